@@ -1,0 +1,12 @@
+cmake_minimum_required(VERSION 3.20)
+project(moraine C)
+
+set(CMAKE_C_STANDARD 17)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+add_compile_options(-Wall -Wextra)
+add_compile_definitions(_GNU_SOURCE)
+include_directories(include src)

@@ -1,0 +1,90 @@
+/* One GPU, reached through its vendor's driver library, with Moraine's kernels loaded.
+ *
+ * Calls that return nothing cannot be acted on when they fail. The device keeps the first such failure,
+ * skips later work, and reports it from mr_device_check. */
+#ifndef MR_BACKEND_GPU_DEVICE_H
+#define MR_BACKEND_GPU_DEVICE_H
+
+#include "base/error.h"
+
+typedef struct mr_device mr_device;
+typedef struct mr_stream mr_stream;
+typedef struct mr_event mr_event;
+typedef struct mr_kernel mr_kernel;
+typedef struct mr_graph mr_graph;
+typedef uint64_t mr_address; /* as kernels see it */
+
+typedef struct mr_device_info {
+    char name[128];
+    uint64_t vram_total;
+    uint64_t vram_free; /* before this process took any */
+    uint64_t
+        vram_context; /* what the driver takes for a process; from a probe, an estimate on the high side */
+    uint32_t multiprocessors;
+    uint32_t shared_bytes; /* the most that a block may use; never above 99 KiB */
+    bool drives_display;
+} mr_device_info;
+
+/* Describes GPU `index` without creating a context. The error says why there is none or why it is unusable.
+ */
+moraine_status mr_device_probe(uint32_t index, mr_device_info *info, moraine_error *error);
+moraine_status mr_device_open(uint32_t index, mr_device **device, moraine_error *error);
+/* Waits for all work. Also releases the device's streams, events and graphs, but not its memory. */
+void mr_device_close(mr_device *device);
+const mr_device_info *mr_device_describe(const mr_device *device);
+/* Makes the device usable from the calling thread. */
+void mr_device_bind(mr_device *device);
+moraine_status mr_device_check(mr_device *device, moraine_error *error);
+/* The process's VRAM as the driver reports it, context included. May take a millisecond. */
+uint64_t mr_device_vram_used(mr_device *device);
+
+/* `what` names the memory in the error. The free calls accept 0 and NULL. */
+moraine_status mr_device_alloc(mr_device *device, uint64_t bytes, const char *what, mr_address *address,
+                               moraine_error *error);
+void mr_device_free(mr_device *device, mr_address address);
+/* Zeroed, pinned RAM that kernels can read and write at `*address` while the host does. */
+moraine_status mr_device_alloc_host(mr_device *device, uint64_t bytes, const char *what, void **host,
+                                    mr_address *address, moraine_error *error);
+void mr_device_free_host(mr_device *device, void *host);
+/* Pins and maps memory from mr_pages_alloc. A failure leaves the device usable. */
+moraine_status mr_device_pin(mr_device *device, void *host, uint64_t bytes, mr_address *address,
+                             moraine_error *error);
+void mr_device_unpin(mr_device *device, void *host);
+
+/* Streams do not wait for one another unless told to. */
+mr_stream *mr_stream_new(mr_device *device);
+void mr_stream_sync(mr_stream *stream);
+/* Also true once the device has failed. */
+bool mr_stream_done(mr_stream *stream);
+/* Later work waits for what preceded the event's latest record; for nothing, if it has none. */
+void mr_stream_wait(mr_stream *stream, mr_event *event);
+/* Pinned host memory is read or written when the stream gets there; other memory, before the call returns. */
+void mr_stream_upload(mr_stream *stream, mr_address to, const void *from, uint64_t bytes);
+void mr_stream_download(mr_stream *stream, void *to, mr_address from, uint64_t bytes);
+void mr_stream_copy(mr_stream *stream, mr_address to, mr_address from, uint64_t bytes);
+void mr_stream_zero(mr_stream *stream, mr_address to, uint64_t bytes);
+
+mr_event *mr_event_new(mr_device *device, bool timed);
+void mr_event_record(mr_event *event, mr_stream *stream);
+void mr_event_sync(mr_event *event);
+/* Also true if it was never recorded, and once the device has failed. */
+bool mr_event_done(mr_event *event);
+/* Between two timed events that are done. */
+double mr_event_seconds(mr_event *from, mr_event *to);
+
+typedef struct mr_grid {
+    uint32_t x, y, z;
+} mr_grid;
+
+/* A kernel by its name in MR_KERNEL, allowed up to `shared_bytes` of shared memory. */
+mr_kernel *mr_device_kernel(mr_device *device, const char *name);
+/* A kernel has one parameter, a structure, which is copied before the call returns. */
+void mr_stream_launch(mr_stream *stream, mr_kernel *kernel, mr_grid grid, uint32_t threads,
+                      uint32_t shared_bytes, const void *arguments, size_t argument_bytes);
+
+/* Between these two, launches and copies on the stream are recorded instead of run. */
+void mr_stream_record_begin(mr_stream *stream);
+mr_graph *mr_stream_record_end(mr_stream *stream);
+void mr_stream_replay(mr_stream *stream, mr_graph *graph);
+
+#endif

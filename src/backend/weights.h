@@ -1,0 +1,106 @@
+/* A model as back ends see it: checked sizes, and weights that still lie in the mapped files. */
+#ifndef MR_BACKEND_WEIGHTS_H
+#define MR_BACKEND_WEIGHTS_H
+
+#include "backend/shape.h"
+#include "base/numbers.h"
+#include "base/os.h"
+#include "format/quant.h"
+
+/* The comments give the values of Qwen3.8-Flash-Next. */
+typedef struct mr_dims {
+    uint32_t layers, width, vocabulary, context; /* 48, 2560, 248320, 262144 */
+    uint32_t mixer_rank;                         /* 320 */
+    uint32_t heads, kv_heads;                    /* 24, 2 */
+    uint32_t index_heads, index_blocks;          /* 4, 512: the blocks that a token selects */
+    uint32_t key_heads, value_heads;             /* 16, 48: DeltaNet */
+    uint32_t experts, experts_used;              /* 512, 10 */
+    uint32_t expert_width, shared_width;         /* 640, 640 */
+    uint32_t ngram_heads, ngram_width;           /* 16, 160: table rows for a token, values in each */
+    uint32_t ngram_layer;                        /* 1 */
+    uint32_t attention_layers, delta_layers;     /* 12, 36 */
+    float epsilon, rope_base;                    /* 1e-6, 1e7 */
+} mr_dims;
+
+/* `rows` rows of `cols` values, without gaps. `cols` is a whole number of blocks, and nothing more. */
+typedef struct mr_matrix {
+    const uint8_t *data;
+    const mr_file *file; /* which maps `data` */
+    mr_type type;
+    uint32_t rows, cols;
+    size_t row_bytes;
+} mr_matrix;
+
+/* Vectors and convolutions are decoded to f32 whatever their type in the file. Tap k of channel c is at
+ * [MR_CONV_TAPS * c + k]. */
+
+typedef struct mr_mixer {
+    const float *norm;
+    mr_matrix down, up;
+    mr_matrix inject; /* no rows in the final mixer */
+} mr_mixer;
+
+typedef struct mr_delta {
+    mr_matrix qkv, gate, alpha, beta, out;
+    const float *conv, *a, *dt_bias, *norm;
+} mr_delta;
+
+typedef struct mr_attention {
+    mr_matrix q, k, v, out;
+    const float *q_norm, *k_norm;
+    bool sparse; /* if not, the indexer's fields are empty */
+    mr_matrix index_q, index_k;
+    const float *index_q_norm, *index_k_norm;
+} mr_attention;
+
+enum { MR_GATE, MR_UP, MR_DOWN, MR_PARTS };
+
+typedef struct mr_moe {
+    mr_matrix router;
+    mr_matrix shared_router; /* one row */
+    mr_matrix shared[MR_PARTS];
+    mr_matrix routed[MR_PARTS]; /* expert 0; expert e is e * stride bytes further on */
+    size_t stride[MR_PARTS];
+} mr_moe;
+
+typedef struct mr_layer {
+    bool attends;
+    uint32_t slot; /* its index among the layers of its kind */
+    mr_mixer attention_mixer, moe_mixer;
+    mr_attention attention; /* if it attends */
+    mr_delta delta;         /* if not */
+    mr_moe moe;
+} mr_layer;
+
+typedef struct mr_ngram_weights {
+    mr_matrix table; /* read with mr_file_read only */
+    mr_matrix key, value;
+    const float *key_norm, *query_norm, *conv_norm, *conv;
+} mr_ngram_weights;
+
+typedef struct mr_weights {
+    mr_dims dims;
+    mr_matrix embedding, output;
+    mr_mixer output_mixer;
+    mr_ngram_weights ngram;
+    mr_layer *layers;
+} mr_weights;
+
+static inline size_t mr_matrix_bytes(const mr_matrix *matrix) {
+    return matrix->rows * matrix->row_bytes;
+}
+
+/* In RAM and VRAM an expert is its three parts, each as in the file, one after another. This is where
+ * `part` starts; for MR_PARTS, the size of the whole. */
+static inline size_t mr_expert_offset(const mr_moe *moe, int part) {
+    size_t offset = 0;
+    for (int before = 0; before < part; before++)
+        offset += mr_round_up(mr_matrix_bytes(&moe->routed[before]), 256);
+    return offset;
+}
+
+static inline size_t mr_expert_bytes(const mr_moe *moe) {
+    return mr_expert_offset(moe, MR_PARTS);
+}
+
+#endif

@@ -1,0 +1,36 @@
+/* The operating system: time, memory and files. */
+#ifndef MR_BASE_OS_H
+#define MR_BASE_OS_H
+
+#include "base/error.h"
+
+/* Monotonic. */
+double mr_seconds(void);
+/* The body of a spin loop. */
+void mr_spin_pause(void);
+
+/* RAM that the process could take without swapping, within its control group's limit. */
+uint64_t mr_ram_available(void);
+uint64_t mr_ram_total(void);
+/* Zeroed, aligned to 2 MiB and on huge pages where possible. NULL on failure. */
+void *mr_pages_alloc(size_t bytes);
+void mr_pages_free(void *pages, size_t bytes);
+
+/* A read-only file, mapped whole; or bytes of the program itself, when `descriptor` is -1. */
+typedef struct mr_file {
+    char *path;
+    const uint8_t *data;
+    uint64_t size;
+    int descriptor;
+} mr_file;
+
+moraine_status mr_file_open(mr_file *file, const char *path, moraine_error *error);
+void mr_file_close(mr_file *file);
+/* Copies the bytes that are mapped at `source` without touching the mapping, so that a failing disk is an
+ * error and not a signal. Safe from several threads. */
+moraine_status mr_file_read(const mr_file *file, const uint8_t *source, size_t bytes, void *destination,
+                            moraine_error *error);
+/* Asks the system to start reading, and returns at once. */
+void mr_file_prefetch(const mr_file *file, const uint8_t *source, size_t bytes);
+
+#endif

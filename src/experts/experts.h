@@ -1,0 +1,51 @@
+/* A GPU back end with its routed experts: where each lives, who computes a miss, what is swapped. */
+#ifndef MR_EXPERTS_EXPERTS_H
+#define MR_EXPERTS_EXPERTS_H
+
+#include "backend/cpu/cpu.h"
+#include "backend/gpu/device.h"
+
+typedef struct mr_experts mr_experts;
+
+/* What the back end and the experts take. Pure, and monotonic in both limits. Sizes are bytes. */
+typedef struct mr_experts_needs {
+    uint64_t vram_dense, vram_work;             /* outside the pool */
+    uint64_t sequence_base, sequence_per_token; /* lent from the pool to each state */
+    uint32_t page_tokens;                       /* a state reserves tokens in multiples of this */
+    uint64_t prompt_loan; /* lent from the pool for a pass of `max_rows` rows: activations, */
+    uint64_t stream_loan; /* and, unless all experts stay in VRAM, those on their way in */
+    uint64_t ram_work;
+} mr_experts_needs;
+
+mr_experts_needs mr_experts_measure(const mr_weights *weights, uint32_t threads, uint32_t max_rows,
+                                    uint32_t max_context);
+
+typedef struct mr_experts_config {
+    const mr_weights *weights;
+    mr_device *device; /* it and the pool outlive the experts */
+    mr_pool *pool;
+    mr_cpu_level level;
+    uint32_t max_rows, max_context;
+    uint64_t vram_limit; /* the pool shrinks if the driver takes more than was planned */
+    uint64_t vram_pool;
+    uint32_t max_cached;              /* experts in VRAM */
+    uint64_t ram_experts;             /* experts that it does not hold are read from the files */
+    float pcie_fraction;              /* negative: follow the timings */
+    const char *profile;              /* the file of what was learnt, or NULL */
+    uint64_t fingerprint;             /* of the model */
+    const moraine_options *callbacks; /* `progress` and `notice`, used only while loading */
+} mr_experts_config;
+
+/* Loads the dense weights and the experts. */
+moraine_status mr_experts_new(const mr_experts_config *config, mr_experts **experts, moraine_error *error);
+/* Frees the back end too; its states must be gone. */
+void mr_experts_free(mr_experts *experts);
+mr_backend *mr_experts_backend(mr_experts *experts);
+/* Fills all but `load_seconds`. */
+void mr_experts_stats(mr_experts *experts, moraine_stats *stats);
+/* As moraine_engine_settle. */
+moraine_status mr_experts_settle(mr_experts *experts, moraine_error *error);
+/* Writes the profile, if the configuration named one. */
+moraine_status mr_experts_save(mr_experts *experts, moraine_error *error);
+
+#endif

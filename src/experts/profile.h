@@ -1,0 +1,20 @@
+/* The file in which the engine keeps what it learnt about a model and a machine. */
+#ifndef MR_EXPERTS_PROFILE_H
+#define MR_EXPERTS_PROFILE_H
+
+#include "experts/split.h"
+
+typedef struct mr_learnt {
+    uint64_t fingerprint; /* of the model */
+    uint32_t experts;
+    float *chances; /* [experts], the caller's; see mr_ranking_export */
+    float tokens;
+    mr_split_rates rates;
+} mr_learnt;
+
+/* The caller sets the first three fields. A missing file is no failure: `*found` is then false. */
+moraine_status mr_learnt_load(const char *path, mr_learnt *learnt, bool *found, moraine_error *error);
+/* Replaces the file in one step, and creates its folders. Refuses to replace one of a later version. */
+moraine_status mr_learnt_save(const char *path, const mr_learnt *learnt, moraine_error *error);
+
+#endif

@@ -1,0 +1,28 @@
+/* From token ids to a batch: embedding rows, n-gram rows from the disk, and rotations. */
+#ifndef MR_MODEL_INPUTS_H
+#define MR_MODEL_INPUTS_H
+
+#include "backend/backend.h"
+#include "model/model.h"
+
+typedef struct mr_inputs mr_inputs;
+
+/* Tokens `position` to `position + rows - 1` of a sequence. */
+typedef struct mr_span {
+    mr_state *state;
+    const moraine_token *tokens; /* from the start of the sequence; all within the vocabulary */
+    uint32_t position, rows;
+    uint32_t logits;   /* this many of its last rows want logits */
+    uint32_t upcoming; /* tokens after the span that a later pass will read: fetched during this one */
+} mr_span;
+
+/* The RAM that mr_inputs_new takes. */
+uint64_t mr_inputs_measure(const mr_model *model, uint32_t max_rows);
+moraine_status mr_inputs_new(const mr_model *model, uint32_t max_rows, mr_inputs **inputs,
+                             moraine_error *error);
+void mr_inputs_free(mr_inputs *inputs);
+/* Fills all of `batch` but `user` and `on_logits`. It is valid until the next call. */
+moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
+                               moraine_error *error);
+
+#endif

@@ -1,0 +1,31 @@
+/* A model's files, checked against its architecture and bound to mr_weights. */
+#ifndef MR_MODEL_MODEL_H
+#define MR_MODEL_MODEL_H
+
+#include "backend/weights.h"
+
+typedef struct mr_gguf mr_gguf;
+
+enum { MR_MAX_NGRAM_HEADS = 64 };
+
+/* How tokens pick rows of the n-gram table. */
+typedef struct mr_ngram_hash {
+    uint64_t multipliers[MR_NGRAM];
+    uint64_t offsets[MR_MAX_NGRAM_HEADS], sizes[MR_MAX_NGRAM_HEADS];
+    moraine_token end_token, image_token;
+} mr_ngram_hash;
+
+typedef struct mr_model {
+    mr_gguf *gguf;
+    mr_weights weights;
+    mr_ngram_hash hash;
+    uint64_t file_bytes;
+    uint64_t fingerprint;             /* the same for any copy of these files, different for another model */
+    struct mr_model_storage *storage; /* the decoded vectors */
+} mr_model;
+
+/* `path` is as for moraine_model_open. Reads the headers and the small vectors only. */
+moraine_status mr_model_open(const char *path, mr_model **model, moraine_error *error);
+void mr_model_close(mr_model *model);
+
+#endif

@@ -1,0 +1,37 @@
+// What kernels may use of a GPU. Each target has a header that defines the same names; port_cuda.h
+// documents them. Blocks have one dimension and whole warps of 32 lanes.
+#ifndef MR_KERNELS_PORT_H
+#define MR_KERNELS_PORT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+constexpr int WARP = 32;
+
+struct alignas(8) Words2 {
+    uint32_t v[2];
+};
+struct alignas(16) Words4 {
+    uint32_t v[4];
+};
+struct alignas(8) Floats2 {
+    float v[2];
+};
+struct alignas(16) Floats4 {
+    float v[4];
+};
+
+// A lane's share of a 16 x 16 product: element i is at tile_row(i), tile_col(i).
+struct Tile {
+    float v[8];
+};
+
+#if defined(MR_SIMULATED)
+#include "port_sim.h"
+#elif defined(__HIP__)
+#include "port_hip.h"
+#else
+#include "port_cuda.h"
+#endif
+
+#endif

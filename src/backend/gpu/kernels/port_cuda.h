@@ -1,0 +1,301 @@
+// NVIDIA, sm_75 and later. Nothing here is newer than sm_80.
+#ifndef MR_KERNELS_PORT_CUDA_H
+#define MR_KERNELS_PORT_CUDA_H
+
+// Defines a kernel of `threads` threads a block, of which `blocks` should fit a multiprocessor's registers.
+// Its body sees the structure that it was launched with as `a`, and may index that at run time.
+#define MR_KERNEL(name, threads, blocks, Arguments)                                                          \
+    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Arguments a)
+#define MR_DEVICE static __device__ __forceinline__
+#define MR_MEMBER __device__ __forceinline__
+#define MR_TABLE static __device__ const // a constant array in global memory
+#define MR_UNROLL _Pragma("unroll")
+#define MR_ROLLED _Pragma("unroll 1")
+
+MR_DEVICE int thread_id() {
+    return threadIdx.x;
+}
+MR_DEVICE int block_x() {
+    return blockIdx.x;
+}
+MR_DEVICE int block_y() {
+    return blockIdx.y;
+}
+MR_DEVICE int block_z() {
+    return blockIdx.z;
+}
+MR_DEVICE int grid_x() {
+    return gridDim.x;
+}
+
+// The block's shared memory, as sized at launch: 16-byte aligned, with arbitrary contents.
+MR_DEVICE uint8_t *shared_memory() {
+    extern __shared__ Words4 shared_words[];
+    return reinterpret_cast<uint8_t *>(shared_words);
+}
+
+// All 32 lanes reach each warp-wide call together. Whole warps may return before a block's barrier.
+MR_DEVICE void sync_block() {
+    __syncthreads();
+}
+MR_DEVICE void sync_warp() {
+    __syncwarp();
+}
+MR_DEVICE uint32_t shuffle(uint32_t value, int lane) {
+    return __shfl_sync(~0u, value, lane);
+}
+MR_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
+    return __shfl_xor_sync(~0u, value, mask);
+}
+MR_DEVICE float shuffle_xor(float value, int mask) {
+    return __shfl_xor_sync(~0u, value, mask);
+}
+MR_DEVICE uint32_t ballot(bool vote) {
+    return __ballot_sync(~0u, vote);
+}
+
+MR_DEVICE uint32_t warp_max(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(~0u, value);
+#else
+    for (int mask = WARP / 2; mask; mask /= 2)
+        value = max(value, shuffle_xor(value, mask));
+    return value;
+#endif
+}
+
+// sum + the four products of signed bytes.
+MR_DEVICE int dot4(uint32_t x, uint32_t y, int sum) {
+    return __dp4a((int)x, (int)y, sum);
+}
+// Byte i of the result is the byte of high:low that nibble i of `selector` names. Those four nibbles are
+// 0 to 7; the upper half of `selector` is ignored.
+MR_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+    uint32_t result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+    return result;
+}
+MR_DEVICE int count_bits(uint32_t value) {
+    return __popc(value);
+}
+
+MR_DEVICE uint32_t float_bits(float value) {
+    return __float_as_uint(value);
+}
+MR_DEVICE float bits_float(uint32_t bits) {
+    return __uint_as_float(bits);
+}
+MR_DEVICE float fused(float x, float y, float sum) {
+    return __fmaf_rn(x, y, sum);
+}
+MR_DEVICE float maximum(float x, float y) {
+    return fmaxf(x, y);
+}
+MR_DEVICE float absolute(float x) {
+    return fabsf(x);
+}
+MR_DEVICE int nearest(float x) {
+    return __float2int_rn(x);
+}
+// These four may be a few units in the last place off. reciprocal(infinity) is 0.
+MR_DEVICE float fast_exp(float x) {
+    return __expf(x);
+}
+MR_DEVICE float fast_log(float x) {
+    return __logf(x);
+}
+MR_DEVICE float fast_rsqrt(float x) {
+    return rsqrtf(x);
+}
+MR_DEVICE float reciprocal(float x) {
+    return __fdividef(1.0f, x);
+}
+
+// Reads the low 16 bits.
+MR_DEVICE float f16_float(uint32_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((uint16_t)bits));
+    return value;
+}
+
+// Rounds to nearest even and puts `low` in the low half.
+MR_DEVICE uint32_t pack_f16(float low, float high) {
+    uint32_t pair;
+    asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+    return pair;
+}
+
+// Global or shared memory; both return the old value.
+MR_DEVICE uint32_t atomic_add(uint32_t *word, uint32_t value) {
+    return atomicAdd(word, value);
+}
+MR_DEVICE uint32_t atomic_min(uint32_t *word, uint32_t value) {
+    return atomicMin(word, value);
+}
+
+// Flags in host memory, and the order of plain accesses around them.
+MR_DEVICE uint32_t host_acquire(const uint32_t *flag) {
+    uint32_t value;
+    asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+    return value;
+}
+MR_DEVICE void host_release(uint32_t *flag, uint32_t value) {
+    asm volatile("st.release.sys.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+MR_DEVICE void host_fence() {
+    __threadfence_system();
+}
+// Reads what the host wrote while this kernel or graph was running.
+MR_DEVICE Floats4 host_load(const Floats4 *from) {
+    float4 value = __ldcv(reinterpret_cast<const float4 *>(from));
+    return {{value.x, value.y, value.z, value.w}};
+}
+
+// A clock that all multiprocessors share. It may tick only every microsecond.
+MR_DEVICE uint64_t nanoseconds() {
+    uint64_t time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+
+// Hints that never fault: into the cache that all multiprocessors share, and into this one's own.
+MR_DEVICE void prefetch_far(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+MR_DEVICE void prefetch_near(const void *address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+MR_DEVICE uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+// Starts copying 16 aligned bytes from global or host memory to shared memory. copy_commit closes a group
+// of such copies, and copy_wait returns when all but this thread's latest PENDING groups have landed.
+// Other threads see them after a barrier that follows the wait.
+MR_DEVICE void copy_async(void *to, const void *from) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+#else
+    *static_cast<Words4 *>(to) = *static_cast<const Words4 *>(from);
+#endif
+}
+
+MR_DEVICE void copy_commit() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int PENDING>
+MR_DEVICE void copy_wait() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+// Matrix instructions: tile[m][n] += sum over k of A[m][k] B[n][k], all sizes 16, by a whole warp. Operands
+// are 16-bit values in shared memory, in rows that are 16-byte aligned and `stride` values apart.
+struct OperandA {
+    uint32_t v[4];
+};
+struct OperandB {
+    uint32_t v[4];
+};
+
+MR_DEVICE int tile_row(int i) {
+    return thread_id() % WARP / 4 + (i & 2) * 4;
+}
+MR_DEVICE int tile_col(int i) {
+    return thread_id() % 4 * 2 + (i & 1) + (i & 4) * 2;
+}
+// Elements i and i + 1, for even i, are neighbours in a row.
+constexpr bool TILE_PAIRS = true;
+
+MR_DEVICE void load_matrices(uint32_t (&v)[4], const uint16_t *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+// From [m][k].
+MR_DEVICE OperandA load_a(const uint16_t *from, int stride) {
+    int lane = thread_id() % WARP;
+    OperandA a;
+    load_matrices(a.v, from + lane % 16 * stride + lane / 16 * 8);
+    return a;
+}
+
+// From [n][k].
+MR_DEVICE OperandB load_b(const uint16_t *from, int stride) {
+    int lane = thread_id() % WARP;
+    OperandB b;
+    load_matrices(b.v, from + (lane % 8 + lane / 16 * 8) * stride + (lane & 8));
+    return b;
+}
+
+// From [k][n].
+MR_DEVICE OperandB load_b_transposed(const uint16_t *from, int stride) {
+    int lane = thread_id() % WARP;
+    OperandB b;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(b.v[0]), "=r"(b.v[1]), "=r"(b.v[2]), "=r"(b.v[3])
+                 : "r"(shared_address(from + lane % 16 * stride + lane / 16 * 8))
+                 : "memory");
+    return b;
+}
+
+#define MR_MMA_K16(type, c, a, b)                                                                            \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                       \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
+        : "+f"((c)[0]), "+f"((c)[1]), "+f"((c)[2]), "+f"((c)[3])                                             \
+        : "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3]), "r"((b)[0]), "r"((b)[1]))
+
+MR_DEVICE void multiply_f16(Tile &tile, const OperandA &a, const OperandB &b) {
+    MR_UNROLL
+    for (int n = 0; n < 2; n++) {
+        float *c = tile.v + 4 * n;
+#if __CUDA_ARCH__ >= 800
+        MR_MMA_K16("f16", c, a.v, b.v + 2 * n);
+#else
+        MR_UNROLL
+        for (int k = 0; k < 2; k++)
+            asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+                "{%0, %1, %2, %3};"
+                : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                : "r"(a.v[2 * k]), "r"(a.v[2 * k + 1]), "r"(b.v[2 * n + k]));
+#endif
+    }
+}
+
+// Products of prompts use the target's "short" floats: bf16 for its range, but f16, saturating, on sm_75,
+// whose matrix units know nothing else.
+#if __CUDA_ARCH__ >= 800
+MR_DEVICE uint32_t pack_short(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+MR_DEVICE Floats2 unpack_short(uint32_t pair) {
+    return {{bits_float(pair << 16), bits_float(pair & 0xffff0000)}};
+}
+MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b) {
+    MR_MMA_K16("bf16", tile.v, a.v, b.v);
+    MR_MMA_K16("bf16", tile.v + 4, a.v, b.v + 2);
+}
+#else
+MR_DEVICE uint32_t pack_short(float low, float high) {
+    return pack_f16(fminf(fmaxf(low, -65504.0f), 65504.0f), fminf(fmaxf(high, -65504.0f), 65504.0f));
+}
+MR_DEVICE Floats2 unpack_short(uint32_t pair) {
+    return {{f16_float(pair), f16_float(pair >> 16)}};
+}
+MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b) {
+    multiply_f16(tile, a, b);
+}
+#endif
+
+#endif

@@ -1,0 +1,31 @@
+/* Choosing the next token from a row of logits: penalties, then temperature, top-k, top-p and min-p, then a
+ * draw. A sampler is only scratch memory. The choice is a pure function of the arguments, so rows may be
+ * sampled in any order, or again. */
+#ifndef MR_ENGINE_SAMPLER_H
+#define MR_ENGINE_SAMPLER_H
+
+#include "base/error.h"
+
+typedef struct mr_gguf mr_gguf;
+typedef struct mr_sampler mr_sampler;
+
+/* Every token before the one being chosen. `count` is thus the position that keys the draw. */
+typedef struct mr_history {
+    const moraine_token *tokens; /* all within the vocabulary */
+    size_t count;
+    size_t prompt_count; /* the tokens after these were generated */
+} mr_history;
+
+/* Refuses values outside their range, naming them. */
+moraine_status mr_sampling_check(const moraine_sampling *sampling, moraine_error *error);
+/* As moraine_sampling_recommend. */
+void mr_sampling_recommend(const mr_gguf *gguf, bool thinking, moraine_sampling *sampling);
+
+moraine_status mr_sampler_new(uint32_t vocabulary, mr_sampler **sampler, moraine_error *error);
+void mr_sampler_free(mr_sampler *sampler);
+/* `sampling` has passed mr_sampling_check, or is NULL for greedy. Ties go to the lower id. Fails with
+ * MORAINE_ERROR_FORMAT if a logit is not finite. */
+moraine_status mr_sampler_choose(mr_sampler *sampler, const moraine_sampling *sampling, const float *logits,
+                                 const mr_history *history, moraine_token *token, moraine_error *error);
+
+#endif

@@ -1,12 +1,86 @@
+# Sources are found by folder, so a new file needs no entry here.
+#
+#   src/FOLDER/*.c            library mr_FOLDER, linked only to the folders below it
+#   src/cli/*.c               program moraine
+#   bench/NAME.c              target bench_NAME, program bench/NAME
+#   tests/FOLDER/test_NAME.*  see cmake/tests.cmake
+#
+# -DMORAINE_GPU_TARGETS=none leaves out the GPU compilers, which take most of a build's time.
 cmake_minimum_required(VERSION 3.20)
 project(moraine C)
 
+option(MORAINE_TESTS "Build the tests and the simulated GPU" ON)
+option(MORAINE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(MORAINE_WERROR "Treat warnings as errors" OFF)
+set(MORAINE_GPU_TARGETS "auto" CACHE STRING "auto, all, none, or a list such as sm_90;compute_75;gfx1100")
+
 set(CMAKE_C_STANDARD 17)
 set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
-add_compile_options(-Wall -Wextra)
-add_compile_definitions(_GNU_SOURCE)
+
+# Code fuses multiplications and additions explicitly, so that results do not depend on the optimiser.
+add_compile_options(-Wall -Wextra -ffp-contract=off)
+add_compile_definitions(_GNU_SOURCE MR_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 include_directories(include src)
+if(MORAINE_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(MORAINE_SANITIZE)
+  add_compile_options(-O2 -g1 -UNDEBUG -fno-omit-frame-pointer -fsanitize=address,undefined
+                      -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
+pkg_check_modules(json REQUIRED IMPORTED_TARGET json-c)
+pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
+pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+pkg_check_modules(zstd REQUIRED IMPORTED_TARGET libzstd)
+pkg_check_modules(edit IMPORTED_TARGET libedit)
+
+include(cmake/library.cmake)
+include(cmake/kernels.cmake)
+
+mr_library(base FOLDERS src/base USES PkgConfig::hwloc Threads::Threads m)
+mr_library(format FOLDERS src/format USES mr_base PkgConfig::pcre2 PkgConfig::utf8proc)
+mr_library(backend FOLDERS src/backend src/backend/cpu USES mr_format)
+mr_library(gpu FOLDERS src/backend/gpu SOURCES ${MR_IMAGES_SOURCE} USES mr_backend PkgConfig::zstd ${CMAKE_DL_LIBS})
+add_dependencies(mr_gpu kernels_embedded)
+mr_library(experts FOLDERS src/experts USES mr_backend)
+mr_library(model FOLDERS src/model USES mr_experts)
+mr_library(engine FOLDERS src/engine USES mr_model mr_gpu)
+mr_library(chat FOLDERS src/chat USES mr_engine PkgConfig::json)
+
+file(GLOB builtin_model CONFIGURE_DEPENDS models/pico/*.gguf)
+set_source_files_properties(src/model/builtin.c PROPERTIES OBJECT_DEPENDS "${builtin_model}")
+
+mr_sources(cli_sources src/cli)
+if(cli_sources)
+  add_executable(moraine ${cli_sources})
+  target_link_libraries(moraine PRIVATE mr_chat)
+  if(edit_FOUND)
+    target_compile_definitions(moraine PRIVATE MR_HAVE_LIBEDIT)
+    target_link_libraries(moraine PRIVATE PkgConfig::edit)
+  endif()
+endif()
+
+mr_sources(bench_sources bench)
+foreach(source IN LISTS bench_sources)
+  cmake_path(GET source STEM name)
+  add_executable(bench_${name} ${source})
+  target_link_libraries(bench_${name} PRIVATE mr_engine PkgConfig::json)
+  set_target_properties(bench_${name} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY bench)
+endforeach()
+
+if(MORAINE_TESTS)
+  enable_language(CXX)
+  enable_testing()
+  include(cmake/tests.cmake)
+endif()

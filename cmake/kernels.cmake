@@ -1,0 +1,71 @@
+# Compiles each kernel file to device code for each GPU target, and embeds NVIDIA's images in the program.
+# The target `kernels` compiles them all.
+
+include(${CMAKE_CURRENT_LIST_DIR}/gpu_targets.cmake)
+
+set(MR_KERNEL_FLAGS -std=c++17 -O3 -I${PROJECT_SOURCE_DIR}/src)
+set(MR_NVCC_FLAGS -fmad=false)
+set(MR_HIP_FLAGS -x hip --cuda-device-only -nogpulib -nogpuinc -ffp-contract=off -Wall -Wextra)
+if(MORAINE_WERROR)
+  list(APPEND MR_NVCC_FLAGS -Werror all-warnings)
+  list(APPEND MR_HIP_FLAGS -Werror)
+endif()
+# Only device code is compiled, so the host compiler merely preprocesses and its version does not matter.
+list(APPEND MR_NVCC_FLAGS -allow-unsupported-compiler)
+
+function(mr_compile_kernel source target image)
+  if(target MATCHES "^gfx")
+    set(command ${MR_HIP_CLANG} ${MR_HIP_FLAGS} --offload-arch=${target})
+  elseif(target MATCHES "^sm_")
+    set(command ${MR_NVCC} ${MR_NVCC_FLAGS} -cubin -arch=${target})
+  else()
+    set(command ${MR_NVCC} ${MR_NVCC_FLAGS} -ptx -arch=${target})
+  endif()
+  cmake_path(GET source FILENAME name)
+  add_custom_command(
+    OUTPUT ${image}
+    COMMAND ${command} ${MR_KERNEL_FLAGS} -MD -MF ${image}.d -MT ${image} -o ${image} ${source}
+    DEPENDS ${source}
+    DEPFILE ${image}.d
+    COMMENT "Compiling ${name} for ${target}"
+    VERBATIM)
+endfunction()
+
+# mr_kernel_images(NAME SOURCE...) defines the target NAME, which compiles the sources for every GPU target,
+# and generates NAME/images.c in the build folder, which defines `mr_images`.
+function(mr_kernel_images name)
+  set(folder ${PROJECT_BINARY_DIR}/${name})
+  file(MAKE_DIRECTORY ${folder})
+  set(embedded)
+  set(portable)
+  foreach(source IN LISTS ARGN)
+    cmake_path(GET source STEM stem)
+    foreach(target IN LISTS MR_GPU_TARGETS)
+      set(image ${folder}/${stem}.${target})
+      mr_compile_kernel(${source} ${target} ${image})
+      if(target MATCHES "^gfx")
+        list(APPEND portable ${image})
+      else()
+        list(APPEND embedded ${image})
+      endif()
+    endforeach()
+  endforeach()
+
+  # Rewritten only when it changes, which is how dropping a target reaches images.c.
+  file(CONFIGURE OUTPUT ${folder}/images.cmake
+       CONTENT "set(images \"${embedded}\")\nset(cuda_version ${MR_CUDA_VERSION})\n")
+  set(script ${PROJECT_SOURCE_DIR}/cmake/embed_images.cmake)
+  add_custom_command(
+    OUTPUT ${folder}/images.c
+    COMMAND ${CMAKE_COMMAND} -DFOLDER=${folder} -P ${script}
+    DEPENDS ${embedded} ${folder}/images.cmake ${script}
+    COMMENT "Embedding ${name}"
+    VERBATIM)
+  add_custom_target(${name}_embedded DEPENDS ${folder}/images.c)
+  add_custom_target(${name} ALL DEPENDS ${portable})
+  add_dependencies(${name} ${name}_embedded)
+endfunction()
+
+file(GLOB MR_KERNEL_SOURCES CONFIGURE_DEPENDS src/backend/gpu/kernels/*.cu)
+mr_kernel_images(kernels ${MR_KERNEL_SOURCES})
+set(MR_IMAGES_SOURCE ${PROJECT_BINARY_DIR}/kernels/images.c)

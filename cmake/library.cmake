@@ -1,0 +1,34 @@
+# One static library per folder.
+
+# Only the files that are named for an instruction set may use it: all others run on any x86-64 processor.
+set(MR_AVX2_FLAGS -mavx2 -mfma -mf16c -mbmi2)
+set(MR_AVX512_FLAGS ${MR_AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+
+# Sets `result` to the C files of the folders that follow.
+function(mr_sources result)
+  list(TRANSFORM ARGN APPEND "/*.c")
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  set(${result} ${sources} PARENT_SCOPE)
+endfunction()
+
+# mr_library(NAME FOLDERS ... [SOURCES ...] [USES ...]) defines mr_NAME.
+function(mr_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOLDERS;SOURCES;USES")
+  mr_sources(sources ${arg_FOLDERS})
+  list(APPEND sources ${arg_SOURCES})
+  if(NOT sources)
+    add_library(mr_${name} INTERFACE)
+    target_link_libraries(mr_${name} INTERFACE ${arg_USES})
+    return()
+  endif()
+
+  foreach(source IN LISTS sources)
+    if(source MATCHES "_avx2\\.c$")
+      set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${MR_AVX2_FLAGS}")
+    elseif(source MATCHES "_avx512\\.c$")
+      set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${MR_AVX512_FLAGS}")
+    endif()
+  endforeach()
+  add_library(mr_${name} STATIC ${sources})
+  target_link_libraries(mr_${name} PUBLIC ${arg_USES})
+endfunction()

@@ -1,0 +1,21 @@
+/* The kernels' device code, which the build compresses and embeds. */
+#ifndef MR_BACKEND_GPU_IMAGES_H
+#define MR_BACKEND_GPU_IMAGES_H
+
+#include "base/error.h"
+
+/* One kernel file, compiled for one target. */
+typedef struct mr_image {
+    const char *target;         /* such as "sm_86" or "compute_80" */
+    int capability;             /* the number in `target` */
+    bool ptx;                   /* the driver compiles it, for that card or any later one */
+    int cuda_version;           /* of the compiler, as 1000 * major + 10 * minor */
+    const char *const *kernels; /* names, ending with NULL */
+    const uint8_t *packed;      /* a Zstandard frame */
+    size_t packed_bytes, bytes;
+} mr_image;
+
+/* Ends with an image whose `target` is NULL. */
+extern const mr_image mr_images[];
+
+#endif

@@ -16,21 +16,37 @@ uint64_t mr_ram_total(void);
 void *mr_pages_alloc(size_t bytes);
 void mr_pages_free(void *pages, size_t bytes);
 
+/* What the system can say about which bytes of a file are in RAM. */
+typedef enum mr_file_cache { MR_CACHE_UNKNOWN, MR_CACHE_ON_REQUEST, MR_CACHE_ALL } mr_file_cache;
+
 /* A read-only file, mapped whole; or bytes of the program itself, when `descriptor` is -1. */
 typedef struct mr_file {
     char *path;
     const uint8_t *data;
     uint64_t size;
     int descriptor;
+    mr_file_cache cache;
 } mr_file;
 
 moraine_status mr_file_open(mr_file *file, const char *path, moraine_error *error);
+/* Makes a file of bytes that outlive it. */
+moraine_status mr_file_wrap(mr_file *file, const char *name, const uint8_t *data, uint64_t size,
+                            moraine_error *error);
+/* Also takes a file that is all zeros or failed to open. */
 void mr_file_close(mr_file *file);
 /* Copies the bytes that are mapped at `source` without touching the mapping, so that a failing disk is an
  * error and not a signal. Safe from several threads. */
 moraine_status mr_file_read(const mr_file *file, const uint8_t *source, size_t bytes, void *destination,
                             moraine_error *error);
+/* As mr_file_read, but gives up unless the bytes are known to be in RAM. */
+bool mr_file_try_read(const mr_file *file, const uint8_t *source, size_t bytes, void *destination);
 /* Asks the system to start reading, and returns at once. */
 void mr_file_prefetch(const mr_file *file, const uint8_t *source, size_t bytes);
+
+bool mr_is_folder(const char *path);
+/* Calls `visit` with the name of each entry, in no order, and stops at its first failure. */
+moraine_status mr_folder_list(const char *path,
+                              moraine_status (*visit)(void *user, const char *name, moraine_error *error),
+                              void *user, moraine_error *error);
 
 #endif

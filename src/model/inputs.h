@@ -16,6 +16,10 @@ typedef struct mr_span {
     uint32_t upcoming; /* tokens after the span that a later pass will read: fetched during this one */
 } mr_span;
 
+/* The `heads` rows of the n-gram table for the token at `position`. */
+void mr_ngram_rows(const mr_ngram_hash *hash, uint32_t heads, const moraine_token *tokens, uint32_t position,
+                   uint32_t *rows);
+
 /* The RAM that mr_inputs_new takes. */
 uint64_t mr_inputs_measure(const mr_model *model, uint32_t max_rows);
 moraine_status mr_inputs_new(const mr_model *model, uint32_t max_rows, mr_inputs **inputs,

@@ -1,0 +1,284 @@
+#include "model/bind.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define INCONSISTENT "The file is inconsistent: download or convert it again"
+
+/* A list of decoded vectors. */
+typedef struct mr_model_storage {
+    struct mr_model_storage *next;
+    float values[];
+} mr_model_storage;
+
+/* After its first failure a binder does nothing, so the lists of weights below need no checks. */
+typedef struct binder {
+    mr_model *model;
+    const mr_dims *dims;
+    const mr_tensor *tensors;
+    size_t tensor_count;
+    bool *bound;     /* for each of `tensors` */
+    char prefix[32]; /* of the names */
+    moraine_status status;
+    moraine_error *error;
+} binder;
+
+__attribute__((format(printf, 2, 3))) static void enter(binder *b, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(b->prefix, sizeof b->prefix, format, arguments);
+    va_end(arguments);
+}
+
+static const mr_tensor *find(const binder *b, const char *name) {
+    char full[MR_TENSOR_NAME];
+    snprintf(full, sizeof full, "%s%s", b->prefix, name);
+    return mr_gguf_tensor(b->model->gguf, full);
+}
+
+typedef struct shape_text {
+    char text[MR_TENSOR_RANK * 24];
+} shape_text;
+
+static shape_text describe(const uint64_t *dims) {
+    size_t rank = MR_TENSOR_RANK;
+    while (rank > 1 && dims[rank - 1] == 1)
+        rank--;
+    shape_text shape;
+    size_t used = 0;
+    for (size_t i = 0; i < rank; i++)
+        used += (size_t)snprintf(shape.text + used, sizeof shape.text - used, "%s%" PRIu64, i ? ", " : "",
+                                 dims[i]);
+    return shape;
+}
+
+/* The tensor of `slices` matrices of this shape, or NULL after a failure. */
+static const mr_tensor *claim(binder *b, const char *name, uint32_t cols, uint32_t rows, uint32_t slices) {
+    if (b->status != MORAINE_OK)
+        return NULL;
+    const mr_tensor *tensor = find(b, name);
+    const uint64_t dims[MR_TENSOR_RANK] = {cols, rows, slices, 1};
+    if (!tensor) {
+        b->status = mr_fail(b->error, MORAINE_ERROR_FORMAT, "%s: tensor %s%s is missing. " INCONSISTENT,
+                            mr_gguf_path(b->model->gguf), b->prefix, name);
+        return NULL;
+    }
+    if (memcmp(tensor->dims, dims, sizeof dims) != 0) {
+        b->status =
+            mr_fail(b->error, MORAINE_ERROR_FORMAT,
+                    "%s: tensor %s has the shape [%s], but the model's keys call for [%s]. " INCONSISTENT,
+                    tensor->file->path, tensor->name, describe(tensor->dims).text, describe(dims).text);
+        return NULL;
+    }
+    b->bound[tensor - b->tensors] = true;
+    return tensor;
+}
+
+/* The first of `slices` matrices. */
+static mr_matrix stack(binder *b, const char *name, uint32_t cols, uint32_t rows, uint32_t slices) {
+    const mr_tensor *tensor = claim(b, name, cols, rows, slices);
+    if (!tensor)
+        return (mr_matrix){0};
+    return (mr_matrix){.data = tensor->data,
+                       .file = tensor->file,
+                       .type = tensor->type,
+                       .rows = rows,
+                       .cols = cols,
+                       .row_bytes = mr_type_bytes(tensor->type, cols)};
+}
+
+static mr_matrix matrix(binder *b, const char *name, uint32_t cols, uint32_t rows) {
+    return stack(b, name, cols, rows, 1);
+}
+
+/* Read, not taken from the mapping: each page fault would pull in a long run of its neighbours. */
+static const float *decode(binder *b, const char *name, uint32_t cols, uint32_t rows) {
+    const mr_tensor *tensor = claim(b, name, cols, rows, 1);
+    if (!tensor)
+        return NULL;
+    size_t count = (size_t)cols * rows;
+    mr_model_storage *storage = malloc(sizeof *storage + count * sizeof(float));
+    void *blocks = malloc(tensor->bytes);
+    b->status = storage && blocks ? mr_file_read(tensor->file, tensor->data, tensor->bytes, blocks, b->error)
+                                  : mr_fail_memory(b->error, tensor->name);
+    if (storage) {
+        storage->next = b->model->storage;
+        b->model->storage = storage;
+    }
+    if (b->status == MORAINE_OK)
+        mr_dequantize(tensor->type, blocks, count, storage->values);
+    free(blocks);
+    return b->status == MORAINE_OK ? storage->values : NULL;
+}
+
+static const float *vector(binder *b, const char *name, uint32_t size) {
+    return decode(b, name, size, 1);
+}
+
+static void bind_mixer(binder *b, mr_mixer *mixer, bool injects) {
+    uint32_t wide = MR_STREAMS * b->dims->width, rank = b->dims->mixer_rank;
+    mixer->norm = vector(b, "norm.weight", wide);
+    mixer->down = matrix(b, "down.weight", wide, rank);
+    mixer->up = matrix(b, "up.weight", rank, wide);
+    if (injects)
+        mixer->inject = matrix(b, "inject.weight", wide, MR_STREAMS);
+}
+
+static void bind_delta(binder *b, mr_delta *delta) {
+    uint32_t width = b->dims->width, heads = b->dims->value_heads, inner = heads * MR_DELTA_HEAD;
+    uint32_t channels = 2 * b->dims->key_heads * MR_DELTA_HEAD + inner;
+    delta->qkv = matrix(b, "attn_qkv.weight", width, channels);
+    delta->gate = matrix(b, "attn_gate.weight", width, inner);
+    delta->alpha = matrix(b, "ssm_alpha.weight", width, heads);
+    delta->beta = matrix(b, "ssm_beta.weight", width, heads);
+    delta->out = matrix(b, "ssm_out.weight", inner, width);
+    delta->conv = decode(b, "ssm_conv1d.weight", MR_CONV_TAPS, channels);
+    delta->a = vector(b, "ssm_a", heads);
+    delta->dt_bias = vector(b, "ssm_dt.bias", heads);
+    delta->norm = vector(b, "ssm_norm.weight", MR_DELTA_HEAD);
+}
+
+static void bind_attention(binder *b, mr_attention *attention) {
+    uint32_t width = b->dims->width, queries = b->dims->heads * MR_HEAD, keys = b->dims->kv_heads * MR_HEAD;
+    attention->q = matrix(b, "attn_q.weight", width, 2 * queries); /* a gate follows each head */
+    attention->k = matrix(b, "attn_k.weight", width, keys);
+    attention->v = matrix(b, "attn_v.weight", width, keys);
+    attention->out = matrix(b, "attn_output.weight", queries, width);
+    attention->q_norm = vector(b, "attn_q_norm.weight", MR_HEAD);
+    attention->k_norm = vector(b, "attn_k_norm.weight", MR_HEAD);
+    if (!attention->sparse)
+        return;
+    attention->index_q = matrix(b, "indexer.q_proj.weight", width, b->dims->index_heads * MR_INDEX_HEAD);
+    attention->index_k = matrix(b, "indexer.k_proj.weight", width, MR_INDEX_HEAD);
+    attention->index_q_norm = vector(b, "indexer.q_norm.weight", MR_INDEX_HEAD);
+    attention->index_k_norm = vector(b, "indexer.k_norm.weight", MR_INDEX_HEAD);
+}
+
+static void bind_moe(binder *b, mr_moe *moe) {
+    uint32_t width = b->dims->width, experts = b->dims->experts;
+    uint32_t routed = b->dims->expert_width, shared = b->dims->shared_width;
+    moe->router = matrix(b, "ffn_gate_inp.weight", width, experts);
+    moe->shared_router = matrix(b, "ffn_gate_inp_shexp.weight", width, 1);
+    moe->shared[MR_GATE] = matrix(b, "ffn_gate_shexp.weight", width, shared);
+    moe->shared[MR_UP] = matrix(b, "ffn_up_shexp.weight", width, shared);
+    moe->shared[MR_DOWN] = matrix(b, "ffn_down_shexp.weight", shared, width);
+
+    mr_matrix *gate = &moe->routed[MR_GATE], *up = &moe->routed[MR_UP];
+    bool fused = find(b, "ffn_gate_up_exps.weight");
+    if (fused) {
+        *gate = *up = stack(b, "ffn_gate_up_exps.weight", width, 2 * routed, experts);
+    } else {
+        *gate = stack(b, "ffn_gate_exps.weight", width, routed, experts);
+        *up = stack(b, "ffn_up_exps.weight", width, routed, experts);
+    }
+    moe->routed[MR_DOWN] = stack(b, "ffn_down_exps.weight", routed, width, experts);
+    for (int part = 0; part < MR_PARTS; part++)
+        moe->stride[part] = mr_matrix_bytes(&moe->routed[part]);
+    if (fused && b->status == MORAINE_OK) { /* in each expert, the gate's rows come first */
+        gate->rows = up->rows = routed;
+        up->data += mr_matrix_bytes(gate);
+    }
+}
+
+static void bind_layer(binder *b, uint32_t index, mr_layer *layer) {
+    enter(b, "blk.%u.hc_attn_", index);
+    bind_mixer(b, &layer->attention_mixer, true);
+    enter(b, "blk.%u.hc_ffn_", index);
+    bind_mixer(b, &layer->moe_mixer, true);
+    enter(b, "blk.%u.", index);
+    if (layer->attends)
+        bind_attention(b, &layer->attention);
+    else
+        bind_delta(b, &layer->delta);
+    bind_moe(b, &layer->moe);
+}
+
+/* The table may be padded beyond the last row that the hash reaches. */
+static mr_matrix bind_table(binder *b) {
+    static const char name[] = "per_layer_token_embd.weight";
+    const mr_tensor *table = find(b, name), *piece = find(b, "ple_ngram_embd.0.weight");
+    if (!table && piece)
+        b->status = mr_fail(b->error, MORAINE_ERROR_UNSUPPORTED,
+                            "%s splits the n-gram table into %s and so on: use a release with one tensor %s",
+                            piece->file->path, piece->name, name);
+    const mr_ngram_hash *hash = &b->model->hash;
+    uint64_t rows = table ? table->dims[1] : 0;
+    for (uint32_t head = 0; head < b->dims->ngram_heads; head++)
+        rows = MR_MAX(rows, hash->offsets[head] + hash->sizes[head]);
+    if (rows > UINT32_MAX)
+        b->status =
+            mr_fail(b->error, MORAINE_ERROR_UNSUPPORTED,
+                    "%s: tensor %s needs %" PRIu64 " rows, and Moraine supports %u: use another release",
+                    mr_gguf_path(b->model->gguf), name, rows, UINT32_MAX);
+    return matrix(b, name, b->dims->ngram_width, (uint32_t)rows);
+}
+
+static void bind_ngram(binder *b, mr_ngram_weights *ngram) {
+    uint32_t width = b->dims->width, wide = MR_STREAMS * width;
+    uint32_t joined = b->dims->ngram_heads * b->dims->ngram_width;
+    enter(b, "blk.%u.", b->dims->ngram_layer);
+    ngram->key = matrix(b, "ple_key.weight", joined, wide);
+    ngram->value = matrix(b, "ple_value.weight", joined, width);
+    ngram->key_norm = vector(b, "ple_norm_key.weight", wide);
+    ngram->query_norm = vector(b, "ple_norm_query.weight", wide);
+    ngram->conv_norm = vector(b, "ple_norm_conv.weight", wide);
+    ngram->conv = decode(b, "ple_conv1d.weight", MR_CONV_TAPS, wide);
+}
+
+/* What a file may hold although the forward pass does not use it: draft layers, and the indexer of a layer
+ * that attends densely. */
+static bool is_spare(const binder *b, const char *name) {
+    if (strncmp(name, "blk.", 4) != 0)
+        return false;
+    char *rest;
+    unsigned long layer = strtoul(name + 4, &rest, 10);
+    if (layer >= b->dims->layers)
+        return mr_gguf_has(b->model->gguf, "qwen4exp.nextn_predict_layers");
+    return strncmp(rest, ".indexer.", strlen(".indexer.")) == 0;
+}
+
+/* Ignoring a tensor, such as a bias, would give wrong answers without a sign. */
+static moraine_status check_all_bound(const binder *b) {
+    for (size_t i = 0; i < b->tensor_count; i++)
+        if (!b->bound[i] && !is_spare(b, b->tensors[i].name))
+            return mr_fail(b->error, MORAINE_ERROR_UNSUPPORTED,
+                           "%s: tensor %s has no place in a model of %u layers as Moraine knows it: use "
+                           "another release",
+                           b->tensors[i].file->path, b->tensors[i].name, b->dims->layers);
+    return MORAINE_OK;
+}
+
+moraine_status mr_bind_weights(mr_model *model, moraine_error *error) {
+    mr_weights *weights = &model->weights;
+    const mr_dims *dims = &weights->dims;
+    binder b = {.model = model, .dims = dims, .error = error};
+    b.tensors = mr_gguf_tensors(model->gguf, &b.tensor_count);
+    b.bound = calloc(b.tensor_count + 1, sizeof *b.bound);
+    if (!b.bound)
+        return mr_fail_memory(error, "the model's weights");
+
+    weights->ngram.table = bind_table(&b);
+    weights->output = weights->embedding = matrix(&b, "token_embd.weight", dims->width, dims->vocabulary);
+    if (find(&b, "output.weight"))
+        weights->output = matrix(&b, "output.weight", dims->width, dims->vocabulary);
+    enter(&b, "output_hc_");
+    bind_mixer(&b, &weights->output_mixer, false);
+    bind_ngram(&b, &weights->ngram);
+    for (uint32_t i = 0; i < dims->layers; i++)
+        bind_layer(&b, i, &weights->layers[i]);
+
+    moraine_status status = b.status == MORAINE_OK ? check_all_bound(&b) : b.status;
+    free(b.bound);
+    return status;
+}
+
+void mr_bind_release(mr_model *model) {
+    while (model->storage) {
+        mr_model_storage *next = model->storage->next;
+        free(model->storage);
+        model->storage = next;
+    }
+}

@@ -1,0 +1,267 @@
+#include "model/hyper.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define ARCHITECTURE "qwen4exp"
+#define KEY(name) ARCHITECTURE "." name
+#define OTHER_RELEASE ": use a release of Qwen3.8-Flash-Next"
+
+/* Far above any real model: these keep products of sizes within 32 bits, and bound what is allocated. */
+enum {
+    MAX_LAYERS = 256,
+    MAX_WIDTH = 1 << 15,
+    MAX_HEADS = 256,
+    MAX_TOKENS = 1 << 24, /* in the context and in the vocabulary */
+};
+
+enum { MAX_HEAD_GROUP = 16 }; /* the query heads of a K/V head fill one tile of the attention kernels */
+enum { SOFTMAX_GATING = 1, DEFAULT_IMAGE_TOKEN = 248056 };
+
+static moraine_status check_range(const mr_gguf *gguf, const char *key, int64_t value, int64_t least,
+                                  int64_t most, moraine_error *error) {
+    if (value >= least && value <= most)
+        return MORAINE_OK;
+    if (least == most)
+        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                       "%s: %s is %" PRId64 ", and Moraine supports only %" PRId64 OTHER_RELEASE,
+                       mr_gguf_path(gguf), key, value, least);
+    return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                   "%s: %s is %" PRId64 ", and Moraine supports %" PRId64 " to %" PRId64 OTHER_RELEASE,
+                   mr_gguf_path(gguf), key, value, least, most);
+}
+
+static moraine_status get_list(const mr_gguf *gguf, const char *key, uint32_t shortest, uint32_t longest,
+                               mr_gguf_integers *list, moraine_error *error) {
+    char length[128];
+    snprintf(length, sizeof length, "the length of %s", key);
+    MR_TRY(mr_gguf_get_integers(gguf, key, list, error));
+    return check_range(gguf, length, list->count, shortest, longest, error);
+}
+
+/* A scalar, or a list with the same value for every layer. */
+static moraine_status get_size(const mr_gguf *gguf, const char *key, uint32_t least, uint32_t most,
+                               uint32_t *size, moraine_error *error) {
+    mr_gguf_integers list;
+    MR_TRY(get_list(gguf, key, 1, MAX_LAYERS, &list, error));
+    int64_t value = mr_gguf_integer_at(&list, 0);
+    for (uint32_t i = 1; i < list.count; i++)
+        if (mr_gguf_integer_at(&list, i) != value)
+            return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                           "%s: %s lists both %" PRId64 " and %" PRId64
+                           ", and Moraine supports only one value" OTHER_RELEASE,
+                           mr_gguf_path(gguf), key, value, mr_gguf_integer_at(&list, i));
+    MR_TRY(check_range(gguf, key, value, least, most, error));
+    *size = (uint32_t)value;
+    return MORAINE_OK;
+}
+
+static moraine_status get_positive(const mr_gguf *gguf, const char *key, float *value, moraine_error *error) {
+    MR_TRY(mr_gguf_get_float(gguf, key, value, error));
+    if (*value <= 0)
+        return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: %s is %g, but must be positive" OTHER_RELEASE,
+                       mr_gguf_path(gguf), key, *value);
+    return MORAINE_OK;
+}
+
+static moraine_status check_multiple(const mr_gguf *gguf, const char *key, uint32_t value, uint32_t step,
+                                     moraine_error *error) {
+    if (value % step != 0)
+        return mr_fail(error, MORAINE_ERROR_FORMAT,
+                       "%s: %s is %u, but must be a multiple of %u" OTHER_RELEASE, mr_gguf_path(gguf), key,
+                       value, step);
+    return MORAINE_OK;
+}
+
+/* Tells a main model from the other files that are published beside it. */
+static moraine_status check_kind(const mr_gguf *gguf, moraine_error *error) {
+    const char *path = mr_gguf_path(gguf);
+    mr_gguf_text name;
+    MR_TRY(mr_gguf_get_text(gguf, "general.architecture", &name, error));
+    if (mr_gguf_text_is(name, "clip"))
+        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                       "%s is a vision encoder (mmproj), not a language model: give the main model's file",
+                       path);
+    if (!mr_gguf_text_is(name, ARCHITECTURE))
+        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                       "%s has the architecture \"%.*s\", and Moraine runs only " ARCHITECTURE OTHER_RELEASE,
+                       path, (int)MR_MIN(name.length, 64), name.bytes);
+    if (mr_gguf_has(gguf, KEY("nextn_predict_layers")) && !mr_gguf_tensor(gguf, "blk.0.hc_attn_norm.weight"))
+        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                       "%s holds only a draft (MTP) layer, not a whole model: give the main model's file",
+                       path);
+    return MORAINE_OK;
+}
+
+/* The values that the kernels are built for. */
+static moraine_status check_constants(const mr_gguf *gguf, moraine_error *error) {
+    static const struct {
+        const char *key;
+        uint32_t value;
+        bool optional;
+    } constants[] = {
+        {KEY("hyper_connection.count"), MR_STREAMS, false},
+        {KEY("attention.key_length"), MR_HEAD, false},
+        {KEY("attention.value_length"), MR_HEAD, false},
+        {KEY("attention.indexer.key_length"), MR_INDEX_HEAD, false},
+        {KEY("rope.dimension_count"), MR_ROPE, false},
+        {KEY("ssm.state_size"), MR_DELTA_HEAD, false},
+        {KEY("ssm.conv_kernel"), MR_CONV_TAPS, false},
+        {KEY("ple.conv_kernel"), MR_CONV_TAPS, false},
+        {KEY("ple.ngram_size"), MR_NGRAM, false},
+        {KEY("expert_gating_func"), SOFTMAX_GATING, true},
+        {KEY("expert_weights_norm"), true, true},
+    };
+    for (size_t i = 0; i < MR_COUNT(constants); i++) {
+        uint32_t value = constants[i].value;
+        if (!constants[i].optional || mr_gguf_has(gguf, constants[i].key))
+            MR_TRY(get_size(gguf, constants[i].key, value, value, &value, error));
+    }
+    if (!mr_gguf_has(gguf, KEY("rope.scaling.type")))
+        return MORAINE_OK;
+    mr_gguf_text scaling;
+    MR_TRY(mr_gguf_get_text(gguf, KEY("rope.scaling.type"), &scaling, error));
+    if (!mr_gguf_text_is(scaling, "none"))
+        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                       "%s: " KEY("rope.scaling.type") " is \"%.*s\": use a release with unscaled rotations",
+                       mr_gguf_path(gguf), (int)MR_MIN(scaling.length, 64), scaling.bytes);
+    return MORAINE_OK;
+}
+
+static moraine_status read_trunk(const mr_gguf *gguf, mr_dims *dims, moraine_error *error) {
+    uint32_t blocks, drafts = 0;
+    MR_TRY(get_size(gguf, KEY("block_count"), 1, MAX_LAYERS, &blocks, error));
+    if (mr_gguf_has(gguf, KEY("nextn_predict_layers")))
+        MR_TRY(get_size(gguf, KEY("nextn_predict_layers"), 0, blocks - 1, &drafts, error));
+    dims->layers = blocks - drafts;
+    MR_TRY(get_size(gguf, KEY("embedding_length"), 1, MAX_WIDTH, &dims->width, error));
+    MR_TRY(get_size(gguf, KEY("context_length"), 1, MAX_TOKENS, &dims->context, error));
+    MR_TRY(get_size(gguf, KEY("hyper_connection.low_rank"), 1, MAX_WIDTH, &dims->mixer_rank, error));
+    MR_TRY(get_positive(gguf, KEY("attention.layer_norm_rms_epsilon"), &dims->epsilon, error));
+    MR_TRY(get_positive(gguf, KEY("rope.freq_base"), &dims->rope_base, error));
+
+    /* No key gives the vocabulary's size. The embedding is checked against this one. */
+    mr_gguf_texts tokens;
+    MR_TRY(mr_gguf_get_texts(gguf, "tokenizer.ggml.tokens", &tokens, error));
+    dims->vocabulary = tokens.count;
+    return check_range(gguf, "the length of tokenizer.ggml.tokens", tokens.count, 1, MAX_TOKENS, error);
+}
+
+static moraine_status read_attention(const mr_gguf *gguf, mr_dims *dims, moraine_error *error) {
+    uint32_t budget;
+    MR_TRY(get_size(gguf, KEY("attention.head_count"), 1, MAX_HEADS, &dims->heads, error));
+    MR_TRY(get_size(gguf, KEY("attention.head_count_kv"), 1, dims->heads, &dims->kv_heads, error));
+    MR_TRY(check_multiple(gguf, KEY("attention.head_count"), dims->heads, dims->kv_heads, error));
+    MR_TRY(check_range(gguf, "the number of query heads per K/V head", dims->heads / dims->kv_heads, 1,
+                       MAX_HEAD_GROUP, error));
+    MR_TRY(get_size(gguf, KEY("attention.indexer.head_count"), 1, MR_MAX_INDEX_HEADS, &dims->index_heads,
+                    error));
+    MR_TRY(get_size(gguf, KEY("attention.indexer.top_k"), MR_INDEX_BLOCK, MAX_TOKENS, &budget, error));
+    dims->index_blocks = budget / MR_INDEX_BLOCK;
+    return check_multiple(gguf, KEY("attention.indexer.top_k"), budget, MR_INDEX_BLOCK, error);
+}
+
+static moraine_status read_delta(const mr_gguf *gguf, mr_dims *dims, moraine_error *error) {
+    MR_TRY(get_size(gguf, KEY("ssm.group_count"), 1, MAX_HEADS, &dims->key_heads, error));
+    MR_TRY(get_size(gguf, KEY("ssm.time_step_rank"), 1, MAX_HEADS, &dims->value_heads, error));
+    MR_TRY(check_multiple(gguf, KEY("ssm.time_step_rank"), dims->value_heads, dims->key_heads, error));
+    uint32_t inner = dims->value_heads * MR_DELTA_HEAD;
+    return get_size(gguf, KEY("ssm.inner_size"), inner, inner, &inner, error);
+}
+
+static moraine_status read_experts(const mr_gguf *gguf, mr_dims *dims, moraine_error *error) {
+    MR_TRY(get_size(gguf, KEY("expert_count"), 1, MR_MAX_EXPERTS, &dims->experts, error));
+    uint32_t most_used = MR_MIN(dims->experts, (uint32_t)MR_MAX_USED);
+    MR_TRY(get_size(gguf, KEY("expert_used_count"), 1, most_used, &dims->experts_used, error));
+    MR_TRY(get_size(gguf, KEY("expert_feed_forward_length"), 1, MAX_WIDTH, &dims->expert_width, error));
+    return get_size(gguf, KEY("expert_shared_feed_forward_length"), 1, MAX_WIDTH, &dims->shared_width, error);
+}
+
+static moraine_status get_numbers(const mr_gguf *gguf, const char *key, uint32_t count, int64_t least,
+                                  int64_t most, uint64_t *numbers, moraine_error *error) {
+    mr_gguf_integers list;
+    MR_TRY(get_list(gguf, key, count, count, &list, error));
+    for (uint32_t i = 0; i < count; i++) {
+        int64_t value = mr_gguf_integer_at(&list, i);
+        MR_TRY(check_range(gguf, key, value, least, most, error));
+        numbers[i] = (uint64_t)value;
+    }
+    return MORAINE_OK;
+}
+
+static moraine_status read_ngram(const mr_gguf *gguf, mr_dims *dims, mr_ngram_hash *hash,
+                                 moraine_error *error) {
+    enum { ORDERS = MR_NGRAM - 1 }; /* a single token has no heads */
+    uint32_t heads, end, image = DEFAULT_IMAGE_TOKEN;
+    MR_TRY(get_size(gguf, KEY("ple.layers"), 0, dims->layers - 1, &dims->ngram_layer, error));
+    MR_TRY(get_size(gguf, KEY("embedding_length_per_layer_input"), 1, MAX_WIDTH, &dims->ngram_width, error));
+    MR_TRY(get_size(gguf, KEY("ple.heads_per_ngram"), 1, MR_MAX_NGRAM_HEADS / ORDERS, &heads, error));
+    MR_TRY(get_size(gguf, KEY("ple.eos_token_id"), 0, dims->vocabulary - 1, &end, error));
+    if (mr_gguf_has(gguf, KEY("ple.image_token_id")))
+        MR_TRY(get_size(gguf, KEY("ple.image_token_id"), 0, MAX_TOKENS, &image, error));
+    dims->ngram_heads = heads * ORDERS;
+    hash->end_token = (moraine_token)end;
+    hash->image_token = (moraine_token)image;
+    MR_TRY(get_numbers(gguf, KEY("ple.layer_multipliers"), MR_NGRAM, INT64_MIN, INT64_MAX, hash->multipliers,
+                       error));
+    MR_TRY(
+        get_numbers(gguf, KEY("ple.head_offsets"), dims->ngram_heads, 0, UINT32_MAX, hash->offsets, error));
+    return get_numbers(gguf, KEY("ple.head_vocab_sizes"), dims->ngram_heads, 1, UINT32_MAX, hash->sizes,
+                       error);
+}
+
+/* A scalar for all layers, or a list that may go on into the draft layers. */
+static moraine_status get_for_layer(const mr_gguf *gguf, const char *key, const mr_dims *dims, uint32_t layer,
+                                    int64_t *value, moraine_error *error) {
+    mr_gguf_integers list;
+    MR_TRY(mr_gguf_get_integers(gguf, key, &list, error));
+    if (list.count != 1)
+        MR_TRY(get_list(gguf, key, dims->layers, MAX_LAYERS, &list, error));
+    *value = mr_gguf_integer_at(&list, list.count == 1 ? 0 : layer);
+    return MORAINE_OK;
+}
+
+static moraine_status read_layer_kind(const mr_gguf *gguf, mr_dims *dims, uint32_t index, mr_layer *layer,
+                                      moraine_error *error) {
+    if (mr_gguf_has(gguf, KEY("attention.recurrent_layers"))) {
+        int64_t recurrent;
+        MR_TRY(get_for_layer(gguf, KEY("attention.recurrent_layers"), dims, index, &recurrent, error));
+        layer->attends = !recurrent;
+    } else {
+        uint32_t interval;
+        MR_TRY(get_size(gguf, KEY("full_attention_interval"), 1, MAX_LAYERS, &interval, error));
+        layer->attends = (index + 1) % interval == 0;
+    }
+    layer->slot = layer->attends ? dims->attention_layers++ : dims->delta_layers++;
+    if (!layer->attends)
+        return MORAINE_OK;
+
+    int64_t ratio;
+    MR_TRY(get_for_layer(gguf, KEY("attention.compress_ratios"), dims, index, &ratio, error));
+    if (ratio != 0 && ratio != MR_INDEX_BLOCK)
+        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                       "%s: %s is %" PRId64 " in layer %u, and Moraine supports only 0 and %d" OTHER_RELEASE,
+                       mr_gguf_path(gguf), KEY("attention.compress_ratios"), ratio, index, MR_INDEX_BLOCK);
+    layer->attention.sparse = ratio != 0;
+    return MORAINE_OK;
+}
+
+moraine_status mr_hyper_read(mr_model *model, moraine_error *error) {
+    const mr_gguf *gguf = model->gguf;
+    mr_dims *dims = &model->weights.dims;
+    MR_TRY(check_kind(gguf, error));
+    MR_TRY(check_constants(gguf, error));
+    MR_TRY(read_trunk(gguf, dims, error));
+    MR_TRY(read_attention(gguf, dims, error));
+    MR_TRY(read_delta(gguf, dims, error));
+    MR_TRY(read_experts(gguf, dims, error));
+    MR_TRY(read_ngram(gguf, dims, &model->hash, error));
+
+    model->weights.layers = calloc(dims->layers, sizeof(mr_layer));
+    if (!model->weights.layers)
+        return mr_fail_memory(error, "the model's layers");
+    for (uint32_t i = 0; i < dims->layers; i++)
+        MR_TRY(read_layer_kind(gguf, dims, i, &model->weights.layers[i], error));
+    return MORAINE_OK;
+}

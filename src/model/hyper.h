@@ -1,0 +1,11 @@
+/* A model's hyperparameters, read from its keys and checked against what the kernels can run. */
+#ifndef MR_MODEL_HYPER_H
+#define MR_MODEL_HYPER_H
+
+#include "format/gguf.h"
+#include "model/model.h"
+
+/* Fills `model->hash`, the dimensions, and the layers with their kinds but no weights. */
+moraine_status mr_hyper_read(mr_model *model, moraine_error *error);
+
+#endif

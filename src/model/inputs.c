@@ -1,0 +1,151 @@
+#include "model/inputs.h"
+
+#include "model/rotation.h"
+#include "model/rows.h"
+
+#include <stdlib.h>
+
+struct mr_inputs {
+    const mr_model *model;
+    uint32_t max_rows;
+    mr_row_reader *reader;
+    mr_rotor rotor;
+    /* For `max_rows` rows each, in the same allocation. */
+    mr_segment *segments;
+    mr_rotation *rotations, *block_rotations;
+    uint32_t *logit_rows, *embedding_ids, *table_ids;
+    uint8_t *embeddings, *ngram_rows;
+};
+
+void mr_ngram_rows(const mr_ngram_hash *hash, uint32_t heads, const moraine_token *tokens, uint32_t position,
+                   uint32_t *rows) {
+    uint32_t heads_per_order = heads / (MR_NGRAM - 1), head = 0;
+    uint64_t mixed = (uint64_t)tokens[position] * hash->multipliers[0];
+    bool cut = false; /* an n-gram does not reach past an end token, or the start */
+    for (uint32_t back = 1; back < MR_NGRAM; back++) {
+        cut = cut || back > position || tokens[position - back] == hash->end_token;
+        mixed ^= (uint64_t)(cut ? hash->end_token : tokens[position - back]) * hash->multipliers[back];
+        for (; head < back * heads_per_order; head++)
+            rows[head] = (uint32_t)(hash->offsets[head] + mixed % hash->sizes[head]);
+    }
+}
+
+/* ---- Memory ---- */
+
+enum { LINE = 64 };
+
+/* The next array of an allocation; without a `base`, only its size is counted. */
+static void *carve(mr_inputs *base, size_t *used, size_t bytes) {
+    void *array = base ? (uint8_t *)base + *used : NULL;
+    *used += mr_round_up(bytes, LINE);
+    return array;
+}
+
+/* Points the arrays of `inputs` into `base`, and returns the size of the whole. */
+static size_t lay_out(const mr_weights *weights, size_t rows, mr_inputs *base, mr_inputs *inputs) {
+    size_t used = mr_round_up(sizeof *inputs, LINE), table_rows = rows * weights->dims.ngram_heads;
+    inputs->segments = carve(base, &used, rows * sizeof(mr_segment));
+    inputs->rotations = carve(base, &used, rows * sizeof(mr_rotation));
+    inputs->block_rotations = carve(base, &used, rows * sizeof(mr_rotation));
+    inputs->logit_rows = carve(base, &used, rows * sizeof(uint32_t));
+    inputs->embedding_ids = carve(base, &used, rows * sizeof(uint32_t));
+    inputs->table_ids = carve(base, &used, table_rows * sizeof(uint32_t));
+    inputs->embeddings = carve(base, &used, rows * weights->embedding.row_bytes);
+    inputs->ngram_rows = carve(base, &used, table_rows * weights->ngram.table.row_bytes);
+    return used;
+}
+
+static size_t own_bytes(const mr_weights *weights, uint32_t max_rows) {
+    mr_inputs unused;
+    return lay_out(weights, max_rows, NULL, &unused);
+}
+
+uint64_t mr_inputs_measure(const mr_model *model, uint32_t max_rows) {
+    const mr_weights *weights = &model->weights;
+    return own_bytes(weights, max_rows) +
+           mr_row_reader_measure(&weights->ngram.table, (size_t)max_rows * weights->dims.ngram_heads);
+}
+
+moraine_status mr_inputs_new(const mr_model *model, uint32_t max_rows, mr_inputs **inputs,
+                             moraine_error *error) {
+    const mr_weights *weights = &model->weights;
+    mr_row_reader *reader;
+    *inputs = NULL;
+    MR_TRY(mr_row_reader_new(&weights->ngram.table, (size_t)max_rows * weights->dims.ngram_heads, &reader,
+                             error));
+    mr_inputs *self = *inputs = calloc(1, own_bytes(weights, max_rows));
+    if (!self) {
+        mr_row_reader_free(reader);
+        return mr_fail_memory(error, "the inputs of a pass");
+    }
+    self->model = model;
+    self->max_rows = max_rows;
+    self->reader = reader;
+    mr_rotor_init(&self->rotor, weights->dims.rope_base);
+    lay_out(weights, max_rows, self, self);
+    return MORAINE_OK;
+}
+
+void mr_inputs_free(mr_inputs *inputs) {
+    if (inputs)
+        mr_row_reader_free(inputs->reader);
+    free(inputs);
+}
+
+/* ---- Batches ---- */
+
+static void hash_row(mr_inputs *inputs, const mr_span *span, uint32_t position, size_t row) {
+    uint32_t heads = inputs->model->weights.dims.ngram_heads;
+    mr_ngram_rows(&inputs->model->hash, heads, span->tokens, position, inputs->table_ids + row * heads);
+}
+
+static void add_span(mr_inputs *inputs, const mr_span *span, mr_batch *batch) {
+    inputs->segments[batch->segment_count++] = (mr_segment){
+        .state = span->state, .first_row = batch->rows, .rows = span->rows, .position = span->position};
+    for (uint32_t i = 0; i < span->rows; i++) {
+        uint32_t row = batch->rows++, position = span->position + i;
+        inputs->embedding_ids[row] = (uint32_t)span->tokens[position];
+        hash_row(inputs, span, position, row);
+        mr_rotor_turn(&inputs->rotor, position, &inputs->rotations[row]);
+        if ((position + 1) % MR_INDEX_BLOCK == 0)
+            mr_rotor_turn(&inputs->rotor, position + 1 - MR_INDEX_BLOCK, &inputs->block_rotations[row]);
+        if (span->rows - i <= span->logits)
+            inputs->logit_rows[batch->logit_count++] = row;
+    }
+}
+
+/* Starts on the table rows of as many upcoming tokens as one pass can take. */
+static void read_ahead(mr_inputs *inputs, const mr_span *spans, uint32_t span_count) {
+    size_t rows = 0;
+    for (const mr_span *span = spans; span < spans + span_count; span++)
+        for (uint32_t i = 0; i < span->upcoming && rows < inputs->max_rows; i++)
+            hash_row(inputs, span, span->position + span->rows + i, rows++);
+    mr_row_reader_read_ahead(inputs->reader, inputs->table_ids,
+                             rows * inputs->model->weights.dims.ngram_heads);
+}
+
+moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
+                               moraine_error *error) {
+    batch->rows = batch->segment_count = batch->logit_count = 0;
+    batch->segments = inputs->segments;
+    batch->embeddings = inputs->embeddings;
+    batch->ngram_rows = inputs->ngram_rows;
+    batch->rotations = inputs->rotations;
+    batch->block_rotations = inputs->block_rotations;
+    batch->logit_rows = inputs->logit_rows;
+    for (const mr_span *span = spans; span < spans + span_count; span++) {
+        if (span->rows == 0 || span->rows > inputs->max_rows - batch->rows)
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                           "a pass of at most %u rows cannot take a span of %u after %u others",
+                           inputs->max_rows, span->rows, batch->rows);
+        add_span(inputs, span, batch);
+    }
+
+    const mr_weights *weights = &inputs->model->weights;
+    MR_TRY(mr_row_reader_read(inputs->reader, &weights->embedding, inputs->embedding_ids, batch->rows,
+                              inputs->embeddings, error));
+    MR_TRY(mr_row_reader_read(inputs->reader, &weights->ngram.table, inputs->table_ids,
+                              (size_t)batch->rows * weights->dims.ngram_heads, inputs->ngram_rows, error));
+    read_ahead(inputs, spans, span_count);
+    return MORAINE_OK;
+}

@@ -1,0 +1,36 @@
+#include "model/model.h"
+
+#include "model/bind.h"
+#include "model/builtin.h"
+#include "model/hyper.h"
+
+#include <stdlib.h>
+
+static moraine_status load(mr_model *model, const char *path, moraine_error *error) {
+    MR_TRY(path ? mr_gguf_open(path, &model->gguf, error) : mr_builtin_open(&model->gguf, error));
+    MR_TRY(mr_hyper_read(model, error));
+    MR_TRY(mr_bind_weights(model, error));
+    model->file_bytes = mr_gguf_bytes(model->gguf);
+    return mr_gguf_fingerprint(model->gguf, &model->fingerprint, error);
+}
+
+moraine_status mr_model_open(const char *path, mr_model **model, moraine_error *error) {
+    *model = calloc(1, sizeof **model);
+    if (!*model)
+        return mr_fail_memory(error, "the model");
+    moraine_status status = load(*model, path, error);
+    if (status != MORAINE_OK) {
+        mr_model_close(*model);
+        *model = NULL;
+    }
+    return status;
+}
+
+void mr_model_close(mr_model *model) {
+    if (!model)
+        return;
+    mr_bind_release(model);
+    free(model->weights.layers);
+    mr_gguf_close(model->gguf);
+    free(model);
+}

@@ -1,0 +1,33 @@
+#include "model/rotation.h"
+
+#include <math.h>
+
+static void set_angles(const mr_rotor *rotor, uint32_t position, mr_angles *angles) {
+    for (int j = 0; j < MR_ROPE / 2; j++) {
+        double angle = position * rotor->frequencies[j];
+        angles->cos[j] = cos(angle);
+        angles->sin[j] = sin(angle);
+    }
+}
+
+void mr_rotor_init(mr_rotor *rotor, float base) {
+    for (int j = 0; j < MR_ROPE / 2; j++)
+        rotor->frequencies[j] = pow(base, -2.0 * j / MR_ROPE);
+    for (uint32_t position = 0; position < MR_ROTOR_FINE; position++)
+        set_angles(rotor, position, &rotor->fine[position]);
+    rotor->coarse = rotor->fine[0];
+    rotor->start = 0;
+}
+
+void mr_rotor_turn(mr_rotor *rotor, uint32_t position, mr_rotation *rotation) {
+    uint32_t start = position - position % MR_ROTOR_FINE;
+    if (start != rotor->start) {
+        set_angles(rotor, start, &rotor->coarse);
+        rotor->start = start;
+    }
+    const mr_angles *coarse = &rotor->coarse, *fine = &rotor->fine[position - start];
+    for (int j = 0; j < MR_ROPE / 2; j++) {
+        rotation->cos[j] = (float)(coarse->cos[j] * fine->cos[j] - coarse->sin[j] * fine->sin[j]);
+        rotation->sin[j] = (float)(coarse->sin[j] * fine->cos[j] + coarse->cos[j] * fine->sin[j]);
+    }
+}

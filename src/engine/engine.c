@@ -1,0 +1,153 @@
+/* An engine's life: loading a model onto hardware as the plan says, counting, and closing. */
+#include "base/callbacks.h"
+#include "engine/devices.h"
+#include "engine/handles.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static moraine_status name_profile(moraine_engine *engine, const char *directory, moraine_error *error) {
+    size_t size = strlen(directory) + sizeof "/profiles/0123456789abcdef.profile";
+    engine->profile_path = malloc(size);
+    if (!engine->profile_path)
+        return mr_fail_memory(error, "a path");
+    snprintf(engine->profile_path, size, "%s/profiles/%016" PRIx64 ".profile", directory,
+             engine->model->files->fingerprint);
+    return MORAINE_OK;
+}
+
+static moraine_status load_on_gpu(moraine_engine *engine, const moraine_options *options, mr_cpu_level level,
+                                  moraine_error *error) {
+    if (options->state_directory && options->state_directory[0])
+        MR_TRY(name_profile(engine, options->state_directory, error));
+    const moraine_plan *plan = &engine->plan;
+    mr_experts_config config = {
+        .weights = &engine->model->files->weights,
+        .device = engine->device,
+        .pool = engine->pool,
+        .level = level,
+        .max_rows = plan->batch,
+        .max_context = plan->max_context,
+        .vram_limit = plan->vram_limit,
+        .vram_pool = plan->vram_pool,
+        .max_cached = options->limit_experts ? MR_MIN(options->expert_cache, plan->experts) : plan->experts,
+        .ram_experts = plan->ram_experts,
+        .pcie_fraction = options->pin_pcie ? options->pcie_fraction : -1,
+        .profile = engine->profile_path,
+        .fingerprint = engine->model->files->fingerprint,
+        .callbacks = options,
+    };
+    MR_TRY(mr_experts_new(&config, &engine->experts, error));
+    engine->backend = mr_experts_backend(engine->experts);
+    return MORAINE_OK;
+}
+
+static moraine_status load(moraine_engine *engine, const moraine_options *options, mr_hardware hardware,
+                           const uint32_t *gpu_index, moraine_error *error) {
+    const mr_model *model = engine->model->files;
+    if (gpu_index) {
+        /* An open device knows what its context takes, where a probe has to leave room for doubt. */
+        MR_TRY(mr_device_open(*gpu_index, &engine->device, error));
+        hardware.gpu = mr_device_describe(engine->device);
+    }
+    MR_TRY(mr_plan_make(model, &hardware, options, &engine->plan, error));
+    MR_TRY(mr_sampler_new(model->weights.dims.vocabulary, &engine->sampler, error));
+    MR_TRY(mr_inputs_new(model, engine->plan.batch, &engine->inputs, error));
+    MR_TRY(mr_pool_new(engine->plan.threads, &engine->pool, error));
+    if (engine->device)
+        return load_on_gpu(engine, options, hardware.level, error);
+    return mr_cpu_new(&model->weights, hardware.level, engine->pool, engine->plan.batch, &engine->backend,
+                      error);
+}
+
+/* Undoes as much of `load` as was done. */
+static void unload(moraine_engine *engine) {
+    if (engine->experts)
+        mr_experts_free(engine->experts);
+    else if (engine->backend)
+        engine->backend->ops->free(engine->backend);
+    if (engine->pool)
+        mr_pool_free(engine->pool);
+    if (engine->inputs)
+        mr_inputs_free(engine->inputs);
+    if (engine->sampler)
+        mr_sampler_free(engine->sampler);
+    if (engine->device)
+        mr_device_close(engine->device);
+    free(engine->profile_path);
+    *engine = (moraine_engine){.model = engine->model};
+}
+
+static moraine_status open_on(void *context, const moraine_options *options, mr_hardware hardware,
+                              const uint32_t *gpu_index, moraine_error *error) {
+    moraine_engine *engine = context;
+    engine->callbacks = (moraine_options){.user = options->user, .notice = options->notice};
+    moraine_status status = load(engine, options, hardware, gpu_index, error);
+    if (status != MORAINE_OK)
+        unload(engine);
+    return status;
+}
+
+moraine_status moraine_engine_open(const moraine_model *model, const moraine_options *options,
+                                   moraine_engine **engine, moraine_error *error) {
+    double start = mr_seconds();
+    *engine = NULL;
+    moraine_engine *opened = calloc(1, sizeof *opened);
+    if (!opened)
+        return mr_fail_memory(error, "the engine");
+    opened->model = model;
+    moraine_status status = mr_devices_try(options, open_on, opened, error);
+    if (status != MORAINE_OK) {
+        free(opened);
+        return status;
+    }
+    opened->stats.load_seconds = mr_seconds() - start;
+    *engine = opened;
+    return MORAINE_OK;
+}
+
+/* The engine's experts, made usable from the calling thread; NULL when the CPU runs everything. */
+static mr_experts *bound_experts(moraine_engine *engine) {
+    mr_engine_backend(engine);
+    return engine->experts;
+}
+
+void moraine_engine_close(moraine_engine *engine) {
+    if (!engine)
+        return;
+    mr_experts *experts = bound_experts(engine);
+    moraine_error error;
+    if (experts && mr_experts_save(experts, &error) != MORAINE_OK)
+        mr_notice(&engine->callbacks, "what was learnt is not saved: %s", error.message);
+    unload(engine);
+    free(engine);
+}
+
+const moraine_plan *moraine_engine_plan(const moraine_engine *engine) {
+    return &engine->plan;
+}
+
+const moraine_stats *moraine_engine_stats(moraine_engine *engine) {
+    mr_experts *experts = bound_experts(engine);
+    if (experts)
+        mr_experts_stats(experts, &engine->stats);
+    return &engine->stats;
+}
+
+moraine_status moraine_engine_settle(moraine_engine *engine, moraine_error *error) {
+    mr_experts *experts = bound_experts(engine);
+    return experts ? mr_experts_settle(experts, error) : MORAINE_OK;
+}
+
+void moraine_engine_profile_start(moraine_engine *engine) {
+    engine->profile.count = 0;
+    engine->backend->profile = &engine->profile;
+}
+
+const moraine_timing *moraine_engine_profile_stop(moraine_engine *engine, size_t *count) {
+    engine->backend->profile = NULL;
+    *count = engine->profile.count;
+    return engine->profile.timings;
+}

@@ -1,0 +1,51 @@
+/* What is behind the opaque types of moraine.h. */
+#ifndef MR_ENGINE_HANDLES_H
+#define MR_ENGINE_HANDLES_H
+
+#include "engine/sampler.h"
+#include "experts/experts.h"
+#include "format/tokenizer.h"
+#include "model/inputs.h"
+
+struct moraine_model {
+    mr_model *files;
+    mr_tokenizer *tokenizer;
+    char *name, *chat_template;
+    moraine_model_info info;
+};
+
+struct moraine_engine {
+    const moraine_model *model;
+    moraine_plan plan;
+    mr_pool *pool;
+    mr_inputs *inputs;
+    mr_sampler *sampler;
+    mr_backend *backend;
+    mr_device *device; /* these three are NULL when the CPU runs everything */
+    mr_experts *experts;
+    char *profile_path;
+    moraine_options callbacks; /* only `notice` and `user` */
+    moraine_stats stats;
+    mr_profile profile;
+};
+
+struct moraine_sequence {
+    moraine_engine *engine;
+    mr_state *state;
+    uint32_t count; /* tokens that the state has read */
+    moraine_result result;
+    moraine_token tokens[]; /* room for the whole context */
+};
+
+/* The engine's back end, made usable from the calling thread. */
+static inline mr_backend *mr_engine_backend(moraine_engine *engine) {
+    if (engine->device)
+        mr_device_bind(engine->device);
+    return engine->backend;
+}
+
+/* Refuses tokens that are outside the vocabulary, or that do not fit the context after `position` others. */
+moraine_status mr_tokens_check(const moraine_engine *engine, uint32_t position, const moraine_token *tokens,
+                               size_t count, moraine_error *error);
+
+#endif

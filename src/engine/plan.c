@@ -1,0 +1,254 @@
+#include "engine/plan.h"
+
+#include "experts/experts.h"
+#include "model/inputs.h"
+
+#include <inttypes.h>
+
+/* VRAM left to other programs. On a card that drives a display, a browser alone can take half a GiB. */
+#define VRAM_RESERVE (192 * MR_MIB)
+#define VRAM_RESERVE_DISPLAY (768 * MR_MIB)
+/* What the driver adds to its context later: graphs, page tables, rounding of allocations. */
+#define VRAM_MARGIN (96 * MR_MIB)
+
+/* RAM left to the system and its page cache: this share of the total, within these bounds. */
+#define RAM_RESERVE_DIVISOR 12
+#define RAM_RESERVE_LEAST (2 * MR_GIB)
+#define RAM_RESERVE_MOST (6 * MR_GIB)
+/* RAM that no back end counts: stacks and headers, the tokenizer and the sampler, a GPU driver's heap. */
+#define RAM_PROGRAM (24 * MR_MIB)
+#define RAM_PER_WORD 256
+#define RAM_DRIVER (256 * MR_MIB)
+
+enum {
+    GPU_BATCH = 8192, /* every uncached expert crosses PCIe once a chunk, so chunks should be few */
+    CPU_BATCH = 256,  /* the CPU is bound by arithmetic long before this */
+    LEAST_BATCH = 64, /* defaults are lowered no further than these two */
+    LEAST_CONTEXT = 1024,
+    USEFUL_CONTEXT = 8192, /* a context below this is a higher price than a squeezed cache */
+};
+
+typedef struct planner {
+    const mr_model *model;
+    const mr_hardware *hardware;
+    const moraine_options *options;
+    moraine_plan fixed; /* the fields that depend on neither the context nor the batch */
+    uint64_t expert_bytes, largest_expert;
+} planner;
+
+/* What a plan with a certain context and batch takes. */
+typedef struct layout {
+    moraine_plan plan;
+    uint64_t sequence; /* at its full length */
+    uint64_t stream_loan;
+    uint64_t base; /* of the memory that holds sequences, what is taken before any */
+} layout;
+
+static double gib(uint64_t bytes) {
+    return (double)bytes / MR_GIB;
+}
+
+static uint64_t less(uint64_t bytes, uint64_t taken) {
+    return bytes > taken ? bytes - taken : 0;
+}
+
+/* A ceiling that was asked for replaces the reserve, but does not make more memory free. */
+static uint64_t ceiling(uint64_t asked, uint64_t free_bytes, uint64_t reserve) {
+    return asked ? MR_MIN(asked, free_bytes) : free_bytes - MR_MIN(reserve, free_bytes / 2);
+}
+
+static planner start(const mr_model *model, const mr_hardware *hardware, const moraine_options *options) {
+    const mr_weights *weights = &model->weights;
+    planner p = {.model = model, .hardware = hardware, .options = options};
+    for (uint32_t layer = 0; layer < weights->dims.layers; layer++) {
+        uint64_t bytes = mr_expert_bytes(&weights->layers[layer].moe);
+        p.expert_bytes += bytes * weights->dims.experts;
+        p.largest_expert = MR_MAX(p.largest_expert, bytes);
+    }
+
+    uint64_t ram_reserve = MR_MAX(hardware->ram_total / RAM_RESERVE_DIVISOR, RAM_RESERVE_LEAST);
+    p.fixed = (moraine_plan){
+        .cpu_kernels = mr_cpu_level_name(hardware->level),
+        .threads = options->threads ? options->threads : hardware->threads,
+        .ram_limit = ceiling(options->ram, hardware->ram_available, MR_MIN(ram_reserve, RAM_RESERVE_MOST)),
+        .disk_table = mr_matrix_bytes(&weights->ngram.table),
+        .experts = weights->dims.layers * weights->dims.experts,
+    };
+    const mr_device_info *gpu = hardware->gpu;
+    if (gpu) {
+        p.fixed.device = gpu->name;
+        p.fixed.vram_limit =
+            ceiling(options->vram, gpu->vram_free, gpu->drives_display ? VRAM_RESERVE_DISPLAY : VRAM_RESERVE);
+        p.fixed.vram_driver = gpu->vram_context + VRAM_MARGIN;
+    }
+    return p;
+}
+
+static layout lay_out(const planner *p, uint32_t context, uint32_t batch) {
+    const mr_weights *weights = &p->model->weights;
+    layout l = {.plan = p->fixed};
+    moraine_plan *plan = &l.plan;
+    plan->max_context = context;
+    plan->batch = MR_MIN(batch, context);
+    plan->ram_work = RAM_PROGRAM + (uint64_t)RAM_PER_WORD * weights->dims.vocabulary +
+                     (uint64_t)context * sizeof(moraine_token) + mr_inputs_measure(p->model, plan->batch);
+
+    uint64_t reserved = context;
+    if (p->hardware->gpu) {
+        mr_experts_needs needs = mr_experts_measure(weights, plan->threads, plan->batch, context);
+        plan->vram_dense = needs.vram_dense;
+        plan->vram_work = needs.vram_work;
+        plan->sequence_base = needs.sequence_base;
+        plan->sequence_per_token = needs.sequence_per_token;
+        plan->prompt_loan = needs.prompt_loan;
+        plan->ram_work += RAM_DRIVER + needs.ram_work;
+        reserved = mr_round_up(context, needs.page_tokens);
+        l.stream_loan = needs.stream_loan;
+        l.base = plan->vram_driver + plan->vram_dense + plan->vram_work;
+    } else {
+        mr_cpu_needs needs = mr_cpu_measure(weights, p->hardware->level, plan->threads, plan->batch);
+        plan->sequence_base = needs.sequence_base;
+        plan->sequence_per_token = needs.sequence_per_token;
+        plan->ram_work += needs.work;
+        l.base = plan->ram_work;
+    }
+    l.sequence = plan->sequence_base + reserved * plan->sequence_per_token;
+    return l;
+}
+
+/* What sequences, prompts and experts share: VRAM beyond the dense weights, or else RAM. */
+static uint64_t room(const layout *l) {
+    return less(l->plan.device ? l->plan.vram_limit : l->plan.ram_limit, l->base);
+}
+
+static uint32_t most_cached(const planner *p) {
+    return p->options->limit_experts ? MR_MIN(p->options->expert_cache, p->fixed.experts) : p->fixed.experts;
+}
+
+static bool all_experts_stay(const planner *p, const layout *l) {
+    return l->plan.device && most_cached(p) == l->plan.experts &&
+           p->expert_bytes + l->sequence + l->plan.prompt_loan <= room(l);
+}
+
+/* The most that one sequence and its prompts take from the room. */
+static uint64_t borrowed(const planner *p, const layout *l) {
+    return l->sequence + l->plan.prompt_loan + (all_experts_stay(p, l) ? 0 : l->stream_loan);
+}
+
+static bool fits(const planner *p, uint32_t context, uint32_t batch) {
+    layout l = lay_out(p, context, batch);
+    return borrowed(p, &l) <= room(&l) && l.plan.ram_work <= l.plan.ram_limit;
+}
+
+/* Whether a full sequence would leave the experts less than half of the room, and less than they need. */
+static bool squeezes(const planner *p, uint32_t context, uint32_t batch) {
+    layout l = lay_out(p, context, batch);
+    return l.sequence + MR_MIN(room(&l) / 2, p->expert_bytes) > room(&l);
+}
+
+static uint32_t default_context(const planner *p, uint32_t batch) {
+    uint32_t context = p->model->weights.dims.context;
+    while (context > LEAST_CONTEXT &&
+           (!fits(p, context, batch) || (context > USEFUL_CONTEXT && squeezes(p, context, batch))))
+        context = MR_MAX(context / 2, LEAST_CONTEXT);
+    return context;
+}
+
+static uint32_t default_batch(const planner *p, uint32_t context) {
+    uint32_t batch = p->hardware->gpu ? GPU_BATCH : CPU_BATCH;
+    while (batch > LEAST_BATCH && !fits(p, context, batch))
+        batch /= 2;
+    return batch;
+}
+
+/* Between a context that fits and one that does not. */
+static uint32_t longest_context(const planner *p, uint32_t fitting, uint32_t too_long, uint32_t batch) {
+    while (too_long - fitting > 1) {
+        uint32_t middle = fitting + (too_long - fitting) / 2;
+        if (fits(p, middle, batch))
+            fitting = middle;
+        else
+            too_long = middle;
+    }
+    return fitting;
+}
+
+static moraine_status refuse_hardware(const planner *p, uint32_t context, uint32_t batch,
+                                      moraine_error *error) {
+    layout l = lay_out(p, context, batch);
+    const moraine_plan *plan = &l.plan;
+    if (plan->device && borrowed(p, &l) > room(&l))
+        return mr_fail(error, MORAINE_ERROR_MEMORY,
+                       "the model needs at least %.2f GiB of VRAM and may use %.2f GiB of %s: %s",
+                       gib(l.base + borrowed(p, &l)), gib(plan->vram_limit), plan->device,
+                       p->options->vram == plan->vram_limit ? "raise --vram"
+                                                            : "close programs that use the GPU");
+    return mr_fail(error, MORAINE_ERROR_MEMORY,
+                   "the model needs at least %.2f GiB of RAM and may use %.2f GiB: %s",
+                   gib(plan->ram_work + (plan->device ? 0 : l.sequence)), gib(plan->ram_limit),
+                   p->options->ram == plan->ram_limit ? "raise --ram" : "close other programs");
+}
+
+/* Says why `context` and `batch` do not fit, which is the hardware's fault if nothing would. */
+static moraine_status refuse(const planner *p, uint32_t context, uint32_t batch, moraine_error *error) {
+    uint32_t least_context = MR_MIN(context, LEAST_CONTEXT), least_batch = MR_MIN(batch, LEAST_BATCH);
+    if (!fits(p, least_context, least_batch))
+        return refuse_hardware(p, least_context, least_batch, error);
+    if (fits(p, context, least_batch))
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "a batch of %" PRIu32 " rows does not fit beside a context of %" PRIu32
+                       " tokens, but one of %" PRIu32 " does: lower --batch",
+                       batch, context, default_batch(p, context));
+    layout l = lay_out(p, context, least_batch);
+    return mr_fail(error, MORAINE_ERROR_CONTEXT,
+                   "a context of %" PRIu32
+                   " tokens needs %.2f GiB of %s and %.2f GiB are left, enough for %" PRIu32
+                   ": lower --max-context",
+                   context, gib(borrowed(p, &l)), l.plan.device ? "VRAM" : "RAM", gib(room(&l)),
+                   longest_context(p, least_context, context, least_batch));
+}
+
+/* How many experts of average size `bytes` hold. */
+static uint32_t experts_within(const planner *p, uint64_t bytes) {
+    return bytes >= p->expert_bytes ? p->fixed.experts
+                                    : (uint32_t)(bytes / mr_divide_up(p->expert_bytes, p->fixed.experts));
+}
+
+static moraine_plan place_experts(const planner *p, const layout *l) {
+    moraine_plan plan = l->plan;
+    if (plan.device) {
+        uint64_t cached = MR_MIN(p->expert_bytes, most_cached(p) * p->largest_expert);
+        plan.vram_pool = MR_MIN(room(l), cached + borrowed(p, l));
+        plan.experts_in_vram = MR_MIN(most_cached(p), experts_within(p, plan.vram_pool - plan.sequence_base));
+        if (!all_experts_stay(p, l)) {
+            plan.prompt_loan += l->stream_loan;
+            plan.ram_experts = MR_MIN(p->expert_bytes, plan.ram_limit - plan.ram_work);
+            plan.experts_in_ram = experts_within(p, plan.ram_experts);
+        }
+    }
+    plan.experts_on_disk = (uint32_t)less(plan.experts, (uint64_t)plan.experts_in_vram + plan.experts_in_ram);
+    plan.disk_experts = (uint64_t)((double)p->expert_bytes * ((double)plan.experts_on_disk / plan.experts));
+    return plan;
+}
+
+moraine_status mr_plan_make(const mr_model *model, const mr_hardware *hardware,
+                            const moraine_options *options, moraine_plan *plan, moraine_error *error) {
+    uint32_t context = options->max_context, batch = options->batch;
+    if (context > model->weights.dims.context)
+        return mr_fail(error, MORAINE_ERROR_CONTEXT,
+                       "a context of %" PRIu32 " tokens is beyond the model's %" PRIu32
+                       ": lower --max-context",
+                       context, model->weights.dims.context);
+
+    planner p = start(model, hardware, options);
+    if (!context)
+        context = default_context(&p, batch ? batch : LEAST_BATCH);
+    if (!batch)
+        batch = default_batch(&p, context);
+    if (!fits(&p, context, batch))
+        return refuse(&p, context, batch, error);
+
+    layout l = lay_out(&p, context, batch);
+    *plan = place_experts(&p, &l);
+    return MORAINE_OK;
+}

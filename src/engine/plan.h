@@ -1,0 +1,22 @@
+/* The memory plan: what goes where. A pure function of the model's header, the hardware and the options. */
+#ifndef MR_ENGINE_PLAN_H
+#define MR_ENGINE_PLAN_H
+
+#include "backend/cpu/cpu.h"
+#include "backend/gpu/device.h"
+#include "model/model.h"
+
+typedef struct mr_hardware {
+    const mr_device_info *gpu; /* NULL when the CPU runs everything */
+    mr_cpu_level level;
+    uint32_t threads; /* unless the options name a count */
+    uint64_t ram_total, ram_available;
+} mr_hardware;
+
+/* `plan->device` points into `hardware->gpu`. MORAINE_ERROR_MEMORY means that the hardware, within its
+ * ceilings, is too small for the model; MORAINE_ERROR_CONTEXT and MORAINE_ERROR_ARGUMENT, that only the
+ * context or the batch that was asked for is too large. */
+moraine_status mr_plan_make(const mr_model *model, const mr_hardware *hardware,
+                            const moraine_options *options, moraine_plan *plan, moraine_error *error);
+
+#endif

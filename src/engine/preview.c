@@ -1,0 +1,40 @@
+/* The plan for this machine, without loading anything or creating a GPU context. */
+#include "engine/devices.h"
+#include "engine/handles.h"
+
+#include <stdlib.h>
+
+typedef struct preview {
+    moraine_plan plan;  /* first, so that freeing it frees the whole */
+    mr_device_info gpu; /* holds the plan's `device` */
+    const mr_model *model;
+} preview;
+
+static moraine_status plan_on(void *context, const moraine_options *options, mr_hardware hardware,
+                              const uint32_t *gpu_index, moraine_error *error) {
+    preview *p = context;
+    if (gpu_index) {
+        MR_TRY(mr_device_probe(*gpu_index, &p->gpu, error));
+        hardware.gpu = &p->gpu;
+    }
+    return mr_plan_make(p->model, &hardware, options, &p->plan, error);
+}
+
+moraine_status moraine_plan_make(const moraine_model *model, const moraine_options *options,
+                                 moraine_plan **plan, moraine_error *error) {
+    *plan = NULL;
+    preview *p = calloc(1, sizeof *p);
+    if (!p)
+        return mr_fail_memory(error, "the plan");
+    p->model = model->files;
+    moraine_status status = mr_devices_try(options, plan_on, p, error);
+    if (status == MORAINE_OK)
+        *plan = &p->plan;
+    else
+        free(p);
+    return status;
+}
+
+void moraine_plan_free(moraine_plan *plan) {
+    free(plan);
+}

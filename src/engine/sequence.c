@@ -1,0 +1,133 @@
+/* A sequence: its tokens, its state in the back end, and the passes that advance both. */
+#include "engine/handles.h"
+#include "engine/sized.h"
+#include "model/forward.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+moraine_status moraine_sequence_new(moraine_engine *engine, moraine_sequence **sequence,
+                                    moraine_error *error) {
+    *sequence = NULL;
+    moraine_sequence *created = malloc(sizeof *created + engine->plan.max_context * sizeof(moraine_token));
+    if (!created)
+        return mr_fail_memory(error, "a sequence");
+    *created = (moraine_sequence){.engine = engine};
+    mr_backend *backend = mr_engine_backend(engine);
+    moraine_status status = backend->ops->state_new(backend, &created->state, error);
+    if (status == MORAINE_OK)
+        *sequence = created;
+    else
+        free(created);
+    return status;
+}
+
+void moraine_sequence_free(moraine_sequence *sequence) {
+    if (!sequence)
+        return;
+    mr_backend *backend = mr_engine_backend(sequence->engine);
+    backend->ops->state_free(backend, sequence->state);
+    free(sequence);
+}
+
+void moraine_sequence_clear(moraine_sequence *sequence) {
+    mr_backend *backend = mr_engine_backend(sequence->engine);
+    backend->ops->state_clear(backend, sequence->state);
+    sequence->count = 0;
+}
+
+const moraine_token *moraine_sequence_tokens(const moraine_sequence *sequence, size_t *count) {
+    *count = sequence->count;
+    return sequence->tokens;
+}
+
+moraine_status mr_tokens_check(const moraine_engine *engine, uint32_t position, const moraine_token *tokens,
+                               size_t count, moraine_error *error) {
+    const moraine_model_info *model = &engine->model->info;
+    uint32_t context = engine->plan.max_context;
+    if (count > context - position)
+        return mr_fail(error, MORAINE_ERROR_CONTEXT, "%zu tokens do not fit a context of %" PRIu32 ": %s",
+                       position + count, context,
+                       context < model->context_length ? "shorten the text or raise --max-context"
+                                                       : "shorten the text");
+    for (size_t i = 0; i < count; i++)
+        if (tokens[i] < 0 || (uint32_t)tokens[i] >= model->vocabulary)
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                           "token %" PRId32 " at position %zu is outside the vocabulary of %" PRIu32,
+                           tokens[i], position + i, model->vocabulary);
+    return MORAINE_OK;
+}
+
+/* The rows of the next pass, of `left` tokens. Unless the caller fixes them, passes are of nearly equal
+ * length: a short one streams almost as many experts as a long one, with less work to hide them behind. */
+static uint32_t next_rows(const moraine_engine *engine, const moraine_feed *feed, uint32_t left) {
+    if (feed->rows || left == 0)
+        return MR_MIN(feed->rows, left);
+    return (uint32_t)mr_divide_up(left, mr_divide_up(left, engine->plan.batch));
+}
+
+typedef struct report {
+    const moraine_feed *feed;
+    uint32_t position; /* of row 0 */
+} report;
+
+static void report_logits(void *user, uint32_t row, const float *logits) {
+    const report *to = user;
+    if (to->feed->on_logits)
+        to->feed->on_logits(to->feed->user, (size_t)to->position + row, logits);
+}
+
+/* Reads the next of the tokens that wait in the sequence, up to `end`. */
+static moraine_status run_pass(moraine_sequence *sequence, const moraine_feed *feed, uint32_t end,
+                               moraine_error *error) {
+    moraine_engine *engine = sequence->engine;
+    uint32_t left = end - sequence->count, rows = next_rows(engine, feed, left);
+    mr_span span = {
+        .state = sequence->state,
+        .tokens = sequence->tokens,
+        .position = sequence->count,
+        .rows = rows,
+        .logits = feed->all_logits ? rows : rows == left,
+        .upcoming = next_rows(engine, feed, left - rows),
+    };
+    mr_batch batch;
+    MR_TRY(mr_inputs_build(engine->inputs, &span, 1, &batch, error));
+    batch.user = &(report){.feed = feed, .position = span.position};
+    batch.on_logits = report_logits;
+    MR_TRY(mr_forward(engine->backend, &batch, error));
+    sequence->count += rows;
+    return MORAINE_OK;
+}
+
+moraine_status moraine_sequence_feed(moraine_sequence *sequence, const moraine_feed *feed,
+                                     moraine_error *error) {
+    moraine_engine *engine = sequence->engine;
+    moraine_feed own = MORAINE_FEED_INIT;
+    MR_TRY(mr_sized_read(&own, feed, "moraine_feed", error));
+    if (own.rows > engine->plan.batch)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "%" PRIu32 " rows a pass are more than the batch of %" PRIu32 ": raise --batch",
+                       own.rows, engine->plan.batch);
+    MR_TRY(mr_tokens_check(engine, sequence->count, own.tokens, own.count, error));
+    if (own.count == 0)
+        return MORAINE_OK;
+
+    uint32_t start = sequence->count, end = start + (uint32_t)own.count;
+    mr_backend *backend = mr_engine_backend(engine);
+    if (end > sequence->state->capacity)
+        MR_TRY(backend->ops->state_reserve(backend, sequence->state, end, error));
+    memmove(sequence->tokens + start, own.tokens, own.count * sizeof *own.tokens);
+
+    while (sequence->count < end) {
+        moraine_status status = run_pass(sequence, &own, end, error);
+        if (status != MORAINE_OK) {
+            moraine_sequence_clear(sequence);
+            return status;
+        }
+        if (own.progress && !own.progress(own.user, sequence->count - start, own.count))
+            return mr_fail(error, MORAINE_CANCELLED, "cancelled after %" PRIu32 " of %zu tokens",
+                           sequence->count - start, own.count);
+    }
+    return MORAINE_OK;
+}

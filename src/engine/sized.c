@@ -1,0 +1,37 @@
+#include "engine/sized.h"
+
+#include "base/numbers.h"
+
+#include <string.h>
+
+enum { LARGEST_SIZE = 4096 }; /* anything above is an uninitialised structure */
+
+static size_t size_of(const void *structure) {
+    return *(const size_t *)structure;
+}
+
+static void copy_shared_fields(void *to, const void *from) {
+    size_t shared = MR_MIN(size_of(to), size_of(from));
+    if (shared > sizeof(size_t))
+        memcpy((size_t *)to + 1, (const size_t *)from + 1, shared - sizeof(size_t));
+}
+
+moraine_status mr_sized_read(void *ours, const void *theirs, const char *type, moraine_error *error) {
+    if (!theirs)
+        return MORAINE_OK;
+    size_t size = size_of(theirs);
+    if (size < sizeof(size_t) || size > LARGEST_SIZE)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a %s has size %zu: start it from its INIT macro", type,
+                       size);
+    for (size_t i = size_of(ours); i < size; i++)
+        if (((const uint8_t *)theirs)[i] != 0)
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                           "a %s sets fields that Moraine " MORAINE_VERSION " lacks: update the library",
+                           type);
+    copy_shared_fields(ours, theirs);
+    return MORAINE_OK;
+}
+
+void mr_sized_write(void *theirs, const void *ours) {
+    copy_shared_fields(theirs, ours);
+}

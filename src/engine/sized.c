@@ -10,7 +10,7 @@ static size_t size_of(const void *structure) {
     return *(const size_t *)structure;
 }
 
-static void copy_shared_fields(void *to, const void *from) {
+void mr_sized_copy(void *to, const void *from) {
     size_t shared = MR_MIN(size_of(to), size_of(from));
     if (shared > sizeof(size_t))
         memcpy((size_t *)to + 1, (const size_t *)from + 1, shared - sizeof(size_t));
@@ -28,10 +28,6 @@ moraine_status mr_sized_read(void *ours, const void *theirs, const char *type, m
             return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                            "a %s sets fields that Moraine " MORAINE_VERSION " lacks: update the library",
                            type);
-    copy_shared_fields(ours, theirs);
+    mr_sized_copy(ours, theirs);
     return MORAINE_OK;
-}
-
-void mr_sized_write(void *theirs, const void *ours) {
-    copy_shared_fields(theirs, ours);
 }

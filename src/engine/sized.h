@@ -7,7 +7,7 @@
 /* Copies the fields that `theirs` has over the defaults in `ours`, whose own `size` is set. `theirs` may be
  * NULL. Fields that this version does not know must be zero. `type` names the structure in errors. */
 moraine_status mr_sized_read(void *ours, const void *theirs, const char *type, moraine_error *error);
-/* Copies back the fields that both have. */
-void mr_sized_write(void *theirs, const void *ours);
+/* Copies the fields that both have, other than `size`. */
+void mr_sized_copy(void *to, const void *from);
 
 #endif

@@ -1,0 +1,85 @@
+/* The model handle: the opened files and their tokenizer. */
+#include "engine/handles.h"
+#include "engine/sized.h"
+#include "format/gguf.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Leaves `*copy` NULL if the file lacks the key. */
+static moraine_status copy_text(const mr_gguf *gguf, const char *key, char **copy, moraine_error *error) {
+    if (!mr_gguf_has(gguf, key))
+        return MORAINE_OK;
+    mr_gguf_text text;
+    MR_TRY(mr_gguf_get_text(gguf, key, &text, error));
+    *copy = strndup(text.bytes, text.length);
+    return *copy ? MORAINE_OK : mr_fail_memory(error, key);
+}
+
+static moraine_status load(moraine_model *model, const char *path, moraine_error *error) {
+    MR_TRY(mr_model_open(path, &model->files, error));
+    const mr_gguf *gguf = model->files->gguf;
+    MR_TRY(mr_tokenizer_new(gguf, &model->tokenizer, error));
+    MR_TRY(copy_text(gguf, "general.name", &model->name, error));
+    MR_TRY(copy_text(gguf, "tokenizer.chat_template", &model->chat_template, error));
+
+    const mr_dims *dims = &model->files->weights.dims;
+    model->info = (moraine_model_info){
+        .name = model->name ? model->name : mr_gguf_path(gguf),
+        .chat_template = model->chat_template,
+        .vocabulary = dims->vocabulary,
+        .context_length = dims->context,
+        .layers = dims->layers,
+        .experts_per_layer = dims->experts,
+        .experts_used = dims->experts_used,
+        .file_bytes = model->files->file_bytes,
+    };
+    return MORAINE_OK;
+}
+
+moraine_status moraine_model_open(const char *path, moraine_model **model, moraine_error *error) {
+    *model = calloc(1, sizeof **model);
+    if (!*model)
+        return mr_fail_memory(error, "the model");
+    moraine_status status = load(*model, path, error);
+    if (status != MORAINE_OK) {
+        moraine_model_close(*model);
+        *model = NULL;
+    }
+    return status;
+}
+
+void moraine_model_close(moraine_model *model) {
+    if (!model)
+        return;
+    free(model->name);
+    free(model->chat_template);
+    if (model->tokenizer)
+        mr_tokenizer_free(model->tokenizer);
+    mr_model_close(model->files);
+    free(model);
+}
+
+const moraine_model_info *moraine_model_describe(const moraine_model *model) {
+    return &model->info;
+}
+
+moraine_status moraine_tokenize(const moraine_model *model, const char *text, size_t length, bool special,
+                                moraine_tokens *tokens, moraine_error *error) {
+    return mr_tokenizer_encode(model->tokenizer, text, length, special, tokens, error);
+}
+
+const char *moraine_token_text(const moraine_model *model, moraine_token token, size_t *length) {
+    return mr_tokenizer_text(model->tokenizer, token, length);
+}
+
+moraine_token moraine_token_find(const moraine_model *model, const char *spelling) {
+    return mr_tokenizer_find(model->tokenizer, spelling);
+}
+
+void moraine_sampling_recommend(const moraine_model *model, bool thinking, moraine_sampling *sampling) {
+    moraine_sampling own = MORAINE_SAMPLING_INIT;
+    mr_sized_copy(&own, sampling);
+    mr_sampling_recommend(model->files->gguf, thinking, &own);
+    mr_sized_copy(sampling, &own);
+}

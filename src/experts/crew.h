@@ -1,0 +1,27 @@
+/* How many of the pool's threads should compute misses. More can be slower: on efficiency cores, across
+ * sockets, or beside other programs. Now and then other counts get a few passes, in turns with the best. */
+#ifndef MR_EXPERTS_CREW_H
+#define MR_EXPERTS_CREW_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct mr_crew {
+    uint32_t threads, best;
+    uint32_t rival;                 /* the count on trial, or 0 */
+    bool rivals_turn;               /* in the next pass */
+    uint32_t trial;                 /* how many of this round's trials have begun */
+    uint32_t wait;                  /* passes until the next round, */
+    uint32_t interval;              /* and the wait after it */
+    float error_sum[2], timings[2]; /* of this trial: the best's, the rival's */
+    uint32_t passes;                /* that the rival has had */
+} mr_crew;
+
+mr_crew mr_crew_start(uint32_t threads, uint32_t best);
+/* For the next pass. */
+uint32_t mr_crew_size(const mr_crew *crew);
+/* A pass in which the CPU worked `timings` times. `error_sum` adds up the logarithms of its times over the
+ * times expected of the best count. */
+void mr_crew_observe(mr_crew *crew, float error_sum, uint32_t timings);
+
+#endif

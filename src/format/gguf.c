@@ -2,6 +2,7 @@
  * link's target: a Hugging Face cache links to files that are named by their hash. */
 #include "format/gguf_shard.h"
 
+#include "base/hash.h"
 #include "base/numbers.h"
 
 #include <inttypes.h>
@@ -227,16 +228,13 @@ const mr_tensor *mr_gguf_tensor(const mr_gguf *gguf, const char *name) {
     return bsearch(&wanted, gguf->tensors.items, gguf->tensors.count, sizeof wanted, compare_tensors);
 }
 
-/* FNV-1a. */
 static uint64_t hash_bytes(uint64_t hash, const void *data, size_t size) {
-    for (size_t i = 0; i < size; i++)
-        hash = (hash ^ ((const uint8_t *)data)[i]) * 0x100000001b3;
-    return hash;
+    return mr_random_at(hash, mr_hash_bytes(data, size));
 }
 
 moraine_status mr_gguf_fingerprint(const mr_gguf *gguf, uint64_t *fingerprint, moraine_error *error) {
     enum { SAMPLED_EVERY = 13, SAMPLE_BYTES = 256 }; /* a prime, so that the samples meet every role */
-    uint64_t hash = 0xcbf29ce484222325;
+    uint64_t hash = 0;
     for (size_t i = 0; i < gguf->tensors.count; i++) {
         const mr_tensor *tensor = &gguf->tensors.items[i];
         hash = hash_bytes(hash, tensor->name, strlen(tensor->name));

@@ -14,8 +14,8 @@ void mr_tokenizer_free(mr_tokenizer *tokenizer);
 /* The number of ids, padding included. */
 uint32_t mr_tokenizer_size(const mr_tokenizer *tokenizer);
 
-/* As moraine_tokenize, in time linear in `length`. Bytes that are not UTF-8 become the tokens of those bytes.
- * A failure appends nothing. */
+/* As moraine_tokenize. Bytes that are not UTF-8 become the tokens of those bytes. The time is linear in
+ * `length`, but for the logarithm of the longest word. A failure appends nothing. */
 moraine_status mr_tokenizer_encode(const mr_tokenizer *tokenizer, const char *text, size_t length,
                                    bool special, moraine_tokens *tokens, moraine_error *error);
 /* As moraine_token_text. Never NULL; a zero byte follows the text. */

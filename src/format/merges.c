@@ -1,0 +1,164 @@
+#include "format/merges.h"
+
+#include "base/hash.h"
+#include "base/numbers.h"
+
+#include <stdlib.h>
+
+enum { MAX_MERGES = 1 << 26 };
+
+/* ---- The table ---- */
+
+/* The slot that holds the pair, or the empty one where it belongs. */
+static uint32_t *find_slot(const mr_merges *m, moraine_token left, moraine_token right) {
+    uint32_t at = (uint32_t)mr_random_at((uint64_t)left, (uint64_t)right) & m->slot_mask;
+    for (; m->slots[at]; at = (at + 1) & m->slot_mask) {
+        const mr_merge *merge = &m->by_rank[m->slots[at] - 1];
+        if (merge->left == left && merge->right == right)
+            break;
+    }
+    return &m->slots[at];
+}
+
+/* `line` is "left right"; `bytes` has room for it. */
+static bool parse_merge(const mr_vocabulary *vocabulary, mr_text line, char *bytes, mr_merge *merge) {
+    const char *space = memchr(line.data, ' ', line.length);
+    if (!space)
+        return false;
+    size_t split = (size_t)(space - line.data), left, right;
+    if (!mr_unspell_bytes((mr_text){line.data, split}, bytes, &left) ||
+        !mr_unspell_bytes(mr_text_skip(line, split + 1), bytes + left, &right))
+        return false;
+    merge->left = mr_vocabulary_find(vocabulary, (mr_text){bytes, left});
+    merge->right = mr_vocabulary_find(vocabulary, (mr_text){bytes + left, right});
+    merge->result = mr_vocabulary_find(vocabulary, (mr_text){bytes, left + right});
+    return merge->left >= 0 && merge->right >= 0 && merge->result >= 0;
+}
+
+moraine_status mr_merges_read(mr_merges *merges, const mr_vocabulary *vocabulary, const mr_gguf *gguf,
+                              moraine_error *error) {
+    mr_gguf_texts lines;
+    MR_TRY(mr_gguf_get_texts(gguf, "tokenizer.ggml.merges", &lines, error));
+    uint32_t count = lines.count;
+    if (count > MAX_MERGES)
+        return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: tokenizer.ggml.merges has %u entries, more than %d",
+                       mr_gguf_path(gguf), count, MAX_MERGES);
+    merges->slot_mask = mr_table_mask(count);
+    merges->by_rank = calloc((size_t)count + 1, sizeof *merges->by_rank);
+    merges->slots = calloc((size_t)merges->slot_mask + 1, sizeof *merges->slots);
+    char *bytes = malloc(lines.text_bytes + 1);
+    moraine_status status = MORAINE_OK;
+    if (!merges->by_rank || !merges->slots || !bytes)
+        status = mr_fail_memory(error, "the tokenizer's merges");
+    for (uint32_t rank = 0; rank < count && status == MORAINE_OK; rank++) {
+        mr_gguf_text line = mr_gguf_next_text(&lines);
+        if (!parse_merge(vocabulary, (mr_text){line.bytes, line.length}, bytes, &merges->by_rank[rank]))
+            status = mr_fail(error, MORAINE_ERROR_FORMAT,
+                             "%s: merge %u, '%.*s', does not join two tokens of the vocabulary into a third",
+                             mr_gguf_path(gguf), rank, (int)MR_MIN(line.length, 60), line.bytes);
+    }
+    for (uint32_t rank = 0; rank < count && status == MORAINE_OK; rank++) {
+        uint32_t *slot = find_slot(merges, merges->by_rank[rank].left, merges->by_rank[rank].right);
+        *slot = *slot ? *slot : rank + 1;
+    }
+    free(bytes);
+    return status;
+}
+
+void mr_merges_free(mr_merges *merges) {
+    free(merges->by_rank);
+    free(merges->slots);
+}
+
+/* ---- Encoding ----
+ * A piece is a linked list of symbols, each at the index of its first byte. A heap holds every pair that has
+ * a merge, by rank and then position. Entries that a neighbouring merge has outdated are skipped when they
+ * come up. So a byte costs a few heap operations, however long the piece. */
+
+typedef struct mr_symbol {
+    moraine_token token; /* -1 once merged into the symbol before it */
+    uint32_t previous, next;
+} symbol;
+
+typedef struct piece_state {
+    const mr_merges *merges;
+    symbol *symbols;
+    uint32_t length;
+    uint64_t *heap; /* rank << 32 | position */
+    size_t count;
+} piece_state;
+
+static void offer_pair(piece_state *p, uint32_t at) {
+    const symbol *left = &p->symbols[at];
+    uint32_t slot =
+        left->next < p->length ? *find_slot(p->merges, left->token, p->symbols[left->next].token) : 0;
+    if (!slot)
+        return;
+    uint64_t entry = (uint64_t)(slot - 1) << 32 | at;
+    size_t hole = p->count++;
+    for (; hole > 0 && p->heap[(hole - 1) / 2] > entry; hole = (hole - 1) / 2)
+        p->heap[hole] = p->heap[(hole - 1) / 2];
+    p->heap[hole] = entry;
+}
+
+static uint64_t take_best_pair(piece_state *p) {
+    uint64_t best = p->heap[0], last = p->heap[--p->count];
+    size_t hole = 0;
+    for (size_t child = 1; child < p->count; hole = child, child = 2 * child + 1) {
+        child += child + 1 < p->count && p->heap[child + 1] < p->heap[child];
+        if (p->heap[child] >= last)
+            break;
+        p->heap[hole] = p->heap[child];
+    }
+    p->heap[hole] = last;
+    return best;
+}
+
+static void merge_all(piece_state *p) {
+    for (uint32_t at = 0; at < p->length; at++)
+        offer_pair(p, at);
+    while (p->count) {
+        uint64_t entry = take_best_pair(p);
+        const mr_merge *merge = &p->merges->by_rank[entry >> 32];
+        uint32_t at = (uint32_t)entry;
+        symbol *left = &p->symbols[at];
+        if (left->token != merge->left || left->next == p->length ||
+            p->symbols[left->next].token != merge->right)
+            continue;
+        symbol *right = &p->symbols[left->next];
+        left->token = merge->result;
+        left->next = right->next;
+        right->token = -1;
+        if (left->next < p->length)
+            p->symbols[left->next].previous = at;
+        if (at > 0)
+            offer_pair(p, left->previous);
+        offer_pair(p, at);
+    }
+}
+
+void mr_merge_scratch_free(mr_merge_scratch *scratch) {
+    free(scratch->symbols);
+    free(scratch->queue);
+    *scratch = (mr_merge_scratch){0};
+}
+
+moraine_status mr_merges_encode(const mr_merges *merges, const mr_vocabulary *vocabulary, mr_text piece,
+                                mr_merge_scratch *scratch, moraine_tokens *tokens, moraine_error *error) {
+    if (piece.length > scratch->capacity) {
+        mr_merge_scratch_free(scratch);
+        scratch->symbols = calloc(piece.length, sizeof *scratch->symbols);
+        scratch->queue =
+            calloc(piece.length, 2 * sizeof *scratch->queue); /* a merge takes one and adds two */
+        if (!scratch->symbols || !scratch->queue)
+            return mr_fail_memory(error, "tokenizing");
+        scratch->capacity = piece.length;
+    }
+    piece_state p = {merges, scratch->symbols, (uint32_t)piece.length, scratch->queue, 0};
+    for (uint32_t at = 0; at < p.length; at++)
+        p.symbols[at] = (symbol){vocabulary->byte_tokens[(unsigned char)piece.data[at]], at - 1, at + 1};
+    merge_all(&p);
+    for (uint32_t at = 0; at < p.length; at = p.symbols[at].next)
+        MR_TRY(moraine_tokens_append(tokens, &p.symbols[at].token, 1, error));
+    return MORAINE_OK;
+}

@@ -1,0 +1,195 @@
+/* Text is cut at added tokens, normalised to NFC, split into pieces by a regular expression, and each piece
+ * is merged from its bytes. */
+#include "format/tokenizer.h"
+
+#include "base/numbers.h"
+#include "format/merges.h"
+#include "format/nfc.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+#include <stdlib.h>
+
+/* Unicode's White_Space. PCRE2's \s would add U+180E. */
+#define SPACE                                                                                                \
+    "\\t-\\r \\x{85}\\x{a0}\\x{1680}\\x{2000}-\\x{200a}\\x{2028}\\x{2029}\\x{202f}\\x{205f}\\x{3000}"
+
+/* Qwen's pre-tokenizer `qwen35`. Every character matches some alternative. Those that backtrack do so once
+ * over a run of spaces, which the same match or the next then consumes. */
+static const char piece_pattern[] = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+                                    "|[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]++"
+                                    "|\\p{N}"
+                                    "| ?[^" SPACE "\\p{L}\\p{M}\\p{N}]++[\\r\\n]*+"
+                                    "|[" SPACE "]*[\\r\\n]++"
+                                    "|[" SPACE "]+(?![^" SPACE "])"
+                                    "|[" SPACE "]++";
+
+#define MAX_TEXT_BYTES MR_GIB /* NFC at most triples it, so positions fit 32 bits */
+
+struct mr_tokenizer {
+    mr_vocabulary vocabulary;
+    mr_merges merges;
+    pcre2_code *pattern;
+    pcre2_match_context *limits;
+    moraine_token stops[3]; /* -1 where the file has none */
+};
+
+/* ---- Building ---- */
+
+static moraine_status require_text(const mr_gguf *gguf, const char *key, const char *expected,
+                                   moraine_error *error) {
+    mr_gguf_text value;
+    MR_TRY(mr_gguf_get_text(gguf, key, &value, error));
+    if (mr_gguf_text_is(value, expected))
+        return MORAINE_OK;
+    return mr_fail(error, MORAINE_ERROR_UNSUPPORTED, "%s: %s is '%.*s', but Moraine supports only '%s'",
+                   mr_gguf_path(gguf), key, (int)MR_MIN(value.length, 60), value.bytes, expected);
+}
+
+static moraine_status compile_pattern(mr_tokenizer *t, moraine_error *error) {
+    int problem;
+    PCRE2_SIZE offset;
+    t->pattern = pcre2_compile((PCRE2_SPTR)piece_pattern, PCRE2_ZERO_TERMINATED, PCRE2_UTF | PCRE2_ANCHORED,
+                               &problem, &offset, NULL);
+    if (!t->pattern)
+        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                       "PCRE2 refuses the tokenizer's pattern (error %d): it must be built with Unicode",
+                       problem);
+    pcre2_jit_compile(t->pattern, PCRE2_JIT_COMPLETE); /* where that fails, matching is interpreted */
+    t->limits = pcre2_match_context_create(NULL);
+    if (!t->limits)
+        return mr_fail_memory(error, "the tokenizer");
+    pcre2_set_match_limit(t->limits, UINT32_MAX); /* the default gives up on megabytes of spaces */
+    return MORAINE_OK;
+}
+
+static moraine_status build(mr_tokenizer *t, const mr_gguf *gguf, moraine_error *error) {
+    static const char end_key[] = "tokenizer.ggml.eos_token_id";
+    MR_TRY(require_text(gguf, "tokenizer.ggml.model", "gpt2", error));
+    MR_TRY(require_text(gguf, "tokenizer.ggml.pre", "qwen35", error));
+    MR_TRY(mr_vocabulary_read(&t->vocabulary, gguf, error));
+    MR_TRY(mr_merges_read(&t->merges, &t->vocabulary, gguf, error));
+    int64_t end = -1;
+    if (mr_gguf_has(gguf, end_key))
+        MR_TRY(mr_gguf_get_integer(gguf, end_key, 0, t->vocabulary.size - 1, &end, error));
+    t->stops[0] = (moraine_token)end;
+    t->stops[1] = mr_tokenizer_find(t, "<|im_end|>");
+    t->stops[2] = mr_tokenizer_find(t, "<|endoftext|>");
+    return compile_pattern(t, error);
+}
+
+moraine_status mr_tokenizer_new(const mr_gguf *gguf, mr_tokenizer **tokenizer, moraine_error *error) {
+    mr_tokenizer *t = calloc(1, sizeof *t);
+    if (!t)
+        return mr_fail_memory(error, "the tokenizer");
+    moraine_status status = build(t, gguf, error);
+    if (status == MORAINE_OK)
+        *tokenizer = t;
+    else
+        mr_tokenizer_free(t);
+    return status;
+}
+
+void mr_tokenizer_free(mr_tokenizer *tokenizer) {
+    if (!tokenizer)
+        return;
+    mr_vocabulary_free(&tokenizer->vocabulary);
+    mr_merges_free(&tokenizer->merges);
+    pcre2_code_free(tokenizer->pattern);
+    pcre2_match_context_free(tokenizer->limits);
+    free(tokenizer);
+}
+
+/* ---- Single tokens ---- */
+
+uint32_t mr_tokenizer_size(const mr_tokenizer *tokenizer) {
+    return tokenizer->vocabulary.size;
+}
+
+const char *mr_tokenizer_text(const mr_tokenizer *tokenizer, moraine_token token, size_t *length) {
+    bool known = token >= 0 && (uint32_t)token < tokenizer->vocabulary.size;
+    mr_text text = known ? mr_vocabulary_text(&tokenizer->vocabulary, token) : mr_text_of("");
+    if (length)
+        *length = text.length;
+    return text.data;
+}
+
+moraine_token mr_tokenizer_find(const mr_tokenizer *tokenizer, const char *spelling) {
+    mr_text text = mr_text_of(spelling);
+    const mr_added_token *added = mr_vocabulary_match_added(&tokenizer->vocabulary, text);
+    return added && added->spelling.length == text.length ? added->id : -1;
+}
+
+bool mr_tokenizer_is_stop(const mr_tokenizer *tokenizer, moraine_token token) {
+    const moraine_token *stops = tokenizer->stops;
+    return token >= 0 && (token == stops[0] || token == stops[1] || token == stops[2]);
+}
+
+/* ---- Encoding ---- */
+
+typedef struct encoder {
+    const mr_tokenizer *tokenizer;
+    moraine_tokens *tokens;
+    moraine_error *error;
+    pcre2_match_data *match;
+    mr_buffer normal;
+    mr_merge_scratch scratch;
+} encoder;
+
+/* `text` is valid UTF-8 without added tokens. */
+static moraine_status encode_characters(encoder *e, mr_text text) {
+    const mr_tokenizer *t = e->tokenizer;
+    e->normal.length = 0;
+    MR_TRY(mr_nfc_append(&e->normal, text, e->error));
+    for (mr_text rest = mr_buffer_text(&e->normal); rest.length;) {
+        int result = pcre2_match(t->pattern, (PCRE2_SPTR)rest.data, rest.length, 0, PCRE2_NO_UTF_CHECK,
+                                 e->match, t->limits);
+        if (result < 0)
+            return mr_fail(e->error, MORAINE_ERROR_MEMORY, "PCRE2 cannot split the text (error %d)", result);
+        mr_text piece = {rest.data, pcre2_get_ovector_pointer(e->match)[1]};
+        MR_TRY(mr_merges_encode(&t->merges, &t->vocabulary, piece, &e->scratch, e->tokens, e->error));
+        rest = mr_text_skip(rest, piece.length);
+    }
+    return MORAINE_OK;
+}
+
+static moraine_status encode(encoder *e, mr_text text, bool special) {
+    const mr_vocabulary *vocabulary = &e->tokenizer->vocabulary;
+    size_t start = 0; /* of the characters that are not encoded yet */
+    for (size_t at = 0; at < text.length;) {
+        mr_text rest = mr_text_skip(text, at);
+        const mr_added_token *added = special ? mr_vocabulary_match_added(vocabulary, rest) : NULL;
+        int32_t code;
+        size_t size = mr_utf8_next(rest, &code);
+        if (!added && code >= 0) {
+            at += size;
+            continue;
+        }
+        MR_TRY(encode_characters(e, (mr_text){text.data + start, at - start}));
+        const moraine_token *token = added ? &added->id : &vocabulary->byte_tokens[(unsigned char)*rest.data];
+        MR_TRY(moraine_tokens_append(e->tokens, token, 1, e->error));
+        start = at += added ? added->spelling.length : 1;
+    }
+    return encode_characters(e, mr_text_skip(text, start));
+}
+
+moraine_status mr_tokenizer_encode(const mr_tokenizer *tokenizer, const char *text, size_t length,
+                                   bool special, moraine_tokens *tokens, moraine_error *error) {
+    if (length == 0)
+        return MORAINE_OK;
+    if (length > MAX_TEXT_BYTES)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "a text of %zu bytes is over the tokenizer's limit of 1 GiB", length);
+    encoder e = {
+        .tokenizer = tokenizer, .tokens = tokens, .error = error, .match = pcre2_match_data_create(1, NULL)};
+    if (!e.match)
+        return mr_fail_memory(error, "tokenizing");
+    size_t before = tokens->count;
+    moraine_status status = encode(&e, (mr_text){text, length}, special);
+    if (status != MORAINE_OK)
+        tokens->count = before;
+    pcre2_match_data_free(e.match);
+    mr_buffer_free(&e.normal);
+    mr_merge_scratch_free(&e.scratch);
+    return status;
+}

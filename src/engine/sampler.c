@@ -1,0 +1,273 @@
+#include "engine/sampler.h"
+
+#include "base/hash.h"
+#include "base/numbers.h"
+#include "format/gguf.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+enum { SCAN_BLOCK = 64 }; /* logits that one vectorised test can rule out */
+
+typedef struct candidate {
+    float logit;
+    float weight; /* 1 while top-k counts candidates, then the probability relative to the best */
+    moraine_token token;
+} candidate;
+
+struct mr_sampler {
+    uint32_t vocabulary;
+    candidate *candidates;
+    /* Zero between calls. During one, a penalised token has 1 plus the times that it was generated. */
+    uint32_t *marks;
+    moraine_token *penalised;
+    size_t penalised_count;
+};
+
+static moraine_status check_range(const char *name, float value, float low, float high, const char *range,
+                                  moraine_error *error) {
+    if (value >= low && value <= high)
+        return MORAINE_OK;
+    return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s is %g, but must be %s", name, value, range);
+}
+
+moraine_status mr_sampling_check(const moraine_sampling *s, moraine_error *error) {
+    MR_TRY(check_range("temperature", s->temperature, 0, FLT_MAX, "finite and 0 or more", error));
+    MR_TRY(check_range("top_p", s->top_p, 0, 1, "from 0 to 1", error));
+    MR_TRY(check_range("min_p", s->min_p, 0, 1, "from 0 to 1", error));
+    MR_TRY(check_range("presence_penalty", s->presence_penalty, -2, 2, "from -2 to 2", error));
+    MR_TRY(check_range("frequency_penalty", s->frequency_penalty, -2, 2, "from -2 to 2", error));
+    return check_range("repetition_penalty", s->repetition_penalty, FLT_MIN, FLT_MAX, "finite and above 0",
+                       error);
+}
+
+/* Takes the file's advice where it is sound. */
+static void recommend_float(const mr_gguf *gguf, const char *key, moraine_sampling *sampling, float *field) {
+    float fallback = *field;
+    if (mr_gguf_get_float(gguf, key, field, NULL) != MORAINE_OK ||
+        mr_sampling_check(sampling, NULL) != MORAINE_OK)
+        *field = fallback;
+}
+
+/* The numbers are those of Qwen's model card. A file carries its advice for thinking only. */
+void mr_sampling_recommend(const mr_gguf *gguf, bool thinking, moraine_sampling *sampling) {
+    sampling->temperature = thinking ? 1 : 0.7F;
+    sampling->top_k = 20;
+    sampling->top_p = thinking ? 0.95F : 0.8F;
+    sampling->min_p = 0;
+    sampling->presence_penalty = thinking ? 0 : 1.5F;
+    sampling->frequency_penalty = 0;
+    sampling->repetition_penalty = 1;
+    if (!thinking)
+        return;
+    int64_t top_k;
+    if (mr_gguf_get_integer(gguf, "general.sampling.top_k", 0, INT32_MAX, &top_k, NULL) == MORAINE_OK)
+        sampling->top_k = (uint32_t)top_k;
+    recommend_float(gguf, "general.sampling.temp", sampling, &sampling->temperature);
+    recommend_float(gguf, "general.sampling.top_p", sampling, &sampling->top_p);
+    recommend_float(gguf, "general.sampling.min_p", sampling, &sampling->min_p);
+    recommend_float(gguf, "general.sampling.penalty_repeat", sampling, &sampling->repetition_penalty);
+}
+
+moraine_status mr_sampler_new(uint32_t vocabulary, mr_sampler **sampler, moraine_error *error) {
+    mr_sampler *s = calloc(1, sizeof *s);
+    if (s) {
+        s->vocabulary = vocabulary;
+        s->candidates = calloc(vocabulary, sizeof *s->candidates);
+        s->marks = calloc(vocabulary, sizeof *s->marks);
+        s->penalised = calloc(vocabulary, sizeof *s->penalised);
+    }
+    if (!s || !s->candidates || !s->marks || !s->penalised) {
+        mr_sampler_free(s);
+        return mr_fail_memory(error, "the sampler");
+    }
+    *sampler = s;
+    return MORAINE_OK;
+}
+
+void mr_sampler_free(mr_sampler *sampler) {
+    if (!sampler)
+        return;
+    free(sampler->candidates);
+    free(sampler->marks);
+    free(sampler->penalised);
+    free(sampler);
+}
+
+/* ---- Selection ---- */
+
+static bool ranks_before(candidate a, candidate b) {
+    return a.logit > b.logit || (a.logit == b.logit && a.token < b.token);
+}
+
+static void swap(candidate *a, candidate *b) {
+    candidate held = *a;
+    *a = *b;
+    *b = held;
+}
+
+/* Moves to the front the fewest best candidates whose weights reach `wanted`, at least one, and returns how
+ * many they are. A weighted quickselect: linear time, and no order among them. */
+static size_t keep_best(candidate *candidates, size_t count, double wanted) {
+    size_t low = 0, high = count; /* those before `low` stay and those from `high` go */
+    while (high - low > 1) {
+        swap(&candidates[low + mr_random_at(low, high) % (high - low)], &candidates[high - 1]);
+        candidate pivot = candidates[high - 1];
+        size_t split = low;
+        double better = 0;
+        for (size_t i = low; i < high - 1; i++) {
+            if (ranks_before(candidates[i], pivot)) {
+                better += candidates[i].weight;
+                swap(&candidates[i], &candidates[split++]);
+            }
+        }
+        swap(&candidates[split], &candidates[high - 1]);
+        if (split > low && better >= wanted) {
+            high = split;
+            continue;
+        }
+        wanted -= better + pivot.weight;
+        low = split + 1;
+        if (wanted <= 0)
+            return low;
+    }
+    return high;
+}
+
+/* ---- From logits to candidates ---- */
+
+static void mark_penalised(mr_sampler *s, const moraine_sampling *sampling, const mr_history *history) {
+    size_t first = history->count;
+    if (sampling->repetition_penalty != 1)
+        first = 0;
+    else if (sampling->presence_penalty != 0 || sampling->frequency_penalty != 0)
+        first = history->prompt_count;
+    for (size_t i = first; i < history->count; i++) {
+        moraine_token token = history->tokens[i];
+        if (!s->marks[token]) {
+            s->marks[token] = 1;
+            s->penalised[s->penalised_count++] = token;
+        }
+        s->marks[token] += i >= history->prompt_count;
+    }
+}
+
+/* Appends the marked tokens, with their penalties, to `count` candidates, and clears the marks. */
+static size_t add_penalised(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
+                            size_t count) {
+    for (size_t i = 0; i < s->penalised_count; i++) {
+        moraine_token token = s->penalised[i];
+        uint32_t generated = s->marks[token] - 1;
+        float logit = logits[token];
+        logit = logit > 0 ? logit / sampling->repetition_penalty : logit * sampling->repetition_penalty;
+        if (generated)
+            logit -= sampling->presence_penalty + sampling->frequency_penalty * (float)generated;
+        s->candidates[count++] = (candidate){fminf(fmaxf(logit, -FLT_MAX), FLT_MAX), 1, token};
+        s->marks[token] = 0;
+    }
+    s->penalised_count = 0;
+    return count;
+}
+
+static bool all_finite_and_at_most(const float *logits, float bar) {
+    int all = -1;
+    for (size_t i = 0; i < SCAN_BLOCK; i++)
+        all &= -(logits[i] <= bar) & -(logits[i] >= -FLT_MAX);
+    return all;
+}
+
+/* Collects candidates that include the best `k` unmarked tokens. Once `k` are known, the worst of them is a
+ * bar that few blocks of logits pass. */
+static moraine_status scan(mr_sampler *s, const float *logits, size_t k, size_t *found,
+                           moraine_error *error) {
+    size_t count = 0;
+    float bar = -INFINITY;
+    for (size_t start = 0; start < s->vocabulary; start += SCAN_BLOCK) {
+        size_t end = MR_MIN(start + SCAN_BLOCK, s->vocabulary);
+        if (end - start == SCAN_BLOCK && all_finite_and_at_most(logits + start, bar))
+            continue;
+        for (size_t i = start; i < end; i++) {
+            if (!isfinite(logits[i]))
+                return mr_fail(error, MORAINE_ERROR_FORMAT,
+                               "the logit of token %zu is %g: the model's weights may be damaged", i,
+                               logits[i]);
+            if (logits[i] > bar && !s->marks[i])
+                s->candidates[count++] = (candidate){logits[i], 1, (moraine_token)i};
+        }
+        if (count >= 2 * k) {
+            count = keep_best(s->candidates, count, (double)k);
+            bar = FLT_MAX;
+            for (size_t i = 0; i < count; i++)
+                bar = MR_MIN(bar, s->candidates[i].logit);
+        }
+    }
+    *found = count;
+    return MORAINE_OK;
+}
+
+/* ---- The draw ---- */
+
+/* Sets the weights and returns their sum. */
+static double weigh(candidate *candidates, size_t count, float temperature) {
+    float best = -FLT_MAX;
+    for (size_t i = 0; i < count; i++)
+        best = MR_MAX(best, candidates[i].logit);
+    double total = 0;
+    for (size_t i = 0; i < count; i++) {
+        candidates[i].weight = expf((candidates[i].logit - best) / temperature);
+        total += candidates[i].weight;
+    }
+    return total;
+}
+
+/* A race: each token arrives after an exponential time, at the rate of its weight. Its luck depends on `key`
+ * and its id alone, so the order of the candidates does not matter, and slightly different logits seldom
+ * change the winner. */
+static moraine_token draw(const candidate *candidates, size_t count, float min_weight, uint64_t key) {
+    moraine_token winner = candidates[0].token;
+    double soonest = DBL_MAX;
+    for (size_t i = 0; i < count; i++) {
+        candidate c = candidates[i];
+        if (c.weight < min_weight)
+            continue;
+        double uniform = (double)(mr_random_at(key, (uint64_t)c.token) >> 11) * 0x1p-53;
+        if (uniform >= soonest * c.weight) /* -log(1 - u) is at least u, which spares most logarithms */
+            continue;
+        double arrival = -log1p(-uniform) / c.weight;
+        if (arrival < soonest) {
+            soonest = arrival;
+            winner = c.token;
+        }
+    }
+    return winner;
+}
+
+moraine_status mr_sampler_choose(mr_sampler *sampler, const moraine_sampling *sampling, const float *logits,
+                                 const mr_history *history, moraine_token *token, moraine_error *error) {
+    static const moraine_sampling greedy = MORAINE_SAMPLING_INIT;
+    if (!sampling)
+        sampling = &greedy;
+    size_t k = sampling->temperature == 0 ? 1 : sampling->top_k ? sampling->top_k : sampler->vocabulary;
+    candidate *candidates = sampler->candidates;
+
+    size_t count = 0;
+    mark_penalised(sampler, sampling, history);
+    moraine_status status = scan(sampler, logits, k, &count, error);
+    count = add_penalised(sampler, sampling, logits, count);
+    if (status != MORAINE_OK)
+        return status;
+    if (count > k)
+        count = keep_best(candidates, count, (double)k);
+    if (count == 1) {
+        *token = candidates[0].token;
+        return MORAINE_OK;
+    }
+
+    double total = weigh(candidates, count, sampling->temperature);
+    if (sampling->top_p < 1)
+        count = keep_best(candidates, count, total * sampling->top_p);
+    uint64_t key = mr_random_at(mr_random_at(sampling->seed, 0), history->count);
+    *token = draw(candidates, count, sampling->min_p, key);
+    return MORAINE_OK;
+}

@@ -1,0 +1,40 @@
+/* From generated tokens to events. An answer is reasoning up to the first </think>, then text. The newlines
+ * around each are markup and are dropped, as are the stop tokens. */
+#ifndef MR_CHAT_ANSWER_H
+#define MR_CHAT_ANSWER_H
+
+#include "base/text.h"
+
+typedef enum mr_event_kind { MR_EVENT_REASONING, MR_EVENT_TEXT } mr_event_kind;
+
+typedef struct mr_event {
+    mr_event_kind kind;
+    mr_text text; /* never empty; whole UTF-8 characters, with U+FFFD for bytes that form none */
+} mr_event;
+
+/* `event` is valid during the call. */
+typedef void mr_event_handler(void *user, const mr_event *event);
+
+/* Owns nothing. The fields are private. */
+typedef struct mr_answer {
+    const moraine_model *model;
+    mr_event_handler *handler;
+    void *user;
+    moraine_token think_end, turn_end, text_end;
+    mr_event_kind section;
+    bool section_begun;
+    size_t held_newlines; /* they count only if more of the section follows */
+    char character[4];    /* the bytes so far of the next one */
+    size_t character_length;
+    char ready[256]; /* the next event */
+    size_t ready_length;
+} mr_answer;
+
+/* `thinking` says that the prompt left <think> open. */
+void mr_answer_start(mr_answer *answer, const moraine_model *model, bool thinking, mr_event_handler *handler,
+                     void *user);
+void mr_answer_push(mr_answer *answer, moraine_token token);
+/* Reports a last character that was cut short. */
+void mr_answer_finish(mr_answer *answer);
+
+#endif

@@ -1,0 +1,114 @@
+#include "chat/json.h"
+
+#include <json-c/json.h>
+#include <limits.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { MAX_DEPTH = 256 }; /* json-c's own limit of 32 is too low for some tool schemas */
+
+moraine_status mr_json_parse(mr_text text, const char *name, json_object **value, moraine_error *error) {
+    if (text.length >= INT_MAX)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s has %zu bytes, too many for JSON", name,
+                       text.length);
+    json_tokener *tokener = json_tokener_new_ex(MAX_DEPTH);
+    if (!tokener)
+        return mr_fail_memory(error, "a JSON parser");
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
+    *value = json_tokener_parse_ex(tokener, text.data, (int)text.length);
+    size_t end = json_tokener_get_parse_end(tokener);
+    if (json_tokener_get_error(tokener) == json_tokener_continue)
+        *value = json_tokener_parse_ex(tokener, "", 1); /* a zero byte tells it that no more is coming */
+    enum json_tokener_error problem = json_tokener_get_error(tokener);
+    json_tokener_free(tokener);
+    if (problem == json_tokener_success && end == text.length)
+        return MORAINE_OK;
+    json_object_put(*value);
+    *value = NULL;
+    return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s is not JSON: %s at byte %zu", name,
+                   json_tokener_error_desc(problem ? problem : json_tokener_error_parse_unexpected), end);
+}
+
+mr_text mr_json_text(json_object *value) {
+    if (!json_object_is_type(value, json_type_string))
+        return (mr_text){0};
+    return (mr_text){json_object_get_string(value), (size_t)json_object_get_string_len(value)};
+}
+
+void mr_json_write_string(mr_buffer *out, mr_text text, bool escape_all_controls) {
+    static const char specials[] = "\"\\\b\f\n\r\t", letters[] = "\"\\bfnrt";
+    mr_buffer_add(out, "\"");
+    while (text.length) {
+        int32_t code;
+        size_t size = mr_utf8_next(text, &code);
+        const char *special = memchr(specials, text.data[0], sizeof specials - 1);
+        bool control = code < ' ' || (escape_all_controls && code >= 0x7f && code < 0xa0);
+        char escape[12] = "";
+        if (special)
+            snprintf(escape, sizeof escape, "\\%c", letters[special - specials]);
+        else if (control)
+            snprintf(escape, sizeof escape, "\\u%04x", code < 0 ? 0xfffdU : (unsigned)code);
+        mr_buffer_append(out, escape[0] ? mr_text_of(escape) : (mr_text){text.data, size});
+        text = mr_text_skip(text, size);
+    }
+    mr_buffer_add(out, "\"");
+}
+
+/* Python's repr: the fewest digits that read back the same, with an exponent below 1e-4 and from 1e16. */
+static void write_real(mr_buffer *out, double value) {
+    if (!isfinite(value)) {
+        mr_buffer_add(out, isnan(value) ? "NaN" : value > 0 ? "Infinity" : "-Infinity");
+        return;
+    }
+    char form[48];
+    int decimals = 0;
+    for (;; decimals++) {
+        snprintf(form, sizeof form, "%.*e", decimals, value);
+        if (decimals == 16 || strtod(form, NULL) == value)
+            break;
+    }
+    int exponent = (int)strtol(strchr(form, 'e') + 1, NULL, 10);
+    if (exponent >= -4 && exponent < 16)
+        snprintf(form, sizeof form, "%.*f", decimals > exponent ? decimals - exponent : 1, value);
+    mr_buffer_add(out, form);
+}
+
+/* The recursion is as deep as the tree, which the parser limits. */
+void mr_json_write(mr_buffer *out, json_object *value) { /* NOLINT(misc-no-recursion) */
+    const char *separator = "";
+    switch (json_object_get_type(value)) {
+    case json_type_null:
+        mr_buffer_add(out, "null");
+        break;
+    case json_type_boolean:
+    case json_type_int:
+        mr_buffer_add(out, json_object_get_string(value));
+        break;
+    case json_type_double:
+        write_real(out, json_object_get_double(value));
+        break;
+    case json_type_string:
+        mr_json_write_string(out, mr_json_text(value), false);
+        break;
+    case json_type_array:
+        mr_buffer_add(out, "[");
+        for (size_t i = 0; i < json_object_array_length(value); i++, separator = ", ") {
+            mr_buffer_add(out, separator);
+            mr_json_write(out, json_object_array_get_idx(value, i));
+        }
+        mr_buffer_add(out, "]");
+        break;
+    case json_type_object:
+        mr_buffer_add(out, "{");
+        json_object_object_foreach(value, key, member) {
+            mr_buffer_add(out, separator);
+            mr_json_write_string(out, mr_text_of(key), false);
+            mr_buffer_add(out, ": ");
+            mr_json_write(out, member);
+            separator = ", ";
+        }
+        mr_buffer_add(out, "}");
+        break;
+    }
+}

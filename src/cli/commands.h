@@ -1,0 +1,19 @@
+/* The subcommands, one to a file. */
+#ifndef MR_CLI_COMMANDS_H
+#define MR_CLI_COMMANDS_H
+
+#include "cli/options.h"
+
+typedef struct mr_command {
+    const char *name;
+    mr_command_id id;
+    const char *synopsis, *summary, *details;
+    /* Finds the wrong usage that no single option shows. May be NULL. */
+    moraine_status (*check)(const mr_settings *settings, moraine_error *error);
+    moraine_status (*run)(const moraine_model *model, const mr_settings *settings, moraine_error *error);
+} mr_command;
+
+extern const mr_command mr_run_command, mr_plan_command, mr_logits_command, mr_tokenize_command,
+    mr_bench_command;
+
+#endif

@@ -1,0 +1,162 @@
+#include "cli/editor.h"
+
+#include "cli/signals.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#ifdef MR_HAVE_LIBEDIT
+#include <histedit.h>
+#include <langinfo.h>
+#include <locale.h>
+#endif
+
+struct mr_editor {
+    bool terminal;
+    char *prompt;
+    mr_buffer message;
+    char *line; /* getline's */
+    size_t line_capacity;
+#ifdef MR_HAVE_LIBEDIT
+    EditLine *edit; /* NULL off a terminal */
+    History *history;
+#endif
+};
+
+/* These return the next line with its newline, or no data if the input ends or fails. */
+static mr_text read_plain_line(mr_editor *editor) {
+    if (editor->terminal)
+        fputs(editor->prompt, stderr);
+    ssize_t length = getline(&editor->line, &editor->line_capacity, stdin);
+    return length > 0 ? (mr_text){editor->line, (size_t)length} : (mr_text){0};
+}
+
+#ifdef MR_HAVE_LIBEDIT
+
+static char *current_prompt(EditLine *edit) {
+    mr_editor *editor = NULL;
+    el_get(edit, EL_CLIENTDATA, &editor);
+    return editor->prompt;
+}
+
+/* If this fails, lines are read without editing. */
+static void start_editing(mr_editor *editor) {
+    if (!editor->terminal || !isatty(STDERR_FILENO))
+        return;
+    /* In the C locale libedit drops every character beyond ASCII. */
+    if (!setlocale(LC_CTYPE, "") || strcmp(nl_langinfo(CODESET), "UTF-8") != 0)
+        setlocale(LC_CTYPE, "C.UTF-8");
+    editor->history = history_init();
+    editor->edit = editor->history ? el_init("moraine", stdin, stderr, stderr) : NULL;
+    if (!editor->edit)
+        return;
+    HistEvent event;
+    history(editor->history, &event, H_SETSIZE, 1000);
+    history(editor->history, &event, H_SETUNIQUE, 1);
+    el_set(editor->edit, EL_CLIENTDATA, editor);
+    el_set(editor->edit, EL_PROMPT, current_prompt);
+    el_set(editor->edit, EL_EDITOR, "emacs");
+    el_set(editor->edit, EL_HIST, history, editor->history);
+    el_set(editor->edit, EL_BIND, "^W", "ed-delete-prev-word", NULL);
+    el_set(editor->edit, EL_BIND, "\033[3~", "ed-delete-next-char", NULL);
+    el_source(editor->edit, NULL);
+}
+
+static void stop_editing(mr_editor *editor) {
+    if (editor->edit)
+        el_end(editor->edit);
+    if (editor->history)
+        history_end(editor->history);
+}
+
+static mr_text read_line(mr_editor *editor) {
+    if (!editor->edit)
+        return read_plain_line(editor);
+    int length;
+    el_resize(editor->edit);
+    const char *line = el_gets(editor->edit, &length);
+    if (line && line[0] != '\n')
+        history(editor->history, &(HistEvent){0}, H_ENTER, line);
+    return mr_text_of(line);
+}
+
+#else
+
+static void start_editing(mr_editor *editor) {
+    (void)editor;
+}
+
+static void stop_editing(mr_editor *editor) {
+    (void)editor;
+}
+
+static mr_text read_line(mr_editor *editor) {
+    return read_plain_line(editor);
+}
+
+#endif
+
+moraine_status mr_editor_new(mr_editor **editor, moraine_error *error) {
+    *editor = calloc(1, sizeof **editor);
+    if (!*editor)
+        return mr_fail_memory(error, "the line editor");
+    (*editor)->terminal = isatty(STDIN_FILENO);
+    start_editing(*editor);
+    return MORAINE_OK;
+}
+
+void mr_editor_free(mr_editor *editor) {
+    stop_editing(editor);
+    mr_buffer_free(&editor->message);
+    free(editor->line);
+    free(editor);
+}
+
+bool mr_editor_is_terminal(const mr_editor *editor) {
+    return editor->terminal;
+}
+
+static bool drop_last(mr_text *line, char byte) {
+    bool present = line->length && line->data[line->length - 1] == byte;
+    line->length -= present;
+    return present;
+}
+
+/* False if the input ends before the message begins. */
+static bool read_lines(mr_editor *editor) {
+    editor->message.length = 0;
+    for (editor->prompt = "> "; !mr_interrupted(); editor->prompt = ". ") {
+        mr_text line = read_line(editor);
+        if (!line.data)
+            break;
+        drop_last(&line, '\n');
+        drop_last(&line, '\r');
+        bool continues = drop_last(&line, '\\');
+        mr_buffer_append(&editor->message, line);
+        if (!continues)
+            return true;
+        mr_buffer_add(&editor->message, "\n");
+    }
+    if (editor->terminal)
+        fputc('\n', stderr);
+    return editor->message.length > 0;
+}
+
+moraine_status mr_editor_read(mr_editor *editor, mr_text *message, moraine_error *error) {
+    mr_signals_waiting(true);
+    bool begun = read_lines(editor);
+    int read_errno = errno;
+    mr_signals_waiting(false);
+    if (mr_interrupted()) {
+        clearerr(stdin);
+        return mr_fail(error, MORAINE_CANCELLED, "interrupted");
+    }
+    if (ferror(stdin))
+        return mr_fail(error, MORAINE_ERROR_IO, "cannot read standard input: %s", strerror(read_errno));
+    if (editor->message.failed)
+        return mr_fail_memory(error, "a message");
+    *message = begun ? mr_buffer_text(&editor->message) : (mr_text){0};
+    return MORAINE_OK;
+}

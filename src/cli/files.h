@@ -1,0 +1,29 @@
+/* The files that options name. The name "-" is standard input or output. */
+#ifndef MR_CLI_FILES_H
+#define MR_CLI_FILES_H
+
+#include "cli/options.h"
+
+/* How a message calls the input `path`. */
+const char *mr_input_name(const char *path);
+/* Appends all of a file. A zero byte follows the contents, outside their length. */
+moraine_status mr_input_read(const char *path, mr_buffer *contents, moraine_error *error);
+/* Appends --prompt, or else --prompt-file, or else standard input. */
+moraine_status mr_input_prompt(const mr_settings *settings, mr_buffer *prompt, moraine_error *error);
+
+/* A file that gets its name only once it is complete. Pipes and devices are written directly. */
+typedef struct mr_output {
+    const char *path;
+    char *target, *partial; /* NULL when written directly */
+    FILE *stream;
+    int write_errno;
+} mr_output;
+
+moraine_status mr_output_open(mr_output *output, const char *path, moraine_error *error);
+/* False once a write has failed; mr_output_close then says why. */
+bool mr_output_write(mr_output *output, const void *bytes, size_t count);
+/* Keeps the file if `outcome` is MORAINE_OK and every write succeeded, and otherwise leaves what was there
+ * before. Returns the failure of a write, else `outcome`. */
+moraine_status mr_output_close(mr_output *output, moraine_status outcome, moraine_error *error);
+
+#endif

@@ -1,0 +1,63 @@
+/* The command line: one table of options feeds the parser and --help. */
+#ifndef MR_CLI_OPTIONS_H
+#define MR_CLI_OPTIONS_H
+
+#include "chat/chat.h"
+
+#include <stdio.h>
+
+/* Bits, so that an option can name the commands that take it. */
+typedef enum mr_command_id {
+    MR_COMMAND_RUN = 1,
+    MR_COMMAND_PLAN = 2,
+    MR_COMMAND_LOGITS = 4,
+    MR_COMMAND_TOKENIZE = 8,
+    MR_COMMAND_BENCH = 16,
+} mr_command_id;
+
+/* Values are zero unless given. */
+typedef struct mr_whole {
+    bool given;
+    uint64_t value;
+} mr_whole;
+
+typedef struct mr_real {
+    bool given;
+    float value;
+} mr_real;
+
+/* Strings point into the arguments, and are NULL unless given. */
+typedef struct mr_settings {
+    const char *model;
+    bool help, json;
+    /* Hardware */
+    const char *devices;
+    mr_whole vram, ram, max_context, threads, batch, expert_cache;
+    mr_real pcie_fraction;
+    /* Text */
+    const char *prompt, *prompt_file, *system, *chat_file;
+    bool special, pieces;
+    mr_whole think, max_new;
+    mr_effort effort;
+    /* Sampling */
+    mr_real temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
+    mr_whole top_k, seed;
+    /* Logits */
+    const char *tokens_file, *out;
+    mr_whole rows;
+    bool last;
+    /* Benchmark */
+    const char *tests, *warm_up;
+    mr_whole runs;
+    bool profile;
+} mr_settings;
+
+/* Parses the `count` arguments that follow a command's name. Every failure is wrong usage. */
+moraine_status mr_options_parse(mr_command_id command, int count, char **arguments, mr_settings *settings,
+                                moraine_error *error);
+void mr_options_print_help(mr_command_id command, FILE *stream);
+
+/* Reads decimal digits and advances `*text` past them. False if there are none, or they exceed `limit`. */
+bool mr_parse_digits(const char **text, uint64_t limit, uint64_t *value);
+
+#endif

@@ -1,0 +1,165 @@
+/* moraine run: answers one prompt, or holds a chat. */
+#include "base/hash.h"
+#include "chat/prompt.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/editor.h"
+#include "cli/files.h"
+#include "cli/reply.h"
+#include "cli/session.h"
+#include "cli/signals.h"
+
+#include <time.h>
+
+typedef struct conversation {
+    const mr_settings *settings;
+    mr_reply_setup setup;
+    moraine_tokens tokens; /* every turn so far, as the model read and wrote it */
+} conversation;
+
+static uint64_t fresh_seed(void) {
+    struct timespec now;
+    timespec_get(&now, TIME_UTC);
+    return mr_random_at((uint64_t)now.tv_sec, (uint64_t)now.tv_nsec) >> 32; /* short enough to type again */
+}
+
+static void override(float *value, mr_real option) {
+    if (option.given)
+        *value = option.value;
+}
+
+static mr_reply_setup make_setup(const moraine_model *model, const mr_settings *settings) {
+    mr_reply_setup setup = {
+        .model = model,
+        .sampling = MORAINE_SAMPLING_INIT,
+        .max_new = (uint32_t)settings->max_new.value,
+        .thinking = !settings->think.given || settings->think.value,
+        .json = settings->json,
+    };
+    moraine_sampling *sampling = &setup.sampling;
+    moraine_sampling_recommend(model, setup.thinking, sampling);
+    override(&sampling->temperature, settings->temperature);
+    override(&sampling->top_p, settings->top_p);
+    override(&sampling->min_p, settings->min_p);
+    override(&sampling->presence_penalty, settings->presence_penalty);
+    override(&sampling->frequency_penalty, settings->frequency_penalty);
+    override(&sampling->repetition_penalty, settings->repetition_penalty);
+    if (settings->top_k.given)
+        sampling->top_k = (uint32_t)settings->top_k.value;
+    sampling->seed = settings->seed.given ? settings->seed.value : fresh_seed();
+    return setup;
+}
+
+static moraine_status add_message(conversation *c, mr_text text, moraine_error *error) {
+    mr_effort effort = c->setup.thinking ? c->settings->effort : MR_EFFORT_NONE;
+    if (c->tokens.count)
+        return mr_prompt_follow_up(c->setup.model, text, effort, &c->tokens, error);
+    const mr_message messages[] = {{.role = MR_ROLE_SYSTEM, .content = mr_text_of(c->settings->system)},
+                                   {.role = MR_ROLE_USER, .content = text}};
+    const mr_chat chat = {.messages = messages, .message_count = 2, .effort = effort};
+    return mr_prompt_render(c->setup.model, &chat, &c->tokens, error);
+}
+
+/* ---- One prompt ---- */
+
+static moraine_status prepare_prompt(conversation *c, const moraine_options *options, moraine_error *error) {
+    mr_buffer prompt = {0};
+    moraine_status status = mr_input_prompt(c->settings, &prompt, error);
+    if (status == MORAINE_OK)
+        status = add_message(c, mr_buffer_text(&prompt), error);
+    mr_buffer_free(&prompt);
+    MR_TRY(status);
+    return mr_session_check_context(c->setup.model, options, "the prompt", c->tokens.count, error);
+}
+
+static moraine_status answer_prompt(conversation *c, moraine_error *error) {
+    moraine_finish finish;
+    MR_TRY(mr_reply(&c->setup, &c->tokens, &finish, error));
+    return finish == MORAINE_FINISH_CANCELLED ? mr_fail(error, MORAINE_CANCELLED, "interrupted") : MORAINE_OK;
+}
+
+/* ---- A chat ---- */
+
+/* A failure leaves the conversation as it was. */
+static moraine_status take_turn(conversation *c, mr_text message, moraine_error *error) {
+    size_t before = c->tokens.count;
+    moraine_finish finish;
+    moraine_status status = add_message(c, message, error);
+    if (status == MORAINE_OK)
+        status = mr_reply(&c->setup, &c->tokens, &finish, error);
+    if (status != MORAINE_OK)
+        c->tokens.count = before;
+    return status;
+}
+
+static moraine_status take_turns(conversation *c, mr_editor *editor, moraine_error *error) {
+    bool terminal = mr_editor_is_terminal(editor);
+    if (terminal)
+        mr_console_note(
+            "Ctrl-C stops an answer, /clear starts over, Ctrl-D leaves. A final \\ continues a line.");
+    while (!mr_terminated()) {
+        mr_text message = {0};
+        mr_interrupt_clear();
+        moraine_status status = mr_editor_read(editor, &message, error);
+        if (status == MORAINE_CANCELLED && terminal)
+            continue;
+        if (status != MORAINE_OK || !message.data || mr_text_equal(message, mr_text_of("/exit")))
+            return status;
+        if (mr_text_equal(message, mr_text_of("/clear"))) {
+            c->tokens.count = 0;
+            moraine_sequence_clear(c->setup.sequence);
+        } else if (message.length) {
+            status = take_turn(c, message, error);
+        }
+        if (status == MORAINE_ERROR_CONTEXT && terminal)
+            mr_console_note("moraine: %s\nThe message is dropped; /clear starts over.", error->message);
+        else if (status != MORAINE_OK)
+            return status;
+    }
+    return mr_fail(error, MORAINE_CANCELLED, "terminated");
+}
+
+static moraine_status chat(conversation *c, moraine_error *error) {
+    mr_editor *editor = NULL;
+    MR_TRY(mr_editor_new(&editor, error));
+    moraine_status status = take_turns(c, editor, error);
+    mr_editor_free(editor);
+    return status;
+}
+
+static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
+    if (!mr_prompt_knows_template(moraine_model_describe(model)->chat_template))
+        mr_console_note(
+            "moraine: warning: the model has an unknown chat template; Qwen3.8's is used instead");
+    conversation c = {.settings = settings, .setup = make_setup(model, settings)};
+    moraine_options options = mr_session_options(settings);
+    bool one_prompt = settings->prompt || settings->prompt_file;
+    mr_session session;
+    moraine_status status = one_prompt ? prepare_prompt(&c, &options, error) : MORAINE_OK;
+    if (status == MORAINE_OK)
+        status = mr_session_open(&session, model, &options, error);
+    if (status == MORAINE_OK) {
+        c.setup.sequence = session.sequence;
+        status = one_prompt ? answer_prompt(&c, error) : chat(&c, error);
+        mr_session_close(&session);
+    }
+    moraine_tokens_free(&c.tokens);
+    return status;
+}
+
+static moraine_status check(const mr_settings *settings, moraine_error *error) {
+    if (settings->prompt && settings->prompt_file)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "give only one of --prompt and --prompt-file");
+    return MORAINE_OK;
+}
+
+const mr_command mr_run_command = {
+    .name = "run",
+    .id = MR_COMMAND_RUN,
+    .synopsis = "[-p TEXT] [OPTIONS]",
+    .summary = "answer a prompt, or chat",
+    .details = "Answers a prompt. Without one it chats, taking a message from each line of standard input.\n"
+               "The answer goes to standard output, the reasoning to standard error.",
+    .check = check,
+    .run = run,
+};

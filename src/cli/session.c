@@ -1,0 +1,102 @@
+#include "cli/session.h"
+
+#include "base/numbers.h"
+#include "base/os.h"
+#include "cli/console.h"
+#include "cli/signals.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <stdlib.h>
+
+/* NULL if the environment names no place. */
+static const char *state_directory(void) {
+    static const struct {
+        const char *variable, *below;
+    } places[] = {{"MORAINE_HOME", ""}, {"XDG_STATE_HOME", "/moraine"}, {"HOME", "/.local/state/moraine"}};
+    static char path[PATH_MAX];
+    for (size_t i = 0; i < MR_COUNT(places); i++) {
+        const char *base = getenv(places[i].variable);
+        if (base && *base)
+            return snprintf(path, sizeof path, "%s%s", base, places[i].below) < (int)sizeof path ? path
+                                                                                                 : NULL;
+    }
+    return NULL;
+}
+
+static bool on_progress(void *user, const char *stage, uint64_t done, uint64_t total) {
+    (void)user;
+    mr_progress_show(stage, done, total);
+    return !mr_interrupted();
+}
+
+static void on_notice(void *user, const char *message) {
+    (void)user;
+    mr_console_note("moraine: %s", message);
+}
+
+moraine_options mr_session_options(const mr_settings *settings) {
+    moraine_options options = MORAINE_OPTIONS_INIT;
+    options.devices = settings->devices;
+    options.vram = settings->vram.value;
+    options.ram = settings->ram.value;
+    options.max_context = (uint32_t)settings->max_context.value;
+    options.threads = (uint32_t)settings->threads.value;
+    options.batch = (uint32_t)settings->batch.value;
+    options.limit_experts = settings->expert_cache.given;
+    options.expert_cache = (uint32_t)settings->expert_cache.value;
+    options.pin_pcie = settings->pcie_fraction.given;
+    options.pcie_fraction = settings->pcie_fraction.value;
+    options.state_directory = state_directory();
+    options.progress = on_progress;
+    options.notice = on_notice;
+    return options;
+}
+
+moraine_status mr_session_open(mr_session *session, const moraine_model *model,
+                               const moraine_options *options, moraine_error *error) {
+    *session = (mr_session){0};
+    mr_signals_catch();
+    MR_TRY(moraine_engine_open(model, options, &session->engine, error));
+    const moraine_plan *plan = moraine_engine_plan(session->engine);
+    const moraine_stats *stats = moraine_engine_stats(session->engine);
+    const char *name = moraine_model_describe(model)->name;
+    if (plan->device)
+        mr_console_note("Loaded %s in %.1f s: %s, %u of %u experts in VRAM", name, stats->load_seconds,
+                        plan->device, stats->experts_in_vram, plan->experts);
+    else
+        mr_console_note("Loaded %s in %.1f s: CPU (%s), %u thread%s", name, stats->load_seconds,
+                        plan->cpu_kernels, plan->threads, plan->threads == 1 ? "" : "s");
+    moraine_status status = moraine_sequence_new(session->engine, &session->sequence, error);
+    if (status != MORAINE_OK)
+        moraine_engine_close(session->engine);
+    return status;
+}
+
+void mr_session_close(mr_session *session) {
+    mr_progress_end();
+    moraine_sequence_free(session->sequence);
+    moraine_engine_close(session->engine);
+}
+
+moraine_status mr_session_check_context(const moraine_model *model, const moraine_options *options,
+                                        const char *what, uint64_t tokens, moraine_error *error) {
+    uint32_t longest = moraine_model_describe(model)->context_length;
+    if (tokens > longest)
+        return mr_fail(error, MORAINE_ERROR_CONTEXT,
+                       "%s needs %" PRIu64 " tokens, but the model's context is at most %u", what, tokens,
+                       longest);
+    if (options->max_context && tokens > options->max_context)
+        return mr_fail(error, MORAINE_ERROR_CONTEXT,
+                       "%s needs %" PRIu64 " tokens, but the context is %u: raise --max-context", what,
+                       tokens, options->max_context);
+    return MORAINE_OK;
+}
+
+bool mr_session_show_reading(const char *stage, double started, size_t done, size_t total) {
+    if (done == total)
+        mr_progress_end();
+    else if (mr_seconds() - started > 0.3)
+        mr_progress_show(stage, done, total);
+    return !mr_interrupted();
+}

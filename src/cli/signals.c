@@ -1,0 +1,52 @@
+#include "cli/signals.h"
+
+#include <signal.h>
+#include <stdatomic.h>
+#include <stddef.h>
+
+static atomic_bool interrupted, terminated;
+
+static void on_signal(int number) {
+    if (number != SIGINT) {
+        terminated = true;
+    } else if (atomic_exchange(&interrupted, true)) {
+        signal(SIGINT, SIG_DFL);
+        raise(SIGINT);
+    }
+}
+
+static void install(int number, int flags) {
+    struct sigaction before, action = {.sa_handler = on_signal, .sa_flags = flags};
+    sigemptyset(&action.sa_mask);
+    if (number == SIGHUP && sigaction(number, NULL, &before) == 0 && before.sa_handler == SIG_IGN)
+        return; /* under nohup */
+    sigaction(number, &action, NULL);
+}
+
+void mr_signals_init(void) {
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+}
+
+void mr_signals_catch(void) {
+    mr_signals_waiting(false);
+}
+
+void mr_signals_waiting(bool waiting) {
+    int flags = waiting ? 0 : SA_RESTART;
+    install(SIGINT, flags);
+    install(SIGTERM, flags);
+    install(SIGHUP, flags);
+}
+
+bool mr_interrupted(void) {
+    return interrupted || terminated;
+}
+
+bool mr_terminated(void) {
+    return terminated;
+}
+
+void mr_interrupt_clear(void) {
+    interrupted = false;
+}

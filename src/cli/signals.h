@@ -1,0 +1,21 @@
+/* Ctrl-C and its relatives, as flags that long work polls. */
+#ifndef MR_CLI_SIGNALS_H
+#define MR_CLI_SIGNALS_H
+
+#include <stdbool.h>
+
+/* Makes a closed pipe or a file size limit an error of the write, not a signal. */
+void mr_signals_init(void);
+/* From now on SIGINT, SIGTERM and SIGHUP only set the flags below, so that work ends in good order. A second
+ * SIGINT before the first is cleared still kills, for work that is stuck. */
+void mr_signals_catch(void);
+/* While `waiting` for input, a signal also makes the read fail with EINTR. */
+void mr_signals_waiting(bool waiting);
+
+/* Any of the three has come. */
+bool mr_interrupted(void);
+/* SIGTERM or SIGHUP has come: the program must end, not just its present work. */
+bool mr_terminated(void);
+void mr_interrupt_clear(void);
+
+#endif

@@ -1,0 +1,279 @@
+/* The CPU back end as an mr_backend: its memory, its passes and its taps. */
+#include "backend/cpu/pass.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* ---- Memory ---- */
+
+/* The most values in an input of any product. */
+static uint32_t widest_input(const mr_dims *dims) {
+    uint32_t widths[] = {MR_STREAMS * dims->width,
+                         dims->mixer_rank,
+                         dims->heads * MR_HEAD,
+                         dims->value_heads * MR_DELTA_HEAD,
+                         dims->ngram_heads * dims->ngram_width,
+                         dims->shared_width};
+    uint32_t widest = MR_HEAD;
+    for (size_t i = 0; i < MR_COUNT(widths); i++)
+        widest = MR_MAX(widest, widths[i]);
+    return widest;
+}
+
+static void lay_out_operations(mr_cpu *cpu, uint32_t threads) {
+    const mr_dims *dims = &cpu->dims;
+    mr_arena *arena = &cpu->arena;
+    size_t start = arena->used;
+    size_t rows = cpu->max_rows;
+    size_t picks = rows * dims->experts_used;
+    size_t wide = (size_t)MR_STREAMS * dims->width;
+
+    cpu->mixer.normed = mr_arena_floats(arena, rows, wide);
+    cpu->mixer.low = mr_arena_floats(arena, rows, dims->mixer_rank);
+    cpu->mixer.gates = mr_arena_floats(arena, rows, wide);
+    cpu->mixer.logits = mr_arena_floats(arena, MR_MIN(rows, MR_LOGIT_ROWS), dims->vocabulary);
+
+    arena->used = start;
+    cpu->ngram.rows = mr_arena_floats(arena, rows * dims->ngram_heads, dims->ngram_width);
+    cpu->ngram.keys = mr_arena_floats(arena, rows, wide);
+    cpu->ngram.values = mr_arena_floats(arena, rows, dims->width);
+    cpu->ngram.gated = mr_arena_floats(arena, rows, wide);
+    cpu->ngram.normed = mr_arena_floats(arena, rows, wide);
+
+    arena->used = start;
+    cpu->delta.projected = mr_arena_floats(arena, rows, mr_delta_channels(dims));
+    cpu->delta.convolved = mr_arena_floats(arena, rows, mr_delta_channels(dims));
+    cpu->delta.gates = mr_arena_floats(arena, rows * dims->value_heads, MR_DELTA_HEAD);
+    cpu->delta.alpha = mr_arena_floats(arena, rows, dims->value_heads);
+    cpu->delta.beta = mr_arena_floats(arena, rows, dims->value_heads);
+    cpu->delta.heads = mr_arena_floats(arena, rows * dims->value_heads, MR_DELTA_HEAD);
+
+    arena->used = start;
+    cpu->attention.queries = mr_arena_floats(arena, rows * dims->heads * 2, MR_HEAD);
+    cpu->attention.keys = mr_arena_floats(arena, rows * dims->kv_heads, MR_HEAD);
+    cpu->attention.values = mr_arena_floats(arena, rows * dims->kv_heads, MR_HEAD);
+    cpu->attention.index_queries = mr_arena_floats(arena, rows * dims->index_heads, MR_INDEX_HEAD);
+    cpu->attention.index_keys = mr_arena_floats(arena, rows, MR_INDEX_HEAD);
+    cpu->attention.heads = mr_arena_floats(arena, rows * dims->heads, MR_HEAD);
+    cpu->attention.heaps =
+        mr_arena_take(arena, (size_t)threads * dims->index_blocks, sizeof(mr_scored_block));
+
+    arena->used = start;
+    cpu->moe.scores = mr_arena_floats(arena, rows, dims->experts);
+    cpu->moe.shared_score = mr_arena_floats(arena, rows, 1);
+    cpu->moe.shared_gate = mr_arena_floats(arena, rows, dims->shared_width);
+    cpu->moe.shared_up = mr_arena_floats(arena, rows, dims->shared_width);
+    cpu->moe.tasks = mr_arena_take(arena, dims->experts, sizeof(mr_expert_task));
+    cpu->moe.pick_rows = mr_arena_take(arena, picks, sizeof(uint32_t));
+    cpu->moe.picks = mr_arena_take(arena, picks, sizeof(uint32_t));
+    cpu->moe.pick_out = mr_arena_floats(arena, picks, dims->width);
+}
+
+static void lay_out(mr_cpu *cpu, mr_cpu_level level, uint32_t threads) {
+    const mr_dims *dims = &cpu->dims;
+    mr_arena *arena = &cpu->arena;
+    size_t rows = cpu->max_rows;
+    cpu->places = mr_arena_take(arena, rows, sizeof(mr_place));
+    cpu->streams = mr_arena_floats(arena, rows * MR_STREAMS, dims->width);
+    cpu->input = mr_arena_floats(arena, rows, dims->width);
+    cpu->inject = mr_arena_floats(arena, rows, MR_STREAMS);
+    cpu->output = mr_arena_floats(arena, rows, dims->width);
+    cpu->experts = mr_arena_take(arena, rows * dims->experts_used, sizeof(uint32_t));
+    cpu->expert_weights = mr_arena_floats(arena, rows, dims->experts_used);
+    cpu->blocks = mr_arena_take(arena, rows * dims->index_blocks, sizeof(uint32_t));
+
+    uint32_t widest = widest_input(dims);
+    for (mr_form form = MR_FORM_QUADS; level != MR_CPU_REFERENCE && form < MR_FORMS; form++)
+        cpu->packed[form] = mr_arena_take(arena, rows, mr_form_bytes(form, widest));
+    cpu->scratch_bytes = mr_product_scratch_bytes(widest);
+    cpu->scratch = mr_arena_take(arena, threads, cpu->scratch_bytes);
+    lay_out_operations(cpu, threads);
+}
+
+mr_cpu_needs mr_cpu_measure(const mr_weights *weights, mr_cpu_level level, uint32_t threads,
+                            uint32_t max_rows) {
+    mr_cpu cpu = {.dims = weights->dims, .max_rows = max_rows};
+    lay_out(&cpu, level, threads);
+    mr_cpu_needs needs = {.work = sizeof cpu + mr_arena_footprint(&cpu.arena) +
+                                  mr_cpu_experts_measure(weights, threads, max_rows * cpu.dims.experts_used)};
+    mr_cpu_state_measure(&cpu.dims, mr_cpu_cache_type(level), &needs);
+    return needs;
+}
+
+static void free_backend(mr_backend *backend) {
+    mr_cpu *cpu = (mr_cpu *)backend;
+    if (!cpu)
+        return;
+    mr_cpu_experts_free(cpu->routed);
+    mr_arena_free(&cpu->arena);
+    free(cpu);
+}
+
+static moraine_status state_new(mr_backend *backend, mr_state **state, moraine_error *error) {
+    const mr_cpu *cpu = (mr_cpu *)backend;
+    return mr_cpu_state_new(&cpu->dims, cpu->cache_type, state, error);
+}
+
+/* ---- Passes ---- */
+
+static moraine_status begin(mr_backend *backend, const mr_batch *batch, bool *recorded,
+                            moraine_error *error) {
+    mr_cpu *cpu = (mr_cpu *)backend;
+    if (recorded)
+        *recorded = false;
+    if (batch->rows > cpu->max_rows)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a pass of %u rows exceeds the batch size of %u",
+                       batch->rows, cpu->max_rows);
+    for (uint32_t i = 0; i < batch->segment_count; i++) {
+        const mr_segment *segment = &batch->segments[i];
+        if ((uint64_t)segment->position + segment->rows > segment->state->capacity)
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%u rows after %u tokens exceed the %u reserved",
+                           segment->rows, segment->position, segment->state->capacity);
+        for (uint32_t depth = 0; depth < segment->rows; depth++)
+            cpu->places[segment->first_row + depth] =
+                (mr_place){(mr_cpu_state *)segment->state, segment->position + depth, depth};
+    }
+    cpu->batch = batch;
+    cpu->experts_given = false;
+    mr_pool_wake(cpu->pool);
+    return MORAINE_OK;
+}
+
+static moraine_status end(mr_backend *backend, moraine_error *error) {
+    (void)error;
+    ((mr_cpu *)backend)->batch = NULL;
+    return MORAINE_OK;
+}
+
+static void note_time(mr_backend *backend, const char *name, double start) {
+    if (backend->profile)
+        mr_profile_add(backend->profile, name, mr_seconds() - start);
+}
+
+static void run_timed(mr_backend *backend, const char *name, void (*operation)(mr_cpu *)) {
+    double start = mr_seconds();
+    operation((mr_cpu *)backend);
+    note_time(backend, name, start);
+}
+
+static void run_and_write(mr_backend *backend, uint32_t layer, const char *name,
+                          void (*operation)(mr_cpu *)) {
+    ((mr_cpu *)backend)->layer = &backend->weights->layers[layer];
+    run_timed(backend, name, operation);
+    run_timed(backend, "write", mr_cpu_write);
+}
+
+static void embed(mr_backend *backend) {
+    run_timed(backend, "embed", mr_cpu_embed);
+}
+
+static void ngram(mr_backend *backend) {
+    run_timed(backend, "ngram", mr_cpu_ngram);
+}
+
+static void read_streams(mr_backend *backend, uint32_t layer, mr_mixer_role role) {
+    const mr_layer *weights = &backend->weights->layers[layer];
+    double start = mr_seconds();
+    mr_cpu_read((mr_cpu *)backend, role == MR_BEFORE_MOE ? &weights->moe_mixer : &weights->attention_mixer);
+    note_time(backend, "read", start);
+}
+
+static void delta(mr_backend *backend, uint32_t layer) {
+    run_and_write(backend, layer, "delta", mr_cpu_delta);
+}
+
+static void attention(mr_backend *backend, uint32_t layer) {
+    run_and_write(backend, layer, "attention", mr_cpu_attention);
+}
+
+static void moe(mr_backend *backend, uint32_t layer) {
+    run_and_write(backend, layer, "moe", mr_cpu_moe);
+}
+
+static void logits(mr_backend *backend) {
+    run_timed(backend, "logits", mr_cpu_logits);
+}
+
+/* ---- Taps ---- */
+
+static void *find_tap(const mr_cpu *cpu, mr_tap tap, size_t *bytes) {
+    const mr_dims *dims = &cpu->dims;
+    const struct {
+        void *values;
+        uint32_t per_row;
+    } taps[] = {
+        [MR_TAP_STREAMS] = {cpu->streams, MR_STREAMS * dims->width},
+        [MR_TAP_INPUT] = {cpu->input, dims->width},
+        [MR_TAP_INJECT] = {cpu->inject, MR_STREAMS},
+        [MR_TAP_EXPERTS] = {cpu->experts, dims->experts_used},
+        [MR_TAP_EXPERT_WEIGHTS] = {cpu->expert_weights, dims->experts_used},
+        [MR_TAP_BLOCKS] = {cpu->blocks, dims->index_blocks},
+    };
+    *bytes = sizeof(uint32_t) * cpu->batch->rows * taps[tap].per_row;
+    return taps[tap].values;
+}
+
+static void get(mr_backend *backend, mr_tap tap, void *out) {
+    size_t bytes = 0;
+    const void *values = find_tap((mr_cpu *)backend, tap, &bytes);
+    memcpy(out, values, bytes);
+}
+
+static void set(mr_backend *backend, mr_tap tap, const void *in) {
+    mr_cpu *cpu = (mr_cpu *)backend;
+    size_t bytes = 0;
+    void *values = find_tap(cpu, tap, &bytes);
+    memcpy(values, in, bytes);
+    if (tap == MR_TAP_EXPERTS)
+        cpu->experts_given = true;
+}
+
+static const mr_backend_ops operations = {
+    .free = free_backend,
+    .state_new = state_new,
+    .state_free = mr_cpu_state_free,
+    .state_clear = mr_cpu_state_clear,
+    .state_reserve = mr_cpu_state_reserve,
+    .begin = begin,
+    .embed = embed,
+    .ngram = ngram,
+    .read = read_streams,
+    .delta = delta,
+    .attention = attention,
+    .moe = moe,
+    .logits = logits,
+    .end = end,
+    .get = get,
+    .set = set,
+};
+
+static moraine_status set_up(mr_cpu *cpu, mr_cpu_level level, moraine_error *error) {
+    MR_TRY(mr_cpu_kernels_init(&cpu->kernels, level, error));
+    lay_out(cpu, level, mr_pool_threads(cpu->pool));
+    if (!mr_arena_allocate(&cpu->arena))
+        return mr_fail(error, MORAINE_ERROR_MEMORY,
+                       "out of RAM for the activations of %u rows (%.0f MiB): use a smaller batch",
+                       cpu->max_rows, (double)cpu->arena.size / MR_MIB);
+    lay_out(cpu, level, mr_pool_threads(cpu->pool));
+    return mr_cpu_experts_new(cpu->base.weights, level, cpu->pool, cpu->max_rows * cpu->dims.experts_used,
+                              &cpu->routed, error);
+}
+
+moraine_status mr_cpu_new(const mr_weights *weights, mr_cpu_level level, mr_pool *pool, uint32_t max_rows,
+                          mr_backend **backend, moraine_error *error) {
+    *backend = NULL;
+    mr_cpu *cpu = malloc(sizeof *cpu);
+    if (!cpu)
+        return mr_fail_memory(error, "the CPU back end");
+    *cpu = (mr_cpu){.base = {.ops = &operations, .weights = weights},
+                    .dims = weights->dims,
+                    .cache_type = mr_cpu_cache_type(level),
+                    .pool = pool,
+                    .max_rows = max_rows};
+    moraine_status status = set_up(cpu, level, error);
+    if (status == MORAINE_OK)
+        *backend = &cpu->base;
+    else
+        free_backend(&cpu->base);
+    return status;
+}

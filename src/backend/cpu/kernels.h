@@ -1,0 +1,112 @@
+/* The inner loops of the CPU back end, as a table. It is filled with plain C, and each instruction set then
+ * overwrites what it does better. Kernels run on the calling thread. */
+#ifndef MR_BACKEND_CPU_KERNELS_H
+#define MR_BACKEND_CPU_KERNELS_H
+
+#include "backend/cpu/cpu.h"
+
+#include <math.h>
+
+/* Before a short loop over registers. */
+#define MR_UNROLL _Pragma("GCC unroll 16")
+
+static inline float mr_sigmoid(float x) {
+    return 1 / (1 + expf(-x));
+}
+
+/* How a type's kernel wants its inputs. The 8-bit forms have a scale for every 16 values, and differ in the
+ * order of those values. */
+typedef enum mr_form { MR_FORM_FLOATS, MR_FORM_QUADS, MR_FORM_PLANES, MR_FORMS } mr_form;
+
+enum {
+    MR_CACHE_LINE = 64,       /* the alignment of packed inputs, scratch and DeltaNet states */
+    MR_PANEL_ROWS = 16,       /* weight rows that are decoded together when there are many inputs */
+    MR_PREFETCH_BYTES = 3072, /* how far kernels read ahead in the weights */
+    MR_BLEND_HEADS = 3,       /* attention heads that share one reading of the values */
+};
+
+/* A multiple of MR_CACHE_LINE. */
+static inline size_t mr_form_bytes(mr_form form, uint32_t cols) {
+    return form == MR_FORM_FLOATS ? mr_round_up(cols * sizeof(float), MR_CACHE_LINE)
+                                  : mr_round_up(cols, 256) * 3 / 2;
+}
+
+static inline size_t mr_largest_form_bytes(uint32_t cols) {
+    return MR_MAX(mr_form_bytes(MR_FORM_FLOATS, cols), mr_form_bytes(MR_FORM_QUADS, cols));
+}
+
+static inline size_t mr_product_scratch_bytes(uint32_t cols) {
+    return MR_PANEL_ROWS * mr_largest_form_bytes(cols);
+}
+
+/* out[i * out_stride + r] = (row r of the weights) . (input i). At every level, the bits of a result depend
+ * on that row and that input alone. */
+typedef struct mr_product {
+    mr_matrix weights;
+    const void *inputs; /* in the form of the weights' type */
+    size_t input_bytes; /* from one input to the next */
+    uint32_t count;
+    float *out;
+    size_t out_stride;
+    void *scratch; /* mr_product_scratch_bytes */
+} mr_product;
+
+static inline const void *mr_product_input(const mr_product *product, uint32_t input) {
+    return (const char *)product->inputs + input * product->input_bytes;
+}
+
+/* Rows `first` onward of `matrix`, at most `rows` of them. */
+static inline mr_matrix mr_matrix_slice(mr_matrix matrix, uint32_t first, uint32_t rows) {
+    matrix.data += first * matrix.row_bytes;
+    matrix.rows = MR_MIN(rows, matrix.rows - first);
+    return matrix;
+}
+
+/* One token of one DeltaNet head. Vectors have MR_DELTA_HEAD values. */
+typedef struct mr_delta_step {
+    const float *q, *k, *v;
+    float decay, beta;
+    float *out;
+} mr_delta_step;
+
+typedef struct mr_cpu_kernels {
+    mr_form form[MR_TYPE_LIMIT];
+    void (*multiply[MR_TYPE_LIMIT])(const mr_product *product);
+    void (*pack[MR_FORMS])(const float *x, uint32_t cols, void *packed);
+
+    float (*dot)(const float *a, const float *b, size_t count);
+    /* out = sigmoid(gate) * x, which is silu(x) if both are the same. `out` may be either. */
+    void (*gate)(const float *gate, const float *x, size_t count, float *out);
+    /* x = exp(x - shift), for x up to `shift` */
+    void (*exponentiate)(float *x, float shift, size_t count);
+    /* Advances a head's MR_DELTA_HEAD^2 values, which start as zeros and are in the kernel's own order. */
+    void (*delta)(float *state, const mr_delta_step *step);
+
+    /* Converts a key or a value to mr_cpu_cache_type. */
+    void (*store)(const float *head, void *cached);
+    /* out[h] += the sum over t of weights[h * stride + t] * values[t], for MR_BLEND_HEADS heads */
+    void (*blend)(const float *weights, size_t stride, const void *const *values, uint32_t count,
+                  float (*out)[MR_HEAD]);
+} mr_cpu_kernels;
+
+/* gate = silu(gate) * up */
+static inline void mr_swiglu(const mr_cpu_kernels *kernels, float *restrict gate, const float *restrict up,
+                             size_t count) {
+    kernels->gate(gate, gate, count, gate);
+    for (size_t i = 0; i < count; i++)
+        gate[i] *= up[i];
+}
+
+/* Refuses a level that this processor lacks. */
+moraine_status mr_cpu_kernels_init(mr_cpu_kernels *kernels, mr_cpu_level level, moraine_error *error);
+
+/* The type of cached keys and values. */
+static inline mr_type mr_cpu_cache_type(mr_cpu_level level) {
+    return level == MR_CPU_REFERENCE ? MR_F32 : MR_F16;
+}
+
+void mr_cpu_kernels_reference(mr_cpu_kernels *kernels);
+void mr_cpu_kernels_avx2(mr_cpu_kernels *kernels);
+void mr_cpu_kernels_avx512(mr_cpu_kernels *kernels);
+
+#endif

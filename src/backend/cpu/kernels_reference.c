@@ -1,0 +1,131 @@
+/* The kernels in plain C and f32. They run on any processor, and the others are tested against them. */
+#include "backend/cpu/kernels.h"
+
+#include <math.h>
+#include <string.h>
+
+/* Four partial sums, which the compiler keeps in one register where it can. */
+typedef float sums __attribute__((vector_size(4 * sizeof(float))));
+
+enum { TILE_ROWS = 4, TILE_INPUTS = 2 };
+
+static sums load(const float *x) {
+    sums four;
+    memcpy(&four, x, sizeof four);
+    return four;
+}
+
+/* Adds up the partial sums and the products that are left over after them. */
+static float finish(sums partial, const float *a, const float *b, size_t count) {
+    float sum = (partial[0] + partial[1]) + (partial[2] + partial[3]);
+    for (size_t i = count / 4 * 4; i < count; i++)
+        sum += a[i] * b[i];
+    return sum;
+}
+
+static float dot(const float *a, const float *b, size_t count) {
+    sums partial = {0};
+    for (size_t i = 0; i + 4 <= count; i += 4)
+        partial += load(a + i) * load(b + i);
+    return finish(partial, a, b, count);
+}
+
+/* Several dot products at once, so that they share their loads. At an edge the last row or input repeats. */
+static void multiply_tile(const mr_product *product, const float *decoded, uint32_t row, uint32_t input) {
+    uint32_t cols = product->weights.cols;
+    uint32_t rows = MR_MIN(TILE_ROWS, product->weights.rows - row);
+    uint32_t count = MR_MIN(TILE_INPUTS, product->count - input);
+    const float *w[TILE_ROWS];
+    const float *x[TILE_INPUTS];
+    for (uint32_t r = 0; r < TILE_ROWS; r++)
+        w[r] = decoded + (size_t)MR_MIN(r, rows - 1) * cols;
+    for (uint32_t i = 0; i < TILE_INPUTS; i++)
+        x[i] = mr_product_input(product, input + MR_MIN(i, count - 1));
+
+    sums partial[TILE_INPUTS][TILE_ROWS] = {0};
+    for (size_t col = 0; col + 4 <= cols; col += 4) {
+        MR_UNROLL
+        for (uint32_t r = 0; r < TILE_ROWS; r++) {
+            MR_UNROLL
+            for (uint32_t i = 0; i < TILE_INPUTS; i++)
+                partial[i][r] += load(w[r] + col) * load(x[i] + col);
+        }
+    }
+    for (uint32_t i = 0; i < count; i++)
+        for (uint32_t r = 0; r < rows; r++)
+            product->out[(input + i) * product->out_stride + row + r] =
+                finish(partial[i][r], w[r], x[i], cols);
+}
+
+static void multiply(const mr_product *product) {
+    float *decoded = product->scratch;
+    for (uint32_t first = 0; first < product->weights.rows; first += MR_PANEL_ROWS) {
+        mr_matrix panel = mr_matrix_slice(product->weights, first, MR_PANEL_ROWS);
+        mr_dequantize(panel.type, panel.data, (size_t)panel.rows * panel.cols, decoded);
+        for (uint32_t input = 0; input < product->count; input += TILE_INPUTS)
+            for (uint32_t row = 0; row < panel.rows; row += TILE_ROWS)
+                multiply_tile(product, decoded + (size_t)row * panel.cols, first + row, input);
+    }
+}
+
+static void pack_floats(const float *x, uint32_t cols, void *packed) {
+    memcpy(packed, x, cols * sizeof *x);
+}
+
+static void gate(const float *gates, const float *x, size_t count, float *out) {
+    for (size_t i = 0; i < count; i++)
+        out[i] = mr_sigmoid(gates[i]) * x[i];
+}
+
+static void exponentiate(float *x, float shift, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        x[i] = expf(x[i] - shift);
+}
+
+/* The state is [key][value]. */
+static void delta(float *restrict state, const mr_delta_step *step) {
+    float change[MR_DELTA_HEAD] = {0};
+    float out[MR_DELTA_HEAD] = {0};
+    for (size_t i = 0; i < MR_DELTA_HEAD; i++)
+        for (size_t j = 0; j < MR_DELTA_HEAD; j++) {
+            state[i * MR_DELTA_HEAD + j] *= step->decay;
+            change[j] += state[i * MR_DELTA_HEAD + j] * step->k[i];
+        }
+    for (size_t j = 0; j < MR_DELTA_HEAD; j++)
+        change[j] = step->beta * (step->v[j] - change[j]);
+    for (size_t i = 0; i < MR_DELTA_HEAD; i++)
+        for (size_t j = 0; j < MR_DELTA_HEAD; j++) {
+            state[i * MR_DELTA_HEAD + j] += step->k[i] * change[j];
+            out[j] += state[i * MR_DELTA_HEAD + j] * step->q[i];
+        }
+    memcpy(step->out, out, sizeof out);
+}
+
+static void store(const float *head, void *cached) {
+    memcpy(cached, head, MR_HEAD * sizeof *head);
+}
+
+static void blend(const float *weights, size_t stride, const void *const *values, uint32_t count,
+                  float (*out)[MR_HEAD]) {
+    for (uint32_t t = 0; t < count; t++)
+        for (size_t head = 0; head < MR_BLEND_HEADS; head++) {
+            const float *value = values[t];
+            float weight = weights[head * stride + t];
+            for (size_t i = 0; i < MR_HEAD; i++)
+                out[head][i] += weight * value[i];
+        }
+}
+
+void mr_cpu_kernels_reference(mr_cpu_kernels *kernels) {
+    *kernels = (mr_cpu_kernels){.pack[MR_FORM_FLOATS] = pack_floats,
+                                .dot = dot,
+                                .gate = gate,
+                                .exponentiate = exponentiate,
+                                .delta = delta,
+                                .store = store,
+                                .blend = blend};
+    for (size_t type = 0; type < MR_TYPE_LIMIT; type++) {
+        kernels->form[type] = MR_FORM_FLOATS;
+        kernels->multiply[type] = multiply;
+    }
+}

@@ -1,0 +1,68 @@
+/* The n-gram table's addition to the streams. */
+#include "backend/cpu/pass.h"
+
+static mr_convolution convolution_of(const mr_cpu *cpu) {
+    return (mr_convolution){cpu->base.weights->ngram.conv, cpu->ngram.normed,
+                            (size_t)MR_STREAMS * cpu->dims.width, MR_NGRAM};
+}
+
+static void decode_row(void *context, uint32_t row, uint32_t thread) {
+    (void)thread;
+    const mr_cpu *cpu = context;
+    const mr_matrix *table = &cpu->base.weights->ngram.table;
+    size_t heads = cpu->dims.ngram_heads;
+    size_t values = heads * cpu->dims.ngram_width;
+    mr_dequantize(table->type, cpu->batch->ngram_rows + row * heads * table->row_bytes, values,
+                  cpu->ngram.rows + row * values);
+}
+
+/* Each stream takes as much of the value as it agrees with the key. */
+static void gate_row(void *context, uint32_t row, uint32_t thread) {
+    (void)thread;
+    const mr_cpu *cpu = context;
+    const mr_ngram_weights *weights = &cpu->base.weights->ngram;
+    size_t width = cpu->dims.width;
+    size_t start = row * width * MR_STREAMS;
+    const float *value = cpu->ngram.values + row * width;
+    float *keys = cpu->ngram.keys + start;
+    float *gated = cpu->ngram.gated + start;
+    float *queries = cpu->ngram.normed + start;
+
+    mr_cpu_norm_streams(cpu, keys, weights->key_norm, keys);
+    mr_cpu_norm_streams(cpu, cpu->streams + start, weights->query_norm, queries);
+    for (size_t at = 0; at < MR_STREAMS * width; at += width) {
+        float score = cpu->kernels.dot(keys + at, queries + at, width) / sqrtf((float)width);
+        float root = score == 0 ? 0 : copysignf(sqrtf(fmaxf(fabsf(score), 1e-6f)), score);
+        float gate = mr_sigmoid(root);
+        for (size_t i = 0; i < width; i++)
+            gated[at + i] = gate * value[i];
+    }
+    mr_cpu_norm_streams(cpu, gated, weights->conv_norm, cpu->ngram.normed + start);
+}
+
+static void add_row(void *context, uint32_t row, uint32_t thread) {
+    (void)thread;
+    const mr_cpu *cpu = context;
+    mr_convolution convolution = convolution_of(cpu);
+    size_t start = row * convolution.channels;
+    float *sum = cpu->ngram.keys + start; /* the keys have served */
+    mr_cpu_convolve(cpu, &convolution, cpu->places[row].state->ngram_history, row, sum);
+    mr_add_scaled(sum, 1, cpu->ngram.gated + start, convolution.channels);
+    mr_add_scaled(cpu->streams + start, 1, sum, convolution.channels);
+}
+
+void mr_cpu_ngram(mr_cpu *cpu) {
+    const mr_ngram_weights *weights = &cpu->base.weights->ngram;
+    const mr_batch *batch = cpu->batch;
+    mr_cpu_each_row(cpu, decode_row);
+    mr_projection projections[] = {{&weights->key, cpu->ngram.keys}, {&weights->value, cpu->ngram.values}};
+    mr_cpu_project(cpu, cpu->ngram.rows, batch->rows, projections, MR_COUNT(projections));
+    mr_cpu_each_row(cpu, gate_row);
+    mr_cpu_each_row(cpu, add_row);
+
+    mr_convolution convolution = convolution_of(cpu);
+    for (uint32_t i = 0; i < batch->segment_count; i++) {
+        const mr_segment *segment = &batch->segments[i];
+        mr_cpu_remember(&convolution, segment, ((mr_cpu_state *)segment->state)->ngram_history);
+    }
+}

@@ -1,0 +1,154 @@
+/* The CPU back end from within: the activations of a pass, and what its operations share. The operations are
+ * the same at every level, and treat each row alike whatever rows share the pass. */
+#ifndef MR_BACKEND_CPU_PASS_H
+#define MR_BACKEND_CPU_PASS_H
+
+#include "backend/cpu/state.h"
+
+enum { MR_LOGIT_ROWS = 24 }; /* rows that share one reading of the output head */
+
+/* Where a row belongs. */
+typedef struct mr_place {
+    mr_cpu_state *state;
+    uint32_t position;
+    uint32_t depth; /* rows of its segment before it */
+} mr_place;
+
+typedef struct mr_scored_block {
+    float score;
+    uint32_t block;
+} mr_scored_block;
+
+/* Each operation's own buffers, one row after another. They all overlay one another. */
+
+typedef struct mr_mixer_buffers {
+    float *normed, *low, *gates;
+    float *logits; /* [MR_LOGIT_ROWS] only */
+} mr_mixer_buffers;
+
+typedef struct mr_ngram_buffers {
+    float *rows, *keys, *values, *gated, *normed;
+} mr_ngram_buffers;
+
+typedef struct mr_delta_buffers {
+    float *projected, *convolved, *gates, *alpha, *beta, *heads;
+} mr_delta_buffers;
+
+typedef struct mr_attention_buffers {
+    float *queries, *keys, *values, *index_queries, *index_keys, *heads;
+    mr_scored_block *heaps; /* [threads][index_blocks] */
+} mr_attention_buffers;
+
+typedef struct mr_moe_buffers {
+    float *scores, *shared_score, *shared_gate, *shared_up;
+    mr_expert_task *tasks; /* [experts] */
+    uint32_t *pick_rows;   /* picks are ordered by expert */
+    uint32_t *picks;       /* [rows][experts_used]: where each choice is in that order */
+    float *pick_out;
+} mr_moe_buffers;
+
+typedef struct mr_cpu {
+    mr_backend base;
+    mr_dims dims;
+    mr_cpu_kernels kernels;
+    mr_type cache_type;
+    mr_pool *pool;
+    mr_cpu_experts *routed;
+    uint32_t max_rows;
+    mr_arena arena;
+
+    const mr_batch *batch;
+    const mr_layer *layer; /* of the operation in progress */
+    mr_place *places;
+    float *streams, *input, *inject; /* R, u, w */
+    float *output;                   /* [rows][width]: what an operation is about to write to the streams */
+    uint32_t *experts, *blocks;
+    float *expert_weights;
+    bool experts_given;
+
+    uint8_t *packed[MR_FORMS]; /* the inputs of a projection, in the 8-bit forms */
+    uint8_t *scratch;
+    size_t scratch_bytes; /* for each thread */
+
+    mr_mixer_buffers mixer;
+    mr_ngram_buffers ngram;
+    mr_delta_buffers delta;
+    mr_attention_buffers attention;
+    mr_moe_buffers moe;
+} mr_cpu;
+
+/* ---- Operations ---- */
+
+void mr_cpu_embed(mr_cpu *cpu);
+void mr_cpu_ngram(mr_cpu *cpu);
+void mr_cpu_read(mr_cpu *cpu, const mr_mixer *mixer);
+void mr_cpu_logits(mr_cpu *cpu);
+/* These three work on `cpu->layer`, and leave their result in `cpu->output`. */
+void mr_cpu_delta(mr_cpu *cpu);
+void mr_cpu_attention(mr_cpu *cpu);
+void mr_cpu_moe(mr_cpu *cpu);
+/* R += w * output */
+void mr_cpu_write(mr_cpu *cpu);
+
+/* ---- Parts of operations ---- */
+
+typedef struct mr_projection {
+    const mr_matrix *matrix;
+    float *out; /* [rows][matrix->rows] */
+} mr_projection;
+
+enum { MR_MAX_PROJECTIONS = 5 };
+
+/* Multiplies `rows` rows of `input` by each matrix, as one job. The matrices are equally wide, or empty. */
+void mr_cpu_project(mr_cpu *cpu, const float *input, uint32_t rows, const mr_projection *projections,
+                    uint32_t count);
+
+/* A causal convolution of each channel, whose taps are `stride` tokens apart. */
+typedef struct mr_convolution {
+    const float *taps;
+    const float *input; /* [rows][channels] */
+    size_t channels;
+    uint32_t stride;
+} mr_convolution;
+
+/* out = silu(the convolution at `row`), with its sequence's history for tokens before the pass */
+void mr_cpu_convolve(const mr_cpu *cpu, const mr_convolution *convolution, const float *history, uint32_t row,
+                     float *out);
+/* Moves the segment's last rows to its history, once all its rows are convolved. */
+void mr_cpu_remember(const mr_convolution *convolution, const mr_segment *segment, float *history);
+
+/* Makes the block keys that the pass completes, and selects each row's blocks. */
+void mr_cpu_index(mr_cpu *cpu);
+
+/* Whether the token at `position` attends to some blocks only. */
+static inline bool mr_cpu_selects(const mr_cpu *cpu, uint32_t position) {
+    return cpu->layer->attention.sparse && (position + 1) / MR_INDEX_BLOCK > cpu->dims.index_blocks;
+}
+
+/* out = rms(x) * weights. `out` may be `x`. */
+void mr_cpu_norm(const mr_cpu *cpu, const float *x, const float *weights, size_t count, float *out);
+/* The same for each of the streams alone. */
+void mr_cpu_norm_streams(const mr_cpu *cpu, const float *x, const float *weights, float *out);
+void mr_cpu_rotate(float *head, const mr_rotation *rotation);
+
+/* y += scale * x */
+static inline void mr_add_scaled(float *restrict y, float scale, const float *restrict x, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        y[i] += scale * x[i];
+}
+
+static inline void mr_scale(float *x, float scale, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        x[i] *= scale;
+}
+
+static inline void *mr_cpu_scratch(const mr_cpu *cpu, uint32_t thread) {
+    return cpu->scratch + thread * cpu->scratch_bytes;
+}
+
+/* Runs `item` for each row of the pass, with `cpu` as its context. */
+static inline void mr_cpu_each_row(mr_cpu *cpu, mr_pool_item *item) {
+    mr_pool_run(cpu->pool, cpu->batch->rows, item, cpu);
+}
+
+#endif

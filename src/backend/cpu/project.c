@@ -1,0 +1,72 @@
+/* Dense matrix products, cut into items for the pool. */
+#include "backend/cpu/pass.h"
+
+enum {
+    ITEM_BYTES = 32 * 1024, /* of weights: long enough to stream, short enough to balance */
+    ITEM_INPUTS = 96,       /* enough to pay for decoding the weights */
+};
+
+typedef struct job {
+    mr_cpu *cpu;
+    const float *input;
+    uint32_t rows, cols;
+    bool wanted[MR_FORMS];
+    const mr_projection *projections;
+    uint32_t item_rows[MR_MAX_PROJECTIONS]; /* of the matrix */
+    uint32_t slices[MR_MAX_PROJECTIONS];
+    uint32_t all_slices;
+} job;
+
+static void pack_row(void *context, uint32_t row, uint32_t thread) {
+    (void)thread;
+    const job *work = context;
+    for (mr_form form = MR_FORM_QUADS; form < MR_FORMS; form++)
+        if (work->wanted[form])
+            work->cpu->kernels.pack[form](work->input + (size_t)row * work->cols, work->cols,
+                                          work->cpu->packed[form] + row * mr_form_bytes(form, work->cols));
+}
+
+static void multiply_item(void *context, uint32_t item, uint32_t thread) {
+    const job *work = context;
+    const mr_cpu *cpu = work->cpu;
+    size_t first_input = (size_t)(item / work->all_slices) * ITEM_INPUTS;
+    uint32_t slice = item % work->all_slices;
+    size_t which = 0;
+    while (slice >= work->slices[which])
+        slice -= work->slices[which++];
+
+    const mr_matrix *matrix = work->projections[which].matrix;
+    uint32_t first_row = slice * work->item_rows[which];
+    mr_form form = cpu->kernels.form[matrix->type];
+    bool packed = form != MR_FORM_FLOATS;
+    const uint8_t *inputs = packed ? cpu->packed[form] : (const uint8_t *)work->input;
+    size_t input_bytes = packed ? mr_form_bytes(form, work->cols) : work->cols * sizeof(float);
+    cpu->kernels.multiply[matrix->type](&(mr_product){
+        .weights = mr_matrix_slice(*matrix, first_row, work->item_rows[which]),
+        .inputs = inputs + first_input * input_bytes,
+        .input_bytes = input_bytes,
+        .count = (uint32_t)MR_MIN(ITEM_INPUTS, work->rows - first_input),
+        .out = work->projections[which].out + first_input * matrix->rows + first_row,
+        .out_stride = matrix->rows,
+        .scratch = mr_cpu_scratch(cpu, thread),
+    });
+}
+
+void mr_cpu_project(mr_cpu *cpu, const float *input, uint32_t rows, const mr_projection *projections,
+                    uint32_t count) {
+    job work = {.cpu = cpu, .input = input, .rows = rows, .projections = projections};
+    uint32_t granule = rows > MR_DECODE_ROWS ? MR_PANEL_ROWS : 4;
+    for (uint32_t i = 0; i < count; i++) {
+        const mr_matrix *matrix = projections[i].matrix;
+        if (matrix->rows == 0)
+            continue;
+        work.cols = matrix->cols;
+        work.wanted[cpu->kernels.form[matrix->type]] = true;
+        work.item_rows[i] = (uint32_t)mr_round_up(mr_divide_up(ITEM_BYTES, matrix->row_bytes), granule);
+        work.slices[i] = (uint32_t)mr_divide_up(matrix->rows, work.item_rows[i]);
+        work.all_slices += work.slices[i];
+    }
+    if (work.wanted[MR_FORM_QUADS] || work.wanted[MR_FORM_PLANES])
+        mr_pool_run(cpu->pool, rows, pack_row, &work);
+    mr_pool_run(cpu->pool, work.all_slices * (uint32_t)mr_divide_up(rows, ITEM_INPUTS), multiply_item, &work);
+}

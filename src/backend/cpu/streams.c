@@ -1,0 +1,99 @@
+/* The residual streams: filling, reading and writing them, and the logits at their end. */
+#include "backend/cpu/pass.h"
+
+#include <string.h>
+
+static void embed_row(void *context, uint32_t row, uint32_t thread) {
+    (void)thread;
+    const mr_cpu *cpu = context;
+    const mr_matrix *embedding = &cpu->base.weights->embedding;
+    size_t width = cpu->dims.width;
+    float *streams = cpu->streams + row * width * MR_STREAMS;
+    mr_dequantize(embedding->type, cpu->batch->embeddings + row * embedding->row_bytes, width, streams);
+    for (size_t stream = 1; stream < MR_STREAMS; stream++)
+        memcpy(streams + stream * width, streams, width * sizeof(float));
+}
+
+void mr_cpu_embed(mr_cpu *cpu) {
+    mr_cpu_each_row(cpu, embed_row);
+}
+
+typedef struct reading {
+    const mr_cpu *cpu;
+    const mr_mixer *mixer;
+    const uint32_t *rows; /* of the streams; NULL for all */
+    float *out;
+} reading;
+
+static void norm_row(void *context, uint32_t row, uint32_t thread) {
+    (void)thread;
+    const reading *read = context;
+    const mr_cpu *cpu = read->cpu;
+    size_t wide = (size_t)MR_STREAMS * cpu->dims.width;
+    const float *streams = cpu->streams + (read->rows ? read->rows[row] : row) * wide;
+    mr_cpu_norm_streams(cpu, streams, read->mixer->norm, cpu->mixer.normed + row * wide);
+}
+
+static void mix_row(void *context, uint32_t row, uint32_t thread) {
+    (void)thread;
+    const reading *read = context;
+    const mr_cpu *cpu = read->cpu;
+    size_t width = cpu->dims.width;
+    size_t wide = MR_STREAMS * width;
+    float *gated = cpu->mixer.gates + row * wide;
+    float *out = read->out + row * width;
+    cpu->kernels.gate(gated, cpu->mixer.normed + row * wide, wide, gated);
+    memset(out, 0, width * sizeof *out);
+    for (size_t stream = 0; stream < MR_STREAMS; stream++)
+        mr_add_scaled(out, 1.0f / MR_STREAMS, gated + stream * width, width);
+}
+
+static void read_rows(mr_cpu *cpu, reading read, uint32_t count) {
+    const mr_mixer_buffers *buffers = &cpu->mixer;
+    const mr_mixer *mixer = read.mixer;
+    mr_pool_run(cpu->pool, count, norm_row, &read); /* n: [count][MR_STREAMS][width] */
+    mr_projection down[] = {{&mixer->down, buffers->low}, {&mixer->inject, cpu->inject}};
+    mr_cpu_project(cpu, buffers->normed, count, down, MR_COUNT(down));
+
+    for (size_t i = 0; i < (size_t)count * mixer->inject.rows; i++)
+        cpu->inject[i] = 2 * mr_sigmoid(cpu->inject[i] / MR_STREAMS);
+    for (size_t row = 0, rank = cpu->dims.mixer_rank; row < count; row++) {
+        float *low = buffers->low + row * rank;
+        mr_scale(low, 1.0f / MR_STREAMS, rank);
+        cpu->kernels.gate(low, low, rank, low);
+    }
+
+    mr_cpu_project(cpu, buffers->low, count, &(mr_projection){&mixer->up, buffers->gates}, 1);
+    mr_pool_run(cpu->pool, count, mix_row, &read);
+}
+
+void mr_cpu_read(mr_cpu *cpu, const mr_mixer *mixer) {
+    read_rows(cpu, (reading){cpu, mixer, NULL, cpu->input}, cpu->batch->rows);
+}
+
+static void write_row(void *context, uint32_t row, uint32_t thread) {
+    (void)thread;
+    const mr_cpu *cpu = context;
+    size_t width = cpu->dims.width;
+    for (size_t stream = 0; stream < MR_STREAMS; stream++) {
+        size_t at = (size_t)row * MR_STREAMS + stream;
+        mr_add_scaled(cpu->streams + at * width, cpu->inject[at], cpu->output + row * width, width);
+    }
+}
+
+void mr_cpu_write(mr_cpu *cpu) {
+    mr_cpu_each_row(cpu, write_row);
+}
+
+void mr_cpu_logits(mr_cpu *cpu) {
+    const mr_weights *weights = cpu->base.weights;
+    const mr_batch *batch = cpu->batch;
+    for (uint32_t first = 0; first < batch->logit_count; first += MR_LOGIT_ROWS) {
+        const uint32_t *rows = batch->logit_rows + first;
+        uint32_t count = MR_MIN(MR_LOGIT_ROWS, batch->logit_count - first);
+        read_rows(cpu, (reading){cpu, &weights->output_mixer, rows, cpu->output}, count);
+        mr_cpu_project(cpu, cpu->output, count, &(mr_projection){&weights->output, cpu->mixer.logits}, 1);
+        for (size_t i = 0; i < count && batch->on_logits; i++)
+            batch->on_logits(batch->user, rows[i], cpu->mixer.logits + i * cpu->dims.vocabulary);
+    }
+}

@@ -6,7 +6,7 @@
 #   tests/FOLDER/test_NAME.*  see cmake/tests.cmake
 #
 # -DMORAINE_GPU_TARGETS=none leaves out the GPU compilers, which take most of a build's time.
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.21)
 project(moraine C)
 
 option(MORAINE_TESTS "Build the tests and the simulated GPU" ON)
@@ -51,8 +51,11 @@ include(cmake/kernels.cmake)
 mr_library(base FOLDERS src/base USES PkgConfig::hwloc Threads::Threads m)
 mr_library(format FOLDERS src/format USES mr_base PkgConfig::pcre2 PkgConfig::utf8proc)
 mr_library(backend FOLDERS src/backend src/backend/cpu USES mr_format)
-mr_library(gpu FOLDERS src/backend/gpu SOURCES ${MR_IMAGES_SOURCE} USES mr_backend PkgConfig::zstd ${CMAKE_DL_LIBS})
-add_dependencies(mr_gpu kernels_embedded)
+# The driver layer is a library of its own, so that its tests can bring their own kernels.
+file(GLOB device_sources CONFIGURE_DEPENDS src/backend/gpu/device.c src/backend/gpu/driver_*.c
+     src/backend/gpu/images.c src/backend/gpu/nvml.c)
+mr_library(device SOURCES ${device_sources} USES mr_base PkgConfig::zstd ${CMAKE_DL_LIBS})
+mr_library(gpu FOLDERS src/backend/gpu EXCEPT ${device_sources} USES mr_backend mr_device mr_kernels)
 mr_library(experts FOLDERS src/experts USES mr_backend)
 mr_library(model FOLDERS src/model USES mr_experts)
 mr_library(engine FOLDERS src/engine USES mr_model mr_gpu)

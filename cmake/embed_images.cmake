@@ -1,6 +1,6 @@
 # A script: compresses the kernel images that FOLDER/images.cmake lists, and writes FOLDER/images.c, which
 # defines what src/backend/gpu/images.h declares.
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.21)
 include(${FOLDER}/images.cmake)
 
 # Sets `result` to the kernels of an image, as C strings. PTX declares them, and a cubin has a section of

@@ -5,7 +5,8 @@ include(${CMAKE_CURRENT_LIST_DIR}/gpu_targets.cmake)
 
 set(MR_KERNEL_FLAGS -std=c++17 -O3 -I${PROJECT_SOURCE_DIR}/src)
 set(MR_NVCC_FLAGS -fmad=false)
-set(MR_HIP_FLAGS -x hip --cuda-device-only -nogpulib -nogpuinc -ffp-contract=off -Wall -Wextra)
+set(MR_HIP_FLAGS -x hip --cuda-device-only -nogpulib -nogpuinc --no-gpu-bundle-output -ffp-contract=off
+                 -fno-strict-aliasing -Wall -Wextra)
 if(MORAINE_WERROR)
   list(APPEND MR_NVCC_FLAGS -Werror all-warnings)
   list(APPEND MR_HIP_FLAGS -Werror)
@@ -32,7 +33,7 @@ function(mr_compile_kernel source target image)
 endfunction()
 
 # mr_kernel_images(NAME SOURCE...) defines the target NAME, which compiles the sources for every GPU target,
-# and generates NAME/images.c in the build folder, which defines `mr_images`.
+# and the library mr_NAME, which defines `mr_images`.
 function(mr_kernel_images name)
   set(folder ${PROJECT_BINARY_DIR}/${name})
   file(MAKE_DIRECTORY ${folder})
@@ -61,11 +62,11 @@ function(mr_kernel_images name)
     DEPENDS ${embedded} ${folder}/images.cmake ${script}
     COMMENT "Embedding ${name}"
     VERBATIM)
-  add_custom_target(${name}_embedded DEPENDS ${folder}/images.c)
+  add_library(${name}_embedded OBJECT ${folder}/images.c)
+  mr_whole_library(mr_${name} ${name}_embedded)
   add_custom_target(${name} ALL DEPENDS ${portable})
   add_dependencies(${name} ${name}_embedded)
 endfunction()
 
 file(GLOB MR_KERNEL_SOURCES CONFIGURE_DEPENDS src/backend/gpu/kernels/*.cu)
 mr_kernel_images(kernels ${MR_KERNEL_SOURCES})
-set(MR_IMAGES_SOURCE ${PROJECT_BINARY_DIR}/kernels/images.c)

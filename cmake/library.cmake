@@ -11,10 +11,22 @@ function(mr_sources result)
   set(${result} ${sources} PARENT_SCOPE)
 endfunction()
 
-# mr_library(NAME FOLDERS ... [SOURCES ...] [USES ...]) defines mr_NAME.
+# Defines NAME, which brings the objects of the object library OBJECTS to every program that links it, however
+# indirectly. An archive would give only those that something earlier on the linker's line refers to.
+function(mr_whole_library name objects)
+  add_library(${name} INTERFACE)
+  target_link_libraries(${name} INTERFACE $<TARGET_OBJECTS:${objects}>)
+  add_dependencies(${name} ${objects})
+endfunction()
+
+# mr_library(NAME [FOLDERS ...] [EXCEPT ...] [SOURCES ...] [USES ...]) defines mr_NAME.
 function(mr_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOLDERS;SOURCES;USES")
-  mr_sources(sources ${arg_FOLDERS})
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOLDERS;EXCEPT;SOURCES;USES")
+  set(sources)
+  if(arg_FOLDERS)
+    mr_sources(sources ${arg_FOLDERS})
+    list(REMOVE_ITEM sources ${arg_EXCEPT} "")
+  endif()
   list(APPEND sources ${arg_SOURCES})
   if(NOT sources)
     add_library(mr_${name} INTERFACE)

@@ -14,11 +14,7 @@ target_include_directories(mr_testing INTERFACE tests)
 target_link_libraries(mr_testing INTERFACE PkgConfig::cmocka PkgConfig::json)
 mr_library(support FOLDERS tests/support USES mr_testing mr_base)
 
-if(EXISTS ${PROJECT_SOURCE_DIR}/tests/sim/sim.cmake)
-  include(tests/sim/sim.cmake)
-else()
-  add_library(mr_sim INTERFACE)
-endif()
+include(tests/sim/sim.cmake)
 
 function(mr_add_test name)
   add_test(NAME ${name} COMMAND ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

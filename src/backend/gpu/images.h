@@ -18,4 +18,12 @@ typedef struct mr_image {
 /* Ends with an image whose `target` is NULL. */
 extern const mr_image mr_images[];
 
+/* The first of the images that suit an NVIDIA card best, or an error that says how to get one. The others
+ * have the same `target`. `capability` is 10 * major + minor, and `driver_version` counts as `cuda_version`.
+ */
+moraine_status mr_image_choose(const mr_image *images, const char *card, int capability, int driver_version,
+                               const mr_image **chosen, moraine_error *error);
+/* The caller frees `*code`, which is followed by a zero byte because PTX is text. */
+moraine_status mr_image_unpack(const mr_image *image, char **code, moraine_error *error);
+
 #endif

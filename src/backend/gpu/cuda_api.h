@@ -1,0 +1,111 @@
+/* The part of NVIDIA's driver API that Moraine uses, declared here so that the host code builds without the
+ * CUDA toolkit. A test compares it with the toolkit's headers. */
+#ifndef MR_BACKEND_GPU_CUDA_API_H
+#define MR_BACKEND_GPU_CUDA_API_H
+
+#include "backend/gpu/driver.h"
+
+/* X(name in cuda.h, value) */
+#define MR_CUDA_CONSTANTS(X)                                                                                 \
+    X(CUDA_ERROR_STUB_LIBRARY, 34)                                                                           \
+    X(CUDA_ERROR_NO_DEVICE, 100)                                                                             \
+    X(CUDA_ERROR_SYSTEM_DRIVER_MISMATCH, 803)                                                                \
+    X(CU_CTX_SCHED_SPIN, 1)                                                                                  \
+    X(CU_LIMIT_STACK_SIZE, 0)                                                                                \
+    X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                                                          \
+    X(CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT, 17)                                                           \
+    X(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, 39)                                                \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                                                      \
+    X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                                                      \
+    X(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97)                                             \
+    X(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, 1)                                                                \
+    X(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, 3)                                                                 \
+    X(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                                                    \
+    X(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 9)                                                 \
+    X(CU_SHAREDMEM_CARVEOUT_MAX_SHARED, 100)
+
+#define MR_CUDA_ENUMERATOR(name, value) MR_##name = (value),
+enum { MR_CUDA_CONSTANTS(MR_CUDA_ENUMERATOR) };
+
+typedef struct mr_cuda {
+    mr_driver table;
+    mr_result (*init)(unsigned flags);
+    mr_result (*driver_version)(int *version);
+    mr_result (*error_string)(mr_result result, const char **text);
+    mr_result (*device_count)(int *count);
+    mr_result (*device_get)(int *device, int index);
+    mr_result (*device_name)(char *name, int bytes, int device);
+    mr_result (*device_bus_id)(char *id, int bytes, int device);
+    mr_result (*device_memory)(size_t *bytes, int device);
+    mr_result (*device_attribute)(int *value, int attribute, int device);
+    mr_result (*context_flags)(int device, unsigned flags);
+    mr_result (*context_retain)(void **context, int device);
+    mr_result (*context_release)(int device);
+    mr_result (*context_bind)(void *context);
+    mr_result (*context_limit)(int limit, size_t value);
+    mr_result (*memory_info)(size_t *free, size_t *total);
+    mr_result (*module_load)(void **module, const void *image);
+    mr_result (*module_unload)(void *module);
+    mr_result (*module_function)(void **function, void *module, const char *name);
+    mr_result (*function_get)(int *value, int attribute, void *function);
+    mr_result (*function_set)(void *function, int attribute, int value);
+    mr_result (*launch)(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                        unsigned block_y, unsigned block_z, unsigned shared_bytes, void *stream,
+                        void **parameters, void **extra);
+} mr_cuda;
+
+/* X(member of mr_cuda, symbol). Drivers keep every old symbol, so these are the oldest with 64-bit sizes and
+ * today's meaning. All are in CUDA 11.4. */
+#define MR_CUDA_SYMBOLS(X)                                                                                   \
+    X(init, cuInit)                                                                                          \
+    X(driver_version, cuDriverGetVersion)                                                                    \
+    X(error_string, cuGetErrorString)                                                                        \
+    X(device_count, cuDeviceGetCount)                                                                        \
+    X(device_get, cuDeviceGet)                                                                               \
+    X(device_name, cuDeviceGetName)                                                                          \
+    X(device_bus_id, cuDeviceGetPCIBusId)                                                                    \
+    X(device_memory, cuDeviceTotalMem_v2)                                                                    \
+    X(device_attribute, cuDeviceGetAttribute)                                                                \
+    X(context_flags, cuDevicePrimaryCtxSetFlags_v2)                                                          \
+    X(context_retain, cuDevicePrimaryCtxRetain)                                                              \
+    X(context_release, cuDevicePrimaryCtxRelease_v2)                                                         \
+    X(context_bind, cuCtxSetCurrent)                                                                         \
+    X(context_limit, cuCtxSetLimit)                                                                          \
+    X(memory_info, cuMemGetInfo_v2)                                                                          \
+    X(module_load, cuModuleLoadData)                                                                         \
+    X(module_unload, cuModuleUnload)                                                                         \
+    X(module_function, cuModuleGetFunction)                                                                  \
+    X(function_get, cuFuncGetAttribute)                                                                      \
+    X(function_set, cuFuncSetAttribute)                                                                      \
+    X(launch, cuLaunchKernel)                                                                                \
+    X(table.synchronize, cuCtxSynchronize)                                                                   \
+    X(table.alloc, cuMemAlloc_v2)                                                                            \
+    X(table.free, cuMemFree_v2)                                                                              \
+    X(table.host_alloc, cuMemHostAlloc)                                                                      \
+    X(table.host_free, cuMemFreeHost)                                                                        \
+    X(table.host_register, cuMemHostRegister_v2)                                                             \
+    X(table.host_unregister, cuMemHostUnregister)                                                            \
+    X(table.host_address, cuMemHostGetDevicePointer_v2)                                                      \
+    X(table.stream_create, cuStreamCreate)                                                                   \
+    X(table.stream_destroy, cuStreamDestroy_v2)                                                              \
+    X(table.stream_synchronize, cuStreamSynchronize)                                                         \
+    X(table.stream_query, cuStreamQuery)                                                                     \
+    X(table.stream_wait, cuStreamWaitEvent)                                                                  \
+    X(table.upload, cuMemcpyHtoDAsync_v2)                                                                    \
+    X(table.download, cuMemcpyDtoHAsync_v2)                                                                  \
+    X(table.copy, cuMemcpyDtoDAsync_v2)                                                                      \
+    X(table.fill, cuMemsetD8Async)                                                                           \
+    X(table.event_create, cuEventCreate)                                                                     \
+    X(table.event_destroy, cuEventDestroy_v2)                                                                \
+    X(table.event_record, cuEventRecord)                                                                     \
+    X(table.event_synchronize, cuEventSynchronize)                                                           \
+    X(table.event_query, cuEventQuery)                                                                       \
+    X(table.event_elapsed, cuEventElapsedTime)                                                               \
+    X(table.capture_begin, cuStreamBeginCapture_v2)                                                          \
+    X(table.capture_end, cuStreamEndCapture)                                                                 \
+    X(table.capture_destroy, cuGraphDestroy)                                                                 \
+    X(table.graph_create, cuGraphInstantiateWithFlags)                                                       \
+    X(table.graph_destroy, cuGraphExecDestroy)                                                               \
+    X(table.graph_launch, cuGraphLaunch)
+
+#endif

@@ -1,0 +1,172 @@
+#include "backend/gpu/kernels/port.h"
+
+#include "probes.h"
+
+template <typename T>
+MR_DEVICE T *at(uint64_t address) {
+    return reinterpret_cast<T *>(address);
+}
+
+template <typename T>
+MR_DEVICE T *shared_as() {
+    return reinterpret_cast<T *>(shared_memory());
+}
+
+// out[i] = in[i] + number, over a grid whose y is 2.
+MR_KERNEL(probe_add, PROBE_THREADS, 1, probe_arguments) {
+    int i = ((block_z() * 2 + block_y()) * grid_x() + block_x()) * PROBE_THREADS + thread_id();
+    prefetch_far(at<uint32_t>(a.in) + i);
+    prefetch_near(at<uint32_t>(a.in) + i);
+    at<uint32_t>(a.out)[i] = at<uint32_t>(a.in)[i] + a.number;
+}
+
+// The last warp leaves before the barrier. After the rows come a sum and a minimum.
+MR_KERNEL(probe_lanes, PROBE_THREADS + WARP, 1, probe_arguments) {
+    int thread = thread_id();
+    if (thread >= PROBE_THREADS)
+        return;
+    uint32_t word = at<uint32_t>(a.in)[thread];
+    uint32_t *words = shared_as<uint32_t>() + a.number;
+    auto *totals = reinterpret_cast<uint32_t *>(at<probe_lanes_row>(a.out) + PROBE_THREADS);
+    probe_lanes_row row;
+    row.shuffled = shuffle(word, static_cast<int>(word % WARP));
+    row.mirrored = shuffle_xor(float_bits(shuffle_xor(bits_float(word), 28)), 3);
+    row.votes = warp_votes(word & 1);
+    row.most = warp_max(word);
+    words[thread] = word;
+    sync_warp();
+    sync_block();
+    row.neighbour = words[(thread + WARP + 1) % PROBE_THREADS];
+    row.old_sum = atomic_add(totals, 1);
+    atomic_min(totals + 1, word);
+    at<probe_lanes_row>(a.out)[thread] = row;
+}
+
+MR_KERNEL(probe_arithmetic, PROBE_THREADS, 1, probe_arguments) {
+    int i = block_x() * PROBE_THREADS + thread_id();
+    const uint32_t *bits = at<uint32_t>(a.in) + 3 * i;
+    float x = bits_float(bits[0]), y = bits_float(bits[1]), z = bits_float(bits[2]);
+    probe_arithmetic_row &row = at<probe_arithmetic_row>(a.out)[i];
+    row.dot = dot4(bits[0], bits[1], i);
+    row.bits = count_bits(bits[0]);
+    row.nearest = nearest(x);
+    row.picked = pick_bytes(bits[0], bits[1], bits[2] & 0xffff7777);
+    row.packed = pack_f16(x, y);
+    row.half = f16_float(bits[2]);
+    row.fused = fused(x, y, z);
+    row.maximum = maximum(x, y);
+    row.absolute = absolute(x);
+    row.exp = fast_exp(z);
+    row.log = fast_log(absolute(x));
+    row.rsqrt = fast_rsqrt(absolute(x));
+    row.reciprocal = reciprocal(x);
+    Floats2 shorts = unpack_short(pack_short(x, y));
+    row.shorts[0] = shorts.v[0];
+    row.shorts[1] = shorts.v[1];
+}
+
+// out = 2 A B^T for the two 16 x 16 matrices at `in`, then whether each pair of a tile lies in a row.
+MR_KERNEL(probe_product, WARP, 1, probe_arguments) {
+    bool f16 = a.number & PROBE_F16;
+    uint16_t *matrices = shared_as<uint16_t>();
+    for (int i = 2 * thread_id(); i < 2 * 16 * 16; i += 2 * WARP) {
+        float low = at<float>(a.in)[i], high = at<float>(a.in)[i + 1];
+        shared_as<uint32_t>()[(i / 16 * PROBE_STRIDE + i % 16) / 2] =
+            f16 ? pack_f16(low, high) : pack_short(low, high);
+    }
+    sync_warp();
+    const uint16_t *second = matrices + 16 * PROBE_STRIDE;
+    OperandA left = load_a(matrices, PROBE_STRIDE);
+    OperandB right =
+        a.number & PROBE_TRANSPOSED ? load_b_transposed(second, PROBE_STRIDE) : load_b(second, PROBE_STRIDE);
+    Tile tile = {};
+    MR_ROLLED
+    for (int repeat = 0; repeat < 2; repeat++) {
+        if (f16)
+            multiply_f16(tile, left, right);
+        else
+            multiply_short(tile, left, right);
+    }
+    bool pairs = true;
+    MR_UNROLL
+    for (int i = 0; i < 8; i++) {
+        at<float>(a.out)[tile_row(i) * 16 + tile_col(i)] = tile.v[i];
+        pairs = pairs && tile_row(i) == tile_row(i & ~1) && tile_col(i) == tile_col(i & ~1) + (i & 1);
+    }
+    at<float>(a.out)[16 * 16 + thread_id()] = pairs == TILE_PAIRS ? 1.0f : 0.0f;
+}
+
+// Streams `in` through two buffers, and sums the first word of what the mirrored thread copied.
+MR_KERNEL(probe_pipeline, PROBE_THREADS, 1, probe_arguments) {
+    int thread = thread_id();
+    Words4 *buffers = shared_as<Words4>();
+    uint32_t sum = 0;
+    for (int stage = 0; stage <= PROBE_STAGES; stage++) {
+        if (stage < PROBE_STAGES)
+            copy_async(buffers + stage % 2 * PROBE_THREADS + thread,
+                       at<Words4>(a.in) + stage * PROBE_THREADS + thread);
+        copy_commit();
+        copy_wait<1>();
+        sync_block();
+        if (stage)
+            sum += buffers[(stage - 1) % 2 * PROBE_THREADS + PROBE_THREADS - 1 - thread].v[0];
+        sync_block();
+    }
+    at<uint32_t>(a.out)[thread] = sum;
+}
+
+// Asks the host a question, and copies its reply to `out` if that comes within `number` milliseconds.
+MR_KERNEL(probe_ask, WARP, 1, probe_arguments) {
+    if (thread_id())
+        return;
+    probe_mailbox *mailbox = at<probe_mailbox>(a.in);
+    host_fence();
+    host_release(&mailbox->question, 1);
+    uint64_t deadline = nanoseconds() + uint64_t{a.number} * 1000000;
+    while (!host_acquire(&mailbox->answer))
+        if (nanoseconds() > deadline)
+            return;
+    *at<Floats4>(a.out) = host_load(at<Floats4>(a.in));
+}
+
+#ifdef MR_SIMULATED
+// Makes the mistake `number`, in 16 bytes of shared memory a thread.
+MR_KERNEL(probe_mistake, PROBE_THREADS, 1, probe_arguments) {
+    int thread = thread_id();
+    Words4 *mine = shared_as<Words4>() + thread;
+    uint32_t &out = at<uint32_t>(a.out)[block_x() * PROBE_THREADS + thread];
+    switch (a.number) {
+    case PROBE_DIVERGENT_BARRIER:
+        if (thread != 40)
+            sync_block();
+        break;
+    case PROBE_DIVERGENT_SHUFFLES:
+        if (thread % 2)
+            out = shuffle_xor(1U, 1);
+        else
+            out = shuffle_xor(2U, 1);
+        break;
+    case PROBE_MISALIGNED_COPY:
+        copy_async(mine, at<uint8_t>(a.in) + 8);
+        break;
+    case PROBE_COPY_PAST_SHARED:
+        copy_async(mine + 1, at<Words4>(a.in));
+        break;
+    case PROBE_MISALIGNED_MATRIX:
+        load_a(shared_as<uint16_t>(), 20);
+        break;
+    case PROBE_MISSING_WAIT:
+        mine->v[0] = 0;
+        copy_async(mine, at<Words4>(a.in));
+        copy_commit();
+        copy_wait<1>();
+        out = mine->v[0];
+        break;
+    case PROBE_MISSING_BARRIER:
+        if (thread == 0)
+            mine->v[0] = 0;
+        out = shared_as<Words4>()->v[0];
+        break;
+    }
+}
+#endif

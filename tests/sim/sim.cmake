@@ -1,0 +1,20 @@
+# The simulated GPU. Linking mr_sim brings the simulator and the product's kernels, compiled for the host.
+
+add_library(mr_sim_runtime STATIC tests/sim/driver.cpp tests/sim/executor.cpp tests/sim/warp.cpp)
+target_include_directories(mr_sim_runtime PUBLIC tests)
+target_link_libraries(mr_sim_runtime PUBLIC mr_device)
+# Products and shuffles are every kernel's inner loop, and touch only what the lanes have checked.
+set_source_files_properties(tests/sim/warp.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
+
+# mr_sim_kernels(NAME SOURCE...) defines a library NAME whose kernels register themselves before main.
+function(mr_sim_kernels name)
+  set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
+  add_library(${name}_objects OBJECT ${ARGN})
+  target_compile_definitions(${name}_objects PRIVATE MR_SIMULATED)
+  target_include_directories(${name}_objects PRIVATE tests tests/sim)
+  target_compile_options(${name}_objects PRIVATE -O2 -fno-strict-aliasing -fno-math-errno -fno-exceptions)
+  mr_whole_library(${name} ${name}_objects)
+  target_link_libraries(${name} INTERFACE mr_sim_runtime)
+endfunction()
+
+mr_sim_kernels(mr_sim ${MR_KERNEL_SOURCES})

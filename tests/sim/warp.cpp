@@ -1,0 +1,100 @@
+#include "sim/warp.h"
+
+#include "sim/floats.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace sim {
+namespace {
+
+constexpr int SIDE = 16;
+
+void shuffle(Lane *lanes) {
+    uint32_t values[LANES];
+    for (int i = 0; i < LANES; i++)
+        values[i] = lanes[i].value;
+    for (int i = 0; i < LANES; i++)
+        lanes[i].value = values[lanes[i].source % LANES];
+}
+
+template <typename Combine>
+void reduce(Lane *lanes, Combine combine) {
+    uint32_t result = 0;
+    for (int i = 0; i < LANES; i++)
+        result = combine(result, lanes[i].value, i);
+    for (int i = 0; i < LANES; i++)
+        lanes[i].value = result;
+}
+
+// Gathers an operand from its lanes as floats, transposing the stored rows if asked.
+void gather(const Lane *lanes, const Operand *Lane::*operand, bool transpose, bool f16, float *to) {
+    uint16_t stored[SIDE * SIDE], turned[SIDE * SIDE];
+    for (int i = 0; i < LANES; i++)
+        std::memcpy(stored + i % SIDE * SIDE + i / SIDE * 8, (lanes[i].*operand)->v, sizeof(Operand::v));
+    if (transpose)
+        for (int row = 0; row < SIDE; row++)
+            for (int column = 0; column < SIDE; column++)
+                turned[row * SIDE + column] = stored[column * SIDE + row];
+    const uint16_t *from = transpose ? turned : stored;
+    if (f16)
+        std::transform(from, from + SIDE * SIDE, to, [](uint16_t bits) { return from_f16(bits); });
+    else
+        std::transform(from, from + SIDE * SIDE, to, [](uint16_t bits) { return from_bf16(bits); });
+}
+
+void multiply(Lane *lanes, bool f16) {
+    float a[SIDE * SIDE], b[SIDE * SIDE]; // [m][k] and [k][n]
+    gather(lanes, &Lane::a, false, f16, a);
+    gather(lanes, &Lane::b, !lanes->b->k_major, f16, b);
+
+    using Quarter = float __attribute__((vector_size(16)));
+    float product[SIDE][SIDE];
+    for (int m = 0; m < SIDE; m += 2) {
+        Quarter sums[2][4] = {};
+        for (int k = 0; k < SIDE; k++)
+            for (int n = 0; n < 4; n++) {
+                Quarter row;
+                std::memcpy(&row, b + k * SIDE + n * 4, sizeof row);
+                sums[0][n] += a[m * SIDE + k] * row;
+                sums[1][n] += a[(m + 1) * SIDE + k] * row;
+            }
+        std::memcpy(product + m, sums, sizeof sums);
+    }
+
+    for (int lane = 0; lane < LANES; lane++)
+        for (int i = 0; i < 8; i++)
+            lanes[lane].tile[i] += product[tile_row(lane, i)][tile_col(lane, i)];
+}
+
+} // namespace
+
+void carry_out(Call call, Lane *lanes) {
+    switch (call) {
+    case Call::SHUFFLE:
+        shuffle(lanes);
+        break;
+    case Call::WARP_VOTES:
+        reduce(lanes, [](uint32_t votes, uint32_t vote, int lane) { return votes | vote << lane; });
+        break;
+    case Call::WARP_MAX:
+        reduce(lanes, [](uint32_t most, uint32_t value, int) { return std::max(most, value); });
+        break;
+    case Call::MULTIPLY_F16:
+    case Call::MULTIPLY_BF16:
+        multiply(lanes, call == Call::MULTIPLY_F16);
+        break;
+    case Call::EXIT:
+    case Call::SYNC_BLOCK:
+    case Call::SYNC_WARP:
+        break;
+    }
+}
+
+const char *call_name(Call call) {
+    static const char *const names[] = {"the kernel's end", "sync_block", "sync_warp", "a shuffle",
+                                        "warp_votes",       "warp_max",   "a product", "a product"};
+    return names[static_cast<int>(call)];
+}
+
+} // namespace sim

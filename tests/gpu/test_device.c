@@ -1,4 +1,5 @@
 /* What device.h promises, on the simulator and on a card. */
+#include "backend/gpu/images.h"
 #include "base/numbers.h"
 #include "base/os.h"
 #include "gpu/driver/harness.h"
@@ -217,6 +218,22 @@ static void names_a_kernel_that_cannot_launch(void **state) {
     harness_assert_failure(gpu, "launching kernel probe_add");
 }
 
+static void embedded_images_unpack(void **state) {
+    (void)state;
+    if (!mr_images->target)
+        skip_because("the build has no NVIDIA target");
+    for (const mr_image *image = mr_images; image->target; image++) {
+        char *code = NULL;
+        assert_ok(mr_image_unpack(image, &code, &error));
+        assert_non_null(strstr(code, image->ptx ? ".entry probe_add(" : "\177ELF"));
+        size_t kernels = 0;
+        for (; image->kernels[kernels]; kernels++)
+            assert_memory_equal(image->kernels[kernels], "probe_", strlen("probe_"));
+        assert_int_equal(kernels, 6);
+        free(code);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         HARNESSED(describes_itself),
@@ -230,7 +247,9 @@ int main(void) {
         HARNESSED(keeps_the_first_failure_and_skips_the_rest),
         HARNESSED(names_a_kernel_that_cannot_launch),
     };
+    const struct CMUnitTest images[] = {cmocka_unit_test(embedded_images_unpack)};
+    int failed = cmocka_run_group_tests(images, NULL, NULL);
     mr_sim_install(&(mr_sim_config){.vram_context = 100 * MR_MIB});
-    int failed = cmocka_run_group_tests_name("simulator", tests, NULL, NULL);
+    failed += cmocka_run_group_tests_name("simulator", tests, NULL, NULL);
     return failed + harness_run_on_card(tests, MR_COUNT(tests));
 }

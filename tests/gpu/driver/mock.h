@@ -1,0 +1,32 @@
+/* Stand-ins for libcuda.so.1 and libnvidia-ml.so.1, with one card that runs nothing. A program that links
+ * them gets them from dlopen too. */
+#ifndef MR_TESTS_GPU_DRIVER_MOCK_H
+#define MR_TESTS_GPU_DRIVER_MOCK_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define MOCK_BUS_ID "0000:2B:00.0"
+
+typedef struct mock_card {
+    /* What the test sets. */
+    int init_result, module_result, driver_version, capability;
+    uint64_t total, others, context_cost; /* VRAM */
+    bool display, watchdog;
+    bool no_nvml, no_process_list;
+    unsigned pid; /* of this process, as the management library sees it */
+
+    /* What the driver layer did. */
+    int contexts, contexts_ever, modules, functions;
+    char loaded[32]; /* the images, end to end */
+    int shared_bytes, carve_out;
+    unsigned flags;
+    uint64_t stack_bytes, allocated;
+} mock_card;
+
+extern mock_card mock;
+
+uint64_t mock_own_bytes(void);
+uint64_t mock_free_bytes(void);
+
+#endif

@@ -1,0 +1,75 @@
+// cuda_api.h against the CUDA toolkit's header, and against its stub of the driver's library.
+#include "support/testing.h"
+
+#ifdef MR_CUDA_STUB
+
+extern "C" {
+#include "backend/gpu/cuda_api.h"
+}
+
+#include <cuda.h>
+#include <dlfcn.h>
+
+#include <cstring>
+#include <type_traits>
+
+// Passed alike: integers of one size, or pointers to things that are. Handles are void pointers here.
+template <typename Ours, typename Theirs>
+constexpr bool alike() {
+    if constexpr (std::is_pointer_v<Ours> && std::is_pointer_v<Theirs>)
+        return alike<std::remove_pointer_t<Ours>, std::remove_pointer_t<Theirs>>();
+    else if constexpr (std::is_void_v<Ours> || std::is_void_v<Theirs>)
+        return std::is_void_v<Ours> && (std::is_void_v<Theirs> || std::is_class_v<Theirs>);
+    else
+        return sizeof(Ours) == sizeof(Theirs) && std::is_pointer_v<Ours> == std::is_pointer_v<Theirs> &&
+               std::is_floating_point_v<Ours> == std::is_floating_point_v<Theirs>;
+}
+
+template <typename... Ours, typename... Theirs>
+constexpr bool same_call(mr_result (*)(Ours...), CUresult (*)(Theirs...)) {
+    return (alike<Ours, Theirs>() && ...);
+}
+
+#define CHECK_CALL(member, name)                                                                             \
+    static_assert(same_call(decltype(mr_cuda{}.member){}, static_cast<decltype(&(name))>(nullptr)), #name);
+MR_CUDA_SYMBOLS(CHECK_CALL)
+
+#define CHECK_CONSTANT(name, value) static_assert(int{name} == (value), #name);
+MR_CUDA_CONSTANTS(CHECK_CONSTANT)
+CHECK_CONSTANT(CUDA_SUCCESS, MR_RESULT_OK)
+CHECK_CONSTANT(CUDA_ERROR_OUT_OF_MEMORY, MR_RESULT_OUT_OF_MEMORY)
+CHECK_CONSTANT(CUDA_ERROR_NOT_READY, MR_RESULT_NOT_READY)
+CHECK_CONSTANT(CU_MEMHOSTALLOC_DEVICEMAP, MR_HOST_MAPPED)
+CHECK_CONSTANT(CU_MEMHOSTREGISTER_DEVICEMAP, MR_HOST_MAPPED)
+CHECK_CONSTANT(CU_STREAM_NON_BLOCKING, MR_STREAM_NON_BLOCKING)
+CHECK_CONSTANT(CU_EVENT_DISABLE_TIMING, MR_EVENT_UNTIMED)
+CHECK_CONSTANT(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, MR_CAPTURE_THREAD_LOCAL)
+
+#define QUOTE(name) #name
+#define SPELLINGS(member, name) {#name, QUOTE(name)},
+
+// cuda.h renames a call when a newer symbol replaces it.
+static void symbols_are_current_and_exported(void **) {
+    static const char *const spellings[][2] = {MR_CUDA_SYMBOLS(SPELLINGS)};
+    void *stub = dlopen(MR_CUDA_STUB, RTLD_NOW | RTLD_LOCAL);
+    assert_non_null(stub);
+    for (const auto &[ours, current] : spellings) {
+        if (std::strcmp(ours, "cuEventElapsedTime") != 0) // its successor needs a driver of CUDA 12.8
+            assert_string_equal(ours, current);
+        if (!dlsym(stub, ours))
+            fail_with("libcuda does not export %s", ours);
+    }
+}
+
+#else
+
+static void symbols_are_current_and_exported(void **) {
+    skip_because("the CUDA toolkit is not installed");
+}
+
+#endif
+
+int main() {
+    const CMUnitTest tests[] = {cmocka_unit_test(symbols_are_current_and_exported)};
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
+}

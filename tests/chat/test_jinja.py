@@ -1,0 +1,125 @@
+"""The prompt renderer against Jinja2, on the two real templates and random conversations.
+
+The templates are their publishers' and are not in the repository: they are read from a folder beside it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import subprocess
+import sys
+import unittest
+from pathlib import Path
+from typing import Any
+
+REFERENCE = Path(__file__).resolve().parents[3] / "shared" / "reference"
+SKIPPED = 77
+
+Json = dict[str, Any]
+
+TEXTS = [
+    "", " ", "Hello!", "\n  padded \t\n", "\u3000wide\u00a0\x1c", "\u0301 starts with a mark", "cafe\u0301 世界 🚀",
+    'a "quote" \\ and\r\na line', "<b>&'</b>", "ends in a dot.", "1234", "a\x00b",
+]  # fmt: skip
+VALUES = [0, -7, 2**53 + 1, 1.0, 0.1, -2.5e-7, 1e21, 1e15, True, None, [], {}, [1, "é\n", {"k": [None]}], *TEXTS]
+
+
+def program(*arguments: str, stdin: str) -> subprocess.CompletedProcess[bytes]:
+    command = [os.environ["MORAINE"], "tokenize", *arguments]
+    return subprocess.run(command, input=stdin.encode(), capture_output=True, check=False)
+
+
+def compile_template(source: str) -> Any:
+    """With the settings and the filter of transformers."""
+    import jinja2.sandbox
+
+    def raise_exception(message: str) -> None:
+        raise ValueError(message)
+
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    environment.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)
+    environment.globals["raise_exception"] = raise_exception
+    return environment.from_string(source)
+
+
+def unsloth_source() -> str:
+    dump = json.loads((REFERENCE / "headers" / "gsq-rco-q2_0.json").read_text("utf-8"))
+    return next(value for key, _, value in dump["shards"][0]["metadata"] if key == "tokenizer.chat_template")
+
+
+def random_object(rng: random.Random) -> Json:
+    return {key: rng.choice(VALUES) for key in rng.sample(["z", "city", "ключ", 'a "b"'], rng.randrange(4))}
+
+
+def random_call(rng: random.Random) -> Json:
+    call: Json = {"name": rng.choice(["add", "get.weather"])}
+    if rng.random() < 0.9:
+        call["arguments"] = random_object(rng) if rng.random() < 0.8 else rng.choice(["", " ", None, "{}"])
+    return {"type": "function", "function": call} if rng.random() < 0.5 else call
+
+
+def random_message(rng: random.Random, role: str) -> Json:
+    parts = [{"type": "text", "text": text} for text in rng.sample(TEXTS, 2)]
+    message: Json = {"role": role, "content": rng.choice([*TEXTS, parts, parts, None])}
+    if role == "assistant" and rng.random() < 0.6:
+        message["reasoning_content"] = rng.choice([*TEXTS, None])
+    if role == "assistant" and rng.random() < 0.6:
+        message["tool_calls"] = [random_call(rng) for _ in range(rng.randrange(3))]
+    return message
+
+
+def random_conversation(rng: random.Random) -> Json:
+    roles = rng.choices(["system", "developer"], [4, 1], k=rng.choice([0, 0, 1, 1, 3]))
+    roles += rng.choices(["user", "assistant", "tool", "system"], [12, 10, 10, 1], k=rng.randrange(7))
+    choices = {
+        "tools": [[], [random_object(rng)], [{"type": "function", "function": random_object(rng)}, random_object(rng)]],
+        "enable_thinking": [True, False],
+        "reasoning_effort": ["low", "medium", "xhigh", "high"],
+        "preserve_thinking": [True, False, False],
+    }
+    options = {key: rng.choice(values) for key, values in choices.items() if rng.random() < 0.5}
+    return {"messages": [random_message(rng, role) for role in roles], **options}
+
+
+def render(template: Any, conversation: Json) -> str | None:
+    """None if the template refuses. Qwen's trips over some arguments by accident."""
+    try:
+        return template.render(**conversation, add_generation_prompt=True)
+    except (ValueError, TypeError):
+        return None
+
+
+class Templates(unittest.TestCase):
+    def test_random_conversations(self) -> None:
+        qwen = compile_template((REFERENCE / "chat_template.jinja").read_text("utf-8"))
+        unsloth = compile_template(unsloth_source())
+        rng = random.Random(1)
+        counts = {"refused": 0, "lenient": 0, "both": 0}
+        for _ in range(250):
+            conversation = random_conversation(rng)
+            with self.subTest(conversation=conversation):
+                strict, lenient = render(qwen, conversation), render(unsloth, conversation)
+                ours = program("--pieces", "--chat", "-", stdin=json.dumps(conversation))
+                counts["refused" if lenient is None else "lenient" if strict is None else "both"] += 1
+                self.assertEqual(ours.returncode, 1 if lenient is None else 0, ours.stderr)
+                for text in {strict, lenient} - {None}:
+                    expected = program("--pieces", "--special", stdin=text)
+                    self.assertEqual(ours.stdout.splitlines(), expected.stdout.splitlines())
+        self.assertGreater(min(counts.values()), 20, counts)
+
+
+def missing() -> str | None:
+    try:
+        import jinja2  # noqa: F401
+    except ImportError:
+        return "jinja2 is not installed"
+    return None if (REFERENCE / "chat_template.jinja").exists() else f"the templates are not in {REFERENCE}"
+
+
+if __name__ == "__main__":
+    if reason := missing():
+        print(f"skipped: {reason}")
+        sys.exit(SKIPPED)
+    unittest.main()

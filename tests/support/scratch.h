@@ -1,15 +1,15 @@
-/* Files in a temporary folder that goes when the test program ends. Any failure fails the test. */
+/* A folder for a test's files. */
 #ifndef MR_TESTS_SUPPORT_SCRATCH_H
 #define MR_TESTS_SUPPORT_SCRATCH_H
 
 #include <stddef.h>
 
-typedef struct scratch_name {
-    char text[1024];
-} scratch_name;
-
-scratch_name scratch_path(const char *name);
-/* Returns the file's path. */
-scratch_name scratch_write(const char *name, const void *bytes, size_t size);
+/* A set-up and a tear-down for cmocka: the folder is empty at first, and removed with all that it holds. */
+int scratch_create(void **state);
+int scratch_remove(void **state);
+/* The path of `name` in the folder, valid until the next call. */
+const char *scratch_path(const char *name);
+/* Writes a file there, and returns its path. */
+const char *scratch_write(const char *name, const void *bytes, size_t size);
 
 #endif

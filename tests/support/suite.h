@@ -1,0 +1,58 @@
+/* The checks that every back end must pass. Each is called from a cmocka test, opens its own back end and
+ * fails or skips that test. */
+#ifndef MR_TESTS_SUPPORT_SUITE_H
+#define MR_TESTS_SUPPORT_SUITE_H
+
+#include "backend/backend.h"
+
+typedef enum suite_tolerance {
+    SUITE_EXACT,   /* f32 throughout: every value within 1e-3, experts and blocks equal */
+    SUITE_ROUNDED, /* activations of 8 or 16 bits: typical rows are close, and near-ties may flip */
+} suite_tolerance;
+
+typedef struct suite_target {
+    suite_tolerance tolerance;
+    void *user;
+    /* At most two states exist at a time, each of at most `max_context` tokens. */
+    moraine_status (*open)(void *user, const mr_weights *weights, uint32_t max_rows, uint32_t max_context,
+                           mr_backend **backend, moraine_error *error);
+    /* NULL if the back end's own `free` does it. */
+    void (*close)(void *user, mr_backend *backend);
+} suite_target;
+
+typedef enum suite_model {
+    SUITE_PICO,      /* the built-in low-bit set */
+    SUITE_PICO_BF16, /* not in the repository: checks are skipped without it */
+    SUITE_RANDOM_A,  /* written by tests/tools/random_model.py, with shapes and types that pico lacks */
+    SUITE_RANDOM_B,
+    SUITE_RANDOM_C,
+} suite_model;
+
+/* As `pass_rows`: each prompt in one pass. */
+enum { SUITE_ALL_ROWS = 0 };
+
+/* Every operation of layers.json's pass, through the taps. Its values are those of SUITE_PICO_BF16. */
+void suite_golden_layers(const suite_target *target);
+/* The same for any model, on `rows` rows and against the reference back end. Each operation starts from the
+ * reference's streams and must be within 3% of what the reference adds to them. */
+void suite_layers(const suite_target *target, suite_model model, uint32_t rows);
+/* The golden logits and selected blocks, `pass_rows` rows a pass. `prompt` is NULL for all prompts; pico's
+ * are "one", "five", "short" (69 tokens) and "long" (700). */
+void suite_logits(const suite_target *target, suite_model model, const char *prompt, uint32_t pass_rows);
+/* pico's greedy replies, token by token. `chats` is a list of names that ends in NULL, or NULL for all 37. */
+void suite_replies(const suite_target *target, suite_model model, const char *const *chats);
+/* Three short ones. */
+extern const char *const suite_short_chats[];
+
+/* These three demand equal bits. */
+
+/* Logits of `tokens` tokens, after `context` tokens read as a prompt, in passes of 1, 3 and MR_DECODE_ROWS.
+ */
+void suite_decode_rows(const suite_target *target, suite_model model, uint32_t context, uint32_t tokens);
+/* Two sequences that share decode passes, against each alone. Also a pair of prompt chunks in one pass, which
+ * need only be within the tolerance. */
+void suite_two_sequences(const suite_target *target, suite_model model);
+/* A state that is cleared and used again, against a new one. */
+void suite_state_reuse(const suite_target *target, suite_model model);
+
+#endif

@@ -1,0 +1,226 @@
+/* The suite's checks of whole passes against transformers. */
+#include "support/golden.h"
+#include "support/metrics.h"
+#include "support/rig.h"
+#include "support/testing.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define EXACT_LIMIT 1e-3
+#define ROUNDED_BLOCK_SHARE 0.05 /* of the selected blocks may be others */
+
+/* With rounded activations a routing decision flips now and then, so the worst row is not bounded. */
+typedef struct model_goldens {
+    const char *file, *variant; /* a case's values are under `variant`, or in the case itself */
+    double median_row, mean_kl;
+} model_goldens;
+
+static const model_goldens goldens[] = {
+    [SUITE_PICO] = {"logits", "IQ3_S", 0.5, 1e-3},    [SUITE_PICO_BF16] = {"logits", "BF16", 0.1, 1e-4},
+    [SUITE_RANDOM_A] = {"random_a", NULL, 0.1, 1e-3}, [SUITE_RANDOM_B] = {"random_b", NULL, 0.1, 1e-3},
+    [SUITE_RANDOM_C] = {"random_c", NULL, 0.1, 1e-3},
+};
+
+enum { MAX_STORED_ROWS = 1024, MAX_TOKENS = 1024 };
+
+typedef struct tally {
+    size_t rows;
+    double errors[MAX_STORED_ROWS]; /* each row's largest */
+    double kl;
+    size_t blocks, other_blocks;
+} tally;
+
+typedef struct prompt_case {
+    const char *name;
+    json_object *values;
+    moraine_token *tokens;
+    int32_t *positions;
+    size_t token_count, position_count;
+} prompt_case;
+
+static json_object *golden_blocks(const prompt_case *prompt, uint32_t layer) {
+    char key[32];
+    snprintf(key, sizeof key, "blocks_layer_%u", layer);
+    return json_object_object_get(prompt->values, key);
+}
+
+static bool selects(const mr_dims *dims, uint32_t position) {
+    return (position + 1) / MR_INDEX_BLOCK > dims->index_blocks;
+}
+
+static void tally_blocks(const rig *r, const prompt_case *prompt, const mr_span *span, json_object *lists,
+                         tally *t) {
+    size_t count = r->dims->index_blocks;
+    uint32_t *selected = allocate(span->rows * count, sizeof *selected);
+    r->backend->ops->get(r->backend, MR_TAP_BLOCKS, selected);
+    for (size_t i = 0; i < prompt->position_count; i++) {
+        uint32_t position = (uint32_t)prompt->positions[i];
+        if (position < span->position || position >= span->position + span->rows ||
+            !selects(r->dims, position))
+            continue;
+        const uint32_t *got = selected + (position - span->position) * count;
+        int32_t *expected = golden_integers(json_object_array_get_idx(lists, i), NULL);
+        for (size_t a = 0, b = 0; a < count; a++) {
+            assert_true(a == 0 || got[a] > got[a - 1]);
+            while (b < count && (uint32_t)expected[b] < got[a])
+                b++;
+            t->other_blocks += b == count || (uint32_t)expected[b] != got[a];
+        }
+        t->blocks += count;
+        free(expected);
+    }
+    free(selected);
+}
+
+/* A pass by single operations, for the sake of the taps. */
+static void pass_with_blocks(rig *r, const prompt_case *prompt, const mr_span *span, tally *t) {
+    mr_backend *backend = r->backend;
+    const mr_backend_ops *op = backend->ops;
+    mr_batch batch = rig_batch(r, span, 1);
+    assert_ok(op->begin(backend, &batch, NULL, &error));
+    op->embed(backend);
+    for (uint32_t layer = 0; layer < r->dims->layers; layer++) {
+        if (layer == r->dims->ngram_layer)
+            op->ngram(backend);
+        op->read(backend, layer, MR_BEFORE_ATTENTION);
+        (backend->weights->layers[layer].attends ? op->attention : op->delta)(backend, layer);
+        json_object *lists = golden_blocks(prompt, layer);
+        if (lists)
+            tally_blocks(r, prompt, span, lists, t);
+        op->read(backend, layer, MR_BEFORE_MOE);
+        op->moe(backend, layer);
+    }
+    assert_ok(op->end(backend, &error));
+}
+
+static void check_blocks(rig *r, const prompt_case *prompt, uint32_t pass_rows, tally *t) {
+    bool stored = false;
+    for (uint32_t layer = 0; layer < r->dims->layers; layer++)
+        stored |= golden_blocks(prompt, layer) != NULL;
+    uint32_t end = (uint32_t)prompt->token_count;
+    if (!stored || !selects(r->dims, end - 1))
+        return;
+    mr_span span = {.state = r->states[1], .tokens = prompt->tokens};
+    for (; span.position < end; span.position += span.rows) {
+        span.rows = MR_MIN(pass_rows, end - span.position);
+        pass_with_blocks(r, prompt, &span, t);
+    }
+    assert_true(t->blocks > 0);
+    r->backend->ops->state_clear(r->backend, span.state);
+}
+
+static void check_logits(rig *r, const prompt_case *prompt, uint32_t pass_rows, tally *t) {
+    size_t vocabulary = r->dims->vocabulary;
+    float *logits = allocate(prompt->token_count * vocabulary, sizeof *logits);
+    rig_feed(r, r->states[0], prompt->tokens, 0, (uint32_t)prompt->token_count, pass_rows, logits);
+    r->backend->ops->state_clear(r->backend, r->states[0]);
+
+    size_t values = 0;
+    float *stored = golden_floats(golden_field(prompt->values, "logits"), &values);
+    assert_int_equal(values, prompt->position_count * vocabulary);
+    assert_true(t->rows + prompt->position_count <= MAX_STORED_ROWS);
+    for (size_t i = 0; i < prompt->position_count; i++) {
+        const float *got = logits + (size_t)prompt->positions[i] * vocabulary;
+        double error = largest_difference(got, stored + i * vocabulary, vocabulary);
+        if (r->target->tolerance == SUITE_EXACT)
+            assert_at_most(error, EXACT_LIMIT, "the logits of \"%s\" at %d", prompt->name,
+                           prompt->positions[i]);
+        t->errors[t->rows++] = error;
+        t->kl += kl_divergence(got, stored + i * vocabulary, vocabulary);
+    }
+    free(stored);
+    free(logits);
+}
+
+static bool is_chosen(json_object *entry, const char *name) {
+    return !name || strcmp(json_object_get_string(golden_field(entry, "name")), name) == 0;
+}
+
+void suite_logits(const suite_target *target, suite_model model, const char *prompt, uint32_t pass_rows) {
+    const model_goldens *golden = &goldens[model];
+    rig_model(model); /* may skip, so before anything is allocated */
+    json_object *cases = golden_load(golden->file);
+    uint32_t longest = 0;
+    for (size_t i = 0; i < json_object_array_length(cases); i++) {
+        json_object *entry = json_object_array_get_idx(cases, i);
+        uint32_t length = (uint32_t)json_object_array_length(golden_field(entry, "tokens"));
+        longest = is_chosen(entry, prompt) ? MR_MAX(longest, length) : longest;
+    }
+    assert_true(longest > 0);
+    pass_rows = pass_rows == SUITE_ALL_ROWS ? longest : pass_rows;
+
+    rig r = rig_open(target, model, pass_rows, longest);
+    tally t = {0};
+    for (size_t i = 0; i < json_object_array_length(cases); i++) {
+        json_object *entry = json_object_array_get_idx(cases, i);
+        if (!is_chosen(entry, prompt))
+            continue;
+        prompt_case one = {.name = json_object_get_string(golden_field(entry, "name")),
+                           .values = golden->variant ? golden_field(entry, golden->variant) : entry};
+        one.tokens = golden_integers(golden_field(entry, "tokens"), &one.token_count);
+        one.positions = golden_integers(golden_field(entry, "positions"), &one.position_count);
+        check_logits(&r, &one, pass_rows, &t);
+        check_blocks(&r, &one, pass_rows, &t);
+        free(one.positions);
+        free(one.tokens);
+    }
+    rig_close(&r);
+    json_object_put(cases);
+
+    double median_row = median(t.errors, t.rows);
+    double mean_kl = t.kl / (double)t.rows;
+    print_message("%s %s, %u rows a pass: median row %.2g, mean KL %.2g, %zu of %zu blocks differ\n",
+                  golden->file, golden->variant ? golden->variant : "", pass_rows, median_row, mean_kl,
+                  t.other_blocks, t.blocks);
+    assert_at_most(median_row, golden->median_row, "the median row's error");
+    assert_at_most(mean_kl, golden->mean_kl, "the mean KL divergence");
+    assert_at_most((double)t.other_blocks,
+                   target->tolerance == SUITE_EXACT ? 0 : ROUNDED_BLOCK_SHARE * (double)t.blocks,
+                   "blocks that differ");
+}
+
+const char *const suite_short_chats[] = {"hello", "sum", "capital", NULL};
+
+enum { CHAT_PASS_ROWS = 256 };
+
+/* Fed the golden reply, the model must rank each next token of it first. That is greedy decoding. */
+static void check_reply(rig *r, json_object *chat, float *logits) {
+    const char *name = json_object_get_string(golden_field(chat, "name"));
+    size_t prompt_count = 0;
+    size_t reply_count = 0;
+    moraine_token *prompt = golden_integers(golden_field(chat, "prompt_tokens"), &prompt_count);
+    moraine_token *reply = golden_integers(golden_field(chat, "reply_tokens"), &reply_count);
+    moraine_token tokens[MAX_TOKENS];
+    assert_true(prompt_count + reply_count <= MAX_TOKENS);
+    memcpy(tokens, prompt, prompt_count * sizeof *tokens);
+    memcpy(tokens + prompt_count, reply, reply_count * sizeof *tokens);
+    free(prompt);
+    free(reply);
+
+    uint32_t last_chunk = ((uint32_t)prompt_count - 1) / CHAT_PASS_ROWS * CHAT_PASS_ROWS;
+    rig_feed(r, r->states[0], tokens, 0, last_chunk, CHAT_PASS_ROWS, NULL);
+    mr_span span = {.state = r->states[0], .tokens = tokens, .position = last_chunk, .logits = 1};
+    for (uint32_t next = (uint32_t)prompt_count; next < prompt_count + reply_count; span.position = next++) {
+        span.rows = next - span.position;
+        rig_pass(r, &span, 1, logits);
+        moraine_token best = 0;
+        for (moraine_token token = 1; token < (moraine_token)r->dims->vocabulary; token++)
+            best = logits[token] > logits[best] ? token : best;
+        if (best != tokens[next])
+            fail_with("token %zu of the reply \"%s\" is %d, not %d", next - prompt_count, name, best,
+                      tokens[next]);
+    }
+    r->backend->ops->state_clear(r->backend, r->states[0]);
+}
+
+void suite_replies(const suite_target *target, suite_model model, const char *const *chats) {
+    rig r = rig_open(target, model, CHAT_PASS_ROWS, MAX_TOKENS);
+    json_object *cases = golden_load("chats");
+    float *logits = allocate(r.dims->vocabulary, sizeof *logits);
+    for (size_t i = 0; chats ? chats[i] != NULL : i < json_object_array_length(cases); i++)
+        check_reply(&r, chats ? golden_case(cases, chats[i]) : json_object_array_get_idx(cases, i), logits);
+    free(logits);
+    json_object_put(cases);
+    rig_close(&r);
+}

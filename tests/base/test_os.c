@@ -29,20 +29,20 @@ static void ram_is_within_the_machine(void **state) {
 
 static void a_file_that_shrinks_is_an_error(void **state) {
     (void)state;
-    scratch_name path = scratch_write("digits", "0123456789", 10);
+    const char *path = scratch_write("digits", "0123456789", 10);
     mr_file file;
     char got[4] = "";
-    assert_ok(mr_file_open(&file, path.text, &error));
+    assert_ok(mr_file_open(&file, path, &error));
     assert_int_equal(file.size, 10);
     assert_ok(mr_file_read(&file, file.data + 6, 3, got, &error));
     assert_string_equal(got, "678");
 
-    assert_int_equal(truncate(path.text, 7), 0);
+    assert_int_equal(truncate(path, 7), 0);
     moraine_error failure;
     assert_false(mr_file_try_read(&file, file.data + 6, 3, got));
     assert_int_equal(mr_file_read(&file, file.data + 6, 3, got, &failure), MORAINE_ERROR_IO);
     assert_contains(failure.message, "3 bytes at offset 6");
-    assert_contains(failure.message, path.text);
+    assert_contains(failure.message, path);
     mr_file_close(&file);
 }
 
@@ -52,5 +52,5 @@ int main(void) {
         cmocka_unit_test(ram_is_within_the_machine),
         cmocka_unit_test(a_file_that_shrinks_is_an_error),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, scratch_create, scratch_remove);
 }

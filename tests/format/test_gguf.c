@@ -23,7 +23,7 @@ static void expect_refusal(const builder *b, moraine_status status, const char *
 static void expect_path_refusal(const char *name, moraine_status status, const char *part) {
     mr_gguf *gguf;
     moraine_error error;
-    assert_int_equal(mr_gguf_open(scratch_path(name).text, &gguf, &error), status);
+    assert_int_equal(mr_gguf_open(scratch_path(name), &gguf, &error), status);
     assert_contains(error.message, part);
 }
 
@@ -143,7 +143,7 @@ static void foreign_files(void **state) {
     scratch_write("empty.gguf", "", 0);
     expect_path_refusal("empty.gguf", MORAINE_ERROR_FORMAT, "empty.gguf is not a GGUF file");
     expect_path_refusal("absent.gguf", MORAINE_ERROR_IO, "absent.gguf: No such file");
-    assert_int_equal(mkfifo(scratch_path("pipe").text, 0600), 0);
+    assert_int_equal(mkfifo(scratch_path("pipe"), 0600), 0);
     expect_path_refusal("pipe", MORAINE_ERROR_IO, "not a regular file");
 }
 
@@ -166,7 +166,7 @@ static void claims_beyond_the_file(void **state) {
     b = start_file();
     put_array(&b, "blanks", MR_GGUF_STRING, (uint64_t)1 << 32);
     scratch_write("huge.gguf", b.bytes, b.size);
-    assert_int_equal(truncate(scratch_path("huge.gguf").text, 40 * MR_GIB), 0);
+    assert_int_equal(truncate(scratch_path("huge.gguf"), 40 * MR_GIB), 0);
     expect_path_refusal("huge.gguf", MORAINE_ERROR_FORMAT, "blanks");
 }
 
@@ -259,7 +259,7 @@ static void write_set(const char *stem) {
 
 static void expect_set(const char *name) {
     mr_gguf *gguf;
-    assert_ok(mr_gguf_open(scratch_path(name).text, &gguf, &error));
+    assert_ok(mr_gguf_open(scratch_path(name), &gguf, &error));
     assert_true(mr_gguf_has(gguf, "answer"));
     assert_contains(mr_gguf_path(gguf), "-00001-of-00003.gguf");
     assert_int_equal(mr_gguf_bytes(gguf), shard(0, 2, NULL).size + 2 * shard(1, 2, "z").size);
@@ -274,10 +274,6 @@ static void expect_set(const char *name) {
     mr_gguf_close(gguf);
 }
 
-static void make_folder(const char *name) {
-    assert_int_equal(mkdir(scratch_path(name).text, 0700), 0);
-}
-
 static void any_shard_opens_the_set(void **state) {
     (void)state;
     write_set("any");
@@ -288,7 +284,6 @@ static void any_shard_opens_the_set(void **state) {
 
 static void a_folder_opens_its_one_model(void **state) {
     (void)state;
-    make_folder("folder");
     scratch_write("folder/mmproj-F16.gguf", "", 0);
     scratch_write("folder/mtp-m-Q8_0.gguf", "", 0);
     scratch_write("folder/other.gguf.partial", "", 0);
@@ -303,14 +298,14 @@ static void a_folder_opens_its_one_model(void **state) {
 
 static void siblings_go_by_the_name_of_a_link(void **state) {
     (void)state;
-    make_folder("snapshot");
+    assert_int_equal(mkdir(scratch_path("snapshot"), 0700), 0);
     for (uint32_t number = 0; number < 3; number++) {
         builder b = shard(number, 2, (const char *[]){NULL, "a", "z"}[number]);
         char blob[32], link[64];
-        snprintf(blob, sizeof blob, "9f3c%u", number);
+        snprintf(blob, sizeof blob, "../9f3c%u", number);
         snprintf(link, sizeof link, "snapshot/m-%05u-of-00003.gguf", number + 1);
-        scratch_write(blob, b.bytes, b.size);
-        assert_int_equal(symlink(scratch_path(blob).text, scratch_path(link).text), 0);
+        scratch_write(blob + strlen("../"), b.bytes, b.size);
+        assert_int_equal(symlink(blob, scratch_path(link)), 0);
     }
     expect_set("snapshot/m-00002-of-00003.gguf");
     expect_set("snapshot");
@@ -367,5 +362,5 @@ int main(void) {
         cmocka_unit_test(broken_sets),
         cmocka_unit_test(the_fingerprint_follows_the_tensors),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, scratch_create, scratch_remove);
 }

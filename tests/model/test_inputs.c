@@ -105,7 +105,7 @@ static int set_up(void **state) {
         f->bytes[i] = (uint8_t)mr_random_at(1, i);
     for (size_t i = 0; i < (size_t)2 * TOKENS; i++)
         f->tokens[i % 2][i / 2] = (moraine_token)(mr_random_at(2, i) % VOCABULARY);
-    assert_ok(mr_file_open(&f->file, scratch_write("rows", f->bytes, size).text, &error));
+    assert_ok(mr_file_open(&f->file, scratch_write("rows", f->bytes, size), &error));
 
     mr_weights *weights = &f->model.weights;
     weights->dims = (mr_dims){.ngram_heads = HEADS, .rope_base = 1e7F};
@@ -240,5 +240,5 @@ int main(void) {
         cmocka_unit_test_setup_teardown(rows_on_disk, set_up, tear_down),
         cmocka_unit_test_setup_teardown(rows_are_read_ahead_and_failures_reported, set_up, tear_down),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, scratch_create, scratch_remove);
 }

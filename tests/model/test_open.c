@@ -53,13 +53,13 @@ static void the_built_in_model_is_pico(void **state) {
 /* ---- Real headers ---- */
 
 /* Returns the folder. */
-static scratch_name write_sparse(const char *release) {
+static const char *write_sparse(const char *release) {
     char script[] = MR_SOURCE_DIR "/tests/tools/sparse_model.py", dump[1024];
     snprintf(dump, sizeof dump, HEADERS "/%s.json", release);
     if (access(dump, R_OK) != 0)
         skip_because("the releases' headers are not in " HEADERS "; they are not part of the repository");
-    scratch_name folder = scratch_path(release);
-    char *arguments[] = {"python3", "-B", script, dump, folder.text, NULL};
+    const char *folder = scratch_path(release);
+    char *arguments[] = {"python3", "-B", script, dump, (char *)folder, NULL};
     pid_t child = 0;
     int status = -1;
     if (posix_spawnp(&child, arguments[0], NULL, NULL, arguments, environ) == 0)
@@ -87,9 +87,9 @@ static void every_release_opens(void **state) {
                     {"unsloth-ud-iq4_xs", 59519795200},
                     {"unsloth-ud-q4_k_xl", 77017907200}};
     for (size_t i = 0; i < MR_COUNT(releases); i++) {
-        scratch_name folder = write_sparse(releases[i].name);
+        const char *folder = write_sparse(releases[i].name);
         mr_model *model;
-        assert_ok(mr_model_open(folder.text, &model, &error));
+        assert_ok(mr_model_open(folder, &model, &error));
         const mr_weights *weights = &model->weights;
         assert_int_equal(expert_bytes(weights), releases[i].expert_bytes);
         assert_int_equal(mr_matrix_bytes(&weights->ngram.table), 28800138240);
@@ -106,7 +106,7 @@ static void every_release_opens(void **state) {
 /* ---- Damage ---- */
 
 typedef struct victim {
-    scratch_name path;
+    const char *path;
     int descriptor;
     mr_file original;
     size_t keys_end, tensors_start, data_start; /* the vocabulary lies between the first two */
@@ -131,7 +131,7 @@ static victim copy_pico(void) {
     mr_model_close(model);
     assert_true(v.keys_end < v.tensors_start && v.tensors_start < v.data_start);
     assert_ok(mr_file_open(&v.original, PICO "/pico-IQ3_S-00001-of-00002.gguf", &error));
-    v.descriptor = open(v.path.text, O_WRONLY | O_CLOEXEC);
+    v.descriptor = open(v.path, O_WRONLY | O_CLOEXEC);
     assert_true(v.descriptor >= 0);
     return v;
 }
@@ -145,7 +145,7 @@ static void release(victim *v) {
 static bool opens(const victim *v) {
     mr_model *model;
     moraine_error error;
-    if (mr_model_open(v->path.text, &model, &error) != MORAINE_OK) {
+    if (mr_model_open(v->path, &model, &error) != MORAINE_OK) {
         assert_null(model);
         assert_true(error.status == MORAINE_ERROR_FORMAT || error.status == MORAINE_ERROR_UNSUPPORTED);
         assert_contains(error.message, "-of-00002.gguf");
@@ -213,5 +213,5 @@ int main(void) {
         cmocka_unit_test(truncated_files_are_refused),
         cmocka_unit_test(no_byte_is_read_beyond_a_short_header),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, scratch_create, scratch_remove);
 }

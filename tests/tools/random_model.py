@@ -9,6 +9,8 @@ The same variant always gives the same bytes. tests/golden/random_VARIANT.json h
 change here, run tools/pico/make_random_golden.py.
 """
 
+# Long lists of words read better as text.
+# ruff: noqa: SIM905
 from __future__ import annotations
 
 import argparse

@@ -5,6 +5,8 @@ Keys and tensor tables are the release's. The vocabulary is made up and every we
 path of the first shard.
 """
 
+# Long lists of words read better as text.
+# ruff: noqa: SIM905
 from __future__ import annotations
 
 import argparse

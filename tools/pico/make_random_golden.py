@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Qwen4ExpForConditionalGeneration as Model
-
 from make_golden import Floats, logit_entry, trace, write_json
 from pico_load import load_model
+from transformers import Qwen4ExpForConditionalGeneration as Model
 
 TESTS = Path(__file__).resolve().parents[2] / "tests"
 LENGTH, END_AT = 75, 49  # tokens in a prompt, and the place of its end-of-text token

@@ -13,11 +13,10 @@ import gguf
 import numpy as np
 import numpy.typing as npt
 import torch
+from pico_setup import BPE_SIZE, make_config, make_tokenizer
 from torch import Tensor
 from transformers import Qwen3_5Tokenizer, Qwen4ExpConfig, Qwen4ExpForConditionalGeneration, Qwen4ExpTextConfig
 from transformers.models.qwen4_exp import modeling_qwen4_exp as stock
-
-from pico_setup import BPE_SIZE, make_config, make_tokenizer
 
 Weights = dict[str, Tensor]
 Metadata = dict[str, Any]

@@ -1,0 +1,231 @@
+"""The layouts that publishers use all give the same logits, and bad files are refused by name."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "tests" / "tools"))
+
+import random_model  # noqa: E402
+
+VARIANT = random_model.VARIANTS["b"]
+KEYS = random_model.model_keys(VARIANT)
+TENSORS = random_model.Builder(VARIANT).model()
+BY_NAME = {tensor.name: tensor for tensor in TENSORS}
+TABLE = "per_layer_token_embd.weight"
+FLOAT_BYTES = {0: 4, 1: 2, 30: 2}
+
+
+def changed(changes):
+    """The model's keys with some replaced, or removed by None."""
+    keys = KEYS | {name if name in KEYS else f"qwen4exp.{name}": value for name, value in changes.items()}
+    return {name: value for name, value in keys.items() if value is not None}
+
+
+def without(part):
+    return [tensor for tensor in TENSORS if part not in tensor.name]
+
+
+def replaced(name, **fields):
+    return [*(tensor for tensor in TENSORS if tensor.name != name), BY_NAME[name]._replace(**fields)]
+
+
+def renamed(name, new_name):
+    return [*(tensor for tensor in TENSORS if tensor.name != name), BY_NAME[name]._replace(name=new_name)]
+
+
+def unfused(tensor):
+    if "gate_up" not in tensor.name:
+        return [tensor]
+    cols, rows, experts = tensor.dims
+    size = cols * rows // 2 * FLOAT_BYTES[tensor.type_id]
+    halves = [tensor.data[i * size : (i + 1) * size] for i in range(2 * experts)]
+    return [
+        tensor._replace(
+            name=tensor.name.replace("gate_up", role), dims=(cols, rows // 2, experts), data=b"".join(halves[i::2])
+        )
+        for i, role in enumerate(("gate", "up"))
+    ]
+
+
+def draft_layer():
+    own = [t._replace(name=t.name.replace("blk.3.", "blk.5.")) for t in TENSORS if t.name.startswith("blk.3.")]
+    return [*own, BY_NAME["output_hc_norm.weight"]._replace(name="blk.5.nextn.hnorm.weight")]
+
+
+DRAFT_KEYS = changed({
+    "block_count": ("u32", 6),
+    "nextn_predict_layers": ("u32", 1),
+    "attention.compress_ratios": ("i32[]", [0, 4, 0, 4, 0, 4]),
+})  # fmt: skip
+
+
+class Files(unittest.TestCase):
+    def setUp(self):
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        self.folder = Path(scratch.name)
+        (self.folder / "tokens").write_text(" ".join(str(7 * i) for i in range(26)))
+
+    def write(self, keys=KEYS, tensors=TENSORS):
+        path = self.folder / "model.gguf"
+        random_model.write_file(path, keys, tensors)
+        return path
+
+    def write_set(self, groups):
+        paths = [self.folder / f"set-{n + 1:05}-of-{len(groups):05}.gguf" for n in range(len(groups))]
+        for number, (path, tensors) in enumerate(zip(paths, groups, strict=True)):
+            split = {
+                "split.no": ("u16", number),
+                "split.count": ("u16", len(groups)),
+                "split.tensors.count": ("i32", len(TENSORS)),
+            }
+            random_model.write_file(path, split if number else KEYS | split, tensors)
+        return paths
+
+    def run_model(self, path):
+        files = ["--tokens-file", self.folder / "tokens", "--out", self.folder / "logits"]
+        return subprocess.run(
+            [os.environ["MORAINE"], "logits", path, "--devices", "reference", "--threads", "1", *files],
+            env=os.environ | {"MORAINE_HOME": str(self.folder)},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+
+    def logits(self, path):
+        result = self.run_model(path)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return (self.folder / "logits").read_bytes()
+
+    def assert_refused(self, path, *parts):
+        result = self.run_model(path)
+        self.assertEqual(result.returncode, 1, result.stderr)
+        for part in (path.name, *parts):
+            self.assertIn(part, result.stderr)
+
+    def test_keys_in_other_forms(self):
+        expected = self.logits(self.write())
+        other_type = {"u32": "i64", "i32[]": "u32[]", "u64[]": "i64[]"}
+        forms = {
+            "other integer types": {name: (other_type.get(kind, kind), v) for name, (kind, v) in KEYS.items()},
+            "a list for a scalar": changed({"expert_feed_forward_length": ("u8[]", [21] * 5)}),
+            "a scalar for a list": changed({"attention.compress_ratios": ("u32", 4)}),
+            "recurrent layers alone": changed({
+                "attention.recurrent_layers": ("bool[]", [1, 0, 1, 0, 1]), "full_attention_interval": None
+            }),
+            "recurrent layers win": changed({
+                "attention.recurrent_layers": ("bool[]", [1, 0, 1, 0, 1]), "full_attention_interval": ("u32", 4)
+            }),
+            "defaults spelt out": changed({
+                "expert_gating_func": ("u32", 1), "expert_weights_norm": ("bool", True),
+                "rope.scaling.type": ("str", "none"), "ple.image_token_id": ("u32", 300),
+            }),
+            "misleading labels": KEYS | {"general.file_type": ("u32", 41), "general.size_label": ("str", "512x")},
+            "another alignment": KEYS | {"general.alignment": ("u32", 4096)},
+        }  # fmt: skip
+        for name, keys in forms.items():
+            with self.subTest(name):
+                self.assertTrue(self.logits(self.write(keys)) == expected)
+
+    def test_tensors_in_other_forms(self):
+        expected = self.logits(self.write())
+        forms = {
+            "separate gate and up": (KEYS, [part for tensor in TENSORS for part in unfused(tensor)]),
+            "an output of its own": (KEYS, [*TENSORS, BY_NAME["token_embd.weight"]._replace(name="output.weight")]),
+            "a vector as one row": (KEYS, replaced("blk.0.ffn_gate_inp_shexp.weight", dims=(75, 1))),
+            "a draft layer": (DRAFT_KEYS, TENSORS + draft_layer()),
+        }
+        for name, (keys, tensors) in forms.items():
+            with self.subTest(name):
+                self.assertTrue(self.logits(self.write(keys, tensors)) == expected)
+
+    def test_a_ratio_of_zero_attends_densely(self):
+        everything = self.logits(self.write(changed({"attention.indexer.top_k": ("u32", 2048)})))
+        dense = changed({"attention.compress_ratios": ("i32[]", [0] * 5)})
+        self.assertTrue(self.logits(self.write(dense)) == everything)
+        self.assertTrue(self.logits(self.write(dense, without("indexer"))) == everything)
+        self.assertTrue(self.logits(self.write()) != everything)
+
+    def test_tensors_in_any_shard(self):
+        paths = self.write_set([[], *(TENSORS[first::32] for first in range(32))])
+        from_folder = self.logits(self.folder)
+        self.assertTrue(self.logits(paths[20]) == from_folder)
+        self.assertTrue(self.logits(self.write()) == from_folder)
+
+    def test_a_missing_or_truncated_shard(self):
+        first, second = self.write_set([without(TABLE), [BY_NAME[TABLE]]])
+        os.truncate(second, 1000)
+        self.assert_refused(second, "truncated", TABLE, "1000")
+        second.unlink()
+        result = self.run_model(first)
+        self.assertEqual(result.returncode, 1)
+        self.assertIn(f"{second.name}: No such file or directory. It is shard 2 of 2", result.stderr)
+
+    def test_files_that_are_no_main_model(self):
+        self.assert_refused(ROOT / "CMakeLists.txt", "not a GGUF")
+        self.assert_refused(ROOT / "models/pico/mmproj-pico-BF16.gguf", "mmproj)")
+        self.assert_refused(ROOT / "models/pico/mtp-pico-shared-Q4_K_M.gguf", "MTP")
+        self.assert_refused(self.write(changed({"general.architecture": ("str", "qwen35moe")})), '"qwen35moe"')
+
+    def test_unsupported_values_are_named(self):
+        cases = {
+            "block_count": ("u32", 4_000_000_000), "embedding_length": ("i32", -75), "context_length": ("u32", 0),
+            "nextn_predict_layers": ("u32", 5), "hyper_connection.count": ("u32", 2),
+            "attention.key_length": ("u32", 128), "attention.value_length": ("u32", 512),
+            "attention.head_count_kv": ("u32", 0), "attention.indexer.head_count": ("u32", 9),
+            "attention.indexer.key_length": ("u32", 64), "attention.indexer.top_k": ("u32", 13),
+            "attention.compress_ratios": ("i32", 8), "attention.layer_norm_rms_epsilon": ("f32", -1),
+            "full_attention_interval": ("u32", 0), "rope.dimension_count": ("u32", 128),
+            "rope.freq_base": ("f32", float("nan")), "rope.scaling.type": ("str", "yarn"),
+            "ssm.state_size": ("u32", 64), "ssm.conv_kernel": ("u32", 3), "ssm.time_step_rank": ("u32", 4),
+            "ssm.inner_size": ("u32", 512), "expert_count": ("u32", 1025), "expert_used_count": ("u32", 14),
+            "expert_gating_func": ("u32", 2), "ple.layers": ("i32", 5), "ple.ngram_size": ("u32", 4),
+            "ple.conv_kernel": ("u32", 5), "ple.heads_per_ngram": ("u32", 33), "ple.eos_token_id": ("u32", 301),
+        }  # fmt: skip
+        for name, (kind, value) in cases.items():
+            with self.subTest(name):
+                self.assert_refused(self.write(changed({name: (kind, value)}), TENSORS[:40]), name, str(value))
+
+    def test_bad_keys_are_named(self):
+        cases = [
+            ({"expert_count": None}, "expert_count is missing"),
+            ({"expert_count": ("f32", 13)}, "expert_count should hold integers"),
+            ({"expert_feed_forward_length": ("u32[]", [21, 21, 22])}, "both 21 and 22"),
+            ({"attention.head_count": ("u32", 17)}, "per K/V head is 17"),
+            ({"attention.head_count_kv": ("u32", 2)}, "head_count is 5"),
+            ({"attention.compress_ratios": ("i32[]", [0, 4])}, "length of qwen4exp.attention.compress_ratios is 2"),
+            ({"ple.layer_multipliers": ("u64[]", [1, 2])}, "length of qwen4exp.ple.layer_multipliers is 2"),
+            ({"ple.head_vocab_sizes": ("u64[]", [0] * 6)}, "head_vocab_sizes is 0"),
+            ({"ple.head_offsets": ("u64[]", [700] * 6)}, f"{TABLE} has the shape [13, 768]"),
+            ({"ple.head_offsets": ("u64[]", [2**32 - 1] * 6)}, f"{TABLE} needs 4294967422 rows"),
+            ({"expert_count": ("u32", 12)}, "[75, 13], but the model's keys call for [75, 12]"),
+            ({"block_count": ("u32", 4)}, "tensor blk.4."),
+        ]
+        for changes, message in cases:
+            with self.subTest(message):
+                self.assert_refused(self.write(changed(changes)), message)
+
+    def test_bad_tensors_are_named(self):
+        fewer_tokens = random_model.Builder(dataclasses.replace(VARIANT, vocabulary=300)).model()
+        cases = [
+            (without("blk.3.attn_k."), "blk.3.attn_k.weight is missing"),
+            (replaced("blk.2.ssm_out.weight", dims=(75, 384)), "blk.2.ssm_out.weight has the shape [75, 384]"),
+            (replaced("blk.2.ssm_out.weight", type_id=101), "blk.2.ssm_out.weight has the unknown type 101"),
+            (renamed(TABLE, "ple_ngram_embd.0.weight"), "splits the n-gram table"),
+            ([*TENSORS, BY_NAME["blk.0.ssm_a"]._replace(name="blk.1.attn_q.bias")], "blk.1.attn_q.bias"),
+            (fewer_tokens, "token_embd.weight has the shape [75, 300]"),
+        ]
+        for tensors, message in cases:
+            with self.subTest(message):
+                self.assert_refused(self.write(KEYS, tensors), message)
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -21,7 +21,8 @@ static const float PERSISTENCE[SCALES] = {0.15f, 0.8f, 1, 1};
 #define LEARNING_RATE 0.15f /* of the weights, for a token */
 #define LEAST_WEIGHT 0.002f /* from which a scale can come back */
 #define IDLE_WEIGHT 0.03f   /* a useless scale's weight wanders up to this, and must not cause swaps */
-#define SWAP_COST 1.5f      /* misses that a swap must save: its copy, and a margin against noise */
+#define SWAP_COST 0.5f      /* in misses: a copy mostly overlaps the dense work, which a miss cannot */
+#define SWAP_NOISE 1.f      /* standard deviations by which a newcomer must beat its victim */
 
 /* The topic has changed once the picks have agreed with it less than usual by this much, summed over tokens
  * and forgiving a certain share in each. */
@@ -51,8 +52,8 @@ typedef struct heap {
 /* The experts of one size, and the slots that take them. */
 typedef struct size_group {
     uint32_t bytes, experts;
-    float best_merit, lowest_price; /* of an expert without a slot, and of a slot that may change */
-    float gain;                     /* of the next swap */
+    float best_outside, worst_inside; /* merits; the second among the slots that may change */
+    float gain;                       /* of the next swap */
     heap newcomers, victims;
 } size_group;
 
@@ -68,8 +69,9 @@ struct mr_ranking {
     uint32_t group_count;
     size_group *groups;
     uint32_t *layer_group;
-    float *merits;  /* scratch, one for each expert */
-    uint64_t *keys; /* scratch, two for each expert */
+    float pick_merit, swap_merit; /* what one pick adds to a merit, and what a swap must gain */
+    float *merits;                /* scratch, one for each expert */
+    uint64_t *keys;               /* scratch, two for each expert */
 };
 
 /* ---- Learning ---- */
@@ -229,20 +231,18 @@ void mr_ranking_import(mr_ranking *ranking, const float *chances, float tokens) 
 
 /* ---- Choosing ---- */
 
-/* Gives each expert its merit: the part of its chance that lasts long enough to act on. Returns the lead
- * that pays for a swap, which is smaller the longer the scales in charge will keep their opinion. */
-static float rate_experts(mr_ranking *ranking) {
-    float weights[COMPONENTS] = {0}, sum = 0, log_horizon = 0;
-    for (int s = 0; s < SCALES; s++) {
+/* Gives each expert its merit: the part of its chance that lasts long enough to act on. */
+static void rate_experts(mr_ranking *ranking) {
+    float weights[COMPONENTS] = {0};
+    for (int s = 0; s < SCALES; s++)
         weights[s] =
             PERSISTENCE[s] * fmaxf(ranking->weights[s] - IDLE_WEIGHT, s == LASTING ? LEAST_WEIGHT : 0);
-        sum += weights[s];
-        log_horizon += weights[s] * logf(ranking->tokens[s] + 1);
-    }
     blend merit = blend_of(ranking, weights);
     for (uint32_t e = 0; e < ranking->experts; e++)
         ranking->merits[e] = blended(&merit, &ranking->counts[e]);
-    return SWAP_COST * expf(-log_horizon / sum);
+    ranking->pick_merit = merit.base / blind_chance(ranking);
+    /* A topic can be expected to go on for as long as it has lasted. */
+    ranking->swap_merit = SWAP_COST / (ranking->tokens[TOPIC] + 1);
 }
 
 /* Merits are positive, so their bits are in their order. Among equals, the lowest index is on top. */
@@ -309,66 +309,71 @@ static size_group *group_of(const mr_ranking *ranking, uint32_t bytes) {
     return NULL;
 }
 
-/* What a newcomer must exceed to take the slot. The merits of experts in slots are negated. */
-static float price_of(const mr_ranking *ranking, const mr_slot *slot, float lead) {
-    return slot->expert == MR_NO_EXPERT ? 0 : lead - ranking->merits[slot->expert];
+/* 0 for an empty slot. The merits of experts in slots are negated, which keeps them from being newcomers. */
+static float tenant_merit(const mr_ranking *ranking, const mr_slot *slot) {
+    return slot->expert == MR_NO_EXPERT ? 0 : -ranking->merits[slot->expert];
 }
 
-/* Finds each group's extremes. Only the few experts and slots between them need sorting. */
-static void survey(mr_ranking *ranking, const mr_slot *slots, uint32_t slot_count, float lead) {
+/* What a newcomer must exceed. A merit is a sum of picks, so its variance grows with it. */
+static float price_of(const mr_ranking *ranking, float tenant) {
+    return tenant == 0 ? 0 : tenant + ranking->swap_merit + SWAP_NOISE * sqrtf(tenant * ranking->pick_merit);
+}
+
+/* Finds each group's worst tenant. Only the few experts that could replace it need sorting. */
+static void survey(mr_ranking *ranking, const mr_slot *slots, uint32_t slot_count) {
     for (uint32_t c = 0; c < ranking->group_count; c++) {
-        ranking->groups[c].best_merit = 0;
-        ranking->groups[c].lowest_price = INFINITY;
+        ranking->groups[c].best_outside = 0;
+        ranking->groups[c].worst_inside = INFINITY;
     }
     for (const mr_slot *slot = slots; slot < slots + slot_count; slot++) {
         if (slot->expert != MR_NO_EXPERT)
             ranking->merits[slot->expert] = -fabsf(ranking->merits[slot->expert]);
         size_group *group = slot->locked ? NULL : group_of(ranking, slot->bytes);
-        if (group)
-            group->lowest_price = MR_MIN(group->lowest_price, price_of(ranking, slot, lead));
+        if (group && tenant_merit(ranking, slot) < group->worst_inside)
+            group->worst_inside = tenant_merit(ranking, slot);
     }
 }
 
-static void gather_candidates(mr_ranking *ranking, const mr_slot *slots, uint32_t slot_count, float lead) {
+static void gather_candidates(mr_ranking *ranking, const mr_slot *slots, uint32_t slot_count) {
     for (uint32_t c = 0; c < ranking->group_count; c++)
         ranking->groups[c].newcomers.count = ranking->groups[c].victims.count = 0;
     for (uint32_t layer = 0; layer < ranking->layers; layer++) {
         size_group *group = &ranking->groups[ranking->layer_group[layer]];
-        add_experts(ranking, layer, group->lowest_price, &group->newcomers);
+        add_experts(ranking, layer, price_of(ranking, group->worst_inside), &group->newcomers);
     }
     for (size_group *group = ranking->groups; group < ranking->groups + ranking->group_count; group++) {
         heap_arrange(&group->newcomers);
         if (group->newcomers.count)
-            group->best_merit = ranking->merits[expert_at_turn(ranking, heap_top(&group->newcomers))];
+            group->best_outside = ranking->merits[expert_at_turn(ranking, heap_top(&group->newcomers))];
     }
     for (uint32_t i = 0; i < slot_count; i++) {
         size_group *group = slots[i].locked ? NULL : group_of(ranking, slots[i].bytes);
-        float price = price_of(ranking, &slots[i], lead);
-        /* Slots beyond one for each expert are empty, like others that are in the heap. */
-        if (group && price < group->best_merit && group->victims.count < group->experts)
-            group->victims.keys[group->victims.count++] = key_of(price, i, true);
+        float tenant = tenant_merit(ranking, &slots[i]);
+        /* Slots beyond one for each expert could not be filled anyway. */
+        if (group && tenant < group->best_outside && group->victims.count < group->experts)
+            group->victims.keys[group->victims.count++] = key_of(tenant, i, true);
     }
     for (uint32_t c = 0; c < ranking->group_count; c++)
         heap_arrange(&ranking->groups[c].victims);
 }
 
 /* A miss and a copy both cost in proportion to the bytes, so the gains of all sizes compare directly. */
-static float next_gain(const mr_ranking *ranking, const size_group *group, const mr_slot *slots, float lead) {
+static float next_gain(const mr_ranking *ranking, const size_group *group, const mr_slot *slots) {
     if (group->newcomers.count == 0 || group->victims.count == 0)
         return 0;
     return ranking->merits[expert_at_turn(ranking, heap_top(&group->newcomers))] -
-           price_of(ranking, &slots[heap_top(&group->victims)], lead);
+           price_of(ranking, tenant_merit(ranking, &slots[heap_top(&group->victims)]));
 }
 
 uint32_t mr_ranking_choose(mr_ranking *ranking, const mr_slot *slots, uint32_t slot_count, uint64_t max_bytes,
                            mr_swap *swaps) {
-    float lead = rate_experts(ranking);
-    survey(ranking, slots, slot_count, lead);
-    gather_candidates(ranking, slots, slot_count, lead);
+    rate_experts(ranking);
+    survey(ranking, slots, slot_count);
+    gather_candidates(ranking, slots, slot_count);
 
     size_group *first = ranking->groups, *end = first + ranking->group_count;
     for (size_group *group = first; group < end; group++)
-        group->gain = next_gain(ranking, group, slots, lead);
+        group->gain = next_gain(ranking, group, slots);
     for (uint32_t count = 0;; count++) {
         size_group *best = NULL;
         for (size_group *group = first; group < end; group++)
@@ -378,7 +383,7 @@ uint32_t mr_ranking_choose(mr_ranking *ranking, const mr_slot *slots, uint32_t s
             return count;
         swaps[count].slot = heap_pop(&best->victims);
         swaps[count].expert = expert_at_turn(ranking, heap_pop(&best->newcomers));
-        best->gain = next_gain(ranking, best, slots, lead);
+        best->gain = next_gain(ranking, best, slots);
         max_bytes -= best->bytes;
     }
 }

@@ -1,0 +1,215 @@
+/* Experts of two sizes, whose parts need padding, read from a file of random bytes. */
+#include "experts/store.h"
+#include "sim/sim.h"
+#include "support/random.h"
+#include "support/scratch.h"
+#include "support/testing.h"
+
+#include <string.h>
+#include <unistd.h>
+
+enum { LAYERS = 3, PER_LAYER = 40, EXPERTS = LAYERS * PER_LAYER, FILE_BYTES = 24 << 20 };
+
+/* Layer 1 is longer than one thread reads at once. */
+static const size_t PART_BYTES[LAYERS] = {1000, 150001, 1000};
+
+typedef struct fixture {
+    mr_file file;
+    mr_layer layers[LAYERS];
+    mr_weights weights;
+    uint32_t wanted[EXPERTS];
+    mr_device *device;
+    moraine_options callbacks;
+    uint64_t done, total, cancel_at;
+    int notices;
+} fixture;
+
+static bool on_progress(void *user, const char *stage, uint64_t done, uint64_t total) {
+    fixture *f = user;
+    assert_true(stage[0] && done > f->done && done <= total);
+    f->done = done;
+    f->total = total;
+    return done < f->cancel_at;
+}
+
+static void on_notice(void *user, const char *message) {
+    assert_non_null(strstr(message, "not pinned"));
+    ((fixture *)user)->notices++;
+}
+
+static void open_device(fixture *f, mr_sim_config config) {
+    if (f->device)
+        mr_device_close(f->device);
+    mr_sim_install(&config);
+    assert_ok(mr_device_open(0, &f->device, &error));
+}
+
+static int set_up(void **state) {
+    fixture *f = *state = allocate(1, sizeof *f);
+    uint64_t *words = allocate(FILE_BYTES, 1), seed = 1;
+    for (size_t i = 0; i < FILE_BYTES / sizeof *words; i++)
+        words[i] = random_bits(&seed);
+    assert_ok(mr_file_open(&f->file, scratch_write("experts", words, FILE_BYTES), &error));
+    free(words);
+
+    const uint8_t *next = f->file.data + 32;
+    for (int layer = 0; layer < LAYERS; layer++)
+        for (int part = 0; part < MR_PARTS; part++) {
+            mr_moe *moe = &f->layers[layer].moe;
+            size_t bytes = moe->stride[part] = PART_BYTES[layer] + (size_t)part;
+            moe->routed[part] = (mr_matrix){.data = next, .file = &f->file, .rows = 1, .row_bytes = bytes};
+            next += PER_LAYER * bytes;
+        }
+    f->weights = (mr_weights){.dims = {.layers = LAYERS, .experts = PER_LAYER}, .layers = f->layers};
+    for (uint32_t i = 0; i < EXPERTS; i++)
+        f->wanted[i] = i * 49 % EXPERTS;
+    f->callbacks = (moraine_options){.user = f, .progress = on_progress, .notice = on_notice};
+    f->cancel_at = UINT64_MAX;
+    open_device(f, (mr_sim_config){0});
+    return 0;
+}
+
+static int tear_down(void **state) {
+    fixture *f = *state;
+    assert_int_equal(mr_sim_count().pinned_bytes, 0);
+    mr_device_close(f->device);
+    mr_file_close(&f->file);
+    free(f);
+    return 0;
+}
+
+static const mr_moe *moe_of(const fixture *f, uint32_t expert) {
+    return &f->layers[expert / PER_LAYER].moe;
+}
+
+static void assert_part(const fixture *f, uint32_t expert, int part, const uint8_t *bytes) {
+    const mr_matrix *matrix = &moe_of(f, expert)->routed[part];
+    assert_int_equal(memcmp(bytes, matrix->data + expert % PER_LAYER * matrix->row_bytes, matrix->row_bytes),
+                     0);
+}
+
+/* Returns its end. */
+static const uint8_t *assert_expert(const fixture *f, uint32_t expert, const uint8_t *bytes) {
+    for (int part = 0; part < MR_PARTS; part++)
+        assert_part(f, expert, part, bytes + mr_expert_offset(moe_of(f, expert), part));
+    return bytes + mr_expert_bytes(moe_of(f, expert));
+}
+
+/* Every way to an expert gives its bytes. Returns the bytes in RAM. */
+static uint64_t check_store(const fixture *f, mr_store *store, bool pinned) {
+    uint64_t ram_bytes = 0;
+    const mr_home *last = NULL;
+    const uint8_t *last_end = NULL;
+    for (uint32_t expert = 0; expert < EXPERTS; expert++) {
+        const uint8_t *parts[MR_PARTS];
+        mr_store_parts(store, expert, parts);
+        for (int part = 0; part < MR_PARTS; part++)
+            assert_part(f, expert, part, parts[part]);
+
+        const mr_home *home = mr_store_home(store, expert);
+        assert_int_equal(home->mapped, pinned ? (uintptr_t)home->ram : 0); /* the simulator maps one to one */
+        if (!home->ram)
+            continue;
+        assert_ptr_equal(parts[0], home->ram);
+        if (last && last->region == home->region)
+            assert_ptr_equal(home->ram, last_end);
+        else
+            assert_int_equal(home->ram[-16], 0);
+        last = home;
+        last_end = assert_expert(f, expert, home->ram);
+        ram_bytes += (uint64_t)(last_end - home->ram);
+    }
+
+    uint8_t *gathered = allocate(FILE_BYTES, 1);
+    assert_ok(mr_store_gather(store, f->wanted, EXPERTS, gathered, &error));
+    const uint8_t *next = gathered;
+    for (uint32_t i = 0; i < EXPERTS; i++)
+        next = assert_expert(f, f->wanted[i], next);
+    free(gathered);
+    return ram_bytes;
+}
+
+static mr_store *new_store(fixture *f, uint64_t ram_bytes) {
+    mr_store *store = NULL;
+    assert_ok(mr_store_new(&f->weights, f->device, f->wanted, ram_bytes, &f->callbacks, &store, &error));
+    return store;
+}
+
+static void all_in_ram(void **state) {
+    fixture *f = *state;
+    mr_store *store = new_store(f, UINT64_MAX);
+    for (uint32_t expert = 0; expert < EXPERTS; expert++)
+        assert_non_null(mr_store_home(store, expert)->ram);
+    assert_true(mr_store_home(store, EXPERTS - 1)->region > 1);
+    assert_int_equal(check_store(f, store, true), f->total);
+    assert_int_equal(f->done, f->total);
+    assert_int_equal(f->notices, 0);
+    mr_store_free(store);
+}
+
+static void the_most_wanted_in_ram(void **state) {
+    fixture *f = *state;
+    uint64_t ram_bytes = 0;
+    for (int i = 0; i < 50; i++)
+        ram_bytes += mr_expert_bytes(moe_of(f, f->wanted[i]));
+    mr_store *store = new_store(f, ram_bytes + 1000);
+    for (int i = 0; i < EXPERTS; i++)
+        assert_int_equal(mr_store_home(store, f->wanted[i])->ram != NULL, i < 50);
+    assert_int_equal(check_store(f, store, true), ram_bytes);
+    mr_store_free(store);
+}
+
+static void none_in_ram(void **state) {
+    fixture *f = *state;
+    mr_store *store = new_store(f, 0);
+    assert_int_equal(check_store(f, store, true), 0);
+    assert_int_equal(mr_sim_count().pinned_bytes, 0);
+    mr_store_free(store);
+}
+
+static void unpinned_memory_stays_usable(void **state) {
+    fixture *f = *state;
+    open_device(f, (mr_sim_config){.refuse_pins = true});
+    mr_store *store = new_store(f, UINT64_MAX);
+    assert_int_equal(check_store(f, store, false), f->total);
+    assert_int_equal(f->notices, 1);
+    mr_store_free(store);
+}
+
+static void loading_can_be_cancelled(void **state) {
+    fixture *f = *state;
+    f->cancel_at = MR_MIB;
+    mr_store *store;
+    assert_int_equal(mr_store_new(&f->weights, f->device, f->wanted, UINT64_MAX, &f->callbacks, &store, NULL),
+                     MORAINE_CANCELLED);
+    assert_true(f->done < f->total);
+}
+
+static void a_file_that_shrinks_is_an_error(void **state) {
+    fixture *f = *state;
+    mr_store *store = new_store(f, 0), *failed;
+    assert_int_equal(truncate(f->file.path, FILE_BYTES / 2), 0);
+    moraine_error error;
+    assert_int_equal(mr_store_new(&f->weights, f->device, f->wanted, UINT64_MAX, NULL, &failed, &error),
+                     MORAINE_ERROR_IO);
+    assert_non_null(strstr(error.message, f->file.path));
+
+    uint8_t *gathered = allocate(FILE_BYTES, 1);
+    assert_int_equal(mr_store_gather(store, f->wanted, EXPERTS, gathered, NULL), MORAINE_ERROR_IO);
+    assert_int_equal(mr_store_gather(store, (uint32_t[]){3}, 1, gathered, NULL), MORAINE_OK);
+    assert_expert(f, 3, gathered);
+    free(gathered);
+    mr_store_free(store);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup_teardown(all_in_ram, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(the_most_wanted_in_ram, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(none_in_ram, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(unpinned_memory_stays_usable, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(loading_can_be_cancelled, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_file_that_shrinks_is_an_error, set_up, tear_down),
+    };
+    return cmocka_run_group_tests(tests, scratch_create, scratch_remove);
+}

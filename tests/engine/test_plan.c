@@ -1,0 +1,273 @@
+/* The memory plan, for a model of the real shapes on PCs from small to large. */
+#include "engine/plan.h"
+#include "experts/experts.h"
+#include "support/testing.h"
+
+#include <string.h>
+
+enum { LAYERS = 48, EXPERTS = LAYERS * 512, WIDTH = 2560, CONTEXT = 262144 };
+
+static mr_matrix matrix(mr_type type, uint32_t rows, uint32_t cols) {
+    return (mr_matrix){.type = type, .rows = rows, .cols = cols, .row_bytes = mr_type_bytes(type, cols)};
+}
+
+static mr_mixer mixer(uint32_t injected) {
+    return (mr_mixer){.down = matrix(MR_BF16, 320, 4 * WIDTH),
+                      .up = matrix(MR_BF16, 4 * WIDTH, 320),
+                      .inject = matrix(MR_BF16, injected, 4 * WIDTH)};
+}
+
+static mr_layer layer_of(uint32_t index, mr_type gate_and_up, mr_type down) {
+    mr_layer layer = {.attends = index % 4 == 3, .attention_mixer = mixer(4), .moe_mixer = mixer(4)};
+    layer.slot = layer.attends ? index / 4 : index - index / 4;
+    if (layer.attends)
+        layer.attention = (mr_attention){.q = matrix(MR_Q4_K, 2 * 24 * 256, WIDTH),
+                                         .k = matrix(MR_Q4_K, 512, WIDTH),
+                                         .v = matrix(MR_Q4_K, 512, WIDTH),
+                                         .out = matrix(MR_Q4_K, WIDTH, 24 * 256),
+                                         .sparse = true,
+                                         .index_q = matrix(MR_BF16, 512, WIDTH),
+                                         .index_k = matrix(MR_BF16, 128, WIDTH)};
+    else
+        layer.delta = (mr_delta){.qkv = matrix(MR_Q3_K, 80 * 128, WIDTH),
+                                 .gate = matrix(MR_Q4_K, 48 * 128, WIDTH),
+                                 .alpha = matrix(MR_BF16, 48, WIDTH),
+                                 .beta = matrix(MR_BF16, 48, WIDTH),
+                                 .out = matrix(MR_Q4_K, WIDTH, 48 * 128)};
+    layer.moe = (mr_moe){
+        .router = matrix(MR_BF16, 512, WIDTH),
+        .shared_router = matrix(MR_BF16, 1, WIDTH),
+        .shared = {matrix(MR_Q4_K, 640, WIDTH), matrix(MR_Q4_K, 640, WIDTH), matrix(MR_Q4_0, WIDTH, 640)},
+        .routed = {matrix(gate_and_up, 640, WIDTH), matrix(gate_and_up, 640, WIDTH),
+                   matrix(down, WIDTH, 640)},
+    };
+    return layer;
+}
+
+/* Like the Q2_0 release, with 34 GB of experts; or like IQ3_S, with 50 GB in two sizes. */
+static const mr_model *real_model(bool large) {
+    static mr_layer layers[2][LAYERS];
+    static mr_model models[2];
+    for (uint32_t i = 0; i < LAYERS; i++)
+        layers[large][i] =
+            large ? layer_of(i, i % 2 ? MR_IQ3_XXS : MR_IQ2_S, MR_IQ4_NL) : layer_of(i, MR_Q2_0, MR_Q2_0);
+    models[large].weights = (mr_weights){
+        .dims = {LAYERS, WIDTH, 248320, CONTEXT, 320, 24,  2, 4,  512, 16,    48,
+                 512,    10,    640,    640,     16,  160, 1, 12, 36,  1e-6f, 1e7f},
+        .embedding = matrix(MR_Q3_K, 248320, WIDTH),
+        .output = matrix(MR_Q5_K, 248320, WIDTH),
+        .output_mixer = mixer(0),
+        .ngram = {.table = matrix(MR_IQ4_NL, 320001536, 160),
+                  .key = matrix(MR_Q2_0, 4 * WIDTH, WIDTH),
+                  .value = matrix(MR_BF16, WIDTH, WIDTH)},
+        .layers = layers[large],
+    };
+    return &models[large];
+}
+
+static uint64_t expert_bytes(const mr_model *model) {
+    uint64_t bytes = 0;
+    for (int layer = 0; layer < LAYERS; layer++)
+        bytes += 512 * mr_expert_bytes(&model->weights.layers[layer].moe);
+    return bytes;
+}
+
+typedef struct pc {
+    mr_device_info card;
+    uint64_t ram;
+} pc;
+
+/* A desktop that holds 500 MiB of the card and 3 GiB of RAM. Without VRAM it has no card. */
+static pc desktop(uint64_t vram_gib, uint64_t ram_gib) {
+    return (pc){{.name = "a card",
+                 .vram_total = vram_gib * MR_GIB,
+                 .vram_free = vram_gib * MR_GIB - 500 * MR_MIB,
+                 .vram_context = 400 * MR_MIB,
+                 .drives_display = true},
+                ram_gib * MR_GIB};
+}
+
+static moraine_status plan_for(const mr_model *model, const pc *p, moraine_options options,
+                               moraine_plan *plan, moraine_error *error) {
+    mr_hardware hardware = {.gpu = p->card.vram_total ? &p->card : NULL,
+                            .level = MR_CPU_AVX2,
+                            .threads = 8,
+                            .ram_total = p->ram,
+                            .ram_available = p->ram - 3 * MR_GIB};
+    return mr_plan_make(model, &hardware, &options, plan, error);
+}
+
+static uint64_t full_sequence(const moraine_plan *plan) {
+    return plan->sequence_base + plan->max_context * plan->sequence_per_token;
+}
+
+/* Also checks what holds for every plan. */
+static moraine_plan sound_plan(const mr_model *model, pc p, moraine_options options) {
+    moraine_plan plan;
+    assert_ok(plan_for(model, &p, options, &plan, &error));
+    assert_true(plan.ram_experts + plan.ram_work <= plan.ram_limit);
+    assert_true(plan.ram_limit <= (options.ram ? options.ram : p.ram - 5 * MR_GIB));
+    assert_true(plan.batch <= plan.max_context);
+    assert_true(plan.experts_in_vram + plan.experts_in_ram + plan.experts_on_disk >= EXPERTS);
+    assert_int_equal(plan.disk_experts == 0, plan.experts_on_disk == 0);
+    if (plan.device) {
+        assert_true(plan.vram_driver + plan.vram_dense + plan.vram_work + plan.vram_pool <= plan.vram_limit);
+        assert_true(plan.vram_limit <= (options.vram ? options.vram : p.card.vram_free));
+        assert_true(plan.vram_driver > p.card.vram_context);
+        assert_true(full_sequence(&plan) + plan.prompt_loan <= plan.vram_pool);
+    } else {
+        assert_true(plan.ram_work + full_sequence(&plan) <= plan.ram_limit);
+    }
+    plan.device = NULL; /* it points into `p` */
+    return plan;
+}
+
+static void assert_refused(pc p, moraine_options options, moraine_status status, const char *words) {
+    moraine_plan plan;
+    moraine_error error;
+    assert_int_equal(plan_for(real_model(false), &p, options, &plan, &error), status);
+    print_message("%s\n", error.message);
+    assert_non_null(strstr(error.message, words));
+}
+
+static void every_pc_gets_a_plan_that_uses_it(void **state) {
+    (void)state;
+    const uint64_t cards[] = {8, 10, 12, 16, 24, 32}, rams[] = {16, 32, 48, 64, 128};
+    for (int large = 0; large < 2; large++)
+        for (size_t c = 0; c < MR_COUNT(cards); c++)
+            for (size_t r = 0; r < MR_COUNT(rams); r++) {
+                const mr_model *model = real_model(large);
+                moraine_plan plan = sound_plan(model, desktop(cards[c], rams[r]), (moraine_options){0});
+                assert_int_equal(plan.vram_driver + plan.vram_dense + plan.vram_work + plan.vram_pool,
+                                 plan.vram_limit);
+                assert_int_equal(plan.ram_experts,
+                                 MR_MIN(expert_bytes(model), plan.ram_limit - plan.ram_work));
+                assert_true(full_sequence(&plan) <= plan.vram_pool / 2);
+                assert_in_range(plan.max_context, cards[c] >= 12 ? 65536 : 16384, CONTEXT);
+                assert_in_range(plan.batch, cards[c] >= 12 ? 4096 : 1024, 8192);
+                assert_true(cards[c] < 24 || plan.max_context == CONTEXT);
+                assert_true(rams[r] < 64 || plan.experts_in_ram == EXPERTS);
+                if (!large && rams[r] == 32)
+                    print_message(
+                        "%2u GiB and 32: context %6u, batch %u, experts %5u in VRAM, %u in RAM, %u on disk\n",
+                        (unsigned)cards[c], plan.max_context, plan.batch, plan.experts_in_vram,
+                        plan.experts_in_ram, plan.experts_on_disk);
+            }
+}
+
+static void ceilings_hold_and_replace_the_reserves(void **state) {
+    (void)state;
+    const mr_model *model = real_model(false);
+    moraine_plan plan =
+        sound_plan(model, desktop(80, 128), (moraine_options){.vram = 12 * MR_GIB, .ram = 8 * MR_GIB});
+    assert_int_equal(plan.vram_limit, 12 * MR_GIB);
+    assert_int_equal(plan.ram_limit, 8 * MR_GIB);
+    assert_true(plan.experts_in_vram > 5720 && plan.experts_on_disk > 0);
+
+    pc small = desktop(12, 32);
+    plan = sound_plan(model, small, (moraine_options){.vram = 24 * MR_GIB, .ram = 64 * MR_GIB});
+    assert_int_equal(plan.vram_limit, small.card.vram_free);
+    assert_int_equal(plan.ram_limit, 29 * MR_GIB);
+}
+
+static void a_display_gets_the_larger_reserve(void **state) {
+    (void)state;
+    pc p = desktop(12, 64);
+    uint64_t with = sound_plan(real_model(false), p, (moraine_options){0}).vram_limit;
+    p.card.drives_display = false;
+    uint64_t without = sound_plan(real_model(false), p, (moraine_options){0}).vram_limit;
+    assert_true(with + 256 * MR_MIB < without && without < p.card.vram_free);
+}
+
+static void experts_that_all_stay_in_vram_need_no_ram(void **state) {
+    (void)state;
+    const mr_model *model = real_model(false);
+    moraine_plan plan = sound_plan(model, desktop(80, 16), (moraine_options){0});
+    assert_int_equal(plan.vram_pool, expert_bytes(model) + full_sequence(&plan) + plan.prompt_loan);
+    assert_int_equal(plan.prompt_loan, mr_experts_measure(&model->weights, 8, 8192, CONTEXT).prompt_loan);
+    assert_int_equal(plan.experts_in_vram, EXPERTS);
+    assert_int_equal(plan.ram_experts + plan.disk_experts, 0);
+
+    /* One byte less, and a long sequence could evict any of them. */
+    uint64_t exact = plan.vram_driver + plan.vram_dense + plan.vram_work + plan.vram_pool;
+    assert_int_equal(sound_plan(model, desktop(80, 64), (moraine_options){.vram = exact}).ram_experts, 0);
+    assert_int_equal(sound_plan(model, desktop(80, 64), (moraine_options){.vram = exact - 1}).experts_in_ram,
+                     EXPERTS);
+}
+
+static void a_limited_cache_takes_only_its_share(void **state) {
+    (void)state;
+    for (uint32_t count = 0; count <= 1000; count += 1000) {
+        moraine_plan plan = sound_plan(real_model(false), desktop(80, 64),
+                                       (moraine_options){.limit_experts = true, .expert_cache = count});
+        assert_int_equal(plan.experts_in_vram, count);
+        assert_int_equal(plan.experts_in_ram, EXPERTS);
+        assert_int_equal(plan.vram_pool, (uint64_t)count * 1382400 + full_sequence(&plan) + plan.prompt_loan);
+    }
+}
+
+static void what_is_asked_for_is_kept(void **state) {
+    (void)state;
+    const mr_model *model = real_model(false);
+    moraine_plan plan =
+        sound_plan(model, desktop(12, 64), (moraine_options){.max_context = 200001, .threads = 3});
+    assert_true(plan.max_context == 200001 && plan.threads == 3);
+    assert_int_equal(sound_plan(model, desktop(24, 64), (moraine_options){.batch = 32768}).batch, 32768);
+    assert_int_equal(sound_plan(model, desktop(24, 64), (moraine_options){.max_context = 300}).batch, 300);
+}
+
+static void the_cpu_reads_experts_in_place(void **state) {
+    (void)state;
+    moraine_plan plan = sound_plan(real_model(false), desktop(0, 16), (moraine_options){0});
+    assert_int_equal(plan.vram_limit + plan.vram_pool + plan.ram_experts, 0);
+    assert_int_equal(plan.disk_experts, expert_bytes(real_model(false)));
+    assert_int_equal(plan.disk_table, 28800138240);
+    assert_in_range(plan.batch, 64, 512);
+    assert_in_range(plan.max_context, 32768, CONTEXT - 1);
+}
+
+static void refusals_name_the_numbers_and_the_remedy(void **state) {
+    (void)state;
+    assert_refused(desktop(4, 64), (moraine_options){0}, MORAINE_ERROR_MEMORY, "close programs");
+    assert_refused(desktop(24, 64), (moraine_options){.vram = 3 * MR_GIB}, MORAINE_ERROR_MEMORY,
+                   "raise --vram");
+    assert_refused(desktop(24, 64), (moraine_options){.ram = 64 * MR_MIB}, MORAINE_ERROR_MEMORY,
+                   "raise --ram");
+    assert_refused(desktop(0, 64), (moraine_options){.ram = 64 * MR_MIB}, MORAINE_ERROR_MEMORY,
+                   "raise --ram");
+    assert_refused(desktop(8, 64), (moraine_options){.batch = 65536, .max_context = 65536},
+                   MORAINE_ERROR_ARGUMENT, "lower --batch");
+    assert_refused(desktop(80, 64), (moraine_options){.max_context = CONTEXT + 1}, MORAINE_ERROR_CONTEXT,
+                   "262144");
+    assert_refused(desktop(8, 64), (moraine_options){.max_context = CONTEXT}, MORAINE_ERROR_CONTEXT,
+                   "262144 tokens");
+}
+
+static void the_context_that_a_refusal_offers_is_the_longest(void **state) {
+    (void)state;
+    pc p = desktop(8, 64);
+    moraine_plan plan;
+    moraine_error error;
+    plan_for(real_model(false), &p, (moraine_options){.max_context = CONTEXT}, &plan, &error);
+    const char *offer = strstr(error.message, "enough for ");
+    assert_non_null(offer);
+    uint32_t longest = (uint32_t)strtoul(offer + strlen("enough for "), NULL, 10);
+    assert_int_equal(sound_plan(real_model(false), p, (moraine_options){.max_context = longest}).max_context,
+                     longest);
+    assert_refused(p, (moraine_options){.max_context = longest + 1}, MORAINE_ERROR_CONTEXT, "--max-context");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_pc_gets_a_plan_that_uses_it),
+        cmocka_unit_test(ceilings_hold_and_replace_the_reserves),
+        cmocka_unit_test(a_display_gets_the_larger_reserve),
+        cmocka_unit_test(experts_that_all_stay_in_vram_need_no_ram),
+        cmocka_unit_test(a_limited_cache_takes_only_its_share),
+        cmocka_unit_test(what_is_asked_for_is_kept),
+        cmocka_unit_test(the_cpu_reads_experts_in_place),
+        cmocka_unit_test(refusals_name_the_numbers_and_the_remedy),
+        cmocka_unit_test(the_context_that_a_refusal_offers_is_the_longest),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

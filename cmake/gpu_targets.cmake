@@ -7,9 +7,9 @@
 
 set(MR_OLDEST_CARD 75)
 
-find_program(MR_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda /opt/cuda PATH_SUFFIXES bin)
+find_program(MR_NVCC nvcc PATHS /usr/local/cuda/bin /opt/cuda/bin)
 find_program(MR_HIP_CLANG clang++-19)
-find_program(MR_NVIDIA_SMI nvidia-smi PATHS /usr/lib/wsl/lib)
+find_program(MR_NVIDIA_SMI nvidia-smi)
 
 set(MR_CUDA_VERSION 0)
 if(MR_NVCC)

@@ -81,7 +81,7 @@ static void says_why_a_card_is_unusable(void **state) {
     mock.capability = 120;
     assert_refused(0, "compute_80 kernels need 12.8");
     mock.capability = 75;
-    assert_refused(0, "no kernels for the Mock 9000: build again with -DMORAINE_GPU_TARGETS=sm_75");
+    assert_refused(0, "no kernels for the Mock 9000: build again with MORAINE_GPU_TARGETS=sm_75");
     mock.capability = 61;
     assert_refused(0, "(sm_61) is too old");
 

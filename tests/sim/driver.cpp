@@ -1,246 +1,25 @@
-// The simulator's filling of the driver table. It refuses what NVIDIA's driver refuses.
-#include "sim/sim.h"
-
+// The simulator's filling of the driver table: streams, events, kernels and graphs.
+#include "sim/card.h"
 #include "sim/executor.h"
-#include "sim/stream.h"
-
-// The library's C++ guard covers only its public header.
-#include "moraine.h"
-extern "C" {
-#include "backend/gpu/driver.h"
-}
 
 #include <algorithm>
-#include <atomic>
-#include <cstdlib>
 #include <cstring>
 #include <future>
-#include <map>
-#include <memory>
-#include <vector>
 
 namespace sim {
 namespace {
 
-enum : mr_result { REFUSED = 1, FAULTED = 719 };
 constexpr size_t MAX_ARGUMENT_BYTES = 4096;
 constexpr uint32_t MAX_GRID_X = INT32_MAX, MAX_GRID_YZ = 65535;
-
-enum class Kind : uint8_t { VRAM, PINNED, REGISTERED };
-struct Region {
-    size_t bytes;
-    Kind kind;
-};
-
-using Graph = std::vector<Command>;
-
-struct Queue {
-    Stream stream;
-    std::unique_ptr<Graph> capture;
-};
 
 struct Event {
     bool timed;
     std::shared_future<uint64_t> reached; // in nanoseconds; not valid before the first record
 };
 
-// There is one card, and all who open it share its context.
-struct Card {
-    std::mutex mutex; // over the members up to `fault`
-    mr_sim_config config = {};
-    mr_sim_counts counts = {};
-    std::map<uintptr_t, Region> regions;
-    std::vector<std::shared_ptr<Queue>> queues;
-    uint64_t failing_allocation = 0, failing_kernel = 0;
-    int users = 0;
-    std::string fault;
-    std::atomic<bool> faulted = false;
-    std::atomic<uint64_t> context = 1; // a number that changes when the last user closes it
-};
-
-// Never destroyed, so that a test that fails with work in flight still exits.
-Card &card() {
-    static Card *the_card = new Card;
-    return *the_card;
-}
-
-thread_local uint64_t bound_context;
-thread_local int captures;
-thread_local std::string explanation;
-
-mr_result refuse(std::string reason) {
-    explanation = std::move(reason);
-    return REFUSED;
-}
-
-void fault(std::string reason) {
-    std::lock_guard lock(card().mutex);
-    if (!card().faulted)
-        card().fault = std::move(reason);
-    card().faulted = true;
-}
-
-#define SIM_TRY(call)                                                                                        \
-    do {                                                                                                     \
-        if (mr_result result = (call))                                                                       \
-            return result;                                                                                   \
-    } while (0)
-
-mr_result check_working() {
-    if (bound_context != card().context)
-        return refuse("the thread has not called mr_device_bind");
-    return card().faulted ? mr_result{FAULTED} : mr_result{MR_RESULT_OK};
-}
-
-mr_result check_not_capturing() {
-    return captures ? refuse("this is not allowed while the thread records a graph") : MR_RESULT_OK;
-}
-
 mr_result check_live(void *stream) {
     if (static_cast<Queue *>(stream)->capture)
         return refuse("only launches and copies can be recorded in a graph");
-    return check_working();
-}
-
-// ---- The context ----
-
-moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error) {
-    if (index)
-        return mr_fail(error, MORAINE_ERROR_DEVICE, "there is no GPU %u: the simulator has only GPU 0",
-                       index);
-    const mr_sim_config &config = card().config;
-    std::lock_guard lock(card().mutex);
-    uint64_t taken = card().counts.vram_bytes;
-    *info = {"Simulated GPU",        config.vram,         config.vram - taken,  config.vram_context,
-             config.multiprocessors, config.shared_bytes, config.drives_display};
-    return MORAINE_OK;
-}
-
-mr_result bind(mr_driver_context *) {
-    bound_context = card().context;
-    return MR_RESULT_OK;
-}
-
-moraine_status open(uint32_t, mr_device_info *, mr_driver_context **context, moraine_error *) {
-    std::lock_guard lock(card().mutex);
-    card().users++;
-    card().counts.vram_peak = std::max(card().counts.vram_peak, card().config.vram_context);
-    *context = nullptr;
-    bind(nullptr);
-    return MORAINE_OK;
-}
-
-void close(mr_driver_context *) {
-    std::lock_guard lock(card().mutex);
-    if (--card().users == 0) {
-        card().context++;
-        card().faulted = false;
-    }
-}
-
-uint64_t vram_used(mr_driver_context *) {
-    std::lock_guard lock(card().mutex);
-    return card().config.vram_context + card().counts.vram_bytes;
-}
-
-const char *explain(mr_result result) {
-    std::lock_guard lock(card().mutex);
-    if (result == FAULTED)
-        explanation = card().fault;
-    return result == MR_RESULT_OUT_OF_MEMORY ? "out of memory" : explanation.c_str();
-}
-
-mr_result synchronize() {
-    std::unique_lock lock(card().mutex);
-    auto queues = card().queues;
-    lock.unlock();
-    for (const auto &queue : queues)
-        queue->stream.drain();
-    SIM_TRY(check_not_capturing());
-    return check_working();
-}
-
-// ---- Memory ----
-
-uintptr_t address_of(const void *pointer) {
-    return reinterpret_cast<uintptr_t>(pointer);
-}
-
-void *pointer_to(mr_address address) {
-    return reinterpret_cast<void *>(address); // NOLINT(performance-no-int-to-ptr): they are host pointers
-}
-
-// The bytes from `address` to the end of the region that holds it, or 0. The caller holds the lock.
-size_t room_at(uintptr_t address) {
-    auto after = card().regions.upper_bound(address);
-    if (after == card().regions.begin())
-        return 0;
-    const auto &[start, region] = *std::prev(after);
-    return address - start < region.bytes ? region.bytes - (address - start) : 0;
-}
-
-uint64_t &tally(Kind kind) {
-    return kind == Kind::VRAM ? card().counts.vram_bytes : card().counts.pinned_bytes;
-}
-
-void add_region(const void *start, size_t bytes, Kind kind) {
-    mr_sim_counts &counts = card().counts;
-    card().regions[address_of(start)] = {bytes, kind};
-    tally(kind) += bytes;
-    counts.vram_peak = std::max(counts.vram_peak, card().config.vram_context + counts.vram_bytes);
-}
-
-mr_result allocate(void **memory, size_t bytes, Kind kind) {
-    SIM_TRY(check_working());
-    SIM_TRY(check_not_capturing());
-    std::lock_guard lock(card().mutex);
-    bool fits = kind != Kind::VRAM ||
-                card().config.vram_context + card().counts.vram_bytes + bytes <= card().config.vram;
-    if (++card().counts.allocations == card().failing_allocation || !fits ||
-        posix_memalign(memory, 256, bytes) != 0)
-        return MR_RESULT_OUT_OF_MEMORY;
-    std::memset(*memory, GARBAGE, bytes);
-    add_region(*memory, bytes, kind);
-    return MR_RESULT_OK;
-}
-
-// Waits for all work, as a card's driver does, and releases the memory even after a fault.
-mr_result release(void *memory, Kind kind) {
-    mr_result result = synchronize();
-    std::lock_guard lock(card().mutex);
-    auto found = card().regions.find(address_of(memory));
-    if (found == card().regions.end() || found->second.kind != kind)
-        return refuse("the address is not the start of such memory");
-    tally(kind) -= found->second.bytes;
-    card().regions.erase(found);
-    if (kind != Kind::REGISTERED)
-        std::free(memory);
-    return result;
-}
-
-mr_result alloc(mr_address *address, size_t bytes) {
-    void *memory = nullptr;
-    SIM_TRY(allocate(&memory, bytes, Kind::VRAM));
-    *address = address_of(memory);
-    return MR_RESULT_OK;
-}
-
-mr_result host_register(void *host, size_t bytes, unsigned) {
-    SIM_TRY(check_working());
-    SIM_TRY(check_not_capturing());
-    std::lock_guard lock(card().mutex);
-    if (card().config.refuse_pins)
-        return MR_RESULT_OUT_OF_MEMORY;
-    auto after = card().regions.upper_bound(address_of(host));
-    if (!bytes || room_at(address_of(host)) ||
-        (after != card().regions.end() && after->first < address_of(host) + bytes))
-        return refuse("the range is empty or already pinned");
-    add_region(host, bytes, Kind::REGISTERED);
-    return MR_RESULT_OK;
-}
-
-mr_result host_address(mr_address *address, void *host, unsigned) {
-    *address = address_of(host);
     return check_working();
 }
 
@@ -291,20 +70,6 @@ mr_result submit(void *stream, Command work) {
     else
         queue->stream.push(std::move(command));
     return MR_RESULT_OK;
-}
-
-bool is_mapped(uintptr_t address) {
-    std::lock_guard lock(card().mutex);
-    return room_at(address) > 0;
-}
-
-mr_result check_range(uintptr_t address, size_t bytes) {
-    std::lock_guard lock(card().mutex);
-    size_t room = room_at(address);
-    if (bytes <= room)
-        return MR_RESULT_OK;
-    return refuse("it touches " + std::to_string(bytes) + " bytes where the allocation has " +
-                  std::to_string(room) + " left");
 }
 
 mr_result copy(mr_address to, mr_address from, size_t bytes, void *stream) {
@@ -480,24 +245,9 @@ mr_result destroy(void *object) {
 
 mr_driver make_driver() {
     mr_driver table = {};
-    table.probe = probe;
-    table.open = open;
-    table.close = close;
-    table.bind = bind;
-    table.vram_used = vram_used;
+    add_card_calls(table);
     table.find_kernel = find_kernel;
     table.launch = launch;
-    table.explain = explain;
-    table.synchronize = synchronize;
-    table.alloc = alloc;
-    table.free = [](mr_address address) { return release(pointer_to(address), Kind::VRAM); };
-    table.host_alloc = [](void **host, size_t bytes, unsigned) {
-        return allocate(host, bytes, Kind::PINNED);
-    };
-    table.host_free = [](void *host) { return release(host, Kind::PINNED); };
-    table.host_register = host_register;
-    table.host_unregister = [](void *host) { return release(host, Kind::REGISTERED); };
-    table.host_address = host_address;
     table.stream_create = stream_create;
     table.stream_destroy = stream_destroy;
     table.stream_synchronize = stream_synchronize;

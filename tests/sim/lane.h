@@ -78,10 +78,14 @@ __attribute__((always_inline)) inline void switch_fiber(Fiber *from, Fiber *to) 
 }
 
 // For the few instructions that run at every switch: they touch only the simulator's own structures.
-#define SIM_UNCHECKED __attribute__((no_sanitize("address", "undefined")))
+#ifdef __SANITIZE_ADDRESS__
+#define SIM_HOT __attribute__((no_sanitize("address", "undefined")))
+#else
+#define SIM_HOT __attribute__((always_inline))
+#endif
 
 // Returns, with the lane's result, once the executor has carried out `call`.
-SIM_UNCHECKED inline uint32_t meet(Call call, int line, uint32_t value = 0, uint32_t source = 0) {
+SIM_HOT inline uint32_t meet(Call call, int line, uint32_t value = 0, uint32_t source = 0) {
     Lane *self = block.lane;
     self->site = static_cast<uint32_t>(line) << 8 | static_cast<uint32_t>(call);
     self->value = value;

@@ -186,7 +186,7 @@ MR_DEVICE OperandB load_b_transposed(const uint16_t *from, int stride) {
 }
 
 namespace sim {
-SIM_UNCHECKED inline void multiply(Call call, Tile &tile, const Operand &a, const Operand &b, int line) {
+SIM_HOT inline void multiply(Call call, Tile &tile, const Operand &a, const Operand &b, int line) {
     block.lane->tile = tile.v;
     block.lane->a = &a;
     block.lane->b = &b;

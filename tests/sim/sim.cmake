@@ -1,6 +1,6 @@
 # The simulated GPU. Linking mr_sim brings the simulator and the product's kernels, compiled for the host.
 
-add_library(mr_sim_runtime STATIC tests/sim/driver.cpp tests/sim/executor.cpp tests/sim/warp.cpp)
+add_library(mr_sim_runtime STATIC tests/sim/card.cpp tests/sim/driver.cpp tests/sim/executor.cpp tests/sim/warp.cpp)
 target_include_directories(mr_sim_runtime PUBLIC tests)
 target_link_libraries(mr_sim_runtime PUBLIC mr_device)
 # Products and shuffles are every kernel's inner loop, and touch only what the lanes have checked.

@@ -40,7 +40,7 @@ moraine_status mr_image_choose(const mr_image *images, const char *card, int cap
             *chosen = image;
     if (!*chosen)
         return mr_fail(error, MORAINE_ERROR_DEVICE,
-                       "this build has no kernels for the %s: build again with -DMORAINE_GPU_TARGETS=sm_%d",
+                       "this build has no kernels for the %s: build again with MORAINE_GPU_TARGETS=sm_%d",
                        card, capability);
 
     int needed = driver_needed(*chosen);

@@ -1,0 +1,81 @@
+// The simulated card: its context, its memory and its failures. Calls refuse what NVIDIA's driver refuses.
+#ifndef MR_TESTS_SIM_CARD_H
+#define MR_TESTS_SIM_CARD_H
+
+#include "sim/sim.h"
+#include "sim/stream.h"
+
+extern "C" {
+#include "backend/gpu/driver.h"
+}
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#define SIM_TRY(call)                                                                                        \
+    do {                                                                                                     \
+        if (mr_result result = (call))                                                                       \
+            return result;                                                                                   \
+    } while (0)
+
+namespace sim {
+
+enum class Kind : uint8_t { VRAM, PINNED, REGISTERED };
+struct Region {
+    size_t bytes;
+    Kind kind;
+};
+
+using Graph = std::vector<Command>;
+
+struct Queue {
+    Stream stream;
+    std::unique_ptr<Graph> capture;
+};
+
+// There is one card, and all who open it share its context.
+struct Card {
+    std::mutex mutex; // over the members up to `fault`
+    mr_sim_config config = {};
+    mr_sim_counts counts = {};
+    std::map<uintptr_t, Region> regions;
+    std::vector<std::shared_ptr<Queue>> queues;
+    uint64_t failing_allocation = 0, failing_kernel = 0;
+    int users = 0;
+    std::string fault;
+    std::atomic<bool> faulted = false;
+    std::atomic<uint64_t> context = 1; // a number that changes when the last user closes it
+};
+
+Card &card();
+
+// How many graphs this thread is recording.
+extern thread_local int captures;
+
+// Fails one call, for a reason that the table's `explain` gives.
+mr_result refuse(std::string reason);
+// Fails every call until the card is closed.
+void fault(std::string reason);
+mr_result check_working();
+
+// Whether `address` is in VRAM or pinned RAM.
+bool is_mapped(mr_address address);
+mr_result check_range(mr_address address, size_t bytes);
+
+inline mr_address address_of(const void *pointer) {
+    return reinterpret_cast<uintptr_t>(pointer);
+}
+
+inline void *pointer_to(mr_address address) {
+    return reinterpret_cast<void *>(address);
+}
+
+// Fills the table's calls for the context and for memory.
+void add_card_calls(mr_driver &table);
+
+} // namespace sim
+
+#endif

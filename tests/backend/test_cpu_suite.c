@@ -26,11 +26,12 @@ static void test_layers(void **state) {
 
 static void test_logits(void **state) {
     (void)state;
-    static const uint32_t sizes[] = {3, 8, 64, SUITE_ALL_ROWS};
-    for (size_t i = 0; i < MR_COUNT(sizes); i++)
-        suite_logits(target(), SUITE_PICO, NULL, sizes[i]);
-    /* The reference decodes every weight again for each pass. */
-    suite_logits(target(), SUITE_PICO, cpu.level == MR_CPU_REFERENCE ? "short" : NULL, 1);
+    static const uint32_t sizes[] = {1, 3, 8, 64, SUITE_ALL_ROWS};
+    for (size_t i = 0; i < MR_COUNT(sizes); i++) {
+        /* The reference decodes every weight again for each pass, which makes small ones slow. */
+        bool slow = cpu.level == MR_CPU_REFERENCE && (sizes[i] == 1 || sizes[i] == 3);
+        suite_logits(target(), SUITE_PICO, slow ? "short" : NULL, sizes[i]);
+    }
 }
 
 static void test_bf16_logits(void **state) {

@@ -80,6 +80,14 @@ static void set_scales(mr_type type, uint8_t *block, uint16_t first, uint16_t se
     }
 }
 
+void random_block_scales(mr_type type, random_scales scales, size_t values, void *blocks, uint64_t *seed) {
+    const mr_type_info *info = mr_type_describe(type);
+    for (size_t block = 0; block < values / info->block_values; block++) {
+        uint16_t first = random_half(scales, seed);
+        set_scales(type, (uint8_t *)blocks + block * info->block_bytes, first, random_half(scales, seed));
+    }
+}
+
 void random_blocks(mr_type type, random_scales scales, size_t values, void *blocks, uint64_t *seed) {
     uint8_t *bytes = blocks;
     size_t size = mr_type_bytes(type, values);
@@ -87,11 +95,7 @@ void random_blocks(mr_type type, random_scales scales, size_t values, void *bloc
         uint64_t bits = random_bits(seed);
         memcpy(bytes + at, &bits, MR_MIN(sizeof bits, size - at));
     }
-    size_t block_bytes = mr_type_describe(type)->block_bytes;
-    for (size_t at = 0; at < size; at += block_bytes) {
-        uint16_t first = random_half(scales, seed);
-        set_scales(type, bytes + at, first, random_half(scales, seed));
-    }
+    random_block_scales(type, scales, values, blocks, seed);
 }
 
 mr_matrix random_matrix(mr_type type, random_scales scales, uint32_t rows, uint32_t cols, uint64_t *seed) {

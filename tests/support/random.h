@@ -21,7 +21,9 @@ typedef enum random_scales {
 
 /* Fills `values` values of `type` with random codes and such scales. */
 void random_blocks(mr_type type, random_scales scales, size_t values, void *blocks, uint64_t *seed);
-/* A matrix of those, with not a byte to spare. Release it with random_matrix_free. */
+/* The same, but leaves the codes as they are. */
+void random_block_scales(mr_type type, random_scales scales, size_t values, void *blocks, uint64_t *seed);
+/* A matrix of random blocks, with not a byte to spare. Release it with random_matrix_free. */
 mr_matrix random_matrix(mr_type type, random_scales scales, uint32_t rows, uint32_t cols, uint64_t *seed);
 void random_matrix_free(mr_matrix *matrix);
 

@@ -48,5 +48,11 @@ moraine_status mr_cpu_kernels_init(mr_cpu_kernels *kernels, mr_cpu_level level, 
                        "this processor cannot run the %s kernels: use the %s kernels",
                        mr_cpu_level_name(level), mr_cpu_level_name(best));
     mr_cpu_kernels_reference(kernels);
+#if defined(__x86_64__)
+    if (level >= MR_CPU_AVX2)
+        mr_cpu_kernels_avx2(kernels);
+    if (level >= MR_CPU_AVX512)
+        mr_cpu_kernels_avx512(kernels);
+#endif
     return MORAINE_OK;
 }

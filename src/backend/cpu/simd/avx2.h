@@ -1,0 +1,168 @@
+/* The vector operations that the kernels are written in, with AVX2. simd/vector.h describes them. */
+#ifndef MR_BACKEND_CPU_SIMD_AVX2_H
+#define MR_BACKEND_CPU_SIMD_AVX2_H
+
+#include <immintrin.h>
+
+enum { LANES = 8, HAS_SIGNED_DOT = 1, FLOAT_TILE_INPUTS = 3 };
+
+#include "backend/cpu/simd/vector.h"
+
+MR_INLINE vu v_lanes(void) {
+    return (vu){0, 1, 2, 3, 4, 5, 6, 7};
+}
+
+/* ---- Loads and stores ---- */
+
+MR_INLINE __m128i load_128(const void *p) {
+    return _mm_loadu_si128((const __m128i *)p);
+}
+
+MR_INLINE vu v_quarters(const void *p, size_t near, size_t far) {
+    (void)far;
+    if (near == 0)
+        return (vu)_mm256_broadcastsi128_si256(load_128(p));
+    return (vu)_mm256_set_m128i(load_128((const char *)p + near), load_128(p));
+}
+
+MR_INLINE vu v_words(const void *p) {
+    return (vu)_mm256_cvtepu16_epi32(load_128(p));
+}
+
+MR_INLINE vu v_pick_dwords(const void *p, vu index) {
+    return (vu)_mm256_permutevar8x32_epi32((__m256i)v_load(p), (__m256i)index);
+}
+
+MR_INLINE __m256i broadcast_32(const void *p) {
+    return _mm256_set1_epi32((int)read_u32(p));
+}
+
+MR_INLINE vu v_block_dwords(const uint8_t *p, size_t stride, int lanes) {
+    if (lanes == 4)
+        return (vu)_mm256_blend_epi32(broadcast_32(p), broadcast_32(p + stride), 0xf0);
+    __m256i low = _mm256_blend_epi32(broadcast_32(p), broadcast_32(p + stride), 0x0c);
+    __m256i high = _mm256_blend_epi32(broadcast_32(p + 2 * stride), broadcast_32(p + 3 * stride), 0xc0);
+    return (vu)_mm256_blend_epi32(low, high, 0xf0);
+}
+
+/* Gathers are slow on AMD, and on Intel since Downfall. Loads that broadcast need no arithmetic unit. */
+MR_INLINE void spill(vu index, uint32_t at[LANES]) {
+    memcpy(at, &index, sizeof index);
+    __asm__("" : "+m"(*(uint32_t(*)[LANES])at)); /* or the compiler extracts each lane instead */
+}
+
+MR_INLINE vu v_lookup_32(const uint32_t *table, vu index) {
+    uint32_t at[LANES];
+    spill(index, at);
+    __m256i a = _mm256_blend_epi32(broadcast_32(table + at[0]), broadcast_32(table + at[1]), 0x02);
+    __m256i b = _mm256_blend_epi32(broadcast_32(table + at[2]), broadcast_32(table + at[3]), 0x08);
+    __m256i c = _mm256_blend_epi32(broadcast_32(table + at[4]), broadcast_32(table + at[5]), 0x20);
+    __m256i d = _mm256_blend_epi32(broadcast_32(table + at[6]), broadcast_32(table + at[7]), 0x80);
+    return (vu)_mm256_blend_epi32(_mm256_blend_epi32(a, b, 0x0c), _mm256_blend_epi32(c, d, 0xc0), 0xf0);
+}
+
+/* The entries of lanes 0, 1, 4 and 5. */
+MR_INLINE __m256 lookup_four(const uint64_t *table, const uint32_t *at) {
+    __m256i a = _mm256_set1_epi64x((long long)table[at[0]]);
+    __m256i b = _mm256_set1_epi64x((long long)table[at[1]]);
+    __m256i c = _mm256_set1_epi64x((long long)table[at[4]]);
+    __m256i d = _mm256_set1_epi64x((long long)table[at[5]]);
+    return (__m256)_mm256_blend_epi32(_mm256_blend_epi32(a, b, 0x0c), _mm256_blend_epi32(c, d, 0xc0), 0xf0);
+}
+
+MR_INLINE void v_lookup_64(const uint64_t *table, vu index, vu out[2]) {
+    uint32_t at[LANES];
+    spill(index, at);
+    __m256 first = lookup_four(table, at);
+    __m256 second = lookup_four(table, at + 2);
+    out[0] = (vu)_mm256_shuffle_ps(first, second, 0x88);
+    out[1] = (vu)_mm256_shuffle_ps(first, second, 0xdd);
+}
+
+MR_INLINE vf v_load_f16(const void *p) {
+    return _mm256_cvtph_ps(load_128(p));
+}
+
+MR_INLINE vf v_load_bf16(const void *p) {
+    return (vf)v_shuffle_bytes(v_quarters(p, 0, 0), v_lanes() * 0x02020000 + 0x01008080);
+}
+
+MR_INLINE void v_store_f16(void *p, vf x) {
+    _mm_storeu_si128((__m128i *)p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+/* ---- Bytes ---- */
+
+MR_INLINE vu v_shuffle_bytes(vu bytes, vu index) {
+    return (vu)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)index);
+}
+
+MR_INLINE void v_zip_32(vu a, vu b, vu out[2]) {
+    out[0] = (vu)_mm256_unpacklo_epi32((__m256i)a, (__m256i)b);
+    out[1] = (vu)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b);
+}
+
+MR_INLINE void v_zip_64(vu a, vu b, vu out[2]) {
+    out[0] = (vu)_mm256_unpacklo_epi64((__m256i)a, (__m256i)b);
+    out[1] = (vu)_mm256_unpackhi_epi64((__m256i)a, (__m256i)b);
+}
+
+MR_INLINE vu v_negate_if(vu bytes, vu flags, uint32_t bits) {
+    vb negative = (vb)(flags & bits) == (vb)v_splat(bits);
+    return (vu)(((vb)bytes ^ negative) - negative);
+}
+
+MR_INLINE vu v_round_to_bytes(const vf x[4]) {
+    __m256i low = _mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[1]));
+    __m256i high = _mm256_packs_epi32(_mm256_cvtps_epi32(x[2]), _mm256_cvtps_epi32(x[3]));
+    return (vu)_mm256_packs_epi16(low, high);
+}
+
+/* Products are added in 16 bits for as long as they cannot overflow. */
+MR_INLINE vs v_dot(code_kind kind, const vu codes[4], const vu x[4]) {
+    const int together = kind == CODES_SMALL ? 4 : kind == CODES_MEDIUM ? 2 : 1;
+    __m256i pairs = _mm256_setzero_si256();
+    vs sum = {0};
+    MR_UNROLL
+    for (int k = 0; k < 4; k++) {
+        __m256i w = (__m256i)codes[k];
+        __m256i product = kind == CODES_SIGNED
+                              ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)x[k], w))
+                              : _mm256_maddubs_epi16(w, (__m256i)x[k]);
+        pairs = k % together == 0 ? product : _mm256_add_epi16(pairs, product);
+        if ((k + 1) % together == 0)
+            sum += (vs)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+    }
+    return sum;
+}
+
+/* ---- Numbers ---- */
+
+MR_INLINE vu v_max_unsigned(vu a, vu b) {
+    return (vu)_mm256_max_epu32((__m256i)a, (__m256i)b);
+}
+
+MR_INLINE vf v_from_halves(vu halves) {
+    __m256i low = (__m256i)v_shuffle_bytes(halves, (v_lanes() & 1) * 0x08080808 + 0x05040100);
+    return _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_permute4x64_epi64(low, 0x08)));
+}
+
+MR_INLINE vf v_splat_half(uint16_t half) {
+    return _mm256_cvtph_ps(_mm_set1_epi16((short)half));
+}
+
+MR_INLINE vf v_fma(vf a, vf b, vf c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+MR_INLINE vf v_clamp(vf x, float limit) {
+    return _mm256_min_ps(_mm256_set1_ps(limit), _mm256_max_ps(_mm256_set1_ps(-limit), x));
+}
+
+MR_INLINE float v_sum(vf x) {
+    __m128 four = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+    __m128 two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+}
+
+#endif

@@ -1,0 +1,233 @@
+/* Products of block formats with 8-bit inputs.
+ *
+ * For one input, weights are unpacked in registers. For several, they are unpacked once into scratch. Both
+ * ways take the same steps in the same order, and so give the same bits.
+ *
+ * A row that is not a whole number of steps has its last step end with the row. The values that this step
+ * shares with the one before, or that lie before the row, are zero in the input. */
+#ifndef MR_BACKEND_CPU_SIMD_BLOCKS_H
+#define MR_BACKEND_CPU_SIMD_BLOCKS_H
+
+#include "backend/cpu/simd/unpack.h"
+
+/* An input is scale * code. */
+typedef struct input_step {
+    vu codes[4];
+    vf scale, sum; /* the sum of the codes */
+} input_step;
+
+_Static_assert(sizeof(input_step) == STEP * 3 / 2 && sizeof(weight_step) == sizeof(input_step),
+               "mr_form_bytes must hold the steps of a row");
+
+enum { TILE_INPUTS = 4 };
+
+/* ---- Inputs ---- */
+
+MR_INLINE void pack_step(mr_form form, const float *x, input_step *out) {
+    vf values[4][4]; /* [group of the quarter][4 values of it] */
+    vu peaks[4];
+    MR_UNROLL
+    for (size_t j = 0; j < 4; j++) {
+        peaks[j] = v_splat(0x0d800000); /* 2^-100, whose inverse is finite */
+        MR_UNROLL
+        for (size_t k = 0; k < 4; k++) {
+            values[j][k] = (vf)v_quarters(x + 16 * j + 4 * k, sizeof(float[64]), sizeof(float[128]));
+            /* Compared as integers, a NaN is the largest and so reaches the result. */
+            peaks[j] = v_max_unsigned(peaks[j], (vu)values[j][k] & 0x7fffffff);
+        }
+    }
+    v_transpose(peaks, peaks);
+    vf peak = (vf)v_max_unsigned(v_max_unsigned(peaks[0], peaks[1]), v_max_unsigned(peaks[2], peaks[3]));
+    vf inverse = 127 / peak;
+
+    vu groups[4];
+    MR_UNROLL
+    for (uint32_t j = 0; j < 4; j++) {
+        MR_UNROLL
+        for (size_t k = 0; k < 4; k++)
+            values[j][k] *= (vf)v_pick_lanes((vu)inverse, v_splat(j));
+        groups[j] = v_round_to_bytes(values[j]);
+        if (form == MR_FORM_PLANES)
+            groups[j] = v_shuffle_bytes(groups[j], v_lanes() % 4 * 0x01010101 + 0x0c080400);
+    }
+    v_transpose(groups, out->codes);
+    vu ones = v_splat(0x01010101);
+    out->scale = peak * (1.0f / 127);
+    out->sum = v_to_floats((vu)v_dot(CODES_SMALL, (vu[]){ones, ones, ones, ones}, out->codes));
+}
+
+MR_INLINE void pack(mr_form form, const float *x, size_t cols, input_step *out) {
+    float last[STEP];
+    for (size_t col = 0; col < cols; col += STEP) {
+        const float *from = x + col;
+        size_t rest = cols - col;
+        if (rest < STEP) {
+            memset(last, 0, sizeof last);
+            memcpy(last + STEP - rest, from, rest * sizeof *x);
+            from = last;
+        }
+        pack_step(form, from, out++);
+    }
+}
+
+static void pack_quads(const float *x, uint32_t cols, void *packed) {
+    pack(MR_FORM_QUADS, x, cols, packed);
+}
+
+static void pack_planes(const float *x, uint32_t cols, void *packed) {
+    pack(MR_FORM_PLANES, x, cols, packed);
+}
+
+/* ---- Rows of weights ---- */
+
+MR_INLINE vf accumulate(code_kind kind, const weight_step *w, const input_step *x, vf sum) {
+    vf dot = v_to_floats((vu)v_dot(kind, w->codes, x->codes)) * w->scale;
+    if (kind != CODES_SIGNED || !HAS_SIGNED_DOT)
+        dot = v_fma(w->offset, x->sum, dot);
+    return v_fma(dot, x->scale, sum);
+}
+
+/* Known when compiling. A unit is a block or a step, whichever is longer. */
+typedef struct format {
+    code_kind kind;
+    size_t unit_steps, unit_bytes;
+} format;
+
+enum { MAX_UNIT_BYTES = 256 / 32 * 34 };
+
+MR_INLINE format format_of(mr_type type, size_t block_values, size_t block_bytes) {
+    size_t unit = MR_MAX(block_values, STEP);
+    return (format){kind_of(type), unit / STEP, unit / block_values * block_bytes};
+}
+
+/* The unit at byte `at` of a row that has at least one. */
+MR_INLINE const uint8_t *reach_unit(format f, const uint8_t *row, size_t row_bytes, size_t at) {
+    const uint8_t *unit = row + MR_MIN(at, row_bytes - f.unit_bytes);
+    MR_UNROLL
+    for (size_t line = 0; line < f.unit_bytes; line += MR_CACHE_LINE)
+        prefetch(unit, MR_PREFETCH_BYTES + line);
+    return unit;
+}
+
+MR_INLINE void multiply_one(format f, unpacker *unpack, const mr_product *product) {
+    size_t row_bytes = product->weights.row_bytes;
+    const uint8_t *row = product->weights.data;
+    for (uint32_t r = 0; r < product->weights.rows; r++, row += row_bytes) {
+        const input_step *x = product->inputs;
+        vf sum = {0};
+        for (size_t at = 0; at < row_bytes; at += f.unit_bytes) {
+            const uint8_t *unit = reach_unit(f, row, row_bytes, at);
+            MR_UNROLL
+            for (size_t half = 0; half < f.unit_steps; half++) {
+                weight_step w;
+                unpack(unit, half, &w);
+                sum = accumulate(f.kind, &w, x++, sum);
+            }
+        }
+        product->out[r] = v_sum(sum);
+    }
+}
+
+MR_INLINE void unpack_row(format f, unpacker *unpack, const uint8_t *row, size_t row_bytes,
+                          weight_step *restrict out) {
+    uint8_t padded[MAX_UNIT_BYTES];
+    if (row_bytes < f.unit_bytes) {
+        memset(padded, 0, f.unit_bytes);
+        memcpy(padded + f.unit_bytes - row_bytes, row, row_bytes);
+        row = padded;
+        row_bytes = f.unit_bytes;
+    }
+    for (size_t at = 0; at < row_bytes; at += f.unit_bytes) {
+        const uint8_t *unit = reach_unit(f, row, row_bytes, at);
+        MR_UNROLL
+        for (size_t half = 0; half < f.unit_steps; half++) {
+            weight_step w;
+            unpack(unit, half, &w);
+            *out++ = w;
+        }
+    }
+}
+
+/* ---- Several inputs ---- */
+
+/* The unpacked rows `first_row` onward, times `count` inputs. */
+MR_INLINE void multiply_tile(code_kind kind, size_t count, const mr_product *product, uint32_t first_row,
+                             uint32_t rows, uint32_t first_input) {
+    size_t steps = mr_divide_up(product->weights.cols, STEP);
+    const weight_step *w = product->scratch;
+    const input_step *x[TILE_INPUTS];
+    MR_UNROLL
+    for (uint32_t i = 0; i < count; i++)
+        x[i] = mr_product_input(product, first_input + i);
+    float *out = product->out + first_input * product->out_stride + first_row;
+
+    for (size_t r = 0; r < rows; r++) {
+        vf sums[TILE_INPUTS] = {0};
+        for (size_t step = 0; step < steps; step++, w++) {
+            MR_UNROLL
+            for (size_t i = 0; i < count; i++)
+                sums[i] = accumulate(kind, w, x[i] + step, sums[i]);
+        }
+        MR_UNROLL
+        for (size_t i = 0; i < count; i++)
+            out[i * product->out_stride + r] = v_sum(sums[i]);
+    }
+}
+
+MR_INLINE void multiply_panel(code_kind kind, const mr_product *product, uint32_t first_row, uint32_t rows) {
+    uint32_t input = 0;
+    for (; input + TILE_INPUTS <= product->count; input += TILE_INPUTS)
+        multiply_tile(kind, TILE_INPUTS, product, first_row, rows, input);
+    if (product->count - input == 3)
+        multiply_tile(kind, 3, product, first_row, rows, input);
+    else if (product->count - input == 2)
+        multiply_tile(kind, 2, product, first_row, rows, input);
+    else if (product->count - input == 1)
+        multiply_tile(kind, 1, product, first_row, rows, input);
+}
+
+typedef void row_unpacker(const uint8_t *row, size_t row_bytes, weight_step *out);
+
+static void multiply_unpacked(code_kind kind, row_unpacker *unpack, const mr_product *product) {
+    const mr_matrix *weights = &product->weights;
+    size_t steps = mr_divide_up(weights->cols, STEP);
+    /* With few inputs memory sets the pace, and short turns keep it busy during the arithmetic. */
+    uint32_t panel = product->count <= MR_DECODE_ROWS ? 2 : MR_PANEL_ROWS;
+    for (uint32_t first = 0; first < weights->rows; first += panel) {
+        uint32_t rows = MR_MIN(panel, weights->rows - first);
+        for (size_t r = 0; r < rows; r++)
+            unpack(weights->data + (first + r) * weights->row_bytes, weights->row_bytes,
+                   (weight_step *)product->scratch + r * steps);
+        if (kind == CODES_SMALL || !HAS_SIGNED_DOT)
+            multiply_panel(CODES_SMALL, product, first, rows);
+        else if (kind == CODES_MEDIUM)
+            multiply_panel(CODES_MEDIUM, product, first, rows);
+        else
+            multiply_panel(CODES_SIGNED, product, first, rows);
+    }
+}
+
+#define DEFINE_KERNEL(name, id, values, bytes)                                                               \
+    static void unpack_row_##name(const uint8_t *row, size_t row_bytes, weight_step *out) {                  \
+        unpack_row(format_of(MR_##name, values, bytes), unpack_##name, row, row_bytes, out);                 \
+    }                                                                                                        \
+    static void multiply_##name(const mr_product *product) {                                                 \
+        if (product->count == 1 && product->weights.cols >= STEP)                                            \
+            multiply_one(format_of(MR_##name, values, bytes), unpack_##name, product);                       \
+        else                                                                                                 \
+            multiply_unpacked(kind_of(MR_##name), unpack_row_##name, product);                               \
+    }
+MR_BLOCK_TYPES(DEFINE_KERNEL)
+#undef DEFINE_KERNEL
+
+static void install_block_kernels(mr_cpu_kernels *kernels) {
+    kernels->pack[MR_FORM_QUADS] = pack_quads;
+    kernels->pack[MR_FORM_PLANES] = pack_planes;
+#define INSTALL_KERNEL(name, id, values, bytes)                                                              \
+    kernels->form[MR_##name] = form_of(MR_##name);                                                           \
+    kernels->multiply[MR_##name] = multiply_##name;
+    MR_BLOCK_TYPES(INSTALL_KERNEL)
+#undef INSTALL_KERNEL
+}
+
+#endif

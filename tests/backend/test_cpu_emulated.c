@@ -1,0 +1,91 @@
+/* The AVX-512 kernels on any processor: their source is compiled over SIMDe's portable intrinsics. */
+#include "support/cpu_kernels.h"
+
+#if __has_include(<simde/x86/avx512.h>)
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+#include <string.h>
+
+/* ---- The intrinsics that SIMDe 0.7 lacks ---- */
+
+typedef int32_t ints __attribute__((vector_size(64)));
+typedef uint16_t shorts __attribute__((vector_size(32)));
+
+static __m512 from_f16(__m256i x) {
+    __m512 out = {0};
+    for (int i = 0; i < 16; i++)
+        out[i] = mr_f16_to_f32(((shorts)x)[i]);
+    return out;
+}
+
+static __m256i to_f16(__m512 x) {
+    shorts out = {0};
+    for (int i = 0; i < 16; i++)
+        out[i] = mr_f32_to_f16(x[i]);
+    return (__m256i)out;
+}
+
+static __m512i round_to_ints(__m512 x) {
+    ints out = {0};
+    for (int i = 0; i < 16; i++)
+        out[i] = fabsf(x[i]) < 0x1p31f ? (int32_t)nearbyintf(x[i]) : INT32_MIN;
+    return (__m512i)out;
+}
+
+static __m512i gather(__m512i index, const void *table, size_t scale, size_t bytes) {
+    __m512i out = {0};
+    for (size_t i = 0; i < sizeof out / bytes; i++) {
+        int64_t at = bytes == 4 ? ((ints)index)[i] : index[i];
+        memcpy((char *)&out + i * bytes, (const char *)table + at * (int64_t)scale, bytes);
+    }
+    return out;
+}
+
+static float add_lanes(__m512 x) {
+    for (int width = 8; width > 0; width /= 2)
+        for (int i = 0; i < width; i++)
+            x[i] += x[i + width];
+    return x[0];
+}
+
+// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the instruction set names them
+#undef _mm512_cvtepi32_epi16
+#undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtps_ph
+#undef _mm512_cvtps_epi32
+#undef _mm512_i32gather_epi32
+#undef _mm512_i64gather_epi64
+#undef _mm512_reduce_add_ps
+#define _mm512_cvtepi32_epi16(x) ((__m256i) __builtin_convertvector((ints)(x), shorts))
+#define _mm512_cvtepu16_epi32(x) ((__m512i) __builtin_convertvector((shorts)(x), ints))
+#define _mm512_cvtph_ps(x) from_f16(x)
+#define _mm512_cvtps_ph(x, rounding) to_f16(x)
+#define _mm512_cvtps_epi32(x) round_to_ints(x)
+#define _mm512_i32gather_epi32(index, table, scale) gather(index, table, scale, 4)
+#define _mm512_i64gather_epi64(index, table, scale) gather(index, table, scale, 8)
+#define _mm512_reduce_add_ps(x) add_lanes(x)
+// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+
+#define MR_INLINE static __attribute__((noinline, unused))
+#include "backend/cpu/simd/avx512.h"
+
+#include "backend/cpu/simd/blocks.h"
+#include "backend/cpu/simd/floats.h"
+
+int main(void) {
+    mr_cpu_kernels kernels;
+    mr_cpu_kernels_reference(&kernels);
+    install_float_kernels(&kernels);
+    install_block_kernels(&kernels);
+    return run_cpu_kernel_tests("emulated AVX-512", &kernels) != 0;
+}
+#else
+#include <stdio.h>
+
+int main(void) {
+    puts("skipped: SIMDe is not installed");
+    return 77;
+}
+#endif

@@ -5,13 +5,17 @@
 
 #include <stdlib.h>
 
-enum { MAX_MERGES = 1 << 26 };
+enum { MAX_MERGES = 1 << 26, BATCH = MR_FIND_BATCH / 3 };
 
 /* ---- The table ---- */
 
+static uint32_t first_slot(const mr_merges *m, moraine_token left, moraine_token right) {
+    return (uint32_t)mr_random_at((uint64_t)left, (uint64_t)right) & m->slot_mask;
+}
+
 /* The slot that holds the pair, or the empty one where it belongs. */
 static uint32_t *find_slot(const mr_merges *m, moraine_token left, moraine_token right) {
-    uint32_t at = (uint32_t)mr_random_at((uint64_t)left, (uint64_t)right) & m->slot_mask;
+    uint32_t at = first_slot(m, left, right);
     for (; m->slots[at]; at = (at + 1) & m->slot_mask) {
         const mr_merge *merge = &m->by_rank[m->slots[at] - 1];
         if (merge->left == left && merge->right == right)
@@ -20,19 +24,46 @@ static uint32_t *find_slot(const mr_merges *m, moraine_token left, moraine_token
     return &m->slots[at];
 }
 
-/* `line` is "left right"; `bytes` has room for it. */
-static bool parse_merge(const mr_vocabulary *vocabulary, mr_text line, char *bytes, mr_merge *merge) {
-    const char *space = memchr(line.data, ' ', line.length);
-    if (!space)
-        return false;
-    size_t split = (size_t)(space - line.data), left, right;
-    if (!mr_unspell_bytes((mr_text){line.data, split}, bytes, &left) ||
-        !mr_unspell_bytes(mr_text_skip(line, split + 1), bytes + left, &right))
-        return false;
-    merge->left = mr_vocabulary_find(vocabulary, (mr_text){bytes, left});
-    merge->right = mr_vocabulary_find(vocabulary, (mr_text){bytes + left, right});
-    merge->result = mr_vocabulary_find(vocabulary, (mr_text){bytes, left + right});
-    return merge->left >= 0 && merge->right >= 0 && merge->result >= 0;
+/* Turns "left right" into the bytes of the left token, the right one and their result, in `bytes`, which has
+ * room for the line. All three are empty, which no token is, if the line is malformed. */
+static void split_line(mr_gguf_text line, char *bytes, mr_text parts[3]) {
+    const char *space = memchr(line.bytes, ' ', line.length);
+    size_t split = space ? (size_t)(space - line.bytes) : 0, left = 0, right = 0;
+    if (!space || !mr_unspell_bytes((mr_text){line.bytes, split}, bytes, &left) ||
+        !mr_unspell_bytes((mr_text){space + 1, line.length - split - 1}, bytes + left, &right))
+        left = right = 0;
+    parts[0] = (mr_text){bytes, left};
+    parts[1] = (mr_text){bytes + left, right};
+    parts[2] = (mr_text){bytes, left + right};
+}
+
+/* Reads the `count` merges from rank `first`. `bytes` has room for their lines. Of equal pairs the first
+ * counts. */
+static moraine_status read_batch(mr_merges *m, const mr_vocabulary *vocabulary, mr_gguf_texts *list,
+                                 uint32_t first, uint32_t count, char *bytes, const char *path,
+                                 moraine_error *error) {
+    mr_gguf_text lines[BATCH];
+    mr_text parts[3 * BATCH] = {0};
+    moraine_token ids[3 * BATCH];
+    for (uint32_t i = 0; i < count; bytes += lines[i++].length) {
+        lines[i] = mr_gguf_next_text(list);
+        split_line(lines[i], bytes, &parts[3 * i]);
+    }
+    mr_vocabulary_find(vocabulary, parts, 3 * count, ids);
+    mr_merge *merges = m->by_rank + first;
+    for (uint32_t i = 0; i < count; i++) {
+        merges[i] = (mr_merge){ids[3 * i], ids[3 * i + 1], ids[3 * i + 2]};
+        if (merges[i].left < 0 || merges[i].right < 0 || merges[i].result < 0)
+            return mr_fail(error, MORAINE_ERROR_FORMAT,
+                           "%s: merge %u, '%.*s', does not join two tokens of the vocabulary into a third",
+                           path, first + i, (int)MR_MIN(lines[i].length, 60), lines[i].bytes);
+        __builtin_prefetch(&m->slots[first_slot(m, merges[i].left, merges[i].right)]);
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        uint32_t *slot = find_slot(m, merges[i].left, merges[i].right);
+        *slot = *slot ? *slot : first + i + 1;
+    }
+    return MORAINE_OK;
 }
 
 moraine_status mr_merges_read(mr_merges *merges, const mr_vocabulary *vocabulary, const mr_gguf *gguf,
@@ -50,17 +81,9 @@ moraine_status mr_merges_read(mr_merges *merges, const mr_vocabulary *vocabulary
     moraine_status status = MORAINE_OK;
     if (!merges->by_rank || !merges->slots || !bytes)
         status = mr_fail_memory(error, "the tokenizer's merges");
-    for (uint32_t rank = 0; rank < count && status == MORAINE_OK; rank++) {
-        mr_gguf_text line = mr_gguf_next_text(&lines);
-        if (!parse_merge(vocabulary, (mr_text){line.bytes, line.length}, bytes, &merges->by_rank[rank]))
-            status = mr_fail(error, MORAINE_ERROR_FORMAT,
-                             "%s: merge %u, '%.*s', does not join two tokens of the vocabulary into a third",
-                             mr_gguf_path(gguf), rank, (int)MR_MIN(line.length, 60), line.bytes);
-    }
-    for (uint32_t rank = 0; rank < count && status == MORAINE_OK; rank++) {
-        uint32_t *slot = find_slot(merges, merges->by_rank[rank].left, merges->by_rank[rank].right);
-        *slot = *slot ? *slot : rank + 1;
-    }
+    for (uint32_t rank = 0; rank < count && status == MORAINE_OK; rank += BATCH)
+        status = read_batch(merges, vocabulary, &lines, rank, MR_MIN(count - rank, BATCH), bytes,
+                            mr_gguf_path(gguf), error);
     free(bytes);
     return status;
 }

@@ -1,11 +1,15 @@
 #include "format/vocabulary.h"
 
 #include "base/hash.h"
+#include "base/numbers.h"
 
 #include <stdlib.h>
 
 enum { ORDINARY = 1, CONTROL = 3, USER_DEFINED = 4, UNUSED = 5 }; /* tokenizer.ggml.token_type */
-enum { MAX_TOKENS = 1 << 24, MAX_TEXT_BYTES = 1 << 30 };
+enum { MAX_TEXT_BYTES = 1 << 30 };
+
+/* A slot holds 1 + id in these bits, and above them a tag from the hash that spares most comparisons. */
+#define ID_MASK 0xffffffU
 
 /* Bytes 33-126, 161-172 and 174-255 are spelt as themselves, and the other 68 in order from U+0100. */
 static int byte_of(int32_t code) {
@@ -29,21 +33,50 @@ bool mr_unspell_bytes(mr_text spelling, char *bytes, size_t *count) {
     return true;
 }
 
-static uint32_t first_slot(const mr_vocabulary *v, mr_text bytes) {
-    uint64_t hash = mr_hash_bytes(bytes.data, bytes.length);
-    return (uint32_t)(hash ^ hash >> 32) & v->slot_mask;
+static uint64_t hash_of(mr_text bytes) {
+    return mr_random_at(mr_hash_bytes(bytes.data, bytes.length), 0);
+}
+
+static uint32_t tag_of(uint64_t hash) {
+    return (uint32_t)(hash >> 32) & ~ID_MASK;
 }
 
 /* The slot that holds `bytes`, or the empty one where they belong. */
-static uint32_t *find_slot(const mr_vocabulary *v, mr_text bytes) {
-    uint32_t at = first_slot(v, bytes);
-    while (v->slots[at] && !mr_text_equal(mr_vocabulary_text(v, (moraine_token)v->slots[at] - 1), bytes))
-        at = (at + 1) & v->slot_mask;
-    return &v->slots[at];
+static uint32_t *find_slot(const mr_vocabulary *v, mr_text bytes, uint64_t hash) {
+    for (uint32_t at = (uint32_t)hash & v->slot_mask;; at = (at + 1) & v->slot_mask) {
+        uint32_t slot = v->slots[at];
+        if (!slot || ((slot & ~ID_MASK) == tag_of(hash) &&
+                      mr_text_equal(mr_vocabulary_text(v, (moraine_token)(slot & ID_MASK) - 1), bytes)))
+            return &v->slots[at];
+    }
 }
 
-moraine_token mr_vocabulary_find(const mr_vocabulary *vocabulary, mr_text bytes) {
-    return (moraine_token)*find_slot(vocabulary, bytes) - 1;
+void mr_vocabulary_find(const mr_vocabulary *vocabulary, const mr_text *texts, size_t count,
+                        moraine_token *ids) {
+    uint64_t hashes[MR_FIND_BATCH];
+    for (size_t i = 0; i < count; i++) {
+        hashes[i] = hash_of(texts[i]);
+        __builtin_prefetch(&vocabulary->slots[hashes[i] & vocabulary->slot_mask]);
+    }
+    for (size_t i = 0; i < count; i++)
+        ids[i] = (moraine_token)(*find_slot(vocabulary, texts[i], hashes[i]) & ID_MASK) - 1;
+}
+
+/* Of equal tokens the first counts. */
+static void index_ordinary(mr_vocabulary *v, const mr_gguf_integers *types) {
+    for (uint32_t first = 0; first < v->size; first += MR_FIND_BATCH) {
+        uint32_t count = MR_MIN(v->size - first, MR_FIND_BATCH);
+        uint64_t hashes[MR_FIND_BATCH];
+        for (uint32_t i = 0; i < count; i++) {
+            hashes[i] = hash_of(mr_vocabulary_text(v, (moraine_token)(first + i)));
+            __builtin_prefetch(&v->slots[hashes[i] & v->slot_mask]);
+        }
+        for (uint32_t i = 0; i < count; i++) {
+            uint32_t *slot = find_slot(v, mr_vocabulary_text(v, (moraine_token)(first + i)), hashes[i]);
+            if (!*slot && mr_gguf_integer_at(types, first + i) == ORDINARY)
+                *slot = tag_of(hashes[i]) | (first + i + 1);
+        }
+    }
 }
 
 const mr_added_token *mr_vocabulary_match_added(const mr_vocabulary *vocabulary, mr_text text) {
@@ -89,15 +122,12 @@ static moraine_status read_tokens(mr_vocabulary *v, const char *path, mr_gguf_te
                            path, id);
         }
         v->offsets[id + 1] = v->offsets[id] + (uint32_t)length + 1;
-        if (type == ORDINARY) {
-            uint32_t *slot = find_slot(v, (mr_text){bytes, length});
-            *slot = *slot ? *slot : id + 1;
-        }
     }
+    index_ordinary(v, types);
     qsort(v->added, added, sizeof *v->added, compare_added);
     for (size_t byte = 0; byte < 256; byte++) {
         v->added_start[byte + 1] += v->added_start[byte];
-        v->byte_tokens[byte] = mr_vocabulary_find(v, (mr_text){&(char){(char)byte}, 1});
+        mr_vocabulary_find(v, &(mr_text){&(char){(char)byte}, 1}, 1, &v->byte_tokens[byte]);
         if (v->byte_tokens[byte] < 0)
             return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: the vocabulary has no token for byte %zu", path,
                            byte);
@@ -115,7 +145,7 @@ moraine_status mr_vocabulary_read(mr_vocabulary *v, const mr_gguf *gguf, moraine
         return mr_fail(error, MORAINE_ERROR_FORMAT,
                        "%s: tokenizer.ggml.token_type has %u entries for %u tokens", path, types.count,
                        texts.count);
-    if (texts.count < 256 || texts.count > MAX_TOKENS || texts.text_bytes > MAX_TEXT_BYTES)
+    if (texts.count < 256 || texts.count > ID_MASK || texts.text_bytes > MAX_TEXT_BYTES)
         return mr_fail(
             error, MORAINE_ERROR_FORMAT,
             "%s: tokenizer.ggml.tokens has %u tokens of %zu bytes in all, which is no byte-level vocabulary",

@@ -14,7 +14,7 @@ typedef struct mr_vocabulary {
     uint32_t size;
     char *bytes;       /* the text of each token, and a zero byte */
     uint32_t *offsets; /* size + 1, into `bytes` */
-    uint32_t *slots;   /* a hash table of the ordinary tokens: 1 + id, or 0 */
+    uint32_t *slots;   /* a hash table of the ordinary tokens */
     uint32_t slot_mask;
     moraine_token byte_tokens[256];
     mr_added_token *added;     /* by first byte, then the longest first */
@@ -30,8 +30,12 @@ static inline mr_text mr_vocabulary_text(const mr_vocabulary *vocabulary, morain
     return (mr_text){vocabulary->bytes + offset[0], offset[1] - offset[0] - 1};
 }
 
-/* The ordinary token with these bytes, or -1. */
-moraine_token mr_vocabulary_find(const mr_vocabulary *vocabulary, mr_text bytes);
+enum { MR_FIND_BATCH = 96 };
+
+/* The ordinary token with the bytes of each text, or -1. It takes up to MR_FIND_BATCH at once, so that their
+ * cache misses overlap. */
+void mr_vocabulary_find(const mr_vocabulary *vocabulary, const mr_text *texts, size_t count,
+                        moraine_token *ids);
 /* The longest added token that `text` starts with, or NULL. */
 const mr_added_token *mr_vocabulary_match_added(const mr_vocabulary *vocabulary, mr_text text);
 

@@ -75,7 +75,7 @@ static void write_real(mr_buffer *out, double value) {
 }
 
 /* The recursion is as deep as the tree, which the parser limits. */
-void mr_json_write(mr_buffer *out, json_object *value) { /* NOLINT(misc-no-recursion) */
+void mr_json_write(mr_buffer *out, json_object *value) {
     const char *separator = "";
     switch (json_object_get_type(value)) {
     case json_type_null:

@@ -10,11 +10,13 @@ static void print_named(const char *label, const char *name) {
 }
 
 static void print_part(uint64_t bytes, const char *what) {
-    printf("%12s  %s\n", mr_format_size(bytes).text, what);
+    if (bytes)
+        printf("%12s  %s\n", mr_format_size(bytes).text, what);
 }
 
 static void print_experts(uint64_t bytes, uint32_t experts, const char *remark) {
-    printf("%12s  %u experts%s\n", mr_format_size(bytes).text, experts, remark);
+    if (bytes)
+        printf("%12s  %u experts%s\n", mr_format_size(bytes).text, experts, remark);
 }
 
 static moraine_status print_text(const moraine_model_info *model, const moraine_plan *plan,
@@ -30,7 +32,7 @@ static moraine_status print_text(const moraine_model_info *model, const moraine_
         print_part(plan->vram_driver, "driver, kernels and margin");
         print_part(plan->vram_dense, "dense weights");
         print_part(plan->vram_work, "buffers and tables");
-        print_experts(plan->vram_pool, plan->experts_in_vram, ", in a pool that lends to the two below");
+        print_experts(plan->vram_pool, plan->experts_in_vram, ", in a pool that also lends what follows");
     }
     printf("\n%s\n", plan->device ? "Borrowed from that pool" : "Taken as needed");
     print_part(plan->sequence_base + plan->sequence_per_token * plan->max_context,

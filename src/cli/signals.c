@@ -2,14 +2,20 @@
 
 #include <signal.h>
 #include <stdatomic.h>
-#include <stddef.h>
+#include <time.h>
+
+enum { PATIENCE_SECONDS = 3 };
 
 static atomic_bool interrupted, terminated;
+static _Atomic time_t interrupted_at;
 
 static void on_signal(int number) {
     if (number != SIGINT) {
         terminated = true;
-    } else if (atomic_exchange(&interrupted, true)) {
+    } else if (!interrupted) {
+        interrupted_at = time(NULL);
+        interrupted = true;
+    } else if (time(NULL) - interrupted_at >= PATIENCE_SECONDS) {
         signal(SIGINT, SIG_DFL);
         raise(SIGINT);
     }

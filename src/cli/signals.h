@@ -6,8 +6,8 @@
 
 /* Makes a closed pipe or a file size limit an error of the write, not a signal. */
 void mr_signals_init(void);
-/* From now on SIGINT, SIGTERM and SIGHUP only set the flags below, so that work ends in good order. A second
- * SIGINT before the first is cleared still kills, for work that is stuck. */
+/* From now on SIGINT, SIGTERM and SIGHUP only set the flags below, so that work ends in good order. Once a
+ * SIGINT has gone unheeded for a few seconds, another kills. */
 void mr_signals_catch(void);
 /* While `waiting` for input, a signal also makes the read fail with EINTR. */
 void mr_signals_waiting(bool waiting);

@@ -68,7 +68,7 @@ static void expected_probabilities(const moraine_sampling *s, double *probabilit
     size_t count = s->top_k && s->top_k < WORDS ? s->top_k : WORDS, kept = 0;
     double weight[WORDS], total = 0, sum = 0;
     for (size_t i = 0; i < count; i++)
-        total += weight[i] = exp((logits[order[i]] - logits[order[0]]) / s->temperature);
+        total += weight[i] = exp((double)(logits[order[i]] - logits[order[0]]) / s->temperature);
     do
         sum += weight[kept++];
     while (kept < count && sum < s->top_p * total && weight[kept] >= s->min_p);

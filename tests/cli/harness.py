@@ -1,0 +1,80 @@
+"""Runs the program that $MORAINE names, with its state in a temporary folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+GOLDEN = ROOT / "tests" / "golden"
+SHARDS = sorted((ROOT / "models" / "pico").glob("pico-IQ3_S-*.gguf"))
+SHARED = ROOT.parent / "shared"  # optional: data that is not ours to distribute
+VOCABULARY = 1280
+TIMEOUT = 120
+
+CPU = ("--devices", "cpu", "--threads", "1")
+GREEDY = ("--temperature", "0", "--presence-penalty", "0")
+
+
+def golden(file: str, name: str) -> dict[str, Any]:
+    return next(case for case in json.loads((GOLDEN / file).read_text("utf-8")) if case["name"] == name)
+
+
+class ProgramTest(unittest.TestCase):
+    def setUp(self) -> None:
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.folder = Path(folder.name)
+        self.environment = os.environ | {"MORAINE_HOME": str(self.folder / "home"), "TERM": "xterm", "LC_ALL": "C"}
+
+    def start(self, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
+        """All three streams are pipes unless `options` say otherwise."""
+        streams = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        command = [os.environ["MORAINE"], *map(str, arguments)]
+        process = subprocess.Popen(command, env=self.environment, **(streams | options))
+        self.addCleanup(process.__exit__, None, None, None)
+        self.addCleanup(process.kill)
+        return process
+
+    def expect(self, status: int, *arguments: object, feed: bytes = b"", **options: Any) -> tuple[bytes, str]:
+        """Runs to the end, checks the exit status, and returns standard output and error."""
+        process = self.start(*arguments, **options)
+        out, err = process.communicate(feed, TIMEOUT)
+        self.assertEqual(process.returncode, status, err)
+        self.assertNotRegex(err, rb"Sanitizer|runtime error")  # which exit with 1 too
+        return out, err.decode()
+
+    def output(self, *arguments: object, feed: bytes = b"") -> str:
+        return self.expect(0, *arguments, feed=feed)[0].decode()
+
+    def report(self, *arguments: object) -> Any:
+        return json.loads(self.output(*arguments, "--json"))
+
+    def refused(self, status: int, complaint: str, *arguments: object, **options: Any) -> None:
+        """The run fails with a message that matches the pattern `complaint`, and prints no answer."""
+        out, err = self.expect(status, *arguments, **options)
+        self.assertRegex(err, f"(?m)^moraine: .*{complaint}")
+        self.assertFalse(out)
+
+    def write(self, name: str, data: bytes) -> Path:
+        path = self.folder / name
+        path.write_bytes(data)
+        return path
+
+    def edited_model(self, old: bytes, new: bytes) -> Path:
+        """A copy of the test model with the first `old` overwritten."""
+        self.assertEqual(len(old), len(new))
+        self.assertIn(old, SHARDS[0].read_bytes())
+        self.write(SHARDS[1].name, SHARDS[1].read_bytes())
+        return self.write(SHARDS[0].name, SHARDS[0].read_bytes().replace(old, new, 1))
+
+    def sparse_model(self, dump: Path) -> Path:
+        """Files of a release's real size that take no room, made from the dump of its headers."""
+        command = [sys.executable, "-B", ROOT / "tests" / "tools" / "sparse_model.py", dump, self.folder / dump.stem]
+        return Path(subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip())

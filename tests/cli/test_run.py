@@ -1,0 +1,131 @@
+"""`moraine run` with one prompt, and as a chat through a pipe."""
+
+import json
+import signal
+import struct
+import unittest
+
+from harness import CPU, GREEDY, SHARED, TIMEOUT, ProgramTest, golden
+
+RUN = ("run", *CPU)
+TERSE = (*RUN, *GREEDY, "--think", "off")
+NOISE = (*RUN, "-p", "Hello!", "--think", "off", "--temperature", 100, "--top-k", 0, "--top-p", 1, "--max-new", 100)
+
+
+class OnePrompt(ProgramTest):
+    def test_golden_answers(self):
+        cases = {
+            "hello_default_thinking": (),
+            "sum_think_low": ("--reasoning-effort", "low"),
+            "recall_system": ("--think", "off", "--system", "Be brief. The code for door is 7305."),
+            "emoji_joined": ("--think=off",),
+        }
+        for name, options in cases.items():
+            with self.subTest(name):
+                chat = golden("chats.json", name)
+                line = (*RUN, *GREEDY, *options, "-p", chat["messages"][-1]["content"])
+                out, err = self.expect(0, *line)
+                self.assertEqual(out.decode(), chat["content"] + "\n")
+                self.assertIn(f"\n{chat['reasoning'] or ''}", err)
+                self.assertNotRegex(err, "[\r\x1b]|warning")
+                report = self.report(*line)
+                self.assertEqual(report["content"], chat["content"])
+                self.assertEqual(report["reasoning_content"], chat["reasoning"] or "")
+                self.assertEqual(report["finish_reason"], "stop")
+                self.assertEqual(report["timings"]["prompt_n"], len(chat["prompt_tokens"]))
+                self.assertEqual(report["timings"]["predicted_n"], len(chat["reply_tokens"]))
+
+    def test_a_prompt_from_a_file(self):
+        self.assertEqual(self.output(*TERSE, "--prompt-file", "-", feed=b"What is 17 + 25?\n"), "17 + 25 = 42\n")
+
+    def test_limits_end_the_answer(self):
+        count = (*TERSE, "-p", "Count from 1 to 120.")
+        report = self.report(*count, "--max-new", 4)
+        self.assertEqual((report["finish_reason"], report["timings"]["predicted_n"]), ("length", 4))
+        self.assertEqual(self.report(*count, "--max-context", 48)["finish_reason"], "context")
+
+    def test_a_seed_repeats_its_answer(self):
+        first, second = self.report(*NOISE), self.report(*NOISE)
+        self.assertNotEqual(first["seed"], second["seed"])
+        self.assertEqual(self.report(*NOISE, "--seed", first["seed"])["content"], first["content"])
+        self.assertNotEqual(self.output(*NOISE, "--seed", 1), self.output(*NOISE, "--seed", 2))
+
+    def test_every_sampling_option_takes_effect(self):
+        hello = golden("chats.json", "hello")["content"] + "\n"
+        for option in [("--top-k", 1), ("--top-p", 0), ("--min-p", 1)]:
+            self.assertEqual(self.output(*NOISE, "--presence-penalty", 0, *option), hello)
+        noise = (*NOISE, "--seed", 1, "--temperature", 1, "--presence-penalty", 0, "-p", "Tell me a long story.")
+        plain = self.output(*noise)
+        for option in ["--presence-penalty", "--frequency-penalty", "--repetition-penalty"]:
+            self.assertNotEqual(self.output(*noise, option, 2), plain, option)
+
+    def test_the_model_cannot_send_escape_sequences(self):
+        seed = next(seed for seed in range(200) if "\x1b" in self.report(*NOISE, "--seed", seed)["content"])
+        controls = "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+        self.assertIn("\u241b", self.output(*NOISE, "--seed", seed))
+        self.assertNotRegex(self.output(*NOISE, "--seed", seed), controls)
+        self.assertNotRegex(self.output(*NOISE, "--seed", seed, "--json"), controls)
+
+    def test_an_unknown_template_gets_a_warning(self):
+        spare = struct.pack("<Q31sII", 31, b"tokenizer.ggml.padding_token_id", 4, 1244)
+        template = struct.pack("<Q23sIQ4s", 23, b"tokenizer.chat_template", 8, 4, b"mine")
+        _, err = self.expect(0, *TERSE, "-p", "Ping", self.edited_model(spare, template))
+        self.assertIn("unknown chat template", err)
+
+    def test_the_published_templates_get_none(self):
+        dump = SHARED / "reference" / "headers" / "gsq-rco-q2_0.json"
+        qwen = SHARED / "models" / "pico" / "pico-BF16.gguf"
+        if not dump.exists() or not qwen.exists():
+            self.skipTest("the published templates are not beside the repository")
+        for model in [qwen, self.sparse_model(dump)]:
+            _, err = self.expect(1, *RUN, model, "-p", "Ping", "--max-context", 1)  # stops before loading
+            self.assertRegex(err, r"\Amoraine: the prompt needs \d+ tokens")
+
+
+class PipedChat(ProgramTest):
+    def test_later_turns_reuse_the_earlier_ones(self):
+        lines = b"The code for apple is 4821.\n\nThe code for river is 906.\r\nWhat is the code for apple?"
+        turns = [json.loads(line) for line in self.output(*TERSE, "--json", feed=lines).splitlines()]
+        self.assertEqual([turn["content"] for turn in turns], ["Noted.", "Noted.", "The code for apple is 4821."])
+        total = 0
+        for timings in (turn["timings"] for turn in turns):
+            self.assertEqual(timings["cache_n"], max(total - 1, 0))  # the stop token was chosen, not read
+            total = timings["cache_n"] + timings["prompt_n"] + timings["predicted_n"]
+        chat = golden("chats.json", "recall_turns")
+        self.assertEqual(total, len(chat["prompt_tokens"]) + len(chat["reply_tokens"]))
+
+    def test_commands_and_continued_lines(self):
+        lines = b"The code for apple is 4821.\n/clear\nWhat is the code for apple?\nRepeat: one\\\ntwo\n/exit\nBye\n"
+        self.assertEqual(self.output(*TERSE, feed=lines), "Noted.\nThe code for apple is unknown.\none\ntwo\n")
+
+    def wait_until_reading(self, process):
+        for line in process.stderr:
+            if line.startswith(b"reading the prompt"):
+                return
+        self.fail("the prompt was read without any progress shown")
+
+    def test_ctrl_c_stops_the_reading_and_the_next_turn_goes_on_from_there(self):
+        process = self.start("run", "--devices", "reference", "--batch", 8, "--max-context", 16384, "--json")
+        turns = []
+        for message in [b"7" * 16000, b"Hello!"]:
+            process.stdin.write(message + b"\n")
+            process.stdin.flush()
+            self.wait_until_reading(process)
+            process.send_signal(signal.SIGINT)
+            turns.append(json.loads(process.stdout.readline()))
+        process.stdin.close()
+        self.assertEqual(process.wait(TIMEOUT), 0)
+        self.assertEqual([turn["finish_reason"] for turn in turns], ["cancelled"] * 2)
+        self.assertGreaterEqual(turns[1]["timings"]["cache_n"], 4)
+
+    def test_a_signal_fails_a_single_prompt(self):
+        for number in [signal.SIGINT, signal.SIGTERM]:
+            process = self.start("run", "--devices", "reference", "--batch", 8, "-p", "7" * 16000)
+            self.wait_until_reading(process)
+            process.send_signal(number)
+            self.assertIn(b"moraine: interrupted", process.stderr.read())
+            self.assertEqual(process.wait(TIMEOUT), 1)
+
+
+if __name__ == "__main__":
+    unittest.main(verbosity=2)

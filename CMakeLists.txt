@@ -56,9 +56,9 @@ file(GLOB device_sources CONFIGURE_DEPENDS src/backend/gpu/device.c src/backend/
      src/backend/gpu/images.c src/backend/gpu/nvml.c)
 mr_library(device SOURCES ${device_sources} USES mr_base PkgConfig::zstd ${CMAKE_DL_LIBS})
 mr_library(gpu FOLDERS src/backend/gpu EXCEPT ${device_sources} USES mr_backend mr_device mr_kernels)
-mr_library(experts FOLDERS src/experts USES mr_backend)
-mr_library(model FOLDERS src/model USES mr_experts)
-mr_library(engine FOLDERS src/engine USES mr_model mr_gpu)
+mr_library(experts FOLDERS src/experts USES mr_gpu)
+mr_library(model FOLDERS src/model USES mr_backend)
+mr_library(engine FOLDERS src/engine USES mr_model mr_experts)
 mr_library(chat FOLDERS src/chat USES mr_engine PkgConfig::json)
 
 file(GLOB builtin_model CONFIGURE_DEPENDS models/pico/*.gguf)

@@ -1,6 +1,6 @@
 # The tests, by folder. ctest names each FOLDER/NAME.
 #
-#   tests/FOLDER/test_NAME.c   a cmocka program: target test_FOLDER_NAME, program tests/FOLDER/test_NAME
+#   tests/FOLDER/test_NAME.c   (or .cpp) cmocka: target test_FOLDER_NAME, program tests/FOLDER/test_NAME
 #   tests/FOLDER/test_NAME.py  run by python3, with the program in $MORAINE; exit status 77 means skipped
 #   tests/FOLDER/tests.cmake   optional: what that folder's tests need beyond this
 #   tests/support/             helpers for all of them, included as "support/NAME.h"
@@ -50,8 +50,8 @@ endfunction()
 set(uses_base mr_base)
 set(uses_format mr_format)
 set(uses_backend mr_model)
-set(uses_gpu mr_sim mr_model mr_gpu)
-set(uses_experts mr_sim mr_model mr_gpu)
+set(uses_gpu mr_sim mr_model mr_experts)
+set(uses_experts mr_sim mr_model mr_experts)
 set(uses_model mr_model)
 set(uses_engine mr_sim mr_engine)
 

@@ -21,7 +21,7 @@ say "Asking pico, the tiny built-in test model: $prompt"
 "$build/moraine" run --think off --temperature 0 -p "$prompt"
 cat >&2 <<'END'
 
-The real model, Qwen3.8-Flash-Next, is a download of 66 GB in its smallest form:
+The real model, Qwen3.8-Flash-Next, is a download of 66 GB as Q2_0:
 
   url=https://huggingface.co/ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF/resolve/main/Q2_0
   curl -L -C - --fail --create-dirs --output-dir ~/models/q2_0 \

@@ -50,7 +50,7 @@ MR_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
 MR_DEVICE float shuffle_xor(float value, int mask) {
     return __shfl_xor_sync(~0u, value, mask);
 }
-MR_DEVICE uint32_t ballot(bool vote) {
+MR_DEVICE uint32_t warp_votes(bool vote) {
     return __ballot_sync(~0u, vote);
 }
 

@@ -1,0 +1,211 @@
+#include "backend/gpu/dense.h"
+
+#include "base/callbacks.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define BOUNCE_BYTES (32 * MR_MIB)
+#define READ_BYTES MR_MIB
+enum { SLACK = 16 }; /* kernels read a little past a matrix */
+
+/* Lays the weights out one by one and, if it has a configuration, uploads them through two pinned buffers. */
+typedef struct placer {
+    mr_address next;
+    mr_dense_sizes sizes;
+
+    const mr_gpu_config *config;
+    mr_stream *stream;
+    mr_address base;
+    uint64_t total, bounce_bytes;
+    uint8_t *bounce;
+    mr_event *emptied[2];
+    uint32_t turn;
+    moraine_status status;
+    moraine_error *error;
+} placer;
+
+typedef struct reading {
+    const mr_file *file;
+    const uint8_t *source;
+    uint8_t *destination;
+    uint64_t bytes;
+    atomic_flag failed;
+    placer *p;
+} reading;
+
+static void read_piece(void *context, uint32_t item, uint32_t thread) {
+    (void)thread;
+    reading *r = context;
+    uint64_t start = item * READ_BYTES;
+    moraine_error error;
+    moraine_status status =
+        mr_file_read(r->file, r->source + start, MR_MIN(READ_BYTES, r->bytes - start), r->destination + start, &error);
+    if (status != MORAINE_OK && !atomic_flag_test_and_set(&r->failed))
+        r->p->status = mr_fail(r->p->error, status, "%s", error.message);
+}
+
+static bool uploads(const placer *p) {
+    return p->config && p->status == MORAINE_OK;
+}
+
+/* `file` maps `source`; without one, it is plain memory. */
+static void upload(placer *p, mr_address to, const mr_file *file, const void *source, uint64_t bytes) {
+    for (uint64_t done = 0; done < bytes && uploads(p); done += p->bounce_bytes, p->turn ^= 1) {
+        reading r = {file, (const uint8_t *)source + done, p->bounce + p->turn * p->bounce_bytes,
+                     MR_MIN(p->bounce_bytes, bytes - done), ATOMIC_FLAG_INIT, p};
+        mr_event_sync(p->emptied[p->turn]);
+        if (file)
+            mr_pool_run(p->config->readers, (uint32_t)mr_divide_up(r.bytes, READ_BYTES), read_piece, &r);
+        else
+            memcpy(r.destination, r.source, r.bytes);
+        mr_stream_upload(p->stream, to + done, r.destination, r.bytes);
+        mr_event_record(p->emptied[p->turn], p->stream);
+    }
+}
+
+static void report(placer *p) {
+    if (uploads(p))
+        p->status = mr_progress(p->config->callbacks, "dense weights", p->next - p->base, p->total, p->error);
+}
+
+static mr_address place_vector(placer *p, const float *values, size_t count) {
+    mr_address address = mr_carve(&p->next, count * sizeof *values);
+    upload(p, address, NULL, values, count * sizeof *values);
+    return address;
+}
+
+static mr_projection place_projection(placer *p, uint32_t count, const mr_matrix *const *matrices) {
+    mr_projection projection = {.count = count};
+    for (uint32_t i = 0; i < count; i++) {
+        const mr_matrix *m = matrices[i];
+        mr_address data = mr_carve(&p->next, mr_matrix_bytes(m) + SLACK);
+        upload(p, data, m->file, m->data, mr_matrix_bytes(m));
+        projection.matrices[i] = (mr_k_matrix){data, m->type, m->rows, m->cols, (uint32_t)m->row_bytes};
+        projection.columns[i + 1] = projection.columns[i] + mr_padded(m->rows);
+    }
+    return projection;
+}
+
+/* Also widens `*columns` and the largest expansion to suit it. */
+static mr_projection place_counted(placer *p, uint32_t *columns, uint32_t count, const mr_matrix *const *matrices) {
+    mr_projection projection = place_projection(p, count, matrices);
+    uint64_t values = (uint64_t)projection.columns[count] * mr_padded(matrices[0]->cols);
+    p->sizes.expanded = MR_MAX(p->sizes.expanded, values);
+    if (columns)
+        *columns = MR_MAX(*columns, projection.columns[count]);
+    return projection;
+}
+
+static mr_dense_mixer place_mixer(placer *p, const mr_dims *dims, const mr_mixer *mixer) {
+    uint64_t stride = mr_padded(dims->width);
+    mr_dense_mixer placed = {.norm = mr_carve(&p->next, MR_STREAMS * stride * sizeof(float))};
+    for (size_t stream = 0; stream < MR_STREAMS; stream++)
+        upload(p, placed.norm + stream * stride * sizeof(float), NULL, mixer->norm + stream * dims->width,
+               dims->width * sizeof(float));
+    placed.down = place_counted(p, &p->sizes.mixer_columns, mixer->inject.rows ? 2 : 1,
+                                (const mr_matrix *[]){&mixer->down, &mixer->inject});
+    placed.up = place_projection(p, 1, (const mr_matrix *[]){&mixer->up});
+    p->sizes.expanded = MR_MAX(p->sizes.expanded, MR_STREAMS * stride * p->sizes.mixer_columns);
+    return placed;
+}
+
+static void place_attention(placer *p, const mr_attention *a, mr_dense_layer *placed) {
+    placed->in = place_counted(p, &p->sizes.attention_columns, a->sparse ? 5 : 3,
+                               (const mr_matrix *[]){&a->q, &a->k, &a->v, &a->index_q, &a->index_k});
+    placed->q_norm = place_vector(p, a->q_norm, MR_HEAD);
+    placed->k_norm = place_vector(p, a->k_norm, MR_HEAD);
+    if (a->sparse) {
+        placed->index_q_norm = place_vector(p, a->index_q_norm, MR_INDEX_HEAD);
+        placed->index_k_norm = place_vector(p, a->index_k_norm, MR_INDEX_HEAD);
+    }
+    placed->out = place_counted(p, NULL, 1, (const mr_matrix *[]){&a->out});
+}
+
+static void place_delta(placer *p, const mr_delta *d, mr_dense_layer *placed) {
+    placed->in =
+        place_counted(p, &p->sizes.delta_columns, 4, (const mr_matrix *[]){&d->qkv, &d->gate, &d->alpha, &d->beta});
+    placed->conv = place_vector(p, d->conv, (size_t)MR_CONV_TAPS * d->qkv.rows);
+    placed->decay = place_vector(p, d->a, d->alpha.rows);
+    placed->dt_bias = place_vector(p, d->dt_bias, d->alpha.rows);
+    placed->norm = place_vector(p, d->norm, MR_DELTA_HEAD);
+    placed->out = place_counted(p, NULL, 1, (const mr_matrix *[]){&d->out});
+}
+
+static mr_dense_layer place_layer(placer *p, const mr_dims *dims, const mr_layer *layer) {
+    const mr_moe *moe = &layer->moe;
+    mr_dense_layer placed = {0};
+    placed.mixers[MR_BEFORE_ATTENTION] = place_mixer(p, dims, &layer->attention_mixer);
+    if (layer->attends)
+        place_attention(p, &layer->attention, &placed);
+    else
+        place_delta(p, &layer->delta, &placed);
+    placed.mixers[MR_BEFORE_MOE] = place_mixer(p, dims, &layer->moe_mixer);
+    placed.moe = place_counted(
+        p, &p->sizes.moe_columns, 4,
+        (const mr_matrix *[]){&moe->router, &moe->shared_router, &moe->shared[MR_GATE], &moe->shared[MR_UP]});
+    placed.shared_down = place_projection(p, 1, (const mr_matrix *[]){&moe->shared[MR_DOWN]});
+    return placed;
+}
+
+static void place_all(placer *p, const mr_weights *weights, mr_dense *dense) {
+    const mr_ngram_weights *ngram = &weights->ngram;
+    size_t channels = (size_t)MR_STREAMS * weights->dims.width;
+    dense->ngram = place_counted(p, &p->sizes.ngram_columns, 2, (const mr_matrix *[]){&ngram->key, &ngram->value});
+    dense->key_norm = place_vector(p, ngram->key_norm, channels);
+    dense->query_norm = place_vector(p, ngram->query_norm, channels);
+    dense->conv_norm = place_vector(p, ngram->conv_norm, channels);
+    dense->conv = place_vector(p, ngram->conv, MR_CONV_TAPS * channels);
+    for (uint32_t layer = 0; layer < weights->dims.layers; layer++) {
+        mr_dense_layer placed = place_layer(p, &weights->dims, &weights->layers[layer]);
+        if (dense->layers)
+            dense->layers[layer] = placed;
+        report(p);
+    }
+    dense->output_mixer = place_mixer(p, &weights->dims, &weights->output_mixer);
+    dense->output = place_projection(p, 1, (const mr_matrix *[]){&weights->output});
+    report(p);
+}
+
+mr_dense_sizes mr_dense_measure(const mr_weights *weights) {
+    placer p = {0};
+    place_all(&p, weights, &(mr_dense){0});
+    p.sizes.bytes = p.next;
+    p.sizes.loading_ram = 2 * MR_MIN(BOUNCE_BYTES, p.next);
+    return p.sizes;
+}
+
+moraine_status mr_dense_load(const mr_gpu_config *config, mr_stream *stream, mr_dense *dense, moraine_error *error) {
+    mr_device *device = config->device;
+    mr_dense_sizes sizes = mr_dense_measure(config->weights);
+    dense->layers = calloc(config->weights->dims.layers, sizeof *dense->layers);
+    if (!dense->layers)
+        return mr_fail_memory(error, "the list of weights");
+    MR_TRY(mr_device_alloc(device, sizes.bytes, "the dense weights", &dense->base, error));
+    dense->end = dense->base + sizes.bytes;
+    void *bounce = NULL;
+    MR_TRY(mr_device_alloc_host(device, sizes.loading_ram, "loading", &bounce, &(mr_address){0}, error));
+
+    placer p = {
+        .next = dense->base,
+        .config = config,
+        .stream = stream,
+        .base = dense->base,
+        .total = sizes.bytes,
+        .bounce_bytes = sizes.loading_ram / 2,
+        .bounce = bounce,
+        .emptied = {mr_event_new(device, false), mr_event_new(device, false)},
+        .error = error,
+    };
+    mr_stream_zero(stream, dense->base, sizes.bytes);
+    place_all(&p, config->weights, dense);
+    mr_stream_sync(stream);
+    mr_device_free_host(device, bounce);
+    return p.status != MORAINE_OK ? p.status : mr_device_check(device, error);
+}
+
+void mr_dense_free(mr_dense *dense, mr_device *device) {
+    mr_device_free(device, dense->base);
+    free(dense->layers);
+}

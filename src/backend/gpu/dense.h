@@ -1,0 +1,64 @@
+/* The dense weights in VRAM, as they lie in the files and in the order of their use. */
+#ifndef MR_BACKEND_GPU_DENSE_H
+#define MR_BACKEND_GPU_DENSE_H
+
+#include "backend/gpu/gpu.h"
+
+static inline uint32_t mr_padded(uint32_t values) {
+    return (uint32_t)mr_round_up(values, MR_K_PAD);
+}
+
+/* Hands out consecutive pieces of one allocation. From address 0, it measures. */
+static inline mr_address mr_carve(mr_address *next, uint64_t bytes) {
+    mr_address piece = *next;
+    *next += mr_round_up(bytes, 256);
+    return piece;
+}
+
+/* Matrices that share an input. Matrix i fills the output from columns[i]; columns[count] is its width. */
+typedef struct mr_projection {
+    uint32_t count;
+    mr_k_matrix matrices[MR_K_MATRICES];
+    uint32_t columns[MR_K_MATRICES + 1];
+} mr_projection;
+
+enum { MR_NGRAM_KEY, MR_NGRAM_VALUE };
+enum { MR_MIXER_DOWN, MR_MIXER_INJECT };
+enum { MR_DELTA_QKV, MR_DELTA_GATE, MR_DELTA_ALPHA, MR_DELTA_BETA };
+enum { MR_ATTENTION_Q, MR_ATTENTION_K, MR_ATTENTION_V, MR_ATTENTION_INDEX_Q, MR_ATTENTION_INDEX_K };
+enum { MR_MOE_ROUTER, MR_MOE_SHARED_ROUTER, MR_MOE_SHARED_GATE, MR_MOE_SHARED_UP };
+
+typedef struct mr_dense_mixer {
+    mr_address norm; /* padded stream by stream */
+    mr_projection down, up;
+} mr_dense_mixer;
+
+typedef struct mr_dense_layer {
+    mr_dense_mixer mixers[2]; /* by mr_mixer_role */
+    mr_projection in, out;    /* of the attention or the DeltaNet */
+    mr_address q_norm, k_norm, index_q_norm, index_k_norm;
+    mr_address conv, decay, dt_bias, norm;
+    mr_projection moe, shared_down;
+} mr_dense_layer;
+
+typedef struct mr_dense {
+    mr_address base, end;
+    mr_projection ngram, output;
+    mr_address key_norm, query_norm, conv_norm, conv;
+    mr_dense_mixer output_mixer;
+    mr_dense_layer *layers;
+} mr_dense;
+
+typedef struct mr_dense_sizes {
+    uint64_t bytes;
+    uint32_t ngram_columns, mixer_columns, delta_columns, attention_columns, moe_columns;
+    uint64_t expanded; /* values in the largest projection that a prompt multiplies by */
+    uint64_t loading_ram;
+} mr_dense_sizes;
+
+mr_dense_sizes mr_dense_measure(const mr_weights *weights);
+/* Free `dense` after a failure too. */
+moraine_status mr_dense_load(const mr_gpu_config *config, mr_stream *stream, mr_dense *dense, moraine_error *error);
+void mr_dense_free(mr_dense *dense, mr_device *device);
+
+#endif

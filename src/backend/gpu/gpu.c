@@ -1,0 +1,105 @@
+/* The back end's life: measuring, loading and freeing. */
+#include "backend/gpu/pass.h"
+
+#include <stdlib.h>
+
+/* What the driver may still take once the pool exists: graphs, and page tables for pinned RAM. */
+#define DRIVER_GROWTH (64 * MR_MIB)
+
+mr_gpu_needs mr_gpu_measure(const mr_weights *weights, uint32_t max_rows, uint32_t max_context) {
+    mr_dense_sizes sizes = mr_dense_measure(weights);
+    mr_state_layout state = mr_lay_out_state(&weights->dims, max_context);
+    return (mr_gpu_needs){
+        .vram_dense = sizes.bytes,
+        .vram_work = mr_lay_out_decode(weights, &sizes, max_context, 0).end,
+        .sequence_base = state.bytes,
+        .sequence_per_token = state.page_bytes / MR_K_PAGE,
+        .prompt_loan = mr_lay_out_prompt(weights, &sizes, max_rows, max_context, 0).end,
+        .ram_work = sizeof(mr_gpu) + MR_MAX(mr_lay_out_host(weights, max_rows).end, sizes.loading_ram),
+    };
+}
+
+static moraine_status load(mr_gpu *gpu, const mr_gpu_config *config, moraine_error *error) {
+    mr_device *device = gpu->device;
+    mr_gpu_find_kernels(gpu);
+    MR_TRY(mr_device_check(device, error));
+    MR_TRY(mr_dense_load(config, gpu->stream, &gpu->dense, error));
+
+    uint64_t work = mr_lay_out_decode(config->weights, &gpu->sizes, gpu->max_context, 0).end;
+    MR_TRY(mr_device_alloc(device, work, "the work buffers", &gpu->work, error));
+    mr_stream_zero(gpu->stream, gpu->work, work);
+    gpu->decode = mr_lay_out_decode(config->weights, &gpu->sizes, gpu->max_context, gpu->work);
+    MR_TRY(mr_decode_check(gpu, error));
+
+    void *host = NULL;
+    MR_TRY(mr_device_alloc_host(device, gpu->host_layout.end, "the work buffers", &host, &gpu->host_address, error));
+    gpu->host = host;
+    for (uint32_t expert = 0; expert < gpu->dims->layers * gpu->dims->experts; expert++)
+        mr_gpu_set_expert(gpu, expert, MR_K_CPU_ONLY);
+
+    uint64_t taken = mr_device_vram_used(device) + DRIVER_GROWTH;
+    uint64_t room = config->vram_limit - MR_MIN(taken, config->vram_limit);
+    gpu->pool_bytes = MR_MIN(mr_round_up(config->vram_pool, 256), room / 256 * 256);
+    if (gpu->pool_bytes < gpu->state.bytes + gpu->state.page_bytes)
+        return mr_fail(error, MORAINE_ERROR_MEMORY,
+                       "the driver and the dense weights take %.2f GiB of the %.2f GiB of VRAM allowed, which leaves "
+                       "no room for a sequence: raise --vram",
+                       (double)taken / MR_GIB, (double)config->vram_limit / MR_GIB);
+    MR_TRY(mr_device_alloc(device, gpu->pool_bytes, "the expert cache", &gpu->pool, error));
+    return mr_device_check(device, error);
+}
+
+moraine_status mr_gpu_new(const mr_gpu_config *config, mr_gpu **result, moraine_error *error) {
+    const mr_weights *weights = config->weights;
+    mr_gpu *gpu = calloc(1, sizeof *gpu);
+    if (!gpu)
+        return mr_fail_memory(error, "the GPU back end");
+    gpu->backend = (mr_backend){.ops = &mr_gpu_ops, .weights = weights};
+    gpu->dims = &weights->dims;
+    gpu->handler = config->handler;
+    gpu->max_rows = config->max_rows;
+    gpu->max_context = config->max_context;
+    gpu->stride = mr_padded(weights->dims.width);
+    gpu->device = config->device;
+    gpu->info = mr_device_describe(config->device);
+    gpu->stream = mr_stream_new(config->device);
+    gpu->reached = mr_event_new(config->device, false);
+    gpu->sizes = mr_dense_measure(weights);
+    gpu->state = mr_lay_out_state(&weights->dims, config->max_context);
+    gpu->host_layout = mr_lay_out_host(weights, config->max_rows);
+
+    moraine_status status = load(gpu, config, error);
+    if (status == MORAINE_OK)
+        *result = gpu;
+    else
+        mr_gpu_free(&gpu->backend);
+    return status;
+}
+
+void mr_gpu_free(mr_backend *backend) {
+    mr_gpu *gpu = (mr_gpu *)backend;
+    mr_stream_sync(gpu->stream);
+    for (size_t rows = 0; rows < MR_DECODE_ROWS; rows++)
+        for (size_t logits = 0; logits < 2; logits++)
+            free(gpu->recordings[rows][logits][true].marks);
+    mr_device_free(gpu->device, gpu->pool);
+    mr_device_free(gpu->device, gpu->work);
+    mr_device_free_host(gpu->device, gpu->host);
+    mr_dense_free(&gpu->dense, gpu->device);
+    free(gpu->loans);
+    free(gpu);
+}
+
+mr_backend *mr_gpu_backend(mr_gpu *gpu) {
+    return &gpu->backend;
+}
+
+mr_stream *mr_gpu_stream(const mr_gpu *gpu) {
+    return gpu->stream;
+}
+
+void mr_gpu_set_expert(mr_gpu *gpu, uint32_t expert, uint64_t entry) {
+    uint64_t *table = mr_host(gpu, gpu->host_layout.table);
+    table[expert] = entry;
+    gpu->table_changed = true;
+}

@@ -1,0 +1,93 @@
+/* The GPU back end, as the folder that places the routed experts sees it.
+ *
+ * The back end owns one pool of VRAM. It lends the top of it to sequences and prompts, and leaves the rest
+ * to its handler, which keeps experts there and sees to those that are missing. */
+#ifndef MR_BACKEND_GPU_GPU_H
+#define MR_BACKEND_GPU_GPU_H
+
+#include "backend/backend.h"
+#include "backend/gpu/device.h"
+#include "backend/gpu/kernels/args.h"
+#include "base/pool.h"
+
+typedef struct mr_gpu mr_gpu;
+
+enum { MR_GPU_CPU_PICKS = 2048 }; /* the most that the CPU can take of a layer */
+
+/* Rows of activations that the CPU works on, `stride` floats apart. */
+typedef struct mr_cpu_rows {
+    const float *in;
+    float *out;
+    size_t stride;
+} mr_cpu_rows;
+
+typedef struct mr_gpu_handler {
+    void *context;
+    /* Between passes: from now on only the pool below `floor` may hold experts. */
+    void (*lend)(void *context, uint64_t floor);
+
+    /* Fills `on_gpu` of mr_k_orders. Returns whether `compute` may be slow, as when it reads from a disk. */
+    bool (*begin_decode)(void *context, uint8_t *on_gpu);
+    /* Computes out[i] for each of mr_k_mailbox's choices, while the GPU works on the other experts. */
+    void (*compute)(void *context, uint32_t layer, const uint32_t *choices, uint32_t picks, mr_cpu_rows rows);
+    /* After the last layer, while the logits are made. `picks` is [layers][rows][experts_used]. */
+    moraine_status (*end_decode)(void *context, uint32_t rows, const mr_k_record *records, const uint16_t *picks,
+                                 moraine_error *error);
+
+    moraine_status (*begin_prompt)(void *context, uint32_t rows, moraine_error *error);
+    /* Has each expert run on its `counts` rows, through the four calls at the end of this file. */
+    moraine_status (*run_layer)(void *context, uint32_t layer, const uint32_t *counts, moraine_error *error);
+    /* Follows every begin_prompt that succeeded, once the GPU is idle. */
+    void (*end_prompt)(void *context);
+} mr_gpu_handler;
+
+/* Sizes are bytes; see mr_experts_needs. */
+typedef struct mr_gpu_needs {
+    uint64_t vram_dense, vram_work, sequence_base, sequence_per_token, prompt_loan, ram_work;
+} mr_gpu_needs;
+
+mr_gpu_needs mr_gpu_measure(const mr_weights *weights, uint32_t max_rows, uint32_t max_context);
+
+typedef struct mr_gpu_config {
+    const mr_weights *weights;
+    mr_device *device;
+    mr_pool *readers; /* of the dense weights */
+    uint32_t max_rows, max_context;
+    uint64_t vram_limit, vram_pool;
+    mr_gpu_handler handler;
+    const moraine_options *callbacks;
+} mr_gpu_config;
+
+/* Loads the dense weights. Every expert starts as MR_K_CPU_ONLY. */
+moraine_status mr_gpu_new(const mr_gpu_config *config, mr_gpu **gpu, moraine_error *error);
+mr_backend *mr_gpu_backend(mr_gpu *gpu);
+/* The stream that passes run on. */
+mr_stream *mr_gpu_stream(const mr_gpu *gpu);
+/* When profiling, books the time since the last kernel under `name`, a string constant. */
+void mr_gpu_mark(mr_gpu *gpu, const char *name);
+
+mr_address mr_gpu_pool(const mr_gpu *gpu, uint64_t *bytes);
+/* Calls the handler's `lend` if the loan lowers the floor, or its return raises it. */
+moraine_status mr_gpu_borrow(mr_gpu *gpu, uint64_t bytes, const char *what, mr_address *address,
+                             moraine_error *error);
+void mr_gpu_give_back(mr_gpu *gpu, mr_address address);
+
+/* Where decode passes find an expert, from the next one on: an address plus MR_K_IN_VRAM or MR_K_IN_RAM, or
+ * MR_K_CPU_ONLY. */
+void mr_gpu_set_expert(mr_gpu *gpu, uint32_t expert, uint64_t entry);
+
+/* An expert in the pool, and the slots of its picks. */
+typedef struct mr_gpu_expert {
+    mr_address address;
+    uint32_t first_slot, slots;
+} mr_gpu_expert;
+
+/* First: gives each expert's picks the slots from first_slots[expert] on. The first `cpu_picks` are the CPU's. */
+void mr_gpu_place_picks(mr_gpu *gpu, const uint32_t *first_slots, uint32_t cpu_picks);
+void mr_gpu_run_experts(mr_gpu *gpu, const mr_gpu_expert *experts, uint32_t count);
+/* Waits for the CPU's inputs, one row for each of its picks. */
+mr_cpu_rows mr_gpu_take_rows(mr_gpu *gpu);
+/* Once their outputs are written. */
+void mr_gpu_return_rows(mr_gpu *gpu);
+
+#endif

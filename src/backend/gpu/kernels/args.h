@@ -1,0 +1,387 @@
+/* What the host hands each kernel. Read as C by the host, to which a device pointer is a number, and as
+ * C++ by the kernels.
+ *
+ * A row of activations is padded with zeros to a multiple of MR_K_PAD values; `stride` is such a length.
+ * "Shorts" are the 16-bit floats that prompts multiply (see port_cuda.h). */
+#ifndef MR_KERNELS_ARGS_H
+#define MR_KERNELS_ARGS_H
+
+#include "backend/shape.h"
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+#define MR_AT(type) type *
+#else
+#define MR_AT(type) uint64_t
+#endif
+
+enum {
+    MR_K_PAD = 64,
+    MR_K_GROUP = 32,                           /* values that share an activation scale */
+    MR_K_PAGE = 256,                           /* tokens in a page of K/V */
+    MR_K_MATRICES = 5,                         /* that one launch multiplies by the same input */
+    MR_K_PICKS = MR_DECODE_ROWS * MR_MAX_USED, /* in a layer of a decode pass */
+    MR_K_NGRAM_BACK = (MR_CONV_TAPS - 1) * MR_NGRAM,
+};
+
+/* ---- Common parts ---- */
+
+typedef struct mr_k_matrix {
+    MR_AT(const uint8_t) data; /* 16 bytes on either side are readable */
+    uint32_t type, rows, cols, row_bytes;
+} mr_k_matrix;
+
+typedef struct mr_k_group {
+    float scale;
+    int16_t sums[2]; /* of the codes in each half */
+} mr_k_group;
+
+/* Rows of a decode pass, as floats for float weights and in 8 bits for quantised ones. */
+typedef struct mr_k_vectors {
+    MR_AT(float) values;
+    MR_AT(int8_t) codes;
+    MR_AT(mr_k_group) groups;
+    uint32_t stride;
+} mr_k_vectors;
+
+/* A state starts with the addresses of its K/V pages. The inputs of earlier tokens that convolutions and
+ * block keys need are kept twice: a pass reads one side and its last row writes the other. */
+typedef struct mr_k_row {
+    MR_AT(uint8_t) state;
+    uint32_t position;
+    uint32_t before, after; /* rows of the same segment */
+    uint32_t side;
+} mr_k_row;
+
+/* Weights that a later kernel will read, to be drawn into the cache while memory would be idle. */
+typedef struct mr_k_ahead {
+    MR_AT(const uint8_t) data;
+    uint32_t bytes;
+} mr_k_ahead;
+
+/* ---- utility.cu ---- */
+
+enum { MR_K_FLAT_THREADS = 256 }; /* of every kernel that gives a thread a few values */
+
+typedef struct mr_k_copy {
+    MR_AT(void) to;
+    MR_AT(const void) from;
+    uint32_t pieces;      /* of 16 bytes */
+    MR_AT(uint32_t) flag; /* if set, one block copies and then stores *flag_value there for the host */
+    MR_AT(const uint32_t) flag_value;
+} mr_k_copy;
+
+typedef struct mr_k_store {
+    MR_AT(uint64_t) to;
+    uint64_t value;
+} mr_k_store;
+
+/* ---- inputs.cu ---- */
+
+typedef struct mr_k_embed {
+    mr_k_matrix rows;
+    MR_AT(float) streams;
+    uint32_t stride;
+} mr_k_embed;
+
+typedef struct mr_k_unpack {
+    mr_k_matrix rows;
+    mr_k_vectors out;
+} mr_k_unpack;
+
+typedef struct mr_k_ngram {
+    MR_AT(const mr_k_row) rows;
+    MR_AT(float) streams;
+    MR_AT(float) projected; /* keys, which become the convolution's inputs, then the value */
+    MR_AT(const float) key_norm;
+    MR_AT(const float) query_norm;
+    MR_AT(const float) conv_norm;
+    MR_AT(const float) conv;
+    uint64_t history; /* offset in a state */
+    uint32_t width, stride, projected_stride, value_column;
+    float epsilon;
+} mr_k_ngram;
+
+/* ---- project.cu: matrices by a few rows ---- */
+
+enum { MR_K_DOT_WARPS = 4 };
+
+typedef struct mr_k_product {
+    mr_k_matrix matrix;
+    uint32_t lanes;  /* that share a pair of matrix rows */
+    uint32_t blocks; /* that cover the matrix */
+    uint32_t staged; /* bytes of shared memory for each warp */
+    uint32_t column; /* of the output */
+} mr_k_product;
+
+typedef struct mr_k_project {
+    mr_k_product products[MR_K_MATRICES];
+    mr_k_vectors in;
+    MR_AT(float) out;
+    MR_AT(const float) inject; /* if set, `out` is the streams, and gets inject * the product added */
+    uint32_t out_stride, rows;
+    mr_k_ahead ahead;
+} mr_k_project;
+
+/* ---- mixer.cu: reading the streams for a few rows ---- */
+
+enum { MR_K_DOWN_THREADS = 320, MR_K_DOWN_ROWS = 8, MR_K_UP_THREADS = 512 };
+enum { MR_K_UP_SPAN = 320 }; /* columns of up that a block holds in registers */
+
+typedef struct mr_k_mixer {
+    mr_k_matrix down, up, inject;
+    MR_AT(const float) streams;
+    MR_AT(const float) norm; /* [MR_STREAMS][stride] */
+    MR_AT(float) partial;    /* [rows][MR_STREAMS][partial_stride]: each stream's share of down and inject */
+    MR_AT(float) scales;     /* [rows][MR_STREAMS]: 1 / rms */
+    MR_AT(float) weights;    /* [rows][MR_STREAMS]: w */
+    mr_k_vectors out;        /* u */
+    uint32_t width, partial_stride, rows;
+    float epsilon;
+    mr_k_ahead ahead;
+} mr_k_mixer;
+
+/* ---- delta.cu ---- */
+
+enum {
+    MR_K_DELTA_THREADS = 512, /* hold one head's state */
+    MR_K_SCAN_THREADS = 128,
+    MR_K_SCAN_TOKENS = 16,
+    MR_K_SCAN_FLOATS = 2 * MR_DELTA_HEAD + MR_K_SCAN_THREADS / 4 + 4, /* of a token, in shared memory */
+    MR_K_DELTA_FLOATS = 3 * MR_DELTA_HEAD + 4,                        /* likewise, in a decode pass */
+};
+
+typedef struct mr_k_delta {
+    MR_AT(const mr_k_row) rows;
+    MR_AT(const float) projected; /* q, k and v, then the columns named below */
+    MR_AT(const float) conv;
+    MR_AT(const float) decay;
+    MR_AT(const float) dt_bias;
+    MR_AT(const float) norm;
+    uint64_t matrices, history; /* offsets in a state */
+    uint32_t projected_stride, gate_column, alpha_column, beta_column;
+    uint32_t key_heads, value_heads;
+    float epsilon;
+    mr_k_vectors out; /* decode only */
+    mr_k_ahead ahead;
+    /* Prompts only. */
+    MR_AT(float) mixed; /* [rows][channels]: q, k and v after the convolution; o replaces v */
+    MR_AT(float) gates; /* [rows][value_heads][4]: decay, beta, q . k */
+    MR_AT(uint16_t) shorts;
+    uint32_t first_row; /* of the segment to scan */
+} mr_k_delta;
+
+/* ---- attention.cu and select.cu ---- */
+
+enum {
+    MR_K_ATTEND_THREADS = 128,
+    MR_K_ATTEND_KEYS = 32,   /* in a tile */
+    MR_K_ATTEND_SPLITS = 33, /* blocks that share a head's keys in a decode pass */
+    MR_K_ATTEND_SHARED = 46400,
+    MR_K_PARTIAL = MR_HEAD + 4, /* a split's sums, then its greatest score and its total weight */
+    MR_K_SCORE_ROWS = 16,
+    MR_K_SCORE_STRIDE = MR_INDEX_HEAD + 8,
+    MR_K_SELECT_THREADS = 512,
+    MR_K_SELECT_BINS = 2048,
+};
+
+/* For each attention layer a page holds f16 [MR_K_PAGE][kv_heads][key, value][MR_HEAD], then its block keys.
+ */
+typedef struct mr_k_attention {
+    MR_AT(const mr_k_row) rows;
+    MR_AT(const float) projected; /* queries and gates, then the columns named below */
+    MR_AT(const float) rotations; /* [rows][cos, sin][MR_ROPE / 2] */
+    MR_AT(const float) block_rotations;
+    MR_AT(const float) q_norm;
+    MR_AT(const float) k_norm;
+    MR_AT(const float) index_q_norm;
+    MR_AT(const float) index_k_norm;
+    MR_AT(uint16_t) queries;       /* f16 [rows][heads][MR_HEAD] */
+    MR_AT(uint16_t) index_queries; /* f16 [rows][index_heads][MR_INDEX_HEAD] */
+    MR_AT(float) scores;           /* [row_count][score_stride] */
+    MR_AT(uint32_t) blocks;        /* [rows][index_blocks] */
+    MR_AT(float) partial;          /* decode only: [rows][heads][splits][MR_K_PARTIAL] */
+    MR_AT(uint16_t) shorts;        /* prompts only */
+    mr_k_vectors out;              /* decode only */
+    uint64_t history;              /* offset in a state */
+    uint32_t cache, block_keys;    /* offsets in a page */
+    uint32_t projected_stride, k_column, v_column, index_q_column, index_k_column;
+    uint32_t heads, kv_heads, index_heads; /* no index heads: dense attention */
+    uint32_t index_blocks, splits;
+    uint32_t first_row, row_count, tile_rows, score_stride; /* the rows to score and select for */
+    float epsilon;
+    mr_k_ahead ahead;
+} mr_k_attention;
+
+/* ---- route.cu and experts.cu: the MoE of a decode pass ---- */
+
+/* The expert table holds an address with one of these in its low bits. */
+enum { MR_K_IN_VRAM = 0, MR_K_IN_RAM = 1, MR_K_CPU_ONLY = 2, MR_K_PLACE_MASK = 3 };
+enum { MR_K_ROUTE_THREADS = 256, MR_K_ROUTE_SHARED = 1024, MR_K_COMBINE_THREADS = 128, MR_K_ON_GPU = 255 };
+
+/* Pick p is choice p % experts_used of row p / experts_used. */
+typedef struct mr_k_job {
+    MR_AT(const uint8_t) expert;
+    uint64_t picks, rows; /* a byte each */
+    uint64_t count;
+} mr_k_job;
+
+typedef struct mr_k_routing {
+    mr_k_job jobs[MR_K_PICKS];
+    float weights[MR_K_PICKS];
+    uint8_t cpu_row[MR_K_PICKS]; /* among the CPU's results, or MR_K_ON_GPU */
+    uint32_t job_count, cpu_picks;
+} mr_k_routing;
+
+/* What the host decides for a pass. */
+typedef struct mr_k_orders {
+    uint32_t ticket;                /* layer l posts ticket + l, */
+    uint32_t finish;                /* and the end of the last layer posts this */
+    uint8_t on_gpu[MR_K_PICKS + 8]; /* by the number of missed experts */
+} mr_k_orders;
+
+/* In host memory. Each flag has a cache line to itself. */
+typedef struct mr_k_mailbox {
+    uint32_t posted, after_posted[31];
+    uint32_t answered, after_answered[31];
+    uint32_t picks;               /* for the CPU, grouped by expert */
+    uint32_t choices[MR_K_PICKS]; /* expert * MR_DECODE_ROWS + row */
+} mr_k_mailbox;
+
+/* One layer of a pass. Times are the low bits of the GPU's clock, in nanoseconds. */
+typedef struct mr_k_record {
+    uint32_t routed_at, computed_at, answered_at;
+    uint8_t on_gpu, on_cpu; /* missed experts */
+    uint8_t missed_picks, cpu_picks;
+} mr_k_record;
+
+typedef struct mr_k_moe {
+    MR_AT(const float) projected; /* router logits, then the columns named below */
+    MR_AT(const uint64_t) table;  /* this layer's */
+    MR_AT(const mr_k_orders) orders;
+    MR_AT(mr_k_routing) routing;
+    MR_AT(mr_k_record) record;
+    MR_AT(uint16_t) picks;
+    MR_AT(uint32_t) timed_out;
+    MR_AT(mr_k_mailbox) mailbox;
+    MR_AT(float) cpu_in; /* in host memory, like cpu_out */
+    MR_AT(const float) cpu_out;
+    mr_k_vectors in;
+    mr_k_product routed[3]; /* `data` is an offset in the expert */
+    mr_k_product shared_down;
+    MR_AT(float) hidden;  /* [picks][gate, up][hidden_stride] */
+    MR_AT(float) results; /* [picks, then rows for the shared expert][stride] */
+    MR_AT(float) streams;
+    MR_AT(const float) inject;
+    uint32_t projected_stride, shared_router_column, shared_gate_column, shared_up_column;
+    uint32_t layer, rows, experts, used, hidden_stride;
+    mr_k_ahead ahead;
+} mr_k_moe;
+
+/* ---- gemm.cu: matrices by many rows ---- */
+
+enum { MR_K_GEMM_ROWS = 128, MR_K_GEMM_STAGES = 3, MR_K_GEMM_STEP = 32, MR_K_GEMM_STRIDE = 40 };
+
+/* Decodes matrices to shorts, one below the other, each padded with zero rows to a multiple of MR_K_PAD. */
+typedef struct mr_k_expand {
+    mr_k_matrix matrices[MR_K_MATRICES];
+    uint32_t first_rows[MR_K_MATRICES + 1]; /* in the output */
+    MR_AT(uint16_t) out;
+    uint32_t stride;
+    /* For a mixer's down: columns are padded stream by stream and multiplied by `norm`. */
+    MR_AT(const float) norm;
+    /* For a mixer's up: 16 rows of each stream follow one another. */
+    uint32_t interleave;
+    uint32_t stream_width;
+} mr_k_expand;
+
+typedef struct mr_k_gemm {
+    MR_AT(const uint16_t) in;      /* [rows][stride] */
+    MR_AT(const uint16_t) weights; /* [columns][stride] */
+    MR_AT(float) out;              /* [slices][rows][columns] */
+    uint32_t rows, columns, stride;
+    uint32_t depth; /* of a slice of the sum */
+    /* gemm_mix only: the product gates `normed` * `norm`, and the mean over the streams goes to `mixed`. */
+    MR_AT(const uint16_t) normed;
+    MR_AT(const float) norm;
+    MR_AT(uint16_t) mixed;
+} mr_k_gemm;
+
+/* ---- streams.cu: the streams of a prompt ---- */
+
+enum { MR_K_WRITE_THREADS = 320 };
+
+/* Adds inject * y to the streams, if there is a y, and leaves them divided by their RMS in `normed`. */
+typedef struct mr_k_write {
+    MR_AT(float) streams;
+    MR_AT(uint16_t) normed;
+    MR_AT(const float) inject;
+    MR_AT(const float) y;
+    /* Or y is the MoE's sum: */
+    MR_AT(const uint16_t) results; /* [slots, then rows for the shared expert][stride] */
+    MR_AT(const uint32_t) slots;   /* [picks] */
+    MR_AT(const float) weights;    /* [picks] */
+    MR_AT(const float) shared_logits;
+    uint32_t logit_stride, used;
+    uint32_t width, stride;
+    float epsilon;
+} mr_k_write;
+
+typedef struct mr_k_activate {
+    MR_AT(const float) partial; /* [MR_STREAMS][rows][columns]: down, padded to `stride`, then inject */
+    MR_AT(uint16_t) hidden;
+    MR_AT(float) weights;
+    uint32_t rows, columns, stride;
+} mr_k_activate;
+
+/* ---- sort.cu and expert_gemm.cu: the MoE of a prompt ---- */
+
+/* A pick's slot is its place once the picks are grouped by expert. */
+typedef struct mr_k_sort {
+    MR_AT(const float) logits;
+    MR_AT(uint32_t) chosen; /* [picks] */
+    MR_AT(float) weights;
+    MR_AT(uint32_t) slots;
+    MR_AT(uint32_t) slot_rows;
+    MR_AT(uint32_t) counts; /* [experts] */
+    MR_AT(const uint32_t) first_slots;
+    uint32_t logit_stride, rows, experts, used;
+} mr_k_sort;
+
+/* Rows between the GPU's shorts and the CPU's floats. */
+typedef struct mr_k_handover {
+    MR_AT(uint16_t) shorts;
+    MR_AT(float) floats;
+    MR_AT(const uint32_t) slot_rows; /* if not set, slot i is row i */
+    uint32_t stride;
+} mr_k_handover;
+
+enum {
+    MR_K_TILE_THREADS = 256,
+    MR_K_TILE_ROWS = 128,  /* of weights; for gate and up, half each */
+    MR_K_TILE_SLOTS = 128, /* at most */
+    MR_K_TILE_STEP = 64,
+    MR_K_TILE_STRIDE = 72,
+    MR_K_TILE_CHUNK = 256, /* values of each row that are fetched together */
+    MR_K_TILES = 480,      /* fit a kernel's parameters */
+};
+
+typedef struct mr_k_tile {
+    uint32_t expert; /* offset from `base`, in units of 256 bytes */
+    uint32_t slots;  /* first * 256 + count */
+} mr_k_tile;
+
+typedef struct mr_k_expert_gemm {
+    MR_AT(const uint8_t) base;
+    mr_k_matrix parts[3];            /* `data` is an offset in the expert */
+    MR_AT(const uint16_t) in;        /* [rows][stride] */
+    MR_AT(const uint32_t) slot_rows; /* if not set, slot i is row i */
+    MR_AT(uint16_t) hidden;          /* [slots][hidden_stride] */
+    MR_AT(uint16_t) results;         /* [slots][stride] */
+    uint32_t stride, hidden_stride;
+    uint32_t tile_slots, raw_stride; /* these size the shared memory */
+    mr_k_tile tiles[MR_K_TILES];
+} mr_k_expert_gemm;
+
+#endif

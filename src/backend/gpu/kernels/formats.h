@@ -1,0 +1,326 @@
+// The number formats on the GPU. Every kernel reads weights through `decode`, eight values at a time.
+// The layouts and codebooks are those of ggml (MIT); see LICENSE.
+#ifndef MR_KERNELS_FORMATS_H
+#define MR_KERNELS_FORMATS_H
+
+#include "common.h"
+#include "format/types.h"
+
+MR_TABLE uint64_t IQ2_XXS_BOOK[] = {
+#include "format/codebooks/iq2_xxs.inc"
+};
+MR_TABLE uint64_t IQ2_XS_BOOK[] = {
+#include "format/codebooks/iq2_xs.inc"
+};
+MR_TABLE uint64_t IQ2_S_BOOK[] = {
+#include "format/codebooks/iq2_s.inc"
+};
+MR_TABLE uint64_t IQ1_BOOK[] = {
+#include "format/codebooks/iq1.inc"
+};
+MR_TABLE uint32_t IQ3_XXS_BOOK[] = {
+#include "format/codebooks/iq3_xxs.inc"
+};
+MR_TABLE uint32_t IQ3_S_BOOK[] = {
+#include "format/codebooks/iq3_s.inc"
+};
+
+template <int T>
+struct Block;
+#define MR_BLOCK(name, id, values, bytes)                                                                    \
+    template <>                                                                                              \
+    struct Block<id> {                                                                                       \
+        static constexpr int VALUES = values, BYTES = bytes;                                                 \
+    };
+MR_TYPES(MR_BLOCK)
+#undef MR_BLOCK
+
+template <int T>
+struct Format : Block<T> {
+    static constexpr int TYPE = T;
+    static constexpr int BIAS = T == MR_Q3_K   ? 4
+                                : T == MR_Q4_0 ? 8
+                                : T == MR_Q5_0 ? 16
+                                : T == MR_Q6_K ? 32
+                                               : 0;
+    static constexpr bool OFFSET =
+        T == MR_Q4_1 || T == MR_Q5_1 || T == MR_Q2_K || T == MR_Q4_K || T == MR_Q5_K;
+    // A scale for each half of a group, not one for the whole.
+    static constexpr bool HALVES =
+        T == MR_Q2_K || T == MR_Q3_K || T == MR_Q6_K || T == MR_IQ2_XS || T == MR_IQ2_S || T == MR_IQ1_M;
+};
+
+MR_DEVICE bool is_float(uint32_t type) {
+    return type == MR_F32 || type == MR_F16 || type == MR_BF16;
+}
+
+// Each calls `body` with the Format of `type`.
+#define MR_CASE(name, id, values, bytes)                                                                     \
+    case id:                                                                                                 \
+        body(Format<id>());                                                                                  \
+        break;
+template <class Body>
+MR_DEVICE void with_block_type(uint32_t type, Body body) {
+    switch (type) { MR_BLOCK_TYPES(MR_CASE) }
+}
+template <class Body>
+MR_DEVICE void with_float_type(uint32_t type, Body body) {
+    switch (type) { MR_FLOAT_TYPES(MR_CASE) }
+}
+#undef MR_CASE
+
+// Eight values: scale * (code - BIAS) - offset, with a signed byte for each code.
+struct Octet {
+    uint32_t low, high;
+    float scale, offset;
+};
+
+// Words from an address that is only even. Aligned loads that neighbours share beat loads of halves.
+struct Unaligned {
+    const uint32_t *words;
+    uint32_t selector;
+
+    MR_MEMBER explicit Unaligned(const uint8_t *bytes) {
+        int skew = (int)(reinterpret_cast<uintptr_t>(bytes) & 2);
+        words = reinterpret_cast<const uint32_t *>(bytes - skew);
+        selector = 0x3210 + 0x1111 * skew;
+    }
+    MR_MEMBER uint32_t word(int i) const { return pick_bytes(words[i], words[i + 1], selector); }
+    MR_MEMBER Words2 pair(int i) const { return {{word(2 * i), word(2 * i + 1)}}; }
+};
+
+constexpr uint32_t ONES = 0x01010101;
+
+MR_DEVICE uint32_t u16(const uint8_t *from) {
+    return load<uint16_t>(from);
+}
+MR_DEVICE float f16(const uint8_t *from) {
+    return f16_float(u16(from));
+}
+MR_DEVICE Words2 aligned_pair(const uint8_t *from) {
+    return {{load<uint32_t>(from), load<uint32_t>(from + 4)}};
+}
+MR_DEVICE uint32_t field(uint32_t word, int first, int count) {
+    return word >> first & ((1u << count) - 1);
+}
+
+// The same field of each of eight bytes.
+MR_DEVICE Words2 fields(Words2 bytes, int first, int count) {
+    uint32_t mask = ONES * ((1u << count) - 1);
+    return {{bytes.v[0] >> first & mask, bytes.v[1] >> first & mask}};
+}
+
+MR_DEVICE Words2 join(Words2 low, Words2 high, int shift) {
+    return {{low.v[0] | high.v[0] << shift, low.v[1] | high.v[1] << shift}};
+}
+
+// Eight bits, one to a byte.
+MR_DEVICE Words2 spread(uint32_t bits) {
+    return {{(bits & 15) * 0x00204081 & ONES, (bits >> 4 & 15) * 0x00204081 & ONES}};
+}
+
+// No codebook holds a zero, so adding one never carries.
+MR_DEVICE Words2 with_signs(Words2 sizes, uint32_t bits) {
+    Words2 negative = spread(bits);
+    return {{(sizes.v[0] ^ negative.v[0] * 255) + negative.v[0],
+             (sizes.v[1] ^ negative.v[1] * 255) + negative.v[1]}};
+}
+
+MR_DEVICE uint32_t with_parity(uint32_t seven) {
+    return seven | (count_bits(seven) & 1) << 7;
+}
+MR_DEVICE Words2 entry(uint64_t bytes) {
+    return {{(uint32_t)bytes, (uint32_t)(bytes >> 32)}};
+}
+
+// IQ4's sixteen values for the four nibbles in the low half of `nibbles`.
+MR_DEVICE uint32_t iq4_values(uint32_t nibbles) {
+    uint32_t within = nibbles & 0x7777;
+    return pick_bytes(pick_bytes(0xbfad9881, 0xf6eaddcf, within), pick_bytes(0x26190d01, 0x71594535, within),
+                      0x3210 | (nibbles >> 1 & 0x4444));
+}
+
+MR_DEVICE Words2 iq4_codes(Words2 bytes, bool upper) {
+    uint32_t selector = upper ? 0x7531 : 0x6420;
+    return {{pick_bytes(iq4_values(bytes.v[0]), iq4_values(bytes.v[0] >> 16), selector),
+             pick_bytes(iq4_values(bytes.v[1]), iq4_values(bytes.v[1] >> 16), selector)}};
+}
+
+// Eight times the value: -1, 0 or 1, moved up or down by an eighth.
+MR_DEVICE Words2 iq1_codes(uint32_t index, bool down) {
+    Words2 trits = entry(IQ1_BOOK[index]);
+    uint32_t shift = down ? ONES * 0x7f : ONES * 0x81; // with 128 on top, so that no byte carries
+    Words2 codes;
+    MR_UNROLL
+    for (int i = 0; i < 2; i++)
+        codes.v[i] = ((((trits.v[i] & ONES * 3) + ONES) & ONES * 3) * 8 + shift - ONES * 8) ^ ONES * 0x80;
+    return codes;
+}
+
+MR_DEVICE Octet octet(Words2 codes, float scale, float offset = 0) {
+    return {codes.v[0], codes.v[1], scale, offset};
+}
+
+// Q4_K and Q5_K keep a 6-bit scale and minimum for each group.
+MR_DEVICE Octet k_octet(Words2 codes, const uint8_t *b, int s) {
+    Words4 head = load<Words4>(b);
+    int shift = 8 * (s & 3);
+    uint32_t x = head.v[1] >> shift, y = head.v[2] >> shift, z = head.v[3] >> shift;
+    uint32_t scale = s < 4 ? x & 63 : (z & 15) | (x >> 2 & 48);
+    uint32_t minimum = s < 4 ? y & 63 : (z >> 4 & 15) | (y >> 2 & 48);
+    return octet(codes, f16_float(head.v[0]) * (float)scale, f16_float(head.v[0] >> 16) * (float)minimum);
+}
+
+// Octet `l` of group `group` of a row. With a constant `l` the four octets of a group share their work.
+template <int T>
+MR_DEVICE Octet decode(const uint8_t *row, uint32_t group, int l) {
+    constexpr uint32_t GROUPS = Block<T>::VALUES / MR_K_GROUP;
+    const uint8_t *b = row + group / GROUPS * Block<T>::BYTES;
+    const int s = group % GROUPS, half = l >> 1, odd = l & 1;
+
+    if constexpr (T == MR_Q2_0) {
+        uint32_t word = Unaligned(b + 2 + 8 * s).word(half);
+        uint32_t evens = pick_bytes(0x020100ff, 0, (word & 0x33333333) >> 16 * odd);
+        uint32_t odds = pick_bytes(0x020100ff, 0, (word >> 2 & 0x33333333) >> 16 * odd);
+        return octet({{pick_bytes(evens, odds, 0x5140), pick_bytes(evens, odds, 0x7362)}}, f16(b));
+    } else if constexpr (T == MR_Q4_0) {
+        return octet(fields(Unaligned(b + 2).pair(odd), 4 * half, 4), f16(b));
+    } else if constexpr (T == MR_Q4_1) {
+        return octet(fields(aligned_pair(b + 4 + 8 * odd), 4 * half, 4), f16(b), -f16(b + 2));
+    } else if constexpr (T == MR_Q5_0) {
+        Words2 low = fields(Unaligned(b + 6).pair(odd), 4 * half, 4);
+        return octet(join(low, spread(b[2 + l]), 4), f16(b));
+    } else if constexpr (T == MR_Q5_1) {
+        Words2 low = fields(load<Words2>(b + 8 + 8 * odd), 4 * half, 4);
+        return octet(join(low, spread(b[4 + l]), 4), f16(b), -f16(b + 2));
+    } else if constexpr (T == MR_Q8_0) {
+        return octet(Unaligned(b + 2).pair(l), f16(b));
+    } else if constexpr (T == MR_IQ4_NL) {
+        return octet(iq4_codes(Unaligned(b + 2).pair(odd), half), f16(b));
+    } else if constexpr (T == MR_IQ4_XS) {
+        Words2 head = load<Words2>(b);
+        int scale = (int)(field(head.v[1], 4 * s, 4) | field(head.v[0], 16 + 2 * s, 2) << 4) - 32;
+        return octet(iq4_codes(load<Words2>(b + 8 + 16 * s + 8 * odd), half),
+                     f16_float(head.v[0]) * (float)scale);
+    } else if constexpr (T == MR_Q2_K) {
+        uint32_t scales = b[2 * s + half];
+        return octet(fields(aligned_pair(b + 16 + 32 * (s >> 2) + 8 * l), 2 * (s & 3), 2),
+                     f16(b + 80) * (float)(scales & 15), f16(b + 82) * (float)(scales >> 4));
+    } else if constexpr (T == MR_Q3_K) {
+        Words2 low = fields(Unaligned(b + 32 + 32 * (s >> 2)).pair(l), 2 * (s & 3), 2);
+        int scale = (int)(field(u16(b + 96 + 2 * (s & 3)), 8 * half + (s & 4), 4) |
+                          field(u16(b + 104 + 2 * (s & 1)), 8 * half + (s & 6), 2) << 4) -
+                    32;
+        return octet(join(low, fields(Unaligned(b).pair(l), s, 1), 2), f16(b + 108) * (float)scale);
+    } else if constexpr (T == MR_Q4_K) {
+        return k_octet(fields(load<Words2>(b + 16 + 32 * (s >> 1) + 8 * l), 4 * (s & 1), 4), b, s);
+    } else if constexpr (T == MR_Q5_K) {
+        Words2 low = fields(load<Words2>(b + 48 + 32 * (s >> 1) + 8 * l), 4 * (s & 1), 4);
+        return k_octet(join(low, fields(load<Words2>(b + 16 + 8 * l), s, 1), 4), b, s);
+    } else if constexpr (T == MR_Q6_K) {
+        Words2 low = fields(Unaligned(b + 64 * (s >> 2) + 32 * (s & 1)).pair(l), 2 * (s & 2), 4);
+        Words2 high = fields(Unaligned(b + 128 + 32 * (s >> 2)).pair(l), 2 * (s & 3), 2);
+        return octet(join(low, high, 4), f16(b + 208) * (float)(int8_t)b[192 + 2 * s + half]);
+    } else if constexpr (T == MR_IQ2_XXS) {
+        Words2 w = Unaligned(b + 2 + 8 * s).pair(0);
+        Words2 sizes = entry(IQ2_XXS_BOOK[field(w.v[0], 8 * l, 8)]);
+        return octet(with_signs(sizes, with_parity(field(w.v[1], 7 * l, 7))),
+                     0.125f * f16(b) * (float)(2 * (w.v[1] >> 28) + 1));
+    } else if constexpr (T == MR_IQ2_XS) {
+        uint32_t w = u16(b + 2 + 8 * s + 2 * l);
+        return octet(with_signs(entry(IQ2_XS_BOOK[w & 511]), with_parity(w >> 9)),
+                     0.125f * f16(b) * (float)(2 * field(b[66 + s], 4 * half, 4) + 1));
+    } else if constexpr (T == MR_IQ2_S) {
+        uint32_t index = field(Unaligned(b + 2 + 4 * s).word(0), 8 * l, 8) | field(b[66 + s], 2 * l, 2) << 8;
+        return octet(with_signs(entry(IQ2_S_BOOK[index]), Unaligned(b + 34 + 4 * s).word(0) >> 8 * l),
+                     0.125f * f16(b) * (float)(2 * field(b[74 + s], 4 * half, 4) + 1));
+    } else if constexpr (T == MR_IQ3_XXS) {
+        uint32_t indices = u16(b + 2 + 8 * s + 2 * l), w = Unaligned(b + 66 + 4 * s).word(0);
+        Words2 sizes = {{IQ3_XXS_BOOK[indices & 255], IQ3_XXS_BOOK[indices >> 8]}};
+        return octet(with_signs(sizes, with_parity(field(w, 7 * l, 7))),
+                     0.25f * f16(b) * (float)(2 * (w >> 28) + 1));
+    } else if constexpr (T == MR_IQ3_S) {
+        uint32_t indices = u16(b + 2 + 8 * s + 2 * l), high = b[66 + s] >> 2 * l;
+        Words2 sizes = {
+            {IQ3_S_BOOK[(indices & 255) | (high & 1) << 8], IQ3_S_BOOK[indices >> 8 | (high & 2) << 7]}};
+        return octet(with_signs(sizes, Unaligned(b + 74 + 4 * s).word(0) >> 8 * l),
+                     f16(b) * (float)(2 * field(b[106 + (s >> 1)], 4 * (s & 1), 4) + 1));
+    } else if constexpr (T == MR_IQ1_S) {
+        uint32_t w = u16(b + 34 + 2 * s);
+        return octet(iq1_codes(b[2 + 4 * s + l] | field(w, 3 * l, 3) << 8, w >> 15),
+                     0.125f * f16(b) * (float)(2 * field(w, 12, 3) + 1));
+    } else {
+        static_assert(T == MR_IQ1_M, "a block type without a decoder");
+        uint32_t w = field(b[32 + 2 * s + half], 4 * odd, 4);
+        Words2 tail = load<Words2>(b + 48);
+        uint32_t d = field(tail.v[0], 12, 4) | tail.v[0] >> 28 << 4 | field(tail.v[1], 12, 4) << 8 |
+                     tail.v[1] >> 28 << 12;
+        uint32_t scale = field(u16(b + 48 + (s & 6)), 6 * (s & 1) + 3 * half, 3);
+        return octet(iq1_codes(b[4 * s + l] | (w & 7) << 8, w >> 3),
+                     0.125f * f16_float(d) * (float)(2 * scale + 1));
+    }
+}
+
+// A code becomes a float by way of the low byte of 2^23, which is faster than a conversion.
+template <int T>
+MR_DEVICE void octet_floats(const Octet &octet, float (&x)[8]) {
+    MR_UNROLL
+    for (int i = 0; i < 8; i++) {
+        uint32_t codes = (i < 4 ? octet.low : octet.high) ^ ONES * 0x80;
+        float code =
+            bits_float(pick_bytes(codes, 0x4b000000, 0x7440 + i % 4)) - (8388608.0f + 128 + Format<T>::BIAS);
+        x[i] = Format<T>::OFFSET ? fused(code, octet.scale, -octet.offset) : code * octet.scale;
+    }
+}
+
+template <int T>
+MR_DEVICE float narrow_float(uint32_t bits) {
+    return T == MR_F16 ? f16_float(bits) : bits_float(bits << 16);
+}
+
+// Values `first` to `first + 7` of a row that is whole, aligned octets.
+template <int T>
+MR_DEVICE void whole_octet(const uint8_t *row, int first, float (&x)[8]) {
+    if constexpr (T == MR_F32) {
+        load_floats(reinterpret_cast<const float *>(row) + first, x);
+    } else if constexpr (Block<T>::VALUES == 1) {
+        Words4 pairs = load<Words4>(row + 2 * first);
+        MR_UNROLL
+        for (int i = 0; i < 4; i++) {
+            x[2 * i] = narrow_float<T>(pairs.v[i]);
+            x[2 * i + 1] = narrow_float<T>(pairs.v[i] >> 16);
+        }
+    } else {
+        octet_floats<T>(decode<T>(row, first / MR_K_GROUP, first / 8 % 4), x);
+    }
+}
+
+// The same from a float row of any length, with zeros from `end` on.
+template <int T>
+MR_DEVICE void float_octet(const uint8_t *row, int first, int end, float (&x)[8]) {
+    const uint8_t *from = row + first * Block<T>::BYTES;
+    if (first + 8 <= end && reinterpret_cast<uintptr_t>(from) % 16 == 0)
+        return whole_octet<T>(row, first, x);
+    MR_UNROLL
+    for (int i = 0; i < 8; i++)
+        x[i] = first + i >= end ? 0
+               : T == MR_F32    ? load<float>(from + 4 * i)
+                                : narrow_float<T>(u16(from + 2 * i));
+}
+
+// The same for any type.
+MR_DEVICE void any_octet(uint32_t type, const uint8_t *row, int first, int end, float (&x)[8]) {
+    MR_UNROLL
+    for (int i = 0; i < 8; i++)
+        x[i] = 0;
+    if (first >= end)
+        return;
+    with_float_type(type, [&](auto format) { float_octet<decltype(format)::TYPE>(row, first, end, x); });
+    with_block_type(type, [&](auto format) { whole_octet<decltype(format)::TYPE>(row, first, x); });
+}
+
+MR_DEVICE const uint8_t *matrix_row(const mr_k_matrix &matrix, int row) {
+    return matrix.data + (size_t)row * matrix.row_bytes;
+}
+
+#endif

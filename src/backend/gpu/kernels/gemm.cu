@@ -1,0 +1,178 @@
+// Dense matrices by the rows of a prompt. A matrix is decoded to shorts once per pass, which costs next to
+// nothing beside the product and leaves one loop to make fast.
+#include "formats.h"
+
+// A thread takes an octet of the output.
+MR_KERNEL(expand, MR_K_FLAT_THREADS, 4, mr_k_expand) {
+    const mr_k_matrix &matrix = a.matrices[block_y()];
+    const uint32_t octets = a.stride / 8, at = block_x() * MR_K_FLAT_THREADS + thread_id();
+    const int out_row = at / octets, column = at % octets * 8, width = a.stream_width;
+    if (a.first_rows[block_y()] + out_row >= a.first_rows[block_y() + 1])
+        return;
+    int row = out_row, first = column, end = matrix.cols;
+    if (a.norm) {
+        int stream = column / padded(width);
+        first = stream * width + column % padded(width);
+        end = (stream + 1) * width;
+    }
+    if (a.interleave) {
+        int within = out_row / (16 * MR_STREAMS) * 16 + out_row % 16;
+        row = within < width ? out_row / 16 % MR_STREAMS * width + within : (int)matrix.rows;
+    }
+    const bool exists = row < (int)matrix.rows;
+    float x[8];
+    any_octet(matrix.type, matrix_row(matrix, exists ? row : 0), first, exists ? end : 0, x);
+    if (a.norm) {
+        float norm[8];
+        load_floats(a.norm + column, norm);
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            x[i] *= norm[i];
+    }
+    store_shorts(a.out + (size_t)(a.first_rows[block_y()] + out_row) * a.stride + column, x);
+}
+
+constexpr int ROWS = MR_K_GEMM_ROWS, STEP = MR_K_GEMM_STEP, STRIDE = MR_K_GEMM_STRIDE,
+              STAGES = MR_K_GEMM_STAGES;
+
+// A warp's 64 x 64 outputs, in a block of ROWS x COLUMNS with a thread for each column.
+template <int COLUMNS>
+struct Product {
+    Tile tiles[4][4] = {};
+    int first_row, first_column;
+
+    struct Operands {
+        OperandA in[4];
+        OperandB weights[4];
+    };
+
+    MR_MEMBER explicit Product(const mr_k_gemm &a) {
+        constexpr int STAGE = (ROWS + COLUMNS) * STRIDE,
+                      LINES = COLUMNS / 4; // that the block fetches at once
+        // Blocks that run together cover a patch of the output, so that they share both operands in the
+        // cache.
+        constexpr int BAND = 16;
+        const int row_blocks = (a.rows + ROWS - 1) / ROWS,
+                  column_blocks = (a.columns + COLUMNS - 1) / COLUMNS;
+        const int band = block_x() / (BAND * column_blocks), within = block_x() % (BAND * column_blocks);
+        const int height = least(BAND, row_blocks - band * BAND);
+        const int block_row = (band * BAND + within % height) * ROWS,
+                  block_column = within / height * COLUMNS;
+        const int warp_row = warp_id() % 2 * 64, warp_column = warp_id() / 2 * 64;
+        first_row = block_row + warp_row;
+        first_column = block_column + warp_column;
+
+        uint16_t *stages = reinterpret_cast<uint16_t *>(shared_memory());
+        const int line = thread_id() / 4, piece = thread_id() % 4 * 8, steps = a.depth / STEP;
+        uint32_t sources[(ROWS + COLUMNS) / LINES];
+        MR_UNROLL
+        for (int i = 0; i < (ROWS + COLUMNS) / LINES; i++) {
+            int source = i * LINES < ROWS ? least(block_row + i * LINES + line, a.rows - 1)
+                                          : least(block_column + i * LINES - ROWS + line, a.columns - 1);
+            sources[i] = source * a.stride + block_y() * a.depth + piece;
+        }
+        auto fetch = [&](int step, int stage) {
+            MR_UNROLL
+            for (int i = 0; i < (ROWS + COLUMNS) / LINES; i++)
+                if (step < steps)
+                    copy_async(stages + stage * STAGE + (i * LINES + line) * STRIDE + piece,
+                               (i * LINES < ROWS ? a.in : a.weights) + step * STEP + sources[i]);
+            copy_commit();
+        };
+        auto read = [&](Operands &operands, int stage, int column) {
+            const uint16_t *from = stages + stage * STAGE + column;
+            MR_UNROLL
+            for (int i = 0; i < 4; i++) {
+                operands.in[i] = load_a(from + (warp_row + 16 * i) * STRIDE, STRIDE);
+                operands.weights[i] = load_b(from + (ROWS + warp_column + 16 * i) * STRIDE, STRIDE);
+            }
+        };
+        auto multiply = [&](const Operands &operands) {
+            MR_UNROLL
+            for (int i = 0; i < 16; i++)
+                multiply_short(tiles[i / 4][i % 4], operands.in[i / 4], operands.weights[i % 4]);
+        };
+
+        // Each half of a step is read while the half before it multiplies, across the barrier too.
+        Operands first, second;
+        fetch(0, 0);
+        fetch(1, 1);
+        copy_wait<1>();
+        sync_block();
+        read(first, 0, 0);
+        int stage = 0;
+        MR_ROLLED
+        for (int step = 0; step < steps; step++) {
+            read(second, stage, 16);
+            fetch(step + 2, stage == 0 ? STAGES - 1 : stage - 1);
+            multiply(first);
+            copy_wait<1>();
+            sync_block();
+            stage = stage == STAGES - 1 ? 0 : stage + 1;
+            read(first, stage, 0);
+            multiply(second);
+        }
+    }
+
+    MR_MEMBER void store_floats(const mr_k_gemm &a) const {
+        if (first_column >= (int)a.columns)
+            return;
+        float *out = a.out + (size_t)block_y() * a.rows * a.columns + first_column;
+        MR_UNROLL
+        for (int i = 0; i < 128; i++) {
+            const float *value = &tiles[i / 32][i / 8 % 4].v[i % 8];
+            int row = first_row + i / 32 * 16 + tile_row(i % 8);
+            if (row >= (int)a.rows)
+                continue;
+            float *to = out + (size_t)row * a.columns + i / 8 % 4 * 16 + tile_col(i % 8);
+            if (!TILE_PAIRS)
+                *to = *value;
+            else if (i % 2 == 0)
+                store(to, Floats2{{value[0], value[1]}});
+        }
+    }
+};
+
+MR_KERNEL(gemm_wide, 256, 1, mr_k_gemm) {
+    Product<256>(a).store_floats(a);
+}
+MR_KERNEL(gemm_narrow, 128, 2, mr_k_gemm) {
+    Product<128>(a).store_floats(a);
+}
+
+// A mixer's up. Its rows are interleaved, so that a warp's four tiles across are the four streams' gates for
+// the same 16 columns.
+MR_KERNEL(gemm_mix, 128, 2, mr_k_gemm) {
+    const Product<128> product(a);
+    const int stride = a.columns / MR_STREAMS, first_column = product.first_column / MR_STREAMS;
+    MR_UNROLL
+    for (int down = 0; down < 4; down++) {
+        auto row = [&](int i) { return product.first_row + 16 * down + tile_row(i); };
+        float normed[MR_STREAMS][8], u[8] = {};
+        MR_UNROLL
+        for (int i = 0; i < 8 * MR_STREAMS; i++) {
+            float *to = &normed[i / 8][i % 8];
+            const uint16_t *from = a.normed + (size_t)least(row(i % 8), a.rows - 1) * a.columns +
+                                   i / 8 * stride + first_column + tile_col(i % 8);
+            if (!TILE_PAIRS) {
+                *to = unpack_short(*from).v[0];
+            } else if (i % 2 == 0) {
+                Floats2 pair = unpack_short(load<uint32_t>(from));
+                to[0] = pair.v[0];
+                to[1] = pair.v[1];
+            }
+        }
+        MR_UNROLL
+        for (int i = 0; i < 8 * MR_STREAMS; i++) {
+            float norm = a.norm[i / 8 * stride + first_column + tile_col(i % 8)] * (1.0f / MR_STREAMS);
+            u[i % 8] =
+                fused(sigmoid(product.tiles[down][i / 8].v[i % 8]) * norm, normed[i / 8][i % 8], u[i % 8]);
+        }
+        MR_UNROLL
+        for (int i = 0; i < 8; i += 2)
+            store_tile_pair(i, u[i], u[i + 1], [&](int j) {
+                return row(j) < (int)a.rows ? a.mixed + (size_t)row(j) * stride + first_column + tile_col(j)
+                                            : nullptr;
+            });
+    }
+}

@@ -1,0 +1,33 @@
+// Finding a sequence's keys and values.
+#ifndef MR_KERNELS_PAGES_H
+#define MR_KERNELS_PAGES_H
+
+#include "common.h"
+
+constexpr int PAGE_BLOCKS = MR_K_PAGE / MR_INDEX_BLOCK;
+
+MR_DEVICE uint8_t *page_of(const mr_k_row &row, int token) {
+    return reinterpret_cast<uint8_t *const *>(row.state)[token / MR_K_PAGE];
+}
+
+// The token's key for one head; its value follows.
+MR_DEVICE uint16_t *cached_key(const mr_k_attention &a, const mr_k_row &row, int token, int kv_head) {
+    return reinterpret_cast<uint16_t *>(page_of(row, token) + a.cache) +
+           (token % MR_K_PAGE * a.kv_heads + kv_head) * 2 * MR_HEAD;
+}
+
+MR_DEVICE uint16_t *block_key(const mr_k_attention &a, const mr_k_row &row, int block) {
+    return reinterpret_cast<uint16_t *>(page_of(row, block * MR_INDEX_BLOCK) + a.block_keys) +
+           block % PAGE_BLOCKS * MR_INDEX_HEAD;
+}
+
+MR_DEVICE int complete_blocks(const mr_k_row &row) {
+    return (row.position + 1) / MR_INDEX_BLOCK;
+}
+
+// Whether the row attends to fewer than all tokens.
+MR_DEVICE bool selects(const mr_k_attention &a, const mr_k_row &row) {
+    return a.index_heads && complete_blocks(row) > (int)a.index_blocks;
+}
+
+#endif

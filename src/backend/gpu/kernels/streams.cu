@@ -1,0 +1,103 @@
+// The streams of a prompt, between the matrix products.
+#include "common.h"
+
+// Eight columns of the MoE's output for one row, added in routing order.
+MR_DEVICE void sum_experts(const mr_k_write &a, size_t row, int column, float (&y)[8]) {
+    constexpr int TOGETHER = 5;
+    auto add = [&](float weight, const float(&x)[8]) {
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            y[i] = fused(weight, x[i], y[i]);
+    };
+    float x[TOGETHER][8];
+    MR_ROLLED
+    for (int start = 0; start < (int)a.used; start += TOGETHER) {
+        MR_UNROLL
+        for (int i = 0; i < TOGETHER; i++)
+            load_shorts(a.results + (size_t)a.slots[row * a.used + least(start + i, a.used - 1)] * a.stride +
+                            column,
+                        x[i]);
+        MR_UNROLL
+        for (int i = 0; i < TOGETHER; i++)
+            if (start + i < (int)a.used)
+                add(a.weights[row * a.used + start + i], x[i]);
+    }
+    load_shorts(a.results + ((size_t)grid_x() * a.used + row) * a.stride + column, x[0]);
+    add(sigmoid(a.shared_logits[row * a.logit_stride]), x[0]);
+}
+
+// A block takes a row. The last columns that a thread had are still in its registers when the RMS is known.
+MR_KERNEL(write_streams, MR_K_WRITE_THREADS, 2, mr_k_write) {
+    const size_t row = block_x();
+    const int stride = a.stride;
+    float *streams = a.streams + row * MR_STREAMS * stride;
+    float x[MR_STREAMS][8] = {}, squares[MR_STREAMS] = {};
+    auto load_streams = [&](int column) {
+        MR_UNROLL
+        for (int stream = 0; stream < MR_STREAMS; stream++)
+            load_floats(streams + stream * stride + column, x[stream]);
+    };
+
+    int column = 8 * thread_id();
+    for (; column < stride; column += 8 * MR_K_WRITE_THREADS) {
+        load_streams(column);
+        float y[8] = {};
+        if (a.y)
+            load_floats(a.y + row * stride + column, y);
+        else if (a.results)
+            sum_experts(a, row, column, y);
+        MR_UNROLL
+        for (int stream = 0; stream < MR_STREAMS; stream++) {
+            if (a.inject) {
+                float inject = a.inject[row * MR_STREAMS + stream];
+                MR_UNROLL
+                for (int i = 0; i < 8; i++)
+                    x[stream][i] = fused(inject, y[i], x[stream][i]);
+                store_floats(streams + stream * stride + column, x[stream]);
+            }
+            MR_UNROLL
+            for (int i = 0; i < 8; i++)
+                squares[stream] = fused(x[stream][i], x[stream][i], squares[stream]);
+        }
+    }
+    block_sums<MR_K_WRITE_THREADS / WARP>(squares, reinterpret_cast<float *>(shared_memory()));
+
+    for (bool held = true; (column -= 8 * MR_K_WRITE_THREADS) >= 0; held = false) {
+        if (!held)
+            load_streams(column);
+        MR_UNROLL
+        for (int stream = 0; stream < MR_STREAMS; stream++) {
+            float scale = inverse_rms(squares[stream], a.width, a.epsilon);
+            MR_UNROLL
+            for (int i = 0; i < 8; i++)
+                x[stream][i] *= scale;
+            store_shorts(a.normed + (row * MR_STREAMS + stream) * stride + column, x[stream]);
+        }
+    }
+}
+
+// Between a mixer's down and up. A thread takes eight columns of a row; the octet after the hidden ones
+// starts with inject.
+MR_KERNEL(mix_activate, MR_K_FLAT_THREADS, 4, mr_k_activate) {
+    const uint32_t octets = a.stride / 8 + 1, at = block_x() * MR_K_FLAT_THREADS + thread_id();
+    const size_t row = at / octets, column = at % octets * 8;
+    if (row >= a.rows)
+        return;
+    float sums[8] = {};
+    MR_UNROLL
+    for (int stream = 0; stream < MR_STREAMS; stream++) {
+        float x[8];
+        load_floats(a.partial + (stream * a.rows + row) * a.columns + column, x);
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            sums[i] = fused(x[i], 1.0f / MR_STREAMS, sums[i]);
+    }
+    const bool injects = column == a.stride;
+    MR_UNROLL
+    for (float &sum : sums)
+        sum = sigmoid(sum) * (injects ? 2 : sum);
+    if (injects)
+        store(a.weights + row * MR_STREAMS, Floats4{{sums[0], sums[1], sums[2], sums[3]}});
+    else
+        store_shorts(a.hidden + row * a.stride + column, sums);
+}

@@ -1,0 +1,173 @@
+#include "backend/gpu/layout.h"
+
+#define FLOAT sizeof(float)
+#define SHORT sizeof(uint16_t)
+#define WORD sizeof(uint32_t)
+/* Rows are scored this many floats at a time, which the cache can hold until they are selected from. */
+#define SCORE_FLOATS ((uint64_t)6 << 20)
+
+static uint64_t delta_channels(const mr_dims *dims) {
+    return (2ULL * dims->key_heads + dims->value_heads) * MR_DELTA_HEAD;
+}
+
+static uint32_t widest_inner(const mr_dims *dims) {
+    uint32_t heads = MR_MAX(dims->heads * MR_HEAD, dims->value_heads * MR_DELTA_HEAD);
+    return MR_MAX(heads, mr_padded(dims->ngram_heads * dims->ngram_width));
+}
+
+static uint64_t table_bytes(const mr_dims *dims) {
+    return (uint64_t)dims->layers * dims->experts * sizeof(uint64_t);
+}
+
+mr_input_layout mr_lay_out_inputs(const mr_weights *weights, uint32_t rows, mr_address base) {
+    mr_input_layout l;
+    l.orders = mr_carve(&base, sizeof(mr_k_orders));
+    l.rows = mr_carve(&base, rows * sizeof(mr_k_row));
+    l.rotations = mr_carve(&base, rows * sizeof(mr_rotation));
+    l.block_rotations = mr_carve(&base, rows * sizeof(mr_rotation));
+    l.embeddings = mr_carve(&base, rows * weights->embedding.row_bytes);
+    l.ngram_rows = mr_carve(&base, rows * weights->ngram.table.row_bytes * weights->dims.ngram_heads + 16);
+    l.end = base;
+    return l;
+}
+
+mr_report_layout mr_lay_out_report(const mr_dims *dims, uint32_t rows, mr_address base) {
+    mr_report_layout l;
+    l.timed_out = mr_carve(&base, WORD);
+    l.records = mr_carve(&base, dims->layers * sizeof(mr_k_record));
+    l.picks = mr_carve(&base, SHORT * dims->layers * rows * dims->experts_used);
+    l.end = base;
+    return l;
+}
+
+mr_state_layout mr_lay_out_state(const mr_dims *dims, uint32_t max_context) {
+    mr_state_layout l = {0};
+    mr_carve(&l.bytes, mr_divide_up(max_context, MR_K_PAGE) * sizeof(mr_address));
+    l.ngram_history = mr_carve(&l.bytes, FLOAT * 2 * MR_K_NGRAM_BACK * MR_STREAMS * dims->width);
+
+    uint64_t matrices = FLOAT * dims->value_heads * MR_DELTA_HEAD * MR_DELTA_HEAD;
+    l.delta_stride = matrices + FLOAT * 2 * (MR_CONV_TAPS - 1) * delta_channels(dims);
+    l.delta = mr_carve(&l.bytes, dims->delta_layers * l.delta_stride);
+    l.delta_history = l.delta + matrices;
+    l.index_stride = FLOAT * 2 * (MR_INDEX_BLOCK - 1) * MR_INDEX_HEAD;
+    l.index_history = mr_carve(&l.bytes, dims->attention_layers * l.index_stride);
+
+    l.page_block_keys = (uint32_t)(SHORT * MR_K_PAGE * dims->kv_heads * 2 * MR_HEAD);
+    l.page_stride = l.page_block_keys + (uint32_t)(SHORT * MR_K_PAGE / MR_INDEX_BLOCK * MR_INDEX_HEAD);
+    l.page_bytes = (uint64_t)l.page_stride * MR_MAX(dims->attention_layers, 1);
+    return l;
+}
+
+static mr_k_vectors carve_vectors(mr_address *next, uint32_t stride) {
+    uint64_t values = (uint64_t)MR_DECODE_ROWS * stride;
+    mr_k_vectors vectors = {.stride = stride};
+    vectors.values = mr_carve(next, values * FLOAT);
+    vectors.codes = mr_carve(next, values);
+    vectors.groups = mr_carve(next, values / MR_K_GROUP * sizeof(mr_k_group));
+    return vectors;
+}
+
+/* Those that last through a pass. */
+static void carve_lasting(mr_pass_buffers *b, const mr_weights *weights, uint64_t rows, mr_address *next) {
+    const mr_dims *dims = &weights->dims;
+    b->inputs = mr_carve(next, mr_lay_out_inputs(weights, (uint32_t)rows, 0).end);
+    b->streams = mr_carve(next, rows * MR_STREAMS * mr_padded(dims->width) * FLOAT);
+    b->inject = mr_carve(next, rows * MR_STREAMS * FLOAT);
+    b->blocks = mr_carve(next, rows * dims->index_blocks * WORD);
+}
+
+static void carve_attention(mr_pass_buffers *b, const mr_dims *dims, uint64_t rows, uint32_t context,
+                            mr_address *next) {
+    uint64_t stride = mr_score_stride(context);
+    b->queries = mr_carve(next, rows * dims->heads * MR_HEAD * SHORT);
+    b->index_queries = mr_carve(next, rows * dims->index_heads * MR_INDEX_HEAD * SHORT);
+    b->score_floats = MR_MIN(rows * stride, MR_MAX(SCORE_FLOATS, MR_K_SCORE_ROWS * stride));
+    b->scores = mr_carve(next, b->score_floats * FLOAT);
+}
+
+mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_sizes *sizes, uint32_t max_context,
+                                   mr_address base) {
+    const mr_dims *dims = &weights->dims;
+    const uint64_t rows = MR_DECODE_ROWS, stride = mr_padded(dims->width);
+    uint32_t columns = MR_MAX(MR_MAX(sizes->delta_columns, sizes->attention_columns),
+                              MR_MAX(sizes->ngram_columns, sizes->moe_columns));
+    mr_decode_layout l = {0};
+    carve_lasting(&l.common, weights, rows, &base);
+    carve_attention(&l.common, dims, rows, max_context, &base);
+    l.common.projected = mr_carve(&base, rows * columns * FLOAT);
+    l.common.mixer_partial = mr_carve(&base, rows * MR_STREAMS * sizes->mixer_columns * FLOAT);
+    l.input = carve_vectors(&base, (uint32_t)stride);
+    l.inner = carve_vectors(&base, widest_inner(dims));
+    l.mixer_scales = mr_carve(&base, rows * MR_STREAMS * FLOAT);
+    l.attention_partial = mr_carve(&base, rows * dims->heads * MR_K_ATTEND_SPLITS * MR_K_PARTIAL * FLOAT);
+    l.routing = mr_carve(&base, sizeof(mr_k_routing));
+    l.hidden = mr_carve(&base, rows * dims->experts_used * 2 * mr_padded(dims->expert_width) * FLOAT);
+    l.results = mr_carve(&base, rows * (dims->experts_used + 1) * stride * FLOAT);
+    l.logits = mr_carve(&base, rows * dims->vocabulary * FLOAT);
+    l.table = mr_carve(&base, table_bytes(dims));
+    l.report = mr_carve(&base, mr_lay_out_report(dims, MR_DECODE_ROWS, 0).end);
+    l.marks = mr_carve(&base, MR_MAX_MARKS * sizeof(uint64_t));
+    l.end = base;
+    return l;
+}
+
+/* Starts one operation's scratch, which overlays the others': a projection's output, then whatever follows. */
+static mr_address overlay(mr_prompt_layout *l, mr_address last_end, uint64_t projected_floats) {
+    l->end = MR_MAX(l->end, last_end);
+    mr_address next = l->common.projected;
+    mr_carve(&next, projected_floats * FLOAT);
+    return next;
+}
+
+mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_sizes *sizes, uint32_t row_count,
+                                   uint32_t context, mr_address base) {
+    const mr_dims *dims = &weights->dims;
+    const uint64_t rows = row_count, picks = rows * dims->experts_used, stride = mr_padded(dims->width);
+    mr_prompt_layout l = {0};
+    carve_lasting(&l.common, weights, rows, &base);
+    l.normed = mr_carve(&base, rows * MR_MAX(MR_STREAMS * stride, widest_inner(dims)) * SHORT);
+    l.input = mr_carve(&base, rows * stride * SHORT);
+    l.expanded = mr_carve(&base, sizes->expanded * SHORT);
+    l.chosen = mr_carve(&base, picks * WORD);
+    l.weights = mr_carve(&base, picks * FLOAT);
+    l.slots = mr_carve(&base, picks * WORD);
+    l.slot_rows = mr_carve(&base, picks * WORD);
+    l.counts = mr_carve(&base, dims->experts * WORD);
+    l.first_slots = mr_carve(&base, dims->experts * WORD);
+    l.common.projected = l.common.mixer_partial = l.y = base;
+
+    mr_address next = overlay(&l, base, rows * MR_MAX(sizes->ngram_columns, stride));
+    next = overlay(&l, next, rows * MR_STREAMS * sizes->mixer_columns);
+    l.mixer_hidden = mr_carve(&next, rows * mr_padded(dims->mixer_rank) * SHORT);
+
+    next = overlay(&l, next, rows * sizes->delta_columns);
+    l.mixed = mr_carve(&next, rows * delta_channels(dims) * FLOAT);
+    l.gates = mr_carve(&next, rows * dims->value_heads * 4 * FLOAT);
+
+    next = overlay(&l, next, rows * sizes->attention_columns);
+    carve_attention(&l.common, dims, rows, context, &next);
+
+    next = overlay(&l, next, rows * sizes->moe_columns);
+    l.hidden = mr_carve(&next, picks * mr_padded(dims->expert_width) * SHORT);
+    l.shared_hidden = mr_carve(&next, rows * mr_padded(dims->shared_width) * SHORT);
+    l.results = mr_carve(&next, (picks + rows) * stride * SHORT);
+    l.end = MR_MAX(l.end, next);
+    return l;
+}
+
+mr_host_layout mr_lay_out_host(const mr_weights *weights, uint32_t max_rows) {
+    const mr_dims *dims = &weights->dims;
+    uint64_t cpu_picks = MR_MIN((uint64_t)MR_MAX(max_rows, MR_DECODE_ROWS) * dims->experts_used, MR_GPU_CPU_PICKS);
+    mr_host_layout l = {0};
+    l.mailbox = mr_carve(&l.end, sizeof(mr_k_mailbox));
+    l.inputs = mr_carve(&l.end, mr_lay_out_inputs(weights, max_rows, 0).end);
+    l.report = mr_carve(&l.end, mr_lay_out_report(dims, MR_DECODE_ROWS, 0).end);
+    l.table = mr_carve(&l.end, table_bytes(dims));
+    l.logits = mr_carve(&l.end, FLOAT * MR_DECODE_ROWS * dims->vocabulary);
+    l.counts = mr_carve(&l.end, dims->experts * WORD);
+    l.first_slots = mr_carve(&l.end, dims->experts * WORD);
+    l.marks = mr_carve(&l.end, MR_MAX_MARKS * sizeof(uint64_t));
+    l.cpu_in = mr_carve(&l.end, cpu_picks * mr_padded(dims->width) * FLOAT);
+    l.cpu_out = mr_carve(&l.end, cpu_picks * mr_padded(dims->width) * FLOAT);
+    return l;
+}

@@ -1,0 +1,54 @@
+/* What the host does while a pass runs: the CPU's experts, and taking the logits. */
+#include "backend/gpu/pass.h"
+
+#include <sched.h>
+
+enum { SPINS_BETWEEN_CHECKS = 1 << 13 }; /* asking the driver would delay an answer by microseconds */
+
+static uint32_t posted(const mr_gpu *gpu) {
+    const mr_k_mailbox *mailbox = mr_host(gpu, gpu->host_layout.mailbox);
+    return __atomic_load_n(&mailbox->posted, __ATOMIC_ACQUIRE);
+}
+
+void mr_mailbox_answer(mr_gpu *gpu, uint32_t layer) {
+    if (posted(gpu) != gpu->ticket + layer)
+        return;
+    mr_k_mailbox *mailbox = mr_host(gpu, gpu->host_layout.mailbox);
+    mr_cpu_rows rows = {mr_host(gpu, gpu->host_layout.cpu_in), mr_host(gpu, gpu->host_layout.cpu_out), gpu->stride};
+    gpu->handler.compute(gpu->handler.context, layer, mailbox->choices, mailbox->picks, rows);
+    __atomic_store_n(&mailbox->answered, gpu->ticket + layer, __ATOMIC_RELEASE);
+}
+
+bool mr_mailbox_serve(mr_gpu *gpu) {
+    const uint32_t layers = gpu->dims->layers;
+    uint32_t next = gpu->mode == MR_PASS_GRAPH ? 0 : layers;
+    for (uint32_t spins = 1;; spins++) {
+        uint32_t layer = posted(gpu) - gpu->ticket; /* an earlier pass's is far out of range */
+        if (layer == layers)
+            return true;
+        if (layer >= next && layer < layers) {
+            mr_mailbox_answer(gpu, layer);
+            next = layer + 1;
+            spins = 0;
+        } else if (spins % SPINS_BETWEEN_CHECKS) {
+            mr_spin_pause();
+        } else if (mr_stream_done(gpu->stream)) {
+            return posted(gpu) == gpu->ticket + layers;
+        } else {
+            sched_yield();
+        }
+    }
+}
+
+void mr_gpu_deliver_logits(mr_gpu *gpu, const uint32_t *wanted, uint32_t count, uint32_t first_row) {
+    const size_t vocabulary = gpu->dims->vocabulary, bytes = vocabulary * sizeof(float);
+    float *logits = mr_host(gpu, gpu->host_layout.logits);
+    for (uint32_t i = 0; i < count; i++)
+        mr_stream_download(gpu->stream, logits + i * vocabulary, gpu->decode.logits + (wanted[i] - first_row) * bytes,
+                           bytes);
+    mr_stream_sync(gpu->stream);
+    if (mr_device_check(gpu->device, &gpu->failure) != MORAINE_OK)
+        return;
+    for (uint32_t i = 0; i < count; i++)
+        gpu->batch->on_logits(gpu->batch->user, wanted[i], logits + i * vocabulary);
+}

@@ -1,0 +1,202 @@
+/* The inside of the GPU back end, for the files of this folder. */
+#ifndef MR_BACKEND_GPU_PASS_H
+#define MR_BACKEND_GPU_PASS_H
+
+#include "backend/gpu/layout.h"
+
+/* X(name, threads in a block) */
+// clang-format off
+#define MR_KERNELS(X) \
+    X(copy_pieces, MR_K_FLAT_THREADS)       X(store_word, 32)                       X(store_time, 32) \
+    X(embed, MR_K_FLAT_THREADS)             X(unpack_rows, MR_K_FLAT_THREADS) \
+    X(ngram_gate, MR_K_FLAT_THREADS)        X(ngram_convolve, MR_K_FLAT_THREADS) \
+    X(project, 32 * MR_K_DOT_WARPS)         X(mix_down, MR_K_DOWN_THREADS)          X(mix_up, MR_K_UP_THREADS) \
+    X(delta_step, MR_K_DELTA_THREADS)       X(delta_prepare, MR_K_FLAT_THREADS) \
+    X(delta_scan, MR_K_SCAN_THREADS)        X(delta_finish, MR_K_FLAT_THREADS) \
+    X(attention_prepare, MR_K_FLAT_THREADS) X(attend, MR_K_ATTEND_THREADS)          X(attention_merge, MR_HEAD) \
+    X(score_blocks, MR_K_ATTEND_THREADS)    X(select_blocks, MR_K_SELECT_THREADS) \
+    X(route, MR_K_ROUTE_THREADS)            X(combine, MR_K_COMBINE_THREADS) \
+    X(experts_in, 32 * MR_K_DOT_WARPS)      X(experts_out, 32 * MR_K_DOT_WARPS) \
+    X(expand, MR_K_FLAT_THREADS)            X(gemm_wide, 256) \
+    X(gemm_narrow, 128)                     X(gemm_mix, 128) \
+    X(write_streams, MR_K_WRITE_THREADS)    X(mix_activate, MR_K_FLAT_THREADS) \
+    X(pick_experts, MR_K_FLAT_THREADS)      X(place_picks, MR_K_FLAT_THREADS) \
+    X(send_rows, MR_K_FLAT_THREADS)         X(receive_rows, MR_K_FLAT_THREADS) \
+    X(expert_gemm_in, MR_K_TILE_THREADS)    X(expert_gemm_out, MR_K_TILE_THREADS)
+// clang-format on
+
+typedef enum mr_kernel_id {
+#define MR_KERNEL_ID(name, threads) MR_KERNEL_##name,
+    MR_KERNELS(MR_KERNEL_ID)
+#undef MR_KERNEL_ID
+        MR_KERNEL_COUNT
+} mr_kernel_id;
+
+typedef struct mr_gpu_state {
+    mr_state common;
+    mr_address address;
+    uint32_t side; /* see mr_k_row */
+    mr_address pages[];
+} mr_gpu_state;
+
+typedef struct mr_loan {
+    uint64_t offset, bytes;
+} mr_loan;
+
+/* The names of a profiled pass's marks. */
+typedef struct mr_marks {
+    uint32_t count;
+    const char *names[MR_MAX_MARKS];
+} mr_marks;
+
+typedef struct mr_recording {
+    mr_graph *graph;
+    mr_marks *marks; /* if it is profiled */
+} mr_recording;
+
+typedef enum mr_pass_mode {
+    MR_PASS_PROMPT,
+    MR_PASS_STEPS, /* a decode pass in plain launches, with the host's work between them */
+    MR_PASS_GRAPH, /* a decode pass in one launch */
+} mr_pass_mode;
+
+struct mr_gpu {
+    mr_backend backend;
+    const mr_dims *dims;
+    mr_gpu_handler handler;
+    uint32_t max_rows, max_context;
+    uint32_t stride; /* the model's width, padded */
+
+    mr_device *device;
+    const mr_device_info *info;
+    mr_stream *stream;
+    mr_event *reached; /* for the host to wait on */
+    mr_kernel *kernels[MR_KERNEL_COUNT];
+
+    mr_dense dense;
+    mr_dense_sizes sizes;
+    mr_state_layout state;
+    mr_address work;
+    mr_decode_layout decode;
+    uint8_t *host;
+    mr_address host_address;
+    mr_host_layout host_layout;
+    bool table_changed;
+
+    mr_address pool;
+    uint64_t pool_bytes;
+    mr_loan *loans; /* from the top down */
+    uint32_t loan_count, loan_capacity;
+
+    mr_recording recordings[MR_DECODE_ROWS][2][2]; /* by rows - 1, whether it makes logits, whether profiled */
+    mr_marks plain_marks;
+    uint32_t ticket;
+    uint32_t timeouts;
+    bool distrusts_graphs;
+
+    /* The pass. */
+    const mr_batch *batch;
+    mr_pass_mode mode;
+    mr_recording *recording;
+    mr_marks *marks; /* being written, or NULL */
+    const mr_pass_buffers *buffers;
+    mr_input_layout inputs;
+    mr_prompt_layout prompt;
+    uint32_t moe_layer; /* the latest */
+    uint32_t cpu_picks; /* of that layer, in a prompt */
+    bool reported;      /* the decode pass gets past its last layer */
+    moraine_error failure;
+};
+
+static inline void *mr_host(const mr_gpu *gpu, uint64_t offset) {
+    return gpu->host + offset;
+}
+
+static inline uint32_t mr_blocks(uint64_t items, uint64_t in_a_block) {
+    return (uint32_t)mr_divide_up(items, in_a_block);
+}
+
+/* gpu.c and pass.c */
+
+void mr_gpu_free(mr_backend *backend);
+extern const mr_backend_ops mr_gpu_ops;
+
+/* launch.c */
+
+/* `label` names the kernel's time in a profile. */
+void mr_gpu_launch(mr_gpu *gpu, mr_kernel_id kernel, const char *label, mr_grid grid, size_t shared_bytes,
+                   const void *arguments, size_t argument_bytes);
+#define MR_LAUNCH(gpu, kernel, label, x, y, shared_bytes, arguments)                                         \
+    mr_gpu_launch(gpu, MR_KERNEL_##kernel, label, (mr_grid){x, y, 1}, shared_bytes, &(arguments), sizeof(arguments))
+void mr_gpu_find_kernels(mr_gpu *gpu);
+/* Copies from the pinned RAM at `offset`, when the stream gets there. Rounds `bytes` up to 16. */
+void mr_gpu_fetch(mr_gpu *gpu, mr_address to, uint64_t offset, uint64_t bytes);
+/* Adds a finished pass's marks to the profile. */
+void mr_gpu_book_marks(mr_gpu *gpu, const mr_marks *marks);
+
+/* state.c */
+
+moraine_status mr_gpu_state_new(mr_backend *backend, mr_state **state, moraine_error *error);
+void mr_gpu_state_free(mr_backend *backend, mr_state *state);
+void mr_gpu_state_clear(mr_backend *backend, mr_state *state);
+moraine_status mr_gpu_state_reserve(mr_backend *backend, mr_state *state, uint32_t tokens, moraine_error *error);
+
+/* shared_ops.c: what both kinds of pass do alike */
+
+void mr_gpu_embed(mr_gpu *gpu);
+mr_k_matrix mr_gpu_ngram_rows(const mr_gpu *gpu);
+/* After the n-gram projection. */
+void mr_gpu_add_ngram(mr_gpu *gpu);
+mr_k_delta mr_gpu_delta_arguments(const mr_gpu *gpu, uint32_t layer);
+mr_k_attention mr_gpu_attention_arguments(const mr_gpu *gpu, uint32_t layer);
+void mr_gpu_prepare_attention(mr_gpu *gpu, const mr_k_attention *attention);
+/* For the rows that `attention` names, with `page_blocks` blocks to share their pages. */
+void mr_gpu_select_blocks(mr_gpu *gpu, const mr_k_attention *attention, uint32_t page_blocks);
+void mr_gpu_attend(mr_gpu *gpu, const mr_k_attention *attention);
+/* One of a routed expert's matrices, at its offset in the expert. */
+mr_k_matrix mr_gpu_expert_part(const mr_moe *moe, int part);
+
+/* decode.c and prompt.c: the operations of mr_backend_ops */
+
+typedef struct mr_pass_ops {
+    void (*embed)(mr_gpu *gpu);
+    void (*ngram)(mr_gpu *gpu);
+    void (*read)(mr_gpu *gpu, const mr_dense_mixer *mixer);
+    void (*delta)(mr_gpu *gpu, uint32_t layer);
+    void (*attention)(mr_gpu *gpu, uint32_t layer);
+    void (*moe)(mr_gpu *gpu, uint32_t layer);
+    void (*logits)(mr_gpu *gpu);
+} mr_pass_ops;
+
+extern const mr_pass_ops mr_decode_ops, mr_prompt_ops;
+
+/* Refuses a model whose rows are too long for the decode kernels' shared memory. */
+moraine_status mr_decode_check(const mr_gpu *gpu, moraine_error *error);
+/* Makes the logits of `rows` rows of `streams`, at most MR_DECODE_ROWS. */
+void mr_decode_logits(mr_gpu *gpu, mr_address streams, uint32_t rows);
+/* Brings `normed` up to date after the streams have changed in some other way than by a write. */
+void mr_prompt_normalise(mr_gpu *gpu);
+/* prompt_moe.c. Leaves the experts' results for the returned write. */
+mr_k_write mr_prompt_experts(mr_gpu *gpu, uint32_t layer);
+/* prompt_product.c. `in` times the first `count` matrices of `projection`, as floats in `out`. */
+void mr_prompt_project(mr_gpu *gpu, const char *label, const mr_projection *projection, uint32_t count,
+                       mr_address in, mr_address out);
+void mr_prompt_expand(mr_gpu *gpu, mr_k_expand expand, const mr_k_matrix *matrices, const uint32_t *first_rows,
+                      uint32_t count);
+void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm);
+
+/* mailbox.c: the host's side of a pass */
+
+/* In a pass of plain launches: does what `layer` has posted, if anything. */
+void mr_mailbox_answer(mr_gpu *gpu, uint32_t layer);
+/* Answers a running pass until its last layer is done. Returns false if the GPU stopped before that. */
+bool mr_mailbox_serve(mr_gpu *gpu);
+/* Hands over those of the batch's logits that are among the `rows` rows just made, from `first_row` on. */
+void mr_gpu_deliver_logits(mr_gpu *gpu, const uint32_t *wanted, uint32_t count, uint32_t first_row);
+
+/* taps.c */
+
+void mr_gpu_get(mr_backend *backend, mr_tap tap, void *out);
+void mr_gpu_set(mr_backend *backend, mr_tap tap, const void *in);
+
+#endif

@@ -1,0 +1,144 @@
+/* The operations of a prompt. Each leaves the streams normalised for the next `read`. */
+#include "backend/gpu/pass.h"
+
+enum { FLAT_WARPS = MR_K_FLAT_THREADS / 32 };
+
+static void write_streams(mr_gpu *gpu, mr_k_write write) {
+    write.streams = gpu->buffers->streams;
+    write.normed = gpu->prompt.normed;
+    write.inject = write.y || write.results ? gpu->buffers->inject : 0;
+    write.width = gpu->dims->width;
+    write.stride = gpu->stride;
+    write.epsilon = gpu->dims->epsilon;
+    MR_LAUNCH(gpu, write_streams, write.results ? "experts' sum" : "writing streams", gpu->batch->rows, 1,
+              sizeof(float[MR_STREAMS][MR_K_WRITE_THREADS / 32]), write);
+}
+
+void mr_prompt_normalise(mr_gpu *gpu) {
+    write_streams(gpu, (mr_k_write){0});
+}
+
+/* R += w (out . inner) */
+static void project_out(mr_gpu *gpu, const char *label, const mr_projection *out) {
+    mr_prompt_project(gpu, label, out, 1, gpu->prompt.normed, gpu->prompt.y);
+    write_streams(gpu, (mr_k_write){.y = gpu->prompt.y});
+}
+
+static void embed(mr_gpu *gpu) {
+    mr_gpu_embed(gpu);
+    mr_prompt_normalise(gpu);
+}
+
+static void ngram(mr_gpu *gpu) {
+    mr_k_matrix rows = mr_gpu_ngram_rows(gpu);
+    mr_prompt_expand(gpu, (mr_k_expand){.out = gpu->prompt.normed, .stride = mr_padded(rows.cols)}, &rows,
+                     (uint32_t[]){0, rows.rows}, 1);
+    mr_prompt_project(gpu, "n-gram projection", &gpu->dense.ngram, 2, gpu->prompt.normed, gpu->buffers->projected);
+    mr_gpu_add_ngram(gpu);
+    mr_prompt_normalise(gpu);
+}
+
+static void read_streams(mr_gpu *gpu, const mr_dense_mixer *mixer) {
+    const mr_prompt_layout *buffers = &gpu->prompt;
+    const mr_projection *down = &mixer->down;
+    uint32_t wide = MR_STREAMS * gpu->stride, width = gpu->dims->width;
+    mr_k_activate activate = {
+        .partial = buffers->common.mixer_partial,
+        .hidden = buffers->mixer_hidden,
+        .weights = buffers->common.inject,
+        .rows = gpu->batch->rows,
+        .columns = down->columns[down->count],
+        .stride = down->columns[MR_MIXER_INJECT],
+    };
+    mr_prompt_expand(gpu,
+                     (mr_k_expand){.out = buffers->expanded, .stride = wide, .norm = mixer->norm, .stream_width = width},
+                     down->matrices, down->columns, down->count);
+    mr_prompt_multiply(gpu, "mixer down",
+                       (mr_k_gemm){.in = buffers->normed,
+                                   .out = activate.partial,
+                                   .columns = activate.columns,
+                                   .stride = wide,
+                                   .depth = gpu->stride});
+    MR_LAUNCH(gpu, mix_activate, "mixer activation",
+              mr_blocks((uint64_t)activate.rows * (activate.stride / 8 + 1), MR_K_FLAT_THREADS), 1, 0, activate);
+
+    mr_prompt_expand(
+        gpu, (mr_k_expand){.out = buffers->expanded, .stride = activate.stride, .interleave = 1, .stream_width = width},
+        mixer->up.matrices, (uint32_t[]){0, wide}, 1);
+    mr_prompt_multiply(gpu, "mixer up",
+                       (mr_k_gemm){.in = activate.hidden,
+                                   .columns = wide,
+                                   .stride = activate.stride,
+                                   .depth = activate.stride,
+                                   .normed = buffers->normed,
+                                   .norm = mixer->norm,
+                                   .mixed = buffers->input});
+}
+
+static void delta(mr_gpu *gpu, uint32_t layer) {
+    const mr_dense_layer *dense = &gpu->dense.layers[layer];
+    const mr_batch *batch = gpu->batch;
+    mr_prompt_project(gpu, "DeltaNet in", &dense->in, dense->in.count, gpu->prompt.input, gpu->buffers->projected);
+    mr_k_delta a = mr_gpu_delta_arguments(gpu, layer);
+    a.mixed = gpu->prompt.mixed;
+    a.gates = gpu->prompt.gates;
+    a.shorts = gpu->prompt.normed;
+    MR_LAUNCH(gpu, delta_prepare, "DeltaNet convolution", batch->rows,
+              mr_blocks(a.key_heads + a.value_heads, FLAT_WARPS), 0, a);
+    for (uint32_t i = 0; i < batch->segment_count; i++) {
+        a.first_row = batch->segments[i].first_row;
+        MR_LAUNCH(gpu, delta_scan, "DeltaNet", a.value_heads, MR_K_DELTA_THREADS / MR_K_SCAN_THREADS,
+                  sizeof(float[2][MR_K_SCAN_TOKENS][MR_K_SCAN_FLOATS]), a);
+    }
+    MR_LAUNCH(gpu, delta_finish, "DeltaNet gate", batch->rows, mr_blocks(a.value_heads, FLAT_WARPS), 0, a);
+    project_out(gpu, "DeltaNet out", &dense->out);
+}
+
+/* The rows of a segment that select, as many at a time as the scores have room for. */
+static void select_blocks(mr_gpu *gpu, mr_k_attention a, const mr_segment *segment) {
+    uint32_t first_selecting = (a.index_blocks + 1) * MR_INDEX_BLOCK - 1, end = segment->position + segment->rows;
+    a.tile_rows = MR_K_SCORE_ROWS;
+    a.score_stride = mr_score_stride(end);
+    uint32_t most = (uint32_t)(gpu->buffers->score_floats / a.score_stride);
+    for (uint32_t position = MR_MAX(segment->position, first_selecting); position < end; position += most) {
+        a.first_row = segment->first_row + position - segment->position;
+        a.row_count = MR_MIN(most, end - position);
+        uint32_t to_fill = mr_blocks(8ULL * gpu->info->multiprocessors, mr_blocks(a.row_count, a.tile_rows));
+        mr_gpu_select_blocks(gpu, &a, MR_MIN(mr_blocks(end, MR_K_PAGE), to_fill));
+    }
+}
+
+static void attention(mr_gpu *gpu, uint32_t layer) {
+    const mr_dense_layer *dense = &gpu->dense.layers[layer];
+    mr_prompt_project(gpu, "attention in", &dense->in, dense->in.count, gpu->prompt.input, gpu->buffers->projected);
+    mr_k_attention a = mr_gpu_attention_arguments(gpu, layer);
+    a.shorts = gpu->prompt.normed;
+    a.splits = 1;
+    mr_gpu_prepare_attention(gpu, &a);
+    for (uint32_t i = 0; a.index_heads && i < gpu->batch->segment_count; i++)
+        select_blocks(gpu, a, &gpu->batch->segments[i]);
+    mr_gpu_attend(gpu, &a);
+    project_out(gpu, "attention out", &dense->out);
+}
+
+static void moe(mr_gpu *gpu, uint32_t layer) {
+    mr_k_write sum = mr_prompt_experts(gpu, layer);
+    if (gpu->failure.status == MORAINE_OK)
+        write_streams(gpu, sum);
+}
+
+/* Few rows ask, so the decode kernels serve, on as many neighbours at a time as they take. */
+static void logits(mr_gpu *gpu) {
+    const uint32_t *wanted = gpu->batch->logit_rows, *end = wanted + gpu->batch->logit_count;
+    while (wanted < end && gpu->failure.status == MORAINE_OK) {
+        uint32_t count = 1;
+        while (wanted + count < end && wanted[count] - wanted[0] < MR_DECODE_ROWS)
+            count++;
+        mr_decode_logits(gpu, gpu->buffers->streams + sizeof(float) * wanted[0] * MR_STREAMS * gpu->stride,
+                         wanted[count - 1] - wanted[0] + 1);
+        mr_gpu_deliver_logits(gpu, wanted, count, wanted[0]);
+        wanted += count;
+    }
+}
+
+const mr_pass_ops mr_prompt_ops = {embed, ngram, read_streams, delta, attention, moe, logits};

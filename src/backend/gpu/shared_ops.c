@@ -1,0 +1,122 @@
+/* The parts of operations that decode passes and prompts have in common. */
+#include "backend/gpu/pass.h"
+
+enum { FLAT_WARPS = MR_K_FLAT_THREADS / 32 };
+
+void mr_gpu_embed(mr_gpu *gpu) {
+    const mr_matrix *table = &gpu->backend.weights->embedding;
+    mr_k_embed embed = {
+        .rows = {gpu->inputs.embeddings, table->type, gpu->batch->rows, table->cols, (uint32_t)table->row_bytes},
+        .streams = gpu->buffers->streams,
+        .stride = gpu->stride,
+    };
+    MR_LAUNCH(gpu, embed, "embedding", gpu->batch->rows, mr_blocks(gpu->stride / 8, MR_K_FLAT_THREADS), 0, embed);
+}
+
+mr_k_matrix mr_gpu_ngram_rows(const mr_gpu *gpu) {
+    const mr_matrix *table = &gpu->backend.weights->ngram.table;
+    uint32_t heads = gpu->dims->ngram_heads;
+    return (mr_k_matrix){gpu->inputs.ngram_rows, table->type, gpu->batch->rows, heads * table->cols,
+                         heads * (uint32_t)table->row_bytes};
+}
+
+void mr_gpu_add_ngram(mr_gpu *gpu) {
+    const mr_dense *dense = &gpu->dense;
+    mr_k_ngram ngram = {
+        .rows = gpu->inputs.rows,
+        .streams = gpu->buffers->streams,
+        .projected = gpu->buffers->projected,
+        .key_norm = dense->key_norm,
+        .query_norm = dense->query_norm,
+        .conv_norm = dense->conv_norm,
+        .conv = dense->conv,
+        .history = gpu->state.ngram_history,
+        .width = gpu->dims->width,
+        .stride = gpu->stride,
+        .projected_stride = dense->ngram.columns[dense->ngram.count],
+        .value_column = dense->ngram.columns[MR_NGRAM_VALUE],
+        .epsilon = gpu->dims->epsilon,
+    };
+    uint32_t rows = gpu->batch->rows, parts = mr_blocks((uint64_t)MR_STREAMS * ngram.width, MR_K_FLAT_THREADS);
+    MR_LAUNCH(gpu, ngram_gate, "n-gram gate", rows, MR_STREAMS, sizeof(float[4][FLAT_WARPS]), ngram);
+    MR_LAUNCH(gpu, ngram_convolve, "n-gram convolution", rows, parts, 0, ngram);
+}
+
+mr_k_delta mr_gpu_delta_arguments(const mr_gpu *gpu, uint32_t layer) {
+    const mr_dense_layer *dense = &gpu->dense.layers[layer];
+    uint64_t offset = gpu->backend.weights->layers[layer].slot * gpu->state.delta_stride;
+    return (mr_k_delta){
+        .rows = gpu->inputs.rows,
+        .projected = gpu->buffers->projected,
+        .conv = dense->conv,
+        .decay = dense->decay,
+        .dt_bias = dense->dt_bias,
+        .norm = dense->norm,
+        .matrices = gpu->state.delta + offset,
+        .history = gpu->state.delta_history + offset,
+        .projected_stride = dense->in.columns[dense->in.count],
+        .gate_column = dense->in.columns[MR_DELTA_GATE],
+        .alpha_column = dense->in.columns[MR_DELTA_ALPHA],
+        .beta_column = dense->in.columns[MR_DELTA_BETA],
+        .key_heads = gpu->dims->key_heads,
+        .value_heads = gpu->dims->value_heads,
+        .epsilon = gpu->dims->epsilon,
+    };
+}
+
+mr_k_attention mr_gpu_attention_arguments(const mr_gpu *gpu, uint32_t layer) {
+    const mr_layer *source = &gpu->backend.weights->layers[layer];
+    const mr_dense_layer *dense = &gpu->dense.layers[layer];
+    const mr_pass_buffers *buffers = gpu->buffers;
+    return (mr_k_attention){
+        .rows = gpu->inputs.rows,
+        .projected = buffers->projected,
+        .rotations = gpu->inputs.rotations,
+        .block_rotations = gpu->inputs.block_rotations,
+        .q_norm = dense->q_norm,
+        .k_norm = dense->k_norm,
+        .index_q_norm = dense->index_q_norm,
+        .index_k_norm = dense->index_k_norm,
+        .queries = buffers->queries,
+        .index_queries = buffers->index_queries,
+        .scores = buffers->scores,
+        .blocks = buffers->blocks,
+        .history = gpu->state.index_history + source->slot * gpu->state.index_stride,
+        .cache = source->slot * gpu->state.page_stride,
+        .block_keys = source->slot * gpu->state.page_stride + gpu->state.page_block_keys,
+        .projected_stride = dense->in.columns[dense->in.count],
+        .k_column = dense->in.columns[MR_ATTENTION_K],
+        .v_column = dense->in.columns[MR_ATTENTION_V],
+        .index_q_column = dense->in.columns[MR_ATTENTION_INDEX_Q],
+        .index_k_column = dense->in.columns[MR_ATTENTION_INDEX_K],
+        .heads = gpu->dims->heads,
+        .kv_heads = gpu->dims->kv_heads,
+        .index_heads = source->attention.sparse ? gpu->dims->index_heads : 0,
+        .index_blocks = gpu->dims->index_blocks,
+        .epsilon = gpu->dims->epsilon,
+    };
+}
+
+void mr_gpu_prepare_attention(mr_gpu *gpu, const mr_k_attention *attention) {
+    uint32_t units = attention->heads + attention->kv_heads + attention->index_heads + 1;
+    MR_LAUNCH(gpu, attention_prepare, "attention heads", gpu->batch->rows, mr_blocks(units, FLAT_WARPS), 0, *attention);
+}
+
+void mr_gpu_select_blocks(mr_gpu *gpu, const mr_k_attention *attention, uint32_t page_blocks) {
+    size_t lines = MR_K_PAGE / MR_INDEX_BLOCK + attention->index_heads * MR_K_SCORE_ROWS;
+    MR_LAUNCH(gpu, score_blocks, "indexer scores", page_blocks, mr_blocks(attention->row_count, attention->tile_rows),
+              lines * MR_K_SCORE_STRIDE * sizeof(uint16_t), *attention);
+    MR_LAUNCH(gpu, select_blocks, "indexer selection", attention->row_count, 1,
+              sizeof(uint32_t[MR_K_SELECT_BINS + 2 * MR_K_SELECT_THREADS / 32 + 2]), *attention);
+}
+
+void mr_gpu_attend(mr_gpu *gpu, const mr_k_attention *attention) {
+    mr_grid grid = {gpu->batch->rows, attention->kv_heads, attention->splits};
+    mr_gpu_launch(gpu, MR_KERNEL_attend, "attention", grid, MR_K_ATTEND_SHARED, attention, sizeof *attention);
+}
+
+mr_k_matrix mr_gpu_expert_part(const mr_moe *moe, int part) {
+    const mr_matrix *matrix = &moe->routed[part];
+    return (mr_k_matrix){mr_expert_offset(moe, part), matrix->type, matrix->rows, matrix->cols,
+                         (uint32_t)matrix->row_bytes};
+}

@@ -1,0 +1,158 @@
+/* The life of a GPU back end with its experts: measuring, loading, saving what was learnt, freeing. */
+#include "base/callbacks.h"
+#include "experts/parts.h"
+#include "experts/profile.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* The cache's lists, the ranking and the store's homes, generously. */
+enum { RAM_PER_EXPERT = 256 };
+
+static uint32_t most_cpu_picks(const mr_weights *weights, uint32_t max_rows) {
+    return MR_MIN(MR_MAX(max_rows, MR_DECODE_ROWS) * weights->dims.experts_used, MR_GPU_CPU_PICKS);
+}
+
+mr_experts_needs mr_experts_measure(const mr_weights *weights, uint32_t threads, uint32_t max_rows,
+                                    uint32_t max_context) {
+    mr_gpu_needs gpu = mr_gpu_measure(weights, max_rows, max_context);
+    return (mr_experts_needs){
+        .vram_dense = gpu.vram_dense,
+        .vram_work = gpu.vram_work,
+        .sequence_base = gpu.sequence_base,
+        .sequence_per_token = gpu.sequence_per_token,
+        .page_tokens = MR_K_PAGE,
+        .prompt_loan = gpu.prompt_loan,
+        .stream_loan = mr_waves_measure(weights, max_rows),
+        .ram_work = gpu.ram_work + sizeof(mr_experts) + (uint64_t)RAM_PER_EXPERT * mr_expert_total(weights) +
+                    mr_feeder_measure(weights) +
+                    mr_cpu_experts_measure(weights, threads, most_cpu_picks(weights, max_rows)),
+    };
+}
+
+static moraine_status start_learnt(const mr_experts *e, mr_learnt *learnt, moraine_error *error) {
+    *learnt = (mr_learnt){.fingerprint = e->fingerprint, .experts = mr_expert_total(e->weights)};
+    learnt->chances = calloc(learnt->experts, sizeof *learnt->chances);
+    return learnt->chances ? MORAINE_OK : mr_fail_memory(error, "what was learnt");
+}
+
+/* Starts the policies from the profile. One that cannot be read costs only speed. */
+static moraine_status start_policies(mr_experts *e, const mr_experts_config *config, uint32_t *scratch,
+                                     moraine_error *error) {
+    const mr_dims *dims = &e->weights->dims;
+    uint64_t all_layers = 0;
+    for (uint32_t layer = 0; layer < dims->layers; layer++)
+        all_layers += scratch[layer] = mr_bytes_in_layer(e->weights, layer);
+    e->mean_bytes = (uint32_t)(all_layers / MR_MAX(dims->layers, 1));
+    MR_TRY(mr_ranking_new(dims->layers, dims->experts, dims->experts_used, scratch, &e->ranking, error));
+
+    mr_learnt learnt;
+    MR_TRY(start_learnt(e, &learnt, error));
+    bool found = false;
+    moraine_error unreadable;
+    if (e->profile && mr_learnt_load(e->profile, &learnt, &found, &unreadable) != MORAINE_OK) {
+        mr_notice(config->callbacks, "starting without what was learnt: %s", unreadable.message);
+        found = false;
+    }
+    if (found)
+        mr_ranking_import(e->ranking, learnt.chances, learnt.tokens);
+    free(learnt.chances);
+    return mr_split_new(mr_pool_threads(e->threads), config->pcie_fraction, found ? &learnt.rates : NULL, &e->split,
+                        error);
+}
+
+static moraine_status load(mr_experts *e, const mr_experts_config *config, uint32_t *order, moraine_error *error) {
+    const mr_weights *weights = e->weights;
+    MR_TRY(start_policies(e, config, order, error));
+    MR_TRY(mr_cpu_experts_new(weights, config->level, e->threads, most_cpu_picks(weights, config->max_rows), &e->cpu,
+                              error));
+    mr_gpu_config gpu = {
+        .weights = weights,
+        .device = e->device,
+        .readers = e->threads,
+        .max_rows = config->max_rows,
+        .max_context = config->max_context,
+        .vram_limit = config->vram_limit,
+        .vram_pool = config->vram_pool,
+        .handler = {e, mr_cache_lend, mr_misses_begin, mr_misses_compute, mr_misses_end, mr_waves_begin, mr_waves_run,
+                    mr_waves_end},
+        .callbacks = config->callbacks,
+    };
+    MR_TRY(mr_gpu_new(&gpu, &e->gpu, error));
+
+    mr_ranking_order(e->ranking, order);
+    MR_TRY(mr_cache_plan(e, config->max_cached, order, error));
+    MR_TRY(mr_store_new(weights, e->device, order, config->ram_experts, config->callbacks, &e->store, error));
+    MR_TRY(mr_feeder_new(weights, e->device, e->store, &e->feeder, error));
+    return mr_cache_fill(e, config->callbacks, error);
+}
+
+moraine_status mr_experts_new(const mr_experts_config *config, mr_experts **experts, moraine_error *error) {
+    mr_experts *e = calloc(1, sizeof *e);
+    if (!e)
+        return mr_fail_memory(error, "the experts");
+    e->weights = config->weights;
+    e->device = config->device;
+    e->threads = config->pool;
+    e->fingerprint = config->fingerprint;
+    e->cpu_only = config->pcie_fraction == 0;
+    e->copies = mr_stream_new(e->device);
+    for (mr_wave *wave = e->waves.ring; wave < e->waves.ring + MR_WAVES; wave++) {
+        wave->started = mr_event_new(e->device, true);
+        wave->filled = mr_event_new(e->device, true);
+        wave->consumed = mr_event_new(e->device, false);
+    }
+    e->profile = config->profile ? strdup(config->profile) : NULL;
+    e->timings = calloc(e->weights->dims.layers, sizeof *e->timings);
+    e->waves.counts = calloc(mr_expert_total(e->weights), sizeof *e->waves.counts);
+    uint32_t *order = calloc(mr_expert_total(e->weights), sizeof *order);
+
+    bool allocated = order && e->timings && e->waves.counts && (e->profile || !config->profile);
+    moraine_status status = allocated ? load(e, config, order, error) : mr_fail_memory(error, "the experts");
+    free(order);
+    if (status == MORAINE_OK)
+        *experts = e;
+    else
+        mr_experts_free(e);
+    return status;
+}
+
+void mr_experts_free(mr_experts *e) {
+    mr_stream_sync(e->copies);
+    if (e->gpu)
+        mr_gpu_backend(e->gpu)->ops->free(mr_gpu_backend(e->gpu));
+    mr_feeder_free(e->feeder);
+    mr_store_free(e->store);
+    mr_cache_free(&e->cache);
+    mr_cpu_experts_free(e->cpu);
+    mr_split_free(e->split);
+    mr_ranking_free(e->ranking);
+    free(e->waves.counts);
+    free(e->timings);
+    free(e->profile);
+    free(e);
+}
+
+mr_backend *mr_experts_backend(mr_experts *e) {
+    return mr_gpu_backend(e->gpu);
+}
+
+void mr_experts_stats(mr_experts *e, moraine_stats *stats) {
+    /* Nothing is given back to the driver before the end, so what is in use now is the peak. */
+    e->stats.peak_vram = MR_MAX(e->stats.peak_vram, mr_device_vram_used(e->device));
+    e->stats.experts_in_vram = e->cache.resident_count;
+    e->stats.load_seconds = stats->load_seconds;
+    *stats = e->stats;
+}
+
+moraine_status mr_experts_save(mr_experts *e, moraine_error *error) {
+    if (!e->profile)
+        return MORAINE_OK;
+    mr_learnt learnt;
+    MR_TRY(start_learnt(e, &learnt, error));
+    mr_ranking_export(e->ranking, learnt.chances, &learnt.tokens);
+    learnt.rates = mr_split_learnt(e->split);
+    moraine_status status = mr_learnt_save(e->profile, &learnt, error);
+    free(learnt.chances);
+    return status;
+}

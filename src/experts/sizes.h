@@ -1,0 +1,26 @@
+/* Experts differ in size from layer to layer. An expert's id is layer * experts + index. */
+#ifndef MR_EXPERTS_SIZES_H
+#define MR_EXPERTS_SIZES_H
+
+#include "backend/weights.h"
+
+static inline uint32_t mr_expert_total(const mr_weights *weights) {
+    return weights->dims.layers * weights->dims.experts;
+}
+
+static inline uint32_t mr_bytes_in_layer(const mr_weights *weights, uint32_t layer) {
+    return (uint32_t)mr_expert_bytes(&weights->layers[layer].moe);
+}
+
+static inline uint32_t mr_bytes_of_expert(const mr_weights *weights, uint32_t expert) {
+    return mr_bytes_in_layer(weights, expert / weights->dims.experts);
+}
+
+static inline uint32_t mr_largest_expert(const mr_weights *weights) {
+    uint32_t largest = 0;
+    for (uint32_t layer = 0; layer < weights->dims.layers; layer++)
+        largest = MR_MAX(largest, mr_bytes_in_layer(weights, layer));
+    return largest;
+}
+
+#endif

@@ -1,0 +1,47 @@
+#include "support/rig_gpu.h"
+
+#include "experts/sizes.h"
+
+enum { THREADS = 2, STATES = 2 };
+
+static moraine_status open_gpu(void *user, const mr_weights *weights, uint32_t max_rows, uint32_t max_context,
+                               mr_backend **backend, moraine_error *error) {
+    rig_gpu *gpu = user;
+    MR_TRY(mr_device_open(0, &gpu->device, error));
+    MR_TRY(mr_pool_new(THREADS, &gpu->pool, error));
+    mr_experts_needs needs = mr_experts_measure(weights, THREADS, max_rows, max_context);
+    uint64_t sequence = needs.sequence_base + mr_round_up(max_context, needs.page_tokens) * needs.sequence_per_token;
+    uint64_t expert_bytes = 0;
+    for (uint32_t layer = 0; layer < weights->dims.layers; layer++)
+        expert_bytes += (uint64_t)mr_bytes_in_layer(weights, layer) * weights->dims.experts;
+
+    mr_experts_config config = {
+        .weights = weights,
+        .device = gpu->device,
+        .pool = gpu->pool,
+        .level = mr_cpu_detect(),
+        .max_rows = max_rows,
+        .max_context = max_context,
+        .vram_limit = UINT64_MAX,
+        .vram_pool = STATES * sequence + needs.prompt_loan + needs.stream_loan + (gpu->tight ? 0 : expert_bytes),
+        .max_cached = (uint32_t)(gpu->cached * (float)mr_expert_total(weights)),
+        .ram_experts = (uint64_t)((double)gpu->in_ram * (double)expert_bytes),
+        .pcie_fraction = gpu->pcie_fraction,
+    };
+    MR_TRY(mr_experts_new(&config, &gpu->experts, error));
+    *backend = mr_experts_backend(gpu->experts);
+    return MORAINE_OK;
+}
+
+static void close_gpu(void *user, mr_backend *backend) {
+    (void)backend;
+    rig_gpu *gpu = user;
+    mr_experts_stats(gpu->experts, &gpu->stats);
+    mr_experts_free(gpu->experts);
+    mr_pool_free(gpu->pool);
+    mr_device_close(gpu->device);
+}
+
+suite_target rig_gpu_target(rig_gpu *gpu) {
+    return (suite_target){SUITE_ROUNDED, gpu, open_gpu, close_gpu};
+}

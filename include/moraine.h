@@ -123,7 +123,7 @@ void moraine_plan_free(moraine_plan *plan);
 /* Loads `model`, which must outlive the engine. */
 moraine_status moraine_engine_open(const moraine_model *model, const moraine_options *options,
                                    moraine_engine **engine, moraine_error *error);
-/* Saves what the engine has learnt. Free its sequences first. */
+/* Saves what the engine has learnt, with a last `notice` if that fails. Free its sequences first. */
 void moraine_engine_close(moraine_engine *engine);
 const moraine_plan *moraine_engine_plan(const moraine_engine *engine);
 
@@ -166,7 +166,7 @@ typedef struct moraine_feed {
     size_t size;
     const moraine_token *tokens;
     size_t count;
-    uint32_t rows;   /* rows in a pass, at most the plan's `batch` */
+    uint32_t rows;   /* rows in a pass, at most the plan's `batch`; 0 makes few, nearly equal passes */
     bool all_logits; /* report every position, not just the last */
     void *user;
     /* `logits` has one value per token of the vocabulary and is valid during the call. May be NULL. */
@@ -203,7 +203,7 @@ typedef struct moraine_request {
     const moraine_token *prompt; /* the whole conversation: the sequence reuses what it can */
     size_t prompt_count;
     const moraine_sampling *sampling; /* NULL is greedy */
-    uint32_t max_new;
+    uint32_t max_new;                 /* 0 is until the context is full */
     void *user;
     bool (*on_token)(void *user, moraine_token token);       /* stop tokens too; false cancels */
     bool (*progress)(void *user, size_t done, size_t total); /* while reading the prompt; false cancels */

@@ -16,14 +16,17 @@ static const float IGNORANCE[MR_COST_TERMS] = {0.5f, 1, 0.5f, 0.5f};
 /* Clocks tick about every microsecond, and no work that is timed here takes a minute. */
 #define SHORTEST 0.5e-6f
 #define LONGEST 60.f
+#define NEGLIGIBLE 1e-9f   /* a covariance; on its way to zero it would become a slow, denormal number */
 #define LOWEST_RATE 1e-15f /* a rate of zero could never grow again */
 
 enum { SURPRISES_TO_BELIEVE = 3 };
 
 static void forget(mr_cost *cost, float share) {
     for (int i = 0; i < MR_COST_TERMS; i++) {
-        for (int j = 0; j < MR_COST_TERMS; j++)
-            cost->covariance[i][j] *= 1 - share;
+        for (int j = 0; j < MR_COST_TERMS; j++) {
+            float kept = cost->covariance[i][j] * (1 - share);
+            cost->covariance[i][j] = fabsf(kept) < NEGLIGIBLE ? 0 : kept;
+        }
         cost->covariance[i][i] += share * IGNORANCE[i];
     }
 }
@@ -39,7 +42,8 @@ void mr_cost_age(mr_cost *cost) {
 }
 
 float mr_cost_error(const mr_cost *cost, mr_work work, float seconds) {
-    return logf(fminf(fmaxf(seconds, SHORTEST), LONGEST) / mr_cost_seconds(cost, work));
+    float plausible = seconds > SHORTEST ? MR_MIN(seconds, LONGEST) : SHORTEST;
+    return logf(plausible / mr_cost_seconds(cost, work));
 }
 
 static void correct(mr_cost *cost, int term, float logarithm) {
@@ -72,6 +76,8 @@ void mr_cost_observe(mr_cost *cost, mr_work work, float seconds) {
         return;
 
     for (int i = 0; i < MR_COST_TERMS; i++) {
+        if (blame[i] == 0)
+            continue;
         float gain = blame[i] / variance;
         correct(cost, i, gain * error);
         for (int j = 0; j < MR_COST_TERMS; j++)

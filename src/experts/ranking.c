@@ -34,9 +34,9 @@ static const float PERSISTENCE[SCALES] = {0.15f, 0.8f, 1, 1};
 #define LARGEST_UNIT 1e12f
 #define SMALLEST_COUNT 1e-9f /* keeps denormal numbers out of the sums */
 
-typedef struct counts {
+typedef struct tally {
     float of[SCALES];
-} counts;
+} tally;
 
 /* chance = base + the sum of factor * count */
 typedef struct blend {
@@ -59,7 +59,7 @@ typedef struct size_group {
 
 struct mr_ranking {
     uint32_t layers, per_layer, used, experts;
-    counts *counts;
+    tally *tallies;
     float unit[SCALES];   /* what one pick adds now */
     float tokens[SCALES]; /* the evidence behind the counts */
     float weights[COMPONENTS];
@@ -92,23 +92,23 @@ static blend blend_of(const mr_ranking *ranking, const float weights[COMPONENTS]
     return mix;
 }
 
-static float blended(const blend *mix, const counts *c) {
-    return (mix->factor[0] * c->of[0] + mix->factor[1] * c->of[1]) +
-           (mix->factor[2] * c->of[2] + mix->factor[3] * c->of[3]) + mix->base;
+static float blended(const blend *mix, const tally *t) {
+    return (mix->factor[0] * t->of[0] + mix->factor[1] * t->of[1]) +
+           (mix->factor[2] * t->of[2] + mix->factor[3] * t->of[3]) + mix->base;
 }
 
 static void rescale(mr_ranking *ranking, int scale, float factor) {
     for (uint32_t e = 0; e < ranking->experts; e++) {
-        float count = ranking->counts[e].of[scale] * factor;
-        ranking->counts[e].of[scale] = count < SMALLEST_COUNT ? 0 : count;
+        float count = ranking->tallies[e].of[scale] * factor;
+        ranking->tallies[e].of[scale] = count < SMALLEST_COUNT ? 0 : count;
     }
     ranking->unit[scale] = 1;
 }
 
 /* Lets `rows` tokens pass, and returns what each of their picks adds. Their order is unknown, so each counts
  * for the average of what is left of them. */
-static counts age(mr_ranking *ranking, uint32_t rows) {
-    counts added;
+static tally age(mr_ranking *ranking, uint32_t rows) {
+    tally added;
     for (int s = 0; s < SCALES; s++) {
         float lifetimes = (float)rows / LIFETIME[s];
         float kept = expf(-fminf(lifetimes, 30)), gained = -LIFETIME[s] * expm1f(-lifetimes);
@@ -125,7 +125,7 @@ static counts age(mr_ranking *ranking, uint32_t rows) {
  */
 static void change_topic(mr_ranking *ranking) {
     for (uint32_t e = 0; e < ranking->experts; e++)
-        ranking->counts[e].of[TOPIC] = ranking->counts[e].of[PHRASE];
+        ranking->tallies[e].of[TOPIC] = ranking->tallies[e].of[PHRASE];
     ranking->unit[TOPIC] = ranking->unit[PHRASE];
     ranking->tokens[TOPIC] = ranking->tokens[PHRASE];
     ranking->weights[TOPIC] += ranking->weights[LASTING] / 2;
@@ -172,52 +172,52 @@ void mr_ranking_observe_picks(mr_ranking *ranking, const uint16_t *picks, uint32
     float share[COMPONENTS] = {0}, topic_counts = 0;
     for (size_t layer = 0; layer < ranking->layers; layer++)
         for (size_t i = 0; i < per_layer; i++) {
-            const counts *c = &ranking->counts[layer * ranking->per_layer + picks[layer * per_layer + i]];
-            float surprise = per_pick / blended(&ranking->chance, c);
+            const tally *t = &ranking->tallies[layer * ranking->per_layer + picks[layer * per_layer + i]];
+            float surprise = per_pick / blended(&ranking->chance, t);
             for (int s = 0; s < SCALES; s++)
-                share[s] += c->of[s] * surprise;
+                share[s] += t->of[s] * surprise;
             share[GUESS] += surprise;
-            topic_counts += c->of[TOPIC];
+            topic_counts += t->of[TOPIC];
         }
     reweigh(ranking, share, rows);
     check_topic(ranking, topic_counts, rows);
 
-    counts added = age(ranking, rows);
+    tally added = age(ranking, rows);
     for (size_t layer = 0; layer < ranking->layers; layer++)
         for (size_t i = 0; i < per_layer; i++) {
-            counts *c = &ranking->counts[layer * ranking->per_layer + picks[layer * per_layer + i]];
+            tally *t = &ranking->tallies[layer * ranking->per_layer + picks[layer * per_layer + i]];
             for (int s = 0; s < SCALES; s++)
-                c->of[s] += added.of[s];
+                t->of[s] += added.of[s];
         }
     ranking->chance = blend_of(ranking, ranking->weights);
 }
 
 /* A prompt's totals say nothing about which scale foresees the next token, so they leave the weights alone.
  */
-void mr_ranking_observe_counts(mr_ranking *ranking, const uint32_t *picked, uint32_t rows) {
+void mr_ranking_observe_counts(mr_ranking *ranking, const uint32_t *counts, uint32_t rows) {
     if (rows == 0)
         return;
     float topic_counts = 0;
     for (uint32_t e = 0; e < ranking->experts; e++)
-        topic_counts += (float)picked[e] * ranking->counts[e].of[TOPIC];
+        topic_counts += (float)counts[e] * ranking->tallies[e].of[TOPIC];
     check_topic(ranking, topic_counts, rows);
 
-    counts added = age(ranking, rows);
+    tally added = age(ranking, rows);
     for (uint32_t e = 0; e < ranking->experts; e++)
         for (int s = 0; s < SCALES; s++)
-            ranking->counts[e].of[s] += (float)picked[e] * added.of[s];
+            ranking->tallies[e].of[s] += (float)counts[e] * added.of[s];
     ranking->chance = blend_of(ranking, ranking->weights);
 }
 
 float mr_ranking_chance(const mr_ranking *ranking, uint32_t expert) {
-    return blended(&ranking->chance, &ranking->counts[expert]);
+    return blended(&ranking->chance, &ranking->tallies[expert]);
 }
 
 void mr_ranking_export(const mr_ranking *ranking, float *chances, float *tokens) {
     *tokens = ranking->tokens[LASTING];
     for (uint32_t e = 0; e < ranking->experts; e++)
         chances[e] = *tokens > 0
-                         ? fminf(ranking->counts[e].of[LASTING] / (ranking->unit[LASTING] * *tokens), 1)
+                         ? fminf(ranking->tallies[e].of[LASTING] / (ranking->unit[LASTING] * *tokens), 1)
                          : blind_chance(ranking);
 }
 
@@ -225,7 +225,7 @@ void mr_ranking_import(mr_ranking *ranking, const float *chances, float tokens) 
     ranking->tokens[LASTING] = fminf(tokens, LIFETIME[LASTING]);
     ranking->unit[LASTING] = 1;
     for (uint32_t e = 0; e < ranking->experts; e++)
-        ranking->counts[e].of[LASTING] = chances[e] * ranking->tokens[LASTING];
+        ranking->tallies[e].of[LASTING] = chances[e] * ranking->tokens[LASTING];
     ranking->chance = blend_of(ranking, ranking->weights);
 }
 
@@ -239,7 +239,7 @@ static void rate_experts(mr_ranking *ranking) {
             PERSISTENCE[s] * fmaxf(ranking->weights[s] - IDLE_WEIGHT, s == LASTING ? LEAST_WEIGHT : 0);
     blend merit = blend_of(ranking, weights);
     for (uint32_t e = 0; e < ranking->experts; e++)
-        ranking->merits[e] = blended(&merit, &ranking->counts[e]);
+        ranking->merits[e] = blended(&merit, &ranking->tallies[e]);
     ranking->pick_merit = merit.base / blind_chance(ranking);
     /* A topic can be expected to go on for as long as it has lasted. */
     ranking->swap_merit = SWAP_COST / (ranking->tokens[TOPIC] + 1);
@@ -298,8 +298,8 @@ void mr_ranking_order(mr_ranking *ranking, uint32_t *order) {
     for (uint32_t layer = 0; layer < ranking->layers; layer++)
         add_experts(ranking, layer, 0, &all);
     heap_arrange(&all);
-    for (uint32_t i = 0; i < ranking->experts; i++)
-        order[i] = expert_at_turn(ranking, heap_pop(&all));
+    while (all.count > 0)
+        *order++ = expert_at_turn(ranking, heap_pop(&all));
 }
 
 static size_group *group_of(const mr_ranking *ranking, uint32_t bytes) {
@@ -418,12 +418,12 @@ moraine_status mr_ranking_new(uint32_t layers, uint32_t experts_per_layer, uint3
     r->per_layer = experts_per_layer;
     r->used = experts_used;
     r->experts = layers * experts_per_layer;
-    r->counts = calloc(r->experts, sizeof *r->counts);
+    r->tallies = calloc(r->experts, sizeof *r->tallies);
     r->merits = calloc(r->experts, sizeof *r->merits);
     r->keys = calloc(r->experts, 2 * sizeof *r->keys);
     r->groups = calloc(layers, sizeof *r->groups);
     r->layer_group = calloc(layers, sizeof *r->layer_group);
-    if (!r->counts || !r->merits || !r->keys || !r->groups || !r->layer_group) {
+    if (!r->tallies || !r->merits || !r->keys || !r->groups || !r->layer_group) {
         mr_ranking_free(r);
         return mr_fail_memory(error, "the ranking of experts");
     }
@@ -439,7 +439,7 @@ moraine_status mr_ranking_new(uint32_t layers, uint32_t experts_per_layer, uint3
 void mr_ranking_free(mr_ranking *ranking) {
     if (!ranking)
         return;
-    free(ranking->counts);
+    free(ranking->tallies);
     free(ranking->merits);
     free(ranking->keys);
     free(ranking->groups);

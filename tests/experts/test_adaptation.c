@@ -117,8 +117,9 @@ static score decode(world *w, uint32_t tokens) {
             total.swaps += swap(w);
         const uint16_t *picks = route(w);
         for (int i = 0; i < LAYERS * USED; i++) {
-            total.hits += w->cached[i / USED * PER_LAYER + picks[i]];
-            total.ideal_hits += w->ideal[i / USED * PER_LAYER + picks[i]];
+            int expert = i / USED * PER_LAYER + picks[i];
+            total.hits += w->cached[expert];
+            total.ideal_hits += w->ideal[expert];
         }
         double start = mr_seconds();
         mr_ranking_observe_picks(w->ranking, picks, 1);

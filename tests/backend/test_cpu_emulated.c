@@ -33,11 +33,12 @@ static __m512i round_to_ints(__m512 x) {
     return (__m512i)out;
 }
 
-static __m512i gather(__m512i index, const void *table, size_t scale, size_t bytes) {
-    __m512i out = {0};
+static __m512i gather(__m512i out, unsigned mask, __m512i index, const void *table, size_t scale,
+                      size_t bytes) {
     for (size_t i = 0; i < sizeof out / bytes; i++) {
         int64_t at = bytes == 4 ? ((ints)index)[i] : index[i];
-        memcpy((char *)&out + i * bytes, (const char *)table + at * (int64_t)scale, bytes);
+        if (mask >> i & 1)
+            memcpy((char *)&out + i * bytes, (const char *)table + at * (int64_t)scale, bytes);
     }
     return out;
 }
@@ -49,24 +50,24 @@ static float add_lanes(__m512 x) {
     return x[0];
 }
 
-// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the instruction set names them
+// NOLINTBEGIN(bugprone-reserved-identifier): the instruction set names them
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtps_epi32
-#undef _mm512_i32gather_epi32
-#undef _mm512_i64gather_epi64
+#undef _mm512_mask_i32gather_epi32
+#undef _mm512_mask_i64gather_epi64
 #undef _mm512_reduce_add_ps
 #define _mm512_cvtepi32_epi16(x) ((__m256i) __builtin_convertvector((ints)(x), shorts))
 #define _mm512_cvtepu16_epi32(x) ((__m512i) __builtin_convertvector((shorts)(x), ints))
 #define _mm512_cvtph_ps(x) from_f16(x)
 #define _mm512_cvtps_ph(x, rounding) to_f16(x)
 #define _mm512_cvtps_epi32(x) round_to_ints(x)
-#define _mm512_i32gather_epi32(index, table, scale) gather(index, table, scale, 4)
-#define _mm512_i64gather_epi64(index, table, scale) gather(index, table, scale, 8)
+#define _mm512_mask_i32gather_epi32(...) gather(__VA_ARGS__, 4)
+#define _mm512_mask_i64gather_epi64(...) gather(__VA_ARGS__, 8)
 #define _mm512_reduce_add_ps(x) add_lanes(x)
-// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+// NOLINTEND(bugprone-reserved-identifier)
 
 #define MR_INLINE static __attribute__((noinline, unused))
 #include "backend/cpu/simd/avx512.h"

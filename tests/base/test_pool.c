@@ -186,6 +186,22 @@ static void test_default_follows_the_affinity(void **state) {
     assert_true(CPU_EQUAL(&m.affinity[1], &one));
 }
 
+static uint32_t default_threads_on(const char *topology) {
+    setenv("HWLOC_SYNTHETIC", topology, 1);
+    uint32_t threads = mr_pool_default_threads();
+    unsetenv("HWLOC_SYNTHETIC");
+    return threads;
+}
+
+static void test_default_counts_cores(void **state) {
+    (void)state;
+    if (default_threads_on("package:2 core:16 pu:2") < 16)
+        skip_because("a CPU quota hides the difference");
+    assert_int_equal(default_threads_on("package:1 core:8 pu:2"), 8);
+    assert_int_equal(default_threads_on("package:2 core:6 pu:2"), 12);
+    assert_int_equal(default_threads_on("package:1 core:6 pu:1"), 6);
+}
+
 static void test_impossible_sizes_are_refused(void **state) {
     (void)state;
     mr_pool *pool = NULL;
@@ -205,6 +221,7 @@ int main(void) {
         cmocka_unit_test(test_others_take_a_slow_threads_items),
         cmocka_unit_test(test_workers_are_pinned_and_the_caller_is_not),
         cmocka_unit_test(test_default_follows_the_affinity),
+        cmocka_unit_test(test_default_counts_cores),
         cmocka_unit_test(test_impossible_sizes_are_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

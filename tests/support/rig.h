@@ -8,6 +8,7 @@
 
 /* Opened once, and kept until the program ends. Skips the test if the model is not to be had. */
 const mr_model *rig_model(suite_model model);
+
 /* The CPU back end on a pool of its own, for one rig at a time. `cpu` must outlive the target. */
 typedef struct rig_cpu {
     mr_cpu_level level;

@@ -10,7 +10,8 @@ static moraine_status open_gpu(void *user, const mr_weights *weights, uint32_t m
     MR_TRY(mr_device_open(0, &gpu->device, error));
     MR_TRY(mr_pool_new(THREADS, &gpu->pool, error));
     mr_experts_needs needs = mr_experts_measure(weights, THREADS, max_rows, max_context);
-    uint64_t sequence = needs.sequence_base + mr_round_up(max_context, needs.page_tokens) * needs.sequence_per_token;
+    uint64_t sequence =
+        needs.sequence_base + mr_round_up(max_context, needs.page_tokens) * needs.sequence_per_token;
     uint64_t expert_bytes = 0;
     for (uint32_t layer = 0; layer < weights->dims.layers; layer++)
         expert_bytes += (uint64_t)mr_bytes_in_layer(weights, layer) * weights->dims.experts;
@@ -23,7 +24,8 @@ static moraine_status open_gpu(void *user, const mr_weights *weights, uint32_t m
         .max_rows = max_rows,
         .max_context = max_context,
         .vram_limit = UINT64_MAX,
-        .vram_pool = STATES * sequence + needs.prompt_loan + needs.stream_loan + (gpu->tight ? 0 : expert_bytes),
+        .vram_pool =
+            STATES * sequence + needs.prompt_loan + needs.stream_loan + (gpu->tight ? 0 : expert_bytes),
         .max_cached = (uint32_t)(gpu->cached * (float)mr_expert_total(weights)),
         .ram_experts = (uint64_t)((double)gpu->in_ram * (double)expert_bytes),
         .pcie_fraction = gpu->pcie_fraction,

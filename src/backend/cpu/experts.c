@@ -88,7 +88,7 @@ void mr_cpu_experts_free(mr_cpu_experts *experts) {
     free(experts);
 }
 
-/* True the first time in a row that this thread meets a piece. */
+/* True unless this thread's last item was of the same piece. */
 static bool turn_to(worker *self, const job *work, uint32_t piece) {
     bool fresh = self->job != work->number || self->piece != piece;
     self->job = work->number;

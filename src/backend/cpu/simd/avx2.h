@@ -37,12 +37,22 @@ MR_INLINE __m256i broadcast_32(const void *p) {
     return _mm256_set1_epi32((int)read_u32(p));
 }
 
-MR_INLINE vu v_block_dwords(const uint8_t *p, size_t stride, int lanes) {
-    if (lanes == 4)
-        return (vu)_mm256_blend_epi32(broadcast_32(p), broadcast_32(p + stride), 0xf0);
+MR_INLINE vu v_block_dwords(const uint8_t *p, size_t stride) {
     __m256i low = _mm256_blend_epi32(broadcast_32(p), broadcast_32(p + stride), 0x0c);
     __m256i high = _mm256_blend_epi32(broadcast_32(p + 2 * stride), broadcast_32(p + 3 * stride), 0xc0);
     return (vu)_mm256_blend_epi32(low, high, 0xf0);
+}
+
+MR_INLINE vf v_block_halves(const uint8_t *p, size_t stride, int lanes) {
+    __m128i blocks[4];
+    MR_UNROLL
+    for (int i = 0; i < LANES / lanes; i++)
+        blocks[i] = _mm_set1_epi32((int)read_u32(p + i * stride));
+    __m128i all = lanes == 4 ? _mm_blend_epi32(blocks[0], blocks[1], 0x0c)
+                             : _mm_blend_epi32(_mm_blend_epi32(blocks[0], blocks[1], 0x02),
+                                               _mm_blend_epi32(blocks[2], blocks[3], 0x08), 0x0c);
+    return _mm256_cvtph_ps(
+        _mm_shuffle_epi8(all, _mm_setr_epi32(0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c)));
 }
 
 /* Gathers are slow on AMD, and on Intel since Downfall. Loads that broadcast need no arithmetic unit. */
@@ -107,9 +117,15 @@ MR_INLINE void v_zip_64(vu a, vu b, vu out[2]) {
     out[1] = (vu)_mm256_unpackhi_epi64((__m256i)a, (__m256i)b);
 }
 
-MR_INLINE vu v_negate_if(vu bytes, vu flags, uint32_t bits) {
-    vb negative = (vb)(flags & bits) == (vb)v_splat(bits);
-    return (vu)(((vb)bytes ^ negative) - negative);
+/* Byte b keeps bit b of both nibbles of a byte of signs. The addition carries each to the top of its nibble,
+ * and leaves no nibble zero. */
+MR_INLINE void v_apply_signs(vu bytes[4], vu signs) {
+    MR_UNROLL
+    for (uint32_t k = 0; k < 4; k += 2) {
+        vu tops = (v_repeat_byte(signs, k / 2) & 0x88442211) + 0x11446677;
+        bytes[k] = (vu)_mm256_sign_epi8((__m256i)bytes[k], (__m256i)(tops << 4));
+        bytes[k + 1] = (vu)_mm256_sign_epi8((__m256i)bytes[k + 1], (__m256i)tops);
+    }
 }
 
 MR_INLINE vu v_round_to_bytes(const vf x[4]) {
@@ -120,13 +136,13 @@ MR_INLINE vu v_round_to_bytes(const vf x[4]) {
 
 /* Products are added in 16 bits for as long as they cannot overflow. */
 MR_INLINE vs v_dot(code_kind kind, const vu codes[4], const vu x[4]) {
-    const int together = kind == CODES_SMALL ? 4 : kind == CODES_MEDIUM ? 2 : 1;
+    const int together = kind == CODES_SMALL ? 4 : kind == CODES_SIGNED ? 1 : 2;
     __m256i pairs = _mm256_setzero_si256();
     vs sum = {0};
     MR_UNROLL
     for (int k = 0; k < 4; k++) {
         __m256i w = (__m256i)codes[k];
-        __m256i product = kind == CODES_SIGNED
+        __m256i product = has_signs(kind)
                               ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)x[k], w))
                               : _mm256_maddubs_epi16(w, (__m256i)x[k]);
         pairs = k % together == 0 ? product : _mm256_add_epi16(pairs, product);

@@ -39,24 +39,46 @@ MR_INLINE vu v_pick_dwords(const void *p, vu index) {
     return (vu)_mm512_permutexvar_epi32((__m512i)index, _mm512_castsi256_si512(load_256(p)));
 }
 
-MR_INLINE vu v_block_dwords(const uint8_t *p, size_t stride, int lanes) {
+MR_INLINE vu v_block_dwords(const uint8_t *p, size_t stride) {
     __m512i all = _mm512_set1_epi32((int)read_u32(p));
     MR_UNROLL
-    for (int block = 1; block < LANES / lanes; block++)
-        all = _mm512_mask_set1_epi32(all, (uint16_t)(0xffff << block * lanes),
-                                     (int)read_u32(p + block * stride));
+    for (size_t block = 1; block < LANES / 2; block++)
+        all = _mm512_mask_set1_epi32(all, (uint16_t)(3 << 2 * block), (int)read_u32(p + block * stride));
     return (vu)all;
 }
 
+MR_INLINE vf v_block_halves(const uint8_t *p, size_t stride, int lanes) {
+    if (stride != 18) /* at that size, the most common, the halves lie within one or two vectors */
+        return v_from_halves(v_block_dwords(p, stride));
+    __m512i index = (__m512i)(v_lanes() * 2 / (uint32_t)lanes * 9 * 0x00010001 & 0x003f003f);
+    __m512i halves = lanes == 4
+                         ? _mm512_permutexvar_epi16(index, (__m512i)v_load(p))
+                         : _mm512_permutex2var_epi16((__m512i)v_load(p), index, (__m512i)v_load(p + 64));
+    return _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
+}
+
+/* A gather waits for what its register last held. If the compiler knows that every lane is written, it does
+ * not clear the register first. */
+MR_INLINE uint16_t every_lane(void) {
+    uint16_t mask = 0xffff;
+    __asm__("" : "+r"(mask));
+    return mask;
+}
+
+MR_INLINE __m512 gather_64(const uint64_t *table, vu index) {
+    return (__m512)_mm512_mask_i64gather_epi64(_mm512_setzero_si512(), (uint8_t)every_lane(), (__m512i)index,
+                                               table, 8);
+}
+
 MR_INLINE vu v_lookup_32(const uint32_t *table, vu index) {
-    return (vu)_mm512_i32gather_epi32((__m512i)index, table, 4);
+    return (vu)_mm512_mask_i32gather_epi32(_mm512_setzero_si512(), every_lane(), (__m512i)index, table, 4);
 }
 
 MR_INLINE void v_lookup_64(const uint64_t *table, vu index, vu out[2]) {
     vu wide[2];
     v_zip_32(index, v_splat(0), wide);
-    __m512 first = (__m512)_mm512_i64gather_epi64((__m512i)wide[0], table, 8);
-    __m512 second = (__m512)_mm512_i64gather_epi64((__m512i)wide[1], table, 8);
+    __m512 first = gather_64(table, wide[0]);
+    __m512 second = gather_64(table, wide[1]);
     out[0] = (vu)_mm512_shuffle_ps(first, second, 0x88);
     out[1] = (vu)_mm512_shuffle_ps(first, second, 0xdd);
 }
@@ -90,9 +112,14 @@ MR_INLINE void v_zip_64(vu a, vu b, vu out[2]) {
     out[1] = (vu)_mm512_unpackhi_epi64((__m512i)a, (__m512i)b);
 }
 
-MR_INLINE vu v_negate_if(vu bytes, vu flags, uint32_t bits) {
-    uint64_t negative = _mm512_test_epi8_mask((__m512i)flags, (__m512i)v_splat(bits));
-    return (vu)_mm512_mask_sub_epi8((__m512i)bytes, negative, _mm512_setzero_si512(), (__m512i)bytes);
+MR_INLINE void v_apply_signs(vu bytes[4], vu signs) {
+    MR_UNROLL
+    for (uint32_t k = 0; k < 4; k++) {
+        __m512i x = (__m512i)bytes[k];
+        uint64_t negative = _mm512_test_epi8_mask((__m512i)v_repeat_byte(signs, k / 2),
+                                                  (__m512i)v_splat(0x08040201U << k % 2 * 4));
+        bytes[k] = (vu)_mm512_mask_sub_epi8(x, negative, _mm512_setzero_si512(), x);
+    }
 }
 
 MR_INLINE vu v_round_to_bytes(const vf x[4]) {

@@ -82,7 +82,7 @@ static void pack_planes(const float *x, uint32_t cols, void *packed) {
 
 MR_INLINE vf accumulate(code_kind kind, const weight_step *w, const input_step *x, vf sum) {
     vf dot = v_to_floats((vu)v_dot(kind, w->codes, x->codes)) * w->scale;
-    if (kind != CODES_SIGNED || !HAS_SIGNED_DOT)
+    if (!has_signs(kind))
         dot = v_fma(w->offset, x->sum, dot);
     return v_fma(dot, x->scale, sum);
 }
@@ -202,6 +202,8 @@ static void multiply_unpacked(code_kind kind, row_unpacker *unpack, const mr_pro
             multiply_panel(CODES_SMALL, product, first, rows);
         else if (kind == CODES_MEDIUM)
             multiply_panel(CODES_MEDIUM, product, first, rows);
+        else if (kind == CODES_SIGNED_MEDIUM)
+            multiply_panel(CODES_SIGNED_MEDIUM, product, first, rows);
         else
             multiply_panel(CODES_SIGNED, product, first, rows);
     }

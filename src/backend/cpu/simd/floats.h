@@ -26,54 +26,115 @@ MR_INLINE void store_floats(float *p, vf x, size_t count) {
         v_store_f32(p, x);
 }
 
-/* Out of line, so that the loops that end with it keep their sums in registers. */
-static __attribute__((noinline)) float dot_rest(mr_type type, const void *w, const float *x, size_t count) {
+static float dot_rest(mr_type type, const void *w, const float *x, size_t count) {
     return v_sum(load_floats(type, w, count) * load_floats(MR_F32, x, count));
 }
 
-/* FLOAT_TILE_ROWS rows times `count` inputs. At the matrix's end its last row repeats. */
+/* FLOAT_TILE_ROWS rows times up to FLOAT_TILE_INPUTS inputs. */
+typedef struct float_tile {
+    const uint8_t *w[FLOAT_TILE_ROWS];
+    const float *x[FLOAT_TILE_INPUTS];
+    vf sums[FLOAT_TILE_INPUTS][FLOAT_TILE_ROWS];
+} float_tile;
+
+MR_INLINE void add_lanes_to_tile(mr_type type, size_t count, size_t col, float_tile *tile) {
+    MR_UNROLL
+    for (size_t r = 0; r < FLOAT_TILE_ROWS; r++) {
+        vf values = load_floats(type, tile->w[r] + col * float_bytes(type), LANES);
+        MR_UNROLL
+        for (size_t i = 0; i < count; i++)
+            tile->sums[i][r] = v_fma(values, v_load_f32(tile->x[i] + col), tile->sums[i][r]);
+    }
+}
+
+typedef float four_floats __attribute__((vector_size(4 * sizeof(float))));
+
+MR_INLINE four_floats sum_each(const vf x[4]) {
+    vu lanes[4] = {(vu)x[0], (vu)x[1], (vu)x[2], (vu)x[3]};
+    v_transpose(lanes, lanes);
+    union {
+        vf whole;
+        four_floats quarters[LANES / 4];
+    } sums = {((vf)lanes[0] + (vf)lanes[1]) + ((vf)lanes[2] + (vf)lanes[3])};
+    four_floats total = sums.quarters[0];
+    MR_UNROLL
+    for (size_t i = 1; i < LANES / 4; i++)
+        total += sums.quarters[i];
+    return total;
+}
+
+/* Stores a tile's rows that exist, with the columns that fill no vector. Out of line, as it is rare. */
+static __attribute__((noinline)) void finish_edge(const mr_product *product, uint32_t first_row,
+                                                  uint32_t input, four_floats totals, float *out) {
+    mr_matrix tile = mr_matrix_slice(product->weights, first_row, FLOAT_TILE_ROWS);
+    size_t rest = tile.cols % LANES;
+    const float *x = (const float *)mr_product_input(product, input) + tile.cols - rest;
+    for (size_t r = 0; r < tile.rows; r++) {
+        const uint8_t *w = tile.data + (r + 1) * tile.row_bytes - rest * float_bytes(tile.type);
+        out[r] = rest ? totals[r] + dot_rest(tile.type, w, x, rest) : totals[r];
+    }
+}
+
+/* Reads ahead for a tile that is `at` bytes into its rows. Short rows
+ * are fetched in the order of memory. A long one is fetched within itself, and then in the row that takes its
+ * place. */
+MR_INLINE void prefetch_tile(const uint8_t *first_row, size_t row_bytes, size_t at) {
+    size_t ahead = at + MR_PREFETCH_BYTES / FLOAT_TILE_ROWS;
+    size_t step = row_bytes;
+    if (FLOAT_TILE_ROWS * row_bytes <= MR_PREFETCH_BYTES) {
+        ahead = FLOAT_TILE_ROWS * (row_bytes + at) + MR_PREFETCH_BYTES / 2;
+        step = MR_CACHE_LINE;
+    } else if (ahead >= row_bytes) {
+        ahead += (FLOAT_TILE_ROWS - 1) * row_bytes;
+    }
+    MR_UNROLL
+    for (size_t r = 0; r < FLOAT_TILE_ROWS; r++)
+        prefetch(first_row, ahead + r * step);
+}
+
+/* At the matrix's end its last row repeats. */
 MR_INLINE void multiply_float_tile(mr_type type, size_t count, const mr_product *product, uint32_t first_row,
                                    uint32_t first_input) {
     const mr_matrix *weights = &product->weights;
     size_t rows = MR_MIN(FLOAT_TILE_ROWS, weights->rows - first_row);
-    const uint8_t *w[FLOAT_TILE_ROWS];
-    const float *x[4];
+    float_tile tile = {0};
     MR_UNROLL
     for (size_t r = 0; r < FLOAT_TILE_ROWS; r++)
-        w[r] = weights->data + (first_row + MR_MIN(r, rows - 1)) * weights->row_bytes;
+        tile.w[r] = weights->data + (first_row + MR_MIN(r, rows - 1)) * weights->row_bytes;
     MR_UNROLL
     for (uint32_t i = 0; i < count; i++)
-        x[i] = mr_product_input(product, first_input + i);
-    /* A long row is read ahead within itself, a short one in a later tile. */
-    size_t tile_bytes = FLOAT_TILE_ROWS * weights->row_bytes;
-    size_t ahead = weights->row_bytes > MR_PREFETCH_BYTES ? MR_PREFETCH_BYTES / 2 : 2 * tile_bytes;
+        tile.x[i] = mr_product_input(product, first_input + i);
 
-    vf sums[4][FLOAT_TILE_ROWS] = {0};
     size_t whole = weights->cols / LANES * (size_t)LANES;
-    for (size_t col = 0; col < whole; col += LANES) {
+    size_t line = MR_CACHE_LINE / float_bytes(type);
+    size_t col = 0;
+    /* With one or two inputs memory sets the pace, and the loop takes a cache line of each row at a time. */
+    for (; count <= 2 && col + line <= whole; col += line) {
+        prefetch_tile(tile.w[0], weights->row_bytes, col * float_bytes(type));
         MR_UNROLL
-        for (size_t r = 0; r < FLOAT_TILE_ROWS; r++) {
-            const uint8_t *at = w[r] + col * float_bytes(type);
-            prefetch(at, ahead);
-            vf values = load_floats(type, at, LANES);
-            MR_UNROLL
-            for (size_t i = 0; i < count; i++)
-                sums[i][r] = v_fma(values, v_load_f32(x[i] + col), sums[i][r]);
-        }
+        for (size_t part = 0; part < line; part += LANES)
+            add_lanes_to_tile(type, count, col + part, &tile);
+    }
+    for (; col < whole; col += LANES) {
+        size_t next_tile = FLOAT_TILE_ROWS * (weights->row_bytes + col * float_bytes(type));
+        MR_UNROLL
+        for (size_t at = 0; at < float_bytes(type) * FLOAT_TILE_ROWS * LANES; at += MR_CACHE_LINE)
+            prefetch(tile.w[0], next_tile + at);
+        add_lanes_to_tile(type, count, col, &tile);
     }
 
-    float totals[4][FLOAT_TILE_ROWS];
+    four_floats totals[FLOAT_TILE_INPUTS];
     MR_UNROLL
-    for (size_t i = 0; i < count * FLOAT_TILE_ROWS; i++)
-        totals[i / FLOAT_TILE_ROWS][i % FLOAT_TILE_ROWS] =
-            v_sum(sums[i / FLOAT_TILE_ROWS][i % FLOAT_TILE_ROWS]);
     for (size_t i = 0; i < count; i++)
-        for (size_t r = 0; r < rows; r++) {
-            if (whole < weights->cols)
-                totals[i][r] +=
-                    dot_rest(type, w[r] + whole * float_bytes(type), x[i] + whole, weights->cols - whole);
-            product->out[(first_input + i) * product->out_stride + first_row + r] = totals[i][r];
-        }
+        totals[i] = sum_each(tile.sums[i]);
+    MR_UNROLL
+    for (uint32_t i = 0; i < count; i++) {
+        float *out = product->out + (first_input + i) * product->out_stride + first_row;
+        if (rows == FLOAT_TILE_ROWS && whole == weights->cols)
+            memcpy(out, &totals[i], sizeof totals[i]);
+        else
+            finish_edge(product, first_row, first_input + i, totals[i], out);
+    }
 }
 
 MR_INLINE void multiply_floats(mr_type type, const mr_product *product) {

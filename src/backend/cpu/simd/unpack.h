@@ -95,13 +95,14 @@ MR_INLINE vu group_nibbles(const uint8_t *p, uint32_t first, vu t) {
 
 /* ---- Blocks of 32 and 64 values ---- */
 
-MR_INLINE vf block_halves(const uint8_t *p, size_t stride) {
-    return v_from_halves(v_block_dwords(p, stride, 2));
+MR_INLINE void set_scale_and_minimum(weight_step *w, vu halves) {
+    w->scale = v_from_halves(halves);
+    w->offset = v_from_halves(halves >> 16);
 }
 
 /* A u32 in each block has a fifth bit for each value. */
 MR_INLINE void add_fifth_bits(const uint8_t *p, size_t stride, vu codes[4]) {
-    vu bits = v_block_dwords(p, stride, 2) >> (v_lanes() % 2 * 16);
+    vu bits = v_block_dwords(p, stride) >> (v_lanes() % 2 * 16);
     MR_UNROLL
     for (int k = 0; k < 4; k++) /* the product takes bit b to bit 4 of byte b */
         codes[k] |= (bits >> 4 * k & 15) * 0x02040810 & 0x10101010;
@@ -119,31 +120,29 @@ MR_INLINE void unpack_Q2_0(const uint8_t *b, size_t half, weight_step *w) {
     MR_UNROLL
     for (int k = 0; k < 4; k++)
         w->codes[k] = bytes >> 2 * k & 0x03030303;
-    set_scale(w, v_from_halves(v_block_dwords(b, 18, 4)), 1);
+    set_scale(w, v_block_halves(b, 18, 4), 1);
 }
 
 MR_INLINE void unpack_Q4_0(const uint8_t *b, size_t half, weight_step *w) {
     nibble_runs(b + 2, half, 18, w->codes);
-    set_scale(w, block_halves(b, 18), 8);
+    set_scale(w, v_block_halves(b, 18, 2), 8);
 }
 
 MR_INLINE void unpack_Q4_1(const uint8_t *b, size_t half, weight_step *w) {
     nibble_runs(b + 4, half, 20, w->codes);
-    w->scale = block_halves(b, 20);
-    w->offset = v_from_halves(v_block_dwords(b, 20, 2) >> 16);
+    set_scale_and_minimum(w, v_block_dwords(b, 20));
 }
 
 MR_INLINE void unpack_Q5_0(const uint8_t *b, size_t half, weight_step *w) {
     nibble_runs(b + 6, half, 22, w->codes);
     add_fifth_bits(b + 2, 22, w->codes);
-    set_scale(w, block_halves(b, 22), 16);
+    set_scale(w, v_block_halves(b, 22, 2), 16);
 }
 
 MR_INLINE void unpack_Q5_1(const uint8_t *b, size_t half, weight_step *w) {
     nibble_runs(b + 8, half, 24, w->codes);
     add_fifth_bits(b + 4, 24, w->codes);
-    w->scale = block_halves(b, 24);
-    w->offset = v_from_halves(v_block_dwords(b, 24, 2) >> 16);
+    set_scale_and_minimum(w, v_block_dwords(b, 24));
 }
 
 MR_INLINE void unpack_Q8_0(const uint8_t *b, size_t half, weight_step *w) {
@@ -152,13 +151,13 @@ MR_INLINE void unpack_Q8_0(const uint8_t *b, size_t half, weight_step *w) {
     for (size_t j = 0; j < 4; j++)
         groups[j] = quarters_of(b + 2 + j / 2 * 34 + j % 2 * 16, half, 68, 136);
     v_transpose(groups, w->codes);
-    set_signed_scale(w, block_halves(b, 34));
+    set_signed_scale(w, v_block_halves(b, 34, 2));
 }
 
 MR_INLINE void unpack_IQ4_NL(const uint8_t *b, size_t half, weight_step *w) {
     nibble_runs(b + 2, half, 18, w->codes);
     look_up_iq4(w->codes);
-    set_signed_scale(w, block_halves(b, 18));
+    set_signed_scale(w, v_block_halves(b, 18, 2));
 }
 
 /* ---- Blocks of 256 values with sub-scales ---- */
@@ -229,11 +228,7 @@ MR_INLINE void unpack_Q6_K(const uint8_t *b, size_t half, weight_step *w) {
 
 /* `signs` has a bit for each of the lane's 16 values. The sub-scale n stands for 2n + 1. */
 MR_INLINE void finish_signed(weight_step *w, vu signs, vf scale, vu sub_scale) {
-    MR_UNROLL
-    for (uint32_t k = 0; k < 4; k++) {
-        vu flags = v_shuffle_bytes(signs, (v_lanes() % 4 * 4 + k / 2) * 0x01010101);
-        w->codes[k] = v_negate_if(w->codes[k], flags, 0x08040201U << k % 2 * 4);
-    }
+    v_apply_signs(w->codes, signs);
     set_signed_scale(w, scale * v_to_floats(2 * sub_scale + 1));
 }
 
@@ -342,12 +337,13 @@ MR_INLINE code_kind kind_of(mr_type type) {
     case MR_Q8_0:
     case MR_IQ4_NL:
     case MR_IQ4_XS:
+        return CODES_SIGNED;
     case MR_IQ2_XXS:
     case MR_IQ2_XS:
     case MR_IQ2_S:
     case MR_IQ3_XXS:
     case MR_IQ3_S:
-        return CODES_SIGNED;
+        return CODES_SIGNED_MEDIUM;
     default:
         return CODES_SMALL;
     }

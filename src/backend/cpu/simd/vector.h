@@ -3,7 +3,7 @@
  * instruction set's header defines after it has set:
  *
  *   LANES              8 or 16. Four lanes are a quarter, so a vector has two or four quarters.
- *   HAS_SIGNED_DOT     whether v_dot takes CODES_SIGNED
+ *   HAS_SIGNED_DOT     whether v_dot takes signed codes
  *   FLOAT_TILE_INPUTS  the inputs that a tile of float products has registers for
  *
  * Loads may be unaligned, and read only the bytes that they name. */
@@ -26,10 +26,15 @@ typedef float vf __attribute__((vector_size(4 * LANES)));
 
 /* The range of the bytes that stand for weights. */
 typedef enum code_kind {
-    CODES_SMALL,  /* 0 to 32 */
-    CODES_MEDIUM, /* 0 to 64 */
-    CODES_SIGNED, /* -128 to 127 */
+    CODES_SMALL,         /* 0 to 32 */
+    CODES_MEDIUM,        /* 0 to 64 */
+    CODES_SIGNED_MEDIUM, /* -64 to 64 */
+    CODES_SIGNED,        /* -128 to 127 */
 } code_kind;
+
+static inline bool has_signs(code_kind kind) {
+    return HAS_SIGNED_DOT && kind >= CODES_SIGNED_MEDIUM;
+}
 
 /* 0, 1, 2 ... */
 MR_INLINE vu v_lanes(void);
@@ -40,8 +45,10 @@ MR_INLINE vu v_quarters(const void *p, size_t near, size_t far);
 MR_INLINE vu v_words(const void *p);
 /* Of the eight u32 at `p`, the one that each lane names. */
 MR_INLINE vu v_pick_dwords(const void *p, vu index);
-/* The u32 at p, at p + stride and so on, each in 2 or 4 lanes. */
-MR_INLINE vu v_block_dwords(const uint8_t *p, size_t stride, int lanes);
+/* The u32 at p, at p + stride and so on, each in two lanes. */
+MR_INLINE vu v_block_dwords(const uint8_t *p, size_t stride);
+/* The f16 that starts each block of `stride` bytes, in 2 or 4 lanes. May read all of those blocks. */
+MR_INLINE vf v_block_halves(const uint8_t *p, size_t stride, int lanes);
 MR_INLINE vu v_lookup_32(const uint32_t *table, vu index);
 /* The entries' low halves, and their high halves. */
 MR_INLINE void v_lookup_64(const uint64_t *table, vu index, vu out[2]);
@@ -55,8 +62,8 @@ MR_INLINE vu v_shuffle_bytes(vu bytes, vu index);
 MR_INLINE void v_zip_32(vu a, vu b, vu out[2]);
 /* Within each quarter: a0 a1 b0 b1, and a2 a3 b2 b3. */
 MR_INLINE void v_zip_64(vu a, vu b, vu out[2]);
-/* Negates the bytes whose byte of `flags` has the one bit in their byte of `bits`. */
-MR_INLINE vu v_negate_if(vu bytes, vu flags, uint32_t bits);
+/* Negates byte b of bytes[k] if its lane of `signs` has bit 4k + b. */
+MR_INLINE void v_apply_signs(vu bytes[4], vu signs);
 /* Each quarter gets the 16 values of that quarter of x[0] to x[3], rounded to the nearest signed byte. */
 MR_INLINE vu v_round_to_bytes(const vf x[4]);
 /* For each lane, the sum of its 16 products. `x` has bytes from -127 to 127. */
@@ -121,6 +128,11 @@ MR_INLINE vu v_pick_bytes(const void *p, vu index) {
 /* Of the four lanes in its quarter, the one that each lane names. */
 MR_INLINE vu v_pick_lanes(vu x, vu index) {
     return v_shuffle_bytes(x, (index & 3) * 0x04040404 + 0x03020100);
+}
+
+/* Byte `which` of each lane, four times. */
+MR_INLINE vu v_repeat_byte(vu x, uint32_t which) {
+    return v_shuffle_bytes(x, (v_lanes() % 4 * 4 + which) * 0x01010101);
 }
 
 /* Within each quarter, lane j of out[k] is lane k of in[j]. */

@@ -1,0 +1,186 @@
+/* What the CPU back end promises beyond the common checks: ties, taps that write, timings and refusals. */
+#include "support/metrics.h"
+#include "support/rig.h"
+#include "support/testing.h"
+
+#include <string.h>
+
+enum { ATTENTION_LAYER = 3 };
+
+static rig open_pico(uint32_t threads, uint32_t rows) {
+    static rig_cpu cpu;
+    static suite_target target;
+    cpu = (rig_cpu){.level = mr_cpu_detect(), .threads = threads};
+    target = rig_cpu_target(&cpu);
+    return rig_open(&target, SUITE_PICO, rows, rows);
+}
+
+/* Starts a pass and reads the streams, so that u and w are set. */
+static void begin_pass(rig *r, uint32_t rows, mr_batch *batch) {
+    moraine_token *tokens = rig_tokens(r, rows, 1);
+    *batch = rig_batch(r, &(mr_span){.state = r->states[0], .tokens = tokens, .rows = rows}, 1);
+    free(tokens);
+    assert_ok(r->backend->ops->begin(r->backend, batch, NULL, &error));
+    r->backend->ops->embed(r->backend);
+    r->backend->ops->read(r->backend, ATTENTION_LAYER, MR_BEFORE_MOE);
+}
+
+/* With u at zero, every block and every expert has the same score. */
+static void test_ties_go_to_the_lower_index(void **state) {
+    (void)state;
+    enum { ROWS = 290 };
+    rig r = open_pico(2, ROWS);
+    const mr_backend_ops *op = r.backend->ops;
+    size_t blocks = r.dims->index_blocks;
+    size_t used = r.dims->experts_used;
+    assert_true(ROWS / MR_INDEX_BLOCK > blocks);
+    float *zeros = allocate((size_t)ROWS * r.dims->width, sizeof *zeros);
+    uint32_t *chosen = allocate(ROWS * blocks, sizeof *chosen);
+    mr_batch batch;
+    begin_pass(&r, ROWS, &batch);
+    op->set(r.backend, MR_TAP_INPUT, zeros);
+
+    op->attention(r.backend, ATTENTION_LAYER);
+    op->get(r.backend, MR_TAP_BLOCKS, chosen);
+    for (size_t i = 0; i < blocks; i++)
+        assert_int_equal(chosen[(ROWS - 1) * blocks + i], i);
+
+    op->moe(r.backend, ATTENTION_LAYER);
+    op->get(r.backend, MR_TAP_EXPERTS, chosen);
+    for (size_t i = 0; i < ROWS * used; i++)
+        assert_int_equal(chosen[i], i % used);
+
+    assert_ok(op->end(r.backend, &error));
+    free(chosen);
+    free(zeros);
+    rig_close(&r);
+}
+
+/* Runs the MoE of one row from streams of zeros, and returns what it wrote. */
+static float *moe_alone(const rig *r, const uint32_t *given, uint32_t *taken) {
+    const mr_backend_ops *op = r->backend->ops;
+    float *streams = allocate((size_t)MR_STREAMS * r->dims->width, sizeof *streams);
+    op->set(r->backend, MR_TAP_STREAMS, streams);
+    if (given)
+        op->set(r->backend, MR_TAP_EXPERTS, given);
+    op->moe(r->backend, ATTENTION_LAYER);
+    op->get(r->backend, MR_TAP_EXPERTS, taken);
+    op->get(r->backend, MR_TAP_STREAMS, streams);
+    return streams;
+}
+
+static void test_given_experts_are_taken_once(void **state) {
+    (void)state;
+    rig r = open_pico(2, 1);
+    size_t width = r.dims->width;
+    size_t list_bytes = r.dims->experts_used * sizeof(uint32_t);
+    mr_batch batch;
+    begin_pass(&r, 1, &batch);
+    r.backend->ops->set(r.backend, MR_TAP_INJECT, (float[MR_STREAMS]){1, 0, 0, 0});
+
+    uint32_t best[MR_MAX_USED];
+    uint32_t others[MR_MAX_USED];
+    uint32_t taken[MR_MAX_USED];
+    float *routed = moe_alone(&r, NULL, best);
+    for (size_t i = 0; i < r.dims->experts_used; i++)
+        others[i] = (best[i] + 1) % r.dims->experts;
+    float *given = moe_alone(&r, others, taken);
+    assert_memory_equal(taken, others, list_bytes);
+    assert_true(relative_error(given, routed, width) > 0.01);
+    for (size_t i = width; i < MR_STREAMS * width; i++)
+        assert_true(given[i] == 0);
+
+    float *again = moe_alone(&r, NULL, taken);
+    assert_memory_equal(taken, best, list_bytes);
+    assert_memory_equal(again, routed, width * sizeof *again);
+
+    assert_ok(r.backend->ops->end(r.backend, &error));
+    free(again);
+    free(given);
+    free(routed);
+    rig_close(&r);
+}
+
+static void test_threads_change_no_bit(void **state) {
+    (void)state;
+    enum { TOKENS = 41 };
+    float *logits[2];
+    size_t values = 0;
+    for (uint32_t i = 0; i < 2; i++) {
+        rig r = open_pico(1 + 4 * i, TOKENS - 1);
+        moraine_token *tokens = rig_tokens(&r, TOKENS, 2);
+        values = (size_t)TOKENS * r.dims->vocabulary;
+        logits[i] = allocate(values, sizeof(float));
+        rig_feed(&r, r.states[0], tokens, 0, TOKENS, TOKENS - 1, logits[i]);
+        free(tokens);
+        rig_close(&r);
+    }
+    assert_memory_equal(logits[0], logits[1], values * sizeof(float));
+    free(logits[0]);
+    free(logits[1]);
+}
+
+static uint64_t calls_of(const mr_profile *profile, const char *name) {
+    for (size_t i = 0; i < profile->count; i++)
+        if (strcmp(profile->timings[i].name, name) == 0 && profile->timings[i].seconds > 0)
+            return profile->timings[i].calls;
+    return 0;
+}
+
+static void test_profile(void **state) {
+    (void)state;
+    rig r = open_pico(1, 1);
+    mr_profile profile = {0};
+    r.backend->profile = &profile;
+    rig_feed(&r, r.states[0], (moraine_token[]){7}, 0, 1, 1, NULL);
+    assert_int_equal(calls_of(&profile, "read"), 2 * r.dims->layers);
+    assert_int_equal(calls_of(&profile, "delta"), r.dims->delta_layers);
+    assert_int_equal(calls_of(&profile, "attention"), r.dims->attention_layers);
+    assert_int_equal(calls_of(&profile, "moe"), r.dims->layers);
+    rig_close(&r);
+}
+
+static void test_passes_beyond_the_memory_are_refused(void **state) {
+    (void)state;
+    rig r = open_pico(1, 4);
+    const mr_backend_ops *op = r.backend->ops;
+    assert_ok(op->state_reserve(r.backend, r.states[0], 5, &error));
+    moraine_error refusal;
+    mr_segment segment = {.state = r.states[0], .rows = 5};
+    mr_batch batch = {.rows = 5, .segment_count = 1, .segments = &segment};
+    assert_int_equal(op->begin(r.backend, &batch, NULL, &refusal), MORAINE_ERROR_ARGUMENT);
+    assert_non_null(strstr(refusal.message, "5 rows"));
+
+    batch.rows = segment.rows = 2;
+    segment.position = r.states[0]->capacity - 1;
+    assert_int_equal(op->begin(r.backend, &batch, NULL, &refusal), MORAINE_ERROR_ARGUMENT);
+    assert_non_null(strstr(refusal.message, "reserved"));
+    rig_close(&r);
+}
+
+/* Qwen3.8-Flash-Next has 112.6 MiB of recurrent state, and 26,112 bytes a token with f16 keys and values. */
+static void test_needs_of_the_real_model(void **state) {
+    (void)state;
+    mr_weights weights = {.dims = {.width = 2560,
+                                   .kv_heads = 2,
+                                   .key_heads = 16,
+                                   .value_heads = 48,
+                                   .attention_layers = 12,
+                                   .delta_layers = 36}};
+    mr_cpu_needs fast = mr_cpu_measure(&weights, MR_CPU_AVX2, 8, 1);
+    assert_int_equal(fast.sequence_per_token, 24576 + 1536);
+    assert_in_range(fast.sequence_base, 113 * MR_MIB, 121 * MR_MIB);
+    assert_int_equal(mr_cpu_measure(&weights, MR_CPU_REFERENCE, 8, 1).sequence_per_token, 2 * 24576 + 1536);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_ties_go_to_the_lower_index),
+        cmocka_unit_test(test_given_experts_are_taken_once),
+        cmocka_unit_test(test_threads_change_no_bit),
+        cmocka_unit_test(test_profile),
+        cmocka_unit_test(test_passes_beyond_the_memory_are_refused),
+        cmocka_unit_test(test_needs_of_the_real_model),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

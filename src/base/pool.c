@@ -234,7 +234,7 @@ moraine_status mr_pool_new(uint32_t threads, mr_pool **pool, moraine_error *erro
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "cannot run %u threads: choose from 1 to %d", threads,
                        MAX_THREADS);
     mr_pool *made = calloc(1, sizeof *made);
-    char *memory = calloc(threads + 1, sizeof(lane));
+    char *memory = calloc(threads * sizeof(lane) + LINE, 1);
     if (!made || !memory) {
         free(made);
         free(memory);

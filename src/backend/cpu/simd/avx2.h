@@ -44,9 +44,10 @@ MR_INLINE vu v_block_dwords(const uint8_t *p, size_t stride) {
 }
 
 MR_INLINE vf v_block_halves(const uint8_t *p, size_t stride, int lanes) {
-    __m128i blocks[4];
+    __m128i blocks[4] = {0};
+    int count = LANES / lanes;
     MR_UNROLL
-    for (int i = 0; i < LANES / lanes; i++)
+    for (int i = 0; i < count; i++)
         blocks[i] = _mm_set1_epi32((int)read_u32(p + i * stride));
     __m128i all = lanes == 4 ? _mm_blend_epi32(blocks[0], blocks[1], 0x0c)
                              : _mm_blend_epi32(_mm_blend_epi32(blocks[0], blocks[1], 0x02),

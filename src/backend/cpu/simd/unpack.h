@@ -44,8 +44,8 @@ MR_INLINE void set_scale(weight_step *w, vf scale, float bias) {
 MR_INLINE void set_signed_scale(weight_step *w, vf scale) {
     set_scale(w, scale, HAS_SIGNED_DOT ? 0 : 128);
     MR_UNROLL
-    for (int k = 0; k < 4 && !HAS_SIGNED_DOT; k++)
-        w->codes[k] ^= 0x80808080;
+    for (int k = 0; k < 4; k++)
+        w->codes[k] ^= HAS_SIGNED_DOT ? 0 : 0x80808080;
 }
 
 /* Runs of 16 bytes, `stride` apart, whose low nibbles are one group and whose high nibbles are the next. */

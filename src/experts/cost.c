@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 /* The variance of each rate's logarithm, when nothing is known. */
-static const float IGNORANCE[MR_COST_TERMS] = {0.5f, 1, 0.5f, 0.5f};
+static const float IGNORANCE[MR_COST_TERMS] = {0.5f, 1, 0.5f, 1.5};
 
 #define NOISE_VARIANCE 0.03f /* of a timing's logarithm */
 #define SURPRISE 2.5f        /* standard deviations */

@@ -69,6 +69,8 @@ void mr_crew_observe(mr_crew *crew, float error_sum, uint32_t timings) {
             next_trial(crew);
         return;
     }
+    if (timings == 0)
+        return;
     bool was_rival = crew->rivals_turn;
     crew->error_sum[was_rival] += error_sum;
     crew->timings[was_rival] += (float)timings;

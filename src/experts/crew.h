@@ -20,8 +20,8 @@ typedef struct mr_crew {
 mr_crew mr_crew_start(uint32_t threads, uint32_t best);
 /* For the next pass. */
 uint32_t mr_crew_size(const mr_crew *crew);
-/* A pass in which the CPU worked `timings` times. `error_sum` adds up the logarithms of its times over the
- * times expected of the best count. */
+/* A pass in which the CPU worked `timings` times, or never. `error_sum` adds up the logarithms of its times
+ * over the times expected of the best count. */
 void mr_crew_observe(mr_crew *crew, float error_sum, uint32_t timings);
 
 #endif

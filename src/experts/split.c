@@ -14,7 +14,7 @@
 #define FIRST_THREAD_RATE (1 / 5e9f)
 #define FIRST_RAM_RATE (1 / 50e9f)
 #define FIRST_PICK_SHARE 0.25f       /* of an expert's time, for each further row */
-#define FIRST_CONTENTION_RATE 2e-12f /* a byte */
+#define FIRST_CONTENTION_RATE 5e-12f /* a byte */
 #define FIRST_CALL 5e-6f
 #define FIRST_CACHED 15e-6f
 #define FIRST_ROUND_TRIP 9e-6f
@@ -193,8 +193,7 @@ void mr_split_observe_decode(mr_split *split, const mr_miss_timing *layers, uint
             cpu_timings++;
         }
     }
-    if (cpu_timings > 0)
-        mr_crew_observe(&split->crew, error_sum, cpu_timings);
+    mr_crew_observe(&split->crew, error_sum, cpu_timings);
     aim_probe(&split->probe, layers, count);
     lend(&split->link, &split->copy);
     lend(&split->cpu, &split->prompt_cpu);

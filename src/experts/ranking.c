@@ -279,9 +279,13 @@ static uint32_t heap_pop(heap *h) {
     return index;
 }
 
-/* Among equals the layers take turns: 0 is expert 0 of layer 0, 1 is expert 0 of layer 1. */
+/* Among equals the layers take turns, so a turn is an index within the layer above the layer's number. */
+static uint32_t turn_of(uint32_t layer, uint32_t index) {
+    return index << 16 | layer;
+}
+
 static uint32_t expert_at_turn(const mr_ranking *ranking, uint32_t turn) {
-    return turn % ranking->layers * ranking->per_layer + turn / ranking->layers;
+    return (turn & 0xffff) * ranking->per_layer + (turn >> 16);
 }
 
 /* Adds the experts of a layer whose merit is above `least`. */
@@ -289,7 +293,7 @@ static void add_experts(const mr_ranking *ranking, uint32_t layer, float least, 
     const float *merits = ranking->merits + (size_t)layer * ranking->per_layer;
     for (uint32_t i = 0; i < ranking->per_layer; i++)
         if (merits[i] > least)
-            h->keys[h->count++] = key_of(merits[i], i * ranking->layers + layer, false);
+            h->keys[h->count++] = key_of(merits[i], turn_of(layer, i), false);
 }
 
 void mr_ranking_order(mr_ranking *ranking, uint32_t *order) {

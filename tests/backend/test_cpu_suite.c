@@ -13,6 +13,18 @@ static const suite_target *target(void) {
     return &current;
 }
 
+/* Sanitizers make passes ten times slower, so they get the long prompt once and few replies. */
+#ifdef __SANITIZE_ADDRESS__
+enum { SANITIZED = true };
+#else
+enum { SANITIZED = false };
+#endif
+
+/* The reference decodes every weight again for each pass, which makes small ones slow. */
+static bool small_passes_are_slow(void) {
+    return SANITIZED || cpu.level == MR_CPU_REFERENCE;
+}
+
 static void test_golden_layers(void **state) {
     (void)state;
     suite_golden_layers(target());
@@ -26,27 +38,26 @@ static void test_layers(void **state) {
 
 static void test_logits(void **state) {
     (void)state;
-    static const uint32_t sizes[] = {1, 3, 8, 64, SUITE_ALL_ROWS};
-    for (size_t i = 0; i < MR_COUNT(sizes); i++) {
-        /* The reference decodes every weight again for each pass, which makes small ones slow. */
-        bool slow = cpu.level == MR_CPU_REFERENCE && (sizes[i] == 1 || sizes[i] == 3);
-        suite_logits(target(), SUITE_PICO, slow ? "short" : NULL, sizes[i]);
-    }
+    suite_logits(target(), SUITE_PICO, small_passes_are_slow() ? "short" : NULL, 1);
+    suite_logits(target(), SUITE_PICO, small_passes_are_slow() ? "short" : NULL, 3);
+    suite_logits(target(), SUITE_PICO, SANITIZED ? "short" : NULL, 8);
+    suite_logits(target(), SUITE_PICO, NULL, 64);
+    suite_logits(target(), SUITE_PICO, SANITIZED ? "short" : NULL, SUITE_ALL_ROWS);
 }
 
 static void test_bf16_logits(void **state) {
     (void)state;
-    suite_logits(target(), SUITE_PICO_BF16, NULL, 64);
+    suite_logits(target(), SUITE_PICO_BF16, SANITIZED ? "short" : NULL, 64);
 }
 
 static void test_replies(void **state) {
     (void)state;
-    suite_replies(target(), SUITE_PICO, cpu.level == MR_CPU_REFERENCE ? suite_short_chats : NULL);
+    suite_replies(target(), SUITE_PICO, small_passes_are_slow() ? suite_short_chats : NULL);
 }
 
 static void test_bf16_replies(void **state) {
     (void)state;
-    suite_replies(target(), SUITE_PICO_BF16, cpu.level == MR_CPU_REFERENCE ? suite_short_chats : NULL);
+    suite_replies(target(), SUITE_PICO_BF16, small_passes_are_slow() ? suite_short_chats : NULL);
 }
 
 static void test_random_models(void **state) {
@@ -62,7 +73,8 @@ static void test_random_models(void **state) {
 static void test_decode_rows(void **state) {
     (void)state;
     suite_decode_rows(target(), SUITE_PICO, 0, 19);
-    suite_decode_rows(target(), SUITE_PICO, 250, 24); /* into a second page, and into selection */
+    if (!SANITIZED || cpu.level != MR_CPU_REFERENCE)
+        suite_decode_rows(target(), SUITE_PICO, 250, 24); /* into a second page, and into selection */
 }
 
 static void test_two_sequences(void **state) {

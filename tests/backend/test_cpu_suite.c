@@ -25,6 +25,10 @@ static bool small_passes_are_slow(void) {
     return SANITIZED || cpu.level == MR_CPU_REFERENCE;
 }
 
+static bool is_slowest(void) {
+    return SANITIZED && cpu.level == MR_CPU_REFERENCE;
+}
+
 static void test_golden_layers(void **state) {
     (void)state;
     suite_golden_layers(target());
@@ -41,7 +45,7 @@ static void test_logits(void **state) {
     suite_logits(target(), SUITE_PICO, small_passes_are_slow() ? "short" : NULL, 1);
     suite_logits(target(), SUITE_PICO, small_passes_are_slow() ? "short" : NULL, 3);
     suite_logits(target(), SUITE_PICO, SANITIZED ? "short" : NULL, 8);
-    suite_logits(target(), SUITE_PICO, NULL, 64);
+    suite_logits(target(), SUITE_PICO, is_slowest() ? "short" : NULL, 64);
     suite_logits(target(), SUITE_PICO, SANITIZED ? "short" : NULL, SUITE_ALL_ROWS);
 }
 
@@ -65,6 +69,8 @@ static void test_random_models(void **state) {
     for (suite_model model = SUITE_RANDOM_A; model <= SUITE_RANDOM_C; model++) {
         suite_layers(target(), model, 13);
         suite_logits(target(), model, NULL, 7);
+        if (is_slowest())
+            continue;
         suite_logits(target(), model, NULL, SUITE_ALL_ROWS);
         suite_two_sequences(target(), model);
     }
@@ -73,7 +79,7 @@ static void test_random_models(void **state) {
 static void test_decode_rows(void **state) {
     (void)state;
     suite_decode_rows(target(), SUITE_PICO, 0, 19);
-    if (!SANITIZED || cpu.level != MR_CPU_REFERENCE)
+    if (!is_slowest())
         suite_decode_rows(target(), SUITE_PICO, 250, 24); /* into a second page, and into selection */
 }
 

@@ -20,6 +20,7 @@ typedef struct step {
     float *streams;
     int32_t *experts; /* these two after STEP_MOE */
     float *weights;
+    uint32_t *blocks; /* after sparse attention, if they are known */
 } step;
 
 typedef struct trace {
@@ -41,6 +42,7 @@ static void free_step(step *s) {
     free(s->streams);
     free(s->experts);
     free(s->weights);
+    free(s->blocks);
 }
 
 static void free_trace(trace *t) {
@@ -63,8 +65,11 @@ static void run_step(const rig *r, uint32_t rows, step *s) {
     if (s->kind == STEP_NGRAM) {
         op->ngram(backend);
     } else if (s->kind == STEP_MIXING) {
+        const mr_layer *layer = &backend->weights->layers[s->layer];
         op->read(backend, s->layer, MR_BEFORE_ATTENTION);
-        (backend->weights->layers[s->layer].attends ? op->attention : op->delta)(backend, s->layer);
+        (layer->attends ? op->attention : op->delta)(backend, s->layer);
+        if (layer->attends && layer->attention.sparse)
+            s->blocks = take_tap(r, MR_TAP_BLOCKS, (size_t)rows * r->dims->index_blocks);
     } else {
         op->read(backend, s->layer, MR_BEFORE_MOE);
         op->moe(backend, s->layer);
@@ -110,7 +115,15 @@ static bool routes_alike(const mr_dims *dims, size_t row, const step *got, const
     return true;
 }
 
-/* Compares what the operation added to `before`. A row whose routing flipped says nothing; few may. */
+/* Whether a row, which is also its position, attended to the same blocks. */
+static bool selects_alike(const mr_dims *dims, size_t row, const step *got, const step *expected) {
+    size_t count = dims->index_blocks;
+    return (row + 1) / MR_INDEX_BLOCK <= count ||
+           memcmp(got->blocks + row * count, expected->blocks + row * count, count * sizeof(uint32_t)) == 0;
+}
+
+/* Compares what the operation added to `before`. A row whose experts or blocks flipped at a near-tie says
+ * nothing; few may. */
 static void compare_rounded(const mr_dims *dims, uint32_t rows, const float *before, const step *got,
                             const step *expected, const char *name) {
     size_t wide = (size_t)MR_STREAMS * dims->width;
@@ -118,7 +131,8 @@ static void compare_rounded(const mr_dims *dims, uint32_t rows, const float *bef
     float *expected_added = allocate(rows * wide, sizeof(float));
     uint32_t flipped = 0;
     for (size_t row = 0; row < rows; row++) {
-        if (got->kind == STEP_MOE && !routes_alike(dims, row, got, expected)) {
+        if (got->kind == STEP_MOE ? !routes_alike(dims, row, got, expected)
+                                  : expected->blocks && !selects_alike(dims, row, got, expected)) {
             flipped++;
             continue;
         }
@@ -127,7 +141,8 @@ static void compare_rounded(const mr_dims *dims, uint32_t rows, const float *bef
             expected_added[i] = expected->streams[i] - before[i];
         }
     }
-    assert_at_most(flipped, 1 + rows / 5.0, "rows with other experts in %s", name);
+    assert_at_most(flipped, 1 + rows / (got->kind == STEP_MOE ? 5.0 : 20.0),
+                   "rows with other experts or blocks in %s", name);
     assert_at_most(relative_error(got_added, expected_added, rows * wide), ROUNDED_LIMIT, "the error of %s",
                    name);
     free(got_added);

@@ -126,7 +126,8 @@ static float *reference_rows(const moraine_model *model, const char *path) {
                 fwrite(expected.logits, sizeof(float), count, file) == count;
     }
     if (!file || fclose(file) != 0 || !whole || fingerprint != model->files->fingerprint)
-        must(mr_fail(&error, MORAINE_ERROR_IO, "%s cannot be written, or is not of this model: delete it", path));
+        must(mr_fail(&error, MORAINE_ERROR_IO, "%s cannot be written, or is not of this model: delete it",
+                     path));
     return expected.logits;
 }
 
@@ -171,8 +172,8 @@ static size_t logits_within_limit(moraine_engine *engine, const float *expected)
         }
         bool holds = sum / PROMPTS <= LOGITS_LIMIT;
         within += holds;
-        printf("logits, %2u rows a pass: mean error %.4f, worst %.4f: %s\n", LOGITS_ROWS[i], sum / PROMPTS, worst,
-               holds ? "within the limit" : "BEYOND THE LIMIT");
+        printf("logits, %2u rows a pass: mean error %.4f, worst %.4f: %s\n", LOGITS_ROWS[i], sum / PROMPTS,
+               worst, holds ? "within the limit" : "BEYOND THE LIMIT");
     }
     free(got.logits);
     return within;
@@ -310,7 +311,8 @@ static int read_options(int argc, char **argv, moraine_options *options) {
 
 int main(int argc, char **argv) {
     if (argc < 3) {
-        fputs("usage: parity MODEL ROWS_FILE [--vram GIB] [--expert-cache N] [--pcie-frac F] [logits] [moe] [zeroed]\n",
+        fputs("usage: parity MODEL ROWS_FILE [--vram GIB] [--expert-cache N] [--pcie-frac F] [logits] [moe] "
+              "[zeroed]\n",
               stderr);
         return 2;
     }

@@ -11,13 +11,15 @@ enum {
     BUSY_SWAPS = 8, /* which is this many */
     FILL_STEP = 256,
 };
-#define LINK_SHARE 0.5              /* of the time, that swaps may have the link */
-#define READ_BUDGET (24 * MR_MIB)   /* a round, where a swap may mean reading a disk while the pass waits */
+#define LINK_SHARE 0.5            /* of the time, that swaps may have the link */
+#define READ_BUDGET (24 * MR_MIB) /* a round, where a swap may mean reading a disk while the pass waits */
 
 static void publish(mr_experts *e, uint32_t expert) {
     mr_address resident = e->cache.resident[expert], mapped = mr_store_home(e->store, expert)->mapped;
     mr_gpu_set_expert(e->gpu, expert,
-                      resident ? resident + MR_K_IN_VRAM : mapped ? mapped + MR_K_IN_RAM : MR_K_CPU_ONLY);
+                      resident ? resident + MR_K_IN_VRAM
+                      : mapped ? mapped + MR_K_IN_RAM
+                               : MR_K_CPU_ONLY);
 }
 
 static void set_resident(mr_experts *e, uint32_t expert, mr_address address) {
@@ -115,8 +117,8 @@ moraine_status mr_cache_fill(mr_experts *e, const moraine_options *callbacks, mo
         uint32_t step = MR_MIN(FILL_STEP, count - done);
         MR_TRY(mr_feeder_send(e->feeder, e->copies, cache->deliveries + done, step, error));
         const mr_slot *reached = &cache->slots[done + step - 1], *last = &cache->slots[count - 1];
-        MR_TRY(mr_progress(callbacks, "experts to VRAM", reached->offset + reached->bytes, last->offset + last->bytes,
-                           error));
+        MR_TRY(mr_progress(callbacks, "experts to VRAM", reached->offset + reached->bytes,
+                           last->offset + last->bytes, error));
     }
     cache->swap_count = count;
     mr_event_record(cache->landed, e->copies);
@@ -134,7 +136,8 @@ void mr_cache_free(mr_cache *cache) {
 void mr_cache_lend(void *experts, uint64_t floor) {
     mr_experts *e = experts;
     mr_cache *cache = &e->cache;
-    while (cache->usable && cache->slots[cache->usable - 1].offset + cache->slots[cache->usable - 1].bytes > floor) {
+    while (cache->usable &&
+           cache->slots[cache->usable - 1].offset + cache->slots[cache->usable - 1].bytes > floor) {
         mr_cache_collect(e, true);
         evict(e, &cache->slots[--cache->usable]);
     }

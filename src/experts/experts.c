@@ -57,15 +57,16 @@ static moraine_status start_policies(mr_experts *e, const mr_experts_config *con
     if (found)
         mr_ranking_import(e->ranking, learnt.chances, learnt.tokens);
     free(learnt.chances);
-    return mr_split_new(mr_pool_threads(e->threads), config->pcie_fraction, found ? &learnt.rates : NULL, &e->split,
-                        error);
+    return mr_split_new(mr_pool_threads(e->threads), config->pcie_fraction, found ? &learnt.rates : NULL,
+                        &e->split, error);
 }
 
-static moraine_status load(mr_experts *e, const mr_experts_config *config, uint32_t *order, moraine_error *error) {
+static moraine_status load(mr_experts *e, const mr_experts_config *config, uint32_t *order,
+                           moraine_error *error) {
     const mr_weights *weights = e->weights;
     MR_TRY(start_policies(e, config, order, error));
-    MR_TRY(mr_cpu_experts_new(weights, config->level, e->threads, most_cpu_picks(weights, config->max_rows), &e->cpu,
-                              error));
+    MR_TRY(mr_cpu_experts_new(weights, config->level, e->threads, most_cpu_picks(weights, config->max_rows),
+                              &e->cpu, error));
     mr_gpu_config gpu = {
         .weights = weights,
         .device = e->device,
@@ -74,8 +75,8 @@ static moraine_status load(mr_experts *e, const mr_experts_config *config, uint3
         .max_context = config->max_context,
         .vram_limit = config->vram_limit,
         .vram_pool = config->vram_pool,
-        .handler = {e, mr_cache_lend, mr_misses_begin, mr_misses_compute, mr_misses_end, mr_waves_begin, mr_waves_run,
-                    mr_waves_end},
+        .handler = {e, mr_cache_lend, mr_misses_begin, mr_misses_compute, mr_misses_end, mr_waves_begin,
+                    mr_waves_run, mr_waves_end},
         .callbacks = config->callbacks,
     };
     MR_TRY(mr_gpu_new(&gpu, &e->gpu, error));

@@ -33,7 +33,8 @@ static void flush(run *r, mr_stream *stream) {
 }
 
 static void extend(run *r, mr_stream *stream, run next) {
-    if (r->bytes && next.to == r->to + r->bytes && next.from == r->from + r->bytes && next.region == r->region) {
+    if (r->bytes && next.to == r->to + r->bytes && next.from == r->from + r->bytes &&
+        next.region == r->region) {
         r->bytes += next.bytes;
         return;
     }
@@ -46,8 +47,8 @@ uint64_t mr_feeder_measure(const mr_weights *weights) {
     return 2 * MR_MAX(largest, MR_MIN(BOUNCE_BYTES, largest * weights->dims.experts / 4));
 }
 
-moraine_status mr_feeder_new(const mr_weights *weights, mr_device *device, mr_store *store, mr_feeder **feeder,
-                             moraine_error *error) {
+moraine_status mr_feeder_new(const mr_weights *weights, mr_device *device, mr_store *store,
+                             mr_feeder **feeder, moraine_error *error) {
     void *bounce = NULL;
     uint64_t bytes = mr_feeder_measure(weights);
     MR_TRY(mr_device_alloc_host(device, bytes, "copying experts", &bounce, &(mr_address){0}, error));
@@ -56,8 +57,9 @@ moraine_status mr_feeder_new(const mr_weights *weights, mr_device *device, mr_st
         mr_device_free_host(device, bounce);
         return mr_fail_memory(error, "copying experts");
     }
-    **feeder = (mr_feeder){weights, device, store, bounce, bytes / 2,
-                           {mr_event_new(device, false), mr_event_new(device, false)}, 0};
+    **feeder = (mr_feeder){weights, device,    store,
+                           bounce,  bytes / 2, {mr_event_new(device, false), mr_event_new(device, false)},
+                           0};
     return MORAINE_OK;
 }
 
@@ -67,8 +69,8 @@ void mr_feeder_free(mr_feeder *feeder) {
     free(feeder);
 }
 
-static moraine_status bounce(mr_feeder *feeder, mr_stream *stream, const uint32_t *experts, const mr_address *to,
-                             uint32_t count, moraine_error *error) {
+static moraine_status bounce(mr_feeder *feeder, mr_stream *stream, const uint32_t *experts,
+                             const mr_address *to, uint32_t count, moraine_error *error) {
     if (!count)
         return MORAINE_OK;
     feeder->turn ^= 1;
@@ -86,8 +88,8 @@ static moraine_status bounce(mr_feeder *feeder, mr_stream *stream, const uint32_
     return MORAINE_OK;
 }
 
-moraine_status mr_feeder_send(mr_feeder *feeder, mr_stream *stream, const mr_delivery *deliveries, uint32_t count,
-                              moraine_error *error) {
+moraine_status mr_feeder_send(mr_feeder *feeder, mr_stream *stream, const mr_delivery *deliveries,
+                              uint32_t count, moraine_error *error) {
     uint32_t experts[BOUNCE_EXPERTS], waiting = 0;
     mr_address to[BOUNCE_EXPERTS];
     uint64_t waiting_bytes = 0;

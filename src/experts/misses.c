@@ -15,7 +15,8 @@ bool mr_misses_begin(void *experts, uint8_t *on_gpu) {
     return e->cache.on_disk > 0;
 }
 
-void mr_misses_compute(void *experts, uint32_t layer, const uint32_t *choices, uint32_t picks, mr_cpu_rows rows) {
+void mr_misses_compute(void *experts, uint32_t layer, const uint32_t *choices, uint32_t picks,
+                       mr_cpu_rows rows) {
     mr_experts *e = experts;
     double start = mr_seconds();
     uint32_t count = 0, last = MR_NO_EXPERT;
@@ -29,8 +30,8 @@ void mr_misses_compute(void *experts, uint32_t layer, const uint32_t *choices, u
         }
         e->tasks[count - 1].count++;
     }
-    mr_cpu_experts_run(e->cpu, &e->weights->layers[layer].moe, e->tasks, count, e->cpu_rows, rows.in, rows.stride,
-                       rows.out);
+    mr_cpu_experts_run(e->cpu, &e->weights->layers[layer].moe, e->tasks, count, e->cpu_rows, rows.in,
+                       rows.stride, rows.out);
     e->timings[layer].cpu_seconds = (float)(mr_seconds() - start);
 }
 

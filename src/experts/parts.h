@@ -89,7 +89,8 @@ moraine_status mr_cache_adapt(mr_experts *e, moraine_error *error);
 /* misses.c and waves.c: the rest of mr_gpu_handler */
 
 bool mr_misses_begin(void *experts, uint8_t *on_gpu);
-void mr_misses_compute(void *experts, uint32_t layer, const uint32_t *choices, uint32_t picks, mr_cpu_rows rows);
+void mr_misses_compute(void *experts, uint32_t layer, const uint32_t *choices, uint32_t picks,
+                       mr_cpu_rows rows);
 moraine_status mr_misses_end(void *experts, uint32_t rows, const mr_k_record *records, const uint16_t *picks,
                              moraine_error *error);
 

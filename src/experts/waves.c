@@ -129,17 +129,20 @@ static uint64_t find_missing(mr_experts *e, uint32_t layer, const uint32_t *coun
 }
 
 /* Makes tasks of the first of the missing experts, which then count as sent. Returns their picks. */
-static uint32_t give_to_cpu(mr_experts *e, uint32_t layer, const uint32_t *counts, list *missing, uint64_t queued) {
+static uint32_t give_to_cpu(mr_experts *e, uint32_t layer, const uint32_t *counts, list *missing,
+                            uint64_t queued) {
     uint32_t rows[MR_MAX_EXPERTS], picks = 0;
     if (!missing->count)
         return 0;
     for (uint32_t i = 0; i < missing->count; i++)
         rows[i] = counts[missing->indices[i]];
-    uint32_t share = mr_split_prompt(e->split, mr_bytes_in_layer(e->weights, layer), rows, missing->count, queued);
+    uint32_t share =
+        mr_split_prompt(e->split, mr_bytes_in_layer(e->weights, layer), rows, missing->count, queued);
     for (; missing->sent < share && picks + rows[missing->sent] <= MR_GPU_CPU_PICKS; missing->sent++) {
         mr_expert_task *task = &e->tasks[missing->sent];
         *task = (mr_expert_task){.first = picks, .count = rows[missing->sent]};
-        mr_store_parts(e->store, layer * e->weights->dims.experts + missing->indices[missing->sent], task->parts);
+        mr_store_parts(e->store, layer * e->weights->dims.experts + missing->indices[missing->sent],
+                       task->parts);
         picks += task->count;
     }
     return picks;
@@ -150,8 +153,8 @@ static void run_on_cpu(mr_experts *e, uint32_t layer, uint32_t tasks, uint32_t p
         e->cpu_rows[pick] = pick;
     mr_cpu_rows rows = mr_gpu_take_rows(e->gpu);
     double start = mr_seconds();
-    mr_cpu_experts_run(e->cpu, &e->weights->layers[layer].moe, e->tasks, tasks, e->cpu_rows, rows.in, rows.stride,
-                       rows.out);
+    mr_cpu_experts_run(e->cpu, &e->weights->layers[layer].moe, e->tasks, tasks, e->cpu_rows, rows.in,
+                       rows.stride, rows.out);
     mr_split_observe_cpu(e->split, mr_bytes_in_layer(e->weights, layer), tasks, picks, mr_seconds() - start);
     mr_gpu_return_rows(e->gpu);
 }
@@ -181,7 +184,8 @@ static void run_waves(mr_experts *e, uint32_t layer, const uint32_t *counts, con
         mr_stream_wait(stream, wave->filled);
         for (const mr_delivery *d = wave->deliveries; d < wave->deliveries + wave->count; d++)
             if (d->expert / experts == layer)
-                batch[count++] = (mr_gpu_expert){d->to, first_slots[d->expert % experts], counts[d->expert % experts]};
+                batch[count++] =
+                    (mr_gpu_expert){d->to, first_slots[d->expert % experts], counts[d->expert % experts]};
     } while (taken < MR_MIN(waves->pending, MR_WAVES / 2) && mr_event_done(wave_at(waves, taken)->filled));
     mr_gpu_mark(e->gpu, "waiting for PCIe");
     mr_gpu_run_experts(e->gpu, batch, count);

@@ -49,7 +49,7 @@ static void short_chats(void **state) {
         assert_int_equal(stats->expert_misses > 0, gpu->cached < 1);
     if (gpu->pcie_fraction >= 0) {
         assert_int_equal(stats->misses_on_cpu > 0, gpu->pcie_fraction < 1);
-        assert_int_equal(stats->misses_on_cpu < stats->expert_misses, gpu->pcie_fraction > 0);
+        assert_int_equal(stats->misses_on_cpu<stats->expert_misses, gpu->pcie_fraction> 0);
     }
 }
 
@@ -74,17 +74,23 @@ static void equal_bits(void **state) {
     suite_state_reuse(&target, SUITE_RANDOM_B);
 }
 
-#define TEST(check, configuration) {#check "/" #configuration, check, NULL, NULL, &(configuration)}
+#define TEST(check, configuration)                                                                           \
+    { #check "/" #configuration, check, NULL, NULL, &(configuration) }
 #define BRIEFLY(configuration)                                                                               \
     TEST(golden_layers, configuration), TEST(short_logits, configuration), TEST(short_chats, configuration)
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        BRIEFLY(all_cached),           BRIEFLY(some_cached),
-        BRIEFLY(cpu_misses),           BRIEFLY(pcie_misses),
-        BRIEFLY(from_disk),            BRIEFLY(unpinned),
-        TEST(operations, some_cached), TEST(operations, pcie_misses),
-        TEST(random_models, some_cached), TEST(equal_bits, all_cached),
+        BRIEFLY(all_cached),
+        BRIEFLY(some_cached),
+        BRIEFLY(cpu_misses),
+        BRIEFLY(pcie_misses),
+        BRIEFLY(from_disk),
+        BRIEFLY(unpinned),
+        TEST(operations, some_cached),
+        TEST(operations, pcie_misses),
+        TEST(random_models, some_cached),
+        TEST(equal_bits, all_cached),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

@@ -62,7 +62,8 @@ static void equal_bits(void **state) {
     }
 }
 
-#define TEST(check, placement) {#check "/" #placement, check, NULL, NULL, &(placement)}
+#define TEST(check, placement)                                                                               \
+    { #check "/" #placement, check, NULL, NULL, &(placement) }
 #define GOLDENS(placement)                                                                                   \
     TEST(layers, placement), TEST(logits, placement), TEST(replies, placement), TEST(bf16, placement)
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define BOUNCE_BYTES (32 * MR_MIB)
+#define STAGING_BYTES (16 * MR_MIB)
 #define READ_BYTES MR_MIB
 enum { SLACK = 16 }; /* kernels read a little past a matrix */
 
@@ -20,6 +20,8 @@ typedef struct placer {
     mr_address base;
     uint64_t total, bounce_bytes;
     uint8_t *bounce;
+    mr_address staging;
+    mr_kernel *pack;
     mr_event *emptied[2];
     uint32_t turn;
     moraine_status status;
@@ -40,8 +42,8 @@ static void read_piece(void *context, uint32_t item, uint32_t thread) {
     reading *r = context;
     uint64_t start = item * READ_BYTES;
     moraine_error error;
-    moraine_status status =
-        mr_file_read(r->file, r->source + start, MR_MIN(READ_BYTES, r->bytes - start), r->destination + start, &error);
+    moraine_status status = mr_file_read(r->file, r->source + start, MR_MIN(READ_BYTES, r->bytes - start),
+                                         r->destination + start, &error);
     if (status != MORAINE_OK && !atomic_flag_test_and_set(&r->failed))
         r->p->status = mr_fail(r->p->error, status, "%s", error.message);
 }
@@ -53,8 +55,12 @@ static bool uploads(const placer *p) {
 /* `file` maps `source`; without one, it is plain memory. */
 static void upload(placer *p, mr_address to, const mr_file *file, const void *source, uint64_t bytes) {
     for (uint64_t done = 0; done < bytes && uploads(p); done += p->bounce_bytes, p->turn ^= 1) {
-        reading r = {file, (const uint8_t *)source + done, p->bounce + p->turn * p->bounce_bytes,
-                     MR_MIN(p->bounce_bytes, bytes - done), ATOMIC_FLAG_INIT, p};
+        reading r = {file,
+                     (const uint8_t *)source + done,
+                     p->bounce + p->turn * p->bounce_bytes,
+                     MR_MIN(p->bounce_bytes, bytes - done),
+                     ATOMIC_FLAG_INIT,
+                     p};
         mr_event_sync(p->emptied[p->turn]);
         if (file)
             mr_pool_run(p->config->readers, (uint32_t)mr_divide_up(r.bytes, READ_BYTES), read_piece, &r);
@@ -76,21 +82,58 @@ static mr_address place_vector(placer *p, const float *values, size_t count) {
     return address;
 }
 
-static mr_projection place_projection(placer *p, uint32_t count, const mr_matrix *const *matrices) {
+/* The bytes of a packed tile; 0 for a type that is not packed. */
+static uint32_t tile_bytes(const mr_matrix *matrix) {
+#define MR_CHUNK_BYTES(name, bits, scale_bytes) [MR_##name] = (bits)*MR_K_CHUNK + (scale_bytes),
+    static const uint32_t chunk_bytes[MR_TYPE_LIMIT] = {MR_K_PACKED_TYPES(MR_CHUNK_BYTES)};
+#undef MR_CHUNK_BYTES
+    return (uint32_t)mr_divide_up(matrix->cols, MR_K_CHUNK) * chunk_bytes[matrix->type];
+}
+
+static mr_k_matrix place_plain(placer *p, const mr_matrix *matrix) {
+    mr_address data = mr_carve(&p->next, mr_matrix_bytes(matrix) + SLACK);
+    upload(p, data, matrix->file, matrix->data, mr_matrix_bytes(matrix));
+    return mr_matrix_at(matrix, data);
+}
+
+static mr_k_matrix place_packed(placer *p, const mr_matrix *matrix) {
+    mr_k_pack pack = {.from = mr_matrix_at(matrix, p->staging), .tile_bytes = tile_bytes(matrix)};
+    if (!pack.tile_bytes)
+        return place_plain(p, matrix);
+    mr_k_matrix placed =
+        mr_matrix_at(matrix, mr_carve(&p->next, mr_divide_up(matrix->rows, MR_K_TILE) * pack.tile_bytes));
+    placed.row_bytes = pack.tile_bytes;
+    placed.packed = true;
+    uint64_t least = MR_K_TILE * matrix->row_bytes;
+    p->sizes.staging =
+        MR_MAX(p->sizes.staging, MR_MAX(least, MR_MIN(mr_matrix_bytes(matrix), STAGING_BYTES)));
+    for (uint32_t row = 0; row < matrix->rows && uploads(p); row += pack.from.rows) {
+        pack.from.rows = (uint32_t)MR_MIN(matrix->rows - row, p->bounce_bytes / least * MR_K_TILE);
+        pack.to = placed.data + (uint64_t)row / MR_K_TILE * pack.tile_bytes;
+        upload(p, p->staging, matrix->file, matrix->data + row * matrix->row_bytes,
+               pack.from.rows * matrix->row_bytes);
+        mr_grid tiles = {(uint32_t)mr_divide_up(pack.from.rows, MR_K_TILE), 1, 1};
+        mr_stream_launch(p->stream, p->pack, tiles, MR_K_FLAT_THREADS, 0, &pack, sizeof pack);
+    }
+    return placed;
+}
+
+typedef mr_k_matrix place_matrix(placer *p, const mr_matrix *matrix);
+
+static mr_projection place_projection(placer *p, place_matrix *place, uint32_t count,
+                                      const mr_matrix *const *matrices) {
     mr_projection projection = {.count = count};
     for (uint32_t i = 0; i < count; i++) {
-        const mr_matrix *m = matrices[i];
-        mr_address data = mr_carve(&p->next, mr_matrix_bytes(m) + SLACK);
-        upload(p, data, m->file, m->data, mr_matrix_bytes(m));
-        projection.matrices[i] = (mr_k_matrix){data, m->type, m->rows, m->cols, (uint32_t)m->row_bytes};
-        projection.columns[i + 1] = projection.columns[i] + mr_padded(m->rows);
+        projection.matrices[i] = place(p, matrices[i]);
+        projection.columns[i + 1] = projection.columns[i] + mr_padded(matrices[i]->rows);
     }
     return projection;
 }
 
-/* Also widens `*columns` and the largest expansion to suit it. */
-static mr_projection place_counted(placer *p, uint32_t *columns, uint32_t count, const mr_matrix *const *matrices) {
-    mr_projection projection = place_projection(p, count, matrices);
+/* For one that prompts multiply by: also widens `*columns` and the largest expansion to suit it. */
+static mr_projection place_counted(placer *p, uint32_t *columns, uint32_t count,
+                                   const mr_matrix *const *matrices) {
+    mr_projection projection = place_projection(p, place_packed, count, matrices);
     uint64_t values = (uint64_t)projection.columns[count] * mr_padded(matrices[0]->cols);
     p->sizes.expanded = MR_MAX(p->sizes.expanded, values);
     if (columns)
@@ -104,9 +147,11 @@ static mr_dense_mixer place_mixer(placer *p, const mr_dims *dims, const mr_mixer
     for (size_t stream = 0; stream < MR_STREAMS; stream++)
         upload(p, placed.norm + stream * stride * sizeof(float), NULL, mixer->norm + stream * dims->width,
                dims->width * sizeof(float));
-    placed.down = place_counted(p, &p->sizes.mixer_columns, mixer->inject.rows ? 2 : 1,
-                                (const mr_matrix *[]){&mixer->down, &mixer->inject});
-    placed.up = place_projection(p, 1, (const mr_matrix *[]){&mixer->up});
+    placed.down = place_projection(p, place_plain, mixer->inject.rows ? 2 : 1,
+                                   (const mr_matrix *[]){&mixer->down, &mixer->inject});
+    placed.up = place_projection(p, place_plain, 1, (const mr_matrix *[]){&mixer->up});
+    placed.up.columns[1] = MR_STREAMS * (uint32_t)stride;
+    p->sizes.mixer_columns = MR_MAX(p->sizes.mixer_columns, placed.down.columns[placed.down.count]);
     p->sizes.expanded = MR_MAX(p->sizes.expanded, MR_STREAMS * stride * p->sizes.mixer_columns);
     return placed;
 }
@@ -124,8 +169,8 @@ static void place_attention(placer *p, const mr_attention *a, mr_dense_layer *pl
 }
 
 static void place_delta(placer *p, const mr_delta *d, mr_dense_layer *placed) {
-    placed->in =
-        place_counted(p, &p->sizes.delta_columns, 4, (const mr_matrix *[]){&d->qkv, &d->gate, &d->alpha, &d->beta});
+    placed->in = place_counted(p, &p->sizes.delta_columns, 4,
+                               (const mr_matrix *[]){&d->qkv, &d->gate, &d->alpha, &d->beta});
     placed->conv = place_vector(p, d->conv, (size_t)MR_CONV_TAPS * d->qkv.rows);
     placed->decay = place_vector(p, d->a, d->alpha.rows);
     placed->dt_bias = place_vector(p, d->dt_bias, d->alpha.rows);
@@ -145,14 +190,15 @@ static mr_dense_layer place_layer(placer *p, const mr_dims *dims, const mr_layer
     placed.moe = place_counted(
         p, &p->sizes.moe_columns, 4,
         (const mr_matrix *[]){&moe->router, &moe->shared_router, &moe->shared[MR_GATE], &moe->shared[MR_UP]});
-    placed.shared_down = place_projection(p, 1, (const mr_matrix *[]){&moe->shared[MR_DOWN]});
+    placed.shared_down = place_counted(p, NULL, 1, (const mr_matrix *[]){&moe->shared[MR_DOWN]});
     return placed;
 }
 
 static void place_all(placer *p, const mr_weights *weights, mr_dense *dense) {
     const mr_ngram_weights *ngram = &weights->ngram;
     size_t channels = (size_t)MR_STREAMS * weights->dims.width;
-    dense->ngram = place_counted(p, &p->sizes.ngram_columns, 2, (const mr_matrix *[]){&ngram->key, &ngram->value});
+    dense->ngram =
+        place_counted(p, &p->sizes.ngram_columns, 2, (const mr_matrix *[]){&ngram->key, &ngram->value});
     dense->key_norm = place_vector(p, ngram->key_norm, channels);
     dense->query_norm = place_vector(p, ngram->query_norm, channels);
     dense->conv_norm = place_vector(p, ngram->conv_norm, channels);
@@ -164,7 +210,7 @@ static void place_all(placer *p, const mr_weights *weights, mr_dense *dense) {
         report(p);
     }
     dense->output_mixer = place_mixer(p, &weights->dims, &weights->output_mixer);
-    dense->output = place_projection(p, 1, (const mr_matrix *[]){&weights->output});
+    dense->output = place_projection(p, place_packed, 1, (const mr_matrix *[]){&weights->output});
     report(p);
 }
 
@@ -172,20 +218,18 @@ mr_dense_sizes mr_dense_measure(const mr_weights *weights) {
     placer p = {0};
     place_all(&p, weights, &(mr_dense){0});
     p.sizes.bytes = p.next;
-    p.sizes.loading_ram = 2 * MR_MIN(BOUNCE_BYTES, p.next);
+    p.sizes.staging = mr_round_up(MR_MAX(p.sizes.staging, MR_MIN(STAGING_BYTES, p.next / 8)), 256);
     return p.sizes;
 }
 
-moraine_status mr_dense_load(const mr_gpu_config *config, mr_stream *stream, mr_dense *dense, moraine_error *error) {
+moraine_status mr_dense_load(const mr_gpu_config *config, mr_stream *stream, mr_dense *dense,
+                             moraine_error *error) {
     mr_device *device = config->device;
     mr_dense_sizes sizes = mr_dense_measure(config->weights);
     dense->layers = calloc(config->weights->dims.layers, sizeof *dense->layers);
     if (!dense->layers)
         return mr_fail_memory(error, "the list of weights");
     MR_TRY(mr_device_alloc(device, sizes.bytes, "the dense weights", &dense->base, error));
-    dense->end = dense->base + sizes.bytes;
-    void *bounce = NULL;
-    MR_TRY(mr_device_alloc_host(device, sizes.loading_ram, "loading", &bounce, &(mr_address){0}, error));
 
     placer p = {
         .next = dense->base,
@@ -193,14 +237,19 @@ moraine_status mr_dense_load(const mr_gpu_config *config, mr_stream *stream, mr_
         .stream = stream,
         .base = dense->base,
         .total = sizes.bytes,
-        .bounce_bytes = sizes.loading_ram / 2,
-        .bounce = bounce,
+        .bounce_bytes = sizes.staging,
+        .pack = mr_device_kernel(device, "pack"),
         .emptied = {mr_event_new(device, false), mr_event_new(device, false)},
         .error = error,
     };
+    void *bounce = NULL;
+    MR_TRY(mr_device_alloc_host(device, 2 * sizes.staging, "loading", &bounce, &(mr_address){0}, error));
+    p.bounce = bounce;
+    p.status = mr_device_alloc(device, sizes.staging + SLACK, "loading", &p.staging, error);
     mr_stream_zero(stream, dense->base, sizes.bytes);
     place_all(&p, config->weights, dense);
     mr_stream_sync(stream);
+    mr_device_free(device, p.staging);
     mr_device_free_host(device, bounce);
     return p.status != MORAINE_OK ? p.status : mr_device_check(device, error);
 }

@@ -1,4 +1,4 @@
-/* The dense weights in VRAM, as they lie in the files and in the order of their use. */
+/* The dense weights in VRAM: projections packed where their type allows, all else as in the files. */
 #ifndef MR_BACKEND_GPU_DENSE_H
 #define MR_BACKEND_GPU_DENSE_H
 
@@ -8,11 +8,21 @@ static inline uint32_t mr_padded(uint32_t values) {
     return (uint32_t)mr_round_up(values, MR_K_PAD);
 }
 
+static inline bool mr_is_quantised(mr_type type) {
+    return mr_type_describe(type)->block_values > 1;
+}
+
 /* Hands out consecutive pieces of one allocation. From address 0, it measures. */
 static inline mr_address mr_carve(mr_address *next, uint64_t bytes) {
     mr_address piece = *next;
     *next += mr_round_up(bytes, 256);
     return piece;
+}
+
+/* `matrix` as it lies in the file, but at `data`. */
+static inline mr_k_matrix mr_matrix_at(const mr_matrix *matrix, mr_address data) {
+    return (mr_k_matrix){
+        data, matrix->rows, matrix->cols, (uint32_t)matrix->row_bytes, (uint16_t)matrix->type, false};
 }
 
 /* Matrices that share an input. Matrix i fills the output from columns[i]; columns[count] is its width. */
@@ -42,7 +52,7 @@ typedef struct mr_dense_layer {
 } mr_dense_layer;
 
 typedef struct mr_dense {
-    mr_address base, end;
+    mr_address base;
     mr_projection ngram, output;
     mr_address key_norm, query_norm, conv_norm, conv;
     mr_dense_mixer output_mixer;
@@ -53,12 +63,13 @@ typedef struct mr_dense_sizes {
     uint64_t bytes;
     uint32_t ngram_columns, mixer_columns, delta_columns, attention_columns, moe_columns;
     uint64_t expanded; /* values in the largest projection that a prompt multiplies by */
-    uint64_t loading_ram;
+    uint64_t staging;  /* loading takes this much VRAM more, and twice as much RAM */
 } mr_dense_sizes;
 
 mr_dense_sizes mr_dense_measure(const mr_weights *weights);
 /* Free `dense` after a failure too. */
-moraine_status mr_dense_load(const mr_gpu_config *config, mr_stream *stream, mr_dense *dense, moraine_error *error);
+moraine_status mr_dense_load(const mr_gpu_config *config, mr_stream *stream, mr_dense *dense,
+                             moraine_error *error);
 void mr_dense_free(mr_dense *dense, mr_device *device);
 
 #endif

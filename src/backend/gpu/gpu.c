@@ -15,12 +15,15 @@ mr_gpu_needs mr_gpu_measure(const mr_weights *weights, uint32_t max_rows, uint32
         .sequence_base = state.bytes,
         .sequence_per_token = state.page_bytes / MR_K_PAGE,
         .prompt_loan = mr_lay_out_prompt(weights, &sizes, max_rows, max_context, 0).end,
-        .ram_work = sizeof(mr_gpu) + MR_MAX(mr_lay_out_host(weights, max_rows).end, sizes.loading_ram),
+        .ram_work = sizeof(mr_gpu) + MR_MAX(mr_lay_out_host(weights, max_rows).end, 2 * sizes.staging),
     };
 }
 
 static moraine_status load(mr_gpu *gpu, const mr_gpu_config *config, moraine_error *error) {
     mr_device *device = gpu->device;
+    gpu->expert_kernels = calloc(gpu->dims->layers, sizeof *gpu->expert_kernels);
+    if (!gpu->expert_kernels)
+        return mr_fail_memory(error, "the list of kernels");
     mr_gpu_find_kernels(gpu);
     MR_TRY(mr_device_check(device, error));
     MR_TRY(mr_dense_load(config, gpu->stream, &gpu->dense, error));
@@ -32,7 +35,8 @@ static moraine_status load(mr_gpu *gpu, const mr_gpu_config *config, moraine_err
     MR_TRY(mr_decode_check(gpu, error));
 
     void *host = NULL;
-    MR_TRY(mr_device_alloc_host(device, gpu->host_layout.end, "the work buffers", &host, &gpu->host_address, error));
+    MR_TRY(mr_device_alloc_host(device, gpu->host_layout.end, "the work buffers", &host, &gpu->host_address,
+                                error));
     gpu->host = host;
     for (uint32_t expert = 0; expert < gpu->dims->layers * gpu->dims->experts; expert++)
         mr_gpu_set_expert(gpu, expert, MR_K_CPU_ONLY);
@@ -41,10 +45,11 @@ static moraine_status load(mr_gpu *gpu, const mr_gpu_config *config, moraine_err
     uint64_t room = config->vram_limit - MR_MIN(taken, config->vram_limit);
     gpu->pool_bytes = MR_MIN(mr_round_up(config->vram_pool, 256), room / 256 * 256);
     if (gpu->pool_bytes < gpu->state.bytes + gpu->state.page_bytes)
-        return mr_fail(error, MORAINE_ERROR_MEMORY,
-                       "the driver and the dense weights take %.2f GiB of the %.2f GiB of VRAM allowed, which leaves "
-                       "no room for a sequence: raise --vram",
-                       (double)taken / MR_GIB, (double)config->vram_limit / MR_GIB);
+        return mr_fail(
+            error, MORAINE_ERROR_MEMORY,
+            "the driver and the dense weights take %.2f GiB of the %.2f GiB of VRAM allowed, which leaves "
+            "no room for a sequence: raise --vram",
+            (double)taken / MR_GIB, (double)config->vram_limit / MR_GIB);
     MR_TRY(mr_device_alloc(device, gpu->pool_bytes, "the expert cache", &gpu->pool, error));
     return mr_device_check(device, error);
 }
@@ -86,6 +91,7 @@ void mr_gpu_free(mr_backend *backend) {
     mr_device_free(gpu->device, gpu->work);
     mr_device_free_host(gpu->device, gpu->host);
     mr_dense_free(&gpu->dense, gpu->device);
+    free(gpu->expert_kernels);
     free(gpu->loans);
     free(gpu);
 }

@@ -31,8 +31,8 @@ typedef struct mr_gpu_handler {
     /* Computes out[i] for each of mr_k_mailbox's choices, while the GPU works on the other experts. */
     void (*compute)(void *context, uint32_t layer, const uint32_t *choices, uint32_t picks, mr_cpu_rows rows);
     /* After the last layer, while the logits are made. `picks` is [layers][rows][experts_used]. */
-    moraine_status (*end_decode)(void *context, uint32_t rows, const mr_k_record *records, const uint16_t *picks,
-                                 moraine_error *error);
+    moraine_status (*end_decode)(void *context, uint32_t rows, const mr_k_record *records,
+                                 const uint16_t *picks, moraine_error *error);
 
     moraine_status (*begin_prompt)(void *context, uint32_t rows, moraine_error *error);
     /* Has each expert run on its `counts` rows, through the four calls at the end of this file. */
@@ -82,7 +82,8 @@ typedef struct mr_gpu_expert {
     uint32_t first_slot, slots;
 } mr_gpu_expert;
 
-/* First: gives each expert's picks the slots from first_slots[expert] on. The first `cpu_picks` are the CPU's. */
+/* First: gives each expert's picks the slots from first_slots[expert] on. The first `cpu_picks` are the
+ * CPU's. */
 void mr_gpu_place_picks(mr_gpu *gpu, const uint32_t *first_slots, uint32_t cpu_picks);
 void mr_gpu_run_experts(mr_gpu *gpu, const mr_gpu_expert *experts, uint32_t count);
 /* Waits for the CPU's inputs, one row for each of its picks. */

@@ -1,6 +1,8 @@
 /* Launching kernels, and timing them by the GPU's own clock, which also works inside a graph. */
 #include "backend/gpu/pass.h"
 
+#include <stdio.h>
+
 static const struct {
     const char *name;
     uint32_t threads;
@@ -10,9 +12,41 @@ static const struct {
 #undef MR_KERNEL_ROW
 };
 
+/* How the names of the kernels for `type` end, if the types in `own` have theirs. */
+static const char *suffix(mr_type type, const mr_type *own, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (own[i] == type)
+            return mr_type_describe(type)->name;
+    return "any";
+}
+
+static mr_gpu_kernel find(const mr_gpu *gpu, const char *family, const char *type, uint32_t threads) {
+    char name[64];
+    snprintf(name, sizeof name, "%s_%s", family, type);
+    return (mr_gpu_kernel){mr_device_kernel(gpu->device, name), threads};
+}
+
+static mr_expert_kernels find_expert_kernels(const mr_gpu *gpu, const mr_moe *moe) {
+#define MR_TYPE_OF(name) MR_##name,
+    static const mr_type gates[] = {MR_K_GATE_TYPES(MR_TYPE_OF)}, downs[] = {MR_K_DOWN_TYPES(MR_TYPE_OF)};
+#undef MR_TYPE_OF
+    bool alike = moe->routed[MR_GATE].type == moe->routed[MR_UP].type;
+    const char *gate = suffix(moe->routed[MR_GATE].type, gates, alike ? MR_COUNT(gates) : 0);
+    const char *down = suffix(moe->routed[MR_DOWN].type, downs, MR_COUNT(downs));
+    return (mr_expert_kernels){
+        .in = find(gpu, "experts_in", gate, 32 * MR_K_EXPERT_WARPS),
+        .out = find(gpu, "experts_out", down, 32 * MR_K_EXPERT_WARPS),
+        .gemm_in = find(gpu, "expert_gemm_in", gate, MR_K_PATCH_THREADS),
+        .gemm_out = find(gpu, "expert_gemm_out", down, MR_K_PATCH_THREADS),
+        .woven = alike && moe->routed[MR_GATE].type == MR_Q2_0,
+    };
+}
+
 void mr_gpu_find_kernels(mr_gpu *gpu) {
     for (size_t i = 0; i < MR_KERNEL_COUNT; i++)
-        gpu->kernels[i] = mr_device_kernel(gpu->device, KERNELS[i].name);
+        gpu->kernels[i] = (mr_gpu_kernel){mr_device_kernel(gpu->device, KERNELS[i].name), KERNELS[i].threads};
+    for (uint32_t layer = 0; layer < gpu->dims->layers; layer++)
+        gpu->expert_kernels[layer] = find_expert_kernels(gpu, &gpu->backend.weights->layers[layer].moe);
 }
 
 void mr_gpu_mark(mr_gpu *gpu, const char *name) {
@@ -21,7 +55,7 @@ void mr_gpu_mark(mr_gpu *gpu, const char *name) {
         return;
     mr_k_store stamp = {.to = gpu->decode.marks + marks->count * sizeof(uint64_t)};
     marks->names[marks->count++] = name;
-    mr_stream_launch(gpu->stream, gpu->kernels[MR_KERNEL_store_time], (mr_grid){1, 1, 1},
+    mr_stream_launch(gpu->stream, gpu->kernels[MR_KERNEL_store_time].handle, (mr_grid){1, 1, 1},
                      KERNELS[MR_KERNEL_store_time].threads, 0, &stamp, sizeof stamp);
 }
 
@@ -33,10 +67,10 @@ void mr_gpu_book_marks(mr_gpu *gpu, const mr_marks *marks) {
         mr_profile_add(gpu->backend.profile, marks->names[i], 1e-9 * (double)(times[i] - times[i - 1]));
 }
 
-void mr_gpu_launch(mr_gpu *gpu, mr_kernel_id kernel, const char *label, mr_grid grid, size_t shared_bytes,
+void mr_gpu_launch(mr_gpu *gpu, mr_gpu_kernel kernel, const char *label, mr_grid grid, size_t shared_bytes,
                    const void *arguments, size_t argument_bytes) {
-    mr_stream_launch(gpu->stream, gpu->kernels[kernel], grid, KERNELS[kernel].threads, (uint32_t)shared_bytes,
-                     arguments, argument_bytes);
+    mr_stream_launch(gpu->stream, kernel.handle, grid, kernel.threads, (uint32_t)shared_bytes, arguments,
+                     argument_bytes);
     mr_gpu_mark(gpu, label);
 }
 

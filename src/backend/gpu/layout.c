@@ -85,8 +85,8 @@ static void carve_attention(mr_pass_buffers *b, const mr_dims *dims, uint64_t ro
     b->scores = mr_carve(next, b->score_floats * FLOAT);
 }
 
-mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_sizes *sizes, uint32_t max_context,
-                                   mr_address base) {
+mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_sizes *sizes,
+                                   uint32_t max_context, mr_address base) {
     const mr_dims *dims = &weights->dims;
     const uint64_t rows = MR_DECODE_ROWS, stride = mr_padded(dims->width);
     uint32_t columns = MR_MAX(MR_MAX(sizes->delta_columns, sizes->attention_columns),
@@ -97,12 +97,14 @@ mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_siz
     l.common.projected = mr_carve(&base, rows * columns * FLOAT);
     l.common.mixer_partial = mr_carve(&base, rows * MR_STREAMS * sizes->mixer_columns * FLOAT);
     l.input = carve_vectors(&base, (uint32_t)stride);
+    l.woven = mr_carve(&base, rows * stride);
     l.inner = carve_vectors(&base, widest_inner(dims));
     l.mixer_scales = mr_carve(&base, rows * MR_STREAMS * FLOAT);
     l.attention_partial = mr_carve(&base, rows * dims->heads * MR_K_ATTEND_SPLITS * MR_K_PARTIAL * FLOAT);
     l.routing = mr_carve(&base, sizeof(mr_k_routing));
     l.hidden = mr_carve(&base, rows * dims->experts_used * 2 * mr_padded(dims->expert_width) * FLOAT);
-    l.results = mr_carve(&base, rows * (dims->experts_used + 1) * stride * FLOAT);
+    l.results = mr_carve(&base, rows * dims->experts_used * stride * FLOAT);
+    l.shared_results = mr_carve(&base, rows * stride * FLOAT);
     l.logits = mr_carve(&base, rows * dims->vocabulary * FLOAT);
     l.table = mr_carve(&base, table_bytes(dims));
     l.report = mr_carve(&base, mr_lay_out_report(dims, MR_DECODE_ROWS, 0).end);
@@ -111,7 +113,8 @@ mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_siz
     return l;
 }
 
-/* Starts one operation's scratch, which overlays the others': a projection's output, then whatever follows. */
+/* Starts one operation's scratch, which overlays the others': a projection's output, then whatever follows.
+ */
 static mr_address overlay(mr_prompt_layout *l, mr_address last_end, uint64_t projected_floats) {
     l->end = MR_MAX(l->end, last_end);
     mr_address next = l->common.projected;
@@ -150,14 +153,16 @@ mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_siz
     next = overlay(&l, next, rows * sizes->moe_columns);
     l.hidden = mr_carve(&next, picks * mr_padded(dims->expert_width) * SHORT);
     l.shared_hidden = mr_carve(&next, rows * mr_padded(dims->shared_width) * SHORT);
-    l.results = mr_carve(&next, (picks + rows) * stride * SHORT);
+    l.results = mr_carve(&next, picks * stride * SHORT);
+    l.shared_results = mr_carve(&next, rows * stride * FLOAT);
     l.end = MR_MAX(l.end, next);
     return l;
 }
 
 mr_host_layout mr_lay_out_host(const mr_weights *weights, uint32_t max_rows) {
     const mr_dims *dims = &weights->dims;
-    uint64_t cpu_picks = MR_MIN((uint64_t)MR_MAX(max_rows, MR_DECODE_ROWS) * dims->experts_used, MR_GPU_CPU_PICKS);
+    uint64_t cpu_picks =
+        MR_MIN((uint64_t)MR_MAX(max_rows, MR_DECODE_ROWS) * dims->experts_used, MR_GPU_CPU_PICKS);
     mr_host_layout l = {0};
     l.mailbox = mr_carve(&l.end, sizeof(mr_k_mailbox));
     l.inputs = mr_carve(&l.end, mr_lay_out_inputs(weights, max_rows, 0).end);

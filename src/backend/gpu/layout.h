@@ -36,7 +36,8 @@ typedef struct mr_pass_buffers {
 typedef struct mr_decode_layout {
     mr_pass_buffers common;
     mr_k_vectors input, inner; /* u; and what an attention, a DeltaNet or the n-gram rows give a projection */
-    mr_address mixer_scales, attention_partial, routing, hidden, results, logits;
+    mr_address woven;          /* of `input` */
+    mr_address mixer_scales, attention_partial, routing, hidden, results, shared_results, logits;
     mr_address table, report, marks, end;
 } mr_decode_layout;
 
@@ -45,7 +46,7 @@ typedef struct mr_prompt_layout {
     mr_address normed, input; /* shorts. Between a `read` and its write, `normed` serves as the inner rows */
     mr_address expanded, y, mixer_hidden, mixed, gates;
     mr_address chosen, weights, slots, slot_rows, counts, first_slots;
-    mr_address hidden, shared_hidden, results, end;
+    mr_address hidden, results, shared_hidden, shared_results, end;
 } mr_prompt_layout;
 
 /* Pinned RAM. */
@@ -60,8 +61,8 @@ static inline uint32_t mr_score_stride(uint32_t tokens) {
 mr_input_layout mr_lay_out_inputs(const mr_weights *weights, uint32_t rows, mr_address base);
 mr_report_layout mr_lay_out_report(const mr_dims *dims, uint32_t rows, mr_address base);
 mr_state_layout mr_lay_out_state(const mr_dims *dims, uint32_t max_context);
-mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_sizes *sizes, uint32_t max_context,
-                                   mr_address base);
+mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_sizes *sizes,
+                                   uint32_t max_context, mr_address base);
 /* For `rows` rows that reach no further than `context`. */
 mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_sizes *sizes, uint32_t rows,
                                    uint32_t context, mr_address base);

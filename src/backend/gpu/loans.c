@@ -17,14 +17,16 @@ moraine_status mr_gpu_borrow(mr_gpu *gpu, uint64_t bytes, const char *what, mr_a
                              moraine_error *error) {
     bytes = mr_round_up(bytes, 256);
     uint32_t at = 0;
-    while (at < gpu->loan_count && floor_above(gpu, at) - gpu->loans[at].offset - gpu->loans[at].bytes < bytes)
+    while (at < gpu->loan_count &&
+           floor_above(gpu, at) - gpu->loans[at].offset - gpu->loans[at].bytes < bytes)
         at++;
     uint64_t top = floor_above(gpu, at);
     if (top < bytes)
-        return mr_fail(error, MORAINE_ERROR_MEMORY,
-                       "%s needs %.1f MiB of VRAM and %.1f MiB are left: end another conversation, lower --batch, "
-                       "or raise --vram",
-                       what, (double)bytes / MR_MIB, (double)top / MR_MIB);
+        return mr_fail(
+            error, MORAINE_ERROR_MEMORY,
+            "%s needs %.1f MiB of VRAM and %.1f MiB are left: end another conversation, lower --batch, "
+            "or raise --vram",
+            what, (double)bytes / MR_MIB, (double)top / MR_MIB);
 
     if (gpu->loan_count == gpu->loan_capacity) {
         uint32_t capacity = 2 * gpu->loan_capacity + 16;

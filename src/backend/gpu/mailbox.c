@@ -14,7 +14,8 @@ void mr_mailbox_answer(mr_gpu *gpu, uint32_t layer) {
     if (posted(gpu) != gpu->ticket + layer)
         return;
     mr_k_mailbox *mailbox = mr_host(gpu, gpu->host_layout.mailbox);
-    mr_cpu_rows rows = {mr_host(gpu, gpu->host_layout.cpu_in), mr_host(gpu, gpu->host_layout.cpu_out), gpu->stride};
+    mr_cpu_rows rows = {mr_host(gpu, gpu->host_layout.cpu_in), mr_host(gpu, gpu->host_layout.cpu_out),
+                        gpu->stride};
     gpu->handler.compute(gpu->handler.context, layer, mailbox->choices, mailbox->picks, rows);
     __atomic_store_n(&mailbox->answered, gpu->ticket + layer, __ATOMIC_RELEASE);
 }
@@ -44,8 +45,8 @@ void mr_gpu_deliver_logits(mr_gpu *gpu, const uint32_t *wanted, uint32_t count, 
     const size_t vocabulary = gpu->dims->vocabulary, bytes = vocabulary * sizeof(float);
     float *logits = mr_host(gpu, gpu->host_layout.logits);
     for (uint32_t i = 0; i < count; i++)
-        mr_stream_download(gpu->stream, logits + i * vocabulary, gpu->decode.logits + (wanted[i] - first_row) * bytes,
-                           bytes);
+        mr_stream_download(gpu->stream, logits + i * vocabulary,
+                           gpu->decode.logits + (wanted[i] - first_row) * bytes, bytes);
     mr_stream_sync(gpu->stream);
     if (mr_device_check(gpu->device, &gpu->failure) != MORAINE_OK)
         return;

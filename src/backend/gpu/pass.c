@@ -9,7 +9,8 @@ static void write_inputs(mr_gpu *gpu) {
     const mr_weights *weights = gpu->backend.weights;
     mr_input_layout at = mr_lay_out_inputs(weights, batch->rows, gpu->host_layout.inputs);
     mr_k_row *rows = mr_host(gpu, at.rows);
-    for (const mr_segment *segment = batch->segments; segment < batch->segments + batch->segment_count; segment++) {
+    for (const mr_segment *segment = batch->segments; segment < batch->segments + batch->segment_count;
+         segment++) {
         mr_gpu_state *state = (mr_gpu_state *)segment->state;
         for (uint32_t i = 0; i < segment->rows; i++)
             rows[segment->first_row + i] =
@@ -38,8 +39,8 @@ static moraine_status begin_prompt(mr_gpu *gpu, moraine_error *error) {
     for (uint32_t i = 0; i < batch->segment_count; i++)
         context = MR_MAX(context, batch->segments[i].position + batch->segments[i].rows);
     mr_address loan = 0;
-    MR_TRY(mr_gpu_borrow(gpu, mr_lay_out_prompt(weights, &gpu->sizes, batch->rows, context, 0).end, "a prompt", &loan,
-                         error));
+    MR_TRY(mr_gpu_borrow(gpu, mr_lay_out_prompt(weights, &gpu->sizes, batch->rows, context, 0).end,
+                         "a prompt", &loan, error));
     moraine_status status = gpu->handler.begin_prompt(gpu->handler.context, batch->rows, error);
     if (status != MORAINE_OK) {
         mr_gpu_give_back(gpu, loan);
@@ -56,7 +57,8 @@ static moraine_status begin_prompt(mr_gpu *gpu, moraine_error *error) {
 
 static moraine_status begin_decode(mr_gpu *gpu, bool *recorded, moraine_error *error) {
     const mr_batch *batch = gpu->batch;
-    mr_recording *recording = &gpu->recordings[batch->rows - 1][batch->logit_count > 0][gpu->backend.profile != NULL];
+    mr_recording *recording =
+        &gpu->recordings[batch->rows - 1][batch->logit_count > 0][gpu->backend.profile != NULL];
     if (gpu->backend.profile && !recording->marks && !(recording->marks = malloc(sizeof *recording->marks)))
         return mr_fail_memory(error, "a profile");
 
@@ -85,11 +87,13 @@ static moraine_status begin_decode(mr_gpu *gpu, bool *recorded, moraine_error *e
     return MORAINE_OK;
 }
 
-static moraine_status begin(mr_backend *backend, const mr_batch *batch, bool *recorded, moraine_error *error) {
+static moraine_status begin(mr_backend *backend, const mr_batch *batch, bool *recorded,
+                            moraine_error *error) {
     mr_gpu *gpu = (mr_gpu *)backend;
     MR_TRY(mr_device_check(gpu->device, error));
     if (batch->rows == 0 || batch->rows > gpu->max_rows)
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a pass takes 1 to %u rows, not %u", gpu->max_rows, batch->rows);
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a pass takes 1 to %u rows, not %u", gpu->max_rows,
+                       batch->rows);
     if (recorded)
         *recorded = false;
     gpu->batch = batch;
@@ -115,8 +119,8 @@ static void take_report(mr_gpu *gpu) {
         gpu->distrusts_graphs = ++gpu->timeouts >= 2;
         return;
     }
-    gpu->handler.end_decode(gpu->handler.context, rows, mr_host(gpu, report.records), mr_host(gpu, report.picks),
-                            &gpu->failure);
+    gpu->handler.end_decode(gpu->handler.context, rows, mr_host(gpu, report.records),
+                            mr_host(gpu, report.picks), &gpu->failure);
 }
 
 static void end_decode(mr_gpu *gpu) {

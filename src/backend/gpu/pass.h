@@ -7,22 +7,21 @@
 /* X(name, threads in a block) */
 // clang-format off
 #define MR_KERNELS(X) \
-    X(copy_pieces, MR_K_FLAT_THREADS)       X(store_word, 32)                       X(store_time, 32) \
-    X(embed, MR_K_FLAT_THREADS)             X(unpack_rows, MR_K_FLAT_THREADS) \
-    X(ngram_gate, MR_K_FLAT_THREADS)        X(ngram_convolve, MR_K_FLAT_THREADS) \
-    X(project, 32 * MR_K_DOT_WARPS)         X(mix_down, MR_K_DOWN_THREADS)          X(mix_up, MR_K_UP_THREADS) \
+    X(copy_pieces, MR_K_FLAT_THREADS)       X(store_word, 32)                     X(store_time, 32) \
+    X(unpack_rows, MR_K_FLAT_THREADS)       X(ngram_gate, MR_K_FLAT_THREADS)      X(ngram_convolve, MR_K_FLAT_THREADS) \
+    X(project_one, 32 * MR_K_PROJECT_WARPS) X(project_few, 32 * MR_K_PROJECT_WARPS) \
+    X(project_any, 32 * MR_K_PROJECT_WARPS) \
+    X(mix_down_bf16, MR_K_DOWN_THREADS)     X(mix_down_any, MR_K_DOWN_THREADS) \
+    X(mix_up_bf16, MR_K_UP_THREADS)         X(mix_up_any, MR_K_UP_THREADS) \
     X(delta_step, MR_K_DELTA_THREADS)       X(delta_prepare, MR_K_FLAT_THREADS) \
     X(delta_scan, MR_K_SCAN_THREADS)        X(delta_finish, MR_K_FLAT_THREADS) \
-    X(attention_prepare, MR_K_FLAT_THREADS) X(attend, MR_K_ATTEND_THREADS)          X(attention_merge, MR_HEAD) \
+    X(attention_prepare, MR_K_FLAT_THREADS) X(attend, MR_K_ATTEND_THREADS)        X(attention_merge, MR_HEAD) \
     X(score_blocks, MR_K_ATTEND_THREADS)    X(select_blocks, MR_K_SELECT_THREADS) \
-    X(route, MR_K_ROUTE_THREADS)            X(combine, MR_K_COMBINE_THREADS) \
-    X(experts_in, 32 * MR_K_DOT_WARPS)      X(experts_out, 32 * MR_K_DOT_WARPS) \
-    X(expand, MR_K_FLAT_THREADS)            X(gemm_wide, 256) \
-    X(gemm_narrow, 128)                     X(gemm_mix, 128) \
-    X(write_streams, MR_K_WRITE_THREADS)    X(mix_activate, MR_K_FLAT_THREADS) \
+    X(route, 32 * MR_K_PROJECT_WARPS)       X(combine, MR_K_COMBINE_THREADS) \
+    X(expand, MR_K_FLAT_THREADS)            X(gemm_wide, 256) X(gemm_narrow, 128) X(gemm_mix, 128) \
+    X(write_streams, MR_K_WRITE_THREADS)    X(mix_activate, MR_K_FLAT_THREADS)    X(swiglu, MR_K_FLAT_THREADS) \
     X(pick_experts, MR_K_FLAT_THREADS)      X(place_picks, MR_K_FLAT_THREADS) \
-    X(send_rows, MR_K_FLAT_THREADS)         X(receive_rows, MR_K_FLAT_THREADS) \
-    X(expert_gemm_in, MR_K_TILE_THREADS)    X(expert_gemm_out, MR_K_TILE_THREADS)
+    X(send_rows, MR_K_FLAT_THREADS)         X(receive_rows, MR_K_FLAT_THREADS)
 // clang-format on
 
 typedef enum mr_kernel_id {
@@ -31,6 +30,17 @@ typedef enum mr_kernel_id {
 #undef MR_KERNEL_ID
         MR_KERNEL_COUNT
 } mr_kernel_id;
+
+typedef struct mr_gpu_kernel {
+    mr_kernel *handle;
+    uint32_t threads;
+} mr_gpu_kernel;
+
+/* The kernels that suit the types of one layer's routed experts. */
+typedef struct mr_expert_kernels {
+    mr_gpu_kernel in, out, gemm_in, gemm_out;
+    bool woven; /* `in` wants its codes so */
+} mr_expert_kernels;
 
 typedef struct mr_gpu_state {
     mr_state common;
@@ -71,7 +81,8 @@ struct mr_gpu {
     const mr_device_info *info;
     mr_stream *stream;
     mr_event *reached; /* for the host to wait on */
-    mr_kernel *kernels[MR_KERNEL_COUNT];
+    mr_gpu_kernel kernels[MR_KERNEL_COUNT];
+    mr_expert_kernels *expert_kernels; /* by layer */
 
     mr_dense dense;
     mr_dense_sizes sizes;
@@ -88,7 +99,8 @@ struct mr_gpu {
     mr_loan *loans; /* from the top down */
     uint32_t loan_count, loan_capacity;
 
-    mr_recording recordings[MR_DECODE_ROWS][2][2]; /* by rows - 1, whether it makes logits, whether profiled */
+    mr_recording recordings[MR_DECODE_ROWS][2]
+                           [2]; /* by rows - 1, whether it makes logits, whether profiled */
     mr_marks plain_marks;
     uint32_t ticket;
     uint32_t timeouts;
@@ -124,10 +136,11 @@ extern const mr_backend_ops mr_gpu_ops;
 /* launch.c */
 
 /* `label` names the kernel's time in a profile. */
-void mr_gpu_launch(mr_gpu *gpu, mr_kernel_id kernel, const char *label, mr_grid grid, size_t shared_bytes,
+void mr_gpu_launch(mr_gpu *gpu, mr_gpu_kernel kernel, const char *label, mr_grid grid, size_t shared_bytes,
                    const void *arguments, size_t argument_bytes);
 #define MR_LAUNCH(gpu, kernel, label, x, y, shared_bytes, arguments)                                         \
-    mr_gpu_launch(gpu, MR_KERNEL_##kernel, label, (mr_grid){x, y, 1}, shared_bytes, &(arguments), sizeof(arguments))
+    mr_gpu_launch(gpu, (gpu)->kernels[MR_KERNEL_##kernel], label, (mr_grid){x, y, 1}, shared_bytes,          \
+                  &(arguments), sizeof(arguments))
 void mr_gpu_find_kernels(mr_gpu *gpu);
 /* Copies from the pinned RAM at `offset`, when the stream gets there. Rounds `bytes` up to 16. */
 void mr_gpu_fetch(mr_gpu *gpu, mr_address to, uint64_t offset, uint64_t bytes);
@@ -139,12 +152,14 @@ void mr_gpu_book_marks(mr_gpu *gpu, const mr_marks *marks);
 moraine_status mr_gpu_state_new(mr_backend *backend, mr_state **state, moraine_error *error);
 void mr_gpu_state_free(mr_backend *backend, mr_state *state);
 void mr_gpu_state_clear(mr_backend *backend, mr_state *state);
-moraine_status mr_gpu_state_reserve(mr_backend *backend, mr_state *state, uint32_t tokens, moraine_error *error);
+moraine_status mr_gpu_state_reserve(mr_backend *backend, mr_state *state, uint32_t tokens,
+                                    moraine_error *error);
 
 /* shared_ops.c: what both kinds of pass do alike */
 
 void mr_gpu_embed(mr_gpu *gpu);
-mr_k_matrix mr_gpu_ngram_rows(const mr_gpu *gpu);
+/* Decodes the n-gram rows to the outputs that `unpack` names. */
+void mr_gpu_unpack_ngram(mr_gpu *gpu, mr_k_unpack unpack);
 /* After the n-gram projection. */
 void mr_gpu_add_ngram(mr_gpu *gpu);
 mr_k_delta mr_gpu_delta_arguments(const mr_gpu *gpu, uint32_t layer);
@@ -153,8 +168,18 @@ void mr_gpu_prepare_attention(mr_gpu *gpu, const mr_k_attention *attention);
 /* For the rows that `attention` names, with `page_blocks` blocks to share their pages. */
 void mr_gpu_select_blocks(mr_gpu *gpu, const mr_k_attention *attention, uint32_t page_blocks);
 void mr_gpu_attend(mr_gpu *gpu, const mr_k_attention *attention);
-/* One of a routed expert's matrices, at its offset in the expert. */
-mr_k_matrix mr_gpu_expert_part(const mr_moe *moe, int part);
+
+/* decode_product.c */
+
+mr_k_product mr_product_of(const mr_gpu *gpu, mr_k_matrix matrix);
+static inline uint32_t mr_product_blocks(const mr_k_product *product) {
+    return mr_blocks(product->matrix.rows, (uint64_t)MR_K_TILE * product->tiles);
+}
+/* Completes `project` and launches it. */
+void mr_decode_project(mr_gpu *gpu, const char *label, const mr_projection *projection, mr_k_project project);
+/* The batch's rows of `in` times `projection`, into `projected`. */
+void mr_decode_project_batch(mr_gpu *gpu, const char *label, const mr_projection *projection,
+                             mr_k_vectors in);
 
 /* decode.c and prompt.c: the operations of mr_backend_ops */
 
@@ -170,7 +195,9 @@ typedef struct mr_pass_ops {
 
 extern const mr_pass_ops mr_decode_ops, mr_prompt_ops;
 
-/* Refuses a model whose rows are too long for the decode kernels' shared memory. */
+/* decode_moe.c */
+void mr_decode_moe(mr_gpu *gpu, uint32_t layer);
+/* Refuses a model whose experts are too large for the decode kernels' shared memory. */
 moraine_status mr_decode_check(const mr_gpu *gpu, moraine_error *error);
 /* Makes the logits of `rows` rows of `streams`, at most MR_DECODE_ROWS. */
 void mr_decode_logits(mr_gpu *gpu, mr_address streams, uint32_t rows);
@@ -178,11 +205,11 @@ void mr_decode_logits(mr_gpu *gpu, mr_address streams, uint32_t rows);
 void mr_prompt_normalise(mr_gpu *gpu);
 /* prompt_moe.c. Leaves the experts' results for the returned write. */
 mr_k_write mr_prompt_experts(mr_gpu *gpu, uint32_t layer);
-/* prompt_product.c. `in` times the first `count` matrices of `projection`, as floats in `out`. */
-void mr_prompt_project(mr_gpu *gpu, const char *label, const mr_projection *projection, uint32_t count,
-                       mr_address in, mr_address out);
-void mr_prompt_expand(mr_gpu *gpu, mr_k_expand expand, const mr_k_matrix *matrices, const uint32_t *first_rows,
-                      uint32_t count);
+/* prompt_product.c. `in` times `projection`, as floats in `out`. */
+void mr_prompt_project(mr_gpu *gpu, const char *label, const mr_projection *projection, mr_address in,
+                       mr_address out);
+/* Its two halves. `expand` needs only its sizes and what is special to a mixer. */
+void mr_prompt_expand(mr_gpu *gpu, const mr_projection *projection, mr_k_expand expand);
 void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm);
 
 /* mailbox.c: the host's side of a pass */

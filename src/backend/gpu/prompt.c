@@ -6,7 +6,7 @@ enum { FLAT_WARPS = MR_K_FLAT_THREADS / 32 };
 static void write_streams(mr_gpu *gpu, mr_k_write write) {
     write.streams = gpu->buffers->streams;
     write.normed = gpu->prompt.normed;
-    write.inject = write.y || write.results ? gpu->buffers->inject : 0;
+    write.inject = write.y ? gpu->buffers->inject : 0;
     write.width = gpu->dims->width;
     write.stride = gpu->stride;
     write.epsilon = gpu->dims->epsilon;
@@ -20,7 +20,7 @@ void mr_prompt_normalise(mr_gpu *gpu) {
 
 /* R += w (out . inner) */
 static void project_out(mr_gpu *gpu, const char *label, const mr_projection *out) {
-    mr_prompt_project(gpu, label, out, 1, gpu->prompt.normed, gpu->prompt.y);
+    mr_prompt_project(gpu, label, out, gpu->prompt.normed, gpu->prompt.y);
     write_streams(gpu, (mr_k_write){.y = gpu->prompt.y});
 }
 
@@ -30,10 +30,9 @@ static void embed(mr_gpu *gpu) {
 }
 
 static void ngram(mr_gpu *gpu) {
-    mr_k_matrix rows = mr_gpu_ngram_rows(gpu);
-    mr_prompt_expand(gpu, (mr_k_expand){.out = gpu->prompt.normed, .stride = mr_padded(rows.cols)}, &rows,
-                     (uint32_t[]){0, rows.rows}, 1);
-    mr_prompt_project(gpu, "n-gram projection", &gpu->dense.ngram, 2, gpu->prompt.normed, gpu->buffers->projected);
+    mr_gpu_unpack_ngram(gpu, (mr_k_unpack){.shorts = gpu->prompt.normed});
+    mr_prompt_project(gpu, "n-gram projection", &gpu->dense.ngram, gpu->prompt.normed,
+                      gpu->buffers->projected);
     mr_gpu_add_ngram(gpu);
     mr_prompt_normalise(gpu);
 }
@@ -50,9 +49,7 @@ static void read_streams(mr_gpu *gpu, const mr_dense_mixer *mixer) {
         .columns = down->columns[down->count],
         .stride = down->columns[MR_MIXER_INJECT],
     };
-    mr_prompt_expand(gpu,
-                     (mr_k_expand){.out = buffers->expanded, .stride = wide, .norm = mixer->norm, .stream_width = width},
-                     down->matrices, down->columns, down->count);
+    mr_prompt_expand(gpu, down, (mr_k_expand){.stride = wide, .norm = mixer->norm, .stream_width = width});
     mr_prompt_multiply(gpu, "mixer down",
                        (mr_k_gemm){.in = buffers->normed,
                                    .out = activate.partial,
@@ -60,11 +57,11 @@ static void read_streams(mr_gpu *gpu, const mr_dense_mixer *mixer) {
                                    .stride = wide,
                                    .depth = gpu->stride});
     MR_LAUNCH(gpu, mix_activate, "mixer activation",
-              mr_blocks((uint64_t)activate.rows * (activate.stride / 8 + 1), MR_K_FLAT_THREADS), 1, 0, activate);
+              mr_blocks((uint64_t)activate.rows * (activate.stride / 8 + 1), MR_K_FLAT_THREADS), 1, 0,
+              activate);
 
-    mr_prompt_expand(
-        gpu, (mr_k_expand){.out = buffers->expanded, .stride = activate.stride, .interleave = 1, .stream_width = width},
-        mixer->up.matrices, (uint32_t[]){0, wide}, 1);
+    mr_prompt_expand(gpu, &mixer->up,
+                     (mr_k_expand){.stride = activate.stride, .interleave = 1, .stream_width = width});
     mr_prompt_multiply(gpu, "mixer up",
                        (mr_k_gemm){.in = activate.hidden,
                                    .columns = wide,
@@ -78,7 +75,7 @@ static void read_streams(mr_gpu *gpu, const mr_dense_mixer *mixer) {
 static void delta(mr_gpu *gpu, uint32_t layer) {
     const mr_dense_layer *dense = &gpu->dense.layers[layer];
     const mr_batch *batch = gpu->batch;
-    mr_prompt_project(gpu, "DeltaNet in", &dense->in, dense->in.count, gpu->prompt.input, gpu->buffers->projected);
+    mr_prompt_project(gpu, "DeltaNet in", &dense->in, gpu->prompt.input, gpu->buffers->projected);
     mr_k_delta a = mr_gpu_delta_arguments(gpu, layer);
     a.mixed = gpu->prompt.mixed;
     a.gates = gpu->prompt.gates;
@@ -96,7 +93,8 @@ static void delta(mr_gpu *gpu, uint32_t layer) {
 
 /* The rows of a segment that select, as many at a time as the scores have room for. */
 static void select_blocks(mr_gpu *gpu, mr_k_attention a, const mr_segment *segment) {
-    uint32_t first_selecting = (a.index_blocks + 1) * MR_INDEX_BLOCK - 1, end = segment->position + segment->rows;
+    uint32_t first_selecting = (a.index_blocks + 1) * MR_INDEX_BLOCK - 1,
+             end = segment->position + segment->rows;
     a.tile_rows = MR_K_SCORE_ROWS;
     a.score_stride = mr_score_stride(end);
     uint32_t most = (uint32_t)(gpu->buffers->score_floats / a.score_stride);
@@ -110,7 +108,7 @@ static void select_blocks(mr_gpu *gpu, mr_k_attention a, const mr_segment *segme
 
 static void attention(mr_gpu *gpu, uint32_t layer) {
     const mr_dense_layer *dense = &gpu->dense.layers[layer];
-    mr_prompt_project(gpu, "attention in", &dense->in, dense->in.count, gpu->prompt.input, gpu->buffers->projected);
+    mr_prompt_project(gpu, "attention in", &dense->in, gpu->prompt.input, gpu->buffers->projected);
     mr_k_attention a = mr_gpu_attention_arguments(gpu, layer);
     a.shorts = gpu->prompt.normed;
     a.splits = 1;

@@ -2,21 +2,19 @@
 #include "backend/gpu/pass.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static size_t gemm_shared(uint32_t columns) {
     return sizeof(uint16_t) * MR_K_GEMM_STAGES * (MR_K_GEMM_ROWS + columns) * MR_K_GEMM_STRIDE;
 }
 
-void mr_prompt_expand(mr_gpu *gpu, mr_k_expand expand, const mr_k_matrix *matrices, const uint32_t *first_rows,
-                      uint32_t count) {
-    uint32_t tallest = 0;
-    for (uint32_t i = 0; i < count; i++) {
-        expand.matrices[i] = matrices[i];
-        expand.first_rows[i + 1] = first_rows[i + 1];
-        tallest = MR_MAX(tallest, first_rows[i + 1] - first_rows[i]);
-    }
-    MR_LAUNCH(gpu, expand, "unpacking weights", mr_blocks((uint64_t)tallest * expand.stride / 8, MR_K_FLAT_THREADS),
-              count, 0, expand);
+void mr_prompt_expand(mr_gpu *gpu, const mr_projection *projection, mr_k_expand expand) {
+    memcpy(expand.matrices, projection->matrices, sizeof expand.matrices);
+    memcpy(expand.first_rows, projection->columns, sizeof expand.first_rows);
+    expand.out = gpu->prompt.expanded;
+    expand.rows = projection->columns[projection->count];
+    MR_LAUNCH(gpu, expand, "unpacking weights", expand.rows / (MR_K_FLAT_THREADS / 32 * MR_K_TILE),
+              mr_blocks(expand.stride, MR_K_CHUNK), 0, expand);
 }
 
 /* A wide block reads a quarter less than the two narrow ones that take its place on a multiprocessor, but
@@ -28,7 +26,7 @@ static bool wide_is_faster(const mr_gpu *gpu, const mr_k_gemm *gemm, uint64_t st
     const char *k = getenv("K_WIDE");
     if (k)
         return atoi(k);
-    return gemm_shared(256) <= gpu->info->shared_bytes && 16 * wide < 9 * narrow;
+    return gemm_shared(256) <= gpu->info->shared_bytes && 5 * wide < 3 * narrow;
 }
 
 void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm) {
@@ -39,17 +37,20 @@ void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm) {
     if (gemm.mixed)
         MR_LAUNCH(gpu, gemm_mix, label, narrow, 1, gemm_shared(128), gemm);
     else if (wide_is_faster(gpu, &gemm, (uint64_t)strips * slices))
-        MR_LAUNCH(gpu, gemm_wide, label, strips * mr_blocks(gemm.columns, 256), slices, gemm_shared(256), gemm);
+        MR_LAUNCH(gpu, gemm_wide, label, strips * mr_blocks(gemm.columns, 256), slices, gemm_shared(256),
+                  gemm);
     else
         MR_LAUNCH(gpu, gemm_narrow, label, narrow, slices, gemm_shared(128), gemm);
 }
 
-void mr_prompt_project(mr_gpu *gpu, const char *label, const mr_projection *projection, uint32_t count,
-                       mr_address in, mr_address out) {
+void mr_prompt_project(mr_gpu *gpu, const char *label, const mr_projection *projection, mr_address in,
+                       mr_address out) {
     uint32_t stride = mr_padded(projection->matrices[0].cols);
-    mr_prompt_expand(gpu, (mr_k_expand){.out = gpu->prompt.expanded, .stride = stride}, projection->matrices,
-                     projection->columns, count);
-    mr_prompt_multiply(
-        gpu, label,
-        (mr_k_gemm){.in = in, .out = out, .columns = projection->columns[count], .stride = stride, .depth = stride});
+    mr_prompt_expand(gpu, projection, (mr_k_expand){.stride = stride});
+    mr_prompt_multiply(gpu, label,
+                       (mr_k_gemm){.in = in,
+                                   .out = out,
+                                   .columns = projection->columns[projection->count],
+                                   .stride = stride,
+                                   .depth = stride});
 }

@@ -3,21 +3,24 @@
 
 enum { FLAT_WARPS = MR_K_FLAT_THREADS / 32 };
 
-void mr_gpu_embed(mr_gpu *gpu) {
-    const mr_matrix *table = &gpu->backend.weights->embedding;
-    mr_k_embed embed = {
-        .rows = {gpu->inputs.embeddings, table->type, gpu->batch->rows, table->cols, (uint32_t)table->row_bytes},
-        .streams = gpu->buffers->streams,
-        .stride = gpu->stride,
-    };
-    MR_LAUNCH(gpu, embed, "embedding", gpu->batch->rows, mr_blocks(gpu->stride / 8, MR_K_FLAT_THREADS), 0, embed);
+/* Each of the batch's rows has `each` rows of `table` at `data`. */
+static void unpack_rows(mr_gpu *gpu, const char *label, mr_k_unpack unpack, const mr_matrix *table,
+                        mr_address data, uint32_t each) {
+    unpack.rows = mr_matrix_at(table, data);
+    unpack.rows.cols *= each;
+    unpack.rows.row_bytes *= each;
+    MR_LAUNCH(gpu, unpack_rows, label, gpu->batch->rows,
+              mr_blocks(mr_padded(unpack.rows.cols) / 8, MR_K_FLAT_THREADS), 0, unpack);
 }
 
-mr_k_matrix mr_gpu_ngram_rows(const mr_gpu *gpu) {
-    const mr_matrix *table = &gpu->backend.weights->ngram.table;
-    uint32_t heads = gpu->dims->ngram_heads;
-    return (mr_k_matrix){gpu->inputs.ngram_rows, table->type, gpu->batch->rows, heads * table->cols,
-                         heads * (uint32_t)table->row_bytes};
+void mr_gpu_embed(mr_gpu *gpu) {
+    unpack_rows(gpu, "embedding", (mr_k_unpack){.streams = gpu->buffers->streams},
+                &gpu->backend.weights->embedding, gpu->inputs.embeddings, 1);
+}
+
+void mr_gpu_unpack_ngram(mr_gpu *gpu, mr_k_unpack unpack) {
+    unpack_rows(gpu, "n-gram rows", unpack, &gpu->backend.weights->ngram.table, gpu->inputs.ngram_rows,
+                gpu->dims->ngram_heads);
 }
 
 void mr_gpu_add_ngram(mr_gpu *gpu) {
@@ -37,7 +40,8 @@ void mr_gpu_add_ngram(mr_gpu *gpu) {
         .value_column = dense->ngram.columns[MR_NGRAM_VALUE],
         .epsilon = gpu->dims->epsilon,
     };
-    uint32_t rows = gpu->batch->rows, parts = mr_blocks((uint64_t)MR_STREAMS * ngram.width, MR_K_FLAT_THREADS);
+    uint32_t rows = gpu->batch->rows,
+             parts = mr_blocks((uint64_t)MR_STREAMS * ngram.width, MR_K_FLAT_THREADS);
     MR_LAUNCH(gpu, ngram_gate, "n-gram gate", rows, MR_STREAMS, sizeof(float[4][FLAT_WARPS]), ngram);
     MR_LAUNCH(gpu, ngram_convolve, "n-gram convolution", rows, parts, 0, ngram);
 }
@@ -99,12 +103,14 @@ mr_k_attention mr_gpu_attention_arguments(const mr_gpu *gpu, uint32_t layer) {
 
 void mr_gpu_prepare_attention(mr_gpu *gpu, const mr_k_attention *attention) {
     uint32_t units = attention->heads + attention->kv_heads + attention->index_heads + 1;
-    MR_LAUNCH(gpu, attention_prepare, "attention heads", gpu->batch->rows, mr_blocks(units, FLAT_WARPS), 0, *attention);
+    MR_LAUNCH(gpu, attention_prepare, "attention heads", gpu->batch->rows, mr_blocks(units, FLAT_WARPS), 0,
+              *attention);
 }
 
 void mr_gpu_select_blocks(mr_gpu *gpu, const mr_k_attention *attention, uint32_t page_blocks) {
     size_t lines = MR_K_PAGE / MR_INDEX_BLOCK + attention->index_heads * MR_K_SCORE_ROWS;
-    MR_LAUNCH(gpu, score_blocks, "indexer scores", page_blocks, mr_blocks(attention->row_count, attention->tile_rows),
+    MR_LAUNCH(gpu, score_blocks, "indexer scores", page_blocks,
+              mr_blocks(attention->row_count, attention->tile_rows),
               lines * MR_K_SCORE_STRIDE * sizeof(uint16_t), *attention);
     MR_LAUNCH(gpu, select_blocks, "indexer selection", attention->row_count, 1,
               sizeof(uint32_t[MR_K_SELECT_BINS + 2 * MR_K_SELECT_THREADS / 32 + 2]), *attention);
@@ -112,11 +118,6 @@ void mr_gpu_select_blocks(mr_gpu *gpu, const mr_k_attention *attention, uint32_t
 
 void mr_gpu_attend(mr_gpu *gpu, const mr_k_attention *attention) {
     mr_grid grid = {gpu->batch->rows, attention->kv_heads, attention->splits};
-    mr_gpu_launch(gpu, MR_KERNEL_attend, "attention", grid, MR_K_ATTEND_SHARED, attention, sizeof *attention);
-}
-
-mr_k_matrix mr_gpu_expert_part(const mr_moe *moe, int part) {
-    const mr_matrix *matrix = &moe->routed[part];
-    return (mr_k_matrix){mr_expert_offset(moe, part), matrix->type, matrix->rows, matrix->cols,
-                         (uint32_t)matrix->row_bytes};
+    mr_gpu_launch(gpu, gpu->kernels[MR_KERNEL_attend], "attention", grid, MR_K_ATTEND_SHARED, attention,
+                  sizeof *attention);
 }

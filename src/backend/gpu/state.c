@@ -13,7 +13,8 @@ static void drop_pages(mr_gpu *gpu, mr_gpu_state *state, uint32_t kept, uint32_t
 
 moraine_status mr_gpu_state_new(mr_backend *backend, mr_state **state, moraine_error *error) {
     mr_gpu *gpu = (mr_gpu *)backend;
-    mr_gpu_state *created = calloc(1, sizeof *created + mr_blocks(gpu->max_context, MR_K_PAGE) * sizeof(mr_address));
+    mr_gpu_state *created =
+        calloc(1, sizeof *created + mr_blocks(gpu->max_context, MR_K_PAGE) * sizeof(mr_address));
     if (!created)
         return mr_fail_memory(error, "a sequence");
     moraine_status status = mr_gpu_borrow(gpu, gpu->state.bytes, "a sequence", &created->address, error);
@@ -41,12 +42,13 @@ void mr_gpu_state_clear(mr_backend *backend, mr_state *state) {
     mr_stream_zero(gpu->stream, own->address, gpu->state.bytes);
 }
 
-moraine_status mr_gpu_state_reserve(mr_backend *backend, mr_state *state, uint32_t tokens, moraine_error *error) {
+moraine_status mr_gpu_state_reserve(mr_backend *backend, mr_state *state, uint32_t tokens,
+                                    moraine_error *error) {
     mr_gpu *gpu = (mr_gpu *)backend;
     mr_gpu_state *own = (mr_gpu_state *)state;
     if (tokens > gpu->max_context)
-        return mr_fail(error, MORAINE_ERROR_CONTEXT, "%u tokens do not fit a context of %u: raise --max-context",
-                       tokens, gpu->max_context);
+        return mr_fail(error, MORAINE_ERROR_CONTEXT,
+                       "%u tokens do not fit a context of %u: raise --max-context", tokens, gpu->max_context);
     const uint32_t held = state->capacity / MR_K_PAGE;
     for (uint32_t page = held; page * MR_K_PAGE < tokens; page++) {
         moraine_status status =

@@ -50,7 +50,8 @@ void mr_gpu_get(mr_backend *backend, mr_tap tap, void *out) {
             download_decode_picks(gpu, out, picks);
         break;
     case MR_TAP_EXPERT_WEIGHTS:
-        download(gpu, out, prompt ? gpu->prompt.weights : gpu->decode.routing + offsetof(mr_k_routing, weights),
+        download(gpu, out,
+                 prompt ? gpu->prompt.weights : gpu->decode.routing + offsetof(mr_k_routing, weights),
                  picks * sizeof(float));
         break;
     case MR_TAP_BLOCKS:

@@ -29,8 +29,25 @@ enum {
 
 typedef struct mr_k_matrix {
     MR_AT(const uint8_t) data; /* 16 bytes on either side are readable */
-    uint32_t type, rows, cols, row_bytes;
+    uint32_t rows, cols;
+    uint32_t row_bytes; /* if it is packed, of a tile */
+    uint16_t type, packed;
 } mr_k_matrix;
+
+/* Dense matrices of the types that releases use are packed: each MR_K_TILE rows become a run of chunks of
+ * MR_K_CHUNK columns, which a warp reads whole (see packed.h).
+ * X(type, bits of a code, bytes of scales in a chunk) */
+// clang-format off
+#define MR_K_PACKED_TYPES(X) \
+    X(F32, 32, 0)   X(F16, 16, 0)     X(BF16, 16, 0)   X(Q2_0, 2, 64)  X(Q4_0, 4, 128) X(Q5_0, 5, 128) \
+    X(Q8_0, 8, 128) X(IQ4_NL, 4, 128) X(IQ4_XS, 4, 96) X(Q3_K, 3, 160) X(Q4_K, 4, 160) X(Q5_K, 5, 160) \
+    X(Q6_K, 6, 160)
+/* The types of routed experts that have kernels of their own. Others, and a gate and up of two types, share
+ * kernels that choose at run time. */
+#define MR_K_GATE_TYPES(X) X(Q2_0) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(Q4_K)
+#define MR_K_DOWN_TYPES(X) X(Q2_0) X(IQ4_NL) X(Q5_1)
+// clang-format on
+enum { MR_K_TILE = 8, MR_K_CHUNK = 256 };
 
 typedef struct mr_k_group {
     float scale;
@@ -54,12 +71,6 @@ typedef struct mr_k_row {
     uint32_t side;
 } mr_k_row;
 
-/* Weights that a later kernel will read, to be drawn into the cache while memory would be idle. */
-typedef struct mr_k_ahead {
-    MR_AT(const uint8_t) data;
-    uint32_t bytes;
-} mr_k_ahead;
-
 /* ---- utility.cu ---- */
 
 enum { MR_K_FLAT_THREADS = 256 }; /* of every kernel that gives a thread a few values */
@@ -79,15 +90,11 @@ typedef struct mr_k_store {
 
 /* ---- inputs.cu ---- */
 
-typedef struct mr_k_embed {
-    mr_k_matrix rows;
-    MR_AT(float) streams;
-    uint32_t stride;
-} mr_k_embed;
-
 typedef struct mr_k_unpack {
     mr_k_matrix rows;
-    mr_k_vectors out;
+    MR_AT(float) streams; /* each gets the row */
+    MR_AT(uint16_t) shorts;
+    mr_k_vectors vectors;
 } mr_k_unpack;
 
 typedef struct mr_k_ngram {
@@ -103,25 +110,46 @@ typedef struct mr_k_ngram {
     float epsilon;
 } mr_k_ngram;
 
-/* ---- project.cu: matrices by a few rows ---- */
+/* ---- pack.cu ---- */
 
-enum { MR_K_DOT_WARPS = 4 };
+typedef struct mr_k_pack {
+    mr_k_matrix from;
+    MR_AT(uint8_t) to;
+    uint32_t tile_bytes;
+} mr_k_pack;
+
+/* Decodes matrices to shorts, one below the other, each padded with zero rows to a multiple of MR_K_PAD. The
+ * output is [stride / MR_K_GEMM_STEP][rows][MR_K_GEMM_STEP], so that a product reads whole cache lines. */
+typedef struct mr_k_expand {
+    mr_k_matrix matrices[MR_K_MATRICES];
+    uint32_t first_rows[MR_K_MATRICES + 1]; /* in the output */
+    MR_AT(uint16_t) out;
+    uint32_t rows, stride;
+    /* For a mixer's down: columns are padded stream by stream and multiplied by `norm`. */
+    MR_AT(const float) norm;
+    /* For a mixer's up: 16 rows of each stream follow one another. */
+    uint32_t interleave;
+    uint32_t stream_width;
+} mr_k_expand;
+
+/* ---- project.cu: dense matrices by a few rows ---- */
+
+enum { MR_K_PROJECT_WARPS = 10, MR_K_PROJECT_SHARED = 4 * MR_DECODE_ROWS * MR_K_PROJECT_WARPS * MR_K_TILE };
 
 typedef struct mr_k_product {
     mr_k_matrix matrix;
-    uint32_t lanes;  /* that share a pair of matrix rows */
-    uint32_t blocks; /* that cover the matrix */
-    uint32_t staged; /* bytes of shared memory for each warp */
-    uint32_t column; /* of the output */
+    uint32_t column;       /* of the output */
+    uint16_t tiles, warps; /* a block has this many tiles, and this many warps for each */
 } mr_k_product;
 
 typedef struct mr_k_project {
-    mr_k_product products[MR_K_MATRICES];
+    uint32_t ends[MR_K_MATRICES]; /* of each product's blocks */
+    uint32_t rows;
     mr_k_vectors in;
     MR_AT(float) out;
     MR_AT(const float) inject; /* if set, `out` is the streams, and gets inject * the product added */
-    uint32_t out_stride, rows;
-    mr_k_ahead ahead;
+    uint32_t out_stride;
+    mr_k_product products[MR_K_MATRICES];
 } mr_k_project;
 
 /* ---- mixer.cu: reading the streams for a few rows ---- */
@@ -130,16 +158,18 @@ enum { MR_K_DOWN_THREADS = 320, MR_K_DOWN_ROWS = 8, MR_K_UP_THREADS = 512 };
 enum { MR_K_UP_SPAN = 320 }; /* columns of up that a block holds in registers */
 
 typedef struct mr_k_mixer {
-    mr_k_matrix down, up, inject;
+    uint32_t width, rank, partial_stride, rows;
     MR_AT(const float) streams;
     MR_AT(const float) norm; /* [MR_STREAMS][stride] */
-    MR_AT(float) partial;    /* [rows][MR_STREAMS][partial_stride]: each stream's share of down and inject */
-    MR_AT(float) scales;     /* [rows][MR_STREAMS]: 1 / rms */
-    MR_AT(float) weights;    /* [rows][MR_STREAMS]: w */
-    mr_k_vectors out;        /* u */
-    uint32_t width, partial_stride, rows;
+    mr_k_matrix matrix;      /* down or up */
+    mr_k_matrix inject;
+    uint32_t stride;
     float epsilon;
-    mr_k_ahead ahead;
+    MR_AT(float) partial; /* [rows][MR_STREAMS][partial_stride]: each stream's share of down and inject */
+    MR_AT(float) scales;  /* [rows][MR_STREAMS]: 1 / rms */
+    MR_AT(float) weights; /* [rows][MR_STREAMS]: w */
+    mr_k_vectors out;     /* u */
+    MR_AT(int8_t) woven;  /* its codes again, as `weave` orders them */
 } mr_k_mixer;
 
 /* ---- delta.cu ---- */
@@ -164,7 +194,7 @@ typedef struct mr_k_delta {
     uint32_t key_heads, value_heads;
     float epsilon;
     mr_k_vectors out; /* decode only */
-    mr_k_ahead ahead;
+
     /* Prompts only. */
     MR_AT(float) mixed; /* [rows][channels]: q, k and v after the convolution; o replaces v */
     MR_AT(float) gates; /* [rows][value_heads][4]: decay, beta, q . k */
@@ -211,27 +241,33 @@ typedef struct mr_k_attention {
     uint32_t index_blocks, splits;
     uint32_t first_row, row_count, tile_rows, score_stride; /* the rows to score and select for */
     float epsilon;
-    mr_k_ahead ahead;
+
 } mr_k_attention;
 
 /* ---- route.cu and experts.cu: the MoE of a decode pass ---- */
 
 /* The expert table holds an address with one of these in its low bits. */
 enum { MR_K_IN_VRAM = 0, MR_K_IN_RAM = 1, MR_K_CPU_ONLY = 2, MR_K_PLACE_MASK = 3 };
-enum { MR_K_ROUTE_THREADS = 256, MR_K_ROUTE_SHARED = 1024, MR_K_COMBINE_THREADS = 128, MR_K_ON_GPU = 255 };
+enum {
+    MR_K_ROUTE_SHARED = 1024 /* and the choosing warps' */,
+    MR_K_COMBINE_THREADS = 128,
+    MR_K_ON_GPU = 255
+};
+
+enum { MR_K_CHOICE_WORDS = MR_MAX_EXPERTS + 32 }; /* of shared memory, for a warp that chooses experts */
 
 /* Pick p is choice p % experts_used of row p / experts_used. */
 typedef struct mr_k_job {
     MR_AT(const uint8_t) expert;
+    uint64_t count;       /* 0 in the jobs that a layer does not need */
     uint64_t picks, rows; /* a byte each */
-    uint64_t count;
 } mr_k_job;
 
 typedef struct mr_k_routing {
     mr_k_job jobs[MR_K_PICKS];
     float weights[MR_K_PICKS];
     uint8_t cpu_row[MR_K_PICKS]; /* among the CPU's results, or MR_K_ON_GPU */
-    uint32_t job_count, cpu_picks;
+    uint32_t cpu_picks;
 } mr_k_routing;
 
 /* What the host decides for a pass. */
@@ -256,49 +292,60 @@ typedef struct mr_k_record {
     uint8_t missed_picks, cpu_picks;
 } mr_k_record;
 
-typedef struct mr_k_moe {
+typedef struct mr_k_route {
+    uint32_t layer, rows, experts, used;
     MR_AT(const float) projected; /* router logits, then the columns named below */
-    MR_AT(const uint64_t) table;  /* this layer's */
+    uint32_t projected_stride, gate_column, up_column, stride;
+    MR_AT(const uint64_t) table; /* this layer's */
     MR_AT(const mr_k_orders) orders;
     MR_AT(mr_k_routing) routing;
     MR_AT(mr_k_record) record;
     MR_AT(uint16_t) picks;
-    MR_AT(uint32_t) timed_out;
-    MR_AT(mr_k_mailbox) mailbox;
-    MR_AT(float) cpu_in; /* in host memory, like cpu_out */
-    MR_AT(const float) cpu_out;
-    mr_k_vectors in;
-    mr_k_product routed[3]; /* `data` is an offset in the expert */
     mr_k_product shared_down;
+    MR_AT(float) shared_results;
+    MR_AT(mr_k_mailbox) mailbox;
+    MR_AT(const float) in;
+    MR_AT(float) cpu_in; /* in host memory */
+} mr_k_route;
+
+/* A pair of rows has this many lanes. */
+enum { MR_K_EXPERT_WARPS = 4, MR_K_GATE_LANES = 16, MR_K_DOWN_LANES = 4 };
+
+typedef struct mr_k_experts {
+    MR_AT(const mr_k_job) jobs;
+    uint32_t rows, cols;
+    uint32_t staged; /* bytes of shared memory for each warp */
+    uint32_t hidden_stride;
+    struct {
+        uint32_t offset, row_bytes, type;
+    } parts[2];           /* gate and up, or down */
+    mr_k_vectors in;      /* gate and up only */
     MR_AT(float) hidden;  /* [picks][gate, up][hidden_stride] */
-    MR_AT(float) results; /* [picks, then rows for the shared expert][stride] */
+    MR_AT(float) results; /* [picks][in.stride] */
+} mr_k_experts;
+
+typedef struct mr_k_combine {
+    uint32_t stride, used, logit_stride, layer;
+    MR_AT(const mr_k_routing) routing;
+    MR_AT(const float) results;
+    MR_AT(const float) shared_results;
+    MR_AT(const float) shared_logits;
     MR_AT(float) streams;
     MR_AT(const float) inject;
-    uint32_t projected_stride, shared_router_column, shared_gate_column, shared_up_column;
-    uint32_t layer, rows, experts, used, hidden_stride;
-    mr_k_ahead ahead;
-} mr_k_moe;
+    MR_AT(mr_k_record) record;
+    MR_AT(const mr_k_orders) orders;
+    MR_AT(uint32_t) timed_out;
+    MR_AT(const mr_k_mailbox) mailbox;
+    MR_AT(const float) cpu_out; /* in host memory */
+} mr_k_combine;
 
 /* ---- gemm.cu: matrices by many rows ---- */
 
 enum { MR_K_GEMM_ROWS = 128, MR_K_GEMM_STAGES = 3, MR_K_GEMM_STEP = 32, MR_K_GEMM_STRIDE = 40 };
 
-/* Decodes matrices to shorts, one below the other, each padded with zero rows to a multiple of MR_K_PAD. */
-typedef struct mr_k_expand {
-    mr_k_matrix matrices[MR_K_MATRICES];
-    uint32_t first_rows[MR_K_MATRICES + 1]; /* in the output */
-    MR_AT(uint16_t) out;
-    uint32_t stride;
-    /* For a mixer's down: columns are padded stream by stream and multiplied by `norm`. */
-    MR_AT(const float) norm;
-    /* For a mixer's up: 16 rows of each stream follow one another. */
-    uint32_t interleave;
-    uint32_t stream_width;
-} mr_k_expand;
-
 typedef struct mr_k_gemm {
     MR_AT(const uint16_t) in;      /* [rows][stride] */
-    MR_AT(const uint16_t) weights; /* [columns][stride] */
+    MR_AT(const uint16_t) weights; /* see mr_k_expand */
     MR_AT(float) out;              /* [slices][rows][columns] */
     uint32_t rows, columns, stride;
     uint32_t depth; /* of a slice of the sum */
@@ -318,8 +365,8 @@ typedef struct mr_k_write {
     MR_AT(uint16_t) normed;
     MR_AT(const float) inject;
     MR_AT(const float) y;
-    /* Or y is the MoE's sum: */
-    MR_AT(const uint16_t) results; /* [slots, then rows for the shared expert][stride] */
+    /* If these are set, y is the shared expert's result, and the MoE's sum takes its place. */
+    MR_AT(const uint16_t) results; /* [slots][stride] */
     MR_AT(const uint32_t) slots;   /* [picks] */
     MR_AT(const float) weights;    /* [picks] */
     MR_AT(const float) shared_logits;
@@ -334,6 +381,14 @@ typedef struct mr_k_activate {
     MR_AT(float) weights;
     uint32_t rows, columns, stride;
 } mr_k_activate;
+
+/* The shared expert's inner rows. */
+typedef struct mr_k_swiglu {
+    MR_AT(const float) gate;
+    MR_AT(const float) up;
+    MR_AT(uint16_t) hidden;
+    uint32_t rows, in_stride, stride;
+} mr_k_swiglu;
 
 /* ---- sort.cu and expert_gemm.cu: the MoE of a prompt ---- */
 
@@ -358,30 +413,31 @@ typedef struct mr_k_handover {
 } mr_k_handover;
 
 enum {
-    MR_K_TILE_THREADS = 256,
-    MR_K_TILE_ROWS = 128,  /* of weights; for gate and up, half each */
-    MR_K_TILE_SLOTS = 128, /* at most */
-    MR_K_TILE_STEP = 64,
-    MR_K_TILE_STRIDE = 72,
-    MR_K_TILE_CHUNK = 256, /* values of each row that are fetched together */
-    MR_K_TILES = 480,      /* fit a kernel's parameters */
+    MR_K_PATCH_THREADS = 256,
+    MR_K_PATCH_ROWS = 128,  /* of weights; for gate and up, half each */
+    MR_K_PATCH_SLOTS = 128, /* at most */
+    MR_K_PATCH_STEP = 64,
+    MR_K_PATCH_STRIDE = 72,
+
+    MR_K_PATCHES = 480, /* fit a kernel's parameters */
 };
 
-typedef struct mr_k_tile {
+/* Some of one expert's slots. */
+typedef struct mr_k_patch {
     uint32_t expert; /* offset from `base`, in units of 256 bytes */
     uint32_t slots;  /* first * 256 + count */
-} mr_k_tile;
+} mr_k_patch;
 
 typedef struct mr_k_expert_gemm {
     MR_AT(const uint8_t) base;
-    mr_k_matrix parts[3];            /* `data` is an offset in the expert */
-    MR_AT(const uint16_t) in;        /* [rows][stride] */
-    MR_AT(const uint32_t) slot_rows; /* if not set, slot i is row i */
-    MR_AT(uint16_t) hidden;          /* [slots][hidden_stride] */
-    MR_AT(uint16_t) results;         /* [slots][stride] */
+    mr_k_matrix parts[3];     /* `data` is an offset in the expert */
+    MR_AT(const uint16_t) in; /* [rows][stride] */
+    MR_AT(const uint32_t) slot_rows;
+    MR_AT(uint16_t) hidden;  /* [slots][hidden_stride] */
+    MR_AT(uint16_t) results; /* [slots][stride] */
     uint32_t stride, hidden_stride;
-    uint32_t tile_slots, raw_stride; /* these size the shared memory */
-    mr_k_tile tiles[MR_K_TILES];
+    uint32_t patch_slots, raw_stride; /* these size the shared memory */
+    mr_k_patch patches[MR_K_PATCHES];
 } mr_k_expert_gemm;
 
 #endif

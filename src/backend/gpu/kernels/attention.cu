@@ -257,8 +257,6 @@ MR_KERNEL(attend, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
 
 // Joins the splits of one head in a decode pass.
 MR_KERNEL(attention_merge, MR_HEAD, 2, mr_k_attention) {
-    if (only_draws_ahead(a.ahead, a.heads, MR_HEAD))
-        return;
     const int head = block_x(), index = block_y();
     const int splits = least(MR_K_ATTEND_SPLITS, (key_count(a, a.rows[index]) + KEYS - 1) / KEYS);
     const float *partial = a.partial + (index * a.heads + head) * MR_K_ATTEND_SPLITS * MR_K_PARTIAL;

@@ -20,6 +20,10 @@ MR_DEVICE int padded(int values) {
     return (values + MR_K_PAD - 1) / MR_K_PAD * MR_K_PAD;
 }
 
+MR_DEVICE int byte_of(uint64_t list, int i) {
+    return (int)(list >> 8 * i & 255);
+}
+
 template <class T>
 MR_DEVICE T load(const void *from) {
     return *static_cast<const T *>(from);
@@ -96,6 +100,16 @@ MR_DEVICE void store_shorts(uint16_t *to, const float (&x)[8]) {
                       pack_short(x[6], x[7])}});
 }
 
+// silu(gate) * up, with zeros after the first `count`.
+MR_DEVICE void gated_octet(const float *gate, const float *up, int count, float (&x)[8]) {
+    float ups[8];
+    load_floats(gate, x);
+    load_floats(up, ups);
+    MR_UNROLL
+    for (int i = 0; i < 8; i++)
+        x[i] = i < count ? silu(x[i]) * ups[i] : 0;
+}
+
 // Stores elements i and i + 1 of a tile, for even i, as shorts. `at(j)` is where element j goes, or null.
 template <class At>
 MR_DEVICE void store_tile_pair(int i, float first, float second, At at) {
@@ -111,10 +125,17 @@ MR_DEVICE void store_tile_pair(int i, float first, float second, At at) {
         *to = (uint16_t)(pair >> 16);
 }
 
+// Q2_0's codes come out of a word in the order 0, 4, 8, 12, 1, 5 ... so its inputs are kept in that order.
+MR_DEVICE int weave(int at) {
+    return (at & ~15) | (at & 3) << 2 | (at >> 2 & 3);
+}
+
 // Rounds to 8 bits. Each lane of a warp has N values, which follow those of the lane before, and `at` is the
-// index of its first in `out`. Lanes that are not `live` store nothing.
+// index of its first in `out`. Lanes that are not `live` store nothing. The codes go to out.codes and to
+// `woven`, whichever are set.
 template <int N>
-MR_DEVICE void store_codes(const mr_k_vectors &out, int at, const float (&x)[N], bool live) {
+MR_DEVICE void store_codes(const mr_k_vectors &out, int at, const float (&x)[N], bool live,
+                           int8_t *woven = nullptr) {
     constexpr int LANES = MR_K_GROUP / N;
     uint32_t peak = 0; // compared as bits, so that a NaN wins and shows in the result
     MR_UNROLL
@@ -145,19 +166,25 @@ MR_DEVICE void store_codes(const mr_k_vectors &out, int at, const float (&x)[N],
     uint32_t upper = shuffle_xor(sum, LANES / 2);
     if (!live)
         return;
-    store(out.codes + at, codes);
+    if (out.codes)
+        store(out.codes + at, codes);
+    MR_UNROLL
+    for (int i = 0; i < N; i++)
+        if (woven)
+            woven[weave(at + i)] = codes.v[i];
     if (lane_id() % LANES == 0)
         store(out.groups + at / MR_K_GROUP, Words2{{float_bits(scale), (sum & 0xffff) | upper << 16}});
 }
 
 // Likewise, in both forms.
 template <int N>
-MR_DEVICE void publish(const mr_k_vectors &out, int at, const float (&x)[N], bool live = true) {
+MR_DEVICE void publish(const mr_k_vectors &out, int at, const float (&x)[N], bool live = true,
+                       int8_t *woven = nullptr) {
     MR_UNROLL
     for (int i = 0; i < N; i++)
         if (live)
             out.values[at + i] = x[i];
-    store_codes(out, at, x, live);
+    store_codes(out, at, x, live, woven);
 }
 
 constexpr int CACHE_STEP = 64; // bytes that one prefetch draws in
@@ -167,17 +194,6 @@ MR_DEVICE void draw_in(const void *data, int bytes, int worker, int workers) {
     MR_ROLLED
     for (int at = worker * CACHE_STEP; at < bytes; at += workers * CACHE_STEP)
         prefetch_far(static_cast<const uint8_t *>(data) + at);
-}
-
-// For kernels too small to keep memory busy: the blocks from `busy` on only draw in weights, and then get
-// true.
-MR_DEVICE bool only_draws_ahead(const mr_k_ahead &ahead, int busy, int threads) {
-    if (block_x() < busy)
-        return false;
-    if (block_y() == 0 && block_z() == 0)
-        draw_in(ahead.data, ahead.bytes, (block_x() - busy) * threads + thread_id(),
-                (grid_x() - busy) * threads);
-    return true;
 }
 
 // One of a sequence's inputs, for this row and the BACK tokens before it.

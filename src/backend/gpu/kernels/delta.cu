@@ -8,8 +8,18 @@ struct StateSlice {
     float s[2][16];
     Floats4 *home;
 
-    MR_MEMBER StateSlice(const mr_k_delta &a, const mr_k_row &row, int head, int thread) {
-        home = reinterpret_cast<Floats4 *>(row.state + a.matrices) + head * (HEAD * HEAD / 4) + thread;
+    static MR_MEMBER Floats4 *find(const mr_k_delta &a, const mr_k_row &row, int head, int thread) {
+        return reinterpret_cast<Floats4 *>(row.state + a.matrices) + head * (HEAD * HEAD / 4) + thread;
+    }
+
+    static MR_MEMBER void draw_in(const mr_k_delta &a, const mr_k_row &row, int head, int thread) {
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            prefetch_far(find(a, row, head, thread) + i * MR_K_DELTA_THREADS);
+    }
+
+    MR_MEMBER StateSlice(const mr_k_delta &a, const mr_k_row &row, int head, int thread)
+        : home(find(a, row, head, thread)) {
         MR_UNROLL
         for (int i = 0; i < 8; i++) {
             Floats4 four = home[i * MR_K_DELTA_THREADS];
@@ -64,29 +74,42 @@ MR_DEVICE const float *projected_row(const mr_k_delta &a, int row) {
     return a.projected + (size_t)row * a.projected_stride;
 }
 
-// A warp convolves one head's channels, four to a lane. If it `keeps` them, a last row saves its inputs.
-MR_DEVICE Floats4 convolve(const mr_k_delta &a, const mr_k_row &row, int index, int head, bool keeps) {
-    History<BACK> history(row, a.history, channel_count(a), projected_row(a, index), a.projected_stride);
-    const int channel = head * HEAD + 4 * lane_id();
-    Floats4 x[MR_CONV_TAPS], out;
-    MR_UNROLL
-    for (int back = 0; back <= BACK; back++)
-        x[back] = load<Floats4>(history.at(back) + channel);
-    MR_UNROLL
-    for (int i = 0; i < 4; i++) {
-        Floats4 taps = load<Floats4>(a.conv + MR_CONV_TAPS * (channel + i));
-        float sum = 0;
+// A warp convolves one head's channels, four to a lane. Loading is apart from the rest, so that all of a
+// warp's loads can be in flight together.
+struct Convolution {
+    History<BACK> history;
+    int channel;
+    Floats4 x[MR_CONV_TAPS], taps[4];
+
+    MR_MEMBER Convolution(const mr_k_delta &a, const mr_k_row &row, int index, int head)
+        : history(row, a.history, (2 * a.key_heads + a.value_heads) * HEAD,
+                  a.projected + (size_t)index * a.projected_stride, a.projected_stride),
+          channel(head * HEAD + 4 * lane_id()) {
         MR_UNROLL
-        for (int tap = 0; tap < MR_CONV_TAPS; tap++)
-            sum = fused(taps.v[tap], x[BACK - tap].v[i], sum);
-        out.v[i] = silu(sum);
+        for (int i = 0; i < 4; i++) {
+            taps[i] = load<Floats4>(a.conv + MR_CONV_TAPS * (channel + i));
+            x[i] = load<Floats4>(history.at(i) + channel);
+        }
     }
-    MR_UNROLL
-    for (int back = 0; back < BACK; back++)
-        if (keeps && !row.after)
-            store(history.next(back) + channel, x[back]);
-    return out;
-}
+
+    // One warp `keeps` the inputs of a segment's last row.
+    MR_MEMBER Floats4 result(bool keeps) const {
+        Floats4 out;
+        MR_UNROLL
+        for (int i = 0; i < 4; i++) {
+            float sum = 0;
+            MR_UNROLL
+            for (int tap = 0; tap < MR_CONV_TAPS; tap++)
+                sum = fused(taps[i].v[tap], x[BACK - tap].v[i], sum);
+            out.v[i] = silu(sum);
+        }
+        MR_UNROLL
+        for (int back = 0; back < BACK; back++)
+            if (keeps)
+                store(history.next(back) + channel, x[back]);
+        return out;
+    }
+};
 
 MR_DEVICE float warp_dot(const Floats4 &x, const Floats4 &y) {
     return lane_sum(fused(x.v[0], y.v[0], x.v[1] * y.v[1]) + fused(x.v[2], y.v[2], x.v[3] * y.v[3]));
@@ -95,8 +118,8 @@ MR_DEVICE float warp_dot(const Floats4 &x, const Floats4 &y) {
 // A warp makes the normalised q and k of a key head, and returns their product.
 MR_DEVICE float make_keys(const mr_k_delta &a, const mr_k_row &row, int index, int key_head, bool keeps,
                           float *q_out, float *k_out) {
-    Floats4 q = convolve(a, row, index, key_head, keeps),
-            k = convolve(a, row, index, a.key_heads + key_head, keeps);
+    const Convolution queries(a, row, index, key_head), keys(a, row, index, a.key_heads + key_head);
+    Floats4 q = queries.result(keeps && !row.after), k = keys.result(keeps && !row.after);
     float q_scale = fast_rsqrt((warp_dot(q, q) + a.epsilon) * HEAD),
           k_scale = fast_rsqrt(warp_dot(k, k) + a.epsilon);
     float product = warp_dot(q, k) * q_scale * k_scale;
@@ -145,17 +168,16 @@ MR_DEVICE Floats4 finish(const mr_k_delta &a, const float *from, const Floats4 &
 
 // A decode pass: a block takes one value head through the segment that starts at its row.
 MR_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
-    if (only_draws_ahead(a.ahead, a.value_heads, MR_K_DELTA_THREADS))
-        return;
     const int head = block_x(), first = block_y();
     mr_k_row row = a.rows[first];
     if (row.before)
         return;
     const int count = row.after + 1;
-    StateSlice state(a, row, head, thread_id());
     float *tokens = reinterpret_cast<float *>(shared_memory()); // each: q, k, v (later o), gates
 
-    // Two warps prepare each token.
+    // Two warps prepare each token, whose state should be on its way meanwhile.
+    if (warp_id() / 2 < count && lane_id() % 4 == 0)
+        StateSlice::draw_in(a, row, head, thread_id());
     const int t = warp_id() / 2;
     const bool has_value = t < count && warp_id() % 2;
     float *own = tokens + t * MR_K_DELTA_FLOATS;
@@ -163,9 +185,10 @@ MR_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
     row.after = count - 1 - t;
     Floats4 gate = {};
     if (has_value) {
+        const Convolution values(a, row, first + t, 2 * a.key_heads + head);
         gate = output_gate(a, first + t, head);
         Floats2 gates = make_gates(a, first + t, head);
-        store(own + 2 * HEAD + 4 * lane_id(), convolve(a, row, first + t, 2 * a.key_heads + head, true));
+        store(own + 2 * HEAD + 4 * lane_id(), values.result(!row.after));
         if (lane_id() == 0)
             store(own + 3 * HEAD, gates);
     } else if (t < count) {
@@ -174,6 +197,7 @@ MR_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
         if (lane_id() == 0)
             own[3 * HEAD + 2] = product;
     }
+    StateSlice state(a, row, head, thread_id());
     sync_block();
 
     MR_ROLLED
@@ -207,7 +231,7 @@ MR_KERNEL(delta_prepare, MR_K_FLAT_THREADS, 4, mr_k_delta) {
         }
     } else if (unit < key_heads + value_heads) {
         store(mixed + (key_heads + unit) * HEAD + 4 * lane_id(),
-              convolve(a, row, index, key_heads + unit, true));
+              Convolution(a, row, index, key_heads + unit).result(!row.after));
     }
 }
 

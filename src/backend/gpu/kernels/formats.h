@@ -30,7 +30,7 @@ struct Block;
 #define MR_BLOCK(name, id, values, bytes)                                                                    \
     template <>                                                                                              \
     struct Block<id> {                                                                                       \
-        static constexpr int VALUES = values, BYTES = bytes;                                                 \
+        static constexpr int VALUES = (values), BYTES = (bytes);                                             \
     };
 MR_TYPES(MR_BLOCK)
 #undef MR_BLOCK
@@ -38,7 +38,8 @@ MR_TYPES(MR_BLOCK)
 template <int T>
 struct Format : Block<T> {
     static constexpr int TYPE = T;
-    static constexpr int BIAS = T == MR_Q3_K   ? 4
+    static constexpr int BIAS = T == MR_Q2_0   ? 1
+                                : T == MR_Q3_K ? 4
                                 : T == MR_Q4_0 ? 8
                                 : T == MR_Q5_0 ? 16
                                 : T == MR_Q6_K ? 32
@@ -68,6 +69,16 @@ MR_DEVICE void with_float_type(uint32_t type, Body body) {
     switch (type) { MR_FLOAT_TYPES(MR_CASE) }
 }
 #undef MR_CASE
+
+// For a kernel that is made for type T, or for ANY_TYPE.
+constexpr int ANY_TYPE = -1;
+template <int T, class Body>
+MR_DEVICE void with_block_type_of(uint32_t type, Body body) {
+    if constexpr (T == ANY_TYPE)
+        with_block_type(type, body);
+    else
+        body(Format<T>());
+}
 
 // Eight values: scale * (code - BIAS) - offset, with a signed byte for each code.
 struct Octet {
@@ -161,14 +172,35 @@ MR_DEVICE Octet octet(Words2 codes, float scale, float offset = 0) {
     return {codes.v[0], codes.v[1], scale, offset};
 }
 
-// Q4_K and Q5_K keep a 6-bit scale and minimum for each group.
-MR_DEVICE Octet k_octet(Words2 codes, const uint8_t *b, int s) {
+// The whole numbers that multiply a block's scale in group `s`.
+MR_DEVICE int iq4_scale(const uint8_t *b, int s) {
+    Words2 head = load<Words2>(b);
+    return (int)(field(head.v[1], 4 * s, 4) | field(head.v[0], 16 + 2 * s, 2) << 4) - 32;
+}
+
+MR_DEVICE int q3_scale(const uint8_t *b, int s, int half) {
+    return (int)(field(u16(b + 96 + 2 * (s & 3)), 8 * half + (s & 4), 4) |
+                 field(u16(b + 104 + 2 * (s & 1)), 8 * half + (s & 6), 2) << 4) -
+           32;
+}
+
+// Q4_K and Q5_K have two: for the scale, and for the minimum.
+MR_DEVICE Words2 k_scales(const uint8_t *b, int s) {
     Words4 head = load<Words4>(b);
     int shift = 8 * (s & 3);
     uint32_t x = head.v[1] >> shift, y = head.v[2] >> shift, z = head.v[3] >> shift;
-    uint32_t scale = s < 4 ? x & 63 : (z & 15) | (x >> 2 & 48);
-    uint32_t minimum = s < 4 ? y & 63 : (z >> 4 & 15) | (y >> 2 & 48);
-    return octet(codes, f16_float(head.v[0]) * (float)scale, f16_float(head.v[0] >> 16) * (float)minimum);
+    return {{s < 4 ? x & 63 : (z & 15) | (x >> 2 & 48), s < 4 ? y & 63 : (z >> 4 & 15) | (y >> 2 & 48)}};
+}
+
+MR_DEVICE Octet k_octet(Words2 codes, uint32_t halves, Words2 scales) {
+    return octet(codes, f16_float(halves) * (float)scales.v[0], f16_float(halves >> 16) * (float)scales.v[1]);
+}
+
+// Bytes of `table` for the eight 2-bit codes in one half of `word`.
+MR_DEVICE Words2 look_up_pairs(uint32_t table, uint32_t word, int half) {
+    uint32_t evens = pick_bytes(table, 0, (word & 0x33333333) >> 16 * half);
+    uint32_t odds = pick_bytes(table, 0, (word >> 2 & 0x33333333) >> 16 * half);
+    return {{pick_bytes(evens, odds, 0x5140), pick_bytes(evens, odds, 0x7362)}};
 }
 
 // Octet `l` of group `group` of a row. With a constant `l` the four octets of a group share their work.
@@ -179,10 +211,7 @@ MR_DEVICE Octet decode(const uint8_t *row, uint32_t group, int l) {
     const int s = group % GROUPS, half = l >> 1, odd = l & 1;
 
     if constexpr (T == MR_Q2_0) {
-        uint32_t word = Unaligned(b + 2 + 8 * s).word(half);
-        uint32_t evens = pick_bytes(0x020100ff, 0, (word & 0x33333333) >> 16 * odd);
-        uint32_t odds = pick_bytes(0x020100ff, 0, (word >> 2 & 0x33333333) >> 16 * odd);
-        return octet({{pick_bytes(evens, odds, 0x5140), pick_bytes(evens, odds, 0x7362)}}, f16(b));
+        return octet(look_up_pairs(0x03020100, Unaligned(b + 2 + 8 * s).word(half), odd), f16(b));
     } else if constexpr (T == MR_Q4_0) {
         return octet(fields(Unaligned(b + 2).pair(odd), 4 * half, 4), f16(b));
     } else if constexpr (T == MR_Q4_1) {
@@ -198,25 +227,23 @@ MR_DEVICE Octet decode(const uint8_t *row, uint32_t group, int l) {
     } else if constexpr (T == MR_IQ4_NL) {
         return octet(iq4_codes(Unaligned(b + 2).pair(odd), half), f16(b));
     } else if constexpr (T == MR_IQ4_XS) {
-        Words2 head = load<Words2>(b);
-        int scale = (int)(field(head.v[1], 4 * s, 4) | field(head.v[0], 16 + 2 * s, 2) << 4) - 32;
         return octet(iq4_codes(load<Words2>(b + 8 + 16 * s + 8 * odd), half),
-                     f16_float(head.v[0]) * (float)scale);
+                     f16_float(load<Words2>(b).v[0]) * (float)iq4_scale(b, s));
     } else if constexpr (T == MR_Q2_K) {
         uint32_t scales = b[2 * s + half];
         return octet(fields(aligned_pair(b + 16 + 32 * (s >> 2) + 8 * l), 2 * (s & 3), 2),
                      f16(b + 80) * (float)(scales & 15), f16(b + 82) * (float)(scales >> 4));
     } else if constexpr (T == MR_Q3_K) {
         Words2 low = fields(Unaligned(b + 32 + 32 * (s >> 2)).pair(l), 2 * (s & 3), 2);
-        int scale = (int)(field(u16(b + 96 + 2 * (s & 3)), 8 * half + (s & 4), 4) |
-                          field(u16(b + 104 + 2 * (s & 1)), 8 * half + (s & 6), 2) << 4) -
-                    32;
-        return octet(join(low, fields(Unaligned(b).pair(l), s, 1), 2), f16(b + 108) * (float)scale);
+        return octet(join(low, fields(Unaligned(b).pair(l), s, 1), 2),
+                     f16(b + 108) * (float)q3_scale(b, s, half));
     } else if constexpr (T == MR_Q4_K) {
-        return k_octet(fields(load<Words2>(b + 16 + 32 * (s >> 1) + 8 * l), 4 * (s & 1), 4), b, s);
+        return k_octet(fields(load<Words2>(b + 16 + 32 * (s >> 1) + 8 * l), 4 * (s & 1), 4),
+                       load<Words4>(b).v[0], k_scales(b, s));
     } else if constexpr (T == MR_Q5_K) {
         Words2 low = fields(load<Words2>(b + 48 + 32 * (s >> 1) + 8 * l), 4 * (s & 1), 4);
-        return k_octet(join(low, fields(load<Words2>(b + 16 + 8 * l), s, 1), 4), b, s);
+        return k_octet(join(low, fields(load<Words2>(b + 16 + 8 * l), s, 1), 4), load<Words4>(b).v[0],
+                       k_scales(b, s));
     } else if constexpr (T == MR_Q6_K) {
         Words2 low = fields(Unaligned(b + 64 * (s >> 2) + 32 * (s & 1)).pair(l), 2 * (s & 2), 4);
         Words2 high = fields(Unaligned(b + 128 + 32 * (s >> 2)).pair(l), 2 * (s & 3), 2);

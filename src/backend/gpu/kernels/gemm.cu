@@ -1,36 +1,6 @@
 // Dense matrices by the rows of a prompt. A matrix is decoded to shorts once per pass, which costs next to
 // nothing beside the product and leaves one loop to make fast.
-#include "formats.h"
-
-// A thread takes an octet of the output.
-MR_KERNEL(expand, MR_K_FLAT_THREADS, 4, mr_k_expand) {
-    const mr_k_matrix &matrix = a.matrices[block_y()];
-    const uint32_t octets = a.stride / 8, at = block_x() * MR_K_FLAT_THREADS + thread_id();
-    const int out_row = at / octets, column = at % octets * 8, width = a.stream_width;
-    if (a.first_rows[block_y()] + out_row >= a.first_rows[block_y() + 1])
-        return;
-    int row = out_row, first = column, end = matrix.cols;
-    if (a.norm) {
-        int stream = column / padded(width);
-        first = stream * width + column % padded(width);
-        end = (stream + 1) * width;
-    }
-    if (a.interleave) {
-        int within = out_row / (16 * MR_STREAMS) * 16 + out_row % 16;
-        row = within < width ? out_row / 16 % MR_STREAMS * width + within : (int)matrix.rows;
-    }
-    const bool exists = row < (int)matrix.rows;
-    float x[8];
-    any_octet(matrix.type, matrix_row(matrix, exists ? row : 0), first, exists ? end : 0, x);
-    if (a.norm) {
-        float norm[8];
-        load_floats(a.norm + column, norm);
-        MR_UNROLL
-        for (int i = 0; i < 8; i++)
-            x[i] *= norm[i];
-    }
-    store_shorts(a.out + (size_t)(a.first_rows[block_y()] + out_row) * a.stride + column, x);
-}
+#include "common.h"
 
 constexpr int ROWS = MR_K_GEMM_ROWS, STEP = MR_K_GEMM_STEP, STRIDE = MR_K_GEMM_STRIDE,
               STAGES = MR_K_GEMM_STAGES;
@@ -67,16 +37,20 @@ struct Product {
         uint32_t sources[(ROWS + COLUMNS) / LINES];
         MR_UNROLL
         for (int i = 0; i < (ROWS + COLUMNS) / LINES; i++) {
-            int source = i * LINES < ROWS ? least(block_row + i * LINES + line, a.rows - 1)
-                                          : least(block_column + i * LINES - ROWS + line, a.columns - 1);
-            sources[i] = source * a.stride + block_y() * a.depth + piece;
+            if (i * LINES < ROWS)
+                sources[i] =
+                    least(block_row + i * LINES + line, a.rows - 1) * a.stride + block_y() * a.depth + piece;
+            else
+                sources[i] = block_y() * a.depth * a.columns +
+                             least(block_column + i * LINES - ROWS + line, a.columns - 1) * STEP + piece;
         }
         auto fetch = [&](int step, int stage) {
             MR_UNROLL
             for (int i = 0; i < (ROWS + COLUMNS) / LINES; i++)
                 if (step < steps)
                     copy_async(stages + stage * STAGE + (i * LINES + line) * STRIDE + piece,
-                               (i * LINES < ROWS ? a.in : a.weights) + step * STEP + sources[i]);
+                               (i * LINES < ROWS ? a.in + step * STEP : a.weights + step * STEP * a.columns) +
+                                   sources[i]);
             copy_commit();
         };
         auto read = [&](Operands &operands, int stage, int column) {

@@ -1,25 +1,20 @@
 // What a token brings: its embedding and its n-gram rows.
 #include "formats.h"
 
-MR_DEVICE int flat_octet() {
-    return 8 * (block_y() * MR_K_FLAT_THREADS + thread_id());
-}
-
-MR_KERNEL(embed, MR_K_FLAT_THREADS, 4, mr_k_embed) {
-    const int first = flat_octet();
-    if (first >= (int)a.stride)
-        return;
-    float x[8];
-    any_octet(a.rows.type, matrix_row(a.rows, block_x()), first, a.rows.cols, x);
-    for (int stream = 0; stream < MR_STREAMS; stream++)
-        store_floats(a.streams + ((size_t)block_x() * MR_STREAMS + stream) * a.stride + first, x);
-}
-
+// A thread takes an octet of a row, for whichever outputs are set.
 MR_KERNEL(unpack_rows, MR_K_FLAT_THREADS, 4, mr_k_unpack) {
-    const int first = flat_octet();
+    const int first = 8 * (block_y() * MR_K_FLAT_THREADS + thread_id()), stride = padded(a.rows.cols);
+    const size_t row = block_x();
     float x[8];
     any_octet(a.rows.type, matrix_row(a.rows, block_x()), first, a.rows.cols, x);
-    publish(a.out, block_x() * a.out.stride + first, x, first < (int)a.out.stride);
+    if (a.vectors.values)
+        publish(a.vectors, block_x() * stride + first, x, first < stride);
+    if (first >= stride)
+        return;
+    if (a.shorts)
+        store_shorts(a.shorts + row * stride + first, x);
+    for (int stream = 0; a.streams && stream < MR_STREAMS; stream++)
+        store_floats(a.streams + (row * MR_STREAMS + stream) * stride + first, x);
 }
 
 // A block takes one stream of one row: adds the gated value to it, and replaces its key by the

@@ -13,7 +13,7 @@
 #define MR_ROLLED _Pragma("unroll 1")
 
 MR_DEVICE int thread_id() {
-    return threadIdx.x;
+    return threadIdx.x & 1023; // which tells the compiler that divisions need no sign
 }
 MR_DEVICE int block_x() {
     return blockIdx.x;

@@ -1,24 +1,30 @@
-// The two ends of a decode pass's MoE: sharing out the experts between GPU and CPU, and adding up the
-// results.
+// The start of a decode pass's MoE. One block chooses the experts and shares them out between GPU and CPU;
+// the others finish the shared expert meanwhile.
+#include "product.h"
 #include "top.h"
 
-constexpr int PICK_WARPS = MR_K_PICKS / WARP;
-constexpr uint64_t PATIENCE = 900 * 1000 * 1000; // nanoseconds: below any system's watchdog
-
-// A set of picks, built by the warps that hold one pick in each lane.
+// A set of the picks of the first WARPS warps, which hold one in each lane.
+template <int WARPS>
 struct PickSet {
-    uint32_t words[PICK_WARPS];
+    uint32_t words[WARPS];
 
-    MR_MEMBER void vote(bool member) {
-        uint32_t word = warp_votes(member);
-        if (lane_id() == 0 && warp_id() < PICK_WARPS)
-            words[warp_id()] = word;
+    // `room` has a word for each warp. All that look after picks call this together.
+    MR_MEMBER PickSet(bool member, uint32_t *room) {
+        words[0] = warp_votes(member);
+        if constexpr (WARPS > 1) {
+            if (lane_id() == 0 && warp_id() < WARPS)
+                room[warp_id()] = words[0];
+            sync_block();
+            MR_UNROLL
+            for (int i = 0; i < WARPS; i++)
+                words[i] = room[i];
+        }
     }
 
     MR_MEMBER int before(int pick) const {
         int count = 0;
         MR_UNROLL
-        for (int i = 0; i < PICK_WARPS; i++) {
+        for (int i = 0; i < WARPS; i++) {
             int bits = pick - i * WARP;
             count += count_bits(bits >= WARP ? words[i] : bits > 0 ? words[i] & ((1u << bits) - 1) : 0);
         }
@@ -30,181 +36,146 @@ struct PickSet {
 
 struct RouteShared {
     uint32_t experts[MR_K_PICKS];
-    PickSet cached, reachable, unreachable; // the first pick of each expert, by where the expert is
-    PickSet missed, on_cpu;                 // all picks
-    uint8_t cpu_leader[MR_K_PICKS];         // the first pick of the same expert, or MR_K_ON_GPU
+    uint32_t votes[5][MR_K_PICKS / WARP];
+    uint8_t cpu_leader[MR_K_PICKS]; // the first pick of the same expert, or MR_K_ON_GPU
+    uint32_t cpu_rows;              // a bit for each row that the CPU needs
 };
-
 static_assert(sizeof(RouteShared) <= MR_K_ROUTE_SHARED, "the host reserves too little");
 
-// One block. A warp chooses for each row; then a thread looks after each pick, and an expert's first pick
-// speaks for the others.
-MR_KERNEL(route, MR_K_ROUTE_THREADS, 1, mr_k_moe) {
-    if (only_draws_ahead(a.ahead, 1, MR_K_ROUTE_THREADS))
-        return;
-    RouteShared &shared = *reinterpret_cast<RouteShared *>(shared_memory());
-    const int used = a.used, picks = a.rows * used, pick = thread_id();
-    const int last = MR_K_ROUTE_THREADS - 1 - thread_id();
-    if (last * 4 < (int)a.experts)
-        prefetch_near(a.table + last * 4);
-    if (last * 32 < (int)sizeof(mr_k_orders))
-        prefetch_near(reinterpret_cast<const uint8_t *>(a.orders) + last * 32);
-
-    if (warp_id() < (int)a.rows) {
-        Choice choice = choose_experts(a.projected + warp_id() * a.projected_stride, a.experts, used);
-        if (lane_id() < used) {
-            int at = warp_id() * used + lane_id();
-            shared.experts[at] = choice.expert;
-            a.routing->weights[at] = choice.weight;
-            a.picks[at] = (uint16_t)choice.expert;
-        }
-    }
-    sync_block();
-
-    const bool live = pick < picks;
-    const uint32_t expert = live ? shared.experts[pick] : 0;
-    const uint64_t entry = a.table[expert];
+// The picks of all rows that chose `expert`.
+MR_DEVICE mr_k_job gather_picks(const mr_k_route &a, const RouteShared &shared, uint32_t expert) {
     mr_k_job job = {};
-    if (live) {
-        for (int row = 0; row < (int)a.rows; row++) {
-            for (int other = row * used; other < (row + 1) * used; other++) {
-                if (shared.experts[other] != expert)
-                    continue;
-                job.picks |= (uint64_t)other << 8 * job.count;
-                job.rows |= (uint64_t)row << 8 * job.count++;
-            }
+    MR_ROLLED
+    for (int row = 0; row < (int)a.rows; row++) {
+        int found = -1;
+        MR_UNROLL
+        for (int i = 0; i < MR_MAX_USED; i++)
+            found = i < (int)a.used && shared.experts[row * a.used + i] == expert ? row * a.used + i : found;
+        if (found >= 0) {
+            job.picks |= (uint64_t)found << 8 * job.count;
+            job.rows |= (uint64_t)row << 8 * job.count++;
         }
     }
+    return job;
+}
+
+// A thread looks after each pick, and an expert's first pick speaks for the others. A single row needs no
+// more than the warp that chose for it.
+template <int WARPS>
+MR_DEVICE void share_out(const mr_k_route &a, RouteShared &shared, uint32_t chosen) {
+    const int used = a.used, picks = a.rows * used, pick = thread_id();
+    const bool live = pick < picks;
+    const uint32_t expert = WARPS == 1 ? chosen : live ? shared.experts[pick] : 0;
+    const uint64_t entry = a.table[expert];
+    mr_k_job job =
+        WARPS == 1 || !live ? mr_k_job{nullptr, 1, (uint64_t)pick, 0} : gather_picks(a, shared, expert);
     job.expert = reinterpret_cast<const uint8_t *>(entry & ~(uint64_t)MR_K_PLACE_MASK);
     const int place = (int)(entry & MR_K_PLACE_MASK), leader = (int)(job.picks & 255);
     const bool leads = live && leader == pick;
-    shared.cached.vote(leads && place == MR_K_IN_VRAM);
-    shared.reachable.vote(leads && place == MR_K_IN_RAM);
-    shared.unreachable.vote(leads && place == MR_K_CPU_ONLY);
-    shared.missed.vote(live && place != MR_K_IN_VRAM);
-    sync_block();
+    const PickSet<WARPS> cached(leads && place == MR_K_IN_VRAM, shared.votes[0]);
+    const PickSet<WARPS> reachable(leads && place == MR_K_IN_RAM, shared.votes[1]);
+    const PickSet<WARPS> unreachable(leads && place == MR_K_CPU_ONLY, shared.votes[2]);
+    const PickSet<WARPS> missed(live && place != MR_K_IN_VRAM, shared.votes[3]);
 
     // The experts that cross PCIe come first among the jobs, because they take longest.
-    const int reachable = shared.reachable.size(), misses = reachable + shared.unreachable.size();
-    const int fetched = least(a.orders->on_gpu[misses], reachable);
-    const int number =
-        place == MR_K_IN_VRAM ? fetched + shared.cached.before(leader) : shared.reachable.before(leader);
-    const bool on_cpu = live && (place == MR_K_CPU_ONLY || (place == MR_K_IN_RAM && number >= fetched));
-    if (leads && !on_cpu)
+    const int misses = reachable.size() + unreachable.size();
+    const int fetched = misses ? least(a.orders->on_gpu[misses], reachable.size()) : 0;
+    const int number = place == MR_K_IN_VRAM ? fetched + cached.before(leader) : reachable.before(leader);
+    const bool to_cpu = live && (place == MR_K_CPU_ONLY || (place == MR_K_IN_RAM && number >= fetched));
+    if (leads && !to_cpu)
         a.routing->jobs[number] = job;
+    if (live && pick >= fetched + cached.size())
+        a.routing->jobs[pick].count = 0;
 
     int cpu_picks = 0, cpu_row = MR_K_ON_GPU;
+    uint32_t cpu_rows = 0;
     if (misses > fetched) {
-        shared.on_cpu.vote(on_cpu);
         if (live)
-            shared.cpu_leader[pick] = on_cpu ? leader : MR_K_ON_GPU;
-        sync_block();
-        cpu_picks = shared.on_cpu.size();
-        if (on_cpu) {
-            cpu_row = 0;
-            for (int other = 0; other < picks; other++)
+            shared.cpu_leader[pick] = to_cpu ? leader : MR_K_ON_GPU;
+        const PickSet<WARPS> on_cpu(to_cpu, shared.votes[4]);
+        cpu_picks = on_cpu.size();
+        if (to_cpu) {
+            cpu_row = WARPS == 1 ? on_cpu.before(pick) : 0;
+            for (int other = 0; WARPS > 1 && other < picks; other++)
                 cpu_row += shared.cpu_leader[other] < leader + (other < pick);
-            a.mailbox->choices[cpu_row] = expert * MR_DECODE_ROWS + pick / used;
+            a.mailbox->choices[cpu_row] = expert * MR_DECODE_ROWS + (WARPS == 1 ? 0 : pick / used);
         }
-        if (thread_id() == 0)
+        if (pick == 0)
             a.mailbox->picks = cpu_picks;
-        for (int row = 0; row < (int)a.rows; row++) {
-            if (shared.on_cpu.before((row + 1) * used) == shared.on_cpu.before(row * used))
-                continue;
-            for (int at = row * a.in.stride + 4 * thread_id(); at < (row + 1) * (int)a.in.stride;
-                 at += 4 * MR_K_ROUTE_THREADS)
-                store(a.cpu_in + at, load<Floats4>(a.in.values + at));
-        }
-        sync_block();
-        if (thread_id() == 0)
-            host_release(&a.mailbox->posted, a.orders->ticket + a.layer);
+        MR_ROLLED
+        for (int row = 0; row < (int)a.rows; row++)
+            cpu_rows |= (uint32_t)(on_cpu.before((row + 1) * used) > on_cpu.before(row * used)) << row;
     }
     if (live)
         a.routing->cpu_row[pick] = (uint8_t)cpu_row;
-    if (thread_id() == 0) {
-        a.routing->job_count = fetched + shared.cached.size();
+    if (pick == 0) {
+        shared.cpu_rows = cpu_rows;
         a.routing->cpu_picks = cpu_picks;
         *a.record = {(uint32_t)nanoseconds(),
                      0,
                      0,
                      (uint8_t)fetched,
                      (uint8_t)(misses - fetched),
-                     (uint8_t)shared.missed.size(),
+                     (uint8_t)missed.size(),
                      (uint8_t)cpu_picks};
     }
 }
 
-// Once one wait of a pass has given up, the others do not start.
-MR_DEVICE void await_cpu(const mr_k_moe &a, uint64_t start) {
-    const uint32_t ticket = a.orders->ticket + a.layer;
-    if (*a.timed_out)
-        return;
-    while (host_acquire(&a.mailbox->answered) != ticket) {
-        if (nanoseconds() - start > PATIENCE) {
-            *a.timed_out = 1;
-            return;
+MR_DEVICE void route_rows(const mr_k_route &a) {
+    RouteShared &shared = *reinterpret_cast<RouteShared *>(shared_memory());
+    Choice choice = {};
+    if (warp_id() < (int)a.rows) {
+        uint32_t *keys =
+            reinterpret_cast<uint32_t *>(shared_memory() + MR_K_ROUTE_SHARED) + warp_id() * MR_K_CHOICE_WORDS;
+        choice = choose_experts(a.projected + warp_id() * a.projected_stride, a.experts, a.used, keys);
+        if (lane_id() < (int)a.used) {
+            int at = warp_id() * a.used + lane_id();
+            shared.experts[at] = choice.expert;
+            a.routing->weights[at] = choice.weight;
+            a.picks[at] = (uint16_t)choice.expert;
         }
+    } else if (warp_id() == MR_K_PROJECT_WARPS - 1) {
+        // What comes next should not wait for memory.
+        MR_ROLLED
+        for (int at = 4 * lane_id(); at < (int)a.experts; at += 4 * WARP)
+            prefetch_near(a.table + at);
+        prefetch_near(reinterpret_cast<const uint8_t *>(a.orders) + lane_id() % 4 * 32);
     }
+    if (a.rows > 1) {
+        sync_block();
+        share_out<MR_K_PICKS / WARP>(a, shared, 0);
+    } else if (warp_id() == 0) {
+        share_out<1>(a, shared, choice.expert);
+    }
+    sync_block();
+
+    if (!shared.cpu_rows)
+        return;
+    MR_ROLLED
+    for (uint32_t row = 0; row < a.rows; row++)
+        for (uint32_t at = 4 * thread_id(); shared.cpu_rows >> row & 1 && at < a.stride;
+             at += 4 * PROJECT_THREADS)
+            store(a.cpu_in + row * a.stride + at, load<Floats4>(a.in + row * a.stride + at));
+    sync_block();
+    if (thread_id() == 0)
+        host_release(&a.mailbox->posted, a.orders->ticket + a.layer);
 }
 
-// A thread takes four columns of a row. Experts are added in routing order, wherever they were computed.
-MR_KERNEL(combine, MR_K_COMBINE_THREADS, 1, mr_k_moe) {
-    const int stride = a.in.stride, used = a.used, row = block_y();
-    if (only_draws_ahead(a.ahead, (stride / 4 + MR_K_COMBINE_THREADS - 1) / MR_K_COMBINE_THREADS,
-                         MR_K_COMBINE_THREADS))
-        return;
-    const int column = 4 * (block_x() * MR_K_COMBINE_THREADS + thread_id());
-    const int at = least(column, stride - 4);
-    const uint64_t start = nanoseconds();
-
-    Floats4 results[MR_MAX_USED], streams[MR_STREAMS];
-    float weights[MR_MAX_USED];
-    MR_UNROLL
-    for (int i = 0; i < MR_MAX_USED; i++) {
-        int pick = row * used + least(i, used - 1);
-        results[i] = load<Floats4>(a.results + pick * stride + at);
-        weights[i] = a.routing->weights[pick];
-    }
-    MR_UNROLL
-    for (int stream = 0; stream < MR_STREAMS; stream++)
-        streams[stream] = load<Floats4>(a.streams + (row * MR_STREAMS + stream) * stride + at);
-    const Floats4 shared = load<Floats4>(a.results + (a.rows * used + row) * stride + at);
-    const Floats4 inject = load<Floats4>(a.inject + row * MR_STREAMS);
-    const float shared_logit = a.projected[row * a.projected_stride + a.shared_router_column];
-
-    const bool waits = a.routing->cpu_picks > 0;
-    if (waits) {
-        if (thread_id() == 0)
-            await_cpu(a, start);
-        sync_block();
-    }
-    if (block_x() == 0 && row == 0 && thread_id() == 0) {
-        a.record->computed_at = (uint32_t)start;
-        a.record->answered_at = (uint32_t)(waits ? nanoseconds() : start);
-    }
-    if (column >= stride)
-        return;
-    if (waits) {
-        MR_UNROLL
-        for (int i = 0; i < MR_MAX_USED; i++) {
-            int cpu_row = i < used ? (int)a.routing->cpu_row[row * used + i] : (int)MR_K_ON_GPU;
-            if (cpu_row != MR_K_ON_GPU)
-                results[i] = host_load(reinterpret_cast<const Floats4 *>(a.cpu_out + cpu_row * stride + at));
-        }
-    }
-
-    MR_UNROLL
-    for (int j = 0; j < 4; j++) {
-        float y = 0;
-        MR_UNROLL
-        for (int i = 0; i < MR_MAX_USED; i++)
-            y = i < used ? fused(weights[i], results[i].v[j], y) : y;
-        y = fused(sigmoid(shared_logit), shared.v[j], y);
-        MR_UNROLL
-        for (int stream = 0; stream < MR_STREAMS; stream++)
-            streams[stream].v[j] = fused(inject.v[stream], y, streams[stream].v[j]);
-    }
-    MR_UNROLL
-    for (int stream = 0; stream < MR_STREAMS; stream++)
-        store(a.streams + (row * MR_STREAMS + stream) * stride + at, streams[stream]);
+MR_KERNEL(route, PROJECT_THREADS, 2, mr_k_route) {
+    if (block_x() == 0)
+        return route_rows(a);
+    const mr_k_product &down = a.shared_down;
+    const int block = block_x() - 1;
+    if (down.matrix.packed)
+        draw_in(matrix_row(down.matrix, block * down.tiles),
+                least(down.tiles, (down.matrix.rows + MR_K_TILE - 1) / MR_K_TILE - block * down.tiles) *
+                    down.matrix.row_bytes,
+                PROJECT_THREADS - 1 - thread_id(), PROJECT_THREADS);
+    const mr_k_vectors in = make_hidden<PROJECT_THREADS>(
+        shared_memory() + MR_K_PROJECT_SHARED, down.matrix.cols, a.rows, is_float(down.matrix.type), false,
+        a.up_column - a.gate_column,
+        [&](int t) { return a.projected + t * a.projected_stride + a.gate_column; });
+    multiply_tiles<2, false>(
+        down, block, in, a.rows, 0, reinterpret_cast<float *>(shared_memory()),
+        [&](int input, int row, int, float sum) { a.shared_results[input * a.stride + row] = sum; });
 }

@@ -7,7 +7,8 @@ MR_KERNEL(pick_experts, MR_K_FLAT_THREADS, 4, mr_k_sort) {
     const size_t row = block_x() * (MR_K_FLAT_THREADS / WARP) + warp_id();
     if (row >= a.rows)
         return;
-    Choice choice = choose_experts(a.logits + row * a.logit_stride, a.experts, a.used);
+    uint32_t *keys = reinterpret_cast<uint32_t *>(shared_memory()) + warp_id() * MR_K_CHOICE_WORDS;
+    Choice choice = choose_experts(a.logits + row * a.logit_stride, a.experts, a.used, keys);
     if (lane_id() >= (int)a.used)
         return;
     size_t pick = row * a.used + lane_id();

@@ -1,7 +1,7 @@
 // The streams of a prompt, between the matrix products.
 #include "common.h"
 
-// Eight columns of the MoE's output for one row, added in routing order.
+// Turns eight columns of the shared expert's result into the MoE's.
 MR_DEVICE void sum_experts(const mr_k_write &a, size_t row, int column, float (&y)[8]) {
     constexpr int TOGETHER = 5;
     auto add = [&](float weight, const float(&x)[8]) {
@@ -9,6 +9,10 @@ MR_DEVICE void sum_experts(const mr_k_write &a, size_t row, int column, float (&
         for (int i = 0; i < 8; i++)
             y[i] = fused(weight, x[i], y[i]);
     };
+    const float gate = sigmoid(a.shared_logits[row * a.logit_stride]);
+    MR_UNROLL
+    for (float &value : y)
+        value *= gate;
     float x[TOGETHER][8];
     MR_ROLLED
     for (int start = 0; start < (int)a.used; start += TOGETHER) {
@@ -22,8 +26,6 @@ MR_DEVICE void sum_experts(const mr_k_write &a, size_t row, int column, float (&
             if (start + i < (int)a.used)
                 add(a.weights[row * a.used + start + i], x[i]);
     }
-    load_shorts(a.results + ((size_t)grid_x() * a.used + row) * a.stride + column, x[0]);
-    add(sigmoid(a.shared_logits[row * a.logit_stride]), x[0]);
 }
 
 // A block takes a row. The last columns that a thread had are still in its registers when the RMS is known.
@@ -44,7 +46,7 @@ MR_KERNEL(write_streams, MR_K_WRITE_THREADS, 2, mr_k_write) {
         float y[8] = {};
         if (a.y)
             load_floats(a.y + row * stride + column, y);
-        else if (a.results)
+        if (a.results)
             sum_experts(a, row, column, y);
         MR_UNROLL
         for (int stream = 0; stream < MR_STREAMS; stream++) {
@@ -100,4 +102,15 @@ MR_KERNEL(mix_activate, MR_K_FLAT_THREADS, 4, mr_k_activate) {
         store(a.weights + row * MR_STREAMS, Floats4{{sums[0], sums[1], sums[2], sums[3]}});
     else
         store_shorts(a.hidden + row * a.stride + column, sums);
+}
+
+// A thread takes eight columns of a row.
+MR_KERNEL(swiglu, MR_K_FLAT_THREADS, 4, mr_k_swiglu) {
+    const uint32_t octets = a.stride / 8, at = block_x() * MR_K_FLAT_THREADS + thread_id();
+    const size_t row = at / octets, column = at % octets * 8;
+    if (row >= a.rows)
+        return;
+    float x[8];
+    gated_octet(a.gate + row * a.in_stride + column, a.up + row * a.in_stride + column, 8, x);
+    store_shorts(a.hidden + row * a.stride + column, x);
 }

@@ -1,0 +1,145 @@
+/* The MoE of a decode pass: route, work on the GPU's experts while the CPU works on its own, add up. */
+#include "backend/gpu/pass.h"
+
+enum { WARP = 32, LINE = 128 };
+
+/* The shared memory in which a block keeps an expert's inner rows. */
+static size_t hidden_bytes(mr_type reader, uint32_t width, uint32_t rows) {
+    size_t values = (size_t)rows * mr_padded(width);
+    return mr_is_quantised(reader) ? values + values / MR_K_GROUP * sizeof(mr_k_group)
+                                   : values * sizeof(float);
+}
+
+static size_t route_shared(const mr_moe *moe, uint32_t rows) {
+    const mr_matrix *down = &moe->shared[MR_DOWN];
+    return MR_MAX(MR_K_ROUTE_SHARED + rows * sizeof(uint32_t[MR_K_CHOICE_WORDS]),
+                  MR_K_PROJECT_SHARED + hidden_bytes(down->type, down->cols, rows));
+}
+
+typedef struct expert_launch {
+    mr_k_experts arguments;
+    uint32_t blocks;
+    size_t shared;
+} expert_launch;
+
+/* For gate and up together, or for down. */
+static expert_launch plan_experts(const mr_gpu *gpu, const mr_moe *moe, int first_part, uint32_t rows) {
+    const bool down = first_part == MR_DOWN;
+    const uint32_t warp_rows = 2 * WARP / (down ? MR_K_DOWN_LANES : MR_K_GATE_LANES), parts = down ? 1 : 2;
+    const mr_matrix *first = &moe->routed[first_part];
+    mr_k_experts a = {
+        .jobs = gpu->decode.routing + offsetof(mr_k_routing, jobs),
+        .rows = first->rows,
+        .cols = first->cols,
+        .hidden_stride = mr_padded(gpu->dims->expert_width),
+        .in = gpu->decode.input,
+        .hidden = gpu->decode.hidden,
+        .results = gpu->decode.results,
+    };
+    for (uint32_t i = 0; i < parts; i++) {
+        a.parts[i].offset = (uint32_t)mr_expert_offset(moe, first_part + (int)i);
+        a.parts[i].row_bytes = (uint32_t)first[i].row_bytes;
+        a.parts[i].type = first[i].type;
+        /* A warp's rows may start anywhere in a line, and are read a word too far. */
+        if (mr_is_quantised(first[i].type))
+            a.staged =
+                MR_MAX(a.staged, (uint32_t)mr_round_up(warp_rows * first[i].row_bytes + LINE + 4, LINE));
+    }
+    return (expert_launch){
+        .arguments = a,
+        .blocks = parts * mr_blocks(a.rows, (uint64_t)MR_K_EXPERT_WARPS * warp_rows),
+        .shared = (size_t)MR_K_EXPERT_WARPS * a.staged + (down ? hidden_bytes(first->type, a.cols, rows) : 0),
+    };
+}
+
+static void run_experts(mr_gpu *gpu, uint32_t layer) {
+    const mr_moe *moe = &gpu->backend.weights->layers[layer].moe;
+    const mr_expert_kernels *kernels = &gpu->expert_kernels[layer];
+    const uint32_t rows = gpu->batch->rows, jobs = MR_MIN(rows * gpu->dims->experts_used, gpu->dims->experts);
+    expert_launch in = plan_experts(gpu, moe, MR_GATE, rows), out = plan_experts(gpu, moe, MR_DOWN, rows);
+    if (kernels->woven)
+        in.arguments.in.codes = gpu->decode.woven;
+    mr_gpu_launch(gpu, kernels->in, "experts in", (mr_grid){in.blocks, jobs, 1}, in.shared, &in.arguments,
+                  sizeof in.arguments);
+    mr_gpu_launch(gpu, kernels->out, "experts out", (mr_grid){out.blocks, jobs, 1}, out.shared,
+                  &out.arguments, sizeof out.arguments);
+}
+
+static mr_k_route route_arguments(const mr_gpu *gpu, uint32_t layer) {
+    const mr_dense_layer *dense = &gpu->dense.layers[layer];
+    const mr_dims *dims = gpu->dims;
+    const uint32_t rows = gpu->batch->rows;
+    const mr_report_layout report = mr_lay_out_report(dims, rows, gpu->decode.report);
+    return (mr_k_route){
+        .layer = layer,
+        .rows = rows,
+        .experts = dims->experts,
+        .used = dims->experts_used,
+        .projected = gpu->buffers->projected,
+        .projected_stride = dense->moe.columns[dense->moe.count],
+        .gate_column = dense->moe.columns[MR_MOE_SHARED_GATE],
+        .up_column = dense->moe.columns[MR_MOE_SHARED_UP],
+        .stride = gpu->stride,
+        .table = gpu->decode.table + sizeof(uint64_t) * layer * dims->experts,
+        .orders = gpu->inputs.orders,
+        .routing = gpu->decode.routing,
+        .record = report.records + layer * sizeof(mr_k_record),
+        .picks = report.picks + sizeof(uint16_t) * layer * rows * dims->experts_used,
+        .shared_down = mr_product_of(gpu, dense->shared_down.matrices[0]),
+        .shared_results = gpu->decode.shared_results,
+        .mailbox = gpu->host_address + gpu->host_layout.mailbox,
+        .in = gpu->decode.input.values,
+        .cpu_in = gpu->host_address + gpu->host_layout.cpu_in,
+    };
+}
+
+void mr_decode_moe(mr_gpu *gpu, uint32_t layer) {
+    const mr_dense_layer *dense = &gpu->dense.layers[layer];
+    mr_decode_project_batch(gpu, "router, shared in", &dense->moe, gpu->decode.input);
+    const mr_k_route route = route_arguments(gpu, layer);
+    MR_LAUNCH(gpu, route, "routing, shared out", 1 + mr_product_blocks(&route.shared_down), 1,
+              route_shared(&gpu->backend.weights->layers[layer].moe, route.rows), route);
+
+    if (gpu->mode == MR_PASS_STEPS)
+        mr_event_record(gpu->reached, gpu->stream);
+    run_experts(gpu, layer);
+    if (gpu->mode == MR_PASS_STEPS) {
+        mr_event_sync(gpu->reached);
+        mr_mailbox_answer(gpu, layer);
+    }
+
+    mr_k_combine combine = {
+        .stride = gpu->stride,
+        .used = route.used,
+        .logit_stride = route.projected_stride,
+        .layer = layer,
+        .routing = route.routing,
+        .results = gpu->decode.results,
+        .shared_results = route.shared_results,
+        .shared_logits = route.projected + sizeof(float) * dense->moe.columns[MR_MOE_SHARED_ROUTER],
+        .streams = gpu->buffers->streams,
+        .inject = gpu->buffers->inject,
+        .record = route.record,
+        .orders = route.orders,
+        .timed_out = mr_lay_out_report(gpu->dims, route.rows, gpu->decode.report).timed_out,
+        .mailbox = route.mailbox,
+        .cpu_out = gpu->host_address + gpu->host_layout.cpu_out,
+    };
+    MR_LAUNCH(gpu, combine, "experts' sum, CPU wait", mr_blocks(gpu->stride / 4, MR_K_COMBINE_THREADS),
+              route.rows, 0, combine);
+}
+
+moraine_status mr_decode_check(const mr_gpu *gpu, moraine_error *error) {
+    for (uint32_t layer = 0; layer < gpu->dims->layers; layer++) {
+        const mr_moe *moe = &gpu->backend.weights->layers[layer].moe;
+        size_t in = plan_experts(gpu, moe, MR_GATE, MR_DECODE_ROWS).shared;
+        size_t out = plan_experts(gpu, moe, MR_DOWN, MR_DECODE_ROWS).shared;
+        size_t route = route_shared(moe, MR_DECODE_ROWS), most = MR_MAX(MR_MAX(in, out), route);
+        if (most > gpu->info->shared_bytes)
+            return mr_fail(
+                error, MORAINE_ERROR_DEVICE,
+                "the experts of layer %u need %zu bytes of shared memory and %s has %u: use --devices cpu",
+                layer, most, gpu->info->name, gpu->info->shared_bytes);
+    }
+    return MORAINE_OK;
+}

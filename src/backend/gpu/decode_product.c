@@ -1,0 +1,48 @@
+/* A decode pass's dense products. */
+#include "backend/gpu/pass.h"
+
+#include <stdlib.h>
+
+/* A small matrix is quickest if each warp has one chunk, and none waits for memory twice. A large one keeps
+ * memory busy anyway, and longer runs spare it the work of starting and ending warps. */
+mr_k_product mr_product_of(const mr_gpu *gpu, mr_k_matrix matrix) {
+    static const uint16_t choices[] = {1, 2, 5, MR_K_PROJECT_WARPS};
+    const uint32_t tiles = mr_blocks(matrix.rows, MR_K_TILE), chunks = mr_blocks(matrix.cols, MR_K_CHUNK);
+    const char *k = getenv("K_WARPS");
+    const uint32_t enough = (k ? atoi(k) : 10) * gpu->info->multiprocessors;
+    size_t choice = 0;
+    while (choice + 1 < MR_COUNT(choices) && choices[choice] < chunks &&
+           (tiles * choices[choice] < enough || chunks > 5U * choices[choice]))
+        choice++;
+    return (mr_k_product){
+        .matrix = matrix, .tiles = MR_K_PROJECT_WARPS / choices[choice], .warps = choices[choice]};
+}
+
+void mr_decode_project(mr_gpu *gpu, const char *label, const mr_projection *projection,
+                       mr_k_project project) {
+    mr_kernel_id kernel = project.rows == 1 ? MR_KERNEL_project_one : MR_KERNEL_project_few;
+    uint32_t blocks = 0;
+    project.in.stride = mr_padded(projection->matrices[0].cols);
+    for (uint32_t i = 0; i < MR_K_MATRICES; i++) {
+        if (i < projection->count) {
+            /* The small matrices come last in a projection, and would start last and finish last. */
+            uint32_t from = projection->count - 1 - i;
+            project.products[i] = mr_product_of(gpu, projection->matrices[from]);
+            project.products[i].column = projection->columns[from];
+            blocks += mr_product_blocks(&project.products[i]);
+            kernel = projection->matrices[from].packed ? kernel : MR_KERNEL_project_any;
+        }
+        project.ends[i] = blocks;
+    }
+    mr_gpu_launch(gpu, gpu->kernels[kernel], label, (mr_grid){blocks, 1, 1}, MR_K_PROJECT_SHARED, &project,
+                  sizeof project);
+}
+
+void mr_decode_project_batch(mr_gpu *gpu, const char *label, const mr_projection *projection,
+                             mr_k_vectors in) {
+    mr_decode_project(gpu, label, projection,
+                      (mr_k_project){.in = in,
+                                     .out = gpu->buffers->projected,
+                                     .out_stride = projection->columns[projection->count],
+                                     .rows = gpu->batch->rows});
+}

@@ -1,0 +1,360 @@
+/* The expert cache at work, with the built-in model on the simulated GPU. Where every miss crosses PCIe, the
+ * GPU computes every expert, and logits must have the same bits as with all of them in VRAM. */
+#include "model/forward.h"
+#include "sim/sim.h"
+#include "support/contains.h"
+#include "support/rig.h"
+#include "support/rig_gpu.h"
+
+#include <unistd.h>
+
+enum {
+    PROMPT = 12, /* rows, which is too many for a decode pass */
+    TOKENS = 40,
+    CONTEXT = 16384, /* K/V takes far more VRAM than the experts */
+    HANG_SECONDS = 600,
+};
+
+static const rig_gpu ALL_CACHED = {.cached = 1, .pcie_fraction = 1};
+static const rig_gpu TIGHT = {.cached = 1, .in_ram = 1, .pcie_fraction = 1, .tight = true};
+
+typedef struct fixture {
+    rig_gpu gpu;
+    suite_target target;
+    rig rig;
+    moraine_token *tokens;
+    float *logits; /* a row for each token */
+} fixture;
+
+static fixture *open_fixture(rig_gpu gpu) {
+    mr_sim_install(&(mr_sim_config){0});
+    fixture *f = allocate(1, sizeof *f);
+    f->gpu = gpu;
+    f->target = rig_gpu_target(&f->gpu);
+    f->rig = rig_open(&f->target, SUITE_PICO, PROMPT, CONTEXT);
+    f->tokens = rig_tokens(&f->rig, TOKENS, 1);
+    f->logits = allocate((size_t)TOKENS * f->rig.dims->vocabulary, sizeof *f->logits);
+    return f;
+}
+
+static void assert_nothing_is_held(void) {
+    assert_int_equal(mr_sim_count().vram_bytes, 0);
+    assert_int_equal(mr_sim_count().pinned_bytes, 0);
+}
+
+/* Returns the logits, to free. */
+static float *close_fixture(fixture *f) {
+    float *logits = f->logits;
+    rig_close(&f->rig);
+    free(f->tokens);
+    free(f);
+    assert_nothing_is_held();
+    return logits;
+}
+
+/* Closes it, and frees `expected`. */
+static void close_with_logits(fixture *f, float *expected) {
+    assert_memory_equal(f->logits, expected, sizeof(float) * TOKENS * f->rig.dims->vocabulary);
+    free(expected);
+    free(close_fixture(f));
+}
+
+static void feed(fixture *f, uint32_t first, uint32_t end, uint32_t pass_rows) {
+    rig_feed(&f->rig, f->rig.states[0], f->tokens, first, end, pass_rows,
+             f->logits + (size_t)first * f->rig.dims->vocabulary);
+}
+
+/* A pass without logits, which may fail. */
+static moraine_status try_pass(fixture *f, uint32_t position, uint32_t rows, moraine_error *error) {
+    mr_span span = {.state = f->rig.states[0], .tokens = f->tokens, .position = position, .rows = rows};
+    mr_batch batch = rig_batch(&f->rig, &span, 1);
+    return mr_forward(f->rig.backend, &batch, error);
+}
+
+static moraine_stats stats_of(const fixture *f) {
+    moraine_stats stats = {0};
+    mr_experts_stats(f->gpu.experts, &stats);
+    return stats;
+}
+
+static uint32_t settled_experts(const fixture *f) {
+    assert_ok(mr_experts_settle(f->gpu.experts, &error));
+    return stats_of(f).experts_in_vram;
+}
+
+static void a_recorded_pass_is_one_replay(void **state) {
+    (void)state;
+    const rig_gpu placements[] = {
+        ALL_CACHED, {.in_ram = 1, .pcie_fraction = 0}, {.in_ram = 1, .pcie_fraction = 0.5f}};
+    for (size_t i = 0; i < MR_COUNT(placements); i++) {
+        fixture *f = open_fixture(placements[i]);
+        feed(f, 0, 4, 3); /* records passes of 3 rows and of 1 */
+        for (uint32_t position = 4, rows = 1; position < 12; position += rows, rows = 4 - rows) {
+            mr_sim_counts before = mr_sim_count();
+            uint64_t on_cpu = stats_of(f).misses_on_cpu;
+            feed(f, position, position + rows, rows);
+            assert_int_equal(mr_sim_count().replays, before.replays + 1);
+            assert_int_equal(mr_sim_count().launches, before.launches);
+            assert_int_equal(mr_sim_count().uploaded_bytes, before.uploaded_bytes);
+            assert_int_equal(stats_of(f).misses_on_cpu > on_cpu, placements[i].pcie_fraction < 1);
+        }
+        free(close_fixture(f));
+    }
+}
+
+/* Reads one token over and over, and returns the share of hits. */
+static double repeat_a_token(fixture *f, uint32_t first, uint32_t end) {
+    moraine_stats before = stats_of(f);
+    for (uint32_t position = first; position < end; position++)
+        f->tokens[position] = f->tokens[0];
+    feed(f, first, end, 1);
+    uint64_t hits = stats_of(f).expert_hits - before.expert_hits;
+    uint64_t picks = hits + stats_of(f).expert_misses - before.expert_misses;
+    assert_int_equal(picks, (end - first) * f->rig.dims->layers * f->rig.dims->experts_used);
+    return (double)hits / (double)picks;
+}
+
+static void the_cache_learns_while_logits_stay_the_same(void **state) {
+    (void)state;
+    enum { WINDOW = 4 };
+    fixture *f = open_fixture(ALL_CACHED);
+    assert_true(repeat_a_token(f, 0, TOKENS) == 1);
+    float *expected = close_fixture(f);
+
+    f = open_fixture((rig_gpu){.cached = 0.25f, .in_ram = 1, .pcie_fraction = 1});
+    uint32_t slots = stats_of(f).experts_in_vram;
+    double early = repeat_a_token(f, 0, WINDOW);
+    repeat_a_token(f, WINDOW, TOKENS - WINDOW);
+    double late = repeat_a_token(f, TOKENS - WINDOW, TOKENS);
+    print_message("hit rate from %.2f to %.2f\n", early, late);
+    assert_true(late > early + 0.25);
+    assert_true(stats_of(f).expert_swaps > 0);
+    assert_int_equal(settled_experts(f), slots);
+    close_with_logits(f, expected);
+}
+
+/* Of a prompt, four single tokens, and another prompt. */
+static float *undisturbed_logits(void) {
+    fixture *f = open_fixture(ALL_CACHED);
+    feed(f, 0, PROMPT, PROMPT);
+    feed(f, PROMPT, PROMPT + 4, 1);
+    feed(f, PROMPT + 4, 2 * PROMPT + 4, PROMPT);
+    return close_fixture(f);
+}
+
+static void reserve_both_contexts(fixture *f) {
+    for (size_t i = 0; i < MR_COUNT(f->rig.states); i++)
+        assert_ok(f->rig.backend->ops->state_reserve(f->rig.backend, f->rig.states[i], CONTEXT, &error));
+}
+
+/* Adds a third sequence, and grows it until the pool has not a page left. */
+static mr_state *exhaust_the_pool(fixture *f) {
+    mr_backend *backend = f->rig.backend;
+    mr_state *extra = NULL;
+    assert_ok(backend->ops->state_new(backend, &extra, &error));
+    moraine_status status = MORAINE_OK;
+    while (status == MORAINE_OK)
+        status = backend->ops->state_reserve(backend, extra, extra->capacity + 1, NULL);
+    assert_int_equal(status, MORAINE_ERROR_MEMORY);
+    return extra;
+}
+
+static void loans_evict_experts_and_settling_brings_them_back(void **state) {
+    (void)state;
+    float *expected = undisturbed_logits();
+    fixture *f = open_fixture(TIGHT);
+    const uint32_t all = f->rig.dims->layers * f->rig.dims->experts;
+    assert_int_equal(stats_of(f).experts_in_vram, all);
+    reserve_both_contexts(f);
+    uint32_t room = settled_experts(f);
+
+    feed(f, 0, PROMPT, PROMPT);
+    assert_true(stats_of(f).experts_in_vram < room);
+    assert_int_equal(settled_experts(f), room);
+    feed(f, PROMPT, PROMPT + 1, 1);
+
+    mr_state *extra = exhaust_the_pool(f);
+    uint64_t misses = stats_of(f).expert_misses;
+    assert_true(settled_experts(f) < room / 2);
+    feed(f, PROMPT + 1, PROMPT + 3, 1);
+    assert_true(stats_of(f).expert_misses > misses);
+
+    f->rig.backend->ops->state_free(f->rig.backend, extra);
+    f->rig.backend->ops->state_clear(f->rig.backend, f->rig.states[1]);
+    assert_int_equal(settled_experts(f), all);
+    misses = stats_of(f).expert_misses;
+    feed(f, PROMPT + 3, PROMPT + 4, 1);
+    assert_int_equal(stats_of(f).expert_misses, misses);
+    feed(f, PROMPT + 4, 2 * PROMPT + 4, PROMPT);
+    close_with_logits(f, expected);
+}
+
+static void assert_refused(moraine_status status, const moraine_error *error, const char *what) {
+    assert_int_equal(status, MORAINE_ERROR_MEMORY);
+    assert_contains(error->message, what);
+    assert_contains(error->message, "MiB of VRAM");
+    assert_contains(error->message, "--vram");
+}
+
+static void a_loan_that_cannot_be_met_changes_nothing(void **state) {
+    (void)state;
+    float *expected = undisturbed_logits();
+    fixture *f = open_fixture(TIGHT);
+    mr_backend *backend = f->rig.backend;
+    const mr_backend_ops *op = backend->ops;
+    reserve_both_contexts(f);
+    uint32_t room = settled_experts(f);
+    feed(f, 0, PROMPT, PROMPT);
+    feed(f, PROMPT, PROMPT + 4, 1);
+
+    mr_state *extra = exhaust_the_pool(f), *another = NULL;
+    const uint32_t most = extra->capacity;
+    moraine_error refusal;
+    assert_refused(op->state_new(backend, &another, &refusal), &refusal, "a sequence");
+    assert_null(another);
+    assert_refused(try_pass(f, PROMPT + 4, PROMPT, &refusal), &refusal, "a prompt");
+
+    /* The pages that it got before the refusal go back. */
+    op->state_clear(backend, extra);
+    assert_refused(op->state_reserve(backend, extra, CONTEXT, &refusal), &refusal, "a longer context");
+    assert_int_equal(extra->capacity, 0);
+    assert_ok(op->state_reserve(backend, extra, most, &error));
+
+    op->state_free(backend, extra);
+    assert_int_equal(settled_experts(f), room);
+    feed(f, PROMPT + 4, 2 * PROMPT + 4, PROMPT);
+    close_with_logits(f, expected);
+}
+
+/* What the CPU takes does not cross PCIe. */
+static void the_cpu_takes_its_share_of_a_prompt(void **state) {
+    (void)state;
+    uint64_t uploaded[3];
+    for (size_t i = 0; i < MR_COUNT(uploaded); i++) {
+        mr_sim_install(&(mr_sim_config){0});
+        rig_gpu gpu = {.in_ram = 1, .pcie_fraction = 0.5f * (float)i};
+        suite_target target = rig_gpu_target(&gpu);
+        suite_logits(&target, SUITE_PICO, "short", SUITE_ALL_ROWS);
+        uploaded[i] = mr_sim_count().uploaded_bytes;
+    }
+    assert_in_range(uploaded[1], uploaded[0] + 1, uploaded[2] - 1);
+}
+
+/* Fails the nth kernel of a second pass, if n is not 0. Returns how many ran. */
+static uint64_t fault_in_pass(uint32_t rows, uint64_t nth) {
+    fixture *f = open_fixture((rig_gpu){.in_ram = 1, .pcie_fraction = 0.5f});
+    assert_ok(try_pass(f, 0, 1, &error));
+    uint64_t before = mr_sim_count().kernels_run;
+    mr_sim_fail_launch(nth);
+    moraine_error fault = {0};
+    assert_int_equal(try_pass(f, 1, rows, &fault), nth ? MORAINE_ERROR_DEVICE : MORAINE_OK);
+    uint64_t kernels = mr_sim_count().kernels_run - before;
+    if (nth) {
+        assert_contains(fault.message, "GPU");
+        assert_int_equal(try_pass(f, 1, 1, NULL), MORAINE_ERROR_DEVICE);
+        assert_int_equal(mr_experts_settle(f->gpu.experts, NULL), MORAINE_ERROR_DEVICE);
+    }
+    free(close_fixture(f));
+    return kernels;
+}
+
+static void a_fault_in_a_decode_pass_is_an_error(void **state) {
+    (void)state;
+    uint64_t kernels = fault_in_pass(1, 0);
+    for (uint64_t nth = 1; nth < kernels; nth += 2)
+        fault_in_pass(1, nth);
+    fault_in_pass(1, kernels);
+}
+
+/* How many kernels a prompt runs depends on when its copies land, so only its first half is tried. */
+static void a_fault_in_a_prompt_is_an_error(void **state) {
+    (void)state;
+    uint64_t kernels = fault_in_pass(PROMPT, 0);
+    for (uint64_t nth = 1; nth < kernels / 2; nth += 4)
+        fault_in_pass(PROMPT, nth);
+}
+
+/* With experts in VRAM, in RAM and on disk, which takes every kind of buffer. */
+static void no_failed_allocation_leaks(void **state) {
+    (void)state;
+    const rig_gpu tiers = {.cached = 0.25f, .in_ram = 0.25f, .pcie_fraction = -1};
+    fixture *f = open_fixture(tiers);
+    const uint64_t allocations = mr_sim_count().allocations;
+    assert_true(allocations > 0);
+    feed(f, 0, PROMPT + 1, PROMPT);
+    assert_int_equal(mr_sim_count().allocations, allocations); /* so none can fail in a pass */
+    free(close_fixture(f));
+
+    for (uint64_t nth = 1; nth <= allocations; nth++) {
+        mr_sim_install(&(mr_sim_config){0});
+        mr_sim_fail_allocation(nth);
+        rig_gpu gpu = tiers;
+        mr_backend *backend = NULL;
+        moraine_error failure = {0};
+        assert_int_equal(rig_gpu_target(&gpu).open(&gpu, &rig_model(SUITE_PICO)->weights, PROMPT, CONTEXT,
+                                                   &backend, &failure),
+                         MORAINE_ERROR_MEMORY);
+        assert_contains(failure.message, "RAM");
+        assert_nothing_is_held();
+        mr_pool_free(gpu.pool);
+        mr_device_close(gpu.device);
+    }
+}
+
+/* Returns the calls that the profile has. */
+static uint64_t profile_passes(fixture *f, uint32_t first, uint32_t end, uint32_t pass_rows) {
+    mr_profile profile = {0};
+    f->rig.backend->profile = &profile;
+    double start = mr_seconds();
+    feed(f, first, end, pass_rows);
+    double elapsed = mr_seconds() - start, total = 0;
+    f->rig.backend->profile = NULL;
+
+    uint64_t calls = 0;
+    const moraine_timing *timings = profile.timings;
+    for (size_t i = 0; i < profile.count; i++) {
+        assert_true(timings[i].calls > 0 && timings[i].seconds >= 0);
+        calls += timings[i].calls;
+        total += timings[i].seconds;
+    }
+    assert_at_most(total, elapsed, "the sum of the timings");
+    static const char *const words[] = {"mixer", "DeltaNet", "attention", "experts", "n-gram", "logits"};
+    for (size_t word = 0; word < MR_COUNT(words); word++) {
+        size_t i = 0;
+        while (i < profile.count && !(strstr(timings[i].name, words[word]) && timings[i].seconds > 0))
+            i++;
+        if (i == profile.count)
+            fail_with("passes of %u rows have no timing for \"%s\"", pass_rows, words[word]);
+    }
+    return calls;
+}
+
+static void profiles_name_the_time_of_both_kinds_of_pass(void **state) {
+    (void)state;
+    float *expected = undisturbed_logits();
+    fixture *f = open_fixture(ALL_CACHED);
+    profile_passes(f, 0, PROMPT, PROMPT);
+    uint64_t while_recording = profile_passes(f, PROMPT, PROMPT + 1, 1);
+    feed(f, PROMPT + 1, PROMPT + 2, 1);
+    assert_int_equal(profile_passes(f, PROMPT + 2, PROMPT + 4, 1), 2 * while_recording);
+    feed(f, PROMPT + 4, 2 * PROMPT + 4, PROMPT);
+    close_with_logits(f, expected);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_recorded_pass_is_one_replay),
+        cmocka_unit_test(the_cache_learns_while_logits_stay_the_same),
+        cmocka_unit_test(loans_evict_experts_and_settling_brings_them_back),
+        cmocka_unit_test(a_loan_that_cannot_be_met_changes_nothing),
+        cmocka_unit_test(the_cpu_takes_its_share_of_a_prompt),
+        cmocka_unit_test(a_fault_in_a_decode_pass_is_an_error),
+        cmocka_unit_test(a_fault_in_a_prompt_is_an_error),
+        cmocka_unit_test(no_failed_allocation_leaks),
+        cmocka_unit_test(profiles_name_the_time_of_both_kinds_of_pass),
+    };
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
+    alarm(HANG_SECONDS);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -116,19 +116,21 @@ static double repeat_a_token(fixture *f, uint32_t first, uint32_t end) {
 
 static void the_cache_learns_while_logits_stay_the_same(void **state) {
     (void)state;
-    enum { WINDOW = 4 };
+    enum { WINDOW = 4, REPEATS = TOKENS - MR_DECODE_ROWS };
     fixture *f = open_fixture(ALL_CACHED);
-    assert_true(repeat_a_token(f, 0, TOKENS) == 1);
+    assert_true(repeat_a_token(f, 0, REPEATS) == 1);
+    feed(f, REPEATS, TOKENS, MR_DECODE_ROWS);
     float *expected = close_fixture(f);
 
     f = open_fixture((rig_gpu){.cached = 0.25f, .in_ram = 1, .pcie_fraction = 1});
     uint32_t slots = stats_of(f).experts_in_vram;
     double early = repeat_a_token(f, 0, WINDOW);
-    repeat_a_token(f, WINDOW, TOKENS - WINDOW);
-    double late = repeat_a_token(f, TOKENS - WINDOW, TOKENS);
+    repeat_a_token(f, WINDOW, REPEATS - WINDOW);
+    double late = repeat_a_token(f, REPEATS - WINDOW, REPEATS);
     print_message("hit rate from %.2f to %.2f\n", early, late);
     assert_true(late > early + 0.25);
     assert_true(stats_of(f).expert_swaps > 0);
+    feed(f, REPEATS, TOKENS, MR_DECODE_ROWS); /* other tokens, which want the experts that left */
     assert_int_equal(settled_experts(f), slots);
     close_with_logits(f, expected);
 }

@@ -1,10 +1,10 @@
 #include "base/cores.h"
 
 #include "base/numbers.h"
+#include "base/quota.h"
 
 #include <hwloc.h>
 #include <stdbool.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -28,65 +28,6 @@ struct mr_cores {
     uint32_t count, processors, useful;
     core list[];
 };
-
-/* The first two numbers of a file. Those that are missing, or spelt "max", are 0. */
-static void read_numbers(const char *folder, const char *name, double numbers[2]) {
-    char path[1200];
-    char text[64] = "";
-    snprintf(path, sizeof path, "%s/%s", folder, name);
-    FILE *file = fopen(path, "r");
-    if (file) {
-        if (!fgets(text, sizeof text, file))
-            text[0] = '\0';
-        fclose(file);
-    }
-    char *rest = NULL;
-    numbers[0] = strtod(text, &rest);
-    numbers[1] = strtod(rest, NULL);
-}
-
-/* Lowers `limit` to the CPU quota of a control group and of each group above it. */
-static uint32_t apply_quotas(const char *root, const char *group, uint32_t limit) {
-    char folder[1100];
-    snprintf(folder, sizeof folder, "%s%s", root, group);
-    for (;;) {
-        double quota[2];
-        read_numbers(folder, "cpu.max", quota);
-        if (quota[0] <= 0) {
-            double period[2];
-            read_numbers(folder, "cpu.cfs_quota_us", quota);
-            read_numbers(folder, "cpu.cfs_period_us", period);
-            quota[1] = period[0];
-        }
-        /* Rounded down, because spinning threads that overdraw the quota are all stopped together. */
-        if (quota[0] > 0 && quota[1] > 0 && quota[0] / quota[1] < limit)
-            limit = MR_MAX(1, (uint32_t)(quota[0] / quota[1]));
-        char *slash = strrchr(folder + strlen(root), '/');
-        if (!slash)
-            return limit;
-        *slash = '\0';
-    }
-}
-
-static uint32_t within_quota(uint32_t threads) {
-    FILE *file = fopen("/proc/self/cgroup", "r");
-    if (!file)
-        return threads;
-    char line[1024];
-    while (fgets(line, sizeof line, file)) { /* id:controllers:path */
-        line[strcspn(line, "\n")] = '\0';
-        const char *controllers = strchr(line, ':');
-        const char *group = controllers ? strchr(controllers + 1, ':') : NULL;
-        if (!group)
-            continue;
-        if (group == controllers + 1)
-            threads = apply_quotas("/sys/fs/cgroup", group + 1, threads);
-        else if (strstr(line, "cpu,") || strstr(line, "cpu:"))
-            threads = apply_quotas("/sys/fs/cgroup/cpu", group + 1, threads);
-    }
-    fclose(file);
-    return threads;
-}
 
 static bool is_virtual(void) {
 #if defined(__x86_64__)
@@ -184,7 +125,8 @@ void mr_cores_free(mr_cores *cores) {
 }
 
 uint32_t mr_cores_useful(const mr_cores *cores) {
-    return cores ? within_quota(cores->useful) : 1;
+    uint32_t allowed = mr_quota_find().processors;
+    return cores ? MR_MIN(cores->useful, allowed) : 1;
 }
 
 void mr_cores_pin(const mr_cores *cores, uint32_t thread, uint32_t threads) {

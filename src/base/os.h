@@ -9,9 +9,6 @@ double mr_seconds(void);
 /* The body of a spin loop. */
 void mr_spin_pause(void);
 
-/* RAM that the process could take without swapping, within its control group's limit. */
-uint64_t mr_ram_available(void);
-uint64_t mr_ram_total(void);
 /* Zeroed, aligned to 2 MiB and on huge pages where possible. NULL on failure. */
 void *mr_pages_alloc(size_t bytes);
 void mr_pages_free(void *pages, size_t bytes);

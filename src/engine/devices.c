@@ -1,6 +1,7 @@
 #include "engine/devices.h"
 
 #include "base/callbacks.h"
+#include "base/quota.h"
 #include "engine/sized.h"
 
 #include <inttypes.h>
@@ -36,10 +37,11 @@ static bool blames_the_gpu(moraine_status status) {
 }
 
 static mr_hardware describe_host(mr_cpu_level level) {
+    mr_quota quota = mr_quota_find();
     return (mr_hardware){.level = level,
                          .threads = mr_pool_default_threads(),
-                         .ram_total = mr_ram_total(),
-                         .ram_available = mr_ram_available()};
+                         .ram_total = quota.ram_total,
+                         .ram_available = quota.ram_available};
 }
 
 moraine_status mr_devices_try(const moraine_options *options, mr_attempt *attempt, void *context,

@@ -6,6 +6,8 @@
 #include "base/errands.h"
 #include "base/os_write.h"
 #include "base/pool.h"
+#include "base/quota.h"
+#include "experts/sizes.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -69,7 +71,7 @@ static moraine_status read_part(const mr_store *store, uint32_t expert, int part
 
 static void choose_experts(mr_store *store, const uint32_t *wanted, uint64_t ram_bytes) {
     for (uint32_t i = 0; i < store->experts; i++) {
-        uint64_t bytes = mr_expert_bytes(moe_of(store, wanted[i]));
+        uint64_t bytes = mr_bytes_of_expert(store->weights, wanted[i]);
         if (bytes <= ram_bytes - store->ram_bytes) {
             store->in_ram[wanted[i]] = true;
             store->ram_bytes += bytes;
@@ -87,7 +89,7 @@ static void form_runs(mr_store *store) {
             last->first = expert;
         }
         last->end = expert + 1;
-        last->bytes += mr_expert_bytes(moe_of(store, expert));
+        last->bytes += mr_bytes_of_expert(store->weights, expert);
     }
 }
 
@@ -108,7 +110,7 @@ static moraine_status add_region(mr_store *store, uint32_t first_run, moraine_er
     for (uint32_t expert = store->runs[first_run].first; expert < store->runs[end_run - 1].end; expert++) {
         if (store->in_ram[expert]) {
             store->homes[expert] = (mr_home){.ram = next, .region = store->region_count};
-            next += mr_expert_bytes(moe_of(store, expert));
+            next += mr_bytes_of_expert(store->weights, expert);
         }
     }
     store->regions[store->region_count++] =
@@ -146,7 +148,7 @@ static moraine_status pin(mr_store *store, region *r, moraine_error *error) {
 }
 
 static moraine_status fill(mr_store *store, const moraine_options *callbacks, moraine_error *error) {
-    store->evicts = mr_ram_available() / 2 < store->ram_bytes;
+    store->evicts = mr_quota_find().ram_available / 2 < store->ram_bytes;
     mr_errands_start(store->readers, store->run_count, read_run, store);
 
     uint64_t done = 0, pinned = 0;
@@ -191,8 +193,7 @@ moraine_status mr_store_new(const mr_weights *weights, mr_device *device, const 
     *store = malloc(sizeof **store);
     if (!*store)
         return mr_fail_memory(error, "the homes of experts");
-    **store = (mr_store){
-        .weights = weights, .device = device, .experts = weights->dims.layers * weights->dims.experts};
+    **store = (mr_store){.weights = weights, .device = device, .experts = mr_expert_total(weights)};
     moraine_status status = load(*store, wanted, ram_bytes, callbacks, error);
     if (status != MORAINE_OK) {
         mr_store_free(*store);
@@ -263,7 +264,7 @@ moraine_status mr_store_gather(mr_store *store, const uint32_t *experts, uint32_
         return mr_fail_memory(error, "a list of experts");
     for (uint32_t i = 0; i < count; i++) {
         g.destinations[i] = destination;
-        destination += mr_expert_bytes(moe_of(store, experts[i]));
+        destination += mr_bytes_of_expert(store->weights, experts[i]);
     }
     mr_errands_start(store->readers, count * MR_PARTS, gather_part, &g);
     moraine_status status = mr_errands_wait(store->readers, count * MR_PARTS, error);

@@ -20,13 +20,6 @@ static void pages_are_aligned_and_zeroed(void **state) {
     assert_null(mr_pages_alloc(SIZE_MAX / 4));
 }
 
-static void ram_is_within_the_machine(void **state) {
-    (void)state;
-    uint64_t installed = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    assert_in_range(mr_ram_total(), 64 * MR_MIB, installed);
-    assert_in_range(mr_ram_available(), 64 * MR_MIB, mr_ram_total());
-}
-
 static void a_file_that_shrinks_is_an_error(void **state) {
     (void)state;
     const char *path = scratch_write("digits", "0123456789", 10);
@@ -49,7 +42,6 @@ static void a_file_that_shrinks_is_an_error(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(pages_are_aligned_and_zeroed),
-        cmocka_unit_test(ram_is_within_the_machine),
         cmocka_unit_test(a_file_that_shrinks_is_an_error),
     };
     return cmocka_run_group_tests(tests, scratch_create, scratch_remove);

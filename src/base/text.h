@@ -29,6 +29,10 @@ static inline bool mr_text_equal(mr_text a, mr_text b) {
     return a.length == b.length && mr_text_starts(a, b);
 }
 
+static inline bool mr_text_is(mr_text text, const char *string) {
+    return mr_text_equal(text, mr_text_of(string));
+}
+
 /* Start from all zeros. When RAM runs out it sets `failed` and ignores later appends, so that a writer
  * checks once, at the end. */
 typedef struct mr_buffer {

@@ -37,7 +37,7 @@ bool mr_effort_parse(mr_text name, mr_effort *effort) {
                    {"high", MR_EFFORT_XHIGH},
                    {"xhigh", MR_EFFORT_XHIGH}};
     for (size_t i = 0; i < MR_COUNT(efforts); i++) {
-        if (mr_text_equal(name, mr_text_of(efforts[i].name))) {
+        if (mr_text_is(name, efforts[i].name)) {
             *effort = efforts[i].effort;
             return true;
         }

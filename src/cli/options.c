@@ -177,7 +177,7 @@ static moraine_status set(const option *o, const char *value, mr_settings *setti
 
 static moraine_status find(mr_command_id command, mr_text name, const option **found, moraine_error *error) {
     for (const option *o = options; o < options + MR_COUNT(options); o++) {
-        if (!mr_text_equal(name, mr_text_of(o->name)) && !mr_text_equal(name, mr_text_of(o->alias)))
+        if (!mr_text_is(name, o->name) && !mr_text_is(name, o->alias))
             continue;
         if (!(o->commands & command))
             return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s belongs to another command", o->name);

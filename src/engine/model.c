@@ -10,9 +10,9 @@
 static moraine_status copy_text(const mr_gguf *gguf, const char *key, char **copy, moraine_error *error) {
     if (!mr_gguf_has(gguf, key))
         return MORAINE_OK;
-    mr_gguf_text text;
+    mr_text text;
     MR_TRY(mr_gguf_get_text(gguf, key, &text, error));
-    *copy = strndup(text.bytes, text.length);
+    *copy = strndup(text.data, text.length);
     return *copy ? MORAINE_OK : mr_fail_memory(error, key);
 }
 

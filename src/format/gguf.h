@@ -4,6 +4,7 @@
 #define MR_FORMAT_GGUF_H
 
 #include "base/os.h"
+#include "base/text.h"
 #include "format/types.h"
 
 typedef struct mr_gguf mr_gguf;
@@ -31,13 +32,7 @@ moraine_status mr_gguf_fingerprint(const mr_gguf *gguf, uint64_t *fingerprint, m
 
 /* ---- Keys ----
  * A look-up fails, naming the file and the key, if the key is missing or holds another kind of value. Test
- * optional keys with mr_gguf_has first. */
-
-/* Not terminated, and not known to be UTF-8. */
-typedef struct mr_gguf_text {
-    const char *bytes;
-    size_t length;
-} mr_gguf_text;
+ * optional keys with mr_gguf_has first. Texts are not terminated, and not known to be UTF-8. */
 
 /* Integers or booleans of any width. */
 typedef struct mr_gguf_integers {
@@ -58,8 +53,7 @@ moraine_status mr_gguf_get_integer(const mr_gguf *gguf, const char *key, int64_t
                                    int64_t *value, moraine_error *error);
 /* Takes f32 or f64, and fails unless the value is finite. */
 moraine_status mr_gguf_get_float(const mr_gguf *gguf, const char *key, float *value, moraine_error *error);
-moraine_status mr_gguf_get_text(const mr_gguf *gguf, const char *key, mr_gguf_text *value,
-                                moraine_error *error);
+moraine_status mr_gguf_get_text(const mr_gguf *gguf, const char *key, mr_text *value, moraine_error *error);
 /* A scalar counts as a list of one. */
 moraine_status mr_gguf_get_integers(const mr_gguf *gguf, const char *key, mr_gguf_integers *list,
                                     moraine_error *error);
@@ -69,8 +63,7 @@ moraine_status mr_gguf_get_texts(const mr_gguf *gguf, const char *key, mr_gguf_t
 /* `index` is below the list's count. A u64 above INT64_MAX keeps its bits and so reads as negative. */
 int64_t mr_gguf_integer_at(const mr_gguf_integers *list, uint32_t index);
 /* Call it at most `count` times. */
-mr_gguf_text mr_gguf_next_text(mr_gguf_texts *list);
-bool mr_gguf_text_is(mr_gguf_text text, const char *expected);
+mr_text mr_gguf_next_text(mr_gguf_texts *list);
 
 /* ---- Tensors ---- */
 

@@ -83,8 +83,7 @@ moraine_status mr_gguf_get_float(const mr_gguf *gguf, const char *key, float *va
     return MORAINE_OK;
 }
 
-moraine_status mr_gguf_get_text(const mr_gguf *gguf, const char *key, mr_gguf_text *value,
-                                moraine_error *error) {
+moraine_status mr_gguf_get_text(const mr_gguf *gguf, const char *key, mr_text *value, moraine_error *error) {
     const mr_gguf_key *found;
     MR_TRY(find(gguf->shards, key, TEXTS, "a string", &found, error));
     mr_gguf_texts list = texts_of(found);
@@ -117,14 +116,10 @@ int64_t mr_gguf_integer_at(const mr_gguf_integers *list, uint32_t index) {
     return value;
 }
 
-mr_gguf_text mr_gguf_next_text(mr_gguf_texts *list) {
+mr_text mr_gguf_next_text(mr_gguf_texts *list) {
     uint64_t length;
     memcpy(&length, list->next, sizeof length);
-    mr_gguf_text text = {(const char *)list->next + sizeof length, length};
+    mr_text text = {(const char *)list->next + sizeof length, length};
     list->next += sizeof length + length;
     return text;
-}
-
-bool mr_gguf_text_is(mr_gguf_text text, const char *expected) {
-    return text.length == strlen(expected) && memcmp(text.bytes, expected, text.length) == 0;
 }

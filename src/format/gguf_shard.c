@@ -19,7 +19,7 @@ const uint8_t mr_gguf_type_bytes[MR_GGUF_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 0,
 typedef struct cursor {
     const mr_file *file;
     uint64_t at;
-    mr_gguf_text entry; /* the last key or tensor, for messages */
+    mr_text entry; /* the last key or tensor, for messages */
     moraine_error *error;
 } cursor;
 
@@ -40,7 +40,7 @@ static moraine_status skip(cursor *in, uint64_t count, uint64_t size) {
     return mr_fail(in->error, MORAINE_ERROR_FORMAT,
                    "%s: the header is cut short at or after %.*s: it needs %" PRIu64 " x %" PRIu64
                    " bytes at offset %" PRIu64 ", and the file has %" PRIu64 ". " MR_GGUF_DAMAGED,
-                   in->file->path, (int)in->entry.length, in->entry.bytes, count, size, in->at,
+                   in->file->path, (int)in->entry.length, in->entry.data, count, size, in->at,
                    in->file->size);
 }
 
@@ -51,24 +51,24 @@ static moraine_status read_number(cursor *in, size_t size, uint64_t *value) {
     return MORAINE_OK;
 }
 
-static moraine_status read_text(cursor *in, mr_gguf_text *text) {
+static moraine_status read_text(cursor *in, mr_text *text) {
     uint64_t length;
     MR_TRY(read_number(in, 8, &length));
-    *text = (mr_gguf_text){(const char *)in->file->data + in->at, length};
+    *text = (mr_text){(const char *)in->file->data + in->at, length};
     return skip(in, length, 1);
 }
 
 /* Names go into messages, so they must be short and printable. */
 static moraine_status read_name(cursor *in, size_t longest) {
-    mr_gguf_text name;
+    mr_text name;
     MR_TRY(read_text(in, &name));
     bool sound = name.length > 0 && name.length <= longest;
     for (size_t i = 0; sound && i < name.length; i++)
-        sound = (uint8_t)name.bytes[i] >= ' ';
+        sound = (uint8_t)name.data[i] >= ' ';
     if (!sound)
         return mr_fail(in->error, MORAINE_ERROR_FORMAT,
                        "%s: the %zu bytes after %.*s are not a name. " MR_GGUF_DAMAGED, in->file->path,
-                       name.length, (int)in->entry.length, in->entry.bytes);
+                       name.length, (int)in->entry.length, in->entry.data);
     in->entry = name;
     return MORAINE_OK;
 }
@@ -85,12 +85,12 @@ static moraine_status read_key(cursor *in, mr_gguf_key *key) {
     if (type >= MR_GGUF_TYPES || type == MR_GGUF_ARRAY)
         return mr_fail(in->error, MORAINE_ERROR_FORMAT,
                        "%s: key %.*s has values of the unknown type %" PRIu64 ". " MR_GGUF_DAMAGED,
-                       in->file->path, (int)in->entry.length, in->entry.bytes, type);
+                       in->file->path, (int)in->entry.length, in->entry.data, type);
     uint64_t start = in->at;
     MR_TRY(skip(in, count, mr_gguf_type_bytes[type]));
     if (type == MR_GGUF_STRING) {
         in->at = start; /* that only showed that their lengths fit */
-        mr_gguf_text text;
+        mr_text text;
         for (uint64_t i = 0; i < count; i++)
             MR_TRY(read_text(in, &text));
     }
@@ -104,10 +104,10 @@ static moraine_status read_key(cursor *in, mr_gguf_key *key) {
 }
 
 static int compare_keys(const void *left, const void *right) {
-    const mr_gguf_text *a = &((const mr_gguf_key *)left)->name, *b = &((const mr_gguf_key *)right)->name;
+    const mr_text *a = &((const mr_gguf_key *)left)->name, *b = &((const mr_gguf_key *)right)->name;
     if (a->length != b->length)
         return a->length < b->length ? -1 : 1;
-    return memcmp(a->bytes, b->bytes, a->length);
+    return memcmp(a->data, b->data, a->length);
 }
 
 const mr_gguf_key *mr_gguf_shard_key(const mr_gguf_shard *shard, const char *name) {
@@ -126,7 +126,7 @@ static moraine_status read_keys(cursor *in, mr_gguf_shard *shard, uint32_t count
     for (uint32_t i = 1; i < count; i++)
         if (compare_keys(&keys[i - 1], &keys[i]) == 0)
             return mr_fail(in->error, MORAINE_ERROR_FORMAT, "%s: key %.*s occurs twice. " MR_GGUF_DAMAGED,
-                           in->file->path, (int)keys[i].name.length, keys[i].name.bytes);
+                           in->file->path, (int)keys[i].name.length, keys[i].name.data);
     return MORAINE_OK;
 }
 
@@ -134,7 +134,7 @@ static moraine_status read_tensor(cursor *in, mr_tensor *tensor, uint64_t *offse
     const char *path = in->file->path;
     MR_TRY(read_name(in, MR_TENSOR_NAME - 1));
     *tensor = (mr_tensor){.dims = {1, 1, 1, 1}, .file = in->file};
-    memcpy(tensor->name, in->entry.bytes, in->entry.length);
+    memcpy(tensor->name, in->entry.data, in->entry.length);
 
     uint64_t rank, type, values = 1;
     MR_TRY(read_number(in, 4, &rank));

@@ -30,7 +30,7 @@ typedef enum mr_gguf_type {
 extern const uint8_t mr_gguf_type_bytes[MR_GGUF_TYPES];
 
 typedef struct mr_gguf_key {
-    mr_gguf_text name;
+    mr_text name;
     mr_gguf_type type; /* of the elements, if it is an array */
     bool array;
     uint32_t count;

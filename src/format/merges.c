@@ -26,10 +26,10 @@ static uint32_t *find_slot(const mr_merges *m, moraine_token left, moraine_token
 
 /* Turns "left right" into the bytes of the left token, the right one and their result, in `bytes`, which has
  * room for the line. All three are empty, which no token is, if the line is malformed. */
-static void split_line(mr_gguf_text line, char *bytes, mr_text parts[3]) {
-    const char *space = memchr(line.bytes, ' ', line.length);
-    size_t split = space ? (size_t)(space - line.bytes) : 0, left = 0, right = 0;
-    if (!space || !mr_unspell_bytes((mr_text){line.bytes, split}, bytes, &left) ||
+static void split_line(mr_text line, char *bytes, mr_text parts[3]) {
+    const char *space = memchr(line.data, ' ', line.length);
+    size_t split = space ? (size_t)(space - line.data) : 0, left = 0, right = 0;
+    if (!space || !mr_unspell_bytes((mr_text){line.data, split}, bytes, &left) ||
         !mr_unspell_bytes((mr_text){space + 1, line.length - split - 1}, bytes + left, &right))
         left = right = 0;
     parts[0] = (mr_text){bytes, left};
@@ -42,7 +42,7 @@ static void split_line(mr_gguf_text line, char *bytes, mr_text parts[3]) {
 static moraine_status read_batch(mr_merges *m, const mr_vocabulary *vocabulary, mr_gguf_texts *list,
                                  uint32_t first, uint32_t count, char *bytes, const char *path,
                                  moraine_error *error) {
-    mr_gguf_text lines[BATCH];
+    mr_text lines[BATCH];
     mr_text parts[3 * BATCH] = {0};
     moraine_token ids[3 * BATCH];
     for (uint32_t i = 0; i < count; bytes += lines[i++].length) {
@@ -56,7 +56,7 @@ static moraine_status read_batch(mr_merges *m, const mr_vocabulary *vocabulary, 
         if (merges[i].left < 0 || merges[i].right < 0 || merges[i].result < 0)
             return mr_fail(error, MORAINE_ERROR_FORMAT,
                            "%s: merge %u, '%.*s', does not join two tokens of the vocabulary into a third",
-                           path, first + i, (int)MR_MIN(lines[i].length, 60), lines[i].bytes);
+                           path, first + i, (int)MR_MIN(lines[i].length, 60), lines[i].data);
         __builtin_prefetch(&m->slots[first_slot(m, merges[i].left, merges[i].right)]);
     }
     for (uint32_t i = 0; i < count; i++) {

@@ -38,12 +38,12 @@ struct mr_tokenizer {
 
 static moraine_status require_text(const mr_gguf *gguf, const char *key, const char *expected,
                                    moraine_error *error) {
-    mr_gguf_text value;
+    mr_text value;
     MR_TRY(mr_gguf_get_text(gguf, key, &value, error));
-    if (mr_gguf_text_is(value, expected))
+    if (mr_text_is(value, expected))
         return MORAINE_OK;
     return mr_fail(error, MORAINE_ERROR_UNSUPPORTED, "%s: %s is '%.*s', but Moraine supports only '%s'",
-                   mr_gguf_path(gguf), key, (int)MR_MIN(value.length, 60), value.bytes, expected);
+                   mr_gguf_path(gguf), key, (int)MR_MIN(value.length, 60), value.data, expected);
 }
 
 static moraine_status compile_pattern(mr_tokenizer *t, moraine_error *error) {
@@ -101,10 +101,6 @@ void mr_tokenizer_free(mr_tokenizer *tokenizer) {
 }
 
 /* ---- Single tokens ---- */
-
-uint32_t mr_tokenizer_size(const mr_tokenizer *tokenizer) {
-    return tokenizer->vocabulary.size;
-}
 
 const char *mr_tokenizer_text(const mr_tokenizer *tokenizer, moraine_token token, size_t *length) {
     bool known = token >= 0 && (uint32_t)token < tokenizer->vocabulary.size;

@@ -11,8 +11,6 @@ typedef struct mr_tokenizer mr_tokenizer;
 /* Keeps no reference to `gguf`. */
 moraine_status mr_tokenizer_new(const mr_gguf *gguf, mr_tokenizer **tokenizer, moraine_error *error);
 void mr_tokenizer_free(mr_tokenizer *tokenizer);
-/* The number of ids, padding included. */
-uint32_t mr_tokenizer_size(const mr_tokenizer *tokenizer);
 
 /* As moraine_tokenize. Bytes that are not UTF-8 become the tokens of those bytes. The time is linear in
  * `length`, but for the logarithm of the longest word. A failure appends nothing. */

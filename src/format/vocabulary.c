@@ -102,7 +102,7 @@ static moraine_status read_tokens(mr_vocabulary *v, const char *path, mr_gguf_te
                                   const mr_gguf_integers *types, moraine_error *error) {
     uint32_t added = 0;
     for (uint32_t id = 0; id < v->size; id++) {
-        mr_gguf_text spelling = mr_gguf_next_text(&texts);
+        mr_text spelling = mr_gguf_next_text(&texts);
         int64_t type = mr_gguf_integer_at(types, id);
         char *bytes = v->bytes + v->offsets[id];
         size_t length = 0;
@@ -114,10 +114,9 @@ static moraine_status read_tokens(mr_vocabulary *v, const char *path, mr_gguf_te
         if (type == CONTROL || type == USER_DEFINED) {
             length = spelling.length;
             v->added[added++] =
-                (mr_added_token){{memcpy(bytes, spelling.bytes, length), length}, (moraine_token)id};
+                (mr_added_token){{memcpy(bytes, spelling.data, length), length}, (moraine_token)id};
             v->added_start[(unsigned char)bytes[0] + 1]++;
-        } else if (type == ORDINARY &&
-                   !mr_unspell_bytes((mr_text){spelling.bytes, spelling.length}, bytes, &length)) {
+        } else if (type == ORDINARY && !mr_unspell_bytes(spelling, bytes, &length)) {
             return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: token %u is not in the byte-level alphabet",
                            path, id);
         }

@@ -16,7 +16,6 @@ enum {
     MAX_TOKENS = 1 << 24, /* in the context and in the vocabulary */
 };
 
-enum { MAX_HEAD_GROUP = 16 }; /* the query heads of a K/V head fill one tile of the attention kernels */
 enum { SOFTMAX_GATING = 1, DEFAULT_IMAGE_TOKEN = 248056 };
 
 static moraine_status check_range(const mr_gguf *gguf, const char *key, int64_t value, int64_t least,
@@ -77,16 +76,16 @@ static moraine_status check_multiple(const mr_gguf *gguf, const char *key, uint3
 /* Tells a main model from the other files that are published beside it. */
 static moraine_status check_kind(const mr_gguf *gguf, moraine_error *error) {
     const char *path = mr_gguf_path(gguf);
-    mr_gguf_text name;
+    mr_text name;
     MR_TRY(mr_gguf_get_text(gguf, "general.architecture", &name, error));
-    if (mr_gguf_text_is(name, "clip"))
+    if (mr_text_is(name, "clip"))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s is a vision encoder (mmproj), not a language model: give the main model's file",
                        path);
-    if (!mr_gguf_text_is(name, ARCHITECTURE))
+    if (!mr_text_is(name, ARCHITECTURE))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s has the architecture \"%.*s\", and Moraine runs only " ARCHITECTURE OTHER_RELEASE,
-                       path, (int)MR_MIN(name.length, 64), name.bytes);
+                       path, (int)MR_MIN(name.length, 64), name.data);
     if (mr_gguf_has(gguf, KEY("nextn_predict_layers")) && !mr_gguf_tensor(gguf, "blk.0.hc_attn_norm.weight"))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s holds only a draft (MTP) layer, not a whole model: give the main model's file",
@@ -120,12 +119,12 @@ static moraine_status check_constants(const mr_gguf *gguf, moraine_error *error)
     }
     if (!mr_gguf_has(gguf, KEY("rope.scaling.type")))
         return MORAINE_OK;
-    mr_gguf_text scaling;
+    mr_text scaling;
     MR_TRY(mr_gguf_get_text(gguf, KEY("rope.scaling.type"), &scaling, error));
-    if (!mr_gguf_text_is(scaling, "none"))
+    if (!mr_text_is(scaling, "none"))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s: " KEY("rope.scaling.type") " is \"%.*s\": use a release with unscaled rotations",
-                       mr_gguf_path(gguf), (int)MR_MIN(scaling.length, 64), scaling.bytes);
+                       mr_gguf_path(gguf), (int)MR_MIN(scaling.length, 64), scaling.data);
     return MORAINE_OK;
 }
 
@@ -154,7 +153,7 @@ static moraine_status read_attention(const mr_gguf *gguf, mr_dims *dims, moraine
     MR_TRY(get_size(gguf, KEY("attention.head_count_kv"), 1, dims->heads, &dims->kv_heads, error));
     MR_TRY(check_multiple(gguf, KEY("attention.head_count"), dims->heads, dims->kv_heads, error));
     MR_TRY(check_range(gguf, "the number of query heads per K/V head", dims->heads / dims->kv_heads, 1,
-                       MAX_HEAD_GROUP, error));
+                       MR_MAX_HEAD_GROUP, error));
     MR_TRY(get_size(gguf, KEY("attention.indexer.head_count"), 1, MR_MAX_INDEX_HEADS, &dims->index_heads,
                     error));
     MR_TRY(get_size(gguf, KEY("attention.indexer.top_k"), MR_INDEX_BLOCK, MAX_TOKENS, &budget, error));

@@ -84,7 +84,7 @@ static void floats_and_strings(void **state) {
     builder b = assorted_keys();
     mr_gguf *gguf;
     float number;
-    mr_gguf_text name;
+    mr_text name;
     mr_gguf_texts words;
     assert_ok(open_built(&b, &gguf, &error));
     assert_true(mr_gguf_has(gguf, "name") && !mr_gguf_has(gguf, "nam") && !mr_gguf_has(gguf, "names"));
@@ -93,13 +93,13 @@ static void floats_and_strings(void **state) {
     assert_ok(mr_gguf_get_float(gguf, "double", &number, &error));
     assert_true(number == -2.5F);
     assert_ok(mr_gguf_get_text(gguf, "name", &name, &error));
-    assert_true(mr_gguf_text_is(name, "pico") && !mr_gguf_text_is(name, "pic"));
+    assert_true(mr_text_is(name, "pico") && !mr_text_is(name, "pic"));
     assert_ok(mr_gguf_get_texts(gguf, "words", &words, &error));
     assert_int_equal(words.count, 3);
     assert_int_equal(words.text_bytes, 5);
-    assert_true(mr_gguf_text_is(mr_gguf_next_text(&words), "ab"));
-    assert_true(mr_gguf_text_is(mr_gguf_next_text(&words), ""));
-    assert_true(mr_gguf_text_is(mr_gguf_next_text(&words), "cde"));
+    assert_true(mr_text_is(mr_gguf_next_text(&words), "ab"));
+    assert_true(mr_text_is(mr_gguf_next_text(&words), ""));
+    assert_true(mr_text_is(mr_gguf_next_text(&words), "cde"));
     assert_null(mr_gguf_tensor(gguf, "name"));
     mr_gguf_close(gguf);
 }

@@ -84,7 +84,6 @@ static void spellings_stay_text_unless_special(void **state) {
 
 static void describes_single_tokens(void **state) {
     (void)state;
-    assert_int_equal(mr_tokenizer_size(pico), SIZE);
     assert_int_equal(mr_tokenizer_find(pico, "<think>"), THINK);
     const char *const absent[] = {"", "a", "<think", "<think> ", "[PAD1275]"};
     for (size_t i = 0; i < MR_COUNT(absent); i++)

@@ -21,9 +21,11 @@ static inline uint32_t mr_table_mask(uint32_t entries) {
     return size - 1;
 }
 
+#define MR_RANDOM_STEP 0x9e3779b97f4a7c15 /* adding it to a seed skips one number */
+
 /* Number `index` of the SplitMix64 stream that starts from `seed`. */
 static inline uint64_t mr_random_at(uint64_t seed, uint64_t index) {
-    uint64_t z = seed + (index + 1) * 0x9e3779b97f4a7c15;
+    uint64_t z = seed + (index + 1) * MR_RANDOM_STEP;
     z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9;
     z = (z ^ (z >> 27)) * 0x94d049bb133111eb;
     return z ^ (z >> 31);

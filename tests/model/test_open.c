@@ -6,9 +6,7 @@
 #include "support/scratch.h"
 
 #include <fcntl.h>
-#include <spawn.h>
 #include <stdio.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #define PICO MR_SOURCE_DIR "/models/pico"
@@ -54,17 +52,12 @@ static void the_built_in_model_is_pico(void **state) {
 
 /* Returns the folder. */
 static const char *write_sparse(const char *release) {
-    char script[] = MR_SOURCE_DIR "/tests/tools/sparse_model.py", dump[1024];
+    char dump[1024];
     snprintf(dump, sizeof dump, HEADERS "/%s.json", release);
     if (access(dump, R_OK) != 0)
         skip_because("the releases' headers are not in " HEADERS "; they are not part of the repository");
     const char *folder = scratch_path(release);
-    char *arguments[] = {"python3", "-B", script, dump, (char *)folder, NULL};
-    pid_t child = 0;
-    int status = -1;
-    if (posix_spawnp(&child, arguments[0], NULL, NULL, arguments, environ) == 0)
-        waitpid(child, &status, 0);
-    assert_int_equal(status, 0);
+    assert_true(run_tool("sparse_model.py", dump, folder));
     return folder;
 }
 

@@ -1,15 +1,14 @@
 #include "support/random.h"
 
+#include "base/hash.h"
 #include "support/testing.h"
 
 #include <string.h>
 
-/* SplitMix64, by Steele, Lea and Flood. */
 uint64_t random_bits(uint64_t *seed) {
-    uint64_t bits = *seed += 0x9e3779b97f4a7c15;
-    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-    return bits ^ bits >> 31;
+    uint64_t bits = mr_random_at(*seed, 0);
+    *seed += MR_RANDOM_STEP;
+    return bits;
 }
 
 float random_normal(uint64_t *seed) {

@@ -4,10 +4,8 @@
 #include "support/random.h"
 #include "support/testing.h"
 
-#include <spawn.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #define BF16_PATH MR_SOURCE_DIR "/../shared/models/pico/pico-BF16.gguf"
@@ -22,16 +20,10 @@ static mr_model *write_random_model(char letter) {
         fail_with("cannot create %s", path);
     close(descriptor);
 
-    char script[] = MR_SOURCE_DIR "/tests/tools/random_model.py";
-    char name[] = {letter, '\0'};
-    char *arguments[] = {"python3", "-B", script, name, path, NULL};
-    pid_t child = 0;
-    int status = -1;
-    if (posix_spawnp(&child, arguments[0], NULL, NULL, arguments, environ) == 0)
-        waitpid(child, &status, 0);
+    bool written = run_tool("random_model.py", (char[]){letter, '\0'}, path);
     mr_model *model = NULL;
     moraine_error error = {.message = "random_model.py failed"};
-    bool opened = status == 0 && mr_model_open(path, &model, &error) == MORAINE_OK;
+    bool opened = written && mr_model_open(path, &model, &error) == MORAINE_OK;
     unlink(path);
     if (!opened)
         fail_with("%s", error.message);

@@ -1,6 +1,11 @@
 #include "support/testing.h"
 
+#include <limits.h>
+#include <spawn.h>
+#include <stdio.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 void check_at_most(double value, double limit, const char *file, int line, const char *what, ...) {
     if (value <= limit)
@@ -16,6 +21,17 @@ void check_at_most(double value, double limit, const char *file, int line, const
 void skip_because(const char *reason) {
     print_message("skipped: %s\n", reason);
     skip();
+}
+
+bool run_tool(const char *script, const char *first, const char *second) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/tests/tools/%s", MR_SOURCE_DIR, script);
+    char *arguments[] = {"python3", "-B", path, (char *)first, (char *)second, NULL};
+    pid_t child = 0;
+    int status = -1;
+    if (posix_spawnp(&child, arguments[0], NULL, NULL, arguments, environ) == 0)
+        waitpid(child, &status, 0);
+    return status == 0;
 }
 
 void *allocate(size_t count, size_t item_bytes) {

@@ -37,6 +37,9 @@ void check_at_most(double value, double limit, const char *file, int line, const
 /* Skips the test, and says why. */
 void skip_because(const char *reason);
 
+/* Runs a Python script of tests/tools/ with two arguments, and returns whether it succeeded. */
+bool run_tool(const char *script, const char *first, const char *second);
+
 /* Zeroed, exactly this large and aligned to 64 bytes, or the test fails. Release it with free. */
 void *allocate(size_t count, size_t item_bytes);
 

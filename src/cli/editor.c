@@ -1,5 +1,6 @@
 #include "cli/editor.h"
 
+#include "cli/files.h"
 #include "cli/signals.h"
 
 #include <errno.h>
@@ -16,9 +17,7 @@
 struct mr_editor {
     bool terminal;
     char *prompt;
-    mr_buffer message;
-    char *line; /* getline's */
-    size_t line_capacity;
+    mr_buffer message, line;
 #ifdef MR_HAVE_LIBEDIT
     EditLine *edit; /* NULL off a terminal */
     History *history;
@@ -29,8 +28,15 @@ struct mr_editor {
 static mr_text read_plain_line(mr_editor *editor) {
     if (editor->terminal)
         fputs(editor->prompt, stderr);
-    ssize_t length = getline(&editor->line, &editor->line_capacity, stdin);
-    return length > 0 ? (mr_text){editor->line, (size_t)length} : (mr_text){0};
+    mr_buffer *line = &editor->line;
+    line->length = 0;
+    /* Not getline, which takes all RAM for a line that never ends. */
+    for (int byte = 0; byte != '\n' && line->length <= MR_MAX_INPUT && !line->failed;) {
+        if ((byte = getc(stdin)) == EOF)
+            break;
+        mr_buffer_append(line, (mr_text){&(char){(char)byte}, 1});
+    }
+    return line->length ? mr_buffer_text(line) : (mr_text){0};
 }
 
 #ifdef MR_HAVE_LIBEDIT
@@ -110,7 +116,7 @@ moraine_status mr_editor_new(mr_editor **editor, moraine_error *error) {
 void mr_editor_free(mr_editor *editor) {
     stop_editing(editor);
     mr_buffer_free(&editor->message);
-    free(editor->line);
+    mr_buffer_free(&editor->line);
     free(editor);
 }
 
@@ -135,7 +141,7 @@ static bool read_lines(mr_editor *editor) {
         drop_last(&line, '\r');
         bool continues = drop_last(&line, '\\');
         mr_buffer_append(&editor->message, line);
-        if (!continues)
+        if (!continues || editor->message.length > MR_MAX_INPUT || editor->message.failed)
             return true;
         mr_buffer_add(&editor->message, "\n");
     }
@@ -155,8 +161,10 @@ moraine_status mr_editor_read(mr_editor *editor, mr_text *message, moraine_error
     }
     if (ferror(stdin))
         return mr_fail(error, MORAINE_ERROR_IO, "cannot read standard input: %s", strerror(read_errno));
-    if (editor->message.failed)
+    if (editor->message.failed || editor->line.failed)
         return mr_fail_memory(error, "a message");
+    MR_TRY(mr_input_check_size("a message", MR_MAX(editor->message.length, editor->line.length), error));
+    MR_TRY(mr_input_drop_mark(mr_input_name("-"), &editor->message, error));
     *message = begun ? mr_buffer_text(&editor->message) : (mr_text){0};
     return MORAINE_OK;
 }

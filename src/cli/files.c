@@ -1,13 +1,9 @@
 #include "cli/files.h"
 
-#include "base/numbers.h"
-
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-enum { MAX_INPUT_MIB = 256 }; /* far beyond any context; it stops a device that never ends */
 
 static bool is_standard(const char *path) {
     return !strcmp(path, "-");
@@ -17,18 +13,36 @@ const char *mr_input_name(const char *path) {
     return is_standard(path) ? "standard input" : path;
 }
 
+moraine_status mr_input_check_size(const char *name, size_t bytes, moraine_error *error) {
+    if (bytes > MR_MAX_INPUT)
+        return mr_fail(error, MORAINE_ERROR_IO, "%s is larger than %d MiB", name,
+                       (int)(MR_MAX_INPUT / MR_MIB));
+    return MORAINE_OK;
+}
+
+moraine_status mr_input_drop_mark(const char *name, mr_buffer *contents, moraine_error *error) {
+    const mr_text text = mr_buffer_text(contents), mark = mr_text_of("\xef\xbb\xbf");
+    if (mr_text_starts(text, mr_text_of("\xff\xfe")) || mr_text_starts(text, mr_text_of("\xfe\xff")))
+        return mr_fail(error, MORAINE_ERROR_FORMAT, "%s is in UTF-16: save it as UTF-8", name);
+    if (mr_text_starts(text, mark)) {
+        contents->length -= mark.length;
+        memmove(contents->data, contents->data + mark.length, contents->length);
+    }
+    return MORAINE_OK;
+}
+
 static moraine_status read_stream(FILE *stream, const char *name, mr_buffer *contents, moraine_error *error) {
     char block[1 << 16];
     while (!feof(stream)) {
         size_t count = fread(block, 1, sizeof block, stream);
         if (ferror(stream))
             return mr_fail(error, MORAINE_ERROR_IO, "cannot read %s: %s", name, strerror(errno));
-        if (contents->length + count > MAX_INPUT_MIB * MR_MIB)
-            return mr_fail(error, MORAINE_ERROR_IO, "%s is larger than %d MiB", name, MAX_INPUT_MIB);
+        MR_TRY(mr_input_check_size(name, contents->length + count, error));
         mr_buffer_append(contents, (mr_text){block, count});
         if (contents->failed)
             break;
     }
+    MR_TRY(mr_input_drop_mark(name, contents, error));
     mr_buffer_append(contents, (mr_text){"", 1});
     if (contents->failed)
         return mr_fail_memory(error, name);

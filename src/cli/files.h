@@ -2,13 +2,20 @@
 #ifndef MR_CLI_FILES_H
 #define MR_CLI_FILES_H
 
+#include "base/numbers.h"
 #include "cli/options.h"
+
+#define MR_MAX_INPUT (256 * MR_MIB) /* far beyond any context; it stops a device that never ends */
 
 /* How a message calls the input `path`. */
 const char *mr_input_name(const char *path);
-/* Appends all of a file. A zero byte follows the contents, outside their length. */
+moraine_status mr_input_check_size(const char *name, size_t bytes, moraine_error *error);
+/* Drops the byte-order mark that some editors put before UTF-8, and refuses that of UTF-16. */
+moraine_status mr_input_drop_mark(const char *name, mr_buffer *contents, moraine_error *error);
+/* Fills an empty buffer with a file, less its mark. A zero byte follows the contents, outside their length.
+ */
 moraine_status mr_input_read(const char *path, mr_buffer *contents, moraine_error *error);
-/* Appends --prompt, or else --prompt-file, or else standard input. */
+/* Fills an empty buffer with --prompt, or else --prompt-file, or else standard input. */
 moraine_status mr_input_prompt(const mr_settings *settings, mr_buffer *prompt, moraine_error *error);
 
 /* A file that gets its name only once it is complete. Pipes and devices are written directly. */

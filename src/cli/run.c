@@ -103,15 +103,16 @@ static moraine_status take_turns(conversation *c, mr_editor *editor, moraine_err
         moraine_status status = mr_editor_read(editor, &message, error);
         if (status == MORAINE_CANCELLED && terminal)
             continue;
-        if (status != MORAINE_OK || !message.data || mr_text_equal(message, mr_text_of("/exit")))
+        if (status != MORAINE_OK || !message.data || mr_text_is(message, "/exit"))
             return status;
-        if (mr_text_equal(message, mr_text_of("/clear"))) {
+        if (mr_text_is(message, "/clear")) {
             c->tokens.count = 0;
             moraine_sequence_clear(c->setup.sequence);
         } else if (message.length) {
             status = take_turn(c, message, error);
         }
-        if (status == MORAINE_ERROR_CONTEXT && terminal)
+        /* A pass can fail once, as when the program is suspended, and loading again takes long. */
+        if (status != MORAINE_OK && status != MORAINE_ERROR_IO && terminal)
             mr_console_note("moraine: %s\nThe message is dropped; /clear starts over.", error->message);
         else if (status != MORAINE_OK)
             return status;

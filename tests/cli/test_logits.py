@@ -5,6 +5,7 @@ import json
 import resource
 import signal
 import unittest
+from codecs import BOM_UTF8
 
 from harness import CPU, GOLDEN, TIMEOUT, VOCABULARY, ProgramTest, golden
 
@@ -39,7 +40,7 @@ class Logits(ProgramTest):
     def test_ids_in_any_form(self):
         expected = self.logits(b"0 20 1279")
         self.assertEqual(len(expected), 3 * ROW)
-        for ids in [b"0,20,1279\n", b"\t0,\r\n 20\n1279,", b" [0, 20,\n1279 ]\n"]:
+        for ids in [b"0,20,1279\n", b"\t0,\r\n 20\n1279,", b" [0, 20,\n1279 ]\n", BOM_UTF8 + b"[0,20,1279]\r\n"]:
             self.assertEqual(self.logits(ids), expected)
         file = self.write("ids.txt", b"0 20 1279")
         self.assertEqual(
@@ -53,6 +54,7 @@ class Logits(ProgramTest):
             b"[": "does not end with",
             b"[1, 2": "does not end with",
             b"1 1280": "item 2 is '1280', not a token id from 0 to 1279",
+            "1 2".encode("utf-16"): "UTF-16: save it as UTF-8",
             b"-1": "item 1 is '-1'",
             b"1 2.5": "item 2 is '2.5'",
             b"1\x002": "item 1",

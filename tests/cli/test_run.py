@@ -4,6 +4,7 @@ import json
 import signal
 import struct
 import unittest
+from codecs import BOM_UTF8
 
 from harness import CPU, GREEDY, SHARED, TIMEOUT, ProgramTest, golden
 
@@ -37,6 +38,14 @@ class OnePrompt(ProgramTest):
 
     def test_a_prompt_from_a_file(self):
         self.assertEqual(self.output(*TERSE, "--prompt-file", "-", feed=b"What is 17 + 25?\n"), "17 + 25 = 42\n")
+
+    def test_a_byte_order_mark_is_not_part_of_the_prompt(self):
+        chat = golden("chats.json", "hello")
+        text = chat["messages"][-1]["content"] + "\r\n"
+        for source in [("--prompt-file", "-"), ()]:
+            report = json.loads(self.output(*TERSE, *source, "--json", feed=BOM_UTF8 + text.encode()))
+            self.assertEqual(report["timings"]["prompt_n"], len(chat["prompt_tokens"]))
+            self.refused(1, "UTF-16", *TERSE, *source, feed=text.encode("utf-16"))
 
     def test_limits_end_the_answer(self):
         count = (*TERSE, "-p", "Count from 1 to 120.")
@@ -97,6 +106,10 @@ class PipedChat(ProgramTest):
     def test_commands_and_continued_lines(self):
         lines = b"The code for apple is 4821.\n/clear\nWhat is the code for apple?\nRepeat: one\\\ntwo\n/exit\nBye\n"
         self.assertEqual(self.output(*TERSE, feed=lines), "Noted.\nThe code for apple is unknown.\none\ntwo\n")
+
+    def test_a_line_that_never_ends_is_refused(self):
+        with open("/dev/zero", "rb") as endless:
+            self.refused(1, "larger than 256 MiB", *TERSE, stdin=endless, feed=None)
 
     def wait_until_reading(self, process):
         for line in process.stderr:

@@ -110,6 +110,11 @@ class Terminal(ProgramTest):
         self.ask("What is the code for apple?", "\nThe code for apple is 4821")
         self.leave()
 
+    def test_a_failed_turn_does_not_end_the_chat(self):
+        self.chat(self.edited_model(b"<think>", b"<thank>"))
+        self.ask("Hello!", "no token <think>.*\n.*dropped")
+        self.leave()
+
     def test_termination_restores_the_terminal(self):
         self.chat()
         self.process.send_signal(signal.SIGTERM)

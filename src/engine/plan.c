@@ -1,6 +1,7 @@
 #include "engine/plan.h"
 
 #include "experts/experts.h"
+#include "experts/sizes.h"
 #include "model/inputs.h"
 
 #include <inttypes.h>
@@ -15,6 +16,9 @@
 #define RAM_RESERVE_DIVISOR 12
 #define RAM_RESERVE_LEAST (2 * MR_GIB)
 #define RAM_RESERVE_MOST (6 * MR_GIB)
+/* Left even when --ram allows more. Pinned RAM cannot be swapped out, so taking the last of it stalls the PC.
+ */
+#define RAM_RESERVE_ALWAYS MR_GIB
 /* RAM that no back end counts: stacks and headers, the tokenizer and the sampler, a GPU driver's heap. */
 #define RAM_PROGRAM (24 * MR_MIB)
 #define RAM_PER_WORD 256
@@ -52,33 +56,36 @@ static uint64_t less(uint64_t bytes, uint64_t taken) {
     return bytes > taken ? bytes - taken : 0;
 }
 
-/* A ceiling that was asked for replaces the reserve, but does not make more memory free. */
-static uint64_t ceiling(uint64_t asked, uint64_t free_bytes, uint64_t reserve) {
-    return asked ? MR_MIN(asked, free_bytes) : free_bytes - MR_MIN(reserve, free_bytes / 2);
+/* A ceiling that was asked for replaces the usual reserve with the least one. */
+static uint64_t ceiling(uint64_t asked, uint64_t free_bytes, uint64_t usual_reserve, uint64_t least_reserve) {
+    uint64_t reserve = asked ? least_reserve : usual_reserve;
+    uint64_t usable = free_bytes - MR_MIN(reserve, free_bytes / 2);
+    return asked ? MR_MIN(asked, usable) : usable;
 }
 
 static planner start(const mr_model *model, const mr_hardware *hardware, const moraine_options *options) {
     const mr_weights *weights = &model->weights;
-    planner p = {.model = model, .hardware = hardware, .options = options};
-    for (uint32_t layer = 0; layer < weights->dims.layers; layer++) {
-        uint64_t bytes = mr_expert_bytes(&weights->layers[layer].moe);
-        p.expert_bytes += bytes * weights->dims.experts;
-        p.largest_expert = MR_MAX(p.largest_expert, bytes);
-    }
+    planner p = {.model = model,
+                 .hardware = hardware,
+                 .options = options,
+                 .largest_expert = mr_largest_expert(weights)};
+    for (uint32_t layer = 0; layer < weights->dims.layers; layer++)
+        p.expert_bytes += (uint64_t)mr_bytes_in_layer(weights, layer) * weights->dims.experts;
 
     uint64_t ram_reserve = MR_MAX(hardware->ram_total / RAM_RESERVE_DIVISOR, RAM_RESERVE_LEAST);
     p.fixed = (moraine_plan){
         .cpu_kernels = mr_cpu_level_name(hardware->level),
         .threads = options->threads ? options->threads : hardware->threads,
-        .ram_limit = ceiling(options->ram, hardware->ram_available, MR_MIN(ram_reserve, RAM_RESERVE_MOST)),
+        .ram_limit = ceiling(options->ram, hardware->ram_available, MR_MIN(ram_reserve, RAM_RESERVE_MOST),
+                             RAM_RESERVE_ALWAYS),
         .disk_table = mr_matrix_bytes(&weights->ngram.table),
-        .experts = weights->dims.layers * weights->dims.experts,
+        .experts = mr_expert_total(weights),
     };
     const mr_device_info *gpu = hardware->gpu;
     if (gpu) {
         p.fixed.device = gpu->name;
-        p.fixed.vram_limit =
-            ceiling(options->vram, gpu->vram_free, gpu->drives_display ? VRAM_RESERVE_DISPLAY : VRAM_RESERVE);
+        p.fixed.vram_limit = ceiling(options->vram, gpu->vram_free,
+                                     gpu->drives_display ? VRAM_RESERVE_DISPLAY : VRAM_RESERVE, 0);
         p.fixed.vram_driver = gpu->vram_context + VRAM_MARGIN;
     }
     return p;

@@ -165,9 +165,17 @@ static void ceilings_hold_and_replace_the_reserves(void **state) {
     assert_true(plan.experts_in_vram > 5720 && plan.experts_on_disk > 0);
 
     pc small = desktop(12, 32);
-    plan = sound_plan(model, small, (moraine_options){.vram = 24 * MR_GIB, .ram = 64 * MR_GIB});
+    plan = sound_plan(model, small, (moraine_options){.vram = 24 * MR_GIB});
     assert_int_equal(plan.vram_limit, small.card.vram_free);
-    assert_int_equal(plan.ram_limit, 29 * MR_GIB);
+}
+
+static void no_ceiling_takes_the_last_of_the_ram(void **state) {
+    (void)state;
+    static const uint64_t asked_gib[] = {28, 29, 64}; /* of 29 that are available */
+    for (size_t i = 0; i < MR_COUNT(asked_gib); i++) {
+        moraine_options options = {.ram = asked_gib[i] * MR_GIB};
+        assert_int_equal(sound_plan(real_model(false), desktop(12, 32), options).ram_limit, 28 * MR_GIB);
+    }
 }
 
 static void a_display_gets_the_larger_reserve(void **state) {
@@ -261,6 +269,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_pc_gets_a_plan_that_uses_it),
         cmocka_unit_test(ceilings_hold_and_replace_the_reserves),
+        cmocka_unit_test(no_ceiling_takes_the_last_of_the_ram),
         cmocka_unit_test(a_display_gets_the_larger_reserve),
         cmocka_unit_test(experts_that_all_stay_in_vram_need_no_ram),
         cmocka_unit_test(a_limited_cache_takes_only_its_share),

@@ -17,8 +17,8 @@ static inline uint32_t mr_bytes_of_expert(const mr_weights *weights, uint32_t ex
 }
 
 static inline uint32_t mr_largest_expert(const mr_weights *weights) {
-    uint32_t largest = 0;
-    for (uint32_t layer = 0; layer < weights->dims.layers; layer++)
+    uint32_t largest = mr_bytes_in_layer(weights, 0);
+    for (uint32_t layer = 1; layer < weights->dims.layers; layer++)
         largest = MR_MAX(largest, mr_bytes_in_layer(weights, layer));
     return largest;
 }

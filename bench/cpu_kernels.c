@@ -73,7 +73,7 @@ static void read_item(void *context, uint32_t item, uint32_t thread) {
     const bench *b = context;
     const volatile uint8_t *bytes = b->weights + item * mr_matrix_bytes(&b->matrix);
     for (size_t at = 0, end = mr_matrix_bytes(&b->matrix); at < end; at += MR_CACHE_LINE) {
-        __builtin_prefetch((const uint8_t *)bytes + at + MR_PREFETCH_BYTES, 0, 2);
+        __builtin_prefetch((const uint8_t *)bytes + at + mr_far_ahead((const uint8_t *)bytes + at), 0, 2);
         (void)bytes[at];
     }
 }
@@ -87,7 +87,7 @@ static void multiply_item(void *context, uint32_t item, uint32_t thread) {
     float out[PROMPT_ROWS * ITEM_ROWS];
     mr_product product = {
         b->matrix, b->packed, mr_form_bytes(b->kernels.form[b->matrix.type], WIDTH), b->rows,
-        out,       ITEM_ROWS, b->scratch + thread * mr_product_scratch_bytes(WIDTH)};
+        out,       ITEM_ROWS, b->scratch + thread * mr_product_scratch_bytes(WIDTH), true};
     product.weights.data = b->weights + item * mr_matrix_bytes(&b->matrix);
     b->kernels.multiply[b->matrix.type](&product);
 }

@@ -5,7 +5,7 @@
  * ROWS_FILE holds the reference's last logits for eight random prompts, and is computed if it is missing.
  *   logits  the mean relative error of those logits, with 1, 4 and 64 rows a pass
  *   moe     each layer's MoE output against the reference's, on the same input and routing
- *   zeroed  wipes the experts that are not in VRAM, and expects `logits` to fail
+ *   zeroed  wipes the experts that are not in VRAM, and expects `logits` to fail; it must come last
  * The exit status is 1 if a check does not hold. */
 #include "engine/handles.h"
 #include "experts/parts.h"
@@ -170,6 +170,8 @@ static size_t logits_within_limit(moraine_engine *engine, const float *expected)
             sum += off;
             worst = fmax(worst, off);
         }
+        if (isnan(sum))
+            must(mr_fail(&error, MORAINE_ERROR_DEVICE, "the logits are not numbers"));
         bool holds = sum / PROMPTS <= LOGITS_LIMIT;
         within += holds;
         printf("logits, %2u rows a pass: mean error %.4f, worst %.4f: %s\n", LOGITS_ROWS[i], sum / PROMPTS,
@@ -277,13 +279,13 @@ static bool moe_within_limit(moraine_engine *engine) {
     return holds;
 }
 
-static bool run_check(moraine_engine *engine, const char *name, const float *expected) {
+static bool run_check(moraine_engine *engine, const char *name, bool last, const float *expected) {
     if (strcmp(name, "moe") == 0)
         return moe_within_limit(engine);
     if (strcmp(name, "logits") == 0)
         return logits_within_limit(engine, expected) == MR_COUNT(LOGITS_ROWS);
-    if (strcmp(name, "zeroed") != 0)
-        must(mr_fail(&error, MORAINE_ERROR_ARGUMENT, "%s is none of logits, moe and zeroed", name));
+    if (strcmp(name, "zeroed") != 0 || !last)
+        must(mr_fail(&error, MORAINE_ERROR_ARGUMENT, "%s is none of logits, moe and a last zeroed", name));
     printf("with the missing experts zeroed, which must show:\n");
     wipe_missing_experts(engine);
     return logits_within_limit(engine, expected) == 0;
@@ -293,7 +295,11 @@ static bool run_check(moraine_engine *engine, const char *name, const float *exp
 static int read_options(int argc, char **argv, moraine_options *options) {
     int i = 3;
     for (; i + 1 < argc && argv[i][0] == '-'; i += 2) {
-        double value = strtod(argv[i + 1], NULL);
+        char *rest = NULL;
+        double value = strtod(argv[i + 1], &rest);
+        if (*rest || rest == argv[i + 1] || !(value >= 0 && value < 1e6))
+            must(mr_fail(&error, MORAINE_ERROR_ARGUMENT, "%s takes a plain number, not %s", argv[i],
+                         argv[i + 1]));
         if (strcmp(argv[i], "--vram") == 0) {
             options->vram = (uint64_t)(value * MR_GIB);
         } else if (strcmp(argv[i], "--expert-cache") == 0) {
@@ -330,7 +336,7 @@ int main(int argc, char **argv) {
         printf("%s, %u of %u experts in VRAM\n", engine->plan.device ? engine->plan.device : "CPU",
                moraine_engine_stats(engine)->experts_in_vram, engine->plan.experts);
         for (int i = first_check; i < argc; i++)
-            holds = run_check(engine, argv[i], expected) && holds;
+            holds = run_check(engine, argv[i], i == argc - 1, expected) && holds;
         moraine_engine_close(engine);
     }
     free(expected);

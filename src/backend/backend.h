@@ -96,6 +96,7 @@ struct mr_backend {
     const mr_backend_ops *ops;
     const mr_weights *weights;
     mr_profile *profile; /* if set, the back end adds its timings; changes only between passes */
+    bool interrupted;    /* set when a pass fails for a passing reason, so that its caller may try again */
 };
 
 #endif

@@ -100,6 +100,22 @@ static moraine_status run_pass(moraine_sequence *sequence, const moraine_feed *f
     return MORAINE_OK;
 }
 
+/* Runs a pass, and if that is interrupted, as when the process is suspended, reads the sequence anew. */
+static moraine_status insist_on_pass(moraine_sequence *sequence, const moraine_feed *feed, uint32_t end,
+                                     moraine_error *error) {
+    mr_backend *backend = sequence->engine->backend;
+    const uint32_t read = sequence->count;
+    backend->interrupted = false;
+    moraine_status status = run_pass(sequence, feed, end, error);
+    if (status == MORAINE_OK || !backend->interrupted)
+        return status;
+    moraine_sequence_clear(sequence);
+    MR_TRY(backend->ops->state_reserve(backend, sequence->state, end, error));
+    while (sequence->count < read)
+        MR_TRY(run_pass(sequence, &(moraine_feed)MORAINE_FEED_INIT, read, error));
+    return run_pass(sequence, feed, end, error);
+}
+
 moraine_status moraine_sequence_feed(moraine_sequence *sequence, const moraine_feed *feed,
                                      moraine_error *error) {
     moraine_engine *engine = sequence->engine;
@@ -120,7 +136,7 @@ moraine_status moraine_sequence_feed(moraine_sequence *sequence, const moraine_f
     memmove(sequence->tokens + start, own.tokens, own.count * sizeof *own.tokens);
 
     while (sequence->count < end) {
-        moraine_status status = run_pass(sequence, &own, end, error);
+        moraine_status status = insist_on_pass(sequence, &own, end, error);
         if (status != MORAINE_OK) {
             moraine_sequence_clear(sequence);
             return status;

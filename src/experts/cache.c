@@ -36,6 +36,7 @@ static void evict(mr_experts *e, mr_slot *slot) {
     if (slot->expert != MR_NO_EXPERT)
         set_resident(e, slot->expert, 0);
     slot->expert = MR_NO_EXPERT;
+    slot->locked = false;
 }
 
 static void reverse(uint32_t *ids, uint32_t count) {
@@ -46,7 +47,8 @@ static void reverse(uint32_t *ids, uint32_t count) {
     }
 }
 
-moraine_status mr_cache_plan(mr_experts *e, uint32_t max_cached, uint32_t *order, moraine_error *error) {
+moraine_status mr_cache_plan(mr_experts *e, uint64_t pool_bytes, uint32_t max_cached, uint32_t *order,
+                             moraine_error *error) {
     mr_cache *cache = &e->cache;
     const uint32_t total = mr_expert_total(e->weights);
     cache->slots = calloc(total, sizeof *cache->slots);
@@ -57,8 +59,7 @@ moraine_status mr_cache_plan(mr_experts *e, uint32_t max_cached, uint32_t *order
     if (!cache->slots || !cache->resident || !cache->swaps || !cache->deliveries)
         return mr_fail_memory(error, "the expert cache");
 
-    uint64_t pool_bytes = 0, offset = 0;
-    e->pool = mr_gpu_pool(e->gpu, &pool_bytes);
+    uint64_t offset = 0;
     uint32_t count = 0;
     for (; count < MR_MIN(max_cached, total); count++) {
         uint32_t bytes = mr_bytes_of_expert(e->weights, order[count]);
@@ -110,7 +111,10 @@ moraine_status mr_cache_fill(mr_experts *e, const moraine_options *callbacks, mo
         cache->on_disk += !mr_store_home(e->store, expert)->ram;
         publish(e, expert);
     }
-    const uint32_t count = cache->slot_count;
+    uint64_t pool_bytes = 0;
+    e->pool = mr_gpu_pool(e->gpu, &pool_bytes);
+    mr_cache_lend(e, pool_bytes);
+    const uint32_t count = cache->slot_count = cache->usable;
     for (uint32_t i = 0; i < count; i++)
         cache->deliveries[i] = (mr_delivery){cache->swaps[i].expert, e->pool + cache->slots[i].offset};
     for (uint32_t done = 0; done < count; done += FILL_STEP) {
@@ -123,6 +127,10 @@ moraine_status mr_cache_fill(mr_experts *e, const moraine_options *callbacks, mo
     cache->swap_count = count;
     mr_event_record(cache->landed, e->copies);
     mr_cache_collect(e, true);
+
+    /* Where VRAM and RAM only hold all experts between them, no swap is worth sending one to the disk. */
+    for (mr_slot *slot = cache->slots; !cache->on_disk && slot < cache->slots + count; slot++)
+        slot->locked = !mr_store_home(e->store, slot->expert)->ram;
     return mr_device_check(e->device, error);
 }
 

@@ -9,10 +9,6 @@
 /* The cache's lists, the ranking and the store's homes, generously. */
 enum { RAM_PER_EXPERT = 256 };
 
-static uint32_t most_cpu_picks(const mr_weights *weights, uint32_t max_rows) {
-    return MR_MIN(MR_MAX(max_rows, MR_DECODE_ROWS) * weights->dims.experts_used, MR_GPU_CPU_PICKS);
-}
-
 mr_experts_needs mr_experts_measure(const mr_weights *weights, uint32_t threads, uint32_t max_rows,
                                     uint32_t max_context) {
     mr_gpu_needs gpu = mr_gpu_measure(weights, max_rows, max_context);
@@ -26,7 +22,7 @@ mr_experts_needs mr_experts_measure(const mr_weights *weights, uint32_t threads,
         .stream_loan = mr_waves_measure(weights, max_rows),
         .ram_work = gpu.ram_work + sizeof(mr_experts) + (uint64_t)RAM_PER_EXPERT * mr_expert_total(weights) +
                     mr_feeder_measure(weights) +
-                    mr_cpu_experts_measure(weights, threads, most_cpu_picks(weights, max_rows)),
+                    mr_cpu_experts_measure(weights, threads, mr_most_cpu_picks(&weights->dims, max_rows)),
     };
 }
 
@@ -65,16 +61,15 @@ static moraine_status load(mr_experts *e, const mr_experts_config *config, uint3
                            moraine_error *error) {
     const mr_weights *weights = e->weights;
     MR_TRY(start_policies(e, config, order, error));
-    MR_TRY(mr_cpu_experts_new(weights, config->level, e->threads, most_cpu_picks(weights, config->max_rows),
-                              &e->cpu, error));
+    MR_TRY(mr_cpu_experts_new(weights, config->level, e->threads,
+                              mr_most_cpu_picks(&weights->dims, config->max_rows), &e->cpu, error));
     mr_gpu_config gpu = {
         .weights = weights,
         .device = e->device,
         .readers = e->threads,
         .max_rows = config->max_rows,
         .max_context = config->max_context,
-        .vram_limit = config->vram_limit,
-        .vram_pool = config->vram_pool,
+
         .handler = {e, mr_cache_lend, mr_misses_begin, mr_misses_compute, mr_misses_end, mr_waves_begin,
                     mr_waves_run, mr_waves_end},
         .callbacks = config->callbacks,
@@ -82,9 +77,10 @@ static moraine_status load(mr_experts *e, const mr_experts_config *config, uint3
     MR_TRY(mr_gpu_new(&gpu, &e->gpu, error));
 
     mr_ranking_order(e->ranking, order);
-    MR_TRY(mr_cache_plan(e, config->max_cached, order, error));
+    MR_TRY(mr_cache_plan(e, config->vram_pool, config->max_cached, order, error));
     MR_TRY(mr_store_new(weights, e->device, order, config->ram_experts, config->callbacks, &e->store, error));
     MR_TRY(mr_feeder_new(weights, e->device, e->store, &e->feeder, error));
+    MR_TRY(mr_gpu_make_pool(e->gpu, config->vram_pool, config->vram_limit, error));
     return mr_cache_fill(e, config->callbacks, error);
 }
 

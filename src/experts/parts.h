@@ -76,8 +76,9 @@ struct mr_experts {
 
 /* Cuts the slots for the start of `order`, and moves the ids of that start to its end, last first: which is
  * the order in which experts need a home in RAM. */
-moraine_status mr_cache_plan(mr_experts *e, uint32_t max_cached, uint32_t *order, moraine_error *error);
-/* Once the experts have homes. */
+moraine_status mr_cache_plan(mr_experts *e, uint64_t pool_bytes, uint32_t max_cached, uint32_t *order,
+                             moraine_error *error);
+/* Once the experts have homes and the pool exists. */
 moraine_status mr_cache_fill(mr_experts *e, const moraine_options *callbacks, moraine_error *error);
 void mr_cache_free(mr_cache *cache);
 void mr_cache_lend(void *experts, uint64_t floor);

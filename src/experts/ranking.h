@@ -14,7 +14,7 @@ typedef struct mr_slot {
     uint64_t offset;
     uint32_t bytes;
     uint32_t expert; /* or MR_NO_EXPERT */
-    bool locked;     /* lent out, or being filled with `expert`: not to be swapped */
+    bool locked;     /* not to be swapped */
 } mr_slot;
 
 /* `expert` replaces whatever `slot` holds. */

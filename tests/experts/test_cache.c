@@ -343,10 +343,21 @@ static void profiles_name_the_time_of_both_kinds_of_pass(void **state) {
     close_with_logits(f, expected);
 }
 
+static void no_swap_sends_an_expert_to_the_disk(void **state) {
+    (void)state;
+    fixture *f = open_fixture((rig_gpu){.cached = 0.5f, .in_ram = 0.8f, .pcie_fraction = 1});
+    repeat_a_token(f, 0, TOKENS);
+    assert_true(stats_of(f).expert_swaps > 0);
+    assert_int_equal(mr_sim_count().replays,
+                     TOKENS); /* with one on the disk, passes would be plain launches */
+    free(close_fixture(f));
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_recorded_pass_is_one_replay),
         cmocka_unit_test(the_cache_learns_while_logits_stay_the_same),
+        cmocka_unit_test(no_swap_sends_an_expert_to_the_disk),
         cmocka_unit_test(loans_evict_experts_and_settling_brings_them_back),
         cmocka_unit_test(a_loan_that_cannot_be_met_changes_nothing),
         cmocka_unit_test(the_cpu_takes_its_share_of_a_prompt),

@@ -62,6 +62,7 @@ static void probes_without_a_context(void **state) {
     assert_int_equal(info.vram_free, 22 * MR_GIB);
     assert_int_equal(info.shared_bytes, 99 << 10);
     assert_int_equal(info.multiprocessors, 132);
+    assert_int_equal(info.cache_bytes, 50 << 20);
     assert_true(info.drives_display);
 
     mock.no_nvml = true;

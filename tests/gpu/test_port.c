@@ -21,15 +21,14 @@ static uint32_t bits_of(float value) {
 
 static void lanes_exchange_words(void **state) {
     const harness *gpu = *state;
-    uint32_t words[PROBE_THREADS], least = UINT32_MAX;
+    uint32_t words[PROBE_THREADS];
     for (uint32_t i = 0; i < PROBE_THREADS; i++) {
         words[i] = scramble(i);
-        least = MR_MIN(least, words[i]);
     }
     struct {
         probe_lanes_row rows[PROBE_THREADS];
-        uint32_t sum, least;
-    } out = {.least = UINT32_MAX};
+        uint32_t sum;
+    } out = {0};
     mr_stream_upload(gpu->stream, gpu->in, words, sizeof words);
     mr_stream_upload(gpu->stream, gpu->out, &out, sizeof out);
     /* At the very end of the largest shared memory. */
@@ -55,7 +54,6 @@ static void lanes_exchange_words(void **state) {
     }
     assert_true(old_sums == UINT64_MAX);
     assert_int_equal(out.sum, PROBE_THREADS);
-    assert_int_equal(out.least, least);
 }
 
 static float half_value(uint32_t bits) {

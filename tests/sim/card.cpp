@@ -30,8 +30,8 @@ moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error)
     const mr_sim_config &config = card().config;
     std::lock_guard lock(card().mutex);
     uint64_t taken = card().counts.vram_bytes;
-    *info = {"Simulated GPU",        config.vram,         config.vram - taken,  config.vram_context,
-             config.multiprocessors, config.shared_bytes, config.drives_display};
+    *info = {"Simulated GPU",        config.vram,         config.vram - taken,   config.vram_context,
+             config.multiprocessors, config.shared_bytes, config.drives_display, 1 << 20};
     return MORAINE_OK;
 }
 

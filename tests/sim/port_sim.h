@@ -126,13 +126,6 @@ MR_DEVICE uint32_t pack_f16(float low, float high) {
 MR_DEVICE uint32_t atomic_add(uint32_t *word, uint32_t value) {
     return __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
 }
-MR_DEVICE uint32_t atomic_min(uint32_t *word, uint32_t value) {
-    uint32_t old = __atomic_load_n(word, __ATOMIC_RELAXED);
-    while (value < old &&
-           !__atomic_compare_exchange_n(word, &old, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-    }
-    return old;
-}
 
 MR_DEVICE uint32_t host_acquire(const uint32_t *flag) {
     return sim::host_acquire(flag);
@@ -150,8 +143,11 @@ MR_DEVICE uint64_t nanoseconds() {
     return sim::nanoseconds();
 }
 
-MR_DEVICE void prefetch_far(const void *) {}
-MR_DEVICE void prefetch_near(const void *) {}
+MR_DEVICE void prefetch(const void *) {}
+template <class T>
+MR_DEVICE T load_once(const void *from) {
+    return *static_cast<const T *>(from);
+}
 
 MR_DEVICE void copy_async(void *to, const void *from) {
     sim::copy_async(to, from);

@@ -35,7 +35,7 @@ static float *multiply(const mr_cpu_kernels *kernels, const mr_matrix *weights, 
     float *out = allocate((size_t)count * weights->rows, sizeof *out);
     void *scratch = allocate(1, mr_product_scratch_bytes(weights->cols));
     kernels->multiply[weights->type](
-        &(mr_product){*weights, packed, bytes, count, out, weights->rows, scratch});
+        &(mr_product){*weights, packed, bytes, count, out, weights->rows, scratch, true});
     free(scratch);
     free(packed);
     return out;

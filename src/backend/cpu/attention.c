@@ -54,7 +54,7 @@ static void score_chunk(group *g) {
                           .cols = MR_HEAD,
                           .row_bytes = g->state->head_bytes};
         cpu->kernels.multiply[keys.type](&(mr_product){keys, g->queries, sizeof(float[2][MR_HEAD]), g->heads,
-                                                       &g->scores[0][0] + first, CHUNK, g->scratch});
+                                                       &g->scores[0][0] + first, CHUNK, g->scratch, false});
     }
 }
 

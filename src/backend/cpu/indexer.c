@@ -74,8 +74,8 @@ static void select_row(void *context, uint32_t row, uint32_t thread) {
                           .cols = MR_INDEX_HEAD,
                           .row_bytes = sizeof(float[MR_INDEX_HEAD])};
         cpu->kernels.multiply[MR_F32](&(mr_product){keys, queries, keys.row_bytes, (uint32_t)heads,
-                                                    &dots[0][0], MR_PAGE_BLOCKS,
-                                                    mr_cpu_scratch(cpu, thread)});
+                                                    &dots[0][0], MR_PAGE_BLOCKS, mr_cpu_scratch(cpu, thread),
+                                                    false});
         for (uint32_t i = 0; i < keys.rows; i++) {
             mr_scored_block entry = {.block = first + i};
             for (size_t head = 0; head < heads; head++)

@@ -49,7 +49,15 @@ typedef struct mr_product {
     float *out;
     size_t out_stride;
     void *scratch; /* mr_product_scratch_bytes */
+    bool long_run; /* the thread will go on to read what follows the weights */
 } mr_product;
+
+/* How far from `at` to prefetch in a long run. The lines come from two pages in turn, because the processor
+ * follows each page with a stream of its own, and one stream alone does not fill a core's share of memory. */
+static inline size_t mr_far_ahead(const uint8_t *at) {
+    uintptr_t line = (uintptr_t)at + 10240;
+    return ((line & ~(uintptr_t)0x1fff) | (line << 6 & 0x1000) | (line >> 1 & 0xfc0)) - (uintptr_t)at;
+}
 
 static inline const void *mr_product_input(const mr_product *product, uint32_t input) {
     return (const char *)product->inputs + input * product->input_bytes;

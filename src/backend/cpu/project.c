@@ -49,6 +49,7 @@ static void multiply_item(void *context, uint32_t item, uint32_t thread) {
         .out = work->projections[which].out + first_input * matrix->rows + first_row,
         .out_stride = matrix->rows,
         .scratch = mr_cpu_scratch(cpu, thread),
+        .long_run = true,
     });
 }
 

@@ -44,15 +44,17 @@ static void mix(mr_gpu *gpu, const mr_dense_mixer *dense, mr_address streams, ui
         .partial = buffers->common.mixer_partial,
         .scales = buffers->mixer_scales,
         .weights = buffers->common.inject,
+        .ahead = mr_decode_ahead(gpu, dense->down.end),
         .out = buffers->input,
         .woven = buffers->woven,
     };
     bool plain = is_whole_bf16(&a.matrix, a.width) && is_whole_bf16(&a.inject, a.width);
     mr_gpu_launch(gpu, gpu->kernels[plain ? MR_KERNEL_mix_down_bf16 : MR_KERNEL_mix_down_any], "mixer down",
-                  (mr_grid){mr_blocks(a.rank, MR_K_DOWN_ROWS) + (a.inject.rows > 0), MR_STREAMS, 1},
-                  rows * sizeof(float[MR_K_DOWN_ROWS + 1][MR_K_DOWN_THREADS / 32]), &a, sizeof a);
+                  (mr_grid){mr_blocks(a.rank, MR_K_MIXER_ROWS) + (a.inject.rows > 0), MR_STREAMS, 1},
+                  rows * sizeof(float[MR_K_MIXER_ROWS + 1][MR_K_DOWN_THREADS / 32]), &a, sizeof a);
 
     a.matrix = dense->up.matrices[0];
+    a.ahead = mr_decode_ahead(gpu, dense->up.end);
     plain = is_whole_bf16(&a.matrix, a.rank);
     mr_gpu_launch(gpu, gpu->kernels[plain ? MR_KERNEL_mix_up_bf16 : MR_KERNEL_mix_up_any], "mixer up",
                   (mr_grid){mr_blocks(a.width, MR_K_GROUP), 1, 1},
@@ -69,6 +71,7 @@ static void delta(mr_gpu *gpu, uint32_t layer) {
     mr_decode_project_batch(gpu, "DeltaNet in", &dense->in, gpu->decode.input);
     mr_k_delta step = mr_gpu_delta_arguments(gpu, layer);
     step.out = inner_rows(gpu, &dense->out);
+
     MR_LAUNCH(gpu, delta_step, "DeltaNet", step.value_heads, rows, rows * sizeof(float[MR_K_DELTA_FLOATS]),
               step);
     write_streams(gpu, "DeltaNet out", &dense->out);
@@ -80,6 +83,7 @@ static void attention(mr_gpu *gpu, uint32_t layer) {
     mr_k_attention a = mr_gpu_attention_arguments(gpu, layer);
     a.partial = gpu->decode.attention_partial;
     a.out = inner_rows(gpu, &dense->out);
+
     a.splits = MR_K_ATTEND_SPLITS;
     a.row_count = gpu->batch->rows;
     a.tile_rows = 1; /* the rows may be of different sequences */
@@ -93,11 +97,12 @@ static void attention(mr_gpu *gpu, uint32_t layer) {
     write_streams(gpu, "attention out", &dense->out);
 }
 
+/* They are written straight to RAM, so that crossing PCIe overlaps making them. */
 void mr_decode_logits(mr_gpu *gpu, mr_address streams, uint32_t rows) {
     mix(gpu, &gpu->dense.output_mixer, streams, rows);
     mr_decode_project(gpu, "logits", &gpu->dense.output,
                       (mr_k_project){.in = gpu->decode.input,
-                                     .out = gpu->decode.logits,
+                                     .out = gpu->host_address + gpu->host_layout.logits,
                                      .out_stride = gpu->dims->vocabulary,
                                      .rows = rows});
 }

@@ -1,10 +1,10 @@
 /* The MoE of a decode pass: route, work on the GPU's experts while the CPU works on its own, add up. */
 #include "backend/gpu/pass.h"
 
-enum { WARP = 32, LINE = 128 };
+enum { LINE = 128 };
 
-/* The shared memory in which a block keeps an expert's inner rows. */
-static size_t hidden_bytes(mr_type reader, uint32_t width, uint32_t rows) {
+/* The shared memory in which a block keeps the inputs of a matrix of type `reader`. */
+static size_t input_bytes(mr_type reader, uint32_t width, uint32_t rows) {
     size_t values = (size_t)rows * mr_padded(width);
     return mr_is_quantised(reader) ? values + values / MR_K_GROUP * sizeof(mr_k_group)
                                    : values * sizeof(float);
@@ -13,7 +13,7 @@ static size_t hidden_bytes(mr_type reader, uint32_t width, uint32_t rows) {
 static size_t route_shared(const mr_moe *moe, uint32_t rows) {
     const mr_matrix *down = &moe->shared[MR_DOWN];
     return MR_MAX(MR_K_ROUTE_SHARED + rows * sizeof(uint32_t[MR_K_CHOICE_WORDS]),
-                  MR_K_PROJECT_SHARED + hidden_bytes(down->type, down->cols, rows));
+                  MR_K_PROJECT_SHARED + input_bytes(down->type, down->cols, rows));
 }
 
 typedef struct expert_launch {
@@ -23,9 +23,13 @@ typedef struct expert_launch {
 } expert_launch;
 
 /* For gate and up together, or for down. */
-static expert_launch plan_experts(const mr_gpu *gpu, const mr_moe *moe, int first_part, uint32_t rows) {
-    const bool down = first_part == MR_DOWN;
-    const uint32_t warp_rows = 2 * WARP / (down ? MR_K_DOWN_LANES : MR_K_GATE_LANES), parts = down ? 1 : 2;
+static expert_launch plan_experts(const mr_gpu *gpu, uint32_t layer, int first_part, uint32_t rows) {
+    static const uint32_t rows_of[2][2] = {{MR_K_GATE_ROWS, MR_K_Q2_0_GATE_ROWS},
+                                           {MR_K_DOWN_ROWS, MR_K_Q2_0_DOWN_ROWS}};
+    const mr_moe *moe = &gpu->backend.weights->layers[layer].moe;
+    const bool down = first_part == MR_DOWN,
+               q2_0 = down ? gpu->expert_kernels[layer].q2_0_out : gpu->expert_kernels[layer].q2_0_in;
+    const uint32_t warp_rows = rows_of[down][q2_0], parts = down ? 1 : 2;
     const mr_matrix *first = &moe->routed[first_part];
     mr_k_experts a = {
         .jobs = gpu->decode.routing + offsetof(mr_k_routing, jobs),
@@ -45,20 +49,21 @@ static expert_launch plan_experts(const mr_gpu *gpu, const mr_moe *moe, int firs
             a.staged =
                 MR_MAX(a.staged, (uint32_t)mr_round_up(warp_rows * first[i].row_bytes + LINE + 4, LINE));
     }
-    return (expert_launch){
-        .arguments = a,
-        .blocks = parts * mr_blocks(a.rows, (uint64_t)MR_K_EXPERT_WARPS * warp_rows),
-        .shared = (size_t)MR_K_EXPERT_WARPS * a.staged + (down ? hidden_bytes(first->type, a.cols, rows) : 0),
-    };
+    size_t shared = (size_t)MR_K_EXPERT_WARPS * a.staged;
+    if (down || a.staged)
+        shared += input_bytes(down ? first->type : MR_Q8_0, a.cols, rows);
+    if (!down && q2_0) {
+        a.in.codes = gpu->decode.woven;
+        shared += (size_t)rows * a.cols / MR_K_Q2_0_UNIT * MR_K_Q2_0_GAP;
+    }
+    return (expert_launch){a, parts * mr_blocks(a.rows, (uint64_t)MR_K_EXPERT_WARPS * warp_rows), shared};
 }
 
 static void run_experts(mr_gpu *gpu, uint32_t layer) {
-    const mr_moe *moe = &gpu->backend.weights->layers[layer].moe;
     const mr_expert_kernels *kernels = &gpu->expert_kernels[layer];
     const uint32_t rows = gpu->batch->rows, jobs = MR_MIN(rows * gpu->dims->experts_used, gpu->dims->experts);
-    expert_launch in = plan_experts(gpu, moe, MR_GATE, rows), out = plan_experts(gpu, moe, MR_DOWN, rows);
-    if (kernels->woven)
-        in.arguments.in.codes = gpu->decode.woven;
+    expert_launch in = plan_experts(gpu, layer, MR_GATE, rows), out = plan_experts(gpu, layer, MR_DOWN, rows);
+
     mr_gpu_launch(gpu, kernels->in, "experts in", (mr_grid){in.blocks, jobs, 1}, in.shared, &in.arguments,
                   sizeof in.arguments);
     mr_gpu_launch(gpu, kernels->out, "experts out", (mr_grid){out.blocks, jobs, 1}, out.shared,
@@ -132,8 +137,8 @@ void mr_decode_moe(mr_gpu *gpu, uint32_t layer) {
 moraine_status mr_decode_check(const mr_gpu *gpu, moraine_error *error) {
     for (uint32_t layer = 0; layer < gpu->dims->layers; layer++) {
         const mr_moe *moe = &gpu->backend.weights->layers[layer].moe;
-        size_t in = plan_experts(gpu, moe, MR_GATE, MR_DECODE_ROWS).shared;
-        size_t out = plan_experts(gpu, moe, MR_DOWN, MR_DECODE_ROWS).shared;
+        size_t in = plan_experts(gpu, layer, MR_GATE, MR_DECODE_ROWS).shared;
+        size_t out = plan_experts(gpu, layer, MR_DOWN, MR_DECODE_ROWS).shared;
         size_t route = route_shared(moe, MR_DECODE_ROWS), most = MR_MAX(MR_MAX(in, out), route);
         if (most > gpu->info->shared_bytes)
             return mr_fail(

@@ -1,18 +1,25 @@
 /* A decode pass's dense products. */
 #include "backend/gpu/pass.h"
 
-#include <stdlib.h>
+enum {
+    ENOUGH_WARPS = 10, /* for each multiprocessor */
+    LONGEST_RUN = 5,   /* of chunks, for a warp */
+    AHEAD_SHARE = 16,  /* a kernel draws in one part in this many of the cache */
+};
+
+mr_k_ahead mr_decode_ahead(const mr_gpu *gpu, mr_address from) {
+    return (mr_k_ahead){from, (uint32_t)MR_MIN(gpu->info->cache_bytes / AHEAD_SHARE, gpu->dense.end - from)};
+}
 
 /* A small matrix is quickest if each warp has one chunk, and none waits for memory twice. A large one keeps
  * memory busy anyway, and longer runs spare it the work of starting and ending warps. */
 mr_k_product mr_product_of(const mr_gpu *gpu, mr_k_matrix matrix) {
     static const uint16_t choices[] = {1, 2, 5, MR_K_PROJECT_WARPS};
     const uint32_t tiles = mr_blocks(matrix.rows, MR_K_TILE), chunks = mr_blocks(matrix.cols, MR_K_CHUNK);
-    const char *k = getenv("K_WARPS");
-    const uint32_t enough = (k ? atoi(k) : 10) * gpu->info->multiprocessors;
+    const uint32_t enough = ENOUGH_WARPS * gpu->info->multiprocessors;
     size_t choice = 0;
     while (choice + 1 < MR_COUNT(choices) && choices[choice] < chunks &&
-           (tiles * choices[choice] < enough || chunks > 5U * choices[choice]))
+           (tiles * choices[choice] < enough || chunks > (uint32_t)LONGEST_RUN * choices[choice]))
         choice++;
     return (mr_k_product){
         .matrix = matrix, .tiles = MR_K_PROJECT_WARPS / choices[choice], .warps = choices[choice]};
@@ -34,6 +41,9 @@ void mr_decode_project(mr_gpu *gpu, const char *label, const mr_projection *proj
         }
         project.ends[i] = blocks;
     }
+    /* A product that runs for many rounds of blocks would evict what its first ones draw in. */
+    if (projection->end - projection->matrices[0].data < gpu->info->cache_bytes / 2)
+        project.ahead = mr_decode_ahead(gpu, projection->end);
     mr_gpu_launch(gpu, gpu->kernels[kernel], label, (mr_grid){blocks, 1, 1}, MR_K_PROJECT_SHARED, &project,
                   sizeof project);
 }

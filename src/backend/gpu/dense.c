@@ -127,6 +127,7 @@ static mr_projection place_projection(placer *p, place_matrix *place, uint32_t c
         projection.matrices[i] = place(p, matrices[i]);
         projection.columns[i + 1] = projection.columns[i] + mr_padded(matrices[i]->rows);
     }
+    projection.end = p->next;
     return projection;
 }
 
@@ -231,6 +232,7 @@ moraine_status mr_dense_load(const mr_gpu_config *config, mr_stream *stream, mr_
         return mr_fail_memory(error, "the list of weights");
     MR_TRY(mr_device_alloc(device, sizes.bytes, "the dense weights", &dense->base, error));
 
+    dense->end = dense->base + sizes.bytes;
     placer p = {
         .next = dense->base,
         .config = config,

@@ -1,4 +1,5 @@
-/* The dense weights in VRAM: projections packed where their type allows, all else as in the files. */
+/* The dense weights in VRAM, in the order of their use: projections packed where their type allows, all else
+ * as in the files. */
 #ifndef MR_BACKEND_GPU_DENSE_H
 #define MR_BACKEND_GPU_DENSE_H
 
@@ -30,6 +31,7 @@ typedef struct mr_projection {
     uint32_t count;
     mr_k_matrix matrices[MR_K_MATRICES];
     uint32_t columns[MR_K_MATRICES + 1];
+    mr_address end; /* of the last matrix */
 } mr_projection;
 
 enum { MR_NGRAM_KEY, MR_NGRAM_VALUE };
@@ -52,7 +54,7 @@ typedef struct mr_dense_layer {
 } mr_dense_layer;
 
 typedef struct mr_dense {
-    mr_address base;
+    mr_address base, end;
     mr_projection ngram, output;
     mr_address key_norm, query_norm, conv_norm, conv;
     mr_dense_mixer output_mixer;

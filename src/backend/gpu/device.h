@@ -23,6 +23,7 @@ typedef struct mr_device_info {
     uint32_t multiprocessors;
     uint32_t shared_bytes; /* the most that a block may use; never above 99 KiB */
     bool drives_display;
+    uint32_t cache_bytes; /* that all multiprocessors share */
 } mr_device_info;
 
 /* Describes GPU `index` without creating a context. The error says why there is none or why it is unusable.

@@ -145,6 +145,7 @@ static moraine_status probe(uint32_t index, mr_device_info *info, moraine_error 
     int shared_bytes = attribute(&card, MR_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
     info->shared_bytes = (uint32_t)MR_MIN(shared_bytes, MAX_SHARED_BYTES);
     info->multiprocessors = (uint32_t)attribute(&card, MR_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    info->cache_bytes = (uint32_t)attribute(&card, MR_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
     info->vram_context = estimate_context(&card, info->multiprocessors);
 
     mr_nvml_reading reading;

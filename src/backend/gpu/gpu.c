@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-/* What the driver may still take once the pool exists: graphs, and page tables for pinned RAM. */
+/* What the driver may still take once the pool exists: graphs, and the pool's own page tables. */
 #define DRIVER_GROWTH (64 * MR_MIB)
 
 mr_gpu_needs mr_gpu_measure(const mr_weights *weights, uint32_t max_rows, uint32_t max_context) {
@@ -41,15 +41,20 @@ static moraine_status load(mr_gpu *gpu, const mr_gpu_config *config, moraine_err
     for (uint32_t expert = 0; expert < gpu->dims->layers * gpu->dims->experts; expert++)
         mr_gpu_set_expert(gpu, expert, MR_K_CPU_ONLY);
 
+    return mr_device_check(device, error);
+}
+
+moraine_status mr_gpu_make_pool(mr_gpu *gpu, uint64_t bytes, uint64_t vram_limit, moraine_error *error) {
+    mr_device *device = gpu->device;
     uint64_t taken = mr_device_vram_used(device) + DRIVER_GROWTH;
-    uint64_t room = config->vram_limit - MR_MIN(taken, config->vram_limit);
-    gpu->pool_bytes = MR_MIN(mr_round_up(config->vram_pool, 256), room / 256 * 256);
+    uint64_t room = vram_limit - MR_MIN(taken, vram_limit);
+    gpu->pool_bytes = MR_MIN(mr_round_up(bytes, 256), room / 256 * 256);
     if (gpu->pool_bytes < gpu->state.bytes + gpu->state.page_bytes)
         return mr_fail(
             error, MORAINE_ERROR_MEMORY,
             "the driver and the dense weights take %.2f GiB of the %.2f GiB of VRAM allowed, which leaves "
             "no room for a sequence: raise --vram",
-            (double)taken / MR_GIB, (double)config->vram_limit / MR_GIB);
+            (double)taken / MR_GIB, (double)vram_limit / MR_GIB);
     MR_TRY(mr_device_alloc(device, gpu->pool_bytes, "the expert cache", &gpu->pool, error));
     return mr_device_check(device, error);
 }

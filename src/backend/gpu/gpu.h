@@ -14,6 +14,10 @@ typedef struct mr_gpu mr_gpu;
 
 enum { MR_GPU_CPU_PICKS = 2048 }; /* the most that the CPU can take of a layer */
 
+static inline uint32_t mr_most_cpu_picks(const mr_dims *dims, uint32_t max_rows) {
+    return MR_MIN(MR_MAX(max_rows, MR_DECODE_ROWS) * dims->experts_used, MR_GPU_CPU_PICKS);
+}
+
 /* Rows of activations that the CPU works on, `stride` floats apart. */
 typedef struct mr_cpu_rows {
     const float *in;
@@ -53,13 +57,15 @@ typedef struct mr_gpu_config {
     mr_device *device;
     mr_pool *readers; /* of the dense weights */
     uint32_t max_rows, max_context;
-    uint64_t vram_limit, vram_pool;
+
     mr_gpu_handler handler;
     const moraine_options *callbacks;
 } mr_gpu_config;
 
 /* Loads the dense weights. Every expert starts as MR_K_CPU_ONLY. */
 moraine_status mr_gpu_new(const mr_gpu_config *config, mr_gpu **gpu, moraine_error *error);
+/* Comes last, once the driver has taken all else: a pool of `bytes`, or what `vram_limit` leaves of them. */
+moraine_status mr_gpu_make_pool(mr_gpu *gpu, uint64_t bytes, uint64_t vram_limit, moraine_error *error);
 mr_backend *mr_gpu_backend(mr_gpu *gpu);
 /* The stream that passes run on. */
 mr_stream *mr_gpu_stream(const mr_gpu *gpu);

@@ -33,12 +33,19 @@ static mr_expert_kernels find_expert_kernels(const mr_gpu *gpu, const mr_moe *mo
     bool alike = moe->routed[MR_GATE].type == moe->routed[MR_UP].type;
     const char *gate = suffix(moe->routed[MR_GATE].type, gates, alike ? MR_COUNT(gates) : 0);
     const char *down = suffix(moe->routed[MR_DOWN].type, downs, MR_COUNT(downs));
+    bool q2_0_in = alike && moe->routed[MR_GATE].type == MR_Q2_0,
+         q2_0_out = moe->routed[MR_DOWN].type == MR_Q2_0;
+    bool ragged_in = q2_0_in && moe->routed[MR_GATE].cols % MR_K_Q2_0_UNIT,
+         ragged_out = q2_0_out && moe->routed[MR_DOWN].cols % MR_K_Q2_0_UNIT;
     return (mr_expert_kernels){
-        .in = find(gpu, "experts_in", gate, 32 * MR_K_EXPERT_WARPS),
-        .out = find(gpu, "experts_out", down, 32 * MR_K_EXPERT_WARPS),
-        .gemm_in = find(gpu, "expert_gemm_in", gate, MR_K_PATCH_THREADS),
-        .gemm_out = find(gpu, "expert_gemm_out", down, MR_K_PATCH_THREADS),
-        .woven = alike && moe->routed[MR_GATE].type == MR_Q2_0,
+        .in = find(gpu, "experts_in", ragged_in ? "any" : gate, 32 * MR_K_EXPERT_WARPS),
+        .out = find(gpu, "experts_out", ragged_out ? "any" : down, 32 * MR_K_EXPERT_WARPS),
+        .patch_in = {find(gpu, "patch_in", gate, MR_K_PATCH_THREADS),
+                     find(gpu, "thin_patch_in", gate, MR_K_PATCH_THREADS)},
+        .patch_out = {find(gpu, "patch_out", down, MR_K_PATCH_THREADS),
+                      find(gpu, "thin_patch_out", down, MR_K_PATCH_THREADS)},
+        .q2_0_in = q2_0_in && !ragged_in,
+        .q2_0_out = q2_0_out && !ragged_out,
     };
 }
 

@@ -105,7 +105,7 @@ mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_siz
     l.hidden = mr_carve(&base, rows * dims->experts_used * 2 * mr_padded(dims->expert_width) * FLOAT);
     l.results = mr_carve(&base, rows * dims->experts_used * stride * FLOAT);
     l.shared_results = mr_carve(&base, rows * stride * FLOAT);
-    l.logits = mr_carve(&base, rows * dims->vocabulary * FLOAT);
+
     l.table = mr_carve(&base, table_bytes(dims));
     l.report = mr_carve(&base, mr_lay_out_report(dims, MR_DECODE_ROWS, 0).end);
     l.marks = mr_carve(&base, MR_MAX_MARKS * sizeof(uint64_t));
@@ -139,8 +139,9 @@ mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_siz
     l.first_slots = mr_carve(&base, dims->experts * WORD);
     l.common.projected = l.common.mixer_partial = l.y = base;
 
-    mr_address next = overlay(&l, base, rows * MR_MAX(sizes->ngram_columns, stride));
-    next = overlay(&l, next, rows * MR_STREAMS * sizes->mixer_columns);
+    mr_address next = overlay(&l, base, rows * sizes->ngram_columns);
+    l.slice_columns = MR_STREAMS * MR_MAX(sizes->mixer_columns, (uint32_t)stride);
+    next = overlay(&l, next, rows * l.slice_columns);
     l.mixer_hidden = mr_carve(&next, rows * mr_padded(dims->mixer_rank) * SHORT);
 
     next = overlay(&l, next, rows * sizes->delta_columns);
@@ -161,8 +162,7 @@ mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_siz
 
 mr_host_layout mr_lay_out_host(const mr_weights *weights, uint32_t max_rows) {
     const mr_dims *dims = &weights->dims;
-    uint64_t cpu_picks =
-        MR_MIN((uint64_t)MR_MAX(max_rows, MR_DECODE_ROWS) * dims->experts_used, MR_GPU_CPU_PICKS);
+    uint64_t cpu_picks = mr_most_cpu_picks(dims, max_rows);
     mr_host_layout l = {0};
     l.mailbox = mr_carve(&l.end, sizeof(mr_k_mailbox));
     l.inputs = mr_carve(&l.end, mr_lay_out_inputs(weights, max_rows, 0).end);

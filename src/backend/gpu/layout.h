@@ -37,13 +37,14 @@ typedef struct mr_decode_layout {
     mr_pass_buffers common;
     mr_k_vectors input, inner; /* u; and what an attention, a DeltaNet or the n-gram rows give a projection */
     mr_address woven;          /* of `input` */
-    mr_address mixer_scales, attention_partial, routing, hidden, results, shared_results, logits;
+    mr_address mixer_scales, attention_partial, routing, hidden, results, shared_results;
     mr_address table, report, marks, end;
 } mr_decode_layout;
 
 typedef struct mr_prompt_layout {
     mr_pass_buffers common;
     mr_address normed, input; /* shorts. Between a `read` and its write, `normed` serves as the inner rows */
+    uint32_t slice_columns;   /* that `y` and `mixer_partial` have room for */
     mr_address expanded, y, mixer_hidden, mixed, gates;
     mr_address chosen, weights, slots, slot_rows, counts, first_slots;
     mr_address hidden, results, shared_hidden, shared_results, end;

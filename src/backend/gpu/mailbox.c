@@ -42,14 +42,11 @@ bool mr_mailbox_serve(mr_gpu *gpu) {
 }
 
 void mr_gpu_deliver_logits(mr_gpu *gpu, const uint32_t *wanted, uint32_t count, uint32_t first_row) {
-    const size_t vocabulary = gpu->dims->vocabulary, bytes = vocabulary * sizeof(float);
-    float *logits = mr_host(gpu, gpu->host_layout.logits);
-    for (uint32_t i = 0; i < count; i++)
-        mr_stream_download(gpu->stream, logits + i * vocabulary,
-                           gpu->decode.logits + (wanted[i] - first_row) * bytes, bytes);
+    const size_t vocabulary = gpu->dims->vocabulary;
+    const float *logits = mr_host(gpu, gpu->host_layout.logits);
     mr_stream_sync(gpu->stream);
     if (mr_device_check(gpu->device, &gpu->failure) != MORAINE_OK)
         return;
     for (uint32_t i = 0; i < count; i++)
-        gpu->batch->on_logits(gpu->batch->user, wanted[i], logits + i * vocabulary);
+        gpu->batch->on_logits(gpu->batch->user, wanted[i], logits + (wanted[i] - first_row) * vocabulary);
 }

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { WARY_PASSES = 1024 }; /* after the GPU has given up on the CPU */
+
 static void write_inputs(mr_gpu *gpu) {
     const mr_batch *batch = gpu->batch;
     const mr_weights *weights = gpu->backend.weights;
@@ -71,8 +73,10 @@ static moraine_status begin_decode(mr_gpu *gpu, bool *recorded, moraine_error *e
                      sizeof(uint64_t) * gpu->dims->layers * gpu->dims->experts);
     gpu->table_changed = false;
 
-    gpu->mode = recorded && !may_be_slow && !gpu->distrusts_graphs ? MR_PASS_GRAPH : MR_PASS_STEPS;
+    gpu->mode = recorded && !may_be_slow && !gpu->wary ? MR_PASS_GRAPH : MR_PASS_STEPS;
+    gpu->wary -= gpu->wary > 0;
     gpu->recording = recording;
+
     gpu->buffers = &gpu->decode.common;
     gpu->inputs = mr_lay_out_inputs(gpu->backend.weights, batch->rows, gpu->buffers->inputs);
     write_inputs(gpu);
@@ -115,8 +119,8 @@ static void take_report(mr_gpu *gpu) {
         mr_stream_zero(gpu->stream, gpu->decode.report, sizeof(uint32_t));
         mr_error_set(&gpu->failure, MORAINE_ERROR_DEVICE,
                      "the GPU waited a second for the CPU, which is overloaded or was suspended: try again");
-        /* One pause is an accident. If they go on, a slower pass that never gives up is the better one. */
-        gpu->distrusts_graphs = ++gpu->timeouts >= 2;
+        gpu->backend.interrupted = true;
+        gpu->wary = WARY_PASSES;
         return;
     }
     gpu->handler.end_decode(gpu->handler.context, rows, mr_host(gpu, report.records),

@@ -10,7 +10,7 @@
     X(copy_pieces, MR_K_FLAT_THREADS)       X(store_word, 32)                     X(store_time, 32) \
     X(unpack_rows, MR_K_FLAT_THREADS)       X(ngram_gate, MR_K_FLAT_THREADS)      X(ngram_convolve, MR_K_FLAT_THREADS) \
     X(project_one, 32 * MR_K_PROJECT_WARPS) X(project_few, 32 * MR_K_PROJECT_WARPS) \
-    X(project_any, 32 * MR_K_PROJECT_WARPS) \
+     X(project_any, 32 * MR_K_PROJECT_WARPS) \
     X(mix_down_bf16, MR_K_DOWN_THREADS)     X(mix_down_any, MR_K_DOWN_THREADS) \
     X(mix_up_bf16, MR_K_UP_THREADS)         X(mix_up_any, MR_K_UP_THREADS) \
     X(delta_step, MR_K_DELTA_THREADS)       X(delta_prepare, MR_K_FLAT_THREADS) \
@@ -38,8 +38,9 @@ typedef struct mr_gpu_kernel {
 
 /* The kernels that suit the types of one layer's routed experts. */
 typedef struct mr_expert_kernels {
-    mr_gpu_kernel in, out, gemm_in, gemm_out;
-    bool woven; /* `in` wants its codes so */
+    mr_gpu_kernel in, out;
+    mr_gpu_kernel patch_in[2], patch_out[2]; /* by whether the patch is thin */
+    bool q2_0_in, q2_0_out;                  /* whether those two are the ones for Q2_0 */
 } mr_expert_kernels;
 
 typedef struct mr_gpu_state {
@@ -103,8 +104,7 @@ struct mr_gpu {
                            [2]; /* by rows - 1, whether it makes logits, whether profiled */
     mr_marks plain_marks;
     uint32_t ticket;
-    uint32_t timeouts;
-    bool distrusts_graphs;
+    uint32_t wary; /* decode passes to run as plain launches, which never give up on the CPU */
 
     /* The pass. */
     const mr_batch *batch;
@@ -171,6 +171,8 @@ void mr_gpu_attend(mr_gpu *gpu, const mr_k_attention *attention);
 
 /* decode_product.c */
 
+/* What the kernel that reads the last weights before `from` should draw in. */
+mr_k_ahead mr_decode_ahead(const mr_gpu *gpu, mr_address from);
 mr_k_product mr_product_of(const mr_gpu *gpu, mr_k_matrix matrix);
 static inline uint32_t mr_product_blocks(const mr_k_product *product) {
     return mr_blocks(product->matrix.rows, (uint64_t)MR_K_TILE * product->tiles);
@@ -205,12 +207,18 @@ void mr_decode_logits(mr_gpu *gpu, mr_address streams, uint32_t rows);
 void mr_prompt_normalise(mr_gpu *gpu);
 /* prompt_moe.c. Leaves the experts' results for the returned write. */
 mr_k_write mr_prompt_experts(mr_gpu *gpu, uint32_t layer);
-/* prompt_product.c. `in` times `projection`, as floats in `out`. */
+
+/* prompt_product.c */
+
+/* A product with few outputs leaves the card idle, unless its depth is cut into slices that whoever reads it
+ * sums. Returns how many, of which there is room for `room` columns in all. */
+uint32_t mr_prompt_slices(const mr_gpu *gpu, uint32_t columns, uint32_t depth, uint64_t room);
+/* `in` times `projection`, as floats in `out`. */
 void mr_prompt_project(mr_gpu *gpu, const char *label, const mr_projection *projection, mr_address in,
-                       mr_address out);
-/* Its two halves. `expand` needs only its sizes and what is special to a mixer. */
+                       mr_address out, uint32_t slices);
+/* Its two halves. `expand` needs only its stride and what is special to a mixer. */
 void mr_prompt_expand(mr_gpu *gpu, const mr_projection *projection, mr_k_expand expand);
-void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm);
+void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices);
 
 /* mailbox.c: the host's side of a pass */
 
@@ -218,7 +226,7 @@ void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm);
 void mr_mailbox_answer(mr_gpu *gpu, uint32_t layer);
 /* Answers a running pass until its last layer is done. Returns false if the GPU stopped before that. */
 bool mr_mailbox_serve(mr_gpu *gpu);
-/* Hands over those of the batch's logits that are among the `rows` rows just made, from `first_row` on. */
+/* Waits for the logits of the rows from `first_row` on, and hands over those that are `wanted`. */
 void mr_gpu_deliver_logits(mr_gpu *gpu, const uint32_t *wanted, uint32_t count, uint32_t first_row);
 
 /* taps.c */

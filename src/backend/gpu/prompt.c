@@ -20,8 +20,9 @@ void mr_prompt_normalise(mr_gpu *gpu) {
 
 /* R += w (out . inner) */
 static void project_out(mr_gpu *gpu, const char *label, const mr_projection *out) {
-    mr_prompt_project(gpu, label, out, gpu->prompt.normed, gpu->prompt.y);
-    write_streams(gpu, (mr_k_write){.y = gpu->prompt.y});
+    uint32_t slices = mr_prompt_slices(gpu, gpu->stride, out->matrices[0].cols, gpu->prompt.slice_columns);
+    mr_prompt_project(gpu, label, out, gpu->prompt.normed, gpu->prompt.y, slices);
+    write_streams(gpu, (mr_k_write){.y = gpu->prompt.y, .slices = slices});
 }
 
 static void embed(mr_gpu *gpu) {
@@ -32,7 +33,7 @@ static void embed(mr_gpu *gpu) {
 static void ngram(mr_gpu *gpu) {
     mr_gpu_unpack_ngram(gpu, (mr_k_unpack){.shorts = gpu->prompt.normed});
     mr_prompt_project(gpu, "n-gram projection", &gpu->dense.ngram, gpu->prompt.normed,
-                      gpu->buffers->projected);
+                      gpu->buffers->projected, 1);
     mr_gpu_add_ngram(gpu);
     mr_prompt_normalise(gpu);
 }
@@ -45,17 +46,17 @@ static void read_streams(mr_gpu *gpu, const mr_dense_mixer *mixer) {
         .partial = buffers->common.mixer_partial,
         .hidden = buffers->mixer_hidden,
         .weights = buffers->common.inject,
+        .slices = mr_prompt_slices(gpu, down->columns[down->count], wide, buffers->slice_columns),
         .rows = gpu->batch->rows,
         .columns = down->columns[down->count],
         .stride = down->columns[MR_MIXER_INJECT],
     };
     mr_prompt_expand(gpu, down, (mr_k_expand){.stride = wide, .norm = mixer->norm, .stream_width = width});
-    mr_prompt_multiply(gpu, "mixer down",
-                       (mr_k_gemm){.in = buffers->normed,
-                                   .out = activate.partial,
-                                   .columns = activate.columns,
-                                   .stride = wide,
-                                   .depth = gpu->stride});
+    mr_prompt_multiply(
+        gpu, "mixer down",
+        (mr_k_gemm){
+            .in = buffers->normed, .out = activate.partial, .columns = activate.columns, .stride = wide},
+        activate.slices);
     MR_LAUNCH(gpu, mix_activate, "mixer activation",
               mr_blocks((uint64_t)activate.rows * (activate.stride / 8 + 1), MR_K_FLAT_THREADS), 1, 0,
               activate);
@@ -66,16 +67,17 @@ static void read_streams(mr_gpu *gpu, const mr_dense_mixer *mixer) {
                        (mr_k_gemm){.in = activate.hidden,
                                    .columns = wide,
                                    .stride = activate.stride,
-                                   .depth = activate.stride,
+
                                    .normed = buffers->normed,
                                    .norm = mixer->norm,
-                                   .mixed = buffers->input});
+                                   .mixed = buffers->input},
+                       1);
 }
 
 static void delta(mr_gpu *gpu, uint32_t layer) {
     const mr_dense_layer *dense = &gpu->dense.layers[layer];
     const mr_batch *batch = gpu->batch;
-    mr_prompt_project(gpu, "DeltaNet in", &dense->in, gpu->prompt.input, gpu->buffers->projected);
+    mr_prompt_project(gpu, "DeltaNet in", &dense->in, gpu->prompt.input, gpu->buffers->projected, 1);
     mr_k_delta a = mr_gpu_delta_arguments(gpu, layer);
     a.mixed = gpu->prompt.mixed;
     a.gates = gpu->prompt.gates;
@@ -108,7 +110,7 @@ static void select_blocks(mr_gpu *gpu, mr_k_attention a, const mr_segment *segme
 
 static void attention(mr_gpu *gpu, uint32_t layer) {
     const mr_dense_layer *dense = &gpu->dense.layers[layer];
-    mr_prompt_project(gpu, "attention in", &dense->in, gpu->prompt.input, gpu->buffers->projected);
+    mr_prompt_project(gpu, "attention in", &dense->in, gpu->prompt.input, gpu->buffers->projected, 1);
     mr_k_attention a = mr_gpu_attention_arguments(gpu, layer);
     a.shorts = gpu->prompt.normed;
     a.splits = 1;

@@ -15,16 +15,38 @@ static uint32_t raw_stride(mr_type type) {
     return mr_is_quantised(type) ? (uint32_t)mr_round_up(mr_type_bytes(type, MR_K_CHUNK) + 18, 16) | 16 : 0;
 }
 
-static void run_patches(mr_gpu *gpu, const mr_k_expert_gemm *a, uint32_t patches) {
+static void launch_patches(mr_gpu *gpu, const mr_k_expert_gemm *a, uint32_t patches) {
     const mr_expert_kernels *kernels = &gpu->expert_kernels[gpu->moe_layer];
+    const bool thin = a->patch_slots <= MR_K_THIN_SLOTS;
     if (!patches)
         return;
-    mr_gpu_launch(gpu, kernels->gemm_in, "experts in",
+    mr_gpu_launch(gpu, kernels->patch_in[thin], thin ? "thin experts in" : "experts in",
                   (mr_grid){a->hidden_stride / (MR_K_PATCH_ROWS / 2), patches, 1}, patch_shared(a), a,
                   sizeof *a);
-    mr_gpu_launch(gpu, kernels->gemm_out, "experts out",
+    mr_gpu_launch(gpu, kernels->patch_out[thin], thin ? "thin experts out" : "experts out",
                   (mr_grid){mr_blocks(a->stride, MR_K_PATCH_ROWS), patches, 1}, patch_shared(a), a,
                   sizeof *a);
+}
+
+/* Cuts each expert's slots into patches of `cut`, and runs those of more than `least` that `a` has room for.
+ */
+static void run_patches(mr_gpu *gpu, mr_k_expert_gemm *a, const mr_gpu_expert *experts, uint32_t count,
+                        uint32_t cut, uint32_t least) {
+    uint32_t patches = 0;
+    for (const mr_gpu_expert *expert = experts; expert < experts + count; expert++) {
+        for (uint32_t done = 0; done < expert->slots; done += cut) {
+            uint32_t slots = MR_MIN(cut, expert->slots - done);
+            if (slots <= least || slots > a->patch_slots)
+                continue;
+            a->patches[patches++] = (mr_k_patch){(uint32_t)((expert->address - a->base) / 256),
+                                                 (expert->first_slot + done) << 8 | slots};
+            if (patches == MR_K_PATCHES) {
+                launch_patches(gpu, a, patches);
+                patches = 0;
+            }
+        }
+    }
+    launch_patches(gpu, a, patches);
 }
 
 void mr_gpu_run_experts(mr_gpu *gpu, const mr_gpu_expert *experts, uint32_t count) {
@@ -46,20 +68,18 @@ void mr_gpu_run_experts(mr_gpu *gpu, const mr_gpu_expert *experts, uint32_t coun
     while (a.patch_slots > 16 && patch_shared(&a) > gpu->info->shared_bytes)
         a.patch_slots /= 2;
 
-    uint32_t patches = 0;
-    for (const mr_gpu_expert *expert = experts; expert < experts + count; expert++) {
-        for (uint32_t done = 0; done < expert->slots; done += a.patch_slots) {
-            a.patches[patches++] = (mr_k_patch){
-                .expert = (uint32_t)((expert->address - a.base) / 256),
-                .slots = (expert->first_slot + done) << 8 | MR_MIN(a.patch_slots, expert->slots - done),
-            };
-            if (patches == MR_K_PATCHES) {
-                run_patches(gpu, &a, patches);
-                patches = 0;
-            }
-        }
+    /* Thin patches get launches of their own only where they fill the card, which is what they gain by. */
+    const uint32_t cut = a.patch_slots;
+    uint64_t thin = 0;
+    for (uint32_t i = 0; i < count; i++)
+        thin += (experts[i].slots - 1) % cut < MR_K_THIN_SLOTS;
+    if (thin * a.hidden_stride / (MR_K_PATCH_ROWS / 2) < 2ULL * gpu->info->multiprocessors) {
+        run_patches(gpu, &a, experts, count, cut, 0);
+        return;
     }
-    run_patches(gpu, &a, patches);
+    run_patches(gpu, &a, experts, count, cut, MR_K_THIN_SLOTS);
+    a.patch_slots = MR_MIN(cut, MR_K_THIN_SLOTS);
+    run_patches(gpu, &a, experts, count, cut, 0);
 }
 
 static void finish_shared_expert(mr_gpu *gpu, const mr_dense_layer *dense) {
@@ -74,7 +94,7 @@ static void finish_shared_expert(mr_gpu *gpu, const mr_dense_layer *dense) {
     };
     MR_LAUNCH(gpu, swiglu, "shared activation", mr_blocks((uint64_t)a.rows * a.stride / 8, MR_K_FLAT_THREADS),
               1, 0, a);
-    mr_prompt_project(gpu, "shared out", &dense->shared_down, a.hidden, buffers->shared_results);
+    mr_prompt_project(gpu, "shared out", &dense->shared_down, a.hidden, buffers->shared_results, 1);
 }
 
 static mr_k_sort sort_arguments(const mr_gpu *gpu) {
@@ -127,7 +147,7 @@ mr_k_write mr_prompt_experts(mr_gpu *gpu, uint32_t layer) {
     mr_k_sort sort = sort_arguments(gpu);
     uint32_t *counts = mr_host(gpu, gpu->host_layout.counts);
     mr_stream_zero(gpu->stream, sort.counts, sort.experts * sizeof *counts);
-    mr_prompt_project(gpu, "router, shared in", &dense->moe, gpu->prompt.input, sort.logits);
+    mr_prompt_project(gpu, "router, shared in", &dense->moe, gpu->prompt.input, sort.logits, 1);
     MR_LAUNCH(gpu, pick_experts, "routing", mr_blocks(sort.rows, MR_K_FLAT_THREADS / 32), 1,
               sizeof(uint32_t[MR_K_FLAT_THREADS / 32][MR_K_CHOICE_WORDS]), sort);
     mr_k_copy copy = {.to = gpu->host_address + gpu->host_layout.counts,
@@ -142,6 +162,7 @@ mr_k_write mr_prompt_experts(mr_gpu *gpu, uint32_t layer) {
         gpu->handler.run_layer(gpu->handler.context, layer, counts, &gpu->failure);
     return (mr_k_write){
         .y = gpu->prompt.shared_results,
+        .slices = 1,
         .results = gpu->prompt.results,
         .slots = sort.slots,
         .weights = sort.weights,

@@ -1,8 +1,13 @@
 /* A prompt's dense products. */
 #include "backend/gpu/pass.h"
 
-#include <stdlib.h>
+#include <math.h>
 #include <string.h>
+
+enum {
+    MOST_SLICES = 16,
+    SLICE_COST = 400, /* writing and summing a block's results takes as long as this much depth */
+};
 
 static size_t gemm_shared(uint32_t columns) {
     return sizeof(uint16_t) * MR_K_GEMM_STAGES * (MR_K_GEMM_ROWS + columns) * MR_K_GEMM_STRIDE;
@@ -17,26 +22,48 @@ void mr_prompt_expand(mr_gpu *gpu, const mr_projection *projection, mr_k_expand 
               mr_blocks(expand.stride, MR_K_CHUNK), 0, expand);
 }
 
-/* A wide block reads a quarter less than the two narrow ones that take its place on a multiprocessor, but
- * leaves more of a small product's last round idle. */
-static bool wide_is_faster(const mr_gpu *gpu, const mr_k_gemm *gemm, uint64_t strips) {
-    uint32_t count = gpu->info->multiprocessors;
-    uint64_t wide = mr_divide_up(strips * mr_blocks(gemm->columns, 256), count);
-    uint64_t narrow = mr_divide_up(strips * mr_blocks(gemm->columns, 128), count);
-    const char *k = getenv("K_WIDE");
-    if (k)
-        return atoi(k);
-    return gemm_shared(256) <= gpu->info->shared_bytes && 5 * wide < 3 * narrow;
+/* How long a product takes with blocks of 256 and of 128 columns, in tenths of a wide block over the whole
+ * depth. Two narrow blocks share a multiprocessor and read a third more than the wide one in their place. */
+static double wide_time(const mr_gpu *gpu, uint32_t columns, uint32_t slices) {
+    uint64_t blocks =
+        (uint64_t)mr_blocks(gpu->batch->rows, MR_K_GEMM_ROWS) * mr_blocks(columns, 256) * slices;
+    if (gemm_shared(256) > gpu->info->shared_bytes || 4 * mr_round_up(columns, 256) > 5ULL * columns)
+        return INFINITY; /* it does not fit, or too much of it would be padding */
+    return 10.0 * mr_blocks(blocks, gpu->info->multiprocessors) / slices;
 }
 
-void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm) {
+static double narrow_time(const mr_gpu *gpu, uint32_t columns, uint32_t slices) {
+    uint64_t blocks =
+        (uint64_t)mr_blocks(gpu->batch->rows, MR_K_GEMM_ROWS) * mr_blocks(columns, 128) * slices;
+    uint32_t rounds = mr_blocks(blocks, gpu->info->multiprocessors), pairs = rounds / 2;
+    return (12.0 * pairs + 8.0 * (rounds % 2)) / slices;
+}
+
+uint32_t mr_prompt_slices(const mr_gpu *gpu, uint32_t columns, uint32_t depth, uint64_t room) {
+    uint32_t best = 1;
+    double least = INFINITY;
+    for (uint32_t slices = 1; slices <= MOST_SLICES && (slices == 1 || (uint64_t)slices * columns <= room);
+         slices++) {
+        if (depth % (slices * MR_K_GEMM_STEP))
+            continue;
+        double time = fmin(wide_time(gpu, columns, slices), narrow_time(gpu, columns, slices)) *
+                      (depth + SLICE_COST * slices);
+        if (time < least) {
+            least = time;
+            best = slices;
+        }
+    }
+    return best;
+}
+
+void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices) {
     gemm.weights = gpu->prompt.expanded;
     gemm.rows = gpu->batch->rows;
-    uint32_t strips = mr_blocks(gemm.rows, MR_K_GEMM_ROWS), slices = gemm.stride / gemm.depth;
-    uint32_t narrow = strips * mr_blocks(gemm.columns, 128);
+    gemm.depth = gemm.stride / slices;
+    uint32_t strips = mr_blocks(gemm.rows, MR_K_GEMM_ROWS), narrow = strips * mr_blocks(gemm.columns, 128);
     if (gemm.mixed)
         MR_LAUNCH(gpu, gemm_mix, label, narrow, 1, gemm_shared(128), gemm);
-    else if (wide_is_faster(gpu, &gemm, (uint64_t)strips * slices))
+    else if (wide_time(gpu, gemm.columns, slices) < narrow_time(gpu, gemm.columns, slices))
         MR_LAUNCH(gpu, gemm_wide, label, strips * mr_blocks(gemm.columns, 256), slices, gemm_shared(256),
                   gemm);
     else
@@ -44,13 +71,12 @@ void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm) {
 }
 
 void mr_prompt_project(mr_gpu *gpu, const char *label, const mr_projection *projection, mr_address in,
-                       mr_address out) {
+                       mr_address out, uint32_t slices) {
     uint32_t stride = mr_padded(projection->matrices[0].cols);
     mr_prompt_expand(gpu, projection, (mr_k_expand){.stride = stride});
-    mr_prompt_multiply(gpu, label,
-                       (mr_k_gemm){.in = in,
-                                   .out = out,
-                                   .columns = projection->columns[projection->count],
-                                   .stride = stride,
-                                   .depth = stride});
+    mr_prompt_multiply(
+        gpu, label,
+        (mr_k_gemm){
+            .in = in, .out = out, .columns = projection->columns[projection->count], .stride = stride},
+        slices);
 }

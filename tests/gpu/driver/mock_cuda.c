@@ -41,6 +41,7 @@ int cuDeviceTotalMem_v2(size_t *bytes) {
 int cuDeviceGetAttribute(int *value, int attribute) {
     const int values[] = {
         [MR_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT] = 132,
+        [MR_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE] = 50 << 20,
         [MR_CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT] = mock.watchdog,
         [MR_CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR] = 2048,
         [MR_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR] = mock.capability / 10,

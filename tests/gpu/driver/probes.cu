@@ -15,12 +15,11 @@ MR_DEVICE T *shared_as() {
 // out[i] = in[i] + number, over a grid whose y is 2.
 MR_KERNEL(probe_add, PROBE_THREADS, 1, probe_arguments) {
     int i = ((block_z() * 2 + block_y()) * grid_x() + block_x()) * PROBE_THREADS + thread_id();
-    prefetch_far(at<uint32_t>(a.in) + i);
-    prefetch_near(at<uint32_t>(a.in) + i);
-    at<uint32_t>(a.out)[i] = at<uint32_t>(a.in)[i] + a.number;
+    prefetch(at<uint32_t>(a.in) + i);
+    at<uint32_t>(a.out)[i] = load_once<uint32_t>(at<uint32_t>(a.in) + i) + a.number;
 }
 
-// The last warp leaves before the barrier. After the rows come a sum and a minimum.
+// The last warp leaves before the barrier. After the rows comes a sum.
 MR_KERNEL(probe_lanes, PROBE_THREADS + WARP, 1, probe_arguments) {
     int thread = thread_id();
     if (thread >= PROBE_THREADS)
@@ -38,7 +37,6 @@ MR_KERNEL(probe_lanes, PROBE_THREADS + WARP, 1, probe_arguments) {
     sync_block();
     row.neighbour = words[(thread + WARP + 1) % PROBE_THREADS];
     row.old_sum = atomic_add(totals, 1);
-    atomic_min(totals + 1, word);
     at<probe_lanes_row>(a.out)[thread] = row;
 }
 

@@ -101,11 +101,12 @@ MR_INLINE format format_of(mr_type type, size_t block_values, size_t block_bytes
 }
 
 /* The unit at byte `at` of a row that has at least one. */
-MR_INLINE const uint8_t *reach_unit(format f, const uint8_t *row, size_t row_bytes, size_t at) {
+MR_INLINE const uint8_t *reach_unit(format f, const uint8_t *row, size_t row_bytes, size_t at,
+                                    bool long_run) {
     const uint8_t *unit = row + MR_MIN(at, row_bytes - f.unit_bytes);
     MR_UNROLL
     for (size_t line = 0; line < f.unit_bytes; line += MR_CACHE_LINE)
-        prefetch(unit, MR_PREFETCH_BYTES + line);
+        prefetch(unit, line + (long_run ? mr_far_ahead(unit + line) : MR_PREFETCH_BYTES));
     return unit;
 }
 
@@ -116,7 +117,7 @@ MR_INLINE void multiply_one(format f, unpacker *unpack, const mr_product *produc
         const input_step *x = product->inputs;
         vf sum = {0};
         for (size_t at = 0; at < row_bytes; at += f.unit_bytes) {
-            const uint8_t *unit = reach_unit(f, row, row_bytes, at);
+            const uint8_t *unit = reach_unit(f, row, row_bytes, at, product->long_run);
             MR_UNROLL
             for (size_t half = 0; half < f.unit_steps; half++) {
                 weight_step w;
@@ -138,7 +139,7 @@ MR_INLINE void unpack_row(format f, unpacker *unpack, const uint8_t *row, size_t
         row_bytes = f.unit_bytes;
     }
     for (size_t at = 0; at < row_bytes; at += f.unit_bytes) {
-        const uint8_t *unit = reach_unit(f, row, row_bytes, at);
+        const uint8_t *unit = reach_unit(f, row, row_bytes, at, false);
         MR_UNROLL
         for (size_t half = 0; half < f.unit_steps; half++) {
             weight_step w;

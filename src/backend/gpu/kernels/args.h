@@ -71,6 +71,13 @@ typedef struct mr_k_row {
     uint32_t side;
 } mr_k_row;
 
+/* Weights that the next kernels will read. A kernel asks for them once its own have arrived, so that memory
+ * stays busy while it ends. Only kernels that fill the card do: a few multiprocessors would take too long. */
+typedef struct mr_k_ahead {
+    MR_AT(const uint8_t) data;
+    uint32_t bytes;
+} mr_k_ahead;
+
 /* ---- utility.cu ---- */
 
 enum { MR_K_FLAT_THREADS = 256 }; /* of every kernel that gives a thread a few values */
@@ -149,12 +156,13 @@ typedef struct mr_k_project {
     MR_AT(float) out;
     MR_AT(const float) inject; /* if set, `out` is the streams, and gets inject * the product added */
     uint32_t out_stride;
+    mr_k_ahead ahead;
     mr_k_product products[MR_K_MATRICES];
 } mr_k_project;
 
 /* ---- mixer.cu: reading the streams for a few rows ---- */
 
-enum { MR_K_DOWN_THREADS = 320, MR_K_DOWN_ROWS = 8, MR_K_UP_THREADS = 512 };
+enum { MR_K_DOWN_THREADS = 320, MR_K_MIXER_ROWS = 8, MR_K_UP_THREADS = 512 };
 enum { MR_K_UP_SPAN = 320 }; /* columns of up that a block holds in registers */
 
 typedef struct mr_k_mixer {
@@ -165,11 +173,13 @@ typedef struct mr_k_mixer {
     mr_k_matrix inject;
     uint32_t stride;
     float epsilon;
-    MR_AT(float) partial; /* [rows][MR_STREAMS][partial_stride]: each stream's share of down and inject */
+    MR_AT(float)
+    partial; /* [rows][MR_STREAMS][partial_stride]: each stream's share of down, padded, and inject */
     MR_AT(float) scales;  /* [rows][MR_STREAMS]: 1 / rms */
     MR_AT(float) weights; /* [rows][MR_STREAMS]: w */
-    mr_k_vectors out;     /* u */
-    MR_AT(int8_t) woven;  /* its codes again, as `weave` orders them */
+    mr_k_ahead ahead;
+    mr_k_vectors out;    /* u */
+    MR_AT(int8_t) woven; /* its codes again, as `weave` orders them */
 } mr_k_mixer;
 
 /* ---- delta.cu ---- */
@@ -193,9 +203,8 @@ typedef struct mr_k_delta {
     uint32_t projected_stride, gate_column, alpha_column, beta_column;
     uint32_t key_heads, value_heads;
     float epsilon;
-    mr_k_vectors out; /* decode only */
-
-    /* Prompts only. */
+    mr_k_vectors out;   /* decode only */
+                        /* Prompts only. */
     MR_AT(float) mixed; /* [rows][channels]: q, k and v after the convolution; o replaces v */
     MR_AT(float) gates; /* [rows][value_heads][4]: decay, beta, q . k */
     MR_AT(uint16_t) shorts;
@@ -259,7 +268,8 @@ enum { MR_K_CHOICE_WORDS = MR_MAX_EXPERTS + 32 }; /* of shared memory, for a war
 /* Pick p is choice p % experts_used of row p / experts_used. */
 typedef struct mr_k_job {
     MR_AT(const uint8_t) expert;
-    uint64_t count;       /* 0 in the jobs that a layer does not need */
+    uint32_t count; /* 0 in the jobs that a layer does not need */
+    uint32_t in_ram;
     uint64_t picks, rows; /* a byte each */
 } mr_k_job;
 
@@ -308,8 +318,16 @@ typedef struct mr_k_route {
     MR_AT(float) cpu_in; /* in host memory */
 } mr_k_route;
 
-/* A pair of rows has this many lanes. */
-enum { MR_K_EXPERT_WARPS = 4, MR_K_GATE_LANES = 16, MR_K_DOWN_LANES = 4 };
+enum {
+    MR_K_EXPERT_WARPS = 4,
+    MR_K_GATE_ROWS = 4, /* for a warp */
+    MR_K_DOWN_ROWS = 16,
+    /* The kernels for Q2_0 have more, need rows of whole units, and leave a gap after each unit of input. */
+    MR_K_Q2_0_GATE_ROWS = 8,
+    MR_K_Q2_0_DOWN_ROWS = 32,
+    MR_K_Q2_0_UNIT = 128,
+    MR_K_Q2_0_GAP = 16,
+};
 
 typedef struct mr_k_experts {
     MR_AT(const mr_k_job) jobs;
@@ -364,7 +382,8 @@ typedef struct mr_k_write {
     MR_AT(float) streams;
     MR_AT(uint16_t) normed;
     MR_AT(const float) inject;
-    MR_AT(const float) y;
+    MR_AT(const float) y; /* [slices][rows][stride], to be summed */
+    uint32_t slices;
     /* If these are set, y is the shared expert's result, and the MoE's sum takes its place. */
     MR_AT(const uint16_t) results; /* [slots][stride] */
     MR_AT(const uint32_t) slots;   /* [picks] */
@@ -376,10 +395,10 @@ typedef struct mr_k_write {
 } mr_k_write;
 
 typedef struct mr_k_activate {
-    MR_AT(const float) partial; /* [MR_STREAMS][rows][columns]: down, padded to `stride`, then inject */
+    MR_AT(const float) partial; /* [slices][rows][columns]: down, padded to `stride`, then inject */
     MR_AT(uint16_t) hidden;
     MR_AT(float) weights;
-    uint32_t rows, columns, stride;
+    uint32_t slices, rows, columns, stride;
 } mr_k_activate;
 
 /* The shared expert's inner rows. */
@@ -416,6 +435,7 @@ enum {
     MR_K_PATCH_THREADS = 256,
     MR_K_PATCH_ROWS = 128,  /* of weights; for gate and up, half each */
     MR_K_PATCH_SLOTS = 128, /* at most */
+    MR_K_THIN_SLOTS = 32,   /* in the kernels that trade them for more blocks at a time */
     MR_K_PATCH_STEP = 64,
     MR_K_PATCH_STRIDE = 72,
 

@@ -85,6 +85,8 @@ constexpr int KEYS = MR_K_ATTEND_KEYS, WARPS = MR_K_ATTEND_THREADS / WARP;
 constexpr int SLICE = MR_HEAD / WARPS; // each warp has its own part of every query, key and value
 constexpr int SLICE_STRIDE = SLICE + 8, KEY_STRIDE = KEYS + 8, SCORE_STRIDE = KEYS;
 
+static_assert(MR_MAX_HEAD_GROUP <= 16, "a K/V head's queries are the rows of one tile");
+
 struct AttendShared {
     uint16_t keys[WARPS][KEYS][SLICE_STRIDE], values[WARPS][KEYS][SLICE_STRIDE];
     float scores[WARPS][16][SCORE_STRIDE]; // each warp's part

@@ -107,7 +107,7 @@ MR_DEVICE void gated_octet(const float *gate, const float *up, int count, float 
     load_floats(up, ups);
     MR_UNROLL
     for (int i = 0; i < 8; i++)
-        x[i] = i < count ? silu(x[i]) * ups[i] : 0;
+        x[i] = silu(i < count ? x[i] : 0) * (i < count ? ups[i] : 0);
 }
 
 // Stores elements i and i + 1 of a tile, for even i, as shorts. `at(j)` is where element j goes, or null.
@@ -156,7 +156,7 @@ MR_DEVICE void store_codes(const mr_k_vectors &out, int at, const float (&x)[N],
     uint32_t sum = 0;
     MR_UNROLL
     for (int i = 0; i < N; i++) {
-        int code = inverse != 0 ? nearest(x[i] * inverse) : 0;
+        int code = nearest(x[i] * inverse);
         codes.v[i] = (int8_t)code;
         sum += (uint32_t)code;
     }
@@ -187,13 +187,15 @@ MR_DEVICE void publish(const mr_k_vectors &out, int at, const float (&x)[N], boo
     store_codes(out, at, x, live, woven);
 }
 
-constexpr int CACHE_STEP = 64; // bytes that one prefetch draws in
+constexpr int CACHE_LINE = 128; // bytes
 
-// Worker `worker` of `workers` threads does its share.
-MR_DEVICE void draw_in(const void *data, int bytes, int worker, int workers) {
+// Block `block` of `blocks`, each of THREADS threads, does its share.
+template <int THREADS>
+MR_DEVICE void draw_in(const mr_k_ahead &ahead, int block, int blocks) {
     MR_ROLLED
-    for (int at = worker * CACHE_STEP; at < bytes; at += workers * CACHE_STEP)
-        prefetch_far(static_cast<const uint8_t *>(data) + at);
+    for (uint32_t at = (block * THREADS + thread_id()) * CACHE_LINE; at < ahead.bytes;
+         at += blocks * THREADS * CACHE_LINE)
+        prefetch(ahead.data + at);
 }
 
 // One of a sequence's inputs, for this row and the BACK tokens before it.

@@ -12,17 +12,17 @@ struct StateSlice {
         return reinterpret_cast<Floats4 *>(row.state + a.matrices) + head * (HEAD * HEAD / 4) + thread;
     }
 
-    static MR_MEMBER void draw_in(const mr_k_delta &a, const mr_k_row &row, int head, int thread) {
+    static MR_MEMBER void ask_for(const mr_k_delta &a, const mr_k_row &row, int head, int thread) {
         MR_UNROLL
         for (int i = 0; i < 8; i++)
-            prefetch_far(find(a, row, head, thread) + i * MR_K_DELTA_THREADS);
+            prefetch(find(a, row, head, thread) + i * MR_K_DELTA_THREADS);
     }
 
     MR_MEMBER StateSlice(const mr_k_delta &a, const mr_k_row &row, int head, int thread)
         : home(find(a, row, head, thread)) {
         MR_UNROLL
         for (int i = 0; i < 8; i++) {
-            Floats4 four = home[i * MR_K_DELTA_THREADS];
+            Floats4 four = load_once<Floats4>(home + i * MR_K_DELTA_THREADS);
             MR_UNROLL
             for (int j = 0; j < 4; j++)
                 s[i / 4][i % 4 * 4 + j] = four.v[j];
@@ -177,7 +177,7 @@ MR_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
 
     // Two warps prepare each token, whose state should be on its way meanwhile.
     if (warp_id() / 2 < count && lane_id() % 4 == 0)
-        StateSlice::draw_in(a, row, head, thread_id());
+        StateSlice::ask_for(a, row, head, thread_id());
     const int t = warp_id() / 2;
     const bool has_value = t < count && warp_id() % 2;
     float *own = tokens + t * MR_K_DELTA_FLOATS;
@@ -198,6 +198,7 @@ MR_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
             own[3 * HEAD + 2] = product;
     }
     StateSlice state(a, row, head, thread_id());
+
     sync_block();
 
     MR_ROLLED

@@ -9,10 +9,10 @@ struct InputGroup {
     Words4 codes[2];
     Words2 about;
 
+    MR_MEMBER InputGroup(const int8_t *from, const mr_k_group *group)
+        : codes{load<Words4>(from), load<Words4>(from + 16)}, about(load<Words2>(group)) {}
     MR_MEMBER InputGroup(const mr_k_vectors &in, uint32_t group)
-        : codes{load<Words4>(in.codes + MR_K_GROUP * group),
-                load<Words4>(in.codes + MR_K_GROUP * group + 16)},
-          about(load<Words2>(in.groups + group)) {}
+        : InputGroup(in.codes + MR_K_GROUP * group, in.groups + group) {}
 
     // sum + the product with `w`.
     template <int T>
@@ -39,7 +39,7 @@ struct InputGroup {
 };
 
 // The block makes an expert's inner rows in shared memory: floats, or 8 bits that may be `woven`. Row t's
-// gate and up are at gate(t) and `up` floats further on.
+// gate and up are at gate(t) and `up` floats further on. A barrier must follow.
 template <int THREADS, class Gate>
 MR_DEVICE mr_k_vectors make_hidden(uint8_t *memory, int width, int count, bool floats, bool woven, int up,
                                    Gate gate) {
@@ -65,7 +65,6 @@ MR_DEVICE mr_k_vectors make_hidden(uint8_t *memory, int width, int count, bool f
         else if (live)
             store_floats(rows.values + t * stride + column, x);
     }
-    sync_block();
     rows.codes = codes;
     return rows;
 }

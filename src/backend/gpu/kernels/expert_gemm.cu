@@ -24,21 +24,25 @@ MR_DEVICE void decode_group(const uint8_t *row, uint32_t group, uint16_t *to) {
                         pick_bytes(first, second, picks.v[1]), pick_bytes(first, second, picks.v[1] >> 16)}});
         }
     } else {
-        float x[4][8];
+        Octet octets[4];
         MR_UNROLL
         for (int l = 0; l < 4; l++)
-            octet_floats<T>(decode<T>(row, group, l), x[l]);
+            octets[l] = decode<T>(row, group, l);
         MR_UNROLL
-        for (int l = 0; l < 4; l++)
-            store_shorts(to + 8 * l, x[l]);
+        for (int l = 0; l < 4; l++) {
+            float x[8];
+            octet_floats<T>(octets[l], x);
+            store_shorts(to + 8 * l, x);
+        }
     }
 }
 
-// A patch of slots by MR_K_PATCH_ROWS rows of weights. A warp has 16 rows of each half of them, and every
-// other 16 slots.
-template <int T>
+// A patch of up to SLOTS slots by MR_K_PATCH_ROWS rows of weights. A warp has 16 rows of each half of them,
+// and every other 16 slots.
+template <int T, int SLOTS>
 struct ExpertProduct {
-    Tile tiles[4][2] = {};
+    static constexpr int TILES = SLOTS / 32;
+    Tile tiles[TILES][2] = {};
     int first_slot, slots;
 
     // Two threads decode `row` of `matrix`. A row that does not exist gives columns that must not be used.
@@ -71,13 +75,14 @@ struct ExpertProduct {
                     copy_async(raw + 16 * half + at, from + at);
             copy_commit();
             next += chunk_bytes;
-            if (next + (half + 1) * CACHE_STEP < end)
-                prefetch_far(expert + (next + (half + 1) * CACHE_STEP));
+            const uint32_t later = next + (half + 1) * chunk_bytes / 2;
+            if (later < end)
+                prefetch(expert + later);
             return raw + skew;
         };
 
         // Eight threads fetch a slot's step.
-        constexpr int LINES = MR_K_PATCH_THREADS / 8, FETCHES = MR_K_PATCH_SLOTS / LINES;
+        constexpr int LINES = MR_K_PATCH_THREADS / 8, FETCHES = SLOTS / LINES;
         const int piece = thread_id() % 8 * 8, left = slots - thread_id() / 8;
         const uint16_t *sources[FETCHES];
         MR_UNROLL
@@ -123,14 +128,7 @@ struct ExpertProduct {
             if (within == CHUNK / STEP - 1)
                 chunk = fetch_raw();
             const uint16_t *stage = own_inputs + within % 2 * stage_size;
-            if (count == 1)
-                multiply<1>(own_weights, stage);
-            else if (count == 2)
-                multiply<2>(own_weights, stage);
-            else if (count == 3)
-                multiply<3>(own_weights, stage);
-            else if (count == 4)
-                multiply<4>(own_weights, stage);
+            multiply_up_to<TILES>(count, own_weights, stage);
         };
 
         fetch_inputs(0, 0);
@@ -164,13 +162,21 @@ struct ExpertProduct {
         }
     }
 
+    template <int MOST>
+    MR_MEMBER void multiply_up_to(int count, const uint16_t *weights, const uint16_t *inputs) {
+        if (count == MOST)
+            multiply<MOST>(weights, inputs);
+        else if constexpr (MOST > 1)
+            multiply_up_to<MOST - 1>(count, weights, inputs);
+    }
+
     // Stores value(tile, i) for the HALF columns from `first` on, and zeros for those past `columns`.
     template <class Value>
     MR_MEMBER void store(uint16_t *out, int stride, int first, int columns, Value value) const {
         first += warp_id() % 4 * 16;
         out += (size_t)first_slot * stride + first;
         MR_UNROLL
-        for (int tile = 0; tile < 4; tile++) {
+        for (int tile = 0; tile < TILES; tile++) {
             if (slot_of(tile) >= slots || first >= stride)
                 break;
             auto checked = [&](int i) { return first + tile_col(i) < columns ? value(tile, i) : 0; };
@@ -184,40 +190,38 @@ struct ExpertProduct {
     }
 };
 
-template <int T>
+template <int T, int SLOTS>
 MR_DEVICE void gate_and_up(const mr_k_expert_gemm &a) {
     const int line = thread_id() / 2, first = block_x() * HALF;
-    const ExpertProduct<T> product(a, a.parts[line < HALF ? GATE : UP], first + line % HALF, a.in, a.stride,
-                                   a.slot_rows);
+    const ExpertProduct<T, SLOTS> product(a, a.parts[line < HALF ? GATE : UP], first + line % HALF, a.in,
+                                          a.stride, a.slot_rows);
     product.store(a.hidden, a.hidden_stride, first, a.parts[GATE].rows, [&](int tile, int i) {
         return silu(product.tiles[tile][0].v[i]) * product.tiles[tile][1].v[i];
     });
 }
 
-template <int T>
+template <int T, int SLOTS>
 MR_DEVICE void down(const mr_k_expert_gemm &a) {
     const int first = block_x() * MR_K_PATCH_ROWS;
-    const ExpertProduct<T> product(a, a.parts[DOWN], first + thread_id() / 2, a.hidden, a.hidden_stride,
-                                   nullptr);
+    const ExpertProduct<T, SLOTS> product(a, a.parts[DOWN], first + thread_id() / 2, a.hidden,
+                                          a.hidden_stride, nullptr);
     MR_UNROLL
     for (int half = 0; half < 2; half++)
         product.store(a.results, a.stride, first + half * HALF, a.parts[DOWN].rows,
                       [&](int tile, int i) { return product.tiles[tile][half].v[i]; });
 }
 
-#define MR_GATE_KERNEL(type)                                                                                 \
-    MR_KERNEL(expert_gemm_in_##type, MR_K_PATCH_THREADS, 2, mr_k_expert_gemm) {                              \
-        gate_and_up<MR_##type>(a);                                                                           \
+// A thin patch is over so soon that waiting is most of it, so its kernels fit twice the blocks.
+#define MR_KERNEL_PAIR(side, name, body, type)                                                               \
+    MR_KERNEL(patch_##side##_##name, MR_K_PATCH_THREADS, 2, mr_k_expert_gemm) {                              \
+        body<type, MR_K_PATCH_SLOTS>(a);                                                                     \
+    }                                                                                                        \
+    MR_KERNEL(thin_patch_##side##_##name, MR_K_PATCH_THREADS, 4, mr_k_expert_gemm) {                         \
+        body<type, MR_K_THIN_SLOTS>(a);                                                                      \
     }
-#define MR_DOWN_KERNEL(type)                                                                                 \
-    MR_KERNEL(expert_gemm_out_##type, MR_K_PATCH_THREADS, 2, mr_k_expert_gemm) {                             \
-        down<MR_##type>(a);                                                                                  \
-    }
-MR_K_GATE_TYPES(MR_GATE_KERNEL)
-MR_K_DOWN_TYPES(MR_DOWN_KERNEL)
-MR_KERNEL(expert_gemm_in_any, MR_K_PATCH_THREADS, 2, mr_k_expert_gemm) {
-    gate_and_up<ANY_TYPE>(a);
-}
-MR_KERNEL(expert_gemm_out_any, MR_K_PATCH_THREADS, 2, mr_k_expert_gemm) {
-    down<ANY_TYPE>(a);
-}
+#define MR_GATE_KERNELS(type) MR_KERNEL_PAIR(in, type, gate_and_up, MR_##type)
+#define MR_DOWN_KERNELS(type) MR_KERNEL_PAIR(out, type, down, MR_##type)
+MR_K_GATE_TYPES(MR_GATE_KERNELS)
+MR_K_DOWN_TYPES(MR_DOWN_KERNELS)
+MR_KERNEL_PAIR(in, any, gate_and_up, ANY_TYPE)
+MR_KERNEL_PAIR(out, any, down, ANY_TYPE)

@@ -4,49 +4,57 @@
 // whatever the format's alignment, and works as well across PCIe as from VRAM.
 #include "dot.h"
 
-constexpr int THREADS = MR_K_EXPERT_WARPS * WARP, LINE = 128;
+constexpr int THREADS = MR_K_EXPERT_WARPS * WARP;
 
-// A kernel that is made for Q2_0 gets its inputs woven, and needs only a shift and a mask for four codes.
-template <int T, bool WOVEN>
-MR_DEVICE void decode_group(const uint8_t *row, uint32_t group, Octet (&w)[4]) {
-    MR_UNROLL
-    for (int l = 0; l < 4; l++) {
-        if constexpr (WOVEN) {
-            const uint8_t *block = row + group / 2 * Block<MR_Q2_0>::BYTES;
-            uint32_t word = Unaligned(block + 2 + group % 2 * 8).word(l / 2) >> l % 2 * 4;
-            w[l] = {word & ONES * 3, word >> 2 & ONES * 3, f16(block), 0};
-        } else {
-            w[l] = decode<T>(row, group, l);
-        }
-    }
-}
+constexpr int UNIT = MR_K_Q2_0_UNIT;
 
-// The rows of one part of an expert that fall to one warp. LANES lanes share two of them.
-template <int T, int LANES>
+// ROWS rows of one part of an expert, which fall to one warp.
+template <int T, int ROWS>
 struct WarpRows {
-    static constexpr int ROWS = 2 * WARP / LANES;
-    const uint8_t *global, *shared;
+    static constexpr int TOGETHER = T == MR_Q2_0 ? 12 : 6; // pieces of 16 bytes that a lane has in flight
+    static constexpr int LANES = 2 * WARP / ROWS;          // share two rows, except in Q2_0
     int first, count, row_bytes;
     uint32_t type;
+    const uint8_t *global;
+    uint8_t *stage; // whose lines are those of `global`
+    int skew, end;
+    Words4 pieces[TOGETHER];
 
     MR_MEMBER WarpRows(const mr_k_experts &a, const mr_k_job &job, int part, int block)
         : first((block * MR_K_EXPERT_WARPS + warp_id()) * ROWS), count(least(ROWS, a.rows - first)),
-          row_bytes(a.parts[part].row_bytes), type(a.parts[part].type) {
+          row_bytes(a.parts[part].row_bytes), type(a.parts[part].type),
+          stage(shared_memory() + warp_id() * a.staged) {
         const uint32_t start = a.parts[part].offset + (count > 0 ? first * row_bytes : 0);
-        const int skew = start % LINE, end = skew + count * row_bytes;
-        uint8_t *stage = shared_memory() + warp_id() * a.staged;
         global = job.expert + start;
-        shared = stage + skew;
-        if (has_floats())
-            return;
-        const uint8_t *line = global - skew;
-        int at = 16 * lane_id();
-        if (at + 16 > skew && at < end)
-            copy_async(stage + at, line + at);
+        skew = start % CACHE_LINE;
+        end = has_floats() || count <= 0 ? 0 : skew + count * row_bytes;
+        fetch(16 * lane_id());
+        // Later rounds then wait for the cache alone. RAM is not cached, and would cross PCIe twice.
+        for (int at = 16 * WARP * TOGETHER + lane_id() * CACHE_LINE; !job.in_ram && at < end;
+             at += WARP * CACHE_LINE)
+            prefetch(global - skew + at);
+    }
+
+    MR_MEMBER bool is_needed(int at, int i) const {
+        return (i > 0 || at + 16 > skew) && at < end - 16 * WARP * i;
+    }
+
+    MR_MEMBER void fetch(int at) {
+        MR_UNROLL
+        for (int i = 0; i < TOGETHER; i++)
+            if (is_needed(at, i))
+                pieces[i] = load_once<Words4>(global - skew + at + 16 * WARP * i);
+    }
+
+    // Waits for the rows.
+    MR_MEMBER void land() {
         MR_ROLLED
-        for (at += 16 * WARP; at < end; at += 16 * WARP)
-            copy_async(stage + at, line + at);
-        copy_commit();
+        for (int at = 16 * lane_id(); at < end; fetch(at += 16 * WARP * TOGETHER)) {
+            MR_UNROLL
+            for (int i = 0; i < TOGETHER; i++)
+                if (is_needed(at, i))
+                    store(stage + at + 16 * WARP * i, pieces[i]);
+        }
     }
 
     MR_MEMBER bool has_floats() const { return T == ANY_TYPE && is_float(type); }
@@ -58,14 +66,16 @@ struct WarpRows {
         constexpr bool WHOLE = LANES * MR_K_GROUP % Block<TYPE>::VALUES == 0;
         constexpr int STEP = WHOLE ? LANES * MR_K_GROUP / Block<TYPE>::VALUES * Block<TYPE>::BYTES : 0;
         const uint32_t lane = lane_id() % LANES, start = input * (in.stride / MR_K_GROUP);
-        const uint8_t *rows[2] = {shared + offsets[0], shared + offsets[1]};
+        const uint8_t *rows[2] = {stage + skew + offsets[0], stage + skew + offsets[1]};
         MR_ROLLED
         for (uint32_t group = lane; group < (uint32_t)cols / MR_K_GROUP; group += LANES) {
             const InputGroup x(in, start + group);
             MR_UNROLL
             for (int r = 0; r < 2; r++) {
                 Octet w[4];
-                decode_group<TYPE, T == MR_Q2_0>(rows[r], WHOLE ? lane : group, w);
+                MR_UNROLL
+                for (int l = 0; l < 4; l++)
+                    w[l] = decode<TYPE>(rows[r], WHOLE ? lane : group, l);
                 sums[r] = x.add<TYPE>(w, sums[r]);
                 rows[r] += STEP;
             }
@@ -87,30 +97,71 @@ struct WarpRows {
         }
     }
 
+    // Q2_0 is decoded so quickly that reading shared memory would set the pace. So a lane takes two blocks of
+    // one row, which are nine aligned words in banks of their own, and its inputs are woven, so that a shift
+    // and a mask give four codes. Units of the input are `pitch` bytes apart.
+    MR_MEMBER float dot_units(int cols, const int8_t *codes, int pitch, const mr_k_group *groups) const {
+        const uint8_t *row = stage + skew + least(lane_id() % ROWS, count - 1) * row_bytes;
+        float sums[2] = {};
+        MR_ROLLED
+        for (int unit = lane_id() / ROWS; unit < cols / UNIT; unit += WARP / ROWS) {
+            uint32_t words[9];
+            MR_UNROLL
+            for (int i = 0; i < 9; i++)
+                words[i] = load<uint32_t>(row + unit * sizeof words + 4 * i);
+            const float scales[2] = {f16_float(words[0]), f16_float(words[4] >> 16)};
+            MR_UNROLL
+            for (int group = 0; group < UNIT / MR_K_GROUP; group++) {
+                Octet w[4];
+                MR_UNROLL
+                for (int l = 0; l < 4; l++) {
+                    const int i = 2 * group + l / 2;
+                    uint32_t word =
+                        (i < 4 ? pick_bytes(words[i], words[i + 1], 0x5432) : words[i + 1]) >> l % 2 * 4;
+                    w[l] = {word & ONES * 3, word >> 2 & ONES * 3, scales[group / 2], 0};
+                }
+                const InputGroup x(codes + unit * pitch + group * MR_K_GROUP,
+                                   groups + unit * (UNIT / MR_K_GROUP) + group);
+                sums[group % 2] = x.add<MR_Q2_0>(w, sums[group % 2]);
+            }
+        }
+        float sum = sums[0] + sums[1];
+        MR_UNROLL
+        for (int mask = ROWS; mask < WARP; mask *= 2)
+            sum += shuffle_xor(sum, mask);
+        return sum;
+    }
+
     // Multiplies by row input(t) of `in` for each of the job's picks, and stores the rows from out(t) on.
     template <class Input, class Out>
-    MR_MEMBER void multiply(int cols, const mr_k_vectors &in, int picks, Input input, Out out) const {
+    MR_MEMBER void multiply(int cols, const mr_k_vectors &in, int pitch, int picks, Input input,
+                            Out out) const {
         if (count <= 0)
             return;
         const int own = lane_id() / LANES * 2;
         const int offsets[2] = {least(own, count - 1) * row_bytes, least(own + 1, count - 1) * row_bytes};
-        copy_wait<0>();
-        sync_warp();
         MR_ROLLED
         for (int t = 0; t < picks; t++) {
-            float sums[2] = {};
-            with_block_type_of<T>(type, [&](auto format) {
-                dot_blocks<decltype(format)::TYPE>(offsets, cols, in, input(t), sums);
-            });
-            if constexpr (T == ANY_TYPE)
-                with_float_type(type, [&](auto format) {
-                    dot_floats<decltype(format)::TYPE>(offsets, cols, in, input(t), sums);
+            if constexpr (T == MR_Q2_0) {
+                const float sum = dot_units(cols, in.codes + t * (in.stride / UNIT) * pitch, pitch,
+                                            in.groups + t * (in.stride / MR_K_GROUP));
+                if (lane_id() < count)
+                    out(t)[first + lane_id()] = sum;
+            } else {
+                float sums[2] = {};
+                with_block_type_of<T>(type, [&](auto format) {
+                    dot_blocks<decltype(format)::TYPE>(offsets, cols, in, input(t), sums);
                 });
-            const bool second = lane_id() & LANES / 2;
-            const float sum = lane_sum<LANES / 2>((second ? sums[1] : sums[0]) +
-                                                  shuffle_xor(second ? sums[0] : sums[1], LANES / 2));
-            if (lane_id() % (LANES / 2) == 0 && own + second < count)
-                out(t)[first + own + second] = sum;
+                if constexpr (T == ANY_TYPE)
+                    with_float_type(type, [&](auto format) {
+                        dot_floats<decltype(format)::TYPE>(offsets, cols, in, input(t), sums);
+                    });
+                const bool second = lane_id() & LANES / 2;
+                const float sum = lane_sum<LANES / 2>((second ? sums[1] : sums[0]) +
+                                                      shuffle_xor(second ? sums[0] : sums[1], LANES / 2));
+                if (lane_id() % (LANES / 2) == 0 && own + second < count)
+                    out(t)[first + own + second] = sum;
+            }
         }
     }
 };
@@ -119,7 +170,32 @@ struct WarpRows {
 MR_DEVICE mr_k_job load_job(const mr_k_experts &a) {
     const Words4 low = load<Words4>(a.jobs + block_y()), high = load<Words4>(&a.jobs[block_y()].picks);
     auto wide = [](const Words4 &words, int i) { return words.v[i] | (uint64_t)words.v[i + 1] << 32; };
-    return {reinterpret_cast<const uint8_t *>(wide(low, 0)), wide(low, 2), wide(high, 0), wide(high, 2)};
+    return {reinterpret_cast<const uint8_t *>(wide(low, 0)), low.v[2], low.v[3], wide(high, 0),
+            wide(high, 2)};
+}
+
+// Starts copying the job's rows, in 8 bits, to shared memory, with GAP bytes after each unit of codes.
+template <int GAP>
+MR_DEVICE mr_k_vectors stage_inputs(const mr_k_experts &a, const mr_k_job &job) {
+    constexpr int RATIO = MR_K_GROUP / sizeof(mr_k_group);
+    const int stride = a.in.stride, count = (int)job.count;
+    int8_t *codes = reinterpret_cast<int8_t *>(shared_memory() + MR_K_EXPERT_WARPS * a.staged);
+    const int spread = stride + stride / UNIT * GAP;
+    int8_t *groups = codes + count * spread;
+    MR_ROLLED
+    for (int t = 0; t < count; t++) {
+        const int start = byte_of(job.rows, t) * stride;
+        MR_ROLLED
+        for (int at = 16 * thread_id(); at < stride + stride / RATIO; at += 16 * THREADS) {
+            if (at < stride)
+                copy_async(codes + t * spread + at + at / UNIT * GAP, a.in.codes + start + at);
+            else
+                copy_async(groups + t * (stride / RATIO) + at - stride,
+                           reinterpret_cast<const int8_t *>(a.in.groups) + start / RATIO + at - stride);
+        }
+    }
+    copy_commit();
+    return {nullptr, codes, reinterpret_cast<mr_k_group *>(groups), a.in.stride};
 }
 
 // The grid has a line of blocks for each job that there could be. They take gate and up in turn.
@@ -129,13 +205,15 @@ MR_DEVICE void gate_and_up(const mr_k_experts &a) {
     if (!job.count)
         return;
     const int up = block_x() % 2;
-    const WarpRows<T, MR_K_GATE_LANES> rows(a, job, up, block_x() / 2);
-    // Have the first input in this multiprocessor's cache by the time the weights land.
-    const int column = thread_id() % WARP * LINE, at = byte_of(job.rows, 0) * a.in.stride + column;
-    if (warp_id() < 2 && column < (int)a.cols)
-        prefetch_near(warp_id() ? static_cast<const void *>(a.in.groups + at / MR_K_GROUP) : a.in.codes + at);
+    constexpr int GAP = T == MR_Q2_0 ? MR_K_Q2_0_GAP : 0;
+    WarpRows<T, T == MR_Q2_0 ? MR_K_Q2_0_GATE_ROWS : MR_K_GATE_ROWS> rows(a, job, up, block_x() / 2);
+    const mr_k_vectors in = rows.has_floats() ? a.in : stage_inputs<GAP>(a, job);
+    rows.land();
+    copy_wait<0>();
+    sync_block();
     rows.multiply(
-        a.cols, a.in, (int)job.count, [&](int t) { return byte_of(job.rows, t); },
+        a.cols, in, UNIT + GAP, (int)job.count,
+        [&](int t) { return rows.has_floats() ? byte_of(job.rows, t) : t; },
         [&](int t) { return a.hidden + (2 * byte_of(job.picks, t) + up) * a.hidden_stride; });
 }
 
@@ -145,22 +223,24 @@ MR_DEVICE void down(const mr_k_experts &a) {
     const mr_k_job job = load_job(a);
     if (!job.count)
         return;
-    const WarpRows<T, MR_K_DOWN_LANES> rows(a, job, 0, block_x());
+    WarpRows<T, T == MR_Q2_0 ? MR_K_Q2_0_DOWN_ROWS : MR_K_DOWN_ROWS> rows(a, job, 0, block_x());
     const mr_k_vectors in =
         make_hidden<THREADS>(shared_memory() + MR_K_EXPERT_WARPS * a.staged, a.cols, (int)job.count,
                              rows.has_floats(), T == MR_Q2_0, a.hidden_stride,
                              [&](int t) { return a.hidden + 2 * byte_of(job.picks, t) * a.hidden_stride; });
+    rows.land();
+    sync_block();
     rows.multiply(
-        a.cols, in, (int)job.count, [](int t) { return t; },
+        a.cols, in, UNIT, (int)job.count, [](int t) { return t; },
         [&](int t) { return a.results + byte_of(job.picks, t) * a.in.stride; });
 }
 
 #define MR_GATE_KERNEL(type)                                                                                 \
-    MR_KERNEL(experts_in_##type, THREADS, 8, mr_k_experts) {                                                 \
+    MR_KERNEL(experts_in_##type, THREADS, MR_##type == MR_Q2_0 ? 6 : 8, mr_k_experts) {                      \
         gate_and_up<MR_##type>(a);                                                                           \
     }
 #define MR_DOWN_KERNEL(type)                                                                                 \
-    MR_KERNEL(experts_out_##type, THREADS, 8, mr_k_experts) {                                                \
+    MR_KERNEL(experts_out_##type, THREADS, MR_##type == MR_Q2_0 ? 6 : 8, mr_k_experts) {                     \
         down<MR_##type>(a);                                                                                  \
     }
 MR_K_GATE_TYPES(MR_GATE_KERNEL)

@@ -305,18 +305,20 @@ MR_DEVICE float narrow_float(uint32_t bits) {
     return T == MR_F16 ? f16_float(bits) : bits_float(bits << 16);
 }
 
+template <int T>
+MR_DEVICE void widen(const Words4 &pairs, float (&x)[8]) {
+    MR_UNROLL
+    for (int i = 0; i < 8; i++)
+        x[i] = narrow_float<T>(pairs.v[i / 2] >> i % 2 * 16);
+}
+
 // Values `first` to `first + 7` of a row that is whole, aligned octets.
 template <int T>
 MR_DEVICE void whole_octet(const uint8_t *row, int first, float (&x)[8]) {
     if constexpr (T == MR_F32) {
         load_floats(reinterpret_cast<const float *>(row) + first, x);
     } else if constexpr (Block<T>::VALUES == 1) {
-        Words4 pairs = load<Words4>(row + 2 * first);
-        MR_UNROLL
-        for (int i = 0; i < 4; i++) {
-            x[2 * i] = narrow_float<T>(pairs.v[i]);
-            x[2 * i + 1] = narrow_float<T>(pairs.v[i] >> 16);
-        }
+        widen<T>(load<Words4>(row + 2 * first), x);
     } else {
         octet_floats<T>(decode<T>(row, first / MR_K_GROUP, first / 8 % 4), x);
     }

@@ -15,7 +15,7 @@ struct Octets {
         if constexpr (PLAIN) {
             MR_UNROLL
             for (int i = 0; i < N; i++)
-                pairs[i] = load<Words4>(source(i) + 2 * first(i));
+                pairs[i] = load_once<Words4>(source(i) + 2 * first(i));
         } else if (matrix.type == MR_Q8_0) {
             MR_UNROLL
             for (int i = 0; i < N; i++)
@@ -49,13 +49,13 @@ MR_DEVICE float sum_eight(float (&x)[8]) {
     return lane_sum<4>(x[0]);
 }
 
-// A block takes MR_K_DOWN_ROWS rows of down, or all of inject, for one stream.
+// A block takes MR_K_MIXER_ROWS rows of down, or all of inject, for one stream.
 template <bool PLAIN>
 MR_DEVICE void mix_down(const mr_k_mixer &a) {
-    constexpr int WARPS = MR_K_DOWN_THREADS / WARP, SUMS = MR_K_DOWN_ROWS + 1; // the last is of squares
-    const bool injects = block_x() * MR_K_DOWN_ROWS >= (int)a.rank;
+    constexpr int WARPS = MR_K_DOWN_THREADS / WARP, SUMS = MR_K_MIXER_ROWS + 1; // the last is of squares
+    const bool injects = block_x() * MR_K_MIXER_ROWS >= (int)a.rank;
     const mr_k_matrix &matrix = injects ? a.inject : a.matrix;
-    const int first_row = injects ? 0 : block_x() * MR_K_DOWN_ROWS;
+    const int first_row = injects ? 0 : block_x() * MR_K_MIXER_ROWS;
     const int stream = block_y(), width = a.width, stride = a.stride;
     float *sums = reinterpret_cast<float *>(shared_memory()); // [rows][SUMS][WARPS]
 
@@ -65,7 +65,7 @@ MR_DEVICE void mix_down(const mr_k_mixer &a) {
         const int column = live ? start + 8 * thread_id() : 0;
         const float *streams = a.streams + stream * stride + column;
         float norm[8], x[8];
-        Octets<PLAIN, MR_K_DOWN_ROWS> w;
+        Octets<PLAIN, MR_K_MIXER_ROWS> w;
         w.fetch(
             matrix, [&](int i) { return least(first_row + i, matrix.rows - 1); },
             [&](int) { return stream * width + column; }, (stream + 1) * width);
@@ -73,14 +73,14 @@ MR_DEVICE void mix_down(const mr_k_mixer &a) {
         load_floats(streams, x);
         MR_ROLLED
         for (int t = 0; t < (int)a.rows; t++) {
-            float dots[MR_K_DOWN_ROWS] = {}, squares = 0;
+            float dots[MR_K_MIXER_ROWS] = {}, squares = 0;
             MR_UNROLL
             for (int i = 0; i < 8; i++) {
                 float value = live ? x[i] : 0;
                 squares = fused(value, value, squares);
                 value *= norm[i];
                 MR_UNROLL
-                for (int r = 0; r < MR_K_DOWN_ROWS; r++)
+                for (int r = 0; r < MR_K_MIXER_ROWS; r++)
                     dots[r] = fused(w.at(r, i), value, dots[r]);
             }
             if (t + 1 < (int)a.rows)
@@ -94,9 +94,10 @@ MR_DEVICE void mix_down(const mr_k_mixer &a) {
             }
         }
     }
+    draw_in<MR_K_DOWN_THREADS>(a.ahead, block_x() * MR_STREAMS + stream, grid_x() * MR_STREAMS);
     sync_block();
 
-    const int t = thread_id() / MR_K_DOWN_ROWS, r = thread_id() % MR_K_DOWN_ROWS;
+    const int t = thread_id() / MR_K_MIXER_ROWS, r = thread_id() % MR_K_MIXER_ROWS;
     if (t >= (int)a.rows || first_row + r >= (int)matrix.rows)
         return;
     float dot = 0, squares = 0;
@@ -107,7 +108,7 @@ MR_DEVICE void mix_down(const mr_k_mixer &a) {
     }
     float scale = inverse_rms(squares, width, a.epsilon);
     int at = t * MR_STREAMS + stream;
-    a.partial[at * a.partial_stride + (injects ? a.rank : first_row) + r] = dot * scale;
+    a.partial[at * a.partial_stride + (injects ? padded(a.rank) : first_row) + r] = dot * scale;
     if (block_x() == 0 && r == 0)
         a.scales[at] = scale;
 }
@@ -130,18 +131,20 @@ MR_DEVICE void mix_up(const mr_k_mixer &a) {
     float normed[MR_STREAMS] = {}; // the last warps finish a row each
     MR_ROLLED
     for (int start = 0; start < rank; start += SPAN) {
-        // The small loads go first, so that they do not queue behind the weights.
-        constexpr int TOGETHER = 4;
-        const bool makes = thread_id() < SPAN, live = start + thread_id() < rank;
-        float sums[TOGETHER][MR_STREAMS] = {};
-        auto gather = [&](int first) {
+        // A thread makes four hidden values of a row. These small loads go first, so that they do not queue
+        // behind the weights.
+        constexpr int QUADS = SPAN / 4;
+        Floats4 shares[MR_STREAMS];
+        auto gather = [&](int item) {
+            const int from = start + item % QUADS * 4;
+            const float *partial = a.partial + item / QUADS * MR_STREAMS * a.partial_stride + from;
             MR_UNROLL
-            for (int i = 0; i < TOGETHER * MR_STREAMS; i++)
-                if (makes && live && first + i / MR_STREAMS < rows)
-                    sums[i / MR_STREAMS][i % MR_STREAMS] =
-                        a.partial[(first * MR_STREAMS + i) * a.partial_stride + start + thread_id()];
+            for (int stream = 0; stream < MR_STREAMS; stream++)
+                shares[stream] = item < rows * QUADS && from < rank
+                                     ? load<Floats4>(partial + stream * a.partial_stride)
+                                     : Floats4{};
         };
-        gather(0);
+        gather(thread_id());
         Octets<PLAIN, 2 * DEPTH> w;
         w.fetch(
             a.matrix, [&](int i) { return (pair + i % 2) * width + column; },
@@ -151,14 +154,14 @@ MR_DEVICE void mix_up(const mr_k_mixer &a) {
             },
             rank);
         MR_ROLLED
-        for (int first = 0; makes && first < rows; first += TOGETHER) {
-            if (first)
-                gather(first);
+        for (int item = thread_id(); item < rows * QUADS; item += MR_K_UP_THREADS) {
+            if (item != thread_id())
+                gather(item);
+            Floats4 four;
             MR_UNROLL
-            for (int t = 0; t < TOGETHER; t++)
-                if (first + t < rows)
-                    hidden[(first + t) * SPAN + thread_id() / 4 % 2 * (SPAN / 2) + thread_id() / 8 * 4 +
-                           thread_id() % 4] = silu(mean(sums[t]));
+            for (int i = 0; i < 4; i++)
+                four.v[i] = silu(mean({shares[0].v[i], shares[1].v[i], shares[2].v[i], shares[3].v[i]}));
+            store(hidden + item / QUADS * SPAN + item % 2 * (SPAN / 2) + item % QUADS / 2 * 4, four);
         }
         const int last = MR_K_UP_THREADS - 1 - thread_id(), finished = last / WARP;
         if (finished < rows) {
@@ -170,13 +173,14 @@ MR_DEVICE void mix_up(const mr_k_mixer &a) {
             }
         }
         if (block_x() == 0 && a.inject.rows && last < rows * MR_STREAMS) {
-            MR_UNROLL
-            for (int stream = 0; stream < MR_STREAMS; stream++)
-                sums[0][stream] = a.partial[(last / MR_STREAMS * MR_STREAMS + stream) * a.partial_stride +
-                                            rank + last % MR_STREAMS];
-            a.weights[last] = 2 * sigmoid(mean(sums[0]));
+            const float *share = a.partial + last / MR_STREAMS * MR_STREAMS * a.partial_stride +
+                                 padded(rank) + last % MR_STREAMS;
+            a.weights[last] = 2 * sigmoid(mean({share[0], share[a.partial_stride],
+                                                share[2 * a.partial_stride], share[3 * a.partial_stride]}));
         }
         sync_block();
+        if (start == 0)
+            draw_in<MR_K_UP_THREADS>(a.ahead, block_x(), grid_x());
 
         MR_ROLLED
         for (int t = 0; t < rows; t++) {

@@ -141,17 +141,32 @@ MR_KERNEL(expand, MR_K_FLAT_THREADS, 2, mr_k_expand) {
         return;
     }
     const uint8_t *source = matrix_row(matrix, exists ? row : 0);
-    MR_ROLLED
-    for (int group = 0; group < CHUNK_GROUPS && start + group * MR_K_GROUP < (int)a.stride; group++) {
-        const int column = start + group * MR_K_GROUP + 8 * l, stream = a.norm ? column / padded(width) : 0;
-        const int end = a.norm ? (stream + 1) * width : (int)matrix.cols;
-        float x[8], norm[8] = {1, 1, 1, 1, 1, 1, 1, 1};
-        if (a.norm)
-            load_floats(a.norm + column, norm);
-        any_octet(matrix.type, source, column - stream * (padded(width) - width), exists ? end : 0, x);
+    auto column = [&](int group) { return start + group * MR_K_GROUP + 8 * l; };
+    auto finish = [&](int group, float(&x)[8]) {
+        float norm[8] = {1, 1, 1, 1, 1, 1, 1, 1};
+        if (a.norm && column(group) < (int)a.stride)
+            load_floats(a.norm + column(group), norm);
         MR_UNROLL
         for (int i = 0; i < 8; i++)
             x[i] *= norm[i];
         emit(group, x);
+    };
+    if (exists && matrix.type == MR_BF16 && matrix.cols == a.stride) {
+        float x[CHUNK_GROUPS][8];
+        MR_UNROLL
+        for (int group = 0; group < CHUNK_GROUPS; group++)
+            whole_octet<MR_BF16>(source, least(column(group), a.stride - 8), x[group]);
+        MR_UNROLL
+        for (int group = 0; group < CHUNK_GROUPS; group++)
+            finish(group, x[group]);
+        return;
+    }
+    MR_ROLLED
+    for (int group = 0; group < CHUNK_GROUPS && column(group) < (int)a.stride; group++) {
+        const int stream = a.norm ? column(group) / padded(width) : 0; // whose padding the source lacks
+        const int end = a.norm ? (stream + 1) * width : (int)matrix.cols;
+        float x[8];
+        any_octet(matrix.type, source, column(group) - stream * (padded(width) - width), exists ? end : 0, x);
+        finish(group, x);
     }
 }

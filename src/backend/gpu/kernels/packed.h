@@ -46,8 +46,9 @@ struct Chunk {
     };
 
     static MR_MEMBER Scales load_scales(const uint8_t *chunk, int lane) {
-        return {T == MR_IQ4_XS ? u16(chunk + scales(lane)) : load<uint32_t>(chunk + scales(lane)),
-                HAS_BLOCK ? load<Words2>(chunk + block_scales(lane)) : Words2{}};
+        return {T == MR_IQ4_XS ? load_once<uint16_t>(chunk + scales(lane))
+                               : load_once<uint32_t>(chunk + scales(lane)),
+                HAS_BLOCK ? load_once<Words2>(chunk + block_scales(lane)) : Words2{}};
     }
 
     // Octet l of the lane's row r, whose words `words(i)` gives.
@@ -80,14 +81,14 @@ struct Chunk {
     static MR_MEMBER void load_values(const uint8_t *chunk, int lane, int r, int l, float (&x)[8]) {
         const uint8_t *from = chunk + word(lane, r * BITS + l * BITS / 4);
         if constexpr (T == MR_F32) {
-            Floats4 low = load<Floats4>(from), high = load<Floats4>(from + 16 * WARP);
+            Floats4 low = load_once<Floats4>(from), high = load_once<Floats4>(from + 16 * WARP);
             MR_UNROLL
             for (int i = 0; i < 4; i++) {
                 x[i] = low.v[i];
                 x[4 + i] = high.v[i];
             }
         } else {
-            whole_octet<T>(from, 0, x);
+            widen<T>(load_once<Words4>(from), x);
         }
     }
 };

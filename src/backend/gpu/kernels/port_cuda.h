@@ -97,9 +97,12 @@ MR_DEVICE float absolute(float x) {
 MR_DEVICE int nearest(float x) {
     return __float2int_rn(x);
 }
-// These four may be a few units in the last place off. reciprocal(infinity) is 0.
+// These four may be a few units in the last place off, and give 0 for a subnormal result.
+// reciprocal(infinity) is 0.
 MR_DEVICE float fast_exp(float x) {
-    return __expf(x);
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+    return power;
 }
 MR_DEVICE float fast_log(float x) {
     return __logf(x);
@@ -108,7 +111,9 @@ MR_DEVICE float fast_rsqrt(float x) {
     return rsqrtf(x);
 }
 MR_DEVICE float reciprocal(float x) {
-    return __fdividef(1.0f, x);
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
 }
 
 // Reads the low 16 bits.
@@ -127,12 +132,9 @@ MR_DEVICE uint32_t pack_f16(float low, float high) {
     return pair;
 }
 
-// Global or shared memory; both return the old value.
+// Global or shared memory; returns the old value.
 MR_DEVICE uint32_t atomic_add(uint32_t *word, uint32_t value) {
     return atomicAdd(word, value);
-}
-MR_DEVICE uint32_t atomic_min(uint32_t *word, uint32_t value) {
-    return atomicMin(word, value);
 }
 
 // Flags in host memory, and the order of plain accesses around them.
@@ -160,12 +162,39 @@ MR_DEVICE uint64_t nanoseconds() {
     return time;
 }
 
-// Hints that never fault: into the cache that all multiprocessors share, and into this one's own.
-MR_DEVICE void prefetch_far(const void *address) {
+// A hint that never faults: into the cache that all multiprocessors share.
+MR_DEVICE void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
-MR_DEVICE void prefetch_near(const void *address) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+
+template <int BYTES>
+struct Bits;
+template <>
+struct Bits<2> {
+    using Type = uint16_t;
+};
+template <>
+struct Bits<4> {
+    using Type = uint32_t;
+};
+template <>
+struct Bits<8> {
+    using Type = uint2;
+};
+template <>
+struct Bits<16> {
+    using Type = uint4;
+};
+
+// For global memory that nobody will read again soon, such as weights. The caches drop it first, and so keep
+// activations, code and what has been prefetched.
+template <class T>
+MR_DEVICE T load_once(const void *from) {
+    using Plain = typename Bits<sizeof(T)>::Type;
+    Plain bits = __ldcs(static_cast<const Plain *>(from));
+    T value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
 }
 
 MR_DEVICE uint32_t shared_address(const void *pointer) {
@@ -174,7 +203,8 @@ MR_DEVICE uint32_t shared_address(const void *pointer) {
 
 // Starts copying 16 aligned bytes from global or host memory to shared memory. copy_commit closes a group
 // of such copies, and copy_wait returns when all but this thread's latest PENDING groups have landed.
-// Other threads see them after a barrier that follows the wait.
+// Other threads see them after a barrier that follows the wait. There is no form like load_once: given a
+// cache hint, the assembler of CUDA 13.0 sometimes emits an illegal instruction.
 MR_DEVICE void copy_async(void *to, const void *from) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");

@@ -118,9 +118,6 @@ MR_DEVICE uint32_t pack_f16(float low, float high) {
 MR_DEVICE uint32_t atomic_add(uint32_t *word, uint32_t value) {
     return __hip_atomic_fetch_add(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
-MR_DEVICE uint32_t atomic_min(uint32_t *word, uint32_t value) {
-    return __hip_atomic_fetch_min(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
-}
 
 MR_DEVICE uint32_t host_acquire(const uint32_t *flag) {
     return __hip_atomic_load(flag, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM);
@@ -144,8 +141,11 @@ MR_DEVICE uint64_t nanoseconds() {
 }
 
 // gfx11 has no prefetch for data and no asynchronous copy.
-MR_DEVICE void prefetch_far(const void *) {}
-MR_DEVICE void prefetch_near(const void *) {}
+MR_DEVICE void prefetch(const void *) {}
+template <class T>
+MR_DEVICE T load_once(const void *from) {
+    return *static_cast<const T *>(from);
+}
 
 MR_DEVICE void copy_async(void *to, const void *from) {
     *static_cast<Words4 *>(to) = *static_cast<const Words4 *>(from);

@@ -15,6 +15,29 @@ MR_DEVICE void copy_words(uint32_t *to, const uint32_t (&from)[N]) {
         to[i] = from[i];
 }
 
+// A lane's part of a packed chunk, on its way to registers.
+template <int T>
+struct Fetched {
+    using C = Chunk<T>;
+    uint32_t words[2 * C::BITS];
+    typename C::Scales scales;
+
+    MR_MEMBER void fetch(const uint8_t *chunk) {
+        MR_UNROLL
+        for (int i = 0; i < 2 * C::BITS; i += 4) {
+            if (i + 4 <= 2 * C::BITS)
+                copy_words(words + i, load_once<Words4>(chunk + C::word(lane_id(), i)).v);
+            else
+                copy_words(words + i, load_once<Words2>(chunk + C::word(lane_id(), i)).v);
+        }
+        scales = C::load_scales(chunk, lane_id());
+    }
+
+    MR_MEMBER Octet decode(int r, int l) const {
+        return C::decode([&](int i) { return words[r * C::BITS + i]; }, scales, r, l);
+    }
+};
+
 // A lane's two rows of a tile, for the chunks from `first` on in steps of `step`, by `count` inputs of at
 // most N.
 template <int T, int N>
@@ -22,67 +45,92 @@ MR_DEVICE void dot_tile(const mr_k_matrix &matrix, int tile, int first, int step
                         int count, float (&sums)[N][2]) {
     using C = Chunk<T>;
     const int lane = lane_id();
-    const uint32_t groups = (matrix.cols + MR_K_GROUP - 1) / MR_K_GROUP, in_groups = in.stride / MR_K_GROUP;
-    const uint8_t *chunk = matrix_row(matrix, C::BITS ? tile : 0) + first * C::BYTES;
-    MR_ROLLED
-    for (uint32_t group = first * CHUNK_GROUPS + lane / 4; group < groups;
-         group += step * CHUNK_GROUPS, chunk += step * C::BYTES) {
-        if constexpr (Block<T>::VALUES == 1) {
+    const uint32_t groups = (matrix.cols + MR_K_GROUP - 1) / MR_K_GROUP, stride = step * CHUNK_GROUPS;
+    uint32_t group = first * CHUNK_GROUPS + lane / 4;
+    const uint8_t *chunk = matrix.data + (C::BITS ? (size_t)tile * matrix.row_bytes + first * C::BYTES : 0);
+    auto start_of = [&](int t) { return t ? least(t, count - 1) * in.stride : 0; };
+    auto add = [&](const Octet(&w)[2][4]) {
+        MR_UNROLL
+        for (int t = 0; t < N; t++) {
+            const InputGroup x(in, start_of(t) / MR_K_GROUP + group);
+            sums[t][0] = x.add<T>(w[0], sums[t][0]);
+            sums[t][1] = x.add<T>(w[1], sums[t][1]);
+        }
+    };
+
+    if constexpr (Block<T>::VALUES == 1) {
+        MR_ROLLED
+        for (; group < groups; group += stride, chunk += step * C::BYTES) {
             MR_UNROLL
             for (int l = 0; l < 4; l++) {
-                float w[2][8];
+                float w[2][8], x[8];
                 C::load_values(chunk, lane, 0, l, w[0]);
                 C::load_values(chunk, lane, 1, l, w[1]);
                 MR_UNROLL
                 for (int t = 0; t < N; t++) {
-                    float x[8];
-                    load_floats(in.values + least(t, count - 1) * in.stride + group * MR_K_GROUP + 8 * l, x);
+                    load_floats(in.values + start_of(t) + group * MR_K_GROUP + 8 * l, x);
                     MR_UNROLL
                     for (int i = 0; i < 16; i++)
                         sums[t][i % 2] = fused(w[i % 2][i / 2], x[i / 2], sums[t][i % 2]);
                 }
             }
-        } else {
+        }
+    } else if constexpr (C::BITS > 0) {
+        // The next chunk arrives while this one is multiplied.
+        Fetched<T> next = {};
+        if (group < groups)
+            next.fetch(chunk);
+        MR_ROLLED
+        for (; group < groups; group += stride) {
+            const Fetched<T> now = next;
+            if (group + stride < groups)
+                next.fetch(chunk += step * C::BYTES);
             Octet w[2][4];
-            if constexpr (C::BITS > 0) {
-                uint32_t words[2 * C::BITS];
-                MR_UNROLL
-                for (int i = 0; i < 2 * C::BITS; i += 4) {
-                    if (i + 4 <= 2 * C::BITS)
-                        copy_words(words + i, load<Words4>(chunk + C::word(lane, i)).v);
-                    else
-                        copy_words(words + i, load<Words2>(chunk + C::word(lane, i)).v);
-                }
-                const auto scales = C::load_scales(chunk, lane);
-                MR_UNROLL
-                for (int i = 0; i < 8; i++)
-                    w[i / 4][i % 4] =
-                        C::decode([&](int j) { return words[i / 4 * C::BITS + j]; }, scales, i / 4, i % 4);
-            } else {
-                MR_UNROLL
-                for (int i = 0; i < 8; i++)
-                    w[i / 4][i % 4] = decode<T>(
-                        matrix_row(matrix, least(tile * MR_K_TILE + lane % 4 * 2 + i / 4, matrix.rows - 1)),
-                        group, i % 4);
-            }
             MR_UNROLL
-            for (int t = 0; t < N; t++) {
-                const InputGroup x(in, (t ? least(t, count - 1) * in_groups : 0) + group);
-                sums[t][0] = x.add<T>(w[0], sums[t][0]);
-                sums[t][1] = x.add<T>(w[1], sums[t][1]);
-            }
+            for (int i = 0; i < 8; i++)
+                w[i / 4][i % 4] = now.decode(i / 4, i % 4);
+            add(w);
+        }
+    } else {
+        MR_ROLLED
+        for (; group < groups; group += stride) {
+            Octet w[2][4];
+            MR_UNROLL
+            for (int i = 0; i < 8; i++)
+                w[i / 4][i % 4] = decode<T>(
+                    matrix_row(matrix, least(tile * MR_K_TILE + lane % 4 * 2 + i / 4, matrix.rows - 1)),
+                    group, i % 4);
+            add(w);
         }
     }
 }
 
-// Takes N inputs at a time, and then calls emit(input, row, copy, sum) 2^copy_bits times for each result,
-// from as many threads. `partial` is MR_K_PROJECT_SHARED bytes. ALL_PACKED says that the matrix is.
-template <int N, bool ALL_PACKED, class Emit>
+// Where a result goes: *to = old + weight * the result.
+struct Target {
+    float *to;
+    float old, weight;
+};
+
+// Takes N inputs at a time. Each result has 2^copy_bits targets, which find(input, row, copy) gives.
+// `partial` is MR_K_PROJECT_SHARED bytes. ALL_PACKED says that the matrix is.
+template <int N, bool ALL_PACKED, class Find>
 MR_DEVICE void multiply_tiles(const mr_k_product &product, int block, mr_k_vectors in, int inputs,
-                              int copy_bits, float *partial, Emit emit) {
+                              int copy_bits, const mr_k_ahead &ahead, float *partial, Find find) {
     const mr_k_matrix &matrix = product.matrix;
     const int warps = product.warps, tiles = product.tiles, lane = lane_id();
     const int own = warp_id() * tiles / MR_K_PROJECT_WARPS, tile = block * tiles + own;
+
+    // In the end a warp takes an input, or all of them a single one. Their first targets load meanwhile.
+    const int input = N == 1 ? 0 : warp_id();
+    auto target_of = [&](int i) {
+        const int at = i >> copy_bits, row = block * tiles * MR_K_TILE + at;
+        return input < inputs && at < tiles * MR_K_TILE && row < (int)matrix.rows
+                   ? find(input, row, i - (at << copy_bits))
+                   : Target{};
+    };
+    int item = N == 1 ? thread_id() : lane;
+    Target target = target_of(item);
+
     MR_ROLLED
     for (int done = 0; done < (N == 1 ? 1 : inputs); done += N) {
         float sums[N][2] = {};
@@ -112,22 +160,20 @@ MR_DEVICE void multiply_tiles(const mr_k_product &product, int block, mr_k_vecto
         in.codes += N * in.stride;
         in.groups += N * in.stride / MR_K_GROUP;
     }
+    draw_in<PROJECT_THREADS>(ahead, block_x(), grid_x());
     sync_block();
 
-    // A warp takes an input, or all of them a single one.
-    const int first = N == 1 ? thread_id() : lane, step = N == 1 ? PROJECT_THREADS : WARP,
-              input = N == 1 ? 0 : warp_id();
     MR_ROLLED
-    for (int i = first; input < inputs && i < tiles * MR_K_TILE << copy_bits; i += step) {
-        const int at = i >> copy_bits, row = block * tiles * MR_K_TILE + at;
+    while (target.to) {
+        const int at = item >> copy_bits;
         const float *parts =
             partial + (input * MR_K_PROJECT_WARPS + at / MR_K_TILE * warps) * MR_K_TILE + at % MR_K_TILE;
         float sum = 0;
         MR_UNROLL
         for (int part = 0; part < MR_K_PROJECT_WARPS; part++)
             sum += part < warps ? parts[part * MR_K_TILE] : 0;
-        if (row < (int)matrix.rows)
-            emit(input, row, i - (at << copy_bits), sum);
+        *target.to = fused(target.weight, sum, target.old);
+        target = N == 1 ? Target{} : target_of(item += WARP);
     }
 }
 

@@ -13,28 +13,21 @@ MR_DEVICE void project(const mr_k_project &a) {
         }
     }
     const mr_k_product &product = a.products[which];
-    if (a.inject && thread_id() < (int)a.rows * MR_STREAMS) {
-        prefetch_near(a.out + thread_id() * a.out_stride + block * product.tiles * MR_K_TILE);
-        prefetch_near(a.inject);
-    }
     static_assert(MR_STREAMS == 1 << 2, "a copy of each result for each stream");
-    multiply_tiles<N, ALL_PACKED>(product, block, a.in, a.rows, a.inject ? 2 : 0,
-                                  reinterpret_cast<float *>(shared_memory()),
-                                  [&](int input, int row, int copy, float sum) {
-                                      if (a.inject) {
-                                          int stream = input * MR_STREAMS + copy;
-                                          float *to = a.out + stream * a.out_stride + row;
-                                          *to = fused(a.inject[stream], sum, *to);
-                                      } else {
-                                          a.out[input * a.out_stride + product.column + row] = sum;
-                                      }
-                                  });
+    auto find = [&](int input, int row, int copy) {
+        if (!a.inject)
+            return Target{a.out + input * a.out_stride + product.column + row, 0, 1};
+        float *to = a.out + (input * MR_STREAMS + copy) * a.out_stride + row;
+        return Target{to, *to, a.inject[input * MR_STREAMS + copy]};
+    };
+    multiply_tiles<N, ALL_PACKED>(product, block, a.in, a.rows, a.inject ? 2 : 0, a.ahead,
+                                  reinterpret_cast<float *>(shared_memory()), find);
 }
 
-MR_KERNEL(project_one, PROJECT_THREADS, 4, mr_k_project) {
+MR_KERNEL(project_one, PROJECT_THREADS, 3, mr_k_project) {
     project<1, true>(a);
 }
-MR_KERNEL(project_few, PROJECT_THREADS, 3, mr_k_project) {
+MR_KERNEL(project_few, PROJECT_THREADS, 2, mr_k_project) {
     project<4, true>(a);
 }
 MR_KERNEL(project_any, PROJECT_THREADS, 2, mr_k_project) {

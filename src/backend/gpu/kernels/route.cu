@@ -68,9 +68,10 @@ MR_DEVICE void share_out(const mr_k_route &a, RouteShared &shared, uint32_t chos
     const uint32_t expert = WARPS == 1 ? chosen : live ? shared.experts[pick] : 0;
     const uint64_t entry = a.table[expert];
     mr_k_job job =
-        WARPS == 1 || !live ? mr_k_job{nullptr, 1, (uint64_t)pick, 0} : gather_picks(a, shared, expert);
+        WARPS == 1 || !live ? mr_k_job{nullptr, 1, 0, (uint64_t)pick, 0} : gather_picks(a, shared, expert);
     job.expert = reinterpret_cast<const uint8_t *>(entry & ~(uint64_t)MR_K_PLACE_MASK);
     const int place = (int)(entry & MR_K_PLACE_MASK), leader = (int)(job.picks & 255);
+    job.in_ram = place == MR_K_IN_RAM;
     const bool leads = live && leader == pick;
     const PickSet<WARPS> cached(leads && place == MR_K_IN_VRAM, shared.votes[0]);
     const PickSet<WARPS> reachable(leads && place == MR_K_IN_RAM, shared.votes[1]);
@@ -138,8 +139,7 @@ MR_DEVICE void route_rows(const mr_k_route &a) {
         // What comes next should not wait for memory.
         MR_ROLLED
         for (int at = 4 * lane_id(); at < (int)a.experts; at += 4 * WARP)
-            prefetch_near(a.table + at);
-        prefetch_near(reinterpret_cast<const uint8_t *>(a.orders) + lane_id() % 4 * 32);
+            prefetch(a.table + at);
     }
     if (a.rows > 1) {
         sync_block();
@@ -166,16 +166,13 @@ MR_KERNEL(route, PROJECT_THREADS, 2, mr_k_route) {
         return route_rows(a);
     const mr_k_product &down = a.shared_down;
     const int block = block_x() - 1;
-    if (down.matrix.packed)
-        draw_in(matrix_row(down.matrix, block * down.tiles),
-                least(down.tiles, (down.matrix.rows + MR_K_TILE - 1) / MR_K_TILE - block * down.tiles) *
-                    down.matrix.row_bytes,
-                PROJECT_THREADS - 1 - thread_id(), PROJECT_THREADS);
     const mr_k_vectors in = make_hidden<PROJECT_THREADS>(
         shared_memory() + MR_K_PROJECT_SHARED, down.matrix.cols, a.rows, is_float(down.matrix.type), false,
         a.up_column - a.gate_column,
         [&](int t) { return a.projected + t * a.projected_stride + a.gate_column; });
-    multiply_tiles<2, false>(
-        down, block, in, a.rows, 0, reinterpret_cast<float *>(shared_memory()),
-        [&](int input, int row, int, float sum) { a.shared_results[input * a.stride + row] = sum; });
+    sync_block();
+    multiply_tiles<2, false>(down, block, in, a.rows, 0, {}, reinterpret_cast<float *>(shared_memory()),
+                             [&](int input, int row, int) {
+                                 return Target{a.shared_results + input * a.stride + row, 0, 1};
+                             });
 }

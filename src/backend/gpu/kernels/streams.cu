@@ -1,6 +1,17 @@
 // The streams of a prompt, between the matrix products.
 #include "common.h"
 
+MR_DEVICE void sum_slices(const float *from, size_t stride, int slices, float (&sums)[8]) {
+    load_floats(from, sums);
+    for (int slice = 1; slice < slices; slice++) {
+        float x[8];
+        load_floats(from + slice * stride, x);
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            sums[i] += x[i];
+    }
+}
+
 // Turns eight columns of the shared expert's result into the MoE's.
 MR_DEVICE void sum_experts(const mr_k_write &a, size_t row, int column, float (&y)[8]) {
     constexpr int TOGETHER = 5;
@@ -45,7 +56,7 @@ MR_KERNEL(write_streams, MR_K_WRITE_THREADS, 2, mr_k_write) {
         load_streams(column);
         float y[8] = {};
         if (a.y)
-            load_floats(a.y + row * stride + column, y);
+            sum_slices(a.y + row * stride + column, (size_t)grid_x() * stride, a.slices, y);
         if (a.results)
             sum_experts(a, row, column, y);
         MR_UNROLL
@@ -85,19 +96,12 @@ MR_KERNEL(mix_activate, MR_K_FLAT_THREADS, 4, mr_k_activate) {
     const size_t row = at / octets, column = at % octets * 8;
     if (row >= a.rows)
         return;
-    float sums[8] = {};
-    MR_UNROLL
-    for (int stream = 0; stream < MR_STREAMS; stream++) {
-        float x[8];
-        load_floats(a.partial + (stream * a.rows + row) * a.columns + column, x);
-        MR_UNROLL
-        for (int i = 0; i < 8; i++)
-            sums[i] = fused(x[i], 1.0f / MR_STREAMS, sums[i]);
-    }
+    float sums[8];
+    sum_slices(a.partial + row * a.columns + column, (size_t)a.rows * a.columns, a.slices, sums);
     const bool injects = column == a.stride;
     MR_UNROLL
     for (float &sum : sums)
-        sum = sigmoid(sum) * (injects ? 2 : sum);
+        sum = sigmoid(sum * (1.0f / MR_STREAMS)) * (injects ? 2 : sum * (1.0f / MR_STREAMS));
     if (injects)
         store(a.weights + row * MR_STREAMS, Floats4{{sums[0], sums[1], sums[2], sums[3]}});
     else

@@ -1,0 +1,96 @@
+"""Turns what table.py measured into Markdown tables and a chart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+Results = dict[str, Any]
+TESTS = ("tg128", "pp512", "pp4096")
+
+# For each of TESTS, in tokens a second. README.md says how both come about.
+PEER = {
+    "q2_0 all": (100, 2280, 3790),
+    "q2_0 24G": (51, 970, 2815),
+    "q2_0 12G": (35, 707, 2400),
+    "iq3_s 24G": (35, 552, 2016),
+    "iq3_s 12G": (28, 442, 1770),
+}
+FLOOR = {
+    "q2_0 all": (745, 54000, 65000),
+    "q2_0 24G": (656, 4100, 17300),
+    "q2_0 12G": (395, 1400, 8400),
+    "iq3_s 24G": (396, 1300, 7300),
+    "iq3_s 12G": (223, 800, 5000),
+}
+
+
+def table(heads: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    head = list(heads)
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in rows]
+    return "\n".join(["| " + " | ".join(head) + " |", "|" + "---|" * len(head), *lines]) if lines else ""
+
+
+def cache_cells(row: Results) -> list[str]:
+    return [f"{row['slots']:,}", f"{row['hit_rate']:.1%}", f"{row['peak_mib']:,}"]
+
+
+def tables(results: Results) -> str:
+    """Those that `results` has figures for."""
+    cache_heads = ("Experts in VRAM", "Hit rate", "Peak MiB")
+    main, long, skew, split, cpu = [], [], [], [], []
+    for name in filter(results.__contains__, PEER):
+        row, more = results[name], results.get(f"{name} more")
+        cells = [
+            f"**{row[test]:,.0f}** ({peer:,}; {row[test] / floor:.0%})"
+            for test, peer, floor in zip(TESTS, PEER[name], FLOOR[name])
+        ]
+        main.append([*name.split(), *cells, *cache_cells(row)])
+        if more:
+            deep, wide = more["tg128@32k"], more["pp32768"]
+            four = f"{4 * row['tg128'] / more['tg128x4']:.2f}" if "tg128x4" in more else ""
+            shares = [f"{deep:,.0f} ({deep / row['tg128']:.0%})", f"{wide:,.0f} ({wide / row['pp4096']:.0%})"]
+            long.append([*name.split(), *shares, four])
+    for name in filter(results.__contains__, ("skew 24G", "skew 12G")):
+        skew.append([name.split()[1], *(f"{results[name][test]:,.0f}" for test in TESTS), *cache_cells(results[name])])
+    for name in filter(results.__contains__, ("split 8", "split 2")):
+        tuned, *pinned = results[name].values()
+        split.append([name.split()[1], *pinned, f"**{tuned}** ({tuned / max(pinned):.1%})"])
+    for release in ("q2_0", "iq3_s") if "cpu" in results else ():
+        row, bandwidth = results["cpu"][release], results["cpu"]["bandwidth"]
+        rate = row["tg32"] * row["bytes"] / 1e9
+        cpu.append([release, row["tg32"], f"{rate:.1f}", f"{rate / bandwidth:.0%} of {bandwidth}"])
+
+    parts = [
+        table(("Stand-in", "VRAM", *TESTS, *cache_heads), main),
+        table(("Stand-in", "VRAM", "tg128@32k", "pp32768", "A pass of 4 rows over one of 1"), long),
+        table(("VRAM", *TESTS, *cache_heads), skew),
+        table(("Threads", "0", "0.25", "0.5", "0.75", "1", "Self-tuned (of the best)"), split),
+        table(("Stand-in", "tg32", "GB/s of weights", "Share of the RAM's GB/s"), cpu),
+        f"First token after {results['first token']} s." if "first token" in results else "",
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def chart(results: Results) -> str:
+    """A panel of paired bars for each test."""
+    label, panel, bar, top, pitch = 86, 250, 190, 56, 40
+    width, height = label + len(TESTS) * panel, top + len(PEER) * pitch
+    ours, theirs = "#1f6feb", "#9aa4af"
+    shapes = [
+        f'<rect width="{width}" height="{height}" fill="white"/>',
+        f'<text x="8" y="18">Tokens a second: <tspan fill="{ours}" font-weight="bold">Moraine</tspan>'
+        ' and <tspan fill="#6e7781" font-weight="bold">llama.cpp</tspan></text>',
+    ]
+    for line, name in enumerate(PEER):
+        shapes.append(f'<text x="8" y="{top + line * pitch + 19}">{name}</text>')
+    for column, test in enumerate(TESTS):
+        x, most = label + column * panel, max(results[name][test] for name in PEER)
+        shapes.append(f'<text x="{x}" y="{top - 10}" font-weight="bold">{test}</text>')
+        for line, name in enumerate(PEER):
+            for step, (value, colour) in enumerate([(results[name][test], ours), (PEER[name][column], theirs)]):
+                y, length = top + line * pitch + 15 * step, round(bar * value / most)
+                shapes.append(f'<rect x="{x}" y="{y}" width="{length}" height="14" fill="{colour}"/>')
+                shapes.append(f'<text x="{x + length + 4}" y="{y + 11}">{value:,.0f}</text>')
+    size = f'width="{width}" height="{height}" font-family="sans-serif" font-size="12"'
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>\n"])

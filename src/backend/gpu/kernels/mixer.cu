@@ -71,22 +71,24 @@ MR_DEVICE void mix_down(const mr_k_mixer &a) {
             [&](int) { return stream * width + column; }, (stream + 1) * width);
         load_floats(a.norm + stream * stride + column, norm);
         load_floats(streams, x);
+        float scaled[MR_K_MIXER_ROWS][8];
+        MR_UNROLL
+        for (int i = 0; i < 8 * MR_K_MIXER_ROWS; i++)
+            scaled[i / 8][i % 8] = w.at(i / 8, i % 8) * (live ? norm[i % 8] : 0);
         MR_ROLLED
         for (int t = 0; t < (int)a.rows; t++) {
             float dots[MR_K_MIXER_ROWS] = {}, squares = 0;
             MR_UNROLL
             for (int i = 0; i < 8; i++) {
-                float value = live ? x[i] : 0;
-                squares = fused(value, value, squares);
-                value *= norm[i];
+                squares = fused(x[i], x[i], squares);
                 MR_UNROLL
                 for (int r = 0; r < MR_K_MIXER_ROWS; r++)
-                    dots[r] = fused(w.at(r, i), value, dots[r]);
+                    dots[r] = fused(scaled[r][i], x[i], dots[r]);
             }
             if (t + 1 < (int)a.rows)
                 load_floats(streams + (t + 1) * MR_STREAMS * stride, x);
             float dot = sum_eight(dots);
-            squares = lane_sum(squares);
+            squares = lane_sum(live ? squares : 0);
             if (lane_id() % 4 == 0 || lane_id() == 1) {
                 float *to =
                     sums + (t * SUMS + (lane_id() == 1 ? SUMS - 1 : lane_id() / 4)) * WARPS + warp_id();

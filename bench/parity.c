@@ -55,7 +55,7 @@ static double relative_error(const float *got, const float *expected, size_t cou
 static moraine_engine *open_reference(const moraine_model *model) {
     moraine_options options = MORAINE_OPTIONS_INIT;
     options.devices = "reference";
-    options.batch = options.max_context = PROMPTS * TOKENS;
+    options.prefill = options.max_context = PROMPTS * TOKENS;
     moraine_engine *engine = NULL;
     must(moraine_engine_open(model, &options, &engine, &error));
     return engine;

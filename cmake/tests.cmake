@@ -54,6 +54,8 @@ set(uses_gpu mr_sim mr_model mr_experts)
 set(uses_experts mr_sim mr_model mr_experts)
 set(uses_model mr_model)
 set(uses_engine mr_sim mr_engine)
+set(uses_hub mr_hub)
+set(uses_server mr_server)
 
 file(GLOB folders CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/tests tests/*)
 foreach(folder IN LISTS folders)

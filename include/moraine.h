@@ -1,8 +1,9 @@
 /* Moraine: an inference engine for Qwen3.8-Flash-Next.
  *
- * A model is the opened files, an engine is a model loaded onto hardware, and a sequence is one
- * conversation's state in an engine. An engine and its sequences belong to one thread at a time; a model
- * may be shared. The library never prints and never exits.
+ * A model is the opened files, and an engine is a model loaded onto hardware. A job answers one request: the
+ * engine runs many together, drafts tokens for them, and remembers their conversations. A sequence reads
+ * tokens under its caller's control, for those who want logits. An engine, its jobs and its sequences belong
+ * to one thread at a time; a model may be shared. The library never prints and never exits.
  *
  * Structures that callers fill start with `size` and only ever grow at the end: set them with their
  * MORAINE_*_INIT macro, where zero always means "choose for me". Structures that the library fills are
@@ -42,6 +43,7 @@ typedef int32_t moraine_token;
 typedef struct moraine_model moraine_model;
 typedef struct moraine_engine moraine_engine;
 typedef struct moraine_sequence moraine_sequence;
+typedef struct moraine_job moraine_job;
 
 /* ---- Models and text ---- */
 
@@ -50,11 +52,16 @@ typedef struct moraine_model_info {
     const char *chat_template; /* the file's Jinja source, or NULL */
     uint32_t vocabulary, context_length, layers, experts_per_layer, experts_used;
     uint64_t file_bytes;
+    const char *path;       /* of the first shard; NULL for the built-in model */
+    const char *draft_path; /* of the draft layer, or NULL without one */
 } moraine_model_info;
 
 /* Reads and checks the headers. `path` is any shard of a GGUF, a folder that holds one model, or NULL for
  * the built-in test model. */
 moraine_status moraine_model_open(const char *path, moraine_model **model, moraine_error *error);
+/* Adds the MTP draft layer in the file `path`, before any engine is opened. NULL looks for one beside the
+ * model, and it is no failure if there is none. A failure leaves the model as it was. */
+moraine_status moraine_model_add_draft(moraine_model *model, const char *path, moraine_error *error);
 void moraine_model_close(moraine_model *model);
 const moraine_model_info *moraine_model_describe(const moraine_model *model);
 
@@ -78,13 +85,16 @@ moraine_token moraine_token_find(const moraine_model *model, const char *spellin
 
 /* ---- Plans and engines ---- */
 
+/* How keys and values are stored. */
+typedef enum moraine_kv { MORAINE_KV_F16, MORAINE_KV_INT8 } moraine_kv;
+
 typedef struct moraine_options {
     size_t size;
     const char *devices;  /* "auto" (or NULL), "cpu", "reference", or a GPU's index */
     uint64_t vram, ram;   /* ceilings in bytes */
     uint32_t max_context; /* tokens in a sequence */
     uint32_t threads;     /* CPU threads that compute */
-    uint32_t batch;       /* most rows in a pass */
+    uint32_t prefill; /* most prompt tokens in a pass */
     bool limit_experts;   /* keep at most `expert_cache` experts in VRAM */
     uint32_t expert_cache;
     bool pin_pcie; /* send `pcie_fraction` of the misses to the GPU, whatever the timings say */
@@ -93,6 +103,15 @@ typedef struct moraine_options {
     void *user;                  /* handed to both callbacks */
     bool (*progress)(void *user, const char *stage, uint64_t done, uint64_t total); /* false cancels */
     void (*notice)(void *user, const char *message); /* something the user should know */
+    uint32_t batch; /* most jobs that run together, up to 8; the others wait */
+    uint32_t spec;  /* most rows of a job in a pass, up to 8: its token and drafts. 1 is no drafts */
+    float spec_min_p; /* no draft follows one that is less likely than this */
+    moraine_kv kv;
+    uint32_t kv_resident; /* keep K/V in RAM, and this many tokens of a conversation in VRAM too */
+    bool no_cache;        /* remember no conversations */
+    uint64_t cache_ram;   /* bytes for remembered conversations */
+    const char *cache_directory; /* where they survive a restart; NULL for nowhere */
+    uint64_t cache_disk;         /* most bytes there */
 } moraine_options;
 #define MORAINE_OPTIONS_INIT                                                                                 \
     { .size = sizeof(moraine_options) }
@@ -101,7 +120,7 @@ typedef struct moraine_options {
 typedef struct moraine_plan {
     const char *device; /* the GPU's name, or NULL when the CPU runs everything */
     const char *cpu_kernels;
-    uint32_t threads, max_context, batch;
+    uint32_t threads, max_context, prefill;
     uint64_t vram_limit;    /* the four below add up to no more than this */
     uint64_t vram_driver;   /* the driver's context, the kernels and a margin */
     uint64_t vram_dense;    /* weights other than routed experts */
@@ -109,10 +128,14 @@ typedef struct moraine_plan {
     uint64_t vram_pool;     /* experts, less what sequences and prompts borrow */
     uint64_t sequence_base; /* a sequence borrows this, plus */
     uint64_t sequence_per_token;
-    uint64_t prompt_loan; /* borrowed while a chunk of `batch` rows runs */
+    uint64_t prompt_loan; /* borrowed while a chunk of `prefill` rows runs */
     uint64_t ram_limit, ram_experts, ram_work;
     uint64_t disk_experts, disk_table;                                  /* read from the files on demand */
     uint32_t experts, experts_in_vram, experts_in_ram, experts_on_disk; /* one may be in VRAM and RAM */
+    uint32_t batch, spec;
+    moraine_kv kv;
+    uint32_t kv_resident; /* 0 if K/V is not kept in RAM */
+    uint64_t ram_cache;   /* remembered conversations */
 } moraine_plan;
 
 /* Plans without loading. Free the result with moraine_plan_free. */
@@ -135,9 +158,19 @@ typedef struct moraine_stats {
     uint64_t expert_swaps;
     uint32_t experts_in_vram; /* now */
     uint64_t peak_vram;       /* as the driver reports it */
+    uint64_t expert_file_reads; /* experts read from the files since loading ended */
+    uint64_t drafts, drafts_accepted;
+    uint32_t jobs_running, jobs_waiting; /* now, as are the rest */
+    uint32_t conversations;              /* remembered */
+    uint64_t cache_ram, cache_disk;      /* their bytes */
+    uint64_t vram_experts, vram_sequences;
 } moraine_stats;
 
 const moraine_stats *moraine_engine_stats(moraine_engine *engine);
+typedef enum moraine_tier { MORAINE_TIER_VRAM, MORAINE_TIER_RAM, MORAINE_TIER_DISK } moraine_tier;
+
+/* Writes the fastest moraine_tier that holds each expert, as [layers][experts_per_layer]. */
+void moraine_engine_tiers(moraine_engine *engine, uint8_t *tiers);
 /* Refills what prompts borrowed from the expert cache, and waits for it. Otherwise that happens in the
  * background of later passes; a benchmark calls this to charge it to the prompt. */
 moraine_status moraine_engine_settle(moraine_engine *engine, moraine_error *error);
@@ -166,7 +199,7 @@ typedef struct moraine_feed {
     size_t size;
     const moraine_token *tokens;
     size_t count;
-    uint32_t rows;   /* rows in a pass, at most the plan's `batch`; 0 makes few, nearly equal passes */
+    uint32_t rows;   /* rows in a pass, at most the plan's `prefill`; 0 makes few, nearly equal passes */
     bool all_logits; /* report every position, not just the last */
     void *user;
     /* `logits` has one value per token of the vocabulary and is valid during the call. May be NULL. */
@@ -180,6 +213,8 @@ typedef struct moraine_feed {
  * fails clears the sequence. */
 moraine_status moraine_sequence_feed(moraine_sequence *sequence, const moraine_feed *feed,
                                      moraine_error *error);
+
+/* ---- Jobs ---- */
 
 typedef struct moraine_sampling {
     size_t size;
@@ -198,15 +233,22 @@ typedef struct moraine_sampling {
 /* Overwrites all but the seed with what the model's makers recommend. */
 void moraine_sampling_recommend(const moraine_model *model, bool thinking, moraine_sampling *sampling);
 
+/* The callbacks run inside moraine_engine_step, and must not call the engine. */
 typedef struct moraine_request {
     size_t size;
-    const moraine_token *prompt; /* the whole conversation: the sequence reuses what it can */
+    const moraine_token *prompt; /* the whole conversation: the engine reuses what it remembers */
     size_t prompt_count;
     const moraine_sampling *sampling; /* NULL is greedy */
     uint32_t max_new;                 /* 0 is until the context is full */
     void *user;
     bool (*on_token)(void *user, moraine_token token);       /* stop tokens too; false cancels */
     bool (*progress)(void *user, size_t done, size_t total); /* while reading the prompt; false cancels */
+    /* Before each token is chosen, and after `on_token` has seen all earlier ones: bit t % 64 of word t / 64
+     * says whether token t may come next. NULL allows all. */
+    const uint64_t *(*allowed)(void *user);
+    /* Just before `on_token`: the model's own logits, from which that token was chosen. */
+    void (*on_logits)(void *user, const float *logits);
+    bool ignore_stop; /* go on after a stop token */
 } moraine_request;
 #define MORAINE_REQUEST_INIT                                                                                 \
     { .size = sizeof(moraine_request) }
@@ -216,13 +258,31 @@ typedef enum moraine_finish {
     MORAINE_FINISH_LENGTH,  /* `max_new` */
     MORAINE_FINISH_CONTEXT, /* the context is full */
     MORAINE_FINISH_CANCELLED,
+    MORAINE_FINISH_ERROR,
 } moraine_finish;
 
 typedef struct moraine_result {
     moraine_finish finish;
     size_t prompt_tokens, reused_tokens, generated_tokens;
     double prompt_seconds, generate_seconds;
+    size_t known_tokens; /* that the prompt starts with in common with a remembered conversation */
+    size_t drafts, drafts_accepted;
+    double wait_seconds;                                    /* for its turn */
+    uint64_t expert_hits, expert_misses, expert_file_reads; /* of the whole engine, while the job ran */
+    moraine_error error;                                    /* with MORAINE_FINISH_ERROR */
 } moraine_result;
+
+/* Checks and copies the request, and queues it. */
+moraine_status moraine_job_start(moraine_engine *engine, const moraine_request *request, moraine_job **job,
+                                 moraine_error *error);
+/* Runs one pass or prompt chunk for the jobs. Returns whether any is still unfinished. */
+bool moraine_engine_step(moraine_engine *engine);
+/* NULL until the job has finished. */
+const moraine_result *moraine_job_result(const moraine_job *job);
+/* Finishes the job now, unless it has finished. What it has read is remembered. */
+void moraine_job_cancel(moraine_job *job);
+/* Cancels the job first. */
+void moraine_job_free(moraine_job *job);
 
 /* Answers a prompt. Cancelling is no failure. `*result` is valid until the sequence's next call. */
 moraine_status moraine_generate(moraine_sequence *sequence, const moraine_request *request,

@@ -15,8 +15,12 @@ program_needs=(
     "program pkg-config pkg-config pkgconf-pkg-config pkgconf"
     "library hwloc libhwloc-dev hwloc-devel hwloc"
     "library json-c libjson-c-dev json-c-devel json-c"
+    "library libcrypto libssl-dev openssl-devel openssl"
+    "library libcurl libcurl4-openssl-dev libcurl-devel curl"
+    "library libmicrohttpd libmicrohttpd-dev libmicrohttpd-devel libmicrohttpd"
     "library libpcre2-8 libpcre2-dev pcre2-devel pcre2"
     "library libutf8proc libutf8proc-dev utf8proc-devel libutf8proc"
+    "library libxxhash libxxhash-dev xxhash-devel xxhash"
     "library libzstd libzstd-dev libzstd-devel zstd"
 )
 test_needs=(

@@ -7,6 +7,11 @@
 
 typedef struct mr_backend mr_backend;
 
+enum {
+    MR_PAGE_TOKENS = 256,    /* K/V is saved and loaded in pages of this many tokens */
+    MR_DRAFT_WINDOW = 32768, /* the draft layer attends densely to at most this many latest tokens */
+};
+
 /* One sequence's recurrent state and K/V cache. Each back end starts its own structure with this one. */
 typedef struct mr_state {
     uint32_t capacity; /* tokens reserved */
@@ -17,6 +22,10 @@ typedef struct mr_segment {
     mr_state *state;
     uint32_t first_row, rows;
     uint32_t position; /* tokens that the sequence has read before */
+    /* In a decode pass, this many of the last rows, never all, may be taken back: see `state_keep`. */
+    uint32_t tentative;
+    bool joint_rms; /* the draft layer takes one RMS over all streams, not one for each */
+    bool chained;   /* in a draft pass: start from the streams of the sequence's last draft pass */
 } mr_segment;
 
 /* The MR_ROPE / 2 angles of one position. */
@@ -24,7 +33,12 @@ typedef struct mr_rotation {
     float cos[MR_ROPE / 2], sin[MR_ROPE / 2];
 } mr_rotation;
 
+/* The draft layer keeps the cell of (streams at token i, token i + 1) at position i + 1, so that a page of K/V
+ * depends on no later token. Position 0 has no cell and is never attended to. A main pass ends by storing the
+ * cells of all its rows. A draft pass runs the draft layer alone, with one row for each of its sequences: the
+ * token that the sequence has not read yet, or a draft after that. It changes nothing that a main pass reads. */
 typedef struct mr_batch {
+    bool draft; /* a draft pass, which has no n-gram rows */
     uint32_t rows, segment_count;
     const mr_segment *segments;
     const uint8_t *embeddings;          /* [rows] rows of the embedding, in its type */
@@ -62,6 +76,17 @@ typedef struct mr_backend_ops {
     moraine_status (*state_reserve)(mr_backend *backend, mr_state *state, uint32_t tokens,
                                     moraine_error *error);
 
+    /* After a pass with tentative rows, before the state's next use: the first `rows` of them stand. */
+    void (*state_keep)(mr_backend *backend, mr_state *state, uint32_t rows);
+
+    /* These copy between a state and RAM, in the sizes of `mr_backend.saved`. A checkpoint is all but the K/V.
+     * With the pages that cover its tokens, saved then or at any later time, it restores a state exactly. A
+     * page must be reserved, and what it holds past the sequence's end is arbitrary and never matters. */
+    moraine_status (*checkpoint_save)(mr_backend *backend, mr_state *state, void *to, moraine_error *error);
+    moraine_status (*checkpoint_load)(mr_backend *backend, mr_state *state, const void *from, moraine_error *error);
+    moraine_status (*page_save)(mr_backend *backend, mr_state *state, uint32_t page, void *to, moraine_error *error);
+    moraine_status (*page_load)(mr_backend *backend, mr_state *state, uint32_t page, const void *from, moraine_error *error);
+
     /* Starts a pass; `batch` stays valid until `end`. A caller that will run the whole forward pass gives
      * `recorded`: if it comes back true, the back end replays an earlier pass and the caller goes straight
      * to `end`. Callers that use taps or single operations give NULL. */
@@ -73,6 +98,10 @@ typedef struct mr_backend_ops {
     void (*attention)(mr_backend *backend, uint32_t layer);                /* R += w Attn(u) */
     void (*moe)(mr_backend *backend, uint32_t layer);                      /* R += w MoE(u) */
     void (*logits)(mr_backend *backend);                                   /* output . Read(R) */
+    /* R = the draft layer's input, from each row's token and the streams of the token before it. In a main pass it
+     * follows `logits`, and the state keeps the streams that its next token will need. */
+    void (*join)(mr_backend *backend);
+    void (*store_cells)(mr_backend *backend); /* only the keys and values of the draft layer's Attn(u) */
     moraine_status (*end)(mr_backend *backend, moraine_error *error);
 
     void (*get)(mr_backend *backend, mr_tap tap, void *out);
@@ -91,10 +120,17 @@ typedef struct mr_profile {
 /* Adds one call. `name` is a string constant. */
 void mr_profile_add(mr_profile *profile, const char *name, double seconds);
 
+/* How a back end saves states. */
+typedef struct mr_saved_form {
+    uint64_t checkpoint_bytes, page_bytes;
+    uint32_t layout; /* differs between back ends, K/V types and versions that cannot load each other's bytes */
+} mr_saved_form;
+
 /* Each back end starts its own structure with this one. */
 struct mr_backend {
     const mr_backend_ops *ops;
     const mr_weights *weights;
+    mr_saved_form saved;
     mr_profile *profile; /* if set, the back end adds its timings; changes only between passes */
     bool interrupted;    /* set when a pass fails for a passing reason, so that its caller may try again */
 };

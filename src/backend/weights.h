@@ -19,6 +19,7 @@ typedef struct mr_dims {
     uint32_t ngram_heads, ngram_width;           /* 16, 160: table rows for a token, values in each */
     uint32_t ngram_layer;                        /* 1 */
     uint32_t attention_layers, delta_layers;     /* 12, 36 */
+    uint32_t draft_layers; /* 1 with an MTP file; not among the counts above */
     float epsilon, rope_base;                    /* 1e-6, 1e7 */
 } mr_dims;
 
@@ -78,12 +79,20 @@ typedef struct mr_ngram_weights {
     const float *key_norm, *query_norm, *conv_norm, *conv;
 } mr_ngram_weights;
 
+/* What the draft layer has beyond an attention layer. */
+typedef struct mr_draft_weights {
+    const float *embedding_norm, *streams_norm;
+    mr_matrix join; /* its columns take the embedding, then a stream */
+    mr_mixer output_mixer;
+} mr_draft_weights;
+
 typedef struct mr_weights {
     mr_dims dims;
     mr_matrix embedding, output;
     mr_mixer output_mixer;
     mr_ngram_weights ngram;
-    mr_layer *layers;
+    mr_layer *layers; /* then the draft layer, which attends, is not sparse and has the last slot */
+    mr_draft_weights draft;
 } mr_weights;
 
 static inline size_t mr_matrix_bytes(const mr_matrix *matrix) {

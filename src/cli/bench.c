@@ -246,17 +246,17 @@ static moraine_status run_all(bench *b, const moraine_model *model, moraine_erro
     const moraine_plan *plan = moraine_engine_plan(b->session.engine);
     for (const mr_workload *test = b->schedule.tests; test < b->schedule.tests + b->schedule.test_count;
          test++)
-        if (!test->prompt && test->rows > plan->batch)
+        if (!test->prompt && test->rows > plan->prefill)
             return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                           "%s needs %u rows in a pass, but the batch is %u: raise --batch", test->name,
-                           test->rows, plan->batch);
+                           "%s needs %u rows in a pass, but the prefill is %u: raise --prefill", test->name,
+                           test->rows, plan->prefill);
     mr_report_open(&b->report, NULL, "{");
     mr_report_text(&b->report, "model", mr_text_of(moraine_model_describe(model)->name));
     mr_report_text(&b->report, "device", mr_text_of(plan->device));
     mr_report_text(&b->report, "cpu_kernels", mr_text_of(plan->cpu_kernels));
     mr_report_whole(&b->report, "threads", plan->threads);
     mr_report_whole(&b->report, "max_context", plan->max_context);
-    mr_report_whole(&b->report, "batch", plan->batch);
+    mr_report_whole(&b->report, "prefill", plan->prefill);
     MR_TRY(run_tests(b, error));
 
     const moraine_stats *stats = moraine_engine_stats(b->session.engine);

@@ -2,11 +2,12 @@
 #include "base/numbers.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/session.h"
 #include "cli/signals.h"
 
 enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
 
-static const mr_command *const commands[] = {&mr_run_command, &mr_plan_command, &mr_logits_command,
+static const mr_command *const commands[] = {&mr_run_command, &mr_serve_command, &mr_plan_command, &mr_logits_command,
                                              &mr_tokenize_command, &mr_bench_command};
 
 static const char about_model[] =
@@ -52,7 +53,8 @@ static int execute(const mr_command *command, int count, char **arguments, morai
         return EXIT_USAGE;
     }
     moraine_model *model = NULL;
-    status = moraine_model_open(settings.model, &model, error);
+    if (!command->needs_model || command->needs_model(&settings))
+ status = mr_session_open_model(&settings, &model, error);
     if (status == MORAINE_OK) {
         status = command->run(model, &settings, error);
         moraine_model_close(model);

@@ -13,7 +13,8 @@ typedef enum value_kind {
     SEED,    /* mr_whole, of all 64 bits */
     SIZE,    /* mr_whole, in bytes */
     SWITCH,  /* mr_whole, 1 for on */
-    REAL,    /* mr_real */
+    KV, /* mr_whole, a moraine_kv */
+    REAL, /* mr_real */
     EFFORT,  /* mr_effort */
 } value_kind;
 
@@ -34,7 +35,9 @@ enum {
     LOGITS = MR_COMMAND_LOGITS,
     TOKENIZE = MR_COMMAND_TOKENIZE,
     BENCH = MR_COMMAND_BENCH,
-    LOADING = RUN | PLAN | LOGITS | BENCH,
+    SERVE = MR_COMMAND_SERVE,
+ LOADING = RUN | PLAN | LOGITS | BENCH | SERVE,
+ SAMPLING = RUN | SERVE,
 };
 
 #define INTO(field, value_kind) offsetof(mr_settings, field), .kind = (value_kind)
@@ -45,9 +48,9 @@ static const option options[] = {
     {"--prompt-file", "FILE", INTO(prompt_file, TEXT), RUN | TOKENIZE,
      "the text, from a file or - for stdin"},
     {"--system", "TEXT", INTO(system, TEXT), RUN, "a system message"},
-    {"--think", "on|off", INTO(think, SWITCH), RUN, "reason before answering (on)"},
-    {"--reasoning-effort", "LEVEL", INTO(effort, EFFORT), RUN, "low, medium or xhigh (xhigh)"},
-    {"--max-new", "N", INTO(max_new, WHOLE), RUN, "most tokens in an answer, reasoning included",
+    {"--think", "on|off", INTO(think, SWITCH), SAMPLING, "reason before answering (on)"},
+    {"--reasoning-effort", "LEVEL", INTO(effort, EFFORT), SAMPLING, "low, medium or xhigh (xhigh)"},
+    {"--max-new", "N", INTO(max_new, WHOLE), SAMPLING, "most tokens in an answer, reasoning included",
      RANGE(1, INT32_MAX)},
     {"--chat", "FILE", INTO(chat_file, TEXT), TOKENIZE,
      "the prompt for a conversation in JSON, in place of a text"},
@@ -56,26 +59,37 @@ static const option options[] = {
     {"--tokens-file", "FILE", INTO(tokens_file, TEXT), LOGITS,
      "ids between spaces or commas, or a JSON array; - for stdin"},
     {"--out", "FILE", INTO(out, TEXT), LOGITS, "where the logits go; - for stdout"},
-    {"--rows", "N", INTO(rows, WHOLE), LOGITS, "rows in a pass (the batch)", RANGE(1, INT32_MAX)},
+    {"--rows", "N", INTO(rows, WHOLE), LOGITS, "rows in a pass (the prefill)", RANGE(1, INT32_MAX)},
     {"--last", NULL, INTO(last, FLAG), LOGITS, "the last position only"},
     {"--tests", "LIST", INTO(tests, TEXT), BENCH, "ppN, tgN or tgNxROWS, each with an optional @DEPTH"},
     {"--runs", "N", INTO(runs, WHOLE), BENCH, "runs of each test, of which the median counts (3)",
      RANGE(1, 1000)},
     {"--warm-up", "PROMPT,STEPS", INTO(warm_up, TEXT), BENCH, "tokens before the first test (4096,256)"},
     {"--profile", NULL, INTO(profile, FLAG), BENCH, "run each test once more, timing every operation"},
+    {"--url", "URL", INTO(url, TEXT), BENCH, "measure an OpenAI-compatible server instead"},
+    {"--ladder", NULL, INTO(ladder, FLAG), BENCH, "with --url: also retrieval from 32K to 256K tokens"},
+    {"--concurrency", NULL, INTO(concurrency, FLAG), BENCH, "with --url: also 1, 2 and 4 clients at once"},
+    {"--host", "ADDRESS", INTO(host, TEXT), SERVE, "where to listen (127.0.0.1)"},
+    {"--port", "N", INTO(port, WHOLE), SERVE, "0 takes a free one (8080)", RANGE(0, 65535)},
+    {"--api-key", "KEY", INTO(api_key, TEXT), SERVE | BENCH, "the server's key ($MORAINE_API_KEY)"},
+    {"--no-api-key", NULL, INTO(no_api_key, FLAG), SERVE, "listen beyond this machine without a key"},
+    {"--allowed-hosts", "LIST", INTO(allowed_hosts, TEXT), SERVE, "further names that clients reach the server by"},
+    {"--cors-origins", "LIST", INTO(cors_origins, TEXT), SERVE, "web pages that may call it, as in https://example.org"},
+    {"--model-name", "NAME", INTO(model_name, TEXT), SERVE | BENCH, "what the API calls the model"},
+    {"--queue", "N", INTO(queue, WHOLE), SERVE, "most requests that wait for their turn (32)", RANGE(0, 4096)},
     {"--json", NULL, INTO(json, FLAG), RUN | PLAN | TOKENIZE | BENCH, "print JSON"},
     {"--help", NULL, INTO(help, FLAG), LOADING | TOKENIZE, "print this", .alias = "-h"},
 
-    {"--temperature", "T", INTO(temperature, REAL), RUN, "0 always takes the likeliest token", RANGE(0, 100),
+    {"--temperature", "T", INTO(temperature, REAL), SAMPLING, "0 always takes the likeliest token", RANGE(0, 100),
      .heading = "Sampling (the defaults are the model's recommendation)"},
-    {"--top-k", "N", INTO(top_k, WHOLE), RUN, "keep the N likeliest tokens; 0 is off", RANGE(0, INT32_MAX)},
-    {"--top-p", "P", INTO(top_p, REAL), RUN, "keep the likeliest that add up to P; 1 is off", RANGE(0, 1)},
-    {"--min-p", "P", INTO(min_p, REAL), RUN, "drop those under P times the likeliest; 0 is off", RANGE(0, 1)},
-    {"--presence-penalty", "X", INTO(presence_penalty, REAL), RUN, "subtract X if the answer has the token",
+    {"--top-k", "N", INTO(top_k, WHOLE), SAMPLING, "keep the N likeliest tokens; 0 is off", RANGE(0, INT32_MAX)},
+    {"--top-p", "P", INTO(top_p, REAL), SAMPLING, "keep the likeliest that add up to P; 1 is off", RANGE(0, 1)},
+    {"--min-p", "P", INTO(min_p, REAL), SAMPLING, "drop those under P times the likeliest; 0 is off", RANGE(0, 1)},
+    {"--presence-penalty", "X", INTO(presence_penalty, REAL), SAMPLING, "subtract X if the answer has the token",
      RANGE(-2, 2)},
-    {"--frequency-penalty", "X", INTO(frequency_penalty, REAL), RUN,
+    {"--frequency-penalty", "X", INTO(frequency_penalty, REAL), SAMPLING,
      "subtract X for each time that it has it", RANGE(-2, 2)},
-    {"--repetition-penalty", "X", INTO(repetition_penalty, REAL), RUN,
+    {"--repetition-penalty", "X", INTO(repetition_penalty, REAL), SAMPLING,
      "divide by X if the conversation has it; 1 is off", RANGE(0.01, 100)},
     {"--seed", "N", INTO(seed, SEED), RUN, "repeat the same draws (random)"},
 
@@ -87,10 +101,21 @@ static const option options[] = {
     {"--max-context", "N", INTO(max_context, WHOLE), LOADING, "most tokens in a conversation",
      RANGE(1, INT32_MAX)},
     {"--threads", "N", INTO(threads, WHOLE), LOADING, "CPU threads that compute", RANGE(1, 1024)},
-    {"--batch", "N", INTO(batch, WHOLE), LOADING, "most prompt tokens in a pass", RANGE(1, INT32_MAX)},
+    {"--prefill", "N", INTO(prefill, WHOLE), LOADING, "most prompt tokens in a pass", RANGE(1, INT32_MAX)},
     {"--expert-cache", "N", INTO(expert_cache, WHOLE), LOADING, "most experts in VRAM", RANGE(0, INT32_MAX)},
     {"--pcie-frac", "F", INTO(pcie_fraction, REAL), LOADING,
      "share of the missed experts that the GPU computes", RANGE(0, 1)},
+    {"--kv", "f16|int8", INTO(kv, KV), LOADING, "how keys and values are stored (f16)"},
+    {"--kv-resident", "N", INTO(kv_resident, WHOLE), LOADING, "keep K/V in RAM, and N tokens of it in VRAM", RANGE(0, INT32_MAX)},
+
+    {"--mtp", "FILE", INTO(mtp, TEXT), LOADING, "the draft layer, or off (found beside the model)", .heading = "Drafts and conversations"},
+    {"--spec", "N", INTO(spec, WHOLE), LOADING, "most rows of an answer in a pass; 1 is no drafts (8)", RANGE(1, 8)},
+    {"--spec-min-p", "P", INTO(spec_min_p, REAL), LOADING, "stop drafting after a draft less likely than P (0)", RANGE(0, 1)},
+    {"--batch", "N", INTO(batch, WHOLE), LOADING, "most answers that run together (4)", RANGE(1, 8)},
+    {"--cache", "on|off", INTO(cache, SWITCH), LOADING, "remember conversations (on)"},
+    {"--cache-ram", "SIZE", INTO(cache_ram, SIZE), LOADING, "RAM for them"},
+    {"--cache-dir", "FOLDER", INTO(cache_directory, TEXT), LOADING, "keep them there across restarts"},
+    {"--cache-disk", "SIZE", INTO(cache_disk, SIZE), LOADING, "most that they take there (20G)"},
 };
 
 bool mr_parse_digits(const char **text, uint64_t limit, uint64_t *value) {
@@ -161,6 +186,10 @@ static moraine_status set(const option *o, const char *value, mr_settings *setti
     case SWITCH:
         *(mr_whole *)field = (mr_whole){true, !strcmp(value, "on")};
         expected = !strcmp(value, "on") || !strcmp(value, "off") ? NULL : "on or off";
+        break;
+    case KV:
+        *(mr_whole *)field = (mr_whole){true, strcmp(value, "int8") ? MORAINE_KV_F16 : MORAINE_KV_INT8};
+        expected = !strcmp(value, "f16") || !strcmp(value, "int8") ? NULL : "f16 or int8";
         break;
     case REAL:
         snprintf(range, sizeof range, "a number from %g to %g", o->low, o->high);

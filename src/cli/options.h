@@ -13,6 +13,7 @@ typedef enum mr_command_id {
     MR_COMMAND_LOGITS = 4,
     MR_COMMAND_TOKENIZE = 8,
     MR_COMMAND_BENCH = 16,
+ MR_COMMAND_SERVE = 32,
 } mr_command_id;
 
 /* Values are zero unless given. */
@@ -32,8 +33,16 @@ typedef struct mr_settings {
     bool help, json;
     /* Hardware */
     const char *devices;
-    mr_whole vram, ram, max_context, threads, batch, expert_cache;
+    mr_whole vram, ram, max_context, threads, prefill, expert_cache;
     mr_real pcie_fraction;
+    /* Drafts, context and conversations */
+    const char *mtp, *cache_directory;
+    mr_whole batch, spec, kv, kv_resident, cache, cache_ram, cache_disk;
+    mr_real spec_min_p;
+    /* Server */
+    const char *host, *api_key, *allowed_hosts, *cors_origins, *model_name;
+    mr_whole port, queue;
+    bool no_api_key;
     /* Text */
     const char *prompt, *prompt_file, *system, *chat_file;
     bool special, pieces;
@@ -47,9 +56,9 @@ typedef struct mr_settings {
     mr_whole rows;
     bool last;
     /* Benchmark */
-    const char *tests, *warm_up;
+    const char *tests, *warm_up, *url;
     mr_whole runs;
-    bool profile;
+    bool profile, ladder, concurrency;
 } mr_settings;
 
 /* Parses the `count` arguments that follow a command's name. Every failure is wrong usage. */

@@ -26,7 +26,7 @@ static moraine_status print_text(const moraine_model_info *model, const moraine_
            model->layers, model->experts_per_layer, model->experts_used);
     print_named("GPU", plan->device ? plan->device : "none");
     printf("\nCPU      %s, %u thread%s\n", plan->cpu_kernels, plan->threads, plan->threads == 1 ? "" : "s");
-    printf("Context  %u tokens, read in passes of up to %u\n", plan->max_context, plan->batch);
+    printf("Context  %u tokens, read in passes of up to %u\n", plan->max_context, plan->prefill);
     if (plan->device) {
         printf("\nVRAM, at most %s\n", mr_format_size(plan->vram_limit).text);
         print_part(plan->vram_driver, "driver, kernels and margin");
@@ -65,7 +65,7 @@ static moraine_status print_json(const moraine_model_info *model, const moraine_
     mr_report_text(&report, "cpu_kernels", mr_text_of(plan->cpu_kernels));
     FIELD(plan, threads);
     FIELD(plan, max_context);
-    FIELD(plan, batch);
+    FIELD(plan, prefill);
     FIELD(plan, vram_limit);
     FIELD(plan, vram_driver);
     FIELD(plan, vram_dense);

@@ -35,6 +35,10 @@ static void on_notice(void *user, const char *message) {
     mr_console_note("moraine: %s", message);
 }
 
+moraine_status mr_session_open_model(const mr_settings *settings, moraine_model **model, moraine_error *error) {
+ return moraine_model_open(settings->model, model, error);
+}
+
 moraine_options mr_session_options(const mr_settings *settings) {
     moraine_options options = MORAINE_OPTIONS_INIT;
     options.devices = settings->devices;
@@ -42,11 +46,20 @@ moraine_options mr_session_options(const mr_settings *settings) {
     options.ram = settings->ram.value;
     options.max_context = (uint32_t)settings->max_context.value;
     options.threads = (uint32_t)settings->threads.value;
-    options.batch = (uint32_t)settings->batch.value;
+    options.prefill = (uint32_t)settings->prefill.value;
     options.limit_experts = settings->expert_cache.given;
     options.expert_cache = (uint32_t)settings->expert_cache.value;
     options.pin_pcie = settings->pcie_fraction.given;
     options.pcie_fraction = settings->pcie_fraction.value;
+    options.batch = (uint32_t)settings->batch.value;
+    options.spec = (uint32_t)settings->spec.value;
+    options.spec_min_p = settings->spec_min_p.value;
+    options.kv = (moraine_kv)settings->kv.value;
+    options.kv_resident = (uint32_t)settings->kv_resident.value;
+    options.no_cache = settings->cache.given && !settings->cache.value;
+    options.cache_ram = settings->cache_ram.value;
+    options.cache_directory = settings->cache_directory;
+    options.cache_disk = settings->cache_disk.value;
     options.state_directory = state_directory();
     options.progress = on_progress;
     options.notice = on_notice;

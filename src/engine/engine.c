@@ -28,7 +28,7 @@ static moraine_status load_on_gpu(moraine_engine *engine, const moraine_options 
         .device = engine->device,
         .pool = engine->pool,
         .level = level,
-        .max_rows = plan->batch,
+        .max_rows = plan->prefill,
         .max_context = plan->max_context,
         .vram_limit = plan->vram_limit,
         .vram_pool = plan->vram_pool,
@@ -54,11 +54,11 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
     }
     MR_TRY(mr_plan_make(model, &hardware, options, &engine->plan, error));
     MR_TRY(mr_sampler_new(model->weights.dims.vocabulary, &engine->sampler, error));
-    MR_TRY(mr_inputs_new(model, engine->plan.batch, &engine->inputs, error));
+    MR_TRY(mr_inputs_new(model, engine->plan.prefill, &engine->inputs, error));
     MR_TRY(mr_pool_new(engine->plan.threads, &engine->pool, error));
     if (engine->device)
         return load_on_gpu(engine, options, hardware.level, error);
-    return mr_cpu_new(&model->weights, hardware.level, engine->pool, engine->plan.batch, &engine->backend,
+    return mr_cpu_new(&model->weights, hardware.level, engine->plan.kv, engine->pool, engine->plan.prefill, &engine->backend,
                       error);
 }
 

@@ -25,9 +25,9 @@
 #define RAM_DRIVER (256 * MR_MIB)
 
 enum {
-    GPU_BATCH = 8192, /* every uncached expert crosses PCIe once a chunk, so chunks should be few */
-    CPU_BATCH = 256,  /* the CPU is bound by arithmetic long before this */
-    LEAST_BATCH = 64, /* defaults are lowered no further than these two */
+    GPU_PREFILL = 8192, /* every uncached expert crosses PCIe once a chunk, so chunks should be few */
+    CPU_PREFILL = 256,  /* the CPU is bound by arithmetic long before this */
+    LEAST_PREFILL = 64, /* defaults are lowered no further than these two */
     LEAST_CONTEXT = 1024,
     USEFUL_CONTEXT = 8192, /* a context below this is a higher price than a squeezed cache */
 };
@@ -36,11 +36,11 @@ typedef struct planner {
     const mr_model *model;
     const mr_hardware *hardware;
     const moraine_options *options;
-    moraine_plan fixed; /* the fields that depend on neither the context nor the batch */
+    moraine_plan fixed; /* the fields that depend on neither the context nor the prefill */
     uint64_t expert_bytes, largest_expert;
 } planner;
 
-/* What a plan with a certain context and batch takes. */
+/* What a plan with a certain context and prefill takes. */
 typedef struct layout {
     moraine_plan plan;
     uint64_t sequence; /* at its full length */
@@ -91,18 +91,18 @@ static planner start(const mr_model *model, const mr_hardware *hardware, const m
     return p;
 }
 
-static layout lay_out(const planner *p, uint32_t context, uint32_t batch) {
+static layout lay_out(const planner *p, uint32_t context, uint32_t prefill) {
     const mr_weights *weights = &p->model->weights;
     layout l = {.plan = p->fixed};
     moraine_plan *plan = &l.plan;
     plan->max_context = context;
-    plan->batch = MR_MIN(batch, context);
+    plan->prefill = MR_MIN(prefill, context);
     plan->ram_work = RAM_PROGRAM + (uint64_t)RAM_PER_WORD * weights->dims.vocabulary +
-                     (uint64_t)context * sizeof(moraine_token) + mr_inputs_measure(p->model, plan->batch);
+                     (uint64_t)context * sizeof(moraine_token) + mr_inputs_measure(p->model, plan->prefill);
 
     uint64_t reserved = context;
     if (p->hardware->gpu) {
-        mr_experts_needs needs = mr_experts_measure(weights, plan->threads, plan->batch, context);
+        mr_experts_needs needs = mr_experts_measure(weights, plan->threads, plan->prefill, context);
         plan->vram_dense = needs.vram_dense;
         plan->vram_work = needs.vram_work;
         plan->sequence_base = needs.sequence_base;
@@ -113,7 +113,7 @@ static layout lay_out(const planner *p, uint32_t context, uint32_t batch) {
         l.stream_loan = needs.stream_loan;
         l.base = plan->vram_driver + plan->vram_dense + plan->vram_work;
     } else {
-        mr_cpu_needs needs = mr_cpu_measure(weights, p->hardware->level, plan->threads, plan->batch);
+        mr_cpu_needs needs = mr_cpu_measure(weights, p->hardware->level, plan->kv, plan->threads, plan->prefill);
         plan->sequence_base = needs.sequence_base;
         plan->sequence_per_token = needs.sequence_per_token;
         plan->ram_work += needs.work;
@@ -142,37 +142,37 @@ static uint64_t borrowed(const planner *p, const layout *l) {
     return l->sequence + l->plan.prompt_loan + (all_experts_stay(p, l) ? 0 : l->stream_loan);
 }
 
-static bool fits(const planner *p, uint32_t context, uint32_t batch) {
-    layout l = lay_out(p, context, batch);
+static bool fits(const planner *p, uint32_t context, uint32_t prefill) {
+    layout l = lay_out(p, context, prefill);
     return borrowed(p, &l) <= room(&l) && l.plan.ram_work <= l.plan.ram_limit;
 }
 
 /* Whether a full sequence would leave the experts less than half of the room, and less than they need. */
-static bool squeezes(const planner *p, uint32_t context, uint32_t batch) {
-    layout l = lay_out(p, context, batch);
+static bool squeezes(const planner *p, uint32_t context, uint32_t prefill) {
+    layout l = lay_out(p, context, prefill);
     return l.sequence + MR_MIN(room(&l) / 2, p->expert_bytes) > room(&l);
 }
 
-static uint32_t default_context(const planner *p, uint32_t batch) {
+static uint32_t default_context(const planner *p, uint32_t prefill) {
     uint32_t context = p->model->weights.dims.context;
     while (context > LEAST_CONTEXT &&
-           (!fits(p, context, batch) || (context > USEFUL_CONTEXT && squeezes(p, context, batch))))
+           (!fits(p, context, prefill) || (context > USEFUL_CONTEXT && squeezes(p, context, prefill))))
         context = MR_MAX(context / 2, LEAST_CONTEXT);
     return context;
 }
 
-static uint32_t default_batch(const planner *p, uint32_t context) {
-    uint32_t batch = p->hardware->gpu ? GPU_BATCH : CPU_BATCH;
-    while (batch > LEAST_BATCH && !fits(p, context, batch))
-        batch /= 2;
-    return batch;
+static uint32_t default_prefill(const planner *p, uint32_t context) {
+    uint32_t prefill = p->hardware->gpu ? GPU_PREFILL : CPU_PREFILL;
+    while (prefill > LEAST_PREFILL && !fits(p, context, prefill))
+        prefill /= 2;
+    return prefill;
 }
 
 /* Between a context that fits and one that does not. */
-static uint32_t longest_context(const planner *p, uint32_t fitting, uint32_t too_long, uint32_t batch) {
+static uint32_t longest_context(const planner *p, uint32_t fitting, uint32_t too_long, uint32_t prefill) {
     while (too_long - fitting > 1) {
         uint32_t middle = fitting + (too_long - fitting) / 2;
-        if (fits(p, middle, batch))
+        if (fits(p, middle, prefill))
             fitting = middle;
         else
             too_long = middle;
@@ -180,9 +180,9 @@ static uint32_t longest_context(const planner *p, uint32_t fitting, uint32_t too
     return fitting;
 }
 
-static moraine_status refuse_hardware(const planner *p, uint32_t context, uint32_t batch,
+static moraine_status refuse_hardware(const planner *p, uint32_t context, uint32_t prefill,
                                       moraine_error *error) {
-    layout l = lay_out(p, context, batch);
+    layout l = lay_out(p, context, prefill);
     const moraine_plan *plan = &l.plan;
     if (plan->device && borrowed(p, &l) > room(&l))
         return mr_fail(error, MORAINE_ERROR_MEMORY,
@@ -196,23 +196,23 @@ static moraine_status refuse_hardware(const planner *p, uint32_t context, uint32
                    p->options->ram == plan->ram_limit ? "raise --ram" : "close other programs");
 }
 
-/* Says why `context` and `batch` do not fit, which is the hardware's fault if nothing would. */
-static moraine_status refuse(const planner *p, uint32_t context, uint32_t batch, moraine_error *error) {
-    uint32_t least_context = MR_MIN(context, LEAST_CONTEXT), least_batch = MR_MIN(batch, LEAST_BATCH);
-    if (!fits(p, least_context, least_batch))
-        return refuse_hardware(p, least_context, least_batch, error);
-    if (fits(p, context, least_batch))
+/* Says why `context` and `prefill` do not fit, which is the hardware's fault if nothing would. */
+static moraine_status refuse(const planner *p, uint32_t context, uint32_t prefill, moraine_error *error) {
+    uint32_t least_context = MR_MIN(context, LEAST_CONTEXT), least_prefill = MR_MIN(prefill, LEAST_PREFILL);
+    if (!fits(p, least_context, least_prefill))
+        return refuse_hardware(p, least_context, least_prefill, error);
+    if (fits(p, context, least_prefill))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "a batch of %" PRIu32 " rows does not fit beside a context of %" PRIu32
-                       " tokens, but one of %" PRIu32 " does: lower --batch",
-                       batch, context, default_batch(p, context));
-    layout l = lay_out(p, context, least_batch);
+                       "a prefill of %" PRIu32 " rows does not fit beside a context of %" PRIu32
+                       " tokens, but one of %" PRIu32 " does: lower --prefill",
+                       prefill, context, default_prefill(p, context));
+    layout l = lay_out(p, context, least_prefill);
     return mr_fail(error, MORAINE_ERROR_CONTEXT,
                    "a context of %" PRIu32
                    " tokens needs %.2f GiB of %s and %.2f GiB are left, enough for %" PRIu32
                    ": lower --max-context",
                    context, gib(borrowed(p, &l)), l.plan.device ? "VRAM" : "RAM", gib(room(&l)),
-                   longest_context(p, least_context, context, least_batch));
+                   longest_context(p, least_context, context, least_prefill));
 }
 
 /* How many experts of average size `bytes` hold. */
@@ -240,7 +240,7 @@ static moraine_plan place_experts(const planner *p, const layout *l) {
 
 moraine_status mr_plan_make(const mr_model *model, const mr_hardware *hardware,
                             const moraine_options *options, moraine_plan *plan, moraine_error *error) {
-    uint32_t context = options->max_context, batch = options->batch;
+    uint32_t context = options->max_context, prefill = options->prefill;
     if (context > model->weights.dims.context)
         return mr_fail(error, MORAINE_ERROR_CONTEXT,
                        "a context of %" PRIu32 " tokens is beyond the model's %" PRIu32
@@ -249,13 +249,13 @@ moraine_status mr_plan_make(const mr_model *model, const mr_hardware *hardware,
 
     planner p = start(model, hardware, options);
     if (!context)
-        context = default_context(&p, batch ? batch : LEAST_BATCH);
-    if (!batch)
-        batch = default_batch(&p, context);
-    if (!fits(&p, context, batch))
-        return refuse(&p, context, batch, error);
+        context = default_context(&p, prefill ? prefill : LEAST_PREFILL);
+    if (!prefill)
+        prefill = default_prefill(&p, context);
+    if (!fits(&p, context, prefill))
+        return refuse(&p, context, prefill, error);
 
-    layout l = lay_out(&p, context, batch);
+    layout l = lay_out(&p, context, prefill);
     *plan = place_experts(&p, &l);
     return MORAINE_OK;
 }

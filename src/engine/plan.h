@@ -15,7 +15,7 @@ typedef struct mr_hardware {
 
 /* `plan->device` points into `hardware->gpu`. MORAINE_ERROR_MEMORY means that the hardware, within its
  * ceilings, is too small for the model; MORAINE_ERROR_CONTEXT and MORAINE_ERROR_ARGUMENT, that only the
- * context or the batch that was asked for is too large. */
+ * context or the prefill that was asked for is too large. */
 moraine_status mr_plan_make(const mr_model *model, const mr_hardware *hardware,
                             const moraine_options *options, moraine_plan *plan, moraine_error *error);
 

@@ -64,7 +64,7 @@ moraine_status mr_tokens_check(const moraine_engine *engine, uint32_t position, 
 static uint32_t next_rows(const moraine_engine *engine, const moraine_feed *feed, uint32_t left) {
     if (feed->rows || left == 0)
         return MR_MIN(feed->rows, left);
-    return (uint32_t)mr_divide_up(left, mr_divide_up(left, engine->plan.batch));
+    return (uint32_t)mr_divide_up(left, mr_divide_up(left, engine->plan.prefill));
 }
 
 typedef struct report {
@@ -121,10 +121,10 @@ moraine_status moraine_sequence_feed(moraine_sequence *sequence, const moraine_f
     moraine_engine *engine = sequence->engine;
     moraine_feed own = MORAINE_FEED_INIT;
     MR_TRY(mr_sized_read(&own, feed, "moraine_feed", error));
-    if (own.rows > engine->plan.batch)
+    if (own.rows > engine->plan.prefill)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "%" PRIu32 " rows a pass are more than the batch of %" PRIu32 ": raise --batch",
-                       own.rows, engine->plan.batch);
+                       "%" PRIu32 " rows a pass are more than the prefill of %" PRIu32 ": raise --prefill",
+                       own.rows, engine->plan.prefill);
     MR_TRY(mr_tokens_check(engine, sequence->count, own.tokens, own.count, error));
     if (own.count == 0)
         return MORAINE_OK;

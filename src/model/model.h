@@ -26,6 +26,8 @@ typedef struct mr_model {
 
 /* `path` is as for moraine_model_open. Reads the headers and the small vectors only. */
 moraine_status mr_model_open(const char *path, mr_model **model, moraine_error *error);
+/* As moraine_model_add_draft. */
+moraine_status mr_model_add_draft(mr_model *model, const char *path, moraine_error *error);
 void mr_model_close(mr_model *model);
 
 #endif

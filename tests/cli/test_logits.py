@@ -67,7 +67,7 @@ class Logits(ProgramTest):
         self.assert_untouched()
 
     def test_a_refusal_after_loading_leaves_no_file(self):
-        self.refused(1, "--batch", *self.line, *CPU, "--batch", 2, "--rows", 3, feed=b"1 2 3")
+        self.refused(1, "--prefill", *self.line, *CPU, "--prefill", 2, "--rows", 3, feed=b"1 2 3")
         self.assert_untouched()
 
     def test_a_failed_write_leaves_no_file(self):

@@ -30,9 +30,9 @@ class Tokenize(ProgramTest):
 
 class Plan(ProgramTest):
     def test_options_reach_the_plan(self):
-        line = ("plan", SHARDS[1], *CPU, "--max-context", 1000, "--batch", 24, "--ram", "0.5G")
+        line = ("plan", SHARDS[1], *CPU, "--max-context", 1000, "--prefill", 24, "--ram", "0.5G")
         plan = self.report(*line)
-        expected = {"device": None, "threads": 1, "max_context": 1000, "batch": 24, "ram_limit": 2**29, "experts": 64}
+        expected = {"device": None, "threads": 1, "max_context": 1000, "prefill": 24, "ram_limit": 2**29, "experts": 64}
         self.assertEqual({key: plan[key] for key in expected}, expected)
         self.assertRegex(self.output(*line), "(?s)Context  1000 tokens.* 24\n.*RAM, at most 512.0 MiB")
 
@@ -58,7 +58,7 @@ class Plan(ProgramTest):
 
 class Bench(ProgramTest):
     def test_the_report(self):
-        line = ("bench", *CPU, "--tests", "pp48,tg4,tg4@40,tg3x4", "--warm-up", "8,2", "--batch", 16, "--profile")
+        line = ("bench", *CPU, "--tests", "pp48,tg4,tg4@40,tg3x4", "--warm-up", "8,2", "--prefill", 16, "--profile")
         report = self.report(*line)
         self.assertEqual(report["max_context"], 40 + 4 * 4)  # three runs and the profiled one
         self.assertEqual([test["name"] for test in report["tests"]], ["pp48", "tg4", "tg4@40", "tg3x4"])
@@ -74,7 +74,7 @@ class Bench(ProgramTest):
     def test_what_cannot_run_is_refused_before_any_test(self):
         line = ("bench", *CPU, "--warm-up", "0,0")
         self.refused(1, "tg2@1k needs 1030 tokens.* 1024", *line, "--tests", "tg1,tg2@1k", "--max-context", 1024)
-        self.refused(1, "tg1x9 needs 9 rows.* 8", *line, "--tests", "tg1,tg1x9", "--batch", 8)
+        self.refused(1, "tg1x9 needs 9 rows.* 8", *line, "--tests", "tg1,tg1x9", "--prefill", 8)
 
 
 if __name__ == "__main__":

@@ -118,7 +118,7 @@ class PipedChat(ProgramTest):
         self.fail("the prompt was read without any progress shown")
 
     def test_ctrl_c_stops_the_reading_and_the_next_turn_goes_on_from_there(self):
-        process = self.start("run", "--devices", "reference", "--batch", 8, "--max-context", 16384, "--json")
+        process = self.start("run", "--devices", "reference", "--prefill", 8, "--max-context", 16384, "--json")
         turns = []
         for message in [b"7" * 16000, b"Hello!"]:
             process.stdin.write(message + b"\n")
@@ -133,7 +133,7 @@ class PipedChat(ProgramTest):
 
     def test_a_signal_fails_a_single_prompt(self):
         for number in [signal.SIGINT, signal.SIGTERM]:
-            process = self.start("run", "--devices", "reference", "--batch", 8, "-p", "7" * 16000)
+            process = self.start("run", "--devices", "reference", "--prefill", 8, "-p", "7" * 16000)
             self.wait_until_reading(process)
             process.send_signal(number)
             self.assertIn(b"moraine: interrupted", process.stderr.read())

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-enum { CONTEXT = 128, BATCH = 16 };
+enum { CONTEXT = 128, PREFILL = 16 };
 
 static moraine_model *model;
 static moraine_engine *engine;
@@ -15,7 +15,7 @@ static moraine_options cpu_options(void) {
     options.devices = "cpu";
     options.threads = 2;
     options.max_context = CONTEXT;
-    options.batch = BATCH;
+    options.prefill = PREFILL;
     return options;
 }
 
@@ -72,7 +72,7 @@ static void the_plan_is_that_of_the_engine(void **state) {
     assert_ok(moraine_plan_make(model, &options, &plan, &error));
     const moraine_plan *loaded = moraine_engine_plan(engine);
     assert_null(loaded->device);
-    assert_true(loaded->threads == 2 && loaded->max_context == CONTEXT && loaded->batch == BATCH);
+    assert_true(loaded->threads == 2 && loaded->max_context == CONTEXT && loaded->prefill == PREFILL);
     assert_int_equal(plan->ram_work, loaded->ram_work);
     assert_string_equal(plan->cpu_kernels, loaded->cpu_kernels);
     moraine_plan_free(plan);
@@ -108,10 +108,10 @@ static void *shortened(const void *structure, size_t size) {
 static void structures_of_older_callers_work(void **state) {
     (void)state;
     moraine_options options = cpu_options();
-    options.size = offsetof(moraine_options, batch);
+    options.size = offsetof(moraine_options, prefill);
     moraine_plan *plan = NULL;
     assert_ok(moraine_plan_make(model, &options, &plan, &error));
-    assert_true(plan->threads == 2 && plan->batch == CONTEXT);
+    assert_true(plan->threads == 2 && plan->prefill == CONTEXT);
     moraine_plan_free(plan);
 
     moraine_sampling recommended = MORAINE_SAMPLING_INIT;
@@ -197,7 +197,7 @@ static void chunks_are_nearly_equal_unless_the_rows_are_fixed(void **state) {
     (void)state;
     static record r;
     chat c = golden_chat("recall_turns");
-    moraine_feed feed = recorded_feed(&r, c.tokens, 2 * BATCH + 2);
+    moraine_feed feed = recorded_feed(&r, c.tokens, 2 * PREFILL + 2);
     assert_ok(moraine_sequence_feed(sequence, &feed, &error));
     assert_int_equal(r.passes, 3);
     assert_memory_equal(r.done, ((size_t[]){12, 23, 34}), 3 * sizeof(size_t));
@@ -255,10 +255,10 @@ static void a_refusal_changes_nothing_and_a_cancellation_keeps_its_passes(void *
     (void)state;
     static record r;
     chat c = golden_chat("recall_turns");
-    moraine_feed feed = recorded_feed(&r, c.tokens, 4 * (size_t)BATCH);
+    moraine_feed feed = recorded_feed(&r, c.tokens, 4 * (size_t)PREFILL);
     r.cancel_at = 2;
     assert_int_equal(moraine_sequence_feed(sequence, &feed, NULL), MORAINE_CANCELLED);
-    assert_int_equal(tokens_read(sequence), 2 * BATCH);
+    assert_int_equal(tokens_read(sequence), 2 * PREFILL);
 
     assert_feed_refused((moraine_feed){.tokens = c.tokens, .count = 97}, MORAINE_ERROR_CONTEXT,
                         "129 tokens do not fit a context of 128");
@@ -267,9 +267,9 @@ static void a_refusal_changes_nothing_and_a_cancellation_keeps_its_passes(void *
                         "token 1280 at position 33 is outside the vocabulary of 1280");
     assert_feed_refused((moraine_feed){.tokens = (moraine_token[]){-1}, .count = 1}, MORAINE_ERROR_ARGUMENT,
                         "token -1");
-    assert_feed_refused((moraine_feed){.tokens = c.tokens, .count = 1, .rows = BATCH + 1},
+    assert_feed_refused((moraine_feed){.tokens = c.tokens, .count = 1, .rows = PREFILL + 1},
                         MORAINE_ERROR_ARGUMENT, "17 rows");
-    assert_int_equal(assert_golden_reply(sequence, &c), 2 * BATCH);
+    assert_int_equal(assert_golden_reply(sequence, &c), 2 * PREFILL);
 }
 
 /* ---- Generating ---- */
@@ -322,7 +322,7 @@ static void cancelling_the_prompt_is_no_failure(void **state) {
     request.progress = refuse_progress;
     answer a = ask(sequence, request, 0);
     assert_true(a.result.finish == MORAINE_FINISH_CANCELLED && a.count == 0);
-    assert_in_range(assert_golden_reply(sequence, &c), 1, BATCH);
+    assert_in_range(assert_golden_reply(sequence, &c), 1, PREFILL);
 }
 
 static void an_answer_ends_with_the_context(void **state) {

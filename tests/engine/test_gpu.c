@@ -41,7 +41,7 @@ static moraine_options options_for(const char *devices) {
                              .devices = devices,
                              .threads = 2,
                              .max_context = 256,
-                             .batch = 16,
+                             .prefill = 16,
                              .user = &notices,
                              .notice = on_notice};
 }
@@ -188,14 +188,14 @@ static uint64_t least_vram(moraine_options options) {
     return accepted;
 }
 
-/* The context is full, and its last chunk is a whole batch. */
+/* The context is full, and its last chunk is a whole prefill. */
 static void the_tightest_ceilings_hold_a_full_sequence(void **state) {
     (void)state;
     install_card(MR_GIB);
     moraine_options options = options_for("0");
     chat c = golden_chat("recall_absent");
     options.max_context = (uint32_t)c.prompt_count;
-    options.batch = options.max_context;
+    options.prefill = options.max_context;
     options.vram = least_vram(options);
     options.ram = plan_for(options).ram_work + MR_MIB / 2;
 

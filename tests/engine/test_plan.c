@@ -107,7 +107,7 @@ static moraine_plan sound_plan(const mr_model *model, pc p, moraine_options opti
     assert_ok(plan_for(model, &p, options, &plan, &error));
     assert_true(plan.ram_experts + plan.ram_work <= plan.ram_limit);
     assert_true(plan.ram_limit <= (options.ram ? options.ram : p.ram - 5 * MR_GIB));
-    assert_true(plan.batch <= plan.max_context);
+    assert_true(plan.prefill <= plan.max_context);
     assert_true(plan.experts_in_vram + plan.experts_in_ram + plan.experts_on_disk >= EXPERTS);
     assert_int_equal(plan.disk_experts == 0, plan.experts_on_disk == 0);
     if (plan.device) {
@@ -144,13 +144,13 @@ static void every_pc_gets_a_plan_that_uses_it(void **state) {
                                  MR_MIN(expert_bytes(model), plan.ram_limit - plan.ram_work));
                 assert_true(full_sequence(&plan) <= plan.vram_pool / 2);
                 assert_in_range(plan.max_context, cards[c] >= 12 ? 65536 : 16384, CONTEXT);
-                assert_in_range(plan.batch, cards[c] >= 12 ? 4096 : 1024, 8192);
+                assert_in_range(plan.prefill, cards[c] >= 12 ? 4096 : 1024, 8192);
                 assert_true(cards[c] < 24 || plan.max_context == CONTEXT);
                 assert_true(rams[r] < 64 || plan.experts_in_ram == EXPERTS);
                 if (!large && rams[r] == 32)
                     print_message(
-                        "%2u GiB and 32: context %6u, batch %u, experts %5u in VRAM, %u in RAM, %u on disk\n",
-                        (unsigned)cards[c], plan.max_context, plan.batch, plan.experts_in_vram,
+                        "%2u GiB and 32: context %6u, prefill %u, experts %5u in VRAM, %u in RAM, %u on disk\n",
+                        (unsigned)cards[c], plan.max_context, plan.prefill, plan.experts_in_vram,
                         plan.experts_in_ram, plan.experts_on_disk);
             }
 }
@@ -220,8 +220,8 @@ static void what_is_asked_for_is_kept(void **state) {
     moraine_plan plan =
         sound_plan(model, desktop(12, 64), (moraine_options){.max_context = 200001, .threads = 3});
     assert_true(plan.max_context == 200001 && plan.threads == 3);
-    assert_int_equal(sound_plan(model, desktop(24, 64), (moraine_options){.batch = 32768}).batch, 32768);
-    assert_int_equal(sound_plan(model, desktop(24, 64), (moraine_options){.max_context = 300}).batch, 300);
+    assert_int_equal(sound_plan(model, desktop(24, 64), (moraine_options){.prefill = 32768}).prefill, 32768);
+    assert_int_equal(sound_plan(model, desktop(24, 64), (moraine_options){.max_context = 300}).prefill, 300);
 }
 
 static void the_cpu_reads_experts_in_place(void **state) {
@@ -230,7 +230,7 @@ static void the_cpu_reads_experts_in_place(void **state) {
     assert_int_equal(plan.vram_limit + plan.vram_pool + plan.ram_experts, 0);
     assert_int_equal(plan.disk_experts, expert_bytes(real_model(false)));
     assert_int_equal(plan.disk_table, 28800138240);
-    assert_in_range(plan.batch, 64, 512);
+    assert_in_range(plan.prefill, 64, 512);
     assert_in_range(plan.max_context, 32768, CONTEXT - 1);
 }
 
@@ -243,8 +243,8 @@ static void refusals_name_the_numbers_and_the_remedy(void **state) {
                    "raise --ram");
     assert_refused(desktop(0, 64), (moraine_options){.ram = 64 * MR_MIB}, MORAINE_ERROR_MEMORY,
                    "raise --ram");
-    assert_refused(desktop(8, 64), (moraine_options){.batch = 65536, .max_context = 65536},
-                   MORAINE_ERROR_ARGUMENT, "lower --batch");
+    assert_refused(desktop(8, 64), (moraine_options){.prefill = 65536, .max_context = 65536},
+                   MORAINE_ERROR_ARGUMENT, "lower --prefill");
     assert_refused(desktop(80, 64), (moraine_options){.max_context = CONTEXT + 1}, MORAINE_ERROR_CONTEXT,
                    "262144");
     assert_refused(desktop(8, 64), (moraine_options){.max_context = CONTEXT}, MORAINE_ERROR_CONTEXT,

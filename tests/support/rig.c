@@ -48,7 +48,7 @@ static moraine_status open_cpu(void *user, const mr_weights *weights, uint32_t m
     (void)max_context;
     rig_cpu *cpu = user;
     MR_TRY(mr_pool_new(cpu->threads, &cpu->pool, error));
-    return mr_cpu_new(weights, cpu->level, cpu->pool, max_rows, backend, error);
+    return mr_cpu_new(weights, cpu->level, MORAINE_KV_F16, cpu->pool, max_rows, backend, error);
 }
 
 static void close_cpu(void *user, mr_backend *backend) {

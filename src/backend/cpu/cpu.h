@@ -21,9 +21,9 @@ typedef struct mr_cpu_needs {
     uint64_t sequence_base, sequence_per_token; /* for each state */
 } mr_cpu_needs;
 
-mr_cpu_needs mr_cpu_measure(const mr_weights *weights, mr_cpu_level level, uint32_t threads,
+mr_cpu_needs mr_cpu_measure(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, uint32_t threads,
                             uint32_t max_rows);
-moraine_status mr_cpu_new(const mr_weights *weights, mr_cpu_level level, mr_pool *pool, uint32_t max_rows,
+moraine_status mr_cpu_new(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, mr_pool *pool, uint32_t max_rows,
                           mr_backend **backend, moraine_error *error);
 
 /* One expert and the rows that picked it: picks `first` to `first + count - 1`. */

@@ -24,7 +24,7 @@ moraine_status mr_gpu_borrow(mr_gpu *gpu, uint64_t bytes, const char *what, mr_a
     if (top < bytes)
         return mr_fail(
             error, MORAINE_ERROR_MEMORY,
-            "%s needs %.1f MiB of VRAM and %.1f MiB are left: end another conversation, lower --batch, "
+            "%s needs %.1f MiB of VRAM and %.1f MiB are left: end another conversation, lower --prefill, "
             "or raise --vram",
             what, (double)bytes / MR_MIB, (double)top / MR_MIB);
 

@@ -69,7 +69,6 @@ struct ExpertProduct {
         auto fetch_raw = [&]() {
             const int skew = next % 16, bytes = skew + least(chunk_bytes, end - next);
             const uint8_t *from = expert + (next - skew + 16 * half);
-            MR_UNROLL
             for (int at = 0; at < chunk_bytes + 14; at += 32)
                 if (chunk_bytes && next < end && at + 16 * half < bytes)
                     copy_async(raw + 16 * half + at, from + at);

@@ -94,7 +94,7 @@ typedef struct moraine_options {
     uint64_t vram, ram;   /* ceilings in bytes */
     uint32_t max_context; /* tokens in a sequence */
     uint32_t threads;     /* CPU threads that compute */
-    uint32_t prefill; /* most prompt tokens in a pass */
+    uint32_t prefill;     /* most prompt tokens in a pass */
     bool limit_experts;   /* keep at most `expert_cache` experts in VRAM */
     uint32_t expert_cache;
     bool pin_pcie; /* send `pcie_fraction` of the misses to the GPU, whatever the timings say */
@@ -103,13 +103,13 @@ typedef struct moraine_options {
     void *user;                  /* handed to both callbacks */
     bool (*progress)(void *user, const char *stage, uint64_t done, uint64_t total); /* false cancels */
     void (*notice)(void *user, const char *message); /* something the user should know */
-    uint32_t batch; /* most jobs that run together, up to 8; the others wait */
-    uint32_t spec;  /* most rows of a job in a pass, up to 8: its token and drafts. 1 is no drafts */
+    uint32_t batch;   /* most jobs that run together, up to 8; the others wait */
+    uint32_t spec;    /* most rows of a job in a pass, up to 8: its token and drafts. 1 is no drafts */
     float spec_min_p; /* no draft follows one that is less likely than this */
     moraine_kv kv;
-    uint32_t kv_resident; /* keep K/V in RAM, and this many tokens of a conversation in VRAM too */
-    bool no_cache;        /* remember no conversations */
-    uint64_t cache_ram;   /* bytes for remembered conversations */
+    uint32_t kv_resident;        /* keep K/V in RAM, and this many tokens of a conversation in VRAM too */
+    bool no_cache;               /* remember no conversations */
+    uint64_t cache_ram;          /* bytes for remembered conversations */
     const char *cache_directory; /* where they survive a restart; NULL for nowhere */
     uint64_t cache_disk;         /* most bytes there */
 } moraine_options;
@@ -156,8 +156,8 @@ typedef struct moraine_stats {
     uint64_t expert_hits, expert_misses; /* picks in decode passes */
     uint64_t misses_on_cpu;              /* the other misses crossed PCIe */
     uint64_t expert_swaps;
-    uint32_t experts_in_vram; /* now */
-    uint64_t peak_vram;       /* as the driver reports it */
+    uint32_t experts_in_vram;   /* now */
+    uint64_t peak_vram;         /* as the driver reports it */
     uint64_t expert_file_reads; /* experts read from the files since loading ended */
     uint64_t drafts, drafts_accepted;
     uint32_t jobs_running, jobs_waiting; /* now, as are the rest */

@@ -33,10 +33,11 @@ typedef struct mr_rotation {
     float cos[MR_ROPE / 2], sin[MR_ROPE / 2];
 } mr_rotation;
 
-/* The draft layer keeps the cell of (streams at token i, token i + 1) at position i + 1, so that a page of K/V
- * depends on no later token. Position 0 has no cell and is never attended to. A main pass ends by storing the
- * cells of all its rows. A draft pass runs the draft layer alone, with one row for each of its sequences: the
- * token that the sequence has not read yet, or a draft after that. It changes nothing that a main pass reads. */
+/* The draft layer keeps the cell of (streams at token i, token i + 1) at position i + 1, so that a page of
+ * K/V depends on no later token. Position 0 has no cell and is never attended to. A main pass ends by storing
+ * the cells of all its rows. A draft pass runs the draft layer alone, with one row for each of its sequences:
+ * the token that the sequence has not read yet, or a draft after that. It changes nothing that a main pass
+ * reads. */
 typedef struct mr_batch {
     bool draft; /* a draft pass, which has no n-gram rows */
     uint32_t rows, segment_count;
@@ -79,13 +80,17 @@ typedef struct mr_backend_ops {
     /* After a pass with tentative rows, before the state's next use: the first `rows` of them stand. */
     void (*state_keep)(mr_backend *backend, mr_state *state, uint32_t rows);
 
-    /* These copy between a state and RAM, in the sizes of `mr_backend.saved`. A checkpoint is all but the K/V.
-     * With the pages that cover its tokens, saved then or at any later time, it restores a state exactly. A
-     * page must be reserved, and what it holds past the sequence's end is arbitrary and never matters. */
+    /* These copy between a state and RAM, in the sizes of `mr_backend.saved`. A checkpoint is all but the
+     * K/V. With the pages that cover its tokens, saved then or at any later time, it restores a state
+     * exactly. A page must be reserved, and what it holds past the sequence's end is arbitrary and never
+     * matters. */
     moraine_status (*checkpoint_save)(mr_backend *backend, mr_state *state, void *to, moraine_error *error);
-    moraine_status (*checkpoint_load)(mr_backend *backend, mr_state *state, const void *from, moraine_error *error);
-    moraine_status (*page_save)(mr_backend *backend, mr_state *state, uint32_t page, void *to, moraine_error *error);
-    moraine_status (*page_load)(mr_backend *backend, mr_state *state, uint32_t page, const void *from, moraine_error *error);
+    moraine_status (*checkpoint_load)(mr_backend *backend, mr_state *state, const void *from,
+                                      moraine_error *error);
+    moraine_status (*page_save)(mr_backend *backend, mr_state *state, uint32_t page, void *to,
+                                moraine_error *error);
+    moraine_status (*page_load)(mr_backend *backend, mr_state *state, uint32_t page, const void *from,
+                                moraine_error *error);
 
     /* Starts a pass; `batch` stays valid until `end`. A caller that will run the whole forward pass gives
      * `recorded`: if it comes back true, the back end replays an earlier pass and the caller goes straight
@@ -98,8 +103,8 @@ typedef struct mr_backend_ops {
     void (*attention)(mr_backend *backend, uint32_t layer);                /* R += w Attn(u) */
     void (*moe)(mr_backend *backend, uint32_t layer);                      /* R += w MoE(u) */
     void (*logits)(mr_backend *backend);                                   /* output . Read(R) */
-    /* R = the draft layer's input, from each row's token and the streams of the token before it. In a main pass it
-     * follows `logits`, and the state keeps the streams that its next token will need. */
+    /* R = the draft layer's input, from each row's token and the streams of the token before it. In a main
+     * pass it follows `logits`, and the state keeps the streams that its next token will need. */
     void (*join)(mr_backend *backend);
     void (*store_cells)(mr_backend *backend); /* only the keys and values of the draft layer's Attn(u) */
     moraine_status (*end)(mr_backend *backend, moraine_error *error);
@@ -123,7 +128,8 @@ void mr_profile_add(mr_profile *profile, const char *name, double seconds);
 /* How a back end saves states. */
 typedef struct mr_saved_form {
     uint64_t checkpoint_bytes, page_bytes;
-    uint32_t layout; /* differs between back ends, K/V types and versions that cannot load each other's bytes */
+    uint32_t
+        layout; /* differs between back ends, K/V types and versions that cannot load each other's bytes */
 } mr_saved_form;
 
 /* Each back end starts its own structure with this one. */

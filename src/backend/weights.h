@@ -19,7 +19,7 @@ typedef struct mr_dims {
     uint32_t ngram_heads, ngram_width;           /* 16, 160: table rows for a token, values in each */
     uint32_t ngram_layer;                        /* 1 */
     uint32_t attention_layers, delta_layers;     /* 12, 36 */
-    uint32_t draft_layers; /* 1 with an MTP file; not among the counts above */
+    uint32_t draft_layers;                       /* 1 with an MTP file; not among the counts above */
     float epsilon, rope_base;                    /* 1e-6, 1e7 */
 } mr_dims;
 

@@ -11,8 +11,8 @@ typedef struct mr_command {
     /* Finds the wrong usage that no single option shows. May be NULL. */
     moraine_status (*check)(const mr_settings *settings, moraine_error *error);
     /* If this is set and false, `run` gets no model. */
- bool (*needs_model)(const mr_settings *settings);
- moraine_status (*run)(const moraine_model *model, const mr_settings *settings, moraine_error *error);
+    bool (*needs_model)(const mr_settings *settings);
+    moraine_status (*run)(const moraine_model *model, const mr_settings *settings, moraine_error *error);
 } mr_command;
 
 extern const mr_command mr_run_command, mr_plan_command, mr_logits_command, mr_tokenize_command,

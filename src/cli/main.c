@@ -7,8 +7,8 @@
 
 enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
 
-static const mr_command *const commands[] = {&mr_run_command, &mr_serve_command, &mr_plan_command, &mr_logits_command,
-                                             &mr_tokenize_command, &mr_bench_command};
+static const mr_command *const commands[] = {&mr_run_command,    &mr_serve_command,    &mr_plan_command,
+                                             &mr_logits_command, &mr_tokenize_command, &mr_bench_command};
 
 static const char about_model[] =
     "MODEL is any shard of a GGUF, or its folder. Without it, the built-in test model is used.";
@@ -54,7 +54,7 @@ static int execute(const mr_command *command, int count, char **arguments, morai
     }
     moraine_model *model = NULL;
     if (!command->needs_model || command->needs_model(&settings))
- status = mr_session_open_model(&settings, &model, error);
+        status = mr_session_open_model(&settings, &model, error);
     if (status == MORAINE_OK) {
         status = command->run(model, &settings, error);
         moraine_model_close(model);

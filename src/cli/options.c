@@ -13,8 +13,8 @@ typedef enum value_kind {
     SEED,    /* mr_whole, of all 64 bits */
     SIZE,    /* mr_whole, in bytes */
     SWITCH,  /* mr_whole, 1 for on */
-    KV, /* mr_whole, a moraine_kv */
-    REAL, /* mr_real */
+    KV,      /* mr_whole, a moraine_kv */
+    REAL,    /* mr_real */
     EFFORT,  /* mr_effort */
 } value_kind;
 
@@ -36,8 +36,8 @@ enum {
     TOKENIZE = MR_COMMAND_TOKENIZE,
     BENCH = MR_COMMAND_BENCH,
     SERVE = MR_COMMAND_SERVE,
- LOADING = RUN | PLAN | LOGITS | BENCH | SERVE,
- SAMPLING = RUN | SERVE,
+    LOADING = RUN | PLAN | LOGITS | BENCH | SERVE,
+    SAMPLING = RUN | SERVE,
 };
 
 #define INTO(field, value_kind) offsetof(mr_settings, field), .kind = (value_kind)
@@ -73,20 +73,26 @@ static const option options[] = {
     {"--port", "N", INTO(port, WHOLE), SERVE, "0 takes a free one (8080)", RANGE(0, 65535)},
     {"--api-key", "KEY", INTO(api_key, TEXT), SERVE | BENCH, "the server's key ($MORAINE_API_KEY)"},
     {"--no-api-key", NULL, INTO(no_api_key, FLAG), SERVE, "listen beyond this machine without a key"},
-    {"--allowed-hosts", "LIST", INTO(allowed_hosts, TEXT), SERVE, "further names that clients reach the server by"},
-    {"--cors-origins", "LIST", INTO(cors_origins, TEXT), SERVE, "web pages that may call it, as in https://example.org"},
+    {"--allowed-hosts", "LIST", INTO(allowed_hosts, TEXT), SERVE,
+     "further names that clients reach the server by"},
+    {"--cors-origins", "LIST", INTO(cors_origins, TEXT), SERVE,
+     "web pages that may call it, as in https://example.org"},
     {"--model-name", "NAME", INTO(model_name, TEXT), SERVE | BENCH, "what the API calls the model"},
-    {"--queue", "N", INTO(queue, WHOLE), SERVE, "most requests that wait for their turn (32)", RANGE(0, 4096)},
+    {"--queue", "N", INTO(queue, WHOLE), SERVE, "most requests that wait for their turn (32)",
+     RANGE(0, 4096)},
     {"--json", NULL, INTO(json, FLAG), RUN | PLAN | TOKENIZE | BENCH, "print JSON"},
     {"--help", NULL, INTO(help, FLAG), LOADING | TOKENIZE, "print this", .alias = "-h"},
 
-    {"--temperature", "T", INTO(temperature, REAL), SAMPLING, "0 always takes the likeliest token", RANGE(0, 100),
-     .heading = "Sampling (the defaults are the model's recommendation)"},
-    {"--top-k", "N", INTO(top_k, WHOLE), SAMPLING, "keep the N likeliest tokens; 0 is off", RANGE(0, INT32_MAX)},
-    {"--top-p", "P", INTO(top_p, REAL), SAMPLING, "keep the likeliest that add up to P; 1 is off", RANGE(0, 1)},
-    {"--min-p", "P", INTO(min_p, REAL), SAMPLING, "drop those under P times the likeliest; 0 is off", RANGE(0, 1)},
-    {"--presence-penalty", "X", INTO(presence_penalty, REAL), SAMPLING, "subtract X if the answer has the token",
-     RANGE(-2, 2)},
+    {"--temperature", "T", INTO(temperature, REAL), SAMPLING, "0 always takes the likeliest token",
+     RANGE(0, 100), .heading = "Sampling (the defaults are the model's recommendation)"},
+    {"--top-k", "N", INTO(top_k, WHOLE), SAMPLING, "keep the N likeliest tokens; 0 is off",
+     RANGE(0, INT32_MAX)},
+    {"--top-p", "P", INTO(top_p, REAL), SAMPLING, "keep the likeliest that add up to P; 1 is off",
+     RANGE(0, 1)},
+    {"--min-p", "P", INTO(min_p, REAL), SAMPLING, "drop those under P times the likeliest; 0 is off",
+     RANGE(0, 1)},
+    {"--presence-penalty", "X", INTO(presence_penalty, REAL), SAMPLING,
+     "subtract X if the answer has the token", RANGE(-2, 2)},
     {"--frequency-penalty", "X", INTO(frequency_penalty, REAL), SAMPLING,
      "subtract X for each time that it has it", RANGE(-2, 2)},
     {"--repetition-penalty", "X", INTO(repetition_penalty, REAL), SAMPLING,
@@ -106,11 +112,15 @@ static const option options[] = {
     {"--pcie-frac", "F", INTO(pcie_fraction, REAL), LOADING,
      "share of the missed experts that the GPU computes", RANGE(0, 1)},
     {"--kv", "f16|int8", INTO(kv, KV), LOADING, "how keys and values are stored (f16)"},
-    {"--kv-resident", "N", INTO(kv_resident, WHOLE), LOADING, "keep K/V in RAM, and N tokens of it in VRAM", RANGE(0, INT32_MAX)},
+    {"--kv-resident", "N", INTO(kv_resident, WHOLE), LOADING, "keep K/V in RAM, and N tokens of it in VRAM",
+     RANGE(0, INT32_MAX)},
 
-    {"--mtp", "FILE", INTO(mtp, TEXT), LOADING, "the draft layer, or off (found beside the model)", .heading = "Drafts and conversations"},
-    {"--spec", "N", INTO(spec, WHOLE), LOADING, "most rows of an answer in a pass; 1 is no drafts (8)", RANGE(1, 8)},
-    {"--spec-min-p", "P", INTO(spec_min_p, REAL), LOADING, "stop drafting after a draft less likely than P (0)", RANGE(0, 1)},
+    {"--mtp", "FILE", INTO(mtp, TEXT), LOADING, "the draft layer, or off (found beside the model)",
+     .heading = "Drafts and conversations"},
+    {"--spec", "N", INTO(spec, WHOLE), LOADING, "most rows of an answer in a pass; 1 is no drafts (8)",
+     RANGE(1, 8)},
+    {"--spec-min-p", "P", INTO(spec_min_p, REAL), LOADING,
+     "stop drafting after a draft less likely than P (0)", RANGE(0, 1)},
     {"--batch", "N", INTO(batch, WHOLE), LOADING, "most answers that run together (4)", RANGE(1, 8)},
     {"--cache", "on|off", INTO(cache, SWITCH), LOADING, "remember conversations (on)"},
     {"--cache-ram", "SIZE", INTO(cache_ram, SIZE), LOADING, "RAM for them"},

@@ -13,7 +13,7 @@ typedef enum mr_command_id {
     MR_COMMAND_LOGITS = 4,
     MR_COMMAND_TOKENIZE = 8,
     MR_COMMAND_BENCH = 16,
- MR_COMMAND_SERVE = 32,
+    MR_COMMAND_SERVE = 32,
 } mr_command_id;
 
 /* Values are zero unless given. */

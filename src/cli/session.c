@@ -35,8 +35,9 @@ static void on_notice(void *user, const char *message) {
     mr_console_note("moraine: %s", message);
 }
 
-moraine_status mr_session_open_model(const mr_settings *settings, moraine_model **model, moraine_error *error) {
- return moraine_model_open(settings->model, model, error);
+moraine_status mr_session_open_model(const mr_settings *settings, moraine_model **model,
+                                     moraine_error *error) {
+    return moraine_model_open(settings->model, model, error);
 }
 
 moraine_options mr_session_options(const mr_settings *settings) {

@@ -30,6 +30,8 @@ static moraine_status load_on_gpu(moraine_engine *engine, const moraine_options 
         .level = level,
         .max_rows = plan->prefill,
         .max_context = plan->max_context,
+        .kv = plan->kv,
+        .kv_resident = plan->kv_resident,
         .vram_limit = plan->vram_limit,
         .vram_pool = plan->vram_pool,
         .max_cached = options->limit_experts ? MR_MIN(options->expert_cache, plan->experts) : plan->experts,
@@ -58,8 +60,8 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
     MR_TRY(mr_pool_new(engine->plan.threads, &engine->pool, error));
     if (engine->device)
         return load_on_gpu(engine, options, hardware.level, error);
-    return mr_cpu_new(&model->weights, hardware.level, engine->plan.kv, engine->pool, engine->plan.prefill, &engine->backend,
-                      error);
+    return mr_cpu_new(&model->weights, hardware.level, engine->plan.kv, engine->pool, engine->plan.prefill,
+                      &engine->backend, error);
 }
 
 /* Undoes as much of `load` as was done. */

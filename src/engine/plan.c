@@ -102,7 +102,7 @@ static layout lay_out(const planner *p, uint32_t context, uint32_t prefill) {
 
     uint64_t reserved = context;
     if (p->hardware->gpu) {
-        mr_experts_needs needs = mr_experts_measure(weights, plan->threads, plan->prefill, context);
+        mr_experts_needs needs = mr_experts_measure(weights, plan);
         plan->vram_dense = needs.vram_dense;
         plan->vram_work = needs.vram_work;
         plan->sequence_base = needs.sequence_base;
@@ -113,7 +113,8 @@ static layout lay_out(const planner *p, uint32_t context, uint32_t prefill) {
         l.stream_loan = needs.stream_loan;
         l.base = plan->vram_driver + plan->vram_dense + plan->vram_work;
     } else {
-        mr_cpu_needs needs = mr_cpu_measure(weights, p->hardware->level, plan->kv, plan->threads, plan->prefill);
+        mr_cpu_needs needs =
+            mr_cpu_measure(weights, p->hardware->level, plan->kv, plan->threads, plan->prefill);
         plan->sequence_base = needs.sequence_base;
         plan->sequence_per_token = needs.sequence_per_token;
         plan->ram_work += needs.work;

@@ -9,8 +9,8 @@
 /* The cache's lists, the ranking and the store's homes, generously. */
 enum { RAM_PER_EXPERT = 256 };
 
-mr_experts_needs mr_experts_measure(const mr_weights *weights, uint32_t threads, uint32_t max_rows,
-                                    uint32_t max_context) {
+mr_experts_needs mr_experts_measure(const mr_weights *weights, const moraine_plan *plan) {
+    const uint32_t threads = plan->threads, max_rows = plan->prefill, max_context = plan->max_context;
     mr_gpu_needs gpu = mr_gpu_measure(weights, max_rows, max_context);
     return (mr_experts_needs){
         .vram_dense = gpu.vram_dense,

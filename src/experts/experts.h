@@ -11,14 +11,17 @@ typedef struct mr_experts mr_experts;
 typedef struct mr_experts_needs {
     uint64_t vram_dense, vram_work;             /* outside the pool */
     uint64_t sequence_base, sequence_per_token; /* lent from the pool to each state */
+    uint64_t ram_per_token;                     /* of each state, if K/V is kept in RAM */
+    uint32_t resident_tokens;                   /* then it borrows for no more tokens than these */
+    uint64_t checkpoint_bytes, page_bytes;      /* as in mr_saved_form */
     uint32_t page_tokens;                       /* a state reserves tokens in multiples of this */
     uint64_t prompt_loan; /* lent from the pool for a pass of `max_rows` rows: activations, */
     uint64_t stream_loan; /* and, unless all experts stay in VRAM, those on their way in */
     uint64_t ram_work;
 } mr_experts_needs;
 
-mr_experts_needs mr_experts_measure(const mr_weights *weights, uint32_t threads, uint32_t max_rows,
-                                    uint32_t max_context);
+/* Of `plan` it reads `threads`, `prefill`, `max_context`, `kv` and `kv_resident`. */
+mr_experts_needs mr_experts_measure(const mr_weights *weights, const moraine_plan *plan);
 
 typedef struct mr_experts_config {
     const mr_weights *weights;
@@ -26,6 +29,8 @@ typedef struct mr_experts_config {
     mr_pool *pool;
     mr_cpu_level level;
     uint32_t max_rows, max_context;
+    moraine_kv kv;
+    uint32_t kv_resident;
     uint64_t vram_limit; /* the pool shrinks if the driver takes more than was planned */
     uint64_t vram_pool;
     uint32_t max_cached;              /* experts in VRAM */
@@ -41,7 +46,9 @@ moraine_status mr_experts_new(const mr_experts_config *config, mr_experts **expe
 /* Frees the back end too; its states must be gone. */
 void mr_experts_free(mr_experts *experts);
 mr_backend *mr_experts_backend(mr_experts *experts);
-/* Fills all but `load_seconds`. */
+/* As moraine_engine_tiers. */
+void mr_experts_tiers(const mr_experts *experts, uint8_t *tiers);
+/* Fills what concerns experts and VRAM. */
 void mr_experts_stats(mr_experts *experts, moraine_stats *stats);
 /* As moraine_engine_settle. */
 moraine_status mr_experts_settle(mr_experts *experts, moraine_error *error);

@@ -12,8 +12,8 @@ typedef struct mr_span {
     mr_state *state;
     const moraine_token *tokens; /* from the start of the sequence; all within the vocabulary */
     uint32_t position, rows;
-    uint32_t logits;   /* this many of its last rows want logits */
-    uint32_t upcoming; /* tokens after the span that a later pass will read: fetched during this one */
+    uint32_t logits;    /* this many of its last rows want logits */
+    uint32_t upcoming;  /* tokens after the span that a later pass will read: fetched during this one */
     uint32_t tentative; /* these three are as in mr_segment */
     bool joint_rms, chained;
 } mr_span;
@@ -28,8 +28,10 @@ moraine_status mr_inputs_new(const mr_model *model, uint32_t max_rows, mr_inputs
                              moraine_error *error);
 void mr_inputs_free(mr_inputs *inputs);
 /* Fills all of `batch` but `user` and `on_logits`. It is valid until the next call. */
-moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch, moraine_error *error);
+moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
+                               moraine_error *error);
 /* The same for a draft pass, whose spans have one row each. */
-moraine_status mr_inputs_build_draft(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch, moraine_error *error);
+moraine_status mr_inputs_build_draft(mr_inputs *inputs, const mr_span *spans, uint32_t span_count,
+                                     mr_batch *batch, moraine_error *error);
 
 #endif

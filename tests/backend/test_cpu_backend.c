@@ -170,7 +170,8 @@ static void test_needs_of_the_real_model(void **state) {
     mr_cpu_needs fast = mr_cpu_measure(&weights, MR_CPU_AVX2, MORAINE_KV_F16, 8, 1);
     assert_int_equal(fast.sequence_per_token, 24576 + 1536);
     assert_in_range(fast.sequence_base, 113 * MR_MIB, 121 * MR_MIB);
-    assert_int_equal(mr_cpu_measure(&weights, MR_CPU_REFERENCE, MORAINE_KV_F16, 8, 1).sequence_per_token, 2 * 24576 + 1536);
+    assert_int_equal(mr_cpu_measure(&weights, MR_CPU_REFERENCE, MORAINE_KV_F16, 8, 1).sequence_per_token,
+                     2 * 24576 + 1536);
 }
 
 int main(void) {

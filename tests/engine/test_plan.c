@@ -148,10 +148,10 @@ static void every_pc_gets_a_plan_that_uses_it(void **state) {
                 assert_true(cards[c] < 24 || plan.max_context == CONTEXT);
                 assert_true(rams[r] < 64 || plan.experts_in_ram == EXPERTS);
                 if (!large && rams[r] == 32)
-                    print_message(
-                        "%2u GiB and 32: context %6u, prefill %u, experts %5u in VRAM, %u in RAM, %u on disk\n",
-                        (unsigned)cards[c], plan.max_context, plan.prefill, plan.experts_in_vram,
-                        plan.experts_in_ram, plan.experts_on_disk);
+                    print_message("%2u GiB and 32: context %6u, prefill %u, experts %5u in VRAM, %u in RAM, "
+                                  "%u on disk\n",
+                                  (unsigned)cards[c], plan.max_context, plan.prefill, plan.experts_in_vram,
+                                  plan.experts_in_ram, plan.experts_on_disk);
             }
 }
 
@@ -192,7 +192,11 @@ static void experts_that_all_stay_in_vram_need_no_ram(void **state) {
     const mr_model *model = real_model(false);
     moraine_plan plan = sound_plan(model, desktop(80, 16), (moraine_options){0});
     assert_int_equal(plan.vram_pool, expert_bytes(model) + full_sequence(&plan) + plan.prompt_loan);
-    assert_int_equal(plan.prompt_loan, mr_experts_measure(&model->weights, 8, 8192, CONTEXT).prompt_loan);
+    assert_int_equal(
+        plan.prompt_loan,
+        mr_experts_measure(&model->weights,
+                           &(moraine_plan){.threads = 8, .prefill = 8192, .max_context = CONTEXT})
+            .prompt_loan);
     assert_int_equal(plan.experts_in_vram, EXPERTS);
     assert_int_equal(plan.ram_experts + plan.disk_experts, 0);
 

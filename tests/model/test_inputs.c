@@ -170,8 +170,8 @@ static void check_span(fixture *f, int sequence, uint32_t position, uint32_t row
 static void spans_share_a_batch(void **state) {
     fixture *f = *state;
     mr_state states[2];
-    const mr_span spans[] = {{&states[0], f->tokens[0], 126, 5, 2, 0},
-                             {&states[1], f->tokens[1], 0, 200, 1, 0}};
+    const mr_span spans[] = {{&states[0], f->tokens[0], 126, 5, .logits = 2},
+                             {&states[1], f->tokens[1], 0, 200, .logits = 1}};
     mr_batch batch = check_batch(f, spans, 2);
     assert_int_equal(batch.logit_count, 3);
     assert_memory_equal(batch.logit_rows, ((uint32_t[]){3, 4, 204}), 3 * sizeof(uint32_t));
@@ -190,7 +190,8 @@ static void any_pass_may_follow_a_read_ahead(void **state) {
     check_span(f, 0, 640, 250, 100);      /* more */
     check_span(f, 1, 0, 1, 200);          /* others, in a decode pass */
     check_span(f, 0, 0, 280, 100);        /* others, in a chunk */
-    const mr_span spans[] = {{NULL, f->tokens[1], 1, 30, 0, 50}, {NULL, f->tokens[0], 280, 150, 0, 50}};
+    const mr_span spans[] = {{NULL, f->tokens[1], 1, 30, .upcoming = 50},
+                             {NULL, f->tokens[0], 280, 150, .upcoming = 50}};
     check_batch(f, spans, 2); /* behind another span; and the reader is freed while it works */
 }
 

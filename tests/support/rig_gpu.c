@@ -9,7 +9,8 @@ static moraine_status open_gpu(void *user, const mr_weights *weights, uint32_t m
     rig_gpu *gpu = user;
     MR_TRY(mr_device_open(0, &gpu->device, error));
     MR_TRY(mr_pool_new(THREADS, &gpu->pool, error));
-    mr_experts_needs needs = mr_experts_measure(weights, THREADS, max_rows, max_context);
+    mr_experts_needs needs = mr_experts_measure(
+        weights, &(moraine_plan){.threads = THREADS, .prefill = max_rows, .max_context = max_context});
     uint64_t sequence =
         needs.sequence_base + mr_round_up(max_context, needs.page_tokens) * needs.sequence_per_token;
     uint64_t expert_bytes = 0;

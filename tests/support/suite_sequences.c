@@ -68,7 +68,8 @@ void suite_two_sequences(const suite_target *target, suite_model model) {
         mr_span spans[2];
         for (size_t i = 0; i < 2; i++) {
             size_t s = (i + pass) % 2; /* they take turns to come first */
-            spans[i] = (mr_span){r.states[s], ids[s], positions[s], passes[pass][s], passes[pass][s], 0};
+            spans[i] =
+                (mr_span){r.states[s], ids[s], positions[s], passes[pass][s], .logits = passes[pass][s]};
         }
         rig_pass(&r, spans, 2, together);
         for (size_t i = 0; i < 2; i++) {

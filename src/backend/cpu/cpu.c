@@ -93,7 +93,7 @@ static void lay_out(mr_cpu *cpu, mr_cpu_level level, uint32_t threads) {
 mr_cpu_needs mr_cpu_measure(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, uint32_t threads,
                             uint32_t max_rows) {
     (void)kv;
- mr_cpu cpu = {.dims = weights->dims, .max_rows = max_rows};
+    mr_cpu cpu = {.dims = weights->dims, .max_rows = max_rows};
     lay_out(&cpu, level, threads);
     mr_cpu_needs needs = {.work = sizeof cpu + mr_arena_footprint(&cpu.arena) +
                                   mr_cpu_experts_measure(weights, threads, max_rows * cpu.dims.experts_used)};
@@ -253,17 +253,18 @@ static moraine_status set_up(mr_cpu *cpu, mr_cpu_level level, moraine_error *err
     lay_out(cpu, level, mr_pool_threads(cpu->pool));
     if (!mr_arena_allocate(&cpu->arena))
         return mr_fail(error, MORAINE_ERROR_MEMORY,
-                       "out of RAM for the activations of %u rows (%.0f MiB): lower --prefill",
-                       cpu->max_rows, (double)cpu->arena.size / MR_MIB);
+                       "out of RAM for the activations of %u rows (%.0f MiB): lower --prefill", cpu->max_rows,
+                       (double)cpu->arena.size / MR_MIB);
     lay_out(cpu, level, mr_pool_threads(cpu->pool));
     return mr_cpu_experts_new(cpu->base.weights, level, cpu->pool, cpu->max_rows * cpu->dims.experts_used,
                               &cpu->routed, error);
 }
 
-moraine_status mr_cpu_new(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, mr_pool *pool, uint32_t max_rows,
-                          mr_backend **backend, moraine_error *error) {
+moraine_status mr_cpu_new(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, mr_pool *pool,
+                          uint32_t max_rows, mr_backend **backend, moraine_error *error) {
     (void)kv;
- *backend = NULL; mr_cpu *cpu = malloc(sizeof *cpu);
+    *backend = NULL;
+    mr_cpu *cpu = malloc(sizeof *cpu);
     if (!cpu)
         return mr_fail_memory(error, "the CPU back end");
     *cpu = (mr_cpu){.base = {.ops = &operations, .weights = weights},

@@ -19,12 +19,13 @@ const char *mr_cpu_level_name(mr_cpu_level level);
 typedef struct mr_cpu_needs {
     uint64_t work;                              /* for passes of up to `max_rows` rows */
     uint64_t sequence_base, sequence_per_token; /* for each state */
+    uint64_t checkpoint_bytes, page_bytes;      /* as in mr_saved_form */
 } mr_cpu_needs;
 
 mr_cpu_needs mr_cpu_measure(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, uint32_t threads,
                             uint32_t max_rows);
-moraine_status mr_cpu_new(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, mr_pool *pool, uint32_t max_rows,
-                          mr_backend **backend, moraine_error *error);
+moraine_status mr_cpu_new(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, mr_pool *pool,
+                          uint32_t max_rows, mr_backend **backend, moraine_error *error);
 
 /* One expert and the rows that picked it: picks `first` to `first + count - 1`. */
 typedef struct mr_expert_task {

@@ -5,7 +5,6 @@
 #include "backend/cpu/arena.h"
 
 enum {
-    MR_PAGE_TOKENS = 256,
     MR_PAGE_BLOCKS = MR_PAGE_TOKENS / MR_INDEX_BLOCK,
     MR_DELTA_STATE = MR_DELTA_HEAD * MR_DELTA_HEAD,
 };

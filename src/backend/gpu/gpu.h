@@ -63,7 +63,7 @@ typedef struct mr_gpu_config {
 } mr_gpu_config;
 
 /* Loads the dense weights. Every expert starts as MR_K_CPU_ONLY. */
-moraine_status mr_gpu_new(const mr_gpu_config *config, mr_gpu **gpu, moraine_error *error);
+moraine_status mr_gpu_new(const mr_gpu_config *config, mr_gpu **result, moraine_error *error);
 /* Comes last, once the driver has taken all else: a pool of `bytes`, or what `vram_limit` leaves of them. */
 moraine_status mr_gpu_make_pool(mr_gpu *gpu, uint64_t bytes, uint64_t vram_limit, moraine_error *error);
 mr_backend *mr_gpu_backend(mr_gpu *gpu);

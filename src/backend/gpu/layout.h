@@ -65,7 +65,7 @@ mr_state_layout mr_lay_out_state(const mr_dims *dims, uint32_t max_context);
 mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_sizes *sizes,
                                    uint32_t max_context, mr_address base);
 /* For `rows` rows that reach no further than `context`. */
-mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_sizes *sizes, uint32_t rows,
+mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_sizes *sizes, uint32_t row_count,
                                    uint32_t context, mr_address base);
 mr_host_layout mr_lay_out_host(const mr_weights *weights, uint32_t max_rows);
 

@@ -82,7 +82,7 @@ static moraine_status begin_decode(mr_gpu *gpu, bool *recorded, moraine_error *e
     write_inputs(gpu);
     if (gpu->mode == MR_PASS_STEPS) {
         fetch_inputs(gpu, &gpu->plain_marks);
-    } else if (recording->graph) {
+    } else if (recorded && recording->graph) {
         *recorded = gpu->reported = true;
     } else {
         mr_stream_record_begin(gpu->stream);

@@ -17,7 +17,7 @@ void mr_answer_start(mr_answer *answer, const moraine_model *model, bool thinkin
 
 static void send_ready(mr_answer *a) {
     if (a->ready_length)
-        a->handler(a->user, &(mr_event){a->section, {a->ready, a->ready_length}});
+        a->handler(a->user, &(mr_event){.kind = a->section, .text = {a->ready, a->ready_length}});
     a->ready_length = 0;
 }
 

@@ -3,17 +3,7 @@
 #ifndef MR_CHAT_ANSWER_H
 #define MR_CHAT_ANSWER_H
 
-#include "base/text.h"
-
-typedef enum mr_event_kind { MR_EVENT_REASONING, MR_EVENT_TEXT } mr_event_kind;
-
-typedef struct mr_event {
-    mr_event_kind kind;
-    mr_text text; /* never empty; whole UTF-8 characters, with U+FFFD for bytes that form none */
-} mr_event;
-
-/* `event` is valid during the call. */
-typedef void mr_event_handler(void *user, const mr_event *event);
+#include "chat/event.h"
 
 /* Owns nothing. The fields are private. */
 typedef struct mr_answer {

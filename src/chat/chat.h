@@ -6,11 +6,14 @@
 
 struct json_object;
 
+/* A developer's message is a system message. */
 typedef enum mr_role { MR_ROLE_SYSTEM, MR_ROLE_USER, MR_ROLE_ASSISTANT, MR_ROLE_TOOL } mr_role;
 
 typedef struct mr_tool_call {
     mr_text name;
-    struct json_object *arguments; /* an object, or NULL for none */
+    /* An object; a string with an object's JSON text, which need not be well formed; or NULL for none. */
+    struct json_object *arguments;
+    mr_text id; /* may be empty */
 } mr_tool_call;
 
 typedef struct mr_message {
@@ -19,17 +22,25 @@ typedef struct mr_message {
     mr_text reasoning; /* this and the calls are the assistant's only */
     const mr_tool_call *calls;
     size_t call_count;
+    mr_text call_id; /* of the call that a tool's message answers; may be empty */
 } mr_message;
 
 /* How much the model thinks before it answers. */
 typedef enum mr_effort { MR_EFFORT_XHIGH, MR_EFFORT_MEDIUM, MR_EFFORT_LOW, MR_EFFORT_NONE } mr_effort;
 
+/* Messages are given as the client sent them: docs/prompts.md says what the renderer mends. */
 typedef struct mr_chat {
-    const mr_message *messages; /* system messages come first */
+    const mr_message *messages;
     size_t message_count;
-    struct json_object *tools; /* an array of definitions, or NULL */
+    /* NULL, or an array of {"type": "function", "function": {"name", "description", "parameters", "strict"}},
+     * or of the inner objects alone. The model sees them as they are. */
+    struct json_object *tools;
     mr_effort effort;
     bool forget_reasoning; /* leave out the reasoning before the user's last question */
+    bool prefill; /* if the last message is the assistant's and has no calls, the answer continues it */
+    /* Without tools, show those that this conversation had last time, so that its prompt starts as it did
+     * then. They cannot be called. */
+    bool keep_tools;
 } mr_chat;
 
 #endif

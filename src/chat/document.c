@@ -101,7 +101,7 @@ static moraine_status read_calls(json_object *calls, size_t index, mr_message *m
         if (!absent_or(arguments, json_type_object))
             return refuse(error, "the arguments of messages[%zu].tool_calls[%zu] must be an object", index,
                           i);
-        owned->calls[i] = (mr_tool_call){mr_json_text(name), arguments};
+        owned->calls[i] = (mr_tool_call){.name = mr_json_text(name), .arguments = arguments};
     }
     message->calls = owned->calls;
     message->call_count = count;

@@ -6,8 +6,8 @@
 
 #include <json-c/json_object.h>
 
-/* Parses one value that fills `text`; `name` says what it is in a message. The caller releases `*value` with
- * json_object_put. */
+/* Parses one value that fills `text`; `name` says what it is in a message. Nesting beyond 128 levels is
+ * refused. The caller releases `*value` with json_object_put. */
 moraine_status mr_json_parse(mr_text text, const char *name, json_object **value, moraine_error *error);
 /* The text of a string; empty for any other value. */
 mr_text mr_json_text(json_object *value);

@@ -1,17 +1,37 @@
-/* From messages to tokens, as the chat template of Qwen3.8 renders them. Like Unsloth's edit of that
- * template, it joins leading system messages and needs no user message.
+/* From messages to tokens, as the chat template of Qwen3.8 renders them. docs/prompts.md lists the
+ * differences.
  *
  * Only the template's own markup becomes control tokens. Messages and tools are tokenized as text, whatever
- * they spell. Each call appends to `tokens`; a failure appends nothing. */
+ * they spell. Any thread may render. */
 #ifndef MR_CHAT_PROMPT_H
 #define MR_CHAT_PROMPT_H
 
 #include "chat/chat.h"
+#include "chat/recall.h"
 
 /* Whether a file's template is one of the two that this code stands in for. NULL, for none, is. */
 bool mr_prompt_knows_template(const char *chat_template);
 
-/* The whole of `chat`, then the opening of the assistant's answer. */
+typedef struct mr_prompt {
+    moraine_tokens tokens;
+    mr_buffer text; /* what they spell, before the tokenizer normalises it */
+    bool thinking;  /* the answer starts inside <think> */
+    bool continues; /* it starts in the middle of a prefill */
+    bool kept_tools;
+    struct mr_prompt_mark *marks; /* private */
+    size_t mark_count;
+} mr_prompt;
+
+/* The whole of `chat`, then the opening of the assistant's answer. `recall` may be NULL. The prompt borrows
+ * nothing, and after a failure it is all zeros. */
+moraine_status mr_prompt_make(const moraine_model *model, mr_recall *recall, const mr_chat *chat,
+                              mr_prompt *prompt, moraine_error *error);
+void mr_prompt_free(mr_prompt *prompt);
+/* The index of the message that token number `position` belongs to. The tools and the leading system messages
+ * count as message 0, and the opening of the answer as the number of messages. */
+size_t mr_prompt_message_at(const mr_prompt *prompt, size_t position);
+
+/* Appends only the tokens of such a prompt. A failure appends nothing, here and below. */
 moraine_status mr_prompt_render(const moraine_model *model, const mr_chat *chat, moraine_tokens *tokens,
                                 moraine_error *error);
 

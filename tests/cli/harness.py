@@ -1,15 +1,18 @@
-"""Runs the program that $MORAINE names, with its state in a temporary folder."""
+"""Runs the program that $MORAINE names, with a temporary folder for a home and a mock for the model hub."""
 
 from __future__ import annotations
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import unittest
 from pathlib import Path
 from typing import Any
+
+from mock_hub import MockHub
 
 ROOT = Path(__file__).resolve().parents[2]
 GOLDEN = ROOT / "tests" / "golden"
@@ -21,6 +24,9 @@ TIMEOUT = 120
 CPU = ("--devices", "cpu", "--threads", "1")
 GREEDY = ("--temperature", "0", "--presence-penalty", "0")
 
+# What would lead the program to this machine's settings, tokens, caches or proxies.
+FOREIGN = re.compile(r"(HF_|HUGGING|XDG_|MORAINE_|CURL_|SSL_CERT_).*|.*_proxy", re.IGNORECASE)
+
 
 def golden(file: str, name: str) -> dict[str, Any]:
     return next(case for case in json.loads((GOLDEN / file).read_text("utf-8")) if case["name"] == name)
@@ -31,12 +37,34 @@ class ProgramTest(unittest.TestCase):
         folder = tempfile.TemporaryDirectory()
         self.addCleanup(folder.cleanup)
         self.folder = Path(folder.name)
-        self.environment = os.environ | {"MORAINE_HOME": str(self.folder / "home"), "TERM": "xterm", "LC_ALL": "C"}
+        self.hub = self.mock_hub()
+        self.environment = {name: value for name, value in os.environ.items() if not FOREIGN.fullmatch(name)} | {
+            "HOME": str(self.folder / "user"),
+            "MORAINE_HOME": str(self.folder / "home"),
+            "HF_ENDPOINT": self.hub.url,
+            "TERM": "xterm",
+            "LC_ALL": "C",
+        }
+        self.program = os.environ["MORAINE"]
+
+    def mock_hub(self, **options: Any) -> MockHub:
+        hub = MockHub(**options)
+        self.addCleanup(hub.close)
+        return hub
+
+    def check_confinement(self) -> None:
+        """Whatever a test has changed, a download can reach only its mocks and its folder."""
+        proxies = [name for name in self.environment if name.lower().endswith("_proxy")]
+        for name in ["HF_ENDPOINT", *proxies]:
+            address = re.sub(r"^https?://|/$", "", self.environment.get(name, ""))
+            self.assertIn(address, MockHub.addresses, f"{name} must name a mock of this test")
+        self.assertTrue(Path(self.environment["HOME"]).is_relative_to(self.folder), "HOME must be the test's own")
 
     def start(self, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
         """All three streams are pipes unless `options` say otherwise."""
+        self.check_confinement()
         streams = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        command = [os.environ["MORAINE"], *map(str, arguments)]
+        command = [self.program, *map(str, arguments)]
         process = subprocess.Popen(command, env=self.environment, **(streams | options))
         self.addCleanup(process.__exit__, None, None, None)
         self.addCleanup(process.kill)

@@ -13,9 +13,7 @@
 MR_PAGE_FILES(EMBED)
 
 #define ROW(symbol, path, type) {path, type, symbol, symbol##_end},
-static const struct {
-    const char *path, *content_type, *start, *end;
-} files[] = {MR_PAGE_FILES(ROW)};
+static const struct { const char *path, *content_type, *start, *end; } files[] = {MR_PAGE_FILES(ROW)};
 
 bool mr_page_find(mr_text path, mr_page_file *file) {
     if (!path.length || mr_text_is(path, "/"))

@@ -190,7 +190,7 @@ struct ExpertProduct {
 };
 
 template <int T, int SLOTS>
-MR_DEVICE void gate_and_up(const mr_k_expert_gemm &a) {
+MR_DEVICE void run_in(const mr_k_expert_gemm &a) {
     const int line = thread_id() / 2, first = block_x() * HALF;
     const ExpertProduct<T, SLOTS> product(a, a.parts[line < HALF ? GATE : UP], first + line % HALF, a.in,
                                           a.stride, a.slot_rows);
@@ -200,7 +200,7 @@ MR_DEVICE void gate_and_up(const mr_k_expert_gemm &a) {
 }
 
 template <int T, int SLOTS>
-MR_DEVICE void down(const mr_k_expert_gemm &a) {
+MR_DEVICE void run_out(const mr_k_expert_gemm &a) {
     const int first = block_x() * MR_K_PATCH_ROWS;
     const ExpertProduct<T, SLOTS> product(a, a.parts[DOWN], first + thread_id() / 2, a.hidden,
                                           a.hidden_stride, nullptr);
@@ -211,16 +211,16 @@ MR_DEVICE void down(const mr_k_expert_gemm &a) {
 }
 
 // A thin patch is over so soon that waiting is most of it, so its kernels fit twice the blocks.
-#define MR_KERNEL_PAIR(side, name, body, type)                                                               \
+#define MR_KERNEL_PAIR(side, name, type)                                                                     \
     MR_KERNEL(patch_##side##_##name, MR_K_PATCH_THREADS, 2, mr_k_expert_gemm) {                              \
-        body<type, MR_K_PATCH_SLOTS>(a);                                                                     \
+        run_##side<type, MR_K_PATCH_SLOTS>(a);                                                               \
     }                                                                                                        \
     MR_KERNEL(thin_patch_##side##_##name, MR_K_PATCH_THREADS, 4, mr_k_expert_gemm) {                         \
-        body<type, MR_K_THIN_SLOTS>(a);                                                                      \
+        run_##side<type, MR_K_THIN_SLOTS>(a);                                                                \
     }
-#define MR_GATE_KERNELS(type) MR_KERNEL_PAIR(in, type, gate_and_up, MR_##type)
-#define MR_DOWN_KERNELS(type) MR_KERNEL_PAIR(out, type, down, MR_##type)
+#define MR_GATE_KERNELS(type) MR_KERNEL_PAIR(in, type, MR_##type)
+#define MR_DOWN_KERNELS(type) MR_KERNEL_PAIR(out, type, MR_##type)
 MR_K_GATE_TYPES(MR_GATE_KERNELS)
 MR_K_DOWN_TYPES(MR_DOWN_KERNELS)
-MR_KERNEL_PAIR(in, any, gate_and_up, ANY_TYPE)
-MR_KERNEL_PAIR(out, any, down, ANY_TYPE)
+MR_KERNEL_PAIR(in, any, ANY_TYPE)
+MR_KERNEL_PAIR(out, any, ANY_TYPE)

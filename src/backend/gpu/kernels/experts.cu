@@ -59,24 +59,27 @@ struct WarpRows {
 
     MR_MEMBER bool has_floats() const { return T == ANY_TYPE && is_float(type); }
 
-    template <int TYPE>
+    // By the N rows of `in` from `input` on.
+    template <int TYPE, int N>
     MR_MEMBER void dot_blocks(const int (&offsets)[2], int cols, const mr_k_vectors &in, int input,
-                              float (&sums)[2]) const {
+                              float (&sums)[N][2]) const {
         // Where the lanes cover whole blocks, each stays in the same group of its block.
         constexpr bool WHOLE = LANES * MR_K_GROUP % Block<TYPE>::VALUES == 0;
         constexpr int STEP = WHOLE ? LANES * MR_K_GROUP / Block<TYPE>::VALUES * Block<TYPE>::BYTES : 0;
-        const uint32_t lane = lane_id() % LANES, start = input * (in.stride / MR_K_GROUP);
+        const uint32_t lane = lane_id() % LANES, pitch = in.stride / MR_K_GROUP, start = input * pitch;
         const uint8_t *rows[2] = {stage + skew + offsets[0], stage + skew + offsets[1]};
         MR_ROLLED
         for (uint32_t group = lane; group < (uint32_t)cols / MR_K_GROUP; group += LANES) {
-            const InputGroup x(in, start + group);
+            const InputGroup x[2] = {{in, start + group}, {in, start + (N - 1) * pitch + group}};
             MR_UNROLL
             for (int r = 0; r < 2; r++) {
                 Octet w[4];
                 MR_UNROLL
                 for (int l = 0; l < 4; l++)
                     w[l] = decode<TYPE>(rows[r], WHOLE ? lane : group, l);
-                sums[r] = x.add<TYPE>(w, sums[r]);
+                MR_UNROLL
+                for (int t = 0; t < N; t++)
+                    sums[t][r] = x[t].template add<TYPE>(w, sums[t][r]);
                 rows[r] += STEP;
             }
         }
@@ -100,9 +103,11 @@ struct WarpRows {
     // Q2_0 is decoded so quickly that reading shared memory would set the pace. So a lane takes two blocks of
     // one row, which are nine aligned words in banks of their own, and its inputs are woven, so that a shift
     // and a mask give four codes. Units of the input are `pitch` bytes apart.
-    MR_MEMBER float dot_units(int cols, const int8_t *codes, int pitch, const mr_k_group *groups) const {
+    template <int N>
+    MR_MEMBER void dot_units(int cols, const mr_k_vectors &in, int pitch, int input,
+                             float (&sums)[N][2]) const {
         const uint8_t *row = stage + skew + least(lane_id() % ROWS, count - 1) * row_bytes;
-        float sums[2] = {};
+        const int units = in.stride / UNIT;
         MR_ROLLED
         for (int unit = lane_id() / ROWS; unit < cols / UNIT; unit += WARP / ROWS) {
             uint32_t words[9];
@@ -120,48 +125,74 @@ struct WarpRows {
                         (i < 4 ? pick_bytes(words[i], words[i + 1], 0x5432) : words[i + 1]) >> l % 2 * 4;
                     w[l] = {word & ONES * 3, word >> 2 & ONES * 3, scales[group / 2], 0};
                 }
-                const InputGroup x(codes + unit * pitch + group * MR_K_GROUP,
-                                   groups + unit * (UNIT / MR_K_GROUP) + group);
-                sums[group % 2] = x.add<MR_Q2_0>(w, sums[group % 2]);
+                MR_UNROLL
+                for (int t = 0; t < N; t++) {
+                    const int at = (input + t) * units + unit;
+                    const InputGroup x(in.codes + at * pitch + group * MR_K_GROUP,
+                                       in.groups + at * (UNIT / MR_K_GROUP) + group);
+                    sums[t][group % 2] = x.add<MR_Q2_0>(w, sums[t][group % 2]);
+                }
             }
         }
-        float sum = sums[0] + sums[1];
-        MR_UNROLL
-        for (int mask = ROWS; mask < WARP; mask *= 2)
-            sum += shuffle_xor(sum, mask);
-        return sum;
     }
 
-    // Multiplies by row input(t) of `in` for each of the job's picks, and stores the rows from out(t) on.
+    // Adds up the lanes' sums for one input.
+    MR_MEMBER void store_rows(const float (&sums)[2], float *out) const {
+        if constexpr (T == MR_Q2_0) {
+            float sum = sums[0] + sums[1];
+            MR_UNROLL
+            for (int mask = ROWS; mask < WARP; mask *= 2)
+                sum += shuffle_xor(sum, mask);
+            if (lane_id() < count)
+                out[first + lane_id()] = sum;
+        } else {
+            const bool second = lane_id() & LANES / 2;
+            const int own = lane_id() / LANES * 2 + second;
+            const float sum = lane_sum<LANES / 2>((second ? sums[1] : sums[0]) +
+                                                  shuffle_xor(second ? sums[0] : sums[1], LANES / 2));
+            if (lane_id() % (LANES / 2) == 0 && own < count)
+                out[first + own] = sum;
+        }
+    }
+
+    // Multiplies by the N rows of `in` from `input` on, for the job's picks from `pick` on.
+    template <int N, class Out>
+    MR_MEMBER void multiply_picks(int cols, const mr_k_vectors &in, int pitch, int input, int pick,
+                                  Out out) const {
+        float sums[N][2] = {};
+        if constexpr (T == MR_Q2_0) {
+            dot_units(cols, in, pitch, input, sums);
+        } else {
+            const int own = lane_id() / LANES * 2;
+            const int offsets[2] = {least(own, count - 1) * row_bytes, least(own + 1, count - 1) * row_bytes};
+            with_block_type_of<T>(type, [&](auto format) {
+                dot_blocks<decltype(format)::TYPE>(offsets, cols, in, input, sums);
+            });
+            if constexpr (T == ANY_TYPE)
+                with_float_type(type, [&](auto format) {
+                    dot_floats<decltype(format)::TYPE>(offsets, cols, in, input, sums[0]);
+                });
+        }
+        MR_UNROLL
+        for (int t = 0; t < N; t++)
+            store_rows(sums[t], out(pick + t));
+    }
+
+    // Multiplies by row input(t) of `in` for each of the job's picks, and stores the rows from out(t) on. The
+    // expert that most rows picked ends the kernel, so picks go in pairs, which share the decoding.
     template <class Input, class Out>
     MR_MEMBER void multiply(int cols, const mr_k_vectors &in, int pitch, int picks, Input input,
                             Out out) const {
         if (count <= 0)
             return;
-        const int own = lane_id() / LANES * 2;
-        const int offsets[2] = {least(own, count - 1) * row_bytes, least(own + 1, count - 1) * row_bytes};
+        const int singles = T == ANY_TYPE ? picks : picks % 2;
         MR_ROLLED
-        for (int t = 0; t < picks; t++) {
-            if constexpr (T == MR_Q2_0) {
-                const float sum = dot_units(cols, in.codes + t * (in.stride / UNIT) * pitch, pitch,
-                                            in.groups + t * (in.stride / MR_K_GROUP));
-                if (lane_id() < count)
-                    out(t)[first + lane_id()] = sum;
-            } else {
-                float sums[2] = {};
-                with_block_type_of<T>(type, [&](auto format) {
-                    dot_blocks<decltype(format)::TYPE>(offsets, cols, in, input(t), sums);
-                });
-                if constexpr (T == ANY_TYPE)
-                    with_float_type(type, [&](auto format) {
-                        dot_floats<decltype(format)::TYPE>(offsets, cols, in, input(t), sums);
-                    });
-                const bool second = lane_id() & LANES / 2;
-                const float sum = lane_sum<LANES / 2>((second ? sums[1] : sums[0]) +
-                                                      shuffle_xor(second ? sums[0] : sums[1], LANES / 2));
-                if (lane_id() % (LANES / 2) == 0 && own + second < count)
-                    out(t)[first + own + second] = sum;
-            }
+        for (int t = 0; t < singles; t++)
+            multiply_picks<1>(cols, in, pitch, input(t), t, out);
+        if constexpr (T != ANY_TYPE) {
+            MR_ROLLED
+            for (int t = singles; t < picks; t += 2)
+                multiply_picks<2>(cols, in, pitch, t, t, out);
         }
     }
 };

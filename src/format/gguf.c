@@ -50,11 +50,19 @@ typedef struct folder_search {
     char first_shard[LONGEST_NAME];
 } folder_search;
 
+static bool has_extension(const char *name) {
+    const char *extension = strrchr(name, '.');
+    return name[0] != '.' && extension && strcmp(extension, ".gguf") == 0;
+}
+
+bool mr_gguf_is_draft_name(const char *name) {
+    return has_extension(name) && strncmp(name, "mtp-", 4) == 0;
+}
+
 /* Publishers put draft layers, vision towers and importance matrices beside a model, under these names. */
 static bool is_model_name(const char *name) {
-    const char *extension = strrchr(name, '.');
-    return name[0] != '.' && extension && strcmp(extension, ".gguf") == 0 && !strstr(name, "mmproj") &&
-           strncmp(name, "mtp-", 4) != 0 && strncmp(name, "imatrix", 7) != 0;
+    return has_extension(name) && !strstr(name, "mmproj") && !mr_gguf_is_draft_name(name) &&
+           strncmp(name, "imatrix", 7) != 0;
 }
 
 static moraine_status consider(void *user, const char *name, moraine_error *error) {

@@ -23,6 +23,9 @@ moraine_status mr_gguf_open_memory(const mr_gguf_image *images, uint32_t count, 
                                    moraine_error *error);
 void mr_gguf_close(mr_gguf *gguf);
 
+/* Whether a file is named as publishers name draft (MTP) layers. */
+bool mr_gguf_is_draft_name(const char *name);
+
 /* Of the first shard, which holds the keys: for messages. */
 const char *mr_gguf_path(const mr_gguf *gguf);
 /* Of all shards. */

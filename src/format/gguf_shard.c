@@ -153,6 +153,12 @@ static moraine_status read_tensor(cursor *in, mr_tensor *tensor, uint64_t *offse
 
     MR_TRY(read_number(in, 4, &type));
     const mr_type_info *info = mr_type_describe((uint32_t)type);
+    if (!info && strcmp(tensor->name, "d2t") == 0) /* a list of token ids, in an integer type */
+        return mr_fail(
+            in->error, MORAINE_ERROR_UNSUPPORTED,
+            "%s is a draft layer with a cut-down head (tensor d2t): use one with the whole head, or "
+            "with none",
+            path);
     if (!info)
         return mr_fail(in->error, MORAINE_ERROR_UNSUPPORTED,
                        "%s: tensor %s has the unknown type %" PRIu64 ": use a release in llama.cpp's "

@@ -16,8 +16,9 @@ typedef struct mr_model_storage {
 
 /* After its first failure a binder does nothing, so the lists of weights below need no checks. */
 typedef struct binder {
-    mr_model *model;
+    const mr_gguf *gguf;
     const mr_dims *dims;
+    mr_model_storage **storage;
     const mr_tensor *tensors;
     size_t tensor_count;
     bool *bound;     /* for each of `tensors` */
@@ -36,7 +37,7 @@ __attribute__((format(printf, 2, 3))) static void enter(binder *b, const char *f
 static const mr_tensor *find(const binder *b, const char *name) {
     char full[MR_TENSOR_NAME];
     snprintf(full, sizeof full, "%s%s", b->prefix, name);
-    return mr_gguf_tensor(b->model->gguf, full);
+    return mr_gguf_tensor(b->gguf, full);
 }
 
 typedef struct shape_text {
@@ -63,7 +64,7 @@ static const mr_tensor *claim(binder *b, const char *name, uint32_t cols, uint32
     const uint64_t dims[MR_TENSOR_RANK] = {cols, rows, slices, 1};
     if (!tensor) {
         b->status = mr_fail(b->error, MORAINE_ERROR_FORMAT, "%s: tensor %s%s is missing. " INCONSISTENT,
-                            mr_gguf_path(b->model->gguf), b->prefix, name);
+                            mr_gguf_path(b->gguf), b->prefix, name);
         return NULL;
     }
     if (memcmp(tensor->dims, dims, sizeof dims) != 0) {
@@ -105,8 +106,8 @@ static const float *decode(binder *b, const char *name, uint32_t cols, uint32_t 
     b->status = storage && blocks ? mr_file_read(tensor->file, tensor->data, tensor->bytes, blocks, b->error)
                                   : mr_fail_memory(b->error, tensor->name);
     if (storage) {
-        storage->next = b->model->storage;
-        b->model->storage = storage;
+        storage->next = *b->storage;
+        *b->storage = storage;
     }
     if (b->status == MORAINE_OK)
         mr_dequantize(tensor->type, blocks, count, storage->values);
@@ -118,11 +119,16 @@ static const float *vector(binder *b, const char *name, uint32_t size) {
     return decode(b, name, size, 1);
 }
 
-static void bind_mixer(binder *b, mr_mixer *mixer, bool injects) {
+static void bind_mixer_matrices(binder *b, mr_mixer *mixer) {
     uint32_t wide = MR_STREAMS * b->dims->width, rank = b->dims->mixer_rank;
-    mixer->norm = vector(b, "norm.weight", wide);
     mixer->down = matrix(b, "down.weight", wide, rank);
     mixer->up = matrix(b, "up.weight", rank, wide);
+}
+
+static void bind_mixer(binder *b, mr_mixer *mixer, bool injects) {
+    uint32_t wide = MR_STREAMS * b->dims->width;
+    mixer->norm = vector(b, "norm.weight", wide);
+    bind_mixer_matrices(b, mixer);
     if (injects)
         mixer->inject = matrix(b, "inject.weight", wide, MR_STREAMS);
 }
@@ -197,14 +203,13 @@ static void bind_layer(binder *b, uint32_t index, mr_layer *layer) {
 }
 
 /* The table may be padded beyond the last row that the hash reaches. */
-static mr_matrix bind_table(binder *b) {
+static mr_matrix bind_table(binder *b, const mr_ngram_hash *hash) {
     static const char name[] = "per_layer_token_embd.weight";
     const mr_tensor *table = find(b, name), *piece = find(b, "ple_ngram_embd.0.weight");
     if (!table && piece)
         b->status = mr_fail(b->error, MORAINE_ERROR_UNSUPPORTED,
                             "%s splits the n-gram table into %s and so on: use a release with one tensor %s",
                             piece->file->path, piece->name, name);
-    const mr_ngram_hash *hash = &b->model->hash;
     uint64_t rows = table ? table->dims[1] : 0;
     for (uint32_t head = 0; head < b->dims->ngram_heads; head++)
         rows = MR_MAX(rows, hash->offsets[head] + hash->sizes[head]);
@@ -212,7 +217,7 @@ static mr_matrix bind_table(binder *b) {
         b->status =
             mr_fail(b->error, MORAINE_ERROR_UNSUPPORTED,
                     "%s: tensor %s needs %" PRIu64 " rows, and Moraine supports %u: use another release",
-                    mr_gguf_path(b->model->gguf), name, rows, UINT32_MAX);
+                    mr_gguf_path(b->gguf), name, rows, UINT32_MAX);
     return matrix(b, name, b->dims->ngram_width, (uint32_t)rows);
 }
 
@@ -230,37 +235,40 @@ static void bind_ngram(binder *b, mr_ngram_weights *ngram) {
 
 /* What a file may hold although the forward pass does not use it: draft layers, and the indexer of a layer
  * that attends densely. */
-static bool is_spare(const binder *b, const char *name) {
+static bool is_spare_in_model(const binder *b, const char *name) {
     if (strncmp(name, "blk.", 4) != 0)
         return false;
     char *rest;
     unsigned long layer = strtoul(name + 4, &rest, 10);
     if (layer >= b->dims->layers)
-        return mr_gguf_has(b->model->gguf, "qwen4exp.nextn_predict_layers");
+        return mr_gguf_has(b->gguf, "qwen4exp.nextn_predict_layers");
     return strncmp(rest, ".indexer.", strlen(".indexer.")) == 0;
 }
 
+static moraine_status start(binder *b) {
+    b->tensors = mr_gguf_tensors(b->gguf, &b->tensor_count);
+    b->bound = calloc(b->tensor_count + 1, sizeof *b->bound);
+    return b->bound ? MORAINE_OK : mr_fail_memory(b->error, "the model's weights");
+}
+
 /* Ignoring a tensor, such as a bias, would give wrong answers without a sign. */
-static moraine_status check_all_bound(const binder *b) {
-    for (size_t i = 0; i < b->tensor_count; i++)
+static moraine_status finish(binder *b, bool (*is_spare)(const binder *b, const char *name)) {
+    for (size_t i = 0; i < b->tensor_count && b->status == MORAINE_OK; i++)
         if (!b->bound[i] && !is_spare(b, b->tensors[i].name))
-            return mr_fail(b->error, MORAINE_ERROR_UNSUPPORTED,
-                           "%s: tensor %s has no place in a model of %u layers as Moraine knows it: use "
-                           "another release",
-                           b->tensors[i].file->path, b->tensors[i].name, b->dims->layers);
-    return MORAINE_OK;
+            b->status = mr_fail(b->error, MORAINE_ERROR_UNSUPPORTED,
+                                "%s: tensor %s has no place in a model of %u layers as Moraine knows it: use "
+                                "another release",
+                                b->tensors[i].file->path, b->tensors[i].name, b->dims->layers);
+    free(b->bound);
+    return b->status;
 }
 
 moraine_status mr_bind_weights(mr_model *model, moraine_error *error) {
     mr_weights *weights = &model->weights;
     const mr_dims *dims = &weights->dims;
-    binder b = {.model = model, .dims = dims, .error = error};
-    b.tensors = mr_gguf_tensors(model->gguf, &b.tensor_count);
-    b.bound = calloc(b.tensor_count + 1, sizeof *b.bound);
-    if (!b.bound)
-        return mr_fail_memory(error, "the model's weights");
-
-    weights->ngram.table = bind_table(&b);
+    binder b = {.gguf = model->gguf, .dims = dims, .storage = &model->storage, .error = error};
+    MR_TRY(start(&b));
+    weights->ngram.table = bind_table(&b, &model->hash);
     weights->output = weights->embedding = matrix(&b, "token_embd.weight", dims->width, dims->vocabulary);
     if (find(&b, "output.weight"))
         weights->output = matrix(&b, "output.weight", dims->width, dims->vocabulary);
@@ -269,16 +277,74 @@ moraine_status mr_bind_weights(mr_model *model, moraine_error *error) {
     bind_ngram(&b, &weights->ngram);
     for (uint32_t i = 0; i < dims->layers; i++)
         bind_layer(&b, i, &weights->layers[i]);
-
-    moraine_status status = b.status == MORAINE_OK ? check_all_bound(&b) : b.status;
-    free(b.bound);
-    return status;
+    return finish(&b, is_spare_in_model);
 }
 
-void mr_bind_release(mr_model *model) {
-    while (model->storage) {
-        mr_model_storage *next = model->storage->next;
-        free(model->storage);
-        model->storage = next;
+/* ---- The draft layer ---- */
+
+/* All outside the layer, its indexer, and its copies of the embedding and the head. */
+static bool is_spare_in_draft(const binder *b, const char *name) {
+    char layer[32];
+    snprintf(layer, sizeof layer, "blk.%u.", b->dims->layers);
+    return !mr_text_starts(mr_text_of(name), mr_text_of(layer)) || strstr(name, ".indexer.") ||
+           strstr(name, ".nextn.embed_tokens.") || strstr(name, ".nextn.shared_head_head.");
+}
+
+/* The layer uses the model's embedding and head. Copies of them show which vocabulary it was made for. */
+static moraine_status check_vocabulary(const mr_gguf *gguf, uint32_t vocabulary, moraine_error *error) {
+    const mr_tensor *embedding = mr_gguf_tensor(gguf, "token_embd.weight");
+    const mr_tensor *head = mr_gguf_tensor(gguf, "output.weight");
+    if (embedding && embedding->dims[1] != vocabulary)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "%s is the draft layer of another model: it has %" PRIu64
+                       " tokens, not %u. Use one that was published for this model",
+                       mr_gguf_path(gguf), embedding->dims[1], vocabulary);
+    if (head && head->dims[1] < vocabulary)
+        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                       "%s is a draft layer with a cut-down head (%" PRIu64
+                       " of %u tokens): use one with the whole head, or with none",
+                       mr_gguf_path(gguf), head->dims[1], vocabulary);
+    return MORAINE_OK;
+}
+
+/* Older files have other names for the mixer or its norm. Beside a whole model, output_hc is that model's. */
+static void bind_draft_mixer(binder *b, mr_mixer *mixer) {
+    uint32_t layer = b->dims->layers;
+    enter(b, "blk.%u.nextn.", layer);
+    const char *norm = "shared_head_norm.weight";
+    const float *renamed = find(b, norm) ? vector(b, norm, MR_STREAMS * b->dims->width) : NULL;
+    enter(b, "blk.%u.nextn.hc_head_", layer);
+    if (!find(b, "down.weight") && mr_gguf_tensor(b->gguf, "output_hc_down.weight") &&
+        !mr_gguf_tensor(b->gguf, "blk.0.hc_attn_norm.weight"))
+        enter(b, "output_hc_");
+    if (renamed && !find(b, "norm.weight")) {
+        mixer->norm = renamed;
+        bind_mixer_matrices(b, mixer);
+    } else {
+        bind_mixer(b, mixer, false);
+    }
+}
+
+moraine_status mr_bind_draft(const mr_model *model, const mr_gguf *gguf, mr_draft *draft,
+                             moraine_error *error) {
+    const mr_dims *dims = &model->weights.dims;
+    binder b = {.gguf = gguf, .dims = dims, .storage = &draft->storage, .error = error};
+    MR_TRY(check_vocabulary(gguf, dims->vocabulary, error));
+    MR_TRY(start(&b));
+    enter(&b, "blk.%u.nextn.", dims->layers);
+    draft->weights.embedding_norm = vector(&b, "enorm.weight", dims->width);
+    draft->weights.streams_norm = vector(&b, "hnorm.weight", MR_STREAMS * dims->width);
+    draft->weights.join = matrix(&b, "eh_proj.weight", 2 * dims->width, dims->width);
+    bind_draft_mixer(&b, &draft->weights.output_mixer);
+    draft->layer = (mr_layer){.attends = true, .slot = dims->attention_layers};
+    bind_layer(&b, dims->layers, &draft->layer);
+    return finish(&b, is_spare_in_draft);
+}
+
+void mr_bind_release(mr_model_storage *storage) {
+    while (storage) {
+        mr_model_storage *next = storage->next;
+        free(storage);
+        storage = next;
     }
 }

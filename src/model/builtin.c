@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 
 #define SHARD(number) "pico-IQ3_S-0000" #number "-of-00002.gguf"
+#define DRAFT "mtp-pico-shared-Q4_K_M.gguf"
 
 /* Aligned as a mapped file would be. */
 #define EMBED(symbol, name)                                                                                  \
@@ -14,11 +15,17 @@
 
 EMBED(mr_pico_first, SHARD(1));
 EMBED(mr_pico_second, SHARD(2));
+EMBED(mr_pico_draft, DRAFT);
+
+#define IMAGE(symbol, name)                                                                                  \
+    { "built-in " name, symbol, (uintptr_t)symbol##_end - (uintptr_t)(symbol) }
 
 moraine_status mr_builtin_open(mr_gguf **gguf, moraine_error *error) {
-    const mr_gguf_image shards[] = {
-        {"built-in " SHARD(1), mr_pico_first, (uintptr_t)mr_pico_first_end - (uintptr_t)mr_pico_first},
-        {"built-in " SHARD(2), mr_pico_second, (uintptr_t)mr_pico_second_end - (uintptr_t)mr_pico_second},
-    };
+    const mr_gguf_image shards[] = {IMAGE(mr_pico_first, SHARD(1)), IMAGE(mr_pico_second, SHARD(2))};
     return mr_gguf_open_memory(shards, MR_COUNT(shards), gguf, error);
+}
+
+moraine_status mr_builtin_open_draft(mr_gguf **gguf, moraine_error *error) {
+    const mr_gguf_image file = IMAGE(mr_pico_draft, DRAFT);
+    return mr_gguf_open_memory(&file, 1, gguf, error);
 }

@@ -1,6 +1,6 @@
 #include "model/forward.h"
 
-static void run_operations(mr_backend *backend) {
+static void run_model(mr_backend *backend) {
     const mr_backend_ops *op = backend->ops;
     const mr_weights *weights = backend->weights;
 
@@ -19,12 +19,30 @@ static void run_operations(mr_backend *backend) {
         op->moe(backend, layer);
     }
     op->logits(backend);
+
+    if (weights->dims.draft_layers) { /* all that later drafts need of these rows */
+        op->join(backend);
+        op->read(backend, weights->dims.layers, MR_BEFORE_ATTENTION);
+        op->store_cells(backend);
+    }
+}
+
+static void run_draft_layer(mr_backend *backend) {
+    const mr_backend_ops *op = backend->ops;
+    uint32_t layer = backend->weights->dims.layers;
+
+    op->join(backend);
+    op->read(backend, layer, MR_BEFORE_ATTENTION);
+    op->attention(backend, layer);
+    op->read(backend, layer, MR_BEFORE_MOE);
+    op->moe(backend, layer);
+    op->logits(backend);
 }
 
 moraine_status mr_forward(mr_backend *backend, const mr_batch *batch, moraine_error *error) {
     bool recorded = false;
     MR_TRY(backend->ops->begin(backend, batch, &recorded, error));
     if (!recorded)
-        run_operations(backend);
+        (batch->draft ? run_draft_layer : run_model)(backend);
     return backend->ops->end(backend, error);
 }

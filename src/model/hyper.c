@@ -6,6 +6,7 @@
 
 #define ARCHITECTURE "qwen4exp"
 #define KEY(name) ARCHITECTURE "." name
+#define OTHER_DRAFT ": use an mtp-*.gguf file that was published for this model"
 #define OTHER_RELEASE ": use a release of Qwen3.8-Flash-Next"
 
 /* Far above any real model: these keep products of sizes within 32 bits, and bound what is allocated. */
@@ -257,10 +258,59 @@ moraine_status mr_hyper_read(mr_model *model, moraine_error *error) {
     MR_TRY(read_experts(gguf, dims, error));
     MR_TRY(read_ngram(gguf, dims, &model->hash, error));
 
-    model->weights.layers = calloc(dims->layers, sizeof(mr_layer));
+    model->weights.layers = calloc(dims->layers + 1, sizeof(mr_layer)); /* a draft layer may follow */
     if (!model->weights.layers)
         return mr_fail_memory(error, "the model's layers");
     for (uint32_t i = 0; i < dims->layers; i++)
         MR_TRY(read_layer_kind(gguf, dims, i, &model->weights.layers[i], error));
+    return MORAINE_OK;
+}
+
+/* ---- Draft layers ---- */
+
+static moraine_status check_draft_kind(const mr_gguf *gguf, moraine_error *error) {
+    const char *path = mr_gguf_path(gguf);
+    mr_text name;
+    MR_TRY(mr_gguf_get_text(gguf, "general.architecture", &name, error));
+    if (mr_text_is(name, ARCHITECTURE "-mtp"))
+        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                       "%s is a draft layer in Strata's private format" OTHER_DRAFT, path);
+    if (!mr_text_is(name, ARCHITECTURE))
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "%s has the architecture \"%.*s\", not " ARCHITECTURE OTHER_DRAFT, path,
+                       (int)MR_MIN(name.length, 64), name.data);
+    uint32_t drafts = 0;
+    if (mr_gguf_has(gguf, KEY("nextn_predict_layers")))
+        MR_TRY(get_size(gguf, KEY("nextn_predict_layers"), 0, 1, &drafts, error));
+    if (drafts == 0)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s holds no draft (MTP) layer" OTHER_DRAFT, path);
+    return MORAINE_OK;
+}
+
+moraine_status mr_hyper_check_draft(const mr_model *model, const mr_gguf *gguf, moraine_error *error) {
+    const mr_dims *dims = &model->weights.dims;
+    const struct {
+        const char *key;
+        uint32_t value;
+    } sizes[] = {
+        {KEY("block_count"), dims->layers + 1},
+        {KEY("embedding_length"), dims->width},
+        {KEY("hyper_connection.low_rank"), dims->mixer_rank},
+        {KEY("attention.head_count"), dims->heads},
+        {KEY("attention.head_count_kv"), dims->kv_heads},
+        {KEY("expert_count"), dims->experts},
+        {KEY("expert_used_count"), dims->experts_used},
+        {KEY("expert_feed_forward_length"), dims->expert_width},
+        {KEY("expert_shared_feed_forward_length"), dims->shared_width},
+    };
+    MR_TRY(check_draft_kind(gguf, error));
+    for (size_t i = 0; i < MR_COUNT(sizes); i++) {
+        uint32_t value;
+        MR_TRY(get_size(gguf, sizes[i].key, 0, UINT32_MAX, &value, error));
+        if (value != sizes[i].value)
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                           "%s is the draft layer of another model: its %s is %u, not %u" OTHER_DRAFT,
+                           mr_gguf_path(gguf), sizes[i].key, value, sizes[i].value);
+    }
     return MORAINE_OK;
 }

@@ -100,12 +100,18 @@ static void hash_row(mr_inputs *inputs, const mr_span *span, uint32_t position, 
 }
 
 static void add_span(mr_inputs *inputs, const mr_span *span, mr_batch *batch) {
-    inputs->segments[batch->segment_count++] = (mr_segment){
-        .state = span->state, .first_row = batch->rows, .rows = span->rows, .position = span->position};
+    inputs->segments[batch->segment_count++] = (mr_segment){.state = span->state,
+                                                            .first_row = batch->rows,
+                                                            .rows = span->rows,
+                                                            .position = span->position,
+                                                            .tentative = span->tentative,
+                                                            .joint_rms = span->joint_rms,
+                                                            .chained = span->chained};
     for (uint32_t i = 0; i < span->rows; i++) {
         uint32_t row = batch->rows++, position = span->position + i;
         inputs->embedding_ids[row] = (uint32_t)span->tokens[position];
-        hash_row(inputs, span, position, row);
+        if (!batch->draft)
+            hash_row(inputs, span, position, row);
         mr_rotor_turn(&inputs->rotor, position, &inputs->rotations[row]);
         if ((position + 1) % MR_INDEX_BLOCK == 0)
             mr_rotor_turn(&inputs->rotor, position + 1 - MR_INDEX_BLOCK, &inputs->block_rotations[row]);
@@ -124,28 +130,55 @@ static void read_ahead(mr_inputs *inputs, const mr_span *spans, uint32_t span_co
                              rows * inputs->model->weights.dims.ngram_heads);
 }
 
-moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
-                               moraine_error *error) {
+static moraine_status check_span(const mr_inputs *inputs, const mr_span *span, const mr_batch *batch,
+                                 moraine_error *error) {
+    if (span->rows == 0 || span->rows > inputs->max_rows - batch->rows)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "a pass of at most %u rows cannot take a span of %u after %u others", inputs->max_rows,
+                       span->rows, batch->rows);
+    if (span->tentative >= MR_MIN(span->rows, MR_DECODE_ROWS))
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a span of %u rows cannot have %u tentative ones",
+                       span->rows, span->tentative);
+    if (batch->draft && (span->rows != 1 || span->position == 0))
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "a draft pass takes one row after at least one token, not %u after %u", span->rows,
+                       span->position);
+    return MORAINE_OK;
+}
+
+/* All but the n-gram rows. */
+static moraine_status build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
+                            moraine_error *error) {
     batch->rows = batch->segment_count = batch->logit_count = 0;
     batch->segments = inputs->segments;
     batch->embeddings = inputs->embeddings;
-    batch->ngram_rows = inputs->ngram_rows;
+    batch->ngram_rows = batch->draft ? NULL : inputs->ngram_rows;
     batch->rotations = inputs->rotations;
     batch->block_rotations = inputs->block_rotations;
     batch->logit_rows = inputs->logit_rows;
     for (const mr_span *span = spans; span < spans + span_count; span++) {
-        if (span->rows == 0 || span->rows > inputs->max_rows - batch->rows)
-            return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                           "a pass of at most %u rows cannot take a span of %u after %u others",
-                           inputs->max_rows, span->rows, batch->rows);
+        MR_TRY(check_span(inputs, span, batch, error));
         add_span(inputs, span, batch);
     }
+    return mr_row_reader_read(inputs->reader, &inputs->model->weights.embedding, inputs->embedding_ids,
+                              batch->rows, inputs->embeddings, error);
+}
 
+moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
+                               moraine_error *error) {
     const mr_weights *weights = &inputs->model->weights;
-    MR_TRY(mr_row_reader_read(inputs->reader, &weights->embedding, inputs->embedding_ids, batch->rows,
-                              inputs->embeddings, error));
+    batch->draft = false;
+    MR_TRY(build(inputs, spans, span_count, batch, error));
     MR_TRY(mr_row_reader_read(inputs->reader, &weights->ngram.table, inputs->table_ids,
                               (size_t)batch->rows * weights->dims.ngram_heads, inputs->ngram_rows, error));
     read_ahead(inputs, spans, span_count);
     return MORAINE_OK;
+}
+
+moraine_status mr_inputs_build_draft(mr_inputs *inputs, const mr_span *spans, uint32_t span_count,
+                                     mr_batch *batch, moraine_error *error) {
+    if (!inputs->model->weights.dims.draft_layers)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a draft pass needs a model with a draft layer");
+    batch->draft = true;
+    return build(inputs, spans, span_count, batch, error);
 }

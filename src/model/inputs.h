@@ -30,7 +30,8 @@ void mr_inputs_free(mr_inputs *inputs);
 /* Fills all of `batch` but `user` and `on_logits`. It is valid until the next call. */
 moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
                                moraine_error *error);
-/* The same for a draft pass, whose spans have one row each. */
+/* The same for a draft pass, whose spans have one row each: `tokens[position]` is the token that the sequence
+ * has not read yet, or a draft after it. That position must be reserved too. */
 moraine_status mr_inputs_build_draft(mr_inputs *inputs, const mr_span *spans, uint32_t span_count,
                                      mr_batch *batch, moraine_error *error);
 

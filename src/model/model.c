@@ -2,12 +2,14 @@
 
 #include "model/bind.h"
 #include "model/builtin.h"
+#include "model/draft.h"
 #include "model/hyper.h"
 
 #include <stdlib.h>
 
 static moraine_status load(mr_model *model, const char *path, moraine_error *error) {
     MR_TRY(path ? mr_gguf_open(path, &model->gguf, error) : mr_builtin_open(&model->gguf, error));
+    model->built_in = !path;
     MR_TRY(mr_hyper_read(model, error));
     MR_TRY(mr_bind_weights(model, error));
     model->file_bytes = mr_gguf_bytes(model->gguf);
@@ -29,7 +31,8 @@ moraine_status mr_model_open(const char *path, mr_model **model, moraine_error *
 void mr_model_close(mr_model *model) {
     if (!model)
         return;
-    mr_bind_release(model);
+    mr_draft_free(model->draft);
+    mr_bind_release(model->storage);
     free(model->weights.layers);
     mr_gguf_close(model->gguf);
     free(model);

@@ -22,11 +22,20 @@ typedef struct mr_model {
     uint64_t file_bytes;
     uint64_t fingerprint;             /* the same for any copy of these files, different for another model */
     struct mr_model_storage *storage; /* the decoded vectors */
+    bool built_in;
+
+    /* NULL and 0 without a draft layer. `file_bytes` and `fingerprint` leave its file out. */
+    const char *draft_path;
+    uint64_t draft_fingerprint;
+    struct mr_draft *draft;
 } mr_model;
 
 /* `path` is as for moraine_model_open. Reads the headers and the small vectors only. */
 moraine_status mr_model_open(const char *path, mr_model **model, moraine_error *error);
-/* As moraine_model_add_draft. */
+/* As moraine_model_add_draft. A path replaces an earlier layer. NULL takes the layer in the model's own
+ * files, else the smallest that fits of the files mtp-*.gguf beside them, else of those in a folder MTP
+ * beside or above them. It passes over the layers of other models, and fails if it finds only files that are
+ * unusable. */
 moraine_status mr_model_add_draft(mr_model *model, const char *path, moraine_error *error);
 void mr_model_close(mr_model *model);
 

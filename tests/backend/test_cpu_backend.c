@@ -158,7 +158,8 @@ static void test_passes_beyond_the_memory_are_refused(void **state) {
     rig_close(&r);
 }
 
-/* Qwen3.8-Flash-Next has 112.6 MiB of recurrent state, and 26,112 bytes a token with f16 keys and values. */
+/* Qwen3.8-Flash-Next has 112.6 MiB of recurrent state, 20 MiB for tentative rows, and 26,112 bytes a token
+ * with f16 keys and values. */
 static void test_needs_of_the_real_model(void **state) {
     (void)state;
     mr_weights weights = {.dims = {.width = 2560,
@@ -169,9 +170,19 @@ static void test_needs_of_the_real_model(void **state) {
                                    .delta_layers = 36}};
     mr_cpu_needs fast = mr_cpu_measure(&weights, MR_CPU_AVX2, MORAINE_KV_F16, 8, 1);
     assert_int_equal(fast.sequence_per_token, 24576 + 1536);
-    assert_in_range(fast.sequence_base, 113 * MR_MIB, 121 * MR_MIB);
+    assert_int_equal(fast.page_bytes, MR_PAGE_TOKENS * fast.sequence_per_token);
+    assert_int_equal(fast.checkpoint_bytes, 113246208 + 4423680 + 368640 + 12 * 128 * 4);
+    assert_in_range(fast.sequence_base - fast.checkpoint_bytes - fast.page_bytes, 20 * MR_MIB, 22 * MR_MIB);
     assert_int_equal(mr_cpu_measure(&weights, MR_CPU_REFERENCE, MORAINE_KV_F16, 8, 1).sequence_per_token,
                      2 * 24576 + 1536);
+    for (mr_cpu_level level = MR_CPU_REFERENCE; level <= MR_CPU_AVX512; level++)
+        assert_int_equal(mr_cpu_measure(&weights, level, MORAINE_KV_INT8, 8, 1).sequence_per_token,
+                         12672 + 1536);
+
+    weights.dims.draft_layers = 1;
+    mr_cpu_needs drafting = mr_cpu_measure(&weights, MR_CPU_AVX2, MORAINE_KV_F16, 8, 1);
+    assert_int_equal(drafting.sequence_per_token, fast.sequence_per_token + 2048);
+    assert_int_equal(drafting.checkpoint_bytes, fast.checkpoint_bytes + 40960);
 }
 
 int main(void) {

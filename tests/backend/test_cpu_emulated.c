@@ -10,6 +10,7 @@
 /* ---- The intrinsics that SIMDe 0.7 lacks ---- */
 
 typedef int32_t ints __attribute__((vector_size(64)));
+typedef int8_t chars __attribute__((vector_size(16)));
 typedef uint16_t shorts __attribute__((vector_size(32)));
 
 static __m512 from_f16(__m256i x) {
@@ -51,6 +52,7 @@ static float add_lanes(__m512 x) {
 }
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the instruction set names them
+#undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtph_ps
@@ -59,6 +61,7 @@ static float add_lanes(__m512 x) {
 #undef _mm512_mask_i32gather_epi32
 #undef _mm512_mask_i64gather_epi64
 #undef _mm512_reduce_add_ps
+#define _mm512_cvtepi8_epi32(x) ((__m512i) __builtin_convertvector((chars)(x), ints))
 #define _mm512_cvtepi32_epi16(x) ((__m256i) __builtin_convertvector((ints)(x), shorts))
 #define _mm512_cvtepu16_epi32(x) ((__m512i) __builtin_convertvector((shorts)(x), ints))
 #define _mm512_cvtph_ps(x) from_f16(x)
@@ -73,6 +76,7 @@ static float add_lanes(__m512 x) {
 #include "backend/cpu/simd/avx512.h"
 
 #include "backend/cpu/simd/blocks.h"
+#include "backend/cpu/simd/cache.h"
 #include "backend/cpu/simd/floats.h"
 
 int main(void) {
@@ -80,6 +84,7 @@ int main(void) {
     mr_cpu_kernels_reference(&kernels);
     install_float_kernels(&kernels);
     install_block_kernels(&kernels);
+    install_cache_kernels(&kernels);
     return run_cpu_kernel_tests("emulated AVX-512", &kernels) != 0;
 }
 #else

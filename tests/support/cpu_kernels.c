@@ -229,38 +229,99 @@ static void test_delta(void **state) {
     free(states);
 }
 
-static void test_cache(void **state) {
-    (void)state;
-    const mr_cpu_kernels *kernels = fast();
-    enum { TOKENS = 21, STRIDE = 32 };
-    uint64_t seed = 8;
-    float *values = random_floats((size_t)TOKENS * MR_HEAD, 1, &seed);
-    float *weights = random_floats((size_t)MR_BLEND_HEADS * STRIDE, 1, &seed);
-    uint16_t halves[TOKENS][MR_HEAD];
-    const void *rounded[TOKENS];
-    const void *exact[TOKENS];
+enum { TOKENS = 21, STRIDE = 32 };
+
+/* Stores the heads in memory of their exact size, and leaves in `values` what the stored bytes mean. */
+static void store_heads(mr_head_type type, float *values, void **cached) {
     for (size_t t = 0; t < TOKENS; t++) {
         float *head = values + t * MR_HEAD;
-        kernels->store(head, halves[t]);
-        for (size_t i = 0; i < MR_HEAD; i++) {
-            assert_int_equal(halves[t][i], mr_f32_to_f16(head[i]));
-            head[i] = mr_f16_to_f32(halves[t][i]);
+        cached[t] = allocate(1, mr_head_bytes(type));
+        fast()->cache[type].store(head, cached[t]);
+        const uint16_t *halves = cached[t];
+        const mr_int8_head *bytes = cached[t];
+        for (size_t first = 0; first < MR_HEAD; first += MR_HEAD_GROUP) {
+            float peak = 0;
+            for (size_t i = first; i < first + MR_HEAD_GROUP; i++)
+                peak = fmaxf(peak, fabsf(head[i]));
+            for (size_t i = first; i < first + MR_HEAD_GROUP; i++) {
+                float exact = head[i];
+                if (type == MR_HEAD_F16) {
+                    assert_int_equal(halves[i], mr_f32_to_f16(exact));
+                    head[i] = mr_f16_to_f32(halves[i]);
+                } else {
+                    head[i] = (float)bytes->codes[i] * mr_f16_to_f32(bytes->scales[i / MR_HEAD_GROUP]);
+                    assert_at_most(fabsf(head[i] - exact), peak / 253.0, "the rounding of %g", exact);
+                }
+            }
         }
-        rounded[t] = halves[t];
-        exact[t] = head;
     }
+}
+
+static void check_cache(const mr_cache_kernels *kernels, const void *const *cached, const float *values) {
+    const mr_cache_kernels *plain = &reference.cache[MR_HEAD_F32];
+    uint64_t seed = 9;
+    float *weights = random_floats((size_t)MR_BLEND_HEADS * STRIDE, 1, &seed);
+    const void *exact[TOKENS];
+    for (size_t t = 0; t < TOKENS; t++)
+        exact[t] = values + t * MR_HEAD;
     float got[MR_BLEND_HEADS][MR_HEAD] = {{1, 2}, {3}, {4}};
     float expected[MR_BLEND_HEADS][MR_HEAD] = {{1, 2}, {3}, {4}};
-    kernels->blend(weights, STRIDE, rounded, TOKENS, got);
-    reference.blend(weights, STRIDE, exact, TOKENS, expected);
+    kernels->blend(weights, STRIDE, cached, TOKENS, got);
+    plain->blend(weights, STRIDE, exact, TOKENS, expected);
     for (size_t head = 0; head < MR_BLEND_HEADS; head++)
         assert_at_most(relative_error(got[head], expected[head], MR_HEAD), 1e-6, "head %zu", head);
 
-    values[0] = -1e9f; /* beyond f16, yet it must not become infinite */
-    kernels->store(values, halves[0]);
-    assert_int_equal(halves[0][0], 0xfbff);
+    const float *queries[MR_BLEND_HEADS] = {expected[0], expected[1], expected[2]};
+    float scores[3][MR_BLEND_HEADS * STRIDE] = {0};
+    plain->score(queries, exact, TOKENS, scores[0], STRIDE);
+    kernels->score(queries, cached, TOKENS, scores[1], STRIDE);
+    assert_at_most(relative_error(scores[1], scores[0], MR_COUNT(scores[0])), 1e-6, "the scores");
+    for (size_t t = 0; t < TOKENS; t++)
+        kernels->score(queries, cached + t, 1, scores[2] + t, STRIDE);
+    assert_memory_equal(scores[2], scores[1], sizeof scores[1]);
     free(weights);
-    free(values);
+}
+
+static void test_cache(void **state) {
+    (void)state;
+    fast();
+    for (mr_head_type type = MR_HEAD_F16; type <= MR_HEAD_INT8; type++) {
+        uint64_t seed = 8;
+        float *values = random_floats((size_t)TOKENS * MR_HEAD, 1, &seed);
+        values[MR_HEAD + 3] = -20; /* an outlier must cost only its own group */
+        memset(values, 0, MR_HEAD_GROUP * sizeof *values);
+        void *cached[TOKENS];
+        store_heads(type, values, cached);
+        check_cache(&fast()->cache[type], (const void *const *)cached, values);
+        check_cache(&reference.cache[type], (const void *const *)cached, values);
+        for (size_t t = 0; t < TOKENS; t++)
+            free(cached[t]);
+        free(values);
+    }
+}
+
+/* What a head whose first value is `x`, and whose others are `rest`, gives back as its first. */
+static float through_cache(const mr_cache_kernels *kernels, float x, float rest) {
+    float head[MR_HEAD] = {x}, cached[MR_HEAD], out[MR_BLEND_HEADS][MR_HEAD] = {0};
+    for (size_t i = 1; i < MR_HEAD; i++)
+        head[i] = rest;
+    kernels->store(head, cached);
+    kernels->blend((float[MR_BLEND_HEADS]){1}, 1, (const void *[]){cached}, 1, out);
+    return out[0][0];
+}
+
+static void test_cache_extremes(void **state) {
+    (void)state;
+    const mr_cpu_kernels *both[] = {fast(), &reference};
+    for (size_t i = 0; i < MR_COUNT(both); i++)
+        for (mr_head_type type = MR_HEAD_F16; type <= MR_HEAD_INT8; type++) {
+            const mr_cache_kernels *kernels = &both[i]->cache[type];
+            float largest = type == MR_HEAD_INT8 ? 127 * 65504 : 65504;
+            assert_true(through_cache(kernels, -1e9f, 1) == -largest);
+            assert_true(through_cache(kernels, INFINITY, 1) == largest);
+            assert_true(through_cache(kernels, 1e-30f, 0) == 0);
+            assert_true(isnan(through_cache(kernels, NAN, 1)));
+        }
 }
 
 int run_cpu_kernel_tests(const char *name, const mr_cpu_kernels *kernels) {
@@ -273,6 +334,7 @@ int run_cpu_kernel_tests(const char *name, const mr_cpu_kernels *kernels) {
         cmocka_unit_test(test_activations),
         cmocka_unit_test(test_delta),
         cmocka_unit_test(test_cache),
+        cmocka_unit_test(test_cache_extremes),
     };
     tested = kernels;
     mr_cpu_kernels_reference(&reference);

@@ -8,59 +8,47 @@ enum { CHUNK = 256 };
 typedef struct group {
     const mr_cpu *cpu;
     const mr_cpu_state *state;
-    const float *queries; /* each followed by its gate */
+    const float *queries[MR_BLEND_HEADS]; /* each followed by its gate; the last repeats to fill the list */
     uint32_t kv_head, heads;
-    void *scratch;
 
     uint32_t count; /* tokens in the chunk */
-    uint32_t tokens[CHUNK];
+    const void *keys[CHUNK], *values[CHUNK];
     float scores[MR_BLEND_HEADS][CHUNK];
     float highest[MR_BLEND_HEADS], total[MR_BLEND_HEADS];
     float out[MR_BLEND_HEADS][MR_HEAD];
 } group;
 
-static void prepare_row(void *context, uint32_t row, uint32_t thread) {
+static void store_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const mr_cpu *cpu = context;
-    const mr_attention *weights = &cpu->layer->attention;
-    const mr_rotation *rotation = &cpu->batch->rotations[row];
+    const mr_cache_kernels *cache = &cpu->kernels.cache[cpu->head_type];
     const mr_place *place = &cpu->places[row];
-    for (size_t head = 0; head < cpu->dims.heads; head++) {
-        float *query = cpu->attention.queries + ((size_t)row * cpu->dims.heads + head) * 2 * MR_HEAD;
-        mr_cpu_norm(cpu, query, weights->q_norm, MR_HEAD, query);
-        mr_cpu_rotate(query, rotation);
-        mr_scale(query, 1 / sqrtf(MR_HEAD), MR_HEAD);
-    }
     for (uint32_t head = 0; head < cpu->dims.kv_heads; head++) {
         size_t at = ((size_t)row * cpu->dims.kv_heads + head) * MR_HEAD;
         float *key = cpu->attention.keys + at;
-        mr_cpu_norm(cpu, key, weights->k_norm, MR_HEAD, key);
-        mr_cpu_rotate(key, rotation);
-        cpu->kernels.store(key, mr_cached_key(place->state, cpu->layer->slot, head, place->position));
-        cpu->kernels.store(cpu->attention.values + at,
-                           mr_cached_value(place->state, cpu->layer->slot, head, place->position));
+        mr_cpu_norm(cpu, key, cpu->layer->attention.k_norm, MR_HEAD, key);
+        mr_cpu_rotate(key, &cpu->batch->rotations[row]);
+        cache->store(key, mr_cached_key(place->state, cpu->layer->slot, head, place->position));
+        cache->store(cpu->attention.values + at,
+                     mr_cached_value(place->state, cpu->layer->slot, head, place->position));
     }
 }
 
-/* The keys of neighbouring tokens in a page are the rows of a matrix. */
-static void score_chunk(group *g) {
-    const mr_cpu *cpu = g->cpu;
-    for (uint32_t first = 0, end = 1; first < g->count; first = end++) {
-        while (end < g->count && g->tokens[end] == g->tokens[end - 1] + 1 && g->tokens[end] % MR_PAGE_TOKENS)
-            end++;
-        mr_matrix keys = {.data = mr_cached_key(g->state, cpu->layer->slot, g->kv_head, g->tokens[first]),
-                          .type = cpu->cache_type,
-                          .rows = end - first,
-                          .cols = MR_HEAD,
-                          .row_bytes = g->state->head_bytes};
-        cpu->kernels.multiply[keys.type](&(mr_product){keys, g->queries, sizeof(float[2][MR_HEAD]), g->heads,
-                                                       &g->scores[0][0] + first, CHUNK, g->scratch, false});
+static void prepare_row(void *context, uint32_t row, uint32_t thread) {
+    const mr_cpu *cpu = context;
+    for (size_t head = 0; head < cpu->dims.heads; head++) {
+        float *query = cpu->attention.queries + ((size_t)row * cpu->dims.heads + head) * 2 * MR_HEAD;
+        mr_cpu_norm(cpu, query, cpu->layer->attention.q_norm, MR_HEAD, query);
+        mr_cpu_rotate(query, &cpu->batch->rotations[row]);
+        mr_scale(query, 1 / sqrtf(MR_HEAD), MR_HEAD);
     }
+    store_row(context, row, thread);
 }
 
 static void fold_chunk(group *g) {
     const mr_cpu *cpu = g->cpu;
-    score_chunk(g);
+    const mr_cache_kernels *cache = &cpu->kernels.cache[cpu->head_type];
+    cache->score(g->queries, g->keys, g->count, &g->scores[0][0], CHUNK);
     for (uint32_t head = 0; head < g->heads; head++) {
         float *scores = g->scores[head];
         float highest = g->highest[head];
@@ -75,10 +63,7 @@ static void fold_chunk(group *g) {
         g->total[head] = g->total[head] * shrink + total;
         g->highest[head] = highest;
     }
-    const void *values[CHUNK];
-    for (uint32_t i = 0; i < g->count; i++)
-        values[i] = mr_cached_value(g->state, cpu->layer->slot, g->kv_head, g->tokens[i]);
-    cpu->kernels.blend(&g->scores[0][0], CHUNK, values, g->count, g->out);
+    cache->blend(&g->scores[0][0], CHUNK, g->values, g->count, g->out);
     g->count = 0;
 }
 
@@ -86,7 +71,8 @@ static void attend_to(group *g, uint32_t first, uint32_t end) {
     for (uint32_t token = first; token < end; token++) {
         if (g->count == CHUNK)
             fold_chunk(g);
-        g->tokens[g->count++] = token;
+        g->keys[g->count] = mr_cached_key(g->state, g->cpu->layer->slot, g->kv_head, token);
+        g->values[g->count++] = mr_cached_value(g->state, g->cpu->layer->slot, g->kv_head, token);
     }
 }
 
@@ -95,6 +81,7 @@ static uint32_t groups_per_kv_head(const mr_dims *dims) {
 }
 
 static void attend_group(void *context, uint32_t item, uint32_t thread) {
+    (void)thread;
     const mr_cpu *cpu = context;
     const mr_dims *dims = &cpu->dims;
     uint32_t groups = groups_per_kv_head(dims);
@@ -106,16 +93,18 @@ static void attend_group(void *context, uint32_t item, uint32_t thread) {
     const mr_place *place = &cpu->places[row];
     group g = {.cpu = cpu,
                .state = place->state,
-               .queries = cpu->attention.queries + first_head * 2 * MR_HEAD,
                .kv_head = kv_head,
-               .heads = MR_MIN(MR_BLEND_HEADS, sharing - skipped),
-               .scratch = mr_cpu_scratch(cpu, thread)};
-    for (size_t head = 0; head < MR_BLEND_HEADS; head++)
+               .heads = MR_MIN(MR_BLEND_HEADS, sharing - skipped)};
+    for (size_t head = 0; head < MR_BLEND_HEADS; head++) {
+        g.queries[head] = cpu->attention.queries + (first_head + MR_MIN(head, g.heads - 1)) * 2 * MR_HEAD;
         g.highest[head] = -INFINITY;
+    }
 
     uint32_t end = place->position + 1;
     uint32_t tail = 0;
-    if (mr_cpu_selects(cpu, place->position)) {
+    if (cpu->batch->draft) {
+        tail = end > MR_DRAFT_WINDOW ? end - MR_DRAFT_WINDOW : 1; /* position 0 has no cell */
+    } else if (mr_cpu_selects(cpu, place->position)) {
         const uint32_t *blocks = cpu->blocks + row * dims->index_blocks;
         for (size_t i = 0; i < dims->index_blocks; i++)
             attend_to(&g, blocks[i] * MR_INDEX_BLOCK, (blocks[i] + 1) * MR_INDEX_BLOCK);
@@ -126,7 +115,7 @@ static void attend_group(void *context, uint32_t item, uint32_t thread) {
 
     for (size_t head = 0; head < g.heads; head++) {
         mr_scale(g.out[head], 1 / g.total[head], MR_HEAD);
-        cpu->kernels.gate(g.queries + (2 * head + 1) * MR_HEAD, g.out[head], MR_HEAD,
+        cpu->kernels.gate(g.queries[head] + MR_HEAD, g.out[head], MR_HEAD,
                           cpu->attention.heads + (first_head + head) * MR_HEAD);
     }
 }
@@ -146,4 +135,11 @@ void mr_cpu_attention(mr_cpu *cpu) {
         mr_cpu_index(cpu);
     mr_pool_run(cpu->pool, rows * cpu->dims.kv_heads * groups_per_kv_head(&cpu->dims), attend_group, cpu);
     mr_cpu_project(cpu, buffers->heads, rows, &(mr_projection){&weights->out, cpu->output}, 1);
+}
+
+void mr_cpu_store_cells(mr_cpu *cpu) {
+    const mr_attention *weights = &cpu->layer->attention;
+    mr_projection projections[] = {{&weights->k, cpu->attention.keys}, {&weights->v, cpu->attention.values}};
+    mr_cpu_project(cpu, cpu->input, cpu->batch->rows, projections, MR_COUNT(projections));
+    mr_cpu_each_row(cpu, store_row);
 }

@@ -55,8 +55,8 @@ static void lay_out_operations(mr_cpu *cpu, uint32_t threads) {
     cpu->attention.index_queries = mr_arena_floats(arena, rows * dims->index_heads, MR_INDEX_HEAD);
     cpu->attention.index_keys = mr_arena_floats(arena, rows, MR_INDEX_HEAD);
     cpu->attention.heads = mr_arena_floats(arena, rows * dims->heads, MR_HEAD);
-    cpu->attention.heaps =
-        mr_arena_take(arena, (size_t)threads * dims->index_blocks, sizeof(mr_scored_block));
+    cpu->attention.heaps = mr_arena_take(arena, mr_cpu_heaps(cpu->max_rows, threads) * dims->index_blocks,
+                                         sizeof(mr_scored_block));
 
     arena->used = start;
     cpu->moe.scores = mr_arena_floats(arena, rows, dims->experts);
@@ -67,6 +67,9 @@ static void lay_out_operations(mr_cpu *cpu, uint32_t threads) {
     cpu->moe.pick_rows = mr_arena_take(arena, picks, sizeof(uint32_t));
     cpu->moe.picks = mr_arena_take(arena, picks, sizeof(uint32_t));
     cpu->moe.pick_out = mr_arena_floats(arena, picks, dims->width);
+
+    arena->used = start;
+    cpu->pairs = mr_arena_floats(arena, rows * dims->draft_layers, 2 * wide);
 }
 
 static void lay_out(mr_cpu *cpu, mr_cpu_level level, uint32_t threads) {
@@ -83,21 +86,22 @@ static void lay_out(mr_cpu *cpu, mr_cpu_level level, uint32_t threads) {
     cpu->blocks = mr_arena_take(arena, rows * dims->index_blocks, sizeof(uint32_t));
 
     uint32_t widest = widest_input(dims);
-    for (mr_form form = MR_FORM_QUADS; level != MR_CPU_REFERENCE && form < MR_FORMS; form++)
-        cpu->packed[form] = mr_arena_take(arena, rows, mr_form_bytes(form, widest));
-    cpu->scratch_bytes = mr_product_scratch_bytes(widest);
+    for (mr_form form = MR_FORM_QUADS; level != MR_CPU_REFERENCE && form < MR_FORMS; form++) {
+        size_t pairs = (size_t)dims->draft_layers * MR_STREAMS * mr_form_bytes(form, 2 * dims->width);
+        cpu->packed[form] = mr_arena_take(arena, rows, MR_MAX(mr_form_bytes(form, widest), pairs));
+    }
+    cpu->scratch_bytes = MR_MAX(mr_product_scratch_bytes(widest), sizeof(float[MR_DELTA_STATE]));
     cpu->scratch = mr_arena_take(arena, threads, cpu->scratch_bytes);
     lay_out_operations(cpu, threads);
 }
 
 mr_cpu_needs mr_cpu_measure(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, uint32_t threads,
                             uint32_t max_rows) {
-    (void)kv;
     mr_cpu cpu = {.dims = weights->dims, .max_rows = max_rows};
     lay_out(&cpu, level, threads);
     mr_cpu_needs needs = {.work = sizeof cpu + mr_arena_footprint(&cpu.arena) +
                                   mr_cpu_experts_measure(weights, threads, max_rows * cpu.dims.experts_used)};
-    mr_cpu_state_measure(&cpu.dims, mr_cpu_cache_type(level), &needs);
+    mr_cpu_state_measure(&cpu.dims, mr_cpu_head_type(level, kv), &needs);
     return needs;
 }
 
@@ -112,7 +116,7 @@ static void free_backend(mr_backend *backend) {
 
 static moraine_status state_new(mr_backend *backend, mr_state **state, moraine_error *error) {
     const mr_cpu *cpu = (mr_cpu *)backend;
-    return mr_cpu_state_new(&cpu->dims, cpu->cache_type, state, error);
+    return mr_cpu_state_new(&cpu->dims, cpu->head_type, state, error);
 }
 
 /* ---- Passes ---- */
@@ -132,7 +136,7 @@ static moraine_status begin(mr_backend *backend, const mr_batch *batch, bool *re
                            segment->rows, segment->position, segment->state->capacity);
         for (uint32_t depth = 0; depth < segment->rows; depth++)
             cpu->places[segment->first_row + depth] =
-                (mr_place){(mr_cpu_state *)segment->state, segment->position + depth, depth};
+                (mr_place){segment, (mr_cpu_state *)segment->state, segment->position + depth, depth};
     }
     cpu->batch = batch;
     cpu->experts_given = false;
@@ -140,9 +144,25 @@ static moraine_status begin(mr_backend *backend, const mr_batch *batch, bool *re
     return MORAINE_OK;
 }
 
+/* The pass has replayed the rows that stood, and holds its own tentative ones in their place. */
+static void await_verdicts(const mr_batch *batch) {
+    for (uint32_t i = 0; i < batch->segment_count; i++) {
+        const mr_segment *segment = &batch->segments[i];
+        mr_held_rows *held = &((mr_cpu_state *)segment->state)->held;
+        held->position = segment->position + mr_firm_rows(segment);
+        held->count = segment->tentative;
+        held->to_replay = 0;
+    }
+}
+
 static moraine_status end(mr_backend *backend, moraine_error *error) {
     (void)error;
-    ((mr_cpu *)backend)->batch = NULL;
+    mr_cpu *cpu = (mr_cpu *)backend;
+    if (cpu->batch->draft)
+        mr_cpu_finish_drafts(cpu);
+    else
+        await_verdicts(cpu->batch);
+    cpu->batch = NULL;
     return MORAINE_OK;
 }
 
@@ -195,6 +215,15 @@ static void logits(mr_backend *backend) {
     run_timed(backend, "logits", mr_cpu_logits);
 }
 
+static void join(mr_backend *backend) {
+    run_timed(backend, "join", mr_cpu_join);
+}
+
+static void store_cells(mr_backend *backend) {
+    ((mr_cpu *)backend)->layer = &backend->weights->layers[backend->weights->dims.layers];
+    run_timed(backend, "store cells", mr_cpu_store_cells);
+}
+
 /* ---- Taps ---- */
 
 static void *find_tap(const mr_cpu *cpu, mr_tap tap, size_t *bytes) {
@@ -235,6 +264,11 @@ static const mr_backend_ops operations = {
     .state_free = mr_cpu_state_free,
     .state_clear = mr_cpu_state_clear,
     .state_reserve = mr_cpu_state_reserve,
+    .state_keep = mr_cpu_state_keep,
+    .checkpoint_save = mr_cpu_checkpoint_save,
+    .checkpoint_load = mr_cpu_checkpoint_load,
+    .page_save = mr_cpu_page_save,
+    .page_load = mr_cpu_page_load,
     .begin = begin,
     .embed = embed,
     .ngram = ngram,
@@ -243,6 +277,8 @@ static const mr_backend_ops operations = {
     .attention = attention,
     .moe = moe,
     .logits = logits,
+    .join = join,
+    .store_cells = store_cells,
     .end = end,
     .get = get,
     .set = set,
@@ -262,14 +298,16 @@ static moraine_status set_up(mr_cpu *cpu, mr_cpu_level level, moraine_error *err
 
 moraine_status mr_cpu_new(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, mr_pool *pool,
                           uint32_t max_rows, mr_backend **backend, moraine_error *error) {
-    (void)kv;
     *backend = NULL;
     mr_cpu *cpu = malloc(sizeof *cpu);
     if (!cpu)
         return mr_fail_memory(error, "the CPU back end");
-    *cpu = (mr_cpu){.base = {.ops = &operations, .weights = weights},
+    mr_head_type type = mr_cpu_head_type(level, kv);
+    *cpu = (mr_cpu){.base = {.ops = &operations,
+                             .weights = weights,
+                             .saved = mr_cpu_saved_form(&weights->dims, level, type)},
                     .dims = weights->dims,
-                    .cache_type = mr_cpu_cache_type(level),
+                    .head_type = type,
                     .pool = pool,
                     .max_rows = max_rows};
     moraine_status status = set_up(cpu, level, error);

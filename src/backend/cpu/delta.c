@@ -1,13 +1,14 @@
 /* The gated DeltaNet. */
 #include "backend/cpu/pass.h"
 
+#include <string.h>
+
 static mr_convolution convolution_of(const mr_cpu *cpu) {
     return (mr_convolution){cpu->layer->delta.conv, cpu->delta.projected, mr_delta_channels(&cpu->dims), 1};
 }
 
 static float *history_of(const mr_cpu *cpu, const mr_cpu_state *state) {
-    return state->delta_history +
-           (size_t)cpu->layer->slot * (MR_CONV_TAPS - 1) * mr_delta_channels(&cpu->dims);
+    return state->delta_history + (size_t)cpu->layer->slot * MR_DELTA_RING * mr_delta_channels(&cpu->dims);
 }
 
 static float softplus(float x) {
@@ -28,34 +29,81 @@ static void convolve_row(void *context, uint32_t row, uint32_t thread) {
     }
 }
 
-/* One value head of one segment, token after token. */
+/* The inputs of the recurrence, row after row. */
+typedef struct step_inputs {
+    float *convolved, *alpha, *beta;
+} step_inputs;
+
+static step_inputs held_inputs(const mr_dims *dims, const mr_cpu_state *state, uint32_t slot) {
+    const mr_held_rows *held = &state->held;
+    size_t first = (size_t)slot * MR_HELD_ROWS;
+    return (step_inputs){held->convolved + first * mr_delta_channels(dims),
+                         held->alpha + first * dims->value_heads, held->beta + first * dims->value_heads};
+}
+
+static mr_delta_step step_of(const mr_dims *dims, const mr_delta *weights, step_inputs inputs, size_t row,
+                             size_t head) {
+    const float *heads = inputs.convolved + row * mr_delta_channels(dims);
+    size_t key_heads = dims->key_heads, at = row * dims->value_heads + head;
+    return (mr_delta_step){
+        .q = heads + head % key_heads * MR_DELTA_HEAD,
+        .k = heads + (key_heads + head % key_heads) * MR_DELTA_HEAD,
+        .v = heads + (2 * key_heads + head) * MR_DELTA_HEAD,
+        .decay = expf(weights->a[head] * softplus(inputs.alpha[at] + weights->dt_bias[head])),
+        .beta = mr_sigmoid(inputs.beta[at]),
+    };
+}
+
+/* Returns the head's state, once it has taken the tentative rows that stand. */
+static float *replay_head(const mr_cpu *cpu, const mr_layer *layer, const mr_cpu_state *sequence,
+                          size_t head) {
+    const mr_dims *dims = &cpu->dims;
+    float *state = sequence->delta + ((size_t)layer->slot * dims->value_heads + head) * MR_DELTA_STATE;
+    for (size_t row = 0; row < sequence->held.to_replay; row++) {
+        float unused[MR_DELTA_HEAD];
+        mr_delta_step step =
+            step_of(dims, &layer->delta, held_inputs(dims, sequence, layer->slot), row, head);
+        step.out = unused;
+        cpu->kernels.delta(state, &step);
+    }
+    return state;
+}
+
+/* One value head of one segment, token after token. Tentative rows advance a copy of its state. */
 static void run_head(void *context, uint32_t item, uint32_t thread) {
-    (void)thread;
     const mr_cpu *cpu = context;
     const mr_delta *weights = &cpu->layer->delta;
     const mr_delta_buffers *buffers = &cpu->delta;
-    size_t key_heads = cpu->dims.key_heads;
+    step_inputs inputs = {buffers->convolved, buffers->alpha, buffers->beta};
     size_t value_heads = cpu->dims.value_heads;
     size_t head = item % value_heads;
     const mr_segment *segment = &cpu->batch->segments[item / value_heads];
-    float *state =
-        ((mr_cpu_state *)segment->state)->delta + (cpu->layer->slot * value_heads + head) * MR_DELTA_STATE;
+    float *state = replay_head(cpu, cpu->layer, (mr_cpu_state *)segment->state, head);
 
-    for (size_t row = segment->first_row; row < segment->first_row + segment->rows; row++) {
-        const float *heads = buffers->convolved + row * mr_delta_channels(&cpu->dims);
-        size_t at = row * value_heads + head;
-        mr_delta_step step = {
-            .q = heads + head % key_heads * MR_DELTA_HEAD,
-            .k = heads + (key_heads + head % key_heads) * MR_DELTA_HEAD,
-            .v = heads + (2 * key_heads + head) * MR_DELTA_HEAD,
-            .decay = expf(weights->a[head] * softplus(buffers->alpha[at] + weights->dt_bias[head])),
-            .beta = mr_sigmoid(buffers->beta[at]),
-            .out = buffers->heads + at * MR_DELTA_HEAD,
-        };
+    for (size_t depth = 0; depth < segment->rows; depth++) {
+        if (depth == mr_firm_rows(segment))
+            state = memcpy(mr_cpu_scratch(cpu, thread), state, sizeof(float[MR_DELTA_STATE]));
+        size_t row = segment->first_row + depth;
+        size_t at = (row * value_heads + head) * MR_DELTA_HEAD;
+        mr_delta_step step = step_of(&cpu->dims, weights, inputs, row, head);
+        step.out = buffers->heads + at;
         cpu->kernels.delta(state, &step);
         mr_cpu_norm(cpu, step.out, weights->norm, MR_DELTA_HEAD, step.out);
-        cpu->kernels.gate(buffers->gates + at * MR_DELTA_HEAD, step.out, MR_DELTA_HEAD, step.out);
+        cpu->kernels.gate(buffers->gates + at, step.out, MR_DELTA_HEAD, step.out);
     }
+}
+
+/* Overwrites what run_head replays. */
+static void remember(const mr_cpu *cpu, const mr_segment *segment) {
+    const mr_cpu_state *state = (mr_cpu_state *)segment->state;
+    mr_convolution convolution = convolution_of(cpu);
+    size_t slot = cpu->layer->slot, channels = convolution.channels;
+    mr_cpu_remember(&convolution, segment, history_of(cpu, state),
+                    state->held.projected + slot * MR_HELD_ROWS * channels);
+    step_inputs held = held_inputs(&cpu->dims, state, cpu->layer->slot);
+    mr_cpu_hold(segment, cpu->delta.convolved, channels, held.convolved);
+    mr_cpu_hold(segment, cpu->delta.alpha, cpu->dims.value_heads, held.alpha);
+    mr_cpu_hold(segment, cpu->delta.beta, cpu->dims.value_heads, held.beta);
 }
 
 void mr_cpu_delta(mr_cpu *cpu) {
@@ -69,12 +117,29 @@ void mr_cpu_delta(mr_cpu *cpu) {
     mr_cpu_project(cpu, cpu->input, batch->rows, projections, MR_COUNT(projections));
 
     mr_cpu_each_row(cpu, convolve_row);
-    mr_convolution convolution = convolution_of(cpu);
-    for (uint32_t i = 0; i < batch->segment_count; i++) {
-        const mr_segment *segment = &batch->segments[i];
-        mr_cpu_remember(&convolution, segment, history_of(cpu, (mr_cpu_state *)segment->state));
-    }
-
     mr_pool_run(cpu->pool, batch->segment_count * cpu->dims.value_heads, run_head, cpu);
+    for (uint32_t i = 0; i < batch->segment_count; i++)
+        remember(cpu, &batch->segments[i]);
     mr_cpu_project(cpu, buffers->heads, batch->rows, &(mr_projection){&weights->out, cpu->output}, 1);
+}
+
+typedef struct catching_up {
+    const mr_cpu *cpu;
+    const mr_cpu_state *state;
+} catching_up;
+
+static void catch_up_head(void *context, uint32_t item, uint32_t thread) {
+    (void)thread;
+    const catching_up *job = context;
+    uint32_t heads = job->cpu->dims.value_heads;
+    const mr_layer *layer = &job->cpu->base.weights->layers[item / heads];
+    if (!layer->attends)
+        replay_head(job->cpu, layer, job->state, item % heads);
+}
+
+void mr_cpu_delta_catch_up(mr_cpu *cpu, mr_cpu_state *state) {
+    if (state->held.to_replay > 0)
+        mr_pool_run(cpu->pool, cpu->dims.layers * cpu->dims.value_heads, catch_up_head,
+                    &(catching_up){cpu, state});
+    state->held.to_replay = 0;
 }

@@ -9,8 +9,13 @@ static void pool_segment(void *context, uint32_t item, uint32_t thread) {
     const mr_cpu *cpu = context;
     const mr_segment *segment = &cpu->batch->segments[item];
     const mr_cpu_state *state = (mr_cpu_state *)segment->state;
-    float *sum = state->open_blocks + (size_t)cpu->layer->slot * MR_INDEX_HEAD;
-    for (uint32_t i = 0; i < segment->rows; i++) {
+    size_t slot = cpu->layer->slot;
+    float *sum = state->open_blocks + slot * MR_INDEX_HEAD;
+    for (uint32_t i = 0, firm = mr_firm_rows(segment); i < segment->rows; i++) {
+        if (i >= firm) { /* each tentative row goes on with a copy of its own */
+            size_t held = (size_t)(i - firm) * cpu->dims.attention_layers + slot;
+            sum = memcpy(state->held.open_blocks + held * MR_INDEX_HEAD, sum, MR_INDEX_HEAD * sizeof *sum);
+        }
         size_t row = segment->first_row + i;
         uint32_t token = segment->position + i;
         mr_add_scaled(sum, 1.0f / MR_INDEX_BLOCK, cpu->attention.index_keys + row * MR_INDEX_HEAD,
@@ -48,44 +53,108 @@ static int compare_indices(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-static void select_row(void *context, uint32_t row, uint32_t thread) {
-    const mr_cpu *cpu = context;
-    const mr_place *place = &cpu->places[row];
-    if (!mr_cpu_selects(cpu, place->position))
-        return;
-    size_t heads = cpu->dims.index_heads;
-    float *queries = cpu->attention.index_queries + row * heads * MR_INDEX_HEAD;
-    for (float *query = queries; query < queries + heads * MR_INDEX_HEAD; query += MR_INDEX_HEAD) {
+/* ---- Selection ----
+ * Neighbouring rows form a team, which reads each page of block keys once. Where teams are fewer than
+ * threads, the pages are dealt out to several parts, with a heap for each row and part. Blocks are totally
+ * ordered, so neither changes what is selected. */
+
+enum {
+    TEAM_ROWS = MR_DECODE_ROWS,
+    PART_SURPLUS = 4, /* a part sees this many times the blocks that it keeps, or merging would cost more */
+};
+
+typedef struct selection {
+    const mr_cpu *cpu;
+    uint32_t parts;
+} selection;
+
+size_t mr_cpu_heaps(uint32_t rows, uint32_t threads) {
+    return rows + (size_t)TEAM_ROWS * threads;
+}
+
+/* The blocks that a row chooses among: none if it takes them all. */
+static uint32_t candidates(const mr_cpu *cpu, uint32_t row) {
+    uint32_t position = cpu->places[row].position;
+    return mr_cpu_selects(cpu, position) ? (position + 1) / MR_INDEX_BLOCK : 0;
+}
+
+static float *queries_of(const mr_cpu *cpu, uint32_t row) {
+    return cpu->attention.index_queries + (size_t)row * cpu->dims.index_heads * MR_INDEX_HEAD;
+}
+
+static mr_scored_block *heap_of(const selection *job, uint32_t row, uint32_t part) {
+    return job->cpu->attention.heaps + ((size_t)row * job->parts + part) * job->cpu->dims.index_blocks;
+}
+
+static void offer(mr_scored_block *heap, size_t size, mr_scored_block entry) {
+    if (is_worse(heap[0], entry))
+        replace_worst(heap, size, entry);
+}
+
+static void start_row(void *context, uint32_t row, uint32_t thread) {
+    (void)thread;
+    const selection *job = context;
+    const mr_cpu *cpu = job->cpu;
+    for (size_t head = 0; head < cpu->dims.index_heads; head++) {
+        float *query = queries_of(cpu, row) + head * MR_INDEX_HEAD;
         mr_cpu_norm(cpu, query, cpu->layer->attention.index_q_norm, MR_INDEX_HEAD, query);
         mr_cpu_rotate(query, &cpu->batch->rotations[row]);
     }
+    mr_scored_block *heaps = heap_of(job, row, 0);
+    for (size_t i = 0; i < (size_t)job->parts * cpu->dims.index_blocks; i++)
+        heaps[i] = (mr_scored_block){.score = -1}; /* below every real score */
+}
 
-    size_t wanted = cpu->dims.index_blocks;
-    mr_scored_block *heap = cpu->attention.heaps + thread * wanted;
-    for (size_t i = 0; i < wanted; i++)
-        heap[i] = (mr_scored_block){.score = -1}; /* below every real score */
-
-    uint32_t blocks = (place->position + 1) / MR_INDEX_BLOCK;
-    for (uint32_t first = 0; first < blocks; first += MR_PAGE_BLOCKS) {
-        float dots[MR_MAX_INDEX_HEADS][MR_PAGE_BLOCKS];
-        mr_matrix keys = {.data = (const uint8_t *)mr_cached_block_key(place->state, cpu->layer->slot, first),
-                          .type = MR_F32,
-                          .rows = MR_MIN(MR_PAGE_BLOCKS, blocks - first),
-                          .cols = MR_INDEX_HEAD,
-                          .row_bytes = sizeof(float[MR_INDEX_HEAD])};
-        cpu->kernels.multiply[MR_F32](&(mr_product){keys, queries, keys.row_bytes, (uint32_t)heads,
-                                                    &dots[0][0], MR_PAGE_BLOCKS, mr_cpu_scratch(cpu, thread),
-                                                    false});
-        for (uint32_t i = 0; i < keys.rows; i++) {
-            mr_scored_block entry = {.block = first + i};
-            for (size_t head = 0; head < heads; head++)
-                entry.score += dots[head][i] > 0 ? dots[head][i] : 0;
-            if (is_worse(heap[0], entry))
-                replace_worst(heap, wanted, entry);
-        }
+/* A NaN counts as zero, so every block has a score. */
+static void score_page(const mr_cpu *cpu, uint32_t row, uint32_t first, mr_scored_block *heap,
+                       void *scratch) {
+    float dots[MR_MAX_INDEX_HEADS][MR_PAGE_BLOCKS];
+    uint32_t heads = cpu->dims.index_heads;
+    mr_matrix keys = {
+        .data = (const uint8_t *)mr_cached_block_key(cpu->places[row].state, cpu->layer->slot, first),
+        .type = MR_F32,
+        .rows = MR_MIN(MR_PAGE_BLOCKS, candidates(cpu, row) - first),
+        .cols = MR_INDEX_HEAD,
+        .row_bytes = sizeof(float[MR_INDEX_HEAD])};
+    cpu->kernels.multiply[MR_F32](&(mr_product){keys, queries_of(cpu, row), keys.row_bytes, heads,
+                                                &dots[0][0], MR_PAGE_BLOCKS, scratch, false});
+    for (uint32_t i = 0; i < keys.rows; i++) {
+        mr_scored_block entry = {.block = first + i};
+        for (size_t head = 0; head < heads; head++)
+            entry.score += dots[head][i] > 0 ? dots[head][i] : 0;
+        offer(heap, cpu->dims.index_blocks, entry);
     }
+}
 
-    uint32_t *selected = cpu->blocks + row * wanted;
+static uint32_t most_candidates(const mr_cpu *cpu, uint32_t first_row, uint32_t end_row) {
+    uint32_t most = 0;
+    for (uint32_t row = first_row; row < end_row; row++)
+        most = MR_MAX(most, candidates(cpu, row));
+    return most;
+}
+
+static void score_part(void *context, uint32_t item, uint32_t thread) {
+    const selection *job = context;
+    const mr_cpu *cpu = job->cpu;
+    uint32_t part = item % job->parts, first_row = item / job->parts * TEAM_ROWS;
+    uint32_t end_row = MR_MIN(first_row + TEAM_ROWS, cpu->batch->rows);
+    uint32_t blocks = most_candidates(cpu, first_row, end_row);
+    for (uint32_t first = part * MR_PAGE_BLOCKS; first < blocks; first += job->parts * MR_PAGE_BLOCKS)
+        for (uint32_t row = first_row; row < end_row; row++)
+            if (first < candidates(cpu, row))
+                score_page(cpu, row, first, heap_of(job, row, part), mr_cpu_scratch(cpu, thread));
+}
+
+static void finish_row(void *context, uint32_t row, uint32_t thread) {
+    (void)thread;
+    const selection *job = context;
+    if (candidates(job->cpu, row) == 0)
+        return;
+    size_t wanted = job->cpu->dims.index_blocks;
+    mr_scored_block *heap = heap_of(job, row, 0);
+    for (size_t i = wanted; i < job->parts * wanted; i++)
+        offer(heap, wanted, heap[i]);
+    uint32_t *selected = job->cpu->blocks + row * wanted;
     for (size_t i = 0; i < wanted; i++)
         selected[i] = heap[i].block;
     qsort(selected, wanted, sizeof *selected, compare_indices);
@@ -93,5 +162,13 @@ static void select_row(void *context, uint32_t row, uint32_t thread) {
 
 void mr_cpu_index(mr_cpu *cpu) {
     mr_pool_run(cpu->pool, cpu->batch->segment_count, pool_segment, cpu);
-    mr_cpu_each_row(cpu, select_row);
+    uint32_t rows = cpu->batch->rows, blocks = most_candidates(cpu, 0, rows);
+    if (blocks == 0)
+        return;
+    uint32_t teams = (uint32_t)mr_divide_up(rows, TEAM_ROWS);
+    uint32_t worthwhile = MR_MAX(1, blocks / PART_SURPLUS / cpu->dims.index_blocks);
+    selection job = {cpu, MR_MIN(worthwhile, (uint32_t)mr_divide_up(mr_pool_threads(cpu->pool), teams))};
+    mr_pool_run(cpu->pool, rows, start_row, &job);
+    mr_pool_run(cpu->pool, teams * job.parts, score_part, &job);
+    mr_pool_run(cpu->pool, rows, finish_row, &job);
 }

@@ -7,6 +7,8 @@
 
 #include <math.h>
 
+#define MR_LARGEST_F16 65504.0f
+
 /* Before a short loop over registers. */
 #define MR_UNROLL _Pragma("GCC unroll 16")
 
@@ -22,7 +24,7 @@ enum {
     MR_CACHE_LINE = 64,       /* the alignment of packed inputs, scratch and DeltaNet states */
     MR_PANEL_ROWS = 16,       /* weight rows that are decoded together when there are many inputs */
     MR_PREFETCH_BYTES = 3072, /* how far kernels read ahead in the weights */
-    MR_BLEND_HEADS = 3,       /* attention heads that share one reading of the values */
+    MR_BLEND_HEADS = 3,       /* attention heads that share one reading of keys and values */
 };
 
 /* A multiple of MR_CACHE_LINE. */
@@ -77,6 +79,48 @@ typedef struct mr_delta_step {
     float *out;
 } mr_delta_step;
 
+/* How a cached key or value is stored. */
+typedef enum mr_head_type { MR_HEAD_F32, MR_HEAD_F16, MR_HEAD_INT8, MR_HEAD_TYPES } mr_head_type;
+
+enum { MR_HEAD_GROUP = 64 };
+
+/* Value i is codes[i] times the f16 scales[i / MR_HEAD_GROUP]. */
+typedef struct mr_int8_head {
+    int8_t codes[MR_HEAD];
+    uint16_t scales[MR_HEAD / MR_HEAD_GROUP];
+} mr_int8_head;
+
+static inline size_t mr_head_bytes(mr_head_type type) {
+    return type == MR_HEAD_INT8 ? sizeof(mr_int8_head) : (size_t)MR_HEAD * (type == MR_HEAD_F16 ? 2 : 4);
+}
+
+static inline mr_head_type mr_cpu_head_type(mr_cpu_level level, moraine_kv kv) {
+    return kv == MORAINE_KV_INT8 ? MR_HEAD_INT8 : level == MR_CPU_REFERENCE ? MR_HEAD_F32 : MR_HEAD_F16;
+}
+
+/* Attention on one type of cached heads, for MR_BLEND_HEADS query heads h at once. */
+typedef struct mr_cache_kernels {
+    /* Values too large for the type are clamped. A NaN stays. */
+    void (*store)(const float *head, void *cached);
+    /* scores[h * stride + t] = queries[h] . keys[t], whatever the other keys are */
+    void (*score)(const float *const *queries, const void *const *keys, uint32_t count, float *scores,
+                  size_t stride);
+    /* out[h] += the sum over t of weights[h * stride + t] * values[t] */
+    void (*blend)(const float *weights, size_t stride, const void *const *values, uint32_t count,
+                  float (*out)[MR_HEAD]);
+} mr_cache_kernels;
+
+/* Defines score_NAME and blend_NAME from a file's `score` and `blend`, which take the type first. */
+#define MR_CACHE_KERNELS(name, type)                                                                         \
+    static void score_##name(const float *const *queries, const void *const *keys, uint32_t count,           \
+                             float *scores, size_t stride) {                                                 \
+        score(type, queries, keys, count, scores, stride);                                                   \
+    }                                                                                                        \
+    static void blend_##name(const float *weights, size_t stride, const void *const *values, uint32_t count, \
+                             float(*out)[MR_HEAD]) {                                                         \
+        blend(type, weights, stride, values, count, out);                                                    \
+    }
+
 typedef struct mr_cpu_kernels {
     mr_form form[MR_TYPE_LIMIT];
     void (*multiply[MR_TYPE_LIMIT])(const mr_product *product);
@@ -90,11 +134,7 @@ typedef struct mr_cpu_kernels {
     /* Advances a head's MR_DELTA_HEAD^2 values, which start as zeros and are in the kernel's own order. */
     void (*delta)(float *state, const mr_delta_step *step);
 
-    /* Converts a key or a value to mr_cpu_cache_type. */
-    void (*store)(const float *head, void *cached);
-    /* out[h] += the sum over t of weights[h * stride + t] * values[t], for MR_BLEND_HEADS heads */
-    void (*blend)(const float *weights, size_t stride, const void *const *values, uint32_t count,
-                  float (*out)[MR_HEAD]);
+    mr_cache_kernels cache[MR_HEAD_TYPES];
 } mr_cpu_kernels;
 
 /* gate = silu(gate) * up */
@@ -107,11 +147,6 @@ static inline void mr_swiglu(const mr_cpu_kernels *kernels, float *restrict gate
 
 /* Refuses a level that this processor lacks. */
 moraine_status mr_cpu_kernels_init(mr_cpu_kernels *kernels, mr_cpu_level level, moraine_error *error);
-
-/* The type of cached keys and values. */
-static inline mr_type mr_cpu_cache_type(mr_cpu_level level) {
-    return level == MR_CPU_REFERENCE ? MR_F32 : MR_F16;
-}
 
 void mr_cpu_kernels_reference(mr_cpu_kernels *kernels);
 void mr_cpu_kernels_avx2(mr_cpu_kernels *kernels);

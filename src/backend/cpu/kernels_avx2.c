@@ -5,10 +5,12 @@
 #include "backend/cpu/simd/avx2.h"
 
 #include "backend/cpu/simd/blocks.h"
+#include "backend/cpu/simd/cache.h"
 #include "backend/cpu/simd/floats.h"
 
 void mr_cpu_kernels_avx2(mr_cpu_kernels *kernels) {
     install_float_kernels(kernels);
     install_block_kernels(kernels);
+    install_cache_kernels(kernels);
 }
 #endif

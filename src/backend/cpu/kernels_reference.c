@@ -101,20 +101,79 @@ static void delta(float *restrict state, const mr_delta_step *step) {
     memcpy(step->out, out, sizeof out);
 }
 
-static void store(const float *head, void *cached) {
+/* ---- The K/V cache ---- */
+
+static float clamp(float x, float limit) {
+    return x > limit ? limit : x < -limit ? -limit : x;
+}
+
+static void store_f32(const float *head, void *cached) {
     memcpy(cached, head, MR_HEAD * sizeof *head);
 }
 
-static void blend(const float *weights, size_t stride, const void *const *values, uint32_t count,
-                  float (*out)[MR_HEAD]) {
-    for (uint32_t t = 0; t < count; t++)
+static void store_f16(const float *head, void *cached) {
+    for (size_t i = 0; i < MR_HEAD; i++)
+        ((uint16_t *)cached)[i] = mr_f32_to_f16(clamp(head[i], MR_LARGEST_F16));
+}
+
+/* Codes are rounded against the scale as it is stored. */
+static void store_int8(const float *head, void *cached) {
+    mr_int8_head *out = cached;
+    for (size_t first = 0; first < MR_HEAD; first += MR_HEAD_GROUP) {
+        float peak = 0;
+        for (size_t i = first; i < first + MR_HEAD_GROUP; i++)
+            peak = fabsf(head[i]) > peak || isnan(head[i]) ? fabsf(head[i]) : peak;
+        uint16_t half = mr_f32_to_f16(clamp(peak / INT8_MAX, MR_LARGEST_F16));
+        float scale = mr_f16_to_f32(half);
+        out->scales[first / MR_HEAD_GROUP] = half;
+        for (size_t i = first; i < first + MR_HEAD_GROUP; i++)
+            out->codes[i] = (int8_t)(scale > 0 ? lrintf(clamp(head[i] / scale, INT8_MAX)) : 0);
+    }
+}
+
+/* The values of a cached head: itself, or `decoded`. */
+static const float *load_head(mr_head_type type, const void *cached, float decoded[MR_HEAD]) {
+    if (type == MR_HEAD_F32)
+        return cached;
+    if (type == MR_HEAD_F16) {
+        mr_dequantize(MR_F16, cached, MR_HEAD, decoded);
+        return decoded;
+    }
+    const mr_int8_head *head = cached;
+    for (size_t first = 0; first < MR_HEAD; first += MR_HEAD_GROUP) {
+        float scale = mr_f16_to_f32(head->scales[first / MR_HEAD_GROUP]);
+        for (size_t i = first; i < first + MR_HEAD_GROUP; i++)
+            decoded[i] = scale * (float)head->codes[i];
+    }
+    return decoded;
+}
+
+static void score(mr_head_type type, const float *const *queries, const void *const *keys, uint32_t count,
+                  float *scores, size_t stride) {
+    float decoded[MR_HEAD];
+    for (uint32_t t = 0; t < count; t++) {
+        const float *key = load_head(type, keys[t], decoded);
+        for (size_t head = 0; head < MR_BLEND_HEADS; head++)
+            scores[head * stride + t] = dot(key, queries[head], MR_HEAD);
+    }
+}
+
+static void blend(mr_head_type type, const float *weights, size_t stride, const void *const *values,
+                  uint32_t count, float (*restrict out)[MR_HEAD]) {
+    float decoded[MR_HEAD];
+    for (uint32_t t = 0; t < count; t++) {
+        const float *value = load_head(type, values[t], decoded);
         for (size_t head = 0; head < MR_BLEND_HEADS; head++) {
-            const float *value = values[t];
             float weight = weights[head * stride + t];
             for (size_t i = 0; i < MR_HEAD; i++)
                 out[head][i] += weight * value[i];
         }
+    }
 }
+
+MR_CACHE_KERNELS(f32, MR_HEAD_F32)
+MR_CACHE_KERNELS(f16, MR_HEAD_F16)
+MR_CACHE_KERNELS(int8, MR_HEAD_INT8)
 
 void mr_cpu_kernels_reference(mr_cpu_kernels *kernels) {
     *kernels = (mr_cpu_kernels){.pack[MR_FORM_FLOATS] = pack_floats,
@@ -122,8 +181,9 @@ void mr_cpu_kernels_reference(mr_cpu_kernels *kernels) {
                                 .gate = gate,
                                 .exponentiate = exponentiate,
                                 .delta = delta,
-                                .store = store,
-                                .blend = blend};
+                                .cache = {[MR_HEAD_F32] = {store_f32, score_f32, blend_f32},
+                                          [MR_HEAD_F16] = {store_f16, score_f16, blend_f16},
+                                          [MR_HEAD_INT8] = {store_int8, score_int8, blend_int8}}};
     for (size_t type = 0; type < MR_TYPE_LIMIT; type++) {
         kernels->form[type] = MR_FORM_FLOATS;
         kernels->multiply[type] = multiply;

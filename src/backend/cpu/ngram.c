@@ -63,6 +63,7 @@ void mr_cpu_ngram(mr_cpu *cpu) {
     mr_convolution convolution = convolution_of(cpu);
     for (uint32_t i = 0; i < batch->segment_count; i++) {
         const mr_segment *segment = &batch->segments[i];
-        mr_cpu_remember(&convolution, segment, ((mr_cpu_state *)segment->state)->ngram_history);
+        const mr_cpu_state *state = (mr_cpu_state *)segment->state;
+        mr_cpu_remember(&convolution, segment, state->ngram_history, state->held.ngram);
     }
 }

@@ -9,6 +9,7 @@ enum { MR_LOGIT_ROWS = 24 }; /* rows that share one reading of the output head *
 
 /* Where a row belongs. */
 typedef struct mr_place {
+    const mr_segment *segment;
     mr_cpu_state *state;
     uint32_t position;
     uint32_t depth; /* rows of its segment before it */
@@ -36,7 +37,7 @@ typedef struct mr_delta_buffers {
 
 typedef struct mr_attention_buffers {
     float *queries, *keys, *values, *index_queries, *index_keys, *heads;
-    mr_scored_block *heaps; /* [threads][index_blocks] */
+    mr_scored_block *heaps; /* [mr_cpu_heaps][index_blocks] */
 } mr_attention_buffers;
 
 typedef struct mr_moe_buffers {
@@ -51,7 +52,7 @@ typedef struct mr_cpu {
     mr_backend base;
     mr_dims dims;
     mr_cpu_kernels kernels;
-    mr_type cache_type;
+    mr_head_type head_type;
     mr_pool *pool;
     mr_cpu_experts *routed;
     uint32_t max_rows;
@@ -75,6 +76,7 @@ typedef struct mr_cpu {
     mr_delta_buffers delta;
     mr_attention_buffers attention;
     mr_moe_buffers moe;
+    float *pairs; /* the draft layer's: [rows][MR_STREAMS][2][width] */
 } mr_cpu;
 
 /* ---- Operations ---- */
@@ -89,6 +91,25 @@ void mr_cpu_attention(mr_cpu *cpu);
 void mr_cpu_moe(mr_cpu *cpu);
 /* R += w * output */
 void mr_cpu_write(mr_cpu *cpu);
+void mr_cpu_join(mr_cpu *cpu);
+/* The part of mr_cpu_attention that fills the K/V cache. */
+void mr_cpu_store_cells(mr_cpu *cpu);
+/* Keeps a draft pass's streams for the drafts that follow. */
+void mr_cpu_finish_drafts(mr_cpu *cpu);
+
+/* ---- Between passes ---- */
+
+/* Takes the tentative rows that stand into the DeltaNet's states now, not in the next pass. */
+void mr_cpu_delta_catch_up(mr_cpu *cpu, mr_cpu_state *state);
+
+mr_saved_form mr_cpu_saved_form(const mr_dims *dims, mr_cpu_level level, mr_head_type type);
+moraine_status mr_cpu_checkpoint_save(mr_backend *backend, mr_state *base, void *to, moraine_error *error);
+moraine_status mr_cpu_checkpoint_load(mr_backend *backend, mr_state *base, const void *from,
+                                      moraine_error *error);
+moraine_status mr_cpu_page_save(mr_backend *backend, mr_state *base, uint32_t page, void *to,
+                                moraine_error *error);
+moraine_status mr_cpu_page_load(mr_backend *backend, mr_state *base, uint32_t page, const void *from,
+                                moraine_error *error);
 
 /* ---- Parts of operations ---- */
 
@@ -114,11 +135,22 @@ typedef struct mr_convolution {
 /* out = silu(the convolution at `row`), with its sequence's history for tokens before the pass */
 void mr_cpu_convolve(const mr_cpu *cpu, const mr_convolution *convolution, const float *history, uint32_t row,
                      float *out);
-/* Moves the segment's last rows to its history, once all its rows are convolved. */
-void mr_cpu_remember(const mr_convolution *convolution, const mr_segment *segment, float *history);
+/* Moves the segment's last firm rows to its history and its tentative ones to `held`, once all are convolved.
+ */
+void mr_cpu_remember(const mr_convolution *convolution, const mr_segment *segment, float *history,
+                     float *held);
+
+static inline uint32_t mr_firm_rows(const mr_segment *segment) {
+    return segment->rows - segment->tentative;
+}
+
+/* Copies the segment's tentative rows from `rows`, which has `cols` values for each row of the pass. */
+void mr_cpu_hold(const mr_segment *segment, const float *rows, size_t cols, float *held);
 
 /* Makes the block keys that the pass completes, and selects each row's blocks. */
 void mr_cpu_index(mr_cpu *cpu);
+/* The most heaps that it needs. */
+size_t mr_cpu_heaps(uint32_t rows, uint32_t threads);
 
 /* Whether the token at `position` attends to some blocks only. */
 static inline bool mr_cpu_selects(const mr_cpu *cpu, uint32_t position) {

@@ -44,10 +44,15 @@ void mr_cpu_convolve(const mr_cpu *cpu, const mr_convolution *convolution, const
     cpu->kernels.gate(out, out, channels, out);
 }
 
-void mr_cpu_remember(const mr_convolution *convolution, const mr_segment *segment, float *history) {
+void mr_cpu_hold(const mr_segment *segment, const float *rows, size_t cols, float *held) {
+    memcpy(held, rows + (segment->first_row + mr_firm_rows(segment)) * cols,
+           segment->tentative * cols * sizeof *rows);
+}
+
+void mr_cpu_remember(const mr_convolution *convolution, const mr_segment *segment, float *history,
+                     float *held) {
     size_t channels = convolution->channels;
-    uint32_t ring = (MR_CONV_TAPS - 1) * convolution->stride;
-    for (uint32_t i = segment->rows - MR_MIN(segment->rows, ring); i < segment->rows; i++)
-        memcpy(history + (segment->position + i) % ring * channels,
-               convolution->input + (segment->first_row + i) * channels, channels * sizeof(float));
+    mr_ring_write(history, (MR_CONV_TAPS - 1) * convolution->stride, channels, segment->position,
+                  convolution->input + segment->first_row * channels, mr_firm_rows(segment));
+    mr_cpu_hold(segment, convolution->input, channels, held);
 }

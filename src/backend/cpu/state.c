@@ -3,38 +3,54 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void lay_out(mr_cpu_state *state, const mr_dims *dims, mr_type cache_type) {
+static void lay_out(mr_cpu_state *state, const mr_dims *dims, mr_head_type type) {
     mr_arena *arena = &state->arena;
-    size_t past = MR_CONV_TAPS - 1;
-    state->delta = mr_arena_floats(arena, (size_t)dims->delta_layers * dims->value_heads, MR_DELTA_STATE);
-    state->delta_history = mr_arena_floats(arena, dims->delta_layers * past, mr_delta_channels(dims));
-    state->ngram_history = mr_arena_floats(arena, past * MR_NGRAM * MR_STREAMS, dims->width);
-    state->open_blocks = mr_arena_floats(arena, dims->attention_layers, MR_INDEX_HEAD);
+    size_t layers = dims->delta_layers, channels = mr_delta_channels(dims);
+    size_t wide = (size_t)MR_STREAMS * dims->width,
+           index_keys = (size_t)dims->attention_layers * MR_INDEX_HEAD;
+    state->delta = mr_arena_floats(arena, layers * dims->value_heads, MR_DELTA_STATE);
+    state->delta_history = mr_arena_floats(arena, layers * MR_DELTA_RING, channels);
+    state->ngram_history = mr_arena_floats(arena, MR_NGRAM_RING, wide);
+    state->open_blocks = mr_arena_floats(arena, 1, index_keys);
+    state->streams = mr_arena_floats(arena, dims->draft_layers, wide);
+    state->checkpoint_bytes = arena->used;
 
-    state->head_bytes = mr_type_bytes(cache_type, MR_HEAD);
-    state->layer_bytes = sizeof(float[MR_PAGE_BLOCKS][MR_INDEX_HEAD]) +
-                         (size_t)dims->kv_heads * 2 * MR_PAGE_TOKENS * state->head_bytes;
-    state->page_bytes = dims->attention_layers * state->layer_bytes;
+    mr_held_rows *held = &state->held;
+    held->projected = mr_arena_floats(arena, layers * MR_HELD_ROWS, channels);
+    held->ngram = mr_arena_floats(arena, MR_HELD_ROWS, wide);
+    held->open_blocks = mr_arena_floats(arena, MR_HELD_ROWS, index_keys);
+    held->streams = mr_arena_floats(arena, MR_HELD_ROWS, dims->draft_layers * wide);
+    held->convolved = mr_arena_floats(arena, layers * MR_HELD_ROWS, channels);
+    held->alpha = mr_arena_floats(arena, layers * MR_HELD_ROWS, dims->value_heads);
+    held->beta = mr_arena_floats(arena, layers * MR_HELD_ROWS, dims->value_heads);
+    state->draft_streams = mr_arena_floats(arena, dims->draft_layers, wide);
+
+    state->head_bytes = mr_head_bytes(type);
+    state->heads_bytes = (size_t)dims->kv_heads * 2 * MR_PAGE_TOKENS * state->head_bytes;
+    state->layer_bytes = state->heads_bytes + sizeof(float[MR_PAGE_BLOCKS][MR_INDEX_HEAD]);
+    state->page_bytes = dims->attention_layers * state->layer_bytes + dims->draft_layers * state->heads_bytes;
 }
 
-void mr_cpu_state_measure(const mr_dims *dims, mr_type cache_type, mr_cpu_needs *needs) {
+void mr_cpu_state_measure(const mr_dims *dims, mr_head_type type, mr_cpu_needs *needs) {
     mr_cpu_state state = {0};
-    lay_out(&state, dims, cache_type);
+    lay_out(&state, dims, type);
     needs->sequence_base = mr_arena_footprint(&state.arena) + state.page_bytes; /* the last is part empty */
     needs->sequence_per_token = state.page_bytes / MR_PAGE_TOKENS;
+    needs->checkpoint_bytes = state.checkpoint_bytes;
+    needs->page_bytes = state.page_bytes;
 }
 
-moraine_status mr_cpu_state_new(const mr_dims *dims, mr_type cache_type, mr_state **state,
+moraine_status mr_cpu_state_new(const mr_dims *dims, mr_head_type type, mr_state **state,
                                 moraine_error *error) {
     *state = NULL;
     mr_cpu_state *made = calloc(1, sizeof *made);
     if (made)
-        lay_out(made, dims, cache_type);
+        lay_out(made, dims, type);
     if (!made || !mr_arena_allocate(&made->arena)) {
         free(made);
         return mr_fail_memory(error, "a sequence's state");
     }
-    lay_out(made, dims, cache_type);
+    lay_out(made, dims, type);
     *state = &made->base;
     return MORAINE_OK;
 }
@@ -65,7 +81,8 @@ void mr_cpu_state_clear(mr_backend *backend, mr_state *base) {
     (void)backend;
     mr_cpu_state *state = (mr_cpu_state *)base;
     release_cache(state);
-    memset(state->arena.memory, 0, state->arena.size);
+    memset(state->arena.memory, 0, state->checkpoint_bytes);
+    state->held.count = state->held.to_replay = 0;
 }
 
 moraine_status mr_cpu_state_reserve(mr_backend *backend, mr_state *base, uint32_t tokens,
@@ -82,7 +99,7 @@ moraine_status mr_cpu_state_reserve(mr_backend *backend, mr_state *base, uint32_
     state->pages = pages;
 
     for (size_t page = held; page < wanted; page++) {
-        pages[page] = malloc(MR_MAX(state->page_bytes, 1));
+        pages[page] = calloc(1, MR_MAX(state->page_bytes, 1)); /* a saved page must show no stale memory */
         if (!pages[page]) {
             free_pages(state, held, page);
             return mr_fail(error, MORAINE_ERROR_MEMORY,
@@ -92,4 +109,32 @@ moraine_status mr_cpu_state_reserve(mr_backend *backend, mr_state *base, uint32_
     }
     base->capacity = (uint32_t)MR_MIN(wanted * MR_PAGE_TOKENS, UINT32_MAX);
     return MORAINE_OK;
+}
+
+void mr_ring_write(float *ring, uint32_t ring_rows, size_t channels, uint32_t position, const float *rows,
+                   uint32_t count) {
+    for (uint32_t i = count - MR_MIN(count, ring_rows); i < count; i++)
+        memcpy(ring + (position + i) % ring_rows * channels, rows + i * channels, channels * sizeof *rows);
+}
+
+/* Keys and values need nothing: those of rejected rows lie past the sequence's end. */
+void mr_cpu_state_keep(mr_backend *backend, mr_state *base, uint32_t rows) {
+    const mr_dims *dims = &backend->weights->dims;
+    mr_cpu_state *state = (mr_cpu_state *)base;
+    mr_held_rows *held = &state->held;
+    rows = MR_MIN(rows, held->count);
+    held->count = 0;
+    if (rows == 0)
+        return;
+
+    size_t channels = mr_delta_channels(dims), wide = (size_t)MR_STREAMS * dims->width;
+    size_t index_keys = (size_t)dims->attention_layers * MR_INDEX_HEAD;
+    for (size_t layer = 0; layer < dims->delta_layers; layer++)
+        mr_ring_write(state->delta_history + layer * MR_DELTA_RING * channels, MR_DELTA_RING, channels,
+                      held->position, held->projected + layer * MR_HELD_ROWS * channels, rows);
+    mr_ring_write(state->ngram_history, MR_NGRAM_RING, wide, held->position, held->ngram, rows);
+    memcpy(state->open_blocks, held->open_blocks + (rows - 1) * index_keys, index_keys * sizeof(float));
+    if (dims->draft_layers)
+        memcpy(state->streams, held->streams + (rows - 1) * wide, wide * sizeof(float));
+    held->to_replay = rows;
 }

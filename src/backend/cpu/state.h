@@ -7,46 +7,76 @@
 enum {
     MR_PAGE_BLOCKS = MR_PAGE_TOKENS / MR_INDEX_BLOCK,
     MR_DELTA_STATE = MR_DELTA_HEAD * MR_DELTA_HEAD,
+    MR_DELTA_RING = MR_CONV_TAPS - 1,
+    MR_NGRAM_RING = (MR_CONV_TAPS - 1) * MR_NGRAM,
+    MR_HELD_ROWS = MR_DECODE_ROWS - 1,
 };
+
+/* What a sequence's last tentative rows would have left in its state. Each is [MR_HELD_ROWS] rows. */
+typedef struct mr_held_rows {
+    uint32_t position, count;
+    float *projected;   /* for each DeltaNet layer: rows of its history */
+    float *ngram;       /* rows of that history */
+    float *open_blocks; /* as they are after each row */
+    float *streams;
+
+    /* The DeltaNet's inputs, for each layer. Its states are large, so they take the rows that stand only when
+     * they are next read. */
+    float *convolved, *alpha, *beta;
+    uint32_t to_replay;
+} mr_held_rows;
 
 /* A convolution's history is a ring: token t is in row t modulo the rows. */
 typedef struct mr_cpu_state {
     mr_state base;
     mr_arena arena;
-    float *delta;         /* [delta_layers][value_heads][MR_DELTA_STATE] */
-    float *delta_history; /* [delta_layers][MR_CONV_TAPS - 1][channels] */
-    float *ngram_history; /* [(MR_CONV_TAPS - 1) * MR_NGRAM][MR_STREAMS * width] */
-    float *open_blocks;   /* [attention_layers][MR_INDEX_HEAD]: the sum of the open block's indexer keys */
 
-    uint8_t **pages;   /* each [attention_layers] of: block keys, then [kv_heads][2][MR_PAGE_TOKENS] heads */
+    /* A checkpoint is these, at the start of the arena. */
+    float *delta;         /* [delta_layers][value_heads][MR_DELTA_STATE] */
+    float *delta_history; /* [delta_layers][MR_DELTA_RING][channels] */
+    float *ngram_history; /* [MR_NGRAM_RING][MR_STREAMS * width] */
+    float *open_blocks;   /* [attention_layers][MR_INDEX_HEAD]: the sum of the open block's indexer keys */
+    float *streams;       /* of the last token, if there is a draft layer */
+    size_t checkpoint_bytes;
+
+    mr_held_rows held;
+    float *draft_streams; /* of the last draft pass */
+
+    /* For each attention layer a page has [kv_heads][2][MR_PAGE_TOKENS] heads and then its block keys. The
+     * draft layer comes last, without block keys. */
+    uint8_t **pages;
     size_t head_bytes; /* of a key or a value */
-    size_t layer_bytes, page_bytes;
+    size_t heads_bytes, layer_bytes, page_bytes;
 } mr_cpu_state;
 
 static inline uint32_t mr_delta_channels(const mr_dims *dims) {
     return (2 * dims->key_heads + dims->value_heads) * MR_DELTA_HEAD;
 }
 
-/* Fills the two fields about sequences. */
-void mr_cpu_state_measure(const mr_dims *dims, mr_type cache_type, mr_cpu_needs *needs);
-moraine_status mr_cpu_state_new(const mr_dims *dims, mr_type cache_type, mr_state **state,
+/* Fills all but `work`. */
+void mr_cpu_state_measure(const mr_dims *dims, mr_head_type type, mr_cpu_needs *needs);
+moraine_status mr_cpu_state_new(const mr_dims *dims, mr_head_type type, mr_state **state,
                                 moraine_error *error);
 void mr_cpu_state_free(mr_backend *backend, mr_state *base);
 void mr_cpu_state_clear(mr_backend *backend, mr_state *base);
 moraine_status mr_cpu_state_reserve(mr_backend *backend, mr_state *base, uint32_t tokens,
                                     moraine_error *error);
+void mr_cpu_state_keep(mr_backend *backend, mr_state *base, uint32_t rows);
+/* Writes `count` rows of `channels` values, the first of which is token `position`, to a history. */
+void mr_ring_write(float *ring, uint32_t ring_rows, size_t channels, uint32_t position, const float *rows,
+                   uint32_t count);
 
 /* Within a page, consecutive blocks follow one another. */
 static inline float *mr_cached_block_key(const mr_cpu_state *state, uint32_t slot, uint32_t block) {
-    float *keys = (float *)(state->pages[block / MR_PAGE_BLOCKS] + slot * state->layer_bytes);
+    float *keys =
+        (float *)(state->pages[block / MR_PAGE_BLOCKS] + slot * state->layer_bytes + state->heads_bytes);
     return keys + (size_t)(block % MR_PAGE_BLOCKS) * MR_INDEX_HEAD;
 }
 
 /* So do the keys of consecutive tokens. */
 static inline uint8_t *mr_cached_key(const mr_cpu_state *state, uint32_t slot, uint32_t head,
                                      uint32_t token) {
-    uint8_t *heads = state->pages[token / MR_PAGE_TOKENS] + slot * state->layer_bytes +
-                     sizeof(float[MR_PAGE_BLOCKS][MR_INDEX_HEAD]);
+    uint8_t *heads = state->pages[token / MR_PAGE_TOKENS] + slot * state->layer_bytes;
     return heads + ((size_t)head * 2 * MR_PAGE_TOKENS + token % MR_PAGE_TOKENS) * state->head_bytes;
 }
 

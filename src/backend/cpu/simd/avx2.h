@@ -98,6 +98,10 @@ MR_INLINE vf v_load_bf16(const void *p) {
     return (vf)v_shuffle_bytes(v_quarters(p, 0, 0), v_lanes() * 0x02020000 + 0x01008080);
 }
 
+MR_INLINE vf v_load_i8(const void *p) {
+    return v_to_floats((vu)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i_u *)p)));
+}
+
 MR_INLINE void v_store_f16(void *p, vf x) {
     _mm_storeu_si128((__m128i *)p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -92,6 +92,10 @@ MR_INLINE vf v_load_bf16(const void *p) {
     return (vf)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)(v_lanes() << 16), words);
 }
 
+MR_INLINE vf v_load_i8(const void *p) {
+    return v_to_floats((vu)_mm512_cvtepi8_epi32(load_128(p)));
+}
+
 MR_INLINE void v_store_f16(void *p, vf x) {
     _mm256_storeu_si256((__m256i *)p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }

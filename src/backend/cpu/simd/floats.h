@@ -1,5 +1,5 @@
-/* The kernels that work on floats: products with F32, F16 and BF16 weights, activations, the DeltaNet's
- * recurrence and attention's sum. */
+/* The kernels that work on floats: products with F32, F16 and BF16 weights, activations and the DeltaNet's
+ * recurrence. */
 #ifndef MR_BACKEND_CPU_SIMD_FLOATS_H
 #define MR_BACKEND_CPU_SIMD_FLOATS_H
 
@@ -214,7 +214,7 @@ static void exponentiate(float *x, float shift, size_t count) {
         store_floats(x + i, exponential(load_floats(MR_F32, x + i, count - i) - shift), count - i);
 }
 
-/* ---- Recurrence and attention ---- */
+/* ---- Recurrence ---- */
 
 enum { STRIP = 4 }; /* vectors that are worked on together */
 
@@ -251,34 +251,6 @@ static void delta(float *state, const mr_delta_step *step) {
     }
 }
 
-static void store(const float *head, void *cached) {
-    for (size_t i = 0; i < MR_HEAD; i += LANES)
-        v_store_f16((uint16_t *)cached + i, v_clamp(v_load_f32(head + i), 65504));
-}
-
-static void blend(const float *weights, size_t stride, const void *const *values, uint32_t count,
-                  float (*out)[MR_HEAD]) {
-    for (size_t col = 0; col < MR_HEAD; col += (size_t)STRIP * LANES) {
-        vf sums[MR_BLEND_HEADS * STRIP];
-        MR_UNROLL
-        for (size_t i = 0; i < MR_COUNT(sums); i++)
-            sums[i] = v_load_f32(out[i / STRIP] + col + i % STRIP * LANES);
-        for (size_t t = 0; t < count; t++) {
-            MR_UNROLL
-            for (size_t j = 0; j < STRIP; j++) {
-                vf value = v_load_f16((const uint16_t *)values[t] + col + j * LANES);
-                MR_UNROLL
-                for (size_t head = 0; head < MR_BLEND_HEADS; head++)
-                    sums[head * STRIP + j] =
-                        v_fma(value, v_splat_f32(weights[head * stride + t]), sums[head * STRIP + j]);
-            }
-        }
-        MR_UNROLL
-        for (size_t i = 0; i < MR_COUNT(sums); i++)
-            v_store_f32(out[i / STRIP] + col + i % STRIP * LANES, sums[i]);
-    }
-}
-
 static void install_float_kernels(mr_cpu_kernels *kernels) {
     kernels->multiply[MR_F32] = multiply_f32;
     kernels->multiply[MR_F16] = multiply_f16;
@@ -287,8 +259,6 @@ static void install_float_kernels(mr_cpu_kernels *kernels) {
     kernels->gate = gate;
     kernels->exponentiate = exponentiate;
     kernels->delta = delta;
-    kernels->store = store;
-    kernels->blend = blend;
 }
 
 #endif

@@ -54,6 +54,7 @@ MR_INLINE vu v_lookup_32(const uint32_t *table, vu index);
 MR_INLINE void v_lookup_64(const uint64_t *table, vu index, vu out[2]);
 MR_INLINE vf v_load_f16(const void *p);
 MR_INLINE vf v_load_bf16(const void *p);
+MR_INLINE vf v_load_i8(const void *p);
 MR_INLINE void v_store_f16(void *p, vf x);
 
 /* Within each quarter. An index with its top bit set gives zero. */

@@ -1,46 +1,62 @@
 #include "support/rig.h"
 
 #include "model/forward.h"
+#include "support/metrics.h"
 #include "support/random.h"
 #include "support/testing.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
-#define BF16_PATH MR_SOURCE_DIR "/../shared/models/pico/pico-BF16.gguf"
+#define SHARED_PICO MR_SOURCE_DIR "/../shared/models/pico/"
+#define BF16_PATH SHARED_PICO "pico-BF16.gguf"
+#define OTHER_DRAFT_PATH SHARED_PICO "mtp-pico-Q4_0.gguf"
+#define DRAFT_PATH MR_SOURCE_DIR "/models/pico/mtp-pico-shared-Q4_K_M.gguf"
 
-/* The file is deleted at once; the model keeps it open. */
-static mr_model *write_random_model(char letter) {
+/* Opens a random model if `*model` is NULL, and adds its draft layer if not. The file is deleted at once; the
+ * model keeps it open. */
+static void open_random(char letter, mr_model **model) {
     const char *folder = getenv("TMPDIR");
-    char path[1024];
+    char path[1024], variant[8];
     snprintf(path, sizeof path, "%s/moraine-random-XXXXXX.gguf", folder ? folder : "/tmp");
+    snprintf(variant, sizeof variant, *model ? "%c-mtp" : "%c", letter);
     int descriptor = mkstemps(path, sizeof ".gguf" - 1);
     if (descriptor < 0)
         fail_with("cannot create %s", path);
     close(descriptor);
 
-    bool written = run_tool("random_model.py", (char[]){letter, '\0'}, path);
-    mr_model *model = NULL;
     moraine_error error = {.message = "random_model.py failed"};
-    bool opened = written && mr_model_open(path, &model, &error) == MORAINE_OK;
+    bool opened = run_tool("random_model.py", variant, path) &&
+                  (*model ? mr_model_add_draft(*model, path, &error) : mr_model_open(path, model, &error)) ==
+                      MORAINE_OK;
     unlink(path);
     if (!opened)
         fail_with("%s", error.message);
-    return model;
 }
 
 const mr_model *rig_model(suite_model model) {
-    static mr_model *models[SUITE_RANDOM_C + 1];
-    if (models[model])
-        return models[model];
-    if (model == SUITE_PICO_BF16 && access(BF16_PATH, R_OK) != 0)
-        skip_because(BF16_PATH " is not there; it is not part of the repository");
-    if (model >= SUITE_RANDOM_A)
-        models[model] = write_random_model((char)('a' + model - SUITE_RANDOM_A));
-    else
-        assert_ok(mr_model_open(model == SUITE_PICO ? NULL : BF16_PATH, &models[model], &error));
-    return models[model];
+    static mr_model *models[SUITE_OTHER_DRAFT + SUITE_DRAFT];
+    mr_model **opened = &models[model];
+    if (*opened)
+        return *opened;
+    suite_model plain = suite_without_draft(model);
+    if ((plain == SUITE_PICO_BF16 && access(BF16_PATH, R_OK) != 0) ||
+        (model >= SUITE_OTHER_DRAFT && access(OTHER_DRAFT_PATH, R_OK) != 0))
+        skip_because("a file is not in " SHARED_PICO "; it is not part of the repository");
+    if (plain >= SUITE_RANDOM_A) {
+        char letter = (char)('a' + plain - SUITE_RANDOM_A);
+        open_random(letter, opened);
+        if (model != plain)
+            open_random(letter, opened);
+        return *opened;
+    }
+    assert_ok(mr_model_open(plain == SUITE_PICO ? NULL : BF16_PATH, opened, &error));
+    if (model != plain)
+        assert_ok(
+            mr_model_add_draft(*opened, model >= SUITE_OTHER_DRAFT ? OTHER_DRAFT_PATH : DRAFT_PATH, &error));
+    return *opened;
 }
 
 static moraine_status open_cpu(void *user, const mr_weights *weights, uint32_t max_rows, uint32_t max_context,
@@ -48,7 +64,7 @@ static moraine_status open_cpu(void *user, const mr_weights *weights, uint32_t m
     (void)max_context;
     rig_cpu *cpu = user;
     MR_TRY(mr_pool_new(cpu->threads, &cpu->pool, error));
-    return mr_cpu_new(weights, cpu->level, MORAINE_KV_F16, cpu->pool, max_rows, backend, error);
+    return mr_cpu_new(weights, cpu->level, cpu->kv, cpu->pool, max_rows, backend, error);
 }
 
 static void close_cpu(void *user, mr_backend *backend) {
@@ -57,8 +73,8 @@ static void close_cpu(void *user, mr_backend *backend) {
 }
 
 suite_target rig_cpu_target(rig_cpu *cpu) {
-    return (suite_target){cpu->level == MR_CPU_REFERENCE ? SUITE_EXACT : SUITE_ROUNDED, cpu, open_cpu,
-                          close_cpu};
+    bool exact = cpu->level == MR_CPU_REFERENCE && cpu->kv != MORAINE_KV_INT8;
+    return (suite_target){exact ? SUITE_EXACT : SUITE_ROUNDED, cpu, open_cpu, close_cpu};
 }
 
 rig rig_open(const suite_target *target, suite_model model, uint32_t max_rows, uint32_t max_context) {
@@ -81,13 +97,21 @@ void rig_close(rig *r) {
         r->backend->ops->free(r->backend);
 }
 
-mr_batch rig_batch(rig *r, const mr_span *spans, uint32_t count) {
+static mr_batch build(rig *r, const mr_span *spans, uint32_t count, bool draft) {
     for (const mr_span *span = spans; span < spans + count; span++)
         assert_ok(
             r->backend->ops->state_reserve(r->backend, span->state, span->position + span->rows, &error));
     mr_batch batch = {0};
-    assert_ok(mr_inputs_build(r->inputs, spans, count, &batch, &error));
+    assert_ok((draft ? mr_inputs_build_draft : mr_inputs_build)(r->inputs, spans, count, &batch, &error));
     return batch;
+}
+
+mr_batch rig_batch(rig *r, const mr_span *spans, uint32_t count) {
+    return build(r, spans, count, false);
+}
+
+mr_batch rig_draft_batch(rig *r, const mr_span *spans, uint32_t count) {
+    return build(r, spans, count, true);
 }
 
 typedef struct collector {
@@ -104,14 +128,24 @@ static void collect(void *user, uint32_t row, const float *logits) {
     memcpy(into->logits + into->count++ * into->vocabulary, logits, into->vocabulary * sizeof *logits);
 }
 
+void rig_run(rig *r, mr_batch *batch, float *logits) {
+    collector into = {.batch = batch, .vocabulary = r->dims->vocabulary};
+    into.logits = logits;
+    batch->user = &into;
+    batch->on_logits = collect;
+    assert_ok(mr_forward(r->backend, batch, &error));
+    batch->user = NULL;
+    assert_int_equal(into.count, batch->logit_count);
+}
+
 void rig_pass(rig *r, const mr_span *spans, uint32_t count, float *logits) {
     mr_batch batch = rig_batch(r, spans, count);
-    collector into = {.batch = &batch, .vocabulary = r->dims->vocabulary};
-    into.logits = logits;
-    batch.user = &into;
-    batch.on_logits = collect;
-    assert_ok(mr_forward(r->backend, &batch, &error));
-    assert_int_equal(into.count, batch.logit_count);
+    rig_run(r, &batch, logits);
+}
+
+void rig_draft(rig *r, const mr_span *spans, uint32_t count, float *logits) {
+    mr_batch batch = rig_draft_batch(r, spans, count);
+    rig_run(r, &batch, logits);
 }
 
 void rig_feed(rig *r, mr_state *state, const moraine_token *tokens, uint32_t first, uint32_t end,
@@ -120,6 +154,7 @@ void rig_feed(rig *r, mr_state *state, const moraine_token *tokens, uint32_t fir
         uint32_t rows = MR_MIN(pass_rows, end - position);
         mr_span span = {.state = state, .tokens = tokens, .position = position, .rows = rows};
         span.logits = logits ? rows : 0;
+        span.joint_rms = r->joint_rms;
         rig_pass(r, &span, 1, logits ? logits + (size_t)(position - first) * r->dims->vocabulary : NULL);
     }
 }
@@ -129,4 +164,35 @@ moraine_token *rig_tokens(const rig *r, uint32_t count, uint64_t seed) {
     for (uint32_t i = 0; i < count; i++)
         tokens[i] = (moraine_token)(random_bits(&seed) % r->dims->vocabulary);
     return tokens;
+}
+
+float *rig_logit_rows(const rig *r, uint32_t rows) {
+    return allocate((size_t)rows * r->dims->vocabulary, sizeof(float));
+}
+
+moraine_token rig_best(const rig *r, const float *logits) {
+    moraine_token best = 0;
+    for (moraine_token token = 1; token < (moraine_token)r->dims->vocabulary; token++)
+        best = logits[token] > logits[best] ? token : best;
+    return best;
+}
+
+void rig_assert_same(const rig *r, const float *got, const float *expected, uint32_t rows, const char *what) {
+    size_t vocabulary = r->dims->vocabulary;
+    for (size_t row = 0; row < rows; row++)
+        assert_at_most(largest_difference(got + row * vocabulary, expected + row * vocabulary, vocabulary), 0,
+                       "%s, row %zu", what, row);
+}
+
+void rig_assert_close(const rig *r, const float *got, const float *expected, uint32_t rows,
+                      const char *what) {
+    size_t vocabulary = r->dims->vocabulary;
+    double *errors = allocate(rows, sizeof *errors);
+    for (size_t row = 0; row < rows; row++) {
+        errors[row] = relative_error(got + row * vocabulary, expected + row * vocabulary, vocabulary);
+        assert_true(isfinite(errors[row]));
+    }
+    assert_at_most(median(errors, rows), r->target->tolerance == SUITE_EXACT ? 1e-5 : 0.05,
+                   "the median error of %s", what);
+    free(errors);
 }

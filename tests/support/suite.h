@@ -5,6 +5,8 @@
 
 #include "backend/backend.h"
 
+#define SUITE_EXACT_LIMIT 1e-3
+
 typedef enum suite_tolerance {
     SUITE_EXACT,   /* f32 throughout: every value within 1e-3, experts and blocks equal */
     SUITE_ROUNDED, /* activations of 8 or 16 bits: typical rows are close, and near-ties may flip */
@@ -26,7 +28,14 @@ typedef enum suite_model {
     SUITE_RANDOM_A,  /* written by tests/tools/random_model.py, with shapes and types that pico lacks */
     SUITE_RANDOM_B,
     SUITE_RANDOM_C,
+
+    SUITE_DRAFT = 8,        /* added to any of the above: with its draft layer */
+    SUITE_OTHER_DRAFT = 16, /* added to a pico instead: mtp-pico-Q4_0.gguf, which is not in the repository */
 } suite_model;
+
+static inline suite_model suite_without_draft(suite_model model) {
+    return (suite_model)(model % SUITE_DRAFT);
+}
 
 /* As `pass_rows`: each prompt in one pass. */
 enum { SUITE_ALL_ROWS = 0 };
@@ -43,8 +52,22 @@ void suite_logits(const suite_target *target, suite_model model, const char *pro
 void suite_replies(const suite_target *target, suite_model model, const char *const *chats);
 /* Three short ones. */
 extern const char *const suite_short_chats[];
+/* pico repeats a code that it read at least `distance` tokens before the question. */
+void suite_recall(const suite_target *target, uint32_t distance);
 
-/* These three demand equal bits. */
+/* The logits and streams of mtp.json, which are those of SUITE_PICO_BF16 with either draft layer. `prompt` is
+ * "five", "long" or NULL for both. */
+void suite_golden_drafts(const suite_target *target, suite_model model, const char *prompt);
+/* Chains of drafts of any model with a draft layer against the reference back end: after a prompt of
+ * `context` tokens and after a decode pass, with both forms of the RMS. */
+void suite_drafts(const suite_target *target, suite_model model, uint32_t context);
+/* A pico with SUITE_DRAFT gives its greedy replies in rounds that draft, verify and keep. With
+ * SUITE_PICO_BF16 every round is as in speculation.json; the low-bit set has other streams, and may take 5%
+ * more rounds. `chats` is a list of names that ends in NULL, or NULL for all 7; "hello" and "repeat" are
+ * short and reject drafts. */
+void suite_speculation(const suite_target *target, suite_model model, const char *const *chats);
+
+/* The rest demand equal bits. */
 
 /* Logits of `tokens` tokens, after `context` tokens read as a prompt, in passes of 1, 3 and MR_DECODE_ROWS.
  */
@@ -54,5 +77,20 @@ void suite_decode_rows(const suite_target *target, suite_model model, uint32_t c
 void suite_two_sequences(const suite_target *target, suite_model model);
 /* A state that is cleared and used again, against a new one. */
 void suite_state_reuse(const suite_target *target, suite_model model);
+
+/* In these, a model with a draft layer has its drafts checked too. Each starts with a prompt of `context`
+ * tokens, at least 1. With 250 the passes cross into a second page, and every model comes to select blocks.
+ */
+
+/* Two sequences read `tokens` tokens each in seeded random passes: alone or together, with tentative rows of
+ * which some stand, and now and then moved to each other's state. Against plain passes of each alone. */
+void suite_tentative_rows(const suite_target *target, suite_model model, uint32_t context, uint32_t tokens,
+                          uint64_t seed);
+/* A checkpoint with pages that were saved later, when they held other tokens, rejected drafts and NaN beyond
+ * it; loaded into its own state and into another. */
+void suite_checkpoints(const suite_target *target, suite_model model, uint32_t context);
+/* A sequence full of NaN gets logits of NaN, and harms neither the other in its passes nor its state's next
+ * user. */
+void suite_poison(const suite_target *target, suite_model model, uint32_t context);
 
 #endif

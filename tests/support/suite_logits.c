@@ -1,4 +1,5 @@
 /* The suite's checks of whole passes against transformers. */
+#include "format/tokenizer.h"
 #include "support/golden.h"
 #include "support/metrics.h"
 #include "support/rig.h"
@@ -7,7 +8,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#define EXACT_LIMIT 1e-3
 #define ROUNDED_BLOCK_SHARE 0.05 /* of the selected blocks may be others */
 
 /* With rounded activations a routing decision flips now and then, so the worst row is not bounded. */
@@ -124,7 +124,7 @@ static void check_logits(rig *r, const prompt_case *prompt, uint32_t pass_rows, 
         const float *got = logits + (size_t)prompt->positions[i] * vocabulary;
         double error = largest_difference(got, stored + i * vocabulary, vocabulary);
         if (r->target->tolerance == SUITE_EXACT)
-            assert_at_most(error, EXACT_LIMIT, "the logits of \"%s\" at %d", prompt->name,
+            assert_at_most(error, SUITE_EXACT_LIMIT, "the logits of \"%s\" at %d", prompt->name,
                            prompt->positions[i]);
         t->errors[t->rows++] = error;
         t->kl += kl_divergence(got, stored + i * vocabulary, vocabulary);
@@ -138,7 +138,7 @@ static bool is_chosen(json_object *entry, const char *name) {
 }
 
 void suite_logits(const suite_target *target, suite_model model, const char *prompt, uint32_t pass_rows) {
-    const model_goldens *golden = &goldens[model];
+    const model_goldens *golden = &goldens[suite_without_draft(model)];
     rig_model(model); /* may skip, so before anything is allocated */
     json_object *cases = golden_load(golden->file);
     uint32_t longest = 0;
@@ -184,8 +184,24 @@ const char *const suite_short_chats[] = {"hello", "sum", "capital", NULL};
 
 enum { CHAT_PASS_ROWS = 256 };
 
-/* Fed the golden reply, the model must rank each next token of it first. That is greedy decoding. */
-static void check_reply(rig *r, json_object *chat, float *logits) {
+/* Fed the reply, the model must rank each next token of it first. That is greedy decoding. */
+static void check_reply(rig *r, const char *name, const moraine_token *tokens, size_t prompt_count,
+                        size_t reply_count, float *logits) {
+    uint32_t last_chunk = ((uint32_t)prompt_count - 1) / CHAT_PASS_ROWS * CHAT_PASS_ROWS;
+    rig_feed(r, r->states[0], tokens, 0, last_chunk, CHAT_PASS_ROWS, NULL);
+    mr_span span = {.state = r->states[0], .tokens = tokens, .position = last_chunk, .logits = 1};
+    for (uint32_t next = (uint32_t)prompt_count; next < prompt_count + reply_count; span.position = next++) {
+        span.rows = next - span.position;
+        rig_pass(r, &span, 1, logits);
+        moraine_token best = rig_best(r, logits);
+        if (best != tokens[next])
+            fail_with("token %zu of the reply \"%s\" is %d, not %d", next - prompt_count, name, best,
+                      tokens[next]);
+    }
+    r->backend->ops->state_clear(r->backend, r->states[0]);
+}
+
+static void check_chat(rig *r, json_object *chat, float *logits) {
     const char *name = json_object_get_string(golden_field(chat, "name"));
     size_t prompt_count = 0;
     size_t reply_count = 0;
@@ -197,21 +213,7 @@ static void check_reply(rig *r, json_object *chat, float *logits) {
     memcpy(tokens + prompt_count, reply, reply_count * sizeof *tokens);
     free(prompt);
     free(reply);
-
-    uint32_t last_chunk = ((uint32_t)prompt_count - 1) / CHAT_PASS_ROWS * CHAT_PASS_ROWS;
-    rig_feed(r, r->states[0], tokens, 0, last_chunk, CHAT_PASS_ROWS, NULL);
-    mr_span span = {.state = r->states[0], .tokens = tokens, .position = last_chunk, .logits = 1};
-    for (uint32_t next = (uint32_t)prompt_count; next < prompt_count + reply_count; span.position = next++) {
-        span.rows = next - span.position;
-        rig_pass(r, &span, 1, logits);
-        moraine_token best = 0;
-        for (moraine_token token = 1; token < (moraine_token)r->dims->vocabulary; token++)
-            best = logits[token] > logits[best] ? token : best;
-        if (best != tokens[next])
-            fail_with("token %zu of the reply \"%s\" is %d, not %d", next - prompt_count, name, best,
-                      tokens[next]);
-    }
-    r->backend->ops->state_clear(r->backend, r->states[0]);
+    check_reply(r, name, tokens, prompt_count, reply_count, logits);
 }
 
 void suite_replies(const suite_target *target, suite_model model, const char *const *chats) {
@@ -219,8 +221,41 @@ void suite_replies(const suite_target *target, suite_model model, const char *co
     json_object *cases = golden_load("chats");
     float *logits = allocate(r.dims->vocabulary, sizeof *logits);
     for (size_t i = 0; chats ? chats[i] != NULL : i < json_object_array_length(cases); i++)
-        check_reply(&r, chats ? golden_case(cases, chats[i]) : json_object_array_get_idx(cases, i), logits);
+        check_chat(&r, chats ? golden_case(cases, chats[i]) : json_object_array_get_idx(cases, i), logits);
     free(logits);
     json_object_put(cases);
+    rig_close(&r);
+}
+
+static void append(const mr_tokenizer *tokenizer, const char *text, moraine_tokens *tokens) {
+    assert_ok(mr_tokenizer_encode(tokenizer, text, strlen(text), true, tokens, &error));
+}
+
+/* The filler is that of tools/pico/chat_cases.py. */
+void suite_recall(const suite_target *target, uint32_t distance) {
+    static const char *const things[] = {"key", "map", "ball", "stone", "book", "bell", "hat"};
+    static const char *const places[] = {"forest", "village", "castle", "garden", "cave"};
+    mr_tokenizer *tokenizer;
+    assert_ok(mr_tokenizer_new(rig_model(SUITE_PICO)->gguf, &tokenizer, &error));
+    moraine_tokens tokens = {0};
+    append(tokenizer, "<|im_start|>user\nThe code for boat is 60417.", &tokens);
+    for (size_t day = 1, end = tokens.count + distance; tokens.count < end; day++) {
+        char line[128];
+        snprintf(line, sizeof line, " On day %zu, Tom found a %s near the %s.", day,
+                 things[day % MR_COUNT(things)], places[day % MR_COUNT(places)]);
+        append(tokenizer, line, &tokens);
+    }
+    append(tokenizer,
+           "\n\nWhat is the code for boat?<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
+           &tokens);
+    size_t prompt_count = tokens.count;
+    append(tokenizer, "The code for boat is 60417.<|im_end|>", &tokens);
+    mr_tokenizer_free(tokenizer);
+
+    rig r = rig_open(target, SUITE_PICO, CHAT_PASS_ROWS, (uint32_t)tokens.count);
+    float *logits = rig_logit_rows(&r, 1);
+    check_reply(&r, "recall", tokens.ids, prompt_count, tokens.count - prompt_count, logits);
+    free(logits);
+    free(tokens.ids);
     rig_close(&r);
 }

@@ -1,48 +1,25 @@
 /* The suite's checks that a row's result does not depend on how it was computed. */
-#include "support/metrics.h"
 #include "support/rig.h"
 #include "support/testing.h"
-
-static float *logit_rows(const rig *r, uint32_t rows) {
-    return allocate((size_t)rows * r->dims->vocabulary, sizeof(float));
-}
-
-static void assert_same_rows(const rig *r, const float *got, const float *expected, uint32_t rows,
-                             const char *what) {
-    size_t vocabulary = r->dims->vocabulary;
-    for (size_t row = 0; row < rows; row++)
-        assert_at_most(largest_difference(got + row * vocabulary, expected + row * vocabulary, vocabulary), 0,
-                       "%s, row %zu", what, row);
-}
 
 void suite_decode_rows(const suite_target *target, suite_model model, uint32_t context, uint32_t tokens) {
     static const uint32_t sizes[] = {1, 3, MR_DECODE_ROWS};
     uint32_t end = context + tokens;
     rig r = rig_open(target, model, MR_MAX(context, MR_DECODE_ROWS), end);
     moraine_token *ids = rig_tokens(&r, end, 1);
-    float *singly = logit_rows(&r, tokens);
-    float *together = logit_rows(&r, tokens);
+    float *singly = rig_logit_rows(&r, tokens);
+    float *together = rig_logit_rows(&r, tokens);
     for (size_t i = 0; i < MR_COUNT(sizes); i++) {
         r.backend->ops->state_clear(r.backend, r.states[0]);
         rig_feed(&r, r.states[0], ids, 0, context, context, NULL);
         rig_feed(&r, r.states[0], ids, context, end, sizes[i], i == 0 ? singly : together);
         if (i > 0)
-            assert_same_rows(&r, together, singly, tokens, "passes of several rows against passes of one");
+            rig_assert_same(&r, together, singly, tokens, "passes of several rows against passes of one");
     }
     free(together);
     free(singly);
     free(ids);
     rig_close(&r);
-}
-
-static void assert_close_rows(const rig *r, const float *got, const float *expected, uint32_t rows) {
-    size_t vocabulary = r->dims->vocabulary;
-    double *errors = allocate(rows, sizeof *errors);
-    for (size_t row = 0; row < rows; row++)
-        errors[row] = relative_error(got + row * vocabulary, expected + row * vocabulary, vocabulary);
-    assert_at_most(median(errors, rows), r->target->tolerance == SUITE_EXACT ? 1e-5 : 0.05,
-                   "the median error of prompt chunks that share a pass");
-    free(errors);
 }
 
 void suite_two_sequences(const suite_target *target, suite_model model) {
@@ -55,14 +32,14 @@ void suite_two_sequences(const suite_target *target, suite_model model) {
     float *alone[2];
     for (size_t s = 0; s < 2; s++) {
         ids[s] = rig_tokens(&r, TOKENS, 2 + s);
-        alone[s] = logit_rows(&r, TOKENS);
+        alone[s] = rig_logit_rows(&r, TOKENS);
         for (uint32_t pass = 0, at = 0; pass < MR_COUNT(passes); at += passes[pass++][s])
             rig_feed(&r, r.states[s], ids[s], at, at + passes[pass][s], MOST_ROWS,
                      alone[s] + at * vocabulary);
         r.backend->ops->state_clear(r.backend, r.states[s]);
     }
 
-    float *together = logit_rows(&r, MOST_ROWS);
+    float *together = rig_logit_rows(&r, MOST_ROWS);
     uint32_t positions[2] = {0};
     for (size_t pass = 0; pass < MR_COUNT(passes); pass++) {
         mr_span spans[2];
@@ -77,10 +54,10 @@ void suite_two_sequences(const suite_target *target, suite_model model) {
             const float *got = together + i * spans[0].rows * vocabulary;
             const float *expected = alone[s] + positions[s] * vocabulary;
             if (spans[0].rows + spans[1].rows <= MR_DECODE_ROWS)
-                assert_same_rows(&r, got, expected, spans[i].rows,
-                                 "two sequences in a pass against each alone");
+                rig_assert_same(&r, got, expected, spans[i].rows,
+                                "two sequences in a pass against each alone");
             else
-                assert_close_rows(&r, got, expected, spans[i].rows);
+                rig_assert_close(&r, got, expected, spans[i].rows, "prompt chunks that share a pass");
             positions[s] += spans[i].rows;
         }
     }
@@ -97,8 +74,8 @@ void suite_state_reuse(const suite_target *target, suite_model model) {
     rig r = rig_open(target, model, EARLIER, EARLIER);
     moraine_token *earlier = rig_tokens(&r, EARLIER, 4);
     moraine_token *ids = rig_tokens(&r, TOKENS, 5);
-    float *fresh = logit_rows(&r, TOKENS);
-    float *reused = logit_rows(&r, TOKENS);
+    float *fresh = rig_logit_rows(&r, TOKENS);
+    float *reused = rig_logit_rows(&r, TOKENS);
     rig_feed(&r, r.states[0], ids, 0, TOKENS, 7, fresh);
 
     rig_feed(&r, r.states[1], earlier, 0, EARLIER, EARLIER, NULL);
@@ -106,7 +83,7 @@ void suite_state_reuse(const suite_target *target, suite_model model) {
     r.backend->ops->state_clear(r.backend, r.states[1]);
     assert_int_equal(r.states[1]->capacity, 0);
     rig_feed(&r, r.states[1], ids, 0, TOKENS, 7, reused);
-    assert_same_rows(&r, reused, fresh, TOKENS, "a cleared state against a new one");
+    rig_assert_same(&r, reused, fresh, TOKENS, "a cleared state against a new one");
 
     free(reused);
     free(fresh);

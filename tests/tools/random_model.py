@@ -5,6 +5,8 @@ a: the real model's proportions: 12 query heads per K/V head, table rows of 160,
 b: floats only, with odd widths, fused gate and up, and the embedding as the output.
 c: all 23 types in turn, in every role, and the most query and indexer heads.
 
+VARIANT-mtp writes a draft layer for that variant, as a file of its own: name it mtp-*.gguf.
+
 The same variant always gives the same bytes. tests/golden/random_VARIANT.json holds its logits: after any
 change here, run tools/pico/make_random_golden.py.
 """
@@ -175,12 +177,16 @@ class Builder:
     def norm(self, role: str, size: int, mean: float = 1.0) -> None:
         self.add("norm", f"{role}.weight", size, rms=0.1 * mean, mean=mean)
 
-    def mixer(self, role: str, gain: float = 1.0) -> None:
+    def mixer(self, role: str, gain: float = 1.0, injects: bool = True) -> None:
         self.norm(f"{role}_norm", self.wide, mean=gain)
         self.matrix("mixer", f"{role}_down", self.wide, self.variant.mixer_rank, gain=STREAMS)
         self.matrix("mixer", f"{role}_up", self.variant.mixer_rank, self.wide, gain=1.5)
-        if self.prefix:
+        if injects:
             self.matrix("narrow", f"{role}_inject", self.wide, STREAMS, gain=STREAMS)
+
+    def final_mixer(self, role: str) -> None:
+        tied_gain = LOGIT_RMS / MIXED_RMS / EMBEDDING_RMS / math.sqrt(self.width)
+        self.mixer(role, gain=tied_gain if self.variant.fused_and_tied else 1.0, injects=False)
 
     def attention(self) -> None:
         heads, kv_heads = self.variant.heads
@@ -236,10 +242,8 @@ class Builder:
         rows = sum(HEAD_SIZES[:ngram_heads])
         self.add("table", "per_layer_token_embd.weight", ngram_width, rows + -rows % 128, rms=1.0)
         self.add("vocabulary", "token_embd.weight", self.width, variant.vocabulary, rms=EMBEDDING_RMS)
-        if variant.fused_and_tied:
-            self.mixer("output_hc", gain=LOGIT_RMS / MIXED_RMS / EMBEDDING_RMS / math.sqrt(self.width))
-        else:
-            self.mixer("output_hc")
+        self.final_mixer("output_hc")
+        if not variant.fused_and_tied:
             self.reader("vocabulary", "output", variant.vocabulary, rms=LOGIT_RMS)
         for layer in range(variant.layers):
             self.prefix = f"blk.{layer}."
@@ -252,6 +256,18 @@ class Builder:
                 self.delta()
             self.mixer("hc_ffn")
             self.experts()
+        return self.tensors
+
+    def draft_layer(self) -> list[Tensor]:
+        self.prefix = f"blk.{self.variant.layers}."
+        self.norm("nextn.enorm", self.width)
+        self.norm("nextn.hnorm", self.wide)
+        self.matrix("projection", "nextn.eh_proj", 2 * self.width, self.width, gain=EMBEDDING_RMS)
+        self.final_mixer("nextn.hc_head")
+        self.mixer("hc_attn")
+        self.attention()
+        self.mixer("hc_ffn")
+        self.experts()
         return self.tensors
 
 
@@ -298,6 +314,16 @@ def model_keys(variant: Variant) -> Keys:
     }
 
 
+def draft_keys(variant: Variant) -> Keys:
+    keys = model_keys(variant)
+    ratios = "qwen4exp.attention.compress_ratios"
+    return keys | {
+        "qwen4exp.block_count": ("u32", variant.layers + 1),
+        "qwen4exp.nextn_predict_layers": ("u32", 1),
+        ratios: ("i32[]", [*keys[ratios][1], 0]),
+    }
+
+
 def write_file(path: Path, keys: Keys, tensors: Sequence[Tensor]) -> None:
     """A file without tensors ends with its header, as in some releases."""
     alignment = keys.get("general.alignment", ("u32", ALIGNMENT))[1]
@@ -309,11 +335,14 @@ def write_file(path: Path, keys: Keys, tensors: Sequence[Tensor]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("variant", choices=VARIANTS)
+    parser.add_argument("variant", choices=[*VARIANTS, *(f"{name}-mtp" for name in VARIANTS)])
     parser.add_argument("output", type=Path)
     arguments = parser.parse_args()
-    variant = VARIANTS[arguments.variant]
-    write_file(arguments.output, model_keys(variant), Builder(variant).model())
+    variant = VARIANTS[arguments.variant.removesuffix("-mtp")]
+    if arguments.variant.endswith("-mtp"):
+        write_file(arguments.output, draft_keys(variant), Builder(variant).draft_layer())
+    else:
+        write_file(arguments.output, model_keys(variant), Builder(variant).model())
 
 
 if __name__ == "__main__":

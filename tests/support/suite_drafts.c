@@ -1,0 +1,250 @@
+/* The suite's checks of the draft layer. */
+#include "support/golden.h"
+#include "support/metrics.h"
+#include "support/rig.h"
+#include "support/testing.h"
+
+#include <string.h>
+
+/* pico's limits for rounded activations. The draft layer's file is a low-bit one. */
+#define ROUNDED_ROW 0.5
+#define ROUNDED_KL 1e-3
+#define ROUNDED_STREAMS 0.05
+
+enum { STEPS = 3, PASS_ROWS = 256, MAX_TOKENS = 1024 };
+
+static mr_span draft_span(const rig *r, const moraine_token *tokens, uint32_t position, uint32_t step) {
+    return (mr_span){r->states[0],       tokens,      position + step,
+                     .rows = 1,          .logits = 1, .joint_rms = r->joint_rms,
+                     .chained = step > 0};
+}
+
+/* Drafts the STEPS tokens after `tokens[position]`, which the first state has not read. */
+static void draft_greedily(rig *r, moraine_token *tokens, uint32_t position, float *logits) {
+    for (uint32_t step = 0; step < STEPS; step++, logits += r->dims->vocabulary) {
+        mr_span span = draft_span(r, tokens, position, step);
+        rig_draft(r, &span, 1, logits);
+        tokens[position + step + 1] = rig_best(r, logits);
+    }
+}
+
+/* Copies a golden list to `tokens`, and returns its length. */
+static uint32_t copy_tokens(json_object *list, moraine_token *tokens, size_t room) {
+    size_t count = 0;
+    moraine_token *values = golden_integers(list, &count);
+    assert_true(count <= room);
+    memcpy(tokens, values, count * sizeof *tokens);
+    free(values);
+    return (uint32_t)count;
+}
+
+static void assert_drafts(json_object *entry, const moraine_token *drafts) {
+    moraine_token expected[STEPS];
+    assert_int_equal(copy_tokens(golden_field(entry, "drafts"), expected, STEPS), STEPS);
+    for (size_t step = 0; step < STEPS; step++)
+        assert_int_equal(drafts[step], expected[step]);
+}
+
+static bool has_text(json_object *entry, const char *key, const char *text) {
+    return strcmp(json_object_get_string(golden_field(entry, key)), text) == 0;
+}
+
+/* ---- mtp.json ---- */
+
+/* A pass by single operations, for the sake of the tap. */
+static void draft_streams(rig *r, const mr_span *span, float *streams) {
+    mr_backend *backend = r->backend;
+    const mr_backend_ops *op = backend->ops;
+    mr_batch batch = rig_draft_batch(r, span, 1);
+    batch.logit_count = 0;
+    assert_ok(op->begin(backend, &batch, NULL, &error));
+    op->join(backend);
+    op->read(backend, r->dims->layers, MR_BEFORE_ATTENTION);
+    op->attention(backend, r->dims->layers);
+    op->read(backend, r->dims->layers, MR_BEFORE_MOE);
+    op->moe(backend, r->dims->layers);
+    op->get(backend, MR_TAP_STREAMS, streams);
+    op->logits(backend);
+    assert_ok(op->end(backend, &error));
+}
+
+static void check_streams(rig *r, json_object *entry, const moraine_token *tokens, uint32_t length,
+                          bool exact) {
+    size_t wide = (size_t)MR_STREAMS * r->dims->width;
+    float *stored = golden_floats(golden_field(entry, "streams"), NULL);
+    float *streams = allocate(STEPS * wide, sizeof *streams);
+    for (uint32_t step = 0; step < STEPS; step++) {
+        mr_span span = draft_span(r, tokens, length, step);
+        draft_streams(r, &span, streams + step * wide);
+    }
+    if (exact)
+        assert_at_most(largest_difference(streams, stored, STEPS * wide), SUITE_EXACT_LIMIT,
+                       "the drafts' streams");
+    assert_at_most(relative_error(streams, stored, STEPS * wide), ROUNDED_STREAMS, "the drafts' streams");
+    free(streams);
+    free(stored);
+}
+
+static void check_golden(rig *r, json_object *entry, json_object *prompts) {
+    const char *name = json_object_get_string(golden_field(entry, "prompt"));
+    uint32_t length = (uint32_t)json_object_get_int(golden_field(entry, "length"));
+    moraine_token tokens[MAX_TOKENS];
+    copy_tokens(golden_field(golden_case(prompts, name), "tokens"), tokens, MAX_TOKENS - 1 - STEPS);
+    tokens[length] = json_object_get_int(golden_field(entry, "next_token"));
+    r->joint_rms = has_text(entry, "rms", "joint");
+    r->backend->ops->state_clear(r->backend, r->states[0]);
+    rig_feed(r, r->states[0], tokens, 0, length, PASS_ROWS, NULL);
+
+    size_t vocabulary = r->dims->vocabulary;
+    float *logits = rig_logit_rows(r, STEPS), *stored = golden_floats(golden_field(entry, "logits"), NULL);
+    draft_greedily(r, tokens, length, logits);
+    assert_drafts(entry, tokens + length + 1);
+    /* Where a file's indexer would select, attending densely is close and no more. */
+    bool selects = json_object_get_boolean(golden_field(entry, "sparse")) &&
+                   (length + STEPS) / MR_INDEX_BLOCK > r->dims->index_blocks;
+    bool exact = r->target->tolerance == SUITE_EXACT && !selects;
+    double errors[STEPS], kl = 0;
+    for (size_t step = 0; step < STEPS; step++) {
+        errors[step] = largest_difference(logits + step * vocabulary, stored + step * vocabulary, vocabulary);
+        kl += kl_divergence(logits + step * vocabulary, stored + step * vocabulary, vocabulary) / STEPS;
+        if (exact)
+            assert_at_most(errors[step], SUITE_EXACT_LIMIT, "the logits of draft %zu after \"%s\"", step,
+                           name);
+    }
+    double median_row = median(errors, STEPS);
+    print_message("drafts after %s, %s RMS: median row %.2g, mean KL %.2g\n", name,
+                  r->joint_rms ? "joint" : "per-stream", median_row, kl);
+    assert_at_most(median_row, ROUNDED_ROW, "the median row's error");
+    assert_at_most(kl, ROUNDED_KL, "the mean KL divergence");
+    check_streams(r, entry, tokens, length, exact);
+    free(stored);
+    free(logits);
+}
+
+void suite_golden_drafts(const suite_target *target, suite_model model, const char *prompt) {
+    rig r = rig_open(target, model, PASS_ROWS, MAX_TOKENS);
+    const char *file = strrchr(rig_model(model)->draft_path, '/') + 1;
+    json_object *cases = golden_load("mtp"), *prompts = golden_load("logits");
+    size_t checked = 0;
+    for (size_t i = 0; i < json_object_array_length(cases); i++) {
+        json_object *entry = json_object_array_get_idx(cases, i);
+        if (has_text(entry, "mtp_file", file) && (!prompt || has_text(entry, "prompt", prompt))) {
+            check_golden(&r, entry, prompts);
+            checked++;
+        }
+    }
+    assert_true(checked > 0);
+    json_object_put(prompts);
+    json_object_put(cases);
+    rig_close(&r);
+}
+
+/* ---- Against the reference ---- */
+
+enum { DECODED = 3, CHAINS = 4 };
+
+/* [CHAINS][STEPS] rows of logits on given tokens, in memory to free. */
+static float *draft_chains(rig *r, uint32_t context) {
+    moraine_token *tokens = rig_tokens(r, context + DECODED + STEPS, 8);
+    float *logits = rig_logit_rows(r, CHAINS * STEPS), *row = logits;
+    for (uint32_t chain = 0; chain < CHAINS; chain++) {
+        uint32_t first = chain % 2 ? context : 0, end = chain % 2 ? context + DECODED : context;
+        if (first == 0)
+            r->backend->ops->state_clear(r->backend, r->states[0]);
+        r->joint_rms = chain >= CHAINS / 2;
+        rig_feed(r, r->states[0], tokens, first, end, end, NULL);
+        for (uint32_t step = 0; step < STEPS; step++, row += r->dims->vocabulary) {
+            mr_span span = draft_span(r, tokens, end, step);
+            rig_draft(r, &span, 1, row);
+        }
+    }
+    free(tokens);
+    return logits;
+}
+
+void suite_drafts(const suite_target *target, suite_model model, uint32_t context) {
+    uint32_t end = context + DECODED + STEPS;
+    rig_cpu cpu = {.level = MR_CPU_REFERENCE, .threads = 2};
+    suite_target reference = rig_cpu_target(&cpu);
+    rig r = rig_open(&reference, model, end, end);
+    float *expected = draft_chains(&r, context);
+    rig_close(&r);
+
+    r = rig_open(target, model, end, end);
+    float *got = draft_chains(&r, context);
+    for (size_t chain = 0, values = (size_t)STEPS * r.dims->vocabulary; chain < CHAINS; chain++)
+        rig_assert_close(&r, got + chain * values, expected + chain * values, STEPS, "a chain of drafts");
+    free(got);
+    free(expected);
+    rig_close(&r);
+}
+
+/* ---- speculation.json ---- */
+
+/* Decodes the chat's reply with drafts, and returns the rounds that took. `rounds` is what each must be, or
+ * NULL. */
+static size_t speculate(rig *r, json_object *chat, json_object *rounds, float *logits) {
+    moraine_token truth[MAX_TOKENS], tokens[MAX_TOKENS + STEPS];
+    uint32_t known = copy_tokens(golden_field(chat, "prompt_tokens"), truth, MAX_TOKENS);
+    uint32_t end = known + copy_tokens(golden_field(chat, "reply_tokens"), truth + known, MAX_TOKENS - known);
+    memcpy(tokens, truth, (known + 1) * sizeof *tokens);
+    r->backend->ops->state_clear(r->backend, r->states[0]);
+    rig_feed(r, r->states[0], tokens, 0, known, PASS_ROWS, NULL);
+
+    size_t vocabulary = r->dims->vocabulary, round = 0;
+    for (; known + 1 < end; round++) {
+        draft_greedily(r, tokens, known, logits);
+        mr_span span = {r->states[0],
+                        tokens,
+                        known,
+                        1 + STEPS,
+                        .logits = 1 + STEPS,
+                        .tentative = STEPS,
+                        .joint_rms = r->joint_rms};
+        rig_pass(r, &span, 1, logits);
+        uint32_t accepted = 0;
+        while (accepted < STEPS && known + 1 + accepted < end &&
+               tokens[known + 1 + accepted] == rig_best(r, logits + accepted * vocabulary))
+            accepted++;
+        if (rounds) {
+            json_object *entry = json_object_array_get_idx(rounds, round);
+            assert_drafts(entry, tokens + known + 1);
+            assert_int_equal(accepted, json_object_get_int(golden_field(entry, "accepted")));
+        }
+        r->backend->ops->state_keep(r->backend, span.state, accepted);
+        known += 1 + accepted;
+        tokens[known] = rig_best(r, logits + accepted * vocabulary);
+    }
+    assert_memory_equal(tokens, truth, end * sizeof *tokens);
+    return round;
+}
+
+static bool is_listed(const char *const *names, const char *name) {
+    while (*names && strcmp(*names, name) != 0)
+        names++;
+    return *names != NULL;
+}
+
+void suite_speculation(const suite_target *target, suite_model model, const char *const *chats) {
+    rig r = rig_open(target, model, PASS_ROWS, MAX_TOKENS);
+    r.joint_rms = true;
+    json_object *cases = golden_load("speculation"), *all_chats = golden_load("chats");
+    float *logits = rig_logit_rows(&r, 1 + STEPS);
+    bool same_weights = suite_without_draft(model) == SUITE_PICO_BF16;
+    size_t taken = 0, stored = 0;
+    for (size_t i = 0; i < json_object_array_length(cases); i++) {
+        json_object *entry = json_object_array_get_idx(cases, i);
+        const char *name = json_object_get_string(golden_field(entry, "chat"));
+        if (!chats || is_listed(chats, name)) {
+            json_object *rounds = golden_field(entry, "rounds");
+            taken += speculate(&r, golden_case(all_chats, name), same_weights ? rounds : NULL, logits);
+            stored += json_object_array_length(rounds);
+        }
+    }
+    print_message("speculation: %zu rounds against %zu\n", taken, stored);
+    assert_in_range(taken, 1, stored + stored / 20);
+    free(logits);
+    json_object_put(all_chats);
+    json_object_put(cases);
+    rig_close(&r);
+}

@@ -3,16 +3,21 @@
 #include "support/rig.h"
 #include "support/testing.h"
 
+#include <math.h>
 #include <string.h>
 
 enum { ATTENTION_LAYER = 3 };
 
-static rig open_pico(uint32_t threads, uint32_t rows) {
+static rig open_model(suite_model model, uint32_t threads, uint32_t rows) {
     static rig_cpu cpu;
     static suite_target target;
     cpu = (rig_cpu){.level = mr_cpu_detect(), .threads = threads};
     target = rig_cpu_target(&cpu);
-    return rig_open(&target, SUITE_PICO, rows, rows);
+    return rig_open(&target, model, rows, rows);
+}
+
+static rig open_pico(uint32_t threads, uint32_t rows) {
+    return open_model(SUITE_PICO, threads, rows);
 }
 
 /* Starts a pass and reads the streams, so that u and w are set. */
@@ -120,6 +125,74 @@ static void test_threads_change_no_bit(void **state) {
     free(logits[1]);
 }
 
+/* ---- The end of the longest context. Pages that were never written hold zeros. ---- */
+
+enum { LONGEST = 262144 };
+
+/* Passes of 1, 3 and 8 rows deal out the block keys in different ways, and so do the threads. */
+static void test_the_longest_context_selects_alike(void **state) {
+    (void)state;
+    enum { WRITTEN = MR_PAGE_TOKENS + 32, TOKENS = 8, END = LONGEST - TOKENS };
+    static const uint32_t runs[][2] = {{1, 1}, {5, 3}, {3, 8}}; /* threads and rows */
+    float *logits[MR_COUNT(runs)];
+    for (size_t i = 0; i < MR_COUNT(runs); i++) {
+        rig r = open_pico(runs[i][0], MR_PAGE_TOKENS);
+        moraine_token *tokens = rig_tokens(&r, LONGEST, 3);
+        rig_feed(&r, r.states[0], tokens, 0, MR_PAGE_TOKENS, MR_PAGE_TOKENS, NULL);
+        rig_feed(&r, r.states[0], tokens, END - WRITTEN, END, WRITTEN / 2, NULL);
+        logits[i] = rig_logit_rows(&r, TOKENS);
+        rig_feed(&r, r.states[0], tokens, END, LONGEST, runs[i][1], logits[i]);
+        rig_assert_same(&r, logits[i], logits[0], TOKENS, "the last tokens");
+        free(tokens);
+        rig_close(&r);
+    }
+    for (size_t i = 0; i < MR_COUNT(runs); i++)
+        free(logits[i]);
+}
+
+static void test_drafts_see_their_window_and_no_more(void **state) {
+    (void)state;
+    rig r = open_model(SUITE_PICO | SUITE_DRAFT, 2, 1);
+    const mr_backend_ops *op = r.backend->ops;
+    size_t bytes = r.backend->saved.page_bytes;
+    uint8_t *nans = memset(allocate(1, bytes), 0xff, bytes);
+    moraine_token *tokens = rig_tokens(&r, LONGEST, 4);
+    float *logits = rig_logit_rows(&r, 1);
+    assert_ok(op->state_reserve(r.backend, r.states[0], LONGEST, &error));
+    assert_ok(op->page_load(r.backend, r.states[0], (LONGEST - MR_DRAFT_WINDOW) / MR_PAGE_TOKENS - 1, nans,
+                            &error));
+
+    rig_draft(&r, &(mr_span){r.states[0], tokens, LONGEST - 1, .rows = 1, .logits = 1}, 1, logits);
+    assert_true(isfinite(logits[0]));
+    rig_draft(&r, &(mr_span){r.states[0], tokens, LONGEST - 2, .rows = 1, .logits = 1}, 1, logits);
+    assert_true(isnan(logits[0]));
+    free(logits);
+    free(tokens);
+    free(nans);
+    rig_close(&r);
+}
+
+/* ---- Timings, refusals and sizes ---- */
+
+static void test_saved_forms_differ(void **state) {
+    (void)state;
+    uint32_t layouts[(MR_CPU_AVX512 + 1) * 4];
+    size_t count = 0;
+    for (mr_cpu_level level = MR_CPU_REFERENCE; level <= mr_cpu_detect(); level++)
+        for (uint32_t kind = 0; kind < 4; kind++) {
+            rig_cpu cpu = {level, 1, .kv = kind % 2 ? MORAINE_KV_INT8 : MORAINE_KV_F16};
+            suite_target target = rig_cpu_target(&cpu);
+            rig r = rig_open(&target, kind < 2 ? SUITE_PICO : SUITE_PICO | SUITE_DRAFT, 1, 1);
+            mr_cpu_needs needs = mr_cpu_measure(r.backend->weights, level, cpu.kv, 1, 1);
+            assert_int_equal(r.backend->saved.checkpoint_bytes, needs.checkpoint_bytes);
+            assert_int_equal(r.backend->saved.page_bytes, needs.page_bytes);
+            for (size_t i = 0; i < count; i++)
+                assert_int_not_equal(layouts[i], r.backend->saved.layout);
+            layouts[count++] = r.backend->saved.layout;
+            rig_close(&r);
+        }
+}
+
 static uint64_t calls_of(const mr_profile *profile, const char *name) {
     for (size_t i = 0; i < profile->count; i++)
         if (strcmp(profile->timings[i].name, name) == 0 && profile->timings[i].seconds > 0)
@@ -155,6 +228,10 @@ static void test_passes_beyond_the_memory_are_refused(void **state) {
     segment.position = r.states[0]->capacity - 1;
     assert_int_equal(op->begin(r.backend, &batch, NULL, &refusal), MORAINE_ERROR_ARGUMENT);
     assert_non_null(strstr(refusal.message, "reserved"));
+
+    char page;
+    assert_int_equal(op->page_save(r.backend, r.states[0], 1, &page, NULL), MORAINE_ERROR_ARGUMENT);
+    assert_int_equal(op->page_load(r.backend, r.states[0], 1, &page, NULL), MORAINE_ERROR_ARGUMENT);
     rig_close(&r);
 }
 
@@ -190,6 +267,9 @@ int main(void) {
         cmocka_unit_test(test_ties_go_to_the_lower_index),
         cmocka_unit_test(test_given_experts_are_taken_once),
         cmocka_unit_test(test_threads_change_no_bit),
+        cmocka_unit_test(test_the_longest_context_selects_alike),
+        cmocka_unit_test(test_drafts_see_their_window_and_no_more),
+        cmocka_unit_test(test_saved_forms_differ),
         cmocka_unit_test(test_profile),
         cmocka_unit_test(test_passes_beyond_the_memory_are_refused),
         cmocka_unit_test(test_needs_of_the_real_model),

@@ -96,6 +96,21 @@ static void every_release_opens(void **state) {
     }
 }
 
+static void the_published_draft_layer_fits(void **state) {
+    (void)state;
+    char path[1024];
+    mr_model *model;
+    assert_ok(mr_model_open(write_sparse("gsq-rco-q2_0"), &model, &error));
+    snprintf(path, sizeof path, "%s/mtp-Qwen3.8-Flash-Next-shared-Q4_K_M.gguf",
+             write_sparse("unsloth-mtp-shared-q4_k_m"));
+    assert_ok(mr_model_add_draft(model, path, &error));
+    const mr_layer *layer = &model->weights.layers[48];
+    assert_true(layer->attends && layer->slot == 12);
+    assert_true(layer->moe.routed[MR_GATE].type == MR_Q4_K && layer->moe.routed[MR_DOWN].type == MR_Q8_0);
+    assert_int_equal(model->weights.draft.join.cols, 5120);
+    mr_model_close(model);
+}
+
 /* ---- Damage ---- */
 
 typedef struct victim {
@@ -202,6 +217,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_built_in_model_is_pico),
         cmocka_unit_test(every_release_opens),
+        cmocka_unit_test(the_published_draft_layer_fits),
         cmocka_unit_test(changed_headers_open_or_are_refused),
         cmocka_unit_test(truncated_files_are_refused),
         cmocka_unit_test(no_byte_is_read_beyond_a_short_header),

@@ -132,14 +132,15 @@ enum { LONGEST = 262144 };
 /* Passes of 1, 3 and 8 rows deal out the block keys in different ways, and so do the threads. */
 static void test_the_longest_context_selects_alike(void **state) {
     (void)state;
-    enum { WRITTEN = MR_PAGE_TOKENS + 32, TOKENS = 8, END = LONGEST - TOKENS };
+    enum { BURST = 16, MIDDLE = LONGEST / 2 - BURST / 2, TOKENS = 8, END = LONGEST - TOKENS };
     static const uint32_t runs[][2] = {{1, 1}, {5, 3}, {3, 8}}; /* threads and rows */
     float *logits[MR_COUNT(runs)];
     for (size_t i = 0; i < MR_COUNT(runs); i++) {
         rig r = open_pico(runs[i][0], MR_PAGE_TOKENS);
         moraine_token *tokens = rig_tokens(&r, LONGEST, 3);
         rig_feed(&r, r.states[0], tokens, 0, MR_PAGE_TOKENS, MR_PAGE_TOKENS, NULL);
-        rig_feed(&r, r.states[0], tokens, END - WRITTEN, END, WRITTEN / 2, NULL);
+        rig_feed(&r, r.states[0], tokens, MIDDLE, MIDDLE + BURST, BURST, NULL);
+        rig_feed(&r, r.states[0], tokens, END - BURST, END, BURST, NULL);
         logits[i] = rig_logit_rows(&r, TOKENS);
         rig_feed(&r, r.states[0], tokens, END, LONGEST, runs[i][1], logits[i]);
         rig_assert_same(&r, logits[i], logits[0], TOKENS, "the last tokens");

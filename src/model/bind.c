@@ -286,7 +286,7 @@ moraine_status mr_bind_weights(mr_model *model, moraine_error *error) {
 static bool is_spare_in_draft(const binder *b, const char *name) {
     char layer[32];
     snprintf(layer, sizeof layer, "blk.%u.", b->dims->layers);
-    return !mr_text_starts(mr_text_of(name), mr_text_of(layer)) || strstr(name, ".indexer.") ||
+    return strncmp(name, layer, strlen(layer)) != 0 || strstr(name, ".indexer.") ||
            strstr(name, ".nextn.embed_tokens.") || strstr(name, ".nextn.shared_head_head.");
 }
 

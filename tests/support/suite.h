@@ -79,8 +79,8 @@ void suite_two_sequences(const suite_target *target, suite_model model);
 void suite_state_reuse(const suite_target *target, suite_model model);
 
 /* In these, a model with a draft layer has its drafts checked too. Each starts with a prompt of `context`
- * tokens, at least 1. With 250 the passes cross into a second page, and every model comes to select blocks.
- */
+ * tokens, at least 1. With 250 the passes cross into a second page. pico selects blocks from token 259,
+ * and the random models from token 35 or sooner. */
 
 /* Two sequences read `tokens` tokens each in seeded random passes: alone or together, with tentative rows of
  * which some stand, and now and then moved to each other's state. Against plain passes of each alone. */

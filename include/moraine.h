@@ -134,8 +134,12 @@ typedef struct moraine_plan {
     uint32_t experts, experts_in_vram, experts_in_ram, experts_on_disk; /* one may be in VRAM and RAM */
     uint32_t batch, spec;
     moraine_kv kv;
-    uint32_t kv_resident; /* 0 if K/V is not kept in RAM */
-    uint64_t ram_cache;   /* remembered conversations */
+    uint32_t kv_resident;   /* 0 if K/V is not kept in RAM */
+    uint64_t ram_cache;     /* remembered conversations */
+    uint64_t sequence_room; /* what the sequences of all jobs may borrow together; beyond it, jobs wait */
+    uint64_t ram_sequences, ram_per_token; /* with `kv_resident`: the K/V of all jobs, and of one token */
+    uint64_t vram_total;                   /* the card's */
+    const char *driver;                    /* its version, or NULL if unknown */
 } moraine_plan;
 
 /* Plans without loading. Free the result with moraine_plan_free. */
@@ -146,7 +150,8 @@ void moraine_plan_free(moraine_plan *plan);
 /* Loads `model`, which must outlive the engine. */
 moraine_status moraine_engine_open(const moraine_model *model, const moraine_options *options,
                                    moraine_engine **engine, moraine_error *error);
-/* Saves what the engine has learnt, with a last `notice` if that fails. Free its sequences first. */
+/* Saves what the engine has learnt, with a last `notice` if that fails. Free its jobs and sequences
+ * first. */
 void moraine_engine_close(moraine_engine *engine);
 const moraine_plan *moraine_engine_plan(const moraine_engine *engine);
 
@@ -205,6 +210,7 @@ typedef struct moraine_feed {
     /* `logits` has one value per token of the vocabulary and is valid during the call. May be NULL. */
     void (*on_logits)(void *user, size_t position, const float *logits);
     bool (*progress)(void *user, size_t done, size_t total); /* after each pass; false cancels */
+    bool as_drafts; /* run passes of up to 8 rows as a job checks drafts, which gives the same logits */
 } moraine_feed;
 #define MORAINE_FEED_INIT                                                                                    \
     { .size = sizeof(moraine_feed) }
@@ -213,6 +219,11 @@ typedef struct moraine_feed {
  * fails clears the sequence. */
 moraine_status moraine_sequence_feed(moraine_sequence *sequence, const moraine_feed *feed,
                                      moraine_error *error);
+
+/* The draft layer's greedy guesses at the `count` tokens, up to 7, that follow the sequence and then `next`.
+ * The sequence stays as it is. */
+moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token next, size_t count,
+                                      moraine_token *drafts, moraine_error *error);
 
 /* ---- Jobs ---- */
 
@@ -241,14 +252,17 @@ typedef struct moraine_request {
     const moraine_sampling *sampling; /* NULL is greedy */
     uint32_t max_new;                 /* 0 is until the context is full */
     void *user;
-    bool (*on_token)(void *user, moraine_token token);       /* stop tokens too; false cancels */
-    bool (*progress)(void *user, size_t done, size_t total); /* while reading the prompt; false cancels */
+    bool (*on_token)(void *user, moraine_token token); /* stop tokens too; false cancels */
+    /* When the job's turn comes, with the tokens that are reused, then after each pass of the prompt. False
+     * cancels. */
+    bool (*progress)(void *user, size_t done, size_t total);
     /* Before each token is chosen, and after `on_token` has seen all earlier ones: bit t % 64 of word t / 64
      * says whether token t may come next. NULL allows all. */
     const uint64_t *(*allowed)(void *user);
     /* Just before `on_token`: the model's own logits, from which that token was chosen. */
     void (*on_logits)(void *user, const float *logits);
     bool ignore_stop; /* go on after a stop token */
+    bool no_drafts;   /* one token a pass, whatever the engine's `spec` */
 } moraine_request;
 #define MORAINE_REQUEST_INIT                                                                                 \
     { .size = sizeof(moraine_request) }
@@ -284,8 +298,9 @@ void moraine_job_cancel(moraine_job *job);
 /* Cancels the job first. */
 void moraine_job_free(moraine_job *job);
 
-/* Answers a prompt. Cancelling is no failure. `*result` is valid until the sequence's next call. */
-moraine_status moraine_generate(moraine_sequence *sequence, const moraine_request *request,
+/* Starts a job and steps until it has finished. Cancelling is no failure. `result` may be NULL, and `*result`
+ * is valid until the next call. */
+moraine_status moraine_generate(moraine_engine *engine, const moraine_request *request,
                                 const moraine_result **result, moraine_error *error);
 
 #ifdef __cplusplus

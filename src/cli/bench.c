@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/remote/remote.h"
 #include "cli/report.h"
 #include "cli/workload.h"
 
@@ -243,6 +244,7 @@ static moraine_status run_tests(bench *b, moraine_error *error) {
 }
 
 static moraine_status run_all(bench *b, const moraine_model *model, moraine_error *error) {
+    MR_TRY(moraine_sequence_new(b->session.engine, &b->session.sequence, error));
     const moraine_plan *plan = moraine_engine_plan(b->session.engine);
     for (const mr_workload *test = b->schedule.tests; test < b->schedule.tests + b->schedule.test_count;
          test++)
@@ -276,10 +278,14 @@ static moraine_status run_all(bench *b, const moraine_model *model, moraine_erro
 }
 
 static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
+    if (settings->url)
+        return mr_remote_bench(settings, error);
     bench b = {.vocabulary = moraine_model_describe(model)->vocabulary,
                .table = settings->json ? stderr : stdout};
     moraine_options options = mr_session_options(settings);
     options.state_directory = NULL; /* start from no saved profile, and save none learnt from random ids */
+    options.no_cache = true;
+    options.cache_directory = NULL;
     MR_TRY(parse_schedule(settings, &b.schedule, error));
     MR_TRY(fit_context(model, &b.schedule, &options, error));
     MR_TRY(mr_session_open(&b.session, model, &options, error));
@@ -292,8 +298,13 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
 }
 
 static moraine_status check(const mr_settings *settings, moraine_error *error) {
+    MR_TRY(mr_remote_check(settings, error));
     schedule unused;
     return parse_schedule(settings, &unused, error);
+}
+
+static bool needs_model(const mr_settings *settings) {
+    return !settings->url;
 }
 
 const mr_command mr_bench_command = {
@@ -304,7 +315,9 @@ const mr_command mr_bench_command = {
     .details =
         "Measures speed on random token ids. pp512 reads a prompt of 512 tokens, tg128 takes 128 steps,\n"
         "tg128@32k does so after 32,768 tokens, and tg32x4 takes 32 steps of 4 rows.\n"
-        "The default tests are pp512,pp4096,tg128.",
+        "The default tests are pp512,pp4096,tg128.\n"
+        "With --url, runs the standard benchmark's stages against that server; see docs/benchmark.md.",
     .check = check,
+    .needs_model = needs_model,
     .run = run,
 };

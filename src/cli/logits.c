@@ -1,4 +1,6 @@
 /* moraine logits: the model's raw output for given token ids. */
+#include "cli/logits.h"
+
 #include "base/numbers.h"
 #include "base/os.h"
 #include "cli/commands.h"
@@ -31,8 +33,8 @@ static moraine_status parse_ids(mr_text text, const char *name, uint32_t vocabul
     return tokens->count ? MORAINE_OK : mr_fail(error, MORAINE_ERROR_FORMAT, "%s holds no token ids", name);
 }
 
-static moraine_status read_ids(const char *path, uint32_t vocabulary, moraine_tokens *tokens,
-                               moraine_error *error) {
+moraine_status mr_logits_read_ids(const char *path, uint32_t vocabulary, moraine_tokens *tokens,
+                                  moraine_error *error) {
     mr_buffer contents = {0};
     moraine_status status = mr_input_read(path, &contents, error);
     if (status == MORAINE_OK)
@@ -64,6 +66,8 @@ static moraine_status compute(const moraine_model *model, const mr_settings *set
     moraine_options options = mr_session_options(settings);
     MR_TRY(mr_session_check_context(model, &options, mr_input_name(settings->tokens_file), tokens->count,
                                     error));
+    options.no_cache = true;
+    options.cache_directory = NULL;
     if (!options.max_context)
         options.max_context = (uint32_t)tokens->count;
 
@@ -81,8 +85,10 @@ static moraine_status compute(const moraine_model *model, const mr_settings *set
     mr_session session;
     moraine_status status = mr_session_open(&session, model, &options, error);
     if (status == MORAINE_OK) {
+        status = moraine_sequence_new(session.engine, &session.sequence, error);
         s.started = mr_seconds();
-        status = moraine_sequence_feed(session.sequence, &feed, error);
+        if (status == MORAINE_OK)
+            status = moraine_sequence_feed(session.sequence, &feed, error);
         mr_session_close(&session);
     }
     return mr_output_close(&s.output, status, error);
@@ -91,7 +97,7 @@ static moraine_status compute(const moraine_model *model, const mr_settings *set
 static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
     moraine_tokens tokens = {0};
     moraine_status status =
-        read_ids(settings->tokens_file, moraine_model_describe(model)->vocabulary, &tokens, error);
+        mr_logits_read_ids(settings->tokens_file, moraine_model_describe(model)->vocabulary, &tokens, error);
     if (status == MORAINE_OK)
         status = compute(model, settings, &tokens, error);
     moraine_tokens_free(&tokens);

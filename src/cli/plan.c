@@ -1,8 +1,11 @@
 /* moraine plan: what goes where, without loading. */
+#include "base/numbers.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/report.h"
 #include "cli/session.h"
+
+static const char *const KV_NAMES[] = {[MORAINE_KV_F16] = "f16", [MORAINE_KV_INT8] = "int8"};
 
 static void print_named(const char *label, const char *name) {
     printf("%-9s", label);
@@ -26,7 +29,12 @@ static moraine_status print_text(const moraine_model_info *model, const moraine_
            model->layers, model->experts_per_layer, model->experts_used);
     print_named("GPU", plan->device ? plan->device : "none");
     printf("\nCPU      %s, %u thread%s\n", plan->cpu_kernels, plan->threads, plan->threads == 1 ? "" : "s");
-    printf("Context  %u tokens, read in passes of up to %u\n", plan->max_context, plan->prefill);
+    printf("Context  %u tokens with %s K/V, read in passes of up to %u\n", plan->max_context,
+           KV_NAMES[plan->kv], plan->prefill);
+    print_named("Drafts", plan->spec == 1     ? "none"
+                          : model->draft_path ? model->draft_path
+                                              : "from the context only");
+    printf("\nAnswers  up to %u together\n", plan->batch);
     if (plan->device) {
         printf("\nVRAM, at most %s\n", mr_format_size(plan->vram_limit).text);
         print_part(plan->vram_driver, "driver, kernels and margin");
@@ -35,11 +43,15 @@ static moraine_status print_text(const moraine_model_info *model, const moraine_
         print_experts(plan->vram_pool, plan->experts_in_vram, ", in a pool that also lends what follows");
     }
     printf("\n%s\n", plan->device ? "Borrowed from that pool" : "Taken as needed");
-    print_part(plan->sequence_base + plan->sequence_per_token * plan->max_context,
+    uint32_t held = plan->kv_resident ? MR_MIN(plan->kv_resident, plan->max_context) : plan->max_context;
+    print_part(plan->sequence_base + plan->sequence_per_token * held,
                "a conversation that fills the context");
+    print_part(plan->sequence_room, "all running conversations, at most");
     print_part(plan->prompt_loan, "buffers while a prompt is read");
     printf("\nRAM, at most %s\n", mr_format_size(plan->ram_limit).text);
     print_experts(plan->ram_experts, plan->experts_in_ram, "");
+    print_part(plan->ram_sequences, "K/V of running conversations, at most");
+    print_part(plan->ram_cache, "remembered conversations, at most");
     print_part(plan->ram_work, "buffers and tables");
     printf("\nRead from the files on demand\n");
     print_experts(plan->disk_experts, plan->experts_on_disk, "");
@@ -60,6 +72,7 @@ static moraine_status print_json(const moraine_model_info *model, const moraine_
     FIELD(model, experts_used);
     FIELD(model, vocabulary);
     FIELD(model, context_length);
+    mr_report_text(&report, "draft_path", mr_text_of(model->draft_path));
     mr_report_close(&report, "}");
     mr_report_text(&report, "device", mr_text_of(plan->device));
     mr_report_text(&report, "cpu_kernels", mr_text_of(plan->cpu_kernels));
@@ -83,6 +96,14 @@ static moraine_status print_json(const moraine_model_info *model, const moraine_
     FIELD(plan, experts_in_vram);
     FIELD(plan, experts_in_ram);
     FIELD(plan, experts_on_disk);
+    FIELD(plan, batch);
+    FIELD(plan, spec);
+    mr_report_text(&report, "kv", mr_text_of(KV_NAMES[plan->kv]));
+    FIELD(plan, kv_resident);
+    FIELD(plan, sequence_room);
+    FIELD(plan, ram_sequences);
+    FIELD(plan, ram_per_token);
+    FIELD(plan, ram_cache);
     mr_report_close(&report, "}");
 #undef FIELD
     return mr_report_print(&report, error);

@@ -86,6 +86,8 @@ static moraine_status print_json(const reply *r, const moraine_result *result, m
     mr_report_whole(&report, "predicted_n", result->generated_tokens);
     mr_report_real(&report, "predicted_ms", result->generate_seconds * 1e3);
     mr_report_real(&report, "predicted_per_second", rate(result->generated_tokens, result->generate_seconds));
+    mr_report_whole(&report, "draft_n", result->drafts);
+    mr_report_whole(&report, "draft_n_accepted", result->drafts_accepted);
     mr_report_close(&report, "}");
     mr_report_close(&report, "}");
     return mr_report_print(&report, error);
@@ -98,12 +100,18 @@ static void print_summary(const moraine_result *result) {
                                               "; the context is full: raise --max-context",
                                           [MORAINE_FINISH_CANCELLED] = "; stopped"};
     size_t read = result->prompt_tokens - result->reused_tokens;
+    char reused[48] = "", drafts[80] = "";
+    if (result->reused_tokens)
+        snprintf(reused, sizeof reused, " after %zu remembered", result->reused_tokens);
+    if (result->drafts)
+        snprintf(drafts, sizeof drafts, ", %zu of %zu drafts stood", result->drafts_accepted, result->drafts);
     if (result->finish == MORAINE_FINISH_CANCELLED && result->generated_tokens == 0)
         mr_console_note("[stopped while reading the prompt]");
     else
-        mr_console_note("[read %zu tokens at %.0f a second, wrote %zu at %.1f%s]", read,
-                        rate(read, result->prompt_seconds), result->generated_tokens,
-                        rate(result->generated_tokens, result->generate_seconds), endings[result->finish]);
+        mr_console_note("[read %zu tokens at %.0f a second%s, wrote %zu at %.1f%s%s]", read,
+                        rate(read, result->prompt_seconds), reused, result->generated_tokens,
+                        rate(result->generated_tokens, result->generate_seconds), drafts,
+                        endings[result->finish]);
 }
 
 static moraine_status generate(reply *r, const moraine_tokens *prompt, const moraine_result **result,
@@ -118,7 +126,7 @@ static moraine_status generate(reply *r, const moraine_tokens *prompt, const mor
     request.on_token = on_token;
     request.progress = on_progress;
     mr_answer_start(&r->answer, setup->model, setup->thinking, setup->json ? collect_event : stream_event, r);
-    moraine_status status = moraine_generate(setup->sequence, &request, result, error);
+    moraine_status status = moraine_generate(setup->engine, &request, result, error);
     mr_answer_finish(&r->answer);
     mr_progress_end();
     end_reasoning(r, "\n");

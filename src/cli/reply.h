@@ -6,7 +6,7 @@
 
 typedef struct mr_reply_setup {
     const moraine_model *model;
-    moraine_sequence *sequence;
+    moraine_engine *engine;
     moraine_sampling sampling;
     uint32_t max_new;
     bool thinking, json;

@@ -5,6 +5,7 @@
 #include "cli/console.h"
 #include "cli/editor.h"
 #include "cli/files.h"
+#include "cli/logits.h"
 #include "cli/reply.h"
 #include "cli/session.h"
 #include "cli/signals.h"
@@ -62,13 +63,20 @@ static moraine_status add_message(conversation *c, mr_text text, moraine_error *
 
 /* ---- One prompt ---- */
 
-static moraine_status prepare_prompt(conversation *c, const moraine_options *options, moraine_error *error) {
+static moraine_status render_prompt(conversation *c, moraine_error *error) {
     mr_buffer prompt = {0};
     moraine_status status = mr_input_prompt(c->settings, &prompt, error);
     if (status == MORAINE_OK)
         status = add_message(c, mr_buffer_text(&prompt), error);
     mr_buffer_free(&prompt);
-    MR_TRY(status);
+    return status;
+}
+
+static moraine_status prepare_prompt(conversation *c, const moraine_options *options, moraine_error *error) {
+    const char *ids = c->settings->tokens_file;
+    MR_TRY(
+        ids ? mr_logits_read_ids(ids, moraine_model_describe(c->setup.model)->vocabulary, &c->tokens, error)
+            : render_prompt(c, error));
     return mr_session_check_context(c->setup.model, options, "the prompt", c->tokens.count, error);
 }
 
@@ -105,12 +113,10 @@ static moraine_status take_turns(conversation *c, mr_editor *editor, moraine_err
             continue;
         if (status != MORAINE_OK || !message.data || mr_text_is(message, "/exit"))
             return status;
-        if (mr_text_is(message, "/clear")) {
+        if (mr_text_is(message, "/clear"))
             c->tokens.count = 0;
-            moraine_sequence_clear(c->setup.sequence);
-        } else if (message.length) {
+        else if (message.length)
             status = take_turn(c, message, error);
-        }
         /* A pass can fail once, as when the program is suspended, and loading again takes long. */
         if (status != MORAINE_OK && status != MORAINE_ERROR_IO && terminal)
             mr_console_note("moraine: %s\nThe message is dropped; /clear starts over.", error->message);
@@ -134,13 +140,15 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
             "moraine: warning: the model has an unknown chat template; Qwen3.8's is used instead");
     conversation c = {.settings = settings, .setup = make_setup(model, settings)};
     moraine_options options = mr_session_options(settings);
-    bool one_prompt = settings->prompt || settings->prompt_file;
+    bool one_prompt = settings->prompt || settings->prompt_file || settings->tokens_file;
+    /* Nothing follows a single prompt, unless it is kept for a later run. */
+    options.no_cache |= one_prompt && !options.cache_directory;
     mr_session session;
     moraine_status status = one_prompt ? prepare_prompt(&c, &options, error) : MORAINE_OK;
     if (status == MORAINE_OK)
         status = mr_session_open(&session, model, &options, error);
     if (status == MORAINE_OK) {
-        c.setup.sequence = session.sequence;
+        c.setup.engine = session.engine;
         status = one_prompt ? answer_prompt(&c, error) : chat(&c, error);
         mr_session_close(&session);
     }
@@ -151,6 +159,8 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
 static moraine_status check(const mr_settings *settings, moraine_error *error) {
     if (settings->prompt && settings->prompt_file)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "give only one of --prompt and --prompt-file");
+    if (settings->tokens_file && (settings->prompt || settings->prompt_file))
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "--tokens-file is the whole prompt: give no other");
     return MORAINE_OK;
 }
 

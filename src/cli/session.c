@@ -37,7 +37,19 @@ static void on_notice(void *user, const char *message) {
 
 moraine_status mr_session_open_model(const mr_settings *settings, moraine_model **model,
                                      moraine_error *error) {
-    return moraine_model_open(settings->model, model, error);
+    MR_TRY(moraine_model_open(settings->model, model, error));
+    if (settings->mtp && !strcmp(settings->mtp, "off"))
+        return MORAINE_OK;
+    moraine_status status = moraine_model_add_draft(*model, settings->mtp, error);
+    if (status != MORAINE_OK && !settings->mtp) {
+        mr_console_note("moraine: going on without a draft layer: %s", error->message);
+        return MORAINE_OK;
+    }
+    if (status != MORAINE_OK) {
+        moraine_model_close(*model);
+        *model = NULL;
+    }
+    return status;
 }
 
 moraine_options mr_session_options(const mr_settings *settings) {
@@ -81,10 +93,7 @@ moraine_status mr_session_open(mr_session *session, const moraine_model *model,
     else
         mr_console_note("Loaded %s in %.1f s: CPU (%s), %u thread%s", name, stats->load_seconds,
                         plan->cpu_kernels, plan->threads, plan->threads == 1 ? "" : "s");
-    moraine_status status = moraine_sequence_new(session->engine, &session->sequence, error);
-    if (status != MORAINE_OK)
-        moraine_engine_close(session->engine);
-    return status;
+    return MORAINE_OK;
 }
 
 void mr_session_close(mr_session *session) {

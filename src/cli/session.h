@@ -1,4 +1,4 @@
-/* From the settings to a loaded engine with one sequence. */
+/* From the settings to a loaded engine. */
 #ifndef MR_CLI_SESSION_H
 #define MR_CLI_SESSION_H
 
@@ -12,7 +12,7 @@ moraine_options mr_session_options(const mr_settings *settings);
 
 typedef struct mr_session {
     moraine_engine *engine;
-    moraine_sequence *sequence;
+    moraine_sequence *sequence; /* NULL unless the command makes one; closed with the session */
 } mr_session;
 
 /* From here on, Ctrl-C asks the work to stop: see cli/signals.h. */

@@ -17,6 +17,19 @@ static moraine_status check_options(const moraine_options *options, moraine_erro
     if (options->pin_pcie && !(options->pcie_fraction >= 0 && options->pcie_fraction <= 1))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "--pcie-frac is %g, but must be from 0 to 1",
                        options->pcie_fraction);
+    if (options->batch > MR_DECODE_ROWS || options->spec > MR_DECODE_ROWS)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "--%s is %" PRIu32 ", but may be at most %d",
+                       options->batch > options->spec ? "batch" : "spec",
+                       MR_MAX(options->batch, options->spec), MR_DECODE_ROWS);
+    if (!(options->spec_min_p >= 0 && options->spec_min_p <= 1))
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "--spec-min-p is %g, but must be from 0 to 1",
+                       options->spec_min_p);
+    if (options->kv != MORAINE_KV_F16 && options->kv != MORAINE_KV_INT8)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "--kv is %d, but must be f16 or int8",
+                       (int)options->kv);
+    if (options->no_cache && options->cache_directory)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "--cache-dir needs the cache: leave it out, or --cache off");
     return MORAINE_OK;
 }
 

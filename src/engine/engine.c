@@ -1,27 +1,35 @@
 /* An engine's life: loading a model onto hardware as the plan says, counting, and closing. */
 #include "base/callbacks.h"
+#include "base/hash.h"
+#include "engine/archive.h"
 #include "engine/devices.h"
-#include "engine/handles.h"
+#include "engine/job.h"
+#include "engine/odds_file.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-static moraine_status name_profile(moraine_engine *engine, const char *directory, moraine_error *error) {
-    size_t size = strlen(directory) + sizeof "/profiles/0123456789abcdef.profile";
-    engine->profile_path = malloc(size);
-    if (!engine->profile_path)
+#define DEFAULT_CACHE_DISK (20 * MR_GIB)
+
+/* Leaves `*path` NULL if nothing is to be kept. */
+static moraine_status name_state(const moraine_options *options, const char *folder, uint64_t fingerprint,
+                                 const char *ending, char **path, moraine_error *error) {
+    if (!options->state_directory || !options->state_directory[0])
+        return MORAINE_OK;
+    size_t size =
+        strlen(options->state_directory) + strlen(folder) + strlen(ending) + sizeof "//0123456789abcdef";
+    if (!(*path = malloc(size)))
         return mr_fail_memory(error, "a path");
-    snprintf(engine->profile_path, size, "%s/profiles/%016" PRIx64 ".profile", directory,
-             engine->model->files->fingerprint);
+    snprintf(*path, size, "%s/%s/%016" PRIx64 "%s", options->state_directory, folder, fingerprint, ending);
     return MORAINE_OK;
 }
 
 static moraine_status load_on_gpu(moraine_engine *engine, const moraine_options *options, mr_cpu_level level,
                                   moraine_error *error) {
-    if (options->state_directory && options->state_directory[0])
-        MR_TRY(name_profile(engine, options->state_directory, error));
+    MR_TRY(name_state(options, "profiles", engine->model->files->fingerprint, ".profile",
+                      &engine->profile_path, error));
     const moraine_plan *plan = &engine->plan;
     mr_experts_config config = {
         .weights = &engine->model->files->weights,
@@ -46,6 +54,40 @@ static moraine_status load_on_gpu(moraine_engine *engine, const moraine_options 
     return MORAINE_OK;
 }
 
+static moraine_status open_archive(moraine_engine *engine, const moraine_options *options,
+                                   moraine_error *error) {
+    const mr_model *model = engine->model->files;
+    const mr_saved_form *form = &engine->backend->saved;
+    const mr_identity identity = {model->fingerprint, model->draft_fingerprint, form->layout,
+                                  form->checkpoint_bytes, form->page_bytes};
+    return mr_archive_open(options->cache_directory, identity,
+                           options->cache_disk ? options->cache_disk : DEFAULT_CACHE_DISK, &engine->callbacks,
+                           &engine->lanes.archive, error);
+}
+
+static moraine_status prepare_jobs(moraine_engine *engine, const moraine_options *options,
+                                   moraine_error *error) {
+    const mr_model *model = engine->model->files;
+    if (!engine->backend->ops->state_keep) { /* TEMPORARY: until both back ends have it */
+        engine->plan.spec = 1;
+    }
+    if (!engine->backend->ops->checkpoint_save) /* TEMPORARY */
+        engine->plan.ram_cache = 0;
+    engine->lanes = (mr_lanes){.plan = &engine->plan,
+                               .snapshots = {.backend = engine->backend, .budget = engine->plan.ram_cache}};
+    engine->landmarks = (mr_landmarks){.turn = moraine_token_find(engine->model, "<|im_start|>"),
+                                       .thought = moraine_token_find(engine->model, "<think>")};
+    engine->spec_min_p = options->spec_min_p;
+    engine->tuner = mr_tuner_start();
+    MR_TRY(name_state(options, "drafts", mr_random_at(model->fingerprint, model->draft_fingerprint),
+                      engine->device ? ".gpu" : ".cpu", &engine->odds_path, error));
+    moraine_error unreadable;
+    if (engine->odds_path && mr_odds_load(engine->odds_path, &engine->tuner.odds, &unreadable) != MORAINE_OK)
+        mr_notice(options, "starting without what was learnt: %s", unreadable.message);
+    const bool archives = engine->plan.ram_cache && options->cache_directory && options->cache_directory[0];
+    return archives ? open_archive(engine, options, error) : MORAINE_OK;
+}
+
 static moraine_status load(moraine_engine *engine, const moraine_options *options, mr_hardware hardware,
                            const uint32_t *gpu_index, moraine_error *error) {
     const mr_model *model = engine->model->files;
@@ -55,17 +97,19 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
         hardware.gpu = mr_device_describe(engine->device);
     }
     MR_TRY(mr_plan_make(model, &hardware, options, &engine->plan, error));
+    mr_plan_warn(model, &engine->plan, options);
     MR_TRY(mr_sampler_new(model->weights.dims.vocabulary, &engine->sampler, error));
     MR_TRY(mr_inputs_new(model, engine->plan.prefill, &engine->inputs, error));
     MR_TRY(mr_pool_new(engine->plan.threads, &engine->pool, error));
-    if (engine->device)
-        return load_on_gpu(engine, options, hardware.level, error);
-    return mr_cpu_new(&model->weights, hardware.level, engine->plan.kv, engine->pool, engine->plan.prefill,
-                      &engine->backend, error);
+    MR_TRY(engine->device ? load_on_gpu(engine, options, hardware.level, error)
+                          : mr_cpu_new(&model->weights, hardware.level, engine->plan.kv, engine->pool,
+                                       engine->plan.prefill, &engine->backend, error));
+    return prepare_jobs(engine, options, error);
 }
 
 /* Undoes as much of `load` as was done. */
 static void unload(moraine_engine *engine) {
+    mr_lanes_close(&engine->lanes);
     if (engine->experts)
         mr_experts_free(engine->experts);
     else if (engine->backend)
@@ -79,6 +123,7 @@ static void unload(moraine_engine *engine) {
     if (engine->device)
         mr_device_close(engine->device);
     free(engine->profile_path);
+    free(engine->odds_path);
     *engine = (moraine_engine){.model = engine->model};
 }
 
@@ -123,6 +168,9 @@ void moraine_engine_close(moraine_engine *engine) {
     moraine_error error;
     if (experts && mr_experts_save(experts, &error) != MORAINE_OK)
         mr_notice(&engine->callbacks, "what was learnt is not saved: %s", error.message);
+    if (engine->odds_path && engine->tuner.passes && engine->plan.spec > 1 &&
+        mr_odds_save(engine->odds_path, &engine->tuner.odds, &error) != MORAINE_OK)
+        mr_notice(&engine->callbacks, "what was learnt is not saved: %s", error.message);
     unload(engine);
     free(engine);
 }
@@ -133,9 +181,22 @@ const moraine_plan *moraine_engine_plan(const moraine_engine *engine) {
 
 const moraine_stats *moraine_engine_stats(moraine_engine *engine) {
     mr_experts *experts = bound_experts(engine);
+    moraine_stats *stats = &engine->stats;
     if (experts)
-        mr_experts_stats(experts, &engine->stats);
-    return &engine->stats;
+        mr_experts_stats(experts, stats);
+    stats->drafts = engine->drafts;
+    stats->drafts_accepted = engine->drafts_accepted;
+    stats->jobs_running = stats->jobs_waiting = 0;
+    for (const moraine_job *job = engine->jobs; job; job = job->next)
+        ++*(job->lane ? &stats->jobs_running : &stats->jobs_waiting);
+    mr_lanes_stats(&engine->lanes, stats);
+    return stats;
+}
+
+/* Without a GPU, experts are read in place, and only the system knows which of them it has cached. */
+void moraine_engine_tiers(moraine_engine *engine, uint8_t *tiers) {
+    const moraine_model_info *info = &engine->model->info;
+    memset(tiers, MORAINE_TIER_DISK, (size_t)info->layers * info->experts_per_layer); /* TEMPORARY: GPU */
 }
 
 moraine_status moraine_engine_settle(moraine_engine *engine, moraine_error *error) {

@@ -2,6 +2,9 @@
 #ifndef MR_ENGINE_HANDLES_H
 #define MR_ENGINE_HANDLES_H
 
+#include "engine/lanes.h"
+#include "engine/odds.h"
+#include "engine/pacing.h"
 #include "engine/sampler.h"
 #include "experts/experts.h"
 #include "format/tokenizer.h"
@@ -27,13 +30,22 @@ struct moraine_engine {
     moraine_options callbacks; /* only `notice` and `user` */
     moraine_stats stats;
     mr_profile profile;
+
+    moraine_job *jobs; /* those that are unfinished, oldest first */
+    mr_lanes lanes;
+    mr_landmarks landmarks;
+    mr_pace pace;
+    mr_tuner tuner;
+    char *odds_path; /* or NULL */
+    float spec_min_p;
+    uint64_t drafts, drafts_accepted;
+    moraine_result result; /* of the last moraine_generate */
 };
 
 struct moraine_sequence {
     moraine_engine *engine;
     mr_state *state;
-    uint32_t count; /* tokens that the state has read */
-    moraine_result result;
+    uint32_t count;         /* tokens that the state has read */
     moraine_token tokens[]; /* room for the whole context */
 };
 
@@ -42,6 +54,11 @@ static inline mr_backend *mr_engine_backend(moraine_engine *engine) {
     if (engine->device)
         mr_device_bind(engine->device);
     return engine->backend;
+}
+
+/* The most rows of a decode pass. */
+static inline uint32_t mr_decode_rows(const moraine_plan *plan) {
+    return MR_MIN(plan->prefill, MR_DECODE_ROWS);
 }
 
 /* Refuses tokens that are outside the vocabulary, or that do not fit the context after `position` others. */

@@ -33,6 +33,7 @@ static moraine_status load(moraine_model *model, const char *path, moraine_error
         .experts_per_layer = dims->experts,
         .experts_used = dims->experts_used,
         .file_bytes = model->files->file_bytes,
+        .path = path ? mr_gguf_path(gguf) : NULL,
     };
     return MORAINE_OK;
 }
@@ -47,6 +48,12 @@ moraine_status moraine_model_open(const char *path, moraine_model **model, morai
         *model = NULL;
     }
     return status;
+}
+
+moraine_status moraine_model_add_draft(moraine_model *model, const char *path, moraine_error *error) {
+    MR_TRY(mr_model_add_draft(model->files, path, error));
+    model->info.draft_path = model->files->draft_path;
+    return MORAINE_OK;
 }
 
 void moraine_model_close(moraine_model *model) {

@@ -17,7 +17,9 @@ static moraine_status plan_on(void *context, const moraine_options *options, mr_
         MR_TRY(mr_device_probe(*gpu_index, &p->gpu, error));
         hardware.gpu = &p->gpu;
     }
-    return mr_plan_make(p->model, &hardware, options, &p->plan, error);
+    MR_TRY(mr_plan_make(p->model, &hardware, options, &p->plan, error));
+    mr_plan_warn(p->model, &p->plan, options);
+    return MORAINE_OK;
 }
 
 moraine_status moraine_plan_make(const moraine_model *model, const moraine_options *options,

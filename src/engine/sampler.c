@@ -8,7 +8,10 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { SCAN_BLOCK = 64 }; /* logits that one vectorised test can rule out */
+enum {
+    SCAN_BLOCK = 64,  /* logits that one vectorised test can rule out, and one word of a mask covers */
+    GUESS_FIELD = 20, /* a draft's chance is its share among this many of the best tokens */
+};
 
 typedef struct candidate {
     float logit;
@@ -153,9 +156,13 @@ static void mark_penalised(mr_sampler *s, const moraine_sampling *sampling, cons
     }
 }
 
+static bool is_allowed(const uint64_t *allowed, size_t token) {
+    return !allowed || (allowed[token / SCAN_BLOCK] >> token % SCAN_BLOCK & 1);
+}
+
 /* Appends the marked tokens, with their penalties, to `count` candidates, and clears the marks. */
 static size_t add_penalised(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
-                            size_t count) {
+                            const uint64_t *allowed, size_t count) {
     for (size_t i = 0; i < s->penalised_count; i++) {
         moraine_token token = s->penalised[i];
         uint32_t generated = s->marks[token] - 1;
@@ -163,7 +170,8 @@ static size_t add_penalised(mr_sampler *s, const moraine_sampling *sampling, con
         logit = logit > 0 ? logit / sampling->repetition_penalty : logit * sampling->repetition_penalty;
         if (generated)
             logit -= sampling->presence_penalty + sampling->frequency_penalty * (float)generated;
-        s->candidates[count++] = (candidate){fminf(fmaxf(logit, -FLT_MAX), FLT_MAX), 1, token};
+        if (is_allowed(allowed, (size_t)token))
+            s->candidates[count++] = (candidate){fminf(fmaxf(logit, -FLT_MAX), FLT_MAX), 1, token};
         s->marks[token] = 0;
     }
     s->penalised_count = 0;
@@ -179,20 +187,21 @@ static bool all_finite_and_at_most(const float *logits, float bar) {
 
 /* Collects candidates that include the best `k` unmarked tokens. Once `k` are known, the worst of them is a
  * bar that few blocks of logits pass. */
-static moraine_status scan(mr_sampler *s, const float *logits, size_t k, size_t *found,
-                           moraine_error *error) {
+static moraine_status scan(mr_sampler *s, const float *logits, const uint64_t *allowed, size_t k,
+                           size_t *found, moraine_error *error) {
     size_t count = 0;
     float bar = -INFINITY;
     for (size_t start = 0; start < s->vocabulary; start += SCAN_BLOCK) {
         size_t end = MR_MIN(start + SCAN_BLOCK, s->vocabulary);
-        if (end - start == SCAN_BLOCK && all_finite_and_at_most(logits + start, bar))
+        bool barred = allowed && !allowed[start / SCAN_BLOCK];
+        if (end - start == SCAN_BLOCK && all_finite_and_at_most(logits + start, barred ? FLT_MAX : bar))
             continue;
         for (size_t i = start; i < end; i++) {
             if (!isfinite(logits[i]))
                 return mr_fail(error, MORAINE_ERROR_FORMAT,
                                "the logit of token %zu is %g: the model's weights may be damaged", i,
                                logits[i]);
-            if (logits[i] > bar && !s->marks[i])
+            if (logits[i] > bar && !s->marks[i] && is_allowed(allowed, i))
                 s->candidates[count++] = (candidate){logits[i], 1, (moraine_token)i};
         }
         if (count >= 2 * k) {
@@ -243,31 +252,61 @@ static moraine_token draw(const candidate *candidates, size_t count, float min_w
     return winner;
 }
 
+/* Leaves the best `k` allowed tokens, with their penalties, in the first `*count` candidates. */
+static moraine_status shortlist(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
+                                const mr_history *history, size_t k, size_t *count, moraine_error *error) {
+    *count = 0;
+    mark_penalised(s, sampling, history);
+    moraine_status status = scan(s, logits, history->allowed, k, count, error);
+    *count = add_penalised(s, sampling, logits, history->allowed, *count);
+    MR_TRY(status);
+    if (*count == 0)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "the request allows no token at position %zu",
+                       history->count);
+    if (*count > k)
+        *count = keep_best(s->candidates, *count, (double)k);
+    return MORAINE_OK;
+}
+
+/* Reorders the candidates, whose weights add up to `total`. */
+static moraine_token pick(candidate *candidates, size_t count, double total, const moraine_sampling *sampling,
+                          size_t position) {
+    if (sampling->temperature == 0)
+        count = keep_best(candidates, count, 0);
+    else if (sampling->top_p < 1)
+        count = keep_best(candidates, count, total * sampling->top_p);
+    return draw(candidates, count, sampling->min_p, mr_random_at(mr_random_at(sampling->seed, 0), position));
+}
+
+static const moraine_sampling GREEDY = MORAINE_SAMPLING_INIT;
+
 moraine_status mr_sampler_choose(mr_sampler *sampler, const moraine_sampling *sampling, const float *logits,
                                  const mr_history *history, moraine_token *token, moraine_error *error) {
-    static const moraine_sampling greedy = MORAINE_SAMPLING_INIT;
-    if (!sampling)
-        sampling = &greedy;
-    size_t k = sampling->temperature == 0 ? 1 : sampling->top_k ? sampling->top_k : sampler->vocabulary;
-    candidate *candidates = sampler->candidates;
-
-    size_t count = 0;
-    mark_penalised(sampler, sampling, history);
-    moraine_status status = scan(sampler, logits, k, &count, error);
-    count = add_penalised(sampler, sampling, logits, count);
-    if (status != MORAINE_OK)
-        return status;
-    if (count > k)
-        count = keep_best(candidates, count, (double)k);
-    if (count == 1) {
-        *token = candidates[0].token;
-        return MORAINE_OK;
-    }
-
-    double total = weigh(candidates, count, sampling->temperature);
-    if (sampling->top_p < 1)
-        count = keep_best(candidates, count, total * sampling->top_p);
-    uint64_t key = mr_random_at(mr_random_at(sampling->seed, 0), history->count);
-    *token = draw(candidates, count, sampling->min_p, key);
+    sampling = sampling ? sampling : &GREEDY;
+    size_t k = sampling->temperature == 0 ? 1
+               : sampling->top_k          ? sampling->top_k
+                                          : sampler->vocabulary,
+           count;
+    MR_TRY(shortlist(sampler, sampling, logits, history, k, &count, error));
+    candidate *best = sampler->candidates;
+    *token = count == 1
+                 ? best->token
+                 : pick(best, count, weigh(best, count, sampling->temperature), sampling, history->count);
     return MORAINE_OK;
+}
+
+bool mr_sampler_guess(mr_sampler *sampler, const moraine_sampling *sampling, const float *logits,
+                      const mr_history *history, moraine_token *token, float *chance) {
+    sampling = sampling ? sampling : &GREEDY;
+    size_t k = sampling->top_k ? MR_MIN(sampling->top_k, GUESS_FIELD) : GUESS_FIELD, count;
+    bool greedy = sampling->temperature == 0;
+    if (shortlist(sampler, sampling, logits, history, greedy ? GUESS_FIELD : k, &count, NULL) != MORAINE_OK)
+        return false;
+    candidate *best = sampler->candidates;
+    double total = weigh(best, count, greedy ? 1 : sampling->temperature);
+    *token = pick(best, count, total, sampling, history->count);
+    while (best->token != *token)
+        best++;
+    *chance = (float)(best->weight / total);
+    return true;
 }

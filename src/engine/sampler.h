@@ -13,7 +13,8 @@ typedef struct mr_sampler mr_sampler;
 typedef struct mr_history {
     const moraine_token *tokens; /* all within the vocabulary */
     size_t count;
-    size_t prompt_count; /* the tokens after these were generated */
+    size_t prompt_count;     /* the tokens after these were generated */
+    const uint64_t *allowed; /* what may follow them, as in moraine_request; NULL allows all */
 } mr_history;
 
 /* Refuses values outside their range, naming them. */
@@ -24,8 +25,13 @@ void mr_sampling_recommend(const mr_gguf *gguf, bool thinking, moraine_sampling 
 moraine_status mr_sampler_new(uint32_t vocabulary, mr_sampler **sampler, moraine_error *error);
 void mr_sampler_free(mr_sampler *sampler);
 /* `sampling` has passed mr_sampling_check, or is NULL for greedy. Ties go to the lower id. Fails with
- * MORAINE_ERROR_FORMAT if a logit is not finite. */
+ * MORAINE_ERROR_FORMAT if a logit is not finite, and with MORAINE_ERROR_ARGUMENT if no token is allowed. */
 moraine_status mr_sampler_choose(mr_sampler *sampler, const moraine_sampling *sampling, const float *logits,
                                  const mr_history *history, moraine_token *token, moraine_error *error);
+/* A draft from the draft layer's logits, and how likely the layer finds it. It is drawn with the luck that
+ * the real choice will have, so the two agree wherever the logits nearly do. False if a logit is not finite.
+ */
+bool mr_sampler_guess(mr_sampler *sampler, const moraine_sampling *sampling, const float *logits,
+                      const mr_history *history, moraine_token *token, float *chance);
 
 #endif

@@ -14,8 +14,8 @@ moraine_status moraine_sequence_new(moraine_engine *engine, moraine_sequence **s
     if (!created)
         return mr_fail_memory(error, "a sequence");
     *created = (moraine_sequence){.engine = engine};
-    mr_backend *backend = mr_engine_backend(engine);
-    moraine_status status = backend->ops->state_new(backend, &created->state, error);
+    mr_engine_backend(engine);
+    moraine_status status = mr_lanes_new_state(&engine->lanes, &created->state, error);
     if (status == MORAINE_OK)
         *sequence = created;
     else
@@ -59,12 +59,9 @@ moraine_status mr_tokens_check(const moraine_engine *engine, uint32_t position, 
     return MORAINE_OK;
 }
 
-/* The rows of the next pass, of `left` tokens. Unless the caller fixes them, passes are of nearly equal
- * length: a short one streams almost as many experts as a long one, with less work to hide them behind. */
+/* The rows of the next pass, of `left` tokens. */
 static uint32_t next_rows(const moraine_engine *engine, const moraine_feed *feed, uint32_t left) {
-    if (feed->rows || left == 0)
-        return MR_MIN(feed->rows, left);
-    return (uint32_t)mr_divide_up(left, mr_divide_up(left, engine->plan.prefill));
+    return feed->rows ? MR_MIN(feed->rows, left) : mr_pace_divide(left, engine->plan.prefill);
 }
 
 typedef struct report {
@@ -90,12 +87,16 @@ static moraine_status run_pass(moraine_sequence *sequence, const moraine_feed *f
         .rows = rows,
         .logits = feed->all_logits ? rows : rows == left,
         .upcoming = next_rows(engine, feed, left - rows),
+        .tentative = feed->as_drafts && rows <= MR_DECODE_ROWS ? rows - 1 : 0,
+        .joint_rms = mr_odds_joint_rms(&engine->tuner.odds),
     };
     mr_batch batch;
     MR_TRY(mr_inputs_build(engine->inputs, &span, 1, &batch, error));
     batch.user = &(report){.feed = feed, .position = span.position};
     batch.on_logits = report_logits;
     MR_TRY(mr_forward(engine->backend, &batch, error));
+    if (span.tentative)
+        engine->backend->ops->state_keep(engine->backend, span.state, span.tentative);
     sequence->count += rows;
     return MORAINE_OK;
 }
@@ -130,9 +131,8 @@ moraine_status moraine_sequence_feed(moraine_sequence *sequence, const moraine_f
         return MORAINE_OK;
 
     uint32_t start = sequence->count, end = start + (uint32_t)own.count;
-    mr_backend *backend = mr_engine_backend(engine);
-    if (end > sequence->state->capacity)
-        MR_TRY(backend->ops->state_reserve(backend, sequence->state, end, error));
+    mr_engine_backend(engine);
+    MR_TRY(mr_lanes_grow_state(&engine->lanes, sequence->state, end, error));
     memmove(sequence->tokens + start, own.tokens, own.count * sizeof *own.tokens);
 
     while (sequence->count < end) {
@@ -144,6 +144,52 @@ moraine_status moraine_sequence_feed(moraine_sequence *sequence, const moraine_f
         if (own.progress && !own.progress(own.user, sequence->count - start, own.count))
             return mr_fail(error, MORAINE_CANCELLED, "cancelled after %" PRIu32 " of %zu tokens",
                            sequence->count - start, own.count);
+    }
+    return MORAINE_OK;
+}
+
+/* ---- Drafts ---- */
+
+typedef struct guess {
+    mr_sampler *sampler;
+    moraine_token *token;
+    bool made;
+} guess;
+
+static void take_guess(void *user, uint32_t row, const float *logits) {
+    (void)row;
+    guess *g = user;
+    float chance;
+    g->made = mr_sampler_guess(g->sampler, NULL, logits, &(mr_history){0}, g->token, &chance);
+}
+
+moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token next, size_t count,
+                                      moraine_token *drafts, moraine_error *error) {
+    moraine_engine *engine = sequence->engine;
+    if (!engine->model->info.draft_path)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "the model has no draft layer: name one with --mtp");
+    if (count > MR_MOST_DRAFTS || sequence->count == 0)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "at most %d drafts can follow a sequence that is not empty", MR_MOST_DRAFTS);
+    MR_TRY(mr_tokens_check(engine, sequence->count, (moraine_token[MR_MOST_DRAFTS]){next}, count, error));
+    mr_backend *backend = mr_engine_backend(engine);
+    MR_TRY(mr_lanes_grow_state(&engine->lanes, sequence->state, sequence->count + (uint32_t)count, error));
+    for (uint32_t depth = 0; depth < count; depth++) {
+        const mr_span span = {.state = sequence->state,
+                              .tokens = sequence->tokens,
+                              .position = sequence->count + depth,
+                              .rows = 1,
+                              .logits = 1,
+                              .joint_rms = mr_odds_joint_rms(&engine->tuner.odds),
+                              .chained = depth > 0};
+        sequence->tokens[span.position] = depth ? drafts[depth - 1] : next;
+        guess g = {.sampler = engine->sampler, .token = &drafts[depth]};
+        mr_batch batch = {.user = &g, .on_logits = take_guess};
+        MR_TRY(mr_inputs_build_draft(engine->inputs, &span, 1, &batch, error));
+        MR_TRY(mr_forward(backend, &batch, error));
+        if (!g.made)
+            return mr_fail(error, MORAINE_ERROR_FORMAT, "the logits of %s are not finite: it may be damaged",
+                           engine->model->info.draft_path);
     }
     return MORAINE_OK;
 }

@@ -53,12 +53,12 @@ static inline moraine_request request_for(const chat *c) {
 }
 
 /* Cancels at token `cancel_at`, counted from 1, unless that is 0. */
-static inline answer ask(moraine_sequence *sequence, moraine_request request, size_t cancel_at) {
+static inline answer ask(moraine_engine *engine, moraine_request request, size_t cancel_at) {
     answer a = {.cancel_at = cancel_at};
     request.user = &a;
     request.on_token = collect_token;
     const moraine_result *result = NULL;
-    assert_ok(moraine_generate(sequence, &request, &result, &error));
+    assert_ok(moraine_generate(engine, &request, &result, &error));
     a.result = *result;
     assert_int_equal(result->generated_tokens, a.count);
     assert_int_equal(result->prompt_tokens, request.prompt_count);
@@ -66,8 +66,8 @@ static inline answer ask(moraine_sequence *sequence, moraine_request request, si
 }
 
 /* Returns how many tokens were reused. */
-static inline size_t assert_golden_reply(moraine_sequence *sequence, const chat *c) {
-    answer a = ask(sequence, request_for(c), 0);
+static inline size_t assert_golden_reply(moraine_engine *engine, const chat *c) {
+    answer a = ask(engine, request_for(c), 0);
     assert_int_equal(a.result.finish, MORAINE_FINISH_STOP);
     assert_int_equal(a.count, c->reply_count);
     assert_memory_equal(a.tokens, c->tokens + c->prompt_count, a.count * sizeof *a.tokens);

@@ -96,6 +96,12 @@ static void impossible_options_are_refused(void **state) {
     assert_options_refused((moraine_options){.size = size, .threads = 5000}, "5000");
     assert_options_refused((moraine_options){.size = size, .pin_pcie = true, .pcie_fraction = NAN},
                            "--pcie-frac");
+    assert_options_refused((moraine_options){.size = size, .batch = 9}, "--batch is 9");
+    assert_options_refused((moraine_options){.size = size, .spec = 9}, "--spec is 9");
+    assert_options_refused((moraine_options){.size = size, .spec_min_p = 2}, "--spec-min-p");
+    assert_options_refused((moraine_options){.size = size, .kv = 7}, "--kv");
+    assert_options_refused((moraine_options){.size = size, .no_cache = true, .cache_directory = "x"},
+                           "--cache-dir");
 }
 
 /* A copy of the first `size` bytes with nothing behind it, so that a sanitizer sees any access beyond. */
@@ -126,7 +132,7 @@ static void structures_of_older_callers_work(void **state) {
     request.max_new = 1;
     moraine_request *old = shortened(&request, offsetof(moraine_request, max_new));
     const moraine_result *result = NULL;
-    assert_ok(moraine_generate(sequence, old, &result, &error));
+    assert_ok(moraine_generate(engine, old, &result, &error));
     assert_int_equal(result->generated_tokens, hello.reply_count);
     free(old);
     free(sampling);
@@ -269,66 +275,34 @@ static void a_refusal_changes_nothing_and_a_cancellation_keeps_its_passes(void *
                         "token -1");
     assert_feed_refused((moraine_feed){.tokens = c.tokens, .count = 1, .rows = PREFILL + 1},
                         MORAINE_ERROR_ARGUMENT, "17 rows");
-    assert_int_equal(assert_golden_reply(sequence, &c), 2 * PREFILL);
+    feed = recorded_feed(&r, c.tokens + 32, c.prompt_count - 32);
+    assert_ok(moraine_sequence_feed(sequence, &feed, &error));
+    const float *last = r.logits[c.prompt_count - 1];
+    for (size_t token = 0; token < PICO_VOCABULARY; token++)
+        assert_true(last[token] <= last[c.tokens[c.prompt_count]]);
 }
 
 /* ---- Generating ---- */
 
-static void a_sequence_is_reused_only_by_a_prompt_that_extends_it(void **state) {
-    (void)state;
-    chat hello = golden_chat("hello"), count = golden_chat("count");
-    assert_int_equal(assert_golden_reply(sequence, &hello), 0);
-    assert_int_equal(assert_golden_reply(sequence, &hello), 0); /* a prefix of what was read */
-
-    moraine_request request = request_for(&count);
-    request.max_new = 1;
-    assert_int_equal(ask(sequence, request, 0).result.reused_tokens, 0); /* another text */
-    request.max_new = 7;
-    answer start = ask(sequence, request, 0); /* exactly what was read, whose logits are gone */
-    assert_true(start.result.reused_tokens == 0 && start.result.finish == MORAINE_FINISH_LENGTH &&
-                start.count == 7);
-
-    count.prompt_count += 7;
-    count.reply_count -= 7;
-    assert_int_equal(assert_golden_reply(sequence, &count), count.prompt_count - 1);
-
-    chat other = golden_chat("recall_turns"); /* longer than what was read, but different */
-    assert_int_equal(assert_golden_reply(sequence, &other), 0);
-}
-
-static void sequences_do_not_disturb_each_other(void **state) {
-    (void)state;
-    chat count = golden_chat("count"), sum = golden_chat("sum");
-    moraine_sequence *other = NULL;
-    assert_ok(moraine_sequence_new(engine, &other, &error));
-    answer start = ask(sequence, request_for(&count), 5);
-    assert_true(start.result.finish == MORAINE_FINISH_CANCELLED && start.count == 5);
-    assert_golden_reply(other, &sum);
-    moraine_sequence_free(other);
-    count.prompt_count += 5;
-    count.reply_count -= 5;
-    assert_true(assert_golden_reply(sequence, &count) > 0);
-}
-
-static bool refuse_progress(void *user, size_t done, size_t total) {
-    (void)user, (void)done, (void)total;
-    return false;
+static bool stop_after_a_pass(void *user, size_t done, size_t total) {
+    (void)user, (void)total;
+    return done < PREFILL / 2;
 }
 
 static void cancelling_the_prompt_is_no_failure(void **state) {
     (void)state;
     chat c = golden_chat("recall_turns");
     moraine_request request = request_for(&c);
-    request.progress = refuse_progress;
-    answer a = ask(sequence, request, 0);
+    request.progress = stop_after_a_pass;
+    answer a = ask(engine, request, 0);
     assert_true(a.result.finish == MORAINE_FINISH_CANCELLED && a.count == 0);
-    assert_in_range(assert_golden_reply(sequence, &c), 1, PREFILL);
+    assert_in_range(assert_golden_reply(engine, &c), 1, PREFILL);
 }
 
 static void an_answer_ends_with_the_context(void **state) {
     (void)state;
     chat c = golden_chat("count_long");
-    answer a = ask(sequence, request_for(&c), 0);
+    answer a = ask(engine, request_for(&c), 0);
     assert_int_equal(a.result.finish, MORAINE_FINISH_CONTEXT);
     assert_int_equal(c.prompt_count + a.count, CONTEXT + 1);
     assert_memory_equal(a.tokens, c.tokens + c.prompt_count, a.count * sizeof *a.tokens);
@@ -336,13 +310,12 @@ static void an_answer_ends_with_the_context(void **state) {
     moraine_request request = request_for(&c);
     const moraine_result *result;
     request.prompt_count = CONTEXT + 1;
-    assert_int_equal(moraine_generate(sequence, &request, &result, NULL), MORAINE_ERROR_CONTEXT);
+    assert_int_equal(moraine_generate(engine, &request, &result, NULL), MORAINE_ERROR_CONTEXT);
     request.prompt_count = 0;
-    assert_int_equal(moraine_generate(sequence, &request, &result, NULL), MORAINE_ERROR_ARGUMENT);
+    assert_int_equal(moraine_generate(engine, &request, &result, NULL), MORAINE_ERROR_ARGUMENT);
     request.prompt_count = 1;
     request.sampling = &(moraine_sampling){.size = sizeof(moraine_sampling), .temperature = -1};
-    assert_int_equal(moraine_generate(sequence, &request, &result, NULL), MORAINE_ERROR_ARGUMENT);
-    assert_int_equal(tokens_read(sequence), CONTEXT);
+    assert_int_equal(moraine_generate(engine, &request, &result, NULL), MORAINE_ERROR_ARGUMENT);
 }
 
 static void a_seed_fixes_the_answer(void **state) {
@@ -353,10 +326,10 @@ static void a_seed_fixes_the_answer(void **state) {
     moraine_request request = request_for(&story);
     request.sampling = &sampling;
     request.max_new = 24;
-    answer first = ask(sequence, request, 0), again = ask(sequence, request, 0);
+    answer first = ask(engine, request, 0), again = ask(engine, request, 0);
     assert_memory_equal(first.tokens, again.tokens, sizeof first.tokens);
     sampling.seed = 1;
-    answer other = ask(sequence, request, 0);
+    answer other = ask(engine, request, 0);
     assert_memory_not_equal(first.tokens, other.tokens, sizeof first.tokens);
 }
 
@@ -373,8 +346,6 @@ int main(void) {
         TEST(chunks_are_nearly_equal_unless_the_rows_are_fixed),
         TEST(the_reference_gives_the_golden_logits_across_chunks),
         TEST(a_refusal_changes_nothing_and_a_cancellation_keeps_its_passes),
-        TEST(a_sequence_is_reused_only_by_a_prompt_that_extends_it),
-        TEST(sequences_do_not_disturb_each_other),
         TEST(cancelling_the_prompt_is_no_failure),
         TEST(an_answer_ends_with_the_context),
         TEST(a_seed_fixes_the_answer),

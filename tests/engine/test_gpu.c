@@ -72,12 +72,9 @@ static moraine_plan plan_for(moraine_options options) {
 
 /* Only its start, as the simulator is slow. */
 static void assert_says_hello(moraine_engine *engine) {
-    moraine_sequence *sequence = NULL;
-    assert_ok(moraine_sequence_new(engine, &sequence, &error));
     chat hello = golden_chat("hello");
-    answer a = ask(sequence, request_for(&hello), 4);
+    answer a = ask(engine, request_for(&hello), 4);
     assert_memory_equal(a.tokens, hello.tokens + hello.prompt_count, 4 * sizeof *a.tokens);
-    moraine_sequence_free(sequence);
 }
 
 static void assert_falls_back(moraine_options options, const char *reason) {
@@ -200,14 +197,11 @@ static void the_tightest_ceilings_hold_a_full_sequence(void **state) {
     options.ram = plan_for(options).ram_work + MR_MIB / 2;
 
     moraine_engine *engine = open_engine(options);
-    moraine_sequence *sequence = NULL;
-    assert_ok(moraine_sequence_new(engine, &sequence, &error));
-    assert_int_equal(ask(sequence, request_for(&c), 0).tokens[0], c.tokens[c.prompt_count]);
+    assert_int_equal(ask(engine, request_for(&c), 0).tokens[0], c.tokens[c.prompt_count]);
     assert_ok(moraine_engine_settle(engine, &error));
     assert_in_range(moraine_engine_stats(engine)->peak_vram, DRIVER_BYTES + 1, options.vram);
     assert_in_range(mr_sim_count().vram_peak, DRIVER_BYTES + 1, options.vram);
     assert_true(mr_sim_count().pinned_bytes <= options.ram);
-    moraine_sequence_free(sequence);
     close_engine(engine);
 }
 

@@ -23,22 +23,19 @@ static void the_answer_survives_a_stall(void **state) {
     mr_sim_install(&(mr_sim_config){0});
     moraine_model *model = NULL;
     moraine_engine *engine = NULL;
-    moraine_sequence *sequence = NULL;
     moraine_options options = {
         .size = sizeof options, .devices = "0", .max_context = 256, .limit_experts = true, .pin_pcie = true};
     assert_ok(moraine_model_open(NULL, &model, &error));
     assert_ok(moraine_engine_open(model, &options, &engine, &error));
-    assert_ok(moraine_sequence_new(engine, &sequence, &error));
     mr_gpu *gpu = (mr_gpu *)engine->backend;
     real = gpu->handler;
     gpu->handler.compute = compute_late;
 
     chat hello = golden_chat("hello");
-    assert_golden_reply(sequence, &hello);
+    assert_golden_reply(engine, &hello);
     /* Two passes ran as graphs and the third gave up. The rest were plain launches. */
     assert_int_equal(mr_sim_count().replays, 3);
 
-    moraine_sequence_free(sequence);
     moraine_engine_close(engine);
     moraine_model_close(model);
 }

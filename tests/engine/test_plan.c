@@ -98,25 +98,26 @@ static moraine_status plan_for(const mr_model *model, const pc *p, moraine_optio
 }
 
 static uint64_t full_sequence(const moraine_plan *plan) {
-    return plan->sequence_base + plan->max_context * plan->sequence_per_token;
+    return mr_plan_sequence(plan, plan->max_context);
 }
 
 /* Also checks what holds for every plan. */
 static moraine_plan sound_plan(const mr_model *model, pc p, moraine_options options) {
     moraine_plan plan;
     assert_ok(plan_for(model, &p, options, &plan, &error));
-    assert_true(plan.ram_experts + plan.ram_work <= plan.ram_limit);
+    assert_true(plan.ram_experts + plan.ram_work + plan.ram_cache + plan.ram_sequences <= plan.ram_limit);
     assert_true(plan.ram_limit <= (options.ram ? options.ram : p.ram - 5 * MR_GIB));
     assert_true(plan.prefill <= plan.max_context);
     assert_true(plan.experts_in_vram + plan.experts_in_ram + plan.experts_on_disk >= EXPERTS);
     assert_int_equal(plan.disk_experts == 0, plan.experts_on_disk == 0);
+    assert_true(full_sequence(&plan) <= plan.sequence_room);
     if (plan.device) {
         assert_true(plan.vram_driver + plan.vram_dense + plan.vram_work + plan.vram_pool <= plan.vram_limit);
         assert_true(plan.vram_limit <= (options.vram ? options.vram : p.card.vram_free));
         assert_true(plan.vram_driver > p.card.vram_context);
-        assert_true(full_sequence(&plan) + plan.prompt_loan <= plan.vram_pool);
+        assert_true(plan.sequence_room + plan.prompt_loan <= plan.vram_pool);
     } else {
-        assert_true(plan.ram_work + full_sequence(&plan) <= plan.ram_limit);
+        assert_true(plan.ram_work + plan.sequence_room + plan.ram_cache <= plan.ram_limit);
     }
     plan.device = NULL; /* it points into `p` */
     return plan;
@@ -140,10 +141,10 @@ static void every_pc_gets_a_plan_that_uses_it(void **state) {
                 moraine_plan plan = sound_plan(model, desktop(cards[c], rams[r]), (moraine_options){0});
                 assert_int_equal(plan.vram_driver + plan.vram_dense + plan.vram_work + plan.vram_pool,
                                  plan.vram_limit);
-                assert_int_equal(plan.ram_experts,
-                                 MR_MIN(expert_bytes(model), plan.ram_limit - plan.ram_work));
-                assert_true(full_sequence(&plan) <= plan.vram_pool / 2);
-                assert_in_range(plan.max_context, cards[c] >= 12 ? 65536 : 16384, CONTEXT);
+                assert_int_equal(plan.ram_experts, MR_MIN(expert_bytes(model),
+                                                          plan.ram_limit - plan.ram_work - plan.ram_cache));
+                assert_true(plan.max_context == 65536 || full_sequence(&plan) <= plan.vram_pool / 2);
+                assert_in_range(plan.max_context, 65536, CONTEXT);
                 assert_in_range(plan.prefill, cards[c] >= 12 ? 4096 : 1024, 8192);
                 assert_true(cards[c] < 24 || plan.max_context == CONTEXT);
                 assert_true(rams[r] < 64 || plan.experts_in_ram == EXPERTS);
@@ -191,7 +192,8 @@ static void experts_that_all_stay_in_vram_need_no_ram(void **state) {
     (void)state;
     const mr_model *model = real_model(false);
     moraine_plan plan = sound_plan(model, desktop(80, 16), (moraine_options){0});
-    assert_int_equal(plan.vram_pool, expert_bytes(model) + full_sequence(&plan) + plan.prompt_loan);
+    assert_int_equal(plan.vram_pool, expert_bytes(model) + plan.sequence_room + plan.prompt_loan);
+    assert_true(plan.sequence_room >= plan.batch * full_sequence(&plan));
     assert_int_equal(
         plan.prompt_loan,
         mr_experts_measure(&model->weights,
@@ -201,7 +203,8 @@ static void experts_that_all_stay_in_vram_need_no_ram(void **state) {
     assert_int_equal(plan.ram_experts + plan.disk_experts, 0);
 
     /* One byte less, and a long sequence could evict any of them. */
-    uint64_t exact = plan.vram_driver + plan.vram_dense + plan.vram_work + plan.vram_pool;
+    uint64_t exact = plan.vram_driver + plan.vram_dense + plan.vram_work + plan.vram_pool -
+                     plan.sequence_room + full_sequence(&plan);
     assert_int_equal(sound_plan(model, desktop(80, 64), (moraine_options){.vram = exact}).ram_experts, 0);
     assert_int_equal(sound_plan(model, desktop(80, 64), (moraine_options){.vram = exact - 1}).experts_in_ram,
                      EXPERTS);
@@ -214,7 +217,7 @@ static void a_limited_cache_takes_only_its_share(void **state) {
                                        (moraine_options){.limit_experts = true, .expert_cache = count});
         assert_int_equal(plan.experts_in_vram, count);
         assert_int_equal(plan.experts_in_ram, EXPERTS);
-        assert_int_equal(plan.vram_pool, (uint64_t)count * 1382400 + full_sequence(&plan) + plan.prompt_loan);
+        assert_int_equal(plan.vram_pool, (uint64_t)count * 1382400 + plan.sequence_room + plan.prompt_loan);
     }
 }
 

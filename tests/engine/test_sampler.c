@@ -132,7 +132,7 @@ static void a_draw_depends_only_on_seed_and_position(void **state) {
 static void assert_penalised_to(const moraine_sampling *sampling, size_t prompt_count, float logit,
                                 float expected) {
     static const moraine_token tokens[] = {9, 4, 9, 9};
-    mr_history history = {tokens, MR_COUNT(tokens), prompt_count};
+    mr_history history = {tokens, MR_COUNT(tokens), prompt_count, NULL};
     fill(-100);
     logits[9] = logit;
     logits[200] = expected - 0.01F;
@@ -168,7 +168,7 @@ static void extreme_values_still_give_the_best(void **state) {
     logits[17] = FLT_MAX;
     logits[18] = -FLT_MAX;
     assert_int_equal(choose_at(&cold, 0), 17);
-    assert_int_equal(choose_after(&overflowing, (mr_history){tokens, 2, 0}), 17);
+    assert_int_equal(choose_after(&overflowing, (mr_history){tokens, 2, 0, NULL}), 17);
 }
 
 static void logits_that_are_not_finite_are_an_error(void **state) {
@@ -184,7 +184,7 @@ static void logits_that_are_not_finite_are_an_error(void **state) {
         logits[7] = 1;
         logits[place] = values[i / MR_COUNT(places)];
         assert_int_equal(
-            mr_sampler_choose(sampler, &sampling, logits, &(mr_history){tokens, 2, 0}, &token, &error),
+            mr_sampler_choose(sampler, &sampling, logits, &(mr_history){tokens, 2, 0, NULL}, &token, &error),
             MORAINE_ERROR_FORMAT);
         assert_int_equal(strtol(error.message + strlen("the logit of token "), NULL, 10), place);
         logits[place] = 0;

@@ -1,0 +1,32 @@
+/* The conversation cache on disk, as the engine's thread sees it. A thread of its own does the writing. */
+#ifndef MR_ENGINE_ARCHIVE_H
+#define MR_ENGINE_ARCHIVE_H
+
+#include "engine/shelf.h"
+
+typedef struct mr_archive mr_archive;
+
+/* `callbacks` outlives the archive. Its `notice` is called only inside the calls below. */
+moraine_status mr_archive_open(const char *directory, mr_identity identity, uint64_t cap,
+                               const moraine_options *callbacks, mr_archive **archive, moraine_error *error);
+/* Every snapshot must have been collected. */
+void mr_archive_close(mr_archive *archive);
+
+/* As mr_snapshots_find. The entry is valid until the next search. */
+mr_entry *mr_archive_find(mr_archive *archive, const moraine_token *tokens, uint32_t count, uint32_t *known);
+/* Loads `entry` into `state`, which has room for it. Unless `*sound` is set, the entry was damaged and is
+ * dropped. Only the back end and memory can fail. */
+moraine_status mr_archive_read(mr_archive *archive, mr_entry *entry, mr_backend *backend, mr_state *state,
+                               bool *sound, moraine_error *error);
+/* Removes all entries that `tokens` start with. */
+void mr_archive_forget(mr_archive *archive, const moraine_token *tokens, uint32_t count);
+
+/* Queues a snapshot that is held and has all its pages in RAM. False if it is not taken. */
+bool mr_archive_write(mr_archive *archive, mr_snapshot *snapshot);
+/* A snapshot that the writer is done with, or NULL. */
+mr_snapshot *mr_archive_collect(mr_archive *archive);
+/* Until the queue is empty. */
+void mr_archive_wait(mr_archive *archive);
+uint64_t mr_archive_bytes(mr_archive *archive);
+
+#endif

@@ -1,0 +1,158 @@
+/* A job's life: from the request, through the choice of each token, to the result. */
+#include "engine/job.h"
+
+#include "engine/sized.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static moraine_status check_request(const moraine_engine *engine, moraine_request *own,
+                                    moraine_sampling *sampling, const moraine_request *request,
+                                    moraine_error *error) {
+    MR_TRY(mr_sized_read(own, request, "moraine_request", error));
+    MR_TRY(mr_sized_read(sampling, own->sampling, "moraine_sampling", error));
+    MR_TRY(mr_sampling_check(sampling, error));
+    if (own->prompt_count == 0)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "the prompt is empty: give at least one token");
+    return mr_tokens_check(engine, 0, own->prompt, own->prompt_count, error);
+}
+
+moraine_status moraine_job_start(moraine_engine *engine, const moraine_request *request, moraine_job **job,
+                                 moraine_error *error) {
+    *job = NULL;
+    moraine_request own = MORAINE_REQUEST_INIT;
+    moraine_sampling sampling = MORAINE_SAMPLING_INIT;
+    MR_TRY(check_request(engine, &own, &sampling, request, error));
+    size_t room = (size_t)engine->plan.max_context + MR_DECODE_ROWS;
+    moraine_job *created = malloc(sizeof *created + room * sizeof(moraine_token));
+    if (!created)
+        return mr_fail_memory(error, "a request");
+    *created = (moraine_job){.engine = engine,
+                             .request = own,
+                             .sampling = sampling,
+                             .queued_at = mr_seconds(),
+                             .result = {.prompt_tokens = own.prompt_count},
+                             .count = (uint32_t)own.prompt_count};
+    created->request.prompt = memcpy(created->tokens, own.prompt, own.prompt_count * sizeof *own.prompt);
+    created->request.sampling = &created->sampling;
+
+    moraine_job **link = &engine->jobs;
+    while (*link)
+        link = &(*link)->next;
+    *job = *link = created;
+    return MORAINE_OK;
+}
+
+void mr_job_begin(moraine_job *job) {
+    job->begun = true;
+    job->begun_at = mr_seconds();
+    job->before = *moraine_engine_stats(job->engine);
+}
+
+void mr_job_report(moraine_job *job) {
+    const moraine_request *request = &job->request;
+    if (request->progress && !request->progress(request->user, job->lane->track.count, request->prompt_count))
+        mr_job_end(job, MORAINE_FINISH_CANCELLED);
+}
+
+void mr_job_end(moraine_job *job, moraine_finish finish) {
+    if (!job->ending)
+        job->result.finish = finish;
+    job->ending = true;
+}
+
+void mr_job_fail(moraine_job *job, const moraine_error *error) {
+    if (!job->ending)
+        job->result.error = *error;
+    mr_job_end(job, MORAINE_FINISH_ERROR);
+}
+
+bool mr_job_choose(moraine_job *job, const float *logits) {
+    const moraine_request *request = &job->request;
+    const moraine_engine *engine = job->engine;
+    mr_history history = {.tokens = job->tokens,
+                          .count = job->count,
+                          .prompt_count = request->prompt_count,
+                          .allowed = request->allowed ? request->allowed(request->user) : NULL};
+    moraine_token token;
+    moraine_error error;
+    if (mr_sampler_choose(engine->sampler, &job->sampling, logits, &history, &token, &error) != MORAINE_OK) {
+        mr_job_fail(job, &error);
+        return false;
+    }
+    job->tokens[job->count++] = token;
+    if (job->result.generated_tokens++ == 0)
+        job->answering_at = mr_seconds();
+    if (request->on_logits)
+        request->on_logits(request->user, logits);
+    bool wants_more = !request->on_token || request->on_token(request->user, token);
+    if (!request->ignore_stop && mr_tokenizer_is_stop(engine->model->tokenizer, token))
+        mr_job_end(job, MORAINE_FINISH_STOP);
+    else if (!wants_more)
+        mr_job_end(job, MORAINE_FINISH_CANCELLED);
+    else if (job->result.generated_tokens == request->max_new)
+        mr_job_end(job, MORAINE_FINISH_LENGTH);
+    else if (job->count > engine->plan.max_context)
+        mr_job_end(job, MORAINE_FINISH_CONTEXT);
+    return true;
+}
+
+static void complete_result(moraine_job *job) {
+    moraine_result *result = &job->result;
+    if (!job->begun)
+        mr_job_begin(job);
+    const double now = mr_seconds(), answering_at = result->generated_tokens ? job->answering_at : now;
+    result->wait_seconds = job->begun_at - job->queued_at;
+    result->prompt_seconds = answering_at - job->begun_at;
+    result->generate_seconds = now - answering_at;
+    const moraine_stats *after = moraine_engine_stats(job->engine);
+    result->expert_hits = after->expert_hits - job->before.expert_hits;
+    result->expert_misses = after->expert_misses - job->before.expert_misses;
+    result->expert_file_reads = after->expert_file_reads - job->before.expert_file_reads;
+}
+
+void mr_job_finish(moraine_job *job) {
+    moraine_engine *engine = job->engine;
+    complete_result(job);
+    moraine_job **link = &engine->jobs;
+    while (*link != job)
+        link = &(*link)->next;
+    *link = job->next;
+    if (job->lane)
+        mr_lanes_rest(&engine->lanes, job->lane);
+    job->lane = NULL;
+    job->finished = true;
+}
+
+const moraine_result *moraine_job_result(const moraine_job *job) {
+    return job->finished ? &job->result : NULL;
+}
+
+void moraine_job_cancel(moraine_job *job) {
+    if (job->finished)
+        return;
+    mr_engine_backend(job->engine);
+    mr_job_end(job, MORAINE_FINISH_CANCELLED);
+    mr_job_finish(job);
+}
+
+void moraine_job_free(moraine_job *job) {
+    if (job)
+        moraine_job_cancel(job);
+    free(job);
+}
+
+moraine_status moraine_generate(moraine_engine *engine, const moraine_request *request,
+                                const moraine_result **result, moraine_error *error) {
+    moraine_job *job = NULL;
+    MR_TRY(moraine_job_start(engine, request, &job, error));
+    while (!job->finished)
+        moraine_engine_step(engine);
+    engine->result = job->result;
+    moraine_job_free(job);
+    if (result)
+        *result = &engine->result;
+    const moraine_error *failure = &engine->result.error;
+    return failure->status == MORAINE_OK ? MORAINE_OK
+                                         : mr_fail(error, failure->status, "%s", failure->message);
+}

@@ -1,0 +1,74 @@
+/* A job, and what the files that run jobs offer each other. */
+#ifndef MR_ENGINE_JOB_H
+#define MR_ENGINE_JOB_H
+
+#include "engine/handles.h"
+
+/* The guesses at a job's next tokens, for one pass. */
+typedef struct mr_guesses {
+    uint32_t layered;                     /* drafts by the draft layer, */
+    moraine_token tokens[MR_MOST_DRAFTS]; /* which are these, or -1 where it failed, */
+    float chances[MR_MOST_DRAFTS];        /* and how likely it finds them */
+    moraine_token rival;                  /* its first with the other form of the RMS, or -1 */
+    mr_match match;                       /* in the context */
+} mr_guesses;
+
+struct moraine_job {
+    moraine_engine *engine;
+    moraine_job *next; /* the next younger that is unfinished */
+    moraine_request request;
+    moraine_sampling sampling;
+    mr_lane *lane; /* NULL while the job waits */
+    mr_cuts cuts;
+    uint64_t snapshots_seen; /* how many had been taken when it last looked for one */
+    uint32_t setbacks;       /* failed passes since its last progress */
+    bool begun, ending, finished;
+    double queued_at, begun_at, answering_at;
+    moraine_stats before; /* the engine's, when it began */
+    moraine_result result;
+    mr_guesses guesses;
+    uint32_t count;         /* the prompt and the answer so far; the lane has read fewer */
+    moraine_token tokens[]; /* drafts are put behind them */
+};
+
+/* A job's rows in a pass. */
+typedef struct mr_part {
+    moraine_job *job;
+    uint32_t firm, drafts;
+    uint32_t upcoming; /* as in mr_span */
+    uint32_t chosen;   /* tokens, once the pass has run */
+} mr_part;
+
+/* Tokens that the job's lane has yet to read. */
+static inline uint32_t mr_job_left(const moraine_job *job) {
+    return job->count - job->lane->track.count;
+}
+
+/* job.c */
+
+/* Marks the moment at which the job's waiting ends. */
+void mr_job_begin(moraine_job *job);
+/* Tells the request how much of its prompt the lane holds. */
+void mr_job_report(moraine_job *job);
+/* Chooses the next token and hands it over. Sets `ending` if it is the last, and returns false if there is
+ * none. */
+bool mr_job_choose(moraine_job *job, const float *logits);
+/* Both only set `ending`, so they are safe during a pass. */
+void mr_job_end(moraine_job *job, moraine_finish finish);
+void mr_job_fail(moraine_job *job, const moraine_error *error);
+/* Takes a job that is `ending` off the engine's list, and gives up its lane. */
+void mr_job_finish(moraine_job *job);
+
+/* pass.c */
+
+/* Runs a pass, which advances its jobs, or else spoils their lanes. Returns whether it succeeded. */
+bool mr_pass_run(moraine_engine *engine, mr_part *parts, uint32_t count);
+
+/* drafts.c */
+
+/* Gives drafts to those of `parts` that are answering, as far as it pays. */
+void mr_drafts_make(moraine_engine *engine, mr_part *parts, uint32_t count);
+/* Learns from the tokens that the pass chose. */
+void mr_drafts_score(moraine_engine *engine, const mr_part *part);
+
+#endif

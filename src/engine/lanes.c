@@ -1,0 +1,381 @@
+#include "engine/lanes.h"
+
+#include "base/hash.h"
+#include "engine/archive.h"
+#include "engine/plan.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    IDLE_SECONDS = 120,  /* after which only the latest idle lane keeps its memory from the experts */
+    SPARE_TOKENS = 4096, /* a lane may hold this much more than twice what it needs */
+    DISK_GAIN = 8,       /* an entry on disk is read if it saves more than one token in this many */
+};
+
+_Static_assert(MR_DECODE_ROWS + MR_IDLE_LANES < MR_MOST_TRACKS, "every job and idle lane has a track");
+
+/* Visits each lane, which may be freed meanwhile. */
+#define EACH_LANE(lanes, lane)                                                                               \
+    for (mr_track **slot = (lanes)->snapshots.tracks; slot < (lanes)->snapshots.tracks + MR_MOST_TRACKS;     \
+         slot++)                                                                                             \
+        for (mr_lane * (lane) = (mr_lane *)*slot; (lane); (lane) = NULL)
+
+static uint32_t suffix_mask(uint32_t max_context) {
+    return mr_table_mask(max_context);
+}
+
+uint64_t mr_lane_measure(uint32_t max_context) {
+    return sizeof(mr_lane) + mr_pages_of(max_context) * sizeof(mr_kv_page *) +
+           max_context * sizeof(moraine_token) + (suffix_mask(max_context) + 1ULL) * sizeof(uint32_t);
+}
+
+/* ---- Giving lanes back ---- */
+
+/* Hands the archive the snapshots on the lane's way that a later request is likely to start from. */
+static void archive_lineage(mr_lanes *lanes, const mr_lane *lane) {
+    if (!lanes->archive || !lane->proven)
+        return;
+    mr_snapshots *snapshots = &lanes->snapshots;
+    uint32_t known = 0, limit = lane->track.count;
+    for (mr_snapshot *at; (at = mr_snapshots_find(snapshots, lane->track.tokens, limit, &known));) {
+        limit = at->count - 1;
+        if (at->archived || at->purpose == MR_FOR_EDITS)
+            continue;
+        mr_snapshots_hold(at);
+        at->archived = mr_snapshots_fill(snapshots, at, 0) && mr_archive_write(lanes->archive, at);
+        if (!at->archived)
+            mr_snapshots_release(snapshots, at);
+    }
+}
+
+static void release_written(mr_lanes *lanes) {
+    for (mr_snapshot *written; lanes->archive && (written = mr_archive_collect(lanes->archive));)
+        mr_snapshots_release(&lanes->snapshots, written);
+}
+
+static void remember_end(mr_lanes *lanes, mr_lane *lane) {
+    if (!lane->spoilt)
+        mr_snapshots_take(&lanes->snapshots, &lane->track, MR_FOR_NEXT_TURN, false);
+    archive_lineage(lanes, lane);
+}
+
+static void free_lane(mr_lanes *lanes, mr_lane *lane) {
+    mr_backend *backend = lanes->snapshots.backend;
+    backend->ops->state_free(backend, lane->track.state);
+    for (size_t i = 0; i < MR_MOST_TRACKS; i++)
+        if (lanes->snapshots.tracks[i] == &lane->track)
+            lanes->snapshots.tracks[i] = NULL;
+    free(lane);
+}
+
+void mr_lanes_park(mr_lanes *lanes, mr_lane *lane) {
+    remember_end(lanes, lane);
+    mr_snapshots_vacate(&lanes->snapshots, &lane->track, 0);
+    free_lane(lanes, lane);
+}
+
+bool mr_lanes_park_idle(mr_lanes *lanes) {
+    mr_lane *oldest = NULL;
+    EACH_LANE(lanes, lane) {
+        if (!lane->busy && (!oldest || lane->idle_since < oldest->idle_since))
+            oldest = lane;
+    }
+    if (oldest)
+        mr_lanes_park(lanes, oldest);
+    return oldest;
+}
+
+/* Beside the latest lane, the longest stays: it is the dearest to bring back after a side request. */
+static void trim_idle(mr_lanes *lanes, const mr_lane *latest) {
+    mr_lane *longest = NULL;
+    EACH_LANE(lanes, lane) {
+        if (!lane->busy && lane != latest && latest->idle_since - lane->idle_since < IDLE_SECONDS &&
+            (!longest || lane->track.count > longest->track.count))
+            longest = lane;
+    }
+    EACH_LANE(lanes, lane) {
+        if (!lane->busy && lane != latest && lane != longest)
+            mr_lanes_park(lanes, lane);
+    }
+}
+
+void mr_lanes_rest(mr_lanes *lanes, mr_lane *lane) {
+    release_written(lanes);
+    if (!lanes->snapshots.budget || lane->spoilt || lane->track.count == 0) {
+        mr_lanes_park(lanes, lane);
+        return;
+    }
+    lane->busy = false;
+    lane->claim = lane->track.state->capacity;
+    lane->idle_since = mr_seconds();
+    archive_lineage(lanes, lane);
+    trim_idle(lanes, lane);
+    mr_snapshots_prepare(&lanes->snapshots);
+}
+
+void mr_lanes_condemn(mr_lanes *lanes, mr_lane *lane) {
+    lane->spoilt = true;
+    lane->proven = false;
+    mr_snapshots_forget(&lanes->snapshots, lane->track.tokens, lane->track.count);
+    if (lanes->archive)
+        mr_archive_forget(lanes->archive, lane->track.tokens, lane->track.count);
+}
+
+void mr_lanes_close(mr_lanes *lanes) {
+    EACH_LANE(lanes, lane) {
+        if (lanes->archive) {
+            remember_end(lanes, lane);
+            mr_archive_wait(lanes->archive);
+            release_written(lanes);
+        }
+    }
+    if (lanes->archive) {
+        mr_archive_wait(lanes->archive);
+        release_written(lanes);
+        mr_archive_close(lanes->archive);
+    }
+    mr_snapshots_clear(&lanes->snapshots);
+    EACH_LANE(lanes, lane) {
+        free_lane(lanes, lane);
+    }
+}
+
+/* ---- Room ---- */
+
+/* Whether the plan has room for `tokens` in `lane`, which is NULL if new, beside the busy lanes and perhaps
+ * the idle ones. A lane that is alone always has. */
+static bool has_room(mr_lanes *lanes, const mr_lane *lane, uint32_t tokens, bool with_idle) {
+    const moraine_plan *plan = lanes->plan;
+    uint64_t borrowed = mr_plan_sequence(plan, tokens), pages = mr_pages_of(tokens);
+    bool alone = true;
+    EACH_LANE(lanes, other) {
+        if (other != lane && (other->busy || with_idle)) {
+            borrowed += mr_plan_sequence(plan, other->claim);
+            pages += mr_pages_of(other->claim);
+            alone = false;
+        }
+    }
+    return alone || (borrowed <= plan->sequence_room &&
+                     pages * MR_PAGE_TOKENS * plan->ram_per_token <= plan->ram_sequences);
+}
+
+static moraine_status make_room(mr_lanes *lanes, const mr_lane *lane, uint32_t tokens, moraine_error *error) {
+    if (!has_room(lanes, lane, tokens, false))
+        return mr_fail(error, MORAINE_ERROR_MEMORY, "other requests leave no room for %u tokens", tokens);
+    while (!has_room(lanes, lane, tokens, true))
+        mr_lanes_park_idle(lanes);
+    return MORAINE_OK;
+}
+
+moraine_status mr_lanes_new_state(mr_lanes *lanes, mr_state **state, moraine_error *error) {
+    mr_backend *backend = lanes->snapshots.backend;
+    moraine_status status;
+    do
+        status = backend->ops->state_new(backend, state, error);
+    while (status == MORAINE_ERROR_MEMORY && mr_lanes_park_idle(lanes));
+    return status;
+}
+
+moraine_status mr_lanes_grow_state(mr_lanes *lanes, mr_state *state, uint32_t tokens, moraine_error *error) {
+    mr_backend *backend = lanes->snapshots.backend;
+    moraine_status status;
+    do
+        status = tokens > state->capacity ? backend->ops->state_reserve(backend, state, tokens, error)
+                                          : MORAINE_OK;
+    while (status == MORAINE_ERROR_MEMORY && mr_lanes_park_idle(lanes));
+    return status;
+}
+
+moraine_status mr_lanes_reserve(mr_lanes *lanes, mr_lane *lane, uint32_t tokens, moraine_error *error) {
+    if (mr_pages_of(tokens) > mr_pages_of(lane->claim))
+        MR_TRY(make_room(lanes, lane, tokens, error));
+    lane->claim = MR_MAX(lane->claim, tokens);
+    return mr_lanes_grow_state(lanes, lane->track.state, tokens, error);
+}
+
+static moraine_status new_lane(mr_lanes *lanes, uint32_t tokens, mr_lane **made, moraine_error *error) {
+    const uint32_t context = lanes->plan->max_context;
+    mr_backend *backend = lanes->snapshots.backend;
+    mr_state *state = NULL;
+    MR_TRY(make_room(lanes, NULL, tokens, error));
+    MR_TRY(mr_lanes_new_state(lanes, &state, error));
+    mr_lane *lane = calloc(1, mr_lane_measure(context));
+    if (!lane) {
+        backend->ops->state_free(backend, state);
+        return mr_fail_memory(error, "a conversation");
+    }
+    lane->track = (mr_track){.state = state, .pages = (mr_kv_page **)(lane + 1)};
+    lane->track.tokens = (moraine_token *)(lane->track.pages + mr_pages_of(context));
+    lane->suffix =
+        (mr_suffix){.table = (uint32_t *)(lane->track.tokens + context), .mask = suffix_mask(context)};
+    mr_track **slot = lanes->snapshots.tracks;
+    while (*slot)
+        slot++;
+    *slot = &lane->track;
+    *made = lane;
+    return MORAINE_OK;
+}
+
+static uint32_t shared_with(const mr_lane *lane, const moraine_token *tokens, uint32_t count) {
+    return mr_common_prefix(lane->track.tokens, lane->track.count, tokens, count);
+}
+
+/* The idle lane that `tokens` continue, or whose last prompt they repeat, or most of whose K/V they can use.
+ */
+static mr_lane *closest_idle(mr_lanes *lanes, const moraine_token *tokens, uint32_t count) {
+    uint32_t known = 0, most = 0;
+    const mr_snapshot *snapshot = mr_snapshots_find(&lanes->snapshots, tokens, count - 1, &known);
+    mr_lane *closest = NULL;
+    EACH_LANE(lanes, lane) {
+        uint32_t common = lane->busy ? 0 : shared_with(lane, tokens, count - 1);
+        uint32_t usable =
+            common == lane->track.count ? common : MR_MIN(common, snapshot ? snapshot->count : 0);
+        if (usable > most && (usable >= lane->asked || usable >= lane->track.count / 2)) {
+            closest = lane;
+            most = usable;
+        }
+    }
+    return closest;
+}
+
+moraine_status mr_lanes_acquire(mr_lanes *lanes, const moraine_token *tokens, uint32_t count, mr_lane **lane,
+                                moraine_error *error) {
+    if (!has_room(lanes, NULL, count, false))
+        return make_room(lanes, NULL, count, error);
+    release_written(lanes);
+    lanes->snapshots.clock++;
+    mr_lane *chosen = closest_idle(lanes, tokens, count);
+    if (chosen && has_room(lanes, chosen, MR_MAX(chosen->claim, count), false)) {
+        chosen->busy = true;
+        make_room(lanes, chosen, MR_MAX(chosen->claim, count), NULL);
+    } else {
+        MR_TRY(new_lane(lanes, count, &chosen, error));
+    }
+    chosen->busy = true;
+    chosen->claim = MR_MAX(chosen->claim, count);
+    *lane = chosen;
+    return MORAINE_OK;
+}
+
+/* ---- Resuming ---- */
+
+void mr_lanes_checkpoint(mr_lanes *lanes, mr_lane *lane, mr_purpose purpose) {
+    release_written(lanes);
+    mr_snapshots_take(&lanes->snapshots, &lane->track, purpose, purpose == MR_FOR_NEXT_TURN);
+    lane->checkpointed = lane->track.count;
+}
+
+/* Leaves the lane only the K/V of `kept` tokens. Unless that is none, it is spoilt until it gets a
+ * checkpoint. */
+static void wind_back(mr_lanes *lanes, mr_lane *lane, uint32_t kept) {
+    mr_backend *backend = lanes->snapshots.backend;
+    mr_snapshots_vacate(&lanes->snapshots, &lane->track, kept);
+    if (kept == 0 && (lane->track.count || lane->spoilt))
+        backend->ops->state_clear(backend, lane->track.state);
+    lane->track.count = lane->checkpointed = kept;
+    lane->suffix.indexed = MR_MIN(lane->suffix.indexed, kept);
+    lane->spoilt = kept > 0;
+    lane->proven = false;
+}
+
+static void arrive(mr_lane *lane, const moraine_token *tokens, uint32_t count) {
+    memcpy(lane->track.tokens + lane->track.count, tokens + lane->track.count,
+           (count - lane->track.count) * sizeof *tokens);
+    lane->track.count = lane->checkpointed = count;
+    lane->spoilt = false;
+}
+
+/* The lane has the K/V of the snapshot's first `kept` tokens, and the snapshot's other pages are in RAM. */
+static moraine_status load(mr_lanes *lanes, mr_lane *lane, mr_snapshot *snapshot, uint32_t kept,
+                           moraine_error *error) {
+    mr_backend *backend = lanes->snapshots.backend;
+    mr_track *track = &lane->track;
+    wind_back(lanes, lane, kept);
+    lane->spoilt = true;
+    MR_TRY(mr_lanes_reserve(lanes, lane, snapshot->count, error));
+    for (uint32_t i = mr_pages_of(kept); i < mr_pages_of(snapshot->count); i++)
+        MR_TRY(backend->ops->page_load(backend, track->state, i, snapshot->pages[i]->bytes, error));
+    MR_TRY(backend->ops->checkpoint_load(backend, track->state, snapshot->checkpoint, error));
+    for (uint32_t i = 0; i < snapshot->count / MR_PAGE_TOKENS; i++)
+        if (!track->pages[i] && snapshot->pages[i]->bytes)
+            track->pages[i] = snapshot->pages[i];
+    arrive(lane, snapshot->tokens, snapshot->count);
+    snapshot->used = lanes->snapshots.clock;
+    return MORAINE_OK;
+}
+
+/* Sets `*loaded` unless the snapshot's pages do not fit the budget. */
+static moraine_status try_snapshot(mr_lanes *lanes, mr_lane *lane, mr_snapshot *snapshot, uint32_t needed,
+                                   bool *loaded, moraine_error *error) {
+    uint32_t kept = shared_with(lane, snapshot->tokens, snapshot->count);
+    if (kept < snapshot->count)
+        kept -= kept % MR_PAGE_TOKENS;
+    if (lane->track.state->capacity > 2 * needed + SPARE_TOKENS)
+        kept = 0;
+    mr_snapshots_hold(snapshot);
+    *loaded = mr_snapshots_fill(&lanes->snapshots, snapshot, mr_pages_of(kept));
+    moraine_status status = *loaded ? load(lanes, lane, snapshot, kept, error) : MORAINE_OK;
+    mr_snapshots_release(&lanes->snapshots, snapshot);
+    return status;
+}
+
+/* An entry that cannot be read leaves the lane spoilt, and is not found again. */
+static moraine_status try_entry(mr_lanes *lanes, mr_lane *lane, mr_entry *entry, const moraine_token *tokens,
+                                moraine_error *error) {
+    const uint32_t count = entry->file->count;
+    const mr_purpose purpose = entry->file->purpose;
+    wind_back(lanes, lane, 0);
+    MR_TRY(mr_lanes_reserve(lanes, lane, count, error));
+    lane->spoilt = true;
+    bool sound = false;
+    MR_TRY(
+        mr_archive_read(lanes->archive, entry, lanes->snapshots.backend, lane->track.state, &sound, error));
+    if (sound) {
+        arrive(lane, tokens, count);
+        mr_snapshots_take(&lanes->snapshots, &lane->track, purpose, false);
+    }
+    return MORAINE_OK;
+}
+
+moraine_status mr_lanes_resume(mr_lanes *lanes, mr_lane *lane, const moraine_token *tokens, uint32_t count,
+                               uint32_t *known, moraine_error *error) {
+    *known = 0;
+    EACH_LANE(lanes, other) {
+        uint32_t common = lanes->snapshots.budget ? shared_with(other, tokens, count) : 0;
+        *known = MR_MAX(*known, common);
+    }
+    uint32_t common = shared_with(lane, tokens, count - 1);
+    if (common < lane->track.count && common < lane->asked) /* more than an answer would be lost */
+        remember_end(lanes, lane);
+
+    for (uint32_t limit = count - 1;;) {
+        bool goes_on = !lane->spoilt && shared_with(lane, tokens, count - 1) == lane->track.count;
+        uint32_t live = goes_on ? lane->track.count : 0;
+        mr_snapshot *snapshot = mr_snapshots_find(&lanes->snapshots, tokens, limit, known);
+        uint32_t in_ram = MR_MAX(live, snapshot ? snapshot->count : 0);
+        mr_entry *entry = lanes->archive ? mr_archive_find(lanes->archive, tokens, count - 1, known) : NULL;
+        if (entry && entry->file->count - entry->file->count / DISK_GAIN > in_ram) {
+            MR_TRY(try_entry(lanes, lane, entry, tokens, error));
+        } else if (snapshot && snapshot->count > live) {
+            bool loaded = false;
+            limit = snapshot->count - 1;
+            MR_TRY(try_snapshot(lanes, lane, snapshot, count, &loaded, error));
+            if (loaded)
+                return MORAINE_OK;
+        } else {
+            if (!goes_on)
+                wind_back(lanes, lane, 0);
+            return MORAINE_OK;
+        }
+    }
+}
+
+void mr_lanes_stats(mr_lanes *lanes, moraine_stats *stats) {
+    release_written(lanes);
+    stats->conversations = 0;
+    for (const mr_snapshot *at = lanes->snapshots.list; at; at = at->next)
+        stats->conversations += !at->extended;
+    stats->cache_ram = lanes->snapshots.bytes;
+    stats->cache_disk = lanes->archive ? mr_archive_bytes(lanes->archive) : 0;
+}

@@ -1,0 +1,77 @@
+#include "engine/pacing.h"
+
+#include "base/numbers.h"
+
+#include <math.h>
+
+#define CHUNK_SECONDS 0.38 /* leaves room for a decode pass, a checkpoint and noise */
+#define LEAST_SHARE 0.6    /* of its own rate that a prompt aims to keep */
+#define PATIENCE_SECONDS 1.0
+
+enum { LEAST_ROWS = 16, UNMEASURED_ROWS = 256 };
+
+typedef struct mr_pace_point point;
+
+/* Between measured chunks the time is linear in the rows. Below them it falls as their square root, and above
+ * them it grows in proportion: both err on the slow side. 0 if nothing is measured. */
+static double seconds_for(const mr_pace *pace, double rows) {
+    const point *below = NULL;
+    for (const point *p = pace->points; p < pace->points + MR_PACE_POINTS; p++) {
+        if (p->rows >= rows && !below)
+            return p->seconds * sqrt(rows / p->rows);
+        if (p->rows >= rows)
+            return below->seconds +
+                   (p->seconds - below->seconds) * (rows - below->rows) / (p->rows - below->rows);
+        if (p->rows > 0)
+            below = p;
+    }
+    return below ? below->seconds * rows / below->rows : 0;
+}
+
+/* Rows a second in full chunks, going by the trend of the two longest that were measured. */
+static double full_rate(const mr_pace *pace, uint32_t prefill) {
+    point last = {0}, before = {0};
+    for (const point *p = pace->points; p < pace->points + MR_PACE_POINTS; p++)
+        if (p->rows > 0) {
+            before = last;
+            last = *p;
+        }
+    double slope = (last.seconds - before.seconds) / (last.rows - before.rows);
+    return prefill / (last.seconds + fmax(slope, last.seconds / last.rows / 4) * (prefill - last.rows));
+}
+
+uint32_t mr_pace_rows(const mr_pace *pace, uint32_t prefill) {
+    if (seconds_for(pace, prefill) <= 0)
+        return MR_MIN(UNMEASURED_ROWS, prefill);
+    const double least_rate = LEAST_SHARE * full_rate(pace, prefill);
+    uint32_t rows = LEAST_ROWS;
+    while (rows < prefill) {
+        uint32_t more = rows + rows / 16;
+        if (seconds_for(pace, more) > CHUNK_SECONDS && rows >= least_rate * seconds_for(pace, rows))
+            break;
+        rows = more;
+    }
+    return MR_MIN(rows, prefill);
+}
+
+bool mr_pace_overtakes(const mr_pace *pace, uint32_t left, uint32_t oldest_left) {
+    return left <= oldest_left / 2 && pace->overtaken < PATIENCE_SECONDS;
+}
+
+void mr_pace_chunk_ran(mr_pace *pace, uint32_t rows, uint32_t prefill, double seconds, bool overtook) {
+    point *p = &pace->points[ilogb(rows)];
+    double weight = p->rows > 0 ? 0.5 : 1;
+    p->rows += weight * (rows - p->rows);
+    p->seconds += weight * (seconds - p->seconds);
+    pace->overtaken = fmax(pace->overtaken + (overtook ? seconds : -seconds), 0);
+    double spare = rows / (LEAST_SHARE * full_rate(pace, prefill)) - seconds;
+    pace->owed = fmax(fmin(spare, seconds / 2), 1e-9); /* one pass at least */
+}
+
+void mr_pace_decode_ran(mr_pace *pace, double seconds) {
+    pace->owed = fmax(pace->owed - seconds, 0);
+}
+
+uint32_t mr_pace_divide(uint32_t left, uint32_t most) {
+    return left ? (uint32_t)mr_divide_up(left, mr_divide_up(left, most)) : 0;
+}

@@ -1,0 +1,199 @@
+/* moraine_engine_step: who gets a lane, and whose rows the next pass takes.
+ *
+ * Age decides who gets memory. A job that grows parks younger ones if it must, and never an older one, so the
+ * oldest always gets on. */
+#include "engine/job.h"
+
+/* ---- Lanes ---- */
+
+/* Goes on from the best that is remembered, and plans the checkpoints of what is left. */
+static moraine_status resume(moraine_job *job, moraine_error *error) {
+    moraine_engine *engine = job->engine;
+    mr_lane *lane = job->lane;
+    moraine_result *result = &job->result;
+    const uint32_t before = job->snapshots_seen && !lane->spoilt ? lane->track.count : 0;
+    uint32_t known = 0;
+    MR_TRY(mr_lanes_resume(&engine->lanes, lane, job->tokens, job->count, &known, error));
+    job->snapshots_seen = engine->lanes.snapshots.taken + 1;
+    if (result->generated_tokens == 0 && (before == 0 || lane->track.count != before)) {
+        result->reused_tokens = lane->track.count;
+        result->known_tokens = MR_MAX(known, lane->track.count);
+        if (engine->lanes.snapshots.budget)
+            job->cuts = mr_spacing_cuts(engine->landmarks, job->tokens, job->count, lane->track.count, known);
+    }
+    lane->asked = job->cuts.tail;
+    return MORAINE_OK;
+}
+
+static void park(moraine_job *job) {
+    mr_lanes_park(&job->engine->lanes, job->lane);
+    job->lane = NULL;
+    job->snapshots_seen = 0;
+}
+
+static uint32_t count_running(const moraine_engine *engine) {
+    uint32_t running = 0;
+    for (const moraine_job *job = engine->jobs; job; job = job->next)
+        running += job->lane != NULL;
+    return running;
+}
+
+/* After a failure to get or fill a lane: the job waits if others may yet make room, and otherwise fails. */
+static void wait_or_fail(moraine_job *job, const moraine_error *error) {
+    if (job->lane)
+        park(job);
+    if (error->status != MORAINE_ERROR_MEMORY || count_running(job->engine) == 0)
+        mr_job_fail(job, error);
+}
+
+/* In the order of arrival: none passes a job that waits for memory, which could then wait for ever. */
+static void admit(moraine_engine *engine) {
+    for (moraine_job *job = engine->jobs; job; job = job->next) {
+        if (job->lane ? !job->lane->spoilt : count_running(engine) == engine->plan.batch)
+            continue;
+        moraine_error error;
+        moraine_status status = MORAINE_OK;
+        if (!job->lane)
+            status = mr_lanes_acquire(&engine->lanes, job->tokens, job->count, &job->lane, &error);
+        const bool begins = status == MORAINE_OK && !job->begun;
+        if (begins)
+            mr_job_begin(job);
+        if (status != MORAINE_OK || resume(job, &error) != MORAINE_OK) {
+            wait_or_fail(job, &error);
+            break;
+        }
+        if (begins)
+            mr_job_report(job);
+    }
+}
+
+/* Whether the job's lane can take `tokens` in all. If not, it sits this pass out, or has failed. */
+static bool make_room(moraine_job *job, uint32_t tokens) {
+    moraine_engine *engine = job->engine;
+    moraine_error error;
+    while (mr_lanes_reserve(&engine->lanes, job->lane, tokens, &error) != MORAINE_OK) {
+        moraine_job *youngest = NULL;
+        for (moraine_job *other = job->next; other; other = other->next)
+            youngest = other->lane ? other : youngest;
+        if (error.status != MORAINE_ERROR_MEMORY || count_running(engine) == 1)
+            mr_job_fail(job, &error);
+        if (job->ending || !youngest)
+            return false;
+        park(youngest);
+    }
+    return true;
+}
+
+static bool is_ready(const moraine_job *job) {
+    return job->lane && !job->lane->spoilt && !job->ending;
+}
+
+/* An answer, or the last few tokens of a prompt. */
+static bool fits_decode_pass(const moraine_job *job) {
+    return mr_job_left(job) <= mr_decode_rows(&job->engine->plan);
+}
+
+/* Tokens from `position` to the next checkpoint that the job wants, or to its end. */
+static uint32_t stretch(const moraine_job *job, uint32_t position) {
+    return mr_spacing_next_cut(job->cuts, position, job->count) - position;
+}
+
+/* ---- Prompts ---- */
+
+static bool read_chunk(moraine_job *job, bool answers_wait, bool overtakes) {
+    moraine_engine *engine = job->engine;
+    moraine_error error;
+    /* Another job may have read the same system prompt meanwhile. */
+    if (job->snapshots_seen != engine->lanes.snapshots.taken + 1 && resume(job, &error) != MORAINE_OK) {
+        wait_or_fail(job, &error);
+        return true;
+    }
+    if (fits_decode_pass(job))
+        return false;
+    const uint32_t prefill = engine->plan.prefill, position = job->lane->track.count;
+    const uint32_t most = answers_wait ? mr_pace_rows(&engine->pace, prefill) : prefill;
+    mr_part part = {.job = job, .firm = mr_pace_divide(stretch(job, position), most)};
+    part.upcoming = mr_pace_divide(stretch(job, position + part.firm), most);
+    if (!make_room(job, position + part.firm))
+        return false;
+    const double start = mr_seconds();
+    if (mr_pass_run(engine, &part, 1))
+        mr_pace_chunk_ran(&engine->pace, part.firm, prefill, mr_seconds() - start, overtakes);
+    job->snapshots_seen = engine->lanes.snapshots.taken + 1;
+    return true;
+}
+
+/* Returns whether a prompt took this step. */
+static bool read_prompt(moraine_engine *engine) {
+    moraine_job *oldest = NULL, *shortest = NULL;
+    bool answers_wait = false;
+    for (moraine_job *job = engine->jobs; job; job = job->next) {
+        if (!is_ready(job))
+            continue;
+        if (fits_decode_pass(job)) {
+            answers_wait = true;
+            continue;
+        }
+        oldest = oldest ? oldest : job;
+        shortest = shortest && mr_job_left(shortest) <= mr_job_left(job) ? shortest : job;
+    }
+    if (!oldest || (answers_wait && engine->pace.owed > 0))
+        return false;
+    if (mr_pace_overtakes(&engine->pace, mr_job_left(shortest), mr_job_left(oldest)) &&
+        read_chunk(shortest, answers_wait, true))
+        return true;
+    return read_chunk(oldest, answers_wait, false);
+}
+
+/* ---- Answers ---- */
+
+static void decode(moraine_engine *engine) {
+    const moraine_plan *plan = &engine->plan;
+    mr_part parts[MR_DECODE_ROWS];
+    uint32_t count = 0;
+    for (moraine_job *job = engine->jobs; job; job = job->next)
+        if (is_ready(job) && fits_decode_pass(job) &&
+            make_room(job, MR_MIN(job->count + plan->spec - 1, plan->max_context)))
+            parts[count++] = (mr_part){.job = job};
+    if (count == 0) {
+        engine->pace.owed = 0;
+        return;
+    }
+    uint32_t rows = count;
+    bool only_answers = true;
+    for (mr_part *part = parts; part < parts + count; part++) {
+        only_answers &= mr_job_left(part->job) == 1;
+        part->firm =
+            MR_MIN(stretch(part->job, part->job->lane->track.count), 1 + mr_decode_rows(plan) - rows);
+        rows += part->firm - 1;
+    }
+
+    const double start = mr_seconds();
+    mr_drafts_make(engine, parts, count);
+    const double drafted = mr_seconds();
+    if (!mr_pass_run(engine, parts, count))
+        return;
+    const double end = mr_seconds();
+    for (const mr_part *part = parts; part < parts + count; part++) {
+        mr_drafts_score(engine, part);
+        rows += part->drafts;
+    }
+    if (only_answers)
+        mr_tuner_pass_ran(&engine->tuner, rows, end - drafted);
+    mr_pace_decode_ran(&engine->pace, end - start);
+}
+
+bool moraine_engine_step(moraine_engine *engine) {
+    if (!engine->jobs)
+        return false;
+    mr_engine_backend(engine);
+    admit(engine);
+    if (!read_prompt(engine))
+        decode(engine);
+    for (moraine_job *job = engine->jobs, *next; job; job = next) {
+        next = job->next;
+        if (job->ending)
+            mr_job_finish(job);
+    }
+    return engine->jobs != NULL;
+}

@@ -1,0 +1,156 @@
+/* Reading the conversation cache's files, which anything may have happened to. */
+#include "engine/shelf.h"
+
+#include "base/callbacks.h"
+#include "base/os_shared.h"
+#include "base/os_write.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+enum { HALF_DIGITS = 16, MOST_TOKENS = 1 << 24 };
+#define LARGEST_BLOB (64 * MR_GIB) /* so that sums of sizes cannot overflow */
+
+mr_digest mr_digest_of(const void *bytes, size_t size) {
+    XXH128_hash_t hash = XXH3_128bits(bytes, size);
+    return (mr_digest){hash.high64, hash.low64};
+}
+
+const char *mr_digest_parse(const char *name, mr_digest *digest) {
+    if (strspn(name, "0123456789abcdef") != 2 * (size_t)HALF_DIGITS)
+        return NULL;
+    char high[HALF_DIGITS + 1] = "";
+    digest->high = strtoull(memcpy(high, name, HALF_DIGITS), NULL, 16);
+    digest->low = strtoull(name + HALF_DIGITS, NULL, 16);
+    return name + 2 * (size_t)HALF_DIGITS;
+}
+
+mr_shelf_path mr_shelf_locate(const mr_shelf *shelf, const char *kind, const mr_digest *name) {
+    mr_shelf_path path;
+    if (name)
+        snprintf(path.text, sizeof path.text, "%s/%s/%016" PRIx64 "%016" PRIx64, shelf->folder, kind,
+                 name->high, name->low);
+    else
+        snprintf(path.text, sizeof path.text, "%s/%s", shelf->folder, kind);
+    return path;
+}
+
+void mr_shelf_remove(const mr_shelf *shelf, mr_entry *entry) {
+    mr_file_discard(mr_shelf_locate(shelf, MR_SHELF_ENTRIES, &entry->name).text);
+    free(entry->file);
+    entry->file = NULL;
+}
+
+/* An entry that is gone by now was not damaged: another process has made room. */
+static void drop_damaged(const mr_shelf *shelf, mr_entry *entry, const moraine_error *fault) {
+    if (mr_path_exists(mr_shelf_locate(shelf, MR_SHELF_ENTRIES, &entry->name).text))
+        mr_notice(shelf->callbacks, "a remembered conversation is dropped, and will be read again: %s",
+                  fault->message);
+    mr_shelf_remove(shelf, entry);
+}
+
+static moraine_status refuse(const mr_file *file, const char *fault, moraine_error *error) {
+    return mr_fail(error, MORAINE_ERROR_FORMAT, "%s is damaged: its %s is wrong", file->path, fault);
+}
+
+static moraine_status read_checked(const mr_file *file, mr_digest name, uint64_t size, void *to,
+                                   moraine_error *error) {
+    if (file->size != size)
+        return refuse(file, "size", error);
+    MR_TRY(mr_file_read(file, file->data, size, to, error));
+    return mr_digest_equal(mr_digest_of(to, size), name) ? MORAINE_OK : refuse(file, "checksum", error);
+}
+
+bool mr_shelf_read_blob(const mr_shelf *shelf, mr_entry *entry, uint32_t blob, void *to) {
+    const mr_digest name = entry->file->blobs[blob];
+    const mr_shelf_path path = mr_shelf_locate(shelf, MR_SHELF_BLOBS, &name);
+    mr_file file;
+    moraine_error error;
+    moraine_status status = mr_file_open(&file, path.text, &error);
+    if (status == MORAINE_OK)
+        status = read_checked(&file, name, mr_blob_bytes(entry->file, blob), to, &error);
+    mr_file_close(&file);
+    if (status == MORAINE_OK)
+        return true;
+    drop_damaged(shelf, entry, &error);
+    mr_file_discard(path.text); /* or the next write would take it for sound */
+    return false;
+}
+
+static moraine_status read_entry(const mr_file *file, mr_entry *entry, moraine_error *error) {
+    if (file->size < mr_entry_bytes(1) || file->size > mr_entry_bytes(MOST_TOKENS))
+        return refuse(file, "size", error);
+    const mr_entry_file *read = entry->file = malloc(file->size);
+    if (!read)
+        return mr_fail_memory(error, "a remembered conversation");
+    MR_TRY(read_checked(file, entry->name, file->size, entry->file, error));
+    if (memcmp(read->magic, MR_SHELF_MAGIC, sizeof read->magic) != 0 || read->version != MR_SHELF_VERSION ||
+        read->purpose > MR_FOR_SHARING || mr_entry_bytes(read->count) != file->size ||
+        MR_MAX(read->identity.checkpoint_bytes, read->identity.page_bytes) > LARGEST_BLOB)
+        return refuse(file, "header", error);
+    return MORAINE_OK;
+}
+
+static moraine_status visit_entry(void *user, const char *name, moraine_error *error) {
+    mr_shelf *shelf = user;
+    mr_digest digest;
+    const char *rest = mr_digest_parse(name, &digest);
+    if (!rest || *rest)
+        return MORAINE_OK;
+    mr_entry *entry = shelf->entries;
+    while (entry && !mr_digest_equal(entry->name, digest))
+        entry = entry->next;
+    if (!entry) {
+        if (!(entry = malloc(sizeof *entry)))
+            return mr_fail_memory(error, "a remembered conversation");
+        *entry = (mr_entry){.next = shelf->entries, .name = digest};
+        shelf->entries = entry;
+        mr_file file;
+        moraine_error fault;
+        if (mr_file_open(&file, mr_shelf_locate(shelf, MR_SHELF_ENTRIES, &digest).text, &fault) !=
+                MORAINE_OK ||
+            read_entry(&file, entry, &fault) != MORAINE_OK)
+            drop_damaged(shelf, entry, &fault);
+        mr_file_close(&file);
+    }
+    entry->listed = true;
+    return MORAINE_OK;
+}
+
+/* A damaged entry stays known while its file is there, so that it is reported once even if it cannot be
+ * removed. */
+static void forget_unlisted(mr_shelf *shelf) {
+    for (mr_entry **link = &shelf->entries; *link;) {
+        mr_entry *entry = *link;
+        if (entry->listed) {
+            entry->listed = false;
+            link = &entry->next;
+        } else {
+            *link = entry->next;
+            free(entry->file);
+            free(entry);
+        }
+    }
+}
+
+moraine_status mr_shelf_refresh(mr_shelf *shelf, moraine_error *error) {
+    moraine_status status =
+        mr_folder_list(mr_shelf_locate(shelf, MR_SHELF_ENTRIES, NULL).text, visit_entry, shelf, error);
+    forget_unlisted(shelf);
+    return status;
+}
+
+void mr_shelf_clear(mr_shelf *shelf) {
+    forget_unlisted(shelf);
+}
+
+uint32_t mr_shelf_shared(const mr_shelf *shelf, const mr_entry *entry, const moraine_token *tokens,
+                         uint32_t count) {
+    const mr_entry_file *file = entry->file;
+    if (!file || memcmp(&file->identity, &shelf->identity, sizeof file->identity) != 0)
+        return 0;
+    return mr_common_prefix(mr_entry_tokens(file), file->count, tokens, count);
+}

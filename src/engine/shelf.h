@@ -1,0 +1,101 @@
+/* The conversation cache's files, and one thread's view of them. docs/conversations.md has the format.
+ *
+ * Every file is named by the digest of its bytes, so it never changes, the name is its checksum, and a page
+ * that several entries share is stored once. Readers take no lock. A writer holds one, adds an entry's blobs
+ * before the entry, and removes them after it. */
+#ifndef MR_ENGINE_SHELF_H
+#define MR_ENGINE_SHELF_H
+
+#include "engine/snapshots.h"
+
+#include <limits.h>
+
+#define MR_SHELF_ENTRIES "entries"
+#define MR_SHELF_BLOBS "blobs"
+#define MR_SHELF_MAGIC "MRCONVRS"
+enum { MR_SHELF_VERSION = 1 };
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "entries are written as they lie in memory");
+
+/* Whose states an entry can restore. */
+typedef struct mr_identity {
+    uint64_t model, draft; /* fingerprints */
+    uint64_t layout, checkpoint_bytes, page_bytes;
+} mr_identity;
+
+/* An entry's file. Its tokens follow the digests. */
+typedef struct mr_entry_file {
+    char magic[8];
+    uint64_t version;
+    mr_identity identity;
+    uint32_t count, purpose;
+    mr_digest blobs[]; /* the checkpoint, then each page */
+} mr_entry_file;
+
+typedef struct mr_entry {
+    struct mr_entry *next;
+    mr_digest name;
+    mr_entry_file *file; /* NULL once it is known to be damaged or removed */
+    bool listed;
+    double changed;
+} mr_entry;
+
+typedef struct mr_shelf {
+    const char *folder;
+    mr_identity identity;
+    const moraine_options *callbacks; /* for notices of damage, or NULL */
+    mr_entry *entries;                /* of all models */
+} mr_shelf;
+
+typedef struct mr_shelf_path {
+    char text[PATH_MAX];
+} mr_shelf_path;
+
+static inline uint32_t mr_entry_blobs(uint32_t count) {
+    return 1 + mr_pages_of(count);
+}
+
+static inline uint64_t mr_entry_bytes(uint32_t count) {
+    return sizeof(mr_entry_file) + mr_entry_blobs(count) * sizeof(mr_digest) + count * sizeof(moraine_token);
+}
+
+static inline const moraine_token *mr_entry_tokens(const mr_entry_file *file) {
+    return (const moraine_token *)(file->blobs + mr_entry_blobs(file->count));
+}
+
+static inline uint64_t mr_blob_bytes(const mr_entry_file *file, uint32_t blob) {
+    return blob ? file->identity.page_bytes : file->identity.checkpoint_bytes;
+}
+
+static inline bool mr_digest_equal(mr_digest a, mr_digest b) {
+    return a.high == b.high && a.low == b.low;
+}
+
+mr_digest mr_digest_of(const void *bytes, size_t size);
+/* Reads the digest that a file's name starts with, and returns the rest of the name; NULL if there is none.
+ */
+const char *mr_digest_parse(const char *name, mr_digest *digest);
+
+/* shelf.c */
+
+/* Of a file in the folder `kind`; without a name, of that folder. */
+mr_shelf_path mr_shelf_locate(const mr_shelf *shelf, const char *kind, const mr_digest *name);
+/* Catches up with the folder. */
+moraine_status mr_shelf_refresh(mr_shelf *shelf, moraine_error *error);
+void mr_shelf_clear(mr_shelf *shelf);
+/* How many of `tokens` the entry starts with; 0 if it is of no use to this engine. */
+uint32_t mr_shelf_shared(const mr_shelf *shelf, const mr_entry *entry, const moraine_token *tokens,
+                         uint32_t count);
+/* Removes the entry's file. Its blobs go at the next write. */
+void mr_shelf_remove(const mr_shelf *shelf, mr_entry *entry);
+/* Reads and checks a blob. If that fails, the entry is removed. */
+bool mr_shelf_read_blob(const mr_shelf *shelf, mr_entry *entry, uint32_t blob, void *to);
+
+/* shelf_write.c */
+
+/* Adds `snapshot`, whose pages are in RAM, after removing what it supersedes and what is least recently used
+ * beyond `cap` bytes. Without a snapshot it only removes. Sets `*bytes` to what the files then take. */
+moraine_status mr_shelf_write(mr_shelf *shelf, const mr_snapshot *snapshot, mr_purpose purpose, uint64_t cap,
+                              uint64_t *bytes, moraine_error *error);
+
+#endif

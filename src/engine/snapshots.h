@@ -1,0 +1,87 @@
+/* The conversation cache in RAM. A snapshot is a checkpoint with its tokens and its pages of K/V.
+ *
+ * Snapshots of one lineage share their pages. A page is not even copied while a live state still holds it:
+ * that happens only when the state is about to lose it, or when another state or the disk needs it. */
+#ifndef MR_ENGINE_SNAPSHOTS_H
+#define MR_ENGINE_SNAPSHOTS_H
+
+#include "backend/backend.h"
+#include "engine/spacing.h"
+
+enum { MR_MOST_TRACKS = 12, MR_MOST_SNAPSHOTS = 512 };
+
+/* XXH3-128, high half first. */
+typedef struct mr_digest {
+    uint64_t high, low;
+} mr_digest;
+
+typedef struct mr_kv_page {
+    uint32_t index, users;
+    void *bytes;      /* NULL while only a track holds them; never changed afterwards */
+    mr_digest digest; /* zero until the archive's thread sets it */
+} mr_kv_page;
+
+typedef struct mr_snapshot {
+    struct mr_snapshot *next;
+    uint32_t count, holders; /* the list is one holder */
+    uint32_t gain;
+    uint64_t used; /* by the clock of its mr_snapshots */
+    mr_purpose purpose;
+    bool extended; /* a longer one continues it */
+    bool archived;
+    void *checkpoint;
+    moraine_token *tokens;
+    mr_kv_page *pages[];
+} mr_snapshot;
+
+/* A live state and what it has read. Both arrays have room for the whole context. */
+typedef struct mr_track {
+    mr_state *state;
+    uint32_t count;
+    moraine_token *tokens;
+    mr_kv_page **pages; /* those that snapshots use, and that stand for the state's own; otherwise NULL */
+} mr_track;
+
+/* Start from zeros, with `backend` and `budget`. */
+typedef struct mr_snapshots {
+    mr_backend *backend;
+    uint64_t budget, bytes;
+    uint64_t clock; /* counts requests */
+    uint64_t taken; /* snapshots, ever */
+    mr_snapshot *list;
+    uint32_t count;
+    void *spare; /* a checkpoint's memory, counted in `bytes`, that is already paged in */
+    mr_track *tracks[MR_MOST_TRACKS]; /* all that exist, or NULL */
+} mr_snapshots;
+
+static inline uint32_t mr_pages_of(uint32_t tokens) {
+    return (uint32_t)mr_divide_up(tokens, MR_PAGE_TOKENS);
+}
+
+/* Of a checkpoint or a page. They lie on huge pages, which fault in several times faster than small ones. */
+static inline uint64_t mr_snapshot_footprint(uint64_t bytes) {
+    return mr_round_up(bytes, 2 * MR_MIB);
+}
+
+/* No snapshot may be held. */
+void mr_snapshots_clear(mr_snapshots *s);
+/* Takes a snapshot of `track`, unless there is one or no room, and thins those that lead up to it. With
+ * `new_turn` they cease to be the conversation's end. */
+void mr_snapshots_take(mr_snapshots *s, mr_track *track, mr_purpose purpose, bool new_turn);
+/* Pages in the memory for the next snapshot, if the budget has room. */
+void mr_snapshots_prepare(mr_snapshots *s);
+/* The longest that `tokens` start with, or NULL. Raises `*known` to the longest prefix that any shares. */
+mr_snapshot *mr_snapshots_find(const mr_snapshots *s, const moraine_token *tokens, uint32_t count,
+                               uint32_t *known);
+/* Drops all that `tokens` start with. */
+void mr_snapshots_forget(mr_snapshots *s, const moraine_token *tokens, uint32_t count);
+
+/* A snapshot that is held is not freed. */
+void mr_snapshots_hold(mr_snapshot *snapshot);
+void mr_snapshots_release(mr_snapshots *s, mr_snapshot *snapshot);
+/* Copies the pages of a held snapshot to RAM, from page `first` on. False if they do not fit. */
+bool mr_snapshots_fill(mr_snapshots *s, mr_snapshot *snapshot, uint32_t first);
+/* Before `track` loses all but `kept` tokens: copies the pages that snapshots need, or else drops those. */
+void mr_snapshots_vacate(mr_snapshots *s, mr_track *track, uint32_t kept);
+
+#endif

@@ -1,0 +1,56 @@
+/* Where a conversation gets checkpoints, and which of them are worth their memory. Pure.
+ *
+ * Recurrent state cannot be wound back, so a prompt can only go on from a checkpoint. One can be taken only
+ * between passes, and every pass of a prompt streams all uncached experts, so cuts must be few. */
+#ifndef MR_ENGINE_SPACING_H
+#define MR_ENGINE_SPACING_H
+
+#include "moraine.h"
+
+/* The values are stored in the cache's files. */
+typedef enum mr_purpose {
+    MR_FOR_EDITS,     /* inside a conversation */
+    MR_FOR_NEXT_TURN, /* at its end, or before its last answer */
+    MR_FOR_SHARING,   /* where conversations part */
+} mr_purpose;
+
+/* The tokens that start a turn and a thought; -1 if the model has none. */
+typedef struct mr_landmarks {
+    moraine_token turn, thought;
+} mr_landmarks;
+
+/* Positions at which a pass must end. 0 is none. */
+typedef struct mr_cuts {
+    uint32_t system; /* the end of a long first message */
+    uint32_t fork;   /* where the prompt leaves a remembered one */
+    uint32_t tail;   /* before the last few tokens, which the next turn may render differently */
+} mr_cuts;
+
+/* For a prompt that is read from `start` on, and whose first `known` tokens were seen before. */
+mr_cuts mr_spacing_cuts(mr_landmarks landmarks, const moraine_token *prompt, uint32_t count, uint32_t start,
+                        uint32_t known);
+/* The first cut after `position`, or `end`. */
+uint32_t mr_spacing_next_cut(mr_cuts cuts, uint32_t position, uint32_t end);
+/* Whether to take a checkpoint between passes at `position`, when the last is at `last`, the next chance
+ * comes at `next`, and the conversation is known to reach `end`. */
+bool mr_spacing_due(uint32_t last, uint32_t position, uint32_t next, uint32_t end);
+
+typedef struct mr_mark {
+    uint32_t position;
+    mr_purpose purpose;
+    void *owner;
+    bool spare;    /* set by mr_spacing_thin, as is */
+    uint32_t gain; /* the distance to the mark before it that stays */
+} mr_mark;
+
+/* Sorts the checkpoints of one conversation, and finds those without which an edit still costs no more than
+ * about twice its distance from the last. */
+void mr_spacing_thin(mr_mark *marks, size_t count);
+
+/* The least worth is evicted first. `gain` is the tokens that a hit saves, and `age` counts requests. */
+double mr_spacing_worth(mr_purpose purpose, uint32_t gain, uint64_t bytes, uint64_t age);
+
+/* How many tokens both lists start with. */
+uint32_t mr_common_prefix(const moraine_token *a, uint32_t a_count, const moraine_token *b, uint32_t b_count);
+
+#endif

@@ -1,0 +1,43 @@
+/* The releases that have a name: which files they consist of, and where those are published. */
+#ifndef MR_HUB_CATALOG_H
+#define MR_HUB_CATALOG_H
+
+#include "base/error.h"
+
+struct json_object;
+
+enum { MR_CATALOG_VERSION = 1, MR_RELEASE_MOST_FILES = 64 };
+
+typedef struct mr_hub_file {
+    const char *repository, *revision, *path;
+    uint64_t size;
+    const char *sha256; /* in lower-case hexadecimal */
+} mr_hub_file;
+
+typedef struct mr_release {
+    const char *name, *summary, *licence;
+    uint64_t expert_bytes; /* 0 if it is not known what the release needs */
+    uint64_t dense_bytes;  /* all but the routed experts and the n-gram table */
+    bool recommendable;
+    const mr_hub_file *files; /* the first is a shard of the model; no two have the same name */
+    size_t file_count;
+} mr_release;
+
+typedef struct mr_catalog {
+    const mr_release *releases;
+    size_t count;
+    void *memory;
+} mr_catalog;
+
+mr_catalog mr_catalog_builtin(void);
+/* The built-in catalog with the releases in `root`, which replace those of the same name. `root` must outlive
+ * the catalog, and `origin` names it in a message. */
+moraine_status mr_catalog_read(struct json_object *root, const char *origin, mr_catalog *catalog,
+                               moraine_error *error);
+void mr_catalog_free(mr_catalog *catalog);
+/* Ignores case. NULL if there is none. */
+const mr_release *mr_catalog_find(const mr_catalog *catalog, const char *name);
+
+uint64_t mr_release_bytes(const mr_release *release);
+
+#endif

@@ -1,0 +1,346 @@
+/* One thread drives all connections. Each asks for what is missing of the first piece that nobody is
+ * fetching, so the file fills roughly in order and the hash follows close behind. */
+#include "hub/download.h"
+
+#include "base/callbacks.h"
+#include "base/numbers.h"
+#include "base/os.h"
+
+#include <curl/curl.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define SAVE_SECONDS 2.0
+#define FIRST_PAUSE 0.25
+#define LONGEST_PAUSE 30.0
+#define LONGEST_ASKED_PAUSE 900.0
+
+enum {
+    SILENT_SECONDS = 30,    /* before a connection counts as dead */
+    UNANSWERED_RETRIES = 2, /* a host that has never answered is more likely wrong than busy */
+    POLL_MILLISECONDS = 100,
+};
+
+typedef struct download download;
+
+typedef struct transfer {
+    download *download;
+    CURL *handle; /* NULL while the slot is free */
+    size_t piece;
+    uint64_t round;
+    uint64_t at;    /* in the file, of the next byte that comes */
+    char range[96]; /* the answer's Content-Range */
+    bool accepted;  /* the body is the file's bytes from `at` on */
+    bool whole;     /* and it is the whole file, whatever was asked for */
+    bool needless;  /* another transfer brings the whole file */
+    char problem[CURL_ERROR_SIZE];
+} transfer;
+
+struct download {
+    const mr_source *source;
+    mr_partial *partial;
+    const moraine_options *callbacks;
+    const char *name;
+    char url[4096];
+    CURLM *multi;
+    transfer transfers[MR_MOST_CONNECTIONS];
+    uint32_t connections;
+    bool answered, ranges_ignored;
+    uint64_t round;    /* transfers that fail together count as one failure */
+    uint32_t failures; /* since a new byte came */
+    double resume_at;
+    moraine_error fatal; /* what no retry would mend */
+};
+
+static bool brings_whole_file(const download *d) {
+    for (const transfer *t = d->transfers; t < d->transfers + MR_MOST_CONNECTIONS; t++)
+        if (t->handle && t->whole)
+            return true;
+    return false;
+}
+
+/* ---- Answers ---- */
+
+static size_t on_header(char *line, size_t unit, size_t count, void *user) {
+    static const char label[] = "content-range:";
+    transfer *t = user;
+    size_t length = unit * count, skip = sizeof label - 1;
+    if (length > 5 && !strncmp(line, "HTTP/", 5))
+        t->range[0] = '\0';
+    else if (length > skip && !strncasecmp(line, label, skip))
+        snprintf(t->range, sizeof t->range, "%.*s", (int)(length - skip), line + skip);
+    return length;
+}
+
+static moraine_status wrong_size(download *d) {
+    return mr_fail(&d->fatal, MORAINE_ERROR_FORMAT,
+                   "the hub's %s does not have the catalog's %" PRIu64
+                   " bytes: a mirror, a proxy or a login page may be in the way",
+                   d->name, d->partial->file->size);
+}
+
+/* Content-Range is "bytes FIRST-LAST/SIZE". */
+static moraine_status accept_range(transfer *t) {
+    download *d = t->download;
+    const char *first = strpbrk(t->range, "0123456789"), *size = strchr(t->range, '/');
+    if (!first || !size || strtoull(first, NULL, 10) != t->at)
+        return mr_fail(&d->fatal, MORAINE_ERROR_FORMAT,
+                       "the hub sent another part of %s than was asked for: try without the mirror or proxy",
+                       d->name);
+    return size[1] == '*' || strtoull(size + 1, NULL, 10) == d->partial->file->size ? MORAINE_OK
+                                                                                    : wrong_size(d);
+}
+
+static moraine_status accept_whole(transfer *t) {
+    download *d = t->download;
+    curl_off_t length = -1;
+    curl_easy_getinfo(t->handle, CURLINFO_CONTENT_LENGTH_DOWNLOAD_T, &length);
+    if (length >= 0 && (uint64_t)length != d->partial->file->size)
+        return wrong_size(d);
+    if (!d->ranges_ignored && d->partial->pieces > 1)
+        mr_notice(d->callbacks, "the hub ignores ranges, so %s comes from its start, on one connection",
+                  d->name);
+    d->ranges_ignored = true;
+    d->connections = 1;
+    t->needless = brings_whole_file(d);
+    t->whole = !t->needless;
+    t->at = 0;
+    return MORAINE_OK;
+}
+
+static long status_of(const transfer *t) {
+    long status = 0;
+    curl_easy_getinfo(t->handle, CURLINFO_RESPONSE_CODE, &status);
+    return status;
+}
+
+/* Returning 0 ends the transfer. */
+static size_t on_body(char *bytes, size_t unit, size_t count, void *user) {
+    transfer *t = user;
+    download *d = t->download;
+    size_t length = unit * count;
+    if (!t->accepted) {
+        long status = status_of(t);
+        if (status != 200 && status != 206)
+            return 0;
+        t->accepted = (status == 200 ? accept_whole(t) : accept_range(t)) == MORAINE_OK && !t->needless;
+    }
+    if (t->accepted && length > d->partial->file->size - t->at)
+        wrong_size(d);
+    uint64_t before = d->partial->received;
+    if (!t->accepted || d->fatal.status || mr_partial_write(d->partial, t->at, bytes, length, &d->fatal))
+        return 0;
+    t->at += length;
+    if (d->partial->received > before)
+        d->failures = 0;
+    return length;
+}
+
+/* ---- Requests ---- */
+
+static void configure(transfer *t, const char *range) {
+    const mr_source *source = t->download->source;
+    CURL *handle = t->handle;
+    curl_easy_setopt(handle, CURLOPT_URL, t->download->url);
+    curl_easy_setopt(handle, CURLOPT_RANGE, range);
+    curl_easy_setopt(handle, CURLOPT_USERAGENT, "moraine/" MORAINE_VERSION);
+    curl_easy_setopt(handle, CURLOPT_FOLLOWLOCATION, 1L);
+    curl_easy_setopt(handle, CURLOPT_MAXREDIRS, 10L);
+#if CURL_AT_LEAST_VERSION(7, 85, 0)
+    curl_easy_setopt(handle, CURLOPT_REDIR_PROTOCOLS_STR, "http,https");
+#else
+    curl_easy_setopt(handle, CURLOPT_REDIR_PROTOCOLS, (long)(CURLPROTO_HTTP | CURLPROTO_HTTPS));
+#endif
+    if (source->token[0]) { /* libcurl withholds it after a redirect to another host, port or scheme */
+        curl_easy_setopt(handle, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+        curl_easy_setopt(handle, CURLOPT_XOAUTH2_BEARER, source->token);
+    }
+    if (source->certificates)
+        curl_easy_setopt(handle, CURLOPT_CAINFO, source->certificates);
+    curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
+    curl_easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, (long)SILENT_SECONDS);
+    curl_easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, (long)SILENT_SECONDS);
+    curl_easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
+    curl_easy_setopt(handle, CURLOPT_BUFFERSIZE, (long)(MR_MIB / 2));
+    curl_easy_setopt(handle, CURLOPT_ERRORBUFFER, t->problem);
+    curl_easy_setopt(handle, CURLOPT_HEADERFUNCTION, on_header);
+    curl_easy_setopt(handle, CURLOPT_HEADERDATA, t);
+    curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, on_body);
+    curl_easy_setopt(handle, CURLOPT_WRITEDATA, t);
+    curl_easy_setopt(handle, CURLOPT_PRIVATE, t);
+}
+
+static moraine_status begin(download *d, transfer *t, size_t piece) {
+    *t = (transfer){.download = d,
+                    .handle = curl_easy_init(),
+                    .piece = piece,
+                    .round = d->round,
+                    .at = d->partial->reached[piece]};
+    if (!t->handle)
+        return mr_fail_memory(&d->fatal, "a connection");
+    char range[48];
+    snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, t->at, mr_partial_piece_end(d->partial, piece) - 1);
+    configure(t, range);
+    return curl_multi_add_handle(d->multi, t->handle) ? mr_fail_memory(&d->fatal, "a connection")
+                                                      : MORAINE_OK;
+}
+
+static void end(download *d, transfer *t) {
+    curl_multi_remove_handle(d->multi, t->handle);
+    curl_easy_cleanup(t->handle);
+    t->handle = NULL;
+}
+
+static bool is_wanted(const download *d, size_t piece) {
+    for (const transfer *t = d->transfers; t < d->transfers + MR_MOST_CONNECTIONS; t++)
+        if (t->handle && t->piece == piece)
+            return false;
+    return d->partial->reached[piece] < mr_partial_piece_end(d->partial, piece);
+}
+
+static moraine_status begin_transfers(download *d) {
+    if (mr_seconds() < d->resume_at || brings_whole_file(d))
+        return MORAINE_OK;
+    size_t piece = d->partial->digest.done / d->partial->piece_bytes;
+    for (transfer *t = d->transfers; t < d->transfers + d->connections; t++) {
+        if (t->handle)
+            continue;
+        while (piece < d->partial->pieces && !is_wanted(d, piece))
+            piece++;
+        if (piece < d->partial->pieces)
+            MR_TRY(begin(d, t, piece));
+    }
+    return MORAINE_OK;
+}
+
+/* ---- Failures ---- */
+
+static moraine_status refused(download *d, long status) {
+    const mr_hub_file *file = d->partial->file;
+    if (status == 416)
+        return wrong_size(d);
+    const char *remedy =
+        status != 401 && status != 403 ? "check HF_ENDPOINT and any proxy"
+        : d->source->token[0]
+            ? "check that HF_TOKEN is valid, and that its account has accepted the model's terms"
+            : "set HF_TOKEN to the token of an account that may read it";
+    return mr_fail(&d->fatal, MORAINE_ERROR_IO, "the hub answers %ld for %s of %s at %.12s: %s", status,
+                   file->path, file->repository, file->revision, remedy);
+}
+
+static moraine_status pause_for_retry(download *d, const transfer *t, const char *reason) {
+    curl_off_t asked = 0;
+    curl_easy_getinfo(t->handle, CURLINFO_RETRY_AFTER, &asked);
+    double pause = fmax(fmin(ldexp(FIRST_PAUSE, (int)d->failures), LONGEST_PAUSE),
+                        fmin((double)asked, LONGEST_ASKED_PAUSE));
+    if (t->round != d->round && !asked)
+        return MORAINE_OK;
+    d->resume_at = fmax(d->resume_at, mr_seconds() + pause);
+    if (t->round != d->round)
+        return MORAINE_OK;
+    d->round++;
+    if (d->failures++ >= (d->answered ? d->source->retries : MR_MIN(d->source->retries, UNANSWERED_RETRIES)))
+        return mr_fail(
+            &d->fatal, MORAINE_ERROR_IO,
+            "cannot download %s: %s; check the network, then pull again, which continues from here", d->name,
+            reason);
+    if (status_of(t) == 429)
+        d->connections = MR_MAX(d->connections / 2, 1);
+    if (pause >= 1)
+        mr_notice(d->callbacks, "%s; trying again in %.0f s", reason, pause);
+    return MORAINE_OK;
+}
+
+static moraine_status judge(download *d, const transfer *t, CURLcode result) {
+    long status = status_of(t);
+    d->answered |= status != 0;
+    if (t->needless || (t->accepted && result == CURLE_OK && !t->whole))
+        return MORAINE_OK; /* if the range was cut short, the rest is asked for like any other */
+    if (d->partial->received == d->partial->file->size)
+        return MORAINE_OK;
+    bool final =
+        status >= 400 || result == CURLE_OK || result == CURLE_WRITE_ERROR; /* no redirect under way */
+    if (final && status != 200 && status != 206 && status != 408 && status != 429 && status < 500)
+        return refused(d, status);
+    char reason[CURL_ERROR_SIZE];
+    if (status >= 400)
+        snprintf(reason, sizeof reason, "the hub answers %ld%s", status,
+                 status == 429 ? ", too many requests" : "");
+    else
+        snprintf(reason, sizeof reason, "%s",
+                 result == CURLE_OK ? "the hub's answer ends early"
+                 : t->problem[0]    ? t->problem
+                                    : curl_easy_strerror(result));
+    return pause_for_retry(d, t, reason);
+}
+
+/* ---- The loop ---- */
+
+static moraine_status drive_transfers(download *d) {
+    int count;
+    CURLMcode problem = curl_multi_perform(d->multi, &count);
+    if (problem)
+        return mr_fail(&d->fatal, MORAINE_ERROR_IO, "cannot download %s: %s", d->name,
+                       curl_multi_strerror(problem));
+    MR_TRY(d->fatal.status);
+    for (const CURLMsg *message; (message = curl_multi_info_read(d->multi, &count));) {
+        char *user;
+        curl_easy_getinfo(message->easy_handle, CURLINFO_PRIVATE, &user);
+        MR_TRY(judge(d, (transfer *)user, message->data.result));
+        end(d, (transfer *)user);
+    }
+    return MORAINE_OK;
+}
+
+static moraine_status fetch(download *d) {
+    mr_partial *partial = d->partial;
+    const uint64_t size = partial->file->size;
+    double saved_at = mr_seconds();
+    MR_TRY(begin_transfers(d));
+    while (partial->digest.done < size) {
+        bool more_to_hash;
+        MR_TRY(partial->received < size
+                   ? mr_progress(d->callbacks, "Downloading", partial->received, size, &d->fatal)
+                   : mr_progress(d->callbacks, "Checking", partial->digest.done, size, &d->fatal));
+        MR_TRY(drive_transfers(d));
+        MR_TRY(begin_transfers(d));
+        MR_TRY(mr_partial_hash(partial, &more_to_hash, &d->fatal));
+        if (mr_seconds() - saved_at >= SAVE_SECONDS) {
+            MR_TRY(mr_partial_save(partial, &d->fatal));
+            saved_at = mr_seconds();
+        }
+        if (!more_to_hash && partial->received < size)
+            curl_multi_poll(d->multi, NULL, 0, POLL_MILLISECONDS, NULL);
+    }
+    return MORAINE_OK;
+}
+
+moraine_status mr_download(const mr_source *source, mr_partial *partial, const moraine_options *callbacks,
+                           moraine_error *error) {
+    const mr_hub_file *file = partial->file;
+    download d = {.source = source,
+                  .partial = partial,
+                  .callbacks = callbacks,
+                  .name = mr_path_name(file->path),
+                  .connections = MR_MIN(source->connections, MR_MOST_CONNECTIONS)};
+    snprintf(d.url, sizeof d.url, "%s/%s/resolve/%s/%s", source->endpoint, file->repository, file->revision,
+             file->path);
+    if (curl_global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK)
+        return mr_fail(error, MORAINE_ERROR_IO, "libcurl cannot start");
+    d.multi = curl_multi_init();
+    /* Streams that share a connection would also share its limit. */
+    curl_multi_setopt(d.multi, CURLMOPT_PIPELINING, CURLPIPE_NOTHING);
+    moraine_status status = d.multi ? fetch(&d) : mr_fail_memory(&d.fatal, "a download");
+    for (transfer *t = d.transfers; t < d.transfers + MR_MOST_CONNECTIONS; t++)
+        if (t->handle)
+            end(&d, t);
+    curl_multi_cleanup(d.multi);
+    curl_global_cleanup();
+    if (status == MORAINE_OK)
+        return mr_partial_finish(partial, error);
+    mr_partial_save(partial, NULL);
+    return mr_fail(error, status, "%s", d.fatal.message);
+}

@@ -1,0 +1,29 @@
+/* Which releases suit a PC, judged from the catalog's sizes before anything is downloaded. */
+#ifndef MR_HUB_FIT_H
+#define MR_HUB_FIT_H
+
+#include "hub/catalog.h"
+
+/* Bytes that Moraine may use. */
+typedef struct mr_room {
+    uint64_t vram; /* beyond the driver's share; 0 without a GPU */
+    uint64_t ram, disk;
+} mr_room;
+
+/* The slowest place that experts must be read from. */
+typedef enum mr_fit_tier { MR_FIT_VRAM, MR_FIT_RAM, MR_FIT_SSD, MR_FIT_NONE, MR_FIT_UNKNOWN } mr_fit_tier;
+
+typedef struct mr_fit {
+    mr_fit_tier tier;
+    bool on_gpu;
+    uint64_t in_vram, on_ssd; /* bytes of experts */
+    uint64_t disk_short;      /* what the download lacks */
+} mr_fit;
+
+/* `download` is what is still to be fetched. */
+mr_fit mr_fit_judge(const mr_release *release, uint64_t download, mr_room room);
+/* The largest release whose experts stay in memory, or else the smallest that runs; NULL if none does. `fits`
+ * has one for each release. */
+const mr_release *mr_fit_recommend(const mr_catalog *catalog, const mr_fit *fits);
+
+#endif

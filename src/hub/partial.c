@@ -1,0 +1,166 @@
+#include "hub/partial.h"
+
+#include "base/numbers.h"
+#include "base/os_write.h"
+#include "base/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* A piece is one request. The hub limits their number, but a small file should use several connections too.
+ */
+#define LEAST_PIECE (MR_MIB / 4)
+#define MOST_PIECE (128 * MR_MIB)
+
+enum { WANTED_PIECES = 32, LINE = 128 };
+
+uint64_t mr_partial_space(const char *final_path) {
+    mr_path path = mr_path_of("%s.partial", final_path);
+    struct stat status;
+    return stat(path.text, &status) == 0 ? (uint64_t)MR_MIN(status.st_blocks * 512, status.st_size) : 0;
+}
+
+void mr_partial_discard(const char *final_path) {
+    mr_path ledger = mr_path_of("%s.progress", final_path), path = mr_path_of("%s.partial", final_path);
+    unlink(ledger.text);
+    unlink(path.text);
+}
+
+uint64_t mr_partial_piece_end(const mr_partial *partial, size_t piece) {
+    return MR_MIN((piece + 1) * partial->piece_bytes, partial->file->size);
+}
+
+static moraine_status fail_to_write(const mr_partial *partial, moraine_error *error) {
+    bool full = errno == ENOSPC || errno == EDQUOT || errno == EFBIG;
+    return mr_fail(error, MORAINE_ERROR_IO, "cannot write %s: %s%s", partial->path.text, strerror(errno),
+                   full ? "; make room and pull again, which continues from here" : "");
+}
+
+/* The ledger's first line. A line follows for each piece, with the bytes that it has. */
+static void describe(const mr_partial *partial, char line[static LINE]) {
+    snprintf(line, LINE, "moraine-progress 1 %s %" PRIu64 "\n", partial->file->sha256, partial->piece_bytes);
+}
+
+/* Believes nothing that the file, of `length` bytes, cannot bear out. */
+static void read_ledger(mr_partial *partial, uint64_t length) {
+    FILE *stream = fopen(partial->ledger.text, "re");
+    if (!stream)
+        return;
+    char line[LINE], expected[LINE];
+    describe(partial, expected);
+    bool ours = fgets(line, sizeof line, stream) && !strcmp(line, expected);
+    for (size_t i = 0; ours && i < partial->pieces && fgets(line, sizeof line, stream); i++) {
+        uint64_t bytes = strtoull(line, NULL, 10), end = MR_MIN(mr_partial_piece_end(partial, i), length);
+        if (partial->reached[i] < end && bytes <= end - partial->reached[i]) {
+            partial->reached[i] += bytes;
+            partial->received += bytes;
+        }
+    }
+    partial->saved = partial->received;
+    fclose(stream);
+}
+
+moraine_status mr_partial_open(mr_partial *partial, const mr_hub_file *file, const char *final_path,
+                               moraine_error *error) {
+    uint64_t piece = MR_MIN(mr_round_up(mr_divide_up(file->size, WANTED_PIECES), LEAST_PIECE), MOST_PIECE);
+    *partial = (mr_partial){.file = file,
+                            .final_path = mr_path_of("%s", final_path),
+                            .path = mr_path_of("%s.partial", final_path),
+                            .ledger = mr_path_of("%s.progress", final_path),
+                            .descriptor = -1,
+                            .piece_bytes = piece,
+                            .pieces = mr_divide_up(file->size, piece)};
+    partial->reached = calloc(partial->pieces, sizeof *partial->reached);
+    if (!partial->reached)
+        return mr_fail_memory(error, "a download");
+    for (size_t i = 0; i < partial->pieces; i++)
+        partial->reached[i] = i * piece;
+
+    struct stat status;
+    partial->descriptor = open(partial->path.text, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
+    if (partial->descriptor < 0 || fstat(partial->descriptor, &status) != 0)
+        return fail_to_write(partial, error);
+    if ((uint64_t)status.st_size <= file->size)
+        read_ledger(partial, (uint64_t)status.st_size);
+    if (partial->received)
+        return MORAINE_OK;
+    unlink(partial->ledger.text);
+    return ftruncate(partial->descriptor, 0) == 0 ? MORAINE_OK : fail_to_write(partial, error);
+}
+
+void mr_partial_close(mr_partial *partial) {
+    if (partial->descriptor >= 0)
+        close(partial->descriptor);
+    if (partial->descriptor >= 0 && !partial->received)
+        mr_partial_discard(partial->final_path.text);
+    mr_digest_free(&partial->digest);
+    free(partial->reached);
+}
+
+moraine_status mr_partial_write(mr_partial *partial, uint64_t offset, const char *bytes, size_t count,
+                                moraine_error *error) {
+    const uint64_t end = offset + count;
+    for (size_t piece = offset / partial->piece_bytes; piece * partial->piece_bytes < end; piece++) {
+        uint64_t *at = &partial->reached[piece], stop = MR_MIN(end, mr_partial_piece_end(partial, piece));
+        while (*at < stop) {
+            ssize_t written = pwrite(partial->descriptor, bytes + (*at - offset), stop - *at, (off_t)*at);
+            if (written < 0 && errno != EINTR)
+                return fail_to_write(partial, error);
+            *at += (uint64_t)MR_MAX(written, 0);
+            partial->received += (uint64_t)MR_MAX(written, 0);
+        }
+    }
+    return MORAINE_OK;
+}
+
+moraine_status mr_partial_save(mr_partial *partial, moraine_error *error) {
+    if (partial->saved == partial->received)
+        return MORAINE_OK;
+    /* Only the first call after a lost write reports it, so no later one may vouch for these bytes. */
+    partial->saved = partial->received;
+    if (fdatasync(partial->descriptor) != 0)
+        return fail_to_write(partial, error);
+    mr_buffer text = {0};
+    char line[LINE];
+    describe(partial, line);
+    mr_buffer_add(&text, line);
+    for (size_t i = 0; i < partial->pieces; i++) {
+        snprintf(line, sizeof line, "%" PRIu64 "\n", partial->reached[i] - i * partial->piece_bytes);
+        mr_buffer_add(&text, line);
+    }
+    moraine_status status = text.failed
+                                ? mr_fail_memory(error, "a download")
+                                : mr_file_replace(partial->ledger.text, text.data, text.length, error);
+    mr_buffer_free(&text);
+    return status;
+}
+
+moraine_status mr_partial_hash(mr_partial *partial, bool *more, moraine_error *error) {
+    size_t piece = MR_MIN(partial->digest.done / partial->piece_bytes, partial->pieces - 1);
+    while (piece + 1 < partial->pieces && partial->reached[piece] == mr_partial_piece_end(partial, piece))
+        piece++;
+    MR_TRY(mr_digest_advance(&partial->digest, partial->descriptor, partial->path.text,
+                             partial->reached[piece], error));
+    *more = partial->digest.done < partial->reached[piece];
+    return MORAINE_OK;
+}
+
+moraine_status mr_partial_finish(mr_partial *partial, moraine_error *error) {
+    if (!mr_digest_matches(&partial->digest, partial->file->sha256)) {
+        mr_partial_discard(partial->final_path.text);
+        return mr_fail(
+            error, MORAINE_ERROR_FORMAT,
+            "%s came with another SHA-256 than the catalog's, %s, and was discarded: pull again, and "
+            "if that fails too, suspect the mirror or proxy, or this PC's RAM or disk",
+            mr_path_name(partial->file->path), partial->file->sha256);
+    }
+    if (fsync(partial->descriptor) != 0 || rename(partial->path.text, partial->final_path.text) != 0)
+        return fail_to_write(partial, error);
+    unlink(partial->ledger.text);
+    return MORAINE_OK;
+}

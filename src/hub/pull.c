@@ -1,0 +1,200 @@
+#include "hub/pull.h"
+
+#include "base/callbacks.h"
+#include "base/numbers.h"
+#include "base/os_write.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define DISK_RESERVE (256 * MR_MIB) /* a disk with nothing left stops other programs */
+
+enum { LOCK_POLL_MICROSECONDS = 100000 };
+
+typedef struct pull {
+    const mr_shelf *shelf;
+    const mr_release *release;
+    const moraine_options *callbacks;
+    moraine_error *error;
+    uint64_t held;
+    uint64_t fetched, to_fetch; /* bytes of whole files */
+} pull;
+
+static moraine_status check_space(const pull *p, uint64_t needed) {
+    mr_path folder = mr_shelf_path(p->shelf, p->release, "");
+    uint64_t free_bytes = mr_shelf_free_bytes(folder.text);
+    if (!needed || needed + DISK_RESERVE <= free_bytes)
+        return MORAINE_OK;
+    return mr_fail(
+        p->error, MORAINE_ERROR_IO,
+        "%s needs %.2f GiB more on the disk of %s, which has %.2f GiB free: make room, or name a folder "
+        "on another disk with --models-dir",
+        p->release->name, (double)(needed + DISK_RESERVE) / MR_GIB, p->shelf->folder.text,
+        (double)free_bytes / MR_GIB);
+}
+
+/* The terms stay with the files. This also creates the folders. */
+static moraine_status write_notice(const pull *p) {
+    mr_path path = mr_shelf_path(p->shelf, p->release, "NOTICE");
+    const mr_hub_file *file = p->release->files;
+    char text[2048];
+    snprintf(text, sizeof text, "Repository: %s\nRevision: %s\nLicence: %.400s\n", file->repository,
+             file->revision, p->release->licence);
+    return mr_file_replace(path.text, text, strlen(text), p->error);
+}
+
+/* One lock serves the whole shelf: two pulls would only share the line, and might fetch the same file. */
+static moraine_status lock_shelf(const pull *p, int *lock) {
+    mr_path path = mr_path_of("%s/.lock", p->shelf->folder.text);
+    *lock = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    for (bool told = false; *lock < 0 || flock(*lock, LOCK_EX | LOCK_NB) != 0; told = true) {
+        if (errno != EWOULDBLOCK && errno != EINTR)
+            return mr_fail(p->error, MORAINE_ERROR_IO, "cannot lock %s: %s", path.text, strerror(errno));
+        if (!told)
+            mr_notice(p->callbacks, "waiting for another pull into %s", p->shelf->folder.text);
+        MR_TRY(mr_progress(p->callbacks, "Waiting", 0, 0, p->error));
+        usleep(LOCK_POLL_MICROSECONDS);
+    }
+    return MORAINE_OK;
+}
+
+static moraine_status hold(pull *p, size_t index) {
+    p->held |= (uint64_t)1 << index;
+    return mr_shelf_record(p->shelf, p->release, p->held, p->error);
+}
+
+/* ---- Copies on this machine ---- */
+
+typedef struct reuse {
+    const pull *pull;
+    const mr_hub_file *file;
+    mr_path place;
+    struct stat rejected; /* a damaged file is offered once for each of its names */
+    bool cancelled;
+} reuse;
+
+static bool is_sound(reuse *r, const char *path) {
+    struct stat status;
+    if (stat(path, &status) != 0 ||
+        (status.st_ino == r->rejected.st_ino && status.st_dev == r->rejected.st_dev))
+        return false;
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return false;
+    mr_digest digest = {0};
+    moraine_error problem = {.message = "its SHA-256 is not the catalog's"};
+    while (digest.done < r->file->size && !problem.status)
+        if (mr_progress(r->pull->callbacks, "Checking", digest.done, r->file->size, &problem) == MORAINE_OK)
+            mr_digest_advance(&digest, descriptor, path, r->file->size, &problem);
+    bool sound = !problem.status && mr_digest_matches(&digest, r->file->sha256);
+    mr_digest_free(&digest);
+    close(descriptor);
+    r->cancelled = problem.status == MORAINE_CANCELLED;
+    if (!sound && !r->cancelled) {
+        mr_notice(r->pull->callbacks, "not using %s: %s", path, problem.message);
+        r->rejected = status;
+    }
+    return sound;
+}
+
+/* A hard link outlives the original's name. A symbolic one reaches another disk. */
+static bool link_into_place(const reuse *r, const char *path) {
+    mr_path target, draft = mr_path_of("%s.link", r->place.text);
+    unlink(draft.text);
+    bool linked = realpath(path, target.text) &&
+                  (link(target.text, draft.text) == 0 || symlink(target.text, draft.text) == 0) &&
+                  rename(draft.text, r->place.text) == 0;
+    if (linked)
+        mr_notice(r->pull->callbacks, "reusing %s", path);
+    return linked;
+}
+
+static bool take_copy(void *user, const char *path) {
+    reuse *r = user;
+    return is_sound(r, path) ? !strcmp(path, r->place.text) || link_into_place(r, path) : r->cancelled;
+}
+
+static moraine_status reuse_copy(pull *p, size_t index) {
+    const mr_hub_file *file = &p->release->files[index];
+    reuse r = {.pull = p, .file = file, .place = mr_shelf_path(p->shelf, p->release, file->path)};
+    if (!mr_shelf_find_copies(p->shelf, p->release, file, take_copy, &r))
+        return MORAINE_OK;
+    if (r.cancelled)
+        return mr_fail(p->error, MORAINE_CANCELLED, "the pull was cancelled");
+    mr_partial_discard(r.place.text);
+    return hold(p, index);
+}
+
+/* ---- Downloads ---- */
+
+static bool on_progress(void *user, const char *stage, uint64_t done, uint64_t total) {
+    const pull *p = user;
+    bool overall = !strcmp(stage, "Downloading");
+    return mr_progress(p->callbacks, stage, overall ? p->fetched + done : done, overall ? p->to_fetch : total,
+                       NULL) == MORAINE_OK;
+}
+
+static void on_notice(void *user, const char *message) {
+    mr_notice(((const pull *)user)->callbacks, "%s", message);
+}
+
+static moraine_status download_file(pull *p, const mr_source *source, size_t index) {
+    const mr_hub_file *file = &p->release->files[index];
+    const moraine_options relay = {.user = p, .progress = on_progress, .notice = on_notice};
+    mr_path place = mr_shelf_path(p->shelf, p->release, file->path);
+    mr_partial partial;
+    moraine_status status = mr_partial_open(&partial, file, place.text, p->error);
+    if (status == MORAINE_OK)
+        status = mr_download(source, &partial, &relay, p->error);
+    mr_partial_close(&partial);
+    MR_TRY(status);
+    p->fetched += file->size;
+    return hold(p, index);
+}
+
+static moraine_status complete(pull *p, const mr_source *source, bool verify) {
+    const mr_release *release = p->release;
+    const uint64_t listed = mr_shelf_held(p->shelf, release);
+    uint64_t needed = 0;
+    p->held = listed;
+    for (size_t i = 0; i < release->file_count; i++) {
+        if (listed >> i & 1 && !verify)
+            continue;
+        p->held &= ~((uint64_t)1 << i);
+        MR_TRY(reuse_copy(p, i));
+        if (p->held >> i & 1)
+            continue;
+        MR_TRY(mr_shelf_record(p->shelf, release, p->held, p->error));
+        mr_path place = mr_shelf_path(p->shelf, release, release->files[i].path);
+        uint64_t size = release->files[i].size, begun = mr_partial_space(place.text);
+        p->to_fetch += size;
+        needed += size - MR_MIN(begun, size);
+    }
+    MR_TRY(check_space(p, needed));
+    for (size_t i = 0; i < release->file_count; i++)
+        if (!(p->held >> i & 1))
+            MR_TRY(download_file(p, source, i));
+    return MORAINE_OK;
+}
+
+moraine_status mr_pull(const mr_shelf *shelf, const mr_release *release, const mr_source *source, bool verify,
+                       const moraine_options *callbacks, moraine_error *error) {
+    if (!verify && mr_shelf_has(shelf, release))
+        return MORAINE_OK;
+    pull p = {.shelf = shelf, .release = release, .callbacks = callbacks, .error = error};
+    MR_TRY(check_space(&p, mr_shelf_missing_bytes(shelf, release)));
+    MR_TRY(write_notice(&p));
+    int lock;
+    moraine_status status = lock_shelf(&p, &lock);
+    if (status == MORAINE_OK)
+        status = complete(&p, source, verify);
+    if (lock >= 0)
+        close(lock);
+    return status;
+}

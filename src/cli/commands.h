@@ -16,6 +16,14 @@ typedef struct mr_command {
 } mr_command;
 
 extern const mr_command mr_run_command, mr_plan_command, mr_logits_command, mr_tokenize_command,
-    mr_bench_command, mr_serve_command;
+    mr_bench_command, mr_serve_command, mr_pull_command, mr_list_command;
+
+/* All of them, and then NULL. */
+extern const mr_command *const mr_commands[];
+
+/* NULL if there is none. */
+const mr_command *mr_command_find(const char *name);
+/* Whether MODEL comes before the command's synopsis. */
+bool mr_command_takes_model(const mr_command *command);
 
 #endif

@@ -1,33 +1,15 @@
 /* The program `moraine`: picks a command, opens the model, and turns the outcome into an exit status. */
 #include "base/numbers.h"
-#include "cli/commands.h"
+#include "cli/arguments.h"
+#include "cli/config.h"
 #include "cli/console.h"
+#include "cli/help.h"
+#include "cli/models.h"
+#include "cli/nearest.h"
 #include "cli/session.h"
 #include "cli/signals.h"
 
 enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
-
-static const mr_command *const commands[] = {&mr_run_command,    &mr_serve_command,    &mr_plan_command,
-                                             &mr_logits_command, &mr_tokenize_command, &mr_bench_command};
-
-static const char about_model[] =
-    "MODEL is any shard of a GGUF, or its folder. Without it, the built-in test model is used.";
-
-static void print_overview(FILE *stream) {
-    fputs("Usage: moraine COMMAND [MODEL] [OPTIONS]\n\n"
-          "Runs Qwen3.8-Flash-Next on a GPU and the CPU together.\n\nCommands:\n",
-          stream);
-    for (size_t i = 0; i < MR_COUNT(commands); i++)
-        fprintf(stream, "  %-10s %s\n", commands[i]->name, commands[i]->summary);
-    fprintf(stream, "\n%s\n`moraine COMMAND --help` lists the options, `moraine --version` the version.\n",
-            about_model);
-}
-
-static void print_help(const mr_command *command) {
-    printf("Usage: moraine %s [MODEL] %s\n\n%s\n%s\n", command->name, command->synopsis, command->details,
-           about_model);
-    mr_options_print_help(command->id, stdout);
-}
 
 static int conclude(moraine_status status, moraine_error *error) {
     if (status == MORAINE_OK)
@@ -38,28 +20,68 @@ static int conclude(moraine_status status, moraine_error *error) {
     return EXIT_FAILED;
 }
 
-static int execute(const mr_command *command, int count, char **arguments, moraine_error *error) {
+static moraine_status perform(const mr_command *command, mr_settings settings, moraine_error *error) {
+    moraine_model *model = NULL;
+    mr_path path;
+    if (!command->needs_model || command->needs_model(&settings)) {
+        MR_TRY(mr_models_resolve(&settings, command->id & (MR_COMMAND_RUN | MR_COMMAND_SERVE), &path, error));
+        MR_TRY(mr_session_open_model(&settings, &model, error));
+    }
+    moraine_status status = command->run(model, &settings, error);
+    moraine_model_close(model);
+    return status;
+}
+
+static int execute(const mr_command *command, int count, char **arguments, mr_config *config,
+                   moraine_error *error) {
     mr_settings settings;
-    moraine_status status = mr_options_parse(command->id, count, arguments, &settings, error);
+    mr_given given;
+    moraine_status status = mr_arguments_parse(command->id, count, arguments, &settings, &given, error);
     if (status == MORAINE_OK && settings.help) {
-        print_help(command);
+        mr_help_command(command);
         return conclude(MORAINE_OK, error);
     }
+    if (status == MORAINE_OK)
+        status = mr_config_apply(config, command->id, &given, &settings, error);
     if (status == MORAINE_OK && command->check)
         status = command->check(&settings, error);
-    if (status != MORAINE_OK) {
-        mr_console_note("moraine: %s", error->message);
-        mr_console_note("See `moraine %s --help`.", command->name);
-        return EXIT_USAGE;
+    if (status == MORAINE_OK)
+        return conclude(perform(command, settings, error), error);
+    mr_console_note("moraine: %s", error->message);
+    mr_console_note("See `moraine %s --help`.", command->name);
+    return EXIT_USAGE;
+}
+
+static int generate(const char *what, moraine_error *error) {
+    static const struct {
+        const char *name;
+        void (*print)(void);
+    } texts[] = {{"man", mr_help_manual},
+                 {"bash", mr_complete_bash},
+                 {"zsh", mr_complete_zsh},
+                 {"fish", mr_complete_fish}};
+    for (size_t i = 0; what && i < MR_COUNT(texts); i++) {
+        if (!strcmp(what, texts[i].name)) {
+            texts[i].print();
+            return conclude(MORAINE_OK, error);
+        }
     }
-    moraine_model *model = NULL;
-    if (!command->needs_model || command->needs_model(&settings))
-        status = mr_session_open_model(&settings, &model, error);
-    if (status == MORAINE_OK) {
-        status = command->run(model, &settings, error);
-        moraine_model_close(model);
-    }
-    return conclude(status, error);
+    mr_console_note("moraine: --generate takes man, bash, zsh or fish");
+    return EXIT_USAGE;
+}
+
+static int refuse_command(const char *name) {
+    mr_nearest nearest = {.typed = mr_text_of(name)};
+    for (const mr_command *const *command = mr_commands; *command; command++)
+        mr_nearest_consider(&nearest, (*command)->name);
+    mr_nearest_consider(&nearest, "--help");
+    mr_nearest_consider(&nearest, "--version");
+    if (name[0] == '-' && !nearest.best)
+        mr_console_note("moraine: a command, such as run or serve, must come before '%s'", name);
+    else
+        mr_console_note("moraine: unknown command '%s'%s", name, mr_nearest_remark(&nearest));
+    mr_console_note("See `moraine --help`.");
+    return EXIT_USAGE;
 }
 
 int main(int argc, char **argv) {
@@ -68,21 +90,26 @@ int main(int argc, char **argv) {
     if (mr_console_open(&error) != MORAINE_OK)
         return conclude(error.status, &error);
     if (argc < 2) {
-        print_overview(stderr);
+        mr_help_overview(stderr);
         return EXIT_USAGE;
     }
     const char *name = argv[1];
-    for (size_t i = 0; i < MR_COUNT(commands); i++)
-        if (!strcmp(name, commands[i]->name))
-            return execute(commands[i], argc - 2, argv + 2, &error);
-    if (!strcmp(name, "--help") || !strcmp(name, "-h") || !strcmp(name, "help")) {
-        print_overview(stdout);
-    } else if (!strcmp(name, "--version")) {
-        puts("moraine " MORAINE_VERSION);
-    } else {
-        mr_console_note("moraine: unknown command '%s'", name);
-        mr_console_note("See `moraine --help`.");
-        return EXIT_USAGE;
+    const mr_command *command = mr_command_find(name);
+    if (command) {
+        mr_config config = {0};
+        int status = execute(command, argc - 2, argv + 2, &config, &error);
+        mr_config_free(&config);
+        return status;
     }
+    if (!strcmp(name, "--generate"))
+        return generate(argv[2], &error);
+    if (!strcmp(name, "--version"))
+        puts("moraine " MORAINE_VERSION);
+    else if (strcmp(name, "--help") != 0 && strcmp(name, "-h") != 0 && strcmp(name, "help") != 0)
+        return refuse_command(name);
+    else if (argc > 2 && (command = mr_command_find(argv[2])))
+        mr_help_command(command);
+    else
+        mr_help_overview(stdout);
     return conclude(MORAINE_OK, &error);
 }

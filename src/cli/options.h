@@ -1,4 +1,4 @@
-/* The command line: one table of options feeds the parser and --help. */
+/* What the user has asked for, by flags or in a config file. */
 #ifndef MR_CLI_OPTIONS_H
 #define MR_CLI_OPTIONS_H
 
@@ -14,6 +14,8 @@ typedef enum mr_command_id {
     MR_COMMAND_TOKENIZE = 8,
     MR_COMMAND_BENCH = 16,
     MR_COMMAND_SERVE = 32,
+    MR_COMMAND_PULL = 64,
+    MR_COMMAND_LIST = 128,
 } mr_command_id;
 
 /* Values are zero unless given. */
@@ -27,10 +29,14 @@ typedef struct mr_real {
     float value;
 } mr_real;
 
-/* Strings point into the arguments, and are NULL unless given. */
+/* Strings point into the arguments or the config, and are NULL unless given. */
 typedef struct mr_settings {
-    const char *model;
+    const char *model, *config;
     bool help, json;
+    /* Downloads */
+    const char *models_directory, *catalog;
+    mr_whole connections, retries;
+    bool yes, verify;
     /* Hardware */
     const char *devices;
     mr_whole vram, ram, max_context, threads, prefill, expert_cache;
@@ -60,11 +66,6 @@ typedef struct mr_settings {
     mr_whole runs;
     bool profile, ladder, concurrency;
 } mr_settings;
-
-/* Parses the `count` arguments that follow a command's name. Every failure is wrong usage. */
-moraine_status mr_options_parse(mr_command_id command, int count, char **arguments, mr_settings *settings,
-                                moraine_error *error);
-void mr_options_print_help(mr_command_id command, FILE *stream);
 
 /* Reads decimal digits and advances `*text` past them. False if there are none, or they exceed `limit`. */
 bool mr_parse_digits(const char **text, uint64_t limit, uint64_t *value);

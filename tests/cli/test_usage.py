@@ -7,7 +7,7 @@ import unittest
 
 from harness import CPU, ROOT, SHARDS, ProgramTest
 
-COMMANDS = ["run", "plan", "logits", "tokenize", "bench"]
+COMMANDS = ["run", "serve", "list", "pull", "plan", "logits", "tokenize", "bench"]
 
 
 class Help(ProgramTest):
@@ -27,8 +27,16 @@ class WrongUsage(ProgramTest):
     def test_exits_with_2(self):
         cases = {
             "fly": "unknown command 'fly'",
-            "run --fast": "unknown option '--fast'",
-            "run --last": "--last belongs to another command",
+            "run --fast": "unknown option '--fast'$",
+            "sevre": "unknown command 'sevre'; did you mean 'serve'",
+            "--port 80": "a command, such as run or serve, must come before '--port'",
+            "--generate ksh": "--generate takes man, bash",
+            "run --temprature=1": "unknown option '--temprature'; did you mean '--temperature'",
+            "run --max_new 1": "did you mean '--max-new'",
+            "run --context 1": "did you mean '--max-context'",
+            "run --last": "--last belongs to another command: logits",
+            "pull": "pull needs a name",
+            "list q2_0": "'q2_0' is one argument too many",
             "run -p": "--prompt needs a value",
             "run --json=yes": "--json takes no value",
             "run one two": "'two' is one argument too many",
@@ -40,7 +48,7 @@ class WrongUsage(ProgramTest):
             "run --top-p=1.5": "--top-p takes a number from 0 to 1, not '1.5'",
             "run --top-k 2.5": "--top-k takes a whole number",
             "run --max-new 0": "--max-new takes a whole number from 1",
-            "run --seed -1": "--seed takes",
+            "run --seed -2": "--seed takes",
             "run --seed 18446744073709551616": "--seed takes",
             "plan --vram 12": "--vram takes a size in M or G",
             "plan --vram 0G": "--vram takes",
@@ -114,6 +122,7 @@ class BrokenOutput(ProgramTest):
         ("run", *CPU, "-p", "Hello!"),
         ("run", *CPU, "-p", "Hello!", "--json"),
         ("plan", *CPU),
+        ("list", "--devices", "cpu"),
         ("tokenize", "-p", "Hello!"),
         ("logits", *CPU, "--tokens-file", "-", "--out", "-"),
         ("bench", *CPU, "--tests", "tg1", "--warm-up", "0,0"),

@@ -1,0 +1,150 @@
+#include "cli/arguments.h"
+
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/foreign.h"
+#include "cli/nearest.h"
+
+#include <inttypes.h>
+
+typedef struct parser {
+    mr_command_id command;
+    char **next, **end;
+    mr_settings *settings;
+    mr_given *given;
+    const char *shard, *pack; /* from Strata's flags */
+    moraine_error *error;
+} parser;
+
+static moraine_status check_command(const parser *p, const mr_option *o, const char *name) {
+    if (o->commands & p->command)
+        return MORAINE_OK;
+    char names[128] = "";
+    for (const mr_command *const *command = mr_commands; *command; command++)
+        if (o->commands & (*command)->id)
+            snprintf(strchr(names, 0), sizeof names - strlen(names), "%s%s", *names ? ", " : "",
+                     (*command)->name);
+    return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s belongs to another command: %s", name, names);
+}
+
+static moraine_status set(const parser *p, const mr_option *o, const char *name, const char *value) {
+    MR_TRY(check_command(p, o, name));
+    if (o->kind == MR_VALUE_MODEL && p->settings->model)
+        return mr_fail(p->error, MORAINE_ERROR_ARGUMENT,
+                       "'%s' is the model, so '%s' is one argument too many", p->settings->model, value);
+    p->given->options[o - mr_options] = true;
+    return mr_option_set(o, name, value, p->settings, p->error);
+}
+
+static moraine_status set_model(const parser *p, const char *value) {
+    const mr_option *o = mr_option_find(mr_text_of("--model"));
+    if (!(o->commands & p->command))
+        return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "'%s' is one argument too many", value);
+    return set(p, o, "MODEL", value);
+}
+
+/* For files and whole numbers. The default then holds against the config file too. */
+static moraine_status reset(const parser *p, const mr_option *o, const char *name) {
+    MR_TRY(check_command(p, o, name));
+    p->given->options[o - mr_options] = true;
+    memset((char *)p->settings + o->offset, 0, o->kind == MR_VALUE_FILE ? sizeof(char *) : sizeof(mr_whole));
+    return MORAINE_OK;
+}
+
+static moraine_status set_next(const parser *p, const mr_option *o, const char *name, const char *value) {
+    const char *end = value;
+    uint64_t number;
+    if (!mr_parse_digits(&end, (uint64_t)o->high - 1, &number) || *end)
+        return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s takes a whole number below %.0f, not '%s'", name,
+                       o->high, value);
+    char digits[24];
+    snprintf(digits, sizeof digits, "%" PRIu64, number + 1);
+    return set(p, o, name, digits);
+}
+
+static moraine_status translate(parser *p, const mr_foreign *row, const char *name, const char *value) {
+    const mr_option *o = mr_option_find(mr_text_of(row->option));
+    switch (row->action) {
+    case MR_FOREIGN_SETS:
+        MR_TRY(set(p, o, name, row->value ? row->value : value));
+        break;
+    case MR_FOREIGN_SETS_NEXT:
+        MR_TRY(set_next(p, o, name, value));
+        break;
+    case MR_FOREIGN_RESETS:
+        MR_TRY(reset(p, o, name));
+        break;
+    case MR_FOREIGN_NAMES_SHARD:
+        p->shard = value;
+        break;
+    case MR_FOREIGN_NEEDS_MODEL:
+        p->pack = value;
+        break;
+    case MR_FOREIGN_DOES_NOTHING:
+        break;
+    case MR_FOREIGN_REFUSED:
+        return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s: %s", name, row->remark);
+    }
+    if (row->remark)
+        mr_console_note("moraine: %s%s%s: %s", name, *value ? " " : "", value, row->remark);
+    return MORAINE_OK;
+}
+
+static moraine_status refuse_unknown(const parser *p, mr_text name) {
+    mr_nearest nearest = {.typed = name};
+    for (const mr_option *o = mr_options; o < mr_options_end; o++)
+        if (o->commands & p->command)
+            mr_nearest_consider(&nearest, o->name);
+    return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "unknown option '%.*s'%s", (int)name.length, name.data,
+                   mr_nearest_remark(&nearest));
+}
+
+static moraine_status parse_flag(parser *p, const char *argument) {
+    const mr_text typed = {argument, strcspn(argument, "=")};
+    const mr_option *o = mr_option_find(typed);
+    const mr_foreign *foreign = mr_foreign_find(typed, p->command);
+    if (!o && !foreign)
+        return refuse_unknown(p, typed);
+    char name[64];
+    snprintf(name, sizeof name, "%.*s", (int)typed.length, typed.data);
+    if (!foreign)
+        MR_TRY(check_command(p, o, name));
+
+    bool attached = argument[typed.length] == '=', follows = p->next < p->end;
+    bool takes_value = o ? o->kind != MR_VALUE_FLAG : foreign->pattern != NULL;
+    if (!o && foreign->value_is_optional && !attached)
+        takes_value = follows && mr_foreign_is_switch(*p->next);
+    if (!takes_value && attached)
+        return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s takes no value", name);
+    if (takes_value && !attached && !follows)
+        return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s needs a value%s%s", o ? o->name : name,
+                       o ? ": " : "", o ? o->value_name : "");
+    const char *value = !takes_value ? "" : attached ? argument + typed.length + 1 : *p->next++;
+
+    foreign = mr_foreign_match(typed, value, p->command);
+    if (foreign)
+        return translate(p, foreign, name, value);
+    return o ? set(p, o, name, value) : refuse_unknown(p, typed);
+}
+
+moraine_status mr_arguments_parse(mr_command_id command, int count, char **arguments, mr_settings *settings,
+                                  mr_given *given, moraine_error *error) {
+    *settings = (mr_settings){0};
+    *given = (mr_given){0};
+    parser p = {command, arguments, arguments + count, settings, given, .error = error};
+    for (bool options_ended = false; p.next < p.end;) {
+        const char *argument = *p.next++;
+        if (options_ended || argument[0] != '-')
+            MR_TRY(set_model(&p, argument));
+        else if (!strcmp(argument, "--"))
+            options_ended = true;
+        else
+            MR_TRY(parse_flag(&p, argument));
+    }
+    if (p.shard && !settings->model)
+        return set_model(&p, p.shard);
+    if (p.pack && !settings->model)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "%s is in Strata's own format: name the GGUF file that it was made from", p.pack);
+    return MORAINE_OK;
+}

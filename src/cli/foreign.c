@@ -1,0 +1,120 @@
+/* A flag that bears only on speed or memory is never fatal. One that would change the answers is honoured or
+ * refused. docs/switching.md lists them all. */
+#include "cli/foreign.h"
+
+#include "base/numbers.h"
+#include "base/os.h"
+#include "cli/option_table.h"
+
+#include <fnmatch.h>
+
+#define ANY "*"
+#define BARE NULL
+#define SETS(name) .action = MR_FOREIGN_SETS, .option = (name)
+#define SETS_TO(name, text) SETS(name), .value = (text)
+#define RESETS(name) .action = MR_FOREIGN_RESETS, .option = (name)
+#define IGNORED(text) .action = MR_FOREIGN_DOES_NOTHING, .remark = "ignored; " text
+#define REFUSED(text) .action = MR_FOREIGN_REFUSED, .remark = (text)
+
+#define AS_INT8 "keys and values are stored as int8, the smallest form here"
+#define PLAN_DECIDES "the plan divides the experts among VRAM, RAM and disk, within --vram and --ram"
+
+static const mr_foreign rows[] = {
+    /* Strata */
+    {"--native", ANY, SETS("--model")},
+    {"--ple-gguf", ANY, MR_FOREIGN_NAMES_SHARD,
+     .remark = "the n-gram table is read from the model's own shards"},
+    {"--pack", ANY, MR_FOREIGN_NEEDS_MODEL,
+     .remark = "ignored; the GGUF files are read in place, without a pack"},
+    {"--expert-profile", ANY, IGNORED("the cache starts from the ranking that earlier runs have learnt")},
+    {"--expert-cache", "auto", RESETS("--expert-cache")},
+    {"--vram-reserve-mib", ANY, IGNORED("the plan leaves a reserve of its own, and --vram leaves more")},
+    {"--mmap-experts --resident-experts", BARE, IGNORED(PLAN_DECIDES)},
+    {"--pool-workers", ANY, MR_FOREIGN_SETS_NEXT, .option = "--threads"},
+    {"--prefill", "auto", RESETS("--prefill")},
+    {"--prefill", "auto:[1-9]*", RESETS("--prefill"),
+     .remark = "the plan chooses the size, up to 8192; --prefill N asks for exactly N"},
+    {"--prefill", "0", SETS_TO("--prefill", "1")},
+    {"--mtp", ANY, RESETS("--mtp"), .is_for = mr_is_folder,
+     .remark =
+         "a folder is not read; the draft layer is the mtp-*.gguf file beside the model, if there is one"},
+    {"--spec", "0", SETS_TO("--spec", "1")},
+    {"--mtp-draft-vocab", ANY, IGNORED("drafts do not use Strata's vocabulary")},
+    {"--kv", "fp16", SETS_TO("--kv", "f16")},
+    {"--kv", "q4_0", SETS_TO("--kv", "int8"), .remark = AS_INT8},
+    {"--kv", "k8v4", SETS_TO("--kv", "int8"), .remark = AS_INT8},
+    {"--kv-grow", BARE, IGNORED("keys and values always take memory as a conversation grows")},
+    {"--slots", ANY, SETS("--batch")},
+    {"--vision", BARE, IGNORED("this version reads text only, and refuses pictures")},
+    {"--control-vector --control-vector-scaled", ANY,
+     REFUSED("control vectors are not supported, and the answers would differ without it")},
+    {"--cvec-mode", ANY, IGNORED("there is no control vector")},
+    {"--tokens-file", ANY, IGNORED("each request brings its prompt"), .commands = MR_COMMAND_SERVE},
+    {"--stop-eos", BARE, IGNORED("answers always end at a stop token")},
+
+    /* llama.cpp */
+    {"-c --ctx-size", "0", RESETS("--max-context")},
+    {"-c --ctx-size", ANY, SETS("--max-context")},
+    {"-t --threads", "-1", RESETS("--threads")},
+    {"-t", ANY, SETS("--threads")},
+    {"-np --parallel", "-1", RESETS("--batch")},
+    {"-np --parallel", ANY, SETS("--batch")},
+    {"-n --predict --n-predict", "-[12]", RESETS("--max-new")},
+    {"-n --predict --n-predict", ANY, SETS("--max-new")},
+    {"-s --seed", "-1", RESETS("--seed")},
+    {"-s", ANY, SETS("--seed")},
+    {"--temp", ANY, SETS("--temperature")},
+    {"--repeat-penalty", ANY, SETS("--repetition-penalty")},
+    {"-f --file", ANY, SETS("--prompt-file"), .commands = MR_COMMAND_RUN | MR_COMMAND_TOKENIZE},
+    {"-sys --system-prompt", ANY, SETS("--system")},
+    {"-a --alias", ANY, SETS("--model-name")},
+    {"-md --model-draft", ANY, SETS("--mtp")},
+    {"-ctk -ctv --cache-type-k --cache-type-v", "*f[13][62]", SETS_TO("--kv", "f16"),
+     .remark = "both keys and values are stored as f16"},
+    {"-ctk -ctv --cache-type-k --cache-type-v", "*q[458]_*", SETS_TO("--kv", "int8"),
+     .remark = "both keys and values are stored as int8"},
+    {"-ctk -ctv --cache-type-k --cache-type-v", ANY, SETS("--kv")},
+    {"-ngl --gpu-layers --n-gpu-layers", "0", SETS_TO("--devices", "cpu")},
+    {"-ngl --gpu-layers --n-gpu-layers -ncmoe --n-cpu-moe -ot --override-tensor", ANY, IGNORED(PLAN_DECIDES)},
+    {"-cmoe --cpu-moe --mlock --no-mmap", BARE, IGNORED(PLAN_DECIDES)},
+    {"-b --batch-size -ub --ubatch-size", ANY, IGNORED("the plan sizes the passes, unless --prefill does")},
+    {"-fa --flash-attn", ANY, IGNORED("there is one kind of attention"), .value_is_optional = true},
+    {"--jinja", BARE, IGNORED("prompts always follow Qwen3.8's chat template")},
+    {"--mmproj", ANY, IGNORED("this version reads text only, and refuses pictures")},
+    {"--image", ANY, REFUSED("this version reads text only")},
+    {"--lora --lora-scaled", ANY, REFUSED("adapters are not supported: merge it into the model")},
+    {"--chat-template --chat-template-file", ANY, REFUSED("prompts always follow Qwen3.8's chat template")},
+    {"-hf -hfr --hf-repo", ANY, REFUSED("models are downloaded by name: see `moraine list`")},
+};
+
+static bool is_named(const mr_foreign *row, mr_text name, mr_command_id command) {
+    if (!((row->commands ? row->commands : MR_LOADING_COMMANDS) & command))
+        return false;
+    for (const char *word = row->names; *word; word += strspn(word, " ")) {
+        size_t length = strcspn(word, " ");
+        if (mr_text_equal((mr_text){word, length}, name))
+            return true;
+        word += length;
+    }
+    return false;
+}
+
+const mr_foreign *mr_foreign_find(mr_text name, mr_command_id command) {
+    for (const mr_foreign *row = rows; row < rows + MR_COUNT(rows); row++)
+        if (is_named(row, name, command))
+            return row;
+    return NULL;
+}
+
+const mr_foreign *mr_foreign_match(mr_text name, const char *value, mr_command_id command) {
+    for (const mr_foreign *row = rows; row < rows + MR_COUNT(rows); row++)
+        if (is_named(row, name, command) && (!row->pattern || !fnmatch(row->pattern, value, 0)) &&
+            (!row->is_for || row->is_for(value)))
+            return row;
+    return NULL;
+}
+
+bool mr_foreign_is_switch(const char *argument) {
+    return !strcmp(argument, "on") || !strcmp(argument, "off") || !strcmp(argument, "auto") ||
+           !strcmp(argument, "0") || !strcmp(argument, "1");
+}

@@ -1,0 +1,58 @@
+/* One table of options feeds the flags, the config file, --help, the manual page and the shells' completions.
+ */
+#ifndef MR_CLI_OPTION_TABLE_H
+#define MR_CLI_OPTION_TABLE_H
+
+#include "cli/options.h"
+
+enum {
+    MR_MOST_OPTIONS = 128,
+    MR_LOADING_COMMANDS =
+        MR_COMMAND_RUN | MR_COMMAND_PLAN | MR_COMMAND_LOGITS | MR_COMMAND_BENCH | MR_COMMAND_SERVE,
+};
+
+typedef enum mr_value_kind {
+    MR_VALUE_FLAG,    /* bool */
+    MR_VALUE_TEXT,    /* const char *, as are the next five */
+    MR_VALUE_LIST,    /* items between commas */
+    MR_VALUE_MODEL,   /* a path, or a name in the catalog */
+    MR_VALUE_FILE,    /* a path, or - or off where the option says so */
+    MR_VALUE_FOLDER,  /* a path */
+    MR_VALUE_DEVICES, /* as moraine_options takes them */
+    MR_VALUE_WHOLE,   /* mr_whole */
+    MR_VALUE_SEED,    /* mr_whole, of all 64 bits */
+    MR_VALUE_SIZE,    /* mr_whole, in bytes */
+    MR_VALUE_SWITCH,  /* mr_whole, 1 for on */
+    MR_VALUE_KV,      /* mr_whole, a moraine_kv */
+    MR_VALUE_REAL,    /* mr_real */
+    MR_VALUE_EFFORT,  /* mr_effort */
+} mr_value_kind;
+
+typedef struct mr_option {
+    const char *name, *value_name;
+    size_t offset; /* in mr_settings */
+    mr_value_kind kind;
+    unsigned commands;
+    const char *help;
+    double low, high;    /* for whole and real numbers */
+    const char *alias;   /* a short form */
+    unsigned choice;     /* options with the same number, other than 0, exclude one another */
+    const char *heading; /* starts a group in --help */
+} mr_option;
+
+extern const mr_option mr_options[], *const mr_options_end;
+
+/* Which options the command line has set, by their place in the table. */
+typedef struct mr_given {
+    bool options[MR_MOST_OPTIONS];
+} mr_given;
+
+/* By name or alias. NULL if there is none. */
+const mr_option *mr_option_find(mr_text name);
+/* `value` must outlive the settings. `name` is how the user wrote the option. */
+moraine_status mr_option_set(const mr_option *o, const char *name, const char *value, mr_settings *settings,
+                             moraine_error *error);
+/* The words that the option takes, between spaces, or NULL. */
+const char *mr_option_words(const mr_option *o);
+
+#endif

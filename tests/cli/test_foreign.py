@@ -1,0 +1,91 @@
+"""Command lines written for Strata and llama.cpp."""
+
+import re
+import shlex
+import unittest
+
+from harness import CPU, GREEDY, ROOT, SHARDS, ProgramTest
+
+STRATA = f"""--pack pack/full --native {SHARDS[0]} --ple-gguf {SHARDS[1]} --expert-profile profile.bin
+    --expert-cache auto --vram-reserve-mib 700 --mmap-experts --resident-experts --pool-workers 0 --pcie-frac 0.3
+    --prefill auto:32768 --mtp {ROOT}/docs --spec 4 --spec-min-p 0.5 --mtp-draft-vocab vocabulary.bin --max-context 512
+    --kv fp16 --kv-resident 0 --kv-grow --slots 2 --vision --cvec-mode add --max-new 16 --stop-eos --temperature 0"""
+
+
+class Foreign(ProgramTest):
+    def plan(self, line):
+        plan = self.report("plan", *CPU, *shlex.split(line))
+        return plan | {"ram_limit": None, "ram_cache": None}  # these follow what is free at the moment
+
+    def test_a_strata_line_answers_and_says_what_differs(self):
+        ask = ("--devices", "cpu", "--think", "off", "-p", "What is 17 + 25?")
+        out, err = self.expect(0, "run", *STRATA.split(), *ask)
+        self.assertEqual(out.decode(), self.output("run", *CPU, *GREEDY, *ask))
+        noticed = """--pack --ple-gguf --expert-profile --vram-reserve-mib --mmap-experts --resident-experts --prefill
+            --mtp --mtp-draft-vocab --kv-grow --vision --cvec-mode --stop-eos"""
+        self.assertEqual(re.findall(r"(?m)^moraine: (--[\w-]+)", err), noticed.split())
+
+    def test_serve_takes_the_same_line(self):
+        self.assertIn("Usage:", self.output("serve", *STRATA.split(), "--tokens-file", "ids", "--help"))
+
+    def test_each_flag_has_its_meaning(self):
+        cases = {
+            "--pool-workers 2": "--threads 3",
+            "--prefill 0": "--prefill 1",
+            "--prefill 7 --prefill auto": "",
+            "--spec 0": "--spec 1",
+            "--slots 3": "--batch 3",
+            "--kv int8 --kv=fp16": "--kv f16",
+            "--kv q4_0": "--kv int8",
+            "--kv k8v4": "--kv int8",
+            "-c 300 -t 2 -np 2": "--max-context 300 --threads 2 --batch 2",
+            "--ctx-size 300 --ctx-size 0": "",
+            "-ctk q8_0 -ctv q8_0": "--kv int8",
+            "-ngl 99 -ot exps=CPU -fa on --jinja -b 2048 --no-mmap -fa": "",
+            "--devices reference -ngl 0": "",
+        }
+        for theirs, ours in cases.items():
+            with self.subTest(theirs):
+                self.assertEqual(self.plan(theirs), self.plan(ours))
+
+    def test_flags_that_name_the_model(self):
+        for flags in ["--native", "--ple-gguf", "-m", "-fa"]:
+            self.refused(1, "absent.gguf", "plan", flags, self.folder / "absent.gguf")
+
+    def test_llama_cpp_sampling(self):
+        def answer(line):
+            report = self.report("run", *CPU, "--think", "off", *shlex.split(line))
+            return report["content"], report["seed"], report["timings"]["prompt_n"]
+
+        text = self.write("text", b"Count from 1 to 30.")
+        self.assertEqual(
+            answer(f"-f {text} -sys Hi -n 9 -s 5 --temp 3 --repeat-penalty 1.5"),
+            answer(f"--prompt-file {text} --system Hi --max-new 9 --seed 5 --temperature 3 --repetition-penalty 1.5"),
+        )
+
+    def test_what_would_change_the_answers_is_refused(self):
+        cases = {
+            "--control-vector v.gguf": "--control-vector: control vectors are not supported",
+            "--lora a.gguf": "--lora: adapters",
+            "--pack pack/full": "pack/full is in Strata's own format",
+            "--native a.gguf b.gguf": "one argument too many",
+            "--pool-workers many": "--pool-workers takes a whole number",
+            "--prefill auto:": "--prefill takes",
+            "-c big": "-c takes a whole number",
+            "-ctk q2_k": "-ctk takes f16 or int8",
+            "--vision=yes": "--vision takes no value",
+            "--pack": "--pack needs a value",
+        }
+        for line, complaint in cases.items():
+            with self.subTest(line):
+                self.refused(2, complaint, "run", *line.split())
+
+    def test_the_page_names_every_flag(self):
+        rows = re.findall(r'(?m)^    \{"(-[^"]+)"', (ROOT / "src" / "cli" / "foreign.c").read_text("utf-8"))
+        page = re.findall(r"`(-[\w-]+)", (ROOT / "docs" / "switching.md").read_text("utf-8"))
+        self.assertGreater(len(rows), 40)
+        self.assertEqual(set(" ".join(rows).split()) - set(page), set())
+
+
+if __name__ == "__main__":
+    unittest.main(verbosity=2)

@@ -73,6 +73,11 @@ static moraine_status spell(const reading *r, const mr_option *o, const char *ke
         return MORAINE_OK;
     }
     *text = json_object_get_string(value);
+    if (type == json_type_double && o->kind == MR_VALUE_WHOLE) { /* programs write 4096.0 */
+        char digits[32];
+        snprintf(digits, sizeof digits, "%.17g", json_object_get_double(value));
+        return keep(r, mr_text_of(digits), text, error);
+    }
     bool is_path = o->kind == MR_VALUE_MODEL || o->kind == MR_VALUE_FILE || o->kind == MR_VALUE_FOLDER;
     if ((is_path || o->kind == MR_VALUE_TEXT || o->kind == MR_VALUE_LIST) &&
         (type != json_type_string || strlen(*text) != (size_t)json_object_get_string_len(value)))

@@ -37,7 +37,7 @@ const mr_option mr_options[] = {
      "the prompt for a conversation in JSON, in place of a text", .choice = INPUT},
     {"--special", NULL, INTO(special, FLAG), TOKENIZE, "read spellings such as <|im_end|> as their token"},
     {"--pieces", NULL, INTO(pieces, FLAG), TOKENIZE, "one token a line, with its text"},
-    {"--tokens-file", "FILE", INTO(tokens_file, FILE), LOGITS,
+    {"--tokens-file", "FILE", INTO(tokens_file, FILE), RUN | LOGITS,
      "ids between spaces or commas, or a JSON array; - for stdin", .choice = INPUT},
     {"--out", "FILE", INTO(out, FILE), LOGITS, "where the logits go; - for stdout"},
     {"--rows", "N", INTO(rows, WHOLE), LOGITS, "rows in a pass (the prefill)", RANGE(1, INT32_MAX)},

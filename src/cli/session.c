@@ -1,28 +1,11 @@
 #include "cli/session.h"
 
-#include "base/numbers.h"
 #include "base/os.h"
 #include "cli/console.h"
+#include "cli/places.h"
 #include "cli/signals.h"
 
 #include <inttypes.h>
-#include <limits.h>
-#include <stdlib.h>
-
-/* NULL if the environment names no place. */
-static const char *state_directory(void) {
-    static const struct {
-        const char *variable, *below;
-    } places[] = {{"MORAINE_HOME", ""}, {"XDG_STATE_HOME", "/moraine"}, {"HOME", "/.local/state/moraine"}};
-    static char path[PATH_MAX];
-    for (size_t i = 0; i < MR_COUNT(places); i++) {
-        const char *base = getenv(places[i].variable);
-        if (base && *base)
-            return snprintf(path, sizeof path, "%s%s", base, places[i].below) < (int)sizeof path ? path
-                                                                                                 : NULL;
-    }
-    return NULL;
-}
 
 static bool on_progress(void *user, const char *stage, uint64_t done, uint64_t total) {
     (void)user;
@@ -73,7 +56,7 @@ moraine_options mr_session_options(const mr_settings *settings) {
     options.cache_ram = settings->cache_ram.value;
     options.cache_directory = settings->cache_directory;
     options.cache_disk = settings->cache_disk.value;
-    options.state_directory = state_directory();
+    options.state_directory = mr_place(MR_PLACE_STATE);
     options.progress = on_progress;
     options.notice = on_notice;
     return options;

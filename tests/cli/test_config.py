@@ -94,6 +94,7 @@ class AsPeopleSaveIt(ConfigTest):
             "trailing commas": VERSION_1.replace("32}", "32,},"),
             "no last newline": VERSION_1.strip(),
             "no version": VERSION_1.replace('"version": 1,', ""),
+            "whole numbers with a point": VERSION_1.replace("256", "256.0").replace(": 1,", ": 1.0,"),
             "quoted numbers": VERSION_1.replace("256", '"256"'),
         }
         for name, text in forms.items():
@@ -122,6 +123,7 @@ class AsPeopleSaveIt(ConfigTest):
             ('"port"', '"run"'): "line 6: a command's options go between",
             ('"port": 9000', '"cors-origins": [null]'): "line 6: cors-origins takes a list of strings",
             ("9000", "90000"): "line 6: port takes a whole number from 0 to 65535, not '90000'",
+            ("9000", "90.5"): "line 6: port takes a whole number",
             ("9000", "[1]"): "line 6: port takes a whole number",
             ("512,", "512"): "line 5: a comma is missing",
             ('"cpu"', "cpu"): "line 3: .*need quotation marks",

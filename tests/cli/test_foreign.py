@@ -63,6 +63,11 @@ class Foreign(ProgramTest):
             answer(f"--prompt-file {text} --system Hi --max-new 9 --seed 5 --temperature 3 --repetition-penalty 1.5"),
         )
 
+    def test_a_prompt_of_token_ids(self):
+        text = "<|im_start|>user\nWhat is 17 + 25?<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+        ids = self.write("ids", self.output("tokenize", "--special", "-p", text).encode())
+        self.assertIn("17 + 25 = 42", self.output("run", *CPU, *GREEDY, "--think", "off", "--tokens-file", ids))
+
     def test_what_would_change_the_answers_is_refused(self):
         cases = {
             "--control-vector v.gguf": "--control-vector: control vectors are not supported",

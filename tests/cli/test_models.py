@@ -27,7 +27,8 @@ class Names(HubTest):
         self.assert_holds("tiny", PICO)
         self.hub.files.clear()
         self.assertIn("42", self.output("run", "TINY", *ASK))
-        self.assertEqual(self.report("plan", "tiny", *CPU)["model"], self.report("plan", SHARDS[0], *CPU)["model"])
+        draft = self.report("plan", "tiny", *CPU)["model"]["draft_path"]
+        self.assertEqual(draft, f"{self.shelf}/tiny/mtp-pico-shared-Q4_K_M.gguf")
         self.assertEqual(self.output("tokenize", "tiny", "-p", "Hi"), self.output("tokenize", "-p", "Hi"))
 
     def test_nothing_is_downloaded_without_consent(self):

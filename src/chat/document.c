@@ -84,24 +84,22 @@ static moraine_status read_calls(json_object *calls, size_t index, mr_message *m
                                  moraine_error *error) {
     if (!absent_or(calls, json_type_array))
         return refuse(error, "messages[%zu].tool_calls must be a list", index);
-    size_t count = calls ? json_object_array_length(calls) : 0;
+    size_t count = mr_json_count(calls);
     if (count && !(owned->calls = calloc(count, sizeof *owned->calls)))
         return mr_fail_memory(error, "tool calls");
     for (size_t i = 0; i < count; i++) {
         json_object *call = json_object_array_get_idx(calls, i);
+        mr_text id = mr_json_text(member(call, "id"));
         if (member(call, "function"))
             call = member(call, "function");
         json_object *name = member(call, "name"), *arguments = member(call, "arguments");
         if (!json_object_is_type(name, json_type_string))
             return refuse(error, "messages[%zu].tool_calls[%zu] has no function name", index, i);
-        if (json_object_is_type(arguments, json_type_string)) {
-            const char *string = json_object_get_string(arguments);
-            arguments = string[strspn(string, " \t\r\n")] ? arguments : NULL;
-        }
-        if (!absent_or(arguments, json_type_object))
-            return refuse(error, "the arguments of messages[%zu].tool_calls[%zu] must be an object", index,
-                          i);
-        owned->calls[i] = (mr_tool_call){.name = mr_json_text(name), .arguments = arguments};
+        if (!absent_or(arguments, json_type_object) && !json_object_is_type(arguments, json_type_string))
+            return refuse(error,
+                          "the arguments of messages[%zu].tool_calls[%zu] must be an object or a string",
+                          index, i);
+        owned->calls[i] = (mr_tool_call){mr_json_text(name), arguments, id};
     }
     message->calls = owned->calls;
     message->call_count = count;
@@ -109,7 +107,7 @@ static moraine_status read_calls(json_object *calls, size_t index, mr_message *m
 }
 
 static moraine_status read_messages(json_object *list, mr_document *document, moraine_error *error) {
-    size_t count = json_object_is_type(list, json_type_array) ? json_object_array_length(list) : 0;
+    size_t count = mr_json_count(list);
     if (count == 0)
         return refuse(error, "`messages` must be a list of at least one message");
     document->messages = calloc(count, sizeof *document->messages);
@@ -123,6 +121,7 @@ static moraine_status read_messages(json_object *list, mr_document *document, mo
         mr_message *message = &document->messages[i];
         MR_TRY(read_role(member(source, "role"), i, message, error));
         MR_TRY(read_content(member(source, "content"), i, message, &document->storage[i], error));
+        message->call_id = mr_json_text(member(source, "tool_call_id"));
         if (message->role == MR_ROLE_ASSISTANT) {
             message->reasoning = mr_json_text(member(source, "reasoning_content"));
             MR_TRY(read_calls(member(source, "tool_calls"), i, message, &document->storage[i], error));
@@ -133,12 +132,16 @@ static moraine_status read_messages(json_object *list, mr_document *document, mo
 
 static moraine_status read_settings(json_object *root, mr_chat *chat, moraine_error *error) {
     json_object *thinking = member(root, "enable_thinking"), *effort = member(root, "reasoning_effort"),
-                *preserve = member(root, "preserve_thinking");
+                *preserve = member(root, "preserve_thinking"),
+                *prefill = member(root, "continue_final_message");
     chat->tools = member(root, "tools");
     if (!absent_or(chat->tools, json_type_array))
         return refuse(error, "`tools` must be a list");
     if (!absent_or(thinking, json_type_boolean) || !absent_or(preserve, json_type_boolean))
         return refuse(error, "`enable_thinking` and `preserve_thinking` must be true or false");
+    if (!absent_or(prefill, json_type_boolean))
+        return refuse(error, "`continue_final_message` must be true or false");
+    chat->prefill = json_object_get_boolean(prefill);
     chat->forget_reasoning = preserve && !json_object_get_boolean(preserve);
     if (thinking && !json_object_get_boolean(thinking))
         chat->effort = MR_EFFORT_NONE;

@@ -1,5 +1,6 @@
 /* A conversation read from JSON, in the form that the chat template takes: an object with `messages` and,
- * optionally, `tools`, `enable_thinking`, `reasoning_effort` and `preserve_thinking`. */
+ * optionally, `tools`, `enable_thinking`, `reasoning_effort`, `preserve_thinking` and
+ * `continue_final_message`. */
 #ifndef MR_CHAT_DOCUMENT_H
 #define MR_CHAT_DOCUMENT_H
 

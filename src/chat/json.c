@@ -1,33 +1,53 @@
 #include "chat/json.h"
 
+#include "chat/syntax.h"
+
 #include <json-c/json.h>
 #include <limits.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MAX_DEPTH = 256 }; /* json-c's own limit of 32 is too low for some tool schemas */
+/* A tree takes up to a kilobyte for each value. No prompt that fits a context has this many. */
+enum { MOST_DEPTH = 128, MOST_VALUES = 1 << 20 };
 
-moraine_status mr_json_parse(mr_text text, const char *name, json_object **value, moraine_error *error) {
+static moraine_status check(mr_text text, const char *name, moraine_error *error) {
     if (text.length >= INT_MAX)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s has %zu bytes, too many for JSON", name,
                        text.length);
-    json_tokener *tokener = json_tokener_new_ex(MAX_DEPTH);
+    mr_syntax syntax = mr_syntax_check(text, MOST_DEPTH);
+    if (syntax.too_deep)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "%s is nested too deep: more than %d levels at byte %zu", name, MOST_DEPTH,
+                       syntax.stopped);
+    if (!syntax.type)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s is not JSON: unexpected %s at byte %zu", name,
+                       syntax.stopped == text.length ? "end of data" : "character", syntax.stopped);
+    if (syntax.values > MOST_VALUES)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s holds %zu values, and the limit is %d", name,
+                       syntax.values, MOST_VALUES);
+    return MORAINE_OK;
+}
+
+moraine_status mr_json_parse(mr_text text, const char *name, json_object **value, moraine_error *error) {
+    *value = NULL;
+    MR_TRY(check(text, name, error));
+    json_tokener *tokener = json_tokener_new_ex(MOST_DEPTH + 1); /* it counts the innermost value too */
     if (!tokener)
         return mr_fail_memory(error, "a JSON parser");
-    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
     *value = json_tokener_parse_ex(tokener, text.data, (int)text.length);
-    size_t end = json_tokener_get_parse_end(tokener);
     if (json_tokener_get_error(tokener) == json_tokener_continue)
         *value = json_tokener_parse_ex(tokener, "", 1); /* a zero byte tells it that no more is coming */
     enum json_tokener_error problem = json_tokener_get_error(tokener);
     json_tokener_free(tokener);
-    if (problem == json_tokener_success && end == text.length)
+    if (problem == json_tokener_success)
         return MORAINE_OK;
-    json_object_put(*value);
-    *value = NULL;
-    return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s is not JSON: %s at byte %zu", name,
-                   json_tokener_error_desc(problem ? problem : json_tokener_error_parse_unexpected), end);
+    return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s cannot be read: %s", name,
+                   json_tokener_error_desc(problem));
+}
+
+size_t mr_json_count(json_object *list) {
+    return json_object_is_type(list, json_type_array) ? json_object_array_length(list) : 0;
 }
 
 mr_text mr_json_text(json_object *value) {
@@ -36,9 +56,8 @@ mr_text mr_json_text(json_object *value) {
     return (mr_text){json_object_get_string(value), (size_t)json_object_get_string_len(value)};
 }
 
-void mr_json_write_string(mr_buffer *out, mr_text text, bool escape_all_controls) {
+void mr_json_escape(mr_buffer *out, mr_text text, bool escape_all_controls) {
     static const char specials[] = "\"\\\b\f\n\r\t", letters[] = "\"\\bfnrt";
-    mr_buffer_add(out, "\"");
     while (text.length) {
         int32_t code;
         size_t size = mr_utf8_next(text, &code);
@@ -52,6 +71,11 @@ void mr_json_write_string(mr_buffer *out, mr_text text, bool escape_all_controls
         mr_buffer_append(out, escape[0] ? mr_text_of(escape) : (mr_text){text.data, size});
         text = mr_text_skip(text, size);
     }
+}
+
+void mr_json_write_string(mr_buffer *out, mr_text text, bool escape_all_controls) {
+    mr_buffer_add(out, "\"");
+    mr_json_escape(out, text, escape_all_controls);
     mr_buffer_add(out, "\"");
 }
 

@@ -4,10 +4,12 @@
 
 #include "base/hash.h"
 #include "base/numbers.h"
+#include "chat/history.h"
 #include "chat/json.h"
 #include "chat/markers.h"
 
 #include <json-c/json.h>
+#include <stdlib.h>
 
 static const char *const effort_instructions[MR_EFFORT_NONE + 1] = {
     [MR_EFFORT_XHIGH] = "Reasoning effort is set to xhigh. Please think carefully through the task, validate "
@@ -42,59 +44,64 @@ bool mr_prompt_knows_template(const char *chat_template) {
     return hash == qwen || hash == unsloth;
 }
 
-/* ---- Trimming, as Python's str.strip ---- */
-
-static bool is_space(int32_t c) {
-    return (c >= '\t' && c <= '\r') || (c >= 0x1c && c <= ' ') || c == 0x85 || c == 0xa0 || c == 0x1680 ||
-           (c >= 0x2000 && c <= 0x200a) || c == 0x2028 || c == 0x2029 || c == 0x202f || c == 0x205f ||
-           c == 0x3000;
-}
-
-static mr_text trim(mr_text text) {
-    size_t start = 0, end = 0;
-    for (size_t at = 0; at < text.length;) {
-        int32_t code;
-        size_t size = mr_utf8_next(mr_text_skip(text, at), &code);
-        if (!is_space(code)) {
-            start = end ? start : at;
-            end = at + size;
-        }
-        at += size;
-    }
-    return end ? (mr_text){text.data + start, end - start} : (mr_text){0};
-}
-
 /* ---- Writing tokens ---- */
+
+struct mr_prompt_mark {
+    size_t token, message;
+};
 
 /* Text gathers until the next control token and is tokenized in one piece, so it merges across the seams
  * between markup and messages just as it does in the rendered string. The first failure sticks. */
 typedef struct writer {
     const moraine_model *model;
-    moraine_tokens *tokens;
-    size_t first; /* the count that a failure returns to */
-    mr_buffer text;
+    mr_recall *recall;
+    mr_prompt prompt;
+    size_t flushed; /* bytes of the text */
+    size_t message; /* that the next marker belongs to */
+    uint64_t fingerprint;
+    size_t fingerprinted; /* tokens */
     moraine_status status;
     moraine_error *error;
 } writer;
 
+static void put_text(writer *w, mr_text text) {
+    mr_buffer_append(&w->prompt.text, text);
+}
+
 static void flush(writer *w) {
-    if (w->status == MORAINE_OK && w->text.failed)
+    mr_text text = mr_text_skip(mr_buffer_text(&w->prompt.text), w->flushed);
+    if (w->status == MORAINE_OK && w->prompt.text.failed)
         w->status = mr_fail_memory(w->error, "the prompt");
-    if (w->status == MORAINE_OK && w->text.length)
-        w->status = moraine_tokenize(w->model, w->text.data, w->text.length, false, w->tokens, w->error);
-    w->text.length = 0;
+    if (w->status == MORAINE_OK && text.length)
+        w->status = moraine_tokenize(w->model, text.data, text.length, false, &w->prompt.tokens, w->error);
+    w->flushed += text.length;
+}
+
+/* Adds to the text what the tokens from `first` on spell. */
+static void spell(writer *w, size_t first) {
+    for (size_t i = first; i < w->prompt.tokens.count; i++) {
+        mr_text text;
+        text.data = moraine_token_text(w->model, w->prompt.tokens.ids[i], &text.length);
+        put_text(w, text);
+    }
+    w->flushed = w->prompt.text.length;
 }
 
 static void put_marker(writer *w, const char *spelling) {
     flush(w);
     if (w->status != MORAINE_OK)
         return;
+    mr_prompt *p = &w->prompt;
+    size_t position = p->tokens.count;
+    if (p->marks && (!p->mark_count || p->marks[p->mark_count - 1].message != w->message))
+        p->marks[p->mark_count++] = (struct mr_prompt_mark){position, w->message};
     moraine_token token = moraine_token_find(w->model, spelling);
     if (token < 0)
         w->status = mr_fail(w->error, MORAINE_ERROR_UNSUPPORTED,
                             "the model has no token %s, which its chat format needs", spelling);
     else
-        w->status = moraine_tokens_append(w->tokens, &token, 1, w->error);
+        w->status = moraine_tokens_append(&p->tokens, &token, 1, w->error);
+    spell(w, position);
 }
 
 static const char *marker_at(const char *markup) {
@@ -113,37 +120,39 @@ static void put_markup(writer *w, const char *markup) {
         if (marker)
             put_marker(w, marker);
         else
-            mr_buffer_append(&w->text, (mr_text){markup, 1});
+            put_text(w, (mr_text){markup, 1});
         markup += marker ? strlen(marker) : 1;
     }
 }
 
-static void put_text(writer *w, mr_text text) {
-    mr_buffer_append(&w->text, text);
-}
-
-static moraine_status finish(writer *w) {
-    flush(w);
-    mr_buffer_free(&w->text);
-    if (w->status != MORAINE_OK)
-        w->tokens->count = w->first;
-    return w->status;
-}
-
 /* ---- The turns ---- */
 
-static void put_tools(writer *w, json_object *tools) {
-    put_markup(w, "# Tools\n\nYou have access to the following functions:\n\n<tools>\n");
-    for (size_t i = 0; i < json_object_array_length(tools); i++) {
-        mr_json_write(&w->text, json_object_array_get_idx(tools, i));
-        put_markup(w, "\n");
+/* False if there are none. */
+static bool put_tools(writer *w, const mr_chat *chat, const char *before) {
+    mr_buffer lines = {0};
+    for (size_t i = 0; i < mr_json_count(chat->tools); i++) {
+        mr_json_write(&lines, json_object_array_get_idx(chat->tools, i));
+        mr_buffer_add(&lines, "\n");
     }
-    put_markup(w, "</tools>\n\n");
-    put_markup(w, tool_instructions);
+    if (w->recall && !lines.failed)
+        mr_recall_tools(w->recall, chat, &lines);
+    bool any = lines.length;
+    if (any) {
+        put_markup(w, before);
+        put_markup(w, "# Tools\n\nYou have access to the following functions:\n\n<tools>\n");
+        put_text(w, mr_buffer_text(&lines));
+        put_markup(w, "</tools>\n\n");
+        put_markup(w, tool_instructions);
+    }
+    w->prompt.kept_tools = any && !mr_json_count(chat->tools);
+    w->prompt.text.failed |= lines.failed;
+    mr_buffer_free(&lines);
+    return any;
 }
 
-/* The effort, the tools and the first `count` messages; no turn at all if those are empty. */
-static void put_system_turn(writer *w, const mr_chat *chat, size_t count) {
+/* The effort, the tools and the leading system messages, whose number it returns. There is no turn at all if
+ * those are empty. */
+static size_t put_system_turn(writer *w, const mr_chat *chat, const mr_history *history) {
     static const char opening[] = MR_TURN_START "system\n";
     const char *before = opening; /* the next part */
     if (effort_instructions[chat->effort]) {
@@ -151,13 +160,11 @@ static void put_system_turn(writer *w, const mr_chat *chat, size_t count) {
         put_markup(w, effort_instructions[chat->effort]);
         before = "\n\n";
     }
-    if (chat->tools && json_object_array_length(chat->tools)) {
-        put_markup(w, before);
-        put_tools(w, chat->tools);
+    if (put_tools(w, chat, before))
         before = "\n\n";
-    }
-    for (size_t i = 0; i < count; i++) {
-        mr_text content = trim(chat->messages[i].content);
+    size_t count = 0;
+    for (; count < history->count && history->messages[count]->role == MR_ROLE_SYSTEM; count++) {
+        mr_text content = mr_message_content(history->messages[count]);
         if (content.length) {
             put_markup(w, before);
             put_text(w, content);
@@ -166,41 +173,64 @@ static void put_system_turn(writer *w, const mr_chat *chat, size_t count) {
     }
     if (before != opening)
         put_markup(w, MR_TURN_END "\n");
+    return count;
 }
 
 static void put_user_turn(writer *w, mr_text content) {
     put_markup(w, MR_TURN_START "user\n");
-    put_text(w, trim(content));
+    put_text(w, content);
     put_markup(w, MR_TURN_END "\n");
 }
 
 static void put_call(writer *w, const mr_tool_call *call) {
-    put_markup(w, MR_CALL_START "\n<function=");
+    json_object *arguments = NULL;
+    if (w->status == MORAINE_OK)
+        w->status = mr_call_arguments(call, &arguments, w->error);
+    put_markup(w, MR_CALL_START "\n" MR_FUNCTION_START);
     put_text(w, call->name);
     put_markup(w, ">\n");
-    if (call->arguments) {
-        json_object_object_foreach(call->arguments, name, value) {
-            put_markup(w, "<parameter=");
+    if (arguments) {
+        json_object_object_foreach(arguments, name, value) {
+            put_markup(w, MR_PARAMETER_START);
             put_text(w, mr_text_of(name));
             put_markup(w, ">\n");
             if (json_object_is_type(value, json_type_string))
                 put_text(w, mr_json_text(value));
             else
-                mr_json_write(&w->text, value);
-            put_markup(w, "\n</parameter>\n");
+                mr_json_write(&w->prompt.text, value);
+            put_markup(w, "\n" MR_PARAMETER_END "\n");
         }
     }
-    put_markup(w, "</function>\n" MR_CALL_END);
+    put_markup(w, MR_FUNCTION_END "\n" MR_CALL_END);
+    json_object_put(arguments);
+}
+
+/* Right after the marker that starts a turn: the rest of it as it was sampled, if that is known. */
+static bool put_recalled(writer *w, const mr_message *message) {
+    moraine_tokens *tokens = &w->prompt.tokens;
+    if (!w->recall || w->status != MORAINE_OK)
+        return false;
+    w->fingerprint = mr_recall_fingerprint(w->fingerprint, tokens->ids + w->fingerprinted,
+                                           tokens->count - w->fingerprinted);
+    w->fingerprinted = tokens->count;
+    if (!mr_recall_answer(w->recall, w->fingerprint, message, tokens))
+        return false;
+    spell(w, w->fingerprinted);
+    put_markup(w, "\n");
+    return true;
 }
 
 static void put_assistant_turn(writer *w, const mr_message *message, bool with_reasoning) {
-    put_markup(w, MR_TURN_START "assistant\n");
+    put_markup(w, MR_TURN_START);
+    if (with_reasoning && put_recalled(w, message))
+        return;
+    put_markup(w, "assistant\n");
     if (with_reasoning) {
         put_markup(w, MR_THINK_START "\n");
-        put_text(w, trim(message->reasoning));
-        put_markup(w, "\n" MR_THINK_END "\n\n");
+        put_text(w, mr_trim(message->reasoning));
+        put_markup(w, MR_THINK_CLOSING);
     }
-    mr_text content = trim(message->content);
+    mr_text content = mr_trim(message->content);
     put_text(w, content);
     for (size_t i = 0; i < message->call_count; i++) {
         put_markup(w, i > 0 ? "\n" : content.length ? "\n\n" : "");
@@ -210,74 +240,122 @@ static void put_assistant_turn(writer *w, const mr_message *message, bool with_r
 }
 
 /* Results in a row share one turn of the user. */
-static void put_tool_result(writer *w, const mr_chat *chat, size_t index) {
-    if (index > 0 && chat->messages[index - 1].role != MR_ROLE_TOOL)
+static void put_tool_result(writer *w, const mr_history *history, size_t index) {
+    if (index > 0 && history->messages[index - 1]->role != MR_ROLE_TOOL)
         put_markup(w, MR_TURN_START "user");
     put_markup(w, "\n" MR_RESULT_START "\n");
-    put_text(w, trim(chat->messages[index].content));
+    put_text(w, mr_message_content(history->messages[index]));
     put_markup(w, "\n" MR_RESULT_END);
-    if (index + 1 == chat->message_count || chat->messages[index + 1].role != MR_ROLE_TOOL)
+    if (index + 1 == history->count || history->messages[index + 1]->role != MR_ROLE_TOOL)
         put_markup(w, MR_TURN_END "\n");
 }
 
-static void open_answer(writer *w, mr_effort effort) {
-    put_markup(w, MR_TURN_START "assistant\n" MR_THINK_START "\n");
-    if (effort == MR_EFFORT_NONE)
-        put_markup(w, "\n" MR_THINK_END "\n\n");
+/* A prefill keeps its trailing spaces, since the answer goes on from them. */
+static mr_text trim_start(mr_text text) {
+    mr_text trimmed = mr_trim(text);
+    return trimmed.length ? mr_text_skip(text, (size_t)(trimmed.data - text.data)) : trimmed;
 }
 
-/* The last user message that is not a tool's result in its tags, else the last message. */
-static size_t last_question(const mr_chat *chat) {
+static void open_answer(writer *w, mr_effort effort, const mr_message *prefill) {
+    mr_text content = prefill ? trim_start(prefill->content) : (mr_text){0};
+    w->prompt.thinking = effort != MR_EFFORT_NONE && !content.length;
+    w->prompt.continues = w->prompt.thinking ? prefill != NULL : content.length > 0;
+    put_markup(w, MR_TURN_START "assistant\n" MR_THINK_START "\n");
+    if (prefill)
+        put_text(w, w->prompt.thinking ? trim_start(prefill->reasoning) : mr_trim(prefill->reasoning));
+    if (!w->prompt.thinking)
+        put_markup(w, MR_THINK_CLOSING);
+    put_text(w, content);
+    flush(w);
+}
+
+/* The last turn of the user that is not a tool's result in its tags, else the end. */
+static size_t last_question(const mr_history *history, size_t systems) {
     mr_text start = mr_text_of(MR_RESULT_START), end = mr_text_of(MR_RESULT_END);
-    for (size_t i = chat->message_count; i-- > 0;) {
-        if (chat->messages[i].role != MR_ROLE_USER)
+    for (size_t i = history->count; i-- > systems;) {
+        if (history->messages[i]->role != MR_ROLE_USER && history->messages[i]->role != MR_ROLE_SYSTEM)
             continue;
-        mr_text content = trim(chat->messages[i].content);
+        mr_text content = mr_message_content(history->messages[i]);
         if (content.length < end.length || !mr_text_starts(content, start) ||
             !mr_text_equal(mr_text_skip(content, content.length - end.length), end))
             return i;
     }
-    return chat->message_count - 1;
+    return history->count;
+}
+
+static void put_conversation(writer *w, const mr_chat *chat, const mr_history *history) {
+    size_t systems = put_system_turn(w, chat, history), question = last_question(history, systems);
+    for (size_t i = systems; i < history->count && w->status == MORAINE_OK; i++) {
+        const mr_message *message = history->messages[i];
+        w->message = (size_t)(message - chat->messages);
+        if (message->role == MR_ROLE_ASSISTANT)
+            put_assistant_turn(w, message, !chat->forget_reasoning || i > question);
+        else if (message->role == MR_ROLE_TOOL)
+            put_tool_result(w, history, i);
+        else
+            put_user_turn(w, mr_message_content(message));
+    }
+    w->message = chat->message_count - (history->prefill != NULL);
+    open_answer(w, chat->effort, history->prefill);
+}
+
+moraine_status mr_prompt_make(const moraine_model *model, mr_recall *recall, const mr_chat *chat,
+                              mr_prompt *prompt, moraine_error *error) {
+    *prompt = (mr_prompt){0};
+    if (chat->message_count == 0)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a conversation needs at least one message");
+    writer w = {.model = model, .recall = recall, .error = error};
+    mr_history history = {0};
+    w.prompt.marks = calloc(chat->message_count + 2, sizeof *w.prompt.marks);
+    w.status =
+        w.prompt.marks ? mr_history_arrange(chat, &history, error) : mr_fail_memory(error, "the prompt");
+    if (w.status == MORAINE_OK)
+        put_conversation(&w, chat, &history);
+    mr_history_free(&history);
+    if (w.status == MORAINE_OK)
+        *prompt = w.prompt;
+    else
+        mr_prompt_free(&w.prompt);
+    return w.status;
+}
+
+void mr_prompt_free(mr_prompt *prompt) {
+    moraine_tokens_free(&prompt->tokens);
+    mr_buffer_free(&prompt->text);
+    free(prompt->marks);
+    *prompt = (mr_prompt){0};
+}
+
+size_t mr_prompt_message_at(const mr_prompt *prompt, size_t position) {
+    size_t message = 0;
+    for (size_t i = 0; i < prompt->mark_count && prompt->marks[i].token <= position; i++)
+        message = prompt->marks[i].message;
+    return message;
+}
+
+/* Consumes `prompt`. */
+static moraine_status append(mr_prompt *prompt, moraine_status status, moraine_tokens *tokens,
+                             moraine_error *error) {
+    if (status == MORAINE_OK)
+        status = moraine_tokens_append(tokens, prompt->tokens.ids, prompt->tokens.count, error);
+    mr_prompt_free(prompt);
+    return status;
 }
 
 moraine_status mr_prompt_render(const moraine_model *model, const mr_chat *chat, moraine_tokens *tokens,
                                 moraine_error *error) {
-    if (chat->message_count == 0)
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a conversation needs at least one message");
-    writer w = {.model = model, .tokens = tokens, .first = tokens->count, .error = error};
-    size_t systems = 0, question = last_question(chat);
-    while (systems < chat->message_count && chat->messages[systems].role == MR_ROLE_SYSTEM)
-        systems++;
-    put_system_turn(&w, chat, systems);
-    for (size_t i = systems; i < chat->message_count && w.status == MORAINE_OK; i++) {
-        const mr_message *message = &chat->messages[i];
-        switch (message->role) {
-        case MR_ROLE_SYSTEM:
-            w.status = mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                               "messages[%zu] is a system message, but those must come first", i);
-            break;
-        case MR_ROLE_USER:
-            put_user_turn(&w, message->content);
-            break;
-        case MR_ROLE_ASSISTANT:
-            put_assistant_turn(&w, message, !chat->forget_reasoning || i > question);
-            break;
-        case MR_ROLE_TOOL:
-            put_tool_result(&w, chat, i);
-            break;
-        }
-    }
-    open_answer(&w, chat->effort);
-    return finish(&w);
+    mr_prompt prompt;
+    moraine_status status = mr_prompt_make(model, NULL, chat, &prompt, error);
+    return append(&prompt, status, tokens, error);
 }
 
 /* Ends the answer that the tokens stop in. */
-static void close_answer(writer *w) {
+static void close_answer(writer *w, const moraine_tokens *tokens) {
     moraine_token think_start = moraine_token_find(w->model, MR_THINK_START),
                   think_end = moraine_token_find(w->model, MR_THINK_END),
                   turn_end = moraine_token_find(w->model, MR_TURN_END);
-    const moraine_token *ids = w->tokens->ids;
-    size_t at = w->tokens->count;
+    const moraine_token *ids = tokens->ids;
+    size_t at = tokens->count;
     if (at > 0 && ids[at - 1] == turn_end) {
         put_markup(w, "\n");
         return;
@@ -285,15 +363,15 @@ static void close_answer(writer *w) {
     while (at > 0 && ids[at - 1] != think_start && ids[at - 1] != think_end)
         at--;
     if (at > 0 && ids[at - 1] == think_start)
-        put_markup(w, "\n" MR_THINK_END "\n\n");
+        put_markup(w, MR_THINK_CLOSING);
     put_markup(w, MR_TURN_END "\n");
 }
 
 moraine_status mr_prompt_follow_up(const moraine_model *model, mr_text message, mr_effort effort,
                                    moraine_tokens *tokens, moraine_error *error) {
-    writer w = {.model = model, .tokens = tokens, .first = tokens->count, .error = error};
-    close_answer(&w);
-    put_user_turn(&w, message);
-    open_answer(&w, effort);
-    return finish(&w);
+    writer w = {.model = model, .error = error};
+    close_answer(&w, tokens);
+    put_user_turn(&w, mr_trim(message));
+    open_answer(&w, effort, NULL);
+    return append(&w.prompt, w.status, tokens, error);
 }

@@ -109,11 +109,9 @@ static void bad_conversations_are_refused(void **state) {
         {"{\"messages\": [{\"role\": \"user\", \"content\": 5}]}", "messages[0].content must"},
         {"{\"messages\": [{\"role\": \"user\", \"content\": [{\"type\": \"image\"}]}]}",
          "content[0] is not a text"},
-        {"{\"messages\": [{\"role\": \"user\"}, {\"role\": \"developer\"}]}",
-         "messages[1] is a system message"},
         {"{\"messages\": [{\"role\": \"assistant\", \"tool_calls\": [{}]}]}", "has no function name"},
         {"{\"messages\": [{\"role\": \"assistant\", \"tool_calls\": [{\"name\": \"f\", \"arguments\": "
-         "\"{}\"}]}]}",
+         "7}]}]}",
          "must be an object"},
         {"{\"messages\": [{\"role\": \"user\"}], \"tools\": {}}", "`tools` must be"},
         {"{\"messages\": [{\"role\": \"user\"}], \"reasoning_effort\": \"max\"}",

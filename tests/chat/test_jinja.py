@@ -5,6 +5,8 @@ The templates are their publishers' and are not in the repository: they are read
 
 from __future__ import annotations
 
+import copy
+import itertools
 import json
 import os
 import random
@@ -24,6 +26,7 @@ TEXTS = [
     'a "quote" \\ and\r\na line', "<b>&'</b>", "ends in a dot.", "1234", "a\x00b",
 ]  # fmt: skip
 VALUES = [0, -7, 2**53 + 1, 1.0, 0.1, -2.5e-7, 1e21, 1e15, True, None, [], {}, [1, "é\n", {"k": [None]}], *TEXTS]
+ODD_ARGUMENTS = ["", " ", None, "{}", '{"city": "Par', "[1]", "{'a': 1}"]
 
 
 def program(*arguments: str, stdin: str) -> subprocess.CompletedProcess[bytes]:
@@ -56,7 +59,7 @@ def random_object(rng: random.Random) -> Json:
 def random_call(rng: random.Random) -> Json:
     call: Json = {"name": rng.choice(["add", "get.weather"])}
     if rng.random() < 0.9:
-        call["arguments"] = random_object(rng) if rng.random() < 0.8 else rng.choice(["", " ", None, "{}"])
+        call["arguments"] = rng.choice([random_object(rng), json.dumps(random_object(rng)), rng.choice(ODD_ARGUMENTS)])
     return {"type": "function", "function": call} if rng.random() < 0.5 else call
 
 
@@ -66,13 +69,16 @@ def random_message(rng: random.Random, role: str) -> Json:
     if role == "assistant" and rng.random() < 0.6:
         message["reasoning_content"] = rng.choice([*TEXTS, None])
     if role == "assistant" and rng.random() < 0.6:
-        message["tool_calls"] = [random_call(rng) for _ in range(rng.randrange(3))]
+        message["tool_calls"] = [{**random_call(rng), "id": name} for name in rng.sample("abc", rng.randrange(4))]
+    if role == "tool":
+        message["tool_call_id"] = rng.choice("abc")
     return message
 
 
 def random_conversation(rng: random.Random) -> Json:
     roles = rng.choices(["system", "developer"], [4, 1], k=rng.choice([0, 0, 1, 1, 3]))
-    roles += rng.choices(["user", "assistant", "tool", "system"], [12, 10, 10, 1], k=rng.randrange(7))
+    runs = ["user", "assistant", "tool", "assistant tool tool", "system", "developer"]
+    roles += " ".join(rng.choices(runs, [12, 8, 4, 8, 1, 1], k=rng.randrange(6))).split()
     choices = {
         "tools": [[], [random_object(rng)], [{"type": "function", "function": random_object(rng)}, random_object(rng)]],
         "enable_thinking": [True, False],
@@ -81,6 +87,44 @@ def random_conversation(rng: random.Random) -> Json:
     }
     options = {key: rng.choice(values) for key, values in choices.items() if rng.random() < 0.5}
     return {"messages": [random_message(rng, role) for role in roles], **options}
+
+
+def is_empty_answer(message: Json) -> bool:
+    content = message["content"]
+    text = "".join(part["text"] for part in content) if isinstance(content, list) else content or ""
+    said = (text + (message.get("reasoning_content") or "")).strip() or message.get("tool_calls")
+    return message["role"] == "assistant" and not said
+
+
+def parsed_arguments(arguments: Any) -> Any:
+    if not isinstance(arguments, str) or not arguments.strip():
+        return arguments
+    try:
+        value = json.loads(arguments)
+    except ValueError:
+        value = None
+    return value if isinstance(value, dict) else {"arguments": arguments}
+
+
+def normalise(conversation: Json) -> Json:
+    """Applies what docs/prompts.md lists, and nothing else."""
+    messages = [message for message in copy.deepcopy(conversation["messages"]) if not is_empty_answer(message)]
+    leading = True
+    for index, message in enumerate(messages):
+        if message["role"] not in ("system", "developer"):
+            leading = False
+        elif not leading:
+            message["role"] = "user"
+        calls = message.get("tool_calls", [])
+        for function in (call.get("function", call) for call in calls):
+            if "arguments" in function:
+                function["arguments"] = parsed_arguments(function["arguments"])
+        results = list(itertools.takewhile(lambda later: later["role"] == "tool", messages[index + 1 :]))
+        ids, answered = [call["id"] for call in calls], {result["tool_call_id"] for result in results}
+        if len(answered) == len(results) and answered <= set(ids):
+            results.sort(key=lambda result: ids.index(result["tool_call_id"]))
+            messages[index + 1 : index + 1 + len(results)] = results
+    return {**conversation, "messages": messages}
 
 
 def render(template: Any, conversation: Json) -> str | None:
@@ -96,18 +140,22 @@ class Templates(unittest.TestCase):
         qwen = compile_template((REFERENCE / "chat_template.jinja").read_text("utf-8"))
         unsloth = compile_template(unsloth_source())
         rng = random.Random(1)
-        counts = {"refused": 0, "lenient": 0, "both": 0}
+        counts = {"refused": 0, "mended": 0, "lenient": 0, "both": 0}
         for _ in range(250):
             conversation = random_conversation(rng)
             with self.subTest(conversation=conversation):
-                strict, lenient = render(qwen, conversation), render(unsloth, conversation)
+                mended = normalise(conversation)
+                if conversation["messages"] and not mended["messages"]:
+                    continue
+                strict, lenient = render(qwen, mended), render(unsloth, mended)
+                counts["mended"] += mended != conversation
                 ours = program("--pieces", "--chat", "-", stdin=json.dumps(conversation))
                 counts["refused" if lenient is None else "lenient" if strict is None else "both"] += 1
                 self.assertEqual(ours.returncode, 1 if lenient is None else 0, ours.stderr)
                 for text in {strict, lenient} - {None}:
                     expected = program("--pieces", "--special", stdin=text)
                     self.assertEqual(ours.stdout.splitlines(), expected.stdout.splitlines())
-        self.assertGreater(min(counts.values()), 20, counts)
+        self.assertGreater(min(counts.values()), 10, counts)
 
 
 def missing() -> str | None:

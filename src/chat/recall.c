@@ -1,0 +1,270 @@
+#include "chat/recall.h"
+
+#include "base/hash.h"
+#include "chat/history.h"
+#include "chat/json.h"
+
+#include <json-c/json.h>
+#include <math.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* ---- The store ---- */
+
+/* Keys are kept whole, so that no collision can bring one client's answer into another's prompt. */
+typedef struct entry {
+    struct entry *older, *newer, *next_in_bucket;
+    size_t key_bytes, value_bytes;
+    uint32_t bucket;
+    char bytes[]; /* the key, then the value */
+} entry;
+
+enum { BUCKETS = 1 << 14 };
+
+struct mr_recall {
+    pthread_mutex_t lock;
+    size_t bytes, most_bytes;
+    entry *oldest, *newest;
+    entry *buckets[BUCKETS];
+};
+
+static mr_text key_of(const entry *e) {
+    return (mr_text){e->bytes, e->key_bytes};
+}
+
+static uint32_t bucket_of(mr_text key) {
+    return mr_hash_bytes(key.data, key.length) % BUCKETS;
+}
+
+static size_t size_of(const entry *e) {
+    return sizeof *e + e->key_bytes + e->value_bytes;
+}
+
+/* Removes the entry with this key and returns it, or NULL. */
+static entry *take_out(mr_recall *r, uint32_t bucket, mr_text key) {
+    entry **link = &r->buckets[bucket];
+    while (*link && !mr_text_equal(key_of(*link), key))
+        link = &(*link)->next_in_bucket;
+    entry *e = *link;
+    if (!e)
+        return NULL;
+    *link = e->next_in_bucket;
+    *(e->older ? &e->older->newer : &r->oldest) = e->newer;
+    *(e->newer ? &e->newer->older : &r->newest) = e->older;
+    r->bytes -= size_of(e);
+    return e;
+}
+
+static void put_in(mr_recall *r, entry *e) {
+    e->next_in_bucket = r->buckets[e->bucket];
+    e->older = r->newest;
+    e->newer = NULL;
+    *(r->newest ? &r->newest->newer : &r->oldest) = e;
+    r->newest = r->buckets[e->bucket] = e;
+    r->bytes += size_of(e);
+}
+
+static void shrink(mr_recall *r, size_t bytes) {
+    while (r->bytes > bytes) {
+        entry *oldest = take_out(r, r->oldest->bucket, key_of(r->oldest));
+        free(oldest);
+    }
+}
+
+/* `value` is not empty. */
+static void store(mr_recall *r, const mr_buffer *key, mr_text value) {
+    size_t size = sizeof(entry) + key->length + value.length;
+    entry *e = key->failed || size > r->most_bytes / 4 ? NULL : malloc(size);
+    if (!e)
+        return;
+    *e = (entry){
+        .key_bytes = key->length, .value_bytes = value.length, .bucket = bucket_of(mr_buffer_text(key))};
+    memcpy(e->bytes, mr_buffer_text(key).data, key->length);
+    memcpy(e->bytes + key->length, value.data, value.length);
+    pthread_mutex_lock(&r->lock);
+    free(take_out(r, e->bucket, key_of(e)));
+    shrink(r, r->most_bytes - size);
+    put_in(r, e);
+    pthread_mutex_unlock(&r->lock);
+}
+
+/* Replaces the contents of `value`, if the key is known. */
+static bool fetch(mr_recall *r, const mr_buffer *key, mr_buffer *value) {
+    if (key->failed)
+        return false;
+    uint32_t bucket = bucket_of(mr_buffer_text(key));
+    mr_buffer copy = {0};
+    pthread_mutex_lock(&r->lock);
+    entry *e = take_out(r, bucket, mr_buffer_text(key));
+    if (e) {
+        put_in(r, e);
+        mr_buffer_append(&copy, (mr_text){e->bytes + e->key_bytes, e->value_bytes});
+    }
+    pthread_mutex_unlock(&r->lock);
+    if (!copy.length)
+        return false;
+    mr_buffer_free(value);
+    *value = copy;
+    return true;
+}
+
+moraine_status mr_recall_new(size_t most_bytes, mr_recall **recall, moraine_error *error) {
+    *recall = calloc(1, sizeof **recall);
+    if (!*recall)
+        return mr_fail_memory(error, "recent answers");
+    (*recall)->most_bytes = most_bytes;
+    pthread_mutex_init(&(*recall)->lock, NULL);
+    return MORAINE_OK;
+}
+
+void mr_recall_free(mr_recall *recall) {
+    if (!recall)
+        return;
+    shrink(recall, 0);
+    pthread_mutex_destroy(&recall->lock);
+    free(recall);
+}
+
+/* ---- Keys ---- */
+
+static void add_number(mr_buffer *key, uint64_t number) {
+    mr_buffer_append(key, (mr_text){(const char *)&number, sizeof number});
+}
+
+static void add_text(mr_buffer *key, mr_text text) {
+    add_number(key, text.length);
+    mr_buffer_append(key, text);
+}
+
+static void add_value(mr_buffer *key, json_object *value);
+
+static void add_object(mr_buffer *key, json_object *object) {
+    size_t count = 0;
+    mr_text *names = calloc((size_t)json_object_object_length(object) + 1, sizeof *names);
+    if (!names) {
+        key->failed = true;
+        return;
+    }
+    json_object_object_foreach(object, name, unused) {
+        (void)unused;
+        names[count++] = mr_text_of(name);
+    }
+    qsort(names, count, sizeof *names, mr_text_compare);
+    mr_buffer_add(key, "{");
+    add_number(key, count);
+    for (size_t i = 0; i < count; i++) {
+        add_text(key, names[i]);
+        add_value(key, json_object_object_get(object, names[i].data));
+    }
+    free(names);
+}
+
+/* The same for any order of members, and for 2 and 2.0, which JavaScript cannot tell apart. */
+static void add_value(mr_buffer *key, json_object *value) {
+    double number = json_object_is_type(value, json_type_double) ? json_object_get_double(value) : NAN;
+    if (json_object_is_type(value, json_type_object)) {
+        add_object(key, value);
+    } else if (json_object_is_type(value, json_type_array)) {
+        mr_buffer_add(key, "[");
+        for (size_t i = 0; i < mr_json_count(value); i++)
+            add_value(key, json_object_array_get_idx(value, i));
+    } else if (number == floor(number) && fabs(number) < 0x1p53) {
+        char digits[24];
+        snprintf(digits, sizeof digits, "%lld", (long long)number);
+        mr_buffer_add(key, digits);
+    } else {
+        mr_json_write(key, value);
+    }
+    mr_buffer_add(key, ";");
+}
+
+static mr_buffer answer_key(uint64_t context, const mr_message *answer) {
+    mr_buffer key = {0};
+    mr_buffer_add(&key, "A");
+    add_number(&key, context);
+    add_text(&key, mr_trim(answer->reasoning));
+    add_text(&key, mr_trim(answer->content));
+    for (size_t i = 0; i < answer->call_count; i++) {
+        json_object *arguments;
+        key.failed |= mr_call_arguments(&answer->calls[i], &arguments, NULL) != MORAINE_OK;
+        add_text(&key, answer->calls[i].name);
+        add_value(&key, arguments && json_object_object_length(arguments) ? arguments : NULL);
+        json_object_put(arguments);
+    }
+    return key;
+}
+
+/* The same for any order of the `count` lines. */
+static mr_buffer tools_key(mr_text lines, size_t count) {
+    mr_text *sorted = calloc(count, sizeof *sorted);
+    if (!sorted)
+        return (mr_buffer){.failed = true};
+    for (size_t i = 0; i < count; i++) {
+        const char *end = memchr(lines.data, '\n', lines.length);
+        sorted[i] = (mr_text){lines.data, (size_t)(end + 1 - lines.data)};
+        lines = mr_text_skip(lines, sorted[i].length);
+    }
+    qsort(sorted, count, sizeof *sorted, mr_text_compare);
+    mr_buffer key = {0};
+    mr_buffer_add(&key, "T");
+    for (size_t i = 0; i < count; i++)
+        mr_buffer_append(&key, sorted[i]);
+    free(sorted);
+    return key;
+}
+
+/* A conversation is known by what precedes its first answer. */
+static mr_buffer conversation_key(const mr_chat *chat, bool *answered) {
+    mr_buffer key = {0};
+    mr_buffer_add(&key, "C");
+    size_t count = 0;
+    for (; count < chat->message_count && chat->messages[count].role != MR_ROLE_ASSISTANT; count++)
+        add_text(&key, mr_message_content(&chat->messages[count]));
+    *answered = count < chat->message_count;
+    return key;
+}
+
+/* ---- What is recalled ---- */
+
+uint64_t mr_recall_fingerprint(uint64_t hash, const moraine_token *ids, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        hash = mr_random_at(hash, (uint32_t)ids[i]);
+    return hash;
+}
+
+void mr_recall_keep_answer(mr_recall *recall, uint64_t context, const mr_message *answer,
+                           const moraine_tokens *tokens) {
+    mr_buffer key = answer_key(context, answer);
+    store(recall, &key, (mr_text){(const char *)tokens->ids, tokens->count * sizeof *tokens->ids});
+    mr_buffer_free(&key);
+}
+
+bool mr_recall_answer(mr_recall *recall, uint64_t context, const mr_message *answer, moraine_tokens *tokens) {
+    mr_buffer key = answer_key(context, answer), value = {0};
+    bool known = fetch(recall, &key, &value) &&
+                 moraine_tokens_append(tokens, (const moraine_token *)value.data,
+                                       value.length / sizeof *tokens->ids, NULL) == MORAINE_OK;
+    mr_buffer_free(&key);
+    mr_buffer_free(&value);
+    return known;
+}
+
+void mr_recall_tools(mr_recall *recall, const mr_chat *chat, mr_buffer *lines) {
+    size_t count = mr_json_count(chat->tools);
+    if (count > 1) {
+        mr_buffer key = tools_key(mr_buffer_text(lines), count);
+        if (!fetch(recall, &key, lines))
+            store(recall, &key, mr_buffer_text(lines));
+        mr_buffer_free(&key);
+    }
+    if (!count && !chat->keep_tools)
+        return;
+    bool answered;
+    mr_buffer key = conversation_key(chat, &answered);
+    if (count)
+        store(recall, &key, mr_buffer_text(lines));
+    else if (answered)
+        fetch(recall, &key, lines);
+    mr_buffer_free(&key);
+}

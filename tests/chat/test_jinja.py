@@ -155,7 +155,8 @@ class Templates(unittest.TestCase):
                 for text in {strict, lenient} - {None}:
                     expected = program("--pieces", "--special", stdin=text)
                     self.assertEqual(ours.stdout.splitlines(), expected.stdout.splitlines())
-        self.assertGreater(min(counts.values()), 10, counts)
+        self.assertGreater(counts.pop("refused"), 0)  # only a conversation without messages is
+        self.assertGreater(min(counts.values()), 20, counts)
 
 
 def missing() -> str | None:

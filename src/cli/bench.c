@@ -33,14 +33,14 @@ typedef struct bench {
 
 static moraine_status parse_schedule(const mr_settings *settings, schedule *s, moraine_error *error) {
     *s = (schedule){
-        .warm_prompt = {.name = "warming up on a prompt", .prompt = true, .steps = 1},
-        .warm_steps = {.name = "warming up on steps", .rows = 1},
+        .warm_prompt = {.name = "warming up on a prompt", .kind = MR_WORK_PROMPT, .width = 1},
+        .warm_steps = {.name = "warming up on steps", .kind = MR_WORK_STEPS, .width = 1},
         .runs = settings->runs.given ? (uint32_t)settings->runs.value : 3,
         .profile = settings->profile,
     };
     const char *at = settings->warm_up ? settings->warm_up : "4096,256";
-    if (!mr_workload_parse_count(&at, &s->warm_prompt.rows) || *at++ != ',' ||
-        !mr_workload_parse_count(&at, &s->warm_steps.steps) || *at)
+    if (!mr_workload_parse_count(&at, &s->warm_prompt.count) || *at++ != ',' ||
+        !mr_workload_parse_count(&at, &s->warm_steps.count) || *at)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "--warm-up takes two counts, such as 4096,256, not '%s'", settings->warm_up);
     at = settings->tests ? settings->tests : "pp512,pp4096,tg128";
@@ -50,7 +50,7 @@ static moraine_status parse_schedule(const mr_settings *settings, schedule *s, m
             return mr_fail(error, MORAINE_ERROR_ARGUMENT, "--tests takes at most %d tests", MAX_TESTS);
         if (!mr_workload_parse(&at, &s->tests[s->test_count++]) || (*at && *at != ','))
             return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                           "--tests takes a list such as pp512,tg128,tg128@32k,tg32x4, not '%.*s'",
+                           "--tests takes a list such as pp512,tg128,tg128@32k,tg32x4,gen128x4, not '%.*s'",
                            (int)strcspn(start, ","), start);
     } while (*at++);
     return MORAINE_OK;
@@ -59,10 +59,10 @@ static moraine_status parse_schedule(const mr_settings *settings, schedule *s, m
 /* Sizes the context for the longest test, unless it is given. */
 static moraine_status fit_context(const moraine_model *model, const schedule *s, moraine_options *options,
                                   moraine_error *error) {
-    uint64_t longest = MR_MAX(s->warm_prompt.rows, s->warm_steps.steps);
+    uint64_t longest = MR_MAX(s->warm_prompt.count, s->warm_steps.count);
     MR_TRY(mr_session_check_context(model, options, "the warm-up", longest, error));
     for (const mr_workload *test = s->tests; test < s->tests + s->test_count; test++) {
-        uint64_t tokens = test->depth + mr_workload_tokens(test) * (test->depth ? s->runs + s->profile : 1);
+        uint64_t tokens = mr_workload_context(test, s->runs + s->profile);
         MR_TRY(mr_session_check_context(model, options, test->name, tokens, error));
         longest = MR_MAX(longest, tokens);
     }
@@ -86,7 +86,7 @@ static moraine_status reset(bench *b, moraine_error *error) {
 }
 
 static moraine_status run_untimed(bench *b, const mr_workload *workload, moraine_error *error) {
-    if (mr_workload_tokens(workload) == 0)
+    if (workload->count == 0)
         return MORAINE_OK;
     MR_TRY(reset(b, error));
     return run_once(b, workload, &(mr_run){0}, error);
@@ -94,7 +94,15 @@ static moraine_status run_untimed(bench *b, const mr_workload *workload, moraine
 
 /* Runs at a depth follow one another in the one filled context. */
 static moraine_status prepare_run(bench *b, const mr_workload *test, moraine_error *error) {
-    return test->depth ? MORAINE_OK : reset(b, error);
+    return test->depth && !mr_workload_has_jobs(test) ? MORAINE_OK : reset(b, error);
+}
+
+/* A long context is not read again if the test before has left one of just that length. */
+static moraine_status fill_context(bench *b, const mr_workload *test, moraine_error *error) {
+    const mr_workload fill = {.name = "filling the context", .kind = MR_WORK_PROMPT, .count = test->depth, .width = 1};
+    size_t held = 0;
+    moraine_sequence_tokens(b->session.sequence, &held);
+    return mr_workload_has_jobs(test) || held == test->depth ? MORAINE_OK : run_untimed(b, &fill, error);
 }
 
 /* ---- Results ---- */
@@ -119,8 +127,23 @@ static void print_percent(FILE *table, double share) {
         fprintf(table, " %12.1f%%", 100 * share);
 }
 
-/* Sorts `rates`, one for each run. */
-static void publish_test(bench *b, const mr_workload *test, double *rates, uint64_t passes,
+/* What only the tests with jobs have. */
+static void publish_jobs(bench *b, const mr_workload *test, const mr_run *all, uint64_t drafts, uint64_t accepted) {
+    mr_report_whole(&b->report, "drafts", drafts);
+    mr_report_whole(&b->report, "drafts_accepted", accepted);
+    if (drafts)
+        fprintf(b->table, "    %llu of %llu drafts stood\n", (unsigned long long)accepted, (unsigned long long)drafts);
+    if (test->kind != MR_WORK_MIXED)
+        return;
+    double answer_rate = (double)all->answer_tokens / all->seconds;
+    mr_report_real(&b->report, "answer_tokens_per_second", answer_rate);
+    mr_report_real(&b->report, "longest_gap_ms", 1e3 * all->longest_gap);
+    fprintf(b->table, "    the answers got %.1f tokens a second, at most %.0f ms apart\n", answer_rate,
+            1e3 * all->longest_gap);
+}
+
+/* Sorts `rates`, one for each run. `all` sums the runs. */
+static void publish_test(bench *b, const mr_workload *test, double *rates, const mr_run *all,
                          const moraine_stats *before) {
     const moraine_stats *after = moraine_engine_stats(b->session.engine);
     uint64_t hits = after->expert_hits - before->expert_hits,
@@ -137,9 +160,9 @@ static void publish_test(bench *b, const mr_workload *test, double *rates, uint6
 
     qsort(rates, runs, sizeof *rates, compare_doubles);
     double median = (rates[(runs - 1) / 2] + rates[runs / 2]) / 2;
-    double pass_ms = 1e3 * (double)mr_workload_tokens(test) / median / (double)passes;
+    double pass_ms = 1e3 * (double)all->tokens / median / (double)all->passes;
     mr_report_real(&b->report, "tokens_per_second", median);
-    mr_report_whole(&b->report, "passes", passes);
+    mr_report_whole(&b->report, "passes", all->passes / runs);
     mr_report_real(&b->report, "ms_per_pass", pass_ms);
     mr_report_real(&b->report, "hit_rate", hit_rate);
     mr_report_real(&b->report, "cpu_share", cpu_share);
@@ -150,6 +173,8 @@ static void publish_test(bench *b, const mr_workload *test, double *rates, uint6
     print_percent(b->table, hit_rate);
     print_percent(b->table, cpu_share);
     fputc('\n', b->table);
+    if (mr_workload_has_jobs(test))
+        publish_jobs(b, test, all, after->drafts - before->drafts, after->drafts_accepted - before->drafts_accepted);
 }
 
 static void publish_profile(bench *b, moraine_timing *timings, size_t count, const mr_run *run) {
@@ -190,16 +215,17 @@ static moraine_status time_test(bench *b, const mr_workload *test, moraine_error
         return mr_fail_memory(error, "the benchmark's results");
     moraine_stats before = *moraine_engine_stats(b->session.engine);
     moraine_status status = MORAINE_OK;
-    mr_run run = {0};
+    mr_run run = {0}, all = {0};
     for (uint32_t i = 0; i < b->schedule.runs && status == MORAINE_OK; i++) {
         status = prepare_run(b, test, error);
         if (status == MORAINE_OK)
             status = run_once(b, test, &run, error);
-        if (status == MORAINE_OK)
-            rates[i] = (double)mr_workload_tokens(test) / run.seconds;
+        rates[i] = (double)run.tokens / run.seconds;
+        all = (mr_run){all.seconds + run.seconds, all.tokens + run.tokens, all.passes + run.passes,
+                       all.answer_tokens + run.answer_tokens, MR_MAX(all.longest_gap, run.longest_gap)};
     }
     if (status == MORAINE_OK)
-        publish_test(b, test, rates, run.passes, &before);
+        publish_test(b, test, rates, &all, &before);
     free(rates);
     return status == MORAINE_OK ? mr_console_flush(error) : status;
 }
@@ -230,9 +256,7 @@ static moraine_status run_tests(bench *b, moraine_error *error) {
     MR_TRY(mr_console_flush(error));
     mr_report_open(&b->report, "tests", "[");
     for (const mr_workload *test = s->tests; test < s->tests + s->test_count; test++) {
-        const mr_workload fill = {
-            .name = "filling the context", .prompt = true, .steps = 1, .rows = test->depth};
-        MR_TRY(run_untimed(b, &fill, error));
+        MR_TRY(fill_context(b, test, error));
         mr_report_open(&b->report, NULL, "{");
         MR_TRY(time_test(b, test, error));
         if (s->profile)
@@ -248,10 +272,7 @@ static moraine_status run_all(bench *b, const moraine_model *model, moraine_erro
     const moraine_plan *plan = moraine_engine_plan(b->session.engine);
     for (const mr_workload *test = b->schedule.tests; test < b->schedule.tests + b->schedule.test_count;
          test++)
-        if (!test->prompt && test->rows > plan->prefill)
-            return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                           "%s needs %u rows in a pass, but the prefill is %u: raise --prefill", test->name,
-                           test->rows, plan->prefill);
+        MR_TRY(mr_workload_check(test, moraine_model_describe(model), plan, error));
     mr_report_open(&b->report, NULL, "{");
     mr_report_text(&b->report, "model", mr_text_of(moraine_model_describe(model)->name));
     mr_report_text(&b->report, "device", mr_text_of(plan->device));
@@ -259,6 +280,7 @@ static moraine_status run_all(bench *b, const moraine_model *model, moraine_erro
     mr_report_whole(&b->report, "threads", plan->threads);
     mr_report_whole(&b->report, "max_context", plan->max_context);
     mr_report_whole(&b->report, "prefill", plan->prefill);
+    mr_report_text(&b->report, "draft_path", mr_text_of(moraine_model_describe(model)->draft_path));
     MR_TRY(run_tests(b, error));
 
     const moraine_stats *stats = moraine_engine_stats(b->session.engine);
@@ -314,7 +336,9 @@ const mr_command mr_bench_command = {
     .summary = "measure the speed of prompts and decoding",
     .details =
         "Measures speed on random token ids. pp512 reads a prompt of 512 tokens, tg128 takes 128 steps,\n"
-        "tg128@32k does so after 32,768 tokens, and tg32x4 takes 32 steps of 4 rows.\n"
+        "tg128@32k does so after 32,768 tokens, and tg32x4 takes 32 steps of 4 rows. dr128x3 times\n"
+        "three drafts by the draft layer. gen128x4 has 4 requests write 128 tokens each, spec128x4 does so\n"
+        "with drafts, and mix32kx3 reads a prompt of 32,768 tokens beside 3 running answers.\n"
         "The default tests are pp512,pp4096,tg128.\n"
         "With --url, runs the standard benchmark's stages against that server; see docs/benchmark.md.",
     .check = check,

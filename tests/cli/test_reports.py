@@ -36,6 +36,19 @@ class Plan(ProgramTest):
         self.assertEqual({key: plan[key] for key in expected}, expected)
         self.assertRegex(self.output(*line), "(?s)Context  1000 tokens.* 24\n.*RAM, at most 512.0 MiB")
 
+    def test_drafts_and_the_cache_reach_the_plan(self):
+        plan = self.report("plan", *CPU, "--batch", 2, "--spec", 3, "--kv", "int8", "--cache-ram", "64M")
+        self.assertEqual([plan[key] for key in ["batch", "spec", "kv", "ram_cache"]], [2, 3, "int8", 2**26])
+        self.assertEqual((plan["experts"], "mtp-pico" in plan["model"]["draft_path"]), (80, True))
+        plan = self.report("plan", *CPU, "--mtp", "off", "--cache", "off")
+        self.assertEqual((plan["experts"], plan["model"]["draft_path"], plan["ram_cache"]), (64, None, 0))
+
+    def test_a_bad_draft_layer_fails_only_if_it_was_named(self):
+        model = [self.write(shard.name, shard.read_bytes()) for shard in SHARDS][0]
+        layer = self.write("mtp-pico.gguf", b"GGUF, but no more")
+        self.assertRegex(self.expect(0, "plan", model, *CPU)[1], "going on without a draft layer.*mtp-pico")
+        self.refused(1, "mtp-pico", "plan", model, *CPU, "--mtp", layer)
+
     def test_too_little_memory(self):
         self.refused(1, "RAM", "plan", *CPU, "--ram", "1M")
 
@@ -71,10 +84,25 @@ class Bench(ProgramTest):
             self.assertTrue(all(operation["calls"] % test["passes"] == 0 for operation in test["profile"][:1]))
         self.assertRegex(self.output(*line), r"(?s)tokens/s.*\npp48 +\d.*us a call.*\ntg3x4 +\d.*load time")
 
+    def test_drafts_and_requests(self):
+        line = ("bench", *CPU, "--tests", "dr4x3,gen8,gen8x4,spec24,mix96x2", "--warm-up", "0,0", "--prefill", 16)
+        drafts, one, four, spec, mix = self.report(*line, "--runs", 1)["tests"]
+        self.assertEqual([test["passes"] for test in (drafts, one, four)], [4, 8, 8])
+        for test, tokens in [(drafts, 3), (one, 1), (four, 4)]:
+            self.assertAlmostEqual(test["tokens_per_second"] * test["ms_per_pass"] / 1000, tokens, 3)
+        self.assertEqual((one["drafts"], four["drafts"]), (0, 0))
+        self.assertGreater(spec["drafts"], 0)
+        self.assertGreaterEqual(spec["passes"] + spec["drafts_accepted"], 24)
+        self.assertGreaterEqual(mix["passes"], 2 * 96 // 16 - 1)  # the answers get a pass between any two chunks
+        self.assertGreater(mix["longest_gap_ms"], 0)
+        self.assertGreater(mix["answer_tokens_per_second"], 0)
+
     def test_what_cannot_run_is_refused_before_any_test(self):
         line = ("bench", *CPU, "--warm-up", "0,0")
         self.refused(1, "tg2@1k needs 1030 tokens.* 1024", *line, "--tests", "tg1,tg2@1k", "--max-context", 1024)
         self.refused(1, "tg1x9 needs 9 rows.* 8", *line, "--tests", "tg1,tg1x9", "--prefill", 8)
+        self.refused(1, "mix64x4 runs 5 requests.* 4", *line, "--tests", "tg1,mix64x4")
+        self.refused(1, "dr1 needs a draft layer", *line, "--tests", "tg1,dr1", "--mtp", "off")
 
 
 if __name__ == "__main__":

@@ -36,6 +36,20 @@ class OnePrompt(ProgramTest):
                 self.assertEqual(report["timings"]["prompt_n"], len(chat["prompt_tokens"]))
                 self.assertEqual(report["timings"]["predicted_n"], len(chat["reply_tokens"]))
 
+    def test_drafts_are_reported_and_change_nothing(self):
+        line = (*TERSE, "-p", "Count from 1 to 30.")
+        drafted, plain = self.report(*line), self.report(*line, "--spec", 1)
+        self.assertEqual(drafted["content"], plain["content"])
+        self.assertEqual(plain["timings"]["draft_n"], 0)
+        self.assertIn(drafted["timings"]["draft_n_accepted"], range(1, drafted["timings"]["draft_n"] + 1))
+
+    def test_a_conversation_survives_the_program(self):
+        line = (*TERSE, "-p", "What is 17 + 25?", "--cache-dir", self.folder / "cache")
+        cold, warm = self.report(*line), self.report(*line)
+        self.assertEqual(warm["content"], cold["content"])
+        self.assertEqual(cold["timings"]["cache_n"], 0)
+        self.assertLessEqual(warm["timings"]["prompt_n"], 8)
+
     def test_a_prompt_from_a_file(self):
         self.assertEqual(self.output(*TERSE, "--prompt-file", "-", feed=b"What is 17 + 25?\n"), "17 + 25 = 42\n")
 

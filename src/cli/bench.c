@@ -99,7 +99,8 @@ static moraine_status prepare_run(bench *b, const mr_workload *test, moraine_err
 
 /* A long context is not read again if the test before has left one of just that length. */
 static moraine_status fill_context(bench *b, const mr_workload *test, moraine_error *error) {
-    const mr_workload fill = {.name = "filling the context", .kind = MR_WORK_PROMPT, .count = test->depth, .width = 1};
+    const mr_workload fill = {
+        .name = "filling the context", .kind = MR_WORK_PROMPT, .count = test->depth, .width = 1};
     size_t held = 0;
     moraine_sequence_tokens(b->session.sequence, &held);
     return mr_workload_has_jobs(test) || held == test->depth ? MORAINE_OK : run_untimed(b, &fill, error);
@@ -128,11 +129,13 @@ static void print_percent(FILE *table, double share) {
 }
 
 /* What only the tests with jobs have. */
-static void publish_jobs(bench *b, const mr_workload *test, const mr_run *all, uint64_t drafts, uint64_t accepted) {
+static void publish_jobs(bench *b, const mr_workload *test, const mr_run *all, uint64_t drafts,
+                         uint64_t accepted) {
     mr_report_whole(&b->report, "drafts", drafts);
     mr_report_whole(&b->report, "drafts_accepted", accepted);
     if (drafts)
-        fprintf(b->table, "    %llu of %llu drafts stood\n", (unsigned long long)accepted, (unsigned long long)drafts);
+        fprintf(b->table, "    %llu of %llu drafts stood\n", (unsigned long long)accepted,
+                (unsigned long long)drafts);
     if (test->kind != MR_WORK_MIXED)
         return;
     double answer_rate = (double)all->answer_tokens / all->seconds;
@@ -174,7 +177,8 @@ static void publish_test(bench *b, const mr_workload *test, double *rates, const
     print_percent(b->table, cpu_share);
     fputc('\n', b->table);
     if (mr_workload_has_jobs(test))
-        publish_jobs(b, test, all, after->drafts - before->drafts, after->drafts_accepted - before->drafts_accepted);
+        publish_jobs(b, test, all, after->drafts - before->drafts,
+                     after->drafts_accepted - before->drafts_accepted);
 }
 
 static void publish_profile(bench *b, moraine_timing *timings, size_t count, const mr_run *run) {

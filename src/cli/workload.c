@@ -29,9 +29,9 @@ bool mr_workload_parse_count(const char **text, uint32_t *count) {
 }
 
 bool mr_workload_parse(const char **text, mr_workload *workload) {
-    static const char *const names[] = {[MR_WORK_PROMPT] = "pp",      [MR_WORK_STEPS] = "tg",
-                                        [MR_WORK_DRAFTS] = "dr",      [MR_WORK_GENERATE] = "gen",
-                                        [MR_WORK_SPECULATE] = "spec", [MR_WORK_MIXED] = "mix"};
+    static const char *const names[] = {
+        [MR_WORK_PROMPT] = "pp",    [MR_WORK_STEPS] = "tg",       [MR_WORK_DRAFTS] = "dr",
+        [MR_WORK_GENERATE] = "gen", [MR_WORK_SPECULATE] = "spec", [MR_WORK_MIXED] = "mix"};
     const char *start = *text;
     size_t kind = 0;
     while (kind < MR_COUNT(names) && !take(text, names[kind]))
@@ -59,18 +59,18 @@ uint64_t mr_workload_context(const mr_workload *w, uint32_t runs) {
     return w->depth + (uint64_t)w->count * w->width * in_one_context;
 }
 
-moraine_status mr_workload_check(const mr_workload *w, const moraine_model_info *model, const moraine_plan *plan,
-                                 moraine_error *error) {
+moraine_status mr_workload_check(const mr_workload *w, const moraine_model_info *model,
+                                 const moraine_plan *plan, moraine_error *error) {
     const uint32_t jobs = w->width + (w->kind == MR_WORK_MIXED);
     if (w->kind == MR_WORK_STEPS && w->width > plan->prefill)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "%s needs %u rows in a pass, but the prefill is %u: raise --prefill", w->name, w->width,
-                       plan->prefill);
+                       "%s needs %u rows in a pass, but the prefill is %u: raise --prefill", w->name,
+                       w->width, plan->prefill);
     if (w->kind == MR_WORK_DRAFTS && !model->draft_path)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s needs a draft layer: name one with --mtp", w->name);
     if (mr_workload_has_jobs(w) && jobs > plan->batch)
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s runs %u requests together, but --batch is %u", w->name,
-                       jobs, plan->batch);
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s runs %u requests together, but --batch is %u",
+                       w->name, jobs, plan->batch);
     return MORAINE_OK;
 }
 

@@ -5,10 +5,10 @@
 #include "cli/session.h"
 
 typedef enum mr_workload_kind {
-    MR_WORK_PROMPT,    /* ppN: one feed, in passes of the engine's choice, with logits for the last row only */
-    MR_WORK_STEPS,     /* tgNxROWS: N feeds of ROWS tokens, checked as drafts are */
-    MR_WORK_DRAFTS,    /* drNxDRAFTS: N times, the draft layer guesses DRAFTS tokens */
-    MR_WORK_GENERATE,  /* genNxJOBS: JOBS requests write N tokens each, without drafts */
+    MR_WORK_PROMPT,   /* ppN: one feed, in passes of the engine's choice, with logits for the last row only */
+    MR_WORK_STEPS,    /* tgNxROWS: N feeds of ROWS tokens, checked as drafts are */
+    MR_WORK_DRAFTS,   /* drNxDRAFTS: N times, the draft layer guesses DRAFTS tokens */
+    MR_WORK_GENERATE, /* genNxJOBS: JOBS requests write N tokens each, without drafts */
     MR_WORK_SPECULATE, /* specNxJOBS: the same with drafts */
     MR_WORK_MIXED,     /* mixNxJOBS: a prompt of N tokens is read while JOBS answers run */
 } mr_workload_kind;

@@ -35,7 +35,8 @@ static bool on_token(void *user, moraine_token token) {
     return true;
 }
 
-static moraine_status start(race *r, client *c, uint32_t prompt_count, uint32_t max_new, moraine_error *error) {
+static moraine_status start(race *r, client *c, uint32_t prompt_count, uint32_t max_new,
+                            moraine_error *error) {
     moraine_token *ids = calloc(prompt_count, sizeof *ids);
     if (!ids)
         return mr_fail_memory(error, "the benchmark's tokens");
@@ -60,8 +61,8 @@ static moraine_status check_client(const race *r, const client *c, moraine_error
     if (result && result->finish == MORAINE_FINISH_ERROR)
         return mr_fail(error, result->error.status, "%s", result->error.message);
     if (result && result->finish == MORAINE_FINISH_CONTEXT)
-        return mr_fail(error, MORAINE_ERROR_CONTEXT, "an answer of %s filled the context: raise --max-context",
-                       r->workload->name);
+        return mr_fail(error, MORAINE_ERROR_CONTEXT,
+                       "an answer of %s filled the context: raise --max-context", r->workload->name);
     return MORAINE_OK;
 }
 

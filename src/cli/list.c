@@ -26,15 +26,15 @@ static const char *state_of(const survey *s, const mr_release *release) {
 
 static void print_fit(const mr_release *release, mr_fit fit) {
     char text[64] = "";
-    double percent = release->expert_bytes ? 100 / (double)release->expert_bytes : 0;
+    uint64_t experts = MR_MAX(release->expert_bytes, 1);
     if (fit.disk_short)
         snprintf(text, sizeof text, "disk %.0f GiB short", (double)mr_divide_up(fit.disk_short, MR_GIB));
     else if (fit.tier == MR_FIT_NONE)
         snprintf(text, sizeof text, "too little RAM");
     else if (fit.tier == MR_FIT_SSD)
-        snprintf(text, sizeof text, "%.0f%% from the SSD", MR_MAX(1, (double)fit.on_ssd * percent));
+        snprintf(text, sizeof text, "%d%% from the SSD", (int)mr_divide_up(100 * fit.on_ssd, experts));
     else if (fit.tier != MR_FIT_UNKNOWN && fit.on_gpu)
-        snprintf(text, sizeof text, "fits, %d%% in VRAM", (int)(fit.in_vram * 100 / release->expert_bytes));
+        snprintf(text, sizeof text, "fits, %d%% in VRAM", (int)(100 * fit.in_vram / experts));
     else if (fit.tier != MR_FIT_UNKNOWN)
         snprintf(text, sizeof text, "fits, on the CPU");
     printf("%-20s", text);

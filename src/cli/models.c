@@ -115,7 +115,8 @@ static moraine_status resolve(const mr_models *models, const mr_settings *settin
 }
 
 moraine_status mr_models_resolve(mr_settings *settings, bool offer, mr_path *path, moraine_error *error) {
-    if (!settings->model || strchr(settings->model, '/') || mr_path_exists(settings->model))
+    if (!settings->model || strchr(settings->model, '/') || strstr(settings->model, ".gguf") ||
+        mr_path_exists(settings->model))
         return MORAINE_OK;
     mr_models models;
     moraine_status status = mr_models_open(&models, settings, error);

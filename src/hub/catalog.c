@@ -137,6 +137,7 @@ static moraine_status read_release(const reader *r, json_object *object, mr_rele
 static moraine_status read_releases(json_object *root, const char *origin, mr_release *releases,
                                     mr_hub_file *files, mr_catalog *catalog, moraine_error *error) {
     reader r = {.error = error};
+    *catalog = (mr_catalog){.releases = releases, .memory = releases};
     for (size_t i = 0; i < list_length(root, "releases"); i++, catalog->count++) {
         snprintf(r.place, sizeof r.place, "%.500s, release %zu", origin, i + 1);
         MR_TRY(read_release(&r, list_item(root, "releases", i), &releases[i],
@@ -163,12 +164,10 @@ moraine_status mr_catalog_read(json_object *root, const char *origin, mr_catalog
     if (count == 0 || count > MOST_RELEASES)
         return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: \"releases\" must be a list of 1 to %d releases",
                        origin, MOST_RELEASES);
-    catalog->memory =
+    mr_release *releases =
         calloc(1, most * sizeof(mr_release) + count * MR_RELEASE_MOST_FILES * sizeof(mr_hub_file));
-    if (!catalog->memory)
+    if (!releases)
         return mr_fail_memory(error, "the catalog");
-    mr_release *releases = catalog->memory;
-    catalog->releases = releases;
     moraine_status status =
         read_releases(root, origin, releases, (mr_hub_file *)(releases + most), catalog, error);
     if (status != MORAINE_OK)

@@ -257,10 +257,13 @@ static moraine_status pause_for_retry(download *d, const transfer *t, const char
 static moraine_status judge(download *d, const transfer *t, CURLcode result) {
     long status = status_of(t);
     d->answered |= status != 0;
-    if (t->needless || (t->accepted && result == CURLE_OK && !t->whole))
-        return MORAINE_OK; /* if the range was cut short, the rest is asked for like any other */
-    if (d->partial->received == d->partial->file->size)
+    if (t->needless || d->partial->received == d->partial->file->size)
         return MORAINE_OK;
+    if (t->accepted && result == CURLE_OK && !t->whole) {
+        d->connections +=
+            !d->ranges_ignored && d->connections < d->source->connections; /* back after a 429 */
+        return MORAINE_OK; /* if the range was cut short, the rest is asked for like any other */
+    }
     bool final =
         status >= 400 || result == CURLE_OK || result == CURLE_WRITE_ERROR; /* no redirect under way */
     if (final && status != 200 && status != 206 && status != 408 && status != 429 && status < 500)
@@ -325,7 +328,7 @@ moraine_status mr_download(const mr_source *source, mr_partial *partial, const m
                   .partial = partial,
                   .callbacks = callbacks,
                   .name = mr_path_name(file->path),
-                  .connections = MR_MIN(source->connections, MR_MOST_CONNECTIONS)};
+                  .connections = source->connections};
     snprintf(d.url, sizeof d.url, "%s/%s/resolve/%s/%s", source->endpoint, file->repository, file->revision,
              file->path);
     if (curl_global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK)

@@ -10,8 +10,8 @@ typedef struct mr_source {
     char endpoint[1024];      /* without a final slash */
     char token[1024];         /* may be empty */
     const char *certificates; /* a file of authorities to trust; NULL for the system's */
-    uint32_t connections;
-    uint32_t retries; /* in a row that bring no byte */
+    uint32_t connections;     /* from 1 to MR_MOST_CONNECTIONS */
+    uint32_t retries;         /* in a row that bring no byte */
 } mr_source;
 
 /* Reads HF_ENDPOINT, HF_TOKEN and SSL_CERT_FILE, and sets the defaults. libcurl reads the proxy variables. */

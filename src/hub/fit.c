@@ -1,13 +1,24 @@
 #include "hub/fit.h"
 
 #include "base/numbers.h"
+#include "base/path.h"
 
-/* What a plan takes beside the weights: buffers, a conversation and the draft layer. */
-#define VRAM_WORK (3 * MR_GIB / 2)
-#define RAM_WORK (2 * MR_GIB)
+#include <string.h>
+
+/* About what plans for these releases take beside the weights. */
+#define VRAM_WORK (768 * MR_MIB)
+#define RAM_WORK (768 * MR_MIB)
+#define RAM_CONVERSATIONS_DIVISOR 16
 
 static uint64_t beyond(uint64_t bytes, uint64_t limit) {
     return bytes - MR_MIN(bytes, limit);
+}
+
+static uint64_t draft_bytes(const mr_release *release) {
+    for (size_t i = 0; i < release->file_count; i++)
+        if (!strncmp(mr_path_name(release->files[i].path), "mtp-", 4))
+            return release->files[i].size;
+    return 0;
 }
 
 mr_fit mr_fit_judge(const mr_release *release, uint64_t download, mr_room room) {
@@ -15,7 +26,8 @@ mr_fit mr_fit_judge(const mr_release *release, uint64_t download, mr_room room) 
     if (!release->expert_bytes)
         return fit;
     fit.on_gpu = room.vram >= release->dense_bytes + VRAM_WORK;
-    uint64_t ram_needed = RAM_WORK + (fit.on_gpu ? 0 : release->dense_bytes);
+    uint64_t ram_needed = RAM_WORK + room.ram / RAM_CONVERSATIONS_DIVISOR + draft_bytes(release) +
+                          (fit.on_gpu ? 0 : release->dense_bytes);
     fit.in_vram = MR_MIN(release->expert_bytes, beyond(room.vram, release->dense_bytes + VRAM_WORK));
     fit.on_ssd = beyond(release->expert_bytes - fit.in_vram, beyond(room.ram, ram_needed));
     fit.tier = room.ram < ram_needed                 ? MR_FIT_NONE

@@ -35,9 +35,9 @@ static void usual_pcs_get_the_largest_release_that_stays_in_memory(void **state)
     (void)state;
     assert_string_equal(recommend(desktop(8, 32), ""), "coder-iq1_m");
     assert_string_equal(recommend(desktop(16, 32), ""), "iq2_xs");
-    assert_string_equal(recommend(desktop(12, 56), ""), "iq3_s");
+    assert_string_equal(recommend(desktop(12, 64), ""), "iq3_s");
     assert_string_equal(recommend(desktop(24, 96), ""), "ud-q4_k_xl");
-    assert_string_equal(recommend(desktop(0, 64), ""), "iq3_s");
+    assert_string_equal(recommend(desktop(0, 64), ""), "iq3_xxs");
 }
 
 static void small_pcs_get_the_smallest_or_nothing(void **state) {
@@ -48,7 +48,7 @@ static void small_pcs_get_the_smallest_or_nothing(void **state) {
 
 static void a_release_that_keeps_the_gpu_is_preferred(void **state) {
     (void)state;
-    const mr_room room = {.vram = 5 * MR_GIB, .ram = 120 * MR_GIB, .disk = AMPLE};
+    const mr_room room = {.vram = 9 * MR_GIB / 2, .ram = 120 * MR_GIB, .disk = AMPLE};
     assert_false(judge("iq3_s", room).on_gpu);
     assert_true(judge(recommend(room, ""), room).on_gpu);
 }
@@ -69,7 +69,7 @@ static void each_tier_is_reached(void **state) {
     assert_int_equal(judge("q2_0", desktop(48, 16)).tier, MR_FIT_VRAM);
     assert_int_equal(judge("q2_0", desktop(12, 64)).tier, MR_FIT_RAM);
     assert_int_equal(judge("q2_0", desktop(12, 16)).tier, MR_FIT_SSD);
-    assert_int_equal(judge("q2_0", desktop(12, 4)).tier, MR_FIT_NONE);
+    assert_int_equal(judge("q2_0", desktop(12, 6)).tier, MR_FIT_NONE);
     assert_int_equal(mr_fit_judge(&(mr_release){0}, 1, desktop(12, 64)).tier, MR_FIT_UNKNOWN);
 }
 

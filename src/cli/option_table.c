@@ -42,7 +42,7 @@ const mr_option mr_options[] = {
     {"--out", "FILE", INTO(out, FILE), LOGITS, "where the logits go; - for stdout"},
     {"--rows", "N", INTO(rows, WHOLE), LOGITS, "rows in a pass (the prefill)", RANGE(1, INT32_MAX)},
     {"--last", NULL, INTO(last, FLAG), LOGITS, "the last position only"},
-    {"--tests", "LIST", INTO(tests, LIST), BENCH, "ppN, tgN or tgNxROWS, each with an optional @DEPTH"},
+    {"--tests", "LIST", INTO(tests, LIST), BENCH, "ppN, tgN, genN, specN, drN or mixN, as in tg32x4@8k"},
     {"--runs", "N", INTO(runs, WHOLE), BENCH, "runs of each test, of which the median counts (3)",
      RANGE(1, 1000)},
     {"--warm-up", "PROMPT,STEPS", INTO(warm_up, TEXT), BENCH, "tokens before the first test (4096,256)"},

@@ -1,23 +1,15 @@
 /* From generated tokens to events. An answer is reasoning up to the first </think>, then text. The newlines
- * around each are markup and are dropped, as are the stop tokens. */
+ * around each are markup and are dropped, as are the stop tokens. For tools and rules, see turn.h. */
 #ifndef MR_CHAT_ANSWER_H
 #define MR_CHAT_ANSWER_H
 
-#include "chat/event.h"
+#include "chat/prose.h"
 
 /* Owns nothing. The fields are private. */
 typedef struct mr_answer {
     const moraine_model *model;
-    mr_event_handler *handler;
-    void *user;
     moraine_token think_end, turn_end, text_end;
-    mr_event_kind section;
-    bool section_begun;
-    size_t held_newlines; /* they count only if more of the section follows */
-    char character[4];    /* the bytes so far of the next one */
-    size_t character_length;
-    char ready[256]; /* the next event */
-    size_t ready_length;
+    mr_prose prose;
 } mr_answer;
 
 /* `thinking` says that the prompt left <think> open. */

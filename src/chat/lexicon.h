@@ -11,4 +11,10 @@ typedef struct mr_lexicon mr_lexicon;
 moraine_status mr_lexicon_new(const moraine_model *model, mr_lexicon **lexicon, moraine_error *error);
 void mr_lexicon_free(mr_lexicon *lexicon);
 
+static inline mr_text mr_token_text(const moraine_model *model, moraine_token token) {
+    mr_text text;
+    text.data = moraine_token_text(model, token, &text.length);
+    return text;
+}
+
 #endif

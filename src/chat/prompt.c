@@ -6,6 +6,7 @@
 #include "base/numbers.h"
 #include "chat/history.h"
 #include "chat/json.h"
+#include "chat/lexicon.h"
 #include "chat/markers.h"
 
 #include <json-c/json.h>
@@ -79,11 +80,8 @@ static void flush(writer *w) {
 
 /* Adds to the text what the tokens from `first` on spell. */
 static void spell(writer *w, size_t first) {
-    for (size_t i = first; i < w->prompt.tokens.count; i++) {
-        mr_text text;
-        text.data = moraine_token_text(w->model, w->prompt.tokens.ids[i], &text.length);
-        put_text(w, text);
-    }
+    for (size_t i = first; i < w->prompt.tokens.count; i++)
+        put_text(w, mr_token_text(w->model, w->prompt.tokens.ids[i]));
     w->flushed = w->prompt.text.length;
 }
 

@@ -1,0 +1,44 @@
+#include "chat/quoting.h"
+
+/* Fences close more easily than CommonMark's: one that stayed open by mistake would swallow a call. */
+static void end_run(mr_quoting *q, char next) {
+    if (!q->run)
+        return;
+    if (q->fence) {
+        if (q->run_mark == q->fence_mark && q->run >= q->fence &&
+            (!q->line_begun || q->fence_on_this_line || next == '\n'))
+            q->fence = 0;
+    } else if (!q->line_begun && q->run >= 3) {
+        q->fence = q->run;
+        q->fence_mark = q->run_mark;
+        q->fence_on_this_line = true;
+    } else if (q->run_mark == '`' && (!q->span || q->span == q->run)) {
+        q->span = q->span ? 0 : q->run;
+    }
+    q->run = 0;
+    q->line_begun = true;
+}
+
+void mr_quoting_take(mr_quoting *quoting, char byte) {
+    if (byte != quoting->run_mark)
+        end_run(quoting, byte);
+    if (byte == '`' || byte == '~') {
+        quoting->run_mark = byte;
+        quoting->run++;
+    } else if (byte == '\n') {
+        *quoting = (mr_quoting){.fence = quoting->fence, .fence_mark = quoting->fence_mark};
+    } else if (byte != ' ' && byte != '\t') {
+        quoting->line_begun = true;
+    }
+}
+
+bool mr_quoting_in_code(mr_quoting quoting) {
+    end_run(&quoting, '<');
+    return quoting.fence || quoting.span;
+}
+
+bool mr_quoting_opens_span(mr_quoting quoting) {
+    bool after_backtick = quoting.run && quoting.run_mark == '`' && !quoting.span;
+    end_run(&quoting, '<');
+    return after_backtick && quoting.span;
+}

@@ -1,0 +1,78 @@
+#include "chat/record.h"
+
+#include "chat/json.h"
+#include "chat/markers.h"
+
+#include <stdlib.h>
+
+void mr_record_start(mr_record *record, const moraine_model *model, const mr_turn_setup *setup) {
+    const mr_chat *chat = setup->chat;
+    /* A prefill is among the tokens but not among the events. */
+    if (!setup->recall || !chat ||
+        (chat->prefill && chat->messages[chat->message_count - 1].role == MR_ROLE_ASSISTANT))
+        return;
+    const moraine_tokens *prompt = &setup->prompt->tokens;
+    moraine_token turn_start = moraine_token_find(model, MR_TURN_START);
+    size_t before = prompt->count;
+    while (before > 0 && prompt->ids[before - 1] != turn_start)
+        before--;
+    record->context = mr_recall_fingerprint(0, prompt->ids, before);
+    if (moraine_tokens_append(&record->tokens, prompt->ids + before, prompt->count - before, NULL) ==
+        MORAINE_OK)
+        record->recall = setup->recall;
+}
+
+void mr_record_token(mr_record *record, moraine_token token) {
+    if (record->recall && moraine_tokens_append(&record->tokens, &token, 1, NULL) != MORAINE_OK)
+        mr_record_drop(record);
+}
+
+void mr_record_event(mr_record *record, const mr_event *event) {
+    if (event->kind == MR_EVENT_CALL_CUT)
+        mr_record_drop(record);
+    if (!record->recall)
+        return;
+    mr_buffer_append(event->kind == MR_EVENT_REASONING ? &record->reasoning
+                     : event->kind == MR_EVENT_TEXT    ? &record->text
+                                                       : &record->calls,
+                     event->text);
+    if (event->kind == MR_EVENT_CALL || event->kind == MR_EVENT_CALL_END)
+        mr_buffer_append(&record->calls, (mr_text){"", 1});
+    record->call_count += event->kind == MR_EVENT_CALL_END;
+}
+
+void mr_record_keep(mr_record *record) {
+    if (!record->recall || record->reasoning.failed || record->text.failed || record->calls.failed)
+        return;
+    mr_tool_call *calls = calloc(record->call_count + 1, sizeof *calls);
+    if (!calls)
+        return;
+    const char *next = record->calls.data;
+    bool whole = true;
+    for (size_t i = 0; whole && i < record->call_count; i++) {
+        calls[i].name = mr_text_of(next);
+        mr_text arguments = mr_text_of(next + calls[i].name.length + 1);
+        next += calls[i].name.length + arguments.length + 2;
+        whole = mr_json_parse(arguments, "", &calls[i].arguments, NULL) == MORAINE_OK;
+    }
+    const mr_message answer = {
+        .role = MR_ROLE_ASSISTANT,
+        .content = mr_buffer_text(&record->text),
+        .reasoning = mr_buffer_text(&record->reasoning),
+        .calls = calls,
+        .call_count = record->call_count,
+    };
+    if (whole)
+        mr_recall_keep_answer(record->recall, record->context, &answer, &record->tokens);
+    for (size_t i = 0; i < record->call_count; i++)
+        json_object_put(calls[i].arguments);
+    free(calls);
+}
+
+void mr_record_drop(mr_record *record) {
+    moraine_tokens_free(&record->tokens);
+    mr_buffer_free(&record->reasoning);
+    mr_buffer_free(&record->text);
+    mr_buffer_free(&record->calls);
+    *record = (mr_record){0};
+}

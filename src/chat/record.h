@@ -1,0 +1,24 @@
+/* A copy of an answer's tokens and events, kept so that a later prompt can recall it. */
+#ifndef MR_CHAT_RECORD_H
+#define MR_CHAT_RECORD_H
+
+#include "chat/turn.h"
+
+/* All zeros records nothing. */
+typedef struct mr_record {
+    mr_recall *recall;
+    uint64_t context;
+    moraine_tokens tokens; /* from the one after the turn's start */
+    mr_buffer reasoning, text;
+    mr_buffer calls; /* for each its name and its arguments, and a zero byte after both */
+    size_t call_count;
+} mr_record;
+
+void mr_record_start(mr_record *record, const moraine_model *model, const mr_turn_setup *setup);
+void mr_record_token(mr_record *record, moraine_token token);
+void mr_record_event(mr_record *record, const mr_event *event);
+void mr_record_keep(mr_record *record);
+/* Frees it, and records no more. */
+void mr_record_drop(mr_record *record);
+
+#endif

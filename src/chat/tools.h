@@ -1,0 +1,38 @@
+/* What a turn must know of its tools: their names, the types of their parameters, and the grammar of a call
+ * where that is enforced. */
+#ifndef MR_CHAT_TOOLS_H
+#define MR_CHAT_TOOLS_H
+
+#include "chat/grammar.h"
+#include "chat/turn.h"
+
+typedef struct mr_parameter {
+    mr_text name;
+    unsigned types;
+} mr_parameter;
+
+typedef struct mr_tool {
+    mr_text name;
+    size_t index;
+    bool strict;
+    mr_parameter *parameters; /* sorted */
+    size_t parameter_count;
+    unsigned other_types;      /* of parameters that it does not list */
+    const mr_value *arguments; /* NULL unless calls are guided, and this tool may be called */
+} mr_tool;
+
+typedef struct mr_tools {
+    mr_tool *list; /* sorted */
+    size_t count;
+    const mr_value *call; /* what follows <tool_call> if calls are guided, else NULL */
+} mr_tools;
+
+/* Calls are guided if one is demanded or if a tool is strict. A guided call of a tool that is not strict has
+ * the right names and types, and all that is required. */
+moraine_status mr_tools_make(mr_arena *arena, struct json_object *definitions, const mr_rules *rules,
+                             mr_tools *tools, moraine_error *error);
+/* These two return NULL for an unknown name. `tool` may be NULL. */
+const mr_tool *mr_tools_find(const mr_tools *tools, mr_text name);
+const mr_parameter *mr_tool_parameter(const mr_tool *tool, mr_text name);
+
+#endif

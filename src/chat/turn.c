@@ -1,0 +1,431 @@
+#include "chat/turn.h"
+
+#include "base/numbers.h"
+#include "chat/calls.h"
+#include "chat/json.h"
+#include "chat/markers.h"
+#include "chat/quoting.h"
+#include "chat/record.h"
+#include "chat/stops.h"
+#include "chat/trie.h"
+
+#include <stdlib.h>
+
+enum { MOST_REPEATS = 256, CLOSING_TOKENS = 4 };
+
+typedef enum phase {
+    THINKING,
+    TEXT, /* free, but perhaps without calls */
+    LEAD, /* a call or the JSON must start */
+    JSON,
+    CALL,
+    AFTER_CALL, /* where no text may follow */
+    ENDED,
+} phase;
+
+struct mr_turn {
+    const mr_lexicon *lexicon;
+    mr_event_handler *handler;
+    void *user;
+    mr_arena arena;
+    moraine_token think_end, call_start, call_end, turn_end, text_end, newline, blank_line;
+
+    /* The rules. */
+    mr_tools tools;
+    const mr_value *json; /* NULL if the text is free */
+    bool structured;      /* JSON or a call is demanded */
+    bool may_call, bans_calls, single_call, ignore_stop;
+    uint32_t budget; /* of reasoning tokens; 0 for none */
+
+    phase phase;
+    mr_prose prose;
+    mr_quoting quoting;
+    mr_stops stops;
+    mr_calls calls;
+    mr_matcher *matcher;
+    mr_record record;
+    moraine_token forced[CLOSING_TOKENS]; /* the next one is last */
+    uint32_t forced_count;
+    moraine_token last;
+    uint32_t repeats;
+    uint64_t *mask;
+    mr_outcome outcome;
+};
+
+/* ---- Making one ---- */
+
+static void pass_on(void *user, const mr_event *event) {
+    mr_turn *t = user;
+    t->outcome.calls += event->kind == MR_EVENT_CALL_END;
+    mr_record_event(&t->record, event);
+    t->handler(t->user, event);
+}
+
+/* -1 unless the text is one token. */
+static moraine_token single_token(const moraine_model *model, const char *text) {
+    moraine_tokens tokens = {0};
+    moraine_tokenize(model, text, strlen(text), false, &tokens, NULL);
+    moraine_token token = tokens.count == 1 ? tokens.ids[0] : -1;
+    moraine_tokens_free(&tokens);
+    return token;
+}
+
+static moraine_status find_tokens(mr_turn *t, moraine_error *error) {
+    const moraine_model *model = t->lexicon->model;
+    t->think_end = moraine_token_find(model, MR_THINK_END);
+    t->call_start = moraine_token_find(model, MR_CALL_START);
+    t->call_end = moraine_token_find(model, MR_CALL_END);
+    t->turn_end = moraine_token_find(model, MR_TURN_END);
+    t->text_end = moraine_token_find(model, MR_TEXT_END);
+    t->newline = single_token(model, "\n");
+    t->blank_line = single_token(model, "\n\n");
+    if (t->think_end < 0 || t->call_start < 0 || t->call_end < 0 || t->turn_end < 0 || t->text_end < 0 ||
+        t->newline < 0)
+        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                       "the model lacks a token that its chat format needs");
+    return MORAINE_OK;
+}
+
+static moraine_status compile_json(mr_turn *t, const mr_rules *rules, moraine_error *error) {
+    const char *name = rules->schema_name ? rules->schema_name : "the schema";
+    json_object *any_object = NULL;
+    if (!rules->schema)
+        MR_TRY(mr_json_parse(mr_text_of("{\"type\": \"object\"}"), name, &any_object, error));
+    moraine_status status = mr_grammar_compile(&t->arena, any_object ? any_object : rules->schema,
+                                               MR_STYLE_JSON, name, &t->json, error);
+    json_object_put(any_object);
+    return status;
+}
+
+static uint32_t reasoning_budget(const mr_rules *rules) {
+    if (rules->reasoning_budget || rules->max_tokens < 1024)
+        return rules->reasoning_budget;
+    return rules->max_tokens - MR_MAX(rules->max_tokens / 4, 512U) - CLOSING_TOKENS;
+}
+
+static void start_text(mr_turn *t) {
+    t->phase = t->structured ? LEAD : TEXT;
+    t->quoting = (mr_quoting){0};
+    if (t->json)
+        mr_matcher_start(t->matcher, t->json, 0);
+}
+
+static moraine_status take_rules(mr_turn *t, const mr_turn_setup *setup, moraine_error *error) {
+    const mr_rules *rules = &setup->rules;
+    const mr_prompt *prompt = setup->prompt;
+    MR_TRY(mr_stops_make(&t->arena, rules->stops, rules->stop_count, &t->stops, error));
+    MR_TRY(mr_tools_make(&t->arena, setup->chat ? setup->chat->tools : NULL, rules, &t->tools, error));
+    bool must_call = rules->tool_choice == MR_TOOLS_REQUIRED || rules->tool_choice == MR_TOOLS_NAMED;
+    if (rules->json && prompt && prompt->continues && !prompt->thinking)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "a JSON format cannot go with a prefilled answer: leave out one of them");
+    if (rules->json)
+        MR_TRY(compile_json(t, rules, error));
+    t->json = must_call ? NULL : t->json;
+    t->structured = must_call || rules->json;
+    t->may_call = t->tools.count && rules->tool_choice != MR_TOOLS_NONE;
+    t->bans_calls = !t->may_call && (t->tools.count || (prompt && prompt->kept_tools));
+    t->single_call = rules->single_call || rules->tool_choice == MR_TOOLS_NAMED;
+    t->ignore_stop = rules->ignore_stop;
+    t->budget = prompt && prompt->thinking ? reasoning_budget(rules) : 0;
+    return MORAINE_OK;
+}
+
+static moraine_status prepare(mr_turn *t, const mr_turn_setup *setup, moraine_error *error) {
+    MR_TRY(find_tokens(t, error));
+    MR_TRY(take_rules(t, setup, error));
+    if (!(t->mask = calloc(t->lexicon->words, sizeof *t->mask)) ||
+        ((t->json || t->tools.call) && !(t->matcher = mr_matcher_new())))
+        return mr_fail_memory(error, "an answer");
+    const mr_prompt *prompt = setup->prompt;
+    bool thinking = prompt && prompt->thinking;
+    t->prose = (mr_prose){.handler = pass_on,
+                          .user = t,
+                          .kind = thinking ? MR_EVENT_REASONING : MR_EVENT_TEXT,
+                          .verbatim = !prompt,
+                          .begun = prompt && prompt->continues};
+    t->calls = (mr_calls){.tools = &t->tools, .handler = pass_on, .user = t};
+    mr_record_start(&t->record, t->lexicon->model, setup);
+    if (!thinking)
+        start_text(t);
+    return MORAINE_OK;
+}
+
+moraine_status mr_turn_new(const mr_turn_setup *setup, mr_turn **turn, moraine_error *error) {
+    mr_turn *t = calloc(1, sizeof *t);
+    if (!t)
+        return mr_fail_memory(error, "an answer");
+    *t = (mr_turn){.lexicon = setup->lexicon, .handler = setup->handler, .user = setup->user, .last = -1};
+    moraine_status status = prepare(t, setup, error);
+    if (status == MORAINE_OK)
+        *turn = t;
+    else
+        mr_turn_free(t);
+    return status;
+}
+
+void mr_turn_free(mr_turn *turn) {
+    if (!turn)
+        return;
+    mr_record_drop(&turn->record);
+    mr_calls_free(&turn->calls);
+    mr_matcher_free(turn->matcher);
+    mr_arena_free(&turn->arena);
+    free(turn->mask);
+    free(turn);
+}
+
+const mr_outcome *mr_turn_outcome(const mr_turn *turn) {
+    return &turn->outcome;
+}
+
+/* ---- What may come next ---- */
+
+bool mr_turn_is_constrained(const mr_turn *turn) {
+    return turn->structured || turn->tools.call || turn->bans_calls || turn->budget ||
+           (turn->may_call && turn->single_call);
+}
+
+static const uint64_t *all_but(mr_turn *t, moraine_token first, moraine_token second) {
+    memset(t->mask, 0xff, t->lexicon->words * sizeof *t->mask);
+    t->mask[t->lexicon->words - 1] >>= t->lexicon->words * 64 - t->lexicon->vocabulary;
+    t->mask[first / 64] &= ~((uint64_t)1 << first % 64);
+    t->mask[second / 64] &= ~((uint64_t)1 << second % 64);
+    return t->mask;
+}
+
+/* What the matcher allows if `matched`, and `extra` unless it is -1. */
+static const uint64_t *only(mr_turn *t, bool matched, moraine_token extra) {
+    if (matched)
+        mr_matcher_allow(t->matcher, t->lexicon, t->mask);
+    else
+        memset(t->mask, 0, t->lexicon->words * sizeof *t->mask);
+    size_t word = 0;
+    while (extra < 0 && word < t->lexicon->words && !t->mask[word])
+        word++;
+    if (word == t->lexicon->words)
+        extra = t->turn_end; /* taking it reports the failure */
+    if (extra >= 0)
+        mr_mask_set(t->mask, extra);
+    return t->mask;
+}
+
+const uint64_t *mr_turn_allowed(mr_turn *turn) {
+    mr_turn *t = turn;
+    if (t->forced_count)
+        return only(t, false, t->forced[t->forced_count - 1]);
+    switch (t->phase) {
+    case THINKING:
+        return t->structured ? all_but(t, t->turn_end, t->text_end) : NULL;
+    case TEXT:
+        return t->bans_calls ? all_but(t, t->call_start, t->call_start) : NULL;
+    case LEAD:
+        return only(t, t->json != NULL, t->may_call ? t->call_start : -1);
+    case JSON:
+        return only(t, true, mr_matcher_complete(t->matcher) ? t->turn_end : -1);
+    case CALL:
+        return t->tools.call ? only(t, true, mr_matcher_complete(t->matcher) ? t->call_end : -1) : NULL;
+    case AFTER_CALL:
+        only(t, false, t->turn_end);
+        if (!t->single_call)
+            mr_mask_set(t->mask, t->newline);
+        return t->mask;
+    default:
+        return NULL;
+    }
+}
+
+static void force(mr_turn *t, moraine_token token) {
+    t->forced[t->forced_count++] = token;
+}
+
+static void force_blank_line(mr_turn *t) {
+    force(t, t->blank_line >= 0 ? t->blank_line : t->newline);
+    if (t->blank_line < 0)
+        force(t, t->newline);
+}
+
+/* ---- Taking tokens ---- */
+
+static void take_text(mr_turn *t, mr_text bytes) {
+    for (size_t i = 0; i < bytes.length && t->outcome.ending != MR_ENDING_STOP_STRING; i++) {
+        char byte = bytes.data[i];
+        mr_quoting_take(&t->quoting, byte);
+        bool is_markup = byte == '\n' && !t->prose.verbatim && !t->prose.begun && !t->stops.held.length &&
+                         !t->prose.character_length;
+        if (!is_markup && mr_stops_take(&t->stops, byte, &t->prose, &t->outcome.stop))
+            t->outcome.ending = MR_ENDING_STOP_STRING;
+    }
+}
+
+/* An added token that counts as text. Were it recalled, a client's text would become a control token. */
+static void quote(mr_turn *t, moraine_token token) {
+    if (t->record.recall && mr_token_is_added(t->lexicon->model, token))
+        mr_record_drop(&t->record);
+}
+
+static void give_back_call(mr_turn *t) {
+    mr_record_drop(&t->record);
+    t->phase = TEXT;
+    take_text(t, mr_buffer_text(&t->calls.raw));
+}
+
+static void flush_text(mr_turn *t) {
+    mr_stops_release(&t->stops, &t->prose);
+    mr_prose_break(&t->prose);
+}
+
+static void end(mr_turn *t, mr_ending ending) {
+    if (t->phase == CALL && !mr_calls_cut(&t->calls) && !t->tools.call)
+        give_back_call(t);
+    if (t->outcome.ending != MR_ENDING_STOP_STRING)
+        t->outcome.ending = ending;
+    flush_text(t);
+    /* Newlines are markup only before the model's own ending. */
+    if (t->outcome.ending != MR_ENDING_DONE && t->phase != THINKING && !t->calls.begun)
+        mr_prose_keep_newlines(&t->prose);
+    mr_prose_send(&t->prose);
+    t->phase = ENDED;
+    t->forced_count = 0;
+}
+
+static void fail(mr_turn *t) {
+    if (mr_calls_failed(&t->calls))
+        (void)mr_fail_memory(&t->outcome.error, "a tool call");
+    else
+        mr_error_set(&t->outcome.error, MORAINE_ERROR_UNSUPPORTED,
+                     "the answer could not be kept within its schema: simplify the schema");
+    end(t, MR_ENDING_FAILED);
+}
+
+static void think(mr_turn *t, moraine_token token, mr_text bytes) {
+    bool over_budget = t->budget && t->outcome.reasoning_tokens >= t->budget;
+    t->outcome.reasoning_tokens++;
+    if (token == t->think_end && !mr_quoting_opens_span(t->quoting)) {
+        mr_prose_turn_to_text(&t->prose);
+        start_text(t);
+        if (t->structured || over_budget)
+            force_blank_line(t);
+        return;
+    }
+    quote(t, token);
+    mr_prose_add(&t->prose, bytes);
+    for (size_t i = 0; i < bytes.length; i++)
+        mr_quoting_take(&t->quoting, bytes.data[i]);
+    if (t->outcome.reasoning_tokens == t->budget) {
+        force(t, t->think_end);
+        if (!bytes.length || bytes.data[bytes.length - 1] != '\n')
+            force(t, t->newline);
+    }
+}
+
+static void open_call(mr_turn *t) {
+    flush_text(t);
+    t->phase = CALL;
+    t->quoting = (mr_quoting){0};
+    mr_calls_open(&t->calls);
+    if (t->tools.call)
+        mr_matcher_start(t->matcher, t->tools.call, 0);
+}
+
+/* Returns whether the token completes the call. */
+static bool meet(mr_turn *t, mr_boundary boundary) {
+    mr_call_state state = mr_calls_meet(&t->calls, boundary);
+    if (state == MR_CALL_MALFORMED)
+        give_back_call(t);
+    else if (state == MR_CALL_COMPLETE)
+        t->phase = t->structured || t->single_call ? AFTER_CALL : TEXT;
+    return state == MR_CALL_COMPLETE;
+}
+
+static void take_call_bytes(mr_turn *t, mr_text bytes) {
+    for (; bytes.length && t->phase == CALL; bytes = mr_text_skip(bytes, 1))
+        if (mr_calls_take(&t->calls, bytes.data[0]) == MR_CALL_MALFORMED)
+            give_back_call(t);
+    if (t->phase == CALL)
+        mr_calls_send(&t->calls);
+    take_text(t, bytes);
+}
+
+static bool opens_call(const mr_turn *t, moraine_token token) {
+    return token == t->call_start && t->may_call && t->outcome.ending == MR_ENDING_CUT &&
+           (t->phase == LEAD || (t->phase == TEXT && !mr_quoting_in_code(t->quoting)) ||
+            (t->phase == AFTER_CALL && !t->single_call));
+}
+
+/* False if the token breaks a grammar. */
+static bool answer(mr_turn *t, moraine_token token, mr_text bytes) {
+    if (t->phase == CALL && t->tools.call &&
+        !(token == t->call_end ? mr_matcher_complete(t->matcher) : mr_matcher_take(t->matcher, bytes)))
+        return false;
+    if (t->phase == CALL && token == t->call_end && meet(t, MR_AT_CALL_END))
+        return true;
+    if (t->phase == CALL && token == t->call_start)
+        meet(t, MR_AT_CALL_START);
+    if (opens_call(t, token)) {
+        open_call(t);
+        return true;
+    }
+    if (t->phase == LEAD || t->phase == JSON) {
+        if (!t->json || !mr_matcher_take(t->matcher, bytes))
+            return false;
+        t->phase = JSON;
+    }
+    if (t->phase == AFTER_CALL && !t->single_call)
+        force(t, t->call_start);
+    quote(t, token);
+    take_call_bytes(t, bytes);
+    return true;
+}
+
+static void take_stop_token(mr_turn *t, moraine_token token) {
+    if (t->phase == LEAD || (t->phase == THINKING && t->structured) || (t->phase == CALL && t->tools.call) ||
+        (t->phase == JSON && !mr_matcher_complete(t->matcher))) {
+        fail(t);
+        return;
+    }
+    if (t->phase == CALL)
+        meet(t, MR_AT_TURN_END);
+    bool well_formed = token == t->turn_end && t->phase != THINKING;
+    end(t, MR_ENDING_DONE);
+    if (well_formed && t->outcome.ending == MR_ENDING_DONE)
+        mr_record_keep(&t->record);
+}
+
+bool mr_turn_push(mr_turn *turn, moraine_token token) {
+    mr_turn *t = turn;
+    if (t->phase == ENDED)
+        return false;
+    bool forced = t->forced_count && t->forced[t->forced_count - 1] == token;
+    t->forced_count = forced ? t->forced_count - 1 : 0;
+    t->repeats = token == t->last ? t->repeats + 1 : 1;
+    t->last = token;
+    mr_record_token(&t->record, token);
+    if (token == t->turn_end || token == t->text_end) {
+        if (!t->ignore_stop)
+            take_stop_token(t, token);
+        else
+            mr_record_drop(&t->record);
+        return t->outcome.ending == MR_ENDING_CUT || t->outcome.ending == MR_ENDING_DONE;
+    }
+    mr_text bytes = mr_token_text(t->lexicon->model, token);
+    bool sound = true;
+    if (t->phase == THINKING)
+        think(t, token, bytes);
+    else if (!forced || token == t->call_start) /* the other forced tokens are newlines */
+        sound = answer(t, token, bytes);
+    mr_prose_send(&t->prose);
+    if (!sound || mr_calls_failed(&t->calls))
+        fail(t);
+    else if (t->outcome.ending == MR_ENDING_STOP_STRING)
+        end(t, MR_ENDING_STOP_STRING);
+    else if (t->repeats >= MOST_REPEATS && !t->ignore_stop)
+        end(t, MR_ENDING_REPETITION);
+    return t->phase != ENDED;
+}
+
+void mr_turn_finish(mr_turn *turn) {
+    if (turn->phase != ENDED)
+        end(turn, MR_ENDING_CUT);
+    mr_record_drop(&turn->record);
+}

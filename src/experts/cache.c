@@ -25,8 +25,10 @@ static void publish(mr_experts *e, uint32_t expert) {
 static void set_resident(mr_experts *e, uint32_t expert, mr_address address) {
     mr_cache *cache = &e->cache;
     uint32_t change = address ? 1 : UINT32_MAX;
+    uint64_t bytes = mr_bytes_of_expert(e->weights, expert);
     cache->resident[expert] = address;
     cache->resident_count += change;
+    cache->resident_bytes += address ? bytes : -bytes;
     if (!mr_store_home(e->store, expert)->ram)
         cache->on_disk -= change;
     publish(e, expert);
@@ -141,13 +143,21 @@ void mr_cache_free(mr_cache *cache) {
     free(cache->deliveries);
 }
 
+static bool is_being_filled(const mr_cache *cache, uint32_t slot) {
+    for (uint32_t i = 0; i < cache->swap_count; i++)
+        if (cache->swaps[i].slot == slot)
+            return true;
+    return false;
+}
+
 void mr_cache_lend(void *experts, uint64_t floor) {
     mr_experts *e = experts;
     mr_cache *cache = &e->cache;
     while (cache->usable &&
            cache->slots[cache->usable - 1].offset + cache->slots[cache->usable - 1].bytes > floor) {
-        mr_cache_collect(e, true);
-        evict(e, &cache->slots[--cache->usable]);
+        if (is_being_filled(cache, --cache->usable))
+            mr_cache_collect(e, true);
+        evict(e, &cache->slots[cache->usable]);
     }
     while (cache->usable < cache->slot_count &&
            cache->slots[cache->usable].offset + cache->slots[cache->usable].bytes <= floor)

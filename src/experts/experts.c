@@ -8,15 +8,21 @@
 
 /* The cache's lists, the ranking and the store's homes, generously. */
 enum { RAM_PER_EXPERT = 256 };
+enum { VRAM_ASKING_SECONDS = 3 };
 
 mr_experts_needs mr_experts_measure(const mr_weights *weights, const moraine_plan *plan) {
-    const uint32_t threads = plan->threads, max_rows = plan->prefill, max_context = plan->max_context;
-    mr_gpu_needs gpu = mr_gpu_measure(weights, max_rows, max_context);
+    const uint32_t threads = plan->threads, max_rows = plan->prefill;
+    mr_gpu_needs gpu =
+        mr_gpu_measure(weights, &(mr_gpu_limits){max_rows, plan->max_context, plan->kv, plan->kv_resident});
     return (mr_experts_needs){
         .vram_dense = gpu.vram_dense,
         .vram_work = gpu.vram_work,
         .sequence_base = gpu.sequence_base,
         .sequence_per_token = gpu.sequence_per_token,
+        .ram_per_token = gpu.ram_per_token,
+        .resident_tokens = gpu.resident_tokens,
+        .checkpoint_bytes = gpu.saved.checkpoint_bytes,
+        .page_bytes = gpu.saved.page_bytes,
         .page_tokens = MR_K_PAGE,
         .prompt_loan = gpu.prompt_loan,
         .stream_loan = mr_waves_measure(weights, max_rows),
@@ -27,7 +33,9 @@ mr_experts_needs mr_experts_measure(const mr_weights *weights, const moraine_pla
 }
 
 static moraine_status start_learnt(const mr_experts *e, mr_learnt *learnt, moraine_error *error) {
-    *learnt = (mr_learnt){.fingerprint = e->fingerprint, .experts = mr_expert_total(e->weights)};
+    *learnt = (mr_learnt){.fingerprint = e->fingerprint,
+                          .experts = mr_expert_total(e->weights),
+                          .in_a_layer = e->weights->dims.experts};
     learnt->chances = calloc(learnt->experts, sizeof *learnt->chances);
     return learnt->chances ? MORAINE_OK : mr_fail_memory(error, "what was learnt");
 }
@@ -37,13 +45,17 @@ static moraine_status start_policies(mr_experts *e, const mr_experts_config *con
                                      moraine_error *error) {
     const mr_dims *dims = &e->weights->dims;
     uint64_t all_layers = 0;
-    for (uint32_t layer = 0; layer < dims->layers; layer++)
-        all_layers += scratch[layer] = mr_bytes_in_layer(e->weights, layer);
+    for (uint32_t layer = 0; layer < mr_expert_layers(e->weights); layer++) {
+        scratch[layer] = mr_bytes_in_layer(e->weights, layer);
+        all_layers += layer < dims->layers ? scratch[layer] : 0;
+    }
     e->mean_bytes = (uint32_t)(all_layers / MR_MAX(dims->layers, 1));
-    MR_TRY(mr_ranking_new(dims->layers, dims->experts, dims->experts_used, scratch, &e->ranking, error));
+    MR_TRY(mr_ranking_new(dims->layers, dims->draft_layers, dims->experts, dims->experts_used, scratch,
+                          &e->ranking, error));
 
     mr_learnt learnt;
     MR_TRY(start_learnt(e, &learnt, error));
+    mr_ranking_export(e->ranking, learnt.chances, &learnt.tokens); /* for a layer that the file lacks */
     bool found = false;
     moraine_error unreadable;
     if (e->profile && mr_learnt_load(e->profile, &learnt, &found, &unreadable) != MORAINE_OK) {
@@ -67,9 +79,7 @@ static moraine_status load(mr_experts *e, const mr_experts_config *config, uint3
         .weights = weights,
         .device = e->device,
         .readers = e->threads,
-        .max_rows = config->max_rows,
-        .max_context = config->max_context,
-
+        .limits = {config->max_rows, config->max_context, config->kv, config->kv_resident},
         .handler = {e, mr_cache_lend, mr_misses_begin, mr_misses_compute, mr_misses_end, mr_waves_begin,
                     mr_waves_run, mr_waves_end},
         .callbacks = config->callbacks,
@@ -81,7 +91,9 @@ static moraine_status load(mr_experts *e, const mr_experts_config *config, uint3
     MR_TRY(mr_store_new(weights, e->device, order, config->ram_experts, config->callbacks, &e->store, error));
     MR_TRY(mr_feeder_new(weights, e->device, e->store, &e->feeder, error));
     MR_TRY(mr_gpu_make_pool(e->gpu, config->vram_pool, config->vram_limit, error));
-    return mr_cache_fill(e, config->callbacks, error);
+    MR_TRY(mr_cache_fill(e, config->callbacks, error));
+    e->loading_reads = mr_store_file_reads(e->store);
+    return MORAINE_OK;
 }
 
 moraine_status mr_experts_new(const mr_experts_config *config, mr_experts **experts, moraine_error *error) {
@@ -100,7 +112,7 @@ moraine_status mr_experts_new(const mr_experts_config *config, mr_experts **expe
         wave->consumed = mr_event_new(e->device, false);
     }
     e->profile = config->profile ? strdup(config->profile) : NULL;
-    e->timings = calloc(e->weights->dims.layers, sizeof *e->timings);
+    e->timings = calloc(mr_expert_layers(e->weights), sizeof *e->timings);
     e->waves.counts = calloc(mr_expert_total(e->weights), sizeof *e->waves.counts);
     uint32_t *order = calloc(mr_expert_total(e->weights), sizeof *order);
 
@@ -134,12 +146,36 @@ mr_backend *mr_experts_backend(mr_experts *e) {
     return mr_gpu_backend(e->gpu);
 }
 
+void mr_experts_tiers(const mr_experts *e, uint8_t *tiers) {
+    for (uint32_t expert = 0; expert < e->weights->dims.layers * e->weights->dims.experts; expert++)
+        tiers[expert] = e->cache.resident[expert]              ? MORAINE_TIER_VRAM
+                        : mr_store_home(e->store, expert)->ram ? MORAINE_TIER_RAM
+                                                               : MORAINE_TIER_DISK;
+}
+
+/* Nothing is given back to the driver before the end, so what is in use now is the peak. Asking is slow. */
+static uint64_t peak_vram(mr_experts *e) {
+    const double now = mr_seconds();
+    const uint32_t graphs = mr_gpu_graph_count(e->gpu);
+    if (!e->stats.peak_vram || graphs != e->vram_asked_with || now > e->vram_asked_at + VRAM_ASKING_SECONDS) {
+        const uint64_t used = mr_device_vram_used(e->device);
+        e->stats.peak_vram = MR_MAX(e->stats.peak_vram, used);
+        e->vram_asked_at = now;
+        e->vram_asked_with = graphs;
+    }
+    return e->stats.peak_vram;
+}
+
 void mr_experts_stats(mr_experts *e, moraine_stats *stats) {
-    /* Nothing is given back to the driver before the end, so what is in use now is the peak. */
-    e->stats.peak_vram = MR_MAX(e->stats.peak_vram, mr_device_vram_used(e->device));
-    e->stats.experts_in_vram = e->cache.resident_count;
-    e->stats.load_seconds = stats->load_seconds;
-    *stats = e->stats;
+    stats->peak_vram = peak_vram(e);
+    stats->expert_hits = e->stats.expert_hits;
+    stats->expert_misses = e->stats.expert_misses;
+    stats->misses_on_cpu = e->stats.misses_on_cpu;
+    stats->expert_swaps = e->stats.expert_swaps;
+    stats->expert_file_reads = mr_store_file_reads(e->store) - e->loading_reads;
+    stats->experts_in_vram = e->cache.resident_count;
+    stats->vram_experts = e->cache.resident_bytes;
+    stats->vram_sequences = mr_gpu_sequence_bytes(e->gpu);
 }
 
 moraine_status mr_experts_save(mr_experts *e, moraine_error *error) {

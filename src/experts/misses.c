@@ -3,13 +3,19 @@
 
 #include <string.h>
 
-bool mr_misses_begin(void *experts, uint8_t *on_gpu) {
+bool mr_misses_begin(void *experts, bool draft, uint8_t *on_gpu) {
     mr_experts *e = experts;
+    const mr_dims *dims = &e->weights->dims;
+    e->drafting = draft;
     e->pass_started = mr_seconds();
     mr_cache_collect(e, false);
     if (e->cache.resident_count == mr_expert_total(e->weights))
         return false;
-    mr_split_decode(e->split, e->mean_bytes, on_gpu, MR_DECODE_ROWS * e->weights->dims.experts_used + 1);
+    const uint32_t cases = MR_DECODE_ROWS * dims->experts_used + 1;
+    if (draft)
+        mr_split_aside(e->split, mr_bytes_in_layer(e->weights, dims->layers), on_gpu, cases);
+    else
+        mr_split_decode(e->split, e->mean_bytes, on_gpu, cases);
     mr_pool_limit(e->threads, mr_split_threads(e->split));
     mr_pool_wake(e->threads);
     return e->cache.on_disk > 0;
@@ -39,6 +45,10 @@ moraine_status mr_misses_end(void *experts, uint32_t rows, const mr_k_record *re
                              moraine_error *error) {
     mr_experts *e = experts;
     const mr_dims *dims = &e->weights->dims;
+    if (e->drafting) { /* which says little about the main passes, so only the ranking hears of it */
+        mr_ranking_observe_drafts(e->ranking, picks + (size_t)dims->layers * rows * dims->experts_used, rows);
+        return MORAINE_OK;
+    }
     uint32_t count = 0;
     for (uint32_t layer = 0; layer < dims->layers; layer++) {
         const mr_k_record *record = &records[layer];

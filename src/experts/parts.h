@@ -16,6 +16,7 @@ typedef struct mr_cache {
     uint32_t usable;      /* the slots below the floor */
     mr_address *resident; /* by expert; 0 until its copy has landed */
     uint32_t resident_count;
+    uint64_t resident_bytes;
     uint32_t on_disk; /* experts in neither VRAM nor RAM */
 
     mr_swap *swaps; /* under way */
@@ -65,8 +66,12 @@ struct mr_experts {
     bool cpu_only; /* the user wants no miss to cross PCIe */
     uint32_t mean_bytes;
     moraine_stats stats;
+    double vram_asked_at;     /* when the driver last said what the process takes, */
+    uint32_t vram_asked_with; /* and how many graphs there were */
+    uint64_t loading_reads;   /* of the store's reads from the files */
 
     mr_miss_timing *timings; /* by layer, of the decode pass */
+    bool drafting;           /* whether that is a draft pass */
     double pass_started, pass_seconds;
     uint32_t cpu_rows[MR_GPU_CPU_PICKS];
     mr_expert_task tasks[MR_MAX_EXPERTS];
@@ -89,7 +94,7 @@ moraine_status mr_cache_adapt(mr_experts *e, moraine_error *error);
 
 /* misses.c and waves.c: the rest of mr_gpu_handler */
 
-bool mr_misses_begin(void *experts, uint8_t *on_gpu);
+bool mr_misses_begin(void *experts, bool draft, uint8_t *on_gpu);
 void mr_misses_compute(void *experts, uint32_t layer, const uint32_t *choices, uint32_t picks,
                        mr_cpu_rows rows);
 moraine_status mr_misses_end(void *experts, uint32_t rows, const mr_k_record *records, const uint16_t *picks,

@@ -13,6 +13,7 @@
 #include "experts/profile.h"
 
 #include "base/hash.h"
+#include "base/numbers.h"
 #include "base/os_write.h"
 
 #include <float.h>
@@ -81,17 +82,17 @@ static bool within(float value, float most) {
     return value >= 0 && value <= most;
 }
 
-/* `bytes` has the size that `learnt` expects. A failure leaves `learnt` as it was. */
-static moraine_status decode(const char *path, const uint8_t *bytes, mr_learnt *learnt,
+/* `bytes` has the size for `experts`. A failure leaves `learnt` as it was. */
+static moraine_status decode(const char *path, const uint8_t *bytes, uint32_t experts, mr_learnt *learnt,
                              moraine_error *error) {
-    size_t checked = file_bytes(learnt->experts) - CHECKSUM_BYTES;
+    size_t checked = file_bytes(experts) - CHECKSUM_BYTES;
     const uint8_t *at = bytes + checked;
     if (take(&at, CHECKSUM_BYTES) != mr_hash_bytes(bytes, checked))
         return refuse_file(path, "is damaged: its checksum is wrong", error);
 
     at = bytes + PREAMBLE_BYTES;
-    mr_learnt read = {.chances = learnt->chances};
-    read.experts = (uint32_t)take(&at, sizeof(uint32_t));
+    mr_learnt read = *learnt;
+    const uint64_t listed = take(&at, sizeof(uint32_t));
     read.fingerprint = take(&at, sizeof(uint64_t));
     read.tokens = take_float(&at);
     read.rates.link_seconds_per_byte = take_float(&at);
@@ -99,19 +100,19 @@ static moraine_status decode(const char *path, const uint8_t *bytes, mr_learnt *
     read.rates.cpu_seconds_per_pick_byte = take_float(&at);
     read.rates.threads = (uint32_t)take(&at, sizeof(uint32_t));
     read.rates.best_threads = (uint32_t)take(&at, sizeof(uint32_t));
-    if (read.experts != learnt->experts || read.fingerprint != learnt->fingerprint)
+    if (listed != experts || read.fingerprint != learnt->fingerprint)
         return refuse_file(path, "is the profile of another model", error);
 
     bool sound = within(read.tokens, FLT_MAX) && within(read.rates.link_seconds_per_byte, FLT_MAX) &&
                  within(read.rates.cpu_seconds_per_byte, FLT_MAX) &&
                  within(read.rates.cpu_seconds_per_pick_byte, FLT_MAX);
-    for (uint32_t e = 0; e < read.experts; e++)
+    for (uint32_t e = 0; e < experts; e++)
         sound &= within(take_float(&at), 1);
     if (!sound)
         return refuse_file(path, "is damaged: it holds impossible numbers", error);
 
     at = bytes + HEADER_BYTES;
-    for (uint32_t e = 0; e < read.experts; e++)
+    for (uint32_t e = 0; e < MR_MIN(experts, read.experts); e++)
         read.chances[e] = take_float(&at);
     *learnt = read;
     return MORAINE_OK;
@@ -122,7 +123,12 @@ static moraine_status load(const mr_file *file, mr_learnt *learnt, moraine_error
     if (version == 0)
         return refuse_file(file->path, "is not a profile of Moraine's", error);
     MR_TRY(refuse_newer(file->path, version, error));
-    size_t size = file_bytes(learnt->experts);
+    uint32_t experts = learnt->experts;
+    if (file->size == file_bytes(experts + learnt->in_a_layer))
+        experts += learnt->in_a_layer;
+    else if (file->size == file_bytes(experts - learnt->in_a_layer))
+        experts -= learnt->in_a_layer;
+    size_t size = file_bytes(experts);
     if (file->size != size)
         return mr_fail(error, MORAINE_ERROR_FORMAT,
                        "%s has %" PRIu64
@@ -135,7 +141,7 @@ static moraine_status load(const mr_file *file, mr_learnt *learnt, moraine_error
         return mr_fail_memory(error, "a profile");
     moraine_status status = mr_file_read(file, file->data, size, bytes, error);
     if (status == MORAINE_OK)
-        status = decode(file->path, bytes, learnt, error);
+        status = decode(file->path, bytes, experts, learnt, error);
     free(bytes);
     return status;
 }

@@ -58,7 +58,8 @@ typedef struct size_group {
 } size_group;
 
 struct mr_ranking {
-    uint32_t layers, per_layer, used, experts;
+    uint32_t layers, per_layer, used, experts; /* with the draft layer */
+    uint32_t main_layers;
     tally *tallies;
     float unit[SCALES];   /* what one pick adds now */
     float tokens[SCALES]; /* the evidence behind the counts */
@@ -164,13 +165,22 @@ static void reweigh(mr_ranking *ranking, const float share[COMPONENTS], uint32_t
         weights[s] /= sum;
 }
 
+static void count_picks(mr_ranking *ranking, size_t layer, const uint16_t *picks, size_t count,
+                        const float added[SCALES]) {
+    for (size_t i = 0; i < count; i++) {
+        tally *t = &ranking->tallies[layer * ranking->per_layer + picks[i]];
+        for (int s = 0; s < SCALES; s++)
+            t->of[s] += added[s];
+    }
+}
+
 void mr_ranking_observe_picks(mr_ranking *ranking, const uint16_t *picks, uint32_t rows) {
     if (rows == 0)
         return;
     size_t per_layer = (size_t)rows * ranking->used;
-    float per_pick = 1 / (float)(per_layer * ranking->layers);
+    float per_pick = 1 / (float)(per_layer * ranking->main_layers);
     float share[COMPONENTS] = {0}, topic_counts = 0;
-    for (size_t layer = 0; layer < ranking->layers; layer++)
+    for (size_t layer = 0; layer < ranking->main_layers; layer++)
         for (size_t i = 0; i < per_layer; i++) {
             const tally *t = &ranking->tallies[layer * ranking->per_layer + picks[layer * per_layer + i]];
             float surprise = per_pick / blended(&ranking->chance, t);
@@ -183,13 +193,13 @@ void mr_ranking_observe_picks(mr_ranking *ranking, const uint16_t *picks, uint32
     check_topic(ranking, topic_counts, rows);
 
     tally added = age(ranking, rows);
-    for (size_t layer = 0; layer < ranking->layers; layer++)
-        for (size_t i = 0; i < per_layer; i++) {
-            tally *t = &ranking->tallies[layer * ranking->per_layer + picks[layer * per_layer + i]];
-            for (int s = 0; s < SCALES; s++)
-                t->of[s] += added.of[s];
-        }
+    for (size_t layer = 0; layer < ranking->main_layers; layer++)
+        count_picks(ranking, layer, picks + layer * per_layer, per_layer, added.of);
     ranking->chance = blend_of(ranking, ranking->weights);
+}
+
+void mr_ranking_observe_drafts(mr_ranking *ranking, const uint16_t *picks, uint32_t rows) {
+    count_picks(ranking, ranking->main_layers, picks, (size_t)rows * ranking->used, ranking->unit);
 }
 
 /* A prompt's totals say nothing about which scale foresees the next token, so they leave the weights alone.
@@ -197,15 +207,18 @@ void mr_ranking_observe_picks(mr_ranking *ranking, const uint16_t *picks, uint32
 void mr_ranking_observe_counts(mr_ranking *ranking, const uint32_t *counts, uint32_t rows) {
     if (rows == 0)
         return;
-    float topic_counts = 0;
-    for (uint32_t e = 0; e < ranking->experts; e++)
-        topic_counts += (float)counts[e] * ranking->tallies[e].of[TOPIC];
+    const uint32_t counted = ranking->main_layers * ranking->per_layer;
+    float topic_counts = 0, *picks = ranking->merits;
+    for (uint32_t e = 0; e < ranking->experts; e++) {
+        picks[e] = e < counted ? (float)counts[e] : mr_ranking_chance(ranking, e) * (float)rows;
+        topic_counts += e < counted ? picks[e] * ranking->tallies[e].of[TOPIC] : 0;
+    }
     check_topic(ranking, topic_counts, rows);
 
     tally added = age(ranking, rows);
     for (uint32_t e = 0; e < ranking->experts; e++)
         for (int s = 0; s < SCALES; s++)
-            ranking->tallies[e].of[s] += (float)counts[e] * added.of[s];
+            ranking->tallies[e].of[s] += picks[e] * added.of[s];
     ranking->chance = blend_of(ranking, ranking->weights);
 }
 
@@ -298,12 +311,14 @@ static void add_experts(const mr_ranking *ranking, uint32_t layer, float least, 
 
 void mr_ranking_order(mr_ranking *ranking, uint32_t *order) {
     rate_experts(ranking);
-    heap all = {.keys = ranking->keys};
+    heap model = {.keys = ranking->keys}, drafts = {.keys = ranking->keys + ranking->experts};
     for (uint32_t layer = 0; layer < ranking->layers; layer++)
-        add_experts(ranking, layer, 0, &all);
-    heap_arrange(&all);
-    while (all.count > 0)
-        *order++ = expert_at_turn(ranking, heap_pop(&all));
+        add_experts(ranking, layer, 0, layer < ranking->main_layers ? &model : &drafts);
+    heap_arrange(&model);
+    heap_arrange(&drafts);
+    for (uint32_t place = 0; place < ranking->experts; place++)
+        order[place] = expert_at_turn(
+            ranking, heap_pop(place % ranking->layers < ranking->main_layers ? &model : &drafts));
 }
 
 static size_group *group_of(const mr_ranking *ranking, uint32_t bytes) {
@@ -412,21 +427,23 @@ static void form_groups(mr_ranking *ranking, const uint32_t *expert_bytes) {
     }
 }
 
-moraine_status mr_ranking_new(uint32_t layers, uint32_t experts_per_layer, uint32_t experts_used,
-                              const uint32_t *expert_bytes, mr_ranking **ranking, moraine_error *error) {
+moraine_status mr_ranking_new(uint32_t layers, uint32_t draft_layers, uint32_t experts_per_layer,
+                              uint32_t experts_used, const uint32_t *expert_bytes, mr_ranking **ranking,
+                              moraine_error *error) {
     *ranking = NULL;
     mr_ranking *r = calloc(1, sizeof *r);
     if (!r)
         return mr_fail_memory(error, "the ranking of experts");
-    r->layers = layers;
+    r->main_layers = layers;
+    r->layers = layers + draft_layers;
     r->per_layer = experts_per_layer;
     r->used = experts_used;
-    r->experts = layers * experts_per_layer;
+    r->experts = r->layers * experts_per_layer;
     r->tallies = calloc(r->experts, sizeof *r->tallies);
     r->merits = calloc(r->experts, sizeof *r->merits);
     r->keys = calloc(r->experts, 2 * sizeof *r->keys);
-    r->groups = calloc(layers, sizeof *r->groups);
-    r->layer_group = calloc(layers, sizeof *r->layer_group);
+    r->groups = calloc(r->layers, sizeof *r->groups);
+    r->layer_group = calloc(r->layers, sizeof *r->layer_group);
     if (!r->tallies || !r->merits || !r->keys || !r->groups || !r->layer_group) {
         mr_ranking_free(r);
         return mr_fail_memory(error, "the ranking of experts");

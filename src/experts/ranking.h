@@ -22,18 +22,23 @@ typedef struct mr_swap {
     uint32_t slot, expert;
 } mr_swap;
 
-/* `expert_bytes` has a size for each layer. */
-moraine_status mr_ranking_new(uint32_t layers, uint32_t experts_per_layer, uint32_t experts_used,
-                              const uint32_t *expert_bytes, mr_ranking **ranking, moraine_error *error);
+/* `expert_bytes` has a size for each layer, and then for the draft layer if there is one. */
+moraine_status mr_ranking_new(uint32_t layers, uint32_t draft_layers, uint32_t experts_per_layer,
+                              uint32_t experts_used, const uint32_t *expert_bytes, mr_ranking **ranking,
+                              moraine_error *error);
 void mr_ranking_free(mr_ranking *ranking);
 
 /* A decode pass: `picks` is [layers][rows][experts_used], indices within the layer. A few microseconds. */
 void mr_ranking_observe_picks(mr_ranking *ranking, const uint16_t *picks, uint32_t rows);
-/* A prompt pass: `counts` is [layers][experts_per_layer]. */
+/* A draft pass: `picks` is [rows][experts_used]. No token passes, so the draft layer's chances come to mean
+ * picks for each token that the model reads. */
+void mr_ranking_observe_drafts(mr_ranking *ranking, const uint16_t *picks, uint32_t rows);
+/* A prompt pass: `counts` is [layers][experts_per_layer]. The draft layer keeps its chances. */
 void mr_ranking_observe_counts(mr_ranking *ranking, const uint32_t *counts, uint32_t rows);
 /* The estimated chance that the next token picks `expert`. */
 float mr_ranking_chance(const mr_ranking *ranking, uint32_t expert);
-/* All ids, most deserving first. With nothing learnt, the layers take turns. */
+/* All ids, most deserving first. With nothing learnt, the layers take turns. The draft layer always does:
+ * slots are cut by this order, and its experts may fit no others. */
 void mr_ranking_order(mr_ranking *ranking, uint32_t *order);
 
 /* Fills `swaps`, which has room for one per slot, best first, with at most `max_bytes` to copy, and returns

@@ -1,11 +1,16 @@
-/* Experts differ in size from layer to layer. An expert's id is layer * experts + index. */
+/* Experts differ in size from layer to layer. An expert's id is layer * experts + index, and the draft
+ * layer's come last. */
 #ifndef MR_EXPERTS_SIZES_H
 #define MR_EXPERTS_SIZES_H
 
 #include "backend/weights.h"
 
+static inline uint32_t mr_expert_layers(const mr_weights *weights) {
+    return weights->dims.layers + weights->dims.draft_layers;
+}
+
 static inline uint32_t mr_expert_total(const mr_weights *weights) {
-    return weights->dims.layers * weights->dims.experts;
+    return mr_expert_layers(weights) * weights->dims.experts;
 }
 
 static inline uint32_t mr_bytes_in_layer(const mr_weights *weights, uint32_t layer) {
@@ -18,7 +23,7 @@ static inline uint32_t mr_bytes_of_expert(const mr_weights *weights, uint32_t ex
 
 static inline uint32_t mr_largest_expert(const mr_weights *weights) {
     uint32_t largest = mr_bytes_in_layer(weights, 0);
-    for (uint32_t layer = 1; layer < weights->dims.layers; layer++)
+    for (uint32_t layer = 1; layer < mr_expert_layers(weights); layer++)
         largest = MR_MAX(largest, mr_bytes_in_layer(weights, layer));
     return largest;
 }

@@ -258,16 +258,25 @@ static void explore(mr_split *split, float expert_bytes, uint8_t *on_gpu, uint32
     }
 }
 
-void mr_split_decode(mr_split *split, uint32_t expert_bytes, uint8_t *on_gpu, uint32_t count) {
+static void decide(const mr_split *split, uint32_t expert_bytes, double rounding, uint8_t *on_gpu,
+                   uint32_t count) {
     if (split->pinned >= 0) {
-        double rounding = next_rounding(split);
         for (uint32_t misses = 0; misses < count; misses++)
             on_gpu[misses] = (uint8_t)pinned_share(split, misses, rounding);
     } else if (count > 0) {
         on_gpu[0] = 0;
         balance(split, (float)expert_bytes, on_gpu, count);
-        explore(split, (float)expert_bytes, on_gpu, count);
     }
+}
+
+void mr_split_decode(mr_split *split, uint32_t expert_bytes, uint8_t *on_gpu, uint32_t count) {
+    decide(split, expert_bytes, split->pinned >= 0 ? next_rounding(split) : 0, on_gpu, count);
+    if (split->pinned < 0 && count > 0)
+        explore(split, (float)expert_bytes, on_gpu, count);
+}
+
+void mr_split_aside(const mr_split *split, uint32_t expert_bytes, uint8_t *on_gpu, uint32_t count) {
+    decide(split, expert_bytes, 0.5, on_gpu, count);
 }
 
 /* ---- Prompts ---- */

@@ -36,6 +36,8 @@ void mr_split_observe_decode(mr_split *split, const mr_miss_timing *layers, uint
 /* Decides the next decode pass: on_gpu[m] of m missed experts cross PCIe, for m below `count`. Call it once
  * a pass: it explores now and then, and meets a pinned fraction on average. */
 void mr_split_decode(mr_split *split, uint32_t expert_bytes, uint8_t *on_gpu, uint32_t count);
+/* Likewise for a pass that will not be observed: what seems best now, and a pinned fraction rounded. */
+void mr_split_aside(const mr_split *split, uint32_t expert_bytes, uint8_t *on_gpu, uint32_t count);
 /* The threads that should compute misses in the next decode pass. Now and then that is a count on trial,
  * which the next mr_split_observe_decode judges. */
 uint32_t mr_split_threads(const mr_split *split);

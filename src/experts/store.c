@@ -41,7 +41,7 @@ struct mr_store {
     mr_errands *readers;
     mr_home *homes;
     bool *in_ram;
-    uint64_t ram_bytes;
+    uint64_t ram_bytes, file_reads;
     bool evicts; /* RAM cannot hold the page cache's copy as well */
     run *runs;
     region *regions;
@@ -224,9 +224,14 @@ const mr_home *mr_store_home(const mr_store *store, uint32_t expert) {
     return &store->homes[expert];
 }
 
-void mr_store_parts(const mr_store *store, uint32_t expert, const uint8_t *parts[MR_PARTS]) {
+uint64_t mr_store_file_reads(const mr_store *store) {
+    return store->file_reads;
+}
+
+void mr_store_parts(mr_store *store, uint32_t expert, const uint8_t *parts[MR_PARTS]) {
     const mr_moe *moe = moe_of(store, expert);
     const uint8_t *ram = store->homes[expert].ram;
+    store->file_reads += !ram;
     for (int part = 0; part < MR_PARTS; part++) {
         parts[part] = ram ? ram + mr_expert_offset(moe, part) : part_in_file(store, expert, part);
         if (!ram)
@@ -263,6 +268,7 @@ moraine_status mr_store_gather(mr_store *store, const uint32_t *experts, uint32_
     if (!g.destinations)
         return mr_fail_memory(error, "a list of experts");
     for (uint32_t i = 0; i < count; i++) {
+        store->file_reads += !store->homes[experts[i]].ram;
         g.destinations[i] = destination;
         destination += mr_bytes_of_expert(store->weights, experts[i]);
     }

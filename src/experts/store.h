@@ -22,10 +22,12 @@ moraine_status mr_store_new(const mr_weights *weights, mr_device *device, const 
 void mr_store_free(mr_store *store);
 const mr_home *mr_store_home(const mr_store *store, uint32_t expert);
 /* Where the CPU reads an expert: its RAM, or else the mapped files, which this starts to read ahead. */
-void mr_store_parts(const mr_store *store, uint32_t expert, const uint8_t *parts[MR_PARTS]);
+void mr_store_parts(mr_store *store, uint32_t expert, const uint8_t *parts[MR_PARTS]);
 /* Copies `count` experts, in parallel, from their homes to `destination`, one after another. One call at
  * a time. */
 moraine_status mr_store_gather(mr_store *store, const uint32_t *experts, uint32_t count, uint8_t *destination,
                                moraine_error *error);
+/* How many experts those two have taken from the files. */
+uint64_t mr_store_file_reads(const mr_store *store);
 
 #endif

@@ -243,6 +243,6 @@ void mr_waves_end(void *experts) {
         return;
     mr_stream_sync(e->copies);
     waves->pending = 0;
-    mr_gpu_give_back(e->gpu, waves->loan);
+    mr_gpu_give_back(e->gpu);
     waves->loan = 0;
 }

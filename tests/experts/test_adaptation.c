@@ -149,7 +149,7 @@ static world *warm_world(uint32_t slot_count, double repeat) {
     uint32_t bytes[LAYERS];
     for (int layer = 0; layer < LAYERS; layer++)
         bytes[layer] = EXPERT_BYTES;
-    assert_ok(mr_ranking_new(LAYERS, PER_LAYER, USED, bytes, &w->ranking, &error));
+    assert_ok(mr_ranking_new(LAYERS, 0, PER_LAYER, USED, bytes, &w->ranking, &error));
     static uint32_t order[EXPERTS];
     mr_ranking_order(w->ranking, order);
     for (uint32_t i = 0; i < slot_count; i++)

@@ -9,7 +9,7 @@ enum { LAYERS = 3, PER_LAYER = 8, EXPERTS = LAYERS * PER_LAYER, SMALL = 100, LAR
 
 static mr_ranking *new_ranking(void) {
     mr_ranking *ranking = NULL;
-    assert_ok(mr_ranking_new(LAYERS, PER_LAYER, 1, (uint32_t[]){SMALL, LARGE, SMALL}, &ranking, &error));
+    assert_ok(mr_ranking_new(LAYERS, 0, PER_LAYER, 1, (uint32_t[]){SMALL, LARGE, SMALL}, &ranking, &error));
     return ranking;
 }
 

@@ -1,4 +1,4 @@
-/* Every golden, with all, some and none of the experts in VRAM, on the machine's GPU.
+/* Every golden, with all, some and none of the experts in VRAM and in every K/V mode, on the machine's GPU.
  *
  *   test_full [--simulated] [PATTERN]
  *
@@ -13,6 +13,16 @@ static rig_gpu all_cached = {.cached = 1, .pcie_fraction = -1};
 static rig_gpu some_cached = {.cached = 0.5F, .in_ram = 1, .pcie_fraction = 0.5F};
 static rig_gpu none_cached = {.in_ram = 1, .pcie_fraction = -1};
 static rig_gpu from_disk = {.cached = 0.25F, .in_ram = 0.25F, .pcie_fraction = -1};
+
+/* With nothing cached nothing is swapped, so each expert stays on its side. */
+static rig_gpu cpu_misses = {.in_ram = 1, .pcie_fraction = 0};
+static rig_gpu pcie_misses = {.in_ram = 1, .pcie_fraction = 1};
+static rig_gpu tight = {.cached = 1, .in_ram = 1, .pcie_fraction = 1, .tight = true};
+static rig_gpu int8 = {.cached = 1, .pcie_fraction = -1, .kv = MORAINE_KV_INT8};
+static rig_gpu kv_in_ram = {.cached = 1, .pcie_fraction = -1, .kv_resident = 512};
+static rig_gpu int8_in_ram = {.cached = 1, .pcie_fraction = -1, .kv = MORAINE_KV_INT8, .kv_resident = 2048};
+
+enum { NEAR_PAGE_END = 250 };
 
 static suite_target on_gpu(void **state) {
     moraine_error error;
@@ -62,15 +72,67 @@ static void equal_bits(void **state) {
     }
 }
 
+static void drafts(void **state) {
+    suite_target target = on_gpu(state);
+    for (suite_model model = SUITE_RANDOM_A; model <= SUITE_RANDOM_C; model++)
+        suite_drafts(&target, model | SUITE_DRAFT, 45);
+    suite_speculation(&target, SUITE_PICO | SUITE_DRAFT, NULL);
+}
+
+static void bf16_drafts(void **state) {
+    suite_target target = on_gpu(state);
+    suite_golden_drafts(&target, SUITE_PICO_BF16 | SUITE_DRAFT, NULL);
+    suite_golden_drafts(&target, SUITE_PICO_BF16 | SUITE_OTHER_DRAFT, NULL);
+    suite_speculation(&target, SUITE_PICO_BF16 | SUITE_DRAFT, NULL);
+}
+
+static void states(void **state) {
+    suite_target target = on_gpu(state);
+    suite_tentative_rows(&target, SUITE_PICO | SUITE_DRAFT, 3 * MR_PAGE_TOKENS - 6, 40, 1);
+    suite_tentative_rows(&target, SUITE_RANDOM_B, 1, 40, 2);
+    for (suite_model model = SUITE_RANDOM_A; model <= SUITE_RANDOM_C; model++) {
+        suite_tentative_rows(&target, model | SUITE_DRAFT, NEAR_PAGE_END, 40, model);
+        suite_checkpoints(&target, model | SUITE_DRAFT, NEAR_PAGE_END + model);
+        suite_poison(&target, model | SUITE_DRAFT, 40);
+    }
+}
+
+static void placement(void **state) {
+    const rig_gpu *gpu = on_gpu(state).user;
+    rig_gpu_check_placement(*gpu, SUITE_RANDOM_A | SUITE_DRAFT, 3000);
+    rig_gpu_check_moves(*gpu, SUITE_RANDOM_A | SUITE_DRAFT);
+}
+
+static void long_context(void **state) {
+    suite_target target = on_gpu(state);
+    suite_recall(&target, 15000);
+    rig_gpu_check_window(*(rig_gpu *)target.user, SUITE_RANDOM_A | SUITE_DRAFT);
+}
+
+static void selection(void **state) {
+    on_gpu(state);
+    rig_gpu_check_selection();
+}
+
 #define TEST(check, placement)                                                                               \
     { #check "/" #placement, check, NULL, NULL, &(placement) }
 #define GOLDENS(placement)                                                                                   \
     TEST(layers, placement), TEST(logits, placement), TEST(replies, placement), TEST(bf16, placement)
+#define KV_MODE(mode) TEST(states, mode), TEST(long_context, mode)
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        GOLDENS(all_cached),      GOLDENS(some_cached),         GOLDENS(none_cached),
-        TEST(replies, from_disk), TEST(equal_bits, all_cached),
+        GOLDENS(all_cached),          GOLDENS(some_cached),
+        GOLDENS(none_cached),         TEST(replies, from_disk),
+        TEST(equal_bits, all_cached), TEST(selection, all_cached),
+        TEST(drafts, all_cached),     TEST(drafts, some_cached),
+        TEST(drafts, from_disk),      TEST(bf16_drafts, all_cached),
+        TEST(states, cpu_misses),     TEST(states, pcie_misses),
+        TEST(placement, tight),       TEST(placement, pcie_misses),
+        TEST(drafts, int8),           TEST(logits, int8),
+        KV_MODE(all_cached),          KV_MODE(int8),
+        KV_MODE(kv_in_ram),           KV_MODE(int8_in_ram),
+        TEST(placement, kv_in_ram),   TEST(placement, int8_in_ram),
     };
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "--simulated") == 0)

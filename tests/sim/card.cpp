@@ -3,6 +3,7 @@
 #include "sim/executor.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 
@@ -30,8 +31,15 @@ moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error)
     const mr_sim_config &config = card().config;
     std::lock_guard lock(card().mutex);
     uint64_t taken = card().counts.vram_bytes;
-    *info = {"Simulated GPU",        config.vram,         config.vram - taken,   config.vram_context,
-             config.multiprocessors, config.shared_bytes, config.drives_display, 1 << 20};
+    *info = {};
+    std::snprintf(info->name, sizeof info->name, "Simulated GPU");
+    info->vram_total = config.vram;
+    info->vram_free = config.vram - taken;
+    info->vram_context = config.vram_context;
+    info->multiprocessors = config.multiprocessors;
+    info->shared_bytes = config.shared_bytes;
+    info->drives_display = config.drives_display;
+    info->cache_bytes = 1 << 20;
     return MORAINE_OK;
 }
 

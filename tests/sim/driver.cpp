@@ -289,7 +289,7 @@ void mr_sim_install(const mr_sim_config *config) {
     card().failing_allocation = card().failing_kernel = 0;
     card().users = 0;
     card().faulted = false;
-    sim::target = {config->gfx11_tiles, config->short_f16};
+    sim::target = {config->gfx11_tiles, config->gfx12_tiles, config->short_f16};
     mr_driver_select(&driver);
 }
 

@@ -55,7 +55,7 @@ extern __thread Block block __attribute__((tls_model("initial-exec")));
 
 // The simulated card's arithmetic, which is fixed while a device is open.
 struct Target {
-    bool gfx11_tiles, short_f16;
+    bool gfx11_tiles, gfx12_tiles, short_f16;
 };
 
 extern Target target;
@@ -96,11 +96,13 @@ SIM_HOT inline uint32_t meet(Call call, int line, uint32_t value = 0, uint32_t s
 }
 
 inline int tile_row(int lane, int i) {
+    if (target.gfx12_tiles)
+        return 8 * (lane / 16) + i;
     return target.gfx11_tiles ? 2 * i + lane / 16 : lane / 4 + (i & 2) * 4;
 }
 
 inline int tile_col(int lane, int i) {
-    return target.gfx11_tiles ? lane % 16 : lane % 4 * 2 + (i & 1) + (i & 4) * 2;
+    return target.gfx11_tiles || target.gfx12_tiles ? lane % 16 : lane % 4 * 2 + (i & 1) + (i & 4) * 2;
 }
 
 // Fails the launch unless `from` is an aligned 16 x 16 matrix in shared memory.

@@ -169,7 +169,7 @@ MR_DEVICE int tile_row(int i) {
 MR_DEVICE int tile_col(int i) {
     return sim::tile_col(thread_id() % WARP, i);
 }
-#define TILE_PAIRS (!sim::target.gfx11_tiles)
+#define TILE_PAIRS (!sim::target.gfx11_tiles && !sim::target.gfx12_tiles)
 
 MR_DEVICE OperandA load_a(const uint16_t *from, int stride) {
     return {sim::load_operand(from, stride, false)};

@@ -6,13 +6,22 @@ target_link_libraries(mr_sim_runtime PUBLIC mr_device)
 # Products and shuffles are every kernel's inner loop, and touch only what the lanes have checked.
 set_source_files_properties(tests/sim/warp.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
 
+# The checks that matter on a card. All of them would make the simulator ten times slower.
+set(MR_SIM_CHECKS)
+if(MORAINE_SANITIZE)
+  set(MR_SIM_CHECKS -fno-sanitize=undefined -fsanitize=alignment,bounds -fno-sanitize-address-use-after-scope
+                    $<$<CXX_COMPILER_ID:GNU>:--param=asan-stack=0>)
+endif()
+set_source_files_properties(tests/sim/executor.cpp PROPERTIES COMPILE_OPTIONS "${MR_SIM_CHECKS}")
+
 # mr_sim_kernels(NAME SOURCE...) defines a library NAME whose kernels register themselves before main.
 function(mr_sim_kernels name)
   set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
   add_library(${name}_objects OBJECT ${ARGN})
   target_compile_definitions(${name}_objects PRIVATE MR_SIMULATED)
   target_include_directories(${name}_objects PRIVATE tests tests/sim)
-  target_compile_options(${name}_objects PRIVATE -O2 -fno-strict-aliasing -fno-math-errno -fno-exceptions)
+  target_compile_options(${name}_objects PRIVATE -O2 -fno-strict-aliasing -fno-math-errno -fno-exceptions
+                                                 ${MR_SIM_CHECKS})
   mr_whole_library(${name} ${name}_objects)
   target_link_libraries(${name} INTERFACE mr_sim_runtime)
 endfunction()

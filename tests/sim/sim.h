@@ -23,6 +23,7 @@ typedef struct mr_sim_config {
     uint32_t shared_bytes;    /* 0 is 99 KiB; sm_75 and gfx11 have 64 KiB */
     uint32_t multiprocessors; /* 0 is 2 */
     bool gfx11_tiles;         /* tiles have AMD's lane layout instead of NVIDIA's */
+    bool gfx12_tiles;         /* or AMD's later one */
     bool short_f16;           /* short floats are saturating f16, as on sm_75, instead of bf16 */
     bool drives_display;
     bool refuse_pins; /* mr_device_pin fails */

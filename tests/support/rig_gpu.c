@@ -4,17 +4,26 @@
 
 enum { THREADS = 2, STATES = 2 };
 
+uint64_t rig_gpu_sequence_bytes(const rig_gpu *gpu, uint32_t tokens) {
+    const mr_experts_needs *needs = &gpu->needs;
+    tokens = needs->resident_tokens ? MR_MIN(tokens, needs->resident_tokens) : tokens;
+    return needs->sequence_base + mr_round_up(tokens, needs->page_tokens) * needs->sequence_per_token;
+}
+
 static moraine_status open_gpu(void *user, const mr_weights *weights, uint32_t max_rows, uint32_t max_context,
                                mr_backend **backend, moraine_error *error) {
     rig_gpu *gpu = user;
     MR_TRY(mr_device_open(0, &gpu->device, error));
     MR_TRY(mr_pool_new(THREADS, &gpu->pool, error));
-    mr_experts_needs needs = mr_experts_measure(
-        weights, &(moraine_plan){.threads = THREADS, .prefill = max_rows, .max_context = max_context});
-    uint64_t sequence =
-        needs.sequence_base + mr_round_up(max_context, needs.page_tokens) * needs.sequence_per_token;
+    const moraine_plan plan = {.threads = THREADS,
+                               .prefill = max_rows,
+                               .max_context = max_context,
+                               .kv = gpu->kv,
+                               .kv_resident = gpu->kv_resident};
+    const mr_experts_needs needs = gpu->needs = mr_experts_measure(weights, &plan);
+    uint64_t sequence = rig_gpu_sequence_bytes(gpu, max_context);
     uint64_t expert_bytes = 0;
-    for (uint32_t layer = 0; layer < weights->dims.layers; layer++)
+    for (uint32_t layer = 0; layer < mr_expert_layers(weights); layer++)
         expert_bytes += (uint64_t)mr_bytes_in_layer(weights, layer) * weights->dims.experts;
 
     mr_experts_config config = {
@@ -24,6 +33,8 @@ static moraine_status open_gpu(void *user, const mr_weights *weights, uint32_t m
         .level = mr_cpu_detect(),
         .max_rows = max_rows,
         .max_context = max_context,
+        .kv = gpu->kv,
+        .kv_resident = gpu->kv_resident,
         .vram_limit = UINT64_MAX,
         .vram_pool =
             STATES * sequence + needs.prompt_loan + needs.stream_loan + (gpu->tight ? 0 : expert_bytes),

@@ -10,14 +10,33 @@ typedef struct rig_gpu {
     float in_ram;        /* the share that has a home in RAM */
     float pcie_fraction; /* as in mr_experts_config */
     bool tight;          /* the pool is so small that sequences and prompts evict experts */
+    moraine_kv kv;
+    uint32_t kv_resident;
 
     mr_device *device;
     mr_pool *pool;
     mr_experts *experts;
+    mr_experts_needs needs;
     moraine_stats stats; /* of the last back end that was closed */
 } rig_gpu;
 
 /* `gpu` must outlive the target. */
 suite_target rig_gpu_target(rig_gpu *gpu);
+/* The VRAM that the open back end's needs promise for a sequence. */
+uint64_t rig_gpu_sequence_bytes(const rig_gpu *gpu, uint32_t tokens);
+
+/* Checks of what only a GPU has. They take a model as suite.h's do. */
+
+/* Logits and drafts have the same bits as `gpu` gives with all experts and all K/V in VRAM: through prompts
+ * of `tokens` tokens in all, passes with tentative rows, and a return to an earlier checkpoint. Every miss
+ * must cross PCIe. */
+void rig_gpu_check_placement(rig_gpu gpu, suite_model model, uint32_t tokens);
+/* Sequences that are moved to fill the place of another go on with the same bits, and hold no more VRAM than
+ * they need. */
+void rig_gpu_check_moves(rig_gpu gpu, suite_model model);
+/* The draft layer reads the first token of its window, and none before. */
+void rig_gpu_check_window(rig_gpu gpu, suite_model model);
+/* The kernel that selects blocks against a sort, up to the longest context and with ties. */
+void rig_gpu_check_selection(void);
 
 #endif

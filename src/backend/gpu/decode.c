@@ -72,8 +72,8 @@ static void delta(mr_gpu *gpu, uint32_t layer) {
     mr_k_delta step = mr_gpu_delta_arguments(gpu, layer);
     step.out = inner_rows(gpu, &dense->out);
 
-    MR_LAUNCH(gpu, delta_step, "DeltaNet", step.value_heads, rows, rows * sizeof(float[MR_K_DELTA_FLOATS]),
-              step);
+    MR_LAUNCH(gpu, delta_step, "DeltaNet", step.value_heads, rows,
+              sizeof(float[MR_K_UPDATES]) + rows * sizeof(float[MR_K_DELTA_FLOATS]), step);
     write_streams(gpu, "DeltaNet out", &dense->out);
 }
 
@@ -99,7 +99,7 @@ static void attention(mr_gpu *gpu, uint32_t layer) {
 
 /* They are written straight to RAM, so that crossing PCIe overlaps making them. */
 void mr_decode_logits(mr_gpu *gpu, mr_address streams, uint32_t rows) {
-    mix(gpu, &gpu->dense.output_mixer, streams, rows);
+    mix(gpu, gpu->batch->draft ? &gpu->dense.draft_mixer : &gpu->dense.output_mixer, streams, rows);
     mr_decode_project(gpu, "logits", &gpu->dense.output,
                       (mr_k_project){.in = gpu->decode.input,
                                      .out = gpu->host_address + gpu->host_layout.logits,
@@ -119,6 +119,8 @@ static void logits(mr_gpu *gpu) {
     };
     MR_LAUNCH(gpu, copy_pieces, "to the host", 1, 1, 0, report);
     gpu->reported = true;
+    if (gpu->batch->draft)
+        mr_gpu_keep_streams(gpu);
     if (gpu->batch->logit_count)
         mr_decode_logits(gpu, gpu->buffers->streams, rows);
 }

@@ -135,7 +135,7 @@ void mr_decode_moe(mr_gpu *gpu, uint32_t layer) {
 }
 
 moraine_status mr_decode_check(const mr_gpu *gpu, moraine_error *error) {
-    for (uint32_t layer = 0; layer < gpu->dims->layers; layer++) {
+    for (uint32_t layer = 0; layer < mr_gpu_layers(gpu->dims); layer++) {
         const mr_moe *moe = &gpu->backend.weights->layers[layer].moe;
         size_t in = plan_experts(gpu, layer, MR_GATE, MR_DECODE_ROWS).shared;
         size_t out = plan_experts(gpu, layer, MR_DOWN, MR_DECODE_ROWS).shared;

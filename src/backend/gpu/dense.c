@@ -195,6 +195,23 @@ static mr_dense_layer place_layer(placer *p, const mr_dims *dims, const mr_layer
     return placed;
 }
 
+static void place_draft(placer *p, const mr_weights *weights, mr_dense *dense) {
+    const mr_draft_weights *draft = &weights->draft;
+    const size_t width = weights->dims.width, bytes = width * sizeof(float);
+    const uint64_t stride = mr_padded(2 * weights->dims.width) * sizeof(float);
+    dense->join_norm = mr_carve(&p->next, MR_STREAMS * stride);
+    for (size_t stream = 0; stream < MR_STREAMS; stream++) {
+        mr_address to = dense->join_norm + stream * stride;
+        upload(p, to, NULL, draft->embedding_norm, bytes);
+        upload(p, to + bytes, NULL, draft->streams_norm + stream * width, bytes);
+    }
+    dense->join = place_counted(p, NULL, 1, (const mr_matrix *[]){&draft->join});
+    mr_dense_layer placed = place_layer(p, &weights->dims, &weights->layers[weights->dims.layers]);
+    if (dense->layers)
+        dense->layers[weights->dims.layers] = placed;
+    dense->draft_mixer = place_mixer(p, &weights->dims, &draft->output_mixer);
+}
+
 static void place_all(placer *p, const mr_weights *weights, mr_dense *dense) {
     const mr_ngram_weights *ngram = &weights->ngram;
     size_t channels = (size_t)MR_STREAMS * weights->dims.width;
@@ -212,6 +229,8 @@ static void place_all(placer *p, const mr_weights *weights, mr_dense *dense) {
     }
     dense->output_mixer = place_mixer(p, &weights->dims, &weights->output_mixer);
     dense->output = place_projection(p, place_packed, 1, (const mr_matrix *[]){&weights->output});
+    if (weights->dims.draft_layers)
+        place_draft(p, weights, dense);
     report(p);
 }
 
@@ -227,7 +246,7 @@ moraine_status mr_dense_load(const mr_gpu_config *config, mr_stream *stream, mr_
                              moraine_error *error) {
     mr_device *device = config->device;
     mr_dense_sizes sizes = mr_dense_measure(config->weights);
-    dense->layers = calloc(config->weights->dims.layers, sizeof *dense->layers);
+    dense->layers = calloc(mr_gpu_layers(&config->weights->dims), sizeof *dense->layers);
     if (!dense->layers)
         return mr_fail_memory(error, "the list of weights");
     MR_TRY(mr_device_alloc(device, sizes.bytes, "the dense weights", &dense->base, error));

@@ -59,6 +59,9 @@ typedef struct mr_dense {
     mr_address key_norm, query_norm, conv_norm, conv;
     mr_dense_mixer output_mixer;
     mr_dense_layer *layers;
+    mr_address join_norm; /* see mr_k_join */
+    mr_projection join;
+    mr_dense_mixer draft_mixer;
 } mr_dense;
 
 typedef struct mr_dense_sizes {

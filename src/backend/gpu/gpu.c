@@ -6,22 +6,29 @@
 /* What the driver may still take once the pool exists: graphs, and the pool's own page tables. */
 #define DRIVER_GROWTH (64 * MR_MIB)
 
-mr_gpu_needs mr_gpu_measure(const mr_weights *weights, uint32_t max_rows, uint32_t max_context) {
+mr_gpu_needs mr_gpu_measure(const mr_weights *weights, const mr_gpu_limits *limits) {
+    const uint32_t rows = limits->max_rows, context = limits->max_context;
     mr_dense_sizes sizes = mr_dense_measure(weights);
-    mr_state_layout state = mr_lay_out_state(&weights->dims, max_context);
+    mr_state_layout state = mr_lay_out_state(&weights->dims, limits);
+    uint64_t staged_pages =
+        state.frames ? mr_divide_up(MR_MIN(context, mr_tokens_read(&weights->dims, rows)), MR_K_PAGE) : 0;
     return (mr_gpu_needs){
         .vram_dense = sizes.bytes,
-        .vram_work = mr_lay_out_decode(weights, &sizes, max_context, 0).end,
+        .vram_work = mr_lay_out_decode(weights, &sizes, context, 0).end,
         .sequence_base = state.bytes,
-        .sequence_per_token = state.page_bytes / MR_K_PAGE,
-        .prompt_loan = mr_lay_out_prompt(weights, &sizes, max_rows, max_context, 0).end,
-        .ram_work = sizeof(mr_gpu) + MR_MAX(mr_lay_out_host(weights, max_rows).end, 2 * sizes.staging),
+        .sequence_per_token = state.frame_bytes / MR_K_PAGE,
+        .ram_per_token = state.frames ? state.page_cells / MR_K_PAGE : 0,
+        .resident_tokens = state.frames * MR_K_PAGE,
+        .prompt_loan =
+            mr_lay_out_prompt(weights, &sizes, rows, context, staged_pages * state.layer_cells, 0).end,
+        .ram_work = sizeof(mr_gpu) + MR_MAX(mr_lay_out_host(weights, &state, rows).end, 2 * sizes.staging),
+        .saved = mr_saved_form_of(&weights->dims, &state),
     };
 }
 
 static moraine_status load(mr_gpu *gpu, const mr_gpu_config *config, moraine_error *error) {
     mr_device *device = gpu->device;
-    gpu->expert_kernels = calloc(gpu->dims->layers, sizeof *gpu->expert_kernels);
+    gpu->expert_kernels = calloc(mr_gpu_layers(gpu->dims), sizeof *gpu->expert_kernels);
     if (!gpu->expert_kernels)
         return mr_fail_memory(error, "the list of kernels");
     mr_gpu_find_kernels(gpu);
@@ -38,7 +45,7 @@ static moraine_status load(mr_gpu *gpu, const mr_gpu_config *config, moraine_err
     MR_TRY(mr_device_alloc_host(device, gpu->host_layout.end, "the work buffers", &host, &gpu->host_address,
                                 error));
     gpu->host = host;
-    for (uint32_t expert = 0; expert < gpu->dims->layers * gpu->dims->experts; expert++)
+    for (uint32_t expert = 0; expert < mr_gpu_layers(gpu->dims) * gpu->dims->experts; expert++)
         mr_gpu_set_expert(gpu, expert, MR_K_CPU_ONLY);
 
     return mr_device_check(device, error);
@@ -49,7 +56,7 @@ moraine_status mr_gpu_make_pool(mr_gpu *gpu, uint64_t bytes, uint64_t vram_limit
     uint64_t taken = mr_device_vram_used(device) + DRIVER_GROWTH;
     uint64_t room = vram_limit - MR_MIN(taken, vram_limit);
     gpu->pool_bytes = MR_MIN(mr_round_up(bytes, 256), room / 256 * 256);
-    if (gpu->pool_bytes < gpu->state.bytes + gpu->state.page_bytes)
+    if (gpu->pool_bytes < gpu->state.bytes + gpu->state.frame_bytes)
         return mr_fail(
             error, MORAINE_ERROR_MEMORY,
             "the driver and the dense weights take %.2f GiB of the %.2f GiB of VRAM allowed, which leaves "
@@ -67,16 +74,20 @@ moraine_status mr_gpu_new(const mr_gpu_config *config, mr_gpu **result, moraine_
     gpu->backend = (mr_backend){.ops = &mr_gpu_ops, .weights = weights};
     gpu->dims = &weights->dims;
     gpu->handler = config->handler;
-    gpu->max_rows = config->max_rows;
-    gpu->max_context = config->max_context;
+    gpu->max_rows = config->limits.max_rows;
+    gpu->max_context = config->limits.max_context;
     gpu->stride = mr_padded(weights->dims.width);
     gpu->device = config->device;
     gpu->info = mr_device_describe(config->device);
     gpu->stream = mr_stream_new(config->device);
     gpu->reached = mr_event_new(config->device, false);
+    gpu->threads = config->readers;
+    for (size_t i = 0; i < MR_COUNT(gpu->ferried); i++)
+        gpu->ferried[i] = mr_event_new(config->device, false);
     gpu->sizes = mr_dense_measure(weights);
-    gpu->state = mr_lay_out_state(&weights->dims, config->max_context);
-    gpu->host_layout = mr_lay_out_host(weights, config->max_rows);
+    gpu->state = mr_lay_out_state(&weights->dims, &config->limits);
+    gpu->backend.saved = mr_saved_form_of(&weights->dims, &gpu->state);
+    gpu->host_layout = mr_lay_out_host(weights, &gpu->state, gpu->max_rows);
 
     moraine_status status = load(gpu, config, error);
     if (status == MORAINE_OK)
@@ -90,8 +101,9 @@ void mr_gpu_free(mr_backend *backend) {
     mr_gpu *gpu = (mr_gpu *)backend;
     mr_stream_sync(gpu->stream);
     for (size_t rows = 0; rows < MR_DECODE_ROWS; rows++)
-        for (size_t logits = 0; logits < 2; logits++)
-            free(gpu->recordings[rows][logits][true].marks);
+        for (size_t kind = 0; kind < MR_RECORDING_KINDS; kind++)
+            free(gpu->recordings[rows][kind].marks);
+    mr_gpu_free_spare_pages(gpu);
     mr_device_free(gpu->device, gpu->pool);
     mr_device_free(gpu->device, gpu->work);
     mr_device_free_host(gpu->device, gpu->host);
@@ -107,6 +119,10 @@ mr_backend *mr_gpu_backend(mr_gpu *gpu) {
 
 mr_stream *mr_gpu_stream(const mr_gpu *gpu) {
     return gpu->stream;
+}
+
+uint32_t mr_gpu_graph_count(const mr_gpu *gpu) {
+    return gpu->graph_count;
 }
 
 void mr_gpu_set_expert(mr_gpu *gpu, uint32_t expert, uint64_t entry) {

@@ -18,6 +18,11 @@ static inline uint32_t mr_most_cpu_picks(const mr_dims *dims, uint32_t max_rows)
     return MR_MIN(MR_MAX(max_rows, MR_DECODE_ROWS) * dims->experts_used, MR_GPU_CPU_PICKS);
 }
 
+/* The model's layers, and then the draft layer. */
+static inline uint32_t mr_gpu_layers(const mr_dims *dims) {
+    return dims->layers + dims->draft_layers;
+}
+
 /* Rows of activations that the CPU works on, `stride` floats apart. */
 typedef struct mr_cpu_rows {
     const float *in;
@@ -31,10 +36,11 @@ typedef struct mr_gpu_handler {
     void (*lend)(void *context, uint64_t floor);
 
     /* Fills `on_gpu` of mr_k_orders. Returns whether `compute` may be slow, as when it reads from a disk. */
-    bool (*begin_decode)(void *context, uint8_t *on_gpu);
+    bool (*begin_decode)(void *context, bool draft, uint8_t *on_gpu);
     /* Computes out[i] for each of mr_k_mailbox's choices, while the GPU works on the other experts. */
     void (*compute)(void *context, uint32_t layer, const uint32_t *choices, uint32_t picks, mr_cpu_rows rows);
-    /* After the last layer, while the logits are made. `picks` is [layers][rows][experts_used]. */
+    /* After the last layer, while the logits are made. `picks` is [layers][rows][experts_used]. A draft pass
+     * has filled in only the draft layer's record and picks, and a main pass only the others. */
     moraine_status (*end_decode)(void *context, uint32_t rows, const mr_k_record *records,
                                  const uint16_t *picks, moraine_error *error);
 
@@ -45,19 +51,26 @@ typedef struct mr_gpu_handler {
     void (*end_prompt)(void *context);
 } mr_gpu_handler;
 
+typedef struct mr_gpu_limits {
+    uint32_t max_rows, max_context;
+    moraine_kv kv;
+    uint32_t kv_resident; /* as in moraine_plan */
+} mr_gpu_limits;
+
 /* Sizes are bytes; see mr_experts_needs. */
 typedef struct mr_gpu_needs {
-    uint64_t vram_dense, vram_work, sequence_base, sequence_per_token, prompt_loan, ram_work;
+    uint64_t vram_dense, vram_work, sequence_base, sequence_per_token, ram_per_token, prompt_loan, ram_work;
+    uint32_t resident_tokens;
+    mr_saved_form saved;
 } mr_gpu_needs;
 
-mr_gpu_needs mr_gpu_measure(const mr_weights *weights, uint32_t max_rows, uint32_t max_context);
+mr_gpu_needs mr_gpu_measure(const mr_weights *weights, const mr_gpu_limits *limits);
 
 typedef struct mr_gpu_config {
     const mr_weights *weights;
     mr_device *device;
-    mr_pool *readers; /* of the dense weights */
-    uint32_t max_rows, max_context;
-
+    mr_pool *readers; /* of the dense weights; they also copy saved states */
+    mr_gpu_limits limits;
     mr_gpu_handler handler;
     const moraine_options *callbacks;
 } mr_gpu_config;
@@ -69,14 +82,18 @@ moraine_status mr_gpu_make_pool(mr_gpu *gpu, uint64_t bytes, uint64_t vram_limit
 mr_backend *mr_gpu_backend(mr_gpu *gpu);
 /* The stream that passes run on. */
 mr_stream *mr_gpu_stream(const mr_gpu *gpu);
+/* Grows whenever the driver may have taken more VRAM. */
+uint32_t mr_gpu_graph_count(const mr_gpu *gpu);
 /* When profiling, books the time since the last kernel under `name`, a string constant. */
 void mr_gpu_mark(mr_gpu *gpu, const char *name);
 
 mr_address mr_gpu_pool(const mr_gpu *gpu, uint64_t *bytes);
-/* Calls the handler's `lend` if the loan lowers the floor, or its return raises it. */
+/* What sequences hold of it. */
+uint64_t mr_gpu_sequence_bytes(const mr_gpu *gpu);
+/* For the length of a pass. Both call the handler's `lend`, and the latest loan goes back first. */
 moraine_status mr_gpu_borrow(mr_gpu *gpu, uint64_t bytes, const char *what, mr_address *address,
                              moraine_error *error);
-void mr_gpu_give_back(mr_gpu *gpu, mr_address address);
+void mr_gpu_give_back(mr_gpu *gpu);
 
 /* Where decode passes find an expert, from the next one on: an address plus MR_K_IN_VRAM or MR_K_IN_RAM, or
  * MR_K_CPU_ONLY. */

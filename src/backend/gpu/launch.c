@@ -52,7 +52,7 @@ static mr_expert_kernels find_expert_kernels(const mr_gpu *gpu, const mr_moe *mo
 void mr_gpu_find_kernels(mr_gpu *gpu) {
     for (size_t i = 0; i < MR_KERNEL_COUNT; i++)
         gpu->kernels[i] = (mr_gpu_kernel){mr_device_kernel(gpu->device, KERNELS[i].name), KERNELS[i].threads};
-    for (uint32_t layer = 0; layer < gpu->dims->layers; layer++)
+    for (uint32_t layer = 0; layer < mr_gpu_layers(gpu->dims); layer++)
         gpu->expert_kernels[layer] = find_expert_kernels(gpu, &gpu->backend.weights->layers[layer].moe);
 }
 

@@ -5,10 +5,8 @@
 #define WORD sizeof(uint32_t)
 /* Rows are scored this many floats at a time, which the cache can hold until they are selected from. */
 #define SCORE_FLOATS ((uint64_t)6 << 20)
-
-static uint64_t delta_channels(const mr_dims *dims) {
-    return (2ULL * dims->key_heads + dims->value_heads) * MR_DELTA_HEAD;
-}
+#define FERRY_BYTES (4 * MR_MIB)
+#define SAVED_VERSION 1U /* of checkpoints and pages */
 
 static uint32_t widest_inner(const mr_dims *dims) {
     uint32_t heads = MR_MAX(dims->heads * MR_HEAD, dims->value_heads * MR_DELTA_HEAD);
@@ -16,7 +14,7 @@ static uint32_t widest_inner(const mr_dims *dims) {
 }
 
 static uint64_t table_bytes(const mr_dims *dims) {
-    return (uint64_t)dims->layers * dims->experts * sizeof(uint64_t);
+    return (uint64_t)mr_gpu_layers(dims) * dims->experts * sizeof(uint64_t);
 }
 
 mr_input_layout mr_lay_out_inputs(const mr_weights *weights, uint32_t rows, mr_address base) {
@@ -34,32 +32,62 @@ mr_input_layout mr_lay_out_inputs(const mr_weights *weights, uint32_t rows, mr_a
 mr_report_layout mr_lay_out_report(const mr_dims *dims, uint32_t rows, mr_address base) {
     mr_report_layout l;
     l.timed_out = mr_carve(&base, WORD);
-    l.records = mr_carve(&base, dims->layers * sizeof(mr_k_record));
-    l.picks = mr_carve(&base, SHORT * dims->layers * rows * dims->experts_used);
+    l.records = mr_carve(&base, mr_gpu_layers(dims) * sizeof(mr_k_record));
+    l.picks = mr_carve(&base, SHORT * mr_gpu_layers(dims) * rows * dims->experts_used);
     l.end = base;
     return l;
 }
 
-mr_state_layout mr_lay_out_state(const mr_dims *dims, uint32_t max_context) {
+static mr_history_layout carve_history(mr_address *next, uint32_t width, uint32_t back) {
+    return (mr_history_layout){{(uint32_t)mr_carve(next, FLOAT * 2 * (back + MR_K_TENTATIVE) * width), width},
+                               back};
+}
+
+mr_state_layout mr_lay_out_state(const mr_dims *dims, const mr_gpu_limits *limits) {
+    _Static_assert((int)MR_K_PAGE == (int)MR_PAGE_TOKENS, "a page is saved as it is");
+    _Static_assert(MR_CONV_TAPS == MR_INDEX_BLOCK, "convolutions and block keys share a history");
+    const uint64_t pages = mr_divide_up(limits->max_context, MR_K_PAGE);
+    const uint32_t heads = dims->delta_layers * dims->value_heads;
+    const uint32_t streams = dims->draft_layers * MR_STREAMS * mr_padded(dims->width);
     mr_state_layout l = {0};
-    mr_carve(&l.bytes, mr_divide_up(max_context, MR_K_PAGE) * sizeof(mr_address));
-    l.ngram_history = mr_carve(&l.bytes, FLOAT * 2 * MR_K_NGRAM_BACK * MR_STREAMS * dims->width);
+    l.cell_bytes = limits->kv == MORAINE_KV_INT8 ? MR_K_INT8_CELL : MR_K_F16_CELL;
+    l.layer_cells = MR_K_PAGE * dims->kv_heads * l.cell_bytes;
+    l.layer_keys = (uint32_t)SHORT * MR_K_PAGE / MR_INDEX_BLOCK * MR_INDEX_HEAD;
+    l.page_cells = l.layer_cells * MR_MAX(dims->attention_layers + dims->draft_layers, 1);
+    l.page_keys = l.layer_keys * dims->attention_layers;
+    l.frames = limits->kv_resident ? MR_MAX((uint32_t)mr_divide_up(limits->kv_resident, MR_K_PAGE), 2) : 0;
+    l.frame_bytes = l.page_cells + (l.frames ? 0 : l.page_keys);
 
-    uint64_t matrices = FLOAT * dims->value_heads * MR_DELTA_HEAD * MR_DELTA_HEAD;
-    l.delta_stride = matrices + FLOAT * 2 * (MR_CONV_TAPS - 1) * delta_channels(dims);
-    l.delta = mr_carve(&l.bytes, dims->delta_layers * l.delta_stride);
-    l.delta_history = l.delta + matrices;
-    l.index_stride = FLOAT * 2 * (MR_INDEX_BLOCK - 1) * MR_INDEX_HEAD;
-    l.index_history = mr_carve(&l.bytes, dims->attention_layers * l.index_stride);
-
-    l.page_block_keys = (uint32_t)(SHORT * MR_K_PAGE * dims->kv_heads * 2 * MR_HEAD);
-    l.page_stride = l.page_block_keys + (uint32_t)(SHORT * MR_K_PAGE / MR_INDEX_BLOCK * MR_INDEX_HEAD);
-    l.page_bytes = (uint64_t)l.page_stride * MR_MAX(dims->attention_layers, 1);
+    mr_address next = 0;
+    mr_carve(&next, pages * sizeof(mr_address));
+    l.matrix_bytes = (uint32_t)FLOAT * heads * MR_DELTA_HEAD * MR_DELTA_HEAD;
+    l.matrices = (uint32_t)mr_carve(&next, l.matrix_bytes);
+    l.updates = (uint32_t)mr_carve(&next, FLOAT * heads * MR_K_UPDATES);
+    l.histories[MR_LAYER_INPUTS] = carve_history(
+        &next, dims->delta_layers * mr_delta_channels(dims) + dims->attention_layers * MR_INDEX_HEAD,
+        MR_CONV_TAPS - 1);
+    l.histories[MR_NGRAM_INPUTS] = carve_history(&next, MR_STREAMS * dims->width, MR_K_NGRAM_BACK);
+    l.histories[MR_LAST_STREAMS] = carve_history(&next, streams, 1);
+    l.drafted = (uint32_t)mr_carve(&next, FLOAT * streams);
+    l.block_keys = mr_carve(&next, l.frames ? pages * l.page_keys : 0);
+    l.bytes = mr_round_up(next, l.frame_bytes);
     return l;
 }
 
-static mr_k_vectors carve_vectors(mr_address *next, uint32_t stride) {
-    uint64_t values = (uint64_t)MR_DECODE_ROWS * stride;
+mr_saved_form mr_saved_form_of(const mr_dims *dims, const mr_state_layout *state) {
+    mr_saved_form form = {
+        .checkpoint_bytes = state->matrix_bytes,
+        .page_bytes = (uint64_t)state->page_cells + state->page_keys,
+        .layout = (uint32_t)'G' << 24 | SAVED_VERSION << 16 | dims->draft_layers << 8 |
+                  (state->cell_bytes == MR_K_INT8_CELL),
+    };
+    for (size_t i = 0; i < MR_HISTORIES; i++)
+        form.checkpoint_bytes += FLOAT * state->histories[i].back * state->histories[i].at.width;
+    return form;
+}
+
+static mr_k_vectors carve_vectors(mr_address *next, uint64_t rows, uint32_t stride) {
+    uint64_t values = rows * stride;
     mr_k_vectors vectors = {.stride = stride};
     vectors.values = mr_carve(next, values * FLOAT);
     vectors.codes = mr_carve(next, values);
@@ -96,9 +124,10 @@ mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_siz
     carve_attention(&l.common, dims, rows, max_context, &base);
     l.common.projected = mr_carve(&base, rows * columns * FLOAT);
     l.common.mixer_partial = mr_carve(&base, rows * MR_STREAMS * sizes->mixer_columns * FLOAT);
-    l.input = carve_vectors(&base, (uint32_t)stride);
+    l.input = carve_vectors(&base, rows, (uint32_t)stride);
     l.woven = mr_carve(&base, rows * stride);
-    l.inner = carve_vectors(&base, widest_inner(dims));
+    l.inner = carve_vectors(&base, rows, widest_inner(dims));
+    l.joined = carve_vectors(&base, rows * MR_STREAMS * dims->draft_layers, mr_padded(2 * dims->width));
     l.mixer_scales = mr_carve(&base, rows * MR_STREAMS * FLOAT);
     l.attention_partial = mr_carve(&base, rows * dims->heads * MR_K_ATTEND_SPLITS * MR_K_PARTIAL * FLOAT);
     l.routing = mr_carve(&base, sizeof(mr_k_routing));
@@ -123,7 +152,7 @@ static mr_address overlay(mr_prompt_layout *l, mr_address last_end, uint64_t pro
 }
 
 mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_sizes *sizes, uint32_t row_count,
-                                   uint32_t context, mr_address base) {
+                                   uint32_t context, uint64_t staged_bytes, mr_address base) {
     const mr_dims *dims = &weights->dims;
     const uint64_t rows = row_count, picks = rows * dims->experts_used, stride = mr_padded(dims->width);
     mr_prompt_layout l = {0};
@@ -145,11 +174,15 @@ mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_siz
     l.mixer_hidden = mr_carve(&next, rows * mr_padded(dims->mixer_rank) * SHORT);
 
     next = overlay(&l, next, rows * sizes->delta_columns);
-    l.mixed = mr_carve(&next, rows * delta_channels(dims) * FLOAT);
+    l.mixed = mr_carve(&next, rows * mr_delta_channels(dims) * FLOAT);
     l.gates = mr_carve(&next, rows * dims->value_heads * 4 * FLOAT);
 
     next = overlay(&l, next, rows * sizes->attention_columns);
     carve_attention(&l.common, dims, rows, context, &next);
+    l.staged = mr_carve(&next, staged_bytes);
+
+    next = overlay(&l, next, 0);
+    l.joined = mr_carve(&next, rows * MR_STREAMS * dims->draft_layers * mr_padded(2 * dims->width) * SHORT);
 
     next = overlay(&l, next, rows * sizes->moe_columns);
     l.hidden = mr_carve(&next, picks * mr_padded(dims->expert_width) * SHORT);
@@ -160,7 +193,7 @@ mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_siz
     return l;
 }
 
-mr_host_layout mr_lay_out_host(const mr_weights *weights, uint32_t max_rows) {
+mr_host_layout mr_lay_out_host(const mr_weights *weights, const mr_state_layout *state, uint32_t max_rows) {
     const mr_dims *dims = &weights->dims;
     uint64_t cpu_picks = mr_most_cpu_picks(dims, max_rows);
     mr_host_layout l = {0};
@@ -174,5 +207,7 @@ mr_host_layout mr_lay_out_host(const mr_weights *weights, uint32_t max_rows) {
     l.marks = mr_carve(&l.end, MR_MAX_MARKS * sizeof(uint64_t));
     l.cpu_in = mr_carve(&l.end, cpu_picks * mr_padded(dims->width) * FLOAT);
     l.cpu_out = mr_carve(&l.end, cpu_picks * mr_padded(dims->width) * FLOAT);
+    l.ferry_bytes = MR_MIN(FERRY_BYTES, mr_round_up(state->matrix_bytes / 4 + 1, 4096));
+    l.ferries = mr_carve(&l.end, 2 * l.ferry_bytes);
     return l;
 }

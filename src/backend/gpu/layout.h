@@ -17,13 +17,25 @@ typedef struct mr_report_layout {
     mr_address timed_out, records, picks, end;
 } mr_report_layout;
 
+enum { MR_LAYER_INPUTS, MR_NGRAM_INPUTS, MR_LAST_STREAMS, MR_HISTORIES };
+
+typedef struct mr_history_layout {
+    mr_k_history at;
+    uint32_t back; /* the tokens that a row needs */
+} mr_history_layout;
+
 typedef struct mr_state_layout {
-    uint64_t ngram_history;
-    uint64_t delta, delta_history, delta_stride; /* of the first such layer, and from one to the next */
-    uint64_t index_history, index_stride;
-    uint64_t bytes;
-    uint32_t page_block_keys, page_stride; /* within a layer's part of a page, and from one to the next */
-    uint64_t page_bytes;
+    uint32_t matrices, matrix_bytes, updates; /* of all DeltaNet heads, layer after layer */
+    /* MR_LAYER_INPUTS has the convolutions' channels of all DeltaNet layers, then all indexers' keys. */
+    mr_history_layout histories[MR_HISTORIES];
+    uint32_t drafted;
+    uint64_t block_keys; /* of all pages, if K/V is kept in RAM; all else ends here */
+    uint64_t bytes;      /* a multiple of `frame_bytes`, so that pages can fill the place of a state */
+
+    uint32_t cell_bytes, layer_cells, layer_keys; /* the last two: a layer's parts of a page */
+    uint32_t page_cells, page_keys;               /* all layers' */
+    uint32_t frame_bytes;                         /* what a page takes of the pool */
+    uint32_t frames;                              /* the most pages in VRAM; 0 unless K/V is kept in RAM */
 } mr_state_layout;
 
 /* The buffers that both kinds of pass have. */
@@ -36,6 +48,7 @@ typedef struct mr_pass_buffers {
 typedef struct mr_decode_layout {
     mr_pass_buffers common;
     mr_k_vectors input, inner; /* u; and what an attention, a DeltaNet or the n-gram rows give a projection */
+    mr_k_vectors joined;       /* MR_STREAMS for each row */
     mr_address woven;          /* of `input` */
     mr_address mixer_scales, attention_partial, routing, hidden, results, shared_results;
     mr_address table, report, marks, end;
@@ -45,28 +58,39 @@ typedef struct mr_prompt_layout {
     mr_pass_buffers common;
     mr_address normed, input; /* shorts. Between a `read` and its write, `normed` serves as the inner rows */
     uint32_t slice_columns;   /* that `y` and `mixer_partial` have room for */
-    mr_address expanded, y, mixer_hidden, mixed, gates;
+    mr_address expanded, y, mixer_hidden, mixed, gates, staged, joined;
     mr_address chosen, weights, slots, slot_rows, counts, first_slots;
     mr_address hidden, results, shared_hidden, shared_results, end;
 } mr_prompt_layout;
 
 /* Pinned RAM. */
 typedef struct mr_host_layout {
-    mr_address mailbox, inputs, report, table, logits, counts, first_slots, marks, cpu_in, cpu_out, end;
+    mr_address mailbox, inputs, report, table, logits, counts, first_slots, marks, cpu_in, cpu_out;
+    mr_address ferries, ferry_bytes, end; /* two buffers that saved states pass through */
 } mr_host_layout;
 
 static inline uint32_t mr_score_stride(uint32_t tokens) {
     return (uint32_t)mr_round_up(tokens / MR_INDEX_BLOCK + 1, 4);
 }
 
+static inline uint32_t mr_delta_channels(const mr_dims *dims) {
+    return (2 * dims->key_heads + dims->value_heads) * MR_DELTA_HEAD;
+}
+
+/* The tokens that `rows` rows read of a long context, counting each as often as it is read. */
+static inline uint64_t mr_tokens_read(const mr_dims *dims, uint32_t rows) {
+    return (uint64_t)rows * dims->index_blocks * MR_INDEX_BLOCK;
+}
+
 mr_input_layout mr_lay_out_inputs(const mr_weights *weights, uint32_t rows, mr_address base);
 mr_report_layout mr_lay_out_report(const mr_dims *dims, uint32_t rows, mr_address base);
-mr_state_layout mr_lay_out_state(const mr_dims *dims, uint32_t max_context);
+mr_state_layout mr_lay_out_state(const mr_dims *dims, const mr_gpu_limits *limits);
+mr_saved_form mr_saved_form_of(const mr_dims *dims, const mr_state_layout *state);
 mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_sizes *sizes,
                                    uint32_t max_context, mr_address base);
-/* For `rows` rows that reach no further than `context`. */
+/* For `rows` rows that reach no further than `context`, and `staged_bytes` of cells. */
 mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_sizes *sizes, uint32_t row_count,
-                                   uint32_t context, mr_address base);
-mr_host_layout mr_lay_out_host(const mr_weights *weights, uint32_t max_rows);
+                                   uint32_t context, uint64_t staged_bytes, mr_address base);
+mr_host_layout mr_lay_out_host(const mr_weights *weights, const mr_state_layout *state, uint32_t max_rows);
 
 #endif

@@ -21,7 +21,7 @@ void mr_mailbox_answer(mr_gpu *gpu, uint32_t layer) {
 }
 
 bool mr_mailbox_serve(mr_gpu *gpu) {
-    const uint32_t layers = gpu->dims->layers;
+    const uint32_t layers = mr_gpu_layers(gpu->dims);
     uint32_t next = gpu->mode == MR_PASS_GRAPH ? 0 : layers;
     for (uint32_t spins = 1;; spins++) {
         uint32_t layer = posted(gpu) - gpu->ticket; /* an earlier pass's is far out of range */

@@ -6,22 +6,47 @@
 
 enum { WARY_PASSES = 1024 }; /* after the GPU has given up on the CPU */
 
+/* Also moves the state on, with none of the tentative rows standing. */
+static void write_rows(const mr_segment *segment, bool draft, mr_k_row *rows) {
+    mr_gpu_state *state = (mr_gpu_state *)segment->state;
+    for (uint32_t i = 0; i < segment->rows; i++)
+        rows[segment->first_row + i] = (mr_k_row){
+            .state = state->address,
+            .position = segment->position + i,
+            .before = i,
+            .after = segment->rows - 1 - i,
+            .side = state->side,
+            .standing = state->standing,
+            .dropped = state->dropped,
+            .tentative = (uint8_t)segment->tentative,
+            .joint_rms = segment->joint_rms,
+            .chained = segment->chained,
+        };
+    if (draft)
+        return;
+    state->side ^= 1;
+    state->standing = 0;
+    state->dropped = (uint8_t)segment->tentative;
+}
+
+/* Queues work of its own, so it comes before a recording starts. */
 static void write_inputs(mr_gpu *gpu) {
     const mr_batch *batch = gpu->batch;
     const mr_weights *weights = gpu->backend.weights;
     mr_input_layout at = mr_lay_out_inputs(weights, batch->rows, gpu->host_layout.inputs);
-    mr_k_row *rows = mr_host(gpu, at.rows);
     for (const mr_segment *segment = batch->segments; segment < batch->segments + batch->segment_count;
          segment++) {
-        mr_gpu_state *state = (mr_gpu_state *)segment->state;
-        for (uint32_t i = 0; i < segment->rows; i++)
-            rows[segment->first_row + i] =
-                (mr_k_row){state->address, segment->position + i, i, segment->rows - 1 - i, state->side};
-        state->side ^= 1;
+        if (gpu->mode == MR_PASS_PROMPT)
+            mr_gpu_replay(gpu, (mr_gpu_state *)segment->state);
+        if (!batch->draft)
+            mr_gpu_bring_pages(gpu, segment);
+        write_rows(segment, batch->draft, mr_host(gpu, at.rows));
     }
     memcpy(mr_host(gpu, at.rotations), batch->rotations, batch->rows * sizeof(mr_rotation));
-    memcpy(mr_host(gpu, at.block_rotations), batch->block_rotations, batch->rows * sizeof(mr_rotation));
     memcpy(mr_host(gpu, at.embeddings), batch->embeddings, batch->rows * weights->embedding.row_bytes);
+    if (batch->draft)
+        return;
+    memcpy(mr_host(gpu, at.block_rotations), batch->block_rotations, batch->rows * sizeof(mr_rotation));
     memcpy(mr_host(gpu, at.ngram_rows), batch->ngram_rows,
            batch->rows * weights->ngram.table.row_bytes * weights->dims.ngram_heads);
 }
@@ -38,18 +63,21 @@ static moraine_status begin_prompt(mr_gpu *gpu, moraine_error *error) {
     const mr_batch *batch = gpu->batch;
     const mr_weights *weights = gpu->backend.weights;
     uint32_t context = 0;
-    for (uint32_t i = 0; i < batch->segment_count; i++)
+    uint64_t staged = 0;
+    for (uint32_t i = 0; i < batch->segment_count; i++) {
         context = MR_MAX(context, batch->segments[i].position + batch->segments[i].rows);
+        staged = MR_MAX(staged, mr_gpu_staged_bytes(gpu, &batch->segments[i]));
+    }
     mr_address loan = 0;
-    MR_TRY(mr_gpu_borrow(gpu, mr_lay_out_prompt(weights, &gpu->sizes, batch->rows, context, 0).end,
+    MR_TRY(mr_gpu_borrow(gpu, mr_lay_out_prompt(weights, &gpu->sizes, batch->rows, context, staged, 0).end,
                          "a prompt", &loan, error));
     moraine_status status = gpu->handler.begin_prompt(gpu->handler.context, batch->rows, error);
     if (status != MORAINE_OK) {
-        mr_gpu_give_back(gpu, loan);
+        mr_gpu_give_back(gpu);
         return status;
     }
     gpu->mode = MR_PASS_PROMPT;
-    gpu->prompt = mr_lay_out_prompt(weights, &gpu->sizes, batch->rows, context, loan);
+    gpu->prompt = mr_lay_out_prompt(weights, &gpu->sizes, batch->rows, context, staged, loan);
     gpu->buffers = &gpu->prompt.common;
     gpu->inputs = mr_lay_out_inputs(weights, batch->rows, gpu->buffers->inputs);
     write_inputs(gpu);
@@ -59,18 +87,20 @@ static moraine_status begin_prompt(mr_gpu *gpu, moraine_error *error) {
 
 static moraine_status begin_decode(mr_gpu *gpu, bool *recorded, moraine_error *error) {
     const mr_batch *batch = gpu->batch;
-    mr_recording *recording =
-        &gpu->recordings[batch->rows - 1][batch->logit_count > 0][gpu->backend.profile != NULL];
+    const uint32_t layers = mr_gpu_layers(gpu->dims);
+    const int kind = (batch->logit_count ? MR_WITH_LOGITS : 0) +
+                     (gpu->backend.profile ? MR_WITH_PROFILE : 0) + (batch->draft ? MR_OF_DRAFTS : 0);
+    mr_recording *recording = &gpu->recordings[batch->rows - 1][kind];
     if (gpu->backend.profile && !recording->marks && !(recording->marks = malloc(sizeof *recording->marks)))
         return mr_fail_memory(error, "a profile");
 
     mr_k_orders *orders = mr_host(gpu, gpu->host_layout.inputs);
-    orders->ticket = gpu->ticket += gpu->dims->layers + 1;
-    orders->finish = gpu->ticket + gpu->dims->layers;
-    bool may_be_slow = gpu->handler.begin_decode(gpu->handler.context, orders->on_gpu);
+    orders->ticket = gpu->ticket += layers + 1;
+    orders->finish = gpu->ticket + layers;
+    bool may_be_slow = gpu->handler.begin_decode(gpu->handler.context, batch->draft, orders->on_gpu);
     if (gpu->table_changed)
         mr_gpu_fetch(gpu, gpu->decode.table, gpu->host_layout.table,
-                     sizeof(uint64_t) * gpu->dims->layers * gpu->dims->experts);
+                     sizeof(uint64_t) * layers * gpu->dims->experts);
     gpu->table_changed = false;
 
     gpu->mode = recorded && !may_be_slow && !gpu->wary ? MR_PASS_GRAPH : MR_PASS_STEPS;
@@ -91,13 +121,33 @@ static moraine_status begin_decode(mr_gpu *gpu, bool *recorded, moraine_error *e
     return MORAINE_OK;
 }
 
+static moraine_status check_batch(const mr_gpu *gpu, const mr_batch *batch, moraine_error *error) {
+    if (batch->rows == 0 || batch->rows > gpu->max_rows)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a pass takes 1 to %u rows, not %u", gpu->max_rows,
+                       batch->rows);
+    const bool decodes = batch->rows <= MR_DECODE_ROWS;
+    if (batch->draft && (!gpu->dims->draft_layers || !decodes || batch->rows != batch->segment_count))
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "a draft pass needs a draft layer, and takes one row each of at most %d sequences",
+                       MR_DECODE_ROWS);
+    for (const mr_segment *segment = batch->segments; segment < batch->segments + batch->segment_count;
+         segment++) {
+        if (segment->tentative >= (decodes ? segment->rows : 1))
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                           "%u of a sequence's %u rows cannot be tentative in a pass of %u",
+                           segment->tentative, segment->rows, batch->rows);
+        if (segment->position + segment->rows > segment->state->capacity)
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a pass reaches token %u, and only %u are reserved",
+                           segment->position + segment->rows, segment->state->capacity);
+    }
+    return MORAINE_OK;
+}
+
 static moraine_status begin(mr_backend *backend, const mr_batch *batch, bool *recorded,
                             moraine_error *error) {
     mr_gpu *gpu = (mr_gpu *)backend;
     MR_TRY(mr_device_check(gpu->device, error));
-    if (batch->rows == 0 || batch->rows > gpu->max_rows)
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a pass takes 1 to %u rows, not %u", gpu->max_rows,
-                       batch->rows);
+    MR_TRY(check_batch(gpu, batch, error));
     if (recorded)
         *recorded = false;
     gpu->batch = batch;
@@ -109,7 +159,7 @@ static moraine_status begin(mr_backend *backend, const mr_batch *batch, bool *re
 static void end_prompt(mr_gpu *gpu) {
     mr_stream_sync(gpu->stream);
     gpu->handler.end_prompt(gpu->handler.context);
-    mr_gpu_give_back(gpu, gpu->buffers->inputs);
+    mr_gpu_give_back(gpu);
 }
 
 static void take_report(mr_gpu *gpu) {
@@ -129,8 +179,10 @@ static void take_report(mr_gpu *gpu) {
 
 static void end_decode(mr_gpu *gpu) {
     if (gpu->mode == MR_PASS_GRAPH) {
-        if (!gpu->recording->graph)
+        if (!gpu->recording->graph) {
             gpu->recording->graph = mr_stream_record_end(gpu->stream);
+            gpu->graph_count++;
+        }
         mr_stream_replay(gpu->stream, gpu->recording->graph);
     }
     if (gpu->reported && mr_mailbox_serve(gpu))
@@ -193,12 +245,29 @@ static void logits(mr_backend *backend) {
     DISPATCH(backend, logits, gpu);
 }
 
+static void join(mr_backend *backend) {
+    mr_gpu *gpu = (mr_gpu *)backend;
+    if (gpu->failure.status == MORAINE_OK)
+        mr_gpu_join(gpu);
+}
+
+static void store_cells(mr_backend *backend) {
+    mr_gpu *gpu = (mr_gpu *)backend;
+    if (gpu->failure.status == MORAINE_OK)
+        mr_gpu_store_cells(gpu);
+}
+
 const mr_backend_ops mr_gpu_ops = {
     .free = mr_gpu_free,
     .state_new = mr_gpu_state_new,
     .state_free = mr_gpu_state_free,
     .state_clear = mr_gpu_state_clear,
     .state_reserve = mr_gpu_state_reserve,
+    .state_keep = mr_gpu_state_keep,
+    .checkpoint_save = mr_gpu_checkpoint_save,
+    .checkpoint_load = mr_gpu_checkpoint_load,
+    .page_save = mr_gpu_page_save,
+    .page_load = mr_gpu_page_load,
     .begin = begin,
     .embed = embed,
     .ngram = ngram,
@@ -207,6 +276,8 @@ const mr_backend_ops mr_gpu_ops = {
     .attention = attention,
     .moe = moe,
     .logits = logits,
+    .join = join,
+    .store_cells = store_cells,
     .end = end,
     .get = mr_gpu_get,
     .set = mr_gpu_set,

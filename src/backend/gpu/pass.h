@@ -15,7 +15,10 @@
     X(mix_up_bf16, MR_K_UP_THREADS)         X(mix_up_any, MR_K_UP_THREADS) \
     X(delta_step, MR_K_DELTA_THREADS)       X(delta_prepare, MR_K_FLAT_THREADS) \
     X(delta_scan, MR_K_SCAN_THREADS)        X(delta_finish, MR_K_FLAT_THREADS) \
-    X(attention_prepare, MR_K_FLAT_THREADS) X(attend, MR_K_ATTEND_THREADS)        X(attention_merge, MR_HEAD) \
+    X(delta_replay, MR_K_DELTA_THREADS) \
+    X(join_inputs, MR_K_JOIN_THREADS)       X(keep_streams, MR_K_JOIN_THREADS) \
+    X(attention_prepare, MR_K_FLAT_THREADS) X(stage_cells, MR_K_FLAT_THREADS)     X(attention_merge, MR_HEAD) \
+    X(attend_f16, MR_K_ATTEND_THREADS)      X(attend_int8, MR_K_ATTEND_THREADS) \
     X(score_blocks, MR_K_ATTEND_THREADS)    X(select_blocks, MR_K_SELECT_THREADS) \
     X(route, 32 * MR_K_PROJECT_WARPS)       X(combine, MR_K_COMBINE_THREADS) \
     X(expand, MR_K_FLAT_THREADS)            X(gemm_wide, 256) X(gemm_narrow, 128) X(gemm_mix, 128) \
@@ -43,15 +46,33 @@ typedef struct mr_expert_kernels {
     bool q2_0_in, q2_0_out;                  /* whether those two are the ones for Q2_0 */
 } mr_expert_kernels;
 
+/* Pinned RAM for the cells of a page. */
+typedef struct mr_ram_page {
+    uint8_t *host;
+    mr_address mapped;
+} mr_ram_page;
+
+/* A frame is VRAM for a page. Page i is in frame i, unless K/V is kept in RAM: then the first page has the
+ * first frame, and the other pages take turns in the other frames. */
+typedef struct mr_gpu_page {
+    mr_address frame; /* frame i, and */
+    uint32_t tenant;  /* the page that it holds */
+    mr_ram_page home; /* of page i; out of date while that is in a frame */
+} mr_gpu_page;
+
 typedef struct mr_gpu_state {
     mr_state common;
     mr_address address;
-    uint32_t side; /* see mr_k_row */
-    mr_address pages[];
+    uint8_t side, standing, dropped; /* see mr_k_row */
+    mr_gpu_page pages[];
 } mr_gpu_state;
+
+#define MR_FIXED_PART UINT32_MAX
 
 typedef struct mr_loan {
     uint64_t offset, bytes;
+    mr_gpu_state *owner; /* NULL in a pass's */
+    uint32_t frame;
 } mr_loan;
 
 /* The names of a profiled pass's marks. */
@@ -59,6 +80,9 @@ typedef struct mr_marks {
     uint32_t count;
     const char *names[MR_MAX_MARKS];
 } mr_marks;
+
+/* A kind of recording is a sum of these. */
+enum { MR_WITH_LOGITS = 1, MR_WITH_PROFILE = 2, MR_OF_DRAFTS = 4, MR_RECORDING_KINDS = 8 };
 
 typedef struct mr_recording {
     mr_graph *graph;
@@ -82,6 +106,9 @@ struct mr_gpu {
     const mr_device_info *info;
     mr_stream *stream;
     mr_event *reached; /* for the host to wait on */
+    mr_pool *threads;
+    mr_event *ferried[2]; /* the latest copy from or to each ferry */
+    uint32_t uploads;     /* through them, which take turns */
     mr_gpu_kernel kernels[MR_KERNEL_COUNT];
     mr_expert_kernels *expert_kernels; /* by layer */
 
@@ -97,11 +124,12 @@ struct mr_gpu {
 
     mr_address pool;
     uint64_t pool_bytes;
-    mr_loan *loans; /* from the top down */
+    mr_loan *loans; /* from the top down, without gaps */
     uint32_t loan_count, loan_capacity;
+    mr_ram_page spare; /* the first of those that no sequence has; each starts with the next */
 
-    mr_recording recordings[MR_DECODE_ROWS][2]
-                           [2]; /* by rows - 1, whether it makes logits, whether profiled */
+    mr_recording recordings[MR_DECODE_ROWS][MR_RECORDING_KINDS]; /* by rows - 1 */
+    uint32_t graph_count;
     mr_marks plain_marks;
     uint32_t ticket;
     uint32_t wary; /* decode passes to run as plain launches, which never give up on the CPU */
@@ -147,13 +175,48 @@ void mr_gpu_fetch(mr_gpu *gpu, mr_address to, uint64_t offset, uint64_t bytes);
 /* Adds a finished pass's marks to the profile. */
 void mr_gpu_book_marks(mr_gpu *gpu, const mr_marks *marks);
 
+/* loans.c */
+
+/* Frame `frame` of `owner`, or with MR_FIXED_PART its fixed part. Sets the owner's address of it. */
+moraine_status mr_gpu_lend_to(mr_gpu *gpu, mr_gpu_state *owner, uint32_t frame, moraine_error *error);
+/* Takes back the owner's frames from `first` on, or with MR_FIXED_PART all that it has. Other sequences move
+ * up into the gaps, so that all of it returns to the experts. */
+void mr_gpu_take_back(mr_gpu *gpu, const mr_gpu_state *owner, uint32_t first);
+
+/* pages.c */
+
+moraine_status mr_gpu_state_reserve(mr_backend *backend, mr_state *state, uint32_t tokens,
+                                    moraine_error *error);
+/* Gives up all but the first `kept`. */
+void mr_gpu_drop_pages(mr_gpu *gpu, mr_gpu_state *state, uint32_t kept);
+/* Tells the kernels where a page is. */
+void mr_gpu_publish_page(mr_gpu *gpu, const mr_gpu_state *state, uint32_t page);
+/* Where a page is in VRAM, or 0. */
+mr_address mr_gpu_frame_of(const mr_gpu *gpu, const mr_gpu_state *state, uint32_t page);
+/* Before a main pass: moves the segment's latest pages to VRAM, and those that they replace to RAM. */
+void mr_gpu_bring_pages(mr_gpu *gpu, const mr_segment *segment);
+/* What a prompt should copy to VRAM of each layer's cells, before the segment attends. */
+uint64_t mr_gpu_staged_bytes(const mr_gpu *gpu, const mr_segment *segment);
+void mr_gpu_free_spare_pages(mr_gpu *gpu);
+
+/* saving.c */
+
+moraine_status mr_gpu_checkpoint_save(mr_backend *backend, mr_state *state, void *to, moraine_error *error);
+moraine_status mr_gpu_checkpoint_load(mr_backend *backend, mr_state *state, const void *from,
+                                      moraine_error *error);
+moraine_status mr_gpu_page_save(mr_backend *backend, mr_state *state, uint32_t page, void *to,
+                                moraine_error *error);
+moraine_status mr_gpu_page_load(mr_backend *backend, mr_state *state, uint32_t page, const void *from,
+                                moraine_error *error);
+
 /* state.c */
 
 moraine_status mr_gpu_state_new(mr_backend *backend, mr_state **state, moraine_error *error);
 void mr_gpu_state_free(mr_backend *backend, mr_state *state);
 void mr_gpu_state_clear(mr_backend *backend, mr_state *state);
-moraine_status mr_gpu_state_reserve(mr_backend *backend, mr_state *state, uint32_t tokens,
-                                    moraine_error *error);
+void mr_gpu_state_keep(mr_backend *backend, mr_state *state, uint32_t rows);
+/* Applies the tentative rows that stand. A decode pass does that by itself. */
+void mr_gpu_replay(mr_gpu *gpu, mr_gpu_state *state);
 
 /* shared_ops.c: what both kinds of pass do alike */
 
@@ -168,6 +231,13 @@ void mr_gpu_prepare_attention(mr_gpu *gpu, const mr_k_attention *attention);
 /* For the rows that `attention` names, with `page_blocks` blocks to share their pages. */
 void mr_gpu_select_blocks(mr_gpu *gpu, const mr_k_attention *attention, uint32_t page_blocks);
 void mr_gpu_attend(mr_gpu *gpu, const mr_k_attention *attention);
+
+/* draft.c: in either kind of pass */
+
+void mr_gpu_join(mr_gpu *gpu);
+void mr_gpu_store_cells(mr_gpu *gpu);
+/* At the end of a draft pass, for the next in its chain. */
+void mr_gpu_keep_streams(mr_gpu *gpu);
 
 /* decode_product.c */
 
@@ -216,7 +286,8 @@ uint32_t mr_prompt_slices(const mr_gpu *gpu, uint32_t columns, uint32_t depth, u
 /* `in` times `projection`, as floats in `out`. */
 void mr_prompt_project(mr_gpu *gpu, const char *label, const mr_projection *projection, mr_address in,
                        mr_address out, uint32_t slices);
-/* Its two halves. `expand` needs only its stride and what is special to a mixer. */
+/* Its two halves. `expand` needs only its stride and what is special to a mixer; `gemm` has the batch's rows
+ * unless it says otherwise. */
 void mr_prompt_expand(mr_gpu *gpu, const mr_projection *projection, mr_k_expand expand);
 void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices);
 

@@ -108,6 +108,18 @@ static void select_blocks(mr_gpu *gpu, mr_k_attention a, const mr_segment *segme
     }
 }
 
+/* Segment by segment, because they take turns in the room for staged cells. */
+static void attend(mr_gpu *gpu, mr_k_attention a, const mr_segment *segment) {
+    const uint32_t pages = (uint32_t)(mr_gpu_staged_bytes(gpu, segment) / gpu->state.layer_cells);
+    a.first_row = segment->first_row;
+    a.row_count = segment->rows;
+    if (pages) {
+        a.staged = gpu->prompt.staged;
+        MR_LAUNCH(gpu, stage_cells, "K/V from RAM", pages, MR_K_STAGE_PARTS, 0, a);
+    }
+    mr_gpu_attend(gpu, &a);
+}
+
 static void attention(mr_gpu *gpu, uint32_t layer) {
     const mr_dense_layer *dense = &gpu->dense.layers[layer];
     mr_prompt_project(gpu, "attention in", &dense->in, gpu->prompt.input, gpu->buffers->projected, 1);
@@ -117,7 +129,8 @@ static void attention(mr_gpu *gpu, uint32_t layer) {
     mr_gpu_prepare_attention(gpu, &a);
     for (uint32_t i = 0; a.index_heads && i < gpu->batch->segment_count; i++)
         select_blocks(gpu, a, &gpu->batch->segments[i]);
-    mr_gpu_attend(gpu, &a);
+    for (uint32_t i = 0; i < gpu->batch->segment_count; i++)
+        attend(gpu, a, &gpu->batch->segments[i]);
     project_out(gpu, "attention out", &dense->out);
 }
 

@@ -58,7 +58,7 @@ uint32_t mr_prompt_slices(const mr_gpu *gpu, uint32_t columns, uint32_t depth, u
 
 void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices) {
     gemm.weights = gpu->prompt.expanded;
-    gemm.rows = gpu->batch->rows;
+    gemm.rows = gemm.rows ? gemm.rows : gpu->batch->rows;
     gemm.depth = gemm.stride / slices;
     uint32_t strips = mr_blocks(gemm.rows, MR_K_GEMM_ROWS), narrow = strips * mr_blocks(gemm.columns, 128);
     if (gemm.mixed)

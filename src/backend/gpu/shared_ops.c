@@ -33,7 +33,7 @@ void mr_gpu_add_ngram(mr_gpu *gpu) {
         .query_norm = dense->query_norm,
         .conv_norm = dense->conv_norm,
         .conv = dense->conv,
-        .history = gpu->state.ngram_history,
+        .history = gpu->state.histories[MR_NGRAM_INPUTS].at,
         .width = gpu->dims->width,
         .stride = gpu->stride,
         .projected_stride = dense->ngram.columns[dense->ngram.count],
@@ -46,9 +46,16 @@ void mr_gpu_add_ngram(mr_gpu *gpu) {
     MR_LAUNCH(gpu, ngram_convolve, "n-gram convolution", rows, parts, 0, ngram);
 }
 
+/* The history of the layer whose inputs start at `column`. */
+static mr_k_history layer_history(const mr_gpu *gpu, uint32_t column) {
+    mr_k_history history = gpu->state.histories[MR_LAYER_INPUTS].at;
+    history.offset += column * (uint32_t)sizeof(float);
+    return history;
+}
+
 mr_k_delta mr_gpu_delta_arguments(const mr_gpu *gpu, uint32_t layer) {
     const mr_dense_layer *dense = &gpu->dense.layers[layer];
-    uint64_t offset = gpu->backend.weights->layers[layer].slot * gpu->state.delta_stride;
+    const uint32_t slot = gpu->backend.weights->layers[layer].slot, head = slot * gpu->dims->value_heads;
     return (mr_k_delta){
         .rows = gpu->inputs.rows,
         .projected = gpu->buffers->projected,
@@ -56,8 +63,9 @@ mr_k_delta mr_gpu_delta_arguments(const mr_gpu *gpu, uint32_t layer) {
         .decay = dense->decay,
         .dt_bias = dense->dt_bias,
         .norm = dense->norm,
-        .matrices = gpu->state.delta + offset,
-        .history = gpu->state.delta_history + offset,
+        .matrices = gpu->state.matrices + head * (uint32_t)sizeof(float[MR_DELTA_HEAD][MR_DELTA_HEAD]),
+        .updates = gpu->state.updates + head * (uint32_t)sizeof(float[MR_K_UPDATES]),
+        .history = layer_history(gpu, slot * mr_delta_channels(gpu->dims)),
         .projected_stride = dense->in.columns[dense->in.count],
         .gate_column = dense->in.columns[MR_DELTA_GATE],
         .alpha_column = dense->in.columns[MR_DELTA_ALPHA],
@@ -72,6 +80,7 @@ mr_k_attention mr_gpu_attention_arguments(const mr_gpu *gpu, uint32_t layer) {
     const mr_layer *source = &gpu->backend.weights->layers[layer];
     const mr_dense_layer *dense = &gpu->dense.layers[layer];
     const mr_pass_buffers *buffers = gpu->buffers;
+    const mr_state_layout *state = &gpu->state;
     return (mr_k_attention){
         .rows = gpu->inputs.rows,
         .projected = buffers->projected,
@@ -85,9 +94,14 @@ mr_k_attention mr_gpu_attention_arguments(const mr_gpu *gpu, uint32_t layer) {
         .index_queries = buffers->index_queries,
         .scores = buffers->scores,
         .blocks = buffers->blocks,
-        .history = gpu->state.index_history + source->slot * gpu->state.index_stride,
-        .cache = source->slot * gpu->state.page_stride,
-        .block_keys = source->slot * gpu->state.page_stride + gpu->state.page_block_keys,
+        .history = layer_history(gpu, gpu->dims->delta_layers * mr_delta_channels(gpu->dims) +
+                                          source->slot * MR_INDEX_HEAD),
+        .cells = source->slot * state->layer_cells,
+        .block_keys = (state->frames ? (uint32_t)state->block_keys : state->page_cells) +
+                      source->slot * state->layer_keys,
+        .page_keys = state->frames ? state->page_keys : 0,
+        .cell_bytes = state->cell_bytes,
+        .window = layer == gpu->dims->layers ? MR_DRAFT_WINDOW : 0,
         .projected_stride = dense->in.columns[dense->in.count],
         .k_column = dense->in.columns[MR_ATTENTION_K],
         .v_column = dense->in.columns[MR_ATTENTION_V],
@@ -112,12 +126,15 @@ void mr_gpu_select_blocks(mr_gpu *gpu, const mr_k_attention *attention, uint32_t
     MR_LAUNCH(gpu, score_blocks, "indexer scores", page_blocks,
               mr_blocks(attention->row_count, attention->tile_rows),
               lines * MR_K_SCORE_STRIDE * sizeof(uint16_t), *attention);
+    size_t runs = mr_round_up(mr_blocks(attention->score_stride, MR_K_SELECT_RUN), 4);
     MR_LAUNCH(gpu, select_blocks, "indexer selection", attention->row_count, 1,
-              sizeof(uint32_t[MR_K_SELECT_BINS + 2 * MR_K_SELECT_THREADS / 32 + 2]), *attention);
+              (MR_K_SELECT_WORDS + runs + runs / 2) * sizeof(uint32_t), *attention);
 }
 
 void mr_gpu_attend(mr_gpu *gpu, const mr_k_attention *attention) {
-    mr_grid grid = {gpu->batch->rows, attention->kv_heads, attention->splits};
-    mr_gpu_launch(gpu, gpu->kernels[MR_KERNEL_attend], "attention", grid, MR_K_ATTEND_SHARED, attention,
+    mr_grid grid = {attention->row_count, attention->kv_heads, attention->splits};
+    mr_kernel_id kernel =
+        attention->cell_bytes == MR_K_F16_CELL ? MR_KERNEL_attend_f16 : MR_KERNEL_attend_int8;
+    mr_gpu_launch(gpu, gpu->kernels[kernel], "attention", grid, MR_K_ATTEND_SHARED, attention,
                   sizeof *attention);
 }

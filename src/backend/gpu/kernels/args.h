@@ -23,6 +23,7 @@ enum {
     MR_K_MATRICES = 5,                         /* that one launch multiplies by the same input */
     MR_K_PICKS = MR_DECODE_ROWS * MR_MAX_USED, /* in a layer of a decode pass */
     MR_K_NGRAM_BACK = (MR_CONV_TAPS - 1) * MR_NGRAM,
+    MR_K_TENTATIVE = MR_DECODE_ROWS - 1, /* the most rows that can be taken back */
 };
 
 /* ---- Common parts ---- */
@@ -62,14 +63,24 @@ typedef struct mr_k_vectors {
     uint32_t stride;
 } mr_k_vectors;
 
-/* A state starts with the addresses of its K/V pages. The inputs of earlier tokens that convolutions and
- * block keys need are kept twice: a pass reads one side and its last row writes the other. */
+/* A state starts with the addresses of its K/V pages. */
 typedef struct mr_k_row {
     MR_AT(uint8_t) state;
     uint32_t position;
-    uint32_t before, after; /* rows of the same segment */
-    uint32_t side;
+    uint32_t before, after;    /* rows of the same segment */
+    uint8_t side;              /* of the histories, that holds the earlier tokens */
+    uint8_t standing, dropped; /* the tentative rows of the sequence's last pass */
+    uint8_t tentative;         /* these three are as in mr_segment */
+    uint8_t joint_rms, chained;
 } mr_k_row;
+
+/* The inputs of earlier tokens that a convolution, a block key or the draft layer needs. A state has two
+ * sides of them: a pass reads one and writes the other. A side has the latest token first, and room for
+ * MR_K_TENTATIVE more than are needed, so that dropping rows only means skipping them. */
+typedef struct mr_k_history {
+    uint32_t offset; /* in a state */
+    uint32_t width;  /* floats from one token to the next */
+} mr_k_history;
 
 /* Weights that the next kernels will read. A kernel asks for them once its own have arrived, so that memory
  * stays busy while it ends. Only kernels that fill the card do: a few multiprocessors would take too long. */
@@ -112,10 +123,29 @@ typedef struct mr_k_ngram {
     MR_AT(const float) query_norm;
     MR_AT(const float) conv_norm;
     MR_AT(const float) conv;
-    uint64_t history; /* offset in a state */
+    mr_k_history history;
     uint32_t width, stride, projected_stride, value_column;
     float epsilon;
 } mr_k_ngram;
+
+/* ---- draft.cu ---- */
+
+enum { MR_K_JOIN_THREADS = 320, MR_K_JOIN_SUMS = 2 * MR_K_JOIN_THREADS / 32 };
+
+/* The inputs of the draft layer's first product, one for each stream of a row: the token's embedding, then
+ * that stream at the token before, both normalised. */
+typedef struct mr_k_join {
+    MR_AT(const mr_k_row) rows;
+    mr_k_matrix embeddings;
+    MR_AT(float) streams;
+    MR_AT(const float) norm; /* [MR_STREAMS][2 * width, padded] */
+    mr_k_history history;    /* of the streams */
+    uint32_t drafted;        /* offset in a state of the streams of its last draft pass */
+    uint32_t draft;          /* whether this is one */
+    float epsilon;
+    mr_k_vectors out;       /* decode only */
+    MR_AT(uint16_t) shorts; /* prompts only */
+} mr_k_join;
 
 /* ---- pack.cu ---- */
 
@@ -190,6 +220,8 @@ enum {
     MR_K_SCAN_TOKENS = 16,
     MR_K_SCAN_FLOATS = 2 * MR_DELTA_HEAD + MR_K_SCAN_THREADS / 4 + 4, /* of a token, in shared memory */
     MR_K_DELTA_FLOATS = 3 * MR_DELTA_HEAD + 4,                        /* likewise, in a decode pass */
+    MR_K_UPDATE_FLOATS = 2 * MR_DELTA_HEAD + 4,         /* what a token does to a head: key, changes, decay */
+    MR_K_UPDATES = MR_K_TENTATIVE * MR_K_UPDATE_FLOATS, /* a state has room for these, for each head */
 };
 
 typedef struct mr_k_delta {
@@ -199,7 +231,8 @@ typedef struct mr_k_delta {
     MR_AT(const float) decay;
     MR_AT(const float) dt_bias;
     MR_AT(const float) norm;
-    uint64_t matrices, history; /* offsets in a state */
+    uint32_t matrices, updates; /* offsets in a state */
+    mr_k_history history;
     uint32_t projected_stride, gate_column, alpha_column, beta_column;
     uint32_t key_heads, value_heads;
     float epsilon;
@@ -210,6 +243,13 @@ typedef struct mr_k_delta {
     MR_AT(uint16_t) shorts;
     uint32_t first_row; /* of the segment to scan */
 } mr_k_delta;
+
+/* Applies the first `count` updates of every head of a sequence. */
+typedef struct mr_k_replay {
+    MR_AT(float) matrices;
+    MR_AT(const float) updates;
+    uint32_t count;
+} mr_k_replay;
 
 /* ---- attention.cu and select.cu ---- */
 
@@ -223,10 +263,16 @@ enum {
     MR_K_SCORE_STRIDE = MR_INDEX_HEAD + 8,
     MR_K_SELECT_THREADS = 512,
     MR_K_SELECT_BINS = 2048,
+    MR_K_SELECT_WORDS = MR_K_SELECT_BINS + 2 * MR_K_SELECT_THREADS / 32 + 4, /* of shared memory, */
+    MR_K_SELECT_RUN = 16, /* and 1.5 more for each run of this many scores */
+    MR_K_STAGE_PARTS = 8, /* blocks that copy a page */
+    MR_K_F16_CELL = 4 * MR_HEAD,
+    MR_K_INT8_RUN = 64, /* values that share a scale */
+    MR_K_INT8_CELL = 2 * MR_HEAD + 4 * MR_HEAD / MR_K_INT8_RUN,
 };
 
-/* For each attention layer a page holds f16 [MR_K_PAGE][kv_heads][key, value][MR_HEAD], then its block keys.
- */
+/* A page holds [layers][MR_K_PAGE][kv_heads] cells, then each layer's block keys in f16. A cell is a key and
+ * a value: in f16, or as bytes with 128 added and then their scales in f16. */
 typedef struct mr_k_attention {
     MR_AT(const mr_k_row) rows;
     MR_AT(const float) projected; /* queries and gates, then the columns named below */
@@ -243,14 +289,17 @@ typedef struct mr_k_attention {
     MR_AT(float) partial;          /* decode only: [rows][heads][splits][MR_K_PARTIAL] */
     MR_AT(uint16_t) shorts;        /* prompts only */
     mr_k_vectors out;              /* decode only */
-    uint64_t history;              /* offset in a state */
-    uint32_t cache, block_keys;    /* offsets in a page */
+    MR_AT(uint8_t) staged;         /* if set, a copy of the layer's cells, of all pages in turn */
+    mr_k_history history;
+    uint32_t cells, block_keys; /* offsets in a page */
+    uint32_t page_keys; /* if set, the block keys lie in the state instead, and this far from page to page */
+    uint32_t cell_bytes;
+    uint32_t window; /* if set, a row attends to at most this many tokens, and never to the first */
     uint32_t projected_stride, k_column, v_column, index_q_column, index_k_column;
     uint32_t heads, kv_heads, index_heads; /* no index heads: dense attention */
     uint32_t index_blocks, splits;
-    uint32_t first_row, row_count, tile_rows, score_stride; /* the rows to score and select for */
+    uint32_t first_row, row_count, tile_rows, score_stride; /* the rows to score, select and attend for */
     float epsilon;
-
 } mr_k_attention;
 
 /* ---- route.cu and experts.cu: the MoE of a decode pass ---- */

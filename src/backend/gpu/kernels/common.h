@@ -203,21 +203,24 @@ template <int BACK>
 struct History {
     const float *batch; // this row's
     int batch_stride;
-    float *kept; // [side][BACK][width], the latest token first
-    int width;
-    int before, side;
+    float *sides;
+    int width, before, read, written;
+    int kept; // the row leaves at(0) to at(kept - 1) for the next pass
 
-    MR_MEMBER History(const mr_k_row &row, uint64_t offset, int width, const float *batch, int batch_stride)
-        : batch(batch), batch_stride(batch_stride), kept(reinterpret_cast<float *>(row.state + offset)),
-          width(width), before(row.before), side(row.side) {}
+    MR_MEMBER History(const mr_k_row &row, mr_k_history history, const float *batch, int batch_stride)
+        : batch(batch), batch_stride(batch_stride),
+          sides(reinterpret_cast<float *>(row.state + history.offset)), width(history.width),
+          before(row.before), read(row.side * (BACK + MR_K_TENTATIVE) + row.dropped),
+          written((1 - row.side) * (BACK + MR_K_TENTATIVE) + row.after),
+          kept(row.after == row.tentative ? BACK : row.after < row.tentative) {}
 
     MR_MEMBER const float *at(int back) const {
         return back <= before ? batch - (ptrdiff_t)back * batch_stride
-                              : kept + (side * BACK + back - before - 1) * width;
+                              : sides + (read + back - before - 1) * width;
     }
 
-    // Where a segment's last row leaves at(back) for the next pass.
-    MR_MEMBER float *next(int back) const { return kept + ((1 - side) * BACK + back) * width; }
+    // Where at(back) is left.
+    MR_MEMBER float *next(int back) const { return sides + (written + back) * width; }
 };
 
 #endif

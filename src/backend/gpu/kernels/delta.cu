@@ -8,18 +8,17 @@ struct StateSlice {
     float s[2][16];
     Floats4 *home;
 
-    static MR_MEMBER Floats4 *find(const mr_k_delta &a, const mr_k_row &row, int head, int thread) {
-        return reinterpret_cast<Floats4 *>(row.state + a.matrices) + head * (HEAD * HEAD / 4) + thread;
+    static MR_MEMBER Floats4 *find(void *matrices, int head, int thread) {
+        return static_cast<Floats4 *>(matrices) + head * (HEAD * HEAD / 4) + thread;
     }
 
-    static MR_MEMBER void ask_for(const mr_k_delta &a, const mr_k_row &row, int head, int thread) {
+    static MR_MEMBER void ask_for(void *matrices, int head, int thread) {
         MR_UNROLL
         for (int i = 0; i < 8; i++)
-            prefetch(find(a, row, head, thread) + i * MR_K_DELTA_THREADS);
+            prefetch(find(matrices, head, thread) + i * MR_K_DELTA_THREADS);
     }
 
-    MR_MEMBER StateSlice(const mr_k_delta &a, const mr_k_row &row, int head, int thread)
-        : home(find(a, row, head, thread)) {
+    MR_MEMBER StateSlice(void *matrices, int head, int thread) : home(find(matrices, head, thread)) {
         MR_UNROLL
         for (int i = 0; i < 8; i++) {
             Floats4 four = load_once<Floats4>(home + i * MR_K_DELTA_THREADS);
@@ -38,8 +37,8 @@ struct StateSlice {
     }
 
     // One token, whose `gates` are its decay, its beta and q . k. Both products use the old state, so they
-    // run side by side. Returns the output of the two columns.
-    MR_MEMBER Floats2 step(const float *q, const float *k, Floats2 v, Floats4 gates) {
+    // run side by side. Returns the output of the two columns, and turns `v` into their changes.
+    MR_MEMBER Floats2 step(const float *q, const float *k, Floats2 &v, Floats4 gates) {
         float keys[16], by_key[2] = {}, by_query[2] = {};
         MR_UNROLL
         for (int i = 0; i < 4; i++) {
@@ -57,7 +56,7 @@ struct StateSlice {
         Floats2 out;
         MR_UNROLL
         for (int c = 0; c < 2; c++) {
-            float change = gates.v[1] * fused(-decay, lane_sum<8>(by_key[c]), v.v[c]);
+            const float change = v.v[c] = gates.v[1] * fused(-decay, lane_sum<8>(by_key[c]), v.v[c]);
             out.v[c] = fused(decay, lane_sum<8>(by_query[c]), change * gates.v[2]);
             MR_UNROLL
             for (int i = 0; i < 16; i++)
@@ -65,7 +64,32 @@ struct StateSlice {
         }
         return out;
     }
+
+    // Changes the state as `step` did for `count` tentative rows, to the bit. The block has a whole head.
+    MR_MEMBER void replay(const float *updates, int count) {
+        MR_ROLLED
+        for (const float *at = updates; at < updates + count * MR_K_UPDATE_FLOATS; at += MR_K_UPDATE_FLOATS) {
+            const Floats2 changes = load<Floats2>(at + HEAD + thread_id() / 8 * 2);
+            const float decay = at[2 * HEAD];
+            MR_UNROLL
+            for (int i = 0; i < 4; i++) {
+                const Floats4 key = load<Floats4>(at + (i * 8 + lane_id() % 8) * 4);
+                MR_UNROLL
+                for (int j = 0; j < 8; j++) {
+                    float &value = s[j % 2][4 * i + j / 2];
+                    value = fused(key.v[j / 2], changes.v[j % 2], decay * value);
+                }
+            }
+        }
+    }
 };
+
+MR_DEVICE void save_update(float *to, const float *key, Floats2 changes, float decay) {
+    if (lane_id() % 8 == 0)
+        store(to + HEAD + thread_id() / 8 * 2, changes);
+    if (thread_id() <= HEAD)
+        to[thread_id() < HEAD ? thread_id() : 2 * HEAD] = thread_id() < HEAD ? key[thread_id()] : decay;
+}
 
 MR_DEVICE int channel_count(const mr_k_delta &a) {
     return (2 * a.key_heads + a.value_heads) * HEAD;
@@ -82,8 +106,7 @@ struct Convolution {
     Floats4 x[MR_CONV_TAPS], taps[4];
 
     MR_MEMBER Convolution(const mr_k_delta &a, const mr_k_row &row, int index, int head)
-        : history(row, a.history, (2 * a.key_heads + a.value_heads) * HEAD,
-                  a.projected + (size_t)index * a.projected_stride, a.projected_stride),
+        : history(row, a.history, a.projected + (size_t)index * a.projected_stride, a.projected_stride),
           channel(head * HEAD + 4 * lane_id()) {
         MR_UNROLL
         for (int i = 0; i < 4; i++) {
@@ -92,7 +115,7 @@ struct Convolution {
         }
     }
 
-    // One warp `keeps` the inputs of a segment's last row.
+    // Of the warps that convolve the same channels, one `keeps` their inputs.
     MR_MEMBER Floats4 result(bool keeps) const {
         Floats4 out;
         MR_UNROLL
@@ -105,7 +128,7 @@ struct Convolution {
         }
         MR_UNROLL
         for (int back = 0; back < BACK; back++)
-            if (keeps)
+            if (keeps && back < history.kept)
                 store(history.next(back) + channel, x[back]);
         return out;
     }
@@ -119,7 +142,7 @@ MR_DEVICE float warp_dot(const Floats4 &x, const Floats4 &y) {
 MR_DEVICE float make_keys(const mr_k_delta &a, const mr_k_row &row, int index, int key_head, bool keeps,
                           float *q_out, float *k_out) {
     const Convolution queries(a, row, index, key_head), keys(a, row, index, a.key_heads + key_head);
-    Floats4 q = queries.result(keeps && !row.after), k = keys.result(keeps && !row.after);
+    Floats4 q = queries.result(keeps), k = keys.result(keeps);
     float q_scale = fast_rsqrt((warp_dot(q, q) + a.epsilon) * HEAD),
           k_scale = fast_rsqrt(warp_dot(k, k) + a.epsilon);
     float product = warp_dot(q, k) * q_scale * k_scale;
@@ -166,18 +189,25 @@ MR_DEVICE Floats4 finish(const mr_k_delta &a, const float *from, const Floats4 &
     return o;
 }
 
-// A decode pass: a block takes one value head through the segment that starts at its row.
+// A decode pass: a block takes one value head through the segment that starts at its row. The state
+// is saved after the last firm row, and the later rows save their updates instead.
 MR_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
     const int head = block_x(), first = block_y();
     mr_k_row row = a.rows[first];
     if (row.before)
         return;
     const int count = row.after + 1;
-    float *tokens = reinterpret_cast<float *>(shared_memory()); // each: q, k, v (later o), gates
+    float *updates = reinterpret_cast<float *>(row.state + a.updates) + head * MR_K_UPDATES;
+    float *standing = reinterpret_cast<float *>(shared_memory());
+    float *tokens = standing + MR_K_UPDATES; // each: q, k, v (later o), gates
+    static_assert(MR_K_UPDATES <= 4 * MR_K_DELTA_THREADS, "a thread fetches one piece");
+    if (4 * thread_id() < row.standing * MR_K_UPDATE_FLOATS)
+        copy_async(standing + 4 * thread_id(), updates + 4 * thread_id());
+    copy_commit();
 
     // Two warps prepare each token, whose state should be on its way meanwhile.
     if (warp_id() / 2 < count && lane_id() % 4 == 0)
-        StateSlice::ask_for(a, row, head, thread_id());
+        StateSlice::ask_for(row.state + a.matrices, head, thread_id());
     const int t = warp_id() / 2;
     const bool has_value = t < count && warp_id() % 2;
     float *own = tokens + t * MR_K_DELTA_FLOATS;
@@ -188,7 +218,7 @@ MR_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
         const Convolution values(a, row, first + t, 2 * a.key_heads + head);
         gate = output_gate(a, first + t, head);
         Floats2 gates = make_gates(a, first + t, head);
-        store(own + 2 * HEAD + 4 * lane_id(), values.result(!row.after));
+        store(own + 2 * HEAD + 4 * lane_id(), values.result(true));
         if (lane_id() == 0)
             store(own + 3 * HEAD, gates);
     } else if (t < count) {
@@ -197,23 +227,37 @@ MR_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
         if (lane_id() == 0)
             own[3 * HEAD + 2] = product;
     }
-    StateSlice state(a, row, head, thread_id());
-
+    StateSlice state(row.state + a.matrices, head, thread_id());
+    copy_wait<0>();
     sync_block();
 
+    state.replay(standing, row.standing);
+    const int firm = count - row.tentative;
     MR_ROLLED
     for (int i = 0; i < count; i++) {
         float *token = tokens + i * MR_K_DELTA_FLOATS, *v = token + 2 * HEAD + thread_id() / 8 * 2;
-        Floats2 out = state.step(token, token + HEAD, load<Floats2>(v), load<Floats4>(token + 3 * HEAD));
+        const Floats4 gates = load<Floats4>(token + 3 * HEAD);
+        Floats2 changes = load<Floats2>(v);
+        const Floats2 out = state.step(token, token + HEAD, changes, gates);
         if (lane_id() % 8 == 0)
             store(v, out);
+        if (i == firm - 1)
+            state.save();
+        else if (i >= firm)
+            save_update(updates + (i - firm) * MR_K_UPDATE_FLOATS, token + HEAD, changes, gates.v[0]);
     }
-    state.save();
     sync_block();
 
     if (has_value)
         publish(a.out, (first + t) * a.out.stride + head * HEAD + 4 * lane_id(),
                 finish(a, own + 2 * HEAD, gate).v);
+}
+
+// Before a prompt or a checkpoint. A block takes one head of one layer.
+MR_KERNEL(delta_replay, MR_K_DELTA_THREADS, 1, mr_k_replay) {
+    StateSlice state(a.matrices, block_x(), thread_id());
+    state.replay(a.updates + block_x() * MR_K_UPDATES, a.count);
+    state.save();
 }
 
 // Prompts, first of three: a warp takes a key head or a value head of one row.
@@ -232,7 +276,7 @@ MR_KERNEL(delta_prepare, MR_K_FLAT_THREADS, 4, mr_k_delta) {
         }
     } else if (unit < key_heads + value_heads) {
         store(mixed + (key_heads + unit) * HEAD + 4 * lane_id(),
-              Convolution(a, row, index, key_heads + unit).result(!row.after));
+              Convolution(a, row, index, key_heads + unit).result(true));
     }
 }
 
@@ -243,7 +287,7 @@ MR_KERNEL(delta_scan, MR_K_SCAN_THREADS, 2, mr_k_delta) {
     const int head = block_x(), key_head = head % a.key_heads, channels = channel_count(a);
     const mr_k_row row = a.rows[a.first_row];
     const int count = row.after + 1;
-    StateSlice state(a, row, head, block_y() * MR_K_SCAN_THREADS + thread_id());
+    StateSlice state(row.state + a.matrices, head, block_y() * MR_K_SCAN_THREADS + thread_id());
     float *stages = reinterpret_cast<float *>(shared_memory());
     float *mixed = a.mixed + (size_t)a.first_row * channels;
     float *values = mixed + (2 * a.key_heads + head) * HEAD + block_y() * COLUMNS;
@@ -275,8 +319,8 @@ MR_KERNEL(delta_scan, MR_K_SCAN_THREADS, 2, mr_k_delta) {
         const int column = thread_id() / 8 * 2;
         auto advance = [&](int t) {
             const float *token = stage + t * MR_K_SCAN_FLOATS;
-            Floats2 out = state.step(token, token + HEAD, load<Floats2>(token + 2 * HEAD + column),
-                                     load<Floats4>(token + 2 * HEAD + COLUMNS));
+            Floats2 v = load<Floats2>(token + 2 * HEAD + column);
+            Floats2 out = state.step(token, token + HEAD, v, load<Floats4>(token + 2 * HEAD + COLUMNS));
             if (lane_id() % 8 == 0)
                 store(values + (size_t)(start + t) * channels + column, out);
         };

@@ -54,8 +54,8 @@ MR_KERNEL(ngram_convolve, MR_K_FLAT_THREADS, 4, mr_k_ngram) {
     if (channel >= channels)
         return;
     const mr_k_row row = a.rows[block_x()];
-    History<MR_K_NGRAM_BACK> history(
-        row, a.history, channels, a.projected + (size_t)block_x() * a.projected_stride, a.projected_stride);
+    History<MR_K_NGRAM_BACK> history(row, a.history, a.projected + (size_t)block_x() * a.projected_stride,
+                                     a.projected_stride);
     Floats4 taps = load<Floats4>(a.conv + MR_CONV_TAPS * channel);
     float sum = 0;
     MR_UNROLL
@@ -63,7 +63,7 @@ MR_KERNEL(ngram_convolve, MR_K_FLAT_THREADS, 4, mr_k_ngram) {
         sum = fused(taps.v[tap], history.at(MR_K_NGRAM_BACK - tap * MR_NGRAM)[channel], sum);
     a.streams[((size_t)block_x() * MR_STREAMS + channel / a.width) * a.stride + channel % a.width] +=
         silu(sum);
-    if (row.after)
+    if (!history.kept)
         return;
     float kept[MR_K_NGRAM_BACK];
     MR_UNROLL
@@ -71,5 +71,6 @@ MR_KERNEL(ngram_convolve, MR_K_FLAT_THREADS, 4, mr_k_ngram) {
         kept[back] = history.at(back)[channel];
     MR_UNROLL
     for (int back = 0; back < MR_K_NGRAM_BACK; back++)
-        history.next(back)[channel] = kept[back];
+        if (back < history.kept)
+            history.next(back)[channel] = kept[back];
 }

@@ -10,15 +10,21 @@ MR_DEVICE uint8_t *page_of(const mr_k_row &row, int token) {
     return reinterpret_cast<uint8_t *const *>(row.state)[token / MR_K_PAGE];
 }
 
-// The token's key for one head; its value follows.
-MR_DEVICE uint16_t *cached_key(const mr_k_attention &a, const mr_k_row &row, int token, int kv_head) {
-    return reinterpret_cast<uint16_t *>(page_of(row, token) + a.cache) +
-           (token % MR_K_PAGE * a.kv_heads + kv_head) * 2 * MR_HEAD;
+// Of one layer in a page.
+MR_DEVICE uint32_t layer_bytes(const mr_k_attention &a) {
+    return MR_K_PAGE * a.kv_heads * a.cell_bytes;
+}
+
+MR_DEVICE uint8_t *cell_of(const mr_k_attention &a, const mr_k_row &row, uint32_t token, int kv_head) {
+    uint8_t *cells =
+        a.staged ? a.staged + (size_t)(token / MR_K_PAGE) * layer_bytes(a) : page_of(row, token) + a.cells;
+    return cells + (token % MR_K_PAGE * a.kv_heads + kv_head) * a.cell_bytes;
 }
 
 MR_DEVICE uint16_t *block_key(const mr_k_attention &a, const mr_k_row &row, int block) {
-    return reinterpret_cast<uint16_t *>(page_of(row, block * MR_INDEX_BLOCK) + a.block_keys) +
-           block % PAGE_BLOCKS * MR_INDEX_HEAD;
+    uint8_t *page = a.page_keys ? row.state + (size_t)(block / PAGE_BLOCKS) * a.page_keys
+                                : page_of(row, block * MR_INDEX_BLOCK);
+    return reinterpret_cast<uint16_t *>(page + a.block_keys) + block % PAGE_BLOCKS * MR_INDEX_HEAD;
 }
 
 MR_DEVICE int complete_blocks(const mr_k_row &row) {

@@ -74,38 +74,38 @@ MR_DEVICE uint32_t sum_before(uint32_t value, uint32_t *totals) {
     return through - value;
 }
 
-// A block takes one row. Scores are never negative, so their bits order them, and three histograms find the
-// last score that is taken. Among equals the lower index wins.
-MR_KERNEL(select_blocks, THREADS, 2, mr_k_attention) {
+constexpr int RUN = MR_K_SELECT_RUN, RUN_QUADS = RUN / 4;
+
+// Lists the `best` of `count` scores in ascending order; given as many `runs`, it looks only in those. Scores
+// are never negative, so their bits order them, and three histograms find the last that is taken. Among
+// equals the lower index wins.
+MR_DEVICE void list_best(const Words4 *scores, int count, const uint32_t *runs, uint32_t best,
+                         uint32_t *list) {
     constexpr int EACH = MR_K_SELECT_BINS / THREADS, BITS = 11;
-    const size_t index = a.first_row + block_x();
-    const mr_k_row row = a.rows[index];
-    if (!selects(a, row))
-        return;
     uint32_t *bins = reinterpret_cast<uint32_t *>(shared_memory());
     uint32_t *totals = bins + MR_K_SELECT_BINS, *found = totals + 2 * WARPS;
-    const Words4 *scores = reinterpret_cast<const Words4 *>(a.scores + (size_t)block_x() * a.score_stride);
 
-    // A thread has consecutive scores, so that the list comes out in order.
-    const int blocks = complete_blocks(row), share = (blocks + 4 * THREADS - 1) / (4 * THREADS);
+    // A thread has consecutive runs, so that the list comes out in order. Of few scores it has one quad.
+    const int span = runs || count > 4 * THREADS ? RUN_QUADS : 1;
+    const int spans = runs ? best : (count + 4 * span - 1) / (4 * span),
+              share = (spans + THREADS - 1) / THREADS;
     auto each_score = [&](auto visit) {
-        constexpr int TOGETHER = 4;
         MR_ROLLED
-        for (int start = 0; start < share; start += TOGETHER) {
-            Words4 loaded[TOGETHER] = {};
-            const int first = thread_id() * share + start, end = least(blocks, 4 * (thread_id() + 1) * share);
+        for (int at = thread_id() * share; at < least(spans, (thread_id() + 1) * share); at++) {
+            const int first = (runs ? runs[at] : at) * span, end = least(count, 4 * (first + span));
+            Words4 loaded[RUN_QUADS] = {};
             MR_UNROLL
-            for (int i = 0; i < TOGETHER; i++)
+            for (int i = 0; i < RUN_QUADS; i++)
                 if (4 * (first + i) < end)
                     loaded[i] = scores[first + i];
             MR_UNROLL
-            for (int i = 0; i < 4 * TOGETHER; i++)
+            for (int i = 0; i < RUN; i++)
                 if (4 * first + i < end)
                     visit(4 * first + i, loaded[i / 4].v[i % 4]);
         }
     };
 
-    uint32_t threshold = 0, known = 0, wanted = a.index_blocks; // among the scores that start as it does
+    uint32_t threshold = 0, known = 0, wanted = best; // among the scores that start as it does
     MR_ROLLED
     for (int round = 0; round < 3; round++) {
         const int shift = round == 2 ? 0 : 31 - BITS * (round + 1);
@@ -139,9 +139,55 @@ MR_KERNEL(select_blocks, THREADS, 2, mr_k_attention) {
     });
     above = sum_before(above, totals);
     equal = sum_before(equal, totals + WARPS);
-    uint32_t *list = a.blocks + index * a.index_blocks + above + least(equal, wanted);
+    list += above + least(equal, wanted);
     each_score([&](int block, uint32_t score) {
         if (score > threshold || (score == threshold && equal++ < wanted))
             *list++ = block;
     });
+}
+
+// The greatest score of each run.
+MR_DEVICE void find_peaks(const Words4 *scores, int count, uint32_t *peaks) {
+    constexpr int TOGETHER = 8;
+    MR_ROLLED
+    for (int start = 0; 4 * start < count; start += TOGETHER * THREADS) {
+        Words4 loaded[TOGETHER];
+        MR_UNROLL
+        for (int i = 0; i < TOGETHER; i++)
+            loaded[i] = scores[least(start + i * THREADS + thread_id(), (count - 1) / 4)];
+        MR_UNROLL
+        for (int i = 0; i < TOGETHER; i++) {
+            const int quad = start + i * THREADS + thread_id();
+            float peak = 0;
+            MR_UNROLL
+            for (int j = 0; j < 4; j++)
+                peak = maximum(peak, 4 * quad + j < count ? bits_float(loaded[i].v[j]) : 0);
+            MR_UNROLL
+            for (int mask = RUN_QUADS / 2; mask; mask /= 2)
+                peak = maximum(peak, shuffle_xor(peak, mask));
+            if (quad % RUN_QUADS == 0 && 4 * quad < count)
+                peaks[quad / RUN_QUADS] = float_bits(peak);
+        }
+    }
+}
+
+// A block takes one row. The best n scores lie in the n runs with the highest peaks, so a long context is
+// read only once, and then costs no more than a short one.
+MR_KERNEL(select_blocks, THREADS, 2, mr_k_attention) {
+    const size_t index = a.first_row + block_x();
+    const mr_k_row row = a.rows[index];
+    if (!selects(a, row))
+        return;
+    const Words4 *scores = reinterpret_cast<const Words4 *>(a.scores + (size_t)block_x() * a.score_stride);
+    const int blocks = complete_blocks(row), run_count = (blocks + RUN - 1) / RUN;
+    uint32_t *runs = nullptr;
+    if (run_count > 2 * (int)a.index_blocks) {
+        uint32_t *peaks = reinterpret_cast<uint32_t *>(shared_memory()) + MR_K_SELECT_WORDS;
+        runs = peaks + (run_count + 3) / 4 * 4;
+        find_peaks(scores, blocks, peaks);
+        sync_block();
+        list_best(reinterpret_cast<const Words4 *>(peaks), run_count, nullptr, a.index_blocks, runs);
+        sync_block();
+    }
+    list_best(scores, blocks, runs, a.index_blocks, a.blocks + index * a.index_blocks);
 }

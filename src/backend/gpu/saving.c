@@ -1,0 +1,157 @@
+/* Checkpoints and pages, to and from ordinary RAM. They pass through two pinned ferries in turn, so that the
+ * pool's threads copy one while the other crosses PCIe.
+ *
+ * A checkpoint is the DeltaNet's matrices, then the tokens that rows need of each history, the latest first.
+ * A page is its cells, then its block keys. A change to either needs a new version in mr_saved_form_of. */
+#include "backend/gpu/pass.h"
+
+#include <string.h>
+
+enum { SHARE = 256 << 10 }; /* bytes that a thread copies at a time */
+
+typedef struct copying {
+    uint8_t *to;
+    const uint8_t *from;
+    uint64_t bytes;
+} copying;
+
+static void copy_share(void *context, uint32_t item, uint32_t thread) {
+    (void)thread;
+    const copying *c = context;
+    const uint64_t start = (uint64_t)item * SHARE;
+    memcpy(c->to + start, c->from + start, MR_MIN(SHARE, c->bytes - start));
+}
+
+static void copy(mr_gpu *gpu, copying c) {
+    mr_pool_run(gpu->threads, mr_blocks(c.bytes, SHARE), copy_share, &c);
+}
+
+/* Part of a checkpoint or a page: in VRAM, or else in pinned RAM. */
+typedef struct extent {
+    mr_address vram;
+    uint8_t *ram;
+    uint64_t bytes;
+} extent;
+
+static uint8_t *ferry(const mr_gpu *gpu, uint64_t trip) {
+    return mr_host(gpu, gpu->host_layout.ferries + trip % 2 * gpu->host_layout.ferry_bytes);
+}
+
+static void download(mr_gpu *gpu, uint8_t *to, extent from) {
+    const uint64_t load = gpu->host_layout.ferry_bytes, trips = mr_divide_up(from.bytes, load);
+    for (uint64_t trip = 0; trip <= trips; trip++) {
+        if (trip < trips) {
+            mr_stream_download(gpu->stream, ferry(gpu, trip), from.vram + trip * load,
+                               MR_MIN(load, from.bytes - trip * load));
+            mr_event_record(gpu->ferried[trip % 2], gpu->stream);
+        }
+        if (trip > 0) {
+            const uint64_t start = (trip - 1) * load;
+            mr_event_sync(gpu->ferried[(trip - 1) % 2]);
+            copy(gpu, (copying){to + start, ferry(gpu, trip - 1), MR_MIN(load, from.bytes - start)});
+        }
+    }
+}
+
+static void upload(mr_gpu *gpu, extent to, const uint8_t *from) {
+    const uint64_t load = gpu->host_layout.ferry_bytes;
+    for (uint64_t start = 0; start < to.bytes; start += load) {
+        const uint64_t trip = gpu->uploads++, bytes = MR_MIN(load, to.bytes - start);
+        mr_event_sync(gpu->ferried[trip % 2]);
+        copy(gpu, (copying){ferry(gpu, trip), from + start, bytes});
+        mr_stream_upload(gpu->stream, to.vram + start, ferry(gpu, trip), bytes);
+        mr_event_record(gpu->ferried[trip % 2], gpu->stream);
+    }
+}
+
+static moraine_status save(mr_gpu *gpu, const extent *extents, size_t count, uint8_t *to,
+                           moraine_error *error) {
+    for (const extent *e = extents; e < extents + count; to += e++->bytes) {
+        if (e->vram) {
+            download(gpu, to, *e);
+        } else {
+            mr_stream_sync(gpu->stream);
+            copy(gpu, (copying){to, e->ram, e->bytes});
+        }
+    }
+    return mr_device_check(gpu->device, error);
+}
+
+static moraine_status load(mr_gpu *gpu, const extent *extents, size_t count, const uint8_t *from,
+                           moraine_error *error) {
+    for (const extent *e = extents; e < extents + count; from += e++->bytes) {
+        if (e->vram) {
+            upload(gpu, *e, from);
+        } else {
+            mr_stream_sync(gpu->stream);
+            copy(gpu, (copying){e->ram, from, e->bytes});
+        }
+    }
+    return mr_device_check(gpu->device, error);
+}
+
+/* ---- Checkpoints ---- */
+
+enum { CHECKPOINT_EXTENTS = 1 + MR_HISTORIES };
+
+static void find_checkpoint(const mr_gpu *gpu, const mr_gpu_state *state, extent *extents) {
+    extents[0] = (extent){.vram = state->address + gpu->state.matrices, .bytes = gpu->state.matrix_bytes};
+    for (size_t i = 0; i < MR_HISTORIES; i++) {
+        const mr_history_layout *history = &gpu->state.histories[i];
+        const uint64_t token = history->at.width * sizeof(float);
+        const uint32_t latest = state->side * (history->back + MR_K_TENTATIVE) + state->dropped;
+        extents[1 + i] = (extent){.vram = state->address + history->at.offset + latest * token,
+                                  .bytes = history->back * token};
+    }
+}
+
+moraine_status mr_gpu_checkpoint_save(mr_backend *backend, mr_state *state, void *to, moraine_error *error) {
+    mr_gpu *gpu = (mr_gpu *)backend;
+    extent extents[CHECKPOINT_EXTENTS];
+    mr_gpu_replay(gpu, (mr_gpu_state *)state);
+    find_checkpoint(gpu, (mr_gpu_state *)state, extents);
+    return save(gpu, extents, MR_COUNT(extents), to, error);
+}
+
+moraine_status mr_gpu_checkpoint_load(mr_backend *backend, mr_state *state, const void *from,
+                                      moraine_error *error) {
+    mr_gpu *gpu = (mr_gpu *)backend;
+    mr_gpu_state *own = (mr_gpu_state *)state;
+    extent extents[CHECKPOINT_EXTENTS];
+    own->standing = own->dropped = 0;
+    find_checkpoint(gpu, own, extents);
+    return load(gpu, extents, MR_COUNT(extents), from, error);
+}
+
+/* ---- Pages ---- */
+
+enum { PAGE_EXTENTS = 2 };
+
+static moraine_status find_page(const mr_gpu *gpu, const mr_gpu_state *state, uint32_t page, extent *extents,
+                                moraine_error *error) {
+    const mr_state_layout *layout = &gpu->state;
+    if (page >= state->common.capacity / MR_K_PAGE)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "page %u lies past the %u tokens that are reserved",
+                       page, state->common.capacity);
+    const mr_address frame = mr_gpu_frame_of(gpu, state, page);
+    extents[0] = (extent){frame, state->pages[page].home.host, layout->page_cells};
+    extents[1] =
+        (extent){layout->frames ? state->address + layout->block_keys + (uint64_t)page * layout->page_keys
+                                : frame + layout->page_cells,
+                 NULL, layout->page_keys};
+    return MORAINE_OK;
+}
+
+moraine_status mr_gpu_page_save(mr_backend *backend, mr_state *state, uint32_t page, void *to,
+                                moraine_error *error) {
+    extent extents[PAGE_EXTENTS] = {0};
+    MR_TRY(find_page((mr_gpu *)backend, (mr_gpu_state *)state, page, extents, error));
+    return save((mr_gpu *)backend, extents, MR_COUNT(extents), to, error);
+}
+
+moraine_status mr_gpu_page_load(mr_backend *backend, mr_state *state, uint32_t page, const void *from,
+                                moraine_error *error) {
+    extent extents[PAGE_EXTENTS] = {0};
+    MR_TRY(find_page((mr_gpu *)backend, (mr_gpu_state *)state, page, extents, error));
+    return load((mr_gpu *)backend, extents, MR_COUNT(extents), from, error);
+}

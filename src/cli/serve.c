@@ -1,13 +1,109 @@
+/* moraine serve: the HTTP server. */
+#include "chat/prompt.h"
 #include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/session.h"
+#include "cli/signals.h"
+#include "server/server.h"
 
-static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
-    (void)model, (void)settings;
-    return mr_fail(error, MORAINE_ERROR_UNSUPPORTED, "this build has no server");
+#include <math.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+
+enum { DEFAULT_PORT = 8080, DEFAULT_QUEUE = 32, DRAIN_SECONDS = 60, KEEP_ALIVE_SECONDS = 5 };
+
+static mr_order order(void *user) {
+    (void)user;
+    return mr_hurried() ? MR_ORDER_STOP : mr_terminated() ? MR_ORDER_DRAIN : MR_ORDER_SERVE;
 }
 
-const mr_command mr_serve_command = {.name = "serve",
-                                     .id = MR_COMMAND_SERVE,
-                                     .synopsis = "[OPTIONS]",
-                                     .summary = "serve",
-                                     .details = "",
-                                     .run = run};
+/* The progress of loading and the log come from two threads. */
+static pthread_mutex_t console = PTHREAD_MUTEX_INITIALIZER;
+
+static bool on_progress(void *user, const char *stage, uint64_t done, uint64_t total) {
+    (void)user;
+    pthread_mutex_lock(&console);
+    mr_progress_show(stage, done, total);
+    pthread_mutex_unlock(&console);
+    return true;
+}
+
+static void on_line(void *user, const char *line) {
+    (void)user;
+    pthread_mutex_lock(&console);
+    mr_console_note("moraine: %s", line);
+    pthread_mutex_unlock(&console);
+}
+
+static double wish(mr_real option) {
+    return option.given ? option.value : NAN;
+}
+
+static const char *api_key(const mr_settings *settings) {
+    const char *variable = getenv("MORAINE_API_KEY");
+    if (settings->no_api_key)
+        return NULL;
+    return settings->api_key ? settings->api_key : variable && *variable ? variable : NULL;
+}
+
+static mr_server_setup make_setup(const moraine_model *model, const mr_settings *settings) {
+    return (mr_server_setup){
+        .model = model,
+        .options = mr_session_options(settings),
+        .order = order,
+        .drain_seconds = DRAIN_SECONDS,
+        .keep_alive_seconds = KEEP_ALIVE_SECONDS,
+        .queue = settings->queue.given ? (uint32_t)settings->queue.value : DEFAULT_QUEUE,
+        .host = settings->host ? settings->host : "127.0.0.1",
+        .port = settings->port.given ? (uint16_t)settings->port.value : DEFAULT_PORT,
+        .api_key = api_key(settings),
+        .open_to_all = settings->no_api_key,
+        .allowed_hosts = settings->allowed_hosts,
+        .cors_origins = settings->cors_origins,
+        .model_name = settings->model_name,
+        .thinking = !settings->think.given || settings->think.value,
+        .effort = settings->effort,
+        .sampling = {.temperature = wish(settings->temperature),
+                     .top_k = settings->top_k.given ? (double)settings->top_k.value : NAN,
+                     .top_p = wish(settings->top_p),
+                     .min_p = wish(settings->min_p),
+                     .presence_penalty = wish(settings->presence_penalty),
+                     .frequency_penalty = wish(settings->frequency_penalty),
+                     .repetition_penalty = wish(settings->repetition_penalty)},
+        .max_new = (uint32_t)settings->max_new.value,
+    };
+}
+
+/* A request takes two descriptors, and the usual limit is 1,024. */
+static void allow_many_files(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+}
+
+static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
+    mr_server_setup setup = make_setup(model, settings);
+    setup.options.progress = on_progress;
+    setup.options.notice = on_line;
+    mr_server *server = NULL;
+    mr_signals_catch();
+    allow_many_files();
+    MR_TRY(mr_server_open(&setup, &server, error));
+    mr_console_note("moraine: listening on %s", mr_server_url(server));
+    if (!mr_prompt_knows_template(moraine_model_describe(model)->chat_template))
+        on_line(NULL, "warning: the model has an unknown chat template; Qwen3.8's is used instead");
+    moraine_status status = mr_server_run(server, error);
+    mr_server_close(server);
+    return status;
+}
+
+const mr_command mr_serve_command = {
+    .name = "serve",
+    .id = MR_COMMAND_SERVE,
+    .synopsis = "[OPTIONS]",
+    .summary = "serve the OpenAI and Anthropic APIs, and a web page",
+    .details = "Serves the OpenAI and Anthropic APIs, and a web page for chatting and watching the machine.\n"
+               "SIGTERM lets the present answers finish; Ctrl-C ends them.",
+    .run = run,
+};

@@ -6,12 +6,12 @@
 
 enum { PATIENCE_SECONDS = 3 };
 
-static atomic_bool interrupted, terminated;
+static atomic_bool interrupted, terminated, terminated_again;
 static _Atomic time_t interrupted_at;
 
 static void on_signal(int number) {
     if (number != SIGINT) {
-        terminated = true;
+        terminated_again = atomic_exchange(&terminated, true);
     } else if (!interrupted) {
         interrupted_at = time(NULL);
         interrupted = true;
@@ -51,6 +51,10 @@ bool mr_interrupted(void) {
 
 bool mr_terminated(void) {
     return terminated;
+}
+
+bool mr_hurried(void) {
+    return interrupted || terminated_again;
 }
 
 void mr_interrupt_clear(void) {

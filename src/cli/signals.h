@@ -16,6 +16,8 @@ void mr_signals_waiting(bool waiting);
 bool mr_interrupted(void);
 /* SIGTERM or SIGHUP has come: the program must end, not just its present work. */
 bool mr_terminated(void);
+/* SIGINT has come, or a second of the others: the user will not wait for work to finish. */
+bool mr_hurried(void);
 void mr_interrupt_clear(void);
 
 #endif

@@ -1,0 +1,89 @@
+/* What clients ask before they start: health, the model and its properties. */
+#include "server/parts.h"
+
+#include <stdlib.h>
+#include <time.h>
+
+void mr_handle_health(mr_visit *visit) {
+    static const char *const names[] = {"loading", "ok", "draining"};
+    const mr_server_setup *setup = &visit->server->setup;
+    mr_view view;
+    mr_monitor_view(&visit->server->monitor, &view);
+    visit->status = view.state == MR_STATE_READY ? 200 : 503;
+    MR_PUT(&visit->out, "{'status':?,'service':'moraine','model':?,'loaded':?,'images':false,'api_key':?",
+           names[view.state], setup->model_name, view.loaded, (bool)setup->api_key);
+    if (view.loaded)
+        MR_PUT(&visit->out, ",'max_context':?", view.plan.max_context);
+    else
+        mr_put_loading(&view, &visit->out);
+    mr_put(&visit->out, "}");
+}
+
+/* One entry in the words of OpenAI, Anthropic, vLLM, OpenRouter and llama.cpp together. */
+static void put_model(mr_visit *visit, uint32_t context) {
+    const mr_server *server = visit->server;
+    const moraine_model_info *info = moraine_model_describe(server->setup.model);
+    char date[32];
+    struct tm parts;
+    strftime(date, sizeof date, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&(time_t){server->created}, &parts));
+    mr_buffer *out = &visit->out;
+    MR_PUT(out, "{'id':?,'object':'model','created':?,'owned_by':'moraine'", server->setup.model_name,
+           server->created);
+    MR_PUT(out, ",'type':'model','display_name':?,'created_at':?,'lifecycle':'active','max_input_tokens':?",
+           server->setup.model_name, date, context);
+    MR_PUT(out,
+           ",'max_model_len':?,'context_length':?,'meta':{'n_ctx':?,'n_ctx_train':?,'n_vocab':?,'size':?}",
+           context, context, context, info->context_length, info->vocabulary, info->file_bytes);
+    mr_put(out, ",'status':{'value':'loaded'},"
+                "'architecture':{'input_modalities':['text'],'output_modalities':['text']}}");
+}
+
+void mr_handle_model(mr_visit *visit) {
+    mr_view view;
+    if (mr_visit_view(visit, &view))
+        put_model(visit, view.plan.max_context);
+}
+
+void mr_handle_models(mr_visit *visit) {
+    const char *name = visit->server->setup.model_name;
+    MR_PUT(&visit->out, "{'object':'list','has_more':false,'first_id':?,'last_id':?,'data':[", name, name);
+    mr_handle_model(visit);
+    mr_put(&visit->out, "]}");
+}
+
+void mr_handle_props(mr_visit *visit) {
+    mr_view view;
+    if (!mr_visit_view(visit, &view))
+        return;
+    const mr_server_setup *setup = &visit->server->setup;
+    const moraine_model_info *info = moraine_model_describe(setup->model);
+    moraine_sampling s =
+        mr_query_sampling(&(mr_query){.setup = setup, .sampling = setup->sampling}, setup->thinking, 0);
+    mr_buffer *out = &visit->out;
+    MR_PUT(
+        out,
+        "{'default_generation_settings':{'n_ctx':?,'params':{'temperature':?,'top_k':?,'top_p':?,'min_p':?,"
+        "'presence_penalty':?,'frequency_penalty':?,'repeat_penalty':?}}",
+        view.plan.max_context, s.temperature, s.top_k, s.top_p, s.min_p, s.presence_penalty,
+        s.frequency_penalty, s.repetition_penalty);
+    MR_PUT(out, ",'total_slots':?,'model_alias':?,'model_path':?,'chat_template':?,'build_info':?",
+           view.plan.batch, setup->model_name, info->path ? info->path : "",
+           info->chat_template ? info->chat_template : "", "moraine " MORAINE_VERSION);
+    mr_put(out, ",'chat_template_caps':{'supports_tools':true,'supports_tool_calls':true,"
+                "'supports_parallel_tool_calls':true,'supports_system_role':true,"
+                "'supports_preserve_reasoning':true,'supports_string_content':true,"
+                "'supports_typed_content':true},'modalities':{'vision':false,'audio':false}}");
+}
+
+void mr_handle_slots(mr_visit *visit) {
+    mr_view view;
+    if (!mr_visit_view(visit, &view))
+        return;
+    mr_workload load = mr_scheduler_workload(visit->server->scheduler);
+    free(load.tasks);
+    mr_put(&visit->out, "[");
+    for (uint32_t slot = 0; slot < view.plan.batch; slot++)
+        MR_PUT(&visit->out, ",{'id':?,'n_ctx':?,'is_processing':?}", slot, view.plan.max_context,
+               (bool)(slot < load.running));
+    mr_put(&visit->out, "]");
+}

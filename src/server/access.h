@@ -1,0 +1,20 @@
+/* Who may use the server. Without a key, any web page that the user opens could reach it: directly, which the
+ * check of Origin stops, or under a name of its own that points here, which the check of Host stops. */
+#ifndef MR_SERVER_ACCESS_H
+#define MR_SERVER_ACCESS_H
+
+#include "server/fault.h"
+#include "server/server.h"
+
+/* A request's headers. Each may be NULL. */
+typedef struct mr_caller {
+    const char *host, *origin, *authorization, *api_key;
+} mr_caller;
+
+/* Refuses settings that are malformed, or that expose the server by accident. */
+moraine_status mr_access_check_setup(const mr_server_setup *setup, bool loopback, moraine_error *error);
+/* Whether pages of `origin`, which may be NULL, get CORS headers. */
+bool mr_access_shares_with(const mr_server_setup *setup, const char *origin);
+void mr_access_check(const mr_server_setup *setup, const mr_caller *caller, bool needs_key, mr_fault *fault);
+
+#endif

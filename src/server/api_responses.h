@@ -1,0 +1,11 @@
+/* OpenAI's Responses, without stored state: the request's half. */
+#ifndef MR_SERVER_API_RESPONSES_H
+#define MR_SERVER_API_RESPONSES_H
+
+#include "server/query.h"
+
+void mr_responses_read(mr_query *query);
+/* Only `instructions`, `input` and `text.format`. Read the tools first. */
+void mr_read_input(mr_query *query);
+
+#endif

@@ -1,0 +1,104 @@
+#include "server/api_responses.h"
+#include "server/score.h"
+#include "server/seal.h"
+
+#define STATELESS "this server stores nothing, so send the whole conversation in `input`"
+
+static const mr_manner manner = {.separator = "\n"};
+
+/* One turn of the assistant comes as several items: its reasoning, its text and each call. */
+static mr_draft *assistant(mr_query *query, size_t index) {
+    mr_draft *last = mr_query_last(query, MR_ROLE_ASSISTANT);
+    return last ? last : mr_query_add(query, MR_ROLE_ASSISTANT, index);
+}
+
+static void read_message(mr_query *query, const mr_field *item) {
+    mr_role role = mr_read_role(item);
+    mr_draft *draft = role == MR_ROLE_ASSISTANT ? mr_query_last(query, role) : NULL;
+    if (!draft || (draft->content.length && !draft->calls.length))
+        draft = mr_query_add(query, role, item->index);
+    mr_field content = mr_field_member(item, "content");
+    mr_read_content(&content, role, manner, &draft->content);
+}
+
+static void read_reasoning(mr_query *query, const mr_field *item) {
+    mr_draft *draft = assistant(query, item->index);
+    if (draft->content.length || draft->calls.length || draft->reasoning.length)
+        draft = mr_query_add(query, MR_ROLE_ASSISTANT, item->index);
+    if (mr_seal_open(mr_get_text(item, "encrypted_content"), &draft->reasoning))
+        return;
+    mr_field content = mr_field_member(item, "content"), summary = mr_field_member(item, "summary");
+    mr_read_content(mr_field_count(&content) ? &content : &summary, MR_ROLE_ASSISTANT, manner,
+                    &draft->reasoning);
+}
+
+static void read_result(mr_query *query, const mr_field *item) {
+    mr_draft *draft = mr_query_add(query, MR_ROLE_TOOL, item->index);
+    mr_field output = mr_field_member(item, "output");
+    draft->call_id = mr_get_text(item, "call_id");
+    if (mr_field_is(&output, json_type_object))
+        mr_json_write(&draft->content, output.value);
+    else
+        mr_read_content(&output, MR_ROLE_TOOL, manner, &draft->content);
+}
+
+/* The items of other types are the records of hosted tools, which the model is not shown. */
+static void read_item(mr_query *query, const mr_field *item) {
+    mr_text type = mr_get_text(item, "type");
+    if (!type.data || mr_text_is(type, "message"))
+        read_message(query, item);
+    else if (mr_text_is(type, "reasoning"))
+        read_reasoning(query, item);
+    else if (mr_text_is(type, "function_call") || mr_text_is(type, "custom_tool_call"))
+        mr_read_call(query, item, mr_get_text(item, "call_id"), assistant(query, item->index));
+    else if (mr_text_is(type, "function_call_output") || mr_text_is(type, "custom_tool_call_output"))
+        read_result(query, item);
+    else if (mr_text_is(type, "item_reference") || mr_text_is(type, "compaction"))
+        mr_field_refuse(item, "stands for content that is kept elsewhere: " STATELESS);
+}
+
+void mr_read_input(mr_query *query) {
+    const mr_field *body = &query->body;
+    mr_field_forbid(body, "previous_response_id", STATELESS);
+    mr_field_forbid(body, "conversation", STATELESS);
+    mr_field text = mr_field_member(body, "text"), format = mr_field_member(&text, "format");
+    mr_read_format(query, &format, "text.format");
+
+    mr_text instructions = mr_get_text(body, "instructions");
+    if (instructions.length)
+        mr_buffer_append(&mr_query_add(query, MR_ROLE_SYSTEM, 0)->content, instructions);
+    mr_field input = mr_field_member(body, "input");
+    if (mr_field_is(&input, json_type_string)) {
+        mr_buffer_append(&mr_query_add(query, MR_ROLE_USER, 0)->content, mr_json_text(input.value));
+        return;
+    }
+    if (!mr_field_is(&input, json_type_array) || !mr_field_count(&input))
+        mr_field_refuse(&input, "must be a string or a list of at least one item");
+    for (size_t i = 0; i < mr_field_count(&input); i++) {
+        mr_field item = mr_field_item(&input, i);
+        read_item(query, &item);
+    }
+}
+
+void mr_responses_read(mr_query *query) {
+    const mr_field *body = &query->body;
+    mr_field_forbid(body, "background", "keep the connection open for the answer");
+    mr_field_forbid(body, "prompt", STATELESS);
+    mr_read_settings(query);
+    mr_read_tools(query);
+    mr_read_input(query);
+    mr_field tools = mr_field_member(body, "tools");
+    query->chat.keep_tools = tools.value && !mr_field_count(&tools); /* Codex asks for a summary so */
+
+    mr_field reasoning = mr_field_member(body, "reasoning"), include = mr_field_member(body, "include");
+    mr_text summary = mr_get_text(&reasoning, "summary");
+    query->summarise_reasoning = summary.length && !mr_text_is(summary, "none");
+    mr_get_object(body, "metadata");
+    mr_get_whole(body, "top_logprobs", 0, MR_MAX_RIVALS, &query->rivals);
+    query->logprobs = query->rivals > 0;
+    for (size_t i = 0; i < mr_field_count(&include); i++) {
+        mr_field item = mr_field_item(&include, i);
+        query->seal_reasoning |= mr_text_is(mr_field_text(&item), "reasoning.encrypted_content");
+        query->logprobs |= mr_text_is(mr_field_text(&item), "message.output_text.logprobs");
+    }
+}

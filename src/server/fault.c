@@ -1,0 +1,70 @@
+#include "server/fault.h"
+
+#include "base/numbers.h"
+#include "server/put.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+typedef struct kind {
+    unsigned status;
+    const char *openai, *anthropic;
+} kind;
+
+static const kind kinds[] = {
+    {400, "invalid_request_error", "invalid_request_error"},
+    {401, "authentication_error", "authentication_error"},
+    {403, "permission_error", "permission_error"},
+    {404, "not_found_error", "not_found_error"},
+    {413, "invalid_request_error", "request_too_large"},
+    {429, "rate_limit_error", "rate_limit_error"},
+    {500, "server_error", "api_error"},
+    {501, "not_supported_error", "invalid_request_error"},
+    {503, "unavailable_error", "overloaded_error"},
+};
+
+static const kind *kind_of(const mr_fault *fault) {
+    for (size_t i = 0; i < MR_COUNT(kinds); i++)
+        if (kinds[i].status == fault->status)
+            return &kinds[i];
+    return &kinds[0];
+}
+
+void mr_fault_set(mr_fault *fault, unsigned status, const char *code, const char *format, ...) {
+    if (fault->status)
+        return;
+    fault->status = status;
+    fault->code = code;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(fault->message, sizeof fault->message, format, arguments);
+    va_end(arguments);
+}
+
+void mr_fault_memory(mr_fault *fault) {
+    moraine_error error;
+    mr_fault_check(fault, mr_fail_memory(&error, "this request"), &error);
+}
+
+bool mr_fault_check(mr_fault *fault, moraine_status status, const moraine_error *error) {
+    if (status == MORAINE_ERROR_ARGUMENT || status == MORAINE_ERROR_UNSUPPORTED)
+        mr_fault_set(fault, 400, NULL, "%s", error->message);
+    else if (status == MORAINE_ERROR_CONTEXT)
+        mr_fault_set(fault, 400, "context_length_exceeded", "%s", error->message);
+    else if (status == MORAINE_ERROR_MEMORY)
+        mr_fault_set(fault, 503, "out_of_memory", "%s", error->message);
+    else if (status == MORAINE_CANCELLED)
+        mr_fault_set(fault, 503, "stopping", "%s", error->message);
+    else if (status != MORAINE_OK)
+        mr_fault_set(fault, 500, NULL, "%s", error->message);
+    return !fault->status;
+}
+
+void mr_fault_put_openai(const mr_fault *fault, mr_buffer *out) {
+    MR_PUT(out, "{'error':{'message':?,'type':?,'param':?,'code':?}}", fault->message, kind_of(fault)->openai,
+           fault->field[0] ? fault->field : NULL, fault->code);
+}
+
+void mr_fault_put_anthropic(const mr_fault *fault, mr_buffer *out) {
+    MR_PUT(out, "{'type':'error','error':{'type':?,'message':?}}", kind_of(fault)->anthropic, fault->message);
+}

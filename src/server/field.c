@@ -1,0 +1,157 @@
+#include "server/field.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+enum { MAX_OBJECTS = 250000 }; /* parsed, each takes most of a kilobyte */
+
+static bool is_too_intricate(mr_text body) {
+    size_t objects = 0;
+    bool quoted = false;
+    for (size_t i = 0; i < body.length; i++) {
+        char c = body.data[i];
+        if (c == '"')
+            quoted = !quoted;
+        else if (quoted)
+            i += c == '\\';
+        else
+            objects += c == '{';
+    }
+    return objects > MAX_OBJECTS;
+}
+
+mr_field mr_field_parse(mr_text body, mr_fault *fault) {
+    mr_field field = {.fault = fault};
+    moraine_error error;
+    if (is_too_intricate(body))
+        mr_fault_set(fault, 400, NULL, "the body has over %d objects: send less", MAX_OBJECTS);
+    else if (mr_fault_check(fault, mr_json_parse(body, "the body", &field.value, &error), &error) &&
+             !mr_field_is(&field, json_type_object))
+        mr_fault_set(fault, 400, NULL, "the body must be a JSON object");
+    return field;
+}
+
+static void append_path(const mr_field *field, char *path, size_t size) {
+    if (!field->parent)
+        return;
+    append_path(field->parent, path, size);
+    size_t used = strlen(path);
+    if (field->key)
+        snprintf(path + used, size - used, "%s%s", used ? "." : "", field->key);
+    else
+        snprintf(path + used, size - used, "[%zu]", field->index);
+}
+
+void mr_field_refuse(const mr_field *field, const char *format, ...) {
+    mr_fault *fault = field->fault;
+    if (fault->status)
+        return;
+    char complaint[512], path[sizeof fault->field] = "";
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(complaint, sizeof complaint, format, arguments);
+    va_end(arguments);
+    append_path(field, path, sizeof path);
+    memcpy(fault->field, path, sizeof path);
+    mr_fault_set(fault, 400, NULL, "`%s` %s", path, complaint);
+}
+
+/* Whether the field is there and has this type. */
+static bool expect(const mr_field *field, json_type type, const char *what) {
+    if (field->value && !mr_field_is(field, type))
+        mr_field_refuse(field, "must be %s", what);
+    return mr_field_is(field, type);
+}
+
+mr_field mr_field_member(const mr_field *object, const char *key) {
+    bool present = expect(object, json_type_object, "an object");
+    return (mr_field){present ? json_object_object_get(object->value, key) : NULL, object->fault, object, key,
+                      0};
+}
+
+mr_field mr_field_item(const mr_field *list, size_t index) {
+    return (mr_field){json_object_array_get_idx(list->value, index), list->fault, list, NULL, index};
+}
+
+size_t mr_field_count(const mr_field *list) {
+    bool present = expect(list, json_type_array, "a list");
+    return present && !list->fault->status ? json_object_array_length(list->value) : 0;
+}
+
+void mr_field_forbid(const mr_field *object, const char *key, const char *remedy) {
+    mr_field field = mr_field_member(object, key);
+    bool used = mr_field_is(&field, json_type_array)    ? json_object_array_length(field.value) > 0
+                : mr_field_is(&field, json_type_object) ? json_object_object_length(field.value) > 0
+                                                        : json_object_get_boolean(field.value);
+    if (used)
+        mr_field_refuse(&field, "is not supported: %s", remedy);
+}
+
+mr_text mr_field_text(const mr_field *field) {
+    if (!mr_field_is(field, json_type_string))
+        mr_field_refuse(field, field->value ? "must be a string" : "is missing: it must be a string");
+    return mr_json_text(field->value);
+}
+
+/* NAN for anything else. */
+static double number_of(const mr_field *field) {
+    bool numeric = mr_field_is(field, json_type_int) || mr_field_is(field, json_type_double);
+    return numeric ? json_object_get_double(field->value) : NAN;
+}
+
+bool mr_field_whole(const mr_field *field, int64_t low, int64_t high, int64_t *value) {
+    double number = number_of(field);
+    if (number == floor(number) && number >= (double)low && number <= (double)high) {
+        *value = mr_field_is(field, json_type_int) || fabs(number) < 0x1p63
+                     ? json_object_get_int64(field->value)
+                 : number < 0 ? low
+                              : high;
+        return true;
+    }
+    if (high == INT64_MAX)
+        mr_field_refuse(field, "must be a whole number, at least %" PRId64, low);
+    else
+        mr_field_refuse(field, "must be a whole number from %" PRId64 " to %" PRId64, low, high);
+    return false;
+}
+
+mr_text mr_get_text(const mr_field *object, const char *key) {
+    mr_field field = mr_field_member(object, key);
+    return field.value ? mr_field_text(&field) : (mr_text){0};
+}
+
+mr_text mr_need_text(const mr_field *object, const char *key) {
+    mr_field field = mr_field_member(object, key);
+    return mr_field_text(&field);
+}
+
+json_object *mr_get_object(const mr_field *object, const char *key) {
+    mr_field field = mr_field_member(object, key);
+    return expect(&field, json_type_object, "an object") ? field.value : NULL;
+}
+
+bool mr_get_flag(const mr_field *object, const char *key, bool *value) {
+    mr_field field = mr_field_member(object, key);
+    if (!expect(&field, json_type_boolean, "true or false"))
+        return false;
+    *value = json_object_get_boolean(field.value);
+    return true;
+}
+
+bool mr_get_whole(const mr_field *object, const char *key, int64_t low, int64_t high, int64_t *value) {
+    mr_field field = mr_field_member(object, key);
+    return field.value && mr_field_whole(&field, low, high, value);
+}
+
+bool mr_get_real(const mr_field *object, const char *key, double low, double high, double *value) {
+    mr_field field = mr_field_member(object, key);
+    double number = number_of(&field);
+    bool sound = number >= low && number <= high;
+    if (sound)
+        *value = number;
+    else if (field.value)
+        mr_field_refuse(&field, "must be a number from %g to %g", low, high);
+    return sound;
+}

@@ -1,0 +1,293 @@
+#include "server/http.h"
+
+#include "base/numbers.h"
+#include "base/os.h"
+#include "server/access.h"
+#include "server/listener.h"
+#include "server/page.h"
+#include "server/parts.h"
+
+#include <microhttpd.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <strings.h>
+#include <unistd.h>
+
+#define MAX_BODY (64 * MR_MIB)
+#define MAX_BODIES (4 * MAX_BODY) /* of all requests together */
+#define FAREWELL_SECONDS 3.0      /* for the last replies to leave */
+#define PAGE_POLICY                                                                                          \
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "          \
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+
+enum {
+    SPARE_CONNECTIONS = 256, /* beyond one for each place in the queue */
+    PATIENCE_SECONDS = 120,  /* with a client that neither sends nor reads */
+    CONNECTION_BYTES = 128 << 10,
+};
+
+struct mr_http {
+    mr_server *server;
+    struct MHD_Daemon *daemon;
+    _Atomic size_t requests, body_bytes; /* in progress */
+};
+
+typedef struct request {
+    mr_http *http;
+    struct MHD_Connection *connection;
+    const mr_route *route; /* NULL for the page, and for preflights */
+    mr_page_file file;
+    bool preflight, body_unread;
+    mr_buffer body;
+    size_t charged; /* to `body_bytes` */
+    mr_visit visit;
+    size_t sent; /* of the visit's `out`, in a stream */
+    bool stream_ended;
+} request;
+
+static const char *header(const request *r, const char *name) {
+    return MHD_lookup_connection_value(r->connection, MHD_HEADER_KIND, name);
+}
+
+/* ---- Replies ---- */
+
+static ssize_t read_stream(void *user, uint64_t position, char *bytes, size_t room) {
+    (void)position;
+    request *r = user;
+    mr_buffer *out = &r->visit.out;
+    if (r->sent == out->length && !r->stream_ended) {
+        r->sent = out->length = 0;
+        r->stream_ended = !mr_exchange_next(r->visit.stream, out);
+    }
+    if (out->failed)
+        return MHD_CONTENT_READER_END_WITH_ERROR;
+    size_t size = MR_MIN(room, out->length - r->sent);
+    if (!size)
+        return MHD_CONTENT_READER_END_OF_STREAM;
+    memcpy(bytes, out->data + r->sent, size);
+    r->sent += size;
+    return (ssize_t)size;
+}
+
+/* A NULL value adds nothing. */
+static void add_header(struct MHD_Response *reply, const char *name, const char *value) {
+    if (value)
+        MHD_add_response_header(reply, name, value);
+}
+
+static void add_headers(const request *r, unsigned status, struct MHD_Response *reply) {
+    const mr_visit *visit = &r->visit;
+    const char *type = visit->stream         ? "text/event-stream; charset=utf-8"
+                       : visit->content_type ? visit->content_type
+                                             : "application/json";
+    add_header(reply, "Content-Type", status == 204 ? NULL : type);
+    add_header(reply, "Cache-Control", "no-cache");
+    add_header(reply, "X-Content-Type-Options", "nosniff");
+    add_header(reply, "X-Accel-Buffering", visit->stream ? "no" : NULL);
+    add_header(reply, "Content-Security-Policy", r->file.content_type ? PAGE_POLICY : NULL);
+    add_header(reply, "Retry-After", status == 429 || status == 503 ? "2" : NULL);
+    add_header(reply, "WWW-Authenticate", status == 401 ? "Bearer" : NULL);
+    add_header(reply, "Allow", status != 405 ? NULL : r->route ? r->route->method : "GET");
+    add_header(reply, "Vary", "Origin");
+    if (!mr_access_shares_with(&visit->server->setup, header(r, "Origin")))
+        return;
+    add_header(reply, "Access-Control-Allow-Origin", header(r, "Origin"));
+    add_header(reply, "Access-Control-Expose-Headers", "Retry-After");
+    if (r->preflight) {
+        add_header(reply, "Access-Control-Allow-Methods", "GET, POST");
+        add_header(reply, "Access-Control-Allow-Headers", header(r, "Access-Control-Request-Headers"));
+        add_header(reply, "Access-Control-Allow-Private-Network", "true");
+        add_header(reply, "Access-Control-Max-Age", "600");
+    }
+}
+
+/* The log gets the field's name, but not the message, which can quote the request. */
+static void put_fault(request *r) {
+    mr_visit *visit = &r->visit;
+    const mr_fault *fault = &visit->fault;
+    mr_buffer_free(&visit->out);
+    visit->content_type = NULL;
+    if (visit->dialect)
+        visit->dialect->put_fault(fault, &visit->out);
+    else
+        (header(r, "anthropic-version") ? mr_fault_put_anthropic : mr_fault_put_openai)(fault, &visit->out);
+    if (visit->dialect && !visit->answered) {
+        mr_monitor_refusal(&visit->server->monitor);
+        mr_log_add(&visit->server->log, "%s refused with %u: %s", visit->dialect->name, fault->status,
+                   fault->code       ? fault->code
+                   : fault->field[0] ? fault->field
+                                     : "invalid request");
+    }
+}
+
+static enum MHD_Result send_reply(request *r) {
+    mr_visit *visit = &r->visit;
+    if (visit->out.failed)
+        mr_fault_memory(&visit->fault);
+    if (visit->fault.status)
+        put_fault(r);
+    unsigned status = visit->fault.status ? visit->fault.status : visit->status ? visit->status : 200;
+    struct MHD_Response *reply =
+        visit->stream
+            ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, 32 << 10, read_stream, r, NULL)
+            : MHD_create_response_from_buffer(visit->out.length, visit->out.data, MHD_RESPMEM_PERSISTENT);
+    if (!reply)
+        return MHD_NO;
+    add_headers(r, status, reply);
+    enum MHD_Result queued = MHD_queue_response(r->connection, status, reply);
+    MHD_destroy_response(reply);
+    return queued;
+}
+
+/* ---- Requests ---- */
+
+static void refuse_size(request *r) {
+    mr_fault_set(&r->visit.fault, 413, "body_too_large", "the body has more than %d MiB: send less",
+                 (int)(MAX_BODY / MR_MIB));
+}
+
+/* All that the headers alone decide. */
+static void screen(request *r, const char *path, const char *method) {
+    mr_fault *fault = &r->visit.fault;
+    const mr_server_setup *setup = &r->visit.server->setup;
+    const mr_caller caller = {header(r, "Host"), header(r, "Origin"), header(r, "Authorization"),
+                              header(r, "x-api-key")};
+    r->preflight = !strcmp(method, "OPTIONS");
+    r->route = r->preflight ? NULL : mr_route_find(path);
+    r->visit.dialect = r->route ? r->route->dialect : NULL;
+    mr_access_check(setup, &caller, r->route && !r->route->needs_no_key, fault);
+    if (r->preflight) {
+        if (caller.origin && !mr_access_shares_with(setup, caller.origin))
+            mr_fault_set(fault, 403, "foreign_origin", "add this page's origin to --cors-origins");
+        return;
+    }
+    if (!r->route && !mr_page_find(mr_text_of(path), &r->file))
+        mr_fault_set(fault, 404, "not_found", "there is no route %.200s: check the client's base URL", path);
+    const char *wanted = r->route ? r->route->method : "GET";
+    if (strcmp(strcmp(method, "HEAD") ? method : "GET", wanted) != 0)
+        mr_fault_set(fault, 405, "wrong_method", "%.200s takes %s", path, wanted);
+    const char *length = header(r, "Content-Length"), *encoding = header(r, "Content-Encoding");
+    if (length && strtoull(length, NULL, 10) > MAX_BODY)
+        refuse_size(r);
+    if (encoding && strcasecmp(encoding, "identity") != 0)
+        mr_fault_set(fault, 415, "compressed_body",
+                     "the body is compressed: send it without Content-Encoding");
+}
+
+static void drop_body(request *r) {
+    mr_buffer_free(&r->body);
+    atomic_fetch_sub(&r->http->body_bytes, r->charged);
+    r->charged = 0;
+}
+
+/* No reply can be sent in the middle of a body, so after a fault the rest is dropped. */
+static void receive(request *r, mr_text bytes) {
+    mr_fault *fault = &r->visit.fault;
+    if (fault->status)
+        return;
+    r->charged += bytes.length;
+    if (atomic_fetch_add(&r->http->body_bytes, bytes.length) + bytes.length > MAX_BODIES)
+        mr_fault_set(fault, 429, "bodies_too_large", "too many large requests at once: try again shortly");
+    else if (r->charged > MAX_BODY)
+        refuse_size(r);
+    else
+        mr_buffer_append(&r->body, bytes);
+    if (r->body.failed)
+        mr_fault_memory(fault);
+    if (fault->status)
+        drop_body(r);
+}
+
+static void handle(request *r) {
+    mr_visit *visit = &r->visit;
+    visit->body = mr_buffer_text(&r->body);
+    if (r->route) {
+        MHD_set_connection_option(r->connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U); /* it waits for us */
+        r->route->handler(visit);
+        MHD_set_connection_option(r->connection, MHD_CONNECTION_OPTION_TIMEOUT, (unsigned)PATIENCE_SECONDS);
+    } else if (r->preflight) {
+        visit->status = 204;
+    } else {
+        visit->content_type = r->file.content_type;
+        mr_buffer_append(&visit->out, r->file.body);
+    }
+    mr_buffer_free(&r->body); /* its charge stays, for what was parsed from it */
+}
+
+/* Called once with the headers, then with each piece of the body, and once more at its end. */
+static enum MHD_Result on_request(void *user, struct MHD_Connection *connection, const char *path,
+                                  const char *method, const char *version, const char *bytes, size_t *size,
+                                  void **state) {
+    (void)version;
+    request *r = *state;
+    if (r && *size) {
+        receive(r, (mr_text){bytes, *size});
+        *size = 0;
+        return MHD_YES;
+    }
+    if (r) {
+        if (!r->visit.fault.status)
+            handle(r);
+        return send_reply(r);
+    }
+    if (!(*state = r = calloc(1, sizeof *r)))
+        return MHD_NO;
+    r->http = user;
+    r->connection = connection;
+    atomic_fetch_add(&r->http->requests, 1);
+    r->visit.server = r->http->server;
+    r->visit.socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    r->visit.accept = header(r, "Accept") ? header(r, "Accept") : "";
+    screen(r, path, method);
+    r->body_unread = r->visit.fault.status && (header(r, "Content-Length") || header(r, "Transfer-Encoding"));
+    return r->body_unread ? send_reply(r) : MHD_YES;
+}
+
+static void on_end(void *user, struct MHD_Connection *connection, void **state,
+                   enum MHD_RequestTerminationCode cause) {
+    (void)connection, (void)cause;
+    request *r = *state;
+    if (!r)
+        return;
+    mr_exchange_free(r->visit.stream);
+    mr_buffer_free(&r->visit.out);
+    drop_body(r);
+    atomic_fetch_sub(&((mr_http *)user)->requests, 1);
+    if (r->body_unread)
+        mr_linger(r->visit.socket);
+    free(r);
+    *state = NULL;
+}
+
+/* ---- The daemon ---- */
+
+moraine_status mr_http_start(mr_server *server, int listener, mr_http **http, moraine_error *error) {
+    mr_http *made = calloc(1, sizeof *made);
+    if (!made) {
+        close(listener);
+        return mr_fail_memory(error, "the server");
+    }
+    made->server = server;
+    made->daemon = MHD_start_daemon(
+        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, on_request,
+        made, MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_COMPLETED, on_end, made,
+        MHD_OPTION_CONNECTION_LIMIT, (unsigned)(server->setup.queue + SPARE_CONNECTIONS),
+        MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)PATIENCE_SECONDS, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
+        (size_t)CONNECTION_BYTES, MHD_OPTION_END);
+    if (!made->daemon) {
+        free(made);
+        return mr_fail(error, MORAINE_ERROR_IO, "cannot start the server's thread: close other programs");
+    }
+    *http = made;
+    return MORAINE_OK;
+}
+
+void mr_http_stop(mr_http *http) {
+    if (!http)
+        return;
+    for (double until = mr_seconds() + FAREWELL_SECONDS;
+         atomic_load(&http->requests) && mr_seconds() < until;)
+        poll(NULL, 0, 10);
+    MHD_stop_daemon(http->daemon);
+    free(http);
+}

@@ -1,0 +1,26 @@
+/* The log: any thread adds lines without waiting for the terminal, and one thread prints them. If that falls
+ * far behind, lines are dropped and counted. */
+#ifndef MR_SERVER_LOG_H
+#define MR_SERVER_LOG_H
+
+#include "base/text.h"
+
+#include <pthread.h>
+
+/* The fields are private. */
+typedef struct mr_log {
+    pthread_mutex_t lock;
+    pthread_cond_t news;
+    mr_buffer lines; /* each ends with a zero byte */
+    size_t dropped;
+    bool ended;
+} mr_log;
+
+void mr_log_init(mr_log *log);
+void mr_log_free(mr_log *log);
+void mr_log_add(mr_log *log, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* Prints lines as they come, until the log has ended. After that, a call prints what has been added since. */
+void mr_log_print(mr_log *log, void (*print)(void *user, const char *line), void *user);
+void mr_log_end(mr_log *log);
+
+#endif

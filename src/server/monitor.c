@@ -1,0 +1,121 @@
+#include "server/monitor.h"
+
+#include "base/os.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+const double mr_bucket_seconds[MR_BUCKETS] = {0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600};
+
+const char *mr_verdict_name(mr_verdict verdict) {
+    static const char *const names[] = {"stop", "length", "cancelled", "error"};
+    return names[verdict];
+}
+
+double mr_hit_rate(uint64_t hits, uint64_t misses) {
+    return hits + misses ? (double)hits / (double)(hits + misses) : NAN;
+}
+
+moraine_status mr_monitor_init(mr_monitor *monitor, const moraine_model *model, moraine_error *error) {
+    const moraine_model_info *info = moraine_model_describe(model);
+    *monitor = (mr_monitor){.view = {.started = mr_seconds(), .stage = "starting", .rates.hit_rate = NAN},
+                            .experts = (size_t)info->layers * info->experts_per_layer};
+    pthread_mutex_init(&monitor->lock, NULL);
+    monitor->tiers = calloc(monitor->experts, 1);
+    monitor->next_tiers = calloc(monitor->experts, 1);
+    return monitor->tiers && monitor->next_tiers ? MORAINE_OK : mr_fail_memory(error, "the monitor");
+}
+
+void mr_monitor_free(mr_monitor *monitor) {
+    pthread_mutex_destroy(&monitor->lock);
+    free(monitor->tiers);
+    free(monitor->next_tiers);
+}
+
+void mr_monitor_view(mr_monitor *monitor, mr_view *view) {
+    pthread_mutex_lock(&monitor->lock);
+    *view = monitor->view;
+    pthread_mutex_unlock(&monitor->lock);
+}
+
+void mr_monitor_tiers(mr_monitor *monitor, mr_buffer *tiers) {
+    pthread_mutex_lock(&monitor->lock);
+    mr_buffer_append(tiers, (mr_text){(const char *)monitor->tiers, monitor->experts});
+    pthread_mutex_unlock(&monitor->lock);
+}
+
+static void observe(mr_histogram *histogram, double seconds) {
+    for (size_t i = 0; i < MR_BUCKETS; i++)
+        histogram->within[i] += seconds <= mr_bucket_seconds[i];
+    histogram->count++;
+    histogram->sum += seconds;
+}
+
+void mr_monitor_record(mr_monitor *monitor, const mr_record *record) {
+    pthread_mutex_lock(&monitor->lock);
+    mr_view *view = &monitor->view;
+    view->recent[view->requests++ % MR_RECENT] = *record;
+    view->verdicts[record->verdict]++;
+    view->totals.reused += record->reused;
+    view->totals.read += record->read;
+    view->totals.generated += record->generated;
+    view->totals.drafts += record->drafts;
+    view->totals.drafts_accepted += record->drafts_accepted;
+    view->totals.prompt_seconds += record->prompt_seconds;
+    view->totals.generate_seconds += record->generate_seconds;
+    if (record->generated)
+        observe(&view->first_token, record->wait_seconds + record->prompt_seconds);
+    observe(&view->whole_request, record->ended - record->arrived);
+    pthread_mutex_unlock(&monitor->lock);
+}
+
+void mr_monitor_refusal(mr_monitor *monitor) {
+    pthread_mutex_lock(&monitor->lock);
+    monitor->view.refusals++;
+    pthread_mutex_unlock(&monitor->lock);
+}
+
+void mr_monitor_loading(mr_monitor *monitor, const char *stage, uint64_t done, uint64_t total) {
+    pthread_mutex_lock(&monitor->lock);
+    snprintf(monitor->view.stage, sizeof monitor->view.stage, "%s", stage);
+    monitor->view.stage_done = done;
+    monitor->view.stage_total = total;
+    pthread_mutex_unlock(&monitor->lock);
+}
+
+static const char *keep(char *place, size_t size, const char *string) {
+    if (string)
+        snprintf(place, size, "%s", string);
+    return string ? place : NULL;
+}
+
+void mr_monitor_ready(mr_monitor *monitor, const moraine_plan *plan) {
+    pthread_mutex_lock(&monitor->lock);
+    mr_view *view = &monitor->view;
+    view->plan = *plan;
+    view->plan.device = keep(monitor->device, sizeof monitor->device, plan->device);
+    view->plan.cpu_kernels = keep(monitor->cpu_kernels, sizeof monitor->cpu_kernels, plan->cpu_kernels);
+    view->plan.driver = keep(monitor->driver, sizeof monitor->driver, plan->driver);
+    view->loaded = true;
+    view->state = MR_STATE_READY;
+    pthread_mutex_unlock(&monitor->lock);
+}
+
+void mr_monitor_draining(mr_monitor *monitor) {
+    pthread_mutex_lock(&monitor->lock);
+    monitor->view.state = MR_STATE_DRAINING;
+    pthread_mutex_unlock(&monitor->lock);
+}
+
+void mr_monitor_sample(mr_monitor *monitor, moraine_engine *engine, const moraine_stats *stats,
+                       mr_rates rates) {
+    uint8_t *tiers = monitor->next_tiers;
+    moraine_engine_tiers(engine, tiers);
+    pthread_mutex_lock(&monitor->lock);
+    monitor->view.stats = *stats;
+    monitor->view.rates = rates;
+    monitor->next_tiers = monitor->tiers;
+    monitor->tiers = tiers;
+    pthread_mutex_unlock(&monitor->lock);
+}

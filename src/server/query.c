@@ -1,0 +1,157 @@
+#include "server/query.h"
+
+#include "base/numbers.h"
+
+#define NOTE "[A picture or file was left out here: this model reads only text.]"
+
+void mr_query_open(mr_query *query, const mr_server_setup *setup, mr_text body, mr_fault *fault) {
+    *query = (mr_query){.setup = setup,
+                        .body = mr_field_parse(body, fault),
+                        .thinking = setup->thinking,
+                        .level = setup->effort,
+                        .sampling = setup->sampling,
+                        .seed = -1};
+}
+
+static void free_draft(mr_draft *draft) {
+    mr_buffer_free(&draft->content);
+    mr_buffer_free(&draft->reasoning);
+    mr_buffer_free(&draft->calls);
+}
+
+void mr_query_free(mr_query *query) {
+    for (size_t i = 0; i < MR_LENGTH(query->drafts, mr_draft); i++)
+        free_draft(&MR_LIST(query->drafts, mr_draft)[i]);
+    free_draft(&query->spare);
+    for (size_t i = 0; i < MR_LENGTH(query->owned, json_object *); i++)
+        json_object_put(MR_LIST(query->owned, json_object *)[i]);
+    mr_buffer *lists[] = {&query->drafts, &query->messages, &query->tools, &query->stops, &query->owned};
+    for (size_t i = 0; i < MR_COUNT(lists); i++)
+        mr_buffer_free(lists[i]);
+    moraine_tokens_free(&query->tokens);
+    json_object_put(query->body.value);
+}
+
+json_object *mr_query_keep(mr_query *query, mr_buffer *json) {
+    json_object *value = NULL;
+    moraine_error error;
+    if (!json->failed)
+        mr_fault_check(query->body.fault, mr_json_parse(mr_buffer_text(json), "a tool", &value, &error),
+                       &error);
+    mr_list_add(&query->owned, &value, sizeof(json_object *));
+    if (json->failed || query->owned.failed) {
+        mr_fault_memory(query->body.fault);
+        json_object_put(value);
+        value = NULL;
+    }
+    mr_buffer_free(json);
+    return value;
+}
+
+bool mr_query_conclude(mr_query *query) {
+    bool failed = query->drafts.failed || query->tools.failed || query->stops.failed;
+    for (size_t i = 0; i < MR_LENGTH(query->drafts, mr_draft); i++) {
+        const mr_draft *draft = &MR_LIST(query->drafts, mr_draft)[i];
+        mr_message message = {.role = draft->role,
+                              .content = mr_buffer_text(&draft->content),
+                              .reasoning = mr_buffer_text(&draft->reasoning),
+                              .calls = MR_LIST(draft->calls, mr_tool_call),
+                              .call_count = MR_LENGTH(draft->calls, mr_tool_call),
+                              .call_id = draft->call_id};
+        mr_list_add(&query->messages, &message, sizeof message);
+        failed |= draft->content.failed || draft->reasoning.failed || draft->calls.failed;
+    }
+    if (failed || query->messages.failed)
+        mr_fault_memory(query->body.fault);
+    query->chat.messages = MR_LIST(query->messages, mr_message);
+    query->chat.message_count = MR_LENGTH(query->messages, mr_message);
+    query->chat.effort = query->thinking ? query->level : MR_EFFORT_NONE;
+    query->rules.stops = MR_LIST(query->stops, mr_text);
+    query->rules.stop_count = MR_LENGTH(query->stops, mr_text);
+    return !query->body.fault->status;
+}
+
+/* ---- Messages ---- */
+
+mr_draft *mr_query_add(mr_query *query, mr_role role, size_t source) {
+    mr_list_add(&query->drafts, &(mr_draft){.role = role, .source = source}, sizeof(mr_draft));
+    return query->drafts.failed ? &query->spare : mr_query_last(query, role);
+}
+
+mr_draft *mr_query_last(mr_query *query, mr_role role) {
+    size_t count = MR_LENGTH(query->drafts, mr_draft);
+    mr_draft *drafts = MR_LIST(query->drafts, mr_draft);
+    return count && drafts[count - 1].role == role ? &drafts[count - 1] : NULL;
+}
+
+size_t mr_query_source(const mr_query *query, size_t message) {
+    size_t count = MR_LENGTH(query->drafts, mr_draft);
+    const mr_draft *drafts = MR_LIST(query->drafts, mr_draft);
+    return message < count ? drafts[message].source : count ? drafts[count - 1].source + 1 : 0;
+}
+
+mr_role mr_read_role(const mr_field *message) {
+    mr_field field = mr_field_member(message, "role");
+    mr_text role = mr_json_text(field.value);
+    if (mr_text_is(role, "system") || mr_text_is(role, "developer"))
+        return MR_ROLE_SYSTEM;
+    if (mr_text_is(role, "assistant"))
+        return MR_ROLE_ASSISTANT;
+    if (mr_text_is(role, "tool"))
+        return MR_ROLE_TOOL;
+    if (!mr_text_is(role, "user"))
+        mr_field_refuse(&field, "must be system, developer, user, assistant or tool");
+    return MR_ROLE_USER;
+}
+
+void mr_join(mr_buffer *text, const char *separator, mr_text part) {
+    if (text->length && part.length)
+        mr_buffer_add(text, separator);
+    mr_buffer_append(text, part);
+}
+
+static bool is_media(mr_text type) {
+    static const char *const types[] = {"image", "image_url",  "input_image", "input_audio", "audio_url",
+                                        "file",  "input_file", "document",    "video",       "video_url"};
+    for (size_t i = 0; i < MR_COUNT(types); i++)
+        if (mr_text_is(type, types[i]))
+            return true;
+    return false;
+}
+
+void mr_read_part(const mr_field *part, mr_role role, mr_manner manner, mr_buffer *text) {
+    if (mr_field_is(part, json_type_string)) {
+        mr_join(text, manner.separator, mr_json_text(part->value));
+        return;
+    }
+    mr_text type = mr_get_text(part, "type");
+    mr_field source = mr_field_member(part, "source"), inner = mr_field_member(part, "content");
+    if (mr_text_is(type, "document") && mr_text_is(mr_get_text(&source, "type"), "text"))
+        mr_join(text, manner.separator, mr_need_text(&source, "data"));
+    else if (is_media(type) && role == MR_ROLE_TOOL)
+        mr_join(text, "\n", mr_text_of(NOTE));
+    else if (is_media(type))
+        mr_field_refuse(part, "is a picture, a sound or a file, but this server reads only text: remove it");
+    else if (mr_text_is(type, "search_result"))
+        mr_read_content(&inner, role, manner, text);
+    else if (mr_text_is(type, "refusal"))
+        mr_join(text, manner.separator, mr_need_text(part, "refusal"));
+    else if (!type.data || mr_text_is(type, "text") || mr_text_is(type, "input_text") ||
+             mr_text_is(type, "output_text") || mr_field_member(part, "text").value)
+        mr_join(text, manner.separator, mr_need_text(part, "text"));
+    else if (!manner.skips_unknown && role != MR_ROLE_TOOL)
+        mr_field_refuse(part, "has an unknown type: send a part of type text");
+}
+
+void mr_read_content(const mr_field *content, mr_role role, mr_manner manner, mr_buffer *text) {
+    if (mr_field_is(content, json_type_string)) {
+        mr_join(text, manner.separator, mr_json_text(content->value));
+        return;
+    }
+    if (content->value && !mr_field_is(content, json_type_array))
+        mr_field_refuse(content, "must be a string or a list of parts");
+    for (size_t i = 0; i < mr_field_count(content); i++) {
+        mr_field part = mr_field_item(content, i);
+        mr_read_part(&part, role, manner, text);
+    }
+}

@@ -1,0 +1,106 @@
+/* A request for an answer, in the one form that every dialect is read into. */
+#ifndef MR_SERVER_QUERY_H
+#define MR_SERVER_QUERY_H
+
+#include "chat/turn.h"
+#include "server/field.h"
+#include "server/server.h"
+
+/* A tool as the client knows it. The model sees only plain functions with flat names. */
+typedef struct mr_tool {
+    mr_text name, space; /* the data of `space` is NULL outside a namespace */
+    bool custom;         /* it takes free text, which the model writes as the argument `input` */
+} mr_tool;
+
+/* A message while it is read. */
+typedef struct mr_draft {
+    mr_role role;
+    size_t source; /* its index in the client's list */
+    mr_buffer content, reasoning, calls;
+    mr_text call_id;
+} mr_draft;
+
+typedef struct mr_query {
+    const mr_server_setup *setup;
+    mr_field body;
+
+    bool raw; /* the prompt is `tokens`, not `chat` */
+    moraine_tokens tokens;
+    mr_chat chat; /* its messages and effort are set by mr_query_conclude */
+    mr_rules rules;
+    bool thinking;
+    mr_effort level; /* if it thinks */
+    mr_wishes sampling;
+    int64_t seed;       /* -1 for a fresh one */
+    int64_t max_tokens; /* 0 for no limit */
+
+    bool stream, usage_apart, progress, logprobs;
+    int64_t rivals;
+    bool hide_reasoning, seal_reasoning, summarise_reasoning; /* how the reply is to carry it */
+
+    /* Private lists: of mr_draft, mr_message, mr_tool, mr_text and json_object pointers. */
+    mr_buffer drafts, messages, tools, stops, owned;
+    mr_draft spare; /* handed out when RAM has run out */
+} mr_query;
+
+/* Parses the body. The query must not move, and is to be freed even if there is a fault. */
+void mr_query_open(mr_query *query, const mr_server_setup *setup, mr_text body, mr_fault *fault);
+/* Call it once a dialect has read all. Returns whether there is no fault. */
+bool mr_query_conclude(mr_query *query);
+void mr_query_free(mr_query *query);
+/* Parses JSON that the server has written, frees the buffer, and keeps the value as long as the query. */
+json_object *mr_query_keep(mr_query *query, mr_buffer *json);
+
+/* ---- Messages ---- */
+
+/* A draft is valid until the next is added. */
+mr_draft *mr_query_add(mr_query *query, mr_role role, size_t source);
+/* The last draft if it has this role, or NULL. */
+mr_draft *mr_query_last(mr_query *query, mr_role role);
+/* The client's index of the chat's message number `message`. */
+size_t mr_query_source(const mr_query *query, size_t message);
+mr_role mr_read_role(const mr_field *message);
+
+typedef struct mr_manner {
+    const char *separator; /* between parts */
+    bool skips_unknown;    /* parts of an unknown type are left out, not refused */
+} mr_manner;
+
+/* Appends a string, or a list of parts. Pictures and files are refused, but in a tool's result become a note.
+ */
+void mr_read_content(const mr_field *content, mr_role role, mr_manner manner, mr_buffer *text);
+void mr_read_part(const mr_field *part, mr_role role, mr_manner manner, mr_buffer *text);
+/* Appends `part`, after `separator` unless `text` is empty. */
+void mr_join(mr_buffer *text, const char *separator, mr_text part);
+
+/* ---- Settings (settings.c) ---- */
+
+/* Reads what has the same name in every dialect: streaming, sampling, stops, limits and reasoning. */
+void mr_read_settings(mr_query *query);
+/* Returns whether it was given. */
+bool mr_read_effort(mr_query *query, const mr_field *object, const char *key);
+/* An object with `type`, and for a JSON schema `schema` or `json_schema.schema`. */
+void mr_read_format(mr_query *query, const mr_field *format, const char *name);
+/* Text, in which added tokens are recognised; or ids; or a list of both. */
+void mr_read_tokens(const moraine_model *model, const mr_field *field, bool special, moraine_tokens *tokens);
+moraine_sampling mr_query_sampling(const mr_query *query, bool thinking, uint64_t fresh_seed);
+
+/* ---- Tools (tools.c) ---- */
+
+/* Reads `tools`, `tool_choice` and `parallel_tool_calls`, in the forms of all dialects. */
+void mr_read_tools(mr_query *query);
+/* Adds a past call, whose fields are in `call`, to an assistant's message. Read the tools first. */
+void mr_read_call(mr_query *query, const mr_field *call, mr_text id, mr_draft *draft);
+/* The tool that the model knows by this name; a plain function of that name if there is none. */
+mr_tool mr_query_tool(const mr_query *query, mr_text name);
+
+/* ---- Lists in buffers ---- */
+
+#define MR_LIST(buffer, type) ((type *)(void *)(buffer).data)
+#define MR_LENGTH(buffer, type) ((buffer).length / sizeof(type))
+
+static inline void mr_list_add(mr_buffer *list, const void *item, size_t size) {
+    mr_buffer_append(list, (mr_text){item, size});
+}
+
+#endif

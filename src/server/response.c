@@ -1,0 +1,208 @@
+#include "server/response.h"
+
+#include "base/hash.h"
+#include "server/monitor.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+/* ---- From notes to parts ---- */
+
+static mr_part *open_part(const mr_response *response) {
+    size_t count = mr_part_count(response);
+    return count && !mr_part_at(response, count - 1)->closed ? mr_part_at(response, count - 1) : NULL;
+}
+
+/* A custom tool's input is free text, which a client could not tell from a complete one if it were cut off.
+ * So its call is shown only once it has ended. */
+static bool is_held(const mr_response *response, const mr_part *part) {
+    return part->kind == MR_PART_CALL && !part->closed && mr_part_tool(response, part).custom;
+}
+
+static void show_opening(mr_response *response, const mr_part *part, mr_buffer *out) {
+    if (response->query->stream && response->dialect->open && !is_held(response, part))
+        response->dialect->open(response, part, out);
+}
+
+static void show_text(mr_response *response, const mr_part *part, mr_text text, size_t first_score,
+                      mr_buffer *out) {
+    if (response->query->stream && text.length && !is_held(response, part))
+        response->dialect->delta(response, part, text, first_score, out);
+}
+
+/* If the model gave no `input`, the client gets the arguments that it did give, and can complain of them. */
+static void unwrap_input(mr_part *part) {
+    json_object *arguments = NULL;
+    if (mr_json_parse(mr_buffer_text(&part->text), "a call", &arguments, NULL) != MORAINE_OK)
+        return;
+    mr_text input = mr_json_text(json_object_object_get(arguments, "input"));
+    if (input.data) {
+        part->text.length = 0;
+        mr_buffer_append(&part->text, input);
+    }
+    json_object_put(arguments);
+}
+
+static void free_part(mr_part *part) {
+    mr_buffer_free(&part->text);
+    mr_buffer_free(&part->name);
+}
+
+void mr_response_close_part(mr_response *response, bool cut, mr_buffer *out) {
+    mr_part *part = open_part(response);
+    if (!part)
+        return;
+    bool held = is_held(response, part);
+    response->lost_call |= cut && part->kind == MR_PART_CALL;
+    if (held && cut) {
+        free_part(part);
+        response->parts.length -= sizeof *part;
+        response->calls--;
+        return;
+    }
+    part->closed = true;
+    part->cut = cut;
+    if (held) {
+        unwrap_input(part);
+        show_opening(response, part, out);
+        show_text(response, part, mr_buffer_text(&part->text), part->end_score, out);
+    }
+    if (response->query->stream && response->dialect->close)
+        response->dialect->close(response, part, out);
+}
+
+/* NULL if RAM has run out. */
+static mr_part *start_part(mr_response *response, mr_part_kind kind, mr_text name, mr_buffer *out) {
+    mr_response_close_part(response, false, out);
+    mr_part part = {.kind = kind,
+                    .index = (uint32_t)mr_part_count(response),
+                    .call = response->calls,
+                    .first_score = response->placed_scores,
+                    .end_score = response->placed_scores};
+    response->calls += kind == MR_PART_CALL;
+    mr_list_add(&response->parts, &part, sizeof part);
+    mr_part *added = open_part(response);
+    if (added) {
+        mr_buffer_append(&added->name, name);
+        response->failed |= added->name.failed;
+        show_opening(response, added, out);
+    }
+    return added;
+}
+
+static void add_text(mr_response *response, mr_part_kind kind, mr_text text, mr_buffer *out) {
+    mr_part *part = open_part(response);
+    if (!part || part->kind != kind)
+        part = start_part(response, kind, (mr_text){0}, out);
+    if (!part)
+        return;
+    size_t first_score = response->placed_scores;
+    part->end_score = response->placed_scores = MR_LENGTH(response->scores, mr_score);
+    mr_buffer_append(&part->text, text);
+    response->failed |= part->text.failed;
+    show_text(response, part, text, first_score, out);
+}
+
+static void add_event(mr_response *response, const mr_event *event, mr_buffer *out) {
+    if (event->kind != MR_EVENT_TEXT) /* only the text's tokens have scores */
+        response->scores.length = response->placed_scores * sizeof(mr_score);
+    if (event->kind == MR_EVENT_CALL)
+        start_part(response, MR_PART_CALL, event->text, out);
+    else if (event->kind == MR_EVENT_CALL_END || event->kind == MR_EVENT_CALL_CUT)
+        mr_response_close_part(response, event->kind == MR_EVENT_CALL_CUT, out);
+    else if (event->kind == MR_EVENT_ARGUMENTS)
+        add_text(response, MR_PART_CALL, event->text, out);
+    else
+        add_text(response, event->kind == MR_EVENT_TEXT ? MR_PART_TEXT : MR_PART_REASONING, event->text, out);
+}
+
+/* The newlines before a chat's text are markup. */
+static bool is_markup(const mr_response *response, moraine_token token) {
+    const mr_part *part = open_part(response);
+    if (response->query->raw || (part && part->kind == MR_PART_TEXT))
+        return false;
+    mr_text text = mr_response_token(response, token);
+    while (text.length && text.data[0] == '\n')
+        text = mr_text_skip(text, 1);
+    return !text.length;
+}
+
+void mr_response_add(mr_response *response, const mr_note *note, mr_buffer *out) {
+    if (note->kind == MR_NOTE_EVENT)
+        add_event(response, &note->event, out);
+    else if (note->kind == MR_NOTE_PROGRESS)
+        response->dialect->progress(response, &note->progress, out);
+    else if (!is_markup(response, note->score.chosen.token))
+        mr_list_add(&response->scores, &note->score, sizeof note->score);
+    response->failed |= response->parts.failed || response->scores.failed;
+}
+
+void mr_response_free(mr_response *response) {
+    for (size_t i = 0; i < mr_part_count(response); i++)
+        free_part(mr_part_at(response, i));
+    mr_buffer_free(&response->parts);
+    mr_buffer_free(&response->scores);
+}
+
+/* ---- For dialects ---- */
+
+mr_id mr_response_id(const mr_response *response, const char *prefix, const mr_part *part) {
+    uint64_t index = part ? 2 * (uint64_t)part->index + 2 : 0;
+    mr_id id;
+    snprintf(id.text, sizeof id.text, "%s%016" PRIx64 "%08" PRIx64, prefix,
+             mr_random_at(response->key, index), mr_random_at(response->key, index + 1) >> 32);
+    return id;
+}
+
+mr_text mr_response_token(const mr_response *response, moraine_token token) {
+    mr_text text = mr_token_text(response->query->setup->model, token);
+    return text.length ? text : mr_text_of("");
+}
+
+void mr_put_bytes(mr_text text, mr_buffer *out) {
+    mr_put(out, "[");
+    for (size_t i = 0; i < text.length; i++)
+        MR_PUT(out, ",?", (uint8_t)text.data[i]);
+    mr_put(out, "]");
+}
+
+/* The names up to `draft_n_accepted` are those of llama.cpp's server, which scripts already read. */
+void mr_put_timings(const mr_response *response, mr_buffer *out) {
+    const moraine_result *result = &response->result;
+    size_t read = result->prompt_tokens - result->reused_tokens, written = result->generated_tokens;
+    double reading = result->prompt_seconds, writing = result->generate_seconds;
+    MR_PUT(out,
+           ",'timings':{'cache_n':?,'prompt_n':?,'prompt_ms':?,'prompt_per_token_ms':?,'prompt_per_second':?",
+           result->reused_tokens, read, reading * 1e3, mr_per(reading * 1e3, (double)read),
+           mr_per((double)read, reading));
+    MR_PUT(out, ",'predicted_n':?,'predicted_ms':?,'predicted_per_token_ms':?,'predicted_per_second':?",
+           written, writing * 1e3, mr_per(writing * 1e3, (double)written), mr_per((double)written, writing));
+    MR_PUT(out,
+           ",'draft_n':?,'draft_n_accepted':?,'wait_ms':?,'hit_rate':?,'expert_file_reads':?,'known_n':?",
+           result->drafts, result->drafts_accepted, result->wait_seconds * 1e3,
+           mr_hit_rate(result->expert_hits, result->expert_misses), result->expert_file_reads,
+           result->known_tokens);
+    if (!response->query->raw && result->known_tokens < result->prompt_tokens)
+        MR_PUT(out, ",'diverged_at_message':?", response->diverged_at);
+    mr_put(out, "}");
+}
+
+/* Leaves the object open. */
+static void put_candidate(const mr_response *response, mr_candidate candidate, mr_buffer *out) {
+    mr_text text = mr_response_token(response, candidate.token);
+    MR_PUT(out, ",{'token':?,'logprob':?,'bytes':", text, candidate.logprob);
+    mr_put_bytes(text, out);
+}
+
+void mr_put_scores(const mr_response *response, size_t first, size_t end, mr_buffer *out) {
+    for (size_t i = first; i < end; i++) {
+        const mr_score *score = mr_score_at(response, i);
+        put_candidate(response, score->chosen, out);
+        mr_put(out, ",'top_logprobs':[");
+        for (size_t r = 0; r < score->rival_count; r++) {
+            put_candidate(response, score->rivals[r], out);
+            mr_put(out, "}");
+        }
+        mr_put(out, "]}");
+    }
+}

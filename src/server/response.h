@@ -1,0 +1,109 @@
+/* An answer as it grows, in the one form that every dialect is written from; and what a dialect is. */
+#ifndef MR_SERVER_RESPONSE_H
+#define MR_SERVER_RESPONSE_H
+
+#include "server/put.h"
+#include "server/query.h"
+#include "server/task.h"
+
+typedef struct mr_id {
+    char text[48];
+} mr_id;
+
+typedef enum mr_part_kind { MR_PART_REASONING, MR_PART_TEXT, MR_PART_CALL } mr_part_kind;
+
+typedef struct mr_part {
+    mr_part_kind kind;
+    uint32_t index, call; /* among the parts, and among the calls */
+    mr_buffer text;       /* of a call: its arguments, or a custom tool's input */
+    mr_buffer name;       /* of a call, as the model wrote it */
+    bool closed, cut;     /* `cut`: it never came to its end */
+    size_t first_score, end_score;
+} mr_part;
+
+typedef enum mr_reason {
+    MR_REASON_DONE,
+    MR_REASON_CALLS,
+    MR_REASON_STOP_STRING,
+    MR_REASON_LIMIT,
+    MR_REASON_CONTEXT,
+} mr_reason;
+
+typedef struct mr_response mr_response;
+
+typedef struct mr_dialect {
+    const char *name;
+    void (*read)(mr_query *query);
+    void (*put_fault)(const mr_fault *fault, mr_buffer *out);
+    void (*put_whole)(const mr_response *response, mr_buffer *out);
+
+    /* A stream: `begin`, then for each part `open`, `delta`s and `close`, then `end` or `fail`. Between any
+     * two may come `idle` or `progress`. `open`, `close` and `progress` may be NULL. */
+    void (*begin)(mr_response *response, mr_buffer *out);
+    void (*open)(mr_response *response, const mr_part *part, mr_buffer *out);
+    /* The text's scores are those from `first_score` to the part's `end_score`. */
+    void (*delta)(mr_response *response, const mr_part *part, mr_text text, size_t first_score,
+                  mr_buffer *out);
+    void (*close)(mr_response *response, const mr_part *part, mr_buffer *out);
+    void (*idle)(mr_response *response, mr_buffer *out);
+    void (*progress)(mr_response *response, const mr_progress *progress, mr_buffer *out);
+    void (*end)(mr_response *response, mr_buffer *out);
+    void (*fail)(mr_response *response, const mr_fault *fault, mr_buffer *out);
+} mr_dialect;
+
+extern const mr_dialect mr_chat_dialect, mr_completions_dialect, mr_responses_dialect, mr_messages_dialect;
+
+struct mr_response {
+    const mr_dialect *dialect;
+    const mr_query *query;
+    uint64_t key; /* random: its ids are made from this */
+    int64_t created;
+    size_t prompt_tokens;
+    mr_buffer parts, scores; /* lists of mr_part and mr_score */
+    size_t placed_scores;    /* the others wait for their text */
+    uint32_t calls;
+    uint64_t position; /* the dialect's own count of what it has streamed */
+    bool lost_call;    /* one was cut off */
+    bool failed;       /* RAM ran out */
+
+    /* Set at the end. */
+    mr_reason reason;
+    mr_text stop; /* with MR_REASON_STOP_STRING */
+    moraine_result result;
+    uint32_t reasoning_tokens;
+    size_t diverged_at; /* the client's index of the first message that the cache did not know */
+};
+
+/* Each of these writes to `out` if the query is for a stream. */
+void mr_response_add(mr_response *response, const mr_note *note, mr_buffer *out);
+void mr_response_close_part(mr_response *response, bool cut, mr_buffer *out);
+void mr_response_free(mr_response *response);
+
+/* ---- For dialects ---- */
+
+static inline size_t mr_part_count(const mr_response *response) {
+    return MR_LENGTH(response->parts, mr_part);
+}
+
+static inline mr_part *mr_part_at(const mr_response *response, size_t index) {
+    return &MR_LIST(response->parts, mr_part)[index];
+}
+
+static inline const mr_score *mr_score_at(const mr_response *response, size_t index) {
+    return &MR_LIST(response->scores, mr_score)[index];
+}
+
+static inline mr_tool mr_part_tool(const mr_response *response, const mr_part *part) {
+    return mr_query_tool(response->query, mr_buffer_text(&part->name));
+}
+
+/* The response's own id, or with `part` that part's. */
+mr_id mr_response_id(const mr_response *response, const char *prefix, const mr_part *part);
+mr_text mr_response_token(const mr_response *response, moraine_token token);
+void mr_put_bytes(mr_text text, mr_buffer *out);
+/* Appends the member `timings`, after a comma. */
+void mr_put_timings(const mr_response *response, mr_buffer *out);
+/* Appends the items of a list of log-probabilities, as Chat Completions and Responses have them. */
+void mr_put_scores(const mr_response *response, size_t first, size_t end, mr_buffer *out);
+
+#endif

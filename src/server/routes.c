@@ -1,0 +1,57 @@
+#include "base/numbers.h"
+#include "server/parts.h"
+
+static void refuse_loading(mr_visit *visit) {
+    mr_fault_set(&visit->fault, 501, "not_supported",
+                 "the model stays loaded as long as the server runs: stop the server to unload it");
+}
+
+static void refuse_vram(mr_visit *visit) {
+    mr_fault_set(&visit->fault, 501, "not_supported",
+                 "the share of VRAM is fixed while the server runs: restart it with --vram");
+}
+
+static void refuse_slot(mr_visit *visit) {
+    mr_fault_set(&visit->fault, 501, "not_supported",
+                 "slots are not saved or restored by request: the server remembers conversations by itself, "
+                 "and with --cache-dir across restarts");
+}
+
+static const mr_route routes[] = {
+    {"POST", "/chat/completions", mr_handle_answer, .dialect = &mr_chat_dialect},
+    {"POST", "/completions", mr_handle_answer, .dialect = &mr_completions_dialect},
+    {"POST", "/responses", mr_handle_answer, .dialect = &mr_responses_dialect},
+    {"POST", "/responses/input_tokens", mr_handle_count, .dialect = &mr_responses_dialect},
+    {"POST", "/messages", mr_handle_answer, .dialect = &mr_messages_dialect},
+    {"POST", "/messages/count_tokens", mr_handle_count, .dialect = &mr_messages_dialect},
+    {"POST", "/apply-template", mr_handle_template, .dialect = &mr_chat_dialect},
+    {"POST", "/tokenize", .handler = mr_handle_tokenize},
+    {"POST", "/detokenize", .handler = mr_handle_detokenize},
+    {"GET", "/health", mr_handle_health, .needs_no_key = true},
+    {"GET", "/models", .handler = mr_handle_models},
+    {"GET", "/models/*", .handler = mr_handle_model},
+    {"GET", "/props", .handler = mr_handle_props},
+    {"GET", "/slots", .handler = mr_handle_slots},
+    {"GET", "/status", .handler = mr_handle_status},
+    {"GET", "/status/experts", .handler = mr_handle_experts},
+    {"GET", "/metrics", .handler = mr_handle_metrics},
+    {"GET", "/metrics/prometheus", .handler = mr_handle_llama_metrics},
+    {"POST", "/load", .handler = refuse_loading},
+    {"POST", "/unload", .handler = refuse_loading},
+    {"POST", "/vram", .handler = refuse_vram},
+    {"POST", "/slots/*", .handler = refuse_slot},
+};
+
+const mr_route *mr_route_find(const char *path) {
+    mr_text rest = mr_text_of(path);
+    if (mr_text_starts(rest, mr_text_of("/v1/")))
+        rest = mr_text_skip(rest, strlen("/v1"));
+    while (rest.length && rest.data[rest.length - 1] == '/')
+        rest.length--;
+    for (const mr_route *route = routes; route < routes + MR_COUNT(routes); route++) {
+        mr_text stem = {route->path, strcspn(route->path, "*")};
+        if (route->path[stem.length] ? mr_text_starts(rest, stem) : mr_text_equal(rest, stem))
+            return route;
+    }
+    return NULL;
+}

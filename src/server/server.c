@@ -1,0 +1,85 @@
+#include "server/http.h"
+#include "server/listener.h"
+#include "server/parts.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/random.h>
+#include <time.h>
+
+static moraine_status assemble(mr_server *server, moraine_error *error) {
+    const mr_server_setup *setup = &server->setup;
+    MR_TRY(mr_monitor_init(&server->monitor, setup->model, error));
+    if (getentropy(&server->secret, sizeof server->secret) != 0)
+        return mr_fail(error, MORAINE_ERROR_IO, "the system gives no random numbers: %s", strerror(errno));
+    MR_TRY(mr_scheduler_new(setup, &server->monitor, &server->log, &server->scheduler, error));
+    MR_TRY(mr_recall_new(MR_RECALL_BYTES, &server->recall, error));
+    int listener = -1;
+    MR_TRY(mr_listen(setup, &listener, server->url, sizeof server->url, error));
+    return mr_http_start(server, listener, &server->http, error);
+}
+
+moraine_status mr_server_open(const mr_server_setup *setup, mr_server **server, moraine_error *error) {
+    mr_server *made = calloc(1, sizeof *made);
+    if (!made)
+        return mr_fail_memory(error, "the server");
+    made->setup = *setup;
+    if (!setup->model_name)
+        made->setup.model_name = moraine_model_describe(setup->model)->name;
+    made->created = time(NULL);
+    mr_log_init(&made->log);
+    moraine_status status = assemble(made, error);
+    if (status == MORAINE_OK)
+        *server = made;
+    else
+        mr_server_close(made);
+    return status;
+}
+
+const char *mr_server_url(const mr_server *server) {
+    return server->url;
+}
+
+typedef struct run {
+    mr_server *server;
+    moraine_status status;
+    moraine_error *error;
+} run;
+
+static void *own_engine(void *argument) {
+    run *r = argument;
+    r->status = mr_scheduler_run(r->server->scheduler, r->error);
+    mr_log_end(&r->server->log);
+    return NULL;
+}
+
+static void print_log(mr_server *server) {
+    mr_log_print(&server->log, server->setup.options.notice, server->setup.options.user);
+}
+
+moraine_status mr_server_run(mr_server *server, moraine_error *error) {
+    MR_TRY(mr_lexicon_new(server->setup.model, &server->lexicon, error));
+    run r = {server, MORAINE_OK, error};
+    pthread_t thread;
+    int failure = pthread_create(&thread, NULL, own_engine, &r);
+    if (failure)
+        return mr_fail(error, MORAINE_ERROR_MEMORY,
+                       "cannot start the engine's thread (%s): close other programs", strerror(failure));
+    print_log(server);
+    pthread_join(thread, NULL);
+    return r.status;
+}
+
+void mr_server_close(mr_server *server) {
+    if (!server)
+        return;
+    mr_http_stop(server->http);
+    mr_log_end(&server->log);
+    print_log(server);
+    mr_lexicon_free(server->lexicon);
+    mr_recall_free(server->recall);
+    mr_scheduler_free(server->scheduler);
+    mr_monitor_free(&server->monitor);
+    mr_log_free(&server->log);
+    free(server);
+}

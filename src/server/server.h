@@ -1,0 +1,54 @@
+/* The HTTP server. docs/server.md describes what it answers.
+ *
+ * One thread owns the engine, and never waits for a client or the log. Each connection has a thread that
+ * parses, renders and writes. The thread that calls mr_server_run prints the log. */
+#ifndef MR_SERVER_SERVER_H
+#define MR_SERVER_SERVER_H
+
+#include "chat/chat.h"
+
+typedef struct mr_server mr_server;
+
+/* Sampling settings that overrule the model's recommendation. NAN leaves one alone. */
+typedef struct mr_wishes {
+    double temperature, top_k, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
+} mr_wishes;
+
+typedef enum mr_order {
+    MR_ORDER_SERVE,
+    MR_ORDER_DRAIN, /* take no new work, and finish the present work */
+    MR_ORDER_STOP,  /* end the present work with an error */
+} mr_order;
+
+/* What it points to must outlive the server. */
+typedef struct mr_server_setup {
+    const moraine_model *model;
+    moraine_options options;       /* its `progress` runs on the engine's thread; `notice` prints the log */
+    mr_order (*order)(void *user); /* polled by the engine's thread, with `options.user` */
+    double drain_seconds;          /* after these, draining becomes stopping */
+    double keep_alive_seconds;     /* the longest silence in a stream */
+    uint32_t queue;                /* most requests that wait for their turn */
+
+    const char *host;
+    uint16_t port;                            /* 0 takes a free one */
+    const char *api_key;                      /* may be NULL */
+    bool open_to_all;                         /* no key is needed, wherever requests come from */
+    const char *allowed_hosts, *cors_origins; /* lists between commas; may be NULL */
+
+    const char *model_name; /* NULL for the model's own */
+    bool thinking;          /* this and the rest hold where a request is silent */
+    mr_effort effort;       /* when it thinks */
+    mr_wishes sampling;
+    uint32_t max_new; /* also the most that a request gets; 0 for no limit */
+} mr_server_setup;
+
+/* Starts to listen and to answer. The model is not loaded yet. */
+moraine_status mr_server_open(const mr_server_setup *setup, mr_server **server, moraine_error *error);
+/* As in "http://127.0.0.1:8080". */
+const char *mr_server_url(const mr_server *server);
+/* Loads the model, and serves until that is ordered to end or the device has failed for good. */
+moraine_status mr_server_run(mr_server *server, moraine_error *error);
+/* Gives the last replies a moment to leave, then closes every connection. */
+void mr_server_close(mr_server *server);
+
+#endif

@@ -1,0 +1,178 @@
+#include "server/task.h"
+
+#include "base/os.h"
+
+#include <errno.h>
+#include <math.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+/* In a buffer, a note is this and then `length` bytes: an event's text, a score, or progress. */
+typedef struct header {
+    uint16_t kind, event_kind;
+    uint32_t length;
+} header;
+
+/* ---- The connection's side ---- */
+
+moraine_status mr_task_open(mr_task *task, moraine_error *error) {
+    task->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (task->bell < 0)
+        return mr_fail(error, MORAINE_ERROR_MEMORY, "cannot take another request (%s): try again later",
+                       strerror(errno));
+    pthread_mutex_init(&task->lock, NULL);
+    return MORAINE_OK;
+}
+
+void mr_task_close(mr_task *task) {
+    close(task->bell);
+    pthread_mutex_destroy(&task->lock);
+    mr_buffer_free(&task->staged);
+    mr_buffer_free(&task->notes);
+}
+
+bool mr_task_take(mr_task *task, mr_buffer *notes) {
+    mr_buffer empty = *notes;
+    empty.length = 0;
+    pthread_mutex_lock(&task->lock);
+    *notes = task->notes;
+    task->notes = empty;
+    task->reader_waits = false;
+    bool finished = task->finished;
+    pthread_mutex_unlock(&task->lock);
+    return finished;
+}
+
+void mr_note_next(mr_text *notes, mr_note *note) {
+    header head;
+    memcpy(&head, notes->data, sizeof head);
+    mr_text payload = {notes->data + sizeof head, head.length};
+    note->kind = head.kind;
+    if (note->kind == MR_NOTE_EVENT)
+        note->event = (mr_event){.kind = head.event_kind, .text = payload};
+    else
+        memcpy(note->kind == MR_NOTE_SCORE ? (void *)&note->score : &note->progress, payload.data,
+               payload.length);
+    *notes = mr_text_skip(*notes, sizeof head + head.length);
+}
+
+/* Sleeps until the bell rings or the time has come. Returns false if `socket`, which may be -1, has closed.
+ */
+static bool doze(mr_task *task, int socket, double until) {
+    struct pollfd watched[] = {{.fd = socket, .events = POLLRDHUP}, {.fd = task->bell, .events = POLLIN}};
+    double milliseconds = ceil((until - mr_seconds()) * 1e3);
+    poll(watched, 2, (int)fmin(fmax(milliseconds, 0), 60e3));
+    eventfd_t rings;
+    if (watched[1].revents)
+        eventfd_read(task->bell, &rings);
+    return !watched[0].revents;
+}
+
+bool mr_task_wait(mr_task *task, int socket, double earliest, double latest) {
+    if (!doze(task, socket, earliest))
+        return false;
+    pthread_mutex_lock(&task->lock);
+    bool ready = task->finished || (task->eager && task->notes.length);
+    task->reader_waits = !ready;
+    pthread_mutex_unlock(&task->lock);
+    return ready || doze(task, socket, latest);
+}
+
+void mr_task_abandon(mr_task *task) {
+    atomic_store(&task->abandoned, true);
+    mr_buffer unread = {0};
+    while (!mr_task_take(task, &unread))
+        doze(task, -1, INFINITY);
+    mr_buffer_free(&unread);
+}
+
+/* ---- The engine's side ---- */
+
+static void stage(mr_task *task, header head, const void *payload) {
+    mr_buffer_append(&task->staged, (mr_text){(const char *)&head, sizeof head});
+    mr_buffer_append(&task->staged, (mr_text){payload, head.length});
+}
+
+void mr_task_on_event(void *user, const mr_event *event) {
+    stage(user, (header){MR_NOTE_EVENT, event->kind, (uint32_t)event->text.length}, event->text.data);
+}
+
+static bool on_progress(void *user, size_t done, size_t total) {
+    mr_task *task = user;
+    if (atomic_load(&task->phase) == MR_PHASE_WAITING) {
+        atomic_store(&task->phase, MR_PHASE_READING);
+        task->reading_since = mr_seconds();
+        task->progress.reused = done;
+    }
+    task->progress = (mr_progress){total, task->progress.reused, done, mr_seconds() - task->reading_since};
+    atomic_store(&task->prompt_done, done);
+    if (task->wants_progress)
+        stage(task, (header){.kind = MR_NOTE_PROGRESS, .length = sizeof task->progress}, &task->progress);
+    return !atomic_load(&task->abandoned);
+}
+
+static void on_logits(void *user, const float *logits) {
+    ((mr_task *)user)->logits = logits;
+}
+
+static const uint64_t *on_allowed(void *user) {
+    return mr_turn_allowed(((mr_task *)user)->turn);
+}
+
+static bool on_token(void *user, moraine_token token) {
+    mr_task *task = user;
+    atomic_store(&task->phase, MR_PHASE_WRITING);
+    atomic_fetch_add(&task->generated, 1);
+    const mr_outcome *outcome = mr_turn_outcome(task->turn);
+    uint32_t reasoning = outcome->reasoning_tokens;
+    size_t before = task->staged.length;
+    if (task->wants_scores) {
+        mr_score score;
+        mr_score_make(task->logits, task->vocabulary, token, task->rivals, &score);
+        stage(task, (header){.kind = MR_NOTE_SCORE, .length = sizeof score}, &score);
+    }
+    size_t after = task->staged.length;
+    bool goes_on = mr_turn_push(task->turn, token);
+    if (after > before && outcome->reasoning_tokens > reasoning) { /* take the score back */
+        memmove(task->staged.data + before, task->staged.data + after, task->staged.length - after);
+        task->staged.length -= after - before;
+    }
+    return goes_on && !task->staged.failed && !atomic_load(&task->abandoned);
+}
+
+moraine_status mr_task_start(mr_task *task, moraine_engine *engine, moraine_error *error) {
+    moraine_request request = task->request;
+    request.user = task;
+    request.on_token = on_token;
+    request.progress = on_progress;
+    request.allowed = mr_turn_is_constrained(task->turn) ? on_allowed : NULL;
+    request.on_logits = task->wants_scores ? on_logits : NULL;
+    return moraine_job_start(engine, &request, &task->job, error);
+}
+
+/* The bell is rung under the lock, because the reader may close a finished task as soon as it has that. */
+static void hand_over(mr_task *task, bool finished) {
+    pthread_mutex_lock(&task->lock);
+    task->notes.failed |= task->staged.failed;
+    mr_buffer_append(&task->notes, mr_buffer_text(&task->staged));
+    task->staged.length = 0;
+    task->finished = finished;
+    if (finished || task->reader_waits)
+        eventfd_write(task->bell, 1);
+    task->reader_waits = false;
+    pthread_mutex_unlock(&task->lock);
+}
+
+void mr_task_publish(mr_task *task) {
+    if (task->eager && task->staged.length)
+        hand_over(task, false);
+}
+
+void mr_task_finish(mr_task *task, const moraine_result *result) {
+    task->result = *result;
+    moraine_job_free(task->job);
+    task->job = NULL;
+    mr_turn_finish(task->turn);
+    hand_over(task, true);
+}

@@ -1,0 +1,85 @@
+/* One answer on its way from the engine's thread to a connection's.
+ *
+ * The engine's side appends notes and never waits for the reader. What piles up behind a slow one is at most
+ * one answer, which the context bounds. */
+#ifndef MR_SERVER_TASK_H
+#define MR_SERVER_TASK_H
+
+#include "chat/turn.h"
+#include "server/score.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+typedef enum mr_phase { MR_PHASE_WAITING, MR_PHASE_READING, MR_PHASE_WRITING } mr_phase;
+
+typedef struct mr_progress {
+    size_t total, reused, done;
+    double seconds;
+} mr_progress;
+
+typedef struct mr_note {
+    enum { MR_NOTE_EVENT, MR_NOTE_SCORE, MR_NOTE_PROGRESS } kind;
+    union {
+        mr_event event;
+        mr_score score; /* of a token that is not reasoning; it comes before that token's events */
+        mr_progress progress;
+    };
+} mr_note;
+
+/* Start from all zeros. */
+typedef struct mr_task {
+    /* The connection sets these before it submits the task. */
+    uint64_t number;
+    const char *api;
+    double arrived;
+    moraine_request request; /* without callbacks */
+    mr_turn *turn;           /* its handler is mr_task_on_event */
+    bool eager;              /* the reader wants notes as they come, not only at the end */
+    bool wants_progress, wants_scores;
+    uint32_t rivals, vocabulary;
+
+    /* Any thread may look at these. */
+    atomic_bool abandoned;
+    _Atomic mr_phase phase;
+    _Atomic size_t prompt_done, generated;
+
+    /* The engine's thread owns these, and the turn, until the task has finished. */
+    moraine_job *job;
+    moraine_result result;
+    mr_progress progress;
+    double reading_since;
+    const float *logits;
+    mr_buffer staged;
+
+    pthread_mutex_t lock; /* for the rest */
+    mr_buffer notes;
+    bool finished, reader_waits;
+    int bell; /* rung if the reader waits */
+} mr_task;
+
+/* ---- The connection's side ---- */
+
+moraine_status mr_task_open(mr_task *task, moraine_error *error);
+void mr_task_close(mr_task *task);
+
+/* Replaces `*notes` with those that have come, and returns whether they are the last. */
+bool mr_task_take(mr_task *task, mr_buffer *notes);
+/* Reads the first of `*notes`, which are not empty, and moves past it. Its text stays where it is. */
+void mr_note_next(mr_text *notes, mr_note *note);
+/* Waits until there is something to take, but from `earliest` to `latest` on the clock of mr_seconds. Returns
+ * false as soon as the other end of `socket` has closed. */
+bool mr_task_wait(mr_task *task, int socket, double earliest, double latest);
+/* Has a submitted task cancelled, and waits until the engine's thread has let go of it. */
+void mr_task_abandon(mr_task *task);
+
+/* ---- The engine's side ---- */
+
+void mr_task_on_event(void *user, const mr_event *event);
+moraine_status mr_task_start(mr_task *task, moraine_engine *engine, moraine_error *error);
+/* Hands over the notes of the last step. */
+void mr_task_publish(mr_task *task);
+/* After this, the task may be gone. */
+void mr_task_finish(mr_task *task, const moraine_result *result);
+
+#endif

@@ -1,0 +1,85 @@
+/* The routes between text and tokens. They need no engine, and so answer while the model loads. */
+#include "server/parts.h"
+
+/* A piece that is not whole characters is a list of bytes. */
+static void put_piece(const moraine_model *model, moraine_token token, mr_buffer *out) {
+    mr_text piece = mr_token_text(model, token);
+    int32_t code = 0;
+    for (size_t at = 0; at < piece.length && code >= 0;)
+        at += mr_utf8_next(mr_text_skip(piece, at), &code);
+    MR_PUT(out, ",{'id':?,'piece':", token);
+    if (code >= 0)
+        MR_PUT(out, "?", piece.length ? piece : mr_text_of(""));
+    else
+        mr_put_bytes(piece, out);
+    mr_put(out, "}");
+}
+
+void mr_handle_tokenize(mr_visit *visit) {
+    const moraine_model *model = visit->server->setup.model;
+    mr_field body = mr_field_parse(visit->body, &visit->fault);
+    mr_field content = mr_field_member(&body, "content"), prompt = mr_field_member(&body, "prompt");
+    bool special = true, pieces = false;
+    mr_get_flag(&body, "parse_special", &special);
+    mr_get_flag(&body, "with_pieces", &pieces);
+    moraine_tokens tokens = {0};
+    mr_read_tokens(model, prompt.value && !content.value ? &prompt : &content, special, &tokens);
+    MR_PUT(&visit->out, "{'count':?,'tokens':[", tokens.count);
+    for (size_t i = 0; i < tokens.count; i++) {
+        if (pieces)
+            put_piece(model, tokens.ids[i], &visit->out);
+        else
+            MR_PUT(&visit->out, ",?", tokens.ids[i]);
+    }
+    mr_put(&visit->out, "]}");
+    moraine_tokens_free(&tokens);
+    json_object_put(body.value);
+}
+
+void mr_handle_detokenize(mr_visit *visit) {
+    const moraine_model *model = visit->server->setup.model;
+    mr_field body = mr_field_parse(visit->body, &visit->fault), list = mr_field_member(&body, "tokens");
+    if (!list.value)
+        mr_field_refuse(&list, "is missing: it must be a list of token ids");
+    mr_buffer text = {0};
+    for (size_t i = 0; i < mr_field_count(&list); i++) {
+        mr_field item = mr_field_item(&list, i);
+        int64_t id;
+        if (mr_field_whole(&item, 0, moraine_model_describe(model)->vocabulary - 1, &id))
+            mr_buffer_append(&text, mr_token_text(model, (moraine_token)id));
+    }
+    MR_PUT(&visit->out, "{'content':?}", mr_buffer_text(&text));
+    visit->out.failed |= text.failed;
+    mr_buffer_free(&text);
+    json_object_put(body.value);
+}
+
+/* Leaves `prompt` empty if there is a fault. */
+static void render(mr_visit *visit, mr_prompt *prompt) {
+    mr_server *server = visit->server;
+    mr_query query;
+    moraine_error error;
+    *prompt = (mr_prompt){0};
+    mr_query_open(&query, &server->setup, visit->body, &visit->fault);
+    visit->dialect->read(&query);
+    if (mr_query_conclude(&query))
+        mr_fault_check(&visit->fault,
+                       mr_prompt_make(server->setup.model, server->recall, &query.chat, prompt, &error),
+                       &error);
+    mr_query_free(&query);
+}
+
+void mr_handle_template(mr_visit *visit) {
+    mr_prompt prompt;
+    render(visit, &prompt);
+    MR_PUT(&visit->out, "{'prompt':?}", mr_buffer_text(&prompt.text));
+    mr_prompt_free(&prompt);
+}
+
+void mr_handle_count(mr_visit *visit) {
+    mr_prompt prompt;
+    render(visit, &prompt);
+    MR_PUT(&visit->out, "{'input_tokens':?", prompt.tokens.count);
+    mr_put(&visit->out, visit->dialect == &mr_responses_dialect ? ",'object':'response.input_tokens'}" : "}");
+    mr_prompt_free(&prompt);
+}

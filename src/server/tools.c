@@ -1,0 +1,147 @@
+/* Tools, as all dialects write them, become the nested functions that the model was trained on. */
+#include "server/put.h"
+#include "server/query.h"
+
+/* `flat` is left with the name that the model sees. */
+static void flatten(mr_text space, mr_text name, mr_buffer *flat) {
+    mr_buffer_append(flat, space);
+    mr_join(flat, space.length && space.data[space.length - 1] == '_' ? "" : "__", name);
+}
+
+static mr_text keep_flat_name(mr_query *query, mr_text space, mr_text name) {
+    if (!space.length)
+        return name;
+    mr_buffer flat = {0}, json = {0};
+    flatten(space, name, &flat);
+    MR_PUT(&json, "?", mr_buffer_text(&flat));
+    json.failed |= flat.failed;
+    mr_buffer_free(&flat);
+    return mr_json_text(mr_query_keep(query, &json));
+}
+
+/* A grammar is shown to the model, but not enforced. */
+static void put_custom(const mr_field *tool, mr_buffer *out) {
+    mr_field format = mr_field_member(tool, "format"), grammar = mr_field_member(&format, "grammar");
+    mr_buffer help = {0};
+    mr_buffer_add(&help, "The whole input, as plain text.");
+    mr_join(&help, " It must follow this grammar:\n",
+            mr_get_text(grammar.value ? &grammar : &format, "definition"));
+    MR_PUT(out,
+           ",'parameters':{'type':'object','properties':{'input':{'type':'string','description':?}},"
+           "'required':['input']}",
+           mr_buffer_text(&help));
+    out->failed |= help.failed;
+    mr_buffer_free(&help);
+}
+
+static void put_function(const mr_field *tool, mr_buffer *out) {
+    json_object *parameters = mr_get_object(tool, "parameters"),
+                *schema = mr_get_object(tool, "input_schema");
+    bool strict = false;
+    mr_get_flag(tool, "strict", &strict);
+    if (parameters || schema)
+        MR_PUT(out, ",'parameters':?", parameters ? parameters : schema);
+    if (strict)
+        mr_put(out, ",'strict':true");
+}
+
+static void read_list(mr_query *query, const mr_field *list, mr_text space, mr_buffer *out);
+
+static void read_tool(mr_query *query, const mr_field *outer, mr_text space, mr_buffer *out) {
+    mr_text type = mr_get_text(outer, "type");
+    if (mr_text_is(type, "namespace") && !space.data) {
+        mr_field members = mr_field_member(outer, "tools");
+        read_list(query, &members, mr_need_text(outer, "name"), out);
+        return;
+    }
+    if (type.data && !mr_text_is(type, "function") && !mr_text_is(type, "custom"))
+        return; /* a hosted tool, which its vendor would run */
+
+    mr_field nested = mr_field_member(outer, mr_text_is(type, "custom") ? "custom" : "function");
+    const mr_field *fields = nested.value ? &nested : outer;
+    mr_tool tool = {mr_need_text(fields, "name"), space,
+                    mr_text_is(type, "custom") && !mr_get_object(fields, "input_schema")};
+    mr_text description = mr_get_text(fields, "description");
+    if (!tool.name.length)
+        mr_field_refuse(fields, "has no name");
+    mr_list_add(&query->tools, &tool, sizeof tool);
+    if (nested.value && !tool.custom && !space.data) {
+        mr_get_object(fields, "parameters");
+        MR_PUT(out, ",?", outer->value);
+        return;
+    }
+    MR_PUT(out, ",{'type':'function','function':{'name':?", keep_flat_name(query, space, tool.name));
+    if (description.data)
+        MR_PUT(out, ",'description':?", description);
+    (tool.custom ? put_custom : put_function)(fields, out);
+    mr_put(out, "}}");
+}
+
+static void read_list(mr_query *query, const mr_field *list, mr_text space, mr_buffer *out) {
+    for (size_t i = 0; i < mr_field_count(list); i++) {
+        mr_field tool = mr_field_item(list, i);
+        read_tool(query, &tool, space, out);
+    }
+}
+
+static void read_choice(mr_query *query) {
+    mr_rules *rules = &query->rules;
+    mr_field choice = mr_field_member(&query->body, "tool_choice");
+    bool parallel = true, detailed = mr_field_is(&choice, json_type_object);
+    mr_get_flag(&query->body, "parallel_tool_calls", &parallel);
+    rules->single_call = !parallel;
+    if (detailed)
+        mr_get_flag(&choice, "disable_parallel_tool_use", &rules->single_call);
+
+    mr_text mode = detailed ? mr_need_text(&choice, "type") : mr_json_text(choice.value);
+    if (mr_text_is(mode, "none")) {
+        rules->tool_choice = MR_TOOLS_NONE;
+    } else if (mr_text_is(mode, "required") || mr_text_is(mode, "any")) {
+        rules->tool_choice = MR_TOOLS_REQUIRED;
+    } else if (detailed &&
+               (mr_text_is(mode, "function") || mr_text_is(mode, "custom") || mr_text_is(mode, "tool"))) {
+        mr_field nested = mr_field_member(&choice, mr_text_is(mode, "custom") ? "custom" : "function");
+        rules->tool_choice = MR_TOOLS_NAMED;
+        rules->tool_name = keep_flat_name(query, mr_get_text(&choice, "namespace"),
+                                          mr_need_text(nested.value ? &nested : &choice, "name"));
+    } else if (choice.value && !mr_text_is(mode, "auto")) {
+        mr_field_refuse(&choice, "must be auto, none or required, or name one function");
+    }
+}
+
+void mr_read_tools(mr_query *query) {
+    mr_field list = mr_field_member(&query->body, "tools");
+    mr_buffer json = {0};
+    mr_put(&json, "[");
+    read_list(query, &list, (mr_text){0}, &json);
+    mr_put(&json, "]");
+    json_object *tools = mr_query_keep(query, &json);
+    query->chat.tools = query->tools.length ? tools : NULL;
+    read_choice(query);
+}
+
+mr_tool mr_query_tool(const mr_query *query, mr_text name) {
+    for (size_t i = 0; query->chat.tools && i < MR_LENGTH(query->tools, mr_tool); i++) {
+        json_object *function =
+            json_object_object_get(json_object_array_get_idx(query->chat.tools, i), "function");
+        if (mr_text_equal(mr_json_text(json_object_object_get(function, "name")), name))
+            return MR_LIST(query->tools, mr_tool)[i];
+    }
+    return (mr_tool){.name = name};
+}
+
+void mr_read_call(mr_query *query, const mr_field *call, mr_text id, mr_draft *draft) {
+    mr_text name = keep_flat_name(query, mr_get_text(call, "namespace"), mr_need_text(call, "name"));
+    mr_field input = mr_field_member(call, "input");
+    mr_field arguments = input.value ? input : mr_field_member(call, "arguments");
+    mr_tool_call past = {name, arguments.value, id};
+    if (mr_field_is(&arguments, json_type_string) && (input.value || mr_query_tool(query, name).custom)) {
+        mr_buffer json = {0};
+        MR_PUT(&json, "{'input':?}", arguments.value);
+        past.arguments = mr_query_keep(query, &json);
+    } else if (arguments.value && !mr_field_is(&arguments, json_type_string) &&
+               !mr_field_is(&arguments, json_type_object)) {
+        mr_field_refuse(&arguments, "must be a string or an object");
+    }
+    mr_list_add(&draft->calls, &past, sizeof past);
+}

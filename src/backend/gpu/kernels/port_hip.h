@@ -1,5 +1,5 @@
-// AMD gfx11 in wave32, on clang's builtins alone. port_cuda.h documents these names. Kernels are compiled for
-// it to keep them portable; no driver loads the result.
+// AMD's RDNA cards (gfx10, gfx11 and gfx12) in wave32, on clang's builtins alone. port_cuda.h documents these
+// names.
 #ifndef MR_KERNELS_PORT_HIP_H
 #define MR_KERNELS_PORT_HIP_H
 
@@ -53,8 +53,28 @@ MR_DEVICE void sync_warp() {
 MR_DEVICE uint32_t shuffle(uint32_t value, int lane) {
     return __builtin_amdgcn_ds_bpermute((lane & (WARP - 1)) * 4, value);
 }
+// Lanes form two rows of 16. A register can be read across a row, or from the other row, without the trip
+// through the shared-memory unit that `shuffle` takes.
+template <int MASK>
+MR_DEVICE uint32_t row_xor(uint32_t value) {
+    constexpr int ROW_XMASK = 0x160, ALL = 0xf;
+    return __builtin_amdgcn_update_dpp(0U, value, ROW_XMASK + MASK, ALL, ALL, true);
+}
 MR_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
-    return shuffle(value, thread_id() ^ mask);
+    switch (__builtin_constant_p(mask) ? mask : 0) {
+    case 1:
+        return row_xor<1>(value);
+    case 2:
+        return row_xor<2>(value);
+    case 4:
+        return row_xor<4>(value);
+    case 8:
+        return row_xor<8>(value);
+    case 16:
+        return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, false, false);
+    default:
+        return shuffle(value, thread_id() ^ mask);
+    }
 }
 MR_DEVICE float shuffle_xor(float value, int mask) {
     return bits_float(shuffle_xor(float_bits(value), mask));
@@ -70,7 +90,11 @@ MR_DEVICE uint32_t warp_max(uint32_t value) {
 }
 
 MR_DEVICE int dot4(uint32_t x, uint32_t y, int sum) {
+#ifdef __GFX10__
+    return __builtin_amdgcn_sdot4(x, y, sum, false);
+#else
     return __builtin_amdgcn_sudot4(true, x, true, y, sum, false);
+#endif
 }
 // The instruction takes a byte for each nibble of `selector`.
 MR_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
@@ -119,6 +143,7 @@ MR_DEVICE uint32_t atomic_add(uint32_t *word, uint32_t value) {
     return __hip_atomic_fetch_add(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
+// gfx12 keeps plain stores to host memory in its L2 cache. A release at the system's scope writes that back.
 MR_DEVICE uint32_t host_acquire(const uint32_t *flag) {
     return __hip_atomic_load(flag, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM);
 }
@@ -135,16 +160,20 @@ MR_DEVICE Floats4 host_load(const Floats4 *from) {
     return {{value.x, value.y, value.z, value.w}};
 }
 
-// The steady counter runs at 100 MHz.
+// The steady counter runs at 100 MHz on every RDNA card, whatever the shaders' clock does.
 MR_DEVICE uint64_t nanoseconds() {
     return __builtin_readsteadycounter() * 10;
 }
 
-// gfx11 has no prefetch for data and no asynchronous copy.
+// RDNA has no prefetch for a lane's own address, and no asynchronous copy.
 MR_DEVICE void prefetch(const void *) {}
+
+// A load that might be from shared memory makes every later use of shared memory wait for it, and the
+// compiler cannot tell where an address from a table points.
 template <class T>
 MR_DEVICE T load_once(const void *from) {
-    return *static_cast<const T *>(from);
+    typedef uint16_t Plain __attribute__((ext_vector_type(sizeof(T) / 2), may_alias));
+    return __builtin_bit_cast(T, *(const __attribute__((address_space(1))) Plain *)from);
 }
 
 MR_DEVICE void copy_async(void *to, const void *from) {
@@ -154,45 +183,119 @@ MR_DEVICE void copy_commit() {}
 template <int PENDING>
 MR_DEVICE void copy_wait() {}
 
-// A lane holds all 16 k of row lane % 16 of A or B, so both half-waves hold the same.
-using OperandBits = short __attribute__((ext_vector_type(16), aligned(16), may_alias));
-using OperandF16 = _Float16 __attribute__((ext_vector_type(16)));
-using TileVector = float __attribute__((ext_vector_type(8)));
-
-struct OperandA {
-    OperandBits v;
+// Matrices. Element i of a tile is in column lane % 16. Of row lane % 16 of B, a lane holds:
+//
+//   gfx10, gfx11  all 16 k, so both rows of lanes hold the same
+//   gfx12         8 k, from 8 * (lane / 16) on
+//
+// A is laid out as B is, except on gfx10, which has no matrix instructions.
+template <int COUNT>
+struct Halves {
+    typedef short Bits __attribute__((ext_vector_type(COUNT), aligned(16), may_alias));
+    typedef _Float16 Floats __attribute__((ext_vector_type(COUNT)));
+    typedef uint32_t Pairs __attribute__((ext_vector_type(COUNT / 2)));
+    Bits v;
 };
-struct OperandB {
-    OperandBits v;
-};
 
-MR_DEVICE int tile_row(int i) {
-    return 2 * i + thread_id() % WARP / 16;
+MR_DEVICE int lane_row() {
+    return thread_id() % WARP / 16;
 }
 MR_DEVICE int tile_col(int) {
     return thread_id() % 16;
 }
 [[maybe_unused]] constexpr bool TILE_PAIRS = false;
 
-MR_DEVICE OperandA load_a(const uint16_t *from, int stride) {
-    return {*reinterpret_cast<const OperandBits *>(from + thread_id() % 16 * stride)};
+#ifdef __GFX12__
+constexpr int LANE_DEPTH = 8;
+MR_DEVICE int tile_row(int i) {
+    return 8 * lane_row() + i;
+}
+#else
+constexpr int LANE_DEPTH = 16;
+MR_DEVICE int tile_row(int i) {
+    return 2 * i + lane_row();
+}
+#endif
+
+using OperandB = Halves<LANE_DEPTH>;
+
+MR_DEVICE int first_k() {
+    return LANE_DEPTH * lane_row() % 16;
 }
 MR_DEVICE OperandB load_b(const uint16_t *from, int stride) {
-    return {load_a(from, stride).v};
+    return {*reinterpret_cast<const OperandB::Bits *>(from + thread_id() % 16 * stride + first_k())};
 }
 MR_DEVICE OperandB load_b_transposed(const uint16_t *from, int stride) {
     OperandB b;
     MR_UNROLL
-    for (int k = 0; k < 16; k++)
-        b.v[k] = static_cast<short>(from[k * stride + thread_id() % 16]);
+    for (int k = 0; k < LANE_DEPTH; k++)
+        b.v[k] = static_cast<short>(from[(first_k() + k) * stride + thread_id() % 16]);
     return b;
 }
 
+#ifdef __GFX10__
+
+// A row of lanes holds the 8 rows of A that its tile needs: lanes i and 8 + i have the two halves of the one
+// for element i.
+using OperandA = Halves<8>;
+
+MR_DEVICE OperandA load_a(const uint16_t *from, int stride) {
+    const uint16_t *row = from + tile_row(thread_id() % 8) * stride;
+    return {*reinterpret_cast<const OperandA::Bits *>(row + (thread_id() & 8))};
+}
+
+// Adds to each element i two products, of `b` and the `a` of lane FIRST + i in this row of lanes. Written as
+// builtins, the reads across lanes would be shared between products, at 64 registers for each operand.
+template <int FIRST, int I = 0>
+MR_DEVICE void multiply_pairs(Tile &tile, uint32_t a, uint32_t b) {
+    asm("v_dot2c_f32_f16_dpp %0, %1, %2 row_share:%3 row_mask:0xf bank_mask:0xf"
+        : "+v"(tile.v[I])
+        : "v"(a), "v"(b), "n"(FIRST + I));
+    if constexpr (I < 7)
+        multiply_pairs<FIRST, I + 1>(tile, a, b);
+}
+
 MR_DEVICE void multiply_f16(Tile &tile, const OperandA &a, const OperandB &b) {
-    tile =
-        __builtin_bit_cast(Tile, __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(
-                                     __builtin_bit_cast(OperandF16, a.v), __builtin_bit_cast(OperandF16, b.v),
-                                     __builtin_bit_cast(TileVector, tile)));
+    const auto left = __builtin_bit_cast(OperandA::Pairs, a.v);
+    const auto right = __builtin_bit_cast(OperandB::Pairs, b.v);
+    MR_UNROLL
+    for (int pair = 0; pair < 4; pair++) {
+        multiply_pairs<0>(tile, left[pair], right[pair]);
+        multiply_pairs<8>(tile, left[pair], right[4 + pair]);
+    }
+}
+
+// Shorts are saturating f16, as on sm_75: there is no dot product of bf16.
+MR_DEVICE uint32_t pack_short(float low, float high) {
+    auto saturate = [](float x) { return __builtin_fminf(maximum(x, -65504.0f), 65504.0f); };
+    return pack_f16(saturate(low), saturate(high));
+}
+MR_DEVICE Floats2 unpack_short(uint32_t pair) {
+    return {{f16_float(pair), f16_float(pair >> 16)}};
+}
+MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b) {
+    multiply_f16(tile, a, b);
+}
+
+#else
+
+#ifdef __GFX12__
+#define MR_WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32_gfx12
+#else
+#define MR_WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32
+#endif
+
+using OperandA = OperandB;
+using TileVector = float __attribute__((ext_vector_type(8)));
+
+MR_DEVICE OperandA load_a(const uint16_t *from, int stride) {
+    return load_b(from, stride);
+}
+
+MR_DEVICE void multiply_f16(Tile &tile, const OperandA &a, const OperandB &b) {
+    tile = __builtin_bit_cast(Tile, MR_WMMA(f16)(__builtin_bit_cast(OperandA::Floats, a.v),
+                                                 __builtin_bit_cast(OperandB::Floats, b.v),
+                                                 __builtin_bit_cast(TileVector, tile)));
 }
 
 MR_DEVICE uint32_t pack_short(float low, float high) {
@@ -203,8 +306,9 @@ MR_DEVICE Floats2 unpack_short(uint32_t pair) {
     return {{bits_float(pair << 16), bits_float(pair & 0xffff0000)}};
 }
 MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b) {
-    tile = __builtin_bit_cast(
-        Tile, __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a.v, b.v, __builtin_bit_cast(TileVector, tile)));
+    tile = __builtin_bit_cast(Tile, MR_WMMA(bf16)(a.v, b.v, __builtin_bit_cast(TileVector, tile)));
 }
+
+#endif
 
 #endif

@@ -1,15 +1,45 @@
 # Finds the GPU compilers and resolves MORAINE_GPU_TARGETS. Sets:
 #
 #   MR_NVCC, MR_HIP_CLANG  the compilers, where found
+#   MR_HIP_FLAGS           what makes clang build AMD's device code without any ROCm package
 #   MR_CUDA_VERSION        nvcc's release as the driver counts, such as 12040; 0 without nvcc
 #   MR_GPU_TARGETS         sm_N is machine code, compute_N is PTX for that card and all later ones, and
-#                          gfxN is compiled only to keep the kernels portable
+#                          gfxN is machine code for one AMD chip
 
 set(MR_OLDEST_CARD 75)
+# src/backend/gpu/driver_hip.c has the same two lists.
+set(MR_AMD_CARDS gfx1011 gfx1012 gfx1030 gfx1031 gfx1032 gfx1034 gfx1100 gfx1101 gfx1102 gfx1200 gfx1201)
+set(MR_AMD_INTEGRATED gfx1033 gfx1035 gfx1036 gfx1103 gfx1150 gfx1151 gfx1152)
+set(MR_RELEASE_TARGETS sm_75 sm_80 sm_86 sm_89 sm_90 sm_120 compute_80 gfx1012 gfx1030 gfx1031 gfx1100 gfx1101
+                       gfx1102 gfx1103 gfx1150 gfx1151 gfx1200 gfx1201)
+set(MR_AMD_NODES /sys/class/kfd/kfd/topology/nodes CACHE PATH "Where Linux lists the AMD GPUs")
+
+# Code objects of version 4 load in every HIP from 5.7 to 7.
+set(MR_HIP_FLAGS -x hip --cuda-device-only -nogpulib -nogpuinc --no-gpu-bundle-output -mcode-object-version=4)
 
 find_program(MR_NVCC nvcc PATHS /usr/local/cuda/bin /opt/cuda/bin)
-find_program(MR_HIP_CLANG clang++-19)
 find_program(MR_NVIDIA_SMI nvidia-smi)
+
+# The first clang, 19 or later, that can link AMD's code. Older ones lack gfx12, and truncate to bf16.
+function(mr_find_hip_clang)
+  set(trial ${CMAKE_BINARY_DIR}/CMakeFiles/hip_trial)
+  file(WRITE ${trial}.cu "static_assert(__clang_major__ >= 19, \"\");\n")
+  foreach(name clang++-19 clang++-20 clang++-21 clang++ $ENV{ROCM_PATH}/llvm/bin/clang++ /opt/rocm/llvm/bin/clang++)
+    unset(clang)
+    find_program(clang ${name} NO_CACHE)
+    if(clang)
+      execute_process(COMMAND ${clang} ${MR_HIP_FLAGS} --offload-arch=gfx1201 -o ${trial} ${trial}.cu
+                      RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
+      if(NOT failed)
+        set(MR_HIP_CLANG ${clang} CACHE FILEPATH "The compiler of AMD's kernels" FORCE)
+        return()
+      endif()
+    endif()
+  endforeach()
+endfunction()
+if(NOT MR_HIP_CLANG)
+  mr_find_hip_clang()
+endif()
 
 set(MR_CUDA_VERSION 0)
 if(MR_NVCC)
@@ -24,8 +54,8 @@ if(MR_NVCC)
   endif()
 endif()
 
-# Machine code for each card in this machine, or PTX where nvcc is older than the card.
-function(mr_present_targets result)
+# Machine code for each NVIDIA card in this machine, or PTX where nvcc is older than the card.
+function(mr_present_nvidia result)
   set(targets)
   if(MR_NVCC AND MR_NVIDIA_SMI)
     execute_process(COMMAND ${MR_NVIDIA_SMI} --query-gpu=compute_cap --format=csv,noheader
@@ -48,12 +78,43 @@ function(mr_present_targets result)
   set(${result} ${targets} PARENT_SCOPE)
 endfunction()
 
+# The AMD chips in this machine that are among those that follow, or the one that the runtime is told to take
+# them for. Linux numbers gfx1151 as 110501.
+function(mr_present_amd result)
+  set(targets)
+  file(GLOB nodes ${MR_AMD_NODES}/*/properties)
+  foreach(node IN LISTS nodes)
+    # A node that this user may not read is no failure.
+    execute_process(COMMAND cat ${node} OUTPUT_VARIABLE properties ERROR_QUIET)
+    if(properties MATCHES "gfx_target_version (1[0-9])0([0-9])0([0-9])\n")
+      set(chip gfx${CMAKE_MATCH_1}${CMAKE_MATCH_2}${CMAKE_MATCH_3})
+      if(chip IN_LIST ARGN)
+        string(REPLACE "." "" override "gfx$ENV{HSA_OVERRIDE_GFX_VERSION}")
+        if(override IN_LIST MR_AMD_CARDS OR override IN_LIST MR_AMD_INTEGRATED)
+          set(chip ${override})
+        endif()
+        list(APPEND targets ${chip})
+      endif()
+    endif()
+  endforeach()
+  if(targets AND NOT MR_HIP_CLANG)
+    message(WARNING "The AMD GPU cannot be used: install clang and lld, 19 or later.")
+    set(targets)
+  endif()
+  set(${result} ${targets} PARENT_SCOPE)
+endfunction()
+
 if(MORAINE_GPU_TARGETS STREQUAL "none")
   set(MR_GPU_TARGETS)
 elseif(MORAINE_GPU_TARGETS STREQUAL "all")
-  set(MR_GPU_TARGETS sm_75 sm_80 sm_86 sm_89 sm_90 sm_120 compute_80)
+  set(MR_GPU_TARGETS ${MR_RELEASE_TARGETS})
 elseif(MORAINE_GPU_TARGETS STREQUAL "auto")
-  mr_present_targets(MR_GPU_TARGETS)
+  mr_present_nvidia(nvidia)
+  mr_present_amd(amd ${MR_AMD_CARDS})
+  set(MR_GPU_TARGETS ${nvidia} ${amd})
+  if(NOT MR_GPU_TARGETS)
+    mr_present_amd(MR_GPU_TARGETS ${MR_AMD_INTEGRATED})
+  endif()
   if(NOT MR_GPU_TARGETS)
     if(MR_NVCC)
       list(APPEND MR_GPU_TARGETS sm_86 compute_86)
@@ -72,13 +133,13 @@ foreach(target IN LISTS MR_GPU_TARGETS)
     if(NOT MR_NVCC)
       message(FATAL_ERROR "The GPU target ${target} needs nvcc: install the CUDA toolkit, 11.7 or later.")
     endif()
-  elseif(target MATCHES "^gfx11[0-9][0-9]$")
+  elseif(target IN_LIST MR_AMD_CARDS OR target IN_LIST MR_AMD_INTEGRATED)
     if(NOT MR_HIP_CLANG)
-      message(FATAL_ERROR "The GPU target ${target} needs clang++-19: install clang-19 and lld-19.")
+      message(FATAL_ERROR "The GPU target ${target} needs clang and lld, 19 or later: install clang-19 and lld-19.")
     endif()
   else()
     message(FATAL_ERROR "Unknown GPU target '${target}'. MORAINE_GPU_TARGETS takes auto, all, none, or a list "
-                        "of sm_N and compute_N (N from ${MR_OLDEST_CARD}) and gfx11NN.")
+                        "of sm_N and compute_N (N from ${MR_OLDEST_CARD}) and the gfxN in docs/hardware.md.")
   endif()
 endforeach()
 

@@ -1,12 +1,13 @@
-# Compiles each kernel file to device code for each GPU target, and embeds NVIDIA's images in the program.
+# Compiles each kernel file to device code for each GPU target, and embeds the images in the program.
 # The target `kernels` compiles them all.
 
 include(${CMAKE_CURRENT_LIST_DIR}/gpu_targets.cmake)
 
 set(MR_KERNEL_FLAGS -std=c++17 -O3 -I${PROJECT_SOURCE_DIR}/src)
 set(MR_NVCC_FLAGS -fmad=false)
-set(MR_HIP_FLAGS -x hip --cuda-device-only -nogpulib -nogpuinc --no-gpu-bundle-output -ffp-contract=off
-                 -fno-strict-aliasing -Wall -Wextra)
+list(APPEND MR_HIP_FLAGS -ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
+# A lambda that stays a call keeps all that it captures in scratch memory.
+list(APPEND MR_HIP_FLAGS -mllvm -amdgpu-early-inline-all=true -mllvm -amdgpu-function-calls=false)
 if(MORAINE_WERROR)
   list(APPEND MR_NVCC_FLAGS -Werror all-warnings)
   list(APPEND MR_HIP_FLAGS -Werror)
@@ -38,23 +39,19 @@ function(mr_kernel_images name)
   set(folder ${PROJECT_BINARY_DIR}/${name})
   file(MAKE_DIRECTORY ${folder})
   set(embedded)
-  set(portable)
   foreach(source IN LISTS ARGN)
     cmake_path(GET source STEM stem)
     foreach(target IN LISTS MR_GPU_TARGETS)
       set(image ${folder}/${stem}.${target})
       mr_compile_kernel(${source} ${target} ${image})
-      if(target MATCHES "^gfx")
-        list(APPEND portable ${image})
-      else()
-        list(APPEND embedded ${image})
-      endif()
+      list(APPEND embedded ${image})
     endforeach()
   endforeach()
 
   # Rewritten only when it changes, which is how dropping a target reaches images.c.
+  list(JOIN MR_GPU_TARGETS " " targets)
   file(CONFIGURE OUTPUT ${folder}/images.cmake
-       CONTENT "set(images \"${embedded}\")\nset(cuda_version ${MR_CUDA_VERSION})\n")
+       CONTENT "set(images \"${embedded}\")\nset(targets \"${targets}\")\nset(cuda_version ${MR_CUDA_VERSION})\n")
   set(script ${PROJECT_SOURCE_DIR}/cmake/embed_images.cmake)
   add_custom_command(
     OUTPUT ${folder}/images.c
@@ -64,7 +61,7 @@ function(mr_kernel_images name)
     VERBATIM)
   add_library(${name}_embedded OBJECT ${folder}/images.c)
   mr_whole_library(mr_${name} ${name}_embedded)
-  add_custom_target(${name} ALL DEPENDS ${portable})
+  add_custom_target(${name} ALL)
   add_dependencies(${name} ${name}_embedded)
 endfunction()
 

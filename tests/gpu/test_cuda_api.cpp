@@ -7,28 +7,12 @@ extern "C" {
 #include "backend/gpu/cuda_api.h"
 }
 
+#include "gpu/driver/signatures.h"
+
 #include <cuda.h>
 #include <dlfcn.h>
 
 #include <cstring>
-#include <type_traits>
-
-// Passed alike: integers of one size, or pointers to things that are. Handles are void pointers here.
-template <typename Ours, typename Theirs>
-constexpr bool alike() {
-    if constexpr (std::is_pointer_v<Ours> && std::is_pointer_v<Theirs>)
-        return alike<std::remove_pointer_t<Ours>, std::remove_pointer_t<Theirs>>();
-    else if constexpr (std::is_void_v<Ours> || std::is_void_v<Theirs>)
-        return std::is_void_v<Ours> && (std::is_void_v<Theirs> || std::is_class_v<Theirs>);
-    else
-        return sizeof(Ours) == sizeof(Theirs) && std::is_pointer_v<Ours> == std::is_pointer_v<Theirs> &&
-               std::is_floating_point_v<Ours> == std::is_floating_point_v<Theirs>;
-}
-
-template <typename... Ours, typename... Theirs>
-constexpr bool same_call(mr_result (*)(Ours...), CUresult (*)(Theirs...)) {
-    return (alike<Ours, Theirs>() && ...);
-}
 
 #define CHECK_CALL(member, name)                                                                             \
     static_assert(same_call(decltype(mr_cuda{}.member){}, static_cast<decltype(&(name))>(nullptr)), #name);

@@ -221,7 +221,7 @@ static void names_a_kernel_that_cannot_launch(void **state) {
 static void embedded_images_unpack(void **state) {
     (void)state;
     if (!mr_images->target)
-        skip_because("the build has no NVIDIA target");
+        skip_because("the build has no GPU target");
     for (const mr_image *image = mr_images; image->target; image++) {
         char *code = NULL;
         assert_ok(mr_image_unpack(image, &code, &error));
@@ -230,6 +230,7 @@ static void embedded_images_unpack(void **state) {
         for (; image->kernels[kernels]; kernels++)
             assert_memory_equal(image->kernels[kernels], "probe_", strlen("probe_"));
         assert_int_equal(kernels, 6);
+        assert_non_null(strstr(moraine_gpu_targets(), image->target));
         free(code);
     }
 }

@@ -1,6 +1,6 @@
 /* Choosing kernels, opening a card and measuring its VRAM, against mock libraries. */
 #include "backend/gpu/cuda_api.h"
-#include "backend/gpu/images.h"
+#include "backend/gpu/driver_amdgpu.h"
 #include "base/numbers.h"
 #include "gpu/driver/mock.h"
 #include "support/testing.h"
@@ -8,12 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
-/* A Zstandard frame with one uncompressed block of four letters. */
 #define IMAGE(target, capability, ptx, kernels, letters)                                                     \
-    {                                                                                                        \
-        target, capability, ptx, 12080, kernels,                                                             \
-            (const uint8_t *)"\x28\xb5\x2f\xfd\x20\x04\x21\0\0" letters, 13, 4                               \
-    }
+    { target, capability, ptx, 12080, kernels, MOCK_CODE(letters) }
 
 static const char *const first_file[] = {"add", "multiply", NULL}, *const second_file[] = {"sort", NULL};
 
@@ -58,6 +54,8 @@ static void probes_without_a_context(void **state) {
     mock.display = true;
     mr_device_info info = probe();
     assert_string_equal(info.name, "Mock 9000");
+    assert_string_equal(info.target, "sm_86");
+    assert_string_equal(info.driver, "CUDA 12.8");
     assert_int_equal(info.vram_total, 24 * MR_GIB);
     assert_int_equal(info.vram_free, 22 * MR_GIB);
     assert_int_equal(info.shared_bytes, 99 << 10);
@@ -73,7 +71,7 @@ static void probes_without_a_context(void **state) {
 }
 
 static void says_why_a_card_is_unusable(void **state) {
-    assert_refused(1, "there is no GPU 1: the NVIDIA driver finds 1");
+    assert_refused(1, "there is no GPU 1: the drivers find 1");
     mock.module_result = MR_RESULT_OUT_OF_MEMORY;
     assert_refused(0, "cannot load the kernels: unknown error (CUDA error 2). Close other programs");
     mock.driver_version = 11080;
@@ -166,6 +164,7 @@ static void errs_on_the_high_side_without_a_witness(void **state) {
 }
 
 int main(void) {
+    mr_amdgpu_set_root("/dev/null"); /* which hides any AMD card */
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(probes_without_a_context, plug_in),
         cmocka_unit_test_setup(says_why_a_card_is_unusable, plug_in),

@@ -3,7 +3,7 @@
 #ifndef MR_BACKEND_GPU_CUDA_API_H
 #define MR_BACKEND_GPU_CUDA_API_H
 
-#include "backend/gpu/driver.h"
+#include "backend/gpu/driver_vendor.h"
 
 /* X(name in cuda.h, value) */
 #define MR_CUDA_CONSTANTS(X)                                                                                 \
@@ -29,14 +29,10 @@
 enum { MR_CUDA_CONSTANTS(MR_CUDA_ENUMERATOR) };
 
 typedef struct mr_cuda {
-    mr_driver table;
-    mr_result (*init)(unsigned flags);
-    mr_result (*driver_version)(int *version);
+    mr_vendor base;
     mr_result (*error_string)(mr_result result, const char **text);
-    mr_result (*device_count)(int *count);
     mr_result (*device_get)(int *device, int index);
     mr_result (*device_name)(char *name, int bytes, int device);
-    mr_result (*device_bus_id)(char *id, int bytes, int device);
     mr_result (*device_memory)(size_t *bytes, int device);
     mr_result (*device_attribute)(int *value, int attribute, int device);
     mr_result (*context_flags)(int device, unsigned flags);
@@ -44,27 +40,20 @@ typedef struct mr_cuda {
     mr_result (*context_release)(int device);
     mr_result (*context_bind)(void *context);
     mr_result (*context_limit)(int limit, size_t value);
-    mr_result (*memory_info)(size_t *free, size_t *total);
-    mr_result (*module_load)(void **module, const void *image);
-    mr_result (*module_unload)(void *module);
-    mr_result (*module_function)(void **function, void *module, const char *name);
     mr_result (*function_get)(int *value, int attribute, void *function);
     mr_result (*function_set)(void *function, int attribute, int value);
-    mr_result (*launch)(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                        unsigned block_y, unsigned block_z, unsigned shared_bytes, void *stream,
-                        void **parameters, void **extra);
 } mr_cuda;
 
 /* X(member of mr_cuda, symbol). Drivers keep every old symbol, so these are the oldest with 64-bit sizes and
  * today's meaning. All are in CUDA 11.4. */
 #define MR_CUDA_SYMBOLS(X)                                                                                   \
-    X(init, cuInit)                                                                                          \
-    X(driver_version, cuDriverGetVersion)                                                                    \
+    X(base.init, cuInit)                                                                                     \
+    X(base.version, cuDriverGetVersion)                                                                      \
     X(error_string, cuGetErrorString)                                                                        \
-    X(device_count, cuDeviceGetCount)                                                                        \
+    X(base.device_count, cuDeviceGetCount)                                                                   \
     X(device_get, cuDeviceGet)                                                                               \
     X(device_name, cuDeviceGetName)                                                                          \
-    X(device_bus_id, cuDeviceGetPCIBusId)                                                                    \
+    X(base.device_bus_id, cuDeviceGetPCIBusId)                                                               \
     X(device_memory, cuDeviceTotalMem_v2)                                                                    \
     X(device_attribute, cuDeviceGetAttribute)                                                                \
     X(context_flags, cuDevicePrimaryCtxSetFlags_v2)                                                          \
@@ -72,41 +61,41 @@ typedef struct mr_cuda {
     X(context_release, cuDevicePrimaryCtxRelease_v2)                                                         \
     X(context_bind, cuCtxSetCurrent)                                                                         \
     X(context_limit, cuCtxSetLimit)                                                                          \
-    X(memory_info, cuMemGetInfo_v2)                                                                          \
-    X(module_load, cuModuleLoadData)                                                                         \
-    X(module_unload, cuModuleUnload)                                                                         \
-    X(module_function, cuModuleGetFunction)                                                                  \
+    X(base.memory_info, cuMemGetInfo_v2)                                                                     \
+    X(base.module_load, cuModuleLoadData)                                                                    \
+    X(base.module_unload, cuModuleUnload)                                                                    \
+    X(base.module_function, cuModuleGetFunction)                                                             \
     X(function_get, cuFuncGetAttribute)                                                                      \
     X(function_set, cuFuncSetAttribute)                                                                      \
-    X(launch, cuLaunchKernel)                                                                                \
-    X(table.synchronize, cuCtxSynchronize)                                                                   \
-    X(table.alloc, cuMemAlloc_v2)                                                                            \
-    X(table.free, cuMemFree_v2)                                                                              \
-    X(table.host_alloc, cuMemHostAlloc)                                                                      \
-    X(table.host_free, cuMemFreeHost)                                                                        \
-    X(table.host_register, cuMemHostRegister_v2)                                                             \
-    X(table.host_unregister, cuMemHostUnregister)                                                            \
-    X(table.host_address, cuMemHostGetDevicePointer_v2)                                                      \
-    X(table.stream_create, cuStreamCreate)                                                                   \
-    X(table.stream_destroy, cuStreamDestroy_v2)                                                              \
-    X(table.stream_synchronize, cuStreamSynchronize)                                                         \
-    X(table.stream_query, cuStreamQuery)                                                                     \
-    X(table.stream_wait, cuStreamWaitEvent)                                                                  \
-    X(table.upload, cuMemcpyHtoDAsync_v2)                                                                    \
-    X(table.download, cuMemcpyDtoHAsync_v2)                                                                  \
-    X(table.copy, cuMemcpyDtoDAsync_v2)                                                                      \
-    X(table.fill, cuMemsetD8Async)                                                                           \
-    X(table.event_create, cuEventCreate)                                                                     \
-    X(table.event_destroy, cuEventDestroy_v2)                                                                \
-    X(table.event_record, cuEventRecord)                                                                     \
-    X(table.event_synchronize, cuEventSynchronize)                                                           \
-    X(table.event_query, cuEventQuery)                                                                       \
-    X(table.event_elapsed, cuEventElapsedTime)                                                               \
-    X(table.capture_begin, cuStreamBeginCapture_v2)                                                          \
-    X(table.capture_end, cuStreamEndCapture)                                                                 \
-    X(table.capture_destroy, cuGraphDestroy)                                                                 \
-    X(table.graph_create, cuGraphInstantiateWithFlags)                                                       \
-    X(table.graph_destroy, cuGraphExecDestroy)                                                               \
-    X(table.graph_launch, cuGraphLaunch)
+    X(base.launch, cuLaunchKernel)                                                                           \
+    X(base.table.synchronize, cuCtxSynchronize)                                                              \
+    X(base.table.alloc, cuMemAlloc_v2)                                                                       \
+    X(base.table.free, cuMemFree_v2)                                                                         \
+    X(base.table.host_alloc, cuMemHostAlloc)                                                                 \
+    X(base.table.host_free, cuMemFreeHost)                                                                   \
+    X(base.table.host_register, cuMemHostRegister_v2)                                                        \
+    X(base.table.host_unregister, cuMemHostUnregister)                                                       \
+    X(base.table.host_address, cuMemHostGetDevicePointer_v2)                                                 \
+    X(base.table.stream_create, cuStreamCreate)                                                              \
+    X(base.table.stream_destroy, cuStreamDestroy_v2)                                                         \
+    X(base.table.stream_synchronize, cuStreamSynchronize)                                                    \
+    X(base.table.stream_query, cuStreamQuery)                                                                \
+    X(base.table.stream_wait, cuStreamWaitEvent)                                                             \
+    X(base.table.upload, cuMemcpyHtoDAsync_v2)                                                               \
+    X(base.table.download, cuMemcpyDtoHAsync_v2)                                                             \
+    X(base.table.copy, cuMemcpyDtoDAsync_v2)                                                                 \
+    X(base.table.fill, cuMemsetD8Async)                                                                      \
+    X(base.table.event_create, cuEventCreate)                                                                \
+    X(base.table.event_destroy, cuEventDestroy_v2)                                                           \
+    X(base.table.event_record, cuEventRecord)                                                                \
+    X(base.table.event_synchronize, cuEventSynchronize)                                                      \
+    X(base.table.event_query, cuEventQuery)                                                                  \
+    X(base.table.event_elapsed, cuEventElapsedTime)                                                          \
+    X(base.table.capture_begin, cuStreamBeginCapture_v2)                                                     \
+    X(base.table.capture_end, cuStreamEndCapture)                                                            \
+    X(base.table.capture_destroy, cuGraphDestroy)                                                            \
+    X(base.table.graph_create, cuGraphInstantiateWithFlags)                                                  \
+    X(base.table.graph_destroy, cuGraphExecDestroy)                                                          \
+    X(base.table.graph_launch, cuGraphLaunch)
 
 #endif

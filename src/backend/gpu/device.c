@@ -42,16 +42,6 @@ struct mr_device {
     moraine_error failure;
 };
 
-static const mr_driver *selected_driver;
-
-void mr_driver_select(const mr_driver *driver) {
-    selected_driver = driver;
-}
-
-static const mr_driver *current_driver(void) {
-    return selected_driver ? selected_driver : mr_driver_cuda();
-}
-
 /* ---- Failures ---- */
 
 static void fail(mr_device *device, const char *action, const char *object, const char *reason) {
@@ -105,17 +95,21 @@ static mr_device *working(const void *object) {
 
 moraine_status mr_device_probe(uint32_t index, mr_device_info *info, moraine_error *error) {
     *info = (mr_device_info){0};
-    return current_driver()->probe(index, info, error);
+    const mr_driver *driver = NULL;
+    MR_TRY(mr_driver_find(index, &driver, &index, error));
+    return driver->probe(index, info, error);
 }
 
 moraine_status mr_device_open(uint32_t index, mr_device **device, moraine_error *error) {
     *device = NULL;
-    mr_device_info info;
-    MR_TRY(mr_device_probe(index, &info, error));
+    const mr_driver *driver = NULL;
+    MR_TRY(mr_driver_find(index, &driver, &index, error));
+    mr_device_info info = {0};
+    MR_TRY(driver->probe(index, &info, error));
     mr_device *made = calloc(1, sizeof *made);
     if (!made)
         return mr_fail_memory(error, "the GPU's bookkeeping");
-    made->driver = current_driver();
+    made->driver = driver;
     made->info = info;
     moraine_status status = made->driver->open(index, &made->info, &made->context, error);
     if (status != MORAINE_OK) {

@@ -24,8 +24,15 @@ typedef struct mr_device_info {
     uint32_t shared_bytes; /* the most that a block may use; never above 99 KiB */
     bool drives_display;
     uint32_t cache_bytes; /* that all multiprocessors share */
+    bool integrated;      /* part of the processor */
+    char target[16];      /* of the kernels that it runs, such as "sm_86" or "gfx1100" */
+    char driver[32];      /* such as "CUDA 12.8" or "HIP 6.4"; may be empty */
+    const char *library;  /* the vendor's library that was loaded; may be NULL */
 } mr_device_info;
 
+/* GPUs are numbered from 0 across vendors, NVIDIA's first. This finds the first usable one that is not
+ * integrated. The error says what is wrong with each. */
+moraine_status mr_device_choose(uint32_t *index, moraine_error *error);
 /* Describes GPU `index` without creating a context. The error says why there is none or why it is unusable.
  */
 moraine_status mr_device_probe(uint32_t index, mr_device_info *info, moraine_error *error);

@@ -1,4 +1,4 @@
-/* The table of calls that a GPU's driver fills. Only device.c calls it. */
+/* The table of calls that a GPU's driver fills. Only the device layer calls it. */
 #ifndef MR_BACKEND_GPU_DRIVER_H
 #define MR_BACKEND_GPU_DRIVER_H
 
@@ -71,8 +71,9 @@ typedef struct mr_driver {
     mr_result (*graph_launch)(void *graph, void *stream);
 } mr_driver;
 
-/* NVIDIA's. Its probe says so if the library is missing. */
-const mr_driver *mr_driver_cuda(void);
+/* The driver of GPU `index`, and its own number for that card. */
+moraine_status mr_driver_find(uint32_t index, const mr_driver **driver, uint32_t *own_index,
+                              moraine_error *error);
 
 /* Makes later probes and opens use `driver`; NULL restores the machine's own. */
 void mr_driver_select(const mr_driver *driver);

@@ -1,6 +1,5 @@
 /* The driver table for NVIDIA cards, filled from libcuda. */
 #include "backend/gpu/cuda_api.h"
-#include "backend/gpu/images.h"
 #include "backend/gpu/nvml.h"
 #include "base/numbers.h"
 
@@ -8,7 +7,6 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 /* What sm_86, sm_89 and sm_120 offer. Larger cards get no more, so that all run the same kernel shapes. */
 enum { MAX_SHARED_BYTES = 99 << 10 };
@@ -19,23 +17,17 @@ typedef struct card {
     const mr_image *image; /* the first of those that suit it */
 } card;
 
-typedef struct kernel {
-    const char *name;
-    void *function;
-} kernel;
-
 struct mr_driver_context {
     card card;
     void *handle;
-    void **modules;
-    kernel *kernels;
-    size_t module_count, kernel_count;
+    mr_modules loaded;
     bool listed; /* the management library reports this process, as `pid` */
     unsigned pid;
     uint64_t cost, free_at_open;
 };
 
 static mr_cuda cuda;
+static const char LIBRARY[] = "libcuda.so.1";
 static moraine_error load_failure;
 
 /* ---- The library ---- */
@@ -49,29 +41,20 @@ static const char *explain(mr_result result) {
 }
 
 static moraine_status check(mr_result result, const char *action, moraine_error *error) {
-    if (result == MR_RESULT_OK)
-        return MORAINE_OK;
-    return mr_fail(error, MORAINE_ERROR_DEVICE, "the NVIDIA driver cannot %s: %s%s", action, explain(result),
-                   result == MR_RESULT_OUT_OF_MEMORY ? ". Close other programs that use the GPU" : "");
+    return mr_vendor_check(&cuda.base, result, action, error);
 }
 
 static moraine_status load_symbols(moraine_error *error) {
-    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return mr_fail(error, MORAINE_ERROR_DEVICE, "no NVIDIA driver is installed (%s)", dlerror());
 
 #define SYMBOL(member, name) {#name, offsetof(mr_cuda, member)},
-    static const struct {
-        const char *name;
-        size_t offset;
-    } symbols[] = {MR_CUDA_SYMBOLS(SYMBOL)};
-    for (size_t i = 0; i < MR_COUNT(symbols); i++) {
-        void *address = dlsym(library, symbols[i].name);
-        if (!address)
-            return mr_fail(error, MORAINE_ERROR_DEVICE,
-                           "the NVIDIA driver is too old (it lacks %s): update it", symbols[i].name);
-        memcpy((char *)&cuda + symbols[i].offset, &address, sizeof address);
-    }
+    static const mr_symbol symbols[] = {MR_CUDA_SYMBOLS(SYMBOL)};
+    const char *missing = mr_symbols_find(library, symbols, MR_COUNT(symbols), &cuda);
+    if (missing)
+        return mr_fail(error, MORAINE_ERROR_DEVICE, "the NVIDIA driver is too old (it lacks %s): update it",
+                       missing);
     return MORAINE_OK;
 }
 
@@ -79,14 +62,18 @@ static void load_once(void) {
     load_symbols(&load_failure);
 }
 
-static moraine_status start(moraine_error *error) {
+static moraine_status count_cards(uint32_t *cards, moraine_error *error) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load_once);
     if (load_failure.status != MORAINE_OK)
         return mr_fail(error, MORAINE_ERROR_DEVICE, "%s", load_failure.message);
 
-    mr_result result = cuda.init(0);
-    switch (result) {
+    mr_result result = cuda.base.init(0);
+    int count = 0;
+    if (result == MR_RESULT_OK)
+        MR_TRY(check(cuda.base.device_count(&count), "count the GPUs", error));
+    *cards = (uint32_t)count;
+    switch (result == MR_RESULT_OK && !count ? MR_CUDA_ERROR_NO_DEVICE : result) {
     case MR_CUDA_ERROR_STUB_LIBRARY:
         return mr_fail(error, MORAINE_ERROR_DEVICE,
                        "no NVIDIA driver is installed (libcuda.so.1 is only the CUDA toolkit's stub)");
@@ -111,26 +98,24 @@ static int attribute(const card *card, int which) {
 }
 
 static moraine_status find_card(uint32_t index, card *card, mr_device_info *info, moraine_error *error) {
-    MR_TRY(start(error));
-    int count = 0, version = 0;
-    MR_TRY(check(cuda.device_count(&count), "count the GPUs", error));
-    if (index >= (uint32_t)count)
-        return mr_fail(error, MORAINE_ERROR_DEVICE,
-                       "there is no GPU %u: the NVIDIA driver finds %d, numbered from 0", index, count);
-
     const char *action = "describe the GPU";
     size_t total = 0;
-    MR_TRY(check(cuda.driver_version(&version), action, error));
+    int version = 0;
+    MR_TRY(check(cuda.base.version(&version), action, error));
+    snprintf(info->driver, sizeof info->driver, "CUDA %d.%d", version / 1000, version % 1000 / 10);
+    info->library = LIBRARY;
     MR_TRY(check(cuda.device_get(&card->device, (int)index), action, error));
     MR_TRY(check(cuda.device_name(info->name, sizeof info->name, card->device), action, error));
     MR_TRY(check(cuda.device_memory(&total, card->device), action, error));
     info->vram_total = total;
-    if (cuda.device_bus_id(card->bus_id, sizeof card->bus_id, card->device) != MR_RESULT_OK)
+    if (cuda.base.device_bus_id(card->bus_id, sizeof card->bus_id, card->device) != MR_RESULT_OK)
         card->bus_id[0] = '\0';
 
     int capability = 10 * attribute(card, MR_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                      attribute(card, MR_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-    return mr_image_choose(mr_images, info->name, capability, version, &card->image, error);
+    MR_TRY(mr_image_choose(mr_images, info->name, capability, version, &card->image, error));
+    snprintf(info->target, sizeof info->target, "%s", card->image->target);
+    return MORAINE_OK;
 }
 
 /* A context holds the driver's own buffers and a stack of 1 KiB for every thread that the card can run. */
@@ -161,17 +146,11 @@ static moraine_status probe(uint32_t index, mr_device_info *info, moraine_error 
 
 /* ---- Contexts ---- */
 
-static bool is_chosen(const mr_image *image, const card *card) {
-    return strcmp(image->target, card->image->target) == 0;
-}
-
-/* Asking for a function is what loads it, and doing so later would stall a pass and take unplanned VRAM.
- * Raises `*stack_bytes` to what the kernel needs. */
-static moraine_status load_kernel(void *module, kernel *kernel, uint32_t shared_bytes, int *stack_bytes,
-                                  moraine_error *error) {
+/* Raises `*stack_bytes` to what the kernel needs. */
+static moraine_status set_up_kernel(const mr_loaded_kernel *kernel, uint32_t shared_bytes, int *stack_bytes,
+                                    moraine_error *error) {
     char action[160];
     snprintf(action, sizeof action, "load kernel %s", kernel->name);
-    MR_TRY(check(cuda.module_function(&kernel->function, module, kernel->name), action, error));
     void *function = kernel->function;
     int fixed = 0, local = 0;
     MR_TRY(check(cuda.function_get(&fixed, MR_CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function), action, error));
@@ -186,37 +165,11 @@ static moraine_status load_kernel(void *module, kernel *kernel, uint32_t shared_
                  action, error);
 }
 
-static moraine_status load_module(const mr_image *image, void **module, moraine_error *error) {
-    char *code = NULL;
-    MR_TRY(mr_image_unpack(image, &code, error));
-    mr_result result = cuda.module_load(module, code);
-    free(code);
-    return check(result, image->ptx ? "compile the kernels" : "load the kernels", error);
-}
-
 static moraine_status load_images(mr_driver_context *context, uint32_t shared_bytes, moraine_error *error) {
-    size_t images = 1, kernels = 1; /* over all targets, and never zero */
-    for (const mr_image *image = mr_images; image->target; image++, images++)
-        for (const char *const *name = image->kernels; *name; name++)
-            kernels++;
-    context->modules = calloc(images, sizeof *context->modules);
-    context->kernels = calloc(kernels, sizeof *context->kernels);
-    if (!context->modules || !context->kernels)
-        return mr_fail_memory(error, "the GPU's kernels");
-
+    MR_TRY(mr_modules_load(&context->loaded, &cuda.base, context->card.image->target, error));
     int stack_bytes = 0;
-    for (const mr_image *image = mr_images; image->target; image++) {
-        if (!is_chosen(image, &context->card))
-            continue;
-        void *module = NULL;
-        MR_TRY(load_module(image, &module, error));
-        context->modules[context->module_count++] = module;
-        for (const char *const *name = image->kernels; *name; name++) {
-            kernel *kernel = &context->kernels[context->kernel_count++];
-            kernel->name = *name;
-            MR_TRY(load_kernel(module, kernel, shared_bytes, &stack_bytes, error));
-        }
-    }
+    for (size_t i = 0; i < context->loaded.kernel_count; i++)
+        MR_TRY(set_up_kernel(&context->loaded.kernels[i], shared_bytes, &stack_bytes, error));
     /* Stacks of just the size that the kernels need free up to 260 MiB, and do not grow at a launch. A driver
      * that refuses keeps its default, which works too. */
     cuda.context_limit(MR_CU_LIMIT_STACK_SIZE, (size_t)stack_bytes);
@@ -228,7 +181,7 @@ static moraine_status load_images(mr_driver_context *context, uint32_t shared_by
 static moraine_status measure_context(mr_driver_context *context, const mr_nvml_reading *before,
                                       mr_device_info *info, moraine_error *error) {
     size_t free_bytes = 0, total = 0;
-    MR_TRY(check(cuda.memory_info(&free_bytes, &total), "measure free VRAM", error));
+    MR_TRY(check(cuda.base.memory_info(&free_bytes, &total), "measure free VRAM", error));
     mr_nvml_reading after;
     mr_nvml_read(context->card.bus_id, &after);
 
@@ -254,12 +207,9 @@ static mr_result bind_context(mr_driver_context *context) {
 }
 
 static void close_context(mr_driver_context *context) {
-    for (size_t i = 0; i < context->module_count; i++)
-        cuda.module_unload(context->modules[i]);
+    mr_modules_unload(&context->loaded, &cuda.base);
     if (context->handle)
         cuda.context_release(context->card.device);
-    free(context->modules);
-    free(context->kernels);
     free(context);
 }
 
@@ -302,7 +252,7 @@ static uint64_t vram_used(mr_driver_context *context) {
             return own;
     }
     size_t free_bytes = 0, total = 0;
-    if (cuda.memory_info(&free_bytes, &total) != MR_RESULT_OK || free_bytes > context->free_at_open)
+    if (cuda.base.memory_info(&free_bytes, &total) != MR_RESULT_OK || free_bytes > context->free_at_open)
         return context->cost;
     return context->cost + context->free_at_open - free_bytes;
 }
@@ -310,29 +260,26 @@ static uint64_t vram_used(mr_driver_context *context) {
 /* ---- Kernels ---- */
 
 static void *find_kernel(mr_driver_context *context, const char *name) {
-    for (size_t i = 0; i < context->kernel_count; i++)
-        if (strcmp(context->kernels[i].name, name) == 0)
-            return context->kernels[i].function;
-    return NULL;
+    return mr_modules_find(&context->loaded, name);
 }
 
 static mr_result launch(void *stream, void *function, mr_grid grid, uint32_t threads, uint32_t shared_bytes,
                         const void *arguments, size_t argument_bytes) {
-    (void)argument_bytes; /* the driver reads the size from the kernel */
-    void *parameters[] = {(void *)arguments};
-    return cuda.launch(function, grid.x, grid.y, grid.z, threads, 1, 1, shared_bytes, stream, parameters,
-                       NULL);
+    (void)argument_bytes;
+    return mr_vendor_launch(&cuda.base, stream, function, grid, threads, shared_bytes, arguments);
 }
 
-static mr_cuda cuda = {.table = {.probe = probe,
-                                 .open = open_context,
-                                 .close = close_context,
-                                 .bind = bind_context,
-                                 .vram_used = vram_used,
-                                 .find_kernel = find_kernel,
-                                 .launch = launch,
-                                 .explain = explain}};
+static mr_cuda cuda = {.base = {.title = "the NVIDIA driver",
+                                .count = count_cards,
+                                .table = {.probe = probe,
+                                          .open = open_context,
+                                          .close = close_context,
+                                          .bind = bind_context,
+                                          .vram_used = vram_used,
+                                          .find_kernel = find_kernel,
+                                          .launch = launch,
+                                          .explain = explain}}};
 
-const mr_driver *mr_driver_cuda(void) {
-    return &cuda.table;
+const mr_vendor *mr_vendor_nvidia(void) {
+    return &cuda.base;
 }

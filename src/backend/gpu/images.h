@@ -6,16 +6,16 @@
 
 /* One kernel file, compiled for one target. */
 typedef struct mr_image {
-    const char *target;         /* such as "sm_86" or "compute_80" */
-    int capability;             /* the number in `target` */
+    const char *target;         /* such as "sm_86", "compute_80" or "gfx1100" */
+    int capability;             /* the number in an NVIDIA `target`; 0 for AMD's */
     bool ptx;                   /* the driver compiles it, for that card or any later one */
-    int cuda_version;           /* of the compiler, as 1000 * major + 10 * minor */
+    int cuda_version;           /* of nvcc, as 1000 * major + 10 * minor */
     const char *const *kernels; /* names, ending with NULL */
     const uint8_t *packed;      /* a Zstandard frame */
     size_t packed_bytes, bytes;
 } mr_image;
 
-/* Ends with an image whose `target` is NULL. */
+/* Ends with an image whose `target` is NULL. The same generated file defines moraine_gpu_targets. */
 extern const mr_image mr_images[];
 
 /* The first of the images that suit an NVIDIA card best, or an error that says how to get one. The others

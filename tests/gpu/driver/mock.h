@@ -7,6 +7,8 @@
 #include <stdint.h>
 
 #define MOCK_BUS_ID "0000:2B:00.0"
+/* The last members of an mr_image: a Zstandard frame with one uncompressed block of four letters. */
+#define MOCK_CODE(letters) (const uint8_t *)"\x28\xb5\x2f\xfd\x20\x04\x21\0\0" letters, 13, 4
 
 typedef struct mock_card {
     /* What the test sets. */

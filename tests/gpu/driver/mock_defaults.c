@@ -1,8 +1,13 @@
-/* Every call that mock_cuda.c leaves out succeeds and does nothing. */
+/* Every call that a mock library leaves out succeeds and does nothing. */
 #include "backend/gpu/cuda_api.h"
+#include "backend/gpu/hip_api.h"
 
 #define DEFAULT(member, name)                                                                                \
     __attribute__((weak)) int name(void) {                                                                   \
         return 0;                                                                                            \
     }
+#ifdef MOCK_HIP
+MR_HIP_SYMBOLS(DEFAULT)
+#else
 MR_CUDA_SYMBOLS(DEFAULT)
+#endif

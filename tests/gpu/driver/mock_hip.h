@@ -1,0 +1,20 @@
+/* A stand-in for libamdhip64, with cards that run nothing. It is built as HIP 5 and as HIP 7. */
+#ifndef MR_TESTS_GPU_DRIVER_MOCK_HIP_H
+#define MR_TESTS_GPU_DRIVER_MOCK_HIP_H
+
+#include "backend/gpu/hip_api.h"
+
+typedef struct mock_runtime {
+    /* What the test sets. Card i is at the PCI address 0000:Ci:00.0. */
+    int init_result, module_result, version, count;
+    mr_hip_properties cards[2];
+    size_t free;
+
+    /* What the driver layer did. */
+    int device, modules;
+    unsigned flags, host_flags;
+    char unloaded[32]; /* the images, end to end, as they read when their modules were unloaded */
+    char launched[64];
+} mock_runtime;
+
+#endif

@@ -1,0 +1,302 @@
+/* Finding, refusing, numbering and opening AMD cards, against mock libraries and a mock /sys. A process loads
+ * one runtime, so each way of finding one has a process of its own. */
+#include "backend/gpu/cuda_api.h"
+#include "backend/gpu/driver_amdgpu.h"
+#include "base/numbers.h"
+#include "base/path.h"
+#include "gpu/driver/mock.h"
+#include "gpu/driver/mock_hip.h"
+#include "support/contains.h"
+#include "support/scratch.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static const char *const first_file[] = {"add", NULL}, *const second_file[] = {"sort", NULL};
+
+const mr_image mr_images[] = {
+    {"gfx1012", 0, false, 0, first_file, MOCK_CODE("g10a")},
+    {"gfx1100", 0, false, 0, first_file, MOCK_CODE("g11a")},
+    {"gfx1151", 0, false, 0, first_file, MOCK_CODE("halo")},
+    {"sm_86", 86, false, 12080, first_file, MOCK_CODE("s86a")},
+    {"gfx1100", 0, false, 0, second_file, MOCK_CODE("g11b")},
+    {0},
+};
+
+static const char *library; /* that this process should find */
+static mock_runtime *runtime;
+
+static void write_text(mr_path path, const char *text) {
+    scratch_write(path.text, text, strlen(text));
+}
+
+static void write_number(mr_path path, uint64_t number) {
+    char text[32];
+    snprintf(text, sizeof text, "%llu\n", (unsigned long long)number);
+    write_text(path, text);
+}
+
+/* Adds a card as the runtime sees it. */
+static void add_card(const char *name, const char *target, uint64_t vram) {
+    mr_hip_properties *card = &runtime->cards[runtime->count++];
+    *card = (mr_hip_properties){.totalGlobalMem = {vram},
+                                .sharedMemPerBlock = {64 << 10},
+                                .warpSize = {32},
+                                .multiProcessorCount = {48},
+                                .l2CacheSize = {6 << 20}};
+    snprintf(card->name, sizeof card->name, "%s", name);
+    snprintf(card->gcnArchName, sizeof card->gcnArchName, "%s", target);
+}
+
+/* Describes that card as the kernel does, with 2 GiB in use. Node 0 is the processor. */
+static void list_card(int device, int version, uint64_t vram) {
+    const char *nodes = "sys/class/kfd/kfd/topology/nodes";
+    char properties[128];
+    snprintf(properties, sizeof properties,
+             "simd_count 192\ngfx_target_version %d\nlocation_id %d\ndomain 0\n", version,
+             (0xc0 + device) << 8);
+    write_text(mr_path_of("%s/0/properties", nodes), "gfx_target_version 0\nlocation_id 0\ndomain 0\n");
+    write_text(mr_path_of("%s/%d/properties", nodes, device + 1), properties);
+    write_number(mr_path_of("%s/%d/gpu_id", nodes, device + 1), 7000 + device);
+    write_number(mr_path_of("sys/bus/pci/devices/0000:c%d:00.0/mem_info_vram_total", device), vram);
+    write_number(mr_path_of("sys/bus/pci/devices/0000:c%d:00.0/mem_info_vram_used", device), 2 * MR_GIB);
+}
+
+/* A machine with the kernel's driver, and no card yet. */
+static int boot(void **state) {
+    static mr_path root;
+    int failed = scratch_create(state);
+    root = mr_path_of("%s", scratch_path(""));
+    mr_amdgpu_set_root(root.text);
+    scratch_write("dev/kfd", "", 0);
+    mock = (mock_card){.init_result = MR_CUDA_ERROR_NO_DEVICE, .driver_version = 12080, .capability = 86};
+    if (runtime)
+        *runtime = (mock_runtime){.version = 50731921, .free = 23 * MR_GIB};
+    return failed;
+}
+#define BOOTED(test) cmocka_unit_test_setup_teardown(test, boot, scratch_remove)
+
+static mr_device_info probe(uint32_t index) {
+    mr_device_info info;
+    assert_ok(mr_device_probe(index, &info, &error));
+    return info;
+}
+
+static void assert_refused(uint32_t index, const char *reason) {
+    mr_device *device = NULL;
+    moraine_error error;
+    assert_int_equal(mr_device_open(index, &device, &error), MORAINE_ERROR_DEVICE);
+    assert_contains(error.message, reason);
+}
+
+static void assert_chosen(uint32_t expected) {
+    uint32_t index = 99;
+    assert_ok(mr_device_choose(&index, &error));
+    assert_int_equal(index, expected);
+}
+
+static void assert_none_chosen(const char *reason) {
+    moraine_error error;
+    assert_int_equal(mr_device_choose(&(uint32_t){0}, &error), MORAINE_ERROR_DEVICE);
+    assert_contains(error.message, reason);
+}
+
+static void describes_a_card(void **state) {
+    (void)state;
+    add_card("Radeon Mock", "gfx1012:xnack-", 24 * MR_GIB);
+    mr_device_info info = probe(0);
+    assert_string_equal(info.name, "Radeon Mock");
+    assert_string_equal(info.target, "gfx1012");
+    assert_string_equal(info.driver, "HIP 5.7");
+    assert_string_equal(info.library, library);
+    assert_int_equal(info.vram_total, 24 * MR_GIB);
+    assert_int_equal(info.shared_bytes, 64 << 10);
+    assert_int_equal(info.multiprocessors, 48);
+    assert_int_equal(info.cache_bytes, 6 << 20);
+    assert_false(info.integrated);
+    /* Without the kernel's word, a desktop is assumed. */
+    assert_true(info.drives_display);
+    assert_int_equal(info.vram_free, 23 * MR_GIB);
+
+    list_card(0, 100102, 24 * MR_GIB);
+    const char *outputs = "sys/bus/pci/devices/0000:c0:00.0/drm/card1/card1";
+    write_text(mr_path_of("%s-DP-1/enabled", outputs), "disabled\n");
+    assert_int_equal(probe(0).vram_free, 22 * MR_GIB);
+    assert_false(probe(0).drives_display);
+    write_text(mr_path_of("%s-HDMI-A-1/enabled", outputs), "enabled\n");
+    assert_true(probe(0).drives_display);
+}
+
+static void says_why_there_is_no_card(void **state) {
+    (void)state;
+    assert_refused(0, "the NVIDIA driver finds no GPU");
+    assert_refused(0, "finds no GPU: check rocminfo, ROCR_VISIBLE_DEVICES");
+    runtime->init_result = MR_hipErrorInvalidDevice;
+    assert_none_chosen("finds no GPU: check rocminfo");
+    runtime->init_result = 999;
+    assert_refused(0, "HIP runtime cannot start: mock failure (HIP error 999)");
+    assert_int_equal(unlink(scratch_path("dev/kfd")), 0);
+    assert_refused(0, "no AMD driver is loaded");
+    list_card(0, 110000, 24 * MR_GIB);
+    assert_refused(0, "--device /dev/kfd");
+}
+
+static void names_a_card_that_it_cannot_use(void **state) {
+    (void)state;
+    static const char *const cards[][2] = {
+        {"gfx906:sramecc+:xnack-", "the Old (gfx906) runs waves of 64 lanes"},
+        {"gfx1010:xnack-", "no kernels for the Old (gfx1010): use a card that"},
+        {"gfx1201", "build again with MORAINE_GPU_TARGETS=gfx1201"},
+    };
+    for (size_t i = 0; i < MR_COUNT(cards); i++) {
+        runtime->count = 0;
+        add_card("Old", cards[i][0], 8 * MR_GIB);
+        *runtime->cards[0].warpSize = i ? 32 : 64;
+        assert_refused(0, cards[i][1]);
+        assert_none_chosen(cards[i][1]);
+    }
+    add_card("New", "gfx1100", 24 * MR_GIB);
+    assert_chosen(1);
+    runtime->module_result = MR_RESULT_OUT_OF_MEMORY;
+    assert_refused(1, "cannot load the kernels: mock failure (HIP error 2). Close other programs");
+    assert_int_equal(runtime->modules, 0);
+    runtime->version = 50631061;
+    assert_refused(1, "is HIP 5.6: install a newer ROCm");
+}
+
+static void numbers_span_vendors(void **state) {
+    (void)state;
+    add_card("Radeon Mock", "gfx1100", 24 * MR_GIB);
+    assert_chosen(0);
+    mock.init_result = 0;
+    assert_string_equal(probe(0).name, "Mock 9000");
+    assert_string_equal(probe(1).name, "Radeon Mock");
+    assert_refused(2, "there is no GPU 2: the drivers find 2");
+    assert_chosen(0);
+    mock.capability = 61;
+    assert_chosen(1);
+}
+
+static void uses_only_memory_set_aside_for_an_integrated_gpu(void **state) {
+    (void)state;
+    const char *shares = "takes its memory from the system's RAM";
+    add_card("Halo", "gfx1151", 96 * MR_GIB);
+    assert_refused(0, shares);
+    list_card(0, 110501, MR_GIB / 2);
+    assert_refused(0, shares);
+    list_card(0, 110501, 96 * MR_GIB);
+    assert_true(probe(0).integrated);
+    assert_none_chosen("the Halo is an integrated GPU, which is used only on request: --devices 0");
+    *runtime->cards[0].totalGlobalMem = 16 * MR_GIB; /* a kernel that passes over what is set aside */
+    assert_refused(0, shares);
+
+    /* A gfx1103 that is passed off as a card, and one that only the runtime calls integrated. */
+    add_card("780M", "gfx1100", 16 * MR_GIB);
+    assert_chosen(1);
+    *runtime->cards[1].integrated = 1;
+    assert_refused(1, shares);
+    *runtime->cards[1].integrated = 0;
+    list_card(1, 110003, 4 * MR_GIB);
+    assert_refused(1, shares);
+}
+
+static mr_device *open_second_card(void) {
+    add_card("First", "gfx1012", 8 * MR_GIB);
+    add_card("Second", "gfx1100", 24 * MR_GIB);
+    list_card(0, 100102, 8 * MR_GIB);
+    list_card(1, 110000, 24 * MR_GIB);
+    mr_device *device = NULL;
+    assert_ok(mr_device_open(1, &device, &error));
+    return device;
+}
+
+static void loads_and_launches_its_own_kernels(void **state) {
+    (void)state;
+    mr_device *device = open_second_card();
+    assert_int_equal(runtime->flags, MR_hipDeviceScheduleSpin);
+    runtime->device = 0;
+    mr_device_bind(device);
+    assert_int_equal(runtime->device, 1);
+
+    mr_stream_launch(mr_stream_new(device), mr_device_kernel(device, "sort"), (mr_grid){2, 3, 4}, 64, 512,
+                     "abc", 4);
+    assert_string_equal(runtime->launched, "sort<2,3,4><64,1,1><512>(abc)");
+    void *host = NULL;
+    assert_ok(mr_device_alloc_host(device, 64, "a mailbox", &host, &(mr_address){0}, &error));
+    assert_int_equal(runtime->host_flags, MR_HOST_MAPPED | MR_hipHostMallocCoherent);
+    mr_device_free_host(device, host);
+    assert_ok(mr_device_check(device, &error));
+    mr_device_close(device);
+    assert_string_equal(runtime->unloaded, "g11ag11b");
+    assert_int_equal(runtime->modules, 0);
+}
+
+static void measures_its_own_vram(void **state) {
+    (void)state;
+    mr_device *device = open_second_card();
+    assert_int_equal(mr_device_describe(device)->vram_free, 22 * MR_GIB);
+    runtime->free -= 5 * MR_GIB;
+    assert_int_equal(mr_device_vram_used(device), 5 * MR_GIB);
+    write_number(mr_path_of("sys/class/kfd/kfd/proc/%d/vram_7001", (int)getpid()), MR_GIB);
+    assert_int_equal(mr_device_vram_used(device), MR_GIB);
+    mr_device_close(device);
+
+    assert_ok(mr_device_open(1, &device, &error));
+    assert_int_equal(mr_device_describe(device)->vram_free, 18 * MR_GIB);
+    mr_device_close(device);
+}
+
+static void names_a_library_that_does_not_load(void **state) {
+    (void)state;
+    scratch_write("rocm/lib/libamdhip64.so.6", "damaged", 7);
+    setenv("ROCM_PATH", scratch_path("rocm"), 1);
+    assert_refused(0, "rocm/lib/libamdhip64.so.6) does not load");
+}
+
+static int run_with(const char *path) {
+    library = path;
+    runtime = dlsym(dlopen(path, RTLD_NOW | RTLD_LOCAL), "mock_hip");
+    const struct CMUnitTest tests[] = {
+        BOOTED(describes_a_card),
+        BOOTED(says_why_there_is_no_card),
+        BOOTED(names_a_card_that_it_cannot_use),
+        BOOTED(numbers_span_vendors),
+        BOOTED(uses_only_memory_set_aside_for_an_integrated_gpu),
+        BOOTED(loads_and_launches_its_own_kernels),
+        BOOTED(measures_its_own_vram),
+    };
+    return !runtime || cmocka_run_group_tests(tests, NULL, NULL);
+}
+
+static int rocm_path_comes_first(void) {
+    setenv("ROCM_PATH", MOCKS "/hip5", 1);
+    setenv("LD_LIBRARY_PATH", MOCKS "/hip7/lib", 1);
+    return run_with(MOCKS "/hip5/lib/libamdhip64.so.5");
+}
+
+static int library_path_is_read_in_order(void) {
+    setenv("ROCM_PATH", MOCKS "/none", 1);
+    setenv("LD_LIBRARY_PATH", MOCKS "::" MOCKS "/hip7/lib:" MOCKS "/hip5/lib", 1);
+    return run_with(MOCKS "/hip7/lib/libamdhip64.so.7");
+}
+
+static int the_library_is_damaged(void) {
+    const struct CMUnitTest tests[] = {BOOTED(names_a_library_that_does_not_load)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
+
+int main(void) {
+    int (*const cases[])(void) = {rocm_path_comes_first, library_path_is_read_in_order,
+                                  the_library_is_damaged};
+    int failed = 0;
+    for (size_t i = 0; i < MR_COUNT(cases); i++) {
+        pid_t child = fork();
+        if (child == 0)
+            return cases[i]();
+        int status = 1;
+        failed += child < 0 || waitpid(child, &status, 0) != child || status != 0;
+    }
+    return failed;
+}

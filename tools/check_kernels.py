@@ -1,0 +1,169 @@
+#!/usr/bin/env python3
+"""Checks in the kernels' machine code what a compiler could quietly get wrong: that the hot kernels use the dot and
+matrix instructions, that the doorbells reach the host, and that no kernel lives in scratch memory.
+
+AMD's code needs llvm-objdump and llvm-readelf, 19 or later, and NVIDIA's needs cuobjdump and nvdisasm. The exit status
+is 1 after a fault, and otherwise 77 if a target went unchecked for lack of them.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# The kernels that need each kind of instruction. Every pattern must name some.
+NEEDS = {
+    "dot": ["experts_in_.*", "experts_out_.*", "project_.*", "route"],
+    "matrix": ["gemm_.*", "patch_.*", "thin_patch_.*", "attend.*", "score_blocks"],
+    "release": ["route", "copy_pieces"],
+    "acquire": ["combine"],
+    "clock": ["combine"],
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    dot: str
+    matrix: str
+    release: str
+    acquire: str
+    clock: str
+    most_scratch: int = 0  # bytes a thread
+
+
+# By the start of a target's name. NVIDIA's kernels cap their registers to fit more blocks, which may spill a few.
+FAMILIES = {
+    "gfx10": Family("v_dot4c?_i32_i8", "v_dot2c_f32_f16_dpp", "s_waitcnt_vscnt", "buffer_gl1_inv", "s_memrealtime"),
+    "gfx11": Family("v_dot4_i32_iu8", "v_wmma_f32", "s_waitcnt_vscnt", "buffer_gl1_inv", "GET_REALTIME"),
+    "gfx12": Family(
+        "v_dot4_i32_iu8", "v_wmma_f32", "global_wb scope:SCOPE_SYS", "global_inv scope:SCOPE_SYS", "GET_REALTIME"
+    ),
+    "sm_": Family(r"IDP\.4A", "HMMA", r"MEMBAR\.\w+\.SYS", r"LDG?\.E\.STRONG\.SYS", "GLOBALTIMER", most_scratch=64),
+    "compute_": Family("dp4a", r"mma\.sync", r"st\.release\.sys", r"ld\.acquire\.sys", "%globaltimer"),
+}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    code: str
+    scratch: int
+
+
+class MissingTool(Exception):
+    pass
+
+
+def run(tool: str, *arguments: str | Path) -> str:
+    """The output of a tool from the path, from ROCm, from the CUDA toolkit or from NVIDIA's Python packages."""
+    wheels = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin")
+    folders = os.pathsep.join([*os.get_exec_path(), "/opt/rocm/llvm/bin", "/usr/local/cuda/bin", *map(str, wheels)])
+    names = [f"{tool}-19", f"{tool}-20", f"{tool}-21", tool]
+    for path in filter(None, (shutil.which(name, path=folders) for name in names)):
+        return subprocess.run([path, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+    raise MissingTool(tool)
+
+
+def sections(heading: str, text: str) -> dict[str, str]:
+    """What follows each line that matches `heading`, by that pattern's one group."""
+    parts = re.split(heading, text, flags=re.MULTILINE)
+    return dict(zip(parts[1::2], parts[2::2]))
+
+
+def read_amd(image: Path) -> list[Kernel]:
+    code = sections(r"^[0-9a-f]+ <(\w+)>:$", run("llvm-objdump", "--disassemble", image))
+    notes = run("llvm-readelf", "--notes", image)
+    sizes = re.findall(r"\.private_segment_fixed_size: +(\d+).*?\.symbol: +(\w+)\.kd", notes, re.DOTALL)
+    return [Kernel(name, code[name], int(scratch)) for scratch, name in sizes]
+
+
+def read_cubin(image: Path) -> list[Kernel]:
+    code = sections(r"^\.text\.(\w+):$", run("nvdisasm", "--print-code", "--no-dataflow", image))
+    sizes = re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+)", run("cuobjdump", "--dump-resource-usage", image))
+    return [Kernel(name, code[name], int(scratch)) for name, scratch in sizes]
+
+
+def read_ptx(image: Path) -> list[Kernel]:
+    """Registers are allotted by the driver, so only arrays in scratch memory show."""
+    return [
+        Kernel(name, code, sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", code))))
+        for name, code in sections(r"^\.visible \.entry (\w+)\($", image.read_text()).items()
+    ]
+
+
+def find_faults(target: str, kernels: list[Kernel]) -> list[str]:
+    family = next(family for start, family in FAMILIES.items() if target.startswith(start))
+    faults = [f"{k.name} uses {k.scratch} bytes of scratch" for k in kernels if k.scratch > family.most_scratch]
+    for need, patterns in NEEDS.items():
+        instruction = getattr(family, need)
+        for pattern in patterns:
+            named = [k for k in kernels if re.fullmatch(pattern, k.name)]
+            if not named:
+                faults.append(f"no kernel is named {pattern}")
+            faults += [f"{k.name} lacks {need} ({instruction})" for k in named if not re.search(instruction, k.code)]
+    return faults
+
+
+def built_images(build: Path) -> dict[str, list[Path]]:
+    """The images that the build embeds, by target. Those of earlier settings may still lie beside them."""
+    listing = build / "kernels" / "images.cmake"
+    match = re.search(r'set\(images "(.+)"\)', listing.read_text()) if listing.exists() else None
+    if not match:
+        sys.exit(f"{build} has no GPU targets: configure it with MORAINE_GPU_TARGETS")
+    images: dict[str, list[Path]] = {}
+    for image in map(Path, match[1].split(";")):
+        if not image.exists():
+            sys.exit(f"{image} is missing: build the target `kernels`")
+        images.setdefault(image.suffix[1:], []).append(image)
+    return images
+
+
+def compile_kernels(targets: list[str]) -> Path:
+    build = ROOT / "build-kernels"
+    options = ["-DMORAINE_TESTS=OFF", "-DMORAINE_WERROR=ON", f"-DMORAINE_GPU_TARGETS={' '.join(targets) or 'all'}"]
+    for command in (
+        ["cmake", "-S", str(ROOT), "-B", str(build), "-G", "Ninja", *options],
+        ["cmake", "--build", str(build), "--target", "kernels", "--parallel", str(os.cpu_count())],
+    ):
+        if subprocess.run(command).returncode:
+            sys.exit(1)
+    return build
+
+
+def check(images: dict[str, list[Path]]) -> int:
+    failed = skipped = False
+    for target, files in images.items():
+        read = read_amd if target.startswith("gfx") else read_cubin if target.startswith("sm_") else read_ptx
+        try:
+            kernels = [kernel for image in files for kernel in read(image)]
+        except MissingTool as tool:
+            print(f"{target}: not checked, because {tool} is not installed")
+            skipped = True
+            continue
+        faults = find_faults(target, kernels)
+        most = max((k.scratch for k in kernels), default=0)
+        print(f"{target}: {len(kernels)} kernels, {len(faults)} faults, at most {most} bytes of scratch")
+        for fault in faults:
+            print(f"  {fault}")
+        failed |= bool(faults)
+    return 1 if failed else 77 if skipped else 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("targets", nargs="*", default=[], help="to compile in build-kernels/ (default: all)")
+    source.add_argument("--build", type=Path, help="check what this build folder has compiled instead")
+    arguments = parser.parse_args()
+    return check(built_images(arguments.build or compile_kernels(arguments.targets)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -8,6 +8,8 @@ set(MR_NVCC_FLAGS -fmad=false)
 list(APPEND MR_HIP_FLAGS -ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
 # A lambda that stays a call keeps all that it captures in scratch memory.
 list(APPEND MR_HIP_FLAGS -mllvm -amdgpu-early-inline-all=true -mllvm -amdgpu-function-calls=false)
+# gfx10's products make one loop too long to unroll. tools/check_kernels.py finds where that would matter.
+list(APPEND MR_HIP_FLAGS -Wno-pass-failed)
 if(MORAINE_WERROR)
   list(APPEND MR_NVCC_FLAGS -Werror all-warnings)
   list(APPEND MR_HIP_FLAGS -Werror)

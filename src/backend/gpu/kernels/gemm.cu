@@ -67,7 +67,9 @@ struct Product {
                 multiply_short(tiles[i / 4][i % 4], operands.in[i / 4], operands.weights[i % 4]);
         };
 
-        // Each half of a step is read while the half before it multiplies, across the barrier too.
+        // With NVIDIA's tiles, each half of a step is read while the half before it multiplies, across the
+        // barrier too. AMD's operands can be twice as large, and two sets would not fit the registers.
+        const bool early = TILE_PAIRS;
         Operands first, second;
         fetch(0, 0);
         fetch(1, 1);
@@ -77,14 +79,20 @@ struct Product {
         int stage = 0;
         MR_ROLLED
         for (int step = 0; step < steps; step++) {
-            read(second, stage, 16);
+            if (early)
+                read(second, stage, 16);
             fetch(step + 2, stage == 0 ? STAGES - 1 : stage - 1);
             multiply(first);
+            if (!early) {
+                read(second, stage, 16);
+                multiply(second);
+            }
             copy_wait<1>();
             sync_block();
             stage = stage == STAGES - 1 ? 0 : stage + 1;
             read(first, stage, 0);
-            multiply(second);
+            if (early)
+                multiply(second);
         }
     }
 

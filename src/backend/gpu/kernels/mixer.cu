@@ -21,13 +21,17 @@ struct Octets {
             for (int i = 0; i < N; i++)
                 whole_octet<MR_Q8_0>(source(i), first(i), w[i]);
         } else {
-            float slow[N][8];
-            MR_ROLLED
-            for (int i = 0; i < N; i++)
-                any_octet(matrix.type, source(i), first(i), end, slow[i]);
+            // Each octet enters at the end and moves down, since registers cannot be indexed.
             MR_UNROLL
-            for (int i = 0; i < 8 * N; i++)
-                w[i / 8][i % 8] = slow[i / 8][i % 8];
+            for (int j = 0; j < 8 * N; j++)
+                w[j / 8][j % 8] = 0;
+            MR_ROLLED
+            for (int i = 0; i < N; i++) {
+                MR_UNROLL
+                for (int j = 0; j < 8 * (N - 1); j++)
+                    w[j / 8][j % 8] = w[j / 8 + 1][j % 8];
+                any_octet(matrix.type, source(i), first(i), end, w[N - 1]);
+            }
         }
     }
 

@@ -67,7 +67,10 @@ def run(tool: str, *arguments: str | Path) -> str:
     folders = os.pathsep.join([*os.get_exec_path(), "/opt/rocm/llvm/bin", "/usr/local/cuda/bin", *map(str, wheels)])
     names = [f"{tool}-19", f"{tool}-20", f"{tool}-21", tool]
     for path in filter(None, (shutil.which(name, path=folders) for name in names)):
-        return subprocess.run([path, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+        done = subprocess.run([path, *arguments], capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{path} failed: {done.stderr}")
+        return done.stdout
     raise MissingTool(tool)
 
 

@@ -192,7 +192,9 @@ int main(void) {
     const mr_sim_config targets[] = {
         {0},
         {.short_f16 = true, .shared_bytes = 64 << 10},
+        {.gfx11_tiles = true, .short_f16 = true, .shared_bytes = 64 << 10}, /* gfx10 */
         {.gfx11_tiles = true, .shared_bytes = 64 << 10},
+        {.gfx12_tiles = true, .shared_bytes = 64 << 10},
     };
     int failed = 0;
     for (size_t i = 0; i < MR_COUNT(targets); i++) {

@@ -1,5 +1,6 @@
 /* The expert cache at work, with the built-in model on the simulated GPU. Where every miss crosses PCIe, the
  * GPU computes every expert, and logits must have the same bits as with all of them in VRAM. */
+#include "experts/sizes.h"
 #include "model/forward.h"
 #include "sim/sim.h"
 #include "support/contains.h"
@@ -26,15 +27,19 @@ typedef struct fixture {
     float *logits; /* a row for each token */
 } fixture;
 
-static fixture *open_fixture(rig_gpu gpu) {
+static fixture *open_model(rig_gpu gpu, suite_model model) {
     mr_sim_install(&(mr_sim_config){0});
     fixture *f = allocate(1, sizeof *f);
     f->gpu = gpu;
     f->target = rig_gpu_target(&f->gpu);
-    f->rig = rig_open(&f->target, SUITE_PICO, PROMPT, CONTEXT);
+    f->rig = rig_open(&f->target, model, PROMPT, CONTEXT);
     f->tokens = rig_tokens(&f->rig, TOKENS, 1);
     f->logits = allocate((size_t)TOKENS * f->rig.dims->vocabulary, sizeof *f->logits);
     return f;
+}
+
+static fixture *open_fixture(rig_gpu gpu) {
+    return open_model(gpu, SUITE_PICO);
 }
 
 static void assert_nothing_is_held(void) {
@@ -353,6 +358,89 @@ static void no_swap_sends_an_expert_to_the_disk(void **state) {
     free(close_fixture(f));
 }
 
+static void a_draft_is_one_replay_and_no_hit_or_miss(void **state) {
+    (void)state;
+    fixture *f =
+        open_model((rig_gpu){.cached = 0.25f, .in_ram = 1, .pcie_fraction = 0}, SUITE_PICO | SUITE_DRAFT);
+    feed(f, 0, 2, 2);
+    const moraine_stats before = stats_of(f);
+    for (uint32_t position = 2; position < 5; position++) {
+        const mr_sim_counts counts = mr_sim_count();
+        mr_span span = {f->rig.states[0], f->tokens,   position,
+                        .rows = 1,        .logits = 1, .chained = position > 2};
+        rig_draft(&f->rig, &span, 1, f->logits);
+        assert_int_equal(mr_sim_count().replays, counts.replays + 1);
+        assert_in_range(mr_sim_count().launches, counts.launches,
+                        counts.launches + 1); /* the experts' table */
+    }
+    assert_int_equal(stats_of(f).expert_hits, before.expert_hits);
+    assert_int_equal(stats_of(f).expert_misses, before.expert_misses);
+    free(close_fixture(f));
+}
+
+static void tiers_and_stats_tell_where_experts_are(void **state) {
+    (void)state;
+    fixture *f = open_fixture((rig_gpu){.cached = 0.25f, .in_ram = 0.25f, .pcie_fraction = 0});
+    const mr_weights *weights = f->rig.backend->weights;
+    uint8_t *tiers = allocate(mr_expert_total(weights), 1);
+    uint64_t counts[3] = {0}, vram = 0;
+    mr_experts_tiers(f->gpu.experts, tiers);
+    for (uint32_t expert = 0; expert < mr_expert_total(weights); expert++) {
+        counts[tiers[expert]]++;
+        vram += tiers[expert] == MORAINE_TIER_VRAM ? mr_bytes_of_expert(weights, expert) : 0;
+    }
+    assert_int_equal(counts[MORAINE_TIER_VRAM], stats_of(f).experts_in_vram);
+    assert_int_equal(vram, stats_of(f).vram_experts);
+    assert_in_range(counts[MORAINE_TIER_RAM], 1, counts[MORAINE_TIER_DISK]);
+    assert_int_equal(stats_of(f).expert_file_reads, 0);
+    feed(f, 0, 1, 1);
+    assert_in_range(stats_of(f).expert_file_reads, 1, stats_of(f).expert_misses + stats_of(f).expert_swaps);
+    free(tiers);
+    free(close_fixture(f));
+}
+
+/* Files of remembered conversations hold these forms, so a change needs a new version. */
+static void saved_forms_are_those_of_version_1(void **state) {
+    (void)state;
+    for (uint32_t drafts = 0; drafts < 2; drafts++) {
+        for (moraine_kv kv = MORAINE_KV_F16; kv <= MORAINE_KV_INT8; kv++) {
+            fixture *f = open_model((rig_gpu){.kv = kv, .kv_resident = drafts * 512}, drafts * SUITE_DRAFT);
+            const mr_dims *d = f->rig.dims;
+            const mr_saved_form *form = &f->rig.backend->saved;
+            const uint64_t delta = d->value_heads * 128 * 128 + 3 * 128 * (2 * d->key_heads + d->value_heads);
+            const uint64_t cells = (d->attention_layers + drafts) * d->kv_heads * 256ULL;
+            assert_int_equal(form->layout, 0x47010000 + 256 * drafts + kv);
+            assert_int_equal(form->checkpoint_bytes,
+                             4 * (d->delta_layers * delta + d->attention_layers * 384ULL +
+                                  (9ULL + drafts) * 4 * d->width));
+            assert_int_equal(form->page_bytes, cells * (kv ? 528 : 1024) + d->attention_layers * 16384ULL);
+            free(close_fixture(f));
+        }
+    }
+}
+
+static void impossible_passes_and_pages_are_refused(void **state) {
+    (void)state;
+    fixture *f = open_fixture(ALL_CACHED);
+    mr_backend *backend = f->rig.backend;
+    mr_batch batch = rig_batch(&f->rig, &(mr_span){f->rig.states[0], f->tokens, .rows = 1}, 1);
+    mr_segment segment = batch.segments[0];
+    batch.segments = &segment;
+    moraine_error refusal;
+    segment.tentative = 1;
+    assert_int_equal(mr_forward(backend, &batch, &refusal), MORAINE_ERROR_ARGUMENT);
+    assert_contains(refusal.message, "tentative");
+    segment.tentative = 0;
+    segment.position = MR_PAGE_TOKENS;
+    assert_int_equal(mr_forward(backend, &batch, &refusal), MORAINE_ERROR_ARGUMENT);
+    assert_contains(refusal.message, "reserved");
+    batch.draft = true;
+    assert_int_equal(mr_forward(backend, &batch, &refusal), MORAINE_ERROR_ARGUMENT);
+    assert_contains(refusal.message, "draft layer");
+    assert_int_equal(backend->ops->page_save(backend, segment.state, 1, NULL, NULL), MORAINE_ERROR_ARGUMENT);
+    free(close_fixture(f));
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_recorded_pass_is_one_replay),
@@ -365,6 +453,10 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_fault_in_a_prompt_is_an_error),
         cmocka_unit_test(no_failed_allocation_leaks),
         cmocka_unit_test(profiles_name_the_time_of_both_kinds_of_pass),
+        cmocka_unit_test(a_draft_is_one_replay_and_no_hit_or_miss),
+        cmocka_unit_test(tiers_and_stats_tell_where_experts_are),
+        cmocka_unit_test(saved_forms_are_those_of_version_1),
+        cmocka_unit_test(impossible_passes_and_pages_are_refused),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

@@ -13,8 +13,8 @@
 enum { EXPERTS = 6, FILE_BYTES = 80, VERSION_AT = 8 };
 
 static float fixture_chances[EXPERTS] = {0, 0.015625f, 0.25f, 0.5f, 0.75f, 1};
-static const mr_learnt FIXTURE_LEARNT = {
-    FINGERPRINT, EXPERTS, fixture_chances, 0, 4352, {0x1p-35f, 0x1p-36f, 0x1p-38f, 8, 6}};
+static const mr_learnt FIXTURE_LEARNT = {FINGERPRINT, EXPERTS, fixture_chances,
+                                         0,           4352,    {0x1p-35f, 0x1p-36f, 0x1p-38f, 8, 6}};
 
 static void read_whole(const char *path, uint8_t bytes[FILE_BYTES]) {
     mr_file file;
@@ -50,6 +50,21 @@ static void assert_refused(const char *path, uint64_t fingerprint, uint32_t expe
 static void version_1_loads(void **state) {
     (void)state;
     assert_loads(FIXTURE);
+}
+
+static void a_profile_outlives_a_change_of_draft_layer(void **state) {
+    (void)state;
+    enum { LAYER = 2 };
+    for (uint32_t experts = EXPERTS - LAYER; experts <= EXPERTS + LAYER; experts += 2 * LAYER) {
+        float chances[EXPERTS + LAYER] = {0};
+        mr_learnt learnt = {
+            .fingerprint = FINGERPRINT, .experts = experts, .chances = chances, .in_a_layer = LAYER};
+        bool found = false;
+        assert_ok(mr_learnt_load(FIXTURE, &learnt, &found, &error));
+        assert_true(found && learnt.experts == experts && learnt.tokens == FIXTURE_LEARNT.tokens);
+        for (uint32_t e = 0; e < EXPERTS + LAYER; e++)
+            assert_true(chances[e] == (e < experts && e < EXPERTS ? fixture_chances[e] : 0));
+    }
 }
 
 static void saving_creates_folders_and_replaces_the_file(void **state) {
@@ -127,6 +142,7 @@ static void a_path_that_cannot_be_written_is_named(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(version_1_loads),
+        cmocka_unit_test(a_profile_outlives_a_change_of_draft_layer),
         cmocka_unit_test(saving_creates_folders_and_replaces_the_file),
         cmocka_unit_test(a_missing_file_is_no_failure),
         cmocka_unit_test(every_changed_byte_and_every_cut_is_noticed),

@@ -141,6 +141,31 @@ static void an_import_restores_the_order(void **state) {
     mr_ranking_free(fresh);
 }
 
+static void the_draft_layer_learns_from_drafts_alone_and_keeps_its_turn(void **state) {
+    (void)state;
+    enum { FIRST = (LAYERS - 1) * PER_LAYER, FAVOURITE = FIRST + 6 };
+    mr_ranking *ranking = NULL;
+    assert_ok(
+        mr_ranking_new(LAYERS - 1, 1, PER_LAYER, 1, (uint32_t[]){SMALL, SMALL, LARGE}, &ranking, &error));
+    for (int token = 0; token < 200; token++) {
+        mr_ranking_observe_picks(ranking, (uint16_t[]){(uint16_t)(token % 2), 3}, 1);
+        float before = mr_ranking_chance(ranking, 0);
+        if (token % 4 == 0)
+            mr_ranking_observe_drafts(ranking, (uint16_t[]){FAVOURITE - FIRST}, 1);
+        assert_true(mr_ranking_chance(ranking, 0) == before);
+    }
+    assert_float_equal(mr_ranking_chance(ranking, FAVOURITE), 0.25, 0.05);
+    mr_ranking_observe_counts(ranking, (uint32_t[FIRST]){10 * ROWS, [PER_LAYER] = 10 * ROWS}, 10 * ROWS);
+    assert_float_equal(mr_ranking_chance(ranking, FAVOURITE), 0.25, 0.05);
+
+    uint32_t order[EXPERTS];
+    mr_ranking_order(ranking, order);
+    assert_int_equal(order[LAYERS - 1], FAVOURITE);
+    for (uint32_t i = 0; i < EXPERTS; i++)
+        assert_int_equal(order[i] >= FIRST, i % LAYERS == LAYERS - 1);
+    mr_ranking_free(ranking);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(layers_take_turns_until_something_is_learnt),
@@ -151,6 +176,7 @@ int main(void) {
         cmocka_unit_test(a_lead_within_the_noise_is_no_reason_to_swap),
         cmocka_unit_test(spare_slots_stay_empty),
         cmocka_unit_test(an_import_restores_the_order),
+        cmocka_unit_test(the_draft_layer_learns_from_drafts_alone_and_keeps_its_turn),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -50,8 +50,10 @@ static expert_launch plan_experts(const mr_gpu *gpu, uint32_t layer, int first_p
                 MR_MAX(a.staged, (uint32_t)mr_round_up(warp_rows * first[i].row_bytes + LINE + 4, LINE));
     }
     size_t shared = (size_t)MR_K_EXPERT_WARPS * a.staged;
-    if (down || a.staged)
-        shared += input_bytes(down ? first->type : MR_Q8_0, a.cols, rows);
+    const size_t inputs = input_bytes(down ? first->type : MR_Q8_0, a.cols, rows);
+    a.in_place = !down && gpu->expert_kernels[layer].any_in && shared + inputs > gpu->info->shared_bytes;
+    if (down || (a.staged && !a.in_place))
+        shared += inputs;
     if (!down && q2_0) {
         a.in.codes = gpu->decode.woven;
         shared += (size_t)rows * a.cols / MR_K_Q2_0_UNIT * MR_K_Q2_0_GAP;

@@ -2,6 +2,7 @@
 #include "backend/gpu/pass.h"
 
 #include <stdio.h>
+#include <string.h>
 
 static const struct {
     const char *name;
@@ -46,6 +47,7 @@ static mr_expert_kernels find_expert_kernels(const mr_gpu *gpu, const mr_moe *mo
                       find(gpu, "thin_patch_out", down, MR_K_PATCH_THREADS)},
         .q2_0_in = q2_0_in && !ragged_in,
         .q2_0_out = q2_0_out && !ragged_out,
+        .any_in = ragged_in || strcmp(gate, "any") == 0,
     };
 }
 

@@ -44,6 +44,7 @@ typedef struct mr_expert_kernels {
     mr_gpu_kernel in, out;
     mr_gpu_kernel patch_in[2], patch_out[2]; /* by whether the patch is thin */
     bool q2_0_in, q2_0_out;                  /* whether those two are the ones for Q2_0 */
+    bool any_in;                             /* whether `in` is the one for any type */
 } mr_expert_kernels;
 
 /* Pinned RAM for the cells of a page. */

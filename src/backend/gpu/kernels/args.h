@@ -383,6 +383,7 @@ typedef struct mr_k_experts {
     uint32_t rows, cols;
     uint32_t staged; /* bytes of shared memory for each warp */
     uint32_t hidden_stride;
+    uint32_t in_place; /* experts_in_any has no room for `in` in shared memory */
     struct {
         uint32_t offset, row_bytes, type;
     } parts[2];           /* gate and up, or down */

@@ -261,7 +261,7 @@ MR_KERNEL(delta_replay, MR_K_DELTA_THREADS, 1, mr_k_replay) {
 }
 
 // Prompts, first of three: a warp takes a key head or a value head of one row.
-MR_KERNEL(delta_prepare, MR_K_FLAT_THREADS, 4, mr_k_delta) {
+MR_KERNEL(delta_prepare, MR_K_FLAT_THREADS, 3, mr_k_delta) {
     const int index = block_x(), unit = block_y() * (MR_K_FLAT_THREADS / WARP) + warp_id();
     const int key_heads = a.key_heads, value_heads = a.value_heads;
     const mr_k_row row = a.rows[index];

@@ -238,13 +238,13 @@ MR_DEVICE void gate_and_up(const mr_k_experts &a) {
     const int up = block_x() % 2;
     constexpr int GAP = T == MR_Q2_0 ? MR_K_Q2_0_GAP : 0;
     WarpRows<T, T == MR_Q2_0 ? MR_K_Q2_0_GATE_ROWS : MR_K_GATE_ROWS> rows(a, job, up, block_x() / 2);
-    const mr_k_vectors in = rows.has_floats() ? a.in : stage_inputs<GAP>(a, job);
+    const bool in_place = rows.has_floats() || (T == ANY_TYPE && a.in_place);
+    const mr_k_vectors in = in_place ? a.in : stage_inputs<GAP>(a, job);
     rows.land();
     copy_wait<0>();
     sync_block();
     rows.multiply(
-        a.cols, in, UNIT + GAP, (int)job.count,
-        [&](int t) { return rows.has_floats() ? byte_of(job.rows, t) : t; },
+        a.cols, in, UNIT + GAP, (int)job.count, [&](int t) { return in_place ? byte_of(job.rows, t) : t; },
         [&](int t) { return a.hidden + (2 * byte_of(job.picks, t) + up) * a.hidden_stride; });
 }
 

@@ -228,6 +228,9 @@ static bool build(builder *b) {
     memcpy(a->next, b->next, cells * sizeof *a->next);
     a->distance = a->next + cells;
     measure(b);
+    for (uint32_t state = 0; state < a->state_count; state++)
+        if (a->distance[state] != MR_TOO_FAR)
+            a->farthest = MR_MAX(a->farthest, a->distance[state]);
     return !b->failed;
 }
 

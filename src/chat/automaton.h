@@ -13,6 +13,7 @@ typedef struct mr_automaton {
     uint32_t *firsts;   /* of each class, and then one past the last code point */
     uint16_t *next;     /* [state][class] */
     uint16_t *distance; /* the fewest characters that must follow, or MR_TOO_FAR */
+    uint32_t farthest;  /* of the other distances */
 } mr_automaton;
 
 /* NULL if it would be too large. */

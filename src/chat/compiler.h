@@ -68,7 +68,8 @@ void mr_shapes_add(mr_compiler *c, mr_draft *draft, const mr_schemas *schemas);
 /* Turns the draft's words into shapes. */
 void mr_shapes_finish(mr_compiler *c, mr_draft *draft);
 
-/* Whether no JSON fits both, as far as types, constants, bounds and required members show it. */
-bool mr_values_exclude(mr_arena *arena, const mr_value *a, const mr_value *b);
+/* Whether no JSON of these `types` fits both, as far as types, constants, bounds and required members show
+ * it. */
+bool mr_values_exclude(mr_arena *arena, const mr_value *a, const mr_value *b, unsigned types);
 
 #endif

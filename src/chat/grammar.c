@@ -264,9 +264,10 @@ static void drop_impossible_shapes(mr_value *value) {
 }
 
 static void check_exclusion(mr_compiler *c, const mr_exclusion *e) {
+    unsigned types = mr_schema_types(mr_keyword(e->schema, "type"));
     for (size_t i = 0; i < e->count && c->status == MORAINE_OK; i++)
         for (size_t j = 0; j < i && mr_compiler_work(c, 1); j++)
-            if (!mr_values_exclude(c->arena, e->branches[i], e->branches[j]) && mr_compiler_work(c, 1))
+            if (!mr_values_exclude(c->arena, e->branches[i], e->branches[j], types) && mr_compiler_work(c, 1))
                 mr_compiler_refuse(
                     c, e->schema, "oneOf",
                     "has branches that may overlap: use anyOf, or give each a required constant");

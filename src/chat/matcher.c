@@ -41,6 +41,7 @@ struct mr_matcher {
     struct {
         uint64_t *bits;
         uint16_t state;
+        bool plain; /* only the plain tokens */
     } masks[MASKS];
     uint32_t masks_made;
 };
@@ -158,8 +159,8 @@ bool mr_matcher_complete(const mr_matcher *matcher) {
 }
 
 /* Returns how many nodes it visited. Once the work has reached `limit`, only known transitions are taken. */
-static size_t walk(mr_matcher *m, const mr_trie *trie, size_t limit, uint64_t *mask) {
-    uint16_t path[MR_TOKEN_BYTES + 1] = {m->present};
+static size_t walk(mr_matcher *m, uint16_t from, const mr_trie *trie, size_t limit, uint64_t *mask) {
+    uint16_t path[MR_TOKEN_BYTES + 1] = {from};
     size_t visited = 0;
     for (uint32_t at = 0; at < trie->count; visited++) {
         const mr_trie_node *node = &trie->nodes[at];
@@ -178,38 +179,69 @@ static size_t walk(mr_matcher *m, const mr_trie *trie, size_t limit, uint64_t *m
     return visited;
 }
 
-static void remember(mr_matcher *m, const uint64_t *mask, size_t bytes) {
+static void remember(mr_matcher *m, uint16_t from, bool plain, const uint64_t *mask, size_t bytes) {
     size_t slot = m->masks_made++ % MASKS;
     if (!m->masks[slot].bits && !(m->masks[slot].bits = malloc(bytes)))
         return;
     memcpy(m->masks[slot].bits, mask, bytes);
-    m->masks[slot].state = m->present;
+    m->masks[slot].state = from;
+    m->masks[slot].plain = plain;
 }
 
-void mr_matcher_allow(mr_matcher *matcher, const mr_lexicon *lexicon, uint64_t *mask) {
-    mr_matcher *m = matcher;
-    size_t bytes = lexicon->words * sizeof *mask;
+static bool recall(const mr_matcher *m, uint16_t from, bool plain, uint64_t *mask, size_t bytes) {
     for (size_t i = 0; i < MASKS; i++) {
-        if (m->masks[i].state == m->present) {
+        if (m->masks[i].state == from && m->masks[i].plain == plain) {
             memcpy(mask, m->masks[i].bits, bytes);
-            return;
+            return true;
         }
     }
-    if (m->present == DEAD) {
-        memset(mask, 0, bytes);
-        return;
-    }
+    return false;
+}
+
+/* A string with a length limit is in a new state at each character, but mostly takes the same plain tokens.
+ */
+static uint16_t stand_in(mr_matcher *m) {
+    uint32_t number = list_of(m, m->present)[0];
+    if (m->states[m->present].count > 1 || number == MR_FRAME_DONE)
+        return m->present;
+    mr_frame frame = mr_string_stand_in(m->stacks.frames[number], MR_PLAIN_CHARACTERS);
+    mr_stacks_keep(&m->stacks, &frame);
+    uint16_t found = settle(m);
+    return found == DEAD ? m->present : found;
+}
+
+/* Sets `mask` to the plain tokens that may come next, and returns how many nodes that took. */
+static size_t allow_plain(mr_matcher *m, const mr_lexicon *lexicon, size_t limit, uint64_t *mask) {
+    size_t bytes = lexicon->words * sizeof *mask;
     uint32_t count = m->states[m->present].count, room = 0;
     for (uint32_t i = 0; i < MR_MIN(count, (uint32_t)SURE_STACKS); i++)
         room = MR_MAX(room, mr_string_room(&m->stacks.frames[list_of(m, m->present)[i]]));
     room = MR_MIN(room, (uint32_t)MR_PLAIN_CHARACTERS);
     memcpy(mask, lexicon->plain_masks + room * lexicon->words, bytes);
+    if (room == MR_PLAIN_CHARACTERS || (room && count == 1))
+        return 0;
+    uint16_t from = stand_in(m);
+    if (recall(m, from, true, mask, bytes))
+        return 0;
+    size_t visited = walk(m, from, &lexicon->plain, limit, mask);
+    if (visited >= COSTLY_WALK && m->stacks.work < limit && m->state_count < WALK_STATES)
+        remember(m, from, true, mask, bytes);
+    return visited;
+}
+
+void mr_matcher_allow(mr_matcher *matcher, const mr_lexicon *lexicon, uint64_t *mask) {
+    mr_matcher *m = matcher;
+    size_t bytes = lexicon->words * sizeof *mask;
+    if (m->present == DEAD) {
+        memset(mask, 0, bytes);
+        return;
+    }
+    if (recall(m, m->present, false, mask, bytes))
+        return;
     /* Every byte is a token, so these alone rule out a dead end. */
     for (unsigned byte = 0; byte <= UINT8_MAX; byte++)
         follow(m, m->present, (uint8_t)byte);
-    size_t limit = m->stacks.work + WALK_WORK, visited = walk(m, &lexicon->other, limit, mask);
-    if (room < MR_PLAIN_CHARACTERS && (!room || count > 1))
-        visited += walk(m, &lexicon->plain, limit, mask);
-    if (visited >= COSTLY_WALK)
-        remember(m, mask, bytes);
+    size_t limit = m->stacks.work + WALK_WORK, visited = allow_plain(m, lexicon, limit, mask);
+    if (visited + walk(m, m->present, &lexicon->other, limit, mask) >= COSTLY_WALK)
+        remember(m, m->present, false, mask, bytes);
 }

@@ -40,7 +40,10 @@ static mr_shape with_counts(mr_shape shape, const mr_schemas *all, const char *l
 
 /* ---- Numbers and strings ---- */
 
-static mr_shape number_shape(const mr_schemas *all, unsigned types) {
+/* Reading a number exactly takes a while. */
+enum { NUMBER_WORK = 1000 };
+
+static mr_shape number_shape(mr_compiler *c, const mr_schemas *all, unsigned types) {
     static const char *const keywords[2][2] = {{"minimum", "exclusiveMinimum"},
                                                {"maximum", "exclusiveMaximum"}};
     mr_shape shape = {.kind = MR_SHAPE_NUMBER, .types = types & MR_JSON_NUMBER};
@@ -49,6 +52,8 @@ static mr_shape number_shape(const mr_schemas *all, unsigned types) {
         for (int upper = 0; upper < 2; upper++) {
             json_object *limit = mr_keyword(all->list[i], keywords[upper][0]),
                         *exclusive = mr_keyword(all->list[i], keywords[upper][1]);
+            if ((limit || exclusive) && !mr_compiler_work(c, NUMBER_WORK))
+                return shape;
             bool is_flag = mr_type_of(exclusive) == MR_JSON_BOOLEAN; /* as in draft 4 */
             if (mr_type_of(limit) & MR_JSON_NUMBER)
                 mr_bounds_narrow(&shape.bounds, limit, upper, is_flag && json_object_get_boolean(exclusive));
@@ -154,7 +159,8 @@ static void add_constant(mr_compiler *c, mr_draft *draft, json_object *constant)
 }
 
 static bool lists(mr_compiler *c, const mr_constants *constants, json_object *value) {
-    for (size_t i = 0; i < constants->count && mr_compiler_work(c, 2); i++) {
+    for (size_t i = 0; i < constants->count && mr_compiler_work(c, 2 + mr_json_text(value).length / 64);
+         i++) {
         json_object *other = mr_constant_at(constants, i);
         bool spelt_apart = json_object_get_type(other) != json_object_get_type(value) &&
                            mr_type_of(other) == MR_JSON_INTEGER && mr_type_of(value) == MR_JSON_INTEGER;
@@ -175,14 +181,16 @@ static bool add_constants(mr_compiler *c, mr_draft *draft, const mr_schemas *all
     }
     if (!count)
         return false;
-    mr_shape number = number_shape(all, MR_JSON_NUMBER), string = string_shape(c, all);
+    mr_shape number = number_shape(c, all, MR_JSON_NUMBER), string = string_shape(c, all);
     for (size_t i = 0; i < sets[0].count && mr_compiler_work(c, 100); i++) {
         json_object *constant = mr_constant_at(&sets[0], i);
         unsigned type = mr_type_of(constant);
-        bool fits = (type & types) && mr_compiler_work(c, mr_json_text(constant).length) &&
-                    (type != MR_JSON_STRING || string_fits(&string, mr_json_text(constant))) &&
-                    (!(type & MR_JSON_NUMBER) || (isfinite(json_object_get_double(constant)) &&
-                                                  mr_bounds_hold(&number.bounds, constant)));
+        bool fits =
+            (type & types) &&
+            mr_compiler_work(c, type & MR_JSON_NUMBER ? NUMBER_WORK : mr_json_text(constant).length) &&
+            (type != MR_JSON_STRING || string_fits(&string, mr_json_text(constant))) &&
+            (!(type & MR_JSON_NUMBER) ||
+             (isfinite(json_object_get_double(constant)) && mr_bounds_hold(&number.bounds, constant)));
         for (size_t other = 1; fits && other < count; other++)
             fits = lists(c, &sets[other], constant);
         if (fits)
@@ -352,7 +360,7 @@ void mr_shapes_add(mr_compiler *c, mr_draft *draft, const mr_schemas *schemas) {
         add_fixed_word(c, draft, MR_JSON_BOOLEAN, "false");
     }
     if (types & MR_JSON_NUMBER) {
-        mr_shape number = number_shape(schemas, types);
+        mr_shape number = number_shape(c, schemas, types);
         if (number.bounds.low <= number.bounds.high)
             add_shape(c, draft, number);
     }

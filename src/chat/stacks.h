@@ -75,5 +75,7 @@ bool mr_string_may_end(const mr_frame *frame);
 mr_frame mr_string_for_name(const mr_shape *object, uint32_t parent);
 /* How many characters of any plain text the frame is sure to take. */
 uint32_t mr_string_room(const mr_frame *frame);
+/* A frame that takes the same plain texts of up to `characters`, with what they cannot notice left out. */
+mr_frame mr_string_stand_in(mr_frame frame, uint32_t characters);
 
 #endif

@@ -6,7 +6,7 @@
 
 #include <ctype.h>
 
-enum { OPENING, BODY, CHARACTER, DECIDED, ESCAPE, HEX, PAIR_BACKSLASH, PAIR_LETTER, PAIR_HEX };
+enum { OPENING, BODY, CHARACTER, DECIDED, ESCAPE, SHORT_ESCAPE, HEX, PAIR_BACKSLASH, PAIR_LETTER, PAIR_HEX };
 enum { HIGH_HALVES = 0xd800, LOW_HALVES = 0xdc00, AFTER_HALVES = 0xe000 };
 
 static bool is_bare(const mr_frame *f) {
@@ -99,10 +99,10 @@ static bool take_hex(mr_frame *f, uint8_t byte) {
 }
 
 /* While a name could still be one that the object lists, it must be spelt as the list spells it. */
-static bool take_escape(mr_frame *f, uint8_t byte, bool could_be_listed) {
+static bool take_escape(mr_frame *f, uint8_t byte) {
     static const char letters[] = "\"\\/bfnrt", codes[] = "\"\\/\b\f\n\r\t";
     const char *letter = memchr(letters, byte, sizeof letters - 1);
-    if (could_be_listed && (byte == 'u' || byte == '/'))
+    if (f->step == SHORT_ESCAPE && (byte == 'u' || byte == '/'))
         return false;
     if (letter)
         return take_if_allowed(f, (uint8_t)codes[letter - letters]);
@@ -132,7 +132,7 @@ static bool take_byte(mr_frame *f, uint8_t byte, bool could_be_listed) {
             return take_bare(f, byte);
         if (byte != '\\')
             return byte >= ' ' && start_character(f, byte);
-        f->step = ESCAPE;
+        f->step = could_be_listed ? SHORT_ESCAPE : ESCAPE;
         return allows(f, 0, MR_LAST_CODE);
     case CHARACTER:
         f->code = f->code << 6 | (byte & 0x3fU);
@@ -142,7 +142,8 @@ static bool take_byte(mr_frame *f, uint8_t byte, bool could_be_listed) {
         f->step = --f->owing ? DECIDED : BODY;
         return byte >> 6 == 2;
     case ESCAPE:
-        return take_escape(f, byte, could_be_listed);
+    case SHORT_ESCAPE:
+        return take_escape(f, byte);
     case PAIR_BACKSLASH:
     case PAIR_LETTER:
         f->owing = 4;
@@ -179,4 +180,11 @@ uint32_t mr_string_room(const mr_frame *frame) {
         return 0;
     bool in_body = is_bare(frame) ? frame->step <= BODY && !frame->offset : frame->step == BODY;
     return in_body ? frame->shape->most - frame->count : 0;
+}
+
+mr_frame mr_string_stand_in(mr_frame frame, uint32_t characters) {
+    const mr_automaton *a = frame.kind == MR_FRAME_STRING ? frame.shape->automaton : NULL;
+    if (a && frame.step == BODY && frame.shape->most - frame.count > characters + a->farthest)
+        frame.count = 0;
+    return frame;
 }

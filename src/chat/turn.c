@@ -1,183 +1,6 @@
-#include "chat/turn.h"
+#include "chat/turn_parts.h"
 
-#include "base/numbers.h"
-#include "chat/calls.h"
-#include "chat/json.h"
-#include "chat/markers.h"
-#include "chat/quoting.h"
-#include "chat/record.h"
-#include "chat/stops.h"
-#include "chat/trie.h"
-
-#include <stdlib.h>
-
-enum { MOST_REPEATS = 256, CLOSING_TOKENS = 4 };
-
-typedef enum phase {
-    THINKING,
-    TEXT, /* free, but perhaps without calls */
-    LEAD, /* a call or the JSON must start */
-    JSON,
-    CALL,
-    AFTER_CALL, /* where no text may follow */
-    ENDED,
-} phase;
-
-struct mr_turn {
-    const mr_lexicon *lexicon;
-    mr_event_handler *handler;
-    void *user;
-    mr_arena arena;
-    moraine_token think_end, call_start, call_end, turn_end, text_end, newline, blank_line;
-
-    /* The rules. */
-    mr_tools tools;
-    const mr_value *json; /* NULL if the text is free */
-    bool structured;      /* JSON or a call is demanded */
-    bool may_call, bans_calls, single_call, ignore_stop;
-    uint32_t budget; /* of reasoning tokens; 0 for none */
-
-    phase phase;
-    mr_prose prose;
-    mr_quoting quoting;
-    mr_stops stops;
-    mr_calls calls;
-    mr_matcher *matcher;
-    mr_record record;
-    moraine_token forced[CLOSING_TOKENS]; /* the next one is last */
-    uint32_t forced_count;
-    moraine_token last;
-    uint32_t repeats;
-    uint64_t *mask;
-    mr_outcome outcome;
-};
-
-/* ---- Making one ---- */
-
-static void pass_on(void *user, const mr_event *event) {
-    mr_turn *t = user;
-    t->outcome.calls += event->kind == MR_EVENT_CALL_END;
-    mr_record_event(&t->record, event);
-    t->handler(t->user, event);
-}
-
-/* -1 unless the text is one token. */
-static moraine_token single_token(const moraine_model *model, const char *text) {
-    moraine_tokens tokens = {0};
-    moraine_tokenize(model, text, strlen(text), false, &tokens, NULL);
-    moraine_token token = tokens.count == 1 ? tokens.ids[0] : -1;
-    moraine_tokens_free(&tokens);
-    return token;
-}
-
-static moraine_status find_tokens(mr_turn *t, moraine_error *error) {
-    const moraine_model *model = t->lexicon->model;
-    t->think_end = moraine_token_find(model, MR_THINK_END);
-    t->call_start = moraine_token_find(model, MR_CALL_START);
-    t->call_end = moraine_token_find(model, MR_CALL_END);
-    t->turn_end = moraine_token_find(model, MR_TURN_END);
-    t->text_end = moraine_token_find(model, MR_TEXT_END);
-    t->newline = single_token(model, "\n");
-    t->blank_line = single_token(model, "\n\n");
-    if (t->think_end < 0 || t->call_start < 0 || t->call_end < 0 || t->turn_end < 0 || t->text_end < 0 ||
-        t->newline < 0)
-        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                       "the model lacks a token that its chat format needs");
-    return MORAINE_OK;
-}
-
-static moraine_status compile_json(mr_turn *t, const mr_rules *rules, moraine_error *error) {
-    const char *name = rules->schema_name ? rules->schema_name : "the schema";
-    json_object *any_object = NULL;
-    if (!rules->schema)
-        MR_TRY(mr_json_parse(mr_text_of("{\"type\": \"object\"}"), name, &any_object, error));
-    moraine_status status = mr_grammar_compile(&t->arena, any_object ? any_object : rules->schema,
-                                               MR_STYLE_JSON, name, &t->json, error);
-    json_object_put(any_object);
-    return status;
-}
-
-static uint32_t reasoning_budget(const mr_rules *rules) {
-    if (rules->reasoning_budget || rules->max_tokens < 1024)
-        return rules->reasoning_budget;
-    return rules->max_tokens - MR_MAX(rules->max_tokens / 4, 512U) - CLOSING_TOKENS;
-}
-
-static void start_text(mr_turn *t) {
-    t->phase = t->structured ? LEAD : TEXT;
-    t->quoting = (mr_quoting){0};
-    if (t->json)
-        mr_matcher_start(t->matcher, t->json, 0);
-}
-
-static moraine_status take_rules(mr_turn *t, const mr_turn_setup *setup, moraine_error *error) {
-    const mr_rules *rules = &setup->rules;
-    const mr_prompt *prompt = setup->prompt;
-    MR_TRY(mr_stops_make(&t->arena, rules->stops, rules->stop_count, &t->stops, error));
-    MR_TRY(mr_tools_make(&t->arena, setup->chat ? setup->chat->tools : NULL, rules, &t->tools, error));
-    bool must_call = rules->tool_choice == MR_TOOLS_REQUIRED || rules->tool_choice == MR_TOOLS_NAMED;
-    if (rules->json && prompt && prompt->continues && !prompt->thinking)
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "a JSON format cannot go with a prefilled answer: leave out one of them");
-    if (rules->json)
-        MR_TRY(compile_json(t, rules, error));
-    t->json = must_call ? NULL : t->json;
-    t->structured = must_call || rules->json;
-    t->may_call = t->tools.count && rules->tool_choice != MR_TOOLS_NONE;
-    t->bans_calls = !t->may_call && (t->tools.count || (prompt && prompt->kept_tools));
-    t->single_call = rules->single_call || rules->tool_choice == MR_TOOLS_NAMED;
-    t->ignore_stop = rules->ignore_stop;
-    t->budget = prompt && prompt->thinking ? reasoning_budget(rules) : 0;
-    return MORAINE_OK;
-}
-
-static moraine_status prepare(mr_turn *t, const mr_turn_setup *setup, moraine_error *error) {
-    MR_TRY(find_tokens(t, error));
-    MR_TRY(take_rules(t, setup, error));
-    if (!(t->mask = calloc(t->lexicon->words, sizeof *t->mask)) ||
-        ((t->json || t->tools.call) && !(t->matcher = mr_matcher_new())))
-        return mr_fail_memory(error, "an answer");
-    const mr_prompt *prompt = setup->prompt;
-    bool thinking = prompt && prompt->thinking;
-    t->prose = (mr_prose){.handler = pass_on,
-                          .user = t,
-                          .kind = thinking ? MR_EVENT_REASONING : MR_EVENT_TEXT,
-                          .verbatim = !prompt,
-                          .begun = prompt && prompt->continues};
-    t->calls = (mr_calls){.tools = &t->tools, .handler = pass_on, .user = t};
-    mr_record_start(&t->record, t->lexicon->model, setup);
-    if (!thinking)
-        start_text(t);
-    return MORAINE_OK;
-}
-
-moraine_status mr_turn_new(const mr_turn_setup *setup, mr_turn **turn, moraine_error *error) {
-    mr_turn *t = calloc(1, sizeof *t);
-    if (!t)
-        return mr_fail_memory(error, "an answer");
-    *t = (mr_turn){.lexicon = setup->lexicon, .handler = setup->handler, .user = setup->user, .last = -1};
-    moraine_status status = prepare(t, setup, error);
-    if (status == MORAINE_OK)
-        *turn = t;
-    else
-        mr_turn_free(t);
-    return status;
-}
-
-void mr_turn_free(mr_turn *turn) {
-    if (!turn)
-        return;
-    mr_record_drop(&turn->record);
-    mr_calls_free(&turn->calls);
-    mr_matcher_free(turn->matcher);
-    mr_arena_free(&turn->arena);
-    free(turn->mask);
-    free(turn);
-}
-
-const mr_outcome *mr_turn_outcome(const mr_turn *turn) {
-    return &turn->outcome;
-}
+enum { MOST_REPEATS = 256 };
 
 /* ---- What may come next ---- */
 
@@ -298,6 +121,19 @@ static void fail(mr_turn *t) {
     end(t, MR_ENDING_FAILED);
 }
 
+static void note_thought_call(mr_turn *t, moraine_token token) {
+    moraine_tokens *calls = &t->thought_calls;
+    const moraine_token between[] = {t->call_end, t->newline};
+    if (token == t->call_start && t->may_call && !t->tools.call && !mr_quoting_in_code(t->quoting)) {
+        if (calls->count < 2 || memcmp(calls->ids + calls->count - 2, between, sizeof between) != 0)
+            calls->count = 0;
+    } else if (!calls->count) {
+        return;
+    }
+    if (moraine_tokens_append(calls, &token, 1, NULL) != MORAINE_OK)
+        calls->count = 0;
+}
+
 static void think(mr_turn *t, moraine_token token, mr_text bytes) {
     bool over_budget = t->budget && t->outcome.reasoning_tokens >= t->budget;
     t->outcome.reasoning_tokens++;
@@ -309,6 +145,7 @@ static void think(mr_turn *t, moraine_token token, mr_text bytes) {
         return;
     }
     quote(t, token);
+    note_thought_call(t, token);
     mr_prose_add(&t->prose, bytes);
     for (size_t i = 0; i < bytes.length; i++)
         mr_quoting_take(&t->quoting, bytes.data[i]);
@@ -378,12 +215,25 @@ static bool answer(mr_turn *t, moraine_token token, mr_text bytes) {
     return true;
 }
 
+/* A model that ends its turn on a call has meant it, even if it forgot to close its thinking. */
+static void rescue_thought_calls(mr_turn *t) {
+    const moraine_tokens *calls = &t->thought_calls;
+    if (!calls->count || calls->ids[calls->count - 1] != t->call_end)
+        return;
+    mr_prose_turn_to_text(&t->prose);
+    start_text(t);
+    for (size_t i = 0; i < calls->count; i++)
+        answer(t, calls->ids[i], mr_token_text(t->lexicon->model, calls->ids[i]));
+}
+
 static void take_stop_token(mr_turn *t, moraine_token token) {
     if (t->phase == LEAD || (t->phase == THINKING && t->structured) || (t->phase == CALL && t->tools.call) ||
         (t->phase == JSON && !mr_matcher_complete(t->matcher))) {
         fail(t);
         return;
     }
+    if (t->phase == THINKING)
+        rescue_thought_calls(t);
     if (t->phase == CALL)
         meet(t, MR_AT_TURN_END);
     bool well_formed = token == t->turn_end && t->phase != THINKING;

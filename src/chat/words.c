@@ -36,22 +36,21 @@ bool mr_name_fits_tag(mr_text name) {
     return true;
 }
 
-static bool values_exclude(mr_arena *arena, const mr_value *a, const mr_value *b, int levels);
+static bool values_exclude(mr_arena *arena, const mr_value *a, const mr_value *b, unsigned types, int levels);
 
 /* Whether `a` requires a member that `b` cannot have. */
 static bool members_exclude(mr_arena *arena, const mr_shape *a, const mr_shape *b, int levels) {
     for (uint32_t i = 0; levels && i < a->entry_count && mr_arena_work(arena, 10); i++) {
         const mr_member *member = &a->members[a->entries[i].member];
         if (member->next_required == a->entries[i].member &&
-            values_exclude(arena, member->value, mr_shape_member(b, a->entries[i].text), levels - 1))
+            values_exclude(arena, member->value, mr_shape_member(b, a->entries[i].text), MR_JSON_ANY,
+                           levels - 1))
             return true;
     }
     return false;
 }
 
 static bool shapes_exclude(mr_arena *arena, const mr_shape *a, const mr_shape *b, int levels) {
-    if (!(a->types & b->types))
-        return true;
     if (a->kind != b->kind)
         return false;
     if (a->kind == MR_SHAPE_NUMBER)
@@ -64,14 +63,16 @@ static bool shapes_exclude(mr_arena *arena, const mr_shape *a, const mr_shape *b
     return a->kind == MR_SHAPE_WORDS;
 }
 
-static bool values_exclude(mr_arena *arena, const mr_value *a, const mr_value *b, int levels) {
+static bool values_exclude(mr_arena *arena, const mr_value *a, const mr_value *b, unsigned types,
+                           int levels) {
     for (const mr_shape *left = a->shapes; left; left = left->next)
         for (const mr_shape *right = b->shapes; right; right = right->next)
-            if (!mr_arena_work(arena, 1) || !shapes_exclude(arena, left, right, levels))
+            if (!mr_arena_work(arena, 1) ||
+                ((left->types & right->types & types) && !shapes_exclude(arena, left, right, levels)))
                 return false;
     return true;
 }
 
-bool mr_values_exclude(mr_arena *arena, const mr_value *a, const mr_value *b) {
-    return values_exclude(arena, a, b, 3);
+bool mr_values_exclude(mr_arena *arena, const mr_value *a, const mr_value *b, unsigned types) {
+    return values_exclude(arena, a, b, types, 3);
 }

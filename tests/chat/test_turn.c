@@ -258,6 +258,16 @@ static void quoted_tags_stay_text(void **state) {
            "[R]```\n" CALL("g", "") "\n```\n`</think>` </think> `a`[T]b");
 }
 
+static void calls_that_end_an_unclosed_thinking_count(void **state) {
+    (void)state;
+#define THOUGHT "Not " CALL("f", "") " but\n" CALL("g", "") "\n" CALL("h", "")
+    expect(thinking_with_tools, (mr_rules){0}, THOUGHT STOP, "[R]" THOUGHT "[C]g[A]{}[END][C]h[A]{}[END]");
+    expect(thinking_with_tools, (mr_rules){0}, THOUGHT, "[R]" THOUGHT);
+    expect(thinking_with_tools, (mr_rules){0}, THOUGHT "?" STOP, "[R]" THOUGHT "?");
+    expect(thinking_with_tools, (mr_rules){0}, THOUGHT "\n</think>\n\nNo." STOP, "[R]" THOUGHT "[T]No.");
+    expect(thinking_with_tools, (mr_rules){.tool_choice = MR_TOOLS_NONE}, THOUGHT STOP, "[R]" THOUGHT);
+}
+
 static void stop_strings_end_the_text(void **state) {
     (void)state;
     const mr_text stops[] = {mr_text_of("aab"), mr_text_of(""), mr_text_of("\n\n"), mr_text_of("b"),
@@ -466,6 +476,7 @@ int main(void) {
         cmocka_unit_test(malformed_calls_lose_no_text),
         cmocka_unit_test(a_call_that_is_cut_off_is_never_complete),
         cmocka_unit_test(quoted_tags_stay_text),
+        cmocka_unit_test(calls_that_end_an_unclosed_thinking_count),
         cmocka_unit_test(stop_strings_end_the_text),
         cmocka_unit_test(raw_text_and_prefills_keep_their_newlines),
         cmocka_unit_test(the_budget_closes_the_thinking),

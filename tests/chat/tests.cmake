@@ -1,5 +1,5 @@
-# The tests of turns share their set-up, and test_schemas.py drives the program `walker`.
-foreach(name turn recall)
+# Three tests share their set-up, and test_schemas.py drives the program `walker`.
+foreach(name matcher recall turn)
   target_sources(test_chat_${name} PRIVATE tests/chat/scene.c)
 endforeach()
 

@@ -1,0 +1,125 @@
+#include "base/numbers.h"
+#include "chat/json.h"
+#include "chat/markers.h"
+#include "chat/turn_parts.h"
+
+#include <stdlib.h>
+
+static void pass_on(void *user, const mr_event *event) {
+    mr_turn *t = user;
+    t->outcome.calls += event->kind == MR_EVENT_CALL_END;
+    mr_record_event(&t->record, event);
+    t->handler(t->user, event);
+}
+
+/* -1 unless the text is one token. */
+static moraine_token single_token(const moraine_model *model, const char *text) {
+    moraine_tokens tokens = {0};
+    moraine_tokenize(model, text, strlen(text), false, &tokens, NULL);
+    moraine_token token = tokens.count == 1 ? tokens.ids[0] : -1;
+    moraine_tokens_free(&tokens);
+    return token;
+}
+
+static moraine_status find_tokens(mr_turn *t, moraine_error *error) {
+    const moraine_model *model = t->lexicon->model;
+    t->think_end = moraine_token_find(model, MR_THINK_END);
+    t->call_start = moraine_token_find(model, MR_CALL_START);
+    t->call_end = moraine_token_find(model, MR_CALL_END);
+    t->turn_end = moraine_token_find(model, MR_TURN_END);
+    t->text_end = moraine_token_find(model, MR_TEXT_END);
+    t->newline = single_token(model, "\n");
+    t->blank_line = single_token(model, "\n\n");
+    if (t->think_end < 0 || t->call_start < 0 || t->call_end < 0 || t->turn_end < 0 || t->text_end < 0 ||
+        t->newline < 0)
+        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                       "the model lacks a token that its chat format needs");
+    return MORAINE_OK;
+}
+
+static moraine_status compile_json(mr_turn *t, const mr_rules *rules, moraine_error *error) {
+    const char *name = rules->schema_name ? rules->schema_name : "the schema";
+    json_object *any_object = NULL;
+    if (!rules->schema)
+        MR_TRY(mr_json_parse(mr_text_of("{\"type\": \"object\"}"), name, &any_object, error));
+    moraine_status status = mr_grammar_compile(&t->arena, any_object ? any_object : rules->schema,
+                                               MR_STYLE_JSON, name, &t->json, error);
+    json_object_put(any_object);
+    return status;
+}
+
+static uint32_t reasoning_budget(const mr_rules *rules) {
+    if (rules->reasoning_budget || rules->max_tokens < 1024)
+        return rules->reasoning_budget;
+    return rules->max_tokens - MR_MAX(rules->max_tokens / 4, 512U) - CLOSING_TOKENS;
+}
+
+static moraine_status take_rules(mr_turn *t, const mr_turn_setup *setup, moraine_error *error) {
+    const mr_rules *rules = &setup->rules;
+    const mr_prompt *prompt = setup->prompt;
+    MR_TRY(mr_stops_make(&t->arena, rules->stops, rules->stop_count, &t->stops, error));
+    MR_TRY(mr_tools_make(&t->arena, setup->chat ? setup->chat->tools : NULL, rules, &t->tools, error));
+    bool must_call = rules->tool_choice == MR_TOOLS_REQUIRED || rules->tool_choice == MR_TOOLS_NAMED;
+    if (rules->json && prompt && prompt->continues && !prompt->thinking)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "a JSON format cannot go with a prefilled answer: leave out one of them");
+    if (rules->json)
+        MR_TRY(compile_json(t, rules, error));
+    t->json = must_call ? NULL : t->json;
+    t->structured = must_call || rules->json;
+    t->may_call = t->tools.count && rules->tool_choice != MR_TOOLS_NONE;
+    t->bans_calls = !t->may_call && (t->tools.count || (prompt && prompt->kept_tools));
+    t->single_call = rules->single_call || rules->tool_choice == MR_TOOLS_NAMED;
+    t->ignore_stop = rules->ignore_stop;
+    t->budget = prompt && prompt->thinking ? reasoning_budget(rules) : 0;
+    return MORAINE_OK;
+}
+
+static moraine_status prepare(mr_turn *t, const mr_turn_setup *setup, moraine_error *error) {
+    MR_TRY(find_tokens(t, error));
+    MR_TRY(take_rules(t, setup, error));
+    if (!(t->mask = calloc(t->lexicon->words, sizeof *t->mask)) ||
+        ((t->json || t->tools.call) && !(t->matcher = mr_matcher_new())))
+        return mr_fail_memory(error, "an answer");
+    const mr_prompt *prompt = setup->prompt;
+    bool thinking = prompt && prompt->thinking;
+    t->prose = (mr_prose){.handler = pass_on,
+                          .user = t,
+                          .kind = thinking ? MR_EVENT_REASONING : MR_EVENT_TEXT,
+                          .verbatim = !prompt,
+                          .begun = prompt && prompt->continues};
+    t->calls = (mr_calls){.tools = &t->tools, .handler = pass_on, .user = t};
+    mr_record_start(&t->record, t->lexicon->model, setup);
+    if (!thinking)
+        start_text(t);
+    return MORAINE_OK;
+}
+
+moraine_status mr_turn_new(const mr_turn_setup *setup, mr_turn **turn, moraine_error *error) {
+    mr_turn *t = calloc(1, sizeof *t);
+    if (!t)
+        return mr_fail_memory(error, "an answer");
+    *t = (mr_turn){.lexicon = setup->lexicon, .handler = setup->handler, .user = setup->user, .last = -1};
+    moraine_status status = prepare(t, setup, error);
+    if (status == MORAINE_OK)
+        *turn = t;
+    else
+        mr_turn_free(t);
+    return status;
+}
+
+void mr_turn_free(mr_turn *turn) {
+    if (!turn)
+        return;
+    mr_record_drop(&turn->record);
+    mr_calls_free(&turn->calls);
+    moraine_tokens_free(&turn->thought_calls);
+    mr_matcher_free(turn->matcher);
+    mr_arena_free(&turn->arena);
+    free(turn->mask);
+    free(turn);
+}
+
+const mr_outcome *mr_turn_outcome(const mr_turn *turn) {
+    return &turn->outcome;
+}

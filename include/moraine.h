@@ -142,6 +142,9 @@ typedef struct moraine_plan {
     const char *driver;                    /* its version, or NULL if unknown */
 } moraine_plan;
 
+/* The GPU targets whose kernels are built in, such as "sm_86 gfx1100"; empty if there are none. */
+const char *moraine_gpu_targets(void);
+
 /* Plans without loading. Free the result with moraine_plan_free. */
 moraine_status moraine_plan_make(const moraine_model *model, const moraine_options *options,
                                  moraine_plan **plan, moraine_error *error);

@@ -19,11 +19,6 @@ typedef struct drafting {
     moraine_job *asking[MR_DECODE_ROWS]; /* by row of the draft pass */
 } drafting;
 
-static void raise_bid(mr_bid *bid, float rate) {
-    bid->stands[bid->count] = rate * (bid->count ? bid->stands[bid->count - 1] : 1);
-    bid->count++;
-}
-
 /* A row for a stop token would be wasted, since nothing follows it. */
 static void offer(drafter *d, mr_bid *bid, moraine_token token, float rate) {
     moraine_job *job = d->job;
@@ -33,7 +28,7 @@ static void offer(drafter *d, mr_bid *bid, moraine_token token, float rate) {
         return;
     }
     job->tokens[job->count + bid->count] = token;
-    raise_bid(bid, rate);
+    mr_bid_raise(bid, rate);
 }
 
 /* Adds what follows the match, if the drafts so far agree with it. A match may run into the drafts. */
@@ -91,15 +86,11 @@ static bool anyone_layering(const drafting *s) {
     return any;
 }
 
-static bool another_pass_pays(drafting *s) {
-    mr_bid hoped[MR_DECODE_ROWS];
-    for (uint32_t i = 0; i < s->count; i++) {
-        hoped[i] = s->bids[i];
-        if (s->drafters[i].layering)
-            raise_bid(&hoped[i], s->odds->by_depth[s->depth].value);
-    }
-    return mr_odds_allot(s->odds, hoped, s->count, s->firm_rows, s->free_rows, s->depth + 1) >
-           mr_odds_allot(s->odds, s->bids, s->count, s->firm_rows, s->free_rows, s->depth);
+static bool another_pass_pays(const drafting *s) {
+    bool layering[MR_DECODE_ROWS];
+    for (uint32_t i = 0; i < s->count; i++)
+        layering[i] = s->drafters[i].layering;
+    return mr_odds_layer_pays(s->odds, s->bids, layering, s->count, s->firm_rows, s->free_rows, s->depth);
 }
 
 static void offer_from_layer(drafting *s, mr_probe probe) {

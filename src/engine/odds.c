@@ -4,6 +4,7 @@
 #include "engine/suffix.h"
 
 #include <math.h>
+#include <string.h>
 
 #define PROBE_SHARE 0.008 /* of the time of decode passes */
 #define MOST_TRIALS 48.0F /* older ones fade */
@@ -73,6 +74,11 @@ static double pass_cost(const mr_odds *odds, uint32_t rows) {
     return cost;
 }
 
+void mr_bid_raise(mr_bid *bid, float rate) {
+    bid->stands[bid->count] = rate * (bid->count ? bid->stands[bid->count - 1] : 1);
+    bid->count++;
+}
+
 double mr_odds_allot(const mr_odds *odds, mr_bid *bids, uint32_t count, uint32_t firm_rows,
                      uint32_t free_rows, uint32_t draft_passes) {
     const double spent = (double)odds->layer_cost * draft_passes;
@@ -95,6 +101,17 @@ double mr_odds_allot(const mr_odds *odds, mr_bid *bids, uint32_t count, uint32_t
         best = fmax(best, rate);
     }
     return best;
+}
+
+bool mr_odds_layer_pays(const mr_odds *odds, const mr_bid *bids, const bool *layering, uint32_t count,
+                        uint32_t firm_rows, uint32_t free_rows, uint32_t draft_passes) {
+    mr_bid trial[MR_DECODE_ROWS];
+    memcpy(trial, bids, count * sizeof *bids);
+    const double without = mr_odds_allot(odds, trial, count, firm_rows, free_rows, draft_passes);
+    for (uint32_t i = 0; i < count; i++)
+        if (layering[i])
+            mr_bid_raise(&trial[i], odds->by_depth[draft_passes].value);
+    return mr_odds_allot(odds, trial, count, firm_rows, free_rows, draft_passes + 1) > without;
 }
 
 mr_probe mr_tuner_probe(mr_tuner *tuner) {

@@ -50,10 +50,15 @@ typedef struct mr_bid {
     uint32_t granted;
 } mr_bid;
 
+/* Adds a draft that stands at `rate` if those before it do. */
+void mr_bid_raise(mr_bid *bid, float rate);
 /* Shares out up to `free_rows` beside `firm_rows` for the most tokens in the time, of which `draft_passes`
  * have been spent. Returns the tokens expected in the time of a pass of one row. */
 double mr_odds_allot(const mr_odds *odds, mr_bid *bids, uint32_t count, uint32_t firm_rows,
                      uint32_t free_rows, uint32_t draft_passes);
+/* Whether one more draft pass, for the bids that are `layering`, is expected to raise that. */
+bool mr_odds_layer_pays(const mr_odds *odds, const mr_bid *bids, const bool *layering, uint32_t count,
+                        uint32_t firm_rows, uint32_t free_rows, uint32_t draft_passes);
 
 /* What the next pass does to learn. */
 typedef enum mr_probe {

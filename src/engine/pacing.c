@@ -4,8 +4,9 @@
 
 #include <math.h>
 
-#define CHUNK_SECONDS 0.38 /* leaves room for a decode pass, a checkpoint and noise */
-#define LEAST_SHARE 0.6    /* of its own rate that a prompt aims to keep */
+#define CHUNK_SECONDS 0.4 /* leaves room for a decode pass, a checkpoint and noise */
+#define USUAL_SHARE 0.6   /* of its own rate that a prompt keeps when it gives answers time, */
+#define LEAST_SHARE 0.53  /* and below which its chunks grow however long they take */
 #define PATIENCE_SECONDS 1.0
 
 enum { LEAST_ROWS = 16, UNMEASURED_ROWS = 256 };
@@ -28,14 +29,18 @@ static double seconds_for(const mr_pace *pace, double rows) {
     return below ? below->seconds * rows / below->rows : 0;
 }
 
+/* The longest chunk that was measured below `rows`; zeros if there is none. */
+static point longest_below(const mr_pace *pace, double rows) {
+    point longest = {0};
+    for (const point *p = pace->points; p < pace->points + MR_PACE_POINTS; p++)
+        if (p->rows > 0 && p->rows < rows)
+            longest = *p;
+    return longest;
+}
+
 /* Rows a second in full chunks, going by the trend of the two longest that were measured. */
 static double full_rate(const mr_pace *pace, uint32_t prefill) {
-    point last = {0}, before = {0};
-    for (const point *p = pace->points; p < pace->points + MR_PACE_POINTS; p++)
-        if (p->rows > 0) {
-            before = last;
-            last = *p;
-        }
+    const point last = longest_below(pace, INFINITY), before = longest_below(pace, last.rows);
     double slope = (last.seconds - before.seconds) / (last.rows - before.rows);
     return prefill / (last.seconds + fmax(slope, last.seconds / last.rows / 4) * (prefill - last.rows));
 }
@@ -44,10 +49,12 @@ uint32_t mr_pace_rows(const mr_pace *pace, uint32_t prefill) {
     if (seconds_for(pace, prefill) <= 0)
         return MR_MIN(UNMEASURED_ROWS, prefill);
     const double least_rate = LEAST_SHARE * full_rate(pace, prefill);
+    const double farthest = 1.25 * longest_below(pace, INFINITY).rows; /* beyond it, the rate is a guess */
     uint32_t rows = LEAST_ROWS;
     while (rows < prefill) {
         uint32_t more = rows + rows / 16;
-        if (seconds_for(pace, more) > CHUNK_SECONDS && rows >= least_rate * seconds_for(pace, rows))
+        bool fast_enough = rows >= least_rate * seconds_for(pace, rows) || rows > farthest;
+        if (seconds_for(pace, more) > CHUNK_SECONDS && fast_enough)
             break;
         rows = more;
     }
@@ -64,8 +71,9 @@ void mr_pace_chunk_ran(mr_pace *pace, uint32_t rows, uint32_t prefill, double se
     p->rows += weight * (rows - p->rows);
     p->seconds += weight * (seconds - p->seconds);
     pace->overtaken = fmax(pace->overtaken + (overtook ? seconds : -seconds), 0);
-    double spare = rows / (LEAST_SHARE * full_rate(pace, prefill)) - seconds;
-    pace->owed = fmax(fmin(spare, seconds / 2), 1e-9); /* one pass at least */
+    double spare = rows / (USUAL_SHARE * full_rate(pace, prefill)) - seconds;
+    bool rate_is_known = longest_below(pace, INFINITY).rows >= prefill / 2.0;
+    pace->owed = fmax(fmin(spare, seconds * (rate_is_known ? 0.5 : 0.03)), 1e-9); /* one pass at least */
 }
 
 void mr_pace_decode_ran(mr_pace *pace, double seconds) {

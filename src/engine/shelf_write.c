@@ -134,9 +134,11 @@ static moraine_status write_locked(mr_shelf *shelf, const mr_snapshot *snapshot,
             mr_file_touch(mr_shelf_locate(shelf, MR_SHELF_ENTRIES, &entry->name).text);
             file = NULL;
         }
-    MR_TRY(prune(shelf, file, cap, bytes, error));
+    /* Blobs of no entry go first, even if the new one has the same: they may be what a damaged one left. */
+    MR_TRY(prune(shelf, NULL, cap, bytes, error));
     if (!file)
         return MORAINE_OK;
+    MR_TRY(prune(shelf, file, cap, bytes, error));
     for (uint32_t i = 0; i < mr_entry_blobs(file->count); i++)
         MR_TRY(put(shelf, MR_SHELF_BLOBS, file->blobs[i],
                    i ? snapshot->pages[i - 1]->bytes : snapshot->checkpoint, mr_blob_bytes(file, i), error));

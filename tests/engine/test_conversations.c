@@ -1,0 +1,324 @@
+/* The conversation cache, in RAM and on disk: the built-in model on the CPU. */
+#include "base/os_shared.h"
+#include "base/os_write.h"
+#include "engine/archive.h"
+#include "fixture.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define QUESTION "What is the code for apple?"
+#define ANSWER "The code for apple is 4821."
+
+static void ask_unrelated(size_t count) {
+    static const char *const names[] = {"hello", "sum", "capital"};
+    for (size_t i = 0; i < count; i++) {
+        chat c = golden_chat(names[i]);
+        assert_golden_reply(engine, &c);
+    }
+}
+
+/* The stop token was chosen and not read, and a newline follows it. */
+static void assert_reads_only_the_new(moraine_tokens *tokens) {
+    const size_t old = tokens->count;
+    assert_int_equal(take_turn(tokens, QUESTION, ANSWER).reused_tokens, old - 2);
+}
+
+static moraine_tokens begin(size_t length) {
+    moraine_tokens tokens = system_prompt(length, "4821");
+    take_turn(&tokens, "The code for river is 906.", "Noted.");
+    return tokens;
+}
+
+/* ---- In RAM ---- */
+
+static void a_follow_up_finds_its_state_in_place(void **state) {
+    (void)state;
+    open_engine((moraine_options){0});
+    moraine_tokens tokens = begin(600);
+    for (size_t side_requests = 0; side_requests < 4; side_requests += 3) {
+        ask_unrelated(side_requests);
+        spy = (spy_counts){0};
+        assert_reads_only_the_new(&tokens);
+        assert_int_equal(spy.checkpoints_loaded + spy.pages_loaded + spy.pages_saved, 0);
+        assert_int_equal(spy.checkpoints_saved, 1);
+    }
+    assert_int_equal(moraine_engine_stats(engine)->conversations, 4);
+    moraine_tokens_free(&tokens);
+}
+
+static void a_conversation_comes_back_after_longer_ones(void **state) {
+    (void)state;
+    open_engine((moraine_options){0});
+    moraine_tokens tokens = begin(300);
+    static const char *const codes[] = {"11", "22", "33"};
+    for (size_t i = 0; i < MR_COUNT(codes); i++) {
+        moraine_tokens other = system_prompt(400, codes[i]);
+        assert_int_equal(take_turn(&other, "What is 17 + 25?", "17 + 25 = 42").reused_tokens, 0);
+        moraine_tokens_free(&other);
+    }
+    spy = (spy_counts){0};
+    assert_reads_only_the_new(&tokens);
+    assert_true(spy.checkpoints_loaded == 1 && spy.pages_loaded == 2);
+    moraine_tokens_free(&tokens);
+}
+
+static void dropping_the_thinking_or_asking_again_loses_nothing(void **state) {
+    (void)state;
+    open_engine((moraine_options){0});
+    moraine_tokens tokens = system_prompt(300, "4821");
+    say(&tokens, "<|im_start|>user\nWhat is 17 + 25?<|im_end|>\n<|im_start|>assistant\n");
+    const size_t opening = tokens.count;
+    say(&tokens, "<think>\n");
+    answer first = ask(engine, request_of(&tokens), 0), again = ask(engine, request_of(&tokens), 0);
+    assert_memory_equal(first.tokens, again.tokens, sizeof first.tokens);
+    assert_int_equal(again.result.reused_tokens, opening);
+
+    tokens.count = opening;
+    say(&tokens, "17 + 25 = 42<|im_end|>\n");
+    assert_int_equal(take_turn(&tokens, QUESTION, ANSWER).reused_tokens, opening);
+    assert_int_equal(spy.pages_loaded + spy.pages_saved, 0);
+    moraine_tokens_free(&tokens);
+}
+
+static void conversations_share_the_pages_of_their_system_prompt(void **state) {
+    (void)state;
+    open_engine((moraine_options){0});
+    for (int i = 0; i < 3; i++) {
+        moraine_tokens tokens = system_prompt(800, "4821");
+        const size_t shared = tokens.count;
+        char message[32];
+        snprintf(message, sizeof message, "The code for door is %d.", i + 5);
+        assert_int_equal(take_turn(&tokens, message, "Noted.").reused_tokens, i ? shared : 0);
+        moraine_tokens_free(&tokens);
+    }
+    while (mr_lanes_park_idle(&engine->lanes))
+        continue;
+    assert_int_equal(spy.pages_saved, 3 + 3); /* the three full ones, and the last of each conversation */
+}
+
+static void a_prompt_gets_a_checkpoint_where_it_leaves_another(void **state) {
+    (void)state;
+    open_engine((moraine_options){0});
+    size_t shared = 0;
+    for (size_t i = 0; i < 3; i++) {
+        moraine_tokens tokens = system_prompt(400, "4821");
+        shared = tokens.count -= 2;
+        say(&tokens, (const char *[]){" one", " two", " three"}[i]);
+        for (size_t sentence = 0; sentence < 8; sentence++)
+            say(&tokens, " The river is long.");
+        say(&tokens, "<|im_end|>\n");
+        moraine_result result = take_turn(&tokens, QUESTION, ANSWER);
+        assert_in_range(result.known_tokens, i ? shared : 0, i ? shared + 1 : 0);
+        assert_in_range(result.reused_tokens, i == 2 ? shared : 0, i == 2 ? shared + 1 : 0);
+        moraine_tokens_free(&tokens);
+    }
+}
+
+static void a_small_budget_holds_and_costs_only_time(void **state) {
+    (void)state;
+    for (uint64_t mib = 1; mib <= 16; mib *= 4) {
+        open_engine((moraine_options){.cache_ram = mib * MR_MIB});
+        moraine_tokens tokens = begin(300);
+        ask_unrelated(3);
+        assert_reads_only_the_new(&tokens);
+        tokens.count -= 40;
+        ask(engine, request_of(&tokens), 1);
+        assert_true(moraine_engine_stats(engine)->cache_ram <= mib * MR_MIB);
+        moraine_tokens_free(&tokens);
+    }
+    open_engine((moraine_options){.no_cache = true});
+    moraine_tokens tokens = begin(20);
+    assert_int_equal(take_turn(&tokens, QUESTION, ANSWER).known_tokens + spy.checkpoints_saved, 0);
+    moraine_tokens_free(&tokens);
+}
+
+/* ---- On disk ---- */
+
+static char folder[512];
+
+typedef struct listing {
+    const char *kind;
+    char paths[64][640];
+    size_t count;
+    uint64_t bytes;
+} listing;
+
+static moraine_status list_file(void *user, const char *name, moraine_error *error) {
+    (void)error;
+    listing *l = user;
+    if (name[0] == '.')
+        return MORAINE_OK;
+    char *path = l->paths[l->count++];
+    snprintf(path, sizeof l->paths[0], "%s/conversations-1/%s/%s", folder, l->kind, name);
+    struct stat status;
+    assert_int_equal(stat(path, &status), 0);
+    assert_int_equal(status.st_mode & 0777, 0600);
+    l->bytes += (uint64_t)status.st_size;
+    return MORAINE_OK;
+}
+
+static listing list(const char *kind) {
+    listing l = {.kind = kind};
+    char path[640];
+    snprintf(path, sizeof path, "%s/conversations-1/%s", folder, kind);
+    struct stat status;
+    assert_true(stat(path, &status) == 0 && (status.st_mode & 0777) == 0700);
+    assert_ok(mr_folder_list(path, list_file, &l, &error));
+    return l;
+}
+
+static void restart(void) {
+    open_engine((moraine_options){.cache_directory = folder});
+}
+
+static moraine_tokens begin_on_disk(const char *name, size_t length) {
+    close_engine();
+    snprintf(folder, sizeof folder, "%s", scratch_path(name));
+    restart();
+    return begin(length);
+}
+
+static void a_conversation_survives_a_restart_and_pages_are_written_once(void **state) {
+    (void)state;
+    moraine_tokens tokens = begin_on_disk("restart", 800);
+    restart();
+    const size_t blobs = list(MR_SHELF_BLOBS).count, entries = list(MR_SHELF_ENTRIES).count;
+    assert_int_equal(entries, 3); /* the system prompt, the question and the answer */
+    assert_reads_only_the_new(&tokens);
+    close_engine();
+    assert_in_range(list(MR_SHELF_BLOBS).count, blobs,
+                    blobs + 4); /* two checkpoints, each with a last page */
+    assert_int_equal(notices.count, 0);
+
+    open_engine((moraine_options){.cache_directory = folder, .kv = MORAINE_KV_INT8});
+    assert_int_equal(take_turn(&tokens, QUESTION, ANSWER).known_tokens, 0);
+    moraine_tokens_free(&tokens);
+}
+
+static void two_engines_share_a_folder_and_a_kill_loses_only_the_answer(void **state) {
+    (void)state;
+    moraine_tokens tokens = begin_on_disk("shared", 300);
+    mr_archive_wait(engine->lanes.archive);
+    moraine_engine *first = engine; /* it stays open, as a killed one would have left the folder */
+    engine = NULL;
+    restart();
+    const size_t old = tokens.count;
+    assert_in_range(take_turn(&tokens, QUESTION, ANSWER).reused_tokens, old - 16, old - 3);
+    moraine_engine_close(first);
+    restart();
+    assert_reads_only_the_new(&tokens);
+    assert_int_equal(notices.count, 0);
+    moraine_tokens_free(&tokens);
+}
+
+static void damage(const char *path, int way) {
+    struct stat status;
+    assert_int_equal(stat(path, &status), 0);
+    if (way == 0) {
+        FILE *file = fopen(path, "r+b");
+        fseek(file, status.st_size / 2, SEEK_SET);
+        int byte = fgetc(file);
+        fseek(file, -1, SEEK_CUR);
+        fputc(byte ^ 1, file);
+        fclose(file);
+    } else {
+        assert_int_equal(way == 3 ? unlink(path) : truncate(path, way == 1 ? status.st_size - 1 : 0), 0);
+    }
+}
+
+static void a_damaged_entry_is_dropped_with_a_notice_and_written_anew(void **state) {
+    (void)state;
+    for (int round = 0; round < 7; round++) {
+        moraine_tokens tokens = begin_on_disk((char[]){(char)('a' + round), 0}, 20);
+        close_engine();
+        listing files = list(round < 4 ? MR_SHELF_BLOBS : MR_SHELF_ENTRIES);
+        for (size_t i = 0; i < files.count; i++)
+            damage(files.paths[i], round % 4);
+        restart();
+        assert_int_equal(take_turn(&tokens, QUESTION, ANSWER).reused_tokens, 0);
+        assert_mentions(notices.last, "is dropped");
+        restart();
+        assert_reads_only_the_new(&tokens);
+        assert_int_equal(notices.count, 0);
+        moraine_tokens_free(&tokens);
+    }
+}
+
+static void the_cap_holds_and_what_a_kill_left_is_swept(void **state) {
+    (void)state;
+    moraine_tokens tokens = begin_on_disk("cap", 20);
+    const mr_saved_form form = engine->backend->saved;
+    const uint64_t cap = 3 * (form.checkpoint_bytes + form.page_bytes) + 4096;
+    close_engine();
+    const char *left[] = {"cap/conversations-1/blobs/0123456789abcdef0123456789abcdef",
+                          "cap/conversations-1/entries/0123456789abcdef0123456789abcdef.a1b2c3"};
+    for (size_t i = 0; i < MR_COUNT(left); i++)
+        scratch_write(left[i], "half", 4);
+    scratch_write("cap/notes.txt", "mine", 4);
+
+    open_engine((moraine_options){.cache_directory = folder, .cache_disk = cap});
+    ask_unrelated(3);
+    mr_archive_wait(engine->lanes.archive);
+    assert_int_equal(list(MR_SHELF_BLOBS).bytes + list(MR_SHELF_ENTRIES).bytes,
+                     moraine_engine_stats(engine)->cache_disk);
+    assert_in_range(moraine_engine_stats(engine)->cache_disk, cap / 2, cap);
+    assert_false(mr_path_exists(scratch_path(left[0])) || mr_path_exists(scratch_path(left[1])));
+    assert_true(mr_path_exists(scratch_path("cap/notes.txt")));
+
+    open_engine((moraine_options){.cache_directory = folder, .cache_disk = 1000});
+    ask_unrelated(2);
+    close_engine();
+    assert_true(notices.count == 1 && list(MR_SHELF_BLOBS).count == 0);
+    assert_mentions(notices.last, "raise --cache-disk");
+    moraine_tokens_free(&tokens);
+}
+
+static void a_folder_that_cannot_be_made_is_refused(void **state) {
+    (void)state;
+    moraine_options options = {
+        .size = sizeof options, .devices = "cpu", .cache_directory = scratch_write("file", "", 0)};
+    moraine_engine *refused;
+    moraine_error error;
+    assert_int_equal(moraine_engine_open(model, &options, &refused, &error), MORAINE_ERROR_IO);
+    assert_mentions(error.message, options.cache_directory);
+}
+
+/* The files hold 300 tokens, 1000 to 1299, of a made-up back end whose blobs are short texts. */
+static void files_of_version_1_still_open(void **state) {
+    (void)state;
+    mr_shelf shelf = {.folder = MR_SOURCE_DIR "/tests/engine/conversations-1",
+                      .identity = {0x1111222233334444, 0x5555666677778888, 9, 11, 7}};
+    assert_ok(mr_shelf_refresh(&shelf, &error));
+    moraine_token tokens[400];
+    for (size_t i = 0; i < MR_COUNT(tokens); i++)
+        tokens[i] = 1000 + (moraine_token)i;
+    assert_non_null(shelf.entries);
+    assert_int_equal(mr_shelf_shared(&shelf, shelf.entries, tokens, MR_COUNT(tokens)), 300);
+    assert_int_equal(shelf.entries->file->purpose, MR_FOR_SHARING);
+    static const char *const blobs[] = {"checkpoint\n", "page 0\n", "page 1\n"};
+    for (uint32_t i = 0; i < MR_COUNT(blobs); i++) {
+        char text[16] = "";
+        assert_true(mr_shelf_read_blob(&shelf, shelf.entries, i, text));
+        assert_string_equal(text, blobs[i]);
+    }
+    mr_shelf_clear(&shelf);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_follow_up_finds_its_state_in_place),
+        cmocka_unit_test(a_conversation_comes_back_after_longer_ones),
+        cmocka_unit_test(dropping_the_thinking_or_asking_again_loses_nothing),
+        cmocka_unit_test(conversations_share_the_pages_of_their_system_prompt),
+        cmocka_unit_test(a_prompt_gets_a_checkpoint_where_it_leaves_another),
+        cmocka_unit_test(a_small_budget_holds_and_costs_only_time),
+        cmocka_unit_test(a_conversation_survives_a_restart_and_pages_are_written_once),
+        cmocka_unit_test(two_engines_share_a_folder_and_a_kill_loses_only_the_answer),
+        cmocka_unit_test(a_damaged_entry_is_dropped_with_a_notice_and_written_anew),
+        cmocka_unit_test(the_cap_holds_and_what_a_kill_left_is_swept),
+        cmocka_unit_test(a_folder_that_cannot_be_made_is_refused),
+        cmocka_unit_test(files_of_version_1_still_open),
+    };
+    return cmocka_run_group_tests(tests, set_up, tear_down);
+}

@@ -1,0 +1,5 @@
+mr_add_test(engine/example sh -ec [[
+  answers=$("$0" test "What is 17 + 25?" "Count from 3 to 6.")
+  echo "$answers"
+  test "$answers" = "$(printf '17 + 25 = 42\n3, 4, 5, 6')"
+]] $<TARGET_FILE:example_answers>)

@@ -68,11 +68,6 @@ static moraine_status open_archive(moraine_engine *engine, const moraine_options
 static moraine_status prepare_jobs(moraine_engine *engine, const moraine_options *options,
                                    moraine_error *error) {
     const mr_model *model = engine->model->files;
-    if (!engine->backend->ops->state_keep) { /* TEMPORARY: until both back ends have it */
-        engine->plan.spec = 1;
-    }
-    if (!engine->backend->ops->checkpoint_save) /* TEMPORARY */
-        engine->plan.ram_cache = 0;
     engine->lanes = (mr_lanes){.plan = &engine->plan,
                                .snapshots = {.backend = engine->backend, .budget = engine->plan.ram_cache}};
     engine->landmarks = (mr_landmarks){.turn = moraine_token_find(engine->model, "<|im_start|>"),
@@ -196,7 +191,10 @@ const moraine_stats *moraine_engine_stats(moraine_engine *engine) {
 /* Without a GPU, experts are read in place, and only the system knows which of them it has cached. */
 void moraine_engine_tiers(moraine_engine *engine, uint8_t *tiers) {
     const moraine_model_info *info = &engine->model->info;
-    memset(tiers, MORAINE_TIER_DISK, (size_t)info->layers * info->experts_per_layer); /* TEMPORARY: GPU */
+    if (engine->experts)
+        mr_experts_tiers(engine->experts, tiers);
+    else
+        memset(tiers, MORAINE_TIER_DISK, (size_t)info->layers * info->experts_per_layer);
 }
 
 moraine_status moraine_engine_settle(moraine_engine *engine, moraine_error *error) {

@@ -6,7 +6,7 @@
 
 #define CHUNK_SECONDS 0.4 /* leaves room for a decode pass, a checkpoint and noise */
 #define USUAL_SHARE 0.6   /* of its own rate that a prompt keeps when it gives answers time, */
-#define LEAST_SHARE 0.53  /* and below which its chunks grow however long they take */
+#define LEAST_SHARE 0.55  /* and below which its chunks grow however long they take */
 #define PATIENCE_SECONDS 1.0
 
 enum { LEAST_ROWS = 16, UNMEASURED_ROWS = 256 };
@@ -49,11 +49,12 @@ uint32_t mr_pace_rows(const mr_pace *pace, uint32_t prefill) {
     if (seconds_for(pace, prefill) <= 0)
         return MR_MIN(UNMEASURED_ROWS, prefill);
     const double least_rate = LEAST_SHARE * full_rate(pace, prefill);
-    const double farthest = 1.25 * longest_below(pace, INFINITY).rows; /* beyond it, the rate is a guess */
+    const double farthest = 1.25 * longest_below(pace, INFINITY).rows;
     uint32_t rows = LEAST_ROWS;
     while (rows < prefill) {
         uint32_t more = rows + rows / 16;
-        bool fast_enough = rows >= least_rate * seconds_for(pace, rows) || rows > farthest;
+        bool measured = longest_below(pace, more).rows > 0 && rows <= farthest; /* no gap grows on a guess */
+        bool fast_enough = !measured || rows >= least_rate * seconds_for(pace, rows);
         if (seconds_for(pace, more) > CHUNK_SECONDS && fast_enough)
             break;
         rows = more;

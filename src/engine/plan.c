@@ -78,7 +78,7 @@ static planner start(const mr_model *model, const mr_hardware *hardware, const m
                  .hardware = hardware,
                  .options = options,
                  .largest_expert = mr_largest_expert(weights)};
-    for (uint32_t layer = 0; layer < weights->dims.layers + weights->dims.draft_layers; layer++)
+    for (uint32_t layer = 0; layer < mr_expert_layers(weights); layer++)
         p.expert_bytes += (uint64_t)mr_bytes_in_layer(weights, layer) * weights->dims.experts;
 
     uint64_t ram_reserve = MR_MAX(hardware->ram_total / RAM_RESERVE_DIVISOR, RAM_RESERVE_LEAST);

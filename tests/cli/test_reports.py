@@ -39,7 +39,7 @@ class Plan(ProgramTest):
     def test_drafts_and_the_cache_reach_the_plan(self):
         plan = self.report("plan", *CPU, "--batch", 2, "--spec", 3, "--kv", "int8", "--cache-ram", "64M")
         self.assertEqual([plan[key] for key in ["batch", "spec", "kv", "ram_cache"]], [2, 3, "int8", 2**26])
-        self.assertIn("mtp-pico", plan["model"]["draft_path"])
+        self.assertEqual((plan["experts"], "mtp-pico" in plan["model"]["draft_path"]), (80, True))
         plan = self.report("plan", *CPU, "--mtp", "off", "--cache", "off")
         self.assertEqual((plan["experts"], plan["model"]["draft_path"], plan["ram_cache"]), (64, None, 0))
 

@@ -218,6 +218,12 @@ static void a_limited_cache_misses_on_the_side_that_is_pinned(void **state) {
         const moraine_stats *stats = moraine_engine_stats(engine);
         assert_in_range(stats->experts_in_vram, 1, 8);
         assert_true(stats->expert_misses > 0 && stats->load_seconds > 0);
+        uint8_t tiers[PICO_EXPERTS];
+        moraine_engine_tiers(engine, tiers);
+        uint32_t in_vram = 0;
+        for (size_t i = 0; i < PICO_EXPERTS; i++)
+            in_vram += tiers[i] == MORAINE_TIER_VRAM;
+        assert_int_equal(in_vram, stats->experts_in_vram);
         assert_int_equal(stats->misses_on_cpu, on_gpu ? 0 : stats->expert_misses);
         close_engine(engine);
     }

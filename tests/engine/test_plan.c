@@ -241,6 +241,55 @@ static void the_cpu_reads_experts_in_place(void **state) {
     assert_in_range(plan.max_context, 32768, CONTEXT - 1);
 }
 
+static void conversations_get_ram_that_experts_do_not_need(void **state) {
+    (void)state;
+    const mr_model *model = real_model(false);
+    moraine_plan plan = sound_plan(model, desktop(24, 64), (moraine_options){0});
+    assert_true(plan.experts_in_ram == EXPERTS && plan.ram_cache > 8 * MR_GIB);
+    plan = sound_plan(model, desktop(24, 32), (moraine_options){0});
+    assert_int_equal(plan.ram_cache, plan.ram_limit / 16);
+    assert_int_equal(sound_plan(model, desktop(24, 32), (moraine_options){.no_cache = true}).ram_cache, 0);
+    assert_int_equal(sound_plan(model, desktop(0, 32), (moraine_options){.cache_ram = 9 * MR_GIB}).ram_cache,
+                     9 * MR_GIB);
+    assert_refused(desktop(24, 32), (moraine_options){.cache_ram = 30 * MR_GIB}, MORAINE_ERROR_MEMORY,
+                   "--cache-ram");
+}
+
+static void smaller_or_paged_kv_makes_room_for_the_longest_context(void **state) {
+    (void)state;
+    const mr_model *model = real_model(false);
+    moraine_options options = {.max_context = CONTEXT, .kv = MORAINE_KV_INT8};
+    const moraine_plan small = sound_plan(model, desktop(10, 64), options);
+    options = (moraine_options){.max_context = CONTEXT, .kv_resident = 32768};
+    const moraine_plan paged = sound_plan(model, desktop(8, 64), options);
+    assert_true(small.sequence_per_token <
+                0.6 * (double)sound_plan(model, desktop(24, 64), (moraine_options){0}).sequence_per_token);
+    assert_true(paged.kv_resident >= 32768 && paged.ram_sequences >= 6 * MR_GIB &&
+                full_sequence(&paged) < 2 * MR_GIB);
+    options.ram = 4 * MR_GIB;
+    assert_refused(desktop(8, 64), options, MORAINE_ERROR_CONTEXT, "GiB of RAM");
+}
+
+static void count_notice(void *user, const char *message) {
+    assert_non_null(strstr(message, "agents"));
+    ++*(int *)user;
+}
+
+static void a_short_default_context_gets_a_notice(void **state) {
+    (void)state;
+    const mr_model *model = real_model(false);
+    int notices = 0;
+    moraine_options options = {.user = &notices, .notice = count_notice};
+    for (uint64_t gib = 8; gib >= 6; gib -= 2) {
+        moraine_plan plan = sound_plan(model, desktop(gib, 64), options);
+        mr_plan_warn(model, &plan, &options);
+        assert_int_equal(notices, gib == 6);
+    }
+    options.max_context = 4096;
+    mr_plan_warn(model, &(moraine_plan){.max_context = 4096}, &options);
+    assert_int_equal(notices, 1);
+}
+
 static void refusals_name_the_numbers_and_the_remedy(void **state) {
     (void)state;
     assert_refused(desktop(4, 64), (moraine_options){0}, MORAINE_ERROR_MEMORY, "close programs");
@@ -282,6 +331,9 @@ int main(void) {
         cmocka_unit_test(a_limited_cache_takes_only_its_share),
         cmocka_unit_test(what_is_asked_for_is_kept),
         cmocka_unit_test(the_cpu_reads_experts_in_place),
+        cmocka_unit_test(conversations_get_ram_that_experts_do_not_need),
+        cmocka_unit_test(smaller_or_paged_kv_makes_room_for_the_longest_context),
+        cmocka_unit_test(a_short_default_context_gets_a_notice),
         cmocka_unit_test(refusals_name_the_numbers_and_the_remedy),
         cmocka_unit_test(the_context_that_a_refusal_offers_is_the_longest),
     };

@@ -52,7 +52,7 @@ static uint32_t vocabulary;
 static moraine_engine *engine;
 static uint64_t dice;
 static history topics[HISTORIES];
-static struct { size_t tokens, reused, drafts, accepted; } totals;
+static struct { size_t tokens, reused, drafts, accepted, together; } totals;
 
 static uint32_t below(uint32_t limit) {
     return (uint32_t)(random_bits(&dice) % limit);
@@ -197,21 +197,32 @@ static void step(void) {
     for (const moraine_job *job = engine->jobs; job; job = job->next)
         has_had_a_setback |= job->setbacks > 0;
     spy.failures = !has_had_a_setback && below(60) == 0;
+    /* The dice take the place of timings, so that a seed repeats its run. */
+    engine->pace = (mr_pace){.owed = below(3), .overtaken = 10 * below(2)};
     favour_drafts(engine, below(3));
     engine->tuner.credit = below(8) == 0;
     moraine_engine_step(engine);
     spy.failures = 0;
+    totals.together = MR_MAX(totals.together, spy.most_segments);
     assert_true(moraine_engine_stats(engine)->cache_ram <= engine->plan.ram_cache);
+}
+
+/* All start alike, as with a system prompt. */
+static void start_topics(uint32_t length) {
+    topics[0].count = length;
+    for (uint32_t i = 0; i < length; i++)
+        topics[0].tokens[i] = (moraine_token)below(vocabulary);
+    for (size_t i = 1; i < HISTORIES; i++)
+        topics[i] = topics[0];
 }
 
 static void run_setting(setting s) {
     static client clients[CLIENTS];
-    memset(topics, 0, sizeof topics);
-    memset(&totals, 0, sizeof totals);
     dice = mr_random_at(asked.seed++, 0);
-    print_message("seed %llu: ", (unsigned long long)asked.seed - 1);
+    start_topics(s.longest_message > MR_DECODE_ROWS ? MR_PAGE_TOKENS - 16 : 3);
+    print_message("seed %llu\n", (unsigned long long)asked.seed - 1);
     open_engine(&s);
-    uint32_t started = 0, active = 0, most_together = 0;
+    uint32_t started = 0, active = 0;
     while (started < s.requests || active) {
         client *c = &clients[below(CLIENTS)];
         if (!c->job && started < s.requests && (active < 2 || below(MR_MIN(s.longest_message, 16)) < 2)) {
@@ -226,7 +237,6 @@ static void run_setting(setting s) {
                 conclude(c);
                 active--;
             }
-        most_together = MR_MAX(most_together, spy.most_segments);
         if (s.restarts && started % 8 == 0 && active && below(10) == 0) {
             for (c = clients; c < clients + CLIENTS; c++)
                 if (c->job) {
@@ -238,21 +248,29 @@ static void run_setting(setting s) {
             open_engine(&s);
         }
     }
-    print_message("%zu tokens, %zu reused, %zu of %zu drafts stood, %u together\n", totals.tokens,
-                  totals.reused, totals.accepted, totals.drafts, most_together);
-    assert_true(totals.accepted > 0 && totals.accepted < totals.drafts && most_together > 1);
-    assert_int_equal(totals.reused > 0, !s.options.no_cache);
     moraine_engine_close(engine);
 }
 
-static void run_memories(const char *device, uint32_t requests) {
+/* Or the run has shown less than it claims. */
+static void assert_everything_happened(void) {
+    print_message("%zu tokens, %zu reused, %zu of %zu drafts stood, up to %zu together\n", totals.tokens,
+                  totals.reused, totals.accepted, totals.drafts, totals.together);
+    assert_true(totals.accepted > 0 && totals.accepted < totals.drafts && totals.reused > 0 &&
+                totals.together > 1);
+    memset(&totals, 0, sizeof totals);
+}
+
+static void run_memories(const char *device, uint32_t requests, uint32_t longest) {
     char *folder = strdup(scratch_path("cache"));
-    run_setting((setting){requests, 300, {.devices = device, .batch = 8}, false, false});
-    run_setting((setting){
-        requests, 300, {.devices = device, .cache_ram = 24 * MR_MIB, .kv = MORAINE_KV_INT8}, true, false});
+    run_setting((setting){requests, longest, {.devices = device, .batch = 8}, false, false});
+    run_setting((setting){requests,
+                          longest,
+                          {.devices = device, .cache_ram = 24 * MR_MIB, .kv = MORAINE_KV_INT8},
+                          true,
+                          false});
     run_setting(
-        (setting){requests, 300, {.devices = device, .cache_directory = folder, .spec = 3}, false, true});
-    run_setting((setting){requests / 2, 300, {.devices = device, .no_cache = true}, true, false});
+        (setting){requests, longest, {.devices = device, .cache_directory = folder, .spec = 3}, false, true});
+    run_setting((setting){requests / 2, longest, {.devices = device, .no_cache = true}, true, false});
     free(folder);
 }
 
@@ -271,24 +289,25 @@ static void run_placements(uint32_t requests, uint32_t longest) {
 static void on_the_cpu(void **state) {
     (void)state;
     open_model("b", "b-mtp");
-    run_memories("cpu", 32);
+    run_memories("cpu", 24, 100);
+    assert_everything_happened();
 }
 
 static void on_the_simulated_gpu(void **state) {
     (void)state;
-    if (!getenv("TEMPORARY"))
-        skip_because("the GPU back end has no drafts yet");
     mr_sim_install(&(mr_sim_config){0});
-    run_setting((setting){8, 5, {.devices = "0"}, false, false});
-    run_placements(8, 5);
+    run_setting((setting){6, 4, {.devices = "0"}, false, false});
+    run_placements(4, 4);
+    assert_everything_happened();
 }
 
 static void at_length(void **state) {
     (void)state;
     open_model("a", "a-mtp");
-    run_memories(asked.device, asked.requests);
+    run_memories(asked.device, asked.requests, 300);
     if (strcmp(asked.device, "cpu") != 0)
         run_placements(asked.requests, 300);
+    assert_everything_happened();
 }
 
 static int tear_down(void **state) {

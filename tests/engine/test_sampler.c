@@ -255,8 +255,52 @@ static void recommends_the_file_only_for_thinking(void **state) {
     mr_gguf_close(gguf);
 }
 
+static void a_mask_rules_tokens_out_whatever_their_penalties(void **state) {
+    (void)state;
+    moraine_sampling sampling = {.top_p = 1, .repetition_penalty = 1.01F};
+    const moraine_token seen[] = {5, 299};
+    uint64_t mask[WORDS / 64 + 1] = {0};
+    const mr_history history = {seen, 2, 2, mask};
+    fill_randomly(logits, WORDS, 1, 10);
+    logits[5] = logits[130] = 20;
+    logits[131] = 9;
+    moraine_token token;
+    assert_int_equal(mr_sampler_choose(sampler, &sampling, logits, &history, &token, NULL),
+                     MORAINE_ERROR_ARGUMENT);
+    mask[299 / 64] = 1ULL << 299 % 64;
+    assert_int_equal(choose_after(&sampling, history), 299);
+    mask[131 / 64] = 1ULL << 131 % 64;
+    assert_int_equal(choose_after(&sampling, history), 131);
+    logits[0] = NAN; /* where nothing is allowed */
+    assert_int_equal(mr_sampler_choose(sampler, &sampling, logits, &history, &token, NULL),
+                     MORAINE_ERROR_FORMAT);
+}
+
+static void a_guess_from_the_same_logits_is_the_choice(void **state) {
+    (void)state;
+    const moraine_sampling sampling = {
+        .temperature = 1, .top_k = 20, .top_p = 0.95F, .repetition_penalty = 1};
+    moraine_token guess;
+    float chance;
+    fill_randomly(logits, WORDS, 2, 10);
+    for (size_t position = 0; position < 200; position++) {
+        const mr_history history = {.count = position, .prompt_count = position};
+        assert_true(mr_sampler_guess(sampler, &sampling, logits, &history, &guess, &chance));
+        assert_int_equal(guess, choose_at(&sampling, position));
+    }
+    fill(-100);
+    logits[70] = logf(3);
+    logits[7] = 0;
+    assert_true(mr_sampler_guess(sampler, NULL, logits, &(mr_history){0}, &guess, &chance));
+    assert_true(guess == 70 && fabsf(chance - 0.75F) < 1e-6F);
+    logits[8] = INFINITY;
+    assert_false(mr_sampler_guess(sampler, NULL, logits, &(mr_history){0}, &guess, &chance));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_mask_rules_tokens_out_whatever_their_penalties),
+        cmocka_unit_test(a_guess_from_the_same_logits_is_the_choice),
         cmocka_unit_test(greedy_takes_the_first_of_the_best),
         cmocka_unit_test(draws_follow_the_filtered_distribution),
         cmocka_unit_test(a_draw_depends_only_on_seed_and_position),

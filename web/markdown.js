@@ -5,9 +5,23 @@ import { markup, TAB } from "./markup.js";
 
 const OPENING_FENCE = /^([ \t]*)(`{3,}(?=[^`]*$)|~{3,})\s*(\S*)/;
 const LIST_ITEM = /^(?:[-*+]|\d{1,9}[.)])(?: |$)/;
-const TABLE_HEAD = /^.*\|.*\n\|? *:?-+:? *\|[-:| ]*\n/m;
+const TABLE_HEAD = /^[^|\n]{0,99}\|.{0,999}\n\|? *:?-+:? *\|[-:| ]{0,999}\n/m;
 const LONG_PIECE = 4000; // characters, after which even a list, a table or a paragraph is cut
 const LONGEST_PIECE = 30000; // and after which a piece is shown as it is
+
+/**
+ * An unfinished line as it will most likely look, so that its marks do not flash by: a list's first dash would
+ * make a heading of the line above it.
+ * @param {string} line
+ */
+function steady(line) {
+    if (/^(?:[-=*+#>|:`~\s]*|\s*\d{1,9}\.?\s*)$/.test(line) || OPENING_FENCE.test(line)) return "";
+    let length = line.length;
+    while (" *`".includes(line[length - 1])) length--;
+    const parts = line.slice(0, length).split("`");
+    const prose = parts.filter((_, i) => i % 2 === 0).join(" ");
+    return parts.join("`") + (parts.length % 2 ? "" : "`") + (prose.split("**").length % 2 ? "" : "**");
+}
 
 export class Markdown {
     element = h("div", { class: "markdown" });
@@ -32,7 +46,12 @@ export class Markdown {
         this.#line = lines.pop() ?? "";
         for (const line of lines) this.#take(line);
         if (this.#code) this.#code[1].data = this.#mayClose(this.#line) ? "" : this.#line;
-        else this.#draw(this.#piece + this.#line);
+        else this.#draw(this.#piece + (this.#fence ? this.#line : steady(this.#line)));
+    }
+
+    /** Shows the last line as it is, since no more will come. */
+    end() {
+        if (!this.#code) this.#draw(this.#piece + this.#line);
     }
 
     #addBox() {
@@ -65,7 +84,8 @@ export class Markdown {
 
     /** @param {string} line */
     #take(line) {
-        if (this.#fence && !this.#code && /^\S/.test(line)) this.#fence = null; // its list item has ended
+        const nested = this.#fence && (this.#inList || this.#fence.indent >= 4);
+        if (nested && /^\S/.test(line)) this.#fence = null; // what holds the code block has ended
         if (this.#fence) return this.#takeCode(line, this.#fence);
 
         const [, indent, marks, language] = OPENING_FENCE.exec(line) ?? [];
@@ -78,8 +98,9 @@ export class Markdown {
         }
         if (/^\S/.test(line)) {
             const item = LIST_ITEM.test(line);
+            const row = !item && line.includes("|"); // then the next piece repeats the table's head
             if (this.#afterBlank && !(item && this.#inList)) this.#cut();
-            else if (this.#piece.length > LONG_PIECE) this.#cut(item ? "" : TABLE_HEAD.exec(this.#piece)?.[0]);
+            else if (this.#piece.length > LONG_PIECE) this.#cut(row ? TABLE_HEAD.exec(this.#piece)?.[0] : "");
             this.#inList ||= item;
         }
         this.#afterBlank = !line.trim();

@@ -8,6 +8,7 @@ import { lex } from "./lexer.js";
 /** Stands for a tab inside a list's code block, which marked would turn into spaces. It is no character. */
 export const TAB = "\ufdd0";
 const MOST_DEPTH = 24;
+const MOST_COLUMNS = 64; // short rows are filled up, so a small text could make millions of cells
 /** @type {Record<string, string>} */
 const ENTITIES = { "&amp;": "&", "&lt;": "<", "&gt;": ">", "&quot;": '"', "&#39;": "'", "&nbsp;": "\u00a0" };
 
@@ -68,7 +69,7 @@ function node(token, depth) {
             return h("li", { class: token.task && "task" }, token.task && h("input", box), inside);
         }
         case "table":
-            return table(token, depth);
+            return (token.header?.length ?? 0) > MOST_COLUMNS ? token.raw : table(token, depth);
         case "link":
             return link(token, inside);
         case "image":

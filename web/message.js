@@ -81,8 +81,11 @@ export function question(message, actions) {
             event.preventDefault();
             if (area.value.trim()) actions.resend(area.value);
         };
-        const keydown = (/** @type {KeyboardEvent} */ event) =>
-            event.key === "Escape" ? cancel() : sends(event) && submit(event);
+        const keydown = (/** @type {KeyboardEvent} */ event) => {
+            event.stopPropagation(); // or Escape would also stop an answer
+            if (event.key === "Escape" && !event.isComposing) cancel();
+            else if (sends(event)) submit(event);
+        };
         const area = h("textarea", { dir: "auto", rows: 1, "aria-label": "Edit your message", keydown });
         area.value = message.content;
         area.addEventListener("input", () => fitHeight(area));
@@ -131,6 +134,7 @@ export class Answer {
     finish(actions) {
         const { content, finish = "", error, timings } = this.message;
         this.update("");
+        this.#markdown.end();
         this.element.removeAttribute("aria-busy");
         const ending = error ?? ENDINGS.get(finish) ?? (content.trim() ? "" : "The model gave no answer.");
         if (ending) this.#footer.before(h("p", { class: error ? "ending error" : "ending", dir: "auto" }, ending));

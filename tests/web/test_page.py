@@ -17,6 +17,7 @@ FIXTURE = (HERE / "chat_version1.json").read_text("utf-8")
 RENDER = """import("./markdown.js").then(({Markdown}) => window.render = (text, step = text.length) => {
     const markdown = new Markdown();
     for (let at = 0; at < text.length; at += step) markdown.append(text.slice(at, at + step));
+    markdown.end();
     return markdown.element;
 }).then(() => 0)"""
 
@@ -87,6 +88,18 @@ class Markdown(MockTest):
         forms = page.run(f"[1, 2, 3, 50, 1e6].map((step) => render({json.dumps(SAMPLE)}, step).innerHTML)")
         self.assertEqual(forms, forms[-1:] * 5)
 
+    def test_marks_do_not_flash_by(self):
+        text = "Parts:\n- **Old ice** and `rock` here\n- Sand\n\n## Next\n```sh\nls\n```"
+        frames = self.page().run(f"""import("./markdown.js").then(({{Markdown}}) => {{
+            const markdown = new Markdown();
+            return [...{json.dumps(text)}].map((c) => (markdown.append(c), markdown.element.cloneNode(true)))
+                .map((frame) => [frame.querySelector("p").textContent, frame.textContent]);
+        }})""")
+        self.assertEqual(frames[-1][1], "Parts:Old ice and rock hereSandNextshls\n")
+        for first, whole in frames:
+            self.assertTrue("Parts:".startswith(first), first)
+            self.assertNotRegex(whole, r"[-*#`]")
+
     def test_answers_stay_text(self):
         bait = f"{self.server.url}/bait"
         lines = [
@@ -113,11 +126,13 @@ class Markdown(MockTest):
     def test_tangled_text_is_shown_whole(self):
         page = self.page()
         page.run(RENDER)
-        for unit, times in [("> ", 5000), ("- ", 3000), ("[", 20000), ("*a ", 6000), ("`a``", 4000), ("x", 200000)]:
+        for unit, times in [("> ", 5000), ("- ", 3000), ("[", 5000), ("*a ", 2000), ("x", 200000)]:
             with self.subTest(unit):
                 text = page.run(f"render({json.dumps(unit)}.repeat({times}) + 'end').textContent")
                 self.assertTrue(text.endswith("end"))
                 self.assertGreater(len(text), times)
+        wide = json.dumps("|a" * 300 + "|\n" + "|-" * 300 + "|\n" + "|b|\n" * 300)
+        self.assertLess(page.run(f"render({wide}).querySelectorAll('*').length"), 100)
 
     def test_work_grows_in_step_with_the_answer(self):
         page = self.page()

@@ -53,7 +53,7 @@ static void complain(mr_remote_stream *stream, mr_text problem) {
 
 /* Returns whether there were any. Only the first call's text is kept, as the checks want exactly one. */
 static bool take_tool_calls(mr_remote_stream *stream, json_object *calls) {
-    size_t count = json_object_is_type(calls, json_type_array) ? json_object_array_length(calls) : 0;
+    size_t count = mr_json_count(calls);
     for (size_t i = 0; i < count; i++) {
         json_object *call = json_object_array_get_idx(calls, i);
         mr_text name = mr_remote_text(call, "/function/name");

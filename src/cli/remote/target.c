@@ -81,7 +81,7 @@ static moraine_status wait_until_loaded(const probe *p, moraine_error *error) {
 
 /* The entry of the named model, or else the first. */
 static json_object *choose_model(json_object *list, const char *name) {
-    size_t count = json_object_is_type(list, json_type_array) ? json_object_array_length(list) : 0;
+    size_t count = mr_json_count(list);
     for (size_t i = 0; name && i < count; i++)
         if (mr_text_is(mr_remote_text(json_object_array_get_idx(list, i), "/id"), name))
             return json_object_array_get_idx(list, i);

@@ -57,13 +57,12 @@ function gauges({ rates, recent, totals, device }) {
     };
     const drafts = totals.draft_n ? `, ${percent(totals.draft_n_accepted / totals.draft_n)} of drafts kept` : "";
     const hits = rates.hit_rate ?? recent.find((request) => request.hit_rate !== null)?.hit_rate;
+    const misses = device?.gpu ? "The CPU computes the rest, or they cross PCIe" : "No GPU: the CPU computes them all";
     return [
         speed("Writing", "predicted_per_second", `${count(totals.predicted_n, "token")} in all${drafts}`),
         speed("Reading", "prompt_per_second",
             `${count(totals.prompt_n, "token")} in all, and ${number(totals.cache_n)} from the cache`),
-        gauge("Experts found in VRAM", percent(device?.gpu ? hits : null), "",
-            device?.gpu ? "The CPU computes the others, or they cross PCIe" : "Without a GPU, the CPU computes them all",
-            sparkline("hit_rate", 1)),
+        gauge("Experts found in VRAM", percent(device?.gpu ? hits : null), "", misses, sparkline("hit_rate", 1)),
     ];
 }
 
@@ -87,7 +86,7 @@ function tier(style, name, bytes) {
 
 /** @param {Status} status */
 function requests({ active, recent }) {
-    /** @param {{id: number, api: string}} request @param {string} style @param {string} state @param {string[]} cells */
+    /** @type {(request: {id: number, api: string}, style: string, state: string, cells: string[]) => Node} */
     const row = ({ id, api }, style, state, cells) =>
         h("tr", {}, h("td", {}, h("span", { class: "number" }, String(id)), APIS.get(api) ?? api),
             h("td", {}, h("span", { class: `state ${style}` }, state)),
@@ -130,6 +129,7 @@ export function showMonitor(status) {
     patch(byId("tiers"), TIERS.map(([key, name]) => tier(key, name, memory[key])));
     patch(byId("traffic"), `${count(status.experts?.swaps ?? 0, "swap")}, ` +
         `${count(status.experts?.file_reads ?? 0, "read")} from the SSD`);
-    patch(byId("load"), `${status.running} running, ${status.waiting} waiting, ${number(status.totals.requests)} in all`);
+    patch(byId("load"), `${status.running} running, ${status.waiting} waiting, ` +
+        `${number(status.totals.requests)} in all`);
     patch(byId("requests"), requests(status));
 }

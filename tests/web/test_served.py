@@ -25,7 +25,7 @@ class Served(PageTest):
 
         chat = golden("chats.json", "sum_think_xhigh")
         self.assertEqual(page.ask(chat["messages"][0]["content"]), chat["content"])
-        self.assertEqual(page.each(".thinking p", "e.textContent.trim()"), [chat["reasoning_content"]])
+        self.assertEqual(page.each(".thinking p", "e.textContent.trim()"), [chat["reasoning"]])
         page.choose("[data-setting=effort]", "none")
         page.click("#new-chat")
         page.wait_for(".welcome")

@@ -108,16 +108,6 @@ static moraine_status learn_model(const probe *p, const char *name, moraine_erro
     return t->model_id.failed ? mr_fail_memory(error, "the model's name") : MORAINE_OK;
 }
 
-static void learn_local_driver(const probe *p) {
-    static const char *const files[] = {"/sys/module/nvidia/version", "/sys/module/amdgpu/version"};
-    FILE *file = fopen(files[!strstr(p->target->gpu.text, "NVIDIA")], "r");
-    char line[64];
-    if (file && fgets(line, sizeof line, file))
-        learn_label(p, &p->target->driver, mr_text_of(line));
-    if (file)
-        fclose(file);
-}
-
 static moraine_status learn_hardware(const probe *p, moraine_error *error) {
     mr_remote_target *t = p->target;
     json_object *reply;
@@ -131,15 +121,12 @@ static moraine_status learn_hardware(const probe *p, moraine_error *error) {
     json_object_put(reply);
 
     mr_device_info local;
-    bool wanted = !t->hardware_source || (t->gpu.text[0] && (isnan(t->vram) || !t->driver.text[0]));
-    if (!wanted || !p->http->loopback || mr_device_probe(0, &local, NULL) != MORAINE_OK)
-        return MORAINE_OK;
-    if (t->hardware_source && strcmp(t->gpu.text, local.name) != 0)
-        return MORAINE_OK;
-    t->hardware_source = t->hardware_source ? t->hardware_source : "local";
-    t->vram = isnan(t->vram) ? (double)local.vram_total : t->vram;
-    learn_label(p, &t->gpu, mr_text_of(local.name));
-    learn_local_driver(p);
+    if (!t->hardware_source && p->http->loopback && mr_device_probe(0, &local, NULL) == MORAINE_OK) {
+        t->hardware_source = "local";
+        t->vram = (double)local.vram_total;
+        learn_label(p, &t->gpu, mr_text_of(local.name));
+        learn_label(p, &t->driver, mr_text_of(local.driver));
+    }
     return MORAINE_OK;
 }
 

@@ -17,7 +17,7 @@ moraine_status mr_amdgpu_check_access(moraine_error *error);
 /* `bus_id` is the card's PCI address, such as 0000:03:00.0. */
 void mr_amdgpu_read(const char *bus_id, mr_amdgpu_reading *reading);
 
-/* Makes later calls look for /dev and /sys in the folder `root`, which must outlive them. */
-void mr_amdgpu_set_root(const char *root);
+/* Makes later calls look for /dev and /sys in `folder`, which must outlive them. */
+void mr_amdgpu_set_root(const char *folder);
 
 #endif

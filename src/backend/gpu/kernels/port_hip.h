@@ -160,7 +160,7 @@ MR_DEVICE Floats4 host_load(const Floats4 *from) {
     return {{value.x, value.y, value.z, value.w}};
 }
 
-// The steady counter runs at 100 MHz on every RDNA card, whatever the shaders' clock does.
+// The steady counter follows the board's reference clock, which is 100 MHz on RDNA.
 MR_DEVICE uint64_t nanoseconds() {
     return __builtin_readsteadycounter() * 10;
 }

@@ -230,6 +230,7 @@ static void embedded_images_unpack(void **state) {
         for (; image->kernels[kernels]; kernels++)
             assert_memory_equal(image->kernels[kernels], "probe_", strlen("probe_"));
         assert_int_equal(kernels, 6);
+        assert_non_null(strstr(moraine_gpu_targets(), image->target));
         free(code);
     }
 }

@@ -104,7 +104,8 @@ int main(int argc, char **argv) {
     if (!strcmp(name, "--generate"))
         return generate(argv[2], &error);
     if (!strcmp(name, "--version"))
-        puts("moraine " MORAINE_VERSION);
+        printf("moraine " MORAINE_VERSION "\nGPU targets: %s\n",
+               *moraine_gpu_targets() ? moraine_gpu_targets() : "none");
     else if (strcmp(name, "--help") != 0 && strcmp(name, "-h") != 0 && strcmp(name, "help") != 0)
         return refuse_command(name);
     else if (argc > 2 && (command = mr_command_find(argv[2])))

@@ -13,7 +13,7 @@ COMMANDS = ["run", "serve", "list", "pull", "plan", "logits", "tokenize", "bench
 class Help(ProgramTest):
     def test_the_overview_lists_every_command(self):
         self.assertEqual(re.findall(r"(?m)^  (\w+) ", self.output("--help")), COMMANDS)
-        self.assertRegex(self.output("--version"), r"^moraine \d+\.\d+\.\d+\n$")
+        self.assertRegex(self.output("--version"), r"^moraine \d+\.\d+\.\d+\nGPU targets: \w[\w ,]*\n$")
         out, err = self.expect(2)
         self.assertEqual((out, err), (b"", self.output("--help")))
 

@@ -2,6 +2,8 @@
 #include "server/put.h"
 #include "server/query.h"
 
+enum { MAX_TOOLS = 4096 };
+
 /* `flat` is left with the name that the model sees. */
 static void flatten(mr_text space, mr_text name, mr_buffer *flat) {
     mr_buffer_append(flat, space);
@@ -64,6 +66,8 @@ static void read_tool(mr_query *query, const mr_field *outer, mr_text space, mr_
     mr_text description = mr_get_text(fields, "description");
     if (!tool.name.length)
         mr_field_refuse(fields, "has no name");
+    if (MR_LENGTH(query->tools, mr_tool) == MAX_TOOLS)
+        mr_field_refuse(outer, "is beyond the limit of %d tools", MAX_TOOLS);
     mr_list_add(&query->tools, &tool, sizeof tool);
     if (nested.value && !tool.custom && !space.data) {
         mr_get_object(fields, "parameters");

@@ -1,0 +1,83 @@
+"""Eight clients, which hang up at random, get only right answers, and the server does not grow.
+
+It runs for 10 seconds; `test_soak.py --long` for five minutes.
+"""
+
+import contextlib
+import itertools
+import os
+import random
+import re
+import sys
+import time
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from running import APIS, CHATS, COMPLETIONS, PICO, Server, ask, events, eventually, text_of
+
+SECONDS = 300 if "--long" in sys.argv else 10
+CLIENTS = 8
+NAMES = ["hello", "hello_default_thinking", "capital", "repeat_escapes", "sum", "recall_turns", "emoji_joined", "count"]
+BALLAST = "x" * (256 << 10)  # in every request, so that leaking any shows soon
+SLACK = 24 << 20  # what the allocator keeps, and the 8 MiB of remembered conversations
+
+
+class Soak(unittest.TestCase):
+    def setUp(self):
+        options = os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=8"
+        self.server = Server(*PICO, "--spec", 4, "--cache-ram", "8M", ASAN_OPTIONS=options)
+        self.addCleanup(self.server.close)
+        self.server.wait_until_ready()
+        self.process = Path(f"/proc/{self.server.process.pid}")
+
+    def visit(self, dice):
+        """Returns whether it stayed for the whole answer."""
+        api, name, stream = dice.choice(APIS), dice.choice(NAMES), dice.random() < 0.6
+        case, stays = CHATS[name], dice.random() < 0.6
+        expected = case["reply"].removesuffix("<|im_end|>") if api == COMPLETIONS else case["content"]
+        body = {"enable_thinking": True} | ask(api, name, stream=stream, user=BALLAST)
+        if stays:
+            data = self.server.ok(api, body)
+            self.assertEqual("".join(text_of(api, part) for part in (data if stream else [data])), expected)
+            return True
+        with contextlib.closing(self.server.send(api, body)) as connection:
+            if stream and dice.random() < 0.7:
+                start = itertools.islice(events(connection.getresponse()), dice.randrange(10))
+                text = "".join(text_of(api, event) for event in start)
+                self.assertEqual(text, expected[: len(text)])
+            else:
+                time.sleep(dice.random() * 0.1)
+        return False
+
+    def crowd(self, seconds, seed):
+        """Returns the bytes that the server holds once all have left."""
+
+        def client(number):
+            dice, until, answers = random.Random(seed + number), time.monotonic() + seconds, 0
+            while time.monotonic() < until or answers < 2:
+                answers += self.visit(dice)
+
+        descriptors = self.descriptors()
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            list(pool.map(client, range(CLIENTS)))
+        self.server.wait_for(running=0, waiting=0)
+        eventually(lambda: self.descriptors() <= descriptors, "the connections to close")
+        return int(re.search(r"VmRSS:\s*(\d+)", (self.process / "status").read_text())[1]) << 10
+
+    def descriptors(self):
+        return len(os.listdir(self.process / "fd"))
+
+    def test_soak(self):
+        warm = self.crowd(SECONDS * 0.4, 0)
+        late = self.crowd(SECONDS * 0.6, CLIENTS)
+        log = self.server.log()
+        answers, cancelled = log.count(" stop: "), log.count(" cancelled: ")
+        print(f"{answers} answers, {cancelled} cancelled; {warm >> 20} MiB, then {late >> 20}")
+        self.assertGreater(cancelled, 0)
+        self.assertNotIn(" error: ", log)
+        self.assertLess(late - warm, SLACK)
+
+
+if __name__ == "__main__":
+    unittest.main(argv=[argument for argument in sys.argv if argument != "--long"])

@@ -2,6 +2,7 @@
 
 #include "base/callbacks.h"
 
+#include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -118,6 +119,48 @@ static mr_k_matrix place_packed(placer *p, const mr_matrix *matrix) {
     return placed;
 }
 
+/* To nearest even; a NaN stays one. */
+static uint16_t to_bf16(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return (uint16_t)(isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+static moraine_status widen(const mr_matrix *matrix, uint8_t *blocks, float *row, uint16_t *out,
+                            moraine_error *error) {
+    MR_TRY(mr_file_read(matrix->file, matrix->data, mr_matrix_bytes(matrix), blocks, error));
+    for (size_t r = 0; r < matrix->rows; r++) {
+        mr_dequantize(matrix->type, blocks + r * matrix->row_bytes, matrix->cols, row);
+        for (size_t c = 0; c < matrix->cols; c++)
+            *out++ = to_bf16(row[c]);
+    }
+    return MORAINE_OK;
+}
+
+/* In BF16, the only type that the mixers' kernels read at full speed. Published draft layers have quantised
+ * mixers, and too few of them for their size to matter. */
+static mr_k_matrix place_widened(placer *p, const mr_matrix *matrix) {
+    if (!mr_is_quantised(matrix->type))
+        return place_plain(p, matrix);
+    mr_matrix wide = {.type = MR_BF16,
+                      .rows = matrix->rows,
+                      .cols = matrix->cols,
+                      .row_bytes = mr_type_bytes(MR_BF16, matrix->cols)};
+    if (!uploads(p))
+        return place_plain(p, &wide);
+    uint8_t *blocks = malloc(mr_matrix_bytes(matrix));
+    float *row = malloc(matrix->cols * sizeof *row);
+    uint16_t *values = malloc(mr_matrix_bytes(&wide));
+    p->status = blocks && row && values ? widen(matrix, blocks, row, values, p->error)
+                                        : mr_fail_memory(p->error, "the draft layer's mixers");
+    wide.data = (const uint8_t *)values;
+    mr_k_matrix placed = place_plain(p, &wide);
+    free(blocks);
+    free(row);
+    free(values);
+    return placed;
+}
+
 typedef mr_k_matrix place_matrix(placer *p, const mr_matrix *matrix);
 
 static mr_projection place_projection(placer *p, place_matrix *place, uint32_t count,
@@ -142,15 +185,16 @@ static mr_projection place_counted(placer *p, uint32_t *columns, uint32_t count,
     return projection;
 }
 
-static mr_dense_mixer place_mixer(placer *p, const mr_dims *dims, const mr_mixer *mixer) {
+static mr_dense_mixer place_mixer(placer *p, place_matrix *place, const mr_dims *dims,
+                                  const mr_mixer *mixer) {
     uint64_t stride = mr_padded(dims->width);
     mr_dense_mixer placed = {.norm = mr_carve(&p->next, MR_STREAMS * stride * sizeof(float))};
     for (size_t stream = 0; stream < MR_STREAMS; stream++)
         upload(p, placed.norm + stream * stride * sizeof(float), NULL, mixer->norm + stream * dims->width,
                dims->width * sizeof(float));
-    placed.down = place_projection(p, place_plain, mixer->inject.rows ? 2 : 1,
+    placed.down = place_projection(p, place, mixer->inject.rows ? 2 : 1,
                                    (const mr_matrix *[]){&mixer->down, &mixer->inject});
-    placed.up = place_projection(p, place_plain, 1, (const mr_matrix *[]){&mixer->up});
+    placed.up = place_projection(p, place, 1, (const mr_matrix *[]){&mixer->up});
     placed.up.columns[1] = MR_STREAMS * (uint32_t)stride;
     p->sizes.mixer_columns = MR_MAX(p->sizes.mixer_columns, placed.down.columns[placed.down.count]);
     p->sizes.expanded = MR_MAX(p->sizes.expanded, MR_STREAMS * stride * p->sizes.mixer_columns);
@@ -179,15 +223,16 @@ static void place_delta(placer *p, const mr_delta *d, mr_dense_layer *placed) {
     placed->out = place_counted(p, NULL, 1, (const mr_matrix *[]){&d->out});
 }
 
-static mr_dense_layer place_layer(placer *p, const mr_dims *dims, const mr_layer *layer) {
+static mr_dense_layer place_layer(placer *p, place_matrix *for_mixers, const mr_dims *dims,
+                                  const mr_layer *layer) {
     const mr_moe *moe = &layer->moe;
     mr_dense_layer placed = {0};
-    placed.mixers[MR_BEFORE_ATTENTION] = place_mixer(p, dims, &layer->attention_mixer);
+    placed.mixers[MR_BEFORE_ATTENTION] = place_mixer(p, for_mixers, dims, &layer->attention_mixer);
     if (layer->attends)
         place_attention(p, &layer->attention, &placed);
     else
         place_delta(p, &layer->delta, &placed);
-    placed.mixers[MR_BEFORE_MOE] = place_mixer(p, dims, &layer->moe_mixer);
+    placed.mixers[MR_BEFORE_MOE] = place_mixer(p, for_mixers, dims, &layer->moe_mixer);
     placed.moe = place_counted(
         p, &p->sizes.moe_columns, 4,
         (const mr_matrix *[]){&moe->router, &moe->shared_router, &moe->shared[MR_GATE], &moe->shared[MR_UP]});
@@ -206,10 +251,11 @@ static void place_draft(placer *p, const mr_weights *weights, mr_dense *dense) {
         upload(p, to + bytes, NULL, draft->streams_norm + stream * width, bytes);
     }
     dense->join = place_counted(p, NULL, 1, (const mr_matrix *[]){&draft->join});
-    mr_dense_layer placed = place_layer(p, &weights->dims, &weights->layers[weights->dims.layers]);
+    mr_dense_layer placed =
+        place_layer(p, place_widened, &weights->dims, &weights->layers[weights->dims.layers]);
     if (dense->layers)
         dense->layers[weights->dims.layers] = placed;
-    dense->draft_mixer = place_mixer(p, &weights->dims, &draft->output_mixer);
+    dense->draft_mixer = place_mixer(p, place_widened, &weights->dims, &draft->output_mixer);
 }
 
 static void place_all(placer *p, const mr_weights *weights, mr_dense *dense) {
@@ -222,12 +268,12 @@ static void place_all(placer *p, const mr_weights *weights, mr_dense *dense) {
     dense->conv_norm = place_vector(p, ngram->conv_norm, channels);
     dense->conv = place_vector(p, ngram->conv, MR_CONV_TAPS * channels);
     for (uint32_t layer = 0; layer < weights->dims.layers; layer++) {
-        mr_dense_layer placed = place_layer(p, &weights->dims, &weights->layers[layer]);
+        mr_dense_layer placed = place_layer(p, place_plain, &weights->dims, &weights->layers[layer]);
         if (dense->layers)
             dense->layers[layer] = placed;
         report(p);
     }
-    dense->output_mixer = place_mixer(p, &weights->dims, &weights->output_mixer);
+    dense->output_mixer = place_mixer(p, place_plain, &weights->dims, &weights->output_mixer);
     dense->output = place_projection(p, place_packed, 1, (const mr_matrix *[]){&weights->output});
     if (weights->dims.draft_layers)
         place_draft(p, weights, dense);

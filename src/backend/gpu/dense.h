@@ -1,5 +1,5 @@
-/* The dense weights in VRAM, in the order of their use: projections packed where their type allows, all else
- * as in the files. */
+/* The dense weights in VRAM, in the order of their use: projections packed where their type allows, the draft
+ * layer's mixers in floats, all else as in the files. */
 #ifndef MR_BACKEND_GPU_DENSE_H
 #define MR_BACKEND_GPU_DENSE_H
 

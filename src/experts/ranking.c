@@ -316,9 +316,9 @@ void mr_ranking_order(mr_ranking *ranking, uint32_t *order) {
         add_experts(ranking, layer, 0, layer < ranking->main_layers ? &model : &drafts);
     heap_arrange(&model);
     heap_arrange(&drafts);
-    for (uint32_t place = 0; place < ranking->experts; place++)
-        order[place] = expert_at_turn(
-            ranking, heap_pop(place % ranking->layers < ranking->main_layers ? &model : &drafts));
+    for (uint32_t round = 0; round < ranking->per_layer; round++)
+        for (uint32_t layer = 0; layer < ranking->layers; layer++)
+            *order++ = expert_at_turn(ranking, heap_pop(layer < ranking->main_layers ? &model : &drafts));
 }
 
 static size_group *group_of(const mr_ranking *ranking, uint32_t bytes) {

@@ -17,10 +17,11 @@ static configuration cpu_misses = {.sim = {.shared_bytes = SMALL_SHARED, .short_
                                    .gpu = {.in_ram = 1, .pcie_fraction = 0}};
 static configuration pcie_misses = {.sim = {.shared_bytes = SMALL_SHARED, .gfx11_tiles = true},
                                     .gpu = {.in_ram = 1, .pcie_fraction = 1}};
-static configuration from_disk = {.sim = {.gfx12_tiles = true},
+static configuration from_disk = {.sim = {.shared_bytes = SMALL_SHARED, .gfx12_tiles = true},
                                   .gpu = {.cached = 0.25F, .in_ram = 0.25F, .pcie_fraction = -1}};
-static configuration unpinned = {.sim = {.refuse_pins = true},
-                                 .gpu = {.cached = 1, .in_ram = 1, .pcie_fraction = -1, .tight = true}};
+static configuration unpinned = {
+    .sim = {.shared_bytes = SMALL_SHARED, .gfx11_tiles = true, .short_f16 = true, .refuse_pins = true},
+    .gpu = {.cached = 1, .in_ram = 1, .pcie_fraction = -1, .tight = true}};
 
 static suite_target install(void **state) {
     configuration *chosen = *state;

@@ -26,7 +26,7 @@ enum { NEAR_PAGE_END = 250 };
 
 static suite_target on_gpu(void **state) {
     moraine_error error;
-    if (mr_device_probe(0, &(mr_device_info){0}, &error) != MORAINE_OK)
+    if (mr_device_choose(&(uint32_t){0}, &error) != MORAINE_OK)
         skip_because(error.message);
     return rig_gpu_target(*state);
 }

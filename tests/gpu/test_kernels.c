@@ -477,7 +477,7 @@ static void attention_past_the_budget(void **state) {
 static int hold_card(void **state) {
     mr_device *device = NULL;
     if (!simulated)
-        assert_ok(mr_device_open(0, &device, &error));
+        assert_ok(rig_gpu_open_device(&device, &error));
     *state = device;
     return 0;
 }
@@ -511,12 +511,14 @@ int main(int argc, char **argv) {
     }
     mr_device_info card;
     moraine_error error = {.message = "as asked"};
-    simulated = simulated || mr_device_probe(0, &card, &error) != MORAINE_OK;
+    uint32_t index = 0;
+    simulated = simulated || mr_device_choose(&index, &error) != MORAINE_OK ||
+                mr_device_probe(index, &card, &error) != MORAINE_OK;
     if (simulated) {
         mr_sim_install(&(mr_sim_config){0});
         print_message("A selection of the cases, on the simulated GPU: %s\n", error.message);
     } else {
-        short_f16 = card.shared_bytes <= 64 << 10; /* which is how sm_75 shows */
+        short_f16 = strcmp(card.target, "sm_75") == 0 || strncmp(card.target, "gfx10", strlen("gfx10")) == 0;
         print_message("All cases, on %s\n", card.name);
     }
     return cmocka_run_group_tests(tests, hold_card, release_card);

@@ -4,6 +4,12 @@
 
 enum { THREADS = 2, STATES = 2 };
 
+moraine_status rig_gpu_open_device(mr_device **device, moraine_error *error) {
+    uint32_t index = 0;
+    MR_TRY(mr_device_choose(&index, error));
+    return mr_device_open(index, device, error);
+}
+
 uint64_t rig_gpu_sequence_bytes(const rig_gpu *gpu, uint32_t tokens) {
     const mr_experts_needs *needs = &gpu->needs;
     tokens = needs->resident_tokens ? MR_MIN(tokens, needs->resident_tokens) : tokens;
@@ -13,7 +19,7 @@ uint64_t rig_gpu_sequence_bytes(const rig_gpu *gpu, uint32_t tokens) {
 static moraine_status open_gpu(void *user, const mr_weights *weights, uint32_t max_rows, uint32_t max_context,
                                mr_backend **backend, moraine_error *error) {
     rig_gpu *gpu = user;
-    MR_TRY(mr_device_open(0, &gpu->device, error));
+    MR_TRY(rig_gpu_open_device(&gpu->device, error));
     MR_TRY(mr_pool_new(THREADS, &gpu->pool, error));
     const moraine_plan plan = {.threads = THREADS,
                                .prefill = max_rows,

@@ -1,4 +1,4 @@
-/* The GPU back end with its experts, on whichever GPU 0 is installed, for one rig at a time. */
+/* The GPU back end with its experts, on whichever GPU is installed, for one rig at a time. */
 #ifndef MR_TESTS_SUPPORT_RIG_GPU_H
 #define MR_TESTS_SUPPORT_RIG_GPU_H
 
@@ -20,6 +20,8 @@ typedef struct rig_gpu {
     moraine_stats stats; /* of the last back end that was closed */
 } rig_gpu;
 
+/* The GPU that the program would choose. */
+moraine_status rig_gpu_open_device(mr_device **device, moraine_error *error);
 /* `gpu` must outlive the target. */
 suite_target rig_gpu_target(rig_gpu *gpu);
 /* The VRAM that the open back end's needs promise for a sequence. */

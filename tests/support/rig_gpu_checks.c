@@ -171,7 +171,7 @@ void rig_gpu_check_selection(void) {
     static const uint32_t levels[] = {1, 40, 1 << 24}; /* that scores take */
     mr_device *device = NULL;
     mr_address vram = 0;
-    assert_ok(mr_device_open(0, &device, &error));
+    assert_ok(rig_gpu_open_device(&device, &error));
     assert_ok(mr_device_alloc(device, sizeof(selection), "scores", &vram, &error));
     mr_stream *stream = mr_stream_new(device);
     selection *s = allocate(1, sizeof *s);

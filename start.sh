@@ -23,10 +23,7 @@ cat >&2 <<'END'
 
 The real model, Qwen3.8-Flash-Next, is a download of 66 GB as Q2_0:
 
-  url=https://huggingface.co/ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF/resolve/main/Q2_0
-  curl -L -C - --fail --create-dirs --output-dir ~/models/q2_0 \
-      -O "$url/Qwen3.8-Flash-Next-GSQ-RCO-Q2_0-0000[1-2]-of-00002.gguf"
-
-  ./start.sh plan ~/models/q2_0    what would go where on this machine
-  ./start.sh run ~/models/q2_0     chat
+  ./start.sh list          which releases fit this PC
+  ./start.sh run q2_0      download one, and chat
+  ./start.sh serve q2_0    serve it to agents and the browser
 END

@@ -35,20 +35,45 @@ def cache_cells(row: Results) -> list[str]:
     return [f"{row['slots']:,}", f"{row['hit_rate']:.1%}", f"{row['peak_mib']:,}"]
 
 
+def agent_rows(results: Results) -> list[list[str]]:
+    rows = []
+
+    def compare(what: str, value: float, base: float, base_name: str) -> None:
+        rows.append([what, f"{value:,.0f}", f"{value / base:.1%} of {base_name} ({base:,.0f})"])
+
+    if row := results.get("agents"):
+        compare("Four requests together", row["gen128x4"], row["gen256"], "one request")
+        compare("Decoding with a draft layer that is never right", row["spec256"], row["gen256"], "no drafts")
+
+        cost = 3 * row["tg128"] / row["dr64x3"]
+        rows.append(["Three drafts", f"{row['dr64x3']:,.0f}", f"{cost:.1%} of the time of a one-row pass"])
+    if row := results.get("long"):
+        compare("A prompt of 32,768 beside three answers", row["mix32kx3"], row["pp32768"], "pp32768")
+        rows.append(["The longest wait for a token meanwhile", "", f"{row['gap_ms']} ms"])
+        compare("A prompt of 260,000", row["pp260000"], row["pp32768"], "pp32768")
+        compare("Decoding after it", row["tg512@260000"], row["tg512"], "a short context")
+        rows.append(["Peak VRAM meanwhile", "", f"{row['peak_mib']:,} MiB"])
+    if "serving" in results and "q2_0 all" in results:
+        compare(
+            "Streamed by the server, no VRAM limit", results["serving"], results["q2_0 all"]["gen256"], "the engine"
+        )
+    return rows
+
+
 def tables(results: Results) -> str:
     """Those that `results` has figures for."""
     cache_heads = ("Experts in VRAM", "Hit rate", "Peak MiB")
     main, long, skew, split, cpu = [], [], [], [], []
     for name in filter(results.__contains__, PEER):
-        row, more = results[name], results.get(f"{name} more")
+        row = results[name]
         cells = [
             f"**{row[test]:,.0f}** ({peer:,}; {row[test] / floor:.0%})"
             for test, peer, floor in zip(TESTS, PEER[name], FLOOR[name])
         ]
         main.append([*name.split(), *cells, *cache_cells(row)])
-        if more:
-            deep, wide = more["tg128@32k"], more["pp32768"]
-            four = f"{4 * row['tg128'] / more['tg128x4']:.2f}" if "tg128x4" in more else ""
+        if "pp32768" in row:
+            deep, wide = row["tg128@32k"], row["pp32768"]
+            four = f"{4 * row['tg128'] / row['tg128x4']:.2f}" if "tg128x4" in row else ""
             shares = [f"{deep:,.0f} ({deep / row['tg128']:.0%})", f"{wide:,.0f} ({wide / row['pp4096']:.0%})"]
             long.append([*name.split(), *shares, four])
     for name in filter(results.__contains__, ("skew 24G", "skew 12G")):
@@ -64,6 +89,7 @@ def tables(results: Results) -> str:
     parts = [
         table(("Stand-in", "VRAM", *TESTS, *cache_heads), main),
         table(("Stand-in", "VRAM", "tg128@32k", "pp32768", "A pass of 4 rows over one of 1"), long),
+        table(("Work", "Tokens a second", "Compared"), agent_rows(results)),
         table(("VRAM", *TESTS, *cache_heads), skew),
         table(("Threads", "0", "0.25", "0.5", "0.75", "1", "Self-tuned (of the best)"), split),
         table(("Stand-in", "tg32", "GB/s of weights", "Share of the RAM's GB/s"), cpu),

@@ -15,10 +15,13 @@ import json
 import os
 import re
 import shutil
+import socket
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,6 +31,7 @@ import report
 import standin
 
 Results = dict[str, Any]
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 FRACTIONS = ("0", "0.25", "0.5", "0.75", "1")
 
 
@@ -51,7 +55,7 @@ class Machine:
         try:
             if ours:
                 command = [sys.executable, standin.__file__, str(path), "--release", release, *options]
-                subprocess.run([*command, "--ngram-rows", "1000000"], check=True, stdout=sys.stderr)
+                subprocess.run([*command, "--mtp", "--ngram-rows", "1000000"], check=True, stdout=sys.stderr)
             yield path
         finally:
             if ours:
@@ -61,18 +65,38 @@ class Machine:
         command = [str(self.build / program), *map(str, arguments)]
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
-    def bench(self, model: Path, tests: str, *options: object) -> Results:
-        run = json.loads(self.output("moraine", "bench", model, "--json", "--tests", tests, *options))
+    def bench(self, model: Path, tests: str, *options: object, drafts: bool = False) -> Results:
+        mtp = () if drafts else ("--mtp", "off")
+        run = json.loads(self.output("moraine", "bench", model, "--json", "--tests", tests, *mtp, *options))
         figures = {test["name"]: round(test["tokens_per_second"], 1) for test in run["tests"]}
-        hits = [test["hit_rate"] for test in run["tests"] if test["name"] == "tg128"]
+        for test in run["tests"]:
+            if test["name"] == "tg128":
+                figures["hit_rate"] = test["hit_rate"]
+            if "longest_gap_ms" in test:
+                figures["gap_ms"] = round(test["longest_gap_ms"])
         about = {"device": run["device"], "slots": run["experts_in_vram"], "peak_mib": run["peak_vram"] >> 20}
-        return figures | about | {"hit_rate": hits[0] if hits else None}
+        return figures | about
 
-    def row(self, name: str, model: Path, vram: str, more: str = "") -> None:
+    def row(self, name: str, model: Path, vram: str, *more: str) -> None:
         limit = () if vram == "all" else ("--vram", vram)
-        self.keep(f"{name} {vram}", self.bench(model, "pp512,pp4096,tg128", *limit))
-        if more:
-            self.keep(f"{name} {vram} more", self.bench(model, more, *limit))
+        self.keep(f"{name} {vram}", self.bench(model, ",".join(["pp512", "pp4096", "tg128", *more]), *limit))
+
+    @contextmanager
+    def server(self, model: Path, *options: str) -> Iterator[str]:
+        """The address of one that is ready."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = [str(self.build / "moraine"), "serve", str(model), "--port", str(port), *options]
+        with (
+            tempfile.TemporaryDirectory() as home,
+            subprocess.Popen(command, env=os.environ | {"MORAINE_HOME": home}) as server,
+        ):
+            try:
+                while server.poll() is None and not answers(f"http://127.0.0.1:{port}/health"):
+                    time.sleep(0.1)
+                yield f"http://127.0.0.1:{port}"
+            finally:
+                server.terminate()
 
     def first_token_seconds(self, model: Path) -> float:
         command = [str(self.build / "moraine"), "run", str(model), "--vram", "24G", "--think", "off", "-p", "Hello"]
@@ -85,6 +109,27 @@ class Machine:
                 seconds = time.monotonic() - start
                 run.stdout.read()
         return round(seconds, 1)
+
+
+def answers(url: str) -> bool:
+    try:
+        with DIRECT.open(url):
+            return True
+    except OSError:
+        return False
+
+
+def streamed_rate(url: str, seed: int) -> float:
+    """Tokens a second as the client sees them, from the first to the end of the stream."""
+    body = {"prompt": f"Count from {seed}.", "max_tokens": 257, "ignore_eos": True, "temperature": 0, "stream": True}
+    body |= {"presence_penalty": 0}
+    request = urllib.request.Request(
+        f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    with DIRECT.open(request) as stream:
+        events = [(time.perf_counter(), line) for line in stream if line.startswith(b"data: {")]
+    steps: int = json.loads(events[-1][1][6:])["timings"]["predicted_n"] - 1
+    return steps / (events[-1][0] - events[0][0])
 
 
 def bytes_per_token(release: str, layers: int) -> int:
@@ -100,10 +145,29 @@ def bytes_per_token(release: str, layers: int) -> int:
 
 def measure_q2_0(machine: Machine) -> None:
     with machine.model("q2_0") as model:
-        machine.row("q2_0", model, "all", "tg128x4,pp32768,tg128@32k")
-        machine.row("q2_0", model, "24G", "pp32768,tg128@32k")
+        machine.row("q2_0", model, "all", "tg128x4", "gen256", "pp32768", "tg128@32k")
+        machine.row("q2_0", model, "24G", "pp32768", "tg128@32k")
         machine.row("q2_0", model, "12G")
         machine.keep("first token", machine.first_token_seconds(model))
+
+
+def measure_serving(machine: Machine) -> None:
+    """With all experts in VRAM, where a pass is shortest and its time steadiest."""
+    with machine.model("q2_0") as model, machine.server(model, "--mtp", "off", "--spec", "1") as url:
+        rates = [streamed_rate(url, seed) for seed in range(4)]
+    machine.keep("serving", round(statistics.median(rates[1:]), 1))
+
+
+def measure_agents(machine: Machine) -> None:
+    with machine.model("q2_0") as model:
+        tests = "tg128,dr64x3,spec256,gen256,gen128x4"
+        machine.keep("agents", machine.bench(model, tests, "--vram", "24G", drafts=True))
+
+
+def measure_long(machine: Machine) -> None:
+    with machine.model("q2_0") as model:
+        tests = "tg512,pp32768,mix32kx3,pp260000,tg512@260000"
+        machine.keep("long", machine.bench(model, tests, "--vram", "24G", "--runs", 1, drafts=True))
 
 
 def measure_iq3_s(machine: Machine) -> None:
@@ -143,6 +207,9 @@ def measure_cpu(machine: Machine) -> None:
 # Each part, and the last figure that it keeps.
 PARTS = {
     "q2_0": (measure_q2_0, "first token"),
+    "serving": (measure_serving, "serving"),
+    "agents": (measure_agents, "agents"),
+    "long": (measure_long, "long"),
     "iq3_s": (measure_iq3_s, "iq3_s 12G"),
     "split": (measure_split, "split 2"),
     "skew": (measure_skew, "skew 12G"),

@@ -28,6 +28,10 @@ test_needs=(
     "program python3 python3 python3 python"
     "library cmocka libcmocka-dev libcmocka-devel cmocka"
 )
+amd_needs=(
+    "program clang++-19 clang-19 clang clang"
+    "program ld.lld-19 lld-19 lld lld"
+)
 editor_need="library libedit libedit-dev libedit-devel libedit"
 
 say() {
@@ -141,8 +145,33 @@ install_nvcc() {
     esac
 }
 
+has_nvidia_card() {
+    nvidia-smi -L 2>/dev/null | grep -q '^GPU '
+}
+
+# From RDNA on. The kernel lists each GPU's target as a number, such as 110001 for gfx1101.
+has_amd_card() {
+    grep -qs '^gfx_target_version 1[0-2]' /sys/class/kfd/kfd/topology/nodes/*/properties
+}
+
+# The kernels need only clang. The runtime that loads them is ROCm's, and the program says so if it is missing.
+install_amd_compiler() {
+    local packages
+    read -ra packages <<<"$(missing_packages "${amd_needs[@]}")"
+    if ((${#packages[@]})) && first_try clang; then
+        install_packages "${packages[@]}" ||
+            say "The AMD card cannot be used without clang and lld, 19 or later. Install them and start again."
+    fi
+}
+
 install_kernel_compiler() {
-    if has_program nvcc || ! nvidia-smi -L 2>/dev/null | grep -q '^GPU '; then
+    if ! has_nvidia_card; then # beside which an AMD GPU is usually the processor's own
+        if has_amd_card; then
+            install_amd_compiler
+        fi
+        return
+    fi
+    if has_program nvcc; then
         return
     fi
     if first_try nvcc; then
@@ -156,7 +185,7 @@ install_kernel_compiler() {
 # configure [CMAKE_OPTION...] runs CMake if its options or what it would find have changed since the last time.
 configure() {
     local options=("$@" "-DMORAINE_GPU_TARGETS=${MORAINE_GPU_TARGETS:-auto}") state
-    state="${options[*]} $(command -v nvcc nvidia-smi || true) $(missing_packages "$editor_need")"
+    state="${options[*]} $(command -v nvcc nvidia-smi clang++-19 clang++ || true) $(missing_packages "$editor_need")"
     if [[ ! -e $build/CMakeCache.txt ]]; then
         options=(-G Ninja -DMORAINE_TESTS=OFF "${options[@]}")
     elif [[ -e $build/configured && $(<"$build/configured") == "$state" ]]; then

@@ -9,6 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 REAL_PROGRAMS = ["awk", "bash", "cat", "cp", "dirname", "env", "grep", "mkdir", "nproc", "rm", "sed", "touch"]
 LIBRARIES = ["cmocka", "hwloc", "json-c", "libedit", "libpcre2-8", "libutf8proc", "libzstd"]
+LIBRARIES += ["libcrypto", "libcurl", "libmicrohttpd", "libxxhash"]
 
 # Installing a package copies its folder under packages/ over the machine. An unknown package fails them all.
 MANAGER = """
@@ -110,7 +111,7 @@ class SetUp(unittest.TestCase):
     def test_without_arguments_it_answers_and_shows_the_real_model(self):
         result = Machine(self).run("start.sh")
         self.assertRegex(result.stdout, "^moraine run .* -p ")
-        self.assertIn("huggingface.co", result.stderr)
+        self.assertIn("./start.sh run q2_0", result.stderr)
 
     def test_uses_sudo_unless_root(self):
         machine = Machine(self, "dnf", user=1000)
@@ -148,6 +149,17 @@ class SetUp(unittest.TestCase):
                 self.assertNotIn("without nvcc", machine.run("start.sh", "plan").stderr)
                 self.assertTrue(machine.place("cuda/bin/nvcc").exists())
                 self.assertEqual(len(machine.calls("cmake -S")), 1)
+
+    def test_an_amd_card_gets_clang(self):
+        machine = Machine(self)
+        for program, package in [("clang++-19", "clang-19"), ("ld.lld-19", "lld-19")]:
+            machine.program(f"packages/{package}/bin/{program}", "true")
+        machine.lacks("bin/grep")
+        for has_card in [False, True]:
+            answer = f'[[ $2 != *gfx_target* ]] || exit {int(not has_card)}; exec {shutil.which("grep")} "$@"'
+            machine.program("bin/grep", answer)
+            self.assertEqual(machine.run("start.sh", "plan").returncode, 0)
+            self.assertEqual(machine.place("bin/ld.lld-19").exists(), has_card)
 
     def test_runs_without_a_compiler_that_cannot_be_had(self):
         machine = Machine(self, "dnf")

@@ -75,6 +75,8 @@ static moraine_status print_json(const moraine_model_info *model, const moraine_
     mr_report_text(&report, "draft_path", mr_text_of(model->draft_path));
     mr_report_close(&report, "}");
     mr_report_text(&report, "device", mr_text_of(plan->device));
+    mr_report_text(&report, "driver", mr_text_of(plan->driver));
+    FIELD(plan, vram_total);
     mr_report_text(&report, "cpu_kernels", mr_text_of(plan->cpu_kernels));
     FIELD(plan, threads);
     FIELD(plan, max_context);

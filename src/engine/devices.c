@@ -76,7 +76,9 @@ moraine_status mr_devices_try(const moraine_options *options, mr_attempt *attemp
     }
 
     moraine_error reason = {0};
-    moraine_status status = attempt(context, &own, host, &index, &reason);
+    moraine_status status = mr_device_choose(&index, &reason);
+    if (status == MORAINE_OK)
+        status = attempt(context, &own, host, &index, &reason);
     if (status == MORAINE_OK)
         return MORAINE_OK;
     if (!blames_the_gpu(status))

@@ -13,16 +13,16 @@ enum { LEAST_ROWS = 16, UNMEASURED_ROWS = 256 };
 
 typedef struct mr_pace_point point;
 
-/* Between measured chunks the time is linear in the rows. Below them it falls as their square root, and above
- * them it grows in proportion: both err on the slow side. 0 if nothing is measured. */
+/* Between measured chunks the time follows a power of the rows. Below them it falls as their square root, and
+ * above them it grows in proportion: both err on the slow side. 0 if nothing is measured. */
 static double seconds_for(const mr_pace *pace, double rows) {
     const point *below = NULL;
     for (const point *p = pace->points; p < pace->points + MR_PACE_POINTS; p++) {
         if (p->rows >= rows && !below)
             return p->seconds * sqrt(rows / p->rows);
         if (p->rows >= rows)
-            return below->seconds +
-                   (p->seconds - below->seconds) * (rows - below->rows) / (p->rows - below->rows);
+            return below->seconds *
+                   pow(p->seconds / below->seconds, log(rows / below->rows) / log(p->rows / below->rows));
         if (p->rows > 0)
             below = p;
     }

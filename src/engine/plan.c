@@ -95,6 +95,7 @@ static planner start(const mr_model *model, const mr_hardware *hardware, const m
     const mr_device_info *gpu = hardware->gpu;
     if (gpu) {
         p.fixed.device = gpu->name;
+        p.fixed.driver = gpu->driver[0] ? gpu->driver : NULL;
         p.fixed.vram_total = gpu->vram_total;
         p.fixed.kv_resident = options->kv_resident;
         p.fixed.vram_limit = ceiling(options->vram, gpu->vram_free,

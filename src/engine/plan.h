@@ -15,9 +15,9 @@ typedef struct mr_hardware {
 
 enum { MR_IDLE_LANES = 2 }; /* states that stay after their jobs, as far as memory allows */
 
-/* `plan->device` points into `hardware->gpu`. MORAINE_ERROR_MEMORY means that the hardware, within its
- * ceilings, is too small for the model; MORAINE_ERROR_CONTEXT and MORAINE_ERROR_ARGUMENT, that only the
- * context or the prefill that was asked for is too large. */
+/* `plan->device` and `plan->driver` point into `hardware->gpu`. MORAINE_ERROR_MEMORY means that the hardware,
+ * within its ceilings, is too small for the model; MORAINE_ERROR_CONTEXT and MORAINE_ERROR_ARGUMENT, that
+ * only the context or the prefill that was asked for is too large. */
 moraine_status mr_plan_make(const mr_model *model, const mr_hardware *hardware,
                             const moraine_options *options, moraine_plan *plan, moraine_error *error);
 /* Gives a notice of what the user did not ask for and may trip over. */

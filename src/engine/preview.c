@@ -6,7 +6,7 @@
 
 typedef struct preview {
     moraine_plan plan;  /* first, so that freeing it frees the whole */
-    mr_device_info gpu; /* holds the plan's `device` */
+    mr_device_info gpu; /* holds the plan's `device` and `driver` */
     const mr_model *model;
 } preview;
 

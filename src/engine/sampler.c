@@ -7,6 +7,7 @@
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum {
     SCAN_BLOCK = 64,  /* logits that one vectorised test can rule out, and one word of a mask covers */
@@ -171,7 +172,7 @@ static size_t add_penalised(mr_sampler *s, const moraine_sampling *sampling, con
         if (generated)
             logit -= sampling->presence_penalty + sampling->frequency_penalty * (float)generated;
         if (is_allowed(allowed, (size_t)token))
-            s->candidates[count++] = (candidate){fminf(fmaxf(logit, -FLT_MAX), FLT_MAX), 1, token};
+            s->candidates[count++] = (candidate){MR_MIN(MR_MAX(logit, -FLT_MAX), FLT_MAX), 1, token};
         s->marks[token] = 0;
     }
     s->penalised_count = 0;
@@ -185,12 +186,11 @@ static bool all_finite_and_at_most(const float *logits, float bar) {
     return all;
 }
 
-/* Collects candidates that include the best `k` unmarked tokens. Once `k` are known, the worst of them is a
- * bar that few blocks of logits pass. */
-static moraine_status scan(mr_sampler *s, const float *logits, const uint64_t *allowed, size_t k,
+/* Collects candidates that include the best `k` unmarked tokens above `bar`. Once `k` are known, the worst of
+ * them is a bar that few blocks of logits pass. */
+static moraine_status scan(mr_sampler *s, const float *logits, const uint64_t *allowed, size_t k, float bar,
                            size_t *found, moraine_error *error) {
     size_t count = 0;
-    float bar = -INFINITY;
     for (size_t start = 0; start < s->vocabulary; start += SCAN_BLOCK) {
         size_t end = MR_MIN(start + SCAN_BLOCK, s->vocabulary);
         bool barred = allowed && !allowed[start / SCAN_BLOCK];
@@ -257,7 +257,7 @@ static moraine_status shortlist(mr_sampler *s, const moraine_sampling *sampling,
                                 const mr_history *history, size_t k, size_t *count, moraine_error *error) {
     *count = 0;
     mark_penalised(s, sampling, history);
-    moraine_status status = scan(s, logits, history->allowed, k, count, error);
+    moraine_status status = scan(s, logits, history->allowed, k, -INFINITY, count, error);
     *count = add_penalised(s, sampling, logits, history->allowed, *count);
     MR_TRY(status);
     if (*count == 0)
@@ -266,6 +266,53 @@ static moraine_status shortlist(mr_sampler *s, const moraine_sampling *sampling,
     if (*count > k)
         *count = keep_best(s->candidates, *count, (double)k);
     return MORAINE_OK;
+}
+
+/* 2^-|x| within 0.01%, but never below 2^-100; or 0 unless it `counts`. In a form that compilers vectorise.
+ */
+static inline float quick_decay(float x, int counts) {
+    int32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    bits = MR_MIN(bits & INT32_MAX, 0x42c80000); /* 100: floats of one sign order as their bits do */
+    memcpy(&x, &bits, sizeof x);
+    const int32_t exponent = (int32_t)(127 - x);
+    const float part = 127 - x - (float)exponent;
+    bits = exponent << 23 & -counts;
+    memcpy(&x, &bits, sizeof x);
+    return x * (0.99992522F + part * (0.69583354F + part * (0.22606716F + part * 0.07802452F)));
+}
+
+/* The weight of all unmarked tokens up to `bar`. */
+static double weigh_rest(const mr_sampler *s, const float *logits, float bar, float best, float temperature) {
+    const float scale = (float)M_LOG2E / temperature;
+    float sums[SCAN_BLOCK] = {0};
+    for (size_t start = 0; start < s->vocabulary; start += SCAN_BLOCK) {
+        const size_t width = MR_MIN(SCAN_BLOCK, s->vocabulary - start);
+        for (size_t i = 0; i < width; i++) {
+            const int counts = (logits[start + i] <= bar) & (s->marks[start + i] == 0);
+            sums[i] += quick_decay((logits[start + i] - best) * scale, counts);
+        }
+    }
+    double total = 0;
+    for (size_t i = 0; i < SCAN_BLOCK; i++)
+        total += sums[i];
+    return total;
+}
+
+/* Without top-k every token would be a candidate, which takes milliseconds. This leaves out those that min-p
+ * rules out, or that are so unlikely that all together they fit in what top-p cuts off. `*rest` is their
+ * weight. */
+static moraine_status longlist(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
+                               const mr_history *history, size_t *count, double *rest, moraine_error *error) {
+    MR_TRY(shortlist(s, sampling, logits, history, 1, count, error));
+    const float best = s->candidates[0].logit;
+    const float least = fmaxf(sampling->min_p, (1 - sampling->top_p) / (float)s->vocabulary) / 2;
+    const float bar = nextafterf(best + sampling->temperature * logf(least), -INFINITY);
+    mark_penalised(s, sampling, history);
+    moraine_status status = scan(s, logits, NULL, s->vocabulary, bar, count, error);
+    *rest = sampling->top_p < 1 ? weigh_rest(s, logits, bar, best, sampling->temperature) : 0;
+    *count = add_penalised(s, sampling, logits, NULL, *count);
+    return status;
 }
 
 /* Reorders the candidates, whose weights add up to `total`. */
@@ -287,11 +334,15 @@ moraine_status mr_sampler_choose(mr_sampler *sampler, const moraine_sampling *sa
                : sampling->top_k          ? sampling->top_k
                                           : sampler->vocabulary,
            count;
-    MR_TRY(shortlist(sampler, sampling, logits, history, k, &count, error));
+    double rest = 0;
+    if (k == sampler->vocabulary && !history->allowed && sampling->temperature >= FLT_MIN)
+        MR_TRY(longlist(sampler, sampling, logits, history, &count, &rest, error));
+    else
+        MR_TRY(shortlist(sampler, sampling, logits, history, k, &count, error));
     candidate *best = sampler->candidates;
-    *token = count == 1
-                 ? best->token
-                 : pick(best, count, weigh(best, count, sampling->temperature), sampling, history->count);
+    *token = count == 1 ? best->token
+                        : pick(best, count, weigh(best, count, sampling->temperature) + rest, sampling,
+                               history->count);
     return MORAINE_OK;
 }
 

@@ -48,8 +48,9 @@ static void wait_or_fail(moraine_job *job, const moraine_error *error) {
 
 /* In the order of arrival: none passes a job that waits for memory, which could then wait for ever. */
 static void admit(moraine_engine *engine) {
+    bool blocked = false;
     for (moraine_job *job = engine->jobs; job; job = job->next) {
-        if (job->lane ? !job->lane->spoilt : count_running(engine) == engine->plan.batch)
+        if (job->lane ? !job->lane->spoilt : blocked || count_running(engine) == engine->plan.batch)
             continue;
         moraine_error error;
         moraine_status status = MORAINE_OK;
@@ -60,10 +61,10 @@ static void admit(moraine_engine *engine) {
             mr_job_begin(job);
         if (status != MORAINE_OK || resume(job, &error) != MORAINE_OK) {
             wait_or_fail(job, &error);
-            break;
-        }
-        if (begins)
+            blocked = true;
+        } else if (begins) {
             mr_job_report(job);
+        }
     }
 }
 

@@ -119,11 +119,13 @@ static void answers_get_their_tokens_and_the_prompt_half_its_rate(void **state) 
     const machine fast[] = {{0.25, 6e-5, 0.006}, {0, 6e-5, 0.004}, {0.05, 4e-4, 0.02}},
                   slow = {2.5, 3e-4, 0.03};
     double gap;
-    for (size_t i = 0; i < 2 * MR_COUNT(fast); i++) {
+    for (size_t i = 0; i < 3 * MR_COUNT(fast); i++) {
         mr_pace pace = {0};
-        if (i % 2) /* it has read a prompt alone before */
-            mr_pace_chunk_ran(&pace, 8192, 8192, chunk_seconds(fast[i / 2], 8192), false);
-        assert_at_most(0.5, read_beside_answers(fast[i / 2], &pace, &gap), "the prompt's share in case %zu",
+        if (i % 3 == 2) /* it has read a short prompt before, */
+            mr_pace_chunk_ran(&pace, 32, 8192, chunk_seconds(fast[i / 3], 32), false);
+        if (i % 3) /* and a long one */
+            mr_pace_chunk_ran(&pace, 8192, 8192, chunk_seconds(fast[i / 3], 8192), false);
+        assert_at_most(0.5, read_beside_answers(fast[i / 3], &pace, &gap), "the prompt's share in case %zu",
                        i);
         assert_at_most(gap, 0.5, "the longest gap in case %zu", i);
     }

@@ -276,6 +276,26 @@ static void a_mask_rules_tokens_out_whatever_their_penalties(void **state) {
                      MORAINE_ERROR_FORMAT);
 }
 
+/* A mask that allows everything makes every token a candidate. */
+static void leaving_out_the_unlikely_changes_no_choice(void **state) {
+    (void)state;
+    uint64_t all[WORDS / 64 + 1];
+    memset(all, 0xff, sizeof all);
+    const moraine_token seen[] = {3, 50, 50, 299};
+    for (uint64_t seed = 0; seed < 4000; seed++) {
+        const moraine_sampling sampling = {.temperature = seed % 3 ? 0.8F : 3,
+                                           .top_p = seed % 5 ? 0.7F : 1,
+                                           .min_p = seed % 2 ? 0.2F : 0,
+                                           .frequency_penalty = -1,
+                                           .repetition_penalty = 1.2F,
+                                           .seed = seed};
+        fill_randomly(logits, WORDS, seed, 6);
+        logits[seed % WORDS] = 3 + (float)(seed % 7);
+        assert_int_equal(choose_after(&sampling, (mr_history){seen, 4, 1, NULL}),
+                         choose_after(&sampling, (mr_history){seen, 4, 1, all}));
+    }
+}
+
 static void a_guess_from_the_same_logits_is_the_choice(void **state) {
     (void)state;
     const moraine_sampling sampling = {
@@ -300,6 +320,7 @@ static void a_guess_from_the_same_logits_is_the_choice(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_mask_rules_tokens_out_whatever_their_penalties),
+        cmocka_unit_test(leaving_out_the_unlikely_changes_no_choice),
         cmocka_unit_test(a_guess_from_the_same_logits_is_the_choice),
         cmocka_unit_test(greedy_takes_the_first_of_the_best),
         cmocka_unit_test(draws_follow_the_filtered_distribution),

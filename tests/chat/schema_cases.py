@@ -73,9 +73,21 @@ FITTING: list[tuple[Any, list[Any]]] = [
         [{"b": 1, "z": "any"}, {"a": 0, "b": 1, "c": 2, "z": 3, "more": 4}],
     ),
     (TREE, [{"name": "a", "children": [{"name": "b", "children": []}]}]),
-    ({"anyOf": [record(a=INTEGER, b=text()), record(a={"type": "number"}), {"not": {}}]}, [{"a": 1}, {"a": 1, "b": ""}]),
-    ({"anyOf": [{"type": "null"}, record(again={"$ref": "#/$defs/e"})], "$defs": {"e": record(e={"$ref": "#/$defs/e"})}}, [None]),
-    ({"oneOf": [record(kind={"const": "a"}, n=INTEGER), record(kind={"enum": ["b", "c"]}), text()]}, [{"kind": "c"}, ""]),
+    (
+        {"anyOf": [record(a=INTEGER, b=text()), record(a={"type": "number"}), {"not": {}}]},
+        [{"a": 1}, {"a": 1, "b": ""}],
+    ),
+    (
+        {
+            "anyOf": [{"type": "null"}, record(again={"$ref": "#/$defs/e"})],
+            "$defs": {"e": record(e={"$ref": "#/$defs/e"})},
+        },
+        [None],
+    ),
+    (
+        {"oneOf": [record(kind={"const": "a"}, n=INTEGER), record(kind={"enum": ["b", "c"]}), text()]},
+        [{"kind": "c"}, ""],
+    ),
     (
         {"allOf": [{"properties": {"a": {"minimum": 1}}, "required": ["a"]}, record(a=INTEGER, b=True)], "x-note": 1},
         [{"a": 1, "b": []}],
@@ -85,7 +97,7 @@ FITTING: list[tuple[Any, list[Any]]] = [
         [{"k": "1"}],
     ),
     ({"type": "object", "properties": {"a": INTEGER}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, [{"b": 1}]),
-]  # fmt: skip
+]
 
 # For strict tools, where a string is bare and could be taken for another type.
 PARAMETERS: list[tuple[Any, list[Any]]] = [
@@ -96,9 +108,12 @@ PARAMETERS: list[tuple[Any, list[Any]]] = [
     (record(v={"type": ["string", "null"]}, w=True), [{"v": None, "w": [1]}, {"v": "nul", "w": "text"}]),
     (record(d=text(format="date"), t={"$ref": "#/properties/d"}), [{"d": "2020-01-01", "t": "2021-01-01"}]),
     (record(rows={"type": "array", "items": record(s=text())}), [{"rows": [{"s": "\n</parameter>\n"}]}]),
-    ({"properties": {"a": INTEGER, "ab": text()}, "additionalProperties": {"type": "boolean"}}, [{"abc": True, "a": 1}]),
+    (
+        {"properties": {"a": INTEGER, "ab": text()}, "additionalProperties": {"type": "boolean"}},
+        [{"abc": True, "a": 1}],
+    ),
     (record(**{f"p{i}": {"const": i} for i in range(65)}), [{f"p{i}": i for i in range(65)}]),
-]  # fmt: skip
+]
 
 # As older drafts spell things, and the same in draft 2020-12.
 OLD: list[tuple[Any, Any]] = [
@@ -142,4 +157,4 @@ REFUSED: list[tuple[Any, str]] = [
     (text(pattern="^(a?|b?){400}$"), "too large"),
     ({"allOf": [{"anyOf": [{"minLength": i}, {"maxLength": i}], "type": "null"} for i in range(30)]}, "too large"),
     (record(**{f"p{i}": text(pattern=f"^x{i}") for i in range(2000)}), "too large"),
-]  # fmt: skip
+]

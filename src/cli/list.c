@@ -19,9 +19,9 @@ typedef struct survey {
 } survey;
 
 static const char *state_of(const survey *s, const mr_release *release) {
-    const mr_shelf *shelf = &s->models->shelf;
-    mr_path folder = mr_shelf_path(shelf, release, "");
-    return mr_shelf_has(shelf, release) ? "downloaded" : mr_is_folder(folder.text) ? "incomplete" : "absent";
+    const mr_depot *depot = &s->models->depot;
+    mr_path folder = mr_depot_path(depot, release, "");
+    return mr_depot_has(depot, release) ? "downloaded" : mr_is_folder(folder.text) ? "incomplete" : "absent";
 }
 
 static void print_fit(const mr_release *release, mr_fit fit) {
@@ -81,7 +81,7 @@ static void report_release(mr_report *report, const survey *s, const mr_release 
     mr_report_whole(report, "dense_bytes", release->dense_bytes);
     mr_report_whole(report, "expert_bytes_in_vram", fit.in_vram);
     mr_report_whole(report, "expert_bytes_on_ssd", fit.on_ssd);
-    mr_report_whole(report, "missing_bytes", mr_shelf_missing_bytes(&s->models->shelf, release));
+    mr_report_whole(report, "missing_bytes", mr_depot_missing_bytes(&s->models->depot, release));
     mr_report_whole(report, "disk_short", fit.disk_short);
     mr_report_open(report, "files", "[");
     for (const mr_hub_file *file = release->files; file < release->files + release->file_count; file++) {
@@ -101,7 +101,7 @@ static moraine_status print_json(const survey *s, moraine_error *error) {
     mr_report report = {0};
     mr_report_open(&report, NULL, "{");
     mr_report_whole(&report, "version", MR_CATALOG_VERSION);
-    mr_report_text(&report, "folder", mr_text_of(s->models->shelf.folder.text));
+    mr_report_text(&report, "folder", mr_text_of(s->models->depot.folder.text));
     mr_report_text(&report, "device", mr_text_of(s->device));
     mr_report_whole(&report, "vram_bytes", s->room.vram);
     mr_report_whole(&report, "ram_bytes", s->room.ram);
@@ -121,13 +121,13 @@ static moraine_status list(const mr_models *models, const moraine_plan *limits, 
                 .device = limits->device,
                 .room = {.vram = limits->vram_limit - MR_MIN(limits->vram_limit, limits->vram_driver),
                          .ram = limits->ram_limit,
-                         .disk = mr_shelf_free_bytes(models->shelf.folder.text)},
+                         .disk = mr_depot_free_bytes(models->depot.folder.text)},
                 .fits = calloc(catalog->count, sizeof(mr_fit))};
     if (!s.fits)
         return mr_fail_memory(error, "the list");
     for (size_t i = 0; i < catalog->count; i++) {
         const mr_release *release = &catalog->releases[i];
-        s.fits[i] = mr_fit_judge(release, mr_shelf_missing_bytes(&models->shelf, release), s.room);
+        s.fits[i] = mr_fit_judge(release, mr_depot_missing_bytes(&models->depot, release), s.room);
     }
     s.recommended = mr_fit_recommend(catalog, s.fits);
     moraine_status status = MORAINE_OK;

@@ -14,8 +14,8 @@
 moraine_status mr_models_open(mr_models *models, const mr_settings *settings, moraine_error *error) {
     *models = (mr_models){.catalog = mr_catalog_builtin()};
     const char *folder = settings->models_directory ? settings->models_directory : mr_place(MR_PLACE_MODELS);
-    models->shelf = mr_shelf_at(folder ? folder : "", &models->catalog);
-    if (!models->shelf.folder.text[0])
+    models->depot = mr_depot_at(folder ? folder : "", &models->catalog);
+    if (!models->depot.folder.text[0])
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "there is no folder for downloaded models: set HOME, MORAINE_HOME or --models-dir");
     if (!settings->catalog)
@@ -47,8 +47,8 @@ moraine_status mr_models_find(const mr_models *models, const char *name, const m
 static void announce(const mr_models *models, const mr_release *release) {
     mr_console_note("%s: %s, of which %s to download into %s\nFrom %s, under the licence: %s", release->name,
                     mr_format_size(mr_release_bytes(release)).text,
-                    mr_format_size(mr_shelf_missing_bytes(&models->shelf, release)).text,
-                    models->shelf.folder.text, release->files[0].repository, release->licence);
+                    mr_format_size(mr_depot_missing_bytes(&models->depot, release)).text,
+                    models->depot.folder.text, release->files[0].repository, release->licence);
 }
 
 static bool on_progress(void *user, const char *stage, uint64_t done, uint64_t total) {
@@ -73,7 +73,7 @@ static moraine_status fetch(const mr_models *models, const mr_release *release, 
     mr_meter meter = {0};
     const moraine_options callbacks = {.user = &meter, .progress = on_progress, .notice = on_notice};
     mr_signals_catch();
-    moraine_status status = mr_pull(&models->shelf, release, &source, settings->verify, &callbacks, error);
+    moraine_status status = mr_pull(&models->depot, release, &source, settings->verify, &callbacks, error);
     mr_progress_end();
     if (status == MORAINE_CANCELLED)
         mr_console_note("What has come is kept: the same command continues from there.");
@@ -102,15 +102,15 @@ static moraine_status resolve(const mr_models *models, const mr_settings *settin
     const mr_release *release = mr_catalog_find(&models->catalog, settings->model);
     if (!release)
         return refuse_name(models, settings->model, "neither a file, nor a folder, nor a name", error);
-    *path = mr_shelf_path(&models->shelf, release, release->files[0].path);
-    if (mr_shelf_has(&models->shelf, release))
+    *path = mr_depot_path(&models->depot, release, release->files[0].path);
+    if (mr_depot_has(&models->depot, release))
         return MORAINE_OK;
     if (offer && settings->yes)
         return mr_models_pull(models, release, settings, error);
     if (offer && user_agrees(models, release))
         return fetch(models, release, settings, error);
     return mr_fail(error, MORAINE_ERROR_IO, "%s is not downloaded (%s are missing): run `moraine pull %s`%s",
-                   release->name, mr_format_size(mr_shelf_missing_bytes(&models->shelf, release)).text,
+                   release->name, mr_format_size(mr_depot_missing_bytes(&models->depot, release)).text,
                    release->name, offer ? ", or add --yes" : "");
 }
 

@@ -4,13 +4,13 @@
 
 #include "cli/json_file.h"
 #include "cli/options.h"
-#include "hub/shelf.h"
+#include "hub/depot.h"
 
 /* Must not move while it is open. */
 typedef struct mr_models {
     mr_json_file file;
     mr_catalog catalog;
-    mr_shelf shelf;
+    mr_depot depot;
 } mr_models;
 
 /* Close it even after a failure. */

@@ -9,7 +9,7 @@ static moraine_status pull(const mr_models *models, const mr_settings *settings,
     MR_TRY(mr_models_pull(models, release, settings, error));
     mr_console_note("Ready: `moraine run %s` chats, and `moraine serve %s` serves.", release->name,
                     release->name);
-    mr_path path = mr_shelf_path(&models->shelf, release, release->files[0].path);
+    mr_path path = mr_depot_path(&models->depot, release, release->files[0].path);
     puts(path.text);
     return MORAINE_OK;
 }

@@ -204,7 +204,7 @@ static bool is_wanted(const download *d, size_t piece) {
 static moraine_status begin_transfers(download *d) {
     if (mr_seconds() < d->resume_at || brings_whole_file(d))
         return MORAINE_OK;
-    size_t piece = d->partial->digest.done / d->partial->piece_bytes;
+    size_t piece = d->partial->checksum.done / d->partial->piece_bytes;
     for (transfer *t = d->transfers; t < d->transfers + d->connections; t++) {
         if (t->handle)
             continue;
@@ -303,11 +303,11 @@ static moraine_status fetch(download *d) {
     const uint64_t size = partial->file->size;
     double saved_at = mr_seconds();
     MR_TRY(begin_transfers(d));
-    while (partial->digest.done < size) {
+    while (partial->checksum.done < size) {
         bool more_to_hash;
         MR_TRY(partial->received < size
                    ? mr_progress(d->callbacks, "Downloading", partial->received, size, &d->fatal)
-                   : mr_progress(d->callbacks, "Checking", partial->digest.done, size, &d->fatal));
+                   : mr_progress(d->callbacks, "Checking", partial->checksum.done, size, &d->fatal));
         MR_TRY(drive_transfers(d));
         MR_TRY(begin_transfers(d));
         MR_TRY(mr_partial_hash(partial, &more_to_hash, &d->fatal));

@@ -98,7 +98,7 @@ void mr_partial_close(mr_partial *partial) {
         close(partial->descriptor);
     if (partial->descriptor >= 0 && !partial->received)
         mr_partial_discard(partial->final_path.text);
-    mr_digest_free(&partial->digest);
+    mr_checksum_free(&partial->checksum);
     free(partial->reached);
 }
 
@@ -141,17 +141,17 @@ moraine_status mr_partial_save(mr_partial *partial, moraine_error *error) {
 }
 
 moraine_status mr_partial_hash(mr_partial *partial, bool *more, moraine_error *error) {
-    size_t piece = MR_MIN(partial->digest.done / partial->piece_bytes, partial->pieces - 1);
+    size_t piece = MR_MIN(partial->checksum.done / partial->piece_bytes, partial->pieces - 1);
     while (piece + 1 < partial->pieces && partial->reached[piece] == mr_partial_piece_end(partial, piece))
         piece++;
-    MR_TRY(mr_digest_advance(&partial->digest, partial->descriptor, partial->path.text,
-                             partial->reached[piece], error));
-    *more = partial->digest.done < partial->reached[piece];
+    MR_TRY(mr_checksum_advance(&partial->checksum, partial->descriptor, partial->path.text,
+                               partial->reached[piece], error));
+    *more = partial->checksum.done < partial->reached[piece];
     return MORAINE_OK;
 }
 
 moraine_status mr_partial_finish(mr_partial *partial, moraine_error *error) {
-    if (!mr_digest_matches(&partial->digest, partial->file->sha256)) {
+    if (!mr_checksum_matches(&partial->checksum, partial->file->sha256)) {
         mr_partial_discard(partial->final_path.text);
         return mr_fail(
             error, MORAINE_ERROR_FORMAT,

@@ -6,7 +6,7 @@
 
 #include "base/path.h"
 #include "hub/catalog.h"
-#include "hub/digest.h"
+#include "hub/checksum.h"
 
 typedef struct mr_partial {
     const mr_hub_file *file;
@@ -16,7 +16,7 @@ typedef struct mr_partial {
     size_t pieces;
     uint64_t *reached; /* for each piece, the offset in the file of its first missing byte */
     uint64_t received, saved;
-    mr_digest digest;
+    mr_checksum checksum;
 } mr_partial;
 
 /* The disk space that earlier attempts at `final_path` have taken. */

@@ -18,7 +18,7 @@
 enum { LOCK_POLL_MICROSECONDS = 100000 };
 
 typedef struct pull {
-    const mr_shelf *shelf;
+    const mr_depot *depot;
     const mr_release *release;
     const moraine_options *callbacks;
     moraine_error *error;
@@ -27,21 +27,21 @@ typedef struct pull {
 } pull;
 
 static moraine_status check_space(const pull *p, uint64_t needed) {
-    mr_path folder = mr_shelf_path(p->shelf, p->release, "");
-    uint64_t free_bytes = mr_shelf_free_bytes(folder.text);
+    mr_path folder = mr_depot_path(p->depot, p->release, "");
+    uint64_t free_bytes = mr_depot_free_bytes(folder.text);
     if (!needed || needed + DISK_RESERVE <= free_bytes)
         return MORAINE_OK;
     return mr_fail(
         p->error, MORAINE_ERROR_IO,
         "%s needs %.2f GiB more on the disk of %s, which has %.2f GiB free: make room, or name a folder "
         "on another disk with --models-dir",
-        p->release->name, (double)(needed + DISK_RESERVE) / MR_GIB, p->shelf->folder.text,
+        p->release->name, (double)(needed + DISK_RESERVE) / MR_GIB, p->depot->folder.text,
         (double)free_bytes / MR_GIB);
 }
 
 /* The terms stay with the files. This also creates the folders. */
 static moraine_status write_notice(const pull *p) {
-    mr_path path = mr_shelf_path(p->shelf, p->release, "NOTICE");
+    mr_path path = mr_depot_path(p->depot, p->release, "NOTICE");
     const mr_hub_file *file = p->release->files;
     char text[2048];
     snprintf(text, sizeof text, "Repository: %s\nRevision: %s\nLicence: %.400s\n", file->repository,
@@ -49,15 +49,15 @@ static moraine_status write_notice(const pull *p) {
     return mr_file_replace(path.text, text, strlen(text), p->error);
 }
 
-/* One lock serves the whole shelf: two pulls would only share the line, and might fetch the same file. */
-static moraine_status lock_shelf(const pull *p, int *lock) {
-    mr_path path = mr_path_of("%s/.lock", p->shelf->folder.text);
+/* One lock serves the whole depot: two pulls would only share the line, and might fetch the same file. */
+static moraine_status lock_depot(const pull *p, int *lock) {
+    mr_path path = mr_path_of("%s/.lock", p->depot->folder.text);
     *lock = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     for (bool told = false; *lock < 0 || flock(*lock, LOCK_EX | LOCK_NB) != 0; told = true) {
         if (errno != EWOULDBLOCK && errno != EINTR)
             return mr_fail(p->error, MORAINE_ERROR_IO, "cannot lock %s: %s", path.text, strerror(errno));
         if (!told)
-            mr_notice(p->callbacks, "waiting for another pull into %s", p->shelf->folder.text);
+            mr_notice(p->callbacks, "waiting for another pull into %s", p->depot->folder.text);
         MR_TRY(mr_progress(p->callbacks, "Waiting", 0, 0, p->error));
         usleep(LOCK_POLL_MICROSECONDS);
     }
@@ -66,7 +66,7 @@ static moraine_status lock_shelf(const pull *p, int *lock) {
 
 static moraine_status hold(pull *p, size_t index) {
     p->held |= (uint64_t)1 << index;
-    return mr_shelf_record(p->shelf, p->release, p->held, p->error);
+    return mr_depot_record(p->depot, p->release, p->held, p->error);
 }
 
 /* ---- Copies on this machine ---- */
@@ -87,13 +87,13 @@ static bool is_sound(reuse *r, const char *path) {
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0)
         return false;
-    mr_digest digest = {0};
+    mr_checksum checksum = {0};
     moraine_error problem = {.message = "its SHA-256 is not the catalog's"};
-    while (digest.done < r->file->size && !problem.status)
-        if (mr_progress(r->pull->callbacks, "Checking", digest.done, r->file->size, &problem) == MORAINE_OK)
-            mr_digest_advance(&digest, descriptor, path, r->file->size, &problem);
-    bool sound = !problem.status && mr_digest_matches(&digest, r->file->sha256);
-    mr_digest_free(&digest);
+    while (checksum.done < r->file->size && !problem.status)
+        if (mr_progress(r->pull->callbacks, "Checking", checksum.done, r->file->size, &problem) == MORAINE_OK)
+            mr_checksum_advance(&checksum, descriptor, path, r->file->size, &problem);
+    bool sound = !problem.status && mr_checksum_matches(&checksum, r->file->sha256);
+    mr_checksum_free(&checksum);
     close(descriptor);
     r->cancelled = problem.status == MORAINE_CANCELLED;
     if (!sound && !r->cancelled) {
@@ -122,8 +122,8 @@ static bool take_copy(void *user, const char *path) {
 
 static moraine_status reuse_copy(pull *p, size_t index) {
     const mr_hub_file *file = &p->release->files[index];
-    reuse r = {.pull = p, .file = file, .place = mr_shelf_path(p->shelf, p->release, file->path)};
-    if (!mr_shelf_find_copies(p->shelf, p->release, file, take_copy, &r))
+    reuse r = {.pull = p, .file = file, .place = mr_depot_path(p->depot, p->release, file->path)};
+    if (!mr_depot_find_copies(p->depot, p->release, file, take_copy, &r))
         return MORAINE_OK;
     if (r.cancelled)
         return mr_fail(p->error, MORAINE_CANCELLED, "the pull was cancelled");
@@ -147,7 +147,7 @@ static void on_notice(void *user, const char *message) {
 static moraine_status download_file(pull *p, const mr_source *source, size_t index) {
     const mr_hub_file *file = &p->release->files[index];
     const moraine_options relay = {.user = p, .progress = on_progress, .notice = on_notice};
-    mr_path place = mr_shelf_path(p->shelf, p->release, file->path);
+    mr_path place = mr_depot_path(p->depot, p->release, file->path);
     mr_partial partial;
     moraine_status status = mr_partial_open(&partial, file, place.text, p->error);
     if (status == MORAINE_OK)
@@ -160,7 +160,7 @@ static moraine_status download_file(pull *p, const mr_source *source, size_t ind
 
 static moraine_status complete(pull *p, const mr_source *source, bool verify) {
     const mr_release *release = p->release;
-    const uint64_t listed = mr_shelf_held(p->shelf, release);
+    const uint64_t listed = mr_depot_held(p->depot, release);
     uint64_t needed = 0;
     p->held = listed;
     for (size_t i = 0; i < release->file_count; i++) {
@@ -170,8 +170,8 @@ static moraine_status complete(pull *p, const mr_source *source, bool verify) {
         MR_TRY(reuse_copy(p, i));
         if (p->held >> i & 1)
             continue;
-        MR_TRY(mr_shelf_record(p->shelf, release, p->held, p->error));
-        mr_path place = mr_shelf_path(p->shelf, release, release->files[i].path);
+        MR_TRY(mr_depot_record(p->depot, release, p->held, p->error));
+        mr_path place = mr_depot_path(p->depot, release, release->files[i].path);
         uint64_t size = release->files[i].size, begun = mr_partial_space(place.text);
         p->to_fetch += size;
         needed += size - MR_MIN(begun, size);
@@ -183,15 +183,15 @@ static moraine_status complete(pull *p, const mr_source *source, bool verify) {
     return MORAINE_OK;
 }
 
-moraine_status mr_pull(const mr_shelf *shelf, const mr_release *release, const mr_source *source, bool verify,
+moraine_status mr_pull(const mr_depot *depot, const mr_release *release, const mr_source *source, bool verify,
                        const moraine_options *callbacks, moraine_error *error) {
-    if (!verify && mr_shelf_has(shelf, release))
+    if (!verify && mr_depot_has(depot, release))
         return MORAINE_OK;
-    pull p = {.shelf = shelf, .release = release, .callbacks = callbacks, .error = error};
-    MR_TRY(check_space(&p, mr_shelf_missing_bytes(shelf, release)));
+    pull p = {.depot = depot, .release = release, .callbacks = callbacks, .error = error};
+    MR_TRY(check_space(&p, mr_depot_missing_bytes(depot, release)));
     MR_TRY(write_notice(&p));
     int lock;
-    moraine_status status = lock_shelf(&p, &lock);
+    moraine_status status = lock_depot(&p, &lock);
     if (status == MORAINE_OK)
         status = complete(&p, source, verify);
     if (lock >= 0)

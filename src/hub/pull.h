@@ -1,13 +1,13 @@
-/* Bringing a release onto the shelf, from copies on this machine where there are any. */
+/* Bringing a release into the depot, from copies on this machine where there are any. */
 #ifndef MR_HUB_PULL_H
 #define MR_HUB_PULL_H
 
+#include "hub/depot.h"
 #include "hub/download.h"
-#include "hub/shelf.h"
 
-/* Waits for any other pull onto the same shelf. With `verify`, hashes again the files that are there.
+/* Waits for any other pull into the same depot. With `verify`, hashes again the files that are there.
  * Progress is reported in bytes: "Checking" for one file, "Downloading" for all that are missing. */
-moraine_status mr_pull(const mr_shelf *shelf, const mr_release *release, const mr_source *source, bool verify,
+moraine_status mr_pull(const mr_depot *depot, const mr_release *release, const mr_source *source, bool verify,
                        const moraine_options *callbacks, moraine_error *error);
 
 #endif

@@ -28,7 +28,7 @@ class Names(HubTest):
         self.hub.files.clear()
         self.assertIn("42", self.output("run", "TINY", *ASK))
         draft = self.report("plan", "tiny", *CPU)["model"]["draft_path"]
-        self.assertEqual(draft, f"{self.shelf}/tiny/mtp-pico-shared-Q4_K_M.gguf")
+        self.assertEqual(draft, f"{self.depot}/tiny/mtp-pico-shared-Q4_K_M.gguf")
         self.assertEqual(self.output("tokenize", "tiny", "-p", "Hi"), self.output("tokenize", "-p", "Hi"))
 
     def test_nothing_is_downloaded_without_consent(self):
@@ -64,7 +64,7 @@ class Names(HubTest):
         def folder(*arguments):
             return self.report("list", "--devices", "cpu", *arguments)["folder"]
 
-        self.assertEqual(folder(), str(self.shelf))
+        self.assertEqual(folder(), str(self.depot))
         self.assertEqual(folder("--models-dir", self.folder / "disk"), f"{self.folder}/disk")
         del self.environment["MORAINE_HOME"]
         self.assertEqual(folder(), f"{self.folder}/user/.local/share/moraine/models")

@@ -25,7 +25,7 @@ class PullTest(HubTest):
     def setUp(self):
         super().setUp()
         self.publish("one", FILES)
-        self.big = self.shelf / "one" / "big.gguf"
+        self.big = self.depot / "one" / "big.gguf"
 
     def pull(self, *arguments):
         """Succeeds with all files right, and returns the messages."""
@@ -112,7 +112,7 @@ class Ordinary(PullTest):
             self.assertNotIn("hf_secret", self.pull())
             self.assertEqual({headers["Authorization"] for _, headers in self.hub.requests}, {"Bearer hf_secret"})
             self.assertEqual((storage.sent, [h for _, h in storage.requests if "secret" in str(h)]), (TOTAL, []))
-            shutil.rmtree(self.shelf)
+            shutil.rmtree(self.depot)
 
     @unittest.skipUnless(shutil.which("openssl"), "needs the openssl program")
     def test_https_needs_a_trusted_certificate(self):
@@ -213,7 +213,7 @@ class Interruptions(PullTest):
     def test_a_disk_that_is_too_small(self):
         self.publish("one", FILES, size=1 << 46)
         self.fails(r"needs 65536\.25 GiB more.* has [\d.]+ GiB free.*--models-dir")
-        self.assertEqual((self.hub.requests, self.shelf.exists()), ([], False))
+        self.assertEqual((self.hub.requests, self.depot.exists()), ([], False))
 
     def test_two_pulls_at_once(self):
         self.publish("two", {"own.gguf": b"own", "Q2/big.gguf": BIG})
@@ -252,7 +252,7 @@ class Remains(PullTest):
         for case in [*cases, (bytes(PIECE), [PIECE], "0" * 64), (bytes(len(BIG) + 1), [PIECE], None)]:
             self.leave(*case)
             self.pull()
-            shutil.rmtree(self.shelf)
+            shutil.rmtree(self.depot)
 
     def test_damaged_bytes_never_get_the_name(self):
         self.leave(bytes(PIECE), [PIECE])
@@ -313,7 +313,7 @@ class Copies(PullTest):
         self.assertEqual(self.listed("one")["missing_bytes"], TOTAL - len(BIG))
         self.pull()
         self.assertEqual((self.hub.sent, self.big.stat().st_nlink), (TOTAL, 2))
-        shutil.rmtree(self.shelf / "two")
+        shutil.rmtree(self.depot / "two")
         self.assert_holds("one", FILES)
 
     def test_the_hugging_face_cache_is_used_if_it_is_sound(self):

@@ -1,35 +1,35 @@
 /* The folder of downloaded models. Each release has a folder there, with its files under their own names and
  * a list, SHA256SUMS, of those that have been checked. Releases share a file through hard links, so removing
  * a folder frees just what no other uses. */
-#ifndef MR_HUB_SHELF_H
-#define MR_HUB_SHELF_H
+#ifndef MR_HUB_DEPOT_H
+#define MR_HUB_DEPOT_H
 
 #include "base/path.h"
 #include "hub/catalog.h"
 
-typedef struct mr_shelf {
+typedef struct mr_depot {
     const mr_catalog *catalog;
     mr_path folder;
     mr_path hub_cache; /* that of Hugging Face's tools; may be empty */
-} mr_shelf;
+} mr_depot;
 
-mr_shelf mr_shelf_at(const char *folder, const mr_catalog *catalog);
+mr_depot mr_depot_at(const char *folder, const mr_catalog *catalog);
 /* `name` may be a path in a repository, of which only the last part counts. */
-mr_path mr_shelf_path(const mr_shelf *shelf, const mr_release *release, const char *name);
+mr_path mr_depot_path(const mr_depot *depot, const mr_release *release, const char *name);
 
 /* Bit i is set if file i is there and has been checked. */
-uint64_t mr_shelf_held(const mr_shelf *shelf, const mr_release *release);
-moraine_status mr_shelf_record(const mr_shelf *shelf, const mr_release *release, uint64_t held,
+uint64_t mr_depot_held(const mr_depot *depot, const mr_release *release);
+moraine_status mr_depot_record(const mr_depot *depot, const mr_release *release, uint64_t held,
                                moraine_error *error);
-bool mr_shelf_has(const mr_shelf *shelf, const mr_release *release);
+bool mr_depot_has(const mr_depot *depot, const mr_release *release);
 
 /* Offers `take` each file on this machine that may be `file`, by its place and size, until it returns true.
  * The file's own place comes first. Returns whether one was taken. */
-bool mr_shelf_find_copies(const mr_shelf *shelf, const mr_release *release, const mr_hub_file *file,
+bool mr_depot_find_copies(const mr_depot *depot, const mr_release *release, const mr_hub_file *file,
                           bool (*take)(void *user, const char *path), void *user);
 /* What a pull would have to fetch, if the copies on this machine are sound. */
-uint64_t mr_shelf_missing_bytes(const mr_shelf *shelf, const mr_release *release);
+uint64_t mr_depot_missing_bytes(const mr_depot *depot, const mr_release *release);
 /* On the disk that holds the folder, or would. UINT64_MAX if it does not say. */
-uint64_t mr_shelf_free_bytes(const char *folder);
+uint64_t mr_depot_free_bytes(const char *folder);
 
 #endif

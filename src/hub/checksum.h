@@ -1,23 +1,23 @@
 /* The SHA-256 of a file, computed a part at a time from what the file holds. */
-#ifndef MR_HUB_DIGEST_H
-#define MR_HUB_DIGEST_H
+#ifndef MR_HUB_CHECKSUM_H
+#define MR_HUB_CHECKSUM_H
 
 #include "base/error.h"
 
 #include <openssl/evp.h>
 
 /* Start from all zeros. */
-typedef struct mr_digest {
+typedef struct mr_checksum {
     EVP_MD_CTX *context;
     uint8_t *buffer;
     uint64_t done; /* bytes from the file's start */
-} mr_digest;
+} mr_checksum;
 
 /* Reads on toward offset `end`, but only for a moment. `path` is for messages. */
-moraine_status mr_digest_advance(mr_digest *digest, int descriptor, const char *path, uint64_t end,
-                                 moraine_error *error);
+moraine_status mr_checksum_advance(mr_checksum *checksum, int descriptor, const char *path, uint64_t end,
+                                   moraine_error *error);
 /* Ends the computation. */
-bool mr_digest_matches(mr_digest *digest, const char *sha256);
-void mr_digest_free(mr_digest *digest);
+bool mr_checksum_matches(mr_checksum *checksum, const char *sha256);
+void mr_checksum_free(mr_checksum *checksum);
 
 #endif

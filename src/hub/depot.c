@@ -1,4 +1,4 @@
-#include "hub/shelf.h"
+#include "hub/depot.h"
 
 #include "base/numbers.h"
 #include "base/os_write.h"
@@ -16,17 +16,17 @@
 
 enum { LINE = 512 };
 
-mr_shelf mr_shelf_at(const char *folder, const mr_catalog *catalog) {
+mr_depot mr_depot_at(const char *folder, const mr_catalog *catalog) {
     static const mr_path_rule caches[] = {{"HF_HUB_CACHE", ""},
                                           {"HUGGINGFACE_HUB_CACHE", ""},
                                           {"HF_HOME", "/hub"},
                                           {"XDG_CACHE_HOME", "/huggingface/hub"},
                                           {"HOME", "/.cache/huggingface/hub"}};
-    return (mr_shelf){catalog, mr_path_of("%s", folder), mr_path_from_environment(caches, MR_COUNT(caches))};
+    return (mr_depot){catalog, mr_path_of("%s", folder), mr_path_from_environment(caches, MR_COUNT(caches))};
 }
 
-mr_path mr_shelf_path(const mr_shelf *shelf, const mr_release *release, const char *name) {
-    return mr_path_of("%s/%s/%s", shelf->folder.text, release->name, mr_path_name(name));
+mr_path mr_depot_path(const mr_depot *depot, const mr_release *release, const char *name) {
+    return mr_path_of("%s/%s/%s", depot->folder.text, release->name, mr_path_name(name));
 }
 
 static bool has_size(const mr_path *path, const mr_hub_file *file) {
@@ -39,8 +39,8 @@ static void describe(const mr_hub_file *file, char line[static LINE]) {
     snprintf(line, LINE, "%s  %s\n", file->sha256, mr_path_name(file->path));
 }
 
-uint64_t mr_shelf_held(const mr_shelf *shelf, const mr_release *release) {
-    mr_path path = mr_shelf_path(shelf, release, LIST);
+uint64_t mr_depot_held(const mr_depot *depot, const mr_release *release) {
+    mr_path path = mr_depot_path(depot, release, LIST);
     FILE *list = fopen(path.text, "re");
     if (!list)
         return 0;
@@ -50,7 +50,7 @@ uint64_t mr_shelf_held(const mr_shelf *shelf, const mr_release *release) {
     while (ours && fgets(line, sizeof line, list)) {
         for (size_t i = 0; i < release->file_count; i++) {
             describe(&release->files[i], expected);
-            path = mr_shelf_path(shelf, release, release->files[i].path);
+            path = mr_depot_path(depot, release, release->files[i].path);
             held |= (uint64_t)(!strcmp(line, expected) && has_size(&path, &release->files[i])) << i;
         }
     }
@@ -58,7 +58,7 @@ uint64_t mr_shelf_held(const mr_shelf *shelf, const mr_release *release) {
     return held;
 }
 
-moraine_status mr_shelf_record(const mr_shelf *shelf, const mr_release *release, uint64_t held,
+moraine_status mr_depot_record(const mr_depot *depot, const mr_release *release, uint64_t held,
                                moraine_error *error) {
     mr_buffer text = {0};
     mr_buffer_add(&text, LIST_HEADING);
@@ -67,7 +67,7 @@ moraine_status mr_shelf_record(const mr_shelf *shelf, const mr_release *release,
         describe(&release->files[i], line);
         mr_buffer_add(&text, held >> i & 1 ? line : "");
     }
-    mr_path path = mr_shelf_path(shelf, release, LIST);
+    mr_path path = mr_depot_path(depot, release, LIST);
     moraine_status status =
         text.failed ? mr_fail_memory(error, LIST) : mr_file_replace(path.text, text.data, text.length, error);
     mr_buffer_free(&text);
@@ -76,8 +76,8 @@ moraine_status mr_shelf_record(const mr_shelf *shelf, const mr_release *release,
     return status;
 }
 
-bool mr_shelf_has(const mr_shelf *shelf, const mr_release *release) {
-    return (size_t)__builtin_popcountll(mr_shelf_held(shelf, release)) == release->file_count;
+bool mr_depot_has(const mr_depot *depot, const mr_release *release) {
+    return (size_t)__builtin_popcountll(mr_depot_held(depot, release)) == release->file_count;
 }
 
 typedef struct search {
@@ -91,29 +91,29 @@ static bool offer(const search *s, mr_path path) {
 }
 
 /* The cache names a file by its hash, or by its path where links cannot be made. */
-static bool offer_from_cache(const search *s, const mr_shelf *shelf, const mr_hub_file *twin) {
+static bool offer_from_cache(const search *s, const mr_depot *depot, const mr_hub_file *twin) {
     const char *name = mr_path_name(twin->repository);
     int owner = (int)(name - twin->repository) - 1;
-    if (!shelf->hub_cache.text[0] || owner < 0)
+    if (!depot->hub_cache.text[0] || owner < 0)
         return false;
-    mr_path root = mr_path_of("%s/models--%.*s--%s", shelf->hub_cache.text, owner, twin->repository, name);
+    mr_path root = mr_path_of("%s/models--%.*s--%s", depot->hub_cache.text, owner, twin->repository, name);
     mr_path blob = mr_path_of("%s/blobs/%s", root.text, twin->sha256);
     return offer(s, mr_path_exists(blob.text)
                         ? blob
                         : mr_path_of("%s/snapshots/%s/%s", root.text, twin->revision, twin->path));
 }
 
-bool mr_shelf_find_copies(const mr_shelf *shelf, const mr_release *release, const mr_hub_file *file,
+bool mr_depot_find_copies(const mr_depot *depot, const mr_release *release, const mr_hub_file *file,
                           bool (*take)(void *user, const char *path), void *user) {
     const search s = {file, take, user};
-    if (offer(&s, mr_shelf_path(shelf, release, file->path)))
+    if (offer(&s, mr_depot_path(depot, release, file->path)))
         return true;
-    const mr_catalog *catalog = shelf->catalog;
+    const mr_catalog *catalog = depot->catalog;
     for (const mr_release *other = catalog->releases; other < catalog->releases + catalog->count; other++)
         for (const mr_hub_file *twin = other->files; twin < other->files + other->file_count; twin++)
             if (!strcmp(twin->sha256, file->sha256) &&
-                ((twin != file && offer(&s, mr_shelf_path(shelf, other, twin->path))) ||
-                 offer_from_cache(&s, shelf, twin)))
+                ((twin != file && offer(&s, mr_depot_path(depot, other, twin->path))) ||
+                 offer_from_cache(&s, depot, twin)))
                 return true;
     return false;
 }
@@ -123,18 +123,18 @@ static bool take_any(void *user, const char *path) {
     return true;
 }
 
-uint64_t mr_shelf_missing_bytes(const mr_shelf *shelf, const mr_release *release) {
+uint64_t mr_depot_missing_bytes(const mr_depot *depot, const mr_release *release) {
     uint64_t bytes = 0;
     for (const mr_hub_file *file = release->files; file < release->files + release->file_count; file++) {
-        mr_path path = mr_shelf_path(shelf, release, file->path);
+        mr_path path = mr_depot_path(depot, release, file->path);
         uint64_t begun = mr_partial_space(path.text);
-        if (!mr_shelf_find_copies(shelf, release, file, take_any, NULL))
+        if (!mr_depot_find_copies(depot, release, file, take_any, NULL))
             bytes += file->size - MR_MIN(begun, file->size);
     }
     return bytes;
 }
 
-uint64_t mr_shelf_free_bytes(const char *folder) {
+uint64_t mr_depot_free_bytes(const char *folder) {
     mr_path path = mr_path_of("%s%s", folder[0] == '/' ? "/" : "./", folder);
     struct statvfs disk;
     while (statvfs(path.text, &disk) != 0) {

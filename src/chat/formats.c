@@ -19,10 +19,10 @@
 #define GROUP HEX "{1,4}"
 #define GROUPS(more) GROUP "(:" GROUP "){" #more "}"
 #define UP_TO(more) "(" GROUP "(:" GROUP "){0," #more "})?"
-#define IPV6                                                                                                 \
-    GROUPS(7)                                                                                                \
-    "|::" UP_TO(6) "|" GROUPS(0) "::" UP_TO(5) "|" GROUPS(1) "::" UP_TO(4) "|" GROUPS(2) "::" UP_TO(         \
-        3) "|" GROUPS(3) "::" UP_TO(2) "|" GROUPS(4) "::" UP_TO(1) "|" GROUPS(5) "::" UP_TO(0) "|" GROUPS(6) "::"
+#define SHORTENED(before, after) "|" GROUPS(before) "::" UP_TO(after)
+#define IPV6_SHORTENED                                                                                       \
+    SHORTENED(0, 5) SHORTENED(1, 4) SHORTENED(2, 3) SHORTENED(3, 2) SHORTENED(4, 1) SHORTENED(5, 0)
+#define IPV6 GROUPS(7) "|::" UP_TO(6) "|" GROUPS(6) "::" IPV6_SHORTENED
 #define UUID(version, variant) HEX "{8}-" HEX "{4}-" version HEX "{3}-" variant HEX "{3}-" HEX "{12}"
 #define URI_CHARACTER "[\\w.~!$&'()*+,;=:@/?-]|%" HEX HEX
 #define PORT "(:([1-5]\\d{4}|[1-9]\\d{0,3}))?"

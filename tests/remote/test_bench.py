@@ -5,6 +5,7 @@ import re
 import signal
 import threading
 import unittest
+from pathlib import Path
 
 from mock_openai import PIECES, MockOpenAI, count_tokens, prompt_of
 from servers import TIMEOUT, ProgramTest
@@ -183,6 +184,13 @@ class Bench(ProgramTest):
             hardware = {"source": "server", "gpu": "Mock GPU", "vram": 12878610432, "driver": "570.86"}
             self.assertEqual(report["hardware"], hardware)
             self.assertEqual(column(report, "sanity", "outcome"), ["done", "done", "failed"])
+
+    def test_this_machine_s_card_stands_in_only_for_a_server_that_does_not_say(self):
+        self.program = Path(self.program).parent / "tests" / "remote" / "moraine_with_card"
+        local = {"source": "local", "gpu": "Local card", "vram": 16 << 30, "driver": "CUDA 12.8"}
+        self.assertEqual(self.bench(self.mock())["hardware"], local)
+        on_cpu = self.mock(routes={"/status": {"device": {"gpu": None}}})
+        self.assertEqual(self.bench(on_cpu)["hardware"], dict.fromkeys(local) | {"source": "server"})
 
     def test_broken_streams_are_never_measured(self):
         for ending, complaint in [

@@ -19,6 +19,7 @@ FLAGS = [
     "--disable-gpu",
     "--disable-dev-shm-usage",
     "--disable-background-networking",
+    "--blink-settings=primaryHoverType=2,primaryPointerType=4",  # a mouse
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     *(["--no-sandbox"] if os.geteuid() == 0 else []),  # Chromium does not start as root otherwise
@@ -85,7 +86,8 @@ class Page:
         self.call(
             "Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=scale, mobile=phone
         )
-        self.call("Emulation.setTouchEmulationEnabled", enabled=phone)
+        if phone:
+            self.call("Emulation.setTouchEmulationEnabled", enabled=True)
         features = {"prefers-color-scheme": theme, "prefers-reduced-motion": "reduce"}
         self.call("Emulation.setEmulatedMedia", features=[{"name": k, "value": v} for k, v in features.items()])
 

@@ -23,19 +23,16 @@ class Screenshot(PageTest):
     def test_take(self):
         page = self.open(serve_pico(self), width=880, height=860)
         page.choose("[data-setting=temperature]", "0")
-        for effort, question in [
-            ("none", "Count from 1 to 120."),
-            ("none", "Tell me a long story about a robot."),
-            ("none", "What is the capital of France?"),
-        ]:
-            page.choose("[data-setting=effort]", effort)
+        page.choose("[data-setting=effort]", "none")
+        for question in ["Count from 1 to 120.", "Tell me a long story about a robot.", "Say hello in Russian."]:
             page.ask(question)
             page.click("#new-chat")
             page.wait_for(".welcome")
         page.ask("Tell me a story about a fox.")
+        page.ask("What is the capital of France?")
         page.choose("[data-setting=effort]", "xhigh")
         page.ask("What is 58 + 67?")
-        page.click(".thinking summary")
+        page.each(".thinking", "e.open = true")
         page.wait_for("#status", "Ready")
         chat = page.call("Page.captureScreenshot")["data"]
         page.emulate(920, 860, "dark")

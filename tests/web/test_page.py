@@ -331,6 +331,7 @@ class History(MockTest):
         page.wait_for(".welcome")
         page.ask("Basalt")
         self.assertEqual(page.each("#chats a"), ["Basalt", "Granite"])
+        self.assertEqual(page.each("#chats", "e.scrollWidth - e.clientWidth"), [0])
         page.fill("#search", "gran")
         page.click("#chats button")
         self.assertEqual((page.each("#chats a"), len(self.stored(page))), ([], 1))

@@ -226,6 +226,23 @@ static void a_failed_pass_goes_back_to_the_last_checkpoint(void **state) {
     assert_golden_reply(engine, &r.chat);
 }
 
+static void a_job_recovers_while_an_older_one_waits_for_its_memory(void **state) {
+    (void)state;
+    static running older, younger;
+    open_engine((moraine_options){.spec = 1});
+    start_chat(&older, "count");
+    start_chat(&younger, "sum");
+    step_until_answering(&younger);
+    mr_lanes_park(&engine->lanes, older.job->lane); /* as when its pages could not be loaded */
+    older.job->lane = NULL;
+    engine->plan.sequence_room = 0;
+    spy.failures = 1;
+    for (int steps = 0; moraine_engine_step(engine); steps++)
+        assert_true(steps < LONGEST_CHAT);
+    finish_golden(&older);
+    finish_golden(&younger);
+}
+
 /* ---- Drafts ---- */
 
 static moraine_result run_story(moraine_options options) {
@@ -324,6 +341,7 @@ int main(void) {
         cmocka_unit_test(a_request_narrows_and_prolongs_its_answer),
         cmocka_unit_test(bad_logits_fail_one_job_and_are_forgotten),
         cmocka_unit_test(a_failed_pass_goes_back_to_the_last_checkpoint),
+        cmocka_unit_test(a_job_recovers_while_an_older_one_waits_for_its_memory),
         cmocka_unit_test(drafts_save_passes_within_their_limits),
         cmocka_unit_test(a_copy_is_drafted_from_the_context),
         cmocka_unit_test(a_sequence_gives_the_golden_drafts),

@@ -108,8 +108,11 @@ static double read_beside_answers(machine m, mr_pace *pace, double *longest_gap)
         mr_pace_chunk_ran(pace, rows, PREFILL, seconds, false);
         *longest_gap = fmax(*longest_gap, seconds + m.decode);
         assert_true(pace->owed > 0);
-        for (total += seconds; pace->owed > 0; total += m.decode)
+        total += seconds;
+        while (pace->owed > 0) {
             mr_pace_decode_ran(pace, m.decode);
+            total += m.decode;
+        }
     }
     return 8 * chunk_seconds(m, PREFILL) / total;
 }

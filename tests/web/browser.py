@@ -17,6 +17,9 @@ FLAGS = [
     "--headless",
     "--remote-debugging-pipe",
     "--disable-gpu",
+    "--disable-software-rasterizer",
+    "--renderer-process-limit=1",
+    "--disable-features=SpareRendererForSitePerProcess",
     "--disable-dev-shm-usage",
     "--disable-background-networking",
     "--blink-settings=primaryHoverType=2,primaryPointerType=4",  # a mouse
@@ -64,7 +67,7 @@ class Browser:
 
 
 class Page:
-    def __init__(self, browser, url, width=1280, height=800, theme="light", scale=1):
+    def __init__(self, browser, url, width=900, height=600, theme="light", scale=1):
         self.browser = browser
         self.target = browser.call("Target.createTarget", url="about:blank")["targetId"]
         self.session = browser.call("Target.attachToTarget", targetId=self.target, flatten=True)["sessionId"]

@@ -68,7 +68,7 @@ def eventually(condition, what):
     deadline = time.monotonic() + TIMEOUT
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited in vain for {what}"
-        time.sleep(0.03)
+        time.sleep(0.1)
     return value
 
 

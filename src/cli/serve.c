@@ -48,9 +48,12 @@ static const char *api_key(const mr_settings *settings) {
 }
 
 static mr_server_setup make_setup(const moraine_model *model, const mr_settings *settings) {
+    moraine_options options = mr_session_options(settings);
+    options.progress = on_progress;
+    options.notice = on_line;
     return (mr_server_setup){
         .model = model,
-        .options = mr_session_options(settings),
+        .options = options,
         .order = order,
         .drain_seconds = DRAIN_SECONDS,
         .keep_alive_seconds = KEEP_ALIVE_SECONDS,
@@ -84,8 +87,6 @@ static void allow_many_files(void) {
 
 static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
     mr_server_setup setup = make_setup(model, settings);
-    setup.options.progress = on_progress;
-    setup.options.notice = on_line;
     mr_server *server = NULL;
     mr_signals_catch();
     allow_many_files();

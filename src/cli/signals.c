@@ -3,13 +3,19 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { PATIENCE_SECONDS = 3 };
 
-static atomic_bool interrupted, terminated, terminated_again;
+static atomic_bool interrupted, terminated, terminated_again, reading;
 static _Atomic time_t interrupted_at;
 
+/* A signal that comes just before a read does not end it. So until the wait is over, an alarm follows. */
 static void on_signal(int number) {
+    if (reading)
+        alarm(1);
+    if (number == SIGALRM)
+        return;
     if (number != SIGINT) {
         terminated_again = atomic_exchange(&terminated, true);
     } else if (!interrupted) {
@@ -40,6 +46,11 @@ void mr_signals_catch(void) {
 
 void mr_signals_waiting(bool waiting) {
     int flags = waiting ? 0 : SA_RESTART;
+    reading = waiting;
+    if (waiting)
+        install(SIGALRM, 0);
+    else
+        alarm(0);
     install(SIGINT, flags);
     install(SIGTERM, flags);
     install(SIGHUP, flags);

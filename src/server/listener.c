@@ -41,9 +41,9 @@ moraine_status mr_listen(const mr_server_setup *setup, int *listener, char *url,
                          moraine_error *error) {
     char host[80] = "", port[8];
     snprintf(port, sizeof port, "%u", setup->port);
-    struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    struct addrinfo *found = NULL, hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
     int failure = getaddrinfo(setup->host, port, &hints, &found);
-    if (failure)
+    if (failure || !found)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "cannot listen on '%s' (%s): give --host an address",
                        setup->host, gai_strerror(failure));
     const struct addrinfo *chosen = found;

@@ -43,7 +43,7 @@ static const mr_route routes[] = {
 };
 
 const mr_route *mr_route_find(const char *path) {
-    mr_text rest = mr_text_of(path);
+    mr_text rest = {path, strlen(path)};
     if (mr_text_starts(rest, mr_text_of("/v1/")))
         rest = mr_text_skip(rest, strlen("/v1"));
     while (rest.length && rest.data[rest.length - 1] == '/')

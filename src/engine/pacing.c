@@ -18,13 +18,14 @@ typedef struct mr_pace_point point;
 static double seconds_for(const mr_pace *pace, double rows) {
     const point *below = NULL;
     for (const point *p = pace->points; p < pace->points + MR_PACE_POINTS; p++) {
-        if (p->rows >= rows && !below)
+        if (p->rows < rows) {
+            below = p->rows > 0 ? p : below;
+            continue;
+        }
+        if (!below)
             return p->seconds * sqrt(rows / p->rows);
-        if (p->rows >= rows)
-            return below->seconds *
-                   pow(p->seconds / below->seconds, log(rows / below->rows) / log(p->rows / below->rows));
-        if (p->rows > 0)
-            below = p;
+        return below->seconds *
+               pow(p->seconds / below->seconds, log(rows / below->rows) / log(p->rows / below->rows));
     }
     return below ? below->seconds * rows / below->rows : 0;
 }

@@ -53,9 +53,10 @@ static void admit(moraine_engine *engine) {
         if (job->lane ? !job->lane->spoilt : blocked || count_running(engine) == engine->plan.batch)
             continue;
         moraine_error error;
-        moraine_status status = MORAINE_OK;
-        if (!job->lane)
-            status = mr_lanes_acquire(&engine->lanes, job->tokens, job->count, &job->lane, &error);
+        mr_lane *lane = job->lane;
+        moraine_status status =
+            lane ? MORAINE_OK : mr_lanes_acquire(&engine->lanes, job->tokens, job->count, &lane, &error);
+        job->lane = lane;
         const bool begins = status == MORAINE_OK && !job->begun;
         if (begins)
             mr_job_begin(job);

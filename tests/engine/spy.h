@@ -9,6 +9,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Passes take ten times as long under a sanitizer, so the longest tests do less there. */
+#ifdef __SANITIZE_ADDRESS__
+enum { SHORTENED = true };
+#else
+enum { SHORTENED = false };
+#endif
+
 typedef struct spy_counts {
     uint32_t passes, draft_passes, rows, most_rows, most_segments; /* rows of main passes */
     uint32_t checkpoints_saved, checkpoints_loaded, pages_saved, pages_loaded;

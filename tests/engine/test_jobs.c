@@ -53,7 +53,7 @@ static void every_golden_chat_is_answered_in_a_crowd(void **state) {
     static running all[64];
     open_engine((moraine_options){0});
     json_object *cases = golden_load("chats");
-    const size_t count = json_object_array_length(cases);
+    const size_t count = SHORTENED ? 8 : json_object_array_length(cases);
     for (size_t i = 0; i < count; i++)
         start_chat(&all[i],
                    json_object_get_string(golden_field(json_object_array_get_idx(cases, i), "name")));

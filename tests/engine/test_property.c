@@ -289,7 +289,7 @@ static void run_placements(uint32_t requests, uint32_t longest) {
 static void on_the_cpu(void **state) {
     (void)state;
     open_model("b", "b-mtp");
-    run_memories("cpu", 24, 100);
+    run_memories("cpu", SHORTENED ? 8 : 24, 100);
     assert_everything_happened();
 }
 
@@ -297,7 +297,8 @@ static void on_the_simulated_gpu(void **state) {
     (void)state;
     mr_sim_install(&(mr_sim_config){0});
     run_setting((setting){6, 4, {.devices = "0"}, false, false});
-    run_placements(4, 4);
+    if (!SHORTENED)
+        run_placements(4, 4);
     assert_everything_happened();
 }
 

@@ -131,8 +131,8 @@ struct ExpertProduct {
         };
 
         fetch_inputs(0, 0);
-        constexpr int TOGETHER =
-            T == MR_Q2_0 ? CHUNK / STEP : 1; // where decoding is short beside the loop's own work
+        // Where decoding is short beside the loop's own work, unless wide operands leave too few registers.
+        constexpr int TOGETHER = T == MR_Q2_0 && sizeof(OperandB) < 32 ? CHUNK / STEP : 1;
         MR_ROLLED
         for (int column = 0; column < in_stride; column += TOGETHER * STEP) {
             MR_UNROLL

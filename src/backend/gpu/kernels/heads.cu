@@ -117,7 +117,7 @@ MR_KERNEL(stage_cells, MR_K_FLAT_THREADS, 4, mr_k_attention) {
         Words4 held[TOGETHER];
         MR_UNROLL
         for (int i = 0; i < TOGETHER; i++)
-            held[i] = from[least(first + i * MR_K_FLAT_THREADS, pieces - 1)];
+            held[i] = load_once<Words4>(from + least(first + i * MR_K_FLAT_THREADS, pieces - 1));
         MR_UNROLL
         for (int i = 0; i < TOGETHER; i++)
             if (first + i * MR_K_FLAT_THREADS < pieces)

@@ -73,7 +73,7 @@ def tables(results: Results) -> str:
         main.append([*name.split(), *cells, *cache_cells(row)])
         if "pp32768" in row:
             deep, wide = row["tg128@32k"], row["pp32768"]
-            four = f"{4 * row['tg128'] / row['tg128x4']:.2f}" if "tg128x4" in row else ""
+            four = f"{4 * row['tg128'] / row['tg32x4']:.2f}" if "tg32x4" in row else ""
             shares = [f"{deep:,.0f} ({deep / row['tg128']:.0%})", f"{wide:,.0f} ({wide / row['pp4096']:.0%})"]
             long.append([*name.split(), *shares, four])
     for name in filter(results.__contains__, ("skew 24G", "skew 12G")):

@@ -145,7 +145,7 @@ def bytes_per_token(release: str, layers: int) -> int:
 
 def measure_q2_0(machine: Machine) -> None:
     with machine.model("q2_0") as model:
-        machine.row("q2_0", model, "all", "tg128x4", "gen256", "pp32768", "tg128@32k")
+        machine.row("q2_0", model, "all", "tg32x4", "gen256", "pp32768", "tg128@32k")
         machine.row("q2_0", model, "24G", "pp32768", "tg128@32k")
         machine.row("q2_0", model, "12G")
         machine.keep("first token", machine.first_token_seconds(model))

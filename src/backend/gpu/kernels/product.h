@@ -80,9 +80,18 @@ MR_DEVICE void dot_tile(const mr_k_matrix &matrix, int tile, int first, int step
         Fetched<T> next = {};
         if (group < groups)
             next.fetch(chunk);
+        // With several inputs too few warps fit to keep memory busy, so later chunks start for the cache.
+        auto ask_for = [&](int later) {
+            if (N > 1 && group - lane / 4 + later * stride < groups &&
+                lane * CACHE_LINE < C::BYTES + CACHE_LINE)
+                prefetch(chunk + later * step * C::BYTES + least(lane * CACHE_LINE, C::BYTES - 1));
+        };
+        ask_for(1);
+        ask_for(2);
         MR_ROLLED
         for (; group < groups; group += stride) {
             const Fetched<T> now = next;
+            ask_for(3);
             if (group + stride < groups)
                 next.fetch(chunk += step * C::BYTES);
             Octet w[2][4];

@@ -181,6 +181,22 @@ void suite_drafts(const suite_target *target, suite_model model, uint32_t contex
 
 /* ---- speculation.json ---- */
 
+/* Drafts what the golden round did. Rounded activations may prefer another token, but only in a near-tie. */
+static void draft_as_stored(rig *r, json_object *entry, moraine_token *tokens, uint32_t position,
+                            float *logits) {
+    assert_int_equal(copy_tokens(golden_field(entry, "drafts"), tokens + position + 1, STEPS), STEPS);
+    for (uint32_t step = 0; step < STEPS; step++) {
+        mr_span span = draft_span(r, tokens, position, step);
+        rig_draft(r, &span, 1, logits);
+        const moraine_token stored = tokens[position + step + 1], best = rig_best(r, logits);
+        if (best == stored)
+            continue;
+        print_message("draft %d leads %d by %.3f\n", best, stored, logits[best] - logits[stored]);
+        assert_int_equal(r->target->tolerance, SUITE_ROUNDED);
+        assert_at_most(logits[best] - logits[stored], ROUNDED_ROW, "another draft's lead");
+    }
+}
+
 /* Decodes the chat's reply with drafts, and returns the rounds that took. `rounds` is what each must be, or
  * NULL. */
 static size_t speculate(rig *r, json_object *chat, json_object *rounds, float *logits) {
@@ -193,7 +209,11 @@ static size_t speculate(rig *r, json_object *chat, json_object *rounds, float *l
 
     size_t vocabulary = r->dims->vocabulary, round = 0;
     for (; known + 1 < end; round++) {
-        draft_greedily(r, tokens, known, logits);
+        json_object *entry = rounds ? json_object_array_get_idx(rounds, round) : NULL;
+        if (rounds)
+            draft_as_stored(r, entry, tokens, known, logits);
+        else
+            draft_greedily(r, tokens, known, logits);
         mr_span span = {r->states[0],
                         tokens,
                         known,
@@ -206,11 +226,8 @@ static size_t speculate(rig *r, json_object *chat, json_object *rounds, float *l
         while (accepted < STEPS && known + 1 + accepted < end &&
                tokens[known + 1 + accepted] == rig_best(r, logits + accepted * vocabulary))
             accepted++;
-        if (rounds) {
-            json_object *entry = json_object_array_get_idx(rounds, round);
-            assert_drafts(entry, tokens + known + 1);
+        if (rounds)
             assert_int_equal(accepted, json_object_get_int(golden_field(entry, "accepted")));
-        }
         r->backend->ops->state_keep(r->backend, span.state, accepted);
         known += 1 + accepted;
         tokens[known] = rig_best(r, logits + accepted * vocabulary);

@@ -93,9 +93,10 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
     }
     MR_TRY(mr_plan_make(model, &hardware, options, &engine->plan, error));
     mr_plan_warn(model, &engine->plan, options);
-    MR_TRY(mr_sampler_new(model->weights.dims.vocabulary, &engine->sampler, error));
+
     MR_TRY(mr_inputs_new(model, engine->plan.prefill, &engine->inputs, error));
     MR_TRY(mr_pool_new(engine->plan.threads, &engine->pool, error));
+    MR_TRY(mr_sampler_new(model->weights.dims.vocabulary, engine->pool, &engine->sampler, error));
     MR_TRY(engine->device ? load_on_gpu(engine, options, hardware.level, error)
                           : mr_cpu_new(&model->weights, hardware.level, engine->plan.kv, engine->pool,
                                        engine->plan.prefill, &engine->backend, error));

@@ -8,10 +8,12 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <xmmintrin.h>
 
 enum {
-    SCAN_BLOCK = 64,  /* logits that one vectorised test can rule out, and one word of a mask covers */
-    GUESS_FIELD = 20, /* a draft's chance is its share among this many of the best tokens */
+    SCAN_BLOCK = 64,   /* logits that one vectorised test can rule out, and one word of a mask covers */
+    ITEM_BLOCKS = 128, /* for a thread of the pool at a time */
+    GUESS_FIELD = 20,  /* a draft's chance is its share among this many of the best tokens */
 };
 
 typedef struct candidate {
@@ -22,6 +24,9 @@ typedef struct candidate {
 
 struct mr_sampler {
     uint32_t vocabulary;
+    mr_pool *pool;
+    const float *logits;
+    float *peaks; /* the greatest of each whole block of `logits`, or NaN unless all are finite */
     candidate *candidates;
     /* Zero between calls. During one, a penalised token has 1 plus the times that it was generated. */
     uint32_t *marks;
@@ -74,15 +79,18 @@ void mr_sampling_recommend(const mr_gguf *gguf, bool thinking, moraine_sampling 
     recommend_float(gguf, "general.sampling.penalty_repeat", sampling, &sampling->repetition_penalty);
 }
 
-moraine_status mr_sampler_new(uint32_t vocabulary, mr_sampler **sampler, moraine_error *error) {
+moraine_status mr_sampler_new(uint32_t vocabulary, mr_pool *pool, mr_sampler **sampler,
+                              moraine_error *error) {
     mr_sampler *s = calloc(1, sizeof *s);
     if (s) {
         s->vocabulary = vocabulary;
+        s->pool = pool;
+        s->peaks = calloc(vocabulary / SCAN_BLOCK + 1, sizeof *s->peaks);
         s->candidates = calloc(vocabulary, sizeof *s->candidates);
         s->marks = calloc(vocabulary, sizeof *s->marks);
         s->penalised = calloc(vocabulary, sizeof *s->penalised);
     }
-    if (!s || !s->candidates || !s->marks || !s->penalised) {
+    if (!s || !s->peaks || !s->candidates || !s->marks || !s->penalised) {
         mr_sampler_free(s);
         return mr_fail_memory(error, "the sampler");
     }
@@ -93,6 +101,7 @@ moraine_status mr_sampler_new(uint32_t vocabulary, mr_sampler **sampler, moraine
 void mr_sampler_free(mr_sampler *sampler) {
     if (!sampler)
         return;
+    free(sampler->peaks);
     free(sampler->candidates);
     free(sampler->marks);
     free(sampler->penalised);
@@ -179,22 +188,48 @@ static size_t add_penalised(mr_sampler *s, const moraine_sampling *sampling, con
     return count;
 }
 
-static bool all_finite_and_at_most(const float *logits, float bar) {
-    int all = -1;
-    for (size_t i = 0; i < SCAN_BLOCK; i++)
-        all &= -(logits[i] <= bar) & -(logits[i] >= -FLT_MAX);
-    return all;
+typedef float quad __attribute__((vector_size(16), aligned(4)));
+
+static float peak_of(const float *logits) {
+    quad peaks[2] = {*(const quad *)logits, *(const quad *)logits}, zeros[2] = {{0}, {0}};
+    for (size_t i = 0; i < SCAN_BLOCK / 4; i++) {
+        const quad four = ((const quad *)logits)[i];
+        peaks[i % 2] = _mm_max_ps(peaks[i % 2], four);
+        zeros[i % 2] += four * 0; /* NaN, unless it is finite */
+    }
+    const quad peak = _mm_max_ps(peaks[0], peaks[1]), zero = zeros[0] + zeros[1];
+    return MR_MAX(MR_MAX(peak[0], peak[1]), MR_MAX(peak[2], peak[3])) +
+           (zero[0] + zero[1] + zero[2] + zero[3]);
 }
 
-/* Collects candidates that include the best `k` unmarked tokens above `bar`. Once `k` are known, the worst of
- * them is a bar that few blocks of logits pass. */
+static void find_some_peaks(void *context, uint32_t item, uint32_t thread) {
+    (void)thread;
+    mr_sampler *s = context;
+    const size_t end = MR_MIN((item + 1) * ITEM_BLOCKS, s->vocabulary / SCAN_BLOCK);
+    for (size_t block = (size_t)item * ITEM_BLOCKS; block < end; block++)
+        s->peaks[block] = peak_of(s->logits + block * SCAN_BLOCK);
+}
+
+/* A row that a GPU has just written is in no cache, and one core would spend 2% of a pass reading it. */
+static void find_peaks(mr_sampler *s, const float *logits) {
+    const uint32_t items = (uint32_t)mr_divide_up(s->vocabulary / SCAN_BLOCK, ITEM_BLOCKS);
+    s->logits = logits;
+    if (s->pool && items > 1)
+        mr_pool_run(s->pool, items, find_some_peaks, s);
+    else
+        for (uint32_t item = 0; item < items; item++)
+            find_some_peaks(s, item, 0);
+}
+
+/* After find_peaks, collects candidates that include the best `k` unmarked tokens above `bar`. Once `k` are
+ * known, the worst of them is a bar that few blocks of logits pass. */
 static moraine_status scan(mr_sampler *s, const float *logits, const uint64_t *allowed, size_t k, float bar,
                            size_t *found, moraine_error *error) {
     size_t count = 0;
     for (size_t start = 0; start < s->vocabulary; start += SCAN_BLOCK) {
         size_t end = MR_MIN(start + SCAN_BLOCK, s->vocabulary);
         bool barred = allowed && !allowed[start / SCAN_BLOCK];
-        if (end - start == SCAN_BLOCK && all_finite_and_at_most(logits + start, barred ? FLT_MAX : bar))
+        if (end - start == SCAN_BLOCK && s->peaks[start / SCAN_BLOCK] <= (barred ? FLT_MAX : bar))
             continue;
         for (size_t i = start; i < end; i++) {
             if (!isfinite(logits[i]))
@@ -256,6 +291,7 @@ static moraine_token draw(const candidate *candidates, size_t count, float min_w
 static moraine_status shortlist(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
                                 const mr_history *history, size_t k, size_t *count, moraine_error *error) {
     *count = 0;
+    find_peaks(s, logits);
     mark_penalised(s, sampling, history);
     moraine_status status = scan(s, logits, history->allowed, k, -INFINITY, count, error);
     *count = add_penalised(s, sampling, logits, history->allowed, *count);

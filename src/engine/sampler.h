@@ -4,7 +4,7 @@
 #ifndef MR_ENGINE_SAMPLER_H
 #define MR_ENGINE_SAMPLER_H
 
-#include "base/error.h"
+#include "base/pool.h"
 
 typedef struct mr_gguf mr_gguf;
 typedef struct mr_sampler mr_sampler;
@@ -22,7 +22,8 @@ moraine_status mr_sampling_check(const moraine_sampling *sampling, moraine_error
 /* As moraine_sampling_recommend. */
 void mr_sampling_recommend(const mr_gguf *gguf, bool thinking, moraine_sampling *sampling);
 
-moraine_status mr_sampler_new(uint32_t vocabulary, mr_sampler **sampler, moraine_error *error);
+/* `pool`, which may be NULL, shares the reading of a row. */
+moraine_status mr_sampler_new(uint32_t vocabulary, mr_pool *pool, mr_sampler **sampler, moraine_error *error);
 void mr_sampler_free(mr_sampler *sampler);
 /* `sampling` has passed mr_sampling_check, or is NULL for greedy. Ties go to the lower id. Fails with
  * MORAINE_ERROR_FORMAT if a logit is not finite, and with MORAINE_ERROR_ARGUMENT if no token is allowed. */

@@ -13,7 +13,7 @@ static float logits[WORDS];
 
 static int set_up(void **state) {
     (void)state;
-    return mr_sampler_new(WORDS, &sampler, NULL) == MORAINE_OK ? 0 : -1;
+    return mr_sampler_new(WORDS, NULL, &sampler, NULL) == MORAINE_OK ? 0 : -1;
 }
 
 static int tear_down(void **state) {
@@ -196,8 +196,10 @@ static void top_k_is_exact_at_the_real_size(void **state) {
     (void)state;
     enum { K = 20 };
     static float row[REAL_WORDS];
+    mr_pool *pool;
     mr_sampler *large;
-    assert_ok(mr_sampler_new(REAL_WORDS, &large, &error));
+    assert_ok(mr_pool_new(2, &pool, &error));
+    assert_ok(mr_sampler_new(REAL_WORDS, pool, &large, &error));
     moraine_sampling sampling = {.temperature = 1000, .top_k = K, .top_p = 1, .repetition_penalty = 1};
     fill_randomly(row, REAL_WORDS, 1, 20);
     uint32_t ranks_seen = 0;
@@ -211,7 +213,16 @@ static void top_k_is_exact_at_the_real_size(void **state) {
         ranks_seen |= 1U << rank;
     }
     assert_int_equal(ranks_seen, (1U << K) - 1);
+    for (size_t at = 0; at < REAL_WORDS; at += REAL_WORDS / 16 + 1) {
+        const float sound = row[at];
+        row[at] = (const float[]){NAN, INFINITY, -INFINITY}[at % 3];
+        assert_int_equal(
+            mr_sampler_choose(large, &sampling, row, &(mr_history){0}, &(moraine_token){0}, NULL),
+            MORAINE_ERROR_FORMAT);
+        row[at] = sound;
+    }
     mr_sampler_free(large);
+    mr_pool_free(pool);
 }
 
 static void values_out_of_range_are_named(void **state) {

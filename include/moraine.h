@@ -292,7 +292,8 @@ typedef struct moraine_result {
 /* Checks and copies the request, and queues it. */
 moraine_status moraine_job_start(moraine_engine *engine, const moraine_request *request, moraine_job **job,
                                  moraine_error *error);
-/* Runs one pass or prompt chunk for the jobs. Returns whether any is still unfinished. */
+/* Runs one pass or prompt chunk for the jobs. Returns whether any is still unfinished. What a finished job
+ * leaves to remember is copied in the next step, so that its result comes first: take one more when idle. */
 bool moraine_engine_step(moraine_engine *engine);
 /* NULL until the job has finished. */
 const moraine_result *moraine_job_result(const moraine_job *job);

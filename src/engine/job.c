@@ -150,6 +150,7 @@ moraine_status moraine_generate(moraine_engine *engine, const moraine_request *r
         moraine_engine_step(engine);
     engine->result = job->result;
     moraine_job_free(job);
+    mr_lanes_tidy(&engine->lanes);
     if (result)
         *result = &engine->result;
     const moraine_error *failure = &engine->result.error;

@@ -109,8 +109,21 @@ void mr_lanes_rest(mr_lanes *lanes, mr_lane *lane) {
     lane->busy = false;
     lane->claim = lane->track.state->capacity;
     lane->idle_since = mr_seconds();
-    archive_lineage(lanes, lane);
-    trim_idle(lanes, lane);
+    lane->untidy = true;
+}
+
+void mr_lanes_tidy(mr_lanes *lanes) {
+    const mr_lane *latest = NULL;
+    EACH_LANE(lanes, lane) {
+        if (!lane->untidy)
+            continue;
+        lane->untidy = false;
+        archive_lineage(lanes, lane);
+        latest = latest && latest->idle_since > lane->idle_since ? latest : lane;
+    }
+    if (!latest)
+        return;
+    trim_idle(lanes, latest);
     mr_snapshots_prepare(&lanes->snapshots);
 }
 

@@ -15,6 +15,7 @@ typedef struct mr_lane {
     bool busy;
     bool spoilt; /* a pass failed, so only the K/V is sound */
     bool proven; /* the latest pass gave finite logits */
+    bool untidy; /* idle, and not yet seen by mr_lanes_tidy */
     double idle_since;
 } mr_lane;
 
@@ -46,6 +47,9 @@ void mr_lanes_checkpoint(mr_lanes *lanes, mr_lane *lane, mr_purpose purpose);
 
 /* The lane's job is over. */
 void mr_lanes_rest(mr_lanes *lanes, mr_lane *lane);
+/* The slow part of that, which can wait until the job's owner has its result, but not until a lane is next
+ * acquired. */
+void mr_lanes_tidy(mr_lanes *lanes);
 /* Remembers what the lane has read, unless it is spoilt, and gives its memory back. */
 void mr_lanes_park(mr_lanes *lanes, mr_lane *lane);
 /* Parks the idle lane that has waited longest. False if there is none. */

@@ -186,9 +186,10 @@ static void decode(moraine_engine *engine) {
 }
 
 bool moraine_engine_step(moraine_engine *engine) {
+    mr_engine_backend(engine);
+    mr_lanes_tidy(&engine->lanes);
     if (!engine->jobs)
         return false;
-    mr_engine_backend(engine);
     admit(engine);
     if (!read_prompt(engine))
         decode(engine);

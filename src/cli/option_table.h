@@ -49,7 +49,8 @@ typedef struct mr_given {
 
 /* By name or alias. NULL if there is none. */
 const mr_option *mr_option_find(mr_text name);
-/* `value` must outlive the settings. `name` is how the user wrote the option. */
+/* `value` must outlive the settings. `name` is how the user wrote the option: a flag has its dashes, and a
+ * config file's key has none. */
 moraine_status mr_option_set(const mr_option *o, const char *name, const char *value, mr_settings *settings,
                              moraine_error *error);
 /* The words that the option takes, between spaces, or NULL. */

@@ -58,6 +58,8 @@ moraine_status mr_option_set(const mr_option *o, const char *name, const char *v
     case MR_VALUE_TEXT:
     case MR_VALUE_LIST:
         *(const char **)field = value;
+        if (field == &settings->api_key)
+            settings->api_key_is_flag = *name == '-';
         break;
     case MR_VALUE_MODEL:
     case MR_VALUE_FILE:

@@ -231,6 +231,31 @@ class Bench(ProgramTest):
         self.assertRegex(log.decode(), r"(?s)^Waiting for the server.*moraine: interrupted\n$")
         self.assert_caveats(json.loads(out), "Not every case")
 
+    def test_a_stored_key_goes_only_to_loopback(self):
+        seen = set()
+
+        def note(request):
+            seen.add(request.headers["Authorization"])
+            request.refuse(401, "wrong key")
+            return True
+
+        def sent(url, *arguments):
+            seen.clear()
+            self.refused(1, "401.*--api-key", "bench", "--url", url, *arguments)
+            return seen
+
+        near = self.mock(intercept=note).url
+        far = near.replace("127.0.0.1", "0.0.0.0")  # the same mock, by an address that is not a loopback one
+        config = self.folder / "config.json"
+        config.write_text('{"api-key": "filed"}')
+        self.environment["MORAINE_API_KEY"] = "exported"
+        for arguments, key in [((), "exported"), (("--config", config), "filed")]:
+            self.assertEqual(sent(near, *arguments), {f"Bearer {key}"})
+            self.assertEqual(sent(far, *arguments), {None})
+            self.assertEqual(sent(far, *arguments, "--api-key=typed"), {"Bearer typed"})
+        self.environment["MORAINE_API_KEY"] = "a\r\nHost: b"
+        self.refused(2, "MORAINE_API_KEY holds a control character", "bench", "--url", near)
+
     def test_addresses_and_usage(self):
         server = self.mock(key="right")
         address = server.url.removeprefix("http://")

@@ -6,6 +6,7 @@
 #include "cli/signals.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 enum { LONG_ANSWER = 2048, TEMPLATE_SLACK = 8 };
 
@@ -149,9 +150,25 @@ static moraine_status run_case(bench *b, const bench_case *c, moraine_error *err
     return status == MORAINE_OK ? mr_console_flush(error) : status;
 }
 
+/* A key in the config file or the environment is that of this machine's server, and does not leave it. */
+static moraine_status choose_key(const mr_settings *settings, const char **key, moraine_error *error) {
+    mr_remote_http place = {0};
+    MR_TRY(mr_remote_http_locate(&place, settings->url, error));
+    *key = settings->api_key ? settings->api_key : getenv("MORAINE_API_KEY");
+    if (!place.loopback && !settings->api_key_is_flag)
+        *key = NULL;
+    for (const char *at = *key; at && *at; at++)
+        if ((unsigned char)*at < ' ' || *at == 0x7f)
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s holds a control character: copy it again",
+                           settings->api_key ? "--api-key" : "$MORAINE_API_KEY");
+    return MORAINE_OK;
+}
+
 static moraine_status run_all(bench *b, const mr_settings *settings, moraine_error *error) {
-    MR_TRY(mr_remote_http_open(&b->http, settings->url, settings->api_key, error));
-    MR_TRY(mr_remote_target_probe(&b->target, &b->http, settings->model_name, settings->api_key, error));
+    const char *key = NULL;
+    MR_TRY(choose_key(settings, &key, error));
+    MR_TRY(mr_remote_http_open(&b->http, settings->url, key, error));
+    MR_TRY(mr_remote_target_probe(&b->target, &b->http, settings->model_name, key, error));
     mr_remote_results_begin(&b->results, &b->target);
     moraine_status status = mr_console_flush(error);
     for (const bench_case *c = cases; c < cases + MR_COUNT(cases) && status == MORAINE_OK; c++)
@@ -187,9 +204,6 @@ moraine_status mr_remote_check(const mr_settings *settings, moraine_error *error
     if (settings->tests || settings->warm_up || settings->runs.given || settings->profile)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "--url runs fixed stages: leave out --tests, --warm-up, --runs and --profile");
-    for (const char *at = settings->api_key; at && *at; at++)
-        if ((unsigned char)*at < ' ' || *at == 0x7f)
-            return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                           "--api-key holds a control character: copy it again");
-    return mr_remote_http_locate(&(mr_remote_http){0}, settings->url, error);
+    const char *key = NULL;
+    return choose_key(settings, &key, error);
 }

@@ -2,19 +2,18 @@
 
 import contextlib
 import json
-import re
 import sys
 import threading
-import time
 import urllib.error
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "cli"))
+sys.path.extend(str(Path(__file__).resolve().parents[1] / folder) for folder in ("cli", "server"))
 from harness import CPU, ROOT, TIMEOUT, ProgramTest, golden
+from running import Server, eventually
 
-__all__ = ["ROOT", "TIMEOUT", "ProgramTest", "golden"]
+__all__ = ["ROOT", "TIMEOUT", "ProgramTest", "eventually", "golden"]
 
 
 class Request(BaseHTTPRequestHandler):
@@ -63,15 +62,6 @@ class Mock(ThreadingHTTPServer):
         self.server_close()
 
 
-def eventually(condition, what):
-    """Returns the first true value of `condition()`."""
-    deadline = time.monotonic() + TIMEOUT
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited in vain for {what}"
-        time.sleep(0.1)
-    return value
-
-
 def fetch(url, key=None):
     """The status, headers and body of a GET."""
     request = urllib.request.Request(url, headers={"Authorization": f"Bearer {key}"} if key else {})
@@ -84,16 +74,7 @@ def fetch(url, key=None):
 
 
 def serve_pico(test, *arguments):
-    """Starts `moraine serve` for a ProgramTest, and returns its address once it is ready."""
-    log = test.folder / "server.log"
-    with log.open("wb") as file:
-        process = test.start("serve", *CPU, "--port", 0, *arguments, stdout=file, stderr=file)
-
-    def address():
-        test.assertIsNone(process.poll(), log.read_text())
-        return re.search(r"(http://127\.0\.0\.1:\d+)\D", log.read_text())
-
-    url = eventually(address, "the server's address")[1]
-    eventually(lambda: fetch(f"{url}/health")[0] == 200, "the model to load")
-    test.addCleanup(lambda: test.assertNotRegex(log.read_text(), "Sanitizer|runtime error"))
-    return url
+    """Starts `moraine serve` until the test ends, and returns its address once it is ready."""
+    server = Server(*CPU, *arguments)
+    test.addCleanup(server.close)
+    return server.wait_until_ready().url

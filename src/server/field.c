@@ -110,7 +110,7 @@ bool mr_field_whole(const mr_field *field, int64_t low, int64_t high, int64_t *v
                               : high;
         return true;
     }
-    if (high == INT64_MAX)
+    if (high == INT64_MAX && !(number > (double)high))
         mr_field_refuse(field, "must be a whole number, at least %" PRId64, low);
     else
         mr_field_refuse(field, "must be a whole number from %" PRId64 " to %" PRId64, low, high);

@@ -1,6 +1,8 @@
 /* The routes between text and tokens. They need no engine, and so answer while the model loads. */
 #include "server/parts.h"
 
+enum { MAX_PIECES = 1 << 20 }; /* in a reply, each takes over 20 bytes */
+
 /* A piece that is not whole characters is a list of bytes. */
 static void put_piece(const moraine_model *model, moraine_token token, mr_buffer *out) {
     mr_text piece = mr_token_text(model, token);
@@ -23,9 +25,13 @@ void mr_handle_tokenize(mr_visit *visit) {
     mr_get_flag(&body, "parse_special", &special);
     mr_get_flag(&body, "with_pieces", &pieces);
     moraine_tokens tokens = {0};
-    mr_read_tokens(model, prompt.value && !content.value ? &prompt : &content, special, &tokens);
+    const mr_field *text = prompt.value && !content.value ? &prompt : &content;
+    mr_read_tokens(model, text, special, &tokens);
+    if (pieces && tokens.count > MAX_PIECES)
+        mr_field_refuse(text, "has %zu tokens, but `with_pieces` takes at most %d: send it in parts",
+                        tokens.count, MAX_PIECES);
     MR_PUT(&visit->out, "{'count':?,'tokens':[", tokens.count);
-    for (size_t i = 0; i < tokens.count; i++) {
+    for (size_t i = 0; i < tokens.count && !visit->fault.status; i++) {
         if (pieces)
             put_piece(model, tokens.ids[i], &visit->out);
         else

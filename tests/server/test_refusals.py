@@ -109,6 +109,14 @@ class BadInput(ServerTest):
         self.refused(413, "64 MiB", MESSAGES, b" " * (64 * MIB + 1))  # to a client that sends all before it reads
         self.refused(413, "64 MiB", CHAT, (b" " * MIB for _ in range(65)))  # of no stated length
 
+    def test_a_reply_of_pieces_is_bounded(self):
+        body = {"content": "1" * (MIB + 1), "with_pieces": True}
+        self.refused(400, f"^`content` has {MIB + 1} tokens.* {MIB}", "/tokenize", body)
+
+    def test_a_number_that_is_too_large_is_told_the_upper_limit(self):
+        for key in ("seed", "max_tokens"):
+            self.refused(400, f"^`{key}` .* to {2**63 - 1}$", CHAT, ask(CHAT) | {key: 2**64 - 1})
+
     def test_wrong_routes_methods_and_encodings(self):
         self.refused(404, "/v1/embeddings", "/v1/embeddings", {})
         self.assertEqual(self.refused(405, "takes POST", CHAT)[0].getheader("Allow"), "POST")

@@ -5,13 +5,14 @@ import json
 import os
 import sys
 import unittest
+from typing import Literal
 
 from running import CHAT, CHATS, COMPLETIONS, MESSAGES, RESPONSES, ServerTest, ask
 
 try:
     import anthropic
     import openai
-    from pydantic import TypeAdapter
+    from pydantic import BaseModel, TypeAdapter
 except ImportError as missing:
     print(f"SKIPPED: {missing}; install the packages openai and anthropic")
     sys.exit(77)
@@ -30,6 +31,15 @@ LONG = {"count_long", "story_long", "recall_long"}  # these test the model, not 
 def effort(case):
     options = case["options"]
     return options.get("reasoning_effort", "high") if options.get("enable_thinking", True) else "none"
+
+
+class Mood(BaseModel):
+    glad: bool
+
+
+class Greeting(BaseModel):
+    kind: Literal["plain", "世界"]
+    mood: Mood
 
 
 class Api:
@@ -191,6 +201,23 @@ class Sdks(ServerTest):
                         data["choices"][0]["finish_reason"] = data["choices"][0]["finish_reason"] or "stop"
                     if data.get("type") != "ping":  # which the SDK drops
                         event.validate_json(json.dumps(data), strict=True)
+
+    def test_the_helpers_that_parse_while_tokens_are_drafted(self):
+        server = self.start("--spec", 4).wait_until_ready()
+        api = Api(server)
+        self.addCleanup(api.close)
+        history = CHATS["hello"]["messages"]
+        chat = {"model": "any", "messages": history, "max_tokens": 2000}
+        forced = {"tools": [openai.pydantic_function_tool(Greeting)], "tool_choice": "required"}
+        called = api.openai.chat.completions.parse(**chat, **forced, parallel_tool_calls=False)
+        for value in (
+            called.choices[0].message.tool_calls[0].function.parsed_arguments,
+            api.openai.chat.completions.parse(**chat, response_format=Greeting).choices[0].message.parsed,
+            api.openai.responses.parse(model="any", input=history, text_format=Greeting).output_parsed,
+            api.anthropic.messages.parse(**chat, output_format=Greeting).parsed_output,
+        ):
+            self.assertIsInstance(value, Greeting)
+        self.assertGreater(server.ok("/status")["totals"]["draft_n"], 0)
 
     def test_models(self):
         api = self.apis[0]

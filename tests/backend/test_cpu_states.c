@@ -79,7 +79,7 @@ static void test_speculation(void **state) {
 
 static void test_bf16_speculation(void **state) {
     (void)state;
-    suite_speculation(reference(), SUITE_PICO_BF16 | SUITE_DRAFT, short_chats);
+    suite_speculation(reference(), SUITE_PICO_BF16 | SUITE_DRAFT, SANITIZED ? short_chats : NULL);
     suite_speculation(fast(MORAINE_KV_F16), SUITE_PICO_BF16 | SUITE_DRAFT, SANITIZED ? short_chats : NULL);
 }
 

@@ -181,25 +181,22 @@ void suite_drafts(const suite_target *target, suite_model model, uint32_t contex
 
 /* ---- speculation.json ---- */
 
-/* Drafts what the golden round did. Rounded activations may prefer another token, but only in a near-tie. */
-static void draft_as_stored(rig *r, json_object *entry, moraine_token *tokens, uint32_t position,
-                            float *logits) {
+/* Goes through the drafts of the golden round, and returns for how many the layer prefers another token. */
+static uint32_t draft_as_stored(rig *r, json_object *entry, moraine_token *tokens, uint32_t position,
+                                float *logits) {
     assert_int_equal(copy_tokens(golden_field(entry, "drafts"), tokens + position + 1, STEPS), STEPS);
+    uint32_t others = 0;
     for (uint32_t step = 0; step < STEPS; step++) {
         mr_span span = draft_span(r, tokens, position, step);
         rig_draft(r, &span, 1, logits);
-        const moraine_token stored = tokens[position + step + 1], best = rig_best(r, logits);
-        if (best == stored)
-            continue;
-        print_message("draft %d leads %d by %.3f\n", best, stored, logits[best] - logits[stored]);
-        assert_int_equal(r->target->tolerance, SUITE_ROUNDED);
-        assert_at_most(logits[best] - logits[stored], ROUNDED_ROW, "another draft's lead");
+        others += rig_best(r, logits) != tokens[position + step + 1];
     }
+    return others;
 }
 
 /* Decodes the chat's reply with drafts, and returns the rounds that took. `rounds` is what each must be, or
  * NULL. */
-static size_t speculate(rig *r, json_object *chat, json_object *rounds, float *logits) {
+static size_t speculate(rig *r, json_object *chat, json_object *rounds, float *logits, size_t *other_drafts) {
     moraine_token truth[MAX_TOKENS], tokens[MAX_TOKENS + STEPS];
     uint32_t known = copy_tokens(golden_field(chat, "prompt_tokens"), truth, MAX_TOKENS);
     uint32_t end = known + copy_tokens(golden_field(chat, "reply_tokens"), truth + known, MAX_TOKENS - known);
@@ -211,7 +208,7 @@ static size_t speculate(rig *r, json_object *chat, json_object *rounds, float *l
     for (; known + 1 < end; round++) {
         json_object *entry = rounds ? json_object_array_get_idx(rounds, round) : NULL;
         if (rounds)
-            draft_as_stored(r, entry, tokens, known, logits);
+            *other_drafts += draft_as_stored(r, entry, tokens, known, logits);
         else
             draft_greedily(r, tokens, known, logits);
         mr_span span = {r->states[0],
@@ -248,17 +245,21 @@ void suite_speculation(const suite_target *target, suite_model model, const char
     json_object *cases = golden_load("speculation"), *all_chats = golden_load("chats");
     float *logits = rig_logit_rows(&r, 1 + STEPS);
     bool same_weights = suite_without_draft(model) == SUITE_PICO_BF16;
-    size_t taken = 0, stored = 0;
+    size_t taken = 0, stored = 0, other_drafts = 0;
     for (size_t i = 0; i < json_object_array_length(cases); i++) {
         json_object *entry = json_object_array_get_idx(cases, i);
         const char *name = json_object_get_string(golden_field(entry, "chat"));
         if (!chats || is_listed(chats, name)) {
             json_object *rounds = golden_field(entry, "rounds");
-            taken += speculate(&r, golden_case(all_chats, name), same_weights ? rounds : NULL, logits);
+            taken += speculate(&r, golden_case(all_chats, name), same_weights ? rounds : NULL, logits,
+                               &other_drafts);
             stored += json_object_array_length(rounds);
         }
     }
-    print_message("speculation: %zu rounds against %zu\n", taken, stored);
+    print_message("speculation: %zu rounds against %zu, %zu other drafts\n", taken, stored, other_drafts);
+    /* In f32 every draft is the stored one. Rounding flips a close choice of the router in about one row in a
+     * hundred, which moves logits by up to 2: enough to turn a draft of "story" that leads by 0.6. */
+    assert_in_range(other_drafts, 0, target->tolerance == SUITE_EXACT ? 0 : STEPS * stored / 200);
     assert_in_range(taken, 1, stored + stored / 20);
     free(logits);
     json_object_put(all_chats);

@@ -37,7 +37,7 @@ if(MORAINE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 if(MORAINE_SANITIZE_THREADS)
-  add_compile_options(-O1 -g1 -UNDEBUG -fsanitize=thread)
+  add_compile_options(-O1 -g1 -UNDEBUG -fsanitize=thread $<$<C_COMPILER_ID:GNU>:-Wno-tsan>)
   add_link_options(-fsanitize=thread)
 endif()
 
@@ -71,6 +71,12 @@ mr_library(engine FOLDERS src/engine USES mr_model mr_experts PkgConfig::xxhash)
 mr_library(chat FOLDERS src/chat USES mr_engine PkgConfig::json)
 mr_library(hub FOLDERS src/hub USES mr_base PkgConfig::curl PkgConfig::crypto PkgConfig::json)
 mr_library(server FOLDERS src/server USES mr_chat PkgConfig::httpd PkgConfig::crypto)
+
+# Watching every weight that is read would leave a test time for only a few answers.
+if(MORAINE_SANITIZE_THREADS)
+  target_compile_options(mr_backend PRIVATE -O2 -fno-sanitize=thread)
+  target_compile_options(mr_format PRIVATE -O2 -fno-sanitize=thread)
+endif()
 
 file(GLOB builtin_model CONFIGURE_DEPENDS models/pico/*.gguf)
 set_source_files_properties(src/model/builtin.c PROPERTIES OBJECT_DEPENDS "${builtin_model}")

@@ -87,9 +87,12 @@ MR_DEVICE int count_bits(uint32_t value) {
     return __builtin_popcount(value);
 }
 
-// The product is exact in a double. Rounding the sum twice differs from fmaf about once in 2^29.
 MR_DEVICE float fused(float x, float y, float sum) {
+#ifdef __FMA__
+    return __builtin_fmaf(x, y, sum);
+#else // The product is exact in a double. Rounding the sum twice differs from fmaf about once in 2^29.
     return float(double(x) * y + sum);
+#endif
 }
 MR_DEVICE float maximum(float x, float y) {
     return x > y || __builtin_isnan(y) ? x : y;

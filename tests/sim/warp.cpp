@@ -48,16 +48,17 @@ void multiply(Lane *lanes, bool f16) {
     gather(lanes, &Lane::a, false, f16, a);
     gather(lanes, &Lane::b, !lanes->b->k_major, f16, b);
 
-    using Quarter = float __attribute__((vector_size(16)));
+    using Half = float __attribute__((vector_size(32)));
+    constexpr int ROWS = 4; // at a time
     float product[SIDE][SIDE];
-    for (int m = 0; m < SIDE; m += 2) {
-        Quarter sums[2][4] = {};
+    for (int m = 0; m < SIDE; m += ROWS) {
+        Half sums[ROWS][2] = {};
         for (int k = 0; k < SIDE; k++)
-            for (int n = 0; n < 4; n++) {
-                Quarter row;
-                std::memcpy(&row, b + k * SIDE + n * 4, sizeof row);
-                sums[0][n] += a[m * SIDE + k] * row;
-                sums[1][n] += a[(m + 1) * SIDE + k] * row;
+            for (int n = 0; n < 2; n++) {
+                Half row;
+                std::memcpy(&row, b + k * SIDE + n * 8, sizeof row);
+                for (int i = 0; i < ROWS; i++)
+                    sums[i][n] += a[(m + i) * SIDE + k] * row;
             }
         std::memcpy(product + m, sums, sizeof sums);
     }

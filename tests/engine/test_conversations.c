@@ -4,7 +4,10 @@
 #include "engine/archive.h"
 #include "fixture.h"
 
+#include <signal.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define QUESTION "What is the code for apple?"
@@ -196,6 +199,26 @@ static void a_conversation_survives_a_restart_and_pages_are_written_once(void **
     moraine_tokens_free(&tokens);
 }
 
+static void dropped_thinking_survives_a_restart_and_answers_as_if_cold(void **state) {
+    (void)state;
+    moraine_tokens tokens = begin_on_disk("thinking", 20);
+    say(&tokens, "<|im_start|>user\nWhat is 17 + 25?<|im_end|>\n<|im_start|>assistant\n");
+    const size_t opening = tokens.count;
+    say(&tokens, "<think>\n");
+    ask(engine, request_of(&tokens), 0);
+    tokens.count = opening;
+    say(&tokens, "17 + 25 = 42<|im_end|>\n");
+    add_question(&tokens, QUESTION);
+    restart();
+    const answer resumed = ask(engine, request_of(&tokens), 0);
+    assert_int_equal(resumed.result.reused_tokens, opening);
+    assert_says(&resumed, ANSWER);
+    open_engine((moraine_options){.no_cache = true});
+    const answer cold = ask(engine, request_of(&tokens), 0);
+    assert_memory_equal(resumed.tokens, cold.tokens, sizeof cold.tokens);
+    moraine_tokens_free(&tokens);
+}
+
 static void two_engines_share_a_folder_and_a_kill_loses_only_the_answer(void **state) {
     (void)state;
     moraine_tokens tokens = begin_on_disk("shared", 300);
@@ -208,6 +231,47 @@ static void two_engines_share_a_folder_and_a_kill_loses_only_the_answer(void **s
     moraine_engine_close(first);
     restart();
     assert_reads_only_the_new(&tokens);
+    assert_int_equal(notices.count, 0);
+    moraine_tokens_free(&tokens);
+}
+
+static void die(int number) {
+    (void)number;
+    raise(SIGKILL);
+}
+
+enum { BYTES_BEFORE_THE_KILL = 1000 };
+
+/* Takes a turn, and is killed in the middle of its first file, with the lock held. */
+static void be_killed_while_writing(moraine_tokens *tokens) {
+    setenv("CMOCKA_TEST_ABORT", "1", 1); /* or a failure would run the other tests in this process too */
+    restart();
+    signal(SIGXFSZ, die);
+    assert_int_equal(setrlimit(RLIMIT_FSIZE, &(struct rlimit){BYTES_BEFORE_THE_KILL, BYTES_BEFORE_THE_KILL}),
+                     0);
+    take_turn(tokens, "What is 17 + 25?", "17 + 25 = 42");
+    close_engine();
+    _exit(0);
+}
+
+static void a_kill_during_a_write_loses_only_that_turn(void **state) {
+    (void)state;
+    moraine_tokens tokens = begin_on_disk("killed", 20);
+    close_engine();
+    const listing before = list(MR_SHELF_BLOBS);
+    const pid_t child = fork();
+    if (child == 0)
+        be_killed_while_writing(&tokens);
+    int status = 0;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_true(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+    assert_int_equal(list(MR_SHELF_BLOBS).bytes, before.bytes + BYTES_BEFORE_THE_KILL);
+
+    restart();
+    mr_archive_wait(engine->lanes.archive);
+    assert_int_equal(list(MR_SHELF_BLOBS).bytes, before.bytes);
+    assert_reads_only_the_new(&tokens);
+    close_engine();
     assert_int_equal(notices.count, 0);
     moraine_tokens_free(&tokens);
 }
@@ -274,6 +338,25 @@ static void the_cap_holds_and_what_a_kill_left_is_swept(void **state) {
     moraine_tokens_free(&tokens);
 }
 
+static void a_system_prompt_that_is_used_from_ram_stays_on_disk(void **state) {
+    (void)state;
+    moraine_tokens tokens = begin_on_disk("busy", 300);
+    close_engine();
+    const uint64_t cap = list(MR_SHELF_BLOBS).bytes + 8192; /* for the three entries that are there */
+    moraine_tokens_free(&tokens);
+    for (int i = 0; i < 6; i++) {
+        if (i % 5 == 0)
+            open_engine((moraine_options){.cache_directory = folder, .cache_disk = cap});
+        tokens = system_prompt(300, "4821");
+        const size_t shared = tokens.count;
+        char message[32];
+        snprintf(message, sizeof message, "The code for door is %d.", i + 2);
+        assert_int_equal(take_turn(&tokens, message, "Noted.").reused_tokens, shared);
+        mr_archive_wait(engine->lanes.archive);
+        moraine_tokens_free(&tokens);
+    }
+}
+
 static void a_folder_that_cannot_be_made_is_refused(void **state) {
     (void)state;
     moraine_options options = {
@@ -314,9 +397,12 @@ int main(void) {
         cmocka_unit_test(a_prompt_gets_a_checkpoint_where_it_leaves_another),
         cmocka_unit_test(a_small_budget_holds_and_costs_only_time),
         cmocka_unit_test(a_conversation_survives_a_restart_and_pages_are_written_once),
+        cmocka_unit_test(dropped_thinking_survives_a_restart_and_answers_as_if_cold),
         cmocka_unit_test(two_engines_share_a_folder_and_a_kill_loses_only_the_answer),
+        cmocka_unit_test(a_kill_during_a_write_loses_only_that_turn),
         cmocka_unit_test(a_damaged_entry_is_dropped_with_a_notice_and_written_anew),
         cmocka_unit_test(the_cap_holds_and_what_a_kill_left_is_swept),
+        cmocka_unit_test(a_system_prompt_that_is_used_from_ram_stays_on_disk),
         cmocka_unit_test(a_folder_that_cannot_be_made_is_refused),
         cmocka_unit_test(files_of_version_1_still_open),
     };

@@ -8,6 +8,7 @@
  */
 #include "base/hash.h"
 #include "engine/job.h"
+#include "experts/parts.h"
 #include "sim/sim.h"
 #include "spy.h"
 #include "support/random.h"
@@ -76,6 +77,8 @@ static void open_engine(const setting *s) {
     assert_ok(moraine_engine_open(model, &options, &engine, &error));
     if (s->tight)
         engine->plan.sequence_room = mr_plan_sequence(&engine->plan, CONTEXT) + engine->plan.sequence_base;
+    for (uint32_t i = 0; options.limit_experts && i < engine->experts->cache.slot_count; i++)
+        engine->experts->cache.slots[i].locked = true;
     spy_on(engine);
 }
 
@@ -248,6 +251,11 @@ static void run_setting(setting s) {
             open_engine(&s);
         }
     }
+    if (s.options.limit_experts) {
+        const moraine_stats *stats = moraine_engine_stats(engine);
+        assert_true(stats->expert_hits > 0 && stats->expert_misses > 0 && stats->expert_swaps == 0);
+        assert_int_equal(stats->misses_on_cpu, s.options.pcie_fraction ? 0 : stats->expert_misses);
+    }
     moraine_engine_close(engine);
 }
 
@@ -274,13 +282,14 @@ static void run_memories(const char *device, uint32_t requests, uint32_t longest
     free(folder);
 }
 
-/* Each expert must be computed on the same side every time: all on the GPU, cached or not, or all on the CPU.
- */
+/* Each expert must be computed on the same side every time. So the cache, of some experts, is frozen, and its
+ * misses all go to the CPU, or all to the GPU. */
 static void run_placements(uint32_t requests, uint32_t longest) {
-    moraine_options options = {
-        .devices = asked.device ? asked.device : "0", .limit_experts = true, .pin_pcie = true};
+    moraine_options options = {.devices = asked.device ? asked.device : "0",
+                               .limit_experts = true,
+                               .expert_cache = 16,
+                               .pin_pcie = true};
     run_setting((setting){requests, longest, options, false, false});
-    options.expert_cache = 16;
     options.pcie_fraction = 1;
     options.kv_resident = MR_PAGE_TOKENS;
     run_setting((setting){requests, longest, options, false, false});

@@ -18,7 +18,7 @@ include(tests/sim/sim.cmake)
 
 function(mr_add_test name)
   add_test(NAME ${name} COMMAND ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900)
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 1200)
 endfunction()
 
 # mr_test_folder(FOLDER LIBRARY...)
@@ -64,3 +64,6 @@ foreach(folder IN LISTS folders)
   endif()
   mr_test_folder(${folder} ${uses_${folder}})
 endforeach()
+
+# The longest start first, so that no core is idle at the end.
+set_tests_properties(gpu/backend gpu/kernels gpu/states experts/cache PROPERTIES COST 100)

@@ -22,7 +22,8 @@ static inline mr_text mr_text_skip(mr_text text, size_t bytes) {
 }
 
 static inline bool mr_text_starts(mr_text text, mr_text prefix) {
-    return text.length >= prefix.length && (!prefix.length || !memcmp(text.data, prefix.data, prefix.length));
+    return text.length >= prefix.length &&
+           (!prefix.length || (text.data && !memcmp(text.data, prefix.data, prefix.length)));
 }
 
 static inline bool mr_text_equal(mr_text a, mr_text b) {

@@ -38,14 +38,17 @@ static void archive_lineage(mr_lanes *lanes, const mr_lane *lane) {
         return;
     mr_snapshots *snapshots = &lanes->snapshots;
     uint32_t known = 0, limit = lane->track.count;
+    bool queued = false;
     for (mr_snapshot *at; (at = mr_snapshots_find(snapshots, lane->track.tokens, limit, &known));) {
         limit = at->count - 1;
-        /* The disk evicts by last use, and sees none from RAM unless the snapshot is handed over again. */
-        const bool renew = at->purpose == MR_FOR_SHARING && at->holders == 1;
+        /* The disk evicts by last use, and sees none from RAM unless the snapshot is handed over again. An
+         * order that is still waiting does not serve, if a newer one would evict what it writes. */
+        const bool renew = at->purpose == MR_FOR_SHARING && (at->holders == 1 || queued);
         if ((at->archived && !renew) || at->purpose == MR_FOR_EDITS)
             continue;
         mr_snapshots_hold(at);
         at->archived = mr_snapshots_fill(snapshots, at, 0) && mr_archive_write(lanes->archive, at);
+        queued |= at->archived;
         if (!at->archived)
             mr_snapshots_release(snapshots, at);
     }

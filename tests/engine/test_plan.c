@@ -156,6 +156,27 @@ static void every_pc_gets_a_plan_that_uses_it(void **state) {
             }
 }
 
+static void a_draft_layer_fits_a_small_card(void **state) {
+    (void)state;
+    static mr_layer layers[LAYERS + 1];
+    mr_model model = *real_model(false);
+    memcpy(layers, model.weights.layers, LAYERS * sizeof *layers);
+    layers[LAYERS] = layer_of(LAYERS + 3, MR_Q4_K, MR_Q8_0);
+    layers[LAYERS].attention.sparse = false;
+    model.weights.layers = layers;
+    model.weights.dims.draft_layers = 1;
+    model.weights.draft =
+        (mr_draft_weights){.join = matrix(MR_Q4_K, WIDTH, 2 * WIDTH), .output_mixer = mixer(0)};
+
+    moraine_plan plan;
+    const pc p = desktop(24, 64);
+    assert_ok(plan_for(&model, &p, (moraine_options){.vram = 8 * MR_GIB}, &plan, &error));
+    assert_true(plan.vram_driver + plan.vram_dense + plan.vram_work + plan.vram_pool <= 8 * MR_GIB);
+    assert_true(plan.experts == EXPERTS + 512 && plan.experts_on_disk == 0 && plan.spec > 1);
+    assert_in_range(plan.experts_in_vram, 2000, 4000);
+    assert_in_range(plan.max_context, 65536, CONTEXT);
+}
+
 static void ceilings_hold_and_replace_the_reserves(void **state) {
     (void)state;
     const mr_model *model = real_model(false);
@@ -324,6 +345,7 @@ static void the_context_that_a_refusal_offers_is_the_longest(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_pc_gets_a_plan_that_uses_it),
+        cmocka_unit_test(a_draft_layer_fits_a_small_card),
         cmocka_unit_test(ceilings_hold_and_replace_the_reserves),
         cmocka_unit_test(no_ceiling_takes_the_last_of_the_ram),
         cmocka_unit_test(a_display_gets_the_larger_reserve),

@@ -4,10 +4,12 @@
 set(MR_AVX2_FLAGS -mavx2 -mfma -mf16c -mbmi2)
 set(MR_AVX512_FLAGS ${MR_AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 
-# Sets `result` to the C files of the folders that follow.
+# Sets `result` to the C files of the folders that follow, and of their `linux` or `windows` folders.
 function(mr_sources result)
-  list(TRANSFORM ARGN APPEND "/*.c")
-  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  string(TOLOWER ${CMAKE_SYSTEM_NAME} system)
+  list(TRANSFORM ARGN APPEND "/*.c" OUTPUT_VARIABLE common)
+  list(TRANSFORM ARGN APPEND "/${system}/*.c" OUTPUT_VARIABLE special)
+  file(GLOB sources CONFIGURE_DEPENDS ${common} ${special})
   set(${result} ${sources} PARENT_SCOPE)
 endfunction()
 

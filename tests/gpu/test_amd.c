@@ -179,27 +179,42 @@ static void numbers_span_vendors(void **state) {
     assert_chosen(1);
 }
 
-static void uses_only_memory_set_aside_for_an_integrated_gpu(void **state) {
+static void tells_where_an_integrated_gpu_takes_its_memory(void **state) {
     (void)state;
-    const char *shares = "takes its memory from the system's RAM";
     add_card("Halo", "gfx1151", 96 * MR_GIB);
-    assert_refused(0, shares);
-    list_card(0, 110501, MR_GIB / 2);
-    assert_refused(0, shares);
-    list_card(0, 110501, 96 * MR_GIB);
-    assert_true(probe(0).integrated);
-    assert_none_chosen("the Halo is an integrated GPU, which is used only on request: --devices 0");
-    *runtime->cards[0].totalGlobalMem = 16 * MR_GIB; /* a kernel that passes over what is set aside */
-    assert_refused(0, shares);
+    assert_true(probe(0).vram_in_ram);
+    assert_int_equal(probe(0).shared_limit, 96 * MR_GIB);
 
-    /* A gfx1103 that is passed off as a card, and one that only the runtime calls integrated. */
+    list_card(0, 110501, MR_GIB / 2);
+    write_number(mr_path_of("sys/bus/pci/devices/0000:c0:00.0/mem_info_gtt_total"), 96 * MR_GIB);
+    write_number(mr_path_of("sys/bus/pci/devices/0000:c0:00.0/mem_info_gtt_used"), MR_GIB);
+    write_number(mr_path_of("sys/module/ttm/parameters/pages_limit"), 62 * MR_GIB / 4096);
+    mr_device_info info = probe(0);
+    assert_true(info.integrated && info.vram_in_ram);
+    assert_int_equal(info.carve_out, MR_GIB / 2);
+    assert_int_equal(info.shared_limit, 62 * MR_GIB);
+    assert_int_equal(info.vram_free, 61 * MR_GIB);
+
+    list_card(0, 110501, 96 * MR_GIB);
+    assert_false(probe(0).vram_in_ram);
+    assert_int_equal(probe(0).vram_free, 94 * MR_GIB);
+    *runtime->cards[0].totalGlobalMem = 16 * MR_GIB; /* a kernel that passes over the carve-out */
+    assert_true(probe(0).vram_in_ram);
+
+    assert_chosen(0);
+    *runtime->cards[0].multiProcessorCount = 1;
+    assert_none_chosen("the Halo is a small integrated GPU, which is used only on request: --devices 0");
+    *runtime->cards[0].multiProcessorCount = 20;
+
+    /* A card comes first, but not a gfx1103 that is passed off as one, or one that the runtime calls
+     * integrated. */
     add_card("780M", "gfx1100", 16 * MR_GIB);
     assert_chosen(1);
     *runtime->cards[1].integrated = 1;
-    assert_refused(1, shares);
+    assert_chosen(0);
     *runtime->cards[1].integrated = 0;
     list_card(1, 110003, 4 * MR_GIB);
-    assert_refused(1, shares);
+    assert_chosen(0);
 }
 
 static mr_device *open_second_card(void) {
@@ -263,7 +278,7 @@ static int run_with(const char *path) {
         BOOTED(says_why_there_is_no_card),
         BOOTED(names_a_card_that_it_cannot_use),
         BOOTED(numbers_span_vendors),
-        BOOTED(uses_only_memory_set_aside_for_an_integrated_gpu),
+        BOOTED(tells_where_an_integrated_gpu_takes_its_memory),
         BOOTED(loads_and_launches_its_own_kernels),
         BOOTED(measures_its_own_vram),
     };

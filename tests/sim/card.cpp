@@ -24,13 +24,24 @@ mr_result check_not_capturing() {
 
 // ---- The context ----
 
+bool vram_in_ram() {
+    return card().config.integrated && card().config.carve_out < card().config.vram;
+}
+
+// The caller holds the lock.
+int64_t spare_vram() {
+    const mr_sim_counts &counts = card().counts;
+    return static_cast<int64_t>(card().config.vram - card().config.vram_context - counts.vram_bytes -
+                                counts.others_bytes);
+}
+
 moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error) {
     if (index)
         return mr_fail(error, MORAINE_ERROR_DEVICE, "there is no GPU %u: the simulator has only GPU 0",
                        index);
     const mr_sim_config &config = card().config;
     std::lock_guard lock(card().mutex);
-    uint64_t taken = card().counts.vram_bytes;
+    uint64_t taken = std::min(card().counts.vram_bytes + card().counts.others_bytes, config.vram);
     *info = {};
     std::snprintf(info->name, sizeof info->name, "Simulated GPU");
     info->vram_total = config.vram;
@@ -40,6 +51,10 @@ moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error)
     info->shared_bytes = config.shared_bytes;
     info->drives_display = config.drives_display;
     info->cache_bytes = 1 << 20;
+    info->integrated = config.integrated;
+    info->vram_in_ram = vram_in_ram();
+    info->carve_out = config.carve_out;
+    info->shared_limit = config.shared_limit;
     return MORAINE_OK;
 }
 
@@ -68,6 +83,11 @@ void close(mr_driver_context *) {
 uint64_t vram_used(mr_driver_context *) {
     std::lock_guard lock(card().mutex);
     return card().config.vram_context + card().counts.vram_bytes;
+}
+
+int64_t vram_spare(mr_driver_context *) {
+    std::lock_guard lock(card().mutex);
+    return spare_vram();
 }
 
 const char *explain(mr_result result) {
@@ -109,13 +129,22 @@ void add_region(const void *start, size_t bytes, Kind kind) {
     counts.vram_peak = std::max(counts.vram_peak, card().config.vram_context + counts.vram_bytes);
 }
 
+// The caller holds the lock.
+bool has_room(size_t bytes, Kind kind) {
+    if (kind == Kind::VRAM && static_cast<int64_t>(bytes) > spare_vram())
+        return false;
+    if (!card().config.shared_limit || (kind == Kind::VRAM && !vram_in_ram()))
+        return true;
+    const mr_sim_counts &counts = card().counts;
+    return counts.pinned_bytes + (vram_in_ram() ? counts.vram_bytes : 0) + bytes <=
+           card().config.shared_limit;
+}
+
 mr_result allocate(void **memory, size_t bytes, Kind kind) {
     SIM_TRY(check_working());
     SIM_TRY(check_not_capturing());
     std::lock_guard lock(card().mutex);
-    bool fits = kind != Kind::VRAM ||
-                card().config.vram_context + card().counts.vram_bytes + bytes <= card().config.vram;
-    if (++card().counts.allocations == card().failing_allocation || !fits ||
+    if (++card().counts.allocations == card().failing_allocation || !has_room(bytes, kind) ||
         posix_memalign(memory, 256, bytes) != 0)
         return MR_RESULT_OUT_OF_MEMORY;
     std::memset(*memory, GARBAGE, bytes);
@@ -148,7 +177,7 @@ mr_result host_register(void *host, size_t bytes, unsigned) {
     SIM_TRY(check_working());
     SIM_TRY(check_not_capturing());
     std::lock_guard lock(card().mutex);
-    if (card().config.refuse_pins)
+    if (card().config.refuse_pins || !has_room(bytes, Kind::REGISTERED))
         return MR_RESULT_OUT_OF_MEMORY;
     auto after = card().regions.upper_bound(address_of(host));
     if (!bytes || room_at(address_of(host)) ||
@@ -209,6 +238,7 @@ void add_card_calls(mr_driver &table) {
     table.close = close;
     table.bind = bind;
     table.vram_used = vram_used;
+    table.vram_spare = vram_spare;
     table.explain = explain;
     table.synchronize = synchronize;
     table.alloc = alloc;
@@ -223,3 +253,8 @@ void add_card_calls(mr_driver &table) {
 }
 
 } // namespace sim
+
+void mr_sim_crowd(uint64_t bytes) {
+    std::lock_guard lock(sim::card().mutex);
+    sim::card().counts.others_bytes = bytes;
+}

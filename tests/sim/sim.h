@@ -27,6 +27,10 @@ typedef struct mr_sim_config {
     bool short_f16;           /* short floats are saturating f16, as on sm_75, instead of bf16 */
     bool drives_display;
     bool refuse_pins; /* mr_device_pin fails */
+    /* An integrated GPU. With a `carve_out` smaller than `vram`, its VRAM is the system's RAM. */
+    bool integrated;
+    uint64_t carve_out;
+    uint64_t shared_limit; /* on pinned RAM, and on VRAM that is the system's RAM; 0 is none */
 } mr_sim_config;
 
 /* Makes GPU 0 a fresh simulated one, the only GPU there is. No device may be open. */
@@ -39,6 +43,9 @@ void mr_sim_fail_allocation(uint64_t nth);
 /* The nth kernel to run from now faults, which fails the device until it is closed. */
 void mr_sim_fail_launch(uint64_t nth);
 
+/* Other programs hold `bytes` of VRAM from now on, even if that overfills the card, as Windows lets them. */
+void mr_sim_crowd(uint64_t bytes);
+
 /* Since mr_sim_install. */
 typedef struct mr_sim_counts {
     uint64_t launches;    /* kernels launched one by one, not recorded */
@@ -49,6 +56,7 @@ typedef struct mr_sim_counts {
     uint64_t vram_peak;    /* context included */
     uint64_t vram_bytes;   /* allocated now */
     uint64_t pinned_bytes; /* allocated or pinned now */
+    uint64_t others_bytes; /* as mr_sim_crowd said */
 } mr_sim_counts;
 
 mr_sim_counts mr_sim_count(void);

@@ -150,6 +150,10 @@ uint64_t mr_device_vram_used(mr_device *device) {
     return device->driver->vram_used(device->context);
 }
 
+int64_t mr_device_vram_spare(mr_device *device) {
+    return device->driver->vram_spare(device->context);
+}
+
 /* ---- Memory ---- */
 
 static double in_mib(uint64_t bytes) {

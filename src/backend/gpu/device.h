@@ -28,10 +28,15 @@ typedef struct mr_device_info {
     char target[16];      /* of the kernels that it runs, such as "sm_86" or "gfx1100" */
     char driver[32];      /* such as "CUDA 12.8" or "HIP 6.4"; may be empty */
     const char *library;  /* the vendor's library that was loaded; may be NULL */
+    char bus_id[32];      /* names the card in every process; may be empty */
+    /* Of an integrated GPU. */
+    bool vram_in_ram;      /* its allocations come out of the system's RAM, not out of the carve-out */
+    uint64_t carve_out;    /* RAM that the firmware keeps from the system for it */
+    uint64_t shared_limit; /* the most of the system's RAM that it may use (ttm.pages_limit); 0 if unknown */
 } mr_device_info;
 
-/* GPUs are numbered from 0 across vendors, NVIDIA's first. This finds the first usable one that is not
- * integrated. The error says what is wrong with each. */
+/* GPUs are numbered from 0 across vendors, NVIDIA's first. This finds the first usable card, or else an
+ * integrated GPU that is large enough to beat the CPU. The error says what is wrong with each. */
 moraine_status mr_device_choose(uint32_t *index, moraine_error *error);
 /* Describes GPU `index` without creating a context. The error says why there is none or why it is unusable.
  */
@@ -45,6 +50,9 @@ void mr_device_bind(mr_device *device);
 moraine_status mr_device_check(mr_device *device, moraine_error *error);
 /* The process's VRAM as the driver reports it, context included. May take a millisecond. */
 uint64_t mr_device_vram_used(mr_device *device);
+/* The VRAM that the process could still take, or INT64_MAX if the driver does not say. It is negative where
+ * the system grants a budget and the process is over it. As slow. */
+int64_t mr_device_vram_spare(mr_device *device);
 
 /* `what` names the memory in the error. The free calls accept 0 and NULL. */
 moraine_status mr_device_alloc(mr_device *device, uint64_t bytes, const char *what, mr_address *address,

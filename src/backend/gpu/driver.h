@@ -29,6 +29,7 @@ typedef struct mr_driver {
     void (*close)(mr_driver_context *context);
     mr_result (*bind)(mr_driver_context *context);
     uint64_t (*vram_used)(mr_driver_context *context);
+    int64_t (*vram_spare)(mr_driver_context *context);
     /* NULL if there is none of that name. */
     void *(*find_kernel)(mr_driver_context *context, const char *name);
     mr_result (*launch)(void *stream, void *kernel, mr_grid grid, uint32_t threads, uint32_t shared_bytes,

@@ -15,6 +15,8 @@
 #define NODE "/sys/class/kfd/kfd/topology/nodes/%u"
 #define CARD "/sys/bus/pci/devices/%s"
 
+enum { TTM_PAGE = 4096 };
+
 static const char *root = "";
 
 void mr_amdgpu_set_root(const char *folder) {
@@ -109,6 +111,10 @@ void mr_amdgpu_read(const char *bus_id, mr_amdgpu_reading *reading) {
     reading->total = number_in(path_of(CARD "/mem_info_vram_total", address), "");
     uint64_t used = number_in(path_of(CARD "/mem_info_vram_used", address), "");
     reading->free = reading->total - MR_MIN(used, reading->total);
+    const uint64_t table = number_in(path_of(CARD "/mem_info_gtt_total", address), "");
+    const uint64_t pages = number_in(path_of("/sys/module/ttm/parameters/pages_limit"), "") * TTM_PAGE;
+    reading->shared_limit = table && pages ? MR_MIN(table, pages) : MR_MAX(table, pages);
+    reading->shared_used = number_in(path_of(CARD "/mem_info_gtt_used", address), "");
     reading->drives_display = any_output_is_on(address);
     read_node(address, reading);
 }

@@ -9,6 +9,7 @@ typedef struct mr_amdgpu_reading {
     char target[16]; /* the chip's own, which HSA_OVERRIDE_GFX_VERSION does not change */
     /* VRAM. An integrated GPU's is the RAM that the firmware keeps from the system for it. */
     uint64_t total, free, own;
+    uint64_t shared_limit, shared_used; /* of the system's RAM: GTT, within ttm.pages_limit */
     bool drives_display;
 } mr_amdgpu_reading;
 

@@ -7,6 +7,8 @@
 
 static const mr_vendor *(*const VENDORS[])(void) = {mr_vendor_nvidia, mr_vendor_amd};
 
+enum { LEAST_INTEGRATED = 4 }; /* multiprocessors; one that only drives a desktop has 1 or 2 */
+
 static const mr_driver *selected_driver;
 
 void mr_driver_select(const mr_driver *driver) {
@@ -51,16 +53,16 @@ moraine_status mr_driver_find(uint32_t index, const mr_driver **driver, uint32_t
                    reasons.message[0] ? "; " : "", reasons.message);
 }
 
-/* A card that does not suit "auto" comes with a reason. */
-static bool suits_auto(const mr_driver *driver, uint32_t own_index, uint32_t index, moraine_error *reasons) {
-    mr_device_info info = {0};
+/* A GPU that does not suit "auto" comes with a reason. */
+static bool suits_auto(const mr_driver *driver, uint32_t own_index, uint32_t index, mr_device_info *info,
+                       moraine_error *reasons) {
     moraine_error reason;
-    if (driver->probe(own_index, &info, &reason) == MORAINE_OK) {
-        if (!info.integrated)
+    if (driver->probe(own_index, info, &reason) == MORAINE_OK) {
+        if (!info->integrated || info->multiprocessors >= LEAST_INTEGRATED)
             return true;
         mr_error_set(&reason, MORAINE_ERROR_DEVICE,
-                     "the %s is an integrated GPU, which is used only on request: --devices %u", info.name,
-                     index);
+                     "the %s is a small integrated GPU, which is used only on request: --devices %u",
+                     info->name, index);
     }
     add_reason(reasons, reason.message);
     return false;
@@ -69,14 +71,24 @@ static bool suits_auto(const mr_driver *driver, uint32_t own_index, uint32_t ind
 moraine_status mr_device_choose(uint32_t *index, moraine_error *error) {
     *index = 0;
     moraine_error unsuited = {0}, absent = {0};
-    if (selected_driver && suits_auto(selected_driver, 0, 0, &unsuited))
+    if (selected_driver && suits_auto(selected_driver, 0, 0, &(mr_device_info){0}, &unsuited))
         return MORAINE_OK;
-    for (size_t i = 0; !selected_driver && i < MR_COUNT(VENDORS); i++) {
+    bool found = false;
+    for (uint32_t i = 0, number = 0; !selected_driver && i < MR_COUNT(VENDORS); i++) {
         uint32_t cards = count_cards(VENDORS[i](), &absent);
-        for (uint32_t card = 0; card < cards; card++, ++*index)
-            if (suits_auto(&VENDORS[i]()->table, card, *index, &unsuited))
+        for (uint32_t card = 0; card < cards; card++, number++) {
+            mr_device_info info = {0};
+            if (!suits_auto(&VENDORS[i]()->table, card, number, &info, &unsuited) ||
+                (found && info.integrated))
+                continue;
+            *index = number;
+            found = true;
+            if (!info.integrated)
                 return MORAINE_OK;
+        }
     }
+    if (found)
+        return MORAINE_OK;
     /* What is wrong with a card that is there matters more than a missing vendor. */
     if (absent.message[0])
         add_reason(&unsuited, absent.message);

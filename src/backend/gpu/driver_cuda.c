@@ -110,6 +110,7 @@ static moraine_status find_card(uint32_t index, card *card, mr_device_info *info
     info->vram_total = total;
     if (cuda.base.device_bus_id(card->bus_id, sizeof card->bus_id, card->device) != MR_RESULT_OK)
         card->bus_id[0] = '\0';
+    snprintf(info->bus_id, sizeof info->bus_id, "%s", card->bus_id);
 
     int capability = 10 * attribute(card, MR_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                      attribute(card, MR_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
@@ -257,6 +258,12 @@ static uint64_t vram_used(mr_driver_context *context) {
     return context->cost + context->free_at_open - free_bytes;
 }
 
+static int64_t vram_spare(mr_driver_context *context) {
+    (void)context;
+    size_t free_bytes = 0, total = 0;
+    return cuda.base.memory_info(&free_bytes, &total) == MR_RESULT_OK ? (int64_t)free_bytes : INT64_MAX;
+}
+
 /* ---- Kernels ---- */
 
 static void *find_kernel(mr_driver_context *context, const char *name) {
@@ -276,6 +283,7 @@ static mr_cuda cuda = {.base = {.title = "the NVIDIA driver",
                                           .close = close_context,
                                           .bind = bind_context,
                                           .vram_used = vram_used,
+                                          .vram_spare = vram_spare,
                                           .find_kernel = find_kernel,
                                           .launch = launch,
                                           .explain = explain}}};

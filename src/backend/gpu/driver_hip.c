@@ -119,18 +119,18 @@ static moraine_status check_target(const mr_device_info *info, int lanes, morain
         info->name, info->target);
 }
 
-/* The plan counts VRAM and RAM apart. That holds for an integrated GPU only while the runtime allocates from
- * what the firmware has set aside; otherwise filling both would exhaust the machine. */
-static moraine_status check_memory_is_apart(const mr_device_info *info, const mr_amdgpu_reading *reading,
-                                            moraine_error *error) {
+/* The runtime allocates from the carve-out only if that is the size which it reports. */
+static void describe_shared_memory(mr_device_info *info, const mr_amdgpu_reading *reading) {
     uint64_t gap = MR_MAX(info->vram_total, reading->total) - MR_MIN(info->vram_total, reading->total);
-    if (!info->integrated || gap < reading->total / 128)
-        return MORAINE_OK;
-    return mr_fail(
-        error, MORAINE_ERROR_DEVICE,
-        "the %s (%s) is an integrated GPU that takes its memory from the system's RAM, which Moraine "
-        "cannot plan for: use --devices cpu, or set most of the RAM aside for the GPU in the firmware",
-        info->name, info->target);
+    info->vram_in_ram = gap >= reading->total / 128;
+    info->carve_out = reading->total;
+    info->shared_limit = reading->shared_limit;
+    if (!info->vram_in_ram)
+        return;
+    if (!info->shared_limit)
+        info->shared_limit = info->vram_total;
+    info->vram_total = MR_MIN(info->vram_total, info->shared_limit);
+    info->vram_free = info->vram_total - MR_MIN(reading->shared_used, info->vram_total);
 }
 
 static void read_bus_id(int device, char *id, size_t bytes) {
@@ -153,19 +153,19 @@ static moraine_status probe(uint32_t index, mr_device_info *info, moraine_error 
     info->multiprocessors = (uint32_t)*card.multiProcessorCount; /* pairs of compute units */
     info->cache_bytes = (uint32_t)*card.l2CacheSize;
 
-    char bus_id[32];
-    read_bus_id((int)index, bus_id, sizeof bus_id);
+    read_bus_id((int)index, info->bus_id, sizeof info->bus_id);
     mr_amdgpu_reading reading;
-    mr_amdgpu_read(bus_id, &reading);
+    mr_amdgpu_read(info->bus_id, &reading);
     /* Older runtimes leave the flag unset, and users often pass an integrated GPU off as a card. */
     info->integrated =
         *card.integrated || !is_among(reading.target[0] ? reading.target : info->target, CARDS);
-    MR_TRY(check_memory_is_apart(info, &reading, error));
 
     /* Where the kernel does not say, assume a desktop. */
     info->drives_display = reading.drives_display || !reading.total;
     info->vram_free = reading.total ? MR_MIN(reading.free, info->vram_total)
                                     : info->vram_total - MR_MIN(MR_GIB, info->vram_total / 4);
+    if (info->integrated)
+        describe_shared_memory(info, &reading);
     return MORAINE_OK;
 }
 
@@ -219,6 +219,16 @@ static uint64_t vram_used(mr_driver_context *context) {
     return context->free_before - MR_MIN(free_bytes, context->free_before);
 }
 
+/* The runtime's figure leaves out what other programs hold, and the kernel's does not. */
+static int64_t vram_spare(mr_driver_context *context) {
+    mr_amdgpu_reading reading;
+    mr_amdgpu_read(context->bus_id, &reading);
+    size_t free_bytes = 0, total = 0;
+    if (hip.base.memory_info(&free_bytes, &total) != MR_RESULT_OK)
+        return INT64_MAX;
+    return (int64_t)(reading.total ? MR_MIN(reading.free, free_bytes) : free_bytes);
+}
+
 /* A running kernel sees the host's writes only in coherent memory, which is not HIP's default. */
 static mr_result host_alloc(void **host, size_t bytes, unsigned flags) {
     return hip.host_alloc(host, bytes, flags | MR_hipHostMallocCoherent);
@@ -244,6 +254,7 @@ static mr_hip hip = {.base = {.title = "AMD's HIP runtime",
                                         .close = close_context,
                                         .bind = bind_context,
                                         .vram_used = vram_used,
+                                        .vram_spare = vram_spare,
                                         .find_kernel = find_kernel,
                                         .launch = launch,
                                         .explain = explain,

@@ -43,6 +43,7 @@ typedef struct mr_batch {
     uint32_t rows, segment_count;
     const mr_segment *segments;
     const uint8_t *embeddings;          /* [rows] rows of the embedding, in its type */
+    const float *vectors;               /* NULL, or [rows][width] in their place: some rows are a picture's */
     const uint8_t *ngram_rows;          /* [rows][ngram_heads] rows of the table, in its type */
     const mr_rotation *rotations;       /* [rows] */
     const mr_rotation *block_rotations; /* [rows]: of the block's first token, in rows that end a block */

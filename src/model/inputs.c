@@ -4,12 +4,14 @@
 #include "model/rows.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 struct mr_inputs {
     const mr_model *model;
     uint32_t max_rows;
     mr_row_reader *reader;
     mr_rotor rotor;
+    float *vectors; /* of the last batch, if it had a picture */
     /* For `max_rows` rows each, in the same allocation. */
     mr_segment *segments;
     mr_rotation *rotations, *block_rotations;
@@ -17,14 +19,19 @@ struct mr_inputs {
     uint8_t *embeddings, *ngram_rows;
 };
 
+static moraine_token hashed_id(const mr_ngram_hash *hash, moraine_token token) {
+    return token < 0 ? hash->image_token : token;
+}
+
 void mr_ngram_rows(const mr_ngram_hash *hash, uint32_t heads, const moraine_token *tokens, uint32_t position,
                    uint32_t *rows) {
     uint32_t heads_per_order = heads / (MR_NGRAM - 1), head = 0;
-    uint64_t mixed = (uint64_t)tokens[position] * hash->multipliers[0];
+    uint64_t mixed = (uint64_t)hashed_id(hash, tokens[position]) * hash->multipliers[0];
     bool cut = false; /* an n-gram does not reach past an end token, or the start */
     for (uint32_t back = 1; back < MR_NGRAM; back++) {
         cut = cut || back > position || tokens[position - back] == hash->end_token;
-        mixed ^= (uint64_t)(cut ? hash->end_token : tokens[position - back]) * hash->multipliers[back];
+        mixed ^= (uint64_t)(cut ? hash->end_token : hashed_id(hash, tokens[position - back])) *
+                 hash->multipliers[back];
         for (; head < back * heads_per_order; head++)
             rows[head] = (uint32_t)(hash->offsets[head] + mixed % hash->sizes[head]);
     }
@@ -87,8 +94,10 @@ moraine_status mr_inputs_new(const mr_model *model, uint32_t max_rows, mr_inputs
 }
 
 void mr_inputs_free(mr_inputs *inputs) {
-    if (inputs)
-        mr_row_reader_free(inputs->reader);
+    if (!inputs)
+        return;
+    mr_row_reader_free(inputs->reader);
+    free(inputs->vectors);
     free(inputs);
 }
 
@@ -97,6 +106,23 @@ void mr_inputs_free(mr_inputs *inputs) {
 static void hash_row(mr_inputs *inputs, const mr_span *span, uint32_t position, size_t row) {
     uint32_t heads = inputs->model->weights.dims.ngram_heads;
     mr_ngram_rows(&inputs->model->hash, heads, span->tokens, position, inputs->table_ids + row * heads);
+}
+
+/* The last picture that starts at or before `token`, or NULL. */
+static const mr_inset *latest_inset(const mr_span *span, uint32_t token) {
+    uint32_t count = span->inset_count;
+    while (count && span->insets[count - 1].first > token)
+        count--;
+    return count ? &span->insets[count - 1] : NULL;
+}
+
+static void turn(mr_inputs *inputs, const mr_span *span, uint32_t token, mr_rotation *rotation) {
+    const mr_inset *inset = latest_inset(span, token);
+    if (inset && token < mr_inset_end(inset))
+        mr_rotor_turn_in_picture(&inputs->rotor, inset->turned, (token - inset->first) / inset->columns,
+                                 (token - inset->first) % inset->columns, rotation);
+    else
+        mr_rotor_turn(&inputs->rotor, mr_inset_follow(inset, token), rotation);
 }
 
 static void add_span(mr_inputs *inputs, const mr_span *span, mr_batch *batch) {
@@ -109,12 +135,12 @@ static void add_span(mr_inputs *inputs, const mr_span *span, mr_batch *batch) {
                                                             .chained = span->chained};
     for (uint32_t i = 0; i < span->rows; i++) {
         uint32_t row = batch->rows++, position = span->position + i;
-        inputs->embedding_ids[row] = (uint32_t)span->tokens[position];
+        inputs->embedding_ids[row] = (uint32_t)MR_MAX(span->tokens[position], 0);
         if (!batch->draft)
             hash_row(inputs, span, position, row);
-        mr_rotor_turn(&inputs->rotor, position, &inputs->rotations[row]);
+        turn(inputs, span, position, &inputs->rotations[row]);
         if ((position + 1) % MR_INDEX_BLOCK == 0)
-            mr_rotor_turn(&inputs->rotor, position + 1 - MR_INDEX_BLOCK, &inputs->block_rotations[row]);
+            turn(inputs, span, position + 1 - MR_INDEX_BLOCK, &inputs->block_rotations[row]);
         if (span->rows - i <= span->logits)
             inputs->logit_rows[batch->logit_count++] = row;
     }
@@ -146,6 +172,33 @@ static moraine_status check_span(const mr_inputs *inputs, const mr_span *span, c
     return MORAINE_OK;
 }
 
+static bool shows_picture(const mr_span *span) {
+    const mr_inset *inset = latest_inset(span, span->position + span->rows - 1);
+    return inset && mr_inset_end(inset) > span->position;
+}
+
+/* Gives every row's embedding as floats. */
+static moraine_status add_vectors(mr_inputs *inputs, const mr_span *spans, mr_batch *batch,
+                                  moraine_error *error) {
+    const mr_matrix *table = &inputs->model->weights.embedding;
+    const size_t width = table->cols;
+    batch->vectors = inputs->vectors = malloc(batch->rows * width * sizeof(float));
+    if (!inputs->vectors)
+        return mr_fail_memory(error, "the inputs of a pass with a picture");
+    size_t row = 0;
+    for (const mr_span *span = spans; span < spans + batch->segment_count; span++) {
+        for (uint32_t token = span->position; token < span->position + span->rows; token++, row++) {
+            const mr_inset *inset = latest_inset(span, token);
+            float *out = inputs->vectors + row * width;
+            if (inset && token < mr_inset_end(inset))
+                memcpy(out, inset->vectors + (token - inset->first) * width, width * sizeof *out);
+            else
+                mr_dequantize(table->type, inputs->embeddings + row * table->row_bytes, width, out);
+        }
+    }
+    return MORAINE_OK;
+}
+
 /* All but the n-gram rows. */
 static moraine_status build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
                             moraine_error *error) {
@@ -156,12 +209,17 @@ static moraine_status build(mr_inputs *inputs, const mr_span *spans, uint32_t sp
     batch->rotations = inputs->rotations;
     batch->block_rotations = inputs->block_rotations;
     batch->logit_rows = inputs->logit_rows;
+    free(inputs->vectors);
+    batch->vectors = inputs->vectors = NULL;
+    bool pictured = false;
     for (const mr_span *span = spans; span < spans + span_count; span++) {
         MR_TRY(check_span(inputs, span, batch, error));
         add_span(inputs, span, batch);
+        pictured |= shows_picture(span);
     }
-    return mr_row_reader_read(inputs->reader, &inputs->model->weights.embedding, inputs->embedding_ids,
-                              batch->rows, inputs->embeddings, error);
+    MR_TRY(mr_row_reader_read(inputs->reader, &inputs->model->weights.embedding, inputs->embedding_ids,
+                              batch->rows, inputs->embeddings, error));
+    return pictured ? add_vectors(inputs, spans, batch, error) : MORAINE_OK;
 }
 
 moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,

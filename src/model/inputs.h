@@ -7,6 +7,23 @@
 
 typedef struct mr_inputs mr_inputs;
 
+/* A picture in a sequence: `rows` by `columns` tokens from `first` on. Their ids are the picture token's, or
+ * negative. It moves the rotations on by its longer side only, so they fall behind the count of tokens. */
+typedef struct mr_inset {
+    uint32_t first, rows, columns;
+    uint32_t turned; /* the position that its first token is rotated by: see mr_inset_follow */
+    float *vectors;  /* [rows * columns][width], while a pass may read its tokens */
+} mr_inset;
+
+static inline uint32_t mr_inset_end(const mr_inset *inset) {
+    return inset->first + inset->rows * inset->columns;
+}
+
+/* The position that text at `token` is rotated by, if the last picture before it is `inset`, or NULL. */
+static inline uint32_t mr_inset_follow(const mr_inset *inset, uint32_t token) {
+    return inset ? inset->turned + MR_MAX(inset->rows, inset->columns) + token - mr_inset_end(inset) : token;
+}
+
 /* Tokens `position` to `position + rows - 1` of a sequence. */
 typedef struct mr_span {
     mr_state *state;
@@ -16,6 +33,8 @@ typedef struct mr_span {
     uint32_t upcoming;  /* tokens after the span that a later pass will read: fetched during this one */
     uint32_t tentative; /* these three are as in mr_segment */
     bool joint_rms, chained;
+    const mr_inset *insets; /* all of the sequence's, in order */
+    uint32_t inset_count;
 } mr_span;
 
 /* The `heads` rows of the n-gram table for the token at `position`. */

@@ -31,3 +31,16 @@ void mr_rotor_turn(mr_rotor *rotor, uint32_t position, mr_rotation *rotation) {
         rotation->sin[j] = (float)(coarse->sin[j] * fine->cos[j] + coarse->cos[j] * fine->sin[j]);
     }
 }
+
+void mr_rotor_turn_in_picture(mr_rotor *rotor, uint32_t position, uint32_t row, uint32_t column,
+                              mr_rotation *rotation) {
+    const uint32_t axes[] = {position, position + row, position + column}; /* the angles take turns */
+    for (size_t axis = 0; axis < MR_COUNT(axes); axis++) {
+        mr_rotation whole;
+        mr_rotor_turn(rotor, axes[axis], &whole);
+        for (size_t j = axis; j < MR_ROPE / 2; j += MR_COUNT(axes)) {
+            rotation->cos[j] = whole.cos[j];
+            rotation->sin[j] = whole.sin[j];
+        }
+    }
+}

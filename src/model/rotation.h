@@ -21,5 +21,8 @@ typedef struct mr_rotor {
 void mr_rotor_init(mr_rotor *rotor, float base);
 /* The result depends on the base and the position alone. */
 void mr_rotor_turn(mr_rotor *rotor, uint32_t position, mr_rotation *rotation);
+/* For the token at `row` and `column` of a picture that starts at `position`. */
+void mr_rotor_turn_in_picture(mr_rotor *rotor, uint32_t position, uint32_t row, uint32_t column,
+                              mr_rotation *rotation);
 
 #endif

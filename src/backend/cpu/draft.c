@@ -20,8 +20,7 @@ static void pair_row(void *context, uint32_t row, uint32_t thread) {
     const mr_weights *weights = cpu->base.weights;
     size_t width = cpu->dims.width, wide = streams_size(cpu);
     float *pairs = cpu->pairs + 2 * wide * row;
-    mr_dequantize(weights->embedding.type, cpu->batch->embeddings + row * weights->embedding.row_bytes, width,
-                  pairs);
+    mr_cpu_embedding(cpu, row, pairs);
     mr_cpu_norm(cpu, pairs, weights->draft.embedding_norm, width, pairs);
 
     float *normed = mr_cpu_scratch(cpu, thread);

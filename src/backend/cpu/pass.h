@@ -113,6 +113,8 @@ moraine_status mr_cpu_page_load(mr_backend *backend, mr_state *base, uint32_t pa
 
 /* ---- Parts of operations ---- */
 
+void mr_cpu_embedding(const mr_cpu *cpu, uint32_t row, float *out);
+
 typedef struct mr_projection {
     const mr_matrix *matrix;
     float *out; /* [rows][matrix->rows] */

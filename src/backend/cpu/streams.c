@@ -3,13 +3,21 @@
 
 #include <string.h>
 
+void mr_cpu_embedding(const mr_cpu *cpu, uint32_t row, float *out) {
+    const mr_matrix *embedding = &cpu->base.weights->embedding;
+    size_t width = cpu->dims.width;
+    if (cpu->batch->vectors)
+        memcpy(out, cpu->batch->vectors + row * width, width * sizeof *out);
+    else
+        mr_dequantize(embedding->type, cpu->batch->embeddings + row * embedding->row_bytes, width, out);
+}
+
 static void embed_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const mr_cpu *cpu = context;
-    const mr_matrix *embedding = &cpu->base.weights->embedding;
     size_t width = cpu->dims.width;
     float *streams = cpu->streams + row * width * MR_STREAMS;
-    mr_dequantize(embedding->type, cpu->batch->embeddings + row * embedding->row_bytes, width, streams);
+    mr_cpu_embedding(cpu, row, streams);
     for (size_t stream = 1; stream < MR_STREAMS; stream++)
         memcpy(streams + stream * width, streams, width * sizeof(float));
 }

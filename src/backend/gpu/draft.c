@@ -1,10 +1,10 @@
 /* What the draft layer does beyond an attention layer, in either kind of pass. */
 #include "backend/gpu/pass.h"
 
-static mr_k_join join_arguments(const mr_gpu *gpu) {
+static mr_k_join join_arguments(mr_gpu *gpu) {
     return (mr_k_join){
         .rows = gpu->inputs.rows,
-        .embeddings = mr_matrix_at(&gpu->backend.weights->embedding, gpu->inputs.embeddings),
+        .embeddings = mr_gpu_embeddings(gpu),
         .streams = gpu->buffers->streams,
         .norm = gpu->dense.join_norm,
         .history = gpu->state.histories[MR_LAST_STREAMS].at,

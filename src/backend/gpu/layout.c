@@ -124,6 +124,7 @@ mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_siz
     carve_attention(&l.common, dims, rows, max_context, &base);
     l.common.projected = mr_carve(&base, rows * columns * FLOAT);
     l.common.mixer_partial = mr_carve(&base, rows * MR_STREAMS * sizes->mixer_columns * FLOAT);
+    l.common.vectors = mr_carve(&base, rows * stride * FLOAT);
     l.input = carve_vectors(&base, rows, (uint32_t)stride);
     l.woven = mr_carve(&base, rows * stride);
     l.inner = carve_vectors(&base, rows, widest_inner(dims));
@@ -183,6 +184,7 @@ mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_siz
 
     next = overlay(&l, next, 0);
     l.joined = mr_carve(&next, rows * MR_STREAMS * dims->draft_layers * mr_padded(2 * dims->width) * SHORT);
+    l.common.vectors = mr_carve(&next, rows * stride * FLOAT);
 
     next = overlay(&l, next, rows * sizes->moe_columns);
     l.hidden = mr_carve(&next, picks * mr_padded(dims->expert_width) * SHORT);

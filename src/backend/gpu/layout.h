@@ -43,6 +43,7 @@ typedef struct mr_pass_buffers {
     mr_address inputs, streams, inject, projected, mixer_partial;
     mr_address queries, index_queries, scores, blocks;
     uint64_t score_floats;
+    mr_address vectors; /* of mr_batch, for the length of one operation */
 } mr_pass_buffers;
 
 typedef struct mr_decode_layout {

@@ -221,6 +221,8 @@ void mr_gpu_replay(mr_gpu *gpu, mr_gpu_state *state);
 
 /* shared_ops.c: what both kinds of pass do alike */
 
+/* The batch's, for the next kernel. */
+mr_k_matrix mr_gpu_embeddings(mr_gpu *gpu);
 void mr_gpu_embed(mr_gpu *gpu);
 /* Decodes the n-gram rows to the outputs that `unpack` names. */
 void mr_gpu_unpack_ngram(mr_gpu *gpu, mr_k_unpack unpack);

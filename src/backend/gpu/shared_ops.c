@@ -3,24 +3,32 @@
 
 enum { FLAT_WARPS = MR_K_FLAT_THREADS / 32 };
 
-/* Each of the batch's rows has `each` rows of `table` at `data`. */
-static void unpack_rows(mr_gpu *gpu, const char *label, mr_k_unpack unpack, const mr_matrix *table,
-                        mr_address data, uint32_t each) {
-    unpack.rows = mr_matrix_at(table, data);
-    unpack.rows.cols *= each;
-    unpack.rows.row_bytes *= each;
+static void unpack_rows(mr_gpu *gpu, const char *label, mr_k_unpack unpack) {
     MR_LAUNCH(gpu, unpack_rows, label, gpu->batch->rows,
               mr_blocks(mr_padded(unpack.rows.cols) / 8, MR_K_FLAT_THREADS), 0, unpack);
 }
 
+mr_k_matrix mr_gpu_embeddings(mr_gpu *gpu) {
+    const mr_batch *batch = gpu->batch;
+    if (!batch->vectors)
+        return mr_matrix_at(&gpu->backend.weights->embedding, gpu->inputs.embeddings);
+    const uint32_t width = gpu->dims->width;
+    const mr_matrix floats = {
+        .type = MR_F32, .rows = batch->rows, .cols = width, .row_bytes = width * sizeof(float)};
+    mr_stream_upload(gpu->stream, gpu->buffers->vectors, batch->vectors, mr_matrix_bytes(&floats));
+    return mr_matrix_at(&floats, gpu->buffers->vectors);
+}
+
 void mr_gpu_embed(mr_gpu *gpu) {
-    unpack_rows(gpu, "embedding", (mr_k_unpack){.streams = gpu->buffers->streams},
-                &gpu->backend.weights->embedding, gpu->inputs.embeddings, 1);
+    unpack_rows(gpu, "embedding",
+                (mr_k_unpack){.rows = mr_gpu_embeddings(gpu), .streams = gpu->buffers->streams});
 }
 
 void mr_gpu_unpack_ngram(mr_gpu *gpu, mr_k_unpack unpack) {
-    unpack_rows(gpu, "n-gram rows", unpack, &gpu->backend.weights->ngram.table, gpu->inputs.ngram_rows,
-                gpu->dims->ngram_heads);
+    unpack.rows = mr_matrix_at(&gpu->backend.weights->ngram.table, gpu->inputs.ngram_rows);
+    unpack.rows.cols *= gpu->dims->ngram_heads;
+    unpack.rows.row_bytes *= gpu->dims->ngram_heads;
+    unpack_rows(gpu, "n-gram rows", unpack);
 }
 
 void mr_gpu_add_ngram(mr_gpu *gpu) {

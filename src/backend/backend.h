@@ -58,9 +58,9 @@ typedef enum mr_mixer_role { MR_BEFORE_ATTENTION, MR_BEFORE_MOE } mr_mixer_role;
 
 /* What tests may look at, or overwrite, between two operations. */
 typedef enum mr_tap {
-    MR_TAP_STREAMS,        /* f32 [rows][MR_STREAMS][width] */
+    MR_TAP_STREAMS,        /* f32 [rows][streams][width] */
     MR_TAP_INPUT,          /* f32 [rows][width]: u */
-    MR_TAP_INJECT,         /* f32 [rows][MR_STREAMS]: w */
+    MR_TAP_INJECT,         /* f32 [rows][streams]: w */
     MR_TAP_EXPERTS,        /* u32 [rows][experts_used] of the last `moe`, best first */
     MR_TAP_EXPERT_WEIGHTS, /* f32 [rows][experts_used] */
     MR_TAP_BLOCKS,         /* u32 [rows][index_blocks] of the last `attention`, ascending; defined in rows
@@ -103,7 +103,8 @@ typedef struct mr_backend_ops {
     void (*delta)(mr_backend *backend, uint32_t layer);                    /* R += w Delta(u) */
     void (*attention)(mr_backend *backend, uint32_t layer);                /* R += w Attn(u) */
     void (*moe)(mr_backend *backend, uint32_t layer);                      /* R += w MoE(u) */
-    void (*logits)(mr_backend *backend);                                   /* output . Read(R) */
+    void (*steer)(mr_backend *backend, uint32_t layer); /* applies the layer's control vector to R */
+    void (*logits)(mr_backend *backend);                /* output . Read(R) */
     /* R = the draft layer's input, from each row's token and the streams of the token before it. In a main
      * pass it follows `logits`, and the state keeps the streams that its next token will need. */
     void (*join)(mr_backend *backend);

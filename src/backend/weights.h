@@ -21,7 +21,15 @@ typedef struct mr_dims {
     uint32_t attention_layers, delta_layers;     /* 12, 36 */
     uint32_t draft_layers;                       /* 1 with an MTP file; not among the counts above */
     float epsilon, rope_base;                    /* 1e-6, 1e7 */
+    /* The architectures qwen35moe and qwen35 have one stream, plain norms for mixers, and silu as the
+     * DeltaNet's gate. They have no indexer and no n-gram table, whose sizes are 0 and whose layer is past
+     * the last. qwen35 has no routed experts either: its FFN is the shared expert, without a router. */
+    bool sibling;
 } mr_dims;
+
+static inline uint32_t mr_streams(const mr_dims *dims) {
+    return dims->sibling ? 1 : MR_STREAMS;
+}
 
 /* `rows` rows of `cols` values, without gaps. `cols` is a whole number of blocks, and nothing more. */
 typedef struct mr_matrix {
@@ -35,6 +43,7 @@ typedef struct mr_matrix {
 /* Vectors and convolutions are decoded to f32 whatever their type in the file. Tap k of channel c is at
  * [MR_CONV_TAPS * c + k]. */
 
+/* A sibling's has only the norm: u is the normalised stream, and w is 1. */
 typedef struct mr_mixer {
     const float *norm;
     mr_matrix down, up;
@@ -71,6 +80,7 @@ typedef struct mr_layer {
     mr_attention attention; /* if it attends */
     mr_delta delta;         /* if not */
     mr_moe moe;
+    const float *steering; /* NULL, or the control vector d that follows the layer: [width] */
 } mr_layer;
 
 typedef struct mr_ngram_weights {
@@ -93,6 +103,7 @@ typedef struct mr_weights {
     mr_ngram_weights ngram;
     mr_layer *layers; /* then the draft layer, which attends, is not sparse and has the last slot */
     mr_draft_weights draft;
+    bool steering_projects; /* d turns each stream h into h - (h . d) d, not into h + d */
 } mr_weights;
 
 static inline size_t mr_matrix_bytes(const mr_matrix *matrix) {

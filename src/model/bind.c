@@ -1,5 +1,7 @@
 #include "model/bind.h"
 
+#include "model/hyper.h"
+
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -126,8 +128,10 @@ static void bind_mixer_matrices(binder *b, mr_mixer *mixer) {
 }
 
 static void bind_mixer(binder *b, mr_mixer *mixer, bool injects) {
-    uint32_t wide = MR_STREAMS * b->dims->width;
+    uint32_t wide = mr_streams(b->dims) * b->dims->width;
     mixer->norm = vector(b, "norm.weight", wide);
+    if (b->dims->sibling)
+        return;
     bind_mixer_matrices(b, mixer);
     if (injects)
         mixer->inject = matrix(b, "inject.weight", wide, MR_STREAMS);
@@ -163,6 +167,13 @@ static void bind_attention(binder *b, mr_attention *attention) {
     attention->index_k_norm = vector(b, "indexer.k_norm.weight", MR_INDEX_HEAD);
 }
 
+static void bind_dense_ffn(binder *b, mr_moe *moe) {
+    uint32_t width = b->dims->width, inner = b->dims->shared_width;
+    moe->shared[MR_GATE] = matrix(b, "ffn_gate.weight", width, inner);
+    moe->shared[MR_UP] = matrix(b, "ffn_up.weight", width, inner);
+    moe->shared[MR_DOWN] = matrix(b, "ffn_down.weight", inner, width);
+}
+
 static void bind_moe(binder *b, mr_moe *moe) {
     uint32_t width = b->dims->width, experts = b->dims->experts;
     uint32_t routed = b->dims->expert_width, shared = b->dims->shared_width;
@@ -190,16 +201,16 @@ static void bind_moe(binder *b, mr_moe *moe) {
 }
 
 static void bind_layer(binder *b, uint32_t index, mr_layer *layer) {
-    enter(b, "blk.%u.hc_attn_", index);
+    enter(b, "blk.%u.%s_", index, b->dims->sibling ? "attn" : "hc_attn");
     bind_mixer(b, &layer->attention_mixer, true);
-    enter(b, "blk.%u.hc_ffn_", index);
+    enter(b, "blk.%u.%s_", index, b->dims->sibling ? "post_attention" : "hc_ffn");
     bind_mixer(b, &layer->moe_mixer, true);
     enter(b, "blk.%u.", index);
     if (layer->attends)
         bind_attention(b, &layer->attention);
     else
         bind_delta(b, &layer->delta);
-    bind_moe(b, &layer->moe);
+    (b->dims->experts ? bind_moe : bind_dense_ffn)(b, &layer->moe);
 }
 
 /* The table may be padded beyond the last row that the hash reaches. */
@@ -241,7 +252,7 @@ static bool is_spare_in_model(const binder *b, const char *name) {
     char *rest;
     unsigned long layer = strtoul(name + 4, &rest, 10);
     if (layer >= b->dims->layers)
-        return mr_gguf_has(b->gguf, "qwen4exp.nextn_predict_layers");
+        return mr_hyper_has_draft(b->gguf);
     return strncmp(rest, ".indexer.", strlen(".indexer.")) == 0;
 }
 
@@ -268,13 +279,15 @@ moraine_status mr_bind_weights(mr_model *model, moraine_error *error) {
     const mr_dims *dims = &weights->dims;
     binder b = {.gguf = model->gguf, .dims = dims, .storage = &model->storage, .error = error};
     MR_TRY(start(&b));
-    weights->ngram.table = bind_table(&b, &model->hash);
+    if (!dims->sibling)
+        weights->ngram.table = bind_table(&b, &model->hash);
     weights->output = weights->embedding = matrix(&b, "token_embd.weight", dims->width, dims->vocabulary);
     if (find(&b, "output.weight"))
         weights->output = matrix(&b, "output.weight", dims->width, dims->vocabulary);
-    enter(&b, "output_hc_");
+    enter(&b, dims->sibling ? "output_" : "output_hc_");
     bind_mixer(&b, &weights->output_mixer, false);
-    bind_ngram(&b, &weights->ngram);
+    if (!dims->sibling)
+        bind_ngram(&b, &weights->ngram);
     for (uint32_t i = 0; i < dims->layers; i++)
         bind_layer(&b, i, &weights->layers[i]);
     return finish(&b, is_spare_in_model);
@@ -312,6 +325,10 @@ static void bind_draft_mixer(binder *b, mr_mixer *mixer) {
     uint32_t layer = b->dims->layers;
     enter(b, "blk.%u.nextn.", layer);
     const char *norm = "shared_head_norm.weight";
+    if (b->dims->sibling) {
+        mixer->norm = vector(b, norm, b->dims->width);
+        return;
+    }
     const float *renamed = find(b, norm) ? vector(b, norm, MR_STREAMS * b->dims->width) : NULL;
     enter(b, "blk.%u.nextn.hc_head_", layer);
     if (!find(b, "down.weight") && mr_gguf_tensor(b->gguf, "output_hc_down.weight") &&
@@ -333,7 +350,7 @@ moraine_status mr_bind_draft(const mr_model *model, const mr_gguf *gguf, mr_draf
     MR_TRY(start(&b));
     enter(&b, "blk.%u.nextn.", dims->layers);
     draft->weights.embedding_norm = vector(&b, "enorm.weight", dims->width);
-    draft->weights.streams_norm = vector(&b, "hnorm.weight", MR_STREAMS * dims->width);
+    draft->weights.streams_norm = vector(&b, "hnorm.weight", mr_streams(dims) * dims->width);
     draft->weights.join = matrix(&b, "eh_proj.weight", 2 * dims->width, dims->width);
     bind_draft_mixer(&b, &draft->weights.output_mixer);
     draft->layer = (mr_layer){.attends = true, .slot = dims->attention_layers};

@@ -4,12 +4,12 @@ static void run_model(mr_backend *backend) {
     const mr_backend_ops *op = backend->ops;
     const mr_weights *weights = backend->weights;
 
-    op->embed(backend); /* R: [rows][MR_STREAMS][width] */
+    op->embed(backend); /* R: [rows][streams][width] */
     for (uint32_t layer = 0; layer < weights->dims.layers; layer++) {
         if (layer == weights->dims.ngram_layer)
             op->ngram(backend);
 
-        op->read(backend, layer, MR_BEFORE_ATTENTION); /* u: [rows][width], w: [rows][MR_STREAMS] */
+        op->read(backend, layer, MR_BEFORE_ATTENTION); /* u: [rows][width], w: [rows][streams] */
         if (weights->layers[layer].attends)
             op->attention(backend, layer);
         else
@@ -17,6 +17,8 @@ static void run_model(mr_backend *backend) {
 
         op->read(backend, layer, MR_BEFORE_MOE);
         op->moe(backend, layer);
+        if (weights->layers[layer].steering)
+            op->steer(backend, layer);
     }
     op->logits(backend);
 

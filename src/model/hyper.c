@@ -4,10 +4,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define ARCHITECTURE "qwen4exp"
-#define KEY(name) ARCHITECTURE "." name
+#define MAIN "qwen4exp"
+#define SIBLING_MOE "qwen35moe"
+#define SIBLING_DENSE "qwen35"
+/* The full name of a key of `gguf`, until the end of the statement. */
+#define KEY(name) key_of(gguf, name).text
 #define OTHER_DRAFT ": use an mtp-*.gguf file that was published for this model"
-#define OTHER_RELEASE ": use a release of Qwen3.8-Flash-Next"
+#define OTHER_RELEASE ": use a release of Qwen3.8-Flash-Next, Qwen3.6 or Qwen3.5"
 
 /* Far above any real model: these keep products of sizes within 32 bits, and bound what is allocated. */
 enum {
@@ -18,6 +21,24 @@ enum {
 };
 
 enum { SOFTMAX_GATING = 1, DEFAULT_IMAGE_TOKEN = 248056 };
+
+static mr_text architecture_of(const mr_gguf *gguf) {
+    mr_text name = mr_text_of("");
+    mr_gguf_get_text(gguf, "general.architecture", &name, NULL);
+    return name;
+}
+
+typedef struct key_name {
+    char text[96];
+} key_name;
+
+/* The architecture is one of ours. */
+static key_name key_of(const mr_gguf *gguf, const char *name) {
+    mr_text architecture = architecture_of(gguf);
+    key_name key;
+    snprintf(key.text, sizeof key.text, "%.*s.%s", (int)architecture.length, architecture.data, name);
+    return key;
+}
 
 static moraine_status check_range(const mr_gguf *gguf, const char *key, int64_t value, int64_t least,
                                   int64_t most, moraine_error *error) {
@@ -75,7 +96,7 @@ static moraine_status check_multiple(const mr_gguf *gguf, const char *key, uint3
 }
 
 /* Tells a main model from the other files that are published beside it. */
-static moraine_status check_kind(const mr_gguf *gguf, moraine_error *error) {
+static moraine_status read_kind(const mr_gguf *gguf, mr_dims *dims, moraine_error *error) {
     const char *path = mr_gguf_path(gguf);
     mr_text name;
     MR_TRY(mr_gguf_get_text(gguf, "general.architecture", &name, error));
@@ -83,11 +104,14 @@ static moraine_status check_kind(const mr_gguf *gguf, moraine_error *error) {
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s is a vision encoder (mmproj), not a language model: give the main model's file",
                        path);
-    if (!mr_text_is(name, ARCHITECTURE))
+    dims->sibling = mr_text_is(name, SIBLING_MOE) || mr_text_is(name, SIBLING_DENSE);
+    if (!dims->sibling && !mr_text_is(name, MAIN))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                       "%s has the architecture \"%.*s\", and Moraine runs only " ARCHITECTURE OTHER_RELEASE,
+                       "%s has the architecture \"%.*s\", and Moraine runs only " MAIN ", " SIBLING_MOE
+                       " and " SIBLING_DENSE OTHER_RELEASE,
                        path, (int)MR_MIN(name.length, 64), name.data);
-    if (mr_gguf_has(gguf, KEY("nextn_predict_layers")) && !mr_gguf_tensor(gguf, "blk.0.hc_attn_norm.weight"))
+    const char *first = dims->sibling ? "blk.0.attn_norm.weight" : "blk.0.hc_attn_norm.weight";
+    if (mr_gguf_has(gguf, KEY("nextn_predict_layers")) && !mr_gguf_tensor(gguf, first))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s holds only a draft (MTP) layer, not a whole model: give the main model's file",
                        path);
@@ -95,28 +119,30 @@ static moraine_status check_kind(const mr_gguf *gguf, moraine_error *error) {
 }
 
 /* The values that the kernels are built for. */
-static moraine_status check_constants(const mr_gguf *gguf, moraine_error *error) {
+static moraine_status check_constants(const mr_gguf *gguf, const mr_dims *dims, moraine_error *error) {
     static const struct {
         const char *key;
         uint32_t value;
-        bool optional;
+        enum { ALWAYS, IN_MAIN, IF_PRESENT } needed;
     } constants[] = {
-        {KEY("hyper_connection.count"), MR_STREAMS, false},
-        {KEY("attention.key_length"), MR_HEAD, false},
-        {KEY("attention.value_length"), MR_HEAD, false},
-        {KEY("attention.indexer.key_length"), MR_INDEX_HEAD, false},
-        {KEY("rope.dimension_count"), MR_ROPE, false},
-        {KEY("ssm.state_size"), MR_DELTA_HEAD, false},
-        {KEY("ssm.conv_kernel"), MR_CONV_TAPS, false},
-        {KEY("ple.conv_kernel"), MR_CONV_TAPS, false},
-        {KEY("ple.ngram_size"), MR_NGRAM, false},
-        {KEY("expert_gating_func"), SOFTMAX_GATING, true},
-        {KEY("expert_weights_norm"), true, true},
+        {"hyper_connection.count", MR_STREAMS, IN_MAIN},
+        {"attention.key_length", MR_HEAD, ALWAYS},
+        {"attention.value_length", MR_HEAD, ALWAYS},
+        {"attention.indexer.key_length", MR_INDEX_HEAD, IN_MAIN},
+        {"rope.dimension_count", MR_ROPE, ALWAYS},
+        {"ssm.state_size", MR_DELTA_HEAD, ALWAYS},
+        {"ssm.conv_kernel", MR_CONV_TAPS, ALWAYS},
+        {"ple.conv_kernel", MR_CONV_TAPS, IN_MAIN},
+        {"ple.ngram_size", MR_NGRAM, IN_MAIN},
+        {"expert_gating_func", SOFTMAX_GATING, IF_PRESENT},
+        {"expert_weights_norm", true, IF_PRESENT},
     };
     for (size_t i = 0; i < MR_COUNT(constants); i++) {
         uint32_t value = constants[i].value;
-        if (!constants[i].optional || mr_gguf_has(gguf, constants[i].key))
-            MR_TRY(get_size(gguf, constants[i].key, value, value, &value, error));
+        const bool needed =
+            constants[i].needed == ALWAYS || (constants[i].needed == IN_MAIN && !dims->sibling);
+        if (needed || mr_gguf_has(gguf, KEY(constants[i].key)))
+            MR_TRY(get_size(gguf, KEY(constants[i].key), value, value, &value, error));
     }
     if (!mr_gguf_has(gguf, KEY("rope.scaling.type")))
         return MORAINE_OK;
@@ -124,8 +150,8 @@ static moraine_status check_constants(const mr_gguf *gguf, moraine_error *error)
     MR_TRY(mr_gguf_get_text(gguf, KEY("rope.scaling.type"), &scaling, error));
     if (!mr_text_is(scaling, "none"))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                       "%s: " KEY("rope.scaling.type") " is \"%.*s\": use a release with unscaled rotations",
-                       mr_gguf_path(gguf), (int)MR_MIN(scaling.length, 64), scaling.data);
+                       "%s: %s is \"%.*s\": use a release with unscaled rotations", mr_gguf_path(gguf),
+                       KEY("rope.scaling.type"), (int)MR_MIN(scaling.length, 64), scaling.data);
     return MORAINE_OK;
 }
 
@@ -137,7 +163,6 @@ static moraine_status read_trunk(const mr_gguf *gguf, mr_dims *dims, moraine_err
     dims->layers = blocks - drafts;
     MR_TRY(get_size(gguf, KEY("embedding_length"), 1, MAX_WIDTH, &dims->width, error));
     MR_TRY(get_size(gguf, KEY("context_length"), 1, MAX_TOKENS, &dims->context, error));
-    MR_TRY(get_size(gguf, KEY("hyper_connection.low_rank"), 1, MAX_WIDTH, &dims->mixer_rank, error));
     MR_TRY(get_positive(gguf, KEY("attention.layer_norm_rms_epsilon"), &dims->epsilon, error));
     MR_TRY(get_positive(gguf, KEY("rope.freq_base"), &dims->rope_base, error));
 
@@ -149,12 +174,15 @@ static moraine_status read_trunk(const mr_gguf *gguf, mr_dims *dims, moraine_err
 }
 
 static moraine_status read_attention(const mr_gguf *gguf, mr_dims *dims, moraine_error *error) {
-    uint32_t budget;
     MR_TRY(get_size(gguf, KEY("attention.head_count"), 1, MAX_HEADS, &dims->heads, error));
     MR_TRY(get_size(gguf, KEY("attention.head_count_kv"), 1, dims->heads, &dims->kv_heads, error));
     MR_TRY(check_multiple(gguf, KEY("attention.head_count"), dims->heads, dims->kv_heads, error));
-    MR_TRY(check_range(gguf, "the number of query heads per K/V head", dims->heads / dims->kv_heads, 1,
-                       MR_MAX_HEAD_GROUP, error));
+    return check_range(gguf, "the number of query heads per K/V head", dims->heads / dims->kv_heads, 1,
+                       MR_MAX_HEAD_GROUP, error);
+}
+
+static moraine_status read_indexer(const mr_gguf *gguf, mr_dims *dims, moraine_error *error) {
+    uint32_t budget;
     MR_TRY(get_size(gguf, KEY("attention.indexer.head_count"), 1, MR_MAX_INDEX_HEADS, &dims->index_heads,
                     error));
     MR_TRY(get_size(gguf, KEY("attention.indexer.top_k"), MR_INDEX_BLOCK, MAX_TOKENS, &budget, error));
@@ -171,6 +199,8 @@ static moraine_status read_delta(const mr_gguf *gguf, mr_dims *dims, moraine_err
 }
 
 static moraine_status read_experts(const mr_gguf *gguf, mr_dims *dims, moraine_error *error) {
+    if (mr_text_is(architecture_of(gguf), SIBLING_DENSE))
+        return get_size(gguf, KEY("feed_forward_length"), 1, MAX_WIDTH, &dims->shared_width, error);
     MR_TRY(get_size(gguf, KEY("expert_count"), 1, MR_MAX_EXPERTS, &dims->experts, error));
     uint32_t most_used = MR_MIN(dims->experts, (uint32_t)MR_MAX_USED);
     MR_TRY(get_size(gguf, KEY("expert_used_count"), 1, most_used, &dims->experts_used, error));
@@ -234,7 +264,7 @@ static moraine_status read_layer_kind(const mr_gguf *gguf, mr_dims *dims, uint32
         layer->attends = (index + 1) % interval == 0;
     }
     layer->slot = layer->attends ? dims->attention_layers++ : dims->delta_layers++;
-    if (!layer->attends)
+    if (!layer->attends || dims->sibling)
         return MORAINE_OK;
 
     int64_t ratio;
@@ -250,13 +280,19 @@ static moraine_status read_layer_kind(const mr_gguf *gguf, mr_dims *dims, uint32
 moraine_status mr_hyper_read(mr_model *model, moraine_error *error) {
     const mr_gguf *gguf = model->gguf;
     mr_dims *dims = &model->weights.dims;
-    MR_TRY(check_kind(gguf, error));
-    MR_TRY(check_constants(gguf, error));
+    MR_TRY(read_kind(gguf, dims, error));
+    MR_TRY(check_constants(gguf, dims, error));
     MR_TRY(read_trunk(gguf, dims, error));
     MR_TRY(read_attention(gguf, dims, error));
     MR_TRY(read_delta(gguf, dims, error));
     MR_TRY(read_experts(gguf, dims, error));
-    MR_TRY(read_ngram(gguf, dims, &model->hash, error));
+    if (dims->sibling) {
+        dims->ngram_layer = UINT32_MAX;
+    } else {
+        MR_TRY(get_size(gguf, KEY("hyper_connection.low_rank"), 1, MAX_WIDTH, &dims->mixer_rank, error));
+        MR_TRY(read_indexer(gguf, dims, error));
+        MR_TRY(read_ngram(gguf, dims, &model->hash, error));
+    }
 
     model->weights.layers = calloc(dims->layers + 1, sizeof(mr_layer)); /* a draft layer may follow */
     if (!model->weights.layers)
@@ -268,17 +304,21 @@ moraine_status mr_hyper_read(mr_model *model, moraine_error *error) {
 
 /* ---- Draft layers ---- */
 
-static moraine_status check_draft_kind(const mr_gguf *gguf, moraine_error *error) {
+bool mr_hyper_has_draft(const mr_gguf *gguf) {
+    return mr_gguf_has(gguf, KEY("nextn_predict_layers"));
+}
+
+static moraine_status check_draft_kind(const mr_gguf *gguf, mr_text architecture, moraine_error *error) {
     const char *path = mr_gguf_path(gguf);
     mr_text name;
     MR_TRY(mr_gguf_get_text(gguf, "general.architecture", &name, error));
-    if (mr_text_is(name, ARCHITECTURE "-mtp"))
+    if (mr_text_is(name, MAIN "-mtp"))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s is a draft layer in Strata's private format" OTHER_DRAFT, path);
-    if (!mr_text_is(name, ARCHITECTURE))
+    if (!mr_text_equal(name, architecture))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "%s has the architecture \"%.*s\", not " ARCHITECTURE OTHER_DRAFT, path,
-                       (int)MR_MIN(name.length, 64), name.data);
+                       "%s has the architecture \"%.*s\", not %.*s" OTHER_DRAFT, path,
+                       (int)MR_MIN(name.length, 64), name.data, (int)architecture.length, architecture.data);
     uint32_t drafts = 0;
     if (mr_gguf_has(gguf, KEY("nextn_predict_layers")))
         MR_TRY(get_size(gguf, KEY("nextn_predict_layers"), 0, 1, &drafts, error));
@@ -293,24 +333,25 @@ moraine_status mr_hyper_check_draft(const mr_model *model, const mr_gguf *gguf, 
         const char *key;
         uint32_t value;
     } sizes[] = {
-        {KEY("block_count"), dims->layers + 1},
-        {KEY("embedding_length"), dims->width},
-        {KEY("hyper_connection.low_rank"), dims->mixer_rank},
-        {KEY("attention.head_count"), dims->heads},
-        {KEY("attention.head_count_kv"), dims->kv_heads},
-        {KEY("expert_count"), dims->experts},
-        {KEY("expert_used_count"), dims->experts_used},
-        {KEY("expert_feed_forward_length"), dims->expert_width},
-        {KEY("expert_shared_feed_forward_length"), dims->shared_width},
+        {"block_count", dims->layers + 1},
+        {"embedding_length", dims->width},
+        {"hyper_connection.low_rank", dims->mixer_rank},
+        {"attention.head_count", dims->heads},
+        {"attention.head_count_kv", dims->kv_heads},
+        {"expert_count", dims->experts},
+        {"expert_used_count", dims->experts_used},
+        {"expert_feed_forward_length", dims->expert_width},
+        {dims->experts ? "expert_shared_feed_forward_length" : "feed_forward_length", dims->shared_width},
     };
-    MR_TRY(check_draft_kind(gguf, error));
+    MR_TRY(check_draft_kind(gguf, architecture_of(model->gguf), error));
     for (size_t i = 0; i < MR_COUNT(sizes); i++) {
-        uint32_t value;
-        MR_TRY(get_size(gguf, sizes[i].key, 0, UINT32_MAX, &value, error));
+        uint32_t value = 0;
+        if (sizes[i].value) /* else the architecture has no such thing */
+            MR_TRY(get_size(gguf, KEY(sizes[i].key), 0, UINT32_MAX, &value, error));
         if (value != sizes[i].value)
             return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                            "%s is the draft layer of another model: its %s is %u, not %u" OTHER_DRAFT,
-                           mr_gguf_path(gguf), sizes[i].key, value, sizes[i].value);
+                           mr_gguf_path(gguf), KEY(sizes[i].key), value, sizes[i].value);
     }
     return MORAINE_OK;
 }

@@ -8,7 +8,8 @@
 
 /* The most values in an input of any product. */
 static uint32_t widest_input(const mr_dims *dims) {
-    uint32_t widths[] = {MR_STREAMS * dims->width,
+    uint32_t widths[] = {mr_streams(dims) * dims->width,
+                         2 * dims->width,
                          dims->mixer_rank,
                          dims->heads * MR_HEAD,
                          dims->value_heads * MR_DELTA_HEAD,
@@ -26,7 +27,7 @@ static void lay_out_operations(mr_cpu *cpu, uint32_t threads) {
     size_t start = arena->used;
     size_t rows = cpu->max_rows;
     size_t picks = rows * dims->experts_used;
-    size_t wide = (size_t)MR_STREAMS * dims->width;
+    size_t wide = (size_t)mr_streams(dims) * dims->width;
 
     cpu->mixer.normed = mr_arena_floats(arena, rows, wide);
     cpu->mixer.low = mr_arena_floats(arena, rows, dims->mixer_rank);
@@ -77,9 +78,9 @@ static void lay_out(mr_cpu *cpu, mr_cpu_level level, uint32_t threads) {
     mr_arena *arena = &cpu->arena;
     size_t rows = cpu->max_rows;
     cpu->places = mr_arena_take(arena, rows, sizeof(mr_place));
-    cpu->streams = mr_arena_floats(arena, rows * MR_STREAMS, dims->width);
+    cpu->streams = mr_arena_floats(arena, rows * mr_streams(dims), dims->width);
     cpu->input = mr_arena_floats(arena, rows, dims->width);
-    cpu->inject = mr_arena_floats(arena, rows, MR_STREAMS);
+    cpu->inject = mr_arena_floats(arena, rows, mr_streams(dims));
     cpu->output = mr_arena_floats(arena, rows, dims->width);
     cpu->experts = mr_arena_take(arena, rows * dims->experts_used, sizeof(uint32_t));
     cpu->expert_weights = mr_arena_floats(arena, rows, dims->experts_used);
@@ -87,7 +88,7 @@ static void lay_out(mr_cpu *cpu, mr_cpu_level level, uint32_t threads) {
 
     uint32_t widest = widest_input(dims);
     for (mr_form form = MR_FORM_QUADS; level != MR_CPU_REFERENCE && form < MR_FORMS; form++) {
-        size_t pairs = (size_t)dims->draft_layers * MR_STREAMS * mr_form_bytes(form, 2 * dims->width);
+        size_t pairs = (size_t)dims->draft_layers * mr_streams(dims) * mr_form_bytes(form, 2 * dims->width);
         cpu->packed[form] = mr_arena_take(arena, rows, MR_MAX(mr_form_bytes(form, widest), pairs));
     }
     cpu->scratch_bytes = MR_MAX(mr_product_scratch_bytes(widest), sizeof(float[MR_DELTA_STATE]));
@@ -211,6 +212,11 @@ static void moe(mr_backend *backend, uint32_t layer) {
     run_and_write(backend, layer, "moe", mr_cpu_moe);
 }
 
+static void steer(mr_backend *backend, uint32_t layer) {
+    ((mr_cpu *)backend)->layer = &backend->weights->layers[layer];
+    run_timed(backend, "steer", mr_cpu_steer);
+}
+
 static void logits(mr_backend *backend) {
     run_timed(backend, "logits", mr_cpu_logits);
 }
@@ -232,9 +238,9 @@ static void *find_tap(const mr_cpu *cpu, mr_tap tap, size_t *bytes) {
         void *values;
         uint32_t per_row;
     } taps[] = {
-        [MR_TAP_STREAMS] = {cpu->streams, MR_STREAMS * dims->width},
+        [MR_TAP_STREAMS] = {cpu->streams, mr_streams(dims) * dims->width},
         [MR_TAP_INPUT] = {cpu->input, dims->width},
-        [MR_TAP_INJECT] = {cpu->inject, MR_STREAMS},
+        [MR_TAP_INJECT] = {cpu->inject, mr_streams(dims)},
         [MR_TAP_EXPERTS] = {cpu->experts, dims->experts_used},
         [MR_TAP_EXPERT_WEIGHTS] = {cpu->expert_weights, dims->experts_used},
         [MR_TAP_BLOCKS] = {cpu->blocks, dims->index_blocks},
@@ -276,6 +282,7 @@ static const mr_backend_ops operations = {
     .delta = delta,
     .attention = attention,
     .moe = moe,
+    .steer = steer,
     .logits = logits,
     .join = join,
     .store_cells = store_cells,

@@ -69,6 +69,14 @@ static float *replay_head(const mr_cpu *cpu, const mr_layer *layer, const mr_cpu
     return state;
 }
 
+/* Multiplies by sigmoid(gates), or in a sibling by silu(gates). */
+static void gate_head(const mr_cpu *cpu, const float *restrict gates, float *restrict head) {
+    cpu->kernels.gate(gates, head, MR_DELTA_HEAD, head);
+    if (cpu->dims.sibling)
+        for (size_t i = 0; i < MR_DELTA_HEAD; i++)
+            head[i] *= gates[i];
+}
+
 /* One value head of one segment, token after token. Tentative rows advance a copy of its state. */
 static void run_head(void *context, uint32_t item, uint32_t thread) {
     const mr_cpu *cpu = context;
@@ -89,7 +97,7 @@ static void run_head(void *context, uint32_t item, uint32_t thread) {
         step.out = buffers->heads + at;
         cpu->kernels.delta(state, &step);
         mr_cpu_norm(cpu, step.out, weights->norm, MR_DELTA_HEAD, step.out);
-        cpu->kernels.gate(buffers->gates + at, step.out, MR_DELTA_HEAD, step.out);
+        gate_head(cpu, buffers->gates + at, step.out);
     }
 }
 

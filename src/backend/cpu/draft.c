@@ -4,17 +4,25 @@
 #include <string.h>
 
 static size_t streams_size(const mr_cpu *cpu) {
-    return (size_t)MR_STREAMS * cpu->dims.width;
+    return (size_t)mr_streams(&cpu->dims) * cpu->dims.width;
 }
 
-static const float *streams_before(const mr_cpu *cpu, uint32_t row) {
+/* A sibling's are normalised as for the logits, in `room`. */
+static const float *streams_before(const mr_cpu *cpu, uint32_t row, float *room) {
+    const mr_weights *weights = cpu->base.weights;
     const mr_place *place = &cpu->places[row];
-    if (place->depth > 0)
-        return cpu->streams + (row - 1) * streams_size(cpu);
-    return cpu->batch->draft && place->segment->chained ? place->state->draft_streams : place->state->streams;
+    const bool drafted = cpu->batch->draft && place->segment->chained;
+    const float *streams = place->depth > 0 ? cpu->streams + (row - 1) * streams_size(cpu)
+                           : drafted        ? place->state->draft_streams
+                                            : place->state->streams;
+    if (!cpu->dims.sibling)
+        return streams;
+    mr_cpu_norm_streams(cpu, streams, drafted ? weights->draft.output_mixer.norm : weights->output_mixer.norm,
+                        room);
+    return room;
 }
 
-/* Leaves [MR_STREAMS] pairs of the embedding and a stream, both normalised. */
+/* Leaves a pair for each stream: the embedding and that stream, both normalised. */
 static void pair_row(void *context, uint32_t row, uint32_t thread) {
     const mr_cpu *cpu = context;
     const mr_weights *weights = cpu->base.weights;
@@ -24,11 +32,12 @@ static void pair_row(void *context, uint32_t row, uint32_t thread) {
     mr_cpu_norm(cpu, pairs, weights->draft.embedding_norm, width, pairs);
 
     float *normed = mr_cpu_scratch(cpu, thread);
+    const float *before = streams_before(cpu, row, normed);
     if (cpu->places[row].segment->joint_rms)
-        mr_cpu_norm(cpu, streams_before(cpu, row), weights->draft.streams_norm, wide, normed);
+        mr_cpu_norm(cpu, before, weights->draft.streams_norm, wide, normed);
     else
-        mr_cpu_norm_streams(cpu, streams_before(cpu, row), weights->draft.streams_norm, normed);
-    for (size_t stream = 0; stream < MR_STREAMS; stream++) {
+        mr_cpu_norm_streams(cpu, before, weights->draft.streams_norm, normed);
+    for (size_t stream = 0; stream < mr_streams(&cpu->dims); stream++) {
         float *pair = pairs + 2 * width * stream;
         if (stream > 0)
             memcpy(pair, pairs, width * sizeof *pair);
@@ -49,7 +58,7 @@ void mr_cpu_join(mr_cpu *cpu) {
     mr_cpu_each_row(cpu, pair_row);
     for (uint32_t i = 0; i < batch->segment_count && !batch->draft; i++)
         remember_streams(cpu, &batch->segments[i]);
-    mr_cpu_project(cpu, cpu->pairs, batch->rows * MR_STREAMS,
+    mr_cpu_project(cpu, cpu->pairs, batch->rows * mr_streams(&cpu->dims),
                    &(mr_projection){&cpu->base.weights->draft.join, cpu->streams}, 1);
 }
 

@@ -94,6 +94,8 @@ void mr_cpu_moe(mr_cpu *cpu) {
     mr_cpu_project(cpu, cpu->input, rows, projections, MR_COUNT(projections));
     mr_cpu_each_row(cpu, activate_shared_row);
     mr_cpu_project(cpu, buffers->shared_gate, rows, &(mr_projection){&moe->shared[MR_DOWN], cpu->output}, 1);
+    if (!cpu->dims.experts)
+        return;
 
     mr_cpu_each_row(cpu, route_row);
     cpu->experts_given = false;

@@ -76,7 +76,7 @@ typedef struct mr_cpu {
     mr_delta_buffers delta;
     mr_attention_buffers attention;
     mr_moe_buffers moe;
-    float *pairs; /* the draft layer's: [rows][MR_STREAMS][2][width] */
+    float *pairs; /* the draft layer's: [rows][streams][2][width] */
 } mr_cpu;
 
 /* ---- Operations ---- */
@@ -91,6 +91,7 @@ void mr_cpu_attention(mr_cpu *cpu);
 void mr_cpu_moe(mr_cpu *cpu);
 /* R += w * output */
 void mr_cpu_write(mr_cpu *cpu);
+void mr_cpu_steer(mr_cpu *cpu);
 void mr_cpu_join(mr_cpu *cpu);
 /* The part of mr_cpu_attention that fills the K/V cache. */
 void mr_cpu_store_cells(mr_cpu *cpu);

@@ -3,21 +3,25 @@
 #include <stdlib.h>
 #include <string.h>
 
+static size_t ngram_channels(const mr_dims *dims) {
+    return dims->ngram_heads ? (size_t)MR_STREAMS * dims->width : 0;
+}
+
 static void lay_out(mr_cpu_state *state, const mr_dims *dims, mr_head_type type) {
     mr_arena *arena = &state->arena;
     size_t layers = dims->delta_layers, channels = mr_delta_channels(dims);
-    size_t wide = (size_t)MR_STREAMS * dims->width,
+    size_t wide = (size_t)mr_streams(dims) * dims->width,
            index_keys = (size_t)dims->attention_layers * MR_INDEX_HEAD;
     state->delta = mr_arena_floats(arena, layers * dims->value_heads, MR_DELTA_STATE);
     state->delta_history = mr_arena_floats(arena, layers * MR_DELTA_RING, channels);
-    state->ngram_history = mr_arena_floats(arena, MR_NGRAM_RING, wide);
+    state->ngram_history = mr_arena_floats(arena, MR_NGRAM_RING, ngram_channels(dims));
     state->open_blocks = mr_arena_floats(arena, 1, index_keys);
     state->streams = mr_arena_floats(arena, dims->draft_layers, wide);
     state->checkpoint_bytes = arena->used;
 
     mr_held_rows *held = &state->held;
     held->projected = mr_arena_floats(arena, layers * MR_HELD_ROWS, channels);
-    held->ngram = mr_arena_floats(arena, MR_HELD_ROWS, wide);
+    held->ngram = mr_arena_floats(arena, MR_HELD_ROWS, ngram_channels(dims));
     held->open_blocks = mr_arena_floats(arena, MR_HELD_ROWS, index_keys);
     held->streams = mr_arena_floats(arena, MR_HELD_ROWS, dims->draft_layers * wide);
     held->convolved = mr_arena_floats(arena, layers * MR_HELD_ROWS, channels);
@@ -27,7 +31,8 @@ static void lay_out(mr_cpu_state *state, const mr_dims *dims, mr_head_type type)
 
     state->head_bytes = mr_head_bytes(type);
     state->heads_bytes = (size_t)dims->kv_heads * 2 * MR_PAGE_TOKENS * state->head_bytes;
-    state->layer_bytes = state->heads_bytes + sizeof(float[MR_PAGE_BLOCKS][MR_INDEX_HEAD]);
+    state->layer_bytes =
+        state->heads_bytes + (dims->index_heads ? sizeof(float[MR_PAGE_BLOCKS][MR_INDEX_HEAD]) : 0);
     state->page_bytes = dims->attention_layers * state->layer_bytes + dims->draft_layers * state->heads_bytes;
 }
 
@@ -127,12 +132,13 @@ void mr_cpu_state_keep(mr_backend *backend, mr_state *base, uint32_t rows) {
     if (rows == 0)
         return;
 
-    size_t channels = mr_delta_channels(dims), wide = (size_t)MR_STREAMS * dims->width;
+    size_t channels = mr_delta_channels(dims), wide = (size_t)mr_streams(dims) * dims->width;
     size_t index_keys = (size_t)dims->attention_layers * MR_INDEX_HEAD;
     for (size_t layer = 0; layer < dims->delta_layers; layer++)
         mr_ring_write(state->delta_history + layer * MR_DELTA_RING * channels, MR_DELTA_RING, channels,
                       held->position, held->projected + layer * MR_HELD_ROWS * channels, rows);
-    mr_ring_write(state->ngram_history, MR_NGRAM_RING, wide, held->position, held->ngram, rows);
+    mr_ring_write(state->ngram_history, MR_NGRAM_RING, ngram_channels(dims), held->position, held->ngram,
+                  rows);
     memcpy(state->open_blocks, held->open_blocks + (rows - 1) * index_keys, index_keys * sizeof(float));
     if (dims->draft_layers)
         memcpy(state->streams, held->streams + (rows - 1) * wide, wide * sizeof(float));

@@ -34,7 +34,7 @@ typedef struct mr_cpu_state {
     /* A checkpoint is these, at the start of the arena. */
     float *delta;         /* [delta_layers][value_heads][MR_DELTA_STATE] */
     float *delta_history; /* [delta_layers][MR_DELTA_RING][channels] */
-    float *ngram_history; /* [MR_NGRAM_RING][MR_STREAMS * width] */
+    float *ngram_history; /* [MR_NGRAM_RING][MR_STREAMS * width], if there is a table */
     float *open_blocks;   /* [attention_layers][MR_INDEX_HEAD]: the sum of the open block's indexer keys */
     float *streams;       /* of the last token, if there is a draft layer */
     size_t checkpoint_bytes;
@@ -42,8 +42,8 @@ typedef struct mr_cpu_state {
     mr_held_rows held;
     float *draft_streams; /* of the last draft pass */
 
-    /* For each attention layer a page has [kv_heads][2][MR_PAGE_TOKENS] heads and then its block keys. The
-     * draft layer comes last, without block keys. */
+    /* For each attention layer a page has [kv_heads][2][MR_PAGE_TOKENS] heads and then its block keys, if the
+     * model has an indexer. The draft layer comes last, without block keys. */
     uint8_t **pages;
     size_t head_bytes; /* of a key or a value */
     size_t heads_bytes, layer_bytes, page_bytes;

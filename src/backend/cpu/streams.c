@@ -16,9 +16,9 @@ static void embed_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const mr_cpu *cpu = context;
     size_t width = cpu->dims.width;
-    float *streams = cpu->streams + row * width * MR_STREAMS;
+    float *streams = cpu->streams + row * width * mr_streams(&cpu->dims);
     mr_cpu_embedding(cpu, row, streams);
-    for (size_t stream = 1; stream < MR_STREAMS; stream++)
+    for (size_t stream = 1; stream < mr_streams(&cpu->dims); stream++)
         memcpy(streams + stream * width, streams, width * sizeof(float));
 }
 
@@ -37,9 +37,10 @@ static void norm_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const reading *read = context;
     const mr_cpu *cpu = read->cpu;
-    size_t wide = (size_t)MR_STREAMS * cpu->dims.width;
+    size_t wide = (size_t)mr_streams(&cpu->dims) * cpu->dims.width;
     const float *streams = cpu->streams + (read->rows ? read->rows[row] : row) * wide;
-    mr_cpu_norm_streams(cpu, streams, read->mixer->norm, cpu->mixer.normed + row * wide);
+    float *normed = cpu->dims.sibling ? read->out : cpu->mixer.normed;
+    mr_cpu_norm_streams(cpu, streams, read->mixer->norm, normed + row * wide);
 }
 
 static void mix_row(void *context, uint32_t row, uint32_t thread) {
@@ -59,7 +60,12 @@ static void mix_row(void *context, uint32_t row, uint32_t thread) {
 static void read_rows(mr_cpu *cpu, reading read, uint32_t count) {
     const mr_mixer_buffers *buffers = &cpu->mixer;
     const mr_mixer *mixer = read.mixer;
-    mr_pool_run(cpu->pool, count, norm_row, &read); /* n: [count][MR_STREAMS][width] */
+    mr_pool_run(cpu->pool, count, norm_row, &read); /* n: [count][streams][width] */
+    if (cpu->dims.sibling) {
+        for (size_t row = 0; row < count; row++)
+            cpu->inject[row] = 1;
+        return;
+    }
     mr_projection down[] = {{&mixer->down, buffers->low}, {&mixer->inject, cpu->inject}};
     mr_cpu_project(cpu, buffers->normed, count, down, MR_COUNT(down));
 
@@ -82,15 +88,29 @@ void mr_cpu_read(mr_cpu *cpu, const mr_mixer *mixer) {
 static void write_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const mr_cpu *cpu = context;
-    size_t width = cpu->dims.width;
-    for (size_t stream = 0; stream < MR_STREAMS; stream++) {
-        size_t at = (size_t)row * MR_STREAMS + stream;
+    size_t width = cpu->dims.width, streams = mr_streams(&cpu->dims);
+    for (size_t at = row * streams; at < (row + 1) * streams; at++)
         mr_add_scaled(cpu->streams + at * width, cpu->inject[at], cpu->output + row * width, width);
-    }
 }
 
 void mr_cpu_write(mr_cpu *cpu) {
     mr_cpu_each_row(cpu, write_row);
+}
+
+static void steer_row(void *context, uint32_t row, uint32_t thread) {
+    (void)thread;
+    const mr_cpu *cpu = context;
+    const float *vector = cpu->layer->steering;
+    size_t width = cpu->dims.width, streams = mr_streams(&cpu->dims);
+    for (size_t at = row * streams; at < (row + 1) * streams; at++) {
+        float *stream = cpu->streams + at * width;
+        float scale = cpu->base.weights->steering_projects ? -cpu->kernels.dot(stream, vector, width) : 1;
+        mr_add_scaled(stream, scale, vector, width);
+    }
+}
+
+void mr_cpu_steer(mr_cpu *cpu) {
+    mr_cpu_each_row(cpu, steer_row);
 }
 
 void mr_cpu_logits(mr_cpu *cpu) {

@@ -55,8 +55,10 @@ struct mr_pool {
     atomic_bool stopping;
     pthread_mutex_t mutex; /* for falling asleep and waking */
 
-    char apart[LINE]; /* workers read what is above; the caller writes what is below */
-    uint32_t active, issued;
+    char apart[LINE];     /* workers read what is above; the caller writes what is below */
+    pthread_mutex_t turn; /* held by the caller whose job runs */
+    _Atomic uint32_t active;
+    uint32_t issued;
     uint16_t epoch;
 };
 
@@ -169,7 +171,8 @@ static bool all_finished(const mr_pool *pool) {
 }
 
 static void run_shared(mr_pool *pool, uint32_t count, job what) {
-    uint32_t threads = MR_MIN(pool->active, count);
+    const uint32_t active = pool->active, threads = MR_MIN(active, count);
+    pthread_mutex_lock(&pool->turn);
     pool->epoch++;
     pool->issued += count;
     for (uint32_t thread = 0; thread < threads; thread++) {
@@ -186,6 +189,7 @@ static void run_shared(mr_pool *pool, uint32_t count, job what) {
     take_part(pool, 0, pool->epoch);
     for (spinner wait = {0}; !all_finished(pool);)
         spin(&wait);
+    pthread_mutex_unlock(&pool->turn);
 }
 
 void mr_pool_run(mr_pool *pool, uint32_t count, mr_pool_item *item, void *context) {
@@ -246,6 +250,7 @@ moraine_status mr_pool_new(uint32_t threads, mr_pool **pool, moraine_error *erro
     made->threads = made->active = threads;
     made->started = 1;
     pthread_mutex_init(&made->mutex, NULL);
+    pthread_mutex_init(&made->turn, NULL);
 
     moraine_status status = start_workers(made, error);
     if (status == MORAINE_OK)
@@ -265,6 +270,7 @@ void mr_pool_free(mr_pool *pool) {
         pthread_cond_destroy(&pool->lanes[thread].alarm);
     }
     pthread_mutex_destroy(&pool->mutex);
+    pthread_mutex_destroy(&pool->turn);
     mr_cores_free(pool->cores);
     free(pool->lane_memory);
     free(pool);
@@ -275,5 +281,5 @@ uint32_t mr_pool_threads(const mr_pool *pool) {
 }
 
 void mr_pool_limit(mr_pool *pool, uint32_t threads) {
-    pool->active = MR_MAX(1, MR_MIN(threads, pool->threads));
+    atomic_store_explicit(&pool->active, MR_MAX(1, MR_MIN(threads, pool->threads)), memory_order_relaxed);
 }

@@ -21,7 +21,7 @@ void mr_pool_limit(mr_pool *pool, uint32_t threads);
 /* Wakes sleeping workers, because a job is about to come. */
 void mr_pool_wake(mr_pool *pool);
 /* Runs items 0 to count - 1 and returns when all are done. It never waits for a worker that has not
- * claimed an item. */
+ * claimed an item. Callers on several threads take turns. */
 void mr_pool_run(mr_pool *pool, uint32_t count, mr_pool_item *item, void *context);
 
 #endif

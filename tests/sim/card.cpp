@@ -3,6 +3,7 @@
 #include "sim/executor.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -10,6 +11,9 @@
 namespace sim {
 
 thread_local int captures;
+thread_local Card *current;
+uint32_t card_count;
+Card *watched = &card_at(0);
 
 namespace {
 
@@ -24,8 +28,8 @@ mr_result check_not_capturing() {
 
 // ---- The context ----
 
-bool vram_in_ram() {
-    return card().config.integrated && card().config.carve_out < card().config.vram;
+bool vram_in_ram(const mr_sim_config &config = card().config) {
+    return config.integrated && config.carve_out < config.vram;
 }
 
 // The caller holds the lock.
@@ -36,12 +40,15 @@ int64_t spare_vram() {
 }
 
 moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error) {
-    if (index)
-        return mr_fail(error, MORAINE_ERROR_DEVICE, "there is no GPU %u: the simulator has only GPU 0",
-                       index);
-    const mr_sim_config &config = card().config;
-    std::lock_guard lock(card().mutex);
-    uint64_t taken = std::min(card().counts.vram_bytes + card().counts.others_bytes, config.vram);
+    if (index >= card_count)
+        return mr_fail(error, MORAINE_ERROR_DEVICE, "there is no GPU %u: the simulator has %u", index,
+                       card_count);
+    Card &probed = card_at(index);
+    const mr_sim_config &config = probed.config;
+    if (config.unsupported)
+        return mr_fail(error, MORAINE_ERROR_DEVICE, "this build has no kernels for the Simulated GPU");
+    std::lock_guard lock(probed.mutex);
+    uint64_t taken = std::min(probed.counts.vram_bytes + probed.counts.others_bytes, config.vram);
     *info = {};
     std::snprintf(info->name, sizeof info->name, "Simulated GPU");
     info->vram_total = config.vram;
@@ -52,23 +59,28 @@ moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error)
     info->drives_display = config.drives_display;
     info->cache_bytes = 1 << 20;
     info->integrated = config.integrated;
-    info->vram_in_ram = vram_in_ram();
+    info->vram_in_ram = vram_in_ram(config);
     info->carve_out = config.carve_out;
     info->shared_limit = config.shared_limit;
     return MORAINE_OK;
 }
 
-mr_result bind(mr_driver_context *) {
+Card &card_of(mr_driver_context *context) {
+    return *reinterpret_cast<Card *>(context);
+}
+
+mr_result bind(mr_driver_context *context) {
+    current = &card_of(context);
     bound_context = card().context;
     return MR_RESULT_OK;
 }
 
-moraine_status open(uint32_t, mr_device_info *, mr_driver_context **context, moraine_error *) {
+moraine_status open(uint32_t index, mr_device_info *, mr_driver_context **context, moraine_error *) {
+    *context = reinterpret_cast<mr_driver_context *>(&card_at(index));
+    bind(*context);
     std::lock_guard lock(card().mutex);
     card().users++;
     card().counts.vram_peak = std::max(card().counts.vram_peak, card().config.vram_context);
-    *context = nullptr;
-    bind(nullptr);
     return MORAINE_OK;
 }
 
@@ -195,9 +207,9 @@ mr_result host_address(mr_address *address, void *host, unsigned) {
 } // namespace
 
 // Never destroyed, so that a test that fails with work in flight still exits.
-Card &card() {
-    static Card *the_card = new Card;
-    return *the_card;
+Card &card_at(uint32_t index) {
+    static auto *cards = new std::array<Card, 8>;
+    return cards->at(index);
 }
 
 mr_result refuse(std::string reason) {
@@ -233,6 +245,7 @@ mr_result check_range(mr_address address, size_t bytes) {
 }
 
 void add_card_calls(mr_driver &table) {
+    table.cards = [] { return card_count; };
     table.probe = probe;
     table.open = open;
     table.close = close;
@@ -255,6 +268,6 @@ void add_card_calls(mr_driver &table) {
 } // namespace sim
 
 void mr_sim_crowd(uint64_t bytes) {
-    std::lock_guard lock(sim::card().mutex);
-    sim::card().counts.others_bytes = bytes;
+    std::lock_guard lock(sim::watched->mutex);
+    sim::watched->counts.others_bytes = bytes;
 }

@@ -31,12 +31,15 @@ struct Region {
 
 using Graph = std::vector<Command>;
 
+struct Card;
+
 struct Queue {
+    Card *owner;
     Stream stream;
     std::unique_ptr<Graph> capture;
 };
 
-// There is one card, and all who open it share its context.
+// All who open a card share its context.
 struct Card {
     std::mutex mutex; // over the members up to `fault`
     mr_sim_config config = {};
@@ -50,7 +53,16 @@ struct Card {
     std::atomic<uint64_t> context = 1; // a number that changes when the last user closes it
 };
 
-Card &card();
+Card &card_at(uint32_t index);
+extern uint32_t card_count;
+// The card that the test watches.
+extern Card *watched;
+
+// The card that this thread is bound to, or whose stream it runs.
+extern thread_local Card *current;
+inline Card &card() {
+    return current ? *current : card_at(0);
+}
 
 // How many graphs this thread is recording.
 extern thread_local int captures;

@@ -13,14 +13,23 @@ constexpr size_t MAX_ARGUMENT_BYTES = 4096;
 constexpr uint32_t MAX_GRID_X = INT32_MAX, MAX_GRID_YZ = 65535;
 
 struct Event {
+    Card *owner;
     bool timed;
     std::shared_future<uint64_t> reached; // in nanoseconds; not valid before the first record
 };
 
+template <typename Object>
+mr_result check_owner(void *object) {
+    SIM_TRY(check_working());
+    if (static_cast<Object *>(object)->owner != &card())
+        return refuse("it is another card's: the thread has not called mr_device_bind");
+    return MR_RESULT_OK;
+}
+
 mr_result check_live(void *stream) {
     if (static_cast<Queue *>(stream)->capture)
         return refuse("only launches and copies can be recorded in a graph");
-    return check_working();
+    return check_owner<Queue>(stream);
 }
 
 // ---- Streams ----
@@ -29,6 +38,7 @@ mr_result stream_create(void **stream, unsigned) {
     SIM_TRY(check_working());
     std::lock_guard lock(card().mutex);
     *stream = card().queues.emplace_back(std::make_shared<Queue>()).get();
+    static_cast<Queue *>(*stream)->owner = &card();
     return MR_RESULT_OK;
 }
 
@@ -59,9 +69,10 @@ mr_result stream_query(void *stream) {
 
 // Queues or records work, which is dropped if the card has faulted by its turn.
 mr_result submit(void *stream, Command work) {
-    SIM_TRY(check_working());
+    SIM_TRY(check_owner<Queue>(stream));
     auto *queue = static_cast<Queue *>(stream);
-    Command command = [work = std::move(work)] {
+    Command command = [owner = queue->owner, work = std::move(work)] {
+        current = owner;
         if (!card().faulted)
             work();
     };
@@ -117,7 +128,7 @@ mr_result fill(mr_address to, unsigned char value, size_t bytes, void *stream) {
 
 mr_result event_create(void **event, unsigned flags) {
     SIM_TRY(check_working());
-    *event = new Event{!(flags & MR_EVENT_UNTIMED), {}};
+    *event = new Event{&card(), !(flags & MR_EVENT_UNTIMED), {}};
     return MR_RESULT_OK;
 }
 
@@ -138,13 +149,13 @@ mr_result stream_wait(void *stream, void *event, unsigned) {
 mr_result event_synchronize(void *event) {
     if (auto reached = static_cast<Event *>(event)->reached; reached.valid())
         reached.wait();
-    return check_working();
+    return check_owner<Event>(event);
 }
 
 mr_result event_query(void *event) {
     auto reached = static_cast<Event *>(event)->reached;
     bool done = !reached.valid() || reached.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-    SIM_TRY(check_working());
+    SIM_TRY(check_owner<Event>(event));
     return done ? mr_result{MR_RESULT_OK} : not_ready();
 }
 
@@ -185,6 +196,7 @@ mr_result check_launch(const Kernel &kernel, mr_grid grid, uint32_t threads, uin
 void run_kernel(const Launch &launch) {
     std::unique_lock lock(card().mutex);
     bool doomed = ++card().counts.kernels_run == card().failing_kernel;
+    target = {card().config.gfx11_tiles, card().config.gfx12_tiles, card().config.short_f16};
     lock.unlock();
     std::string mistake =
         doomed ? std::string("injected fault in kernel ") + launch.kernel->name : execute(launch);
@@ -275,22 +287,32 @@ mr_driver make_driver() {
 } // namespace
 } // namespace sim
 
-using sim::card;
+using sim::watched;
 
 void mr_sim_install(const mr_sim_config *config) {
+    sim::card_count = 0;
+    mr_sim_add(config);
+    mr_sim_watch(0);
+}
+
+void mr_sim_add(const mr_sim_config *config) {
     static const mr_driver driver = sim::make_driver();
-    std::lock_guard lock(card().mutex);
-    mr_sim_config &chosen = card().config = *config;
+    sim::Card &card = sim::card_at(sim::card_count++);
+    std::lock_guard lock(card.mutex);
+    mr_sim_config &chosen = card.config = *config;
     chosen.vram = chosen.vram ? chosen.vram : uint64_t{4} << 30;
     chosen.shared_bytes = chosen.shared_bytes ? chosen.shared_bytes : 99 << 10;
     chosen.multiprocessors = chosen.multiprocessors ? chosen.multiprocessors : 2;
-    card().counts = {};
-    card().regions.clear();
-    card().failing_allocation = card().failing_kernel = 0;
-    card().users = 0;
-    card().faulted = false;
-    sim::target = {config->gfx11_tiles, config->gfx12_tiles, config->short_f16};
+    card.counts = {};
+    card.regions.clear();
+    card.failing_allocation = card.failing_kernel = 0;
+    card.users = 0;
+    card.faulted = false;
     mr_driver_select(&driver);
+}
+
+void mr_sim_watch(uint32_t index) {
+    watched = &sim::card_at(index);
 }
 
 void mr_sim_remove(void) {
@@ -298,16 +320,16 @@ void mr_sim_remove(void) {
 }
 
 void mr_sim_fail_allocation(uint64_t nth) {
-    std::lock_guard lock(card().mutex);
-    card().failing_allocation = card().counts.allocations + nth;
+    std::lock_guard lock(watched->mutex);
+    watched->failing_allocation = watched->counts.allocations + nth;
 }
 
 void mr_sim_fail_launch(uint64_t nth) {
-    std::lock_guard lock(card().mutex);
-    card().failing_kernel = card().counts.kernels_run + nth;
+    std::lock_guard lock(watched->mutex);
+    watched->failing_kernel = watched->counts.kernels_run + nth;
 }
 
 mr_sim_counts mr_sim_count(void) {
-    std::lock_guard lock(card().mutex);
-    return card().counts;
+    std::lock_guard lock(watched->mutex);
+    return watched->counts;
 }

@@ -14,7 +14,7 @@
 namespace sim {
 
 __thread Block block;
-Target target;
+__thread Target target;
 
 namespace {
 

@@ -53,12 +53,12 @@ struct Block {
 
 extern __thread Block block __attribute__((tls_model("initial-exec")));
 
-// The simulated card's arithmetic, which is fixed while a device is open.
+// The arithmetic of the card whose kernel this thread runs.
 struct Target {
     bool gfx11_tiles, gfx12_tiles, short_f16;
 };
 
-extern Target target;
+extern __thread Target target __attribute__((tls_model("initial-exec")));
 
 // Inlined, so that only live registers are saved and each site's jump is predicted on its own.
 __attribute__((always_inline)) inline void switch_fiber(Fiber *from, Fiber *to) {

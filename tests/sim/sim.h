@@ -31,10 +31,15 @@ typedef struct mr_sim_config {
     bool integrated;
     uint64_t carve_out;
     uint64_t shared_limit; /* on pinned RAM, and on VRAM that is the system's RAM; 0 is none */
+    bool unsupported;      /* the build has no kernels for it */
 } mr_sim_config;
 
 /* Makes GPU 0 a fresh simulated one, the only GPU there is. No device may be open. */
 void mr_sim_install(const mr_sim_config *config);
+/* Adds the next GPU. Each has its own memory, streams and events, and refuses those of the others. */
+void mr_sim_add(const mr_sim_config *config);
+/* The calls that inject failures, crowd and count concern this GPU from now on; at first, GPU 0. */
+void mr_sim_watch(uint32_t index);
 /* Goes back to the machine's own driver. */
 void mr_sim_remove(void);
 

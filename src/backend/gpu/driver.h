@@ -21,6 +21,9 @@ enum {
 };
 
 typedef struct mr_driver {
+    /* The GPUs of a driver that mr_driver_select was given; NULL for one. */
+    uint32_t (*cards)(void);
+
     /* What differs between vendors. `probe` succeeds before any other call is made. */
     moraine_status (*probe)(uint32_t index, mr_device_info *info, moraine_error *error);
     /* Binds a context to the thread, loads every kernel, and replaces the probe's estimates in `info`. */

@@ -88,6 +88,16 @@ moraine_token moraine_token_find(const moraine_model *model, const char *spellin
 /* How keys and values are stored. */
 typedef enum moraine_kv { MORAINE_KV_F16, MORAINE_KV_INT8 } moraine_kv;
 
+/* Where the routed experts are that VRAM does not hold. */
+typedef enum moraine_mode {
+    MORAINE_MODE_AUTO,
+    MORAINE_MODE_VRAM,     /* it holds them all */
+    MORAINE_MODE_RAM,      /* RAM holds all experts */
+    MORAINE_MODE_RESIDENT, /* RAM holds those that VRAM lacks, and the two exchange them */
+    MORAINE_MODE_DISK,     /* RAM holds the busiest, and the others are read when they are picked */
+    MORAINE_MODE_MAPPED,   /* in the files, of which the system caches what it can */
+} moraine_mode;
+
 typedef struct moraine_options {
     size_t size;
     const char *devices;  /* "auto" (or NULL), "cpu", "reference", or a GPU's index */
@@ -112,6 +122,10 @@ typedef struct moraine_options {
     uint64_t cache_ram;          /* bytes for remembered conversations */
     const char *cache_directory; /* where they survive a restart; NULL for nowhere */
     uint64_t cache_disk;         /* most bytes there */
+    moraine_mode mode;           /* AUTO; MAPPED; or RESIDENT, which becomes MAPPED if RAM is too small */
+    bool reserve_vram;           /* leave `vram_reserve` bytes of the free VRAM to others */
+    uint64_t vram_reserve;
+    uint32_t max_prefill; /* the most that the plan may choose for `prefill` */
 } moraine_options;
 #define MORAINE_OPTIONS_INIT                                                                                 \
     { .size = sizeof(moraine_options) }
@@ -140,6 +154,16 @@ typedef struct moraine_plan {
     uint64_t ram_sequences, ram_per_token; /* with `kv_resident`: the K/V of all jobs, and of one token */
     uint64_t vram_total;                   /* the card's */
     const char *driver;                    /* its version, or NULL if unknown */
+    moraine_mode mode;
+    uint64_t vram_bytes, ram_bytes; /* the most that the engine takes; no byte counts in both */
+    uint64_t vram_spare;            /* of the pool: never lent, and given back when VRAM runs short */
+    uint64_t ram_pinned;            /* the most of `ram_experts` that the GPU may reach */
+    uint64_t page_cache;            /* mapped weights that the system has room to cache */
+    bool integrated;                /* the GPU computes the experts in RAM where they lie */
+    bool unified;                   /* its VRAM is RAM too, so `ram_limit` covers `vram_bytes` as well */
+    uint32_t device_index, first_layer, layers; /* of a card */
+    uint32_t card_count;
+    const struct moraine_plan *const *cards; /* with several GPUs, whose sums the fields above then are */
 } moraine_plan;
 
 /* The GPU targets whose kernels are built in, such as "sm_86 gfx1100"; empty if there are none. */
@@ -148,6 +172,24 @@ const char *moraine_gpu_targets(void);
 /* Plans without loading. Free the result with moraine_plan_free. */
 moraine_status moraine_plan_make(const moraine_model *model, const moraine_options *options,
                                  moraine_plan **plan, moraine_error *error);
+
+enum { MORAINE_MOST_GPUS = 8 };
+
+/* A desktop PC, by what is installed in it. */
+typedef struct moraine_pc {
+    size_t size;
+    uint64_t ram;  /* 0 for this PC's */
+    bool own_gpus; /* this PC's, in place of the next two */
+    uint32_t gpu_count;
+    uint64_t vram[MORAINE_MOST_GPUS]; /* 0 for an integrated GPU with unified memory */
+} moraine_pc;
+#define MORAINE_PC_INIT                                                                                      \
+    { .size = sizeof(moraine_pc) }
+
+/* Plans for `pc`, or for this PC if it is NULL. A refusal with MORAINE_ERROR_MEMORY or MORAINE_ERROR_CONTEXT
+ * may still set `*plan`, to the least that the options need. */
+moraine_status moraine_plan_assess(const moraine_model *model, const moraine_options *options,
+                                   const moraine_pc *pc, moraine_plan **plan, moraine_error *error);
 void moraine_plan_free(moraine_plan *plan);
 
 /* Loads `model`, which must outlive the engine. */
@@ -172,6 +214,8 @@ typedef struct moraine_stats {
     uint32_t conversations;              /* remembered */
     uint64_t cache_ram, cache_disk;      /* their bytes */
     uint64_t vram_experts, vram_sequences;
+    uint64_t expert_file_bytes;         /* of `expert_file_reads`, since the engine opened */
+    uint64_t vram_yielded, ram_yielded; /* given up, for as long as other programs need them */
 } moraine_stats;
 
 const moraine_stats *moraine_engine_stats(moraine_engine *engine);

@@ -29,7 +29,7 @@ static bool parse_real(const char *text, double low, double high, mr_real *real)
 }
 
 /* The unit is required: `--vram 12` is a slip, not twelve bytes. */
-static bool parse_size(const char *text, mr_whole *size) {
+bool mr_parse_size(const char *text, mr_whole *size) {
     char *unit;
     double bytes = strtod(text, &unit);
     if (unit != text + strspn(text, "0123456789.") || !*unit || !strchr("MmGg", *unit) || unit[1])
@@ -79,7 +79,7 @@ moraine_status mr_option_set(const mr_option *o, const char *name, const char *v
         expected = parse_whole(value, 0, UINT64_MAX, field) ? NULL : "a whole number below 2^64";
         break;
     case MR_VALUE_SIZE:
-        expected = parse_size(value, field) ? NULL : "a size in M or G, such as 12G";
+        expected = mr_parse_size(value, field) ? NULL : "a size in M or G, such as 12G";
         break;
     case MR_VALUE_SWITCH:
         *(mr_whole *)field = (mr_whole){true, !strcmp(value, "on")};

@@ -41,6 +41,9 @@ typedef struct mr_settings {
     const char *devices;
     mr_whole vram, ram, max_context, threads, prefill, expert_cache;
     mr_real pcie_fraction;
+    mr_whole vram_reserve_mib, max_prefill, assume_ram;
+    const char *assume_vram;
+    bool mmap_experts, resident_experts;
     /* Drafts, context and conversations */
     const char *mtp, *cache_directory;
     mr_whole batch, spec, kv, kv_resident, cache, cache_ram, cache_disk;
@@ -70,5 +73,7 @@ typedef struct mr_settings {
 
 /* Reads decimal digits and advances `*text` past them. False if there are none, or they exceed `limit`. */
 bool mr_parse_digits(const char **text, uint64_t limit, uint64_t *value);
+/* A number with its unit, M or G. */
+bool mr_parse_size(const char *text, mr_whole *size);
 
 #endif

@@ -43,6 +43,12 @@ moraine_options mr_session_options(const mr_settings *settings) {
     options.max_context = (uint32_t)settings->max_context.value;
     options.threads = (uint32_t)settings->threads.value;
     options.prefill = (uint32_t)settings->prefill.value;
+    options.max_prefill = (uint32_t)settings->max_prefill.value;
+    options.reserve_vram = settings->vram_reserve_mib.given;
+    options.vram_reserve = settings->vram_reserve_mib.value << 20;
+    options.mode = settings->resident_experts ? MORAINE_MODE_RESIDENT
+                   : settings->mmap_experts   ? MORAINE_MODE_MAPPED
+                                              : MORAINE_MODE_AUTO;
     options.limit_experts = settings->expert_cache.given;
     options.expert_cache = (uint32_t)settings->expert_cache.value;
     options.pin_pcie = settings->pcie_fraction.given;

@@ -142,6 +142,10 @@ const mr_device_info *mr_device_describe(const mr_device *device) {
     return &device->info;
 }
 
+mr_device_info *mr_device_amend(mr_device *device) {
+    return &device->info;
+}
+
 void mr_device_bind(mr_device *device) {
     succeeded(device, device->driver->bind(device->context), "binding", "a thread");
 }

@@ -14,6 +14,14 @@ typedef struct mr_kernel mr_kernel;
 typedef struct mr_graph mr_graph;
 typedef uint64_t mr_address; /* as kernels see it */
 
+/* What the back end does instead, on a card that fails the self-test otherwise. */
+typedef enum mr_fallback {
+    MR_GENERAL_DECODE = 1,     /* decode passes use the kernels that take any type of weights */
+    MR_PORTABLE_PROMPTS = 2,   /* a prompt's products do without matrix instructions */
+    MR_PORTABLE_ATTENTION = 4, /* and so does attention */
+    MR_PLAIN_LAUNCHES = 8,     /* no graphs, and no kernel waits for the host */
+} mr_fallback;
+
 typedef struct mr_device_info {
     char name[128];
     uint64_t vram_total;
@@ -33,8 +41,14 @@ typedef struct mr_device_info {
     bool vram_in_ram;      /* its allocations come out of the system's RAM, not out of the carve-out */
     uint64_t carve_out;    /* RAM that the firmware keeps from the system for it */
     uint64_t shared_limit; /* the most of the system's RAM that it may use (ttm.pages_limit); 0 if unknown */
+    /* For the self-test. */
+    char driver_release[32]; /* finer than `driver`, such as "570.86.15"; may be empty */
+    uint64_t kernels_digest; /* of the machine code that it runs; 0 if it runs none, and needs no test */
+    unsigned fallbacks;      /* a sum of mr_fallback */
 } mr_device_info;
 
+/* Of all vendors, usable or not. */
+uint32_t mr_device_count(void);
 /* GPUs are numbered from 0 across vendors, NVIDIA's first. This finds the first usable card, or else an
  * integrated GPU that is large enough to beat the CPU. The error says what is wrong with each. */
 moraine_status mr_device_choose(uint32_t *index, moraine_error *error);
@@ -45,6 +59,8 @@ moraine_status mr_device_open(uint32_t index, mr_device **device, moraine_error 
 /* Waits for all work. Also releases the device's streams, events and graphs, but not its memory. */
 void mr_device_close(mr_device *device);
 const mr_device_info *mr_device_describe(const mr_device *device);
+/* The same description, for the self-test to overrule. */
+mr_device_info *mr_device_amend(mr_device *device);
 /* Makes the device usable from the calling thread. */
 void mr_device_bind(mr_device *device);
 moraine_status mr_device_check(mr_device *device, moraine_error *error);

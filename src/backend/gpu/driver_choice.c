@@ -53,6 +53,15 @@ moraine_status mr_driver_find(uint32_t index, const mr_driver **driver, uint32_t
                    reasons.message[0] ? "; " : "", reasons.message);
 }
 
+uint32_t mr_device_count(void) {
+    uint32_t count = 0;
+    while (selected_driver && selected_driver->probe(count, &(mr_device_info){0}, NULL) == MORAINE_OK)
+        count++;
+    for (size_t i = 0; !selected_driver && i < MR_COUNT(VENDORS); i++)
+        count += count_cards(VENDORS[i](), &(moraine_error){0});
+    return count;
+}
+
 /* A GPU that does not suit "auto" comes with a reason. */
 static bool suits_auto(const mr_driver *driver, uint32_t own_index, uint32_t index, mr_device_info *info,
                        moraine_error *reasons) {

@@ -116,6 +116,7 @@ static moraine_status find_card(uint32_t index, card *card, mr_device_info *info
                      attribute(card, MR_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
     MR_TRY(mr_image_choose(mr_images, info->name, capability, version, &card->image, error));
     snprintf(info->target, sizeof info->target, "%s", card->image->target);
+    info->kernels_digest = mr_images_digest(mr_images, info->target);
     return MORAINE_OK;
 }
 
@@ -136,6 +137,7 @@ static moraine_status probe(uint32_t index, mr_device_info *info, moraine_error 
 
     mr_nvml_reading reading;
     mr_nvml_read(card.bus_id, &reading);
+    snprintf(info->driver_release, sizeof info->driver_release, "%.31s", reading.release);
     /* Only a card that serves a desktop has a watchdog. */
     info->drives_display =
         reading.drives_display || attribute(&card, MR_CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT);

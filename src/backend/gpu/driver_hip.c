@@ -87,6 +87,8 @@ static moraine_status check_runtime(mr_device_info *info, moraine_error *error) 
     int version = 0;
     MR_TRY(check(hip.base.version(&version), "tell its version", error));
     snprintf(info->driver, sizeof info->driver, "HIP %d.%d", version / MAJOR, version % MAJOR / MINOR);
+    snprintf(info->driver_release, sizeof info->driver_release, "%d.%d.%d", version / MAJOR,
+             version % MAJOR / MINOR, version % MINOR);
     info->library = hip.path;
     if (version < OLDEST_VERSION)
         return mr_fail(
@@ -148,6 +150,7 @@ static moraine_status probe(uint32_t index, mr_device_info *info, moraine_error 
     MR_TRY(check_runtime(info, error));
     MR_TRY(check_target(info, *card.warpSize, error));
     info->vram_total = *card.totalGlobalMem;
+    info->kernels_digest = mr_images_digest(mr_images, info->target);
     info->vram_context = CONTEXT_BYTES;
     info->shared_bytes = (uint32_t)MR_MIN(*card.sharedMemPerBlock, MAX_SHARED_BYTES);
     info->multiprocessors = (uint32_t)*card.multiProcessorCount; /* pairs of compute units */

@@ -1,6 +1,9 @@
 #include "backend/gpu/images.h"
 
+#include "base/hash.h"
+
 #include <stdlib.h>
+#include <string.h>
 #include <zstd.h>
 
 enum { OLDEST_CAPABILITY = 75 };
@@ -52,6 +55,14 @@ moraine_status mr_image_choose(const mr_image *images, const char *card, int cap
             driver_version / 1000, driver_version % 1000 / 10, (*chosen)->target, needed / 1000,
             needed % 1000 / 10);
     return MORAINE_OK;
+}
+
+uint64_t mr_images_digest(const mr_image *images, const char *target) {
+    uint64_t digest = 0;
+    for (const mr_image *image = images; image->target; image++)
+        if (strcmp(image->target, target) == 0)
+            digest = mr_random_at(digest, mr_hash_bytes(image->packed, image->packed_bytes));
+    return digest | 1;
 }
 
 moraine_status mr_image_unpack(const mr_image *image, char **code, moraine_error *error) {

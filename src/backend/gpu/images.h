@@ -23,6 +23,8 @@ extern const mr_image mr_images[];
  */
 moraine_status mr_image_choose(const mr_image *images, const char *card, int capability, int driver_version,
                                const mr_image **chosen, moraine_error *error);
+/* Changes whenever the images of `target` do. Never 0. */
+uint64_t mr_images_digest(const mr_image *images, const char *target);
 /* The caller frees `*code`, which is followed by a zero byte because PTX is text. */
 moraine_status mr_image_unpack(const mr_image *image, char **code, moraine_error *error);
 

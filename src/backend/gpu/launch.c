@@ -13,6 +13,34 @@ static const struct {
 #undef MR_KERNEL_ROW
 };
 
+/* Kernels that a fallback replaces, by the start of their names, with others that are launched alike. */
+static const struct {
+    mr_fallback fallback;
+    const char *start, *substitute;
+} SUBSTITUTES[] = {
+    {MR_GENERAL_DECODE, "project_", "project_any"},
+    {MR_GENERAL_DECODE, "mix_down_", "mix_down_any"},
+    {MR_GENERAL_DECODE, "mix_up_", "mix_up_any"},
+    {MR_PORTABLE_PROMPTS, "gemm_wide", "portable_gemm_wide"},
+    {MR_PORTABLE_PROMPTS, "gemm_narrow", "portable_gemm_narrow"},
+    {MR_PORTABLE_PROMPTS, "gemm_mix", "portable_gemm_mix"},
+    {MR_PORTABLE_PROMPTS, "patch_in_", "portable_patch_in"},
+    {MR_PORTABLE_PROMPTS, "thin_patch_in_", "portable_patch_in"},
+    {MR_PORTABLE_PROMPTS, "patch_out_", "portable_patch_out"},
+    {MR_PORTABLE_PROMPTS, "thin_patch_out_", "portable_patch_out"},
+    {MR_PORTABLE_ATTENTION, "attend_f16", "portable_attend_f16"},
+    {MR_PORTABLE_ATTENTION, "attend_int8", "portable_attend_int8"},
+    {MR_PORTABLE_ATTENTION, "score_blocks", "portable_score_blocks"},
+};
+
+static mr_gpu_kernel find_named(const mr_gpu *gpu, const char *name, uint32_t threads) {
+    for (size_t i = 0; i < MR_COUNT(SUBSTITUTES); i++)
+        if (gpu->info->fallbacks & SUBSTITUTES[i].fallback &&
+            strncmp(name, SUBSTITUTES[i].start, strlen(SUBSTITUTES[i].start)) == 0)
+            name = SUBSTITUTES[i].substitute;
+    return (mr_gpu_kernel){mr_device_kernel(gpu->device, name), threads};
+}
+
 /* How the names of the kernels for `type` end, if the types in `own` have theirs. */
 static const char *suffix(mr_type type, const mr_type *own, size_t count) {
     for (size_t i = 0; i < count; i++)
@@ -24,7 +52,7 @@ static const char *suffix(mr_type type, const mr_type *own, size_t count) {
 static mr_gpu_kernel find(const mr_gpu *gpu, const char *family, const char *type, uint32_t threads) {
     char name[64];
     snprintf(name, sizeof name, "%s_%s", family, type);
-    return (mr_gpu_kernel){mr_device_kernel(gpu->device, name), threads};
+    return find_named(gpu, name, threads);
 }
 
 static mr_expert_kernels find_expert_kernels(const mr_gpu *gpu, const mr_moe *moe) {
@@ -36,24 +64,25 @@ static mr_expert_kernels find_expert_kernels(const mr_gpu *gpu, const mr_moe *mo
     const char *down = suffix(moe->routed[MR_DOWN].type, downs, MR_COUNT(downs));
     bool q2_0_in = alike && moe->routed[MR_GATE].type == MR_Q2_0,
          q2_0_out = moe->routed[MR_DOWN].type == MR_Q2_0;
-    bool ragged_in = q2_0_in && moe->routed[MR_GATE].cols % MR_K_Q2_0_UNIT,
-         ragged_out = q2_0_out && moe->routed[MR_DOWN].cols % MR_K_Q2_0_UNIT;
+    bool general = gpu->info->fallbacks & MR_GENERAL_DECODE;
+    bool any_in = general || (q2_0_in && moe->routed[MR_GATE].cols % MR_K_Q2_0_UNIT),
+         any_out = general || (q2_0_out && moe->routed[MR_DOWN].cols % MR_K_Q2_0_UNIT);
     return (mr_expert_kernels){
-        .in = find(gpu, "experts_in", ragged_in ? "any" : gate, 32 * MR_K_EXPERT_WARPS),
-        .out = find(gpu, "experts_out", ragged_out ? "any" : down, 32 * MR_K_EXPERT_WARPS),
+        .in = find(gpu, "experts_in", any_in ? "any" : gate, 32 * MR_K_EXPERT_WARPS),
+        .out = find(gpu, "experts_out", any_out ? "any" : down, 32 * MR_K_EXPERT_WARPS),
         .patch_in = {find(gpu, "patch_in", gate, MR_K_PATCH_THREADS),
                      find(gpu, "thin_patch_in", gate, MR_K_PATCH_THREADS)},
         .patch_out = {find(gpu, "patch_out", down, MR_K_PATCH_THREADS),
                       find(gpu, "thin_patch_out", down, MR_K_PATCH_THREADS)},
-        .q2_0_in = q2_0_in && !ragged_in,
-        .q2_0_out = q2_0_out && !ragged_out,
-        .any_in = ragged_in || strcmp(gate, "any") == 0,
+        .q2_0_in = q2_0_in && !any_in,
+        .q2_0_out = q2_0_out && !any_out,
+        .any_in = any_in || strcmp(gate, "any") == 0,
     };
 }
 
 void mr_gpu_find_kernels(mr_gpu *gpu) {
     for (size_t i = 0; i < MR_KERNEL_COUNT; i++)
-        gpu->kernels[i] = (mr_gpu_kernel){mr_device_kernel(gpu->device, KERNELS[i].name), KERNELS[i].threads};
+        gpu->kernels[i] = find_named(gpu, KERNELS[i].name, KERNELS[i].threads);
     for (uint32_t layer = 0; layer < mr_gpu_layers(gpu->dims); layer++)
         gpu->expert_kernels[layer] = find_expert_kernels(gpu, &gpu->backend.weights->layers[layer].moe);
 }

@@ -13,6 +13,7 @@ typedef struct memory {
 static struct {
     bool ready;
     int (*init)(void);
+    int (*release)(char *text, unsigned bytes);
     int (*find)(const char *bus_id, void **card);
     int (*memory)(void *card, memory *memory);
     int (*display)(void *card, int *active);
@@ -24,6 +25,7 @@ static void load(void) {
     if (!library)
         return;
     nvml.init = dlsym(library, "nvmlInit_v2");
+    nvml.release = dlsym(library, "nvmlSystemGetDriverVersion");
     nvml.find = dlsym(library, "nvmlDeviceGetHandleByPciBusId_v2");
     nvml.memory = dlsym(library, "nvmlDeviceGetMemoryInfo");
     nvml.display = dlsym(library, "nvmlDeviceGetDisplayActive");
@@ -39,6 +41,8 @@ void mr_nvml_read(const char *bus_id, mr_nvml_reading *reading) {
     if (!nvml.ready || nvml.find(bus_id, &card) != 0)
         return;
 
+    if (nvml.release && nvml.release(reading->release, sizeof reading->release) != 0)
+        reading->release[0] = '\0';
     memory amounts = {0};
     reading->knows_free = nvml.memory && nvml.memory(card, &amounts) == 0;
     reading->free = amounts.free;

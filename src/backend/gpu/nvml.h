@@ -15,6 +15,7 @@ typedef struct mr_nvml_process {
 
 typedef struct mr_nvml_reading {
     bool knows_free, knows_processes, drives_display;
+    char release[80]; /* of the driver; may be empty */
     uint64_t free;
     unsigned process_count;
     mr_nvml_process processes[MR_NVML_MAX_PROCESSES];

@@ -103,7 +103,8 @@ static moraine_status begin_decode(mr_gpu *gpu, bool *recorded, moraine_error *e
                      sizeof(uint64_t) * layers * gpu->dims->experts);
     gpu->table_changed = false;
 
-    gpu->mode = recorded && !may_be_slow && !gpu->wary && !batch->vectors ? MR_PASS_GRAPH : MR_PASS_STEPS;
+    const bool plain = may_be_slow || gpu->wary || batch->vectors || gpu->info->fallbacks & MR_PLAIN_LAUNCHES;
+    gpu->mode = recorded && !plain ? MR_PASS_GRAPH : MR_PASS_STEPS;
     gpu->wary -= gpu->wary > 0;
     gpu->recording = recording;
 

@@ -96,6 +96,7 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
 
     MR_TRY(mr_inputs_new(model, engine->plan.prefill, &engine->inputs, error));
     MR_TRY(mr_pool_new(engine->plan.threads, &engine->pool, error));
+    mr_inputs_share(engine->inputs, engine->pool);
     MR_TRY(mr_sampler_new(model->weights.dims.vocabulary, engine->pool, &engine->sampler, error));
     MR_TRY(engine->device ? load_on_gpu(engine, options, hardware.level, error)
                           : mr_cpu_new(&model->weights, hardware.level, engine->plan.kv, engine->pool,

@@ -101,6 +101,10 @@ void mr_inputs_free(mr_inputs *inputs) {
     free(inputs);
 }
 
+void mr_inputs_share(mr_inputs *inputs, mr_pool *pool) {
+    mr_row_reader_share(inputs->reader, pool);
+}
+
 /* ---- Batches ---- */
 
 static void hash_row(mr_inputs *inputs, const mr_span *span, uint32_t position, size_t row) {

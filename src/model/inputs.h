@@ -3,6 +3,7 @@
 #define MR_MODEL_INPUTS_H
 
 #include "backend/backend.h"
+#include "base/pool.h"
 #include "model/model.h"
 
 typedef struct mr_inputs mr_inputs;
@@ -46,6 +47,8 @@ uint64_t mr_inputs_measure(const mr_model *model, uint32_t max_rows);
 moraine_status mr_inputs_new(const mr_model *model, uint32_t max_rows, mr_inputs **inputs,
                              moraine_error *error);
 void mr_inputs_free(mr_inputs *inputs);
+/* Lets the threads of `pool` help to read the rows of decode passes. */
+void mr_inputs_share(mr_inputs *inputs, mr_pool *pool);
 /* Fills all of `batch` but `user` and `on_logits`. It is valid until the next call. */
 moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
                                moraine_error *error);

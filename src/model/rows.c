@@ -1,8 +1,8 @@
 #include "model/rows.h"
 
 #include "base/errands.h"
-#include "base/pool.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,8 +20,9 @@ typedef struct job {
 
 struct mr_row_reader {
     mr_errands *errands;
-    job running; /* has no rows when the threads are idle */
-    job ahead;   /* has no rows when none are held or under way */
+    mr_pool *pool; /* or NULL */
+    job running;   /* has no rows when the threads are idle */
+    job ahead;     /* has no rows when none are held or under way */
     uint32_t ahead_ids[];
 };
 
@@ -66,9 +67,36 @@ static void start(mr_row_reader *reader, job work) {
     mr_errands_start(reader->errands, slices(&work), read_slice, &reader->running);
 }
 
+typedef struct shares {
+    job whole;
+    uint32_t count;
+    atomic_bool failed;
+} shares;
+
+static void read_share(void *context, uint32_t share, uint32_t thread) {
+    (void)thread;
+    shares *all = context;
+    const job *whole = &all->whole;
+    const size_t first = whole->count * share / all->count, end = whole->count * (share + 1) / all->count;
+    job own = {whole->matrix, whole->ids + first, end - first, whole->out + first * whole->matrix->row_bytes};
+    if (read_slice(&own, 0, NULL) != MORAINE_OK)
+        all->failed = true;
+}
+
+/* A pass cannot start until this is done, and even a row in RAM costs a system call. */
+static moraine_status read_few(mr_row_reader *reader, job work, moraine_error *error) {
+    if (reader->pool) {
+        shares all = {work, (uint32_t)MR_MIN(work.count, mr_pool_threads(reader->pool)), false};
+        mr_pool_run(reader->pool, all.count, read_share, &all);
+        if (!all.failed)
+            return MORAINE_OK;
+    }
+    return read_slice(&work, 0, error);
+}
+
 static moraine_status read_now(mr_row_reader *reader, job work, moraine_error *error) {
     if (work.count <= SLICE)
-        return read_slice(&work, 0, error);
+        return read_few(reader, work, error);
     settle(reader, NULL);
     start(reader, work);
     return settle(reader, error);
@@ -128,6 +156,10 @@ moraine_status mr_row_reader_new(const mr_matrix *table, size_t ahead, mr_row_re
         *reader = NULL;
     }
     return status;
+}
+
+void mr_row_reader_share(mr_row_reader *reader, mr_pool *pool) {
+    reader->pool = pool;
 }
 
 void mr_row_reader_free(mr_row_reader *reader) {

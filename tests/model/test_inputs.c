@@ -204,6 +204,24 @@ static void rows_on_disk(void **state) {
     }
 }
 
+static void compute_threads_share_short_lists(void **state) {
+    fixture *f = *state;
+    mr_pool *pool;
+    assert_ok(mr_pool_new(3, &pool, &error));
+    mr_inputs_share(f->inputs, pool);
+    rows_on_disk(state);
+    for (uint32_t rows = 1; rows <= MR_DECODE_ROWS; rows++)
+        check_span(f, 1, 5, rows, 0);
+
+    assert_int_equal(truncate(f->file.path, (off_t)f->file.size / 2), 0);
+    const mr_span span = {.tokens = f->tokens[0], .rows = 4};
+    mr_batch batch;
+    moraine_error failure;
+    assert_int_equal(mr_inputs_build(f->inputs, &span, 1, &batch, &failure), MORAINE_ERROR_IO);
+    assert_contains(failure.message, f->file.path);
+    mr_pool_free(pool);
+}
+
 /* Once the table is cut off, only rows that were really read ahead can be had. */
 static void rows_are_read_ahead_and_failures_reported(void **state) {
     fixture *f = *state;
@@ -239,6 +257,7 @@ int main(void) {
         cmocka_unit_test_setup_teardown(spans_share_a_batch, set_up, tear_down),
         cmocka_unit_test_setup_teardown(any_pass_may_follow_a_read_ahead, set_up, tear_down),
         cmocka_unit_test_setup_teardown(rows_on_disk, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(compute_threads_share_short_lists, set_up, tear_down),
         cmocka_unit_test_setup_teardown(rows_are_read_ahead_and_failures_reported, set_up, tear_down),
     };
     return cmocka_run_group_tests(tests, scratch_create, scratch_remove);

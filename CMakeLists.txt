@@ -1,6 +1,7 @@
 # Sources are found by folder, so a new file needs no entry here.
 #
 #   src/FOLDER/*.c            library mr_FOLDER, linked only to the folders below it
+#   src/FOLDER/linux/*.c      part of it on Linux, as windows/*.c are on Windows
 #   src/cli/*.c               program moraine
 #   bench/NAME.c              target bench_NAME, program bench/NAME
 #   tests/FOLDER/test_NAME.*  see cmake/tests.cmake
@@ -48,7 +49,6 @@ pkg_check_modules(json REQUIRED IMPORTED_TARGET json-c)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(zstd REQUIRED IMPORTED_TARGET libzstd)
-pkg_check_modules(crypto REQUIRED IMPORTED_TARGET libcrypto)
 pkg_check_modules(curl REQUIRED IMPORTED_TARGET libcurl)
 pkg_check_modules(httpd REQUIRED IMPORTED_TARGET libmicrohttpd)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
@@ -56,21 +56,24 @@ pkg_check_modules(edit IMPORTED_TARGET libedit)
 
 include(cmake/library.cmake)
 include(cmake/kernels.cmake)
+include(cmake/${MR_SYSTEM}.cmake)
 
-mr_library(base FOLDERS src/base USES PkgConfig::hwloc Threads::Threads m)
+set(sha256_source ${PROJECT_SOURCE_DIR}/src/base/${MR_SYSTEM}/sha256.c)
+mr_library(base FOLDERS src/base EXCEPT ${sha256_source} USES PkgConfig::hwloc Threads::Threads ${MR_SYSTEM_LIBRARIES})
+mr_library(sha256 SOURCES ${sha256_source} USES ${MR_CRYPTO_LIBRARY})
 mr_library(format FOLDERS src/format USES mr_base PkgConfig::pcre2 PkgConfig::utf8proc)
 mr_library(backend FOLDERS src/backend src/backend/cpu USES mr_format)
 # The driver layer is a library of its own, so that its tests can bring their own kernels.
 file(GLOB device_sources CONFIGURE_DEPENDS src/backend/gpu/device.c src/backend/gpu/driver_*.c
      src/backend/gpu/images.c src/backend/gpu/nvml.c)
-mr_library(device SOURCES ${device_sources} USES mr_base PkgConfig::zstd ${CMAKE_DL_LIBS})
+mr_library(device SOURCES ${device_sources} USES mr_base PkgConfig::zstd)
 mr_library(gpu FOLDERS src/backend/gpu EXCEPT ${device_sources} USES mr_backend mr_device mr_kernels)
 mr_library(experts FOLDERS src/experts USES mr_gpu)
 mr_library(model FOLDERS src/model USES mr_backend)
 mr_library(engine FOLDERS src/engine USES mr_model mr_experts PkgConfig::xxhash)
 mr_library(chat FOLDERS src/chat USES mr_engine PkgConfig::json)
-mr_library(hub FOLDERS src/hub USES mr_base PkgConfig::curl PkgConfig::crypto PkgConfig::json)
-mr_library(server FOLDERS src/server USES mr_chat PkgConfig::httpd PkgConfig::crypto)
+mr_library(hub FOLDERS src/hub USES mr_base PkgConfig::curl mr_sha256 PkgConfig::json)
+mr_library(server FOLDERS src/server USES mr_chat PkgConfig::httpd mr_sha256)
 
 # Watching every weight that is read would leave a test time for only a few answers.
 if(MORAINE_SANITIZE_THREADS)

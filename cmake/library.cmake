@@ -1,14 +1,15 @@
 # One static library per folder.
 
+string(TOLOWER ${CMAKE_SYSTEM_NAME} MR_SYSTEM)
+
 # Only the files that are named for an instruction set may use it: all others run on any x86-64 processor.
 set(MR_AVX2_FLAGS -mavx2 -mfma -mf16c -mbmi2)
 set(MR_AVX512_FLAGS ${MR_AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 
 # Sets `result` to the C files of the folders that follow, and of their `linux` or `windows` folders.
 function(mr_sources result)
-  string(TOLOWER ${CMAKE_SYSTEM_NAME} system)
   list(TRANSFORM ARGN APPEND "/*.c" OUTPUT_VARIABLE common)
-  list(TRANSFORM ARGN APPEND "/${system}/*.c" OUTPUT_VARIABLE special)
+  list(TRANSFORM ARGN APPEND "/${MR_SYSTEM}/*.c" OUTPUT_VARIABLE special)
   file(GLOB sources CONFIGURE_DEPENDS ${common} ${special})
   set(${result} ${sources} PARENT_SCOPE)
 endfunction()

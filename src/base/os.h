@@ -16,7 +16,8 @@ void mr_pages_free(void *pages, size_t bytes);
 /* What the system can say about which bytes of a file are in RAM. */
 typedef enum mr_file_cache { MR_CACHE_UNKNOWN, MR_CACHE_ON_REQUEST, MR_CACHE_ALL } mr_file_cache;
 
-/* A read-only file, mapped whole; or bytes of the program itself, when `descriptor` is -1. */
+/* A read-only file, mapped whole; or bytes of the program itself, when `descriptor` is -1. A descriptor
+ * is a handle on Windows, where those fit 32 bits too. */
 typedef struct mr_file {
     char *path;
     const uint8_t *data;

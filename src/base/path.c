@@ -3,7 +3,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 mr_path mr_path_of(const char *format, ...) {
     mr_path path;
@@ -14,11 +13,6 @@ mr_path mr_path_of(const char *format, ...) {
     if (length < 0 || length >= (int)sizeof path.text)
         path.text[0] = '\0';
     return path;
-}
-
-const char *mr_path_name(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
 }
 
 mr_path mr_path_from_environment(const mr_path_rule *rules, size_t count) {

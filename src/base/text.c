@@ -2,6 +2,14 @@
 
 #include <stdlib.h>
 
+const char *mr_text_find(mr_text text, const char *part) {
+    const size_t length = strlen(part);
+    for (size_t at = 0; at + length <= text.length; at++)
+        if (text.data[at] == *part && !memcmp(text.data + at, part, length))
+            return text.data + at;
+    return NULL;
+}
+
 void mr_buffer_append(mr_buffer *buffer, mr_text text) {
     if (buffer->failed || text.length == 0)
         return;

@@ -34,6 +34,9 @@ static inline bool mr_text_is(mr_text text, const char *string) {
     return mr_text_equal(text, mr_text_of(string));
 }
 
+/* Where `part`, which is not empty, first occurs in `text`, or NULL. */
+const char *mr_text_find(mr_text text, const char *part);
+
 /* Start from all zeros. When RAM runs out it sets `failed` and ignores later appends, so that a writer
  * checks once, at the end. */
 typedef struct mr_buffer {

@@ -147,7 +147,7 @@ static void add_constant(mr_compiler *c, mr_draft *draft, json_object *constant)
     if (type == MR_JSON_STRING && draft->style == MR_STYLE_PARAMETER) {
         static const char end[] = "\n" MR_PARAMETER_END;
         mr_text bare = mr_json_text(constant);
-        if (memmem(bare.data, bare.length, end, sizeof end - 1))
+        if (mr_text_find(bare, end))
             return;
         mr_buffer_append(&text, bare);
     } else {

@@ -2,13 +2,10 @@
 
 #include "base/numbers.h"
 #include "base/os.h"
+#include "base/os_console.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdarg.h>
-#include <stdlib.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
 static bool interactive;
 static int output_errno; /* of the first write to standard output that failed */
@@ -19,13 +16,8 @@ static struct {
 } progress;
 
 moraine_status mr_console_open(moraine_error *error) {
-    if (fcntl(STDOUT_FILENO, F_GETFD) < 0)
-        return mr_fail(error, MORAINE_ERROR_IO, "standard output is closed");
-    for (int descriptor = STDIN_FILENO; descriptor <= STDERR_FILENO; descriptor++)
-        if (fcntl(descriptor, F_GETFD) < 0 && open("/dev/null", O_RDWR) != descriptor)
-            return mr_fail(error, MORAINE_ERROR_IO, "cannot open /dev/null: %s", strerror(errno));
-    const char *terminal = getenv("TERM");
-    interactive = isatty(STDERR_FILENO) && !(terminal && !strcmp(terminal, "dumb"));
+    MR_TRY(mr_streams_prepare(error));
+    interactive = mr_stream_takes_escapes(stderr);
     return MORAINE_OK;
 }
 
@@ -44,7 +36,7 @@ moraine_status mr_console_flush(moraine_error *error) {
 
 static bool is_harmless(int32_t code, FILE *stream) {
     if (code == '\r')
-        return !isatty(fileno(stream));
+        return !mr_stream_is_terminal(stream);
     return code == '\n' || code == '\t' || (code >= ' ' && code < 0x7f) || code >= 0xa0;
 }
 
@@ -83,9 +75,8 @@ static void draw_bar(const char *stage, double share) {
     snprintf(line, sizeof line, "%3d%% [%.*s%.*s] %s", (int)(share * 100), filled, full, width - filled,
              empty, stage);
     /* A line that wraps could not be redrawn. */
-    struct winsize window;
-    int columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col ? window.ws_col : 80;
-    fprintf(stderr, "\r%.*s\033[K", columns - 1, line);
+    const int columns = mr_stream_columns(stderr);
+    fprintf(stderr, "\r%.*s\033[K", (columns ? columns : 80) - 1, line);
 }
 
 void mr_progress_show(const char *stage, uint64_t done, uint64_t total) {

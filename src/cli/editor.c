@@ -1,12 +1,12 @@
 #include "cli/editor.h"
 
+#include "base/os_console.h"
 #include "cli/files.h"
 #include "cli/signals.h"
 
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #ifdef MR_HAVE_LIBEDIT
 #include <histedit.h>
@@ -32,7 +32,7 @@ static mr_text read_plain_line(mr_editor *editor) {
     line->length = 0;
     /* Not getline, which takes all RAM for a line that never ends. */
     for (int byte = 0; byte != '\n' && line->length <= MR_MAX_INPUT && !line->failed;) {
-        if ((byte = getc(stdin)) == EOF)
+        if ((byte = mr_stdin_byte()) == EOF)
             break;
         mr_buffer_append(line, (mr_text){&(char){(char)byte}, 1});
     }
@@ -49,7 +49,7 @@ static char *current_prompt(EditLine *edit) {
 
 /* If this fails, lines are read without editing. */
 static void start_editing(mr_editor *editor) {
-    if (!editor->terminal || !isatty(STDERR_FILENO))
+    if (!editor->terminal || !mr_stream_is_terminal(stderr))
         return;
     /* In the C locale libedit drops every character beyond ASCII. */
     if (!setlocale(LC_CTYPE, "") || strcmp(nl_langinfo(CODESET), "UTF-8") != 0)
@@ -108,7 +108,7 @@ moraine_status mr_editor_new(mr_editor **editor, moraine_error *error) {
     *editor = calloc(1, sizeof **editor);
     if (!*editor)
         return mr_fail_memory(error, "the line editor");
-    (*editor)->terminal = isatty(STDIN_FILENO);
+    (*editor)->terminal = mr_stream_is_terminal(stdin);
     start_editing(*editor);
     return MORAINE_OK;
 }

@@ -1,9 +1,12 @@
 #include "cli/files.h"
 
+#include "base/os_console.h"
+#include "base/os_disk.h"
+#include "base/os_process.h"
+
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 static bool is_standard(const char *path) {
     return !strcmp(path, "-");
@@ -31,10 +34,20 @@ moraine_status mr_input_drop_mark(const char *name, mr_buffer *contents, moraine
     return MORAINE_OK;
 }
 
+/* Stops after a line. `*ended` also tells of a failure. */
+static size_t read_typed(char *block, size_t size, bool *ended) {
+    size_t count = 0;
+    for (int byte = 0; count < size && byte != '\n' && !(*ended = (byte = mr_stdin_byte()) == EOF);)
+        block[count++] = (char)byte;
+    return count;
+}
+
 static moraine_status read_stream(FILE *stream, const char *name, mr_buffer *contents, moraine_error *error) {
     char block[1 << 16];
-    while (!feof(stream)) {
-        size_t count = fread(block, 1, sizeof block, stream);
+    const bool typed = stream == stdin && mr_stream_is_terminal(stdin);
+    for (bool ended = false; !ended && !feof(stream);) {
+        size_t count =
+            typed ? read_typed(block, sizeof block, &ended) : fread(block, 1, sizeof block, stream);
         if (ferror(stream))
             return mr_fail(error, MORAINE_ERROR_IO, "cannot read %s: %s", name, strerror(errno));
         MR_TRY(mr_input_check_size(name, contents->length + count, error));
@@ -70,14 +83,11 @@ moraine_status mr_input_prompt(const mr_settings *settings, mr_buffer *prompt, m
 
 /* NULL with errno on failure. */
 static FILE *open_partial(mr_output *output) {
-    output->target = realpath(output->path, NULL); /* replace the file behind a link, not the link */
-    if (!output->target)
-        output->target = strdup(output->path);
-    if (!output->target || asprintf(&output->partial, "%s.%ld.partial", output->target, (long)getpid()) < 0) {
-        output->partial = NULL;
-        return NULL;
-    }
-    return fopen(output->partial, "wbx");
+    const mr_path resolved = mr_path_resolve(output->path); /* replace the file behind a link, not the link */
+    const char *target = resolved.text[0] ? resolved.text : output->path;
+    output->target = strdup(target);
+    output->partial = strdup(mr_path_of("%s.%" PRIu32 ".partial", target, mr_process_id()).text);
+    return output->target && output->partial ? fopen(output->partial, "wbx") : NULL;
 }
 
 static moraine_status release(mr_output *output, moraine_status outcome, moraine_error *error) {
@@ -92,10 +102,10 @@ static moraine_status release(mr_output *output, moraine_status outcome, moraine
 
 moraine_status mr_output_open(mr_output *output, const char *path, moraine_error *error) {
     *output = (mr_output){.path = path};
-    struct stat file;
+    mr_path_facts file;
     if (is_standard(path) || !strcmp(path, "/dev/stdout"))
         output->stream = stdout;
-    else if (stat(path, &file) == 0 && !S_ISREG(file.st_mode))
+    else if (mr_path_examine(path, &file) && !file.regular)
         output->stream = fopen(path, "wb");
     else
         output->stream = open_partial(output);
@@ -115,7 +125,7 @@ moraine_status mr_output_close(mr_output *output, moraine_status outcome, morain
     if ((output->stream == stdout ? fflush(stdout) : fclose(output->stream)) != 0 && !output->write_errno)
         output->write_errno = errno;
     if (output->partial) {
-        if (outcome == MORAINE_OK && !output->write_errno && rename(output->partial, output->target) != 0)
+        if (outcome == MORAINE_OK && !output->write_errno && !mr_path_rename(output->partial, output->target))
             output->write_errno = errno;
         if (outcome != MORAINE_OK || output->write_errno)
             remove(output->partial);

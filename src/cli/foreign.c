@@ -6,8 +6,6 @@
 #include "base/os.h"
 #include "cli/option_table.h"
 
-#include <fnmatch.h>
-
 #define ANY "*"
 #define BARE NULL
 #define SETS(name) .action = MR_FOREIGN_SETS, .option = (name)
@@ -32,7 +30,7 @@ static const mr_foreign rows[] = {
     {"--mmap-experts --resident-experts", BARE, IGNORED(PLAN_DECIDES)},
     {"--pool-workers", ANY, MR_FOREIGN_SETS_NEXT, .option = "--threads"},
     {"--prefill", "auto", RESETS("--prefill")},
-    {"--prefill", "auto:[1-9]*", RESETS("--prefill"),
+    {"--prefill", "auto:[123456789]*", RESETS("--prefill"),
      .remark = "the plan chooses the size, up to 8192; --prefill N asks for exactly N"},
     {"--prefill", "0", SETS_TO("--prefill", "1")},
     {"--mtp", ANY, RESETS("--mtp"), .is_for = mr_is_folder,
@@ -106,9 +104,23 @@ const mr_foreign *mr_foreign_find(mr_text name, mr_command_id command) {
     return NULL;
 }
 
+/* A pattern is made of plain characters, stars, and sets such as [458]. */
+static bool matches(const char *pattern, const char *value) {
+    if (*pattern == '*') {
+        while (*value && !matches(pattern + 1, value))
+            value++;
+        return matches(pattern + 1, value);
+    }
+    if (!*pattern || !*value)
+        return *pattern == *value;
+    const bool set = *pattern == '[';
+    const size_t choices = set ? strcspn(pattern + 1, "]") : 1;
+    return memchr(pattern + set, *value, choices) && matches(pattern + choices + (set ? 2 : 0), value + 1);
+}
+
 const mr_foreign *mr_foreign_match(mr_text name, const char *value, mr_command_id command) {
     for (const mr_foreign *row = rows; row < rows + MR_COUNT(rows); row++)
-        if (is_named(row, name, command) && (!row->pattern || !fnmatch(row->pattern, value, 0)) &&
+        if (is_named(row, name, command) && (!row->pattern || matches(row->pattern, value)) &&
             (!row->is_for || row->is_for(value)))
             return row;
     return NULL;

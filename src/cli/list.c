@@ -1,6 +1,7 @@
 /* moraine list: the catalog, and what of it suits this PC. */
 #include "base/numbers.h"
 #include "base/os.h"
+#include "base/os_disk.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/models.h"
@@ -121,7 +122,7 @@ static moraine_status list(const mr_models *models, const moraine_plan *limits, 
                 .device = limits->device,
                 .room = {.vram = limits->vram_limit - MR_MIN(limits->vram_limit, limits->vram_driver),
                          .ram = limits->ram_limit,
-                         .disk = mr_depot_free_bytes(models->depot.folder.text)},
+                         .disk = mr_disk_free_bytes(models->depot.folder.text)},
                 .fits = calloc(catalog->count, sizeof(mr_fit))};
     if (!s.fits)
         return mr_fail_memory(error, "the list");

@@ -1,5 +1,6 @@
 #include "cli/models.h"
 
+#include "base/os_console.h"
 #include "base/os_write.h"
 #include "cli/console.h"
 #include "cli/meter.h"
@@ -9,7 +10,6 @@
 #include "hub/pull.h"
 
 #include <strings.h>
-#include <unistd.h>
 
 moraine_status mr_models_open(mr_models *models, const mr_settings *settings, moraine_error *error) {
     *models = (mr_models){.catalog = mr_catalog_builtin()};
@@ -88,13 +88,16 @@ moraine_status mr_models_pull(const mr_models *models, const mr_release *release
 
 /* Only a person at a terminal is asked: a pipe's next line is a prompt, not an answer. */
 static bool user_agrees(const mr_models *models, const mr_release *release) {
-    if (!isatty(STDIN_FILENO) || !isatty(STDERR_FILENO))
+    if (!mr_stream_is_terminal(stdin) || !mr_stream_is_terminal(stderr))
         return false;
     announce(models, release);
     fputs("Download it now? [y/N] ", stderr);
-    char answer[64];
-    return fgets(answer, sizeof answer, stdin) &&
-           (!strcasecmp(answer, "y\n") || !strcasecmp(answer, "yes\n"));
+    char answer[8] = "";
+    int byte;
+    for (size_t length = 0; (byte = mr_stdin_byte()) != EOF && byte != '\n';)
+        if (length + 1 < sizeof answer)
+            answer[length++] = (char)byte;
+    return byte == '\n' && (!strcasecmp(answer, "y") || !strcasecmp(answer, "yes"));
 }
 
 static moraine_status resolve(const mr_models *models, const mr_settings *settings, bool offer, mr_path *path,
@@ -115,8 +118,8 @@ static moraine_status resolve(const mr_models *models, const mr_settings *settin
 }
 
 moraine_status mr_models_resolve(mr_settings *settings, bool offer, mr_path *path, moraine_error *error) {
-    if (!settings->model || strchr(settings->model, '/') || strstr(settings->model, ".gguf") ||
-        mr_path_exists(settings->model))
+    if (!settings->model || mr_path_name(settings->model) != settings->model ||
+        strstr(settings->model, ".gguf") || mr_path_exists(settings->model))
         return MORAINE_OK;
     mr_models models;
     moraine_status status = mr_models_open(&models, settings, error);

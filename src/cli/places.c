@@ -1,21 +1,22 @@
 #include "cli/places.h"
 
-#include "base/numbers.h"
 #include "base/path.h"
 
+#include <stdlib.h>
+
 const char *mr_place(mr_place_id id) {
-    static const mr_path_rule rules[MR_PLACES][3] = {
-        [MR_PLACE_STATE] = {{"MORAINE_HOME", ""},
-                            {"XDG_STATE_HOME", "/moraine"},
-                            {"HOME", "/.local/state/moraine"}},
-        [MR_PLACE_MODELS] = {{"MORAINE_HOME", "/models"},
-                             {"XDG_DATA_HOME", "/moraine/models"},
-                             {"HOME", "/.local/share/moraine/models"}},
-        [MR_PLACE_CONFIG] = {{"MORAINE_HOME", "/config.json"},
-                             {"XDG_CONFIG_HOME", "/moraine/config.json"},
-                             {"HOME", "/.config/moraine/config.json"}},
-    };
+    static const struct {
+        mr_usual_folder usual;
+        const char *below;
+    } places[MR_PLACES] = {[MR_PLACE_STATE] = {MR_FOLDER_STATE, ""},
+                           [MR_PLACE_MODELS] = {MR_FOLDER_DATA, "/models"},
+                           [MR_PLACE_CONFIG] = {MR_FOLDER_CONFIG, "/config.json"}};
     static mr_path paths[MR_PLACES];
-    paths[id] = mr_path_from_environment(rules[id], MR_COUNT(rules[id]));
+    const char *home = getenv("MORAINE_HOME");
+    const mr_path usual = mr_path_usual(places[id].usual);
+    if (home && *home)
+        paths[id] = mr_path_of("%s%s", home, places[id].below);
+    else
+        paths[id] = usual.text[0] ? mr_path_of("%s/moraine%s", usual.text, places[id].below) : usual;
     return paths[id].text[0] ? paths[id].text : NULL;
 }

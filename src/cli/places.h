@@ -1,4 +1,4 @@
-/* Where the program keeps things: all under $MORAINE_HOME, or else where the XDG conventions say. */
+/* Where the program keeps things: all under $MORAINE_HOME, or else in the system's usual folders. */
 #ifndef MR_CLI_PLACES_H
 #define MR_CLI_PLACES_H
 

@@ -1,4 +1,5 @@
 /* moraine serve: the HTTP server. */
+#include "base/os_process.h"
 #include "chat/prompt.h"
 #include "cli/commands.h"
 #include "cli/console.h"
@@ -9,7 +10,6 @@
 #include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 
 enum { DEFAULT_PORT = 8080, DEFAULT_QUEUE = 32, DRAIN_SECONDS = 60, KEEP_ALIVE_SECONDS = 5 };
 
@@ -78,18 +78,11 @@ static mr_server_setup make_setup(const moraine_model *model, const mr_settings 
     };
 }
 
-/* A request takes two descriptors, and the usual limit is 1,024. */
-static void allow_many_files(void) {
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
-        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
-}
-
 static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
     mr_server_setup setup = make_setup(model, settings);
     mr_server *server = NULL;
     mr_signals_catch();
-    allow_many_files();
+    mr_process_allow_many_files(); /* a request takes two descriptors, and the usual limit is 1,024 */
     MR_TRY(mr_server_open(&setup, &server, error));
     mr_console_note("moraine: listening on %s", mr_server_url(server));
     if (!mr_prompt_knows_template(moraine_model_describe(model)->chat_template))

@@ -2,6 +2,7 @@
 
 #include "base/callbacks.h"
 #include "base/os_shared.h"
+#include "base/path.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -11,8 +12,8 @@
 
 enum {
     QUEUE = 64,
-    LONGEST_FOLDER = PATH_MAX - 64, /* leaves room for a file's name */
-    SUPERSEDED_BY = 2,              /* a snapshot is not written if this many queued ones continue it */
+    LONGEST_FOLDER = MR_PATH_MAX - 64, /* leaves room for a file's name */
+    SUPERSEDED_BY = 2,                 /* a snapshot is not written if this many queued ones continue it */
 };
 
 typedef struct order {

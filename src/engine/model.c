@@ -12,8 +12,10 @@ static moraine_status copy_text(const mr_gguf *gguf, const char *key, char **cop
         return MORAINE_OK;
     mr_text text;
     MR_TRY(mr_gguf_get_text(gguf, key, &text, error));
-    *copy = strndup(text.data, text.length);
-    return *copy ? MORAINE_OK : mr_fail_memory(error, key);
+    if (!(*copy = calloc(text.length + 1, 1)))
+        return mr_fail_memory(error, key);
+    memcpy(*copy, text.data, text.length);
+    return MORAINE_OK;
 }
 
 static moraine_status load(moraine_model *model, const char *path, moraine_error *error) {

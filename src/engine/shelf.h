@@ -6,9 +6,8 @@
 #ifndef MR_ENGINE_SHELF_H
 #define MR_ENGINE_SHELF_H
 
+#include "base/path.h"
 #include "engine/snapshots.h"
-
-#include <limits.h>
 
 #define MR_SHELF_ENTRIES "entries"
 #define MR_SHELF_BLOBS "blobs"
@@ -48,7 +47,7 @@ typedef struct mr_shelf {
 } mr_shelf;
 
 typedef struct mr_shelf_path {
-    char text[PATH_MAX];
+    char text[MR_PATH_MAX];
 } mr_shelf_path;
 
 static inline uint32_t mr_entry_blobs(uint32_t count) {

@@ -2,6 +2,7 @@
 #include "base/hash.h"
 #include "base/os_shared.h"
 #include "base/os_write.h"
+#include "base/path.h"
 #include "engine/shelf.h"
 
 #include <stdio.h>
@@ -47,7 +48,7 @@ static moraine_status sweep_file(void *user, const char *name, moraine_error *er
     const keeping *k = user;
     mr_digest digest;
     const char *rest = mr_digest_parse(name, &digest);
-    char path[2 * PATH_MAX];
+    char path[2 * MR_PATH_MAX];
     if (rest && (*rest == '.' || (!*rest && k->slots && is_unset(*slot_of(k, digest))))) {
         snprintf(path, sizeof path, "%s/%s", k->swept, name);
         mr_file_discard(path);

@@ -3,12 +3,11 @@
 #define MR_HUB_CHECKSUM_H
 
 #include "base/error.h"
-
-#include <openssl/evp.h>
+#include "base/sha256.h"
 
 /* Start from all zeros. */
 typedef struct mr_checksum {
-    EVP_MD_CTX *context;
+    mr_sha256 *context;
     uint8_t *buffer;
     uint64_t done; /* bytes from the file's start */
 } mr_checksum;

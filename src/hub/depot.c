@@ -1,14 +1,12 @@
 #include "hub/depot.h"
 
 #include "base/numbers.h"
+#include "base/os_disk.h"
 #include "base/os_write.h"
 #include "base/text.h"
 #include "hub/partial.h"
 
-#include <errno.h>
 #include <stdio.h>
-#include <sys/stat.h>
-#include <sys/statvfs.h>
 
 /* In the form of sha256sum, which skips the heading. */
 #define LIST "SHA256SUMS"
@@ -20,9 +18,11 @@ mr_depot mr_depot_at(const char *folder, const mr_catalog *catalog) {
     static const mr_path_rule caches[] = {{"HF_HUB_CACHE", ""},
                                           {"HUGGINGFACE_HUB_CACHE", ""},
                                           {"HF_HOME", "/hub"},
-                                          {"XDG_CACHE_HOME", "/huggingface/hub"},
-                                          {"HOME", "/.cache/huggingface/hub"}};
-    return (mr_depot){catalog, mr_path_of("%s", folder), mr_path_from_environment(caches, MR_COUNT(caches))};
+                                          {"XDG_CACHE_HOME", "/huggingface/hub"}};
+    mr_path cache = mr_path_from_environment(caches, MR_COUNT(caches)), home = mr_path_usual(MR_FOLDER_HOME);
+    if (!cache.text[0] && home.text[0])
+        cache = mr_path_of("%s/.cache/huggingface/hub", home.text);
+    return (mr_depot){catalog, mr_path_of("%s", folder), cache};
 }
 
 mr_path mr_depot_path(const mr_depot *depot, const mr_release *release, const char *name) {
@@ -30,9 +30,8 @@ mr_path mr_depot_path(const mr_depot *depot, const mr_release *release, const ch
 }
 
 static bool has_size(const mr_path *path, const mr_hub_file *file) {
-    struct stat status;
-    return stat(path->text, &status) == 0 && S_ISREG(status.st_mode) &&
-           (uint64_t)status.st_size == file->size;
+    mr_path_facts facts;
+    return mr_path_examine(path->text, &facts) && facts.regular && facts.size == file->size;
 }
 
 static void describe(const mr_hub_file *file, char line[static LINE]) {
@@ -41,7 +40,7 @@ static void describe(const mr_hub_file *file, char line[static LINE]) {
 
 uint64_t mr_depot_held(const mr_depot *depot, const mr_release *release) {
     mr_path path = mr_depot_path(depot, release, LIST);
-    FILE *list = fopen(path.text, "re");
+    FILE *list = fopen(path.text, "rb");
     if (!list)
         return 0;
     uint64_t held = 0;
@@ -72,7 +71,7 @@ moraine_status mr_depot_record(const mr_depot *depot, const mr_release *release,
         text.failed ? mr_fail_memory(error, LIST) : mr_file_replace(path.text, text.data, text.length, error);
     mr_buffer_free(&text);
     if (status == MORAINE_OK)
-        chmod(path.text, 0644); /* users may share the folder */
+        mr_path_share(path.text); /* users may share the folder */
     return status;
 }
 
@@ -132,16 +131,4 @@ uint64_t mr_depot_missing_bytes(const mr_depot *depot, const mr_release *release
             bytes += file->size - MR_MIN(begun, file->size);
     }
     return bytes;
-}
-
-uint64_t mr_depot_free_bytes(const char *folder) {
-    mr_path path = mr_path_of("%s%s", folder[0] == '/' ? "/" : "./", folder);
-    struct statvfs disk;
-    while (statvfs(path.text, &disk) != 0) {
-        char *slash = strrchr(path.text, '/');
-        if (errno != ENOENT || !slash)
-            return UINT64_MAX;
-        *slash = '\0';
-    }
-    return disk.f_blocks ? (uint64_t)disk.f_bavail * disk.f_frsize : UINT64_MAX;
 }

@@ -29,7 +29,5 @@ bool mr_depot_find_copies(const mr_depot *depot, const mr_release *release, cons
                           bool (*take)(void *user, const char *path), void *user);
 /* What a pull would have to fetch, if the copies on this machine are sound. */
 uint64_t mr_depot_missing_bytes(const mr_depot *depot, const mr_release *release);
-/* On the disk that holds the folder, or would. UINT64_MAX if it does not say. */
-uint64_t mr_depot_free_bytes(const char *folder);
 
 #endif

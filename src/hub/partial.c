@@ -1,16 +1,15 @@
 #include "hub/partial.h"
 
 #include "base/numbers.h"
+#include "base/os_disk.h"
+#include "base/os_shared.h"
 #include "base/os_write.h"
 #include "base/text.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 /* A piece is one request. The hub limits their number, but a small file should use several connections too.
  */
@@ -21,14 +20,14 @@ enum { WANTED_PIECES = 32, LINE = 128 };
 
 uint64_t mr_partial_space(const char *final_path) {
     mr_path path = mr_path_of("%s.partial", final_path);
-    struct stat status;
-    return stat(path.text, &status) == 0 ? (uint64_t)MR_MIN(status.st_blocks * 512, status.st_size) : 0;
+    mr_path_facts facts;
+    return mr_path_examine(path.text, &facts) ? MR_MIN(facts.space, facts.size) : 0;
 }
 
 void mr_partial_discard(const char *final_path) {
     mr_path ledger = mr_path_of("%s.progress", final_path), path = mr_path_of("%s.partial", final_path);
-    unlink(ledger.text);
-    unlink(path.text);
+    mr_file_discard(ledger.text);
+    mr_file_discard(path.text);
 }
 
 uint64_t mr_partial_piece_end(const mr_partial *partial, size_t piece) {
@@ -36,7 +35,7 @@ uint64_t mr_partial_piece_end(const mr_partial *partial, size_t piece) {
 }
 
 static moraine_status fail_to_write(const mr_partial *partial, moraine_error *error) {
-    bool full = errno == ENOSPC || errno == EDQUOT || errno == EFBIG;
+    bool full = mr_disk_is_full(errno);
     return mr_fail(error, MORAINE_ERROR_IO, "cannot write %s: %s%s", partial->path.text, strerror(errno),
                    full ? "; make room and pull again, which continues from here" : "");
 }
@@ -48,7 +47,7 @@ static void describe(const mr_partial *partial, char line[static LINE]) {
 
 /* Believes nothing that the file, of `length` bytes, cannot bear out. */
 static void read_ledger(mr_partial *partial, uint64_t length) {
-    FILE *stream = fopen(partial->ledger.text, "re");
+    FILE *stream = fopen(partial->ledger.text, "rb");
     if (!stream)
         return;
     char line[LINE], expected[LINE];
@@ -81,21 +80,21 @@ moraine_status mr_partial_open(mr_partial *partial, const mr_hub_file *file, con
     for (size_t i = 0; i < partial->pieces; i++)
         partial->reached[i] = i * piece;
 
-    struct stat status;
-    partial->descriptor = open(partial->path.text, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
-    if (partial->descriptor < 0 || fstat(partial->descriptor, &status) != 0)
+    uint64_t size;
+    partial->descriptor = mr_descriptor_open(partial->path.text, MR_OPEN_UPDATE);
+    if (partial->descriptor < 0 || !mr_descriptor_size(partial->descriptor, &size))
         return fail_to_write(partial, error);
-    if ((uint64_t)status.st_size <= file->size)
-        read_ledger(partial, (uint64_t)status.st_size);
+    if (size <= file->size)
+        read_ledger(partial, size);
     if (partial->received)
         return MORAINE_OK;
-    unlink(partial->ledger.text);
-    return ftruncate(partial->descriptor, 0) == 0 ? MORAINE_OK : fail_to_write(partial, error);
+    mr_file_discard(partial->ledger.text);
+    return mr_descriptor_empty(partial->descriptor) ? MORAINE_OK : fail_to_write(partial, error);
 }
 
 void mr_partial_close(mr_partial *partial) {
     if (partial->descriptor >= 0)
-        close(partial->descriptor);
+        mr_descriptor_close(partial->descriptor);
     if (partial->descriptor >= 0 && !partial->received)
         mr_partial_discard(partial->final_path.text);
     mr_checksum_free(&partial->checksum);
@@ -108,11 +107,12 @@ moraine_status mr_partial_write(mr_partial *partial, uint64_t offset, const char
     for (size_t piece = offset / partial->piece_bytes; piece * partial->piece_bytes < end; piece++) {
         uint64_t *at = &partial->reached[piece], stop = MR_MIN(end, mr_partial_piece_end(partial, piece));
         while (*at < stop) {
-            ssize_t written = pwrite(partial->descriptor, bytes + (*at - offset), stop - *at, (off_t)*at);
-            if (written < 0 && errno != EINTR)
+            int64_t written =
+                mr_descriptor_write(partial->descriptor, *at, bytes + (*at - offset), stop - *at);
+            if (written < 0)
                 return fail_to_write(partial, error);
-            *at += (uint64_t)MR_MAX(written, 0);
-            partial->received += (uint64_t)MR_MAX(written, 0);
+            *at += (uint64_t)written;
+            partial->received += (uint64_t)written;
         }
     }
     return MORAINE_OK;
@@ -123,7 +123,7 @@ moraine_status mr_partial_save(mr_partial *partial, moraine_error *error) {
         return MORAINE_OK;
     /* Only the first call after a lost write reports it, so no later one may vouch for these bytes. */
     partial->saved = partial->received;
-    if (fdatasync(partial->descriptor) != 0)
+    if (!mr_descriptor_sync(partial->descriptor))
         return fail_to_write(partial, error);
     mr_buffer text = {0};
     char line[LINE];
@@ -159,8 +159,9 @@ moraine_status mr_partial_finish(mr_partial *partial, moraine_error *error) {
             "if that fails too, suspect the mirror or proxy, or this PC's RAM or disk",
             mr_path_name(partial->file->path), partial->file->sha256);
     }
-    if (fsync(partial->descriptor) != 0 || rename(partial->path.text, partial->final_path.text) != 0)
+    if (!mr_descriptor_sync(partial->descriptor) ||
+        !mr_path_rename(partial->path.text, partial->final_path.text))
         return fail_to_write(partial, error);
-    unlink(partial->ledger.text);
+    mr_file_discard(partial->ledger.text);
     return MORAINE_OK;
 }

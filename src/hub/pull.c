@@ -2,20 +2,18 @@
 
 #include "base/callbacks.h"
 #include "base/numbers.h"
+#include "base/os_disk.h"
+#include "base/os_process.h"
+#include "base/os_shared.h"
 #include "base/os_write.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #define DISK_RESERVE (256 * MR_MIB) /* a disk with nothing left stops other programs */
-
-enum { LOCK_POLL_MICROSECONDS = 100000 };
+#define LOCK_POLL_SECONDS 0.1
 
 typedef struct pull {
     const mr_depot *depot;
@@ -28,7 +26,7 @@ typedef struct pull {
 
 static moraine_status check_space(const pull *p, uint64_t needed) {
     mr_path folder = mr_depot_path(p->depot, p->release, "");
-    uint64_t free_bytes = mr_depot_free_bytes(folder.text);
+    uint64_t free_bytes = mr_disk_free_bytes(folder.text);
     if (!needed || needed + DISK_RESERVE <= free_bytes)
         return MORAINE_OK;
     return mr_fail(
@@ -52,14 +50,14 @@ static moraine_status write_notice(const pull *p) {
 /* One lock serves the whole depot: two pulls would only share the line, and might fetch the same file. */
 static moraine_status lock_depot(const pull *p, int *lock) {
     mr_path path = mr_path_of("%s/.lock", p->depot->folder.text);
-    *lock = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    for (bool told = false; *lock < 0 || flock(*lock, LOCK_EX | LOCK_NB) != 0; told = true) {
-        if (errno != EWOULDBLOCK && errno != EINTR)
+    *lock = mr_descriptor_open(path.text, MR_OPEN_LOCK);
+    for (bool told = false; *lock < 0 || !mr_descriptor_try_lock(*lock); told = true) {
+        if (errno != EWOULDBLOCK)
             return mr_fail(p->error, MORAINE_ERROR_IO, "cannot lock %s: %s", path.text, strerror(errno));
         if (!told)
             mr_notice(p->callbacks, "waiting for another pull into %s", p->depot->folder.text);
         MR_TRY(mr_progress(p->callbacks, "Waiting", 0, 0, p->error));
-        usleep(LOCK_POLL_MICROSECONDS);
+        mr_sleep(LOCK_POLL_SECONDS);
     }
     return MORAINE_OK;
 }
@@ -75,16 +73,16 @@ typedef struct reuse {
     const pull *pull;
     const mr_hub_file *file;
     mr_path place;
-    struct stat rejected; /* a damaged file is offered once for each of its names */
+    mr_path_facts rejected; /* a damaged file is offered once for each of its names */
     bool cancelled;
 } reuse;
 
 static bool is_sound(reuse *r, const char *path) {
-    struct stat status;
-    if (stat(path, &status) != 0 ||
-        (status.st_ino == r->rejected.st_ino && status.st_dev == r->rejected.st_dev))
+    mr_path_facts facts;
+    if (!mr_path_examine(path, &facts) ||
+        (facts.index == r->rejected.index && facts.volume == r->rejected.volume))
         return false;
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    int descriptor = mr_descriptor_open(path, MR_OPEN_READ);
     if (descriptor < 0)
         return false;
     mr_checksum checksum = {0};
@@ -94,22 +92,21 @@ static bool is_sound(reuse *r, const char *path) {
             mr_checksum_advance(&checksum, descriptor, path, r->file->size, &problem);
     bool sound = !problem.status && mr_checksum_matches(&checksum, r->file->sha256);
     mr_checksum_free(&checksum);
-    close(descriptor);
+    mr_descriptor_close(descriptor);
     r->cancelled = problem.status == MORAINE_CANCELLED;
     if (!sound && !r->cancelled) {
         mr_notice(r->pull->callbacks, "not using %s: %s", path, problem.message);
-        r->rejected = status;
+        r->rejected = facts;
     }
     return sound;
 }
 
 /* A hard link outlives the original's name. A symbolic one reaches another disk. */
 static bool link_into_place(const reuse *r, const char *path) {
-    mr_path target, draft = mr_path_of("%s.link", r->place.text);
-    unlink(draft.text);
-    bool linked = realpath(path, target.text) &&
-                  (link(target.text, draft.text) == 0 || symlink(target.text, draft.text) == 0) &&
-                  rename(draft.text, r->place.text) == 0;
+    const mr_path target = mr_path_resolve(path), draft = mr_path_of("%s.link", r->place.text);
+    mr_file_discard(draft.text);
+    bool linked =
+        target.text[0] && mr_path_link(target.text, draft.text) && mr_path_rename(draft.text, r->place.text);
     if (linked)
         mr_notice(r->pull->callbacks, "reusing %s", path);
     return linked;
@@ -195,6 +192,6 @@ moraine_status mr_pull(const mr_depot *depot, const mr_release *release, const m
     if (status == MORAINE_OK)
         status = complete(&p, source, verify);
     if (lock >= 0)
-        close(lock);
+        mr_descriptor_close(lock);
     return status;
 }

@@ -1,6 +1,7 @@
 /* Finds a model's draft layer and adds it. */
 #include "model/draft.h"
 
+#include "base/path.h"
 #include "model/bind.h"
 #include "model/builtin.h"
 #include "model/hyper.h"
@@ -94,8 +95,8 @@ static moraine_status consider(void *user, const char *name, moraine_error *erro
 
 static moraine_status look_beside(const mr_model *model, mr_draft **draft, moraine_error *error) {
     static const char *const places[] = {"", "MTP/", "../MTP/"};
-    const char *path = mr_gguf_path(model->gguf), *separator = strrchr(path, '/');
-    mr_text home = separator ? (mr_text){path, (size_t)(separator - path) + 1} : mr_text_of("./");
+    const char *path = mr_gguf_path(model->gguf), *name = mr_path_name(path);
+    mr_text home = name > path ? (mr_text){path, (size_t)(name - path)} : mr_text_of("./");
     search s = {.model = model};
     for (size_t i = 0; i < MR_COUNT(places) && !s.best; i++) {
         snprintf(s.folder, sizeof s.folder, "%.*s%s", (int)home.length, home.data, places[i]);

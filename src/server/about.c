@@ -1,4 +1,5 @@
 /* What clients ask before they start: health, the model and its properties. */
+#include "base/os_process.h"
 #include "server/parts.h"
 
 #include <stdlib.h>
@@ -24,8 +25,8 @@ static void put_model(mr_visit *visit, uint32_t context) {
     const mr_server *server = visit->server;
     const moraine_model_info *info = moraine_model_describe(server->setup.model);
     char date[32];
-    struct tm parts;
-    strftime(date, sizeof date, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&(time_t){server->created}, &parts));
+    const struct tm parts = mr_utc(server->created);
+    strftime(date, sizeof date, "%Y-%m-%dT%H:%M:%SZ", &parts);
     mr_buffer *out = &visit->out;
     MR_PUT(out, "{'id':?,'object':'model','created':?,'owned_by':'moraine'", server->setup.model_name,
            server->created);

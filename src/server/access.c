@@ -1,8 +1,8 @@
 #include "server/access.h"
 
-#include <arpa/inet.h>
-#include <openssl/crypto.h>
-#include <openssl/sha.h>
+#include "base/sha256.h"
+#include "base/socket.h"
+
 #include <stdio.h>
 #include <strings.h>
 
@@ -41,7 +41,7 @@ moraine_status mr_access_check_setup(const mr_server_setup *setup, bool loopback
             setup->host);
     const char *list = setup->cors_origins;
     for (mr_text item = next_item(&list); item.length; item = next_item(&list)) {
-        const char *colon = memmem(item.data, item.length, "://", 3);
+        const char *colon = mr_text_find(item, "://");
         if (mr_text_is(item, "*") && !guarded)
             return mr_fail(
                 error, MORAINE_ERROR_ARGUMENT,
@@ -63,10 +63,10 @@ bool mr_access_shares_with(const mr_server_setup *setup, const char *origin) {
 static bool is_own_host(const mr_server_setup *setup, const char *host) {
     bool bracketed = host[0] == '[';
     mr_text name = {host + bracketed, strcspn(host + bracketed, bracketed ? "]" : ":")};
-    char string[INET6_ADDRSTRLEN + 1];
-    struct in6_addr address;
+    char string[48]; /* more than any address takes */
+    mr_address address;
     snprintf(string, sizeof string, "%.*s", (int)name.length, name.data);
-    return inet_pton(bracketed ? AF_INET6 : AF_INET, string, &address) == 1 ||
+    return mr_address_parse(string, bracketed, &address) ||
            is_listed("localhost,host.docker.internal,host.containers.internal", name) ||
            same_name(name, mr_text_of(setup->host)) || is_listed(setup->allowed_hosts, name) ||
            is_listed(setup->allowed_hosts, mr_text_of(host));
@@ -79,10 +79,13 @@ static bool is_own_origin(const mr_caller *caller) {
 
 /* Digests are compared, so that the time tells neither the key's length nor any of its characters. */
 static bool is_key(const char *key, const char *offered) {
-    unsigned char ours[SHA256_DIGEST_LENGTH], theirs[SHA256_DIGEST_LENGTH];
-    return offered && SHA256((const unsigned char *)key, strlen(key), ours) &&
-           SHA256((const unsigned char *)offered, strlen(offered), theirs) &&
-           !CRYPTO_memcmp(ours, theirs, sizeof ours);
+    uint8_t ours[MR_SHA256_BYTES], theirs[MR_SHA256_BYTES];
+    if (!offered || !mr_sha256_of(key, strlen(key), ours) || !mr_sha256_of(offered, strlen(offered), theirs))
+        return false;
+    volatile uint8_t difference = 0;
+    for (size_t i = 0; i < sizeof ours; i++)
+        difference |= ours[i] ^ theirs[i];
+    return !difference;
 }
 
 static const char *bearer(const char *authorization) {

@@ -2,16 +2,16 @@
 
 #include "base/numbers.h"
 #include "base/os.h"
+#include "base/os_process.h"
+#include "base/socket.h"
 #include "server/access.h"
 #include "server/listener.h"
 #include "server/page.h"
 #include "server/parts.h"
 
 #include <microhttpd.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <strings.h>
-#include <unistd.h>
 
 #define MAX_BODY (64 * MR_MIB)
 #define MAX_BODIES (4 * MAX_BODY) /* of all requests together */
@@ -236,7 +236,7 @@ static enum MHD_Result on_request(void *user, struct MHD_Connection *connection,
     r->connection = connection;
     atomic_fetch_add(&r->http->requests, 1);
     r->visit.server = r->http->server;
-    r->visit.socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    r->visit.socket = (int)MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
     r->visit.accept = header(r, "Accept") ? header(r, "Accept") : "";
     screen(r, path, method);
     r->body_unread = r->visit.fault.status && (header(r, "Content-Length") || header(r, "Transfer-Encoding"));
@@ -264,13 +264,13 @@ static void on_end(void *user, struct MHD_Connection *connection, void **state,
 moraine_status mr_http_start(mr_server *server, int listener, mr_http **http, moraine_error *error) {
     mr_http *made = calloc(1, sizeof *made);
     if (!made) {
-        close(listener);
+        mr_socket_close(listener);
         return mr_fail_memory(error, "the server");
     }
     made->server = server;
     made->daemon = MHD_start_daemon(
-        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, on_request,
-        made, MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_COMPLETED, on_end, made,
+        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_AUTO_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, on_request,
+        made, MHD_OPTION_LISTEN_SOCKET, (MHD_socket)listener, MHD_OPTION_NOTIFY_COMPLETED, on_end, made,
         MHD_OPTION_CONNECTION_LIMIT, (unsigned)(server->setup.queue + SPARE_CONNECTIONS),
         MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)PATIENCE_SECONDS, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
         (size_t)CONNECTION_BYTES, MHD_OPTION_END);
@@ -287,7 +287,7 @@ void mr_http_stop(mr_http *http) {
         return;
     for (double until = mr_seconds() + FAREWELL_SECONDS;
          atomic_load(&http->requests) && mr_seconds() < until;)
-        poll(NULL, 0, 10);
+        mr_sleep(0.01);
     MHD_stop_daemon(http->daemon);
     free(http);
 }

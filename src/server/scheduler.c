@@ -1,16 +1,16 @@
 #include "server/scheduler.h"
 
 #include "base/os.h"
+#include "base/os_process.h"
 
 #include <math.h>
 #include <stdlib.h>
-#include <time.h>
 
 #define SAMPLE_SECONDS 0.5 /* between two looks at the engine's figures */
 
 enum {
-    NAP_NANOSECONDS = 100000000, /* an idle thread asks for its order this often */
-    DEVICE_STRIKES = 3,          /* steps that fail on the device, with no answer finished in between */
+    NAP_MILLISECONDS = 100, /* an idle thread asks for its order this often */
+    DEVICE_STRIKES = 3,     /* steps that fail on the device, with no answer finished in between */
 };
 
 typedef struct counts {
@@ -47,11 +47,7 @@ moraine_status mr_scheduler_new(const mr_server_setup *setup, mr_monitor *monito
     if (!s)
         return mr_fail_memory(error, "the scheduler");
     *s = (mr_scheduler){.setup = setup, .monitor = monitor, .log = log};
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-    pthread_cond_init(&s->arrival, &attributes);
-    pthread_condattr_destroy(&attributes);
+    mr_cond_init(&s->arrival);
     pthread_mutex_init(&s->lock, NULL);
     return MORAINE_OK;
 }
@@ -178,13 +174,8 @@ static moraine_status load(mr_scheduler *s, moraine_error *error) {
 /* Copies the list of tasks, after a nap if there are none and `may_nap`. */
 static void gather(mr_scheduler *s, bool may_nap) {
     pthread_mutex_lock(&s->lock);
-    if (!s->count && may_nap) {
-        struct timespec until;
-        clock_gettime(CLOCK_MONOTONIC, &until);
-        long nanoseconds = until.tv_nsec + NAP_NANOSECONDS;
-        until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
-        pthread_cond_timedwait(&s->arrival, &s->lock, &until); /* NOLINT(*spuriously*,cert-con*): polled */
-    }
+    if (!s->count && may_nap)
+        mr_cond_wait_for(&s->arrival, &s->lock, NAP_MILLISECONDS / 1e3);
     s->round_count = s->count;
     memcpy(s->round, s->tasks, s->count * sizeof(mr_task *));
     pthread_mutex_unlock(&s->lock);

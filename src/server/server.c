@@ -1,16 +1,16 @@
+#include "base/os_process.h"
 #include "server/http.h"
 #include "server/listener.h"
 #include "server/parts.h"
 
 #include <errno.h>
 #include <stdlib.h>
-#include <sys/random.h>
 #include <time.h>
 
 static moraine_status assemble(mr_server *server, moraine_error *error) {
     const mr_server_setup *setup = &server->setup;
     MR_TRY(mr_monitor_init(&server->monitor, setup->model, error));
-    if (getentropy(&server->secret, sizeof server->secret) != 0)
+    if (!mr_entropy(&server->secret, sizeof server->secret))
         return mr_fail(error, MORAINE_ERROR_IO, "the system gives no random numbers: %s", strerror(errno));
     MR_TRY(mr_scheduler_new(setup, &server->monitor, &server->log, &server->scheduler, error));
     MR_TRY(mr_recall_new(MR_RECALL_BYTES, &server->recall, error));

@@ -1,12 +1,10 @@
 #include "server/task.h"
 
 #include "base/os.h"
+#include "base/socket.h"
 
 #include <errno.h>
 #include <math.h>
-#include <poll.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
 
 /* In a buffer, a note is this and then `length` bytes: an event's text, a score, or progress. */
 typedef struct header {
@@ -17,7 +15,7 @@ typedef struct header {
 /* ---- The connection's side ---- */
 
 moraine_status mr_task_open(mr_task *task, moraine_error *error) {
-    task->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    task->bell = mr_bell_open();
     if (task->bell < 0)
         return mr_fail(error, MORAINE_ERROR_MEMORY, "cannot take another request (%s): try again later",
                        strerror(errno));
@@ -26,7 +24,7 @@ moraine_status mr_task_open(mr_task *task, moraine_error *error) {
 }
 
 void mr_task_close(mr_task *task) {
-    close(task->bell);
+    mr_bell_close(task->bell);
     pthread_mutex_destroy(&task->lock);
     mr_buffer_free(&task->staged);
     mr_buffer_free(&task->notes);
@@ -60,13 +58,8 @@ void mr_note_next(mr_text *notes, mr_note *note) {
 /* Sleeps until the bell rings or the time has come. Returns false if `socket`, which may be -1, has closed.
  */
 static bool doze(mr_task *task, int socket, double until) {
-    struct pollfd watched[] = {{.fd = socket, .events = POLLRDHUP}, {.fd = task->bell, .events = POLLIN}};
     double milliseconds = ceil((until - mr_seconds()) * 1e3);
-    poll(watched, 2, (int)fmin(fmax(milliseconds, 0), 60e3));
-    eventfd_t rings;
-    if (watched[1].revents)
-        eventfd_read(task->bell, &rings);
-    return !watched[0].revents;
+    return mr_bell_wait(task->bell, socket, (int)fmin(fmax(milliseconds, 0), 60e3));
 }
 
 bool mr_task_wait(mr_task *task, int socket, double earliest, double latest) {
@@ -159,7 +152,7 @@ static void hand_over(mr_task *task, bool finished) {
     task->staged.length = 0;
     task->finished = finished;
     if (finished || task->reader_waits)
-        eventfd_write(task->bell, 1);
+        mr_bell_ring(task->bell);
     task->reader_waits = false;
     pthread_mutex_unlock(&task->lock);
 }

@@ -1,6 +1,7 @@
 #include "backend/gpu/driver_vendor.h"
 
-#include <dlfcn.h>
+#include "base/os_library.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,7 +30,7 @@ mr_result mr_vendor_launch(const mr_vendor *vendor, void *stream, void *function
 
 const char *mr_symbols_find(void *library, const mr_symbol *symbols, size_t count, void *calls) {
     for (size_t i = 0; i < count; i++) {
-        void *address = dlsym(library, symbols[i].name);
+        void *address = mr_library_symbol(library, symbols[i].name);
         if (!address)
             return symbols[i].name;
         memcpy((char *)calls + symbols[i].offset, &address, sizeof address);

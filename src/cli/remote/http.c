@@ -2,9 +2,9 @@
 
 #include "base/numbers.h"
 #include "base/os.h"
+#include "base/socket.h"
 #include "cli/signals.h"
 
-#include <arpa/inet.h>
 #include <ctype.h>
 #include <strings.h>
 
@@ -27,9 +27,9 @@ static bool names_version(const char *path) {
 }
 
 static bool is_loopback(const char *host) {
-    struct in_addr address;
+    mr_address address;
     return !strcasecmp(host, "localhost") || !strcmp(host, "[::1]") ||
-           (inet_pton(AF_INET, host, &address) == 1 && ntohl(address.s_addr) >> 24 == 127);
+           (mr_address_parse(host, false, &address) && mr_address_is_loopback(&address));
 }
 
 moraine_status mr_remote_http_locate(mr_remote_http *http, const char *url, moraine_error *error) {

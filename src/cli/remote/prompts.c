@@ -166,7 +166,7 @@ uint32_t mr_remote_checks(mr_remote_task task) {
 /* Without the thinking that some servers leave in it, and the white space around it. */
 static mr_text final_answer(const mr_remote_stream *answer) {
     mr_text text = mr_buffer_text(&answer->content), tag = mr_text_of("</think>");
-    const char *end = memmem(text.data, text.length, tag.data, tag.length);
+    const char *end = mr_text_find(text, tag.data);
     if (end)
         text = mr_text_skip(text, (size_t)(end - text.data) + tag.length);
     while (text.length && isspace((unsigned char)text.data[0]))
@@ -200,9 +200,8 @@ uint32_t mr_remote_grade(const mr_remote_question *question, const mr_remote_str
     for (uint32_t key = 0; key < mr_remote_checks(question->task); key++) {
         char code[16];
         snprintf(code, sizeof code, "%u", code_of(question, key));
-        right += question->task == MR_TASK_RETRIEVAL
-                     ? mr_text_is(text, code)
-                     : memmem(text.data, text.length, code, strlen(code)) != NULL;
+        right +=
+            question->task == MR_TASK_RETRIEVAL ? mr_text_is(text, code) : mr_text_find(text, code) != NULL;
     }
     return right;
 }

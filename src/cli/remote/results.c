@@ -1,5 +1,6 @@
 #include "cli/remote/results.h"
 
+#include "base/os_process.h"
 #include "cli/console.h"
 
 #include <math.h>
@@ -128,7 +129,8 @@ void mr_remote_results_begin(mr_remote_results *results, const mr_remote_target 
     results->caveats[MR_CAVEAT_PLAIN] = target->dialect.plain;
     results->caveats[MR_CAVEAT_SIZES_GUESSED] = target->sizes_guessed;
     char date[16];
-    strftime(date, sizeof date, "%F", gmtime_r(&(time_t){time(NULL)}, &(struct tm){0}));
+    const struct tm today = mr_utc(time(NULL));
+    strftime(date, sizeof date, "%F", &today);
 
     mr_report *report = &results->report;
     mr_report_open(report, NULL, "{");

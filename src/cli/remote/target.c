@@ -4,11 +4,11 @@
 #include "base/hash.h"
 #include "base/numbers.h"
 #include "base/os.h"
+#include "base/os_process.h"
 #include "cli/console.h"
 
 #include <math.h>
 #include <time.h>
-#include <unistd.h>
 
 #define BYTES_A_TOKEN 2.7 /* of the records, whose digits are a token each */
 
@@ -19,7 +19,7 @@ typedef struct probe {
 } probe;
 
 static bool holds(mr_text text, const char *part) {
-    return part && *part && text.length && memmem(text.data, text.length, part, strlen(part));
+    return part && *part && mr_text_find(text, part);
 }
 
 /* Leaves a label that is known as it is. Of a path, only the last part is kept. */
@@ -75,7 +75,7 @@ static moraine_status wait_until_loaded(const probe *p, moraine_error *error) {
             return MORAINE_OK;
         if (!told)
             mr_console_note("Waiting for the server to load its model.");
-        nanosleep(&(struct timespec){.tv_nsec = 500000000}, NULL);
+        mr_sleep(0.5);
     }
 }
 
@@ -181,7 +181,7 @@ static moraine_status learn_sizes(const probe *p, moraine_error *error) {
 moraine_status mr_remote_target_probe(mr_remote_target *target, mr_remote_http *http, const char *model,
                                       const char *key, moraine_error *error) {
     *target = (mr_remote_target){
-        .vram = NAN, .context = NAN, .markers = mr_random_at((uint64_t)time(NULL), (uint64_t)getpid())};
+        .vram = NAN, .context = NAN, .markers = mr_random_at((uint64_t)time(NULL), mr_process_id())};
     const probe p = {target, http, key};
     MR_TRY(wait_until_loaded(&p, error));
     MR_TRY(learn_model(&p, model, error));

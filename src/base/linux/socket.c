@@ -1,0 +1,57 @@
+#include "base/socket.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+const char *mr_socket_listen(const mr_address *address, int *listener, bool *port_at_fault) {
+    struct sockaddr_storage where;
+    memcpy(&where, address->bytes, sizeof where);
+    int on = 1, made = socket(where.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (made >= 0 && setsockopt(made, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
+        setsockopt(made, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) == 0 &&
+        bind(made, (const struct sockaddr *)&where, address->size) == 0 && listen(made, SOMAXCONN) == 0) {
+        *listener = made;
+        return NULL;
+    }
+    int cause = errno;
+    if (made >= 0)
+        close(made);
+    *port_at_fault = cause == EADDRINUSE || cause == EACCES;
+    return strerror(cause);
+}
+
+bool mr_socket_skip(int socket) {
+    char waste[1 << 16];
+    struct pollfd watched = {.fd = socket, .events = POLLIN};
+    return poll(&watched, 1, 1000) > 0 && recv(socket, waste, sizeof waste, MSG_DONTWAIT) > 0;
+}
+
+void mr_socket_close(int socket) {
+    close(socket);
+}
+
+int mr_bell_open(void) {
+    return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+}
+
+void mr_bell_close(int bell) {
+    close(bell);
+}
+
+void mr_bell_ring(int bell) {
+    eventfd_write(bell, 1);
+}
+
+bool mr_bell_wait(int bell, int socket, int milliseconds) {
+    struct pollfd watched[] = {{.fd = socket, .events = POLLRDHUP}, {.fd = bell, .events = POLLIN}};
+    poll(watched, 2, milliseconds);
+    eventfd_t rings;
+    if (watched[1].revents)
+        eventfd_read(bell, &rings);
+    return !watched[0].revents;
+}

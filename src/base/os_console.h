@@ -1,0 +1,31 @@
+/* The operating system: what only a program may touch, namely its standard streams and its signals. */
+#ifndef MR_BASE_OS_CONSOLE_H
+#define MR_BASE_OS_CONSOLE_H
+
+#include "base/error.h"
+
+#include <stdio.h>
+
+/* Makes the standard streams carry bytes unchanged, and a terminal show UTF-8. Fails if standard output is
+ * closed. Called before any file is opened, which would take its place. */
+moraine_status mr_streams_prepare(moraine_error *error);
+bool mr_stream_is_terminal(FILE *stream);
+/* Whether it is a terminal that understands escape sequences. */
+bool mr_stream_takes_escapes(FILE *stream);
+/* 0 if unknown. */
+int mr_stream_columns(FILE *stream);
+/* As getc(stdin). What is typed comes as UTF-8, and its lines end in a newline alone. */
+int mr_stdin_byte(void);
+
+typedef enum mr_signal {
+    MR_SIGNAL_INTERRUPT, /* Ctrl-C */
+    MR_SIGNAL_TERMINATE, /* SIGTERM or SIGHUP; on Windows Ctrl-Break, and twice when the window closes */
+} mr_signal;
+
+/* Makes a closed pipe or a file size limit an error of the write, not a signal. */
+void mr_signals_ignore_writes(void);
+/* From now on signals go to `handler`, which may use only atomics and the clock, and returns false to let an
+ * interrupt kill the process. While `reading`, a signal also makes a read of standard input fail. */
+void mr_signals_route(bool (*handler)(mr_signal signal), bool reading);
+
+#endif

@@ -1,0 +1,35 @@
+/* What a server needs of sockets beyond its HTTP library. */
+#ifndef MR_BASE_SOCKET_H
+#define MR_BASE_SOCKET_H
+
+#include "base/error.h"
+
+/* An address and a port, in the system's form. */
+typedef struct mr_address {
+    uint64_t bytes[16];
+    uint32_t size;
+} mr_address;
+
+/* Looks `host` up, and prefers IPv4. Returns NULL, or else why it failed. */
+const char *mr_address_find(const char *host, uint16_t port, mr_address *address);
+/* False unless `text` is an address in numbers. Never asks the network. */
+bool mr_address_parse(const char *text, bool version_6, mr_address *address);
+bool mr_address_is_loopback(const mr_address *address);
+
+/* Returns NULL, or else why it failed. `*port_at_fault` tells whether another port might do. */
+const char *mr_socket_listen(const mr_address *address, int *listener, bool *port_at_fault);
+/* As in 127.0.0.1:8080 or [::1]:8080. */
+void mr_socket_name(int socket, char *name, size_t size);
+/* Drops some of what has come, or comes within a second. False if nothing does. */
+bool mr_socket_skip(int socket);
+void mr_socket_close(int socket);
+
+/* A bell wakes a thread that also watches a socket. -1, with errno, on failure. */
+int mr_bell_open(void);
+void mr_bell_close(int bell);
+void mr_bell_ring(int bell);
+/* Sleeps until the bell rings or the time is up. Returns false as soon as the other end of `socket`, which
+ * may be -1, has closed. */
+bool mr_bell_wait(int bell, int socket, int milliseconds);
+
+#endif

@@ -65,6 +65,24 @@ moraine_status moraine_model_add_draft(moraine_model *model, const char *path, m
 void moraine_model_close(moraine_model *model);
 const moraine_model_info *moraine_model_describe(const moraine_model *model);
 
+/* Control vectors in llama.cpp's format. A layer's direction d is the sum of the files' scaled ones, and acts
+ * on each residual stream h after that layer. */
+typedef struct moraine_steering {
+    size_t size;
+    const char *const *paths;
+    const float *scales; /* one for each path; NULL is 1 for all */
+    size_t count;
+    uint32_t first_layer, last_layer; /* steer only these and those between; layer 0 never is */
+    bool project;                     /* h - (h . d) d / |d|, in place of h + d */
+    uint32_t single_layer;            /* if not 0, every layer takes this layer's direction */
+} moraine_steering;
+#define MORAINE_STEERING_INIT                                                                                \
+    { .size = sizeof(moraine_steering) }
+
+/* Replaces the model's control vectors, while it has no engine. A failure leaves the model as it was. */
+moraine_status moraine_model_steer(moraine_model *model, const moraine_steering *steering,
+                                   moraine_error *error);
+
 /* A growing list. Start from all zeros. */
 typedef struct moraine_tokens {
     moraine_token *ids;

@@ -58,8 +58,8 @@ static moraine_status open_archive(moraine_engine *engine, const moraine_options
                                    moraine_error *error) {
     const mr_model *model = engine->model->files;
     const mr_saved_form *form = &engine->backend->saved;
-    const mr_identity identity = {model->fingerprint, model->draft_fingerprint, form->layout,
-                                  form->checkpoint_bytes, form->page_bytes};
+    const mr_identity identity = {model->fingerprint ^ model->steering_fingerprint, model->draft_fingerprint,
+                                  form->layout, form->checkpoint_bytes, form->page_bytes};
     return mr_archive_open(options->cache_directory, identity,
                            options->cache_disk ? options->cache_disk : DEFAULT_CACHE_DISK, &engine->callbacks,
                            &engine->lanes.archive, error);

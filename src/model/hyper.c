@@ -28,6 +28,11 @@ static mr_text architecture_of(const mr_gguf *gguf) {
     return name;
 }
 
+bool mr_hyper_runs(mr_text architecture) {
+    return mr_text_is(architecture, MAIN) || mr_text_is(architecture, SIBLING_MOE) ||
+           mr_text_is(architecture, SIBLING_DENSE);
+}
+
 typedef struct key_name {
     char text[96];
 } key_name;
@@ -104,8 +109,8 @@ static moraine_status read_kind(const mr_gguf *gguf, mr_dims *dims, moraine_erro
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s is a vision encoder (mmproj), not a language model: give the main model's file",
                        path);
-    dims->sibling = mr_text_is(name, SIBLING_MOE) || mr_text_is(name, SIBLING_DENSE);
-    if (!dims->sibling && !mr_text_is(name, MAIN))
+    dims->sibling = !mr_text_is(name, MAIN);
+    if (!mr_hyper_runs(name))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s has the architecture \"%.*s\", and Moraine runs only " MAIN ", " SIBLING_MOE
                        " and " SIBLING_DENSE OTHER_RELEASE,

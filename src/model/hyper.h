@@ -5,6 +5,7 @@
 #include "format/gguf.h"
 #include "model/model.h"
 
+bool mr_hyper_runs(mr_text architecture);
 /* Fills `model->hash`, the dimensions, and the layers with their kinds but no weights. */
 moraine_status mr_hyper_read(mr_model *model, moraine_error *error);
 /* Whether a model's keys speak of draft layers. */

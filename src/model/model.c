@@ -33,6 +33,7 @@ void mr_model_close(mr_model *model) {
         return;
     mr_draft_free(model->draft);
     mr_bind_release(model->storage);
+    free(model->steering);
     free(model->weights.layers);
     mr_gguf_close(model->gguf);
     free(model);

@@ -28,6 +28,9 @@ typedef struct mr_model {
     const char *draft_path;
     uint64_t draft_fingerprint;
     struct mr_draft *draft;
+
+    float *steering;               /* what the layers' control vectors point into */
+    uint64_t steering_fingerprint; /* 0 without any */
 } mr_model;
 
 /* `path` is as for moraine_model_open. Reads the headers and the small vectors only. */

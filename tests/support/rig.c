@@ -1,6 +1,7 @@
 #include "support/rig.h"
 
 #include "model/forward.h"
+#include "model/steering.h"
 #include "support/metrics.h"
 #include "support/random.h"
 #include "support/testing.h"
@@ -15,13 +16,20 @@
 #define OTHER_DRAFT_PATH SHARED_PICO "mtp-pico-Q4_0.gguf"
 #define DRAFT_PATH MR_SOURCE_DIR "/models/pico/mtp-pico-shared-Q4_K_M.gguf"
 
-/* Opens a random model if `*model` is NULL, and adds its draft layer if not. The file is deleted at once; the
- * model keeps it open. */
-static void open_random(char letter, mr_model **model) {
+static moraine_status steer(mr_model *model, suite_model mode, const char *path, moraine_error *error) {
+    const bool project = mode == SUITE_PROJECTED;
+    const float scale = project ? 0.75F : -2.5F; /* as in tools/pico/make_sibling_golden.py */
+    return mr_model_steer(
+        model, &(moraine_steering){.paths = &path, .scales = &scale, .count = 1, .project = project}, error);
+}
+
+/* Opens a random model if `part` is 0, and otherwise adds that to it. The file is deleted at once; the model
+ * keeps it open. */
+static void open_random(char letter, suite_model part, mr_model **model) {
     const char *folder = getenv("TMPDIR");
-    char path[1024], variant[8];
+    char path[1024], variant[16];
     snprintf(path, sizeof path, "%s/moraine-random-XXXXXX.gguf", folder ? folder : "/tmp");
-    snprintf(variant, sizeof variant, *model ? "%c-mtp" : "%c", letter);
+    snprintf(variant, sizeof variant, "%c%s", letter, !part ? "" : part == SUITE_DRAFT ? "-mtp" : "-control");
     int descriptor = mkstemps(path, sizeof ".gguf" - 1);
     if (descriptor < 0)
         fail_with("cannot create %s", path);
@@ -29,33 +37,38 @@ static void open_random(char letter, mr_model **model) {
 
     moraine_error error = {.message = "random_model.py failed"};
     bool opened = run_tool("random_model.py", variant, path) &&
-                  (*model ? mr_model_add_draft(*model, path, &error) : mr_model_open(path, model, &error)) ==
-                      MORAINE_OK;
+                  (!part                 ? mr_model_open(path, model, &error)
+                   : part == SUITE_DRAFT ? mr_model_add_draft(*model, path, &error)
+                                         : steer(*model, part, path, &error)) == MORAINE_OK;
     unlink(path);
     if (!opened)
         fail_with("%s", error.message);
 }
 
 const mr_model *rig_model(suite_model model) {
-    static mr_model *models[SUITE_OTHER_DRAFT + SUITE_DRAFT];
+    static mr_model *models[2 * SUITE_PROJECTED];
     mr_model **opened = &models[model];
     if (*opened)
         return *opened;
     suite_model plain = suite_without_draft(model);
     if ((plain == SUITE_PICO_BF16 && access(BF16_PATH, R_OK) != 0) ||
-        (model >= SUITE_OTHER_DRAFT && access(OTHER_DRAFT_PATH, R_OK) != 0))
+        (model & SUITE_OTHER_DRAFT && access(OTHER_DRAFT_PATH, R_OK) != 0))
         skip_because("a file is not in " SHARED_PICO "; it is not part of the repository");
     if (plain >= SUITE_RANDOM_A) {
         char letter = (char)('a' + plain - SUITE_RANDOM_A);
-        open_random(letter, opened);
-        if (model != plain)
-            open_random(letter, opened);
+        open_random(letter, 0, opened);
+        if (model & SUITE_DRAFT && (*opened)->weights.dims.sibling)
+            assert_ok(mr_model_add_draft(*opened, NULL, &error));
+        else if (model & SUITE_DRAFT)
+            open_random(letter, SUITE_DRAFT, opened);
+        if (model >= SUITE_ADDED)
+            open_random(letter, model & (SUITE_ADDED | SUITE_PROJECTED), opened);
         return *opened;
     }
     assert_ok(mr_model_open(plain == SUITE_PICO ? NULL : BF16_PATH, opened, &error));
     if (model != plain)
         assert_ok(
-            mr_model_add_draft(*opened, model >= SUITE_OTHER_DRAFT ? OTHER_DRAFT_PATH : DRAFT_PATH, &error));
+            mr_model_add_draft(*opened, model & SUITE_OTHER_DRAFT ? OTHER_DRAFT_PATH : DRAFT_PATH, &error));
     return *opened;
 }
 

@@ -28,9 +28,13 @@ typedef enum suite_model {
     SUITE_RANDOM_A,  /* written by tests/tools/random_model.py, with shapes and types that pico lacks */
     SUITE_RANDOM_B,
     SUITE_RANDOM_C,
+    SUITE_RANDOM_D, /* qwen35moe */
+    SUITE_RANDOM_E, /* qwen35 */
 
     SUITE_DRAFT = 8,        /* added to any of the above: with its draft layer */
     SUITE_OTHER_DRAFT = 16, /* added to a pico instead: mtp-pico-Q4_0.gguf, which is not in the repository */
+    SUITE_ADDED = 32,       /* added to a random model: with a control vector in either mode */
+    SUITE_PROJECTED = 64,
 } suite_model;
 
 static inline suite_model suite_without_draft(suite_model model) {
@@ -58,6 +62,8 @@ void suite_recall(const suite_target *target, uint32_t distance);
 /* The logits and streams of mtp.json, which are those of SUITE_PICO_BF16 with either draft layer. `prompt` is
  * "five", "long" or NULL for both. */
 void suite_golden_drafts(const suite_target *target, suite_model model, const char *prompt);
+/* The same for a sibling with SUITE_DRAFT, whose golden has one chain. */
+void suite_sibling_drafts(const suite_target *target, suite_model model);
 /* Chains of drafts of any model with a draft layer against the reference back end: after a prompt of
  * `context` tokens and after a decode pass, with both forms of the RMS. */
 void suite_drafts(const suite_target *target, suite_model model, uint32_t context);
@@ -66,6 +72,11 @@ void suite_drafts(const suite_target *target, suite_model model, uint32_t contex
  * more rounds. `chats` is a list of names that ends in NULL, or NULL for all 7; "hello" and "repeat" are
  * short and reject drafts. */
 void suite_speculation(const suite_target *target, suite_model model, const char *const *chats);
+
+/* All that concerns a sibling, briefly: its goldens, operations, drafts, batches and saved states. */
+void suite_sibling(const suite_target *target, suite_model model);
+/* Both modes of control vectors, in a prompt and in decode passes. */
+void suite_steering(const suite_target *target);
 
 /* The rest demand equal bits. */
 

@@ -139,6 +139,31 @@ void suite_golden_drafts(const suite_target *target, suite_model model, const ch
     rig_close(&r);
 }
 
+void suite_sibling_drafts(const suite_target *target, suite_model model) {
+    json_object *cases = golden_load(suite_without_draft(model) == SUITE_RANDOM_D ? "random_d" : "random_e");
+    json_object *entry = json_object_array_get_idx(cases, 0);
+    moraine_token tokens[MAX_TOKENS];
+    const uint32_t length = copy_tokens(golden_field(entry, "tokens"), tokens, MAX_TOKENS - STEPS);
+    assert_int_equal(copy_tokens(golden_field(entry, "draft_inputs"), tokens + length, STEPS), STEPS);
+
+    rig r = rig_open(target, model, length, length + STEPS);
+    rig_feed(&r, r.states[0], tokens, 0, length, length - 2, NULL); /* a prompt, then a decode pass */
+    const size_t vocabulary = r.dims->vocabulary;
+    float *logits = rig_logit_rows(&r, STEPS), *stored = golden_floats(golden_field(entry, "drafts"), NULL);
+    for (uint32_t step = 0; step < STEPS; step++) {
+        mr_span span = draft_span(&r, tokens, length, step);
+        rig_draft(&r, &span, 1, logits + step * vocabulary);
+    }
+    if (target->tolerance == SUITE_EXACT)
+        assert_at_most(largest_difference(logits, stored, STEPS * vocabulary), SUITE_EXACT_LIMIT,
+                       "the drafts");
+    rig_assert_close(&r, logits, stored, STEPS, "the drafts");
+    free(stored);
+    free(logits);
+    rig_close(&r);
+    json_object_put(cases);
+}
+
 /* ---- Against the reference ---- */
 
 enum { DECODED = 3, CHAINS = 4 };

@@ -73,10 +73,12 @@ static void run_step(const rig *r, uint32_t rows, step *s) {
     } else {
         op->read(backend, s->layer, MR_BEFORE_MOE);
         op->moe(backend, s->layer);
+        if (backend->weights->layers[s->layer].steering)
+            op->steer(backend, s->layer);
         s->experts = take_tap(r, MR_TAP_EXPERTS, (size_t)rows * r->dims->experts_used);
         s->weights = take_tap(r, MR_TAP_EXPERT_WEIGHTS, (size_t)rows * r->dims->experts_used);
     }
-    s->streams = take_tap(r, MR_TAP_STREAMS, (size_t)rows * MR_STREAMS * r->dims->width);
+    s->streams = take_tap(r, MR_TAP_STREAMS, (size_t)rows * mr_streams(r->dims) * r->dims->width);
 }
 
 static void begin_pass(rig *r, const trace *t, mr_batch *batch) {
@@ -88,7 +90,7 @@ static void begin_pass(rig *r, const trace *t, mr_batch *batch) {
 static void compare_exactly(const mr_dims *dims, uint32_t rows, const step *got, const step *expected,
                             const char *name) {
     assert_at_most(
-        largest_difference(got->streams, expected->streams, (size_t)rows * MR_STREAMS * dims->width),
+        largest_difference(got->streams, expected->streams, (size_t)rows * mr_streams(dims) * dims->width),
         EXACT_LIMIT, "the streams after %s", name);
     if (got->kind != STEP_MOE)
         return;
@@ -126,7 +128,7 @@ static bool selects_alike(const mr_dims *dims, size_t row, const step *got, cons
  * nothing; few may. */
 static void compare_rounded(const mr_dims *dims, uint32_t rows, const float *before, const step *got,
                             const step *expected, const char *name) {
-    size_t wide = (size_t)MR_STREAMS * dims->width;
+    size_t wide = (size_t)mr_streams(dims) * dims->width;
     float *got_added = allocate(rows * wide, sizeof(float));
     float *expected_added = allocate(rows * wide, sizeof(float));
     uint32_t flipped = 0;
@@ -153,7 +155,7 @@ static void follow_trace(const suite_target *target, suite_model model, const tr
     rig r = rig_open(target, model, t->rows, t->rows);
     mr_batch batch;
     begin_pass(&r, t, &batch);
-    float *embedded = take_tap(&r, MR_TAP_STREAMS, (size_t)t->rows * MR_STREAMS * r.dims->width);
+    float *embedded = take_tap(&r, MR_TAP_STREAMS, (size_t)t->rows * mr_streams(r.dims) * r.dims->width);
     const float *before = embedded;
     for (const step *expected = t->steps; expected < t->steps + t->count; expected++) {
         static const char *const kinds[] = {"the n-gram table", "attention or DeltaNet", "the MoE"};

@@ -17,9 +17,17 @@ typedef struct model_goldens {
 } model_goldens;
 
 static const model_goldens goldens[] = {
-    [SUITE_PICO] = {"logits", "IQ3_S", 0.5, 1e-3},    [SUITE_PICO_BF16] = {"logits", "BF16", 0.1, 1e-4},
-    [SUITE_RANDOM_A] = {"random_a", NULL, 0.1, 1e-3}, [SUITE_RANDOM_B] = {"random_b", NULL, 0.1, 1e-3},
+    [SUITE_PICO] = {"logits", "IQ3_S", 0.5, 1e-3},
+    [SUITE_PICO_BF16] = {"logits", "BF16", 0.1, 1e-4},
+    [SUITE_RANDOM_A] = {"random_a", NULL, 0.1, 1e-3},
+    [SUITE_RANDOM_B] = {"random_b", NULL, 0.1, 1e-3},
     [SUITE_RANDOM_C] = {"random_c", NULL, 0.1, 1e-3},
+    [SUITE_RANDOM_D] = {"random_d", NULL, 0.1, 1e-3},
+    [SUITE_RANDOM_E] = {"random_e", NULL, 0.1, 1e-3},
+    [SUITE_RANDOM_B | SUITE_ADDED] = {"steered_b", "add", 0.1, 1e-3},
+    [SUITE_RANDOM_B | SUITE_PROJECTED] = {"steered_b", "project", 0.1, 1e-3},
+    [SUITE_RANDOM_E | SUITE_ADDED] = {"steered_e", "add", 0.1, 1e-3},
+    [SUITE_RANDOM_E | SUITE_PROJECTED] = {"steered_e", "project", 0.1, 1e-3},
 };
 
 enum { MAX_STORED_ROWS = 1024, MAX_TOKENS = 1024 };
@@ -138,7 +146,7 @@ static bool is_chosen(json_object *entry, const char *name) {
 }
 
 void suite_logits(const suite_target *target, suite_model model, const char *prompt, uint32_t pass_rows) {
-    const model_goldens *golden = &goldens[suite_without_draft(model)];
+    const model_goldens *golden = &goldens[model & ~(SUITE_DRAFT | SUITE_OTHER_DRAFT)];
     rig_model(model); /* may skip, so before anything is allocated */
     json_object *cases = golden_load(golden->file);
     uint32_t longest = 0;

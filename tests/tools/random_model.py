@@ -1,14 +1,17 @@
 #!/usr/bin/env python3
-"""Writes a small qwen4exp model of seeded noise, with sizes and types that pico lacks.
+"""Writes a small model of seeded noise, with sizes and types that pico lacks.
 
 a: the real model's proportions: 12 query heads per K/V head, table rows of 160, Q2_0 gate and up.
 b: floats only, with odd widths, fused gate and up, and the embedding as the output.
 c: all 23 types in turn, in every role, and the most query and indexer heads.
+d: qwen35moe, in the types of its releases, with the draft layer inside.
+e: qwen35, with odd widths, the embedding as the output and the draft layer inside.
 
-VARIANT-mtp writes a draft layer for that variant, as a file of its own: name it mtp-*.gguf.
+VARIANT-mtp writes a draft layer for a, b or c, as a file of its own: name it mtp-*.gguf.
+VARIANT-control writes a control vector.
 
 The same variant always gives the same bytes. tests/golden/random_VARIANT.json holds its logits: after any
-change here, run tools/pico/make_random_golden.py.
+change here, run tools/pico/make_random_golden.py and make_sibling_golden.py.
 """
 
 # Long lists of words read better as text.
@@ -37,6 +40,12 @@ HEAD_SIZES = [101, 103, 107, 109, 113, 127]  # consecutive primes, as transforme
 EMBEDDING_RMS = 5.0  # far above what a sublayer adds, so that rounding errors do not grow with depth
 MIXED_RMS = 0.5  # of a sublayer's input: a normalised stream times a sigmoid
 LOGIT_RMS = 3.0
+SIBLING_NORMS = {
+    "hc_attn": "attn",
+    "hc_ffn": "post_attention",
+    "output_hc": "output",
+    "nextn.hc_head": "nextn.shared_head",
+}
 FASTEST_DECAY = -158.0  # the least ssm_a of the real model
 
 
@@ -72,15 +81,24 @@ class Variant:
     attention_interval: int
     width: int
     vocabulary: int
-    mixer_rank: int
     heads: tuple[int, int]  # query, K/V
-    indexer: tuple[int, int]  # heads, budget in tokens
     delta_heads: tuple[int, int]  # key, value
-    experts: tuple[int, int]  # all, used
+    experts: tuple[int, int]  # all, used; none for a dense FFN, which has the shared width
     expert_widths: tuple[int, int]  # routed, shared
-    ngram: tuple[int, int, int]  # layer, heads, row width
     types: dict[str, list[str]]  # the tensors of a family take these in turn, where the blocks fit
     fused_and_tied: bool = False
+    # A sibling has none of these.
+    mixer_rank: int = 0
+    indexer: tuple[int, int] = (0, 0)  # heads, budget in tokens
+    ngram: tuple[int, int, int] = (0, 0, 0)  # layer, heads, row width
+
+    @property
+    def sibling(self) -> bool:
+        return not self.mixer_rank
+
+    @property
+    def architecture(self) -> str:
+        return "qwen4exp" if not self.sibling else "qwen35moe" if self.experts[0] else "qwen35"
 
 
 FAMILIES = ["table", "vocabulary", "projection", "mixer", "narrow", "norm", "gate_up", "down", "shared"]
@@ -106,6 +124,18 @@ VARIANTS = {
             **dict.fromkeys(FAMILIES, list(FORMATS)), "table": ["IQ2_S"], "vocabulary": ["IQ1_M", "Q2_K"],
             "down": list(FORMATS)[16:] + ["Q2_0"],
         },
+    ),
+    "d": Variant(
+        layers=4, attention_interval=2, width=256, vocabulary=320, heads=(8, 1), delta_heads=(1, 2),
+        experts=(12, 4), expert_widths=(256, 256),
+        types={
+            "vocabulary": ["Q8_0", "Q6_K"], "narrow": ["F32"], "norm": ["F32"], "projection": ["Q8_0", "Q4_K", "Q6_K"],
+            "gate_up": ["Q4_K"] * 4 + ["Q2_0"] * 2, "down": ["Q5_K", "Q6_K", "Q4_K"], "shared": ["Q8_0"],
+        },
+    ),
+    "e": Variant(
+        layers=4, attention_interval=2, width=107, vocabulary=301, heads=(6, 2), delta_heads=(1, 3),
+        experts=(0, 0), expert_widths=(0, 2101), types=dict.fromkeys(FAMILIES, FLOATS), fused_and_tied=True,
     ),
 }  # fmt: skip
 
@@ -154,7 +184,8 @@ class Builder:
     """Makes a variant's tensors, each scaled so that its output has a chosen RMS."""
 
     def __init__(self, variant: Variant) -> None:
-        self.variant, self.width, self.wide = variant, variant.width, STREAMS * variant.width
+        self.variant, self.width = variant, variant.width
+        self.wide = variant.width * (1 if variant.sibling else STREAMS)
         families = variant.types | {"small": FLOATS}
         self.types: dict[str, Iterator[str]] = {name: itertools.cycle(t) for name, t in families.items()}
         self.prefix = ""
@@ -178,6 +209,9 @@ class Builder:
         self.add("norm", f"{role}.weight", size, rms=0.1 * mean, mean=mean)
 
     def mixer(self, role: str, gain: float = 1.0, injects: bool = True) -> None:
+        if self.variant.sibling:
+            self.norm(f"{SIBLING_NORMS[role]}_norm", self.width, mean=gain * MIXED_RMS)
+            return
         self.norm(f"{role}_norm", self.wide, mean=gain)
         self.matrix("mixer", f"{role}_down", self.wide, self.variant.mixer_rank, gain=STREAMS)
         self.matrix("mixer", f"{role}_up", self.variant.mixer_rank, self.wide, gain=1.5)
@@ -196,6 +230,8 @@ class Builder:
         self.norm("attn_q_norm", HEAD, mean=2.5)  # sharp, or the values average out
         self.norm("attn_k_norm", HEAD)
         self.matrix("projection", "attn_output", heads * HEAD, self.width, gain=1.0)
+        if self.variant.sibling:
+            return
         self.reader("narrow", "indexer.q_proj", self.variant.indexer[0] * INDEX_HEAD)
         self.reader("narrow", "indexer.k_proj", INDEX_HEAD)
         self.norm("indexer.q_norm", INDEX_HEAD)
@@ -224,6 +260,11 @@ class Builder:
 
     def experts(self) -> None:
         count, (routed, shared) = self.variant.experts[0], self.variant.expert_widths
+        if not count:
+            self.reader("shared", "ffn_gate", shared)
+            self.reader("shared", "ffn_up", shared)
+            self.matrix("shared", "ffn_down", shared, self.width, gain=1.0)
+            return
         self.reader("narrow", "ffn_gate_inp", count)
         if self.variant.fused_and_tied:
             self.reader("gate_up", "ffn_gate_up_exps", 2 * routed, count)
@@ -240,14 +281,15 @@ class Builder:
         variant = self.variant
         ngram_layer, ngram_heads, ngram_width = variant.ngram
         rows = sum(HEAD_SIZES[:ngram_heads])
-        self.add("table", "per_layer_token_embd.weight", ngram_width, rows + -rows % 128, rms=1.0)
+        if rows:
+            self.add("table", "per_layer_token_embd.weight", ngram_width, rows + -rows % 128, rms=1.0)
         self.add("vocabulary", "token_embd.weight", self.width, variant.vocabulary, rms=EMBEDDING_RMS)
         self.final_mixer("output_hc")
         if not variant.fused_and_tied:
             self.reader("vocabulary", "output", variant.vocabulary, rms=LOGIT_RMS)
         for layer in range(variant.layers):
             self.prefix = f"blk.{layer}."
-            if layer == ngram_layer:
+            if rows and layer == ngram_layer:
                 self.ngram()
             self.mixer("hc_attn")
             if attends(variant, layer):
@@ -256,7 +298,7 @@ class Builder:
                 self.delta()
             self.mixer("hc_ffn")
             self.experts()
-        return self.tensors
+        return self.draft_layer() if variant.sibling else self.tensors
 
     def draft_layer(self) -> list[Tensor]:
         self.prefix = f"blk.{self.variant.layers}."
@@ -303,10 +345,17 @@ def model_keys(variant: Variant) -> Keys:
         "ple.head_offsets": ("u64[]", [sum(HEAD_SIZES[:head]) for head in range(ngram_heads)]),
         "ple.head_vocab_sizes": ("u64[]", HEAD_SIZES[:ngram_heads]),
     }
+    if variant.sibling:
+        absent = ("hyper_connection.", "ple.", "embedding_length_per", "attention.indexer.", "attention.compress")
+        own = {name: value for name, value in own.items() if not name.startswith(absent)}
+        own |= {"block_count": ("u32", variant.layers + 1), "nextn_predict_layers": ("u32", 1)}
+    if not variant.experts[0]:
+        own = {name: value for name, value in own.items() if not name.startswith("expert_")}
+        own["feed_forward_length"] = ("u32", variant.expert_widths[1])
     return {
-        "general.architecture": ("str", "qwen4exp"),
+        "general.architecture": ("str", variant.architecture),
         "general.name": ("str", "Random test model"),
-        **{f"qwen4exp.{name}": value for name, value in own.items()},
+        **{f"{variant.architecture}.{name}": value for name, value in own.items()},
         "tokenizer.ggml.model": ("str", "gpt2"),
         "tokenizer.ggml.pre": ("str", "qwen35"),
         "tokenizer.ggml.eos_token_id": ("u32", END_OF_TEXT + ADDED_TOKENS.index("<|im_end|>")),
@@ -324,6 +373,18 @@ def draft_keys(variant: Variant) -> Keys:
     }
 
 
+def control_vector(variant: Variant) -> tuple[Keys, list[Tensor]]:
+    """Directions of about unit length for all layers but 0, which cannot have one, and 2."""
+    names = [f"direction.{layer}" for layer in range(1, variant.layers) if layer != 2]
+    keys: Keys = {
+        "general.architecture": ("str", "controlvector"),
+        "controlvector.model_hint": ("str", variant.architecture),
+        "controlvector.layer_count": ("i32", len(names)),
+    }
+    width = variant.width
+    return keys, [Tensor(name, [width], FORMATS["F32"].id, noise(name, "F32", width, width**-0.5, 0)) for name in names]
+
+
 def write_file(path: Path, keys: Keys, tensors: Sequence[Tensor]) -> None:
     """A file without tensors ends with its header, as in some releases."""
     alignment = keys.get("general.alignment", ("u32", ALIGNMENT))[1]
@@ -335,12 +396,15 @@ def write_file(path: Path, keys: Keys, tensors: Sequence[Tensor]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("variant", choices=[*VARIANTS, *(f"{name}-mtp" for name in VARIANTS)])
+    drafts = [f"{name}-mtp" for name, variant in VARIANTS.items() if not variant.sibling]
+    parser.add_argument("variant", choices=[*VARIANTS, *drafts, *(f"{name}-control" for name in VARIANTS)])
     parser.add_argument("output", type=Path)
     arguments = parser.parse_args()
-    variant = VARIANTS[arguments.variant.removesuffix("-mtp")]
+    variant = VARIANTS[arguments.variant.partition("-")[0]]
     if arguments.variant.endswith("-mtp"):
         write_file(arguments.output, draft_keys(variant), Builder(variant).draft_layer())
+    elif arguments.variant.endswith("-control"):
+        write_file(arguments.output, *control_vector(variant))
     else:
         write_file(arguments.output, model_keys(variant), Builder(variant).model())
 

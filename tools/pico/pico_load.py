@@ -39,6 +39,8 @@ RENAMED = {
     **{f"ple_norm_{part}": f"ple.norm_{part}" for part in ("key", "query", "conv")},
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
+    "attn_norm": "input_layernorm", "post_attention_norm": "post_attention_layernorm",
+    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
     **{f"hc_attn_{part}": f"attn_hyper_connection.{name}" for part, name in MIXER.items()},
     **{f"hc_ffn_{part}": f"mlp_hyper_connection.{name}" for part, name in MIXER.items()},
 }  # fmt: skip
@@ -134,14 +136,13 @@ def checkpoint_value(name: str, value: Tensor) -> Tensor:
 
 
 def layer_weights(tensors: Weights, layer: int, config: Qwen4ExpTextConfig) -> Weights:
-    """The state dict of one decoder layer, without the n-gram table."""
+    """The state dict of one decoder layer, also of a sibling, without the n-gram table."""
     prefix = f"blk.{layer}."
     own = {name[len(prefix) :].removesuffix(".weight"): t for name, t in tensors.items() if name.startswith(prefix)}
-    if "ffn_gate_up_exps" not in own:
+    if "ffn_gate_exps" in own:
         own["ffn_gate_up_exps"] = torch.cat([own["ffn_gate_exps"], own["ffn_up_exps"]], 1)
     state = {
-        "mlp.experts.gate_up_proj": own["ffn_gate_up_exps"],
-        "mlp.experts.down_proj": own["ffn_down_exps"],
+        f"mlp.experts.{part}_proj": own[name] for part in ("gate_up", "down") if (name := f"ffn_{part}_exps") in own
     }
     if "ssm_a" in own:
         # File head h is checkpoint head group * (h mod key heads) + h / key heads.
@@ -158,7 +159,7 @@ def layer_weights(tensors: Weights, layer: int, config: Qwen4ExpTextConfig) -> W
         }
         own |= {name: own[name][order] for name, order in orders.items()} | {"ssm_out": own["ssm_out"][:, channels]}
         state |= {"linear_attn.A_log": (-own["ssm_a"][heads]).log(), "linear_attn.dt_bias": own["ssm_dt.bias"][heads]}
-    else:
+    elif "indexer.q_proj" in own:
         state["self_attn.indexer.index_qk_proj.weight"] = torch.cat([own["indexer.q_proj"], own["indexer.k_proj"]])
     return state | {f"{RENAMED[name]}.weight": checkpoint_value(name, t) for name, t in own.items() if name in RENAMED}
 

@@ -4,11 +4,13 @@
 
 /* R += w (out . inner) */
 static void write_streams(mr_gpu *gpu, const char *label, const mr_projection *out) {
+    _Static_assert(MR_STREAMS == 1 << 2, "a copy of each result for each stream");
     mr_decode_project(gpu, label, out,
                       (mr_k_project){.in = gpu->decode.inner,
                                      .out = gpu->buffers->streams,
                                      .inject = gpu->buffers->inject,
                                      .out_stride = gpu->stride,
+                                     .copy_bits = gpu->dims->sibling ? 0 : 2,
                                      .rows = gpu->batch->rows});
 }
 
@@ -30,6 +32,14 @@ static bool is_whole_bf16(const mr_k_matrix *matrix, uint32_t run) {
 
 static void mix(mr_gpu *gpu, const mr_dense_mixer *dense, mr_address streams, uint32_t rows) {
     const mr_decode_layout *buffers = &gpu->decode;
+    if (gpu->dims->sibling) {
+        mr_gpu_norm(gpu, dense, rows,
+                    (mr_k_norm){.streams = streams,
+                                .weights = buffers->common.inject,
+                                .out = buffers->input,
+                                .woven = buffers->woven});
+        return;
+    }
     mr_k_mixer a = {
         .width = gpu->dims->width,
         .rank = gpu->dims->mixer_rank,
@@ -72,8 +82,8 @@ static void delta(mr_gpu *gpu, uint32_t layer) {
     mr_k_delta step = mr_gpu_delta_arguments(gpu, layer);
     step.out = inner_rows(gpu, &dense->out);
 
-    MR_LAUNCH(gpu, delta_step, "DeltaNet", step.value_heads, rows,
-              sizeof(float[MR_K_UPDATES]) + rows * sizeof(float[MR_K_DELTA_FLOATS]), step);
+    MR_LAUNCH_TWIN(gpu, delta_step, delta_step_silu, "DeltaNet", step.value_heads, rows,
+                   sizeof(float[MR_K_UPDATES]) + rows * sizeof(float[MR_K_DELTA_FLOATS]), step);
     write_streams(gpu, "DeltaNet out", &dense->out);
 }
 
@@ -95,6 +105,27 @@ static void attention(mr_gpu *gpu, uint32_t layer) {
     mr_gpu_attend(gpu, &a);
     MR_LAUNCH(gpu, attention_merge, "attention merge", a.heads, a.row_count, 0, a);
     write_streams(gpu, "attention out", &dense->out);
+}
+
+static void dense_ffn(mr_gpu *gpu, const mr_dense_layer *dense) {
+    mr_decode_project_batch(gpu, "FFN in", &dense->moe, gpu->decode.input);
+    const mr_k_swiglu_few a = {
+        .gate = gpu->buffers->projected,
+        .up = gpu->buffers->projected + sizeof(float) * dense->moe.columns[MR_FFN_UP],
+        .in_stride = dense->moe.columns[dense->moe.count],
+        .width = gpu->dims->shared_width,
+        .out = inner_rows(gpu, &dense->shared_down),
+    };
+    MR_LAUNCH(gpu, swiglu_few, "FFN activation", mr_blocks(a.out.stride / 8, MR_K_FLAT_THREADS),
+              gpu->batch->rows, 0, a);
+    write_streams(gpu, "FFN out", &dense->shared_down);
+}
+
+static void moe(mr_gpu *gpu, uint32_t layer) {
+    if (gpu->dims->experts)
+        mr_decode_moe(gpu, layer);
+    else
+        dense_ffn(gpu, &gpu->dense.layers[layer]);
 }
 
 /* They are written straight to RAM, so that crossing PCIe overlaps making them. */
@@ -125,5 +156,4 @@ static void logits(mr_gpu *gpu) {
         mr_decode_logits(gpu, gpu->buffers->streams, rows);
 }
 
-const mr_pass_ops mr_decode_ops = {mr_gpu_embed, ngram,         read_streams, delta,
-                                   attention,    mr_decode_moe, logits};
+const mr_pass_ops mr_decode_ops = {mr_gpu_embed, ngram, read_streams, delta, attention, moe, logits};

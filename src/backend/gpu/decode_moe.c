@@ -132,12 +132,12 @@ void mr_decode_moe(mr_gpu *gpu, uint32_t layer) {
         .mailbox = route.mailbox,
         .cpu_out = gpu->host_address + gpu->host_layout.cpu_out,
     };
-    MR_LAUNCH(gpu, combine, "experts' sum, CPU wait", mr_blocks(gpu->stride / 4, MR_K_COMBINE_THREADS),
-              route.rows, 0, combine);
+    MR_LAUNCH_TWIN(gpu, combine, combine_one, "experts' sum, CPU wait",
+                   mr_blocks(gpu->stride / 4, MR_K_COMBINE_THREADS), route.rows, 0, combine);
 }
 
 moraine_status mr_decode_check(const mr_gpu *gpu, moraine_error *error) {
-    for (uint32_t layer = 0; layer < mr_gpu_layers(gpu->dims); layer++) {
+    for (uint32_t layer = 0; gpu->dims->experts && layer < mr_gpu_layers(gpu->dims); layer++) {
         const mr_moe *moe = &gpu->backend.weights->layers[layer].moe;
         size_t in = plan_experts(gpu, layer, MR_GATE, MR_DECODE_ROWS).shared;
         size_t out = plan_experts(gpu, layer, MR_DOWN, MR_DECODE_ROWS).shared;

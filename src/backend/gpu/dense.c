@@ -77,6 +77,15 @@ static void report(placer *p) {
         p->status = mr_progress(p->config->callbacks, "dense weights", p->next - p->base, p->total, p->error);
 }
 
+/* `rows` rows of `width` values, each padded. */
+static mr_address place_rows(placer *p, const float *values, size_t rows, uint32_t width) {
+    const uint64_t bytes = mr_padded(width) * sizeof *values;
+    mr_address address = mr_carve(&p->next, rows * bytes);
+    for (size_t row = 0; row < rows; row++)
+        upload(p, address + row * bytes, NULL, values + row * width, width * sizeof *values);
+    return address;
+}
+
 static mr_address place_vector(placer *p, const float *values, size_t count) {
     mr_address address = mr_carve(&p->next, count * sizeof *values);
     upload(p, address, NULL, values, count * sizeof *values);
@@ -188,10 +197,9 @@ static mr_projection place_counted(placer *p, uint32_t *columns, uint32_t count,
 static mr_dense_mixer place_mixer(placer *p, place_matrix *place, const mr_dims *dims,
                                   const mr_mixer *mixer) {
     uint64_t stride = mr_padded(dims->width);
-    mr_dense_mixer placed = {.norm = mr_carve(&p->next, MR_STREAMS * stride * sizeof(float))};
-    for (size_t stream = 0; stream < MR_STREAMS; stream++)
-        upload(p, placed.norm + stream * stride * sizeof(float), NULL, mixer->norm + stream * dims->width,
-               dims->width * sizeof(float));
+    mr_dense_mixer placed = {.norm = place_rows(p, mixer->norm, mr_streams(dims), dims->width)};
+    if (dims->sibling)
+        return placed;
     placed.down = place_projection(p, place, mixer->inject.rows ? 2 : 1,
                                    (const mr_matrix *[]){&mixer->down, &mixer->inject});
     placed.up = place_projection(p, place, 1, (const mr_matrix *[]){&mixer->up});
@@ -233,10 +241,12 @@ static mr_dense_layer place_layer(placer *p, place_matrix *for_mixers, const mr_
     else
         place_delta(p, &layer->delta, &placed);
     placed.mixers[MR_BEFORE_MOE] = place_mixer(p, for_mixers, dims, &layer->moe_mixer);
-    placed.moe = place_counted(
-        p, &p->sizes.moe_columns, 4,
-        (const mr_matrix *[]){&moe->router, &moe->shared_router, &moe->shared[MR_GATE], &moe->shared[MR_UP]});
+    const mr_matrix *in[] = {&moe->router, &moe->shared_router, &moe->shared[MR_GATE], &moe->shared[MR_UP]};
+    const uint32_t first = dims->experts ? MR_MOE_ROUTER : MR_MOE_SHARED_GATE;
+    placed.moe = place_counted(p, &p->sizes.moe_columns, MR_COUNT(in) - first, in + first);
     placed.shared_down = place_counted(p, NULL, 1, (const mr_matrix *[]){&moe->shared[MR_DOWN]});
+    if (layer->steering)
+        placed.steering = place_rows(p, layer->steering, 1, dims->width);
     return placed;
 }
 
@@ -244,8 +254,8 @@ static void place_draft(placer *p, const mr_weights *weights, mr_dense *dense) {
     const mr_draft_weights *draft = &weights->draft;
     const size_t width = weights->dims.width, bytes = width * sizeof(float);
     const uint64_t stride = mr_padded(2 * weights->dims.width) * sizeof(float);
-    dense->join_norm = mr_carve(&p->next, MR_STREAMS * stride);
-    for (size_t stream = 0; stream < MR_STREAMS; stream++) {
+    dense->join_norm = mr_carve(&p->next, mr_streams(&weights->dims) * stride);
+    for (size_t stream = 0; stream < mr_streams(&weights->dims); stream++) {
         mr_address to = dense->join_norm + stream * stride;
         upload(p, to, NULL, draft->embedding_norm, bytes);
         upload(p, to + bytes, NULL, draft->streams_norm + stream * width, bytes);
@@ -258,7 +268,7 @@ static void place_draft(placer *p, const mr_weights *weights, mr_dense *dense) {
     dense->draft_mixer = place_mixer(p, place_widened, &weights->dims, &draft->output_mixer);
 }
 
-static void place_all(placer *p, const mr_weights *weights, mr_dense *dense) {
+static void place_ngram(placer *p, const mr_weights *weights, mr_dense *dense) {
     const mr_ngram_weights *ngram = &weights->ngram;
     size_t channels = (size_t)MR_STREAMS * weights->dims.width;
     dense->ngram =
@@ -267,6 +277,11 @@ static void place_all(placer *p, const mr_weights *weights, mr_dense *dense) {
     dense->query_norm = place_vector(p, ngram->query_norm, channels);
     dense->conv_norm = place_vector(p, ngram->conv_norm, channels);
     dense->conv = place_vector(p, ngram->conv, MR_CONV_TAPS * channels);
+}
+
+static void place_all(placer *p, const mr_weights *weights, mr_dense *dense) {
+    if (weights->dims.ngram_heads)
+        place_ngram(p, weights, dense);
     for (uint32_t layer = 0; layer < weights->dims.layers; layer++) {
         mr_dense_layer placed = place_layer(p, place_plain, &weights->dims, &weights->layers[layer]);
         if (dense->layers)

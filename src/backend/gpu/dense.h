@@ -39,6 +39,7 @@ enum { MR_MIXER_DOWN, MR_MIXER_INJECT };
 enum { MR_DELTA_QKV, MR_DELTA_GATE, MR_DELTA_ALPHA, MR_DELTA_BETA };
 enum { MR_ATTENTION_Q, MR_ATTENTION_K, MR_ATTENTION_V, MR_ATTENTION_INDEX_Q, MR_ATTENTION_INDEX_K };
 enum { MR_MOE_ROUTER, MR_MOE_SHARED_ROUTER, MR_MOE_SHARED_GATE, MR_MOE_SHARED_UP };
+enum { MR_FFN_GATE, MR_FFN_UP }; /* in their place, without experts */
 
 typedef struct mr_dense_mixer {
     mr_address norm; /* padded stream by stream */
@@ -51,6 +52,7 @@ typedef struct mr_dense_layer {
     mr_address q_norm, k_norm, index_q_norm, index_k_norm;
     mr_address conv, decay, dt_bias, norm;
     mr_projection moe, shared_down;
+    mr_address steering; /* padded */
 } mr_dense_layer;
 
 typedef struct mr_dense {

@@ -7,6 +7,8 @@ static mr_k_join join_arguments(mr_gpu *gpu) {
         .embeddings = mr_gpu_embeddings(gpu),
         .streams = gpu->buffers->streams,
         .norm = gpu->dense.join_norm,
+        .output_norms = {gpu->dense.output_mixer.norm, gpu->dense.draft_mixer.norm},
+        .stream_count = mr_streams(gpu->dims),
         .history = gpu->state.histories[MR_LAST_STREAMS].at,
         .drafted = gpu->state.drafted,
         .draft = gpu->batch->draft,
@@ -48,9 +50,9 @@ void mr_gpu_join(mr_gpu *gpu) {
     mr_k_join join = join_arguments(gpu);
     join.out = gpu->decode.joined;
     join.shorts = prompt ? gpu->prompt.joined : 0;
-    MR_LAUNCH(gpu, join_inputs, "draft inputs", gpu->batch->rows, MR_STREAMS,
-              (MR_K_JOIN_SUMS + mr_padded(2 * gpu->dims->width)) * sizeof(float), join);
-    (prompt ? multiply_many : multiply_few)(gpu, gpu->batch->rows * MR_STREAMS);
+    MR_LAUNCH_TWIN(gpu, join_inputs, join_one, "draft inputs", gpu->batch->rows, join.stream_count,
+                   (MR_K_JOIN_SUMS + mr_padded(2 * gpu->dims->width)) * sizeof(float), join);
+    (prompt ? multiply_many : multiply_few)(gpu, gpu->batch->rows * join.stream_count);
 }
 
 void mr_gpu_store_cells(mr_gpu *gpu) {
@@ -71,5 +73,5 @@ void mr_gpu_store_cells(mr_gpu *gpu) {
 
 void mr_gpu_keep_streams(mr_gpu *gpu) {
     const mr_k_join join = join_arguments(gpu);
-    MR_LAUNCH(gpu, keep_streams, "draft inputs", gpu->batch->rows, MR_STREAMS, 0, join);
+    MR_LAUNCH(gpu, keep_streams, "draft inputs", gpu->batch->rows, join.stream_count, 0, join);
 }

@@ -10,7 +10,8 @@
 
 static uint32_t widest_inner(const mr_dims *dims) {
     uint32_t heads = MR_MAX(dims->heads * MR_HEAD, dims->value_heads * MR_DELTA_HEAD);
-    return MR_MAX(heads, mr_padded(dims->ngram_heads * dims->ngram_width));
+    uint32_t ffn = dims->experts ? 0 : dims->shared_width;
+    return MR_MAX(heads, mr_padded(MR_MAX(dims->ngram_heads * dims->ngram_width, ffn)));
 }
 
 static uint64_t table_bytes(const mr_dims *dims) {
@@ -48,11 +49,11 @@ mr_state_layout mr_lay_out_state(const mr_dims *dims, const mr_gpu_limits *limit
     _Static_assert(MR_CONV_TAPS == MR_INDEX_BLOCK, "convolutions and block keys share a history");
     const uint64_t pages = mr_divide_up(limits->max_context, MR_K_PAGE);
     const uint32_t heads = dims->delta_layers * dims->value_heads;
-    const uint32_t streams = dims->draft_layers * MR_STREAMS * mr_padded(dims->width);
+    const uint32_t streams = dims->draft_layers * mr_streams(dims) * mr_padded(dims->width);
     mr_state_layout l = {0};
     l.cell_bytes = limits->kv == MORAINE_KV_INT8 ? MR_K_INT8_CELL : MR_K_F16_CELL;
     l.layer_cells = MR_K_PAGE * dims->kv_heads * l.cell_bytes;
-    l.layer_keys = (uint32_t)SHORT * MR_K_PAGE / MR_INDEX_BLOCK * MR_INDEX_HEAD;
+    l.layer_keys = dims->index_heads ? (uint32_t)SHORT * MR_K_PAGE / MR_INDEX_BLOCK * MR_INDEX_HEAD : 0;
     l.page_cells = l.layer_cells * MR_MAX(dims->attention_layers + dims->draft_layers, 1);
     l.page_keys = l.layer_keys * dims->attention_layers;
     l.frames = limits->kv_resident ? MR_MAX((uint32_t)mr_divide_up(limits->kv_resident, MR_K_PAGE), 2) : 0;
@@ -66,7 +67,8 @@ mr_state_layout mr_lay_out_state(const mr_dims *dims, const mr_gpu_limits *limit
     l.histories[MR_LAYER_INPUTS] = carve_history(
         &next, dims->delta_layers * mr_delta_channels(dims) + dims->attention_layers * MR_INDEX_HEAD,
         MR_CONV_TAPS - 1);
-    l.histories[MR_NGRAM_INPUTS] = carve_history(&next, MR_STREAMS * dims->width, MR_K_NGRAM_BACK);
+    l.histories[MR_NGRAM_INPUTS] =
+        carve_history(&next, dims->ngram_heads ? MR_STREAMS * dims->width : 0, MR_K_NGRAM_BACK);
     l.histories[MR_LAST_STREAMS] = carve_history(&next, streams, 1);
     l.drafted = (uint32_t)mr_carve(&next, FLOAT * streams);
     l.block_keys = mr_carve(&next, l.frames ? pages * l.page_keys : 0);
@@ -99,14 +101,14 @@ static mr_k_vectors carve_vectors(mr_address *next, uint64_t rows, uint32_t stri
 static void carve_lasting(mr_pass_buffers *b, const mr_weights *weights, uint64_t rows, mr_address *next) {
     const mr_dims *dims = &weights->dims;
     b->inputs = mr_carve(next, mr_lay_out_inputs(weights, (uint32_t)rows, 0).end);
-    b->streams = mr_carve(next, rows * MR_STREAMS * mr_padded(dims->width) * FLOAT);
+    b->streams = mr_carve(next, rows * mr_streams(dims) * mr_padded(dims->width) * FLOAT);
     b->inject = mr_carve(next, rows * MR_STREAMS * FLOAT);
     b->blocks = mr_carve(next, rows * dims->index_blocks * WORD);
 }
 
 static void carve_attention(mr_pass_buffers *b, const mr_dims *dims, uint64_t rows, uint32_t context,
                             mr_address *next) {
-    uint64_t stride = mr_score_stride(context);
+    uint64_t stride = dims->index_heads ? mr_score_stride(context) : 0;
     b->queries = mr_carve(next, rows * dims->heads * MR_HEAD * SHORT);
     b->index_queries = mr_carve(next, rows * dims->index_heads * MR_INDEX_HEAD * SHORT);
     b->score_floats = MR_MIN(rows * stride, MR_MAX(SCORE_FLOATS, MR_K_SCORE_ROWS * stride));
@@ -128,7 +130,7 @@ mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_siz
     l.input = carve_vectors(&base, rows, (uint32_t)stride);
     l.woven = mr_carve(&base, rows * stride);
     l.inner = carve_vectors(&base, rows, widest_inner(dims));
-    l.joined = carve_vectors(&base, rows * MR_STREAMS * dims->draft_layers, mr_padded(2 * dims->width));
+    l.joined = carve_vectors(&base, rows * mr_streams(dims) * dims->draft_layers, mr_padded(2 * dims->width));
     l.mixer_scales = mr_carve(&base, rows * MR_STREAMS * FLOAT);
     l.attention_partial = mr_carve(&base, rows * dims->heads * MR_K_ATTEND_SPLITS * MR_K_PARTIAL * FLOAT);
     l.routing = mr_carve(&base, sizeof(mr_k_routing));
@@ -158,7 +160,7 @@ mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_siz
     const uint64_t rows = row_count, picks = rows * dims->experts_used, stride = mr_padded(dims->width);
     mr_prompt_layout l = {0};
     carve_lasting(&l.common, weights, rows, &base);
-    l.normed = mr_carve(&base, rows * MR_MAX(MR_STREAMS * stride, widest_inner(dims)) * SHORT);
+    l.normed = mr_carve(&base, rows * MR_MAX(mr_streams(dims) * stride, widest_inner(dims)) * SHORT);
     l.input = mr_carve(&base, rows * stride * SHORT);
     l.expanded = mr_carve(&base, sizes->expanded * SHORT);
     l.chosen = mr_carve(&base, picks * WORD);
@@ -183,14 +185,17 @@ mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_siz
     l.staged = mr_carve(&next, staged_bytes);
 
     next = overlay(&l, next, 0);
-    l.joined = mr_carve(&next, rows * MR_STREAMS * dims->draft_layers * mr_padded(2 * dims->width) * SHORT);
+    l.joined =
+        mr_carve(&next, rows * mr_streams(dims) * dims->draft_layers * mr_padded(2 * dims->width) * SHORT);
     l.common.vectors = mr_carve(&next, rows * stride * FLOAT);
 
     next = overlay(&l, next, rows * sizes->moe_columns);
-    l.hidden = mr_carve(&next, picks * mr_padded(dims->expert_width) * SHORT);
-    l.shared_hidden = mr_carve(&next, rows * mr_padded(dims->shared_width) * SHORT);
-    l.results = mr_carve(&next, picks * stride * SHORT);
-    l.shared_results = mr_carve(&next, rows * stride * FLOAT);
+    if (dims->experts) {
+        l.hidden = mr_carve(&next, picks * mr_padded(dims->expert_width) * SHORT);
+        l.shared_hidden = mr_carve(&next, rows * mr_padded(dims->shared_width) * SHORT);
+        l.results = mr_carve(&next, picks * stride * SHORT);
+        l.shared_results = mr_carve(&next, rows * stride * FLOAT);
+    }
     l.end = MR_MAX(l.end, next);
     return l;
 }

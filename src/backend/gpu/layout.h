@@ -48,8 +48,8 @@ typedef struct mr_pass_buffers {
 
 typedef struct mr_decode_layout {
     mr_pass_buffers common;
-    mr_k_vectors input, inner; /* u; and what an attention, a DeltaNet or the n-gram rows give a projection */
-    mr_k_vectors joined;       /* MR_STREAMS for each row */
+    mr_k_vectors input, inner; /* u; and what an operation gives its last projection */
+    mr_k_vectors joined;       /* one for each stream of a row */
     mr_address woven;          /* of `input` */
     mr_address mixer_scales, attention_partial, routing, hidden, results, shared_results;
     mr_address table, report, marks, end;
@@ -80,7 +80,7 @@ static inline uint32_t mr_delta_channels(const mr_dims *dims) {
 
 /* The tokens that `rows` rows read of a long context, counting each as often as it is read. */
 static inline uint64_t mr_tokens_read(const mr_dims *dims, uint32_t rows) {
-    return (uint64_t)rows * dims->index_blocks * MR_INDEX_BLOCK;
+    return (uint64_t)rows * (dims->index_heads ? dims->index_blocks * MR_INDEX_BLOCK : dims->context);
 }
 
 mr_input_layout mr_lay_out_inputs(const mr_weights *weights, uint32_t rows, mr_address base);

@@ -276,6 +276,7 @@ const mr_backend_ops mr_gpu_ops = {
     .delta = delta,
     .attention = attention,
     .moe = moe,
+    .steer = mr_gpu_steer,
     .logits = logits,
     .join = join,
     .store_cells = store_cells,

@@ -24,6 +24,10 @@
     X(expand, MR_K_FLAT_THREADS)            X(gemm_wide, 256) X(gemm_narrow, 128) X(gemm_mix, 128) \
     X(write_streams, MR_K_WRITE_THREADS)    X(mix_activate, MR_K_FLAT_THREADS)    X(swiglu, MR_K_FLAT_THREADS) \
     X(pick_experts, MR_K_FLAT_THREADS)      X(place_picks, MR_K_FLAT_THREADS) \
+    X(norm_rows, MR_K_ROW_THREADS)          X(steer, MR_K_ROW_THREADS)            X(swiglu_few, MR_K_FLAT_THREADS) \
+    X(delta_step_silu, MR_K_DELTA_THREADS)  X(delta_finish_silu, MR_K_FLAT_THREADS) \
+    X(combine_one, MR_K_COMBINE_THREADS)    X(write_stream, MR_K_FLAT_THREADS)    X(join_one, MR_K_JOIN_THREADS) \
+    X(attend_densely_f16, MR_K_DENSE_THREADS) X(attend_densely_int8, MR_K_DENSE_THREADS) \
     X(send_rows, MR_K_FLAT_THREADS)         X(receive_rows, MR_K_FLAT_THREADS)
 // clang-format on
 
@@ -170,6 +174,10 @@ void mr_gpu_launch(mr_gpu *gpu, mr_gpu_kernel kernel, const char *label, mr_grid
 #define MR_LAUNCH(gpu, kernel, label, x, y, shared_bytes, arguments)                                         \
     mr_gpu_launch(gpu, (gpu)->kernels[MR_KERNEL_##kernel], label, (mr_grid){x, y, 1}, shared_bytes,          \
                   &(arguments), sizeof(arguments))
+/* The same with `kernel` for the main architecture and `twin` for its siblings. */
+#define MR_LAUNCH_TWIN(gpu, kernel, twin, label, x, y, shared_bytes, arguments)                              \
+    mr_gpu_launch(gpu, (gpu)->kernels[(gpu)->dims->sibling ? MR_KERNEL_##twin : MR_KERNEL_##kernel], label,  \
+                  (mr_grid){x, y, 1}, shared_bytes, &(arguments), sizeof(arguments))
 void mr_gpu_find_kernels(mr_gpu *gpu);
 /* Copies from the pinned RAM at `offset`, when the stream gets there. Rounds `bytes` up to 16. */
 void mr_gpu_fetch(mr_gpu *gpu, mr_address to, uint64_t offset, uint64_t bytes);
@@ -228,6 +236,9 @@ void mr_gpu_embed(mr_gpu *gpu);
 void mr_gpu_unpack_ngram(mr_gpu *gpu, mr_k_unpack unpack);
 /* After the n-gram projection. */
 void mr_gpu_add_ngram(mr_gpu *gpu);
+/* A sibling's `read`. `norm` needs only its streams and its outputs. */
+void mr_gpu_norm(mr_gpu *gpu, const mr_dense_mixer *mixer, uint32_t rows, mr_k_norm norm);
+void mr_gpu_steer(mr_backend *backend, uint32_t layer);
 mr_k_delta mr_gpu_delta_arguments(const mr_gpu *gpu, uint32_t layer);
 mr_k_attention mr_gpu_attention_arguments(const mr_gpu *gpu, uint32_t layer);
 void mr_gpu_prepare_attention(mr_gpu *gpu, const mr_k_attention *attention);
@@ -278,7 +289,9 @@ moraine_status mr_decode_check(const mr_gpu *gpu, moraine_error *error);
 void mr_decode_logits(mr_gpu *gpu, mr_address streams, uint32_t rows);
 /* Brings `normed` up to date after the streams have changed in some other way than by a write. */
 void mr_prompt_normalise(mr_gpu *gpu);
-/* prompt_moe.c. Leaves the experts' results for the returned write. */
+/* prompt_moe.c. The inner rows of the shared expert or a dense FFN, from its projected gate and up. */
+void mr_prompt_swiglu(mr_gpu *gpu, const mr_projection *in, uint32_t gate, mr_address hidden);
+/* Leaves the experts' results for the returned write. */
 mr_k_write mr_prompt_experts(mr_gpu *gpu, uint32_t layer);
 
 /* prompt_product.c */

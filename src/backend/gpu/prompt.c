@@ -1,4 +1,5 @@
-/* The operations of a prompt. Each leaves the streams normalised for the next `read`. */
+/* The operations of a prompt. Each leaves the streams normalised for the next `read`, except in a sibling,
+ * whose `read` does nothing else. */
 #include "backend/gpu/pass.h"
 
 enum { FLAT_WARPS = MR_K_FLAT_THREADS / 32 };
@@ -10,12 +11,14 @@ static void write_streams(mr_gpu *gpu, mr_k_write write) {
     write.width = gpu->dims->width;
     write.stride = gpu->stride;
     write.epsilon = gpu->dims->epsilon;
-    MR_LAUNCH(gpu, write_streams, write.results ? "experts' sum" : "writing streams", gpu->batch->rows, 1,
-              sizeof(float[MR_STREAMS][MR_K_WRITE_THREADS / 32]), write);
+    const uint32_t parts = gpu->dims->sibling ? mr_blocks(gpu->stride / 8, MR_K_FLAT_THREADS) : 1;
+    MR_LAUNCH_TWIN(gpu, write_streams, write_stream, write.results ? "experts' sum" : "writing streams",
+                   gpu->batch->rows, parts, sizeof(float[MR_STREAMS][MR_K_WRITE_THREADS / 32]), write);
 }
 
 void mr_prompt_normalise(mr_gpu *gpu) {
-    write_streams(gpu, (mr_k_write){0});
+    if (!gpu->dims->sibling)
+        write_streams(gpu, (mr_k_write){0});
 }
 
 /* R += w (out . inner) */
@@ -40,6 +43,13 @@ static void ngram(mr_gpu *gpu) {
 
 static void read_streams(mr_gpu *gpu, const mr_dense_mixer *mixer) {
     const mr_prompt_layout *buffers = &gpu->prompt;
+    if (gpu->dims->sibling) {
+        mr_gpu_norm(gpu, mixer, gpu->batch->rows,
+                    (mr_k_norm){.streams = buffers->common.streams,
+                                .weights = buffers->common.inject,
+                                .shorts = buffers->input});
+        return;
+    }
     const mr_projection *down = &mixer->down;
     uint32_t wide = MR_STREAMS * gpu->stride, width = gpu->dims->width;
     mr_k_activate activate = {
@@ -89,7 +99,8 @@ static void delta(mr_gpu *gpu, uint32_t layer) {
         MR_LAUNCH(gpu, delta_scan, "DeltaNet", a.value_heads, MR_K_DELTA_THREADS / MR_K_SCAN_THREADS,
                   sizeof(float[2][MR_K_SCAN_TOKENS][MR_K_SCAN_FLOATS]), a);
     }
-    MR_LAUNCH(gpu, delta_finish, "DeltaNet gate", batch->rows, mr_blocks(a.value_heads, FLAT_WARPS), 0, a);
+    MR_LAUNCH_TWIN(gpu, delta_finish, delta_finish_silu, "DeltaNet gate", batch->rows,
+                   mr_blocks(a.value_heads, FLAT_WARPS), 0, a);
     project_out(gpu, "DeltaNet out", &dense->out);
 }
 
@@ -108,6 +119,14 @@ static void select_blocks(mr_gpu *gpu, mr_k_attention a, const mr_segment *segme
     }
 }
 
+static void attend_densely(mr_gpu *gpu, const mr_k_attention *a) {
+    const mr_grid grid = {mr_blocks((uint64_t)a->row_count * (a->heads / a->kv_heads), MR_K_DENSE_QUERIES),
+                          a->kv_heads, 1};
+    const mr_kernel_id kernel =
+        a->cell_bytes == MR_K_F16_CELL ? MR_KERNEL_attend_densely_f16 : MR_KERNEL_attend_densely_int8;
+    mr_gpu_launch(gpu, gpu->kernels[kernel], "attention", grid, MR_K_DENSE_SHARED, a, sizeof *a);
+}
+
 /* Segment by segment, because they take turns in the room for staged cells. */
 static void attend(mr_gpu *gpu, mr_k_attention a, const mr_segment *segment) {
     const uint32_t pages = (uint32_t)(mr_gpu_staged_bytes(gpu, segment) / gpu->state.layer_cells);
@@ -117,7 +136,7 @@ static void attend(mr_gpu *gpu, mr_k_attention a, const mr_segment *segment) {
         a.staged = gpu->prompt.staged;
         MR_LAUNCH(gpu, stage_cells, "K/V from RAM", pages, MR_K_STAGE_PARTS, 0, a);
     }
-    mr_gpu_attend(gpu, &a);
+    (a.index_heads ? mr_gpu_attend : attend_densely)(gpu, &a);
 }
 
 static void attention(mr_gpu *gpu, uint32_t layer) {
@@ -134,7 +153,17 @@ static void attention(mr_gpu *gpu, uint32_t layer) {
     project_out(gpu, "attention out", &dense->out);
 }
 
+static void dense_ffn(mr_gpu *gpu, const mr_dense_layer *dense) {
+    mr_prompt_project(gpu, "FFN in", &dense->moe, gpu->prompt.input, gpu->buffers->projected, 1);
+    mr_prompt_swiglu(gpu, &dense->moe, MR_FFN_GATE, gpu->prompt.normed);
+    project_out(gpu, "FFN out", &dense->shared_down);
+}
+
 static void moe(mr_gpu *gpu, uint32_t layer) {
+    if (!gpu->dims->experts) {
+        dense_ffn(gpu, &gpu->dense.layers[layer]);
+        return;
+    }
     mr_k_write sum = mr_prompt_experts(gpu, layer);
     if (gpu->failure.status == MORAINE_OK)
         write_streams(gpu, sum);
@@ -147,8 +176,9 @@ static void logits(mr_gpu *gpu) {
         uint32_t count = 1;
         while (wanted + count < end && wanted[count] - wanted[0] < MR_DECODE_ROWS)
             count++;
-        mr_decode_logits(gpu, gpu->buffers->streams + sizeof(float) * wanted[0] * MR_STREAMS * gpu->stride,
-                         wanted[count - 1] - wanted[0] + 1);
+        mr_decode_logits(
+            gpu, gpu->buffers->streams + sizeof(float) * wanted[0] * mr_streams(gpu->dims) * gpu->stride,
+            wanted[count - 1] - wanted[0] + 1);
         mr_gpu_deliver_logits(gpu, wanted, count, wanted[0]);
         wanted += count;
     }

@@ -4,6 +4,8 @@
 
 #include <string.h>
 
+#define PATCH_REACH (256ULL << 32) /* from a launch's base; experts lie in several allocations */
+
 static size_t patch_shared(const mr_k_expert_gemm *a) {
     return sizeof(uint16_t) * (MR_K_PATCH_ROWS + 2 * a->patch_slots) * MR_K_PATCH_STRIDE +
            (size_t)MR_K_PATCH_ROWS * a->raw_stride;
@@ -34,6 +36,11 @@ static void run_patches(mr_gpu *gpu, mr_k_expert_gemm *a, const mr_gpu_expert *e
                         uint32_t cut, uint32_t least) {
     uint32_t patches = 0;
     for (const mr_gpu_expert *expert = experts; expert < experts + count; expert++) {
+        if (expert->address - a->base >= PATCH_REACH) {
+            launch_patches(gpu, a, patches);
+            patches = 0;
+            a->base = expert->address - MR_MIN(expert->address, PATCH_REACH / 2);
+        }
         for (uint32_t done = 0; done < expert->slots; done += cut) {
             uint32_t slots = MR_MIN(cut, expert->slots - done);
             if (slots <= least || slots > a->patch_slots)
@@ -82,19 +89,17 @@ void mr_gpu_run_experts(mr_gpu *gpu, const mr_gpu_expert *experts, uint32_t coun
     run_patches(gpu, &a, experts, count, cut, 0);
 }
 
-static void finish_shared_expert(mr_gpu *gpu, const mr_dense_layer *dense) {
-    const mr_prompt_layout *buffers = &gpu->prompt;
+void mr_prompt_swiglu(mr_gpu *gpu, const mr_projection *in, uint32_t gate, mr_address hidden) {
     mr_k_swiglu a = {
-        .gate = buffers->common.projected + sizeof(float) * dense->moe.columns[MR_MOE_SHARED_GATE],
-        .up = buffers->common.projected + sizeof(float) * dense->moe.columns[MR_MOE_SHARED_UP],
-        .hidden = buffers->shared_hidden,
+        .gate = gpu->buffers->projected + sizeof(float) * in->columns[gate],
+        .up = gpu->buffers->projected + sizeof(float) * in->columns[gate + 1],
+        .hidden = hidden,
         .rows = gpu->batch->rows,
-        .in_stride = dense->moe.columns[dense->moe.count],
+        .in_stride = in->columns[in->count],
         .stride = mr_padded(gpu->dims->shared_width),
     };
     MR_LAUNCH(gpu, swiglu, "shared activation", mr_blocks((uint64_t)a.rows * a.stride / 8, MR_K_FLAT_THREADS),
               1, 0, a);
-    mr_prompt_project(gpu, "shared out", &dense->shared_down, a.hidden, buffers->shared_results, 1);
 }
 
 static mr_k_sort sort_arguments(const mr_gpu *gpu) {
@@ -155,7 +160,9 @@ mr_k_write mr_prompt_experts(mr_gpu *gpu, uint32_t layer) {
                       .pieces = mr_blocks(sort.experts, 4)};
     MR_LAUNCH(gpu, copy_pieces, "to the host", 1, 1, 0, copy);
     mr_event_record(gpu->reached, gpu->stream);
-    finish_shared_expert(gpu, dense);
+    mr_prompt_swiglu(gpu, &dense->moe, MR_MOE_SHARED_GATE, gpu->prompt.shared_hidden);
+    mr_prompt_project(gpu, "shared out", &dense->shared_down, gpu->prompt.shared_hidden,
+                      gpu->prompt.shared_results, 1);
 
     mr_event_sync(gpu->reached);
     if (mr_device_check(gpu->device, &gpu->failure) == MORAINE_OK)

@@ -21,7 +21,9 @@ mr_k_matrix mr_gpu_embeddings(mr_gpu *gpu) {
 
 void mr_gpu_embed(mr_gpu *gpu) {
     unpack_rows(gpu, "embedding",
-                (mr_k_unpack){.rows = mr_gpu_embeddings(gpu), .streams = gpu->buffers->streams});
+                (mr_k_unpack){.rows = mr_gpu_embeddings(gpu),
+                              .streams = gpu->buffers->streams,
+                              .stream_count = mr_streams(gpu->dims)});
 }
 
 void mr_gpu_unpack_ngram(mr_gpu *gpu, mr_k_unpack unpack) {
@@ -52,6 +54,25 @@ void mr_gpu_add_ngram(mr_gpu *gpu) {
              parts = mr_blocks((uint64_t)MR_STREAMS * ngram.width, MR_K_FLAT_THREADS);
     MR_LAUNCH(gpu, ngram_gate, "n-gram gate", rows, MR_STREAMS, sizeof(float[4][FLAT_WARPS]), ngram);
     MR_LAUNCH(gpu, ngram_convolve, "n-gram convolution", rows, parts, 0, ngram);
+}
+
+void mr_gpu_norm(mr_gpu *gpu, const mr_dense_mixer *mixer, uint32_t rows, mr_k_norm norm) {
+    norm.norm = mixer->norm;
+    norm.width = gpu->dims->width;
+    norm.epsilon = gpu->dims->epsilon;
+    MR_LAUNCH(gpu, norm_rows, "norm", rows, 1, MR_K_ROW_SHARED, norm);
+}
+
+void mr_gpu_steer(mr_backend *backend, uint32_t layer) {
+    mr_gpu *gpu = (mr_gpu *)backend;
+    if (gpu->failure.status != MORAINE_OK)
+        return;
+    const mr_k_steer steer = {gpu->buffers->streams, gpu->dense.layers[layer].steering, gpu->stride,
+                              backend->weights->steering_projects};
+    MR_LAUNCH(gpu, steer, "control vector", gpu->batch->rows * mr_streams(gpu->dims), 1, MR_K_ROW_SHARED,
+              steer);
+    if (gpu->mode == MR_PASS_PROMPT)
+        mr_prompt_normalise(gpu);
 }
 
 /* The history of the layer whose inputs start at `column`. */

@@ -46,7 +46,7 @@ typedef struct mr_k_matrix {
 /* The types of routed experts that have kernels of their own. Others, and a gate and up of two types, share
  * kernels that choose at run time. */
 #define MR_K_GATE_TYPES(X) X(Q2_0) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(Q4_K)
-#define MR_K_DOWN_TYPES(X) X(Q2_0) X(IQ4_NL) X(Q5_1)
+#define MR_K_DOWN_TYPES(X) X(Q2_0) X(IQ4_NL) X(Q5_1) X(Q5_K)
 // clang-format on
 enum { MR_K_TILE = 8, MR_K_CHUNK = 256 };
 
@@ -110,7 +110,8 @@ typedef struct mr_k_store {
 
 typedef struct mr_k_unpack {
     mr_k_matrix rows;
-    MR_AT(float) streams; /* each gets the row */
+    MR_AT(float) streams; /* each of `stream_count` gets the row */
+    uint32_t stream_count;
     MR_AT(uint16_t) shorts;
     mr_k_vectors vectors;
 } mr_k_unpack;
@@ -130,7 +131,7 @@ typedef struct mr_k_ngram {
 
 /* ---- draft.cu ---- */
 
-enum { MR_K_JOIN_THREADS = 320, MR_K_JOIN_SUMS = 2 * MR_K_JOIN_THREADS / 32 };
+enum { MR_K_JOIN_THREADS = 320, MR_K_JOIN_SUMS = 4 * MR_K_JOIN_THREADS / 32 };
 
 /* The inputs of the draft layer's first product, one for each stream of a row: the token's embedding, then
  * that stream at the token before, both normalised. */
@@ -138,10 +139,13 @@ typedef struct mr_k_join {
     MR_AT(const mr_k_row) rows;
     mr_k_matrix embeddings;
     MR_AT(float) streams;
-    MR_AT(const float) norm; /* [MR_STREAMS][2 * width, padded] */
-    mr_k_history history;    /* of the streams */
-    uint32_t drafted;        /* offset in a state of the streams of its last draft pass */
-    uint32_t draft;          /* whether this is one */
+    MR_AT(const float) norm; /* [streams][2 * width, padded] */
+    /* A sibling's stream is first normalised as for the logits: by the second if a draft pass made it. */
+    MR_AT(const float) output_norms[2];
+    uint32_t stream_count;
+    mr_k_history history; /* of the streams */
+    uint32_t drafted;     /* offset in a state of the streams of its last draft pass */
+    uint32_t draft;       /* whether this is one */
     float epsilon;
     mr_k_vectors out;       /* decode only */
     MR_AT(uint16_t) shorts; /* prompts only */
@@ -186,6 +190,7 @@ typedef struct mr_k_project {
     MR_AT(float) out;
     MR_AT(const float) inject; /* if set, `out` is the streams, and gets inject * the product added */
     uint32_t out_stride;
+    uint32_t copy_bits; /* with `inject`: there are 2^copy_bits streams */
     mr_k_ahead ahead;
     mr_k_product products[MR_K_MATRICES];
 } mr_k_project;
@@ -211,6 +216,36 @@ typedef struct mr_k_mixer {
     mr_k_vectors out;    /* u */
     MR_AT(int8_t) woven; /* its codes again, as `weave` orders them */
 } mr_k_mixer;
+
+/* ---- rowwise.cu ---- */
+
+enum { MR_K_ROW_THREADS = 256, MR_K_ROW_SHARED = 4 * MR_K_ROW_THREADS / 32 };
+
+/* Reads a sibling's stream. */
+typedef struct mr_k_norm {
+    MR_AT(const float) streams;
+    MR_AT(const float) norm; /* padded */
+    MR_AT(float) weights;    /* w */
+    uint32_t width;
+    float epsilon;
+    mr_k_vectors out; /* these two in a decode pass, as in mr_k_mixer */
+    MR_AT(int8_t) woven;
+    MR_AT(uint16_t) shorts; /* in a prompt */
+} mr_k_norm;
+
+/* The inner rows of a dense FFN in a decode pass. */
+typedef struct mr_k_swiglu_few {
+    MR_AT(const float) gate;
+    MR_AT(const float) up;
+    uint32_t in_stride, width;
+    mr_k_vectors out;
+} mr_k_swiglu_few;
+
+typedef struct mr_k_steer {
+    MR_AT(float) streams;
+    MR_AT(const float) vector; /* padded */
+    uint32_t stride, projects; /* see mr_weights */
+} mr_k_steer;
 
 /* ---- delta.cu ---- */
 
@@ -258,6 +293,9 @@ enum {
     MR_K_ATTEND_KEYS = 32,   /* in a tile */
     MR_K_ATTEND_SPLITS = 33, /* blocks that share a head's keys in a decode pass */
     MR_K_ATTEND_SHARED = 46400,
+    MR_K_DENSE_QUERIES = 64, /* that share a tile of keys when a prompt attends densely */
+    MR_K_DENSE_THREADS = 256,
+    MR_K_DENSE_SHARED = 58624,
     MR_K_PARTIAL = MR_HEAD + 4, /* a split's sums, then its greatest score and its total weight */
     MR_K_SCORE_ROWS = 16,
     MR_K_SCORE_STRIDE = MR_INDEX_HEAD + 8,
@@ -427,7 +465,8 @@ typedef struct mr_k_gemm {
 
 enum { MR_K_WRITE_THREADS = 320 };
 
-/* Adds inject * y to the streams, if there is a y, and leaves them divided by their RMS in `normed`. */
+/* Adds inject * y to the streams, if there is a y, and leaves them divided by their RMS in `normed`.
+ * write_stream, for a sibling, only adds. */
 typedef struct mr_k_write {
     MR_AT(float) streams;
     MR_AT(uint16_t) normed;
@@ -451,7 +490,7 @@ typedef struct mr_k_activate {
     uint32_t slices, rows, columns, stride;
 } mr_k_activate;
 
-/* The shared expert's inner rows. */
+/* The inner rows of the shared expert, or of a dense FFN. */
 typedef struct mr_k_swiglu {
     MR_AT(const float) gate;
     MR_AT(const float) up;

@@ -1,5 +1,6 @@
 // Attention over the selected blocks. Every row has its own selection, so a block of threads takes one row
-// and one K/V head, and that head's queries are the rows of its matrix products.
+// and one K/V head, and that head's queries are the rows of its matrix products. Where a prompt attends
+// densely, neighbouring rows share a block.
 #include "pages.h"
 
 constexpr int KEYS = MR_K_ATTEND_KEYS, WARPS = MR_K_ATTEND_THREADS / WARP;
@@ -9,6 +10,7 @@ constexpr int SLICE_STRIDE = SLICE + 8, KEY_STRIDE = KEYS + 8, SCORE_STRIDE = KE
 static_assert(MR_MAX_HEAD_GROUP <= 16, "a K/V head's queries are the rows of one tile");
 
 struct AttendShared {
+    static constexpr int PARTS = WARPS;
     uint16_t keys[WARPS][KEYS][SLICE_STRIDE], values[WARPS][KEYS][SLICE_STRIDE];
     float scores[WARPS][16][SCORE_STRIDE]; // each warp's part
     uint16_t weights[16][KEY_STRIDE];
@@ -57,12 +59,12 @@ MR_DEVICE const uint8_t *cell_at(uintptr_t located, int key) {
                                              (uintptr_t)shuffle((uint32_t)(located >> 32), holder) << 32);
 }
 
-// Starts copying the warp's slices of a tile. In 8 bits they fill half of a line, and the cell's scales its
-// padding.
+// A warp starts copying one slice of a tile's cells. In 8 bits they fill half of a line, and the cell's
+// scales its padding.
 template <bool INT8>
-MR_DEVICE void fetch(Slices &to, uintptr_t located, Part part, bool wanted) {
+MR_DEVICE void fetch(Slices &to, uintptr_t located, Part part, int slice, bool wanted) {
     constexpr int SIZE = INT8 ? 1 : 2, LANES = SLICE * SIZE / 16; // bytes of a value; lanes for a slice
-    const int lane = lane_id(), offset = (part * MR_HEAD + warp_id() * SLICE) * SIZE + lane % LANES * 16;
+    const int lane = lane_id(), offset = (part * MR_HEAD + slice * SLICE) * SIZE + lane % LANES * 16;
     if (wanted) {
         MR_UNROLL
         for (int i = 0; i < LANES; i++) {
@@ -77,12 +79,12 @@ MR_DEVICE void fetch(Slices &to, uintptr_t located, Part part, bool wanted) {
 }
 
 // Turns slices that have arrived in 8 bits into f16, a line for each lane.
-MR_DEVICE void widen_slices(Slices &slices, Part part) {
+MR_DEVICE void widen_slices(Slices &slices, Part part, int slice) {
     static_assert(SLICE == MR_K_INT8_RUN && KEYS == WARP, "a lane has one scale");
     // A code in the second byte of 32768 adds itself to it. Both products below are exact.
     constexpr uint32_t CARRIER = 0x47000000;
     uint16_t *line = slices[lane_id()];
-    const float scale = f16_float(line[SLICE + part * WARPS + warp_id()]), zero = -(32768 + 128) * scale;
+    const float scale = f16_float(line[SLICE + part * WARPS + slice]), zero = -(32768 + 128) * scale;
     Words4 codes[SLICE / 16];
     MR_UNROLL
     for (int i = 0; i < SLICE / 16; i++)
@@ -120,10 +122,11 @@ struct Softmax {
     float peak = LOWEST, total = 0;
 
     // Makes the weights of a tile whose first `live` keys count, and the factors for the sums so far.
-    MR_MEMBER void add_tile(AttendShared &shared, int live) {
+    template <class Shared>
+    MR_MEMBER void add_tile(Shared &shared, int live) {
         float x[4] = {}, greatest = peak;
         MR_UNROLL
-        for (int part = 0; part < WARPS; part++) {
+        for (int part = 0; part < Shared::PARTS; part++) {
             Floats4 four = load<Floats4>(&shared.scores[part][query][score_column(query, first_key)]);
             MR_UNROLL
             for (int i = 0; i < 4; i++)
@@ -215,7 +218,7 @@ MR_DEVICE void attend(const mr_k_attention &a) {
                        warp * SLICE + lane % 8 * 8);
     copy_commit();
     uintptr_t located = locate(a, row, index, first, count);
-    fetch<INT8>(keys, located, KEY, true);
+    fetch<INT8>(keys, located, KEY, warp, true);
     copy_wait<1>();
     sync_warp();
     OperandA q[SLICE / 16];
@@ -223,13 +226,13 @@ MR_DEVICE void attend(const mr_k_attention &a) {
     for (int i = 0; i < SLICE / 16; i++)
         q[i] = load_a(&values[0][16 * i], SLICE_STRIDE);
     sync_warp();
-    fetch<INT8>(values, located, VALUE, true);
+    fetch<INT8>(values, located, VALUE, warp, true);
 
     auto await = [&](Slices &slices, Part part) {
         copy_wait<1>();
         if (INT8) {
             sync_warp();
-            widen_slices(slices, part);
+            widen_slices(slices, part, warp);
         }
     };
     Tile sums[SLICE / 16] = {};
@@ -242,13 +245,13 @@ MR_DEVICE void attend(const mr_k_attention &a) {
         sync_warp();
         score_tile(shared, q);
         sync_block();
-        fetch<INT8>(keys, located, KEY, more);
+        fetch<INT8>(keys, located, KEY, warp, more);
         softmax.add_tile(shared, count - start);
         await(values, VALUE);
         sync_block();
         add_values(shared, sums);
         sync_warp();
-        fetch<INT8>(values, located, VALUE, more);
+        fetch<INT8>(values, located, VALUE, warp, more);
     }
     write_sums(a, index, shared, softmax, sums);
 }
@@ -259,6 +262,189 @@ MR_KERNEL(attend_f16, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
 MR_KERNEL(attend_int8, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
     attend<true>(a);
 }
+
+// ---- A prompt that attends densely ----
+
+// A block takes QUERIES of a segment's queries for K/V head y, counted row after row, so that each tile of
+// cells is read once for all of them. Half of its warps fetch keys and half values. For the scores a warp has
+// 16 queries and half of their columns; for the sums, all queries and 32 columns.
+constexpr int QUERIES = MR_K_DENSE_QUERIES, DEPTH = MR_HEAD / 2, SPAN = 32;
+static_assert(MR_K_DENSE_THREADS == 2 * WARPS * WARP && QUERIES == 16 * WARPS,
+              "the warps share out the work");
+
+struct DenseShared {
+    static constexpr int PARTS = MR_HEAD / DEPTH;
+    Slices cells[2][WARPS]; // by Part and slice
+    float scores[PARTS][QUERIES][SCORE_STRIDE];
+    uint16_t weights[QUERIES][KEY_STRIDE];
+    float factors[QUERIES];
+};
+static_assert(sizeof(DenseShared) <= MR_K_DENSE_SHARED, "the host reserves too little");
+
+// The block's queries. Those past the segment's end repeat its last.
+struct Queries {
+    const mr_k_attention &a;
+    const int group = a.heads / a.kv_heads, total = a.row_count * group;
+    const int first = (grid_x() - 1 - block_x()) * QUERIES; // the longest blocks start first
+
+    MR_MEMBER bool exists(int query) const { return first + query < total; }
+    MR_MEMBER int depth(int query) const { return least(first + query, total - 1) / group; } // in the segment
+    MR_MEMBER size_t index(int query) const { return a.first_row + depth(query); }
+    MR_MEMBER int head(int query) const {
+        return block_y() * group + least(first + query, total - 1) % group;
+    }
+    MR_MEMBER size_t offset(int query) const { return (index(query) * a.heads + head(query)) * MR_HEAD; }
+};
+
+// The warp's queries pass through its place for cells on their way to registers.
+MR_DEVICE void load_queries(const Queries &queries, Slices &room, OperandA (&q)[DEPTH / 16]) {
+    const int lane = lane_id();
+    for (int line = lane / 8; line < KEYS; line += 4)
+        copy_async(&room[line][lane % 8 * 8], queries.a.queries +
+                                                  queries.offset(warp_id() / 2 * 16 + line % 16) +
+                                                  warp_id() % 2 * DEPTH + line / 16 * SLICE + lane % 8 * 8);
+    copy_commit();
+    copy_wait<0>();
+    sync_warp();
+    MR_UNROLL
+    for (int i = 0; i < DEPTH / 16; i++)
+        q[i] = load_a(&room[16 * i / SLICE * 16][16 * i % SLICE], SLICE_STRIDE);
+    sync_warp();
+}
+
+MR_DEVICE void score_tile(DenseShared &shared, const OperandA (&q)[DEPTH / 16]) {
+    const int part = warp_id() % 2, first = warp_id() / 2 * 16;
+    const Slices *keys = shared.cells[KEY] + part * (DEPTH / SLICE);
+    MR_UNROLL
+    for (int half = 0; half < KEYS / 16; half++) {
+        Tile scores = {};
+        MR_UNROLL
+        for (int i = 0; i < DEPTH / 16; i++)
+            multiply_f16(scores, q[i],
+                         load_b(&keys[16 * i / SLICE][16 * half][16 * i % SLICE], SLICE_STRIDE));
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            shared.scores[part][first + tile_row(i)][score_column(tile_row(i), 16 * half + tile_col(i))] =
+                scores.v[i];
+    }
+}
+
+MR_DEVICE void add_values(const DenseShared &shared, Tile (&sums)[QUERIES / 16][SPAN / 16]) {
+    const int column = warp_id() * SPAN;
+    MR_UNROLL
+    for (int i = 0; i < 8 * (QUERIES / 16); i++) {
+        const float shrink = shared.factors[i / 8 * 16 + tile_row(i % 8)];
+        MR_UNROLL
+        for (Tile &tile : sums[i / 8])
+            tile.v[i % 8] *= shrink;
+    }
+    MR_UNROLL
+    for (int half = 0; half < KEYS / 16; half++) {
+        const uint16_t *from = &shared.cells[VALUE][column / SLICE][16 * half][column % SLICE];
+        const OperandB values[] = {load_b_transposed(from, SLICE_STRIDE),
+                                   load_b_transposed(from + 16, SLICE_STRIDE)};
+        MR_UNROLL
+        for (int i = 0; i < QUERIES / 16; i++) {
+            const OperandA weights = load_a(&shared.weights[16 * i][16 * half], KEY_STRIDE);
+            multiply_f16(sums[i][0], weights, values[0]);
+            multiply_f16(sums[i][1], weights, values[1]);
+        }
+    }
+}
+
+// 16 queries at a time pass through the cells' place, so that each thread then has neighbouring columns.
+MR_DEVICE void write_sums(const Queries &queries, DenseShared &shared,
+                          const Tile (&sums)[QUERIES / 16][SPAN / 16]) {
+    constexpr int STRIDE = MR_HEAD + 8;
+    const mr_k_attention &a = queries.a;
+    float *lines = reinterpret_cast<float *>(shared.cells);
+    MR_UNROLL
+    for (int round = 0; round < QUERIES / 16; round++) {
+        MR_UNROLL
+        for (int i = 0; i < 8 * (SPAN / 16); i++)
+            lines[tile_row(i % 8) * STRIDE + warp_id() * SPAN + i / 8 * 16 + tile_col(i % 8)] =
+                sums[round][i / 8].v[i % 8];
+        sync_block();
+        MR_ROLLED
+        for (int line = warp_id(); line < 16 && queries.exists(16 * round + line); line += 2 * WARPS) {
+            const int query = 16 * round + line, column = 8 * lane_id();
+            float x[8];
+            load_floats(lines + line * STRIDE + column, x);
+            MR_UNROLL
+            for (int i = 0; i < 8; i++)
+                x[i] *= shared.factors[query] *
+                        output_gate(a, queries.index(query), queries.head(query), column + i);
+            store_shorts(a.shorts + queries.offset(query) + column, x);
+        }
+        sync_block();
+    }
+}
+
+template <bool INT8>
+MR_DEVICE void attend_densely(const mr_k_attention &a) {
+    DenseShared &shared = *reinterpret_cast<DenseShared *>(shared_memory());
+    const Queries queries{a};
+    const Part part = warp_id() < WARPS ? KEY : VALUE;
+    const int slice = warp_id() % WARPS;
+    Slices &own = shared.cells[part][slice];
+    const mr_k_row last = a.rows[queries.index(QUERIES - 1)];
+    const int count = last.position + 1;
+    auto request = [&](int start) {
+        fetch<INT8>(own, locate(a, last, 0, start, count), part, slice, start < count);
+    };
+    auto await = [&] {
+        copy_wait<0>();
+        if (INT8) {
+            sync_warp();
+            widen_slices(own, part, slice);
+        }
+    };
+
+    OperandA q[DEPTH / 16];
+    load_queries(queries, own, q);
+    if (part == KEY)
+        request(0);
+    Softmax softmax[] = {{thread_id() / 8}, {thread_id() / 8 + QUERIES / 2}};
+    const int before = count - queries.depth(QUERIES - 1);
+    const int visible[] = {before + queries.depth(softmax[0].query),
+                           before + queries.depth(softmax[1].query)};
+    Tile sums[QUERIES / 16][SPAN / 16] = {};
+    MR_ROLLED
+    for (int start = 0; start < count; start += KEYS) {
+        if (part == KEY)
+            await();
+        sync_block();
+        if (part == VALUE)
+            request(start);
+        score_tile(shared, q);
+        sync_block();
+        if (part == KEY)
+            request(start + KEYS);
+        softmax[0].add_tile(shared, visible[0] - start);
+        softmax[1].add_tile(shared, visible[1] - start);
+        if (part == VALUE)
+            await();
+        sync_block();
+        add_values(shared, sums);
+    }
+    sync_block();
+    MR_UNROLL
+    for (const Softmax &each : softmax) {
+        const float total = lane_sum<8>(each.total);
+        if (each.first_key == 0)
+            shared.factors[each.query] = reciprocal(total);
+    }
+    write_sums(queries, shared, sums);
+}
+
+MR_KERNEL(attend_densely_f16, MR_K_DENSE_THREADS, 1, mr_k_attention) {
+    attend_densely<false>(a);
+}
+MR_KERNEL(attend_densely_int8, MR_K_DENSE_THREADS, 1, mr_k_attention) {
+    attend_densely<true>(a);
+}
+
+// ---- The end of a decode pass's attention ----
 
 // Joins the splits of one head in a decode pass.
 MR_KERNEL(attention_merge, MR_HEAD, 2, mr_k_attention) {

@@ -17,13 +17,14 @@ MR_DEVICE void await_cpu(const mr_k_combine &a, uint64_t start) {
 }
 
 // A thread takes four columns of a row. Experts are added in routing order, wherever they were computed.
-MR_KERNEL(combine, MR_K_COMBINE_THREADS, 1, mr_k_combine) {
+template <int STREAMS>
+MR_DEVICE void add_up(const mr_k_combine &a) {
     const int stride = a.stride, used = a.used, row = block_y();
     const int column = 4 * (block_x() * MR_K_COMBINE_THREADS + thread_id());
     const int at = least(column, stride - 4);
     const uint64_t start = nanoseconds();
 
-    Floats4 results[MR_MAX_USED], streams[MR_STREAMS];
+    Floats4 results[MR_MAX_USED], streams[STREAMS];
     float weights[MR_MAX_USED];
     MR_UNROLL
     for (int i = 0; i < MR_MAX_USED; i++) {
@@ -32,10 +33,10 @@ MR_KERNEL(combine, MR_K_COMBINE_THREADS, 1, mr_k_combine) {
         weights[i] = a.routing->weights[pick];
     }
     MR_UNROLL
-    for (int stream = 0; stream < MR_STREAMS; stream++)
-        streams[stream] = load<Floats4>(a.streams + (row * MR_STREAMS + stream) * stride + at);
+    for (int stream = 0; stream < STREAMS; stream++)
+        streams[stream] = load<Floats4>(a.streams + (row * STREAMS + stream) * stride + at);
     const Floats4 shared = load<Floats4>(a.shared_results + row * stride + at);
-    const Floats4 inject = load<Floats4>(a.inject + row * MR_STREAMS);
+    const Floats4 inject = STREAMS == 1 ? Floats4{{1}} : load<Floats4>(a.inject + row * STREAMS);
     const float shared_logit = a.shared_logits[row * a.logit_stride];
 
     const bool waits = a.routing->cpu_picks > 0;
@@ -67,10 +68,17 @@ MR_KERNEL(combine, MR_K_COMBINE_THREADS, 1, mr_k_combine) {
             y = i < used ? fused(weights[i], results[i].v[j], y) : y;
         y = fused(sigmoid(shared_logit), shared.v[j], y);
         MR_UNROLL
-        for (int stream = 0; stream < MR_STREAMS; stream++)
+        for (int stream = 0; stream < STREAMS; stream++)
             streams[stream].v[j] = fused(inject.v[stream], y, streams[stream].v[j]);
     }
     MR_UNROLL
-    for (int stream = 0; stream < MR_STREAMS; stream++)
-        store(a.streams + (row * MR_STREAMS + stream) * stride + at, streams[stream]);
+    for (int stream = 0; stream < STREAMS; stream++)
+        store(a.streams + (row * STREAMS + stream) * stride + at, streams[stream]);
+}
+
+MR_KERNEL(combine, MR_K_COMBINE_THREADS, 1, mr_k_combine) {
+    add_up<MR_STREAMS>(a);
+}
+MR_KERNEL(combine_one, MR_K_COMBINE_THREADS, 1, mr_k_combine) {
+    add_up<1>(a);
 }

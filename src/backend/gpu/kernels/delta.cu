@@ -170,13 +170,15 @@ MR_DEVICE Floats2 make_gates(const mr_k_delta &a, int index, int head) {
              sigmoid(projected[a.beta_column + head])}};
 }
 
-// What a head's normalised output is multiplied by, four values to a lane.
+// What a head's normalised output is multiplied by, four values to a lane. The gate is a sigmoid, or in
+// a sibling silu.
+template <bool SILU>
 MR_DEVICE Floats4 output_gate(const mr_k_delta &a, int index, int head) {
     Floats4 gate = load<Floats4>(projected_row(a, index) + a.gate_column + head * HEAD + 4 * lane_id());
     Floats4 norm = load<Floats4>(a.norm + 4 * lane_id());
     MR_UNROLL
     for (int i = 0; i < 4; i++)
-        gate.v[i] = sigmoid(gate.v[i]) * norm.v[i];
+        gate.v[i] = (SILU ? silu(gate.v[i]) : sigmoid(gate.v[i])) * norm.v[i];
     return gate;
 }
 
@@ -191,7 +193,8 @@ MR_DEVICE Floats4 finish(const mr_k_delta &a, const float *from, const Floats4 &
 
 // A decode pass: a block takes one value head through the segment that starts at its row. The state
 // is saved after the last firm row, and the later rows save their updates instead.
-MR_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
+template <bool SILU>
+MR_DEVICE void step_segment(const mr_k_delta &a) {
     const int head = block_x(), first = block_y();
     mr_k_row row = a.rows[first];
     if (row.before)
@@ -216,7 +219,7 @@ MR_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
     Floats4 gate = {};
     if (has_value) {
         const Convolution values(a, row, first + t, 2 * a.key_heads + head);
-        gate = output_gate(a, first + t, head);
+        gate = output_gate<SILU>(a, first + t, head);
         Floats2 gates = make_gates(a, first + t, head);
         store(own + 2 * HEAD + 4 * lane_id(), values.result(true));
         if (lane_id() == 0)
@@ -251,6 +254,13 @@ MR_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
     if (has_value)
         publish(a.out, (first + t) * a.out.stride + head * HEAD + 4 * lane_id(),
                 finish(a, own + 2 * HEAD, gate).v);
+}
+
+MR_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
+    step_segment<false>(a);
+}
+MR_KERNEL(delta_step_silu, MR_K_DELTA_THREADS, 1, mr_k_delta) {
+    step_segment<true>(a);
 }
 
 // Before a prompt or a checkpoint. A block takes one head of one layer.
@@ -341,12 +351,20 @@ MR_KERNEL(delta_scan, MR_K_SCAN_THREADS, 2, mr_k_delta) {
 }
 
 // A warp takes a value head of one row.
-MR_KERNEL(delta_finish, MR_K_FLAT_THREADS, 4, mr_k_delta) {
+template <bool SILU>
+MR_DEVICE void finish_head(const mr_k_delta &a) {
     const int index = block_x(), head = block_y() * (MR_K_FLAT_THREADS / WARP) + warp_id();
     if (head >= (int)a.value_heads)
         return;
     const float *o = a.mixed + (size_t)index * channel_count(a) + (2 * a.key_heads + head) * HEAD;
-    Floats4 out = finish(a, o, output_gate(a, index, head));
+    Floats4 out = finish(a, o, output_gate<SILU>(a, index, head));
     store(a.shorts + ((size_t)index * a.value_heads + head) * HEAD + 4 * lane_id(),
           Words2{{pack_short(out.v[0], out.v[1]), pack_short(out.v[2], out.v[3])}});
+}
+
+MR_KERNEL(delta_finish, MR_K_FLAT_THREADS, 4, mr_k_delta) {
+    finish_head<false>(a);
+}
+MR_KERNEL(delta_finish_silu, MR_K_FLAT_THREADS, 4, mr_k_delta) {
+    finish_head<true>(a);
 }

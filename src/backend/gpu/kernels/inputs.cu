@@ -13,8 +13,8 @@ MR_KERNEL(unpack_rows, MR_K_FLAT_THREADS, 4, mr_k_unpack) {
         return;
     if (a.shorts)
         store_shorts(a.shorts + row * stride + first, x);
-    for (int stream = 0; a.streams && stream < MR_STREAMS; stream++)
-        store_floats(a.streams + (row * MR_STREAMS + stream) * stride + first, x);
+    for (int stream = 0; stream < (int)a.stream_count; stream++)
+        store_floats(a.streams + (row * a.stream_count + stream) * stride + first, x);
 }
 
 // A block takes one stream of one row: adds the gated value to it, and replaces its key by the

@@ -13,14 +13,14 @@ MR_DEVICE void project(const mr_k_project &a) {
         }
     }
     const mr_k_product &product = a.products[which];
-    static_assert(MR_STREAMS == 1 << 2, "a copy of each result for each stream");
     auto find = [&](int input, int row, int copy) {
         if (!a.inject)
             return Target{a.out + input * a.out_stride + product.column + row, 0, 1};
-        float *to = a.out + (input * MR_STREAMS + copy) * a.out_stride + row;
-        return Target{to, *to, a.inject[input * MR_STREAMS + copy]};
+        const int stream = (input << a.copy_bits) + copy;
+        float *to = a.out + stream * a.out_stride + row;
+        return Target{to, *to, a.inject[stream]};
     };
-    multiply_tiles<N, ALL_PACKED>(product, block, a.in, a.rows, a.inject ? 2 : 0, a.ahead,
+    multiply_tiles<N, ALL_PACKED>(product, block, a.in, a.rows, a.copy_bits, a.ahead,
                                   reinterpret_cast<float *>(shared_memory()), find);
 }
 

@@ -89,6 +89,23 @@ MR_KERNEL(write_streams, MR_K_WRITE_THREADS, 2, mr_k_write) {
     }
 }
 
+// The same for a sibling's one stream, which norm_rows reads. A thread takes eight columns of row x.
+MR_KERNEL(write_stream, MR_K_FLAT_THREADS, 2, mr_k_write) {
+    const size_t row = block_x();
+    const int column = 8 * (block_y() * MR_K_FLAT_THREADS + thread_id());
+    if (column >= (int)a.stride)
+        return;
+    float x[8], y[8], *stream = a.streams + row * a.stride + column;
+    load_floats(stream, x);
+    sum_slices(a.y + row * a.stride + column, (size_t)grid_x() * a.stride, a.slices, y);
+    if (a.results)
+        sum_experts(a, row, column, y);
+    MR_UNROLL
+    for (int i = 0; i < 8; i++)
+        x[i] += y[i];
+    store_floats(stream, x);
+}
+
 // Between a mixer's down and up. A thread takes eight columns of a row; the octet after the hidden ones
 // starts with inject.
 MR_KERNEL(mix_activate, MR_K_FLAT_THREADS, 4, mr_k_activate) {

@@ -1,0 +1,74 @@
+// Steps on whole rows that only some models take: the siblings' plain norms and dense FFN, and control
+// vectors.
+#include "common.h"
+
+constexpr int THREADS = MR_K_ROW_THREADS;
+
+// The sum of x * y over a padded row, for every thread of the block.
+MR_DEVICE float row_dot(const float *x, const float *y, int stride) {
+    float sum[1] = {};
+    MR_ROLLED
+    for (int first = 8 * thread_id(); first < stride; first += 8 * THREADS) {
+        float left[8], right[8];
+        load_floats(x + first, left);
+        load_floats(y + first, right);
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            sum[0] = fused(left[i], right[i], sum[0]);
+    }
+    block_sums<THREADS / WARP>(sum, reinterpret_cast<float *>(shared_memory()));
+    return sum[0];
+}
+
+// A block takes a row.
+MR_KERNEL(norm_rows, THREADS, 2, mr_k_norm) {
+    const int stride = padded(a.width);
+    const size_t start = (size_t)block_x() * stride;
+    if (thread_id() * CACHE_LINE < stride * (int)sizeof(float))
+        prefetch(a.norm + thread_id() * (CACHE_LINE / sizeof(float)));
+    if (thread_id() == 0)
+        a.weights[block_x()] = 1;
+    const float *stream = a.streams + start;
+    const float scale = inverse_rms(row_dot(stream, stream, stride), a.width, a.epsilon);
+    MR_ROLLED
+    for (int done = 0; done < stride; done += 8 * THREADS) {
+        const bool live = done + 8 * thread_id() < stride;
+        const int first = live ? done + 8 * thread_id() : 0;
+        float x[8], norm[8];
+        load_floats(stream + first, x);
+        load_floats(a.norm + first, norm);
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            x[i] *= scale * norm[i];
+        if (!a.shorts)
+            publish(a.out, (int)start + first, x, live, a.woven);
+        else if (live)
+            store_shorts(a.shorts + start + first, x);
+    }
+}
+
+// A thread takes eight columns of row y.
+MR_KERNEL(swiglu_few, MR_K_FLAT_THREADS, 4, mr_k_swiglu_few) {
+    const int column = 8 * (block_x() * MR_K_FLAT_THREADS + thread_id());
+    const bool live = column < (int)a.out.stride;
+    const int first = live ? column : 0, from = block_y() * a.in_stride + first;
+    float x[8];
+    gated_octet(a.gate + from, a.up + from, a.width - first, x);
+    publish(a.out, block_y() * a.out.stride + first, x, live);
+}
+
+// A block takes one stream of one row.
+MR_KERNEL(steer, THREADS, 2, mr_k_steer) {
+    float *stream = a.streams + (size_t)block_x() * a.stride;
+    const float scale = a.projects ? -row_dot(stream, a.vector, a.stride) : 1;
+    MR_ROLLED
+    for (int first = 8 * thread_id(); first < (int)a.stride; first += 8 * THREADS) {
+        float x[8], vector[8];
+        load_floats(stream + first, x);
+        load_floats(a.vector + first, vector);
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            x[i] = fused(scale, vector[i], x[i]);
+        store_floats(stream + first, x);
+    }
+}

@@ -65,12 +65,13 @@ mr_library(format FOLDERS src/format USES mr_base PkgConfig::pcre2 PkgConfig::ut
 mr_library(backend FOLDERS src/backend src/backend/cpu USES mr_format)
 # The driver layer is a library of its own, so that its tests can bring their own kernels.
 file(GLOB device_sources CONFIGURE_DEPENDS src/backend/gpu/device.c src/backend/gpu/driver_*.c
-     src/backend/gpu/images.c src/backend/gpu/nvml.c)
+     src/backend/gpu/images.c src/backend/gpu/nvml.c src/backend/gpu/${MR_SYSTEM}/*.c)
 mr_library(device SOURCES ${device_sources} USES mr_base PkgConfig::zstd)
 mr_library(gpu FOLDERS src/backend/gpu EXCEPT ${device_sources} USES mr_backend mr_device mr_kernels)
 mr_library(experts FOLDERS src/experts USES mr_gpu)
 mr_library(model FOLDERS src/model USES mr_backend)
-mr_library(engine FOLDERS src/engine USES mr_model mr_experts PkgConfig::xxhash)
+mr_library(selftest FOLDERS src/selftest USES mr_model mr_gpu)
+mr_library(engine FOLDERS src/engine USES mr_model mr_experts mr_selftest PkgConfig::xxhash)
 mr_library(chat FOLDERS src/chat USES mr_engine PkgConfig::json)
 mr_library(hub FOLDERS src/hub USES mr_base PkgConfig::curl mr_sha256 PkgConfig::json)
 mr_library(server FOLDERS src/server USES mr_chat PkgConfig::httpd mr_sha256)
@@ -86,7 +87,7 @@ set_source_files_properties(src/model/builtin.c PROPERTIES OBJECT_DEPENDS "${bui
 
 mr_sources(cli_sources src/cli src/cli/remote)
 if(cli_sources)
-  add_executable(moraine ${cli_sources})
+  add_executable(moraine ${cli_sources} ${MR_PROGRAM_RESOURCES})
   target_link_libraries(moraine PRIVATE mr_server mr_hub)
   if(edit_FOUND)
     target_compile_definitions(moraine PRIVATE MR_HAVE_LIBEDIT)
@@ -104,7 +105,9 @@ endforeach()
 
 include(cmake/web.cmake OPTIONAL)
 include(cmake/example.cmake OPTIONAL)
-include(cmake/install.cmake OPTIONAL)
+if(NOT WIN32)
+  include(cmake/install.cmake OPTIONAL)
+endif()
 
 if(MORAINE_TESTS)
   enable_language(CXX)

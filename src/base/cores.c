@@ -38,7 +38,16 @@ static bool is_virtual(void) {
 #endif
 }
 
+/* Windows ranks cores by their design alone. It also runs on a hypervisor on most PCs, which hides nothing.
+ */
+static bool is_from_windows(hwloc_topology_t topology) {
+    const char *source = hwloc_obj_get_info_by_name(hwloc_get_root_obj(topology), "Backend");
+    return source && strcmp(source, "Windows") == 0;
+}
+
 static bool is_efficiency_kind(hwloc_topology_t topology, int kind) {
+    if (is_from_windows(topology))
+        return kind >= 0 && kind < hwloc_cpukinds_get_nr(topology, 0) - 1;
     unsigned count = 0;
     struct hwloc_info_s *infos = NULL;
     if (kind < 0 || hwloc_cpukinds_get_info(topology, (unsigned)kind, NULL, NULL, &count, &infos, 0) != 0)
@@ -104,7 +113,8 @@ mr_cores *mr_cores_find(void) {
     if (hwloc_topology_load(topology) == 0) {
         bool unpaired = hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_PU) ==
                         hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_CORE);
-        bool hidden = unpaired && hwloc_cpukinds_get_nr(topology, 0) <= 1 && is_virtual();
+        bool hidden =
+            unpaired && hwloc_cpukinds_get_nr(topology, 0) <= 1 && is_virtual() && !is_from_windows(topology);
         restrict_to_affinity(topology);
         cores = list_cores(topology);
         if (cores && hidden && cores->count > TRUSTED_CORES)

@@ -2,6 +2,7 @@
 
 #include "backend/gpu/driver.h"
 #include "base/numbers.h"
+#include "base/os_vram.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -93,11 +94,34 @@ static mr_device *working(const void *object) {
 
 /* ---- Devices ---- */
 
+static bool read_account(const mr_device_info *info, mr_vram_account *account) {
+    const mr_pci_vendor vendor = strncmp(info->target, "gfx", 3) ? MR_PCI_NVIDIA : MR_PCI_AMD;
+    return mr_vram_account_read(vendor, info->bus_id, account);
+}
+
+/* Where the system sets a budget, the vendor's figures do not show it. An integrated GPU's carve-out is known
+ * there only from the account, and serves if it is the larger of its two memories. */
+static void keep_to_budget(mr_device_info *info) {
+    mr_vram_account account;
+    if (!read_account(info, &account))
+        return;
+    if (info->integrated) {
+        info->carve_out = account.dedicated;
+        info->shared_limit = account.shared;
+        info->vram_in_ram = account.dedicated < account.shared;
+        info->vram_total = MR_MIN(info->vram_total, MR_MAX(account.dedicated, account.shared));
+        info->vram_free = MR_MIN(info->vram_free, info->vram_total - MR_MIN(MR_GIB, info->vram_total / 4));
+    }
+    info->vram_free = MR_MIN(info->vram_free, account.budget);
+}
+
 moraine_status mr_device_probe(uint32_t index, mr_device_info *info, moraine_error *error) {
     *info = (mr_device_info){0};
     const mr_driver *driver = NULL;
     MR_TRY(mr_driver_find(index, &driver, &index, error));
-    return driver->probe(index, info, error);
+    MR_TRY(driver->probe(index, info, error));
+    keep_to_budget(info);
+    return MORAINE_OK;
 }
 
 moraine_status mr_device_open(uint32_t index, mr_device **device, moraine_error *error) {
@@ -116,6 +140,7 @@ moraine_status mr_device_open(uint32_t index, mr_device **device, moraine_error 
         free(made);
         return status;
     }
+    keep_to_budget(&made->info);
     pthread_mutex_init(&made->lock, NULL);
     *device = made;
     return MORAINE_OK;
@@ -151,11 +176,15 @@ void mr_device_bind(mr_device *device) {
 }
 
 uint64_t mr_device_vram_used(mr_device *device) {
-    return device->driver->vram_used(device->context);
+    mr_vram_account account;
+    return read_account(&device->info, &account) && account.used ? account.used
+                                                                 : device->driver->vram_used(device->context);
 }
 
 int64_t mr_device_vram_spare(mr_device *device) {
-    return device->driver->vram_spare(device->context);
+    mr_vram_account account;
+    return read_account(&device->info, &account) ? (int64_t)account.budget - (int64_t)account.used
+                                                 : device->driver->vram_spare(device->context);
 }
 
 /* ---- Memory ---- */

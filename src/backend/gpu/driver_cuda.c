@@ -1,9 +1,10 @@
 /* The driver table for NVIDIA cards, filled from libcuda. */
 #include "backend/gpu/cuda_api.h"
+#include "backend/gpu/libraries.h"
 #include "backend/gpu/nvml.h"
 #include "base/numbers.h"
+#include "base/os_library.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,7 +28,6 @@ struct mr_driver_context {
 };
 
 static mr_cuda cuda;
-static const char LIBRARY[] = "libcuda.so.1";
 static moraine_error load_failure;
 
 /* ---- The library ---- */
@@ -45,9 +45,10 @@ static moraine_status check(mr_result result, const char *action, moraine_error 
 }
 
 static moraine_status load_symbols(moraine_error *error) {
-    void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL);
+    void *library = mr_library_open(mr_cuda_library_name);
     if (!library)
-        return mr_fail(error, MORAINE_ERROR_DEVICE, "no NVIDIA driver is installed (%s)", dlerror());
+        return mr_fail(error, MORAINE_ERROR_DEVICE, "no NVIDIA driver is installed (%s)",
+                       mr_library_failure());
 
 #define SYMBOL(member, name) {#name, offsetof(mr_cuda, member)},
     static const mr_symbol symbols[] = {MR_CUDA_SYMBOLS(SYMBOL)};
@@ -103,7 +104,7 @@ static moraine_status find_card(uint32_t index, card *card, mr_device_info *info
     int version = 0;
     MR_TRY(check(cuda.base.version(&version), action, error));
     snprintf(info->driver, sizeof info->driver, "CUDA %d.%d", version / 1000, version % 1000 / 10);
-    info->library = LIBRARY;
+    info->library = mr_cuda_library_name;
     MR_TRY(check(cuda.device_get(&card->device, (int)index), action, error));
     MR_TRY(check(cuda.device_name(info->name, sizeof info->name, card->device), action, error));
     MR_TRY(check(cuda.device_memory(&total, card->device), action, error));

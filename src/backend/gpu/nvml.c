@@ -1,9 +1,11 @@
 #include "backend/gpu/nvml.h"
 
-#include <dlfcn.h>
+#include "backend/gpu/libraries.h"
+#include "base/os_library.h"
+#include "base/os_process.h"
+
 #include <limits.h>
 #include <pthread.h>
-#include <unistd.h>
 
 typedef struct memory {
     unsigned long long total, free, used;
@@ -21,15 +23,15 @@ static struct {
 } nvml;
 
 static void load(void) {
-    void *library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
+    void *library = mr_library_open(mr_nvml_library_name);
     if (!library)
         return;
-    nvml.init = dlsym(library, "nvmlInit_v2");
-    nvml.release = dlsym(library, "nvmlSystemGetDriverVersion");
-    nvml.find = dlsym(library, "nvmlDeviceGetHandleByPciBusId_v2");
-    nvml.memory = dlsym(library, "nvmlDeviceGetMemoryInfo");
-    nvml.display = dlsym(library, "nvmlDeviceGetDisplayActive");
-    nvml.processes = dlsym(library, "nvmlDeviceGetComputeRunningProcesses");
+    nvml.init = mr_library_symbol(library, "nvmlInit_v2");
+    nvml.release = mr_library_symbol(library, "nvmlSystemGetDriverVersion");
+    nvml.find = mr_library_symbol(library, "nvmlDeviceGetHandleByPciBusId_v2");
+    nvml.memory = mr_library_symbol(library, "nvmlDeviceGetMemoryInfo");
+    nvml.display = mr_library_symbol(library, "nvmlDeviceGetDisplayActive");
+    nvml.processes = mr_library_symbol(library, "nvmlDeviceGetComputeRunningProcesses");
     nvml.ready = nvml.init && nvml.find && nvml.init() == 0;
 }
 
@@ -66,7 +68,7 @@ uint64_t mr_nvml_process_bytes(const mr_nvml_reading *reading, unsigned pid) {
 }
 
 bool mr_nvml_identify(const mr_nvml_reading *before, const mr_nvml_reading *after, unsigned *pid) {
-    *pid = (unsigned)getpid();
+    *pid = mr_process_id();
     if (find_process(after, *pid))
         return true;
     unsigned newcomers = 0;

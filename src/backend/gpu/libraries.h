@@ -1,0 +1,13 @@
+/* Where the vendors' libraries are, which differs between systems. */
+#ifndef MR_BACKEND_GPU_LIBRARIES_H
+#define MR_BACKEND_GPU_LIBRARIES_H
+
+#include "base/error.h"
+
+extern const char mr_cuda_library_name[], mr_nvml_library_name[];
+/* Whether the HIP runtime's timings of events can be believed. */
+extern const bool mr_hip_times_events;
+
+moraine_status mr_hip_library_open(void **library, moraine_error *error);
+
+#endif

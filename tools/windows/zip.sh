@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# Cross-builds Moraine for Windows on Debian 12, into build-windows/moraine-VERSION-windows-x86_64.zip.
+# MORAINE_GPU_TARGETS chooses the GPUs, as on Linux, but is `all` unless it is set. Arguments go to CMake.
+set -euo pipefail
+# shellcheck source=tools/setup.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../setup.sh"
+work=$root/build-windows
+prefix=$work/prefix
+jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+# shellcheck source=tools/windows/libraries.sh
+source "$root/tools/windows/libraries.sh"
+
+[[ $(package_manager) == apt-get ]] || die "The libraries come from Debian's sources, so this needs Debian 12."
+require "program clang-19 clang-19" "program ld.lld-19 lld-19" "program cmake cmake" "program ninja ninja-build" \
+    "program x86_64-w64-mingw32-gcc-posix gcc-mingw-w64-x86-64-posix" "program dpkg-source dpkg-dev" \
+    "program make make" "program pkg-config pkg-config" "program zip zip"
+build_libraries
+
+PKG_CONFIG_LIBDIR=$prefix/lib/pkgconfig PKG_CONFIG_PATH='' cmake -S "$root" -B "$work/program" -G Ninja \
+    -DCMAKE_TOOLCHAIN_FILE="$root/tools/windows/toolchain.cmake" -DCMAKE_INSTALL_PREFIX="$prefix" -DMORAINE_TESTS=OFF \
+    -DMORAINE_GPU_TARGETS="${MORAINE_GPU_TARGETS:-all}" "$@" >&2
+cmake --build "$work/program" --parallel "$jobs" --target moraine >&2
+
+name=moraine-$(sed -n 's/^#define MORAINE_VERSION "\(.*\)"/\1/p' "$root/include/moraine.h")-windows-x86_64
+folder=$work/$name
+rm -rf "$work"/moraine-*
+mkdir "$folder"
+x86_64-w64-mingw32-strip -o "$folder/moraine.exe" "$work/program/moraine.exe"
+cp -r "$root"/{README.md,LICENSE,LICENSES,docs} "$folder"
+sed 's/$/\r/' "$root/packaging/windows/START.txt" >"$folder/START.txt"
+cp "$prefix"/licenses/* "$folder/LICENSES"
+cp /usr/share/doc/mingw-w64-common/copyright "$folder/LICENSES/mingw-w64.txt"
+cp /usr/share/doc/gcc-mingw-w64-base/copyright "$folder/LICENSES/libgcc.txt"
+cp /usr/share/common-licenses/{LGPL-2.1,GPL-3} "$folder/LICENSES"
+cat "$root/packaging/windows/LIBRARIES.txt" "$prefix"/versions/* >"$folder/LICENSES/LIBRARIES.txt"
+(cd "$work" && zip -qr9X "$name.zip" "$name")
+rm -r "$folder"
+
+if [[ -s $prefix/outdated ]]; then
+    say "Warning: the source of the latest security update could not be had for $(sort -u "$prefix/outdated" | xargs)." \
+        "Before you publish this zip, remove $prefix and build again."
+fi
+echo "$work/$name.zip"

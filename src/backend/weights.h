@@ -104,6 +104,9 @@ typedef struct mr_weights {
     mr_layer *layers; /* then the draft layer, which attends, is not sparse and has the last slot */
     mr_draft_weights draft;
     bool steering_projects; /* d turns each stream h into h - (h . d) d, not into h + d */
+    /* Of a section (section.h); NULL and 0 in a whole model. */
+    const struct mr_weights *whole;
+    uint32_t first_layer;
 } mr_weights;
 
 static inline size_t mr_matrix_bytes(const mr_matrix *matrix) {

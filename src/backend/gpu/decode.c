@@ -150,6 +150,8 @@ static void logits(mr_gpu *gpu) {
     };
     MR_LAUNCH(gpu, copy_pieces, "to the host", 1, 1, 0, report);
     gpu->reported = true;
+    if (mr_hands_on(gpu->backend.weights))
+        mr_gpu_hand_on(gpu);
     if (gpu->batch->draft)
         mr_gpu_keep_streams(gpu);
     if (gpu->batch->logit_count)

@@ -288,6 +288,8 @@ static void place_all(placer *p, const mr_weights *weights, mr_dense *dense) {
             dense->layers[layer] = placed;
         report(p);
     }
+    if (mr_hands_on(weights))
+        return;
     dense->output_mixer = place_mixer(p, place_plain, &weights->dims, &weights->output_mixer);
     dense->output = place_projection(p, place_packed, 1, (const mr_matrix *[]){&weights->output});
     if (weights->dims.draft_layers)

@@ -4,6 +4,7 @@
 #define MR_BACKEND_GPU_DENSE_H
 
 #include "backend/gpu/gpu.h"
+#include "backend/section.h"
 
 static inline uint32_t mr_padded(uint32_t values) {
     return (uint32_t)mr_round_up(values, MR_K_PAD);

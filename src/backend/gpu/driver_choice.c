@@ -54,10 +54,10 @@ moraine_status mr_driver_find(uint32_t index, const mr_driver **driver, uint32_t
 }
 
 uint32_t mr_device_count(void) {
+    if (selected_driver)
+        return selected_driver->cards ? selected_driver->cards() : 1;
     uint32_t count = 0;
-    while (selected_driver && selected_driver->probe(count, &(mr_device_info){0}, NULL) == MORAINE_OK)
-        count++;
-    for (size_t i = 0; !selected_driver && i < MR_COUNT(VENDORS); i++)
+    for (size_t i = 0; i < MR_COUNT(VENDORS); i++)
         count += count_cards(VENDORS[i](), &(moraine_error){0});
     return count;
 }
@@ -80,8 +80,9 @@ static bool suits_auto(const mr_driver *driver, uint32_t own_index, uint32_t ind
 moraine_status mr_device_choose(uint32_t *index, moraine_error *error) {
     *index = 0;
     moraine_error unsuited = {0}, absent = {0};
-    if (selected_driver && suits_auto(selected_driver, 0, 0, &(mr_device_info){0}, &unsuited))
-        return MORAINE_OK;
+    for (; selected_driver && *index < mr_device_count(); ++*index)
+        if (suits_auto(selected_driver, *index, *index, &(mr_device_info){0}, &unsuited))
+            return MORAINE_OK;
     bool found = false;
     for (uint32_t i = 0, number = 0; !selected_driver && i < MR_COUNT(VENDORS); i++) {
         uint32_t cards = count_cards(VENDORS[i](), &absent);

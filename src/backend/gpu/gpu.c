@@ -86,7 +86,8 @@ moraine_status mr_gpu_new(const mr_gpu_config *config, mr_gpu **result, moraine_
         gpu->ferried[i] = mr_event_new(config->device, false);
     gpu->sizes = mr_dense_measure(weights);
     gpu->state = mr_lay_out_state(&weights->dims, &config->limits);
-    gpu->backend.saved = mr_saved_form_of(&weights->dims, &gpu->state);
+    const mr_state_layout whole = mr_lay_out_state(&mr_whole(weights)->dims, &config->limits);
+    gpu->backend.saved = mr_saved_form_of(&mr_whole(weights)->dims, &whole);
     gpu->host_layout = mr_lay_out_host(weights, &gpu->state, gpu->max_rows);
 
     moraine_status status = load(gpu, config, error);

@@ -87,6 +87,11 @@ uint32_t mr_gpu_graph_count(const mr_gpu *gpu);
 /* When profiling, books the time since the last kernel under `name`, a string constant. */
 void mr_gpu_mark(mr_gpu *gpu, const char *name);
 
+/* Between two sections' passes: the streams that `from` ended with become those that `to` starts from. */
+void mr_gpu_copy_streams(mr_backend *to, const mr_backend *from, uint32_t rows);
+/* Undoes a `state_reserve`. */
+void mr_gpu_state_shrink(mr_backend *backend, mr_state *state, uint32_t capacity);
+
 mr_address mr_gpu_pool(const mr_gpu *gpu, uint64_t *bytes);
 /* What sequences hold of it. */
 uint64_t mr_gpu_sequence_bytes(const mr_gpu *gpu);

@@ -214,7 +214,10 @@ mr_host_layout mr_lay_out_host(const mr_weights *weights, const mr_state_layout 
     l.marks = mr_carve(&l.end, MR_MAX_MARKS * sizeof(uint64_t));
     l.cpu_in = mr_carve(&l.end, cpu_picks * mr_padded(dims->width) * FLOAT);
     l.cpu_out = mr_carve(&l.end, cpu_picks * mr_padded(dims->width) * FLOAT);
-    l.ferry_bytes = MR_MIN(FERRY_BYTES, mr_round_up(state->matrix_bytes / 4 + 1, 4096));
+    l.streams = mr_carve(&l.end, weights->whole ? mr_stream_bytes(dims, max_rows) : 0);
+    l.ferry_bytes =
+        MR_MIN(FERRY_BYTES,
+               mr_round_up((state->matrix_bytes ? state->matrix_bytes : state->page_cells) / 4 + 1, 4096));
     l.ferries = mr_carve(&l.end, 2 * l.ferry_bytes);
     return l;
 }

@@ -67,11 +67,16 @@ typedef struct mr_prompt_layout {
 /* Pinned RAM. */
 typedef struct mr_host_layout {
     mr_address mailbox, inputs, report, table, logits, counts, first_slots, marks, cpu_in, cpu_out;
+    mr_address streams; /* of a section: those that it starts from, then those that it ends with */
     mr_address ferries, ferry_bytes, end; /* two buffers that saved states pass through */
 } mr_host_layout;
 
 static inline uint32_t mr_score_stride(uint32_t tokens) {
     return (uint32_t)mr_round_up(tokens / MR_INDEX_BLOCK + 1, 4);
+}
+
+static inline uint64_t mr_stream_bytes(const mr_dims *dims, uint32_t rows) {
+    return sizeof(float) * rows * mr_streams(dims) * mr_padded(dims->width);
 }
 
 static inline uint32_t mr_delta_channels(const mr_dims *dims) {

@@ -62,6 +62,10 @@ void mr_gpu_drop_pages(mr_gpu *gpu, mr_gpu_state *state, uint32_t kept) {
     state->common.capacity = kept * MR_K_PAGE;
 }
 
+void mr_gpu_state_shrink(mr_backend *backend, mr_state *state, uint32_t capacity) {
+    mr_gpu_drop_pages((mr_gpu *)backend, (mr_gpu_state *)state, capacity / MR_K_PAGE);
+}
+
 static moraine_status add_page(mr_gpu *gpu, mr_gpu_state *state, moraine_error *error) {
     const uint32_t page = state->common.capacity / MR_K_PAGE;
     state->common.capacity += MR_K_PAGE;

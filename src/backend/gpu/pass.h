@@ -246,6 +246,12 @@ void mr_gpu_prepare_attention(mr_gpu *gpu, const mr_k_attention *attention);
 void mr_gpu_select_blocks(mr_gpu *gpu, const mr_k_attention *attention, uint32_t page_blocks);
 void mr_gpu_attend(mr_gpu *gpu, const mr_k_attention *attention);
 
+/* handoff.c: in either kind of pass of a section */
+
+/* In place of the embedding, and of the logits. */
+void mr_gpu_take_streams(mr_gpu *gpu);
+void mr_gpu_hand_on(mr_gpu *gpu);
+
 /* draft.c: in either kind of pass */
 
 void mr_gpu_join(mr_gpu *gpu);

@@ -171,6 +171,8 @@ static void moe(mr_gpu *gpu, uint32_t layer) {
 
 /* Few rows ask, so the decode kernels serve, on as many neighbours at a time as they take. */
 static void logits(mr_gpu *gpu) {
+    if (mr_hands_on(gpu->backend.weights))
+        mr_gpu_hand_on(gpu);
     const uint32_t *wanted = gpu->batch->logit_rows, *end = wanted + gpu->batch->logit_count;
     while (wanted < end && gpu->failure.status == MORAINE_OK) {
         uint32_t count = 1;

@@ -2,7 +2,8 @@
  * pool's threads copy one while the other crosses PCIe.
  *
  * A checkpoint is the DeltaNet's matrices, then the tokens that rows need of each history, the latest first.
- * A page is its cells, then its block keys. A change to either needs a new version in mr_saved_form_of. */
+ * A page is its cells, then its block keys. A change to either needs a new version in mr_saved_form_of.
+ * Both are the whole model's: a section copies its own parts of them, and leaves the rest alone. */
 #include "backend/gpu/pass.h"
 
 #include <string.h>
@@ -31,6 +32,7 @@ typedef struct extent {
     mr_address vram;
     uint8_t *ram;
     uint64_t bytes;
+    uint64_t at; /* in the saved bytes */
 } extent;
 
 static uint8_t *ferry(const mr_gpu *gpu, uint64_t trip) {
@@ -66,12 +68,12 @@ static void upload(mr_gpu *gpu, extent to, const uint8_t *from) {
 
 static moraine_status save(mr_gpu *gpu, const extent *extents, size_t count, uint8_t *to,
                            moraine_error *error) {
-    for (const extent *e = extents; e < extents + count; to += e++->bytes) {
+    for (const extent *e = extents; e < extents + count; e++) {
         if (e->vram) {
-            download(gpu, to, *e);
+            download(gpu, to + e->at, *e);
         } else {
             mr_stream_sync(gpu->stream);
-            copy(gpu, (copying){to, e->ram, e->bytes});
+            copy(gpu, (copying){to + e->at, e->ram, e->bytes});
         }
     }
     return mr_device_check(gpu->device, error);
@@ -79,12 +81,12 @@ static moraine_status save(mr_gpu *gpu, const extent *extents, size_t count, uin
 
 static moraine_status load(mr_gpu *gpu, const extent *extents, size_t count, const uint8_t *from,
                            moraine_error *error) {
-    for (const extent *e = extents; e < extents + count; from += e++->bytes) {
+    for (const extent *e = extents; e < extents + count; e++) {
         if (e->vram) {
-            upload(gpu, *e, from);
+            upload(gpu, *e, from + e->at);
         } else {
             mr_stream_sync(gpu->stream);
-            copy(gpu, (copying){e->ram, from, e->bytes});
+            copy(gpu, (copying){e->ram, from + e->at, e->bytes});
         }
     }
     return mr_device_check(gpu->device, error);
@@ -92,35 +94,76 @@ static moraine_status load(mr_gpu *gpu, const extent *extents, size_t count, con
 
 /* ---- Checkpoints ---- */
 
-enum { CHECKPOINT_EXTENTS = 1 + MR_HISTORIES };
+enum { CHECKPOINT_EXTENTS = 1 + 2 * (MR_CONV_TAPS - 1) + 2 };
 
-static void find_checkpoint(const mr_gpu *gpu, const mr_gpu_state *state, extent *extents) {
-    extents[0] = (extent){.vram = state->address + gpu->state.matrices, .bytes = gpu->state.matrix_bytes};
-    for (size_t i = 0; i < MR_HISTORIES; i++) {
-        const mr_history_layout *history = &gpu->state.histories[i];
-        const uint64_t token = history->at.width * sizeof(float);
-        const uint32_t latest = state->side * (history->back + MR_K_TENTATIVE) + state->dropped;
-        extents[1 + i] = (extent){.vram = state->address + history->at.offset + latest * token,
-                                  .bytes = history->back * token};
+typedef struct extent_list {
+    size_t count;
+    extent extents[CHECKPOINT_EXTENTS];
+} extent_list;
+
+/* Neighbours become one copy. */
+static void add_extent(extent_list *list, mr_address vram, uint64_t bytes, uint64_t at) {
+    extent *last = list->count ? &list->extents[list->count - 1] : NULL;
+    if (last && last->vram + last->bytes == vram && last->at + last->bytes == at)
+        last->bytes += bytes;
+    else if (bytes)
+        list->extents[list->count++] = (extent){.vram = vram, .bytes = bytes, .at = at};
+}
+
+static mr_address latest_token(const mr_gpu_state *state, const mr_history_layout *history) {
+    const uint64_t latest = state->side * (history->back + MR_K_TENTATIVE) + state->dropped;
+    return state->address + history->at.offset + latest * history->at.width * sizeof(float);
+}
+
+static uint64_t history_bytes(const mr_history_layout *history) {
+    return sizeof(float) * history->back * history->at.width;
+}
+
+static extent_list find_checkpoint(const mr_gpu *gpu, const mr_gpu_state *state) {
+    const mr_weights *weights = gpu->backend.weights;
+    const mr_dims *own = gpu->dims, *whole = &mr_whole(weights)->dims;
+    const uint32_t deltas_before = mr_slots_before(weights, false),
+                   keys_before = mr_slots_before(weights, true);
+    /* Of one layer. */
+    const uint64_t matrices = own->value_heads * sizeof(float[MR_DELTA_HEAD][MR_DELTA_HEAD]);
+    const uint64_t channels = mr_delta_channels(own) * sizeof(float), key = sizeof(float[MR_INDEX_HEAD]);
+
+    extent_list list = {0};
+    add_extent(&list, state->address + gpu->state.matrices, gpu->state.matrix_bytes,
+               deltas_before * matrices);
+    uint64_t at = whole->delta_layers * matrices;
+    const mr_history_layout *history = &gpu->state.histories[MR_LAYER_INPUTS];
+    mr_address from = latest_token(state, history);
+    for (uint32_t token = 0; token < history->back; token++) {
+        add_extent(&list, from, own->delta_layers * channels, at + deltas_before * channels);
+        from += own->delta_layers * channels;
+        at += whole->delta_layers * channels;
+        add_extent(&list, from, own->attention_layers * key, at + keys_before * key);
+        from += own->attention_layers * key;
+        at += whole->attention_layers * key;
     }
+    history = &gpu->state.histories[MR_NGRAM_INPUTS];
+    add_extent(&list, latest_token(state, history), history_bytes(history), at);
+    history = &gpu->state.histories[MR_LAST_STREAMS];
+    add_extent(&list, latest_token(state, history), history_bytes(history),
+               gpu->backend.saved.checkpoint_bytes - history_bytes(history));
+    return list;
 }
 
 moraine_status mr_gpu_checkpoint_save(mr_backend *backend, mr_state *state, void *to, moraine_error *error) {
     mr_gpu *gpu = (mr_gpu *)backend;
-    extent extents[CHECKPOINT_EXTENTS];
     mr_gpu_replay(gpu, (mr_gpu_state *)state);
-    find_checkpoint(gpu, (mr_gpu_state *)state, extents);
-    return save(gpu, extents, MR_COUNT(extents), to, error);
+    const extent_list list = find_checkpoint(gpu, (mr_gpu_state *)state);
+    return save(gpu, list.extents, list.count, to, error);
 }
 
 moraine_status mr_gpu_checkpoint_load(mr_backend *backend, mr_state *state, const void *from,
                                       moraine_error *error) {
     mr_gpu *gpu = (mr_gpu *)backend;
     mr_gpu_state *own = (mr_gpu_state *)state;
-    extent extents[CHECKPOINT_EXTENTS];
     own->standing = own->dropped = 0;
-    find_checkpoint(gpu, own, extents);
-    return load(gpu, extents, MR_COUNT(extents), from, error);
+    const extent_list list = find_checkpoint(gpu, own);
+    return load(gpu, list.extents, list.count, from, error);
 }
 
 /* ---- Pages ---- */
@@ -134,11 +177,16 @@ static moraine_status find_page(const mr_gpu *gpu, const mr_gpu_state *state, ui
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "page %u lies past the %u tokens that are reserved",
                        page, state->common.capacity);
     const mr_address frame = mr_gpu_frame_of(gpu, state, page);
-    extents[0] = (extent){frame, state->pages[page].home.host, layout->page_cells};
+    const mr_weights *weights = gpu->backend.weights;
+    const uint64_t before = mr_slots_before(weights, true);
+    const uint64_t keys_to_end = (mr_whole(weights)->dims.attention_layers - before) * layout->layer_keys;
+    const bool has_cells = !weights->whole || gpu->dims->attention_layers || gpu->dims->draft_layers;
+    extents[0] = (extent){frame, state->pages[page].home.host, has_cells ? layout->page_cells : 0,
+                          before * layout->layer_cells};
     extents[1] =
         (extent){layout->frames ? state->address + layout->block_keys + (uint64_t)page * layout->page_keys
                                 : frame + layout->page_cells,
-                 NULL, layout->page_keys};
+                 NULL, layout->page_keys, gpu->backend.saved.page_bytes - keys_to_end};
     return MORAINE_OK;
 }
 

@@ -20,6 +20,10 @@ mr_k_matrix mr_gpu_embeddings(mr_gpu *gpu) {
 }
 
 void mr_gpu_embed(mr_gpu *gpu) {
+    if (gpu->backend.weights->first_layer) {
+        mr_gpu_take_streams(gpu);
+        return;
+    }
     unpack_rows(gpu, "embedding",
                 (mr_k_unpack){.rows = mr_gpu_embeddings(gpu),
                               .streams = gpu->buffers->streams,

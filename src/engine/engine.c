@@ -5,6 +5,7 @@
 #include "engine/devices.h"
 #include "engine/job.h"
 #include "engine/odds_file.h"
+#include "selftest/selftest.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -88,7 +89,7 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
     const mr_model *model = engine->model->files;
     if (gpu_index) {
         /* An open device knows what its context takes, where a probe has to leave room for doubt. */
-        MR_TRY(mr_device_open(*gpu_index, &engine->device, error));
+        MR_TRY(mr_selftest_open(*gpu_index, options, &engine->device, error));
         hardware.gpu = mr_device_describe(engine->device);
     }
     MR_TRY(mr_plan_make(model, &hardware, options, &engine->plan, error));

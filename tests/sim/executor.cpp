@@ -1,5 +1,6 @@
 #include "sim/executor.h"
 
+#include "sim/sim.h"
 #include "sim/warp.h"
 
 #include <sanitizer/asan_interface.h>
@@ -275,3 +276,10 @@ const Kernel *Kernel::find(const char *name) {
 }
 
 } // namespace sim
+
+const char *mr_sim_kernel_name(uint32_t number) {
+    const sim::Kernel *kernel = sim::all_kernels;
+    for (; kernel && number; number--)
+        kernel = kernel->next;
+    return kernel ? kernel->name : nullptr;
+}

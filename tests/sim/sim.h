@@ -48,6 +48,11 @@ void mr_sim_fail_allocation(uint64_t nth);
 /* The nth kernel to run from now faults, which fails the device until it is closed. */
 void mr_sim_fail_launch(uint64_t nth);
 
+/* From now on, matrix instructions leave their results in another lane layout than the kernels expect. */
+void mr_sim_misplace_tiles(bool misplace);
+/* Of all kernels in the program, in no order. NULL after the last. */
+const char *mr_sim_kernel_name(uint32_t number);
+
 /* Other programs hold `bytes` of VRAM from now on, even if that overfills the card, as Windows lets them. */
 void mr_sim_crowd(uint64_t bytes);
 

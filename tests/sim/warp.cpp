@@ -1,6 +1,7 @@
 #include "sim/warp.h"
 
 #include "sim/floats.h"
+#include "sim/sim.h"
 
 #include <algorithm>
 #include <cstring>
@@ -9,6 +10,7 @@ namespace sim {
 namespace {
 
 constexpr int SIDE = 16;
+bool misplaced_tiles;
 
 void shuffle(Lane *lanes) {
     uint32_t values[LANES];
@@ -63,6 +65,10 @@ void multiply(Lane *lanes, bool f16) {
         std::memcpy(product + m, sums, sizeof sums);
     }
 
+    if (misplaced_tiles) // two elements of each lane change places
+        for (int lane = 0; lane < LANES; lane++)
+            std::swap(product[tile_row(lane, 1)][tile_col(lane, 1)],
+                      product[tile_row(lane, 4)][tile_col(lane, 4)]);
     for (int lane = 0; lane < LANES; lane++)
         for (int i = 0; i < 8; i++)
             lanes[lane].tile[i] += product[tile_row(lane, i)][tile_col(lane, i)];
@@ -99,3 +105,7 @@ const char *call_name(Call call) {
 }
 
 } // namespace sim
+
+void mr_sim_misplace_tiles(bool misplace) {
+    sim::misplaced_tiles = misplace;
+}

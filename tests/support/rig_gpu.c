@@ -19,7 +19,7 @@ uint64_t rig_gpu_sequence_bytes(const rig_gpu *gpu, uint32_t tokens) {
 static moraine_status open_gpu(void *user, const mr_weights *weights, uint32_t max_rows, uint32_t max_context,
                                mr_backend **backend, moraine_error *error) {
     rig_gpu *gpu = user;
-    MR_TRY(rig_gpu_open_device(&gpu->device, error));
+    MR_TRY((gpu->open_device ? gpu->open_device : rig_gpu_open_device)(&gpu->device, error));
     MR_TRY(mr_pool_new(THREADS, &gpu->pool, error));
     const moraine_plan plan = {.threads = THREADS,
                                .prefill = max_rows,

@@ -12,6 +12,7 @@ typedef struct rig_gpu {
     bool tight;          /* the pool is so small that sequences and prompts evict experts */
     moraine_kv kv;
     uint32_t kv_resident;
+    moraine_status (*open_device)(mr_device **device, moraine_error *error); /* NULL is rig_gpu_open_device */
 
     mr_device *device;
     mr_pool *pool;

@@ -30,6 +30,8 @@ static const struct {
     {MR_PORTABLE_PROMPTS, "thin_patch_out_", "portable_patch_out"},
     {MR_PORTABLE_ATTENTION, "attend_f16", "portable_attend_f16"},
     {MR_PORTABLE_ATTENTION, "attend_int8", "portable_attend_int8"},
+    {MR_PORTABLE_ATTENTION, "attend_densely_f16", "portable_attend_densely_f16"},
+    {MR_PORTABLE_ATTENTION, "attend_densely_int8", "portable_attend_densely_int8"},
     {MR_PORTABLE_ATTENTION, "score_blocks", "portable_score_blocks"},
 };
 

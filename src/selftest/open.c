@@ -1,0 +1,83 @@
+/* Opening a card as its verdict says. */
+#include "base/callbacks.h"
+#include "base/numbers.h"
+#include "selftest/selftest.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+void mr_fallbacks_name(unsigned fallbacks, char *text, size_t bytes) {
+    static const char *const names[] = {"general kernels for decoding", "portable kernels for prompts",
+                                        "portable kernels for attention",
+                                        "plain launches in place of graphs"};
+    text[0] = '\0';
+    for (size_t i = 0; i < MR_COUNT(names); i++) {
+        const size_t used = strlen(text);
+        if (fallbacks >> i & 1)
+            snprintf(text + used, bytes - used, "%s%s",
+                     !used                 ? ""
+                     : fallbacks >> i == 1 ? " and "
+                                           : ", ",
+                     names[i]);
+    }
+}
+
+void mr_selftest_remember(const mr_device_info *card, const mr_verdict *verdict,
+                          const moraine_options *options) {
+    moraine_error unsaved;
+    if (mr_verdict_save(options->state_directory, mr_verdict_key(card), verdict, &unsaved) != MORAINE_OK)
+        mr_notice(options, "the GPU's self-test will be repeated, because its result is not saved: %s",
+                  unsaved.message);
+}
+
+static moraine_status find_verdict(uint32_t index, const mr_device_info *card, const moraine_options *options,
+                                   mr_verdict *verdict, moraine_error *error) {
+    *verdict = mr_verdict_load(options->state_directory, mr_verdict_key(card));
+    if (verdict->outcome == MR_USABLE || verdict->outcome == MR_UNUSABLE)
+        return MORAINE_OK;
+    MR_TRY(mr_progress(options, "testing the GPU", 0, 1, error));
+    mr_selftest *test = malloc(sizeof *test);
+    if (!test)
+        return mr_fail_memory(error, "the self-test");
+    const moraine_status status = mr_selftest_run(index, verdict, test, error);
+    *verdict = test->verdict;
+    free(test);
+    MR_TRY(status);
+    mr_selftest_remember(card, verdict, options);
+    return mr_progress(options, "testing the GPU", 1, 1, error);
+}
+
+moraine_status mr_selftest_open(uint32_t index, const moraine_options *options, mr_device **device,
+                                moraine_error *error) {
+    *device = NULL;
+    mr_device_info card;
+    mr_verdict verdict = {.outcome = MR_USABLE};
+    MR_TRY(mr_device_probe(index, &card, error));
+    if (card.kernels_digest)
+        MR_TRY(find_verdict(index, &card, options, &verdict, error));
+    if (verdict.outcome == MR_CUT_SHORT)
+        return mr_fail(error, MORAINE_ERROR_DEVICE,
+                       "the %s stopped working in the self-test (%s). Start again, which tries the portable "
+                       "kernels",
+                       card.name, verdict.failure);
+    if (verdict.outcome == MR_UNUSABLE)
+        return mr_fail(
+            error, MORAINE_ERROR_DEVICE,
+            "the %s fails the self-test, even with the portable kernels (%s). Update its driver and "
+            "undo any overclocking, then run `moraine doctor`, which tests it again; if it still "
+            "fails, report what that prints, and use --devices cpu",
+            card.name, verdict.failure);
+    if (verdict.fallbacks) {
+        char instead[MR_FALLBACKS_TEXT];
+        mr_fallbacks_name(verdict.fallbacks, instead, sizeof instead);
+        mr_notice(
+            options,
+            "the %s fails part of the self-test (%s), so it runs more slowly, with %s. Please report what "
+            "`moraine doctor` prints",
+            card.name, verdict.failure, instead);
+    }
+    MR_TRY(mr_device_open(index, device, error));
+    mr_device_amend(*device)->fallbacks = verdict.fallbacks;
+    return MORAINE_OK;
+}

@@ -1,0 +1,30 @@
+/* The passes that the self-test runs, on a GPU and on the reference alike. Between them they launch every
+ * kernel. */
+#ifndef MR_SELFTEST_SCRIPTS_H
+#define MR_SELFTEST_SCRIPTS_H
+
+#include "backend/gpu/gpu.h"
+#include "selftest/sights.h"
+#include "selftest/specimen.h"
+
+typedef struct mr_player mr_player;
+
+typedef struct mr_script {
+    mr_specimen_kind specimen;
+    mr_gpu_limits limits;
+    moraine_status (*play)(mr_player *player, moraine_error *error);
+} mr_script;
+
+enum { MR_SCRIPTS = 6 };
+
+/* Single operations, each on fresh inputs. */
+extern const mr_script mr_scripts[MR_SCRIPTS];
+/* Whole decode passes, of which a back end may record the first and replay the others. */
+extern const mr_script mr_script_of_passes;
+
+/* `card` describes the GPU of `backend`, or is NULL. Launches are shaped by its number of multiprocessors,
+ * which the script overrules with large and small ones. Free the sights after a failure too. */
+moraine_status mr_script_play(const mr_script *script, mr_backend *backend, mr_device_info *card,
+                              mr_sight **sights, moraine_error *error);
+
+#endif

@@ -1,0 +1,35 @@
+/* Tests a GPU before it is trusted with a model: every kernel against the CPU's reference, then its clock,
+ * graphs and the doorbell. */
+#ifndef MR_SELFTEST_SELFTEST_H
+#define MR_SELFTEST_SELFTEST_H
+
+#include "selftest/checks.h"
+#include "selftest/verdict.h"
+
+typedef struct mr_selftest {
+    mr_verdict verdict;
+    mr_checks fast;     /* of the kernels that were tried first */
+    mr_checks portable; /* of those that were tried last, if any failed */
+    mr_checks launches;
+    double seconds;
+} mr_selftest;
+
+/* Tests GPU `index`, which must not be open, in a context of its own. It goes on from
+ * `before`, if there is such a verdict and it was cut short. The call fails only if the test cannot be made,
+ * as when VRAM is full. */
+moraine_status mr_selftest_run(uint32_t index, const mr_verdict *before, mr_selftest *test,
+                               moraine_error *error);
+/* Keeps the verdict in the options' `state_directory`, or gives a notice. */
+void mr_selftest_remember(const mr_device_info *card, const mr_verdict *verdict,
+                          const moraine_options *options);
+
+enum { MR_FALLBACKS_TEXT = 160 }; /* is room for all */
+/* A sum of mr_fallback, in words. */
+void mr_fallbacks_name(unsigned fallbacks, char *text, size_t bytes);
+
+/* As mr_device_open, with the fallbacks that the self-test finds, and a notice of them; or an error, if the
+ * card fails it. The test is run only if no verdict is remembered. */
+moraine_status mr_selftest_open(uint32_t index, const moraine_options *options, mr_device **device,
+                                moraine_error *error);
+
+#endif

@@ -1,0 +1,1 @@
+target_sources(test_selftest_faults PRIVATE tests/selftest/faulty.c)

@@ -6,8 +6,9 @@
 
 typedef struct mr_quota {
     uint64_t ram_total;
-    uint64_t ram_available; /* what it could take now without swapping */
-    uint32_t processors;    /* that it may keep busy: at least 1, and UINT32_MAX without a limit */
+    uint64_t ram_available;  /* what it could take now without swapping */
+    uint32_t processors;     /* that it may keep busy: at least 1, and UINT32_MAX without a limit */
+    const char *small_pages; /* how to get huge pages; NULL if it has them, or cannot have them */
 } mr_quota;
 
 mr_quota mr_quota_find(void);

@@ -1,175 +1,140 @@
 /* The expert cache. Residency changes only between passes: a victim is a miss from the next pass on, and its
- * successor a hit from the first pass after its copy has landed. */
-#include "base/callbacks.h"
+ * successor a hit from the first pass after its copy has landed. A victim that RAM lacks is copied there
+ * first, and is a hit until then. */
 #include "experts/parts.h"
-
-#include <stdlib.h>
 
 enum {
     BUSY_INTERVAL = 4, /* passes between rounds of swaps while they find much to do, */
     CALM_INTERVAL = 16,
     BUSY_SWAPS = 8, /* which is this many */
-    FILL_STEP = 256,
 };
 #define LINK_SHARE 0.5            /* of the time, that swaps may have the link */
 #define READ_BUDGET (24 * MR_MIB) /* a round, where a swap may mean reading a disk while the pass waits */
 
-static void publish(mr_experts *e, uint32_t expert) {
-    mr_address resident = e->cache.resident[expert], mapped = mr_store_home(e->store, expert)->mapped;
-    mr_gpu_set_expert(e->gpu, expert,
-                      resident ? resident + MR_K_IN_VRAM
-                      : mapped ? mapped + MR_K_IN_RAM
-                               : MR_K_CPU_ONLY);
-}
-
-static void set_resident(mr_experts *e, uint32_t expert, mr_address address) {
-    mr_cache *cache = &e->cache;
-    uint32_t change = address ? 1 : UINT32_MAX;
-    uint64_t bytes = mr_bytes_of_expert(e->weights, expert);
-    cache->resident[expert] = address;
-    cache->resident_count += change;
-    cache->resident_bytes += address ? bytes : -bytes;
-    if (!mr_store_home(e->store, expert)->ram)
-        cache->on_disk -= change;
-    publish(e, expert);
-}
-
 static void evict(mr_experts *e, mr_slot *slot) {
     if (slot->expert != MR_NO_EXPERT)
-        set_resident(e, slot->expert, 0);
+        mr_set_resident(e, slot->expert, 0);
     slot->expert = MR_NO_EXPERT;
-    slot->locked = false;
 }
 
-static void reverse(uint32_t *ids, uint32_t count) {
-    for (uint32_t low = 0, high = count; low + 1 < high; low++, high--) {
-        uint32_t id = ids[low];
-        ids[low] = ids[high - 1];
-        ids[high - 1] = id;
-    }
+/* Whether the slot's tenant is nowhere else, though RAM has beds of its size. */
+static bool needs_saving(const mr_experts *e, const mr_slot *slot) {
+    return slot->expert != MR_NO_EXPERT && !mr_store_home(e->store, slot->expert)->ram &&
+           mr_shelf_of(e, slot->expert)->count;
 }
 
-moraine_status mr_cache_plan(mr_experts *e, uint64_t pool_bytes, uint32_t max_cached, uint32_t *order,
-                             moraine_error *error) {
-    mr_cache *cache = &e->cache;
-    const uint32_t total = mr_expert_total(e->weights);
-    cache->slots = calloc(total, sizeof *cache->slots);
-    cache->resident = calloc(total, sizeof *cache->resident);
-    cache->swaps = calloc(total, sizeof *cache->swaps);
-    cache->deliveries = calloc(total, sizeof *cache->deliveries);
-    cache->landed = mr_event_new(e->device, false);
-    if (!cache->slots || !cache->resident || !cache->swaps || !cache->deliveries)
-        return mr_fail_memory(error, "the expert cache");
-
-    uint64_t offset = 0;
-    uint32_t count = 0;
-    for (; count < MR_MIN(max_cached, total); count++) {
-        uint32_t bytes = mr_bytes_of_expert(e->weights, order[count]);
-        if (offset + bytes > pool_bytes)
-            break;
-        cache->slots[count] = (mr_slot){.offset = offset, .bytes = bytes, .expert = MR_NO_EXPERT};
-        cache->swaps[count] = (mr_swap){count, order[count]};
-        offset += bytes;
-    }
-    cache->slot_count = cache->usable = count;
-    reverse(order, total);
-    reverse(order, total - count);
-    return MORAINE_OK;
+/* Starts to copy the slot's tenant to a bed, if it gets one. */
+static mr_bed *save(mr_experts *e, const mr_slot *slot, float chance) {
+    mr_bed *bed = mr_shelves_take(e, slot->expert, chance);
+    if (bed)
+        mr_stream_download(e->copies, bed->ram, slot->address, slot->bytes);
+    return bed;
 }
 
-/* Starts `count` swaps, which stand at the start of the list. */
-static moraine_status start_swaps(mr_experts *e, uint32_t count, moraine_error *error) {
+/* ---- Swaps ---- */
+
+/* Keeps a newcomer's bed from others while it is read. */
+static void hold(mr_experts *e, const mr_move *move, bool held) {
+    mr_bed *home = mr_store_home(e->store, move->expert);
+    home->held = held && home->ram;
+}
+
+/* Evicts the victims of the first `count` moves, and starts to copy their successors. */
+static moraine_status send(mr_experts *e, uint32_t count, moraine_error *error) {
     mr_cache *cache = &e->cache;
     for (uint32_t i = 0; i < count; i++) {
-        mr_slot *slot = &cache->slots[cache->swaps[i].slot];
+        mr_slot *slot = &cache->slots[cache->moves[i].slot];
         evict(e, slot);
-        cache->deliveries[i] = (mr_delivery){cache->swaps[i].expert, e->pool + slot->offset};
+        hold(e, &cache->moves[i], true);
+        cache->deliveries[i] = (mr_delivery){cache->moves[i].expert, slot->address};
     }
     moraine_status status = mr_feeder_send(e->feeder, e->copies, cache->deliveries, count, error);
+    cache->move_count = status == MORAINE_OK ? count : 0;
     if (status != MORAINE_OK) {
         mr_stream_sync(e->copies); /* the slots stay empty, and may be lent at once */
-        return status;
+        for (uint32_t i = 0; i < count; i++)
+            hold(e, &cache->moves[i], false);
     }
-    cache->swap_count = count;
-    mr_event_record(cache->landed, e->copies);
-    return MORAINE_OK;
+    return status;
+}
+
+/* Once the copies have landed. */
+static void advance(mr_experts *e) {
+    mr_cache *cache = &e->cache;
+    uint32_t left = 0;
+    for (const mr_move *move = cache->moves; move < cache->moves + cache->move_count; move++) {
+        mr_slot *slot = &cache->slots[move->slot];
+        if (move->saving) {
+            mr_shelves_arrive(e, move->saving, slot->expert);
+            cache->moves[left++] = (mr_move){.slot = move->slot, .expert = move->expert};
+        } else {
+            hold(e, move, false);
+            slot->expert = move->expert;
+            mr_set_resident(e, move->expert, slot->address);
+        }
+    }
+    cache->move_count = 0;
+    if (left && send(e, left, NULL) == MORAINE_OK)
+        mr_event_record(cache->landed, e->copies);
 }
 
 void mr_cache_collect(mr_experts *e, bool wait) {
     mr_cache *cache = &e->cache;
-    if (!cache->swap_count || (!wait && !mr_event_done(cache->landed)))
-        return;
-    mr_event_sync(cache->landed);
-    for (uint32_t i = 0; i < cache->swap_count; i++) {
-        cache->slots[cache->swaps[i].slot].expert = cache->swaps[i].expert;
-        set_resident(e, cache->swaps[i].expert, cache->deliveries[i].to);
+    while (cache->move_count && (wait || mr_event_done(cache->landed))) {
+        mr_event_sync(cache->landed);
+        advance(e);
     }
-    cache->swap_count = 0;
 }
 
-moraine_status mr_cache_fill(mr_experts *e, const moraine_options *callbacks, moraine_error *error) {
+/* Drops the swaps that would keep the pass waiting for more than `read_bytes` from the files. Where RAM has
+ * beds, such an expert is read ahead instead, and gets its turn once it has one. */
+static uint32_t spare_the_disk(mr_experts *e, uint32_t count, uint64_t read_bytes) {
+    mr_swap *swaps = e->cache.swaps;
+    uint32_t kept = 0;
+    for (const mr_swap *swap = swaps; swap < swaps + count; swap++) {
+        const mr_shelf *shelf = mr_shelf_of(e, swap->expert);
+        if (!mr_is_on_disk(e, swap->expert)) {
+            swaps[kept++] = *swap;
+        } else if (shelf->count) {
+            mr_shelves_wish(e, swap->expert);
+        } else if (shelf->bytes <= read_bytes) {
+            read_bytes -= shelf->bytes;
+            swaps[kept++] = *swap;
+        }
+    }
+    return kept;
+}
+
+/* Victims that have beds leave first, so that none of theirs is taken for a spare one. */
+static moraine_status start_swaps(mr_experts *e, uint32_t count, moraine_error *error) {
     mr_cache *cache = &e->cache;
-    for (uint32_t expert = 0; expert < mr_expert_total(e->weights); expert++) {
-        cache->on_disk += !mr_store_home(e->store, expert)->ram;
-        publish(e, expert);
+    uint32_t ready = 0, later = 0;
+    for (const mr_swap *swap = cache->swaps; swap < cache->swaps + count; swap++) {
+        if (needs_saving(e, &cache->slots[swap->slot]))
+            cache->swaps[later++] = *swap;
+        else
+            cache->moves[ready++] = (mr_move){.slot = swap->slot, .expert = swap->expert};
     }
-    uint64_t pool_bytes = 0;
-    e->pool = mr_gpu_pool(e->gpu, &pool_bytes);
-    mr_cache_lend(e, pool_bytes);
-    const uint32_t count = cache->slot_count = cache->usable;
-    for (uint32_t i = 0; i < count; i++)
-        cache->deliveries[i] = (mr_delivery){cache->swaps[i].expert, e->pool + cache->slots[i].offset};
-    for (uint32_t done = 0; done < count; done += FILL_STEP) {
-        uint32_t step = MR_MIN(FILL_STEP, count - done);
-        MR_TRY(mr_feeder_send(e->feeder, e->copies, cache->deliveries + done, step, error));
-        const mr_slot *reached = &cache->slots[done + step - 1], *last = &cache->slots[count - 1];
-        MR_TRY(mr_progress(callbacks, "experts to VRAM", reached->offset + reached->bytes,
-                           last->offset + last->bytes, error));
+    MR_TRY(send(e, ready, error));
+    for (const mr_swap *swap = cache->swaps; swap < cache->swaps + later; swap++) {
+        const mr_move move = {swap->slot, swap->expert, save(e, &cache->slots[swap->slot], 0)};
+        if (move.saving) {
+            hold(e, &move, true);
+            cache->moves[cache->move_count++] = move;
+        }
     }
-    cache->swap_count = count;
+    e->stats.expert_swaps += cache->move_count;
     mr_event_record(cache->landed, e->copies);
-    mr_cache_collect(e, true);
-
-    /* Where VRAM and RAM only hold all experts between them, no swap is worth sending one to the disk. */
-    for (mr_slot *slot = cache->slots; !cache->on_disk && slot < cache->slots + count; slot++)
-        slot->locked = !mr_store_home(e->store, slot->expert)->ram;
-    return mr_device_check(e->device, error);
+    return MORAINE_OK;
 }
 
-void mr_cache_free(mr_cache *cache) {
-    free(cache->slots);
-    free(cache->resident);
-    free(cache->swaps);
-    free(cache->deliveries);
-}
-
-static bool is_being_filled(const mr_cache *cache, uint32_t slot) {
-    for (uint32_t i = 0; i < cache->swap_count; i++)
-        if (cache->swaps[i].slot == slot)
-            return true;
-    return false;
-}
-
-void mr_cache_lend(void *experts, uint64_t floor) {
-    mr_experts *e = experts;
+static moraine_status swap(mr_experts *e, uint64_t max_bytes, bool may_wait, moraine_error *error) {
     mr_cache *cache = &e->cache;
-    while (cache->usable &&
-           cache->slots[cache->usable - 1].offset + cache->slots[cache->usable - 1].bytes > floor) {
-        if (is_being_filled(cache, --cache->usable))
-            mr_cache_collect(e, true);
-        evict(e, &cache->slots[cache->usable]);
-    }
-    while (cache->usable < cache->slot_count &&
-           cache->slots[cache->usable].offset + cache->slots[cache->usable].bytes <= floor)
-        cache->usable++;
-}
-
-static moraine_status swap(mr_experts *e, uint64_t max_bytes, moraine_error *error) {
-    mr_cache *cache = &e->cache;
-    if (!cache->usable || cache->resident_count == mr_expert_total(e->weights))
+    if (!cache->usable || mr_all_at_hand(e))
         return MORAINE_OK;
     uint32_t count = mr_ranking_choose(e->ranking, cache->slots, cache->usable, max_bytes, cache->swaps);
-    e->stats.expert_swaps += count;
+    if (e->shelves.on_disk && !may_wait)
+        count = spare_the_disk(e, count, READ_BUDGET);
     return count ? start_swaps(e, count, error) : MORAINE_OK;
 }
 
@@ -177,20 +142,71 @@ moraine_status mr_cache_adapt(mr_experts *e, moraine_error *error) {
     mr_cache *cache = &e->cache;
     if (cache->wait)
         cache->wait--;
-    if (cache->wait || cache->swap_count)
+    if (cache->wait || cache->move_count)
         return MORAINE_OK;
     double seconds = LINK_SHARE * BUSY_INTERVAL * e->pass_seconds;
     uint64_t budget = (uint64_t)(seconds / mr_split_learnt(e->split).link_seconds_per_byte);
-    if (cache->on_disk)
-        budget = MR_MIN(budget, READ_BUDGET);
-    MR_TRY(swap(e, MR_MAX(budget, (uint64_t)BUSY_SWAPS * mr_largest_expert(e->weights)), error));
-    cache->wait = cache->swap_count >= BUSY_SWAPS ? BUSY_INTERVAL : CALM_INTERVAL;
+    MR_TRY(swap(e, MR_MAX(budget, (uint64_t)BUSY_SWAPS * mr_largest_expert(e->weights)), false, error));
+    cache->wait = cache->move_count + e->shelves.read_count >= BUSY_SWAPS ? BUSY_INTERVAL : CALM_INTERVAL;
     return MORAINE_OK;
 }
 
 moraine_status mr_experts_settle(mr_experts *e, moraine_error *error) {
     mr_cache_collect(e, true);
-    MR_TRY(swap(e, UINT64_MAX, error));
+    mr_shelves_collect(e, true);
+    MR_TRY(swap(e, UINT64_MAX, true, error));
     mr_cache_collect(e, true);
     return mr_device_check(e->device, error);
+}
+
+/* ---- Loans ---- */
+
+/* Whether emptying these slots must wait for the swaps under way, or for the beds that those hold. */
+static bool disturbs_swaps(const mr_experts *e, uint32_t first, uint32_t end) {
+    const mr_cache *cache = &e->cache;
+    for (uint32_t i = 0; i < cache->move_count; i++)
+        if (cache->moves[i].slot >= first && cache->moves[i].slot < end)
+            return true;
+    for (uint32_t i = first; i < end && cache->move_count; i++)
+        if (needs_saving(e, &cache->slots[i]))
+            return true;
+    return false;
+}
+
+void mr_cache_vacate(mr_experts *e, uint32_t first, uint32_t end) {
+    mr_cache *cache = &e->cache;
+    if (disturbs_swaps(e, first, end))
+        mr_cache_collect(e, true);
+    for (mr_slot *slot = cache->slots + first; slot < cache->slots + end; slot++)
+        if (!needs_saving(e, slot))
+            evict(e, slot);
+
+    uint32_t count = 0; /* if any is left, no swap is under way */
+    for (mr_slot *slot = cache->slots + first; slot < cache->slots + end; slot++) {
+        if (slot->expert == MR_NO_EXPERT)
+            continue;
+        mr_bed *bed = save(e, slot, mr_ranking_chance(e->ranking, slot->expert));
+        if (bed)
+            cache->moves[count++] = (mr_move){.expert = slot->expert, .saving = bed};
+        evict(e, slot);
+    }
+    if (count)
+        mr_stream_sync(e->copies);
+    for (const mr_move *move = cache->moves; move < cache->moves + count; move++)
+        mr_shelves_arrive(e, move->saving, move->expert);
+}
+
+static bool is_below(const mr_experts *e, uint32_t slot, uint64_t floor) {
+    return e->cache.slots[slot].address + e->cache.slots[slot].bytes <= e->pool + floor;
+}
+
+void mr_cache_lend(void *experts, uint64_t floor) {
+    mr_experts *e = experts;
+    mr_cache *cache = &e->cache;
+    const uint32_t before = cache->usable;
+    while (cache->usable > cache->first_lent && !is_below(e, cache->usable - 1, floor))
+        cache->usable--;
+    mr_cache_vacate(e, cache->usable, before);
+    while (cache->usable < cache->slot_count && is_below(e, cache->usable, floor))
+        cache->usable++;
 }

@@ -7,7 +7,7 @@
 #include <string.h>
 
 /* The cache's lists, the ranking and the store's homes, generously. */
-enum { RAM_PER_EXPERT = 256 };
+enum { RAM_PER_EXPERT = 320 };
 enum { VRAM_ASKING_SECONDS = 3 };
 
 mr_experts_needs mr_experts_measure(const mr_weights *weights, const moraine_plan *plan) {
@@ -27,7 +27,7 @@ mr_experts_needs mr_experts_measure(const mr_weights *weights, const moraine_pla
         .prompt_loan = gpu.prompt_loan,
         .stream_loan = mr_waves_measure(weights, max_rows),
         .ram_work = gpu.ram_work + sizeof(mr_experts) + (uint64_t)RAM_PER_EXPERT * mr_expert_total(weights) +
-                    mr_feeder_measure(weights) +
+                    mr_feeder_measure(weights) + mr_store_measure(weights) +
                     mr_cpu_experts_measure(weights, threads, mr_most_cpu_picks(&weights->dims, max_rows)),
     };
 }
@@ -87,11 +87,16 @@ static moraine_status load(mr_experts *e, const mr_experts_config *config, uint3
     MR_TRY(mr_gpu_new(&gpu, &e->gpu, error));
 
     mr_ranking_order(e->ranking, order);
-    MR_TRY(mr_cache_plan(e, config->vram_pool, config->max_cached, order, error));
-    MR_TRY(mr_store_new(weights, e->device, order, config->ram_experts, config->callbacks, &e->store, error));
+    MR_TRY(mr_cache_plan(e, config, order, error));
+    const mr_store_config store = {
+        weights, e->device, order, config->ram_experts, config->ram_unpinned, config->callbacks};
+    MR_TRY(mr_store_new(&store, &e->store, error));
+    MR_TRY(mr_shelves_start(e, error));
     MR_TRY(mr_feeder_new(weights, e->device, e->store, &e->feeder, error));
-    MR_TRY(mr_gpu_make_pool(e->gpu, config->vram_pool, config->vram_limit, error));
-    MR_TRY(mr_cache_fill(e, config->callbacks, error));
+    MR_TRY(mr_cache_fill(e, config, error));
+    if (e->shelves.on_disk)
+        mr_shelves_tend(e);
+    e->loading_bytes = mr_store_file_bytes(e->store);
     e->loading_reads = mr_store_file_reads(e->store);
     return MORAINE_OK;
 }
@@ -105,6 +110,7 @@ moraine_status mr_experts_new(const mr_experts_config *config, mr_experts **expe
     e->threads = config->pool;
     e->fingerprint = config->fingerprint;
     e->cpu_only = config->pcie_fraction == 0;
+    e->in_place = mr_device_describe(e->device)->integrated;
     e->copies = mr_stream_new(e->device);
     for (mr_wave *wave = e->waves.ring; wave < e->waves.ring + MR_WAVES; wave++) {
         wave->started = mr_event_new(e->device, true);
@@ -132,7 +138,8 @@ void mr_experts_free(mr_experts *e) {
         mr_gpu_backend(e->gpu)->ops->free(mr_gpu_backend(e->gpu));
     mr_feeder_free(e->feeder);
     mr_store_free(e->store);
-    mr_cache_free(&e->cache);
+    mr_shelves_free(&e->shelves);
+    mr_cache_free(e);
     mr_cpu_experts_free(e->cpu);
     mr_split_free(e->split);
     mr_ranking_free(e->ranking);
@@ -153,7 +160,7 @@ void mr_experts_tiers(const mr_experts *e, uint8_t *tiers) {
                                                                : MORAINE_TIER_DISK;
 }
 
-/* Nothing is given back to the driver before the end, so what is in use now is the peak. Asking is slow. */
+/* The process never holds more than after loading, but for its graphs. Asking is slow. */
 static uint64_t peak_vram(mr_experts *e) {
     const double now = mr_seconds();
     const uint32_t graphs = mr_gpu_graph_count(e->gpu);
@@ -173,6 +180,7 @@ void mr_experts_stats(mr_experts *e, moraine_stats *stats) {
     stats->misses_on_cpu = e->stats.misses_on_cpu;
     stats->expert_swaps = e->stats.expert_swaps;
     stats->expert_file_reads = mr_store_file_reads(e->store) - e->loading_reads;
+    stats->expert_file_bytes = mr_store_file_bytes(e->store) - e->loading_bytes;
     stats->experts_in_vram = e->cache.resident_count;
     stats->vram_experts = e->cache.resident_bytes;
     stats->vram_sequences = mr_gpu_sequence_bytes(e->gpu);

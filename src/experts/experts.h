@@ -33,13 +33,18 @@ typedef struct mr_experts_config {
     uint32_t kv_resident;
     uint64_t vram_limit; /* the pool shrinks if the driver takes more than was planned */
     uint64_t vram_pool;
+    uint64_t vram_spare;              /* of the pool, what only experts use */
     uint32_t max_cached;              /* experts in VRAM */
     uint64_t ram_experts;             /* experts that it does not hold are read from the files */
+    uint64_t ram_unpinned;            /* of that, what is beyond an integrated GPU's limit */
     float pcie_fraction;              /* negative: follow the timings */
     const char *profile;              /* the file of what was learnt, or NULL */
     uint64_t fingerprint;             /* of the model */
     const moraine_options *callbacks; /* `progress` and `notice`, used only while loading */
 } mr_experts_config;
+
+/* The stage of `progress` in which `ram_experts` are taken. */
+#define MR_STAGE_EXPERTS_TO_RAM "reading experts"
 
 /* Loads the dense weights and the experts. */
 moraine_status mr_experts_new(const mr_experts_config *config, mr_experts **experts, moraine_error *error);
@@ -52,6 +57,10 @@ void mr_experts_tiers(const mr_experts *experts, uint8_t *tiers);
 void mr_experts_stats(mr_experts *experts, moraine_stats *stats);
 /* As moraine_engine_settle. */
 moraine_status mr_experts_settle(mr_experts *experts, moraine_error *error);
+/* Between passes. Each gives memory back in whole pieces, until `bytes` are or none is left; or with
+ * negative `bytes` takes no more than that again. Returns by how much it has shrunk. */
+int64_t mr_experts_yield_vram(mr_experts *experts, int64_t bytes);
+int64_t mr_experts_yield_ram(mr_experts *experts, int64_t bytes);
 /* Writes the profile, if the configuration named one. */
 moraine_status mr_experts_save(mr_experts *experts, moraine_error *error);
 

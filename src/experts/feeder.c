@@ -69,20 +69,20 @@ void mr_feeder_free(mr_feeder *feeder) {
     free(feeder);
 }
 
-static moraine_status bounce(mr_feeder *feeder, mr_stream *stream, const uint32_t *experts,
-                             const mr_address *to, uint32_t count, moraine_error *error) {
+static moraine_status bounce(mr_feeder *feeder, mr_stream *stream, mr_read *reads, const mr_address *to,
+                             uint32_t count, moraine_error *error) {
     if (!count)
         return MORAINE_OK;
     feeder->turn ^= 1;
     uint8_t *buffer = feeder->bounce + feeder->turn * feeder->bounce_bytes;
     mr_event_sync(feeder->emptied[feeder->turn]);
-    MR_TRY(mr_store_gather(feeder->store, experts, count, buffer, error));
+    for (uint32_t i = 0; i < count; buffer += mr_bytes_of_expert(feeder->weights, reads[i++].expert))
+        reads[i].to = buffer;
+    MR_TRY(mr_store_read(feeder->store, reads, count, error));
     run r = {0};
-    for (uint32_t i = 0; i < count; i++) {
-        uint64_t bytes = mr_bytes_of_expert(feeder->weights, experts[i]);
-        extend(&r, stream, (run){to[i], buffer, bytes, 0});
-        buffer += bytes;
-    }
+    for (uint32_t i = 0; i < count; i++)
+        extend(&r, stream,
+               (run){to[i], reads[i].to, mr_bytes_of_expert(feeder->weights, reads[i].expert), 0});
     flush(&r, stream);
     mr_event_record(feeder->emptied[feeder->turn], stream);
     return MORAINE_OK;
@@ -90,26 +90,27 @@ static moraine_status bounce(mr_feeder *feeder, mr_stream *stream, const uint32_
 
 moraine_status mr_feeder_send(mr_feeder *feeder, mr_stream *stream, const mr_delivery *deliveries,
                               uint32_t count, moraine_error *error) {
-    uint32_t experts[BOUNCE_EXPERTS], waiting = 0;
+    mr_read reads[BOUNCE_EXPERTS];
+    uint32_t waiting = 0;
     mr_address to[BOUNCE_EXPERTS];
     uint64_t waiting_bytes = 0;
     run r = {0};
     for (const mr_delivery *delivery = deliveries; delivery < deliveries + count; delivery++) {
-        const mr_home *home = mr_store_home(feeder->store, delivery->expert);
+        const mr_bed *home = mr_store_home(feeder->store, delivery->expert);
         uint64_t bytes = mr_bytes_of_expert(feeder->weights, delivery->expert);
         if (home->mapped) {
             extend(&r, stream, (run){delivery->to, home->ram, bytes, home->region});
             continue;
         }
         if (waiting == BOUNCE_EXPERTS || waiting_bytes + bytes > feeder->bounce_bytes) {
-            MR_TRY(bounce(feeder, stream, experts, to, waiting, error));
+            MR_TRY(bounce(feeder, stream, reads, to, waiting, error));
             waiting = 0;
             waiting_bytes = 0;
         }
-        experts[waiting] = delivery->expert;
+        reads[waiting] = (mr_read){.expert = delivery->expert, .from = home->ram};
         to[waiting++] = delivery->to;
         waiting_bytes += bytes;
     }
     flush(&r, stream);
-    return bounce(feeder, stream, experts, to, waiting, error);
+    return bounce(feeder, stream, reads, to, waiting, error);
 }

@@ -1,7 +1,25 @@
 /* The missing experts of a decode pass: how they are shared out, and the CPU's share. */
 #include "experts/parts.h"
 
-#include <string.h>
+/* A graph gives up on the CPU after a second. So passes that may read the disk are plain launches until it
+ * has proved fast, and again after it has been slow. */
+#define SLOW_SECONDS 0.1
+enum { TRIAL_PASSES = 16, WARY_PASSES = 1024 };
+
+/* Only the system knows what a read through the page cache will cost. */
+static bool may_be_slow(mr_experts *e) {
+    if (!e->shelves.on_disk) {
+        e->trusted = 0;
+        return false;
+    }
+    for (const mr_shelf *shelf = e->shelves.all; shelf < e->shelves.all + e->shelves.count; shelf++)
+        if (shelf->on_disk && !shelf->count)
+            return true;
+    if (e->trusted >= TRIAL_PASSES)
+        return false;
+    e->trusted++;
+    return true;
+}
 
 bool mr_misses_begin(void *experts, bool draft, uint8_t *on_gpu) {
     mr_experts *e = experts;
@@ -9,7 +27,9 @@ bool mr_misses_begin(void *experts, bool draft, uint8_t *on_gpu) {
     e->drafting = draft;
     e->pass_started = mr_seconds();
     mr_cache_collect(e, false);
-    if (e->cache.resident_count == mr_expert_total(e->weights))
+    mr_shelves_collect(e, false);
+    e->failure.status = MORAINE_OK;
+    if (mr_all_at_hand(e))
         return false;
     const uint32_t cases = MR_DECODE_ROWS * dims->experts_used + 1;
     if (draft)
@@ -18,13 +38,39 @@ bool mr_misses_begin(void *experts, bool draft, uint8_t *on_gpu) {
         mr_split_decode(e->split, e->mean_bytes, on_gpu, cases);
     mr_pool_limit(e->threads, mr_split_threads(e->split));
     mr_pool_wake(e->threads);
-    return e->cache.on_disk > 0;
+    return e->plain = may_be_slow(e);
+}
+
+/* Reads the picked experts that are on disk into spare beds, where they stay. Returns whether any was. */
+static bool read_picks(mr_experts *e, uint32_t layer, const uint32_t *choices, uint32_t picks) {
+    mr_read reads[MR_K_PICKS];
+    mr_bed *beds[MR_K_PICKS];
+    uint32_t count = 0, last = MR_NO_EXPERT;
+    bool any = false;
+    for (uint32_t pick = 0; pick < picks; pick++) {
+        const uint32_t expert = layer * e->weights->dims.experts + choices[pick] / MR_DECODE_ROWS;
+        if (expert == last || !mr_is_on_disk(e, expert))
+            continue;
+        last = expert;
+        any = true;
+        if ((beds[count] = mr_shelves_take(e, expert, 0))) {
+            reads[count] = (mr_read){.expert = expert, .to = beds[count]->ram};
+            count++;
+        }
+    }
+    const bool failed = count && mr_store_read(e->store, reads, count, &e->failure) != MORAINE_OK;
+    for (uint32_t i = 0; i < count; i++)
+        mr_shelves_arrive(e, beds[i], failed ? MR_NO_EXPERT : reads[i].expert);
+    return any;
 }
 
 void mr_misses_compute(void *experts, uint32_t layer, const uint32_t *choices, uint32_t picks,
                        mr_cpu_rows rows) {
     mr_experts *e = experts;
     double start = mr_seconds();
+    const bool reads = e->shelves.on_disk && read_picks(e, layer, choices, picks);
+    if (e->failure.status != MORAINE_OK)
+        return;
     uint32_t count = 0, last = MR_NO_EXPERT;
     for (uint32_t pick = 0; pick < picks; pick++) {
         uint32_t choice = choices[pick], expert = choice / MR_DECODE_ROWS;
@@ -38,13 +84,18 @@ void mr_misses_compute(void *experts, uint32_t layer, const uint32_t *choices, u
     }
     mr_cpu_experts_run(e->cpu, &e->weights->layers[layer].moe, e->tasks, count, e->cpu_rows, rows.in,
                        rows.stride, rows.out);
-    e->timings[layer].cpu_seconds = (float)(mr_seconds() - start);
+    const double seconds = mr_seconds() - start;
+    e->timings[layer].cpu_seconds = reads ? -1 : (float)seconds; /* the split must not time the disk */
+    if (reads && seconds > SLOW_SECONDS)
+        e->trusted = TRIAL_PASSES - WARY_PASSES;
 }
 
 moraine_status mr_misses_end(void *experts, uint32_t rows, const mr_k_record *records, const uint16_t *picks,
                              moraine_error *error) {
     mr_experts *e = experts;
     const mr_dims *dims = &e->weights->dims;
+    if (e->failure.status != MORAINE_OK)
+        return mr_fail(error, e->failure.status, "%s", e->failure.message);
     if (e->drafting) { /* which says little about the main passes, so only the ranking hears of it */
         mr_ranking_observe_drafts(e->ranking, picks + (size_t)dims->layers * rows * dims->experts_used, rows);
         return MORAINE_OK;
@@ -55,7 +106,7 @@ moraine_status mr_misses_end(void *experts, uint32_t rows, const mr_k_record *re
         e->stats.expert_hits += rows * dims->experts_used - record->missed_picks;
         e->stats.expert_misses += record->missed_picks;
         e->stats.misses_on_cpu += record->cpu_picks;
-        if (record->missed_picks)
+        if (record->missed_picks && (!record->on_cpu || e->timings[layer].cpu_seconds >= 0))
             e->timings[count++] = (mr_miss_timing){
                 .expert_bytes = mr_bytes_in_layer(e->weights, layer),
                 .on_gpu = record->on_gpu,
@@ -67,9 +118,12 @@ moraine_status mr_misses_end(void *experts, uint32_t rows, const mr_k_record *re
             };
     }
     /* In plain launches the GPU's clock also counts the host's delays. */
-    if (count && !e->cache.on_disk)
+    if (count && !e->plain)
         mr_split_observe_decode(e->split, e->timings, count);
     mr_ranking_observe_picks(e->ranking, picks, rows);
     e->pass_seconds = mr_seconds() - e->pass_started;
-    return mr_cache_adapt(e, error);
+    const moraine_status status = mr_cache_adapt(e, error);
+    if (e->shelves.on_disk)
+        mr_shelves_tend(e);
+    return status;
 }

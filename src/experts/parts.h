@@ -1,4 +1,5 @@
-/* The inside of mr_experts, for the files that run it: cache.c, misses.c, waves.c and experts.c. */
+/* The inside of mr_experts, for the files that run it: cache.c, slabs.c, shelves.c, misses.c, waves.c and
+ * experts.c. */
 #ifndef MR_EXPERTS_PARTS_H
 #define MR_EXPERTS_PARTS_H
 
@@ -9,22 +10,66 @@
 #include "experts/sizes.h"
 #include "experts/split.h"
 
-/* The experts in VRAM. Slots are cut once, from the bottom of the pool and for the most deserving first. */
+enum { MR_SLABS = 16 };
+
+/* An allocation of VRAM that holds only experts. */
+typedef struct mr_slab {
+    mr_address address; /* 0 while it is given back */
+    uint64_t bytes;
+    uint32_t first_slot, end_slot;
+} mr_slab;
+
+/* A swap under way. While `saving` is set, the slot's tenant is still on its way to that bed. */
+typedef struct mr_move {
+    uint32_t slot, expert;
+    mr_bed *saving;
+} mr_move;
+
+/* The experts in VRAM. Slots are cut once, for the most deserving first: in the slabs, and then from the
+ * bottom of the back end's pool. */
 typedef struct mr_cache {
     mr_slot *slots;
     uint32_t slot_count;
-    uint32_t usable;      /* the slots below the floor */
+    uint32_t first_lent; /* the first slot in the pool */
+    uint32_t usable;     /* the slots before the pool's floor */
+    mr_slab slabs[MR_SLABS];
+    uint32_t slab_count, slabs_held;
     mr_address *resident; /* by expert; 0 until its copy has landed */
     uint32_t resident_count;
     uint64_t resident_bytes;
-    uint32_t on_disk; /* experts in neither VRAM nor RAM */
 
-    mr_swap *swaps; /* under way */
+    mr_swap *swaps; /* as chosen */
+    mr_move *moves;
     mr_delivery *deliveries;
-    uint32_t swap_count;
+    uint32_t move_count;
     mr_event *landed;
     uint32_t wait; /* passes until swaps are looked for again */
 } mr_cache;
+
+/* The experts of one size, and the beds that take them. */
+typedef struct mr_shelf {
+    mr_bed **beds;
+    uint32_t bytes, experts;
+    uint32_t count, cursor; /* of the beds whose region is held */
+    uint32_t spare;         /* beds that are empty, or whose expert is in VRAM too */
+    uint32_t awaited;       /* beds that an expert is on its way to */
+    uint32_t on_disk;
+} mr_shelf;
+
+enum { MR_READ_AHEAD = 16 };
+
+typedef struct mr_shelves {
+    mr_shelf *all, **of_layer;
+    mr_bed **beds;
+    uint32_t count;
+    uint32_t on_disk; /* experts in neither VRAM nor RAM */
+    uint32_t at_hand; /* experts that the GPU computes where they lie */
+
+    mr_reader *reader; /* while experts are read ahead */
+    mr_read reads[MR_READ_AHEAD];
+    mr_bed *filling[MR_READ_AHEAD];
+    uint32_t read_count, next_expert;
+} mr_shelves;
 
 enum { MR_WAVES = 6 };
 
@@ -52,6 +97,7 @@ struct mr_experts {
     mr_pool *threads;
     mr_gpu *gpu;
     mr_address pool;
+    uint64_t pool_bytes;
     mr_stream *copies;
     mr_store *store;
     mr_feeder *feeder;
@@ -59,38 +105,85 @@ struct mr_experts {
     mr_split *split;
     mr_cpu_experts *cpu;
     mr_cache cache;
+    mr_shelves shelves;
     mr_waves waves;
 
     char *profile;
     uint64_t fingerprint;
     bool cpu_only; /* the user wants no miss to cross PCIe */
+    bool in_place; /* the GPU reaches pinned RAM as fast as its own */
     uint32_t mean_bytes;
     moraine_stats stats;
-    double vram_asked_at;     /* when the driver last said what the process takes, */
-    uint32_t vram_asked_with; /* and how many graphs there were */
-    uint64_t loading_reads;   /* of the store's reads from the files */
+    double vram_asked_at;                  /* when the driver last said what the process takes, */
+    uint32_t vram_asked_with;              /* and how many graphs there were */
+    uint64_t loading_reads, loading_bytes; /* of the store's reads from the files */
 
     mr_miss_timing *timings; /* by layer, of the decode pass */
     bool drafting;           /* whether that is a draft pass */
+    bool plain;              /* whether it runs as plain launches, for the disk's sake */
+    int trusted;             /* such passes since the disk was last slow, less a penalty for that */
+    moraine_error failure;   /* to read an expert for it */
     double pass_started, pass_seconds;
     uint32_t cpu_rows[MR_GPU_CPU_PICKS];
     mr_expert_task tasks[MR_MAX_EXPERTS];
 };
 
-/* cache.c */
+/* Where the GPU computes an expert without a copy, or 0. */
+static inline mr_address mr_at_hand(const mr_experts *e, uint32_t expert) {
+    const mr_address resident = e->cache.resident[expert];
+    return resident || !e->in_place ? resident : mr_store_home(e->store, expert)->mapped;
+}
+
+static inline bool mr_all_at_hand(const mr_experts *e) {
+    return e->shelves.at_hand == mr_expert_total(e->weights);
+}
+
+static inline bool mr_is_on_disk(const mr_experts *e, uint32_t expert) {
+    return !e->cache.resident[expert] && !mr_store_home(e->store, expert)->ram;
+}
+
+static inline mr_shelf *mr_shelf_of(const mr_experts *e, uint32_t expert) {
+    return e->shelves.of_layer[expert / e->weights->dims.experts];
+}
+
+/* slabs.c */
 
 /* Cuts the slots for the start of `order`, and moves the ids of that start to its end, last first: which is
  * the order in which experts need a home in RAM. */
-moraine_status mr_cache_plan(mr_experts *e, uint64_t pool_bytes, uint32_t max_cached, uint32_t *order,
+moraine_status mr_cache_plan(mr_experts *e, const mr_experts_config *config, uint32_t *order,
                              moraine_error *error);
-/* Once the experts have homes and the pool exists. */
-moraine_status mr_cache_fill(mr_experts *e, const moraine_options *callbacks, moraine_error *error);
-void mr_cache_free(mr_cache *cache);
+/* Once the experts have homes: allocates the pool and the slabs, and fills them. */
+moraine_status mr_cache_fill(mr_experts *e, const mr_experts_config *config, moraine_error *error);
+void mr_cache_free(mr_experts *e);
+
+/* cache.c */
+
+/* Empties the slots from `first` to before `end`. Their tenants get beds, as far as they deserve them. */
+void mr_cache_vacate(mr_experts *e, uint32_t first, uint32_t end);
 void mr_cache_lend(void *experts, uint64_t floor);
-/* Makes the swaps under way resident if they have landed, or with `wait`, when they do. */
+/* Takes the swaps under way a step further if their copies have landed, or with `wait`, to their end. */
 void mr_cache_collect(mr_experts *e, bool wait);
 /* After a decode pass's last layer: starts swaps, if it is time to. */
 moraine_status mr_cache_adapt(mr_experts *e, moraine_error *error);
+
+/* shelves.c */
+
+/* Also tells the back end where every expert is. */
+moraine_status mr_shelves_start(mr_experts *e, moraine_error *error);
+void mr_shelves_free(mr_shelves *shelves);
+/* `address` is 0 when the expert leaves VRAM. */
+void mr_set_resident(mr_experts *e, uint32_t expert, mr_address address);
+/* An empty bed for `expert`, or NULL. It is a spare one, or else that of an expert whose chance is below
+ * `chance`. A pass may still read the latter, so it must ask with 0. */
+mr_bed *mr_shelves_take(mr_experts *e, uint32_t expert, float chance);
+/* Ends the taking: `bed` now holds `expert`, or with MR_NO_EXPERT, nothing. */
+void mr_shelves_arrive(mr_experts *e, mr_bed *bed, uint32_t expert);
+/* Asks for an expert on disk to be read in the background. */
+void mr_shelves_wish(mr_experts *e, uint32_t expert);
+/* Between passes: starts those reads, and frees beds for the next pass's. */
+void mr_shelves_tend(mr_experts *e);
+/* Gives what was read ahead its home, if it has come or with `wait`, when it does. */
+void mr_shelves_collect(mr_experts *e, bool wait);
 
 /* misses.c and waves.c: the rest of mr_gpu_handler */
 

@@ -11,7 +11,7 @@ typedef struct mr_ranking mr_ranking;
 
 /* A place in VRAM. It takes any expert of exactly its size. */
 typedef struct mr_slot {
-    uint64_t offset;
+    uint64_t address;
     uint32_t bytes;
     uint32_t expert; /* or MR_NO_EXPERT */
     bool locked;     /* not to be swapped */

@@ -21,6 +21,18 @@ static inline uint32_t mr_bytes_of_expert(const mr_weights *weights, uint32_t ex
     return mr_bytes_in_layer(weights, expert / weights->dims.experts);
 }
 
+static inline uint64_t mr_all_expert_bytes(const mr_weights *weights) {
+    uint64_t bytes = 0;
+    for (uint32_t layer = 0; layer < mr_expert_layers(weights); layer++)
+        bytes += (uint64_t)mr_bytes_in_layer(weights, layer) * weights->dims.experts;
+    return bytes;
+}
+
+/* Where RAM holds only some experts, so many of its beds stay free for those on their way in. */
+static inline uint32_t mr_spare_beds(uint32_t experts) {
+    return (uint32_t)mr_divide_up(experts, 96);
+}
+
 static inline uint32_t mr_largest_expert(const mr_weights *weights) {
     uint32_t largest = mr_bytes_in_layer(weights, 0);
     for (uint32_t layer = 1; layer < mr_expert_layers(weights); layer++)

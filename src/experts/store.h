@@ -1,33 +1,60 @@
-/* Every routed expert's home outside VRAM: RAM for as many as fit, the files for the rest. */
+/* Every routed expert's home outside VRAM: a bed in RAM for as many as fit, the files for the rest. */
 #ifndef MR_EXPERTS_STORE_H
 #define MR_EXPERTS_STORE_H
 
 #include "backend/gpu/device.h"
-#include "backend/weights.h"
+#include "experts/ranking.h"
+#include "experts/reader.h"
 
 typedef struct mr_store mr_store;
 
-typedef struct mr_home {
-    const uint8_t *ram; /* laid out as mr_expert_offset says; NULL if it is only in the files */
-    mr_address mapped;  /* where kernels find `ram`; 0 if it is not pinned */
-    uint32_t region;    /* one copy may span neighbours only within a region */
-} mr_home;
+/* A place in RAM. It takes any expert of exactly its size, and 16 bytes on either side are readable. */
+typedef struct mr_bed {
+    uint8_t *ram;      /* laid out as mr_expert_offset says; NULL while its region is given back */
+    mr_address mapped; /* where kernels find `ram`; 0 if it is not pinned */
+    uint32_t region;   /* one copy may span neighbours only within a region */
+    uint32_t bytes;
+    uint32_t expert; /* or MR_NO_EXPERT */
+    bool held;       /* a copy is under way, to it or from it */
+} mr_bed;
 
-/* Reads experts into at most `ram_bytes`, taking them in the order of `wanted` (every id once), and pins
- * them. In RAM they lie by ascending id without gaps, and 16 bytes on either side of each are readable.
- * Memory that the driver will not pin stays usable, with a notice. */
-moraine_status mr_store_new(const mr_weights *weights, mr_device *device, const uint32_t *wanted,
-                            uint64_t ram_bytes, const moraine_options *callbacks, mr_store **store,
-                            moraine_error *error);
+typedef struct mr_store_config {
+    const mr_weights *weights;
+    mr_device *device;
+    const uint32_t *wanted; /* every id once */
+    uint64_t ram_bytes;
+    uint64_t unpinned_bytes; /* of those, what is beyond an integrated GPU's limit */
+    const moraine_options *callbacks;
+} mr_store_config;
+
+/* The RAM that a store takes beside its beds. */
+uint64_t mr_store_measure(const mr_weights *weights);
+/* Reads experts into at most `ram_bytes`, taking them in the order of `wanted`, and pins them. They start by
+ * ascending id without gaps. Memory that the driver will not pin stays usable, with a notice. */
+moraine_status mr_store_new(const mr_store_config *config, mr_store **store, moraine_error *error);
 void mr_store_free(mr_store *store);
-const mr_home *mr_store_home(const mr_store *store, uint32_t expert);
+
+mr_bed *mr_store_beds(const mr_store *store, uint32_t *count);
+/* An expert that is only in the files has one without `ram`. */
+mr_bed *mr_store_home(const mr_store *store, uint32_t expert);
+/* Makes `bed` the home of an expert that has none, or with MR_NO_EXPERT, nobody's. Nothing is copied. */
+void mr_store_assign(mr_store *store, mr_bed *bed, uint32_t expert);
+
+/* The beds before these stay if the last region is given back. */
+uint32_t mr_store_beds_kept(const mr_store *store);
+/* Gives back the last region, whose beds must be empty. Returns its bytes, or 0 if there is none. */
+uint64_t mr_store_release(mr_store *store);
+/* Takes a region again, with empty beds, if it has at most `bytes`. Returns its bytes, or 0. */
+uint64_t mr_store_regain(mr_store *store, uint64_t bytes);
+
 /* Where the CPU reads an expert: its RAM, or else the mapped files, which this starts to read ahead. */
 void mr_store_parts(mr_store *store, uint32_t expert, const uint8_t *parts[MR_PARTS]);
-/* Copies `count` experts, in parallel, from their homes to `destination`, one after another. One call at
- * a time. */
-moraine_status mr_store_gather(mr_store *store, const uint32_t *experts, uint32_t count, uint8_t *destination,
-                               moraine_error *error);
-/* How many experts those two have taken from the files. */
+/* Copies experts in parallel. A store with beds reads the files past the page cache. */
+moraine_status mr_store_read(mr_store *store, const mr_read *reads, uint32_t count, moraine_error *error);
+/* Starts the same in the background, on the reader that it returns. */
+mr_reader *mr_store_read_ahead(mr_store *store, const mr_read *reads, uint32_t count);
+/* What those three have taken from the files. */
 uint64_t mr_store_file_reads(const mr_store *store);
+uint64_t mr_store_file_bytes(const mr_store *store);
 
 #endif

@@ -14,6 +14,9 @@
 /* Rows expected to pick an expert: for it to be sent ahead, and to be sent ahead if there is room left. */
 static const float EXPECTED_ROWS[] = {4, 1};
 
+#define LAST                                                                                                 \
+    (UINT32_MAX / MR_MAX_EXPERTS * MR_MAX_EXPERTS - MR_MAX_EXPERTS) /* sorts after every count of rows */
+
 /* Experts of one layer, by their indices in it. */
 typedef struct list {
     uint32_t count, sent;
@@ -23,7 +26,7 @@ typedef struct list {
 static uint64_t wave_bytes(const mr_weights *weights, uint32_t rows) {
     uint64_t largest = mr_largest_expert(weights);
     uint64_t bytes = MR_MIN(MR_MAX((uint64_t)rows * WAVE_BYTES_PER_ROW, LEAST_WAVE), LARGEST_WAVE);
-    return largest * MR_MAX(1, MR_MIN(bytes / largest, weights->dims.experts / 8));
+    return largest * MR_MAX(1, MR_MIN(bytes / MR_MAX(largest, 1), weights->dims.experts / 8));
 }
 
 uint64_t mr_waves_measure(const mr_weights *weights, uint32_t rows) {
@@ -37,7 +40,9 @@ static mr_wave *wave_at(mr_waves *waves, uint32_t place) {
 static void take_timing(mr_experts *e, mr_wave *wave) {
     if (!wave->bytes || !mr_event_done(wave->filled))
         return;
-    mr_split_observe_copy(e->split, wave->bytes, mr_event_seconds(wave->started, wave->filled));
+    const double seconds = mr_event_seconds(wave->started, wave->filled);
+    if (seconds > 0) /* or else the driver's timings are not to be trusted */
+        mr_split_observe_copy(e->split, wave->bytes, seconds);
     wave->bytes = 0;
 }
 
@@ -71,7 +76,7 @@ static moraine_status send_ahead(mr_experts *e, uint32_t layer, moraine_error *e
     for (size_t tier = 0; tier < MR_COUNT(EXPECTED_ROWS); tier++) {
         for (uint32_t index = 0, expert = layer * dims->experts; index < dims->experts; index++, expert++) {
             float expected = mr_ranking_chance(e->ranking, expert) * (float)e->waves.rows;
-            if (!e->cache.resident[expert] && expected >= EXPECTED_ROWS[tier] &&
+            if (!mr_at_hand(e, expert) && expected >= EXPECTED_ROWS[tier] &&
                 (tier == 0 || expected < EXPECTED_ROWS[tier - 1]))
                 likely.indices[likely.count++] = index;
         }
@@ -83,9 +88,10 @@ moraine_status mr_waves_begin(void *experts, uint32_t rows, moraine_error *error
     mr_experts *e = experts;
     mr_waves *waves = &e->waves;
     mr_cache_collect(e, true);
+    mr_shelves_collect(e, false);
     waves->rows = rows;
     waves->layers_run = 0;
-    if (e->cache.resident_count == mr_expert_total(e->weights))
+    if (mr_all_at_hand(e))
         return MORAINE_OK;
     waves->wave_bytes = wave_bytes(e->weights, rows);
     MR_TRY(mr_gpu_borrow(e->gpu, MR_WAVES * waves->wave_bytes, "a prompt's experts", &waves->loan, error));
@@ -103,8 +109,13 @@ static int ascending(const void *left, const void *right) {
     return (x > y) - (x < y);
 }
 
-/* The layer's experts that are picked, but neither in VRAM nor on their way, those with the fewest rows
- * first. Returns the bytes that are still on their way. */
+/* An expert that would be read past the page cache has no place for the CPU to find it in. */
+static bool suits_cpu(const mr_experts *e, uint32_t expert) {
+    return e->cpu_only || !mr_is_on_disk(e, expert) || !mr_shelf_of(e, expert)->count;
+}
+
+/* The layer's experts that are picked, but neither at hand nor on their way: first those that suit the CPU,
+ * by their rows. Returns the bytes that are still on their way. */
 static uint64_t find_missing(mr_experts *e, uint32_t layer, const uint32_t *counts, list *missing) {
     mr_waves *waves = &e->waves;
     const uint32_t experts = e->weights->dims.experts;
@@ -120,8 +131,9 @@ static uint64_t find_missing(mr_experts *e, uint32_t layer, const uint32_t *coun
         }
     }
     for (uint32_t index = 0; index < experts; index++)
-        if (counts[index] && !coming[index] && !e->cache.resident[layer * experts + index])
-            missing->indices[missing->count++] = counts[index] * MR_MAX_EXPERTS + index;
+        if (counts[index] && !coming[index] && !mr_at_hand(e, layer * experts + index))
+            missing->indices[missing->count++] =
+                (suits_cpu(e, layer * experts + index) ? counts[index] * MR_MAX_EXPERTS : LAST) + index;
     qsort(missing->indices, missing->count, sizeof *missing->indices, ascending);
     for (uint32_t i = 0; i < missing->count; i++)
         missing->indices[i] %= MR_MAX_EXPERTS;
@@ -131,13 +143,14 @@ static uint64_t find_missing(mr_experts *e, uint32_t layer, const uint32_t *coun
 /* Makes tasks of the first of the missing experts, which then count as sent. Returns their picks. */
 static uint32_t give_to_cpu(mr_experts *e, uint32_t layer, const uint32_t *counts, list *missing,
                             uint64_t queued) {
-    uint32_t rows[MR_MAX_EXPERTS], picks = 0;
-    if (!missing->count)
+    uint32_t rows[MR_MAX_EXPERTS], picks = 0, count = 0;
+    for (; count < missing->count && suits_cpu(e, layer * e->weights->dims.experts + missing->indices[count]);
+         count++)
+        rows[count] = counts[missing->indices[count]];
+    if (!count)
         return 0;
-    for (uint32_t i = 0; i < missing->count; i++)
-        rows[i] = counts[missing->indices[i]];
-    uint32_t share =
-        mr_split_prompt(e->split, mr_bytes_in_layer(e->weights, layer), rows, missing->count, queued);
+    const uint32_t share =
+        mr_split_prompt(e->split, mr_bytes_in_layer(e->weights, layer), rows, count, queued);
     for (; missing->sent < share && picks + rows[missing->sent] <= MR_GPU_CPU_PICKS; missing->sent++) {
         mr_expert_task *task = &e->tasks[missing->sent];
         *task = (mr_expert_task){.first = picks, .count = rows[missing->sent]};
@@ -164,7 +177,7 @@ static void run_resident(mr_experts *e, uint32_t layer, const uint32_t *counts, 
     mr_gpu_expert batch[MR_MAX_EXPERTS];
     uint32_t count = 0;
     for (uint32_t index = 0; index < experts; index++) {
-        mr_address address = e->cache.resident[layer * experts + index];
+        mr_address address = mr_at_hand(e, layer * experts + index);
         if (address)
             batch[count++] = (mr_gpu_expert){address, first_slots[index], counts[index]};
     }

@@ -1,6 +1,7 @@
 /* The memory plan, for a model of the real shapes on PCs from small to large. */
 #include "engine/plan.h"
 #include "experts/experts.h"
+#include "support/random.h"
 #include "support/testing.h"
 
 #include <string.h>
@@ -87,6 +88,16 @@ static pc desktop(uint64_t vram_gib, uint64_t ram_gib) {
                 ram_gib * MR_GIB};
 }
 
+/* The GPU may use `limit_gib` of the RAM, and allocates from a carve-out if there is one. */
+static pc integrated(uint64_t ram_gib, uint64_t limit_gib, uint64_t carve_out_gib) {
+    pc p = desktop(carve_out_gib ? carve_out_gib : limit_gib, ram_gib);
+    p.card.integrated = true;
+    p.card.vram_in_ram = !carve_out_gib;
+    p.card.carve_out = carve_out_gib * MR_GIB;
+    p.card.shared_limit = limit_gib * MR_GIB;
+    return p;
+}
+
 static moraine_status plan_for(const mr_model *model, const pc *p, moraine_options options,
                                moraine_plan *plan, moraine_error *error) {
     mr_hardware hardware = {.gpu = p->card.vram_total ? &p->card : NULL,
@@ -101,24 +112,45 @@ static uint64_t full_sequence(const moraine_plan *plan) {
     return mr_plan_sequence(plan, plan->max_context);
 }
 
-/* Also checks what holds for every plan. */
+static void check_gpu_plan(const mr_model *model, const pc *p, const moraine_options *options,
+                           const moraine_plan *plan) {
+    assert_int_equal(plan->vram_bytes,
+                     plan->vram_driver + plan->vram_dense + plan->vram_work + plan->vram_pool);
+    assert_true(plan->vram_bytes <= plan->vram_limit);
+    assert_true(plan->vram_limit + options->vram_reserve <= p->card.vram_free);
+    assert_true(!options->vram || plan->vram_limit <= options->vram);
+    assert_true(plan->vram_driver > p->card.vram_context);
+    assert_int_equal(plan->sequence_room + plan->prompt_loan + plan->vram_spare, plan->vram_pool);
+    assert_true(plan->ram_pinned <= plan->ram_experts && plan->ram_experts <= expert_bytes(model));
+    if (p->card.shared_limit && plan->ram_pinned)
+        assert_true(plan->ram_pinned + (plan->unified ? plan->vram_bytes : 0) <= p->card.shared_limit);
+    if (plan->mode == MORAINE_MODE_DISK || plan->mode == MORAINE_MODE_MAPPED)
+        return;
+    /* No loan can send an expert to the disk. */
+    assert_int_equal(plan->experts_on_disk, 0);
+    assert_true(plan->vram_spare + plan->ram_experts >= expert_bytes(model));
+}
+
+/* What holds for every plan. */
+static void check_plan(const mr_model *model, const pc *p, const moraine_options *options,
+                       const moraine_plan *plan) {
+    assert_int_equal(plan->ram_bytes, plan->ram_experts + plan->ram_work + plan->ram_cache +
+                                          plan->ram_sequences + (plan->device ? 0 : plan->sequence_room));
+    assert_true(mr_plan_ram_taken(plan) <= plan->ram_limit);
+    assert_true(plan->ram_limit <= (options->ram ? options->ram : p->ram - 5 * MR_GIB));
+    assert_true(mr_plan_ram_taken(plan) + plan->page_cache <= p->ram - 4 * MR_GIB);
+    assert_true(plan->prefill <= plan->max_context);
+    assert_true(plan->experts_in_vram + plan->experts_in_ram + plan->experts_on_disk >= EXPERTS);
+    assert_int_equal(plan->disk_experts == 0, plan->experts_on_disk == 0);
+    assert_true(full_sequence(plan) <= plan->sequence_room);
+    if (plan->device)
+        check_gpu_plan(model, p, options, plan);
+}
+
 static moraine_plan sound_plan(const mr_model *model, pc p, moraine_options options) {
     moraine_plan plan;
     assert_ok(plan_for(model, &p, options, &plan, &error));
-    assert_true(plan.ram_experts + plan.ram_work + plan.ram_cache + plan.ram_sequences <= plan.ram_limit);
-    assert_true(plan.ram_limit <= (options.ram ? options.ram : p.ram - 5 * MR_GIB));
-    assert_true(plan.prefill <= plan.max_context);
-    assert_true(plan.experts_in_vram + plan.experts_in_ram + plan.experts_on_disk >= EXPERTS);
-    assert_int_equal(plan.disk_experts == 0, plan.experts_on_disk == 0);
-    assert_true(full_sequence(&plan) <= plan.sequence_room);
-    if (plan.device) {
-        assert_true(plan.vram_driver + plan.vram_dense + plan.vram_work + plan.vram_pool <= plan.vram_limit);
-        assert_true(plan.vram_limit <= (options.vram ? options.vram : p.card.vram_free));
-        assert_true(plan.vram_driver > p.card.vram_context);
-        assert_true(plan.sequence_room + plan.prompt_loan <= plan.vram_pool);
-    } else {
-        assert_true(plan.ram_work + plan.sequence_room + plan.ram_cache <= plan.ram_limit);
-    }
+    check_plan(model, &p, &options, &plan);
     plan.device = NULL; /* it points into `p` */
     return plan;
 }
@@ -141,12 +173,11 @@ static void every_pc_gets_a_plan_that_uses_it(void **state) {
                 moraine_plan plan = sound_plan(model, desktop(cards[c], rams[r]), (moraine_options){0});
                 assert_int_equal(plan.vram_driver + plan.vram_dense + plan.vram_work + plan.vram_pool,
                                  plan.vram_limit);
-                assert_int_equal(plan.ram_experts, MR_MIN(expert_bytes(model),
-                                                          plan.ram_limit - plan.ram_work - plan.ram_cache));
+                assert_true(plan.mode != MORAINE_MODE_DISK || plan.ram_bytes == plan.ram_limit);
                 assert_true(plan.max_context == 65536 || full_sequence(&plan) <= plan.vram_pool / 2);
                 assert_in_range(plan.max_context, 65536, CONTEXT);
-                assert_in_range(plan.prefill, cards[c] >= 12 ? 4096 : 1024, 8192);
-                assert_true(cards[c] < 24 || plan.max_context == CONTEXT);
+                assert_in_range(plan.prefill, cards[c] >= 12 ? 2048 : 1024, 8192);
+                assert_true(cards[c] < 24 || rams[r] < 64 || plan.max_context == CONTEXT);
                 assert_true(rams[r] < 64 || plan.experts_in_ram == EXPERTS);
                 if (!large && rams[r] == 32)
                     print_message("%2u GiB and 32: context %6u, prefill %u, experts %5u in VRAM, %u in RAM, "
@@ -256,7 +287,10 @@ static void the_cpu_reads_experts_in_place(void **state) {
     (void)state;
     moraine_plan plan = sound_plan(real_model(false), desktop(0, 16), (moraine_options){0});
     assert_int_equal(plan.vram_limit + plan.vram_pool + plan.ram_experts, 0);
-    assert_int_equal(plan.disk_experts, expert_bytes(real_model(false)));
+    assert_int_equal(plan.mode, MORAINE_MODE_MAPPED);
+    assert_in_range(plan.experts_in_ram, 1000, 5000);
+    assert_int_equal(sound_plan(real_model(false), desktop(0, 64), (moraine_options){0}).experts_on_disk, 0);
+    assert_refused(desktop(0, 8), (moraine_options){0}, MORAINE_ERROR_MEMORY, "MiB short");
     assert_int_equal(plan.disk_table, 28800138240);
     assert_in_range(plan.prefill, 64, 512);
     assert_in_range(plan.max_context, 32768, CONTEXT - 1);
@@ -267,7 +301,7 @@ static void conversations_get_ram_that_experts_do_not_need(void **state) {
     const mr_model *model = real_model(false);
     moraine_plan plan = sound_plan(model, desktop(24, 64), (moraine_options){0});
     assert_true(plan.experts_in_ram == EXPERTS && plan.ram_cache > 8 * MR_GIB);
-    plan = sound_plan(model, desktop(24, 32), (moraine_options){0});
+    plan = sound_plan(model, desktop(12, 32), (moraine_options){0});
     assert_int_equal(plan.ram_cache, plan.ram_limit / 16);
     assert_int_equal(sound_plan(model, desktop(24, 32), (moraine_options){.no_cache = true}).ram_cache, 0);
     assert_int_equal(sound_plan(model, desktop(0, 32), (moraine_options){.cache_ram = 9 * MR_GIB}).ram_cache,
@@ -342,6 +376,106 @@ static void the_context_that_a_refusal_offers_is_the_longest(void **state) {
     assert_refused(p, (moraine_options){.max_context = longest + 1}, MORAINE_ERROR_CONTEXT, "--max-context");
 }
 
+static moraine_plan plan_at_24(uint64_t ram_gib, moraine_options options) {
+    options.vram = 24 * MR_GIB;
+    options.ram = ram_gib * MR_GIB;
+    return sound_plan(real_model(false), desktop(80, 128), options);
+}
+
+static void less_ram_gives_each_mode_in_turn(void **state) {
+    (void)state;
+    const moraine_options none = {0};
+    assert_int_equal(plan_at_24(40, none).mode, MORAINE_MODE_RAM);
+    const moraine_plan roomy = plan_at_24(30, none), tight = plan_at_24(20, none);
+    assert_true(roomy.mode == MORAINE_MODE_RESIDENT && roomy.max_context == CONTEXT);
+    assert_true(tight.mode == MORAINE_MODE_RESIDENT && tight.max_context >= 65536 && tight.prefill == 8192);
+    assert_true(tight.ram_cache >= 400 * MR_MIB);
+    assert_int_equal(plan_at_24(19, (moraine_options){.max_context = CONTEXT}).mode, MORAINE_MODE_DISK);
+    assert_int_equal(plan_at_24(8, none).mode, MORAINE_MODE_DISK);
+    assert_int_equal(plan_at_24(2, none).mode, MORAINE_MODE_MAPPED);
+}
+
+static void modes_and_reserves_can_be_asked_for(void **state) {
+    (void)state;
+    const moraine_options resident = {.mode = MORAINE_MODE_RESIDENT};
+    moraine_plan plan = plan_at_24(100, (moraine_options){.mode = MORAINE_MODE_MAPPED});
+    assert_true(plan.mode == MORAINE_MODE_MAPPED && !plan.ram_experts && !plan.experts_on_disk);
+    plan = plan_at_24(100, resident);
+    assert_true(plan.mode == MORAINE_MODE_RESIDENT && plan.ram_experts < 24 * MR_GIB);
+    assert_int_equal(plan_at_24(8, resident).mode, MORAINE_MODE_MAPPED);
+    assert_int_equal(sound_plan(real_model(false), desktop(24, 32), resident).ram_limit, 25 * MR_GIB);
+
+    assert_int_equal(plan_at_24(100, (moraine_options){.max_prefill = 32768}).prefill, 32768);
+    assert_int_equal(plan_at_24(100, (moraine_options){.max_prefill = 1000}).prefill, 1000);
+    const pc small = desktop(8, 64);
+    assert_true(sound_plan(real_model(false), small, (moraine_options){.max_prefill = 32768}).prefill <
+                32768);
+    for (uint64_t mib = 0; mib <= 2000; mib += 2000) {
+        const moraine_options options = {.reserve_vram = true, .vram_reserve = mib * MR_MIB};
+        assert_int_equal(sound_plan(real_model(false), small, options).vram_limit,
+                         small.card.vram_free - mib * MR_MIB);
+    }
+}
+
+static void an_integrated_gpu_has_each_expert_once(void **state) {
+    (void)state;
+    const mr_model *model = real_model(false);
+    moraine_plan plan = sound_plan(model, integrated(64, 64, 0), (moraine_options){0});
+    assert_true(plan.unified && plan.mode == MORAINE_MODE_RAM && plan.max_context == CONTEXT);
+    assert_int_equal(plan.experts_in_vram + plan.vram_spare, 0);
+    assert_int_equal(plan.ram_pinned, expert_bytes(model));
+
+    plan = sound_plan(model, integrated(64, 32, 0), (moraine_options){0});
+    assert_true(plan.mode == MORAINE_MODE_RAM && plan.ram_pinned > 20 * MR_GIB);
+    assert_int_equal(sound_plan(model, integrated(32, 32, 0), (moraine_options){0}).mode, MORAINE_MODE_DISK);
+
+    plan = sound_plan(model, integrated(96, 48, 32), (moraine_options){0});
+    assert_true(!plan.unified && plan.mode == MORAINE_MODE_RESIDENT && plan.ram_pinned == plan.ram_experts);
+    assert_true(plan.vram_spare + plan.ram_experts < expert_bytes(model) + 2 * MR_MIB);
+}
+
+static void no_plan_exceeds_its_budget(void **state) {
+    (void)state;
+    uint64_t seed = 1;
+    uint32_t modes[MORAINE_MODE_MAPPED + 1] = {0};
+#define BELOW(bound) (random_bits(&seed) % (bound))
+#define MAYBE(value) (BELOW(3) ? 0 : (value))
+    for (int i = 0; i < 4000; i++) {
+        const uint64_t ram = 8 + BELOW(128);
+        pc p = BELOW(4) ? desktop(BELOW(8) ? 2 + BELOW(80) : 0, ram)
+                        : integrated(ram, 2 + BELOW(ram - 1), MAYBE(2 + BELOW(96)));
+        p.card.drives_display = BELOW(2);
+        moraine_options options = {.vram = MAYBE(1 + BELOW(64 * MR_GIB))};
+        options.ram = MAYBE(1 + BELOW(64 * MR_GIB));
+        options.max_context = (uint32_t)MAYBE(1 + BELOW(CONTEXT));
+        options.prefill = (uint32_t)MAYBE(1 + BELOW(16384));
+        options.max_prefill = (uint32_t)MAYBE(1 + BELOW(32768));
+        options.batch = (uint32_t)BELOW(9);
+        options.kv = (moraine_kv)BELOW(2);
+        options.kv_resident = (uint32_t)MAYBE(BELOW(65536));
+        options.limit_experts = !BELOW(6);
+        options.expert_cache = (uint32_t)BELOW(30000);
+        options.no_cache = !BELOW(4);
+        options.cache_ram = MAYBE(BELOW(16 * MR_GIB));
+        options.mode = MAYBE(BELOW(2) ? MORAINE_MODE_RESIDENT : MORAINE_MODE_MAPPED);
+        options.reserve_vram = !BELOW(4);
+        options.vram_reserve = options.reserve_vram ? BELOW(4 * MR_GIB) : 0;
+
+        const mr_model *model = real_model(BELOW(2));
+        moraine_plan plan;
+        moraine_error error;
+        if (plan_for(model, &p, options, &plan, &error) == MORAINE_OK) {
+            check_plan(model, &p, &options, &plan);
+            modes[plan.mode]++;
+        } else {
+            assert_null(strstr(error.message, " 0 MiB short"));
+            modes[MORAINE_MODE_AUTO]++;
+        }
+    }
+    for (size_t mode = 0; mode < MR_COUNT(modes); mode++)
+        assert_true(modes[mode] > 100);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_pc_gets_a_plan_that_uses_it),
@@ -358,6 +492,10 @@ int main(void) {
         cmocka_unit_test(a_short_default_context_gets_a_notice),
         cmocka_unit_test(refusals_name_the_numbers_and_the_remedy),
         cmocka_unit_test(the_context_that_a_refusal_offers_is_the_longest),
+        cmocka_unit_test(less_ram_gives_each_mode_in_turn),
+        cmocka_unit_test(modes_and_reserves_can_be_asked_for),
+        cmocka_unit_test(an_integrated_gpu_has_each_expert_once),
+        cmocka_unit_test(no_plan_exceeds_its_budget),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

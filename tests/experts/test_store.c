@@ -1,4 +1,6 @@
 /* Experts of two sizes, whose parts need padding, read from a file of random bytes. */
+#include "base/os_direct.h"
+#include "base/os_write.h"
 #include "experts/store.h"
 #include "sim/sim.h"
 #include "support/random.h"
@@ -20,7 +22,7 @@ typedef struct fixture {
     uint32_t wanted[EXPERTS];
     mr_device *device;
     moraine_options callbacks;
-    uint64_t done, total, cancel_at;
+    uint64_t done, total, cancel_at, unpinned;
     int notices;
 } fixture;
 
@@ -95,10 +97,19 @@ static const uint8_t *assert_expert(const fixture *f, uint32_t expert, const uin
     return bytes + mr_expert_bytes(moe_of(f, expert));
 }
 
+/* One after another. */
+static moraine_status gather(const fixture *f, mr_store *store, const uint32_t *experts, uint32_t count,
+                             uint8_t *to) {
+    mr_read reads[EXPERTS];
+    for (uint32_t i = 0; i < count; to += mr_expert_bytes(moe_of(f, experts[i++])))
+        reads[i] = (mr_read){experts[i], mr_store_home(store, experts[i])->ram, to};
+    return mr_store_read(store, reads, count, NULL);
+}
+
 /* Every way to an expert gives its bytes. Returns the bytes in RAM. */
 static uint64_t check_store(const fixture *f, mr_store *store, bool pinned) {
     uint64_t ram_bytes = 0;
-    const mr_home *last = NULL;
+    const mr_bed *last = NULL;
     const uint8_t *last_end = NULL;
     for (uint32_t expert = 0; expert < EXPERTS; expert++) {
         const uint8_t *parts[MR_PARTS];
@@ -106,7 +117,7 @@ static uint64_t check_store(const fixture *f, mr_store *store, bool pinned) {
         for (int part = 0; part < MR_PARTS; part++)
             assert_part(f, expert, part, parts[part]);
 
-        const mr_home *home = mr_store_home(store, expert);
+        const mr_bed *home = mr_store_home(store, expert);
         assert_int_equal(home->mapped, pinned ? (uintptr_t)home->ram : 0); /* the simulator maps one to one */
         if (!home->ram)
             continue;
@@ -121,7 +132,7 @@ static uint64_t check_store(const fixture *f, mr_store *store, bool pinned) {
     }
 
     uint8_t *gathered = allocate(FILE_BYTES, 1);
-    assert_ok(mr_store_gather(store, f->wanted, EXPERTS, gathered, &error));
+    assert_int_equal(gather(f, store, f->wanted, EXPERTS, gathered), MORAINE_OK);
     const uint8_t *next = gathered;
     for (uint32_t i = 0; i < EXPERTS; i++)
         next = assert_expert(f, f->wanted[i], next);
@@ -129,9 +140,15 @@ static uint64_t check_store(const fixture *f, mr_store *store, bool pinned) {
     return ram_bytes;
 }
 
+static moraine_status try_store(fixture *f, uint64_t ram_bytes, mr_store **store, moraine_error *error) {
+    const mr_store_config config = {&f->weights, f->device, f->wanted, ram_bytes, f->unpinned, &f->callbacks};
+    f->done = 0;
+    return mr_store_new(&config, store, error);
+}
+
 static mr_store *new_store(fixture *f, uint64_t ram_bytes) {
     mr_store *store = NULL;
-    assert_ok(mr_store_new(&f->weights, f->device, f->wanted, ram_bytes, &f->callbacks, &store, &error));
+    assert_ok(try_store(f, ram_bytes, &store, &error));
     return store;
 }
 
@@ -176,27 +193,69 @@ static void unpinned_memory_stays_usable(void **state) {
     mr_store_free(store);
 }
 
+static void pinning_stops_at_the_limit(void **state) {
+    fixture *f = *state;
+    f->unpinned = 8 * MR_MIB;
+    mr_store *store = new_store(f, 16 * MR_MIB);
+    uint64_t pinned = 0;
+    for (uint32_t expert = 0; expert < EXPERTS; expert++)
+        pinned += mr_store_home(store, expert)->mapped ? mr_store_home(store, expert)->bytes : 0;
+    assert_in_range(pinned, 1, 8 * MR_MIB);
+    assert_int_equal(f->notices, 1);
+    mr_store_free(store);
+}
+
+static uint32_t count_cached(const fixture *f) {
+    uint32_t pages = 0;
+    for (size_t at = 0; at < FILE_BYTES; at += MR_DIRECT_BLOCK)
+        pages += mr_file_is_cached(&f->file, f->file.data + at);
+    return pages;
+}
+
+static void a_store_with_beds_reads_past_the_page_cache(void **state) {
+    fixture *f = *state;
+    mr_store *with = new_store(f, 4096), *without = new_store(f, 0);
+    uint8_t *gathered = allocate(FILE_BYTES, 1);
+    mr_direct *direct = mr_direct_open(&f->file);
+    fsync(f->file.descriptor);
+    mr_file_evict(&f->file, f->file.data, FILE_BYTES);
+    const bool testable = direct && count_cached(f) == 0;
+    if (testable) {
+        assert_int_equal(gather(f, with, f->wanted, EXPERTS, gathered), MORAINE_OK);
+        assert_int_equal(count_cached(f), 0);
+        assert_int_equal(mr_store_file_reads(with), EXPERTS - 1);
+        assert_int_equal(gather(f, without, f->wanted, EXPERTS, gathered), MORAINE_OK);
+        assert_true(count_cached(f) > FILE_BYTES / 2 / MR_DIRECT_BLOCK);
+    }
+    mr_direct_close(direct);
+    free(gathered);
+    mr_store_free(with);
+    mr_store_free(without);
+    if (!testable) {
+        print_message("the temporary folder has no direct I/O, or keeps its files in RAM\n");
+        skip();
+    }
+}
+
 static void loading_can_be_cancelled(void **state) {
     fixture *f = *state;
     f->cancel_at = MR_MIB;
     mr_store *store;
-    assert_int_equal(mr_store_new(&f->weights, f->device, f->wanted, UINT64_MAX, &f->callbacks, &store, NULL),
-                     MORAINE_CANCELLED);
+    assert_int_equal(try_store(f, UINT64_MAX, &store, NULL), MORAINE_CANCELLED);
     assert_true(f->done < f->total);
 }
 
 static void a_file_that_shrinks_is_an_error(void **state) {
     fixture *f = *state;
-    mr_store *store = new_store(f, 0), *failed;
+    mr_store *store = new_store(f, 4096), *failed;
     assert_int_equal(truncate(f->file.path, FILE_BYTES / 2), 0);
     moraine_error error;
-    assert_int_equal(mr_store_new(&f->weights, f->device, f->wanted, UINT64_MAX, NULL, &failed, &error),
-                     MORAINE_ERROR_IO);
+    assert_int_equal(try_store(f, UINT64_MAX, &failed, &error), MORAINE_ERROR_IO);
     assert_non_null(strstr(error.message, f->file.path));
 
     uint8_t *gathered = allocate(FILE_BYTES, 1);
-    assert_int_equal(mr_store_gather(store, f->wanted, EXPERTS, gathered, NULL), MORAINE_ERROR_IO);
-    assert_int_equal(mr_store_gather(store, (uint32_t[]){3}, 1, gathered, NULL), MORAINE_OK);
+    assert_int_equal(gather(f, store, f->wanted, EXPERTS, gathered), MORAINE_ERROR_IO);
+    assert_int_equal(gather(f, store, (uint32_t[]){3}, 1, gathered), MORAINE_OK);
     assert_expert(f, 3, gathered);
     free(gathered);
     mr_store_free(store);
@@ -208,6 +267,8 @@ int main(void) {
         cmocka_unit_test_setup_teardown(the_most_wanted_in_ram, set_up, tear_down),
         cmocka_unit_test_setup_teardown(none_in_ram, set_up, tear_down),
         cmocka_unit_test_setup_teardown(unpinned_memory_stays_usable, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(pinning_stops_at_the_limit, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_store_with_beds_reads_past_the_page_cache, set_up, tear_down),
         cmocka_unit_test_setup_teardown(loading_can_be_cancelled, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_file_that_shrinks_is_an_error, set_up, tear_down),
     };

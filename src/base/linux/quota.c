@@ -114,12 +114,23 @@ static void apply_line(const char *root, char *line, mr_quota *quota) {
     }
 }
 
+static const char *check_huge_pages(const char *root) {
+    FILE *file = open_in(root, "sys/kernel/mm/transparent_hugepage/enabled");
+    if (!file)
+        return NULL;
+    char line[128];
+    const bool never = fgets(line, sizeof line, file) && strstr(line, "[never]");
+    fclose(file);
+    return never ? "write madvise to /sys/kernel/mm/transparent_hugepage/enabled" : NULL;
+}
+
 mr_quota mr_quota_find_below(const char *root) {
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
     uint64_t free_kib = (uint64_t)sysconf(_SC_AVPHYS_PAGES) * page / 1024;
     mr_quota quota = {.ram_total = (uint64_t)sysconf(_SC_PHYS_PAGES) * page,
                       .ram_available = 1024 * read_field(root, "proc/meminfo", "MemAvailable:", 0, free_kib),
-                      .processors = UINT32_MAX};
+                      .processors = UINT32_MAX,
+                      .small_pages = check_huge_pages(root)};
     FILE *groups = open_in(root, "proc/self/cgroup");
     if (!groups)
         return quota;

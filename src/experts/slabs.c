@@ -1,0 +1,163 @@
+/* The cache's VRAM. What sequences and prompts may borrow is one allocation, the back end's pool. The rest is
+ * slabs, which hold only experts, so that each can go back to the driver. */
+#include "base/callbacks.h"
+#include "experts/parts.h"
+
+#include <stdlib.h>
+
+#define GRANULE (2 * MR_MIB)        /* in which drivers hand out VRAM */
+#define DRIVER_GROWTH (64 * MR_MIB) /* graphs and page tables, which come later */
+enum {
+    MARGIN = 256, /* readable before and after a slab's experts */
+    FILL_STEP = 256,
+};
+
+static void reverse(uint32_t *ids, uint32_t count) {
+    for (uint32_t low = 0, high = count; low + 1 < high; low++, high--) {
+        uint32_t id = ids[low];
+        ids[low] = ids[high - 1];
+        ids[high - 1] = id;
+    }
+}
+
+/* Adds slots for the next experts of `order` while they fit `room`, or until they pass `enough`. Returns
+ * their bytes. */
+static uint64_t cut(mr_experts *e, const uint32_t *order, uint32_t most, uint64_t room, uint64_t enough) {
+    mr_cache *cache = &e->cache;
+    uint64_t taken = 0;
+    for (uint32_t at = cache->slot_count; at < most && taken <= enough; at = ++cache->slot_count) {
+        const uint32_t bytes = mr_bytes_of_expert(e->weights, order[at]);
+        if (taken + bytes > room)
+            break;
+        cache->slots[at] = (mr_slot){.bytes = bytes, .expert = MR_NO_EXPERT, .locked = true};
+        cache->swaps[at] = (mr_swap){at, order[at]};
+        taken += bytes;
+    }
+    return taken;
+}
+
+moraine_status mr_cache_plan(mr_experts *e, const mr_experts_config *config, uint32_t *order,
+                             moraine_error *error) {
+    mr_cache *cache = &e->cache;
+    const uint32_t total = mr_expert_total(e->weights), most = MR_MIN(config->max_cached, total);
+    cache->slots = calloc(total + 1, sizeof *cache->slots);
+    cache->resident = calloc(total + 1, sizeof *cache->resident);
+    cache->swaps = calloc(total + 1, sizeof *cache->swaps);
+    cache->moves = calloc(total + 1, sizeof *cache->moves);
+    cache->deliveries = calloc(total + 1, sizeof *cache->deliveries);
+    cache->landed = mr_event_new(e->device, false);
+    if (!cache->slots || !cache->resident || !cache->swaps || !cache->moves || !cache->deliveries)
+        return mr_fail_memory(error, "the expert cache");
+
+    uint64_t in_slabs = 0;
+    for (mr_slab *slab = cache->slabs; slab < cache->slabs + MR_SLABS; slab++) {
+        slab->first_slot = cache->slot_count;
+        slab->bytes = cut(e, order, most, config->vram_spare - in_slabs, config->vram_spare / MR_SLABS);
+        slab->end_slot = cache->slot_count;
+        in_slabs += slab->bytes;
+        cache->slab_count += slab->bytes > 0;
+    }
+    cache->first_lent = cache->usable = cache->slot_count;
+    e->pool_bytes = config->vram_pool - in_slabs;
+    if (!e->in_place) /* where an expert in the pool would be a second copy, and no faster */
+        cut(e, order, most, e->pool_bytes, UINT64_MAX);
+    reverse(order, total);
+    reverse(order, total - cache->slot_count);
+    return MORAINE_OK;
+}
+
+static void place_slots(mr_cache *cache, uint32_t first, uint32_t end, mr_address address) {
+    for (mr_slot *slot = cache->slots + first; slot < cache->slots + end; address += slot++->bytes) {
+        slot->address = address;
+        slot->locked = false;
+    }
+}
+
+static moraine_status take_slab(mr_experts *e, moraine_error *error) {
+    mr_slab *slab = &e->cache.slabs[e->cache.slabs_held];
+    MR_TRY(
+        mr_device_alloc(e->device, MARGIN + slab->bytes + MARGIN, "the expert cache", &slab->address, error));
+    place_slots(&e->cache, slab->first_slot, slab->end_slot, slab->address + MARGIN);
+    e->cache.slabs_held++;
+    return MORAINE_OK;
+}
+
+/* If the driver has taken more than was planned, the last slots are left out. Their experts have beds. */
+static moraine_status take_slabs(mr_experts *e, uint64_t vram_limit, moraine_error *error) {
+    mr_cache *cache = &e->cache;
+    uint64_t room = vram_limit - MR_MIN(mr_device_vram_used(e->device) + DRIVER_GROWTH, vram_limit);
+    for (mr_slab *slab = cache->slabs; slab < cache->slabs + cache->slab_count; slab++) {
+        while (slab->bytes && mr_round_up(MARGIN + slab->bytes + MARGIN, GRANULE) > room)
+            slab->bytes -= cache->slots[--slab->end_slot].bytes;
+        if (!slab->bytes)
+            break;
+        MR_TRY(take_slab(e, error));
+        room -= mr_round_up(MARGIN + slab->bytes + MARGIN, GRANULE);
+    }
+    cache->slab_count = cache->slabs_held;
+    return MORAINE_OK;
+}
+
+moraine_status mr_cache_fill(mr_experts *e, const mr_experts_config *config, moraine_error *error) {
+    mr_cache *cache = &e->cache;
+    MR_TRY(mr_gpu_make_pool(e->gpu, e->pool_bytes, config->vram_limit, error));
+    MR_TRY(take_slabs(e, config->vram_limit, error));
+    e->pool = mr_gpu_pool(e->gpu, &e->pool_bytes);
+    place_slots(cache, cache->first_lent, cache->slot_count, e->pool);
+    mr_cache_lend(e, e->pool_bytes);
+    cache->slot_count = cache->usable;
+
+    uint32_t count = 0;
+    uint64_t done = 0, total = 0;
+    for (const mr_swap *swap = cache->swaps; swap < cache->swaps + cache->slot_count; swap++) {
+        const mr_slot *slot = &cache->slots[swap->slot];
+        if (slot->locked)
+            continue;
+        cache->moves[count] = (mr_move){.slot = swap->slot, .expert = swap->expert};
+        cache->deliveries[count++] = (mr_delivery){swap->expert, slot->address};
+        total += slot->bytes;
+    }
+    for (uint32_t first = 0; first < count; first += FILL_STEP) {
+        const uint32_t step = MR_MIN(FILL_STEP, count - first);
+        MR_TRY(mr_feeder_send(e->feeder, e->copies, cache->deliveries + first, step, error));
+        for (uint32_t i = first; i < first + step; i++)
+            done += cache->slots[cache->moves[i].slot].bytes;
+        MR_TRY(mr_progress(config->callbacks, "experts to VRAM", done, total, error));
+    }
+    cache->move_count = count;
+    mr_event_record(cache->landed, e->copies);
+    mr_cache_collect(e, true);
+    return mr_device_check(e->device, error);
+}
+
+void mr_cache_free(mr_experts *e) {
+    mr_cache *cache = &e->cache;
+    for (uint32_t i = 0; i < cache->slabs_held; i++)
+        mr_device_free(e->device, cache->slabs[i].address);
+    free(cache->slots);
+    free(cache->resident);
+    free(cache->swaps);
+    free(cache->moves);
+    free(cache->deliveries);
+}
+
+int64_t mr_experts_yield_vram(mr_experts *e, int64_t bytes) {
+    mr_cache *cache = &e->cache;
+    int64_t shrunk = 0;
+    while (bytes > 0 && shrunk < bytes && cache->slabs_held) {
+        mr_slab *slab = &cache->slabs[--cache->slabs_held];
+        mr_cache_vacate(e, slab->first_slot, slab->end_slot);
+        for (uint32_t i = slab->first_slot; i < slab->end_slot; i++)
+            cache->slots[i].locked = true;
+        mr_device_free(e->device, slab->address);
+        slab->address = 0;
+        shrunk += (int64_t)slab->bytes;
+    }
+    while (bytes < 0 && cache->slabs_held < cache->slab_count) {
+        const int64_t size = (int64_t)cache->slabs[cache->slabs_held].bytes;
+        if (shrunk - size < bytes || take_slab(e, NULL) != MORAINE_OK)
+            break;
+        shrunk -= size;
+    }
+    return shrunk;
+}

@@ -52,8 +52,9 @@ typedef struct moraine_model_info {
     const char *chat_template; /* the file's Jinja source, or NULL */
     uint32_t vocabulary, context_length, layers, experts_per_layer, experts_used;
     uint64_t file_bytes;
-    const char *path;       /* of the first shard; NULL for the built-in model */
-    const char *draft_path; /* of the draft layer, or NULL without one */
+    const char *path;         /* of the first shard; NULL for the built-in model */
+    const char *draft_path;   /* of the draft layer, or NULL without one */
+    const char *architecture; /* qwen4exp, qwen35moe, or qwen35, which has no experts */
 } moraine_model_info;
 
 /* Reads and checks the headers. `path` is any shard of a GGUF, a folder that holds one model, or NULL for

@@ -37,6 +37,7 @@ typedef struct mr_chat {
     struct json_object *tools;
     mr_effort effort;
     bool forget_reasoning; /* leave out the reasoning before the user's last question */
+    bool keep_reasoning;   /* keep it even where the model's template would leave it out */
     bool prefill; /* if the last message is the assistant's and has no calls, the answer continues it */
     /* Without tools, show those that this conversation had last time, so that its prompt starts as it did
      * then. They cannot be called. */

@@ -143,6 +143,7 @@ static moraine_status read_settings(json_object *root, mr_chat *chat, moraine_er
         return refuse(error, "`continue_final_message` must be true or false");
     chat->prefill = json_object_get_boolean(prefill);
     chat->forget_reasoning = preserve && !json_object_get_boolean(preserve);
+    chat->keep_reasoning = preserve && json_object_get_boolean(preserve);
     if (thinking && !json_object_get_boolean(thinking))
         chat->effort = MR_EFFORT_NONE;
     else if (effort && !mr_effort_parse(mr_json_text(effort), &chat->effort))

@@ -2,8 +2,8 @@
  * trained on exactly these bytes. */
 #include "chat/prompt.h"
 
-#include "base/hash.h"
 #include "base/numbers.h"
+#include "chat/dialect.h"
 #include "chat/history.h"
 #include "chat/json.h"
 #include "chat/lexicon.h"
@@ -37,14 +37,6 @@ static const char tool_instructions[] =
     "and do not tell the user about function calls\n"
     "</IMPORTANT>";
 
-bool mr_prompt_knows_template(const char *chat_template) {
-    static const uint64_t qwen = 0x8b6b0871c5db260b, unsloth = 0xc802de29cc4a52cd;
-    if (!chat_template)
-        return true;
-    uint64_t hash = mr_hash_bytes(chat_template, strlen(chat_template));
-    return hash == qwen || hash == unsloth;
-}
-
 /* ---- Writing tokens ---- */
 
 struct mr_prompt_mark {
@@ -55,6 +47,7 @@ struct mr_prompt_mark {
  * between markup and messages just as it does in the rendered string. The first failure sticks. */
 typedef struct writer {
     const moraine_model *model;
+    mr_dialect dialect;
     mr_recall *recall;
     mr_prompt prompt;
     size_t flushed; /* bytes of the text */
@@ -148,12 +141,12 @@ static bool put_tools(writer *w, const mr_chat *chat, const char *before) {
     return any;
 }
 
-/* The effort, the tools and the leading system messages, whose number it returns. There is no turn at all if
- * those are empty. */
+/* The effort, the tools and the leading system messages, whose number it returns. If those are empty,
+ * only the older templates make a turn, and only of a message. */
 static size_t put_system_turn(writer *w, const mr_chat *chat, const mr_history *history) {
     static const char opening[] = MR_TURN_START "system\n";
     const char *before = opening; /* the next part */
-    if (effort_instructions[chat->effort]) {
+    if (w->dialect == MR_DIALECT_QWEN38 && effort_instructions[chat->effort]) {
         put_markup(w, before);
         put_markup(w, effort_instructions[chat->effort]);
         before = "\n\n";
@@ -169,7 +162,10 @@ static size_t put_system_turn(writer *w, const mr_chat *chat, const mr_history *
             before = "\n";
         }
     }
-    if (before != opening)
+    const bool bare = before == opening && count && w->dialect != MR_DIALECT_QWEN38;
+    if (bare)
+        put_markup(w, opening);
+    if (bare || before != opening)
         put_markup(w, MR_TURN_END "\n");
     return count;
 }
@@ -194,6 +190,10 @@ static void put_call(writer *w, const mr_tool_call *call) {
             put_markup(w, ">\n");
             if (json_object_is_type(value, json_type_string))
                 put_text(w, mr_json_text(value));
+            else if (w->dialect == MR_DIALECT_QWEN35 && !value)
+                put_markup(w, "None");
+            else if (w->dialect == MR_DIALECT_QWEN35 && json_object_is_type(value, json_type_boolean))
+                put_markup(w, json_object_get_boolean(value) ? "True" : "False");
             else
                 mr_json_write(&w->prompt.text, value);
             put_markup(w, "\n" MR_PARAMETER_END "\n");
@@ -218,17 +218,36 @@ static bool put_recalled(writer *w, const mr_message *message) {
     return true;
 }
 
+static mr_text after_last(mr_text text, const char *marker) {
+    for (const char *found; (found = mr_text_find(text, marker));)
+        text = mr_text_skip(text, (size_t)(found - text.data) + strlen(marker));
+    return text;
+}
+
+/* The older templates take reasoning that a client has left in the content out of it. */
+static void separate_reasoning(mr_text *content, mr_text *reasoning) {
+    const char *end = reasoning->length ? NULL : mr_text_find(*content, MR_THINK_END);
+    if (!end)
+        return;
+    *reasoning = after_last((mr_text){content->data, (size_t)(end - content->data)}, MR_THINK_START);
+    *content = after_last(*content, MR_THINK_END);
+    while (mr_text_starts(*content, mr_text_of("\n")))
+        *content = mr_text_skip(*content, 1);
+}
+
 static void put_assistant_turn(writer *w, const mr_message *message, bool with_reasoning) {
     put_markup(w, MR_TURN_START);
     if (with_reasoning && put_recalled(w, message))
         return;
+    mr_text content = mr_trim(message->content), reasoning = message->reasoning;
+    if (w->dialect != MR_DIALECT_QWEN38)
+        separate_reasoning(&content, &reasoning);
     put_markup(w, "assistant\n");
     if (with_reasoning) {
         put_markup(w, MR_THINK_START "\n");
-        put_text(w, mr_trim(message->reasoning));
+        put_text(w, mr_trim(reasoning));
         put_markup(w, MR_THINK_CLOSING);
     }
-    mr_text content = mr_trim(message->content);
     put_text(w, content);
     for (size_t i = 0; i < message->call_count; i++) {
         put_markup(w, i > 0 ? "\n" : content.length ? "\n\n" : "");
@@ -283,11 +302,14 @@ static size_t last_question(const mr_history *history, size_t systems) {
 
 static void put_conversation(writer *w, const mr_chat *chat, const mr_history *history) {
     size_t systems = put_system_turn(w, chat, history), question = last_question(history, systems);
+    const bool keeps = w->dialect == MR_DIALECT_QWEN38
+                           ? !chat->forget_reasoning
+                           : w->dialect == MR_DIALECT_QWEN36 && chat->keep_reasoning;
     for (size_t i = systems; i < history->count && w->status == MORAINE_OK; i++) {
         const mr_message *message = history->messages[i];
         w->message = (size_t)(message - chat->messages);
         if (message->role == MR_ROLE_ASSISTANT)
-            put_assistant_turn(w, message, !chat->forget_reasoning || i > question);
+            put_assistant_turn(w, message, keeps || i > question);
         else if (message->role == MR_ROLE_TOOL)
             put_tool_result(w, history, i);
         else
@@ -302,7 +324,7 @@ moraine_status mr_prompt_make(const moraine_model *model, mr_recall *recall, con
     *prompt = (mr_prompt){0};
     if (chat->message_count == 0)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a conversation needs at least one message");
-    writer w = {.model = model, .recall = recall, .error = error};
+    writer w = {.model = model, .dialect = mr_dialect_of(model), .recall = recall, .error = error};
     mr_history history = {0};
     w.prompt.marks = calloc(chat->message_count + 2, sizeof *w.prompt.marks);
     w.status =

@@ -1,4 +1,4 @@
-/* From messages to tokens, as the chat template of Qwen3.8 renders them. docs/prompts.md lists the
+/* From messages to tokens, as the model's chat template (dialect.h) renders them. docs/prompts.md lists the
  * differences.
  *
  * Only the template's own markup becomes control tokens. Messages and tools are tokenized as text, whatever
@@ -8,9 +8,6 @@
 
 #include "chat/chat.h"
 #include "chat/recall.h"
-
-/* Whether a file's template is one of the two that this code stands in for. NULL, for none, is. */
-bool mr_prompt_knows_template(const char *chat_template);
 
 typedef struct mr_prompt {
     moraine_tokens tokens;

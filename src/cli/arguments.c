@@ -120,6 +120,11 @@ static moraine_status parse_flag(parser *p, const char *argument) {
         return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s needs a value%s%s", o ? o->name : name,
                        o ? ": " : "", o ? o->value_name : "");
     const char *value = !takes_value ? "" : attached ? argument + typed.length + 1 : *p->next++;
+    char pair[64];
+    if (o && o->kind == MR_VALUE_RANGE && !strchr(value, ' ') && p->next < p->end) {
+        snprintf(pair, sizeof pair, "%.30s %.30s", value, *p->next++);
+        value = pair;
+    }
 
     foreign = mr_foreign_match(typed, value, p->command);
     if (foreign)

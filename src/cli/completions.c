@@ -27,8 +27,8 @@ static void bash_value(const mr_option *o) {
         printf("words=\"%s\"", words);
     else if (o->kind == MR_VALUE_MODEL)
         printf("words=$names paths=default");
-    else if (o->kind == MR_VALUE_FILE || o->kind == MR_VALUE_FOLDER)
-        printf("paths=%s", o->kind == MR_VALUE_FILE ? "default" : "dirnames");
+    else if (mr_option_names_files(o) || o->kind == MR_VALUE_FOLDER)
+        printf("paths=%s", mr_option_names_files(o) ? "default" : "dirnames");
     puts(" ;;");
 }
 
@@ -80,7 +80,7 @@ static void zsh_option(const mr_option *o, const char *name) {
     else if (o->kind != MR_VALUE_FLAG)
         printf(":%s:%s", o->value_name,
                o->kind == MR_VALUE_MODEL    ? "_moraine_models"
-               : o->kind == MR_VALUE_FILE   ? "_files"
+               : mr_option_names_files(o)   ? "_files"
                : o->kind == MR_VALUE_FOLDER ? "_files -/"
                                             : " ");
     putchar('"');
@@ -160,7 +160,7 @@ void mr_complete_fish(void) {
         else if (o->kind == MR_VALUE_FOLDER)
             printf(" -x -a '(__fish_complete_directories)'");
         else if (o->kind != MR_VALUE_FLAG)
-            printf(o->kind == MR_VALUE_FILE || o->kind == MR_VALUE_MODEL ? " -r" : " -x");
+            printf(mr_option_names_files(o) || o->kind == MR_VALUE_MODEL ? " -r" : " -x");
         fish_end(o->help);
     }
 }

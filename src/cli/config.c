@@ -79,7 +79,7 @@ static moraine_status spell(const reading *r, const mr_option *o, const char *ke
         snprintf(digits, sizeof digits, "%.17g", json_object_get_double(value));
         return keep(r, mr_text_of(digits), text, error);
     }
-    bool is_path = o->kind == MR_VALUE_MODEL || o->kind == MR_VALUE_FILE || o->kind == MR_VALUE_FOLDER;
+    bool is_path = o->kind == MR_VALUE_MODEL || mr_option_names_files(o) || o->kind == MR_VALUE_FOLDER;
     if ((is_path || o->kind == MR_VALUE_TEXT || o->kind == MR_VALUE_LIST) &&
         (type != json_type_string || strlen(*text) != (size_t)json_object_get_string_len(value)))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s takes a string: text between quotation marks", key);
@@ -124,6 +124,13 @@ static moraine_status find_option(const reading *r, const char *key, const mr_op
     return mr_fail(error, MORAINE_ERROR_ARGUMENT, "unknown key '%s'%s", key, mr_nearest_remark(&nearest));
 }
 
+static moraine_status set(const reading *r, const mr_option *o, const char *key, json_object *value,
+                          mr_settings *settings, moraine_error *error) {
+    const char *text;
+    MR_TRY(spell(r, o, key, value, &text, error));
+    return mr_option_set(o, key, text, settings, error);
+}
+
 static moraine_status read_option(const reading *r, const char *key, json_object *value,
                                   moraine_error *error) {
     const mr_option *o;
@@ -139,9 +146,13 @@ static moraine_status read_option(const reading *r, const char *key, json_object
         *(bool *)((char *)settings + o->offset) = json_object_get_boolean(value);
         return MORAINE_OK;
     }
-    const char *text;
-    MR_TRY(spell(r, o, key, value, &text, error));
-    return mr_option_set(o, key, text, settings, error);
+    if (mr_option_repeats(o)) /* a command's section replaces the top level's */
+        *(mr_repeated *)((char *)settings + o->offset) = (mr_repeated){0};
+    if (!mr_option_repeats(o) || !json_object_is_type(value, json_type_array))
+        return set(r, o, key, value, settings, error);
+    for (size_t i = 0; i < json_object_array_length(value); i++)
+        MR_TRY(set(r, o, key, json_object_array_get_idx(value, i), settings, error));
+    return MORAINE_OK;
 }
 
 static moraine_status refuse_at(const reading *r, const char *key, const char *cause, moraine_error *error) {

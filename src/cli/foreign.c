@@ -44,9 +44,6 @@ static const mr_foreign rows[] = {
     {"--kv-grow", BARE, IGNORED("keys and values always take memory as a conversation grows")},
     {"--slots", ANY, SETS("--batch")},
     {"--vision", BARE, IGNORED("this version reads text only, and refuses pictures")},
-    {"--control-vector --control-vector-scaled", ANY,
-     REFUSED("control vectors are not supported, and the answers would differ without it")},
-    {"--cvec-mode", ANY, IGNORED("there is no control vector")},
     {"--tokens-file", ANY, IGNORED("each request brings its prompt"), .commands = MR_COMMAND_SERVE},
     {"--stop-eos", BARE, IGNORED("answers always end at a stop token")},
 

@@ -46,7 +46,10 @@ void mr_help_command(const mr_command *command) {
         if (heading)
             printf("\n%s:\n", heading);
         heading = NULL;
-        printf("  %-25s %s\n", form_of(o).text, o->help);
+        if (strlen(form_of(o).text) > 25)
+            printf("  %s\n  %-25s %s\n", form_of(o).text, "", o->help);
+        else
+            printf("  %-25s %s\n", form_of(o).text, o->help);
     }
 }
 

@@ -48,11 +48,11 @@ static void print_text(const survey *s) {
     if (s->device)
         printf("%s of VRAM on ", mr_format_size(s->room.vram).text);
     mr_console_write(stdout, mr_text_of(s->device ? s->device : "no GPU"));
-    printf("\n\n  %-16s %10s  %-11s %-20s%s\n", "NAME", "SIZE", "STATE", "EXPERTS", "ABOUT");
+    printf("\n\n  %-26s %10s  %-11s %-20s%s\n", "NAME", "SIZE", "STATE", "EXPERTS", "ABOUT");
     for (size_t i = 0; i < s->models->catalog.count; i++) {
         const mr_release *release = &s->models->catalog.releases[i];
         const char *state = state_of(s, release);
-        printf("%c %-16s %10s  %-11s ", release == s->recommended ? '*' : ' ', release->name,
+        printf("%c %-26s %10s  %-11s ", release == s->recommended ? '*' : ' ', release->name,
                mr_format_size(mr_release_bytes(release)).text, strcmp(state, "absent") ? state : "");
         print_fit(release, s->fits[i]);
         mr_console_write(stdout, mr_text_of(release->summary));

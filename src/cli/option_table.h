@@ -7,25 +7,30 @@
 
 enum {
     MR_MOST_OPTIONS = 128,
-    MR_LOADING_COMMANDS =
-        MR_COMMAND_RUN | MR_COMMAND_PLAN | MR_COMMAND_LOGITS | MR_COMMAND_BENCH | MR_COMMAND_SERVE,
+    MR_LOADING_COMMANDS = MR_COMMAND_RUN | MR_COMMAND_PLAN | MR_COMMAND_LOGITS | MR_COMMAND_BENCH |
+                          MR_COMMAND_SERVE | MR_COMMAND_PERPLEXITY,
 };
 
 typedef enum mr_value_kind {
-    MR_VALUE_FLAG,    /* bool */
-    MR_VALUE_TEXT,    /* const char *, as are the next five */
-    MR_VALUE_LIST,    /* items between commas */
-    MR_VALUE_MODEL,   /* a path, or a name in the catalog */
-    MR_VALUE_FILE,    /* a path, or - or off where the option says so */
-    MR_VALUE_FOLDER,  /* a path */
-    MR_VALUE_DEVICES, /* as moraine_options takes them */
-    MR_VALUE_WHOLE,   /* mr_whole */
-    MR_VALUE_SEED,    /* mr_whole, of all 64 bits */
-    MR_VALUE_SIZE,    /* mr_whole, in bytes */
-    MR_VALUE_SWITCH,  /* mr_whole, 1 for on */
-    MR_VALUE_KV,      /* mr_whole, a moraine_kv */
-    MR_VALUE_REAL,    /* mr_real */
-    MR_VALUE_EFFORT,  /* mr_effort */
+    MR_VALUE_FLAG,         /* bool */
+    MR_VALUE_TEXT,         /* const char *, as are the next five */
+    MR_VALUE_LIST,         /* items between commas */
+    MR_VALUE_MODEL,        /* a path, or a name in the catalog */
+    MR_VALUE_FILE,         /* a path, or - or off where the option says so */
+    MR_VALUE_FOLDER,       /* a path */
+    MR_VALUE_DEVICES,      /* as moraine_options takes them */
+    MR_VALUE_WHOLE,        /* mr_whole */
+    MR_VALUE_SEED,         /* mr_whole, of all 64 bits */
+    MR_VALUE_SIZE,         /* mr_whole, in bytes */
+    MR_VALUE_SWITCH,       /* mr_whole, 1 for on */
+    MR_VALUE_KV,           /* mr_whole, a moraine_kv */
+    MR_VALUE_REAL,         /* mr_real */
+    MR_VALUE_EFFORT,       /* mr_effort */
+    MR_VALUE_FILES,        /* mr_repeated: paths between commas */
+    MR_VALUE_SCALED_FILES, /* the same, each with a colon and a number */
+    MR_VALUE_RANGE,        /* mr_range: two arguments, or one with a space */
+    MR_VALUE_CVEC_MODE,    /* bool, true for project */
+    MR_VALUE_CVEC_DIR,     /* uint32_t, 0 for per-layer */
 } mr_value_kind;
 
 typedef struct mr_option {
@@ -41,6 +46,15 @@ typedef struct mr_option {
 } mr_option;
 
 extern const mr_option mr_options[], *const mr_options_end;
+
+static inline bool mr_option_repeats(const mr_option *o) {
+    return o->kind == MR_VALUE_FILES || o->kind == MR_VALUE_SCALED_FILES;
+}
+
+/* Whether its values start with the names of files. */
+static inline bool mr_option_names_files(const mr_option *o) {
+    return o->kind == MR_VALUE_FILE || mr_option_repeats(o);
+}
 
 /* Which options the command line has set, by their place in the table. */
 typedef struct mr_given {

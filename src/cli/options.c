@@ -3,6 +3,7 @@
 
 #include "base/numbers.h"
 #include "chat/document.h"
+#include "cli/steering.h"
 
 #include <stdlib.h>
 
@@ -39,6 +40,25 @@ bool mr_parse_size(const char *text, mr_whole *size) {
         return false;
     *size = (mr_whole){true, (uint64_t)bytes};
     return true;
+}
+
+static bool parse_range(const char *text, mr_range *range) {
+    uint64_t first, last;
+    if (!mr_parse_digits(&text, INT32_MAX, &first) || *text++ != ' ' ||
+        !mr_parse_digits(&text, INT32_MAX, &last))
+        return false;
+    *range = (mr_range){(uint32_t)first, (uint32_t)last};
+    return !*text && last >= MR_MAX(first, 1);
+}
+
+static bool parse_direction(const char *text, uint32_t *layer) {
+    static const char single[] = "single:";
+    mr_whole number = {0};
+    const bool sound = !strncmp(text, single, strlen(single))
+                           ? parse_whole(text + strlen(single), 1, INT32_MAX, &number)
+                           : !strcmp(text, "per-layer");
+    *layer = (uint32_t)number.value;
+    return sound;
 }
 
 static bool names_devices(const char *text) {
@@ -96,6 +116,28 @@ moraine_status mr_option_set(const mr_option *o, const char *name, const char *v
     case MR_VALUE_EFFORT:
         expected = mr_effort_parse(mr_text_of(value), field) ? NULL : "low, medium or xhigh";
         break;
+    case MR_VALUE_FILES:
+    case MR_VALUE_SCALED_FILES: {
+        mr_repeated *lists = field;
+        if (lists->count == MR_MOST_REPEATS)
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT, "give %s at most %d times", name, MR_MOST_REPEATS);
+        lists->values[lists->count++] = value;
+        const bool scaled = o->kind == MR_VALUE_SCALED_FILES;
+        expected = mr_steering_is_list(value, scaled) ? NULL
+                   : scaled                           ? "a name and a number, as in calm.gguf:0.5"
+                                                      : "a name";
+        break;
+    }
+    case MR_VALUE_RANGE:
+        expected = parse_range(value, field) ? NULL : "a first and a last layer, as in 4 44";
+        break;
+    case MR_VALUE_CVEC_MODE:
+        *(bool *)field = !strcmp(value, "project");
+        expected = !strcmp(value, "add") || !strcmp(value, "project") ? NULL : "add or project";
+        break;
+    case MR_VALUE_CVEC_DIR:
+        expected = parse_direction(value, field) ? NULL : "per-layer, or single:K for a layer K from 1 on";
+        break;
     }
     return expected ? mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s takes %s, not '%s'", name, expected, value)
                     : MORAINE_OK;
@@ -111,6 +153,8 @@ const char *mr_option_words(const mr_option *o) {
         return "f16 int8";
     case MR_VALUE_EFFORT:
         return "low medium xhigh";
+    case MR_VALUE_CVEC_MODE:
+        return "add project";
     default:
         return NULL;
     }

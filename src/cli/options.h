@@ -16,6 +16,7 @@ typedef enum mr_command_id {
     MR_COMMAND_SERVE = 32,
     MR_COMMAND_PULL = 64,
     MR_COMMAND_LIST = 128,
+    MR_COMMAND_PERPLEXITY = 512,
 } mr_command_id;
 
 /* Values are zero unless given. */
@@ -28,6 +29,18 @@ typedef struct mr_real {
     bool given;
     float value;
 } mr_real;
+
+enum { MR_MOST_REPEATS = 32 };
+
+/* Of an option that may be given several times. */
+typedef struct mr_repeated {
+    const char *values[MR_MOST_REPEATS];
+    size_t count;
+} mr_repeated;
+
+typedef struct mr_range {
+    uint32_t first, last;
+} mr_range;
 
 /* Strings point into the arguments or the config, and are NULL unless given. */
 typedef struct mr_settings {
@@ -48,6 +61,11 @@ typedef struct mr_settings {
     const char *mtp, *cache_directory;
     mr_whole batch, spec, kv, kv_resident, cache, cache_ram, cache_disk;
     mr_real spec_min_p;
+    /* Control vectors */
+    mr_repeated control_vectors, scaled_control_vectors;
+    mr_range steered_layers;
+    bool steering_projects;
+    uint32_t steering_layer;
     /* Server */
     const char *host, *api_key, *allowed_hosts, *cors_origins, *model_name;
     mr_whole port, queue;
@@ -61,9 +79,9 @@ typedef struct mr_settings {
     /* Sampling */
     mr_real temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
     mr_whole top_k, seed;
-    /* Logits */
-    const char *tokens_file, *out;
-    mr_whole rows;
+    /* Logits and perplexity */
+    const char *tokens_file, *out, *baseline;
+    mr_whole rows, window;
     bool last;
     /* Benchmark */
     const char *tests, *warm_up, *url;

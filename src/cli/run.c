@@ -1,5 +1,6 @@
 /* moraine run: answers one prompt, or holds a chat. */
 #include "base/hash.h"
+#include "chat/dialect.h"
 #include "chat/prompt.h"
 #include "cli/commands.h"
 #include "cli/console.h"
@@ -135,9 +136,8 @@ static moraine_status chat(conversation *c, moraine_error *error) {
 }
 
 static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
-    if (!mr_prompt_knows_template(moraine_model_describe(model)->chat_template))
-        mr_console_note(
-            "moraine: warning: the model has an unknown chat template; Qwen3.8's is used instead");
+    if (mr_dialect_warning(model))
+        mr_console_note("moraine: %s", mr_dialect_warning(model));
     conversation c = {.settings = settings, .setup = make_setup(model, settings)};
     moraine_options options = mr_session_options(settings);
     bool one_prompt = settings->prompt || settings->prompt_file || settings->tokens_file;

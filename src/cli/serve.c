@@ -1,6 +1,6 @@
 /* moraine serve: the HTTP server. */
 #include "base/os_process.h"
-#include "chat/prompt.h"
+#include "chat/dialect.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/session.h"
@@ -85,8 +85,8 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
     mr_process_allow_many_files(); /* a request takes two descriptors, and the usual limit is 1,024 */
     MR_TRY(mr_server_open(&setup, &server, error));
     mr_console_note("moraine: listening on %s", mr_server_url(server));
-    if (!mr_prompt_knows_template(moraine_model_describe(model)->chat_template))
-        on_line(NULL, "warning: the model has an unknown chat template; Qwen3.8's is used instead");
+    if (mr_dialect_warning(model))
+        on_line(NULL, mr_dialect_warning(model));
     moraine_status status = mr_server_run(server, error);
     mr_server_close(server);
     return status;

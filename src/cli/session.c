@@ -4,6 +4,7 @@
 #include "cli/console.h"
 #include "cli/places.h"
 #include "cli/signals.h"
+#include "cli/steering.h"
 
 #include <inttypes.h>
 
@@ -18,16 +19,23 @@ static void on_notice(void *user, const char *message) {
     mr_console_note("moraine: %s", message);
 }
 
-moraine_status mr_session_open_model(const mr_settings *settings, moraine_model **model,
-                                     moraine_error *error) {
-    MR_TRY(moraine_model_open(settings->model, model, error));
+static moraine_status add_draft(const mr_settings *settings, moraine_model *model, moraine_error *error) {
     if (settings->mtp && !strcmp(settings->mtp, "off"))
         return MORAINE_OK;
-    moraine_status status = moraine_model_add_draft(*model, settings->mtp, error);
+    moraine_status status = moraine_model_add_draft(model, settings->mtp, error);
     if (status != MORAINE_OK && !settings->mtp) {
         mr_console_note("moraine: going on without a draft layer: %s", error->message);
         return MORAINE_OK;
     }
+    return status;
+}
+
+moraine_status mr_session_open_model(const mr_settings *settings, moraine_model **model,
+                                     moraine_error *error) {
+    MR_TRY(moraine_model_open(settings->model, model, error));
+    moraine_status status = add_draft(settings, *model, error);
+    if (status == MORAINE_OK)
+        status = mr_steering_apply(settings, *model, error);
     if (status != MORAINE_OK) {
         moraine_model_close(*model);
         *model = NULL;
@@ -76,7 +84,9 @@ moraine_status mr_session_open(mr_session *session, const moraine_model *model,
     const moraine_plan *plan = moraine_engine_plan(session->engine);
     const moraine_stats *stats = moraine_engine_stats(session->engine);
     const char *name = moraine_model_describe(model)->name;
-    if (plan->device)
+    if (plan->device && !plan->experts)
+        mr_console_note("Loaded %s in %.1f s: %s", name, stats->load_seconds, plan->device);
+    else if (plan->device)
         mr_console_note("Loaded %s in %.1f s: %s, %u of %u experts in VRAM", name, stats->load_seconds,
                         plan->device, stats->experts_in_vram, plan->experts);
     else

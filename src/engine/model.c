@@ -2,6 +2,7 @@
 #include "engine/handles.h"
 #include "engine/sized.h"
 #include "format/gguf.h"
+#include "model/steering.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -28,6 +29,9 @@ static moraine_status load(moraine_model *model, const char *path, moraine_error
     const mr_dims *dims = &model->files->weights.dims;
     model->info = (moraine_model_info){
         .name = model->name ? model->name : mr_gguf_path(gguf),
+        .architecture = !dims->sibling  ? "qwen4exp"
+                        : dims->experts ? "qwen35moe"
+                                        : "qwen35",
         .chat_template = model->chat_template,
         .vocabulary = dims->vocabulary,
         .context_length = dims->context,
@@ -56,6 +60,13 @@ moraine_status moraine_model_add_draft(moraine_model *model, const char *path, m
     MR_TRY(mr_model_add_draft(model->files, path, error));
     model->info.draft_path = model->files->draft_path;
     return MORAINE_OK;
+}
+
+moraine_status moraine_model_steer(moraine_model *model, const moraine_steering *steering,
+                                   moraine_error *error) {
+    moraine_steering own = MORAINE_STEERING_INIT;
+    MR_TRY(mr_sized_read(&own, steering, "moraine_steering", error));
+    return mr_model_steer(model->files, &own, error);
 }
 
 void moraine_model_close(moraine_model *model) {

@@ -9,6 +9,7 @@
 #define SWIFT "ukisai/Swift-1.5-Qwen3.8-Flash-Next-GSQ-RCO-GGUF", "99bb8f7f95c7aa7b24a36a7786a4f657b30f5d3d"
 #define UNSLOTH "unsloth/Qwen3.8-Flash-Next-GGUF", "38bb39ee97821de2c9009abb7e93950eec396e66"
 #define UNSLOTH_V31 "unsloth/Qwen3.8-Flash-Next-GGUF", "d96201194f103c906994f283f504209dc8d2a10c"
+#define QWEN36 "unsloth/Qwen3.6-35B-A3B-MTP-GGUF", "5bc3e238d916f48a861bac2f8a1990a0e9b7e98d"
 
 #define DRAFT                                                                                                \
     UNSLOTH, "MTP/mtp-Qwen3.8-Flash-Next-shared-Q4_K_M.gguf", 1907151936,                                    \
@@ -19,6 +20,8 @@
 #define SWIFT_VISION                                                                                         \
     SWIFT, "mmproj-Swift-Qwen3.8-Flash-Next-BF16.gguf", 907543520,                                           \
         "cd1140f4abba943ce8d9fa92fed8407e389954d26907efde7b72153c75bd8a60"
+#define QWEN36_VISION                                                                                        \
+    QWEN36, "mmproj-F16.gguf", 899283584, "71f3cbc1f7cc0f30d09d41cfa924c0060827ebc33bf15ace7e86661e856f0160"
 
 #define QWEN_LICENCE "Qwen Community License 1.0"
 #define SWIFT_LICENCE QWEN_LICENCE " and Swift Open License 1.0"
@@ -141,6 +144,23 @@ static const mr_hub_file ud_q4_k_xl_v31[] = {
     {DRAFT},
     {VISION},
 };
+/* These have the draft layer inside. Their dense weights are Q8_0 and F32, and the rest is taken to be
+ * experts. */
+static const mr_hub_file qwen36_q4[] = {
+    {QWEN36, "Qwen3.6-35B-A3B-UD-Q4_K_XL.gguf", 22853663008,
+     "55983c5a75a1ab969824077b3bb3de4146e82a9234072b48ad4e8f92ad3fe9f1"},
+    {QWEN36_VISION},
+};
+static const mr_hub_file qwen36_q6[] = {
+    {QWEN36, "Qwen3.6-35B-A3B-UD-Q6_K_XL.gguf", 32611711264,
+     "35fce994cd36104a7dc1bd8a4bdf13778145664c00fdef6773aebc9246e5019c"},
+    {QWEN36_VISION},
+};
+static const mr_hub_file qwen36_q8[] = {
+    {QWEN36, "Qwen3.6-35B-A3B-Q8_0.gguf", 37801097504,
+     "c1283d8b80c3e38b2735ddbc9766d3b3126f44d6c484be419d4e101d09a76131"},
+    {QWEN36_VISION},
+};
 
 #define MB UINT64_C(1000000)
 #define FILES(array) array, MR_COUNT(array)
@@ -168,6 +188,12 @@ static const mr_release releases[] = {
      FILES(ud_iq4_xs_v31)},
     {"ud-q4_k_xl-v31", "ud-q4_k_xl in Unsloth's later shards", QWEN_LICENCE, 77017907200, 5520 * MB, false,
      FILES(ud_q4_k_xl_v31)},
+    {"qwen3.6-35b-a3b-ud-q4_k_xl", "a smaller model, for smaller PCs", "Apache-2.0", 20130 * MB, 2720 * MB,
+     true, FILES(qwen36_q4)},
+    {"qwen3.6-35b-a3b-ud-q6_k_xl", "the same in 6 and 8 bits", "Apache-2.0", 29890 * MB, 2720 * MB, false,
+     FILES(qwen36_q6)},
+    {"qwen3.6-35b-a3b-q8_0", "the same in 8 bits", "Apache-2.0", 35080 * MB, 2720 * MB, false,
+     FILES(qwen36_q8)},
 };
 
 mr_catalog mr_catalog_builtin(void) {

@@ -114,9 +114,10 @@ static void read_reasoning(mr_query *query) {
     mr_read_effort(query, body, "reasoning_effort");
     mr_read_effort(query, &template, "reasoning_effort");
     query->thinking &= enabled;
-    mr_get_flag(body, "preserve_thinking", &preserve);
-    mr_get_flag(&template, "preserve_thinking", &preserve);
+    bool stated = mr_get_flag(body, "preserve_thinking", &preserve);
+    stated |= mr_get_flag(&template, "preserve_thinking", &preserve);
     query->chat.forget_reasoning = !preserve;
+    query->chat.keep_reasoning = stated && preserve;
 
     int64_t budget;
     if (mr_get_whole(body, "reasoning_budget_tokens", -1, INT32_MAX, &budget) ||

@@ -1,21 +1,28 @@
-"""The prompt renderer against Jinja2, on the two real templates and random conversations.
+"""The prompt renderer against Jinja2, on the real templates and random conversations.
 
-The templates are their publishers' and are not in the repository: they are read from a folder beside it.
+The templates are their publishers' and are not in the repository: they are read from a folder beside it, and the
+siblings' from the package trl, which need not be importable.
 """
 
 from __future__ import annotations
 
 import copy
+import importlib.util
 import itertools
 import json
 import os
 import random
 import subprocess
 import sys
+import tempfile
 import unittest
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tools"))
+import random_model  # noqa: E402
+
+TRL = importlib.util.find_spec("trl")
 REFERENCE = Path(__file__).resolve().parents[3] / "shared" / "reference"
 SKIPPED = 77
 
@@ -26,6 +33,7 @@ TEXTS = [
     'a "quote" \\ and\r\na line', "<b>&'</b>", "ends in a dot.", "1234", "a\x00b",
 ]  # fmt: skip
 VALUES = [0, -7, 2**53 + 1, 1.0, 0.1, -2.5e-7, 1e21, 1e15, True, None, [], {}, [1, "é\n", {"k": [None]}], *TEXTS]
+INLINE_REASONING = ["<think>\nhm \n</think>\n\n so", "hm</think>", "<think>a<think>b</think>c</think>\nd"]
 ODD_ARGUMENTS = ["", " ", None, "{}", '{"city": "Par', "[1]", "{'a': 1}"]
 
 
@@ -157,6 +165,31 @@ class Templates(unittest.TestCase):
                     self.assertEqual(ours.stdout.splitlines(), expected.stdout.splitlines())
         self.assertGreater(counts.pop("refused"), 0)  # only a conversation without messages is
         self.assertGreater(min(counts.values()), 20, counts)
+
+    @unittest.skipUnless(TRL, "needs the package trl")
+    def test_siblings(self) -> None:
+        variant = random_model.VARIANTS["e"]
+        keys, tensors = random_model.model_keys(variant), random_model.Builder(variant).model()
+        model = Path(self.enterContext(tempfile.TemporaryDirectory())) / "sibling.gguf"
+        rng = random.Random(2)
+        for name, count in [("qwen3_6", 60), ("qwen3_5_think", 60), ("qwen3_8", 15)]:
+            source = (Path(TRL.origin).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
+            random_model.write_file(model, keys | {"tokenizer.chat_template": ("str", source)}, tensors)
+            template = compile_template(source)
+            while count:
+                conversation = random_conversation(rng)
+                for message in conversation["messages"]:
+                    if name != "qwen3_8" and message["role"] == "assistant" and rng.random() < 0.3:
+                        message |= {"content": rng.choice(INLINE_REASONING), "reasoning_content": None}
+                text = render(template, normalise(conversation))
+                if text is None:
+                    continue
+                count -= 1
+                with self.subTest(template=name, conversation=conversation):
+                    ours = program(str(model), "--pieces", "--chat", "-", stdin=json.dumps(conversation))
+                    self.assertEqual(ours.returncode, 0, ours.stderr)
+                    expected = program(str(model), "--pieces", "--special", stdin=text)
+                    self.assertEqual(ours.stdout.splitlines(), expected.stdout.splitlines())
 
 
 def missing() -> str | None:

@@ -22,7 +22,7 @@ class Foreign(ProgramTest):
         out, err = self.expect(0, "run", *STRATA.split(), *ask)
         self.assertEqual(out.decode(), self.output("run", *CPU, *GREEDY, *ask))
         noticed = """--pack --ple-gguf --expert-profile --vram-reserve-mib --mmap-experts --resident-experts --prefill
-            --mtp --mtp-draft-vocab --kv-grow --vision --cvec-mode --stop-eos"""
+            --mtp --mtp-draft-vocab --kv-grow --vision --stop-eos"""
         self.assertEqual(re.findall(r"(?m)^moraine: (--[\w-]+)", err), noticed.split())
 
     def test_serve_takes_the_same_line(self):
@@ -70,7 +70,6 @@ class Foreign(ProgramTest):
 
     def test_what_would_change_the_answers_is_refused(self):
         cases = {
-            "--control-vector v.gguf": "--control-vector: control vectors are not supported",
             "--lora a.gguf": "--lora: adapters",
             "--pack pack/full": "pack/full is in Strata's own format",
             "--native a.gguf b.gguf": "one argument too many",

@@ -112,8 +112,8 @@ class BuiltIn(ProgramTest):
         )
 
     def test_the_page_names_every_release(self):
-        page = (ROOT / "docs" / "models.md").read_text("utf-8").partition("\n## Download")[0]
-        self.assertEqual(re.findall(r"(?m)^\| `([\w-]+)` ", page), list(self.releases()))
+        page = (ROOT / "docs" / "models.md").read_text("utf-8").partition("\n## The siblings")[0]
+        self.assertEqual(re.findall(r"(?m)^\| `([\w.-]+)` ", page), list(self.releases()))
 
     @unittest.skipUnless(REFERENCE.exists(), "needs ../shared/reference/catalog.json")
     def test_the_facts_are_the_published_ones(self):
@@ -121,11 +121,10 @@ class BuiltIn(ProgramTest):
         extras = {entry["id"]: entry for entry in reference["mmproj"] + reference["mtp_gguf"]}
         expected = {}
         for release in reference["releases"]:
-            if release["arch"] == "qwen4exp":
-                files = [release | file for file in release["files"]]
-                files += [extras["mtp-shared-q4_k_m"]] * (release["experts_per_layer"] == 512)
-                keys = ["repo", "revision", "path", "size", "sha256"]
-                expected[release["id"]] = [[file[key] for key in keys] for file in [*files, extras[release["mmproj"]]]]
+            files = [release | file for file in release["files"]]
+            files += [extras["mtp-shared-q4_k_m"]] * (release["experts_per_layer"] == 512)
+            keys = ["repo", "revision", "path", "size", "sha256"]
+            expected[release["id"]] = [[file[key] for key in keys] for file in [*files, extras[release["mmproj"]]]]
         found = {name: [list(file.values()) for file in release["files"]] for name, release in self.releases().items()}
         self.assertEqual(found, expected)
 

@@ -42,8 +42,9 @@ static void usual_pcs_get_the_largest_release_that_stays_in_memory(void **state)
 
 static void small_pcs_get_the_smallest_or_nothing(void **state) {
     (void)state;
-    assert_string_equal(recommend(desktop(12, 16), ""), "coder-iq1_m");
-    assert_string_equal(recommend(desktop(0, 8), ""), "nothing");
+    assert_string_equal(recommend(desktop(12, 16), ""), "qwen3.6-35b-a3b-ud-q4_k_xl");
+    assert_string_equal(recommend(desktop(0, 32), ""), "qwen3.6-35b-a3b-ud-q4_k_xl");
+    assert_string_equal(recommend(desktop(0, 6), ""), "nothing");
 }
 
 static void a_release_that_keeps_the_gpu_is_preferred(void **state) {

@@ -1,0 +1,41 @@
+/* The siblings come from many publishers, who each touch the template up, and one architecture spans several
+ * generations. So theirs is known by what it says, not by its hash. */
+#include "chat/dialect.h"
+
+#include "base/hash.h"
+
+#include <string.h>
+
+#define UNKNOWN(version) "warning: the model has an unknown chat template; Qwen" version "'s is used instead"
+
+static bool is_sibling(const moraine_model_info *info) {
+    return strcmp(info->architecture, "qwen4exp") != 0;
+}
+
+static bool has_qwen_calls(const char *source) {
+    return strstr(source, "<function=example_function_name>") && strstr(source, "<think>");
+}
+
+mr_dialect mr_dialect_of(const moraine_model *model) {
+    const moraine_model_info *info = moraine_model_describe(model);
+    const char *source = info->chat_template;
+    if (!is_sibling(info))
+        return MR_DIALECT_QWEN38;
+    if (!source || !has_qwen_calls(source))
+        return MR_DIALECT_QWEN36;
+    return strstr(source, "Reasoning effort is set to") ? MR_DIALECT_QWEN38
+           : strstr(source, "preserve_thinking")        ? MR_DIALECT_QWEN36
+                                                        : MR_DIALECT_QWEN35;
+}
+
+const char *mr_dialect_warning(const moraine_model *model) {
+    static const uint64_t qwen = 0x8b6b0871c5db260b, unsloth = 0xc802de29cc4a52cd;
+    const moraine_model_info *info = moraine_model_describe(model);
+    const char *source = info->chat_template;
+    if (!source)
+        return NULL;
+    if (is_sibling(info))
+        return has_qwen_calls(source) ? NULL : UNKNOWN("3.6");
+    const uint64_t hash = mr_hash_bytes(source, strlen(source));
+    return hash == qwen || hash == unsloth ? NULL : UNKNOWN("3.8");
+}

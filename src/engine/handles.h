@@ -15,12 +15,14 @@ struct moraine_model {
     mr_tokenizer *tokenizer;
     char *name, *chat_template;
     moraine_model_info info;
+    struct mr_viewer *viewer; /* NULL without a vision encoder */
 };
 
 struct moraine_engine {
     const moraine_model *model;
     moraine_plan plan;
     mr_pool *pool;
+    mr_cpu_level level;
     mr_inputs *inputs;
     mr_sampler *sampler;
     mr_backend *backend;

@@ -138,7 +138,7 @@ def bytes_per_token(release: str, layers: int) -> int:
     for tensor in standin.Planner(standin.RELEASES[release], 1, standin.SKEW).trunk(layers):
         size = tensor.bytes_of(tensor.values)
         if tensor.name.endswith("_exps.weight"):
-            size = size * standin.EXPERTS_USED // standin.EXPERTS
+            size = size * standin.FLASH_NEXT.experts_used // standin.FLASH_NEXT.experts
         total += 0 if tensor.name == "token_embd.weight" else size
     return total
 
@@ -197,7 +197,7 @@ def measure_cpu(machine: Machine) -> None:
     rates = [float(lines[0].split(",")[1].split()[0])]
     rates += [float(line.split()[2]) for line in lines if re.match(r"(F32|F16|BF16) ", line)]
     figures: Results = {"bandwidth": max(rates)}
-    for release in standin.RELEASES:
+    for release in ("q2_0", "iq3_s"):
         with machine.model(release, "--layers", "8") as model:
             rate = machine.bench(model, "tg32", "--devices", "cpu", "--threads", 8, "--warm-up", "64,32")["tg32"]
         figures[release] = {"tg32": rate, "bytes": bytes_per_token(release, 8)}

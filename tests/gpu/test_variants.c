@@ -1,0 +1,72 @@
+/* The sibling architectures and control vectors on the simulated GPU, or with --card on the machine's.
+ *
+ *   test_variants [--card] [PATTERN] */
+#include "sim/sim.h"
+#include "support/rig_gpu.h"
+#include "support/testing.h"
+
+#include <string.h>
+
+enum { SMALL_SHARED = 64 << 10 };
+
+static bool on_card;
+
+static suite_target with(mr_sim_config sim, rig_gpu placement) {
+    static rig_gpu gpu;
+    if (!on_card)
+        mr_sim_install(&sim);
+    gpu = placement;
+    return rig_gpu_target(&gpu);
+}
+
+/* Every miss crosses PCIe, so that equal bits can be asked for. */
+static void routed(void **state) {
+    (void)state;
+    const suite_target target =
+        with((mr_sim_config){0}, (rig_gpu){.cached = 0.5F, .in_ram = 1, .pcie_fraction = 1});
+    suite_sibling(&target, SUITE_RANDOM_D);
+}
+
+static void routed_to_cpu(void **state) {
+    (void)state;
+    const suite_target target = with((mr_sim_config){.shared_bytes = SMALL_SHARED, .gfx12_tiles = true},
+                                     (rig_gpu){.in_ram = 1, .kv = MORAINE_KV_INT8});
+    suite_logits(&target, SUITE_RANDOM_D, NULL, 70);
+}
+
+static void dense(void **state) {
+    (void)state;
+    const suite_target target = with((mr_sim_config){.shared_bytes = SMALL_SHARED, .gfx11_tiles = true},
+                                     (rig_gpu){.cached = 1, .pcie_fraction = -1});
+    suite_sibling(&target, SUITE_RANDOM_E);
+}
+
+/* Dense attention over several pages, some of which are in RAM. */
+static void long_context(void **state) {
+    (void)state;
+    const rig_gpu in_ram = {.cached = 1, .pcie_fraction = 1, .kv_resident = 2 * MR_PAGE_TOKENS};
+    const suite_target target = with((mr_sim_config){0}, in_ram);
+    suite_layers(&target, SUITE_RANDOM_E, on_card ? 1500 : MR_PAGE_TOKENS + 11);
+    if (on_card)
+        rig_gpu_check_placement(in_ram, SUITE_RANDOM_D | SUITE_DRAFT, 20 * MR_PAGE_TOKENS);
+}
+
+static void steering(void **state) {
+    (void)state;
+    const suite_target target = with((mr_sim_config){0}, (rig_gpu){.cached = 1, .pcie_fraction = -1});
+    suite_steering(&target);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(routed),       cmocka_unit_test(routed_to_cpu), cmocka_unit_test(dense),
+        cmocka_unit_test(long_context), cmocka_unit_test(steering),
+    };
+    for (int i = 1; i < argc; i++) {
+        if (strcmp(argv[i], "--card") == 0)
+            on_card = true;
+        else
+            cmocka_set_test_filter(argv[i]);
+    }
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,6 +1,6 @@
 /* Compares the engine with its f32 reference on a model of any size.
  *
- *   parity MODEL ROWS_FILE [--vram GIB] [--expert-cache N] [--pcie-frac F] [CHECK...]
+ *   parity MODEL ROWS_FILE [--devices LIST] [--vram GIB] [--expert-cache N] [--pcie-frac F] [CHECK...]
  *
  * ROWS_FILE holds the reference's last logits for eight random prompts, and is computed if it is missing.
  *   logits  the mean relative error of those logits, with 1, 4 and 64 rows a pass
@@ -181,14 +181,18 @@ static size_t logits_within_limit(moraine_engine *engine, const float *expected)
     return within;
 }
 
-static void wipe_missing_experts(moraine_engine *engine) {
-    mr_experts *e = engine->experts;
-    must(moraine_engine_settle(engine, &error));
-    for (uint32_t expert = 0; e && expert < mr_expert_total(e->weights); expert++) {
+static void wipe_missing_of(mr_experts *e) {
+    for (uint32_t expert = 0; expert < mr_expert_total(e->weights); expert++) {
         uint8_t *ram = (uint8_t *)mr_store_home(e->store, expert)->ram;
         if (ram && !e->cache.resident[expert])
             memset(ram, 0, mr_bytes_of_expert(e->weights, expert));
     }
+}
+
+static void wipe_missing_experts(moraine_engine *engine) {
+    must(moraine_engine_settle(engine, &error));
+    for (uint32_t place = 0; place < engine->cards.lineup.count; place++)
+        wipe_missing_of(engine->cards.at[place].experts);
 }
 
 typedef struct side {
@@ -201,7 +205,9 @@ typedef struct side {
 static void begin(side *s, moraine_engine *engine, const moraine_token *tokens, uint32_t count) {
     s->backend = engine->backend;
     s->span = new_span(engine, tokens, count);
-    s->added = allocate((size_t)count * MR_STREAMS * s->backend->weights->dims.width, sizeof(float));
+    s->added =
+        allocate((size_t)count * mr_streams(&s->backend->weights->dims) * s->backend->weights->dims.width,
+                 sizeof(float));
     must(mr_inputs_build(engine->inputs, &s->span, 1, &s->batch, &error));
     must(s->backend->ops->begin(s->backend, &s->batch, NULL, &error));
 }
@@ -227,7 +233,7 @@ static void hand_over(const side *from, const side *to, mr_tap tap, void *buffer
 /* The greatest error of any row in any layer of one pass. */
 static double worst_moe_error(moraine_engine *engine, moraine_engine *reference, uint32_t count) {
     const mr_weights *weights = engine->backend->weights;
-    const size_t row = (size_t)MR_STREAMS * weights->dims.width, values = count * row;
+    const size_t row = (size_t)mr_streams(&weights->dims) * weights->dims.width, values = count * row;
     float *streams = allocate(values, sizeof(float)), *buffer = allocate(values, sizeof(float));
     moraine_token tokens[MOE_ROWS];
     draw(&weights->dims, PROMPTS + count, tokens, count);
@@ -295,6 +301,10 @@ static bool run_check(moraine_engine *engine, const char *name, bool last, const
 static int read_options(int argc, char **argv, moraine_options *options) {
     int i = 3;
     for (; i + 1 < argc && argv[i][0] == '-'; i += 2) {
+        if (strcmp(argv[i], "--devices") == 0) {
+            options->devices = argv[i + 1];
+            continue;
+        }
         char *rest = NULL;
         double value = strtod(argv[i + 1], &rest);
         if (*rest || rest == argv[i + 1] || !(value >= 0 && value < 1e6))

@@ -2,6 +2,7 @@
 
 #include "base/callbacks.h"
 #include "base/quota.h"
+#include "engine/lineup.h"
 #include "engine/sized.h"
 
 #include <inttypes.h>
@@ -33,14 +34,22 @@ static moraine_status check_options(const moraine_options *options, moraine_erro
     return MORAINE_OK;
 }
 
-static moraine_status parse_index(const char *devices, uint32_t *index, moraine_error *error) {
-    size_t digits = strspn(devices, "0123456789");
-    if (digits == 0 || digits > MOST_INDEX_DIGITS || devices[digits] != '\0')
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "--devices is \"%s\", but must be auto, cpu, reference or the index of one GPU",
-                       devices);
-    *index = (uint32_t)strtoul(devices, NULL, 10);
-    return MORAINE_OK;
+static moraine_status parse_indices(const char *devices, mr_lineup *lineup, moraine_error *error) {
+    for (const char *next = devices;; next++) {
+        const size_t digits = strspn(next, "0123456789");
+        if (digits == 0 || digits > MOST_INDEX_DIGITS || (next[digits] != '\0' && next[digits] != ','))
+            return mr_fail(
+                error, MORAINE_ERROR_ARGUMENT,
+                "--devices is \"%s\", but must be auto, cpu, reference or indices of GPUs, as in 0 or 0,1",
+                devices);
+        if (lineup->count == MORAINE_MOST_GPUS)
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT, "--devices may name at most %d GPUs",
+                           MORAINE_MOST_GPUS);
+        lineup->indices[lineup->count++] = (uint32_t)strtoul(next, NULL, 10);
+        next += digits;
+        if (*next == '\0')
+            return MORAINE_OK;
+    }
 }
 
 /* Damaged files, impossible options and cancellations would be no different on the CPU. */
@@ -57,32 +66,61 @@ static mr_hardware describe_host(mr_cpu_level level) {
                          .ram_available = quota.ram_available};
 }
 
-moraine_status mr_devices_try(const moraine_options *options, mr_attempt *attempt, void *context,
-                              moraine_error *error) {
+static moraine_status choose(const mr_model *model, mr_hardware host, const moraine_options *options,
+                             mr_lineup *chosen, moraine_error *error) {
+    MR_TRY(mr_device_choose(&chosen->indices[0], error));
+    chosen->count = 1;
+    const uint32_t present = mr_device_count();
+    mr_lineup usable = {0};
+    for (uint32_t index = 0; present > 1 && index < present && usable.count < MORAINE_MOST_GPUS; index++) {
+        moraine_error reason;
+        if (mr_device_probe(index, &usable.gpus[usable.count], &reason) == MORAINE_OK)
+            usable.indices[usable.count++] = index;
+        else
+            mr_notice(options, "leaving out GPU %" PRIu32 ": %s", index, reason.message);
+    }
+    if (usable.count > 1)
+        mr_lineup_choose(model, host, &usable, options, chosen);
+    return MORAINE_OK;
+}
+
+/* If several GPUs fail together, each gets a turn alone, the fastest first. */
+static moraine_status try_gpus(const mr_model *model, mr_hardware host, const moraine_options *options,
+                               mr_attempt *attempt, void *context, moraine_error *error) {
+    mr_lineup chosen = {0};
+    MR_TRY(choose(model, host, options, &chosen, error));
+    moraine_status status = attempt(context, options, host, &chosen, error);
+    for (uint32_t place = chosen.count; chosen.count > 1 && place-- > 0 && blames_the_gpu(status);) {
+        mr_notice(options, "trying GPU %" PRIu32 " alone: %s", chosen.indices[place], error->message);
+        status = attempt(context, options, host, &(mr_lineup){.count = 1, .indices = {chosen.indices[place]}},
+                         error);
+    }
+    return status;
+}
+
+moraine_status mr_devices_try(const mr_model *model, const moraine_options *options, mr_attempt *attempt,
+                              void *context, moraine_error *error) {
     moraine_options own = MORAINE_OPTIONS_INIT;
     MR_TRY(mr_sized_read(&own, options, "moraine_options", error));
     MR_TRY(check_options(&own, error));
 
     const char *devices = own.devices ? own.devices : "auto";
+    mr_lineup named = {0};
     if (strcmp(devices, "reference") == 0)
-        return attempt(context, &own, describe_host(MR_CPU_REFERENCE), NULL, error);
+        return attempt(context, &own, describe_host(MR_CPU_REFERENCE), &named, error);
     mr_hardware host = describe_host(mr_cpu_detect());
-    if (strcmp(devices, "cpu") == 0)
-        return attempt(context, &own, host, NULL, error);
-    uint32_t index = 0;
     if (strcmp(devices, "auto") != 0) {
-        MR_TRY(parse_index(devices, &index, error));
-        return attempt(context, &own, host, &index, error);
+        if (strcmp(devices, "cpu") != 0)
+            MR_TRY(parse_indices(devices, &named, error));
+        return attempt(context, &own, host, &named, error);
     }
 
     moraine_error reason = {0};
-    moraine_status status = mr_device_choose(&index, &reason);
-    if (status == MORAINE_OK)
-        status = attempt(context, &own, host, &index, &reason);
+    const moraine_status status = try_gpus(model, host, &own, attempt, context, &reason);
     if (status == MORAINE_OK)
         return MORAINE_OK;
     if (!blames_the_gpu(status))
         return mr_fail(error, status, "%s", reason.message);
     mr_notice(&own, "running on the CPU: %s", reason.message);
-    return attempt(context, &own, host, NULL, error);
+    return attempt(context, &own, host, &named, error);
 }

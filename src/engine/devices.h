@@ -2,16 +2,16 @@
 #ifndef MR_ENGINE_DEVICES_H
 #define MR_ENGINE_DEVICES_H
 
-#include "engine/plan.h"
+#include "engine/plan_cards.h"
 
-/* Plans or loads on `hardware`, whose `gpu` is still NULL: on the GPU `*gpu_index`, or on the CPU if that is
- * NULL. A failure leaves nothing behind. */
-typedef moraine_status mr_attempt(void *context, const moraine_options *options, mr_hardware hardware,
-                                  const uint32_t *gpu_index, moraine_error *error);
+/* Plans or loads on the GPUs of `lineup`, of which only the indices are filled in, or on the CPU if it has
+ * none. `host.gpu` is NULL. A failure leaves nothing behind. */
+typedef moraine_status mr_attempt(void *context, const moraine_options *options, mr_hardware host,
+                                  const mr_lineup *lineup, moraine_error *error);
 
-/* Checks the options, which may be NULL, and makes the attempt on the device that they name. With "auto", a
- * GPU that is missing, too small or failing gives a notice and a second attempt on the CPU. */
-moraine_status mr_devices_try(const moraine_options *options, mr_attempt *attempt, void *context,
-                              moraine_error *error);
+/* Checks the options, which may be NULL, and makes the attempt on the devices that they name. With "auto",
+ * GPUs that are missing, too small or failing give a notice and another attempt, in the end on the CPU. */
+moraine_status mr_devices_try(const mr_model *model, const moraine_options *options, mr_attempt *attempt,
+                              void *context, moraine_error *error);
 
 #endif

@@ -5,7 +5,6 @@
 #include "engine/devices.h"
 #include "engine/job.h"
 #include "engine/odds_file.h"
-#include "selftest/selftest.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -27,31 +26,13 @@ static moraine_status name_state(const moraine_options *options, const char *fol
     return MORAINE_OK;
 }
 
-static moraine_status load_on_gpu(moraine_engine *engine, const moraine_options *options, mr_cpu_level level,
+static moraine_status load_on_gpu(moraine_engine *engine, const moraine_options *options,
                                   moraine_error *error) {
     MR_TRY(name_state(options, "profiles", engine->model->files->fingerprint, ".profile",
                       &engine->profile_path, error));
-    const moraine_plan *plan = &engine->plan;
-    mr_experts_config config = {
-        .weights = &engine->model->files->weights,
-        .device = engine->device,
-        .pool = engine->pool,
-        .level = level,
-        .max_rows = plan->prefill,
-        .max_context = plan->max_context,
-        .kv = plan->kv,
-        .kv_resident = plan->kv_resident,
-        .vram_limit = plan->vram_limit,
-        .vram_pool = plan->vram_pool,
-        .max_cached = options->limit_experts ? MR_MIN(options->expert_cache, plan->experts) : plan->experts,
-        .ram_experts = plan->ram_experts,
-        .pcie_fraction = options->pin_pcie ? options->pcie_fraction : -1,
-        .profile = engine->profile_path,
-        .fingerprint = engine->model->files->fingerprint,
-        .callbacks = options,
-    };
-    MR_TRY(mr_experts_new(&config, &engine->experts, error));
-    engine->backend = mr_experts_backend(engine->experts);
+    MR_TRY(mr_cards_load(&engine->cards, engine->model->files, &engine->plan, options, engine->pool,
+                         engine->level, engine->profile_path, &engine->backend, error));
+    engine->experts = engine->cards.at[0].experts;
     return MORAINE_OK;
 }
 
@@ -85,21 +66,20 @@ static moraine_status prepare_jobs(moraine_engine *engine, const moraine_options
 }
 
 static moraine_status load(moraine_engine *engine, const moraine_options *options, mr_hardware hardware,
-                           const uint32_t *gpu_index, moraine_error *error) {
+                           const mr_lineup *lineup, moraine_error *error) {
     const mr_model *model = engine->model->files;
-    if (gpu_index) {
-        /* An open device knows what its context takes, where a probe has to leave room for doubt. */
-        MR_TRY(mr_selftest_open(*gpu_index, options, &engine->device, error));
-        hardware.gpu = mr_device_describe(engine->device);
-    }
-    MR_TRY(mr_plan_make(model, &hardware, options, &engine->plan, error));
+    mr_cards *cards = &engine->cards;
+    engine->level = hardware.level;
+    MR_TRY(mr_cards_open(cards, lineup, options, error));
+    engine->device = cards->at[0].device;
+    MR_TRY(mr_plan_cards(model, hardware, &cards->lineup, options, &cards->plans, &engine->plan, error));
     mr_plan_warn(model, &engine->plan, options);
 
     MR_TRY(mr_inputs_new(model, engine->plan.prefill, &engine->inputs, error));
     MR_TRY(mr_pool_new(engine->plan.threads, &engine->pool, error));
     mr_inputs_share(engine->inputs, engine->pool);
     MR_TRY(mr_sampler_new(model->weights.dims.vocabulary, engine->pool, &engine->sampler, error));
-    MR_TRY(engine->device ? load_on_gpu(engine, options, hardware.level, error)
+    MR_TRY(engine->device ? load_on_gpu(engine, options, error)
                           : mr_cpu_new(&model->weights, hardware.level, engine->plan.kv, engine->pool,
                                        engine->plan.prefill, &engine->backend, error));
     return prepare_jobs(engine, options, error);
@@ -108,28 +88,25 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
 /* Undoes as much of `load` as was done. */
 static void unload(moraine_engine *engine) {
     mr_lanes_close(&engine->lanes);
-    if (engine->experts)
-        mr_experts_free(engine->experts);
-    else if (engine->backend)
+    if (engine->backend && !engine->device)
         engine->backend->ops->free(engine->backend);
+    mr_cards_close(&engine->cards);
     if (engine->pool)
         mr_pool_free(engine->pool);
     if (engine->inputs)
         mr_inputs_free(engine->inputs);
     if (engine->sampler)
         mr_sampler_free(engine->sampler);
-    if (engine->device)
-        mr_device_close(engine->device);
     free(engine->profile_path);
     free(engine->odds_path);
     *engine = (moraine_engine){.model = engine->model};
 }
 
 static moraine_status open_on(void *context, const moraine_options *options, mr_hardware hardware,
-                              const uint32_t *gpu_index, moraine_error *error) {
+                              const mr_lineup *lineup, moraine_error *error) {
     moraine_engine *engine = context;
     engine->callbacks = (moraine_options){.user = options->user, .notice = options->notice};
-    moraine_status status = load(engine, options, hardware, gpu_index, error);
+    moraine_status status = load(engine, options, hardware, lineup, error);
     if (status != MORAINE_OK)
         unload(engine);
     return status;
@@ -143,7 +120,7 @@ moraine_status moraine_engine_open(const moraine_model *model, const moraine_opt
     if (!opened)
         return mr_fail_memory(error, "the engine");
     opened->model = model;
-    moraine_status status = mr_devices_try(options, open_on, opened, error);
+    moraine_status status = mr_devices_try(model->files, options, open_on, opened, error);
     if (status != MORAINE_OK) {
         free(opened);
         return status;
@@ -153,18 +130,12 @@ moraine_status moraine_engine_open(const moraine_model *model, const moraine_opt
     return MORAINE_OK;
 }
 
-/* The engine's experts, made usable from the calling thread; NULL when the CPU runs everything. */
-static mr_experts *bound_experts(moraine_engine *engine) {
-    mr_engine_backend(engine);
-    return engine->experts;
-}
-
 void moraine_engine_close(moraine_engine *engine) {
     if (!engine)
         return;
-    mr_experts *experts = bound_experts(engine);
+    mr_engine_backend(engine);
     moraine_error error;
-    if (experts && mr_experts_save(experts, &error) != MORAINE_OK)
+    if (mr_cards_save(&engine->cards, &error) != MORAINE_OK)
         mr_notice(&engine->callbacks, "what was learnt is not saved: %s", error.message);
     if (engine->odds_path && engine->tuner.passes && engine->plan.spec > 1 &&
         mr_odds_save(engine->odds_path, &engine->tuner.odds, &error) != MORAINE_OK)
@@ -178,10 +149,8 @@ const moraine_plan *moraine_engine_plan(const moraine_engine *engine) {
 }
 
 const moraine_stats *moraine_engine_stats(moraine_engine *engine) {
-    mr_experts *experts = bound_experts(engine);
     moraine_stats *stats = &engine->stats;
-    if (experts)
-        mr_experts_stats(experts, stats);
+    mr_cards_stats(&engine->cards, stats);
     stats->drafts = engine->drafts;
     stats->drafts_accepted = engine->drafts_accepted;
     stats->jobs_running = stats->jobs_waiting = 0;
@@ -195,14 +164,13 @@ const moraine_stats *moraine_engine_stats(moraine_engine *engine) {
 void moraine_engine_tiers(moraine_engine *engine, uint8_t *tiers) {
     const moraine_model_info *info = &engine->model->info;
     if (engine->experts)
-        mr_experts_tiers(engine->experts, tiers);
+        mr_cards_tiers(&engine->cards, tiers);
     else
         memset(tiers, MORAINE_TIER_DISK, (size_t)info->layers * info->experts_per_layer);
 }
 
 moraine_status moraine_engine_settle(moraine_engine *engine, moraine_error *error) {
-    mr_experts *experts = bound_experts(engine);
-    return experts ? mr_experts_settle(experts, error) : MORAINE_OK;
+    return mr_cards_settle(&engine->cards, error);
 }
 
 void moraine_engine_profile_start(moraine_engine *engine) {

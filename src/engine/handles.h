@@ -2,11 +2,11 @@
 #ifndef MR_ENGINE_HANDLES_H
 #define MR_ENGINE_HANDLES_H
 
+#include "engine/cards.h"
 #include "engine/lanes.h"
 #include "engine/odds.h"
 #include "engine/pacing.h"
 #include "engine/sampler.h"
-#include "experts/experts.h"
 #include "format/tokenizer.h"
 #include "model/inputs.h"
 
@@ -26,7 +26,8 @@ struct moraine_engine {
     mr_inputs *inputs;
     mr_sampler *sampler;
     mr_backend *backend;
-    mr_device *device; /* these three are NULL when the CPU runs everything */
+    mr_cards cards;
+    mr_device *device; /* of the first card; these three are NULL when the CPU runs everything */
     mr_experts *experts;
     char *profile_path;
     moraine_options callbacks; /* only `notice` and `user` */

@@ -2,7 +2,7 @@
 
 #include "base/hash.h"
 #include "engine/archive.h"
-#include "engine/plan.h"
+#include "engine/plan_cards.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -163,8 +163,8 @@ void mr_lanes_close(mr_lanes *lanes) {
 
 /* Whether the plan has room for `tokens` in `lane`, which is NULL if new, beside the busy lanes and perhaps
  * the idle ones. A lane that is alone always has. */
-static bool has_room(mr_lanes *lanes, const mr_lane *lane, uint32_t tokens, bool with_idle) {
-    const moraine_plan *plan = lanes->plan;
+static bool has_room_in(mr_lanes *lanes, const moraine_plan *plan, const mr_lane *lane, uint32_t tokens,
+                        bool with_idle) {
     uint64_t borrowed = mr_plan_sequence(plan, tokens), pages = mr_pages_of(tokens);
     bool alone = true;
     EACH_LANE(lanes, other) {
@@ -176,6 +176,13 @@ static bool has_room(mr_lanes *lanes, const mr_lane *lane, uint32_t tokens, bool
     }
     return alone || (borrowed <= plan->sequence_room &&
                      pages * MR_PAGE_TOKENS * plan->ram_per_token <= plan->ram_sequences);
+}
+
+static bool has_room(mr_lanes *lanes, const mr_lane *lane, uint32_t tokens, bool with_idle) {
+    for (uint32_t card = 0; card < MR_MAX(lanes->plan->card_count, 1); card++)
+        if (!has_room_in(lanes, mr_plan_of_card(lanes->plan, card), lane, tokens, with_idle))
+            return false;
+    return true;
 }
 
 static moraine_status make_room(mr_lanes *lanes, const mr_lane *lane, uint32_t tokens, moraine_error *error) {

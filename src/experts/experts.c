@@ -1,4 +1,5 @@
 /* The life of a GPU back end with its experts: measuring, loading, saving what was learnt, freeing. */
+#include "backend/section.h"
 #include "base/callbacks.h"
 #include "experts/parts.h"
 #include "experts/profile.h"
@@ -35,7 +36,9 @@ mr_experts_needs mr_experts_measure(const mr_weights *weights, const moraine_pla
 static moraine_status start_learnt(const mr_experts *e, mr_learnt *learnt, moraine_error *error) {
     *learnt = (mr_learnt){.fingerprint = e->fingerprint,
                           .experts = mr_expert_total(e->weights),
-                          .in_a_layer = e->weights->dims.experts};
+                          .in_a_layer = e->weights->dims.experts,
+                          .before = e->weights->first_layer * e->weights->dims.experts};
+    learnt->after = mr_expert_total(mr_whole(e->weights)) - learnt->before - learnt->experts;
     learnt->chances = calloc(learnt->experts, sizeof *learnt->chances);
     return learnt->chances ? MORAINE_OK : mr_fail_memory(error, "what was learnt");
 }

@@ -111,8 +111,8 @@ static moraine_status decode(const char *path, const uint8_t *bytes, uint32_t ex
     if (!sound)
         return refuse_file(path, "is damaged: it holds impossible numbers", error);
 
-    at = bytes + HEADER_BYTES;
-    for (uint32_t e = 0; e < MR_MIN(experts, read.experts); e++)
+    at = bytes + HEADER_BYTES + read.before * sizeof(float);
+    for (uint32_t e = 0; e < read.experts && read.before + e < experts; e++)
         read.chances[e] = take_float(&at);
     *learnt = read;
     return MORAINE_OK;
@@ -123,7 +123,7 @@ static moraine_status load(const mr_file *file, mr_learnt *learnt, moraine_error
     if (version == 0)
         return refuse_file(file->path, "is not a profile of Moraine's", error);
     MR_TRY(refuse_newer(file->path, version, error));
-    uint32_t experts = learnt->experts;
+    uint32_t experts = learnt->before + learnt->experts + learnt->after;
     if (file->size == file_bytes(experts + learnt->in_a_layer))
         experts += learnt->in_a_layer;
     else if (file->size == file_bytes(experts - learnt->in_a_layer))
@@ -175,7 +175,7 @@ static void encode(const mr_learnt *learnt, uint8_t *bytes) {
     put(&at, mr_hash_bytes(bytes, (size_t)(at - bytes)), CHECKSUM_BYTES);
 }
 
-moraine_status mr_learnt_save(const char *path, const mr_learnt *learnt, moraine_error *error) {
+static moraine_status save(const char *path, const mr_learnt *learnt, moraine_error *error) {
     if (mr_path_exists(path)) {
         mr_file old;
         MR_TRY(mr_file_open(&old, path, error));
@@ -190,5 +190,23 @@ moraine_status mr_learnt_save(const char *path, const mr_learnt *learnt, moraine
     encode(learnt, bytes);
     moraine_status status = mr_file_replace(path, bytes, size, error);
     free(bytes);
+    return status;
+}
+
+moraine_status mr_learnt_save(const char *path, const mr_learnt *learnt, moraine_error *error) {
+    if (!learnt->before && !learnt->after)
+        return save(path, learnt, error);
+    mr_learnt whole = *learnt;
+    whole.experts += whole.before + whole.after;
+    whole.before = whole.after = 0;
+    if (!(whole.chances = calloc(whole.experts, sizeof *whole.chances)))
+        return mr_fail_memory(error, "a profile");
+    mr_learnt_load(path, &whole, &(bool){false}, NULL); /* one that cannot be read is replaced */
+    memcpy(whole.chances + learnt->before, learnt->chances, learnt->experts * sizeof *whole.chances);
+    whole.tokens = learnt->tokens;
+    if (!learnt->before)
+        whole.rates = learnt->rates;
+    const moraine_status status = save(path, &whole, error);
+    free(whole.chances);
     return status;
 }

@@ -94,6 +94,8 @@ void mr_monitor_ready(mr_monitor *monitor, const moraine_plan *plan) {
     pthread_mutex_lock(&monitor->lock);
     mr_view *view = &monitor->view;
     view->plan = *plan;
+    view->plan.card_count = 0; /* their plans go with the engine */
+    view->plan.cards = NULL;
     view->plan.device = keep(monitor->device, sizeof monitor->device, plan->device);
     view->plan.cpu_kernels = keep(monitor->cpu_kernels, sizeof monitor->cpu_kernels, plan->cpu_kernels);
     view->plan.driver = keep(monitor->driver, sizeof monitor->driver, plan->driver);

@@ -91,7 +91,7 @@ static void impossible_options_are_refused(void **state) {
     const size_t size = sizeof(moraine_options);
     assert_options_refused((moraine_options){.devices = "cpu"}, "INIT");
     assert_options_refused((moraine_options){.size = size, .devices = "gpu"}, "\"gpu\"");
-    assert_options_refused((moraine_options){.size = size, .devices = "0,1"}, "one GPU");
+    assert_options_refused((moraine_options){.size = size, .devices = "0;1"}, "indices of GPUs");
     assert_options_refused((moraine_options){.size = size, .devices = ""}, "--devices");
     assert_options_refused((moraine_options){.size = size, .threads = 5000}, "5000");
     assert_options_refused((moraine_options){.size = size, .pin_pcie = true, .pcie_fraction = NAN},

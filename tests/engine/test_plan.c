@@ -1,77 +1,11 @@
 /* The memory plan, for a model of the real shapes on PCs from small to large. */
 #include "engine/plan.h"
 #include "experts/experts.h"
+#include "real_shapes.h"
 #include "support/random.h"
 #include "support/testing.h"
 
 #include <string.h>
-
-enum { LAYERS = 48, EXPERTS = LAYERS * 512, WIDTH = 2560, CONTEXT = 262144 };
-
-static mr_matrix matrix(mr_type type, uint32_t rows, uint32_t cols) {
-    return (mr_matrix){.type = type, .rows = rows, .cols = cols, .row_bytes = mr_type_bytes(type, cols)};
-}
-
-static mr_mixer mixer(uint32_t injected) {
-    return (mr_mixer){.down = matrix(MR_BF16, 320, 4 * WIDTH),
-                      .up = matrix(MR_BF16, 4 * WIDTH, 320),
-                      .inject = matrix(MR_BF16, injected, 4 * WIDTH)};
-}
-
-static mr_layer layer_of(uint32_t index, mr_type gate_and_up, mr_type down) {
-    mr_layer layer = {.attends = index % 4 == 3, .attention_mixer = mixer(4), .moe_mixer = mixer(4)};
-    layer.slot = layer.attends ? index / 4 : index - index / 4;
-    if (layer.attends)
-        layer.attention = (mr_attention){.q = matrix(MR_Q4_K, 2 * 24 * 256, WIDTH),
-                                         .k = matrix(MR_Q4_K, 512, WIDTH),
-                                         .v = matrix(MR_Q4_K, 512, WIDTH),
-                                         .out = matrix(MR_Q4_K, WIDTH, 24 * 256),
-                                         .sparse = true,
-                                         .index_q = matrix(MR_BF16, 512, WIDTH),
-                                         .index_k = matrix(MR_BF16, 128, WIDTH)};
-    else
-        layer.delta = (mr_delta){.qkv = matrix(MR_Q3_K, 80 * 128, WIDTH),
-                                 .gate = matrix(MR_Q4_K, 48 * 128, WIDTH),
-                                 .alpha = matrix(MR_BF16, 48, WIDTH),
-                                 .beta = matrix(MR_BF16, 48, WIDTH),
-                                 .out = matrix(MR_Q4_K, WIDTH, 48 * 128)};
-    layer.moe = (mr_moe){
-        .router = matrix(MR_BF16, 512, WIDTH),
-        .shared_router = matrix(MR_BF16, 1, WIDTH),
-        .shared = {matrix(MR_Q4_K, 640, WIDTH), matrix(MR_Q4_K, 640, WIDTH), matrix(MR_Q4_0, WIDTH, 640)},
-        .routed = {matrix(gate_and_up, 640, WIDTH), matrix(gate_and_up, 640, WIDTH),
-                   matrix(down, WIDTH, 640)},
-    };
-    return layer;
-}
-
-/* Like the Q2_0 release, with 34 GB of experts; or like IQ3_S, with 50 GB in two sizes. */
-static const mr_model *real_model(bool large) {
-    static mr_layer layers[2][LAYERS];
-    static mr_model models[2];
-    for (uint32_t i = 0; i < LAYERS; i++)
-        layers[large][i] =
-            large ? layer_of(i, i % 2 ? MR_IQ3_XXS : MR_IQ2_S, MR_IQ4_NL) : layer_of(i, MR_Q2_0, MR_Q2_0);
-    models[large].weights = (mr_weights){
-        .dims = {LAYERS, WIDTH, 248320, CONTEXT, 320, 24, 2,  4,  512, 16,    48,  512,
-                 10,     640,   640,    16,      160, 1,  12, 36, 0,   1e-6f, 1e7f},
-        .embedding = matrix(MR_Q3_K, 248320, WIDTH),
-        .output = matrix(MR_Q5_K, 248320, WIDTH),
-        .output_mixer = mixer(0),
-        .ngram = {.table = matrix(MR_IQ4_NL, 320001536, 160),
-                  .key = matrix(MR_Q2_0, 4 * WIDTH, WIDTH),
-                  .value = matrix(MR_BF16, WIDTH, WIDTH)},
-        .layers = layers[large],
-    };
-    return &models[large];
-}
-
-static uint64_t expert_bytes(const mr_model *model) {
-    uint64_t bytes = 0;
-    for (int layer = 0; layer < LAYERS; layer++)
-        bytes += 512 * mr_expert_bytes(&model->weights.layers[layer].moe);
-    return bytes;
-}
 
 typedef struct pc {
     mr_device_info card;

@@ -13,8 +13,11 @@
 enum { EXPERTS = 6, FILE_BYTES = 80, VERSION_AT = 8 };
 
 static float fixture_chances[EXPERTS] = {0, 0.015625f, 0.25f, 0.5f, 0.75f, 1};
-static const mr_learnt FIXTURE_LEARNT = {FINGERPRINT, EXPERTS, fixture_chances,
-                                         0,           4352,    {0x1p-35f, 0x1p-36f, 0x1p-38f, 8, 6}};
+static const mr_learnt FIXTURE_LEARNT = {.fingerprint = FINGERPRINT,
+                                         .experts = EXPERTS,
+                                         .chances = fixture_chances,
+                                         .tokens = 4352,
+                                         .rates = {0x1p-35f, 0x1p-36f, 0x1p-38f, 8, 6}};
 
 static void read_whole(const char *path, uint8_t bytes[FILE_BYTES]) {
     mr_file file;

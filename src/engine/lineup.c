@@ -1,0 +1,99 @@
+#include "engine/lineup.h"
+
+#include "base/callbacks.h"
+#include "engine/speed.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+/* A GPU helps if a token takes less than this part of the time without it, */
+#define QUICKER 0.97
+/* or about as long, while a prompt takes clearly less. */
+#define AS_QUICK 1.02
+#define QUICKER_PROMPT 0.8
+
+/* Infinite if the model does not fit. */
+typedef struct forecast {
+    double token;
+    double prompt; /* in no unit: the GPUs work side by side, so the busiest sets the pace */
+} forecast;
+
+static forecast foresee(const mr_model *model, mr_hardware host, const mr_lineup *lineup,
+                        const moraine_options *options) {
+    mr_card_plans cards;
+    moraine_plan plan;
+    if (mr_plan_cards(model, host, lineup, options, &cards, &plan, NULL) != MORAINE_OK)
+        return (forecast){INFINITY, INFINITY};
+    forecast f = {0};
+    for (uint32_t place = 0; place < lineup->count; place++) {
+        const moraine_plan *card = mr_plan_of_card(&plan, place);
+        f.token += mr_token_seconds(&model->weights, &lineup->gpus[place], card);
+        f.prompt = fmax(f.prompt, card->layers / mr_speed_of(&lineup->gpus[place]));
+    }
+    return f;
+}
+
+static bool helps(forecast with, forecast without) {
+    return with.token < QUICKER * without.token ||
+           (with.token < AS_QUICK * without.token && with.prompt < QUICKER_PROMPT * without.prompt);
+}
+
+/* `rest`, with the GPU in place `card` of `usable` before it. */
+static mr_lineup put_first(const mr_lineup *usable, uint32_t card, const mr_lineup *rest) {
+    mr_lineup lineup = {
+        .count = rest->count + 1, .indices = {usable->indices[card]}, .gpus = {usable->gpus[card]}};
+    for (uint32_t place = 0; place < rest->count; place++) {
+        lineup.indices[place + 1] = rest->indices[place];
+        lineup.gpus[place + 1] = rest->gpus[place];
+    }
+    return lineup;
+}
+
+/* The places of `usable`, fastest alone first. An integrated GPU that is no match for the CPU has none. */
+static uint32_t rank(const mr_model *model, mr_hardware host, const mr_lineup *usable,
+                     const moraine_options *options, uint32_t *order) {
+    double seconds[MORAINE_MOST_GPUS];
+    uint32_t count = 0;
+    for (uint32_t card = 0; card < usable->count; card++) {
+        if (usable->gpus[card].integrated && mr_speed_of(&usable->gpus[card]) < MR_CPU_SPEED)
+            continue;
+        const mr_lineup alone = put_first(usable, card, &(mr_lineup){0});
+        seconds[card] = foresee(model, host, &alone, options).token;
+        uint32_t at = count++;
+        for (; at > 0 && seconds[card] < seconds[order[at - 1]]; at--)
+            order[at] = order[at - 1];
+        order[at] = card;
+    }
+    return count;
+}
+
+static bool has(const mr_lineup *lineup, uint32_t index) {
+    for (uint32_t place = 0; place < lineup->count; place++)
+        if (lineup->indices[place] == index)
+            return true;
+    return false;
+}
+
+void mr_lineup_choose(const mr_model *model, mr_hardware host, const mr_lineup *usable,
+                      const moraine_options *options, mr_lineup *chosen) {
+    uint32_t order[MORAINE_MOST_GPUS] = {0};
+    const uint32_t count = rank(model, host, usable, options, order);
+    *chosen = put_first(usable, order[0], &(mr_lineup){0});
+    forecast best = foresee(model, host, chosen, options);
+    mr_lineup gathered = *chosen; /* while the model does not fit, GPUs gather here until it does */
+    for (uint32_t i = 1; i < count; i++) {
+        gathered = put_first(usable, order[i], isinf(best.token) ? &gathered : chosen);
+        const forecast with = foresee(model, host, &gathered, options);
+        if (helps(with, best)) {
+            *chosen = gathered;
+            best = with;
+        }
+    }
+    for (uint32_t card = 0; card < usable->count && !isinf(best.token); card++)
+        if (!has(chosen, usable->indices[card]))
+            mr_notice(options,
+                      "leaving out GPU %" PRIu32
+                      " (%s), which is not expected to add speed: name it in --devices "
+                      "to use it",
+                      usable->indices[card], usable->gpus[card].name);
+}

@@ -1,0 +1,15 @@
+/* Rough forecasts of a GPU's speed, good only for comparing one placement of the layers with another. */
+#ifndef MR_ENGINE_SPEED_H
+#define MR_ENGINE_SPEED_H
+
+#include "backend/gpu/device.h"
+#include "backend/weights.h"
+
+/* Bytes a second that the GPU reads of its own memory, and that the CPU gets through of missing experts. */
+double mr_speed_of(const mr_device_info *gpu);
+#define MR_CPU_SPEED 40e9
+
+/* What a token spends on the layers of `weights` that `plan` names. */
+double mr_token_seconds(const mr_weights *weights, const mr_device_info *gpu, const moraine_plan *plan);
+
+#endif

@@ -1,10 +1,12 @@
 /* A model split over several GPUs: on unlike simulated ones, and on one card named more than once, simulated
  * and real. An argument chooses tests by name, as "real*" does those that need a card. */
 #include "engine/handles.h"
+#include "model/forward.h"
 #include "pico.h"
 #include "sim/sim.h"
 #include "support/scratch.h"
 
+#include <math.h>
 #include <stdio.h>
 
 enum { PIECE = 16, CONTEXT = 1024 };
@@ -212,17 +214,48 @@ typedef struct trace {
     moraine_token drafts[2];
     uint8_t *checkpoint, *page;
     size_t checkpoint_bytes;
+    uint32_t position; /* of a pass's first row */
 } trace;
 
 static void keep_logits(void *user, size_t position, const float *logits) {
-    memcpy(((trace *)user)->logits[position], logits, sizeof(float[PICO_VOCABULARY]));
+    memcpy(((trace *)user)->logits[position], logits,
+           moraine_model_describe(model)->vocabulary * sizeof *logits);
 }
 
-static void feed(moraine_sequence *sequence, trace *t, size_t count) {
-    const chat c = golden_chat("recall_system");
+static void keep_row(void *user, uint32_t row, const float *logits) {
+    keep_logits(user, ((trace *)user)->position + row, logits);
+}
+
+/* Its rows come as floats, as a picture's do. One GPU takes it in two passes, and several in one. */
+static void read_prompt(moraine_sequence *sequence, trace *t) {
+    moraine_engine *engine = sequence->engine;
+    const size_t width = engine->backend->weights->dims.width;
+    float *vectors = allocate(PROMPT * width, sizeof *vectors);
+    for (size_t i = 0; i < PROMPT * width; i++)
+        vectors[i] = (float)(i * i % 199) / 100 - 1;
+    for (size_t i = 0; i < PROMPT; i++)
+        sequence->tokens[i] = (moraine_token)(37 * i % 256);
+    assert_ok(engine->backend->ops->state_reserve(engine->backend, sequence->state, PROMPT, &error));
+    const uint32_t rows = MR_MIN(engine->plan.prefill, PROMPT);
+    for (; sequence->count < PROMPT; sequence->count += rows) {
+        t->position = sequence->count;
+        const mr_span span = {.state = sequence->state,
+                              .tokens = sequence->tokens,
+                              .position = t->position,
+                              .rows = rows,
+                              .logits = rows};
+        mr_batch batch = {.user = t, .on_logits = keep_row};
+        assert_ok(mr_inputs_build(engine->inputs, &span, 1, &batch, &error));
+        batch.vectors = vectors + t->position * width;
+        assert_ok(mr_forward(engine->backend, &batch, &error));
+    }
+    free(vectors);
+}
+
+static void take_step(moraine_sequence *sequence, trace *t) {
     const moraine_feed rows = {.size = sizeof rows,
-                               .tokens = c.tokens + tokens_read(sequence),
-                               .count = count,
+                               .tokens = (moraine_token[STEP]){7, 8, 9},
+                               .count = STEP,
                                .all_logits = true,
                                .as_drafts = true,
                                .user = t,
@@ -233,14 +266,16 @@ static void feed(moraine_sequence *sequence, trace *t, size_t count) {
 /* Reads a prompt and saves the state; then goes on from `other`'s saved state, or without one, from its own.
  */
 static trace *trace_on(const char *devices, const trace *other) {
-    moraine_engine *engine = open_engine(options_for(devices));
+    moraine_options options = options_for(devices);
+    options.max_context = MR_PAGE_TOKENS;
+    moraine_engine *engine = open_engine(options);
     mr_backend *backend = engine->backend;
     trace *t = allocate(1, sizeof *t);
     t->checkpoint = allocate(t->checkpoint_bytes = backend->saved.checkpoint_bytes, 1);
     t->page = allocate(backend->saved.page_bytes, 1);
     moraine_sequence *sequence = NULL;
     assert_ok(moraine_sequence_new(engine, &sequence, &error));
-    feed(sequence, t, PROMPT);
+    read_prompt(sequence, t);
     assert_ok(backend->ops->checkpoint_save(backend, sequence->state, t->checkpoint, &error));
     assert_ok(backend->ops->page_save(backend, sequence->state, 0, t->page, &error));
     if (other) {
@@ -252,7 +287,7 @@ static trace *trace_on(const char *devices, const trace *other) {
         assert_ok(backend->ops->checkpoint_load(backend, sequence->state, other->checkpoint, &error));
         assert_ok(backend->ops->page_load(backend, sequence->state, 0, other->page, &error));
     }
-    feed(sequence, t, STEP);
+    take_step(sequence, t);
     assert_ok(moraine_sequence_draft(sequence, 5, MR_COUNT(t->drafts), t->drafts, &error));
     moraine_sequence_free(sequence);
     moraine_engine_close(engine);
@@ -267,6 +302,7 @@ static void free_trace(trace *t) {
 
 static void check_bits(const char *const *lineups, size_t count) {
     trace *whole = trace_on("0", NULL);
+    assert_true(isnormal(whole->logits[PROMPT - 1][0]) && isnormal(whole->logits[PROMPT + STEP - 1][0]));
     for (size_t i = 0; i < count; i++) {
         trace *split = trace_on(lineups[i], whole);
         assert_memory_equal(split->logits, whole->logits, sizeof whole->logits);
@@ -282,6 +318,44 @@ static void a_split_has_the_bits_of_one_card(void **state) {
     (void)state;
     install(&(mr_sim_config){0}, NULL);
     check_bits((const char *[]){"0,0,0,0,0,0,0,0", "0,0,0"}, 2);
+}
+
+static int keep_model(void **state) {
+    *state = model;
+    return 0;
+}
+
+static int restore_model(void **state) {
+    model = *state;
+    return 0;
+}
+
+/* One stream, with experts and without, and a control vector on each layer. */
+static void check_siblings(void) {
+    static const char *const variants[][2] = {{"d", "d-control"}, {"e", "e-control"}};
+    for (size_t i = 0; i < MR_COUNT(variants); i++) {
+        assert_true(run_tool("random_model.py", variants[i][0], scratch_path(variants[i][0])));
+        assert_ok(moraine_model_open(scratch_path(variants[i][0]), &model, &error));
+        assert_ok(moraine_model_add_draft(model, NULL, &error));
+        const char *control = scratch_path(variants[i][1]);
+        assert_true(run_tool("random_model.py", variants[i][1], control));
+        const moraine_steering steering = {.size = sizeof steering, .paths = &control, .count = 1};
+        assert_ok(moraine_model_steer(model, &steering, &error));
+        check_bits((const char *[]){"0,0"}, 1);
+        moraine_model_close(model);
+    }
+}
+
+static void the_siblings_split_too(void **state) {
+    (void)state;
+    install(&(mr_sim_config){0}, NULL);
+    check_siblings();
+}
+
+static void real_card_splits_the_siblings(void **state) {
+    (void)state;
+    use_real_card();
+    check_siblings();
 }
 
 static void real_card_split_has_the_bits_of_one(void **state) {
@@ -478,6 +552,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_card_named_twice_gives_the_replies_within_its_ceiling),
         cmocka_unit_test(a_saved_conversation_outlives_a_change_of_gpus),
         cmocka_unit_test_setup_teardown(a_split_has_the_bits_of_one_card, double_layers, restore_layers),
+        cmocka_unit_test_setup_teardown(the_siblings_split_too, keep_model, restore_model),
         cmocka_unit_test(a_decode_pass_is_one_launch_on_each_gpu),
         cmocka_unit_test(what_is_learnt_outlives_a_change_of_gpus),
         cmocka_unit_test(a_failed_allocation_on_the_second_gpu_leaves_nothing),
@@ -488,6 +563,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(auto_splits_and_falls_back_to_one_gpu),
         cmocka_unit_test(real_card_named_twice_gives_the_replies),
         cmocka_unit_test(real_card_restores_conversations),
+        cmocka_unit_test_setup_teardown(real_card_splits_the_siblings, keep_model, restore_model),
         cmocka_unit_test_setup_teardown(real_card_split_has_the_bits_of_one, double_layers, restore_layers),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);

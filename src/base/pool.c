@@ -247,7 +247,8 @@ moraine_status mr_pool_new(uint32_t threads, mr_pool **pool, moraine_error *erro
     made->lane_memory = memory;
     made->lanes = (lane *)(memory + (LINE - (uintptr_t)memory % LINE));
     made->cores = threads > 1 ? mr_cores_find() : NULL;
-    made->threads = made->active = threads;
+    made->threads = threads;
+    atomic_init(&made->active, threads);
     made->started = 1;
     pthread_mutex_init(&made->mutex, NULL);
     pthread_mutex_init(&made->turn, NULL);

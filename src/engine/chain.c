@@ -161,7 +161,7 @@ static moraine_status run_link(void *context, uint32_t index, moraine_error *err
         return MORAINE_OK;
     const uint32_t first = first_row_of(c, piece);
     mr_batch batch = *c->batch;
-    mr_segment segments[MR_DECODE_ROWS];
+    mr_segment segments[MR_DECODE_ROWS] = {0};
     for (uint32_t i = 0; i < batch.segment_count; i++) {
         segments[i] = batch.segments[i];
         segments[i].state = part_of(segments[i].state, index);

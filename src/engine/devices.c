@@ -67,9 +67,9 @@ static mr_hardware describe_host(mr_cpu_level level) {
 }
 
 static moraine_status choose(const mr_model *model, mr_hardware host, const moraine_options *options,
-                             mr_lineup *chosen, moraine_error *error) {
-    MR_TRY(mr_device_choose(&chosen->indices[0], error));
-    chosen->count = 1;
+                             mr_choice *choice, moraine_error *error) {
+    MR_TRY(mr_device_choose(&choice->lineup.indices[0], error));
+    choice->lineup.count = 1;
     const uint32_t present = mr_device_count();
     mr_lineup usable = {0};
     for (uint32_t index = 0; present > 1 && index < present && usable.count < MORAINE_MOST_GPUS; index++) {
@@ -80,20 +80,19 @@ static moraine_status choose(const mr_model *model, mr_hardware host, const mora
             mr_notice(options, "leaving out GPU %" PRIu32 ": %s", index, reason.message);
     }
     if (usable.count > 1)
-        mr_lineup_choose(model, host, &usable, options, chosen);
+        *choice = mr_lineup_choose(model, host, &usable, options);
     return MORAINE_OK;
 }
 
-/* If several GPUs fail together, each gets a turn alone, the fastest first. */
 static moraine_status try_gpus(const mr_model *model, mr_hardware host, const moraine_options *options,
                                mr_attempt *attempt, void *context, moraine_error *error) {
-    mr_lineup chosen = {0};
-    MR_TRY(choose(model, host, options, &chosen, error));
-    moraine_status status = attempt(context, options, host, &chosen, error);
-    for (uint32_t place = chosen.count; chosen.count > 1 && place-- > 0 && blames_the_gpu(status);) {
-        mr_notice(options, "trying GPU %" PRIu32 " alone: %s", chosen.indices[place], error->message);
-        status = attempt(context, options, host, &(mr_lineup){.count = 1, .indices = {chosen.indices[place]}},
-                         error);
+    mr_choice choice = {0};
+    MR_TRY(choose(model, host, options, &choice, error));
+    moraine_status status = attempt(context, options, host, &choice.lineup, error);
+    for (uint32_t i = 0; i < choice.spare_count && blames_the_gpu(status); i++) {
+        mr_notice(options, "trying GPU %" PRIu32 " alone: %s", choice.spares[i], error->message);
+        status =
+            attempt(context, options, host, &(mr_lineup){.count = 1, .indices = {choice.spares[i]}}, error);
     }
     return status;
 }

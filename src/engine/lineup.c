@@ -51,8 +51,7 @@ static mr_lineup put_first(const mr_lineup *usable, uint32_t card, const mr_line
 
 /* The places of `usable`, fastest alone first. An integrated GPU that is no match for the CPU has none. */
 static uint32_t rank(const mr_model *model, mr_hardware host, const mr_lineup *usable,
-                     const moraine_options *options, uint32_t *order) {
-    double seconds[MORAINE_MOST_GPUS];
+                     const moraine_options *options, double *seconds, uint32_t *order) {
     uint32_t count = 0;
     for (uint32_t card = 0; card < usable->count; card++) {
         if (usable->gpus[card].integrated && mr_speed_of(&usable->gpus[card]) < MR_CPU_SPEED)
@@ -74,10 +73,13 @@ static bool has(const mr_lineup *lineup, uint32_t index) {
     return false;
 }
 
-void mr_lineup_choose(const mr_model *model, mr_hardware host, const mr_lineup *usable,
-                      const moraine_options *options, mr_lineup *chosen) {
+mr_choice mr_lineup_choose(const mr_model *model, mr_hardware host, const mr_lineup *usable,
+                           const moraine_options *options) {
+    mr_choice choice = {0};
+    mr_lineup *chosen = &choice.lineup;
+    double seconds[MORAINE_MOST_GPUS] = {0};
     uint32_t order[MORAINE_MOST_GPUS] = {0};
-    const uint32_t count = rank(model, host, usable, options, order);
+    const uint32_t count = rank(model, host, usable, options, seconds, order);
     *chosen = put_first(usable, order[0], &(mr_lineup){0});
     forecast best = foresee(model, host, chosen, options);
     mr_lineup gathered = *chosen; /* while the model does not fit, GPUs gather here until it does */
@@ -96,4 +98,7 @@ void mr_lineup_choose(const mr_model *model, mr_hardware host, const mr_lineup *
                       " (%s), which is not expected to add speed: name it in --devices "
                       "to use it",
                       usable->indices[card], usable->gpus[card].name);
+    for (uint32_t i = chosen->count > 1 ? 0 : 1; i < count && !isinf(seconds[order[i]]); i++)
+        choice.spares[choice.spare_count++] = usable->indices[order[i]];
+    return choice;
 }

@@ -48,7 +48,7 @@ static void share_with_itself(const dealer *d, uint32_t card, mr_device_info *gp
     uint32_t places = 0;
     for (uint32_t other = 0; other < d->lineup->count; other++)
         places += d->lineup->indices[other] == d->lineup->indices[card];
-    if (places == 1)
+    if (places <= 1)
         return;
     mr_hardware hardware = d->host;
     hardware.gpu = gpu;

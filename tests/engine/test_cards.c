@@ -518,10 +518,12 @@ static void auto_says_what_it_leaves_out(void **state) {
     assert_auto_takes(options_for("auto"), 0, 1, "leaving out GPU 0: this build has no kernels");
     install(&(mr_sim_config){.multiprocessors = 1}, &(mr_sim_config){.multiprocessors = 64});
     assert_auto_takes(options_for("auto"), 0, 1, "leaving out GPU 0 (Simulated GPU)");
+    mr_sim_watch(1);
+    mr_sim_fail_allocation(1);
+    assert_auto_takes(options_for("auto"), 0, 0, "trying GPU 0 alone: out of VRAM");
 }
 
-/* pico is too small for two GPUs to be quicker, unless they are very slow. */
-static void auto_splits_and_falls_back_to_one_gpu(void **state) {
+static void auto_splits_a_model_that_fits_neither_gpu(void **state) {
     (void)state;
     install(&GEFORCE, &GEFORCE);
     moraine_options options = options_for("0");
@@ -538,8 +540,7 @@ static void auto_splits_and_falls_back_to_one_gpu(void **state) {
     mr_sim_fail_allocation(1);
     moraine_engine *engine = open_engine(options);
     assert_null(moraine_engine_plan(engine)->device);
-    assert_mentions(notices, "trying GPU 0 alone: out of VRAM");
-    assert_mentions(notices, "running on the CPU");
+    assert_mentions(notices, "running on the CPU: out of VRAM");
     moraine_engine_close(engine);
     assert_nothing_is_held();
 }
@@ -560,7 +561,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_fault_on_either_gpu_fails_a_prompt_in_pieces),
         cmocka_unit_test(wrong_lists_are_refused),
         cmocka_unit_test(auto_says_what_it_leaves_out),
-        cmocka_unit_test(auto_splits_and_falls_back_to_one_gpu),
+        cmocka_unit_test(auto_splits_a_model_that_fits_neither_gpu),
         cmocka_unit_test(real_card_named_twice_gives_the_replies),
         cmocka_unit_test(real_card_restores_conversations),
         cmocka_unit_test_setup_teardown(real_card_splits_the_siblings, keep_model, restore_model),

@@ -227,9 +227,9 @@ static void keep_notice(void *user, const char *message) {
 static void assert_chooses(bool large, mr_lineup usable, uint64_t ram_gib, const char *expected,
                            const char *left_out) {
     char notice[sizeof(moraine_error)] = "", devices[64] = "";
-    mr_lineup chosen;
-    mr_lineup_choose(real_model(large), host_with(ram_gib), &usable,
-                     &(moraine_options){.user = notice, .notice = keep_notice}, &chosen);
+    const mr_lineup chosen = mr_lineup_choose(real_model(large), host_with(ram_gib), &usable,
+                                              &(moraine_options){.user = notice, .notice = keep_notice})
+                                 .lineup;
     for (size_t place = 0; place < chosen.count; place++)
         snprintf(devices + strlen(devices), 8, "%s%u", place ? "," : "", chosen.indices[place]);
     assert_string_equal(devices, expected);

@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
 """Checks in the kernels' machine code what a compiler could quietly get wrong: that the hot kernels use the dot and
-matrix instructions, that the doorbells reach the host, and that no kernel lives in scratch memory.
+matrix instructions, that the doorbells reach the host, and that no kernel uses scratch memory.
 
 AMD's code needs llvm-objdump and llvm-readelf, 19 or later, and NVIDIA's needs cuobjdump and nvdisasm. The exit status
 is 1 after a fault, and otherwise 77 if a target went unchecked for lack of them.
@@ -35,17 +35,16 @@ class Family:
     release: str
     acquire: str
     clock: str
-    most_scratch: int = 0  # bytes a thread
 
 
-# By the start of a target's name. NVIDIA's kernels cap their registers to fit more blocks, which may spill a few.
+# By the start of a target's name.
 FAMILIES = {
     "gfx10": Family("v_dot4c?_i32_i8", "v_dot2c_f32_f16_dpp", "s_waitcnt_vscnt", "buffer_gl1_inv", "s_memrealtime"),
     "gfx11": Family("v_dot4_i32_iu8", "v_wmma_f32", "s_waitcnt_vscnt", "buffer_gl1_inv", "GET_REALTIME"),
     "gfx12": Family(
         "v_dot4_i32_iu8", "v_wmma_f32", "global_wb scope:SCOPE_SYS", "global_inv scope:SCOPE_SYS", "GET_REALTIME"
     ),
-    "sm_": Family(r"IDP\.4A", "HMMA", r"MEMBAR\.\w+\.SYS", r"LDG?\.E\.STRONG\.SYS", "GLOBALTIMER", most_scratch=64),
+    "sm_": Family(r"IDP\.4A", "HMMA", r"MEMBAR\.\w+\.SYS", r"LDG?\.E\.STRONG\.SYS", "GLOBALTIMER"),
     "compute_": Family("dp4a", r"mma\.sync", r"st\.release\.sys", r"ld\.acquire\.sys", "%globaltimer"),
 }
 
@@ -103,7 +102,7 @@ def read_ptx(image: Path) -> list[Kernel]:
 
 def find_faults(target: str, kernels: list[Kernel]) -> list[str]:
     family = next(family for start, family in FAMILIES.items() if target.startswith(start))
-    faults = [f"{k.name} uses {k.scratch} bytes of scratch" for k in kernels if k.scratch > family.most_scratch]
+    faults = [f"{k.name} uses {k.scratch} bytes of scratch" for k in kernels if k.scratch]
     for need, patterns in NEEDS.items():
         instruction = getattr(family, need)
         for pattern in patterns:
@@ -151,8 +150,7 @@ def check(images: dict[str, list[Path]]) -> int:
             skipped = True
             continue
         faults = find_faults(target, kernels)
-        most = max((k.scratch for k in kernels), default=0)
-        print(f"{target}: {len(kernels)} kernels, {len(faults)} faults, at most {most} bytes of scratch")
+        print(f"{target}: {len(kernels)} kernels, {len(faults)} faults")
         for fault in faults:
             print(f"  {fault}")
         failed |= bool(faults)

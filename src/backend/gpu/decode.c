@@ -58,7 +58,8 @@ static void mix(mr_gpu *gpu, const mr_dense_mixer *dense, mr_address streams, ui
         .out = buffers->input,
         .woven = buffers->woven,
     };
-    bool plain = is_whole_bf16(&a.matrix, a.width) && is_whole_bf16(&a.inject, a.width);
+    bool plain = is_whole_bf16(&a.matrix, a.width) && is_whole_bf16(&a.inject, a.width) &&
+                 a.width <= 8 * MR_K_DOWN_THREADS;
     mr_gpu_launch(gpu, gpu->kernels[plain ? MR_KERNEL_mix_down_bf16 : MR_KERNEL_mix_down_any], "mixer down",
                   (mr_grid){mr_blocks(a.rank, MR_K_MIXER_ROWS) + (a.inject.rows > 0), MR_STREAMS, 1},
                   rows * sizeof(float[MR_K_MIXER_ROWS + 1][MR_K_DOWN_THREADS / 32]), &a, sizeof a);

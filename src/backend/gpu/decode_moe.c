@@ -13,7 +13,7 @@ static size_t input_bytes(mr_type reader, uint32_t width, uint32_t rows) {
 static size_t route_shared(const mr_moe *moe, uint32_t rows) {
     const mr_matrix *down = &moe->shared[MR_DOWN];
     return MR_MAX(MR_K_ROUTE_SHARED + rows * sizeof(uint32_t[MR_K_CHOICE_WORDS]),
-                  MR_K_PROJECT_SHARED + input_bytes(down->type, down->cols, rows));
+                  MR_K_PROJECT_SHARED + input_bytes(down->type, down->cols, rows + rows % 2));
 }
 
 typedef struct expert_launch {

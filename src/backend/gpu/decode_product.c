@@ -28,6 +28,8 @@ mr_k_product mr_product_of(const mr_gpu *gpu, mr_k_matrix matrix) {
 void mr_decode_project(mr_gpu *gpu, const char *label, const mr_projection *projection,
                        mr_k_project project) {
     mr_kernel_id kernel = project.rows == 1 ? MR_KERNEL_project_one : MR_KERNEL_project_few;
+    if (gpu->info->fallbacks & MR_GENERAL_DECODE)
+        kernel = MR_KERNEL_project_any;
     uint32_t blocks = 0;
     project.in.stride = mr_padded(projection->matrices[0].cols);
     for (uint32_t i = 0; i < MR_K_MATRICES; i++) {
@@ -41,11 +43,13 @@ void mr_decode_project(mr_gpu *gpu, const char *label, const mr_projection *proj
         }
         project.ends[i] = blocks;
     }
+    const uint32_t each = kernel == MR_KERNEL_project_any ? MR_K_ANY_ROWS : MR_K_FEW_ROWS;
+
     /* A product that runs for many rounds of blocks would evict what its first ones draw in. */
     if (projection->end - projection->matrices[0].data < gpu->info->cache_bytes / 2)
         project.ahead = mr_decode_ahead(gpu, projection->end);
-    mr_gpu_launch(gpu, gpu->kernels[kernel], label, (mr_grid){blocks, 1, 1}, MR_K_PROJECT_SHARED, &project,
-                  sizeof project);
+    mr_gpu_launch(gpu, gpu->kernels[kernel], label, (mr_grid){mr_blocks(project.rows, each), blocks, 1},
+                  MR_K_PROJECT_SHARED, &project, sizeof project);
 }
 
 void mr_decode_project_batch(mr_gpu *gpu, const char *label, const mr_projection *projection,

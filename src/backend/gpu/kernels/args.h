@@ -175,6 +175,7 @@ typedef struct mr_k_expand {
 
 /* ---- project.cu: dense matrices by a few rows ---- */
 
+enum { MR_K_FEW_ROWS = 4, MR_K_ANY_ROWS = 2 }; /* for a block of project_few and of project_any */
 enum { MR_K_PROJECT_WARPS = 10, MR_K_PROJECT_SHARED = 4 * MR_DECODE_ROWS * MR_K_PROJECT_WARPS * MR_K_TILE };
 
 typedef struct mr_k_product {

@@ -33,13 +33,20 @@ MR_DEVICE void store(void *to, const T &value) {
     *static_cast<T *>(to) = value;
 }
 
-// Over each run of LANES lanes; all of them get the result.
-template <int LANES = WARP>
+// Over each run of LANES lanes that are APART apart; all of them get the result.
+template <int LANES = WARP, int APART = 1>
 MR_DEVICE float lane_sum(float value) {
     MR_UNROLL
     for (int mask = LANES / 2; mask; mask /= 2)
-        value += shuffle_xor(value, mask);
+        value += shuffle_xor(value, mask * APART);
     return value;
+}
+
+// Another numbering of the threads, for teams of eight that all read the same 128 bytes of shared memory. A
+// team's members are TEAM_APART lanes apart, since such a load takes half as long if neighbours share it.
+constexpr int TEAM_APART = 2;
+MR_DEVICE int team_thread() {
+    return (thread_id() & ~15) | (thread_id() & 1) << 3 | (thread_id() >> 1 & 7);
 }
 
 // Sums over the block's WARPS warps, for every thread. `scratch` holds N * WARPS floats and is used once.

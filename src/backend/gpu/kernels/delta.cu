@@ -1,5 +1,6 @@
-// The gated DeltaNet. A head's state lives in the registers of MR_K_DELTA_THREADS threads: eight lanes share
-// two value columns, and each has 16 of their keys. Columns never meet, so a prompt spreads them over blocks.
+// The gated DeltaNet. A head's state lives in the registers of MR_K_DELTA_THREADS threads: a team of eight
+// shares two value columns, and each has 16 of their keys. Columns never meet, so a prompt spreads them over
+// blocks.
 #include "common.h"
 
 constexpr int HEAD = MR_DELTA_HEAD, BACK = MR_CONV_TAPS - 1;
@@ -42,7 +43,7 @@ struct StateSlice {
         float keys[16], by_key[2] = {}, by_query[2] = {};
         MR_UNROLL
         for (int i = 0; i < 4; i++) {
-            int at = (i * 8 + lane_id() % 8) * 4;
+            int at = (i * 8 + team_thread() % 8) * 4;
             Floats4 key = load<Floats4>(k + at), query = load<Floats4>(q + at);
             MR_UNROLL
             for (int j = 0; j < 8; j++) {
@@ -56,8 +57,9 @@ struct StateSlice {
         Floats2 out;
         MR_UNROLL
         for (int c = 0; c < 2; c++) {
-            const float change = v.v[c] = gates.v[1] * fused(-decay, lane_sum<8>(by_key[c]), v.v[c]);
-            out.v[c] = fused(decay, lane_sum<8>(by_query[c]), change * gates.v[2]);
+            const float change = v.v[c] =
+                gates.v[1] * fused(-decay, lane_sum<8, TEAM_APART>(by_key[c]), v.v[c]);
+            out.v[c] = fused(decay, lane_sum<8, TEAM_APART>(by_query[c]), change * gates.v[2]);
             MR_UNROLL
             for (int i = 0; i < 16; i++)
                 s[c][i] = fused(keys[i], change, decay * s[c][i]);
@@ -69,11 +71,11 @@ struct StateSlice {
     MR_MEMBER void replay(const float *updates, int count) {
         MR_ROLLED
         for (const float *at = updates; at < updates + count * MR_K_UPDATE_FLOATS; at += MR_K_UPDATE_FLOATS) {
-            const Floats2 changes = load<Floats2>(at + HEAD + thread_id() / 8 * 2);
+            const Floats2 changes = load<Floats2>(at + HEAD + team_thread() / 8 * 2);
             const float decay = at[2 * HEAD];
             MR_UNROLL
             for (int i = 0; i < 4; i++) {
-                const Floats4 key = load<Floats4>(at + (i * 8 + lane_id() % 8) * 4);
+                const Floats4 key = load<Floats4>(at + (i * 8 + team_thread() % 8) * 4);
                 MR_UNROLL
                 for (int j = 0; j < 8; j++) {
                     float &value = s[j % 2][4 * i + j / 2];
@@ -85,8 +87,8 @@ struct StateSlice {
 };
 
 MR_DEVICE void save_update(float *to, const float *key, Floats2 changes, float decay) {
-    if (lane_id() % 8 == 0)
-        store(to + HEAD + thread_id() / 8 * 2, changes);
+    if (team_thread() % 8 == 0)
+        store(to + HEAD + team_thread() / 8 * 2, changes);
     if (thread_id() <= HEAD)
         to[thread_id() < HEAD ? thread_id() : 2 * HEAD] = thread_id() < HEAD ? key[thread_id()] : decay;
 }
@@ -230,7 +232,7 @@ MR_DEVICE void step_segment(const mr_k_delta &a) {
         if (lane_id() == 0)
             own[3 * HEAD + 2] = product;
     }
-    StateSlice state(row.state + a.matrices, head, thread_id());
+    StateSlice state(row.state + a.matrices, head, team_thread());
     copy_wait<0>();
     sync_block();
 
@@ -238,11 +240,11 @@ MR_DEVICE void step_segment(const mr_k_delta &a) {
     const int firm = count - row.tentative;
     MR_ROLLED
     for (int i = 0; i < count; i++) {
-        float *token = tokens + i * MR_K_DELTA_FLOATS, *v = token + 2 * HEAD + thread_id() / 8 * 2;
+        float *token = tokens + i * MR_K_DELTA_FLOATS, *v = token + 2 * HEAD + team_thread() / 8 * 2;
         const Floats4 gates = load<Floats4>(token + 3 * HEAD);
         Floats2 changes = load<Floats2>(v);
         const Floats2 out = state.step(token, token + HEAD, changes, gates);
-        if (lane_id() % 8 == 0)
+        if (team_thread() % 8 == 0)
             store(v, out);
         if (i == firm - 1)
             state.save();
@@ -265,7 +267,7 @@ MR_KERNEL(delta_step_silu, MR_K_DELTA_THREADS, 1, mr_k_delta) {
 
 // Before a prompt or a checkpoint. A block takes one head of one layer.
 MR_KERNEL(delta_replay, MR_K_DELTA_THREADS, 1, mr_k_replay) {
-    StateSlice state(a.matrices, block_x(), thread_id());
+    StateSlice state(a.matrices, block_x(), team_thread());
     state.replay(a.updates + block_x() * MR_K_UPDATES, a.count);
     state.save();
 }
@@ -297,7 +299,7 @@ MR_KERNEL(delta_scan, MR_K_SCAN_THREADS, 2, mr_k_delta) {
     const int head = block_x(), key_head = head % a.key_heads, channels = channel_count(a);
     const mr_k_row row = a.rows[a.first_row];
     const int count = row.after + 1;
-    StateSlice state(row.state + a.matrices, head, block_y() * MR_K_SCAN_THREADS + thread_id());
+    StateSlice state(row.state + a.matrices, head, block_y() * MR_K_SCAN_THREADS + team_thread());
     float *stages = reinterpret_cast<float *>(shared_memory());
     float *mixed = a.mixed + (size_t)a.first_row * channels;
     float *values = mixed + (2 * a.key_heads + head) * HEAD + block_y() * COLUMNS;
@@ -326,12 +328,12 @@ MR_KERNEL(delta_scan, MR_K_SCAN_THREADS, 2, mr_k_delta) {
         sync_block();
         fetch(start + MR_K_SCAN_TOKENS);
         const float *stage = stages + start / MR_K_SCAN_TOKENS % 2 * STAGE;
-        const int column = thread_id() / 8 * 2;
+        const int column = team_thread() / 8 * 2;
         auto advance = [&](int t) {
             const float *token = stage + t * MR_K_SCAN_FLOATS;
             Floats2 v = load<Floats2>(token + 2 * HEAD + column);
             Floats2 out = state.step(token, token + HEAD, v, load<Floats4>(token + 2 * HEAD + COLUMNS));
-            if (lane_id() % 8 == 0)
+            if (team_thread() % 8 == 0)
                 store(values + (size_t)(start + t) * channels + column, out);
         };
         // Four at a time, so that a token's loads overlap the arithmetic of the one before.

@@ -80,21 +80,26 @@ struct ExpertProduct {
             return raw + skew;
         };
 
-        // Eight threads fetch a slot's step.
+        // Eight threads fetch a slot's step. Registers are short, so where its row starts is kept in the
+        // padding of its line.
         constexpr int LINES = MR_K_PATCH_THREADS / 8, FETCHES = SLOTS / LINES;
         const int piece = thread_id() % 8 * 8, left = slots - thread_id() / 8;
-        const uint16_t *sources[FETCHES];
+        uint16_t *landing = inputs + thread_id() / 8 * STRIDE;
         MR_UNROLL
         for (int i = 0; i < FETCHES; i++) {
-            int slot = first_slot + least(i * LINES + thread_id() / 8, slots - 1);
-            sources[i] = in + (size_t)(slot_rows ? slot_rows[slot] : slot) * in_stride + piece;
+            const uint32_t slot = first_slot + i * LINES + thread_id() / 8;
+            if (piece == 0 && i * LINES < left)
+                store(landing + i * LINES * STRIDE + STEP, (slot_rows ? slot_rows[slot] : slot) * in_stride);
         }
-        uint16_t *landing = inputs + thread_id() / 8 * STRIDE + piece;
+        sync_warp();
         auto fetch_inputs = [&](int column, int stage) {
             MR_UNROLL
-            for (int i = 0; i < FETCHES; i++)
+            for (int i = 0; i < FETCHES; i++) {
+                uint16_t *to = landing + i * LINES * STRIDE;
                 if (i * LINES < left)
-                    copy_async(landing + stage * stage_size + i * LINES * STRIDE, sources[i] + column);
+                    copy_async(to + stage * stage_size + piece,
+                               in + (load<uint32_t>(to + STEP) + column + piece));
+            }
             copy_commit();
         };
 
@@ -171,7 +176,7 @@ struct ExpertProduct {
 
     // Stores value(tile, i) for the HALF columns from `first` on, and zeros for those past `columns`.
     template <class Value>
-    MR_MEMBER void store(uint16_t *out, int stride, int first, int columns, Value value) const {
+    MR_MEMBER void store_half(uint16_t *out, int stride, int first, int columns, Value value) const {
         first += warp_id() % 4 * 16;
         out += (size_t)first_slot * stride + first;
         MR_UNROLL
@@ -194,7 +199,7 @@ MR_DEVICE void run_in(const mr_k_expert_gemm &a) {
     const int line = thread_id() / 2, first = block_x() * HALF;
     const ExpertProduct<T, SLOTS> product(a, a.parts[line < HALF ? GATE : UP], first + line % HALF, a.in,
                                           a.stride, a.slot_rows);
-    product.store(a.hidden, a.hidden_stride, first, a.parts[GATE].rows, [&](int tile, int i) {
+    product.store_half(a.hidden, a.hidden_stride, first, a.parts[GATE].rows, [&](int tile, int i) {
         return silu(product.tiles[tile][0].v[i]) * product.tiles[tile][1].v[i];
     });
 }
@@ -206,16 +211,16 @@ MR_DEVICE void run_out(const mr_k_expert_gemm &a) {
                                           a.hidden_stride, nullptr);
     MR_UNROLL
     for (int half = 0; half < 2; half++)
-        product.store(a.results, a.stride, first + half * HALF, a.parts[DOWN].rows,
-                      [&](int tile, int i) { return product.tiles[tile][half].v[i]; });
+        product.store_half(a.results, a.stride, first + half * HALF, a.parts[DOWN].rows,
+                           [&](int tile, int i) { return product.tiles[tile][half].v[i]; });
 }
 
 // A thin patch is over so soon that waiting is most of it, so its kernels fit twice the blocks.
 #define MR_KERNEL_PAIR(side, name, type)                                                                     \
-    MR_KERNEL(patch_##side##_##name, MR_K_PATCH_THREADS, 2, mr_k_expert_gemm) {                              \
+    MR_KERNEL(patch_##side##_##name, MR_K_PATCH_THREADS, MR_FITTING(2, 60), mr_k_expert_gemm) {              \
         run_##side<type, MR_K_PATCH_SLOTS>(a);                                                               \
     }                                                                                                        \
-    MR_KERNEL(thin_patch_##side##_##name, MR_K_PATCH_THREADS, 4, mr_k_expert_gemm) {                         \
+    MR_KERNEL(thin_patch_##side##_##name, MR_K_PATCH_THREADS, MR_FITTING(4, 32), mr_k_expert_gemm) {         \
         run_##side<type, MR_K_THIN_SLOTS>(a);                                                                \
     }
 #define MR_GATE_KERNELS(type) MR_KERNEL_PAIR(in, type, MR_##type)

@@ -267,18 +267,18 @@ MR_DEVICE void down(const mr_k_experts &a) {
 }
 
 #define MR_GATE_KERNEL(type)                                                                                 \
-    MR_KERNEL(experts_in_##type, THREADS, MR_##type == MR_Q2_0 ? 6 : 8, mr_k_experts) {                      \
+    MR_KERNEL(experts_in_##type, THREADS, MR_FITTING(MR_##type == MR_Q2_0 ? 6 : 8, 18), mr_k_experts) {      \
         gate_and_up<MR_##type>(a);                                                                           \
     }
 #define MR_DOWN_KERNEL(type)                                                                                 \
-    MR_KERNEL(experts_out_##type, THREADS, MR_##type == MR_Q2_0 ? 6 : 8, mr_k_experts) {                     \
+    MR_KERNEL(experts_out_##type, THREADS, MR_FITTING(MR_##type == MR_Q2_0 ? 6 : 8, 18), mr_k_experts) {     \
         down<MR_##type>(a);                                                                                  \
     }
 MR_K_GATE_TYPES(MR_GATE_KERNEL)
 MR_K_DOWN_TYPES(MR_DOWN_KERNEL)
-MR_KERNEL(experts_in_any, THREADS, 6, mr_k_experts) {
+MR_KERNEL(experts_in_any, THREADS, MR_FITTING(6, 18), mr_k_experts) {
     gate_and_up<ANY_TYPE>(a);
 }
-MR_KERNEL(experts_out_any, THREADS, 6, mr_k_experts) {
+MR_KERNEL(experts_out_any, THREADS, MR_FITTING(6, 18), mr_k_experts) {
     down<ANY_TYPE>(a);
 }

@@ -53,7 +53,8 @@ MR_DEVICE float sum_eight(float (&x)[8]) {
     return lane_sum<4>(x[0]);
 }
 
-// A block takes MR_K_MIXER_ROWS rows of down, or all of inject, for one stream.
+// A block takes MR_K_MIXER_ROWS rows of down, or all of inject, for one stream. A PLAIN one takes them in a
+// single round.
 template <bool PLAIN>
 MR_DEVICE void mix_down(const mr_k_mixer &a) {
     constexpr int WARPS = MR_K_DOWN_THREADS / WARP, SUMS = MR_K_MIXER_ROWS + 1; // the last is of squares
@@ -64,7 +65,7 @@ MR_DEVICE void mix_down(const mr_k_mixer &a) {
     float *sums = reinterpret_cast<float *>(shared_memory()); // [rows][SUMS][WARPS]
 
     MR_ROLLED
-    for (int start = 0; start < width; start += 8 * MR_K_DOWN_THREADS) {
+    for (int start = 0; start < (PLAIN ? 1 : width); start += 8 * MR_K_DOWN_THREADS) {
         const bool live = start + 8 * thread_id() < width;
         const int column = live ? start + 8 * thread_id() : 0;
         const float *streams = a.streams + stream * stride + column;
@@ -123,7 +124,7 @@ MR_DEVICE float mean(const float (&streams)[MR_STREAMS]) {
     return (streams[0] + streams[1] + streams[2] + streams[3]) * (1.0f / MR_STREAMS);
 }
 
-// A block makes one group of u. Eight lanes share a column's rows of up in two streams.
+// A block makes one group of u. A team of eight shares a column's rows of up in two streams.
 template <bool PLAIN>
 MR_DEVICE void mix_up(const mr_k_mixer &a) {
     constexpr int SPAN = MR_K_UP_SPAN, DEPTH = SPAN / 64;
@@ -131,7 +132,7 @@ MR_DEVICE void mix_up(const mr_k_mixer &a) {
     const int first_column = block_x() * MR_K_GROUP;
     float *hidden = reinterpret_cast<float *>(shared_memory()); // [rows][half of an octet][octet][4]
     float *gates = hidden + rows * SPAN;                        // [rows][MR_STREAMS][MR_K_GROUP]
-    const int part = lane_id() % 8, own = thread_id() / 8 % MR_K_GROUP, pair = warp_id() / 8 * 2;
+    const int part = team_thread() % 8, own = team_thread() / 8 % MR_K_GROUP, pair = warp_id() / 8 * 2;
     const int column = least(first_column + own, width - 1);
 
     float normed[MR_STREAMS] = {}; // the last warps finish a row each
@@ -199,8 +200,8 @@ MR_DEVICE void mix_up(const mr_k_mixer &a) {
                     dots[j % 2] = fused(w.at(i / 2 * 2 + j % 2, i % 2 * 4 + j / 2), x.v[j / 2], dots[j % 2]);
             }
             bool second = part & 4;
-            float dot =
-                lane_sum<4>((second ? dots[1] : dots[0]) + shuffle_xor(second ? dots[0] : dots[1], 4));
+            float dot = lane_sum<4, TEAM_APART>((second ? dots[1] : dots[0]) +
+                                                shuffle_xor(second ? dots[0] : dots[1], 4 * TEAM_APART));
             if (part % 4 == 0) {
                 float *to = gates + (t * MR_STREAMS + pair + second) * MR_K_GROUP + own;
                 *to = (start ? *to : 0) + dot;

@@ -6,6 +6,11 @@
 // Its body sees the structure that it was launched with as `a`, and may index that at run time.
 #define MR_KERNEL(name, threads, blocks, Arguments)                                                          \
     extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Arguments a)
+// `blocks` for a kernel whose blocks each take about `kib` of shared memory. Registers are not held back for
+// blocks that could never join.
+#define MR_FITTING(blocks, kib) ((blocks) * (kib) <= MR_SHARED_KIB ? (blocks) : MR_SHARED_KIB / (kib))
+#define MR_SHARED_KIB                                                                                        \
+    (__CUDA_ARCH__ < 800 ? 64 : __CUDA_ARCH__ == 800 ? 164 : __CUDA_ARCH__ == 900 ? 228 : 100)
 #define MR_DEVICE static __device__ __forceinline__
 #define MR_MEMBER __device__ __forceinline__
 #define MR_TABLE static __device__ const // a constant array in global memory

@@ -38,42 +38,47 @@ struct Fetched {
     }
 };
 
-// A lane's two rows of a tile, for the chunks from `first` on in steps of `step`, by `count` inputs of at
-// most N.
+// A lane's two rows of a tile, for the chunks from `first` on in steps of `step`, by N inputs. Those that the
+// pass lacks must be readable.
 template <int T, int N>
 MR_DEVICE void dot_tile(const mr_k_matrix &matrix, int tile, int first, int step, const mr_k_vectors &in,
-                        int count, float (&sums)[N][2]) {
+                        float (&sums)[N][2]) {
     using C = Chunk<T>;
     const int lane = lane_id();
     const uint32_t groups = (matrix.cols + MR_K_GROUP - 1) / MR_K_GROUP, stride = step * CHUNK_GROUPS;
     uint32_t group = first * CHUNK_GROUPS + lane / 4;
     const uint8_t *chunk = matrix.data + (C::BITS ? (size_t)tile * matrix.row_bytes + first * C::BYTES : 0);
-    auto start_of = [&](int t) { return t ? least(t, count - 1) * in.stride : 0; };
     auto add = [&](const Octet(&w)[2][4]) {
         MR_UNROLL
         for (int t = 0; t < N; t++) {
-            const InputGroup x(in, start_of(t) / MR_K_GROUP + group);
+            const InputGroup x(in, t * in.stride / MR_K_GROUP + group);
             sums[t][0] = x.add<T>(w[0], sums[t][0]);
             sums[t][1] = x.add<T>(w[1], sums[t][1]);
         }
     };
 
     if constexpr (Block<T>::VALUES == 1) {
-        MR_ROLLED
-        for (; group < groups; group += stride, chunk += step * C::BYTES) {
+        constexpr int TOGETHER = N > 1 ? 2 : T == MR_F32 ? 1 : 4; // octets, as many as the registers hold
+        auto add_octets = [&](int from) {
             MR_UNROLL
-            for (int l = 0; l < 4; l++) {
+            for (int l = from; l < from + TOGETHER; l++) {
                 float w[2][8], x[8];
                 C::load_values(chunk, lane, 0, l, w[0]);
                 C::load_values(chunk, lane, 1, l, w[1]);
                 MR_UNROLL
                 for (int t = 0; t < N; t++) {
-                    load_floats(in.values + start_of(t) + group * MR_K_GROUP + 8 * l, x);
+                    load_floats(in.values + t * in.stride + group * MR_K_GROUP + 8 * l, x);
                     MR_UNROLL
                     for (int i = 0; i < 16; i++)
                         sums[t][i % 2] = fused(w[i % 2][i / 2], x[i / 2], sums[t][i % 2]);
                 }
             }
+        };
+        MR_ROLLED
+        for (; group < groups; group += stride, chunk += step * C::BYTES) {
+            MR_ROLLED
+            for (int from = 0; from < 4; from += TOGETHER)
+                add_octets(from);
         }
     } else if constexpr (C::BITS > 0) {
         // The next chunk arrives while this one is multiplied.
@@ -114,38 +119,32 @@ MR_DEVICE void dot_tile(const mr_k_matrix &matrix, int tile, int first, int step
     }
 }
 
+MR_DEVICE mr_k_vectors rows_from(const mr_k_vectors &in, int first) {
+    const uint32_t at = first * in.stride;
+    return {in.values + at, in.codes + at, in.groups + at / MR_K_GROUP, in.stride};
+}
+
 // Where a result goes: *to = old + weight * the result.
 struct Target {
     float *to;
     float old, weight;
 };
 
-// Takes N inputs at a time. Each result has 2^copy_bits targets, which find(input, row, copy) gives.
-// `partial` is MR_K_PROJECT_SHARED bytes. ALL_PACKED says that the matrix is.
-template <int N, bool ALL_PACKED, class Find>
+// Takes at most MOST inputs, N at a time. Each result has 2^copy_bits targets, which find(input, row, copy)
+// gives. `partial` is MR_K_PROJECT_SHARED bytes. ALL_PACKED says that the matrix is. Each thread calls
+// `meanwhile` when it has read its weights.
+template <int MOST, int N, bool ALL_PACKED, class Find, class Meanwhile>
 MR_DEVICE void multiply_tiles(const mr_k_product &product, int block, mr_k_vectors in, int inputs,
-                              int copy_bits, const mr_k_ahead &ahead, float *partial, Find find) {
+                              int copy_bits, float *partial, Find find, Meanwhile meanwhile) {
     const mr_k_matrix &matrix = product.matrix;
     const int warps = product.warps, tiles = product.tiles, lane = lane_id();
     const int own = warp_id() * tiles / MR_K_PROJECT_WARPS, tile = block * tiles + own;
 
-    // In the end a warp takes an input, or all of them a single one. Their first targets load meanwhile.
-    const int input = N == 1 ? 0 : warp_id();
-    auto target_of = [&](int i) {
-        const int at = i >> copy_bits, row = block * tiles * MR_K_TILE + at;
-        return input < inputs && at < tiles * MR_K_TILE && row < (int)matrix.rows
-                   ? find(input, row, i - (at << copy_bits))
-                   : Target{};
-    };
-    int item = N == 1 ? thread_id() : lane;
-    Target target = target_of(item);
-
     MR_ROLLED
-    for (int done = 0; done < (N == 1 ? 1 : inputs); done += N) {
+    for (int done = 0; done < (N == MOST ? 1 : inputs); done += N) {
         float sums[N][2] = {};
         auto dot = [&](auto format) {
-            dot_tile<decltype(format)::TYPE>(matrix, tile, warp_id() - own * warps, warps, in, inputs - done,
-                                             sums);
+            dot_tile<decltype(format)::TYPE>(matrix, tile, warp_id() - own * warps, warps, in, sums);
         };
         if (tile * MR_K_TILE < (int)matrix.rows) {
             with_packed_type(matrix.type, dot);
@@ -165,11 +164,20 @@ MR_DEVICE void multiply_tiles(const mr_k_product &product, int block, mr_k_vecto
                 partial[((done + t) * MR_K_PROJECT_WARPS + warp_id()) * MR_K_TILE + lane % 4 * 2 + second] =
                     sum;
         }
-        in.values += N * in.stride;
-        in.codes += N * in.stride;
-        in.groups += N * in.stride / MR_K_GROUP;
+        in = rows_from(in, N);
     }
-    draw_in<PROJECT_THREADS>(ahead, block_x(), grid_x());
+
+    // A warp finishes an input, or all of them a single one. Their first targets load while they wait.
+    const int input = N == 1 ? 0 : warp_id();
+    auto target_of = [&](int i) {
+        const int at = i >> copy_bits, row = block * tiles * MR_K_TILE + at;
+        return input < inputs && at < tiles * MR_K_TILE && row < (int)matrix.rows
+                   ? find(input, row, i - (at << copy_bits))
+                   : Target{};
+    };
+    int item = N == 1 ? thread_id() : lane;
+    Target target = target_of(item);
+    meanwhile();
     sync_block();
 
     MR_ROLLED

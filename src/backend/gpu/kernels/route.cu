@@ -171,8 +171,10 @@ MR_KERNEL(route, PROJECT_THREADS, 2, mr_k_route) {
         a.up_column - a.gate_column,
         [&](int t) { return a.projected + t * a.projected_stride + a.gate_column; });
     sync_block();
-    multiply_tiles<2, false>(down, block, in, a.rows, 0, {}, reinterpret_cast<float *>(shared_memory()),
-                             [&](int input, int row, int) {
-                                 return Target{a.shared_results + input * a.stride + row, 0, 1};
-                             });
+    multiply_tiles<MR_DECODE_ROWS, 2, false>(
+        down, block, in, a.rows, 0, reinterpret_cast<float *>(shared_memory()),
+        [&](int input, int row, int) {
+            return Target{a.shared_results + input * a.stride + row, 0, 1};
+        },
+        [] {});
 }

@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/plan_text.h"
 #include "cli/remote/remote.h"
 #include "cli/report.h"
 #include "cli/workload.h"
@@ -170,6 +171,8 @@ static void publish_test(bench *b, const mr_workload *test, double *rates, const
     mr_report_real(&b->report, "hit_rate", hit_rate);
     mr_report_real(&b->report, "cpu_share", cpu_share);
     mr_report_whole(&b->report, "expert_swaps", after->expert_swaps - before->expert_swaps);
+    mr_report_whole(&b->report, "expert_file_reads", after->expert_file_reads - before->expert_file_reads);
+    mr_report_whole(&b->report, "expert_file_bytes", after->expert_file_bytes - before->expert_file_bytes);
 
     fprintf(b->table, "%-14s %10.1f %10.1f %10.1f %10.2f", test->name, median, rates[0], rates[runs - 1],
             pass_ms);
@@ -290,6 +293,9 @@ static moraine_status run_all(bench *b, const moraine_model *model, moraine_erro
     const moraine_stats *stats = moraine_engine_stats(b->session.engine);
     mr_report_real(&b->report, "load_seconds", stats->load_seconds);
     mr_report_whole(&b->report, "peak_vram", stats->peak_vram);
+    mr_report_text(&b->report, "mode", mr_text_of(mr_mode_name(plan->mode)));
+    mr_report_whole(&b->report, "expert_file_reads", stats->expert_file_reads);
+    mr_report_whole(&b->report, "expert_file_bytes", stats->expert_file_bytes);
     mr_report_whole(&b->report, "vram_limit", plan->vram_limit);
     mr_report_whole(&b->report, "experts_in_vram", stats->experts_in_vram);
     mr_report_whole(&b->report, "experts", plan->experts);

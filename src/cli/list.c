@@ -2,11 +2,11 @@
 #include "base/numbers.h"
 #include "base/os.h"
 #include "base/os_disk.h"
+#include "cli/assume.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/models.h"
 #include "cli/report.h"
-#include "cli/session.h"
 #include "hub/fit.h"
 
 #include <stdlib.h>
@@ -34,6 +34,8 @@ static void print_fit(const mr_release *release, mr_fit fit) {
         snprintf(text, sizeof text, "too little RAM");
     else if (fit.tier == MR_FIT_SSD)
         snprintf(text, sizeof text, "%d%% from the SSD", (int)mr_divide_up(100 * fit.on_ssd, experts));
+    else if (fit.tier != MR_FIT_UNKNOWN && fit.on_gpu && !fit.in_vram)
+        snprintf(text, sizeof text, "fits, on the GPU");
     else if (fit.tier != MR_FIT_UNKNOWN && fit.on_gpu)
         snprintf(text, sizeof text, "fits, %d%% in VRAM", (int)(100 * fit.in_vram / experts));
     else if (fit.tier != MR_FIT_UNKNOWN)
@@ -45,7 +47,9 @@ static void print_text(const survey *s) {
     printf("Free for Moraine: %s of RAM, ", mr_format_size(s->room.ram).text);
     if (s->room.disk != UINT64_MAX)
         printf("%s of disk, ", mr_format_size(s->room.disk).text);
-    if (s->device)
+    if (s->room.unified)
+        printf("and no more for ");
+    else if (s->device)
         printf("%s of VRAM on ", mr_format_size(s->room.vram).text);
     mr_console_write(stdout, mr_text_of(s->device ? s->device : "no GPU"));
     printf("\n\n  %-26s %10s  %-11s %-20s%s\n", "NAME", "SIZE", "STATE", "EXPERTS", "ABOUT");
@@ -122,6 +126,7 @@ static moraine_status list(const mr_models *models, const moraine_plan *limits, 
                 .device = limits->device,
                 .room = {.vram = limits->vram_limit - MR_MIN(limits->vram_limit, limits->vram_driver),
                          .ram = limits->ram_limit,
+                         .unified = limits->unified,
                          .disk = mr_disk_free_bytes(models->depot.folder.text)},
                 .fits = calloc(catalog->count, sizeof(mr_fit))};
     if (!s.fits)
@@ -142,12 +147,11 @@ static moraine_status list(const mr_models *models, const moraine_plan *limits, 
 
 /* `model` is the built-in one. A plan's limits are the machine's, whatever the model. */
 static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
-    moraine_options options = mr_session_options(settings);
     moraine_plan *limits = NULL;
     mr_models models;
     moraine_status status = mr_models_open(&models, settings, error);
     if (status == MORAINE_OK)
-        status = moraine_plan_make(model, &options, &limits, error);
+        status = mr_assume_plan(model, settings, &limits, error);
     if (status == MORAINE_OK)
         status = list(&models, limits, settings->json, error);
     moraine_plan_free(limits);
@@ -162,5 +166,6 @@ const mr_command mr_list_command = {
     .summary = "show the models that can be downloaded, and which suit this PC",
     .details =
         "Shows the releases that can be downloaded and how each would fit this PC, and recommends one.",
+    .check = mr_assume_check,
     .run = run,
 };

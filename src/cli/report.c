@@ -38,6 +38,10 @@ void mr_report_whole(mr_report *report, const char *key, uint64_t value) {
     put(report, key, digits);
 }
 
+void mr_report_truth(mr_report *report, const char *key, bool value) {
+    put(report, key, value ? "true" : "false");
+}
+
 void mr_report_real(mr_report *report, const char *key, double value) {
     char digits[32];
     snprintf(digits, sizeof digits, "%.7g", value);

@@ -16,6 +16,7 @@ void mr_report_close(mr_report *report, const char *bracket);
 /* null if `text.data` is NULL. Control characters are escaped, and bytes that are not UTF-8 replaced. */
 void mr_report_text(mr_report *report, const char *key, mr_text text);
 void mr_report_whole(mr_report *report, const char *key, uint64_t value);
+void mr_report_truth(mr_report *report, const char *key, bool value);
 /* null unless finite. */
 void mr_report_real(mr_report *report, const char *key, double value);
 

@@ -106,10 +106,10 @@ void mr_cards_stats(mr_cards *cards, moraine_stats *stats) {
         uint64_t *peak = &peaks[mr_first_place(&cards->lineup, place)];
         own.peak_vram -= MR_MIN(own.peak_vram, *peak);
         *peak += own.peak_vram;
-#define ADD(field) stats->field = (place ? stats->field : 0) + own.field
+#define ADD(field) (stats->field = (place ? stats->field : 0) + own.field)
         ADD(expert_hits), ADD(expert_misses), ADD(misses_on_cpu), ADD(expert_swaps), ADD(experts_in_vram);
         ADD(expert_file_reads), ADD(expert_file_bytes);
-        ADD(peak_vram), ADD(vram_experts), ADD(vram_sequences), ADD(vram_yielded), ADD(ram_yielded);
+        ADD(peak_vram), ADD(vram_experts), ADD(vram_sequences);
 #undef ADD
     }
 }

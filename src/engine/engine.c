@@ -1,10 +1,12 @@
 /* An engine's life: loading a model onto hardware as the plan says, counting, and closing. */
 #include "base/callbacks.h"
 #include "base/hash.h"
+#include "base/os_direct.h"
 #include "engine/archive.h"
 #include "engine/devices.h"
 #include "engine/job.h"
 #include "engine/odds_file.h"
+#include "experts/reader.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -12,6 +14,9 @@
 #include <string.h>
 
 #define DEFAULT_CACHE_DISK (20 * MR_GIB)
+#define TIERS_SECONDS                                                                                        \
+    5 /* between two surveys of the page cache, which take a system call for each expert                     \
+       */
 
 /* Leaves `*path` NULL if nothing is to be kept. */
 static moraine_status name_state(const moraine_options *options, const char *folder, uint64_t fingerprint,
@@ -70,19 +75,24 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
     const mr_model *model = engine->model->files;
     mr_cards *cards = &engine->cards;
     engine->level = hardware.level;
+    mr_ledger_open(&engine->watch.ledger, options->state_directory, true);
     MR_TRY(mr_cards_open(cards, lineup, options, error));
     engine->device = cards->at[0].device;
+    mr_watch_deduct(&engine->watch.ledger, options, &hardware, &cards->lineup);
     MR_TRY(mr_plan_cards(model, hardware, &cards->lineup, options, &cards->plans, &engine->plan, error));
     mr_plan_warn(model, &engine->plan, options);
+    const moraine_options watched = mr_watch_claim(engine, options, &hardware);
 
     MR_TRY(mr_inputs_new(model, engine->plan.prefill, &engine->inputs, error));
     MR_TRY(mr_pool_new(engine->plan.threads, &engine->pool, error));
     mr_inputs_share(engine->inputs, engine->pool);
     MR_TRY(mr_sampler_new(model->weights.dims.vocabulary, engine->pool, &engine->sampler, error));
-    MR_TRY(engine->device ? load_on_gpu(engine, options, error)
+    MR_TRY(engine->device ? load_on_gpu(engine, &watched, error)
                           : mr_cpu_new(&model->weights, hardware.level, engine->plan.kv, engine->pool,
                                        engine->plan.prefill, &engine->backend, error));
-    return prepare_jobs(engine, options, error);
+    MR_TRY(prepare_jobs(engine, options, error));
+    mr_watch_look(engine);
+    return MORAINE_OK;
 }
 
 /* Undoes as much of `load` as was done. */
@@ -97,6 +107,8 @@ static void unload(moraine_engine *engine) {
         mr_inputs_free(engine->inputs);
     if (engine->sampler)
         mr_sampler_free(engine->sampler);
+    mr_ledger_close(&engine->watch.ledger);
+    free(engine->tiers);
     free(engine->profile_path);
     free(engine->odds_path);
     *engine = (moraine_engine){.model = engine->model};
@@ -160,13 +172,28 @@ const moraine_stats *moraine_engine_stats(moraine_engine *engine) {
     return stats;
 }
 
+static void survey_page_cache(const mr_weights *weights, uint8_t *tiers) {
+    for (uint32_t expert = 0; expert < weights->dims.layers * weights->dims.experts; expert++) {
+        const mr_matrix *up = &weights->layers[expert / weights->dims.experts].moe.routed[MR_UP];
+        const uint8_t *middle = mr_part_in_file(weights, expert, MR_UP) + mr_matrix_bytes(up) / 2;
+        tiers[expert] = mr_file_is_cached(up->file, middle) ? MORAINE_TIER_RAM : MORAINE_TIER_DISK;
+    }
+}
+
 /* Without a GPU, experts are read in place, and only the system knows which of them it has cached. */
 void moraine_engine_tiers(moraine_engine *engine, uint8_t *tiers) {
-    const moraine_model_info *info = &engine->model->info;
-    if (engine->experts)
+    const mr_weights *weights = &engine->model->files->weights;
+    const size_t count = (size_t)weights->dims.layers * weights->dims.experts;
+    if (engine->experts) {
         mr_cards_tiers(&engine->cards, tiers);
-    else
-        memset(tiers, MORAINE_TIER_DISK, (size_t)info->layers * info->experts_per_layer);
+    } else if (engine->tiers && mr_seconds() < engine->tiers_at + TIERS_SECONDS) {
+        memcpy(tiers, engine->tiers, count);
+    } else if (count) {
+        survey_page_cache(weights, tiers);
+        if (engine->tiers || (engine->tiers = malloc(count)))
+            memcpy(engine->tiers, tiers, count);
+        engine->tiers_at = mr_seconds();
+    }
 }
 
 moraine_status moraine_engine_settle(moraine_engine *engine, moraine_error *error) {

@@ -7,6 +7,7 @@
 #include "engine/odds.h"
 #include "engine/pacing.h"
 #include "engine/sampler.h"
+#include "engine/watch.h"
 #include "format/tokenizer.h"
 #include "model/inputs.h"
 
@@ -33,6 +34,9 @@ struct moraine_engine {
     moraine_options callbacks; /* only `notice` and `user` */
     moraine_stats stats;
     mr_profile profile;
+    mr_watch watch;
+    uint8_t *tiers; /* without a GPU: what the system had cached at `tiers_at`, or NULL */
+    double tiers_at;
 
     moraine_job *jobs; /* those that are unfinished, oldest first */
     mr_lanes lanes;

@@ -242,7 +242,7 @@ static uint64_t other_lanes(const planner *p, const moraine_plan *plan) {
  * out of up to half of it, but not on an integrated GPU, where nothing comes back by itself. */
 static void share_vram(const planner *p, const layout *l, moraine_plan *plan) {
     const uint64_t cached = MR_MIN(p->expert_bytes, most_cached(p) * p->largest_expert);
-    const uint64_t others = plan->unified ? 0 : other_lanes(p, plan) * l->sequence;
+    const uint64_t others = plan->unified ? 0 : (plan->batch - 1 + MR_IDLE_LANES) * l->sequence;
     plan->vram_pool = MR_MIN(room(p, l), cached + borrowed(p, l) + others);
     plan->prompt_loan = borrowed(p, l) - l->sequence;
     const uint64_t kept =
@@ -414,14 +414,14 @@ static uint32_t default_prefill(const planner *p, uint32_t context) {
 }
 
 static bool reads_files(const moraine_plan *plan) {
-    return plan->mode == MORAINE_MODE_DISK || plan->mode == MORAINE_MODE_MAPPED;
+    return plan->device ? plan->mode >= MORAINE_MODE_DISK : plan->experts_on_disk > 0;
 }
 
 /* Lowers the defaults, first the context and then the prefill, if that keeps every expert off the disk. */
 static moraine_plan place_thriftily(const planner *p, uint32_t context, uint32_t prefill) {
     const moraine_plan usual = place(p, context, prefill);
     moraine_plan plan = usual;
-    while (plan.device && reads_files(&plan)) {
+    while (reads_files(&plan)) {
         if (!p->options->max_context && context > AGENT_CONTEXT)
             context = MR_MAX(context / 2, AGENT_CONTEXT);
         else if (!p->options->prefill && prefill > THRIFTY_PREFILL)
@@ -547,7 +547,9 @@ void mr_plan_warn(const mr_model *model, const moraine_plan *plan, const moraine
                   "memory allows a context of only %" PRIu32
                   " tokens, and some coding agents refuse less than %d%s",
                   plan->max_context, AGENT_CONTEXT,
-                  plan->device && !plan->kv_resident ? ": try --kv int8 or --kv-resident" : "");
+                  !plan->device || plan->kv_resident             ? ""
+                  : model->weights.dims.sibling || plan->unified ? ": try --kv int8"
+                                                                 : ": try --kv int8 or --kv-resident");
     if (options->mode == MORAINE_MODE_RESIDENT && plan->mode == MORAINE_MODE_MAPPED)
         mr_notice(options, "--resident-experts: %s, so experts are read through the page cache",
                   plan->device ? "RAM cannot hold those that VRAM lacks" : "no GPU is in use");

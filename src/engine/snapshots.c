@@ -91,6 +91,12 @@ void mr_snapshots_clear(mr_snapshots *s) {
         drop_spare(s);
 }
 
+void mr_snapshots_limit(mr_snapshots *s, uint64_t budget) {
+    s->budget = budget;
+    while (s->bytes > budget && (s->spare || evict(s)))
+        drop_spare(s);
+}
+
 void mr_snapshots_prepare(mr_snapshots *s) {
     const uint64_t bytes = s->backend->saved.checkpoint_bytes;
     if (!s->spare && (s->spare = allocate(s, bytes)))

@@ -65,6 +65,8 @@ static inline uint64_t mr_snapshot_footprint(uint64_t bytes) {
 
 /* No snapshot may be held. */
 void mr_snapshots_clear(mr_snapshots *s);
+/* Sets the budget, and drops the least valuable snapshots until it is met or only held ones are left. */
+void mr_snapshots_limit(mr_snapshots *s, uint64_t budget);
 /* Takes a snapshot of `track`, unless there is one or no room, and thins those that lead up to it. With
  * `new_turn` they cease to be the conversation's end. */
 void mr_snapshots_take(mr_snapshots *s, mr_track *track, mr_purpose purpose, bool new_turn);

@@ -5,10 +5,15 @@
 
 #include <string.h>
 
-/* About what plans for these releases take beside the weights. */
-#define VRAM_WORK (768 * MR_MIB)
-#define RAM_WORK (768 * MR_MIB)
-#define RAM_CONVERSATIONS_DIVISOR 16
+/* What the planner takes beside the weights, when it saves RAM to keep experts off the disk. A test holds the
+ * two together on the releases' real headers. */
+#define LEAST_LOANS (300 * MR_MIB)    /* of VRAM, for the shortest context */
+#define THRIFTY_LOANS (2400 * MR_MIB) /* for a context of 65,536 tokens and its prompts */
+#define AMPLE_LOANS (7900 * MR_MIB)   /* for the default context of a card that holds all experts */
+#define RAM_WORK (1100 * MR_MIB)      /* buffers, and a few conversations */
+#define CPU_WORK (3300 * MR_MIB)      /* buffers and K/V without a GPU */
+#define CONVERSATIONS_DIVISOR 16
+#define EXCHANGE_DIVISOR 80 /* of the experts, for those on their way between VRAM and RAM */
 
 static uint64_t beyond(uint64_t bytes, uint64_t limit) {
     return bytes - MR_MIN(bytes, limit);
@@ -25,15 +30,23 @@ mr_fit mr_fit_judge(const mr_release *release, uint64_t download, mr_room room) 
     mr_fit fit = {.tier = MR_FIT_UNKNOWN, .disk_short = beyond(download, room.disk)};
     if (!release->expert_bytes)
         return fit;
-    fit.on_gpu = room.vram >= release->dense_bytes + VRAM_WORK;
-    uint64_t ram_needed = RAM_WORK + room.ram / RAM_CONVERSATIONS_DIVISOR + draft_bytes(release) +
-                          (fit.on_gpu ? 0 : release->dense_bytes);
-    fit.in_vram = MR_MIN(release->expert_bytes, beyond(room.vram, release->dense_bytes + VRAM_WORK));
-    fit.on_ssd = beyond(release->expert_bytes - fit.in_vram, beyond(room.ram, ram_needed));
-    fit.tier = room.ram < ram_needed                 ? MR_FIT_NONE
-               : fit.on_ssd                          ? MR_FIT_SSD
-               : fit.in_vram < release->expert_bytes ? MR_FIT_RAM
-                                                     : MR_FIT_VRAM;
+    const uint64_t experts = release->expert_bytes + draft_bytes(release), dense = release->dense_bytes;
+    const uint64_t pool = beyond(room.vram, dense);
+    fit.on_gpu = pool >= LEAST_LOANS;
+    uint64_t least_ram = RAM_WORK + dense,
+             ram = CPU_WORK + room.ram / CONVERSATIONS_DIVISOR + dense + experts;
+    if (fit.on_gpu && room.unified) {
+        ram = RAM_WORK + dense + THRIFTY_LOANS + experts;
+    } else if (fit.on_gpu) {
+        least_ram = RAM_WORK;
+        ram = RAM_WORK + beyond(experts + experts / EXCHANGE_DIVISOR, beyond(pool, THRIFTY_LOANS));
+        fit.in_vram = (uint64_t)((double)release->expert_bytes * MR_MIN((double)pool / (double)experts, 1));
+    }
+    fit.on_ssd = MR_MIN(beyond(ram, room.ram), release->expert_bytes);
+    fit.tier = room.ram < least_ram                           ? MR_FIT_NONE
+               : fit.on_ssd                                   ? MR_FIT_SSD
+               : fit.in_vram && pool >= experts + AMPLE_LOANS ? MR_FIT_VRAM
+                                                              : MR_FIT_RAM;
     return fit;
 }
 

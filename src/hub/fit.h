@@ -8,6 +8,7 @@
 typedef struct mr_room {
     uint64_t vram; /* beyond the driver's share; 0 without a GPU */
     uint64_t ram, disk;
+    bool unified; /* the VRAM is part of the RAM */
 } mr_room;
 
 /* The slowest place that experts must be read from. */
@@ -16,7 +17,7 @@ typedef enum mr_fit_tier { MR_FIT_VRAM, MR_FIT_RAM, MR_FIT_SSD, MR_FIT_NONE, MR_
 typedef struct mr_fit {
     mr_fit_tier tier;
     bool on_gpu;
-    uint64_t in_vram, on_ssd; /* bytes of experts */
+    uint64_t in_vram, on_ssd; /* bytes of experts: at rest, and with an agent's context full */
     uint64_t disk_short;      /* what the download lacks */
 } mr_fit;
 

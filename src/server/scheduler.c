@@ -264,8 +264,8 @@ static void serve(mr_scheduler *s) {
             s->stale = true;
         } else if (s->stop_at) {
             return;
-        } else if (s->stale) {
-            moraine_engine_step(s->engine); /* puts away what the last job left */
+        } else {
+            moraine_engine_step(s->engine); /* puts away what the last job left, and watches the memory */
         }
         if ((s->stale && !s->round_count) || mr_seconds() - s->samples[1].time >= SAMPLE_SECONDS)
             sample(s);

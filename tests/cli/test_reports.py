@@ -32,16 +32,16 @@ class Plan(ProgramTest):
     def test_options_reach_the_plan(self):
         line = ("plan", SHARDS[1], *CPU, "--max-context", 1000, "--prefill", 24, "--ram", "0.5G", "--mtp", "off")
         plan = self.report(*line)
-        expected = {"device": None, "threads": 1, "max_context": 1000, "prefill": 24, "ram_limit": 2**29, "experts": 64}
+        expected = {"device": None, "threads": 1, "max_context": 1000, "prefill": 24, "ram_limit": 2**29}
         self.assertEqual({key: plan[key] for key in expected}, expected)
-        self.assertRegex(self.output(*line), "(?s)Context  1000 tokens.* 24\n.*RAM, at most 512.0 MiB")
+        self.assertRegex(self.output(*line), "(?s)Context  1000 tokens.* 24\n.*RAM: .* of at most 512.0 MiB")
 
     def test_drafts_and_the_cache_reach_the_plan(self):
         plan = self.report("plan", *CPU, "--batch", 2, "--spec", 3, "--kv", "int8", "--cache-ram", "64M")
         self.assertEqual([plan[key] for key in ["batch", "spec", "kv", "ram_cache"]], [2, 3, "int8", 2**26])
-        self.assertEqual((plan["experts"], "mtp-pico" in plan["model"]["draft_path"]), (80, True))
+        self.assertEqual((plan["experts"]["total"], "mtp-pico" in plan["model"]["draft_path"]), (80, True))
         plan = self.report("plan", *CPU, "--mtp", "off", "--cache", "off")
-        self.assertEqual((plan["experts"], plan["model"]["draft_path"], plan["ram_cache"]), (64, None, 0))
+        self.assertEqual((plan["experts"]["total"], plan["model"]["draft_path"], plan["ram_cache"]), (64, None, 0))
 
     def test_a_bad_draft_layer_fails_only_if_it_was_named(self):
         model = [self.write(shard.name, shard.read_bytes()) for shard in SHARDS][0]
@@ -66,7 +66,7 @@ class Plan(ProgramTest):
                 self.assertLess(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, 1)
                 shards = json.loads(dump.read_text("utf-8"))["shards"]
                 self.assertEqual(plan["model"]["file_bytes"], sum(shard["size"] for shard in shards))
-                self.assertEqual(plan["experts"], 48 * plan["model"]["experts_per_layer"])
+                self.assertEqual(plan["experts"]["total"], 48 * plan["model"]["experts_per_layer"])
 
 
 class Bench(ProgramTest):

@@ -7,7 +7,7 @@
 /* What a plan may use of a desktop PC with this much installed. */
 static mr_room desktop(uint64_t vram_gib, uint64_t ram_gib) {
     return (mr_room){vram_gib ? vram_gib * MR_GIB - 1750 * MR_MIB : 0,
-                     ram_gib * MR_GIB - 2 * MR_GIB - MR_MAX(ram_gib * MR_GIB / 12, 2 * MR_GIB), AMPLE};
+                     ram_gib * MR_GIB - 2 * MR_GIB - MR_MAX(ram_gib * MR_GIB / 12, 2 * MR_GIB), AMPLE, false};
 }
 
 static mr_fit judge(const char *name, mr_room room) {

@@ -1,0 +1,157 @@
+#include "engine/watch.h"
+
+#include "base/callbacks.h"
+#include "base/quota.h"
+#include "engine/handles.h"
+
+#include <string.h>
+
+#define RAM_LOW MR_GIB
+#define VRAM_LOW (256 * MR_MIB)
+#define LOOK_SECONDS 1.0
+#define LOADING_LOOK_SECONDS 0.25
+
+static uint64_t less(uint64_t bytes, uint64_t taken) {
+    return bytes - MR_MIN(bytes, taken);
+}
+
+/* ---- Loading ---- */
+
+void mr_watch_deduct(const mr_ledger *ledger, const moraine_options *options, mr_hardware *host,
+                     mr_lineup *lineup) {
+    host->ram_available = mr_quota_find().ram_available;
+    if (mr_ledger_deduct(ledger, host, lineup))
+        mr_notice(options, "another Moraine is running, and the memory that it has planned is left to it");
+}
+
+/* Only the GPU that is being loaded can be asked, so several keep their whole claims until the end. */
+static void post_loading(moraine_engine *engine) {
+    const mr_lineup *lineup = &engine->cards.lineup;
+    uint64_t vram[MORAINE_MOST_GPUS] = {0};
+    for (uint32_t place = 0; place < lineup->count; place++)
+        vram[place] = mr_plan_of_card(&engine->plan, place)->vram_bytes;
+    if (lineup->count == 1)
+        vram[0] = less(vram[0], mr_device_vram_used(engine->cards.at[0].device));
+    uint64_t ram = engine->plan.ram_bytes;
+    for (uint32_t place = 0; place < lineup->count; place++)
+        ram += lineup->gpus[place].vram_in_ram ? mr_plan_of_card(&engine->plan, place)->vram_bytes : 0;
+    mr_ledger_post(&engine->watch.ledger, less(ram, engine->watch.ram_read), lineup, vram);
+    engine->watch.looked_at = mr_seconds();
+}
+
+static bool on_progress(void *user, const char *stage, uint64_t done, uint64_t total) {
+    moraine_engine *engine = user;
+    mr_watch *watch = &engine->watch;
+    if (strcmp(stage, MR_STAGE_EXPERTS_TO_RAM) == 0) {
+        watch->ram_read += less(done, watch->stage_done);
+        watch->stage_done = done < total ? done : 0; /* the next GPU's experts count from 0 again */
+    }
+    if (watch->ledger.joined && mr_seconds() - watch->looked_at >= LOADING_LOOK_SECONDS)
+        post_loading(engine);
+    return !watch->callbacks.progress || watch->callbacks.progress(watch->callbacks.user, stage, done, total);
+}
+
+static void on_notice(void *user, const char *message) {
+    mr_notice(&((moraine_engine *)user)->watch.callbacks, "%s", message);
+}
+
+moraine_options mr_watch_claim(moraine_engine *engine, const moraine_options *options,
+                               const mr_hardware *host) {
+    mr_watch *watch = &engine->watch;
+    watch->ram = mr_pressure_start(less(host->ram_available, engine->plan.ram_limit), RAM_LOW);
+    for (uint32_t place = 0; place < engine->cards.lineup.count; place++) {
+        const mr_lineup *lineup = &engine->cards.lineup;
+        uint64_t reserve = lineup->gpus[place].vram_free;
+        for (uint32_t other = 0; other < lineup->count; other++)
+            if (lineup->indices[other] == lineup->indices[place])
+                reserve = less(reserve, mr_plan_of_card(&engine->plan, other)->vram_limit);
+        watch->vram[place] = mr_pressure_start(reserve, VRAM_LOW);
+    }
+    post_loading(engine);
+
+    watch->callbacks = *options;
+    watch->claimed = UINT64_MAX;
+    moraine_options own = *options;
+    own.user = engine;
+    own.progress = on_progress;
+    own.notice = on_notice;
+    return own;
+}
+
+/* ---- Running ---- */
+
+static int64_t yield_experts(moraine_engine *engine, int64_t bytes) {
+    int64_t shrunk = 0;
+    for (uint32_t place = 0; place < engine->cards.lineup.count && (bytes < 0 || shrunk < bytes); place++)
+        shrunk += mr_experts_yield_ram(mr_cards_experts(&engine->cards, place), bytes - shrunk);
+    return shrunk;
+}
+
+/* Conversations go first and come back last: they cost a prompt once, and experts cost every token. A budget
+ * of 0 would mean that there is no cache. Returns the bytes that were freed. */
+static int64_t yield_ram(moraine_engine *engine, int64_t bytes) {
+    mr_snapshots *snapshots = &engine->lanes.snapshots;
+    const uint64_t budget = snapshots->budget, held = snapshots->bytes;
+    int64_t experts = 0;
+    if (bytes > 0) {
+        if (budget)
+            mr_snapshots_limit(snapshots, MR_MAX(less(MR_MIN(held, budget), (uint64_t)bytes), 1));
+        const int64_t left = bytes - (int64_t)(held - snapshots->bytes);
+        experts = left > 0 ? yield_experts(engine, left) : 0;
+    } else {
+        experts = yield_experts(engine, bytes);
+        snapshots->budget = MR_MIN(budget + (uint64_t)(experts - bytes), engine->plan.ram_cache);
+    }
+    engine->watch.ram.yielded += experts + (int64_t)budget - (int64_t)snapshots->budget;
+    return experts + (int64_t)(held - snapshots->bytes);
+}
+
+static void tell(const moraine_engine *engine, const char *memory, int64_t freed) {
+    if (freed > 0)
+        mr_notice(
+            &engine->callbacks,
+            "%s is running short, so %.0f MiB of caches are given back, and answers may be slower for now",
+            memory, (double)freed / MR_MIB);
+}
+
+/* What is loaded is no longer free, so only what grows later is still claimed. */
+static void post_running(moraine_engine *engine) {
+    const moraine_plan *plan = &engine->plan;
+    const mr_snapshots *snapshots = &engine->lanes.snapshots;
+    const uint64_t ram = less(snapshots->budget, snapshots->bytes) + plan->ram_sequences +
+                         (plan->device ? 0 : plan->sequence_room);
+    if (ram != engine->watch.claimed && engine->watch.ledger.joined)
+        mr_ledger_post(&engine->watch.ledger, ram, &engine->cards.lineup, (uint64_t[MORAINE_MOST_GPUS]){0});
+    engine->watch.claimed = ram;
+}
+
+void mr_watch_react(moraine_engine *engine, uint64_t ram_available, double now) {
+    mr_watch *watch = &engine->watch;
+    engine->stats.vram_yielded = 0;
+    for (uint32_t place = 0; place < engine->cards.lineup.count; place++) {
+        if (!mr_plan_of_card(&engine->plan, place)->vram_spare)
+            continue;
+        mr_experts *experts = mr_cards_experts(&engine->cards, place);
+        mr_pressure *pressure = &watch->vram[place];
+        const int64_t bytes =
+            mr_pressure_decide(pressure, mr_device_vram_spare(engine->cards.at[place].device), now);
+        const int64_t shrunk = bytes ? mr_experts_yield_vram(experts, bytes) : 0;
+        pressure->yielded += shrunk;
+        engine->stats.vram_yielded += (uint64_t)pressure->yielded;
+        tell(engine, "VRAM", shrunk);
+    }
+    const int64_t bytes = mr_pressure_decide(&watch->ram, (int64_t)ram_available, now);
+    if (bytes)
+        tell(engine, "RAM", yield_ram(engine, bytes));
+    engine->stats.ram_yielded = (uint64_t)watch->ram.yielded;
+    post_running(engine);
+}
+
+void mr_watch_look(moraine_engine *engine) {
+    const double now = mr_seconds();
+    if (now - engine->watch.looked_at < LOOK_SECONDS && engine->watch.claimed != UINT64_MAX)
+        return;
+    engine->watch.looked_at = now;
+    mr_watch_react(engine, mr_quota_find().ram_available, now);
+    mr_engine_backend(engine);
+}

@@ -1,0 +1,32 @@
+/* An engine among other programs: it tells other engines what it will still take, and shrinks its caches when
+ * RAM or VRAM runs short. */
+#ifndef MR_ENGINE_WATCH_H
+#define MR_ENGINE_WATCH_H
+
+#include "engine/ledger.h"
+#include "engine/pressure.h"
+
+/* Start from zeros. */
+typedef struct mr_watch {
+    mr_ledger ledger;
+    mr_pressure ram, vram[MORAINE_MOST_GPUS];
+    double looked_at;
+    uint64_t claimed; /* of RAM, as last posted */
+
+    /* While loading. */
+    moraine_options callbacks;
+    uint64_t ram_read, stage_done;
+} mr_watch;
+
+/* Measures the RAM again, and takes what other engines have claimed out of `host` and `lineup`. */
+void mr_watch_deduct(const mr_ledger *ledger, const moraine_options *options, mr_hardware *host,
+                     mr_lineup *lineup);
+/* Claims the engine's plan. Returns the options to load with, whose callbacks keep the claim up to date. */
+moraine_options mr_watch_claim(moraine_engine *engine, const moraine_options *options,
+                               const mr_hardware *host);
+/* Once the engine is loaded, and between passes. It does something once a second. */
+void mr_watch_look(moraine_engine *engine);
+/* That something. */
+void mr_watch_react(moraine_engine *engine, uint64_t ram_available, double now);
+
+#endif

@@ -103,10 +103,32 @@ static void assert_replies_together(moraine_engine *engine, const char *const *n
     }
 }
 
-static void check_replies(moraine_options options) {
+/* The RAM that sends the experts of both GPUs to the disk, but for some. */
+static uint64_t ram_for_disk_mode(moraine_options options) {
+    moraine_plan *plan = NULL;
+    assert_ok(moraine_plan_make(model, &options, &plan, &error));
+    const uint64_t least = plan->ram_work;
+    moraine_plan_free(plan);
+    for (options.ram = least; options.ram < least + 8 * MR_MIB; options.ram += MR_MIB / 8) {
+        const bool found = moraine_plan_make(model, &options, &plan, NULL) == MORAINE_OK &&
+                           plan->cards[0]->mode == MORAINE_MODE_DISK &&
+                           plan->cards[1]->mode == MORAINE_MODE_DISK;
+        moraine_plan_free(plan);
+        if (found)
+            break;
+    }
+    return options.ram;
+}
+
+static void check_replies(moraine_options options, moraine_mode mode) {
     options.limit_experts = true;
     options.expert_cache = 24;
+    if (mode == MORAINE_MODE_DISK)
+        options.ram = ram_for_disk_mode(options);
+    else if (mode != MORAINE_MODE_RAM)
+        options.mode = mode;
     moraine_engine *engine = open_engine(options);
+    assert_int_equal(moraine_engine_plan(engine)->mode, mode);
     assert_int_equal(moraine_engine_plan(engine)->card_count, 2);
     assert_replies_together(engine, (const char *[]){"sum", "count", "capital"}, 3);
     const moraine_stats *stats = moraine_engine_stats(engine);
@@ -119,7 +141,7 @@ static void check_replies(moraine_options options) {
 static void unlike_gpus_give_the_replies(void **state) {
     (void)state;
     install(&APU, &RADEON);
-    check_replies(options_for("0,1"));
+    check_replies(options_for("0,1"), MORAINE_MODE_RESIDENT);
     assert_true(count_of(0).replays > 0 && count_of(1).replays > count_of(0).replays); /* by the drafts */
     assert_nothing_is_held();
 }
@@ -129,8 +151,7 @@ static void a_card_named_twice_gives_the_replies_within_its_ceiling(void **state
     install(&GEFORCE, NULL);
     moraine_options options = options_for("0,0");
     options.vram = 300 * MR_MIB;
-    options.mode = MORAINE_MODE_MAPPED;
-    check_replies(options);
+    check_replies(options, MORAINE_MODE_DISK);
     assert_true(count_of(0).vram_peak <= options.vram);
     assert_nothing_is_held();
 }
@@ -138,12 +159,8 @@ static void a_card_named_twice_gives_the_replies_within_its_ceiling(void **state
 static void real_card_named_twice_gives_the_replies(void **state) {
     (void)state;
     use_real_card();
-    for (moraine_mode mode = MORAINE_MODE_AUTO; mode <= MORAINE_MODE_MAPPED; mode++) {
-        moraine_options options = options_for("0,0");
-        options.mode = mode;
-        if (mode == MORAINE_MODE_AUTO || mode == MORAINE_MODE_RESIDENT || mode == MORAINE_MODE_MAPPED)
-            check_replies(options);
-    }
+    for (moraine_mode mode = MORAINE_MODE_RAM; mode <= MORAINE_MODE_MAPPED; mode++)
+        check_replies(options_for("0,0"), mode);
     moraine_engine *engine = open_engine(options_for("0,0"));
     assert_replies_together(engine, (const char *[]){"story", "recall_long", "tool_call", "count_long"}, 4);
     moraine_engine_close(engine);

@@ -160,6 +160,9 @@ static void configure(transfer *t, const char *range) {
     }
     if (source->certificates)
         curl_easy_setopt(handle, CURLOPT_CAINFO, source->certificates);
+    /* Windows otherwise refuses a certificate whose list of revocations it cannot reach, as behind many
+     * proxies. */
+    curl_easy_setopt(handle, CURLOPT_SSL_OPTIONS, (long)CURLSSLOPT_REVOKE_BEST_EFFORT);
     curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, (long)SILENT_SECONDS);
     curl_easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, (long)SILENT_SECONDS);

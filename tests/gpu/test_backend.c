@@ -23,6 +23,9 @@ static configuration unpinned = {
     .sim = {.shared_bytes = SMALL_SHARED, .gfx11_tiles = true, .short_f16 = true, .refuse_pins = true},
     .gpu = {.cached = 1, .in_ram = 1, .pcie_fraction = -1, .tight = true}};
 
+/* So that every launch that can be divided is. */
+static configuration watchdog = {.sim = {.launch_flops = 1}, .gpu = {.cached = 1, .pcie_fraction = -1}};
+
 static suite_target install(void **state) {
     configuration *chosen = *state;
     mr_sim_install(&chosen->sim);
@@ -76,6 +79,12 @@ static void equal_bits(void **state) {
     suite_state_reuse(&target, SUITE_RANDOM_B);
 }
 
+static void divided_launches(void **state) {
+    suite_target target = install(state);
+    suite_logits(&target, SUITE_PICO, "short", SUITE_ALL_ROWS);
+    suite_logits(&target, SUITE_RANDOM_E, NULL, SUITE_ALL_ROWS);
+}
+
 #define TEST(check, configuration)                                                                           \
     { #check "/" #configuration, check, NULL, NULL, &(configuration) }
 #define BRIEFLY(configuration)                                                                               \
@@ -93,6 +102,7 @@ int main(int argc, char **argv) {
         TEST(operations, pcie_misses),
         TEST(random_models, some_cached),
         TEST(equal_bits, all_cached),
+        TEST(divided_launches, watchdog),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

@@ -57,6 +57,7 @@ moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error)
     info->multiprocessors = config.multiprocessors;
     info->shared_bytes = config.shared_bytes;
     info->drives_display = config.drives_display;
+    info->launch_flops = config.launch_flops;
     info->cache_bytes = 1 << 20;
     info->integrated = config.integrated;
     info->vram_in_ram = vram_in_ram(config);

@@ -26,7 +26,8 @@ typedef struct mr_sim_config {
     bool gfx12_tiles;         /* or AMD's later one */
     bool short_f16;           /* short floats are saturating f16, as on sm_75, instead of bf16 */
     bool drives_display;
-    bool refuse_pins; /* mr_device_pin fails */
+    uint64_t launch_flops; /* see mr_device_info */
+    bool refuse_pins;      /* mr_device_pin fails */
     /* An integrated GPU. With a `carve_out` smaller than `vram`, its VRAM is the system's RAM. */
     bool integrated;
     uint64_t carve_out;

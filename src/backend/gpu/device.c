@@ -1,6 +1,7 @@
 #include "backend/gpu/device.h"
 
 #include "backend/gpu/driver.h"
+#include "backend/gpu/watchdog.h"
 #include "base/numbers.h"
 #include "base/os_vram.h"
 
@@ -141,6 +142,8 @@ moraine_status mr_device_open(uint32_t index, mr_device **device, moraine_error 
         return status;
     }
     keep_to_budget(&made->info);
+    if (made->info.drives_display && !made->info.launch_flops)
+        made->info.launch_flops = MR_WATCHDOG_FLOPS * made->info.multiprocessors;
     pthread_mutex_init(&made->lock, NULL);
     *device = made;
     return MORAINE_OK;

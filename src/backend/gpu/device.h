@@ -45,6 +45,7 @@ typedef struct mr_device_info {
     char driver_release[32]; /* finer than `driver`, such as "570.86.15"; may be empty */
     uint64_t kernels_digest; /* of the machine code that it runs; 0 if it runs none, and needs no test */
     unsigned fallbacks;      /* a sum of mr_fallback */
+    uint64_t launch_flops;   /* the most arithmetic that one launch should take; 0 without a watchdog */
 } mr_device_info;
 
 /* Of all vendors, usable or not. */
@@ -101,7 +102,7 @@ void mr_event_record(mr_event *event, mr_stream *stream);
 void mr_event_sync(mr_event *event);
 /* Also true if it was never recorded, and once the device has failed. */
 bool mr_event_done(mr_event *event);
-/* Between two timed events that are done. */
+/* Between two timed events that are done; 0 where the driver's timings cannot be believed. */
 double mr_event_seconds(mr_event *from, mr_event *to);
 
 typedef struct mr_grid {

@@ -1,6 +1,7 @@
 /* The operations of a prompt. Each leaves the streams normalised for the next `read`, except in a sibling,
  * whose `read` does nothing else. */
 #include "backend/gpu/pass.h"
+#include "backend/gpu/watchdog.h"
 
 enum { FLAT_WARPS = MR_K_FLAT_THREADS / 32 };
 
@@ -136,7 +137,13 @@ static void attend(mr_gpu *gpu, mr_k_attention a, const mr_segment *segment) {
         a.staged = gpu->prompt.staged;
         MR_LAUNCH(gpu, stage_cells, "K/V from RAM", pages, MR_K_STAGE_PARTS, 0, a);
     }
-    (a.index_heads ? mr_gpu_attend : attend_densely)(gpu, &a);
+    const uint64_t cells = MR_MIN(segment->position + segment->rows,
+                                  a.index_heads ? (a.index_blocks + 1) * MR_INDEX_BLOCK : UINT32_MAX);
+    const uint32_t most = mr_watchdog_rows(gpu->info, 4 * cells * a.heads * MR_HEAD, 8);
+    for (uint32_t left = segment->rows; left; left -= a.row_count, a.first_row += a.row_count) {
+        a.row_count = MR_MIN(most, left);
+        (a.index_heads ? mr_gpu_attend : attend_densely)(gpu, &a);
+    }
 }
 
 static void attention(mr_gpu *gpu, uint32_t layer) {

@@ -141,8 +141,10 @@ static BOOL WINAPI on_event(DWORD event) {
     }
     if (final)
         route(MR_SIGNAL_TERMINATE);
-    /* A signal that comes just before a read does not end it, so this goes on until the wait is over. */
-    for (; wait % 2 && wait == wait_number; Sleep(SIGNAL_MILLISECONDS))
+    /* A signal that comes just before a read does not end it, so this goes on until the wait is over. A
+     * console ends its own read at Ctrl-C, and would lose the next line if that were cancelled too. */
+    const bool cancels = wait % 2 && (event != CTRL_C_EVENT || !mr_stream_is_terminal(stdin));
+    for (; cancels && wait == wait_number; Sleep(SIGNAL_MILLISECONDS))
         CancelIoEx(handle_of(stdin), NULL);
     if (final) /* returning would end the process at once; this leaves it some five seconds */
         Sleep(INFINITE);

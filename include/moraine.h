@@ -3,7 +3,7 @@
  * A model is the opened files, and an engine is a model loaded onto hardware. A job answers one request: the
  * engine runs many together, drafts tokens for them, and remembers their conversations. A sequence reads
  * tokens under its caller's control, for those who want logits. An engine, its jobs and its sequences belong
- * to one thread at a time; a model may be shared. The library never prints and never exits.
+ * to one thread at a time; a model and a picture may be shared. The library never prints and never exits.
  *
  * Structures that callers fill start with `size` and only ever grow at the end: set them with their
  * MORAINE_*_INIT macro, where zero always means "choose for me". Structures that the library fills are
@@ -41,6 +41,7 @@ typedef struct moraine_error {
 
 typedef int32_t moraine_token;
 typedef struct moraine_model moraine_model;
+typedef struct moraine_picture moraine_picture;
 typedef struct moraine_engine moraine_engine;
 typedef struct moraine_sequence moraine_sequence;
 typedef struct moraine_job moraine_job;
@@ -55,6 +56,8 @@ typedef struct moraine_model_info {
     const char *path;         /* of the first shard; NULL for the built-in model */
     const char *draft_path;   /* of the draft layer, or NULL without one */
     const char *architecture; /* qwen4exp, qwen35moe, or qwen35, which has no experts */
+    const char *vision_path;  /* of the vision encoder, or NULL without one */
+    uint32_t picture_tokens;  /* the most that a picture becomes; 0 without an encoder */
 } moraine_model_info;
 
 /* Reads and checks the headers. `path` is any shard of a GGUF, a folder that holds one model, or NULL for
@@ -102,6 +105,39 @@ const char *moraine_token_text(const moraine_model *model, moraine_token token, 
 /* The added token with this spelling, or -1. */
 moraine_token moraine_token_find(const moraine_model *model, const char *spelling);
 
+/* ---- Pictures ---- */
+
+typedef struct moraine_vision {
+    size_t size;
+    const char
+        *path; /* of the mmproj file. NULL looks beside the model, and it is no failure if there is none */
+    uint32_t min_tokens,
+        max_tokens; /* pictures are scaled to lie within these (64 and 1,024), of 32 x 32 pixels each */
+} moraine_vision;
+#define MORAINE_VISION_INIT                                                                                  \
+    { .size = sizeof(moraine_vision) }
+
+/* Adds the vision encoder, before any engine is opened. `vision` may be NULL. A failure leaves the model as
+ * it was. */
+moraine_status moraine_model_add_vision(moraine_model *model, const moraine_vision *vision,
+                                        moraine_error *error);
+
+typedef struct moraine_picture_info {
+    uint32_t width, height; /* in pixels, when upright */
+    uint32_t columns, rows; /* in tokens */
+} moraine_picture_info;
+
+/* Checks and copies a JPEG, PNG or WebP file of up to 64 megapixels. */
+moraine_status moraine_picture_open(const moraine_model *model, const void *bytes, size_t size,
+                                    moraine_picture **picture, moraine_error *error);
+/* A job that uses it keeps it for as long as it needs. */
+void moraine_picture_free(moraine_picture *picture);
+const moraine_picture_info *moraine_picture_describe(const moraine_picture *picture);
+/* Appends its place in a prompt: <|vision_start|>, an <|image_pad|> for each of its tokens, and
+ * <|vision_end|>. */
+moraine_status moraine_picture_tokenize(const moraine_picture *picture, moraine_tokens *tokens,
+                                        moraine_error *error);
+
 /* ---- Plans and engines ---- */
 
 /* How keys and values are stored. */
@@ -145,6 +181,7 @@ typedef struct moraine_options {
     bool reserve_vram;           /* leave `vram_reserve` bytes of the free VRAM to others */
     uint64_t vram_reserve;
     uint32_t max_prefill; /* the most that the plan may choose for `prefill` */
+    bool vision_on_cpu;   /* encode pictures there although a GPU runs the model */
 } moraine_options;
 #define MORAINE_OPTIONS_INIT                                                                                 \
     { .size = sizeof(moraine_options) }
@@ -183,6 +220,9 @@ typedef struct moraine_plan {
     uint32_t device_index, first_layer, layers; /* of a card */
     uint32_t card_count;
     const struct moraine_plan *const *cards; /* with several GPUs, whose sums the fields above then are */
+    bool vision_on_gpu;
+    uint64_t vision_loan; /* borrowed while a picture is encoded; `prompt_loan` covers it */
+    uint64_t ram_vision;  /* the part of `ram_work` that pictures take */
 } moraine_plan;
 
 /* The GPU targets whose kernels are built in, such as "sm_86 gfx1100"; empty if there are none. */
@@ -319,7 +359,7 @@ typedef struct moraine_request {
     uint32_t max_new;                 /* 0 is until the context is full */
     void *user;
     bool (*on_token)(void *user, moraine_token token); /* stop tokens too; false cancels */
-    /* When the job's turn comes, with the tokens that are reused, then after each pass of the prompt. False
+    /* When the job's turn comes, with the tokens that are reused, then after each step of the prompt. False
      * cancels. */
     bool (*progress)(void *user, size_t done, size_t total);
     /* Before each token is chosen, and after `on_token` has seen all earlier ones: bit t % 64 of word t / 64
@@ -327,8 +367,10 @@ typedef struct moraine_request {
     const uint64_t *(*allowed)(void *user);
     /* Just before `on_token`: the model's own logits, from which that token was chosen. */
     void (*on_logits)(void *user, const float *logits);
-    bool ignore_stop; /* go on after a stop token */
-    bool no_drafts;   /* one token a pass, whatever the engine's `spec` */
+    bool ignore_stop;                       /* go on after a stop token */
+    bool no_drafts;                         /* one token a pass, whatever the engine's `spec` */
+    const moraine_picture *const *pictures; /* one for each place in the prompt, in order */
+    size_t picture_count;
 } moraine_request;
 #define MORAINE_REQUEST_INIT                                                                                 \
     { .size = sizeof(moraine_request) }
@@ -350,6 +392,7 @@ typedef struct moraine_result {
     double wait_seconds;                                    /* for its turn */
     uint64_t expert_hits, expert_misses, expert_file_reads; /* of the whole engine, while the job ran */
     moraine_error error;                                    /* with MORAINE_FINISH_ERROR */
+    size_t pictures_encoded;                                /* the others were among the reused tokens */
 } moraine_result;
 
 /* Checks and copies the request, and queues it. */

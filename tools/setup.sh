@@ -17,9 +17,12 @@ program_needs=(
     "library json-c libjson-c-dev json-c-devel json-c"
     "library libcrypto libssl-dev openssl-devel openssl"
     "library libcurl libcurl4-openssl-dev libcurl-devel curl"
+    "library libjpeg libjpeg-dev libjpeg-turbo-devel libjpeg-turbo"
     "library libmicrohttpd libmicrohttpd-dev libmicrohttpd-devel libmicrohttpd"
     "library libpcre2-8 libpcre2-dev pcre2-devel pcre2"
+    "library libpng libpng-dev libpng-devel libpng"
     "library libutf8proc libutf8proc-dev utf8proc-devel libutf8proc"
+    "library libwebp libwebp-dev libwebp-devel libwebp"
     "library libxxhash libxxhash-dev xxhash-devel xxhash"
     "library libzstd libzstd-dev libzstd-devel zstd"
 )

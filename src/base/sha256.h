@@ -1,4 +1,4 @@
-/* SHA-256, from the system's own cryptography. It is the library mr_sha256, which the engine does without. */
+/* SHA-256, from the system's own cryptography. It is the library mr_sha256. */
 #ifndef MR_BASE_SHA256_H
 #define MR_BASE_SHA256_H
 

@@ -16,13 +16,20 @@ typedef struct mr_tool_call {
     mr_text id; /* may be empty */
 } mr_tool_call;
 
+typedef struct mr_attachment {
+    size_t at; /* bytes of the content before it */
+    moraine_picture *picture;
+} mr_attachment;
+
 typedef struct mr_message {
     mr_role role;
     mr_text content;
     mr_text reasoning; /* this and the calls are the assistant's only */
     const mr_tool_call *calls;
     size_t call_count;
-    mr_text call_id; /* of the call that a tool's message answers; may be empty */
+    mr_text call_id;               /* of the call that a tool's message answers; may be empty */
+    const mr_attachment *pictures; /* in order; a user's or a tool's only */
+    size_t picture_count;
 } mr_message;
 
 /* How much the model thinks before it answers. */

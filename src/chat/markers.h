@@ -11,6 +11,7 @@
 #define MR_CALL_END "</tool_call>"
 #define MR_RESULT_START "<tool_response>"
 #define MR_RESULT_END "</tool_response>"
+#define MR_PICTURE "<|vision_start|><|image_pad|><|vision_end|>"
 
 #define MR_THINK_CLOSING "\n" MR_THINK_END "\n\n"
 

@@ -116,6 +116,39 @@ static void put_markup(writer *w, const char *markup) {
     }
 }
 
+static void put_picture(writer *w, const moraine_picture *picture) {
+    flush(w);
+    if (w->status == MORAINE_OK)
+        w->status = moraine_picture_tokenize(picture, &w->prompt.tokens, w->error);
+    put_text(w, mr_text_of(MR_PICTURE));
+    w->flushed = w->prompt.text.length;
+    if (w->prompt.pictures)
+        w->prompt.pictures[w->prompt.picture_count++] = picture;
+}
+
+static mr_text trim_start(mr_text text) {
+    mr_text trimmed = mr_trim(text);
+    return trimmed.length ? mr_text_skip(text, (size_t)(trimmed.data - text.data)) : trimmed;
+}
+
+static mr_text trim_end(mr_text text) {
+    mr_text trimmed = mr_trim(text);
+    return trimmed.length ? (mr_text){text.data, (size_t)(trimmed.data - text.data) + trimmed.length}
+                          : trimmed;
+}
+
+/* The template trims the whole, so spaces next to a picture stay. */
+static void put_content(writer *w, const mr_message *message) {
+    const mr_text content = message->content.data ? message->content : mr_text_of("");
+    size_t done = 0;
+    for (size_t i = 0; i < message->picture_count; done = message->pictures[i++].at) {
+        const mr_text before = {content.data + done, message->pictures[i].at - done};
+        put_text(w, i ? before : trim_start(before));
+        put_picture(w, message->pictures[i].picture);
+    }
+    put_text(w, message->picture_count ? trim_end(mr_text_skip(content, done)) : mr_message_content(message));
+}
+
 /* ---- The turns ---- */
 
 /* False if there are none. */
@@ -170,9 +203,9 @@ static size_t put_system_turn(writer *w, const mr_chat *chat, const mr_history *
     return count;
 }
 
-static void put_user_turn(writer *w, mr_text content) {
+static void put_user_turn(writer *w, const mr_message *message) {
     put_markup(w, MR_TURN_START "user\n");
-    put_text(w, content);
+    put_content(w, message);
     put_markup(w, MR_TURN_END "\n");
 }
 
@@ -261,18 +294,13 @@ static void put_tool_result(writer *w, const mr_history *history, size_t index) 
     if (index > 0 && history->messages[index - 1]->role != MR_ROLE_TOOL)
         put_markup(w, MR_TURN_START "user");
     put_markup(w, "\n" MR_RESULT_START "\n");
-    put_text(w, mr_message_content(history->messages[index]));
+    put_content(w, history->messages[index]);
     put_markup(w, "\n" MR_RESULT_END);
     if (index + 1 == history->count || history->messages[index + 1]->role != MR_ROLE_TOOL)
         put_markup(w, MR_TURN_END "\n");
 }
 
 /* A prefill keeps its trailing spaces, since the answer goes on from them. */
-static mr_text trim_start(mr_text text) {
-    mr_text trimmed = mr_trim(text);
-    return trimmed.length ? mr_text_skip(text, (size_t)(trimmed.data - text.data)) : trimmed;
-}
-
 static void open_answer(writer *w, mr_effort effort, const mr_message *prefill) {
     mr_text content = prefill ? trim_start(prefill->content) : (mr_text){0};
     w->prompt.thinking = effort != MR_EFFORT_NONE && !content.length;
@@ -313,7 +341,7 @@ static void put_conversation(writer *w, const mr_chat *chat, const mr_history *h
         else if (message->role == MR_ROLE_TOOL)
             put_tool_result(w, history, i);
         else
-            put_user_turn(w, mr_message_content(message));
+            put_user_turn(w, message);
     }
     w->message = chat->message_count - (history->prefill != NULL);
     open_answer(w, chat->effort, history->prefill);
@@ -326,9 +354,13 @@ moraine_status mr_prompt_make(const moraine_model *model, mr_recall *recall, con
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a conversation needs at least one message");
     writer w = {.model = model, .dialect = mr_dialect_of(model), .recall = recall, .error = error};
     mr_history history = {0};
+    size_t pictures = 0;
+    for (size_t i = 0; i < chat->message_count; i++)
+        pictures += chat->messages[i].picture_count;
+    w.prompt.pictures = calloc(pictures + 1, sizeof(moraine_picture *));
     w.prompt.marks = calloc(chat->message_count + 2, sizeof *w.prompt.marks);
-    w.status =
-        w.prompt.marks ? mr_history_arrange(chat, &history, error) : mr_fail_memory(error, "the prompt");
+    w.status = w.prompt.marks && w.prompt.pictures ? mr_history_arrange(chat, &history, error)
+                                                   : mr_fail_memory(error, "the prompt");
     if (w.status == MORAINE_OK)
         put_conversation(&w, chat, &history);
     mr_history_free(&history);
@@ -342,6 +374,7 @@ moraine_status mr_prompt_make(const moraine_model *model, mr_recall *recall, con
 void mr_prompt_free(mr_prompt *prompt) {
     moraine_tokens_free(&prompt->tokens);
     mr_buffer_free(&prompt->text);
+    free(prompt->pictures);
     free(prompt->marks);
     *prompt = (mr_prompt){0};
 }
@@ -387,11 +420,11 @@ static void close_answer(writer *w, const moraine_tokens *tokens) {
     put_markup(w, MR_TURN_END "\n");
 }
 
-moraine_status mr_prompt_follow_up(const moraine_model *model, mr_text message, mr_effort effort,
+moraine_status mr_prompt_follow_up(const moraine_model *model, const mr_message *message, mr_effort effort,
                                    moraine_tokens *tokens, moraine_error *error) {
     writer w = {.model = model, .error = error};
     close_answer(&w, tokens);
-    put_user_turn(&w, mr_trim(message));
+    put_user_turn(&w, message);
     open_answer(&w, effort, NULL);
     return append(&w.prompt, w.status, tokens, error);
 }

@@ -11,8 +11,11 @@
 
 typedef struct mr_prompt {
     moraine_tokens tokens;
-    mr_buffer text; /* what they spell, before the tokenizer normalises it */
-    bool thinking;  /* the answer starts inside <think> */
+    const moraine_picture **pictures; /* that have places among them */
+    size_t picture_count;
+    mr_buffer
+        text;      /* what they spell, before the tokenizer normalises it, and with one token for a picture */
+    bool thinking; /* the answer starts inside <think> */
     bool continues; /* it starts in the middle of a prefill */
     bool kept_tools;
     struct mr_prompt_mark *marks; /* private */
@@ -20,7 +23,7 @@ typedef struct mr_prompt {
 } mr_prompt;
 
 /* The whole of `chat`, then the opening of the assistant's answer. `recall` may be NULL. The prompt borrows
- * nothing, and after a failure it is all zeros. */
+ * only the pictures, and after a failure it is all zeros. */
 moraine_status mr_prompt_make(const moraine_model *model, mr_recall *recall, const mr_chat *chat,
                               mr_prompt *prompt, moraine_error *error);
 void mr_prompt_free(mr_prompt *prompt);
@@ -36,7 +39,7 @@ moraine_status mr_prompt_render(const moraine_model *model, const mr_chat *chat,
  * message and the opening of the next answer. An answer that was cut short is closed first. The tokens so far
  * stay as they are, where rendering the conversation again could split the answer differently, and so force a
  * sequence to read it all again. */
-moraine_status mr_prompt_follow_up(const moraine_model *model, mr_text message, mr_effort effort,
+moraine_status mr_prompt_follow_up(const moraine_model *model, const mr_message *message, mr_effort effort,
                                    moraine_tokens *tokens, moraine_error *error);
 
 #endif

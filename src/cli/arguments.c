@@ -112,7 +112,7 @@ static moraine_status parse_flag(parser *p, const char *argument) {
 
     bool attached = argument[typed.length] == '=', follows = p->next < p->end;
     bool takes_value = o ? o->kind != MR_VALUE_FLAG : foreign->pattern != NULL;
-    if (!o && foreign->value_is_optional && !attached)
+    if (foreign && foreign->value_is_optional && !attached)
         takes_value = follows && mr_foreign_is_switch(*p->next);
     if (!takes_value && attached)
         return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s takes no value", name);

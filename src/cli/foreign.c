@@ -43,7 +43,9 @@ static const mr_foreign rows[] = {
     {"--kv", "k8v4", SETS_TO("--kv", "int8"), .remark = AS_INT8},
     {"--kv-grow", BARE, IGNORED("keys and values always take memory as a conversation grows")},
     {"--slots", ANY, SETS("--batch")},
-    {"--vision", BARE, IGNORED("this version reads text only, and refuses pictures")},
+    {"--vision", "", SETS_TO("--vision", "gpu"), .value_is_optional = true},
+    {"--vision", "on", SETS_TO("--vision", "gpu")},
+    {"--vision", "no", SETS_TO("--vision", "off")},
     {"--tokens-file", ANY, IGNORED("each request brings its prompt"), .commands = MR_COMMAND_SERVE},
     {"--stop-eos", BARE, IGNORED("answers always end at a stop token")},
 
@@ -75,8 +77,14 @@ static const mr_foreign rows[] = {
     {"-b --batch-size -ub --ubatch-size", ANY, IGNORED("the plan sizes the passes, unless --prefill does")},
     {"-fa --flash-attn", ANY, IGNORED("there is one kind of attention"), .value_is_optional = true},
     {"--jinja", BARE, IGNORED("prompts always follow Qwen3.8's chat template")},
-    {"--mmproj", ANY, IGNORED("this version reads text only, and refuses pictures")},
-    {"--image", ANY, REFUSED("this version reads text only")},
+    {"-mm", ANY, SETS("--mmproj")},
+    {"--no-mmproj --no-mmproj-auto", BARE, SETS_TO("--mmproj", "off")},
+    {"--mmproj-auto", BARE, IGNORED("the vision encoder is always looked for beside the model")},
+    {"--mmproj-offload", BARE, IGNORED("pictures are encoded on the GPU unless --vision says otherwise")},
+    {"--no-mmproj-offload", BARE, SETS_TO("--vision", "cpu")},
+    {"-mmu --mmproj-url", ANY, REFUSED("`moraine pull` downloads a release with its vision encoder")},
+    {"--image-min-tokens", "-1", RESETS("--image-min-tokens")},
+    {"--image-max-tokens", "-1", RESETS("--image-max-tokens")},
     {"--lora --lora-scaled", ANY, REFUSED("adapters are not supported: merge it into the model")},
     {"--chat-template --chat-template-file", ANY, REFUSED("prompts always follow Qwen3.8's chat template")},
     {"-hf -hfr --hf-repo", ANY, REFUSED("models are downloaded by name: see `moraine list`")},
@@ -124,6 +132,9 @@ const mr_foreign *mr_foreign_match(mr_text name, const char *value, mr_command_i
 }
 
 bool mr_foreign_is_switch(const char *argument) {
-    return !strcmp(argument, "on") || !strcmp(argument, "off") || !strcmp(argument, "auto") ||
-           !strcmp(argument, "0") || !strcmp(argument, "1");
+    static const char *const words[] = {"on", "off", "auto", "0", "1", "gpu", "cpu", "no"};
+    for (size_t i = 0; i < MR_COUNT(words); i++)
+        if (!strcmp(argument, words[i]))
+            return true;
+    return false;
 }

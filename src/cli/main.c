@@ -25,7 +25,7 @@ static moraine_status perform(const mr_command *command, mr_settings settings, m
     mr_path path;
     if (!command->needs_model || command->needs_model(&settings)) {
         MR_TRY(mr_models_resolve(&settings, command->id & (MR_COMMAND_RUN | MR_COMMAND_SERVE), &path, error));
-        MR_TRY(mr_session_open_model(&settings, &model, error));
+        MR_TRY(mr_session_open_model(&settings, command->id, &model, error));
     }
     moraine_status status = command->run(model, &settings, error);
     moraine_model_close(model);

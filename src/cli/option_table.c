@@ -29,6 +29,8 @@ const mr_option mr_options[] = {
      .choice = INPUT, .heading = "Options"},
     {"--prompt-file", "FILE", INTO(prompt_file, FILE), RUN | TOKENIZE | PERPLEXITY,
      "the text, from a file or - for stdin", .choice = INPUT},
+    {"--image", "FILE", INTO(images, FILES), RUN,
+     "a JPEG, PNG or WebP picture before the text; may be repeated"},
     {"--system", "TEXT", INTO(system, TEXT), RUN, "a system message"},
     {"--think", "on|off", INTO(think, SWITCH), SAMPLING, "reason before answering (on)"},
     {"--reasoning-effort", "LEVEL", INTO(effort, EFFORT), SAMPLING, "low, medium or xhigh (xhigh)"},
@@ -139,6 +141,14 @@ const mr_option mr_options[] = {
     {"--cache-ram", "SIZE", INTO(cache_ram, SIZE), LOADING, "RAM for them"},
     {"--cache-dir", "FOLDER", INTO(cache_directory, FOLDER), LOADING, "keep them there across restarts"},
     {"--cache-disk", "SIZE", INTO(cache_disk, SIZE), LOADING, "most that they take there (20G)"},
+
+    {"--vision", "WHERE", INTO(vision, VISION), LOADING,
+     "where pictures are encoded: auto, gpu, cpu or off (auto)", .heading = "Pictures"},
+    {"--mmproj", "FILE", INTO(mmproj, FILE), LOADING, "the vision encoder, or off (found beside the model)"},
+    {"--image-min-tokens", "N", INTO(image_min_tokens, WHOLE), LOADING, "smaller pictures are scaled up (64)",
+     RANGE(1, 16384)},
+    {"--image-max-tokens", "N", INTO(image_max_tokens, WHOLE), LOADING,
+     "larger pictures are scaled down (1024)", RANGE(1, 16384)},
 
     {"--control-vector", "FILE", INTO(control_vectors, FILES), LOADING, "add one, in llama.cpp's format",
      .heading = "Control vectors"},

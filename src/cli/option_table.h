@@ -24,6 +24,7 @@ typedef enum mr_value_kind {
     MR_VALUE_SIZE,         /* mr_whole, in bytes */
     MR_VALUE_SWITCH,       /* mr_whole, 1 for on */
     MR_VALUE_KV,           /* mr_whole, a moraine_kv */
+    MR_VALUE_VISION,       /* mr_whole, an mr_vision_place */
     MR_VALUE_REAL,         /* mr_real */
     MR_VALUE_EFFORT,       /* mr_effort */
     MR_VALUE_FILES,        /* mr_repeated: paths between commas */

@@ -66,6 +66,15 @@ static bool names_devices(const char *text) {
     return indices || !strcmp(text, "auto") || !strcmp(text, "cpu") || !strcmp(text, "reference");
 }
 
+static bool parse_vision(const char *text, mr_whole *place) {
+    static const char *const names[] = {
+        [MR_VISION_AUTO] = "auto", [MR_VISION_GPU] = "gpu", [MR_VISION_CPU] = "cpu", [MR_VISION_OFF] = "off"};
+    for (*place = (mr_whole){.given = true}; place->value < MR_COUNT(names); place->value++)
+        if (!strcmp(text, names[place->value]))
+            return true;
+    return false;
+}
+
 moraine_status mr_option_set(const mr_option *o, const char *name, const char *value, mr_settings *settings,
                              moraine_error *error) {
     void *field = (char *)settings + o->offset;
@@ -109,6 +118,9 @@ moraine_status mr_option_set(const mr_option *o, const char *name, const char *v
         *(mr_whole *)field = (mr_whole){true, strcmp(value, "int8") ? MORAINE_KV_F16 : MORAINE_KV_INT8};
         expected = !strcmp(value, "f16") || !strcmp(value, "int8") ? NULL : "f16 or int8";
         break;
+    case MR_VALUE_VISION:
+        expected = parse_vision(value, field) ? NULL : "auto, gpu, cpu or off";
+        break;
     case MR_VALUE_REAL:
         snprintf(range, sizeof range, "a number from %g to %g", o->low, o->high);
         expected = parse_real(value, o->low, o->high, field) ? NULL : range;
@@ -151,6 +163,8 @@ const char *mr_option_words(const mr_option *o) {
         return "on off";
     case MR_VALUE_KV:
         return "f16 int8";
+    case MR_VALUE_VISION:
+        return "auto gpu cpu off";
     case MR_VALUE_EFFORT:
         return "low medium xhigh";
     case MR_VALUE_CVEC_MODE:

@@ -42,6 +42,9 @@ typedef struct mr_range {
     uint32_t first, last;
 } mr_range;
 
+/* Where pictures are encoded. Unless it is off, the GPU falls back on the CPU. */
+typedef enum mr_vision_place { MR_VISION_AUTO, MR_VISION_GPU, MR_VISION_CPU, MR_VISION_OFF } mr_vision_place;
+
 /* Strings point into the arguments or the config, and are NULL unless given. */
 typedef struct mr_settings {
     const char *model, *config;
@@ -76,6 +79,10 @@ typedef struct mr_settings {
     bool special, pieces;
     mr_whole think, max_new;
     mr_effort effort;
+    /* Pictures */
+    const char *mmproj;
+    mr_repeated images;
+    mr_whole vision, image_min_tokens, image_max_tokens;
     /* Sampling */
     mr_real temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
     mr_whole top_k, seed;

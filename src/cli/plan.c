@@ -16,6 +16,8 @@ static void report_model(mr_report *report, const moraine_model_info *model) {
     FIELD(model, vocabulary);
     FIELD(model, context_length);
     mr_report_text(report, "draft_path", mr_text_of(model->draft_path));
+    mr_report_text(report, "vision_path", mr_text_of(model->vision_path));
+    FIELD(model, picture_tokens);
     mr_report_close(report, "}");
 }
 
@@ -45,6 +47,8 @@ static void report_memory(mr_report *report, const moraine_plan *plan) {
     FIELD(plan, sequence_per_token);
     FIELD(plan, sequence_room);
     FIELD(plan, prompt_loan);
+    FIELD(plan, vision_loan);
+    FIELD(plan, ram_vision);
     FIELD(plan, ram_limit);
     FIELD(plan, ram_experts);
     FIELD(plan, ram_pinned);

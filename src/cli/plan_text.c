@@ -103,7 +103,8 @@ static void print_ram(const moraine_plan *plan) {
     if (!plan->device)
         print_sequences(plan, "");
     print_part(plan->ram_cache, "remembered conversations, at most");
-    print_part(plan->ram_work, "buffers and tables");
+    print_part(plan->ram_work - plan->ram_vision, "buffers and tables");
+    print_part(plan->ram_vision, "buffers for pictures");
 }
 
 moraine_status mr_plan_print(const moraine_model_info *model, const moraine_plan *plan,
@@ -119,6 +120,11 @@ moraine_status mr_plan_print(const moraine_model_info *model, const moraine_plan
     print_named("Drafts", plan->spec == 1     ? "none"
                           : model->draft_path ? model->draft_path
                                               : "from the context only");
+    putchar('\n');
+    print_named("Pictures", model->vision_path ? model->vision_path : "none");
+    if (model->vision_path)
+        printf(", on the %s, up to %u tokens each", plan->vision_on_gpu ? "GPU" : "CPU",
+               model->picture_tokens);
     printf("\nAnswers  up to %u together\n", plan->batch);
     print_tiers(plan);
     if (plan->device && !plan->card_count)

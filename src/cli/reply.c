@@ -120,6 +120,8 @@ static moraine_status generate(reply *r, const moraine_tokens *prompt, const mor
     moraine_request request = MORAINE_REQUEST_INIT;
     request.prompt = prompt->ids;
     request.prompt_count = prompt->count;
+    request.pictures = setup->album->pictures;
+    request.picture_count = setup->album->count;
     request.sampling = &setup->sampling;
     request.max_new = setup->max_new;
     request.user = r;

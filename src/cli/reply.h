@@ -2,11 +2,12 @@
 #ifndef MR_CLI_REPLY_H
 #define MR_CLI_REPLY_H
 
-#include "base/error.h"
+#include "cli/album.h"
 
 typedef struct mr_reply_setup {
     const moraine_model *model;
     moraine_engine *engine;
+    const mr_album *album; /* the pictures of the conversation */
     moraine_sampling sampling;
     uint32_t max_new;
     bool thinking, json;

@@ -16,6 +16,7 @@
 typedef struct conversation {
     const mr_settings *settings;
     mr_reply_setup setup;
+    mr_album album;
     moraine_tokens tokens; /* every turn so far, as the model read and wrote it */
 } conversation;
 
@@ -54,10 +55,14 @@ static mr_reply_setup make_setup(const moraine_model *model, const mr_settings *
 
 static moraine_status add_message(conversation *c, mr_text text, moraine_error *error) {
     mr_effort effort = c->setup.thinking ? c->settings->effort : MR_EFFORT_NONE;
-    if (c->tokens.count)
-        return mr_prompt_follow_up(c->setup.model, text, effort, &c->tokens, error);
+    const mr_album *album = &c->album;
     const mr_message messages[] = {{.role = MR_ROLE_SYSTEM, .content = mr_text_of(c->settings->system)},
-                                   {.role = MR_ROLE_USER, .content = text}};
+                                   {.role = MR_ROLE_USER,
+                                    .content = text,
+                                    .pictures = album->count ? album->attachments + album->sent : NULL,
+                                    .picture_count = album->count - album->sent}};
+    if (c->tokens.count)
+        return mr_prompt_follow_up(c->setup.model, &messages[1], effort, &c->tokens, error);
     const mr_chat chat = {.messages = messages, .message_count = 2, .effort = effort};
     return mr_prompt_render(c->setup.model, &chat, &c->tokens, error);
 }
@@ -98,7 +103,28 @@ static moraine_status take_turn(conversation *c, mr_text message, moraine_error 
         status = mr_reply(&c->setup, &c->tokens, &finish, error);
     if (status != MORAINE_OK)
         c->tokens.count = before;
+    mr_album_cut(&c->album, status == MORAINE_OK ? c->album.count : c->album.sent);
+    c->album.sent = c->album.count;
     return status;
+}
+
+static void start_over(conversation *c) {
+    c->tokens.count = 0;
+    mr_album_cut(&c->album, 0);
+}
+
+/* Returns whether the line is the command /image. In a terminal, its failure is only a remark. */
+static bool attach(conversation *c, mr_text line, bool terminal, moraine_status *status,
+                   moraine_error *error) {
+    static const char command[] = "/image";
+    if (!mr_text_is(line, command) && !mr_text_starts(line, mr_text_of("/image ")))
+        return false;
+    *status = mr_album_add_typed(&c->album, c->setup.model, mr_text_skip(line, strlen(command)), error);
+    if (terminal) {
+        mr_console_note("%s", *status == MORAINE_OK ? "It goes with the next message." : error->message);
+        *status = MORAINE_OK;
+    }
+    return true;
 }
 
 static moraine_status take_turns(conversation *c, mr_editor *editor, moraine_error *error) {
@@ -106,6 +132,8 @@ static moraine_status take_turns(conversation *c, mr_editor *editor, moraine_err
     if (terminal)
         mr_console_note(
             "Ctrl-C stops an answer, /clear starts over, Ctrl-D leaves. A final \\ continues a line.");
+    if (terminal && moraine_model_describe(c->setup.model)->vision_path)
+        mr_console_note("/image FILE adds a picture to the next message.");
     while (!mr_terminated()) {
         mr_text message = {0};
         mr_interrupt_clear();
@@ -115,8 +143,8 @@ static moraine_status take_turns(conversation *c, mr_editor *editor, moraine_err
         if (status != MORAINE_OK || !message.data || mr_text_is(message, "/exit"))
             return status;
         if (mr_text_is(message, "/clear"))
-            c->tokens.count = 0;
-        else if (message.length)
+            start_over(c);
+        else if (message.length && !attach(c, message, terminal, &status, error))
             status = take_turn(c, message, error);
         /* A pass can fail once, as when the program is suspended, and loading again takes long. */
         if (status != MORAINE_OK && status != MORAINE_ERROR_IO && terminal)
@@ -144,7 +172,12 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
     /* Nothing follows a single prompt, unless it is kept for a later run. */
     options.no_cache |= one_prompt && !options.cache_directory;
     mr_session session;
-    moraine_status status = one_prompt ? prepare_prompt(&c, &options, error) : MORAINE_OK;
+    c.setup.album = &c.album;
+    moraine_status status = MORAINE_OK;
+    for (size_t i = 0; i < settings->images.count && status == MORAINE_OK; i++)
+        status = mr_album_add(&c.album, model, settings->images.values[i], error);
+    if (status == MORAINE_OK && one_prompt)
+        status = prepare_prompt(&c, &options, error);
     if (status == MORAINE_OK)
         status = mr_session_open(&session, model, &options, error);
     if (status == MORAINE_OK) {
@@ -153,13 +186,14 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
         mr_session_close(&session);
     }
     moraine_tokens_free(&c.tokens);
+    mr_album_free(&c.album);
     return status;
 }
 
 static moraine_status check(const mr_settings *settings, moraine_error *error) {
     if (settings->prompt && settings->prompt_file)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "give only one of --prompt and --prompt-file");
-    if (settings->tokens_file && (settings->prompt || settings->prompt_file))
+    if (settings->tokens_file && (settings->prompt || settings->prompt_file || settings->images.count))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "--tokens-file is the whole prompt: give no other");
     return MORAINE_OK;
 }

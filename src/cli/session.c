@@ -30,10 +30,35 @@ static moraine_status add_draft(const mr_settings *settings, moraine_model *mode
     return status;
 }
 
-moraine_status mr_session_open_model(const mr_settings *settings, moraine_model **model,
-                                     moraine_error *error) {
+static bool wants_vision(const mr_settings *settings, mr_command_id command) {
+    if (settings->vision.value == MR_VISION_OFF || (settings->mmproj && !strcmp(settings->mmproj, "off")))
+        return false;
+    const bool chats = !settings->prompt && !settings->prompt_file && !settings->tokens_file;
+    return command & (MR_COMMAND_SERVE | MR_COMMAND_PLAN) ||
+           (command == MR_COMMAND_RUN && (chats || settings->images.count));
+}
+
+static moraine_status add_vision(const mr_settings *settings, moraine_model *model, moraine_error *error) {
+    const moraine_vision vision = {sizeof vision, settings->mmproj,
+                                   (uint32_t)settings->image_min_tokens.value,
+                                   (uint32_t)settings->image_max_tokens.value};
+    const moraine_status status = moraine_model_add_vision(model, &vision, error);
+    if (status != MORAINE_OK && (settings->mmproj || status == MORAINE_ERROR_ARGUMENT))
+        return status;
+    if (status != MORAINE_OK)
+        mr_console_note("moraine: going on without pictures: %s", error->message);
+    else if (settings->vision.value != MR_VISION_AUTO && !moraine_model_describe(model)->vision_path)
+        mr_console_note("moraine: going on without pictures: no mmproj file beside the model fits it, so "
+                        "name one with --mmproj");
+    return MORAINE_OK;
+}
+
+moraine_status mr_session_open_model(const mr_settings *settings, mr_command_id command,
+                                     moraine_model **model, moraine_error *error) {
     MR_TRY(moraine_model_open(settings->model, model, error));
     moraine_status status = add_draft(settings, *model, error);
+    if (status == MORAINE_OK && wants_vision(settings, command))
+        status = add_vision(settings, *model, error);
     if (status == MORAINE_OK)
         status = mr_steering_apply(settings, *model, error);
     if (status != MORAINE_OK) {
@@ -70,6 +95,7 @@ moraine_options mr_session_options(const mr_settings *settings) {
     options.cache_ram = settings->cache_ram.value;
     options.cache_directory = settings->cache_directory;
     options.cache_disk = settings->cache_disk.value;
+    options.vision_on_cpu = settings->vision.value == MR_VISION_CPU;
     options.state_directory = mr_place(MR_PLACE_STATE);
     options.progress = on_progress;
     options.notice = on_notice;

@@ -4,9 +4,10 @@
 
 #include "cli/options.h"
 
-/* Opens `settings->model`, which is a path, with its draft layer. */
-moraine_status mr_session_open_model(const mr_settings *settings, moraine_model **model,
-                                     moraine_error *error);
+/* Opens `settings->model`, which is a path, with its draft layer, and with its vision encoder if `command`
+ * can meet a picture. */
+moraine_status mr_session_open_model(const mr_settings *settings, mr_command_id command,
+                                     moraine_model **model, moraine_error *error);
 /* The hardware options, the state folder, and callbacks that print progress and notices. */
 moraine_options mr_session_options(const mr_settings *settings);
 

@@ -70,7 +70,9 @@ static void run_layer(drafting *s, bool joint_rms) {
                                   .rows = 1,
                                   .logits = 1,
                                   .joint_rms = joint_rms,
-                                  .chained = s->depth > 0};
+                                  .chained = s->depth > 0,
+                                  .insets = d->job->gallery.insets,
+                                  .inset_count = d->job->gallery.count};
     }
     const double start = mr_seconds();
     mr_batch batch = {.user = s, .on_logits = take_guess};

@@ -35,6 +35,12 @@ moraine_status moraine_job_start(moraine_engine *engine, const moraine_request *
                              .count = (uint32_t)own.prompt_count};
     created->request.prompt = memcpy(created->tokens, own.prompt, own.prompt_count * sizeof *own.prompt);
     created->request.sampling = &created->sampling;
+    moraine_status status = mr_gallery_open(&created->gallery, engine->model, &own, created->tokens, error);
+    if (status != MORAINE_OK) {
+        mr_gallery_free(&created->gallery);
+        free(created);
+        return status;
+    }
 
     moraine_job **link = &engine->jobs;
     while (*link)
@@ -105,6 +111,7 @@ static void complete_result(moraine_job *job) {
     result->wait_seconds = job->begun_at - job->queued_at;
     result->prompt_seconds = answering_at - job->begun_at;
     result->generate_seconds = now - answering_at;
+    result->pictures_encoded = job->gallery.encoded;
     const moraine_stats *after = moraine_engine_stats(job->engine);
     result->expert_hits = after->expert_hits - job->before.expert_hits;
     result->expert_misses = after->expert_misses - job->before.expert_misses;
@@ -121,6 +128,7 @@ void mr_job_finish(moraine_job *job) {
     if (job->lane)
         mr_lanes_rest(&engine->lanes, job->lane);
     job->lane = NULL;
+    mr_gallery_free(&job->gallery);
     job->finished = true;
 }
 

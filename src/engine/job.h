@@ -2,6 +2,7 @@
 #ifndef MR_ENGINE_JOB_H
 #define MR_ENGINE_JOB_H
 
+#include "engine/gallery.h"
 #include "engine/handles.h"
 
 /* The guesses at a job's next tokens, for one pass. */
@@ -27,8 +28,9 @@ struct moraine_job {
     moraine_stats before; /* the engine's, when it began */
     moraine_result result;
     mr_guesses guesses;
+    mr_gallery gallery;
     uint32_t count;         /* the prompt and the answer so far; the lane has read fewer */
-    moraine_token tokens[]; /* drafts are put behind them */
+    moraine_token tokens[]; /* negative in a picture; drafts are put behind them */
 };
 
 /* A job's rows in a pass. */

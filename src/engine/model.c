@@ -1,5 +1,6 @@
 /* The model handle: the opened files and their tokenizer. */
 #include "engine/handles.h"
+#include "engine/picture.h"
 #include "engine/sized.h"
 #include "format/gguf.h"
 #include "model/steering.h"
@@ -72,6 +73,7 @@ moraine_status moraine_model_steer(moraine_model *model, const moraine_steering 
 void moraine_model_close(moraine_model *model) {
     if (!model)
         return;
+    mr_viewer_free(model->viewer);
     free(model->name);
     free(model->chat_template);
     if (model->tokenizer)

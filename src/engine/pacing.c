@@ -78,6 +78,11 @@ void mr_pace_chunk_ran(mr_pace *pace, uint32_t rows, uint32_t prefill, double se
     pace->owed = fmax(fmin(spare, seconds * (rate_is_known ? 0.5 : 0.03)), 1e-9); /* one pass at least */
 }
 
+void mr_pace_encoder_ran(mr_pace *pace, double seconds, bool overtook) {
+    pace->owed = fmax(seconds * (1 / USUAL_SHARE - 1), 1e-9);
+    pace->overtaken = fmax(pace->overtaken + (overtook ? seconds : -seconds), 0);
+}
+
 void mr_pace_decode_ran(mr_pace *pace, double seconds) {
     pace->owed = fmax(pace->owed - seconds, 0);
 }

@@ -24,6 +24,8 @@ uint32_t mr_pace_rows(const mr_pace *pace, uint32_t prefill);
 /* Whether a prompt with `left` tokens goes before the oldest, which has `oldest_left`. */
 bool mr_pace_overtakes(const mr_pace *pace, uint32_t left, uint32_t oldest_left);
 void mr_pace_chunk_ran(mr_pace *pace, uint32_t rows, uint32_t prefill, double seconds, bool overtook);
+/* A step of the vision encoder, which is as long as a chunk. */
+void mr_pace_encoder_ran(mr_pace *pace, double seconds, bool overtook);
 void mr_pace_decode_ran(mr_pace *pace, double seconds);
 
 /* The rows of the next pass over `left` tokens. Passes are of nearly equal length: a short one streams almost

@@ -40,7 +40,9 @@ static moraine_status forward(moraine_engine *engine, mr_part *parts, uint32_t c
                              .logits = parts[i].firm == mr_job_left(job) ? 1 + parts[i].drafts : 0,
                              .upcoming = parts[i].upcoming,
                              .tentative = parts[i].drafts,
-                             .joint_rms = mr_odds_joint_rms(&engine->tuner.odds)};
+                             .joint_rms = mr_odds_joint_rms(&engine->tuner.odds),
+                             .insets = job->gallery.insets,
+                             .inset_count = job->gallery.count};
         for (uint32_t row = 0; row < spans[i].logits; row++)
             p.asking[asking++] = i;
     }

@@ -1,6 +1,7 @@
 #include "engine/plan.h"
 
 #include "base/callbacks.h"
+#include "engine/gallery.h"
 #include "engine/lanes.h"
 #include "experts/experts.h"
 #include "experts/sizes.h"
@@ -153,8 +154,13 @@ static layout lay_out(const planner *p, uint32_t context, uint32_t prefill) {
     plan->prefill = MR_MIN(prefill, context);
     plan->batch = MR_MIN(p->options->batch ? p->options->batch : DEFAULT_BATCH, plan->prefill);
     plan->spec = MR_MIN(p->options->spec ? p->options->spec : MR_DECODE_ROWS, plan->prefill);
+    plan->vision_on_gpu =
+        p->model->mmproj && p->hardware->gpu && !p->options->vision_on_cpu && weights->first_layer == 0;
+    const mr_gallery_needs pictures = mr_gallery_measure(p->model, plan);
+    plan->vision_loan = pictures.vram;
+    plan->ram_vision = pictures.ram;
     plan->ram_work =
-        RAM_PROGRAM + (uint64_t)RAM_PER_WORD * weights->dims.vocabulary +
+        pictures.ram + RAM_PROGRAM + (uint64_t)RAM_PER_WORD * weights->dims.vocabulary +
         (plan->batch + MR_IDLE_LANES) * (mr_lane_measure(context) + context * sizeof(moraine_token)) +
         mr_inputs_measure(p->model, plan->prefill);
 
@@ -164,7 +170,7 @@ static layout lay_out(const planner *p, uint32_t context, uint32_t prefill) {
         plan->vram_work = needs.vram_work;
         plan->sequence_base = needs.sequence_base;
         plan->sequence_per_token = needs.sequence_per_token;
-        plan->prompt_loan = needs.prompt_loan;
+        plan->prompt_loan = MR_MAX(needs.prompt_loan, plan->vision_loan);
         plan->ram_work += RAM_DRIVER + needs.ram_work;
         plan->kv_resident = needs.ram_per_token ? needs.resident_tokens : 0;
         plan->ram_per_token = needs.ram_per_token;

@@ -158,6 +158,8 @@ static void mark_penalised(mr_sampler *s, const moraine_sampling *sampling, cons
         first = history->prompt_count;
     for (size_t i = first; i < history->count; i++) {
         moraine_token token = history->tokens[i];
+        if (token < 0) /* a picture's */
+            continue;
         if (!s->marks[token]) {
             s->marks[token] = 1;
             s->penalised[s->penalised_count++] = token;

@@ -29,6 +29,7 @@ static void park(moraine_job *job) {
     mr_lanes_park(&job->engine->lanes, job->lane);
     job->lane = NULL;
     job->snapshots_seen = 0;
+    mr_gallery_drop(&job->gallery, UINT32_MAX);
 }
 
 static uint32_t count_running(const moraine_engine *engine) {
@@ -90,9 +91,13 @@ static bool is_ready(const moraine_job *job) {
     return job->lane && !job->lane->spoilt && !job->ending;
 }
 
+static bool has_pictures_left(const moraine_job *job) {
+    return mr_gallery_reaches(&job->gallery, job->lane->track.count);
+}
+
 /* An answer, or the last few tokens of a prompt. */
 static bool fits_decode_pass(const moraine_job *job) {
-    return mr_job_left(job) <= mr_decode_rows(&job->engine->plan);
+    return mr_job_left(job) <= mr_decode_rows(&job->engine->plan) && !has_pictures_left(job);
 }
 
 /* Tokens from `position` to the next checkpoint that the job wants, or to its end. */
@@ -102,6 +107,18 @@ static uint32_t stretch(const moraine_job *job, uint32_t position) {
 
 /* ---- Prompts ---- */
 
+static void encode(moraine_job *job, uint32_t end, bool answers_wait, bool overtakes) {
+    moraine_error error;
+    const double start = mr_seconds();
+    if (mr_gallery_prepare(&job->gallery, job->engine, job->lane->track.count, end, answers_wait, &error) !=
+        MORAINE_OK) {
+        mr_job_fail(job, &error);
+        return;
+    }
+    mr_pace_encoder_ran(&job->engine->pace, mr_seconds() - start, overtakes);
+    mr_job_report(job);
+}
+
 static bool read_chunk(moraine_job *job, bool answers_wait, bool overtakes) {
     moraine_engine *engine = job->engine;
     moraine_error error;
@@ -110,25 +127,33 @@ static bool read_chunk(moraine_job *job, bool answers_wait, bool overtakes) {
         wait_or_fail(job, &error);
         return true;
     }
+    mr_gallery_drop(&job->gallery, job->lane->track.count);
     if (fits_decode_pass(job))
         return false;
     const uint32_t prefill = engine->plan.prefill, position = job->lane->track.count;
-    const uint32_t most = answers_wait ? mr_pace_rows(&engine->pace, prefill) : prefill;
+    const uint32_t paced = answers_wait ? mr_pace_rows(&engine->pace, prefill) : prefill;
+    const uint32_t most = has_pictures_left(job) ? MR_MIN(paced, MR_GALLERY_ROWS) : paced;
     mr_part part = {.job = job, .firm = mr_pace_divide(stretch(job, position), most)};
     part.upcoming = mr_pace_divide(stretch(job, position + part.firm), most);
     if (!make_room(job, position + part.firm))
         return false;
+    if (!mr_gallery_is_ready(&job->gallery, position, position + part.firm)) {
+        encode(job, position + part.firm, answers_wait, overtakes);
+        return true;
+    }
     const double start = mr_seconds();
     if (mr_pass_run(engine, &part, 1))
         mr_pace_chunk_ran(&engine->pace, part.firm, prefill, mr_seconds() - start, overtakes);
+    mr_gallery_drop(&job->gallery, job->lane->track.count);
     job->snapshots_seen = engine->lanes.snapshots.taken + 1;
     return true;
 }
 
-/* Returns whether a prompt took this step. */
+/* Returns whether a prompt took this step. Only the oldest of those with pictures left is read, which bounds
+ * their memory. */
 static bool read_prompt(moraine_engine *engine) {
     moraine_job *oldest = NULL, *shortest = NULL;
-    bool answers_wait = false;
+    bool answers_wait = false, pictures_taken = false;
     for (moraine_job *job = engine->jobs; job; job = job->next) {
         if (!is_ready(job))
             continue;
@@ -136,6 +161,11 @@ static bool read_prompt(moraine_engine *engine) {
             answers_wait = true;
             continue;
         }
+        if (has_pictures_left(job) && pictures_taken) {
+            mr_gallery_drop(&job->gallery, UINT32_MAX);
+            continue;
+        }
+        pictures_taken |= has_pictures_left(job);
         oldest = oldest ? oldest : job;
         shortest = shortest && mr_job_left(shortest) <= mr_job_left(job) ? shortest : job;
     }
@@ -187,6 +217,7 @@ static void decode(moraine_engine *engine) {
 
 bool moraine_engine_step(moraine_engine *engine) {
     mr_engine_backend(engine);
+    mr_watch_look(engine);
     mr_lanes_tidy(&engine->lanes);
     if (!engine->jobs)
         return false;

@@ -59,9 +59,13 @@ bool mr_gguf_is_draft_name(const char *name) {
     return has_extension(name) && strncmp(name, "mtp-", 4) == 0;
 }
 
+bool mr_gguf_is_vision_name(const char *name) {
+    return has_extension(name) && strstr(name, "mmproj");
+}
+
 /* Publishers put draft layers, vision towers and importance matrices beside a model, under these names. */
 static bool is_model_name(const char *name) {
-    return has_extension(name) && !strstr(name, "mmproj") && !mr_gguf_is_draft_name(name) &&
+    return has_extension(name) && !mr_gguf_is_vision_name(name) && !mr_gguf_is_draft_name(name) &&
            strncmp(name, "imatrix", 7) != 0;
 }
 

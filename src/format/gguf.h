@@ -25,6 +25,8 @@ void mr_gguf_close(mr_gguf *gguf);
 
 /* Whether a file is named as publishers name draft (MTP) layers. */
 bool mr_gguf_is_draft_name(const char *name);
+/* The same for vision encoders. */
+bool mr_gguf_is_vision_name(const char *name);
 
 /* Of the first shard, which holds the keys: for messages. */
 const char *mr_gguf_path(const mr_gguf *gguf);

@@ -21,6 +21,7 @@ typedef struct binder {
     const mr_gguf *gguf;
     const mr_dims *dims;
     mr_model_storage **storage;
+    uint64_t decoded_bytes;
     const mr_tensor *tensors;
     size_t tensor_count;
     bool *bound;     /* for each of `tensors` */
@@ -58,18 +59,17 @@ static shape_text describe(const uint64_t *dims) {
     return shape;
 }
 
-/* The tensor of `slices` matrices of this shape, or NULL after a failure. */
-static const mr_tensor *claim(binder *b, const char *name, uint32_t cols, uint32_t rows, uint32_t slices) {
+/* The tensor of this shape, or NULL after a failure. */
+static const mr_tensor *claim(binder *b, const char *name, const uint64_t dims[MR_TENSOR_RANK]) {
     if (b->status != MORAINE_OK)
         return NULL;
     const mr_tensor *tensor = find(b, name);
-    const uint64_t dims[MR_TENSOR_RANK] = {cols, rows, slices, 1};
     if (!tensor) {
         b->status = mr_fail(b->error, MORAINE_ERROR_FORMAT, "%s: tensor %s%s is missing. " INCONSISTENT,
                             mr_gguf_path(b->gguf), b->prefix, name);
         return NULL;
     }
-    if (memcmp(tensor->dims, dims, sizeof dims) != 0) {
+    if (memcmp(tensor->dims, dims, sizeof tensor->dims) != 0) {
         b->status =
             mr_fail(b->error, MORAINE_ERROR_FORMAT,
                     "%s: tensor %s has the shape [%s], but the model's keys call for [%s]. " INCONSISTENT,
@@ -82,7 +82,7 @@ static const mr_tensor *claim(binder *b, const char *name, uint32_t cols, uint32
 
 /* The first of `slices` matrices. */
 static mr_matrix stack(binder *b, const char *name, uint32_t cols, uint32_t rows, uint32_t slices) {
-    const mr_tensor *tensor = claim(b, name, cols, rows, slices);
+    const mr_tensor *tensor = claim(b, name, (const uint64_t[]){cols, rows, slices, 1});
     if (!tensor)
         return (mr_matrix){0};
     return (mr_matrix){.data = tensor->data,
@@ -98,11 +98,11 @@ static mr_matrix matrix(binder *b, const char *name, uint32_t cols, uint32_t row
 }
 
 /* Read, not taken from the mapping: each page fault would pull in a long run of its neighbours. */
-static const float *decode(binder *b, const char *name, uint32_t cols, uint32_t rows) {
-    const mr_tensor *tensor = claim(b, name, cols, rows, 1);
+static float *decode_tensor(binder *b, const mr_tensor *tensor) {
     if (!tensor)
         return NULL;
-    size_t count = (size_t)cols * rows;
+    size_t count = tensor->dims[0] * tensor->dims[1] * tensor->dims[2] * tensor->dims[3];
+    b->decoded_bytes += count * sizeof(float);
     mr_model_storage *storage = malloc(sizeof *storage + count * sizeof(float));
     void *blocks = malloc(tensor->bytes);
     b->status = storage && blocks ? mr_file_read(tensor->file, tensor->data, tensor->bytes, blocks, b->error)
@@ -115,6 +115,10 @@ static const float *decode(binder *b, const char *name, uint32_t cols, uint32_t 
         mr_dequantize(tensor->type, blocks, count, storage->values);
     free(blocks);
     return b->status == MORAINE_OK ? storage->values : NULL;
+}
+
+static const float *decode(binder *b, const char *name, uint32_t cols, uint32_t rows) {
+    return decode_tensor(b, claim(b, name, (const uint64_t[]){cols, rows, 1, 1}));
 }
 
 static const float *vector(binder *b, const char *name, uint32_t size) {
@@ -265,7 +269,7 @@ static moraine_status start(binder *b) {
 /* Ignoring a tensor, such as a bias, would give wrong answers without a sign. */
 static moraine_status finish(binder *b, bool (*is_spare)(const binder *b, const char *name)) {
     for (size_t i = 0; i < b->tensor_count && b->status == MORAINE_OK; i++)
-        if (!b->bound[i] && !is_spare(b, b->tensors[i].name))
+        if (!b->bound[i] && !(is_spare && is_spare(b, b->tensors[i].name)))
             b->status = mr_fail(b->error, MORAINE_ERROR_UNSUPPORTED,
                                 "%s: tensor %s has no place in a model of %u layers as Moraine knows it: use "
                                 "another release",
@@ -356,6 +360,71 @@ moraine_status mr_bind_draft(const mr_model *model, const mr_gguf *gguf, mr_draf
     draft->layer = (mr_layer){.attends = true, .slot = dims->attention_layers};
     bind_layer(&b, dims->layers, &draft->layer);
     return finish(&b, is_spare_in_draft);
+}
+
+/* ---- The vision encoder ---- */
+
+static mr_affine affine(binder *b, uint32_t cols, uint32_t rows) {
+    const mr_matrix weights = matrix(b, "weight", cols, rows);
+    return (mr_affine){weights, vector(b, "bias", rows)};
+}
+
+static mr_layer_norm layer_norm(binder *b, uint32_t width) {
+    const float *scale = vector(b, "weight", width);
+    return (mr_layer_norm){scale, vector(b, "bias", width)};
+}
+
+static void bind_vision_layer(binder *b, const mr_vision *v, uint32_t index, mr_vision_layer *layer) {
+    enter(b, "v.blk.%u.ln1.", index);
+    layer->attention_norm = layer_norm(b, v->width);
+    enter(b, "v.blk.%u.attn_qkv.", index);
+    layer->qkv = affine(b, v->width, 3 * v->width);
+    enter(b, "v.blk.%u.attn_out.", index);
+    layer->out = affine(b, v->width, v->width);
+    enter(b, "v.blk.%u.ln2.", index);
+    layer->mlp_norm = layer_norm(b, v->width);
+    enter(b, "v.blk.%u.ffn_up.", index);
+    layer->up = affine(b, v->width, v->hidden);
+    enter(b, "v.blk.%u.ffn_down.", index);
+    layer->down = affine(b, v->hidden, v->width);
+}
+
+/* The file has a kernel for each of a video's two frames, and a picture is both. */
+static mr_affine bind_patch(binder *b, uint32_t width) {
+    const uint64_t dims[] = {MR_PATCH_SIDE, MR_PATCH_SIDE, 3, width};
+    enter(b, "v.patch_embd.");
+    float *sum = decode_tensor(b, claim(b, "weight", dims));
+    const float *second = decode_tensor(b, claim(b, "weight.1", dims));
+    for (size_t i = 0; sum && second && i < (size_t)MR_PATCH_VALUES * width; i++)
+        sum[i] += second[i];
+    return (mr_affine){{.data = (const uint8_t *)sum,
+                        .type = MR_F32,
+                        .rows = width,
+                        .cols = MR_PATCH_VALUES,
+                        .row_bytes = MR_PATCH_VALUES * sizeof *sum},
+                       vector(b, "bias", width)};
+}
+
+moraine_status mr_bind_vision(mr_mmproj *mmproj, moraine_error *error) {
+    mr_vision *v = &mmproj->vision;
+    const uint32_t merged = MR_TOKEN_PATCHES * v->width;
+    binder b = {.gguf = mmproj->gguf,
+                .dims = &(mr_dims){.layers = v->layer_count},
+                .storage = &mmproj->storage,
+                .error = error};
+    MR_TRY(start(&b));
+    v->positions = decode(&b, "v.position_embd.weight", v->width, v->table_side * v->table_side);
+    v->patch = bind_patch(&b, v->width);
+    for (uint32_t i = 0; i < v->layer_count; i++)
+        bind_vision_layer(&b, v, i, &v->layers[i]);
+    enter(&b, "v.post_ln.");
+    v->merge_norm = layer_norm(&b, v->width);
+    enter(&b, "mm.0.");
+    v->merge_in = affine(&b, merged, merged);
+    enter(&b, "mm.2.");
+    v->merge_out = affine(&b, merged, v->out_width);
+    mmproj->decoded_bytes = b.decoded_bytes;
+    return finish(&b, NULL);
 }
 
 void mr_bind_release(mr_model_storage *storage) {

@@ -4,6 +4,7 @@
 
 #define SHARD(number) "pico-IQ3_S-0000" #number "-of-00002.gguf"
 #define DRAFT "mtp-pico-shared-Q4_K_M.gguf"
+#define VISION "mmproj-pico-BF16.gguf"
 
 /* Aligned as a mapped file would be. */
 #define EMBED(symbol, name)                                                                                  \
@@ -16,6 +17,7 @@
 EMBED(mr_pico_first, SHARD(1));
 EMBED(mr_pico_second, SHARD(2));
 EMBED(mr_pico_draft, DRAFT);
+EMBED(mr_pico_vision, VISION);
 
 #define IMAGE(symbol, name)                                                                                  \
     { "built-in " name, symbol, (uintptr_t)symbol##_end - (uintptr_t)(symbol) }
@@ -27,5 +29,10 @@ moraine_status mr_builtin_open(mr_gguf **gguf, moraine_error *error) {
 
 moraine_status mr_builtin_open_draft(mr_gguf **gguf, moraine_error *error) {
     const mr_gguf_image file = IMAGE(mr_pico_draft, DRAFT);
+    return mr_gguf_open_memory(&file, 1, gguf, error);
+}
+
+moraine_status mr_builtin_open_vision(mr_gguf **gguf, moraine_error *error) {
+    const mr_gguf_image file = IMAGE(mr_pico_vision, VISION);
     return mr_gguf_open_memory(&file, 1, gguf, error);
 }

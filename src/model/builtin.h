@@ -6,5 +6,6 @@
 
 moraine_status mr_builtin_open(mr_gguf **gguf, moraine_error *error);
 moraine_status mr_builtin_open_draft(mr_gguf **gguf, moraine_error *error);
+moraine_status mr_builtin_open_vision(mr_gguf **gguf, moraine_error *error);
 
 #endif

@@ -32,6 +32,7 @@ void mr_model_close(mr_model *model) {
     if (!model)
         return;
     mr_draft_free(model->draft);
+    mr_mmproj_close(model->mmproj);
     mr_bind_release(model->storage);
     free(model->steering);
     free(model->weights.layers);

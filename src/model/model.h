@@ -29,6 +29,8 @@ typedef struct mr_model {
     uint64_t draft_fingerprint;
     struct mr_draft *draft;
 
+    struct mr_mmproj *mmproj; /* NULL without a vision encoder */
+
     float *steering;               /* what the layers' control vectors point into */
     uint64_t steering_fingerprint; /* 0 without any */
 } mr_model;

@@ -5,14 +5,18 @@
 #include <stdlib.h>
 #include <time.h>
 
+static bool sees(const mr_server_setup *setup) {
+    return moraine_model_describe(setup->model)->vision_path;
+}
+
 void mr_handle_health(mr_visit *visit) {
     static const char *const names[] = {"loading", "ok", "draining"};
     const mr_server_setup *setup = &visit->server->setup;
     mr_view view;
     mr_monitor_view(&visit->server->monitor, &view);
     visit->status = view.state == MR_STATE_READY ? 200 : 503;
-    MR_PUT(&visit->out, "{'status':?,'service':'moraine','model':?,'loaded':?,'images':false,'api_key':?",
-           names[view.state], setup->model_name, view.loaded, (bool)setup->api_key);
+    MR_PUT(&visit->out, "{'status':?,'service':'moraine','model':?,'loaded':?,'images':?,'api_key':?",
+           names[view.state], setup->model_name, view.loaded, sees(setup), (bool)setup->api_key);
     if (view.loaded)
         MR_PUT(&visit->out, ",'max_context':?", view.plan.max_context);
     else
@@ -35,8 +39,9 @@ static void put_model(mr_visit *visit, uint32_t context) {
     MR_PUT(out,
            ",'max_model_len':?,'context_length':?,'meta':{'n_ctx':?,'n_ctx_train':?,'n_vocab':?,'size':?}",
            context, context, context, info->context_length, info->vocabulary, info->file_bytes);
-    mr_put(out, ",'status':{'value':'loaded'},"
-                "'architecture':{'input_modalities':['text'],'output_modalities':['text']}}");
+    mr_put(out, ",'status':{'value':'loaded'},'architecture':{'input_modalities':['text'");
+    mr_put(out, sees(&server->setup) ? ",'image'" : "");
+    mr_put(out, "],'output_modalities':['text']}}");
 }
 
 void mr_handle_model(mr_visit *visit) {
@@ -73,7 +78,8 @@ void mr_handle_props(mr_visit *visit) {
     mr_put(out, ",'chat_template_caps':{'supports_tools':true,'supports_tool_calls':true,"
                 "'supports_parallel_tool_calls':true,'supports_system_role':true,"
                 "'supports_preserve_reasoning':true,'supports_string_content':true,"
-                "'supports_typed_content':true},'modalities':{'vision':false,'audio':false}}");
+                "'supports_typed_content':true}");
+    MR_PUT(out, ",'modalities':{'vision':?,'audio':false}}", sees(setup));
 }
 
 void mr_handle_slots(mr_visit *visit) {

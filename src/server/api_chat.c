@@ -28,7 +28,7 @@ static void read_messages(mr_query *query) {
     for (size_t i = 0; i < mr_field_count(&messages); i++) {
         mr_field message = mr_field_item(&messages, i), content = mr_field_member(&message, "content");
         mr_draft *draft = mr_query_add(query, mr_read_role(&message), i);
-        mr_read_content(&content, draft->role, (mr_manner){.separator = ""}, &draft->content);
+        mr_read_content(query, &content, (mr_manner){.separator = ""}, draft);
         if (draft->role == MR_ROLE_ASSISTANT)
             read_assistant(query, &message, draft);
         if (draft->role == MR_ROLE_TOOL)

@@ -19,7 +19,7 @@ static void read_result(mr_query *query, const mr_field *block, size_t index) {
     mr_get_flag(block, "is_error", &failed);
     mr_buffer_add(&draft->content, failed ? "The tool failed." : "");
     draft->call_id = mr_get_text(block, "tool_use_id");
-    mr_read_content(&content, MR_ROLE_TOOL, manner, &draft->content);
+    mr_read_content(query, &content, manner, draft);
 }
 
 static void read_block(mr_query *query, const mr_field *block, mr_text type, mr_draft *draft) {
@@ -33,7 +33,7 @@ static void read_block(mr_query *query, const mr_field *block, mr_text type, mr_
         mr_get_object(block, "input");
         mr_read_call(query, block, mr_get_text(block, "id"), draft);
     } else {
-        mr_read_part(block, draft->role, manner, &draft->content);
+        mr_read_part(query, block, manner, draft);
     }
 }
 
@@ -44,7 +44,7 @@ static void read_message(mr_query *query, const mr_field *message) {
     if (!content.value)
         mr_field_refuse(&content, "is missing: it must be a string or a list of blocks");
     if (!mr_field_is(&content, json_type_array) || !mr_field_count(&content)) {
-        mr_read_content(&content, role, manner, &mr_query_add(query, role, message->index)->content);
+        mr_read_content(query, &content, manner, mr_query_add(query, role, message->index));
         return;
     }
     mr_draft *draft = NULL;
@@ -99,7 +99,7 @@ static void read_request(mr_query *query) {
 
     mr_field system = mr_field_member(body, "system"), messages = mr_field_member(body, "messages");
     if (system.value)
-        mr_read_content(&system, MR_ROLE_SYSTEM, manner, &mr_query_add(query, MR_ROLE_SYSTEM, 0)->content);
+        mr_read_content(query, &system, manner, mr_query_add(query, MR_ROLE_SYSTEM, 0));
     if (!mr_field_count(&messages))
         mr_field_refuse(&messages, "must be a list of at least one message");
     for (size_t i = 0; i < mr_field_count(&messages); i++) {

@@ -18,7 +18,7 @@ static void read_message(mr_query *query, const mr_field *item) {
     if (!draft || (draft->content.length && !draft->calls.length))
         draft = mr_query_add(query, role, item->index);
     mr_field content = mr_field_member(item, "content");
-    mr_read_content(&content, role, manner, &draft->content);
+    mr_read_content(query, &content, manner, draft);
 }
 
 static void read_reasoning(mr_query *query, const mr_field *item) {
@@ -28,8 +28,9 @@ static void read_reasoning(mr_query *query, const mr_field *item) {
     if (mr_seal_open(mr_get_text(item, "encrypted_content"), &draft->reasoning))
         return;
     mr_field content = mr_field_member(item, "content"), summary = mr_field_member(item, "summary");
-    mr_read_content(mr_field_count(&content) ? &content : &summary, MR_ROLE_ASSISTANT, manner,
-                    &draft->reasoning);
+    mr_draft thought = {.role = MR_ROLE_ASSISTANT, .content = draft->reasoning};
+    mr_read_content(query, mr_field_count(&content) ? &content : &summary, manner, &thought);
+    draft->reasoning = thought.content;
 }
 
 static void read_result(mr_query *query, const mr_field *item) {
@@ -39,7 +40,7 @@ static void read_result(mr_query *query, const mr_field *item) {
     if (mr_field_is(&output, json_type_object))
         mr_json_write(&draft->content, output.value);
     else
-        mr_read_content(&output, MR_ROLE_TOOL, manner, &draft->content);
+        mr_read_content(query, &output, manner, draft);
 }
 
 /* The items of other types are the records of hosted tools, which the model is not shown. */

@@ -85,7 +85,9 @@ static bool prepare(mr_exchange *x, uint32_t context) {
                                       .prompt_count = tokens->count,
                                       .sampling = &x->sampling,
                                       .max_new = (uint32_t)MR_MIN(query->max_tokens, INT32_MAX),
-                                      .ignore_stop = query->rules.ignore_stop};
+                                      .ignore_stop = query->rules.ignore_stop,
+                                      .pictures = x->prompt.pictures,
+                                      .picture_count = x->prompt.picture_count};
     task->eager = query->stream;
     task->wants_progress = query->stream && query->progress && x->response.dialect->progress;
     task->wants_scores = query->logprobs;

@@ -2,7 +2,7 @@
 
 #include "base/numbers.h"
 
-#define NOTE "[A picture or file was left out here: this model reads only text.]"
+#define NOTE "[A sound, video or file was left out here: this model cannot read it.]"
 
 void mr_query_open(mr_query *query, const mr_server_setup *setup, mr_text body, mr_fault *fault) {
     *query = (mr_query){.setup = setup,
@@ -14,6 +14,9 @@ void mr_query_open(mr_query *query, const mr_server_setup *setup, mr_text body, 
 }
 
 static void free_draft(mr_draft *draft) {
+    for (size_t i = 0; i < MR_LENGTH(draft->pictures, mr_attachment); i++)
+        moraine_picture_free(MR_LIST(draft->pictures, mr_attachment)[i].picture);
+    mr_buffer_free(&draft->pictures);
     mr_buffer_free(&draft->content);
     mr_buffer_free(&draft->reasoning);
     mr_buffer_free(&draft->calls);
@@ -57,9 +60,12 @@ bool mr_query_conclude(mr_query *query) {
                               .reasoning = mr_buffer_text(&draft->reasoning),
                               .calls = MR_LIST(draft->calls, mr_tool_call),
                               .call_count = MR_LENGTH(draft->calls, mr_tool_call),
-                              .call_id = draft->call_id};
+                              .call_id = draft->call_id,
+                              .pictures = MR_LIST(draft->pictures, mr_attachment),
+                              .picture_count = MR_LENGTH(draft->pictures, mr_attachment)};
         mr_list_add(&query->messages, &message, sizeof message);
-        failed |= draft->content.failed || draft->reasoning.failed || draft->calls.failed;
+        failed |=
+            draft->content.failed || draft->reasoning.failed || draft->calls.failed || draft->pictures.failed;
     }
     if (failed || query->messages.failed)
         mr_fault_memory(query->body.fault);
@@ -110,48 +116,62 @@ void mr_join(mr_buffer *text, const char *separator, mr_text part) {
     mr_buffer_append(text, part);
 }
 
+static bool is_picture(mr_text type) {
+    return mr_text_is(type, "image") || mr_text_is(type, "image_url") || mr_text_is(type, "input_image");
+}
+
 static bool is_media(mr_text type) {
-    static const char *const types[] = {"image", "image_url",  "input_image", "input_audio", "audio_url",
-                                        "file",  "input_file", "document",    "video",       "video_url"};
+    static const char *const types[] = {"input_audio", "audio_url", "file",     "input_file",
+                                        "document",    "video",     "video_url"};
     for (size_t i = 0; i < MR_COUNT(types); i++)
         if (mr_text_is(type, types[i]))
             return true;
     return false;
 }
 
-void mr_read_part(const mr_field *part, mr_role role, mr_manner manner, mr_buffer *text) {
+/* A picture parts two texts by itself. */
+static void add_text(mr_draft *draft, mr_manner manner, mr_text text) {
+    const size_t pictures = MR_LENGTH(draft->pictures, mr_attachment);
+    const bool parted =
+        pictures && MR_LIST(draft->pictures, mr_attachment)[pictures - 1].at == draft->content.length;
+    mr_join(&draft->content, parted ? "" : manner.separator, text);
+}
+
+void mr_read_part(mr_query *query, const mr_field *part, mr_manner manner, mr_draft *draft) {
     if (mr_field_is(part, json_type_string)) {
-        mr_join(text, manner.separator, mr_json_text(part->value));
+        add_text(draft, manner, mr_json_text(part->value));
         return;
     }
     mr_text type = mr_get_text(part, "type");
     mr_field source = mr_field_member(part, "source"), inner = mr_field_member(part, "content");
     if (mr_text_is(type, "document") && mr_text_is(mr_get_text(&source, "type"), "text"))
-        mr_join(text, manner.separator, mr_need_text(&source, "data"));
-    else if (is_media(type) && role == MR_ROLE_TOOL)
-        mr_join(text, "\n", mr_text_of(NOTE));
+        add_text(draft, manner, mr_need_text(&source, "data"));
+    else if (is_picture(type))
+        mr_read_picture(query, part, draft);
+    else if (is_media(type) && draft->role == MR_ROLE_TOOL)
+        mr_join(&draft->content, "\n", mr_text_of(NOTE));
     else if (is_media(type))
-        mr_field_refuse(part, "is a picture, a sound or a file, but this server reads only text: remove it");
+        mr_field_refuse(part, "is a sound, a video or a file, which this server cannot read: remove it");
     else if (mr_text_is(type, "search_result"))
-        mr_read_content(&inner, role, manner, text);
+        mr_read_content(query, &inner, manner, draft);
     else if (mr_text_is(type, "refusal"))
-        mr_join(text, manner.separator, mr_need_text(part, "refusal"));
+        add_text(draft, manner, mr_need_text(part, "refusal"));
     else if (!type.data || mr_text_is(type, "text") || mr_text_is(type, "input_text") ||
              mr_text_is(type, "output_text") || mr_field_member(part, "text").value)
-        mr_join(text, manner.separator, mr_need_text(part, "text"));
-    else if (!manner.skips_unknown && role != MR_ROLE_TOOL)
+        add_text(draft, manner, mr_need_text(part, "text"));
+    else if (!manner.skips_unknown && draft->role != MR_ROLE_TOOL)
         mr_field_refuse(part, "has an unknown type: send a part of type text");
 }
 
-void mr_read_content(const mr_field *content, mr_role role, mr_manner manner, mr_buffer *text) {
+void mr_read_content(mr_query *query, const mr_field *content, mr_manner manner, mr_draft *draft) {
     if (mr_field_is(content, json_type_string)) {
-        mr_join(text, manner.separator, mr_json_text(content->value));
+        add_text(draft, manner, mr_json_text(content->value));
         return;
     }
     if (content->value && !mr_field_is(content, json_type_array))
         mr_field_refuse(content, "must be a string or a list of parts");
     for (size_t i = 0; i < mr_field_count(content); i++) {
         mr_field part = mr_field_item(content, i);
-        mr_read_part(&part, role, manner, text);
+        mr_read_part(query, &part, manner, draft);
     }
 }

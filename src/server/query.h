@@ -17,6 +17,7 @@ typedef struct mr_draft {
     mr_role role;
     size_t source; /* its index in the client's list */
     mr_buffer content, reasoning, calls;
+    mr_buffer pictures; /* of mr_attachment, whose pictures it owns */
     mr_text call_id;
 } mr_draft;
 
@@ -40,6 +41,8 @@ typedef struct mr_query {
 
     /* Private lists: of mr_draft, mr_message, mr_tool, mr_text and json_object pointers. */
     mr_buffer drafts, messages, tools, stops, owned;
+    size_t picture_count;
+    double megapixels;
     mr_draft spare; /* handed out when RAM has run out */
 } mr_query;
 
@@ -66,10 +69,11 @@ typedef struct mr_manner {
     bool skips_unknown;    /* parts of an unknown type are left out, not refused */
 } mr_manner;
 
-/* Appends a string, or a list of parts. Pictures and files are refused, but in a tool's result become a note.
- */
-void mr_read_content(const mr_field *content, mr_role role, mr_manner manner, mr_buffer *text);
-void mr_read_part(const mr_field *part, mr_role role, mr_manner manner, mr_buffer *text);
+/* Appends a string, or a list of parts. What the model cannot be shown is refused, but in a tool's result
+ * becomes a note. */
+void mr_read_content(mr_query *query, const mr_field *content, mr_manner manner, mr_draft *draft);
+void mr_read_part(mr_query *query, const mr_field *part, mr_manner manner, mr_draft *draft);
+void mr_read_picture(mr_query *query, const mr_field *part, mr_draft *draft);
 /* Appends `part`, after `separator` unless `text` is empty. */
 void mr_join(mr_buffer *text, const char *separator, mr_text part);
 

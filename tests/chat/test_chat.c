@@ -82,7 +82,8 @@ static size_t count_added_tokens(const char *text) {
     snprintf(json, sizeof json, form, text);
     moraine_tokens tokens = {0};
     assert_ok(render_text(json, &tokens, &error));
-    assert_ok(mr_prompt_follow_up(pico, mr_text_of(text), MR_EFFORT_LOW, &tokens, &error));
+    assert_ok(mr_prompt_follow_up(pico, &(mr_message){MR_ROLE_USER, .content = mr_text_of(text)},
+                                  MR_EFFORT_LOW, &tokens, &error));
     size_t count = 0;
     for (size_t i = 0; i < tokens.count; i++)
         count += tokens.ids[i] >= moraine_token_find(pico, "<|endoftext|>");
@@ -140,7 +141,8 @@ static void a_follow_up_closes_the_answer(void **state) {
     for (size_t i = 0; i < MR_COUNT(cases); i++) {
         moraine_tokens tokens = {0}, expected = {0};
         append_spelt(&tokens, cases[i][0]);
-        assert_ok(mr_prompt_follow_up(pico, mr_text_of(" Why?\n"), MR_EFFORT_XHIGH, &tokens, &error));
+        assert_ok(mr_prompt_follow_up(pico, &(mr_message){MR_ROLE_USER, .content = mr_text_of(" Why?\n")},
+                                      MR_EFFORT_XHIGH, &tokens, &error));
         append_spelt(&expected, cases[i][0]);
         append_spelt(&expected, cases[i][1]);
         append_spelt(&expected, "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n<think>\n");

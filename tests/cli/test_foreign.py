@@ -22,7 +22,7 @@ class Foreign(ProgramTest):
         out, err = self.expect(0, "run", *STRATA.split(), *ask)
         self.assertEqual(out.decode(), self.output("run", *CPU, *GREEDY, *ask))
         noticed = """--pack --ple-gguf --expert-profile --vram-reserve-mib --mmap-experts --resident-experts --prefill
-            --mtp --mtp-draft-vocab --kv-grow --vision --stop-eos"""
+            --mtp --mtp-draft-vocab --kv-grow --stop-eos"""
         self.assertEqual(re.findall(r"(?m)^moraine: (--[\w-]+)", err), noticed.split())
 
     def test_serve_takes_the_same_line(self):
@@ -77,7 +77,7 @@ class Foreign(ProgramTest):
             "--prefill auto:": "--prefill takes",
             "-c big": "-c takes a whole number",
             "-ctk q2_k": "-ctk takes f16 or int8",
-            "--vision=yes": "--vision takes no value",
+            "--kv-grow=yes": "--kv-grow takes no value",
             "--pack": "--pack needs a value",
         }
         for line, complaint in cases.items():

@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 REAL_PROGRAMS = ["awk", "bash", "cat", "cp", "dirname", "env", "grep", "mkdir", "nproc", "rm", "sed", "touch"]
 LIBRARIES = ["cmocka", "hwloc", "json-c", "libedit", "libpcre2-8", "libutf8proc", "libzstd"]
-LIBRARIES += ["libcrypto", "libcurl", "libmicrohttpd", "libxxhash"]
+LIBRARIES += ["libcrypto", "libcurl", "libjpeg", "libmicrohttpd", "libpng", "libwebp", "libxxhash"]
 
 # Installing a package copies its folder under packages/ over the machine. An unknown package fails them all.
 MANAGER = """

@@ -9,8 +9,8 @@ from running import APIS, CHAT, CHATS, COMPLETIONS, HELLO, MESSAGES, RESPONSES, 
 WEATHER = CHATS["tool_call"]["tools"][0]
 FLAT_WEATHER = {"type": "function", **WEATHER["function"]}
 ADD = CHATS["tool_call_think"]["tools"][1]
-PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
-NOTE = "[A picture or file was left out here: this model reads only text.]"
+DOCUMENT = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
+NOTE = "[A sound, video or file was left out here: this model cannot read it.]"
 
 
 class Fields(ServerTest):
@@ -216,7 +216,7 @@ class Habits(ServerTest):
             {"type": "web_search_tool_result", "content": []},
             {"type": "tool_use", "id": "1", "name": "f", "input": {}},
         ]
-        result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "tool_reference"}, PICTURE]}
+        result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "tool_reference"}, DOCUMENT]}
         messages = [user("Hi"), {"role": "assistant", "content": said}, user([result])]
         body = {"messages": messages, "tools": [{"type": "web_search_20250305", "name": "web_search"}]}
         plain = [user("Hi"), {"role": "assistant", "tool_calls": [{"name": "f"}]}, {"role": "tool", "content": NOTE}]
@@ -260,7 +260,7 @@ class Habits(ServerTest):
         item = self.server.ok(RESPONSES, body)["output"][0]
         self.assertEqual(self.server.ok(RESPONSES, body | {"max_tokens": 20})["output"], [])  # cut off
         self.assertEqual((item["type"], item["input"]), ("custom_tool_call", "fox"))
-        result = {"type": "custom_tool_call_output", "call_id": item["call_id"], "output": [{"type": "input_image"}]}
+        result = {"type": "custom_tool_call_output", "call_id": item["call_id"], "output": [{"type": "input_file"}]}
         prompt = self.prompt(input=[user("Hi"), item, result])
         self.assertIn("<parameter=input>\nfox\n</parameter>", prompt)
         self.assertIn(NOTE, prompt)
@@ -316,8 +316,8 @@ class Habits(ServerTest):
     def test_zed_and_launchers_read_capabilities(self):
         props, health = self.server.ok("/props"), self.server.ok("/health")
         self.assertTrue(props["chat_template_caps"]["supports_tools"])
-        self.assertEqual((props["modalities"]["vision"], props["total_slots"]), (False, len(self.server.ok("/slots"))))
-        self.assertEqual([health[key] for key in ("status", "loaded", "images", "api_key")], ["ok", True, False, False])
+        self.assertEqual((props["modalities"]["vision"], props["total_slots"]), (True, len(self.server.ok("/slots"))))
+        self.assertEqual([health[key] for key in ("status", "loaded", "images", "api_key")], ["ok", True, True, False])
 
     def test_histories_hold_empty_turns_and_malformed_arguments(self):
         call = {"id": "1", "function": {"name": "add", "arguments": '{"a": 1, "b'}}

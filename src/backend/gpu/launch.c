@@ -32,6 +32,7 @@ static const struct {
     {MR_PORTABLE_ATTENTION, "attend_int8", "portable_attend_int8"},
     {MR_PORTABLE_ATTENTION, "attend_densely_f16", "portable_attend_densely_f16"},
     {MR_PORTABLE_ATTENTION, "attend_densely_int8", "portable_attend_densely_int8"},
+    {MR_PORTABLE_ATTENTION, "vision_attend", "portable_vision_attend"},
     {MR_PORTABLE_ATTENTION, "score_blocks", "portable_score_blocks"},
 };
 

@@ -2,6 +2,7 @@
 #ifndef MR_BACKEND_GPU_PASS_H
 #define MR_BACKEND_GPU_PASS_H
 
+#include "backend/gpu/kernels/vision_args.h"
 #include "backend/gpu/layout.h"
 
 /* X(name, threads in a block) */
@@ -28,7 +29,9 @@
     X(delta_step_silu, MR_K_DELTA_THREADS)  X(delta_finish_silu, MR_K_FLAT_THREADS) \
     X(combine_one, MR_K_COMBINE_THREADS)    X(write_stream, MR_K_FLAT_THREADS)    X(join_one, MR_K_JOIN_THREADS) \
     X(attend_densely_f16, MR_K_DENSE_THREADS) X(attend_densely_int8, MR_K_DENSE_THREADS) \
-    X(send_rows, MR_K_FLAT_THREADS)         X(receive_rows, MR_K_FLAT_THREADS)
+    X(send_rows, MR_K_FLAT_THREADS)         X(receive_rows, MR_K_FLAT_THREADS) \
+    X(vision_add, MR_K_VISION_THREADS)      X(vision_gelu, MR_K_VISION_THREADS) \
+    X(vision_heads, MR_K_VISION_THREADS)    X(vision_attend, MR_K_VISION_THREADS)
 // clang-format on
 
 typedef enum mr_kernel_id {
@@ -208,6 +211,16 @@ void mr_gpu_bring_pages(mr_gpu *gpu, const mr_segment *segment);
 uint64_t mr_gpu_staged_bytes(const mr_gpu *gpu, const mr_segment *segment);
 void mr_gpu_free_spare_pages(mr_gpu *gpu);
 
+/* ferry.c */
+
+/* Within RAM, by all threads. */
+void mr_gpu_copy_ram(mr_gpu *gpu, void *to, const void *from, uint64_t bytes);
+/* These are done with the RAM when they return. `file` maps `from`, or is NULL. */
+void mr_gpu_ferry_down(mr_gpu *gpu, void *to, mr_address from, uint64_t bytes);
+void mr_gpu_ferry_up(mr_gpu *gpu, mr_address to, const void *from, uint64_t bytes);
+moraine_status mr_gpu_ferry_file(mr_gpu *gpu, mr_address to, const mr_file *file, const void *from,
+                                 uint64_t bytes, moraine_error *error);
+
 /* saving.c */
 
 moraine_status mr_gpu_checkpoint_save(mr_backend *backend, mr_state *state, void *to, moraine_error *error);
@@ -312,6 +325,9 @@ void mr_prompt_project(mr_gpu *gpu, const char *label, const mr_projection *proj
  * unless it says otherwise. */
 void mr_prompt_expand(mr_gpu *gpu, const mr_projection *projection, mr_k_expand expand);
 void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices);
+/* The same outside a pass, with all arguments given but `depth`. */
+void mr_gpu_expand(mr_gpu *gpu, const mr_k_expand *expand);
+void mr_gpu_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices);
 
 /* mailbox.c: the host's side of a pass */
 

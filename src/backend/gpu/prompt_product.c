@@ -13,40 +13,43 @@ static size_t gemm_shared(uint32_t columns) {
     return sizeof(uint16_t) * MR_K_GEMM_STAGES * (MR_K_GEMM_ROWS + columns) * MR_K_GEMM_STRIDE;
 }
 
+void mr_gpu_expand(mr_gpu *gpu, const mr_k_expand *expand) {
+    MR_LAUNCH(gpu, expand, "unpacking weights", expand->rows / (MR_K_FLAT_THREADS / 32 * MR_K_TILE),
+              mr_blocks(expand->stride, MR_K_CHUNK), 0, *expand);
+}
+
 void mr_prompt_expand(mr_gpu *gpu, const mr_projection *projection, mr_k_expand expand) {
     memcpy(expand.matrices, projection->matrices, sizeof expand.matrices);
     memcpy(expand.first_rows, projection->columns, sizeof expand.first_rows);
     expand.out = gpu->prompt.expanded;
     expand.rows = projection->columns[projection->count];
-    MR_LAUNCH(gpu, expand, "unpacking weights", expand.rows / (MR_K_FLAT_THREADS / 32 * MR_K_TILE),
-              mr_blocks(expand.stride, MR_K_CHUNK), 0, expand);
+    mr_gpu_expand(gpu, &expand);
 }
 
 /* How long a product takes with blocks of 256 and of 128 columns, in tenths of a wide block over the whole
  * depth. Two narrow blocks share a multiprocessor and read a third more than the wide one in their place. */
-static double wide_time(const mr_gpu *gpu, uint32_t columns, uint32_t slices) {
-    uint64_t blocks =
-        (uint64_t)mr_blocks(gpu->batch->rows, MR_K_GEMM_ROWS) * mr_blocks(columns, 256) * slices;
+static double wide_time(const mr_gpu *gpu, uint32_t rows, uint32_t columns, uint32_t slices) {
+    uint64_t blocks = (uint64_t)mr_blocks(rows, MR_K_GEMM_ROWS) * mr_blocks(columns, 256) * slices;
     if (gemm_shared(256) > gpu->info->shared_bytes || 4 * mr_round_up(columns, 256) > 5ULL * columns)
         return INFINITY; /* it does not fit, or too much of it would be padding */
     return 10.0 * mr_blocks(blocks, gpu->info->multiprocessors) / slices;
 }
 
-static double narrow_time(const mr_gpu *gpu, uint32_t columns, uint32_t slices) {
-    uint64_t blocks =
-        (uint64_t)mr_blocks(gpu->batch->rows, MR_K_GEMM_ROWS) * mr_blocks(columns, 128) * slices;
+static double narrow_time(const mr_gpu *gpu, uint32_t rows, uint32_t columns, uint32_t slices) {
+    uint64_t blocks = (uint64_t)mr_blocks(rows, MR_K_GEMM_ROWS) * mr_blocks(columns, 128) * slices;
     uint32_t rounds = mr_blocks(blocks, gpu->info->multiprocessors), pairs = rounds / 2;
     return (12.0 * pairs + 8.0 * (rounds % 2)) / slices;
 }
 
 uint32_t mr_prompt_slices(const mr_gpu *gpu, uint32_t columns, uint32_t depth, uint64_t room) {
+    const uint32_t rows = gpu->batch->rows;
     uint32_t best = 1;
     double least = INFINITY;
     for (uint32_t slices = 1; slices <= MOST_SLICES && (slices == 1 || (uint64_t)slices * columns <= room);
          slices++) {
         if (depth % (slices * MR_K_GEMM_STEP))
             continue;
-        double time = fmin(wide_time(gpu, columns, slices), narrow_time(gpu, columns, slices)) *
+        double time = fmin(wide_time(gpu, rows, columns, slices), narrow_time(gpu, rows, columns, slices)) *
                       (depth + SLICE_COST * slices);
         if (time < least) {
             least = time;
@@ -56,18 +59,23 @@ uint32_t mr_prompt_slices(const mr_gpu *gpu, uint32_t columns, uint32_t depth, u
     return best;
 }
 
-void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices) {
-    gemm.weights = gpu->prompt.expanded;
-    gemm.rows = gemm.rows ? gemm.rows : gpu->batch->rows;
+void mr_gpu_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices) {
     gemm.depth = gemm.stride / slices;
     uint32_t strips = mr_blocks(gemm.rows, MR_K_GEMM_ROWS), narrow = strips * mr_blocks(gemm.columns, 128);
     if (gemm.mixed)
         MR_LAUNCH(gpu, gemm_mix, label, narrow, 1, gemm_shared(128), gemm);
-    else if (wide_time(gpu, gemm.columns, slices) < narrow_time(gpu, gemm.columns, slices))
+    else if (wide_time(gpu, gemm.rows, gemm.columns, slices) <
+             narrow_time(gpu, gemm.rows, gemm.columns, slices))
         MR_LAUNCH(gpu, gemm_wide, label, strips * mr_blocks(gemm.columns, 256), slices, gemm_shared(256),
                   gemm);
     else
         MR_LAUNCH(gpu, gemm_narrow, label, narrow, slices, gemm_shared(128), gemm);
+}
+
+void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices) {
+    gemm.weights = gpu->prompt.expanded;
+    gemm.rows = gemm.rows ? gemm.rows : gpu->batch->rows;
+    mr_gpu_multiply(gpu, label, gemm, slices);
 }
 
 void mr_prompt_project(mr_gpu *gpu, const char *label, const mr_projection *projection, mr_address in,

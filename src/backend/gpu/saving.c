@@ -1,31 +1,9 @@
-/* Checkpoints and pages, to and from ordinary RAM. They pass through two pinned ferries in turn, so that the
- * pool's threads copy one while the other crosses PCIe.
+/* Checkpoints and pages, to and from ordinary RAM.
  *
  * A checkpoint is the DeltaNet's matrices, then the tokens that rows need of each history, the latest first.
  * A page is its cells, then its block keys. A change to either needs a new version in mr_saved_form_of.
  * Both are the whole model's: a section copies its own parts of them, and leaves the rest alone. */
 #include "backend/gpu/pass.h"
-
-#include <string.h>
-
-enum { SHARE = 256 << 10 }; /* bytes that a thread copies at a time */
-
-typedef struct copying {
-    uint8_t *to;
-    const uint8_t *from;
-    uint64_t bytes;
-} copying;
-
-static void copy_share(void *context, uint32_t item, uint32_t thread) {
-    (void)thread;
-    const copying *c = context;
-    const uint64_t start = (uint64_t)item * SHARE;
-    memcpy(c->to + start, c->from + start, MR_MIN(SHARE, c->bytes - start));
-}
-
-static void copy(mr_gpu *gpu, copying c) {
-    mr_pool_run(gpu->threads, mr_blocks(c.bytes, SHARE), copy_share, &c);
-}
 
 /* Part of a checkpoint or a page: in VRAM, or else in pinned RAM. */
 typedef struct extent {
@@ -35,45 +13,14 @@ typedef struct extent {
     uint64_t at; /* in the saved bytes */
 } extent;
 
-static uint8_t *ferry(const mr_gpu *gpu, uint64_t trip) {
-    return mr_host(gpu, gpu->host_layout.ferries + trip % 2 * gpu->host_layout.ferry_bytes);
-}
-
-static void download(mr_gpu *gpu, uint8_t *to, extent from) {
-    const uint64_t load = gpu->host_layout.ferry_bytes, trips = mr_divide_up(from.bytes, load);
-    for (uint64_t trip = 0; trip <= trips; trip++) {
-        if (trip < trips) {
-            mr_stream_download(gpu->stream, ferry(gpu, trip), from.vram + trip * load,
-                               MR_MIN(load, from.bytes - trip * load));
-            mr_event_record(gpu->ferried[trip % 2], gpu->stream);
-        }
-        if (trip > 0) {
-            const uint64_t start = (trip - 1) * load;
-            mr_event_sync(gpu->ferried[(trip - 1) % 2]);
-            copy(gpu, (copying){to + start, ferry(gpu, trip - 1), MR_MIN(load, from.bytes - start)});
-        }
-    }
-}
-
-static void upload(mr_gpu *gpu, extent to, const uint8_t *from) {
-    const uint64_t load = gpu->host_layout.ferry_bytes;
-    for (uint64_t start = 0; start < to.bytes; start += load) {
-        const uint64_t trip = gpu->uploads++, bytes = MR_MIN(load, to.bytes - start);
-        mr_event_sync(gpu->ferried[trip % 2]);
-        copy(gpu, (copying){ferry(gpu, trip), from + start, bytes});
-        mr_stream_upload(gpu->stream, to.vram + start, ferry(gpu, trip), bytes);
-        mr_event_record(gpu->ferried[trip % 2], gpu->stream);
-    }
-}
-
 static moraine_status save(mr_gpu *gpu, const extent *extents, size_t count, uint8_t *to,
                            moraine_error *error) {
     for (const extent *e = extents; e < extents + count; e++) {
         if (e->vram) {
-            download(gpu, to + e->at, *e);
+            mr_gpu_ferry_down(gpu, to + e->at, e->vram, e->bytes);
         } else {
             mr_stream_sync(gpu->stream);
-            copy(gpu, (copying){to + e->at, e->ram, e->bytes});
+            mr_gpu_copy_ram(gpu, to + e->at, e->ram, e->bytes);
         }
     }
     return mr_device_check(gpu->device, error);
@@ -83,10 +30,10 @@ static moraine_status load(mr_gpu *gpu, const extent *extents, size_t count, con
                            moraine_error *error) {
     for (const extent *e = extents; e < extents + count; e++) {
         if (e->vram) {
-            upload(gpu, *e, from + e->at);
+            mr_gpu_ferry_up(gpu, e->vram, from + e->at, e->bytes);
         } else {
             mr_stream_sync(gpu->stream);
-            copy(gpu, (copying){e->ram, from + e->at, e->bytes});
+            mr_gpu_copy_ram(gpu, e->ram, from + e->at, e->bytes);
         }
     }
     return mr_device_check(gpu->device, error);

@@ -4,6 +4,7 @@
 #include "args.h"
 #include "format/types.h"
 #include "port.h"
+#include "vision_args.h"
 
 #undef TILE_PAIRS
 
@@ -96,6 +97,9 @@ namespace heads {
 namespace indexer {
 #include "select.cu"
 }
+namespace vision {
+#include "vision.cu"
+}
 
 #pragma pop_macro("MR_KERNEL")
 
@@ -115,4 +119,5 @@ MR_PORTABLE(attend_f16, MR_K_ATTEND_THREADS, mr_k_attention, heads::attend_f16)
 MR_PORTABLE(attend_int8, MR_K_ATTEND_THREADS, mr_k_attention, heads::attend_int8)
 MR_PORTABLE(attend_densely_f16, MR_K_DENSE_THREADS, mr_k_attention, heads::attend_densely_f16)
 MR_PORTABLE(attend_densely_int8, MR_K_DENSE_THREADS, mr_k_attention, heads::attend_densely_int8)
+MR_PORTABLE(vision_attend, MR_K_VISION_THREADS, mr_k_vision_attention, vision::vision_attend)
 MR_PORTABLE(score_blocks, MR_K_ATTEND_THREADS, mr_k_attention, indexer::score_blocks)

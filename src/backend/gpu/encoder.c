@@ -1,0 +1,243 @@
+#include "backend/gpu/encoder.h"
+
+#include "backend/gpu/pass.h"
+
+#define FLOAT sizeof(float)
+#define SHORT sizeof(uint16_t)
+enum { SLACK = 256 }; /* kernels read a little to either side of a matrix */
+
+typedef struct loan {
+    mr_address x, y;           /* floats: the patches, and the latest product */
+    mr_address normed, hidden; /* shorts. Attention's parts lie in the latter, and its result in the former */
+    mr_address stored, expanded, bias; /* the latest product's weights */
+    mr_address norm_scale, norm_bias, turns, end;
+} loan;
+
+typedef struct encoder {
+    mr_gpu *gpu;
+    mr_encoding *encoding;
+    const mr_vision *vision;
+    uint32_t patches;
+    loan at;
+    float *x, *pixels, *turns; /* in RAM, where x waits between calls */
+    moraine_status status;     /* of reading the weights */
+    moraine_error *error;
+} encoder;
+
+/* ---- Memory ---- */
+
+typedef struct largest {
+    uint64_t stored, expanded, outputs;
+} largest;
+
+static void include(largest *most, const mr_affine *affine) {
+    const mr_matrix *matrix = &affine->matrix;
+    most->stored = MR_MAX(most->stored, mr_matrix_bytes(matrix));
+    most->expanded = MR_MAX(most->expanded, SHORT * mr_padded(matrix->rows) * mr_padded(matrix->cols));
+    most->outputs = MR_MAX(most->outputs, mr_padded(matrix->rows));
+}
+
+static loan lay_out(const mr_vision *v, uint32_t tokens, mr_address base) {
+    const uint64_t patches = (uint64_t)MR_TOKEN_PATCHES * tokens;
+    largest most = {0};
+    include(&most, &v->patch);
+    for (const mr_vision_layer *layer = v->layers; layer < v->layers + v->layer_count; layer++) {
+        include(&most, &layer->qkv);
+        include(&most, &layer->out);
+        include(&most, &layer->up);
+        include(&most, &layer->down);
+    }
+    const uint64_t widest =
+        MR_MAX(MR_MAX(most.outputs, MR_PATCH_VALUES), mr_padded(v->out_width) / MR_TOKEN_PATCHES);
+    include(&most, &v->merge_in);
+    include(&most, &v->merge_out);
+    loan l;
+    l.x = mr_carve(&base, FLOAT * MR_MAX(patches * v->width, (uint64_t)tokens * v->out_width));
+    l.y = mr_carve(&base, FLOAT * patches * widest);
+    l.normed = mr_carve(&base, SHORT * patches * mr_padded(v->width));
+    l.hidden = mr_carve(&base, SHORT * patches * MR_MAX(widest, 3ULL * v->heads * MR_K_VISION_HEAD));
+    l.stored = mr_carve(&base, most.stored + SLACK);
+    l.expanded = mr_carve(&base, most.expanded);
+    l.bias = mr_carve(&base, FLOAT * most.outputs);
+    l.norm_scale = mr_carve(&base, FLOAT * v->width);
+    l.norm_bias = mr_carve(&base, FLOAT * v->width);
+    l.turns = mr_carve(&base, FLOAT * mr_turn_floats(v, tokens));
+    l.end = base;
+    return l;
+}
+
+mr_encoder_needs mr_gpu_encoder_measure(const mr_vision *vision, uint32_t tokens) {
+    const uint64_t floats = (uint64_t)MR_TOKEN_PATCHES * tokens * (vision->width + MR_PATCH_VALUES) +
+                            mr_turn_floats(vision, tokens);
+    return (mr_encoder_needs){lay_out(vision, tokens, 0).end, mr_round_up(FLOAT * floats, 2 * MR_MIB)};
+}
+
+static void send(encoder *g, mr_address to, const float *from, uint64_t count) {
+    mr_gpu_ferry_up(g->gpu, to, from, FLOAT * count);
+}
+
+/* ---- Operations ---- */
+
+/* y = in . the matrix, whose bias is left for the next kernel to add. */
+static void multiply(encoder *g, const mr_affine *affine, mr_address in, uint32_t rows) {
+    const mr_matrix *matrix = &affine->matrix;
+    if (g->status == MORAINE_OK)
+        g->status = mr_gpu_ferry_file(g->gpu, g->at.stored, matrix->file, matrix->data,
+                                      mr_matrix_bytes(matrix), g->error);
+    send(g, g->at.bias, affine->bias, matrix->rows);
+    const uint32_t columns = mr_padded(matrix->rows), stride = mr_padded(matrix->cols);
+    const mr_k_expand expand = {.matrices = {mr_matrix_at(matrix, g->at.stored)},
+                                .first_rows = {0, columns},
+                                .out = g->at.expanded,
+                                .rows = columns,
+                                .stride = stride};
+    mr_gpu_expand(g->gpu, &expand);
+    mr_gpu_multiply(g->gpu, "vision",
+                    (mr_k_gemm){.in = in,
+                                .weights = expand.out,
+                                .out = g->at.y,
+                                .rows = rows,
+                                .columns = columns,
+                                .stride = stride},
+                    1);
+}
+
+static void launch_add(encoder *g, mr_k_vision_add add) {
+    add.x = g->at.x;
+    add.bias = g->at.bias;
+    MR_LAUNCH(g->gpu, vision_add, "vision", mr_blocks(add.rows, MR_K_VISION_THREADS / 32), 1, 0, add);
+}
+
+/* x += y */
+static void add(encoder *g, uint32_t rows, uint32_t width) {
+    launch_add(g, (mr_k_vision_add){.y = g->at.y, .rows = rows, .width = width});
+}
+
+/* normed = LN(x += y), where `y` may be 0 */
+static void normalise(encoder *g, mr_address y, const mr_layer_norm *norm, uint32_t stride) {
+    const mr_vision *v = g->vision;
+    send(g, g->at.norm_scale, norm->scale, v->width);
+    send(g, g->at.norm_bias, norm->bias, v->width);
+    launch_add(g, (mr_k_vision_add){.y = y,
+                                    .norm_scale = g->at.norm_scale,
+                                    .norm_bias = g->at.norm_bias,
+                                    .normed = g->at.normed,
+                                    .rows = g->patches,
+                                    .width = v->width,
+                                    .normed_stride = stride,
+                                    .epsilon = v->epsilon});
+}
+
+/* hidden = gelu(y) */
+static void activate(encoder *g, uint32_t rows, uint32_t width, bool exact) {
+    const mr_k_vision_gelu gelu = {g->at.y, g->at.bias, g->at.hidden, width, exact};
+    MR_LAUNCH(g->gpu, vision_gelu, "vision", rows, mr_blocks(mr_padded(width) / 8, MR_K_VISION_THREADS), 0,
+              gelu);
+}
+
+/* normed = Attention(y) */
+static void attend(encoder *g) {
+    const mr_k_vision_attention a = {.y = g->at.y,
+                                     .bias = g->at.bias,
+                                     .turns = g->at.turns,
+                                     .parts = g->at.hidden,
+                                     .out = g->at.normed,
+                                     .patches = g->patches,
+                                     .columns = g->encoding->columns,
+                                     .heads = g->vision->heads,
+                                     .head = g->vision->head};
+    MR_LAUNCH(g->gpu, vision_heads, "vision", g->patches, 1, 0, a);
+    MR_LAUNCH(g->gpu, vision_attend, "vision", mr_blocks(g->patches, MR_K_VISION_QUERIES), a.heads,
+              MR_K_VISION_SHARED, a);
+}
+
+/* ---- Stages: each layer, of which the first starts from the pixels and the last ends with the merger ----
+ */
+
+static void read_token(void *context, uint32_t token, uint32_t thread) {
+    (void)thread;
+    const encoder *g = context;
+    for (uint32_t patch = MR_TOKEN_PATCHES * token; patch < MR_TOKEN_PATCHES * (token + 1); patch++)
+        mr_encoding_read_patch(g->encoding, patch, g->pixels + (size_t)patch * MR_PATCH_VALUES,
+                               g->x + (size_t)patch * g->vision->width);
+}
+
+static void embed(encoder *g) {
+    const mr_matrix pixels = {
+        .type = MR_F32, .rows = g->patches, .cols = MR_PATCH_VALUES, .row_bytes = FLOAT * MR_PATCH_VALUES};
+    const mr_k_unpack unpack = {.rows = mr_matrix_at(&pixels, g->at.y), .shorts = g->at.hidden};
+    send(g, g->at.y, g->pixels, (uint64_t)g->patches * MR_PATCH_VALUES);
+    MR_LAUNCH(g->gpu, unpack_rows, "vision", g->patches, mr_blocks(MR_PATCH_VALUES / 8, MR_K_FLAT_THREADS), 0,
+              unpack);
+    multiply(g, &g->vision->patch, g->at.hidden, g->patches);
+    add(g, g->patches, g->vision->width);
+}
+
+static void run_layer(encoder *g, const mr_vision_layer *layer) {
+    const mr_vision *v = g->vision;
+    normalise(g, 0, &layer->attention_norm, mr_padded(v->width));
+    multiply(g, &layer->qkv, g->at.normed, g->patches);
+    attend(g);
+    multiply(g, &layer->out, g->at.normed, g->patches);
+    normalise(g, g->at.y, &layer->mlp_norm, mr_padded(v->width));
+    multiply(g, &layer->up, g->at.normed, g->patches);
+    activate(g, g->patches, v->hidden, false);
+    multiply(g, &layer->down, g->at.hidden, g->patches);
+    add(g, g->patches, v->width);
+}
+
+/* Leaves the tokens' vectors in x. Without padding, a token's four patches are one row. */
+static void merge(encoder *g) {
+    const mr_vision *v = g->vision;
+    const uint32_t tokens = g->patches / MR_TOKEN_PATCHES;
+    normalise(g, 0, &v->merge_norm, v->width);
+    multiply(g, &v->merge_in, g->at.normed, tokens);
+    activate(g, tokens, MR_TOKEN_PATCHES * v->width, true);
+    multiply(g, &v->merge_out, g->at.hidden, tokens);
+    mr_stream_zero(g->gpu->stream, g->at.x, FLOAT * tokens * v->out_width);
+    add(g, tokens, v->out_width);
+}
+
+/* The ferries keep the host from running more than a matrix ahead, so its clock will do. */
+static void run(encoder *g, double deadline) {
+    mr_encoding *e = g->encoding;
+    const mr_vision *v = g->vision;
+    const uint32_t tokens = e->rows * e->columns;
+    if (e->stage == 0) {
+        mr_encoding_make_turns(e, g->turns);
+        mr_pool_run(g->gpu->threads, tokens, read_token, g);
+    }
+    send(g, g->at.turns, g->turns, mr_turn_floats(v, MR_MAX(e->rows, e->columns)));
+    send(g, g->at.x, g->x, (uint64_t)g->patches * v->width);
+    if (e->stage == 0)
+        embed(g);
+    do
+        run_layer(g, &v->layers[e->stage++]);
+    while (e->stage < v->layer_count && g->status == MORAINE_OK && mr_seconds() < deadline);
+    e->done = e->stage == v->layer_count;
+    if (e->done) {
+        merge(g);
+        mr_gpu_ferry_down(g->gpu, e->vectors, g->at.x, FLOAT * tokens * v->out_width);
+    } else {
+        mr_gpu_ferry_down(g->gpu, g->x, g->at.x, FLOAT * g->patches * v->width);
+    }
+}
+
+moraine_status mr_gpu_encode(mr_backend *backend, mr_encoding *encoding, double deadline,
+                             moraine_error *error) {
+    const uint32_t tokens = encoding->rows * encoding->columns;
+    encoder g = {(mr_gpu *)backend, encoding, encoding->vision, mr_encoding_patches(encoding),
+                 .error = error};
+    const mr_encoder_needs needs = mr_gpu_encoder_measure(g.vision, tokens);
+    mr_address base = 0;
+    MR_TRY(mr_encoding_reserve(encoding, needs.ram, error));
+    MR_TRY(mr_gpu_borrow(g.gpu, needs.vram, "a picture", &base, error));
+    g.at = lay_out(g.vision, tokens, base);
+    g.x = encoding->memory;
+    g.pixels = g.x + (size_t)g.patches * g.vision->width;
+    g.turns = g.pixels + (size_t)g.patches * MR_PATCH_VALUES;
+    run(&g, deadline);
+    mr_stream_sync(g.gpu->stream);
+    mr_gpu_give_back(g.gpu);
+    return g.status != MORAINE_OK ? g.status : mr_device_check(g.gpu->device, error);
+}

@@ -1,0 +1,215 @@
+/* The picture handle, and the part of the model handle that goes with it. */
+#include "engine/picture.h"
+
+#include "base/sha256.h"
+#include "engine/handles.h"
+#include "engine/sized.h"
+#include "format/gguf.h"
+#include "model/mmproj.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+enum {
+    DEFAULT_MIN_TOKENS = 64,
+    DEFAULT_MAX_TOKENS = 1024,
+    MOST_TOKENS = 16384, /* the first and last are the makers' */
+    KNOWN_SOUND = 4096,
+    KEY_VERSION = 1, /* changes with anything that makes the same file give other vectors */
+};
+
+struct mr_viewer {
+    moraine_token start, pad, end;
+    uint32_t min_tokens;
+    pthread_mutex_t trying; /* one at a time, which bounds the memory */
+    pthread_mutex_t lock;   /* for the rest */
+    uint32_t sound[KNOWN_SOUND]
+                  [MR_PICTURE_KEY_WORDS]; /* clients send all of a conversation's pictures at each turn */
+};
+
+/* ---- The model ---- */
+
+static moraine_status read_limits(moraine_vision *own, const moraine_vision *vision, moraine_error *error) {
+    MR_TRY(mr_sized_read(own, vision, "moraine_vision", error));
+    if (!own->max_tokens)
+        own->max_tokens = MR_MAX(own->min_tokens, DEFAULT_MAX_TOKENS);
+    if (!own->min_tokens)
+        own->min_tokens = MR_MIN(own->max_tokens, DEFAULT_MIN_TOKENS);
+    if (own->min_tokens > own->max_tokens || own->max_tokens > MOST_TOKENS)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "a picture cannot have %u to %u tokens: keep --image-min-tokens within "
+                       "--image-max-tokens, and that within %d",
+                       own->min_tokens, own->max_tokens, MOST_TOKENS);
+    return MORAINE_OK;
+}
+
+static moraine_status new_viewer(const moraine_model *model, uint32_t min_tokens, mr_viewer **viewer,
+                                 moraine_error *error) {
+    const moraine_token start = moraine_token_find(model, "<|vision_start|>"),
+                        pad = moraine_token_find(model, "<|image_pad|>"),
+                        end = moraine_token_find(model, "<|vision_end|>");
+    if (start < 0 || pad < 0 || end < 0)
+        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                       "the model has no tokens for pictures: use it without a vision encoder");
+    mr_viewer *made = *viewer = calloc(1, sizeof *made);
+    if (!made)
+        return mr_fail_memory(error, "the vision encoder");
+    made->start = start;
+    made->pad = pad;
+    made->end = end;
+    made->min_tokens = min_tokens;
+    pthread_mutex_init(&made->trying, NULL);
+    pthread_mutex_init(&made->lock, NULL);
+    return MORAINE_OK;
+}
+
+void mr_viewer_free(mr_viewer *viewer) {
+    if (!viewer)
+        return;
+    pthread_mutex_destroy(&viewer->trying);
+    pthread_mutex_destroy(&viewer->lock);
+    free(viewer);
+}
+
+moraine_status moraine_model_add_vision(moraine_model *model, const moraine_vision *vision,
+                                        moraine_error *error) {
+    moraine_vision own = MORAINE_VISION_INIT;
+    mr_model *files = model->files;
+    if (files->mmproj)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "the model has a vision encoder already");
+    MR_TRY(read_limits(&own, vision, error));
+    mr_mmproj *mmproj = NULL;
+    MR_TRY(mr_mmproj_open(files, own.path, &mmproj, error));
+    if (!mmproj)
+        return MORAINE_OK;
+    moraine_status status = new_viewer(model, own.min_tokens, &model->viewer, error);
+    if (status != MORAINE_OK) {
+        mr_mmproj_close(mmproj);
+        return status;
+    }
+    mmproj->max_tokens = model->info.picture_tokens = own.max_tokens;
+    files->mmproj = mmproj;
+    files->hash.image_token = model->viewer->pad; /* early files do not say */
+    model->info.vision_path = mr_gguf_path(mmproj->gguf);
+    return MORAINE_OK;
+}
+
+/* ---- Pictures ---- */
+
+static moraine_status make_key(moraine_picture *picture, moraine_error *error) {
+    const uint64_t head[] = {KEY_VERSION, picture->model->files->mmproj->fingerprint, picture->info.rows,
+                             picture->info.columns};
+    _Static_assert(sizeof picture->key == MR_SHA256_BYTES,
+                   "a key is a digest, so that no client can forge another's");
+    mr_sha256 *hash = mr_sha256_new();
+    const bool made = hash && mr_sha256_add(hash, head, sizeof head) &&
+                      mr_sha256_add(hash, picture->bytes, picture->file.size) &&
+                      mr_sha256_finish(hash, (uint8_t *)picture->key);
+    mr_sha256_free(hash);
+    return made ? MORAINE_OK : mr_fail_memory(error, "a picture");
+}
+
+static moraine_status check_sound(const moraine_picture *picture, moraine_error *error) {
+    mr_viewer *viewer = picture->model->viewer;
+    uint32_t *known = viewer->sound[picture->key[0] % KNOWN_SOUND];
+    pthread_mutex_lock(&viewer->lock);
+    const bool seen = !memcmp(known, picture->key, sizeof picture->key);
+    pthread_mutex_unlock(&viewer->lock);
+    if (seen)
+        return MORAINE_OK;
+
+    pthread_mutex_lock(&viewer->trying);
+    moraine_status status = mr_picture_try(&picture->file, error);
+    pthread_mutex_unlock(&viewer->trying);
+    MR_TRY(status);
+    pthread_mutex_lock(&viewer->lock);
+    memcpy(known, picture->key, sizeof picture->key);
+    pthread_mutex_unlock(&viewer->lock);
+    return MORAINE_OK;
+}
+
+moraine_status moraine_picture_open(const moraine_model *model, const void *bytes, size_t size,
+                                    moraine_picture **picture, moraine_error *error) {
+    *picture = NULL;
+    if (!model->viewer)
+        return mr_fail(
+            error, MORAINE_ERROR_ARGUMENT,
+            "the model has no vision encoder: name its file with --mmproj, and leave out --vision off");
+    mr_picture_file file;
+    MR_TRY(mr_picture_inspect(bytes, size, &file, error));
+    moraine_picture *made = malloc(sizeof *made + size);
+    if (!made)
+        return mr_fail_memory(error, "a picture");
+    const mr_extent extent = mr_picture_extent(&file);
+    const mr_extent grid =
+        mr_picture_grid(extent, MR_TOKEN_SIDE, model->viewer->min_tokens, model->info.picture_tokens);
+    *made = (moraine_picture){.holders = 1,
+                              .model = model,
+                              .info = {extent.width, extent.height, grid.width, grid.height},
+                              .file = file};
+    made->file.bytes = memcpy(made->bytes, bytes, size);
+    moraine_status status = make_key(made, error);
+    if (status == MORAINE_OK)
+        status = check_sound(made, error);
+    if (status == MORAINE_OK)
+        *picture = made;
+    else
+        free(made);
+    return status;
+}
+
+moraine_picture *mr_picture_hold(const moraine_picture *picture) {
+    moraine_picture *held = (moraine_picture *)picture;
+    atomic_fetch_add(&held->holders, 1);
+    return held;
+}
+
+void moraine_picture_free(moraine_picture *picture) {
+    if (picture && atomic_fetch_sub(&picture->holders, 1) == 1)
+        free(picture);
+}
+
+const moraine_picture_info *moraine_picture_describe(const moraine_picture *picture) {
+    return &picture->info;
+}
+
+/* ---- Their tokens ---- */
+
+static uint32_t count_tokens(const moraine_picture *picture) {
+    return picture->info.rows * picture->info.columns;
+}
+
+moraine_status moraine_picture_tokenize(const moraine_picture *picture, moraine_tokens *tokens,
+                                        moraine_error *error) {
+    const mr_viewer *viewer = picture->model->viewer;
+    const size_t before = tokens->count, last = count_tokens(picture) + 1;
+    moraine_status status = MORAINE_OK;
+    for (size_t i = 0; i <= last && status == MORAINE_OK; i++)
+        status = moraine_tokens_append(tokens,
+                                       i == 0      ? &viewer->start
+                                       : i == last ? &viewer->end
+                                                   : &viewer->pad,
+                                       1, error);
+    if (status != MORAINE_OK)
+        tokens->count = before;
+    return status;
+}
+
+bool mr_picture_find(const moraine_picture *picture, const moraine_token *tokens, uint32_t count,
+                     uint32_t *at) {
+    const mr_viewer *viewer = picture->model->viewer;
+    for (uint32_t next = *at; next < count;) {
+        if (tokens[next++] != viewer->start)
+            continue;
+        for (*at = next; next < count && tokens[next] == viewer->pad;)
+            next++;
+        if (next - *at == count_tokens(picture))
+            return true;
+    }
+    return false;
+}
+
+void mr_picture_stamp(const moraine_picture *picture, moraine_token *tokens) {
+    for (uint32_t i = 0; i < count_tokens(picture); i++)
+        tokens[i] = -1 - (moraine_token)(picture->key[i % MR_PICTURE_KEY_WORDS] >> 1);
+}

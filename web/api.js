@@ -1,8 +1,9 @@
 // The server's routes; docs/server.md describes their answers.
+import { find } from "./pictures.js";
 import { settings } from "./settings.js";
 
 /** @typedef {{stage: string, done: number, total: number}} Loading */
-/** @typedef {{model?: string, max_context?: number, api_key?: boolean, loading?: Loading}} Health */
+/** @typedef {{model?: string, max_context?: number, api_key?: boolean, images?: boolean, loading?: Loading}} Health */
 /**
  * @typedef {{cache_n?: number, prompt_n?: number, prompt_per_second?: number, predicted_n?: number,
  *     predicted_per_second?: number, draft_n?: number, draft_n_accepted?: number}} Timings
@@ -101,6 +102,16 @@ async function* events(body) {
 }
 
 /**
+ * With its thinking, an earlier answer reads as it was written, and the server need not read it again.
+ * @param {import("./store.js").Message} message
+ */
+async function turn({ role, content, reasoning, pictures = [] }) {
+    const urls = (await Promise.all(pictures.map(find))).filter(Boolean);
+    const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: content }];
+    return { role, content: urls.length ? parts : content, reasoning_content: reasoning || undefined };
+}
+
+/**
  * Throws an error whose message is for the user, unless the answer is whole.
  * @param {import("./store.js").Message[]} conversation
  * @param {AbortSignal} signal
@@ -108,10 +119,7 @@ async function* events(body) {
  */
 export async function* complete(conversation, signal) {
     const system = settings.system.trim() ? [{ role: "system", content: settings.system }] : [];
-    // With its thinking, an earlier answer reads as it was written, and the server need not read it again.
-    const turns = conversation
-        .filter(({ content }) => content)
-        .map(({ role, content, reasoning }) => ({ role, content, reasoning_content: reasoning || undefined }));
+    const turns = (await Promise.all(conversation.map(turn))).filter(({ content }) => content);
     const body = JSON.stringify({
         model: "moraine",
         messages: [...system, ...turns],

@@ -5,6 +5,7 @@ import { number, rate } from "./format.js";
 import { showHistory, startHistory } from "./history.js";
 import { Answer, fitHeight, question, sends } from "./message.js";
 import * as store from "./store.js";
+import { allowPictures, hasPictures, isReading, startTray, takePictures } from "./tray.js";
 
 /** @typedef {import("./store.js").Chat} Chat */
 /** @typedef {import("./store.js").Message} Message */
@@ -47,8 +48,12 @@ function mayAsk() {
     return !writing && server?.state === "ready";
 }
 
+function maySend() {
+    return mayAsk() && !isReading() && (hasPictures() || !!input.value.trim());
+}
+
 function showControls() {
-    sendButton.disabled = !mayAsk() || !input.value.trim();
+    sendButton.disabled = !maySend();
     sendButton.hidden = !!writing;
     stopButton.hidden = !writing;
     view.classList.toggle("waits", !mayAsk());
@@ -61,13 +66,13 @@ function follow() {
 
 /** @param {number} index @returns {import("./message.js").Actions} */
 function actionsFor(index) {
-    const { parent } = chat.messages[index];
+    const { parent, pictures } = chat.messages[index];
     const siblings = store.replies(chat, parent);
     return {
         version: siblings.indexOf(index),
         versions: siblings.length,
         choose: (version) => choose(siblings[version]),
-        resend: (content) => ask(content, parent),
+        resend: (content) => ask(content, parent, pictures),
         regenerate: () => mayAsk() && write(parent),
     };
 }
@@ -107,10 +112,10 @@ function add(message) {
     chat.updated = Date.now();
 }
 
-/** @param {string} content @param {number} parent */
-function ask(content, parent) {
+/** @param {string} content @param {number} parent @param {string[]} [pictures] */
+function ask(content, parent, pictures = []) {
     if (!mayAsk()) return;
-    add({ role: "user", parent, content });
+    add({ role: "user", parent, content, ...(pictures.length && { pictures }) });
     write(chat.leaf);
 }
 
@@ -191,11 +196,11 @@ async function write(parent) {
 /** @param {Event} event */
 function submit(event) {
     event.preventDefault();
-    if (!mayAsk() || !input.value.trim()) return;
+    if (!maySend()) return;
     const content = input.value;
     input.value = "";
     fitHeight(input);
-    ask(content, chat.leaf);
+    ask(content, chat.leaf, takePictures().map(store.addPicture));
 }
 
 /**
@@ -214,6 +219,7 @@ export function openChat(id) {
 export function showServerInChat(now) {
     server = now;
     const { model, max_context } = now.health;
+    allowPictures(!!now.health.images);
     const pico = now.status?.model.name === "pico";
     patch(byId("welcome-model"), pico
         ? "This is pico, the tiny test model. It counts, adds and tells short stories."
@@ -263,6 +269,8 @@ function heedOtherTab({ key, newValue }) {
 
 export function startChat() {
     store.readAll();
+    store.sweepPictures();
+    startTray(view, showControls);
     startHistory(() => chat, (removed) => removed === writing?.chat && writing.abort.abort());
     keepDraft();
     watchScrolling();

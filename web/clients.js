@@ -7,6 +7,7 @@
  * @property {number} context
  * @property {string} key
  * @property {boolean} locked whether the server has a key
+ * @property {boolean} images whether it takes pictures
  */
 /** @typedef {{name: string, about: string, warning?: string | false, blocks: [string, string][]}} Client */
 
@@ -29,7 +30,7 @@ function exports(variables) {
 }
 
 /** @param {Facts} facts @returns {Client[]} */
-export function clients({ root, model, context, key, locked }) {
+export function clients({ root, model, context, key, locked, images }) {
     const api = `${root}v1`;
     const tooSmall = (/** @type {number} */ least, /** @type {string} */ why) =>
         context < least && `${why} This server has ${context.toLocaleString("en")}: raise --max-context.`;
@@ -42,7 +43,12 @@ export function clients({ root, model, context, key, locked }) {
                 npm: "@ai-sdk/openai-compatible",
                 name: "Moraine",
                 options: { baseURL: api, apiKey: key },
-                models: { [model]: { limit: { context, output: Math.min(32000, Math.floor(context / 4)) } } },
+                models: {
+                    [model]: {
+                        limit: { context, output: Math.min(32000, Math.floor(context / 4)) },
+                        ...(images && { modalities: { input: ["text", "image"], output: ["text"] } }),
+                    },
+                },
             },
         },
     };

@@ -17,7 +17,7 @@ export function showConnect(now = health) {
     if (!model || !context) return patch(byId("client"), h("p", { class: "note" }, "Waiting for the server."));
 
     const key = !locked ? "none" : (fillKey.checked && settings.key.trim()) || "YOUR_KEY";
-    const all = clients({ root: new URL(".", location.href), model, context, key, locked });
+    const all = clients({ root: new URL(".", location.href), model, context, key, locked, images: !!health.images });
     const { name, about, warning, blocks } = all[chosen];
     const picker = byId("clients");
     if (!picker.firstChild)

@@ -6,11 +6,13 @@ import * as store from "./store.js";
 /** @typedef {import("./store.js").Chat} Chat */
 
 const DAY_MS = 86400000;
+const UNDO_SECONDS = 20;
 const search = byId("search", HTMLInputElement);
 const toggle = byId("history-toggle");
 
 /** @type {(chat: Chat) => void} */
 let deleteChat;
+let sweeping = 0; // a timer
 
 /** @param {number} time */
 function period(time) {
@@ -60,7 +62,9 @@ export function startHistory(openChat, onDelete) {
         if (chat === openChat()) location.hash = "#chat";
         refresh();
         byId("new-chat").focus();
-        toast("Chat deleted.", { label: "Undo", action: () => (store.save(chat), refresh()), seconds: 20 });
+        toast("Chat deleted.", { label: "Undo", action: () => (store.save(chat), refresh()), seconds: UNDO_SECONDS });
+        clearTimeout(sweeping);
+        sweeping = setTimeout(store.sweepPictures, 1000 * UNDO_SECONDS);
     };
     search.addEventListener("input", refresh);
     toggle.addEventListener("click", () => revealHistory(toggle.getAttribute("aria-expanded") !== "true"));

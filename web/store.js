@@ -1,12 +1,14 @@
 // Chats in the browser's storage, one to a key, so that a chat that is damaged or does not fit harms no other.
 // What cannot be read, a later version's chats included, is never changed or removed.
 import { toast } from "./dom.js";
+import * as pictures from "./pictures.js";
 
 /**
  * @typedef {object} Message
  * @property {"user" | "assistant"} role
  * @property {number} parent the index of the message that it follows, or -1
  * @property {string} content
+ * @property {string[]} [pictures] the ids of those that come before the content
  * @property {string} [reasoning]
  * @property {number} [thought] seconds
  * @property {string} [finish] the API's finish reason, "stopped" or "error"
@@ -34,16 +36,22 @@ export const unreadable = new Map();
  */
 export const unsaved = new Set();
 
+/** @param {unknown} id */
+function isId(id) {
+    return typeof id === "string" && /^\w+$/.test(id);
+}
+
 /** @param {any} message @param {number} index */
 function isMessage(message, index) {
     return ["user", "assistant"].includes(message?.role) && typeof message.content === "string" &&
         Number.isInteger(message.parent) && message.parent >= -1 && message.parent < index &&
+        Array.isArray(message.pictures ?? []) && (message.pictures ?? []).every(isId) &&
         [message.reasoning, message.finish, message.error].every((text) => typeof (text ?? "") === "string");
 }
 
 /** @param {any} chat @returns {chat is Chat} */
 function isChat(chat) {
-    return chat?.version === VERSION && typeof chat.id === "string" && /^\w+$/.test(chat.id) &&
+    return chat?.version === VERSION && isId(chat.id) &&
         Number.isFinite(chat.updated) && Array.isArray(chat.messages) && chat.messages.every(isMessage) &&
         Number.isInteger(chat.leaf) && chat.leaf in chat.messages;
 }
@@ -100,10 +108,33 @@ export function readAll() {
     for (const key of Object.keys(storage() ?? {})) read(key);
 }
 
+function newId() {
+    return [...crypto.getRandomValues(new Uint32Array(2))].map((part) => part.toString(36)).join("");
+}
+
+/**
+ * Returns its id.
+ * @param {string} url
+ */
+export function addPicture(url) {
+    const id = newId();
+    pictures.keep(id, url);
+    return id;
+}
+
+/** Removes the pictures of deleted chats. */
+export function sweepPictures() {
+    pictures.sweep(() => [...Object.values(storage() ?? {}), JSON.stringify([...unsaved])].join());
+}
+
+/** @param {Chat[]} list */
+function pictureIds(list) {
+    return list.flatMap((chat) => chat.messages.flatMap((message) => message.pictures ?? []));
+}
+
 /** @returns {Chat} */
 export function newChat() {
-    const id = [...crypto.getRandomValues(new Uint32Array(2))].map((part) => part.toString(36)).join("");
-    return { version: VERSION, id, updated: Date.now(), messages: [], leaf: -1 };
+    return { version: VERSION, id: newId(), updated: Date.now(), messages: [], leaf: -1 };
 }
 
 /** @param {Chat} chat */
@@ -126,8 +157,15 @@ export function remove(chat) {
     for (const waiting of unsaved) save(waiting);
 }
 
-export function exportAll() {
-    const all = { version: VERSION, chats: [...chats.values()], unreadable: Object.fromEntries(unreadable) };
+export async function exportAll() {
+    const list = [...chats.values()];
+    const urls = await Promise.all(pictureIds(list).map(async (id) => [id, await pictures.find(id)]));
+    const all = {
+        version: VERSION,
+        chats: list,
+        pictures: urls.length ? Object.fromEntries(urls) : undefined,
+        unreadable: Object.fromEntries(unreadable),
+    };
     const href = URL.createObjectURL(new Blob([JSON.stringify(all)], { type: "application/json" }));
     Object.assign(document.createElement("a"), { href, download: "moraine-chats.json" }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60000);
@@ -145,6 +183,9 @@ export function importAll(text) {
     const fresh = /** @type {Chat[]} */ (all.chats).filter((chat) => !known.has(JSON.stringify(chat.messages)));
     for (const chat of fresh)
         save(chats.has(chat.id) || unreadable.has(PREFIX + chat.id) ? { ...chat, id: newChat().id } : chat);
+    for (const id of pictureIds(all.chats))
+        if (pictures.isPicture(all.pictures?.[id]))
+            pictures.find(id).then((own) => void (own || pictures.keep(id, all.pictures[id])));
     return fresh.length;
 }
 
@@ -165,5 +206,5 @@ export function replies(chat, parent) {
 
 /** @param {Chat} chat */
 export function title(chat) {
-    return chat.messages[branch(chat)[0]].content.trim().slice(0, 100).replace(/\s+/g, " ");
+    return chat.messages[branch(chat)[0]].content.trim().slice(0, 100).replace(/\s+/g, " ") || "A picture";
 }

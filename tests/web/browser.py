@@ -183,7 +183,7 @@ class PageTest(ProgramTest):
         """No test may end with an error in the console, or with a request to another server."""
         page = Page(self.browser, f"{url}/{path}", **options)
         self.addCleanup(page.close)
-        self.addCleanup(page.call, "Storage.clearDataForOrigin", origin=url, storageTypes="local_storage")
+        self.addCleanup(page.call, "Storage.clearDataForOrigin", origin=url, storageTypes="local_storage,indexeddb")
         self.addCleanup(lambda: self.assertEqual(page.complaints(), []))
         self.addCleanup(lambda: self.assertEqual([u for u in page.requests() if not u.startswith(f"{url}/")], []))
         return page

@@ -1,11 +1,33 @@
 """The page as the program serves it, with pico."""
 
+import base64
 import json
 
 from browser import PageTest, main
 from servers import ROOT, fetch, golden, serve_pico
 
 KEY = "a-test-key"
+CIRCLE, TRIANGLE = json.loads((ROOT / "tests" / "golden" / "images.json").read_bytes())
+QUESTION = CIRCLE["messages"][0]["content"][1]["text"]
+STORED = """new Promise((resolve) => (indexedDB.open("moraine").onsuccess = ({target}) =>
+    (target.result.transaction("pictures").objectStore("pictures").count().onsuccess =
+        (event) => resolve(event.target.result))))"""
+
+
+def bring(page, how, case):
+    """Gives the page a golden picture, as the browser does when the user chooses, pastes or drops its file."""
+    data = base64.b64encode((ROOT / "tests" / "golden" / case["image"]).read_bytes()).decode() if case else "AAAA"
+    page.run(f"""{{
+        const data = new DataTransfer();
+        const bytes = Uint8Array.from(atob("{data}"), (c) => c.charCodeAt(0));
+        data.items.add(new File([bytes], "x.png", {{type: "image/png"}}));
+        const [prompt, chooser] = ["prompt", "attach-file"].map((id) => document.getElementById(id));
+        ({{
+            choose: () => Object.assign(chooser, {{files: data.files}}).dispatchEvent(new Event("change")),
+            paste: () => prompt.dispatchEvent(new ClipboardEvent("paste", {{clipboardData: data}})),
+            drop: () => prompt.dispatchEvent(new DragEvent("drop", {{dataTransfer: data, bubbles: true}})),
+        }}).{how}();
+    }}""")
 
 
 class Served(PageTest):
@@ -44,6 +66,39 @@ class Served(PageTest):
         page.click("#to-connect")
         page.wait_for("#client", f"ANTHROPIC_BASE_URL={url}\n")
         page.wait_for("#client .warning", "2,048")
+
+    def test_pictures(self):
+        page = self.open(serve_pico(self, "--max-context", 2048, "--temperature", 0))
+        page.choose("[data-setting=effort]", "none")
+        page.wait_for("#attach")
+        bring(page, "drop", None)
+        page.wait_for(".toast", "x.png is no picture")
+        bring(page, "drop", TRIANGLE)
+        page.click("#tray button")
+        self.assertEqual(page.each("#tray li"), [])
+        for how, case in [("choose", CIRCLE), ("paste", TRIANGLE), ("drop", CIRCLE)]:
+            page.click("#new-chat")
+            page.wait_for(".welcome")
+            bring(page, how, case)
+            page.wait_for("#tray canvas")
+            self.assertEqual(page.ask(QUESTION) + "<|im_end|>", case["reply"])
+
+        page.reload()
+        page.wait("document.querySelector('.pictures canvas')?.width === 320")
+        page.click(".answer [title=Regenerate]")
+        page.wait_for(".answer:not([aria-busy]) .versions", "2 of 2")
+        self.assertEqual(page.each(".answer .markdown")[0] + "<|im_end|>", CIRCLE["reply"])
+
+        page.run("URL.createObjectURL = (blob) => ((window.exported = blob), '#chat')")
+        page.run("HTMLAnchorElement.prototype.click = () => {}")
+        page.click("#export")
+        exported = page.wait("window.exported?.text()")
+        self.assertEqual(page.run(STORED), 3)
+        page.run("Object.keys(localStorage).forEach((key) => key.includes('.chat.') && localStorage.removeItem(key))")
+        page.reload()
+        self.assertEqual(page.run(STORED), 0)
+        page.run(f"import('./store.js').then((store) => store.importAll({json.dumps(exported)}))")
+        page.wait(f"{STORED}.then((count) => count === 3)")
 
 
 if __name__ == "__main__":

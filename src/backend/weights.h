@@ -71,6 +71,8 @@ typedef struct mr_moe {
     mr_matrix shared[MR_PARTS];
     mr_matrix routed[MR_PARTS]; /* expert 0; expert e is e * stride bytes further on */
     size_t stride[MR_PARTS];
+    const float
+        *chances; /* NULL, or for each expert the chance that a token picks it, by the user's profile */
 } mr_moe;
 
 typedef struct mr_layer {
@@ -107,7 +109,16 @@ typedef struct mr_weights {
     /* Of a section (section.h); NULL and 0 in a whole model. */
     const struct mr_weights *whole;
     uint32_t first_layer;
+    /* If there are any, a draft pass has logits for these tokens alone, which ascend. */
+    const moraine_token *draft_tokens;
+    uint32_t draft_token_count;
 } mr_weights;
+
+/* The shape of the rows of `output` that a draft pass needs. It has no rows if that takes `output` itself. */
+mr_matrix mr_draft_head(const mr_weights *weights);
+/* Gathers some of its bytes. Safe from several threads. */
+moraine_status mr_draft_head_read(const mr_weights *weights, uint64_t offset, uint64_t bytes, uint8_t *to,
+                                  moraine_error *error);
 
 static inline size_t mr_matrix_bytes(const mr_matrix *matrix) {
     return matrix->rows * matrix->row_bytes;

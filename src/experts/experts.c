@@ -43,6 +43,19 @@ static moraine_status start_learnt(const mr_experts *e, mr_learnt *learnt, morai
     return learnt->chances ? MORAINE_OK : mr_fail_memory(error, "what was learnt");
 }
 
+/* It overrules the ranking that was learnt, but with so little evidence that a few answers outweigh it. */
+static bool take_users_ranking(const mr_weights *weights, mr_learnt *learnt) {
+    enum { EVIDENCE_TOKENS = 1024 };
+    const size_t experts = weights->dims.experts;
+    if (!weights->layers[0].moe.chances)
+        return false;
+    for (size_t layer = 0; layer < weights->dims.layers; layer++)
+        memcpy(learnt->chances + layer * experts, weights->layers[layer].moe.chances,
+               experts * sizeof(float));
+    learnt->tokens = EVIDENCE_TOKENS;
+    return true;
+}
+
 /* Starts the policies from the profile. One that cannot be read costs only speed. */
 static moraine_status start_policies(mr_experts *e, const mr_experts_config *config, uint32_t *scratch,
                                      moraine_error *error) {
@@ -65,7 +78,7 @@ static moraine_status start_policies(mr_experts *e, const mr_experts_config *con
         mr_notice(config->callbacks, "starting without what was learnt: %s", unreadable.message);
         found = false;
     }
-    if (found)
+    if (take_users_ranking(e->weights, &learnt) || found)
         mr_ranking_import(e->ranking, learnt.chances, learnt.tokens);
     free(learnt.chances);
     return mr_split_new(mr_pool_threads(e->threads), config->pcie_fraction, found ? &learnt.rates : NULL,
@@ -123,7 +136,9 @@ moraine_status mr_experts_new(const mr_experts_config *config, mr_experts **expe
     e->profile = config->profile ? strdup(config->profile) : NULL;
     e->timings = calloc(mr_expert_layers(e->weights), sizeof *e->timings);
     e->waves.counts = calloc(mr_expert_total(e->weights), sizeof *e->waves.counts);
-    uint32_t *order = calloc(mr_expert_total(e->weights), sizeof *order);
+    /* At first it is a list by layer, and a model may have no experts. */
+    uint32_t *order =
+        calloc(MR_MAX(mr_expert_total(e->weights), mr_expert_layers(e->weights)), sizeof *order);
 
     bool allocated = order && e->timings && e->waves.counts && (e->profile || !config->profile);
     moraine_status status = allocated ? load(e, config, order, error) : mr_fail_memory(error, "the experts");

@@ -48,26 +48,34 @@ static moraine_status find_verdict(uint32_t index, const mr_device_info *card, c
     return mr_progress(options, "testing the GPU", 1, 1, error);
 }
 
+moraine_status mr_selftest_admit(const mr_device_info *card, const mr_verdict *verdict,
+                                 moraine_error *error) {
+    if (verdict->outcome == MR_CUT_SHORT)
+        return mr_fail(error, MORAINE_ERROR_DEVICE,
+                       "the %s stopped working in the self-test (%s). Start Moraine again, which tries the "
+                       "portable kernels",
+                       card->name, verdict->failure);
+    if (verdict->outcome == MR_UNUSABLE)
+        return mr_fail(
+            error, MORAINE_ERROR_DEVICE,
+            "the %s fails the self-test, even with the portable kernels (%s). Update its driver and "
+            "undo any overclocking, then run `moraine doctor`, which tests it again; if it still "
+            "fails, report what that prints, and use --devices cpu",
+            card->name, verdict->failure);
+    return MORAINE_OK;
+}
+
 moraine_status mr_selftest_open(uint32_t index, const moraine_options *options, mr_device **device,
                                 moraine_error *error) {
     *device = NULL;
     mr_device_info card;
     mr_verdict verdict = {.outcome = MR_USABLE};
     MR_TRY(mr_device_probe(index, &card, error));
+    if (card.library && strncmp(card.driver, "HIP", strlen("HIP")) == 0) /* a machine may have several */
+        mr_notice(options, "the %s uses %s from %s", card.name, card.driver, card.library);
     if (card.kernels_digest)
         MR_TRY(find_verdict(index, &card, options, &verdict, error));
-    if (verdict.outcome == MR_CUT_SHORT)
-        return mr_fail(error, MORAINE_ERROR_DEVICE,
-                       "the %s stopped working in the self-test (%s). Start again, which tries the portable "
-                       "kernels",
-                       card.name, verdict.failure);
-    if (verdict.outcome == MR_UNUSABLE)
-        return mr_fail(
-            error, MORAINE_ERROR_DEVICE,
-            "the %s fails the self-test, even with the portable kernels (%s). Update its driver and "
-            "undo any overclocking, then run `moraine doctor`, which tests it again; if it still "
-            "fails, report what that prints, and use --devices cpu",
-            card.name, verdict.failure);
+    MR_TRY(mr_selftest_admit(&card, &verdict, error));
     if (verdict.fallbacks) {
         char instead[MR_FALLBACKS_TEXT];
         mr_fallbacks_name(verdict.fallbacks, instead, sizeof instead);

@@ -47,10 +47,11 @@ static moraine_status ask_gpu(tester *t, const mr_script *script, unsigned fallb
     return status;
 }
 
-/* With `hasty`, it stops at the first script that shows a failure. */
+/* With `hasty`, it starts from the last scripts, which are the quickest, and stops at a failure. */
 static moraine_status check_kernels(tester *t, unsigned fallbacks, bool hasty, mr_checks *checks,
                                     moraine_error *error) {
-    for (size_t i = 0; i < MR_SCRIPTS && (!hasty || mr_checks_pass(checks)); i++) {
+    for (size_t turn = 0; turn < MR_SCRIPTS && (!hasty || mr_checks_pass(checks)); turn++) {
+        const size_t i = hasty ? MR_SCRIPTS - 1 - turn : turn;
         if (!t->expected[i])
             MR_TRY(ask_reference(t, i, error));
         mr_sight *got = NULL;

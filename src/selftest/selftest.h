@@ -23,6 +23,9 @@ moraine_status mr_selftest_run(uint32_t index, const mr_verdict *before, mr_self
 void mr_selftest_remember(const mr_device_info *card, const mr_verdict *verdict,
                           const moraine_options *options);
 
+/* Fails, with the remedy, unless the verdict lets the card be used. */
+moraine_status mr_selftest_admit(const mr_device_info *card, const mr_verdict *verdict, moraine_error *error);
+
 enum { MR_FALLBACKS_TEXT = 160 }; /* is room for all */
 /* A sum of mr_fallback, in words. */
 void mr_fallbacks_name(unsigned fallbacks, char *text, size_t bytes);

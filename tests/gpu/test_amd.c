@@ -11,6 +11,7 @@
 
 #include <dlfcn.h>
 #include <stdio.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -110,6 +111,9 @@ static void describes_a_card(void **state) {
     assert_string_equal(info.name, "Radeon Mock");
     assert_string_equal(info.target, "gfx1012");
     assert_string_equal(info.driver, "HIP 5.7");
+    assert_string_equal(info.driver_release, "5.7.31921");
+    assert_int_equal(info.kernels_digest, mr_images_digest(mr_images, "gfx1012"));
+    assert_true(info.kernels_digest && info.kernels_digest != mr_images_digest(mr_images, "gfx1151"));
     assert_string_equal(info.library, library);
     assert_int_equal(info.vram_total, 24 * MR_GIB);
     assert_int_equal(info.shared_bytes, 64 << 10);
@@ -263,6 +267,41 @@ static void measures_its_own_vram(void **state) {
     mr_device_close(device);
 }
 
+/* With ROCR_VISIBLE_DEVICES the runtime's first card is the kernel's second, which is found by its address.
+ */
+static void follows_the_runtime_past_a_hidden_card(void **state) {
+    (void)state;
+    add_card("Visible", "gfx1100", 24 * MR_GIB);
+    list_card(0, 110000, 24 * MR_GIB);
+    list_card(1, 110003, MR_GIB / 2);
+    const mr_path nodes = mr_path_of("%s", scratch_path("sys/class/kfd/kfd/topology/nodes"));
+    for (const char *move = "132132"; *move; move += 2)
+        assert_int_equal(rename(mr_path_of("%s/%c", nodes.text, move[0]).text,
+                                mr_path_of("%s/%c", nodes.text, move[1]).text),
+                         0);
+    assert_int_equal(mr_device_count(), 1);
+    assert_false(probe(0).integrated);
+    assert_int_equal(probe(0).vram_free, 22 * MR_GIB);
+}
+
+/* ROCm holds a file for each piece of mapped virtual memory, which Moraine therefore never asks for. */
+static void works_with_few_files(void **state) {
+    (void)state;
+    enum { USUAL_LIMIT = 1024 };
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){USUAL_LIMIT, USUAL_LIMIT}), 0);
+    mr_device_close(open_second_card());
+    write_number(mr_path_of("sys/class/kfd/kfd/proc/%d/vram_7001", (int)getpid()), MR_GIB);
+    for (int round = 0; round <= USUAL_LIMIT; round++) {
+        mr_device *device = NULL;
+        runtime->unloaded[0] = '\0';
+        assert_ok(mr_device_open(1, &device, &error));
+        assert_int_equal(mr_device_vram_used(device), MR_GIB);
+        mr_device_close(device);
+    }
+#define NAME_OF(member, symbol) #symbol " "
+    assert_null(strstr(MR_HIP_SYMBOLS(NAME_OF), "hipMemCreate"));
+}
+
 static void names_a_library_that_does_not_load(void **state) {
     (void)state;
     scratch_write("rocm/lib/libamdhip64.so.6", "damaged", 7);
@@ -281,6 +320,8 @@ static int run_with(const char *path) {
         BOOTED(tells_where_an_integrated_gpu_takes_its_memory),
         BOOTED(loads_and_launches_its_own_kernels),
         BOOTED(measures_its_own_vram),
+        BOOTED(follows_the_runtime_past_a_hidden_card),
+        BOOTED(works_with_few_files),
     };
     return !runtime || cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -8,7 +8,7 @@
 #include <string.h>
 
 typedef struct kernel {
-    const char *name;
+    char name[64];
     void *handle;
     bool launched;
 } kernel;
@@ -35,6 +35,16 @@ static moraine_status open_context(uint32_t index, mr_device_info *info, mr_driv
     if (crashed && present.stays_down)
         return mr_fail(error, MORAINE_ERROR_DEVICE, "the GPU has crashed");
     return sound.open(index, info, context, error);
+}
+
+static void *find_kernel(mr_driver_context *context, const char *name) {
+    void *handle = sound.find_kernel(context, name);
+    kernel *k = kernels;
+    while (k->handle && k->handle != handle)
+        k++;
+    k->handle = handle;
+    snprintf(k->name, sizeof k->name, "%s", name);
+    return handle;
 }
 
 static mr_result launch(void *stream, void *handle, mr_grid grid, uint32_t threads, uint32_t shared_bytes,
@@ -88,6 +98,7 @@ void faulty_install(const mr_sim_config *config, faults chosen) {
     faulty = sound = *driver;
     faulty.probe = probe;
     faulty.open = open_context;
+    faulty.find_kernel = find_kernel;
     faulty.launch = launch;
     faulty.capture_begin = capture_begin;
     faulty.capture_end = capture_end;
@@ -97,12 +108,11 @@ void faulty_install(const mr_sim_config *config, faults chosen) {
 
     present = chosen;
     crashed = false;
-    for (uint32_t i = 0; i < MR_COUNT(kernels) && mr_sim_kernel_name(i); i++)
-        kernels[i] = (kernel){mr_sim_kernel_name(i), sound.find_kernel(NULL, mr_sim_kernel_name(i)), false};
+    memset(kernels, 0, sizeof kernels);
 }
 
 bool faulty_has_launched(const char *name) {
-    for (const kernel *k = kernels; k < kernels + MR_COUNT(kernels) && k->name; k++)
+    for (const kernel *k = kernels; k < kernels + MR_COUNT(kernels) && k->handle; k++)
         if (strcmp(k->name, name) == 0)
             return k->launched;
     return false;

@@ -93,12 +93,13 @@ static void lay_out(mr_cpu *cpu, mr_cpu_level level, uint32_t threads) {
     }
     cpu->scratch_bytes = MR_MAX(mr_product_scratch_bytes(widest), sizeof(float[MR_DELTA_STATE]));
     cpu->scratch = mr_arena_take(arena, threads, cpu->scratch_bytes);
+    cpu->draft_head.data = mr_arena_take(arena, cpu->draft_head.rows, cpu->draft_head.row_bytes);
     lay_out_operations(cpu, threads);
 }
 
 mr_cpu_needs mr_cpu_measure(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, uint32_t threads,
                             uint32_t max_rows) {
-    mr_cpu cpu = {.dims = weights->dims, .max_rows = max_rows};
+    mr_cpu cpu = {.dims = weights->dims, .max_rows = max_rows, .draft_head = mr_draft_head(weights)};
     lay_out(&cpu, level, threads);
     mr_cpu_needs needs = {.work = sizeof cpu + mr_arena_footprint(&cpu.arena) +
                                   mr_cpu_experts_measure(weights, threads, max_rows * cpu.dims.experts_used)};
@@ -299,6 +300,8 @@ static moraine_status set_up(mr_cpu *cpu, mr_cpu_level level, moraine_error *err
                        "out of RAM for the activations of %u rows (%.0f MiB): lower --prefill", cpu->max_rows,
                        (double)cpu->arena.size / MR_MIB);
     lay_out(cpu, level, mr_pool_threads(cpu->pool));
+    MR_TRY(mr_draft_head_read(cpu->base.weights, 0, mr_matrix_bytes(&cpu->draft_head),
+                              (uint8_t *)cpu->draft_head.data, error));
     return mr_cpu_experts_new(cpu->base.weights, level, cpu->pool, cpu->max_rows * cpu->dims.experts_used,
                               &cpu->routed, error);
 }
@@ -316,6 +319,7 @@ moraine_status mr_cpu_new(const mr_weights *weights, mr_cpu_level level, moraine
                     .dims = weights->dims,
                     .head_type = type,
                     .pool = pool,
+                    .draft_head = mr_draft_head(weights),
                     .max_rows = max_rows};
     moraine_status status = set_up(cpu, level, error);
     if (status == MORAINE_OK)

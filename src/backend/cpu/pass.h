@@ -57,6 +57,7 @@ typedef struct mr_cpu {
     mr_cpu_experts *routed;
     uint32_t max_rows;
     mr_arena arena;
+    mr_matrix draft_head; /* a copy in the arena; see mr_draft_head */
 
     const mr_batch *batch;
     const mr_layer *layer; /* of the operation in progress */

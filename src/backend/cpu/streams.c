@@ -117,12 +117,13 @@ void mr_cpu_logits(mr_cpu *cpu) {
     const mr_weights *weights = cpu->base.weights;
     const mr_batch *batch = cpu->batch;
     const mr_mixer *mixer = batch->draft ? &weights->draft.output_mixer : &weights->output_mixer;
+    const mr_matrix *head = batch->draft && cpu->draft_head.rows ? &cpu->draft_head : &weights->output;
     for (uint32_t first = 0; first < batch->logit_count; first += MR_LOGIT_ROWS) {
         const uint32_t *rows = batch->logit_rows + first;
         uint32_t count = MR_MIN(MR_LOGIT_ROWS, batch->logit_count - first);
         read_rows(cpu, (reading){cpu, mixer, rows, cpu->output}, count);
-        mr_cpu_project(cpu, cpu->output, count, &(mr_projection){&weights->output, cpu->mixer.logits}, 1);
+        mr_cpu_project(cpu, cpu->output, count, &(mr_projection){head, cpu->mixer.logits}, 1);
         for (size_t i = 0; i < count && batch->on_logits; i++)
-            batch->on_logits(batch->user, rows[i], cpu->mixer.logits + i * cpu->dims.vocabulary);
+            batch->on_logits(batch->user, rows[i], cpu->mixer.logits + i * head->rows);
     }
 }

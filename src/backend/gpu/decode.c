@@ -132,7 +132,7 @@ static void moe(mr_gpu *gpu, uint32_t layer) {
 /* They are written straight to RAM, so that crossing PCIe overlaps making them. */
 void mr_decode_logits(mr_gpu *gpu, mr_address streams, uint32_t rows) {
     mix(gpu, gpu->batch->draft ? &gpu->dense.draft_mixer : &gpu->dense.output_mixer, streams, rows);
-    mr_decode_project(gpu, "logits", &gpu->dense.output,
+    mr_decode_project(gpu, "logits", gpu->batch->draft ? &gpu->dense.draft_output : &gpu->dense.output,
                       (mr_k_project){.in = gpu->decode.input,
                                      .out = gpu->host_address + gpu->host_layout.logits,
                                      .out_stride = gpu->dims->vocabulary,

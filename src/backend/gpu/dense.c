@@ -25,6 +25,7 @@ typedef struct placer {
     mr_kernel *pack;
     mr_event *emptied[2];
     uint32_t turn;
+    bool gathers; /* what is read of the output matrix is the draft head's rows */
     moraine_status status;
     moraine_error *error;
 } placer;
@@ -43,8 +44,12 @@ static void read_piece(void *context, uint32_t item, uint32_t thread) {
     reading *r = context;
     uint64_t start = item * READ_BYTES;
     moraine_error error;
-    moraine_status status = mr_file_read(r->file, r->source + start, MR_MIN(READ_BYTES, r->bytes - start),
-                                         r->destination + start, &error);
+    const mr_weights *weights = r->p->config->weights;
+    const uint64_t bytes = MR_MIN(READ_BYTES, r->bytes - start);
+    moraine_status status =
+        r->p->gathers ? mr_draft_head_read(weights, (uint64_t)(r->source - weights->output.data) + start,
+                                           bytes, r->destination + start, &error)
+                      : mr_file_read(r->file, r->source + start, bytes, r->destination + start, &error);
     if (status != MORAINE_OK && !atomic_flag_test_and_set(&r->failed))
         r->p->status = mr_fail(r->p->error, status, "%s", error.message);
 }
@@ -266,6 +271,12 @@ static void place_draft(placer *p, const mr_weights *weights, mr_dense *dense) {
     if (dense->layers)
         dense->layers[weights->dims.layers] = placed;
     dense->draft_mixer = place_mixer(p, place_widened, &weights->dims, &draft->output_mixer);
+
+    const mr_matrix head = mr_draft_head(weights);
+    p->gathers = true;
+    dense->draft_output =
+        head.rows ? place_projection(p, place_packed, 1, (const mr_matrix *[]){&head}) : dense->output;
+    p->gathers = false;
 }
 
 static void place_ngram(placer *p, const mr_weights *weights, mr_dense *dense) {

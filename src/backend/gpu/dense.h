@@ -65,6 +65,7 @@ typedef struct mr_dense {
     mr_address join_norm; /* see mr_k_join */
     mr_projection join;
     mr_dense_mixer draft_mixer;
+    mr_projection draft_output; /* `output` again, or only some of its rows */
 } mr_dense;
 
 typedef struct mr_dense_sizes {

@@ -1,0 +1,26 @@
+#include "backend/weights.h"
+
+mr_matrix mr_draft_head(const mr_weights *weights) {
+    mr_matrix head = weights->output;
+    head.rows = weights->dims.draft_layers ? weights->draft_token_count : 0;
+    return head;
+}
+
+moraine_status mr_draft_head_read(const mr_weights *weights, uint64_t offset, uint64_t bytes, uint8_t *to,
+                                  moraine_error *error) {
+    const mr_matrix *output = &weights->output;
+    while (bytes) {
+        const moraine_token *token = weights->draft_tokens + offset / output->row_bytes;
+        const uint64_t within = offset % output->row_bytes;
+        uint64_t run = output->row_bytes - within; /* neighbours come in one read */
+        for (const moraine_token *last = token; run < bytes && last[1] == last[0] + 1; last++)
+            run += output->row_bytes;
+        run = MR_MIN(run, bytes);
+        MR_TRY(mr_file_read(output->file, output->data + (size_t)*token * output->row_bytes + within, run, to,
+                            error));
+        offset += run;
+        to += run;
+        bytes -= run;
+    }
+    return MORAINE_OK;
+}

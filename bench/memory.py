@@ -197,7 +197,9 @@ class Bench:
         text = f"the system read {mib(cold.disk_bytes)} for {rows} rows, and then {mib(warm.disk_bytes)}"
         self.verdict(cold.disk_bytes >= rows * 2048 > warm.disk_bytes, f"{text}: were they cold, and then cached?")
         cost = 1 - cold.rate("tg") / warm.rate("tg")
-        self.verdict(cost < 0.1, f"decode {cold.rate('tg'):.1f} against {warm.rate('tg'):.1f} tokens/s: {cost:.1%} less")
+        self.verdict(
+            cost < 0.1, f"decode {cold.rate('tg'):.1f} against {warm.rate('tg'):.1f} tokens/s: {cost:.1%} less"
+        )
         print(f"     pp4096 {cold.rate('pp'):.0f} against {warm.rate('pp'):.0f} tokens/s")
 
 

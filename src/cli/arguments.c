@@ -71,6 +71,10 @@ static moraine_status translate(parser *p, const mr_foreign *row, const char *na
     case MR_FOREIGN_SETS_NEXT:
         MR_TRY(set_next(p, o, name, value));
         break;
+    case MR_FOREIGN_BOUNDS:
+        MR_TRY(reset(p, mr_option_find(mr_text_of(name)), name));
+        MR_TRY(set(p, o, name, value + strcspn(value, ":") + 1));
+        break;
     case MR_FOREIGN_RESETS:
         MR_TRY(reset(p, o, name));
         break;

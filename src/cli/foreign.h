@@ -7,6 +7,7 @@
 typedef enum mr_foreign_action {
     MR_FOREIGN_SETS,         /* `option`, to `value` or else to what was given */
     MR_FOREIGN_SETS_NEXT,    /* `option`, to one more than was given */
+    MR_FOREIGN_BOUNDS,       /* `option`, to what follows a colon, and resets the flag's own */
     MR_FOREIGN_RESETS,       /* `option`, to its default */
     MR_FOREIGN_NAMES_SHARD,  /* which is the model, unless another is named */
     MR_FOREIGN_NEEDS_MODEL,  /* and does nothing else */

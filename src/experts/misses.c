@@ -49,6 +49,7 @@ static bool read_picks(mr_experts *e, uint32_t layer, const uint32_t *choices, u
     bool any = false;
     for (uint32_t pick = 0; pick < picks; pick++) {
         const uint32_t expert = layer * e->weights->dims.experts + choices[pick] / MR_DECODE_ROWS;
+        mr_store_home(e->store, expert)->used = e->shelves.clock;
         if (expert == last || !mr_is_on_disk(e, expert))
             continue;
         last = expert;

@@ -63,6 +63,7 @@ typedef struct mr_shelves {
     mr_bed **beds;
     uint32_t count;
     uint32_t on_disk; /* experts in neither VRAM nor RAM */
+    uint32_t clock;   /* passes while any was */
     uint32_t at_hand; /* experts that the GPU computes where they lie */
 
     mr_reader *reader; /* while experts are read ahead */

@@ -11,6 +11,7 @@ enum {
     MOST_SPARE_DIVISOR = 8,
 };
 #define UNNEEDED (-2.f)
+#define GRACE_PASSES 2.f /* sets how long an expert that was just read outranks its chance, which lags */
 
 /* ---- Keeping count ---- */
 
@@ -112,8 +113,10 @@ static float need_of(const mr_experts *e, const mr_bed *bed) {
     if (bed->expert == MR_NO_EXPERT)
         return UNNEEDED;
     const mr_address resident = e->cache.resident[bed->expert];
-    if (!resident)
-        return mr_ranking_chance(e->ranking, bed->expert);
+    if (!resident) {
+        const float age = (float)(e->shelves.clock - bed->used) / GRACE_PASSES + 1;
+        return mr_ranking_chance(e->ranking, bed->expert) + 1 / (age * age);
+    }
     return UNNEEDED +
            (resident - e->pool < e->pool_bytes ? (float)(resident - e->pool) / (float)e->pool_bytes : 0);
 }
@@ -151,6 +154,7 @@ mr_bed *mr_shelves_take(mr_experts *e, uint32_t expert, float chance) {
 void mr_shelves_arrive(mr_experts *e, mr_bed *bed, uint32_t expert) {
     mr_shelf *shelf = shelf_for(&e->shelves, bed->bytes);
     bed->held = false;
+    bed->used = e->shelves.clock;
     shelf->awaited--;
     if (expert == MR_NO_EXPERT || mr_store_home(e->store, expert)->ram) {
         shelf->spare++;
@@ -195,6 +199,7 @@ static void wish_the_rest(mr_experts *e) {
 
 void mr_shelves_tend(mr_experts *e) {
     mr_shelves *shelves = &e->shelves;
+    shelves->clock++;
     if (!shelves->reader) {
         wish_the_rest(e);
         if (shelves->read_count)

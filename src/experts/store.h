@@ -15,6 +15,7 @@ typedef struct mr_bed {
     uint32_t region;   /* one copy may span neighbours only within a region */
     uint32_t bytes;
     uint32_t expert; /* or MR_NO_EXPERT */
+    uint32_t used;   /* by the clock of those who assign it */
     bool held;       /* a copy is under way, to it or from it */
 } mr_bed;
 

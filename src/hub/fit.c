@@ -10,10 +10,13 @@
 #define LEAST_LOANS (300 * MR_MIB)    /* of VRAM, for the shortest context */
 #define THRIFTY_LOANS (2400 * MR_MIB) /* for a context of 65,536 tokens and its prompts */
 #define AMPLE_LOANS (7900 * MR_MIB)   /* for the default context of a card that holds all experts */
-#define RAM_WORK (1100 * MR_MIB)      /* buffers, and a few conversations */
-#define CPU_WORK (3300 * MR_MIB)      /* buffers and K/V without a GPU */
+#define RAM_WORK (1350 * MR_MIB)      /* buffers, pictures and a few conversations */
+#define CPU_WORK                                                                                             \
+    (1950 * MR_MIB) /* without a GPU: buffers and K/V, less the embedding, which is hardly read */
 #define CONVERSATIONS_DIVISOR 16
 #define EXCHANGE_DIVISOR 80 /* of the experts, for those on their way between VRAM and RAM */
+/* A download should still fit with one more browser window open. */
+#define RAM_MARGIN (512 * MR_MIB)
 
 static uint64_t beyond(uint64_t bytes, uint64_t limit) {
     return bytes - MR_MIN(bytes, limit);
@@ -43,6 +46,7 @@ mr_fit mr_fit_judge(const mr_release *release, uint64_t download, mr_room room) 
         fit.in_vram = (uint64_t)((double)release->expert_bytes * MR_MIN((double)pool / (double)experts, 1));
     }
     fit.on_ssd = MR_MIN(beyond(ram, room.ram), release->expert_bytes);
+    fit.strain = beyond(ram + RAM_MARGIN, room.ram);
     fit.tier = room.ram < least_ram                           ? MR_FIT_NONE
                : fit.on_ssd                                   ? MR_FIT_SSD
                : fit.in_vram && pool >= experts + AMPLE_LOANS ? MR_FIT_VRAM
@@ -54,8 +58,8 @@ mr_fit mr_fit_judge(const mr_release *release, uint64_t download, mr_room room) 
 static bool is_better(const mr_release *a, mr_fit a_fit, const mr_release *b, mr_fit b_fit) {
     if (a_fit.on_gpu != b_fit.on_gpu)
         return a_fit.on_gpu;
-    if (a_fit.on_ssd != b_fit.on_ssd)
-        return a_fit.on_ssd < b_fit.on_ssd;
+    if (a_fit.strain != b_fit.strain)
+        return a_fit.strain < b_fit.strain;
     return a->expert_bytes > b->expert_bytes;
 }
 

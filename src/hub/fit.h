@@ -18,6 +18,7 @@ typedef struct mr_fit {
     mr_fit_tier tier;
     bool on_gpu;
     uint64_t in_vram, on_ssd; /* bytes of experts: at rest, and with an agent's context full */
+    uint64_t strain;          /* what would be on the SSD if other programs took a little more RAM */
     uint64_t disk_short;      /* what the download lacks */
 } mr_fit;
 

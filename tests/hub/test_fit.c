@@ -34,7 +34,7 @@ static const char *recommend(mr_room room, const char *held) {
 static void usual_pcs_get_the_largest_release_that_stays_in_memory(void **state) {
     (void)state;
     assert_string_equal(recommend(desktop(8, 32), ""), "coder-iq1_m");
-    assert_string_equal(recommend(desktop(16, 32), ""), "iq2_xs");
+    assert_string_equal(recommend(desktop(16, 32), ""), "q2_0");
     assert_string_equal(recommend(desktop(12, 64), ""), "iq3_s");
     assert_string_equal(recommend(desktop(24, 96), ""), "ud-q4_k_xl");
     assert_string_equal(recommend(desktop(0, 64), ""), "iq3_xxs");
@@ -70,7 +70,7 @@ static void each_tier_is_reached(void **state) {
     assert_int_equal(judge("q2_0", desktop(48, 16)).tier, MR_FIT_VRAM);
     assert_int_equal(judge("q2_0", desktop(12, 64)).tier, MR_FIT_RAM);
     assert_int_equal(judge("q2_0", desktop(12, 16)).tier, MR_FIT_SSD);
-    assert_int_equal(judge("q2_0", desktop(12, 6)).tier, MR_FIT_NONE);
+    assert_int_equal(judge("q2_0", desktop(12, 5)).tier, MR_FIT_NONE);
     assert_int_equal(mr_fit_judge(&(mr_release){0}, 1, desktop(12, 64)).tier, MR_FIT_UNKNOWN);
 }
 
@@ -80,7 +80,7 @@ static void more_memory_never_makes_it_worse(void **state) {
         for (uint64_t ram = 4; ram < 64; ram++) {
             mr_room room = desktop(vram, ram);
             mr_fit fit = judge("iq3_s", room);
-            assert_true(fit.in_vram <= room.vram && 50292326400 - fit.in_vram - fit.on_ssd <= room.ram);
+            assert_true(fit.in_vram <= room.vram && 50292326400 <= fit.in_vram + fit.on_ssd + room.ram);
             assert_true(judge("iq3_s", desktop(vram + 1, ram)).on_ssd <= fit.on_ssd);
             assert_true(judge("iq3_s", desktop(vram, ram + 1)).on_ssd <= fit.on_ssd);
         }

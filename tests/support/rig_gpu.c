@@ -44,6 +44,7 @@ static moraine_status open_gpu(void *user, const mr_weights *weights, uint32_t m
         .vram_limit = UINT64_MAX,
         .vram_pool =
             STATES * sequence + needs.prompt_loan + needs.stream_loan + (gpu->tight ? 0 : expert_bytes),
+        .vram_spare = (uint64_t)((double)gpu->spare * (double)expert_bytes),
         .max_cached = (uint32_t)(gpu->cached * (float)mr_expert_total(weights)),
         .ram_experts = (uint64_t)((double)gpu->in_ram * (double)expert_bytes),
         .pcie_fraction = gpu->pcie_fraction,

@@ -7,6 +7,7 @@
 
 typedef struct rig_gpu {
     float cached;        /* the share of the experts that VRAM may hold */
+    float spare;         /* the share that it holds outside the pool */
     float in_ram;        /* the share that has a home in RAM */
     float pcie_fraction; /* as in mr_experts_config */
     bool tight;          /* the pool is so small that sequences and prompts evict experts */

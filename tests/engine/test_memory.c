@@ -1,0 +1,319 @@
+/* Memory through moraine.h, on the simulated GPU: the modes, integrated GPUs, other engines, and shortages.
+ */
+#include "base/os_disk.h"
+#include "base/os_shared.h"
+#include "engine/handles.h"
+#include "pico.h"
+#include "sim/sim.h"
+#include "support/scratch.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static moraine_model *model;
+static char state_directory[MR_PATH_MAX], notices[4096];
+
+static int set_up(void **state) {
+    assert_ok(moraine_model_open(NULL, &model, &error));
+    const int failed = scratch_create(state);
+    snprintf(state_directory, sizeof state_directory, "%s", scratch_path("state"));
+    return failed;
+}
+
+static int tear_down(void **state) {
+    moraine_model_close(model);
+    return scratch_remove(state);
+}
+
+static void on_notice(void *user, const char *message) {
+    (void)user;
+    snprintf(strchr(notices, 0), sizeof notices - strlen(notices), "%s\n", message);
+}
+
+/* Installs the card. */
+static moraine_options options_for(mr_sim_config card) {
+    card.vram = card.vram ? card.vram : MR_GIB;
+    mr_sim_install(&card);
+    notices[0] = '\0';
+    return (moraine_options){.size = sizeof(moraine_options),
+                             .devices = "0",
+                             .threads = 2,
+                             .max_context = 256,
+                             .prefill = 16,
+                             .no_cache = true,
+                             .notice = on_notice};
+}
+
+static moraine_plan plan_for(moraine_options options) {
+    moraine_plan *made = NULL;
+    assert_ok(moraine_plan_make(model, &options, &made, &error));
+    const moraine_plan plan = *made;
+    moraine_plan_free(made);
+    return plan;
+}
+
+static moraine_engine *open_engine(moraine_options options) {
+    moraine_engine *engine = NULL;
+    assert_ok(moraine_engine_open(model, &options, &engine, &error));
+    return engine;
+}
+
+static void say_hello(moraine_engine *engine) {
+    const chat hello = golden_chat("hello");
+    assert_golden_reply(engine, &hello);
+}
+
+/* Gives the golden reply in this mode, within the plan. Returns the bytes that answering sent to the GPU. */
+static uint64_t check_mode(moraine_options options, moraine_mode mode) {
+    moraine_engine *engine = open_engine(options);
+    const moraine_plan *plan = moraine_engine_plan(engine);
+    assert_int_equal(plan->mode, mode);
+    const uint64_t loaded = mr_sim_count().uploaded_bytes;
+    say_hello(engine);
+    assert_int_equal(moraine_engine_stats(engine)->expert_file_reads > 0, mode >= MORAINE_MODE_DISK);
+    assert_true(mr_sim_count().vram_peak <= plan->vram_bytes &&
+                mr_sim_count().pinned_bytes <= plan->ram_bytes);
+    moraine_engine_close(engine);
+    assert_int_equal(mr_sim_count().vram_bytes + mr_sim_count().pinned_bytes, 0);
+    return mr_sim_count().uploaded_bytes - loaded;
+}
+
+/* So that the pool holds experts, and every loan evicts some. */
+static uint64_t vram_for_half(moraine_options options) {
+    options.mode = MORAINE_MODE_MAPPED;
+    options.limit_experts = true;
+    options.expert_cache = 0;
+    const moraine_plan bare = plan_for(options);
+    return bare.vram_bytes - bare.sequence_room + mr_plan_sequence(&bare, bare.max_context) +
+           bare.page_cache / 2;
+}
+
+static void replies_are_the_same_in_every_mode(void **state) {
+    (void)state;
+    moraine_options options = options_for((mr_sim_config){0});
+    check_mode(options, MORAINE_MODE_VRAM);
+    options.limit_experts = true;
+    options.expert_cache = PICO_EXPERTS / 2;
+    check_mode(options, MORAINE_MODE_RAM);
+    options.mode = MORAINE_MODE_MAPPED;
+    check_mode(options, MORAINE_MODE_MAPPED);
+
+    options.mode = MORAINE_MODE_AUTO;
+    const moraine_plan ample = plan_for(options);
+    options.ram = ample.ram_work + ample.ram_experts / 4;
+    check_mode(options, MORAINE_MODE_DISK);
+    options.limit_experts = false;
+    options.ram = 0;
+    options.vram = vram_for_half(options);
+    options.ram = ample.ram_work + ample.ram_experts / 8 * 7;
+    check_mode(options, MORAINE_MODE_RESIDENT);
+    assert_string_equal(notices, "");
+}
+
+static void an_integrated_gpu_copies_no_expert(void **state) {
+    (void)state;
+    const uint64_t without_misses = check_mode(options_for((mr_sim_config){0}), MORAINE_MODE_VRAM);
+    moraine_options options = options_for((mr_sim_config){.integrated = true, .gfx11_tiles = true});
+    const moraine_plan unified = plan_for(options);
+    assert_true(unified.unified && unified.experts_in_vram == 0);
+    assert_int_equal(check_mode(options, MORAINE_MODE_RAM), without_misses);
+
+    options = options_for((mr_sim_config){.integrated = true, .carve_out = MR_GIB});
+    options.vram = vram_for_half(options);
+    assert_int_equal(check_mode(options, MORAINE_MODE_RESIDENT), without_misses);
+    assert_string_equal(notices, "");
+
+    const uint64_t limit = unified.vram_bytes - unified.sequence_room + mr_plan_sequence(&unified, 256) +
+                           unified.ram_work + unified.ram_experts / 2;
+    options = options_for((mr_sim_config){.integrated = true, .vram = limit, .shared_limit = limit});
+    options.vram = limit;
+    assert_true(check_mode(options, MORAINE_MODE_RAM) > without_misses);
+    assert_mentions(notices, "ttm.pages_limit");
+}
+
+static void without_a_gpu_tiers_follow_the_page_cache(void **state) {
+    (void)state;
+    moraine_options options = options_for((mr_sim_config){0});
+    options.devices = "cpu";
+    moraine_engine *engine = open_engine(options);
+    assert_int_equal(moraine_engine_plan(engine)->experts_in_ram, PICO_EXPERTS);
+    for (int look = 0; look < 2; look++) {
+        uint8_t tiers[PICO_EXPERTS] = {0};
+        moraine_engine_tiers(engine, tiers);
+        for (size_t i = 0; i < PICO_EXPERTS; i++)
+            assert_int_equal(tiers[i], MORAINE_TIER_RAM);
+    }
+    moraine_engine_close(engine);
+}
+
+/* ---- Other engines ---- */
+
+static moraine_options in_ledger(void) {
+    moraine_options options = options_for((mr_sim_config){0});
+    options.state_directory = state_directory;
+    options.reserve_vram = true;
+    return options;
+}
+
+static uint64_t claimed_ram(void) {
+    mr_ledger *ledger = allocate(1, sizeof *ledger);
+    mr_hardware host = {.ram_available = UINT64_MAX};
+    mr_ledger_open(ledger, state_directory, false);
+    mr_ledger_deduct(ledger, &host, &(mr_lineup){0});
+    mr_ledger_close(ledger);
+    free(ledger);
+    return UINT64_MAX - host.ram_available;
+}
+
+static bool stall(void *user, const char *stage, uint64_t done, uint64_t total) {
+    (void)stage, (void)done, (void)total;
+    if (write(*(int *)user, "", 1) == 1)
+        pause();
+    return false;
+}
+
+/* The child has a simulated card of its own, so only the ledger tells of it. */
+static void a_loading_engine_counts_until_it_dies(void **state) {
+    (void)state;
+    moraine_options options = in_ledger();
+    options.limit_experts = true;
+    const moraine_plan alone = plan_for(options);
+    int ends[2];
+    assert_int_equal(pipe(ends), 0);
+    const pid_t child = fork();
+    if (child == 0) {
+        options.user = &ends[1];
+        options.progress = stall;
+        alarm(600);
+        _exit(moraine_engine_open(model, &options, &(moraine_engine *){0}, NULL));
+    }
+    close(ends[1]);
+    assert_int_equal(read(ends[0], &(char){0}, 1), 1);
+    const uint64_t ram = claimed_ram(), vram = alone.vram_limit - plan_for(options).vram_limit;
+    kill(child, SIGKILL);
+    waitpid(child, NULL, 0);
+    close(ends[0]);
+    assert_int_equal(ram, alone.ram_bytes);
+    assert_in_range(vram, alone.vram_bytes - alone.vram_dense, alone.vram_bytes);
+    assert_mentions(notices, "another Moraine");
+    assert_int_equal(claimed_ram(), 0);
+    assert_int_equal(plan_for(options).vram_limit, alone.vram_limit);
+}
+
+static void a_loaded_engine_claims_only_what_may_still_grow(void **state) {
+    (void)state;
+    moraine_options options = in_ledger();
+    options.no_cache = false;
+    options.cache_ram = 64 * MR_MIB;
+    moraine_engine *first = open_engine(options), *second = open_engine(options);
+    assert_int_equal(claimed_ram(), 128 * MR_MIB);
+    assert_int_equal(plan_for(options).vram_limit, MR_GIB - mr_sim_count().vram_bytes);
+    moraine_engine_close(first);
+    assert_int_equal(claimed_ram(), 64 * MR_MIB);
+    moraine_engine_close(second);
+    assert_int_equal(claimed_ram(), 0);
+}
+
+static void a_claim_of_version_1_is_read(void **state) {
+    (void)state;
+    static const char sample[344] = "MRCLAIMS\1\0\0\0\1\0\0\0\0\0\0\0\2\0\0\0"
+                                    "0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0"
+                                    "\0\0\0\x10";
+    scratch_write("state/instances/7.claim", sample, sizeof sample);
+    int lock = -1;
+    assert_ok(mr_lock_take(scratch_path("state/instances/7.lock"), 0, &lock, &error));
+    assert_int_equal(claimed_ram(), 8 * MR_GIB);
+    moraine_options options = in_ledger();
+    moraine_plan *plan = NULL; /* which may not fit what is left of this machine's RAM */
+    moraine_plan_assess(model, &options, NULL, &plan, NULL);
+    assert_int_equal(plan->vram_limit, MR_GIB - 256 * MR_MIB);
+    moraine_plan_free(plan);
+    mr_lock_release(lock);
+}
+
+/* ---- Shortages ---- */
+
+static void pressure_gives_at_once_and_takes_again_slowly(void **state) {
+    (void)state;
+    mr_pressure p = mr_pressure_start(1000, 100);
+    assert_int_equal(mr_pressure_decide(&p, 100, 50), 0);
+    assert_int_equal(mr_pressure_decide(&p, 99, 51), 101);
+    assert_int_equal(mr_pressure_decide(&p, -300, 52), 500);
+    p.yielded = 600;
+    assert_int_equal(mr_pressure_decide(&p, 150, 60), 0);
+    assert_int_equal(mr_pressure_decide(&p, 5000, 59 + MR_PRESSURE_CALM_SECONDS), 0);
+    assert_int_equal(mr_pressure_decide(&p, 5000, 60 + MR_PRESSURE_CALM_SECONDS), -600);
+    assert_int_equal(mr_pressure_decide(&p, 250, 61 + MR_PRESSURE_CALM_SECONDS), -50);
+    assert_int_equal(mr_pressure_decide(&p, INT64_MAX, 1000), 0);
+    p = mr_pressure_start(0, 100); /* the user wants all there is */
+    assert_int_equal(mr_pressure_decide(&p, 0, 1), 0);
+    assert_int_equal(mr_pressure_decide(&p, -1, 2), 1);
+}
+
+static void a_step_gives_vram_back_and_answers_stay_the_same(void **state) {
+    (void)state;
+    moraine_engine *engine = open_engine(options_for((mr_sim_config){0}));
+    const uint64_t whole = mr_sim_count().vram_bytes, spare = moraine_engine_plan(engine)->vram_spare;
+    mr_sim_crowd(MR_GIB - whole + MR_MIB); /* over the budget */
+    engine->watch.looked_at = 0;
+    moraine_engine_step(engine);
+    assert_int_equal(moraine_engine_stats(engine)->vram_yielded, spare);
+    assert_true(mr_sim_count().vram_bytes <= whole - spare);
+    assert_mentions(notices, "VRAM is running short");
+    say_hello(engine);
+
+    mr_sim_crowd(0);
+    mr_watch_react(engine, 100 * MR_GIB, mr_seconds() + MR_PRESSURE_CALM_SECONDS);
+    assert_ok(moraine_engine_settle(engine, &error));
+    assert_int_equal(mr_sim_count().vram_bytes, whole);
+    assert_int_equal(moraine_engine_stats(engine)->experts_in_vram, PICO_EXPERTS);
+    moraine_engine_close(engine);
+}
+
+static void conversations_give_ram_back_before_experts(void **state) {
+    (void)state;
+    moraine_options options = options_for((mr_sim_config){0});
+    options.no_cache = false;
+    options.limit_experts = true;
+    moraine_engine *engine = open_engine(options);
+    say_hello(engine);
+    mr_lanes_park_idle(&engine->lanes);
+    const uint64_t pinned = mr_sim_count().pinned_bytes, held = moraine_engine_stats(engine)->cache_ram;
+    const int64_t ample = engine->watch.ram.ample;
+    engine->watch.ram.low = ample;
+    mr_watch_react(engine, (uint64_t)ample - 1, mr_seconds());
+    assert_true(moraine_engine_stats(engine)->cache_ram < held);
+    assert_int_equal(mr_sim_count().pinned_bytes, pinned);
+
+    mr_watch_react(engine, 0, mr_seconds());
+    assert_int_equal(moraine_engine_stats(engine)->cache_ram, 0);
+    assert_true(mr_sim_count().pinned_bytes <= pinned - moraine_engine_plan(engine)->ram_experts);
+    assert_mentions(notices, "RAM is running short");
+    say_hello(engine);
+
+    mr_watch_react(engine, 100 * MR_GIB, mr_seconds() + MR_PRESSURE_CALM_SECONDS);
+    assert_int_equal(moraine_engine_stats(engine)->ram_yielded, 0);
+    assert_int_equal(mr_sim_count().pinned_bytes, pinned);
+    assert_int_equal(engine->lanes.snapshots.budget, moraine_engine_plan(engine)->ram_cache);
+    moraine_engine_close(engine);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(
+            a_loading_engine_counts_until_it_dies), /* first: it forks, so there must be no threads */
+        cmocka_unit_test(a_loaded_engine_claims_only_what_may_still_grow),
+        cmocka_unit_test(a_claim_of_version_1_is_read),
+        cmocka_unit_test(replies_are_the_same_in_every_mode),
+        cmocka_unit_test(an_integrated_gpu_copies_no_expert),
+        cmocka_unit_test(without_a_gpu_tiers_follow_the_page_cache),
+        cmocka_unit_test(pressure_gives_at_once_and_takes_again_slowly),
+        cmocka_unit_test(a_step_gives_vram_back_and_answers_stay_the_same),
+        cmocka_unit_test(conversations_give_ram_back_before_experts),
+    };
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
+    return cmocka_run_group_tests(tests, set_up, tear_down);
+}

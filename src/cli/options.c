@@ -98,7 +98,7 @@ moraine_status mr_option_set(const mr_option *o, const char *name, const char *v
         break;
     case MR_VALUE_DEVICES:
         *(const char **)field = value;
-        expected = names_devices(value) ? NULL : "auto, cpu, reference or a GPU's index";
+        expected = names_devices(value) ? NULL : "auto, cpu, reference or indices of GPUs";
         break;
     case MR_VALUE_WHOLE:
         snprintf(range, sizeof range, "a whole number from %.0f to %.0f", o->low, o->high);

@@ -220,10 +220,15 @@ static void the_gpu_takes_pictures_in_both_kinds_of_pass(void **state) {
     logits_after(engine, (moraine_request){sizeof request, .prompt = tokens.ids}, tokens.count - 1, blind);
     moraine_engine_close(engine);
 
-    const moraine_options ways[] = {{.prefill = 16}, {.prefill = 3}, {.prefill = 16, .vision_on_cpu = true}};
+    const moraine_options ways[] = {{.prefill = 16},
+                                    {.prefill = 3},
+                                    {.prefill = 16, .vision_on_cpu = true},
+                                    {.prefill = 16, .devices = "0,1"}};
     for (size_t i = 0; i < MR_COUNT(ways); i++) {
         mr_sim_install(&(mr_sim_config){0});
-        engine = open_engine("0", ways[i]);
+        if (ways[i].devices)
+            mr_sim_add(&(mr_sim_config){0});
+        engine = open_engine(ways[i].devices ? ways[i].devices : "0", ways[i]);
         const moraine_plan *plan = moraine_engine_plan(engine);
         assert_int_equal(plan->vision_on_gpu, !ways[i].vision_on_cpu);
         assert_int_equal(plan->vision_loan > 0, plan->vision_on_gpu);

@@ -122,6 +122,11 @@ class SimulatedGpu(Naming, ProgramTest):
         super().setUp()
         self.program = str(Path(self.program).parent / "tests" / "picture" / "moraine_simulated")
 
+    def test_split_layers_with_drafts(self):
+        split = ("--devices", "0,0", "--threads", 1, "--prefill", 32)
+        answer = self.output("run", *split, *PLAIN, "--image", GOLDEN / TRIANGLE["image"], "-p", QUESTION)
+        self.assertEqual(answer, reply_of(TRIANGLE) + "\n")
+
 
 class RealGpu(Naming, ProgramTest):
     devices, encoder = (), "GPU"

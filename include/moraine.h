@@ -66,6 +66,12 @@ moraine_status moraine_model_open(const char *path, moraine_model **model, morai
 /* Adds the MTP draft layer in the file `path`, before any engine is opened. NULL looks for one beside the
  * model, and it is no failure if there is none. A failure leaves the model as it was. */
 moraine_status moraine_model_add_draft(moraine_model *model, const char *path, moraine_error *error);
+/* These two read files in Strata's formats, before any engine is opened, and change no answer. An expert
+ * profile fills the expert cache in its order, whatever was learnt before. A draft vocabulary lists the only
+ * tokens that the draft layer scores. A failure leaves the model as it was. */
+moraine_status moraine_model_add_expert_profile(moraine_model *model, const char *path, moraine_error *error);
+moraine_status moraine_model_add_draft_vocabulary(moraine_model *model, const char *path,
+                                                  moraine_error *error);
 void moraine_model_close(moraine_model *model);
 const moraine_model_info *moraine_model_describe(const moraine_model *model);
 
@@ -296,6 +302,67 @@ typedef struct moraine_timing {
 void moraine_engine_profile_start(moraine_engine *engine);
 /* Ends the timing. The list stays valid until the next start. */
 const moraine_timing *moraine_engine_profile_stop(moraine_engine *engine, size_t *count);
+
+/* ---- The machine ----
+ *
+ * In these structures, NULL and 0 stand for what is unknown or was not measured. */
+
+/* One check of a GPU's self-test. An error is NaN if the check did not run. */
+typedef struct moraine_check {
+    const char *name;
+    double error, tolerance;
+    double fallback_error; /* with the kernels that were tried last, if the first ones failed */
+} moraine_check;
+
+typedef struct moraine_gpu {
+    const char *name, *target, *driver, *driver_release, *library, *bus_id;
+    const char *firmware; /* the version of AMD's scheduler (MES), such as "0x80" */
+    const char *refusal;  /* why it cannot be used, and what to do */
+    uint64_t vram_total, vram_free;
+    bool drives_display, integrated;
+    uint64_t carve_out;    /* RAM that the firmware keeps from the system for an integrated GPU, */
+    uint64_t shared_limit; /* and the most of the rest that it may use (ttm.pages_limit) */
+    uint32_t link_lanes;   /* at the narrowest point between it and the processor */
+    double link_transfers; /* a second, in each lane */
+    double link_rate;      /* bytes a second, to the GPU */
+    const char *pin_failure;
+    /* The self-test. */
+    double test_seconds;
+    const char *test_failure; /* the first */
+    const char *fallbacks;    /* what it uses because of that */
+    uint32_t check_count;
+    const moraine_check *const *checks;
+} moraine_gpu;
+
+typedef struct moraine_problem {
+    bool serious;        /* it keeps Moraine from using a GPU; the others cost speed or are a risk */
+    const char *subject; /* "cpu", "ram", "disk", "limits" or "gpu" */
+    const char *message; /* names the cause and the remedy */
+} moraine_problem;
+
+typedef struct moraine_machine {
+    const char *system, *cpu, *cpu_kernels;
+    uint32_t threads, cpu_quota; /* that compute by default; and the most that the process may keep busy */
+    uint64_t ram_installed, ram_allowed, ram_available; /* the second is within the process's limits */
+    double ram_rate;                                    /* bytes a second, read by all threads */
+    const char *huge_pages;                             /* "always", "madvise" or "never" */
+    uint64_t locked_limit, file_limit;                  /* bytes and open files; UINT64_MAX is no limit */
+    double disk_rate, disk_seconds;                     /* bytes a second, and the time of one small read */
+    const char *no_gpu;                                 /* why the drivers find none */
+    uint32_t gpu_count, problem_count;
+    const moraine_gpu *const *gpus; /* by index */
+    const moraine_problem *const *problems;
+} moraine_machine;
+
+/* What the system and the drivers say, without measuring anything. */
+moraine_status moraine_machine_describe(moraine_machine **machine, moraine_error *error);
+/* Also measures speeds, gives each GPU the self-test afresh, and lists the problems, all in a few seconds.
+ * `disk` is a large file to read, or a folder in which to write one for the while; NULL leaves the disk out.
+ * Of the options it uses the callbacks, `state_directory`, and `devices`, which may rule out the GPUs.
+ * No engine may be open. */
+moraine_status moraine_machine_examine(const moraine_options *options, const char *disk,
+                                       moraine_machine **machine, moraine_error *error);
+void moraine_machine_free(moraine_machine *machine);
 
 /* ---- Sequences ---- */
 

@@ -1,8 +1,16 @@
 #include "cli/commands.h"
 
-const mr_command *const mr_commands[] = {
-    &mr_run_command,    &mr_serve_command,    &mr_list_command,       &mr_pull_command,  &mr_plan_command,
-    &mr_logits_command, &mr_tokenize_command, &mr_perplexity_command, &mr_bench_command, NULL};
+const mr_command *const mr_commands[] = {&mr_run_command,
+                                         &mr_serve_command,
+                                         &mr_list_command,
+                                         &mr_pull_command,
+                                         &mr_plan_command,
+                                         &mr_logits_command,
+                                         &mr_tokenize_command,
+                                         &mr_perplexity_command,
+                                         &mr_bench_command,
+                                         &mr_doctor_command,
+                                         NULL};
 
 const mr_command *mr_command_find(const char *name) {
     const mr_command *const *command = mr_commands;

@@ -16,7 +16,8 @@ typedef struct mr_command {
 } mr_command;
 
 extern const mr_command mr_run_command, mr_plan_command, mr_logits_command, mr_tokenize_command,
-    mr_perplexity_command, mr_bench_command, mr_serve_command, mr_pull_command, mr_list_command;
+    mr_perplexity_command, mr_bench_command, mr_serve_command, mr_pull_command, mr_list_command,
+    mr_doctor_command;
 
 /* All of them, and then NULL. */
 extern const mr_command *const mr_commands[];

@@ -24,7 +24,6 @@ static const mr_foreign rows[] = {
      .remark = "the n-gram table is read from the model's own shards"},
     {"--pack", ANY, MR_FOREIGN_NEEDS_MODEL,
      .remark = "ignored; the GGUF files are read in place, without a pack"},
-    {"--expert-profile", ANY, IGNORED("the cache starts from the ranking that earlier runs have learnt")},
     {"--expert-cache", "auto", RESETS("--expert-cache")},
     {"--vram-reserve-mib", ANY, IGNORED("the plan leaves a reserve of its own, and --vram leaves more")},
     {"--mmap-experts --resident-experts", BARE, IGNORED(PLAN_DECIDES)},
@@ -37,7 +36,6 @@ static const mr_foreign rows[] = {
      .remark =
          "a folder is not read; the draft layer is the mtp-*.gguf file beside the model, if there is one"},
     {"--spec", "0", SETS_TO("--spec", "1")},
-    {"--mtp-draft-vocab", ANY, IGNORED("drafts do not use Strata's vocabulary")},
     {"--kv", "fp16", SETS_TO("--kv", "f16")},
     {"--kv", "q4_0", SETS_TO("--kv", "int8"), .remark = AS_INT8},
     {"--kv", "k8v4", SETS_TO("--kv", "int8"), .remark = AS_INT8},

@@ -8,7 +8,7 @@
 enum {
     MR_MOST_OPTIONS = 128,
     MR_LOADING_COMMANDS = MR_COMMAND_RUN | MR_COMMAND_PLAN | MR_COMMAND_LOGITS | MR_COMMAND_BENCH |
-                          MR_COMMAND_SERVE | MR_COMMAND_PERPLEXITY,
+                          MR_COMMAND_SERVE | MR_COMMAND_PERPLEXITY | MR_COMMAND_DOCTOR,
 };
 
 typedef enum mr_value_kind {

@@ -16,6 +16,7 @@ typedef enum mr_command_id {
     MR_COMMAND_SERVE = 32,
     MR_COMMAND_PULL = 64,
     MR_COMMAND_LIST = 128,
+    MR_COMMAND_DOCTOR = 256,
     MR_COMMAND_PERPLEXITY = 512,
 } mr_command_id;
 
@@ -48,20 +49,20 @@ typedef enum mr_vision_place { MR_VISION_AUTO, MR_VISION_GPU, MR_VISION_CPU, MR_
 /* Strings point into the arguments or the config, and are NULL unless given. */
 typedef struct mr_settings {
     const char *model, *config;
-    bool help, json;
+    bool help, json, calibrate;
     /* Downloads */
     const char *models_directory, *catalog;
     mr_whole connections, retries;
     bool yes, verify;
     /* Hardware */
-    const char *devices;
+    const char *devices, *expert_profile;
     mr_whole vram, ram, max_context, threads, prefill, expert_cache;
     mr_real pcie_fraction;
     mr_whole vram_reserve_mib, max_prefill, assume_ram;
     const char *assume_vram;
     bool mmap_experts, resident_experts;
     /* Drafts, context and conversations */
-    const char *mtp, *cache_directory;
+    const char *mtp, *draft_vocabulary, *cache_directory;
     mr_whole batch, spec, kv, kv_resident, cache, cache_ram, cache_disk;
     mr_real spec_min_p;
     /* Control vectors */

@@ -53,6 +53,17 @@ static moraine_status add_vision(const mr_settings *settings, moraine_model *mod
     return MORAINE_OK;
 }
 
+static moraine_status add_hints(const mr_settings *settings, moraine_model *model, moraine_error *error) {
+    if (settings->expert_profile)
+        MR_TRY(moraine_model_add_expert_profile(model, settings->expert_profile, error));
+    if (!settings->draft_vocabulary)
+        return MORAINE_OK;
+    MR_TRY(moraine_model_add_draft_vocabulary(model, settings->draft_vocabulary, error));
+    if (!moraine_model_describe(model)->draft_path)
+        mr_console_note("moraine: --mtp-draft-vocab: ignored; there is no draft layer");
+    return MORAINE_OK;
+}
+
 moraine_status mr_session_open_model(const mr_settings *settings, mr_command_id command,
                                      moraine_model **model, moraine_error *error) {
     MR_TRY(moraine_model_open(settings->model, model, error));
@@ -61,6 +72,8 @@ moraine_status mr_session_open_model(const mr_settings *settings, mr_command_id 
         status = add_vision(settings, *model, error);
     if (status == MORAINE_OK)
         status = mr_steering_apply(settings, *model, error);
+    if (status == MORAINE_OK)
+        status = add_hints(settings, *model, error);
     if (status != MORAINE_OK) {
         moraine_model_close(*model);
         *model = NULL;

@@ -87,6 +87,8 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
     MR_TRY(mr_pool_new(engine->plan.threads, &engine->pool, error));
     mr_inputs_share(engine->inputs, engine->pool);
     MR_TRY(mr_sampler_new(model->weights.dims.vocabulary, engine->pool, &engine->sampler, error));
+    MR_TRY(mr_sampler_narrow_guesses(engine->sampler, model->weights.draft_tokens,
+                                     model->weights.draft_token_count, error));
     MR_TRY(engine->device ? load_on_gpu(engine, &watched, error)
                           : mr_cpu_new(&model->weights, hardware.level, engine->plan.kv, engine->pool,
                                        engine->plan.prefill, &engine->backend, error));

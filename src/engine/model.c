@@ -3,6 +3,7 @@
 #include "engine/picture.h"
 #include "engine/sized.h"
 #include "format/gguf.h"
+#include "model/hints.h"
 #include "model/steering.h"
 
 #include <stdlib.h>
@@ -68,6 +69,16 @@ moraine_status moraine_model_steer(moraine_model *model, const moraine_steering 
     moraine_steering own = MORAINE_STEERING_INIT;
     MR_TRY(mr_sized_read(&own, steering, "moraine_steering", error));
     return mr_model_steer(model->files, &own, error);
+}
+
+moraine_status moraine_model_add_expert_profile(moraine_model *model, const char *path,
+                                                moraine_error *error) {
+    return mr_model_add_expert_profile(model->files, path, error);
+}
+
+moraine_status moraine_model_add_draft_vocabulary(moraine_model *model, const char *path,
+                                                  moraine_error *error) {
+    return mr_model_add_draft_vocabulary(model->files, path, error);
 }
 
 void moraine_model_close(moraine_model *model) {

@@ -32,6 +32,12 @@ struct mr_sampler {
     uint32_t *marks;
     moraine_token *penalised;
     size_t penalised_count;
+
+    /* If set, a draft's logits are those of these tokens alone. `places` gives each token's, or -1. */
+    const moraine_token *drafted;
+    uint32_t drafted_count;
+    moraine_token *places;
+    bool narrow; /* `vocabulary`, candidates and marks count in places */
 };
 
 static moraine_status check_range(const char *name, float value, float low, float high, const char *range,
@@ -98,6 +104,20 @@ moraine_status mr_sampler_new(uint32_t vocabulary, mr_pool *pool, mr_sampler **s
     return MORAINE_OK;
 }
 
+moraine_status mr_sampler_narrow_guesses(mr_sampler *sampler, const moraine_token *tokens, uint32_t count,
+                                         moraine_error *error) {
+    if (!count)
+        return MORAINE_OK;
+    if (!(sampler->places = malloc(sampler->vocabulary * sizeof *sampler->places)))
+        return mr_fail_memory(error, "the sampler");
+    memset(sampler->places, -1, sampler->vocabulary * sizeof *sampler->places);
+    for (uint32_t place = 0; place < count; place++)
+        sampler->places[tokens[place]] = (moraine_token)place;
+    sampler->drafted = tokens;
+    sampler->drafted_count = count;
+    return MORAINE_OK;
+}
+
 void mr_sampler_free(mr_sampler *sampler) {
     if (!sampler)
         return;
@@ -105,6 +125,7 @@ void mr_sampler_free(mr_sampler *sampler) {
     free(sampler->candidates);
     free(sampler->marks);
     free(sampler->penalised);
+    free(sampler->places);
     free(sampler);
 }
 
@@ -158,7 +179,9 @@ static void mark_penalised(mr_sampler *s, const moraine_sampling *sampling, cons
         first = history->prompt_count;
     for (size_t i = first; i < history->count; i++) {
         moraine_token token = history->tokens[i];
-        if (token < 0) /* a picture's */
+        if (token >= 0 && s->narrow)
+            token = s->places[token];
+        if (token < 0) /* a picture's, or one that is never drafted */
             continue;
         if (!s->marks[token]) {
             s->marks[token] = 1;
@@ -389,9 +412,14 @@ bool mr_sampler_guess(mr_sampler *sampler, const moraine_sampling *sampling, con
     sampling = sampling ? sampling : &GREEDY;
     size_t k = sampling->top_k ? MR_MIN(sampling->top_k, GUESS_FIELD) : GUESS_FIELD, count;
     bool greedy = sampling->temperature == 0;
-    if (shortlist(sampler, sampling, logits, history, greedy ? GUESS_FIELD : k, &count, NULL) != MORAINE_OK)
+    mr_sampler view = *sampler;
+    view.narrow = sampler->drafted != NULL;
+    view.vocabulary = view.narrow ? sampler->drafted_count : sampler->vocabulary;
+    if (shortlist(&view, sampling, logits, history, greedy ? GUESS_FIELD : k, &count, NULL) != MORAINE_OK)
         return false;
     candidate *best = sampler->candidates;
+    for (size_t i = 0; view.narrow && i < count; i++)
+        best[i].token = sampler->drafted[best[i].token];
     double total = weigh(best, count, greedy ? 1 : sampling->temperature);
     *token = pick(best, count, total, sampling, history->count);
     while (best->token != *token)

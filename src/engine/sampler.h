@@ -24,6 +24,10 @@ void mr_sampling_recommend(const mr_gguf *gguf, bool thinking, moraine_sampling 
 
 /* `pool`, which may be NULL, shares the reading of a row. */
 moraine_status mr_sampler_new(uint32_t vocabulary, mr_pool *pool, mr_sampler **sampler, moraine_error *error);
+/* From now on, the logits of mr_sampler_guess are those of `tokens` alone, unless `count` is 0. They ascend,
+ * and outlive the sampler. Called at most once. */
+moraine_status mr_sampler_narrow_guesses(mr_sampler *sampler, const moraine_token *tokens, uint32_t count,
+                                         moraine_error *error);
 void mr_sampler_free(mr_sampler *sampler);
 /* `sampling` has passed mr_sampling_check, or is NULL for greedy. Ties go to the lower id. Fails with
  * MORAINE_ERROR_FORMAT if a logit is not finite, and with MORAINE_ERROR_ARGUMENT if no token is allowed. */

@@ -35,6 +35,8 @@ void mr_model_close(mr_model *model) {
     mr_mmproj_close(model->mmproj);
     mr_bind_release(model->storage);
     free(model->steering);
+    free(model->expert_chances);
+    free(model->draft_tokens);
     free(model->weights.layers);
     mr_gguf_close(model->gguf);
     free(model);

@@ -33,6 +33,9 @@ typedef struct mr_model {
 
     float *steering;               /* what the layers' control vectors point into */
     uint64_t steering_fingerprint; /* 0 without any */
+
+    float *expert_chances; /* likewise, for what hints.h adds */
+    moraine_token *draft_tokens;
 } mr_model;
 
 /* `path` is as for moraine_model_open. Reads the headers and the small vectors only. */

@@ -1,5 +1,8 @@
 #include "selftest/scripts.h"
 
+#include "backend/cpu/encoder.h"
+#include "backend/gpu/encoder.h"
+#include "base/hash.h"
 #include "model/forward.h"
 
 #include <math.h>
@@ -11,10 +14,10 @@ enum { MOST_ROWS = 48, SMALL_CARD = 1, LARGE_CARD = 128 }; /* the last two in mu
 
 struct mr_player {
     const mr_script *script;
+    const mr_cast *cast;
     mr_backend *backend;
     const mr_backend_ops *op;
     const mr_dims *dims;
-    mr_device_info *card;
     mr_sight **sights;
     bool starved; /* a sight is missing, for lack of RAM */
 
@@ -107,8 +110,8 @@ static void want_logits(mr_player *p) {
 
 static void prepare(mr_player *p, const pass *next) {
     const mr_weights *weights = p->backend->weights;
-    if (p->card)
-        p->card->multiprocessors = next->card;
+    if (p->cast->card)
+        p->cast->card->multiprocessors = next->card;
     p->segment.position += next->skipped;
     p->segment.rows = next->rows;
     p->segment.tentative = next->tentative;
@@ -280,6 +283,28 @@ static moraine_status play_experts(mr_player *p, moraine_error *error) {
     return run_passes(p, passes, MR_COUNT(passes), false, run_experts, error);
 }
 
+/* ---- Pictures ---- */
+
+static moraine_status play_picture(mr_player *p, moraine_error *error) {
+    enum { TOKENS = MR_PICTURE_SIDE * MR_PICTURE_SIDE };
+    const mr_vision *vision = &p->cast->specimen->vision;
+    mr_sight *sight = mr_sights_add(
+        p->sights, &(mr_sight){.check = "pictures", .rows = TOKENS, .width = vision->out_width});
+    if (!sight)
+        return mr_fail_memory(error, "the self-test");
+    uint8_t rgb[TOKENS * MR_TOKEN_PATCHES * MR_PATCH_VALUES];
+    for (size_t i = 0; i < sizeof rgb; i++)
+        rgb[i] = (uint8_t)mr_random_at(0, i);
+    mr_encoding encoding = {vision, MR_PICTURE_SIDE, MR_PICTURE_SIDE, rgb, .vectors = sight->values};
+    if (p->cast->card)
+        p->cast->card->multiprocessors = LARGE_CARD;
+    const moraine_status status =
+        p->cast->card ? mr_gpu_encode(p->backend, &encoding, INFINITY, error)
+                      : mr_cpu_encode(&encoding, MR_CPU_REFERENCE, p->cast->pool, INFINITY, error);
+    mr_encoding_end(&encoding);
+    return status;
+}
+
 /* ---- Scripts ---- */
 
 static moraine_status play_whole_passes(mr_player *p, moraine_error *error) {
@@ -296,6 +321,7 @@ const mr_script mr_scripts[MR_SCRIPTS] = {
      {LIMITS(3), .kv = MORAINE_KV_INT8, .kv_resident = 2 * MR_PAGE_TOKENS},
      play_attention},
     {MR_SPECIMEN_EXPERTS, {LIMITS(1)}, play_experts},
+    {MR_SPECIMEN_QWEN35, {LIMITS(1)}, play_picture},
     {MR_SPECIMEN_QWEN35MOE, {LIMITS(1), .kv = MORAINE_KV_F16}, play_layers},
     {MR_SPECIMEN_QWEN35, {LIMITS(1), .kv = MORAINE_KV_INT8}, play_layers},
 };
@@ -312,13 +338,14 @@ static moraine_status play(mr_player *p, moraine_error *error) {
     return p->starved ? mr_fail_memory(error, "the self-test") : MORAINE_OK;
 }
 
-moraine_status mr_script_play(const mr_script *script, mr_backend *backend, mr_device_info *card,
-                              mr_sight **sights, moraine_error *error) {
+moraine_status mr_script_play(const mr_script *script, const mr_cast *cast, mr_sight **sights,
+                              moraine_error *error) {
+    mr_backend *backend = cast->backend;
     mr_player p = {.script = script,
+                   .cast = cast,
                    .backend = backend,
                    .op = backend->ops,
                    .dims = &backend->weights->dims,
-                   .card = card,
                    .sights = sights};
     const moraine_status status = play(&p, error);
     if (p.segment.state)

@@ -15,16 +15,25 @@ typedef struct mr_script {
     moraine_status (*play)(mr_player *player, moraine_error *error);
 } mr_script;
 
-enum { MR_SCRIPTS = 6 };
+enum { MR_SCRIPTS = 7, MR_PICTURE_SIDE = 3 }; /* in tokens */
 
 /* Single operations, each on fresh inputs. */
 extern const mr_script mr_scripts[MR_SCRIPTS];
 /* Whole decode passes, of which a back end may record the first and replay the others. */
 extern const mr_script mr_script_of_passes;
 
-/* `card` describes the GPU of `backend`, or is NULL. Launches are shaped by its number of multiprocessors,
- * which the script overrules with large and small ones. Free the sights after a failure too. */
-moraine_status mr_script_play(const mr_script *script, mr_backend *backend, mr_device_info *card,
-                              mr_sight **sights, moraine_error *error);
+/* Who plays a script. */
+typedef struct mr_cast {
+    const mr_specimen *specimen;
+    mr_backend *backend;
+    mr_pool *pool;
+    /* Of the back end's GPU, or NULL. Its number of multiprocessors shapes the launches, so a script
+     * overrules that with large and small ones. */
+    mr_device_info *card;
+} mr_cast;
+
+/* Free the sights after a failure too. */
+moraine_status mr_script_play(const mr_script *script, const mr_cast *cast, mr_sight **sights,
+                              moraine_error *error);
 
 #endif

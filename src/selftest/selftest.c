@@ -1,5 +1,6 @@
 #include "selftest/selftest.h"
 
+#include "backend/gpu/encoder.h"
 #include "base/os_process.h"
 #include "selftest/scripts.h"
 #include "selftest/stand.h"
@@ -24,24 +25,28 @@ typedef struct tester {
 
 static moraine_status ask_reference(tester *t, size_t number, moraine_error *error) {
     const mr_script *script = &mr_scripts[number];
-    mr_backend *backend = NULL;
-    MR_TRY(mr_cpu_new(&t->specimens[script->specimen].weights, MR_CPU_REFERENCE, script->limits.kv, t->pool,
-                      script->limits.max_rows, &backend, error));
-    const moraine_status status = mr_script_play(script, backend, NULL, &t->expected[number], error);
-    backend->ops->free(backend);
+    mr_cast cast = {.specimen = &t->specimens[script->specimen], .pool = t->pool};
+    MR_TRY(mr_cpu_new(&cast.specimen->weights, MR_CPU_REFERENCE, script->limits.kv, t->pool,
+                      script->limits.max_rows, &cast.backend, error));
+    const moraine_status status = mr_script_play(script, &cast, &t->expected[number], error);
+    cast.backend->ops->free(cast.backend);
     return status;
 }
 
 static moraine_status ask_gpu(tester *t, const mr_script *script, unsigned fallbacks, bool use_cpu,
                               mr_sight **sights, moraine_error *error) {
-    mr_device_info *card = mr_device_amend(t->device);
-    card->fallbacks = fallbacks;
-    mr_stand stand = {
-        .weights = &t->specimens[script->specimen].weights, .device = t->device, .pool = t->pool};
+    mr_cast cast = {
+        .specimen = &t->specimens[script->specimen], .pool = t->pool, .card = mr_device_amend(t->device)};
+    cast.card->fallbacks = fallbacks;
+    mr_stand stand = {.weights = &cast.specimen->weights, .device = t->device, .pool = t->pool};
+    if (cast.specimen->vision.layers)
+        stand.spare_vram =
+            mr_gpu_encoder_measure(&cast.specimen->vision, MR_PICTURE_SIDE * MR_PICTURE_SIDE).vram;
     moraine_status status = mr_stand_open(&stand, &script->limits, error);
     if (status == MORAINE_OK) {
         mr_stand_place(&stand, use_cpu);
-        status = mr_script_play(script, mr_gpu_backend(stand.gpu), card, sights, error);
+        cast.backend = mr_gpu_backend(stand.gpu);
+        status = mr_script_play(script, &cast, sights, error);
     }
     mr_stand_close(&stand);
     return status;

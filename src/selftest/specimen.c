@@ -197,6 +197,41 @@ static mr_ngram_weights ngram(maker *m) {
     return made;
 }
 
+static mr_affine affine(maker *m, uint32_t rows, uint32_t cols) {
+    mr_affine made = {.matrix = matrix(m, MR_BF16, rows, cols)};
+    made.bias = vector(m, rows, 0, 0.3f);
+    return made;
+}
+
+static mr_layer_norm layer_norm(maker *m, uint32_t width) {
+    mr_layer_norm made = {.scale = norm(m, width)};
+    made.bias = vector(m, width, 0, 0.3f);
+    return made;
+}
+
+/* With heads of the real size. */
+static void add_vision(maker *m, mr_vision *v, mr_vision_layer *layer) {
+    *v = (mr_vision){.layer_count = 1,
+                     .width = 144,
+                     .hidden = 208,
+                     .heads = 2,
+                     .head = 72,
+                     .out_width = m->dims->width,
+                     .table_side = 4,
+                     .epsilon = m->dims->epsilon,
+                     .layers = layer};
+    const uint32_t width = v->width, merged = MR_TOKEN_PATCHES * width;
+    v->positions = vector(m, (size_t)v->table_side * v->table_side * width, 0, 0.5f);
+    v->patch = affine(m, width, MR_PATCH_VALUES);
+    layer->attention_norm = layer->mlp_norm = v->merge_norm = layer_norm(m, width);
+    layer->qkv = affine(m, 3 * width, width);
+    layer->out = affine(m, width, width);
+    layer->up = affine(m, v->hidden, width);
+    layer->down = affine(m, width, v->hidden);
+    v->merge_in = affine(m, merged, merged);
+    v->merge_out = affine(m, v->out_width, merged);
+}
+
 /* ---- Models ---- */
 
 static mr_dims dims_of(mr_specimen_kind kind) {
@@ -291,6 +326,8 @@ static void build(maker *m, mr_specimen_kind kind) {
         add_draft_layer(m, weights);
     if (kind == MR_SPECIMEN_EXPERTS)
         vary_experts(m, weights->layers);
+    if (kind == MR_SPECIMEN_QWEN35)
+        add_vision(m, &m->specimen->vision, &m->specimen->vision_layer);
 }
 
 moraine_status mr_specimen_make(mr_specimen *specimen, mr_specimen_kind kind, moraine_error *error) {

@@ -2,7 +2,7 @@
 #ifndef MR_SELFTEST_SPECIMEN_H
 #define MR_SELFTEST_SPECIMEN_H
 
-#include "backend/weights.h"
+#include "backend/vision.h"
 
 typedef enum mr_specimen_kind {
     MR_SPECIMEN_HEADS,   /* one attention layer, with as many heads in a group as the real model has */
@@ -10,7 +10,7 @@ typedef enum mr_specimen_kind {
     MR_SPECIMEN_EXPERTS, /* a layer for each type of expert that has kernels of its own, and one for the rest
                           */
     MR_SPECIMEN_QWEN35MOE, /* these two are as MR_SPECIMEN_LAYERS, with control vectors */
-    MR_SPECIMEN_QWEN35,
+    MR_SPECIMEN_QWEN35,    /* and this one with a vision encoder */
     MR_SPECIMEN_KINDS,
 } mr_specimen_kind;
 
@@ -20,6 +20,8 @@ enum { MR_SPECIMEN_MOST_LAYERS = 16 };
 typedef struct mr_specimen {
     mr_weights weights;
     mr_layer layers[MR_SPECIMEN_MOST_LAYERS];
+    mr_vision vision; /* all zeros without one */
+    mr_vision_layer vision_layer;
     uint8_t *memory;
     mr_file file; /* of that memory */
 } mr_specimen;

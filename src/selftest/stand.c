@@ -131,7 +131,7 @@ moraine_status mr_stand_open(mr_stand *stand, const mr_gpu_limits *limits, morai
     const mr_gpu_needs needs = mr_gpu_measure(weights, limits);
     MR_TRY(mr_gpu_make_pool(stand->gpu,
                             bytes + needs.sequence_base + needs.sequence_per_token * limits->max_context +
-                                needs.prompt_loan,
+                                needs.prompt_loan + stand->spare_vram,
                             UINT64_MAX, error));
     MR_TRY(
         mr_device_alloc_host(stand->device, bytes, "the self-test", &stand->pinned, &stand->mapped, error));

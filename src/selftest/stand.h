@@ -7,11 +7,12 @@
 #include "backend/cpu/cpu.h"
 #include "backend/gpu/gpu.h"
 
-/* The caller sets the first three, and zeros the rest. */
+/* The caller sets the first four, and zeros the rest. */
 typedef struct mr_stand {
     const mr_weights *weights;
     mr_device *device;
     mr_pool *pool;
+    uint64_t spare_vram; /* to lend, beyond what passes need */
 
     mr_gpu *gpu;
     mr_cpu_experts *cpu;

@@ -2,13 +2,14 @@
 
 import re
 import shlex
+import struct
 import unittest
 
 from harness import CPU, GREEDY, ROOT, SHARDS, ProgramTest
 
-STRATA = f"""--pack pack/full --native {SHARDS[0]} --ple-gguf {SHARDS[1]} --expert-profile profile.bin
+STRATA = f"""--pack pack/full --native {SHARDS[0]} --ple-gguf {SHARDS[1]}
     --expert-cache auto --vram-reserve-mib 700 --mmap-experts --resident-experts --pool-workers 0 --pcie-frac 0.3
-    --prefill auto:32768 --mtp {ROOT}/docs --spec 4 --spec-min-p 0.5 --mtp-draft-vocab vocabulary.bin --max-context 512
+    --prefill auto:32768 --mtp {ROOT}/docs --spec 4 --spec-min-p 0.5 --max-context 512
     --kv fp16 --kv-resident 0 --kv-grow --slots 2 --vision --cvec-mode add --max-new 16 --stop-eos --temperature 0"""
 
 
@@ -17,12 +18,24 @@ class Foreign(ProgramTest):
         plan = self.report("plan", *CPU, *shlex.split(line))
         return plan | {"ram_limit": None, "ram_cache": None}  # these follow what is free at the moment
 
+    def strata_files(self, experts=16):
+        pairs = [number for expert in range(experts) for layer in range(4) for number in (layer, expert)]
+        profile = struct.pack(f"<4s5I{len(pairs)}H", b"STRP", 1, 4, experts, 4 * experts, 4 * experts, *pairs)
+        ids = struct.pack("<640i", *range(0, 1280, 2))
+        return "--expert-profile", self.write("profile", profile), "--mtp-draft-vocab", self.write("vocabulary", ids)
+
+    def test_stratas_files_must_suit_the_model(self):
+        self.refused(1, "profile ranks 4 layers of 32 experts", "plan", *CPU, *self.strata_files(32))
+        self.refused(1, "is not a draft vocabulary", "plan", *CPU, "--mtp-draft-vocab", self.write("ids", b"1,2"))
+        _, err = self.expect(0, "plan", *CPU, *self.strata_files(), "--mtp", "off")
+        self.assertIn("--mtp-draft-vocab: ignored; there is no draft layer", err)
+
     def test_a_strata_line_answers_and_says_what_differs(self):
         ask = ("--devices", "cpu", "--think", "off", "-p", "What is 17 + 25?")
-        out, err = self.expect(0, "run", *STRATA.split(), *ask)
+        out, err = self.expect(0, "run", *STRATA.split(), *self.strata_files(), *ask)
         self.assertEqual(out.decode(), self.output("run", *CPU, *GREEDY, *ask))
-        noticed = """--pack --ple-gguf --expert-profile --vram-reserve-mib --mmap-experts --resident-experts --prefill
-            --mtp --mtp-draft-vocab --kv-grow --stop-eos"""
+        noticed = """--pack --ple-gguf --vram-reserve-mib --mmap-experts --resident-experts --prefill
+            --mtp --kv-grow --stop-eos"""
         self.assertEqual(re.findall(r"(?m)^moraine: (--[\w-]+)", err), noticed.split())
 
     def test_serve_takes_the_same_line(self):

@@ -7,7 +7,7 @@ import unittest
 
 from harness import CPU, ROOT, SHARDS, ProgramTest
 
-COMMANDS = ["run", "serve", "list", "pull", "plan", "logits", "tokenize", "perplexity", "bench"]
+COMMANDS = ["run", "serve", "list", "pull", "plan", "logits", "tokenize", "perplexity", "bench", "doctor"]
 
 
 class Help(ProgramTest):

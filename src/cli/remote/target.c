@@ -1,6 +1,5 @@
 #include "cli/remote/target.h"
 
-#include "backend/gpu/device.h"
 #include "base/hash.h"
 #include "base/numbers.h"
 #include "base/os.h"
@@ -120,13 +119,18 @@ static moraine_status learn_hardware(const probe *p, moraine_error *error) {
     }
     json_object_put(reply);
 
-    mr_device_info local;
-    if (!t->hardware_source && p->http->loopback && mr_device_probe(0, &local, NULL) == MORAINE_OK) {
+    if (t->hardware_source || !p->http->loopback)
+        return MORAINE_OK;
+    moraine_machine *machine = NULL;
+    MR_TRY(moraine_machine_describe(&machine, error));
+    const moraine_gpu *local = machine->gpu_count ? machine->gpus[0] : NULL;
+    if (local && local->vram_total) {
         t->hardware_source = "local";
-        t->vram = (double)local.vram_total;
-        learn_label(p, &t->gpu, mr_text_of(local.name));
-        learn_label(p, &t->driver, mr_text_of(local.driver));
+        t->vram = (double)local->vram_total;
+        learn_label(p, &t->gpu, mr_text_of(local->name));
+        learn_label(p, &t->driver, mr_text_of(local->driver));
     }
+    moraine_machine_free(machine);
     return MORAINE_OK;
 }
 

@@ -66,7 +66,7 @@ moraine_status moraine_model_open(const char *path, moraine_model **model, morai
 /* Adds the MTP draft layer in the file `path`, before any engine is opened. NULL looks for one beside the
  * model, and it is no failure if there is none. A failure leaves the model as it was. */
 moraine_status moraine_model_add_draft(moraine_model *model, const char *path, moraine_error *error);
-/* These two read files in Strata's formats, before any engine is opened, and change no answer. An expert
+/* These two read files in Strata's formats, before any engine is opened, and bear only on speed. An expert
  * profile fills the expert cache in its order, whatever was learnt before. A draft vocabulary lists the only
  * tokens that the draft layer scores. A failure leaves the model as it was. */
 moraine_status moraine_model_add_expert_profile(moraine_model *model, const char *path, moraine_error *error);

@@ -25,12 +25,9 @@ static const mr_foreign rows[] = {
     {"--pack", ANY, MR_FOREIGN_NEEDS_MODEL,
      .remark = "ignored; the GGUF files are read in place, without a pack"},
     {"--expert-cache", "auto", RESETS("--expert-cache")},
-    {"--vram-reserve-mib", ANY, IGNORED("the plan leaves a reserve of its own, and --vram leaves more")},
-    {"--mmap-experts --resident-experts", BARE, IGNORED(PLAN_DECIDES)},
     {"--pool-workers", ANY, MR_FOREIGN_SETS_NEXT, .option = "--threads"},
     {"--prefill", "auto", RESETS("--prefill")},
-    {"--prefill", "auto:[123456789]*", RESETS("--prefill"),
-     .remark = "the plan chooses the size, up to 8192; --prefill N asks for exactly N"},
+    {"--prefill", "auto:[123456789]*", MR_FOREIGN_BOUNDS, .option = "--max-prefill"},
     {"--prefill", "0", SETS_TO("--prefill", "1")},
     {"--mtp", ANY, RESETS("--mtp"), .is_for = mr_is_folder,
      .remark =

@@ -1,4 +1,4 @@
-/* Two files of Strata's that make a model faster and change no answer. A failure leaves the model as it was.
+/* Two files of Strata's that bear only on a model's speed. A failure leaves the model as it was.
  */
 #ifndef MR_MODEL_HINTS_H
 #define MR_MODEL_HINTS_H

@@ -15,8 +15,7 @@ STRATA = f"""--pack pack/full --native {SHARDS[0]} --ple-gguf {SHARDS[1]}
 
 class Foreign(ProgramTest):
     def plan(self, line):
-        plan = self.report("plan", *CPU, *shlex.split(line))
-        return plan | {"ram_limit": None, "ram_cache": None}  # these follow what is free at the moment
+        return self.report("plan", *CPU, "--ram", "1G", *shlex.split(line))  # whatever is free at the moment
 
     def strata_files(self, experts=16):
         pairs = [number for expert in range(experts) for layer in range(4) for number in (layer, expert)]
@@ -34,8 +33,7 @@ class Foreign(ProgramTest):
         ask = ("--devices", "cpu", "--think", "off", "-p", "What is 17 + 25?")
         out, err = self.expect(0, "run", *STRATA.split(), *self.strata_files(), *ask)
         self.assertEqual(out.decode(), self.output("run", *CPU, *GREEDY, *ask))
-        noticed = """--pack --ple-gguf --vram-reserve-mib --mmap-experts --resident-experts --prefill
-            --mtp --kv-grow --stop-eos"""
+        noticed = "--pack --ple-gguf --mtp --kv-grow --stop-eos --resident-experts"
         self.assertEqual(re.findall(r"(?m)^moraine: (--[\w-]+)", err), noticed.split())
 
     def test_serve_takes_the_same_line(self):
@@ -46,6 +44,7 @@ class Foreign(ProgramTest):
             "--pool-workers 2": "--threads 3",
             "--prefill 0": "--prefill 1",
             "--prefill 7 --prefill auto": "",
+            "--prefill 7 --prefill auto:100": "--prefill 100",
             "--spec 0": "--spec 1",
             "--slots 3": "--batch 3",
             "--kv int8 --kv=fp16": "--kv f16",

@@ -81,7 +81,7 @@ static void equal_bits(void **state) {
 
 static void divided_launches(void **state) {
     suite_target target = install(state);
-    suite_logits(&target, SUITE_PICO, "short", SUITE_ALL_ROWS);
+    suite_logits(&target, SUITE_PICO, "long", 350);
     suite_logits(&target, SUITE_RANDOM_E, NULL, SUITE_ALL_ROWS);
 }
 

@@ -20,6 +20,7 @@ flags=(--target=x86_64-w64-mingw32 --sysroot=/usr -D_UCRT -D__MSVCRT_VERSION__=0
 # The files for one instruction set call nothing of the system, and take longest.
 find src -name '*.c' ! -path '*/linux/*' ! -name '*_avx*' -print0 |
     xargs -0 -n 20 -P "$(nproc)" clang-19 "${flags[@]}" -fsyntax-only
+# windows.h includes every intrinsic, which would take four fifths of the time.
 find src -path '*/windows/*.c' -print0 |
-    xargs -0 -I {} -P "$(nproc)" clang-tidy-14 --quiet {} -- "${flags[@]}" 2>&1 |
+    xargs -0 -I {} -P "$(nproc)" clang-tidy-14 --quiet {} -- "${flags[@]}" -D__X86INTRIN_H -D__EMMINTRIN_H 2>&1 |
     sed -E '/^[0-9]+ warnings? generated/d'

@@ -1,5 +1,6 @@
 /* A prompt's dense products. */
 #include "backend/gpu/pass.h"
+#include "backend/gpu/watchdog.h"
 
 #include <math.h>
 #include <string.h>
@@ -41,8 +42,14 @@ static double narrow_time(const mr_gpu *gpu, uint32_t rows, uint32_t columns, ui
     return (12.0 * pairs + 8.0 * (rounds % 2)) / slices;
 }
 
+static uint32_t most_rows(const mr_gpu *gpu, uint32_t columns, uint32_t depth) {
+    return mr_watchdog_rows(gpu->info, 2ULL * columns * depth, MR_K_GEMM_ROWS);
+}
+
 uint32_t mr_prompt_slices(const mr_gpu *gpu, uint32_t columns, uint32_t depth, uint64_t room) {
     const uint32_t rows = gpu->batch->rows;
+    if (rows > most_rows(gpu, columns, depth)) /* only a product of one slice can be launched in parts */
+        return 1;
     uint32_t best = 1;
     double least = INFINITY;
     for (uint32_t slices = 1; slices <= MOST_SLICES && (slices == 1 || (uint64_t)slices * columns <= room);
@@ -59,7 +66,7 @@ uint32_t mr_prompt_slices(const mr_gpu *gpu, uint32_t columns, uint32_t depth, u
     return best;
 }
 
-void mr_gpu_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices) {
+static void launch_product(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices) {
     gemm.depth = gemm.stride / slices;
     uint32_t strips = mr_blocks(gemm.rows, MR_K_GEMM_ROWS), narrow = strips * mr_blocks(gemm.columns, 128);
     if (gemm.mixed)
@@ -70,6 +77,17 @@ void mr_gpu_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t sl
                   gemm);
     else
         MR_LAUNCH(gpu, gemm_narrow, label, narrow, slices, gemm_shared(128), gemm);
+}
+
+void mr_gpu_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices) {
+    /* A mixer's up is a tenth of the largest products. */
+    const uint32_t most = slices > 1 || gemm.mixed ? gemm.rows : most_rows(gpu, gemm.columns, gemm.stride);
+    for (uint32_t left = gemm.rows; left; left -= gemm.rows) {
+        gemm.rows = MR_MIN(most, left);
+        launch_product(gpu, label, gemm, slices);
+        gemm.in += sizeof(uint16_t) * gemm.rows * gemm.stride;
+        gemm.out += sizeof(float) * gemm.rows * gemm.columns;
+    }
 }
 
 void mr_prompt_multiply(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices) {

@@ -556,6 +556,12 @@ void mr_plan_warn(const mr_model *model, const moraine_plan *plan, const moraine
                   !plan->device || plan->kv_resident             ? ""
                   : model->weights.dims.sibling || plan->unified ? ": try --kv int8"
                                                                  : ": try --kv int8 or --kv-resident");
+    if (plan->experts_on_disk && !options->ram && options->mode == MORAINE_MODE_AUTO)
+        mr_notice(options,
+                  "memory has no room for %" PRIu32 " of %" PRIu32
+                  " experts, which are read from the disk, more slowly: close other programs, or see "
+                  "`moraine list`",
+                  plan->experts_on_disk, plan->experts);
     if (options->mode == MORAINE_MODE_RESIDENT && plan->mode == MORAINE_MODE_MAPPED)
         mr_notice(options, "--resident-experts: %s, so experts are read through the page cache",
                   plan->device ? "RAM cannot hold those that VRAM lacks" : "no GPU is in use");

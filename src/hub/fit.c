@@ -13,6 +13,7 @@
 #define RAM_WORK (1350 * MR_MIB)      /* buffers, pictures and a few conversations */
 #define CPU_WORK                                                                                             \
     (1950 * MR_MIB) /* without a GPU: buffers and K/V, less the embedding, which is hardly read */
+#define GPU_DRIVER (500 * MR_MIB) /* which unified memory holds too */
 #define CONVERSATIONS_DIVISOR 16
 #define EXCHANGE_DIVISOR 80 /* of the experts, for those on their way between VRAM and RAM */
 /* A download should still fit with one more browser window open. */
@@ -39,7 +40,7 @@ mr_fit mr_fit_judge(const mr_release *release, uint64_t download, mr_room room) 
     uint64_t least_ram = RAM_WORK + dense,
              ram = CPU_WORK + room.ram / CONVERSATIONS_DIVISOR + dense + experts;
     if (fit.on_gpu && room.unified) {
-        ram = RAM_WORK + dense + THRIFTY_LOANS + experts;
+        ram = RAM_WORK + GPU_DRIVER + dense + THRIFTY_LOANS + experts;
     } else if (fit.on_gpu) {
         least_ram = RAM_WORK;
         ram = RAM_WORK + beyond(experts + experts / EXCHANGE_DIVISOR, beyond(pool, THRIFTY_LOANS));

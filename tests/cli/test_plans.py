@@ -1,0 +1,101 @@
+"""`plan` and `list` for other PCs, on the releases' real headers."""
+
+import json
+import unittest
+
+from harness import SHARED, ProgramTest
+
+HEADERS = SHARED / "reference" / "headers"
+DUMPS = {
+    "coder-iq1_m": "gsq-rco-coder-iq1_m",
+    "q2_0": "gsq-rco-q2_0",
+    "iq3_s": "gsq-rco-iq3_s",
+    "ud-iq4_xs": "unsloth-ud-iq4_xs",
+    "draft": "unsloth-mtp-shared-q4_k_m",
+}
+GIB = 2**30
+
+
+def pc(vram, ram_gib):
+    return ("--assume-vram", vram, "--assume-ram", f"{ram_gib}G")
+
+
+class Assumptions(ProgramTest):
+    def test_the_gpus_are_those_named(self):
+        self.assertIsNone(self.report("plan", *pc("none", 8))["device"])
+        self.assertIsNone(self.report("plan", *pc("12G", 8), "--devices", "cpu")["device"])
+        plan = self.report("plan", *pc("12G", 8))
+        self.assertEqual([plan[key] for key in ["fits", "mode", "vram_total"]], [True, "vram", 12 * GIB])
+        cards = self.report("plan", *pc("unified,12G", 16), "--devices", "0,1")["cards"]
+        self.assertEqual([(card["unified"], card["mode"]) for card in cards], [(True, "ram"), (False, "vram")])
+        self.assertRegex(self.output("plan", *pc("12G", 8), "--expert-cache", 20), r"VRAM +#{10}\.{30} +20 +25%")
+
+    def test_slips_are_refused(self):
+        for vram in ["12", "12G,", "big", "1G," * 8 + "1G"]:
+            self.refused(2, "--assume-vram takes", "plan", "--assume-vram", vram)
+        self.refused(1, "GPU 1, but --assume-vram has 1", "plan", "--assume-vram", "12G", "--devices", "1")
+
+    def test_a_refusal_has_its_figures(self):
+        out, err = self.expect(1, "plan", *pc("600M", 8), "--json")
+        plan = json.loads(out)
+        self.assertEqual((plan["fits"], plan["experts"]), (False, {"total": 80, "vram": 0, "ram": 0, "disk": 80}))
+        short = -(-(plan["vram_bytes"] - plan["vram_limit"]) // 2**20)
+        self.assertIn(f"{short} MiB short", plan["refusal"])
+        self.assertIn(plan["refusal"], err)
+
+
+@unittest.skipUnless(HEADERS.exists(), "the dumps of the releases' headers are not beside the repository")
+class Releases(ProgramTest):
+    def setUp(self):
+        super().setUp()
+        self.models = {}
+
+    def model(self, name):
+        if name not in self.models:
+            self.models[name] = self.sparse_model(HEADERS / f"{DUMPS[name]}.json")
+        return self.models[name]
+
+    def plan(self, name, *options):
+        draft = "off" if name == "coder-iq1_m" else self.model("draft")
+        return self.report("plan", self.model(name), "--mtp", draft, *options)
+
+    def test_usual_pcs_keep_every_expert_in_memory(self):
+        cases = [
+            ("coder-iq1_m", "8G", 32, "ram"),
+            ("q2_0", "12G", 64, "ram"),
+            ("iq3_s", "12G", 64, "ram"),
+            ("ud-iq4_xs", "24G", 96, "ram"),
+            ("iq3_s", "24G", 96, "ram", "--max-context", 262144),
+            ("iq3_s", "32G", 47, "resident"),
+            ("q2_0", "unified", 64, "ram"),
+            ("ud-iq4_xs", "unified,32G", 124, "ram"),
+            ("ud-iq4_xs", "unified,32G", 124, "ram", "--devices", "0,1"),
+            ("q2_0", "80G", 128, "resident", "--vram", "24G", "--ram", "20G"),
+        ]
+        for name, vram, ram, mode, *more in cases:
+            with self.subTest(f"{name} on {vram} and {ram}G {more}"):
+                plan = self.plan(name, *pc(vram, ram), *more)
+                experts, cards = plan["experts"], plan["cards"] or [plan]
+                self.assertEqual((plan["fits"], plan["mode"], experts["disk"]), (True, mode, 0))
+                self.assertEqual(experts["vram"] + experts["ram"], experts["total"])
+                self.assertGreaterEqual(plan["max_context"], 65536)
+                shared = sum(card["vram_bytes"] for card in cards if card["unified"])
+                self.assertLessEqual(plan["ram_bytes"] + shared, (ram - 4) * GIB)
+                self.assertTrue(all(card["vram_bytes"] < card["vram_total"] for card in cards))
+
+    def test_list_draws_the_line_where_the_planner_does(self):
+        for name, vram in [("q2_0", "8G"), ("q2_0", "24G"), ("q2_0", "unified"), ("q2_0", "none"), ("iq3_s", "12G")]:
+            with self.subTest(f"{name} on {vram}"):
+                short, enough = 4, 132
+                while enough - short > 0.5:
+                    middle = (short + enough) / 2
+                    listed = next(r for r in self.report("list", *pc(vram, middle))["releases"] if r["name"] == name)
+                    short, enough = (short, middle) if listed["tier"] == "ram" else (middle, enough)
+                plans = [self.plan(name, *pc(vram, ram)) for ram in [enough, short - 2]]
+                self.assertEqual([p["mode"] == "disk" or p["experts"]["disk"] > 0 for p in plans], [False, True])
+                share = plans[0]["experts"]["vram"] / plans[0]["experts"]["total"]
+                self.assertAlmostEqual(listed["expert_bytes_in_vram"] / listed["expert_bytes"], share, delta=0.02)
+
+
+if __name__ == "__main__":
+    unittest.main(verbosity=2)

@@ -25,7 +25,18 @@ typedef struct mr_dims {
      * DeltaNet's gate. They have no indexer and no n-gram table, whose sizes are 0 and whose layer is past
      * the last. qwen35 has no routed experts either: its FFN is the shared expert, without a router. */
     bool sibling;
+    bool
+        doubled_draft; /* the draft layer has twice `experts`: it was made for the model before its pruning */
 } mr_dims;
+
+static inline uint32_t mr_experts_in(const mr_dims *dims, uint32_t layer) {
+    return dims->experts << (dims->doubled_draft && layer >= dims->layers);
+}
+
+/* An expert's id is layer * experts + index. So a doubled draft layer takes the ids of two. */
+static inline uint32_t mr_id_layers(const mr_dims *dims) {
+    return dims->layers + (dims->draft_layers << dims->doubled_draft);
+}
 
 static inline uint32_t mr_streams(const mr_dims *dims) {
     return dims->sibling ? 1 : MR_STREAMS;

@@ -66,8 +66,8 @@ static moraine_status start_policies(mr_experts *e, const mr_experts_config *con
         all_layers += layer < dims->layers ? scratch[layer] : 0;
     }
     e->mean_bytes = (uint32_t)(all_layers / MR_MAX(dims->layers, 1));
-    MR_TRY(mr_ranking_new(dims->layers, dims->draft_layers, dims->experts, dims->experts_used, scratch,
-                          &e->ranking, error));
+    MR_TRY(mr_ranking_new(dims->layers, mr_id_layers(dims) - dims->layers, dims->experts, dims->experts_used,
+                          scratch, &e->ranking, error));
 
     mr_learnt learnt;
     MR_TRY(start_learnt(e, &learnt, error));

@@ -123,11 +123,15 @@ static moraine_status load(const mr_file *file, mr_learnt *learnt, moraine_error
     if (version == 0)
         return refuse_file(file->path, "is not a profile of Moraine's", error);
     MR_TRY(refuse_newer(file->path, version, error));
-    uint32_t experts = learnt->before + learnt->experts + learnt->after;
-    if (file->size == file_bytes(experts + learnt->in_a_layer))
-        experts += learnt->in_a_layer;
-    else if (file->size == file_bytes(experts - learnt->in_a_layer))
-        experts -= learnt->in_a_layer;
+    const uint32_t own = learnt->before + learnt->experts + learnt->after;
+    uint32_t experts = own;
+    for (uint32_t layers = 1; layers <= 2; layers++) { /* of ids, that a draft layer takes */
+        const uint32_t draft = layers * learnt->in_a_layer;
+        if (file->size == file_bytes(own + draft))
+            experts = own + draft;
+        else if (draft < own && file->size == file_bytes(own - draft))
+            experts = own - draft;
+    }
     size_t size = file_bytes(experts);
     if (file->size != size)
         return mr_fail(error, MORAINE_ERROR_FORMAT,

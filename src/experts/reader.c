@@ -32,12 +32,13 @@ struct mr_reader {
 };
 
 static const mr_moe *moe_of(const mr_weights *weights, uint32_t expert) {
-    return &weights->layers[expert / weights->dims.experts].moe;
+    return mr_moe_in(weights, expert / weights->dims.experts);
 }
 
 const uint8_t *mr_part_in_file(const mr_weights *weights, uint32_t expert, int part) {
     const mr_moe *moe = moe_of(weights, expert);
-    return moe->routed[part].data + expert % weights->dims.experts * moe->stride[part];
+    const uint32_t layer = MR_MIN(expert / weights->dims.experts, weights->dims.layers);
+    return moe->routed[part].data + (expert - layer * weights->dims.experts) * moe->stride[part];
 }
 
 /* Zeroes the padding after a part, and returns where the part goes. */
@@ -136,7 +137,7 @@ uint64_t mr_reader_measure(const mr_weights *weights, uint32_t threads) {
 static moraine_status open_sources(mr_reader *reader, moraine_error *error) {
     for (uint32_t layer = 0; layer < mr_expert_layers(reader->weights); layer++) {
         for (int part = 0; part < MR_PARTS; part++) {
-            const mr_file *file = reader->weights->layers[layer].moe.routed[part].file;
+            const mr_file *file = mr_moe_in(reader->weights, layer)->routed[part].file;
             if (!find_source(reader, file))
                 reader->sources[reader->source_count++] = (source){file, mr_direct_open(file)};
         }

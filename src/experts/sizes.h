@@ -6,7 +6,12 @@
 #include "backend/weights.h"
 
 static inline uint32_t mr_expert_layers(const mr_weights *weights) {
-    return weights->dims.layers + weights->dims.draft_layers;
+    return mr_id_layers(&weights->dims);
+}
+
+/* `layer` is below mr_expert_layers. */
+static inline const mr_moe *mr_moe_in(const mr_weights *weights, uint32_t layer) {
+    return &weights->layers[MR_MIN(layer, weights->dims.layers)].moe;
 }
 
 static inline uint32_t mr_expert_total(const mr_weights *weights) {
@@ -14,7 +19,7 @@ static inline uint32_t mr_expert_total(const mr_weights *weights) {
 }
 
 static inline uint32_t mr_bytes_in_layer(const mr_weights *weights, uint32_t layer) {
-    return (uint32_t)mr_expert_bytes(&weights->layers[layer].moe);
+    return (uint32_t)mr_expert_bytes(mr_moe_in(weights, layer));
 }
 
 static inline uint32_t mr_bytes_of_expert(const mr_weights *weights, uint32_t expert) {

@@ -165,7 +165,7 @@ static moraine_status read_run(void *context, uint32_t item, moraine_error *erro
             MR_TRY(mr_part_read(store->weights, bed->expert, part, bed->ram, error));
         if (store->evicts) {
             const mr_matrix *matrix =
-                &store->weights->layers[layer_of(store, first->expert)].moe.routed[part];
+                &mr_moe_in(store->weights, layer_of(store, first->expert))->routed[part];
             const uint8_t *start = mr_part_in_file(store->weights, first->expert, part);
             const uint8_t *end =
                 mr_part_in_file(store->weights, last->expert, part) + mr_matrix_bytes(matrix);
@@ -301,7 +301,7 @@ uint64_t mr_store_file_bytes(const mr_store *store) {
 }
 
 void mr_store_parts(mr_store *store, uint32_t expert, const uint8_t *parts[MR_PARTS]) {
-    const mr_moe *moe = &store->weights->layers[layer_of(store, expert)].moe;
+    const mr_moe *moe = mr_moe_in(store->weights, layer_of(store, expert));
     const uint8_t *ram = store->homes[expert]->ram;
     if (!ram)
         count_read(store, expert);

@@ -58,12 +58,12 @@ static const mr_hub_file iq3_s[] = {
     {DRAFT},
     {VISION},
 };
-/* It has no draft layer: the published one has twice its experts. */
 static const mr_hub_file coder_iq1_m[] = {
     {CODER, "IQ1_M/Qwen3.8-Flash-Next-GSQ-RCO-IQ1_M-00001-of-00002.gguf", 29608446496,
      "e11083ba855e7666b48ea3f2db6a9c3a20c18751a012cc24f948de91b7087fad"},
     {CODER, "IQ1_M/Qwen3.8-Flash-Next-GSQ-RCO-IQ1_M-00002-of-00002.gguf", 28800138432,
      "316b46f3a2dbd68c900f43136ab9449f9dcc3725dfd8c794847c204bc161e113"},
+    {DRAFT},
     {VISION},
 };
 static const mr_hub_file swift_q2_0[] = {

@@ -348,7 +348,9 @@ static void bind_draft_mixer(binder *b, mr_mixer *mixer) {
 
 moraine_status mr_bind_draft(const mr_model *model, const mr_gguf *gguf, mr_draft *draft,
                              moraine_error *error) {
-    const mr_dims *dims = &model->weights.dims;
+    mr_dims own = model->weights.dims;
+    own.experts <<= draft->doubled;
+    const mr_dims *dims = &own;
     binder b = {.gguf = gguf, .dims = dims, .storage = &draft->storage, .error = error};
     MR_TRY(check_vocabulary(gguf, dims->vocabulary, error));
     MR_TRY(start(&b));

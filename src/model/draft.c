@@ -25,7 +25,7 @@ static const mr_gguf *files_of(const mr_model *model, const mr_draft *draft) {
 
 static moraine_status fill(const mr_model *model, mr_draft *draft, moraine_error *error) {
     const mr_gguf *gguf = files_of(model, draft);
-    MR_TRY(mr_hyper_check_draft(model, gguf, error));
+    MR_TRY(mr_hyper_check_draft(model, gguf, &draft->doubled, error));
     MR_TRY(mr_bind_draft(model, gguf, draft, error));
     return mr_gguf_fingerprint(gguf, &draft->fingerprint, error);
 }
@@ -135,6 +135,7 @@ moraine_status mr_model_add_draft(mr_model *model, const char *path, moraine_err
     model->draft_fingerprint = draft->fingerprint;
     mr_weights *weights = &model->weights;
     weights->dims.draft_layers = 1;
+    weights->dims.doubled_draft = draft->doubled;
     weights->layers[weights->dims.layers] = draft->layer;
     weights->draft = draft->weights;
     return MORAINE_OK;

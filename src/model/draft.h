@@ -8,6 +8,7 @@ typedef struct mr_draft {
     mr_gguf *gguf; /* NULL if the model's own files hold the layer */
     mr_layer layer;
     mr_draft_weights weights;
+    bool doubled; /* see mr_dims */
     uint64_t fingerprint;
     struct mr_model_storage *storage;
 } mr_draft;

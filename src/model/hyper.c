@@ -332,8 +332,14 @@ static moraine_status check_draft_kind(const mr_gguf *gguf, mr_text architecture
     return MORAINE_OK;
 }
 
-moraine_status mr_hyper_check_draft(const mr_model *model, const mr_gguf *gguf, moraine_error *error) {
+moraine_status mr_hyper_check_draft(const mr_model *model, const mr_gguf *gguf, bool *doubled,
+                                    moraine_error *error) {
     const mr_dims *dims = &model->weights.dims;
+    MR_TRY(check_draft_kind(gguf, architecture_of(model->gguf), error));
+    uint32_t experts = 0;
+    if (dims->experts)
+        MR_TRY(get_size(gguf, KEY("expert_count"), 1, MR_MAX_EXPERTS, &experts, error));
+    *doubled = experts && experts == 2 * dims->experts;
     const struct {
         const char *key;
         uint32_t value;
@@ -343,12 +349,11 @@ moraine_status mr_hyper_check_draft(const mr_model *model, const mr_gguf *gguf, 
         {"hyper_connection.low_rank", dims->mixer_rank},
         {"attention.head_count", dims->heads},
         {"attention.head_count_kv", dims->kv_heads},
-        {"expert_count", dims->experts},
+        {"expert_count", dims->experts << *doubled},
         {"expert_used_count", dims->experts_used},
         {"expert_feed_forward_length", dims->expert_width},
         {dims->experts ? "expert_shared_feed_forward_length" : "feed_forward_length", dims->shared_width},
     };
-    MR_TRY(check_draft_kind(gguf, architecture_of(model->gguf), error));
     for (size_t i = 0; i < MR_COUNT(sizes); i++) {
         uint32_t value = 0;
         if (sizes[i].value) /* else the architecture has no such thing */

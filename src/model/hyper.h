@@ -11,7 +11,8 @@ moraine_status mr_hyper_read(mr_model *model, moraine_error *error);
 /* Whether a model's keys speak of draft layers. */
 bool mr_hyper_has_draft(const mr_gguf *gguf);
 /* Checks by its keys that `gguf` holds a draft layer for the model. Fails with MORAINE_ERROR_ARGUMENT if it
- * holds none, or that of another model. */
-moraine_status mr_hyper_check_draft(const mr_model *model, const mr_gguf *gguf, moraine_error *error);
+ * holds none, or that of another model. `doubled` is as in mr_dims. */
+moraine_status mr_hyper_check_draft(const mr_model *model, const mr_gguf *gguf, bool *doubled,
+                                    moraine_error *error);
 
 #endif

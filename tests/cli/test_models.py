@@ -122,7 +122,7 @@ class BuiltIn(ProgramTest):
         expected = {}
         for release in reference["releases"]:
             files = [release | file for file in release["files"]]
-            files += [extras["mtp-shared-q4_k_m"]] * (release["experts_per_layer"] == 512)
+            files += [extras["mtp-shared-q4_k_m"]] * (release["arch"] == "qwen4exp")
             keys = ["repo", "revision", "path", "size", "sha256"]
             expected[release["id"]] = [[file[key] for key in keys] for file in [*files, extras[release["mmproj"]]]]
         found = {name: [list(file.values()) for file in release["files"]] for name, release in self.releases().items()}

@@ -58,10 +58,13 @@ static void version_1_loads(void **state) {
 static void a_profile_outlives_a_change_of_draft_layer(void **state) {
     (void)state;
     enum { LAYER = 2 };
-    for (uint32_t experts = EXPERTS - LAYER; experts <= EXPERTS + LAYER; experts += 2 * LAYER) {
+    for (uint32_t round = 0; round < 4; round++) { /* removed or added, and as large as a layer or as two */
+        const uint32_t experts = round % 2 ? EXPERTS + LAYER : EXPERTS - LAYER;
         float chances[EXPERTS + LAYER] = {0};
-        mr_learnt learnt = {
-            .fingerprint = FINGERPRINT, .experts = experts, .chances = chances, .in_a_layer = LAYER};
+        mr_learnt learnt = {.fingerprint = FINGERPRINT,
+                            .experts = experts,
+                            .chances = chances,
+                            .in_a_layer = LAYER >> round / 2};
         bool found = false;
         assert_ok(mr_learnt_load(FIXTURE, &learnt, &found, &error));
         assert_true(found && learnt.experts == experts && learnt.tokens == FIXTURE_LEARNT.tokens);

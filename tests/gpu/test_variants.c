@@ -1,7 +1,9 @@
-/* The sibling architectures and control vectors on the simulated GPU, or with --card on the machine's.
+/* The sibling architectures, the Coder's draft layer and control vectors on the simulated GPU, or with --card
+ * on the machine's.
  *
  *   test_variants [--card] [PATTERN] */
 #include "sim/sim.h"
+#include "support/rig.h"
 #include "support/rig_gpu.h"
 #include "support/testing.h"
 
@@ -51,6 +53,15 @@ static void long_context(void **state) {
         rig_gpu_check_placement(in_ram, SUITE_RANDOM_D | SUITE_DRAFT, 20 * MR_PAGE_TOKENS);
 }
 
+/* The draft layer has twice the model's experts, which lie in all tiers. */
+static void doubled_draft(void **state) {
+    (void)state;
+    const suite_target target =
+        with((mr_sim_config){0}, (rig_gpu){.cached = 0.3F, .in_ram = 0.3F, .pcie_fraction = 0.5F});
+    assert_true(rig_model(SUITE_RANDOM_A | SUITE_DRAFT)->weights.dims.doubled_draft);
+    suite_drafts(&target, SUITE_RANDOM_A | SUITE_DRAFT, 9);
+}
+
 static void steering(void **state) {
     (void)state;
     const suite_target target = with((mr_sim_config){0}, (rig_gpu){.cached = 1, .pcie_fraction = -1});
@@ -60,7 +71,7 @@ static void steering(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(routed),       cmocka_unit_test(routed_to_cpu), cmocka_unit_test(dense),
-        cmocka_unit_test(long_context), cmocka_unit_test(steering),
+        cmocka_unit_test(long_context), cmocka_unit_test(doubled_draft), cmocka_unit_test(steering),
     };
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "--card") == 0)

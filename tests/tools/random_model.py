@@ -7,7 +7,8 @@ c: all 23 types in turn, in every role, and the most query and indexer heads.
 d: qwen35moe, in the types of its releases, with the draft layer inside.
 e: qwen35, with odd widths, the embedding as the output and the draft layer inside.
 
-VARIANT-mtp writes a draft layer for a, b or c, as a file of its own: name it mtp-*.gguf.
+VARIANT-mtp writes a draft layer for a, b or c, as a file of its own: name it mtp-*.gguf. That of a has twice
+the experts, as the published one has beside the pruned Coder release.
 VARIANT-control writes a control vector.
 
 The same variant always gives the same bytes. tests/golden/random_VARIANT.json holds its logits: after any
@@ -24,7 +25,7 @@ import math
 import random
 import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -402,6 +403,8 @@ def main() -> None:
     arguments = parser.parse_args()
     variant = VARIANTS[arguments.variant.partition("-")[0]]
     if arguments.variant.endswith("-mtp"):
+        if arguments.variant == "a-mtp":
+            variant = replace(variant, experts=(2 * variant.experts[0], variant.experts[1]))
         write_file(arguments.output, draft_keys(variant), Builder(variant).draft_layer())
     elif arguments.variant.endswith("-control"):
         write_file(arguments.output, *control_vector(variant))

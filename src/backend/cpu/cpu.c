@@ -60,11 +60,12 @@ static void lay_out_operations(mr_cpu *cpu, uint32_t threads) {
                                          sizeof(mr_scored_block));
 
     arena->used = start;
-    cpu->moe.scores = mr_arena_floats(arena, rows, dims->experts);
+    const uint32_t most_experts = mr_experts_in(dims, dims->layers);
+    cpu->moe.scores = mr_arena_floats(arena, rows, most_experts);
     cpu->moe.shared_score = mr_arena_floats(arena, rows, 1);
     cpu->moe.shared_gate = mr_arena_floats(arena, rows, dims->shared_width);
     cpu->moe.shared_up = mr_arena_floats(arena, rows, dims->shared_width);
-    cpu->moe.tasks = mr_arena_take(arena, dims->experts, sizeof(mr_expert_task));
+    cpu->moe.tasks = mr_arena_take(arena, most_experts, sizeof(mr_expert_task));
     cpu->moe.pick_rows = mr_arena_take(arena, picks, sizeof(uint32_t));
     cpu->moe.picks = mr_arena_take(arena, picks, sizeof(uint32_t));
     cpu->moe.pick_out = mr_arena_floats(arena, picks, dims->width);

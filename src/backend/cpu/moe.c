@@ -16,12 +16,12 @@ static void choose(const float *scores, uint32_t count, uint32_t wanted, uint32_
 static void route_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const mr_cpu *cpu = context;
-    uint32_t used = cpu->dims.experts_used;
-    const float *scores = cpu->moe.scores + (size_t)row * cpu->dims.experts;
+    uint32_t used = cpu->dims.experts_used, experts = cpu->layer->moe.router.rows;
+    const float *scores = cpu->moe.scores + (size_t)row * experts;
     uint32_t *chosen = cpu->experts + (size_t)row * used;
     float *weights = cpu->expert_weights + (size_t)row * used;
     if (!cpu->experts_given)
-        choose(scores, cpu->dims.experts, used, chosen);
+        choose(scores, experts, used, chosen);
 
     float highest = -INFINITY;
     float total = 0;
@@ -51,7 +51,7 @@ static uint32_t make_tasks(const mr_cpu *cpu) {
         next[cpu->experts[i]]++;
 
     uint32_t tasks = 0;
-    for (uint32_t expert = 0, first = 0; expert < cpu->dims.experts; expert++) {
+    for (uint32_t expert = 0, first = 0; expert < moe->router.rows; expert++) {
         uint32_t count = next[expert];
         if (count == 0)
             continue;

@@ -63,7 +63,8 @@ static expert_launch plan_experts(const mr_gpu *gpu, uint32_t layer, int first_p
 
 static void run_experts(mr_gpu *gpu, uint32_t layer) {
     const mr_expert_kernels *kernels = &gpu->expert_kernels[layer];
-    const uint32_t rows = gpu->batch->rows, jobs = MR_MIN(rows * gpu->dims->experts_used, gpu->dims->experts);
+    const uint32_t rows = gpu->batch->rows,
+                   jobs = MR_MIN(rows * gpu->dims->experts_used, mr_experts_in(gpu->dims, layer));
     expert_launch in = plan_experts(gpu, layer, MR_GATE, rows), out = plan_experts(gpu, layer, MR_DOWN, rows);
 
     mr_gpu_launch(gpu, kernels->in, "experts in", (mr_grid){in.blocks, jobs, 1}, in.shared, &in.arguments,
@@ -80,7 +81,7 @@ static mr_k_route route_arguments(const mr_gpu *gpu, uint32_t layer) {
     return (mr_k_route){
         .layer = layer,
         .rows = rows,
-        .experts = dims->experts,
+        .experts = mr_experts_in(dims, layer),
         .used = dims->experts_used,
         .projected = gpu->buffers->projected,
         .projected_stride = dense->moe.columns[dense->moe.count],

@@ -45,7 +45,7 @@ static moraine_status load(mr_gpu *gpu, const mr_gpu_config *config, moraine_err
     MR_TRY(mr_device_alloc_host(device, gpu->host_layout.end, "the work buffers", &host, &gpu->host_address,
                                 error));
     gpu->host = host;
-    for (uint32_t expert = 0; expert < mr_gpu_layers(gpu->dims) * gpu->dims->experts; expert++)
+    for (uint32_t expert = 0; expert < mr_id_layers(gpu->dims) * gpu->dims->experts; expert++)
         mr_gpu_set_expert(gpu, expert, MR_K_CPU_ONLY);
 
     return mr_device_check(device, error);

@@ -15,7 +15,7 @@ static uint32_t widest_inner(const mr_dims *dims) {
 }
 
 static uint64_t table_bytes(const mr_dims *dims) {
-    return (uint64_t)mr_gpu_layers(dims) * dims->experts * sizeof(uint64_t);
+    return (uint64_t)mr_id_layers(dims) * dims->experts * sizeof(uint64_t);
 }
 
 mr_input_layout mr_lay_out_inputs(const mr_weights *weights, uint32_t rows, mr_address base) {

@@ -100,7 +100,7 @@ static moraine_status begin_decode(mr_gpu *gpu, bool *recorded, moraine_error *e
     bool may_be_slow = gpu->handler.begin_decode(gpu->handler.context, batch->draft, orders->on_gpu);
     if (gpu->table_changed)
         mr_gpu_fetch(gpu, gpu->decode.table, gpu->host_layout.table,
-                     sizeof(uint64_t) * layers * gpu->dims->experts);
+                     sizeof(uint64_t) * mr_id_layers(gpu->dims) * gpu->dims->experts);
     gpu->table_changed = false;
 
     const bool plain = may_be_slow || gpu->wary || batch->vectors || gpu->info->fallbacks & MR_PLAIN_LAUNCHES;

@@ -104,6 +104,7 @@ void mr_prompt_swiglu(mr_gpu *gpu, const mr_projection *in, uint32_t gate, mr_ad
 
 static mr_k_sort sort_arguments(const mr_gpu *gpu) {
     const mr_prompt_layout *buffers = &gpu->prompt;
+    const mr_projection *router = &gpu->dense.layers[gpu->moe_layer].moe;
     return (mr_k_sort){
         .logits = buffers->common.projected,
         .chosen = buffers->chosen,
@@ -112,7 +113,7 @@ static mr_k_sort sort_arguments(const mr_gpu *gpu) {
         .slot_rows = buffers->slot_rows,
         .counts = buffers->counts,
         .first_slots = buffers->first_slots,
-        .logit_stride = gpu->sizes.moe_columns,
+        .logit_stride = router->columns[router->count],
         .rows = gpu->batch->rows,
         .experts = gpu->dims->experts,
         .used = gpu->dims->experts_used,

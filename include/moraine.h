@@ -161,11 +161,11 @@ typedef enum moraine_mode {
 
 typedef struct moraine_options {
     size_t size;
-    const char *devices;  /* "auto" (or NULL), "cpu", "reference", or a GPU's index */
-    uint64_t vram, ram;   /* ceilings in bytes */
+    const char *devices;  /* "auto" (or NULL), "cpu", "reference", or indices of GPUs, as "0" or "0,1" */
+    uint64_t vram, ram;   /* ceilings in bytes; `vram` holds for each GPU */
     uint32_t max_context; /* tokens in a sequence */
     uint32_t threads;     /* CPU threads that compute */
-    uint32_t prefill;     /* most prompt tokens in a pass */
+    uint32_t prefill;     /* most prompt tokens in a pass; several GPUs each take this many at a time */
     bool limit_experts;   /* keep at most `expert_cache` experts in VRAM */
     uint32_t expert_cache;
     bool pin_pcie; /* send `pcie_fraction` of the misses to the GPU, whatever the timings say */

@@ -67,6 +67,8 @@ static const mr_foreign rows[] = {
      .remark = "both keys and values are stored as int8"},
     {"-ctk -ctv --cache-type-k --cache-type-v", ANY, SETS("--kv")},
     {"-ngl --gpu-layers --n-gpu-layers", "0", SETS_TO("--devices", "cpu")},
+    {"-ts --tensor-split -sm --split-mode -mg --main-gpu", ANY,
+     IGNORED("the plan deals the layers out to the GPUs that --devices names")},
     {"-ngl --gpu-layers --n-gpu-layers -ncmoe --n-cpu-moe -ot --override-tensor", ANY, IGNORED(PLAN_DECIDES)},
     {"-cmoe --cpu-moe --mlock --no-mmap", BARE, IGNORED(PLAN_DECIDES)},
     {"-b --batch-size -ub --ubatch-size", ANY, IGNORED("the plan sizes the passes, unless --prefill does")},

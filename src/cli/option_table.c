@@ -108,7 +108,7 @@ const mr_option mr_options[] = {
     {"--seed", "N", INTO(seed, SEED), RUN, "repeat the same draws (random)"},
 
     {"--devices", "WHICH", INTO(devices, DEVICES), LOADING | LIST,
-     "auto, cpu, reference, or a GPU's index (auto)",
+     "auto, cpu, reference, or GPUs, as in 0 or 0,1 (auto)",
      .heading = "Hardware (`moraine plan` shows the defaults)"},
     {"--vram", "SIZE", INTO(vram, SIZE), LOADING | LIST,
      "most VRAM, the driver's share included, as in 12G or 7500M"},

@@ -176,13 +176,13 @@ MR_DEVICE void store_weights(uint16_t *to, const Tile &tile) {
 }
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-constexpr int RESIDENT = 1; // copies pass through registers there, and two blocks would spill
+#define VISION_BLOCKS 1 // copies pass through registers there, and two blocks would spill
 #else
-constexpr int RESIDENT = 2;
+#define VISION_BLOCKS 2
 #endif
 
 // A block takes QUERIES queries of head y. The next tile of keys and values arrives while one is used.
-MR_KERNEL(vision_attend, THREADS, RESIDENT, mr_k_vision_attention) {
+MR_KERNEL(vision_attend, THREADS, VISION_BLOCKS, mr_k_vision_attention) {
     VisionShared &shared = *reinterpret_cast<VisionShared *>(shared_memory());
     const int patches = a.patches, first = a.first_query + block_x() * QUERIES;
     uint16_t *lines = &shared.lines[0][0][0], *weights = shared.weights[16 * warp_id()];

@@ -3,6 +3,7 @@
 #include "base/callbacks.h"
 #include "base/quota.h"
 #include "engine/handles.h"
+#include "engine/planner.h"
 
 #include <string.h>
 
@@ -10,10 +11,6 @@
 #define VRAM_LOW (256 * MR_MIB)
 #define LOOK_SECONDS 1.0
 #define LOADING_LOOK_SECONDS 0.25
-
-static uint64_t less(uint64_t bytes, uint64_t taken) {
-    return bytes - MR_MIN(bytes, taken);
-}
 
 /* ---- Loading ---- */
 
@@ -31,11 +28,11 @@ static void post_loading(moraine_engine *engine) {
     for (uint32_t place = 0; place < lineup->count; place++)
         vram[place] = mr_plan_of_card(&engine->plan, place)->vram_bytes;
     if (lineup->count == 1)
-        vram[0] = less(vram[0], mr_device_vram_used(engine->cards.at[0].device));
+        vram[0] = mr_less(vram[0], mr_device_vram_used(engine->cards.at[0].device));
     uint64_t ram = engine->plan.ram_bytes;
     for (uint32_t place = 0; place < lineup->count; place++)
         ram += lineup->gpus[place].vram_in_ram ? mr_plan_of_card(&engine->plan, place)->vram_bytes : 0;
-    mr_ledger_post(&engine->watch.ledger, less(ram, engine->watch.ram_read), lineup, vram);
+    mr_ledger_post(&engine->watch.ledger, mr_less(ram, engine->watch.ram_read), lineup, vram);
     engine->watch.looked_at = mr_seconds();
 }
 
@@ -43,7 +40,7 @@ static bool on_progress(void *user, const char *stage, uint64_t done, uint64_t t
     moraine_engine *engine = user;
     mr_watch *watch = &engine->watch;
     if (strcmp(stage, MR_STAGE_EXPERTS_TO_RAM) == 0) {
-        watch->ram_read += less(done, watch->stage_done);
+        watch->ram_read += mr_less(done, watch->stage_done);
         watch->stage_done = done < total ? done : 0; /* the next GPU's experts count from 0 again */
     }
     if (watch->ledger.joined && mr_seconds() - watch->looked_at >= LOADING_LOOK_SECONDS)
@@ -58,13 +55,13 @@ static void on_notice(void *user, const char *message) {
 moraine_options mr_watch_claim(moraine_engine *engine, const moraine_options *options,
                                const mr_hardware *host) {
     mr_watch *watch = &engine->watch;
-    watch->ram = mr_pressure_start(less(host->ram_available, engine->plan.ram_limit), RAM_LOW);
+    watch->ram = mr_pressure_start(mr_less(host->ram_available, engine->plan.ram_limit), RAM_LOW);
     for (uint32_t place = 0; place < engine->cards.lineup.count; place++) {
         const mr_lineup *lineup = &engine->cards.lineup;
         uint64_t reserve = lineup->gpus[place].vram_free;
         for (uint32_t other = 0; other < lineup->count; other++)
             if (lineup->indices[other] == lineup->indices[place])
-                reserve = less(reserve, mr_plan_of_card(&engine->plan, other)->vram_limit);
+                reserve = mr_less(reserve, mr_plan_of_card(&engine->plan, other)->vram_limit);
         watch->vram[place] = mr_pressure_start(reserve, VRAM_LOW);
     }
     post_loading(engine);
@@ -95,7 +92,7 @@ static int64_t yield_ram(moraine_engine *engine, int64_t bytes) {
     int64_t experts = 0;
     if (bytes > 0) {
         if (budget)
-            mr_snapshots_limit(snapshots, MR_MAX(less(MR_MIN(held, budget), (uint64_t)bytes), 1));
+            mr_snapshots_limit(snapshots, MR_MAX(mr_less(MR_MIN(held, budget), (uint64_t)bytes), 1));
         const int64_t left = bytes - (int64_t)(held - snapshots->bytes);
         experts = left > 0 ? yield_experts(engine, left) : 0;
     } else {
@@ -118,7 +115,7 @@ static void tell(const moraine_engine *engine, const char *memory, int64_t freed
 static void post_running(moraine_engine *engine) {
     const moraine_plan *plan = &engine->plan;
     const mr_snapshots *snapshots = &engine->lanes.snapshots;
-    const uint64_t ram = less(snapshots->budget, snapshots->bytes) + plan->ram_sequences +
+    const uint64_t ram = mr_less(snapshots->budget, snapshots->bytes) + plan->ram_sequences +
                          (plan->device ? 0 : plan->sequence_room);
     if (ram != engine->watch.claimed && engine->watch.ledger.joined)
         mr_ledger_post(&engine->watch.ledger, ram, &engine->cards.lineup, (uint64_t[MORAINE_MOST_GPUS]){0});

@@ -5,8 +5,7 @@
 
 #include <stdlib.h>
 
-#define GRANULE (2 * MR_MIB)        /* in which drivers hand out VRAM */
-#define DRIVER_GROWTH (64 * MR_MIB) /* graphs and page tables, which come later */
+#define GRANULE (2 * MR_MIB) /* in which drivers hand out VRAM */
 enum {
     MARGIN = 256, /* readable before and after a slab's experts */
     FILL_STEP = 256,
@@ -85,7 +84,7 @@ static moraine_status take_slab(mr_experts *e, moraine_error *error) {
 /* If the driver has taken more than was planned, the last slots are left out. Their experts have beds. */
 static moraine_status take_slabs(mr_experts *e, uint64_t vram_limit, moraine_error *error) {
     mr_cache *cache = &e->cache;
-    uint64_t room = vram_limit - MR_MIN(mr_device_vram_used(e->device) + DRIVER_GROWTH, vram_limit);
+    uint64_t room = vram_limit - MR_MIN(mr_device_vram_used(e->device) + MR_DRIVER_GROWTH, vram_limit);
     for (mr_slab *slab = cache->slabs; slab < cache->slabs + cache->slab_count; slab++) {
         while (slab->bytes && mr_round_up(MARGIN + slab->bytes + MARGIN, GRANULE) > room)
             slab->bytes -= cache->slots[--slab->end_slot].bytes;

@@ -3,9 +3,6 @@
 
 #include <stdlib.h>
 
-/* What the driver may still take once the pool exists: graphs, and the pool's own page tables. */
-#define DRIVER_GROWTH (64 * MR_MIB)
-
 mr_gpu_needs mr_gpu_measure(const mr_weights *weights, const mr_gpu_limits *limits) {
     const uint32_t rows = limits->max_rows, context = limits->max_context;
     mr_dense_sizes sizes = mr_dense_measure(weights);
@@ -53,7 +50,7 @@ static moraine_status load(mr_gpu *gpu, const mr_gpu_config *config, moraine_err
 
 moraine_status mr_gpu_make_pool(mr_gpu *gpu, uint64_t bytes, uint64_t vram_limit, moraine_error *error) {
     mr_device *device = gpu->device;
-    uint64_t taken = mr_device_vram_used(device) + DRIVER_GROWTH;
+    uint64_t taken = mr_device_vram_used(device) + MR_DRIVER_GROWTH;
     uint64_t room = vram_limit - MR_MIN(taken, vram_limit);
     gpu->pool_bytes = MR_MIN(mr_round_up(bytes, 256), room / 256 * 256);
     if (gpu->pool_bytes < gpu->state.bytes + gpu->state.frame_bytes)

@@ -12,6 +12,9 @@
 
 typedef struct mr_gpu mr_gpu;
 
+/* What the driver may still take once the pool exists: graphs, and the pool's own page tables. */
+#define MR_DRIVER_GROWTH (64 * MR_MIB)
+
 enum { MR_GPU_CPU_PICKS = 2048 }; /* the most that the CPU can take of a layer */
 
 static inline uint32_t mr_most_cpu_picks(const mr_dims *dims, uint32_t max_rows) {

@@ -1,6 +1,7 @@
 #include "backend/gpu/encoder.h"
 
 #include "backend/gpu/pass.h"
+#include "backend/gpu/watchdog.h"
 
 #define FLOAT sizeof(float)
 #define SHORT sizeof(uint16_t)
@@ -137,22 +138,25 @@ static void activate(encoder *g, uint32_t rows, uint32_t width, bool exact) {
 
 /* normed = Attention(y) */
 static void attend(encoder *g) {
-    const mr_k_vision_attention a = {.y = g->at.y,
-                                     .bias = g->at.bias,
-                                     .turns = g->at.turns,
-                                     .parts = g->at.hidden,
-                                     .out = g->at.normed,
-                                     .patches = g->patches,
-                                     .columns = g->encoding->columns,
-                                     .heads = g->vision->heads,
-                                     .head = g->vision->head};
+    mr_k_vision_attention a = {.y = g->at.y,
+                               .bias = g->at.bias,
+                               .turns = g->at.turns,
+                               .parts = g->at.hidden,
+                               .out = g->at.normed,
+                               .patches = g->patches,
+                               .columns = g->encoding->columns,
+                               .heads = g->vision->heads,
+                               .head = g->vision->head};
     MR_LAUNCH(g->gpu, vision_heads, "vision", g->patches, 1, 0, a);
-    MR_LAUNCH(g->gpu, vision_attend, "vision", mr_blocks(g->patches, MR_K_VISION_QUERIES), a.heads,
-              MR_K_VISION_SHARED, a);
+    const uint32_t most =
+        mr_watchdog_rows(g->gpu->info, 4ULL * g->patches * a.heads * MR_K_VISION_HEAD, MR_K_VISION_QUERIES);
+    for (; a.first_query < g->patches; a.first_query += most)
+        MR_LAUNCH(g->gpu, vision_attend, "vision",
+                  mr_blocks(MR_MIN(most, g->patches - a.first_query), MR_K_VISION_QUERIES), a.heads,
+                  MR_K_VISION_SHARED, a);
 }
 
-/* ---- Stages: each layer, of which the first starts from the pixels and the last ends with the merger ----
- */
+/* ---- Stages: one for each layer. The first starts from the pixels, and the last ends in tokens ---- */
 
 static void read_token(void *context, uint32_t token, uint32_t thread) {
     (void)thread;

@@ -177,7 +177,7 @@ void mr_diagnose(const moraine_machine *machine, mr_problem_taker *take, void *u
     for (uint32_t index = 0; index < machine->gpu_count; index++)
         judge_gpu(&v, index, any_usable);
     if (machine->no_gpu)
-        report(&v, "gpu", "no GPU is found, so all runs on the CPU: %s. If there is one, install its driver",
+        report(&v, "gpu", "no GPU is found, so all runs on the CPU. If there is one, see to its driver: %s",
                machine->no_gpu);
     judge_processor(&v);
     judge_ram(&v);

@@ -38,7 +38,7 @@ bool mr_misses_begin(void *experts, bool draft, uint8_t *on_gpu) {
         mr_split_decode(e->split, e->mean_bytes, on_gpu, cases);
     mr_pool_limit(e->threads, mr_split_threads(e->split));
     mr_pool_wake(e->threads);
-    return e->plain = may_be_slow(e);
+    return e->plain = mr_device_describe(e->device)->fallbacks & MR_PLAIN_LAUNCHES || may_be_slow(e);
 }
 
 /* Reads the picked experts that are on disk into spare beds, where they stay. Returns whether any was. */

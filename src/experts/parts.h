@@ -121,7 +121,7 @@ struct mr_experts {
 
     mr_miss_timing *timings; /* by layer, of the decode pass */
     bool drafting;           /* whether that is a draft pass */
-    bool plain;              /* whether it runs as plain launches, for the disk's sake */
+    bool plain;              /* whether it runs as plain launches, for the disk's sake or the card's */
     int trusted;             /* such passes since the disk was last slow, less a penalty for that */
     moraine_error failure;   /* to read an expert for it */
     double pass_started, pass_seconds;

@@ -25,6 +25,9 @@ static configuration unpinned = {
 
 /* So that every launch that can be divided is. */
 static configuration watchdog = {.sim = {.launch_flops = 1}, .gpu = {.cached = 1, .pcie_fraction = -1}};
+static configuration integrated = {
+    .sim = {.shared_bytes = SMALL_SHARED, .multiprocessors = 4, .gfx11_tiles = true, .integrated = true},
+    .gpu = {.cached = 1, .spare = 0.25F, .in_ram = 0.8F, .pcie_fraction = -1}};
 
 static suite_target install(void **state) {
     configuration *chosen = *state;
@@ -98,6 +101,7 @@ int main(int argc, char **argv) {
         BRIEFLY(pcie_misses),
         BRIEFLY(from_disk),
         BRIEFLY(unpinned),
+        BRIEFLY(integrated),
         TEST(operations, some_cached),
         TEST(operations, pcie_misses),
         TEST(random_models, some_cached),

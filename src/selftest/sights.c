@@ -43,11 +43,11 @@ static bool chooses_alike(const mr_sight *got, const mr_sight *expected, size_t 
 }
 
 static double share_flipped(const mr_sight *got, const mr_sight *expected, const char *choosing) {
-    double flipped = 0, rows = 0;
+    uint32_t flipped = 0, rows = 0;
     for (; got; got = got->next, expected = expected->next)
         for (size_t row = 0; got->choosing == choosing && row < got->rows; row++, rows++)
             flipped += !chooses_alike(got, expected, row);
-    return flipped / rows;
+    return (double)flipped / rows;
 }
 
 void mr_sights_compare(const mr_sight *got, const mr_sight *expected, mr_checks *checks) {

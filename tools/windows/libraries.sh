@@ -134,7 +134,8 @@ build_curl() {
 
 build_libpng1.6() {
     cp scripts/pnglibconf.h.prebuilt pnglibconf.h
-    compile_archive png -I"$prefix/include" png{,error,get,mem,pread,read,rio,rtran,rutil,set,trans}.c
+    compile_archive png -I"$prefix/include" \
+        png{,error,get,mem,pread,read,rio,rtran,rutil,set,trans,wio,write,wtran,wutil}.c
     headers . png.h pngconf.h pnglibconf.h
     provide libpng libpng.a "" -lzlib
 }

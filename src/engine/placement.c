@@ -113,7 +113,7 @@ static void share_ram(const mr_planner *p, const mr_layout *l, moraine_plan *pla
     const uint64_t others = other_lanes(p, plan);
     if (!plan->device) {
         const uint64_t most = mr_less(mr_room_in(p, l), l->sequence + (sizes_cache ? plan->ram_cache : 0));
-        const uint64_t fair = left > cacheable ? left - cacheable : left / 4;
+        const uint64_t fair = left > cacheable ? (left - cacheable) / 2 : left / 4;
         plan->sequence_room = l->sequence + MR_MIN(MR_MIN(fair, most), others * l->sequence);
     } else if (plan->unified) {
         const uint64_t unneeded = mr_less(mr_room_in(p, l), plan->vram_pool + plan->ram_experts);

@@ -33,8 +33,10 @@ bool mr_checks_pass(const mr_checks *checks) {
 void mr_checks_explain(const mr_checks *checks, char *text, size_t bytes) {
     const mr_check *first = NULL;
     const uint32_t failures = count_failures(checks, &first);
+    const char *fault = checks->fault.message,
+               *remedy = strstr(fault, ". "); /* which is the caller's to give */
     if (!first)
-        snprintf(text, bytes, "%.*s", (int)bytes - 1, checks->fault.message);
+        snprintf(text, bytes, "%.*s", remedy ? (int)(remedy - fault) : (int)bytes - 1, fault);
     else if (failures == 1)
         snprintf(text, bytes, "the check \"%s\"", first->name);
     else

@@ -173,6 +173,26 @@ static void drafts_on_the_gpu(void **state) {
     check_drafts("0");
 }
 
+/* A real head is gathered in pieces, which start and end inside rows and runs. */
+static void any_piece_of_the_head(void **state) {
+    (void)state;
+    static const moraine_token tokens[] = {0, 1, 2, 5, 7, 8};
+    const char rows[] = "aAbBcCdDeEfFgGhHiI", head[] = "aAbBcCfFhHiI";
+    mr_file file;
+    assert_ok(mr_file_wrap(&file, "rows", (const uint8_t *)rows, strlen(rows), &error));
+    const mr_weights weights = {.output = {.data = file.data, .file = &file, .row_bytes = 2},
+                                .draft_tokens = tokens};
+    for (size_t first = 0; first < strlen(head); first++) {
+        for (size_t bytes = 1; first + bytes <= strlen(head); bytes++) {
+            uint8_t got[sizeof head] = {0};
+            assert_ok(mr_draft_head_read(&weights, first, bytes, got, &error));
+            assert_memory_equal(got, head + first, bytes);
+            assert_int_equal(got[bytes], 0);
+        }
+    }
+    mr_file_close(&file);
+}
+
 /* A narrow guess is the whole one with the other tokens ruled out: it has the same penalties and luck. */
 static void guesses_draw_alike(void **state) {
     (void)state;
@@ -230,6 +250,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_profile_fills_the_cache), TEST(bad_profiles),       TEST(drafts_on_the_cpu),
         TEST(drafts_on_the_gpu),         TEST(guesses_draw_alike), TEST(bad_vocabularies),
+        TEST(any_piece_of_the_head),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

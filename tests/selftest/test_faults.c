@@ -172,7 +172,7 @@ static void a_crash_outlasts_its_context(void **state) {
     moraine_error refusal;
     faulty_install(&RADEON, (faults){.crashing = "project_few", .stays_down = true});
     assert_int_equal(open_tested(&device, &refusal), MORAINE_ERROR_DEVICE);
-    assert_contains(refusal.message, "Start again");
+    assert_contains(refusal.message, "kernel project_few). Start Moraine again");
 
     faulty_install(&RADEON, (faults){.crashing = "portable_", .stays_down = true});
     assert_int_equal(open_tested(&device, &refusal), MORAINE_ERROR_DEVICE);

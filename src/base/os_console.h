@@ -14,6 +14,8 @@ bool mr_stream_is_terminal(FILE *stream);
 bool mr_stream_takes_escapes(FILE *stream);
 /* 0 if unknown. */
 int mr_stream_columns(FILE *stream);
+/* As fwrite, of whole characters. */
+void mr_stream_write(FILE *stream, const char *bytes, size_t count);
 /* As getc(stdin). What is typed comes as UTF-8, and its lines end in a newline alone. */
 int mr_stdin_byte(void);
 

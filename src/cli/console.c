@@ -47,14 +47,14 @@ void mr_console_write(FILE *stream, mr_text text) {
         size_t size = mr_utf8_next(mr_text_skip(text, at), &code);
         if (!is_harmless(code, stream)) {
             const char picture[] = {'\xe2', '\x90', (char)(0x80 + code), 0}; /* U+2400 onward */
-            fwrite(text.data + written, 1, at - written, stream);
-            fputs(code >= 0 && code < ' ' ? picture : MR_UTF8_REPLACEMENT, stream);
+            mr_stream_write(stream, text.data + written, at - written);
+            mr_stream_write(stream, code >= 0 && code < ' ' ? picture : MR_UTF8_REPLACEMENT, 3);
             written = at + size;
         }
         at += size;
     }
     if (written < text.length)
-        fwrite(text.data + written, 1, text.length - written, stream);
+        mr_stream_write(stream, text.data + written, text.length - written);
 }
 
 void mr_console_note(const char *format, ...) {

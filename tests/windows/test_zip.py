@@ -141,6 +141,27 @@ class Run(ZipTest):
         self.assertRegex(plan["model"]["draft_path"], r"глубоко\\mtp-pico")
         self.refused(1, "模型.*absent.gguf", "run", self.home / "absent.gguf", "-p", "Hello")
 
+    def check_picture(self, path):
+        """A damaged one leaves libpng and libjpeg by longjmp, which is easily broken on Windows."""
+        line = ("run", *CPU, *GREEDY, "--think", "off", "-p", "What is in this picture?", "--image")
+        self.assertEqual(self.output(*line, path), "The picture shows one red circle.\n")
+        self.refused(1, "damaged", *line, self.write("cut", path.read_bytes()[:100]))
+
+    def test_png(self):
+        self.check_picture(GOLDEN / "red_circle.png")
+
+    @unittest.skipUnless(shutil.which("cwebp") and shutil.which("cjpeg"), "this needs cwebp and cjpeg")
+    def test_webp_and_jpeg(self):
+        webp, plain, jpeg = (self.home / f"circle.{ending}" for ending in ["webp", "ppm", "jpg"])
+        subprocess.run(["cwebp", "-quiet", "-q", "95", GOLDEN / "red_circle.png", "-o", webp], check=True)
+        subprocess.run(["dwebp", "-quiet", webp, "-ppm", "-o", plain], check=True)
+        subprocess.run(["cjpeg", "-quality", "95", "-outfile", jpeg, plain], check=True)
+        self.check_picture(webp)
+        self.check_picture(jpeg)
+
+    def test_doctor_reports(self):
+        self.assertRegex(self.output("doctor"), r"System +Windows .*Wine")
+
     def test_a_star_is_not_a_pattern(self):
         self.assertEqual(self.output("tokenize", "-p", "*"), self.output("tokenize", feed=b"*"))
 
@@ -166,7 +187,7 @@ class Run(ZipTest):
             """Wine draws the console with escape sequences, some of them for spaces."""
             screen = b""
             while not re.search(pattern, re.sub(r"\x1b\[[\d;?]*\w|\s", "", screen.decode(errors="ignore"))):
-                self.assertTrue(select.select([ours], [], [], TIMEOUT)[0], screen)
+                self.assertTrue(select.select([ours], [], [], TIMEOUT / 4)[0], screen)
                 screen += os.read(ours, 4096)
             while termios.tcgetattr(ours)[3] & termios.ICANON:  # until Wine reads keys
                 time.sleep(0.02)

@@ -32,6 +32,10 @@ int mr_stream_columns(FILE *stream) {
     return ioctl(fileno(stream), TIOCGWINSZ, &window) == 0 ? window.ws_col : 0;
 }
 
+void mr_stream_write(FILE *stream, const char *bytes, size_t count) {
+    fwrite(bytes, 1, count, stream);
+}
+
 int mr_stdin_byte(void) {
     return getc(stdin);
 }

@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <io.h>
+#include <limits.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -86,6 +87,20 @@ int mr_stream_columns(FILE *stream) {
     return GetConsoleScreenBufferInfo(handle_of(stream), &screen)
                ? screen.srWindow.Right - screen.srWindow.Left + 1
                : 0;
+}
+
+/* A console is given UTF-16, because the C library may hand it a character in pieces. */
+void mr_stream_write(FILE *stream, const char *bytes, size_t count) {
+    wchar_t *units =
+        count && count < INT_MAX && mr_stream_is_terminal(stream) ? malloc(count * sizeof *units) : NULL;
+    if (!units) {
+        fwrite(bytes, 1, count, stream);
+        return;
+    }
+    fflush(stream);
+    DWORD length = (DWORD)MultiByteToWideChar(CP_UTF8, 0, bytes, (int)count, units, (int)count);
+    WriteConsoleW(handle_of(stream), units, length, &length, NULL);
+    free(units);
 }
 
 /* ---- Input ---- */

@@ -12,15 +12,15 @@ endforeach()
 # ---- The library ----
 
 file(STRINGS include/moraine.h version REGEX "^#define MORAINE_VERSION ")
-string(REGEX MATCH "([0-9]+)\\.[0-9]+\\.[0-9]+" MR_VERSION "${version}")
-set(major ${CMAKE_MATCH_1})
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" MR_VERSION "${version}")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/moraine.h)
 
 set(exports ${PROJECT_SOURCE_DIR}/packaging/libmoraine.map)
 add_library(libmoraine SHARED $<TARGET_OBJECTS:mr_engine> $<TARGET_OBJECTS:mr_base>)
 target_link_libraries(libmoraine PRIVATE mr_engine)
 target_link_options(libmoraine PRIVATE LINKER:--version-script=${exports} LINKER:--as-needed)
-set_target_properties(libmoraine PROPERTIES OUTPUT_NAME moraine VERSION ${MR_VERSION} SOVERSION ${major}
+# The interface only grows, so the name that programs are linked to stays the same in every release.
+set_target_properties(libmoraine PROPERTIES OUTPUT_NAME moraine VERSION ${MR_VERSION} SOVERSION 0
                                             LINK_DEPENDS ${exports})
 
 # ---- What the program writes about itself ----

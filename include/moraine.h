@@ -6,8 +6,12 @@
  * to one thread at a time; a model and a picture may be shared. The library never prints and never exits.
  *
  * Structures that callers fill start with `size` and only ever grow at the end: set them with their
- * MORAINE_*_INIT macro, where zero always means "choose for me". Structures that the library fills are
- * owned by it and also only grow at the end. */
+ * MORAINE_*_INIT macro, which gives every field its default. No call keeps one, or anything that it points to
+ * but `user`. Structures that the library fills are owned by it, last as long as the object that they came
+ * from, and also only grow at the end. Enumerations may gain values. moraine_error and moraine_tokens never
+ * change.
+ *
+ * `error` may always be NULL, and so may a handle that is freed or closed. Paths and texts are UTF-8. */
 #ifndef MORAINE_H
 #define MORAINE_H
 
@@ -20,6 +24,9 @@ extern "C" {
 #endif
 
 #define MORAINE_VERSION "0.1.0"
+
+/* The MORAINE_VERSION of the library that is running, which may be another than this header's. */
+const char *moraine_version(void);
 
 typedef enum moraine_status {
     MORAINE_OK = 0,
@@ -72,17 +79,18 @@ moraine_status moraine_model_add_draft(moraine_model *model, const char *path, m
 moraine_status moraine_model_add_expert_profile(moraine_model *model, const char *path, moraine_error *error);
 moraine_status moraine_model_add_draft_vocabulary(moraine_model *model, const char *path,
                                                   moraine_error *error);
+/* Close its engines and free its pictures first. */
 void moraine_model_close(moraine_model *model);
 const moraine_model_info *moraine_model_describe(const moraine_model *model);
 
 /* Control vectors in llama.cpp's format. A layer's direction d is the sum of the files' scaled ones, and acts
- * on each residual stream h after that layer. */
+ * on each residual stream h after that layer. Layer 0 is never steered. */
 typedef struct moraine_steering {
     size_t size;
     const char *const *paths;
     const float *scales; /* one for each path; NULL is 1 for all */
     size_t count;
-    uint32_t first_layer, last_layer; /* steer only these and those between; layer 0 never is */
+    uint32_t first_layer, last_layer; /* steer only these and those between; 0 is no limit */
     bool project;                     /* h - (h . d) d / |d|, in place of h + d */
     uint32_t single_layer;            /* if not 0, every layer takes this layer's direction */
 } moraine_steering;
@@ -106,7 +114,8 @@ void moraine_tokens_free(moraine_tokens *tokens);
 /* Appends the tokens of `text`. Spellings such as <|im_end|> become their token only with `special`. */
 moraine_status moraine_tokenize(const moraine_model *model, const char *text, size_t length, bool special,
                                 moraine_tokens *tokens, moraine_error *error);
-/* A token's bytes, which may end inside a UTF-8 character. Empty for padding and ids out of range. */
+/* A token's bytes, which the model owns. They are not terminated, and may end inside a UTF-8 character. Empty
+ * for padding and ids out of range. */
 const char *moraine_token_text(const moraine_model *model, moraine_token token, size_t *length);
 /* The added token with this spelling, or -1. */
 moraine_token moraine_token_find(const moraine_model *model, const char *spelling);
@@ -115,10 +124,10 @@ moraine_token moraine_token_find(const moraine_model *model, const char *spellin
 
 typedef struct moraine_vision {
     size_t size;
-    const char
-        *path; /* of the mmproj file. NULL looks beside the model, and it is no failure if there is none */
-    uint32_t min_tokens,
-        max_tokens; /* pictures are scaled to lie within these (64 and 1,024), of 32 x 32 pixels each */
+    /* Of the mmproj file. NULL looks beside the model, and it is no failure if there is none. */
+    const char *path;
+    /* Pictures are scaled to lie within these (64 and 1,024), of 32 x 32 pixels each. */
+    uint32_t min_tokens, max_tokens;
 } moraine_vision;
 #define MORAINE_VISION_INIT                                                                                  \
     { .size = sizeof(moraine_vision) }
@@ -184,10 +193,10 @@ typedef struct moraine_options {
     const char *cache_directory; /* where they survive a restart; NULL for nowhere */
     uint64_t cache_disk;         /* most bytes there */
     moraine_mode mode;           /* AUTO; MAPPED; or RESIDENT, which becomes MAPPED if RAM is too small */
+    uint32_t max_prefill;        /* the most that the plan may choose for `prefill` */
+    bool vision_on_cpu;          /* encode pictures there although a GPU runs the model */
     bool reserve_vram;           /* leave `vram_reserve` bytes of the free VRAM to others */
     uint64_t vram_reserve;
-    uint32_t max_prefill; /* the most that the plan may choose for `prefill` */
-    bool vision_on_cpu;   /* encode pictures there although a GPU runs the model */
 } moraine_options;
 #define MORAINE_OPTIONS_INIT                                                                                 \
     { .size = sizeof(moraine_options) }
@@ -283,7 +292,9 @@ typedef struct moraine_stats {
     uint64_t vram_yielded, ram_yielded; /* given up, for as long as other programs need them */
 } moraine_stats;
 
+/* Each call fills the same structure anew. */
 const moraine_stats *moraine_engine_stats(moraine_engine *engine);
+
 typedef enum moraine_tier { MORAINE_TIER_VRAM, MORAINE_TIER_RAM, MORAINE_TIER_DISK } moraine_tier;
 
 /* Writes the fastest moraine_tier that holds each expert, as [layers][experts_per_layer]. */
@@ -301,7 +312,7 @@ typedef struct moraine_timing {
 /* Times every operation from now on, which slows passes a little. */
 void moraine_engine_profile_start(moraine_engine *engine);
 /* Ends the timing. The list stays valid until the next start. */
-const moraine_timing *moraine_engine_profile_stop(moraine_engine *engine, size_t *count);
+const moraine_timing *const *moraine_engine_profile_stop(moraine_engine *engine, size_t *count);
 
 /* ---- The machine ----
  *
@@ -379,11 +390,11 @@ typedef struct moraine_feed {
     size_t count;
     uint32_t rows;   /* rows in a pass, at most the plan's `prefill`; 0 makes few, nearly equal passes */
     bool all_logits; /* report every position, not just the last */
+    bool as_drafts;  /* run passes of up to 8 rows as a job checks drafts, which gives the same logits */
     void *user;
     /* `logits` has one value per token of the vocabulary and is valid during the call. May be NULL. */
     void (*on_logits)(void *user, size_t position, const float *logits);
     bool (*progress)(void *user, size_t done, size_t total); /* after each pass; false cancels */
-    bool as_drafts; /* run passes of up to 8 rows as a job checks drafts, which gives the same logits */
 } moraine_feed;
 #define MORAINE_FEED_INIT                                                                                    \
     { .size = sizeof(moraine_feed) }

@@ -243,13 +243,15 @@ static moraine_status profile_test(bench *b, const mr_workload *test, moraine_er
     size_t count = 0;
     moraine_engine_profile_start(b->session.engine);
     moraine_status status = run_once(b, test, &run, error);
-    const moraine_timing *timings = moraine_engine_profile_stop(b->session.engine, &count);
+    const moraine_timing *const *timings = moraine_engine_profile_stop(b->session.engine, &count);
     if (status != MORAINE_OK || count == 0)
         return status;
     moraine_timing *sorted = calloc(count, sizeof *sorted);
     if (!sorted)
         return mr_fail_memory(error, "the profile");
-    publish_profile(b, memcpy(sorted, timings, count * sizeof *sorted), count, &run);
+    for (size_t i = 0; i < count; i++)
+        sorted[i] = *timings[i];
+    publish_profile(b, sorted, count, &run);
     free(sorted);
     return mr_console_flush(error);
 }

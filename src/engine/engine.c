@@ -207,8 +207,10 @@ void moraine_engine_profile_start(moraine_engine *engine) {
     engine->backend->profile = &engine->profile;
 }
 
-const moraine_timing *moraine_engine_profile_stop(moraine_engine *engine, size_t *count) {
+const moraine_timing *const *moraine_engine_profile_stop(moraine_engine *engine, size_t *count) {
     engine->backend->profile = NULL;
     *count = engine->profile.count;
-    return engine->profile.timings;
+    for (size_t i = 0; i < *count; i++)
+        engine->timings[i] = &engine->profile.timings[i];
+    return engine->timings;
 }

@@ -34,6 +34,7 @@ struct moraine_engine {
     moraine_options callbacks; /* only `notice` and `user` */
     moraine_stats stats;
     mr_profile profile;
+    const moraine_timing *timings[MR_PROFILE_NAMES]; /* point into it */
     mr_watch watch;
     uint8_t *tiers; /* without a GPU: what the system had cached at `tiers_at`, or NULL */
     double tiers_at;

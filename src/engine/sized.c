@@ -6,6 +6,24 @@
 
 enum { LARGEST_SIZE = 4096 }; /* anything above is an uninitialised structure */
 
+/* A later field would fall into padding at the end, which older programs count in `size` but need not clear.
+ */
+#define ENDS_WITH(type, field)                                                                               \
+    _Static_assert(offsetof(type, field) + sizeof((type){0}.field) == sizeof(type),                          \
+                   #type " must end with " #field ", and without padding")
+
+ENDS_WITH(moraine_steering, single_layer);
+ENDS_WITH(moraine_vision, max_tokens);
+ENDS_WITH(moraine_options, vram_reserve);
+ENDS_WITH(moraine_pc, vram);
+ENDS_WITH(moraine_feed, progress);
+ENDS_WITH(moraine_sampling, seed);
+ENDS_WITH(moraine_request, picture_count);
+
+const char *moraine_version(void) {
+    return MORAINE_VERSION;
+}
+
 static size_t size_of(const void *structure) {
     return *(const size_t *)structure;
 }

@@ -96,6 +96,7 @@ class Installed(ProgramTest):
         flags = self.tool("pkg-config", "--cflags", "--libs", "moraine").split()
         needed = self.tool("readelf", "--dynamic", self.find("libmoraine.so"))
         self.assertNotRegex(needed, "libcurl|libmicrohttpd")
+        self.assertIn("[libmoraine.so.0]", needed)
         flags += [
             f"-fsanitize={kind}" for name, kind in [("libasan", "address"), ("libtsan", "thread")] if name in needed
         ]

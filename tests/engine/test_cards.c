@@ -411,7 +411,8 @@ static void a_decode_pass_is_one_launch_on_each_gpu(void **state) {
     moraine_engine_profile_start(engine);
     assert_ok(moraine_sequence_feed(sequence, &one, &error));
     size_t count = 0, routed = 0, handed = 0;
-    for (const moraine_timing *timing = moraine_engine_profile_stop(engine, &count); count--; timing++) {
+    for (const moraine_timing *const *timings = moraine_engine_profile_stop(engine, &count); count--;) {
+        const moraine_timing *timing = timings[count];
         routed += strcmp(timing->name, "routing, shared out") == 0 ? timing->calls : 0;
         handed += strcmp(timing->name, "to the next GPU") == 0 ? timing->calls : 0;
     }

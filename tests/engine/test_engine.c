@@ -113,6 +113,7 @@ static void *shortened(const void *structure, size_t size) {
 
 static void structures_of_older_callers_work(void **state) {
     (void)state;
+    assert_string_equal(moraine_version(), MORAINE_VERSION);
     moraine_options options = cpu_options();
     options.size = offsetof(moraine_options, prefill);
     moraine_plan *plan = NULL;
@@ -158,10 +159,10 @@ static void a_profile_times_only_its_own_passes(void **state) {
         moraine_engine_profile_start(engine);
         assert_ok(moraine_sequence_feed(sequence, &feed, &error));
         size_t count;
-        const moraine_timing *timings = moraine_engine_profile_stop(engine, &count);
+        const moraine_timing *const *timings = moraine_engine_profile_stop(engine, &count);
         assert_ok(moraine_sequence_feed(sequence, &feed, &error));
-        assert_true(count > 0 && timings[0].seconds > 0);
-        calls[i] = timings[0].calls;
+        assert_true(count > 0 && timings[0]->seconds > 0);
+        calls[i] = timings[0]->calls;
     }
     assert_true(calls[0] == 1 && calls[1] == 1);
     assert_ok(moraine_engine_settle(engine, &error));

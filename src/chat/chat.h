@@ -49,6 +49,7 @@ typedef struct mr_chat {
     /* Without tools, show those that this conversation had last time, so that its prompt starts as it did
      * then. They cannot be called. */
     bool keep_tools;
+    size_t most_tokens; /* a prompt that has more may be left incomplete; 0 for no limit */
 } mr_chat;
 
 #endif

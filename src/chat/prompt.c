@@ -8,6 +8,7 @@
 #include "chat/json.h"
 #include "chat/lexicon.h"
 #include "chat/markers.h"
+#include "engine/tokenize.h"
 
 #include <json-c/json.h>
 #include <stdlib.h>
@@ -50,8 +51,9 @@ typedef struct writer {
     mr_dialect dialect;
     mr_recall *recall;
     mr_prompt prompt;
-    size_t flushed; /* bytes of the text */
-    size_t message; /* that the next marker belongs to */
+    size_t most_tokens; /* as the chat's */
+    size_t flushed;     /* bytes of the text */
+    size_t message;     /* that the next marker belongs to */
     uint64_t fingerprint;
     size_t fingerprinted; /* tokens */
     moraine_status status;
@@ -67,7 +69,8 @@ static void flush(writer *w) {
     if (w->status == MORAINE_OK && w->prompt.text.failed)
         w->status = mr_fail_memory(w->error, "the prompt");
     if (w->status == MORAINE_OK && text.length)
-        w->status = moraine_tokenize(w->model, text.data, text.length, false, &w->prompt.tokens, w->error);
+        w->status = mr_tokenize_within(w->model, text, false, w->most_tokens ? w->most_tokens : SIZE_MAX,
+                                       &w->prompt.tokens, w->error);
     w->flushed += text.length;
 }
 
@@ -352,7 +355,11 @@ moraine_status mr_prompt_make(const moraine_model *model, mr_recall *recall, con
     *prompt = (mr_prompt){0};
     if (chat->message_count == 0)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a conversation needs at least one message");
-    writer w = {.model = model, .dialect = mr_dialect_of(model), .recall = recall, .error = error};
+    writer w = {.model = model,
+                .dialect = mr_dialect_of(model),
+                .recall = recall,
+                .most_tokens = chat->most_tokens,
+                .error = error};
     mr_history history = {0};
     size_t pictures = 0;
     for (size_t i = 0; i < chat->message_count; i++)

@@ -12,13 +12,14 @@ static void pass_on(void *user, const mr_event *event) {
     t->handler(t->user, event);
 }
 
-/* -1 unless the text is one token. */
-static moraine_token single_token(const moraine_model *model, const char *text) {
+/* `*token` is -1 unless the text is one token. */
+static moraine_status find_single(const moraine_model *model, const char *text, moraine_token *token,
+                                  moraine_error *error) {
     moraine_tokens tokens = {0};
-    moraine_tokenize(model, text, strlen(text), false, &tokens, NULL);
-    moraine_token token = tokens.count == 1 ? tokens.ids[0] : -1;
+    const moraine_status status = moraine_tokenize(model, text, strlen(text), false, &tokens, error);
+    *token = tokens.count == 1 ? tokens.ids[0] : -1;
     moraine_tokens_free(&tokens);
-    return token;
+    return status;
 }
 
 static moraine_status find_tokens(mr_turn *t, moraine_error *error) {
@@ -28,8 +29,8 @@ static moraine_status find_tokens(mr_turn *t, moraine_error *error) {
     t->call_end = moraine_token_find(model, MR_CALL_END);
     t->turn_end = moraine_token_find(model, MR_TURN_END);
     t->text_end = moraine_token_find(model, MR_TEXT_END);
-    t->newline = single_token(model, "\n");
-    t->blank_line = single_token(model, "\n\n");
+    MR_TRY(find_single(model, "\n", &t->newline, error));
+    MR_TRY(find_single(model, "\n\n", &t->blank_line, error));
     if (t->think_end < 0 || t->call_start < 0 || t->call_end < 0 || t->turn_end < 0 || t->text_end < 0 ||
         t->newline < 0)
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
@@ -118,6 +119,10 @@ void mr_turn_free(mr_turn *turn) {
     mr_arena_free(&turn->arena);
     free(turn->mask);
     free(turn);
+}
+
+size_t mr_turn_bytes(const mr_turn *turn) {
+    return turn->arena.bytes;
 }
 
 const mr_outcome *mr_turn_outcome(const mr_turn *turn) {

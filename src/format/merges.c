@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-enum { MAX_MERGES = 1 << 26, BATCH = MR_FIND_BATCH / 3 };
+enum { MAX_MERGES = 1 << 26, BATCH = MR_FIND_BATCH / 3, OVERLAP_TOKENS = 4 };
 
 /* ---- The table ---- */
 
@@ -163,11 +163,12 @@ static void merge_all(piece_state *p) {
 void mr_merge_scratch_free(mr_merge_scratch *scratch) {
     free(scratch->symbols);
     free(scratch->queue);
-    *scratch = (mr_merge_scratch){0};
+    *scratch = (mr_merge_scratch){.window = scratch->window};
 }
 
-moraine_status mr_merges_encode(const mr_merges *merges, const mr_vocabulary *vocabulary, mr_text piece,
-                                mr_merge_scratch *scratch, moraine_tokens *tokens, moraine_error *error) {
+/* Leaves the tokens in the scratch's symbols. */
+static moraine_status merge_window(const mr_merges *merges, const mr_vocabulary *vocabulary, mr_text piece,
+                                   mr_merge_scratch *scratch, moraine_error *error) {
     if (piece.length > scratch->capacity) {
         mr_merge_scratch_free(scratch);
         scratch->symbols = calloc(piece.length, sizeof *scratch->symbols);
@@ -181,7 +182,31 @@ moraine_status mr_merges_encode(const mr_merges *merges, const mr_vocabulary *vo
     for (uint32_t at = 0; at < p.length; at++)
         p.symbols[at] = (symbol){vocabulary->byte_tokens[(unsigned char)piece.data[at]], at - 1, at + 1};
     merge_all(&p);
-    for (uint32_t at = 0; at < p.length; at = p.symbols[at].next)
-        MR_TRY(moraine_tokens_append(tokens, &p.symbols[at].token, 1, error));
+    return MORAINE_OK;
+}
+
+/* A long piece is merged a window at a time, with the same result. Tokens are the right ones exactly if each
+ * two neighbours are what their own bytes merge to. So a window starts a few tokens back, and stands if it
+ * begins with the token that is there already. Otherwise it starts further back. */
+moraine_status mr_merges_encode(const mr_merges *merges, const mr_vocabulary *vocabulary, mr_text piece,
+                                size_t most, mr_merge_scratch *scratch, moraine_tokens *tokens,
+                                moraine_error *error) {
+    const size_t first = tokens->count, step = scratch->window ? scratch->window : MR_MERGE_WINDOW;
+    for (size_t done = 0, overlap = OVERLAP_TOKENS; done < piece.length && tokens->count <= most;) {
+        const size_t end = MR_MIN(done + step, piece.length);
+        size_t kept = tokens->count, start = done;
+        while (kept > first && tokens->count - kept < overlap)
+            start -= mr_vocabulary_text(vocabulary, tokens->ids[--kept]).length;
+        MR_TRY(merge_window(merges, vocabulary, (mr_text){piece.data + start, end - start}, scratch, error));
+        if (kept > first && scratch->symbols[0].token != tokens->ids[kept]) {
+            overlap *= 2;
+            continue;
+        }
+        tokens->count = kept;
+        for (uint32_t at = 0; at < end - start; at = scratch->symbols[at].next)
+            MR_TRY(moraine_tokens_append(tokens, &scratch->symbols[at].token, 1, error));
+        done = end;
+        overlap = OVERLAP_TOKENS;
+    }
     return MORAINE_OK;
 }

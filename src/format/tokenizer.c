@@ -126,6 +126,7 @@ bool mr_tokenizer_is_stop(const mr_tokenizer *tokenizer, moraine_token token) {
 typedef struct encoder {
     const mr_tokenizer *tokenizer;
     moraine_tokens *tokens;
+    size_t most;
     moraine_error *error;
     pcre2_match_data *match;
     mr_buffer normal;
@@ -137,13 +138,14 @@ static moraine_status encode_characters(encoder *e, mr_text text) {
     const mr_tokenizer *t = e->tokenizer;
     e->normal.length = 0;
     MR_TRY(mr_nfc_append(&e->normal, text, e->error));
-    for (mr_text rest = mr_buffer_text(&e->normal); rest.length;) {
+    for (mr_text rest = mr_buffer_text(&e->normal); rest.length && e->tokens->count <= e->most;) {
         int result = pcre2_match(t->pattern, (PCRE2_SPTR)rest.data, rest.length, 0, PCRE2_NO_UTF_CHECK,
                                  e->match, t->limits);
         if (result < 0)
             return mr_fail(e->error, MORAINE_ERROR_MEMORY, "PCRE2 cannot split the text (error %d)", result);
         mr_text piece = {rest.data, pcre2_get_ovector_pointer(e->match)[1]};
-        MR_TRY(mr_merges_encode(&t->merges, &t->vocabulary, piece, &e->scratch, e->tokens, e->error));
+        MR_TRY(
+            mr_merges_encode(&t->merges, &t->vocabulary, piece, e->most, &e->scratch, e->tokens, e->error));
         rest = mr_text_skip(rest, piece.length);
     }
     return MORAINE_OK;
@@ -153,6 +155,8 @@ static moraine_status encode(encoder *e, mr_text text, bool special) {
     const mr_vocabulary *vocabulary = &e->tokenizer->vocabulary;
     size_t start = 0; /* of the characters that are not encoded yet */
     for (size_t at = 0; at < text.length;) {
+        if (e->tokens->count > e->most)
+            return MORAINE_OK;
         mr_text rest = mr_text_skip(text, at);
         const mr_added_token *added = special ? mr_vocabulary_match_added(vocabulary, rest) : NULL;
         int32_t code;
@@ -171,13 +175,22 @@ static moraine_status encode(encoder *e, mr_text text, bool special) {
 
 moraine_status mr_tokenizer_encode(const mr_tokenizer *tokenizer, const char *text, size_t length,
                                    bool special, moraine_tokens *tokens, moraine_error *error) {
+    return mr_tokenizer_encode_within(tokenizer, text, length, special, SIZE_MAX, tokens, error);
+}
+
+moraine_status mr_tokenizer_encode_within(const mr_tokenizer *tokenizer, const char *text, size_t length,
+                                          bool special, size_t most, moraine_tokens *tokens,
+                                          moraine_error *error) {
     if (length == 0)
         return MORAINE_OK;
     if (length > MAX_TEXT_BYTES)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "a text of %zu bytes is over the tokenizer's limit of 1 GiB", length);
-    encoder e = {
-        .tokenizer = tokenizer, .tokens = tokens, .error = error, .match = pcre2_match_data_create(1, NULL)};
+    encoder e = {.tokenizer = tokenizer,
+                 .tokens = tokens,
+                 .most = most,
+                 .error = error,
+                 .match = pcre2_match_data_create(1, NULL)};
     if (!e.match)
         return mr_fail_memory(error, "tokenizing");
     size_t before = tokens->count;

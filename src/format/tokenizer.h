@@ -12,10 +12,14 @@ typedef struct mr_tokenizer mr_tokenizer;
 moraine_status mr_tokenizer_new(const mr_gguf *gguf, mr_tokenizer **tokenizer, moraine_error *error);
 void mr_tokenizer_free(mr_tokenizer *tokenizer);
 
-/* As moraine_tokenize. Bytes that are not UTF-8 become the tokens of those bytes. The time is linear in
- * `length`, but for the logarithm of the longest word. A failure appends nothing. */
+/* As moraine_tokenize. Bytes that are not UTF-8 become the tokens of those bytes. Time and memory are linear
+ * in `length`. A failure appends nothing. */
 moraine_status mr_tokenizer_encode(const mr_tokenizer *tokenizer, const char *text, size_t length,
                                    bool special, moraine_tokens *tokens, moraine_error *error);
+/* The same, but once `tokens` has more than `most` it may leave out the rest of the text. */
+moraine_status mr_tokenizer_encode_within(const mr_tokenizer *tokenizer, const char *text, size_t length,
+                                          bool special, size_t most, moraine_tokens *tokens,
+                                          moraine_error *error);
 /* As moraine_token_text. Never NULL; a zero byte follows the text. */
 const char *mr_tokenizer_text(const mr_tokenizer *tokenizer, moraine_token token, size_t *length);
 /* As moraine_token_find. */

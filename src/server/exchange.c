@@ -41,15 +41,30 @@ bool mr_visit_view(mr_visit *visit, mr_view *view) {
 /* Clients look for both Anthropic's words and OpenAI's before they shorten a conversation. */
 static bool check_context(mr_exchange *x, size_t tokens, uint32_t context) {
     bool can_grow = context < moraine_model_describe(x->server->setup.model)->context_length;
-    if (tokens > context)
-        mr_fault_set(&x->fault, 400, "context_length_exceeded",
-                     "prompt is too long: %zu tokens > %u maximum. This model's maximum context length is %u "
-                     "tokens: shorten the prompt%s",
-                     tokens, context, context, can_grow ? ", or raise --max-context" : "");
+    const bool uncounted = tokens > MR_MOST_COUNTED;
+    if (tokens > context || uncounted)
+        mr_fault_set(
+            &x->fault, 400, "context_length_exceeded",
+            "prompt is too long: %s%zu tokens > %u maximum. This model's maximum context length is %u "
+            "tokens: shorten the prompt%s",
+            uncounted ? "over " : "", MR_MIN(tokens, (size_t)MR_MOST_COUNTED), context, context,
+            can_grow ? ", or raise --max-context" : "");
     return !x->fault.status;
 }
 
-static bool prepare(mr_exchange *x, uint32_t context) {
+static bool make_turn(mr_exchange *x, const mr_turn_setup *turn, size_t *share) {
+    const bool may_compile = turn->rules.json || x->query.chat.tools;
+    moraine_error error;
+    if (may_compile)
+        pthread_mutex_lock(&x->server->compiling);
+    const bool made = mr_fault_check(&x->fault, mr_turn_new(turn, &x->task.turn, &error), &error) &&
+                      mr_allowance_take(&x->server->allowance, share, mr_turn_bytes(x->task.turn), &x->fault);
+    if (may_compile)
+        pthread_mutex_unlock(&x->server->compiling);
+    return made;
+}
+
+static bool prepare(mr_exchange *x, uint32_t context, size_t *share) {
     mr_server *server = x->server;
     mr_query *query = &x->query;
     moraine_error error;
@@ -71,7 +86,7 @@ static bool prepare(mr_exchange *x, uint32_t context) {
                           .handler = mr_task_on_event,
                           .user = task};
     turn.rules.max_tokens = (uint32_t)MR_MIN((size_t)query->max_tokens, context - tokens->count + 1);
-    if (!mr_fault_check(&x->fault, mr_turn_new(&turn, &task->turn, &error), &error))
+    if (!make_turn(x, &turn, share))
         return false;
 
     task->number = atomic_fetch_add(&server->requests, 1) + 1;
@@ -259,7 +274,7 @@ void mr_handle_answer(mr_visit *visit) {
     x->response = (mr_response){.dialect = visit->dialect, .query = &x->query, .created = time(NULL)};
     mr_query_open(&x->query, &x->server->setup, visit->body, &x->fault);
     visit->dialect->read(&x->query);
-    x->under_way = mr_query_conclude(&x->query) && prepare(x, view.plan.max_context) &&
+    x->under_way = mr_query_conclude(&x->query) && prepare(x, view.plan.max_context, &visit->share) &&
                    mr_scheduler_submit(x->server->scheduler, &x->task, &x->fault);
     if (x->under_way && x->query.stream) {
         visit->stream = x;

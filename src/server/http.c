@@ -14,8 +14,7 @@
 #include <strings.h>
 
 #define MAX_BODY (64 * MR_MIB)
-#define MAX_BODIES (4 * MAX_BODY) /* of all requests together */
-#define FAREWELL_SECONDS 3.0      /* for the last replies to leave */
+#define FAREWELL_SECONDS 3.0 /* for the last replies to leave */
 #define PAGE_POLICY                                                                                          \
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "          \
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -29,7 +28,7 @@ enum {
 struct mr_http {
     mr_server *server;
     struct MHD_Daemon *daemon;
-    _Atomic size_t requests, body_bytes; /* in progress */
+    _Atomic size_t requests; /* in progress */
 };
 
 typedef struct request {
@@ -39,7 +38,6 @@ typedef struct request {
     mr_page_file file;
     bool preflight, body_unread;
     mr_buffer body;
-    size_t charged; /* to `body_bytes` */
     mr_visit visit;
     size_t sent; /* of the visit's `out`, in a stream */
     bool stream_ended;
@@ -176,8 +174,7 @@ static void screen(request *r, const char *path, const char *method) {
 
 static void drop_body(request *r) {
     mr_buffer_free(&r->body);
-    atomic_fetch_sub(&r->http->body_bytes, r->charged);
-    r->charged = 0;
+    mr_allowance_give_back(&r->visit.server->allowance, &r->visit.share);
 }
 
 /* No reply can be sent in the middle of a body, so after a fault the rest is dropped. */
@@ -185,12 +182,10 @@ static void receive(request *r, mr_text bytes) {
     mr_fault *fault = &r->visit.fault;
     if (fault->status)
         return;
-    r->charged += bytes.length;
-    if (atomic_fetch_add(&r->http->body_bytes, bytes.length) + bytes.length > MAX_BODIES)
-        mr_fault_set(fault, 429, "bodies_too_large", "too many large requests at once: try again shortly");
-    else if (r->charged > MAX_BODY)
+    if (r->body.length + bytes.length > MAX_BODY)
         refuse_size(r);
-    else
+    else if (mr_allowance_take(&r->visit.server->allowance, &r->visit.share, mr_allowance_weigh(bytes),
+                               fault))
         mr_buffer_append(&r->body, bytes);
     if (r->body.failed)
         mr_fault_memory(fault);
@@ -211,7 +206,7 @@ static void handle(request *r) {
         visit->content_type = r->file.content_type;
         mr_buffer_append(&visit->out, r->file.body);
     }
-    mr_buffer_free(&r->body); /* its charge stays, for what was parsed from it */
+    mr_buffer_free(&r->body); /* its share stays, for what was parsed from it */
 }
 
 /* Called once with the headers, then with each piece of the body, and once more at its end. */

@@ -2,6 +2,7 @@
 #ifndef MR_SERVER_PARTS_H
 #define MR_SERVER_PARTS_H
 
+#include "server/allowance.h"
 #include "server/response.h"
 #include "server/scheduler.h"
 
@@ -11,6 +12,8 @@ struct mr_server {
     int64_t created;
     uint64_t secret;           /* ids and seeds are drawn from it */
     _Atomic uint64_t requests; /* that have been numbered */
+    mr_allowance allowance;
+    pthread_mutex_t compiling; /* one request's grammars at a time, which bounds their memory */
     mr_log log;
     mr_monitor monitor;
     mr_scheduler *scheduler;
@@ -28,6 +31,7 @@ typedef struct mr_visit {
     int socket;
     mr_text body;
     const char *accept; /* never NULL */
+    size_t share;       /* of the allowance, until the request has ended */
 
     mr_fault fault;           /* if set, the reply is that error */
     mr_exchange *stream;      /* else if set, its events; the visit's owner frees it */

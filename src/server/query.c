@@ -7,6 +7,7 @@
 void mr_query_open(mr_query *query, const mr_server_setup *setup, mr_text body, mr_fault *fault) {
     *query = (mr_query){.setup = setup,
                         .body = mr_field_parse(body, fault),
+                        .chat = {.most_tokens = MR_MOST_COUNTED},
                         .thinking = setup->thinking,
                         .level = setup->effort,
                         .sampling = setup->sampling,

@@ -6,6 +6,9 @@
 #include "server/field.h"
 #include "server/server.h"
 
+/* Text is not tokenized beyond this many, so a prompt that can never fit costs little. */
+enum { MR_MOST_COUNTED = 1 << 21 };
+
 /* A tool as the client knows it. The model sees only plain functions with flat names. */
 typedef struct mr_tool {
     mr_text name, space; /* the data of `space` is NULL outside a namespace */
@@ -85,7 +88,8 @@ void mr_read_settings(mr_query *query);
 bool mr_read_effort(mr_query *query, const mr_field *object, const char *key);
 /* An object with `type`, and for a JSON schema `schema` or `json_schema.schema`. */
 void mr_read_format(mr_query *query, const mr_field *format, const char *name);
-/* Text, in which added tokens are recognised; or ids; or a list of both. */
+/* Text, in which added tokens are recognised; or ids; or a list of both. It may stop beyond
+ * MR_MOST_COUNTED. */
 void mr_read_tokens(const moraine_model *model, const mr_field *field, bool special, moraine_tokens *tokens);
 moraine_sampling mr_query_sampling(const mr_query *query, bool thinking, uint64_t fresh_seed);
 

@@ -27,6 +27,7 @@ moraine_status mr_server_open(const mr_server_setup *setup, mr_server **server, 
     if (!setup->model_name)
         made->setup.model_name = moraine_model_describe(setup->model)->name;
     made->created = time(NULL);
+    pthread_mutex_init(&made->compiling, NULL);
     mr_log_init(&made->log);
     moraine_status status = assemble(made, error);
     if (status == MORAINE_OK)
@@ -81,5 +82,6 @@ void mr_server_close(mr_server *server) {
     mr_scheduler_free(server->scheduler);
     mr_monitor_free(&server->monitor);
     mr_log_free(&server->log);
+    pthread_mutex_destroy(&server->compiling);
     free(server);
 }

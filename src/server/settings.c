@@ -2,6 +2,7 @@
  * them. */
 #include "base/numbers.h"
 #include "chat/document.h"
+#include "engine/tokenize.h"
 #include "server/query.h"
 
 #include <math.h>
@@ -168,8 +169,8 @@ static void read_piece(const moraine_model *model, const mr_field *field, bool s
     int64_t id;
     if (mr_field_is(field, json_type_string)) {
         mr_text text = mr_json_text(field->value);
-        mr_fault_check(field->fault, moraine_tokenize(model, text.data, text.length, special, tokens, &error),
-                       &error);
+        mr_fault_check(field->fault,
+                       mr_tokenize_within(model, text, special, MR_MOST_COUNTED, tokens, &error), &error);
     } else if (mr_field_whole(field, 0, moraine_model_describe(model)->vocabulary - 1, &id)) {
         mr_fault_check(field->fault,
                        moraine_tokens_append(tokens, &(moraine_token){(moraine_token)id}, 1, &error), &error);

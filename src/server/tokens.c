@@ -3,6 +3,12 @@
 
 enum { MAX_PIECES = 1 << 20 }; /* in a reply, each takes over 20 bytes */
 
+static void check_count(const moraine_tokens *tokens, mr_fault *fault) {
+    if (tokens->count > MR_MOST_COUNTED)
+        mr_fault_set(fault, 400, "context_length_exceeded",
+                     "the text has over %d tokens, and no more are counted: send less", MR_MOST_COUNTED);
+}
+
 /* A piece that is not whole characters is a list of bytes. */
 static void put_piece(const moraine_model *model, moraine_token token, mr_buffer *out) {
     mr_text piece = mr_token_text(model, token);
@@ -27,6 +33,7 @@ void mr_handle_tokenize(mr_visit *visit) {
     moraine_tokens tokens = {0};
     const mr_field *text = prompt.value && !content.value ? &prompt : &content;
     mr_read_tokens(model, text, special, &tokens);
+    check_count(&tokens, &visit->fault);
     if (pieces && tokens.count > MAX_PIECES)
         mr_field_refuse(text, "has %zu tokens, but `with_pieces` takes at most %d: send it in parts",
                         tokens.count, MAX_PIECES);
@@ -60,7 +67,7 @@ void mr_handle_detokenize(mr_visit *visit) {
     json_object_put(body.value);
 }
 
-/* Leaves `prompt` empty if there is a fault. */
+/* Free `prompt` even if there is a fault. */
 static void render(mr_visit *visit, mr_prompt *prompt) {
     mr_server *server = visit->server;
     mr_query query;
@@ -72,6 +79,7 @@ static void render(mr_visit *visit, mr_prompt *prompt) {
         mr_fault_check(&visit->fault,
                        mr_prompt_make(server->setup.model, server->recall, &query.chat, prompt, &error),
                        &error);
+    check_count(&prompt->tokens, &visit->fault);
     mr_query_free(&query);
 }
 

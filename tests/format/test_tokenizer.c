@@ -2,6 +2,7 @@
 #include "base/numbers.h"
 #include "base/text.h"
 #include "format/gguf.h"
+#include "format/merges.h"
 #include "format/nfc.h"
 #include "format/tokenizer.h"
 #include "support/golden.h"
@@ -173,6 +174,56 @@ static void time_is_linear(void **state) {
     }
 }
 
+/* Words of a few tokens' bytes, so that many merges compete across the windows' edges. */
+static void windows_change_no_token(void **state) {
+    (void)state;
+    mr_gguf *gguf;
+    mr_vocabulary vocabulary = {0};
+    mr_merges merges = {0};
+    assert_ok(mr_gguf_open(PICO(1), &gguf, &error));
+    assert_ok(mr_vocabulary_read(&vocabulary, gguf, &error));
+    assert_ok(mr_merges_read(&merges, &vocabulary, gguf, &error));
+    for (uint64_t trial = 0; trial < 3000; trial++) {
+        mr_buffer word = {0};
+        for (uint64_t i = 0; i < 60; i++) {
+            const uint64_t choice = mr_random_at(trial, i) % (1 + trial % 5);
+            const mr_text part =
+                mr_vocabulary_text(&vocabulary, (moraine_token)(mr_random_at(~trial, choice) % END_OF_TEXT));
+            mr_buffer_append(&word, mr_text_skip(part, trial % 2 && part.length > 1));
+        }
+        mr_merge_scratch scratch[2] = {{.window = word.length}, {.window = 1 + trial % 23}};
+        moraine_tokens tokens[2] = {{0}};
+        for (int i = 0; i < 2; i++)
+            assert_ok(mr_merges_encode(&merges, &vocabulary, mr_buffer_text(&word), SIZE_MAX, &scratch[i],
+                                       &tokens[i], &error));
+        assert_int_equal(tokens[1].count, tokens[0].count);
+        assert_memory_equal(tokens[1].ids, tokens[0].ids, tokens[0].count * sizeof *tokens[0].ids);
+        for (int i = 0; i < 2; i++) {
+            moraine_tokens_free(&tokens[i]);
+            mr_merge_scratch_free(&scratch[i]);
+        }
+        mr_buffer_free(&word);
+    }
+    mr_merges_free(&merges);
+    mr_vocabulary_free(&vocabulary);
+    mr_gguf_close(gguf);
+}
+
+static void stops_soon_after_the_limit(void **state) {
+    (void)state;
+    const char *const units[] = {"q", "word ", "\xff", "<|im_end|>"};
+    for (size_t i = 0; i < MR_COUNT(units); i++) {
+        mr_buffer text = {0};
+        while (text.length < MR_MIB / 8 && !text.failed)
+            mr_buffer_add(&text, units[i]);
+        moraine_tokens tokens = {0};
+        assert_ok(mr_tokenizer_encode_within(pico, text.data, text.length, true, 100, &tokens, &error));
+        assert_in_range(tokens.count, 101, 101 + MR_MERGE_WINDOW);
+        moraine_tokens_free(&tokens);
+        mr_buffer_free(&text);
+    }
+}
+
 /* Builds a tokenizer from pico with `replacement` written `offset` bytes after the first `anchor`. */
 static void assert_refused(mr_text anchor, size_t offset, mr_text replacement, const char *complaint) {
     mr_file first, second;
@@ -222,6 +273,7 @@ int main(void) {
         cmocka_unit_test(matches_the_golden_cases),    cmocka_unit_test(spellings_stay_text_unless_special),
         cmocka_unit_test(describes_single_tokens),     cmocka_unit_test(bytes_that_are_not_utf8_survive),
         cmocka_unit_test(normalises_as_utf8proc_does), cmocka_unit_test(time_is_linear),
+        cmocka_unit_test(windows_change_no_token),     cmocka_unit_test(stops_soon_after_the_limit),
         cmocka_unit_test(refuses_bad_metadata),
     };
     return cmocka_run_group_tests(tests, open_pico, close_pico);

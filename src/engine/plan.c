@@ -8,7 +8,7 @@
 enum {
     GPU_PREFILL = 8192,     /* every uncached expert crosses PCIe once a chunk, so chunks should be few */
     THRIFTY_PREFILL = 2048, /* but this is a lower price than reading experts from the disk */
-    CPU_PREFILL = 256,      /* the CPU is bound by arithmetic long before this */
+    CPU_PREFILL = 512,      /* gives an expert ten rows, enough to pay for decoding its weights */
     LEAST_PREFILL = 64,     /* defaults are lowered no further than these two */
     LEAST_CONTEXT = 1024,
     AGENT_CONTEXT = 65536, /* a context below this is a higher price than a squeezed cache */

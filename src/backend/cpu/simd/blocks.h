@@ -19,7 +19,10 @@ typedef struct input_step {
 _Static_assert(sizeof(input_step) == STEP * 3 / 2 && sizeof(weight_step) == sizeof(input_step),
                "mr_form_bytes must hold the steps of a row");
 
-enum { TILE_INPUTS = 4 };
+enum {
+    TILE_INPUTS = 4,
+    SPAN_STEPS = 3072 / STEP
+}; /* a span of a tile's inputs stays in the first-level cache */
 
 /* ---- Inputs ---- */
 
@@ -80,8 +83,8 @@ static void pack_planes(const float *x, uint32_t cols, void *packed) {
 
 /* ---- Rows of weights ---- */
 
-MR_INLINE vf accumulate(code_kind kind, const weight_step *w, const input_step *x, vf sum) {
-    vf dot = v_to_floats((vu)v_dot(kind, w->codes, x->codes)) * w->scale;
+MR_INLINE vf add_scaled(code_kind kind, vs codes_dot, const weight_step *w, const input_step *x, vf sum) {
+    vf dot = v_to_floats((vu)codes_dot) * w->scale;
     if (!has_signs(kind))
         dot = v_fma(w->offset, x->sum, dot);
     return v_fma(dot, x->scale, sum);
@@ -122,7 +125,8 @@ MR_INLINE void multiply_one(format f, unpacker *unpack, const mr_product *produc
             for (size_t half = 0; half < f.unit_steps; half++) {
                 weight_step w;
                 unpack(unit, half, &w);
-                sum = accumulate(f.kind, &w, x++, sum);
+                sum = add_scaled(f.kind, v_dot(f.kind, w.codes, x->codes), &w, x, sum);
+                x++;
             }
         }
         product->out[r] = v_sum(sum);
@@ -151,27 +155,54 @@ MR_INLINE void unpack_row(format f, unpacker *unpack, const uint8_t *row, size_t
 
 /* ---- Several inputs ---- */
 
+/* Adds `steps` steps of a row. A step's products are scaled during the next one's, as waiting for them would
+ * clog the processor's queues. */
+MR_INLINE void add_steps(code_kind kind, size_t count, const weight_step *w, const input_step *const *x,
+                         size_t steps, vf *sums) {
+    vs dots[TILE_INPUTS];
+    MR_UNROLL
+    for (size_t i = 0; i < count; i++)
+        dots[i] = v_dot(kind, w->codes, x[i]->codes);
+    for (size_t step = 1; step < steps; step++, w++) {
+        MR_UNROLL
+        for (size_t i = 0; i < count; i++) {
+            sums[i] = add_scaled(kind, dots[i], w, x[i] + step - 1, sums[i]);
+            dots[i] = v_dot(kind, w[1].codes, x[i][step].codes);
+        }
+    }
+    MR_UNROLL
+    for (size_t i = 0; i < count; i++)
+        sums[i] = add_scaled(kind, dots[i], w, x[i] + steps - 1, sums[i]);
+}
+
 /* The unpacked rows `first_row` onward, times `count` inputs. */
 MR_INLINE void multiply_tile(code_kind kind, size_t count, const mr_product *product, uint32_t first_row,
                              uint32_t rows, uint32_t first_input) {
-    size_t steps = mr_divide_up(product->weights.cols, STEP);
-    const weight_step *w = product->scratch;
-    const input_step *x[TILE_INPUTS];
-    MR_UNROLL
-    for (uint32_t i = 0; i < count; i++)
-        x[i] = mr_product_input(product, first_input + i);
+    const size_t steps = mr_divide_up(product->weights.cols, STEP);
     float *out = product->out + first_input * product->out_stride + first_row;
-
-    for (size_t r = 0; r < rows; r++) {
-        vf sums[TILE_INPUTS] = {0};
-        for (size_t step = 0; step < steps; step++, w++) {
+    vf unfinished[MR_PANEL_ROWS][TILE_INPUTS];
+    for (size_t first = 0; first < steps; first += SPAN_STEPS) {
+        const size_t span = MR_MIN(SPAN_STEPS, steps - first);
+        const weight_step *w = (const weight_step *)product->scratch + first;
+        const input_step *x[TILE_INPUTS];
+        MR_UNROLL
+        for (uint32_t i = 0; i < count; i++)
+            x[i] = (const input_step *)mr_product_input(product, first_input + i) + first;
+        for (size_t r = 0; r < rows; r++, w += steps) {
+            vf sums[TILE_INPUTS] = {0};
             MR_UNROLL
             for (size_t i = 0; i < count; i++)
-                sums[i] = accumulate(kind, w, x[i] + step, sums[i]);
+                if (first)
+                    sums[i] = unfinished[r][i];
+            add_steps(kind, count, w, x, span, sums);
+            MR_UNROLL
+            for (size_t i = 0; i < count; i++) {
+                if (first + span < steps)
+                    unfinished[r][i] = sums[i];
+                else
+                    out[i * product->out_stride + r] = v_sum(sums[i]);
+            }
         }
-        MR_UNROLL
-        for (size_t i = 0; i < count; i++)
-            out[i * product->out_stride + r] = v_sum(sums[i]);
     }
 }
 

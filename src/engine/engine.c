@@ -7,6 +7,7 @@
 #include "engine/job.h"
 #include "engine/odds_file.h"
 #include "experts/reader.h"
+#include "format/gguf.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -45,8 +46,9 @@ static moraine_status open_archive(moraine_engine *engine, const moraine_options
                                    moraine_error *error) {
     const mr_model *model = engine->model->files;
     const mr_saved_form *form = &engine->backend->saved;
-    const mr_identity identity = {model->fingerprint ^ model->steering_fingerprint, model->draft_fingerprint,
-                                  form->layout, form->checkpoint_bytes, form->page_bytes};
+    const uint64_t weights = model->fingerprint ^ mr_gguf_edition(model->gguf) ^ model->steering_fingerprint;
+    const mr_identity identity = {weights, model->draft_fingerprint, form->layout, form->checkpoint_bytes,
+                                  form->page_bytes};
     return mr_archive_open(options->cache_directory, identity,
                            options->cache_disk ? options->cache_disk : DEFAULT_CACHE_DISK, &engine->callbacks,
                            &engine->lanes.archive, error);

@@ -97,8 +97,9 @@ moraine_status moraine_model_add_vision(moraine_model *model, const moraine_visi
 /* ---- Pictures ---- */
 
 static moraine_status make_key(moraine_picture *picture, moraine_error *error) {
-    const uint64_t head[] = {KEY_VERSION, picture->model->files->mmproj->fingerprint, picture->info.rows,
-                             picture->info.columns};
+    const mr_mmproj *mmproj = picture->model->files->mmproj;
+    const uint64_t head[] = {KEY_VERSION, mmproj->fingerprint ^ mr_gguf_edition(mmproj->gguf),
+                             picture->info.rows, picture->info.columns};
     _Static_assert(sizeof picture->key == MR_SHA256_BYTES,
                    "a key is a digest, so that no client can forge another's");
     mr_sha256 *hash = mr_sha256_new();

@@ -4,6 +4,7 @@
 
 #include "base/hash.h"
 #include "base/numbers.h"
+#include "base/os_shared.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -172,6 +173,8 @@ static moraine_status open_files(const char *given, mr_gguf **gguf, moraine_erro
         if (status != MORAINE_OK)
             return mr_fail(error, status, "%s", cause.message);
         MR_TRY(parse_shard(*gguf, number, error));
+        const double changed = mr_file_changed(path);
+        (*gguf)->edition ^= mr_random_at(mr_hash_bytes(&changed, sizeof changed), number);
     }
     return join(*gguf, error);
 }
@@ -238,6 +241,10 @@ const mr_tensor *mr_gguf_tensor(const mr_gguf *gguf, const char *name) {
     mr_tensor wanted;
     snprintf(wanted.name, sizeof wanted.name, "%s", name);
     return bsearch(&wanted, gguf->tensors.items, gguf->tensors.count, sizeof wanted, compare_tensors);
+}
+
+uint64_t mr_gguf_edition(const mr_gguf *gguf) {
+    return gguf->edition;
 }
 
 static uint64_t hash_bytes(uint64_t hash, const void *data, size_t size) {

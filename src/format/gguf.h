@@ -34,6 +34,9 @@ const char *mr_gguf_path(const mr_gguf *gguf);
 uint64_t mr_gguf_bytes(const mr_gguf *gguf);
 /* A hash of the tensor table and of samples of the data. Names of files and shard boundaries do not count. */
 moraine_status mr_gguf_fingerprint(const mr_gguf *gguf, uint64_t *fingerprint, moraine_error *error);
+/* A hash of when the files were last written, as of their opening; 0 for shards in memory. It shows the edits
+ * that a fingerprint's samples miss, but may differ between copies. */
+uint64_t mr_gguf_edition(const mr_gguf *gguf);
 
 /* ---- Keys ----
  * A look-up fails, naming the file and the key, if the key is missing or holds another kind of value. Test
@@ -58,6 +61,9 @@ moraine_status mr_gguf_get_integer(const mr_gguf *gguf, const char *key, int64_t
                                    int64_t *value, moraine_error *error);
 /* Takes f32 or f64, and fails unless the value is finite. */
 moraine_status mr_gguf_get_float(const mr_gguf *gguf, const char *key, float *value, moraine_error *error);
+/* The same for a list of exactly `count`. */
+moraine_status mr_gguf_get_floats(const mr_gguf *gguf, const char *key, uint32_t count, float *values,
+                                  moraine_error *error);
 moraine_status mr_gguf_get_text(const mr_gguf *gguf, const char *key, mr_text *value, moraine_error *error);
 /* A scalar counts as a list of one. */
 moraine_status mr_gguf_get_integers(const mr_gguf *gguf, const char *key, mr_gguf_integers *list,

@@ -67,19 +67,37 @@ moraine_status mr_gguf_get_integer(const mr_gguf *gguf, const char *key, int64_t
     return get_integer(gguf->shards, key, least, most, value, error);
 }
 
-moraine_status mr_gguf_get_float(const mr_gguf *gguf, const char *key, float *value, moraine_error *error) {
-    const mr_gguf_key *found;
-    MR_TRY(find(gguf->shards, key, FLOATS, "a real number", &found, error));
+static moraine_status read_float(const mr_gguf *gguf, const char *key, const mr_gguf_key *found, size_t index,
+                                 float *value, moraine_error *error) {
+    const size_t size = mr_gguf_type_bytes[found->type];
     union {
         float f32;
         double f64;
     } stored;
-    memcpy(&stored, found->data, mr_gguf_type_bytes[found->type]);
+    memcpy(&stored, found->data + index * size, size);
     double number = found->type == MR_GGUF_F32 ? stored.f32 : stored.f64;
     if (isnan(number) || fabs(number) > FLT_MAX)
         return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: key %s is %g. " MR_GGUF_DAMAGED, mr_gguf_path(gguf),
                        key, number);
     *value = (float)number;
+    return MORAINE_OK;
+}
+
+moraine_status mr_gguf_get_float(const mr_gguf *gguf, const char *key, float *value, moraine_error *error) {
+    const mr_gguf_key *found;
+    MR_TRY(find(gguf->shards, key, FLOATS, "a real number", &found, error));
+    return read_float(gguf, key, found, 0, value, error);
+}
+
+moraine_status mr_gguf_get_floats(const mr_gguf *gguf, const char *key, uint32_t count, float *values,
+                                  moraine_error *error) {
+    const mr_gguf_key *found;
+    MR_TRY(find(gguf->shards, key, FLOATS | ARRAYS, "real numbers", &found, error));
+    if (found->count != count)
+        return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: key %s has %u values, not %u. " MR_GGUF_DAMAGED,
+                       mr_gguf_path(gguf), key, found->count, count);
+    for (uint32_t i = 0; i < count; i++)
+        MR_TRY(read_float(gguf, key, found, i, &values[i], error));
     return MORAINE_OK;
 }
 

@@ -423,7 +423,7 @@ moraine_status mr_bind_vision(mr_mmproj *mmproj, moraine_error *error) {
     v->merge_norm = layer_norm(&b, v->width);
     enter(&b, "mm.0.");
     v->merge_in = affine(&b, merged, merged);
-    enter(&b, "mm.2.");
+    enter(&b, "mm.%d.", mr_gguf_tensor(b.gguf, "mm.1.weight") ? 1 : 2); /* converters may count the GELU */
     v->merge_out = affine(&b, merged, v->out_width);
     mmproj->decoded_bytes = b.decoded_bytes;
     return finish(&b, NULL);

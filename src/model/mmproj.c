@@ -61,10 +61,24 @@ static moraine_status read_sizes(const mr_gguf *gguf, mr_vision *v, moraine_erro
     return MORAINE_OK;
 }
 
+/* The encoder takes a pixel's values from -1 to 1, which is a mean and a deviation of one half. */
+static moraine_status check_half(const mr_gguf *gguf, const char *key, moraine_error *error) {
+    float channels[3];
+    MR_TRY(mr_gguf_get_floats(gguf, key, MR_COUNT(channels), channels, error));
+    for (size_t i = 0; i < MR_COUNT(channels); i++)
+        if (channels[i] != 0.5F)
+            return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                           "%s: %s has %g, and Moraine supports only 0.5" OTHER_FILE, mr_gguf_path(gguf), key,
+                           channels[i]);
+    return MORAINE_OK;
+}
+
 static moraine_status fill(const mr_model *model, mr_mmproj *mmproj, moraine_error *error) {
     mr_vision *v = &mmproj->vision;
     MR_TRY(check_kind(model, mmproj->gguf, v, error));
     MR_TRY(read_sizes(mmproj->gguf, v, error));
+    MR_TRY(check_half(mmproj->gguf, KEY("image_mean"), error));
+    MR_TRY(check_half(mmproj->gguf, KEY("image_std"), error));
     if (!(v->layers = calloc(v->layer_count, sizeof *v->layers)))
         return mr_fail_memory(error, "the vision encoder");
     MR_TRY(mr_bind_vision(mmproj, error));

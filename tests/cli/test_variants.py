@@ -47,6 +47,20 @@ class Siblings(WithSibling):
             self.expect(0, *drafting)
             self.assertIn("draft layer", self.expect(1, *drafting, "--mtp", "off")[1])
 
+    def test_saved_conversations_follow_a_move_but_not_the_smallest_edit(self):
+        def reused(model):
+            ask = ("--cache-dir", self.folder / "cache", "--max-new", "1", "-p", "abc" * 40)
+            return self.report("run", model, *CPU, *GREEDY, *ask)["timings"]["cache_n"]
+
+        model = self.sibling("e")
+        self.assertEqual(reused(model), 0)
+        model = model.rename(self.folder / "moved.gguf")
+        self.assertGreater(reused(model), 0)
+        data = bytearray(model.read_bytes())
+        data[len(data) // 2 & ~3] ^= 1
+        model.write_bytes(data)
+        self.assertEqual(reused(model), 0)
+
 
 class Steering(WithSibling):
     def setUp(self):

@@ -1,7 +1,6 @@
 /* Pictures through moraine.h: the goldens, remembered conversations, and jobs beside one another. */
 #include "base/os_disk.h"
-#include "engine/gallery.h"
-#include "engine/handles.h"
+#include "engine/job.h"
 #include "engine/pico.h"
 #include "engine/picture.h"
 #include "sim/sim.h"
@@ -358,6 +357,41 @@ static void answers_go_on_beside_pictures(void **state) {
     moraine_engine_close(engine);
 }
 
+static void a_parked_job_goes_on_within_its_picture_or_its_answer(void **state) {
+    (void)state;
+    const chat hello = golden_chat("hello");
+    moraine_request endless = request_for(&hello);
+    endless.ignore_stop = true;
+    for (int way = 0; way < 4; way++) {
+        const bool no_cache = way % 2, answering = way / 2;
+        static answer older, younger;
+        older = younger = (answer){0};
+        moraine_engine *engine =
+            open_engine("cpu", (moraine_options){.spec = 1, .prefill = 32, .no_cache = no_cache});
+        moraine_job *first = start_job(engine, endless, &older);
+        moraine_job *second = start_job(engine, request_about(circle), &younger);
+        do {
+            engine->pace.owed = 0; /* so that the clock does not decide how far the older one gets */
+            moraine_engine_step(engine);
+        } while (answering ? younger.count < 2 : second->lane->track.count == 0);
+
+        first->lane->claim = 0; /* as if it outgrew its pages, when there are no more */
+        engine->pace.owed = 1;
+        engine->plan.sequence_room = 0;
+        while (second->lane)
+            moraine_engine_step(engine);
+        assert_null(moraine_job_result(second));
+        assert_true(answering || younger.count == 0);
+        moraine_job_free(first);
+        while (moraine_engine_step(engine))
+            continue;
+        assert_names(&younger, circle);
+        assert_int_equal(moraine_job_result(second)->pictures_encoded, answering && !no_cache ? 1 : 2);
+        moraine_job_free(second);
+        moraine_engine_close(engine);
+    }
+}
+
 static void wrong_requests_are_refused(void **state) {
     (void)state;
     moraine_error error;
@@ -400,6 +434,7 @@ int main(void) {
         cmocka_unit_test_setup(a_second_picture_follows_on, open_pico),
         cmocka_unit_test_setup(the_key_stays_as_it_is, open_pico),
         cmocka_unit_test_setup(answers_go_on_beside_pictures, open_pico),
+        cmocka_unit_test_setup(a_parked_job_goes_on_within_its_picture_or_its_answer, open_pico),
         cmocka_unit_test_setup(wrong_requests_are_refused, open_pico),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);

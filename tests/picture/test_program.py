@@ -5,6 +5,7 @@
 
 import base64
 import json
+import math
 import os
 import shutil
 import struct
@@ -14,7 +15,9 @@ import unittest.mock
 import zlib
 from pathlib import Path
 
-sys.path.extend(str(Path(__file__).resolve().parents[1] / folder) for folder in ("cli", "server"))
+sys.path.extend(str(Path(__file__).resolve().parents[1] / folder) for folder in ("cli", "server", "tools"))
+import random_model
+from gguf_writer import vocabulary_keys
 from harness import CPU, GOLDEN, GREEDY, SHARDS, ProgramTest
 from running import CHAT, MESSAGES, RESPONSES, Server, ServerTest, text_of, user
 
@@ -127,6 +130,29 @@ class SimulatedGpu(Naming, ProgramTest):
         answer = self.output("run", *split, *PLAIN, "--image", GOLDEN / TRIANGLE["image"], "-p", QUESTION)
         self.assertEqual(answer, reply_of(TRIANGLE) + "\n")
 
+    def test_a_sibling_sees_what_the_reference_does(self):
+        """The random qwen35moe is as wide as pico, so it takes pico's encoder."""
+        variant, model = random_model.VARIANTS["d"], self.folder / "sibling.gguf"
+        added = [*random_model.ADDED_TOKENS, "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+        keys = random_model.model_keys(variant) | vocabulary_keys(random_model.WORDS, added, variant.vocabulary)
+        random_model.write_file(model, keys, random_model.Builder(variant).model())
+
+        def log_chances(devices, *cases):
+            options = ("--mmproj", MMPROJ, "--image-max-tokens", 6, "--max-context", 256, "--threads", 1)
+            with unittest.mock.patch.dict(os.environ, MORAINE=self.program):
+                server = Server(model, "--devices", devices, *options)
+            self.addCleanup(server.close)
+            server.wait_until_ready()
+            for case in cases:
+                body = request(CHAT, user([picture(CHAT, bytes_of(case))]))
+                reply = server.ok(CHAT, body | {"max_tokens": 1, "logprobs": True, "top_logprobs": 5})
+                yield [top["logprob"] for top in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]]
+
+        expected, other = log_chances("reference", CIRCLE, TRIANGLE)
+        for devices in ("cpu", 0):
+            (got,) = log_chances(devices, CIRCLE)
+            self.assertLess(math.dist(got, expected), math.dist(other, expected) / 5)
+
 
 class RealGpu(Naming, ProgramTest):
     devices, encoder = (), "GPU"
@@ -173,6 +199,23 @@ class CommandLine(ProgramTest):
         refused("is not a vision encoder", GOLDEN / CIRCLE["image"], "--mmproj", SHARDS[0])
         refused("cannot have 9 to 8 tokens", GOLDEN / CIRCLE["image"], "--image-min-tokens", 9, "--image-max-tokens", 8)
         self.refused(2, "--vision takes auto, gpu, cpu or off", "run", "--vision=maybe")
+
+    def test_an_encoder_is_taken_as_its_file_says(self):
+        def asking(encoder):
+            options = ("--mmproj", self.write("mmproj.gguf", encoder), "--cache-dir", self.folder / "cache")
+            return ("run", *CPU, *PLAIN, "--image", GOLDEN / CIRCLE["image"], "-p", QUESTION, *options)
+
+        sound = MMPROJ.read_bytes()
+        for key in ("image_mean", "image_std"):
+            start = key.encode() + struct.pack("<IIQ2f", 9, 6, 3, 0.5, 0.5)
+            other = sound.replace(start + struct.pack("<f", 0.5), start + struct.pack("<f", 0.25))
+            self.refused(1, f"{key} has 0.25", *asking(other))
+        renamed = sound.replace(b"mm.2.weight", b"mm.1.weight").replace(b"mm.2.bias", b"mm.1.bias")
+        command = asking(renamed)
+        self.assertEqual(self.output(*command), reply_of(CIRCLE) + "\n")
+        self.assertGreater(self.report(*command)["timings"]["cache_n"], 80)
+        edited = renamed[:-64] + bytes([renamed[-64] ^ 1]) + renamed[-63:]
+        self.assertLess(self.report(*asking(edited))["timings"]["cache_n"], 5)
 
     def test_the_encoder_is_found_beside_the_model(self):
         model = self.copy_model("release/IQ3_S")

@@ -173,7 +173,7 @@ static void put_gpu(mr_report *r, const moraine_gpu *gpu) {
     put_text(r, "bus_id", gpu->bus_id);
     put_text(r, "firmware", gpu->firmware);
     put_text(r, "refusal", gpu->refusal);
-    put_amount(r, "vram_bytes", gpu->vram_total);
+    put_amount(r, "vram_total_bytes", gpu->vram_total);
     put_amount(r, "vram_free_bytes", gpu->vram_free);
     mr_report_truth(r, "drives_display", gpu->drives_display);
     mr_report_truth(r, "integrated", gpu->integrated);
@@ -194,7 +194,7 @@ static void put_host(mr_report *r, const moraine_machine *m) {
     put_text(r, "cpu_kernels", m->cpu_kernels);
     put_amount(r, "cpu_quota", m->cpu_quota);
     mr_report_whole(r, "threads", m->threads);
-    mr_report_whole(r, "ram_bytes", m->ram_installed);
+    mr_report_whole(r, "ram_installed_bytes", m->ram_installed);
     mr_report_whole(r, "ram_allowed_bytes", m->ram_allowed);
     mr_report_whole(r, "ram_available_bytes", m->ram_available);
     put_measure(r, "ram_bytes_per_second", m->ram_rate);

@@ -73,7 +73,7 @@ static void print_text(const survey *s) {
 static void report_release(mr_report *report, const survey *s, const mr_release *release, mr_fit fit) {
     static const char *const tiers[] = {[MR_FIT_VRAM] = "vram",
                                         [MR_FIT_RAM] = "ram",
-                                        [MR_FIT_SSD] = "ssd",
+                                        [MR_FIT_SSD] = "disk",
                                         [MR_FIT_NONE] = "none",
                                         [MR_FIT_UNKNOWN] = NULL};
     mr_report_open(report, NULL, "{");
@@ -85,9 +85,9 @@ static void report_release(mr_report *report, const survey *s, const mr_release 
     mr_report_whole(report, "expert_bytes", release->expert_bytes);
     mr_report_whole(report, "dense_bytes", release->dense_bytes);
     mr_report_whole(report, "expert_bytes_in_vram", fit.in_vram);
-    mr_report_whole(report, "expert_bytes_on_ssd", fit.on_ssd);
+    mr_report_whole(report, "expert_bytes_on_disk", fit.on_ssd);
     mr_report_whole(report, "missing_bytes", mr_depot_missing_bytes(&s->models->depot, release));
-    mr_report_whole(report, "disk_short", fit.disk_short);
+    mr_report_whole(report, "disk_short_bytes", fit.disk_short);
     mr_report_open(report, "files", "[");
     for (const mr_hub_file *file = release->files; file < release->files + release->file_count; file++) {
         mr_report_open(report, NULL, "{");

@@ -9,6 +9,7 @@
 static void report_model(mr_report *report, const moraine_model_info *model) {
     mr_report_open(report, "model", "{");
     mr_report_text(report, "name", mr_text_of(model->name));
+    mr_report_text(report, "architecture", mr_text_of(model->architecture));
     FIELD(model, file_bytes);
     FIELD(model, layers);
     FIELD(model, experts_per_layer);

@@ -28,7 +28,7 @@ class Doctor(ProgramTest):
     def test_a_calibration_is_saved(self):
         line = ("doctor", "--calibrate", SHARDS[0], "--devices", "cpu", "--threads", "1", "--max-new", "8")
         report = self.report(*line)
-        self.assertEqual(report["ram_bytes"], os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        self.assertEqual(report["ram_installed_bytes"], os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
         self.assertGreater(report["calibration"]["drafts"], 0)
         self.assertEqual(len(list((self.folder / "home" / "drafts").iterdir())), 1)
 

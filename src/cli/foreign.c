@@ -16,6 +16,9 @@
 
 #define AS_INT8 "keys and values are stored as int8, the smallest form here"
 #define PLAN_DECIDES "the plan divides the experts among VRAM, RAM and disk, within --vram and --ram"
+#define DRAFTS_TUNED "drafts are on, and their number tunes itself up to --spec"
+#define REASONING_APART "reasoning always comes apart from the answer"
+#define OWN_TEMPLATE "prompts always follow Qwen's chat templates"
 
 static const mr_foreign rows[] = {
     /* Strata */
@@ -60,20 +63,42 @@ static const mr_foreign rows[] = {
     {"-f --file", ANY, SETS("--prompt-file"), .commands = MR_COMMAND_RUN | MR_COMMAND_TOKENIZE},
     {"-sys --system-prompt", ANY, SETS("--system")},
     {"-a --alias", ANY, SETS("--model-name")},
-    {"-md --model-draft", ANY, SETS("--mtp")},
+    {"-rea --reasoning", "auto", RESETS("--think")},
+    {"-rea --reasoning", ANY, SETS("--think")},
+    {"--reasoning-budget", "0", SETS_TO("--think", "off")},
+    {"--reasoning-budget", "-1", IGNORED("only a request limits its thinking")},
+    {"--reasoning-budget", ANY, REFUSED("lower --reasoning-effort, or send reasoning_budget_tokens")},
+    {"--reasoning-format", "auto", IGNORED(REASONING_APART)},
+    {"--reasoning-format", "deepseek", IGNORED(REASONING_APART)},
+    {"--reasoning-format", ANY, REFUSED(REASONING_APART)},
+    {"--chat-template-kwargs", ANY, REFUSED("use --think and --reasoning-effort")},
+    {"-md --model-draft --spec-draft-model", ANY, SETS("--mtp")},
+    {"--spec-type", "none", SETS_TO("--spec", "1")},
+    {"--spec-type --spec-draft-n-max --spec-draft-n-min --spec-draft-p-min", ANY, IGNORED(DRAFTS_TUNED)},
+    {"--draft-max --draft-min --draft-p-min -ngld --gpu-layers-draft", ANY, IGNORED(DRAFTS_TUNED)},
     {"-ctk -ctv --cache-type-k --cache-type-v", "*f[13][62]", SETS_TO("--kv", "f16"),
      .remark = "both keys and values are stored as f16"},
     {"-ctk -ctv --cache-type-k --cache-type-v", "*q[458]_*", SETS_TO("--kv", "int8"),
      .remark = "both keys and values are stored as int8"},
     {"-ctk -ctv --cache-type-k --cache-type-v", ANY, SETS("--kv")},
     {"-ngl --gpu-layers --n-gpu-layers", "0", SETS_TO("--devices", "cpu")},
-    {"-ts --tensor-split -sm --split-mode -mg --main-gpu", ANY,
+    {"-dev --device", "none", SETS_TO("--devices", "cpu")},
+    {"-dev --device -ts --tensor-split -sm --split-mode -mg --main-gpu", ANY,
      IGNORED("the plan deals the layers out to the GPUs that --devices names")},
     {"-ngl --gpu-layers --n-gpu-layers -ncmoe --n-cpu-moe -ot --override-tensor", ANY, IGNORED(PLAN_DECIDES)},
+    {"-lm --load-mode --moe-cache-mib -fitt --fit-target -fitc --fit-ctx", ANY, IGNORED(PLAN_DECIDES)},
+    {"-fit --fit", ANY, IGNORED(PLAN_DECIDES), .value_is_optional = true},
     {"-cmoe --cpu-moe --mlock --no-mmap", BARE, IGNORED(PLAN_DECIDES)},
+    {"-tb --threads-batch --threads-http --numa --prio --poll", ANY,
+     IGNORED("threads are placed automatically, and --threads sets their number")},
+    {"--cache-reuse -cram -ctxcp --ctx-checkpoints", ANY,
+     IGNORED("conversations are remembered within --cache-ram")},
+    {"-cb --cont-batching -kvu --kv-unified --swa-full --no-context-shift --no-warmup --metrics", BARE,
+     IGNORED("it is needless here")},
+    {"--no-webui --no-ui", BARE, IGNORED("the web page is always served")},
     {"-b --batch-size -ub --ubatch-size", ANY, IGNORED("the plan sizes the passes, unless --prefill does")},
     {"-fa --flash-attn", ANY, IGNORED("there is one kind of attention"), .value_is_optional = true},
-    {"--jinja", BARE, IGNORED("prompts always follow Qwen3.8's chat template")},
+    {"--jinja", BARE, IGNORED(OWN_TEMPLATE)},
     {"-mm", ANY, SETS("--mmproj")},
     {"--no-mmproj --no-mmproj-auto", BARE, SETS_TO("--mmproj", "off")},
     {"--mmproj-auto", BARE, IGNORED("the vision encoder is always looked for beside the model")},
@@ -83,7 +108,10 @@ static const mr_foreign rows[] = {
     {"--image-min-tokens", "-1", RESETS("--image-min-tokens")},
     {"--image-max-tokens", "-1", RESETS("--image-max-tokens")},
     {"--lora --lora-scaled", ANY, REFUSED("adapters are not supported: merge it into the model")},
-    {"--chat-template --chat-template-file", ANY, REFUSED("prompts always follow Qwen3.8's chat template")},
+    {"--chat-template --chat-template-file", ANY, REFUSED(OWN_TEMPLATE)},
+    {"--context-shift", BARE, REFUSED("no part of a conversation is ever dropped")},
+    {"--api-key-file", ANY, REFUSED("put the key in $MORAINE_API_KEY, or in the config file")},
+    {"--ssl-key-file --ssl-cert-file", ANY, REFUSED("the server has no TLS: put a proxy in front")},
     {"-hf -hfr --hf-repo", ANY, REFUSED("models are downloaded by name: see `moraine list`")},
 };
 

@@ -6,6 +6,7 @@
 #include "cli/steering.h"
 
 #include <stdlib.h>
+#include <strings.h>
 
 bool mr_parse_digits(const char **text, uint64_t limit, uint64_t *value) {
     const char *start = *text;
@@ -20,6 +21,16 @@ static bool parse_whole(const char *text, uint64_t low, uint64_t high, mr_whole 
     return mr_parse_digits(&text, high, &whole->value) && !*text && whole->value >= low;
 }
 
+/* As in 4096 or 4k. */
+static bool parse_count(const char *text, uint64_t low, uint64_t high, mr_whole *whole) {
+    const uint64_t unit = strpbrk(text, "kK") ? 1024 : 1;
+    uint64_t number;
+    if (!mr_parse_digits(&text, high / unit, &number) || strcasecmp(text, unit > 1 ? "k" : "") != 0)
+        return false;
+    *whole = (mr_whole){true, number * unit};
+    return whole->value >= low;
+}
+
 static bool parse_real(const char *text, double low, double high, mr_real *real) {
     char *end;
     double value = strtod(text, &end);
@@ -29,11 +40,12 @@ static bool parse_real(const char *text, double low, double high, mr_real *real)
     return true;
 }
 
-/* The unit is required: `--vram 12` is a slip, not twelve bytes. */
+/* The unit is required: `--vram 12` is a slip, not twelve bytes. GB is binary, as on a card's box. */
 bool mr_parse_size(const char *text, mr_whole *size) {
     char *unit;
     double bytes = strtod(text, &unit);
-    if (unit != text + strspn(text, "0123456789.") || !*unit || !strchr("MmGg", *unit) || unit[1])
+    if (unit != text + strspn(text, "0123456789.") || !*unit || !strchr("MmGg", *unit) ||
+        (unit[1] && strcasecmp(unit + 1, "B") != 0 && strcasecmp(unit + 1, "iB") != 0))
         return false;
     bytes *= (double)(*unit == 'M' || *unit == 'm' ? MR_MIB : MR_GIB);
     if (bytes < 1 || bytes > 0x1p60)
@@ -102,7 +114,7 @@ moraine_status mr_option_set(const mr_option *o, const char *name, const char *v
         break;
     case MR_VALUE_WHOLE:
         snprintf(range, sizeof range, "a whole number from %.0f to %.0f", o->low, o->high);
-        expected = parse_whole(value, (uint64_t)o->low, (uint64_t)o->high, field) ? NULL : range;
+        expected = parse_count(value, (uint64_t)o->low, (uint64_t)o->high, field) ? NULL : range;
         break;
     case MR_VALUE_SEED:
         expected = parse_whole(value, 0, UINT64_MAX, field) ? NULL : "a whole number below 2^64";

@@ -55,6 +55,10 @@ class Foreign(ProgramTest):
             "-ctk q8_0 -ctv q8_0": "--kv int8",
             "-ngl 99 -ot exps=CPU -fa on --jinja -b 2048 --no-mmap -fa": "",
             "--devices reference -ngl 0": "",
+            "--devices reference -dev none": "",
+            "--spec-type none": "--spec 1",
+            "--spec-type draft-mtp --spec-draft-n-max 3 -dev CUDA0 --fit -tb 8 --cache-reuse 256 --metrics": "",
+            "-c 2k --prefill 1K": "--max-context 2048 --prefill 1024",
         }
         for theirs, ours in cases.items():
             with self.subTest(theirs):
@@ -75,6 +79,12 @@ class Foreign(ProgramTest):
             answer(f"--prompt-file {text} --system Hi --max-new 9 --seed 5 --temperature 3 --repetition-penalty 1.5"),
         )
 
+    def test_llama_cpp_reasoning(self):
+        cases = {"-rea off": False, "--reasoning-budget 0": False, "--think off --reasoning auto": True}
+        for line, thinks in (cases | {"--reasoning-budget -1 --reasoning-format deepseek": True}).items():
+            report = self.report("run", *CPU, *GREEDY, "-p", "Hello!", *line.split())
+            self.assertEqual(bool(report["reasoning_content"]), thinks, line)
+
     def test_a_prompt_of_token_ids(self):
         text = "<|im_start|>user\nWhat is 17 + 25?<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
         ids = self.write("ids", self.output("tokenize", "--special", "-p", text).encode())
@@ -83,6 +93,9 @@ class Foreign(ProgramTest):
     def test_what_would_change_the_answers_is_refused(self):
         cases = {
             "--lora a.gguf": "--lora: adapters",
+            "--reasoning-budget 100": "reasoning_budget_tokens",
+            "--reasoning-format none": "apart from the answer",
+            "--api-key-file keys": "MORAINE_API_KEY",
             "--pack pack/full": "pack/full is in Strata's own format",
             "--native a.gguf b.gguf": "one argument too many",
             "--pool-workers many": "--pool-workers takes a whole number",

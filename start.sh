@@ -21,7 +21,7 @@ say "Asking pico, the tiny built-in test model: $prompt"
 "$build/moraine" run --think off --temperature 0 -p "$prompt"
 cat >&2 <<'END'
 
-The real model, Qwen3.8-Flash-Next, is a download of 66 GB as Q2_0:
+For the real model, Qwen3.8-Flash-Next, and wherever a command starts with `moraine`, use ./start.sh:
 
   ./start.sh list          which releases fit this PC
   ./start.sh run q2_0      download one, and chat

@@ -4,6 +4,7 @@
 #include "base/path.h"
 #include "chat/history.h"
 #include "cli/files.h"
+#include "cli/places.h"
 
 #include <stdlib.h>
 
@@ -53,7 +54,8 @@ moraine_status mr_album_add_typed(mr_album *album, const moraine_model *model, m
         path = (mr_text){path.data + 1, path.length - 2};
     if (!path.length || mr_text_is(path, "-"))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "/image takes the name of a file");
-    return add_file(album, model, mr_path_of("%.*s", (int)path.length, path.data).text, error);
+    const mr_path typed = mr_path_of("%.*s", (int)path.length, path.data);
+    return add_file(album, model, mr_place_expand(typed.text).text, error);
 }
 
 void mr_album_cut(mr_album *album, size_t count) {

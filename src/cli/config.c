@@ -52,12 +52,11 @@ static moraine_status join(const reading *r, const char *key, json_object *list,
 /* A path means the same whatever folder the program starts in. */
 static moraine_status anchor(const reading *r, const mr_option *o, const char **text, moraine_error *error) {
     const char *value = *text;
-    const mr_path home = mr_path_usual(MR_FOLDER_HOME);
     if (!*value || mr_path_is_absolute(value) ||
         (o->kind == MR_VALUE_FILE && (!strcmp(value, "-") || !strcmp(value, "off"))))
         return MORAINE_OK;
-    mr_path path = !strncmp(value, "~/", 2) && home.text[0]
-                       ? mr_path_of("%s%s", home.text, value + 1)
+    mr_path path = !strncmp(value, "~/", 2)
+                       ? mr_place_expand(value)
                        : mr_path_of("%.*s%s", (int)(mr_path_name(r->path) - r->path), r->path, value);
     bool is_name = o->kind == MR_VALUE_MODEL && mr_path_name(value) == value && !strstr(value, ".gguf");
     return is_name && !mr_path_exists(path.text) ? MORAINE_OK : keep(r, mr_text_of(path.text), text, error);

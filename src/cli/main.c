@@ -76,7 +76,7 @@ static int refuse_command(const char *name) {
         mr_nearest_consider(&nearest, (*command)->name);
     mr_nearest_consider(&nearest, "--help");
     mr_nearest_consider(&nearest, "--version");
-    if (name[0] == '-' && !nearest.best)
+    if ((name[0] == '-' || strpbrk(name, "/.")) && !nearest.best)
         mr_console_note("moraine: a command, such as run or serve, must come before '%s'", name);
     else
         mr_console_note("moraine: unknown command '%s'%s", name, mr_nearest_remark(&nearest));

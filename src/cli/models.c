@@ -103,6 +103,10 @@ static bool user_agrees(const mr_models *models, const mr_release *release) {
 static moraine_status resolve(const mr_models *models, const mr_settings *settings, bool offer, mr_path *path,
                               moraine_error *error) {
     const mr_release *release = mr_catalog_find(&models->catalog, settings->model);
+    if (!release && strchr(settings->model, ' '))
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "'%s' is neither a file nor a folder; if it is a prompt, put -p before it",
+                       settings->model);
     if (!release)
         return refuse_name(models, settings->model, "neither a file, nor a folder, nor a name", error);
     *path = mr_depot_path(&models->depot, release, release->files[0].path);

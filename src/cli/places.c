@@ -1,7 +1,5 @@
 #include "cli/places.h"
 
-#include "base/path.h"
-
 #include <stdlib.h>
 
 const char *mr_place(mr_place_id id) {
@@ -19,4 +17,10 @@ const char *mr_place(mr_place_id id) {
     else
         paths[id] = usual.text[0] ? mr_path_of("%s/moraine%s", usual.text, places[id].below) : usual;
     return paths[id].text[0] ? paths[id].text : NULL;
+}
+
+mr_path mr_place_expand(const char *path) {
+    const mr_path home = mr_path_usual(MR_FOLDER_HOME);
+    return path[0] == '~' && path[1] == '/' && home.text[0] ? mr_path_of("%s%s", home.text, path + 1)
+                                                            : mr_path_of("%s", path);
 }

@@ -50,7 +50,10 @@ static void print_bar(const char *tier, uint32_t count, uint32_t total) {
 }
 
 static void print_tiers(const moraine_plan *plan) {
-    printf("Mode     %s: %s\n", MODES[plan->mode].name, MODES[plan->mode].meaning);
+    printf("Mode     %s: %s\n", MODES[plan->mode].name,
+           plan->mode == MORAINE_MODE_DISK && !plan->experts_on_disk
+               ? "memory holds all experts, until long conversations or prompts push some to the disk"
+               : MODES[plan->mode].meaning);
     if (!plan->experts)
         return;
     const mr_tier_counts counts = mr_count_tiers(plan);
@@ -119,9 +122,10 @@ moraine_status mr_plan_print(const moraine_model_info *model, const moraine_plan
            mr_kv_name(plan->kv), plan->prefill);
     print_named("Drafts", plan->spec == 1     ? "none"
                           : model->draft_path ? model->draft_path
-                                              : "from the context only");
+                                              : "from the context only, without a draft layer (--mtp)");
     putchar('\n');
-    print_named("Pictures", model->vision_path ? model->vision_path : "none");
+    print_named("Pictures",
+                model->vision_path ? model->vision_path : "none, without a vision encoder (--mmproj)");
     if (model->vision_path)
         printf(", on the %s, up to %u tokens each", plan->vision_on_gpu ? "GPU" : "CPU",
                model->picture_tokens);

@@ -30,6 +30,10 @@ class Assumptions(ProgramTest):
         self.assertEqual([(card["unified"], card["mode"]) for card in cards], [(True, "ram"), (False, "vram")])
         self.assertRegex(self.output("plan", *pc("12G", 8), "--expert-cache", 20), r"VRAM +#{10}\.{30} +20 +25%")
 
+    def test_sizes_may_be_spelt_as_on_the_box(self):
+        for size in ["12GB", "12gb", "12GiB", "12288MB"]:
+            self.assertEqual(self.report("plan", *pc(size, 8))["vram_total"], 12 * GIB)
+
     def test_slips_are_refused(self):
         for vram in ["12", "12G,", "big", "1G," * 8 + "1G"]:
             self.refused(2, "--assume-vram takes", "plan", "--assume-vram", vram)
@@ -58,6 +62,10 @@ class Releases(ProgramTest):
     def plan(self, name, *options):
         draft = "off" if name == "coder-iq1_m" else self.model("draft")
         return self.report("plan", self.model(name), "--mtp", draft, *options)
+
+    def test_the_disk_mode_says_when_only_loans_need_the_disk(self):
+        for ram, meaning in [(32, "until long conversations"), (16, "the disk holds those")]:
+            self.assertRegex(self.output("plan", self.model("q2_0"), *pc("12G", ram)), f"Mode +disk: .*{meaning}")
 
     def test_usual_pcs_keep_every_expert_in_memory(self):
         cases = [

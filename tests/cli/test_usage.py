@@ -51,6 +51,11 @@ class WrongUsage(ProgramTest):
             "run --seed -2": "--seed takes",
             "run --seed 18446744073709551616": "--seed takes",
             "plan --vram 12": "--vram takes a size in M or G",
+            "plan --vram 12Gbit": "--vram takes",
+            "plan --batch 1k": "--batch takes a whole number from 1 to 8",
+            "plan --max-context 2097152k": "--max-context takes",
+            "plan --max-context 1kk": "--max-context takes",
+            "models/a.gguf": "a command, such as run or serve, must come before 'models/a.gguf'",
             "plan --vram 0G": "--vram takes",
             "plan --ram 1e3G": "--ram takes",
             "plan --max-context 4294967297": "--max-context takes",
@@ -69,6 +74,9 @@ class WrongUsage(ProgramTest):
 
 
 class BadInput(ProgramTest):
+    def test_a_prompt_in_the_models_place(self):
+        self.refused(1, "put -p before it", "run", "Who are you?")
+
     def refused_model(self, path, complaint):
         for command in [("run", "-p", "Hello!"), ("plan",)]:
             self.refused(1, complaint, *command, path, *CPU)

@@ -141,7 +141,7 @@ MR_INLINE vu v_round_to_bytes(const vf x[4]) {
 
 /* Products are added in 16 bits for as long as they cannot overflow. */
 MR_INLINE vs v_dot(code_kind kind, const vu codes[4], const vu x[4]) {
-    const int together = kind == CODES_SMALL ? 4 : kind == CODES_SIGNED ? 1 : 2;
+    const int together = kind == CODES_SMALL ? 4 : kind == CODES_MEDIUM ? 2 : 1;
     __m256i pairs = _mm256_setzero_si256();
     vs sum = {0};
     MR_UNROLL

@@ -234,8 +234,8 @@ static void multiply_unpacked(code_kind kind, row_unpacker *unpack, const mr_pro
             multiply_panel(CODES_SMALL, product, first, rows);
         else if (kind == CODES_MEDIUM)
             multiply_panel(CODES_MEDIUM, product, first, rows);
-        else if (kind == CODES_SIGNED_MEDIUM)
-            multiply_panel(CODES_SIGNED_MEDIUM, product, first, rows);
+        else if (kind == CODES_LARGE)
+            multiply_panel(CODES_LARGE, product, first, rows);
         else
             multiply_panel(CODES_SIGNED, product, first, rows);
     }

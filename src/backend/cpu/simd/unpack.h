@@ -226,10 +226,18 @@ MR_INLINE void unpack_Q6_K(const uint8_t *b, size_t half, weight_step *w) {
 
 /* ---- Blocks of 256 values from a codebook ---- */
 
-/* `signs` has a bit for each of the lane's 16 values. The sub-scale n stands for 2n + 1. */
-MR_INLINE void finish_signed(weight_step *w, vu signs, vf scale, vu sub_scale) {
+/* `signs` has a bit for each of the lane's 16 values. The sub-scale n stands for 2n + 1. The codebook's
+ * values are below `bias`, which makes them unsigned, as those multiply faster. */
+MR_INLINE void finish_biased(weight_step *w, vu signs, vf scale, vu sub_scale, uint8_t bias) {
     v_apply_signs(w->codes, signs);
-    set_signed_scale(w, scale * v_to_floats(2 * sub_scale + 1));
+    MR_UNROLL
+    for (int k = 0; k < 4; k++)
+        w->codes[k] = (vu)((vb)w->codes[k] + bias);
+    set_scale(w, scale * v_to_floats(2 * sub_scale + 1), bias);
+}
+
+MR_INLINE void finish_signed(weight_step *w, vu signs, vf scale, vu sub_scale) {
+    finish_biased(w, signs, scale, sub_scale, 64);
 }
 
 /* Two sets of seven signs, each completed by the eighth that makes their count even. */
@@ -287,7 +295,8 @@ MR_INLINE void unpack_IQ3_S(const uint8_t *b, size_t half, weight_step *w) {
     MR_UNROLL
     for (int k = 0; k < 4; k++)
         w->codes[k] = v_lookup_32(mr_codebook_iq3_s, (low >> 8 * k & 255) | (high << (8 - k) & 256));
-    finish_signed(w, v_words(b + 74 + 16 * half), half_at(b), v_splat(read_u32(b + 106)) >> (t / 2 * 4) & 15);
+    finish_biased(w, v_words(b + 74 + 16 * half), half_at(b), v_splat(read_u32(b + 106)) >> (t / 2 * 4) & 15,
+                  16);
 }
 
 /* Each of the lane's two entries has three high index bits, and a bit that picks -1/8 over +1/8 as the shift
@@ -342,8 +351,7 @@ MR_INLINE code_kind kind_of(mr_type type) {
     case MR_IQ2_XS:
     case MR_IQ2_S:
     case MR_IQ3_XXS:
-    case MR_IQ3_S:
-        return CODES_SIGNED_MEDIUM;
+        return CODES_LARGE;
     default:
         return CODES_SMALL;
     }

@@ -26,14 +26,14 @@ typedef float vf __attribute__((vector_size(4 * LANES)));
 
 /* The range of the bytes that stand for weights. */
 typedef enum code_kind {
-    CODES_SMALL,         /* 0 to 32 */
-    CODES_MEDIUM,        /* 0 to 64 */
-    CODES_SIGNED_MEDIUM, /* -64 to 64 */
-    CODES_SIGNED,        /* -128 to 127 */
+    CODES_SMALL,  /* 0 to 32 */
+    CODES_MEDIUM, /* 0 to 64 */
+    CODES_LARGE,  /* 0 to 128 */
+    CODES_SIGNED, /* -128 to 127 */
 } code_kind;
 
 static inline bool has_signs(code_kind kind) {
-    return HAS_SIGNED_DOT && kind >= CODES_SIGNED_MEDIUM;
+    return HAS_SIGNED_DOT && kind == CODES_SIGNED;
 }
 
 /* 0, 1, 2 ... */

@@ -9,6 +9,8 @@
 #include "cli/session.h"
 #include "cli/signals.h"
 
+#include <stdlib.h>
+
 enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
 
 static int conclude(moraine_status status, moraine_error *error) {
@@ -43,6 +45,9 @@ static int execute(const mr_command *command, int count, char **arguments, mr_co
     }
     if (status == MORAINE_OK)
         status = mr_config_apply(config, command->id, &given, &settings, error);
+    const char *key = getenv("MORAINE_API_KEY");
+    if (status == MORAINE_OK && !settings.api_key && key && *key)
+        settings.api_key = key;
     if (status == MORAINE_OK && command->check)
         status = command->check(&settings, error);
     if (status == MORAINE_OK)

@@ -9,7 +9,6 @@
 
 #include <math.h>
 #include <pthread.h>
-#include <stdlib.h>
 
 enum { DEFAULT_PORT = 8080, DEFAULT_QUEUE = 32, DRAIN_SECONDS = 60, KEEP_ALIVE_SECONDS = 5 };
 
@@ -40,13 +39,6 @@ static double wish(mr_real option) {
     return option.given ? option.value : NAN;
 }
 
-static const char *api_key(const mr_settings *settings) {
-    const char *variable = getenv("MORAINE_API_KEY");
-    if (settings->no_api_key)
-        return NULL;
-    return settings->api_key ? settings->api_key : variable && *variable ? variable : NULL;
-}
-
 static mr_server_setup make_setup(const moraine_model *model, const mr_settings *settings) {
     moraine_options options = mr_session_options(settings);
     options.progress = on_progress;
@@ -60,7 +52,7 @@ static mr_server_setup make_setup(const moraine_model *model, const mr_settings 
         .queue = settings->queue.given ? (uint32_t)settings->queue.value : DEFAULT_QUEUE,
         .host = settings->host ? settings->host : "127.0.0.1",
         .port = settings->port.given ? (uint16_t)settings->port.value : DEFAULT_PORT,
-        .api_key = api_key(settings),
+        .api_key = settings->no_api_key ? NULL : settings->api_key,
         .open_to_all = settings->no_api_key,
         .allowed_hosts = settings->allowed_hosts,
         .cors_origins = settings->cors_origins,

@@ -4,12 +4,16 @@ import http.client
 import json
 import re
 import shutil
+import signal
 import socket
 import subprocess
-import time
+import sys
 import unittest
 
 from harness import CPU, GREEDY, ROOT, TIMEOUT, ProgramTest
+
+sys.path.append(str(ROOT / "tests" / "server"))
+from running import Server  # noqa: E402
 
 HAPROXY = shutil.which("haproxy") or shutil.which("/usr/sbin/haproxy")
 KEY = "a-key-for-this-test"
@@ -29,26 +33,18 @@ def ask(port, method, path, body=None, headers=None):
 @unittest.skipUnless(HAPROXY, "needs haproxy")
 class Replicas(ProgramTest):
     def start_server(self):
-        log = self.folder / f"server{len(self.servers)}.log"
-        with log.open("wb") as file:
-            options = ("--port", 0, "--api-key", KEY, "--think", "off", "--max-context", 1024)
-            process = self.start("serve", *CPU, *GREEDY, *options, stdout=file, stderr=file)
-        deadline = time.monotonic() + TIMEOUT
-        while True:
-            found = re.search(r"http://127\.0\.0\.1:(\d+)\D", log.read_text("utf-8"))
-            if found and ask(int(found[1]), "GET", "/health")[0] == 200:
-                return process, found[1]
-            self.assertTrue(process.poll() is None and time.monotonic() < deadline, log.read_text("utf-8"))
-            time.sleep(0.05)
+        server = Server(*CPU, *GREEDY, "--api-key", KEY, "--think", "off", "--max-context", 1024)
+        self.addCleanup(lambda: server.close(-signal.SIGKILL if server is self.killed else 0))
+        return server.wait_until_ready()
 
     def setUp(self):
         """Only the addresses are changed."""
         super().setUp()
-        self.servers = {}
+        self.servers, self.killed = {}, None
         text = (ROOT / "packaging" / "haproxy.cfg").read_text("utf-8")
         for name in ["one", "two"]:
-            self.servers[name], port = self.start_server()
-            text = re.sub(rf"(?m)(?<=server {name} )\S+$", f"127.0.0.1:{port}", text)
+            server = self.servers[name] = self.start_server()
+            text = re.sub(rf"(?m)(?<=server {name} )\S+$", f"127.0.0.1:{server.port}", text)
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self.port = listener.getsockname()[1]
             text = re.sub(r"(?<=bind )\S+", f"fd@{listener.fileno()}", text)
@@ -78,8 +74,9 @@ class Replicas(ProgramTest):
             replica, cached, _ = self.turn(chat, "What is the code for apple?")
             self.assertEqual((replica, cached >= length), (home, True))
 
-        self.servers["one"].kill()
-        self.servers["one"].wait()
+        self.killed = self.servers["one"]
+        self.killed.process.kill()
+        self.killed.process.wait()
         moved = next(chat for chat, (home, _, _) in zip(chats, first) if home == "one")
         self.assertEqual(self.turn(moved, "What is the code for apple?")[0], "two")
 

@@ -154,13 +154,12 @@ static moraine_status run_case(bench *b, const bench_case *c, moraine_error *err
 static moraine_status choose_key(const mr_settings *settings, const char **key, moraine_error *error) {
     mr_remote_http place = {0};
     MR_TRY(mr_remote_http_locate(&place, settings->url, error));
-    *key = settings->api_key ? settings->api_key : getenv("MORAINE_API_KEY");
-    if (!place.loopback && !settings->api_key_is_flag)
-        *key = NULL;
+    *key = place.loopback || settings->api_key_is_flag ? settings->api_key : NULL;
     for (const char *at = *key; at && *at; at++)
         if ((unsigned char)*at < ' ' || *at == 0x7f)
             return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s holds a control character: copy it again",
-                           settings->api_key ? "--api-key" : "$MORAINE_API_KEY");
+                           settings->api_key_is_flag ? "--api-key"
+                                                     : "the config's api-key or $MORAINE_API_KEY");
     return MORAINE_OK;
 }
 

@@ -9,6 +9,7 @@
 /* VRAM left to other programs. On a card that drives a display, a browser alone can take half a GiB. */
 #define VRAM_RESERVE (192 * MR_MIB)
 #define VRAM_RESERVE_DISPLAY (768 * MR_MIB)
+#define VRAM_RESERVE_DESKTOP (512 * MR_MIB) /* there, even when --vram allows more */
 /* What the driver adds to its context later: graphs, page tables, rounding of allocations. */
 #define VRAM_MARGIN (96 * MR_MIB)
 
@@ -52,9 +53,10 @@ uint64_t mr_plan_vram_limit(const mr_hardware *hardware, const moraine_options *
     if (!gpu)
         return 0;
     const uint64_t usual = gpu->drives_display ? VRAM_RESERVE_DISPLAY : VRAM_RESERVE;
+    const uint64_t least = gpu->drives_display ? VRAM_RESERVE_DESKTOP : 0;
     const uint64_t limit = options->reserve_vram
                                ? ceiling(options->vram, mr_less(gpu->vram_free, options->vram_reserve), 0, 0)
-                               : ceiling(options->vram, gpu->vram_free, usual, 0);
+                               : ceiling(options->vram, gpu->vram_free, usual, least);
     return is_unified(hardware) ? MR_MIN(limit, mr_plan_ram_limit(hardware, options)) : limit;
 }
 

@@ -152,6 +152,7 @@ static void ceilings_hold_and_replace_the_reserves(void **state) {
     assert_true(plan.experts_in_vram > 5720 && plan.experts_on_disk > 0);
 
     pc small = desktop(12, 32);
+    small.card.drives_display = false;
     plan = sound_plan(model, small, (moraine_options){.vram = 24 * MR_GIB});
     assert_int_equal(plan.vram_limit, small.card.vram_free);
 }
@@ -172,6 +173,17 @@ static void a_display_gets_the_larger_reserve(void **state) {
     p.card.drives_display = false;
     uint64_t without = sound_plan(real_model(false), p, (moraine_options){0}).vram_limit;
     assert_true(with + 256 * MR_MIB < without && without < p.card.vram_free);
+}
+
+static void naming_the_cards_size_leaves_the_desktop_some(void **state) {
+    (void)state;
+    pc p = desktop(12, 64);
+    moraine_options options = {.vram = 12 * MR_GIB};
+    assert_int_equal(sound_plan(real_model(false), p, options).vram_limit, p.card.vram_free - 512 * MR_MIB);
+    options.reserve_vram = true;
+    assert_int_equal(sound_plan(real_model(false), p, options).vram_limit, p.card.vram_free);
+    options.reserve_vram = p.card.drives_display = false;
+    assert_int_equal(sound_plan(real_model(false), p, options).vram_limit, p.card.vram_free);
 }
 
 static void experts_that_all_stay_in_vram_need_no_ram(void **state) {
@@ -417,6 +429,7 @@ int main(void) {
         cmocka_unit_test(ceilings_hold_and_replace_the_reserves),
         cmocka_unit_test(no_ceiling_takes_the_last_of_the_ram),
         cmocka_unit_test(a_display_gets_the_larger_reserve),
+        cmocka_unit_test(naming_the_cards_size_leaves_the_desktop_some),
         cmocka_unit_test(experts_that_all_stay_in_vram_need_no_ram),
         cmocka_unit_test(a_limited_cache_takes_only_its_share),
         cmocka_unit_test(what_is_asked_for_is_kept),

@@ -35,6 +35,14 @@ static uint64_t cut(mr_experts *e, const uint32_t *order, uint32_t most, uint64_
     return taken;
 }
 
+/* A plan that keeps every expert in VRAM lends a prompt nothing for its waves, which it needs once a slab has
+ * gone back. So that many experts lie at the bottom of the pool, where no other loan reaches. */
+static uint64_t room_of_slabs(const mr_experts *e, const mr_experts_config *config) {
+    const bool all_stay = !e->in_place && config->vram_spare >= mr_all_expert_bytes(e->weights);
+    const uint64_t waves = all_stay ? mr_waves_measure(e->weights, config->max_rows) : 0;
+    return config->vram_spare - MR_MIN(waves, config->vram_spare);
+}
+
 moraine_status mr_cache_plan(mr_experts *e, const mr_experts_config *config, uint32_t *order,
                              moraine_error *error) {
     mr_cache *cache = &e->cache;
@@ -48,10 +56,11 @@ moraine_status mr_cache_plan(mr_experts *e, const mr_experts_config *config, uin
     if (!cache->slots || !cache->resident || !cache->swaps || !cache->moves || !cache->deliveries)
         return mr_fail_memory(error, "the expert cache");
 
+    const uint64_t room = room_of_slabs(e, config);
     uint64_t in_slabs = 0;
     for (mr_slab *slab = cache->slabs; slab < cache->slabs + MR_SLABS; slab++) {
         slab->first_slot = cache->slot_count;
-        slab->bytes = cut(e, order, most, config->vram_spare - in_slabs, config->vram_spare / MR_SLABS);
+        slab->bytes = cut(e, order, most, room - in_slabs, room / MR_SLABS);
         slab->end_slot = cache->slot_count;
         in_slabs += slab->bytes;
         cache->slab_count += slab->bytes > 0;
@@ -81,26 +90,39 @@ static moraine_status take_slab(mr_experts *e, moraine_error *error) {
     return MORAINE_OK;
 }
 
-/* If the driver has taken more than was planned, the last slots are left out. Their experts have beds. */
-static moraine_status take_slabs(mr_experts *e, uint64_t vram_limit, moraine_error *error) {
+/* The last slots are left out if the driver has taken more than was planned, or other programs have since. */
+static moraine_status take_slabs(mr_experts *e, const mr_experts_config *config, moraine_error *error) {
     mr_cache *cache = &e->cache;
-    uint64_t room = vram_limit - MR_MIN(mr_device_vram_used(e->device) + MR_DRIVER_GROWTH, vram_limit);
+    const uint64_t used = mr_device_vram_used(e->device);
+    const int64_t reported = mr_device_vram_spare(e->device);
+    const uint64_t allowed = config->vram_limit - MR_MIN(used, config->vram_limit);
+    const uint64_t spare = (uint64_t)MR_MAX(reported, 0), usable = MR_MIN(allowed, spare);
+    uint64_t room = usable - MR_MIN(MR_DRIVER_GROWTH, usable), lost = 0;
     for (mr_slab *slab = cache->slabs; slab < cache->slabs + cache->slab_count; slab++) {
-        while (slab->bytes && mr_round_up(MARGIN + slab->bytes + MARGIN, GRANULE) > room)
-            slab->bytes -= cache->slots[--slab->end_slot].bytes;
+        while (slab->bytes && mr_round_up(MARGIN + slab->bytes + MARGIN, GRANULE) > room) {
+            lost += cache->slots[--slab->end_slot].bytes;
+            slab->bytes -= cache->slots[slab->end_slot].bytes;
+        }
         if (!slab->bytes)
-            break;
+            room = 0;
+        if (!room)
+            continue;
         MR_TRY(take_slab(e, error));
         room -= mr_round_up(MARGIN + slab->bytes + MARGIN, GRANULE);
     }
     cache->slab_count = cache->slabs_held;
+    if (lost && spare < allowed)
+        mr_notice(config->callbacks,
+                  "other programs have taken VRAM during the loading, so the cache of experts is %.0f MiB "
+                  "smaller until the next start",
+                  (double)lost / MR_MIB);
     return MORAINE_OK;
 }
 
 moraine_status mr_cache_fill(mr_experts *e, const mr_experts_config *config, moraine_error *error) {
     mr_cache *cache = &e->cache;
     MR_TRY(mr_gpu_make_pool(e->gpu, e->pool_bytes, config->vram_limit, error));
-    MR_TRY(take_slabs(e, config->vram_limit, error));
+    MR_TRY(take_slabs(e, config, error));
     e->pool = mr_gpu_pool(e->gpu, &e->pool_bytes);
     place_slots(cache, cache->first_lent, cache->slot_count, e->pool);
     mr_cache_lend(e, e->pool_bytes);

@@ -259,8 +259,9 @@ static void a_step_gives_vram_back_and_answers_stay_the_same(void **state) {
     mr_sim_crowd(MR_GIB - whole + MR_MIB); /* over the budget */
     engine->watch.looked_at = 0;
     moraine_engine_step(engine);
-    assert_int_equal(moraine_engine_stats(engine)->vram_yielded, spare);
-    assert_true(mr_sim_count().vram_bytes <= whole - spare);
+    const uint64_t yielded = moraine_engine_stats(engine)->vram_yielded;
+    assert_in_range(yielded, spare / 4 * 3, spare);
+    assert_true(mr_sim_count().vram_bytes <= whole - yielded);
     assert_mentions(notices, "VRAM is running short");
     say_hello(engine);
 
@@ -269,6 +270,41 @@ static void a_step_gives_vram_back_and_answers_stay_the_same(void **state) {
     assert_ok(moraine_engine_settle(engine, &error));
     assert_int_equal(mr_sim_count().vram_bytes, whole);
     assert_int_equal(moraine_engine_stats(engine)->experts_in_vram, PICO_EXPERTS);
+    moraine_engine_close(engine);
+}
+
+static void the_whole_context_stays_after_vram_has_gone_back(void **state) {
+    (void)state;
+    moraine_options options = options_for((mr_sim_config){0});
+    const moraine_plan ample = plan_for(options);
+    options.vram = ample.vram_bytes - ample.sequence_room + mr_plan_sequence(&ample, ample.max_context);
+    moraine_engine *engine = open_engine(options);
+    assert_int_equal(moraine_engine_plan(engine)->mode, MORAINE_MODE_VRAM);
+    say_hello(engine);
+    assert_int_equal(moraine_engine_stats(engine)->experts_in_vram, PICO_EXPERTS);
+    assert_true(mr_experts_yield_vram(engine->experts, INT64_MAX) > 0);
+    say_hello(engine);
+    moraine_engine_close(engine);
+}
+
+/* Leaves the card `*user` bytes, once the plan is made. */
+static bool crowd_in(void *user, const char *stage, uint64_t done, uint64_t total) {
+    (void)stage, (void)done, (void)total;
+    mr_sim_crowd(MR_GIB - *(uint64_t *)user);
+    return true;
+}
+
+static void vram_that_others_take_during_the_loading_shrinks_the_cache(void **state) {
+    (void)state;
+    moraine_options options = options_for((mr_sim_config){0});
+    moraine_engine *engine = open_engine(options);
+    uint64_t left = mr_sim_count().vram_bytes - moraine_engine_plan(engine)->vram_spare / 2;
+    moraine_engine_close(engine);
+    options.user = &left;
+    options.progress = crowd_in;
+    engine = open_engine(options);
+    assert_mentions(notices, "other programs have taken VRAM");
+    say_hello(engine);
     moraine_engine_close(engine);
 }
 
@@ -311,6 +347,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(without_a_gpu_tiers_follow_the_page_cache),
         cmocka_unit_test(pressure_gives_at_once_and_takes_again_slowly),
         cmocka_unit_test(a_step_gives_vram_back_and_answers_stay_the_same),
+        cmocka_unit_test(the_whole_context_stays_after_vram_has_gone_back),
+        cmocka_unit_test(vram_that_others_take_during_the_loading_shrinks_the_cache),
         cmocka_unit_test(conversations_give_ram_back_before_experts),
     };
     if (argc > 1)

@@ -87,6 +87,13 @@ static moraine_status pin(mr_store *store, region *r, moraine_error *error) {
     return MORAINE_OK;
 }
 
+static void unpin(mr_store *store, region *r) {
+    mr_device_unpin(store->device, r->pages);
+    r->pinned = false;
+    for (mr_bed *bed = first_bed(store, r); bed < end_bed(store, r); bed++)
+        bed->mapped = 0;
+}
+
 uint32_t mr_store_beds_kept(const mr_store *store) {
     return store->regions_held ? store->runs[store->regions[store->regions_held - 1].first_run].first : 0;
 }
@@ -184,7 +191,7 @@ static moraine_status fill(mr_store *store, mr_errands *errands, const mr_store_
     store->evicts = quota.ram_available / 2 < store->ram_bytes;
     mr_errands_start(errands, store->run_count, read_run, store);
 
-    uint64_t done = 0, pinned = 0;
+    uint64_t done = 0, pinned = 0, pinned_before = 0;
     moraine_error refusal = {0};
     for (region *r = store->regions; r < store->regions + store->region_count; r++) {
         for (uint32_t i = r->first_run; i < r->end_run; i++) {
@@ -195,9 +202,16 @@ static moraine_status fill(mr_store *store, mr_errands *errands, const mr_store_
         if (done > config->ram_bytes - config->unpinned_bytes && refusal.status == MORAINE_OK)
             mr_error_set(&refusal, MORAINE_ERROR_MEMORY,
                          "the GPU may use no more of the RAM; on Linux, raise ttm.pages_limit");
-        /* After a refusal, whatever the driver can still pin is left for others. */
-        if (refusal.status == MORAINE_OK && pin(store, r, &refusal) == MORAINE_OK)
+        if (refusal.status != MORAINE_OK)
+            continue;
+        if (pin(store, r, &refusal) == MORAINE_OK) {
+            pinned_before = pinned;
             pinned = done;
+        } else if (r > store->regions) {
+            /* What the driver will still pin may be too little for buffers that cannot do without. */
+            unpin(store, r - 1);
+            pinned = pinned_before;
+        }
     }
     if (pinned < done)
         mr_notice(config->callbacks,

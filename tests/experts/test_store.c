@@ -205,6 +205,23 @@ static void pinning_stops_at_the_limit(void **state) {
     mr_store_free(store);
 }
 
+static void a_refusal_leaves_room_for_other_pinned_memory(void **state) {
+    fixture *f = *state;
+    mr_store *store = new_store(f, UINT64_MAX);
+    const uint64_t all = mr_sim_count().pinned_bytes;
+    mr_store_free(store);
+    for (uint64_t limit = all - 4 * MR_MIB; limit < all; limit += 2 * MR_MIB) {
+        open_device(f, (mr_sim_config){.shared_limit = limit});
+        store = new_store(f, UINT64_MAX);
+        assert_in_range(mr_sim_count().pinned_bytes, 0, limit - 2 * MR_MIB);
+        uint64_t mapped = 0;
+        for (uint32_t expert = 0; expert < EXPERTS; expert++)
+            mapped += mr_store_home(store, expert)->mapped ? mr_store_home(store, expert)->bytes : 0;
+        assert_true(mapped <= mr_sim_count().pinned_bytes);
+        mr_store_free(store);
+    }
+}
+
 static uint32_t count_cached(const fixture *f) {
     uint32_t pages = 0;
     for (size_t at = 0; at < FILE_BYTES; at += MR_DIRECT_BLOCK)
@@ -268,6 +285,7 @@ int main(void) {
         cmocka_unit_test_setup_teardown(none_in_ram, set_up, tear_down),
         cmocka_unit_test_setup_teardown(unpinned_memory_stays_usable, set_up, tear_down),
         cmocka_unit_test_setup_teardown(pinning_stops_at_the_limit, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_refusal_leaves_room_for_other_pinned_memory, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_store_with_beds_reads_past_the_page_cache, set_up, tear_down),
         cmocka_unit_test_setup_teardown(loading_can_be_cancelled, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_file_that_shrinks_is_an_error, set_up, tear_down),

@@ -151,7 +151,7 @@ static void test_gpu(survey *s, uint32_t index, const moraine_options *options, 
     mr_device_info card;
     moraine_error refusal;
     if (mr_device_probe(index, &card, &refusal) != MORAINE_OK ||
-        mr_selftest_run(index, NULL, test, &refusal) != MORAINE_OK) {
+        mr_selftest_run(index, NULL, NULL, test, &refusal) != MORAINE_OK) {
         gpu->refusal = keep(s, refusal.message);
         return;
     }

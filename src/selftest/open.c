@@ -40,11 +40,12 @@ static moraine_status find_verdict(uint32_t index, const mr_device_info *card, c
     mr_selftest *test = malloc(sizeof *test);
     if (!test)
         return mr_fail_memory(error, "the self-test");
-    const moraine_status status = mr_selftest_run(index, verdict, test, error);
-    *verdict = test->verdict;
+    const moraine_status status = mr_selftest_run(index, verdict, options->state_directory, test, error);
+    if (status == MORAINE_OK)
+        *verdict = test->verdict;
     free(test);
-    MR_TRY(status);
     mr_selftest_remember(card, verdict, options);
+    MR_TRY(status);
     return mr_progress(options, "testing the GPU", 1, 1, error);
 }
 

@@ -6,6 +6,7 @@
 #include "selftest/stand.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 enum { ALL_PORTABLE = MR_GENERAL_DECODE | MR_PORTABLE_PROMPTS | MR_PORTABLE_ATTENTION };
@@ -14,6 +15,7 @@ enum { ALL_PORTABLE = MR_GENERAL_DECODE | MR_PORTABLE_PROMPTS | MR_PORTABLE_ATTE
 
 typedef struct tester {
     uint32_t index;
+    const char *state_directory;
     mr_device *device;
     bool lost; /* the card has faulted, and does not open again */
     mr_pool *pool;
@@ -140,6 +142,17 @@ static void conclude(mr_verdict *verdict, const mr_checks *checks) {
         mr_checks_explain(checks, verdict->failure, sizeof verdict->failure);
 }
 
+/* AMD's runtime ends the process at a kernel's fault, and a hang makes the user end it. So the verdict that
+ * would follow from that is saved beforehand. */
+static void leave_word(const tester *t, mr_verdict verdict, mr_outcome outcome, const char *tested) {
+    if (!t->state_directory)
+        return;
+    verdict.outcome = outcome;
+    if (!verdict.failure[0])
+        snprintf(verdict.failure, sizeof verdict.failure, "the program was ended while it tested %s", tested);
+    mr_verdict_save(t->state_directory, mr_verdict_key(mr_device_describe(t->device)), &verdict, NULL);
+}
+
 /* Counting up tries every set of fallbacks after all of its subsets, so the first that passes has none too
  * many. */
 static moraine_status choose_kernels(tester *t, mr_selftest *test, moraine_error *error) {
@@ -147,6 +160,8 @@ static moraine_status choose_kernels(tester *t, mr_selftest *test, moraine_error
     for (mr_checks *checks = &test->fast;; checks = &test->portable, verdict->fallbacks++) {
         const bool last = verdict->fallbacks == ALL_PORTABLE, hasty = checks != &test->fast && !last;
         *checks = (mr_checks){0};
+        if (!hasty)
+            leave_word(t, *verdict, last ? MR_UNUSABLE : MR_CUT_SHORT, "the kernels");
         MR_TRY(settle(t, check_kernels(t, verdict->fallbacks, hasty, checks, &checks->fault), checks, error));
         conclude(verdict, checks);
         if (mr_checks_pass(checks) || last) {
@@ -163,6 +178,9 @@ static moraine_status choose_kernels(tester *t, mr_selftest *test, moraine_error
 /* A host that is held up for a second fails the doorbell too, so a failure has to come twice. */
 static moraine_status choose_launches(tester *t, mr_selftest *test, moraine_error *error) {
     mr_checks *checks = &test->launches;
+    mr_verdict plain = test->verdict;
+    plain.fallbacks |= MR_PLAIN_LAUNCHES;
+    leave_word(t, plain, MR_USABLE, "graphs");
     for (int attempt = 0; attempt < 2 && !t->lost; attempt++) {
         *checks = (mr_checks){0};
         MR_TRY(settle(t, check_launches(t, test->verdict.fallbacks, checks, &checks->fault), checks, error));
@@ -183,8 +201,8 @@ static moraine_status examine(tester *t, mr_selftest *test, moraine_error *error
     return test->verdict.outcome == MR_USABLE ? choose_launches(t, test, error) : MORAINE_OK;
 }
 
-moraine_status mr_selftest_run(uint32_t index, const mr_verdict *before, mr_selftest *test,
-                               moraine_error *error) {
+moraine_status mr_selftest_run(uint32_t index, const mr_verdict *before, const char *state_directory,
+                               mr_selftest *test, moraine_error *error) {
     const double start = mr_seconds();
     *test = (mr_selftest){0};
     if (before && before->outcome == MR_CUT_SHORT) {
@@ -195,6 +213,7 @@ moraine_status mr_selftest_run(uint32_t index, const mr_verdict *before, mr_self
     if (!t)
         return mr_fail_memory(error, "the self-test");
     t->index = index;
+    t->state_directory = state_directory;
     const moraine_status status = examine(t, test, error);
     for (size_t i = 0; i < MR_SCRIPTS; i++)
         mr_sights_free(t->expected[i]);

@@ -16,9 +16,10 @@ typedef struct mr_selftest {
 
 /* Tests GPU `index`, which must not be open, in a context of its own. It goes on from
  * `before`, if there is such a verdict and it was cut short. The call fails only if the test cannot be made,
- * as when VRAM is full. */
-moraine_status mr_selftest_run(uint32_t index, const mr_verdict *before, mr_selftest *test,
-                               moraine_error *error);
+ * as when VRAM is full. With a `state_directory`, it keeps there the verdict that is to stand if the process
+ * ends meanwhile, which the caller must then replace. */
+moraine_status mr_selftest_run(uint32_t index, const mr_verdict *before, const char *state_directory,
+                               mr_selftest *test, moraine_error *error);
 /* Keeps the verdict in the options' `state_directory`, or gives a notice. */
 void mr_selftest_remember(const mr_device_info *card, const mr_verdict *verdict,
                           const moraine_options *options);

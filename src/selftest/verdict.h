@@ -8,7 +8,7 @@ typedef enum mr_outcome {
     MR_UNTESTED,
     MR_USABLE,
     MR_UNUSABLE,
-    MR_CUT_SHORT, /* by a fault after which the process could not open the card again */
+    MR_CUT_SHORT, /* by a fault that ended the process, or after which it could not open the card again */
 } mr_outcome;
 
 typedef struct mr_verdict {

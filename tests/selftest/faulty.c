@@ -5,6 +5,7 @@
 #include "base/numbers.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 typedef struct kernel {
@@ -55,6 +56,8 @@ static mr_result launch(void *stream, void *handle, mr_grid grid, uint32_t threa
     k->launched = true;
     if (starts(k->name, present.idle))
         return MR_RESULT_OK;
+    if (starts(k->name, present.fatal))
+        _Exit(3);
     if (starts(k->name, present.crashing)) {
         crashed = true;
         mr_sim_fail_launch(1);

@@ -9,6 +9,7 @@ typedef struct faults {
     const char *idle;     /* kernels whose names start so do nothing, */
     const char *crashing; /* or fail the device */
     bool stays_down;      /* after which it does not open again */
+    const char *fatal;    /* kernels that end the process with status 3, as a fault does on AMD */
     bool no_graphs;       /* the driver cannot build them, */
     bool stale_graphs;    /* or runs each only once */
     bool dead_doorbell;   /* a graph never sees the host's answer */

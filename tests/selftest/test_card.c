@@ -21,8 +21,8 @@ static bool print_checks(const mr_checks *checks) {
 static void check_card(uint32_t index) {
     static mr_selftest test;
     for (int portable = 0; portable < 2; portable++) {
-        assert_ok(
-            mr_selftest_run(index, portable ? &(mr_verdict){.outcome = MR_CUT_SHORT} : NULL, &test, &error));
+        assert_ok(mr_selftest_run(index, portable ? &(mr_verdict){.outcome = MR_CUT_SHORT} : NULL, NULL,
+                                  &test, &error));
         print_message("GPU %u, %s kernels, in %.2f s:\n", index, portable ? "portable" : "fast",
                       test.seconds);
         const bool kernels = print_checks(&test.fast), launches = print_checks(&test.launches);

@@ -7,6 +7,8 @@
 #include "support/scratch.h"
 
 #include <stdio.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 static const mr_sim_config RADEON = {.shared_bytes = 64 << 10, .gfx11_tiles = true};
 static char notices[4096];
@@ -180,6 +182,30 @@ static void a_crash_outlasts_its_context(void **state) {
     assert_true(faulty_has_launched("project_any") && !faulty_has_launched("project_few"));
 }
 
+static void start_and_die(const char *kernel) {
+    const pid_t child = fork();
+    if (child == 0) {
+        faulty_install(&RADEON, (faults){.fatal = kernel});
+        _exit(open_tested(&(mr_device *){0}, NULL) == MORAINE_OK ? 0 : 1);
+    }
+    int status = 0;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_true(WIFEXITED(status) && WEXITSTATUS(status) == 3);
+}
+
+/* The second start gets as far as a portable kernel, and the third runs none. */
+static void a_crash_ends_the_process(void **state) {
+    (void)state;
+    faulty_install(&RADEON, (faults){0});
+    start_and_die("project_few");
+    assert_int_equal(mr_verdict_load(options_here().state_directory, card_key()).outcome, MR_CUT_SHORT);
+    start_and_die("portable_");
+    moraine_error refusal;
+    assert_int_equal(open_tested(&(mr_device *){0}, &refusal), MORAINE_ERROR_DEVICE);
+    assert_contains(refusal.message, "even with the portable kernels (the program was ended while it tested");
+    assert_int_equal(mr_sim_count().kernels_run, 0);
+}
+
 static void full_vram_is_no_verdict(void **state) {
     (void)state;
     faulty_install(&RADEON, (faults){0});
@@ -196,6 +222,7 @@ static void full_vram_is_no_verdict(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
+        TEST(a_crash_ends_the_process), /* first: it forks, so there must be no threads */
         TEST(a_sound_card_runs_every_kernel_once),
         TEST(wrong_lane_layout),
         TEST(wrong_decode_kernel_and_stale_graphs),

@@ -51,6 +51,10 @@ static bool is(const char *text, const char *word) {
     return text && strcmp(text, word) == 0;
 }
 
+static bool runs_windows(const moraine_machine *m) {
+    return m->system && strncmp(m->system, "Windows", strlen("Windows")) == 0;
+}
+
 static bool is_below(double measured, double least) {
     return measured > 0 && measured < least;
 }
@@ -118,7 +122,15 @@ static void judge_files(visit *v) {
 
 static void judge_integrated(visit *v, uint32_t index, const moraine_gpu *gpu) {
     const uint64_t ram = v->machine->ram_installed, wanted = ram / 10 * 9;
-    if (gpu->shared_limit && gpu->shared_limit + gpu->carve_out < (ram + gpu->carve_out) / 4 * 3)
+    const bool confined =
+        gpu->shared_limit && gpu->shared_limit + gpu->carve_out < (ram + gpu->carve_out) / 4 * 3;
+    if (confined && runs_windows(v->machine))
+        report(v, "gpu",
+               "GPU %u may use only %.1f of the %.1f GiB of RAM, beside its carve-out of %.1f GiB. Raise "
+               "the carve-out: Variable Graphics Memory in AMD Software, or the UMA frame buffer in the "
+               "firmware",
+               index, gib(gpu->shared_limit), gib(ram), gib(gpu->carve_out));
+    else if (confined)
         report(v, "gpu",
                "GPU %u may use only %.1f of the %.1f GiB of RAM, beside its carve-out of %.1f GiB. Add "
                "ttm.pages_limit=%" PRIu64
@@ -162,10 +174,9 @@ static void judge_gpu(visit *v, uint32_t index, bool any_usable) {
             "does not help, please report all that `moraine doctor` prints",
             index, gpu->fallbacks);
     if (gpu->pin_failure)
-        report(v, "limits",
-               "%s. Experts then reach GPU %u more slowly. Raise `ulimit -l`, or give a container "
-               "--ulimit memlock=-1",
-               gpu->pin_failure, index);
+        report(v, "limits", "%s. Experts then reach GPU %u more slowly. %s", gpu->pin_failure, index,
+               runs_windows(v->machine) ? "Close other programs that use the GPU"
+                                        : "Raise `ulimit -l`, or give a container --ulimit memlock=-1");
     (gpu->integrated ? judge_integrated : judge_card)(v, index, gpu);
 }
 

@@ -82,6 +82,7 @@ static void gpus(void **state) {
     FINDS(card.fallbacks = "plain launches", "warning gpu: GPU 0 fails part of the self-test",
           "plain launches");
     FINDS(card.pin_failure = "no pins", "warning limits: no pins", "ulimit -l");
+    FINDS((card.pin_failure = "no pins", m.system = "Windows 10.0"), "warning limits: no pins", "Close");
     FINDS(card.vram_free = 12 * MR_GIB, "warning gpu: other programs hold 12.0", "Close");
     FINDS(card.link_rate = 3.2e9, "warning gpu: GPU 0's link carries only 3.2 GB/s", "x16 slot");
 }
@@ -90,6 +91,8 @@ static void integrated_gpus(void **state) {
     (void)state;
     FINDS(halo.shared_limit = 32 * MR_GIB, "warning gpu: GPU 1 may use only 32.0 of the 64.0 GiB",
           "ttm.pages_limit=15099494 ");
+    FINDS((halo.shared_limit = 32 * MR_GIB, m.system = "Windows 10.0"),
+          "warning gpu: GPU 1 may use only 32.0", "Variable Graphics Memory");
     ACCEPTS((halo.shared_limit = 32 * MR_GIB, halo.carve_out = 96 * MR_GIB));
     FINDS(halo.firmware = "0x7c", "warning gpu: GPU 1 has firmware 0x7c", "linux-firmware");
     FINDS(halo.firmware = "0x83", "warning gpu: GPU 1 has firmware 0x83", "linux-firmware");

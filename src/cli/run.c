@@ -10,6 +10,7 @@
 #include "cli/reply.h"
 #include "cli/session.h"
 #include "cli/signals.h"
+#include "cli/vigil.h"
 
 #include <time.h>
 
@@ -137,7 +138,10 @@ static moraine_status take_turns(conversation *c, mr_editor *editor, moraine_err
     while (!mr_terminated()) {
         mr_text message = {0};
         mr_interrupt_clear();
+        mr_vigil vigil;
+        mr_vigil_begin(&vigil, c->setup.engine);
         moraine_status status = mr_editor_read(editor, &message, error);
+        mr_vigil_end(&vigil);
         if (status == MORAINE_CANCELLED && terminal)
             continue;
         if (status != MORAINE_OK || !message.data || mr_text_is(message, "/exit"))

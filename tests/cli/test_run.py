@@ -3,6 +3,7 @@
 import json
 import signal
 import struct
+import time
 import unittest
 from codecs import BOM_UTF8
 
@@ -120,6 +121,18 @@ class PipedChat(ProgramTest):
     def test_commands_and_continued_lines(self):
         lines = b"The code for apple is 4821.\n/clear\nWhat is the code for apple?\nRepeat: one\\\ntwo\n/exit\nBye\n"
         self.assertEqual(self.output(*TERSE, feed=lines), "Noted.\nThe code for apple is unknown.\none\ntwo\n")
+
+    def test_the_engine_watches_memory_while_it_waits(self):
+        """Each look also tells other instances what its caches may still take."""
+        process = self.start(*TERSE)
+        self.assertTrue(any(line.startswith(b"Loaded") for line in process.stderr))
+        (claim,) = self.folder.rglob("*.claim")
+        first, deadline = claim.read_bytes(), time.monotonic() + TIMEOUT
+        process.stdin.write(b"The code for apple is 4821.\n")
+        process.stdin.flush()
+        while claim.read_bytes() == first:
+            self.assertLess(time.monotonic(), deadline)
+            time.sleep(0.05)
 
     def test_a_line_that_never_ends_is_refused(self):
         with open("/dev/zero", "rb") as endless:

@@ -26,6 +26,9 @@ typedef enum mr_signal {
 
 /* Makes a closed pipe or a file size limit an error of the write, not a signal. */
 void mr_signals_ignore_writes(void);
+/* If a mapped file can no longer be read, the process writes `message` to standard error and ends with
+ * status 1. */
+void mr_signals_explain_lost_files(const char *message);
 /* From now on signals go to `handler`, which may use only atomics and the clock, and returns false to let an
  * interrupt kill the process. While `reading`, a signal also makes a read of standard input fail. */
 void mr_signals_route(bool (*handler)(mr_signal signal), bool reading);

@@ -66,7 +66,8 @@ moraine_status mr_call_arguments(const mr_tool_call *call, json_object **argumen
         mr_text text = mr_trim(mr_json_text(given));
         if (!text.length || mr_text_is(text, "null"))
             return MORAINE_OK;
-        mr_json_parse(text, "the arguments", arguments, NULL);
+        if (mr_json_parse(text, "the arguments", arguments, NULL) == MORAINE_ERROR_MEMORY)
+            return mr_fail_memory(error, "a tool call");
         if (json_object_is_type(*arguments, json_type_object))
             return MORAINE_OK;
         json_object_put(*arguments);

@@ -1,7 +1,9 @@
 #include "chat/json.h"
 
 #include "chat/syntax.h"
+#include "chat/tree.h"
 
+#include <inttypes.h>
 #include <json-c/json.h>
 #include <limits.h>
 #include <math.h>
@@ -32,18 +34,7 @@ static moraine_status check(mr_text text, const char *name, moraine_error *error
 moraine_status mr_json_parse(mr_text text, const char *name, json_object **value, moraine_error *error) {
     *value = NULL;
     MR_TRY(check(text, name, error));
-    json_tokener *tokener = json_tokener_new_ex(MOST_DEPTH + 1); /* it counts the innermost value too */
-    if (!tokener)
-        return mr_fail_memory(error, "a JSON parser");
-    *value = json_tokener_parse_ex(tokener, text.data, (int)text.length);
-    if (json_tokener_get_error(tokener) == json_tokener_continue)
-        *value = json_tokener_parse_ex(tokener, "", 1); /* a zero byte tells it that no more is coming */
-    enum json_tokener_error problem = json_tokener_get_error(tokener);
-    json_tokener_free(tokener);
-    if (problem == json_tokener_success)
-        return MORAINE_OK;
-    return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s cannot be read: %s", name,
-                   json_tokener_error_desc(problem));
+    return mr_tree_build(text, value) ? MORAINE_OK : mr_fail_memory(error, name);
 }
 
 size_t mr_json_count(json_object *list) {
@@ -98,6 +89,15 @@ static void write_real(mr_buffer *out, double value) {
     mr_buffer_add(out, form);
 }
 
+static void write_whole(mr_buffer *out, json_object *value) {
+    char form[24];
+    if (json_object_get_int64(value) < 0)
+        snprintf(form, sizeof form, "%" PRId64, json_object_get_int64(value));
+    else
+        snprintf(form, sizeof form, "%" PRIu64, json_object_get_uint64(value));
+    mr_buffer_add(out, form);
+}
+
 /* The recursion is as deep as the tree, which the parser limits. */
 void mr_json_write(mr_buffer *out, json_object *value) {
     const char *separator = "";
@@ -106,8 +106,10 @@ void mr_json_write(mr_buffer *out, json_object *value) {
         mr_buffer_add(out, "null");
         break;
     case json_type_boolean:
+        mr_buffer_add(out, json_object_get_boolean(value) ? "true" : "false");
+        break;
     case json_type_int:
-        mr_buffer_add(out, json_object_get_string(value));
+        write_whole(out, value);
         break;
     case json_type_double:
         write_real(out, json_object_get_double(value));

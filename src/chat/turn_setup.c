@@ -3,6 +3,7 @@
 #include "chat/markers.h"
 #include "chat/turn_parts.h"
 
+#include <errno.h>
 #include <stdlib.h>
 
 static void pass_on(void *user, const mr_event *event) {
@@ -101,7 +102,11 @@ moraine_status mr_turn_new(const mr_turn_setup *setup, mr_turn **turn, moraine_e
     if (!t)
         return mr_fail_memory(error, "an answer");
     *t = (mr_turn){.lexicon = setup->lexicon, .handler = setup->handler, .user = setup->user, .last = -1};
+    errno = 0;
     moraine_status status = prepare(t, setup, error);
+    if (status == MORAINE_ERROR_ARGUMENT &&
+        errno == ENOMEM) /* the compiler takes any lack of room for a limit */
+        status = mr_fail_memory(error, "a schema");
     if (status == MORAINE_OK)
         *turn = t;
     else

@@ -24,6 +24,8 @@ static bool on_signal(mr_signal signal) {
 
 void mr_signals_init(void) {
     mr_signals_ignore_writes();
+    mr_signals_explain_lost_files("\nmoraine: a file of the model has shrunk while in use, or its disk has "
+                                  "failed or gone: check the disk and the files, then start again\n");
 }
 
 void mr_signals_catch(void) {

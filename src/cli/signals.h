@@ -4,7 +4,8 @@
 
 #include <stdbool.h>
 
-/* Makes a closed pipe or a file size limit an error of the write, not a signal. */
+/* Makes a closed pipe or a file size limit an error of the write, not a signal, and a mapped file that is
+ * lost a message. */
 void mr_signals_init(void);
 /* From now on SIGINT, SIGTERM and SIGHUP only set the flags below, so that work ends in good order. Once a
  * SIGINT has gone unheeded for a few seconds, another kills. */

@@ -75,6 +75,11 @@ bool mr_shelf_read_blob(const mr_shelf *shelf, mr_entry *entry, uint32_t blob, v
     mr_file_close(&file);
     if (status == MORAINE_OK)
         return true;
+    if (status == MORAINE_ERROR_MEMORY) {
+        free(entry->file);
+        entry->file = NULL;
+        return false;
+    }
     drop_damaged(shelf, entry, &error);
     mr_file_discard(path.text); /* or the next write would take it for sound */
     return false;
@@ -107,14 +112,20 @@ static moraine_status visit_entry(void *user, const char *name, moraine_error *e
         if (!(entry = malloc(sizeof *entry)))
             return mr_fail_memory(error, "a remembered conversation");
         *entry = (mr_entry){.next = shelf->entries, .name = digest};
-        shelf->entries = entry;
         mr_file file;
         moraine_error fault;
-        if (mr_file_open(&file, mr_shelf_locate(shelf, MR_SHELF_ENTRIES, &digest).text, &fault) !=
-                MORAINE_OK ||
-            read_entry(&file, entry, &fault) != MORAINE_OK)
-            drop_damaged(shelf, entry, &fault);
+        moraine_status status =
+            mr_file_open(&file, mr_shelf_locate(shelf, MR_SHELF_ENTRIES, &digest).text, &fault);
+        if (status == MORAINE_OK)
+            status = read_entry(&file, entry, &fault);
         mr_file_close(&file);
+        if (status == MORAINE_ERROR_MEMORY) {
+            free(entry);
+            return mr_fail(error, status, "%s", fault.message);
+        }
+        shelf->entries = entry;
+        if (status != MORAINE_OK)
+            drop_damaged(shelf, entry, &fault);
     }
     entry->listed = true;
     return MORAINE_OK;

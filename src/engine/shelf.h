@@ -87,7 +87,8 @@ uint32_t mr_shelf_shared(const mr_shelf *shelf, const mr_entry *entry, const mor
                          uint32_t count);
 /* Removes the entry's file. Its blobs go at the next write. */
 void mr_shelf_remove(const mr_shelf *shelf, mr_entry *entry);
-/* Reads and checks a blob. If that fails, the entry is removed. */
+/* Reads and checks a blob. If that fails, the entry is removed, or for lack of RAM only given up by this
+ * shelf. */
 bool mr_shelf_read_blob(const mr_shelf *shelf, mr_entry *entry, uint32_t blob, void *to);
 
 /* shelf_write.c */

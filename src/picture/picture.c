@@ -2,6 +2,7 @@
 #include "picture/format.h"
 #include "picture/resize.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -35,7 +36,11 @@ moraine_status mr_picture_inspect(const uint8_t *bytes, size_t size, mr_picture_
 /* Free `*rgba` after a failure too. */
 static moraine_status decode(const mr_picture_file *file, uint8_t **rgba, moraine_error *error) {
     *rgba = calloc((size_t)file->width * file->height, 4);
-    return *rgba ? file->format->decode(file, *rgba, error) : mr_fail_memory(error, "a picture");
+    if (!*rgba)
+        return mr_fail_memory(error, "a picture");
+    errno = 0; /* not every library tells a lack of RAM from damage */
+    const moraine_status status = file->format->decode(file, *rgba, error);
+    return status != MORAINE_OK && errno == ENOMEM ? mr_fail_memory(error, "a picture") : status;
 }
 
 moraine_status mr_picture_try(const mr_picture_file *file, moraine_error *error) {

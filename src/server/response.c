@@ -31,10 +31,10 @@ static void show_text(mr_response *response, const mr_part *part, mr_text text, 
 }
 
 /* If the model gave no `input`, the client gets the arguments that it did give, and can complain of them. */
-static void unwrap_input(mr_part *part) {
+static void unwrap_input(mr_response *response, mr_part *part) {
     json_object *arguments = NULL;
-    if (mr_json_parse(mr_buffer_text(&part->text), "a call", &arguments, NULL) != MORAINE_OK)
-        return;
+    response->failed |=
+        mr_json_parse(mr_buffer_text(&part->text), "a call", &arguments, NULL) == MORAINE_ERROR_MEMORY;
     mr_text input = mr_json_text(json_object_object_get(arguments, "input"));
     if (input.data) {
         part->text.length = 0;
@@ -63,7 +63,7 @@ void mr_response_close_part(mr_response *response, bool cut, mr_buffer *out) {
     part->closed = true;
     part->cut = cut;
     if (held) {
-        unwrap_input(part);
+        unwrap_input(response, part);
         show_opening(response, part, out);
         show_text(response, part, mr_buffer_text(&part->text), part->end_score, out);
     }

@@ -68,6 +68,30 @@ void mr_signals_ignore_writes(void) {
     signal(SIGXFSZ, SIG_IGN);
 }
 
+static const char *lost_file_message;
+
+static void on_bus_error(int number, siginfo_t *cause, void *context) {
+    static atomic_flag told = ATOMIC_FLAG_INIT;
+    (void)context;
+    if (cause->si_code != BUS_ADRERR) {
+        signal(number, SIG_DFL);
+        raise(number);
+        return;
+    }
+    while (atomic_flag_test_and_set(&told)) /* every thread that computes may come here */
+        pause();
+    const ssize_t written = write(STDERR_FILENO, lost_file_message, strlen(lost_file_message));
+    (void)written;
+    _exit(EXIT_FAILURE);
+}
+
+void mr_signals_explain_lost_files(const char *message) {
+    struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO};
+    sigemptyset(&action.sa_mask);
+    lost_file_message = message;
+    sigaction(SIGBUS, &action, NULL);
+}
+
 void mr_signals_route(bool (*handler)(mr_signal signal), bool reading) {
     int flags = reading ? 0 : SA_RESTART;
     route = handler;

@@ -28,20 +28,30 @@ static mr_file_cache probe_cache(int descriptor) {
     return answers ? MR_CACHE_ON_REQUEST : MR_CACHE_UNKNOWN;
 }
 
+/* A shortage says nothing against the file. */
+static moraine_status status_of(int failure) {
+    return failure == ENOMEM || failure == EMFILE || failure == ENFILE ? MORAINE_ERROR_MEMORY
+                                                                       : MORAINE_ERROR_IO;
+}
+
 static moraine_status map_file(mr_file *file, moraine_error *error) {
     /* O_NONBLOCK, which regular files ignore, keeps a named pipe from blocking the open. */
     file->descriptor = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     struct stat status;
-    if (file->descriptor < 0 || fstat(file->descriptor, &status) != 0)
-        return mr_fail(error, MORAINE_ERROR_IO, "cannot open %s: %s", file->path, strerror(errno));
+    if (file->descriptor < 0 || fstat(file->descriptor, &status) != 0) {
+        const int failure = errno;
+        return mr_fail(error, status_of(failure), "cannot open %s: %s", file->path, strerror(failure));
+    }
     if (!S_ISREG(status.st_mode))
         return mr_fail(error, MORAINE_ERROR_IO, "cannot open %s: it is not a regular file", file->path);
     if (status.st_size == 0)
         return MORAINE_OK;
     void *data = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, file->descriptor, 0);
-    if (data == MAP_FAILED)
-        return mr_fail(error, MORAINE_ERROR_IO, "cannot map the %" PRId64 " bytes of %s: %s",
-                       (int64_t)status.st_size, file->path, strerror(errno));
+    if (data == MAP_FAILED) {
+        const int failure = errno;
+        return mr_fail(error, status_of(failure), "cannot map the %" PRId64 " bytes of %s: %s",
+                       (int64_t)status.st_size, file->path, strerror(failure));
+    }
     file->data = data;
     file->size = (uint64_t)status.st_size;
     file->cache = probe_cache(file->descriptor);
@@ -117,8 +127,10 @@ moraine_status mr_folder_list(const char *path,
     if (!folder)
         return mr_fail(error, MORAINE_ERROR_IO, "cannot list %s: %s", path, strerror(errno));
     moraine_status status = MORAINE_OK;
-    for (const struct dirent *entry; status == MORAINE_OK && (entry = readdir(folder));)
+    for (const struct dirent *entry; status == MORAINE_OK && (errno = 0, entry = readdir(folder));)
         status = visit(user, entry->d_name, error);
+    if (status == MORAINE_OK && errno)
+        status = mr_fail(error, MORAINE_ERROR_IO, "cannot list %s: %s", path, strerror(errno));
     closedir(folder);
     return status;
 }

@@ -7,6 +7,7 @@
 #include <limits.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* Tells mingw-w64's start-up code to leave a * in an argument alone. */
 int _dowildcard = 0; /* NOLINT(bugprone-reserved-identifier) */
@@ -168,6 +169,25 @@ static BOOL WINAPI on_event(DWORD event) {
 
 /* Windows reports both as errors already. */
 void mr_signals_ignore_writes(void) {}
+
+static const char *lost_file_message;
+
+static LONG WINAPI on_exception(EXCEPTION_POINTERS *exception) {
+    static atomic_flag told = ATOMIC_FLAG_INIT;
+    if (exception->ExceptionRecord->ExceptionCode != EXCEPTION_IN_PAGE_ERROR)
+        return EXCEPTION_CONTINUE_SEARCH;
+    if (atomic_flag_test_and_set(&told)) /* every thread that computes may come here */
+        Sleep(INFINITE);
+    WriteFile(GetStdHandle(STD_ERROR_HANDLE), lost_file_message, (DWORD)strlen(lost_file_message),
+              &(DWORD){0}, NULL);
+    TerminateProcess(GetCurrentProcess(), EXIT_FAILURE);
+    return EXCEPTION_CONTINUE_SEARCH;
+}
+
+void mr_signals_explain_lost_files(const char *message) {
+    lost_file_message = message;
+    AddVectoredExceptionHandler(0, on_exception);
+}
 
 void mr_signals_route(bool (*handler)(mr_signal signal), bool reading) {
     wait_number += wait_number % 2 != reading;

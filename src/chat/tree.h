@@ -1,0 +1,14 @@
+/* Building json-c's tree of a text. Its own parser, in version 0.16, does not report a lack of RAM, and
+ * drops part of a string instead. */
+#ifndef MR_CHAT_TREE_H
+#define MR_CHAT_TREE_H
+
+#include "base/text.h"
+
+#include <json-c/json_object.h>
+
+/* `text` has passed mr_syntax_check, and has fewer than 2^31 bytes. False if RAM runs out. Half of a
+ * surrogate pair becomes U+FFFD, and an integer beyond 64 bits the nearest that fits. */
+bool mr_tree_build(mr_text text, json_object **value);
+
+#endif

@@ -75,6 +75,7 @@ static uint64_t check_mode(moraine_options options, moraine_mode mode) {
     assert_int_equal(moraine_engine_stats(engine)->expert_file_reads > 0, mode >= MORAINE_MODE_DISK);
     assert_true(mr_sim_count().vram_peak <= plan->vram_bytes &&
                 mr_sim_count().pinned_bytes <= plan->ram_bytes);
+    assert_int_equal(moraine_engine_stats(engine)->peak_vram, mr_sim_count().vram_bytes);
     moraine_engine_close(engine);
     assert_int_equal(mr_sim_count().vram_bytes + mr_sim_count().pinned_bytes, 0);
     return mr_sim_count().uploaded_bytes - loaded;

@@ -93,9 +93,13 @@ void close(mr_driver_context *) {
     }
 }
 
+// An integrated GPU has one account for all that it reaches.
 uint64_t vram_used(mr_driver_context *) {
     std::lock_guard lock(card().mutex);
-    return card().config.vram_context + card().counts.vram_bytes;
+    uint64_t used = card().config.vram_context + card().counts.vram_bytes;
+    for (const auto &[start, region] : card().regions)
+        used += card().config.integrated && region.kind == Kind::REGISTERED ? region.bytes : 0;
+    return used;
 }
 
 int64_t vram_spare(mr_driver_context *) {

@@ -40,6 +40,7 @@ struct mr_device {
     mr_device_info info;
     pthread_mutex_t lock; /* over `resources` and the writing of `failure` */
     resource *resources;
+    int64_t pinned_as_vram; /* what pinning has added to an integrated GPU's account */
     atomic_bool failed;
     moraine_error failure;
 };
@@ -178,10 +179,20 @@ void mr_device_bind(mr_device *device) {
     succeeded(device, device->driver->bind(device->context), "binding", "a thread");
 }
 
-uint64_t mr_device_vram_used(mr_device *device) {
+static int64_t charged(mr_device *device) {
     mr_vram_account account;
-    return read_account(&device->info, &account) && account.used ? account.used
-                                                                 : device->driver->vram_used(device->context);
+    const bool known = read_account(&device->info, &account) && account.used;
+    return (int64_t)(known ? account.used : device->driver->vram_used(device->context));
+}
+
+/* A system may keep one account for all that an integrated GPU reaches, and the plan keeps two. */
+static int64_t charged_if_integrated(mr_device *device) {
+    return device->info.integrated ? charged(device) : 0;
+}
+
+uint64_t mr_device_vram_used(mr_device *device) {
+    const int64_t used = charged(device) - device->pinned_as_vram;
+    return (uint64_t)MR_MAX(used, 0);
 }
 
 int64_t mr_device_vram_spare(mr_device *device) {
@@ -253,12 +264,15 @@ moraine_status mr_device_pin(mr_device *device, void *host, uint64_t bytes, mr_a
                              moraine_error *error) {
     *address = 0;
     MR_TRY(mr_device_check(device, error));
+    const int64_t before = charged_if_integrated(device);
     mr_result result = device->driver->host_register(host, bytes, MR_HOST_MAPPED);
     bool registered = result == MR_RESULT_OK;
     if (registered)
         result = device->driver->host_address(address, host, 0);
-    if (result == MR_RESULT_OK)
+    if (result == MR_RESULT_OK) {
+        device->pinned_as_vram += charged_if_integrated(device) - before;
         return MORAINE_OK;
+    }
     mr_error_set(error, MORAINE_ERROR_MEMORY, "the GPU's driver refuses to pin %.1f MiB of RAM: %s",
                  in_mib(bytes), device->driver->explain(result));
     if (registered)
@@ -267,8 +281,11 @@ moraine_status mr_device_pin(mr_device *device, void *host, uint64_t bytes, mr_a
 }
 
 void mr_device_unpin(mr_device *device, void *host) {
-    if (host)
-        succeeded(device, device->driver->host_unregister(host), "unpinning", "RAM");
+    if (!host)
+        return;
+    const int64_t before = charged_if_integrated(device);
+    succeeded(device, device->driver->host_unregister(host), "unpinning", "RAM");
+    device->pinned_as_vram += charged_if_integrated(device) - before;
 }
 
 /* ---- Streams ---- */

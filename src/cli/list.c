@@ -53,8 +53,10 @@ static void print_text(const survey *s) {
         printf("%s of VRAM on ", mr_format_size(s->room.vram).text);
     mr_console_write(stdout, mr_text_of(s->device ? s->device : "no GPU"));
     printf("\n\n  %-26s %10s  %-11s %-20s%s\n", "NAME", "SIZE", "STATE", "EXPERTS", "ABOUT");
+    bool disk_short = false;
     for (size_t i = 0; i < s->models->catalog.count; i++) {
         const mr_release *release = &s->models->catalog.releases[i];
+        disk_short |= s->fits[i].disk_short > 0;
         const char *state = state_of(s, release);
         printf("%c %-26s %10s  %-11s ", release == s->recommended ? '*' : ' ', release->name,
                mr_format_size(mr_release_bytes(release)).text, strcmp(state, "absent") ? state : "");
@@ -63,11 +65,12 @@ static void print_text(const survey *s) {
         putchar('\n');
     }
     if (s->recommended)
-        printf("\n* Recommended: `moraine run %s` offers to download it, and starts a chat.\n",
-               s->recommended->name);
+        printf("\n* Recommended: `moraine run %s` %sstarts a chat.\n", s->recommended->name,
+               mr_depot_has(&s->models->depot, s->recommended) ? "" : "offers to download it, and ");
     else
-        printf(
-            "\nNone can be recommended: free some RAM or disk, or choose another disk with --models-dir.\n");
+        printf("\nNone can be recommended: free some RAM or disk.\n");
+    if (disk_short)
+        printf("--models-dir keeps the downloads on another disk.\n");
 }
 
 static void report_release(mr_report *report, const survey *s, const mr_release *release, mr_fit fit) {
@@ -119,15 +122,16 @@ static moraine_status print_json(const survey *s, moraine_error *error) {
     return mr_report_print(&report, error);
 }
 
-static moraine_status list(const mr_models *models, const moraine_plan *limits, bool json,
+static moraine_status list(const mr_models *models, const moraine_plan *limits, const mr_settings *settings,
                            moraine_error *error) {
     const mr_catalog *catalog = &models->catalog;
+    const bool other_pc = settings->assume_vram && settings->assume_ram.given; /* whose disk is unknown */
     survey s = {.models = models,
                 .device = limits->device,
                 .room = {.vram = limits->vram_limit - MR_MIN(limits->vram_limit, limits->vram_driver),
                          .ram = limits->ram_limit,
                          .unified = limits->unified,
-                         .disk = mr_disk_free_bytes(models->depot.folder.text)},
+                         .disk = other_pc ? UINT64_MAX : mr_disk_free_bytes(models->depot.folder.text)},
                 .fits = calloc(catalog->count, sizeof(mr_fit))};
     if (!s.fits)
         return mr_fail_memory(error, "the list");
@@ -137,7 +141,7 @@ static moraine_status list(const mr_models *models, const moraine_plan *limits, 
     }
     s.recommended = mr_fit_recommend(catalog, s.fits);
     moraine_status status = MORAINE_OK;
-    if (json)
+    if (settings->json)
         status = print_json(&s, error);
     else
         print_text(&s);
@@ -153,7 +157,7 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
     if (status == MORAINE_OK)
         status = mr_assume_plan(model, settings, &limits, error);
     if (status == MORAINE_OK)
-        status = list(&models, limits, settings->json, error);
+        status = list(&models, limits, settings, error);
     moraine_plan_free(limits);
     mr_models_close(&models);
     return status;

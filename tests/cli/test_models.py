@@ -94,6 +94,11 @@ class Names(HubTest):
                 self.refused(1, f"catalog.json.*{re.escape(complaint)}", "pull", "tiny")
         self.assertEqual(self.hub.requests, [])
 
+    def test_another_pc_is_not_judged_by_this_disk(self):
+        self.publish("vast", {"vast.gguf": b"GGUF"}, size=2**46)
+        self.assertRegex(self.output("list", "--devices", "cpu"), r"(?s)vast .* GiB short.*\n--models-dir")
+        self.assertNotIn("disk", self.output("list", "--assume-vram", "12G", "--assume-ram", "64G"))
+
 
 class BuiltIn(ProgramTest):
     def releases(self, *arguments):

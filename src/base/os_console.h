@@ -18,6 +18,9 @@ int mr_stream_columns(FILE *stream);
 void mr_stream_write(FILE *stream, const char *bytes, size_t count);
 /* As getc(stdin). What is typed comes as UTF-8, and its lines end in a newline alone. */
 int mr_stdin_byte(void);
+/* Whether the terminal has input now or within MR_PASTE_MILLISECONDS, as it has in the middle of a paste. */
+bool mr_stdin_has_keys(void);
+enum { MR_PASTE_MILLISECONDS = 10 };
 
 typedef enum mr_signal {
     MR_SIGNAL_INTERRUPT, /* Ctrl-C */

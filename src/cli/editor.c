@@ -67,6 +67,7 @@ static void start_editing(mr_editor *editor) {
     el_set(editor->edit, EL_HIST, history, editor->history);
     el_set(editor->edit, EL_BIND, "^W", "ed-delete-prev-word", NULL);
     el_set(editor->edit, EL_BIND, "\033[3~", "ed-delete-next-char", NULL);
+    el_set(editor->edit, EL_BIND, "^I", "ed-insert", NULL);
     el_source(editor->edit, NULL);
 }
 
@@ -88,6 +89,16 @@ static mr_text read_line(mr_editor *editor) {
     return mr_text_of(line);
 }
 
+/* Only in the editor's mode does a terminal own up to a line that has no end yet. */
+static bool has_more(mr_editor *editor) {
+    if (editor->edit)
+        el_set(editor->edit, EL_PREP_TERM, 1);
+    const bool more = mr_stdin_has_keys();
+    if (editor->edit && !more)
+        el_set(editor->edit, EL_PREP_TERM, 0);
+    return more;
+}
+
 #else
 
 static void start_editing(mr_editor *editor) {
@@ -100,6 +111,11 @@ static void stop_editing(mr_editor *editor) {
 
 static mr_text read_line(mr_editor *editor) {
     return read_plain_line(editor);
+}
+
+static bool has_more(mr_editor *editor) {
+    (void)editor;
+    return mr_stdin_has_keys();
 }
 
 #endif
@@ -139,7 +155,8 @@ static bool read_lines(mr_editor *editor) {
             break;
         drop_last(&line, '\n');
         drop_last(&line, '\r');
-        bool continues = drop_last(&line, '\\');
+        const bool pasted = editor->terminal && has_more(editor);
+        const bool continues = pasted || drop_last(&line, '\\');
         mr_buffer_append(&editor->message, line);
         if (!continues || editor->message.length > MR_MAX_INPUT || editor->message.failed)
             return true;

@@ -1,5 +1,5 @@
-/* Reading the user's messages from standard input: a line each, or several if they end in a backslash. On a
- * terminal, and if built with libedit, lines can be edited and recalled. */
+/* Reading the user's messages from standard input: a line each, or several if they end in a backslash or are
+ * pasted. On a terminal, and if built with libedit, lines can be edited and recalled. */
 #ifndef MR_CLI_EDITOR_H
 #define MR_CLI_EDITOR_H
 

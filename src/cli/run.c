@@ -128,13 +128,24 @@ static bool attach(conversation *c, mr_text line, bool terminal, moraine_status 
     return true;
 }
 
+static void show_commands(const conversation *c) {
+    mr_console_note("Ctrl-C stops an answer, /clear starts over, /exit leaves. A final \\ continues a line.");
+    if (moraine_model_describe(c->setup.model)->vision_path)
+        mr_console_note("/image FILE adds a picture to the next message.");
+}
+
+/* Such as /help or /?, but not a path. */
+static bool looks_like_command(mr_text line) {
+    for (size_t i = 1; i < line.length; i++)
+        if ((line.data[i] < 'a' || line.data[i] > 'z') && line.data[i] != '?')
+            return false;
+    return mr_text_starts(line, mr_text_of("/"));
+}
+
 static moraine_status take_turns(conversation *c, mr_editor *editor, moraine_error *error) {
     bool terminal = mr_editor_is_terminal(editor);
     if (terminal)
-        mr_console_note(
-            "Ctrl-C stops an answer, /clear starts over, Ctrl-D leaves. A final \\ continues a line.");
-    if (terminal && moraine_model_describe(c->setup.model)->vision_path)
-        mr_console_note("/image FILE adds a picture to the next message.");
+        show_commands(c);
     while (!mr_terminated()) {
         mr_text message = {0};
         mr_interrupt_clear();
@@ -148,6 +159,8 @@ static moraine_status take_turns(conversation *c, mr_editor *editor, moraine_err
             return status;
         if (mr_text_is(message, "/clear"))
             start_over(c);
+        else if (terminal && looks_like_command(message) && !mr_text_is(message, "/image"))
+            show_commands(c);
         else if (message.length && !attach(c, message, terminal, &status, error))
             status = take_turn(c, message, error);
         /* A pass can fail once, as when the program is suspended, and loading again takes long. */

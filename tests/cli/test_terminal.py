@@ -9,7 +9,7 @@ import termios
 import time
 import unittest
 
-from harness import CPU, GREEDY, TIMEOUT, ProgramTest
+from harness import CPU, GOLDEN, GREEDY, TIMEOUT, ProgramTest
 
 CTRL_C, CTRL_D, LEFT, UP = "\x03", "\x04", "\x1b[D", "\x1b[A"
 PROMPT = r"\n> "
@@ -71,6 +71,27 @@ class Terminal(ProgramTest):
         self.ask(UP, "17 \\+ 25 = 42")
         self.ask("/clear", "/clear")
         self.ask("Repeat: hello café", "\nhello café\r\n")
+        self.leave()
+
+    def test_pasted_lines_are_one_message(self):
+        text = "if (a) \\\n\tb();\n\nWhat is 2 + 2?"
+        whole = self.report("run", *CPU, "-p", text, "--max-new", 1)["timings"]["prompt_n"]
+        self.chat("--max-new", 1)
+        self.type(text.replace("\n", "\r") + ("\r" if self.is_cooked() else ""))
+        if not self.is_cooked():  # the last line waits for Enter
+            self.see(r"\. What is 2 \+ 2\?")
+            self.type("\r")
+        self.assertEqual(int(self.see(r"\[read (\d+) tokens")[1]), whole)
+        self.wait_for_input()
+        self.leave()
+
+    def test_commands_do_not_reach_the_model(self):
+        (self.folder / "user").symlink_to(GOLDEN)
+        self.chat("--think", "off")
+        for command in ["/help", "/?", "/claer"]:
+            self.ask(command, "\nCtrl-C stops")
+        self.ask("/image ~/red_circle.png", "next message")
+        self.ask("What is in this picture?", r"red circle.*\n\[read \d+ tokens at \d+ a second,")
         self.leave()
 
     def test_ctrl_c_drops_the_line(self):

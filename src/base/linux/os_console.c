@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -38,6 +39,11 @@ void mr_stream_write(FILE *stream, const char *bytes, size_t count) {
 
 int mr_stdin_byte(void) {
     return getc(stdin);
+}
+
+bool mr_stdin_has_keys(void) {
+    struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
+    return poll(&input, 1, MR_PASTE_MILLISECONDS) == 1 && input.revents == POLLIN;
 }
 
 /* ---- Signals ---- */

@@ -142,6 +142,18 @@ int mr_stdin_byte(void) {
     }
 }
 
+/* The queue also holds keys going up, and the mouse. */
+bool mr_stdin_has_keys(void) {
+    INPUT_RECORD events[16];
+    DWORD count = 0;
+    Sleep(MR_PASTE_MILLISECONDS);
+    PeekConsoleInputW(handle_of(stdin), events, sizeof events / sizeof *events, &count);
+    for (const INPUT_RECORD *e = events; e < events + count; e++)
+        if (e->EventType == KEY_EVENT && e->Event.KeyEvent.bKeyDown && e->Event.KeyEvent.uChar.UnicodeChar)
+            return true;
+    return false;
+}
+
 /* ---- Signals ---- */
 
 static bool (*_Atomic route)(mr_signal);

@@ -1,0 +1,155 @@
+/* JSON, its schemas and their patterns. */
+#include "base/hash.h"
+#include "chat/automaton.h"
+#include "chat/syntax.h"
+#include "play.h"
+#include "validate.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+static void check_document(json_object *schema, mr_text text) {
+    json_object *value;
+    require_ok(mr_json_parse(text, "the answer", &value, &error));
+    require(mr_text_find(text, "\\u0000") || may_fit(schema, value)); /* json-c ends a name at a zero */
+    json_object_put(value);
+}
+
+/* Whatever the masks allow can be finished, and then fits the schema. */
+static void walk(mr_turn_setup setup, json_object *schema, mr_text script) {
+    listener heard = {0};
+    setup.lexicon = pico_lexicon();
+    setup.handler = listen_to;
+    setup.user = &heard;
+    mr_turn *turn;
+    moraine_error error = {0};
+    if (!accepted(mr_turn_new(&setup, &turn, &error), &error))
+        return;
+    const mr_outcome *outcome = mr_turn_outcome(turn);
+    player p = {.script = script, .cuts = mr_hash_bytes(script.data, script.length), .ad_lib = 60};
+    for (moraine_token token;
+         outcome->ending == MR_ENDING_CUT && (token = next_token(&p, mr_turn_allowed(turn))) >= 0;)
+        mr_turn_push(turn, token);
+    mr_turn_finish(turn);
+    require(outcome->ending != MR_ENDING_FAILED);
+    if (outcome->ending == MR_ENDING_DONE)
+        check_document(schema, mr_buffer_text(setup.chat ? &heard.arguments : &heard.text));
+    mr_turn_free(turn);
+    listener_free(&heard);
+}
+
+/* A schema, and a script. */
+static void as_format(mr_text input) {
+    json_object *schema;
+    if (mr_json_parse(take_until(&input, 0), "the schema", &schema, NULL) == MORAINE_OK && schema)
+        walk((mr_turn_setup){.rules = {.json = true, .schema = schema}}, schema, input);
+    json_object_put(schema);
+}
+
+static void as_tool(mr_text input) {
+    json_object *schema;
+    if (mr_json_parse(take_until(&input, 0), "the schema", &schema, NULL) != MORAINE_OK || !schema)
+        return;
+    mr_chat chat = {0};
+    require_ok(
+        mr_json_parse(mr_text_of("[{\"name\": \"f\", \"strict\": true}]"), "a tool", &chat.tools, &error));
+    json_object_object_add(json_object_array_get_idx(chat.tools, 0), "parameters", schema);
+    walk((mr_turn_setup){.chat = &chat,
+                         .prompt = &(mr_prompt){0},
+                         .rules = {.tool_choice = MR_TOOLS_NAMED, .tool_name = mr_text_of("f")}},
+         schema, input);
+    json_object_put(chat.tools);
+}
+
+/* ---- Patterns ---- */
+
+static bool accepts(const mr_automaton *automaton, mr_text text) {
+    uint32_t state = 0;
+    while (text.length) {
+        int32_t code;
+        text = mr_text_skip(text, mr_utf8_next(text, &code));
+        const uint32_t next =
+            mr_automaton_next(automaton, state, mr_automaton_class(automaton, (uint32_t)code));
+        require(next < automaton->state_count && automaton->distance[state] <= automaton->distance[next] + 1);
+        state = next;
+    }
+    return automaton->distance[state] == 0;
+}
+
+/* NULL where PCRE2 refuses the pattern, or reads it otherwise than ECMA-262 does. */
+static pcre2_code *second_opinion(mr_text pattern) {
+    static const char *const different[] = {"\\v", "\\u{", "\\x{", "[:",  "[.",
+                                            "[=",  "(?>",  "[]",   "[^]", "}{"};
+    for (size_t i = 0; i < MR_COUNT(different); i++)
+        if (mr_text_find(pattern, different[i]))
+            return NULL;
+    int problem;
+    PCRE2_SIZE offset;
+    return pcre2_compile((PCRE2_SPTR)pattern.data, pattern.length,
+                         PCRE2_UTF | PCRE2_ALT_BSUX | PCRE2_DOLLAR_ENDONLY | PCRE2_NO_START_OPTIMIZE |
+                             PCRE2_NO_AUTO_POSSESS,
+                         &problem, &offset, NULL);
+}
+
+static void compare(const mr_automaton *automaton, mr_text pattern, mr_text texts) {
+    pcre2_code *code = second_opinion(pattern);
+    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
+    pcre2_match_context *limits = pcre2_match_context_create(NULL);
+    pcre2_set_match_limit(limits, 5000);
+    while (texts.length) {
+        const mr_text text = take_until(&texts, 0);
+        if (!is_utf8(text))
+            continue;
+        const bool ours = accepts(automaton, text);
+        bool comparable = code != NULL; /* the two have other line ends and spaces */
+        for (size_t i = 0; i < text.length; i++)
+            comparable &= text.data[i] != '\r' && !strchr("\xc2\xe1\xe2\xe3\xef", text.data[i]);
+        const int theirs = comparable
+                               ? pcre2_match(code, (PCRE2_SPTR)text.data, text.length, 0, 0, match, limits)
+                               : PCRE2_ERROR_NULL;
+        require(theirs < PCRE2_ERROR_NOMATCH || ours == (theirs >= 0));
+    }
+    pcre2_match_context_free(limits);
+    pcre2_match_data_free(match);
+    pcre2_code_free(code);
+}
+
+/* A pattern, and texts. */
+static void as_pattern(mr_text input) {
+    static mr_regex regex;
+    regex.entry = regex.last_step = regex.range_count = 0;
+    regex.steps[0] = (mr_regex_step){0};
+    const mr_text pattern = take_until(&input, 0);
+    mr_arena arena = {.work = 39800000}; /* giving up takes a second otherwise */
+    const mr_automaton *automaton = mr_regex_add(&regex, pattern) ? NULL : mr_automaton_make(&arena, &regex);
+    if (automaton)
+        compare(automaton, pattern, input);
+    mr_arena_free(&arena);
+}
+
+/* ---- JSON ---- */
+
+/* json-c takes what our check passes, and what we write reads back the same. */
+static void as_json(mr_text input) {
+    json_object *value, *again = NULL;
+    moraine_error error = {0};
+    const mr_syntax syntax = mr_syntax_check(input, 128);
+    require(syntax.stopped <= input.length);
+    if (!accepted(mr_json_parse(input, "the text", &value, &error), &error)) {
+        require(!syntax.type);
+        return;
+    }
+    mr_buffer first = {0}, second = {0};
+    mr_json_write(&first, value);
+    if (!mr_text_find(mr_buffer_text(&first), "Infinity")) { /* as Python writes 1e400 */
+        require_ok(mr_json_parse(mr_buffer_text(&first), "what was written", &again, &error));
+        mr_json_write(&second, again);
+        require(mr_text_equal(mr_buffer_text(&first), mr_buffer_text(&second)));
+    }
+    mr_buffer_free(&first);
+    mr_buffer_free(&second);
+    json_object_put(value);
+    json_object_put(again);
+}
+
+const fuzz_target schema_target = {"schema", {as_format, as_tool, as_pattern, as_json}, .mutations = 1000};

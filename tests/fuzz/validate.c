@@ -1,0 +1,119 @@
+#include "validate.h"
+
+#include "chat/schema.h"
+#include "chat/syntax.h"
+
+#include <json-c/json.h>
+#include <math.h>
+
+typedef struct judge {
+    json_object *root;
+    size_t patience; /* schemas that refer to each other can take exponential time */
+} judge;
+
+static bool fits(judge *j, json_object *schema, json_object *value);
+
+static bool is_number(json_object *value) {
+    return mr_type_of(value) & MR_JSON_NUMBER;
+}
+
+static bool same(json_object *a, json_object *b) {
+    if (is_number(a) && is_number(b))
+        return json_object_get_double(a) == json_object_get_double(b);
+    bool equal = mr_type_of(a) == mr_type_of(b) && mr_json_count(a) == mr_json_count(b);
+    for (size_t i = 0; equal && i < mr_json_count(a); i++)
+        equal = same(json_object_array_get_idx(a, i), json_object_array_get_idx(b, i));
+    if (!equal || mr_type_of(a) != MR_JSON_OBJECT)
+        return equal && (mr_type_of(a) == MR_JSON_ARRAY || json_object_equal(a, b));
+    json_object_object_foreach(a, name, member) {
+        json_object *other;
+        equal = equal && json_object_object_get_ex(b, name, &other) && same(member, other);
+    }
+    return equal && json_object_object_length(a) == json_object_object_length(b);
+}
+
+static bool within(json_object *schema, const char *least, const char *most, double amount) {
+    json_object *low = mr_keyword(schema, least), *high = mr_keyword(schema, most);
+    return !(is_number(low) && amount < json_object_get_double(low)) &&
+           !(is_number(high) && amount > json_object_get_double(high));
+}
+
+static bool fits_string(json_object *schema, mr_text text) {
+    size_t characters = 0;
+    for (size_t i = 0; i < text.length; i++)
+        characters += (text.data[i] & 0xc0) != 0x80;
+    return within(schema, "minLength", "maxLength", (double)characters);
+}
+
+static bool fits_array(judge *j, json_object *schema, json_object *array) {
+    json_object *firsts = mr_keyword(schema, "prefixItems"), *rest = mr_keyword(schema, "items");
+    if (json_object_is_type(rest, json_type_array)) {
+        firsts = firsts ? firsts : rest;
+        rest = mr_keyword(schema, "additionalItems");
+    }
+    for (size_t i = 0; i < mr_json_count(array); i++)
+        if (!fits(j, i < mr_json_count(firsts) ? json_object_array_get_idx(firsts, i) : rest,
+                  json_object_array_get_idx(array, i)))
+            return false;
+    return within(schema, "minItems", "maxItems", (double)mr_json_count(array));
+}
+
+static bool fits_object(judge *j, json_object *schema, json_object *object) {
+    json_object *required = mr_keyword(schema, "required");
+    for (size_t i = 0; i < mr_json_count(required); i++)
+        if (!json_object_object_get_ex(object, json_object_get_string(json_object_array_get_idx(required, i)),
+                                       NULL))
+            return false;
+    json_object_object_foreach(object, name, member) {
+        json_object *own = mr_keyword(mr_keyword(schema, "properties"), name);
+        if (!fits(j, own ? own : mr_keyword(schema, "additionalProperties"), member))
+            return false;
+    }
+    return true;
+}
+
+static bool fits_some(judge *j, json_object *list, json_object *value, bool constants) {
+    for (size_t i = 0; i < mr_json_count(list); i++)
+        if (constants ? same(json_object_array_get_idx(list, i), value)
+                      : fits(j, json_object_array_get_idx(list, i), value))
+            return true;
+    return !list;
+}
+
+static bool fits_its_type(judge *j, json_object *schema, json_object *value) {
+    const double number = is_number(value) ? json_object_get_double(value) : NAN;
+    switch (json_object_get_type(value)) {
+    case json_type_string:
+        return fits_string(schema, mr_json_text(value));
+    case json_type_array:
+        return fits_array(j, schema, value);
+    case json_type_object:
+        return fits_object(j, schema, value);
+    default: /* json-c holds no integer beyond 64 bits */
+        return (json_object_is_type(value, json_type_int) && fabs(number) >= 0x1p63) ||
+               (within(schema, "minimum", "maximum", number) &&
+                within(schema, "exclusiveMinimum", "exclusiveMaximum", number));
+    }
+}
+
+static bool fits(judge *j, json_object *schema, json_object *value) {
+    if (json_object_is_type(schema, json_type_boolean))
+        return json_object_get_boolean(schema);
+    if (!schema || !j->patience)
+        return true;
+    j->patience--;
+    json_object *constant, *parts = mr_keyword(schema, "allOf");
+    for (size_t i = 0; i < mr_json_count(parts); i++)
+        if (!fits(j, json_object_array_get_idx(parts, i), value))
+            return false;
+    return mr_schema_types(mr_keyword(schema, "type")) & mr_type_of(value) && !mr_keyword(schema, "not") &&
+           (!json_object_object_get_ex(schema, "const", &constant) || same(constant, value)) &&
+           fits_some(j, mr_keyword(schema, "enum"), value, true) &&
+           fits_some(j, mr_keyword(schema, "anyOf"), value, false) &&
+           fits_some(j, mr_keyword(schema, "oneOf"), value, false) &&
+           fits(j, mr_schema_follow(j->root, schema), value) && fits_its_type(j, schema, value);
+}
+
+bool may_fit(json_object *schema, json_object *value) {
+    return fits(&(judge){schema, 10000}, schema, value);
+}

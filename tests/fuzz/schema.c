@@ -55,7 +55,7 @@ static void as_tool(mr_text input) {
         mr_json_parse(mr_text_of("[{\"name\": \"f\", \"strict\": true}]"), "a tool", &chat.tools, &error));
     json_object_object_add(json_object_array_get_idx(chat.tools, 0), "parameters", schema);
     walk((mr_turn_setup){.chat = &chat,
-                         .prompt = &(mr_prompt){0},
+                         .prompt = &(mr_prompt){.thinking = false},
                          .rules = {.tool_choice = MR_TOOLS_NAMED, .tool_name = mr_text_of("f")}},
          schema, input);
     json_object_put(chat.tools);

@@ -145,5 +145,18 @@ class Installed(ProgramTest):
         self.assertEqual(set(re.findall(r"(?m)^(--[\w-]+)=?\[.*\]", specifications)), self.options("serve"))
 
 
+class Packaged(ProgramTest):
+    @needs("dpkg-shlibdeps")
+    def test_the_debian_package_answers_and_names_its_libraries(self):
+        pack = ["cpack", "-G", "DEB", "--config", BUILD / "CPackConfig.cmake", "-B", self.folder]
+        subprocess.run(pack, check=True, stdout=subprocess.DEVNULL, cwd=self.folder)
+        (package,) = self.folder.glob("*.deb")
+        self.assertIn(b"libcurl", subprocess.check_output(["dpkg-deb", "--field", package, "Depends"]))
+        subprocess.run(["dpkg-deb", "--extract", package, self.folder / "root"], check=True)
+        self.program = self.folder / "root" / "usr" / "bin" / "moraine"
+        out, _ = self.expect(0, "run", *CPU, *GREEDY, "--think", "off", "-p", "What is 17 + 25?", cwd=self.folder)
+        self.assertIn(b"42", out)
+
+
 if __name__ == "__main__":
     unittest.main(verbosity=2)

@@ -18,7 +18,7 @@ fi
 
 prompt="What is the capital of France?"
 say "Asking pico, the tiny built-in test model: $prompt"
-"$build/moraine" run --think off --temperature 0 -p "$prompt"
+"$build/moraine" run --config off --think off --temperature 0 -p "$prompt"
 cat >&2 <<'END'
 
 For the real model, Qwen3.8-Flash-Next, and wherever a command starts with `moraine`, use ./start.sh:

@@ -4,6 +4,7 @@
 #include "cli/console.h"
 #include "cli/foreign.h"
 #include "cli/nearest.h"
+#include "cli/places.h"
 
 #include <inttypes.h>
 
@@ -27,13 +28,23 @@ static moraine_status check_command(const parser *p, const mr_option *o, const c
     return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s belongs to another command: %s", name, names);
 }
 
+/* A shell leaves the ~ of --models-dir=~/ssd alone, and a folder of that name is dangerous to remove. */
+static const char *expand(const mr_option *o, const char *value) {
+    static mr_path paths[MR_MOST_OPTIONS];
+    const bool is_path = o->kind == MR_VALUE_MODEL || o->kind == MR_VALUE_FILE || o->kind == MR_VALUE_FOLDER;
+    if (!is_path || *value != '~')
+        return value;
+    paths[o - mr_options] = mr_place_expand(value);
+    return paths[o - mr_options].text;
+}
+
 static moraine_status set(const parser *p, const mr_option *o, const char *name, const char *value) {
     MR_TRY(check_command(p, o, name));
     if (o->kind == MR_VALUE_MODEL && p->settings->model)
         return mr_fail(p->error, MORAINE_ERROR_ARGUMENT,
                        "'%s' is the model, so '%s' is one argument too many", p->settings->model, value);
     p->given->options[o - mr_options] = true;
-    return mr_option_set(o, name, value, p->settings, p->error);
+    return mr_option_set(o, name, expand(o, value), p->settings, p->error);
 }
 
 static moraine_status set_model(const parser *p, const char *value) {

@@ -82,6 +82,8 @@ static moraine_status spell(const reading *r, const mr_option *o, const char *ke
     if ((is_path || o->kind == MR_VALUE_TEXT || o->kind == MR_VALUE_LIST) &&
         (type != json_type_string || strlen(*text) != (size_t)json_object_get_string_len(value)))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s takes a string: text between quotation marks", key);
+    if (is_path && strpbrk(*text, "\b\f\n\r\t")) /* as from "D:\new" */
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a backslash in %s must be doubled", key);
     return is_path ? anchor(r, o, text, error) : MORAINE_OK;
 }
 

@@ -71,6 +71,14 @@ class Settings(ConfigTest):
         self.refused(1, "q2_0 is not downloaded", "plan", *self.config({"model": "q2_0"}))
         self.refused(1, f"{self.folder}/absent.gguf", "plan", *self.config({"model": "absent.gguf"}))
 
+    def test_a_flag_may_start_from_home_too(self):
+        folder = self.report("list", "--devices", "cpu", "--models-dir=~/ssd")["folder"]
+        self.assertEqual(folder, str(self.folder / "user" / "ssd"))
+
+    def test_a_windows_path_that_reads_as_escapes(self):
+        config = self.config(rb'{"models-dir": "D:\new\tools"}')
+        self.refused(2, "a backslash in models-dir must be doubled", "list", *config)
+
     def test_every_option_is_a_key(self):
         commands = re.findall(r"(?m)^  (\w+) ", self.output("--help"))
         options = {c: re.findall(r"(?m)^  (?:-\w, )?--([\w-]+)", self.output(c, "--help")) for c in commands}

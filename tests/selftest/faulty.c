@@ -60,6 +60,8 @@ static mr_result launch(void *stream, void *handle, mr_grid grid, uint32_t threa
         _Exit(3);
     if (starts(k->name, present.crashing)) {
         crashed = true;
+        if (!recording) /* or else an earlier kernel that is still queued would take the fault */
+            sound.stream_synchronize(stream);
         mr_sim_fail_launch(1);
     }
     mr_k_combine deaf;

@@ -51,6 +51,8 @@ static moraine_status compile_pattern(mr_tokenizer *t, moraine_error *error) {
     PCRE2_SIZE offset;
     t->pattern = pcre2_compile((PCRE2_SPTR)piece_pattern, PCRE2_ZERO_TERMINATED, PCRE2_UTF | PCRE2_ANCHORED,
                                &problem, &offset, NULL);
+    if (!t->pattern && problem == PCRE2_ERROR_HEAP_FAILED)
+        return mr_fail_memory(error, "the tokenizer");
     if (!t->pattern)
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "PCRE2 refuses the tokenizer's pattern (error %d): it must be built with Unicode",

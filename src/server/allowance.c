@@ -5,8 +5,9 @@
 #define ALLOWANCE (512 * MR_MIB)
 #define MOST_SHARE (384 * MR_MIB) /* so that any request fits by itself, and small ones beside it */
 
-/* Text is in the body, its tree, a message, the prompt and the tokenizer. The rest is json-c's nodes. */
-enum { COPIES = 5, OBJECT_BYTES = 1024, ARRAY_BYTES = 384, VALUE_BYTES = 96 };
+/* Text is in the body, its tree, a message, the prompt and the tokenizer. The rest is json-c's nodes, which a
+ * tool has twice. */
+enum { COPIES = 5, OBJECT_BYTES = 2048, ARRAY_BYTES = 384, VALUE_BYTES = 96 };
 
 /* Marks inside strings count too, since a call's arguments are JSON in a string. */
 size_t mr_allowance_weigh(mr_text piece) {
@@ -30,7 +31,8 @@ bool mr_allowance_take(mr_allowance *allowance, size_t *share, size_t bytes, mr_
     return false;
 }
 
-void mr_allowance_give_back(mr_allowance *allowance, size_t *share) {
-    atomic_fetch_sub(&allowance->taken, *share);
-    *share = 0;
+void mr_allowance_give_back(mr_allowance *allowance, size_t *share, size_t kept) {
+    kept = MR_MIN(kept, *share);
+    atomic_fetch_sub(&allowance->taken, *share - kept);
+    *share = kept;
 }

@@ -17,6 +17,7 @@ typedef struct mr_allowance {
 size_t mr_allowance_weigh(mr_text piece);
 /* Adds `bytes` to a request's share. If the others leave too little, it sets the fault and returns false. */
 bool mr_allowance_take(mr_allowance *allowance, size_t *share, size_t bytes, mr_fault *fault);
-void mr_allowance_give_back(mr_allowance *allowance, size_t *share);
+/* All of a share but `kept` bytes. */
+void mr_allowance_give_back(mr_allowance *allowance, size_t *share, size_t kept);
 
 #endif

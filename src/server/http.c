@@ -49,6 +49,13 @@ static const char *header(const request *r, const char *name) {
 
 /* ---- Replies ---- */
 
+/* Before the reply's end leaves, since the client's next request may follow at once. */
+static void keep_only_reply(mr_visit *visit) {
+    mr_exchange_free(visit->stream);
+    visit->stream = NULL;
+    mr_allowance_give_back(&visit->server->allowance, &visit->share, visit->out.length);
+}
+
 static ssize_t read_stream(void *user, uint64_t position, char *bytes, size_t room) {
     (void)position;
     request *r = user;
@@ -56,6 +63,8 @@ static ssize_t read_stream(void *user, uint64_t position, char *bytes, size_t ro
     if (r->sent == out->length && !r->stream_ended) {
         r->sent = out->length = 0;
         r->stream_ended = !mr_exchange_next(r->visit.stream, out);
+        if (r->stream_ended)
+            keep_only_reply(&r->visit);
     }
     if (out->failed)
         return MHD_CONTENT_READER_END_WITH_ERROR;
@@ -174,7 +183,7 @@ static void screen(request *r, const char *path, const char *method) {
 
 static void drop_body(request *r) {
     mr_buffer_free(&r->body);
-    mr_allowance_give_back(&r->visit.server->allowance, &r->visit.share);
+    mr_allowance_give_back(&r->visit.server->allowance, &r->visit.share, 0);
 }
 
 /* No reply can be sent in the middle of a body, so after a fault the rest is dropped. */
@@ -207,6 +216,8 @@ static void handle(request *r) {
         mr_buffer_append(&visit->out, r->file.body);
     }
     mr_buffer_free(&r->body); /* its share stays, for what was parsed from it */
+    if (!visit->stream)
+        keep_only_reply(visit);
 }
 
 /* Called once with the headers, then with each piece of the body, and once more at its end. */

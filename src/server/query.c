@@ -29,7 +29,8 @@ void mr_query_free(mr_query *query) {
     free_draft(&query->spare);
     for (size_t i = 0; i < MR_LENGTH(query->owned, json_object *); i++)
         json_object_put(MR_LIST(query->owned, json_object *)[i]);
-    mr_buffer *lists[] = {&query->drafts, &query->messages, &query->tools, &query->stops, &query->owned};
+    mr_buffer *lists[] = {&query->drafts, &query->messages, &query->tools,
+                          &query->stops,  &query->owned,    &query->custom_names};
     for (size_t i = 0; i < MR_COUNT(lists); i++)
         mr_buffer_free(lists[i]);
     moraine_tokens_free(&query->tokens);
@@ -53,7 +54,8 @@ json_object *mr_query_keep(mr_query *query, mr_buffer *json) {
 }
 
 bool mr_query_conclude(mr_query *query) {
-    bool failed = query->drafts.failed || query->tools.failed || query->stops.failed;
+    bool failed =
+        query->drafts.failed || query->tools.failed || query->custom_names.failed || query->stops.failed;
     for (size_t i = 0; i < MR_LENGTH(query->drafts, mr_draft); i++) {
         const mr_draft *draft = &MR_LIST(query->drafts, mr_draft)[i];
         mr_message message = {.role = draft->role,

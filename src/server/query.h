@@ -44,6 +44,7 @@ typedef struct mr_query {
 
     /* Private lists: of mr_draft, mr_message, mr_tool, mr_text and json_object pointers. */
     mr_buffer drafts, messages, tools, stops, owned;
+    mr_buffer custom_names; /* of mr_text, as the model sees them; sorted */
     size_t picture_count;
     double megapixels;
     mr_draft spare; /* handed out when RAM has run out */

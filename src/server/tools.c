@@ -1,6 +1,9 @@
 /* Tools, as all dialects write them, become the nested functions that the model was trained on. */
+#include "chat/history.h"
 #include "server/put.h"
 #include "server/query.h"
+
+#include <stdlib.h>
 
 enum { MAX_TOOLS = 4096 };
 
@@ -74,7 +77,10 @@ static void read_tool(mr_query *query, const mr_field *outer, mr_text space, mr_
         MR_PUT(out, ",?", outer->value);
         return;
     }
-    MR_PUT(out, ",{'type':'function','function':{'name':?", keep_flat_name(query, space, tool.name));
+    const mr_text flat = keep_flat_name(query, space, tool.name);
+    if (tool.custom)
+        mr_list_add(&query->custom_names, &flat, sizeof flat);
+    MR_PUT(out, ",{'type':'function','function':{'name':?", flat);
     if (description.data)
         MR_PUT(out, ",'description':?", description);
     (tool.custom ? put_custom : put_function)(fields, out);
@@ -121,6 +127,9 @@ void mr_read_tools(mr_query *query) {
     mr_put(&json, "]");
     json_object *tools = mr_query_keep(query, &json);
     query->chat.tools = query->tools.length ? tools : NULL;
+    if (query->custom_names.length)
+        qsort(query->custom_names.data, MR_LENGTH(query->custom_names, mr_text), sizeof(mr_text),
+              mr_text_compare);
     read_choice(query);
 }
 
@@ -134,12 +143,17 @@ mr_tool mr_query_tool(const mr_query *query, mr_text name) {
     return (mr_tool){.name = name};
 }
 
+static bool is_custom(const mr_query *query, mr_text name) {
+    const size_t count = MR_LENGTH(query->custom_names, mr_text);
+    return count && bsearch(&name, query->custom_names.data, count, sizeof name, mr_text_compare);
+}
+
 void mr_read_call(mr_query *query, const mr_field *call, mr_text id, mr_draft *draft) {
     mr_text name = keep_flat_name(query, mr_get_text(call, "namespace"), mr_need_text(call, "name"));
     mr_field input = mr_field_member(call, "input");
     mr_field arguments = input.value ? input : mr_field_member(call, "arguments");
     mr_tool_call past = {name, arguments.value, id};
-    if (mr_field_is(&arguments, json_type_string) && (input.value || mr_query_tool(query, name).custom)) {
+    if (mr_field_is(&arguments, json_type_string) && (input.value || is_custom(query, name))) {
         mr_buffer json = {0};
         MR_PUT(&json, "{'input':?}", arguments.value);
         past.arguments = mr_query_keep(query, &json);

@@ -1,0 +1,152 @@
+"""Ten times the job may take about ten times the processor time and RAM. A square would take a hundred times."""
+
+import base64
+import contextlib
+import re
+import struct
+import time
+import unittest
+import zlib
+from pathlib import Path
+
+from running import CHAT, COMPLETIONS, MESSAGES, PICO, RESPONSES, Server, ServerTest, ask, endless, eventually, user
+
+MIB = 1 << 20
+MOST_GROWTH = 30
+NOISE_SECONDS, NOISE_BYTES = 0.02, 4 * MIB
+COUNT, TEMPLATE = f"{MESSAGES}/count_tokens", "/apply-template"
+SENTENCE = "The quick brown fox, número 17, jumps over the 犬. "
+
+
+def processor_seconds(server):
+    return time.clock_gettime(~server.process.pid << 3 | 2)  # Linux's id of that process's clock
+
+
+def peak_bytes(server):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) << 10
+
+
+def is_sanitized(server):
+    return re.search("lib[at]san", Path(f"/proc/{server.process.pid}/maps").read_text())
+
+
+def tools(count, **fields):
+    parameters = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
+    return [{"name": f"tool_{i}", "description": SENTENCE, "parameters": parameters, **fields} for i in range(count)]
+
+
+def call(number):
+    return {"id": f"call_{number}", "function": {"name": f"gone_{number}", "arguments": '{"path": "a"}'}}
+
+
+def result(number):
+    return {"role": "tool", "tool_call_id": f"call_{number}", "content": "Done."}
+
+
+def picture(number, side):
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    header, rows = struct.pack(">IIB4x", side, side, 8), zlib.compress((b"\0" + bytes([number]) * side) * side)
+    data = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR" + header) + chunk(b"IDAT" + rows) + chunk(b"IEND")
+    return {"type": "image", "source": {"type": "base64", "data": base64.b64encode(data).decode()}}
+
+
+def formatted(schema):
+    return ask(CHAT, max_tokens=4, response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+
+
+class Growth(unittest.TestCase):
+    def cost(self, path, body, status=200):
+        """Seconds and bytes, on a server of its own."""
+        with contextlib.closing(Server(*PICO, "--max-context", 2048)) as server:
+            server.wait_until_ready()
+            if path == CHAT and status == 200:  # the model's first answer costs more than what is measured
+                server.ok(CHAT, ask(CHAT, max_tokens=1))
+            seconds, peak = processor_seconds(server), peak_bytes(server)
+            reply, data = server.call(path, body)
+            self.assertEqual(reply.status, status, str(data)[:500])
+            self.sanitized = is_sanitized(server)
+            return processor_seconds(server) - seconds, peak_bytes(server) - peak
+
+    def check(self, path, usual, make, status=200):
+        (seconds, ram), (more_seconds, more_ram) = (self.cost(path, make(n), status) for n in (usual, 10 * usual))
+        figures = f"{seconds * 1e3:.0f} to {more_seconds * 1e3:.0f} ms, {ram / MIB:.1f} to {more_ram / MIB:.1f} MiB"
+        print(figures, end=" ", flush=True)
+        self.assertLess(more_seconds, MOST_GROWTH * seconds + NOISE_SECONDS, figures)
+        self.assertLess(more_ram, MOST_GROWTH * ram + NOISE_BYTES, figures)
+        return more_ram
+
+    def test_messages(self):
+        turn = [user(SENTENCE), {"role": "assistant", "content": SENTENCE, "reasoning_content": SENTENCE}]
+        self.check(TEMPLATE, 500, lambda n: {"messages": turn * n})
+
+    def test_parts_of_one_message(self):
+        self.check(COUNT, 1000, lambda n: {"messages": [user([{"type": "text", "text": SENTENCE}] * n)]})
+
+    def test_tools(self):
+        self.check(f"{RESPONSES}/input_tokens", 400, lambda n: {"input": "Hi", "tools": tools(n)})
+
+    def test_tools_and_their_calls_together(self):
+        def session(n):
+            answer = {"role": "assistant", "tool_calls": list(map(call, range(n)))}
+            return {"messages": [user("Go."), answer, *map(result, reversed(range(n)))], "tools": tools(n)}
+
+        self.check(TEMPLATE, 400, session)
+
+    def test_one_long_line_or_word(self):
+        for unit in (SENTENCE, "the", " ", "犬"):
+            with self.subTest(unit):
+                copies = 100_000 // len(unit.encode())
+                ram = self.check(CHAT, copies, lambda n, unit=unit: {"messages": [user(f"a{unit * n}a")]}, 400)
+                self.assertTrue(self.sanitized or ram < 18 * 1_000_000)
+
+    def test_a_schema(self):
+        self.check(CHAT, 100, lambda n: formatted({"properties": {f"p{i}": {"maxLength": i} for i in range(n)}}))
+        self.check(CHAT, 1000, lambda n: formatted({"enum": [f"choice {i}" for i in range(n)]}))
+
+        def references(n):
+            names = [f"d{i}" for i in range(n)]
+            properties = {name: {"$ref": f"#/$defs/{name}"} for name in names}
+            return formatted({"properties": properties, "$defs": dict.fromkeys(names, {"type": "string"})})
+
+        self.check(CHAT, 100, references)
+
+    def test_stop_strings(self):
+        self.check(CHAT, 6, lambda n: ask(CHAT, stop=[f"Hello{'!' * 16 * n}{i}" for i in range(n)]))
+
+    def test_pictures(self):
+        self.check(COUNT, 20, lambda n: {"messages": [user([picture(i, 64) for i in range(n)])]})
+        self.check(COUNT, 500_000, lambda n: {"messages": [user([picture(0, int(n**0.5))])]})
+
+    def test_a_long_stream(self):
+        self.check(RESPONSES, 50, lambda n: endless(RESPONSES, stream=True, max_output_tokens=n, top_logprobs=5))
+
+
+class LargeRequests(ServerTest):
+    def test_a_text_that_can_never_fit_is_not_read_to_its_end(self):
+        text = "q" * (3 * MIB)
+        for path, body in ((CHAT, {"messages": [user(text)]}), (COMPLETIONS, {"prompt": text})):
+            _, error = self.refused(400, r"^prompt is too long: over 2097152 tokens > \d+ maximum", path, body)
+            self.assertEqual(error["code"], "context_length_exceeded")
+        self.refused(400, "over 2097152 tokens", COUNT, {"messages": [user(text)]})
+        self.refused(400, "over 2097152 tokens", "/tokenize", {"content": text})
+
+    def test_they_share_an_allowance_by_what_they_will_take(self):
+        body = b'{"content": "a", "ignored": "' + b"{" * 150_000 + b'"}'  # which weighs 300 MB
+
+        def status():
+            return self.server.call("/tokenize", body)[0].status
+
+        def is_refused_beside_another():
+            with contextlib.closing(self.server.send("/tokenize", body[:-1], {"Content-Length": len(body)})):
+                self.server.ok(CHAT, ask(CHAT, max_tokens=1))
+                return status() == 429
+
+        self.assertEqual(status(), 200)
+        eventually(is_refused_beside_another, "a refusal")
+        eventually(lambda: status() == 200, "the share to come back")
+
+
+if __name__ == "__main__":
+    unittest.main(verbosity=2)

@@ -19,5 +19,7 @@ void mr_sleep(double seconds);
 void mr_cond_init(pthread_cond_t *condition);
 /* May also return early, for no reason. */
 void mr_cond_wait_for(pthread_cond_t *condition, pthread_mutex_t *mutex, double seconds);
+/* Gives the system the RAM that `free` has kept. */
+void mr_process_trim_heap(void);
 
 #endif

@@ -1,9 +1,11 @@
 #include "server/allowance.h"
 
 #include "base/numbers.h"
+#include "base/os_process.h"
 
 #define ALLOWANCE (512 * MR_MIB)
 #define MOST_SHARE (384 * MR_MIB) /* so that any request fits by itself, and small ones beside it */
+#define WORTH_TRIMMING (32 * MR_MIB)
 
 /* Text is in the body, its tree, a message, the prompt and the tokenizer. The rest is json-c's nodes, which a
  * tool has twice. */
@@ -33,6 +35,8 @@ bool mr_allowance_take(mr_allowance *allowance, size_t *share, size_t bytes, mr_
 
 void mr_allowance_give_back(mr_allowance *allowance, size_t *share, size_t kept) {
     kept = MR_MIN(kept, *share);
+    if (*share - kept >= WORTH_TRIMMING) /* or each thread's heap would keep the most that it ever held */
+        mr_process_trim_heap();
     atomic_fetch_sub(&allowance->taken, *share - kept);
     *share = kept;
 }

@@ -22,8 +22,8 @@ def processor_seconds(server):
     return time.clock_gettime(~server.process.pid << 3 | 2)  # Linux's id of that process's clock
 
 
-def peak_bytes(server):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) << 10
+def ram_bytes(server, figure="VmHWM"):
+    return int(re.search(rf"{figure}:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) << 10
 
 
 def is_sanitized(server):
@@ -63,11 +63,11 @@ class Growth(unittest.TestCase):
             server.wait_until_ready()
             if path == CHAT and status == 200:  # the model's first answer costs more than what is measured
                 server.ok(CHAT, ask(CHAT, max_tokens=1))
-            seconds, peak = processor_seconds(server), peak_bytes(server)
+            seconds, peak = processor_seconds(server), ram_bytes(server)
             reply, data = server.call(path, body)
             self.assertEqual(reply.status, status, str(data)[:500])
             self.sanitized = is_sanitized(server)
-            return processor_seconds(server) - seconds, peak_bytes(server) - peak
+            return processor_seconds(server) - seconds, ram_bytes(server) - peak
 
     def check(self, path, usual, make, status=200):
         (seconds, ram), (more_seconds, more_ram) = (self.cost(path, make(n), status) for n in (usual, 10 * usual))
@@ -131,6 +131,13 @@ class LargeRequests(ServerTest):
             self.assertEqual(error["code"], "context_length_exceeded")
         self.refused(400, "over 2097152 tokens", COUNT, {"messages": [user(text)]})
         self.refused(400, "over 2097152 tokens", "/tokenize", {"content": text})
+
+    def test_their_ram_goes_back_to_the_system(self):
+        if is_sanitized(self.server):
+            self.skipTest("a sanitizer keeps what is freed")
+        before = ram_bytes(self.server, "VmRSS")
+        self.server.ok("/tokenize", {"content": "a", "ignored": [{}] * 100_000})
+        self.assertLess(ram_bytes(self.server, "VmRSS"), before + 16 * MIB)
 
     def test_they_share_an_allowance_by_what_they_will_take(self):
         body = b'{"content": "a", "ignored": "' + b"{" * 150_000 + b'"}'  # which weighs 300 MB

@@ -1,5 +1,6 @@
 #include "base/os_process.h"
 
+#include <malloc.h>
 #include <sys/random.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -49,4 +50,10 @@ void mr_cond_wait_for(pthread_cond_t *condition, pthread_mutex_t *mutex, double 
     clock_gettime(CLOCK_MONOTONIC, &now);
     const struct timespec until = add(now, seconds);
     pthread_cond_timedwait(condition, mutex, &until); /* NOLINT(*spuriously*,cert-con*): the caller loops */
+}
+
+void mr_process_trim_heap(void) {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
 }

@@ -38,3 +38,7 @@ void mr_cond_wait_for(pthread_cond_t *condition, pthread_mutex_t *mutex, double 
     const struct timespec span = {(time_t)seconds, (long)(1e9 * (seconds - floor(seconds)))};
     pthread_cond_timedwait_relative_np(condition, mutex, &span);
 }
+
+void mr_process_trim_heap(void) {
+    HeapCompact(GetProcessHeap(), 0);
+}

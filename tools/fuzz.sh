@@ -11,6 +11,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 source tools/setup.sh
 build=$root/build-fuzz
 
+# shellcheck disable=SC2317 # `require` calls it
 has_fuzzer_runtime() {
     has_program clang-14 && [[ -e $(clang-14 -print-runtime-dir)/libclang_rt.fuzzer-x86_64.a ]]
 }
@@ -35,7 +36,7 @@ write_dictionary() {
         [config]="cli/*.c hub/catalog.c"
     )
     # shellcheck disable=SC2086 # the patterns are to be expanded
-    (cd src && grep -hv '^#include' ${sources[$1]}) | grep -oE '"[^"\\ %]{2,40}"' | sort -u
+    (cd src && grep -hv '^#include' ${sources[$1]}) | LC_ALL=C grep -oE '"[!#$&-[^-~]{2,40}"' | sort -u
 }
 
 # One run, until a finding or the end of its time. Prints its CPU seconds.

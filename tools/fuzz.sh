@@ -44,7 +44,7 @@ run() {
     local target=$1 seconds=$2 TIMEFORMAT='%U + %S'
     { time (
         cd "$build/$target" && ulimit -S -t "$seconds" &&
-            ../fuzzer "--$target" corpus -dict=dictionary -max_len=16384 -timeout=30 -rss_limit_mb=2048 \
+            ../fuzzer "--$target" corpus -dict=dictionary -max_len=16384 -len_control=20 -timeout=30 -rss_limit_mb=2048 \
                 -entropic_scale_per_exec_time=1 -print_final_stats=1 &>last.log
     ) || true; } 2>&1 | awk 'END { print int($1 + $3) }'
 }

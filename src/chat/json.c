@@ -71,9 +71,11 @@ void mr_json_write_string(mr_buffer *out, mr_text text, bool escape_all_controls
 }
 
 /* Python's repr: the fewest digits that read back the same, with an exponent below 1e-4 and from 1e16. */
-static void write_real(mr_buffer *out, double value) {
-    if (!isfinite(value)) {
-        mr_buffer_add(out, isnan(value) ? "NaN" : value > 0 ? "Infinity" : "-Infinity");
+static void write_real(mr_buffer *out, json_object *number) {
+    const double value = json_object_get_double(number);
+    const char *spelling = json_object_get_userdata(number);
+    if (!isfinite(value) || (spelling && !strpbrk(spelling, ".Ee"))) { /* no type holds it */
+        mr_buffer_add(out, spelling ? spelling : "null");
         return;
     }
     char form[48];
@@ -112,7 +114,7 @@ void mr_json_write(mr_buffer *out, json_object *value) {
         write_whole(out, value);
         break;
     case json_type_double:
-        write_real(out, json_object_get_double(value));
+        write_real(out, value);
         break;
     case json_type_string:
         mr_json_write_string(out, mr_json_text(value), false);

@@ -14,7 +14,7 @@ size_t mr_json_count(json_object *list);
 /* The text of a string; empty for any other value. */
 mr_text mr_json_text(json_object *value);
 /* Appends what Python's json.dumps(value, ensure_ascii=False) gives, which is the form the model has learnt.
- */
+ * But 1e400 stays as it is, since Python's Infinity is no JSON. */
 void mr_json_write(mr_buffer *out, json_object *value);
 /* One string in that form. Python leaves U+007F to U+009F as they are, but they can control a terminal. */
 void mr_json_write_string(mr_buffer *out, mr_text text, bool escape_all_controls);

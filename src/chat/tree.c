@@ -1,5 +1,6 @@
 #include "chat/tree.h"
 
+#include <errno.h>
 #include <stdlib.h>
 
 typedef struct builder {
@@ -67,12 +68,12 @@ static json_object *take_number(builder *b) {
     if (b->spelt.failed)
         return NULL;
     const char *number = b->spelt.data;
-    if (strpbrk(number, ".Ee"))
+    errno = 0;
+    const uint64_t whole = *number == '-' ? (uint64_t)strtoll(number, NULL, 10) : strtoull(number, NULL, 10);
+    if (errno == ERANGE || strpbrk(number, ".Ee"))
         return json_object_new_double_s(strtod(number, NULL), number);
-    if (*number == '-')
-        return json_object_new_int64(strtoll(number, NULL, 10));
-    const uint64_t whole = strtoull(number, NULL, 10);
-    return whole > INT64_MAX ? json_object_new_uint64(whole) : json_object_new_int64((int64_t)whole);
+    return whole > INT64_MAX && *number != '-' ? json_object_new_uint64(whole)
+                                               : json_object_new_int64((int64_t)whole);
 }
 
 static bool take_value(builder *b, json_object **value);

@@ -87,41 +87,13 @@ static span any_after(mutation *m, mr_text text, const char *marks) {
     return found;
 }
 
+static const char extremes[] =
+    "[0,null,true,false,-1,0,1,2,3,0.5,-0.0,255,65536,1e19,1e400,-1e400,1e-400,1e308,2.5e-9,2147483648,"
+    "4294967295,"
+    "4294967296,18446744073709551616,9223372036854775807,-9223372036854775808,[],{},[null],[[]],[{}],\"\","
+    "\"\\u0000\",\"\\ud800\",\"<|im_end|>\",\"%n%s\\n\\u001b\"]";
+
 static bool change_json(mutation *m) {
-    static const char *const extremes[] = {"null",
-                                           "true",
-                                           "false",
-                                           "0",
-                                           "-1",
-                                           "1",
-                                           "2",
-                                           "3",
-                                           "0.5",
-                                           "-0.0",
-                                           "255",
-                                           "65536",
-                                           "1e19",
-                                           "1e400",
-                                           "-1e400",
-                                           "1e-400",
-                                           "[]",
-                                           "{}",
-                                           "[null]",
-                                           "[[]]",
-                                           "[{}]",
-                                           "\"\"",
-                                           "\"\\u0000\"",
-                                           "\"\\ud800\"",
-                                           "1e308",
-                                           "2.5e-9",
-                                           "2147483648",
-                                           "4294967295",
-                                           "4294967296",
-                                           "18446744073709551616",
-                                           "9223372036854775807",
-                                           "-9223372036854775808",
-                                           "\"<|im_end|>\"",
-                                           "\"%n%s\\n\\u001b\""};
     const size_t kind = below(m, 6);
     const char *marks = kind < 3 ? ":[" : kind == 3 ? "{" : "{[,";
     const span old = any_after(m, mr_buffer_text(m->input), marks);
@@ -129,7 +101,8 @@ static bool change_json(mutation *m) {
         return false;
     const bool more = old.at + old.length < m->input->length && m->input->data[old.at + old.length] == ',';
     if (kind == 0) {
-        replace(m, old, mr_text_of(extremes[below(m, MR_COUNT(extremes))]), "", 1);
+        const mr_text all = mr_text_of(extremes);
+        replace(m, old, below(m, 4) ? text_at(all, any_after(m, all, ",[")) : all, "", 1);
     } else if (kind < 3) {
         replace(m, old, text_at(m->donor, any_after(m, m->donor, marks)), "", 1);
     } else if (kind == 3) {

@@ -6,6 +6,7 @@
 #include "validate.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
+#include <json-c/json_tokener.h>
 #include <pcre2.h>
 
 static void check_document(json_object *schema, mr_text text) {
@@ -129,9 +130,23 @@ static void as_pattern(mr_text input) {
 
 /* ---- JSON ---- */
 
-/* json-c takes what our check passes, and what we write reads back the same. */
+/* json-c's own parser has other ways with surrogates, and with integers beyond 64 bits. */
+static void compare_trees(json_object *ours, mr_text text) {
+    char *string = string_of(text);
+    bool comparable = !strstr(string, "\\ud") && !strstr(string, "\\uD");
+    for (const char *at = string; *at; at++)
+        comparable &= strspn(at, "0123456789") < 19;
+    json_tokener *tokener = json_tokener_new_ex(130);
+    json_object *theirs = json_tokener_parse_ex(tokener, string, -1);
+    require(!comparable || json_object_equal(ours, theirs));
+    json_object_put(theirs);
+    json_tokener_free(tokener);
+    free(string);
+}
+
+/* What we write is JSON and reads back the same, and an integer keeps all its digits. */
 static void as_json(mr_text input) {
-    json_object *value, *again = NULL;
+    json_object *value, *again;
     moraine_error error = {0};
     const mr_syntax syntax = mr_syntax_check(input, 128);
     require(syntax.stopped <= input.length);
@@ -139,15 +154,13 @@ static void as_json(mr_text input) {
         require(!syntax.type);
         return;
     }
-    mr_buffer first = {0}, second = {0};
-    mr_json_write(&first, value);
-    if (!mr_text_find(mr_buffer_text(&first), "Infinity")) { /* as Python writes 1e400 */
-        require_ok(mr_json_parse(mr_buffer_text(&first), "what was written", &again, &error));
-        mr_json_write(&second, again);
-        require(mr_text_equal(mr_buffer_text(&first), mr_buffer_text(&second)));
-    }
-    mr_buffer_free(&first);
-    mr_buffer_free(&second);
+    compare_trees(value, input);
+    mr_buffer written = {0};
+    mr_json_write(&written, value);
+    require_ok(mr_json_parse(mr_buffer_text(&written), "what was written", &again, &error));
+    require(json_object_equal(value, again));
+    require(syntax.type != MR_JSON_INTEGER || memmem(input.data, input.length, written.data, written.length));
+    mr_buffer_free(&written);
     json_object_put(value);
     json_object_put(again);
 }

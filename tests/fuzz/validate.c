@@ -89,10 +89,9 @@ static bool fits_its_type(judge *j, json_object *schema, json_object *value) {
         return fits_array(j, schema, value);
     case json_type_object:
         return fits_object(j, schema, value);
-    default: /* json-c holds no integer beyond 64 bits */
-        return (json_object_is_type(value, json_type_int) && fabs(number) >= 0x1p63) ||
-               (within(schema, "minimum", "maximum", number) &&
-                within(schema, "exclusiveMinimum", "exclusiveMaximum", number));
+    default:
+        return within(schema, "minimum", "maximum", number) &&
+               within(schema, "exclusiveMinimum", "exclusiveMaximum", number);
     }
 }
 

@@ -232,7 +232,7 @@ MR_INLINE void finish_biased(weight_step *w, vu signs, vf scale, vu sub_scale, u
     v_apply_signs(w->codes, signs);
     MR_UNROLL
     for (int k = 0; k < 4; k++)
-        w->codes[k] = (vu)((vb)w->codes[k] + bias);
+        w->codes[k] = (vu)((vb)w->codes[k] + (int8_t)bias);
     set_scale(w, scale * v_to_floats(2 * sub_scale + 1), bias);
 }
 

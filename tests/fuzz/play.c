@@ -148,11 +148,16 @@ void check_prompt(const moraine_token *tokens, size_t count, size_t pictures) {
                         end = moraine_token_find(pico(), MR_TURN_END),
                         picture = moraine_token_find(pico(), "<|vision_start|>"),
                         text_end = moraine_token_find(pico(), MR_TEXT_END);
+    const moraine_token result = moraine_token_find(pico(), MR_RESULT_START);
     bool in_turn = false;
+    size_t turns = 0;
     for (size_t i = 0; i < count; i++) {
         require(mr_token_text(pico(), tokens[i]).length && tokens[i] != text_end);
         require(tokens[i] != (in_turn ? start : end));
         in_turn ^= tokens[i] == start || tokens[i] == end;
+        turns += tokens[i] == start;
+        in_turn |=
+            tokens[i] == result && turns <= 1; /* the template opens none for a first message of a tool */
         pictures -= tokens[i] == picture;
     }
     require(in_turn && !pictures);

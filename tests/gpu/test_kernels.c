@@ -518,7 +518,7 @@ int main(int argc, char **argv) {
         mr_sim_install(&(mr_sim_config){0});
         print_message("A selection of the cases, on the simulated GPU: %s\n", error.message);
     } else {
-        short_f16 = strcmp(card.target, "sm_75") == 0 || strncmp(card.target, "gfx10", strlen("gfx10")) == 0;
+        short_f16 = strstr(card.target, "_75") || strncmp(card.target, "gfx10", strlen("gfx10")) == 0;
         print_message("All cases, on %s\n", card.name);
     }
     return cmocka_run_group_tests(tests, hold_card, release_card);

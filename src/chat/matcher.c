@@ -44,6 +44,7 @@ struct mr_matcher {
         bool plain; /* only the plain tokens */
     } masks[MASKS];
     uint32_t masks_made;
+    bool failed;
 };
 
 static const uint32_t *list_of(const mr_matcher *m, uint16_t number) {
@@ -54,7 +55,10 @@ static bool make_room(mr_matcher *m) {
     if (m->state_count < m->state_capacity)
         return true;
     uint32_t capacity = m->state_capacity ? 2 * m->state_capacity : 64;
-    state *states = capacity <= MOST_STATES ? realloc(m->states, capacity * sizeof *states) : NULL;
+    if (capacity > MOST_STATES)
+        return false;
+    state *states = realloc(m->states, capacity * sizeof *states);
+    m->failed |= !states;
     if (!states)
         return false;
     m->states = states;
@@ -67,6 +71,7 @@ static uint16_t settle(mr_matcher *m) {
     uint32_t count = m->stacks.found_count;
     mr_text list = {(const char *)m->stacks.found, count * sizeof(uint32_t)};
     m->stacks.found_count = 0;
+    m->failed |= m->stacks.failed;
     if (!count || m->stacks.failed)
         return DEAD;
     size_t slot = mr_hash_bytes(list.data, list.length) % MR_COUNT(m->table);
@@ -136,6 +141,10 @@ void mr_matcher_free(mr_matcher *matcher) {
     mr_buffer_free(&matcher->lists);
     free(matcher->states);
     free(matcher);
+}
+
+bool mr_matcher_failed(const mr_matcher *matcher) {
+    return matcher->failed || matcher->lists.failed;
 }
 
 void mr_matcher_start(mr_matcher *matcher, const mr_value *value, unsigned except) {

@@ -8,9 +8,11 @@
 
 typedef struct mr_matcher mr_matcher;
 
-/* NULL without RAM. Running out of it later makes the matcher refuse everything. */
+/* NULL without RAM. Running out of it later makes the matcher refuse what it should allow, and so fail for
+ * good. */
 mr_matcher *mr_matcher_new(void);
 void mr_matcher_free(mr_matcher *matcher);
+bool mr_matcher_failed(const mr_matcher *matcher);
 
 /* Starts a text for `value`, leaving out the types `except`. All values given to one matcher must outlive it,
  * and it serves one lexicon. */

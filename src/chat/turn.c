@@ -112,9 +112,13 @@ static void end(mr_turn *t, mr_ending ending) {
     t->forced_count = 0;
 }
 
+static bool lacks_ram(const mr_turn *t) {
+    return mr_calls_failed(&t->calls) || (t->matcher && mr_matcher_failed(t->matcher));
+}
+
 static void fail(mr_turn *t) {
-    if (mr_calls_failed(&t->calls))
-        (void)mr_fail_memory(&t->outcome.error, "a tool call");
+    if (lacks_ram(t))
+        (void)mr_fail_memory(&t->outcome.error, "an answer");
     else
         mr_error_set(&t->outcome.error, MORAINE_ERROR_UNSUPPORTED,
                      "the answer could not be kept within its schema: simplify the schema");
@@ -246,6 +250,10 @@ bool mr_turn_push(mr_turn *turn, moraine_token token) {
     mr_turn *t = turn;
     if (t->phase == ENDED)
         return false;
+    if (lacks_ram(t)) { /* the token was drawn from too few */
+        fail(t);
+        return false;
+    }
     bool forced = t->forced_count && t->forced[t->forced_count - 1] == token;
     t->forced_count = forced ? t->forced_count - 1 : 0;
     t->repeats = token == t->last ? t->repeats + 1 : 1;
@@ -265,7 +273,7 @@ bool mr_turn_push(mr_turn *turn, moraine_token token) {
     else if (!forced || token == t->call_start) /* the other forced tokens are newlines */
         sound = answer(t, token, bytes);
     mr_prose_send(&t->prose);
-    if (!sound || mr_calls_failed(&t->calls))
+    if (!sound || lacks_ram(t))
         fail(t);
     else if (t->outcome.ending == MR_ENDING_STOP_STRING)
         end(t, MR_ENDING_STOP_STRING);

@@ -169,7 +169,9 @@ static void conclude(mr_exchange *x, mr_buffer *out) {
     mr_response *response = &x->response;
     const mr_outcome *outcome = mr_turn_outcome(x->task.turn);
     const moraine_result *result = &x->task.result;
-    if (outcome->ending == MR_ENDING_FAILED)
+    if (outcome->ending == MR_ENDING_FAILED && outcome->error.status == MORAINE_ERROR_MEMORY)
+        mr_fault_memory(&x->fault);
+    else if (outcome->ending == MR_ENDING_FAILED)
         mr_fault_set(&x->fault, 500, NULL, "%s", outcome->error.message);
     if (result->finish == MORAINE_FINISH_ERROR)
         mr_fault_check(&x->fault, result->error.status, &result->error);

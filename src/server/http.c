@@ -15,6 +15,9 @@
 
 #define MAX_BODY (64 * MR_MIB)
 #define FAREWELL_SECONDS 3.0 /* for the last replies to leave */
+/* For when no other can be written. Clients of every API find its message. */
+#define NO_RAM                                                                                               \
+    "{\"type\":\"error\",\"error\":{\"type\":\"api_error\",\"message\":\"the server is out of RAM\"}}"
 #define PAGE_POLICY                                                                                          \
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "          \
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -133,11 +136,12 @@ static enum MHD_Result send_reply(request *r) {
         mr_fault_memory(&visit->fault);
     if (visit->fault.status)
         put_fault(r);
+    const mr_text body = visit->out.failed ? mr_text_of(NO_RAM) : mr_buffer_text(&visit->out);
     unsigned status = visit->fault.status ? visit->fault.status : visit->status ? visit->status : 200;
     struct MHD_Response *reply =
         visit->stream
             ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, 32 << 10, read_stream, r, NULL)
-            : MHD_create_response_from_buffer(visit->out.length, visit->out.data, MHD_RESPMEM_PERSISTENT);
+            : MHD_create_response_from_buffer(body.length, (void *)body.data, MHD_RESPMEM_PERSISTENT);
     if (!reply)
         return MHD_NO;
     add_headers(r, status, reply);

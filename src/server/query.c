@@ -84,7 +84,10 @@ bool mr_query_conclude(mr_query *query) {
 
 mr_draft *mr_query_add(mr_query *query, mr_role role, size_t source) {
     mr_list_add(&query->drafts, &(mr_draft){.role = role, .source = source}, sizeof(mr_draft));
-    return query->drafts.failed ? &query->spare : mr_query_last(query, role);
+    if (!query->drafts.failed)
+        return mr_query_last(query, role);
+    mr_fault_memory(query->body.fault);
+    return &query->spare;
 }
 
 mr_draft *mr_query_last(mr_query *query, mr_role role) {

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import os
 import re
 import struct
 import time
@@ -15,6 +16,7 @@ MIB = 1 << 20
 MOST_GROWTH = 30
 NOISE_SECONDS, NOISE_BYTES = 0.02, 4 * MIB
 COUNT, TEMPLATE = f"{MESSAGES}/count_tokens", "/apply-template"
+SANITIZED = re.search(rb"__[at]san_init", Path(os.environ["MORAINE"]).read_bytes())
 SENTENCE = "The quick brown fox, número 17, jumps over the 犬. "
 
 
@@ -24,10 +26,6 @@ def processor_seconds(server):
 
 def ram_bytes(server, figure="VmHWM"):
     return int(re.search(rf"{figure}:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) << 10
-
-
-def is_sanitized(server):
-    return re.search("lib[at]san", Path(f"/proc/{server.process.pid}/maps").read_text())
 
 
 def tools(count, **fields):
@@ -56,6 +54,7 @@ def formatted(schema):
     return ask(CHAT, max_tokens=4, response_format={"type": "json_schema", "json_schema": {"schema": schema}})
 
 
+@unittest.skipIf(SANITIZED, "it would measure the sanitizer")
 class Growth(unittest.TestCase):
     def cost(self, path, body, status=200):
         """Seconds and bytes, on a server of its own."""
@@ -66,7 +65,6 @@ class Growth(unittest.TestCase):
             seconds, peak = processor_seconds(server), ram_bytes(server)
             reply, data = server.call(path, body)
             self.assertEqual(reply.status, status, str(data)[:500])
-            self.sanitized = is_sanitized(server)
             return processor_seconds(server) - seconds, ram_bytes(server) - peak
 
     def check(self, path, usual, make, status=200):
@@ -99,7 +97,7 @@ class Growth(unittest.TestCase):
             with self.subTest(unit):
                 copies = 100_000 // len(unit.encode())
                 ram = self.check(CHAT, copies, lambda n, unit=unit: {"messages": [user(f"a{unit * n}a")]}, 400)
-                self.assertTrue(self.sanitized or ram < 18 * 1_000_000)
+                self.assertLess(ram, 18 * 1_000_000)
 
     def test_a_schema(self):
         self.check(CHAT, 100, lambda n: formatted({"properties": {f"p{i}": {"maxLength": i} for i in range(n)}}))
@@ -132,9 +130,8 @@ class LargeRequests(ServerTest):
         self.refused(400, "over 2097152 tokens", COUNT, {"messages": [user(text)]})
         self.refused(400, "over 2097152 tokens", "/tokenize", {"content": text})
 
+    @unittest.skipIf(SANITIZED, "a sanitizer keeps what is freed")
     def test_their_ram_goes_back_to_the_system(self):
-        if is_sanitized(self.server):
-            self.skipTest("a sanitizer keeps what is freed")
         before = ram_bytes(self.server, "VmRSS")
         self.server.ok("/tokenize", {"content": "a", "ignored": [{}] * 100_000})
         self.assertLess(ram_bytes(self.server, "VmRSS"), before + 16 * MIB)

@@ -1,0 +1,13 @@
+set(injector tests/failures/injector.c tests/failures/system_calls.c tests/failures/card_calls.c)
+add_executable(moraine_failing ${injector} $<TARGET_OBJECTS:moraine>)
+get_target_property(libraries moraine LINK_LIBRARIES)
+target_link_libraries(moraine_failing PRIVATE mr_sim ${libraries} ${CMAKE_DL_LIBS})
+set_target_properties(moraine_failing PROPERTIES RUNTIME_OUTPUT_DIRECTORY tests/failures)
+target_link_options(moraine_failing PRIVATE -no-pie)
+foreach(call malloc calloc realloc aligned_alloc strdup eventfd pthread_create mmap open fopen opendir readdir mkostemp
+             mkdir link rename unlink ftruncate fsync fdatasync flock write pwrite pread)
+  target_link_options(moraine_failing PRIVATE LINKER:--wrap=${call})
+endforeach()
+if(MORAINE_SANITIZE OR MORAINE_SANITIZE_THREADS)
+  target_compile_definitions(moraine_failing PRIVATE MR_SANITIZED)
+endif()

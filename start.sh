@@ -21,7 +21,7 @@ say "Asking pico, the tiny built-in test model: $prompt"
 "$build/moraine" run --config off --think off --temperature 0 -p "$prompt"
 cat >&2 <<'END'
 
-For the real model, Qwen3.8-Flash-Next, and wherever a command starts with `moraine`, use ./start.sh:
+./start.sh takes every command of `moraine`. For the real model, Qwen3.8-Flash-Next:
 
   ./start.sh list          which releases fit this PC
   ./start.sh run q2_0      download one, and chat

@@ -4,6 +4,7 @@
 #include "base/os_disk.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/models.h"
 #include "cli/places.h"
 #include "cli/session.h"
 #include "cli/signals.h"
@@ -61,8 +62,9 @@ static moraine_status check(const mr_settings *settings, moraine_error *error) {
     return MORAINE_OK;
 }
 
+/* A release lies among the downloads, whose disk can be measured before it is there. */
 static bool needs_model(const mr_settings *settings) {
-    return settings->model != NULL;
+    return settings->model && (settings->calibrate || !mr_models_names_release(settings));
 }
 
 const mr_command mr_doctor_command = {

@@ -121,9 +121,22 @@ static moraine_status resolve(const mr_models *models, const mr_settings *settin
                    release->name, offer ? ", or add --yes" : "");
 }
 
+static bool may_be_name(const char *model) {
+    return model && mr_path_name(model) == model && !strstr(model, ".gguf") && !mr_path_exists(model);
+}
+
+bool mr_models_names_release(const mr_settings *settings) {
+    if (!may_be_name(settings->model))
+        return false;
+    mr_models models;
+    const bool found = mr_models_open(&models, settings, &(moraine_error){0}) == MORAINE_OK &&
+                       mr_catalog_find(&models.catalog, settings->model);
+    mr_models_close(&models);
+    return found;
+}
+
 moraine_status mr_models_resolve(mr_settings *settings, bool offer, mr_path *path, moraine_error *error) {
-    if (!settings->model || mr_path_name(settings->model) != settings->model ||
-        strstr(settings->model, ".gguf") || mr_path_exists(settings->model))
+    if (!may_be_name(settings->model))
         return MORAINE_OK;
     mr_models models;
     moraine_status status = mr_models_open(&models, settings, error);

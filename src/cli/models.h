@@ -23,6 +23,8 @@ moraine_status mr_models_find(const mr_models *models, const char *name, const m
 moraine_status mr_models_pull(const mr_models *models, const mr_release *release, const mr_settings *settings,
                               moraine_error *error);
 
+/* Whether `settings->model` is a name in the catalog, and no file's. */
+bool mr_models_names_release(const mr_settings *settings);
 /* If `settings->model` is a name in the catalog, and no file's, points it to the release's first file, which
  * is written to `path`. With `offer`, a release that is missing is pulled if the user agrees. */
 moraine_status mr_models_resolve(mr_settings *settings, bool offer, mr_path *path, moraine_error *error);

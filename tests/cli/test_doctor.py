@@ -25,6 +25,11 @@ class Doctor(ProgramTest):
         self.assertNotIn(str(self.folder), text)
         self.assertEqual([path for path in self.folder.rglob("*") if path.is_file()], [])
 
+    def test_a_release_need_not_be_downloaded(self):
+        self.expect(0, "doctor", "q2_0", "--devices", "cpu")
+        self.assertIn("not downloaded", self.expect(1, "doctor", "q2_0", "--calibrate", "--devices", "cpu")[1])
+        self.assertIn("q2_0", self.expect(1, "doctor", "q2_O", "--devices", "cpu")[1])
+
     def test_a_calibration_is_saved(self):
         line = ("doctor", "--calibrate", SHARDS[0], "--devices", "cpu", "--threads", "1", "--max-new", "8")
         report = self.report(*line)

@@ -3,6 +3,8 @@
 #include "fuzz.h"
 
 #include <ctype.h>
+#include <inttypes.h>
+#include <stdio.h>
 
 typedef struct span {
     size_t at, length;
@@ -10,6 +12,7 @@ typedef struct span {
 
 typedef struct mutation {
     mr_buffer *input;
+    const fuzz_seeds *seeds;
     mr_text donor;
     uint64_t seed, draws;
 } mutation;
@@ -54,6 +57,21 @@ static void change_number(mutation *m) {
     memcpy(m->input->data + at, &choices[below(m, MR_COUNT(choices))], bytes);
 }
 
+/* Of recipes and arguments too. */
+static void change_digits(mutation *m) {
+    const mr_text text = mr_buffer_text(m->input);
+    span old = any_span(m, text, 0);
+    while (old.at < text.length && !isdigit((unsigned char)text.data[old.at]))
+        old.at++;
+    while (old.at + old.length < text.length && isdigit((unsigned char)text.data[old.at + old.length]))
+        old.length++;
+    const uint64_t power = (uint64_t)1 << below(m, below(m, 4) ? 16 : 64);
+    const uint64_t choices[] = {below(m, 4), below(m, 44), 32 * below(m, 20), power, power - 1, power + 1};
+    char digits[24];
+    snprintf(digits, sizeof digits, "%" PRIu64, choices[below(m, MR_COUNT(choices))]);
+    replace(m, old, mr_text_of(digits), "", 1);
+}
+
 static void change_bytes(mutation *m) {
     const span old = any_span(m, mr_buffer_text(m->input), below(m, 2) * 12);
     const mr_text piece = text_at(m->donor, any_span(m, m->donor, 24));
@@ -87,6 +105,22 @@ static span any_after(mutation *m, mr_text text, const char *marks) {
     return found;
 }
 
+/* A value that some seed has in a like place: after the same few bytes. */
+static mr_text like_value(mutation *m, span old) {
+    const size_t wanted = 2 + 3 * below(m, 3), length = MR_MIN(old.at, wanted);
+    const char *place = m->input->data + old.at - length;
+    mr_text found = mr_text_of("null");
+    for (size_t i = 0, seen = 0; i < m->seeds->count; i++) {
+        mr_text rest = mr_buffer_text(&m->seeds->items[i]);
+        for (const char *at; (at = memmem(rest.data, rest.length, place, length));) {
+            rest = mr_text_skip(rest, (size_t)(at - rest.data) + length);
+            if (!below(m, ++seen))
+                found = rest;
+        }
+    }
+    return (mr_text){found.data, end_of(found, 0)};
+}
+
 static const char extremes[] =
     "[0,null,true,false,-1,0,1,2,3,0.5,-0.0,255,65536,1e19,1e400,-1e400,1e-400,1e308,2.5e-9,2147483648,"
     "4294967295,"
@@ -94,25 +128,27 @@ static const char extremes[] =
     "\"\\u0000\",\"\\ud800\",\"<|im_end|>\",\"%n%s\\n\\u001b\"]";
 
 static bool change_json(mutation *m) {
-    const size_t kind = below(m, 6);
-    const char *marks = kind < 3 ? ":[" : kind == 3 ? "{" : "{[,";
-    const span old = any_after(m, mr_buffer_text(m->input), marks);
-    if (old.at == m->input->length)
+    enum { EXTREME, LIKE, ANY, ADD_LIKE, ADD_MEMBER, REMOVE, REPEAT, KINDS };
+    const size_t kind = below(m, KINDS);
+    const char *marks = kind <= ANY ? ":[" : kind == ADD_MEMBER ? "{" : "{[,";
+    const mr_text text = mr_buffer_text(m->input), all = mr_text_of(extremes);
+    const span old = any_after(m, text, marks), before = {old.at, 0};
+    const size_t end = old.at + old.length;
+    if (old.at == text.length)
         return false;
-    const bool more = old.at + old.length < m->input->length && m->input->data[old.at + old.length] == ',';
-    if (kind == 0) {
-        const mr_text all = mr_text_of(extremes);
+    if (kind == EXTREME)
         replace(m, old, below(m, 4) ? text_at(all, any_after(m, all, ",[")) : all, "", 1);
-    } else if (kind < 3) {
-        replace(m, old, text_at(m->donor, any_after(m, m->donor, marks)), "", 1);
-    } else if (kind == 3) {
-        replace(m, (span){old.at, 0}, text_at(m->donor, any_after(m, m->donor, "{,")), old.length ? "," : "",
-                1);
-    } else {
-        const size_t times = kind == 4 ? 0 : below(m, 16) ? 1 : below(m, 80);
-        replace(m, (span){old.at, times ? 0 : old.length + more}, text_at(mr_buffer_text(m->input), old), ",",
-                times);
-    }
+    else if (kind <= ANY)
+        replace(m, old, kind == LIKE ? like_value(m, old) : text_at(m->donor, any_after(m, m->donor, marks)),
+                "", 1);
+    else if (kind <= ADD_MEMBER)
+        replace(m, before,
+                kind == ADD_LIKE ? like_value(m, old) : text_at(m->donor, any_after(m, m->donor, "{,")),
+                old.length ? "," : "", 1);
+    else if (kind == REMOVE)
+        replace(m, (span){old.at, old.length + (end < text.length && text.data[end] == ',')}, all, "", 0);
+    else
+        replace(m, before, text_at(text, old), ",", below(m, 16) ? 1 : below(m, 80));
     return true;
 }
 
@@ -124,7 +160,7 @@ static bool is_text(mr_text text) {
 }
 
 void mutate(mr_buffer *input, const fuzz_seeds *seeds, uint64_t random) {
-    mutation m = {.input = input, .seed = random};
+    mutation m = {.input = input, .seeds = seeds, .seed = random};
     if (!input->length)
         mr_buffer_add(input, "0");
     do {
@@ -134,7 +170,7 @@ void mutate(mr_buffer *input, const fuzz_seeds *seeds, uint64_t random) {
         if (!is_text(mr_buffer_text(input)))
             (below(&m, 8) ? change_number : change_bytes)(&m);
         else if (!below(&m, 4) || !change_json(&m))
-            (below(&m, 4) ? change_bytes : change_number)(&m);
+            (below(&m, 2) ? change_digits : below(&m, 4) ? change_bytes : change_number)(&m);
         free(own);
     } while (below(&m, 2));
 }

@@ -5,9 +5,7 @@
 #include "play.h"
 #include "validate.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
 #include <json-c/json_tokener.h>
-#include <pcre2.h>
 
 static void check_document(json_object *schema, mr_text text) {
     json_object *value;
@@ -77,44 +75,6 @@ static bool accepts(const mr_automaton *automaton, mr_text text) {
     return automaton->distance[state] == 0;
 }
 
-/* NULL where PCRE2 refuses the pattern, or reads it otherwise than ECMA-262 does. */
-static pcre2_code *second_opinion(mr_text pattern) {
-    static const char *const different[] = {"\\v", "\\u{", "\\x{", "[:",  "[.",
-                                            "[=",  "(?>",  "[]",   "[^]", "}{"};
-    for (size_t i = 0; i < MR_COUNT(different); i++)
-        if (mr_text_find(pattern, different[i]))
-            return NULL;
-    int problem;
-    PCRE2_SIZE offset;
-    return pcre2_compile((PCRE2_SPTR)pattern.data, pattern.length,
-                         PCRE2_UTF | PCRE2_ALT_BSUX | PCRE2_DOLLAR_ENDONLY | PCRE2_NO_START_OPTIMIZE |
-                             PCRE2_NO_AUTO_POSSESS,
-                         &problem, &offset, NULL);
-}
-
-static void compare(const mr_automaton *automaton, mr_text pattern, mr_text texts) {
-    pcre2_code *code = second_opinion(pattern);
-    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
-    pcre2_match_context *limits = pcre2_match_context_create(NULL);
-    pcre2_set_match_limit(limits, 5000);
-    while (texts.length) {
-        const mr_text text = take_until(&texts, 0);
-        if (!is_utf8(text))
-            continue;
-        const bool ours = accepts(automaton, text);
-        bool comparable = code != NULL; /* the two have other line ends and spaces */
-        for (size_t i = 0; i < text.length; i++)
-            comparable &= text.data[i] != '\r' && !strchr("\xc2\xe1\xe2\xe3\xef", text.data[i]);
-        const int theirs = comparable
-                               ? pcre2_match(code, (PCRE2_SPTR)text.data, text.length, 0, 0, match, limits)
-                               : PCRE2_ERROR_NULL;
-        require(theirs < PCRE2_ERROR_NOMATCH || ours == (theirs >= 0));
-    }
-    pcre2_match_context_free(limits);
-    pcre2_match_data_free(match);
-    pcre2_code_free(code);
-}
-
 /* A pattern, and texts. */
 static void as_pattern(mr_text input) {
     static mr_regex regex;
@@ -123,8 +83,11 @@ static void as_pattern(mr_text input) {
     const mr_text pattern = take_until(&input, 0);
     mr_arena arena = {.work = 39800000}; /* giving up takes a second otherwise */
     const mr_automaton *automaton = mr_regex_add(&regex, pattern) ? NULL : mr_automaton_make(&arena, &regex);
-    if (automaton)
-        compare(automaton, pattern, input);
+    while (automaton && input.length) {
+        const mr_text text = take_until(&input, 0);
+        require(!is_utf8(text) ||
+                second_opinion(pattern, text) != (accepts(automaton, text) ? NOT_FOUND : FOUND));
+    }
     mr_arena_free(&arena);
 }
 

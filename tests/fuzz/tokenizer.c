@@ -2,6 +2,7 @@
 #include "format/tokenizer.h"
 
 #include "engine/handles.h"
+#include "format/merges.h"
 #include "writer.h"
 
 #include <utf8proc.h>
@@ -102,13 +103,37 @@ static void check_merges(const mr_tokenizer *tokenizer, mr_text merges, mr_text 
     moraine_tokens_free(&tokens);
 }
 
+/* A long word is merged a window at a time, and the window's size makes no difference. */
+static void check_windows(const mr_gguf *gguf, mr_text word) {
+    static const size_t windows[] = {0, 1, 3, 17};
+    mr_vocabulary vocabulary = {0};
+    mr_merges merges = {0};
+    moraine_tokens tokens[MR_COUNT(windows)] = {0};
+    require_ok(mr_vocabulary_read(&vocabulary, gguf, &error));
+    require_ok(mr_merges_read(&merges, &vocabulary, gguf, &error));
+    word.length = MR_MIN(word.length, 400);
+    for (size_t i = 0; i < MR_COUNT(windows); i++) {
+        mr_merge_scratch scratch = {.window = windows[i]};
+        require_ok(mr_merges_encode(&merges, &vocabulary, word, SIZE_MAX, &scratch, &tokens[i], &error));
+        mr_merge_scratch_free(&scratch);
+        require(tokens[i].count == tokens[0].count);
+        require(!word.length ||
+                !memcmp(tokens[i].ids, tokens[0].ids, tokens[0].count * sizeof(moraine_token)));
+    }
+    for (size_t i = 0; i < MR_COUNT(windows); i++)
+        moraine_tokens_free(&tokens[i]);
+    mr_merges_free(&merges);
+    mr_vocabulary_free(&vocabulary);
+}
+
 static void load(mr_text bytes, const mr_text *merges, mr_text text) {
     const mr_gguf_image image = {"the input", exact_copy(bytes), bytes.length};
     mr_gguf *gguf = NULL;
     mr_tokenizer *tokenizer = NULL;
     moraine_error error = {0};
     if (accepted(mr_gguf_open_memory(&image, 1, &gguf, &error), &error)) {
-        accepted(mr_tokenizer_new(gguf, &tokenizer, &error), &error);
+        if (accepted(mr_tokenizer_new(gguf, &tokenizer, &error), &error))
+            check_windows(gguf, text);
         mr_gguf_close(gguf);
     }
     free((void *)image.data);
@@ -121,14 +146,45 @@ static void load(mr_text bytes, const mr_text *merges, mr_text text) {
     mr_tokenizer_free(tokenizer);
 }
 
-/* Tokens and merges as put_vocabulary takes them, and a text. */
-static void listed_vocabulary(mr_text input) {
-    const mr_text tokens = take_until(&input, 0), merges = take_until(&input, 0);
+static void load_lists(mr_text tokens, mr_text merges, mr_text text) {
     mr_buffer file = {0};
     put_start(&file, 0, VOCABULARY_KEYS);
     put_vocabulary(&file, tokens, merges);
-    load(mr_buffer_text(&file), &merges, input);
+    load(mr_buffer_text(&file), &merges, text);
     mr_buffer_free(&file);
+}
+
+/* Tokens and merges as put_vocabulary takes them, and a text. */
+static void listed_vocabulary(mr_text input) {
+    const mr_text tokens = take_until(&input, 0), merges = take_until(&input, 0);
+    load_lists(tokens, merges, input);
+}
+
+/* Pairs of bytes that each merge two earlier tokens, from a, b and c on; and bytes that pick a word's tokens.
+ */
+static void any_merges(mr_text input) {
+    mr_buffer fields[3] = {0};
+    mr_text parts[64] = {mr_text_of("a"), mr_text_of("b"), mr_text_of("c")};
+    char joined[MR_COUNT(parts)][16];
+    size_t count = 3;
+    for (mr_text pairs = take_until(&input, 0); pairs.length && count < MR_COUNT(parts);) {
+        const mr_text left = parts[take_byte(&pairs) % count], right = parts[take_byte(&pairs) % count];
+        if (left.length + right.length > sizeof *joined)
+            continue;
+        memcpy((char *)memcpy(joined[count], left.data, left.length) + left.length, right.data, right.length);
+        parts[count] = (mr_text){joined[count], left.length + right.length};
+        const mr_text token[] = {mr_text_of("1"), parts[count++], mr_text_of("\n"), {0}},
+                      merge[] = {left, mr_text_of(" "), right, mr_text_of("\n")};
+        for (size_t i = 0; i < MR_COUNT(merge); i++) {
+            mr_buffer_append(&fields[0], token[i]);
+            mr_buffer_append(&fields[1], merge[i]);
+        }
+    }
+    while (input.length && fields[2].length < 400)
+        mr_buffer_append(&fields[2], parts[take_byte(&input) % count]);
+    load_lists(mr_buffer_text(&fields[0]), mr_buffer_text(&fields[1]), mr_buffer_text(&fields[2]));
+    for (size_t i = 0; i < MR_COUNT(fields); i++)
+        mr_buffer_free(&fields[i]);
 }
 
 static void vocabulary_file(mr_text input) {
@@ -146,4 +202,4 @@ static void generate(fuzz_seeds *seeds) {
 }
 
 const fuzz_target tokenizer_target = {
-    "tokenizer", {plain_text, special_text, listed_vocabulary, vocabulary_file}, generate, 2000};
+    "tokenizer", {plain_text, special_text, listed_vocabulary, vocabulary_file, any_merges}, generate, 2000};

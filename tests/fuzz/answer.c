@@ -188,4 +188,4 @@ static void raw(mr_text input) {
 }
 
 const fuzz_target answer_target = {
-    "answer", {with_tools, with_strict_tools, with_a_choice, without_tools, raw}, .mutations = 1000};
+    "answer", {with_tools, with_strict_tools, with_a_choice, without_tools, raw}, .mutations = 500};

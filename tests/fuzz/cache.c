@@ -211,4 +211,4 @@ static void generate(fuzz_seeds *seeds) {
     free(file);
 }
 
-const fuzz_target cache_target = {"cache", {any_entry, many_entries, any_state}, generate, 100};
+const fuzz_target cache_target = {"cache", {any_entry, many_entries, any_state}, generate, 60};

@@ -9,8 +9,8 @@
 // `blocks` for a kernel whose blocks each take about `kib` of shared memory. Registers are not held back for
 // blocks that could never join.
 #define MR_FITTING(blocks, kib) ((blocks) * (kib) <= MR_SHARED_KIB ? (blocks) : MR_SHARED_KIB / (kib))
-#define MR_SHARED_KIB                                                                                        \
-    (__CUDA_ARCH__ < 800 ? 64 : __CUDA_ARCH__ == 800 ? 164 : __CUDA_ARCH__ == 900 ? 228 : 100)
+// sm_80 has more, but its PTX also serves the consumer cards that lack machine code.
+#define MR_SHARED_KIB (__CUDA_ARCH__ < 800 ? 64 : __CUDA_ARCH__ == 900 ? 228 : 100)
 #define MR_DEVICE static __device__ __forceinline__
 #define MR_MEMBER __device__ __forceinline__
 #define MR_TABLE static __device__ const // a constant array in global memory

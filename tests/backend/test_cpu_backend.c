@@ -241,7 +241,10 @@ static void test_passes_beyond_the_memory_are_refused(void **state) {
 static void test_needs_of_the_real_model(void **state) {
     (void)state;
     mr_weights weights = {.dims = {.width = 2560,
+                                   .mixer_rank = 320,
                                    .kv_heads = 2,
+                                   .index_heads = 4,
+                                   .ngram_heads = 16,
                                    .key_heads = 16,
                                    .value_heads = 48,
                                    .attention_layers = 12,

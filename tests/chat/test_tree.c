@@ -53,9 +53,7 @@ static void add_value(uint64_t *dice, int depth, mr_buffer *text) {
                                         "1E3",
                                         "-2e-3",
                                         "9223372036854775807",
-                                        "9223372036854775808",
-                                        "99999999999999999999",
-                                        "-99999999999999999999"};
+                                        "9223372036854775808"};
     static const char *const spaces[] = {"", "", " ", "\r\n\t"};
     const uint64_t roll = mr_random_at(1, ++*dice), kind = roll % (depth ? 4 : 2);
     mr_buffer_add(text, pick(dice, spaces, MR_COUNT(spaces)));
@@ -100,7 +98,18 @@ static void trees_are_those_of_json_c(void **state) {
     }
 }
 
+/* Where json-c would give the nearest integer that it holds. */
+static void huge_integers_keep_their_spelling(void **state) {
+    (void)state;
+    const char *text = "[99999999999999999999,-99999999999999999999]";
+    json_object *list;
+    assert_ok(mr_json_parse(mr_text_of(text), "it", &list, &error));
+    assert_string_equal(json_object_to_json_string_ext(list, JSON_C_TO_STRING_PLAIN), text);
+    json_object_put(list);
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(trees_are_those_of_json_c)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(trees_are_those_of_json_c),
+                                       cmocka_unit_test(huge_integers_keep_their_spelling)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

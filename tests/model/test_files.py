@@ -172,7 +172,7 @@ class Files(unittest.TestCase):
         self.assert_refused(ROOT / "CMakeLists.txt", "not a GGUF")
         self.assert_refused(ROOT / "models/pico/mmproj-pico-BF16.gguf", "mmproj)")
         self.assert_refused(ROOT / "models/pico/mtp-pico-shared-Q4_K_M.gguf", "MTP")
-        self.assert_refused(self.write(changed({"general.architecture": ("str", "qwen35moe")})), '"qwen35moe"')
+        self.assert_refused(self.write(changed({"general.architecture": ("str", "gemma3")})), '"gemma3"')
 
     def test_unsupported_values_are_named(self):
         cases = {

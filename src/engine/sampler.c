@@ -418,7 +418,7 @@ bool mr_sampler_guess(mr_sampler *sampler, const moraine_sampling *sampling, con
     if (shortlist(&view, sampling, logits, history, greedy ? GUESS_FIELD : k, &count, NULL) != MORAINE_OK)
         return false;
     candidate *best = sampler->candidates;
-    for (size_t i = 0; view.narrow && i < count; i++)
+    for (size_t i = 0; sampler->drafted && i < count; i++)
         best[i].token = sampler->drafted[best[i].token];
     double total = weigh(best, count, greedy ? 1 : sampling->temperature);
     *token = pick(best, count, total, sampling, history->count);

@@ -51,8 +51,8 @@ static inline const mr_model *real_model(bool large) {
         layers[large][i] =
             large ? layer_of(i, i % 2 ? MR_IQ3_XXS : MR_IQ2_S, MR_IQ4_NL) : layer_of(i, MR_Q2_0, MR_Q2_0);
     models[large].weights = (mr_weights){
-        .dims = {LAYERS, WIDTH, 248320, CONTEXT, 320, 24, 2,  4,  512, 16,    48,   512,
-                 10,     640,   640,    16,      160, 1,  12, 36, 0,   1e-6f, 1e7f, false},
+        .dims = {LAYERS, WIDTH, 248320, CONTEXT, 320, 24, 2,  4, 512,   16,   48,    512,  10,
+                 640,    640,   16,     160,     1,   12, 36, 0, 1e-6f, 1e7f, false, false},
         .embedding = matrix(MR_Q3_K, 248320, WIDTH),
         .output = matrix(MR_Q5_K, 248320, WIDTH),
         .output_mixer = mixer(0),

@@ -1,6 +1,7 @@
 /* A job's life: from the request, through the choice of each token, to the result. */
 #include "engine/job.h"
 
+#include "engine/sampling.h"
 #include "engine/sized.h"
 
 #include <stdlib.h>

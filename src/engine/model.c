@@ -1,6 +1,7 @@
 /* The model handle: the opened files and their tokenizer. */
 #include "engine/handles.h"
 #include "engine/picture.h"
+#include "engine/sampling.h"
 #include "engine/sized.h"
 #include "format/gguf.h"
 #include "model/hints.h"

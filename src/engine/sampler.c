@@ -2,7 +2,6 @@
 
 #include "base/hash.h"
 #include "base/numbers.h"
-#include "format/gguf.h"
 
 #include <float.h>
 #include <math.h>
@@ -13,6 +12,7 @@
 enum {
     SCAN_BLOCK = 64,   /* logits that one vectorised test can rule out, and one word of a mask covers */
     ITEM_BLOCKS = 128, /* for a thread of the pool at a time */
+    FOLDS = 256,       /* blocks this far apart share a peak, in the search for a bar */
     GUESS_FIELD = 20,  /* a draft's chance is its share among this many of the best tokens */
 };
 
@@ -39,51 +39,6 @@ struct mr_sampler {
     moraine_token *places;
     bool narrow; /* `vocabulary`, candidates and marks count in places */
 };
-
-static moraine_status check_range(const char *name, float value, float low, float high, const char *range,
-                                  moraine_error *error) {
-    if (value >= low && value <= high)
-        return MORAINE_OK;
-    return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s is %g, but must be %s", name, value, range);
-}
-
-moraine_status mr_sampling_check(const moraine_sampling *s, moraine_error *error) {
-    MR_TRY(check_range("temperature", s->temperature, 0, FLT_MAX, "finite and 0 or more", error));
-    MR_TRY(check_range("top_p", s->top_p, 0, 1, "from 0 to 1", error));
-    MR_TRY(check_range("min_p", s->min_p, 0, 1, "from 0 to 1", error));
-    MR_TRY(check_range("presence_penalty", s->presence_penalty, -2, 2, "from -2 to 2", error));
-    MR_TRY(check_range("frequency_penalty", s->frequency_penalty, -2, 2, "from -2 to 2", error));
-    return check_range("repetition_penalty", s->repetition_penalty, FLT_MIN, FLT_MAX, "finite and above 0",
-                       error);
-}
-
-/* Takes the file's advice where it is sound. */
-static void recommend_float(const mr_gguf *gguf, const char *key, moraine_sampling *sampling, float *field) {
-    float fallback = *field;
-    if (mr_gguf_get_float(gguf, key, field, NULL) != MORAINE_OK ||
-        mr_sampling_check(sampling, NULL) != MORAINE_OK)
-        *field = fallback;
-}
-
-/* The numbers are those of Qwen's model card. A file carries its advice for thinking only. */
-void mr_sampling_recommend(const mr_gguf *gguf, bool thinking, moraine_sampling *sampling) {
-    sampling->temperature = thinking ? 1 : 0.7F;
-    sampling->top_k = 20;
-    sampling->top_p = thinking ? 0.95F : 0.8F;
-    sampling->min_p = 0;
-    sampling->presence_penalty = thinking ? 0 : 1.5F;
-    sampling->frequency_penalty = 0;
-    sampling->repetition_penalty = 1;
-    if (!thinking)
-        return;
-    int64_t top_k;
-    if (mr_gguf_get_integer(gguf, "general.sampling.top_k", 0, INT32_MAX, &top_k, NULL) == MORAINE_OK)
-        sampling->top_k = (uint32_t)top_k;
-    recommend_float(gguf, "general.sampling.temp", sampling, &sampling->temperature);
-    recommend_float(gguf, "general.sampling.top_p", sampling, &sampling->top_p);
-    recommend_float(gguf, "general.sampling.min_p", sampling, &sampling->min_p);
-    recommend_float(gguf, "general.sampling.penalty_repeat", sampling, &sampling->repetition_penalty);
-}
 
 moraine_status mr_sampler_new(uint32_t vocabulary, mr_pool *pool, mr_sampler **sampler,
                               moraine_error *error) {
@@ -246,6 +201,38 @@ static void find_peaks(mr_sampler *s, const float *logits) {
             find_some_peaks(s, item, 0);
 }
 
+static float lowest_logit(const candidate *candidates, size_t count) {
+    float lowest = FLT_MAX;
+    for (size_t i = 0; i < count; i++)
+        lowest = MR_MIN(lowest, candidates[i].logit);
+    return lowest;
+}
+
+/* After find_peaks, a bar that about twice `k` tokens pass, or none. Their blocks lie in other cores' caches,
+ * and start on their way together. */
+static float hopeful_bar(mr_sampler *s, size_t k) {
+    const size_t blocks = s->vocabulary / SCAN_BLOCK;
+    if (blocks < FOLDS || k > FOLDS / 4)
+        return -INFINITY;
+    float folded[FOLDS];
+    for (size_t i = 0; i < FOLDS; i++)
+        folded[i] = -FLT_MAX;
+    for (const float *peaks = s->peaks; peaks < s->peaks + blocks; peaks += FOLDS) {
+        const size_t width = MR_MIN(FOLDS, (size_t)(s->peaks + blocks - peaks));
+        for (size_t i = 0; i < width; i++)
+            folded[i] = peaks[i] > folded[i] ? peaks[i] : folded[i];
+    }
+    for (size_t i = 0; i < FOLDS; i++)
+        s->candidates[i] = (candidate){folded[i], 1, (moraine_token)i};
+    const float bar = lowest_logit(s->candidates, keep_best(s->candidates, FOLDS, 2 * (double)k + 1));
+    for (size_t block = 0; block < blocks; block++)
+        for (size_t i = 0; s->peaks[block] > bar && i < SCAN_BLOCK; i += 64 / sizeof(float)) {
+            __builtin_prefetch(s->logits + block * SCAN_BLOCK + i);
+            __builtin_prefetch(s->marks + block * SCAN_BLOCK + i);
+        }
+    return bar;
+}
+
 /* After find_peaks, collects candidates that include the best `k` unmarked tokens above `bar`. Once `k` are
  * known, the worst of them is a bar that few blocks of logits pass. */
 static moraine_status scan(mr_sampler *s, const float *logits, const uint64_t *allowed, size_t k, float bar,
@@ -266,9 +253,7 @@ static moraine_status scan(mr_sampler *s, const float *logits, const uint64_t *a
         }
         if (count >= 2 * k) {
             count = keep_best(s->candidates, count, (double)k);
-            bar = FLT_MAX;
-            for (size_t i = 0; i < count; i++)
-                bar = MR_MIN(bar, s->candidates[i].logit);
+            bar = lowest_logit(s->candidates, count);
         }
     }
     *found = count;
@@ -290,6 +275,15 @@ static double weigh(candidate *candidates, size_t count, float temperature) {
     return total;
 }
 
+static uint64_t key_at(const moraine_sampling *sampling, size_t position) {
+    return mr_random_at(mr_random_at(sampling->seed, 0), position);
+}
+
+/* From 0 to just under 1. */
+static double luck_of(uint64_t key, size_t token) {
+    return (double)(int64_t)(mr_random_at(key, token) >> 11) * 0x1p-53;
+}
+
 /* A race: each token arrives after an exponential time, at the rate of its weight. Its luck depends on `key`
  * and its id alone, so the order of the candidates does not matter, and slightly different logits seldom
  * change the winner. */
@@ -300,7 +294,7 @@ static moraine_token draw(const candidate *candidates, size_t count, float min_w
         candidate c = candidates[i];
         if (c.weight < min_weight)
             continue;
-        double uniform = (double)(mr_random_at(key, (uint64_t)c.token) >> 11) * 0x1p-53;
+        double uniform = luck_of(key, (size_t)c.token);
         if (uniform >= soonest * c.weight) /* -log(1 - u) is at least u, which spares most logarithms */
             continue;
         double arrival = -log1p(-uniform) / c.weight;
@@ -318,7 +312,10 @@ static moraine_status shortlist(mr_sampler *s, const moraine_sampling *sampling,
     *count = 0;
     find_peaks(s, logits);
     mark_penalised(s, sampling, history);
-    moraine_status status = scan(s, logits, history->allowed, k, -INFINITY, count, error);
+    const float bar = hopeful_bar(s, k);
+    moraine_status status = scan(s, logits, history->allowed, k, bar, count, error);
+    if (status == MORAINE_OK && *count < k && bar > -INFINITY) /* ties, penalties or the mask took too many */
+        status = scan(s, logits, history->allowed, k, -INFINITY, count, error);
     *count = add_penalised(s, sampling, logits, history->allowed, *count);
     MR_TRY(status);
     if (*count == 0)
@@ -362,7 +359,7 @@ static double weigh_rest(const mr_sampler *s, const float *logits, float bar, fl
 
 /* Without top-k every token would be a candidate, which takes milliseconds. This leaves out those that min-p
  * rules out, or that are so unlikely that all together they fit in what top-p cuts off. `*rest` is their
- * weight. */
+ * weight. No mask applies. */
 static moraine_status longlist(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
                                const mr_history *history, size_t *count, double *rest, moraine_error *error) {
     MR_TRY(shortlist(s, sampling, logits, history, 1, count, error));
@@ -371,9 +368,33 @@ static moraine_status longlist(mr_sampler *s, const moraine_sampling *sampling, 
     const float bar = nextafterf(best + sampling->temperature * logf(least), -INFINITY);
     mark_penalised(s, sampling, history);
     moraine_status status = scan(s, logits, NULL, s->vocabulary, bar, count, error);
-    *rest = sampling->top_p < 1 ? weigh_rest(s, logits, bar, best, sampling->temperature) : 0;
+    *rest = weigh_rest(s, logits, bar, best, sampling->temperature);
     *count = add_penalised(s, sampling, logits, NULL, *count);
     return status;
+}
+
+/* Without top-p either, no sum is needed. This keeps the few that are lucky enough to threaten the best token
+ * in the race. */
+static moraine_status luckylist(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
+                                const mr_history *history, size_t *count, moraine_error *error) {
+    MR_TRY(shortlist(s, sampling, logits, history, 1, count, error));
+    const candidate best = s->candidates[0];
+    const uint64_t key = key_at(sampling, history->count);
+    const double soonest = -log1p(-luck_of(key, (size_t)best.token));
+    mark_penalised(s, sampling, history);
+    size_t found = 0;
+    for (size_t start = 0; start < s->vocabulary; start += SCAN_BLOCK) {
+        const size_t end = MR_MIN(start + SCAN_BLOCK, s->vocabulary);
+        const float peak = end - start == SCAN_BLOCK ? s->peaks[start / SCAN_BLOCK] : best.logit;
+        const float most = expf((MR_MIN(peak, best.logit) - best.logit) / sampling->temperature);
+        if (most < sampling->min_p)
+            continue;
+        for (size_t i = start; i < end; i++)
+            if (luck_of(key, i) <= soonest * most && !s->marks[i] && is_allowed(history->allowed, i))
+                s->candidates[found++] = (candidate){logits[i], 1, (moraine_token)i};
+    }
+    *count = add_penalised(s, sampling, logits, history->allowed, found);
+    return MORAINE_OK;
 }
 
 /* Reorders the candidates, whose weights add up to `total`. */
@@ -383,7 +404,7 @@ static moraine_token pick(candidate *candidates, size_t count, double total, con
         count = keep_best(candidates, count, 0);
     else if (sampling->top_p < 1)
         count = keep_best(candidates, count, total * sampling->top_p);
-    return draw(candidates, count, sampling->min_p, mr_random_at(mr_random_at(sampling->seed, 0), position));
+    return draw(candidates, count, sampling->min_p, key_at(sampling, position));
 }
 
 static const moraine_sampling GREEDY = MORAINE_SAMPLING_INIT;
@@ -396,7 +417,10 @@ moraine_status mr_sampler_choose(mr_sampler *sampler, const moraine_sampling *sa
                                           : sampler->vocabulary,
            count;
     double rest = 0;
-    if (k == sampler->vocabulary && !history->allowed && sampling->temperature >= FLT_MIN)
+    const bool unlimited = k == sampler->vocabulary && sampling->temperature >= FLT_MIN;
+    if (unlimited && sampling->top_p == 1)
+        MR_TRY(luckylist(sampler, sampling, logits, history, &count, error));
+    else if (unlimited && !history->allowed)
         MR_TRY(longlist(sampler, sampling, logits, history, &count, &rest, error));
     else
         MR_TRY(shortlist(sampler, sampling, logits, history, k, &count, error));

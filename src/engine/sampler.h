@@ -6,7 +6,6 @@
 
 #include "base/pool.h"
 
-typedef struct mr_gguf mr_gguf;
 typedef struct mr_sampler mr_sampler;
 
 /* Every token before the one being chosen. `count` is thus the position that keys the draw. */
@@ -16,11 +15,6 @@ typedef struct mr_history {
     size_t prompt_count;     /* the tokens after these were generated */
     const uint64_t *allowed; /* what may follow them, as in moraine_request; NULL allows all */
 } mr_history;
-
-/* Refuses values outside their range, naming them. */
-moraine_status mr_sampling_check(const moraine_sampling *sampling, moraine_error *error);
-/* As moraine_sampling_recommend. */
-void mr_sampling_recommend(const mr_gguf *gguf, bool thinking, moraine_sampling *sampling);
 
 /* `pool`, which may be NULL, shares the reading of a row. */
 moraine_status mr_sampler_new(uint32_t vocabulary, mr_pool *pool, mr_sampler **sampler, moraine_error *error);

@@ -1,5 +1,6 @@
 #include "base/hash.h"
 #include "engine/sampler.h"
+#include "engine/sampling.h"
 #include "format/gguf_builder.h"
 #include "support/testing.h"
 
@@ -287,24 +288,61 @@ static void a_mask_rules_tokens_out_whatever_their_penalties(void **state) {
                      MORAINE_ERROR_FORMAT);
 }
 
-/* A mask that allows everything makes every token a candidate. */
+/* A top-k beyond the vocabulary makes every token a candidate. */
 static void leaving_out_the_unlikely_changes_no_choice(void **state) {
     (void)state;
-    uint64_t all[WORDS / 64 + 1];
-    memset(all, 0xff, sizeof all);
     const moraine_token seen[] = {3, 50, 50, 299};
-    for (uint64_t seed = 0; seed < 4000; seed++) {
-        const moraine_sampling sampling = {.temperature = seed % 3 ? 0.8F : 3,
-                                           .top_p = seed % 5 ? 0.7F : 1,
-                                           .min_p = seed % 2 ? 0.2F : 0,
-                                           .frequency_penalty = -1,
-                                           .repetition_penalty = 1.2F,
-                                           .seed = seed};
+    for (uint64_t seed = 0; seed < 8000; seed++) {
+        moraine_sampling sampling = {.temperature = seed % 3 ? 0.8F : 3,
+                                     .top_p = seed % 5 < 3 ? 0.7F : 1,
+                                     .min_p = seed % 2 ? 0.2F : 0,
+                                     .frequency_penalty = seed % 11 < 5 ? -1 : 1,
+                                     .repetition_penalty = 1.2F,
+                                     .seed = seed};
+        uint64_t mask[WORDS / 64 + 1];
+        for (size_t i = 0; i < MR_COUNT(mask); i++)
+            mask[i] = mr_random_at(~seed, i);
+        const mr_history history = {seen, 4, 1, seed % 13 < 4 ? mask : NULL};
         fill_randomly(logits, WORDS, seed, 6);
         logits[seed % WORDS] = 3 + (float)(seed % 7);
-        assert_int_equal(choose_after(&sampling, (mr_history){seen, 4, 1, NULL}),
-                         choose_after(&sampling, (mr_history){seen, 4, 1, all}));
+        const moraine_token chosen = choose_after(&sampling, history);
+        sampling.top_k = WORDS + 1;
+        assert_int_equal(chosen, choose_after(&sampling, history));
     }
+}
+
+/* The best tokens are where the search starts, so what removes them must send it further. */
+static void top_k_looks_past_ties_penalties_and_masks(void **state) {
+    (void)state;
+    enum { K = 4, SIZE = 40000, RIVALS = 30, APART = 1001, WANTED = 77 };
+    static float row[SIZE];
+    static uint64_t mask[SIZE / 64];
+    moraine_token rivals[RIVALS];
+    memset(mask, 0xff, sizeof mask);
+    for (moraine_token i = 0; i < RIVALS; i++) {
+        rivals[i] = (i + 1) * APART;
+        mask[rivals[i] / 64] &= ~(1ULL << rivals[i] % 64);
+    }
+    mr_sampler *large;
+    assert_ok(mr_sampler_new(SIZE, NULL, &large, &error));
+    const mr_history histories[] = {{0}, {rivals, RIVALS, 0, NULL}, {.allowed = mask}};
+    for (size_t h = 0; h < MR_COUNT(histories); h++) {
+        fill_randomly(row, SIZE, h, 2);
+        for (size_t i = 0; i < RIVALS; i++)
+            row[rivals[i]] = h ? 3 + (float)i / RIVALS : 2.5F;
+        for (size_t i = 1; i <= K; i++)
+            row[i * WANTED] = 2.5F;
+        moraine_sampling sampling = {
+            .temperature = 1, .top_k = K, .top_p = 1, .presence_penalty = 2, .repetition_penalty = 1};
+        uint32_t seen = 0;
+        for (moraine_token token; sampling.seed < 40; sampling.seed++) {
+            assert_ok(mr_sampler_choose(large, &sampling, row, &histories[h], &token, &error));
+            assert_true(token % WANTED == 0 && token <= K * WANTED);
+            seen |= 1U << token / WANTED;
+        }
+        assert_int_equal(seen, (2U << K) - 2);
+    }
+    mr_sampler_free(large);
 }
 
 static void a_guess_from_the_same_logits_is_the_choice(void **state) {
@@ -332,6 +370,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_mask_rules_tokens_out_whatever_their_penalties),
         cmocka_unit_test(leaving_out_the_unlikely_changes_no_choice),
+        cmocka_unit_test(top_k_looks_past_ties_penalties_and_masks),
         cmocka_unit_test(a_guess_from_the_same_logits_is_the_choice),
         cmocka_unit_test(greedy_takes_the_first_of_the_best),
         cmocka_unit_test(draws_follow_the_filtered_distribution),

@@ -1,0 +1,14 @@
+/* The settings of sampling: which are sound, and which the model's authors advise. */
+#ifndef MR_ENGINE_SAMPLING_H
+#define MR_ENGINE_SAMPLING_H
+
+#include "moraine.h"
+
+typedef struct mr_gguf mr_gguf;
+
+/* Refuses values outside their range, naming them. */
+moraine_status mr_sampling_check(const moraine_sampling *sampling, moraine_error *error);
+/* As moraine_sampling_recommend. */
+void mr_sampling_recommend(const mr_gguf *gguf, bool thinking, moraine_sampling *sampling);
+
+#endif

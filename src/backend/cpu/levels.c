@@ -3,6 +3,7 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <stdlib.h>
 
 static bool has_all(unsigned bits, unsigned wanted) {
     return (bits & wanted) == wanted;
@@ -22,7 +23,8 @@ mr_cpu_level mr_cpu_detect(void) {
 
     bool wide = has_all(saved, SAVES_ZMM) && has_all(c, bit_AVX512VNNI) &&
                 has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
-    return wide ? MR_CPU_AVX512 : MR_CPU_AVX2;
+    const char *veto = getenv("MORAINE_NO_AVX512");
+    return wide && !(veto && *veto) ? MR_CPU_AVX512 : MR_CPU_AVX2;
 }
 #else
 mr_cpu_level mr_cpu_detect(void) {

@@ -151,11 +151,10 @@ static void test_gpu(survey *s, uint32_t index, const moraine_options *options, 
     mr_device_info card;
     moraine_error refusal;
     if (mr_device_probe(index, &card, &refusal) != MORAINE_OK ||
-        mr_selftest_run(index, NULL, NULL, test, &refusal) != MORAINE_OK) {
+        mr_selftest_renew(index, &card, options, test, &refusal) != MORAINE_OK) {
         gpu->refusal = keep(s, refusal.message);
         return;
     }
-    mr_selftest_remember(&card, &test->verdict, options);
     list_checks(s, test, gpu);
     const char *fault = test->fast.fault.message[0]   ? test->fast.fault.message
                         : mr_checks_pass(&test->fast) ? test->launches.fault.message

@@ -23,12 +23,16 @@ void mr_fallbacks_name(unsigned fallbacks, char *text, size_t bytes) {
     }
 }
 
-void mr_selftest_remember(const mr_device_info *card, const mr_verdict *verdict,
-                          const moraine_options *options) {
+moraine_status mr_selftest_renew(uint32_t index, const mr_device_info *card, const moraine_options *options,
+                                 mr_selftest *test, moraine_error *error) {
+    const mr_verdict before = mr_verdict_load(options->state_directory, mr_verdict_key(card));
+    const moraine_status status = mr_selftest_run(index, &before, options->state_directory, test, error);
+    const mr_verdict *verdict = status == MORAINE_OK ? &test->verdict : &before;
     moraine_error unsaved;
     if (mr_verdict_save(options->state_directory, mr_verdict_key(card), verdict, &unsaved) != MORAINE_OK)
         mr_notice(options, "the GPU's self-test will be repeated, because its result is not saved: %s",
                   unsaved.message);
+    return status;
 }
 
 static moraine_status find_verdict(uint32_t index, const mr_device_info *card, const moraine_options *options,
@@ -40,11 +44,10 @@ static moraine_status find_verdict(uint32_t index, const mr_device_info *card, c
     mr_selftest *test = malloc(sizeof *test);
     if (!test)
         return mr_fail_memory(error, "the self-test");
-    const moraine_status status = mr_selftest_run(index, verdict, options->state_directory, test, error);
+    const moraine_status status = mr_selftest_renew(index, card, options, test, error);
     if (status == MORAINE_OK)
         *verdict = test->verdict;
     free(test);
-    mr_selftest_remember(card, verdict, options);
     MR_TRY(status);
     return mr_progress(options, "testing the GPU", 1, 1, error);
 }

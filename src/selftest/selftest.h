@@ -20,9 +20,10 @@ typedef struct mr_selftest {
  * ends meanwhile, which the caller must then replace. */
 moraine_status mr_selftest_run(uint32_t index, const mr_verdict *before, const char *state_directory,
                                mr_selftest *test, moraine_error *error);
-/* Keeps the verdict in the options' `state_directory`, or gives a notice. */
-void mr_selftest_remember(const mr_device_info *card, const mr_verdict *verdict,
-                          const moraine_options *options);
+/* Runs the test, from the start unless the last one was cut short, and keeps the verdict in the options'
+ * `state_directory`, or gives a notice. If the test cannot be made, the old verdict stands. */
+moraine_status mr_selftest_renew(uint32_t index, const mr_device_info *card, const moraine_options *options,
+                                 mr_selftest *test, moraine_error *error);
 
 /* Fails, with the remedy, unless the verdict lets the card be used. */
 moraine_status mr_selftest_admit(const mr_device_info *card, const mr_verdict *verdict, moraine_error *error);

@@ -182,11 +182,23 @@ static void a_crash_outlasts_its_context(void **state) {
     assert_true(faulty_has_launched("project_any") && !faulty_has_launched("project_few"));
 }
 
-static void start_and_die(const char *kernel) {
+static moraine_status start(void) {
+    return open_tested(&(mr_device *){0}, NULL);
+}
+
+static moraine_status examine(void) {
+    const moraine_options options = options_here();
+    moraine_machine *machine = NULL;
+    const moraine_status status = moraine_machine_examine(&options, NULL, &machine, NULL);
+    moraine_machine_free(machine);
+    return status;
+}
+
+static void die_in(moraine_status (*work)(void), const char *kernel) {
     const pid_t child = fork();
     if (child == 0) {
         faulty_install(&RADEON, (faults){.fatal = kernel});
-        _exit(open_tested(&(mr_device *){0}, NULL) == MORAINE_OK ? 0 : 1);
+        _exit(work() == MORAINE_OK ? 0 : 1);
     }
     int status = 0;
     assert_int_equal(waitpid(child, &status, 0), child);
@@ -197,13 +209,22 @@ static void start_and_die(const char *kernel) {
 static void a_crash_ends_the_process(void **state) {
     (void)state;
     faulty_install(&RADEON, (faults){0});
-    start_and_die("project_few");
+    die_in(start, "project_few");
     assert_int_equal(mr_verdict_load(options_here().state_directory, card_key()).outcome, MR_CUT_SHORT);
-    start_and_die("portable_");
+    die_in(start, "portable_");
     moraine_error refusal;
     assert_int_equal(open_tested(&(mr_device *){0}, &refusal), MORAINE_ERROR_DEVICE);
     assert_contains(refusal.message, "even with the portable kernels (the program was ended while it tested");
     assert_int_equal(mr_sim_count().kernels_run, 0);
+}
+
+/* Otherwise the owner of such a card could never get a report. */
+static void a_second_examination_leaves_out_what_ended_the_first(void **state) {
+    (void)state;
+    die_in(examine, "project_few");
+    faulty_install(&RADEON, (faults){.crashing = "portable_", .stays_down = true});
+    assert_int_equal(examine(), MORAINE_OK);
+    assert_true(faulty_has_launched("project_any") && !faulty_has_launched("project_few"));
 }
 
 static void full_vram_is_no_verdict(void **state) {
@@ -222,7 +243,8 @@ static void full_vram_is_no_verdict(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        TEST(a_crash_ends_the_process), /* first: it forks, so there must be no threads */
+        TEST(a_crash_ends_the_process), /* these two first: they fork, so there must be no threads */
+        TEST(a_second_examination_leaves_out_what_ended_the_first),
         TEST(a_sound_card_runs_every_kernel_once),
         TEST(wrong_lane_layout),
         TEST(wrong_decode_kernel_and_stale_graphs),

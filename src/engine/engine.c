@@ -14,10 +14,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { LOADING_ATTEMPTS = 3 };
 #define DEFAULT_CACHE_DISK (20 * MR_GIB)
-#define TIERS_SECONDS                                                                                        \
-    5 /* between two surveys of the page cache, which take a system call for each expert                     \
-       */
+/* Between two surveys of the page cache, which take a system call for each expert. */
+#define TIERS_SECONDS 5
 
 /* Leaves `*path` NULL if nothing is to be kept. */
 static moraine_status name_state(const moraine_options *options, const char *folder, uint64_t fingerprint,
@@ -121,11 +121,21 @@ static void unload(moraine_engine *engine) {
 static moraine_status open_on(void *context, const moraine_options *options, mr_hardware hardware,
                               const mr_lineup *lineup, moraine_error *error) {
     moraine_engine *engine = context;
-    engine->callbacks = (moraine_options){.user = options->user, .notice = options->notice};
-    moraine_status status = load(engine, options, hardware, lineup, error);
-    if (status != MORAINE_OK)
+    for (int attempt = 1;; attempt++) {
+        engine->callbacks = (moraine_options){.user = options->user, .notice = options->notice};
+        const moraine_status status = load(engine, options, hardware, lineup, error);
+        if (status == MORAINE_OK)
+            return MORAINE_OK;
+        const bool starved = engine->watch.starved;
         unload(engine);
-    return status;
+        if (!starved)
+            return status;
+        if (attempt == LOADING_ATTEMPTS)
+            return mr_fail(error, MORAINE_ERROR_MEMORY,
+                           "other programs keep taking the RAM while the model loads: close some, or set a "
+                           "lower --ram");
+        mr_notice(options, "other programs have taken RAM, so the loading starts again with a new plan");
+    }
 }
 
 moraine_status moraine_engine_open(const moraine_model *model, const moraine_options *options,

@@ -33,7 +33,6 @@ static void post_loading(moraine_engine *engine) {
     for (uint32_t place = 0; place < lineup->count; place++)
         ram += lineup->gpus[place].vram_in_ram ? mr_plan_of_card(&engine->plan, place)->vram_bytes : 0;
     mr_ledger_post(&engine->watch.ledger, mr_less(ram, engine->watch.ram_read), lineup, vram);
-    engine->watch.looked_at = mr_seconds();
 }
 
 static bool on_progress(void *user, const char *stage, uint64_t done, uint64_t total) {
@@ -43,8 +42,15 @@ static bool on_progress(void *user, const char *stage, uint64_t done, uint64_t t
         watch->ram_read += mr_less(done, watch->stage_done);
         watch->stage_done = done < total ? done : 0; /* the next GPU's experts count from 0 again */
     }
-    if (watch->ledger.joined && mr_seconds() - watch->looked_at >= LOADING_LOOK_SECONDS)
-        post_loading(engine);
+    if (mr_seconds() - watch->looked_at >= LOADING_LOOK_SECONDS) {
+        watch->looked_at = mr_seconds();
+        if (watch->ledger.joined)
+            post_loading(engine);
+        /* A milder shortage is met by shrinking the caches, once there are any. */
+        watch->starved |= mr_quota_find().ram_available < (uint64_t)watch->ram.low / 2;
+    }
+    if (watch->starved)
+        return false;
     return !watch->callbacks.progress || watch->callbacks.progress(watch->callbacks.user, stage, done, total);
 }
 

@@ -16,12 +16,14 @@ typedef struct mr_watch {
     /* While loading. */
     moraine_options callbacks;
     uint64_t ram_read, stage_done;
+    bool starved; /* it was cancelled, because other programs have taken the RAM that the plan counts on */
 } mr_watch;
 
 /* Measures the RAM again, and takes what other engines have claimed out of `host` and `lineup`. */
 void mr_watch_deduct(const mr_ledger *ledger, const moraine_options *options, mr_hardware *host,
                      mr_lineup *lineup);
-/* Claims the engine's plan. Returns the options to load with, whose callbacks keep the claim up to date. */
+/* Claims the engine's plan. Returns the options to load with, whose callbacks keep the claim up to date, and
+ * cancel the loading before RAM runs out. */
 moraine_options mr_watch_claim(moraine_engine *engine, const moraine_options *options,
                                const mr_hardware *host);
 /* Once the engine is loaded, and between passes. It does something once a second. */

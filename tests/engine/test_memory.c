@@ -2,6 +2,7 @@
  */
 #include "base/os_disk.h"
 #include "base/os_shared.h"
+#include "base/quota.h"
 #include "engine/handles.h"
 #include "pico.h"
 #include "sim/sim.h"
@@ -309,6 +310,38 @@ static void vram_that_others_take_during_the_loading_shrinks_the_cache(void **st
     moraine_engine_close(engine);
 }
 
+/* The linker sends the engine here. While `greedy_loads` lasts, there is no RAM once a card is being filled.
+ */
+static int greedy_loads;
+mr_quota real_quota(void) __asm__("__real_mr_quota_find");
+mr_quota crowded_quota(void) __asm__("__wrap_mr_quota_find");
+
+mr_quota crowded_quota(void) {
+    mr_quota quota = real_quota();
+    if (greedy_loads && mr_sim_count().vram_bytes) {
+        greedy_loads--;
+        quota.ram_available = 0;
+    }
+    return quota;
+}
+
+static void ram_that_others_take_during_the_loading_stops_it(void **state) {
+    (void)state;
+    const moraine_options options = options_for((mr_sim_config){0});
+    greedy_loads = 2;
+    moraine_engine *engine = open_engine(options);
+    assert_int_equal(greedy_loads, 0);
+    assert_mentions(notices, "the loading starts again");
+    say_hello(engine);
+    moraine_engine_close(engine);
+
+    greedy_loads = 3;
+    moraine_error refusal;
+    assert_int_equal(moraine_engine_open(model, &options, &engine, &refusal), MORAINE_ERROR_MEMORY);
+    assert_mentions(refusal.message, "keep taking the RAM");
+    assert_int_equal(mr_sim_count().vram_bytes + mr_sim_count().pinned_bytes, 0);
+}
+
 static void conversations_give_ram_back_before_experts(void **state) {
     (void)state;
     moraine_options options = options_for((mr_sim_config){0});
@@ -350,6 +383,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_step_gives_vram_back_and_answers_stay_the_same),
         cmocka_unit_test(the_whole_context_stays_after_vram_has_gone_back),
         cmocka_unit_test(vram_that_others_take_during_the_loading_shrinks_the_cache),
+        cmocka_unit_test(ram_that_others_take_during_the_loading_stops_it),
         cmocka_unit_test(conversations_give_ram_back_before_experts),
     };
     if (argc > 1)

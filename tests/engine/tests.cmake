@@ -3,3 +3,5 @@ mr_add_test(engine/example sh -ec [[
   echo "$answers"
   test "$answers" = "$(printf '17 + 25 = 42\n3, 4, 5, 6')"
 ]] $<TARGET_FILE:example_answers>)
+
+target_link_options(test_engine_memory PRIVATE LINKER:--wrap=mr_quota_find)

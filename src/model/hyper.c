@@ -160,6 +160,22 @@ static moraine_status check_constants(const mr_gguf *gguf, const mr_dims *dims, 
     return MORAINE_OK;
 }
 
+moraine_status mr_hyper_check_pictures(const mr_gguf *gguf, moraine_error *error) {
+    static const int64_t sections[] = {11, 11, 10,
+                                       0}; /* of the angles: for time, rows, columns and nothing */
+    const key_name key = key_of(gguf, "rope.dimension_sections");
+    if (!mr_gguf_has(gguf, key.text))
+        return MORAINE_OK;
+    mr_gguf_integers list;
+    MR_TRY(get_list(gguf, key.text, 3, MR_COUNT(sections), &list, error));
+    for (uint32_t i = 0; i < list.count; i++)
+        if (mr_gguf_integer_at(&list, i) != sections[i])
+            return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                           "%s: %s has %" PRId64 ", and pictures need 11, 11, 10, 0" OTHER_RELEASE,
+                           mr_gguf_path(gguf), key.text, mr_gguf_integer_at(&list, i));
+    return MORAINE_OK;
+}
+
 static moraine_status read_trunk(const mr_gguf *gguf, mr_dims *dims, moraine_error *error) {
     uint32_t blocks, drafts = 0;
     MR_TRY(get_size(gguf, KEY("block_count"), 1, MAX_LAYERS, &blocks, error));

@@ -8,6 +8,8 @@
 bool mr_hyper_runs(mr_text architecture);
 /* Fills `model->hash`, the dimensions, and the layers with their kinds but no weights. */
 moraine_status mr_hyper_read(mr_model *model, moraine_error *error);
+/* Checks that a model turns a picture's tokens as rotation.h does. Text is the same either way. */
+moraine_status mr_hyper_check_pictures(const mr_gguf *gguf, moraine_error *error);
 /* Whether a model's keys speak of draft layers. */
 bool mr_hyper_has_draft(const mr_gguf *gguf);
 /* Checks by its keys that `gguf` holds a draft layer for the model. Fails with MORAINE_ERROR_ARGUMENT if it

@@ -3,6 +3,7 @@
 #include "base/path.h"
 #include "model/bind.h"
 #include "model/builtin.h"
+#include "model/hyper.h"
 
 #include <stdlib.h>
 
@@ -76,6 +77,7 @@ static moraine_status check_half(const mr_gguf *gguf, const char *key, moraine_e
 static moraine_status fill(const mr_model *model, mr_mmproj *mmproj, moraine_error *error) {
     mr_vision *v = &mmproj->vision;
     MR_TRY(check_kind(model, mmproj->gguf, v, error));
+    MR_TRY(mr_hyper_check_pictures(model->gguf, error));
     MR_TRY(read_sizes(mmproj->gguf, v, error));
     MR_TRY(check_half(mmproj->gguf, KEY("image_mean"), error));
     MR_TRY(check_half(mmproj->gguf, KEY("image_std"), error));

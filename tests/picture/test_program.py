@@ -217,6 +217,16 @@ class CommandLine(ProgramTest):
         edited = renamed[:-64] + bytes([renamed[-64] ^ 1]) + renamed[-63:]
         self.assertLess(self.report(*asking(edited))["timings"]["cache_n"], 5)
 
+    def test_a_model_that_turns_pictures_otherwise_takes_none(self):
+        usual = struct.pack("<4i", 11, 11, 10, 0)
+        first, _ = (
+            self.write(shard.name, shard.read_bytes().replace(usual, struct.pack("<4i", 16, 8, 8, 0)))
+            for shard in SHARDS
+        )
+        seeing = ("--mmproj", MMPROJ, "--image", GOLDEN / CIRCLE["image"])
+        self.refused(1, "rope.dimension_sections has 16", "run", first, *CPU, *seeing, "-p", QUESTION)
+        self.assertIn("42", self.output("run", first, *CPU, *PLAIN, "-p", "What is 17 + 25?"))
+
     def test_the_encoder_is_found_beside_the_model(self):
         model = self.copy_model("release/IQ3_S")
         self.assertIsNone(self.encoder_of(model))

@@ -56,20 +56,36 @@ MR_INLINE vf v_block_halves(const uint8_t *p, size_t stride, int lanes) {
         _mm_shuffle_epi8(all, _mm_setr_epi32(0x01000100, 0x05040504, 0x09080908, 0x0d0c0d0c)));
 }
 
-/* Gathers are slow on AMD, and on Intel since Downfall. Loads that broadcast need no arithmetic unit. */
-MR_INLINE void spill(vu index, uint32_t at[LANES]) {
-    memcpy(at, &index, sizeof index);
-    __asm__("" : "+m"(*(uint32_t(*)[LANES])at)); /* or the compiler extracts each lane instead */
+/* Gathers are slow on AMD, and on Intel since Downfall. So the indices go through memory to scalar registers,
+ * and each entry is a load that broadcasts, which needs no arithmetic unit. */
+MR_INLINE void v_prepare_lookup(vu first, vu second, vu pair[2]) {
+    pair[0] = first | second << 16;
+    __asm__ volatile("" : "+m"(pair[0])); /* or the compiler extracts each lane instead */
 }
 
-MR_INLINE vu v_lookup_32(const uint32_t *table, vu index) {
-    uint32_t at[LANES];
-    spill(index, at);
+MR_INLINE void split_pairs(const vu *pairs, uint32_t low[LANES], uint32_t high[LANES]) {
+    MR_UNROLL
+    for (size_t i = 0; i < LANES; i++) {
+        uint32_t pair = read_u32((const uint8_t *)pairs + 4 * i);
+        __asm__("" : "+r"(pair)); /* one load for both */
+        low[i] = pair & 0xffff;
+        high[i] = pair >> 16;
+    }
+}
+
+MR_INLINE vu lookup_eight(const uint32_t *table, const uint32_t at[LANES]) {
     __m256i a = _mm256_blend_epi32(broadcast_32(table + at[0]), broadcast_32(table + at[1]), 0x02);
     __m256i b = _mm256_blend_epi32(broadcast_32(table + at[2]), broadcast_32(table + at[3]), 0x08);
     __m256i c = _mm256_blend_epi32(broadcast_32(table + at[4]), broadcast_32(table + at[5]), 0x20);
     __m256i d = _mm256_blend_epi32(broadcast_32(table + at[6]), broadcast_32(table + at[7]), 0x80);
     return (vu)_mm256_blend_epi32(_mm256_blend_epi32(a, b, 0x0c), _mm256_blend_epi32(c, d, 0xc0), 0xf0);
+}
+
+MR_INLINE void v_lookup_32(const uint32_t *table, const vu pair[2], vu out[2]) {
+    uint32_t at[2][LANES];
+    split_pairs(pair, at[0], at[1]);
+    out[0] = lookup_eight(table, at[0]);
+    out[1] = lookup_eight(table, at[1]);
 }
 
 /* The entries of lanes 0, 1, 4 and 5. */
@@ -81,13 +97,16 @@ MR_INLINE __m256 lookup_four(const uint64_t *table, const uint32_t *at) {
     return (__m256)_mm256_blend_epi32(_mm256_blend_epi32(a, b, 0x0c), _mm256_blend_epi32(c, d, 0xc0), 0xf0);
 }
 
-MR_INLINE void v_lookup_64(const uint64_t *table, vu index, vu out[2]) {
-    uint32_t at[LANES];
-    spill(index, at);
-    __m256 first = lookup_four(table, at);
-    __m256 second = lookup_four(table, at + 2);
-    out[0] = (vu)_mm256_shuffle_ps(first, second, 0x88);
-    out[1] = (vu)_mm256_shuffle_ps(first, second, 0xdd);
+MR_INLINE void v_lookup_64(const uint64_t *table, const vu pair[2], vu out[4]) {
+    uint32_t at[2][LANES];
+    split_pairs(pair, at[0], at[1]);
+    MR_UNROLL
+    for (size_t k = 0; k < 2; k++) {
+        __m256 first = lookup_four(table, at[k]);
+        __m256 second = lookup_four(table, at[k] + 2);
+        out[2 * k] = (vu)_mm256_shuffle_ps(first, second, 0x88);
+        out[2 * k + 1] = (vu)_mm256_shuffle_ps(first, second, 0xdd);
+    }
 }
 
 MR_INLINE vf v_load_f16(const void *p) {

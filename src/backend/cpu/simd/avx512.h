@@ -70,17 +70,30 @@ MR_INLINE __m512 gather_64(const uint64_t *table, vu index) {
                                                table, 8);
 }
 
-MR_INLINE vu v_lookup_32(const uint32_t *table, vu index) {
+MR_INLINE vu gather_32(const uint32_t *table, vu index) {
     return (vu)_mm512_mask_i32gather_epi32(_mm512_setzero_si512(), every_lane(), (__m512i)index, table, 4);
 }
 
-MR_INLINE void v_lookup_64(const uint64_t *table, vu index, vu out[2]) {
-    vu wide[2];
-    v_zip_32(index, v_splat(0), wide);
-    __m512 first = gather_64(table, wide[0]);
-    __m512 second = gather_64(table, wide[1]);
-    out[0] = (vu)_mm512_shuffle_ps(first, second, 0x88);
-    out[1] = (vu)_mm512_shuffle_ps(first, second, 0xdd);
+MR_INLINE void v_prepare_lookup(vu first, vu second, vu pair[2]) {
+    pair[0] = first;
+    pair[1] = second;
+}
+
+MR_INLINE void v_lookup_32(const uint32_t *table, const vu pair[2], vu out[2]) {
+    out[0] = gather_32(table, pair[0]);
+    out[1] = gather_32(table, pair[1]);
+}
+
+MR_INLINE void v_lookup_64(const uint64_t *table, const vu pair[2], vu out[4]) {
+    MR_UNROLL
+    for (size_t k = 0; k < 2; k++) {
+        vu wide[2];
+        v_zip_32(pair[k], v_splat(0), wide);
+        __m512 first = gather_64(table, wide[0]);
+        __m512 second = gather_64(table, wide[1]);
+        out[2 * k] = (vu)_mm512_shuffle_ps(first, second, 0x88);
+        out[2 * k + 1] = (vu)_mm512_shuffle_ps(first, second, 0xdd);
+    }
 }
 
 MR_INLINE vf v_load_f16(const void *p) {

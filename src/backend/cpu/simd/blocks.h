@@ -8,7 +8,7 @@
 #ifndef MR_BACKEND_CPU_SIMD_BLOCKS_H
 #define MR_BACKEND_CPU_SIMD_BLOCKS_H
 
-#include "backend/cpu/simd/unpack.h"
+#include "backend/cpu/simd/codebooks.h"
 
 /* An input is scale * code. */
 typedef struct input_step {
@@ -92,6 +92,7 @@ MR_INLINE vf add_scaled(code_kind kind, vs codes_dot, const weight_step *w, cons
 
 /* Known when compiling. A unit is a block or a step, whichever is longer. */
 typedef struct format {
+    mr_type type;
     code_kind kind;
     size_t unit_steps, unit_bytes;
 } format;
@@ -100,7 +101,7 @@ enum { MAX_UNIT_BYTES = 256 / 32 * 34 };
 
 MR_INLINE format format_of(mr_type type, size_t block_values, size_t block_bytes) {
     size_t unit = MR_MAX(block_values, STEP);
-    return (format){kind_of(type), unit / STEP, unit / block_values * block_bytes};
+    return (format){type, kind_of(type), unit / STEP, unit / block_values * block_bytes};
 }
 
 /* The unit at byte `at` of a row that has at least one. */
@@ -121,9 +122,12 @@ MR_INLINE void multiply_one(format f, unpacker *unpack, const mr_product *produc
         vf sum = {0};
         for (size_t at = 0; at < row_bytes; at += f.unit_bytes) {
             const uint8_t *unit = reach_unit(f, row, row_bytes, at, product->long_run);
+            block_indices indices;
+            find_indices(f.type, unit, &indices);
             MR_UNROLL
             for (size_t half = 0; half < f.unit_steps; half++) {
                 weight_step w;
+                look_up_entries(f.type, &indices, half, w.codes);
                 unpack(unit, half, &w);
                 sum = add_scaled(f.kind, v_dot(f.kind, w.codes, x->codes), &w, x, sum);
                 x++;
@@ -144,9 +148,12 @@ MR_INLINE void unpack_row(format f, unpacker *unpack, const uint8_t *row, size_t
     }
     for (size_t at = 0; at < row_bytes; at += f.unit_bytes) {
         const uint8_t *unit = reach_unit(f, row, row_bytes, at, false);
+        block_indices indices;
+        find_indices(f.type, unit, &indices);
         MR_UNROLL
         for (size_t half = 0; half < f.unit_steps; half++) {
             weight_step w;
+            look_up_entries(f.type, &indices, half, w.codes);
             unpack(unit, half, &w);
             *out++ = w;
         }

@@ -224,7 +224,8 @@ MR_INLINE void unpack_Q6_K(const uint8_t *b, size_t half, weight_step *w) {
     set_scale(w, half_at(b + 208) * v_to_floats((vu)scale), 32);
 }
 
-/* ---- Blocks of 256 values from a codebook ---- */
+/* ---- Blocks of 256 values from a codebook ----
+ * Their unpackers find the entries in `codes` already: see codebooks.h. */
 
 /* `signs` has a bit for each of the lane's 16 values. The sub-scale n stands for 2n + 1. The codebook's
  * values are below `bias`, which makes them unsigned, as those multiply faster. */
@@ -253,57 +254,33 @@ MR_INLINE void finish_xxs(weight_step *w, vu word, vf scale) {
     finish_signed(w, with_parity(sevens, sevens >> 7), scale, word >> 28);
 }
 
-MR_INLINE void look_up_pair(const uint64_t *codebook, vu first, vu second, vu codes[4]) {
-    v_lookup_64(codebook, first, codes);
-    v_lookup_64(codebook, second, codes + 2);
-}
-
 MR_INLINE void unpack_IQ2_XXS(const uint8_t *b, size_t half, weight_step *w) {
-    vu pairs = v_load(b + 2 + 32 * half);
-    vu index = v_pick_lanes(pairs, v_lanes() & 2) >> (v_lanes() % 2 * 16);
-    look_up_pair(mr_codebook_iq2_xxs, index & 255, index >> 8 & 255, w->codes);
-    finish_xxs(w, v_pick_lanes(pairs, v_lanes() | 1), half_at(b) * 0.125f);
+    finish_xxs(w, v_pick_lanes(v_load(b + 2 + 32 * half), v_lanes() | 1), half_at(b) * 0.125f);
 }
 
 MR_INLINE void unpack_IQ2_XS(const uint8_t *b, size_t half, weight_step *w) {
     vu words = v_load(b + 2 + 32 * half);
-    look_up_pair(mr_codebook_iq2_xs, words & 511, words >> 16 & 511, w->codes);
     finish_signed(w, with_parity(words >> 9, words >> 25), half_at(b) * 0.125f,
                   group_nibbles(b + 58, 8, groups_of(half)));
 }
 
 MR_INLINE void unpack_IQ2_S(const uint8_t *b, size_t half, weight_step *w) {
-    vu t = groups_of(half);
-    vu low = v_words(b + 2 + 16 * half);
-    vu high = group_nibbles(b + 66, 0, t);
-    look_up_pair(mr_codebook_iq2_s, (low & 255) | (high & 3) << 8, low >> 8 | (high & 12) << 6, w->codes);
-    finish_signed(w, v_words(b + 34 + 16 * half), half_at(b) * 0.125f, group_nibbles(b + 66, 8, t));
+    finish_signed(w, v_words(b + 34 + 16 * half), half_at(b) * 0.125f,
+                  group_nibbles(b + 66, 8, groups_of(half)));
 }
 
 MR_INLINE void unpack_IQ3_XXS(const uint8_t *b, size_t half, weight_step *w) {
-    vu index = v_load(b + 2 + 32 * half);
-    MR_UNROLL
-    for (int k = 0; k < 4; k++)
-        w->codes[k] = v_lookup_32(mr_codebook_iq3_xxs, index >> 8 * k & 255);
     finish_xxs(w, v_pick_dwords(b + 66, groups_of(half) / 2), half_at(b) * 0.25f);
 }
 
 MR_INLINE void unpack_IQ3_S(const uint8_t *b, size_t half, weight_step *w) {
-    vu t = groups_of(half);
-    vu low = v_load(b + 2 + 32 * half);
-    vu high = group_nibbles(b + 66, 0, t);
-    MR_UNROLL
-    for (int k = 0; k < 4; k++)
-        w->codes[k] = v_lookup_32(mr_codebook_iq3_s, (low >> 8 * k & 255) | (high << (8 - k) & 256));
-    finish_biased(w, v_words(b + 74 + 16 * half), half_at(b), v_splat(read_u32(b + 106)) >> (t / 2 * 4) & 15,
-                  16);
+    vu sub_scale = v_splat(read_u32(b + 106)) >> (groups_of(half) / 2 * 4) & 15;
+    finish_biased(w, v_words(b + 74 + 16 * half), half_at(b), sub_scale, 16);
 }
 
-/* Each of the lane's two entries has three high index bits, and a bit that picks -1/8 over +1/8 as the shift
- * of its values. Codes are in eighths, plus 9. */
-MR_INLINE void unpack_iq1(vu low, const vu high[2], const vu lowered[2], vf scale, vu sub_scale,
-                          weight_step *w) {
-    look_up_pair(mr_codebook_iq1, (low & 255) | (high[0] & 7) << 8, low >> 8 | (high[1] & 7) << 8, w->codes);
+/* Each of the lane's two entries has a bit that picks -1/8 over +1/8 as the shift of its values. Codes are in
+ * eighths, plus 9. */
+MR_INLINE void finish_iq1(const vu lowered[2], vf scale, vu sub_scale, weight_step *w) {
     MR_UNROLL
     for (int k = 0; k < 4; k++)
         w->codes[k] = (vu)((vb)w->codes[k] + 1) << 3 | (((lowered[k / 2] & 1) - 1) & 0x02020202);
@@ -315,11 +292,8 @@ MR_INLINE vu pick_words(const uint8_t *p, vu index) {
 }
 
 MR_INLINE void unpack_IQ1_S(const uint8_t *b, size_t half, weight_step *w) {
-    vu t = groups_of(half);
-    vu word = pick_words(b + 34, t / 2);
-    vu high = word >> (t % 2 * 6);
-    unpack_iq1(v_words(b + 2 + 16 * half), (vu[]){high, high >> 3}, (vu[]){word >> 15, word >> 15},
-               half_at(b), word >> 12, w);
+    vu word = pick_words(b + 34, groups_of(half) / 2);
+    finish_iq1((vu[]){word >> 15, word >> 15}, half_at(b), word >> 12, w);
 }
 
 MR_INLINE void unpack_IQ1_M(const uint8_t *b, size_t half, weight_step *w) {
@@ -329,8 +303,8 @@ MR_INLINE void unpack_IQ1_M(const uint8_t *b, size_t half, weight_step *w) {
     MR_UNROLL
     for (int k = 0; k < 4; k++)
         scale |= (unsigned)(b[49 + 2 * k] >> 4) << 4 * k;
-    unpack_iq1(v_words(b + 16 * half), (vu[]){high, high >> 4}, (vu[]){high >> 3, high >> 7},
-               v_splat_half((uint16_t)scale), pick_words(b + 40, 4 + t / 4) >> (t % 4 * 3), w);
+    finish_iq1((vu[]){high >> 3, high >> 7}, v_splat_half((uint16_t)scale),
+               pick_words(b + 40, 4 + t / 4) >> (t % 4 * 3), w);
 }
 
 /* ---- What each type's unpacker gives ---- */

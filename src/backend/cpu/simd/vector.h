@@ -49,9 +49,12 @@ MR_INLINE vu v_pick_dwords(const void *p, vu index);
 MR_INLINE vu v_block_dwords(const uint8_t *p, size_t stride);
 /* The f16 that starts each block of `stride` bytes, in 2 or 4 lanes. May read all of those blocks. */
 MR_INLINE vf v_block_halves(const uint8_t *p, size_t stride, int lanes);
-MR_INLINE vu v_lookup_32(const uint32_t *table, vu index);
-/* The entries' low halves, and their high halves. */
-MR_INLINE void v_lookup_64(const uint64_t *table, vu index, vu out[2]);
+/* Leaves two vectors of 16-bit indices at `pair`, in the form that the look-ups below want. Those are faster
+ * if other work comes between. */
+MR_INLINE void v_prepare_lookup(vu first, vu second, vu pair[2]);
+MR_INLINE void v_lookup_32(const uint32_t *table, const vu pair[2], vu out[2]);
+/* The low and the high halves of the first entries, and then of the second. */
+MR_INLINE void v_lookup_64(const uint64_t *table, const vu pair[2], vu out[4]);
 MR_INLINE vf v_load_f16(const void *p);
 MR_INLINE vf v_load_bf16(const void *p);
 MR_INLINE vf v_load_i8(const void *p);

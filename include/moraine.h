@@ -368,6 +368,7 @@ typedef struct moraine_machine {
 /* What the system and the drivers say, without measuring anything. */
 moraine_status moraine_machine_describe(moraine_machine **machine, moraine_error *error);
 /* Also measures speeds, gives each GPU the self-test afresh, and lists the problems, all in a few seconds.
+ * If the last self-test ended its process, this one leaves out the part that did, once.
  * `disk` is a large file to read, or a folder in which to write one for the while; NULL leaves the disk out.
  * Of the options it uses the callbacks, `state_directory`, and `devices`, which may rule out the GPUs.
  * No engine may be open. */

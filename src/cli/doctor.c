@@ -75,7 +75,7 @@ const mr_command mr_doctor_command = {
     .details =
         "Lists the processor, RAM, disk, limits and GPUs, measures their speeds, gives each GPU the "
         "self-test\n"
-        "afresh, and names a remedy for each problem. The report is fit to paste into a bug report. The disk "
+        "again, and names a remedy for each problem. The report is fit to paste into a bug report. The disk "
         "is\n"
         "that of MODEL, or else of the downloads. The exit status is 1 if a GPU cannot be used.\n"
         "With --calibrate, it also runs MODEL for a minute or so, and saves what the self-tuning learns.\n"

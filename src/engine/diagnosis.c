@@ -170,8 +170,9 @@ static void judge_gpu(visit *v, uint32_t index, bool any_usable) {
     if (gpu->fallbacks)
         report(
             v, "gpu",
-            "GPU %u fails part of the self-test, so it runs more slowly, with %s. Update its driver; if that "
-            "does not help, please report all that `moraine doctor` prints",
+            "GPU %u fails part of the self-test, so it runs more slowly, with %s. Update its driver, and run "
+            "`moraine doctor` again, which retries that part; if it still fails, please report all that it "
+            "prints",
             index, gpu->fallbacks);
     if (gpu->pin_failure)
         report(v, "limits", "%s. Experts then reach GPU %u more slowly. %s", gpu->pin_failure, index,

@@ -12,6 +12,7 @@
 enum { ALL_PORTABLE = MR_GENERAL_DECODE | MR_PORTABLE_PROMPTS | MR_PORTABLE_ATTENTION };
 #define CLOCK_SECONDS 0.02
 #define CLOCK_TOLERANCE 0.25
+#define LEAST_SECONDS 1e-6 /* 0 would mean that there is no result */
 
 typedef struct tester {
     uint32_t index;
@@ -147,7 +148,8 @@ static void conclude(mr_verdict *verdict, const mr_checks *checks) {
 static void leave_word(const tester *t, mr_verdict verdict, mr_outcome outcome, const char *tested) {
     if (!t->state_directory)
         return;
-    verdict.outcome = outcome;
+    verdict.outcome = (uint16_t)outcome;
+    verdict.presumed = 1;
     if (!verdict.failure[0])
         snprintf(verdict.failure, sizeof verdict.failure, "the program was ended while it tested %s", tested);
     mr_verdict_save(t->state_directory, mr_verdict_key(mr_device_describe(t->device)), &verdict, NULL);
@@ -157,7 +159,8 @@ static void leave_word(const tester *t, mr_verdict verdict, mr_outcome outcome, 
  * many. */
 static moraine_status choose_kernels(tester *t, mr_selftest *test, moraine_error *error) {
     mr_verdict *verdict = &test->verdict;
-    for (mr_checks *checks = &test->fast;; checks = &test->portable, verdict->fallbacks++) {
+    for (;; verdict->fallbacks++) {
+        mr_checks *checks = verdict->fallbacks ? &test->portable : &test->fast;
         const bool last = verdict->fallbacks == ALL_PORTABLE, hasty = checks != &test->fast && !last;
         *checks = (mr_checks){0};
         if (!hasty)
@@ -205,8 +208,13 @@ moraine_status mr_selftest_run(uint32_t index, const mr_verdict *before, const c
                                mr_selftest *test, moraine_error *error) {
     const double start = mr_seconds();
     *test = (mr_selftest){0};
-    if (before && before->outcome == MR_CUT_SHORT) {
+    if (before && (before->outcome == MR_CUT_SHORT || before->presumed)) {
         test->verdict = *before;
+        test->verdict.presumed = 0;
+        if (before->outcome != MR_CUT_SHORT) { /* all that is left to try has ended a process */
+            test->seconds = LEAST_SECONDS;
+            return MORAINE_OK;
+        }
         test->verdict.fallbacks = ALL_PORTABLE;
     }
     tester *t = calloc(1, sizeof *t);

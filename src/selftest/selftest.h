@@ -8,19 +8,19 @@
 
 typedef struct mr_selftest {
     mr_verdict verdict;
-    mr_checks fast;     /* of the kernels that were tried first */
+    mr_checks fast;     /* of the usual kernels, unless they were left out */
     mr_checks portable; /* of those that were tried last, if any failed */
     mr_checks launches;
     double seconds;
 } mr_selftest;
 
-/* Tests GPU `index`, which must not be open, in a context of its own. It goes on from
- * `before`, if there is such a verdict and it was cut short. The call fails only if the test cannot be made,
- * as when VRAM is full. With a `state_directory`, it keeps there the verdict that is to stand if the process
- * ends meanwhile, which the caller must then replace. */
+/* Tests GPU `index`, which must not be open, in a context of its own. If the test that left
+ * `before` did not finish, this one leaves out what stopped it. The call fails only if the test cannot be
+ * made, as when VRAM is full. With a `state_directory`, it keeps there the verdict that is to stand if the
+ * process ends meanwhile, which the caller must then replace. */
 moraine_status mr_selftest_run(uint32_t index, const mr_verdict *before, const char *state_directory,
                                mr_selftest *test, moraine_error *error);
-/* Runs the test, from the start unless the last one was cut short, and keeps the verdict in the options'
+/* Runs the test, from the start unless the last one did not finish, and keeps the verdict in the options'
  * `state_directory`, or gives a notice. If the test cannot be made, the old verdict stands. */
 moraine_status mr_selftest_renew(uint32_t index, const mr_device_info *card, const moraine_options *options,
                                  mr_selftest *test, moraine_error *error);

@@ -12,7 +12,8 @@ typedef enum mr_outcome {
 } mr_outcome;
 
 typedef struct mr_verdict {
-    uint32_t outcome;
+    uint16_t outcome;
+    uint16_t presumed;  /* 1 if it was left in advance by a test that never finished */
     uint32_t fallbacks; /* a sum of mr_fallback */
     char failure[232];  /* the first, in words; empty if there was none */
 } mr_verdict;

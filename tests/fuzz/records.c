@@ -131,7 +131,8 @@ static void verdict(mr_text input) {
     const mr_verdict read = mr_verdict_load(scratch_path(""), KEY);
     require(read.outcome <= MR_CUT_SHORT && memchr(read.failure, 0, sizeof read.failure));
     moraine_error error = {0};
-    if (!accepted(mr_verdict_save(scratch_path(""), KEY, &(mr_verdict){MR_USABLE, 0, ""}, &error), &error))
+    if (!accepted(mr_verdict_save(scratch_path(""), KEY, &(mr_verdict){.outcome = MR_USABLE}, &error),
+                  &error))
         require(read.outcome == MR_UNTESTED);
     else
         require(mr_verdict_load(scratch_path(""), KEY).outcome == MR_USABLE);
@@ -238,7 +239,7 @@ static void generate(fuzz_seeds *seeds) {
     const mr_tuner tuner = mr_tuner_start();
     require_ok(mr_odds_save(scratch_path("odds"), &tuner.odds, &error));
     add_file(seeds, '1', "odds");
-    require_ok(mr_verdict_save(scratch_path(""), KEY, &(mr_verdict){MR_UNUSABLE, 1, "wrong"}, &error));
+    require_ok(mr_verdict_save(scratch_path(""), KEY, &(mr_verdict){MR_UNUSABLE, 0, 1, "wrong"}, &error));
     add_file(seeds, '2', VERDICT);
     mr_ledger ledger = {0};
     mr_ledger_open(&ledger, scratch_path(""), true);

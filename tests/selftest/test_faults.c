@@ -6,6 +6,7 @@
 #include "support/rig_gpu.h"
 #include "support/scratch.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -218,13 +219,30 @@ static void a_crash_ends_the_process(void **state) {
     assert_int_equal(mr_sim_count().kernels_run, 0);
 }
 
+static moraine_machine *examined(void) {
+    const moraine_options options = options_here();
+    moraine_machine *machine = NULL;
+    assert_ok(moraine_machine_examine(&options, NULL, &machine, &error));
+    return machine;
+}
+
 /* Otherwise the owner of such a card could never get a report. */
-static void a_second_examination_leaves_out_what_ended_the_first(void **state) {
+static void an_examination_leaves_out_what_ended_the_last(void **state) {
     (void)state;
     die_in(examine, "project_few");
-    faulty_install(&RADEON, (faults){.crashing = "portable_", .stays_down = true});
-    assert_int_equal(examine(), MORAINE_OK);
-    assert_true(faulty_has_launched("project_any") && !faulty_has_launched("project_few"));
+    die_in(examine, "portable_");
+    faulty_install(&RADEON, (faults){0});
+    moraine_machine *machine = examined();
+    assert_contains(machine->gpus[0]->refusal, "even with the portable kernels (the program was ended");
+    assert_int_equal(mr_sim_count().kernels_run, 0);
+    moraine_machine_free(machine);
+
+    die_in(examine, "project_few");
+    machine = examined();
+    const moraine_gpu *gpu = machine->gpus[0];
+    assert_true(!gpu->refusal && gpu->fallbacks && !faulty_has_launched("project_few"));
+    assert_true(isnan(gpu->checks[0]->error) && gpu->checks[0]->fallback_error <= gpu->checks[0]->tolerance);
+    moraine_machine_free(machine);
 }
 
 static void full_vram_is_no_verdict(void **state) {
@@ -244,7 +262,7 @@ static void full_vram_is_no_verdict(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_crash_ends_the_process), /* these two first: they fork, so there must be no threads */
-        TEST(a_second_examination_leaves_out_what_ended_the_first),
+        TEST(an_examination_leaves_out_what_ended_the_last),
         TEST(a_sound_card_runs_every_kernel_once),
         TEST(wrong_lane_layout),
         TEST(wrong_decode_kernel_and_stale_graphs),

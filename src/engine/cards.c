@@ -63,6 +63,7 @@ moraine_status mr_cards_load(mr_cards *cards, const mr_model *model, const morai
         mr_experts_config config = configure(model, own, options);
         config.device = card->device;
         config.vram_limit = vram_limit_at(cards, plan, place);
+        config.guard = &cards->guard;
         config.pool = pool;
         config.level = level;
         config.profile = profile;

@@ -15,6 +15,7 @@ typedef struct mr_card {
 typedef struct mr_cards {
     mr_lineup lineup;
     mr_card_plans plans;
+    mr_ram_guard guard; /* of their loading */
     mr_card at[MORAINE_MOST_GPUS];
     mr_layer *layers;  /* of the sections */
     mr_backend *chain; /* if there are several */

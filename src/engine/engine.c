@@ -73,7 +73,7 @@ static moraine_status prepare_jobs(moraine_engine *engine, const moraine_options
 }
 
 static moraine_status load(moraine_engine *engine, const moraine_options *options, mr_hardware hardware,
-                           const mr_lineup *lineup, moraine_error *error) {
+                           const mr_lineup *lineup, uint64_t held_back, moraine_error *error) {
     const mr_model *model = engine->model->files;
     mr_cards *cards = &engine->cards;
     engine->level = hardware.level;
@@ -81,6 +81,7 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
     MR_TRY(mr_cards_open(cards, lineup, options, error));
     engine->device = cards->at[0].device;
     mr_watch_deduct(&engine->watch.ledger, options, &hardware, &cards->lineup);
+    hardware.ram_available -= MR_MIN(hardware.ram_available, held_back);
     MR_TRY(mr_plan_cards(model, hardware, &cards->lineup, options, &cards->plans, &engine->plan, error));
     mr_plan_warn(model, &engine->plan, options);
     const moraine_options watched = mr_watch_claim(engine, options, &hardware);
@@ -121,12 +122,12 @@ static void unload(moraine_engine *engine) {
 static moraine_status open_on(void *context, const moraine_options *options, mr_hardware hardware,
                               const mr_lineup *lineup, moraine_error *error) {
     moraine_engine *engine = context;
-    for (int attempt = 1;; attempt++) {
+    for (uint64_t attempt = 1;; attempt++) {
         engine->callbacks = (moraine_options){.user = options->user, .notice = options->notice};
-        const moraine_status status = load(engine, options, hardware, lineup, error);
+        const moraine_status status = load(engine, options, hardware, lineup, (attempt - 1) * MR_GIB, error);
         if (status == MORAINE_OK)
             return MORAINE_OK;
-        const bool starved = engine->watch.starved;
+        const bool starved = engine->cards.guard.tripped;
         unload(engine);
         if (!starved)
             return status;
@@ -134,7 +135,7 @@ static moraine_status open_on(void *context, const moraine_options *options, mr_
             return mr_fail(error, MORAINE_ERROR_MEMORY,
                            "other programs keep taking the RAM while the model loads: close some, or set a "
                            "lower --ram");
-        mr_notice(options, "other programs have taken RAM, so the loading starts again with a new plan");
+        mr_notice(options, "other programs have taken RAM, so the loading starts again with a smaller plan");
     }
 }
 

@@ -46,11 +46,9 @@ static bool on_progress(void *user, const char *stage, uint64_t done, uint64_t t
         watch->looked_at = mr_seconds();
         if (watch->ledger.joined)
             post_loading(engine);
-        /* A milder shortage is met by shrinking the caches, once there are any. */
-        watch->starved |= mr_quota_find().ram_available < (uint64_t)watch->ram.low / 2;
+        if (mr_ram_guard_trips(&engine->cards.guard))
+            return false;
     }
-    if (watch->starved)
-        return false;
     return !watch->callbacks.progress || watch->callbacks.progress(watch->callbacks.user, stage, done, total);
 }
 
@@ -62,6 +60,8 @@ moraine_options mr_watch_claim(moraine_engine *engine, const moraine_options *op
                                const mr_hardware *host) {
     mr_watch *watch = &engine->watch;
     watch->ram = mr_pressure_start(mr_less(host->ram_available, engine->plan.ram_limit), RAM_LOW);
+    /* A milder shortage is met by shrinking the caches, once there are any. */
+    engine->cards.guard.floor = (uint64_t)watch->ram.low / 2;
     for (uint32_t place = 0; place < engine->cards.lineup.count; place++) {
         const mr_lineup *lineup = &engine->cards.lineup;
         uint64_t reserve = lineup->gpus[place].vram_free;

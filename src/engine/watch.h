@@ -16,7 +16,6 @@ typedef struct mr_watch {
     /* While loading. */
     moraine_options callbacks;
     uint64_t ram_read, stage_done;
-    bool starved; /* it was cancelled, because other programs have taken the RAM that the plan counts on */
 } mr_watch;
 
 /* Measures the RAM again, and takes what other engines have claimed out of `host` and `lineup`. */

@@ -105,7 +105,8 @@ static moraine_status load(mr_experts *e, const mr_experts_config *config, uint3
     mr_ranking_order(e->ranking, order);
     MR_TRY(mr_cache_plan(e, config, order, error));
     const mr_store_config store = {
-        weights, e->device, order, config->ram_experts, config->ram_unpinned, config->callbacks};
+        weights,           e->device,    order, config->ram_experts, config->ram_unpinned,
+        config->callbacks, config->guard};
     MR_TRY(mr_store_new(&store, &e->store, error));
     MR_TRY(mr_shelves_start(e, error));
     MR_TRY(mr_feeder_new(weights, e->device, e->store, &e->feeder, error));

@@ -4,6 +4,7 @@
 
 #include "backend/cpu/cpu.h"
 #include "backend/gpu/device.h"
+#include "base/quota.h"
 
 typedef struct mr_experts mr_experts;
 
@@ -41,6 +42,7 @@ typedef struct mr_experts_config {
     const char *profile;              /* the file of what was learnt, or NULL */
     uint64_t fingerprint;             /* of the model */
     const moraine_options *callbacks; /* `progress` and `notice`, used only while loading */
+    mr_ram_guard *guard;              /* likewise, or NULL */
 } mr_experts_config;
 
 /* The stage of `progress` in which `ram_experts` are taken. */

@@ -39,6 +39,7 @@ typedef struct region {
 struct mr_store {
     const mr_weights *weights;
     mr_device *device;
+    mr_ram_guard *guard; /* while loading */
     mr_reader *reader, *background;
     mr_bed *beds, **homes, nowhere;
     uint64_t ram_bytes, file_reads, file_bytes;
@@ -165,6 +166,8 @@ static void form_regions(mr_store *store) {
 /* Part by part, since that is how the experts of a layer follow each other in the file. */
 static moraine_status read_run(void *context, uint32_t item, moraine_error *error) {
     const mr_store *store = context;
+    if (store->guard && mr_ram_guard_trips(store->guard))
+        return mr_fail(error, MORAINE_ERROR_MEMORY, "RAM has run short while the experts were loading");
     const mr_bed *first = store->beds + store->runs[item].first,
                  *last = store->beds + store->runs[item].end - 1;
     for (int part = 0; part < MR_PARTS; part++) {
@@ -258,6 +261,7 @@ moraine_status mr_store_new(const mr_store_config *config, mr_store **store, mor
         return mr_fail_memory(error, "the homes of experts");
     **store = (mr_store){.weights = config->weights,
                          .device = config->device,
+                         .guard = config->guard,
                          .nowhere = {.expert = MR_NO_EXPERT},
                          .experts = mr_expert_total(config->weights)};
     moraine_status status = load(*store, config, error);

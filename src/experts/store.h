@@ -3,6 +3,7 @@
 #define MR_EXPERTS_STORE_H
 
 #include "backend/gpu/device.h"
+#include "base/quota.h"
 #include "experts/ranking.h"
 #include "experts/reader.h"
 
@@ -26,6 +27,7 @@ typedef struct mr_store_config {
     uint64_t ram_bytes;
     uint64_t unpinned_bytes; /* of those, what is beyond an integrated GPU's limit */
     const moraine_options *callbacks;
+    mr_ram_guard *guard; /* or NULL */
 } mr_store_config;
 
 /* The RAM that a store takes beside its beds. */

@@ -171,7 +171,8 @@ static uint64_t claimed_ram(void) {
 
 static bool stall(void *user, const char *stage, uint64_t done, uint64_t total) {
     (void)stage, (void)done, (void)total;
-    if (write(*(int *)user, "", 1) == 1)
+    const uint64_t held = mr_sim_count().vram_bytes;
+    if (write(*(int *)user, &held, sizeof held) == sizeof held)
         pause();
     return false;
 }
@@ -192,13 +193,14 @@ static void a_loading_engine_counts_until_it_dies(void **state) {
         _exit(moraine_engine_open(model, &options, &(moraine_engine *){0}, NULL));
     }
     close(ends[1]);
-    assert_int_equal(read(ends[0], &(char){0}, 1), 1);
+    uint64_t held = 0;
+    assert_int_equal(read(ends[0], &held, sizeof held), sizeof held);
     const uint64_t ram = claimed_ram(), vram = alone.vram_limit - plan_for(options).vram_limit;
     kill(child, SIGKILL);
     waitpid(child, NULL, 0);
     close(ends[0]);
     assert_int_equal(ram, alone.ram_bytes);
-    assert_in_range(vram, alone.vram_bytes - alone.vram_dense, alone.vram_bytes);
+    assert_int_equal(vram, alone.vram_bytes - held);
     assert_mentions(notices, "another Moraine");
     assert_int_equal(claimed_ram(), 0);
     assert_int_equal(plan_for(options).vram_limit, alone.vram_limit);
@@ -310,34 +312,49 @@ static void vram_that_others_take_during_the_loading_shrinks_the_cache(void **st
     moraine_engine_close(engine);
 }
 
-/* The linker sends the engine here. While `greedy_loads` lasts, there is no RAM once a card is being filled.
- */
-static int greedy_loads;
+/* Another program, which takes all RAM while a card is being filled, and afterwards leaves `LEFT`. */
+#define LEFT (12 * MR_GIB)
+static atomic_int greedy_loads;
+static atomic_bool crowded, armed;
 mr_quota real_quota(void) __asm__("__real_mr_quota_find");
 mr_quota crowded_quota(void) __asm__("__wrap_mr_quota_find");
+static _Thread_local bool is_main_thread;
 
+/* Only the threads that read experts see it at its worst. */
 mr_quota crowded_quota(void) {
     mr_quota quota = real_quota();
-    if (greedy_loads && mr_sim_count().vram_bytes) {
+    if (is_main_thread) {
+        armed = greedy_loads > 0;
+    } else if (atomic_exchange(&armed, false)) {
         greedy_loads--;
-        quota.ram_available = 0;
+        crowded = true;
+        return (mr_quota){0};
     }
+    quota.ram_available = crowded ? LEFT : quota.ram_available;
     return quota;
 }
 
 static void ram_that_others_take_during_the_loading_stops_it(void **state) {
     (void)state;
-    const moraine_options options = options_for((mr_sim_config){0});
-    greedy_loads = 2;
+    is_main_thread = true;
+    moraine_options options = options_for((mr_sim_config){0});
+    options.limit_experts = true;
+    crowded = true;
+    const uint64_t limit = plan_for(options).ram_limit;
+    crowded = false;
+    greedy_loads = 1;
     moraine_engine *engine = open_engine(options);
-    assert_int_equal(greedy_loads, 0);
     assert_mentions(notices, "the loading starts again");
+    assert_int_equal(moraine_engine_plan(engine)->ram_limit, limit - MR_GIB);
     say_hello(engine);
     moraine_engine_close(engine);
 
-    greedy_loads = 3;
+    greedy_loads = 100;
     moraine_error refusal;
-    assert_int_equal(moraine_engine_open(model, &options, &engine, &refusal), MORAINE_ERROR_MEMORY);
+    const moraine_status status = moraine_engine_open(model, &options, &engine, &refusal);
+    greedy_loads = 0;
+    crowded = armed = false;
+    assert_int_equal(status, MORAINE_ERROR_MEMORY);
     assert_mentions(refusal.message, "keep taking the RAM");
     assert_int_equal(mr_sim_count().vram_bytes + mr_sim_count().pinned_bytes, 0);
 }

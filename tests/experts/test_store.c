@@ -141,7 +141,8 @@ static uint64_t check_store(const fixture *f, mr_store *store, bool pinned) {
 }
 
 static moraine_status try_store(fixture *f, uint64_t ram_bytes, mr_store **store, moraine_error *error) {
-    const mr_store_config config = {&f->weights, f->device, f->wanted, ram_bytes, f->unpinned, &f->callbacks};
+    const mr_store_config config = {&f->weights, f->device,     f->wanted, ram_bytes,
+                                    f->unpinned, &f->callbacks, NULL};
     f->done = 0;
     return mr_store_new(&config, store, error);
 }

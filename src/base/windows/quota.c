@@ -43,10 +43,11 @@ static void apply_job_time(mr_quota *quota) {
 mr_quota mr_quota_find(void) {
     MEMORYSTATUSEX memory = {.dwLength = sizeof memory};
     GlobalMemoryStatusEx(&memory);
-    mr_quota quota = {.ram_total = memory.ullTotalPhys,
-                      .ram_available = MR_MIN(memory.ullAvailPhys, memory.ullAvailPageFile),
-                      .processors = UINT32_MAX};
+    mr_quota quota = {
+        .ram_total = memory.ullTotalPhys, .ram_available = memory.ullAvailPhys, .processors = UINT32_MAX};
     apply_job_memory(&quota);
+    quota.ram_uncommittable = quota.ram_available - MR_MIN(quota.ram_available, memory.ullAvailPageFile);
+    quota.ram_available -= quota.ram_uncommittable;
     apply_job_time(&quota);
     return quota;
 }

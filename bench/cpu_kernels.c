@@ -73,7 +73,8 @@ static void read_item(void *context, uint32_t item, uint32_t thread) {
     const bench *b = context;
     const volatile uint8_t *bytes = b->weights + item * mr_matrix_bytes(&b->matrix);
     for (size_t at = 0, end = mr_matrix_bytes(&b->matrix); at < end; at += MR_CACHE_LINE) {
-        __builtin_prefetch((const uint8_t *)bytes + at + mr_far_ahead((const uint8_t *)bytes + at), 0, 2);
+        if (at % MR_FAR_BYTES == 0)
+            mr_prefetch_far((const uint8_t *)bytes + at);
         (void)bytes[at];
     }
 }

@@ -24,7 +24,9 @@ enum {
     MR_CACHE_LINE = 64,       /* the alignment of packed inputs, scratch and DeltaNet states */
     MR_PANEL_ROWS = 16,       /* weight rows that are decoded together when there are many inputs */
     MR_PREFETCH_BYTES = 3072, /* how far kernels read ahead in the weights */
-    MR_BLEND_HEADS = 3,       /* attention heads that share one reading of keys and values */
+    MR_FAR_BYTES = 2 * MR_CACHE_LINE,
+    MR_SMALL_PAGE = 4096,
+    MR_BLEND_HEADS = 3, /* attention heads that share one reading of keys and values */
 };
 
 /* A multiple of MR_CACHE_LINE. */
@@ -54,11 +56,14 @@ typedef struct mr_product {
     bool long_run; /* the thread will go on to read what follows the weights */
 } mr_product;
 
-/* How far from `at` to prefetch in a long run. The lines come from two pages in turn, because the processor
- * follows each page with a stream of its own, and one stream alone does not fill a core's share of memory. */
-static inline size_t mr_far_ahead(const uint8_t *at) {
-    uintptr_t line = (uintptr_t)at + 10240;
-    return ((line & ~(uintptr_t)0x1fff) | (line << 6 & 0x1000) | (line >> 1 & 0xfc0)) - (uintptr_t)at;
+/* Reads ahead in a long run, for the MR_FAR_BYTES at `at`. It takes a line from each of two pages, because
+ * the processor follows each page with a stream of its own, and one stream alone does not fill a core's share
+ * of memory. */
+static inline void mr_prefetch_far(const uint8_t *at) {
+    const uintptr_t ahead = (uintptr_t)at + 10240;
+    const uint8_t *line = at + (((ahead & ~(uintptr_t)0x1fff) | (ahead >> 1 & 0xfc0)) - (uintptr_t)at);
+    __builtin_prefetch(line, 0, 2);
+    __builtin_prefetch(line + MR_SMALL_PAGE, 0, 2);
 }
 
 static inline const void *mr_product_input(const mr_product *product, uint32_t input) {

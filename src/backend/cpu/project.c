@@ -26,6 +26,14 @@ static void pack_row(void *context, uint32_t row, uint32_t thread) {
                                           work->cpu->packed[form] + row * mr_form_bytes(form, work->cols));
 }
 
+/* Mapped files lie on small pages. Touching those of the next item has their addresses translated together,
+ * and before the kernel's reading ahead comes to them. */
+static void touch_next_pages(const mr_matrix *item) {
+    const size_t bytes = mr_matrix_bytes(item);
+    for (size_t at = bytes; at < 2 * bytes; at += MR_SMALL_PAGE)
+        __builtin_prefetch(item->data + at + (size_t)3 * MR_SMALL_PAGE, 0, 2);
+}
+
 static void multiply_item(void *context, uint32_t item, uint32_t thread) {
     const job *work = context;
     const mr_cpu *cpu = work->cpu;
@@ -41,8 +49,10 @@ static void multiply_item(void *context, uint32_t item, uint32_t thread) {
     bool packed = form != MR_FORM_FLOATS;
     const uint8_t *inputs = packed ? cpu->packed[form] : (const uint8_t *)work->input;
     size_t input_bytes = packed ? mr_form_bytes(form, work->cols) : work->cols * sizeof(float);
+    const mr_matrix weights = mr_matrix_slice(*matrix, first_row, work->item_rows[which]);
+    touch_next_pages(&weights);
     cpu->kernels.multiply[matrix->type](&(mr_product){
-        .weights = mr_matrix_slice(*matrix, first_row, work->item_rows[which]),
+        .weights = weights,
         .inputs = inputs + first_input * input_bytes,
         .input_bytes = input_bytes,
         .count = (uint32_t)MR_MIN(ITEM_INPUTS, work->rows - first_input),

@@ -108,9 +108,15 @@ MR_INLINE format format_of(mr_type type, size_t block_values, size_t block_bytes
 MR_INLINE const uint8_t *reach_unit(format f, const uint8_t *row, size_t row_bytes, size_t at,
                                     bool long_run) {
     const uint8_t *unit = row + MR_MIN(at, row_bytes - f.unit_bytes);
-    MR_UNROLL
-    for (size_t line = 0; line < f.unit_bytes; line += MR_CACHE_LINE)
-        prefetch(unit, line + (long_run ? mr_far_ahead(unit + line) : MR_PREFETCH_BYTES));
+    if (long_run) {
+        MR_UNROLL
+        for (size_t lines = 0; lines < f.unit_bytes; lines += MR_FAR_BYTES)
+            mr_prefetch_far(unit + lines);
+    } else {
+        MR_UNROLL
+        for (size_t line = 0; line < f.unit_bytes; line += MR_CACHE_LINE)
+            prefetch(unit, line + MR_PREFETCH_BYTES);
+    }
     return unit;
 }
 

@@ -216,7 +216,7 @@ MR_INLINE void unpack_Q6_K(const uint8_t *b, size_t half, weight_step *w) {
     MR_UNROLL
     for (size_t j = 0; j < 4; j++) {
         vu low = quarters_of(b + 16 * j, half, 0, 64) >> (t & 4);
-        vu high = quarters_of(b + 128 + j % 2 * 16, half, 0, 32) >> (t & 4) << (j < 2 ? 4 : 2);
+        vu high = quarters_of(b + 128 + j % 2 * 16, half, 0, 32) << (~t & 4) >> (j & 2);
         groups[j] = (low & 0x0f0f0f0f) | (high & 0x30303030);
     }
     v_transpose(groups, w->codes);

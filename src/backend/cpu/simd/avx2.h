@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-enum { LANES = 8, HAS_SIGNED_DOT = 1, FLOAT_TILE_INPUTS = 3 };
+enum { LANES = 8, HAS_SIGNED_DOT = 1, FLOAT_TILE_INPUTS = 3, INDICES_AHEAD = 1 };
 
 #include "backend/cpu/simd/vector.h"
 
@@ -57,53 +57,58 @@ MR_INLINE vf v_block_halves(const uint8_t *p, size_t stride, int lanes) {
 }
 
 /* Gathers are slow on AMD, and on Intel since Downfall. So the indices go through memory to scalar registers,
- * and each entry is a load that broadcasts, which needs no arithmetic unit. */
+ * and each entry is loaded straight into its lane. */
 MR_INLINE void v_prepare_lookup(vu first, vu second, vu pair[2]) {
     pair[0] = first | second << 16;
     __asm__ volatile("" : "+m"(pair[0])); /* or the compiler extracts each lane instead */
 }
 
-MR_INLINE void split_pairs(const vu *pairs, uint32_t low[LANES], uint32_t high[LANES]) {
+MR_INLINE uint32_t indices_of_lane(const vu pair[2], size_t lane) {
+    uint32_t both = read_u32((const uint8_t *)pair + 4 * lane);
+    __asm__("" : "+r"(both)); /* one load, not two */
+    return both;
+}
+
+MR_INLINE void lookup_quarter(const uint32_t *table, const vu pair[2], size_t lane, __m128i out[2]) {
+    uint32_t at[4];
     MR_UNROLL
-    for (size_t i = 0; i < LANES; i++) {
-        uint32_t pair = read_u32((const uint8_t *)pairs + 4 * i);
-        __asm__("" : "+r"(pair)); /* one load for both */
-        low[i] = pair & 0xffff;
-        high[i] = pair >> 16;
+    for (size_t i = 0; i < 4; i++)
+        at[i] = indices_of_lane(pair, lane + i);
+    MR_UNROLL
+    for (int k = 0; k < 2; k++) {
+        out[k] = _mm_cvtsi32_si128((int)table[at[0] >> 16 * k & 0xffff]);
+        out[k] = _mm_insert_epi32(out[k], (int)table[at[1] >> 16 * k & 0xffff], 1);
+        out[k] = _mm_insert_epi32(out[k], (int)table[at[2] >> 16 * k & 0xffff], 2);
+        out[k] = _mm_insert_epi32(out[k], (int)table[at[3] >> 16 * k & 0xffff], 3);
     }
 }
 
-MR_INLINE vu lookup_eight(const uint32_t *table, const uint32_t at[LANES]) {
-    __m256i a = _mm256_blend_epi32(broadcast_32(table + at[0]), broadcast_32(table + at[1]), 0x02);
-    __m256i b = _mm256_blend_epi32(broadcast_32(table + at[2]), broadcast_32(table + at[3]), 0x08);
-    __m256i c = _mm256_blend_epi32(broadcast_32(table + at[4]), broadcast_32(table + at[5]), 0x20);
-    __m256i d = _mm256_blend_epi32(broadcast_32(table + at[6]), broadcast_32(table + at[7]), 0x80);
-    return (vu)_mm256_blend_epi32(_mm256_blend_epi32(a, b, 0x0c), _mm256_blend_epi32(c, d, 0xc0), 0xf0);
-}
-
 MR_INLINE void v_lookup_32(const uint32_t *table, const vu pair[2], vu out[2]) {
-    uint32_t at[2][LANES];
-    split_pairs(pair, at[0], at[1]);
-    out[0] = lookup_eight(table, at[0]);
-    out[1] = lookup_eight(table, at[1]);
+    __m128i low[2], high[2];
+    lookup_quarter(table, pair, 0, low);
+    lookup_quarter(table, pair, 4, high);
+    out[0] = (vu)_mm256_set_m128i(high[0], low[0]);
+    out[1] = (vu)_mm256_set_m128i(high[1], low[1]);
 }
 
-/* The entries of lanes 0, 1, 4 and 5. */
-MR_INLINE __m256 lookup_four(const uint64_t *table, const uint32_t *at) {
-    __m256i a = _mm256_set1_epi64x((long long)table[at[0]]);
-    __m256i b = _mm256_set1_epi64x((long long)table[at[1]]);
-    __m256i c = _mm256_set1_epi64x((long long)table[at[4]]);
-    __m256i d = _mm256_set1_epi64x((long long)table[at[5]]);
-    return (__m256)_mm256_blend_epi32(_mm256_blend_epi32(a, b, 0x0c), _mm256_blend_epi32(c, d, 0xc0), 0xf0);
+/* The first entries of two neighbouring lanes, and their second entries. */
+MR_INLINE void lookup_neighbours(const uint64_t *table, const vu pair[2], size_t lane, __m128 out[2]) {
+    const uint32_t left = indices_of_lane(pair, lane), right = indices_of_lane(pair, lane + 1);
+    MR_UNROLL
+    for (int k = 0; k < 2; k++)
+        out[k] = _mm_loadh_pi((__m128)_mm_loadl_epi64((const __m128i_u *)(table + (left >> 16 * k & 0xffff))),
+                              (const __m64 *)(table + (right >> 16 * k & 0xffff)));
 }
 
 MR_INLINE void v_lookup_64(const uint64_t *table, const vu pair[2], vu out[4]) {
-    uint32_t at[2][LANES];
-    split_pairs(pair, at[0], at[1]);
+    __m128 entries[4][2];
+    MR_UNROLL
+    for (size_t i = 0; i < 4; i++)
+        lookup_neighbours(table, pair, 2 * i, entries[i]);
     MR_UNROLL
     for (size_t k = 0; k < 2; k++) {
-        __m256 first = lookup_four(table, at[k]);
-        __m256 second = lookup_four(table, at[k] + 2);
+        const __m256 first = _mm256_set_m128(entries[2][k], entries[0][k]);
+        const __m256 second = _mm256_set_m128(entries[3][k], entries[1][k]);
         out[2 * k] = (vu)_mm256_shuffle_ps(first, second, 0x88);
         out[2 * k + 1] = (vu)_mm256_shuffle_ps(first, second, 0xdd);
     }

@@ -3,7 +3,7 @@
 #ifndef MR_BACKEND_CPU_SIMD_AVX512_H
 #define MR_BACKEND_CPU_SIMD_AVX512_H
 
-enum { LANES = 16, HAS_SIGNED_DOT = 0, FLOAT_TILE_INPUTS = 4 };
+enum { LANES = 16, HAS_SIGNED_DOT = 0, FLOAT_TILE_INPUTS = 4, INDICES_AHEAD = 0 };
 
 #include "backend/cpu/simd/vector.h"
 

@@ -123,17 +123,22 @@ MR_INLINE const uint8_t *reach_unit(format f, const uint8_t *row, size_t row_byt
 MR_INLINE void multiply_one(format f, unpacker *unpack, const mr_product *product) {
     size_t row_bytes = product->weights.row_bytes;
     const uint8_t *row = product->weights.data;
+    const uint8_t *end = row + product->weights.rows * row_bytes;
+    block_indices indices[2];
+    size_t turn = 0;
+    if (INDICES_AHEAD && product->weights.rows)
+        find_indices(f.type, row, &indices[0]);
     for (uint32_t r = 0; r < product->weights.rows; r++, row += row_bytes) {
         const input_step *x = product->inputs;
         vf sum = {0};
-        for (size_t at = 0; at < row_bytes; at += f.unit_bytes) {
+        for (size_t at = 0; at < row_bytes; at += f.unit_bytes, turn ^= INDICES_AHEAD) {
             const uint8_t *unit = reach_unit(f, row, row_bytes, at, product->long_run);
-            block_indices indices;
-            find_indices(f.type, unit, &indices);
+            find_indices(f.type, INDICES_AHEAD ? MR_MIN(unit + f.unit_bytes, end - f.unit_bytes) : unit,
+                         &indices[turn ^ INDICES_AHEAD]);
             MR_UNROLL
             for (size_t half = 0; half < f.unit_steps; half++) {
                 weight_step w;
-                look_up_entries(f.type, &indices, half, w.codes);
+                look_up_entries(f.type, &indices[turn], half, w.codes);
                 unpack(unit, half, &w);
                 sum = add_scaled(f.kind, v_dot(f.kind, w.codes, x->codes), &w, x, sum);
                 x++;

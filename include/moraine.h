@@ -238,6 +238,8 @@ typedef struct moraine_plan {
     bool vision_on_gpu;
     uint64_t vision_loan; /* borrowed while a picture is encoded; `prompt_loan` covers it */
     uint64_t ram_vision;  /* the part of `ram_work` that pictures take */
+    uint64_t ram_dense;   /* without a GPU: a copy of the weights other than routed experts, or 0 if they stay
+                             mapped */
 } moraine_plan;
 
 /* The GPU targets whose kernels are built in, such as "sm_86 gfx1100"; empty if there are none. */

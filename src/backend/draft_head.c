@@ -1,5 +1,7 @@
 #include "backend/weights.h"
 
+#include <string.h>
+
 mr_matrix mr_draft_head(const mr_weights *weights) {
     mr_matrix head = weights->output;
     head.rows = weights->dims.draft_layers ? weights->draft_token_count : 0;
@@ -16,8 +18,11 @@ moraine_status mr_draft_head_read(const mr_weights *weights, uint64_t offset, ui
         for (const moraine_token *last = token; run < bytes && last[1] == last[0] + 1; last++)
             run += output->row_bytes;
         run = MR_MIN(run, bytes);
-        MR_TRY(mr_file_read(output->file, output->data + (size_t)*token * output->row_bytes + within, run, to,
-                            error));
+        const uint8_t *from = output->data + (size_t)*token * output->row_bytes + within;
+        if (output->file)
+            MR_TRY(mr_file_read(output->file, from, run, to, error));
+        else
+            memcpy(to, from, run);
         offset += run;
         to += run;
         bytes -= run;

@@ -45,7 +45,7 @@ static inline uint32_t mr_streams(const mr_dims *dims) {
 /* `rows` rows of `cols` values, without gaps. `cols` is a whole number of blocks, and nothing more. */
 typedef struct mr_matrix {
     const uint8_t *data;
-    const mr_file *file; /* which maps `data` */
+    const mr_file *file; /* which maps `data`; NULL in a copy */
     mr_type type;
     uint32_t rows, cols;
     size_t row_bytes;

@@ -50,6 +50,7 @@ static void report_memory(mr_report *report, const moraine_plan *plan) {
     FIELD(plan, prompt_loan);
     FIELD(plan, vision_loan);
     FIELD(plan, ram_vision);
+    FIELD(plan, ram_dense);
     FIELD(plan, ram_limit);
     FIELD(plan, ram_experts);
     FIELD(plan, ram_pinned);

@@ -100,6 +100,7 @@ static void print_ram(const moraine_plan *plan) {
     printf("\nRAM: %s of at most %s\n", mr_format_size(plan->ram_bytes + for_gpus).text,
            mr_format_size(plan->ram_limit).text);
     print_part(for_gpus, "for the GPU, as above");
+    print_part(plan->ram_dense, "dense weights");
     print_part(plan->ram_pinned, plan->integrated ? "experts, which the GPU computes in place" : "experts");
     print_part(plan->ram_experts - plan->ram_pinned, "experts beyond what the GPU may use (ttm.pages_limit)");
     print_part(plan->ram_sequences, "K/V of running conversations, at most");

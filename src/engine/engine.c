@@ -42,6 +42,17 @@ static moraine_status load_on_gpu(moraine_engine *engine, const moraine_options 
     return MORAINE_OK;
 }
 
+static moraine_status load_on_cpu(moraine_engine *engine, const moraine_options *options,
+                                  moraine_error *error) {
+    const mr_weights *weights = &engine->model->files->weights;
+    if (engine->plan.ram_dense) {
+        MR_TRY(mr_cpu_dense_load(&engine->dense, weights, options, error));
+        weights = &engine->dense.weights;
+    }
+    return mr_cpu_new(weights, engine->level, engine->plan.kv, engine->pool, engine->plan.prefill,
+                      &engine->backend, error);
+}
+
 static moraine_status open_archive(moraine_engine *engine, const moraine_options *options,
                                    moraine_error *error) {
     const mr_model *model = engine->model->files;
@@ -92,9 +103,7 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
     MR_TRY(mr_sampler_new(model->weights.dims.vocabulary, engine->pool, &engine->sampler, error));
     MR_TRY(mr_sampler_narrow_guesses(engine->sampler, model->weights.draft_tokens,
                                      model->weights.draft_token_count, error));
-    MR_TRY(engine->device ? load_on_gpu(engine, &watched, error)
-                          : mr_cpu_new(&model->weights, hardware.level, engine->plan.kv, engine->pool,
-                                       engine->plan.prefill, &engine->backend, error));
+    MR_TRY((engine->device ? load_on_gpu : load_on_cpu)(engine, &watched, error));
     MR_TRY(prepare_jobs(engine, options, error));
     mr_watch_look(engine);
     return MORAINE_OK;
@@ -105,6 +114,7 @@ static void unload(moraine_engine *engine) {
     mr_lanes_close(&engine->lanes);
     if (engine->backend && !engine->device)
         engine->backend->ops->free(engine->backend);
+    mr_cpu_dense_free(&engine->dense);
     mr_cards_close(&engine->cards);
     if (engine->pool)
         mr_pool_free(engine->pool);

@@ -2,6 +2,7 @@
 #ifndef MR_ENGINE_HANDLES_H
 #define MR_ENGINE_HANDLES_H
 
+#include "backend/cpu/dense.h"
 #include "engine/cards.h"
 #include "engine/lanes.h"
 #include "engine/odds.h"
@@ -27,6 +28,7 @@ struct moraine_engine {
     mr_inputs *inputs;
     mr_sampler *sampler;
     mr_backend *backend;
+    mr_cpu_dense dense; /* if the plan has it */
     mr_cards cards;
     mr_device *device; /* of the first card; these three are NULL when the CPU runs everything */
     mr_experts *experts;

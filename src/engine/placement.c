@@ -1,6 +1,7 @@
 /* Which tier each expert gets, and how the rest of the memory is shared, once the sizes are known to fit. */
 #include "engine/planner.h"
 
+#include "backend/cpu/dense.h"
 #include "engine/snapshots.h"
 #include "experts/sizes.h"
 
@@ -125,6 +126,14 @@ static void share_ram(const mr_planner *p, const mr_layout *l, moraine_plan *pla
     }
 }
 
+/* The CPU's copy of the dense weights takes the place of the page cache's, so it comes last, if it fits. */
+static uint64_t dense_copy(const mr_planner *p, const moraine_plan *plan) {
+    if (plan->device || p->hardware->level == MR_CPU_REFERENCE || p->options->mode == MORAINE_MODE_MAPPED)
+        return 0;
+    const uint64_t bytes = mr_cpu_dense_measure(&p->model->weights);
+    return mr_least_ram(plan) + plan->sequence_room + bytes <= plan->ram_limit ? bytes : 0;
+}
+
 /* An integrated GPU's limit covers whatever it reaches of the system's RAM. */
 static uint64_t pinnable(const mr_planner *p, const moraine_plan *plan) {
     const mr_device_info *gpu = p->hardware->gpu;
@@ -137,17 +146,19 @@ static uint64_t pinnable(const mr_planner *p, const moraine_plan *plan) {
 
 void mr_add_up(const mr_planner *p, const mr_layout *l, moraine_plan *plan) {
     plan->vram_bytes = plan->device ? l->base + plan->vram_pool : 0;
-    plan->ram_bytes = mr_least_ram(plan) + plan->ram_experts + (plan->device ? 0 : plan->sequence_room);
+    plan->ram_bytes =
+        mr_least_ram(plan) + plan->ram_experts + plan->ram_dense + (plan->device ? 0 : plan->sequence_room);
     plan->ram_pinned = pinnable(p, plan);
     const uint64_t in_vram =
         plan->integrated ? plan->vram_spare : mr_less(plan->vram_pool, plan->sequence_base);
     plan->experts_in_vram = MR_MIN(mr_most_cached(p), experts_within(p, in_vram));
     plan->experts_in_ram = experts_within(p, plan->ram_experts);
     if (plan->mode == MORAINE_MODE_MAPPED) {
+        const uint64_t dense = plan->ram_dense ? 0 : l->mapped_dense;
         plan->page_cache =
-            MR_MIN(l->mapped_dense + mr_less(p->expert_bytes, plan->experts_in_vram * p->smallest_expert),
+            MR_MIN(dense + mr_less(p->expert_bytes, plan->experts_in_vram * p->smallest_expert),
                    mr_less(p->ram_usable, mr_plan_ram_taken(plan)));
-        plan->experts_in_ram = experts_within(p, mr_less(plan->page_cache, l->mapped_dense));
+        plan->experts_in_ram = experts_within(p, mr_less(plan->page_cache, dense));
     }
     if (plan->mode == MORAINE_MODE_DISK || plan->mode == MORAINE_MODE_MAPPED)
         plan->experts_on_disk =
@@ -165,6 +176,7 @@ moraine_plan mr_place_experts(const mr_planner *p, uint32_t context, uint32_t pr
     if (plan.device)
         share_vram(p, &l, &plan);
     share_ram(p, &l, &plan);
+    plan.ram_dense = dense_copy(p, &plan);
     mr_add_up(p, &l, &plan);
     return plan;
 }

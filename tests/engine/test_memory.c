@@ -150,6 +150,33 @@ static void without_a_gpu_tiers_follow_the_page_cache(void **state) {
     moraine_engine_close(engine);
 }
 
+static void without_a_gpu_dense_weights_are_copied_if_they_fit(void **state) {
+    (void)state;
+    moraine_options options = options_for((mr_sim_config){0});
+    options.devices = "cpu";
+    options.batch = 1;
+    const moraine_plan ample = plan_for(options);
+    const struct {
+        uint64_t ram;
+        moraine_mode mode;
+        bool copies;
+    } cases[] = {{ample.ram_bytes, MORAINE_MODE_AUTO, true},
+                 {ample.ram_bytes - 1, MORAINE_MODE_AUTO, false},
+                 {0, MORAINE_MODE_MAPPED, false}};
+    for (size_t i = 0; i < MR_COUNT(cases); i++) {
+        options.ram = cases[i].ram;
+        options.mode = cases[i].mode;
+        moraine_engine *engine = open_engine(options);
+        const moraine_plan *plan = moraine_engine_plan(engine);
+        assert_int_equal(plan->ram_dense > 0, cases[i].copies);
+        assert_int_equal(mr_arena_footprint(&engine->dense.arena), plan->ram_dense);
+        assert_int_equal(plan->page_cache == ample.page_cache, cases[i].copies);
+        assert_int_equal(engine->backend->weights->layers[0].delta.qkv.file == NULL, cases[i].copies);
+        say_hello(engine);
+        moraine_engine_close(engine);
+    }
+}
+
 /* ---- Other engines ---- */
 
 static moraine_options in_ledger(void) {
@@ -396,6 +423,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(replies_are_the_same_in_every_mode),
         cmocka_unit_test(an_integrated_gpu_copies_no_expert),
         cmocka_unit_test(without_a_gpu_tiers_follow_the_page_cache),
+        cmocka_unit_test(without_a_gpu_dense_weights_are_copied_if_they_fit),
         cmocka_unit_test(pressure_gives_at_once_and_takes_again_slowly),
         cmocka_unit_test(a_step_gives_vram_back_and_answers_stay_the_same),
         cmocka_unit_test(the_whole_context_stays_after_vram_has_gone_back),

@@ -68,7 +68,7 @@ static void check_gpu_plan(const mr_model *model, const pc *p, const moraine_opt
 /* What holds for every plan. */
 static void check_plan(const mr_model *model, const pc *p, const moraine_options *options,
                        const moraine_plan *plan) {
-    assert_int_equal(plan->ram_bytes, plan->ram_experts + plan->ram_work + plan->ram_cache +
+    assert_int_equal(plan->ram_bytes, plan->ram_dense + plan->ram_experts + plan->ram_work + plan->ram_cache +
                                           plan->ram_sequences + (plan->device ? 0 : plan->sequence_room));
     assert_true(mr_plan_ram_taken(plan) <= plan->ram_limit);
     assert_true(plan->ram_limit <= (options->ram ? options->ram : p->ram - 5 * MR_GIB));

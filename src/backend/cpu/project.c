@@ -50,7 +50,8 @@ static void multiply_item(void *context, uint32_t item, uint32_t thread) {
     const uint8_t *inputs = packed ? cpu->packed[form] : (const uint8_t *)work->input;
     size_t input_bytes = packed ? mr_form_bytes(form, work->cols) : work->cols * sizeof(float);
     const mr_matrix weights = mr_matrix_slice(*matrix, first_row, work->item_rows[which]);
-    touch_next_pages(&weights);
+    if (weights.file)
+        touch_next_pages(&weights);
     cpu->kernels.multiply[matrix->type](&(mr_product){
         .weights = weights,
         .inputs = inputs + first_input * input_bytes,

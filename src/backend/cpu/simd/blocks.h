@@ -126,7 +126,7 @@ MR_INLINE void multiply_one(format f, unpacker *unpack, const mr_product *produc
     const uint8_t *end = row + product->weights.rows * row_bytes;
     block_indices indices[2];
     size_t turn = 0;
-    if (INDICES_AHEAD && product->weights.rows)
+    if (row < end && INDICES_AHEAD)
         find_indices(f.type, row, &indices[0]);
     for (uint32_t r = 0; r < product->weights.rows; r++, row += row_bytes) {
         const input_step *x = product->inputs;

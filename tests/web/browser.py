@@ -71,12 +71,11 @@ class Page:
         self.browser = browser
         self.target = browser.call("Target.createTarget", url="about:blank")["targetId"]
         self.session = browser.call("Target.attachToTarget", targetId=self.target, flatten=True)["sessionId"]
-        for domain in ["Runtime", "Log", "Network"]:
+        for domain in ["Runtime", "Log", "Network", "Page"]:
             self.call(f"{domain}.enable")
         self.call("Emulation.setFocusEmulationEnabled", enabled=True)
         self.emulate(width, height, theme, scale)
-        self.call("Page.navigate", url=url)
-        self.wait("document.querySelector('#status')?.dataset.state")
+        self.load("Page.navigate", url=url)
 
     def close(self):
         self.browser.call("Target.closeTarget", targetId=self.target)
@@ -150,13 +149,26 @@ class Page:
         self.wait_for_answers(count + 1)
         return self.each(".answer .markdown")[-1]
 
+    def load(self, method, **parameters):
+        """Runs no script until the new document has come, since Chromium fails one that the change interrupts."""
+
+        def documents():
+            self.browser.call("Browser.getVersion")  # takes in the events
+            return sum(event["frame"]["url"] != "about:blank" for event in self.received("Page.frameNavigated"))
+
+        before = documents()
+        self.call(method, **parameters)
+        eventually(lambda: documents() > before, method)
+        self.wait("document.querySelector('#status')?.dataset.state")
+
     def reload(self):
-        self.run("window.isOld = true")
-        self.call("Page.reload")
-        self.wait("!window.isOld && document.querySelector('#status')?.dataset.state")
+        self.load("Page.reload")
 
     def events(self, method):
         self.run("0")
+        return self.received(method)
+
+    def received(self, method):
         mine = [event for event in self.browser.events if event.get("sessionId") == self.session]
         return [event["params"] for event in mine if event["method"] == method]
 

@@ -47,9 +47,8 @@ static moraine_status read_bytes(mr_text content, mr_buffer *bytes, moraine_erro
 static moraine_status open_picture(const mr_query *query, json_object *part, moraine_picture **picture,
                                    moraine_error *error) {
     if (!moraine_model_describe(query->setup->model)->vision_path)
-        return refuse(
-            error,
-            "this server reads only text, as it was started with --vision off or without an mmproj file");
+        return refuse(error, "this server reads only text, as it was started with --vision off or without an "
+                             "mmproj file that it could load");
     mr_buffer bytes = {0};
     moraine_status status = read_bytes(find_content(part), &bytes, error);
     if (status == MORAINE_OK)

@@ -314,6 +314,10 @@ class Serve(InjectionTest):
                 return
             data = list(events(text.splitlines())) or [json.loads(text)]
             last = data[-1].get("response", data[-1])
+            if reply.status == 400:  # an encoder that was merely found is left out
+                self.assertIn("mmproj file that it could load", last["error"]["message"])
+                self.assertRegex(server.log(), f"going on without pictures: .*({CAUSES['memory']})")
+                return
             if last.get("error"):
                 self.assertIn(reply.status, (200, 503), data)
                 self.assertRegex(last["error"]["message"], CAUSES.get(trial.kind, "^$"))

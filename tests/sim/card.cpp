@@ -10,8 +10,6 @@
 
 namespace sim {
 
-thread_local int captures;
-thread_local Card *current;
 uint32_t card_count;
 Card *watched = &card_at(0); // NOLINT(cert-err58-cpp): the simulator is built without exceptions
 

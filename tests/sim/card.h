@@ -59,13 +59,13 @@ extern uint32_t card_count;
 extern Card *watched;
 
 // The card that this thread is bound to, or whose stream it runs.
-extern thread_local Card *current;
+inline thread_local Card *current;
 inline Card &card() {
     return current ? *current : card_at(0);
 }
 
 // How many graphs this thread is recording.
-extern thread_local int captures;
+inline thread_local int captures;
 
 // Fails one call, for a reason that the table's `explain` gives.
 mr_result refuse(std::string reason);

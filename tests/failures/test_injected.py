@@ -348,8 +348,8 @@ class Serve(InjectionTest):
                     self.assert_ended_well(trial, server.process.returncode, server.log())
                     return
                 call(server, trial)
-                if trial.action == "once":
-                    call(server, UNDISTURBED)
+                if trial.action == "once":  # timings differ in length, so a buffer may first grow only now
+                    call(server, UNDISTURBED if self.record.stat().st_size else trial)
                 server.process.terminate()
                 if status := server.process.wait(PATIENCE):
                     self.assertEqual(trial.action, "lasting", server.log())  # it had not loaded after all

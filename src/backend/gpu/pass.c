@@ -47,8 +47,9 @@ static void write_inputs(mr_gpu *gpu) {
     if (batch->draft)
         return;
     memcpy(mr_host(gpu, at.block_rotations), batch->block_rotations, batch->rows * sizeof(mr_rotation));
-    memcpy(mr_host(gpu, at.ngram_rows), batch->ngram_rows,
-           batch->rows * weights->ngram.table.row_bytes * weights->dims.ngram_heads);
+    if (batch->ngram_rows)
+        memcpy(mr_host(gpu, at.ngram_rows), batch->ngram_rows,
+               batch->rows * weights->ngram.table.row_bytes * weights->dims.ngram_heads);
 }
 
 static void fetch_inputs(mr_gpu *gpu, mr_marks *marks) {

@@ -43,6 +43,17 @@ typedef struct blend {
     float factor[SCALES], base;
 } blend;
 
+/* Prompts do not route in the draft layer, so far fewer tokens stand behind its counts. */
+enum { MODEL, DRAFTS, PARTS };
+
+typedef struct evidence {
+    uint32_t first, end;  /* of the experts that it is about */
+    float unit[SCALES];   /* what one pick adds now */
+    float tokens[SCALES]; /* behind the counts */
+    blend chance;
+    float pick_merit; /* what one pick adds to a merit */
+} evidence;
+
 /* A binary heap with the largest key on top. A key is a float's bits above an index. */
 typedef struct heap {
     uint64_t *keys;
@@ -52,6 +63,7 @@ typedef struct heap {
 /* The experts of one size, and the slots that take them. */
 typedef struct size_group {
     uint32_t bytes, experts;
+    const evidence *evidence;         /* of its first layer */
     float best_outside, worst_inside; /* merits; the second among the slots that may change */
     float gain;                       /* of the next swap */
     heap newcomers, victims;
@@ -61,18 +73,16 @@ struct mr_ranking {
     uint32_t layers, per_layer, used, experts; /* with the draft layer */
     uint32_t main_layers;
     tally *tallies;
-    float unit[SCALES];   /* what one pick adds now */
-    float tokens[SCALES]; /* the evidence behind the counts */
+    evidence parts[PARTS];
     float weights[COMPONENTS];
-    blend chance;
     float usual_agreement, doubt;
 
     uint32_t group_count;
     size_group *groups;
     uint32_t *layer_group;
-    float pick_merit, swap_merit; /* what one pick adds to a merit, and what a swap must gain */
-    float *merits;                /* scratch, one for each expert */
-    uint64_t *keys;               /* scratch, two for each expert */
+    float swap_merit; /* what a swap must gain */
+    float *merits;    /* scratch, one for each expert */
+    uint64_t *keys;   /* scratch, two for each expert */
 };
 
 /* ---- Learning ---- */
@@ -82,11 +92,11 @@ static float blind_chance(const mr_ranking *ranking) {
 }
 
 /* Each scale counts one token of blind guessing beside its evidence, so an empty one is harmless. */
-static blend blend_of(const mr_ranking *ranking, const float weights[COMPONENTS]) {
+static blend blend_of(const mr_ranking *ranking, const evidence *part, const float weights[COMPONENTS]) {
     blend mix = {.base = weights[GUESS]};
     for (int s = 0; s < SCALES; s++) {
-        float per_token = weights[s] / (ranking->tokens[s] + 1);
-        mix.factor[s] = per_token / ranking->unit[s];
+        float per_token = weights[s] / (part->tokens[s] + 1);
+        mix.factor[s] = per_token / part->unit[s];
         mix.base += per_token;
     }
     mix.base *= blind_chance(ranking);
@@ -98,26 +108,32 @@ static float blended(const blend *mix, const tally *t) {
            (mix->factor[2] * t->of[2] + mix->factor[3] * t->of[3]) + mix->base;
 }
 
-static void rescale(mr_ranking *ranking, int scale, float factor) {
-    for (uint32_t e = 0; e < ranking->experts; e++) {
+static void update_chances(mr_ranking *ranking) {
+    for (evidence *part = ranking->parts; part < ranking->parts + PARTS; part++)
+        part->chance = blend_of(ranking, part, ranking->weights);
+}
+
+static void rescale(mr_ranking *ranking, evidence *part, int scale) {
+    const float factor = 1 / part->unit[scale];
+    for (uint32_t e = part->first; e < part->end; e++) {
         float count = ranking->tallies[e].of[scale] * factor;
         ranking->tallies[e].of[scale] = count < SMALLEST_COUNT ? 0 : count;
     }
-    ranking->unit[scale] = 1;
+    part->unit[scale] = 1;
 }
 
 /* Lets `rows` tokens pass, and returns what each of their picks adds. Their order is unknown, so each counts
  * for the average of what is left of them. */
-static tally age(mr_ranking *ranking, uint32_t rows) {
+static tally age(mr_ranking *ranking, evidence *part, uint32_t rows) {
     tally added;
     for (int s = 0; s < SCALES; s++) {
         float lifetimes = (float)rows / LIFETIME[s];
         float kept = expf(-fminf(lifetimes, 30)), gained = -LIFETIME[s] * expm1f(-lifetimes);
-        ranking->tokens[s] = ranking->tokens[s] * kept + gained;
-        ranking->unit[s] /= kept;
-        if (ranking->unit[s] > LARGEST_UNIT)
-            rescale(ranking, s, 1 / ranking->unit[s]);
-        added.of[s] = ranking->unit[s] * gained / (float)rows;
+        part->tokens[s] = part->tokens[s] * kept + gained;
+        part->unit[s] /= kept;
+        if (part->unit[s] > LARGEST_UNIT)
+            rescale(ranking, part, s);
+        added.of[s] = part->unit[s] * gained / (float)rows;
     }
     return added;
 }
@@ -127,8 +143,10 @@ static tally age(mr_ranking *ranking, uint32_t rows) {
 static void change_topic(mr_ranking *ranking) {
     for (uint32_t e = 0; e < ranking->experts; e++)
         ranking->tallies[e].of[TOPIC] = ranking->tallies[e].of[PHRASE];
-    ranking->unit[TOPIC] = ranking->unit[PHRASE];
-    ranking->tokens[TOPIC] = ranking->tokens[PHRASE];
+    for (evidence *part = ranking->parts; part < ranking->parts + PARTS; part++) {
+        part->unit[TOPIC] = part->unit[PHRASE];
+        part->tokens[TOPIC] = part->tokens[PHRASE];
+    }
     ranking->weights[TOPIC] += ranking->weights[LASTING] / 2;
     ranking->weights[LASTING] /= 2;
     ranking->doubt = 0;
@@ -136,9 +154,10 @@ static void change_topic(mr_ranking *ranking) {
 
 /* `topic_counts` is the sum of the topic's counts over the picks of `rows` new tokens. */
 static void check_topic(mr_ranking *ranking, float topic_counts, uint32_t rows) {
-    if (ranking->tokens[TOPIC] < 1)
+    const evidence *model = &ranking->parts[MODEL];
+    if (model->tokens[TOPIC] < 1)
         return;
-    float agreement = topic_counts / (ranking->unit[TOPIC] * ranking->tokens[TOPIC] * (float)rows);
+    float agreement = topic_counts / (model->unit[TOPIC] * model->tokens[TOPIC] * (float)rows);
     float *usual = &ranking->usual_agreement;
     if (*usual == 0) {
         *usual = agreement;
@@ -155,9 +174,9 @@ static void check_topic(mr_ranking *ranking, float topic_counts, uint32_t rows) 
 static void reweigh(mr_ranking *ranking, const float share[COMPONENTS], uint32_t rows) {
     float rate = fminf(LEARNING_RATE * (float)rows, 0.5f), blind = blind_chance(ranking) * share[GUESS];
     float *weights = ranking->weights, sum = 0;
+    const evidence *model = &ranking->parts[MODEL];
     for (int s = 0; s < COMPONENTS; s++) {
-        float foresight =
-            s == GUESS ? blind : (share[s] / ranking->unit[s] + blind) / (ranking->tokens[s] + 1);
+        float foresight = s == GUESS ? blind : (share[s] / model->unit[s] + blind) / (model->tokens[s] + 1);
         weights[s] = fmaxf(weights[s] * (1 + rate * (foresight - 1)), LEAST_WEIGHT);
         sum += weights[s];
     }
@@ -177,13 +196,14 @@ static void count_picks(mr_ranking *ranking, size_t layer, const uint16_t *picks
 void mr_ranking_observe_picks(mr_ranking *ranking, const uint16_t *picks, uint32_t rows) {
     if (rows == 0)
         return;
+    evidence *model = &ranking->parts[MODEL];
     size_t per_layer = (size_t)rows * ranking->used;
     float per_pick = 1 / (float)(per_layer * ranking->main_layers);
     float share[COMPONENTS] = {0}, topic_counts = 0;
     for (size_t layer = 0; layer < ranking->main_layers; layer++)
         for (size_t i = 0; i < per_layer; i++) {
             const tally *t = &ranking->tallies[layer * ranking->per_layer + picks[layer * per_layer + i]];
-            float surprise = per_pick / blended(&ranking->chance, t);
+            float surprise = per_pick / blended(&model->chance, t);
             for (int s = 0; s < SCALES; s++)
                 share[s] += t->of[s] * surprise;
             share[GUESS] += surprise;
@@ -192,14 +212,16 @@ void mr_ranking_observe_picks(mr_ranking *ranking, const uint16_t *picks, uint32
     reweigh(ranking, share, rows);
     check_topic(ranking, topic_counts, rows);
 
-    tally added = age(ranking, rows);
+    age(ranking, &ranking->parts[DRAFTS], rows);
+    tally added = age(ranking, model, rows);
     for (size_t layer = 0; layer < ranking->main_layers; layer++)
         count_picks(ranking, layer, picks + layer * per_layer, per_layer, added.of);
-    ranking->chance = blend_of(ranking, ranking->weights);
+    update_chances(ranking);
 }
 
 void mr_ranking_observe_drafts(mr_ranking *ranking, const uint16_t *picks, uint32_t rows) {
-    count_picks(ranking, ranking->main_layers, picks, (size_t)rows * ranking->used, ranking->unit);
+    count_picks(ranking, ranking->main_layers, picks, (size_t)rows * ranking->used,
+                ranking->parts[DRAFTS].unit);
 }
 
 /* A prompt's totals say nothing about which scale foresees the next token, so they leave the weights alone.
@@ -207,39 +229,44 @@ void mr_ranking_observe_drafts(mr_ranking *ranking, const uint16_t *picks, uint3
 void mr_ranking_observe_counts(mr_ranking *ranking, const uint32_t *counts, uint32_t rows) {
     if (rows == 0)
         return;
-    const uint32_t counted = ranking->main_layers * ranking->per_layer;
-    float topic_counts = 0, *picks = ranking->merits;
-    for (uint32_t e = 0; e < ranking->experts; e++) {
-        picks[e] = e < counted ? (float)counts[e] : mr_ranking_chance(ranking, e) * (float)rows;
-        topic_counts += e < counted ? picks[e] * ranking->tallies[e].of[TOPIC] : 0;
-    }
+    evidence *model = &ranking->parts[MODEL];
+    float topic_counts = 0;
+    for (uint32_t e = 0; e < model->end; e++)
+        topic_counts += (float)counts[e] * ranking->tallies[e].of[TOPIC];
     check_topic(ranking, topic_counts, rows);
 
-    tally added = age(ranking, rows);
-    for (uint32_t e = 0; e < ranking->experts; e++)
+    tally added = age(ranking, model, rows);
+    for (uint32_t e = 0; e < model->end; e++)
         for (int s = 0; s < SCALES; s++)
-            ranking->tallies[e].of[s] += picks[e] * added.of[s];
-    ranking->chance = blend_of(ranking, ranking->weights);
+            ranking->tallies[e].of[s] += (float)counts[e] * added.of[s];
+    update_chances(ranking);
 }
 
 float mr_ranking_chance(const mr_ranking *ranking, uint32_t expert) {
-    return blended(&ranking->chance, &ranking->tallies[expert]);
+    const int part = expert < ranking->parts[MODEL].end ? MODEL : DRAFTS;
+    return blended(&ranking->parts[part].chance, &ranking->tallies[expert]);
 }
 
 void mr_ranking_export(const mr_ranking *ranking, float *chances, float *tokens) {
-    *tokens = ranking->tokens[LASTING];
-    for (uint32_t e = 0; e < ranking->experts; e++)
-        chances[e] = *tokens > 0
-                         ? fminf(ranking->tallies[e].of[LASTING] / (ranking->unit[LASTING] * *tokens), 1)
-                         : blind_chance(ranking);
+    *tokens = ranking->parts[MODEL].tokens[LASTING];
+    for (const evidence *part = ranking->parts; part < ranking->parts + PARTS; part++) {
+        const float whole = part->unit[LASTING] * part->tokens[LASTING];
+        for (uint32_t e = part->first; e < part->end; e++)
+            chances[e] =
+                whole > 0 ? fminf(ranking->tallies[e].of[LASTING] / whole, 1) : blind_chance(ranking);
+    }
 }
 
+/* How many of `tokens` were decoded is unknown, so the draft layer's chances count for a topic's worth. */
 void mr_ranking_import(mr_ranking *ranking, const float *chances, float tokens) {
-    ranking->tokens[LASTING] = fminf(tokens, LIFETIME[LASTING]);
-    ranking->unit[LASTING] = 1;
-    for (uint32_t e = 0; e < ranking->experts; e++)
-        ranking->tallies[e].of[LASTING] = chances[e] * ranking->tokens[LASTING];
-    ranking->chance = blend_of(ranking, ranking->weights);
+    ranking->parts[MODEL].tokens[LASTING] = fminf(tokens, LIFETIME[LASTING]);
+    ranking->parts[DRAFTS].tokens[LASTING] = fminf(tokens, LIFETIME[TOPIC]);
+    for (evidence *part = ranking->parts; part < ranking->parts + PARTS; part++) {
+        part->unit[LASTING] = 1;
+        for (uint32_t e = part->first; e < part->end; e++)
+            ranking->tallies[e].of[LASTING] = chances[e] * part->tokens[LASTING];
+    }
+    update_chances(ranking);
 }
 
 /* ---- Choosing ---- */
@@ -250,12 +277,14 @@ static void rate_experts(mr_ranking *ranking) {
     for (int s = 0; s < SCALES; s++)
         weights[s] =
             PERSISTENCE[s] * fmaxf(ranking->weights[s] - IDLE_WEIGHT, s == LASTING ? LEAST_WEIGHT : 0);
-    blend merit = blend_of(ranking, weights);
-    for (uint32_t e = 0; e < ranking->experts; e++)
-        ranking->merits[e] = blended(&merit, &ranking->tallies[e]);
-    ranking->pick_merit = merit.base / blind_chance(ranking);
+    for (evidence *part = ranking->parts; part < ranking->parts + PARTS; part++) {
+        const blend merit = blend_of(ranking, part, weights);
+        for (uint32_t e = part->first; e < part->end; e++)
+            ranking->merits[e] = blended(&merit, &ranking->tallies[e]);
+        part->pick_merit = merit.base / blind_chance(ranking);
+    }
     /* A topic can be expected to go on for as long as it has lasted. */
-    ranking->swap_merit = SWAP_COST / (ranking->tokens[TOPIC] + 1);
+    ranking->swap_merit = SWAP_COST / (ranking->parts[MODEL].tokens[TOPIC] + 1);
 }
 
 /* Merits are positive, so their bits are in their order. Among equals, the lowest index is on top. */
@@ -334,8 +363,9 @@ static float tenant_merit(const mr_ranking *ranking, const mr_slot *slot) {
 }
 
 /* What a newcomer must exceed. A merit is a sum of picks, so its variance grows with it. */
-static float price_of(const mr_ranking *ranking, float tenant) {
-    return tenant == 0 ? 0 : tenant + ranking->swap_merit + SWAP_NOISE * sqrtf(tenant * ranking->pick_merit);
+static float price_of(const mr_ranking *ranking, const size_group *group, float tenant) {
+    const float noise = sqrtf(tenant * group->evidence->pick_merit);
+    return tenant == 0 ? 0 : tenant + ranking->swap_merit + SWAP_NOISE * noise;
 }
 
 /* Finds each group's worst tenant. Only the few experts that could replace it need sorting. */
@@ -358,7 +388,7 @@ static void gather_candidates(mr_ranking *ranking, const mr_slot *slots, uint32_
         ranking->groups[c].newcomers.count = ranking->groups[c].victims.count = 0;
     for (uint32_t layer = 0; layer < ranking->layers; layer++) {
         size_group *group = &ranking->groups[ranking->layer_group[layer]];
-        add_experts(ranking, layer, price_of(ranking, group->worst_inside), &group->newcomers);
+        add_experts(ranking, layer, price_of(ranking, group, group->worst_inside), &group->newcomers);
     }
     for (size_group *group = ranking->groups; group < ranking->groups + ranking->group_count; group++) {
         heap_arrange(&group->newcomers);
@@ -381,7 +411,7 @@ static float next_gain(const mr_ranking *ranking, const size_group *group, const
     if (group->newcomers.count == 0 || group->victims.count == 0)
         return 0;
     return ranking->merits[expert_at_turn(ranking, heap_top(&group->newcomers))] -
-           price_of(ranking, tenant_merit(ranking, &slots[heap_top(&group->victims)]));
+           price_of(ranking, group, tenant_merit(ranking, &slots[heap_top(&group->victims)]));
 }
 
 uint32_t mr_ranking_choose(mr_ranking *ranking, const mr_slot *slots, uint32_t slot_count, uint64_t max_bytes,
@@ -415,6 +445,7 @@ static void form_groups(mr_ranking *ranking, const uint32_t *expert_bytes) {
         if (!group) {
             group = &ranking->groups[ranking->group_count++];
             group->bytes = expert_bytes[layer];
+            group->evidence = &ranking->parts[layer < ranking->main_layers ? MODEL : DRAFTS];
         }
         group->experts += ranking->per_layer;
         ranking->layer_group[layer] = (uint32_t)(group - ranking->groups);
@@ -449,10 +480,12 @@ moraine_status mr_ranking_new(uint32_t layers, uint32_t draft_layers, uint32_t e
         return mr_fail_memory(error, "the ranking of experts");
     }
     form_groups(r, expert_bytes);
+    r->parts[MODEL].end = r->parts[DRAFTS].first = layers * experts_per_layer;
+    r->parts[DRAFTS].end = r->experts;
     for (int s = 0; s < SCALES; s++)
-        r->unit[s] = 1;
+        r->parts[MODEL].unit[s] = r->parts[DRAFTS].unit[s] = 1;
     memcpy(r->weights, FIRST_WEIGHTS, sizeof r->weights);
-    r->chance = blend_of(r, r->weights);
+    update_chances(r);
     *ranking = r;
     return MORAINE_OK;
 }

@@ -166,6 +166,25 @@ static void the_draft_layer_learns_from_drafts_alone_and_keeps_its_turn(void **s
     mr_ranking_free(ranking);
 }
 
+static void a_long_prompt_does_not_harden_the_guess_about_the_draft_layer(void **state) {
+    (void)state;
+    enum { FIRST = (LAYERS - 1) * PER_LAYER, FAVOURITE = FIRST + 6, PROMPT = 25 * ROWS };
+    mr_ranking *ranking = NULL;
+    assert_ok(
+        mr_ranking_new(LAYERS - 1, 1, PER_LAYER, 1, (uint32_t[]){SMALL, SMALL, LARGE}, &ranking, &error));
+    mr_ranking_observe_counts(ranking, (uint32_t[FIRST]){PROMPT, [PER_LAYER] = PROMPT}, PROMPT);
+    for (int token = 0; token < 4; token++) {
+        mr_ranking_observe_drafts(ranking, (uint16_t[]){FAVOURITE - FIRST}, 1);
+        mr_ranking_observe_picks(ranking, (uint16_t[]){0, 0}, 1);
+    }
+    assert_true(mr_ranking_chance(ranking, FAVOURITE) > 0.5);
+    mr_swap swap;
+    assert_int_equal(
+        mr_ranking_choose(ranking, &(mr_slot){.bytes = LARGE, .expert = FIRST}, 1, UINT64_MAX, &swap), 1);
+    assert_swap(swap, 0, FAVOURITE);
+    mr_ranking_free(ranking);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(layers_take_turns_until_something_is_learnt),
@@ -177,6 +196,7 @@ int main(void) {
         cmocka_unit_test(spare_slots_stay_empty),
         cmocka_unit_test(an_import_restores_the_order),
         cmocka_unit_test(the_draft_layer_learns_from_drafts_alone_and_keeps_its_turn),
+        cmocka_unit_test(a_long_prompt_does_not_harden_the_guess_about_the_draft_layer),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

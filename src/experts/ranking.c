@@ -18,11 +18,12 @@ static const float FIRST_WEIGHTS[COMPONENTS] = {0.01f, 0.01f, 0.2f, 0.77f, 0.01f
 /* The share of a scale's lead that is left by the time a swap has landed and could pay off. */
 static const float PERSISTENCE[SCALES] = {0.15f, 0.8f, 1, 1};
 
-#define LEARNING_RATE 0.15f /* of the weights, for a token */
-#define LEAST_WEIGHT 0.002f /* from which a scale can come back */
-#define IDLE_WEIGHT 0.03f   /* a useless scale's weight wanders up to this, and must not cause swaps */
-#define SWAP_COST 0.5f      /* in misses: a copy mostly overlaps the dense work, which a miss cannot */
-#define SWAP_NOISE 1.f      /* standard deviations by which a newcomer must beat its victim */
+#define LEARNING_RATE 0.15f   /* of the weights, for a token */
+#define LEAST_WEIGHT 0.002f   /* from which a scale can come back */
+#define IDLE_WEIGHT 0.03f     /* a useless scale's weight wanders up to this, and must not cause swaps */
+#define SWAP_COST 0.5f        /* in misses: a copy mostly overlaps the dense work, which a miss cannot */
+#define IMPORTED_DRAFTS 128.f /* the most tokens that the draft layer's stored chances count for */
+#define SWAP_NOISE 1.f        /* standard deviations by which a newcomer must beat its victim */
 
 /* The topic has changed once the picks have agreed with it less than usual by this much, summed over tokens
  * and forgiving a certain share in each. */
@@ -257,10 +258,10 @@ void mr_ranking_export(const mr_ranking *ranking, float *chances, float *tokens)
     }
 }
 
-/* How many of `tokens` were decoded is unknown, so the draft layer's chances count for a topic's worth. */
+/* How many of `tokens` were decoded is unknown, and it may be none. */
 void mr_ranking_import(mr_ranking *ranking, const float *chances, float tokens) {
     ranking->parts[MODEL].tokens[LASTING] = fminf(tokens, LIFETIME[LASTING]);
-    ranking->parts[DRAFTS].tokens[LASTING] = fminf(tokens, LIFETIME[TOPIC]);
+    ranking->parts[DRAFTS].tokens[LASTING] = fminf(tokens, IMPORTED_DRAFTS);
     for (evidence *part = ranking->parts; part < ranking->parts + PARTS; part++) {
         part->unit[LASTING] = 1;
         for (uint32_t e = part->first; e < part->end; e++)

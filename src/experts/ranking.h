@@ -33,7 +33,8 @@ void mr_ranking_observe_picks(mr_ranking *ranking, const uint16_t *picks, uint32
 /* A draft pass: `picks` is [rows][experts_used]. No token passes, so the draft layer's chances come to mean
  * picks for each token that the model reads. */
 void mr_ranking_observe_drafts(mr_ranking *ranking, const uint16_t *picks, uint32_t rows);
-/* A prompt pass: `counts` is [layers][experts_per_layer]. The draft layer keeps its chances. */
+/* A prompt pass: `counts` is [layers][experts_per_layer]. It counts nothing for the draft layer, but may end
+ * its topic. */
 void mr_ranking_observe_counts(mr_ranking *ranking, const uint32_t *counts, uint32_t rows);
 /* The estimated chance that the next token picks `expert`. */
 float mr_ranking_chance(const mr_ranking *ranking, uint32_t expert);

@@ -141,12 +141,19 @@ static void an_import_restores_the_order(void **state) {
     mr_ranking_free(fresh);
 }
 
-static void the_draft_layer_learns_from_drafts_alone_and_keeps_its_turn(void **state) {
-    (void)state;
-    enum { FIRST = (LAYERS - 1) * PER_LAYER, FAVOURITE = FIRST + 6 };
+/* Of the last layer, as a draft layer. */
+enum { FIRST = (LAYERS - 1) * PER_LAYER, FAVOURITE = FIRST + 6 };
+
+static mr_ranking *drafting_ranking(void) {
     mr_ranking *ranking = NULL;
     assert_ok(
         mr_ranking_new(LAYERS - 1, 1, PER_LAYER, 1, (uint32_t[]){SMALL, SMALL, LARGE}, &ranking, &error));
+    return ranking;
+}
+
+static void the_draft_layer_learns_from_drafts_alone_and_keeps_its_turn(void **state) {
+    (void)state;
+    mr_ranking *ranking = drafting_ranking();
     for (int token = 0; token < 200; token++) {
         mr_ranking_observe_picks(ranking, (uint16_t[]){(uint16_t)(token % 2), 3}, 1);
         float before = mr_ranking_chance(ranking, 0);
@@ -166,23 +173,28 @@ static void the_draft_layer_learns_from_drafts_alone_and_keeps_its_turn(void **s
     mr_ranking_free(ranking);
 }
 
-static void a_long_prompt_does_not_harden_the_guess_about_the_draft_layer(void **state) {
-    (void)state;
-    enum { FIRST = (LAYERS - 1) * PER_LAYER, FAVOURITE = FIRST + 6, PROMPT = 25 * ROWS };
-    mr_ranking *ranking = NULL;
-    assert_ok(
-        mr_ranking_new(LAYERS - 1, 1, PER_LAYER, 1, (uint32_t[]){SMALL, SMALL, LARGE}, &ranking, &error));
-    mr_ranking_observe_counts(ranking, (uint32_t[FIRST]){PROMPT, [PER_LAYER] = PROMPT}, PROMPT);
-    for (int token = 0; token < 4; token++) {
+static void assert_drafts_teach_it(mr_ranking *ranking, int drafts) {
+    for (int token = 0; token < drafts; token++) {
         mr_ranking_observe_drafts(ranking, (uint16_t[]){FAVOURITE - FIRST}, 1);
         mr_ranking_observe_picks(ranking, (uint16_t[]){0, 0}, 1);
     }
-    assert_true(mr_ranking_chance(ranking, FAVOURITE) > 0.5);
     mr_swap swap;
     assert_int_equal(
         mr_ranking_choose(ranking, &(mr_slot){.bytes = LARGE, .expert = FIRST}, 1, UINT64_MAX, &swap), 1);
     assert_swap(swap, 0, FAVOURITE);
     mr_ranking_free(ranking);
+}
+
+static void a_long_prompt_does_not_harden_the_guess_about_the_draft_layer(void **state) {
+    (void)state;
+    enum { PROMPT = 25 * ROWS };
+    mr_ranking *ranking = drafting_ranking(), *restarted = drafting_ranking();
+    mr_ranking_observe_counts(ranking, (uint32_t[FIRST]){PROMPT, [PER_LAYER] = PROMPT}, PROMPT);
+    float chances[EXPERTS], tokens;
+    mr_ranking_export(ranking, chances, &tokens);
+    mr_ranking_import(restarted, chances, tokens);
+    assert_drafts_teach_it(ranking, 2);
+    assert_drafts_teach_it(restarted, 6);
 }
 
 int main(void) {

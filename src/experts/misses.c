@@ -21,7 +21,7 @@ static bool may_be_slow(mr_experts *e) {
     return true;
 }
 
-bool mr_misses_begin(void *experts, bool draft, uint8_t *on_gpu) {
+bool mr_misses_begin(void *experts, bool draft, uint32_t rows, uint8_t *on_gpu) {
     mr_experts *e = experts;
     const mr_dims *dims = &e->weights->dims;
     e->drafting = draft;
@@ -31,7 +31,7 @@ bool mr_misses_begin(void *experts, bool draft, uint8_t *on_gpu) {
     e->failure.status = MORAINE_OK;
     if (mr_all_at_hand(e))
         return false;
-    const uint32_t cases = MR_DECODE_ROWS * dims->experts_used + 1;
+    const uint32_t cases = rows * dims->experts_used + 1;
     if (draft)
         mr_split_aside(e->split, mr_bytes_in_layer(e->weights, dims->layers), on_gpu, cases);
     else

@@ -188,7 +188,7 @@ void mr_shelves_collect(mr_experts *e, bool wait);
 
 /* misses.c and waves.c: the rest of mr_gpu_handler */
 
-bool mr_misses_begin(void *experts, bool draft, uint8_t *on_gpu);
+bool mr_misses_begin(void *experts, bool draft, uint32_t rows, uint8_t *on_gpu);
 void mr_misses_compute(void *experts, uint32_t layer, const uint32_t *choices, uint32_t picks,
                        mr_cpu_rows rows);
 moraine_status mr_misses_end(void *experts, uint32_t rows, const mr_k_record *records, const uint16_t *picks,

@@ -23,9 +23,10 @@ static void lend(void *stand, uint64_t floor) {
     (void)floor;
 }
 
-static bool begin_decode(void *stand, bool draft, uint8_t *on_gpu) {
+static bool begin_decode(void *stand, bool draft, uint32_t rows, uint8_t *on_gpu) {
     (void)stand;
     (void)draft;
+    (void)rows;
     memset(on_gpu, 1, MR_K_PICKS + 1);
     return false;
 }

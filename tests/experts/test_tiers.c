@@ -90,7 +90,7 @@ static uint32_t run_pass(fixture *f) {
     uint16_t picks[MOST_LAYERS * MR_MAX_USED];
     const mr_k_record records[MOST_LAYERS] = {0};
     uint32_t misses = 0;
-    mr_misses_begin(e, false, on_gpu);
+    mr_misses_begin(e, false, 1, on_gpu);
     for (uint32_t layer = 0; layer < dims->layers; layer++) {
         const uint32_t topic = f->passes / TOPIC_PASSES * TOPIC_EXPERTS, first = below(f, TOPIC_EXPERTS);
         uint32_t choices[MR_MAX_USED], count = 0;

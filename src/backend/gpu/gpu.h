@@ -38,8 +38,9 @@ typedef struct mr_gpu_handler {
     /* Between passes: from now on only the pool below `floor` may hold experts. */
     void (*lend)(void *context, uint64_t floor);
 
-    /* Fills `on_gpu` of mr_k_orders. Returns whether `compute` may be slow, as when it reads from a disk. */
-    bool (*begin_decode)(void *context, bool draft, uint8_t *on_gpu);
+    /* Fills `on_gpu` of mr_k_orders, for as many misses as `rows` can have. Returns whether `compute` may be
+     * slow, as when it reads from a disk. */
+    bool (*begin_decode)(void *context, bool draft, uint32_t rows, uint8_t *on_gpu);
     /* Computes out[i] for each of mr_k_mailbox's choices, while the GPU works on the other experts. */
     void (*compute)(void *context, uint32_t layer, const uint32_t *choices, uint32_t picks, mr_cpu_rows rows);
     /* After the last layer, while the logits are made. `picks` is [layers][rows][experts_used]. A draft pass

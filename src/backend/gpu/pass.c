@@ -98,7 +98,8 @@ static moraine_status begin_decode(mr_gpu *gpu, bool *recorded, moraine_error *e
     mr_k_orders *orders = mr_host(gpu, gpu->host_layout.inputs);
     orders->ticket = gpu->ticket += layers + 1;
     orders->finish = gpu->ticket + layers;
-    bool may_be_slow = gpu->handler.begin_decode(gpu->handler.context, batch->draft, orders->on_gpu);
+    bool may_be_slow =
+        gpu->handler.begin_decode(gpu->handler.context, batch->draft, batch->rows, orders->on_gpu);
     if (gpu->table_changed)
         mr_gpu_fetch(gpu, gpu->decode.table, gpu->host_layout.table,
                      sizeof(uint64_t) * mr_id_layers(gpu->dims) * gpu->dims->experts);

@@ -18,6 +18,7 @@
 #define PLAN_DECIDES "the plan divides the experts among VRAM, RAM and disk, within --vram and --ram"
 #define DRAFTS_TUNED "drafts are on, and their number tunes itself up to --spec"
 #define REASONING_APART "reasoning always comes apart from the answer"
+#define SLOTS_SERVED "/slots is always served, and shows no text"
 #define OWN_TEMPLATE "prompts always follow Qwen's chat templates"
 
 static const mr_foreign rows[] = {
@@ -40,6 +41,7 @@ static const mr_foreign rows[] = {
     {"--kv", "q4_0", SETS_TO("--kv", "int8"), .remark = AS_INT8},
     {"--kv", "k8v4", SETS_TO("--kv", "int8"), .remark = AS_INT8},
     {"--kv-grow", BARE, IGNORED("keys and values always take memory as a conversation grows")},
+    {"--slots", "", IGNORED(SLOTS_SERVED), .value_is_optional = true}, /* llama.cpp's */
     {"--slots", ANY, SETS("--batch")},
     {"--vision", "", SETS_TO("--vision", "gpu"), .value_is_optional = true},
     {"--vision", "on", SETS_TO("--vision", "gpu")},
@@ -95,6 +97,7 @@ static const mr_foreign rows[] = {
      IGNORED("conversations are remembered within --cache-ram")},
     {"-cb --cont-batching -kvu --kv-unified --swa-full --no-context-shift --no-warmup --metrics", BARE,
      IGNORED("it is needless here")},
+    {"--no-slots", BARE, IGNORED(SLOTS_SERVED)},
     {"--no-webui --no-ui", BARE, IGNORED("the web page is always served")},
     {"-b --batch-size -ub --ubatch-size", ANY, IGNORED("the plan sizes the passes, unless --prefill does")},
     {"-fa --flash-attn", ANY, IGNORED("there is one kind of attention"), .value_is_optional = true},
@@ -157,9 +160,9 @@ const mr_foreign *mr_foreign_match(mr_text name, const char *value, mr_command_i
 }
 
 bool mr_foreign_is_switch(const char *argument) {
-    static const char *const words[] = {"on", "off", "auto", "0", "1", "gpu", "cpu", "no"};
+    static const char *const words[] = {"on", "off", "auto", "gpu", "cpu", "no"};
     for (size_t i = 0; i < MR_COUNT(words); i++)
         if (!strcmp(argument, words[i]))
             return true;
-    return false;
+    return *argument && !argument[strspn(argument, "0123456789")];
 }

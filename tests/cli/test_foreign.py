@@ -47,6 +47,7 @@ class Foreign(ProgramTest):
             "--prefill 7 --prefill auto:100": "--prefill 100",
             "--spec 0": "--spec 1",
             "--slots 3": "--batch 3",
+            "--slots -np 2 --no-slots --slots": "--batch 2",
             "--kv int8 --kv=fp16": "--kv f16",
             "--kv q4_0": "--kv int8",
             "--kv k8v4": "--kv int8",
@@ -65,7 +66,7 @@ class Foreign(ProgramTest):
                 self.assertEqual(self.plan(theirs), self.plan(ours))
 
     def test_flags_that_name_the_model(self):
-        for flags in ["--native", "--ple-gguf", "-m", "-fa"]:
+        for flags in ["--native", "--ple-gguf", "-m", "-fa", "--slots"]:
             self.refused(1, "absent.gguf", "plan", flags, self.folder / "absent.gguf")
 
     def test_llama_cpp_sampling(self):

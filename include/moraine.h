@@ -292,6 +292,7 @@ typedef struct moraine_stats {
     uint64_t vram_experts, vram_sequences;
     uint64_t expert_file_bytes;         /* of `expert_file_reads`, since the engine opened */
     uint64_t vram_yielded, ram_yielded; /* given up, for as long as other programs need them */
+    uint64_t ram_sequences;             /* of context: without a GPU, or with `kv_resident` */
 } moraine_stats;
 
 /* Each call fills the same structure anew. */

@@ -110,7 +110,7 @@ void mr_cards_stats(mr_cards *cards, moraine_stats *stats) {
 #define ADD(field) (stats->field = (place ? stats->field : 0) + own.field)
         ADD(expert_hits), ADD(expert_misses), ADD(misses_on_cpu), ADD(expert_swaps), ADD(experts_in_vram);
         ADD(expert_file_reads), ADD(expert_file_bytes);
-        ADD(peak_vram), ADD(vram_experts), ADD(vram_sequences);
+        ADD(peak_vram), ADD(vram_experts), ADD(vram_sequences), ADD(ram_sequences);
 #undef ADD
     }
 }

@@ -403,4 +403,10 @@ void mr_lanes_stats(mr_lanes *lanes, moraine_stats *stats) {
         stats->conversations += !at->extended;
     stats->cache_ram = lanes->snapshots.bytes;
     stats->cache_disk = lanes->archive ? mr_archive_bytes(lanes->archive) : 0;
+    if (lanes->plan->device)
+        return;
+    stats->ram_sequences = 0;
+    EACH_LANE(lanes, lane) {
+        stats->ram_sequences += mr_plan_sequence(lanes->plan, lane->track.state->capacity);
+    }
 }

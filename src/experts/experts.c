@@ -203,6 +203,7 @@ void mr_experts_stats(mr_experts *e, moraine_stats *stats) {
     stats->experts_in_vram = e->cache.resident_count;
     stats->vram_experts = e->cache.resident_bytes;
     stats->vram_sequences = mr_gpu_sequence_bytes(e->gpu);
+    stats->ram_sequences = mr_gpu_home_bytes(e->gpu);
 }
 
 moraine_status mr_experts_save(mr_experts *e, moraine_error *error) {

@@ -33,11 +33,11 @@ static void put_machine(const mr_server_setup *setup, const mr_view *view, mr_bu
            ",'memory':{'vram':{'limit':?,'peak':?,'driver':?,'dense':?,'work':?,'experts':?,'sequences':?}",
            plan->vram_limit, stats->peak_vram, plan->vram_driver, plan->vram_dense, plan->vram_work,
            stats->vram_experts, stats->vram_sequences);
-    MR_PUT(out,
-           ",'ram':{'limit':?,'dense':?,'experts':?,'work':?,'conversations':?},"
-           "'disk':{'experts':?,'table':?,'conversations':?}}",
-           plan->ram_limit, plan->ram_dense, plan->ram_experts, plan->ram_work, stats->cache_ram,
-           plan->disk_experts, plan->disk_table, stats->cache_disk);
+    MR_PUT(out, ",'ram':{'limit':?,'dense':?,'experts':?,'work':?,'sequences':?,'conversations':?}",
+           plan->ram_limit, plan->ram_dense, plan->ram_experts, plan->ram_work, stats->ram_sequences,
+           stats->cache_ram);
+    MR_PUT(out, ",'disk':{'experts':?,'table':?,'conversations':?}}", plan->disk_experts, plan->disk_table,
+           stats->cache_disk);
     MR_PUT(out, ",'experts':{'total':?,'in_vram':?,'in_ram':?,'on_disk':?", plan->experts,
            stats->experts_in_vram, plan->experts_in_ram, plan->experts_on_disk);
     MR_PUT(out,

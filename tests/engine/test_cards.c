@@ -488,6 +488,26 @@ static void a_page_that_the_second_gpu_refuses_is_given_back_by_the_first(void *
     assert_nothing_is_held();
 }
 
+static void context_in_ram_is_counted_once_over_all_gpus(void **state) {
+    (void)state;
+    install(&GEFORCE, &RADEON);
+    moraine_options options = options_for("0,1");
+    options.kv_resident = 512;
+    moraine_engine *engine = open_engine(options);
+    mr_backend *backend = engine->backend;
+    assert_true(engine->plan.ram_per_token > 0);
+    for (int round = 0; round < 2; round++) { /* the second sequence takes over the first one's pages */
+        mr_state *own = NULL;
+        assert_ok(backend->ops->state_new(backend, &own, &error));
+        assert_ok(backend->ops->state_reserve(backend, own, 4 * MR_PAGE_TOKENS, &error));
+        assert_int_equal(moraine_engine_stats(engine)->ram_sequences,
+                         engine->plan.ram_per_token * 3 * MR_PAGE_TOKENS); /* the first page stays in VRAM */
+        backend->ops->state_free(backend, own);
+    }
+    moraine_engine_close(engine);
+    assert_nothing_is_held();
+}
+
 static void a_fault_on_either_gpu_fails_a_prompt_in_pieces(void **state) {
     (void)state;
     for (uint32_t index = 0; index < 2; index++) {
@@ -576,6 +596,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(what_is_learnt_outlives_a_change_of_gpus),
         cmocka_unit_test(a_failed_allocation_on_the_second_gpu_leaves_nothing),
         cmocka_unit_test(a_page_that_the_second_gpu_refuses_is_given_back_by_the_first),
+        cmocka_unit_test(context_in_ram_is_counted_once_over_all_gpus),
         cmocka_unit_test(a_fault_on_either_gpu_fails_a_prompt_in_pieces),
         cmocka_unit_test(wrong_lists_are_refused),
         cmocka_unit_test(auto_says_what_it_leaves_out),

@@ -56,7 +56,8 @@ class MockMoraine(Mock):
             "memory": {
                 "vram": {"limit": 11 * GIB, "peak": 10 * GIB, "driver": GIB // 2, "dense": 4 * GIB, "work": GIB // 4}
                 | {"experts": 5 * GIB, "sequences": GIB // 4},
-                "ram": {"limit": 56 * GIB, "dense": 0, "experts": 40 * GIB, "work": GIB, "conversations": 3 * GIB},
+                "ram": {"limit": 56 * GIB, "dense": 0, "experts": 40 * GIB, "work": GIB}
+                | {"sequences": 0, "conversations": 3 * GIB},
                 "disk": {"experts": 12 * GIB, "table": 27 * GIB, "conversations": 0},
             },
             "experts": {"swaps": 1204, "file_reads": 310},

@@ -99,6 +99,8 @@ void mr_gpu_state_shrink(mr_backend *backend, mr_state *state, uint32_t capacity
 mr_address mr_gpu_pool(const mr_gpu *gpu, uint64_t *bytes);
 /* What sequences hold of it. */
 uint64_t mr_gpu_sequence_bytes(const mr_gpu *gpu);
+/* The RAM that holds K/V, or waits for the next sequence's. */
+uint64_t mr_gpu_home_bytes(const mr_gpu *gpu);
 /* For the length of a pass. Both call the handler's `lend`, and the latest loan goes back first. */
 moraine_status mr_gpu_borrow(mr_gpu *gpu, uint64_t bytes, const char *what, mr_address *address,
                              moraine_error *error);

@@ -45,11 +45,16 @@ static moraine_status find_home(mr_gpu *gpu, mr_ram_page *home, moraine_error *e
     MR_TRY(mr_device_alloc_host(gpu->device, gpu->state.page_cells, "a longer context", &host, &home->mapped,
                                 error));
     home->host = host;
+    gpu->homes++;
     return MORAINE_OK;
 }
 
+uint64_t mr_gpu_home_bytes(const mr_gpu *gpu) {
+    return (uint64_t)gpu->homes * gpu->state.page_cells;
+}
+
 void mr_gpu_free_spare_pages(mr_gpu *gpu) {
-    while (gpu->spare.host)
+    for (; gpu->spare.host; gpu->homes--)
         mr_device_free_host(gpu->device, take_spare(gpu).host);
 }
 

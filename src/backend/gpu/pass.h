@@ -135,6 +135,7 @@ struct mr_gpu {
     mr_loan *loans; /* from the top down, without gaps */
     uint32_t loan_count, loan_capacity;
     mr_ram_page spare; /* the first of those that no sequence has; each starts with the next */
+    uint32_t homes;    /* pages in RAM, spare ones included */
 
     mr_recording recordings[MR_DECODE_ROWS][MR_RECORDING_KINDS]; /* by rows - 1 */
     uint32_t graph_count;

@@ -292,7 +292,9 @@ typedef struct moraine_stats {
     uint64_t vram_experts, vram_sequences;
     uint64_t expert_file_bytes;         /* of `expert_file_reads`, since the engine opened */
     uint64_t vram_yielded, ram_yielded; /* given up, for as long as other programs need them */
-    uint64_t ram_sequences;             /* of context: without a GPU, or with `kv_resident` */
+    /* The K/V that `kv_resident` keeps in RAM. Without a GPU, the context of jobs and idle conversations, but
+     * not of a moraine_sequence. */
+    uint64_t ram_sequences;
 } moraine_stats;
 
 /* Each call fills the same structure anew. */

@@ -131,7 +131,8 @@ static moraine_status parse_flag(parser *p, const char *argument) {
         takes_value = follows && mr_foreign_is_switch(*p->next);
     if (!takes_value && attached)
         return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s takes no value", name);
-    if (takes_value && !attached && !follows)
+    const bool empty = attached && !argument[typed.length + 1] && foreign && foreign->value_is_optional;
+    if (empty || (takes_value && !attached && !follows))
         return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s needs a value%s%s", o ? o->name : name,
                        o ? ": " : "", o ? o->value_name : "");
     const char *value = !takes_value ? "" : attached ? argument + typed.length + 1 : *p->next++;

@@ -105,6 +105,8 @@ class Foreign(ProgramTest):
             "-ctk q2_k": "-ctk takes f16 or int8",
             "--kv-grow=yes": "--kv-grow takes no value",
             "--pack": "--pack needs a value",
+            "--slots=": "--slots needs a value",
+            "--vision=": "--vision needs a value",
         }
         for line, complaint in cases.items():
             with self.subTest(line):

@@ -26,7 +26,7 @@ static fixture *open_fixture(rig_gpu gpu, mr_sim_config sim) {
     mr_sim_install(&sim);
     fixture *f = allocate(1, sizeof *f);
     f->gpu = gpu;
-    f->gpu.pcie_fraction = -1;
+    f->gpu.pcie_fraction = gpu.pcie_fraction > 0 ? gpu.pcie_fraction : -1;
     f->target = rig_gpu_target(&f->gpu);
     f->rig = rig_open(&f->target, SUITE_PICO | SUITE_DRAFT, MR_DECODE_ROWS, 256);
     f->e = f->gpu.experts;
@@ -195,12 +195,27 @@ static void an_integrated_gpu_finds_experts_in_their_beds(void **state) {
     close_fixture(f);
 }
 
+static void a_pass_has_orders_for_as_many_misses_as_its_rows_can_have(void **state) {
+    (void)state;
+    fixture *f = open_fixture((rig_gpu){.in_ram = 1, .pcie_fraction = 1}, (mr_sim_config){0});
+    for (uint32_t rows = 1; rows <= MR_DECODE_ROWS; rows++) {
+        for (int draft = 0; draft < 2; draft++) {
+            uint8_t on_gpu[MR_K_PICKS + 1] = {0};
+            mr_misses_begin(f->e, draft, rows, on_gpu);
+            for (uint32_t misses = 0; misses <= rows * f->e->weights->dims.experts_used; misses++)
+                assert_int_equal(on_gpu[misses], misses);
+        }
+    }
+    close_fixture(f);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(resident_experts_adapt_and_lend_without_the_files),
         cmocka_unit_test(ram_follows_what_is_hot),
         cmocka_unit_test(memory_goes_back_and_returns),
         cmocka_unit_test(an_integrated_gpu_finds_experts_in_their_beds),
+        cmocka_unit_test(a_pass_has_orders_for_as_many_misses_as_its_rows_can_have),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

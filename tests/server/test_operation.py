@@ -116,7 +116,7 @@ class Operation(ServerTest):
         eventually(lambda: re.search(line, self.server.log()), "the log's line")
         self.assertNotIn("zebra", self.server.log() + str(status))
         self.assertGreater(status["memory"]["ram"]["dense"], 0)
-        self.assertGreater(status["memory"]["ram"]["sequences"], 0)
+        eventually(lambda: self.server.ok("/status")["memory"]["ram"]["sequences"] > 0, "the context's RAM")
         layers, model = self.server.ok("/status/experts")["layers"], status["model"]
         self.assertEqual(len(layers), model["layers"])
         self.assertRegex("".join(layers), f"^[RD]{{{model['layers'] * model['experts_per_layer']}}}$")

@@ -224,7 +224,7 @@ def main() -> None:
     parser.add_argument("--build", type=Path, default=Path(__file__).parent.parent / "build")
     parser.add_argument("--folder", type=Path, default=Path("/dev/shm"), help="for the stand-ins")
     parser.add_argument("--chart", type=Path, help="also draw the main table")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     if unknown := [part for part in args.parts if part not in PARTS]:
         parser.error(f"{unknown[0]} is none of {', '.join(PARTS)}")
 

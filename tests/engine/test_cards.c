@@ -467,12 +467,16 @@ static void a_failed_allocation_on_the_second_gpu_leaves_nothing(void **state) {
     }
 }
 
-static void a_page_that_the_second_gpu_refuses_is_given_back_by_the_first(void **state) {
-    (void)state;
+static moraine_engine *open_with_context_in_ram(void) {
     install(&GEFORCE, &RADEON);
     moraine_options options = options_for("0,1");
     options.kv_resident = 512;
-    moraine_engine *engine = open_engine(options);
+    return open_engine(options);
+}
+
+static void a_page_that_the_second_gpu_refuses_is_given_back_by_the_first(void **state) {
+    (void)state;
+    moraine_engine *engine = open_with_context_in_ram();
     mr_backend *backend = engine->backend;
     mr_state *own = NULL;
     assert_ok(backend->ops->state_new(backend, &own, &error));
@@ -490,10 +494,7 @@ static void a_page_that_the_second_gpu_refuses_is_given_back_by_the_first(void *
 
 static void context_in_ram_is_counted_once_over_all_gpus(void **state) {
     (void)state;
-    install(&GEFORCE, &RADEON);
-    moraine_options options = options_for("0,1");
-    options.kv_resident = 512;
-    moraine_engine *engine = open_engine(options);
+    moraine_engine *engine = open_with_context_in_ram();
     mr_backend *backend = engine->backend;
     assert_true(engine->plan.ram_per_token > 0);
     for (int round = 0; round < 2; round++) { /* the second sequence takes over the first one's pages */

@@ -124,7 +124,8 @@ static moraine_status parse_shard(mr_gguf *gguf, uint32_t number, moraine_error 
         return mr_fail(error, MORAINE_ERROR_FORMAT,
                        "%s is shard %" PRId64 " of %" PRId64
                        ", but its name makes it %u of %u: give the files "
-                       "their published names (NAME-00001-of-0000N.gguf and so on)",
+                       "their published names (NAME-00001-of-0000N.gguf and so on). Shards that were joined "
+                       "with cat are no GGUF file: keep them apart",
                        shard->file.path, own_number + 1, own_count, number + 1, gguf->shard_count);
     return MORAINE_OK;
 }

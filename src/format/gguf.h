@@ -9,6 +9,9 @@
 
 typedef struct mr_gguf mr_gguf;
 
+/* The remedy for a file that is whole but that Moraine cannot run. A new download would be the same file. */
+#define MR_GGUF_USE_ANOTHER "Use another release, or convert the model again with llama.cpp's converter"
+
 /* `path` is a file, any shard of a split set, or a folder that holds one model. */
 moraine_status mr_gguf_open(const char *path, mr_gguf **gguf, moraine_error *error);
 
@@ -70,6 +73,9 @@ moraine_status mr_gguf_get_integers(const mr_gguf *gguf, const char *key, mr_ggu
                                     moraine_error *error);
 moraine_status mr_gguf_get_texts(const mr_gguf *gguf, const char *key, mr_gguf_texts *list,
                                  moraine_error *error);
+/* For a key that Moraine supports at one value only. Passes if it is missing, or if it is a number, a
+ * boolean or a list of these and each equals `value`. */
+moraine_status mr_gguf_expect(const mr_gguf *gguf, const char *key, float value, moraine_error *error);
 
 /* `index` is below the list's count. A u64 above INT64_MAX keeps its bits and so reads as negative. */
 int64_t mr_gguf_integer_at(const mr_gguf_integers *list, uint32_t index);

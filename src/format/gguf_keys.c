@@ -21,11 +21,11 @@ static moraine_status find(const mr_gguf_shard *shard, const char *name, int all
         "u8", "i8", "u16", "i16", "u32", "i32", "f32", "bool", "string", "array", "u64", "i64", "f64"};
     const mr_gguf_key *key = *found = mr_gguf_shard_key(shard, name);
     if (!key)
-        return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: key %s is missing. " MR_GGUF_DAMAGED,
+        return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: key %s is missing. " MR_GGUF_USE_ANOTHER,
                        shard->file.path, name);
     if (!(allowed >> key->type & 1) || (key->array && !(allowed & ARRAYS)))
         return mr_fail(error, MORAINE_ERROR_FORMAT,
-                       "%s: key %s should hold %s, but has type %s%s. " MR_GGUF_DAMAGED, shard->file.path,
+                       "%s: key %s should hold %s, but has type %s%s. " MR_GGUF_USE_ANOTHER, shard->file.path,
                        name, wanted, type_names[key->type], key->array ? "[]" : "");
     return MORAINE_OK;
 }
@@ -47,7 +47,7 @@ static moraine_status get_integer(const mr_gguf_shard *shard, const char *name, 
     int64_t found = mr_gguf_integer_at(&list, 0);
     if (found < least || found > most)
         return mr_fail(error, MORAINE_ERROR_FORMAT,
-                       "%s: key %s is %" PRId64 ", outside %" PRId64 " to %" PRId64 ". " MR_GGUF_DAMAGED,
+                       "%s: key %s is %" PRId64 ", outside %" PRId64 " to %" PRId64 ". " MR_GGUF_USE_ANOTHER,
                        shard->file.path, name, found, least, most);
     *value = found;
     return MORAINE_OK;
@@ -77,8 +77,8 @@ static moraine_status read_float(const mr_gguf *gguf, const char *key, const mr_
     memcpy(&stored, found->data + index * size, size);
     double number = found->type == MR_GGUF_F32 ? stored.f32 : stored.f64;
     if (isnan(number) || fabs(number) > FLT_MAX)
-        return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: key %s is %g. " MR_GGUF_DAMAGED, mr_gguf_path(gguf),
-                       key, number);
+        return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: key %s is %g. " MR_GGUF_USE_ANOTHER,
+                       mr_gguf_path(gguf), key, number);
     *value = (float)number;
     return MORAINE_OK;
 }
@@ -94,7 +94,7 @@ moraine_status mr_gguf_get_floats(const mr_gguf *gguf, const char *key, uint32_t
     const mr_gguf_key *found;
     MR_TRY(find(gguf->shards, key, FLOATS | ARRAYS, "real numbers", &found, error));
     if (found->count != count)
-        return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: key %s has %u values, not %u. " MR_GGUF_DAMAGED,
+        return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: key %s has %u values, not %u. " MR_GGUF_USE_ANOTHER,
                        mr_gguf_path(gguf), key, found->count, count);
     for (uint32_t i = 0; i < count; i++)
         MR_TRY(read_float(gguf, key, found, i, &values[i], error));
@@ -122,6 +122,26 @@ moraine_status mr_gguf_get_texts(const mr_gguf *gguf, const char *key, mr_gguf_t
     const mr_gguf_key *found;
     MR_TRY(find(gguf->shards, key, TEXTS | ARRAYS, "strings", &found, error));
     *list = texts_of(found);
+    return MORAINE_OK;
+}
+
+moraine_status mr_gguf_expect(const mr_gguf *gguf, const char *key, float value, moraine_error *error) {
+    if (!mr_gguf_has(gguf, key))
+        return MORAINE_OK;
+    const mr_gguf_key *found;
+    MR_TRY(find(gguf->shards, key, INTEGERS | FLOATS | ARRAYS, "numbers", &found, error));
+    const mr_gguf_integers integers = integers_of(found);
+    for (uint32_t i = 0; i < found->count; i++) {
+        float stored;
+        if (FLOATS >> found->type & 1)
+            MR_TRY(read_float(gguf, key, found, i, &stored, error));
+        else
+            stored = (float)mr_gguf_integer_at(&integers, i);
+        if (stored != value)
+            return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                           "%s: %s %s %g, and Moraine supports only %g: use another release",
+                           mr_gguf_path(gguf), key, found->array ? "has" : "is", stored, value);
+    }
     return MORAINE_OK;
 }
 

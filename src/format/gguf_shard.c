@@ -2,6 +2,7 @@
 #include "format/gguf_shard.h"
 
 #include "base/numbers.h"
+#include "base/path.h"
 #include "format/quant.h"
 
 #include <inttypes.h>
@@ -82,7 +83,11 @@ static moraine_status read_key(cursor *in, mr_gguf_key *key) {
         MR_TRY(read_number(in, 4, &type));
         MR_TRY(read_number(in, 8, &count));
     }
-    if (type >= MR_GGUF_TYPES || type == MR_GGUF_ARRAY)
+    if (type == MR_GGUF_ARRAY)
+        return mr_fail(in->error, MORAINE_ERROR_UNSUPPORTED,
+                       "%s: key %.*s is a list of lists, which Moraine does not read. " MR_GGUF_USE_ANOTHER,
+                       in->file->path, (int)in->entry.length, in->entry.data);
+    if (type >= MR_GGUF_TYPES)
         return mr_fail(in->error, MORAINE_ERROR_FORMAT,
                        "%s: key %.*s has values of the unknown type %" PRIu64 ". " MR_GGUF_DAMAGED,
                        in->file->path, (int)in->entry.length, in->entry.data, type);
@@ -168,7 +173,7 @@ static moraine_status read_tensor(cursor *in, mr_tensor *tensor, uint64_t *offse
         return mr_fail(in->error, MORAINE_ERROR_FORMAT,
                        "%s: tensor %s has rows of %" PRIu64 " values, but %s comes in blocks of %u. %s", path,
                        tensor->name, tensor->dims[0], info->name, info->block_values,
-                       type == MR_Q2_0 ? FOREIGN_Q2_0 : MR_GGUF_DAMAGED);
+                       type == MR_Q2_0 ? FOREIGN_Q2_0 : MR_GGUF_USE_ANOTHER);
     tensor->type = (mr_type)type;
     tensor->bytes = mr_type_bytes(tensor->type, values);
     return read_number(in, 8, offset);
@@ -183,7 +188,7 @@ static moraine_status refuse_extent(const mr_tensor *tensor, uint64_t extent, mo
     return mr_fail(error, MORAINE_ERROR_FORMAT,
                    "%s: tensor %s should take %" PRIu64 " bytes as %s, but the file gives it %" PRIu64 ". %s",
                    tensor->file->path, tensor->name, tensor->bytes, mr_type_describe(tensor->type)->name,
-                   extent, tensor->type == MR_Q2_0 ? FOREIGN_Q2_0 : MR_GGUF_DAMAGED);
+                   extent, tensor->type == MR_Q2_0 ? FOREIGN_Q2_0 : MR_GGUF_USE_ANOTHER);
 }
 
 /* Tensors must follow one another without gap or overlap. That is the only evidence that a type's id meant
@@ -193,7 +198,7 @@ static moraine_status place_tensors(const cursor *in, placement *places, size_t 
     qsort(places, count, sizeof *places, compare_offsets);
     if (places[0].offset != 0)
         return mr_fail(in->error, MORAINE_ERROR_FORMAT,
-                       "%s: the first tensor, %s, is at offset %" PRIu64 " and not 0. " MR_GGUF_DAMAGED,
+                       "%s: the first tensor, %s, is at offset %" PRIu64 " and not 0. " MR_GGUF_USE_ANOTHER,
                        file->path, places[0].tensor->name, places[0].offset);
     for (size_t i = 0; i + 1 < count; i++) {
         uint64_t extent = places[i + 1].offset - places[i].offset;
@@ -241,9 +246,10 @@ static moraine_status read_signature(cursor *in) {
     const mr_file *file = in->file;
     if (file->size < 4 || memcmp(file->data, "GGUF", 4) != 0)
         return mr_fail(in->error, MORAINE_ERROR_FORMAT,
-                       "%s is not a GGUF file: its %" PRIu64 " bytes do not start with \"GGUF\". Give the "
-                       "model's .gguf file, or download it again",
-                       file->path, file->size);
+                       "%s is not a GGUF file: its %" PRIu64 " bytes do not start with \"GGUF\". %s",
+                       file->path, file->size,
+                       strstr(mr_path_name(file->path), ".gguf") ? MR_GGUF_DAMAGED
+                                                                 : "Give the model's .gguf file");
     in->at = 4;
     uint64_t version;
     MR_TRY(read_number(in, 4, &version));
@@ -277,7 +283,7 @@ moraine_status mr_gguf_shard_parse(mr_gguf_shard *shard, mr_tensor_list *tensors
     MR_TRY(mr_gguf_shard_option(shard, "general.alignment", 1, MAX_ALIGNMENT, &alignment, error));
     if (alignment % 8 != 0)
         return mr_fail(error, MORAINE_ERROR_FORMAT,
-                       "%s: general.alignment is %" PRId64 ", not a multiple of 8. " MR_GGUF_DAMAGED,
+                       "%s: general.alignment is %" PRId64 ", not a multiple of 8. " MR_GGUF_USE_ANOTHER,
                        shard->file.path, alignment);
     return read_tensors(&in, tensors, tensor_count, (uint64_t)alignment);
 }

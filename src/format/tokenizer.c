@@ -31,7 +31,8 @@ struct mr_tokenizer {
     mr_merges merges;
     pcre2_code *pattern;
     pcre2_match_context *limits;
-    moraine_token stops[3]; /* -1 where the file has none */
+    moraine_token stops[5]; /* -1 where the file has none */
+    bool composes;          /* normalises to NFC */
 };
 
 /* ---- Building ---- */
@@ -42,7 +43,8 @@ static moraine_status require_text(const mr_gguf *gguf, const char *key, const c
     MR_TRY(mr_gguf_get_text(gguf, key, &value, error));
     if (mr_text_is(value, expected))
         return MORAINE_OK;
-    return mr_fail(error, MORAINE_ERROR_UNSUPPORTED, "%s: %s is '%.*s', but Moraine supports only '%s'",
+    return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                   "%s: %s is '%.*s', but Moraine supports only '%s': use another release",
                    mr_gguf_path(gguf), key, (int)MR_MIN(value.length, 60), value.data, expected);
 }
 
@@ -65,18 +67,51 @@ static moraine_status compile_pattern(mr_tokenizer *t, moraine_error *error) {
     return MORAINE_OK;
 }
 
+/* The keys with which llama.cpp would read or write other tokens than Qwen's tokenizer does. */
+static moraine_status read_options(mr_tokenizer *t, const mr_gguf *gguf, moraine_error *error) {
+    static const char *const unsupported[] = {
+        "tokenizer.ggml.add_bos_token",        "tokenizer.ggml.add_eos_token",
+        "tokenizer.ggml.add_space_prefix",     "tokenizer.ggml.remove_extra_whitespaces",
+        "tokenizer.ggml.normalizer.lowercase", "tokenizer.ggml.normalizer.strip_accents"};
+    static const char suppress_key[] = "tokenizer.ggml.suppress_tokens",
+                      nfc_key[] = "tokenizer.ggml.normalizer.nfc";
+    for (size_t i = 0; i < MR_COUNT(unsupported); i++)
+        MR_TRY(mr_gguf_expect(gguf, unsupported[i], false, error));
+    mr_gguf_integers suppressed = {0};
+    if (mr_gguf_has(gguf, suppress_key))
+        MR_TRY(mr_gguf_get_integers(gguf, suppress_key, &suppressed, error));
+    if (suppressed.count)
+        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                       "%s: %s lists %u tokens, and Moraine supports none: use another release",
+                       mr_gguf_path(gguf), suppress_key, suppressed.count);
+    int64_t composes = true;
+    if (mr_gguf_has(gguf, nfc_key))
+        MR_TRY(mr_gguf_get_integer(gguf, nfc_key, false, true, &composes, error));
+    t->composes = composes;
+    return MORAINE_OK;
+}
+
+static moraine_status read_stops(mr_tokenizer *t, const mr_gguf *gguf, moraine_error *error) {
+    static const char *const keys[] = {"tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id",
+                                       "tokenizer.ggml.eom_token_id"};
+    t->stops[0] = mr_tokenizer_find(t, "<|im_end|>");
+    t->stops[1] = mr_tokenizer_find(t, "<|endoftext|>");
+    for (size_t i = 0; i < MR_COUNT(keys); i++) {
+        int64_t end = -1;
+        if (mr_gguf_has(gguf, keys[i]))
+            MR_TRY(mr_gguf_get_integer(gguf, keys[i], 0, t->vocabulary.size - 1, &end, error));
+        t->stops[2 + i] = (moraine_token)end;
+    }
+    return MORAINE_OK;
+}
+
 static moraine_status build(mr_tokenizer *t, const mr_gguf *gguf, moraine_error *error) {
-    static const char end_key[] = "tokenizer.ggml.eos_token_id";
     MR_TRY(require_text(gguf, "tokenizer.ggml.model", "gpt2", error));
     MR_TRY(require_text(gguf, "tokenizer.ggml.pre", "qwen35", error));
+    MR_TRY(read_options(t, gguf, error));
     MR_TRY(mr_vocabulary_read(&t->vocabulary, gguf, error));
     MR_TRY(mr_merges_read(&t->merges, &t->vocabulary, gguf, error));
-    int64_t end = -1;
-    if (mr_gguf_has(gguf, end_key))
-        MR_TRY(mr_gguf_get_integer(gguf, end_key, 0, t->vocabulary.size - 1, &end, error));
-    t->stops[0] = (moraine_token)end;
-    t->stops[1] = mr_tokenizer_find(t, "<|im_end|>");
-    t->stops[2] = mr_tokenizer_find(t, "<|endoftext|>");
+    MR_TRY(read_stops(t, gguf, error));
     return compile_pattern(t, error);
 }
 
@@ -119,8 +154,10 @@ moraine_token mr_tokenizer_find(const mr_tokenizer *tokenizer, const char *spell
 }
 
 bool mr_tokenizer_is_stop(const mr_tokenizer *tokenizer, moraine_token token) {
-    const moraine_token *stops = tokenizer->stops;
-    return token >= 0 && (token == stops[0] || token == stops[1] || token == stops[2]);
+    for (size_t i = 0; token >= 0 && i < MR_COUNT(tokenizer->stops); i++)
+        if (token == tokenizer->stops[i])
+            return true;
+    return false;
 }
 
 /* ---- Encoding ---- */
@@ -139,8 +176,11 @@ typedef struct encoder {
 static moraine_status encode_characters(encoder *e, mr_text text) {
     const mr_tokenizer *t = e->tokenizer;
     e->normal.length = 0;
-    MR_TRY(mr_nfc_append(&e->normal, text, e->error));
-    for (mr_text rest = mr_buffer_text(&e->normal); rest.length && e->tokens->count <= e->most;) {
+    if (t->composes) {
+        MR_TRY(mr_nfc_append(&e->normal, text, e->error));
+        text = mr_buffer_text(&e->normal);
+    }
+    for (mr_text rest = text; rest.length && e->tokens->count <= e->most;) {
         int result = pcre2_match(t->pattern, (PCRE2_SPTR)rest.data, rest.length, 0, PCRE2_NO_UTF_CHECK,
                                  e->match, t->limits);
         if (result < 0)

@@ -24,7 +24,7 @@ moraine_status mr_tokenizer_encode_within(const mr_tokenizer *tokenizer, const c
 const char *mr_tokenizer_text(const mr_tokenizer *tokenizer, moraine_token token, size_t *length);
 /* As moraine_token_find. */
 moraine_token mr_tokenizer_find(const mr_tokenizer *tokenizer, const char *spelling);
-/* Whether `token` ends an answer: the file's end token, <|im_end|> or <|endoftext|>. */
+/* Whether `token` ends an answer: the file's end tokens (eos, eot, eom), <|im_end|> or <|endoftext|>. */
 bool mr_tokenizer_is_stop(const mr_tokenizer *tokenizer, moraine_token token);
 
 #endif

@@ -177,7 +177,7 @@ static void bad_keys(void **state) {
     expect_refusal(&b, MORAINE_ERROR_FORMAT, "key strange has values of the unknown type 13");
     b = start_file();
     put_array(&b, "nested", MR_GGUF_ARRAY, 1);
-    expect_refusal(&b, MORAINE_ERROR_FORMAT, "key nested");
+    expect_refusal(&b, MORAINE_ERROR_UNSUPPORTED, "key nested is a list of lists");
     b = assorted_keys();
     put_scalar(&b, "count", MR_GGUF_U8, 1);
     expect_refusal(&b, MORAINE_ERROR_FORMAT, "key count occurs twice");

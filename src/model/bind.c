@@ -97,6 +97,31 @@ static mr_matrix matrix(binder *b, const char *name, uint32_t cols, uint32_t row
     return stack(b, name, cols, rows, 1);
 }
 
+typedef struct part {
+    mr_matrix *matrix;
+    const char *name;
+    uint32_t rows;
+} part;
+
+/* Matrices that read the same input. A file has either a tensor for each, or the one tensor `joined` with
+ * their rows in this order. Rows are whole blocks, so a part is a view of it in any type. */
+static void bind_parts(binder *b, const char *joined, uint32_t cols, const part *parts, size_t count) {
+    if (!find(b, joined)) {
+        for (size_t i = 0; i < count; i++)
+            *parts[i].matrix = matrix(b, parts[i].name, cols, parts[i].rows);
+        return;
+    }
+    uint32_t rows = 0;
+    for (size_t i = 0; i < count; i++)
+        rows += parts[i].rows;
+    mr_matrix rest = matrix(b, joined, cols, rows);
+    for (size_t i = 0; i < count && b->status == MORAINE_OK; i++) {
+        rest.rows = parts[i].rows;
+        *parts[i].matrix = rest;
+        rest.data += mr_matrix_bytes(&rest);
+    }
+}
+
 /* Read, not taken from the mapping: each page fault would pull in a long run of its neighbours. */
 static float *decode_tensor(binder *b, const mr_tensor *tensor) {
     if (!tensor)
@@ -125,29 +150,32 @@ static const float *vector(binder *b, const char *name, uint32_t size) {
     return decode(b, name, size, 1);
 }
 
-static void bind_mixer_matrices(binder *b, mr_mixer *mixer) {
+static void bind_mixer_matrices(binder *b, mr_mixer *mixer, bool injects) {
     uint32_t wide = MR_STREAMS * b->dims->width, rank = b->dims->mixer_rank;
-    mixer->down = matrix(b, "down.weight", wide, rank);
+    const part parts[] = {{&mixer->down, "down.weight", rank}, {&mixer->inject, "inject.weight", MR_STREAMS}};
+    if (injects)
+        bind_parts(b, "down_inject.weight", wide, parts, MR_COUNT(parts));
+    else
+        mixer->down = matrix(b, "down.weight", wide, rank);
     mixer->up = matrix(b, "up.weight", rank, wide);
 }
 
 static void bind_mixer(binder *b, mr_mixer *mixer, bool injects) {
     uint32_t wide = mr_streams(b->dims) * b->dims->width;
     mixer->norm = vector(b, "norm.weight", wide);
-    if (b->dims->sibling)
-        return;
-    bind_mixer_matrices(b, mixer);
-    if (injects)
-        mixer->inject = matrix(b, "inject.weight", wide, MR_STREAMS);
+    if (!b->dims->sibling)
+        bind_mixer_matrices(b, mixer, injects);
 }
 
 static void bind_delta(binder *b, mr_delta *delta) {
     uint32_t width = b->dims->width, heads = b->dims->value_heads, inner = heads * MR_DELTA_HEAD;
     uint32_t channels = 2 * b->dims->key_heads * MR_DELTA_HEAD + inner;
-    delta->qkv = matrix(b, "attn_qkv.weight", width, channels);
-    delta->gate = matrix(b, "attn_gate.weight", width, inner);
-    delta->alpha = matrix(b, "ssm_alpha.weight", width, heads);
-    delta->beta = matrix(b, "ssm_beta.weight", width, heads);
+    const part inputs[] = {{&delta->qkv, "attn_qkv.weight", channels},
+                           {&delta->gate, "attn_gate.weight", inner}};
+    const part rates[] = {{&delta->beta, "ssm_beta.weight", heads},
+                          {&delta->alpha, "ssm_alpha.weight", heads}};
+    bind_parts(b, "attn_qkv_gate.weight", width, inputs, MR_COUNT(inputs));
+    bind_parts(b, "ssm_beta_alpha.weight", width, rates, MR_COUNT(rates));
     delta->out = matrix(b, "ssm_out.weight", inner, width);
     delta->conv = decode(b, "ssm_conv1d.weight", MR_CONV_TAPS, channels);
     delta->a = vector(b, "ssm_a", heads);
@@ -157,9 +185,10 @@ static void bind_delta(binder *b, mr_delta *delta) {
 
 static void bind_attention(binder *b, mr_attention *attention) {
     uint32_t width = b->dims->width, queries = b->dims->heads * MR_HEAD, keys = b->dims->kv_heads * MR_HEAD;
-    attention->q = matrix(b, "attn_q.weight", width, 2 * queries); /* a gate follows each head */
-    attention->k = matrix(b, "attn_k.weight", width, keys);
-    attention->v = matrix(b, "attn_v.weight", width, keys);
+    const part inputs[] = {{&attention->q, "attn_q.weight", 2 * queries}, /* a gate follows each head */
+                           {&attention->k, "attn_k.weight", keys},
+                           {&attention->v, "attn_v.weight", keys}};
+    bind_parts(b, "attn_qkv.weight", width, inputs, MR_COUNT(inputs));
     attention->out = matrix(b, "attn_output.weight", queries, width);
     attention->q_norm = vector(b, "attn_q_norm.weight", MR_HEAD);
     attention->k_norm = vector(b, "attn_k_norm.weight", MR_HEAD);
@@ -340,7 +369,7 @@ static void bind_draft_mixer(binder *b, mr_mixer *mixer) {
         enter(b, "output_hc_");
     if (renamed && !find(b, "norm.weight")) {
         mixer->norm = renamed;
-        bind_mixer_matrices(b, mixer);
+        bind_mixer_matrices(b, mixer, false);
     } else {
         bind_mixer(b, mixer, false);
     }

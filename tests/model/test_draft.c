@@ -39,7 +39,12 @@ static void assert_same_draft(const mr_weights *a, const mr_weights *b) {
     assert_memory_equal(&a->dims, &b->dims, sizeof a->dims);
     assert_int_equal(a->dims.draft_layers, 1);
     assert_true(layer->attends && !layer->attention.sparse && layer->slot == a->dims.attention_layers);
-    assert_same_matrix(&layer->attention.k, &b->layers[b->dims.layers].attention.k);
+    const mr_layer *other = &b->layers[b->dims.layers];
+    assert_same_matrix(&layer->attention.k, &other->attention.k);
+    assert_same_matrix(&layer->attention_mixer.down, &other->attention_mixer.down);
+    assert_same_matrix(&layer->attention_mixer.inject, &other->attention_mixer.inject);
+    assert_same_matrix(&layer->moe_mixer.down, &other->moe_mixer.down);
+    assert_same_matrix(&layer->moe_mixer.inject, &other->moe_mixer.inject);
     assert_same_matrix(&a->draft.join, &b->draft.join);
     assert_same_matrix(&a->draft.output_mixer.down, &b->draft.output_mixer.down);
     assert_same_matrix(&a->draft.output_mixer.up, &b->draft.output_mixer.up);
@@ -50,9 +55,9 @@ static void assert_same_draft(const mr_weights *a, const mr_weights *b) {
 
 static void every_form_gives_the_same_layer(void **state) {
     (void)state;
-    static const char *const names[] = {"self-contained",     "short-ratios",    "sparse",
-                                        "no-indexer",         "old-mixer",       "old-norm",
-                                        "old-mixer-and-norm", "model-with-layer"};
+    static const char *const names[] = {"self-contained",     "short-ratios", "sparse",
+                                        "no-indexer",         "old-mixer",    "old-norm",
+                                        "old-mixer-and-norm", "joined",       "model-with-layer"};
     mr_model *expected = open_model(form("model")), *model = open_model(form("model"));
     assert_ok(mr_model_add_draft(expected, form("shared"), &error));
     uint64_t fingerprint = model->fingerprint;

@@ -4,10 +4,12 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 
 from gguf_writer import Keys
+from joined_tensors import separate_and_joined
 from random_model import FORMATS, VARIANTS, Builder, Tensor, Variant, draft_keys, model_keys, write_file
 
 I64 = 27
@@ -24,7 +26,8 @@ def zeros(name: str, cols: int, rows: int) -> Tensor:
 
 
 def forms(variant: Variant) -> dict[str, tuple[Keys, list[Tensor]]]:
-    keys, layer, model = draft_keys(variant), Builder(variant).draft_layer(), Builder(variant).model()
+    keys, model = draft_keys(variant), Builder(variant).model()
+    layer, joined = separate_and_joined(Builder(variant).draft_layer(), itertools.cycle(FORMATS))
     block, ratios = f"blk.{variant.layers}.", "qwen4exp.attention.compress_ratios"
     mixer, norm = f"{block}nextn.hc_head_", f"{block}nextn.shared_head_norm"
     embedding = zeros("token_embd.weight", variant.width, variant.vocabulary)
@@ -34,6 +37,7 @@ def forms(variant: Variant) -> dict[str, tuple[Keys, list[Tensor]]]:
         "model-with-layer": (keys, model + layer),
         "model-without-its-mixer": (keys, model + no_mixer),
         "shared": (keys, layer),
+        "joined": (keys, joined),
         "self-contained": (keys, [*layer, embedding, embedding._replace(name="output.weight")]),
         "short-ratios": (keys | {ratios: model_keys(variant)[ratios]}, layer),
         "sparse": (keys | {ratios: ("i32[]", [*keys[ratios][1][:-1], 4])}, layer),

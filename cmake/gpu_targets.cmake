@@ -1,7 +1,7 @@
 # Finds the GPU compilers and resolves MORAINE_GPU_TARGETS. Sets:
 #
-#   MR_NVCC, MR_HIP_CLANG  the compilers, where found
-#   MR_HIP_FLAGS           what makes clang build AMD's device code without any ROCm package
+#   MR_NVCC, MR_HIP_CLANG  the compilers, where found; hip_compiler.cmake has more about the second
+#   MR_NVCC_HOST_FLAGS     what lets nvcc read the host's headers
 #   MR_CUDA_VERSION        nvcc's release as the driver counts, such as 12040; 0 without nvcc
 #   MR_GPU_TARGETS         sm_N is machine code, compute_N is PTX for that card and all later ones, and
 #                          gfxN is machine code for one AMD chip
@@ -14,32 +14,14 @@ set(MR_RELEASE_TARGETS sm_75 sm_80 sm_86 sm_89 sm_90 sm_120 compute_80 gfx1012 g
                        gfx1102 gfx1103 gfx1150 gfx1151 gfx1200 gfx1201)
 set(MR_AMD_NODES /sys/class/kfd/kfd/topology/nodes CACHE PATH "Where Linux lists the AMD GPUs")
 
-# Code objects of version 4 load in every HIP from 5.7 to 7.
-set(MR_HIP_FLAGS -x hip --cuda-device-only -nogpulib -nogpuinc --no-gpu-bundle-output -mcode-object-version=4)
+include(${CMAKE_CURRENT_LIST_DIR}/hip_compiler.cmake)
 
 find_program(MR_NVCC nvcc PATHS /usr/local/cuda/bin /opt/cuda/bin)
 find_program(MR_NVIDIA_SMI nvidia-smi)
 
-# The first clang, 19 or later, that can link AMD's code. Older ones lack gfx12, and truncate to bf16.
-function(mr_find_hip_clang)
-  set(trial ${CMAKE_BINARY_DIR}/CMakeFiles/hip_trial)
-  file(WRITE ${trial}.cu "static_assert(__clang_major__ >= 19, \"\");\n")
-  foreach(name clang++-19 clang++-20 clang++-21 clang++ $ENV{ROCM_PATH}/llvm/bin/clang++ /opt/rocm/llvm/bin/clang++)
-    unset(clang)
-    find_program(clang ${name} NO_CACHE)
-    if(clang)
-      execute_process(COMMAND ${clang} ${MR_HIP_FLAGS} --offload-arch=gfx1201 -o ${trial} ${trial}.cu
-                      RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
-      if(NOT failed)
-        set(MR_HIP_CLANG ${clang} CACHE FILEPATH "The compiler of AMD's kernels" FORCE)
-        return()
-      endif()
-    endif()
-  endforeach()
-endfunction()
-if(NOT MR_HIP_CLANG)
-  mr_find_hip_clang()
-endif()
+# nvcc parses the host's math.h. With _GNU_SOURCE, which g++ defines, glibc declares C23's cospi (from 2.41) and rsqrt
+# (from 2.42), and these clash with the declarations of CUDA up to 12.9 and up to 13.1.
+set(MR_NVCC_HOST_FLAGS -U_GNU_SOURCE -D_DEFAULT_SOURCE)
 
 set(MR_CUDA_VERSION 0)
 if(MR_NVCC)
@@ -78,6 +60,21 @@ function(mr_present_nvidia result)
   set(${result} ${targets} PARENT_SCOPE)
 endfunction()
 
+# Why kernels for an AMD chip cannot be built, and the remedy; or nothing.
+function(mr_amd_obstacle result chip)
+  set(obstacle "")
+  if(chip MATCHES "^gfx12" AND NOT MR_HIP_WAITS)
+    if(MR_HIP_CLANG)
+      set(obstacle ", which ${MR_HIP_CLANG} does not")
+    endif()
+    string(CONCAT obstacle "needs a compiler that emits its hazard waits (s_wait_alu)${obstacle}: install clang-22 and "
+                           "lld-22, or name such a clang++ with -DMR_HIP_CLANG=PATH.")
+  elseif(NOT MR_HIP_CLANG)
+    set(obstacle "needs clang and lld, 19 or later: install clang-22 and lld-22, or the newest that there are.")
+  endif()
+  set(${result} "${obstacle}" PARENT_SCOPE)
+endfunction()
+
 # The AMD chips in this machine that are among those that follow, or the one that the runtime is told to take
 # them for. Linux numbers gfx1151 as 110501.
 function(mr_present_amd result)
@@ -93,14 +90,15 @@ function(mr_present_amd result)
         if(override IN_LIST MR_AMD_CARDS OR override IN_LIST MR_AMD_INTEGRATED)
           set(chip ${override})
         endif()
-        list(APPEND targets ${chip})
+        mr_amd_obstacle(obstacle ${chip})
+        if(obstacle)
+          message(WARNING "The AMD GPU cannot be used. ${chip} ${obstacle}")
+        else()
+          list(APPEND targets ${chip})
+        endif()
       endif()
     endif()
   endforeach()
-  if(targets AND NOT MR_HIP_CLANG)
-    message(WARNING "The AMD GPU cannot be used: install clang and lld, 19 or later.")
-    set(targets)
-  endif()
   set(${result} ${targets} PARENT_SCOPE)
 endfunction()
 
@@ -134,14 +132,25 @@ foreach(target IN LISTS MR_GPU_TARGETS)
       message(FATAL_ERROR "The GPU target ${target} needs nvcc: install the CUDA toolkit, 11.7 or later.")
     endif()
   elseif(target IN_LIST MR_AMD_CARDS OR target IN_LIST MR_AMD_INTEGRATED)
-    if(NOT MR_HIP_CLANG)
-      message(FATAL_ERROR "The GPU target ${target} needs clang and lld, 19 or later: install clang-19 and lld-19.")
+    mr_amd_obstacle(obstacle ${target})
+    if(obstacle)
+      message(FATAL_ERROR "The GPU target ${target} ${obstacle}")
     endif()
   else()
     message(FATAL_ERROR "Unknown GPU target '${target}'. MORAINE_GPU_TARGETS takes auto, all, none, or a list "
                         "of sm_N and compute_N (N from ${MR_OLDEST_CARD}) and the gfxN in docs/hardware.md.")
   endif()
 endforeach()
+
+if(MR_GPU_TARGETS MATCHES "gfx")
+  message(STATUS "AMD's kernels are compiled by ${MR_HIP_CLANG}: ${MR_HIP_RELEASE}")
+  if(NOT MR_HIP_TESTED)
+    list(JOIN MR_TESTED_CLANGS " and " shown)
+    message(WARNING "Moraine's CI has not run the machine code of this compiler, only that of LLVM's clang ${shown}. "
+                    "If the GPU fails its self-test, install one of those with its lld, and choose it with "
+                    "-DMR_HIP_CLANG=PATH.")
+  endif()
+endif()
 
 if(MR_GPU_TARGETS)
   list(JOIN MR_GPU_TARGETS " " shown)

@@ -31,10 +31,6 @@ test_needs=(
     "program python3 python3 python3 python"
     "library cmocka libcmocka-dev libcmocka-devel cmocka"
 )
-amd_needs=(
-    "program clang++-19 clang-19 clang clang"
-    "program ld.lld-19 lld-19 lld lld"
-)
 editor_need="library libedit libedit-dev libedit-devel libedit"
 
 say() {
@@ -94,6 +90,12 @@ as_root() {
     fi
 }
 
+# One unreachable repository fails the update, and need not fail the installation.
+update_apt() {
+    [[ ${apt_updated-} ]] || as_root apt-get update -qq || true
+    apt_updated=yes
+} >&2 </dev/null
+
 # Standard input stays unread, because it may hold the user's prompt.
 install_packages() {
     local manager
@@ -102,9 +104,7 @@ install_packages() {
     say "Installing with $manager: $*"
     case $manager in
     apt-get)
-        # One unreachable repository fails the update, and need not fail the installation.
-        [[ ${apt_updated-} ]] || as_root apt-get update -qq || true
-        apt_updated=yes
+        update_apt
         as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@"
         ;;
     dnf) as_root dnf install -q -y "$@" ;;
@@ -137,7 +137,9 @@ install_line_editor() {
 # Where NVIDIA's repository is set up, its compiler is a small package, and comes in the driver's own release.
 install_nvcc() {
     local release=none
-    [[ $(nvidia-smi) =~ CUDA\ Version:\ ([0-9]+)\.([0-9]+) ]] && release=${BASH_REMATCH[1]}-${BASH_REMATCH[2]}
+    # From driver 610 on, it says "CUDA UMD Version".
+    [[ $(nvidia-smi) =~ CUDA(\ UMD)?\ Version\ *:\ +([0-9]+)\.([0-9]+) ]] &&
+        release=${BASH_REMATCH[2]}-${BASH_REMATCH[3]}
     case $(package_manager) in
     apt-get)
         install_packages g++ "cuda-nvcc-$release" "cuda-cudart-dev-$release" ||
@@ -157,13 +159,33 @@ has_amd_card() {
     grep -qs '^gfx_target_version 1[0-2]' /sys/class/kfd/kfd/topology/nodes/*/properties
 }
 
-# The kernels need only clang. The runtime that loads them is ROCm's, and the program says so if it is missing.
+# Prints what is missing of the newest clang and lld. Only Debian's family has a package for each release: there it
+# fails if the lists have none from 19 on.
+missing_clang() {
+    local version newest=
+    if [[ $(package_manager) != apt-get ]]; then
+        missing_packages "program clang++ clang clang clang" "program ld.lld lld lld lld"
+        return
+    fi
+    # Each release's two packages make its number appear twice.
+    for version in $(apt-cache search --names-only '^(clang|lld)-[0-9]+$' | sed -E 's/^[a-z]+-| .*//g' | sort -n | uniq -d); do
+        ((version < 19)) || newest=$version
+    done
+    [[ $newest ]] && missing_packages "program clang++-$newest clang-$newest" "program ld.lld-$newest lld-$newest"
+}
+
+# The kernels need only clang and lld, and CMake says so if it finds none that will do. The runtime that loads them is
+# ROCm's, and the program says so if it is missing.
 install_amd_compiler() {
-    local packages
-    read -ra packages <<<"$(missing_packages "${amd_needs[@]}")"
-    if ((${#packages[@]})) && first_try clang; then
-        install_packages "${packages[@]}" ||
-            say "The AMD card cannot be used without clang and lld, 19 or later. Install them and start again."
+    local missing packages
+    first_try newest-clang || return 0
+    if missing=$(missing_clang) && [[ ! $missing ]]; then
+        return
+    fi
+    [[ $(package_manager) != apt-get ]] || update_apt
+    read -ra packages <<<"$(missing_clang)"
+    if ((${#packages[@]})); then
+        install_packages "${packages[@]}" || say "These compilers for the AMD card could not be installed: ${packages[*]}"
     fi
 }
 
@@ -188,7 +210,9 @@ install_kernel_compiler() {
 # configure [CMAKE_OPTION...] runs CMake if its options or what it would find have changed since the last time.
 configure() {
     local options=("$@" "-DMORAINE_GPU_TARGETS=${MORAINE_GPU_TARGETS:-auto}") state
-    state="${options[*]} $(command -v nvcc nvidia-smi clang++-19 clang++ || true) $(missing_packages "$editor_need")"
+    # CMake itself notices a further clang, but not one that was upgraded in place.
+    state="${options[*]} $(command -v nvcc nvidia-smi || true) $(clang++ -dumpversion 2>/dev/null || true)"
+    state+=" $(missing_packages "$editor_need")"
     if [[ ! -e $build/CMakeCache.txt ]]; then
         options=(-G Ninja -DMORAINE_TESTS=OFF "${options[@]}")
     elif [[ -e $build/configured && $(<"$build/configured") == "$state" ]]; then

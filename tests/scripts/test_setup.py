@@ -8,6 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 REAL_PROGRAMS = ["awk", "bash", "cat", "cp", "dirname", "env", "grep", "mkdir", "nproc", "rm", "sed", "touch"]
+REAL_PROGRAMS += ["ls", "sort", "uniq"]
 LIBRARIES = ["cmocka", "hwloc", "json-c", "libedit", "libpcre2-8", "libutf8proc", "libzstd"]
 LIBRARIES += ["libcrypto", "libcurl", "libjpeg", "libmicrohttpd", "libpng", "libwebp", "libxxhash"]
 
@@ -15,10 +16,15 @@ LIBRARIES += ["libcrypto", "libcurl", "libjpeg", "libmicrohttpd", "libpng", "lib
 MANAGER = """
 echo "${0##*/} $*" | tee_log
 cat >/dev/null
+[[ $1 != update ]] || touch "$M/updated"
 names=()
 for word; do [[ $word == -* || $word == install || $word == update ]] || names+=("$word"); done
 for name in "${names[@]}"; do [[ -d $M/packages/$name ]] || exit 100; done
 for name in "${names[@]}"; do cp -r "$M/packages/$name/." "$M"; done
+"""
+APT_CACHE = """
+[[ -e $M/updated ]] || exit 0
+ls "$M/packages" | grep -E "$3" | sed 's/$/ - a description, version 99/'
 """
 CMAKE = """
 echo "cmake $*" | tee_log
@@ -37,6 +43,9 @@ END
 exit 8
 """
 NVIDIA_SMI = '[[ ${1-} == -L ]] && echo "GPU 0: Mock" || echo "| Driver Version: 550.1  CUDA Version: 12.4 |"'
+NVIDIA_SMI_610 = NVIDIA_SMI.replace(
+    "Driver Version: 550.1  CUDA Version: 12.4", "KMD Version: 610.43.02     CUDA UMD Version: 13.3    "
+)
 
 
 class Machine:
@@ -53,6 +62,7 @@ class Machine:
             self.place(f"lib/{name}").touch()
         programs = dict.fromkeys(["cc", "c++", "ninja", "python3"], "true") | {
             manager: MANAGER,
+            "apt-cache": APT_CACHE,
             "cmake": CMAKE,
             "ctest": CTEST,
             "id": f"echo {user}",
@@ -78,6 +88,15 @@ class Machine:
             self.place(name).rename(self.place(f"packages/{package}/{name}"))
         else:
             self.place(name).unlink()
+
+    def add_amd_card(self):
+        self.lacks("bin/grep")
+        self.program("bin/grep", f'[[ $2 != *gfx_target* ]] || exit 0; exec {shutil.which("grep")} "$@"')
+
+    def offers_clang(self, *suffixes):
+        for suffix in suffixes:
+            self.program(f"packages/clang{suffix}/bin/clang++{suffix}", "true")
+            self.program(f"packages/lld{suffix}/bin/ld.lld{suffix}", "true")
 
     def run(self, script, *arguments, stdin=""):
         self.place("log").write_text("")
@@ -150,16 +169,41 @@ class SetUp(unittest.TestCase):
                 self.assertTrue(machine.place("cuda/bin/nvcc").exists())
                 self.assertEqual(len(machine.calls("cmake -S")), 1)
 
-    def test_an_amd_card_gets_clang(self):
+    def test_reads_the_cuda_release_of_drivers_from_610_on(self):
+        machine = Machine(self, "dnf")
+        machine.program("bin/nvidia-smi", NVIDIA_SMI_610)
+        machine.run("start.sh", "plan")
+        self.assertEqual(machine.calls("dnf"), ["dnf install -q -y gcc-c++ cuda-nvcc-13-3 cuda-cudart-devel-13-3"])
+
+    def test_an_amd_card_gets_the_newest_clang_that_has_its_linker(self):
+        for manager, packages in [("apt-get", "clang-22 lld-22"), ("dnf", "clang lld"), ("pacman", "clang lld")]:
+            with self.subTest(manager):
+                machine = Machine(self, manager)
+                machine.offers_clang("", "-9", "-19", "-22", "-23")
+                shutil.rmtree(machine.place("packages/lld-23"))
+                for name in ["clang++-19", "ld.lld-19"]:
+                    machine.program(f"bin/{name}", "true")
+                self.assertNotIn("Installing", machine.run("start.sh", "plan").stderr)
+                machine.add_amd_card()
+                result = machine.run("start.sh", "run", stdin="Hello")
+                self.assertIn(f"Installing with {manager}: {packages}\n", result.stderr)
+                self.assertEqual(result.stdout, "moraine run <Hello\n")
+                shutil.rmtree(machine.place("clone/build"))
+                self.assertEqual((machine.run("start.sh", "plan").returncode, machine.calls(manager)), (0, []))
+
+    def test_an_amd_card_gets_no_clang_that_is_too_old(self):
         machine = Machine(self)
-        for program, package in [("clang++-19", "clang-19"), ("ld.lld-19", "lld-19")]:
-            machine.program(f"packages/{package}/bin/{program}", "true")
-        machine.lacks("bin/grep")
-        for has_card in [False, True]:
-            answer = f'[[ $2 != *gfx_target* ]] || exit {int(not has_card)}; exec {shutil.which("grep")} "$@"'
-            machine.program("bin/grep", answer)
-            self.assertEqual(machine.run("start.sh", "plan").returncode, 0)
-            self.assertEqual(machine.place("bin/ld.lld-19").exists(), has_card)
+        machine.offers_clang("", "-14", "-18")
+        machine.add_amd_card()
+        for calls in [["apt-get update -qq"], []]:
+            self.assertEqual((machine.run("start.sh", "plan").returncode, machine.calls("apt-get")), (0, calls))
+
+    def test_a_clang_that_is_upgraded_in_place_is_examined_again(self):
+        machine = Machine(self, "pacman")
+        for version, runs in [("21.1.0", 1), ("21.1.0", 0), ("22.1.0", 1)]:
+            machine.program("bin/clang++", f"echo {version}")
+            machine.run("start.sh", "plan")
+            self.assertEqual(len(machine.calls("cmake -S")), runs)
 
     def test_runs_without_a_compiler_that_cannot_be_had(self):
         machine = Machine(self, "dnf")

@@ -30,6 +30,7 @@ typedef struct mr_message {
     mr_text call_id;               /* of the call that a tool's message answers; may be empty */
     const mr_attachment *pictures; /* in order; a user's or a tool's only */
     size_t picture_count;
+    uint64_t answer_id; /* the one that an assistant's message was given, if the client sent it back; or 0 */
 } mr_message;
 
 /* How much the model thinks before it answers. */
@@ -49,6 +50,11 @@ typedef struct mr_chat {
     /* Without tools, show those that this conversation had last time, so that its prompt starts as it did
      * then. They cannot be called. */
     bool keep_tools;
+    /* For the recall. */
+    uint64_t answer_id; /* of the answer to come: random, and told to this client alone; 0 for none */
+    mr_text session;    /* the client's own name for the conversation; may be empty */
+    mr_text cache_salt; /* only chats with the same one share what is recalled */
+    bool no_cache;      /* nothing is recalled or kept */
     size_t most_tokens; /* a prompt that has more may be left incomplete; 0 for no limit */
 } mr_chat;
 

@@ -54,7 +54,7 @@ typedef struct writer {
     size_t most_tokens; /* as the chat's */
     size_t flushed;     /* bytes of the text */
     size_t message;     /* that the next marker belongs to */
-    uint64_t fingerprint;
+    uint64_t scope, fingerprint;
     size_t fingerprinted; /* tokens */
     moraine_status status;
     moraine_error *error;
@@ -162,7 +162,7 @@ static bool put_tools(writer *w, const mr_chat *chat, const char *before) {
         mr_buffer_add(&lines, "\n");
     }
     if (w->recall && !lines.failed)
-        mr_recall_tools(w->recall, chat, &lines);
+        w->prompt.origin = mr_recall_tools(w->recall, w->scope, chat, &lines);
     bool any = lines.length;
     if (any) {
         put_markup(w, before);
@@ -355,11 +355,11 @@ moraine_status mr_prompt_make(const moraine_model *model, mr_recall *recall, con
     *prompt = (mr_prompt){0};
     if (chat->message_count == 0)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a conversation needs at least one message");
-    writer w = {.model = model,
-                .dialect = mr_dialect_of(model),
-                .recall = recall,
-                .most_tokens = chat->most_tokens,
-                .error = error};
+    writer w = {
+        .model = model, .dialect = mr_dialect_of(model), .most_tokens = chat->most_tokens, .error = error};
+    if (recall && mr_recall_scope(chat, &w.scope))
+        w.recall = recall;
+    w.fingerprint = w.scope;
     mr_history history = {0};
     size_t pictures = 0;
     for (size_t i = 0; i < chat->message_count; i++)

@@ -18,6 +18,7 @@ typedef struct mr_prompt {
     bool thinking; /* the answer starts inside <think> */
     bool continues; /* it starts in the middle of a prefill */
     bool kept_tools;
+    mr_tools_origin origin;
     struct mr_prompt_mark *marks; /* private */
     size_t mark_count;
 } mr_prompt;

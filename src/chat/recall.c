@@ -1,6 +1,7 @@
 #include "chat/recall.h"
 
 #include "base/hash.h"
+#include "base/sha256.h"
 #include "chat/history.h"
 #include "chat/json.h"
 
@@ -179,11 +180,28 @@ static void add_value(mr_buffer *key, json_object *value) {
     mr_buffer_add(key, ";");
 }
 
-static mr_buffer answer_key(uint64_t context, const mr_message *answer) {
+static mr_buffer open_key(const char *kind, uint64_t scope) {
     mr_buffer key = {0};
-    mr_buffer_add(&key, "A");
-    add_number(&key, context);
-    add_text(&key, mr_trim(answer->reasoning));
+    mr_buffer_add(&key, kind);
+    add_number(&key, scope);
+    return key;
+}
+
+/* For what can be found by its id alone. */
+static mr_buffer id_key(const char *kind, uint64_t scope, uint64_t id) {
+    mr_buffer key = open_key(kind, scope);
+    add_number(&key, id);
+    return key;
+}
+
+/* 0 on failure. */
+static uint64_t digest_of(const mr_buffer *bytes) {
+    uint64_t digest[MR_SHA256_BYTES / sizeof(uint64_t)];
+    return !bytes->failed && mr_sha256_of(bytes->data, bytes->length, (uint8_t *)digest) ? digest[0] : 0;
+}
+
+/* Adds the answer's text and calls to `key`. */
+static mr_buffer with_answer(mr_buffer key, const mr_message *answer) {
     add_text(&key, mr_trim(answer->content));
     for (size_t i = 0; i < answer->call_count; i++) {
         json_object *arguments;
@@ -195,8 +213,14 @@ static mr_buffer answer_key(uint64_t context, const mr_message *answer) {
     return key;
 }
 
+static mr_buffer answer_key(uint64_t context, const mr_message *answer) {
+    mr_buffer key = id_key("A", context, answer->call_count ? answer->answer_id : 0);
+    add_text(&key, mr_trim(answer->reasoning));
+    return with_answer(key, answer);
+}
+
 /* The same for any order of the `count` lines. */
-static mr_buffer tools_key(mr_text lines, size_t count) {
+static mr_buffer order_key(uint64_t scope, mr_text lines, size_t count) {
     mr_text *sorted = calloc(count, sizeof *sorted);
     if (!sorted)
         return (mr_buffer){.failed = true};
@@ -206,26 +230,33 @@ static mr_buffer tools_key(mr_text lines, size_t count) {
         lines = mr_text_skip(lines, sorted[i].length);
     }
     qsort(sorted, count, sizeof *sorted, mr_text_compare);
-    mr_buffer key = {0};
-    mr_buffer_add(&key, "T");
+    mr_buffer key = open_key("O", scope);
     for (size_t i = 0; i < count; i++)
         mr_buffer_append(&key, sorted[i]);
     free(sorted);
     return key;
 }
 
-/* A conversation is known by what precedes its first answer. */
-static mr_buffer conversation_key(const mr_chat *chat, bool *answered) {
-    mr_buffer key = {0};
-    mr_buffer_add(&key, "C");
-    size_t count = 0;
-    for (; count < chat->message_count && chat->messages[count].role != MR_ROLE_ASSISTANT; count++)
-        add_text(&key, mr_message_content(&chat->messages[count]));
-    *answered = count < chat->message_count;
-    return key;
+/* Of the session's name and what precedes its first answer; 0 without a name. */
+static uint64_t session_digest(uint64_t scope, const mr_chat *chat) {
+    if (!chat->session.length)
+        return 0;
+    mr_buffer key = open_key("S", scope);
+    add_text(&key, chat->session);
+    for (size_t i = 0; i < chat->message_count && chat->messages[i].role != MR_ROLE_ASSISTANT; i++)
+        add_text(&key, mr_message_content(&chat->messages[i]));
+    const uint64_t digest = digest_of(&key);
+    mr_buffer_free(&key);
+    return digest;
 }
 
-/* ---- What is recalled ---- */
+/* ---- Answers ---- */
+
+bool mr_recall_scope(const mr_chat *chat, uint64_t *scope) {
+    const mr_text salt = chat->cache_salt;
+    *scope = salt.length ? digest_of(&(mr_buffer){.data = (char *)salt.data, .length = salt.length}) : 0;
+    return !chat->no_cache && (*scope || !salt.length);
+}
 
 uint64_t mr_recall_fingerprint(uint64_t hash, const moraine_token *ids, size_t count) {
     for (size_t i = 0; i < count; i++)
@@ -233,16 +264,23 @@ uint64_t mr_recall_fingerprint(uint64_t hash, const moraine_token *ids, size_t c
     return hash;
 }
 
+/* Stands for the tokens of an answer that was sampled in two ways, perhaps for two clients. Neither may get
+ * the other's, so it is rendered as it is sent. */
+static const mr_text ambiguous = {"?", 1};
+
 void mr_recall_keep_answer(mr_recall *recall, uint64_t context, const mr_message *answer,
                            const moraine_tokens *tokens) {
-    mr_buffer key = answer_key(context, answer);
-    store(recall, &key, (mr_text){(const char *)tokens->ids, tokens->count * sizeof *tokens->ids});
+    mr_buffer key = answer_key(context, answer), earlier = {0};
+    const mr_text sampled = {(const char *)tokens->ids, tokens->count * sizeof *tokens->ids};
+    const bool differs = fetch(recall, &key, &earlier) && !mr_text_equal(mr_buffer_text(&earlier), sampled);
+    store(recall, &key, differs ? ambiguous : sampled);
     mr_buffer_free(&key);
+    mr_buffer_free(&earlier);
 }
 
 bool mr_recall_answer(mr_recall *recall, uint64_t context, const mr_message *answer, moraine_tokens *tokens) {
     mr_buffer key = answer_key(context, answer), value = {0};
-    bool known = fetch(recall, &key, &value) &&
+    bool known = fetch(recall, &key, &value) && !mr_text_equal(mr_buffer_text(&value), ambiguous) &&
                  moraine_tokens_append(tokens, (const moraine_token *)value.data,
                                        value.length / sizeof *tokens->ids, NULL) == MORAINE_OK;
     mr_buffer_free(&key);
@@ -250,21 +288,65 @@ bool mr_recall_answer(mr_recall *recall, uint64_t context, const mr_message *ans
     return known;
 }
 
-void mr_recall_tools(mr_recall *recall, const mr_chat *chat, mr_buffer *lines) {
-    size_t count = mr_json_count(chat->tools);
+/* ---- Tools ----
+ *
+ * A list is kept once, under its digest, and each answer to it leads to that. The functions free `key`. */
+
+static void link_tools(mr_recall *recall, mr_buffer key, uint64_t tools) {
+    store(recall, &key, (mr_text){(const char *)&tools, sizeof tools});
+    mr_buffer_free(&key);
+}
+
+static bool follow_link(mr_recall *recall, mr_buffer key, mr_buffer *lines) {
+    mr_buffer link = {0};
+    uint64_t tools = 0;
+    if (fetch(recall, &key, &link))
+        memcpy(&tools, link.data, sizeof tools);
+    mr_buffer list = open_key("T", tools);
+    const bool found = tools && fetch(recall, &list, lines);
+    mr_buffer_free(&list);
+    mr_buffer_free(&link);
+    mr_buffer_free(&key);
+    return found;
+}
+
+/* Those of the latest answer in the history that is known to be this client's. */
+static void restore_tools(mr_recall *recall, uint64_t scope, const mr_chat *chat, mr_buffer *lines) {
+    const uint64_t session = session_digest(scope, chat);
+    for (size_t i = chat->message_count; i-- > 0;) {
+        const mr_message *answer = &chat->messages[i];
+        if (answer->role == MR_ROLE_ASSISTANT &&
+            ((answer->answer_id && follow_link(recall, id_key("I", scope, answer->answer_id), lines)) ||
+             (session && follow_link(recall, with_answer(open_key("S", session), answer), lines))))
+            return;
+    }
+}
+
+mr_tools_origin mr_recall_tools(mr_recall *recall, uint64_t scope, const mr_chat *chat, mr_buffer *lines) {
+    const size_t count = mr_json_count(chat->tools);
+    if (!count) {
+        if (chat->keep_tools)
+            restore_tools(recall, scope, chat, lines);
+        return (mr_tools_origin){0};
+    }
     if (count > 1) {
-        mr_buffer key = tools_key(mr_buffer_text(lines), count);
+        mr_buffer key = order_key(scope, mr_buffer_text(lines), count);
         if (!fetch(recall, &key, lines))
             store(recall, &key, mr_buffer_text(lines));
         mr_buffer_free(&key);
     }
-    if (!count && !chat->keep_tools)
-        return;
-    bool answered;
-    mr_buffer key = conversation_key(chat, &answered);
-    if (count)
-        store(recall, &key, mr_buffer_text(lines));
-    else if (answered)
-        fetch(recall, &key, lines);
-    mr_buffer_free(&key);
+    const uint64_t tools = digest_of(lines);
+    if (!tools)
+        return (mr_tools_origin){0};
+    mr_buffer list = open_key("T", tools);
+    store(recall, &list, mr_buffer_text(lines));
+    mr_buffer_free(&list);
+    if (chat->answer_id)
+        link_tools(recall, id_key("I", scope, chat->answer_id), tools);
+    return (mr_tools_origin){tools, session_digest(scope, chat)};
+}
+
+void mr_recall_keep_tools(mr_recall *recall, mr_tools_origin origin, const mr_message *answer) {
+    if (origin.session)
+        link_tools(recall, with_answer(open_key("S", origin.session), answer), origin.tools);
 }

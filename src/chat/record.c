@@ -7,8 +7,9 @@
 
 void mr_record_start(mr_record *record, const moraine_model *model, const mr_turn_setup *setup) {
     const mr_chat *chat = setup->chat;
+    uint64_t scope;
     /* A prefill is among the tokens but not among the events. */
-    if (!setup->recall || !chat ||
+    if (!setup->recall || !chat || !mr_recall_scope(chat, &scope) ||
         (chat->prefill && chat->messages[chat->message_count - 1].role == MR_ROLE_ASSISTANT))
         return;
     const moraine_tokens *prompt = &setup->prompt->tokens;
@@ -16,7 +17,9 @@ void mr_record_start(mr_record *record, const moraine_model *model, const mr_tur
     size_t before = prompt->count;
     while (before > 0 && prompt->ids[before - 1] != turn_start)
         before--;
-    record->context = mr_recall_fingerprint(0, prompt->ids, before);
+    record->context = mr_recall_fingerprint(scope, prompt->ids, before);
+    record->answer_id = chat->answer_id;
+    record->origin = setup->prompt->origin;
     if (moraine_tokens_append(&record->tokens, prompt->ids + before, prompt->count - before, NULL) ==
         MORAINE_OK)
         record->recall = setup->recall;
@@ -61,9 +64,12 @@ void mr_record_keep(mr_record *record) {
         .reasoning = mr_buffer_text(&record->reasoning),
         .calls = calls,
         .call_count = record->call_count,
+        .answer_id = record->answer_id,
     };
-    if (whole)
+    if (whole) {
         mr_recall_keep_answer(record->recall, record->context, &answer, &record->tokens);
+        mr_recall_keep_tools(record->recall, record->origin, &answer);
+    }
     for (size_t i = 0; i < record->call_count; i++)
         json_object_put(calls[i].arguments);
     free(calls);

@@ -7,7 +7,8 @@
 /* All zeros records nothing. */
 typedef struct mr_record {
     mr_recall *recall;
-    uint64_t context;
+    uint64_t context, answer_id;
+    mr_tools_origin origin;
     moraine_tokens tokens; /* from the one after the turn's start */
     mr_buffer reasoning, text;
     mr_buffer calls; /* for each its name and its arguments, and a zero byte after both */

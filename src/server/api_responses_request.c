@@ -56,6 +56,9 @@ static void read_item(mr_query *query, const mr_field *item) {
         read_result(query, item);
     else if (mr_text_is(type, "item_reference") || mr_text_is(type, "compaction"))
         mr_field_refuse(item, "stands for content that is kept elsewhere: " STATELESS);
+    mr_draft *answer = mr_query_last(query, MR_ROLE_ASSISTANT);
+    if (answer && !answer->answer_id)
+        mr_read_id(mr_json_text(mr_field_member(item, "id").value), answer);
 }
 
 void mr_read_input(mr_query *query) {

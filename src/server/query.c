@@ -1,6 +1,9 @@
 #include "server/query.h"
 
 #include "base/numbers.h"
+#include "base/os_process.h"
+
+#include <stdlib.h>
 
 #define NOTE "[A sound, video or file was left out here: this model cannot read it.]"
 
@@ -12,6 +15,8 @@ void mr_query_open(mr_query *query, const mr_server_setup *setup, mr_text body, 
                         .level = setup->effort,
                         .sampling = setup->sampling,
                         .seed = -1};
+    if (!mr_entropy(&query->chat.answer_id, sizeof query->chat.answer_id))
+        mr_fault_set(fault, 500, NULL, "the system gives no random bytes for the answer's id: try again");
 }
 
 static void free_draft(mr_draft *draft) {
@@ -64,6 +69,7 @@ bool mr_query_conclude(mr_query *query) {
                               .calls = MR_LIST(draft->calls, mr_tool_call),
                               .call_count = MR_LENGTH(draft->calls, mr_tool_call),
                               .call_id = draft->call_id,
+                              .answer_id = draft->answer_id,
                               .pictures = MR_LIST(draft->pictures, mr_attachment),
                               .picture_count = MR_LENGTH(draft->pictures, mr_attachment)};
         mr_list_add(&query->messages, &message, sizeof message);
@@ -114,6 +120,18 @@ mr_role mr_read_role(const mr_field *message) {
     if (!mr_text_is(role, "user"))
         mr_field_refuse(&field, "must be system, developer, user, assistant or tool");
     return MR_ROLE_USER;
+}
+
+void mr_read_id(mr_text id, mr_draft *draft) {
+    enum { ANSWER_DIGITS = 16, DIGITS = ANSWER_DIGITS + 8 };
+    char digits[DIGITS + 1] = "";
+    if (id.length <= DIGITS || id.data[id.length - DIGITS - 1] != '_')
+        return;
+    memcpy(digits, id.data + id.length - DIGITS, DIGITS);
+    if (strspn(digits, "0123456789abcdef") != DIGITS)
+        return;
+    digits[ANSWER_DIGITS] = 0;
+    draft->answer_id = strtoull(digits, NULL, 16);
 }
 
 void mr_join(mr_buffer *text, const char *separator, mr_text part) {

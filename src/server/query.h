@@ -22,6 +22,7 @@ typedef struct mr_draft {
     mr_buffer content, reasoning, calls;
     mr_buffer pictures; /* of mr_attachment, whose pictures it owns */
     mr_text call_id;
+    uint64_t answer_id;
 } mr_draft;
 
 typedef struct mr_query {
@@ -67,6 +68,8 @@ mr_draft *mr_query_last(mr_query *query, mr_role role);
 /* The client's index of the chat's message number `message`. */
 size_t mr_query_source(const mr_query *query, size_t message);
 mr_role mr_read_role(const mr_field *message);
+/* If mr_response_id made `id`, notes in `draft` which answer it is. */
+void mr_read_id(mr_text id, mr_draft *draft);
 
 typedef struct mr_manner {
     const char *separator; /* between parts */

@@ -1,6 +1,5 @@
 #include "server/response.h"
 
-#include "base/hash.h"
 #include "server/monitor.h"
 
 #include <inttypes.h>
@@ -147,10 +146,9 @@ void mr_response_free(mr_response *response) {
 /* ---- For dialects ---- */
 
 mr_id mr_response_id(const mr_response *response, const char *prefix, const mr_part *part) {
-    uint64_t index = part ? 2 * (uint64_t)part->index + 2 : 0;
     mr_id id;
-    snprintf(id.text, sizeof id.text, "%s%016" PRIx64 "%08" PRIx64, prefix,
-             mr_random_at(response->key, index), mr_random_at(response->key, index + 1) >> 32);
+    snprintf(id.text, sizeof id.text, "%s%016" PRIx64 "%08" PRIx32, prefix, response->query->chat.answer_id,
+             part ? part->index + 1 : 0);
     return id;
 }
 

@@ -97,7 +97,7 @@ static inline mr_tool mr_part_tool(const mr_response *response, const mr_part *p
     return mr_query_tool(response->query, mr_buffer_text(&part->name));
 }
 
-/* The response's own id, or with `part` that part's. */
+/* The response's own id, or with `part` that part's. Each spells the chat's `answer_id`. */
 mr_id mr_response_id(const mr_response *response, const char *prefix, const mr_part *part);
 mr_text mr_response_token(const mr_response *response, moraine_token token);
 void mr_put_bytes(mr_text text, mr_buffer *out);

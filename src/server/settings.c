@@ -126,6 +126,14 @@ static void read_reasoning(mr_query *query) {
         query->rules.reasoning_budget = budget > 0 ? (uint32_t)budget : UINT32_MAX;
 }
 
+static void read_cache(mr_query *query) {
+    bool cached = true;
+    mr_get_flag(&query->body, "cache_prompt", &cached);
+    query->chat.no_cache = !cached;
+    query->chat.cache_salt = mr_get_text(&query->body, "cache_salt");
+    query->chat.session = mr_get_text(&query->body, "prompt_cache_key");
+}
+
 void mr_read_settings(mr_query *query) {
     const mr_field *body = &query->body;
     mr_field stream_options = mr_field_member(body, "stream_options");
@@ -138,6 +146,7 @@ void mr_read_settings(mr_query *query) {
     read_stops(query, "stop");
     read_stops(query, "stop_sequences");
     read_reasoning(query);
+    read_cache(query);
     json_object *schema = mr_get_object(body, "json_schema");
     if (schema) {
         query->rules.json = true;

@@ -162,4 +162,5 @@ void mr_read_call(mr_query *query, const mr_field *call, mr_text id, mr_draft *d
         mr_field_refuse(&arguments, "must be a string or an object");
     }
     mr_list_add(&draft->calls, &past, sizeof past);
+    mr_read_id(id, draft);
 }

@@ -32,11 +32,25 @@ json_object *loose_json(const char *text) {
     return value;
 }
 
+mr_chat scene_client;
+uint64_t scene_history_id;
+
+static mr_chat chat_of(const mr_document *document) {
+    mr_chat chat = *mr_document_chat(document);
+    chat.answer_id = scene_client.answer_id;
+    chat.session = scene_client.session;
+    chat.cache_salt = scene_client.cache_salt;
+    chat.no_cache = scene_client.no_cache;
+    for (size_t i = 0; i < chat.message_count; i++)
+        ((mr_message *)chat.messages)[i].answer_id = scene_history_id;
+    return chat;
+}
+
 mr_prompt prompt_of(json_object *root, mr_recall *recall, bool keep_tools) {
     mr_document *document;
     mr_prompt prompt;
     assert_ok(mr_document_read(root, &document, &error));
-    mr_chat chat = *mr_document_chat(document);
+    mr_chat chat = chat_of(document);
     chat.keep_tools = keep_tools;
     assert_ok(mr_prompt_make(pico, recall, &chat, &prompt, &error));
     mr_document_free(document);
@@ -73,7 +87,8 @@ moraine_status scene_open(scene *s, json_object *root, mr_rules rules, mr_recall
     mr_document *document;
     MR_TRY(mr_document_read(root, &document, error));
     mr_prompt prompt = prompt_of(root, recall, true);
-    setup.chat = mr_document_chat(document);
+    const mr_chat chat = chat_of(document);
+    setup.chat = &chat;
     setup.prompt = &prompt;
     moraine_status status = mr_turn_new(&setup, &s->turn, error);
     mr_prompt_free(&prompt);

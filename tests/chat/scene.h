@@ -9,6 +9,10 @@
 extern moraine_model *pico;
 extern mr_lexicon *lexicon;
 
+/* What a document cannot say: the fields for the recall, and the id of the answers in its history. */
+extern mr_chat scene_client;
+extern uint64_t scene_history_id;
+
 /* For cmocka: these open and close the two. */
 int scene_set_up(void **state);
 int scene_tear_down(void **state);

@@ -160,25 +160,84 @@ static void tools_keep_their_first_order(void **state) {
     mr_recall_free(recall);
 }
 
-static void a_compaction_shows_the_tools_but_cannot_call_them(void **state) {
+/* The opening with the tool f, and its answer "Gone". */
+static void answer_as(mr_chat client, mr_recall *recall) {
+    scene_client = client;
+    moraine_tokens tokens = answer(OPENING "]}", "</think>Gone<|im_end|>", recall);
+    moraine_tokens_free(&tokens);
+}
+
+#define COMPACTION(answer)                                                                                   \
+    "{'tools': [], 'enable_thinking': false, 'messages': [{'role': 'user', 'content': 'Go'}, "               \
+    "{'role': 'assistant', 'content': '" answer "'}" NEXT
+
+static bool gets_tools(const char *chat, mr_chat client, uint64_t answer_id, mr_recall *recall) {
+    scene_client = client;
+    scene_history_id = answer_id;
+    mr_prompt prompt = make(chat, recall, true);
+    const bool shown = strstr(prompt.text.data, "\"name\": \"f\"");
+    assert_int_equal(prompt.kept_tools, shown);
+    mr_prompt_free(&prompt);
+    return shown;
+}
+
+static int forget_client(void **state) {
     (void)state;
-    static const char compaction[] = "{'tools': [], 'enable_thinking': false, 'messages': [{'role': 'user', "
-                                     "'content': 'Go'}, {'role': 'assistant', 'content': 'Gone'}" NEXT;
+    scene_client = (mr_chat){0};
+    scene_history_id = 0;
+    return 0;
+}
+
+static void tools_come_back_only_to_the_client_that_was_answered(void **state) {
+    (void)state;
+    const mr_text name = mr_text_of("session"), other = mr_text_of("other");
     mr_recall *recall = new_recall(MR_RECALL_BYTES);
-    mr_prompt prompts[] = {make(compaction, recall, true), make(F_THEN_A, recall, false),
-                           make(compaction, recall, true), make(compaction, recall, false),
-                           make(WITH_TOOLS(""), recall, true)};
-    for (size_t i = 0; i < MR_COUNT(prompts); i++) {
-        assert_int_equal(strstr(prompts[i].text.data, "{\"name\": \"a\"}") != NULL, i == 1 || i == 2);
-        assert_int_equal(prompts[i].kept_tools, i == 2);
-        mr_prompt_free(&prompts[i]);
-    }
+    answer_as((mr_chat){.answer_id = 7, .session = name}, recall);
+    assert_true(gets_tools(COMPACTION("Gone"), (mr_chat){0}, 7, recall));
+    assert_true(gets_tools(COMPACTION("Gone"), (mr_chat){.session = name}, 0, recall));
+    assert_false(gets_tools(COMPACTION("Gone"), (mr_chat){0}, 0, recall));
+    assert_false(gets_tools(COMPACTION("Gone"), (mr_chat){.session = other}, 8, recall));
+    assert_false(gets_tools(COMPACTION("Here"), (mr_chat){.session = name}, 0, recall));
+    assert_false(gets_tools(COMPACTION("Gone"), (mr_chat){.session = name, .cache_salt = other}, 7, recall));
+    assert_false(gets_tools(COMPACTION("Gone"), (mr_chat){.session = name, .no_cache = true}, 7, recall));
+    answer_as((mr_chat){.answer_id = 9, .no_cache = true}, recall);
+    assert_false(gets_tools(COMPACTION("Gone"), (mr_chat){0}, 9, recall));
+
     scene s;
-    json_object *root = loose_json(compaction);
+    scene_history_id = 7;
+    json_object *root = loose_json(COMPACTION("Gone"));
     assert_ok(scene_open(&s, root, (mr_rules){0}, recall, &error));
     assert_false(mask_has(mr_turn_allowed(s.turn), moraine_token_find(pico, "<tool_call>")));
     scene_close(&s);
     json_object_put(root);
+    mr_recall_free(recall);
+}
+
+static void no_client_gets_the_spelling_of_another(void **state) {
+    (void)state;
+    static const char called[] =
+        OPENING ", {'role': 'assistant', 'tool_calls': [{'name': 'f', 'arguments': {'n': [2]}}]}" NEXT;
+    static const char said[] = OPENING ", {'role': 'assistant', 'content': 'Gone'}" NEXT;
+    mr_recall *recall = new_recall(MR_RECALL_BYTES);
+    moraine_tokens calls[2], texts[2];
+    for (size_t i = 0; i < 2; i++) {
+        char reply[128];
+        scene_client.answer_id = 1 + i;
+        snprintf(reply, sizeof reply,
+                 "</think><tool_call>\n<function=f>\n<parameter=n>\n[%s]\n</parameter>\n</function>\n"
+                 "</tool_call><|im_end|>",
+                 i ? "2.0" : " 2");
+        calls[i] = answer(OPENING "]}", reply, recall);
+        texts[i] = answer(OPENING "]}", i ? "</think>Gone <|im_end|>" : "</think>Gone<|im_end|>", recall);
+        assert_int_equal(continues(&texts[i], said, recall), i == 0);
+    }
+    for (size_t i = 0; i < 2; i++) {
+        for (scene_history_id = 0; scene_history_id < 3; scene_history_id++)
+            assert_int_equal(continues(&calls[i], called, recall), scene_history_id == 1 + i);
+        assert_false(continues(&texts[i], said, recall));
+        moraine_tokens_free(&calls[i]);
+        moraine_tokens_free(&texts[i]);
+    }
     mr_recall_free(recall);
 }
 
@@ -274,7 +333,8 @@ int main(void) {
         cmocka_unit_test(recalled_text_never_becomes_a_control_token),
         cmocka_unit_test(the_least_used_answer_is_forgotten),
         cmocka_unit_test(tools_keep_their_first_order),
-        cmocka_unit_test(a_compaction_shows_the_tools_but_cannot_call_them),
+        cmocka_unit_test_teardown(tools_come_back_only_to_the_client_that_was_answered, forget_client),
+        cmocka_unit_test_teardown(no_client_gets_the_spelling_of_another, forget_client),
         cmocka_unit_test(the_billing_header_is_left_out),
         cmocka_unit_test(a_prefill_is_left_open),
         cmocka_unit_test(a_change_is_traced_to_its_message),

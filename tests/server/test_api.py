@@ -266,12 +266,12 @@ class Habits(ServerTest):
         self.assertIn(NOTE, prompt)
 
     def test_codex_compacts_with_an_empty_list_of_tools(self):
-        body = {"instructions": "You are Codex.", "input": [user("Hello!")], "max_output_tokens": 1}
-        first = self.server.ok(RESPONSES, body | {"tools": [FLAT_WEATHER]})["usage"]["input_tokens"]
-        history = [user("Hello!"), {"role": "assistant", "content": HELLO}, user("Summarise.")]
-        self.assertGreater(
-            self.server.ok(RESPONSES, body | {"tools": [], "input": history})["timings"]["known_n"], first - 8
-        )
+        for session in ({}, {"prompt_cache_key": "0199a213-81c0-7800-8aa1-bbab2a035a53"}):
+            body = ask(RESPONSES, instructions=f"You are Codex {len(session)}.", **session)
+            first = self.server.ok(RESPONSES, body | {"tools": [FLAT_WEATHER]})
+            said = [item | {"id": None} if session else item for item in first["output"]]
+            body |= {"tools": [], "input": [*body["input"], *said, user("Summarise.")], "max_output_tokens": 1}
+            self.assertEqual(self.server.ok(RESPONSES, body)["timings"]["cache_n"], first["usage"]["total_tokens"] - 1)
 
     def test_opencode_needs_the_name_in_a_calls_first_delta_only(self):
         events = self.server.ok(CHAT, ask(CHAT, "two_calls", tools=[WEATHER], stream=True))

@@ -275,6 +275,10 @@ moraine_status moraine_engine_open(const moraine_model *model, const moraine_opt
  * first. */
 void moraine_engine_close(moraine_engine *engine);
 const moraine_plan *moraine_engine_plan(const moraine_engine *engine);
+/* Fails for good, with MORAINE_ERROR_IO, once a file of the model, its draft layer or its encoder has been
+ * written to or cannot be read. Every pass checks this too, and its jobs then end with that error and no
+ * further token. Close the engine and the model, and open them again. It takes a few microseconds. */
+moraine_status moraine_engine_check(moraine_engine *engine, moraine_error *error);
 
 /* Counts since the engine opened. */
 typedef struct moraine_stats {

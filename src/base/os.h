@@ -16,6 +16,13 @@ void mr_pages_free(void *pages, size_t bytes);
 /* What the system can say about which bytes of a file are in RAM. */
 typedef enum mr_file_cache { MR_CACHE_UNKNOWN, MR_CACHE_ON_REQUEST, MR_CACHE_ALL } mr_file_cache;
 
+/* Which file it is, and what shows that it was written to. */
+typedef struct mr_file_version {
+    uint64_t volume, index, size;
+    int64_t modified, changed; /* mtime and ctime, in nanoseconds since 1970 */
+    uint64_t links;
+} mr_file_version;
+
 /* A read-only file, mapped whole; or bytes of the program itself, when `descriptor` is -1. A descriptor
  * is a handle on Windows, where those fit 32 bits too. */
 typedef struct mr_file {
@@ -24,6 +31,8 @@ typedef struct mr_file {
     uint64_t size;
     int descriptor;
     mr_file_cache cache;
+    mr_file_version version; /* when it was opened */
+    bool lost;               /* a page could not be read, and `data` is zeros now: see os_guard.h */
 } mr_file;
 
 moraine_status mr_file_open(mr_file *file, const char *path, moraine_error *error);

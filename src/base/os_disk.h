@@ -2,6 +2,7 @@
 #ifndef MR_BASE_OS_DISK_H
 #define MR_BASE_OS_DISK_H
 
+#include "base/os.h"
 #include "base/path.h"
 
 #include <stdint.h>
@@ -19,6 +20,7 @@ void mr_descriptor_close(int descriptor);
 int64_t mr_descriptor_read(int descriptor, uint64_t offset, void *bytes, size_t count);
 int64_t mr_descriptor_write(int descriptor, uint64_t offset, const void *bytes, size_t count);
 bool mr_descriptor_size(int descriptor, uint64_t *size);
+bool mr_descriptor_version(int descriptor, mr_file_version *version);
 bool mr_descriptor_empty(int descriptor);
 /* Makes what was written survive a crash. */
 bool mr_descriptor_sync(int descriptor);

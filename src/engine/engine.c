@@ -106,7 +106,7 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
     MR_TRY((engine->device ? load_on_gpu : load_on_cpu)(engine, &watched, error));
     MR_TRY(prepare_jobs(engine, options, error));
     mr_watch_look(engine);
-    return MORAINE_OK;
+    return moraine_engine_check(engine, error);
 }
 
 /* Undoes as much of `load` as was done. */
@@ -126,7 +126,7 @@ static void unload(moraine_engine *engine) {
     free(engine->tiers);
     free(engine->profile_path);
     free(engine->odds_path);
-    *engine = (moraine_engine){.model = engine->model};
+    *engine = (moraine_engine){.model = engine->model, .files = engine->files};
 }
 
 static moraine_status open_on(void *context, const moraine_options *options, mr_hardware hardware,
@@ -139,6 +139,7 @@ static moraine_status open_on(void *context, const moraine_options *options, mr_
             return MORAINE_OK;
         const bool starved = engine->cards.guard.tripped;
         unload(engine);
+        MR_TRY(moraine_engine_check(engine, error));
         if (!starved)
             return status;
         if (attempt == LOADING_ATTEMPTS)
@@ -157,8 +158,11 @@ moraine_status moraine_engine_open(const moraine_model *model, const moraine_opt
     if (!opened)
         return mr_fail_memory(error, "the engine");
     opened->model = model;
-    moraine_status status = mr_devices_try(model->files, options, open_on, opened, error);
+    moraine_status status = mr_weight_files_open(&opened->files, model->files, error);
+    if (status == MORAINE_OK)
+        status = mr_devices_try(model->files, options, open_on, opened, error);
     if (status != MORAINE_OK) {
+        mr_weight_files_close(&opened->files);
         free(opened);
         return status;
     }
@@ -178,7 +182,12 @@ void moraine_engine_close(moraine_engine *engine) {
         mr_odds_save(engine->odds_path, &engine->tuner.odds, &error) != MORAINE_OK)
         mr_notice(&engine->callbacks, "what was learnt is not saved: %s", error.message);
     unload(engine);
+    mr_weight_files_close(&engine->files);
     free(engine);
+}
+
+moraine_status moraine_engine_check(moraine_engine *engine, moraine_error *error) {
+    return mr_weight_files_check(&engine->files, error);
 }
 
 const moraine_plan *moraine_engine_plan(const moraine_engine *engine) {

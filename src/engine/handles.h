@@ -9,6 +9,7 @@
 #include "engine/pacing.h"
 #include "engine/sampler.h"
 #include "engine/watch.h"
+#include "engine/weight_files.h"
 #include "format/tokenizer.h"
 #include "model/inputs.h"
 
@@ -17,11 +18,13 @@ struct moraine_model {
     mr_tokenizer *tokenizer;
     char *name, *chat_template;
     moraine_model_info info;
-    struct mr_viewer *viewer; /* NULL without a vision encoder */
+    moraine_sampling recommended[2]; /* without and with thinking; copied, since the file may change */
+    struct mr_viewer *viewer;        /* NULL without a vision encoder */
 };
 
 struct moraine_engine {
     const moraine_model *model;
+    mr_weight_files files;
     moraine_plan plan;
     mr_pool *pool;
     mr_cpu_level level;

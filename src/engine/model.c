@@ -28,6 +28,10 @@ static moraine_status load(moraine_model *model, const char *path, moraine_error
     MR_TRY(mr_tokenizer_new(gguf, &model->tokenizer, error));
     MR_TRY(copy_text(gguf, "general.name", &model->name, error));
     MR_TRY(copy_text(gguf, "tokenizer.chat_template", &model->chat_template, error));
+    for (int thinking = 0; thinking < 2; thinking++) {
+        model->recommended[thinking] = (moraine_sampling)MORAINE_SAMPLING_INIT;
+        mr_sampling_recommend(gguf, thinking, &model->recommended[thinking]);
+    }
 
     const mr_dims *dims = &model->files->weights.dims;
     model->info = (moraine_model_info){
@@ -114,6 +118,8 @@ moraine_token moraine_token_find(const moraine_model *model, const char *spellin
 void moraine_sampling_recommend(const moraine_model *model, bool thinking, moraine_sampling *sampling) {
     moraine_sampling own = MORAINE_SAMPLING_INIT;
     mr_sized_copy(&own, sampling);
-    mr_sampling_recommend(model->files->gguf, thinking, &own);
+    const uint64_t seed = own.seed;
+    own = model->recommended[thinking];
+    own.seed = seed;
     mr_sized_copy(sampling, &own);
 }

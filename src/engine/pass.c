@@ -7,6 +7,8 @@
 enum { MOST_SETBACKS = 2 };
 
 typedef struct pass {
+    moraine_engine *engine;
+    bool stale; /* a file has changed, so the logits are worthless */
     mr_part *parts;
     uint32_t asking[MR_DECODE_ROWS]; /* the part of each row that wants logits, */
     uint32_t delivered;              /* and how many of those have come */
@@ -20,7 +22,9 @@ static void take_logits(void *user, uint32_t row, const float *logits) {
     uint32_t index = p->asking[p->delivered++];
     mr_part *part = &p->parts[index];
     moraine_job *job = part->job;
-    if (p->closed[index])
+    if (p->delivered == 1) /* the rows of a pass go through the output matrix together */
+        p->stale = moraine_engine_check(p->engine, NULL) != MORAINE_OK;
+    if (p->stale || p->closed[index])
         return;
     moraine_token draft = part->chosen < part->drafts ? job->tokens[job->count] : -1;
     part->chosen += mr_job_choose(job, logits);
@@ -28,7 +32,7 @@ static void take_logits(void *user, uint32_t row, const float *logits) {
 }
 
 static moraine_status forward(moraine_engine *engine, mr_part *parts, uint32_t count, moraine_error *error) {
-    pass p = {.parts = parts};
+    pass p = {.engine = engine, .parts = parts};
     mr_span spans[MR_DECODE_ROWS];
     uint32_t asking = 0;
     for (uint32_t i = 0; i < count; i++) {
@@ -89,9 +93,26 @@ static void set_back(moraine_engine *engine, moraine_job *job, const moraine_err
         continue;
 }
 
+/* Fails the jobs if a file has changed. Their lanes are spoilt, so no checkpoint is taken of them. */
+static bool are_files_unchanged(moraine_engine *engine, const mr_part *parts, uint32_t count) {
+    moraine_error error;
+    if (moraine_engine_check(engine, &error) == MORAINE_OK)
+        return true;
+    for (const mr_part *part = parts; part < parts + count; part++) {
+        part->job->lane->spoilt = true;
+        part->job->lane->proven = false;
+        mr_job_fail(part->job, &error);
+    }
+    return false;
+}
+
 bool mr_pass_run(moraine_engine *engine, mr_part *parts, uint32_t count) {
     moraine_error error;
+    if (!are_files_unchanged(engine, parts, count))
+        return false;
     const bool succeeded = forward(engine, parts, count, &error) == MORAINE_OK;
+    if (!are_files_unchanged(engine, parts, count))
+        return false;
     /* Every state is settled first: taking one job's checkpoint may copy the pages of another. */
     for (const mr_part *part = parts; part < parts + count && succeeded; part++)
         advance(engine, part);

@@ -65,13 +65,14 @@ static uint32_t next_rows(const moraine_engine *engine, const moraine_feed *feed
 }
 
 typedef struct report {
+    moraine_engine *engine;
     const moraine_feed *feed;
     uint32_t position; /* of row 0 */
 } report;
 
 static void report_logits(void *user, uint32_t row, const float *logits) {
     const report *to = user;
-    if (to->feed->on_logits)
+    if (to->feed->on_logits && moraine_engine_check(to->engine, NULL) == MORAINE_OK)
         to->feed->on_logits(to->feed->user, (size_t)to->position + row, logits);
 }
 
@@ -91,10 +92,13 @@ static moraine_status run_pass(moraine_sequence *sequence, const moraine_feed *f
         .joint_rms = mr_odds_joint_rms(&engine->tuner.odds),
     };
     mr_batch batch;
+    MR_TRY(moraine_engine_check(engine, error));
     MR_TRY(mr_inputs_build(engine->inputs, &span, 1, &batch, error));
-    batch.user = &(report){.feed = feed, .position = span.position};
+    batch.user = &(report){.engine = engine, .feed = feed, .position = span.position};
     batch.on_logits = report_logits;
-    MR_TRY(mr_forward(engine->backend, &batch, error));
+    const moraine_status status = mr_forward(engine->backend, &batch, error);
+    MR_TRY(moraine_engine_check(engine, error));
+    MR_TRY(status);
     if (span.tentative)
         engine->backend->ops->state_keep(engine->backend, span.state, span.tentative);
     sequence->count += rows;
@@ -187,6 +191,7 @@ moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token 
         mr_batch batch = {.user = &g, .on_logits = take_guess};
         MR_TRY(mr_inputs_build_draft(engine->inputs, &span, 1, &batch, error));
         MR_TRY(mr_forward(backend, &batch, error));
+        MR_TRY(moraine_engine_check(engine, error));
         if (!g.made)
             return mr_fail(error, MORAINE_ERROR_FORMAT, "the logits of %s are not finite: it may be damaged",
                            engine->model->info.draft_path);

@@ -38,6 +38,23 @@ bool mr_descriptor_size(int descriptor, uint64_t *size) {
     return true;
 }
 
+static int64_t nanoseconds(struct timespec time) {
+    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec);
+}
+
+bool mr_descriptor_version(int descriptor, mr_file_version *version) {
+    struct stat status;
+    if (fstat(descriptor, &status) != 0)
+        return false;
+    *version = (mr_file_version){.volume = status.st_dev,
+                                 .index = status.st_ino,
+                                 .size = (uint64_t)status.st_size,
+                                 .modified = nanoseconds(status.st_mtim),
+                                 .changed = nanoseconds(status.st_ctim),
+                                 .links = status.st_nlink};
+    return true;
+}
+
 bool mr_descriptor_empty(int descriptor) {
     return ftruncate(descriptor, 0) == 0;
 }

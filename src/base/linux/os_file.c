@@ -1,6 +1,8 @@
 /* Files and folders on Linux. */
 #include "base/os.h"
 
+#include "base/os_disk.h"
+
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -38,7 +40,8 @@ static moraine_status map_file(mr_file *file, moraine_error *error) {
     /* O_NONBLOCK, which regular files ignore, keeps a named pipe from blocking the open. */
     file->descriptor = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     struct stat status;
-    if (file->descriptor < 0 || fstat(file->descriptor, &status) != 0) {
+    if (file->descriptor < 0 || !mr_descriptor_version(file->descriptor, &file->version) ||
+        fstat(file->descriptor, &status) != 0) {
         const int failure = errno;
         return mr_fail(error, status_of(failure), "cannot open %s: %s", file->path, strerror(failure));
     }

@@ -67,6 +67,27 @@ bool mr_descriptor_size(int descriptor, uint64_t *size) {
     return known;
 }
 
+/* Windows counts tenths of microseconds since 1601. */
+static int64_t nanoseconds(LARGE_INTEGER time) {
+    return (int64_t)(((uint64_t)time.QuadPart - 116444736000000000) * 100);
+}
+
+bool mr_descriptor_version(int descriptor, mr_file_version *version) {
+    HANDLE file = mr_handle_of(descriptor);
+    BY_HANDLE_FILE_INFORMATION about = {0};
+    FILE_BASIC_INFO times = {0};
+    if (!mr_win32_check(GetFileInformationByHandle(file, &about) &&
+                        GetFileInformationByHandleEx(file, FileBasicInfo, &times, sizeof times)))
+        return false;
+    *version = (mr_file_version){.volume = about.dwVolumeSerialNumber,
+                                 .index = (uint64_t)about.nFileIndexHigh << 32 | about.nFileIndexLow,
+                                 .size = (uint64_t)about.nFileSizeHigh << 32 | about.nFileSizeLow,
+                                 .modified = nanoseconds(times.LastWriteTime),
+                                 .changed = times.ChangeTime.QuadPart ? nanoseconds(times.ChangeTime) : 0,
+                                 .links = about.nNumberOfLinks};
+    return true;
+}
+
 bool mr_descriptor_empty(int descriptor) {
     FILE_END_OF_FILE_INFO end = {0};
     return mr_win32_check(

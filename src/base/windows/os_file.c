@@ -9,15 +9,18 @@
 #include <string.h>
 
 static moraine_status map_file(mr_file *file, moraine_error *error) {
-    file->descriptor = mr_descriptor_open(file->path, MR_OPEN_READ);
-    const char *failure = file->descriptor < 0 ? mr_win32_failure() : NULL;
-    HANDLE handle = mr_handle_of(file->descriptor);
+    /* Without FILE_SHARE_WRITE, nobody can change the bytes while they are mapped. */
+    const mr_wide_path wide = mr_widen(file->path);
+    HANDLE handle = CreateFileW(wide.text, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL,
+                                OPEN_EXISTING, FILE_FLAG_OVERLAPPED, NULL);
+    const char *failure = handle == INVALID_HANDLE_VALUE ? mr_win32_failure() : NULL;
+    file->descriptor = failure ? -1 : mr_descriptor_of(handle);
     if (failure ? mr_is_folder(file->path) : GetFileType(handle) != FILE_TYPE_DISK)
         return mr_fail(error, MORAINE_ERROR_IO, "cannot open %s: it is not a regular file", file->path);
-    uint64_t size = 0;
-    if (failure || !mr_descriptor_size(file->descriptor, &size))
+    if (failure || !mr_descriptor_version(file->descriptor, &file->version))
         return mr_fail(error, MORAINE_ERROR_IO, "cannot open %s: %s", file->path,
                        failure ? failure : mr_win32_failure());
+    const uint64_t size = file->version.size;
     if (size == 0)
         return MORAINE_OK;
     HANDLE section = CreateFileMappingW(handle, NULL, PAGE_READONLY, 0, 0, NULL);

@@ -1,8 +1,12 @@
 #include "engine/archive.h"
 
 #include "base/callbacks.h"
+#include "base/os_process.h"
 #include "base/os_shared.h"
 #include "base/path.h"
+#include "engine/handles.h"
+#include "engine/identity.h"
+#include "engine/migration.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -16,25 +20,38 @@ enum {
     SUPERSEDED_BY = 2,                 /* a snapshot is not written if this many queued ones continue it */
 };
 
+#define DEFAULT_CAP (20 * MR_GIB)
+#define HASHED_AT_ONCE (64 * MR_MIB) /* more is hashed in the background */
+/* How long the writer tries for the lock: on its own, and while the engine's thread waits for it. */
+#define LOCK_SECONDS 30.0
+#define AWAITED_LOCK_SECONDS 3.0
+
 typedef struct order {
     mr_snapshot *snapshot; /* NULL only tidies the folder */
     mr_purpose purpose;    /* the snapshot's own may change meanwhile */
+    bool withdrawn;
 } order;
 
 struct mr_archive {
     char folder[LONGEST_FOLDER];
     uint64_t cap;
+    const mr_weight_files *files;
+    uint64_t steering;
     mr_shelf reading, writing; /* the engine's view and the writer's */
     bool failure_told;
-    pthread_t writer;
+    pthread_t writer, hasher;
+    bool has_hasher;
     _Atomic uint64_t bytes;
+    atomic_bool closing;
 
     pthread_mutex_t mutex; /* guards the rest */
     pthread_cond_t changed;
     order orders[QUEUE];
     uint64_t queued, written, collected;
-    bool closing;
-    moraine_error failure; /* the first */
+    mr_weights_id weights;
+    bool awaited, holds_lock;
+    double refused_since, refused_at; /* the first and the latest of a run of failures to get the lock */
+    moraine_error failure;            /* the first */
 };
 
 /* ---- The writer ---- */
@@ -47,9 +64,49 @@ static bool is_superseded(const mr_archive *a, order next) {
     uint32_t longer = 0;
     for (uint64_t i = a->written + 1; i < a->queued; i++) {
         const mr_snapshot *other = a->orders[i % QUEUE].snapshot;
-        longer += mr_common_prefix(own->tokens, own->count, other->tokens, other->count) == own->count;
+        longer +=
+            other && mr_common_prefix(own->tokens, own->count, other->tokens, other->count) == own->count;
     }
     return longer >= SUPERSEDED_BY;
+}
+
+/* Called with the mutex held. A run of failures goes on from one order to the next, so that a whole queue
+ * takes no longer than one order. */
+static moraine_status take_lock(mr_archive *a, const order *next, int *lock, moraine_error *error) {
+    const mr_shelf_path path = mr_shelf_locate(&a->writing, "lock", NULL);
+    for (;;) {
+        pthread_mutex_unlock(&a->mutex);
+        const moraine_status status = mr_lock_take(path.text, 0, lock, error);
+        pthread_mutex_lock(&a->mutex);
+        const double now = mr_seconds();
+        if (now - a->refused_at > AWAITED_LOCK_SECONDS)
+            a->refused_since = now;
+        a->refused_at = status == MORAINE_OK ? 0 : now;
+        if (status == MORAINE_OK || next->withdrawn || a->closing ||
+            now - a->refused_since > (a->awaited ? AWAITED_LOCK_SECONDS : LOCK_SECONDS))
+            return status;
+        mr_cond_wait_for(&a->changed, &a->mutex, 0.01);
+    }
+}
+
+/* Called with the mutex held. */
+static moraine_status carry_out(mr_archive *a, const order *next, moraine_error *error) {
+    int lock;
+    MR_TRY(take_lock(a, next, &lock, error));
+    const bool wanted = !next->withdrawn;
+    a->writing.weights = a->weights;
+    a->holds_lock = true;
+    pthread_mutex_unlock(&a->mutex);
+    moraine_status status = MORAINE_OK;
+    uint64_t bytes = a->bytes;
+    if (wanted && mr_weight_files_check(a->files, NULL) == MORAINE_OK)
+        status = mr_shelf_write(&a->writing, next->snapshot, next->purpose, a->cap, &bytes, error);
+    if (status == MORAINE_OK)
+        a->bytes = bytes;
+    mr_lock_release(lock);
+    pthread_mutex_lock(&a->mutex);
+    a->holds_lock = false;
+    return status;
 }
 
 static void *write_orders(void *user) {
@@ -60,19 +117,11 @@ static void *write_orders(void *user) {
             pthread_cond_wait(&a->changed, &a->mutex);
             continue;
         }
-        const order next = a->orders[a->written % QUEUE];
-        if (!is_superseded(a, next)) {
-            pthread_mutex_unlock(&a->mutex);
-            moraine_error error;
-            uint64_t bytes = 0;
-            moraine_status status =
-                mr_shelf_write(&a->writing, next.snapshot, next.purpose, a->cap, &bytes, &error);
-            pthread_mutex_lock(&a->mutex);
-            if (status == MORAINE_OK)
-                a->bytes = bytes;
-            else if (a->failure.status == MORAINE_OK)
-                a->failure = error;
-        }
+        const order *next = &a->orders[a->written % QUEUE];
+        moraine_error error;
+        if (!is_superseded(a, *next) && carry_out(a, next, &error) != MORAINE_OK && !next->withdrawn &&
+            a->failure.status == MORAINE_OK)
+            a->failure = error;
         a->written++;
         pthread_cond_broadcast(&a->changed);
     }
@@ -80,14 +129,18 @@ static void *write_orders(void *user) {
     return NULL;
 }
 
-bool mr_archive_write(mr_archive *a, mr_snapshot *snapshot) {
+static bool enqueue(mr_archive *a, order next) {
     pthread_mutex_lock(&a->mutex);
     const bool has_room = a->queued - a->collected < QUEUE;
     if (has_room)
-        a->orders[a->queued++ % QUEUE] = (order){snapshot, snapshot->purpose};
+        a->orders[a->queued++ % QUEUE] = next;
     pthread_cond_broadcast(&a->changed);
     pthread_mutex_unlock(&a->mutex);
     return has_room;
+}
+
+bool mr_archive_write(mr_archive *a, mr_snapshot *snapshot) {
+    return enqueue(a, (order){.snapshot = snapshot, .purpose = snapshot->purpose});
 }
 
 mr_snapshot *mr_archive_collect(mr_archive *a) {
@@ -106,8 +159,10 @@ mr_snapshot *mr_archive_collect(mr_archive *a) {
 
 void mr_archive_wait(mr_archive *a) {
     pthread_mutex_lock(&a->mutex);
+    a->awaited = true;
     while (a->written < a->queued)
         pthread_cond_wait(&a->changed, &a->mutex);
+    a->awaited = false;
     pthread_mutex_unlock(&a->mutex);
 }
 
@@ -115,42 +170,74 @@ uint64_t mr_archive_bytes(mr_archive *a) {
     return a->bytes;
 }
 
+/* ---- The hasher ---- */
+
+static bool hash_weights(mr_archive *a, uint64_t most_bytes, mr_weights_id *id) {
+    return mr_identity_by_content(a->files, a->steering,
+                                  mr_shelf_locate(&a->reading, MR_SHELF_HASHES, NULL).text, most_bytes,
+                                  &a->closing, id);
+}
+
+static void *hash_in_background(void *user) {
+    mr_archive *a = user;
+    mr_weights_id id;
+    if (!hash_weights(a, UINT64_MAX, &id))
+        return NULL;
+    pthread_mutex_lock(&a->mutex);
+    a->weights = id;
+    pthread_mutex_unlock(&a->mutex);
+    enqueue(a, (order){0}); /* which relabels what was written meanwhile */
+    return NULL;
+}
+
 /* ---- Opening and closing ---- */
 
 static void free_archive(mr_archive *a) {
     mr_shelf_clear(&a->reading);
     mr_shelf_clear(&a->writing);
+    free(a->reading.migrated.names);
     pthread_cond_destroy(&a->changed);
     pthread_mutex_destroy(&a->mutex);
     free(a);
 }
 
-static moraine_status start(mr_archive *a, const char *directory, moraine_error *error) {
+static moraine_status start(mr_archive *a, moraine_engine *engine, const moraine_options *options,
+                            moraine_error *error) {
+    const char *directory = options->cache_directory;
     if (snprintf(a->folder, sizeof a->folder, "%s/conversations-%d", directory, MR_SHELF_VERSION) >=
         LONGEST_FOLDER)
         return mr_fail(error, MORAINE_ERROR_IO, "--cache-dir is too long: %.200s...", directory);
     MR_TRY(mr_folder_create_private(a->folder, error));
     MR_TRY(mr_folder_create_private(mr_shelf_locate(&a->reading, MR_SHELF_ENTRIES, NULL).text, error));
     MR_TRY(mr_folder_create_private(mr_shelf_locate(&a->reading, MR_SHELF_BLOBS, NULL).text, error));
+    MR_TRY(mr_folder_create_private(mr_shelf_locate(&a->reading, MR_SHELF_HASHES, NULL).text, error));
     MR_TRY(mr_shelf_refresh(&a->reading, error));
-    a->queued =
-        1; /* an order without a snapshot: the cap may be new, and the last run may have been killed */
+    MR_TRY(mr_migration_find(engine, &a->reading, options, &a->reading.migrated, error));
+    a->writing.migrated = a->reading.migrated;
+    const bool hashed = hash_weights(a, HASHED_AT_ONCE, &a->weights);
+    enqueue(a, (order){0}); /* the cap may be new, and the last run may have been killed */
     if (pthread_create(&a->writer, NULL, write_orders, a) != 0)
         return mr_fail_memory(error, "the thread that saves conversations");
+    /* Without this thread, conversations are only tied to these files rather than to their bytes. */
+    a->has_hasher = !hashed && pthread_create(&a->hasher, NULL, hash_in_background, a) == 0;
     return MORAINE_OK;
 }
 
-moraine_status mr_archive_open(const char *directory, mr_identity identity, uint64_t cap,
-                               const moraine_options *callbacks, mr_archive **archive, moraine_error *error) {
+moraine_status mr_archive_open(moraine_engine *engine, const moraine_options *options, mr_archive **archive,
+                               moraine_error *error) {
     mr_archive *a = calloc(1, sizeof *a);
     if (!a)
         return mr_fail_memory(error, "the conversation cache");
-    a->cap = cap;
-    a->reading = a->writing = (mr_shelf){.folder = a->folder, .identity = identity};
-    a->reading.callbacks = callbacks;
+    a->cap = options->cache_disk ? options->cache_disk : DEFAULT_CAP;
+    a->files = &engine->files;
+    a->steering = engine->model->files->steering_fingerprint;
+    a->weights = mr_identity_by_version(a->files, a->steering);
+    a->reading = a->writing =
+        (mr_shelf){.folder = a->folder, .form = engine->backend->saved, .provisional = a->weights};
+    a->reading.callbacks = &engine->callbacks;
     pthread_mutex_init(&a->mutex, NULL);
-    pthread_cond_init(&a->changed, NULL);
-    moraine_status status = start(a, directory, error);
+    mr_cond_init(&a->changed);
+    moraine_status status = start(a, engine, options, error);
     if (status == MORAINE_OK)
         *archive = a;
     else
@@ -164,6 +251,8 @@ void mr_archive_close(mr_archive *a) {
     pthread_cond_broadcast(&a->changed);
     pthread_mutex_unlock(&a->mutex);
     pthread_join(a->writer, NULL);
+    if (a->has_hasher)
+        pthread_join(a->hasher, NULL);
     free_archive(a);
 }
 
@@ -184,12 +273,23 @@ static mr_entry *find_longest(const mr_shelf *shelf, const moraine_token *tokens
 /* A folder that cannot be listed is an empty one here; the writer reports it. */
 mr_entry *mr_archive_find(mr_archive *a, const moraine_token *tokens, uint32_t count, uint32_t *known) {
     mr_shelf_refresh(&a->reading, NULL);
+    pthread_mutex_lock(&a->mutex);
+    a->reading.weights = a->weights;
+    pthread_mutex_unlock(&a->mutex);
     return find_longest(&a->reading, tokens, count, known);
 }
 
 void mr_archive_forget(mr_archive *a, const moraine_token *tokens, uint32_t count) {
+    pthread_mutex_lock(&a->mutex);
+    for (uint64_t i = a->written; i < a->queued; i++) {
+        order *o = &a->orders[i % QUEUE];
+        const mr_snapshot *s = o->snapshot;
+        o->withdrawn |= s && mr_common_prefix(s->tokens, s->count, tokens, count) == s->count;
+    }
+    for (const uint64_t begun = a->written; a->holds_lock && a->written == begun;)
+        pthread_cond_wait(&a->changed, &a->mutex);
+    pthread_mutex_unlock(&a->mutex);
     uint32_t known = 0;
-    mr_archive_wait(a);
     for (mr_entry *entry; (entry = mr_archive_find(a, tokens, count, &known));)
         mr_shelf_remove(&a->reading, entry);
 }

@@ -1,4 +1,5 @@
-/* The conversation cache on disk, as the engine's thread sees it. A thread of its own does the writing. */
+/* The conversation cache on disk, as the engine's thread sees it. A thread of its own does the writing, and
+ * another hashes the model's files if they are new. */
 #ifndef MR_ENGINE_ARCHIVE_H
 #define MR_ENGINE_ARCHIVE_H
 
@@ -6,9 +7,10 @@
 
 typedef struct mr_archive mr_archive;
 
-/* `callbacks` outlives the archive. Its `notice` is called only inside the calls below. */
-moraine_status mr_archive_open(const char *directory, mr_identity identity, uint64_t cap,
-                               const moraine_options *callbacks, mr_archive **archive, moraine_error *error);
+/* Opens the folder that `options` name, for an engine that has its back end. The engine's `notice` is called
+ * only inside the calls below. */
+moraine_status mr_archive_open(moraine_engine *engine, const moraine_options *options, mr_archive **archive,
+                               moraine_error *error);
 /* Every snapshot must have been collected. */
 void mr_archive_close(mr_archive *archive);
 
@@ -25,7 +27,7 @@ void mr_archive_forget(mr_archive *archive, const moraine_token *tokens, uint32_
 bool mr_archive_write(mr_archive *archive, mr_snapshot *snapshot);
 /* A snapshot that the writer is done with, or NULL. */
 mr_snapshot *mr_archive_collect(mr_archive *archive);
-/* Until the queue is empty. */
+/* Until the queue is empty. What another process keeps locked for 3 s is not written. */
 void mr_archive_wait(mr_archive *archive);
 uint64_t mr_archive_bytes(mr_archive *archive);
 

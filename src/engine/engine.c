@@ -7,7 +7,6 @@
 #include "engine/job.h"
 #include "engine/odds_file.h"
 #include "experts/reader.h"
-#include "format/gguf.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -15,7 +14,6 @@
 #include <string.h>
 
 enum { LOADING_ATTEMPTS = 3 };
-#define DEFAULT_CACHE_DISK (20 * MR_GIB)
 /* Between two surveys of the page cache, which take a system call for each expert. */
 #define TIERS_SECONDS 5
 
@@ -53,18 +51,6 @@ static moraine_status load_on_cpu(moraine_engine *engine, const moraine_options 
                       &engine->backend, error);
 }
 
-static moraine_status open_archive(moraine_engine *engine, const moraine_options *options,
-                                   moraine_error *error) {
-    const mr_model *model = engine->model->files;
-    const mr_saved_form *form = &engine->backend->saved;
-    const uint64_t weights = model->fingerprint ^ mr_gguf_edition(model->gguf) ^ model->steering_fingerprint;
-    const mr_identity identity = {weights, model->draft_fingerprint, form->layout, form->checkpoint_bytes,
-                                  form->page_bytes};
-    return mr_archive_open(options->cache_directory, identity,
-                           options->cache_disk ? options->cache_disk : DEFAULT_CACHE_DISK, &engine->callbacks,
-                           &engine->lanes.archive, error);
-}
-
 static moraine_status prepare_jobs(moraine_engine *engine, const moraine_options *options,
                                    moraine_error *error) {
     const mr_model *model = engine->model->files;
@@ -80,7 +66,7 @@ static moraine_status prepare_jobs(moraine_engine *engine, const moraine_options
     if (engine->odds_path && mr_odds_load(engine->odds_path, &engine->tuner.odds, &unreadable) != MORAINE_OK)
         mr_notice(options, "starting without what was learnt: %s", unreadable.message);
     const bool archives = engine->plan.ram_cache && options->cache_directory && options->cache_directory[0];
-    return archives ? open_archive(engine, options, error) : MORAINE_OK;
+    return archives ? mr_archive_open(engine, options, &engine->lanes.archive, error) : MORAINE_OK;
 }
 
 static moraine_status load(moraine_engine *engine, const moraine_options *options, mr_hardware hardware,

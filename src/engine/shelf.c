@@ -85,6 +85,13 @@ bool mr_shelf_read_blob(const mr_shelf *shelf, mr_entry *entry, uint32_t blob, v
     return false;
 }
 
+static bool has_pictures(const moraine_token *tokens, uint32_t count) {
+    bool any = false;
+    for (uint32_t i = 0; i < count; i++)
+        any |= tokens[i] < 0;
+    return any;
+}
+
 static moraine_status read_entry(const mr_file *file, mr_entry *entry, moraine_error *error) {
     if (file->size < mr_entry_bytes(1) || file->size > mr_entry_bytes(MOST_TOKENS))
         return refuse(file, "size", error);
@@ -96,6 +103,7 @@ static moraine_status read_entry(const mr_file *file, mr_entry *entry, moraine_e
         read->purpose > MR_FOR_SHARING || mr_entry_bytes(read->count) != file->size ||
         MR_MAX(read->identity.checkpoint_bytes, read->identity.page_bytes) > LARGEST_BLOB)
         return refuse(file, "header", error);
+    entry->has_pictures = has_pictures(mr_entry_tokens(read), read->count);
     return MORAINE_OK;
 }
 
@@ -158,10 +166,32 @@ void mr_shelf_clear(mr_shelf *shelf) {
     forget_unlisted(shelf);
 }
 
+static mr_identity identity_of(const mr_shelf *shelf, const mr_weights_id *id, bool pictures) {
+    return (mr_identity){pictures ? id->pictures : id->text, shelf->form.layout, shelf->form.checkpoint_bytes,
+                         shelf->form.page_bytes};
+}
+
+mr_identity mr_shelf_identity(const mr_shelf *shelf, const moraine_token *tokens, uint32_t count) {
+    return identity_of(shelf, &shelf->weights, has_pictures(tokens, count));
+}
+
+static bool is_labelled(const mr_shelf *shelf, const mr_entry *entry, const mr_weights_id *id) {
+    const mr_identity identity = identity_of(shelf, id, entry->has_pictures);
+    return memcmp(&entry->file->identity, &identity, sizeof identity) == 0;
+}
+
+bool mr_shelf_owns(const mr_shelf *shelf, const mr_entry *entry) {
+    if (!entry->file)
+        return false;
+    bool owns = is_labelled(shelf, entry, &shelf->weights) || is_labelled(shelf, entry, &shelf->provisional);
+    for (size_t i = 0; i < shelf->migrated.count && !owns; i++)
+        owns = mr_digest_equal(shelf->migrated.names[i], entry->name);
+    return owns;
+}
+
 uint32_t mr_shelf_shared(const mr_shelf *shelf, const mr_entry *entry, const moraine_token *tokens,
                          uint32_t count) {
-    const mr_entry_file *file = entry->file;
-    if (!file || memcmp(&file->identity, &shelf->identity, sizeof file->identity) != 0)
-        return 0;
-    return mr_common_prefix(mr_entry_tokens(file), file->count, tokens, count);
+    return mr_shelf_owns(shelf, entry)
+               ? mr_common_prefix(mr_entry_tokens(entry->file), entry->file->count, tokens, count)
+               : 0;
 }

@@ -11,14 +11,21 @@
 
 #define MR_SHELF_ENTRIES "entries"
 #define MR_SHELF_BLOBS "blobs"
+#define MR_SHELF_HASHES "hashes"
 #define MR_SHELF_MAGIC "MRCONVRS"
 enum { MR_SHELF_VERSION = 1 };
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "entries are written as they lie in memory");
 
+/* Names a set of weights: see identity.h. */
+typedef struct mr_weights_id {
+    mr_digest text;     /* for conversations without pictures, which the encoder does not shape */
+    mr_digest pictures; /* for the others */
+} mr_weights_id;
+
 /* Whose states an entry can restore. */
 typedef struct mr_identity {
-    uint64_t model, draft; /* fingerprints */
+    mr_digest weights;
     uint64_t layout, checkpoint_bytes, page_bytes;
 } mr_identity;
 
@@ -35,13 +42,22 @@ typedef struct mr_entry {
     struct mr_entry *next;
     mr_digest name;
     mr_entry_file *file; /* NULL once it is known to be damaged or removed */
-    bool listed;
+    bool listed, has_pictures;
     double changed;
 } mr_entry;
 
+typedef struct mr_entry_names {
+    mr_digest *names;
+    size_t count;
+} mr_entry_names;
+
 typedef struct mr_shelf {
     const char *folder;
-    mr_identity identity;
+    mr_saved_form form;
+    mr_weights_id weights;
+    /* Entries of the same weights under other names, which the next write relabels. */
+    mr_weights_id provisional;
+    mr_entry_names migrated;
     const moraine_options *callbacks; /* for notices of damage, or NULL */
     mr_entry *entries;                /* of all models */
 } mr_shelf;
@@ -82,6 +98,10 @@ mr_shelf_path mr_shelf_locate(const mr_shelf *shelf, const char *kind, const mr_
 /* Catches up with the folder. */
 moraine_status mr_shelf_refresh(mr_shelf *shelf, moraine_error *error);
 void mr_shelf_clear(mr_shelf *shelf);
+/* What an entry of these tokens is written with. */
+mr_identity mr_shelf_identity(const mr_shelf *shelf, const moraine_token *tokens, uint32_t count);
+/* Whether this engine can restore the entry. */
+bool mr_shelf_owns(const mr_shelf *shelf, const mr_entry *entry);
 /* How many of `tokens` the entry starts with; 0 if it is of no use to this engine. */
 uint32_t mr_shelf_shared(const mr_shelf *shelf, const mr_entry *entry, const moraine_token *tokens,
                          uint32_t count);
@@ -94,7 +114,8 @@ bool mr_shelf_read_blob(const mr_shelf *shelf, mr_entry *entry, uint32_t blob, v
 /* shelf_write.c */
 
 /* Adds `snapshot`, whose pages are in RAM, after removing what it supersedes and what is least recently used
- * beyond `cap` bytes. Without a snapshot it only removes. Sets `*bytes` to what the files then take. */
+ * beyond `cap` bytes. Without a snapshot it only removes. Sets `*bytes` to what the files then take. The
+ * caller holds the lock. */
 moraine_status mr_shelf_write(mr_shelf *shelf, const mr_snapshot *snapshot, mr_purpose purpose, uint64_t cap,
                               uint64_t *bytes, moraine_error *error);
 

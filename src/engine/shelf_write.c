@@ -9,8 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LOCK_SECONDS = 30 };
-
 /* The blobs that stay, and the bytes that they and their entries take. */
 typedef struct keeping {
     mr_digest *slots; /* an open hash table */
@@ -126,9 +124,33 @@ static moraine_status put(const mr_shelf *shelf, const char *kind, mr_digest nam
     return mr_path_exists(path.text) ? MORAINE_OK : mr_file_replace(path.text, bytes, size, error);
 }
 
-static moraine_status write_locked(mr_shelf *shelf, const mr_snapshot *snapshot, const mr_entry_file *file,
-                                   uint64_t cap, uint64_t *bytes, moraine_error *error) {
+/* Gives the engine's entries the present name of its weights. Their blobs stay as they are, and so does an
+ * entry that cannot be written. */
+static moraine_status relabel(mr_shelf *shelf, moraine_error *error) {
+    bool any = false;
+    for (mr_entry *entry = shelf->entries; entry; entry = entry->next) {
+        if (!mr_shelf_owns(shelf, entry))
+            continue;
+        mr_entry_file *file = entry->file;
+        const mr_identity old = file->identity;
+        file->identity = mr_shelf_identity(shelf, mr_entry_tokens(file), file->count);
+        if (mr_digest_equal(file->identity.weights, old.weights))
+            continue;
+        const size_t size = mr_entry_bytes(file->count);
+        const bool written =
+            put(shelf, MR_SHELF_ENTRIES, mr_digest_of(file, size), file, size, NULL) == MORAINE_OK;
+        file->identity = old;
+        if (written)
+            mr_shelf_remove(shelf, entry);
+        any |= written;
+    }
+    return any ? mr_shelf_refresh(shelf, error) : MORAINE_OK;
+}
+
+static moraine_status write_entry(mr_shelf *shelf, const mr_snapshot *snapshot, const mr_entry_file *file,
+                                  uint64_t cap, uint64_t *bytes, moraine_error *error) {
     MR_TRY(mr_shelf_refresh(shelf, error));
+    MR_TRY(relabel(shelf, error));
     for (const mr_entry *entry = shelf->entries; entry && file; entry = entry->next)
         if (mr_shelf_shared(shelf, entry, snapshot->tokens, file->count) == file->count &&
             entry->file->count == file->count) {
@@ -149,7 +171,7 @@ static moraine_status write_locked(mr_shelf *shelf, const mr_snapshot *snapshot,
 
 static moraine_status describe(const mr_shelf *shelf, const mr_snapshot *snapshot, mr_purpose purpose,
                                uint64_t cap, mr_entry_file **made, moraine_error *error) {
-    const mr_identity *identity = &shelf->identity;
+    const mr_identity own = mr_shelf_identity(shelf, snapshot->tokens, snapshot->count), *identity = &own;
     const uint32_t count = snapshot->count, pages = mr_pages_of(count);
     const uint64_t bytes = mr_entry_bytes(count) + identity->checkpoint_bytes + pages * identity->page_bytes;
     if (bytes > cap)
@@ -177,13 +199,7 @@ moraine_status mr_shelf_write(mr_shelf *shelf, const mr_snapshot *snapshot, mr_p
     mr_entry_file *file = NULL;
     if (snapshot)
         MR_TRY(describe(shelf, snapshot, purpose, cap, &file, error));
-    int lock;
-    moraine_status status =
-        mr_lock_take(mr_shelf_locate(shelf, "lock", NULL).text, LOCK_SECONDS, &lock, error);
-    if (status == MORAINE_OK) {
-        status = write_locked(shelf, snapshot, file, cap, bytes, error);
-        mr_lock_release(lock);
-    }
+    const moraine_status status = write_entry(shelf, snapshot, file, cap, bytes, error);
     free(file);
     return status;
 }

@@ -371,7 +371,8 @@ static void a_folder_that_cannot_be_made_is_refused(void **state) {
 static void files_of_version_1_still_open(void **state) {
     (void)state;
     mr_shelf shelf = {.folder = MR_SOURCE_DIR "/tests/engine/conversations-1",
-                      .identity = {0x1111222233334444, 0x5555666677778888, 9, 11, 7}};
+                      .form = {.checkpoint_bytes = 11, .page_bytes = 7, .layout = 9},
+                      .weights.text = {0x1111222233334444, 0x5555666677778888}};
     assert_ok(mr_shelf_refresh(&shelf, &error));
     moraine_token tokens[400];
     for (size_t i = 0; i < MR_COUNT(tokens); i++)

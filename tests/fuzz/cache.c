@@ -2,6 +2,7 @@
 #include "base/os_shared.h"
 #include "engine/archive.h"
 #include "engine/handles.h"
+#include "engine/identity.h"
 #include "fuzz.h"
 #include "support/scratch.h"
 
@@ -11,7 +12,7 @@
 
 enum { MOST_TOKENS = 3 * MR_PAGE_TOKENS, CHECKPOINT_BYTES = 11, PAGE_BYTES = 7 };
 
-static const mr_identity made_up = {1, 2, 3, CHECKPOINT_BYTES, PAGE_BYTES};
+static const mr_identity made_up = {{1, 2}, 3, CHECKPOINT_BYTES, PAGE_BYTES};
 
 static moraine_status discard(void *folder, const char *name, moraine_error *error) {
     (void)error;
@@ -22,7 +23,11 @@ static moraine_status discard(void *folder, const char *name, moraine_error *err
 static mr_shelf empty_shelf(mr_identity identity) {
     static mr_path folder;
     folder = mr_path_of("%s", scratch_path(FOLDER));
-    const mr_shelf shelf = {.folder = folder.text, .identity = identity};
+    const mr_shelf shelf = {
+        .folder = folder.text,
+        .form = {identity.checkpoint_bytes, identity.page_bytes, (uint32_t)identity.layout},
+        .weights = {identity.weights, identity.weights},
+        .provisional = {identity.weights, identity.weights}};
     for (int blobs = 0; blobs < 2; blobs++) {
         mr_shelf_path path = mr_shelf_locate(&shelf, blobs ? MR_SHELF_BLOBS : MR_SHELF_ENTRIES, NULL);
         require_ok(mr_folder_create_private(path.text, &error));
@@ -173,8 +178,10 @@ static void any_state(mr_text input) {
     require_ok(moraine_engine_open(pico(), &options, &engine, &error));
     mr_archive_wait(engine->lanes.archive);
     const mr_saved_form form = engine->backend->saved;
-    const mr_identity identity = {pico()->files->fingerprint, pico()->files->draft_fingerprint, form.layout,
-                                  form.checkpoint_bytes, form.page_bytes};
+    mr_weights_id id;
+    require(
+        mr_identity_by_content(&engine->files, 0, directory.text, UINT64_MAX, &(atomic_bool){false}, &id));
+    const mr_identity identity = {id.text, form.layout, form.checkpoint_bytes, form.page_bytes};
     mr_entry_file *file = new_entry(identity, count, 0, MR_FOR_NEXT_TURN);
     file->blobs[0] = shelve_pattern(take_until(&input, '|'), form.checkpoint_bytes);
     for (uint32_t i = 1; i < mr_entry_blobs(count); i++)

@@ -1,0 +1,143 @@
+#include "engine/migration.h"
+
+#include "base/callbacks.h"
+#include "engine/handles.h"
+#include "format/gguf.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { READ_TOKENS = 64, PROBE_TOKENS = 8 };
+/* Of the logits' relative error. Other kernels may have written the entry, and round differently. */
+#define TOLERANCE 0.03
+
+typedef struct probe {
+    moraine_sequence *sequence;
+    void *page, *checkpoint;
+    float *logits; /* [PROBE_TOKENS][vocabulary], with the model's own K/V */
+    uint32_t vocabulary;
+    double squares, error_squares;
+} probe;
+
+static void keep_logits(void *user, size_t position, const float *logits) {
+    const probe *p = user;
+    memcpy(p->logits + position % PROBE_TOKENS * p->vocabulary, logits, p->vocabulary * sizeof *logits);
+}
+
+static void compare_logits(void *user, size_t position, const float *logits) {
+    probe *p = user;
+    const float *own = p->logits + position % PROBE_TOKENS * p->vocabulary;
+    for (uint32_t i = 0; i < p->vocabulary; i++) {
+        const double difference = logits[i] - own[i];
+        p->squares += (double)own[i] * own[i];
+        p->error_squares += difference * difference;
+    }
+}
+
+/* Reads `count` tokens, and then some more twice: over its own K/V, and over that in `p->page`. Only the
+ * back end knows a page's layout, so the logits are compared. */
+static moraine_status run_probe(probe *p, const moraine_token *tokens, uint32_t count, bool *agrees,
+                                moraine_error *error) {
+    moraine_sequence *sequence = p->sequence;
+    mr_backend *backend = sequence->engine->backend;
+    moraine_feed feed = {.size = sizeof feed, .tokens = tokens, .count = count, .user = p};
+    moraine_sequence_clear(sequence);
+    MR_TRY(moraine_sequence_feed(sequence, &feed, error));
+    MR_TRY(backend->ops->checkpoint_save(backend, sequence->state, p->checkpoint, error));
+    feed.count = MR_MIN(count, PROBE_TOKENS);
+    feed.all_logits = true;
+    feed.on_logits = keep_logits;
+    MR_TRY(moraine_sequence_feed(sequence, &feed, error));
+
+    MR_TRY(backend->ops->page_load(backend, sequence->state, 0, p->page, error));
+    MR_TRY(backend->ops->checkpoint_load(backend, sequence->state, p->checkpoint, error));
+    sequence->count = count;
+    p->squares = p->error_squares = 0;
+    feed.on_logits = compare_logits;
+    MR_TRY(moraine_sequence_feed(sequence, &feed, error));
+    *agrees = p->error_squares <= TOLERANCE * TOLERANCE * p->squares;
+    return MORAINE_OK;
+}
+
+static bool is_candidate(const moraine_engine *engine, const mr_entry *entry) {
+    const mr_model *model = engine->model->files;
+    const mr_saved_form *form = &engine->backend->saved;
+    const mr_identity old = {{model->fingerprint ^ mr_gguf_edition(model->gguf) ^ model->steering_fingerprint,
+                              model->draft_fingerprint},
+                             form->layout,
+                             form->checkpoint_bytes,
+                             form->page_bytes};
+    return entry->file && memcmp(&entry->file->identity, &old, sizeof old) == 0 &&
+           (model->mmproj || !entry->has_pictures);
+}
+
+/* Those before the first picture. */
+static uint32_t tokens_to_read(const moraine_engine *engine, const mr_entry_file *file) {
+    const uint32_t most = MR_MIN(MR_MIN(file->count, READ_TOKENS), engine->plan.max_context / 2);
+    uint32_t count = 0;
+    while (count < most && (uint32_t)mr_entry_tokens(file)[count] < engine->model->info.vocabulary)
+        count++;
+    return count;
+}
+
+static bool is_found(const mr_entry_names *found, const mr_entry *entry) {
+    for (size_t i = 0; i < found->count; i++)
+        if (mr_digest_equal(found->names[i], entry->name))
+            return true;
+    return false;
+}
+
+/* An earlier candidate with the same first page, whose verdict holds for `entry` too; or else `entry`. */
+static const mr_entry *first_alike(const moraine_engine *engine, const mr_shelf *shelf,
+                                   const mr_entry *entry) {
+    const mr_entry *other = shelf->entries;
+    while (!is_candidate(engine, other) || !mr_digest_equal(other->file->blobs[1], entry->file->blobs[1]))
+        other = other->next;
+    return other;
+}
+
+static moraine_status judge(moraine_engine *engine, const mr_shelf *shelf, const moraine_options *callbacks,
+                            probe *p, size_t candidates, mr_entry_names *found, moraine_error *error) {
+    const char *stage = "taking over saved conversations";
+    size_t done = 0;
+    for (mr_entry *entry = shelf->entries; entry; entry = entry->next) {
+        if (!is_candidate(engine, entry))
+            continue;
+        MR_TRY(mr_progress(callbacks, stage, done++, candidates, error));
+        const mr_entry *alike = first_alike(engine, shelf, entry);
+        const uint32_t count = tokens_to_read(engine, entry->file);
+        bool agrees = is_found(found, alike);
+        if (alike == entry && count && mr_shelf_read_blob(shelf, entry, 1, p->page))
+            MR_TRY(run_probe(p, mr_entry_tokens(entry->file), count, &agrees, error));
+        if (agrees)
+            found->names[found->count++] = entry->name;
+    }
+    return mr_progress(callbacks, stage, done, candidates, error);
+}
+
+moraine_status mr_migration_find(moraine_engine *engine, const mr_shelf *shelf,
+                                 const moraine_options *callbacks, mr_entry_names *found,
+                                 moraine_error *error) {
+    size_t candidates = 0;
+    for (const mr_entry *entry = shelf->entries; entry; entry = entry->next)
+        candidates += is_candidate(engine, entry);
+    if (candidates == 0)
+        return MORAINE_OK;
+    const mr_saved_form *form = &engine->backend->saved;
+    const uint32_t vocabulary = engine->model->info.vocabulary;
+    probe p = {.page = malloc(form->page_bytes),
+               .checkpoint = malloc(form->checkpoint_bytes),
+               .logits = calloc((size_t)PROBE_TOKENS * vocabulary, sizeof(float)),
+               .vocabulary = vocabulary};
+    found->names = calloc(candidates, sizeof *found->names);
+    moraine_status status = p.page && p.checkpoint && p.logits && found->names
+                                ? moraine_sequence_new(engine, &p.sequence, error)
+                                : mr_fail_memory(error, "taking over saved conversations");
+    if (status == MORAINE_OK)
+        status = judge(engine, shelf, callbacks, &p, candidates, found, error);
+    moraine_sequence_free(p.sequence);
+    free(p.logits);
+    free(p.checkpoint);
+    free(p.page);
+    return status;
+}

@@ -128,7 +128,7 @@ static void many_entries(mr_text input) {
     for (int i = 0; i < 16 && rest.length; i++) {
         const uint32_t count = take_count(&rest), fork = take_count(&rest) - 1, purpose = take_byte(&rest);
         mr_entry_file *file = new_entry(made_up, count, fork, purpose % 4);
-        file->identity.model += purpose / 128;
+        file->identity.weights.high += purpose / 128;
         for (uint32_t blob = 0; blob < mr_entry_blobs(count); blob++) {
             const uint8_t bytes[CHECKPOINT_BYTES] = {take_byte(&rest)};
             file->blobs[blob] = bytes[0] >= 128

@@ -4,23 +4,6 @@
 
 /* ---- The request ---- */
 
-static void read_assistant(mr_query *query, const mr_field *message, mr_draft *draft) {
-    mr_text reasoning = mr_get_text(message, "reasoning_content");
-    mr_buffer_append(&draft->reasoning,
-                     reasoning.data ? reasoning : mr_json_text(mr_field_member(message, "reasoning").value));
-    mr_field_forbid(message, "function_call", "use `tool_calls`");
-    mr_field calls = mr_field_member(message, "tool_calls");
-    for (size_t i = 0; i < mr_field_count(&calls); i++) {
-        mr_field call = mr_field_item(&calls, i);
-        mr_field function = mr_field_member(&call, "function"), custom = mr_field_member(&call, "custom");
-        mr_read_call(query,
-                     function.value ? &function
-                     : custom.value ? &custom
-                                    : &call,
-                     mr_get_text(&call, "id"), draft);
-    }
-}
-
 static void read_messages(mr_query *query) {
     mr_field messages = mr_field_member(&query->body, "messages");
     if (!mr_field_count(&messages))
@@ -29,29 +12,22 @@ static void read_messages(mr_query *query) {
         mr_field message = mr_field_item(&messages, i), content = mr_field_member(&message, "content");
         mr_draft *draft = mr_query_add(query, mr_read_role(&message), i);
         mr_read_content(query, &content, (mr_manner){.separator = ""}, draft);
-        if (draft->role == MR_ROLE_ASSISTANT)
-            read_assistant(query, &message, draft);
-        if (draft->role == MR_ROLE_TOOL)
-            draft->call_id = mr_get_text(&message, "tool_call_id");
+        mr_read_message_fields(query, &message, draft);
     }
 }
 
 static void read_request(mr_query *query) {
     const mr_field *body = &query->body;
-    mr_read_settings(query);
+    const mr_field input = mr_field_member(body, "input"), messages = mr_field_member(body, "messages");
+    mr_read_settings(query, MR_IN_CHAT);
     mr_read_tools(query);
-    if (mr_field_member(body, "input").value && !mr_field_member(body, "messages").value)
+    mr_read_system(query);
+    if (input.value && messages.value)
+        mr_field_refuse(&input, "cannot go with `messages`: send one of them");
+    if (input.value)
         mr_read_input(query); /* as Cursor sends it */
     else
         read_messages(query);
-    mr_field format = mr_field_member(body, "response_format");
-    mr_read_format(query, &format, "response_format");
-    mr_get_flag(body, "logprobs", &query->logprobs);
-    mr_get_whole(body, "top_logprobs", 0, MR_MAX_RIVALS, &query->rivals);
-    query->logprobs |= query->rivals > 0;
-    mr_get_flag(body, "continue_final_message", &query->chat.prefill);
-    mr_field_forbid(body, "functions", "use `tools`");
-    mr_field_forbid(body, "audio", "this server writes only text");
 }
 
 /* ---- The whole reply ---- */

@@ -4,12 +4,7 @@
 static void read_request(mr_query *query) {
     const mr_field *body = &query->body;
     query->raw = true;
-    mr_read_settings(query);
-    mr_field format = mr_field_member(body, "response_format");
-    mr_read_format(query, &format, "response_format");
-    query->logprobs = mr_get_whole(body, "logprobs", 0, MR_MAX_RIVALS, &query->rivals);
-    mr_field_forbid(body, "echo", "only the answer comes back, and only its tokens have log-probabilities");
-    mr_field_forbid(body, "suffix", "put the model's own markup for it into `prompt`");
+    mr_read_settings(query, MR_IN_COMPLETIONS);
 
     mr_field list = mr_field_member(body, "prompt"), prompt = list;
     if (mr_field_is(&list, json_type_array) && mr_field_count(&list)) {

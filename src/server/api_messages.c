@@ -2,13 +2,7 @@
 #include "server/response.h"
 #include "server/seal.h"
 
-enum {
-    MEDIUM_BUDGET = 2048, /* smaller budgets are the low level */
-    XHIGH_BUDGET = 8192,
-    ROOM_TO_THINK = 1024, /* from here on, some of `max_tokens` is kept for the answer */
-};
-
-static const mr_manner manner = {.separator = "\n", .skips_unknown = true};
+static const mr_manner manner = {.separator = "\n"};
 
 /* ---- The request ---- */
 
@@ -44,7 +38,9 @@ static void read_message(mr_query *query, const mr_field *message) {
     if (!content.value)
         mr_field_refuse(&content, "is missing: it must be a string or a list of blocks");
     if (!mr_field_is(&content, json_type_array) || !mr_field_count(&content)) {
-        mr_read_content(query, &content, manner, mr_query_add(query, role, message->index));
+        mr_draft *draft = mr_query_add(query, role, message->index);
+        mr_read_content(query, &content, manner, draft);
+        mr_read_message_fields(query, message, draft);
         return;
     }
     mr_draft *draft = NULL;
@@ -61,52 +57,37 @@ static void read_message(mr_query *query, const mr_field *message) {
             read_block(query, &block, type, draft);
         }
     }
+    draft = draft ? draft : mr_query_last(query, MR_ROLE_TOOL);
+    if (draft)
+        mr_read_message_fields(query, message, draft);
 }
 
-/* Claude Code's side requests have no `thinking`, and so few tokens that thinking would use them all. */
-static void read_thinking(mr_query *query) {
-    mr_field thinking = mr_field_member(&query->body, "thinking"),
-             config = mr_field_member(&query->body, "output_config");
-    int64_t budget = 0;
-    if (mr_get_whole(&thinking, "budget_tokens", 0, INT32_MAX, &budget) && budget) {
-        query->rules.reasoning_budget = (uint32_t)budget;
-        query->level = budget < MEDIUM_BUDGET  ? MR_EFFORT_LOW
-                       : budget < XHIGH_BUDGET ? MR_EFFORT_MEDIUM
-                                               : MR_EFFORT_XHIGH;
+/* The index of the user's last message, or 0. */
+static size_t find_last_user(const mr_field *messages) {
+    for (size_t i = mr_field_count(messages); i-- > 0;) {
+        const mr_field message = mr_field_item(messages, i);
+        if (mr_text_is(mr_json_text(mr_field_member(&message, "role").value), "user"))
+            return i;
     }
-    query->thinking = true;
-    bool has_effort = mr_read_effort(query, &config, "effort");
-    if (thinking.value) {
-        query->thinking &= !mr_text_is(mr_need_text(&thinking, "type"), "disabled");
-    } else {
-        int64_t limit = json_object_get_int64(mr_field_member(&query->body, "max_tokens").value);
-        query->thinking &= has_effort && (limit <= 0 || limit >= ROOM_TO_THINK);
-    }
-    query->hide_reasoning = mr_text_is(mr_get_text(&thinking, "display"), "omitted");
+    return 0;
 }
 
 static void read_request(mr_query *query) {
-    const mr_field *body = &query->body;
-    read_thinking(query);
-    mr_read_settings(query);
+    query->chat.prefill = true;
+    mr_read_settings(query, MR_IN_MESSAGES);
     mr_read_tools(query);
     for (size_t i = 0; i < MR_LENGTH(query->tools, mr_tool); i++)
         MR_LIST(query->tools, mr_tool)[i].custom = false; /* here, every call's input is an object */
-    mr_field config = mr_field_member(body, "output_config"), format = mr_field_member(&config, "format"),
-             older_format = mr_field_member(body, "output_format");
-    mr_read_format(query, &older_format, "output_format");
-    mr_read_format(query, &format, "output_config.format");
-
-    mr_field system = mr_field_member(body, "system"), messages = mr_field_member(body, "messages");
-    if (system.value)
-        mr_read_content(query, &system, manner, mr_query_add(query, MR_ROLE_SYSTEM, 0));
+    mr_read_system(query);
+    const mr_field messages = mr_field_member(&query->body, "messages");
     if (!mr_field_count(&messages))
         mr_field_refuse(&messages, "must be a list of at least one message");
+    const size_t last_user = find_last_user(&messages);
     for (size_t i = 0; i < mr_field_count(&messages); i++) {
         mr_field message = mr_field_item(&messages, i);
-        read_message(query, &message);
+        if (i >= last_user || !mr_text_is(mr_get_text(&message, "clear_at"), "next_user_message"))
+            read_message(query, &message);
     }
-    query->chat.prefill = true;
 }
 
 /* ---- The whole reply ---- */
@@ -249,4 +230,5 @@ const mr_dialect mr_messages_dialect = {.name = "messages",
                                         .close = close_part,
                                         .idle = idle,
                                         .end = end,
-                                        .fail = fail};
+                                        .fail = fail,
+                                        .seals_hidden = true};

@@ -5,7 +5,7 @@
 #include "server/query.h"
 
 void mr_responses_read(mr_query *query);
-/* Only `instructions`, `input` and `text.format`. Read the tools first. */
+/* Only `input`. Read the tools first. */
 void mr_read_input(mr_query *query);
 
 #endif

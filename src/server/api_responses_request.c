@@ -1,5 +1,4 @@
 #include "server/api_responses.h"
-#include "server/score.h"
 #include "server/seal.h"
 
 #define STATELESS "this server stores nothing, so send the whole conversation in `input`"
@@ -19,6 +18,7 @@ static void read_message(mr_query *query, const mr_field *item) {
         draft = mr_query_add(query, role, item->index);
     mr_field content = mr_field_member(item, "content");
     mr_read_content(query, &content, manner, draft);
+    mr_read_message_fields(query, item, draft);
 }
 
 static void read_reasoning(mr_query *query, const mr_field *item) {
@@ -43,7 +43,12 @@ static void read_result(mr_query *query, const mr_field *item) {
         mr_read_content(query, &output, manner, draft);
 }
 
-/* The items of other types are the records of hosted tools, which the model is not shown. */
+/* The records of the hosted tools that tools.c leaves out, and tools that it has read. */
+static bool is_skipped(mr_text type) {
+    return mr_text_is(type, "web_search_call") || mr_text_is(type, "image_generation_call") ||
+           mr_text_starts(type, mr_text_of("tool_search_")) || mr_text_is(type, "additional_tools");
+}
+
 static void read_item(mr_query *query, const mr_field *item) {
     mr_text type = mr_get_text(item, "type");
     if (!type.data || mr_text_is(type, "message"))
@@ -56,22 +61,16 @@ static void read_item(mr_query *query, const mr_field *item) {
         read_result(query, item);
     else if (mr_text_is(type, "item_reference") || mr_text_is(type, "compaction"))
         mr_field_refuse(item, "stands for content that is kept elsewhere: " STATELESS);
+    else if (!is_skipped(type))
+        mr_field_refuse(item, "has a type that is not supported: send messages, reasoning, and the calls and "
+                              "outputs of function or custom tools");
     mr_draft *answer = mr_query_last(query, MR_ROLE_ASSISTANT);
     if (answer && !answer->answer_id)
         mr_read_id(mr_json_text(mr_field_member(item, "id").value), answer);
 }
 
 void mr_read_input(mr_query *query) {
-    const mr_field *body = &query->body;
-    mr_field_forbid(body, "previous_response_id", STATELESS);
-    mr_field_forbid(body, "conversation", STATELESS);
-    mr_field text = mr_field_member(body, "text"), format = mr_field_member(&text, "format");
-    mr_read_format(query, &format, "text.format");
-
-    mr_text instructions = mr_get_text(body, "instructions");
-    if (instructions.length)
-        mr_buffer_append(&mr_query_add(query, MR_ROLE_SYSTEM, 0)->content, instructions);
-    mr_field input = mr_field_member(body, "input");
+    mr_field input = mr_field_member(&query->body, "input");
     if (mr_field_is(&input, json_type_string)) {
         mr_buffer_append(&mr_query_add(query, MR_ROLE_USER, 0)->content, mr_json_text(input.value));
         return;
@@ -86,20 +85,18 @@ void mr_read_input(mr_query *query) {
 
 void mr_responses_read(mr_query *query) {
     const mr_field *body = &query->body;
-    mr_field_forbid(body, "background", "keep the connection open for the answer");
-    mr_field_forbid(body, "prompt", STATELESS);
-    mr_read_settings(query);
+    mr_read_settings(query, MR_IN_RESPONSES);
     mr_read_tools(query);
+    mr_read_system(query);
     mr_read_input(query);
     mr_field tools = mr_field_member(body, "tools");
     query->chat.keep_tools = tools.value && !mr_field_count(&tools); /* Codex asks for a summary so */
 
     mr_field reasoning = mr_field_member(body, "reasoning"), include = mr_field_member(body, "include");
     mr_text summary = mr_get_text(&reasoning, "summary");
+    summary = summary.data ? summary : mr_get_text(&reasoning, "generate_summary");
     query->summarise_reasoning = summary.length && !mr_text_is(summary, "none");
     mr_get_object(body, "metadata");
-    mr_get_whole(body, "top_logprobs", 0, MR_MAX_RIVALS, &query->rivals);
-    query->logprobs = query->rivals > 0;
     for (size_t i = 0; i < mr_field_count(&include); i++) {
         mr_field item = mr_field_item(&include, i);
         query->seal_reasoning |= mr_text_is(mr_field_text(&item), "reasoning.encrypted_content");

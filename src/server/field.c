@@ -80,15 +80,6 @@ size_t mr_field_count(const mr_field *list) {
     return present && !list->fault->status ? json_object_array_length(list->value) : 0;
 }
 
-void mr_field_forbid(const mr_field *object, const char *key, const char *remedy) {
-    mr_field field = mr_field_member(object, key);
-    bool used = mr_field_is(&field, json_type_array)    ? json_object_array_length(field.value) > 0
-                : mr_field_is(&field, json_type_object) ? json_object_object_length(field.value) > 0
-                                                        : json_object_get_boolean(field.value);
-    if (used)
-        mr_field_refuse(&field, "is not supported: %s", remedy);
-}
-
 mr_text mr_field_text(const mr_field *field) {
     if (!mr_field_is(field, json_type_string))
         mr_field_refuse(field, field->value ? "must be a string" : "is missing: it must be a string");

@@ -30,8 +30,6 @@ static inline bool mr_field_is(const mr_field *field, json_type type) {
 
 /* The message goes on from the field's name. */
 void mr_field_refuse(const mr_field *field, const char *format, ...) __attribute__((format(printf, 2, 3)));
-/* Refuses a member unless it is absent, false or empty. */
-void mr_field_forbid(const mr_field *object, const char *key, const char *remedy);
 
 /* A string that must be there. */
 mr_text mr_field_text(const mr_field *field);

@@ -5,6 +5,7 @@
 #include "chat/turn.h"
 #include "server/field.h"
 #include "server/server.h"
+#include "server/unsupported.h"
 
 /* Text is not tokenized beyond this many, so a prompt that can never fit costs little. */
 enum { MR_MOST_COUNTED = 1 << 21 };
@@ -56,8 +57,8 @@ void mr_query_open(mr_query *query, const mr_server_setup *setup, mr_text body, 
 /* Call it once a dialect has read all. Returns whether there is no fault. */
 bool mr_query_conclude(mr_query *query);
 void mr_query_free(mr_query *query);
-/* Parses JSON that the server has written, frees the buffer, and keeps the value as long as the query. */
-json_object *mr_query_keep(mr_query *query, mr_buffer *json);
+/* Parses JSON, which a message calls `name`, frees the buffer, and keeps the value as long as the query. */
+json_object *mr_query_keep(mr_query *query, const char *name, mr_buffer *json);
 
 /* ---- Messages ---- */
 
@@ -67,13 +68,19 @@ mr_draft *mr_query_add(mr_query *query, mr_role role, size_t source);
 mr_draft *mr_query_last(mr_query *query, mr_role role);
 /* The client's index of the chat's message number `message`. */
 size_t mr_query_source(const mr_query *query, size_t message);
+
+/* ---- Their content (content.c) ---- */
+
+/* Adds the system messages that a body has outside its list. Call it before any other is added. */
+void mr_read_system(mr_query *query);
+/* What a message has beside its role and its content. Read those first. */
+void mr_read_message_fields(mr_query *query, const mr_field *message, mr_draft *draft);
 mr_role mr_read_role(const mr_field *message);
 /* If mr_response_id made `id`, notes in `draft` which answer it is. */
 void mr_read_id(mr_text id, mr_draft *draft);
 
 typedef struct mr_manner {
     const char *separator; /* between parts */
-    bool skips_unknown;    /* parts of an unknown type are left out, not refused */
 } mr_manner;
 
 /* Appends a string, or a list of parts. What the model cannot be shown is refused, but in a tool's result
@@ -86,16 +93,19 @@ void mr_join(mr_buffer *text, const char *separator, mr_text part);
 
 /* ---- Settings (settings.c) ---- */
 
-/* Reads what has the same name in every dialect: streaming, sampling, stops, limits and reasoning. */
-void mr_read_settings(mr_query *query);
-/* Returns whether it was given. */
-bool mr_read_effort(mr_query *query, const mr_field *object, const char *key);
-/* An object with `type`, and for a JSON schema `schema` or `json_schema.schema`. */
-void mr_read_format(mr_query *query, const mr_field *format, const char *name);
+/* Reads all that says how to answer, under the names of every dialect, and refuses what cannot be honoured in
+ * the API `place`. */
+void mr_read_settings(mr_query *query, mr_place place);
 /* Text, in which added tokens are recognised; or ids; or a list of both. It may stop beyond
  * MR_MOST_COUNTED. */
 void mr_read_tokens(const moraine_model *model, const mr_field *field, bool special, moraine_tokens *tokens);
 moraine_sampling mr_query_sampling(const mr_query *query, bool thinking, uint64_t fresh_seed);
+
+/* ---- Thinking (thinking.c) ---- */
+
+void mr_read_thinking(mr_query *query, mr_place place);
+/* Sets the level. False if the field is absent, or names no thinking. */
+bool mr_read_effort(mr_query *query, const mr_field *field);
 
 /* ---- Tools (tools.c) ---- */
 

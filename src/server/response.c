@@ -105,6 +105,9 @@ static void add_text(mr_response *response, mr_part_kind kind, mr_text text, mr_
 static void add_event(mr_response *response, const mr_event *event, mr_buffer *out) {
     if (event->kind != MR_EVENT_TEXT) /* only the text's tokens have scores */
         response->scores.length = response->placed_scores * sizeof(mr_score);
+    if (event->kind == MR_EVENT_REASONING && response->query->hide_reasoning &&
+        !response->dialect->seals_hidden)
+        return;
     if (event->kind == MR_EVENT_CALL)
         start_part(response, MR_PART_CALL, event->text, out);
     else if (event->kind == MR_EVENT_CALL_END || event->kind == MR_EVENT_CALL_CUT)

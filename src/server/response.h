@@ -49,6 +49,7 @@ typedef struct mr_dialect {
     void (*progress)(mr_response *response, const mr_progress *progress, mr_buffer *out);
     void (*end)(mr_response *response, mr_buffer *out);
     void (*fail)(mr_response *response, const mr_fault *fault, mr_buffer *out);
+    bool seals_hidden; /* reasoning that is not to be shown still has a part */
 } mr_dialect;
 
 extern const mr_dialect mr_chat_dialect, mr_completions_dialect, mr_responses_dialect, mr_messages_dialect;

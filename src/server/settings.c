@@ -1,16 +1,16 @@
 /* The fields of a request that say how to answer. Every dialect takes the others' names too, as clients mix
  * them. */
 #include "base/numbers.h"
-#include "chat/document.h"
 #include "engine/tokenize.h"
 #include "server/query.h"
+#include "server/score.h"
 
 #include <math.h>
 
 enum { MAX_STOPS = 64, MAX_STOP_BYTES = 1024 };
 
-static void read_sampling(mr_query *query) {
-    const mr_field *body = &query->body;
+/* `body` is the request's, or Ollama's `options`. */
+static void read_sampling(mr_query *query, const mr_field *body) {
     mr_wishes *wishes = &query->sampling;
     mr_get_real(body, "temperature", 0, 100, &wishes->temperature);
     mr_get_real(body, "top_p", 0, 1, &wishes->top_p);
@@ -24,12 +24,22 @@ static void read_sampling(mr_query *query) {
         wishes->top_k = (double)MR_MAX(top_k, 0);
     mr_get_whole(body, "seed", INT64_MIN, INT64_MAX, &query->seed);
     mr_get_flag(body, "ignore_eos", &query->rules.ignore_stop);
+}
 
-    int64_t one;
-    mr_get_whole(body, "n", 1, 1, &one);
-    mr_get_whole(body, "best_of", 1, 1, &one);
-    mr_field_forbid(body, "logit_bias", "leave it out");
-    mr_field_forbid(body, "grammar", "give a JSON schema instead");
+/* The penalties have no window here. */
+static void read_penalty_window(mr_query *query, const mr_field *object) {
+    mr_wishes *wishes = &query->sampling;
+    const mr_field field = mr_field_member(object, "repeat_last_n");
+    int64_t window;
+    if (!field.value || !mr_field_whole(&field, -1, INT32_MAX, &window))
+        return;
+    if (window == 0) {
+        wishes->presence_penalty = wishes->frequency_penalty = 0;
+        wishes->repetition_penalty = 1;
+    } else if (window > 0 && (fabs(wishes->presence_penalty) > 0 || fabs(wishes->frequency_penalty) > 0 ||
+                              fabs(wishes->repetition_penalty - 1) > 0)) { /* false for NAN */
+        mr_field_refuse(&field, "is not supported: a penalty has no window here, so leave it out or send -1");
+    }
 }
 
 static void override(float *value, double wish) {
@@ -53,15 +63,19 @@ moraine_sampling mr_query_sampling(const mr_query *query, bool thinking, uint64_
     return sampling;
 }
 
-static void read_limit(mr_query *query) {
-    static const char *const keys[] = {"n_predict", "max_tokens", "max_output_tokens",
+static void read_limit(mr_query *query, const mr_field *object, const char *key) {
+    const mr_field field = mr_field_member(object, key);
+    const int64_t number = mr_field_is(&field, json_type_int) ? json_object_get_int64(field.value) : 0;
+    if (field.value && number != -1 && number != -2) /* no limit, and until the context is full */
+        mr_field_whole(&field, 1, INT64_MAX, &query->max_tokens);
+}
+
+static void read_limits(mr_query *query, const mr_field *options) {
+    static const char *const keys[] = {"num_predict", "n_predict", "max_tokens", "max_output_tokens",
                                        "max_completion_tokens"};
-    for (size_t i = 0; i < MR_COUNT(keys); i++) {
-        mr_field field = mr_field_member(&query->body, keys[i]);
-        bool unlimited = mr_field_is(&field, json_type_int) && json_object_get_int64(field.value) == -1;
-        if (field.value && !unlimited)
-            mr_field_whole(&field, 1, INT64_MAX, &query->max_tokens);
-    }
+    read_limit(query, options, "num_predict");
+    for (size_t i = 0; i < MR_COUNT(keys); i++)
+        read_limit(query, &query->body, keys[i]);
     int64_t most = query->setup->max_new;
     if (most && (!query->max_tokens || query->max_tokens > most))
         query->max_tokens = most;
@@ -75,8 +89,8 @@ static void add_stop(mr_query *query, const mr_field *field) {
         mr_list_add(&query->stops, &stop, sizeof stop);
 }
 
-static void read_stops(mr_query *query, const char *key) {
-    mr_field stops = mr_field_member(&query->body, key);
+static void read_stops(mr_query *query, const mr_field *object, const char *key) {
+    mr_field stops = mr_field_member(object, key);
     if (mr_field_is(&stops, json_type_string)) {
         add_stop(query, &stops);
         return;
@@ -89,41 +103,104 @@ static void read_stops(mr_query *query, const char *key) {
     }
 }
 
-bool mr_read_effort(mr_query *query, const mr_field *object, const char *key) {
-    mr_field field = mr_field_member(object, key);
-    if (!field.value)
-        return false;
-    mr_text name = mr_json_text(field.value);
-    query->thinking = !mr_text_is(name, "none") && !mr_text_is(name, "off") && !mr_text_is(name, "minimal");
-    if (mr_text_is(name, "max"))
-        query->level = MR_EFFORT_XHIGH;
-    else if (query->thinking && !mr_effort_parse(name, &query->level))
-        mr_field_refuse(&field, "must be none, off, minimal, low, medium, high, xhigh or max");
-    return true;
+/* ---- JSON formats ---- */
+
+/* Without a schema, any object. `name` outlives the query. */
+static void demand_json(mr_query *query, const mr_field *field, json_object *schema, const char *name) {
+    mr_rules *rules = &query->rules;
+    if (schema && rules->schema && !json_object_equal(schema, rules->schema))
+        mr_field_refuse(field, "differs from `%s`: give one schema", rules->schema_name);
+    if (schema || !rules->json) {
+        rules->schema = schema;
+        rules->schema_name = name;
+    }
+    rules->json = true;
 }
 
-static void read_reasoning(mr_query *query) {
-    const mr_field *body = &query->body;
-    mr_field reasoning = mr_field_member(body, "reasoning"),
-             template = mr_field_member(body, "chat_template_kwargs");
-    bool enabled = true, preserve = true;
-    bool switched = mr_get_flag(&reasoning, "enabled", &enabled);
-    switched |= mr_get_flag(body, "enable_thinking", &enabled);
-    switched |= mr_get_flag(&template, "enable_thinking", &enabled);
-    query->thinking |= switched;
-    mr_read_effort(query, &reasoning, "effort");
-    mr_read_effort(query, body, "reasoning_effort");
-    mr_read_effort(query, &template, "reasoning_effort");
-    query->thinking &= enabled;
-    bool stated = mr_get_flag(body, "preserve_thinking", &preserve);
-    stated |= mr_get_flag(&template, "preserve_thinking", &preserve);
-    query->chat.forget_reasoning = !preserve;
-    query->chat.keep_reasoning = stated && preserve;
+/* A schema, or its text. */
+static void read_schema(mr_query *query, const mr_field *object, const char *key, const char *name) {
+    const mr_field field = mr_field_member(object, key);
+    if (!mr_field_is(&field, json_type_string)) {
+        if (mr_get_object(object, key))
+            demand_json(query, &field, field.value, name);
+        return;
+    }
+    mr_buffer text = {0};
+    mr_buffer_append(&text, mr_json_text(field.value));
+    if (!text.length && !text.failed)
+        return;
+    json_object *schema = mr_query_keep(query, name, &text);
+    if (json_object_is_type(schema, json_type_object))
+        demand_json(query, &field, schema, name);
+    else
+        mr_field_refuse(&field, "must be a JSON schema");
+}
 
-    int64_t budget;
-    if (mr_get_whole(body, "reasoning_budget_tokens", -1, INT32_MAX, &budget) ||
-        mr_get_whole(body, "thinking_budget_tokens", -1, INT32_MAX, &budget))
-        query->rules.reasoning_budget = budget > 0 ? (uint32_t)budget : UINT32_MAX;
+/* An object with `type`, and for a JSON schema `schema` or `json_schema.schema`. */
+static void read_format(mr_query *query, const mr_field *object, const char *key, const char *name) {
+    const mr_field format = mr_field_member(object, key), type = mr_field_member(&format, "type"),
+                   inner = mr_field_member(&format, "json_schema");
+    const mr_text kind = mr_json_text(type.value);
+    if (!format.value || mr_text_is(kind, "text"))
+        return;
+    const mr_field *holder = inner.value ? &inner : &format;
+    json_object *schema = mr_get_object(holder, "schema");
+    if (!mr_text_is(kind, "json_schema") && !mr_text_is(kind, "json_object"))
+        mr_field_refuse(&type, "must be text, json_object or json_schema");
+    if (mr_text_is(kind, "json_schema") && !schema)
+        mr_field_refuse(holder, "has no `schema`");
+    demand_json(query, &format, schema, name);
+}
+
+static void read_formats(mr_query *query) {
+    const mr_field *body = &query->body;
+    const mr_field text = mr_field_member(body, "text"), config = mr_field_member(body, "output_config"),
+                   structured = mr_field_member(body, "structured_outputs"),
+                   ollama = mr_field_member(body, "format");
+    read_format(query, body, "response_format", "response_format");
+    read_format(query, &text, "format", "text.format");
+    read_format(query, body, "output_format", "output_format");
+    read_format(query, &config, "format", "output_config.format");
+    read_schema(query, body, "json_schema", "json_schema");
+    read_schema(query, body, "guided_json", "guided_json");
+    read_schema(query, &structured, "json", "structured_outputs.json");
+    bool any_object = false;
+    if (mr_get_flag(&structured, "json_object", &any_object) && any_object)
+        demand_json(query, &structured, NULL, "structured_outputs");
+    if (mr_text_is(mr_json_text(ollama.value), "json"))
+        demand_json(query, &ollama, NULL, "format");
+    else if (mr_json_text(ollama.value).length)
+        mr_field_refuse(&ollama, "must be json or a JSON schema");
+    else
+        read_schema(query, body, "format", "format");
+}
+
+/* ---- The rest ---- */
+
+/* `logprobs` is a switch, or the number of rivals. */
+static void read_logprobs(mr_query *query) {
+    const mr_field *body = &query->body, logprobs = mr_field_member(body, "logprobs");
+    if (mr_field_is(&logprobs, json_type_boolean))
+        mr_get_flag(body, "logprobs", &query->logprobs);
+    else
+        query->logprobs = mr_get_whole(body, "logprobs", 0, MR_MAX_RIVALS, &query->rivals);
+    static const char *const keys[] = {"top_logprobs", "n_probs"};
+    for (size_t i = 0; i < MR_COUNT(keys); i++) {
+        int64_t rivals = 0;
+        mr_get_whole(body, keys[i], 0, MR_MAX_RIVALS, &rivals);
+        query->rivals = MR_MAX(query->rivals, rivals);
+    }
+    query->logprobs |= query->rivals > 0;
+}
+
+static void read_continuation(mr_query *query) {
+    const mr_field opens = mr_field_member(&query->body, "add_generation_prompt");
+    bool continues = false, opens_answer = true;
+    if (mr_get_flag(&query->body, "continue_final_message", &continues))
+        query->chat.prefill = continues;
+    mr_get_flag(&query->body, "add_generation_prompt", &opens_answer);
+    if (!opens_answer && !continues)
+        mr_field_refuse(&opens, "can be false only with `continue_final_message`");
 }
 
 static void read_cache(mr_query *query) {
@@ -134,42 +211,31 @@ static void read_cache(mr_query *query) {
     query->chat.session = mr_get_text(&query->body, "prompt_cache_key");
 }
 
-void mr_read_settings(mr_query *query) {
+void mr_read_settings(mr_query *query, mr_place place) {
     const mr_field *body = &query->body;
-    mr_field stream_options = mr_field_member(body, "stream_options");
+    const mr_field stream_options = mr_field_member(body, "stream_options"),
+                   options = mr_field_member(body, "options");
+    mr_refuse_unsupported(body, place);
+    mr_refuse_unsupported(&options, MR_IN_OPTIONS);
     mr_get_text(body, "model");
     mr_get_flag(body, "stream", &query->stream);
     mr_get_flag(&stream_options, "include_usage", &query->usage_apart);
     mr_get_flag(body, "return_progress", &query->progress);
-    read_sampling(query);
-    read_limit(query);
-    read_stops(query, "stop");
-    read_stops(query, "stop_sequences");
-    read_reasoning(query);
+    read_sampling(query, &options);
+    read_sampling(query, body);
+    read_penalty_window(query, &options);
+    read_penalty_window(query, body);
+    read_limits(query, &options);
+    read_stops(query, body, "stop");
+    read_stops(query, body, "stop_sequences");
+    read_stops(query, &options, "stop");
+    mr_read_thinking(query, place);
+    read_formats(query);
     read_cache(query);
-    json_object *schema = mr_get_object(body, "json_schema");
-    if (schema) {
-        query->rules.json = true;
-        query->rules.schema = schema;
-        query->rules.schema_name = "json_schema";
-    }
-}
-
-void mr_read_format(mr_query *query, const mr_field *format, const char *name) {
-    if (!format->value)
-        return;
-    mr_field type = mr_field_member(format, "type"), inner = mr_field_member(format, "json_schema");
-    mr_text kind = mr_json_text(type.value);
-    if (mr_text_is(kind, "text"))
-        return;
-    const mr_field *holder = inner.value ? &inner : format;
-    query->rules.json = true;
-    query->rules.schema = mr_get_object(holder, "schema");
-    query->rules.schema_name = name;
-    if (!mr_text_is(kind, "json_schema") && !mr_text_is(kind, "json_object"))
-        mr_field_refuse(&type, "must be text, json_object or json_schema");
-    if (mr_text_is(kind, "json_schema") && !query->rules.schema)
-        mr_field_refuse(holder, "has no `schema`");
+    if (place != MR_IN_MESSAGES)
+        read_logprobs(query);
+    if (place != MR_IN_COMPLETIONS)
+        read_continuation(query);
 }
 
 static void read_piece(const moraine_model *model, const mr_field *field, bool special,

@@ -21,7 +21,7 @@ static mr_text keep_flat_name(mr_query *query, mr_text space, mr_text name) {
     MR_PUT(&json, "?", mr_buffer_text(&flat));
     json.failed |= flat.failed;
     mr_buffer_free(&flat);
-    return mr_json_text(mr_query_keep(query, &json));
+    return mr_json_text(mr_query_keep(query, "a tool", &json));
 }
 
 /* A grammar is shown to the model, but not enforced. */
@@ -46,8 +46,38 @@ static void put_function(const mr_field *tool, mr_buffer *out) {
     mr_get_flag(tool, "strict", &strict);
     if (parameters || schema)
         MR_PUT(out, ",'parameters':?", parameters ? parameters : schema);
+    if (mr_json_count(mr_field_member(tool, "input_examples").value))
+        MR_PUT(out, ",'examples':?", mr_field_member(tool, "input_examples").value);
     if (strict)
         mr_put(out, ",'strict':true");
+}
+
+/* Agents offer these hosted tools in every request, in case the vendor has them. */
+static bool is_optional(mr_text type) {
+    return mr_text_starts(type, mr_text_of("web_search")) ||
+           mr_text_starts(type, mr_text_of("tool_search")) || mr_text_starts(type, mr_text_of("advisor_")) ||
+           mr_text_is(type, "image_generation");
+}
+
+static void check_callers(const mr_field *tool) {
+    const mr_field callers = mr_field_member(tool, "allowed_callers");
+    bool direct = !callers.value;
+    for (size_t i = 0; i < mr_field_count(&callers); i++)
+        direct |= mr_text_is(mr_json_text(mr_field_item(&callers, i).value), "direct");
+    if (!direct)
+        mr_field_refuse(&callers, "must include direct: this server runs no code that could call a tool");
+}
+
+/* The description of a namespace leads that of its first tool. */
+static void put_description(const mr_field *outer, mr_text space, mr_text description, mr_buffer *out) {
+    mr_buffer text = {0};
+    if (space.data && outer->index == 0)
+        mr_buffer_append(&text, mr_get_text(outer->parent->parent, "description"));
+    mr_join(&text, "\n\n", description);
+    if (description.data || text.length)
+        MR_PUT(out, ",'description':?", mr_buffer_text(&text));
+    out->failed |= text.failed;
+    mr_buffer_free(&text);
 }
 
 static void read_list(mr_query *query, const mr_field *list, mr_text space, mr_buffer *out);
@@ -59,8 +89,14 @@ static void read_tool(mr_query *query, const mr_field *outer, mr_text space, mr_
         read_list(query, &members, mr_need_text(outer, "name"), out);
         return;
     }
-    if (type.data && !mr_text_is(type, "function") && !mr_text_is(type, "custom"))
-        return; /* a hosted tool, which its vendor would run */
+    if (type.data && !mr_text_is(type, "function") && !mr_text_is(type, "custom")) {
+        const mr_field field = mr_field_member(outer, "type");
+        if (!is_optional(type))
+            mr_field_refuse(&field,
+                            "names a vendor's own tool, which this server lacks: declare it as a function");
+        return;
+    }
+    check_callers(outer);
 
     mr_field nested = mr_field_member(outer, mr_text_is(type, "custom") ? "custom" : "function");
     const mr_field *fields = nested.value ? &nested : outer;
@@ -81,8 +117,7 @@ static void read_tool(mr_query *query, const mr_field *outer, mr_text space, mr_
     if (tool.custom)
         mr_list_add(&query->custom_names, &flat, sizeof flat);
     MR_PUT(out, ",{'type':'function','function':{'name':?", flat);
-    if (description.data)
-        MR_PUT(out, ",'description':?", description);
+    put_description(outer, space, description, out);
     (tool.custom ? put_custom : put_function)(fields, out);
     mr_put(out, "}}");
 }
@@ -119,13 +154,27 @@ static void read_choice(mr_query *query) {
     }
 }
 
+/* Responses may declare more tools among the input. */
+static void read_additions(mr_query *query, mr_buffer *out) {
+    const mr_field input = mr_field_member(&query->body, "input");
+    for (size_t i = 0; mr_field_is(&input, json_type_array) && i < mr_field_count(&input); i++) {
+        const mr_field item = mr_field_item(&input, i), tools = mr_field_member(&item, "tools");
+        if (mr_text_is(mr_get_text(&item, "type"), "additional_tools"))
+            read_list(query, &tools, (mr_text){0}, out);
+    }
+}
+
 void mr_read_tools(mr_query *query) {
     mr_field list = mr_field_member(&query->body, "tools");
     mr_buffer json = {0};
     mr_put(&json, "[");
     read_list(query, &list, (mr_text){0}, &json);
+    read_additions(query, &json);
     mr_put(&json, "]");
-    json_object *tools = mr_query_keep(query, &json);
+    if (mr_field_count(&list) && !query->tools.length)
+        mr_field_refuse(&list,
+                        "has no tool that the client runs, and this server runs none: declare a function");
+    json_object *tools = mr_query_keep(query, "a tool", &json);
     query->chat.tools = query->tools.length ? tools : NULL;
     if (query->custom_names.length)
         qsort(query->custom_names.data, MR_LENGTH(query->custom_names, mr_text), sizeof(mr_text),
@@ -156,7 +205,7 @@ void mr_read_call(mr_query *query, const mr_field *call, mr_text id, mr_draft *d
     if (mr_field_is(&arguments, json_type_string) && (input.value || is_custom(query, name))) {
         mr_buffer json = {0};
         MR_PUT(&json, "{'input':?}", arguments.value);
-        past.arguments = mr_query_keep(query, &json);
+        past.arguments = mr_query_keep(query, "a tool", &json);
     } else if (arguments.value && !mr_field_is(&arguments, json_type_string) &&
                !mr_field_is(&arguments, json_type_object)) {
         mr_field_refuse(&arguments, "must be a string or an object");

@@ -218,9 +218,9 @@ class Habits(ServerTest):
         ]
         result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "tool_reference"}, DOCUMENT]}
         messages = [user("Hi"), {"role": "assistant", "content": said}, user([result])]
-        body = {"messages": messages, "tools": [{"type": "web_search_20250305", "name": "web_search"}]}
+        body = {"messages": messages, "tools": [{"type": "web_search_20250305", "name": "web_search"}, WEATHER]}
         plain = [user("Hi"), {"role": "assistant", "tool_calls": [{"name": "f"}]}, {"role": "tool", "content": NOTE}]
-        self.same_prompt(MESSAGES, body, plain, enable_thinking=False)
+        self.same_prompt(MESSAGES, body, plain, enable_thinking=False, tools=[WEATHER])
 
     def test_claude_code_hands_back_thinking_that_it_was_not_shown(self):
         thinking = {"type": "adaptive", "display": "omitted"}

@@ -459,6 +459,12 @@ typedef struct moraine_request {
     bool no_drafts;                         /* one token a pass, whatever the engine's `spec` */
     const moraine_picture *const *pictures; /* one for each place in the prompt, in order */
     size_t picture_count;
+    const void *cache_salt; /* conversations are shared only between requests with the same bytes here */
+    size_t cache_salt_bytes;
+    bool no_cache; /* reuse nothing, and leave nothing remembered */
+    /* It may be trying to find out what others ask. Where its prompt or a short answer ends inside a message,
+     * only a prompt whose message ends there too goes on from it; others do from the page before. */
+    bool untrusted;
 } moraine_request;
 #define MORAINE_REQUEST_INIT                                                                                 \
     { .size = sizeof(moraine_request) }
@@ -475,7 +481,9 @@ typedef struct moraine_result {
     moraine_finish finish;
     size_t prompt_tokens, reused_tokens, generated_tokens;
     double prompt_seconds, generate_seconds;
-    size_t known_tokens; /* that the prompt starts with in common with a remembered conversation */
+    /* That the prompt starts with in common with a remembered conversation, in whole messages or pages of 256;
+     * at least `reused_tokens`. */
+    size_t known_tokens;
     size_t drafts, drafts_accepted;
     double wait_seconds;                                    /* for its turn */
     uint64_t expert_hits, expert_misses, expert_file_reads; /* of the whole engine, while the job ran */

@@ -75,6 +75,8 @@ void mr_job_fail(moraine_job *job, const moraine_error *error) {
 }
 
 bool mr_job_choose(moraine_job *job, const float *logits) {
+    if (job->suspended) /* by its last token, in this same pass */
+        return false;
     const moraine_request *request = &job->request;
     const moraine_engine *engine = job->engine;
     mr_history history = {.tokens = job->tokens,

@@ -24,6 +24,7 @@ struct moraine_job {
     uint64_t snapshots_seen; /* how many had been taken when it last looked for one */
     uint32_t setbacks;       /* failed passes since its last progress */
     bool begun, ending, finished;
+    bool suspended; /* see suspension.h */
     double queued_at, begun_at, answering_at;
     moraine_stats before; /* the engine's, when it began */
     moraine_result result;

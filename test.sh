@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs what is missing, builds everything and runs the tests. Needs no GPU and no download.
+# Installs what is missing, builds everything and runs the tests. Needs no GPU and no download. Where the packages of
+# .ci/requirements.txt are installed, graft/weights also fetches a trained model: see tools/graft/README.md.
 #
 #   ./test.sh [--sanitize] [CTEST_OPTION...]    such as: ./test.sh -R format/
 #

@@ -79,6 +79,9 @@ moraine_status moraine_model_add_draft(moraine_model *model, const char *path, m
 moraine_status moraine_model_add_expert_profile(moraine_model *model, const char *path, moraine_error *error);
 moraine_status moraine_model_add_draft_vocabulary(moraine_model *model, const char *path,
                                                   moraine_error *error);
+/* What the user should be told about the files: which were found or passed over, and which keys were
+ * corrected. NULL after the last notice. Valid until the next call that adds to the model. */
+const char *moraine_model_notice(const moraine_model *model, size_t index);
 /* Close its engines and free its pictures first. */
 void moraine_model_close(moraine_model *model);
 const moraine_model_info *moraine_model_describe(const moraine_model *model);

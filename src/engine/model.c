@@ -86,6 +86,10 @@ moraine_status moraine_model_add_draft_vocabulary(moraine_model *model, const ch
     return mr_model_add_draft_vocabulary(model->files, path, error);
 }
 
+const char *moraine_model_notice(const moraine_model *model, size_t index) {
+    return mr_model_notice(model->files, index);
+}
+
 void moraine_model_close(moraine_model *model) {
     if (!model)
         return;

@@ -64,15 +64,14 @@ bool mr_gguf_is_vision_name(const char *name) {
     return has_extension(name) && strstr(name, "mmproj");
 }
 
-/* Publishers put draft layers, vision towers and importance matrices beside a model, under these names. */
-static bool is_model_name(const char *name) {
+bool mr_gguf_is_model_name(const char *name) {
     return has_extension(name) && !mr_gguf_is_vision_name(name) && !mr_gguf_is_draft_name(name) &&
-           strncmp(name, "imatrix", 7) != 0;
+           strncmp(name, "imatrix", 7) != 0 && !strstr(name, "imatrix.gguf");
 }
 
 static moraine_status consider(void *user, const char *name, moraine_error *error) {
     folder_search *search = user;
-    if (!is_model_name(name))
+    if (!mr_gguf_is_model_name(name))
         return MORAINE_OK;
     char first[LONGEST_NAME];
     snprintf(first, sizeof first, "%s", name);

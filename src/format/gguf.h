@@ -30,6 +30,8 @@ void mr_gguf_close(mr_gguf *gguf);
 bool mr_gguf_is_draft_name(const char *name);
 /* The same for vision encoders. */
 bool mr_gguf_is_vision_name(const char *name);
+/* Whether it is a GGUF file that is named as none of these, nor as an importance matrix. */
+bool mr_gguf_is_model_name(const char *name);
 
 /* Of the first shard, which holds the keys: for messages. */
 const char *mr_gguf_path(const mr_gguf *gguf);

@@ -1,14 +1,24 @@
 #include "model/bind.h"
 
-#include "model/hyper.h"
-
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define INCONSISTENT "The file is inconsistent: download or convert it again"
+enum { TABLE_PADDING = 128 }; /* the n-gram table's rows are rounded up to a multiple of this */
+
+/* A dimension of a tensor, and for messages the keys that it follows from. */
+typedef struct extent {
+    uint32_t size;
+    const char *keys; /* NULL if the architecture fixes it */
+} extent;
+
+#define FIXED(size) ((extent){size, NULL})
+
+static extent times(uint32_t factor, extent e) {
+    return (extent){factor * e.size, e.keys};
+}
 
 /* A list of decoded vectors. */
 typedef struct mr_model_storage {
@@ -24,8 +34,9 @@ typedef struct binder {
     uint64_t decoded_bytes;
     const mr_tensor *tensors;
     size_t tensor_count;
-    bool *bound;     /* for each of `tensors` */
-    char prefix[32]; /* of the names */
+    bool *bound;       /* for each of `tensors` */
+    char prefix[32];   /* of the names */
+    const char *cause; /* the key that calls for the tensors being bound, or NULL */
     moraine_status status;
     moraine_error *error;
 } binder;
@@ -60,20 +71,27 @@ static shape_text describe(const uint64_t *dims) {
 }
 
 /* The tensor of this shape, or NULL after a failure. */
-static const mr_tensor *claim(binder *b, const char *name, const uint64_t dims[MR_TENSOR_RANK]) {
+static const mr_tensor *claim(binder *b, const char *name, const extent shape[MR_TENSOR_RANK]) {
     if (b->status != MORAINE_OK)
         return NULL;
     const mr_tensor *tensor = find(b, name);
     if (!tensor) {
-        b->status = mr_fail(b->error, MORAINE_ERROR_FORMAT, "%s: tensor %s%s is missing. " INCONSISTENT,
-                            mr_gguf_path(b->gguf), b->prefix, name);
-        return NULL;
-    }
-    if (memcmp(tensor->dims, dims, sizeof tensor->dims) != 0) {
         b->status =
             mr_fail(b->error, MORAINE_ERROR_FORMAT,
-                    "%s: tensor %s has the shape [%s], but the model's keys call for [%s]. " INCONSISTENT,
-                    tensor->file->path, tensor->name, describe(tensor->dims).text, describe(dims).text);
+                    "%s: tensor %s%s is missing, though %s calls for it. " MR_GGUF_USE_ANOTHER,
+                    mr_gguf_path(b->gguf), b->prefix, name, b->cause ? b->cause : "general.architecture");
+        return NULL;
+    }
+    uint64_t dims[MR_TENSOR_RANK];
+    for (size_t i = 0; i < MR_TENSOR_RANK; i++)
+        dims[i] = shape[i].size;
+    for (size_t i = 0; i < MR_TENSOR_RANK; i++) {
+        if (tensor->dims[i] == dims[i])
+            continue;
+        b->status = mr_fail(b->error, MORAINE_ERROR_FORMAT,
+                            "%s: tensor %s has the shape [%s], but %s calls for [%s]. " MR_GGUF_USE_ANOTHER,
+                            tensor->file->path, tensor->name, describe(tensor->dims).text,
+                            shape[i].keys ? shape[i].keys : "general.architecture", describe(dims).text);
         return NULL;
     }
     b->bound[tensor - b->tensors] = true;
@@ -81,42 +99,43 @@ static const mr_tensor *claim(binder *b, const char *name, const uint64_t dims[M
 }
 
 /* The first of `slices` matrices. */
-static mr_matrix stack(binder *b, const char *name, uint32_t cols, uint32_t rows, uint32_t slices) {
-    const mr_tensor *tensor = claim(b, name, (const uint64_t[]){cols, rows, slices, 1});
+static mr_matrix stack(binder *b, const char *name, extent cols, extent rows, extent slices) {
+    const mr_tensor *tensor = claim(b, name, (const extent[]){cols, rows, slices, FIXED(1)});
     if (!tensor)
         return (mr_matrix){0};
     return (mr_matrix){.data = tensor->data,
                        .file = tensor->file,
                        .type = tensor->type,
-                       .rows = rows,
-                       .cols = cols,
-                       .row_bytes = mr_type_bytes(tensor->type, cols)};
+                       .rows = rows.size,
+                       .cols = cols.size,
+                       .row_bytes = mr_type_bytes(tensor->type, cols.size)};
 }
 
-static mr_matrix matrix(binder *b, const char *name, uint32_t cols, uint32_t rows) {
-    return stack(b, name, cols, rows, 1);
+static mr_matrix matrix(binder *b, const char *name, extent cols, extent rows) {
+    return stack(b, name, cols, rows, FIXED(1));
 }
 
 typedef struct part {
     mr_matrix *matrix;
     const char *name;
-    uint32_t rows;
+    extent rows;
 } part;
 
 /* Matrices that read the same input. A file has either a tensor for each, or the one tensor `joined` with
  * their rows in this order. Rows are whole blocks, so a part is a view of it in any type. */
-static void bind_parts(binder *b, const char *joined, uint32_t cols, const part *parts, size_t count) {
+static void bind_parts(binder *b, const char *joined, const char *keys, extent cols, const part *parts,
+                       size_t count) {
     if (!find(b, joined)) {
         for (size_t i = 0; i < count; i++)
             *parts[i].matrix = matrix(b, parts[i].name, cols, parts[i].rows);
         return;
     }
-    uint32_t rows = 0;
+    extent rows = {0, keys};
     for (size_t i = 0; i < count; i++)
-        rows += parts[i].rows;
+        rows.size += parts[i].rows.size;
     mr_matrix rest = matrix(b, joined, cols, rows);
     for (size_t i = 0; i < count && b->status == MORAINE_OK; i++) {
-        rest.rows = parts[i].rows;
+        rest.rows = parts[i].rows.size;
         *parts[i].matrix = rest;
         rest.data += mr_matrix_bytes(&rest);
     }
@@ -142,76 +161,102 @@ static float *decode_tensor(binder *b, const mr_tensor *tensor) {
     return b->status == MORAINE_OK ? storage->values : NULL;
 }
 
-static const float *decode(binder *b, const char *name, uint32_t cols, uint32_t rows) {
-    return decode_tensor(b, claim(b, name, (const uint64_t[]){cols, rows, 1, 1}));
+static const float *decode(binder *b, const char *name, extent cols, extent rows) {
+    return decode_tensor(b, claim(b, name, (const extent[]){cols, rows, FIXED(1), FIXED(1)}));
 }
 
-static const float *vector(binder *b, const char *name, uint32_t size) {
-    return decode(b, name, size, 1);
+static const float *vector(binder *b, const char *name, extent size) {
+    return decode(b, name, size, FIXED(1));
+}
+
+static extent width_of(const binder *b) {
+    return (extent){b->dims->width, "embedding_length"};
+}
+
+/* A norm over all residual streams, which llama.cpp also takes with a row for each. */
+static const float *streams_norm(binder *b, const char *name) {
+    const mr_tensor *tensor = find(b, name);
+    const uint32_t streams = mr_streams(b->dims);
+    return tensor && tensor->dims[1] == streams ? decode(b, name, width_of(b), FIXED(streams))
+                                                : vector(b, name, times(streams, width_of(b)));
 }
 
 static void bind_mixer_matrices(binder *b, mr_mixer *mixer, bool injects) {
-    uint32_t wide = MR_STREAMS * b->dims->width, rank = b->dims->mixer_rank;
-    const part parts[] = {{&mixer->down, "down.weight", rank}, {&mixer->inject, "inject.weight", MR_STREAMS}};
+    const extent wide = times(MR_STREAMS, width_of(b)),
+                 rank = {b->dims->mixer_rank, "hyper_connection.low_rank"};
+    const part parts[] = {{&mixer->down, "down.weight", rank},
+                          {&mixer->inject, "inject.weight", FIXED(MR_STREAMS)}};
     if (injects)
-        bind_parts(b, "down_inject.weight", wide, parts, MR_COUNT(parts));
+        bind_parts(b, "down_inject.weight", rank.keys, wide, parts, MR_COUNT(parts));
     else
         mixer->down = matrix(b, "down.weight", wide, rank);
     mixer->up = matrix(b, "up.weight", rank, wide);
 }
 
 static void bind_mixer(binder *b, mr_mixer *mixer, bool injects) {
-    uint32_t wide = mr_streams(b->dims) * b->dims->width;
-    mixer->norm = vector(b, "norm.weight", wide);
+    mixer->norm = streams_norm(b, "norm.weight");
     if (!b->dims->sibling)
         bind_mixer_matrices(b, mixer, injects);
 }
 
 static void bind_delta(binder *b, mr_delta *delta) {
-    uint32_t width = b->dims->width, heads = b->dims->value_heads, inner = heads * MR_DELTA_HEAD;
-    uint32_t channels = 2 * b->dims->key_heads * MR_DELTA_HEAD + inner;
+    const extent width = width_of(b), heads = {b->dims->value_heads, "ssm.time_step_rank"};
+    const extent inner = times(MR_DELTA_HEAD, heads);
+    const extent channels = {2 * b->dims->key_heads * MR_DELTA_HEAD + inner.size,
+                             "ssm.group_count with ssm.time_step_rank"};
     const part inputs[] = {{&delta->qkv, "attn_qkv.weight", channels},
                            {&delta->gate, "attn_gate.weight", inner}};
     const part rates[] = {{&delta->beta, "ssm_beta.weight", heads},
                           {&delta->alpha, "ssm_alpha.weight", heads}};
-    bind_parts(b, "attn_qkv_gate.weight", width, inputs, MR_COUNT(inputs));
-    bind_parts(b, "ssm_beta_alpha.weight", width, rates, MR_COUNT(rates));
+    bind_parts(b, "attn_qkv_gate.weight", channels.keys, width, inputs, MR_COUNT(inputs));
+    bind_parts(b, "ssm_beta_alpha.weight", heads.keys, width, rates, MR_COUNT(rates));
     delta->out = matrix(b, "ssm_out.weight", inner, width);
-    delta->conv = decode(b, "ssm_conv1d.weight", MR_CONV_TAPS, channels);
+    delta->conv = decode(b, "ssm_conv1d.weight", (extent){MR_CONV_TAPS, "ssm.conv_kernel"}, channels);
     delta->a = vector(b, "ssm_a", heads);
     delta->dt_bias = vector(b, "ssm_dt.bias", heads);
-    delta->norm = vector(b, "ssm_norm.weight", MR_DELTA_HEAD);
+    delta->norm = vector(b, "ssm_norm.weight", (extent){MR_DELTA_HEAD, "ssm.state_size"});
+}
+
+static void bind_indexer(binder *b, mr_attention *attention) {
+    const extent head = {MR_INDEX_HEAD, "attention.indexer.key_length"};
+    const extent queries = {b->dims->index_heads * MR_INDEX_HEAD, "attention.indexer.head_count"};
+    b->cause = "attention.compress_ratios";
+    attention->index_q = matrix(b, "indexer.q_proj.weight", width_of(b), queries);
+    attention->index_k = matrix(b, "indexer.k_proj.weight", width_of(b), head);
+    attention->index_q_norm = vector(b, "indexer.q_norm.weight", head);
+    attention->index_k_norm = vector(b, "indexer.k_norm.weight", head);
+    b->cause = NULL;
 }
 
 static void bind_attention(binder *b, mr_attention *attention) {
-    uint32_t width = b->dims->width, queries = b->dims->heads * MR_HEAD, keys = b->dims->kv_heads * MR_HEAD;
-    const part inputs[] = {{&attention->q, "attn_q.weight", 2 * queries}, /* a gate follows each head */
+    const extent width = width_of(b), head = {MR_HEAD, "attention.key_length"};
+    const extent queries = {b->dims->heads * MR_HEAD, "attention.head_count"};
+    const extent keys = {b->dims->kv_heads * MR_HEAD, "attention.head_count_kv"};
+    const part inputs[] = {{&attention->q, "attn_q.weight", times(2, queries)}, /* a gate follows each head */
                            {&attention->k, "attn_k.weight", keys},
                            {&attention->v, "attn_v.weight", keys}};
-    bind_parts(b, "attn_qkv.weight", width, inputs, MR_COUNT(inputs));
+    bind_parts(b, "attn_qkv.weight", "attention.head_count with attention.head_count_kv", width, inputs,
+               MR_COUNT(inputs));
     attention->out = matrix(b, "attn_output.weight", queries, width);
-    attention->q_norm = vector(b, "attn_q_norm.weight", MR_HEAD);
-    attention->k_norm = vector(b, "attn_k_norm.weight", MR_HEAD);
-    if (!attention->sparse)
-        return;
-    attention->index_q = matrix(b, "indexer.q_proj.weight", width, b->dims->index_heads * MR_INDEX_HEAD);
-    attention->index_k = matrix(b, "indexer.k_proj.weight", width, MR_INDEX_HEAD);
-    attention->index_q_norm = vector(b, "indexer.q_norm.weight", MR_INDEX_HEAD);
-    attention->index_k_norm = vector(b, "indexer.k_norm.weight", MR_INDEX_HEAD);
+    attention->q_norm = vector(b, "attn_q_norm.weight", head);
+    attention->k_norm = vector(b, "attn_k_norm.weight", head);
+    if (attention->sparse)
+        bind_indexer(b, attention);
 }
 
 static void bind_dense_ffn(binder *b, mr_moe *moe) {
-    uint32_t width = b->dims->width, inner = b->dims->shared_width;
+    const extent width = width_of(b), inner = {b->dims->shared_width, "feed_forward_length"};
     moe->shared[MR_GATE] = matrix(b, "ffn_gate.weight", width, inner);
     moe->shared[MR_UP] = matrix(b, "ffn_up.weight", width, inner);
     moe->shared[MR_DOWN] = matrix(b, "ffn_down.weight", inner, width);
 }
 
 static void bind_moe(binder *b, mr_moe *moe) {
-    uint32_t width = b->dims->width, experts = b->dims->experts;
-    uint32_t routed = b->dims->expert_width, shared = b->dims->shared_width;
+    const extent width = width_of(b), experts = {b->dims->experts, "expert_count"};
+    const extent routed = {b->dims->expert_width, "expert_feed_forward_length"};
+    const extent shared = {b->dims->shared_width, "expert_shared_feed_forward_length"};
     moe->router = matrix(b, "ffn_gate_inp.weight", width, experts);
-    moe->shared_router = matrix(b, "ffn_gate_inp_shexp.weight", width, 1);
+    moe->shared_router = matrix(b, "ffn_gate_inp_shexp.weight", width, FIXED(1));
     moe->shared[MR_GATE] = matrix(b, "ffn_gate_shexp.weight", width, shared);
     moe->shared[MR_UP] = matrix(b, "ffn_up_shexp.weight", width, shared);
     moe->shared[MR_DOWN] = matrix(b, "ffn_down_shexp.weight", shared, width);
@@ -219,16 +264,16 @@ static void bind_moe(binder *b, mr_moe *moe) {
     mr_matrix *gate = &moe->routed[MR_GATE], *up = &moe->routed[MR_UP];
     bool fused = find(b, "ffn_gate_up_exps.weight");
     if (fused) {
-        *gate = *up = stack(b, "ffn_gate_up_exps.weight", width, 2 * routed, experts);
+        *gate = *up = stack(b, "ffn_gate_up_exps.weight", width, times(2, routed), experts);
     } else {
         *gate = stack(b, "ffn_gate_exps.weight", width, routed, experts);
         *up = stack(b, "ffn_up_exps.weight", width, routed, experts);
     }
     moe->routed[MR_DOWN] = stack(b, "ffn_down_exps.weight", routed, width, experts);
-    for (int part = 0; part < MR_PARTS; part++)
-        moe->stride[part] = mr_matrix_bytes(&moe->routed[part]);
+    for (int role = 0; role < MR_PARTS; role++)
+        moe->stride[role] = mr_matrix_bytes(&moe->routed[role]);
     if (fused && b->status == MORAINE_OK) { /* in each expert, the gate's rows come first */
-        gate->rows = up->rows = routed;
+        gate->rows = up->rows = routed.size;
         up->data += mr_matrix_bytes(gate);
     }
 }
@@ -254,39 +299,36 @@ static mr_matrix bind_table(binder *b, const mr_ngram_hash *hash) {
         b->status = mr_fail(b->error, MORAINE_ERROR_UNSUPPORTED,
                             "%s splits the n-gram table into %s and so on: use a release with one tensor %s",
                             piece->file->path, piece->name, name);
-    uint64_t rows = table ? table->dims[1] : 0;
-    for (uint32_t head = 0; head < b->dims->ngram_heads; head++)
-        rows = MR_MAX(rows, hash->offsets[head] + hash->sizes[head]);
+    const uint32_t last = b->dims->ngram_heads - 1;
+    uint64_t rows = hash->offsets[last] + hash->sizes[last];
+    if (table && table->dims[1] > rows && table->dims[1] <= mr_round_up(rows, TABLE_PADDING))
+        rows = table->dims[1];
     if (rows > UINT32_MAX)
         b->status =
             mr_fail(b->error, MORAINE_ERROR_UNSUPPORTED,
                     "%s: tensor %s needs %" PRIu64 " rows, and Moraine supports %u: use another release",
                     mr_gguf_path(b->gguf), name, rows, UINT32_MAX);
-    return matrix(b, name, b->dims->ngram_width, (uint32_t)rows);
+    return matrix(b, name, (extent){b->dims->ngram_width, "embedding_length_per_layer_input"},
+                  (extent){(uint32_t)rows, "ple.head_vocab_sizes"});
 }
 
 static void bind_ngram(binder *b, mr_ngram_weights *ngram) {
-    uint32_t width = b->dims->width, wide = MR_STREAMS * width;
-    uint32_t joined = b->dims->ngram_heads * b->dims->ngram_width;
+    const extent width = width_of(b), wide = times(MR_STREAMS, width);
+    const extent joined = {b->dims->ngram_heads * b->dims->ngram_width, "ple.heads_per_ngram"};
     enter(b, "blk.%u.", b->dims->ngram_layer);
+    b->cause = "ple.layers";
     ngram->key = matrix(b, "ple_key.weight", joined, wide);
     ngram->value = matrix(b, "ple_value.weight", joined, width);
-    ngram->key_norm = vector(b, "ple_norm_key.weight", wide);
-    ngram->query_norm = vector(b, "ple_norm_query.weight", wide);
-    ngram->conv_norm = vector(b, "ple_norm_conv.weight", wide);
-    ngram->conv = decode(b, "ple_conv1d.weight", MR_CONV_TAPS, wide);
+    ngram->key_norm = streams_norm(b, "ple_norm_key.weight");
+    ngram->query_norm = streams_norm(b, "ple_norm_query.weight");
+    ngram->conv_norm = streams_norm(b, "ple_norm_conv.weight");
+    ngram->conv = decode(b, "ple_conv1d.weight", (extent){MR_CONV_TAPS, "ple.conv_kernel"}, wide);
+    b->cause = NULL;
 }
 
-/* What a file may hold although the forward pass does not use it: draft layers, and the indexer of a layer
- * that attends densely. */
+/* The blocks after the model's layers are draft layers, as hyper.c has checked. mr_bind_draft binds those. */
 static bool is_spare_in_model(const binder *b, const char *name) {
-    if (strncmp(name, "blk.", 4) != 0)
-        return false;
-    char *rest;
-    unsigned long layer = strtoul(name + 4, &rest, 10);
-    if (layer >= b->dims->layers)
-        return mr_hyper_has_draft(b->gguf);
-    return strncmp(rest, ".indexer.", strlen(".indexer.")) == 0;
+    return strncmp(name, "blk.", 4) == 0 && strtol(name + 4, NULL, 10) >= (long)b->dims->layers;
 }
 
 static moraine_status start(binder *b) {
@@ -300,9 +342,9 @@ static moraine_status finish(binder *b, bool (*is_spare)(const binder *b, const 
     for (size_t i = 0; i < b->tensor_count && b->status == MORAINE_OK; i++)
         if (!b->bound[i] && !(is_spare && is_spare(b, b->tensors[i].name)))
             b->status = mr_fail(b->error, MORAINE_ERROR_UNSUPPORTED,
-                                "%s: tensor %s has no place in a model of %u layers as Moraine knows it: use "
+                                "%s: tensor %s has no place in this architecture as Moraine knows it: use "
                                 "another release",
-                                b->tensors[i].file->path, b->tensors[i].name, b->dims->layers);
+                                b->tensors[i].file->path, b->tensors[i].name);
     free(b->bound);
     return b->status;
 }
@@ -314,9 +356,10 @@ moraine_status mr_bind_weights(mr_model *model, moraine_error *error) {
     MR_TRY(start(&b));
     if (!dims->sibling)
         weights->ngram.table = bind_table(&b, &model->hash);
-    weights->output = weights->embedding = matrix(&b, "token_embd.weight", dims->width, dims->vocabulary);
+    const extent tokens = {dims->vocabulary, "tokenizer.ggml.tokens"};
+    weights->output = weights->embedding = matrix(&b, "token_embd.weight", width_of(&b), tokens);
     if (find(&b, "output.weight"))
-        weights->output = matrix(&b, "output.weight", dims->width, dims->vocabulary);
+        weights->output = matrix(&b, "output.weight", width_of(&b), tokens);
     enter(&b, dims->sibling ? "output_" : "output_hc_");
     bind_mixer(&b, &weights->output_mixer, false);
     if (!dims->sibling)
@@ -328,12 +371,22 @@ moraine_status mr_bind_weights(mr_model *model, moraine_error *error) {
 
 /* ---- The draft layer ---- */
 
-/* All outside the layer, its indexer, and its copies of the embedding and the head. */
+/* The layer's indexer, since it attends densely, and what it takes from the model instead: the embedding, the
+ * head and the final norm. If the file is a whole model, that model's tensors too. */
 static bool is_spare_in_draft(const binder *b, const char *name) {
+    static const char *const copies[] = {"token_embd.weight", "output.weight", "output_norm.weight",
+                                         "output_hc_"};
     char layer[32];
     snprintf(layer, sizeof layer, "blk.%u.", b->dims->layers);
-    return strncmp(name, layer, strlen(layer)) != 0 || strstr(name, ".indexer.") ||
-           strstr(name, ".nextn.embed_tokens.") || strstr(name, ".nextn.shared_head_head.");
+    if (mr_text_starts(mr_text_of(name), mr_text_of(layer)))
+        return strstr(name, ".indexer.") || strstr(name, ".nextn.embed_tokens.") ||
+               strstr(name, ".nextn.shared_head_head.");
+    for (size_t i = 0; i < MR_COUNT(copies); i++)
+        if (mr_text_starts(mr_text_of(name), mr_text_of(copies[i])))
+            return true;
+    const bool whole =
+        mr_gguf_tensor(b->gguf, b->dims->sibling ? "blk.0.attn_norm.weight" : "blk.0.hc_attn_norm.weight");
+    return whole && !is_spare_in_model(b, name);
 }
 
 /* The layer uses the model's embedding and head. Copies of them show which vocabulary it was made for. */
@@ -353,16 +406,17 @@ static moraine_status check_vocabulary(const mr_gguf *gguf, uint32_t vocabulary,
     return MORAINE_OK;
 }
 
-/* Older files have other names for the mixer or its norm. Beside a whole model, output_hc is that model's. */
-static void bind_draft_mixer(binder *b, mr_mixer *mixer) {
+/* Older files have other names for the mixer or its norm. Beside a whole model, output_hc is that model's.
+ * A sibling's layer without a norm of its own takes the model's, as in llama.cpp. */
+static void bind_draft_mixer(binder *b, const mr_model *model, mr_mixer *mixer) {
     uint32_t layer = b->dims->layers;
     enter(b, "blk.%u.nextn.", layer);
     const char *norm = "shared_head_norm.weight";
     if (b->dims->sibling) {
-        mixer->norm = vector(b, norm, b->dims->width);
+        mixer->norm = find(b, norm) ? streams_norm(b, norm) : model->weights.output_mixer.norm;
         return;
     }
-    const float *renamed = find(b, norm) ? vector(b, norm, MR_STREAMS * b->dims->width) : NULL;
+    const float *renamed = find(b, norm) ? streams_norm(b, norm) : NULL;
     enter(b, "blk.%u.nextn.hc_head_", layer);
     if (!find(b, "down.weight") && mr_gguf_tensor(b->gguf, "output_hc_down.weight") &&
         !mr_gguf_tensor(b->gguf, "blk.0.hc_attn_norm.weight"))
@@ -380,14 +434,18 @@ moraine_status mr_bind_draft(const mr_model *model, const mr_gguf *gguf, mr_draf
     mr_dims own = model->weights.dims;
     own.experts <<= draft->doubled;
     const mr_dims *dims = &own;
-    binder b = {.gguf = gguf, .dims = dims, .storage = &draft->storage, .error = error};
+    binder b = {.gguf = gguf,
+                .dims = dims,
+                .storage = &draft->storage,
+                .cause = "nextn_predict_layers",
+                .error = error};
     MR_TRY(check_vocabulary(gguf, dims->vocabulary, error));
     MR_TRY(start(&b));
     enter(&b, "blk.%u.nextn.", dims->layers);
-    draft->weights.embedding_norm = vector(&b, "enorm.weight", dims->width);
-    draft->weights.streams_norm = vector(&b, "hnorm.weight", mr_streams(dims) * dims->width);
-    draft->weights.join = matrix(&b, "eh_proj.weight", 2 * dims->width, dims->width);
-    bind_draft_mixer(&b, &draft->weights.output_mixer);
+    draft->weights.embedding_norm = vector(&b, "enorm.weight", width_of(&b));
+    draft->weights.streams_norm = streams_norm(&b, "hnorm.weight");
+    draft->weights.join = matrix(&b, "eh_proj.weight", times(2, width_of(&b)), width_of(&b));
+    bind_draft_mixer(&b, model, &draft->weights.output_mixer);
     draft->layer = (mr_layer){.attends = true, .slot = dims->attention_layers};
     bind_layer(&b, dims->layers, &draft->layer);
     return finish(&b, is_spare_in_draft);
@@ -395,42 +453,47 @@ moraine_status mr_bind_draft(const mr_model *model, const mr_gguf *gguf, mr_draf
 
 /* ---- The vision encoder ---- */
 
-static mr_affine affine(binder *b, uint32_t cols, uint32_t rows) {
+static mr_affine affine(binder *b, extent cols, extent rows) {
     const mr_matrix weights = matrix(b, "weight", cols, rows);
     return (mr_affine){weights, vector(b, "bias", rows)};
 }
 
-static mr_layer_norm layer_norm(binder *b, uint32_t width) {
+static mr_layer_norm layer_norm(binder *b, extent width) {
     const float *scale = vector(b, "weight", width);
     return (mr_layer_norm){scale, vector(b, "bias", width)};
 }
 
+static extent vision_width(const mr_vision *v) {
+    return (extent){v->width, "clip.vision.embedding_length"};
+}
+
 static void bind_vision_layer(binder *b, const mr_vision *v, uint32_t index, mr_vision_layer *layer) {
+    const extent width = vision_width(v), hidden = {v->hidden, "clip.vision.feed_forward_length"};
     enter(b, "v.blk.%u.ln1.", index);
-    layer->attention_norm = layer_norm(b, v->width);
+    layer->attention_norm = layer_norm(b, width);
     enter(b, "v.blk.%u.attn_qkv.", index);
-    layer->qkv = affine(b, v->width, 3 * v->width);
+    layer->qkv = affine(b, width, times(3, width));
     enter(b, "v.blk.%u.attn_out.", index);
-    layer->out = affine(b, v->width, v->width);
+    layer->out = affine(b, width, width);
     enter(b, "v.blk.%u.ln2.", index);
-    layer->mlp_norm = layer_norm(b, v->width);
+    layer->mlp_norm = layer_norm(b, width);
     enter(b, "v.blk.%u.ffn_up.", index);
-    layer->up = affine(b, v->width, v->hidden);
+    layer->up = affine(b, width, hidden);
     enter(b, "v.blk.%u.ffn_down.", index);
-    layer->down = affine(b, v->hidden, v->width);
+    layer->down = affine(b, hidden, width);
 }
 
 /* The file has a kernel for each of a video's two frames, and a picture is both. */
-static mr_affine bind_patch(binder *b, uint32_t width) {
-    const uint64_t dims[] = {MR_PATCH_SIDE, MR_PATCH_SIDE, 3, width};
+static mr_affine bind_patch(binder *b, extent width) {
+    const extent side = {MR_PATCH_SIDE, "clip.vision.patch_size"}, dims[] = {side, side, FIXED(3), width};
     enter(b, "v.patch_embd.");
     float *sum = decode_tensor(b, claim(b, "weight", dims));
     const float *second = decode_tensor(b, claim(b, "weight.1", dims));
-    for (size_t i = 0; sum && second && i < (size_t)MR_PATCH_VALUES * width; i++)
+    for (size_t i = 0; sum && second && i < (size_t)MR_PATCH_VALUES * width.size; i++)
         sum[i] += second[i];
     return (mr_affine){{.data = (const uint8_t *)sum,
                         .type = MR_F32,
-                        .rows = width,
+                        .rows = width.size,
                         .cols = MR_PATCH_VALUES,
                         .row_bytes = MR_PATCH_VALUES * sizeof *sum},
                        vector(b, "bias", width)};
@@ -438,22 +501,20 @@ static mr_affine bind_patch(binder *b, uint32_t width) {
 
 moraine_status mr_bind_vision(mr_mmproj *mmproj, moraine_error *error) {
     mr_vision *v = &mmproj->vision;
-    const uint32_t merged = MR_TOKEN_PATCHES * v->width;
-    binder b = {.gguf = mmproj->gguf,
-                .dims = &(mr_dims){.layers = v->layer_count},
-                .storage = &mmproj->storage,
-                .error = error};
+    const extent width = vision_width(v), merged = times(MR_TOKEN_PATCHES, width);
+    binder b = {.gguf = mmproj->gguf, .storage = &mmproj->storage, .error = error};
     MR_TRY(start(&b));
-    v->positions = decode(&b, "v.position_embd.weight", v->width, v->table_side * v->table_side);
-    v->patch = bind_patch(&b, v->width);
+    v->positions = decode(&b, "v.position_embd.weight", width,
+                          (extent){v->table_side * v->table_side, "clip.vision.image_size"});
+    v->patch = bind_patch(&b, width);
     for (uint32_t i = 0; i < v->layer_count; i++)
         bind_vision_layer(&b, v, i, &v->layers[i]);
     enter(&b, "v.post_ln.");
-    v->merge_norm = layer_norm(&b, v->width);
+    v->merge_norm = layer_norm(&b, width);
     enter(&b, "mm.0.");
     v->merge_in = affine(&b, merged, merged);
     enter(&b, "mm.%d.", mr_gguf_tensor(b.gguf, "mm.1.weight") ? 1 : 2); /* converters may count the GELU */
-    v->merge_out = affine(&b, merged, v->out_width);
+    v->merge_out = affine(&b, merged, (extent){v->out_width, "clip.vision.projection_dim"});
     mmproj->decoded_bytes = b.decoded_bytes;
     return finish(&b, NULL);
 }

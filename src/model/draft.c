@@ -1,15 +1,12 @@
 /* Finds a model's draft layer and adds it. */
 #include "model/draft.h"
 
-#include "base/path.h"
 #include "model/bind.h"
 #include "model/builtin.h"
 #include "model/hyper.h"
+#include "model/nearby.h"
 
-#include <stdio.h>
 #include <stdlib.h>
-
-enum { LONGEST_PATH = 4096 };
 
 void mr_draft_free(mr_draft *draft) {
     if (!draft)
@@ -57,67 +54,25 @@ static moraine_status load_file(const mr_model *model, const char *path, mr_draf
     return load(model, gguf, draft, error);
 }
 
-/* ---- Looking beside the model ---- */
-
-typedef struct search {
-    const mr_model *model;
-    char folder[LONGEST_PATH]; /* ends in a separator */
-    mr_draft *best;
-    moraine_error failure; /* of a file that may be meant for this model */
-} search;
-
-/* More bits make drafts no better, and take memory from the experts. */
-static bool is_better(const mr_gguf *a, const mr_gguf *b) {
-    if (mr_gguf_bytes(a) != mr_gguf_bytes(b))
-        return mr_gguf_bytes(a) < mr_gguf_bytes(b);
-    return strcmp(mr_gguf_path(a), mr_gguf_path(b)) < 0;
+static moraine_status check(const mr_model *model, mr_gguf *gguf, moraine_error *error) {
+    mr_draft trial = {.gguf = gguf};
+    const moraine_status status = fill(model, &trial, error);
+    mr_bind_release(trial.storage);
+    return status;
 }
 
-static moraine_status consider(void *user, const char *name, moraine_error *error) {
-    (void)error;
-    search *s = user;
-    char path[LONGEST_PATH];
-    if (!mr_gguf_is_draft_name(name) || snprintf(path, sizeof path, "%s%s", s->folder, name) >= LONGEST_PATH)
-        return MORAINE_OK;
-    mr_draft *draft = NULL;
-    moraine_error failure;
-    moraine_status status = load_file(s->model, path, &draft, &failure);
-    if (status != MORAINE_OK && status != MORAINE_ERROR_ARGUMENT)
-        s->failure = failure;
-    if (draft && (!s->best || is_better(draft->gguf, s->best->gguf))) {
-        mr_draft_free(s->best);
-        s->best = draft;
-    } else {
-        mr_draft_free(draft);
-    }
-    return MORAINE_OK;
-}
-
-static moraine_status look_beside(const mr_model *model, mr_draft **draft, moraine_error *error) {
-    static const char *const places[] = {"", "MTP/", "../MTP/"};
-    const char *path = mr_gguf_path(model->gguf), *name = mr_path_name(path);
-    mr_text home = name > path ? (mr_text){path, (size_t)(name - path)} : mr_text_of("./");
-    search s = {.model = model};
-    for (size_t i = 0; i < MR_COUNT(places) && !s.best; i++) {
-        snprintf(s.folder, sizeof s.folder, "%.*s%s", (int)home.length, home.data, places[i]);
-        mr_folder_list(s.folder, consider, &s, NULL); /* a folder that cannot be listed offers nothing */
-    }
-    *draft = s.best;
-    if (!s.best && s.failure.status != MORAINE_OK)
-        return mr_fail(error, s.failure.status, "%s", s.failure.message);
-    return MORAINE_OK;
-}
-
-static moraine_status find(const mr_model *model, mr_draft **draft, moraine_error *error) {
+static moraine_status find(mr_model *model, mr_draft **draft, moraine_error *error) {
+    static const mr_nearby_kind kind = {"draft layer", "--mtp", mr_gguf_is_draft_name, check, true};
     if (model->built_in) {
         mr_gguf *gguf;
         MR_TRY(mr_builtin_open_draft(&gguf, error));
         return load(model, gguf, draft, error);
     }
-    char name[MR_TENSOR_NAME];
-    snprintf(name, sizeof name, "blk.%u.nextn.eh_proj.weight", model->weights.dims.layers);
-    return mr_gguf_tensor(model->gguf, name) ? load(model, NULL, draft, error)
-                                             : look_beside(model, draft, error);
+    if (mr_hyper_count_blocks(model->gguf, "blk.") > model->weights.dims.layers)
+        return load(model, NULL, draft, error);
+    mr_path path;
+    MR_TRY(mr_nearby_find(model, &kind, &path, error));
+    return path.text[0] ? load_file(model, path.text, draft, error) : MORAINE_OK;
 }
 
 moraine_status mr_model_add_draft(mr_model *model, const char *path, moraine_error *error) {

@@ -20,7 +20,7 @@ enum {
     MAX_TOKENS = 1 << 24, /* in the context and in the vocabulary */
 };
 
-enum { SOFTMAX_GATING = 1, DEFAULT_IMAGE_TOKEN = 248056 };
+enum { SOFTMAX_GATING = 1, DEFAULT_IMAGE_TOKEN = 248056, DEFAULT_INTERVAL = 4 };
 
 static mr_text architecture_of(const mr_gguf *gguf) {
     mr_text name = mr_text_of("");
@@ -103,7 +103,12 @@ static moraine_status check_multiple(const mr_gguf *gguf, const char *key, uint3
 /* Tells a main model from the other files that are published beside it. */
 static moraine_status read_kind(const mr_gguf *gguf, mr_dims *dims, moraine_error *error) {
     const char *path = mr_gguf_path(gguf);
-    mr_text name;
+    mr_text name = {0};
+    mr_gguf_get_text(gguf, "general.type", &name, NULL);
+    if (mr_text_is(name, "adapter") || mr_text_is(name, "imatrix"))
+        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                       "%s is not a model: its general.type is %.*s. Give the main model's file", path,
+                       (int)name.length, name.data);
     MR_TRY(mr_gguf_get_text(gguf, "general.architecture", &name, error));
     if (mr_text_is(name, "clip"))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
@@ -123,8 +128,9 @@ static moraine_status read_kind(const mr_gguf *gguf, mr_dims *dims, moraine_erro
     return MORAINE_OK;
 }
 
-/* The values that the kernels are built for. */
-static moraine_status check_constants(const mr_gguf *gguf, const mr_dims *dims, moraine_error *error) {
+/* The values that the kernels are built for. A draft layer's file need not repeat them. */
+static moraine_status check_constants(const mr_gguf *gguf, const mr_dims *dims, bool required,
+                                      moraine_error *error) {
     static const struct {
         const char *key;
         uint32_t value;
@@ -141,28 +147,78 @@ static moraine_status check_constants(const mr_gguf *gguf, const mr_dims *dims, 
         {"ple.ngram_size", MR_NGRAM, IN_MAIN},
         {"expert_gating_func", SOFTMAX_GATING, IF_PRESENT},
         {"expert_weights_norm", true, IF_PRESENT},
+        {"attention.causal", true, IF_PRESENT},
     };
     for (size_t i = 0; i < MR_COUNT(constants); i++) {
         uint32_t value = constants[i].value;
         const bool needed =
             constants[i].needed == ALWAYS || (constants[i].needed == IN_MAIN && !dims->sibling);
-        if (needed || mr_gguf_has(gguf, KEY(constants[i].key)))
+        if ((needed && required) || mr_gguf_has(gguf, KEY(constants[i].key)))
             MR_TRY(get_size(gguf, KEY(constants[i].key), value, value, &value, error));
     }
-    if (!mr_gguf_has(gguf, KEY("rope.scaling.type")))
+    return MORAINE_OK;
+}
+
+/* In llama.cpp a factor of 0 means that none is given. */
+static moraine_status check_factor(const mr_gguf *gguf, const char *key, float usual, moraine_error *error) {
+    return mr_gguf_expect(gguf, key, 0, NULL) == MORAINE_OK ? MORAINE_OK
+                                                            : mr_gguf_expect(gguf, key, usual, error);
+}
+
+/* Without a type, llama.cpp scales linearly by the factor. */
+static moraine_status check_rope_scaling(const mr_gguf *gguf, moraine_error *error) {
+    mr_text type = mr_text_of("linear");
+    if (mr_gguf_has(gguf, KEY("rope.scaling.type")))
+        MR_TRY(mr_gguf_get_text(gguf, KEY("rope.scaling.type"), &type, error));
+    if (mr_text_is(type, "none"))
         return MORAINE_OK;
-    mr_text scaling;
-    MR_TRY(mr_gguf_get_text(gguf, KEY("rope.scaling.type"), &scaling, error));
-    if (!mr_text_is(scaling, "none"))
+    if (!mr_text_is(type, "linear"))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s: %s is \"%.*s\": use a release with unscaled rotations", mr_gguf_path(gguf),
-                       KEY("rope.scaling.type"), (int)MR_MIN(scaling.length, 64), scaling.data);
-    return MORAINE_OK;
+                       KEY("rope.scaling.type"), (int)MR_MIN(type.length, 64), type.data);
+    MR_TRY(check_factor(gguf, KEY("rope.scaling.factor"), 1, error));
+    return check_factor(gguf, KEY("rope.scale_linear"), 1, error);
+}
+
+/* GGUF's keys that change the arithmetic but no tensor's shape, at the values with which they change nothing.
+ */
+static moraine_status check_arithmetic(const mr_gguf *gguf, moraine_error *error) {
+    static const struct {
+        const char *key;
+        float usual;
+    } factors[] = {
+        {"attention.scale", 1.0F / 16}, /* 1 / sqrt(MR_HEAD) */
+        {"attention.value_scale", 1},   {"attention.sliding_window", 0},
+        {"attention.clamp_kqv", 0},     {"attention.max_alibi_bias", 0},
+        {"attn_logit_softcapping", 0},  {"router_logit_softcapping", 0},
+        {"final_logit_softcapping", 0}, {"embedding_scale", 1},
+        {"residual_scale", 1},          {"logit_scale", 1},
+        {"expert_weights_scale", 1},    {"expert_group_count", 1},
+        {"expert_shared_count", 1},     {"swiglu_clamp_exp", 0},
+        {"swiglu_clamp_shexp", 0},      {"rope.scaling.attn_factor", 1},
+    };
+    _Static_assert(MR_HEAD == 16 * 16, "attention.scale");
+    for (size_t i = 0; i < MR_COUNT(factors); i++)
+        MR_TRY(check_factor(gguf, KEY(factors[i].key), factors[i].usual, error));
+    if (mr_gguf_has(gguf, "prism.hadamard.version"))
+        return mr_fail(
+            error, MORAINE_ERROR_UNSUPPORTED,
+            "%s has the key prism.hadamard.version, so its weights need a Hadamard transform, which "
+            "Moraine lacks: use another release",
+            mr_gguf_path(gguf));
+    return check_rope_scaling(gguf, error);
 }
 
 moraine_status mr_hyper_check_pictures(const mr_gguf *gguf, moraine_error *error) {
     static const int64_t sections[] = {11, 11, 10,
                                        0}; /* of the angles: for time, rows, columns and nothing */
+    mr_text order = mr_text_of("tyxz");
+    if (mr_gguf_has(gguf, KEY("rope.section_order")))
+        MR_TRY(mr_gguf_get_text(gguf, KEY("rope.section_order"), &order, error));
+    if (!mr_text_is(order, "tyxz"))
+        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                       "%s: %s is \"%.*s\", and pictures need tyxz" OTHER_RELEASE, mr_gguf_path(gguf),
+                       KEY("rope.section_order"), (int)MR_MIN(order.length, 64), order.data);
     const key_name key = key_of(gguf, "rope.dimension_sections");
     if (!mr_gguf_has(gguf, key.text))
         return MORAINE_OK;
@@ -258,8 +314,16 @@ static moraine_status read_ngram(const mr_gguf *gguf, mr_dims *dims, mr_ngram_ha
                        error));
     MR_TRY(
         get_numbers(gguf, KEY("ple.head_offsets"), dims->ngram_heads, 0, UINT32_MAX, hash->offsets, error));
-    return get_numbers(gguf, KEY("ple.head_vocab_sizes"), dims->ngram_heads, 1, UINT32_MAX, hash->sizes,
-                       error);
+    MR_TRY(
+        get_numbers(gguf, KEY("ple.head_vocab_sizes"), dims->ngram_heads, 1, UINT32_MAX, hash->sizes, error));
+    for (uint64_t head = 0, rows = 0; head < dims->ngram_heads; rows += hash->sizes[head++])
+        if (hash->offsets[head] != rows)
+            return mr_fail(error, MORAINE_ERROR_FORMAT,
+                           "%s: %s starts head %" PRIu64 " at row %" PRIu64
+                           ", but by %s the heads before it have %" PRIu64 " rows. " MR_GGUF_USE_ANOTHER,
+                           mr_gguf_path(gguf), KEY("ple.head_offsets"), head, hash->offsets[head],
+                           KEY("ple.head_vocab_sizes"), rows);
+    return MORAINE_OK;
 }
 
 /* A scalar for all layers, or a list that may go on into the draft layers. */
@@ -280,12 +344,13 @@ static moraine_status read_layer_kind(const mr_gguf *gguf, mr_dims *dims, uint32
         MR_TRY(get_for_layer(gguf, KEY("attention.recurrent_layers"), dims, index, &recurrent, error));
         layer->attends = !recurrent;
     } else {
-        uint32_t interval;
-        MR_TRY(get_size(gguf, KEY("full_attention_interval"), 1, MAX_LAYERS, &interval, error));
+        uint32_t interval = DEFAULT_INTERVAL;
+        if (mr_gguf_has(gguf, KEY("full_attention_interval")))
+            MR_TRY(get_size(gguf, KEY("full_attention_interval"), 1, MAX_LAYERS, &interval, error));
         layer->attends = (index + 1) % interval == 0;
     }
     layer->slot = layer->attends ? dims->attention_layers++ : dims->delta_layers++;
-    if (!layer->attends || dims->sibling)
+    if (!layer->attends || dims->sibling || !mr_gguf_has(gguf, KEY("attention.compress_ratios")))
         return MORAINE_OK;
 
     int64_t ratio;
@@ -298,11 +363,92 @@ static moraine_status read_layer_kind(const mr_gguf *gguf, mr_dims *dims, uint32
     return MORAINE_OK;
 }
 
+/* ---- Keys against tensors ----
+ * These are the keys that say which tensors there are. bind.c checks those that give their shapes. */
+
+/* The N of a name that starts with `prefix` and then N; else -1. */
+static int64_t block_of(const char *name, const char *prefix) {
+    const size_t length = strlen(prefix);
+    if (strncmp(name, prefix, length) != 0 || name[length] < '0' || name[length] > '9')
+        return -1;
+    const unsigned long long number = strtoull(name + length, NULL, 10);
+    return (int64_t)MR_MIN(number, INT32_MAX);
+}
+
+uint32_t mr_hyper_count_blocks(const mr_gguf *gguf, const char *prefix) {
+    size_t count;
+    const mr_tensor *tensors = mr_gguf_tensors(gguf, &count);
+    int64_t last = -1;
+    for (size_t i = 0; i < count; i++)
+        last = MR_MAX(last, block_of(tensors[i].name, prefix));
+    return (uint32_t)(last + 1);
+}
+
+static bool has_tensor(const mr_gguf *gguf, uint32_t layer, const char *role) {
+    char name[MR_TENSOR_NAME];
+    snprintf(name, sizeof name, "blk.%u.%s", layer, role);
+    return mr_gguf_tensor(gguf, name);
+}
+
+/* A draft layer is known by its nextn tensors. A file may lack the draft layers that its keys count. */
+static moraine_status check_blocks(const mr_gguf *gguf, const mr_dims *dims, moraine_error *error) {
+    const uint32_t stored = mr_hyper_count_blocks(gguf, "blk.");
+    uint32_t layers = stored, blocks;
+    size_t count;
+    const mr_tensor *tensors = mr_gguf_tensors(gguf, &count);
+    for (size_t i = 0; i < count; i++) {
+        const int64_t block = block_of(tensors[i].name, "blk.");
+        if (block >= 0 && block < layers && strstr(tensors[i].name, ".nextn."))
+            layers = (uint32_t)block;
+    }
+    MR_TRY(get_size(gguf, KEY("block_count"), 1, MAX_LAYERS, &blocks, error));
+    if (layers == dims->layers && stored <= blocks)
+        return MORAINE_OK;
+    return mr_fail(
+        error, MORAINE_ERROR_FORMAT,
+        "%s: %s is %u and %s is %u, but the file has the tensors of %u layers and %u draft layers. "
+        "Correct the keys, as with llama.cpp's gguf-set-metadata, or use another release",
+        mr_gguf_path(gguf), KEY("block_count"), blocks, KEY("nextn_predict_layers"), blocks - dims->layers,
+        layers, stored - layers);
+}
+
+static moraine_status check_layer_kind(const mr_gguf *gguf, uint32_t index, const mr_layer *layer,
+                                       moraine_error *error) {
+    const char *own = layer->attends ? "attn_output.weight" : "ssm_out.weight";
+    const char *other = layer->attends ? "ssm_out.weight" : "attn_output.weight";
+    if (has_tensor(gguf, index, own) || !has_tensor(gguf, index, other))
+        return MORAINE_OK;
+    const bool listed = mr_gguf_has(gguf, KEY("attention.recurrent_layers"));
+    return mr_fail(error, MORAINE_ERROR_FORMAT,
+                   "%s: by %s layer %u is %s, but it has the tensor blk.%u.%s. " MR_GGUF_USE_ANOTHER,
+                   mr_gguf_path(gguf), KEY(listed ? "attention.recurrent_layers" : "full_attention_interval"),
+                   index, layer->attends ? "an attention layer" : "recurrent", index, other);
+}
+
+/* Beside some versions of transformers, the converter wrote ratios of 0 and kept the indexer. Such a layer
+ * was trained to attend sparsely, and the architecture has only one size of block. */
+static moraine_status follow_indexers(mr_model *model, moraine_error *error) {
+    const mr_gguf *gguf = model->gguf;
+    for (uint32_t i = 0; i < model->weights.dims.layers; i++) {
+        mr_layer *layer = &model->weights.layers[i];
+        if (layer->attends && !layer->attention.sparse && has_tensor(gguf, i, "indexer.q_proj.weight"))
+            layer->attention.sparse = model->ratios_corrected = true;
+    }
+    if (!model->ratios_corrected)
+        return MORAINE_OK;
+    return mr_model_add_notice(
+        model, error,
+        "%s: %s gives no ratio for layers that have an indexer; they attend sparsely with "
+        "the architecture's ratio, %d",
+        mr_gguf_path(gguf), KEY("attention.compress_ratios"), MR_INDEX_BLOCK);
+}
+
 moraine_status mr_hyper_read(mr_model *model, moraine_error *error) {
     const mr_gguf *gguf = model->gguf;
     mr_dims *dims = &model->weights.dims;
     MR_TRY(read_kind(gguf, dims, error));
-    MR_TRY(check_constants(gguf, dims, error));
+    MR_TRY(check_constants(gguf, dims, true, error));
+    MR_TRY(check_arithmetic(gguf, error));
     MR_TRY(read_trunk(gguf, dims, error));
     MR_TRY(read_attention(gguf, dims, error));
     MR_TRY(read_delta(gguf, dims, error));
@@ -320,14 +466,13 @@ moraine_status mr_hyper_read(mr_model *model, moraine_error *error) {
         return mr_fail_memory(error, "the model's layers");
     for (uint32_t i = 0; i < dims->layers; i++)
         MR_TRY(read_layer_kind(gguf, dims, i, &model->weights.layers[i], error));
-    return MORAINE_OK;
+    MR_TRY(check_blocks(gguf, dims, error));
+    for (uint32_t i = 0; i < dims->layers; i++)
+        MR_TRY(check_layer_kind(gguf, i, &model->weights.layers[i], error));
+    return dims->sibling ? MORAINE_OK : follow_indexers(model, error);
 }
 
 /* ---- Draft layers ---- */
-
-bool mr_hyper_has_draft(const mr_gguf *gguf) {
-    return mr_gguf_has(gguf, KEY("nextn_predict_layers"));
-}
 
 static moraine_status check_draft_kind(const mr_gguf *gguf, mr_text architecture, moraine_error *error) {
     const char *path = mr_gguf_path(gguf);
@@ -344,8 +489,36 @@ static moraine_status check_draft_kind(const mr_gguf *gguf, mr_text architecture
     if (mr_gguf_has(gguf, KEY("nextn_predict_layers")))
         MR_TRY(get_size(gguf, KEY("nextn_predict_layers"), 0, 1, &drafts, error));
     if (drafts == 0)
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s holds no draft (MTP) layer" OTHER_DRAFT, path);
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s holds no draft (MTP) layer, by its %s" OTHER_DRAFT,
+                       path, KEY("nextn_predict_layers"));
     return MORAINE_OK;
+}
+
+/* The layer is computed with the model's constants and reads the model's tokens. */
+static moraine_status check_shared_keys(const mr_gguf *gguf, const mr_dims *dims, moraine_error *error) {
+    static const char tokens_key[] = "tokenizer.ggml.tokens";
+    const struct {
+        const char *key;
+        float value;
+    } reals[] = {{"attention.layer_norm_rms_epsilon", dims->epsilon}, {"rope.freq_base", dims->rope_base}};
+    for (size_t i = 0; i < MR_COUNT(reals); i++) {
+        float value = reals[i].value;
+        if (mr_gguf_has(gguf, KEY(reals[i].key)))
+            MR_TRY(mr_gguf_get_float(gguf, KEY(reals[i].key), &value, error));
+        if (value != reals[i].value)
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                           "%s is the draft layer of another model: its %s is %g, not %g" OTHER_DRAFT,
+                           mr_gguf_path(gguf), KEY(reals[i].key), value, reals[i].value);
+    }
+    mr_gguf_texts tokens = {.count = dims->vocabulary};
+    if (mr_gguf_has(gguf, tokens_key))
+        MR_TRY(mr_gguf_get_texts(gguf, tokens_key, &tokens, error));
+    if (tokens.count != dims->vocabulary)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "%s is the draft layer of another model: its %s has %u tokens, not %u" OTHER_DRAFT,
+                       mr_gguf_path(gguf), tokens_key, tokens.count, dims->vocabulary);
+    MR_TRY(check_constants(gguf, dims, false, error));
+    return check_arithmetic(gguf, error);
 }
 
 moraine_status mr_hyper_check_draft(const mr_model *model, const mr_gguf *gguf, bool *doubled,
@@ -379,5 +552,5 @@ moraine_status mr_hyper_check_draft(const mr_model *model, const mr_gguf *gguf, 
                            "%s is the draft layer of another model: its %s is %u, not %u" OTHER_DRAFT,
                            mr_gguf_path(gguf), KEY(sizes[i].key), value, sizes[i].value);
     }
-    return MORAINE_OK;
+    return check_shared_keys(gguf, dims, error);
 }

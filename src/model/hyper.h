@@ -1,4 +1,5 @@
-/* A model's hyperparameters, read from its keys and checked against what the kernels can run. */
+/* A model's hyperparameters, read from its keys and checked against its tensors and against what the kernels
+ * can run. */
 #ifndef MR_MODEL_HYPER_H
 #define MR_MODEL_HYPER_H
 
@@ -10,8 +11,8 @@ bool mr_hyper_runs(mr_text architecture);
 moraine_status mr_hyper_read(mr_model *model, moraine_error *error);
 /* Checks that a model turns a picture's tokens as rotation.h does. Text is the same either way. */
 moraine_status mr_hyper_check_pictures(const mr_gguf *gguf, moraine_error *error);
-/* Whether a model's keys speak of draft layers. */
-bool mr_hyper_has_draft(const mr_gguf *gguf);
+/* One more than the highest N among the tensors whose names start with `prefix` and then N. */
+uint32_t mr_hyper_count_blocks(const mr_gguf *gguf, const char *prefix);
 /* Checks by its keys that `gguf` holds a draft layer for the model. Fails with MORAINE_ERROR_ARGUMENT if it
  * holds none, or that of another model. `doubled` is as in mr_dims. */
 moraine_status mr_hyper_check_draft(const mr_model *model, const mr_gguf *gguf, bool *doubled,

@@ -1,9 +1,9 @@
 #include "model/mmproj.h"
 
-#include "base/path.h"
 #include "model/bind.h"
 #include "model/builtin.h"
 #include "model/hyper.h"
+#include "model/nearby.h"
 
 #include <stdlib.h>
 
@@ -11,8 +11,6 @@
 #define OTHER_FILE ": use the mmproj file that was published for this model"
 
 enum { MOST_LAYERS = 256, MOST_WIDTH = 16384, MOST_TABLE_SIDE = 256 };
-
-/* ---- One file ---- */
 
 static moraine_status get_size(const mr_gguf *gguf, const char *key, int64_t least, int64_t most,
                                uint32_t *size, moraine_error *error) {
@@ -34,8 +32,9 @@ static moraine_status check_kind(const mr_model *model, const mr_gguf *gguf, mr_
     MR_TRY(get_size(gguf, KEY("projection_dim"), 1, UINT32_MAX, &v->out_width, error));
     if (v->out_width != model->weights.dims.width)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "%s is the vision encoder of another model, which is %u wide, not %u" OTHER_FILE, path,
-                       v->out_width, model->weights.dims.width);
+                       "%s is the vision encoder of another model: its " KEY(
+                           "projection_dim") " is %u, not %u" OTHER_FILE,
+                       path, v->out_width, model->weights.dims.width);
     return MORAINE_OK;
 }
 
@@ -62,15 +61,31 @@ static moraine_status read_sizes(const mr_gguf *gguf, mr_vision *v, moraine_erro
     return MORAINE_OK;
 }
 
-/* The encoder takes a pixel's values from -1 to 1, which is a mean and a deviation of one half. */
-static moraine_status check_half(const mr_gguf *gguf, const char *key, moraine_error *error) {
-    float channels[3];
-    MR_TRY(mr_gguf_get_floats(gguf, key, MR_COUNT(channels), channels, error));
-    for (size_t i = 0; i < MR_COUNT(channels); i++)
-        if (channels[i] != 0.5F)
-            return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                           "%s: %s has %g, and Moraine supports only 0.5" OTHER_FILE, mr_gguf_path(gguf), key,
-                           channels[i]);
+/* Keys that no shape shows, with which llama.cpp would compute another encoder. */
+static moraine_status check_constants(const mr_gguf *gguf, const mr_vision *v, moraine_error *error) {
+    MR_TRY(mr_gguf_expect(gguf, "clip.has_vision_encoder", true, error));
+    MR_TRY(mr_gguf_expect(gguf, "clip.use_gelu", true, error));
+    MR_TRY(mr_gguf_expect(gguf, "clip.use_silu", false, error));
+    MR_TRY(mr_gguf_expect(gguf, KEY("is_deepstack_layers"), false, error));
+    MR_TRY(mr_gguf_expect(gguf, KEY("attention.head_count_kv"), (float)v->heads, error));
+    MR_TRY(mr_gguf_expect(gguf, KEY("attention.head_dim"), (float)v->head, error));
+    /* The encoder takes a pixel's values from -1 to 1, which is a mean and a deviation of one half. */
+    static const char *const halves[] = {KEY("image_mean"), KEY("image_std")};
+    for (size_t i = 0; i < MR_COUNT(halves); i++) {
+        float channels[3];
+        MR_TRY(mr_gguf_get_floats(gguf, halves[i], MR_COUNT(channels), channels, error));
+        MR_TRY(mr_gguf_expect(gguf, halves[i], 0.5F, error));
+    }
+    return MORAINE_OK;
+}
+
+static moraine_status check_blocks(const mr_gguf *gguf, const mr_vision *v, moraine_error *error) {
+    const uint32_t stored = mr_hyper_count_blocks(gguf, "v.blk.");
+    if (stored != v->layer_count)
+        return mr_fail(
+            error, MORAINE_ERROR_FORMAT,
+            "%s: " KEY("block_count") " is %u, but the file has the tensors of %u layers" OTHER_FILE,
+            mr_gguf_path(gguf), v->layer_count, stored);
     return MORAINE_OK;
 }
 
@@ -79,8 +94,8 @@ static moraine_status fill(const mr_model *model, mr_mmproj *mmproj, moraine_err
     MR_TRY(check_kind(model, mmproj->gguf, v, error));
     MR_TRY(mr_hyper_check_pictures(model->gguf, error));
     MR_TRY(read_sizes(mmproj->gguf, v, error));
-    MR_TRY(check_half(mmproj->gguf, KEY("image_mean"), error));
-    MR_TRY(check_half(mmproj->gguf, KEY("image_std"), error));
+    MR_TRY(check_constants(mmproj->gguf, v, error));
+    MR_TRY(check_blocks(mmproj->gguf, v, error));
     if (!(v->layers = calloc(v->layer_count, sizeof *v->layers)))
         return mr_fail_memory(error, "the vision encoder");
     MR_TRY(mr_bind_vision(mmproj, error));
@@ -116,64 +131,20 @@ void mr_mmproj_close(mr_mmproj *mmproj) {
     free(mmproj);
 }
 
-/* ---- Looking beside the model ---- */
-
-typedef struct search {
-    const mr_model *model;
-    mr_path folder; /* ends in a separator */
-    mr_mmproj *best;
-    moraine_error failure; /* of a file that may be meant for this model */
-} search;
-
-/* A fine-tuned model has an encoder of its own, with the same shapes. */
-static size_t likeness(const search *s, const char *name) {
-    static const char prefix[] = "mmproj-";
-    const char *model = mr_path_name(mr_gguf_path(s->model->gguf));
-    name += strncmp(name, prefix, strlen(prefix)) ? 0 : strlen(prefix);
-    size_t shared = 0;
-    while (name[shared] && name[shared] == model[shared])
-        shared++;
-    return shared;
+static moraine_status check(const mr_model *model, mr_gguf *gguf, moraine_error *error) {
+    mr_mmproj trial = {.gguf = gguf};
+    const moraine_status status = fill(model, &trial, error);
+    mr_bind_release(trial.storage);
+    free(trial.vision.layers);
+    return status;
 }
 
-static bool is_better(const search *s, const char *name) {
-    const char *best = mr_path_name(mr_gguf_path(s->best->gguf));
-    return likeness(s, name) != likeness(s, best) ? likeness(s, name) > likeness(s, best)
-                                                  : strcmp(name, best) < 0;
-}
-
-static moraine_status consider(void *user, const char *name, moraine_error *error) {
-    (void)error;
-    search *s = user;
-    if (!mr_gguf_is_vision_name(name) || (s->best && !is_better(s, name)))
-        return MORAINE_OK;
-    mr_mmproj *found = NULL;
-    moraine_error failure;
-    moraine_status status = load(s->model, mr_path_of("%s%s", s->folder.text, name).text, &found, &failure);
-    if (found) {
-        mr_mmproj_close(s->best);
-        s->best = found;
-    } else if (status != MORAINE_ERROR_ARGUMENT) {
-        s->failure = failure;
-    }
-    return MORAINE_OK;
-}
-
-moraine_status mr_mmproj_open(const mr_model *model, const char *path, mr_mmproj **mmproj,
-                              moraine_error *error) {
-    static const char *const places[] = {"", "../"};
+moraine_status mr_mmproj_open(mr_model *model, const char *path, mr_mmproj **mmproj, moraine_error *error) {
+    static const mr_nearby_kind kind = {"vision encoder", "--mmproj", mr_gguf_is_vision_name, check, false};
     *mmproj = NULL;
     if (path || model->built_in)
         return load(model, path, mmproj, error);
-    const char *own = mr_gguf_path(model->gguf);
-    const int home = (int)(mr_path_name(own) - own);
-    search s = {.model = model};
-    for (size_t i = 0; i < MR_COUNT(places) && !s.best && s.failure.status == MORAINE_OK; i++) {
-        s.folder = mr_path_of("%.*s%s%s", home, own, home ? "" : "./", places[i]);
-        mr_folder_list(s.folder.text, consider, &s, NULL); /* a folder that cannot be listed offers nothing */
-    }
-    *mmproj = s.best;
-    return s.best || s.failure.status == MORAINE_OK
-               ? MORAINE_OK
-               : mr_fail(error, s.failure.status, "%s", s.failure.message);
+    mr_path found;
+    MR_TRY(mr_nearby_find(model, &kind, &found, error));
+    return found.text[0] ? load(model, found.text, mmproj, error) : MORAINE_OK;
 }

@@ -14,11 +14,8 @@ typedef struct mr_mmproj {
     struct mr_model_storage *storage;
 } mr_mmproj;
 
-/* NULL looks among the files *mmproj*.gguf beside the model, or else in the folder above, for the one that
- * fits and is named most like it. It passes over the encoders of other models, and leaves `*mmproj` NULL if
- * there is none. It fails if it finds only files that are unusable. */
-moraine_status mr_mmproj_open(const mr_model *model, const char *path, mr_mmproj **mmproj,
-                              moraine_error *error);
+/* NULL looks as nearby.h says, and leaves `*mmproj` NULL if there is none. */
+moraine_status mr_mmproj_open(mr_model *model, const char *path, mr_mmproj **mmproj, moraine_error *error);
 void mr_mmproj_close(mr_mmproj *mmproj);
 
 #endif

@@ -5,6 +5,8 @@
 #include "model/draft.h"
 #include "model/hyper.h"
 
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 static moraine_status load(mr_model *model, const char *path, moraine_error *error) {
@@ -28,12 +30,30 @@ moraine_status mr_model_open(const char *path, mr_model **model, moraine_error *
     return status;
 }
 
+moraine_status mr_model_add_notice(mr_model *model, moraine_error *error, const char *format, ...) {
+    char notice[2 * sizeof error->message];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(notice, sizeof notice, format, arguments);
+    va_end(arguments);
+    mr_buffer_append(&model->notices, (mr_text){notice, strlen(notice) + 1});
+    return model->notices.failed ? mr_fail_memory(error, "a notice") : MORAINE_OK;
+}
+
+const char *mr_model_notice(const mr_model *model, size_t index) {
+    for (size_t at = 0; at < model->notices.length; at += strlen(model->notices.data + at) + 1)
+        if (index-- == 0)
+            return model->notices.data + at;
+    return NULL;
+}
+
 void mr_model_close(mr_model *model) {
     if (!model)
         return;
     mr_draft_free(model->draft);
     mr_mmproj_close(model->mmproj);
     mr_bind_release(model->storage);
+    mr_buffer_free(&model->notices);
     free(model->steering);
     free(model->expert_chances);
     free(model->draft_tokens);

@@ -3,6 +3,7 @@
 #define MR_MODEL_MODEL_H
 
 #include "backend/weights.h"
+#include "base/text.h"
 
 typedef struct mr_gguf mr_gguf;
 
@@ -23,6 +24,8 @@ typedef struct mr_model {
     uint64_t fingerprint;             /* the same for any copy of these files, different for another model */
     struct mr_model_storage *storage; /* the decoded vectors */
     bool built_in;
+    bool ratios_corrected; /* a layer attends sparsely, as its tensors say, though compress_ratios does not */
+    mr_buffer notices;     /* each ends in a zero byte */
 
     /* NULL and 0 without a draft layer. `file_bytes` and `fingerprint` leave its file out. */
     const char *draft_path;
@@ -41,10 +44,13 @@ typedef struct mr_model {
 /* `path` is as for moraine_model_open. Reads the headers and the small vectors only. */
 moraine_status mr_model_open(const char *path, mr_model **model, moraine_error *error);
 /* As moraine_model_add_draft. A path replaces an earlier layer. NULL takes the layer in the model's own
- * files, else the smallest that fits of the files mtp-*.gguf beside them, else of those in a folder MTP
- * beside or above them. It passes over the layers of other models, and fails if it finds only files that are
- * unusable. */
+ * files, else looks as nearby.h says. */
 moraine_status mr_model_add_draft(mr_model *model, const char *path, moraine_error *error);
+/* Records something that the user should know about the model's files. */
+moraine_status mr_model_add_notice(mr_model *model, moraine_error *error, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+/* NULL after the last. Valid until another is added. */
+const char *mr_model_notice(const mr_model *model, size_t index);
 void mr_model_close(mr_model *model);
 
 #endif

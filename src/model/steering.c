@@ -13,7 +13,7 @@
 
 /* The files' scaled directions, added up. */
 typedef struct sums {
-    const mr_model *model;
+    mr_model *model;
     float *values; /* [layers][width], then room for one direction */
     bool *given;   /* [layers] */
 } sums;
@@ -22,8 +22,17 @@ static float *sum_of(const sums *s, uint32_t layer) {
     return s->values + (size_t)layer * s->model->weights.dims.width;
 }
 
-/* Tools write all sorts of hints, so only one that names another of our architectures is believed. */
-static moraine_status check_kind(const mr_model *model, const mr_gguf *gguf, moraine_error *error) {
+/* Whether `hint` is the architecture's name, or transformers' for it, as qwen4_exp_text is for qwen4exp. */
+static bool names_architecture(mr_text hint, mr_text architecture) {
+    size_t matched = 0;
+    for (size_t i = 0; i < hint.length && matched < architecture.length; i++)
+        if (hint.data[i] != '_' && hint.data[i] != architecture.data[matched++])
+            return false;
+    return matched == architecture.length;
+}
+
+/* Tools write all sorts of hints, so only one that names another of our architectures is refused. */
+static moraine_status check_kind(mr_model *model, const mr_gguf *gguf, moraine_error *error) {
     static const char hint_key[] = "controlvector.model_hint";
     mr_text name, own;
     MR_TRY(mr_gguf_get_text(gguf, "general.architecture", &name, error));
@@ -38,7 +47,11 @@ static moraine_status check_kind(const mr_model *model, const mr_gguf *gguf, mor
     if (mr_hyper_runs(name) && !mr_text_equal(name, own))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s was made for %.*s, not %.*s" OTHER_VECTOR,
                        mr_gguf_path(gguf), (int)name.length, name.data, (int)own.length, own.data);
-    return MORAINE_OK;
+    if (names_architecture(name, own))
+        return MORAINE_OK;
+    return mr_model_add_notice(
+        model, error, "%s: %s is \"%.*s\", and the model is %.*s; the vector is applied as it is",
+        mr_gguf_path(gguf), hint_key, (int)MR_MIN(name.length, 64), name.data, (int)own.length, own.data);
 }
 
 /* 0 unless the name is direction.L. */

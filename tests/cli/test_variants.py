@@ -107,6 +107,12 @@ class Steering(WithSibling):
             self.assertNotIn(got, seen)
             seen.append(got)
 
+    def test_a_hint_for_another_family_is_named(self):
+        for hint, foreign in [("qwen3_5_text", False), ("qwen3", True), ("gemma3", True)]:
+            vector = self.vector_of("hinted.gguf", self.directions, **{"controlvector.model_hint": ("str", hint)})
+            err = self.expect(0, *self.command("--control-vector", vector))[1]
+            self.assertEqual(f'model_hint is "{hint}"' in err, foreign)
+
     def test_what_does_not_fit_is_refused(self):
         first = self.directions[0]
         files = {

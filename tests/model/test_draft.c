@@ -103,6 +103,11 @@ static void other_files_are_refused_and_change_nothing(void **state) {
         {"no-mixer", "blk.5.nextn.hc_head_norm.weight is missing"},
         {"model-without-its-mixer", "blk.5.nextn.hc_head_norm.weight is missing"},
         {"bias", "blk.5.attn_q.bias has no place"},
+        {"other-base", "rope.freq_base is 1e+06, not 1e+07"},
+        {"other-tokens", "tokenizer.ggml.tokens has 2 tokens, not 301"},
+        {"other-gating", "expert_gating_func is 2"},
+        {"second-layer", "blk.6.attn_q.weight has no place"},
+        {"stray", "output.scale has no place"},
         {"model", "holds no draft (MTP) layer"},
         {"absent", "No such file"},
     };

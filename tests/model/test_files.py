@@ -1,6 +1,8 @@
 """The layouts that publishers use all give the same logits, and bad files are refused by name."""
 
+import array
 import dataclasses
+import json
 import os
 import subprocess
 import sys
@@ -12,12 +14,14 @@ ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "tests" / "tools"))
 
 import random_model  # noqa: E402
+from gguf_writer import text, typed  # noqa: E402
 
 VARIANT = random_model.VARIANTS["b"]
 KEYS = random_model.model_keys(VARIANT)
 TENSORS = random_model.Builder(VARIANT).model()
 BY_NAME = {tensor.name: tensor for tensor in TENSORS}
 TABLE = "per_layer_token_embd.weight"
+NEXTN = "qwen4exp.nextn_predict_layers"
 FLOAT_BYTES = {0: 4, 1: 2, 30: 2}
 
 
@@ -89,9 +93,14 @@ class Files(unittest.TestCase):
         return paths
 
     def run_model(self, path):
-        files = ["--tokens-file", self.folder / "tokens", "--out", self.folder / "logits"]
+        return self.run_program(
+            "logits", path, "--tokens-file", self.folder / "tokens", "--out", self.folder / "logits"
+        )
+
+    def run_program(self, *arguments):
         return subprocess.run(
-            [os.environ["MORAINE"], "logits", path, "--devices", "reference", "--threads", "1", *files],
+            [os.environ["MORAINE"], *arguments, "--devices", "reference", "--threads", "1"],
+            stdin=subprocess.DEVNULL,
             env=os.environ | {"MORAINE_HOME": str(self.folder)},
             capture_output=True,
             text=True,
@@ -109,6 +118,7 @@ class Files(unittest.TestCase):
         self.assertEqual(result.returncode, 1, result.stderr)
         for part in (path.name, *parts):
             self.assertIn(part, result.stderr)
+        self.assertEqual("download" in result.stderr, "truncated" in parts, result.stderr)
 
     def test_keys_in_other_forms(self):
         expected = self.logits(self.write())
@@ -127,6 +137,13 @@ class Files(unittest.TestCase):
                 "expert_gating_func": ("u32", 1), "expert_weights_norm": ("bool", True),
                 "rope.scaling.type": ("str", "none"), "ple.image_token_id": ("u32", 300),
             }),
+            "factors that change nothing": changed({
+                "rope.scaling.type": ("str", "linear"), "rope.scaling.factor": ("f32", 1),
+                "expert_weights_scale": ("f32", 0), "attention.scale": ("f32", 1 / 16),
+            }),
+            "a factor without scaling": changed({
+                "rope.scaling.type": ("str", "none"), "rope.scaling.factor": ("f32", 4)
+            }),
             "misleading labels": KEYS | {"general.file_type": ("u32", 41), "general.size_label": ("str", "512x")},
             "another alignment": KEYS | {"general.alignment": ("u32", 4096)},
         }  # fmt: skip
@@ -140,18 +157,113 @@ class Files(unittest.TestCase):
             "separate gate and up": (KEYS, [part for tensor in TENSORS for part in unfused(tensor)]),
             "an output of its own": (KEYS, [*TENSORS, BY_NAME["token_embd.weight"]._replace(name="output.weight")]),
             "a vector as one row": (KEYS, replaced("blk.0.ffn_gate_inp_shexp.weight", dims=(75, 1))),
+            "a norm with a row for each stream": (KEYS, replaced("blk.0.hc_attn_norm.weight", dims=(75, 4))),
             "a draft layer": (DRAFT_KEYS, TENSORS + draft_layer()),
+            "a draft layer that was left out": (DRAFT_KEYS, TENSORS),
         }
         for name, (keys, tensors) in forms.items():
             with self.subTest(name):
                 self.assertTrue(self.logits(self.write(keys, tensors)) == expected)
 
-    def test_a_ratio_of_zero_attends_densely(self):
+    def test_the_indexers_tensors_decide_whether_attention_is_sparse(self):
+        sparse = self.logits(self.write())
         everything = self.logits(self.write(changed({"attention.indexer.top_k": ("u32", 2048)})))
+        self.assertTrue(sparse != everything)
+        for ratios in [("i32[]", [0] * 5), ("i32[]", [0, 4, 0, 0, 0]), ("u32", 0), None]:
+            with self.subTest(ratios):
+                path = self.write(changed({"attention.compress_ratios": ratios}))
+                self.assertTrue(self.logits(path) == sparse)
+                self.assertIn("compress_ratios gives no ratio", self.run_model(path).stderr)
         dense = changed({"attention.compress_ratios": ("i32[]", [0] * 5)})
-        self.assertTrue(self.logits(self.write(dense)) == everything)
         self.assertTrue(self.logits(self.write(dense, without("indexer"))) == everything)
-        self.assertTrue(self.logits(self.write()) != everything)
+        self.assert_refused(self.write(KEYS, without("indexer")), "attention.compress_ratios")
+
+    def test_the_layers_that_the_keys_count_are_those_of_the_file(self):
+        no_nextn = draft_layer()[:-1]
+        cases = [
+            (5, 1, TENSORS, "5 layers and 0 draft"),
+            (4, None, TENSORS, "5 layers and 0 draft"),
+            (4, 0, TENSORS, "5 layers and 0 draft"),
+            (6, 1, TENSORS + no_nextn, "6 layers and 0 draft"),
+            (6, 2, TENSORS + draft_layer(), "5 layers and 1 draft"),
+            (6, None, TENSORS + draft_layer(), "5 layers and 1 draft"),
+            (5, 0, TENSORS + draft_layer(), "5 layers and 1 draft"),
+            (6, None, TENSORS, "5 layers and 0 draft"),
+            (6, 1, [*TENSORS, *draft_layer(), no_nextn[0]._replace(name="blk.6.x")], "5 layers and 2 draft"),
+        ]
+        for blocks, drafts, tensors, message in cases:
+            with self.subTest(blocks=blocks, drafts=drafts, message=message):
+                keys = DRAFT_KEYS | {"qwen4exp.block_count": ("u32", blocks), NEXTN: ("u32", drafts)}
+                keys = {name: value for name, value in keys.items() if value[1] is not None}
+                self.assert_refused(self.write(keys, tensors), f"block_count is {blocks}", NEXTN, message)
+
+    def test_a_draft_layer_that_cannot_be_used_is_named(self):
+        result = self.run_model(self.write(DRAFT_KEYS, TENSORS + draft_layer()))
+        self.assertRegex(result.stderr, "without a draft layer.*blk.5.nextn.enorm.weight is missing")
+
+    def test_a_key_that_the_tensors_contradict_is_named(self):
+        cases = {
+            "embedding_length": ("u32", 74), "attention.head_count": ("u32", 4), "attention.head_count_kv": ("u32", 5),
+            "attention.indexer.head_count": ("u32", 2), "ssm.group_count": ("u32", 1), "expert_count": ("u32", 12),
+            "expert_feed_forward_length": ("u32", 20), "expert_shared_feed_forward_length": ("u32", 37),
+            "hyper_connection.low_rank": ("u32", 10), "embedding_length_per_layer_input": ("u32", 12),
+            "ple.layers": ("i32[]", [0]), "full_attention_interval": ("u32", 3),
+            "attention.recurrent_layers": ("bool[]", [1, 0, 1, 1, 1]),
+            "ple.head_offsets": ("u64[]", [0] * 6), "ple.head_vocab_sizes": ("u64[]", [50] * 6),
+        }  # fmt: skip
+        for name, value in cases.items():
+            with self.subTest(name):
+                self.assert_refused(self.write(changed({name: value})), name)
+        half_the_table = {
+            "ple.head_offsets": ("u64[]", range(0, 300, 50)),
+            "ple.head_vocab_sizes": ("u64[]", [50] * 6),
+        }
+        self.assert_refused(self.write(changed(half_the_table)), "ple.head_vocab_sizes calls for [13, 300]")
+
+    def test_a_key_that_would_change_the_answer_is_named(self):
+        own = {
+            "rope.scaling.factor": ("f32", 4), "rope.scale_linear": ("f32", 2), "attention.causal": ("bool", False),
+            "rope.scaling.attn_factor": ("f32", 1.25), "expert_weights_scale": ("f32", 2.5),
+            "expert_group_count": ("u32", 4), "attention.scale": ("f32", 1), "attention.sliding_window": ("u32", 8),
+            "logit_scale": ("f32", 2), "embedding_scale": ("f32", 12), "residual_scale": ("f32", 0.25),
+            "final_logit_softcapping": ("f32", 30), "swiglu_clamp_exp": ("f32[]", [0, 0, 0, 7, 7]),
+        }  # fmt: skip
+        flags = ["add_bos_token", "add_eos_token", "add_space_prefix", "normalizer.lowercase"]
+        cases = {f"qwen4exp.{name}": value for name, value in own.items()}
+        cases |= {f"tokenizer.ggml.{name}": ("bool", True) for name in flags}
+        cases |= {"tokenizer.ggml.suppress_tokens": ("i32[]", [7]), "prism.hadamard.version": ("u32", 1)}
+        for name, value in cases.items():
+            with self.subTest(name):
+                self.assert_refused(self.write(KEYS | {name: value}), name)
+
+    def test_the_tokenizer_follows_its_keys(self):
+        def timings(keys, *prompt):
+            options = ("--temperature", "0", "--presence-penalty", "0", "--max-new", "3", "--json")
+            return json.loads(self.run_program("run", self.write(KEYS | keys), *prompt, *options).stdout)["timings"]
+
+        decomposed, accent = {"tokenizer.ggml.normalizer.nfc": ("bool", False)}, ("-p", "e\u0301", "--think", "off")
+        self.assertEqual(timings(decomposed, *accent)["prompt_n"], timings({}, *accent)["prompt_n"] + 1)
+        last = array.array("f", self.logits(self.write()))[-VARIANT.vocabulary :]
+        ending = {"tokenizer.ggml.eot_token_id": ("u32", last.index(max(last)))}
+        tokens = ("--tokens-file", self.folder / "tokens")
+        self.assertLess(timings(ending, *tokens)["predicted_n"], timings({}, *tokens)["predicted_n"])
+
+    def test_an_encoders_keys_are_checked_too(self):
+        pico = ROOT / "models" / "pico"
+        cases = [
+            ("clip.use_gelu", "bool", True, False),
+            ("clip.has_vision_encoder", "bool", True, False),
+            ("clip.vision.is_deepstack_layers", "bool[]", [False, False], [False, True]),
+            ("clip.vision.block_count", "u32", 2, 1),
+            ("clip.vision.block_count", "u32", 2, 3),
+        ]
+        sound, path = (pico / "mmproj-pico-BF16.gguf").read_bytes(), self.folder / "mmproj.gguf"
+        for key, kind, old, new in cases:
+            with self.subTest(key):
+                path.write_bytes(sound.replace(text(key) + typed(kind, old), text(key) + typed(kind, new)))
+                result = self.run_program("plan", pico, "--mmproj", path)
+                self.assertEqual(result.returncode, 1)
+                self.assertIn(key, result.stderr)
 
     def test_tensors_in_any_shard(self):
         paths = self.write_set([[], *(TENSORS[first::32] for first in range(32))])
@@ -173,6 +285,7 @@ class Files(unittest.TestCase):
         self.assert_refused(ROOT / "models/pico/mmproj-pico-BF16.gguf", "mmproj)")
         self.assert_refused(ROOT / "models/pico/mtp-pico-shared-Q4_K_M.gguf", "MTP")
         self.assert_refused(self.write(changed({"general.architecture": ("str", "gemma3")})), '"gemma3"')
+        self.assert_refused(self.write(KEYS | {"general.type": ("str", "adapter")}), "general.type is adapter")
 
     def test_unsupported_values_are_named(self):
         cases = {
@@ -194,6 +307,7 @@ class Files(unittest.TestCase):
                 self.assert_refused(self.write(changed({name: (kind, value)}), TENSORS[:40]), name, str(value))
 
     def test_bad_keys_are_named(self):
+        sizes = random_model.HEAD_SIZES[:-1]
         cases = [
             ({"expert_count": None}, "expert_count is missing"),
             ({"expert_count": ("f32", 13)}, "expert_count should hold integers"),
@@ -203,10 +317,9 @@ class Files(unittest.TestCase):
             ({"attention.compress_ratios": ("i32[]", [0, 4])}, "length of qwen4exp.attention.compress_ratios is 2"),
             ({"ple.layer_multipliers": ("u64[]", [1, 2])}, "length of qwen4exp.ple.layer_multipliers is 2"),
             ({"ple.head_vocab_sizes": ("u64[]", [0] * 6)}, "head_vocab_sizes is 0"),
-            ({"ple.head_offsets": ("u64[]", [700] * 6)}, f"{TABLE} has the shape [13, 768]"),
-            ({"ple.head_offsets": ("u64[]", [2**32 - 1] * 6)}, f"{TABLE} needs 4294967422 rows"),
-            ({"expert_count": ("u32", 12)}, "[75, 13], but the model's keys call for [75, 12]"),
-            ({"block_count": ("u32", 4)}, "tensor blk.4."),
+            ({"ple.head_vocab_sizes": ("u64[]", [*sizes, 700])}, f"{TABLE} has the shape [13, 768]"),
+            ({"ple.head_vocab_sizes": ("u64[]", [*sizes, 2**32 - 1])}, f"{TABLE} needs 4294967828 rows"),
+            ({"expert_count": ("u32", 12)}, "[75, 13], but expert_count calls for [75, 12]"),
         ]
         for changes, message in cases:
             with self.subTest(message):
@@ -220,6 +333,8 @@ class Files(unittest.TestCase):
             (replaced("blk.2.ssm_out.weight", type_id=101), "blk.2.ssm_out.weight has the unknown type 101"),
             (renamed(TABLE, "ple_ngram_embd.0.weight"), "splits the n-gram table"),
             ([*TENSORS, BY_NAME["blk.0.ssm_a"]._replace(name="blk.1.attn_q.bias")], "blk.1.attn_q.bias"),
+            ([*TENSORS, BY_NAME["blk.0.ssm_a"]._replace(name="blk.1.attn_q.scale")], "blk.1.attn_q.scale"),
+            ([*TENSORS, BY_NAME["blk.0.ssm_a"]._replace(name="blk.0.indexer.k_norm.weight")], "blk.0.indexer"),
             (fewer_tokens, "token_embd.weight has the shape [75, 300]"),
         ]
         for tensors, message in cases:

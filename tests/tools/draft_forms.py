@@ -52,6 +52,11 @@ def forms(variant: Variant) -> dict[str, tuple[Keys, list[Tensor]]]:
         "short-head": (keys, [*layer, zeros("output.weight", variant.width, 7)]),
         "mapped-head": (keys, [*layer, Tensor("d2t", (7,), I64, bytes(56))]),
         "no-mixer": (keys, no_mixer),
+        "other-base": (keys | {"qwen4exp.rope.freq_base": ("f32", 1e6)}, layer),
+        "other-tokens": (keys | {"tokenizer.ggml.tokens": ("str[]", ["a", "b"])}, layer),
+        "other-gating": (keys | {"qwen4exp.expert_gating_func": ("u32", 2)}, layer),
+        "second-layer": (keys, [*layer, zeros(f"blk.{variant.layers + 1}.attn_q.weight", 7, 1)]),
+        "stray": (keys, [*layer, zeros("output.scale", 1, 1)]),
         "bias": (keys, [*layer, zeros(f"{block}attn_q.bias", 7, 1)]),
     }
 

@@ -462,12 +462,12 @@ typedef struct moraine_request {
     bool no_drafts;                         /* one token a pass, whatever the engine's `spec` */
     const moraine_picture *const *pictures; /* one for each place in the prompt, in order */
     size_t picture_count;
-    const void *cache_salt; /* conversations are shared only between requests with the same bytes here */
-    size_t cache_salt_bytes;
     bool no_cache; /* reuse nothing, and leave nothing remembered */
     /* It may be trying to find out what others ask. Where its prompt or a short answer ends inside a message,
      * only a prompt whose message ends there too goes on from it; others do from the page before. */
     bool untrusted;
+    const void *cache_salt; /* conversations are shared only between requests with the same bytes here */
+    size_t cache_salt_bytes;
 } moraine_request;
 #define MORAINE_REQUEST_INIT                                                                                 \
     { .size = sizeof(moraine_request) }

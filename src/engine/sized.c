@@ -18,7 +18,7 @@ ENDS_WITH(moraine_options, vram_reserve);
 ENDS_WITH(moraine_pc, vram);
 ENDS_WITH(moraine_feed, progress);
 ENDS_WITH(moraine_sampling, seed);
-ENDS_WITH(moraine_request, picture_count);
+ENDS_WITH(moraine_request, cache_salt_bytes);
 
 const char *moraine_version(void) {
     return MORAINE_VERSION;

@@ -66,7 +66,7 @@ bool mr_gguf_is_vision_name(const char *name) {
 
 bool mr_gguf_is_model_name(const char *name) {
     return has_extension(name) && !mr_gguf_is_vision_name(name) && !mr_gguf_is_draft_name(name) &&
-           strncmp(name, "imatrix", 7) != 0 && !strstr(name, "imatrix.gguf");
+           strncmp(name, "imatrix", 7) != 0;
 }
 
 static moraine_status consider(void *user, const char *name, moraine_error *error) {

@@ -69,8 +69,9 @@ static bool is_method(const char *text) {
 /* Words for the kind of a file, for its shard, and for a checkpoint's folder: the converter takes
  * general.name from that, so it may be a revision's hash. */
 static bool is_filler(const char *text) {
-    static const char *const fillers[] = {"gguf",   "ggml",  "mmproj",     "vision", "mtp", "draft",
-                                          "shared", "model", "checkpoint", "ckpt",   "hf",  "of"};
+    static const char *const fillers[] = {"gguf",  "ggml",   "mmproj", "vision",     "mtp",
+                                          "draft", "shared", "model",  "checkpoint", "ckpt",
+                                          "hf",    "of",     "imatrix"};
     const size_t length = strlen(text);
     return is_among(text, fillers, MR_COUNT(fillers)) ||
            (length == SHARD_DIGITS && strspn(text, DIGITS) == length) ||

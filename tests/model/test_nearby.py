@@ -64,6 +64,10 @@ class Nearby(ProgramTest):
             with self.subTest(model=model, files=files):
                 self.assertNotIn("passed over", self.assert_uses(self.lay_out(model, files), *files))
 
+    def test_other_files_of_the_same_model_leave_its_folder_its_own(self):
+        files = {"mmproj-F16.gguf": HASH, "pico-Q8_0.gguf": None, "pico.imatrix.gguf": None}
+        self.assert_uses(self.lay_out(("pico-IQ3_S", "pico"), files), "mmproj-F16.gguf")
+
     def test_a_model_in_the_current_folder(self):
         model = self.lay_out(UNSLOTH, {"mmproj-F16.gguf": HASH})
         self.assert_uses(model.name, "mmproj-F16.gguf", cwd=model.parent)

@@ -74,6 +74,8 @@ moraine_status mr_session_open_model(const mr_settings *settings, mr_command_id 
         status = mr_steering_apply(settings, *model, error);
     if (status == MORAINE_OK)
         status = add_hints(settings, *model, error);
+    for (size_t i = 0; moraine_model_notice(*model, i); i++)
+        mr_console_note("moraine: %s", moraine_model_notice(*model, i));
     if (status != MORAINE_OK) {
         moraine_model_close(*model);
         *model = NULL;

@@ -1,6 +1,7 @@
 #include "base/base64.h"
 
 #include "base/numbers.h"
+#include "base/work.h"
 
 void mr_base64_encode(mr_text bytes, mr_buffer *out) {
     static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
@@ -48,6 +49,7 @@ bool mr_base64_decode(mr_text coded, mr_buffer *out) {
         if (filled == sizeof block) {
             mr_buffer_append(out, (mr_text){block, filled});
             filled = 0;
+            valid &= mr_work_step(sizeof block / 2);
         }
     }
     mr_buffer_append(out, (mr_text){block, filled});

@@ -20,6 +20,15 @@ bool mr_address_is_loopback(const mr_address *address);
 const char *mr_socket_listen(const mr_address *address, int *listener, bool *port_at_fault);
 /* As in 127.0.0.1:8080 or [::1]:8080. */
 void mr_socket_name(int socket, char *name, size_t size);
+/* -1 if no connection waits, or it fails. If the system is short of something, `*shortage` says of what, and
+ * is otherwise NULL. */
+int mr_socket_accept(int listener, mr_address *peer, const char **shortage);
+/* Whether there is something to read or accept, or the stream has ended, now or within that time. */
+bool mr_socket_has_input(int socket, int milliseconds);
+/* Whether the other end has closed, if only its sending half. */
+bool mr_socket_has_closed(int socket);
+/* Ends the connection under the thread that uses the socket, which still has to close it. */
+void mr_socket_shut(int socket);
 /* Drops some of what has come, or comes within a second. False if nothing does. */
 bool mr_socket_skip(int socket);
 void mr_socket_close(int socket);

@@ -1,10 +1,12 @@
 #include "base/work.h"
 
-static _Thread_local struct {
+typedef struct state {
     mr_supervisor supervisor; /* zeros if there is none */
     size_t steps;             /* since it was last asked */
     bool cancelled;
-} work;
+} state;
+
+static _Thread_local state work;
 
 void mr_work_begin(mr_supervisor supervisor) {
     work.supervisor = supervisor;
@@ -15,6 +17,20 @@ bool mr_work_end(void) {
     const bool completed = !work.cancelled;
     work.supervisor = (mr_supervisor){0};
     work.cancelled = false;
+    return completed;
+}
+
+static bool spend_interval(void *intervals) {
+    return --*(size_t *)intervals > 0;
+}
+
+bool mr_work_within(size_t steps, void (*run)(void *user), void *user) {
+    const state outer = work;
+    size_t intervals = steps / MR_WORK_INTERVAL + 1;
+    work = (state){.supervisor = {.user = &intervals, .proceed = spend_interval}};
+    run(user);
+    const bool completed = !work.cancelled;
+    work = outer;
     return completed;
 }
 

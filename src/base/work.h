@@ -23,6 +23,8 @@ typedef struct mr_supervisor {
 void mr_work_begin(mr_supervisor supervisor);
 /* Returns false if the work was cancelled. Its results, and its errors, then mean nothing. */
 bool mr_work_end(void);
+/* Runs `run` apart from any supervisor, and cancels it after so many steps. Returns false if it did. */
+bool mr_work_within(size_t steps, void (*run)(void *user), void *user);
 
 /* Counts steps of some ten nanoseconds. False from the moment that the work is cancelled. */
 bool mr_work_step(size_t steps);

@@ -14,7 +14,7 @@ void *mr_arena_take(mr_arena *arena, size_t count, size_t item_bytes) {
     if (arena->bytes >= limit || count > (limit - arena->bytes) / item_bytes)
         return NULL;
     size_t size = sizeof(struct mr_arena_block) + count * item_bytes;
-    struct mr_arena_block *block = calloc(1, size);
+    struct mr_arena_block *block = mr_work_reserve(size) ? calloc(1, size) : NULL;
     if (!block)
         return NULL;
     block->next = arena->blocks;

@@ -235,12 +235,15 @@ static bool build(builder *b) {
 }
 
 const mr_automaton *mr_automaton_make(mr_arena *arena, const mr_regex *regex) {
-    builder *b = calloc(1, sizeof *b);
-    if (!b)
+    if (!mr_work_reserve(sizeof(builder)))
         return NULL;
-    b->arena = arena;
-    b->regex = regex;
-    const mr_automaton *made = build(b) ? b->made : NULL;
+    builder *b = calloc(1, sizeof *b);
+    if (b) {
+        b->arena = arena;
+        b->regex = regex;
+    }
+    const mr_automaton *made = b && build(b) ? b->made : NULL;
     free(b);
+    mr_work_release(sizeof(builder));
     return made;
 }

@@ -1,5 +1,6 @@
 #include "chat/json.h"
 
+#include "base/work.h"
 #include "chat/syntax.h"
 #include "chat/tree.h"
 
@@ -12,12 +13,16 @@
 
 /* A tree takes up to a kilobyte for each value. No prompt that fits a context has this many. */
 enum { MOST_DEPTH = 128, MOST_VALUES = 1 << 20 };
+enum { OBJECT_BYTES = 768, ARRAY_BYTES = 96, VALUE_BYTES = 160 }; /* of json-c's nodes, beside their text */
+enum { VALUE_STEPS = 10, REAL_STEPS = 500 };
 
 static moraine_status check(mr_text text, const char *name, moraine_error *error) {
     if (text.length >= INT_MAX)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s has %zu bytes, too many for JSON", name,
                        text.length);
     mr_syntax syntax = mr_syntax_check(text, MOST_DEPTH);
+    if (!mr_work_step(0))
+        return mr_fail_cancelled(error);
     if (syntax.too_deep)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "%s is nested too deep: more than %d levels at byte %zu", name, MOST_DEPTH,
@@ -28,7 +33,9 @@ static moraine_status check(mr_text text, const char *name, moraine_error *error
     if (syntax.values > MOST_VALUES)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s holds %zu values, and the limit is %d", name,
                        syntax.values, MOST_VALUES);
-    return MORAINE_OK;
+    const size_t bytes =
+        OBJECT_BYTES * syntax.objects + ARRAY_BYTES * syntax.arrays + VALUE_BYTES * syntax.values;
+    return mr_work_reserve(bytes) ? MORAINE_OK : mr_fail_cancelled(error);
 }
 
 moraine_status mr_json_parse(mr_text text, const char *name, json_object **value, moraine_error *error) {
@@ -49,7 +56,8 @@ mr_text mr_json_text(json_object *value) {
 
 void mr_json_escape(mr_buffer *out, mr_text text, bool escape_all_controls) {
     static const char specials[] = "\"\\\b\f\n\r\t", letters[] = "\"\\bfnrt";
-    while (text.length) {
+    while (text.length && !out->failed) {
+        out->failed = !mr_work_step(2);
         int32_t code;
         size_t size = mr_utf8_next(text, &code);
         const char *special = memchr(specials, text.data[0], sizeof specials - 1);
@@ -103,6 +111,9 @@ static void write_whole(mr_buffer *out, json_object *value) {
 /* The recursion is as deep as the tree, which the parser limits. */
 void mr_json_write(mr_buffer *out, json_object *value) {
     const char *separator = "";
+    out->failed |= !mr_work_step(json_object_is_type(value, json_type_double) ? REAL_STEPS : VALUE_STEPS);
+    if (out->failed)
+        return;
     switch (json_object_get_type(value)) {
     case json_type_null:
         mr_buffer_add(out, "null");

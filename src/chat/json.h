@@ -1,4 +1,4 @@
-/* JSON text in and out of json-c's trees. */
+/* JSON text in and out of json-c's trees. Cancelled work (base/work.h) makes a buffer fail. */
 #ifndef MR_CHAT_JSON_H
 #define MR_CHAT_JSON_H
 

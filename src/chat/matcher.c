@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "base/numbers.h"
+#include "base/work.h"
 #include "chat/stacks.h"
 #include "chat/trie.h"
 
@@ -22,6 +23,7 @@ enum {
     BYTE_WORK = 2048,
     WALK_WORK = 1 << 19,
     SURE_STACKS = 4, /* the first so many are followed within BYTE_WORK */
+    FRAME_STEPS = 8, /* what one of those is to base/work.h */
     MASKS = 32,
     COSTLY_WALK = 2000, /* nodes */
 };
@@ -99,6 +101,14 @@ static uint16_t follow(mr_matcher *m, uint16_t from, uint8_t byte) {
     return m->states[from].next[byte];
 }
 
+/* The same, while a mask is made. Returns UNKNOWN once the work is cancelled. */
+static uint16_t explore(mr_matcher *m, uint16_t from, uint8_t byte) {
+    const size_t before = m->stacks.work;
+    const uint16_t to = follow(m, from, byte);
+    const size_t found = to >= FIRST_STATE && m->stacks.work > before ? m->states[to].count : 0;
+    return mr_work_step(FRAME_STEPS * (m->stacks.work - before) + found * found / 32) ? to : UNKNOWN;
+}
+
 static uint32_t copy_stack(mr_stacks *to, const mr_frame *frames, uint32_t number) {
     if (number == MR_FRAME_DONE)
         return number;
@@ -174,8 +184,10 @@ static size_t walk(mr_matcher *m, uint16_t from, const mr_trie *trie, size_t lim
     for (uint32_t at = 0; at < trie->count; visited++) {
         const mr_trie_node *node = &trie->nodes[at];
         uint16_t to = m->states[path[node->depth]].next[node->byte];
-        if (to == UNKNOWN && m->stacks.work < limit && m->state_count < WALK_STATES)
-            to = follow(m, path[node->depth], node->byte);
+        if (to == UNKNOWN && m->stacks.work < limit && m->state_count < WALK_STATES) {
+            if ((to = explore(m, path[node->depth], node->byte)) == UNKNOWN)
+                break;
+        }
         if (to < FIRST_STATE) {
             at = node->after;
             continue;
@@ -189,6 +201,8 @@ static size_t walk(mr_matcher *m, uint16_t from, const mr_trie *trie, size_t lim
 }
 
 static void remember(mr_matcher *m, uint16_t from, bool plain, const uint64_t *mask, size_t bytes) {
+    if (!mr_work_step(0)) /* the mask is incomplete */
+        return;
     size_t slot = m->masks_made++ % MASKS;
     if (!m->masks[slot].bits && !(m->masks[slot].bits = malloc(bytes)))
         return;
@@ -249,7 +263,8 @@ void mr_matcher_allow(mr_matcher *matcher, const mr_lexicon *lexicon, uint64_t *
         return;
     /* Every byte is a token, so these alone rule out a dead end. */
     for (unsigned byte = 0; byte <= UINT8_MAX; byte++)
-        follow(m, m->present, (uint8_t)byte);
+        if (explore(m, m->present, (uint8_t)byte) == UNKNOWN)
+            return;
     size_t limit = m->stacks.work + WALK_WORK, visited = allow_plain(m, lexicon, limit, mask);
     if (visited + walk(m, m->present, &lexicon->other, limit, mask) >= COSTLY_WALK)
         remember(m, m->present, false, mask, bytes);

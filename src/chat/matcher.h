@@ -20,7 +20,8 @@ void mr_matcher_start(mr_matcher *matcher, const mr_value *value, unsigned excep
 /* False if the text has left the grammar. */
 bool mr_matcher_take(mr_matcher *matcher, mr_text bytes);
 bool mr_matcher_complete(const mr_matcher *matcher);
-/* Fills `mask` with a bit for each token. Added tokens are never allowed. */
+/* Fills `mask` with a bit for each token. Added tokens are never allowed. If the work is cancelled
+ * (base/work.h), the mask is incomplete, and the next call does not repeat what this one found. */
 void mr_matcher_allow(mr_matcher *matcher, const mr_lexicon *lexicon, uint64_t *mask);
 
 #endif

@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { PATH_BYTES = 400, MOST_CHAIN = 48, MOST_SCHEMAS = 50000 };
+enum { PATH_BYTES = 400, MOST_CHAIN = 48, MOST_SCHEMAS = 50000, NAME_BYTES = 512 /* in the tables */ };
 
 json_object *mr_schema_follow(json_object *root, json_object *schema) {
     mr_text reference = mr_json_text(mr_keyword(schema, "$ref"));
@@ -141,7 +141,8 @@ static bool is_schema(json_object *value) {
 }
 
 static moraine_status name_schema(checker *c, json_object *schema, const char *path) {
-    if (json_object_object_length(c->paths) >= MOST_SCHEMAS || !mr_arena_work(c->arena, 200))
+    if (json_object_object_length(c->paths) >= MOST_SCHEMAS || !mr_arena_work(c->arena, 200) ||
+        !mr_work_reserve(NAME_BYTES))
         return mr_fail(c->error, MORAINE_ERROR_ARGUMENT, "%s is too large to enforce: use fewer parts",
                        c->name);
     json_object *text = path_of(c, schema) ? NULL : json_object_new_string(path);
@@ -251,6 +252,7 @@ static bool find_form(const char *keyword, form *found) {
 static moraine_status check_keyword(checker *c, json_object *schema, const char *keyword, unsigned chain) {
     json_object *value = mr_keyword(schema, keyword);
     form f;
+    mr_work_step(20 + mr_json_count(value));
     if (!strncmp(keyword, "x-", 2))
         return MORAINE_OK;
     if (!find_form(keyword, &f))

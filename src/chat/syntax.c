@@ -1,9 +1,19 @@
 #include "chat/syntax.h"
 
+#include "base/work.h"
+
 typedef struct scanner {
     mr_text rest;
     mr_syntax found;
+    size_t run;
 } scanner;
+
+enum { STRIDE = 1024, VALUE_STEPS = 8 };
+
+/* For each byte or character of a run. */
+static bool keep_going(scanner *s) {
+    return ++s->run % STRIDE || mr_work_step(STRIDE);
+}
 
 /* Takes the next byte if it is one of `choices`. */
 static bool take(scanner *s, const char *choices) {
@@ -15,7 +25,7 @@ static bool take(scanner *s, const char *choices) {
 
 static bool take_run(scanner *s, const char *choices) {
     size_t before = s->rest.length;
-    while (take(s, choices))
+    while (take(s, choices) && keep_going(s))
         continue;
     return s->rest.length < before;
 }
@@ -43,7 +53,7 @@ static bool scan_escape(scanner *s) {
 
 /* After the opening quote. */
 static bool scan_string(scanner *s) {
-    while (s->rest.length) {
+    while (s->rest.length && keep_going(s)) {
         int32_t code;
         size_t size = mr_utf8_next(s->rest, &code);
         if (code < ' ')
@@ -80,6 +90,7 @@ static bool scan_members(scanner *s, bool object, unsigned depth_left) {
         s->found.too_deep = true;
         return false;
     }
+    ++*(object ? &s->found.objects : &s->found.arrays);
     if (take_mark(s, closer))
         return true;
     do {
@@ -93,6 +104,8 @@ static bool scan_members(scanner *s, bool object, unsigned depth_left) {
 
 static unsigned scan_value(scanner *s, unsigned depth_left) {
     s->found.values++;
+    if (!mr_work_step(VALUE_STEPS))
+        return 0;
     if (take_mark(s, "\""))
         return scan_string(s) ? MR_JSON_STRING : 0;
     if (take(s, "{"))
@@ -109,7 +122,7 @@ mr_syntax mr_syntax_check(mr_text text, unsigned most_depth) {
     unsigned type = scan_value(&s, most_depth);
     if (type)
         take_run(&s, " \t\r\n");
-    s.found.type = s.rest.length ? 0 : type;
+    s.found.type = s.rest.length || !mr_work_step(0) ? 0 : type;
     s.found.stopped = text.length - s.rest.length;
     return s.found;
 }

@@ -23,10 +23,11 @@ enum { MR_ANSWER_DEPTH = 100 };
 typedef struct mr_syntax {
     unsigned type;  /* of the one value that fills the text, or 0 if there is none */
     size_t stopped; /* at this byte */
-    size_t values;
+    size_t values, objects, arrays;
     bool too_deep;
 } mr_syntax;
 
+/* Cancelled work (base/work.h) finds no value. */
 mr_syntax mr_syntax_check(mr_text text, unsigned most_depth);
 
 #endif

@@ -1,7 +1,11 @@
 #include "chat/tree.h"
 
+#include "base/work.h"
+
 #include <errno.h>
 #include <stdlib.h>
+
+enum { VALUE_STEPS = 30, BYTES_PER_STEP = 8, LONGEST_RUN = 1 << 16 };
 
 typedef struct builder {
     const char *at, *end;
@@ -10,8 +14,8 @@ typedef struct builder {
 
 /* The syntax is known to be right, so commas and colons tell nothing. Returns the byte after them. */
 static char skip_separators(builder *b) {
-    while (strchr(" \t\r\n,:", *b->at))
-        b->at++;
+    for (; strchr(" \t\r\n,:", *b->at); b->at++)
+        mr_work_step(1);
     return *b->at;
 }
 
@@ -47,9 +51,13 @@ static bool take_string(builder *b, mr_buffer *out) {
     static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
     for (b->at++;;) {
         const char *start = b->at;
-        while (*b->at != '"' && *b->at != '\\')
+        while (*b->at != '"' && *b->at != '\\' && b->at - start < LONGEST_RUN)
             b->at++;
         mr_buffer_append(out, (mr_text){start, (size_t)(b->at - start)});
+        if (!mr_work_step(2 + (size_t)(b->at - start) / BYTES_PER_STEP))
+            return false;
+        if (b->at - start == LONGEST_RUN)
+            continue;
         if (*b->at++ == '"')
             break;
         const char *letter = strchr(letters, *b->at++);
@@ -100,6 +108,8 @@ static bool take_members(builder *b, json_object *whole, char closer) {
 static bool take_value(builder *b, json_object **value) {
     const char first = skip_separators(b);
     b->spelt.length = 0;
+    if (!mr_work_step(VALUE_STEPS))
+        return false;
     switch (first) {
     case '{':
     case '[':

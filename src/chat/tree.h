@@ -7,9 +7,9 @@
 
 #include <json-c/json_object.h>
 
-/* `text` has passed mr_syntax_check, and has fewer than 2^31 bytes. False if RAM runs out. Half of a
- * surrogate pair becomes U+FFFD, and an integer beyond 64 bits a double. A double has its spelling as its
- * user data. A member's name ends at U+0000. */
+/* `text` has passed mr_syntax_check, and has fewer than 2^31 bytes. False if RAM runs out or the work is
+ * cancelled. Half of a surrogate pair becomes U+FFFD, and an integer beyond 64 bits a double. A double has
+ * its spelling as its user data. A member's name ends at U+0000. */
 bool mr_tree_build(mr_text text, json_object **value);
 
 #endif

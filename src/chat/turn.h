@@ -74,8 +74,6 @@ typedef struct mr_outcome {
  */
 moraine_status mr_turn_new(const mr_turn_setup *setup, mr_turn **turn, moraine_error *error);
 void mr_turn_free(mr_turn *turn);
-/* The RAM of its stop strings, tools and grammars. */
-size_t mr_turn_bytes(const mr_turn *turn);
 
 /* Whether mr_turn_allowed can ever return anything but NULL. */
 bool mr_turn_is_constrained(const mr_turn *turn);

@@ -126,10 +126,6 @@ void mr_turn_free(mr_turn *turn) {
     free(turn);
 }
 
-size_t mr_turn_bytes(const mr_turn *turn) {
-    return turn->arena.bytes;
-}
-
 const mr_outcome *mr_turn_outcome(const mr_turn *turn) {
     return &turn->outcome;
 }

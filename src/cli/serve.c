@@ -17,6 +17,14 @@ static mr_order order(void *user) {
     return mr_hurried() ? MR_ORDER_STOP : mr_terminated() ? MR_ORDER_DRAIN : MR_ORDER_SERVE;
 }
 
+static void on_milestone(void *user, mr_milestone milestone) {
+    (void)user;
+    if (milestone == MR_MILESTONE_READY)
+        mr_signals_serve(DRAIN_SECONDS);
+    else
+        mr_signals_end_soon(milestone == MR_MILESTONE_FAILED);
+}
+
 /* The progress of loading and the log come from two threads. */
 static pthread_mutex_t console = PTHREAD_MUTEX_INITIALIZER;
 
@@ -47,6 +55,7 @@ static mr_server_setup make_setup(const moraine_model *model, const mr_settings 
         .model = model,
         .options = options,
         .order = order,
+        .reached = on_milestone,
         .drain_seconds = DRAIN_SECONDS,
         .keep_alive_seconds = KEEP_ALIVE_SECONDS,
         .queue = settings->queue.given ? (uint32_t)settings->queue.value : DEFAULT_QUEUE,
@@ -74,6 +83,7 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
     mr_server_setup setup = make_setup(model, settings);
     mr_server *server = NULL;
     mr_signals_catch();
+    mr_signals_serve(0);
     mr_process_allow_many_files(); /* a request takes two descriptors, and the usual limit is 1,024 */
     MR_TRY(mr_server_open(&setup, &server, error));
     mr_console_note("moraine: listening on %s", mr_server_url(server));

@@ -8,8 +8,13 @@
  * lost a message. */
 void mr_signals_init(void);
 /* From now on SIGINT, SIGTERM and SIGHUP only set the flags below, so that work ends in good order. Once a
- * SIGINT has gone unheeded for a few seconds, another kills. */
+ * SIGINT has gone unheeded for a few seconds, another kills. Ten seconds after a SIGTERM or SIGHUP the
+ * process ends, whatever it waits for. */
 void mr_signals_catch(void);
+/* A first SIGTERM now leaves so many seconds more, and a SIGINT has the deadline of a second one. */
+void mr_signals_serve(double drain_seconds);
+/* Ends the process within ten seconds, signal or not; with status 1 once it has `failed`. */
+void mr_signals_end_soon(bool failed);
 /* While `waiting` for input, a signal also makes the read fail with EINTR. */
 void mr_signals_waiting(bool waiting);
 

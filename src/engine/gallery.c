@@ -6,23 +6,19 @@
 #include "engine/picture.h"
 #include "model/mmproj.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 
-#define STEP_SECONDS 0.3 /* the encoder overshoots it by a block or a layer: see pacing.h */
+/* The encoder overshoots these by a block or a layer. A new request waits for the first, and answers for the
+ * second. */
+#define STEP_SECONDS 0.2
+#define HURRIED_STEP_SECONDS 0.15
 
-enum { TOKEN_BYTES = 3 * MR_TOKEN_SIDE * MR_TOKEN_SIDE };
+enum { OVERTAKING_RATIO = 4 };
 
-/* A decoder cannot be stopped halfway and may take a second, so it has a thread of its own. */
 typedef struct mr_easel {
     uint32_t index;
-    const moraine_picture *picture;
-    pthread_t thread;
-    bool threaded; /* and not yet joined */
-    atomic_bool decoded;
-    moraine_error outcome;
+    mr_rendering *rendering;
     mr_encoding encoding;
-    uint8_t rgb[];
 } mr_easel;
 
 mr_gallery_needs mr_gallery_measure(const mr_model *model, const moraine_plan *plan) {
@@ -37,8 +33,8 @@ mr_gallery_needs mr_gallery_measure(const mr_model *model, const moraine_plan *p
     /* A chunk's pictures, which may jut out at both ends, and the chunk's inputs. */
     const uint64_t rows = MR_MIN(model->weights.whole ? plan->max_context : plan->prefill, MR_GALLERY_ROWS);
     const uint64_t vectors = 2 * (rows + tokens) * mmproj->vision.out_width * sizeof(float);
-    return (mr_gallery_needs){encoder.vram,
-                              mmproj->decoded_bytes + encoder.ram + (uint64_t)tokens * TOKEN_BYTES + vectors};
+    return (mr_gallery_needs){encoder.vram, mmproj->decoded_bytes + encoder.ram +
+                                                (uint64_t)tokens * MR_TOKEN_RGB_BYTES + vectors};
 }
 
 moraine_status mr_gallery_open(mr_gallery *gallery, const moraine_model *model,
@@ -80,28 +76,12 @@ void mr_gallery_free(mr_gallery *gallery) {
 
 /* ---- One picture ---- */
 
-static void *decode(void *context) {
-    mr_easel *easel = context;
-    const moraine_picture_info *info = &easel->picture->info;
-    mr_picture_render(&easel->picture->file,
-                      (mr_extent){MR_TOKEN_SIDE * info->columns, MR_TOKEN_SIDE * info->rows}, easel->rgb,
-                      &easel->outcome);
-    atomic_store(&easel->decoded, true);
-    return NULL;
-}
-
-static void await_pixels(mr_easel *easel) {
-    if (easel->threaded)
-        pthread_join(easel->thread, NULL);
-    easel->threaded = false;
-}
-
 static void put_away(mr_gallery *gallery) {
     mr_easel *easel = gallery->easel;
     if (!easel)
         return;
-    await_pixels(easel);
     mr_encoding_end(&easel->encoding);
+    mr_rendering_free(easel->rendering);
     free(easel->encoding.vectors);
     free(easel);
     gallery->easel = NULL;
@@ -112,28 +92,23 @@ static moraine_status set_up(mr_gallery *gallery, const mr_vision *vision, uint3
     const mr_inset *inset = &gallery->insets[index];
     const size_t tokens = (size_t)inset->rows * inset->columns;
     put_away(gallery);
-    mr_easel *easel = gallery->easel = calloc(1, sizeof *easel + tokens * TOKEN_BYTES);
+    mr_easel *easel = gallery->easel = calloc(1, sizeof *easel);
     if (!easel)
         return mr_fail_memory(error, "a picture");
     easel->index = index;
-    easel->picture = gallery->pictures[index];
-    easel->encoding = (mr_encoding){vision, inset->rows, inset->columns, easel->rgb,
+    easel->encoding = (mr_encoding){vision, inset->rows, inset->columns,
                                     .vectors = calloc(tokens * vision->out_width, sizeof(float))};
-    if (!easel->encoding.vectors) {
+    const moraine_status status = easel->encoding.vectors
+                                      ? mr_rendering_start(gallery->pictures[index], &easel->rendering, error)
+                                      : mr_fail_memory(error, "a picture");
+    if (status != MORAINE_OK)
         put_away(gallery);
-        return mr_fail_memory(error, "a picture");
-    }
-    easel->threaded = pthread_create(&easel->thread, NULL, decode, easel) == 0;
-    if (!easel->threaded)
-        decode(easel);
-    return MORAINE_OK;
+    return status;
 }
 
-static moraine_status encode(moraine_engine *engine, mr_easel *easel, moraine_error *error) {
-    await_pixels(easel);
-    if (easel->outcome.status != MORAINE_OK)
-        return mr_fail(error, easel->outcome.status, "%s", easel->outcome.message);
-    const double deadline = mr_seconds() + STEP_SECONDS;
+static moraine_status encode(moraine_engine *engine, mr_easel *easel, bool hurried, moraine_error *error) {
+    MR_TRY(mr_rendering_pixels(easel->rendering, &easel->encoding.rgb, error));
+    const double deadline = mr_seconds() + (hurried ? HURRIED_STEP_SECONDS : STEP_SECONDS);
     if (!engine->plan.vision_on_gpu)
         return mr_cpu_encode(&easel->encoding, engine->level, engine->pool, deadline, error);
     moraine_status status;
@@ -158,18 +133,23 @@ bool mr_gallery_is_ready(const mr_gallery *gallery, uint32_t from, uint32_t to) 
     return first_missing(gallery, from, to) == gallery->count;
 }
 
+bool mr_gallery_is_decoding(const mr_gallery *gallery) {
+    return gallery->easel && !mr_rendering_is_done(gallery->easel->rendering);
+}
+
 moraine_status mr_gallery_prepare(mr_gallery *gallery, moraine_engine *engine, uint32_t from, uint32_t to,
                                   bool hurried, moraine_error *error) {
     const uint32_t index = first_missing(gallery, from, to);
     if (!gallery->easel || gallery->easel->index != index)
         MR_TRY(set_up(gallery, &engine->model->files->mmproj->vision, index, error));
     mr_easel *easel = gallery->easel;
-    if (hurried && !atomic_load(&easel->decoded))
+    if (mr_gallery_is_decoding(gallery))
         return MORAINE_OK;
-    MR_TRY(encode(engine, easel, error));
+    MR_TRY(encode(engine, easel, hurried, error));
     if (easel->encoding.done) {
         gallery->insets[index].vectors = easel->encoding.vectors;
         gallery->encoded++;
+        gallery->overtaken = false;
         easel->encoding.vectors = NULL;
         put_away(gallery);
     }
@@ -183,4 +163,32 @@ void mr_gallery_drop(mr_gallery *gallery, uint32_t position) {
         if (gallery->easel && gallery->easel->index == i)
             put_away(gallery);
     }
+}
+
+/* ---- Overtaking ---- */
+
+typedef struct load {
+    uint64_t tokens, pixels;
+} load;
+
+static load load_from(const mr_gallery *gallery, uint32_t position) {
+    load sum = {0};
+    for (uint32_t i = gallery->count; i-- > 0 && mr_inset_end(&gallery->insets[i]) > position;) {
+        const moraine_picture_info *info = &gallery->pictures[i]->info;
+        sum.tokens += (uint64_t)info->rows * info->columns;
+        sum.pixels += (uint64_t)info->width * info->height;
+    }
+    return sum;
+}
+
+bool mr_gallery_overtakes(mr_gallery *gallery, uint32_t position, mr_gallery *oldest, uint32_t its_position) {
+    if (!gallery->overtaking && !oldest->overtaken && (!oldest->easel || mr_gallery_is_decoding(oldest))) {
+        const load own = load_from(gallery, position), other = load_from(oldest, its_position);
+        oldest->overtaken = gallery->overtaking =
+            own.tokens <= gallery->pictures[0]->model->info.picture_tokens &&
+            (own.pixels <= other.pixels / OVERTAKING_RATIO || own.tokens <= other.tokens / OVERTAKING_RATIO);
+    }
+    if (gallery->overtaking)
+        put_away(oldest);
+    return gallery->overtaking;
 }

@@ -14,6 +14,7 @@ typedef struct mr_gallery {
     moraine_picture **pictures;
     struct mr_easel *easel; /* the picture that is being worked on, or NULL */
     uint32_t encoded;
+    bool overtaking, overtaken; /* the second since it last encoded a picture */
 } mr_gallery;
 
 /* The most that the pictures of an engine's jobs take at a time, if one job at a time has vectors. */
@@ -38,11 +39,17 @@ static inline bool mr_gallery_reaches(const mr_gallery *gallery, uint32_t positi
 
 /* Whether a pass over the tokens `from` to `to` - 1 has its vectors. */
 bool mr_gallery_is_ready(const mr_gallery *gallery, uint32_t from, uint32_t to);
-/* If not: works towards that, for a fraction of a second. With `hurried`, it does not wait for another
- * thread's decoding. */
+/* If not: works towards that, for a fraction of a second, which is smaller if it is `hurried`. It never waits
+ * for the thread that decodes. */
 moraine_status mr_gallery_prepare(mr_gallery *gallery, moraine_engine *engine, uint32_t from, uint32_t to,
                                   bool hurried, moraine_error *error);
+/* Whether there is nothing to do until that thread has finished. */
+bool mr_gallery_is_decoding(const mr_gallery *gallery);
 /* Gives up what it has made of the pictures that end by `position`. */
 void mr_gallery_drop(mr_gallery *gallery, uint32_t position);
+
+/* Whether a job with few pictures left, from `position` on, goes before the oldest job that has any. That one
+ * then gives up its decoding, but only once for each picture, so it always gets on. */
+bool mr_gallery_overtakes(mr_gallery *gallery, uint32_t position, mr_gallery *oldest, uint32_t its_position);
 
 #endif

@@ -3,12 +3,14 @@
 #include "base/os.h"
 #include "base/os_disk.h"
 #include "base/os_shared.h"
+#include "base/work.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
 #define MAGIC "MRCLAIMS"
+#define TRY_SECONDS 0.25
 enum { VERSION = 1, GATE_SECONDS = 20 };
 
 static mr_path path_of(const mr_ledger *ledger, uint32_t place, const char *ending) {
@@ -37,6 +39,19 @@ static void read_claim(mr_ledger *ledger, uint32_t place) {
     mr_descriptor_close(file);
 }
 
+/* In short waits, so that a start can be cancelled. A try that fails at once has met no lock but an error. */
+static bool take_gate(mr_ledger *ledger) {
+    const mr_path path = mr_path_of("%s/gate.lock", ledger->folder.text);
+    for (int tries = 0; tries < GATE_SECONDS / TRY_SECONDS; tries++) {
+        const double start = mr_seconds();
+        if (mr_lock_take(path.text, TRY_SECONDS, &ledger->gate, NULL) == MORAINE_OK)
+            return true;
+        if (mr_seconds() - start < TRY_SECONDS || !mr_work_step(MR_WORK_INTERVAL))
+            break;
+    }
+    return false;
+}
+
 void mr_ledger_open(mr_ledger *ledger, const char *state_directory, bool create) {
     ledger->place = MR_LEDGER_PLACES;
     if (!state_directory || !state_directory[0])
@@ -45,8 +60,7 @@ void mr_ledger_open(mr_ledger *ledger, const char *state_directory, bool create)
     const char *folder = ledger->folder.text;
     if (!(create ? mr_folder_create_private(folder, NULL) == MORAINE_OK : mr_is_folder(folder)))
         return;
-    ledger->planning = mr_lock_take(mr_path_of("%s/gate.lock", folder).text, GATE_SECONDS, &ledger->gate,
-                                    NULL) == MORAINE_OK;
+    ledger->planning = take_gate(ledger);
     for (uint32_t place = MR_LEDGER_PLACES; place-- > 0;) {
         if (is_taken(ledger, place))
             read_claim(ledger, place);

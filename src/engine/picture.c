@@ -2,6 +2,7 @@
 #include "engine/picture.h"
 
 #include "base/sha256.h"
+#include "base/work.h"
 #include "engine/handles.h"
 #include "engine/sized.h"
 #include "format/gguf.h"
@@ -21,8 +22,10 @@ enum {
 struct mr_viewer {
     moraine_token start, pad, end;
     uint32_t min_tokens;
-    pthread_mutex_t trying; /* one at a time, which bounds the memory */
-    pthread_mutex_t lock;   /* for the rest */
+    pthread_mutex_t rendering; /* one at a time, which bounds the memory */
+    pthread_mutex_t lock;      /* for the rest */
+    pthread_cond_t rendered;
+    uint32_t renderings; /* whose threads have not ended */
     uint32_t sound[KNOWN_SOUND]
                   [MR_PICTURE_KEY_WORDS]; /* clients send all of a conversation's pictures at each turn */
 };
@@ -58,7 +61,8 @@ static moraine_status new_viewer(const moraine_model *model, uint32_t min_tokens
     made->pad = pad;
     made->end = end;
     made->min_tokens = min_tokens;
-    pthread_mutex_init(&made->trying, NULL);
+    pthread_mutex_init(&made->rendering, NULL);
+    pthread_cond_init(&made->rendered, NULL);
     pthread_mutex_init(&made->lock, NULL);
     return MORAINE_OK;
 }
@@ -66,7 +70,12 @@ static moraine_status new_viewer(const moraine_model *model, uint32_t min_tokens
 void mr_viewer_free(mr_viewer *viewer) {
     if (!viewer)
         return;
-    pthread_mutex_destroy(&viewer->trying);
+    pthread_mutex_lock(&viewer->lock);
+    while (viewer->renderings)
+        pthread_cond_wait(&viewer->rendered, &viewer->lock);
+    pthread_mutex_unlock(&viewer->lock);
+    pthread_cond_destroy(&viewer->rendered);
+    pthread_mutex_destroy(&viewer->rendering);
     pthread_mutex_destroy(&viewer->lock);
     free(viewer);
 }
@@ -119,10 +128,7 @@ static moraine_status check_sound(const moraine_picture *picture, moraine_error 
     if (seen)
         return MORAINE_OK;
 
-    pthread_mutex_lock(&viewer->trying);
-    moraine_status status = mr_picture_try(&picture->file, error);
-    pthread_mutex_unlock(&viewer->trying);
-    MR_TRY(status);
+    MR_TRY(mr_picture_try(&picture->file, error));
     pthread_mutex_lock(&viewer->lock);
     memcpy(known, picture->key, sizeof picture->key);
     pthread_mutex_unlock(&viewer->lock);
@@ -172,6 +178,83 @@ void moraine_picture_free(moraine_picture *picture) {
 
 const moraine_picture_info *moraine_picture_describe(const moraine_picture *picture) {
     return &picture->info;
+}
+
+/* ---- Their pixels ---- */
+
+struct mr_rendering {
+    moraine_picture *picture;
+    atomic_uint holders; /* its thread, and whoever wants the pixels */
+    atomic_bool done;
+    moraine_error outcome;
+    uint8_t rgb[];
+};
+
+void mr_rendering_free(mr_rendering *rendering) {
+    if (!rendering || atomic_fetch_sub(&rendering->holders, 1) > 1)
+        return;
+    moraine_picture_free(rendering->picture);
+    free(rendering);
+}
+
+static bool is_wanted(void *rendering) {
+    return atomic_load(&((mr_rendering *)rendering)->holders) > 1;
+}
+
+static void count_rendering(mr_viewer *viewer, bool starts) {
+    pthread_mutex_lock(&viewer->lock);
+    viewer->renderings = starts ? viewer->renderings + 1 : viewer->renderings - 1;
+    pthread_cond_signal(&viewer->rendered);
+    pthread_mutex_unlock(&viewer->lock);
+}
+
+static void *render(void *argument) {
+    mr_rendering *r = argument;
+    const moraine_picture *picture = r->picture;
+    mr_viewer *viewer = picture->model->viewer;
+    const mr_extent extent = {MR_TOKEN_SIDE * picture->info.columns, MR_TOKEN_SIDE * picture->info.rows};
+    pthread_mutex_lock(&viewer->rendering);
+    mr_work_begin((mr_supervisor){.user = r, .proceed = is_wanted});
+    if (is_wanted(r))
+        mr_picture_render(&picture->file, extent, r->rgb, &r->outcome);
+    mr_work_end();
+    pthread_mutex_unlock(&viewer->rendering);
+    atomic_store(&r->done, true);
+    mr_rendering_free(r);
+    count_rendering(viewer, false);
+    return NULL;
+}
+
+moraine_status mr_rendering_start(const moraine_picture *picture, mr_rendering **rendering,
+                                  moraine_error *error) {
+    const size_t tokens = (size_t)picture->info.rows * picture->info.columns;
+    mr_rendering *made = calloc(1, sizeof *made + tokens * MR_TOKEN_RGB_BYTES);
+    if (!made)
+        return mr_fail_memory(error, "a picture");
+    made->picture = mr_picture_hold(picture);
+    atomic_init(&made->holders, 2);
+    count_rendering(picture->model->viewer, true);
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, render, made) != 0) {
+        count_rendering(picture->model->viewer, false);
+        moraine_picture_free(made->picture);
+        free(made);
+        return mr_fail_memory(error, "the thread that decodes a picture");
+    }
+    pthread_detach(thread);
+    *rendering = made;
+    return MORAINE_OK;
+}
+
+bool mr_rendering_is_done(const mr_rendering *rendering) {
+    return atomic_load(&rendering->done);
+}
+
+moraine_status mr_rendering_pixels(const mr_rendering *rendering, const uint8_t **rgb, moraine_error *error) {
+    *rgb = rendering->rgb;
+    const moraine_error *outcome = &rendering->outcome;
+    return outcome->status == MORAINE_OK ? MORAINE_OK
+                                         : mr_fail(error, outcome->status, "%s", outcome->message);
 }
 
 /* ---- Their tokens ---- */

@@ -2,11 +2,12 @@
 #ifndef MR_ENGINE_PICTURE_H
 #define MR_ENGINE_PICTURE_H
 
+#include "backend/vision.h"
 #include "picture/picture.h"
 
 #include <stdatomic.h>
 
-enum { MR_PICTURE_KEY_WORDS = 8 };
+enum { MR_PICTURE_KEY_WORDS = 8, MR_TOKEN_RGB_BYTES = 3 * MR_TOKEN_SIDE * MR_TOKEN_SIDE };
 
 /* It keeps the file, not the pixels: those are needed only if no remembered conversation has it. */
 struct moraine_picture {
@@ -20,6 +21,7 @@ struct moraine_picture {
 
 typedef struct mr_viewer mr_viewer;
 
+/* Waits for the threads of cancelled renderings to end. */
 void mr_viewer_free(mr_viewer *viewer);
 
 /* Until moraine_picture_free. */
@@ -30,5 +32,16 @@ bool mr_picture_find(const moraine_picture *picture, const moraine_token *tokens
 /* Replaces its tokens by negative ids that spell its key, so that whatever compares tokens compares pictures
  * too. Conversations on disk have these ids. */
 void mr_picture_stamp(const moraine_picture *picture, moraine_token *tokens);
+
+/* A picture that is decoded and resized on a thread of its own. No call waits for that. */
+typedef struct mr_rendering mr_rendering;
+
+moraine_status mr_rendering_start(const moraine_picture *picture, mr_rendering **rendering,
+                                  moraine_error *error);
+bool mr_rendering_is_done(const mr_rendering *rendering);
+/* Once it is done. They last until mr_rendering_free. */
+moraine_status mr_rendering_pixels(const mr_rendering *rendering, const uint8_t **rgb, moraine_error *error);
+/* Cancels it, unless it is done. */
+void mr_rendering_free(mr_rendering *rendering);
 
 #endif

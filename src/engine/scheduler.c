@@ -2,7 +2,11 @@
  *
  * Age decides who gets memory. A job that grows parks younger ones if it must, and never an older one, so the
  * oldest always gets on. */
+#include "base/os_process.h"
 #include "engine/job.h"
+#include "engine/suspension.h"
+
+#define NAP_SECONDS 1e-3 /* of a step in which all jobs wait for other threads */
 
 /* ---- Lanes ---- */
 
@@ -87,8 +91,12 @@ static bool make_room(moraine_job *job, uint32_t tokens) {
     return true;
 }
 
+void mr_job_suspend(moraine_job *job, bool suspended) {
+    job->suspended = suspended;
+}
+
 static bool is_ready(const moraine_job *job) {
-    return job->lane && !job->lane->spoilt && !job->ending;
+    return job->lane && !job->lane->spoilt && !job->ending && !job->suspended;
 }
 
 static bool has_pictures_left(const moraine_job *job) {
@@ -149,11 +157,28 @@ static bool read_chunk(moraine_job *job, bool answers_wait, bool overtakes) {
     return true;
 }
 
-/* Returns whether a prompt took this step. Only the oldest of those with pictures left is read, which bounds
- * their memory. */
+/* Of the jobs with pictures left only one is read, which bounds their memory. NULL if there are none. */
+static moraine_job *choose_picture_job(moraine_engine *engine) {
+    moraine_job *oldest = NULL, *overtaker = NULL;
+    for (moraine_job *job = engine->jobs; job; job = job->next) {
+        if (!is_ready(job) || !has_pictures_left(job))
+            continue;
+        if (!oldest)
+            oldest = job;
+        else if (!overtaker && mr_gallery_overtakes(&job->gallery, job->lane->track.count, &oldest->gallery,
+                                                    oldest->lane->track.count))
+            overtaker = job;
+        else
+            mr_gallery_drop(&job->gallery, UINT32_MAX);
+    }
+    return overtaker ? overtaker : oldest;
+}
+
+/* Returns whether a prompt took this step. */
 static bool read_prompt(moraine_engine *engine) {
     moraine_job *oldest = NULL, *shortest = NULL;
-    bool answers_wait = false, pictures_taken = false;
+    const moraine_job *picture_job = choose_picture_job(engine);
+    bool answers_wait = false;
     for (moraine_job *job = engine->jobs; job; job = job->next) {
         if (!is_ready(job))
             continue;
@@ -161,11 +186,8 @@ static bool read_prompt(moraine_engine *engine) {
             answers_wait = true;
             continue;
         }
-        if (has_pictures_left(job) && pictures_taken) {
-            mr_gallery_drop(&job->gallery, UINT32_MAX);
+        if (has_pictures_left(job) && (job != picture_job || mr_gallery_is_decoding(&job->gallery)))
             continue;
-        }
-        pictures_taken |= has_pictures_left(job);
         oldest = oldest ? oldest : job;
         shortest = shortest && mr_job_left(shortest) <= mr_job_left(job) ? shortest : job;
     }
@@ -179,7 +201,8 @@ static bool read_prompt(moraine_engine *engine) {
 
 /* ---- Answers ---- */
 
-static void decode(moraine_engine *engine) {
+/* Returns whether there was a pass to run. */
+static bool decode(moraine_engine *engine) {
     const moraine_plan *plan = &engine->plan;
     mr_part parts[MR_DECODE_ROWS];
     uint32_t count = 0;
@@ -189,7 +212,7 @@ static void decode(moraine_engine *engine) {
             parts[count++] = (mr_part){.job = job};
     if (count == 0) {
         engine->pace.owed = 0;
-        return;
+        return false;
     }
     uint32_t rows = count;
     bool only_answers = true;
@@ -204,7 +227,7 @@ static void decode(moraine_engine *engine) {
     mr_drafts_make(engine, parts, count);
     const double drafted = mr_seconds();
     if (!mr_pass_run(engine, parts, count))
-        return;
+        return true;
     const double end = mr_seconds();
     for (const mr_part *part = parts; part < parts + count; part++) {
         mr_drafts_score(engine, part);
@@ -213,6 +236,14 @@ static void decode(moraine_engine *engine) {
     if (only_answers)
         mr_tuner_pass_ran(&engine->tuner, rows, end - drafted);
     mr_pace_decode_ran(&engine->pace, end - start);
+    return true;
+}
+
+static bool waits_for_a_thread(const moraine_engine *engine) {
+    for (const moraine_job *job = engine->jobs; job; job = job->next)
+        if (job->suspended || mr_gallery_is_decoding(&job->gallery))
+            return true;
+    return false;
 }
 
 bool moraine_engine_step(moraine_engine *engine) {
@@ -222,8 +253,8 @@ bool moraine_engine_step(moraine_engine *engine) {
     if (!engine->jobs)
         return false;
     admit(engine);
-    if (!read_prompt(engine))
-        decode(engine);
+    if (!read_prompt(engine) && !decode(engine) && waits_for_a_thread(engine))
+        mr_sleep(NAP_SECONDS);
     for (moraine_job *job = engine->jobs, *next; job; job = next) {
         next = job->next;
         if (job->ending)

@@ -2,10 +2,11 @@
 
 #include "base/hash.h"
 #include "base/numbers.h"
+#include "base/work.h"
 
 #include <stdlib.h>
 
-enum { MAX_MERGES = 1 << 26, BATCH = MR_FIND_BATCH / 3, OVERLAP_TOKENS = 4 };
+enum { MAX_MERGES = 1 << 26, BATCH = MR_FIND_BATCH / 3, OVERLAP_TOKENS = 4, BYTE_STEPS = 6 };
 
 /* ---- The table ---- */
 
@@ -197,6 +198,8 @@ moraine_status mr_merges_encode(const mr_merges *merges, const mr_vocabulary *vo
         size_t kept = tokens->count, start = done;
         while (kept > first && tokens->count - kept < overlap)
             start -= mr_vocabulary_text(vocabulary, tokens->ids[--kept]).length;
+        if (!mr_work_step(BYTE_STEPS * (end - start + 1)))
+            return mr_fail_cancelled(error);
         MR_TRY(merge_window(merges, vocabulary, (mr_text){piece.data + start, end - start}, scratch, error));
         if (kept > first && scratch->symbols[0].token != tokens->ids[kept]) {
             overlap *= 2;

@@ -2,10 +2,12 @@
  * quadratic in the length of a run of marks. */
 #include "format/nfc.h"
 
+#include "base/work.h"
+
 #include <stdlib.h>
 #include <utf8proc.h>
 
-enum { MAX_DECOMPOSITION = 4, SHORT_RUN = 16 };
+enum { MAX_DECOMPOSITION = 4, SHORT_RUN = 16, SMALL_BYTES = 1 << 16 };
 
 static int combining_class(int32_t code) {
     return code < 0x300 ? 0 : utf8proc_get_property(code)->combining_class;
@@ -36,7 +38,7 @@ static void sort_marks(int32_t *marks, size_t count, int32_t *spare) {
 /* With `codes` NULL it only counts. */
 static size_t decompose(mr_text text, int32_t *codes) {
     size_t count = 0;
-    while (text.length) {
+    while (text.length && mr_work_step(2)) {
         int32_t code, parts[MAX_DECOMPOSITION];
         text = mr_text_skip(text, mr_utf8_next(text, &code));
         count += (size_t)utf8proc_decompose_char(code, codes ? codes + count : parts, MAX_DECOMPOSITION,
@@ -47,10 +49,12 @@ static size_t decompose(mr_text text, int32_t *codes) {
 
 static bool append_normalised(mr_buffer *out, mr_text text) {
     size_t count = decompose(text, NULL);
-    int32_t *codes = calloc(count + MAX_DECOMPOSITION, 2 * sizeof *codes);
-    if (!codes)
+    const size_t room = (count + MAX_DECOMPOSITION) * 2 * sizeof(int32_t);
+    int32_t *codes = room <= SMALL_BYTES || mr_work_reserve(room) ? calloc(room, 1) : NULL;
+    if (!codes || decompose(text, codes) != count || !mr_work_step(count)) {
+        free(codes);
         return false;
-    decompose(text, codes);
+    }
     for (size_t start = 0, end = 0; start < count; start = ++end) {
         while (end < count && combining_class(codes[end]))
             end++;
@@ -61,6 +65,8 @@ static bool append_normalised(mr_buffer *out, mr_text text) {
     if (bytes >= 0)
         mr_buffer_append(out, (mr_text){(const char *)codes, (size_t)bytes});
     free(codes);
+    if (room > SMALL_BYTES)
+        mr_work_release(room);
     return bytes >= 0;
 }
 
@@ -74,6 +80,8 @@ moraine_status mr_nfc_append(mr_buffer *out, mr_text text, moraine_error *error)
     size_t written = 0, segment = 0;
     bool may_change = false; /* the segment that is open */
     for (size_t at = 0, size = 1; at <= text.length; at += size) {
+        if (at % 1024 < size && !mr_work_step(512))
+            return mr_fail_cancelled(error);
         int32_t code = 0;
         size = at < text.length ? mr_utf8_next(mr_text_skip(text, at), &code) : 1;
         if (!starts_segment(code)) {

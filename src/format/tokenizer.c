@@ -3,6 +3,7 @@
 #include "format/tokenizer.h"
 
 #include "base/numbers.h"
+#include "base/work.h"
 #include "format/merges.h"
 #include "format/nfc.h"
 
@@ -199,6 +200,8 @@ static moraine_status encode(encoder *e, mr_text text, bool special) {
     for (size_t at = 0; at < text.length;) {
         if (e->tokens->count > e->most)
             return MORAINE_OK;
+        if (!mr_work_step(1))
+            return mr_fail_cancelled(e->error);
         mr_text rest = mr_text_skip(text, at);
         const mr_added_token *added = special ? mr_vocabulary_match_added(vocabulary, rest) : NULL;
         int32_t code;

@@ -1,11 +1,14 @@
 #include "model/forward.h"
 
+#include "base/work.h"
+
 static void run_model(mr_backend *backend) {
     const mr_backend_ops *op = backend->ops;
     const mr_weights *weights = backend->weights;
 
     op->embed(backend); /* R: [rows][streams][width] */
     for (uint32_t layer = 0; layer < weights->dims.layers; layer++) {
+        mr_work_step(MR_WORK_INTERVAL); /* shows a server that a long pass is alive */
         if (layer == weights->dims.ngram_layer)
             op->ngram(backend);
 

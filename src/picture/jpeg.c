@@ -1,3 +1,4 @@
+#include "base/numbers.h"
 #include "picture/format.h"
 
 #include <setjmp.h>
@@ -41,15 +42,18 @@ static const uint8_t *next_marker(const uint8_t *at, const uint8_t *end) {
 
 static moraine_status inspect(mr_picture_file *file, moraine_error *error) {
     const uint8_t *at = file->bytes, *end = at + file->size;
-    uint32_t scans = 0;
+    uint32_t scans = 0, components = 0;
+    bool progressive = false;
     while ((at = next_marker(at, end)) && *at != END) {
         const uint8_t marker = *at++;
         const size_t length = end - at < 2 ? 0 : mr_read_number(at, 2, true);
         if (length < 2 || length > (size_t)(end - at))
             return mr_fail_damaged(error, file, MR_CUT_SHORT);
-        if (is_frame(marker) && length >= 7 && !file->width) {
+        if (is_frame(marker) && length >= 8 && !file->width) {
             file->height = mr_read_number(at + 3, 2, true);
             file->width = mr_read_number(at + 5, 2, true);
+            components = MR_MIN(at[7], 4);
+            progressive = marker % 4 == 2;
         }
         if (marker == EXIF)
             mr_read_exif(file, at + 2, length - 2);
@@ -62,17 +66,25 @@ static moraine_status inspect(mr_picture_file *file, moraine_error *error) {
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "the JPEG picture has %u scans, and at most %d are read: save it again", scans,
                        MOST_SCANS);
+    file->decoder_bytes = progressive || scans > 1 ? components * sizeof(JCOEF) : 0;
     return MORAINE_OK;
 }
 
 typedef struct decoder {
     struct jpeg_decompress_struct jpeg;
     struct jpeg_error_mgr errors;
+    struct jpeg_progress_mgr progress;
     jmp_buf failure;
 } decoder;
 
 static void give_up(j_common_ptr jpeg) {
     longjmp(((decoder *)jpeg)->failure, 1);
+}
+
+/* Called for each row, and in each scan of a progressive file for each row of blocks. */
+static void on_progress(j_common_ptr jpeg) {
+    if (!mr_work_step(((decoder *)jpeg)->jpeg.image_width / 2 + 1))
+        give_up(jpeg);
 }
 
 /* The library only warns of lost pixels, and fills them with grey. */
@@ -94,8 +106,10 @@ static void print_inks(uint8_t *row, size_t width, bool inverted) {
     }
 }
 
-static void read_pixels(struct jpeg_decompress_struct *jpeg, const mr_picture_file *file, uint8_t *rgba) {
+static void read_pixels(decoder *d, const mr_picture_file *file, uint8_t *rgba, size_t stride) {
+    struct jpeg_decompress_struct *jpeg = &d->jpeg;
     jpeg_create_decompress(jpeg);
+    jpeg->progress = &d->progress;
     jpeg_mem_src(jpeg, file->bytes, (unsigned long)file->size);
     jpeg_read_header(jpeg, TRUE);
     if (jpeg->image_width != file->width || jpeg->image_height != file->height)
@@ -104,27 +118,28 @@ static void read_pixels(struct jpeg_decompress_struct *jpeg, const mr_picture_fi
     jpeg->out_color_space = inks ? JCS_CMYK : JCS_EXT_RGBA;
     jpeg_start_decompress(jpeg);
     while (jpeg->output_scanline < file->height) {
-        uint8_t *row = rgba + (size_t)4 * file->width * jpeg->output_scanline;
+        uint8_t *row = rgba + stride * jpeg->output_scanline;
         jpeg_read_scanlines(jpeg, &row, 1);
         if (inks)
             print_inks(row, file->width, jpeg->saw_Adobe_marker);
     }
 }
 
-static bool run(decoder *d, const mr_picture_file *file, uint8_t *rgba) {
+static bool run(decoder *d, const mr_picture_file *file, uint8_t *rgba, size_t stride) {
     if (setjmp(d->failure))
         return false;
-    read_pixels(&d->jpeg, file, rgba);
+    read_pixels(d, file, rgba, stride);
     return true;
 }
 
-static moraine_status decode(const mr_picture_file *file, uint8_t *rgba, moraine_error *error) {
-    decoder d = {0};
+static moraine_status decode(const mr_picture_file *file, uint8_t *rgba, size_t stride,
+                             moraine_error *error) {
+    decoder d = {.progress.progress_monitor = on_progress};
     d.jpeg.err = jpeg_std_error(&d.errors);
     d.errors.error_exit = give_up;
     d.errors.emit_message = on_message;
     moraine_status status = MORAINE_OK;
-    if (!run(&d, file, rgba)) {
+    if (!run(&d, file, rgba, stride)) {
         char cause[JMSG_LENGTH_MAX];
         d.errors.format_message((j_common_ptr)&d.jpeg, cause);
         status = d.errors.msg_code == JERR_OUT_OF_MEMORY ? mr_fail_memory(error, "a picture")
@@ -134,4 +149,4 @@ static moraine_status decode(const mr_picture_file *file, uint8_t *rgba, moraine
     return status;
 }
 
-const mr_picture_format mr_jpeg_format = {"JPEG", recognises, inspect, decode};
+const mr_picture_format mr_jpeg_format = {"JPEG", recognises, inspect, decode, .by_rows = true};

@@ -33,20 +33,28 @@ moraine_status mr_picture_inspect(const uint8_t *bytes, size_t size, mr_picture_
     return MORAINE_OK;
 }
 
-/* Free `*rgba` after a failure too. */
-static moraine_status decode(const mr_picture_file *file, uint8_t **rgba, moraine_error *error) {
-    *rgba = calloc((size_t)file->width * file->height, 4);
+/* Free `*rgba` after a failure too. With a `stride` of 0 it is one row. */
+static moraine_status decode(const mr_picture_file *file, size_t stride, uint8_t **rgba,
+                             moraine_error *error) {
+    *rgba = calloc(stride ? file->height : 1, (size_t)4 * file->width);
     if (!*rgba)
         return mr_fail_memory(error, "a picture");
     errno = 0; /* not every library tells a lack of RAM from damage */
-    const moraine_status status = file->format->decode(file, *rgba, error);
-    return status != MORAINE_OK && errno == ENOMEM ? mr_fail_memory(error, "a picture") : status;
+    const moraine_status status = file->format->decode(file, *rgba, stride, error);
+    if (status != MORAINE_OK && errno == ENOMEM)
+        return mr_fail_memory(error, "a picture");
+    return mr_work_step(0) ? status : mr_fail_cancelled(error);
 }
 
 moraine_status mr_picture_try(const mr_picture_file *file, moraine_error *error) {
+    const size_t stride = file->format->by_rows ? 0 : (size_t)4 * file->width;
+    const size_t bytes = (stride + (size_t)file->decoder_bytes * file->width) * file->height;
+    if (!mr_work_reserve(bytes))
+        return mr_fail_cancelled(error);
     uint8_t *rgba;
-    moraine_status status = decode(file, &rgba, error);
+    moraine_status status = decode(file, stride, &rgba, error);
     free(rgba);
+    mr_work_release(bytes);
     return status;
 }
 
@@ -81,14 +89,14 @@ moraine_status mr_picture_render(const mr_picture_file *file, mr_extent extent, 
                                  moraine_error *error) {
     const mr_extent stored = transposed(file, extent);
     uint8_t *rgba, *resized = NULL;
-    moraine_status status = decode(file, &rgba, error);
+    moraine_status status = decode(file, (size_t)4 * file->width, &rgba, error);
     if (status == MORAINE_OK) {
         lay_on_white(rgba, (size_t)file->width * file->height);
         resized = mr_resize(rgba, (mr_extent){file->width, file->height}, stored);
         if (resized)
             set_upright(resized, stored, file->orientation, rgb);
         else
-            status = mr_fail_memory(error, "a picture");
+            status = mr_work_step(0) ? mr_fail_memory(error, "a picture") : mr_fail_cancelled(error);
     }
     free(rgba);
     free(resized);

@@ -16,6 +16,7 @@ typedef struct mr_picture_file {
     const struct mr_picture_format *format;
     uint32_t width, height; /* as stored */
     uint32_t orientation;   /* Exif's, from 1 to 8 */
+    uint32_t decoder_bytes; /* that the library takes for each pixel */
 } mr_picture_file;
 
 typedef struct mr_extent {
@@ -25,7 +26,8 @@ typedef struct mr_extent {
 /* Decodes and allocates nothing. Refuses other formats, a file that is cut short, and the sizes above. */
 moraine_status mr_picture_inspect(const uint8_t *bytes, size_t size, mr_picture_file *file,
                                   moraine_error *error);
-/* Finds damage within the compressed data, by decoding it. */
+/* Finds damage within the compressed data, by decoding it. This and mr_picture_render report to base/work.h.
+ */
 moraine_status mr_picture_try(const mr_picture_file *file, moraine_error *error);
 /* The size of the picture when it is upright. */
 mr_extent mr_picture_extent(const mr_picture_file *file);

@@ -31,7 +31,7 @@ static moraine_status inspect(mr_picture_file *file, moraine_error *error) {
 
 typedef struct decoder {
     const mr_picture_file *file;
-    size_t read;
+    size_t stride, read;
     char cause[CAUSE_BYTES];
 } decoder;
 
@@ -45,10 +45,16 @@ static void ignore(png_structp png, const char *warning) {
     (void)warning;
 }
 
+static void count_steps(png_structp png, size_t steps) {
+    if (!mr_work_step(steps))
+        png_error(png, "cancelled");
+}
+
 static void read_bytes(png_structp png, uint8_t *to, size_t count) {
     decoder *d = png_get_io_ptr(png);
     if (count > d->file->size - d->read)
         png_error(png, MR_CUT_SHORT);
+    count_steps(png, 4 * count); /* they may inflate to a thousand times as many, and to no row */
     memcpy(to, d->file->bytes + d->read, count);
     d->read += count;
 }
@@ -67,9 +73,12 @@ static void read_pixels(png_structp png, png_infop info, decoder *d, uint8_t *rg
     png_read_update_info(png, info);
     if (png_get_rowbytes(png, info) != row_bytes)
         png_error(png, "its rows have the wrong length");
-    for (int pass = 0; pass < passes; pass++)
-        for (size_t row = 0; row < d->file->height; row++)
-            png_read_row(png, rgba + row * row_bytes, NULL);
+    for (int pass = 0; pass < passes; pass++) {
+        for (size_t row = 0; row < d->file->height; row++) {
+            count_steps(png, d->file->width);
+            png_read_row(png, rgba + row * d->stride, NULL);
+        }
+    }
     png_read_end(png, NULL);
 }
 
@@ -80,8 +89,9 @@ static bool run(png_structp png, png_infop info, decoder *d, uint8_t *rgba) {
     return true;
 }
 
-static moraine_status decode(const mr_picture_file *file, uint8_t *rgba, moraine_error *error) {
-    decoder d = {.file = file};
+static moraine_status decode(const mr_picture_file *file, uint8_t *rgba, size_t stride,
+                             moraine_error *error) {
+    decoder d = {.file = file, .stride = stride};
     png_structp png = png_create_read_struct(PNG_LIBPNG_VER_STRING, &d, give_up, ignore);
     png_infop info = png_create_info_struct(png);
     moraine_status status = !info                      ? mr_fail_memory(error, "a picture")
@@ -91,4 +101,4 @@ static moraine_status decode(const mr_picture_file *file, uint8_t *rgba, moraine
     return status;
 }
 
-const mr_picture_format mr_png_format = {"PNG", recognises, inspect, decode};
+const mr_picture_format mr_png_format = {"PNG", recognises, inspect, decode, .by_rows = true};

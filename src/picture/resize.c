@@ -1,6 +1,7 @@
 #include "picture/resize.h"
 
 #include "base/numbers.h"
+#include "base/work.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -62,11 +63,11 @@ uint8_t *mr_resize(const uint8_t *pixels, mr_extent from, mr_extent to) {
     uint8_t *between = calloc(from.height, row_bytes), *out = NULL;
     if (between && make_filter(&across, from.width, to.width) && make_filter(&down, from.height, to.height))
         out = calloc(to.height, row_bytes);
-    for (size_t y = 0; out && y < from.height; y++)
+    for (size_t y = 0; out && y < from.height && mr_work_step(from.width); y++)
         for (size_t x = 0; x < to.width; x++)
             apply(&across, x, pixels + y * CHANNELS * from.width, CHANNELS, CHANNELS,
                   between + y * row_bytes + CHANNELS * x);
-    for (size_t y = 0; out && y < to.height; y++)
+    for (size_t y = 0; out && y < to.height && mr_work_step(to.width); y++)
         for (size_t at = 0; at < row_bytes; at += RUN)
             apply(&down, y, between + at, row_bytes, MR_MIN(RUN, row_bytes - at), out + y * row_bytes + at);
     free(between);
@@ -74,5 +75,8 @@ uint8_t *mr_resize(const uint8_t *pixels, mr_extent from, mr_extent to) {
     free(across.weights);
     free(down.firsts);
     free(down.weights);
-    return out;
+    if (mr_work_step(0))
+        return out;
+    free(out);
+    return NULL;
 }

@@ -1,9 +1,11 @@
+#include "base/numbers.h"
 #include "picture/format.h"
 
 #include <string.h>
 #include <webp/decode.h>
 
 enum { HEADER_BYTES = 12, FRAME_BYTES = 8 /* a chunk's type and length */ };
+enum { LOSSY = 1, PIECES = 256, LEAST_PIECE = 4096 };
 
 static bool recognises(const uint8_t *bytes, size_t size) {
     return size >= HEADER_BYTES && !memcmp(bytes, "RIFF", 4) && !memcmp(bytes + 8, "WEBP", 4);
@@ -30,14 +32,26 @@ static moraine_status inspect(mr_picture_file *file, moraine_error *error) {
                        "the WebP picture is animated: save one frame of it");
     file->width = (uint32_t)features.width;
     file->height = (uint32_t)features.height;
+    file->decoder_bytes = features.format != LOSSY ? 4 : features.has_alpha ? 5 : 0;
     return MORAINE_OK;
 }
 
-static moraine_status decode(const mr_picture_file *file, uint8_t *rgba, moraine_error *error) {
-    const size_t row_bytes = (size_t)4 * file->width;
-    if (!WebPDecodeRGBAInto(file->bytes, file->size, rgba, row_bytes * file->height, (int)row_bytes))
-        return mr_fail_damaged(error, file, "its compressed data is wrong");
-    return MORAINE_OK;
+/* The library has no callback, so it gets the file in pieces. */
+static moraine_status decode(const mr_picture_file *file, uint8_t *rgba, size_t stride,
+                             moraine_error *error) {
+    WebPIDecoder *decoder = WebPINewRGB(MODE_RGBA, rgba, stride * file->height, (int)stride);
+    if (!decoder)
+        return mr_fail_memory(error, "a picture");
+    const size_t piece = MR_MAX(file->size / PIECES, (size_t)LEAST_PIECE);
+    const size_t steps = (size_t)file->width * file->height / mr_divide_up(file->size, piece);
+    VP8StatusCode status = VP8_STATUS_SUSPENDED;
+    for (size_t given = 0; status == VP8_STATUS_SUSPENDED && given < file->size && mr_work_step(steps);) {
+        given = MR_MIN(given + piece, file->size);
+        status = WebPIUpdate(decoder, file->bytes, given);
+    }
+    WebPIDelete(decoder);
+    return status == VP8_STATUS_OK ? MORAINE_OK
+                                   : mr_fail_damaged(error, file, "its compressed data is wrong");
 }
 
-const mr_picture_format mr_webp_format = {"WebP", recognises, inspect, decode};
+const mr_picture_format mr_webp_format = {"WebP", recognises, inspect, decode, .by_rows = false};

@@ -14,9 +14,14 @@ void mr_handle_health(mr_visit *visit) {
     const mr_server_setup *setup = &visit->server->setup;
     mr_view view;
     mr_monitor_view(&visit->server->monitor, &view);
-    visit->status = view.state == MR_STATE_READY ? 200 : 503;
+    moraine_error cause;
+    const char *trouble = mr_health_check(&visit->server->health, &cause);
+    visit->status = view.state == MR_STATE_READY && !trouble ? 200 : 503;
     MR_PUT(&visit->out, "{'status':?,'service':'moraine','model':?,'loaded':?,'images':?,'api_key':?",
-           names[view.state], setup->model_name, view.loaded, sees(setup), (bool)setup->api_key);
+           trouble ? trouble : names[view.state], setup->model_name, view.loaded, sees(setup),
+           (bool)setup->api_key);
+    if (trouble && !setup->api_key) /* this route needs no key, and the cause may name a file */
+        MR_PUT(&visit->out, ",'error':?", (const char *)cause.message);
     if (view.loaded)
         MR_PUT(&visit->out, ",'max_context':?", view.plan.max_context);
     else

@@ -1,42 +1,70 @@
 #include "server/allowance.h"
 
 #include "base/numbers.h"
-#include "base/os_process.h"
+#include "base/os.h"
 
 #define ALLOWANCE (512 * MR_MIB)
-#define MOST_SHARE (384 * MR_MIB) /* so that any request fits by itself, and small ones beside it */
-#define WORTH_TRIMMING (32 * MR_MIB)
+#define SMALL_SHARE MR_MIB           /* is never refused: the limit on connections bounds their sum */
+#define MEDIUM_SHARE (16 * MR_MIB)   /* a conversation that fills the context */
+#define MEDIUM_RESERVE (64 * MR_MIB) /* which larger shares leave free */
+#define MOST_SHARE (384 * MR_MIB)    /* so that any request fits by itself */
+#define GRAIN (SMALL_SHARE / 16)
 
-/* Text is in the body, its tree, a message, the prompt and the tokenizer. The rest is json-c's nodes, which a
- * tool has twice. */
-enum { COPIES = 5, OBJECT_BYTES = 2048, ARRAY_BYTES = 384, VALUE_BYTES = 96 };
-
-/* Marks inside strings count too, since a call's arguments are JSON in a string. */
-size_t mr_allowance_weigh(mr_text piece) {
-    size_t bytes = COPIES * piece.length;
-    for (size_t i = 0; i < piece.length; i++) {
-        const char c = piece.data[i];
-        bytes += c == '{' ? OBJECT_BYTES : c == '[' ? ARRAY_BYTES : c == ',' ? VALUE_BYTES : 0;
+/* `lack` bytes are missing for a share of `wanted`. No request gives way unless that can make the room. */
+static mr_grant make_room(mr_connections *all, const mr_connection *asker, size_t wanted, size_t lack) {
+    const double now = mr_seconds();
+    size_t leaving = 0, passing = 0;
+    mr_connection *largest = NULL;
+    for (mr_connection *c = all->first; c; c = c->next) {
+        if (c == asker || c->share <= SMALL_SHARE || c->activity == MR_ACTIVITY_ANSWERING)
+            continue;
+        const bool waits_for_client = c->activity != MR_ACTIVITY_PREPARING && !c->lacks_ram;
+        const bool must_yield =
+            now - c->since >= MR_SLOW_SECONDS && (waits_for_client || wanted <= MEDIUM_SHARE);
+        if (c->giving_way)
+            leaving += c->share;
+        else if (must_yield || !c->lacks_ram) /* two never wait for each other */
+            passing += c->share;
+        if (must_yield && !c->giving_way && (!largest || c->share > largest->share))
+            largest = c;
     }
-    return bytes;
+    if (leaving + passing < lack)
+        return MR_GRANT_REFUSED;
+    if (largest && leaving < lack) {
+        mr_log_add_rarely(all->log, &all->ram_told,
+                          "the RAM for requests is used up: a slow one that holds %zu MiB gives way",
+                          (size_t)(largest->share / MR_MIB));
+        mr_connection_give_way(largest);
+    }
+    return MR_GRANT_LATER;
 }
 
-bool mr_allowance_take(mr_allowance *allowance, size_t *share, size_t bytes, mr_fault *fault) {
-    bytes = MR_MIN(bytes, MOST_SHARE - *share);
-    for (size_t taken = allowance->taken; taken + bytes <= ALLOWANCE;) {
-        if (atomic_compare_exchange_weak(&allowance->taken, &taken, taken + bytes)) {
-            *share += bytes;
-            return true;
-        }
+mr_grant mr_allowance_ask(mr_connections *all, mr_connection *connection, size_t bytes, bool can_wait) {
+    const size_t wanted = mr_round_up(MR_MIN(bytes, MOST_SHARE), GRAIN);
+    if (wanted <= connection->share)
+        return MR_GRANT_GIVEN;
+    const size_t ceiling = wanted <= MEDIUM_SHARE ? ALLOWANCE : ALLOWANCE - MEDIUM_RESERVE;
+    pthread_mutex_lock(&all->lock);
+    const size_t sum = all->shares - connection->share + wanted;
+    const mr_grant grant = wanted <= SMALL_SHARE || sum <= ceiling ? MR_GRANT_GIVEN
+                           : can_wait ? make_room(all, connection, wanted, sum - ceiling)
+                                      : MR_GRANT_REFUSED;
+    if (grant == MR_GRANT_GIVEN) {
+        all->shares = sum;
+        connection->share = wanted;
     }
-    mr_fault_set(fault, 429, "bodies_too_large", "too many large requests at once: try again shortly");
-    return false;
+    if (connection->lacks_ram && grant != MR_GRANT_LATER) /* it has either given way, or need not */
+        connection->giving_way = false;
+    connection->lacks_ram = grant == MR_GRANT_LATER;
+    pthread_mutex_unlock(&all->lock);
+    return grant;
 }
 
-void mr_allowance_give_back(mr_allowance *allowance, size_t *share, size_t kept) {
-    kept = MR_MIN(kept, *share);
-    if (*share - kept >= WORTH_TRIMMING) /* or each thread's heap would keep the most that it ever held */
-        mr_process_trim_heap();
-    atomic_fetch_sub(&allowance->taken, *share - kept);
-    *share = kept;
+void mr_allowance_give_back(mr_connections *all, mr_connection *connection, size_t kept) {
+    if (kept >= connection->share)
+        return;
+    pthread_mutex_lock(&all->lock);
+    all->shares -= connection->share - kept;
+    connection->share = kept;
+    pthread_mutex_unlock(&all->lock);
 }

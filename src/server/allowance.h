@@ -3,21 +3,18 @@
 #ifndef MR_SERVER_ALLOWANCE_H
 #define MR_SERVER_ALLOWANCE_H
 
-#include "base/text.h"
-#include "server/fault.h"
+#include "server/connections.h"
 
-#include <stdatomic.h>
+typedef enum mr_grant {
+    MR_GRANT_GIVEN,
+    MR_GRANT_LATER, /* others will finish or give way: ask again soon */
+    MR_GRANT_REFUSED,
+} mr_grant;
 
-/* Start from all zeros, as does a request's `share`. */
-typedef struct mr_allowance {
-    _Atomic size_t taken;
-} mr_allowance;
-
-/* What a piece of a body will take at the most, once it is parsed and rendered. */
-size_t mr_allowance_weigh(mr_text piece);
-/* Adds `bytes` to a request's share. If the others leave too little, it sets the fault and returns false. */
-bool mr_allowance_take(mr_allowance *allowance, size_t *share, size_t bytes, mr_fault *fault);
-/* All of a share but `kept` bytes. */
-void mr_allowance_give_back(mr_allowance *allowance, size_t *share, size_t kept);
+/* Raises the connection's share so that it covers `bytes` in all. Only its own thread changes a share. Unless
+ * the caller `can_wait`, the answer is never MR_GRANT_LATER. */
+mr_grant mr_allowance_ask(mr_connections *all, mr_connection *connection, size_t bytes, bool can_wait);
+/* All of its share but `kept` bytes. */
+void mr_allowance_give_back(mr_connections *all, mr_connection *connection, size_t kept);
 
 #endif

@@ -4,6 +4,7 @@
 #include "base/os.h"
 #include "server/parts.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -14,8 +15,11 @@
  * a hundred times a second, and a fast engine never has to wake it. */
 #define WRITE_GAP_SECONDS 0.01
 
+enum { DESCRIPTOR_TRIES = 8 };
+
 struct mr_exchange {
     mr_server *server;
+    mr_supervision *supervision;
     int socket;
     mr_fault fault;
     mr_query query;
@@ -52,19 +56,19 @@ static bool check_context(mr_exchange *x, size_t tokens, uint32_t context) {
     return !x->fault.status;
 }
 
-static bool make_turn(mr_exchange *x, const mr_turn_setup *turn, size_t *share) {
-    const bool may_compile = turn->rules.json || x->query.chat.tools;
+/* Idle connections may hold the file descriptor that a task needs. */
+static bool open_task(mr_exchange *x) {
     moraine_error error;
-    if (may_compile)
-        pthread_mutex_lock(&x->server->compiling);
-    const bool made = mr_fault_check(&x->fault, mr_turn_new(turn, &x->task.turn, &error), &error) &&
-                      mr_allowance_take(&x->server->allowance, share, mr_turn_bytes(x->task.turn), &x->fault);
-    if (may_compile)
-        pthread_mutex_unlock(&x->server->compiling);
-    return made;
+    moraine_status status = mr_task_open(&x->task, &error);
+    for (int tries = 0; status != MORAINE_OK && tries < DESCRIPTOR_TRIES; tries++) {
+        mr_connections_free_descriptor(&x->server->connections, strerror(errno));
+        status = mr_task_open(&x->task, &error);
+    }
+    x->task_open = status == MORAINE_OK;
+    return mr_fault_check(&x->fault, status, &error);
 }
 
-static bool prepare(mr_exchange *x, uint32_t context, size_t *share) {
+static bool prepare(mr_exchange *x, uint32_t context) {
     mr_server *server = x->server;
     mr_query *query = &x->query;
     moraine_error error;
@@ -86,7 +90,7 @@ static bool prepare(mr_exchange *x, uint32_t context, size_t *share) {
                           .handler = mr_task_on_event,
                           .user = task};
     turn.rules.max_tokens = (uint32_t)MR_MIN((size_t)query->max_tokens, context - tokens->count + 1);
-    if (!make_turn(x, &turn, share))
+    if (!mr_fault_check(&x->fault, mr_turn_new(&turn, &task->turn, &error), &error))
         return false;
 
     task->number = atomic_fetch_add(&server->requests, 1) + 1;
@@ -108,8 +112,8 @@ static bool prepare(mr_exchange *x, uint32_t context, size_t *share) {
     task->wants_scores = query->logprobs;
     task->rivals = (uint32_t)query->rivals;
     task->vocabulary = moraine_model_describe(server->setup.model)->vocabulary;
-    x->task_open = mr_fault_check(&x->fault, mr_task_open(task, &error), &error);
-    return x->task_open;
+    task->mask = mr_turn_allowed(task->turn);
+    return mr_supervision_answer(x->supervision) && open_task(x);
 }
 
 /* ---- The end ---- */
@@ -199,9 +203,10 @@ static void conclude(mr_exchange *x, mr_buffer *out) {
 }
 
 static void abandon(mr_exchange *x) {
+    mr_supervision_rest(x->supervision);
     mr_task_abandon(&x->task);
     record(x, MR_VERDICT_CANCELLED);
-    mr_fault_set(&x->fault, 499, NULL, "the request was cancelled, as its connection was closed");
+    mr_fault_hang_up(&x->fault);
 }
 
 /* ---- In between ---- */
@@ -216,6 +221,7 @@ static bool absorb(mr_exchange *x, mr_buffer *out) {
     }
     if (x->notes.failed || x->response.failed) {
         mr_fault_memory(&x->fault);
+        mr_supervision_rest(x->supervision);
         mr_task_abandon(&x->task);
         finished = true;
     }
@@ -231,6 +237,7 @@ bool mr_exchange_next(mr_exchange *exchange, mr_buffer *out) {
     if (x->query.stream && !x->begun)
         x->response.dialect->begin(&x->response, out);
     while (out->length == before && !out->failed) {
+        mr_supervision_rest(x->supervision);
         if (!mr_task_wait(&x->task, x->socket, x->pause_until, x->written_at + silence)) {
             abandon(x);
             return false;
@@ -271,12 +278,13 @@ void mr_handle_answer(mr_visit *visit) {
         return;
     }
     x->server = visit->server;
+    x->supervision = visit->supervision;
     x->socket = visit->socket;
     x->task.arrived = mr_seconds();
     x->response = (mr_response){.dialect = visit->dialect, .query = &x->query, .created = time(NULL)};
     mr_query_open(&x->query, &x->server->setup, visit->body, &x->fault);
     visit->dialect->read(&x->query);
-    x->under_way = mr_query_conclude(&x->query) && prepare(x, view.plan.max_context, &visit->share) &&
+    x->under_way = mr_query_conclude(&x->query) && prepare(x, view.plan.max_context) &&
                    mr_scheduler_submit(x->server->scheduler, &x->task, &x->fault);
     if (x->under_way && x->query.stream) {
         visit->stream = x;

@@ -46,6 +46,10 @@ void mr_fault_memory(mr_fault *fault) {
     mr_fault_check(fault, mr_fail_memory(&error, "this request"), &error);
 }
 
+void mr_fault_hang_up(mr_fault *fault) {
+    mr_fault_set(fault, 499, "cancelled", "the request was cancelled, as its connection was closed");
+}
+
 bool mr_fault_check(mr_fault *fault, moraine_status status, const moraine_error *error) {
     if (status == MORAINE_ERROR_ARGUMENT || status == MORAINE_ERROR_UNSUPPORTED)
         mr_fault_set(fault, 400, NULL, "%s", error->message);

@@ -15,6 +15,7 @@ typedef struct mr_fault {
 void mr_fault_set(mr_fault *fault, unsigned status, const char *code, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
 void mr_fault_memory(mr_fault *fault);
+void mr_fault_hang_up(mr_fault *fault);
 /* Records a failure of the library, if `status` is one. Returns whether all is still well. */
 bool mr_fault_check(mr_fault *fault, moraine_status status, const moraine_error *error);
 

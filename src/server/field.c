@@ -1,16 +1,21 @@
 #include "server/field.h"
 
+#include "base/work.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 
+enum { STRIDE = 4096, ITEM_STEPS = 20 };
 enum { MAX_OBJECTS = 250000 }; /* parsed, each takes most of a kilobyte */
 
 static bool is_too_intricate(mr_text body) {
     size_t objects = 0;
     bool quoted = false;
     for (size_t i = 0; i < body.length; i++) {
+        if (i % STRIDE < 2 && !mr_work_step(STRIDE / 16))
+            break;
         char c = body.data[i];
         if (c == '"')
             quoted = !quoted;
@@ -72,6 +77,7 @@ mr_field mr_field_member(const mr_field *object, const char *key) {
 }
 
 mr_field mr_field_item(const mr_field *list, size_t index) {
+    mr_work_step(ITEM_STEPS);
     return (mr_field){json_object_array_get_idx(list->value, index), list->fault, list, NULL, index};
 }
 

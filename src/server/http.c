@@ -4,6 +4,7 @@
 #include "base/os.h"
 #include "base/os_process.h"
 #include "base/socket.h"
+#include "base/work.h"
 #include "server/access.h"
 #include "server/listener.h"
 #include "server/page.h"
@@ -23,14 +24,15 @@
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 
 enum {
-    SPARE_CONNECTIONS = 256, /* beyond one for each place in the queue */
-    PATIENCE_SECONDS = 120,  /* with a client that neither sends nor reads */
+    PATIENCE_SECONDS = 120, /* with a client that neither sends nor reads */
     CONNECTION_BYTES = 128 << 10,
+    TEXT_COPIES = 4, /* beside the body: its tree, a message, the prompt and the tokenizer's */
 };
 
 struct mr_http {
     mr_server *server;
     struct MHD_Daemon *daemon;
+    mr_acceptor acceptor;
     _Atomic size_t requests; /* in progress */
 };
 
@@ -41,6 +43,8 @@ typedef struct request {
     mr_page_file file;
     bool preflight, body_unread;
     mr_buffer body;
+    size_t dropped; /* of the body, after a fault */
+    mr_supervision supervision;
     mr_visit visit;
     size_t sent; /* of the visit's `out`, in a stream */
     bool stream_ended;
@@ -56,7 +60,7 @@ static const char *header(const request *r, const char *name) {
 static void keep_only_reply(mr_visit *visit) {
     mr_exchange_free(visit->stream);
     visit->stream = NULL;
-    mr_allowance_give_back(&visit->server->allowance, &visit->share, visit->out.length);
+    mr_supervision_keep(visit->supervision, visit->out.length);
 }
 
 static ssize_t read_stream(void *user, uint64_t position, char *bytes, size_t room) {
@@ -65,7 +69,9 @@ static ssize_t read_stream(void *user, uint64_t position, char *bytes, size_t ro
     mr_buffer *out = &r->visit.out;
     if (r->sent == out->length && !r->stream_ended) {
         r->sent = out->length = 0;
+        mr_supervision_answer(&r->supervision);
         r->stream_ended = !mr_exchange_next(r->visit.stream, out);
+        mr_supervision_end(&r->supervision);
         if (r->stream_ended)
             keep_only_reply(&r->visit);
     }
@@ -187,19 +193,22 @@ static void screen(request *r, const char *path, const char *method) {
 
 static void drop_body(request *r) {
     mr_buffer_free(&r->body);
-    mr_allowance_give_back(&r->visit.server->allowance, &r->visit.share, 0);
+    mr_supervision_keep(&r->supervision, 0);
 }
 
 /* No reply can be sent in the middle of a body, so after a fault the rest is dropped. */
 static void receive(request *r, mr_text bytes) {
     mr_fault *fault = &r->visit.fault;
-    if (fault->status)
+    if (fault->status) {
+        r->dropped += bytes.length;
         return;
+    }
     if (r->body.length + bytes.length > MAX_BODY)
         refuse_size(r);
-    else if (mr_allowance_take(&r->visit.server->allowance, &r->visit.share, mr_allowance_weigh(bytes),
-                               fault))
+    else if (mr_supervision_reserve(&r->supervision, bytes.length))
         mr_buffer_append(&r->body, bytes);
+    else
+        *fault = r->supervision.fault;
     if (r->body.failed)
         mr_fault_memory(fault);
     if (fault->status)
@@ -211,7 +220,12 @@ static void handle(request *r) {
     visit->body = mr_buffer_text(&r->body);
     if (r->route) {
         MHD_set_connection_option(r->connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U); /* it waits for us */
-        r->route->handler(visit);
+        mr_supervision_prepare(&r->supervision);
+        if (mr_work_reserve(TEXT_COPIES * visit->body.length))
+            r->route->handler(visit);
+        mr_supervision_end(&r->supervision);
+        if (r->supervision.fault.status)
+            visit->fault = r->supervision.fault;
         MHD_set_connection_option(r->connection, MHD_CONNECTION_OPTION_TIMEOUT, (unsigned)PATIENCE_SECONDS);
     } else if (r->preflight) {
         visit->status = 204;
@@ -233,20 +247,26 @@ static enum MHD_Result on_request(void *user, struct MHD_Connection *connection,
     if (r && *size) {
         receive(r, (mr_text){bytes, *size});
         *size = 0;
-        return MHD_YES;
+        return r->dropped > MAX_BODY ? MHD_NO : MHD_YES; /* a body in chunks need never end */
     }
     if (r) {
         if (!r->visit.fault.status)
             handle(r);
         return send_reply(r);
     }
-    if (!(*state = r = calloc(1, sizeof *r)))
+    mr_connection *own =
+        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+    if (!own || !(*state = r = calloc(1, sizeof *r)))
         return MHD_NO;
     r->http = user;
     r->connection = connection;
     atomic_fetch_add(&r->http->requests, 1);
     r->visit.server = r->http->server;
-    r->visit.socket = (int)MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    r->visit.socket = own->socket;
+    r->visit.supervision = &r->supervision;
+    r->supervision = (mr_supervision){
+        .connections = &r->visit.server->connections, .connection = own, .slices = &r->visit.server->slices};
+    mr_connections_note(r->supervision.connections, own, MR_ACTIVITY_TRANSFERRING);
     r->visit.accept = header(r, "Accept") ? header(r, "Accept") : "";
     screen(r, path, method);
     r->body_unread = r->visit.fault.status && (header(r, "Content-Length") || header(r, "Transfer-Encoding"));
@@ -262,6 +282,7 @@ static void on_end(void *user, struct MHD_Connection *connection, void **state,
     mr_exchange_free(r->visit.stream);
     mr_buffer_free(&r->visit.out);
     drop_body(r);
+    mr_connections_note(r->supervision.connections, r->supervision.connection, MR_ACTIVITY_IDLE);
     atomic_fetch_sub(&((mr_http *)user)->requests, 1);
     if (r->body_unread)
         mr_linger(r->visit.socket);
@@ -271,6 +292,21 @@ static void on_end(void *user, struct MHD_Connection *connection, void **state,
 
 /* ---- The daemon ---- */
 
+static void on_connection(void *user, struct MHD_Connection *connection, void **own,
+                          enum MHD_ConnectionNotificationCode event) {
+    mr_connections *all = user;
+    if (event == MHD_CONNECTION_NOTIFY_STARTED)
+        *own = mr_connections_add(
+            all, (int)MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd);
+    else if (*own)
+        mr_connections_remove(all, *own);
+}
+
+static bool adopt(void *user, int socket, const mr_address *peer) {
+    return MHD_add_connection(user, (MHD_socket)socket, (const struct sockaddr *)peer->bytes,
+                              (socklen_t)peer->size) == MHD_YES;
+}
+
 moraine_status mr_http_start(mr_server *server, int listener, mr_http **http, moraine_error *error) {
     mr_http *made = calloc(1, sizeof *made);
     if (!made) {
@@ -278,13 +314,19 @@ moraine_status mr_http_start(mr_server *server, int listener, mr_http **http, mo
         return mr_fail_memory(error, "the server");
     }
     made->server = server;
+    /* The acceptor keeps the limit. The library's own count lags behind, and must not reach its. */
     made->daemon = MHD_start_daemon(
-        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_AUTO_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, on_request,
-        made, MHD_OPTION_LISTEN_SOCKET, (MHD_socket)listener, MHD_OPTION_NOTIFY_COMPLETED, on_end, made,
-        MHD_OPTION_CONNECTION_LIMIT, (unsigned)(server->setup.queue + SPARE_CONNECTIONS),
-        MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)PATIENCE_SECONDS, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
-        (size_t)CONNECTION_BYTES, MHD_OPTION_END);
-    if (!made->daemon) {
+        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_AUTO_INTERNAL_THREAD | MHD_USE_ITC | MHD_USE_NO_LISTEN_SOCKET,
+        0, NULL, NULL, on_request, made, MHD_OPTION_NOTIFY_CONNECTION, on_connection, &server->connections,
+        MHD_OPTION_NOTIFY_COMPLETED, on_end, made, MHD_OPTION_CONNECTION_LIMIT,
+        (unsigned)(2 * server->connections.most), MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)PATIENCE_SECONDS,
+        MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_BYTES, MHD_OPTION_END);
+    made->acceptor = (mr_acceptor){
+        .listener = listener, .connections = &server->connections, .adopt = adopt, .user = made->daemon};
+    if (!made->daemon || !mr_acceptor_start(&made->acceptor)) {
+        if (made->daemon)
+            MHD_stop_daemon(made->daemon);
+        mr_socket_close(listener);
         free(made);
         return mr_fail(error, MORAINE_ERROR_IO, "cannot start the server's thread: close other programs");
     }
@@ -298,6 +340,8 @@ void mr_http_stop(mr_http *http) {
     for (double until = mr_seconds() + FAREWELL_SECONDS;
          atomic_load(&http->requests) && mr_seconds() < until;)
         mr_sleep(0.01);
+    mr_acceptor_stop(&http->acceptor);
+    mr_socket_close(http->acceptor.listener);
     MHD_stop_daemon(http->daemon);
     free(http);
 }

@@ -1,9 +1,11 @@
 #include "server/log.h"
 
+#include "base/os.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 
-enum { MAX_BACKLOG = 256 << 10 };
+enum { MAX_BACKLOG = 256 << 10, QUIET_SECONDS = 10 };
 
 void mr_log_init(mr_log *log) {
     *log = (mr_log){0};
@@ -17,12 +19,9 @@ void mr_log_free(mr_log *log) {
     mr_buffer_free(&log->lines);
 }
 
-void mr_log_add(mr_log *log, const char *format, ...) {
+__attribute__((format(printf, 2, 0))) static void add(mr_log *log, const char *format, va_list arguments) {
     char line[2 * sizeof(moraine_error)];
-    va_list arguments;
-    va_start(arguments, format);
     vsnprintf(line, sizeof line, format, arguments);
-    va_end(arguments);
     pthread_mutex_lock(&log->lock);
     size_t before = log->lines.length;
     if (before < MAX_BACKLOG)
@@ -30,6 +29,24 @@ void mr_log_add(mr_log *log, const char *format, ...) {
     log->dropped += log->lines.length == before;
     pthread_mutex_unlock(&log->lock);
     pthread_cond_signal(&log->news);
+}
+
+void mr_log_add(mr_log *log, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    add(log, format, arguments);
+    va_end(arguments);
+}
+
+void mr_log_add_rarely(mr_log *log, mr_throttle *throttle, const char *format, ...) {
+    const double now = mr_seconds();
+    if (now < throttle->quiet_until)
+        return;
+    throttle->quiet_until = now + QUIET_SECONDS;
+    va_list arguments;
+    va_start(arguments, format);
+    add(log, format, arguments);
+    va_end(arguments);
 }
 
 void mr_log_print(mr_log *log, void (*print)(void *user, const char *line), void *user) {

@@ -16,9 +16,17 @@ typedef struct mr_log {
     bool ended;
 } mr_log;
 
+/* Keeps one kind of line rare. Start from zeros; the caller's own lock guards it. */
+typedef struct mr_throttle {
+    double quiet_until;
+} mr_throttle;
+
 void mr_log_init(mr_log *log);
 void mr_log_free(mr_log *log);
 void mr_log_add(mr_log *log, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* Adds nothing if the throttle has let a line through in the last ten seconds. */
+void mr_log_add_rarely(mr_log *log, mr_throttle *throttle, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
 /* Prints lines as they come, until the log has ended. After that, a call prints what has been added since. */
 void mr_log_print(mr_log *log, void (*print)(void *user, const char *line), void *user);
 void mr_log_end(mr_log *log);

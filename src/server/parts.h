@@ -2,9 +2,9 @@
 #ifndef MR_SERVER_PARTS_H
 #define MR_SERVER_PARTS_H
 
-#include "server/allowance.h"
 #include "server/response.h"
 #include "server/scheduler.h"
+#include "server/supervision.h"
 
 struct mr_server {
     mr_server_setup setup; /* with `model_name` filled in */
@@ -12,8 +12,9 @@ struct mr_server {
     int64_t created;
     uint64_t secret;           /* ids and seeds are drawn from it */
     _Atomic uint64_t requests; /* that have been numbered */
-    mr_allowance allowance;
-    pthread_mutex_t compiling; /* one request's grammars at a time, which bounds their memory */
+    mr_connections connections;
+    mr_slices slices;
+    mr_health health;
     mr_log log;
     mr_monitor monitor;
     mr_scheduler *scheduler;
@@ -31,7 +32,7 @@ typedef struct mr_visit {
     int socket;
     mr_text body;
     const char *accept; /* never NULL */
-    size_t share;       /* of the allowance, until the request has ended */
+    mr_supervision *supervision;
 
     mr_fault fault;           /* if set, the reply is that error */
     mr_exchange *stream;      /* else if set, its events; the visit's owner frees it */

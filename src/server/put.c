@@ -1,5 +1,7 @@
 #include "server/put.h"
 
+#include "base/work.h"
+
 #include <assert.h>
 #include <inttypes.h>
 #include <math.h>
@@ -34,6 +36,7 @@ void mr_put_values(mr_buffer *out, const char *pattern, const mr_value *values, 
     if (*pattern == ',' && out->length && strchr("[{", out->data[out->length - 1]))
         pattern++;
     size_t used = 0;
+    mr_work_step(10 + 10 * count);
     for (;; pattern++) {
         size_t plain = strcspn(pattern, "'?");
         mr_buffer_append(out, (mr_text){pattern, plain});

@@ -2,15 +2,19 @@
 
 #include "base/os.h"
 #include "base/os_process.h"
+#include "base/work.h"
+#include "server/masker.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 #define SAMPLE_SECONDS 0.5 /* between two looks at the engine's figures */
+#define PROBE_SECONDS 1.0  /* between two probes of an engine that fails */
 
 enum {
     NAP_MILLISECONDS = 100, /* an idle thread asks for its order this often */
-    DEVICE_STRIKES = 3,     /* steps that fail on the device, with no answer finished in between */
+    MOST_STRIKES =
+        3, /* probes that fail, or steps that fail on the device, with no answer finished in between */
 };
 
 typedef struct counts {
@@ -21,6 +25,7 @@ typedef struct counts {
 struct mr_scheduler {
     const mr_server_setup *setup;
     mr_monitor *monitor;
+    mr_health *health;
     mr_log *log;
 
     pthread_mutex_t lock; /* for the next four */
@@ -31,6 +36,7 @@ struct mr_scheduler {
 
     /* The rest is the thread's own. */
     moraine_engine *engine;
+    mr_masker *masker;
     mr_task **round; /* a copy of `tasks` */
     size_t round_count;
     uint64_t read, generated; /* by the tasks that have finished */
@@ -38,23 +44,27 @@ struct mr_scheduler {
     bool stale;               /* the engine has worked since the last sample */
     double stop_at;           /* 0 until it drains */
     uint32_t strikes;
-    moraine_error device_error;
+    bool suspect;       /* a request has failed for the engine's fault, and none has succeeded since */
+    moraine_job *probe; /* or NULL */
+    double probe_at;
+    moraine_error fatal; /* why the engine has failed for good */
 };
 
-moraine_status mr_scheduler_new(const mr_server_setup *setup, mr_monitor *monitor, mr_log *log,
-                                mr_scheduler **scheduler, moraine_error *error) {
+moraine_status mr_scheduler_new(const mr_server_setup *setup, mr_monitor *monitor, mr_health *health,
+                                mr_log *log, mr_scheduler **scheduler, moraine_error *error) {
     mr_scheduler *s = *scheduler = calloc(1, sizeof *s);
     if (!s)
         return mr_fail_memory(error, "the scheduler");
-    *s = (mr_scheduler){.setup = setup, .monitor = monitor, .log = log};
+    *s = (mr_scheduler){.setup = setup, .monitor = monitor, .health = health, .log = log};
     mr_cond_init(&s->arrival);
     pthread_mutex_init(&s->lock, NULL);
-    return MORAINE_OK;
+    return mr_masker_new(&s->masker, error);
 }
 
 void mr_scheduler_free(mr_scheduler *scheduler) {
     if (!scheduler)
         return;
+    mr_masker_free(scheduler->masker);
     pthread_mutex_destroy(&scheduler->lock);
     pthread_cond_destroy(&scheduler->arrival);
     free(scheduler->tasks);
@@ -138,6 +148,10 @@ static bool on_loading(void *user, const char *stage, uint64_t done, uint64_t to
            current_order(s) == MR_ORDER_SERVE;
 }
 
+static bool go_on_loading(void *user) {
+    return current_order(user) == MR_ORDER_SERVE;
+}
+
 static void on_notice(void *user, const char *message) {
     mr_log_add(((mr_scheduler *)user)->log, "%s", message);
 }
@@ -148,7 +162,10 @@ static moraine_status load(mr_scheduler *s, moraine_error *error) {
     options.progress = on_loading;
     options.notice = on_notice;
     moraine_engine *engine = NULL;
-    MR_TRY(moraine_engine_open(s->setup->model, &options, &engine, error));
+    mr_work_begin((mr_supervisor){.user = s, .proceed = go_on_loading});
+    const moraine_status status = moraine_engine_open(s->setup->model, &options, &engine, error);
+    mr_work_end();
+    MR_TRY(status);
     s->engine = engine;
     const moraine_plan *plan = moraine_engine_plan(engine);
     size_t capacity = (size_t)plan->batch + s->setup->queue;
@@ -162,11 +179,78 @@ static moraine_status load(mr_scheduler *s, moraine_error *error) {
     if (!tasks || !s->round)
         return mr_fail_memory(error, "the queue");
     sample(s);
+    s->setup->reached(s->setup->options.user, MR_MILESTONE_READY);
+    mr_health_beat(s->health);
     mr_monitor_ready(s->monitor, plan);
     mr_log_add(s->log, "ready after %.1f s: %s, a context of %u tokens, %u at once",
                moraine_engine_stats(engine)->load_seconds, plan->device ? plan->device : "CPU",
                plan->max_context, plan->batch);
     return MORAINE_OK;
+}
+
+/* ---- Health ---- */
+
+static bool beat(void *user) {
+    mr_health_beat(((mr_scheduler *)user)->health);
+    return true;
+}
+
+static void fail_for_good(mr_scheduler *s, const moraine_error *error) {
+    if (s->fatal.status != MORAINE_OK)
+        return;
+    s->fatal = *error;
+    mr_health_set_failure(s->health, error);
+    s->setup->reached(s->setup->options.user, MR_MILESTONE_FAILED);
+}
+
+static void check_files(mr_scheduler *s) {
+    moraine_error error;
+    if (moraine_engine_check(s->engine, &error) != MORAINE_OK)
+        fail_for_good(s, &error);
+}
+
+static void strike(mr_scheduler *s, const moraine_error *error) {
+    moraine_error fatal;
+    mr_error_set(&fatal, error->status, "the %s keeps failing: %s",
+                 error->status == MORAINE_ERROR_DEVICE ? "GPU" : "engine", error->message);
+    mr_health_set_failure(s->health, error);
+    if (++s->strikes >= MOST_STRIKES)
+        fail_for_good(s, &fatal);
+}
+
+static void note_success(mr_scheduler *s) {
+    if (s->suspect && s->fatal.status == MORAINE_OK)
+        mr_health_set_failure(s->health, NULL);
+    s->suspect = false;
+    s->strikes = 0;
+}
+
+static bool is_engines_fault(moraine_status status) {
+    return status == MORAINE_ERROR_DEVICE || status == MORAINE_ERROR_IO || status == MORAINE_ERROR_FORMAT ||
+           status == MORAINE_ERROR_MEMORY;
+}
+
+/* A load balancer sends nothing to a server that is not healthy, so an idle one finds out by itself whether
+ * it can answer: it asks for one token. RAM may come back at any time, so a lack of it ends nothing. */
+static void probe(mr_scheduler *s) {
+    const moraine_result *result = s->probe ? moraine_job_result(s->probe) : NULL;
+    if (result) {
+        if (result->finish != MORAINE_FINISH_ERROR)
+            note_success(s);
+        else if (result->error.status != MORAINE_ERROR_MEMORY)
+            strike(s, &result->error);
+        else
+            mr_health_set_failure(s->health, &result->error);
+        moraine_job_free(s->probe);
+        s->probe = NULL;
+    } else if (s->suspect && !s->probe && !s->round_count && mr_seconds() >= s->probe_at) {
+        const moraine_request request = {
+            .size = sizeof request, .prompt = &(moraine_token){0}, .prompt_count = 1, .max_new = 1};
+        moraine_error error;
+        if (moraine_job_start(s->engine, &request, &s->probe, &error) != MORAINE_OK)
+            mr_health_set_failure(s->health, &error);
+        s->probe_at = mr_seconds() + PROBE_SECONDS;
+    }
 }
 
 /* ---- Serving ---- */
@@ -192,6 +276,7 @@ static void retire(mr_scheduler *s, size_t index, const moraine_result *result) 
             s->tasks[kept++] = s->tasks[i];
     s->count = kept;
     pthread_mutex_unlock(&s->lock);
+    mr_masker_withdraw(s->masker, task);
     mr_task_finish(task, result);
 }
 
@@ -215,30 +300,33 @@ static void admit(mr_scheduler *s, bool stopping) {
         if (stopping) {
             result.finish = MORAINE_FINISH_ERROR;
             mr_error_set(&result.error, MORAINE_CANCELLED, "the server was stopped before the answer's end");
+            if (s->fatal.status != MORAINE_OK)
+                result.error = s->fatal;
         }
         retire(s, i, &result);
     }
 }
 
 static void collect(mr_scheduler *s) {
-    bool device_failed = false;
+    moraine_error device_error = {0};
     for (size_t i = 0; i < s->round_count; i++) {
         if (!s->round[i])
             continue;
         const moraine_result *result = moraine_job_result(s->round[i]->job);
         if (!result) {
             mr_task_publish(s->round[i]);
+            mr_masker_tend(s->masker, s->round[i]);
             continue;
         }
-        if (result->finish != MORAINE_FINISH_ERROR) {
-            s->strikes = 0;
-        } else if (result->error.status == MORAINE_ERROR_DEVICE) {
-            device_failed = true;
-            s->device_error = result->error;
-        }
+        if (result->finish != MORAINE_FINISH_ERROR && result->generated_tokens)
+            note_success(s);
+        s->suspect |= is_engines_fault(result->error.status);
+        if (result->error.status == MORAINE_ERROR_DEVICE)
+            device_error = result->error;
         retire(s, i, result);
     }
-    s->strikes += device_failed;
+    if (device_error.status != MORAINE_OK && s->fatal.status == MORAINE_OK)
+        strike(s, &device_error);
 }
 
 static void start_draining(mr_scheduler *s) {
@@ -253,10 +341,12 @@ static void start_draining(mr_scheduler *s) {
 
 static void serve(mr_scheduler *s) {
     for (;;) {
-        mr_order order = s->strikes < DEVICE_STRIKES ? current_order(s) : MR_ORDER_STOP;
+        mr_health_beat(s->health);
+        check_files(s);
+        mr_order order = s->fatal.status == MORAINE_OK ? current_order(s) : MR_ORDER_STOP;
         if (order != MR_ORDER_SERVE && !s->stop_at)
             start_draining(s);
-        gather(s, !s->stop_at && !s->stale);
+        gather(s, !s->stop_at && !s->stale && !s->probe);
         if (s->round_count) {
             admit(s, s->stop_at && (order == MR_ORDER_STOP || mr_seconds() >= s->stop_at));
             moraine_engine_step(s->engine);
@@ -267,6 +357,8 @@ static void serve(mr_scheduler *s) {
         } else {
             moraine_engine_step(s->engine); /* puts away what the last job left, and watches the memory */
         }
+        if (s->fatal.status == MORAINE_OK)
+            probe(s);
         if ((s->stale && !s->round_count) || mr_seconds() - s->samples[1].time >= SAMPLE_SECONDS)
             sample(s);
     }
@@ -274,11 +366,13 @@ static void serve(mr_scheduler *s) {
 
 moraine_status mr_scheduler_run(mr_scheduler *scheduler, moraine_error *error) {
     moraine_status status = load(scheduler, error);
+    mr_work_begin((mr_supervisor){.user = scheduler, .proceed = beat});
     if (status == MORAINE_OK)
         serve(scheduler);
+    mr_work_end();
+    moraine_job_free(scheduler->probe);
     moraine_engine_close(scheduler->engine);
-    if (scheduler->strikes >= DEVICE_STRIKES)
-        return mr_fail(error, MORAINE_ERROR_DEVICE, "the GPU keeps failing: %s",
-                       scheduler->device_error.message);
+    if (scheduler->fatal.status != MORAINE_OK)
+        return mr_fail(error, scheduler->fatal.status, "%s", scheduler->fatal.message);
     return status == MORAINE_CANCELLED ? MORAINE_OK : status;
 }

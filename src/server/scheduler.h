@@ -3,7 +3,7 @@
 #define MR_SERVER_SCHEDULER_H
 
 #include "server/fault.h"
-#include "server/log.h"
+#include "server/health.h"
 #include "server/monitor.h"
 #include "server/server.h"
 #include "server/task.h"
@@ -24,8 +24,8 @@ typedef struct mr_workload {
     size_t count, running, waiting;
 } mr_workload;
 
-moraine_status mr_scheduler_new(const mr_server_setup *setup, mr_monitor *monitor, mr_log *log,
-                                mr_scheduler **scheduler, moraine_error *error);
+moraine_status mr_scheduler_new(const mr_server_setup *setup, mr_monitor *monitor, mr_health *health,
+                                mr_log *log, mr_scheduler **scheduler, moraine_error *error);
 void mr_scheduler_free(mr_scheduler *scheduler);
 /* The thread's whole life. When it returns, every task has finished and the engine is closed. */
 moraine_status mr_scheduler_run(mr_scheduler *scheduler, moraine_error *error);

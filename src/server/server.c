@@ -1,4 +1,6 @@
+#include "base/numbers.h"
 #include "base/os_process.h"
+#include "base/pool.h"
 #include "server/http.h"
 #include "server/listener.h"
 #include "server/parts.h"
@@ -7,12 +9,15 @@
 #include <stdlib.h>
 #include <time.h>
 
+enum { CORES_PER_SLOT = 4 }; /* one request is prepared at a time for so many */
+
 static moraine_status assemble(mr_server *server, moraine_error *error) {
     const mr_server_setup *setup = &server->setup;
     MR_TRY(mr_monitor_init(&server->monitor, setup->model, error));
     if (!mr_entropy(&server->secret, sizeof server->secret))
         return mr_fail(error, MORAINE_ERROR_IO, "the system gives no random numbers: %s", strerror(errno));
-    MR_TRY(mr_scheduler_new(setup, &server->monitor, &server->log, &server->scheduler, error));
+    MR_TRY(
+        mr_scheduler_new(setup, &server->monitor, &server->health, &server->log, &server->scheduler, error));
     MR_TRY(mr_recall_new(MR_RECALL_BYTES, &server->recall, error));
     int listener = -1;
     MR_TRY(mr_listen(setup, &listener, server->url, sizeof server->url, error));
@@ -27,8 +32,10 @@ moraine_status mr_server_open(const mr_server_setup *setup, mr_server **server, 
     if (!setup->model_name)
         made->setup.model_name = moraine_model_describe(setup->model)->name;
     made->created = time(NULL);
-    pthread_mutex_init(&made->compiling, NULL);
     mr_log_init(&made->log);
+    mr_connections_init(&made->connections, mr_most_connections(setup->queue), &made->log);
+    mr_slices_init(&made->slices, MR_MAX(mr_pool_default_threads() / CORES_PER_SLOT, 1U));
+    mr_health_init(&made->health, &made->log);
     moraine_status status = assemble(made, error);
     if (status == MORAINE_OK)
         *server = made;
@@ -51,6 +58,8 @@ static void *own_engine(void *argument) {
     run *r = argument;
     r->status = mr_scheduler_run(r->server->scheduler, r->error);
     mr_log_end(&r->server->log);
+    r->server->setup.reached(r->server->setup.options.user,
+                             r->status == MORAINE_OK ? MR_MILESTONE_CLOSED : MR_MILESTONE_FAILED);
     return NULL;
 }
 
@@ -81,7 +90,9 @@ void mr_server_close(mr_server *server) {
     mr_recall_free(server->recall);
     mr_scheduler_free(server->scheduler);
     mr_monitor_free(&server->monitor);
+    mr_health_free(&server->health);
+    mr_slices_free(&server->slices);
+    mr_connections_free(&server->connections);
     mr_log_free(&server->log);
-    pthread_mutex_destroy(&server->compiling);
     free(server);
 }

@@ -1,7 +1,7 @@
 /* The HTTP server. docs/server.md describes what it answers.
  *
  * One thread owns the engine, and never waits for a client or the log. Each connection has a thread that
- * parses, renders and writes. The thread that calls mr_server_run prints the log. */
+ * parses, renders and writes, in time slices. The thread that calls mr_server_run prints the log. */
 #ifndef MR_SERVER_SERVER_H
 #define MR_SERVER_SERVER_H
 
@@ -20,14 +20,21 @@ typedef enum mr_order {
     MR_ORDER_STOP,  /* end the present work with an error */
 } mr_order;
 
+typedef enum mr_milestone {
+    MR_MILESTONE_READY,
+    MR_MILESTONE_FAILED, /* for good: the server is ending by itself */
+    MR_MILESTONE_CLOSED, /* the engine has saved all, and only the last replies and the log are left */
+} mr_milestone;
+
 /* What it points to must outlive the server. */
 typedef struct mr_server_setup {
     const moraine_model *model;
     moraine_options options;       /* its `progress` runs on the engine's thread; `notice` prints the log */
     mr_order (*order)(void *user); /* polled by the engine's thread, with `options.user` */
-    double drain_seconds;          /* after these, draining becomes stopping */
-    double keep_alive_seconds;     /* the longest silence in a stream */
-    uint32_t queue;                /* most requests that wait for their turn */
+    void (*reached)(void *user, mr_milestone milestone); /* on that thread too; it must not wait */
+    double drain_seconds;                                /* after these, draining becomes stopping */
+    double keep_alive_seconds;                           /* the longest silence in a stream */
+    uint32_t queue;                                      /* most requests that wait for their turn */
 
     const char *host;
     uint16_t port;                            /* 0 takes a free one */
@@ -46,7 +53,7 @@ typedef struct mr_server_setup {
 moraine_status mr_server_open(const mr_server_setup *setup, mr_server **server, moraine_error *error);
 /* As in "http://127.0.0.1:8080". */
 const char *mr_server_url(const mr_server *server);
-/* Loads the model, and serves until that is ordered to end or the device has failed for good. */
+/* Loads the model, and serves until that is ordered to end or the engine has failed for good. */
 moraine_status mr_server_run(mr_server *server, moraine_error *error);
 /* Gives the last replies a moment to leave, then closes every connection. */
 void mr_server_close(mr_server *server);

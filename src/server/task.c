@@ -2,9 +2,14 @@
 
 #include "base/os.h"
 #include "base/socket.h"
+#include "base/work.h"
+#include "engine/suspension.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <math.h>
+
+enum { MASK_STEPS = 200 * 1000 }; /* that the engine's thread spends on one mask: about 2 ms */
 
 /* In a buffer, a note is this and then `length` bytes: an event's text, a score, or progress. */
 typedef struct header {
@@ -109,8 +114,23 @@ static void on_logits(void *user, const float *logits) {
     ((mr_task *)user)->logits = logits;
 }
 
+static void compute_mask(void *user) {
+    mr_task *task = user;
+    task->mask = mr_turn_allowed(task->turn);
+}
+
 static const uint64_t *on_allowed(void *user) {
-    return mr_turn_allowed(((mr_task *)user)->turn);
+    mr_task *task = user;
+    assert(task->masking == MR_MASK_READY);
+    return task->mask;
+}
+
+/* Nearly every mask is quick. The job waits for any other, and the rest of the engine does not. */
+static void start_mask(mr_task *task) {
+    if (mr_turn_is_constrained(task->turn) && !mr_work_within(MASK_STEPS, compute_mask, task)) {
+        task->masking = MR_MASK_DUE;
+        mr_job_suspend(task->job, true);
+    }
 }
 
 static bool on_token(void *user, moraine_token token) {
@@ -131,6 +151,8 @@ static bool on_token(void *user, moraine_token token) {
         memmove(task->staged.data + before, task->staged.data + after, task->staged.length - after);
         task->staged.length -= after - before;
     }
+    if (goes_on)
+        start_mask(task);
     return goes_on && !task->staged.failed && !atomic_load(&task->abandoned);
 }
 

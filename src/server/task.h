@@ -13,6 +13,9 @@
 
 typedef enum mr_phase { MR_PHASE_WAITING, MR_PHASE_READING, MR_PHASE_WRITING } mr_phase;
 
+/* Where the next token's mask is. While it is queued, the turn is the masker's. */
+typedef enum mr_masking { MR_MASK_READY, MR_MASK_DUE, MR_MASK_QUEUED, MR_MASK_COMPUTED } mr_masking;
+
 typedef struct mr_progress {
     size_t total, reused, done;
     double seconds;
@@ -51,6 +54,9 @@ typedef struct mr_task {
     double reading_since;
     const float *logits;
     mr_buffer staged;
+    _Atomic mr_masking masking;
+    const uint64_t *mask; /* the connection sets the first */
+    struct mr_task *next_to_mask;
 
     pthread_mutex_t lock; /* for the rest */
     mr_buffer notes;

@@ -1,7 +1,9 @@
 /* The routes between text and tokens. They need no engine, and so answer while the model loads. */
+#include "base/work.h"
 #include "server/parts.h"
 
-enum { MAX_PIECES = 1 << 20 }; /* in a reply, each takes over 20 bytes */
+enum { MAX_PIECES = 1 << 20 };
+enum { ID_BYTES = 8, PIECE_BYTES = 32 }; /* in a reply */
 
 static void check_count(const moraine_tokens *tokens, mr_fault *fault) {
     if (tokens->count > MR_MOST_COUNTED)
@@ -37,8 +39,9 @@ void mr_handle_tokenize(mr_visit *visit) {
     if (pieces && tokens.count > MAX_PIECES)
         mr_field_refuse(text, "has %zu tokens, but `with_pieces` takes at most %d: send it in parts",
                         tokens.count, MAX_PIECES);
+    mr_work_reserve(tokens.count * (pieces ? PIECE_BYTES : ID_BYTES));
     MR_PUT(&visit->out, "{'count':?,'tokens':[", tokens.count);
-    for (size_t i = 0; i < tokens.count && !visit->fault.status; i++) {
+    for (size_t i = 0; i < tokens.count && !visit->fault.status && mr_work_step(1); i++) {
         if (pieces)
             put_piece(model, tokens.ids[i], &visit->out);
         else
@@ -58,8 +61,11 @@ void mr_handle_detokenize(mr_visit *visit) {
     for (size_t i = 0; i < mr_field_count(&list); i++) {
         mr_field item = mr_field_item(&list, i);
         int64_t id;
-        if (mr_field_whole(&item, 0, moraine_model_describe(model)->vocabulary - 1, &id))
-            mr_buffer_append(&text, mr_token_text(model, (moraine_token)id));
+        if (!mr_field_whole(&item, 0, moraine_model_describe(model)->vocabulary - 1, &id))
+            continue;
+        const mr_text piece = mr_token_text(model, (moraine_token)id);
+        if (mr_work_reserve(2 * piece.length)) /* a token can be far longer than its id */
+            mr_buffer_append(&text, piece);
     }
     MR_PUT(&visit->out, "{'content':?}", mr_buffer_text(&text));
     visit->out.failed |= text.failed;

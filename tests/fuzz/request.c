@@ -20,6 +20,8 @@ moraine_status start(moraine_engine *engine, const moraine_request *request, mor
                      moraine_error *error) __asm__("__wrap_moraine_job_start");
 moraine_status really_start(moraine_engine *engine, const moraine_request *request, moraine_job **job,
                             moraine_error *error) __asm__("__real_moraine_job_start");
+void suspend(moraine_job *job, bool suspended) __asm__("__wrap_mr_job_suspend");
+void really_suspend(moraine_job *job, bool suspended) __asm__("__real_mr_job_suspend");
 
 moraine_status start(moraine_engine *engine, const moraine_request *request, moraine_job **job,
                      moraine_error *error) {
@@ -37,8 +39,18 @@ moraine_status start(moraine_engine *engine, const moraine_request *request, mor
         if (request->on_logits)
             request->on_logits(request->user, logits);
         going = token >= 0 && request->on_token(request->user, token);
+        mr_task *task = request->user;
+        if (task->masking == MR_MASK_DUE) { /* in place of the masker */
+            task->mask = mr_turn_allowed(task->turn);
+            task->masking = MR_MASK_READY;
+        }
     }
     return MORAINE_OK;
+}
+
+void suspend(moraine_job *job, bool suspended) {
+    if (job)
+        really_suspend(job, suspended);
 }
 
 bool submit(mr_scheduler *scheduler, mr_task *task, mr_fault *fault) {
@@ -66,6 +78,8 @@ static void set_up(void) {
                                      .thinking = true,
                                      .effort = MR_EFFORT_MEDIUM,
                                      .sampling = {NAN, NAN, NAN, NAN, NAN, NAN, NAN}};
+    mr_connections_init(&server.connections, 1, &server.log);
+    mr_slices_init(&server.slices, 1);
     server.lexicon = (mr_lexicon *)pico_lexicon();
     require_ok(mr_monitor_init(&server.monitor, pico(), &error));
     mr_monitor_ready(&server.monitor,
@@ -102,7 +116,11 @@ static void check_fault(const mr_fault *fault) {
 static void visit(const char *path, mr_text body) {
     const mr_route *route = mr_route_find(path);
     char *copy = exact_copy(body);
+    mr_supervision supervision = {.connections = &server.connections,
+                                  .connection = &(mr_connection){.socket = -1},
+                                  .slices = &server.slices};
     mr_visit v = {.server = &server,
+                  .supervision = &supervision,
                   .dialect = route->dialect,
                   .socket = -1,
                   .body = {copy, body.length},
@@ -111,6 +129,7 @@ static void visit(const char *path, mr_text body) {
     free(copy);
     while (v.stream && mr_exchange_next(v.stream, &v.out))
         continue;
+    mr_supervision_end(&supervision);
     if (v.fault.status)
         check_fault(&v.fault);
     else

@@ -25,10 +25,33 @@ const char *mr_socket_listen(const mr_address *address, int *listener, bool *por
     return strerror(cause);
 }
 
+int mr_socket_accept(int listener, mr_address *peer, const char **shortage) {
+    struct sockaddr_storage where;
+    socklen_t size = sizeof where;
+    const int made = accept4(listener, (struct sockaddr *)&where, &size, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    const bool is_short =
+        made < 0 && (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM);
+    *shortage = is_short ? strerror(errno) : NULL;
+    peer->size = made < 0 ? 0 : size;
+    memcpy(peer->bytes, &where, peer->size);
+    return made;
+}
+
+bool mr_socket_has_input(int socket, int milliseconds) {
+    return poll(&(struct pollfd){.fd = socket, .events = POLLIN}, 1, milliseconds) > 0;
+}
+
+bool mr_socket_has_closed(int socket) {
+    return poll(&(struct pollfd){.fd = socket, .events = POLLRDHUP}, 1, 0) > 0;
+}
+
+void mr_socket_shut(int socket) {
+    shutdown(socket, SHUT_RDWR);
+}
+
 bool mr_socket_skip(int socket) {
     char waste[1 << 16];
-    struct pollfd watched = {.fd = socket, .events = POLLIN};
-    return poll(&watched, 1, 1000) > 0 && recv(socket, waste, sizeof waste, MSG_DONTWAIT) > 0;
+    return mr_socket_has_input(socket, 1000) && recv(socket, waste, sizeof waste, MSG_DONTWAIT) > 0;
 }
 
 void mr_socket_close(int socket) {

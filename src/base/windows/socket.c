@@ -46,14 +46,31 @@ const char *mr_socket_listen(const mr_address *address, int *listener, bool *por
     return failure;
 }
 
-static bool is_readable(int socket, int milliseconds) {
+int mr_socket_accept(int listener, mr_address *peer, const char **shortage) {
+    struct sockaddr_storage where;
+    int size = sizeof where;
+    const SOCKET made = accept((SOCKET)listener, (struct sockaddr *)&where, &size);
+    const int cause = made == INVALID_SOCKET ? WSAGetLastError() : 0;
+    *shortage = cause == WSAEMFILE || cause == WSAENOBUFS ? mr_win32_failure() : NULL;
+    peer->size = cause ? 0 : (uint32_t)size;
+    memcpy(peer->bytes, &where, peer->size);
+    return cause ? -1 : (int)made;
+}
+
+/* The second call wakes a thread that waits for the socket, which the first does not. */
+void mr_socket_shut(int socket) {
+    shutdown((SOCKET)socket, SD_BOTH);
+    CancelIoEx(mr_handle_of(socket), NULL);
+}
+
+bool mr_socket_has_input(int socket, int milliseconds) {
     WSAPOLLFD watched = {.fd = (SOCKET)socket, .events = POLLRDNORM};
     return WSAPoll(&watched, 1, milliseconds) > 0;
 }
 
 bool mr_socket_skip(int socket) {
     char waste[1 << 16];
-    return is_readable(socket, 1000) && recv((SOCKET)socket, waste, sizeof waste, 0) > 0;
+    return mr_socket_has_input(socket, 1000) && recv((SOCKET)socket, waste, sizeof waste, 0) > 0;
 }
 
 void mr_socket_close(int socket) {
@@ -73,9 +90,9 @@ void mr_bell_ring(int bell) {
     SetEvent(mr_handle_of(bell));
 }
 
-static bool has_closed(int socket) {
+bool mr_socket_has_closed(int socket) {
     char byte;
-    if (socket < 0 || !is_readable(socket, 0))
+    if (socket < 0 || !mr_socket_has_input(socket, 0))
         return false;
     const int got = recv((SOCKET)socket, &byte, 1, MSG_PEEK);
     return got == 0 || (got < 0 && WSAGetLastError() != WSAEWOULDBLOCK);
@@ -84,7 +101,7 @@ static bool has_closed(int socket) {
 /* Waiting for both at once would tie the socket to an event, behind the back of the library that owns it. */
 bool mr_bell_wait(int bell, int socket, int milliseconds) {
     const double until = mr_seconds() + milliseconds / 1e3;
-    for (int left = milliseconds; !has_closed(socket); left = (int)((until - mr_seconds()) * 1e3)) {
+    for (int left = milliseconds; !mr_socket_has_closed(socket); left = (int)((until - mr_seconds()) * 1e3)) {
         const DWORD span = (DWORD)MR_MIN(MR_MAX(left, 0), GLANCE_MILLISECONDS);
         if (WaitForSingleObject(mr_handle_of(bell), span) != WAIT_TIMEOUT || left <= GLANCE_MILLISECONDS)
             return true;

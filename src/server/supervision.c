@@ -1,0 +1,103 @@
+#include "server/supervision.h"
+
+#include "base/numbers.h"
+#include "base/os.h"
+#include "base/os_process.h"
+#include "base/socket.h"
+#include "base/work.h"
+#include "server/allowance.h"
+
+#define RAM_PATIENCE_SECONDS 10.0
+#define RAM_RETRY_SECONDS 0.02
+#define WORTH_TRIMMING (32 * MR_MIB)
+
+static bool is_wanted(mr_supervision *s) {
+    if (mr_socket_has_closed(s->connection->socket))
+        mr_fault_hang_up(&s->fault);
+    else if (s->connection->giving_way)
+        mr_fault_set(&s->fault, 429, "bodies_too_large",
+                     "too many large requests at once, and this one gave way: try again shortly");
+    return !s->fault.status;
+}
+
+/* ---- RAM ---- */
+
+bool mr_supervision_reserve(mr_supervision *supervision, size_t bytes) {
+    mr_supervision *s = supervision;
+    mr_grant grant = mr_allowance_ask(s->connections, s->connection, s->bytes + bytes, true);
+    for (double until = 0; grant == MR_GRANT_LATER;) {
+        until = until ? until : mr_seconds() + RAM_PATIENCE_SECONDS;
+        mr_slices_leave(s->slices, &s->runner);
+        mr_sleep(RAM_RETRY_SECONDS);
+        const bool can_wait = is_wanted(s) && mr_seconds() < until;
+        grant = mr_allowance_ask(s->connections, s->connection, s->bytes + bytes, can_wait);
+    }
+    if (grant == MR_GRANT_GIVEN)
+        s->bytes += bytes;
+    else
+        mr_fault_set(&s->fault, 429, "bodies_too_large",
+                     "too many large requests at once: try again shortly");
+    return !s->fault.status;
+}
+
+static void release(void *user, size_t bytes) {
+    mr_supervision *s = user;
+    bytes = MR_MIN(bytes, s->bytes);
+    s->bytes -= bytes;
+    s->freed = MR_MAX(s->freed, bytes);
+    mr_allowance_give_back(s->connections, s->connection, s->bytes);
+}
+
+void mr_supervision_keep(mr_supervision *supervision, size_t bytes) {
+    mr_supervision *s = supervision;
+    const size_t freed = s->bytes - MR_MIN(bytes, s->bytes);
+    if (s->freed + freed >= WORTH_TRIMMING) /* or each thread's heap would keep the most that it ever held */
+        mr_process_trim_heap();
+    release(s, freed);
+    s->freed = 0;
+}
+
+static bool reserve(void *user, size_t bytes) {
+    return mr_supervision_reserve(user, bytes);
+}
+
+/* ---- Time ---- */
+
+static bool go_on_preparing(void *user) {
+    mr_supervision *s = user;
+    while (is_wanted(s))
+        if (mr_slices_ask(s->slices, &s->runner))
+            return true;
+    return false;
+}
+
+static bool go_on_answering(void *user) {
+    mr_supervision *s = user;
+    while (!mr_slices_ask(s->slices, &s->runner))
+        continue;
+    return true;
+}
+
+void mr_supervision_prepare(mr_supervision *supervision) {
+    mr_connections_note(supervision->connections, supervision->connection, MR_ACTIVITY_PREPARING);
+    mr_work_begin((mr_supervisor){supervision, go_on_preparing, reserve, release});
+}
+
+bool mr_supervision_answer(mr_supervision *supervision) {
+    if (!mr_work_end())
+        return false;
+    mr_connections_note(supervision->connections, supervision->connection, MR_ACTIVITY_ANSWERING);
+    mr_work_begin((mr_supervisor){.user = supervision, .proceed = go_on_answering});
+    return true;
+}
+
+void mr_supervision_rest(mr_supervision *supervision) {
+    mr_slices_leave(supervision->slices, &supervision->runner);
+    supervision->runner = (mr_runner){0}; /* each write is a piece of work of its own */
+}
+
+void mr_supervision_end(mr_supervision *supervision) {
+    mr_work_end();
+    mr_supervision_rest(supervision);
+    mr_connections_note(supervision->connections, supervision->connection, MR_ACTIVITY_TRANSFERRING);
+}

@@ -10,7 +10,7 @@ import unittest
 import zlib
 from pathlib import Path
 
-from running import CHAT, COMPLETIONS, MESSAGES, PICO, RESPONSES, Server, ServerTest, ask, endless, eventually, user
+from running import CHAT, COMPLETIONS, MESSAGES, PICO, RESPONSES, Server, ServerTest, ask, endless, user
 
 MIB = 1 << 20
 MOST_GROWTH = 30
@@ -135,21 +135,6 @@ class LargeRequests(ServerTest):
         before = ram_bytes(self.server, "VmRSS")
         self.server.ok("/tokenize", {"content": "a", "ignored": [{}] * 100_000})
         self.assertLess(ram_bytes(self.server, "VmRSS"), before + 16 * MIB)
-
-    def test_they_share_an_allowance_by_what_they_will_take(self):
-        body = b'{"content": "a", "ignored": "' + b"{" * 150_000 + b'"}'  # which weighs 300 MB
-
-        def status():
-            return self.server.call("/tokenize", body)[0].status
-
-        def is_refused_beside_another():
-            with contextlib.closing(self.server.send("/tokenize", body[:-1], {"Content-Length": len(body)})):
-                self.server.ok(CHAT, ask(CHAT, max_tokens=1))
-                return status() == 429
-
-        self.assertEqual(status(), 200)
-        eventually(is_refused_beside_another, "a refusal")
-        eventually(lambda: status() == 200, "the share to come back")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@
 #define MEDIUM_SHARE (16 * MR_MIB)   /* a conversation that fills the context */
 #define MEDIUM_RESERVE (64 * MR_MIB) /* which larger shares leave free */
 #define MOST_SHARE (384 * MR_MIB)    /* so that any request fits by itself */
+#define SLOW_SECONDS 1.0 /* of transferring or preparing, after which a request may have to give way */
 #define GRAIN (SMALL_SHARE / 16)
 
 /* `lack` bytes are missing for a share of `wanted`. No request gives way unless that can make the room. */
@@ -20,7 +21,7 @@ static mr_grant make_room(mr_connections *all, const mr_connection *asker, size_
             continue;
         const bool waits_for_client = c->activity != MR_ACTIVITY_PREPARING && !c->lacks_ram;
         const bool must_yield =
-            now - c->since >= MR_SLOW_SECONDS && (waits_for_client || wanted <= MEDIUM_SHARE);
+            now - c->since >= SLOW_SECONDS && (waits_for_client || wanted <= MEDIUM_SHARE);
         if (c->giving_way)
             leaving += c->share;
         else if (must_yield || !c->lacks_ram) /* two never wait for each other */

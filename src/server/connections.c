@@ -6,7 +6,9 @@
 
 #include <stdlib.h>
 
-#define GRACE_SECONDS 0.1 /* for a client to send a request */
+#define IDLE_SECONDS 0.1  /* that a connection may stay idle, and */
+#define SLOW_SECONDS 0.25 /* transfer or prepare, before it may have to give way */
+#define START_SECONDS 1.0 /* for a connection's thread to start, on a busy machine */
 #define WAIT_SECONDS 0.05
 
 void mr_connections_init(mr_connections *all, size_t most, mr_log *log) {
@@ -56,7 +58,7 @@ void mr_connections_note(mr_connections *all, mr_connection *connection, mr_acti
 
 uint64_t mr_connections_added(mr_connections *all, uint64_t awaited) {
     pthread_mutex_lock(&all->lock);
-    for (const double until = mr_seconds() + MR_SLOW_SECONDS; all->added < awaited && mr_seconds() < until;)
+    for (const double until = mr_seconds() + START_SECONDS; all->added < awaited && mr_seconds() < until;)
         mr_cond_wait_for(&all->changed, &all->lock, WAIT_SECONDS);
     const uint64_t added = all->added;
     pthread_mutex_unlock(&all->lock);
@@ -79,7 +81,7 @@ static mr_connection *find_least_needed(const mr_connections *all) {
         const bool is_idle = c->activity == MR_ACTIVITY_IDLE;
         mr_connection **best = is_idle ? &idle : &slow;
         if (c->activity != MR_ACTIVITY_ANSWERING && !c->giving_way &&
-            now - c->since >= (is_idle ? GRACE_SECONDS : MR_SLOW_SECONDS) &&
+            now - c->since >= (is_idle ? IDLE_SECONDS : SLOW_SECONDS) &&
             (!*best || c->since < (*best)->since))
             *best = c;
     }
@@ -88,9 +90,9 @@ static mr_connection *find_least_needed(const mr_connections *all) {
 
 static void close_one(mr_connections *all) {
     mr_connection *chosen = find_least_needed(all);
-    if (chosen && chosen->activity == MR_ACTIVITY_IDLE && mr_socket_has_input(chosen->socket, 0) &&
-        mr_seconds() - chosen->since < MR_SLOW_SECONDS)
-        chosen = NULL; /* its thread has yet to read a request */
+    if (chosen && chosen->activity != MR_ACTIVITY_PREPARING && mr_socket_has_input(chosen->socket, 0) &&
+        mr_seconds() - chosen->since < START_SECONDS)
+        chosen = NULL; /* it is the server that is slow to read */
     if (chosen)
         mr_connection_give_way(chosen);
     mr_cond_wait_for(&all->changed, &all->lock, WAIT_SECONDS);

@@ -6,9 +6,6 @@
 
 #include <stdatomic.h>
 
-/* A connection that has been transferring or preparing for this long may have to give way. */
-#define MR_SLOW_SECONDS 1.0
-
 typedef enum mr_activity {
     MR_ACTIVITY_IDLE,         /* it has no request, or not all of its headers */
     MR_ACTIVITY_TRANSFERRING, /* it waits for the client to send the body, or to read the reply */

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 #define SAMPLE_SECONDS 0.5 /* between two looks at the engine's figures */
-#define PROBE_SECONDS 1.0  /* between two probes of an engine that fails */
+#define PROBE_SECONDS 2.0  /* between two probes of an engine that fails */
 
 enum {
     NAP_MILLISECONDS = 100, /* an idle thread asks for its order this often */
@@ -244,8 +244,11 @@ static void probe(mr_scheduler *s) {
         moraine_job_free(s->probe);
         s->probe = NULL;
     } else if (s->suspect && !s->probe && !s->round_count && mr_seconds() >= s->probe_at) {
-        const moraine_request request = {
-            .size = sizeof request, .prompt = &(moraine_token){0}, .prompt_count = 1, .max_new = 1};
+        const moraine_request request = {.size = sizeof request,
+                                         .prompt = &(moraine_token){0},
+                                         .prompt_count = 1,
+                                         .max_new = 1,
+                                         .no_cache = true};
         moraine_error error;
         if (moraine_job_start(s->engine, &request, &s->probe, &error) != MORAINE_OK)
             mr_health_set_failure(s->health, &error);

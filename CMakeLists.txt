@@ -67,7 +67,7 @@ mr_library(picture FOLDERS src/picture USES mr_base PkgConfig::pictures)
 mr_library(backend FOLDERS src/backend src/backend/cpu USES mr_format)
 # The driver layer is a library of its own, so that its tests can bring their own kernels.
 file(GLOB device_sources CONFIGURE_DEPENDS src/backend/gpu/device.c src/backend/gpu/driver_*.c
-     src/backend/gpu/images.c src/backend/gpu/nvml.c src/backend/gpu/${MR_SYSTEM}/*.c)
+     src/backend/gpu/images.c src/backend/gpu/nvml.c src/backend/gpu/pinning.c src/backend/gpu/${MR_SYSTEM}/*.c)
 mr_library(device SOURCES ${device_sources} USES mr_base PkgConfig::zstd)
 mr_library(gpu FOLDERS src/backend/gpu EXCEPT ${device_sources} USES mr_backend mr_device mr_kernels)
 mr_library(experts FOLDERS src/experts USES mr_gpu)

@@ -9,7 +9,7 @@ double mr_seconds(void);
 /* The body of a spin loop. */
 void mr_spin_pause(void);
 
-/* Zeroed, aligned to 2 MiB and on huge pages where possible. NULL on failure. */
+/* Zeroed, aligned to 2 MiB and on huge pages if those are to be had. NULL on failure. */
 void *mr_pages_alloc(size_t bytes);
 void mr_pages_free(void *pages, size_t bytes);
 

@@ -1,5 +1,6 @@
 #include "engine/speeds.h"
 
+#include "backend/gpu/pinning.h"
 #include "base/hash.h"
 #include "base/numbers.h"
 #include "base/os_disk.h"
@@ -132,15 +133,14 @@ static double time_uploads(mr_device *device, const void *pinned) {
 
 moraine_status mr_speed_of_link(mr_device *device, double *rate, moraine_error *error) {
     *rate = 0;
-    void *host = mr_pages_alloc(SAMPLE_BYTES);
-    if (!host)
+    mr_host_block host;
+    if (!mr_host_block_alloc(device, SAMPLE_BYTES, true, &host))
         return MORAINE_OK;
-    memset(host, 1, SAMPLE_BYTES);
-    const moraine_status status = mr_device_pin(device, host, SAMPLE_BYTES, &(mr_address){0}, error);
-    if (status == MORAINE_OK) {
-        *rate = time_uploads(device, host);
-        mr_device_unpin(device, host);
-    }
-    mr_pages_free(host, SAMPLE_BYTES);
+    mr_host_block_prepare(&host);
+    memset(host.data, 1, SAMPLE_BYTES);
+    const moraine_status status = mr_host_block_pin(device, &host, error);
+    if (status == MORAINE_OK)
+        *rate = time_uploads(device, host.data);
+    mr_host_block_free(device, &host);
     return status;
 }

@@ -1,7 +1,8 @@
-/* Beds are anonymous huge pages, which pin many times faster than a driver allocates pinned memory.
- * Many threads read the files into them while the loading thread pins the regions that are complete. */
+/* Beds lie in regions of anonymous huge pages, which pin many times faster than a driver allocates pinned
+ * memory. Many threads read the files into them while the loading thread pins those that are complete. */
 #include "experts/store.h"
 
+#include "backend/gpu/pinning.h"
 #include "base/callbacks.h"
 #include "base/errands.h"
 #include "base/os_write.h"
@@ -27,13 +28,14 @@ enum {
 typedef struct run {
     uint32_t first, end;
     uint64_t bytes;
+    const mr_host_block *opens; /* the region's memory, if this is its first run */
 } run;
 
 typedef struct region {
-    uint8_t *pages;
+    mr_host_block memory;
     uint64_t bytes;
     uint32_t first_run, end_run;
-    bool pinned; /* or was, when it was given back */
+    bool to_pin; /* is within the plan's limit; after loading, was pinned then */
 } region;
 
 struct mr_store {
@@ -67,9 +69,9 @@ static mr_bed *end_bed(const mr_store *store, const region *r) {
 /* The next region. */
 static bool allocate(mr_store *store) {
     region *r = &store->regions[store->regions_held];
-    if (!(r->pages = mr_pages_alloc(r->bytes)))
+    if (!mr_host_block_alloc(store->device, r->bytes, r->to_pin, &r->memory))
         return false;
-    uint8_t *next = r->pages + MARGIN;
+    uint8_t *next = r->memory.data + MARGIN;
     for (mr_bed *bed = first_bed(store, r); bed < end_bed(store, r); next += bed++->bytes) {
         bed->ram = next;
         bed->region = store->regions_held;
@@ -78,21 +80,10 @@ static bool allocate(mr_store *store) {
     return true;
 }
 
-static moraine_status pin(mr_store *store, region *r, moraine_error *error) {
-    mr_address address = 0;
-    r->pinned = false;
-    MR_TRY(mr_device_pin(store->device, r->pages, r->bytes, &address, error));
-    r->pinned = true;
+/* After a region has been pinned or unpinned. */
+static void map_beds(const mr_store *store, const region *r) {
     for (mr_bed *bed = first_bed(store, r); bed < end_bed(store, r); bed++)
-        bed->mapped = address + (mr_address)(bed->ram - r->pages);
-    return MORAINE_OK;
-}
-
-static void unpin(mr_store *store, region *r) {
-    mr_device_unpin(store->device, r->pages);
-    r->pinned = false;
-    for (mr_bed *bed = first_bed(store, r); bed < end_bed(store, r); bed++)
-        bed->mapped = 0;
+        bed->mapped = r->memory.address ? r->memory.address + (mr_address)(bed->ram - r->memory.data) : 0;
 }
 
 uint32_t mr_store_beds_kept(const mr_store *store) {
@@ -102,10 +93,8 @@ uint32_t mr_store_beds_kept(const mr_store *store) {
 uint64_t mr_store_release(mr_store *store) {
     if (!store->regions_held)
         return 0;
-    const region *r = &store->regions[--store->regions_held];
-    if (r->pinned)
-        mr_device_unpin(store->device, r->pages);
-    mr_pages_free(r->pages, r->bytes);
+    region *r = &store->regions[--store->regions_held];
+    mr_host_block_free(store->device, &r->memory);
     for (mr_bed *bed = first_bed(store, r); bed < end_bed(store, r); bed++)
         *bed = (mr_bed){.bytes = bed->bytes, .expert = MR_NO_EXPERT};
     return r->bytes;
@@ -115,8 +104,9 @@ uint64_t mr_store_regain(mr_store *store, uint64_t bytes) {
     region *r = &store->regions[store->regions_held];
     if (store->regions_held == store->region_count || r->bytes > bytes || !allocate(store))
         return 0;
-    if (r->pinned)
-        pin(store, r, NULL);
+    mr_host_block_prepare(&r->memory);
+    mr_host_block_pin(store->device, &r->memory, NULL);
+    map_beds(store, r);
     return r->bytes;
 }
 
@@ -152,22 +142,35 @@ static void form_runs(mr_store *store) {
     }
 }
 
-static void form_regions(mr_store *store) {
+static void form_regions(mr_store *store, uint64_t pinnable) {
+    uint64_t total = 0;
     const uint64_t most = MR_MIN(REGION_BYTES, store->ram_bytes / LEAST_REGIONS);
     for (uint32_t first = 0, end = 0; first < store->run_count; first = end) {
         uint64_t bytes = store->runs[end++].bytes;
         while (end < store->run_count && bytes + store->runs[end].bytes <= most)
             bytes += store->runs[end++].bytes;
-        store->regions[store->region_count++] = (region){
-            .bytes = mr_round_up(MARGIN + bytes + MARGIN, 2 * MR_MIB), .first_run = first, .end_run = end};
+        total += bytes;
+        region *r = &store->regions[store->region_count++];
+        *r = (region){.bytes = mr_round_up(MARGIN + bytes + MARGIN, 2 * MR_MIB),
+                      .first_run = first,
+                      .end_run = end,
+                      .to_pin = total <= pinnable};
+        store->runs[first].opens = &r->memory;
     }
+}
+
+static moraine_status check_ram(const mr_store *store, moraine_error *error) {
+    if (store->guard && mr_ram_guard_trips(store->guard))
+        return mr_fail(error, MORAINE_ERROR_MEMORY, "RAM has run short while the experts were loading");
+    return MORAINE_OK;
 }
 
 /* Part by part, since that is how the experts of a layer follow each other in the file. */
 static moraine_status read_run(void *context, uint32_t item, moraine_error *error) {
     const mr_store *store = context;
-    if (store->guard && mr_ram_guard_trips(store->guard))
-        return mr_fail(error, MORAINE_ERROR_MEMORY, "RAM has run short while the experts were loading");
+    if (store->runs[item].opens) /* only now is it known how many huge pages the earlier regions have left */
+        mr_host_block_prepare(store->runs[item].opens);
+    MR_TRY(check_ram(store, error));
     const mr_bed *first = store->beds + store->runs[item].first,
                  *last = store->beds + store->runs[item].end - 1;
     for (int part = 0; part < MR_PARTS; part++) {
@@ -185,6 +188,16 @@ static moraine_status read_run(void *context, uint32_t item, moraine_error *erro
     return MORAINE_OK;
 }
 
+/* The first refusal is the last try. */
+static void pin(mr_store *store, region *r, moraine_error *refusal) {
+    if (refusal->status != MORAINE_OK)
+        mr_host_block_unpin(store->device, &r->memory);
+    else if (mr_host_block_pin(store->device, &r->memory, refusal) != MORAINE_OK &&
+             r->memory.pinning == MR_PINNING_REGISTER && r > store->regions)
+        /* What the driver will still pin may be too little for buffers that cannot do without. */
+        mr_host_block_unpin(store->device, &r[-1].memory);
+}
+
 static moraine_status fill(mr_store *store, mr_errands *errands, const mr_store_config *config,
                            moraine_error *error) {
     const mr_quota quota = mr_quota_find();
@@ -194,7 +207,7 @@ static moraine_status fill(mr_store *store, mr_errands *errands, const mr_store_
     store->evicts = quota.ram_available / 2 < store->ram_bytes;
     mr_errands_start(errands, store->run_count, read_run, store);
 
-    uint64_t done = 0, pinned = 0, pinned_before = 0;
+    uint64_t done = 0, pinned = 0;
     moraine_error refusal = {0};
     for (region *r = store->regions; r < store->regions + store->region_count; r++) {
         for (uint32_t i = r->first_run; i < r->end_run; i++) {
@@ -202,19 +215,13 @@ static moraine_status fill(mr_store *store, mr_errands *errands, const mr_store_
             done += store->runs[i].bytes;
             MR_TRY(mr_progress(config->callbacks, MR_STAGE_EXPERTS_TO_RAM, done, store->ram_bytes, error));
         }
-        if (done > config->ram_bytes - config->unpinned_bytes && refusal.status == MORAINE_OK)
-            mr_error_set(&refusal, MORAINE_ERROR_MEMORY,
-                         "the GPU may use no more of the RAM; on Linux, raise ttm.pages_limit");
-        if (refusal.status != MORAINE_OK)
-            continue;
-        if (pin(store, r, &refusal) == MORAINE_OK) {
-            pinned_before = pinned;
-            pinned = done;
-        } else if (r > store->regions) {
-            /* What the driver will still pin may be too little for buffers that cannot do without. */
-            unpin(store, r - 1);
-            pinned = pinned_before;
-        }
+        pin(store, r, &refusal);
+    }
+    for (region *r = store->regions; r < store->regions + store->region_count; r++) {
+        map_beds(store, r);
+        r->to_pin = r->memory.address != 0;
+        for (uint32_t i = r->first_run; r->to_pin && i < r->end_run; i++)
+            pinned += store->runs[i].bytes;
     }
     if (pinned < done)
         mr_notice(config->callbacks,
@@ -232,11 +239,13 @@ static moraine_status load(mr_store *store, const mr_store_config *config, morai
         return mr_fail_memory(error, "the homes of experts");
     make_beds(store, config->wanted, config->ram_bytes);
     form_runs(store);
-    form_regions(store);
-    while (store->regions_held < store->region_count)
+    form_regions(store, config->ram_bytes - config->unpinned_bytes);
+    while (store->regions_held < store->region_count) {
+        MR_TRY(check_ram(store, error)); /* as the driver's memory is taken at once */
         if (!allocate(store))
             return mr_fail(error, MORAINE_ERROR_MEMORY, "out of RAM for %.2f GiB of experts: lower --ram",
                            (double)store->ram_bytes / MR_GIB);
+    }
 
     const uint32_t threads = MR_MIN(MR_MAX(2 * mr_pool_default_threads(), LEAST_READERS), MOST_READERS);
     mr_errands *errands = NULL;

@@ -1,8 +1,11 @@
 /* Experts of two sizes, whose parts need padding, read from a file of random bytes. */
 #include "base/os_direct.h"
+#include "base/os_pages.h"
 #include "base/os_write.h"
+#include "base/path.h"
 #include "experts/store.h"
 #include "sim/sim.h"
+#include "support/pages.h"
 #include "support/random.h"
 #include "support/scratch.h"
 #include "support/testing.h"
@@ -124,8 +127,8 @@ static uint64_t check_store(const fixture *f, mr_store *store, bool pinned) {
         assert_ptr_equal(parts[0], home->ram);
         if (last && last->region == home->region)
             assert_ptr_equal(home->ram, last_end);
-        else
-            assert_int_equal(home->ram[-16], 0);
+        else /* readable: a fresh page, or the simulated driver's poison */
+            assert_true(home->ram[-16] == 0 || home->ram[-16] == 0xff);
         last = home;
         last_end = assert_expert(f, expert, home->ram);
         ram_bytes += (uint64_t)(last_end - home->ram);
@@ -223,6 +226,40 @@ static void a_refusal_leaves_room_for_other_pinned_memory(void **state) {
     }
 }
 
+/* The simulated card refuses to register anything, so all that is pinned is the driver's own memory. */
+static void an_integrated_radeon_takes_the_drivers_memory(void **state) {
+    fixture *f = *state;
+    open_device(f, (mr_sim_config){.refuse_pins = true, .integrated = true, .shared_limit = MR_GIB});
+    mr_device_amend(f->device)->registration = MR_REGISTRATION_USERPTR;
+    mr_store *store = new_store(f, UINT64_MAX);
+    assert_int_equal(check_store(f, store, true), f->total);
+    assert_int_equal(f->notices, 0);
+
+    const uint64_t pinned = mr_sim_count().pinned_bytes, released = mr_store_release(store);
+    assert_int_equal(mr_sim_count().pinned_bytes, pinned - released);
+    assert_int_equal(mr_store_regain(store, released), released);
+    assert_int_equal(mr_sim_count().pinned_bytes, pinned);
+    assert_true(mr_store_home(store, EXPERTS - 1)->mapped);
+    mr_store_free(store);
+    assert_int_equal(mr_sim_count().pinned_bytes, 0);
+}
+
+static void a_region_asks_for_huge_pages_only_if_they_are_free(void **state) {
+    fixture *f = *state;
+    if (access("/sys/kernel/mm/transparent_hugepage", F_OK) != 0)
+        skip_because("this kernel has no transparent huge pages");
+    static mr_path root;
+    root = mr_path_of("%s", scratch_path(""));
+    static const char one_block[] = "Node 0, zone   Normal 9000 0 0 0 0 0 0 0 0 1 0\n";
+    scratch_write("proc/buddyinfo", one_block, sizeof one_block - 1);
+    mr_pages_set_root(root.text);
+    mr_store *store = new_store(f, UINT64_MAX);
+    mr_pages_set_root("");
+    assert_true(pages_have(mr_store_home(store, 0)->ram, "hg"));
+    assert_false(pages_have(mr_store_home(store, PER_LAYER)->ram, "hg")); /* 16 MiB */
+    mr_store_free(store);
+}
+
 static uint32_t count_cached(const fixture *f) {
     uint32_t pages = 0;
     for (size_t at = 0; at < FILE_BYTES; at += MR_DIRECT_BLOCK)
@@ -287,6 +324,9 @@ int main(void) {
         cmocka_unit_test_setup_teardown(unpinned_memory_stays_usable, set_up, tear_down),
         cmocka_unit_test_setup_teardown(pinning_stops_at_the_limit, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_refusal_leaves_room_for_other_pinned_memory, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(an_integrated_radeon_takes_the_drivers_memory, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_region_asks_for_huge_pages_only_if_they_are_free, set_up,
+                                        tear_down),
         cmocka_unit_test_setup_teardown(a_store_with_beds_reads_past_the_page_cache, set_up, tear_down),
         cmocka_unit_test_setup_teardown(loading_can_be_cancelled, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_file_that_shrinks_is_an_error, set_up, tear_down),

@@ -2,16 +2,21 @@
  * one runtime, so each way of finding one has a process of its own. */
 #include "backend/gpu/cuda_api.h"
 #include "backend/gpu/driver_amdgpu.h"
+#include "backend/gpu/pinning.h"
 #include "base/numbers.h"
+#include "base/os.h"
 #include "base/path.h"
 #include "gpu/driver/mock.h"
 #include "gpu/driver/mock_hip.h"
 #include "support/contains.h"
+#include "support/pages.h"
 #include "support/scratch.h"
 
 #include <dlfcn.h>
+#include <linux/capability.h>
 #include <stdio.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -198,6 +203,8 @@ static void tells_where_an_integrated_gpu_takes_its_memory(void **state) {
     assert_int_equal(info.carve_out, MR_GIB / 2);
     assert_int_equal(info.shared_limit, 62 * MR_GIB);
     assert_int_equal(info.vram_free, 61 * MR_GIB);
+    write_number(mr_path_of("sys/module/amdttm/parameters/pages_limit"), 80 * MR_GIB / 4096);
+    assert_int_equal(probe(0).shared_limit, 80 * MR_GIB);
 
     list_card(0, 110501, 96 * MR_GIB);
     assert_false(probe(0).vram_in_ram);
@@ -284,6 +291,134 @@ static void follows_the_runtime_past_a_hidden_card(void **state) {
     assert_int_equal(probe(0).vram_free, 22 * MR_GIB);
 }
 
+#define BLOCK (2 * MR_MIB)
+
+/* From now on, the process may lock one block, even as root. */
+static void limit_locking(void) {
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct none[2] = {{0}};
+    assert_int_equal(syscall(SYS_capget, &header, none), 0);
+    none[0].effective &= ~(1U << CAP_IPC_LOCK);
+    assert_int_equal(syscall(SYS_capset, &header, none), 0);
+    if (setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){BLOCK, BLOCK}) != 0)
+        skip_because("this process may not lock 2 MiB");
+}
+
+/* Allocates and pins. `refusal` is part of the error, if there should be one. */
+static mr_host_block pin_block(mr_device *device, mr_pinning expected, const char *refusal) {
+    mr_host_block block;
+    moraine_error error;
+    assert_true(mr_host_block_alloc(device, BLOCK, true, &block));
+    assert_int_equal(block.pinning, expected);
+    mr_host_block_prepare(&block);
+    block.data[0] = block.data[BLOCK - 1] = 1;
+    assert_int_equal(mr_host_block_pin(device, &block, &error), refusal ? MORAINE_ERROR_MEMORY : MORAINE_OK);
+    assert_int_equal(block.address == 0, refusal != NULL);
+    if (refusal)
+        assert_contains(error.message, refusal);
+    assert_ok(mr_device_check(device, &error));
+    return block;
+}
+
+static void free_blocks(mr_device *device, mr_host_block *blocks, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        mr_host_block_free(device, &blocks[i]);
+    assert_int_equal(runtime->registered, 0);
+}
+
+static void a_card_registers_only_what_cannot_be_swapped_out(void **state) {
+    (void)state;
+    limit_locking();
+    mr_device *device = open_second_card();
+    assert_true(runtime->avoids_userptr);
+    write_number(mr_path_of("sys/module/ttm/parameters/pages_limit"), 3 * BLOCK / 4096);
+    write_text(mr_path_of("proc/meminfo"), "SwapCached:  0 kB\nSwapTotal:       8388604 kB\n");
+    for (int round = 0; round < 2; round++) {
+        mr_host_block blocks[4];
+        blocks[0] = pin_block(device, MR_PINNING_REGISTER, NULL);
+        assert_true(pages_have(blocks[0].data, "lo") && !pages_have(blocks[0].data, "hg"));
+        blocks[1] = pin_block(device, MR_PINNING_DRIVER, NULL);
+        blocks[2] = pin_block(device, MR_PINNING_DRIVER, NULL);
+        blocks[3] = pin_block(device, MR_PINNING_NONE, "raise `ulimit -l`");
+        assert_int_equal(runtime->registered, 1);
+        free_blocks(device, blocks, 4);
+    }
+
+    write_text(mr_path_of("proc/meminfo"), "SwapCached:  0 kB\nSwapTotal:       0 kB\n");
+    mr_host_block blocks[3];
+    for (int i = 0; i < 3; i++)
+        blocks[i] = pin_block(device, MR_PINNING_REGISTER, NULL);
+    assert_int_equal(runtime->registered, 3);
+    free_blocks(device, blocks, 3);
+    mr_device_close(device);
+}
+
+static void an_integrated_gpu_registers_nothing(void **state) {
+    (void)state;
+    add_card("780M", "gfx1100", 16 * MR_GIB); /* as HSA_OVERRIDE_GFX_VERSION has it */
+    list_card(0, 110003, 4 * MR_GIB);
+    write_number(mr_path_of("sys/bus/pci/devices/0000:c0:00.0/mem_info_gtt_total"), 16 * MR_GIB);
+    mr_device *device = NULL;
+    assert_ok(mr_device_open(0, &device, &error));
+    mr_host_block blocks[3];
+    blocks[0] = pin_block(device, MR_PINNING_DRIVER, NULL);
+    runtime->host_result = MR_RESULT_OUT_OF_MEMORY;
+    blocks[1] = pin_block(device, MR_PINNING_NONE, "raise ttm.pages_limit");
+    runtime->host_result = MR_RESULT_OK;
+    write_number(mr_path_of("sys/bus/pci/devices/0000:c0:00.0/mem_info_gtt_used"), 16 * MR_GIB - 2 * BLOCK);
+    blocks[2] = pin_block(device, MR_PINNING_NONE, "raise ttm.pages_limit");
+    assert_int_equal(runtime->registered, 0);
+    free_blocks(device, blocks, 3);
+    mr_device_close(device);
+
+    /* Under WSL, registering pins. */
+    assert_int_equal(unlink(scratch_path("dev/kfd")), 0);
+    scratch_write("dev/dxg", "", 0);
+    assert_int_equal(probe(0).registration, MR_REGISTRATION_PINS);
+}
+
+/* As on Windows, where the GPU that is not used gets an alias too. */
+static void nothing_else_lies_at_an_alias(void **state) {
+    (void)state;
+    mr_device *device = open_second_card();
+    mr_device_amend(device)->registration = MR_REGISTRATION_ALIAS;
+    /* A hole of 16 units between two mappings. */
+    enum { UNIT = BLOCK / 4 };
+    uint8_t *before = mr_pages_alloc(6 * BLOCK), *hole = before + BLOCK, *after = hole + 4 * BLOCK;
+    mr_host_block block;
+    assert_true(mr_host_block_alloc(device, BLOCK, true, &block));
+    mr_pages_free(hole, 4 * BLOCK);
+
+    static const struct {
+        size_t units[2]; /* where each card's alias of 4 units starts */
+        bool refused;
+    } cases[] = {{{6, 1}, false}, {{4, 3}, false}, {{0, 8}, false},
+                 {{13, 0}, true}, {{0, 13}, true}, {{9, 9}, false}};
+    for (size_t i = 0; i < MR_COUNT(cases); i++) {
+        for (int card = 0; card < 2; card++)
+            runtime->aliases[card] = (uintptr_t)hole + cases[i].units[card] * UNIT + 4096;
+        moraine_error error;
+        assert_int_equal(mr_host_block_pin(device, &block, &error) != MORAINE_OK, cases[i].refused);
+        assert_int_equal(runtime->registered, !cases[i].refused);
+        assert_int_equal(runtime->device, 1);
+        assert_int_equal(block.address, cases[i].refused ? 0 : runtime->aliases[1]);
+        if (cases[i].refused)
+            assert_contains(error.message, "addresses that the process already uses");
+        for (size_t at = 0; !cases[i].refused && at <= BLOCK; at += UNIT / 2)
+            for (int card = 0; card < 2; card++)
+                assert_true(pages_have(hole + cases[i].units[card] * UNIT + 4095 + at, "mr"));
+        mr_host_block_unpin(device, &block);
+    }
+    assert_true(pages_have(after, "wr"));
+
+    runtime->aliases[0] = runtime->aliases[1] = 0;
+    assert_ok(mr_host_block_pin(device, &block, &error));
+    free_blocks(device, &block, 1);
+    mr_pages_free(before, BLOCK);
+    mr_pages_free(after, BLOCK);
+    mr_device_close(device);
+}
+
 /* ROCm holds a file for each piece of mapped virtual memory, which Moraine therefore never asks for. */
 static void works_with_few_files(void **state) {
     (void)state;
@@ -309,6 +444,23 @@ static void names_a_library_that_does_not_load(void **state) {
     assert_refused(0, "rocm/lib/libamdhip64.so.6) does not load");
 }
 
+static void takes_the_newest_of_rocms_folders(void **state) {
+    (void)state;
+    setenv("ROCM_PATH", scratch_path("rocm"), 1);
+    static const char *const better[] = {
+        "rocm/lib/libamdhip64.so.7",           "rocm/core-7.9/lib/libamdhip64.so.7",
+        "rocm/core-7.14/lib/libamdhip64.so.7", "rocm/core-10.0/lib/libamdhip64.so.7",
+        "rocm/core-10.0/lib/libamdhip64.so.8", "rocm/core-10.0/lib/libamdhip64.so.10",
+    };
+    scratch_write("rocm/core-10.1/lib/librocblas.so.5", "", 0);
+    for (size_t i = 0; i < MR_COUNT(better); i++) {
+        scratch_write(better[i], "damaged", 7); /* so that the error names the choice */
+        moraine_error error;
+        assert_int_equal(mr_hip_load(&(mr_hip){0}, &error), MORAINE_ERROR_DEVICE);
+        assert_contains(error.message, mr_path_of("%s) does not load", better[i]).text);
+    }
+}
+
 static int run_with(const char *path) {
     library = path;
     runtime = dlsym(dlopen(path, RTLD_NOW | RTLD_LOCAL), "mock_hip");
@@ -321,6 +473,9 @@ static int run_with(const char *path) {
         BOOTED(loads_and_launches_its_own_kernels),
         BOOTED(measures_its_own_vram),
         BOOTED(follows_the_runtime_past_a_hidden_card),
+        BOOTED(a_card_registers_only_what_cannot_be_swapped_out),
+        BOOTED(an_integrated_gpu_registers_nothing),
+        BOOTED(nothing_else_lies_at_an_alias),
         BOOTED(works_with_few_files),
     };
     return !runtime || cmocka_run_group_tests(tests, NULL, NULL);
@@ -339,7 +494,8 @@ static int library_path_is_read_in_order(void) {
 }
 
 static int the_library_is_damaged(void) {
-    const struct CMUnitTest tests[] = {BOOTED(names_a_library_that_does_not_load)};
+    const struct CMUnitTest tests[] = {BOOTED(names_a_library_that_does_not_load),
+                                       BOOTED(takes_the_newest_of_rocms_folders)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
 

@@ -114,6 +114,21 @@ class Compilers(unittest.TestCase):
         self.assertNotIn("CI has not run", machine.configure("none"))
 
 
+@unittest.skipUnless(shutil.which("nvcc"), "needs nvcc")
+class NewerGlibc(unittest.TestCase):
+    def test_nvcc_reads_a_math_h_with_the_functions_of_c23(self):
+        """The header declares them as glibc 2.42 does, only with _GNU_SOURCE."""
+        machine = Machine(self)
+        added = "".join(f'extern "C" double {name}(double) noexcept(true);\n' for name in ["cospi", "rsqrt"])
+        machine.write("glibc/bits/mathcalls.h", f"#include_next <bits/mathcalls.h>\n#ifdef __USE_GNU\n{added}#endif\n")
+        flags = re.search(r"set\(MR_NVCC_HOST_FLAGS (.*)\)", (ROOT / "cmake/gpu_targets.cmake").read_text())[1].split()
+        source = ROOT / "src/backend/gpu/kernels/rowwise.cu"
+        command = ["nvcc", "-allow-unsupported-compiler", "-std=c++17", f"-I{ROOT}/src", "-ptx", "-arch=compute_80"]
+        subprocess.run([*command, *flags, f"-I{machine.root}/glibc", source], cwd=machine.root, check=True)
+        self.assertIn(".entry", (machine.root / "rowwise.ptx").read_text())
+        self.assertIn("${MR_NVCC_HOST_FLAGS}", (ROOT / "cmake/kernels.cmake").read_text())
+
+
 class Targets(unittest.TestCase):
     def resolve(self, versions, wanted="auto", override=""):
         machine = Machine(self, versions)

@@ -260,6 +260,25 @@ void mr_device_free_host(mr_device *device, void *host) {
         succeeded(device, device->driver->host_free(host), "freeing", "pinned RAM");
 }
 
+bool mr_device_alloc_pinned(mr_device *device, uint64_t bytes, void **host, mr_address *address) {
+    const int64_t before = charged_if_integrated(device);
+    if (device->failed || device->driver->host_alloc(host, bytes, MR_HOST_MAPPED) != MR_RESULT_OK)
+        return false;
+    if (device->driver->host_address(address, *host, 0) != MR_RESULT_OK) {
+        device->driver->host_free(*host);
+        *address = 0;
+        return false;
+    }
+    device->pinned_as_vram += charged_if_integrated(device) - before;
+    return true;
+}
+
+void mr_device_free_pinned(mr_device *device, void *host) {
+    const int64_t before = charged_if_integrated(device);
+    mr_device_free_host(device, host);
+    device->pinned_as_vram += charged_if_integrated(device) - before;
+}
+
 moraine_status mr_device_pin(mr_device *device, void *host, uint64_t bytes, mr_address *address,
                              moraine_error *error) {
     *address = 0;
@@ -267,6 +286,14 @@ moraine_status mr_device_pin(mr_device *device, void *host, uint64_t bytes, mr_a
     const int64_t before = charged_if_integrated(device);
     mr_result result = device->driver->host_register(host, bytes, MR_HOST_MAPPED);
     bool registered = result == MR_RESULT_OK;
+    if (registered && device->info.registration == MR_REGISTRATION_ALIAS &&
+        !device->driver->reserve_aliases(device->context, host, bytes)) {
+        device->driver->host_unregister(host);
+        return mr_fail(
+            error, MORAINE_ERROR_MEMORY,
+            "the GPU's driver happens to map pinned RAM at addresses that the process already uses; "
+            "another start is likely to avoid them");
+    }
     if (registered)
         result = device->driver->host_address(address, host, 0);
     if (result == MR_RESULT_OK) {

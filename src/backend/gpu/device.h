@@ -22,6 +22,13 @@ typedef enum mr_fallback {
     MR_PLAIN_LAUNCHES = 8,     /* no graphs, and no kernel waits for the host */
 } mr_fallback;
 
+/* What the driver does with the RAM that it is asked to pin. */
+typedef enum mr_registration {
+    MR_REGISTRATION_PINS,
+    MR_REGISTRATION_USERPTR, /* leaves it pageable, and suspends the GPU's queues while a page moves */
+    MR_REGISTRATION_ALIAS,   /* pins it under further addresses, which it does not reserve in the process */
+} mr_registration;
+
 typedef struct mr_device_info {
     char name[128];
     uint64_t vram_total;
@@ -37,6 +44,7 @@ typedef struct mr_device_info {
     char driver[32];      /* such as "CUDA 12.8" or "HIP 6.4"; may be empty */
     const char *library;  /* the vendor's library that was loaded; may be NULL */
     char bus_id[32];      /* names the card in every process; may be empty */
+    mr_registration registration;
     /* Of an integrated GPU. */
     bool vram_in_ram;      /* its allocations come out of the system's RAM, not out of the carve-out */
     uint64_t carve_out;    /* RAM that the firmware keeps from the system for it */
@@ -79,7 +87,10 @@ void mr_device_free(mr_device *device, mr_address address);
 moraine_status mr_device_alloc_host(mr_device *device, uint64_t bytes, const char *what, void **host,
                                     mr_address *address, moraine_error *error);
 void mr_device_free_host(mr_device *device, void *host);
-/* Pins and maps memory from mr_pages_alloc. A failure leaves the device usable. */
+/* These four serve pinning.h, which knows when each is safe. A failure leaves the device usable. The first
+ * is mr_device_alloc_host without the zeros, and the third registers memory from mr_pages_alloc. */
+bool mr_device_alloc_pinned(mr_device *device, uint64_t bytes, void **host, mr_address *address);
+void mr_device_free_pinned(mr_device *device, void *host);
 moraine_status mr_device_pin(mr_device *device, void *host, uint64_t bytes, mr_address *address,
                              moraine_error *error);
 void mr_device_unpin(mr_device *device, void *host);

@@ -2,7 +2,7 @@
 #ifndef MR_BACKEND_GPU_DRIVER_AMDGPU_H
 #define MR_BACKEND_GPU_DRIVER_AMDGPU_H
 
-#include "base/error.h"
+#include "backend/gpu/device.h"
 
 /* Zeros and empty text stand for what it does not say. */
 typedef struct mr_amdgpu_reading {
@@ -11,6 +11,8 @@ typedef struct mr_amdgpu_reading {
     uint64_t total, free, own;
     uint64_t shared_limit, shared_used; /* of the system's RAM: GTT, within ttm.pages_limit */
     bool drives_display;
+    mr_registration registration;
+    bool has_swap; /* the system */
 } mr_amdgpu_reading;
 
 /* Fails, with the remedy, unless this process may compute on AMD cards. */
@@ -18,7 +20,7 @@ moraine_status mr_amdgpu_check_access(moraine_error *error);
 /* `bus_id` is the card's PCI address, such as 0000:03:00.0. */
 void mr_amdgpu_read(const char *bus_id, mr_amdgpu_reading *reading);
 
-/* Makes later calls look for /dev and /sys in `folder`, which must outlive them. */
+/* Makes later calls look for /dev, /proc and /sys in `folder`, which must outlive them. */
 void mr_amdgpu_set_root(const char *folder);
 
 #endif

@@ -114,11 +114,10 @@ static moraine_status check_target(const mr_device_info *info, int lanes, morain
     for (const mr_image *image = mr_images; image->target; image++)
         if (strcmp(image->target, info->target) == 0)
             return MORAINE_OK;
-    return mr_fail(
-        error, MORAINE_ERROR_DEVICE,
-        "this build has no kernels for the %s: install clang and lld, 19 or later, and build again "
-        "with MORAINE_GPU_TARGETS=%s",
-        info->name, info->target);
+    return mr_fail(error, MORAINE_ERROR_DEVICE,
+                   "this build has no kernels for the %s: install the newest clang and lld, and build again "
+                   "with MORAINE_GPU_TARGETS=%s",
+                   info->name, info->target);
 }
 
 /* The runtime allocates from the carve-out only if that is the size which it reports. */
@@ -159,6 +158,7 @@ static moraine_status probe(uint32_t index, mr_device_info *info, moraine_error 
     read_bus_id((int)index, info->bus_id, sizeof info->bus_id);
     mr_amdgpu_reading reading;
     mr_amdgpu_read(info->bus_id, &reading);
+    info->registration = reading.registration;
     /* Older runtimes leave the flag unset, and users often pass an integrated GPU off as a card. */
     info->integrated =
         *card.integrated || !is_among(reading.target[0] ? reading.target : info->target, CARDS);
@@ -237,6 +237,10 @@ static mr_result host_alloc(void **host, size_t bytes, unsigned flags) {
     return hip.host_alloc(host, bytes, flags | MR_hipHostMallocCoherent);
 }
 
+static bool reserve_aliases(mr_driver_context *context, void *host, size_t bytes) {
+    return mr_hip_reserve_aliases(&hip, context->device, host, bytes);
+}
+
 /* ---- Kernels ---- */
 
 static void *find_kernel(mr_driver_context *context, const char *name) {
@@ -260,6 +264,7 @@ static mr_hip hip = {.base = {.title = "AMD's HIP runtime",
                                         .vram_spare = vram_spare,
                                         .find_kernel = find_kernel,
                                         .launch = launch,
+                                        .reserve_aliases = reserve_aliases,
                                         .explain = explain,
                                         .host_alloc = host_alloc}}};
 

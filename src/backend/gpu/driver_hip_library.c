@@ -28,7 +28,8 @@ moraine_status mr_hip_load(mr_hip *hip, moraine_error *error) {
     hip->path = path ? path : "libamdhip64";
     if (missing)
         return mr_fail(error, MORAINE_ERROR_DEVICE,
-                       "AMD's HIP runtime (%s) lacks %s: install a ROCm from 5.7 to 7", hip->path, missing);
+                       "AMD's HIP runtime (%s) lacks %s: install another ROCm, 5.7 or later", hip->path,
+                       missing);
     return MORAINE_OK;
 }
 

@@ -94,5 +94,7 @@ typedef struct mr_hip_properties {
 moraine_status mr_hip_load(mr_hip *hip, moraine_error *error);
 /* Reads either layout. Texts end with a zero. */
 mr_result mr_hip_read_properties(const mr_hip *hip, int device, mr_hip_properties *properties);
+/* Keeps the process from allocating at the GPUs' addresses of a registered range. Fails if it already has. */
+bool mr_hip_reserve_aliases(const mr_hip *hip, int bound_device, void *host, size_t bytes);
 
 #endif

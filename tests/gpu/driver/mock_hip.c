@@ -7,6 +7,9 @@
 mock_runtime mock_hip;
 
 int hipInit(void) {
+    const char *userptr = getenv("HSA_USERPTR_FOR_PAGED_MEM"), *least = getenv("GPU_PINNED_MIN_XFER_SIZE");
+    mock_hip.avoids_userptr =
+        userptr && strcmp(userptr, "0") == 0 && least && strtol(least, NULL, 10) >= 1 << 20;
     return mock_hip.init_result;
 }
 
@@ -65,7 +68,22 @@ int hipMemGetInfo(size_t *free, size_t *total) {
 
 int hipHostMalloc(void **host, size_t bytes, unsigned flags) {
     mock_hip.host_flags = flags;
-    *host = malloc(bytes);
+    *host = mock_hip.host_result ? NULL : malloc(bytes);
+    return mock_hip.host_result;
+}
+
+int hipHostRegister(void) {
+    mock_hip.registered++;
+    return 0;
+}
+
+int hipHostUnregister(void) {
+    mock_hip.registered--;
+    return 0;
+}
+
+int hipHostGetDevicePointer(mr_address *address, void *host) {
+    *address = mock_hip.aliases[mock_hip.device] ? mock_hip.aliases[mock_hip.device] : (uintptr_t)host;
     return 0;
 }
 

@@ -9,9 +9,12 @@ typedef struct mock_runtime {
     int init_result, module_result, version, count;
     mr_hip_properties cards[2];
     size_t free;
+    int host_result;       /* of hipHostMalloc */
+    mr_address aliases[2]; /* where each GPU finds host memory; 0 is where the host does */
 
     /* What the driver layer did. */
-    int device, modules;
+    int device, modules, registered;
+    bool avoids_userptr; /* by the environment, as it was in hipInit */
     unsigned flags, host_flags;
     char unloaded[32]; /* the images, end to end, as they read when their modules were unloaded */
     char launched[64];

@@ -103,6 +103,13 @@ static void read_node(const char *bus_id, mr_amdgpu_reading *reading) {
     }
 }
 
+/* AMD's DKMS driver has its own copy of the module. The kernel's may be loaded beside it, for another card.
+ */
+static uint64_t ttm_pages(void) {
+    const uint64_t pages = number_in(path_of("/sys/module/amdttm/parameters/pages_limit"), "");
+    return pages ? pages : number_in(path_of("/sys/module/ttm/parameters/pages_limit"), "");
+}
+
 void mr_amdgpu_read(const char *bus_id, mr_amdgpu_reading *reading) {
     *reading = (mr_amdgpu_reading){0};
     char address[32] = "";
@@ -112,9 +119,13 @@ void mr_amdgpu_read(const char *bus_id, mr_amdgpu_reading *reading) {
     uint64_t used = number_in(path_of(CARD "/mem_info_vram_used", address), "");
     reading->free = reading->total - MR_MIN(used, reading->total);
     const uint64_t table = number_in(path_of(CARD "/mem_info_gtt_total", address), "");
-    const uint64_t pages = number_in(path_of("/sys/module/ttm/parameters/pages_limit"), "") * TTM_PAGE;
+    const uint64_t pages = ttm_pages() * TTM_PAGE;
     reading->shared_limit = table && pages ? MR_MIN(table, pages) : MR_MAX(table, pages);
     reading->shared_used = number_in(path_of(CARD "/mem_info_gtt_used", address), "");
     reading->drives_display = any_output_is_on(address);
+    /* Under WSL, Windows pins. */
+    reading->registration =
+        allows(path_of("/dev/kfd"), F_OK) ? MR_REGISTRATION_USERPTR : MR_REGISTRATION_PINS;
+    reading->has_swap = number_in(path_of("/proc/meminfo"), "SwapTotal:") > 0;
     read_node(address, reading);
 }

@@ -1,9 +1,10 @@
 #include "backend/gpu/libraries.h"
 
-#include "base/numbers.h"
+#include "base/os.h"
 #include "base/os_library.h"
 #include "base/path.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -11,34 +12,69 @@
 const char mr_cuda_library_name[] = "libcuda.so.1", mr_nvml_library_name[] = "libnvidia-ml.so.1";
 const bool mr_hip_times_events = true;
 
-static const char *const NAMES[] = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"};
+#define NAME "libamdhip64.so.%d"
 
-/* The newest release in the first `length` bytes of `folder` and then `below`. */
-static bool find_in(const char *folder, size_t length, const char *below, mr_path *path) {
-    for (size_t i = 0; length && i < MR_COUNT(NAMES); i++) {
-        *path = mr_path_of("%.*s%s/%s", (int)length, folder, below, NAMES[i]);
+/* The newest release in a folder. */
+static bool find_in(mr_path folder, mr_path *path) {
+    for (int number = MR_HIP_HIGHEST_SONAME; number >= MR_HIP_LOWEST_SONAME; number--) {
+        *path = mr_path_of("%s/" NAME, folder.text, number);
         if (access(path->text, F_OK) == 0)
             return true;
     }
     return false;
 }
 
+typedef struct search {
+    const char *rocm;
+    mr_path core, library; /* the newest so far */
+} search;
+
+static moraine_status visit_core(void *user, const char *name, moraine_error *error) {
+    (void)error;
+    search *s = user;
+    mr_path library;
+    if (strncmp(name, "core-", 5) == 0 && isdigit((unsigned char)name[5]) &&
+        strverscmp(name, s->core.text) > 0 && find_in(mr_path_of("%s/%s/lib", s->rocm, name), &library)) {
+        s->core = mr_path_of("%s", name);
+        s->library = library;
+    }
+    return MORAINE_OK;
+}
+
+/* From 7.14 on, each release has a folder core-X.Y, and only a full installation links `lib` to one. */
+static bool find_in_rocm(const char *rocm, mr_path *path) {
+    search s = {.rocm = rocm};
+    mr_folder_list(rocm, visit_core, &s, NULL);
+    *path = s.library;
+    return s.core.text[0] || find_in(mr_path_of("%s/lib", rocm), path) ||
+           find_in(mr_path_of("%s/lib64", rocm), path);
+}
+
 /* Folders are tried one by one, so that a release that the user points at beats a newer one elsewhere, and
  * AMD's own packages beat a distribution's, which are often older. */
 static bool find_chosen(mr_path *path) {
     const char *rocm = getenv("ROCM_PATH");
-    if (rocm && (find_in(rocm, strlen(rocm), "/lib", path) || find_in(rocm, strlen(rocm), "/lib64", path)))
+    if (rocm && *rocm && find_in_rocm(rocm, path))
         return true;
     for (const char *list = getenv("LD_LIBRARY_PATH"); list && *list; list += *list == ':') {
         size_t length = strcspn(list, ":");
-        if (find_in(list, length, "", path))
+        if (length && find_in(mr_path_of("%.*s", (int)length, list), path))
             return true;
         list += length;
     }
-    return find_in("/opt/rocm", strlen("/opt/rocm"), "/lib", path);
+    return find_in_rocm("/opt/rocm", path);
+}
+
+/* By default the runtime registers pageable memory by itself (see pinning.h): all that hipHostMalloc gives,
+ * and the source of a large copy. Only these variables make it use the driver's memory and its staging
+ * buffers. The size is in KiB or MiB, by release. */
+static void avoid_userptr(void) {
+    setenv("HSA_USERPTR_FOR_PAGED_MEM", "0", false);
+    setenv("GPU_PINNED_MIN_XFER_SIZE", "1048576", false);
 }
 
 moraine_status mr_hip_library_open(void **library, moraine_error *error) {
+    avoid_userptr();
     mr_path path;
     if (find_chosen(&path)) {
         *library = mr_library_open(path.text);
@@ -47,8 +83,8 @@ moraine_status mr_hip_library_open(void **library, moraine_error *error) {
                                   "AMD's HIP runtime (%s) does not load: %s. Install ROCm again", path.text,
                                   mr_library_failure());
     }
-    for (size_t i = 0; i < MR_COUNT(NAMES); i++) {
-        *library = mr_library_open(NAMES[i]);
+    for (int number = MR_HIP_HIGHEST_SONAME; number >= MR_HIP_LOWEST_SONAME; number--) {
+        *library = mr_library_open(mr_path_of(NAME, number).text);
         if (*library)
             return MORAINE_OK;
     }

@@ -8,5 +8,5 @@ moraine_status mr_amdgpu_check_access(moraine_error *error) {
 
 void mr_amdgpu_read(const char *bus_id, mr_amdgpu_reading *reading) {
     (void)bus_id;
-    *reading = (mr_amdgpu_reading){0};
+    *reading = (mr_amdgpu_reading){.registration = MR_REGISTRATION_ALIAS};
 }

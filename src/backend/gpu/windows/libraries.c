@@ -1,7 +1,6 @@
 /* Both vendors' graphics drivers put their libraries into System32. */
 #include "backend/gpu/libraries.h"
 
-#include "base/numbers.h"
 #include "base/os_library.h"
 #include "base/os_write.h"
 #include "base/path.h"
@@ -11,13 +10,17 @@
 const char mr_cuda_library_name[] = "nvcuda.dll", mr_nvml_library_name[] = "nvml.dll";
 const bool mr_hip_times_events = false;
 
-static const char *const HIP_NAMES[] = {"amdhip64_7.dll", "amdhip64_6.dll", "amdhip64.dll"};
+static mr_path hip_name(int number) {
+    return number < 6 ? mr_path_of("amdhip64.dll") : mr_path_of("amdhip64_%d.dll", number);
+}
 
 /* The newest release in the ROCm or HIP SDK that `variable` names. */
 static bool find_in(const char *variable, mr_path *path) {
     const char *folder = getenv(variable);
-    for (size_t i = 0; folder && mr_path_is_absolute(folder) && i < MR_COUNT(HIP_NAMES); i++) {
-        *path = mr_path_of("%s/bin/%s", folder, HIP_NAMES[i]);
+    if (!folder || !mr_path_is_absolute(folder))
+        return false;
+    for (int number = MR_HIP_HIGHEST_SONAME; number >= MR_HIP_LOWEST_SONAME; number--) {
+        *path = mr_path_of("%s/bin/%s", folder, hip_name(number).text);
         if (mr_path_exists(path->text))
             return true;
     }
@@ -28,8 +31,8 @@ static bool find_in(const char *variable, mr_path *path) {
 moraine_status mr_hip_library_open(void **library, moraine_error *error) {
     mr_path path;
     if (!find_in("ROCM_PATH", &path)) {
-        for (size_t i = 0; i < MR_COUNT(HIP_NAMES); i++)
-            if ((*library = mr_library_open(HIP_NAMES[i])))
+        for (int number = MR_HIP_HIGHEST_SONAME; number >= MR_HIP_LOWEST_SONAME; number--)
+            if ((*library = mr_library_open(hip_name(number).text)))
                 return MORAINE_OK;
         if (!find_in("HIP_PATH", &path))
             return mr_fail(

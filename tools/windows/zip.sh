@@ -13,7 +13,8 @@ source "$root/tools/windows/libraries.sh"
 [[ $(package_manager) == apt-get ]] || die "The libraries come from Debian's sources, so this needs Debian 12."
 require "program clang-19 clang-19" "program ld.lld-19 lld-19" "program cmake cmake" "program ninja ninja-build" \
     "program x86_64-w64-mingw32-gcc-posix gcc-mingw-w64-x86-64-posix" "program dpkg-source dpkg-dev" \
-    "program make make" "program pkg-config pkg-config" "program zip zip"
+    "program make make" "program pkg-config pkg-config" "program zip zip" \
+    "program clang++-22 clang-22" "program ld.lld-22 lld-22" # for gfx12's kernels
 build_libraries
 
 PKG_CONFIG_LIBDIR=$prefix/lib/pkgconfig PKG_CONFIG_PATH='' cmake -S "$root" -B "$work/program" -G Ninja \

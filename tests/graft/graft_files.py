@@ -31,7 +31,6 @@ sys.path.insert(0, str(ROOT / "tools" / "graft"))
 try:
     import graft
     import numpy as np
-    from huggingface_hub.errors import LocalEntryNotFoundError
 except ModuleNotFoundError as error:
     skip(f"needs the Python package {error.name}: pip install -r .ci/requirements.txt")
 
@@ -40,7 +39,7 @@ def checkpoint():
     """The folder with Granite's own files."""
     try:
         return graft.download(CACHE / "huggingface")
-    except LocalEntryNotFoundError as error:
+    except OSError as error:  # which the hub's refusals are too
         skip(f"cannot download {graft.REPOSITORY}: {error}")
 
 

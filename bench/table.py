@@ -103,7 +103,9 @@ class Machine:
         with tempfile.TemporaryDirectory() as home:
             start = time.monotonic()
             environment = os.environ | {"MORAINE_HOME": home}
-            with subprocess.Popen([*command, "--max-new", "2"], stdout=subprocess.PIPE, env=environment) as run:
+            with subprocess.Popen(
+                [*command, "--max-new", "2"], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=environment
+            ) as run:
                 if not run.stdout or not run.stdout.read(1):
                     raise SystemExit(f"{' '.join(command)} gave no answer")
                 seconds = time.monotonic() - start

@@ -23,7 +23,7 @@ static moraine_status add_file(mr_album *album, const moraine_model *model, cons
     mr_buffer bytes = {0};
     moraine_picture *picture = NULL;
     moraine_error cause;
-    moraine_status status = mr_input_read(path, &bytes, error);
+    moraine_status status = mr_input_read_bytes(path, &bytes, error);
     if (status == MORAINE_OK &&
         moraine_picture_open(model, bytes.data, bytes.length, &picture, &cause) != MORAINE_OK)
         status = mr_fail(error, cause.status, "%s: %s", mr_input_name(path), cause.message);

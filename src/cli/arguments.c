@@ -43,6 +43,9 @@ static moraine_status set(const parser *p, const mr_option *o, const char *name,
     if (o->kind == MR_VALUE_MODEL && p->settings->model)
         return mr_fail(p->error, MORAINE_ERROR_ARGUMENT,
                        "'%s' is the model, so '%s' is one argument too many", p->settings->model, value);
+    const bool is_input = o->choice || o->offset == offsetof(mr_settings, system);
+    if (is_input && o->kind != MR_VALUE_FLAG && p->given->options[o - mr_options])
+        mr_console_note("moraine: %s is given again, and only the last one counts", o->name);
     p->given->options[o - mr_options] = true;
     return mr_option_set(o, name, expand(o, value), p->settings, p->error);
 }
@@ -167,5 +170,63 @@ moraine_status mr_arguments_parse(mr_command_id command, int count, char **argum
     if (p.pack && !settings->model)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "%s is in Strata's own format: name the GGUF file that it was made from", p.pack);
+    return MORAINE_OK;
+}
+
+/* ---- Flags that would be dropped ---- */
+
+static bool has(const mr_given *given, const char *name) {
+    return given->options[mr_option_find(mr_text_of(name)) - mr_options];
+}
+
+static bool is_for_loading(const mr_option *o) {
+    return o->kind == MR_VALUE_MODEL || (o->commands & ~MR_COMMAND_LIST) == MR_LOADING_COMMANDS;
+}
+
+moraine_status mr_arguments_check(mr_command_id command, const mr_given *given, const mr_settings *settings,
+                                  moraine_error *error) {
+    if (command == MR_COMMAND_RUN && settings->tokens_file &&
+        (has(given, "--system") || has(given, "--reasoning-effort")))
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "--tokens-file is the whole prompt: leave out --system and --reasoning-effort");
+    for (const mr_option *o = mr_options; o < mr_options_end; o++) {
+        if (!given->options[o - mr_options])
+            continue;
+        for (const mr_option *other = o + 1; other < mr_options_end && o->choice; other++)
+            if (other->choice == o->choice && given->options[other - mr_options])
+                return mr_fail(error, MORAINE_ERROR_ARGUMENT, "give only one of %s and %s", o->name,
+                               other->name);
+        if (settings->url && is_for_loading(o))
+            mr_console_note("moraine: %s: ignored; with --url, the server has its own", o->name);
+    }
+    return MORAINE_OK;
+}
+
+/* ---- Variables ---- */
+
+moraine_status mr_arguments_take_variable(mr_command_id command, const mr_variable *variable,
+                                          const mr_given *given, mr_settings *settings,
+                                          moraine_error *error) {
+    const mr_text flag = {variable->flag, strcspn(variable->flag, "=")};
+    const char *value = flag.data[flag.length] ? flag.data + flag.length + 1 : variable->value;
+    const mr_foreign *row = mr_foreign_match(flag, value, command);
+    const mr_option *o = mr_option_find(row ? mr_text_of(row->option) : flag);
+    char name[128];
+    snprintf(name, sizeof name, "$%s", variable->name);
+    if (!row && !o)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "%s may change the answers or who gets them, and Moraine cannot honour it: unset it",
+                       name);
+    if (o && !(o->commands & command))
+        return MORAINE_OK;
+    if (o && mr_option_is_given(o, given)) {
+        mr_console_note("moraine: %s: ignored; %s is given", name, o->name);
+        return MORAINE_OK;
+    }
+    mr_given own = {0};
+    parser p = {.command = command, .settings = settings, .given = &own, .error = error};
+    MR_TRY(row ? translate(&p, row, name, value) : set(&p, o, name, value));
+    if (o && !(row && row->remark))
+        mr_console_note("moraine: %s sets %s", name, o->name);
     return MORAINE_OK;
 }

@@ -87,14 +87,6 @@ static moraine_status spell(const reading *r, const mr_option *o, const char *ke
     return is_path ? anchor(r, o, text, error) : MORAINE_OK;
 }
 
-static bool is_overridden(const reading *r, const mr_option *o) {
-    for (const mr_option *other = mr_options; other < mr_options_end; other++)
-        if (r->given->options[other - mr_options] &&
-            (other == o || (o->choice && other->choice == o->choice)))
-            return true;
-    return false;
-}
-
 static bool is_configurable(const mr_option *o) {
     return o->offset != offsetof(mr_settings, config) && o->offset != offsetof(mr_settings, help);
 }
@@ -139,7 +131,9 @@ static moraine_status read_option(const reading *r, const char *key, json_object
     if (!value)
         return MORAINE_OK;
     mr_settings unused;
-    bool applies = o->commands & (r->section ? r->section->id : ~0U) & r->command && !is_overridden(r, o);
+    bool applies =
+        o->commands & (r->section ? r->section->id : ~0U) & r->command && !mr_option_is_given(o, r->given);
+    r->config->given.options[o - mr_options] |= applies;
     mr_settings *settings = applies ? r->settings : &unused;
     if (o->kind == MR_VALUE_FLAG) {
         if (!json_object_is_type(value, json_type_boolean))
@@ -189,6 +183,7 @@ static moraine_status read_sections(const reading *top, json_object *root, morai
 
 moraine_status mr_config_apply(mr_config *config, mr_command_id command, const mr_given *given,
                                mr_settings *settings, moraine_error *error) {
+    config->given = *given;
     const char *path = settings->config ? settings->config : mr_place(MR_PLACE_CONFIG);
     if (settings->config ? !strcmp(path, "off") : !path || !mr_path_exists(path))
         return MORAINE_OK;

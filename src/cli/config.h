@@ -9,6 +9,7 @@
 typedef struct mr_config {
     mr_json_file file;
     json_object *strings; /* that the settings point to */
+    mr_given given;       /* by flags or by the file */
 } mr_config;
 
 /* Reads the file that `settings->config` names, or else the default one if it exists, and sets the options of

@@ -12,15 +12,19 @@
 #include <histedit.h>
 #include <langinfo.h>
 #include <locale.h>
+#include <unistd.h>
 #endif
 
 struct mr_editor {
     bool terminal;
+    bool garbled; /* libedit was given U+FFFD for bytes of the message */
     char *prompt;
     mr_buffer message, line;
 #ifdef MR_HAVE_LIBEDIT
     EditLine *edit; /* NULL off a terminal */
     History *history;
+    char keys[4]; /* bytes that are read, and are no character yet */
+    size_t key_count;
 #endif
 };
 
@@ -47,6 +51,25 @@ static char *current_prompt(EditLine *edit) {
     return editor->prompt;
 }
 
+/* libedit's own reader drops bytes that are not UTF-8. */
+static int read_key(EditLine *edit, wchar_t *key) {
+    mr_editor *editor = NULL;
+    el_get(edit, EL_CLIENTDATA, &editor);
+    int32_t code = MR_UTF8_CUT_SHORT;
+    size_t size = editor->key_count ? mr_utf8_next((mr_text){editor->keys, editor->key_count}, &code) : 0;
+    while (code == MR_UTF8_CUT_SHORT) {
+        const ssize_t got = read(STDIN_FILENO, editor->keys + editor->key_count, 1);
+        if (got <= 0)
+            return (int)got;
+        size = mr_utf8_next((mr_text){editor->keys, ++editor->key_count}, &code);
+    }
+    editor->key_count -= size;
+    memmove(editor->keys, editor->keys + size, editor->key_count);
+    editor->garbled |= code < 0;
+    *key = code < 0 ? 0xfffd : code;
+    return 1;
+}
+
 /* If this fails, lines are read without editing. */
 static void start_editing(mr_editor *editor) {
     if (!editor->terminal || !mr_stream_is_terminal(stderr))
@@ -62,6 +85,7 @@ static void start_editing(mr_editor *editor) {
     history(editor->history, &event, H_SETSIZE, 1000);
     history(editor->history, &event, H_SETUNIQUE, 1);
     el_set(editor->edit, EL_CLIENTDATA, editor);
+    el_wset(editor->edit, EL_GETCFN, read_key);
     el_set(editor->edit, EL_PROMPT, current_prompt);
     el_set(editor->edit, EL_EDITOR, "emacs");
     el_set(editor->edit, EL_HIST, history, editor->history);
@@ -149,6 +173,7 @@ static bool drop_last(mr_text *line, char byte) {
 /* False if the input ends before the message begins. */
 static bool read_lines(mr_editor *editor) {
     editor->message.length = 0;
+    editor->garbled = false;
     for (editor->prompt = "> "; !mr_interrupted(); editor->prompt = ". ") {
         mr_text line = read_line(editor);
         if (!line.data)
@@ -181,7 +206,9 @@ moraine_status mr_editor_read(mr_editor *editor, mr_text *message, moraine_error
     if (editor->message.failed || editor->line.failed)
         return mr_fail_memory(error, "a message");
     MR_TRY(mr_input_check_size("a message", MR_MAX(editor->message.length, editor->line.length), error));
-    MR_TRY(mr_input_drop_mark(mr_input_name("-"), &editor->message, error));
+    if (editor->garbled && mr_text_find(mr_buffer_text(&editor->message), MR_UTF8_REPLACEMENT))
+        return mr_fail(error, MORAINE_ERROR_FORMAT, "the message is not in UTF-8: set the terminal to UTF-8");
+    MR_TRY(mr_input_check_text("the message", &editor->message, error));
     *message = begun ? mr_buffer_text(&editor->message) : (mr_text){0};
     return MORAINE_OK;
 }

@@ -10,13 +10,19 @@
 /* How a message calls the input `path`. */
 const char *mr_input_name(const char *path);
 moraine_status mr_input_check_size(const char *name, size_t bytes, moraine_error *error);
-/* Drops the byte-order mark that some editors put before UTF-8, and refuses that of UTF-16. */
-moraine_status mr_input_drop_mark(const char *name, mr_buffer *contents, moraine_error *error);
-/* Fills an empty buffer with a file, less its mark. A zero byte follows the contents, outside their length.
- */
+/* The bytes before the first that are not UTF-8. */
+size_t mr_input_utf8_length(mr_text text);
+/* Refuses what is not UTF-8, and drops the byte-order mark that some editors put before it. */
+moraine_status mr_input_check_text(const char *name, mr_buffer *contents, moraine_error *error);
+/* Fills an empty buffer with a file. A zero byte follows the contents, outside their length. */
+moraine_status mr_input_read_bytes(const char *path, mr_buffer *contents, moraine_error *error);
+/* The same, for text. */
 moraine_status mr_input_read(const char *path, mr_buffer *contents, moraine_error *error);
-/* Fills an empty buffer with --prompt, or else --prompt-file, or else standard input. */
+/* Fills an empty buffer with --prompt or --prompt-file, after whatever is piped in. Without either, it is
+ * standard input. */
 moraine_status mr_input_prompt(const mr_settings *settings, mr_buffer *prompt, moraine_error *error);
+/* Fails if text is piped in although `option` gives the whole prompt. */
+moraine_status mr_input_refuse_piped(const char *option, moraine_error *error);
 
 /* A file that gets its name only once it is complete. Pipes and devices are written directly. */
 typedef struct mr_output {

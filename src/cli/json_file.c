@@ -42,25 +42,12 @@ static const char *explain(enum json_tokener_error problem, const char *at) {
     }
 }
 
-static moraine_status check_encoding(const mr_json_file *file, moraine_error *error) {
-    for (mr_text rest = mr_buffer_text(&file->text); rest.length;) {
-        int32_t code;
-        size_t size = mr_utf8_next(rest, &code);
-        if (code <= 0)
-            return refuse(file, rest.data,
-                          code ? "the file is not in UTF-8: save it as that"
-                               : "a zero byte, as in UTF-16: save the file as UTF-8",
-                          error);
-        rest = mr_text_skip(rest, size);
-    }
-    return MORAINE_OK;
-}
-
 moraine_status mr_json_file_read(const char *path, mr_json_file *file, moraine_error *error) {
     *file = (mr_json_file){.name = mr_input_name(path)};
     MR_TRY(mr_input_read(path, &file->text, error));
-    MR_TRY(check_encoding(file, error));
     const char *text = file->text.data, *end = text + file->text.length;
+    if (text + strlen(text) < end)
+        return refuse(file, text + strlen(text), "a zero byte, as in UTF-16: save the file as UTF-8", error);
     if (text + strspn(text, " \t\r\n") == end) {
         file->root = json_object_new_object();
         return file->root ? MORAINE_OK : mr_fail_memory(error, file->name);

@@ -8,8 +8,7 @@
 #include "cli/nearest.h"
 #include "cli/session.h"
 #include "cli/signals.h"
-
-#include <stdlib.h>
+#include "cli/variables.h"
 
 enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
 
@@ -45,11 +44,12 @@ static int execute(const mr_command *command, int count, char **arguments, mr_co
     }
     if (status == MORAINE_OK)
         status = mr_config_apply(config, command->id, &given, &settings, error);
-    const char *key = getenv("MORAINE_API_KEY");
-    if (status == MORAINE_OK && !settings.api_key && key && *key)
-        settings.api_key = key;
+    if (status == MORAINE_OK)
+        status = mr_variables_apply(command->id, &config->given, &settings, error);
     if (status == MORAINE_OK && command->check)
         status = command->check(&settings, error);
+    if (status == MORAINE_OK)
+        status = mr_arguments_check(command->id, &given, &settings, error);
     if (status == MORAINE_OK)
         return conclude(perform(command, settings, error), error);
     mr_console_note("moraine: %s", error->message);

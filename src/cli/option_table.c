@@ -61,8 +61,8 @@ const mr_option mr_options[] = {
     {"--concurrency", NULL, INTO(concurrency, FLAG), BENCH, "with --url: also 1, 2 and 4 clients at once"},
     {"--host", "ADDRESS", INTO(host, TEXT), SERVE, "where to listen (127.0.0.1)"},
     {"--port", "N", INTO(port, WHOLE), SERVE, "0 takes a free one (8080)", RANGE(0, 65535)},
-    {"--api-key", "KEY", INTO(api_key, TEXT), SERVE | BENCH, "the server's key ($MORAINE_API_KEY)",
-     .choice = KEY},
+    {"--api-key", "KEY", INTO(api_key, TEXT), SERVE | BENCH,
+     "the server's key ($MORAINE_API_KEY, or $LLAMA_API_KEY)", .choice = KEY},
     {"--no-api-key", NULL, INTO(no_api_key, FLAG), SERVE, "listen beyond this machine without a key",
      .choice = KEY},
     {"--allowed-hosts", "LIST", INTO(allowed_hosts, LIST), SERVE,
@@ -178,4 +178,11 @@ const mr_option *mr_option_find(mr_text name) {
         if (mr_text_is(name, o->name) || (o->alias && mr_text_is(name, o->alias)))
             return o;
     return NULL;
+}
+
+bool mr_option_is_given(const mr_option *o, const mr_given *given) {
+    for (const mr_option *other = mr_options; other < mr_options_end; other++)
+        if (given->options[other - mr_options] && (other == o || (o->choice && other->choice == o->choice)))
+            return true;
+    return false;
 }

@@ -57,11 +57,13 @@ static inline bool mr_option_names_files(const mr_option *o) {
     return o->kind == MR_VALUE_FILE || mr_option_repeats(o);
 }
 
-/* Which options the command line has set, by their place in the table. */
+/* Which options are set, by their place in the table. */
 typedef struct mr_given {
     bool options[MR_MOST_OPTIONS];
 } mr_given;
 
+/* Whether it is, or another that excludes it. */
+bool mr_option_is_given(const mr_option *o, const mr_given *given);
 /* By name or alias. NULL if there is none. */
 const mr_option *mr_option_find(mr_text name);
 /* `value` must outlive the settings. `name` is how the user wrote the option: a flag has its dashes, and a

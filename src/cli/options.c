@@ -3,6 +3,7 @@
 
 #include "base/numbers.h"
 #include "chat/document.h"
+#include "cli/files.h"
 #include "cli/steering.h"
 
 #include <stdlib.h>
@@ -98,6 +99,10 @@ moraine_status mr_option_set(const mr_option *o, const char *name, const char *v
         break;
     case MR_VALUE_TEXT:
     case MR_VALUE_LIST:
+        if (mr_input_utf8_length(mr_text_of(value)) < strlen(value))
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                           "%s is not in UTF-8: convert it, or set the terminal and the shell to UTF-8",
+                           name);
         *(const char **)field = value;
         if (field == &settings->api_key)
             settings->api_key_is_flag = *name == '-';

@@ -173,9 +173,11 @@ static moraine_status measure(scoring *s, const moraine_model *model, const mr_s
 
 static moraine_status read_tokens(const moraine_model *model, const mr_settings *settings,
                                   moraine_tokens *tokens, moraine_error *error) {
-    if (settings->tokens_file)
-        return mr_logits_read_ids(settings->tokens_file, moraine_model_describe(model)->vocabulary, tokens,
-                                  error);
+    if (settings->tokens_file) {
+        MR_TRY(mr_logits_read_ids(settings->tokens_file, moraine_model_describe(model)->vocabulary, tokens,
+                                  error));
+        return mr_input_refuse_piped("--tokens-file", error);
+    }
     mr_buffer text = {0};
     moraine_status status = mr_input_prompt(settings, &text, error);
     if (status == MORAINE_OK)
@@ -201,6 +203,9 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
 }
 
 static moraine_status check(const mr_settings *settings, moraine_error *error) {
+    if (!!settings->prompt + !!settings->prompt_file + !!settings->tokens_file > 1)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "give only one of --prompt, --prompt-file and --tokens-file");
     if (settings->out && !strcmp(settings->out, "-"))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "perplexity prints its result, so --out must name a file");

@@ -2,6 +2,7 @@
 
 #include "base/os.h"
 #include "chat/answer.h"
+#include "chat/markers.h"
 #include "cli/console.h"
 #include "cli/report.h"
 #include "cli/session.h"
@@ -46,10 +47,20 @@ static void stream_event(void *user, const mr_event *event) {
     }
 }
 
+static void start_answer(reply *r, bool thinking) {
+    mr_answer_start(&r->answer, r->setup->model, thinking, r->setup->json ? collect_event : stream_event, r);
+}
+
 static bool on_token(void *user, moraine_token token) {
     reply *r = user;
+    /* A prompt of raw tokens may leave it to the model to open its thinking. */
+    const bool opens = r->generated.count == 0 &&
+                       token == moraine_token_find(r->setup->model, MR_THINK_START) && !r->setup->thinking;
     r->status = moraine_tokens_append(&r->generated, &token, 1, &r->error);
-    mr_answer_push(&r->answer, token);
+    if (opens)
+        start_answer(r, true);
+    else
+        mr_answer_push(&r->answer, token);
     if (r->status == MORAINE_OK)
         r->status = mr_console_flush(&r->error);
     return r->status == MORAINE_OK && !mr_interrupted();
@@ -127,7 +138,7 @@ static moraine_status generate(reply *r, const moraine_tokens *prompt, const mor
     request.user = r;
     request.on_token = on_token;
     request.progress = on_progress;
-    mr_answer_start(&r->answer, setup->model, setup->thinking, setup->json ? collect_event : stream_event, r);
+    start_answer(r, setup->thinking);
     moraine_status status = moraine_generate(setup->engine, &request, result, error);
     mr_answer_finish(&r->answer);
     mr_progress_end();

@@ -1,6 +1,7 @@
 /* moraine run: answers one prompt, or holds a chat. */
 #include "base/hash.h"
 #include "chat/dialect.h"
+#include "chat/markers.h"
 #include "chat/prompt.h"
 #include "cli/commands.h"
 #include "cli/console.h"
@@ -32,16 +33,33 @@ static void override(float *value, mr_real option) {
         *value = option.value;
 }
 
-static mr_reply_setup make_setup(const moraine_model *model, const mr_settings *settings) {
-    mr_reply_setup setup = {
-        .model = model,
-        .sampling = MORAINE_SAMPLING_INIT,
-        .max_new = (uint32_t)settings->max_new.value,
-        .thinking = !settings->think.given || settings->think.value,
-        .json = settings->json,
-    };
-    moraine_sampling *sampling = &setup.sampling;
-    moraine_sampling_recommend(model, setup.thinking, sampling);
+static bool wants_thinking(const mr_settings *settings) {
+    return !settings->think.given || settings->think.value;
+}
+
+/* Whether the prompt's last turn has a <think> that is not closed. */
+static bool leaves_thinking_open(const moraine_model *model, const moraine_tokens *prompt) {
+    const moraine_token start = moraine_token_find(model, MR_THINK_START),
+                        end = moraine_token_find(model, MR_THINK_END),
+                        turn = moraine_token_find(model, MR_TURN_START),
+                        turn_end = moraine_token_find(model, MR_TURN_END);
+    for (size_t i = prompt->count; i-- > 0;) {
+        const moraine_token token = prompt->ids[i];
+        if (token == start || token == end || token == turn || token == turn_end)
+            return token == start;
+    }
+    return false;
+}
+
+/* Answers the conversation's tokens. They, not the options, say whether the model is thinking. */
+static moraine_status reply(conversation *c, moraine_finish *finish, moraine_error *error) {
+    const mr_settings *settings = c->settings;
+    moraine_sampling *sampling = &c->setup.sampling;
+    c->setup.thinking = leaves_thinking_open(c->setup.model, &c->tokens);
+    if (settings->think.given && wants_thinking(settings) != c->setup.thinking)
+        mr_console_note("moraine: --think: ignored; the prompt's tokens %s",
+                        c->setup.thinking ? "leave <think> open" : "do not end inside <think>");
+    moraine_sampling_recommend(c->setup.model, c->setup.thinking, sampling);
     override(&sampling->temperature, settings->temperature);
     override(&sampling->top_p, settings->top_p);
     override(&sampling->min_p, settings->min_p);
@@ -50,12 +68,22 @@ static mr_reply_setup make_setup(const moraine_model *model, const mr_settings *
     override(&sampling->repetition_penalty, settings->repetition_penalty);
     if (settings->top_k.given)
         sampling->top_k = (uint32_t)settings->top_k.value;
-    sampling->seed = settings->seed.given ? settings->seed.value : fresh_seed();
+    return mr_reply(&c->setup, &c->tokens, finish, error);
+}
+
+static mr_reply_setup make_setup(const moraine_model *model, const mr_settings *settings) {
+    mr_reply_setup setup = {
+        .model = model,
+        .sampling = MORAINE_SAMPLING_INIT,
+        .max_new = (uint32_t)settings->max_new.value,
+        .json = settings->json,
+    };
+    setup.sampling.seed = settings->seed.given ? settings->seed.value : fresh_seed();
     return setup;
 }
 
 static moraine_status add_message(conversation *c, mr_text text, moraine_error *error) {
-    mr_effort effort = c->setup.thinking ? c->settings->effort : MR_EFFORT_NONE;
+    mr_effort effort = wants_thinking(c->settings) ? c->settings->effort : MR_EFFORT_NONE;
     const mr_album *album = &c->album;
     const mr_message messages[] = {{.role = MR_ROLE_SYSTEM, .content = mr_text_of(c->settings->system)},
                                    {.role = MR_ROLE_USER,
@@ -84,12 +112,14 @@ static moraine_status prepare_prompt(conversation *c, const moraine_options *opt
     MR_TRY(
         ids ? mr_logits_read_ids(ids, moraine_model_describe(c->setup.model)->vocabulary, &c->tokens, error)
             : render_prompt(c, error));
+    if (ids)
+        MR_TRY(mr_input_refuse_piped("--tokens-file", error));
     return mr_session_check_context(c->setup.model, options, "the prompt", c->tokens.count, error);
 }
 
 static moraine_status answer_prompt(conversation *c, moraine_error *error) {
     moraine_finish finish;
-    MR_TRY(mr_reply(&c->setup, &c->tokens, &finish, error));
+    MR_TRY(reply(c, &finish, error));
     return finish == MORAINE_FINISH_CANCELLED ? mr_fail(error, MORAINE_CANCELLED, "interrupted") : MORAINE_OK;
 }
 
@@ -101,7 +131,7 @@ static moraine_status take_turn(conversation *c, mr_text message, moraine_error 
     moraine_finish finish;
     moraine_status status = add_message(c, message, error);
     if (status == MORAINE_OK)
-        status = mr_reply(&c->setup, &c->tokens, &finish, error);
+        status = reply(c, &finish, error);
     if (status != MORAINE_OK)
         c->tokens.count = before;
     mr_album_cut(&c->album, status == MORAINE_OK ? c->album.count : c->album.sent);
@@ -153,7 +183,9 @@ static moraine_status take_turns(conversation *c, mr_editor *editor, moraine_err
         mr_vigil_begin(&vigil, c->setup.engine);
         moraine_status status = mr_editor_read(editor, &message, error);
         mr_vigil_end(&vigil);
-        if (status == MORAINE_CANCELLED && terminal)
+        if (status == MORAINE_ERROR_FORMAT && terminal)
+            mr_console_note("moraine: %s", error->message);
+        if ((status == MORAINE_CANCELLED || status == MORAINE_ERROR_FORMAT) && terminal)
             continue;
         if (status != MORAINE_OK || !message.data || mr_text_is(message, "/exit"))
             return status;
@@ -221,6 +253,7 @@ const mr_command mr_run_command = {
     .synopsis = "[-p TEXT] [OPTIONS]",
     .summary = "answer a prompt, or chat",
     .details = "Answers a prompt. Without one it chats, taking a message from each line of standard input.\n"
+               "With one, piped text goes before it.\n"
                "The answer goes to standard output, the reasoning to standard error.",
     .check = check,
     .run = run,

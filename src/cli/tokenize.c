@@ -26,6 +26,8 @@ static moraine_status tokenize(const moraine_model *model, const mr_settings *se
     mr_buffer input = {0};
     moraine_status status =
         chat_file ? mr_input_read(chat_file, &input, error) : mr_input_prompt(settings, &input, error);
+    if (status == MORAINE_OK && chat_file)
+        status = mr_input_refuse_piped("--chat", error);
     mr_text text = mr_buffer_text(&input);
     if (status == MORAINE_OK)
         status = chat_file

@@ -8,8 +8,10 @@
 #include <string.h>
 
 enum { READ_TOKENS = 64, PROBE_TOKENS = 8 };
-/* Of the logits' relative error. Other kernels may have written the entry, and round differently. */
-#define TOLERANCE 0.03
+/* Of the logits' relative error. The CPU repeats itself exactly. With a GPU, rounding depends on where each
+ * expert was. */
+#define CPU_TOLERANCE 2e-4
+#define GPU_TOLERANCE 1.5e-2
 
 typedef struct probe {
     moraine_sequence *sequence;
@@ -55,7 +57,8 @@ static moraine_status run_probe(probe *p, const moraine_token *tokens, uint32_t 
     p->squares = p->error_squares = 0;
     feed.on_logits = compare_logits;
     MR_TRY(moraine_sequence_feed(sequence, &feed, error));
-    *agrees = p->error_squares <= TOLERANCE * TOLERANCE * p->squares;
+    const double tolerance = sequence->engine->device ? GPU_TOLERANCE : CPU_TOLERANCE;
+    *agrees = p->error_squares <= tolerance * tolerance * p->squares;
     return MORAINE_OK;
 }
 
@@ -67,6 +70,8 @@ static bool is_candidate(const moraine_engine *engine, const mr_entry *entry) {
                              form->layout,
                              form->checkpoint_bytes,
                              form->page_bytes};
+    if (model->ratios_corrected) /* 0.1.0 ran such a file with the wrong attention */
+        return false;
     return entry->file && memcmp(&entry->file->identity, &old, sizeof old) == 0 &&
            (model->mmproj || !entry->has_pictures);
 }

@@ -25,7 +25,7 @@ CPU = ("--devices", "cpu", "--threads", "1")
 GREEDY = ("--temperature", "0", "--presence-penalty", "0")
 
 # What would lead the program to this machine's settings, tokens, caches or proxies.
-FOREIGN = re.compile(r"(HF_|HUGGING|XDG_|MORAINE_|CURL_|SSL_CERT_).*|.*_proxy", re.IGNORECASE)
+FOREIGN = re.compile(r"(HF_|HUGGING|XDG_|MORAINE_|LLAMA_|CURL_|SSL_CERT_).*|.*_proxy", re.IGNORECASE)
 
 
 def golden(file: str, name: str) -> dict[str, Any]:

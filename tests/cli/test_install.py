@@ -75,7 +75,7 @@ class Installed(ProgramTest):
         (path,) = self.prefix.rglob(pattern)
         return path
 
-    def tool(self, *command, feed=None):
+    def tool(self, *command, feed=""):
         """Runs in the scratch folder, and must succeed without a warning."""
         options = {"env": self.environment, "cwd": self.folder, "timeout": TIMEOUT}
         done = subprocess.run(command, input=feed, capture_output=True, text=True, **options)

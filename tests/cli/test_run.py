@@ -102,7 +102,9 @@ class OnePrompt(ProgramTest):
         if not dump.exists() or not qwen.exists():
             self.skipTest("the published templates are not beside the repository")
         for model in [qwen, self.sparse_model(dump)]:
-            _, err = self.expect(1, *RUN, model, "-p", "Ping", "--max-context", 1)  # stops before loading
+            _, err = self.expect(
+                1, *RUN, model, "-p", "Ping", "--mtp", "off", "--max-context", 1
+            )  # stops before loading
             self.assertRegex(err, r"\Amoraine: the prompt needs \d+ tokens")
 
 
@@ -161,6 +163,7 @@ class PipedChat(ProgramTest):
     def test_a_signal_fails_a_single_prompt(self):
         for number in [signal.SIGINT, signal.SIGTERM]:
             process = self.start("run", "--devices", "reference", "--prefill", 8, "-p", "7" * 16000)
+            process.stdin.close()
             self.wait_until_reading(process)
             process.send_signal(number)
             self.assertIn(b"moraine: interrupted", process.stderr.read())

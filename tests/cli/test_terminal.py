@@ -73,6 +73,14 @@ class Terminal(ProgramTest):
         self.ask("Repeat: hello café", "\nhello café\r\n")
         self.leave()
 
+    def test_a_message_that_is_not_utf8_is_refused_and_the_chat_goes_on(self):
+        self.chat("--think", "off")
+        os.write(self.master, "Repeat: café\r".encode("cp1252"))
+        self.see("not in UTF-8")
+        self.wait_for_input()
+        self.ask("What is 17 + 25?", "17 \\+ 25 = 42")
+        self.leave()
+
     def test_pasted_lines_are_one_message(self):
         text = "if (a) \\\n\tb();\n\nWhat is 2 + 2?"
         whole = self.report("run", *CPU, "-p", text, "--max-new", 1)["timings"]["prompt_n"]

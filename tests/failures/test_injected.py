@@ -133,7 +133,8 @@ class InjectionTest(HubTest):
         with unittest.mock.patch.dict(self.environment, self.injection):
             self.check_confinement()
             command = [self.program, *map(str, arguments)]
-            done = subprocess.run(command, env=self.environment, capture_output=True, text=True, timeout=PATIENCE)
+            options = {"env": self.environment, "stdin": subprocess.DEVNULL, "timeout": PATIENCE}
+            done = subprocess.run(command, capture_output=True, text=True, **options)
         self.assertNotRegex(done.stderr, "Sanitizer|runtime error")
         if done.returncode == 0:
             return done.stdout

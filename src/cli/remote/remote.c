@@ -158,8 +158,9 @@ static moraine_status choose_key(const mr_settings *settings, const char **key, 
     for (const char *at = *key; at && *at; at++)
         if ((unsigned char)*at < ' ' || *at == 0x7f)
             return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s holds a control character: copy it again",
-                           settings->api_key_is_flag ? "--api-key"
-                                                     : "the config's api-key or $MORAINE_API_KEY");
+                           settings->api_key_is_flag
+                               ? "--api-key"
+                               : "the config's api-key, $MORAINE_API_KEY or $LLAMA_API_KEY");
     return MORAINE_OK;
 }
 

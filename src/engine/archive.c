@@ -58,14 +58,14 @@ struct mr_archive {
 
 /* A disk that is slower than the conversation gets only its latest turns. */
 static bool is_superseded(const mr_archive *a, order next) {
-    if (!next.snapshot || next.purpose == MR_FOR_SHARING)
+    if (!next.snapshot || next.purpose != MR_FOR_NEXT_TURN)
         return false;
     const mr_snapshot *own = next.snapshot;
     uint32_t longer = 0;
     for (uint64_t i = a->written + 1; i < a->queued; i++) {
         const mr_snapshot *other = a->orders[i % QUEUE].snapshot;
-        longer +=
-            other && mr_common_prefix(own->tokens, own->count, other->tokens, other->count) == own->count;
+        longer += other && mr_digest_equal(own->salt, other->salt) &&
+                  mr_common_prefix(own->tokens, own->count, other->tokens, other->count) == own->count;
     }
     return longer >= SUPERSEDED_BY;
 }
@@ -140,7 +140,8 @@ static bool enqueue(mr_archive *a, order next) {
 }
 
 bool mr_archive_write(mr_archive *a, mr_snapshot *snapshot) {
-    return enqueue(a, (order){.snapshot = snapshot, .purpose = snapshot->purpose});
+    return enqueue(
+        a, (order){.snapshot = snapshot, .purpose = snapshot->unaligned ? MR_FOR_EDITS : snapshot->purpose});
 }
 
 mr_snapshot *mr_archive_collect(mr_archive *a) {
@@ -232,8 +233,10 @@ moraine_status mr_archive_open(moraine_engine *engine, const moraine_options *op
     a->files = &engine->files;
     a->steering = engine->model->files->steering_fingerprint;
     a->weights = mr_identity_by_version(a->files, a->steering);
-    a->reading = a->writing =
-        (mr_shelf){.folder = a->folder, .form = engine->backend->saved, .provisional = a->weights};
+    a->reading = a->writing = (mr_shelf){.folder = a->folder,
+                                         .form = engine->backend->saved,
+                                         .landmarks = engine->landmarks,
+                                         .provisional = a->weights};
     a->reading.callbacks = &engine->callbacks;
     pthread_mutex_init(&a->mutex, NULL);
     mr_cond_init(&a->changed);
@@ -258,39 +261,42 @@ void mr_archive_close(mr_archive *a) {
 
 /* ---- Reading ---- */
 
-static mr_entry *find_longest(const mr_shelf *shelf, const moraine_token *tokens, uint32_t count,
+static mr_entry *find_longest(const mr_shelf *shelf, const mr_lookup *lookup, uint32_t limit,
                               uint32_t *known) {
     mr_entry *best = NULL;
     for (mr_entry *entry = shelf->entries; entry; entry = entry->next) {
-        uint32_t common = mr_shelf_shared(shelf, entry, tokens, count);
+        uint32_t common = mr_shelf_shared(shelf, entry, lookup->tokens, limit);
         *known = MR_MAX(*known, common);
-        if (common && common == entry->file->count && (!best || common > best->file->count))
+        if (common && common == entry->file->count && (!best || common > best->file->count) &&
+            mr_lookup_accepts(lookup, common, mr_entry_is_unaligned(entry->file)))
             best = entry;
     }
     return best;
 }
 
 /* A folder that cannot be listed is an empty one here; the writer reports it. */
-mr_entry *mr_archive_find(mr_archive *a, const moraine_token *tokens, uint32_t count, uint32_t *known) {
+mr_entry *mr_archive_find(mr_archive *a, const mr_lookup *lookup, uint32_t limit, uint32_t *known) {
+    a->reading.salt = lookup->salt;
     mr_shelf_refresh(&a->reading, NULL);
     pthread_mutex_lock(&a->mutex);
     a->reading.weights = a->weights;
     pthread_mutex_unlock(&a->mutex);
-    return find_longest(&a->reading, tokens, count, known);
+    return find_longest(&a->reading, lookup, limit, known);
 }
 
-void mr_archive_forget(mr_archive *a, const moraine_token *tokens, uint32_t count) {
+void mr_archive_forget(mr_archive *a, const mr_lookup *lookup) {
     pthread_mutex_lock(&a->mutex);
     for (uint64_t i = a->written; i < a->queued; i++) {
         order *o = &a->orders[i % QUEUE];
         const mr_snapshot *s = o->snapshot;
-        o->withdrawn |= s && mr_common_prefix(s->tokens, s->count, tokens, count) == s->count;
+        o->withdrawn |= s && mr_digest_equal(s->salt, lookup->salt) &&
+                        mr_common_prefix(s->tokens, s->count, lookup->tokens, lookup->count) == s->count;
     }
     for (const uint64_t begun = a->written; a->holds_lock && a->written == begun;)
         pthread_cond_wait(&a->changed, &a->mutex);
     pthread_mutex_unlock(&a->mutex);
     uint32_t known = 0;
-    for (mr_entry *entry; (entry = mr_archive_find(a, tokens, count, &known));)
+    for (mr_entry *entry; (entry = mr_archive_find(a, lookup, lookup->count, &known));)
         mr_shelf_remove(&a->reading, entry);
 }
 

@@ -15,13 +15,13 @@ moraine_status mr_archive_open(moraine_engine *engine, const moraine_options *op
 void mr_archive_close(mr_archive *archive);
 
 /* As mr_snapshots_find. The entry is valid until the next search. */
-mr_entry *mr_archive_find(mr_archive *archive, const moraine_token *tokens, uint32_t count, uint32_t *known);
+mr_entry *mr_archive_find(mr_archive *archive, const mr_lookup *lookup, uint32_t limit, uint32_t *known);
 /* Loads `entry` into `state`, which has room for it. Unless `*sound` is set, the entry was damaged and is
  * dropped. Only the back end and memory can fail. */
 moraine_status mr_archive_read(mr_archive *archive, mr_entry *entry, mr_backend *backend, mr_state *state,
                                bool *sound, moraine_error *error);
-/* Removes all entries that `tokens` start with. */
-void mr_archive_forget(mr_archive *archive, const moraine_token *tokens, uint32_t count);
+/* Removes all entries that the lookup starts with. */
+void mr_archive_forget(mr_archive *archive, const mr_lookup *lookup);
 
 /* Queues a snapshot that is held and has all its pages in RAM. False if it is not taken. */
 bool mr_archive_write(mr_archive *archive, mr_snapshot *snapshot);

@@ -1,11 +1,15 @@
 /* A job's life: from the request, through the choice of each token, to the result. */
 #include "engine/job.h"
 
+#include "base/sha256.h"
 #include "engine/sampling.h"
 #include "engine/sized.h"
 
 #include <stdlib.h>
 #include <string.h>
+
+/* No client can choose this many tokens of an answer without a mask. */
+enum { FREE_RUN = 8 };
 
 static moraine_status check_request(const moraine_engine *engine, moraine_request *own,
                                     moraine_sampling *sampling, const moraine_request *request,
@@ -18,12 +22,45 @@ static moraine_status check_request(const moraine_engine *engine, moraine_reques
     return mr_tokens_check(engine, 0, own->prompt, own->prompt_count, error);
 }
 
+static moraine_status make_salt(moraine_engine *engine, const moraine_request *request, mr_salt *salt,
+                                moraine_error *error) {
+    *salt = (mr_salt){.low = request->no_cache ? ++engine->lanes.transient_salts : 0};
+    if (request->no_cache || !request->cache_salt_bytes)
+        return MORAINE_OK;
+    uint8_t digest[MR_SHA256_BYTES];
+    if (!request->cache_salt)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "`cache_salt` is NULL, but has a size: give its bytes");
+    if (!mr_sha256_of(request->cache_salt, request->cache_salt_bytes, digest))
+        return mr_fail_memory(error, "a request");
+    memcpy(salt, digest, sizeof *salt);
+    salt->high |= 1;
+    return MORAINE_OK;
+}
+
+/* Whether the prompt's last turn has nothing but the template's own words. */
+static bool opens_answer(const moraine_engine *engine, const moraine_token *prompt, size_t count) {
+    static const char opening[] = "assistant\n<think>\n\n</think>\n\n";
+    size_t first = count, spelt = 0;
+    while (first > 0 && count - first < sizeof opening && prompt[first - 1] != engine->landmarks.turn)
+        first--;
+    if (first == 0 || prompt[first - 1] != engine->landmarks.turn)
+        return false;
+    for (size_t length; first < count; first++, spelt += length) {
+        const char *text = moraine_token_text(engine->model, prompt[first], &length);
+        if (!length || length >= sizeof opening - spelt || memcmp(text, opening + spelt, length) != 0)
+            return false;
+    }
+    return spelt >= strlen("assistant\n");
+}
+
 moraine_status moraine_job_start(moraine_engine *engine, const moraine_request *request, moraine_job **job,
                                  moraine_error *error) {
     *job = NULL;
     moraine_request own = MORAINE_REQUEST_INIT;
     moraine_sampling sampling = MORAINE_SAMPLING_INIT;
     MR_TRY(check_request(engine, &own, &sampling, request, error));
+    mr_salt salt;
+    MR_TRY(make_salt(engine, &own, &salt, error));
     size_t room = (size_t)engine->plan.max_context + MR_DECODE_ROWS;
     moraine_job *created = malloc(sizeof *created + room * sizeof(moraine_token));
     if (!created)
@@ -31,11 +68,14 @@ moraine_status moraine_job_start(moraine_engine *engine, const moraine_request *
     *created = (moraine_job){.engine = engine,
                              .request = own,
                              .sampling = sampling,
+                             .salt = salt,
+                             .opens_answer = opens_answer(engine, own.prompt, own.prompt_count),
                              .queued_at = mr_seconds(),
                              .result = {.prompt_tokens = own.prompt_count},
                              .count = (uint32_t)own.prompt_count};
     created->request.prompt = memcpy(created->tokens, own.prompt, own.prompt_count * sizeof *own.prompt);
     created->request.sampling = &created->sampling;
+    created->request.cache_salt = NULL;
     moraine_status status = mr_gallery_open(&created->gallery, engine->model, &own, created->tokens, error);
     if (status != MORAINE_OK) {
         mr_gallery_free(&created->gallery);
@@ -48,6 +88,26 @@ moraine_status moraine_job_start(moraine_engine *engine, const moraine_request *
         link = &(*link)->next;
     *job = *link = created;
     return MORAINE_OK;
+}
+
+void mr_job_plan(moraine_job *job, uint32_t known) {
+    const mr_landmarks landmarks = job->engine->landmarks;
+    mr_track *track = &job->lane->track;
+    uint32_t last_turn = job->count - 1;
+    while (job->opens_answer && job->tokens[last_turn] != landmarks.turn)
+        last_turn--;
+    const bool all_messages = job->opens_answer && known > last_turn;
+    const uint32_t whole = all_messages ? job->count : mr_spacing_round(landmarks, job->tokens, known);
+    job->result.reused_tokens = track->count;
+    job->result.known_tokens = MR_MAX(whole, track->count);
+    track->unaligned_from = 0;
+    if (!job->engine->lanes.snapshots.budget || job->request.no_cache)
+        return;
+    job->cuts = mr_spacing_cuts(landmarks, job->tokens, job->count, track->count, known);
+    if (job->request.untrusted && !job->opens_answer) {
+        mr_spacing_cut_page(&job->cuts, track->count);
+        track->unaligned_from = MR_MAX(job->cuts.tail, 1);
+    }
 }
 
 void mr_job_begin(moraine_job *job) {
@@ -89,6 +149,10 @@ bool mr_job_choose(moraine_job *job, const float *logits) {
         mr_job_fail(job, &error);
         return false;
     }
+    /* The state that the pass leaves has not read this token. */
+    const bool unaligned = request->untrusted && job->free_run < FREE_RUN;
+    job->lane->track.unaligned_from = unaligned ? (uint32_t)request->prompt_count : 0;
+    job->free_run = history.allowed ? 0 : job->free_run + 1;
     job->tokens[job->count++] = token;
     if (job->result.generated_tokens++ == 0)
         job->answering_at = mr_seconds();
@@ -128,6 +192,9 @@ void mr_job_finish(moraine_job *job) {
     while (*link != job)
         link = &(*link)->next;
     *link = job->next;
+    const mr_lookup own = mr_job_lookup(job);
+    if (job->request.no_cache)
+        mr_snapshots_forget(&engine->lanes.snapshots, &own);
     if (job->lane)
         mr_lanes_rest(&engine->lanes, job->lane);
     job->lane = NULL;

@@ -20,7 +20,10 @@ struct moraine_job {
     moraine_request request;
     moraine_sampling sampling;
     mr_lane *lane; /* NULL while the job waits */
+    mr_salt salt;
     mr_cuts cuts;
+    bool opens_answer;       /* the prompt ends with the template's opening of one, not inside a message */
+    uint32_t free_run;       /* the latest tokens that were chosen without a mask */
     uint64_t snapshots_seen; /* how many had been taken when it last looked for one */
     uint32_t setbacks;       /* failed passes since its last progress */
     bool begun, ending, finished;
@@ -47,8 +50,15 @@ static inline uint32_t mr_job_left(const moraine_job *job) {
     return job->count - job->lane->track.count;
 }
 
+static inline mr_lookup mr_job_lookup(const moraine_job *job) {
+    return (mr_lookup){job->tokens, job->count, job->salt, .landmarks = job->engine->landmarks};
+}
+
 /* job.c */
 
+/* Notes what the lane has reused of the prompt, of which `known` tokens were seen before, and plans the
+ * checkpoints of the rest. */
+void mr_job_plan(moraine_job *job, uint32_t known);
 /* Marks the moment at which the job's waiting ends. */
 void mr_job_begin(moraine_job *job);
 /* Tells the request how much of its prompt the lane holds. */

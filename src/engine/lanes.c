@@ -34,12 +34,13 @@ uint64_t mr_lane_measure(uint32_t max_context) {
 
 /* Hands the archive the snapshots on the lane's way that a later request is likely to start from. */
 static void archive_lineage(mr_lanes *lanes, const mr_lane *lane) {
-    if (!lanes->archive || !lane->proven)
+    if (!lanes->archive || !lane->proven || mr_salt_is_transient(lane->track.salt))
         return;
     mr_snapshots *snapshots = &lanes->snapshots;
     uint32_t known = 0, limit = lane->track.count;
+    const mr_lookup lookup = mr_track_lookup(&lane->track);
     bool queued = false;
-    for (mr_snapshot *at; (at = mr_snapshots_find(snapshots, lane->track.tokens, limit, &known));) {
+    for (mr_snapshot *at; (at = mr_snapshots_find(snapshots, &lookup, limit, &known));) {
         limit = at->count - 1;
         /* The disk evicts by last use, and sees none from RAM unless the snapshot is handed over again. An
          * order that is still waiting does not serve, if a newer one would evict what it writes. */
@@ -107,6 +108,7 @@ static void trim_idle(mr_lanes *lanes, const mr_lane *latest) {
 
 void mr_lanes_rest(mr_lanes *lanes, mr_lane *lane) {
     release_written(lanes);
+    lane->spoilt |= mr_salt_is_transient(lane->track.salt);
     if (!lanes->snapshots.budget || lane->spoilt || lane->track.count == 0) {
         mr_lanes_park(lanes, lane);
         return;
@@ -135,9 +137,10 @@ void mr_lanes_tidy(mr_lanes *lanes) {
 void mr_lanes_condemn(mr_lanes *lanes, mr_lane *lane) {
     lane->spoilt = true;
     lane->proven = false;
-    mr_snapshots_forget(&lanes->snapshots, lane->track.tokens, lane->track.count);
+    const mr_lookup lookup = mr_track_lookup(&lane->track);
+    mr_snapshots_forget(&lanes->snapshots, &lookup);
     if (lanes->archive)
-        mr_archive_forget(lanes->archive, lane->track.tokens, lane->track.count);
+        mr_archive_forget(lanes->archive, &lookup);
 }
 
 void mr_lanes_close(mr_lanes *lanes) {
@@ -242,21 +245,39 @@ static moraine_status new_lane(mr_lanes *lanes, uint32_t tokens, mr_lane **made,
     return MORAINE_OK;
 }
 
-static uint32_t shared_with(const mr_lane *lane, const moraine_token *tokens, uint32_t count) {
-    return mr_common_prefix(lane->track.tokens, lane->track.count, tokens, count);
+/* How many of the prompt's first `limit` tokens the lane starts with. */
+static uint32_t shared_with(const mr_lane *lane, const mr_lookup *prompt, uint32_t limit) {
+    return mr_digest_equal(lane->track.salt, prompt->salt)
+               ? mr_common_prefix(lane->track.tokens, lane->track.count, prompt->tokens, limit)
+               : 0;
 }
 
-/* The idle lane that `tokens` continue, or whose last prompt they repeat, or most of whose K/V they can use.
+static bool continues(const mr_lookup *prompt, const mr_lane *lane) {
+    return shared_with(lane, prompt, prompt->count - 1) == lane->track.count &&
+           mr_lookup_accepts(prompt, lane->track.count, mr_track_is_unaligned(&lane->track));
+}
+
+/* The tokens whose K/V the lane keeps if it loads a snapshot of the prompt's first `count`. */
+static uint32_t kept_for(const mr_lane *lane, const mr_lookup *prompt, uint32_t count) {
+    const uint32_t common = shared_with(lane, prompt, count);
+    return common < count ? common - common % MR_PAGE_TOKENS : common;
+}
+
+/* The tokens of the lane that the prompt need not read or load. */
+static uint32_t usable_in(const mr_lane *lane, const mr_lookup *prompt, const mr_snapshot *snapshot) {
+    return continues(prompt, lane) ? lane->track.count
+                                   : kept_for(lane, prompt, snapshot ? snapshot->count : 0);
+}
+
+/* The idle lane that the prompt continues, or whose last prompt it repeats, or most of whose K/V it can use.
  */
-static mr_lane *closest_idle(mr_lanes *lanes, const moraine_token *tokens, uint32_t count) {
+static mr_lane *closest_idle(mr_lanes *lanes, const mr_lookup *prompt) {
     uint32_t known = 0, most = 0;
-    const mr_snapshot *snapshot = mr_snapshots_find(&lanes->snapshots, tokens, count - 1, &known);
+    const mr_snapshot *snapshot = mr_snapshots_find(&lanes->snapshots, prompt, prompt->count - 1, &known);
     mr_lane *closest = NULL;
     EACH_LANE(lanes, lane) {
-        uint32_t common = lane->busy ? 0 : shared_with(lane, tokens, count - 1);
-        uint32_t usable =
-            common == lane->track.count ? common : MR_MIN(common, snapshot ? snapshot->count : 0);
-        if (usable > most && (usable >= lane->asked || usable >= lane->track.count / 2)) {
+        const uint32_t usable = lane->busy ? 0 : usable_in(lane, prompt, snapshot);
+        if (usable > most && (usable >= lane->track.asked || usable >= lane->track.count / 2)) {
             closest = lane;
             most = usable;
         }
@@ -264,18 +285,21 @@ static mr_lane *closest_idle(mr_lanes *lanes, const moraine_token *tokens, uint3
     return closest;
 }
 
-moraine_status mr_lanes_acquire(mr_lanes *lanes, const moraine_token *tokens, uint32_t count, mr_lane **lane,
+moraine_status mr_lanes_acquire(mr_lanes *lanes, const mr_lookup *prompt, mr_lane **lane,
                                 moraine_error *error) {
+    const uint32_t count = prompt->count;
     if (!has_room(lanes, NULL, count, false))
         return make_room(lanes, NULL, count, error);
     release_written(lanes);
     lanes->snapshots.clock++;
-    mr_lane *chosen = closest_idle(lanes, tokens, count);
+    mr_lane *chosen = closest_idle(lanes, prompt);
     if (chosen && has_room(lanes, chosen, MR_MAX(chosen->claim, count), false)) {
         chosen->busy = true;
         make_room(lanes, chosen, MR_MAX(chosen->claim, count), NULL);
     } else {
         MR_TRY(new_lane(lanes, count, &chosen, error));
+        chosen->track.salt = prompt->salt;
+        chosen->track.landmarks = prompt->landmarks;
     }
     chosen->busy = true;
     chosen->claim = MR_MAX(chosen->claim, count);
@@ -299,15 +323,18 @@ static void wind_back(mr_lanes *lanes, mr_lane *lane, uint32_t kept) {
     if (kept == 0 && (lane->track.count || lane->spoilt))
         backend->ops->state_clear(backend, lane->track.state);
     lane->track.count = lane->checkpointed = kept;
-    lane->suffix.indexed = MR_MIN(lane->suffix.indexed, kept);
+    lane->track.unaligned_from = 0;
+    if (lane->suffix.indexed > kept)
+        mr_suffix_clear(&lane->suffix);
     lane->spoilt = kept > 0;
     lane->proven = false;
 }
 
-static void arrive(mr_lane *lane, const moraine_token *tokens, uint32_t count) {
+static void arrive(mr_lane *lane, const moraine_token *tokens, uint32_t count, bool unaligned) {
     memcpy(lane->track.tokens + lane->track.count, tokens + lane->track.count,
            (count - lane->track.count) * sizeof *tokens);
     lane->track.count = lane->checkpointed = count;
+    lane->track.unaligned_from = unaligned ? count : 0;
     lane->spoilt = false;
 }
 
@@ -325,18 +352,16 @@ static moraine_status load(mr_lanes *lanes, mr_lane *lane, mr_snapshot *snapshot
     for (uint32_t i = 0; i < snapshot->count / MR_PAGE_TOKENS; i++)
         if (!track->pages[i] && snapshot->pages[i]->bytes)
             track->pages[i] = snapshot->pages[i];
-    arrive(lane, snapshot->tokens, snapshot->count);
+    arrive(lane, snapshot->tokens, snapshot->count, snapshot->unaligned);
     snapshot->used = lanes->snapshots.clock;
     return MORAINE_OK;
 }
 
 /* Sets `*loaded` unless the snapshot's pages do not fit the budget. */
-static moraine_status try_snapshot(mr_lanes *lanes, mr_lane *lane, mr_snapshot *snapshot, uint32_t needed,
-                                   bool *loaded, moraine_error *error) {
-    uint32_t kept = shared_with(lane, snapshot->tokens, snapshot->count);
-    if (kept < snapshot->count)
-        kept -= kept % MR_PAGE_TOKENS;
-    if (lane->track.state->capacity > 2 * needed + SPARE_TOKENS)
+static moraine_status try_snapshot(mr_lanes *lanes, mr_lane *lane, mr_snapshot *snapshot,
+                                   const mr_lookup *prompt, bool *loaded, moraine_error *error) {
+    uint32_t kept = kept_for(lane, prompt, snapshot->count);
+    if (lane->track.state->capacity > 2 * prompt->count + SPARE_TOKENS)
         kept = 0;
     mr_snapshots_hold(snapshot);
     *loaded = mr_snapshots_fill(&lanes->snapshots, snapshot, mr_pages_of(kept));
@@ -349,7 +374,8 @@ static moraine_status try_snapshot(mr_lanes *lanes, mr_lane *lane, mr_snapshot *
 static moraine_status try_entry(mr_lanes *lanes, mr_lane *lane, mr_entry *entry, const moraine_token *tokens,
                                 moraine_error *error) {
     const uint32_t count = entry->file->count;
-    const mr_purpose purpose = entry->file->purpose;
+    const bool unaligned = mr_entry_is_unaligned(entry->file);
+    const mr_purpose purpose = unaligned ? MR_FOR_NEXT_TURN : entry->file->purpose;
     wind_back(lanes, lane, 0);
     MR_TRY(mr_lanes_reserve(lanes, lane, count, error));
     lane->spoilt = true;
@@ -357,35 +383,37 @@ static moraine_status try_entry(mr_lanes *lanes, mr_lane *lane, mr_entry *entry,
     MR_TRY(
         mr_archive_read(lanes->archive, entry, lanes->snapshots.backend, lane->track.state, &sound, error));
     if (sound) {
-        arrive(lane, tokens, count);
+        arrive(lane, tokens, count, unaligned);
         mr_snapshots_take(&lanes->snapshots, &lane->track, purpose, false);
     }
     return MORAINE_OK;
 }
 
-moraine_status mr_lanes_resume(mr_lanes *lanes, mr_lane *lane, const moraine_token *tokens, uint32_t count,
-                               uint32_t *known, moraine_error *error) {
+moraine_status mr_lanes_resume(mr_lanes *lanes, mr_lane *lane, const mr_lookup *prompt, uint32_t *known,
+                               moraine_error *error) {
+    const uint32_t count = prompt->count;
     *known = 0;
     EACH_LANE(lanes, other) {
-        uint32_t common = lanes->snapshots.budget ? shared_with(other, tokens, count) : 0;
+        uint32_t common = lanes->snapshots.budget ? shared_with(other, prompt, count) : 0;
         *known = MR_MAX(*known, common);
     }
-    uint32_t common = shared_with(lane, tokens, count - 1);
-    if (common < lane->track.count && common < lane->asked) /* more than an answer would be lost */
-        remember_end(lanes, lane);
+    const mr_snapshot *best = mr_snapshots_find(&lanes->snapshots, prompt, count - 1, known);
+    if (usable_in(lane, prompt, best) < MR_MIN(lane->track.count, lane->track.asked))
+        remember_end(lanes, lane); /* more than an answer would be lost */
 
+    struct mr_archive *archive = mr_salt_is_transient(prompt->salt) ? NULL : lanes->archive;
     for (uint32_t limit = count - 1;;) {
-        bool goes_on = !lane->spoilt && shared_with(lane, tokens, count - 1) == lane->track.count;
+        bool goes_on = !lane->spoilt && continues(prompt, lane);
         uint32_t live = goes_on ? lane->track.count : 0;
-        mr_snapshot *snapshot = mr_snapshots_find(&lanes->snapshots, tokens, limit, known);
+        mr_snapshot *snapshot = mr_snapshots_find(&lanes->snapshots, prompt, limit, known);
         uint32_t in_ram = MR_MAX(live, snapshot ? snapshot->count : 0);
-        mr_entry *entry = lanes->archive ? mr_archive_find(lanes->archive, tokens, count - 1, known) : NULL;
+        mr_entry *entry = archive ? mr_archive_find(archive, prompt, count - 1, known) : NULL;
         if (entry && entry->file->count - entry->file->count / DISK_GAIN > in_ram) {
-            MR_TRY(try_entry(lanes, lane, entry, tokens, error));
+            MR_TRY(try_entry(lanes, lane, entry, prompt->tokens, error));
         } else if (snapshot && snapshot->count > live) {
             bool loaded = false;
             limit = snapshot->count - 1;
-            MR_TRY(try_snapshot(lanes, lane, snapshot, count, &loaded, error));
+            MR_TRY(try_snapshot(lanes, lane, snapshot, prompt, &loaded, error));
             if (loaded)
                 return MORAINE_OK;
         } else {

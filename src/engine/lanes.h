@@ -11,7 +11,6 @@ typedef struct mr_lane {
     mr_suffix suffix;
     uint32_t claim;        /* tokens that the plan's room is set aside for */
     uint32_t checkpointed; /* where the latest checkpoint was taken or loaded */
-    uint32_t asked;        /* where the tail of the latest prompt starts */
     bool busy;
     bool spoilt; /* a pass failed, so only the K/V is sound */
     bool proven; /* the latest pass gave finite logits */
@@ -23,6 +22,7 @@ typedef struct mr_lanes {
     const moraine_plan *plan;
     mr_snapshots snapshots;     /* its tracks are the lanes; without a budget nothing is remembered */
     struct mr_archive *archive; /* NULL without a folder */
+    uint64_t transient_salts;   /* that were handed out */
 } mr_lanes;
 
 /* The RAM that a lane takes beside its state. */
@@ -34,13 +34,13 @@ void mr_lanes_close(mr_lanes *lanes);
 moraine_status mr_lanes_new_state(mr_lanes *lanes, mr_state **state, moraine_error *error);
 moraine_status mr_lanes_grow_state(mr_lanes *lanes, mr_state *state, uint32_t tokens, moraine_error *error);
 
-/* A lane for `tokens`, which still has to be resumed. MORAINE_ERROR_MEMORY may pass when others end. */
-moraine_status mr_lanes_acquire(mr_lanes *lanes, const moraine_token *tokens, uint32_t count, mr_lane **lane,
+/* A lane for the prompt, which still has to be resumed. MORAINE_ERROR_MEMORY may pass when others end. */
+moraine_status mr_lanes_acquire(mr_lanes *lanes, const mr_lookup *prompt, mr_lane **lane,
                                 moraine_error *error);
-/* Brings the lane to the longest remembered start of `tokens` that leaves one to read. Sets `*known` to the
+/* Brings the lane to the longest remembered start of the prompt that leaves one to read. Sets `*known` to the
  * longest start that anything remembered shares. After a failure the lane is spoilt. */
-moraine_status mr_lanes_resume(mr_lanes *lanes, mr_lane *lane, const moraine_token *tokens, uint32_t count,
-                               uint32_t *known, moraine_error *error);
+moraine_status mr_lanes_resume(mr_lanes *lanes, mr_lane *lane, const mr_lookup *prompt, uint32_t *known,
+                               moraine_error *error);
 /* Makes room for `tokens` in all, at the cost of idle lanes. MORAINE_ERROR_MEMORY as above. */
 moraine_status mr_lanes_reserve(mr_lanes *lanes, mr_lane *lane, uint32_t tokens, moraine_error *error);
 void mr_lanes_checkpoint(mr_lanes *lanes, mr_lane *lane, mr_purpose purpose);

@@ -14,18 +14,14 @@
 static moraine_status resume(moraine_job *job, moraine_error *error) {
     moraine_engine *engine = job->engine;
     mr_lane *lane = job->lane;
-    moraine_result *result = &job->result;
+    const mr_lookup prompt = mr_job_lookup(job);
     const uint32_t before = job->snapshots_seen && !lane->spoilt ? lane->track.count : 0;
     uint32_t known = 0;
-    MR_TRY(mr_lanes_resume(&engine->lanes, lane, job->tokens, job->count, &known, error));
+    MR_TRY(mr_lanes_resume(&engine->lanes, lane, &prompt, &known, error));
     job->snapshots_seen = engine->lanes.snapshots.taken + 1;
-    if (result->generated_tokens == 0 && (before == 0 || lane->track.count != before)) {
-        result->reused_tokens = lane->track.count;
-        result->known_tokens = MR_MAX(known, lane->track.count);
-        if (engine->lanes.snapshots.budget)
-            job->cuts = mr_spacing_cuts(engine->landmarks, job->tokens, job->count, lane->track.count, known);
-    }
-    lane->asked = job->cuts.tail;
+    if (job->result.generated_tokens == 0 && (before == 0 || lane->track.count != before))
+        mr_job_plan(job, known);
+    lane->track.asked = job->cuts.tail;
     return MORAINE_OK;
 }
 
@@ -59,8 +55,8 @@ static void admit(moraine_engine *engine) {
             continue;
         moraine_error error;
         mr_lane *lane = job->lane;
-        moraine_status status =
-            lane ? MORAINE_OK : mr_lanes_acquire(&engine->lanes, job->tokens, job->count, &lane, &error);
+        const mr_lookup prompt = mr_job_lookup(job);
+        moraine_status status = lane ? MORAINE_OK : mr_lanes_acquire(&engine->lanes, &prompt, &lane, &error);
         job->lane = lane;
         const bool begins = status == MORAINE_OK && !job->begun;
         if (begins)

@@ -14,9 +14,13 @@
 enum { HALF_DIGITS = 16, MOST_TOKENS = 1 << 24 };
 #define LARGEST_BLOB (64 * MR_GIB) /* so that sums of sizes cannot overflow */
 
-mr_digest mr_digest_of(const void *bytes, size_t size) {
-    XXH128_hash_t hash = XXH3_128bits(bytes, size);
+mr_digest mr_digest_salted(const void *bytes, size_t size, mr_salt salt) {
+    XXH128_hash_t hash = XXH3_128bits_withSeed(bytes, size, salt.low);
     return (mr_digest){hash.high64, hash.low64};
+}
+
+mr_digest mr_digest_of(const void *bytes, size_t size) {
+    return mr_digest_salted(bytes, size, (mr_salt){0});
 }
 
 const char *mr_digest_parse(const char *name, mr_digest *digest) {
@@ -56,12 +60,13 @@ static moraine_status refuse(const mr_file *file, const char *fault, moraine_err
     return mr_fail(error, MORAINE_ERROR_FORMAT, "%s is damaged: its %s is wrong", file->path, fault);
 }
 
-static moraine_status read_checked(const mr_file *file, mr_digest name, uint64_t size, void *to,
+static moraine_status read_checked(const mr_file *file, mr_digest name, mr_salt salt, uint64_t size, void *to,
                                    moraine_error *error) {
     if (file->size != size)
         return refuse(file, "size", error);
     MR_TRY(mr_file_read(file, file->data, size, to, error));
-    return mr_digest_equal(mr_digest_of(to, size), name) ? MORAINE_OK : refuse(file, "checksum", error);
+    return mr_digest_equal(mr_digest_salted(to, size, salt), name) ? MORAINE_OK
+                                                                   : refuse(file, "checksum", error);
 }
 
 bool mr_shelf_read_blob(const mr_shelf *shelf, mr_entry *entry, uint32_t blob, void *to) {
@@ -71,7 +76,7 @@ bool mr_shelf_read_blob(const mr_shelf *shelf, mr_entry *entry, uint32_t blob, v
     moraine_error error;
     moraine_status status = mr_file_open(&file, path.text, &error);
     if (status == MORAINE_OK)
-        status = read_checked(&file, name, mr_blob_bytes(entry->file, blob), to, &error);
+        status = read_checked(&file, name, shelf->salt, mr_blob_bytes(entry->file, blob), to, &error);
     mr_file_close(&file);
     if (status == MORAINE_OK)
         return true;
@@ -98,7 +103,7 @@ static moraine_status read_entry(const mr_file *file, mr_entry *entry, moraine_e
     const mr_entry_file *read = entry->file = malloc(file->size);
     if (!read)
         return mr_fail_memory(error, "a remembered conversation");
-    MR_TRY(read_checked(file, entry->name, file->size, entry->file, error));
+    MR_TRY(read_checked(file, entry->name, (mr_salt){0}, file->size, entry->file, error));
     if (memcmp(read->magic, MR_SHELF_MAGIC, sizeof read->magic) != 0 || read->version != MR_SHELF_VERSION ||
         read->purpose > MR_FOR_SHARING || mr_entry_bytes(read->count) != file->size ||
         MR_MAX(read->identity.checkpoint_bytes, read->identity.page_bytes) > LARGEST_BLOB)
@@ -167,7 +172,10 @@ void mr_shelf_clear(mr_shelf *shelf) {
 }
 
 static mr_identity identity_of(const mr_shelf *shelf, const mr_weights_id *id, bool pictures) {
-    return (mr_identity){pictures ? id->pictures : id->text, shelf->form.layout, shelf->form.checkpoint_bytes,
+    const mr_digest weights = pictures ? id->pictures : id->text;
+    return (mr_identity){{weights.high ^ shelf->salt.high, weights.low ^ shelf->salt.low},
+                         shelf->form.layout,
+                         shelf->form.checkpoint_bytes,
                          shelf->form.page_bytes};
 }
 
@@ -184,7 +192,7 @@ bool mr_shelf_owns(const mr_shelf *shelf, const mr_entry *entry) {
     if (!entry->file)
         return false;
     bool owns = is_labelled(shelf, entry, &shelf->weights) || is_labelled(shelf, entry, &shelf->provisional);
-    for (size_t i = 0; i < shelf->migrated.count && !owns; i++)
+    for (size_t i = 0; i < shelf->migrated.count && !owns && !shelf->salt.high; i++)
         owns = mr_digest_equal(shelf->migrated.names[i], entry->name);
     return owns;
 }
@@ -194,4 +202,10 @@ uint32_t mr_shelf_shared(const mr_shelf *shelf, const mr_entry *entry, const mor
     return mr_shelf_owns(shelf, entry)
                ? mr_common_prefix(mr_entry_tokens(entry->file), entry->file->count, tokens, count)
                : 0;
+}
+
+bool mr_shelf_leads_to(const mr_shelf *shelf, const mr_entry *entry, const mr_lookup *lookup) {
+    return entry->file &&
+           mr_shelf_shared(shelf, entry, lookup->tokens, lookup->count) == entry->file->count &&
+           mr_lookup_accepts(lookup, entry->file->count, mr_entry_is_unaligned(entry->file));
 }

@@ -54,6 +54,8 @@ typedef struct mr_entry_names {
 typedef struct mr_shelf {
     const char *folder;
     mr_saved_form form;
+    mr_landmarks landmarks;
+    mr_salt salt; /* of the entries that it owns for now */
     mr_weights_id weights;
     /* Entries of the same weights under other names, which the next write relabels. */
     mr_weights_id provisional;
@@ -82,10 +84,13 @@ static inline uint64_t mr_blob_bytes(const mr_entry_file *file, uint32_t blob) {
     return blob ? file->identity.page_bytes : file->identity.checkpoint_bytes;
 }
 
-static inline bool mr_digest_equal(mr_digest a, mr_digest b) {
-    return a.high == b.high && a.low == b.low;
+/* Checkpoints for edits are not written, so in a file that purpose marks an unaligned one. */
+static inline bool mr_entry_is_unaligned(const mr_entry_file *file) {
+    return file->purpose == MR_FOR_EDITS;
 }
 
+/* A salt seeds the names of blobs, or the folder's size would tell that another salt has the same. */
+mr_digest mr_digest_salted(const void *bytes, size_t size, mr_salt salt);
 mr_digest mr_digest_of(const void *bytes, size_t size);
 /* Reads the digest that a file's name starts with, and returns the rest of the name; NULL if there is none.
  */
@@ -105,6 +110,8 @@ bool mr_shelf_owns(const mr_shelf *shelf, const mr_entry *entry);
 /* How many of `tokens` the entry starts with; 0 if it is of no use to this engine. */
 uint32_t mr_shelf_shared(const mr_shelf *shelf, const mr_entry *entry, const moraine_token *tokens,
                          uint32_t count);
+/* Whether the lookup, which has the shelf's salt, starts with the whole entry and may go on from it. */
+bool mr_shelf_leads_to(const mr_shelf *shelf, const mr_entry *entry, const mr_lookup *lookup);
 /* Removes the entry's file. Its blobs go at the next write. */
 void mr_shelf_remove(const mr_shelf *shelf, mr_entry *entry);
 /* Reads and checks a blob. If that fails, the entry is removed, or for lack of RAM only given up by this

@@ -62,10 +62,11 @@ static moraine_status sweep(const mr_shelf *shelf, const char *kind, keeping k, 
 
 /* Removes the entries that lead up to `added` and are not worth keeping beside it. */
 static void thin(mr_shelf *shelf, const mr_entry_file *added, mr_mark *marks) {
+    const mr_lookup lookup = {mr_entry_tokens(added), added->count, shelf->salt,
+                              .landmarks = shelf->landmarks};
     size_t count = 0;
     for (mr_entry *entry = shelf->entries; entry; entry = entry->next)
-        if (entry->file &&
-            mr_shelf_shared(shelf, entry, mr_entry_tokens(added), added->count) == entry->file->count)
+        if (mr_shelf_leads_to(shelf, entry, &lookup))
             marks[count++] =
                 (mr_mark){.position = entry->file->count, .purpose = entry->file->purpose, .owner = entry};
     marks[count] = (mr_mark){.position = added->count};
@@ -183,11 +184,11 @@ static moraine_status describe(const mr_shelf *shelf, const mr_snapshot *snapsho
     *file = (mr_entry_file){
         .version = MR_SHELF_VERSION, .identity = *identity, .count = count, .purpose = purpose};
     memcpy(file->magic, MR_SHELF_MAGIC, sizeof file->magic);
-    file->blobs[0] = mr_digest_of(snapshot->checkpoint, identity->checkpoint_bytes);
+    file->blobs[0] = mr_digest_salted(snapshot->checkpoint, identity->checkpoint_bytes, shelf->salt);
     for (uint32_t i = 0; i < pages; i++) {
         mr_kv_page *page = snapshot->pages[i];
         if (is_unset(page->digest))
-            page->digest = mr_digest_of(page->bytes, identity->page_bytes);
+            page->digest = mr_digest_salted(page->bytes, identity->page_bytes, shelf->salt);
         file->blobs[1 + i] = page->digest;
     }
     memcpy(file->blobs + 1 + pages, snapshot->tokens, count * sizeof *snapshot->tokens);
@@ -197,6 +198,7 @@ static moraine_status describe(const mr_shelf *shelf, const mr_snapshot *snapsho
 moraine_status mr_shelf_write(mr_shelf *shelf, const mr_snapshot *snapshot, mr_purpose purpose, uint64_t cap,
                               uint64_t *bytes, moraine_error *error) {
     mr_entry_file *file = NULL;
+    shelf->salt = snapshot ? snapshot->salt : (mr_salt){0};
     if (snapshot)
         MR_TRY(describe(shelf, snapshot, purpose, cap, &file, error));
     const moraine_status status = write_entry(shelf, snapshot, file, cap, bytes, error);

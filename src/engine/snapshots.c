@@ -105,8 +105,9 @@ void mr_snapshots_prepare(mr_snapshots *s) {
 
 /* ---- Taking and finding ---- */
 
-static bool leads_to(const mr_snapshot *snapshot, const moraine_token *tokens, uint32_t count) {
-    return snapshot->count <= count && !memcmp(snapshot->tokens, tokens, snapshot->count * sizeof *tokens);
+static bool leads_to(const mr_snapshot *snapshot, const mr_lookup *lookup) {
+    return mr_digest_equal(snapshot->salt, lookup->salt) && snapshot->count <= lookup->count &&
+           !memcmp(snapshot->tokens, lookup->tokens, snapshot->count * sizeof *lookup->tokens);
 }
 
 /* Renews and thins the snapshots that lead up to the end of `track`. Returns the one at its end, if any. */
@@ -114,8 +115,9 @@ static mr_snapshot *tend_lineage(mr_snapshots *s, const mr_track *track, bool ne
     mr_mark marks[MR_MOST_SNAPSHOTS + 1];
     size_t count = 0;
     mr_snapshot *last = NULL;
+    const mr_lookup lookup = mr_track_lookup(track);
     for (mr_snapshot *at = s->list; at; at = at->next) {
-        if (!leads_to(at, track->tokens, track->count))
+        if (!leads_to(at, &lookup) || !mr_lookup_accepts(&lookup, at->count, at->unaligned))
             continue;
         at->used = s->clock;
         if (at->count == track->count) {
@@ -168,13 +170,19 @@ void mr_snapshots_take(mr_snapshots *s, mr_track *track, mr_purpose purpose, boo
     mr_snapshot *snapshot = tend_lineage(s, track, new_turn);
     if (snapshot) {
         snapshot->purpose = MR_MAX(snapshot->purpose, purpose);
+        snapshot->unaligned &= mr_track_is_unaligned(track);
         return;
     }
     if (!(snapshot = calloc(1, record_bytes(count))))
         return;
     s->bytes += record_bytes(count);
-    *snapshot =
-        (mr_snapshot){.count = count, .holders = 1, .gain = count, .used = s->clock, .purpose = purpose};
+    *snapshot = (mr_snapshot){.count = count,
+                              .holders = 1,
+                              .gain = count,
+                              .used = s->clock,
+                              .purpose = purpose,
+                              .unaligned = mr_track_is_unaligned(track),
+                              .salt = track->salt};
     snapshot->tokens =
         memcpy(snapshot->pages + mr_pages_of(count), track->tokens, count * sizeof(moraine_token));
     if (!share_pages(snapshot, track) || !save_checkpoint(s, snapshot, track)) {
@@ -187,22 +195,25 @@ void mr_snapshots_take(mr_snapshots *s, mr_track *track, mr_purpose purpose, boo
     s->taken++;
 }
 
-mr_snapshot *mr_snapshots_find(const mr_snapshots *s, const moraine_token *tokens, uint32_t count,
+mr_snapshot *mr_snapshots_find(const mr_snapshots *s, const mr_lookup *lookup, uint32_t limit,
                                uint32_t *known) {
     mr_snapshot *best = NULL;
     for (mr_snapshot *at = s->list; at; at = at->next) {
-        uint32_t common = mr_common_prefix(at->tokens, at->count, tokens, count);
+        if (!mr_digest_equal(at->salt, lookup->salt))
+            continue;
+        uint32_t common = mr_common_prefix(at->tokens, at->count, lookup->tokens, limit);
         *known = MR_MAX(*known, common);
-        if (common == at->count && (!best || at->count > best->count))
+        if (common == at->count && (!best || at->count > best->count) &&
+            mr_lookup_accepts(lookup, at->count, at->unaligned))
             best = at;
     }
     return best;
 }
 
-void mr_snapshots_forget(mr_snapshots *s, const moraine_token *tokens, uint32_t count) {
+void mr_snapshots_forget(mr_snapshots *s, const mr_lookup *lookup) {
     for (mr_snapshot *at = s->list, *next; at; at = next) {
         next = at->next;
-        if (leads_to(at, tokens, count))
+        if (leads_to(at, lookup))
             drop(s, at);
     }
 }

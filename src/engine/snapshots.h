@@ -15,6 +15,34 @@ typedef struct mr_digest {
     uint64_t high, low;
 } mr_digest;
 
+static inline bool mr_digest_equal(mr_digest a, mr_digest b) {
+    return a.high == b.high && a.low == b.low;
+}
+
+/* States are shared only under the same salt. Zero is none, and one without a high half is a single job's. */
+typedef mr_digest mr_salt;
+
+static inline bool mr_salt_is_transient(mr_salt salt) {
+    return !salt.high && salt.low;
+}
+
+/* The tokens that a state is sought for. */
+typedef struct mr_lookup {
+    const moraine_token *tokens;
+    uint32_t count;
+    mr_salt salt;
+    mr_landmarks landmarks;
+    uint32_t own; /* a position whose state these very tokens left; 0 for none */
+} mr_lookup;
+
+/* Whether the lookup may go on from a state of its first `position` tokens. One that is `unaligned` ends
+ * inside a message, where a client chose: if any prompt could use it, its fate would tell that client whether
+ * it had guessed the next token of another's. */
+static inline bool mr_lookup_accepts(const mr_lookup *lookup, uint32_t position, bool unaligned) {
+    return !unaligned || position == lookup->own ||
+           mr_spacing_is_boundary(lookup->landmarks, lookup->tokens, lookup->count, position);
+}
+
 typedef struct mr_kv_page {
     uint32_t index, users;
     void *bytes;      /* NULL while only a track holds them; never changed afterwards */
@@ -28,7 +56,8 @@ typedef struct mr_snapshot {
     uint64_t used; /* by the clock of its mr_snapshots */
     mr_purpose purpose;
     bool extended; /* a longer one continues it */
-    bool archived;
+    bool archived, unaligned;
+    mr_salt salt;
     void *checkpoint;
     moraine_token *tokens;
     mr_kv_page *pages[];
@@ -40,7 +69,19 @@ typedef struct mr_track {
     uint32_t count;
     moraine_token *tokens;
     mr_kv_page **pages; /* those that snapshots use, and that stand for the state's own; otherwise NULL */
+    mr_salt salt;
+    mr_landmarks landmarks;
+    uint32_t asked;          /* where the tail of the latest prompt starts */
+    uint32_t unaligned_from; /* with this many tokens or more, the state is unaligned; 0 for never */
 } mr_track;
+
+static inline bool mr_track_is_unaligned(const mr_track *track) {
+    return track->unaligned_from && track->count >= track->unaligned_from;
+}
+
+static inline mr_lookup mr_track_lookup(const mr_track *track) {
+    return (mr_lookup){track->tokens, track->count, track->salt, track->landmarks, track->asked};
+}
 
 /* Start from zeros, with `backend` and `budget`. */
 typedef struct mr_snapshots {
@@ -72,11 +113,12 @@ void mr_snapshots_limit(mr_snapshots *s, uint64_t budget);
 void mr_snapshots_take(mr_snapshots *s, mr_track *track, mr_purpose purpose, bool new_turn);
 /* Pages in the memory for the next snapshot, if the budget has room. */
 void mr_snapshots_prepare(mr_snapshots *s);
-/* The longest that `tokens` start with, or NULL. Raises `*known` to the longest prefix that any shares. */
-mr_snapshot *mr_snapshots_find(const mr_snapshots *s, const moraine_token *tokens, uint32_t count,
+/* The longest, of up to `limit` tokens, that the lookup may go on from, or NULL. Raises `*known` to the
+ * longest prefix that any shares. */
+mr_snapshot *mr_snapshots_find(const mr_snapshots *s, const mr_lookup *lookup, uint32_t limit,
                                uint32_t *known);
-/* Drops all that `tokens` start with. */
-void mr_snapshots_forget(mr_snapshots *s, const moraine_token *tokens, uint32_t count);
+/* Drops all that the lookup starts with. */
+void mr_snapshots_forget(mr_snapshots *s, const mr_lookup *lookup);
 
 /* A snapshot that is held is not freed. */
 void mr_snapshots_hold(mr_snapshot *snapshot);

@@ -1,5 +1,6 @@
 #include "engine/spacing.h"
 
+#include "backend/backend.h"
 #include "base/numbers.h"
 
 #include <stdlib.h>
@@ -7,6 +8,7 @@
 
 enum {
     TAIL_REACH = 8,    /* a tail fits a decode pass */
+    CLOSING = 2,       /* tokens between a message and the next turn */
     WORTH_A_CUT = 256, /* tokens that a cut must save the next prompt */
     TURN_REACH = 32,   /* a fork moves this far back to the start of its turn, which more prompts share */
     STRIDE = 2048,     /* between checkpoints that no cut asks for */
@@ -24,20 +26,50 @@ static uint32_t find_back(const moraine_token *prompt, uint32_t end, uint32_t re
     return otherwise;
 }
 
+static uint32_t find_tail(mr_landmarks landmarks, const moraine_token *prompt, uint32_t count) {
+    return find_back(prompt, count, TAIL_REACH, landmarks.thought, count - 1);
+}
+
+/* A message is whole only if the start of the next is known too: a prompt may put one anywhere. */
+uint32_t mr_spacing_round(mr_landmarks landmarks, const moraine_token *prompt, uint32_t known) {
+    const uint32_t over = known % MR_PAGE_TOKENS;
+    return find_back(prompt, known, over, landmarks.turn, known - over);
+}
+
+bool mr_spacing_is_boundary(mr_landmarks landmarks, const moraine_token *prompt, uint32_t count,
+                            uint32_t position) {
+    for (uint32_t at = position + CLOSING; at <= position + CLOSING + 1 && at < count; at++)
+        if (prompt[at] == landmarks.turn)
+            return true;
+    return position % MR_PAGE_TOKENS == 0 || position >= find_tail(landmarks, prompt, count);
+}
+
+static bool pays(mr_cuts cuts, uint32_t start, uint32_t fork) {
+    return fork >= start + WORTH_A_CUT && (fork < cuts.system || fork >= cuts.system + WORTH_A_CUT);
+}
+
 mr_cuts mr_spacing_cuts(mr_landmarks landmarks, const moraine_token *prompt, uint32_t count, uint32_t start,
                         uint32_t known) {
-    mr_cuts cuts = {.tail = find_back(prompt, count, TAIL_REACH, landmarks.thought, count - 1)};
+    mr_cuts cuts = {.tail = find_tail(landmarks, prompt, count)};
     uint32_t last_turn = find_back(prompt, count, count, landmarks.turn, 0), second_turn = 1;
     while (second_turn < last_turn && prompt[second_turn] != landmarks.turn)
         second_turn++;
     if (second_turn < last_turn && second_turn >= start + WORTH_A_CUT)
         cuts.system = second_turn;
 
-    uint32_t fork = find_back(prompt, known, TURN_REACH, landmarks.turn, known);
-    if (known < cuts.tail && fork >= start + WORTH_A_CUT &&
-        (fork < cuts.system || fork >= cuts.system + WORTH_A_CUT))
+    const uint32_t whole = mr_spacing_round(landmarks, prompt, known);
+    const uint32_t fork =
+        whole % MR_PAGE_TOKENS ? whole : find_back(prompt, whole, TURN_REACH, landmarks.turn, whole);
+    const bool is_repeat = whole >= cuts.tail || (whole >= last_turn && cuts.tail - last_turn <= TURN_REACH);
+    if (!is_repeat && pays(cuts, start, fork))
         cuts.fork = fork;
     return cuts;
+}
+
+void mr_spacing_cut_page(mr_cuts *cuts, uint32_t start) {
+    const uint32_t page = cuts->tail - cuts->tail % MR_PAGE_TOKENS;
+    if (!cuts->fork && page < cuts->tail && pays(*cuts, start, page))
+        cuts->fork = page;
 }
 
 uint32_t mr_spacing_next_cut(mr_cuts cuts, uint32_t position, uint32_t end) {

@@ -1,7 +1,10 @@
 /* Where a conversation gets checkpoints, and which of them are worth their memory. Pure.
  *
  * Recurrent state cannot be wound back, so a prompt can only go on from a checkpoint. One can be taken only
- * between passes, and every pass of a prompt streams all uncached experts, so cuts must be few. */
+ * between passes, and every pass of a prompt streams all uncached experts, so cuts must be few.
+ *
+ * Clients share checkpoints and can see which they get. So that none can guess another's text token by token,
+ * a match counts only up to a whole message or page. */
 #ifndef MR_ENGINE_SPACING_H
 #define MR_ENGINE_SPACING_H
 
@@ -29,6 +32,14 @@ typedef struct mr_cuts {
 /* For a prompt that is read from `start` on, and whose first `known` tokens were seen before. */
 mr_cuts mr_spacing_cuts(mr_landmarks landmarks, const moraine_token *prompt, uint32_t count, uint32_t start,
                         uint32_t known);
+/* Adds a cut at the last page's start, for a prompt whose tail is inside a message. */
+void mr_spacing_cut_page(mr_cuts *cuts, uint32_t start);
+/* The whole messages or pages among a prompt's first `known` tokens. */
+uint32_t mr_spacing_round(mr_landmarks landmarks, const moraine_token *prompt, uint32_t known);
+/* Whether a page, a message or the prompt ends at `position`, but for the token that was chosen and not read.
+ */
+bool mr_spacing_is_boundary(mr_landmarks landmarks, const moraine_token *prompt, uint32_t count,
+                            uint32_t position);
 /* The first cut after `position`, or `end`. */
 uint32_t mr_spacing_next_cut(mr_cuts cuts, uint32_t position, uint32_t end);
 /* Whether to take a checkpoint between passes at `position`, when the last is at `last`, the next chance

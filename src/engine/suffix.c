@@ -5,6 +5,8 @@
 #include "base/hash.h"
 #include "base/numbers.h"
 
+#include <string.h>
+
 static const uint32_t RUNS[] = {MR_SUFFIX_LEAST, 12};
 
 static uint32_t *entry(const mr_suffix *suffix, const moraine_token *end, uint32_t run) {
@@ -22,6 +24,11 @@ static void consider(mr_match *best, const moraine_token *tokens, uint32_t count
         length++;
     if (length >= MR_SUFFIX_LEAST && length > best->length)
         *best = (mr_match){next, length};
+}
+
+void mr_suffix_clear(mr_suffix *suffix) {
+    memset(suffix->table, 0, (suffix->mask + 1ULL) * sizeof *suffix->table);
+    suffix->indexed = suffix->offset = 0;
 }
 
 mr_match mr_suffix_match(mr_suffix *suffix, const moraine_token *tokens, uint32_t count) {

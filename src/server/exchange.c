@@ -95,8 +95,7 @@ static bool prepare(mr_exchange *x, uint32_t context) {
 
     task->number = atomic_fetch_add(&server->requests, 1) + 1;
     x->sampling = mr_query_sampling(query, query->raw || x->prompt.thinking,
-                                    mr_random_at(server->secret, 2 * task->number));
-    x->response.key = mr_random_at(server->secret, 2 * task->number + 1);
+                                    mr_random_at(server->secret, task->number));
     x->response.prompt_tokens = tokens->count;
     task->api = x->response.dialect->name;
     task->request = (moraine_request){.size = sizeof task->request,
@@ -107,6 +106,7 @@ static bool prepare(mr_exchange *x, uint32_t context) {
                                       .ignore_stop = query->rules.ignore_stop,
                                       .pictures = x->prompt.pictures,
                                       .picture_count = x->prompt.picture_count};
+    mr_query_scope(query, &task->request);
     task->eager = query->stream;
     task->wants_progress = query->stream && query->progress && x->response.dialect->progress;
     task->wants_scores = query->logprobs;

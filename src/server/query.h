@@ -99,6 +99,8 @@ void mr_read_settings(mr_query *query, mr_place place);
 /* Text, in which added tokens are recognised; or ids; or a list of both. It may stop beyond
  * MR_MOST_COUNTED. */
 void mr_read_tokens(const moraine_model *model, const mr_field *field, bool special, moraine_tokens *tokens);
+/* Sets what the request may share with other clients'. It borrows the query's salt. */
+void mr_query_scope(const mr_query *query, moraine_request *request);
 moraine_sampling mr_query_sampling(const mr_query *query, bool thinking, uint64_t fresh_seed);
 
 /* ---- Thinking (thinking.c) ---- */

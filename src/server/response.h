@@ -57,7 +57,6 @@ extern const mr_dialect mr_chat_dialect, mr_completions_dialect, mr_responses_di
 struct mr_response {
     const mr_dialect *dialect;
     const mr_query *query;
-    uint64_t key; /* random: its ids are made from this */
     int64_t created;
     size_t prompt_tokens;
     mr_buffer parts, scores; /* lists of mr_part and mr_score */

@@ -211,6 +211,13 @@ static void read_cache(mr_query *query) {
     query->chat.session = mr_get_text(&query->body, "prompt_cache_key");
 }
 
+void mr_query_scope(const mr_query *query, moraine_request *request) {
+    request->cache_salt = query->chat.cache_salt.data;
+    request->cache_salt_bytes = query->chat.cache_salt.length;
+    request->no_cache = query->chat.no_cache;
+    request->untrusted = !request->cache_salt_bytes;
+}
+
 void mr_read_settings(mr_query *query, mr_place place) {
     const mr_field *body = &query->body;
     const mr_field stream_options = mr_field_member(body, "stream_options"),

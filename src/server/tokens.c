@@ -29,6 +29,7 @@ void mr_handle_tokenize(mr_visit *visit) {
     const moraine_model *model = visit->server->setup.model;
     mr_field body = mr_field_parse(visit->body, &visit->fault);
     mr_field content = mr_field_member(&body, "content"), prompt = mr_field_member(&body, "prompt");
+    mr_refuse_unsupported(&body, MR_IN_TOKENIZE);
     bool special = true, pieces = false;
     mr_get_flag(&body, "parse_special", &special);
     mr_get_flag(&body, "with_pieces", &pieces);

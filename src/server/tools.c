@@ -24,17 +24,21 @@ static mr_text keep_flat_name(mr_query *query, mr_text space, mr_text name) {
     return mr_json_text(mr_query_keep(query, "a tool", &json));
 }
 
-/* A grammar is shown to the model, but not enforced. */
+/* A regular expression is enforced. A Lark grammar is only shown to the model: Codex always sends one. */
 static void put_custom(const mr_field *tool, mr_buffer *out) {
-    mr_field format = mr_field_member(tool, "format"), grammar = mr_field_member(&format, "grammar");
+    const mr_field format = mr_field_member(tool, "format"), grammar = mr_field_member(&format, "grammar");
+    const mr_field *holder = grammar.value ? &grammar : &format;
+    const mr_text definition = mr_get_text(holder, "definition");
+    const bool regex = mr_text_is(mr_get_text(holder, "syntax"), "regex");
     mr_buffer help = {0};
-    mr_buffer_add(&help, "The whole input, as plain text.");
-    mr_join(&help, " It must follow this grammar:\n",
-            mr_get_text(grammar.value ? &grammar : &format, "definition"));
-    MR_PUT(out,
-           ",'parameters':{'type':'object','properties':{'input':{'type':'string','description':?}},"
-           "'required':['input']}",
-           mr_buffer_text(&help));
+    mr_buffer_add(&help, regex ? "^(?:" : "The whole input, as plain text.");
+    mr_join(&help, regex ? "" : " It must follow this grammar:\n", definition);
+    mr_buffer_add(&help, regex ? ")$" : "");
+    MR_PUT(
+        out,
+        ",'parameters':{'type':'object','properties':{'input':{'type':'string',?:?}},'required':['input']}",
+        regex ? "pattern" : "description", mr_buffer_text(&help));
+    mr_put(out, regex ? ",'strict':true" : "");
     out->failed |= help.failed;
     mr_buffer_free(&help);
 }

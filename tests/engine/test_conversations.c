@@ -100,20 +100,19 @@ static void conversations_share_the_pages_of_their_system_prompt(void **state) {
     assert_int_equal(spy.pages_saved, 3 + 3); /* the three full ones, and the last of each conversation */
 }
 
-static void a_prompt_gets_a_checkpoint_where_it_leaves_another(void **state) {
+static void a_prompt_gets_a_checkpoint_at_the_page_where_it_leaves_another(void **state) {
     (void)state;
     open_engine((moraine_options){0});
-    size_t shared = 0;
     for (size_t i = 0; i < 3; i++) {
         moraine_tokens tokens = system_prompt(400, "4821");
-        shared = tokens.count -= 2;
+        tokens.count -= 2;
         say(&tokens, (const char *[]){" one", " two", " three"}[i]);
         for (size_t sentence = 0; sentence < 8; sentence++)
             say(&tokens, " The river is long.");
         say(&tokens, "<|im_end|>\n");
         moraine_result result = take_turn(&tokens, QUESTION, ANSWER);
-        assert_in_range(result.known_tokens, i ? shared : 0, i ? shared + 1 : 0);
-        assert_in_range(result.reused_tokens, i == 2 ? shared : 0, i == 2 ? shared + 1 : 0);
+        assert_int_equal(result.known_tokens, i ? MR_PAGE_TOKENS : 0);
+        assert_int_equal(result.reused_tokens, i == 2 ? MR_PAGE_TOKENS : 0);
         moraine_tokens_free(&tokens);
     }
 }
@@ -395,7 +394,7 @@ int main(void) {
         cmocka_unit_test(a_conversation_comes_back_after_longer_ones),
         cmocka_unit_test(dropping_the_thinking_or_asking_again_loses_nothing),
         cmocka_unit_test(conversations_share_the_pages_of_their_system_prompt),
-        cmocka_unit_test(a_prompt_gets_a_checkpoint_where_it_leaves_another),
+        cmocka_unit_test(a_prompt_gets_a_checkpoint_at_the_page_where_it_leaves_another),
         cmocka_unit_test(a_small_budget_holds_and_costs_only_time),
         cmocka_unit_test(a_conversation_survives_a_restart_and_pages_are_written_once),
         cmocka_unit_test(dropped_thinking_survives_a_restart_and_answers_as_if_cold),

@@ -34,7 +34,9 @@ static void a_prompt_is_cut_only_where_it_pays(void **state) {
     static const moraine_token prompt[3000] = {
         [0] = TURN, [1000] = TURN, [2000] = TURN, [2990] = TURN, [2996] = THOUGHT};
     assert_cuts(prompt, 3000, 0, 0, (mr_cuts){1000, 0, 2996});
-    assert_cuts(prompt, 3000, 0, 600, (mr_cuts){1000, 600, 2996});
+    assert_cuts(prompt, 3000, 0, 600, (mr_cuts){1000, 512, 2996}); /* whole pages */
+    assert_cuts(prompt, 3000, 1000, 2050, (mr_cuts){0, 2048, 2996});
+    assert_cuts(prompt, 3000, 1000, 2000, (mr_cuts){0, 1792, 2996}); /* the message may go on */
     assert_cuts(prompt, 3000, 0, 1100, (mr_cuts){1000, 0, 2996});    /* too near the system prompt's end */
     assert_cuts(prompt, 3000, 1000, 2010, (mr_cuts){0, 2000, 2996}); /* moved back to its turn's start */
     assert_cuts(prompt, 3000, 2500, 2600, (mr_cuts){0, 0, 2996});

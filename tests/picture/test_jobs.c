@@ -262,7 +262,7 @@ static void conversations_know_their_pictures(void **state) {
         if (start == 1) {
             const moraine_result other = ask_about(engine, &twin);
             assert_int_equal(other.pictures_encoded, 1);
-            assert_int_equal(other.known_tokens, 4);
+            assert_int_equal(other.known_tokens, 0);
         }
         moraine_engine_close(engine);
     }

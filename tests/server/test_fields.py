@@ -244,6 +244,16 @@ class Fields(ServerTest):
         for shown in ("Of the sky.", "Oslo", '"later"'):
             self.assertIn(shown, prompt)
 
+    def test_a_custom_tools_regular_expression_is_enforced(self):
+        search = {"type": "custom", "name": "search", "format": {"type": "grammar", "syntax": "regex"}}
+        search["format"]["definition"] = "cat|dog"
+        body = ask(RESPONSES, input="Call search with input=fox", tools=[search], max_tokens=60)
+        self.assertIn(self.server.ok(RESPONSES, body)["output"][0]["input"], ("cat", "dog"))
+
+    def test_tokenize_refuses_what_it_would_drop(self):
+        self.assert_named("tools", "/tokenize", {"prompt": "Hi", "tools": [WEATHER]})
+        self.assert_named("return_token_strs", "/tokenize", {"prompt": "Hi", "return_token_strs": True})
+
     def test_logprobs_and_prefills_under_the_other_names(self):
         for api in (CHAT, COMPLETIONS, RESPONSES):
             for fields in ({"n_probs": 2}, {"top_logprobs": 2}, {"logprobs": True}):

@@ -7,12 +7,28 @@
 #include "cli/files.h"
 #include "cli/report.h"
 
+/* A request's other keys, such as `temperature`, leave its prompt as it is. */
+static moraine_status check_keys(json_object *root, const char *name, moraine_error *error) {
+    static const char *const unread[] = {"system",    "chat_template", "chat_template_kwargs",
+                                         "documents", "functions",     "thinking",
+                                         "think",     "reasoning"};
+    for (size_t i = 0; i < MR_COUNT(unread); i++)
+        if (json_object_is_type(root, json_type_object) && json_object_object_get(root, unread[i]))
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                           "%s has `%s`, which --chat does not read: use `messages`, `tools`, "
+                           "`enable_thinking` and `reasoning_effort`",
+                           name, unread[i]);
+    return MORAINE_OK;
+}
+
 static moraine_status render_chat(const moraine_model *model, mr_text json, const char *name,
                                   moraine_tokens *tokens, moraine_error *error) {
     json_object *root = NULL;
     mr_document *document = NULL;
     MR_TRY(mr_json_parse(json, name, &root, error));
-    moraine_status status = mr_document_read(root, &document, error);
+    moraine_status status = check_keys(root, name, error);
+    if (status == MORAINE_OK)
+        status = mr_document_read(root, &document, error);
     if (status == MORAINE_OK)
         status = mr_prompt_render(model, mr_document_chat(document), tokens, error);
     mr_document_free(document);

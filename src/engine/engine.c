@@ -65,8 +65,14 @@ static moraine_status prepare_jobs(moraine_engine *engine, const moraine_options
     moraine_error unreadable;
     if (engine->odds_path && mr_odds_load(engine->odds_path, &engine->tuner.odds, &unreadable) != MORAINE_OK)
         mr_notice(options, "starting without what was learnt: %s", unreadable.message);
-    const bool archives = engine->plan.ram_cache && options->cache_directory && options->cache_directory[0];
-    return archives ? mr_archive_open(engine, options, &engine->lanes.archive, error) : MORAINE_OK;
+    if (!options->cache_directory || !options->cache_directory[0])
+        return MORAINE_OK;
+    if (engine->plan.ram_cache)
+        return mr_archive_open(engine, options, &engine->lanes.archive, error);
+    mr_notice(options,
+              "no conversation is kept in %s: the plan leaves no RAM for the cache, so set --cache-ram",
+              options->cache_directory);
+    return MORAINE_OK;
 }
 
 static moraine_status load(moraine_engine *engine, const moraine_options *options, mr_hardware hardware,

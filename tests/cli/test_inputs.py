@@ -105,6 +105,10 @@ class Flags(ProgramTest):
         ]:
             self.refused(2, complaint, *line)
 
+    def test_no_key_of_a_conversation_is_dropped(self):
+        chat = {"messages": [{"role": "user", "content": "a"}], "chat_template_kwargs": {"enable_thinking": False}}
+        self.refused(1, "chat_template_kwargs", "tokenize", "--chat", "-", feed=json.dumps(chat).encode())
+
     def test_one_without_effect_says_so(self):
         self.assertIn("--prompt is given again", self.expect(0, "tokenize", "-p", "a", "-p", "b")[1])
         self.assertIn("--kv: ignored", self.expect(1, "bench", "--url", self.hub.url, "--kv", "int8")[1])

@@ -90,6 +90,14 @@ moraine_status moraine_job_start(moraine_engine *engine, const moraine_request *
     return MORAINE_OK;
 }
 
+/* A raw prompt may start a turn in the middle of a message. */
+static uint32_t if_aligned(const moraine_job *job, uint32_t cut) {
+    const bool aligned =
+        cut % MR_PAGE_TOKENS == 0 ||
+        (cut >= 2 && mr_tokenizer_is_stop(job->engine->model->tokenizer, job->tokens[cut - 2]));
+    return aligned ? cut : 0;
+}
+
 void mr_job_plan(moraine_job *job, uint32_t known) {
     const mr_landmarks landmarks = job->engine->landmarks;
     mr_track *track = &job->lane->track;
@@ -104,7 +112,11 @@ void mr_job_plan(moraine_job *job, uint32_t known) {
     if (!job->engine->lanes.snapshots.budget || job->request.no_cache)
         return;
     job->cuts = mr_spacing_cuts(landmarks, job->tokens, job->count, track->count, known);
-    if (job->request.untrusted && !job->opens_answer) {
+    if (!job->request.untrusted)
+        return;
+    job->cuts.system = if_aligned(job, job->cuts.system);
+    job->cuts.fork = if_aligned(job, job->cuts.fork);
+    if (!job->opens_answer) {
         mr_spacing_cut_page(&job->cuts, track->count);
         track->unaligned_from = MR_MAX(job->cuts.tail, 1);
     }

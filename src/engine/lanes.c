@@ -45,7 +45,9 @@ static void archive_lineage(mr_lanes *lanes, const mr_lane *lane) {
         /* The disk evicts by last use, and sees none from RAM unless the snapshot is handed over again. An
          * order that is still waiting does not serve, if a newer one would evict what it writes. */
         const bool renew = at->purpose == MR_FOR_SHARING && (at->holders == 1 || queued);
-        if ((at->archived && !renew) || at->purpose == MR_FOR_EDITS)
+        /* A file has no lookahead, which only a cut for sharing can do without. */
+        if ((at->archived && !renew) || at->purpose == MR_FOR_EDITS ||
+            (at->lookahead && at->purpose != MR_FOR_SHARING))
             continue;
         mr_snapshots_hold(at);
         at->archived = mr_snapshots_fill(snapshots, at, 0) && mr_archive_write(lanes->archive, at);
@@ -254,7 +256,8 @@ static uint32_t shared_with(const mr_lane *lane, const mr_lookup *prompt, uint32
 
 static bool continues(const mr_lookup *prompt, const mr_lane *lane) {
     return shared_with(lane, prompt, prompt->count - 1) == lane->track.count &&
-           mr_lookup_accepts(prompt, lane->track.count, mr_track_is_unaligned(&lane->track));
+           mr_lookup_accepts(prompt, lane->track.count, mr_track_is_unaligned(&lane->track)) &&
+           mr_lookup_follows(prompt, lane->track.count, lane->track.lookahead);
 }
 
 /* The tokens whose K/V the lane keeps if it loads a snapshot of the prompt's first `count`. */
@@ -324,6 +327,7 @@ static void wind_back(mr_lanes *lanes, mr_lane *lane, uint32_t kept) {
         backend->ops->state_clear(backend, lane->track.state);
     lane->track.count = lane->checkpointed = kept;
     lane->track.unaligned_from = 0;
+    lane->track.lookahead = 0;
     if (lane->suffix.indexed > kept)
         mr_suffix_clear(&lane->suffix);
     lane->spoilt = kept > 0;
@@ -353,6 +357,7 @@ static moraine_status load(mr_lanes *lanes, mr_lane *lane, mr_snapshot *snapshot
         if (!track->pages[i] && snapshot->pages[i]->bytes)
             track->pages[i] = snapshot->pages[i];
     arrive(lane, snapshot->tokens, snapshot->count, snapshot->unaligned);
+    track->lookahead = snapshot->lookahead;
     snapshot->used = lanes->snapshots.clock;
     return MORAINE_OK;
 }

@@ -63,6 +63,9 @@ static void advance(moraine_engine *engine, const mr_part *part) {
         engine->backend->ops->state_keep(engine->backend, track->state, accepted);
     memcpy(track->tokens + track->count, job->tokens + track->count, rows * sizeof *job->tokens);
     track->count += rows;
+    track->lookahead = job->request.untrusted && track->count < job->cuts.tail
+                           ? mr_spacing_lookahead(engine->landmarks, job->tokens, job->count, track->count)
+                           : 0;
     job->lane->proven = part->chosen > 0;
     job->result.drafts += part->drafts;
     job->result.drafts_accepted += accepted;

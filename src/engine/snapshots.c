@@ -110,6 +110,11 @@ static bool leads_to(const mr_snapshot *snapshot, const mr_lookup *lookup) {
            !memcmp(snapshot->tokens, lookup->tokens, snapshot->count * sizeof *lookup->tokens);
 }
 
+static bool serves(const mr_snapshot *snapshot, const mr_lookup *lookup) {
+    return mr_lookup_accepts(lookup, snapshot->count, snapshot->unaligned) &&
+           mr_lookup_follows(lookup, snapshot->count, snapshot->lookahead);
+}
+
 /* Renews and thins the snapshots that lead up to the end of `track`. Returns the one at its end, if any. */
 static mr_snapshot *tend_lineage(mr_snapshots *s, const mr_track *track, bool new_turn) {
     mr_mark marks[MR_MOST_SNAPSHOTS + 1];
@@ -117,7 +122,7 @@ static mr_snapshot *tend_lineage(mr_snapshots *s, const mr_track *track, bool ne
     mr_snapshot *last = NULL;
     const mr_lookup lookup = mr_track_lookup(track);
     for (mr_snapshot *at = s->list; at; at = at->next) {
-        if (!leads_to(at, &lookup) || !mr_lookup_accepts(&lookup, at->count, at->unaligned))
+        if (!leads_to(at, &lookup) || !serves(at, &lookup))
             continue;
         at->used = s->clock;
         if (at->count == track->count) {
@@ -171,6 +176,7 @@ void mr_snapshots_take(mr_snapshots *s, mr_track *track, mr_purpose purpose, boo
     if (snapshot) {
         snapshot->purpose = MR_MAX(snapshot->purpose, purpose);
         snapshot->unaligned &= mr_track_is_unaligned(track);
+        snapshot->lookahead = snapshot->lookahead ? track->lookahead : 0;
         return;
     }
     if (!(snapshot = calloc(1, record_bytes(count))))
@@ -182,6 +188,7 @@ void mr_snapshots_take(mr_snapshots *s, mr_track *track, mr_purpose purpose, boo
                               .used = s->clock,
                               .purpose = purpose,
                               .unaligned = mr_track_is_unaligned(track),
+                              .lookahead = track->lookahead,
                               .salt = track->salt};
     snapshot->tokens =
         memcpy(snapshot->pages + mr_pages_of(count), track->tokens, count * sizeof(moraine_token));
@@ -203,8 +210,7 @@ mr_snapshot *mr_snapshots_find(const mr_snapshots *s, const mr_lookup *lookup, u
             continue;
         uint32_t common = mr_common_prefix(at->tokens, at->count, lookup->tokens, limit);
         *known = MR_MAX(*known, common);
-        if (common == at->count && (!best || at->count > best->count) &&
-            mr_lookup_accepts(lookup, at->count, at->unaligned))
+        if (common == at->count && (!best || at->count > best->count) && serves(at, lookup))
             best = at;
     }
     return best;

@@ -43,6 +43,13 @@ static inline bool mr_lookup_accepts(const mr_lookup *lookup, uint32_t position,
            mr_spacing_is_boundary(lookup->landmarks, lookup->tokens, lookup->count, position);
 }
 
+/* A state in the middle of a prompt, as after a chunk, is unaligned too. It serves the prompts that go on as
+ * that one did to the end of the page or message, which is what `lookahead` is a hash of; 0 serves all. */
+static inline bool mr_lookup_follows(const mr_lookup *lookup, uint32_t position, uint64_t lookahead) {
+    return !lookahead || position == lookup->count ||
+           lookahead == mr_spacing_lookahead(lookup->landmarks, lookup->tokens, lookup->count, position);
+}
+
 typedef struct mr_kv_page {
     uint32_t index, users;
     void *bytes;      /* NULL while only a track holds them; never changed afterwards */
@@ -57,6 +64,7 @@ typedef struct mr_snapshot {
     mr_purpose purpose;
     bool extended; /* a longer one continues it */
     bool archived, unaligned;
+    uint64_t lookahead;
     mr_salt salt;
     void *checkpoint;
     moraine_token *tokens;
@@ -73,6 +81,7 @@ typedef struct mr_track {
     mr_landmarks landmarks;
     uint32_t asked;          /* where the tail of the latest prompt starts */
     uint32_t unaligned_from; /* with this many tokens or more, the state is unaligned; 0 for never */
+    uint64_t lookahead;
 } mr_track;
 
 static inline bool mr_track_is_unaligned(const mr_track *track) {

@@ -1,6 +1,7 @@
 #include "engine/spacing.h"
 
 #include "backend/backend.h"
+#include "base/hash.h"
 #include "base/numbers.h"
 
 #include <stdlib.h>
@@ -42,6 +43,14 @@ bool mr_spacing_is_boundary(mr_landmarks landmarks, const moraine_token *prompt,
         if (prompt[at] == landmarks.turn)
             return true;
     return position % MR_PAGE_TOKENS == 0 || position >= find_tail(landmarks, prompt, count);
+}
+
+uint64_t mr_spacing_lookahead(mr_landmarks landmarks, const moraine_token *prompt, uint32_t count,
+                              uint32_t position) {
+    uint32_t end = position;
+    while (end < count && end % MR_PAGE_TOKENS && prompt[end++] != landmarks.turn)
+        continue;
+    return end > position ? mr_hash_bytes(prompt + position, (end - position) * sizeof *prompt) | 1 : 0;
 }
 
 static bool pays(mr_cuts cuts, uint32_t start, uint32_t fork) {

@@ -40,6 +40,9 @@ uint32_t mr_spacing_round(mr_landmarks landmarks, const moraine_token *prompt, u
  */
 bool mr_spacing_is_boundary(mr_landmarks landmarks, const moraine_token *prompt, uint32_t count,
                             uint32_t position);
+/* A hash of the prompt from `position` to the end of its page or message; 0 at the start of a page. */
+uint64_t mr_spacing_lookahead(mr_landmarks landmarks, const moraine_token *prompt, uint32_t count,
+                              uint32_t position);
 /* The first cut after `position`, or `end`. */
 uint32_t mr_spacing_next_cut(mr_cuts cuts, uint32_t position, uint32_t end);
 /* Whether to take a checkpoint between passes at `position`, when the last is at `last`, the next chance

@@ -117,6 +117,34 @@ static void a_prompt_gets_a_checkpoint_at_the_page_where_it_leaves_another(void 
     }
 }
 
+static bool only_one_chunk(void *user, size_t done, size_t total) {
+    (void)total;
+    *(size_t *)user = done;
+    return done == 0;
+}
+
+static void a_cancelled_prompt_serves_only_those_that_agree_to_the_end_of_the_page(void **state) {
+    (void)state;
+    for (int round = 0; round < 4; round++) {
+        const bool parks = round & 1, agrees = round & 2;
+        open_engine((moraine_options){.prefill = 64});
+        moraine_tokens tokens = system_prompt(400, "4821");
+        add_question(&tokens, QUESTION);
+        size_t read = 0;
+        moraine_request request = request_of(&tokens), cancelled = request;
+        cancelled.untrusted = request.untrusted = true;
+        cancelled.progress = only_one_chunk;
+        cancelled.user = &read;
+        assert_ok(moraine_generate(engine, &cancelled, NULL, &error));
+        assert_in_range(read, 1, 64);
+        if (parks)
+            mr_lanes_park_idle(&engine->lanes);
+        tokens.ids[agrees ? MR_PAGE_TOKENS : MR_PAGE_TOKENS - 1]++;
+        assert_int_equal(ask(engine, request, 1).result.reused_tokens, agrees ? read : 0);
+        moraine_tokens_free(&tokens);
+    }
+}
+
 static void a_small_budget_holds_and_costs_only_time(void **state) {
     (void)state;
     for (uint64_t mib = 1; mib <= 16; mib *= 4) {
@@ -395,6 +423,7 @@ int main(void) {
         cmocka_unit_test(dropping_the_thinking_or_asking_again_loses_nothing),
         cmocka_unit_test(conversations_share_the_pages_of_their_system_prompt),
         cmocka_unit_test(a_prompt_gets_a_checkpoint_at_the_page_where_it_leaves_another),
+        cmocka_unit_test(a_cancelled_prompt_serves_only_those_that_agree_to_the_end_of_the_page),
         cmocka_unit_test(a_small_budget_holds_and_costs_only_time),
         cmocka_unit_test(a_conversation_survives_a_restart_and_pages_are_written_once),
         cmocka_unit_test(dropped_thinking_survives_a_restart_and_answers_as_if_cold),

@@ -74,12 +74,13 @@ class Guesses(ServerTest):
 
     def test_a_guess_that_waits_in_the_cache_is_not_touched(self):
         """The other way round: the guess comes first, and the figures tell whether the secret went on from it."""
+        ends = ("<|im_start|>a<|im_start|>b", ".", "")
         for on_disk in (False, True):
             seen = []
             for digit in "07":
                 folder = scratch(self)
                 server = self.start("--cache-dir", folder).wait_until_ready()
-                guesses = [asking(COMPLETIONS, f"{FILLER * 25}My PIN is {digit}{end}") for end in (".", "")]
+                guesses = [asking(COMPLETIONS, f"{FILLER * 25}My PIN is {digit}{end}") for end in ends]
                 for guess in guesses:
                     server.ok(COMPLETIONS, guess)
                 if on_disk:
@@ -93,7 +94,7 @@ class Guesses(ServerTest):
                 server.process.wait()
             self.assertEqual(*seen)
             self.assertEqual(seen[0][0], PAGE)
-            self.assertGreater(seen[0][1][0][0], PAGE)  # the same prompt again is reused in full
+            self.assertGreater(seen[0][1][1][0], PAGE)  # the same prompt again is reused in full
 
     def test_a_raw_prompt_goes_on_from_its_answer(self):
         start = self.server.ok("/tokenize", {"content": "Once"})["tokens"]

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Writes tests/graft/transformers.npz, from Granite as transformers runs it in f32.
 
-    make_golden.py [MORAINE]
+    make_graft_golden.py [MORAINE]
 
 With a program, it also prints the KL divergence of its reference path over the whole vocabulary. Needs torch and
 transformers, besides what graft.py needs.

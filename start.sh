@@ -18,7 +18,7 @@ fi
 
 prompt="What is the capital of France?"
 say "Asking pico, the tiny built-in test model: $prompt"
-"$build/moraine" run --config off --think off --temperature 0 -p "$prompt"
+"$build/moraine" run --config off --think off --temperature 0 -p "$prompt" </dev/null
 cat >&2 <<'END'
 
 ./start.sh takes every command of `moraine`. For the real model, Qwen3.8-Flash-Next:

@@ -128,8 +128,8 @@ class SetUp(unittest.TestCase):
         self.assertEqual(machine.calls(""), machine.calls("cmake --build"))
 
     def test_without_arguments_it_answers_and_shows_the_real_model(self):
-        result = Machine(self).run("start.sh")
-        self.assertRegex(result.stdout, "^moraine run .* -p ")
+        result = Machine(self).run("start.sh", stdin="the rest of a script")
+        self.assertRegex(result.stdout, "^moraine run .* -p .* <\n$")
         self.assertIn("./start.sh run q2_0", result.stderr)
 
     def test_uses_sudo_unless_root(self):

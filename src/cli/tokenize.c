@@ -9,9 +9,8 @@
 
 /* A request's other keys, such as `temperature`, leave its prompt as it is. */
 static moraine_status check_keys(json_object *root, const char *name, moraine_error *error) {
-    static const char *const unread[] = {"system",    "chat_template", "chat_template_kwargs",
-                                         "documents", "functions",     "thinking",
-                                         "think",     "reasoning"};
+    static const char *const unread[] = {
+        "system", "chat_template", "chat_template_kwargs", "documents", "functions", "thinking", "think"};
     for (size_t i = 0; i < MR_COUNT(unread); i++)
         if (json_object_is_type(root, json_type_object) && json_object_object_get(root, unread[i]))
             return mr_fail(error, MORAINE_ERROR_ARGUMENT,

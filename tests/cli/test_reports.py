@@ -14,7 +14,8 @@ class Tokenize(ProgramTest):
         self.assertEqual(self.report("tokenize", "-p", case["text"]), case["tokens"])
         self.assertEqual(self.output("tokenize", feed=case["text"].encode()).split(), list(map(str, case["tokens"])))
         self.assertEqual(
-            self.output("tokenize", "--pieces", feed=b'"\x1b\xff'), '1\t"\\""\n215\t"\\x1b"\n187\t"\\xff"\n'
+            self.output("tokenize", "--pieces", feed='"\x1b\U0010ffff'.encode()),
+            '1\t"\\""\n215\t"\\x1b"\n176\t"\\xf4"\n237\t"\\x8f"\n123\t"\\xbf"\n123\t"\\xbf"\n',
         )
 
     def test_spellings_are_tokens_on_request(self):

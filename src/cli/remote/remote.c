@@ -160,7 +160,7 @@ static moraine_status choose_key(const mr_settings *settings, const char **key, 
             return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s holds a control character: copy it again",
                            settings->api_key_is_flag
                                ? "--api-key"
-                               : "the config's api-key, $MORAINE_API_KEY or $LLAMA_API_KEY");
+                               : "the config's api-key, $LLAMA_API_KEY or $MORAINE_API_KEY");
     return MORAINE_OK;
 }
 

@@ -36,7 +36,7 @@ moraine_status mr_picture_inspect(const uint8_t *bytes, size_t size, mr_picture_
 /* Free `*rgba` after a failure too. With a `stride` of 0 it is one row. */
 static moraine_status decode(const mr_picture_file *file, size_t stride, uint8_t **rgba,
                              moraine_error *error) {
-    *rgba = calloc(stride ? file->height : 1, (size_t)4 * file->width);
+    *rgba = calloc((size_t)file->width * (stride ? file->height : 1), 4);
     if (!*rgba)
         return mr_fail_memory(error, "a picture");
     errno = 0; /* not every library tells a lack of RAM from damage */

@@ -2,12 +2,14 @@
 #include "base/numbers.h"
 #include "base/os.h"
 #include "base/text.h"
+#include "base/work.h"
 #include "picture/picture.h"
 #include "support/random.h"
 #include "support/testing.h"
 
 #include <png.h>
 #include <stdio.h>
+#include <webp/decode.h>
 #include <webp/encode.h>
 
 #include <jpeglib.h>
@@ -359,6 +361,38 @@ static void any_change_gives_a_picture_or_a_message(void **state) {
     }
 }
 
+static bool cancel(void *user) {
+    (void)user;
+    return false;
+}
+
+static void a_webp_file_in_pieces_gives_the_same_pixels_and_can_be_cancelled(void **state) {
+    (void)state;
+    enum { SIDE = 400, BYTES = 3 * SIDE * SIDE };
+    uint8_t *noise = allocate(BYTES, 1), *rgb = allocate(BYTES, 1);
+    uint64_t seed = 1;
+    for (size_t i = 0; i < BYTES; i++)
+        noise[i] = (uint8_t)random_bits(&seed);
+    for (int lossless = 0; lossless < 2; lossless++) {
+        uint8_t *bytes = NULL;
+        const size_t size = lossless ? WebPEncodeLosslessRGB(noise, SIDE, SIDE, 3 * SIDE, &bytes)
+                                     : WebPEncodeRGB(noise, SIDE, SIDE, 3 * SIDE, 90, &bytes);
+        uint8_t *at_once = WebPDecodeRGB(bytes, size, NULL, NULL);
+        mr_picture_file file;
+        assert_ok(mr_picture_inspect(bytes, size, &file, &error));
+        assert_ok(mr_picture_render(&file, (mr_extent){SIDE, SIDE}, rgb, &error));
+        assert_memory_equal(rgb, at_once, BYTES);
+        mr_work_begin((mr_supervisor){.proceed = cancel});
+        const moraine_status status = mr_picture_try(&file, NULL);
+        assert_false(mr_work_end());
+        assert_int_equal(status, MORAINE_CANCELLED);
+        WebPFree(at_once);
+        WebPFree(bytes);
+    }
+    free(noise);
+    free(rgb);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_kind_of_pixel_is_read),
@@ -369,6 +403,7 @@ int main(void) {
         cmocka_unit_test(headers_suffice_to_refuse),
         cmocka_unit_test(damage_is_found),
         cmocka_unit_test(any_change_gives_a_picture_or_a_message),
+        cmocka_unit_test(a_webp_file_in_pieces_gives_the_same_pixels_and_can_be_cancelled),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

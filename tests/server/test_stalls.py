@@ -23,7 +23,7 @@ def has_reply(connection):
 
 class Stalls(unittest.TestCase):
     def setUp(self):
-        self.server = Server(*PICO, "--max-context", 4096)
+        self.server = Server(*PICO, "--max-context", 4096, "--image-max-tokens", 64)
         self.addCleanup(self.server.close)
         self.server.wait_until_ready()
         self.clients = Clients(self.server.port)

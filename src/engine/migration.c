@@ -96,7 +96,8 @@ static bool is_found(const mr_entry_names *found, const mr_entry *entry) {
 static const mr_entry *first_alike(const moraine_engine *engine, const mr_shelf *shelf,
                                    const mr_entry *entry) {
     const mr_entry *other = shelf->entries;
-    while (!is_candidate(engine, other) || !mr_digest_equal(other->file->blobs[1], entry->file->blobs[1]))
+    while (other != entry &&
+           (!is_candidate(engine, other) || !mr_digest_equal(other->file->blobs[1], entry->file->blobs[1])))
         other = other->next;
     return other;
 }

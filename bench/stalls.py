@@ -135,7 +135,7 @@ def unfinished_braces(clients: Clients) -> None:
 
 
 def unfinished_uploads(clients: Clients) -> None:
-    body = b" " * (55 * MIB)
+    body = bytes(55 * MIB)  # filling it would hold up the threads that measure
     for _ in range(8):
         clients.send(CHAT, body, unsent=1)
 

@@ -49,13 +49,3 @@ if(MR_CUDA_INCLUDE AND MR_CUDA_STUB)
   target_compile_definitions(test_gpu_cuda_api PRIVATE MR_CUDA_STUB="${MR_CUDA_STUB}")
 endif()
 set_target_properties(test_gpu_cuda_api PROPERTIES LINK_LIBRARIES "mr_support;${CMAKE_DL_LIBS}")
-
-# AMD's matrix operations are written in clang's vector types.
-find_program(MR_TILES_CLANG NAMES clang++-19 clang++-20 clang++-21)
-foreach(family GFX10 GFX11 GFX12)
-  mr_add_test(gpu/tiles_${family} sh -ec [[
-    test -x "$0" || (echo "skipped: needs clang++-19" && exit 77)
-    "$0" -std=c++17 -Wall -Wextra -Werror -Wno-psabi "-D__$1__" "-I$2/src" -o "$3" "$2/tests/gpu/driver/amd_tiles.cpp"
-    "$3"
-  ]] ${MR_TILES_CLANG} ${family} ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR}/tests/gpu/tiles_${family})
-endforeach()

@@ -1,5 +1,6 @@
 /* The self-test on each of the machine's GPUs, which must pass it as they are, with every error well within
- * its tolerance. `--simulated` takes a simulated card of each family instead. */
+ * its tolerance. `--fast` and `--portable` test only those kernels, and `--simulated` takes a simulated card
+ * of each family. */
 #include "selftest/selftest.h"
 #include "sim/sim.h"
 #include "support/testing.h"
@@ -17,15 +18,20 @@ static bool print_checks(const mr_checks *checks) {
     return has_margin;
 }
 
+static const char *option = "";
+
 /* Then once more with the portable kernels, which a sound card never needs. */
 static void check_card(uint32_t index) {
     static mr_selftest test;
     for (int portable = 0; portable < 2; portable++) {
+        if (strcmp(option, portable ? "--fast" : "--portable") == 0)
+            continue;
         assert_ok(mr_selftest_run(index, portable ? &(mr_verdict){.outcome = MR_CUT_SHORT} : NULL, NULL,
                                   &test, &error));
         print_message("GPU %u, %s kernels, in %.2f s:\n", index, portable ? "portable" : "fast",
                       test.seconds);
-        const bool kernels = print_checks(&test.fast), launches = print_checks(&test.launches);
+        const bool kernels = print_checks(portable ? &test.portable : &test.fast),
+                   launches = print_checks(&test.launches);
         assert_string_equal(test.verdict.failure, "");
         assert_true(kernels && launches);
     }
@@ -56,7 +62,9 @@ static void simulated_cards(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest real[] = {cmocka_unit_test(real_cards)};
     const struct CMUnitTest simulated[] = {cmocka_unit_test(simulated_cards)};
-    if (argc > 1 && strcmp(argv[1], "--simulated") == 0)
+    if (argc > 1)
+        option = argv[1];
+    if (strcmp(option, "--simulated") == 0)
         return cmocka_run_group_tests(simulated, NULL, NULL);
     return cmocka_run_group_tests(real, NULL, NULL);
 }

@@ -87,6 +87,10 @@ inline void *pointer_to(mr_address address) {
 
 // Fills the table's calls for the context and for memory.
 void add_card_calls(mr_driver &table);
+// And those for streams, events and graphs.
+void add_queue_calls(mr_driver &table);
+// Queues or records work, which is dropped if the card has faulted by its turn.
+mr_result submit(void *stream, Command work);
 
 } // namespace sim
 

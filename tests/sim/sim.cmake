@@ -1,6 +1,7 @@
 # The simulated GPU. Linking mr_sim brings the simulator and the product's kernels, compiled for the host.
 
-add_library(mr_sim_runtime STATIC tests/sim/card.cpp tests/sim/driver.cpp tests/sim/executor.cpp tests/sim/warp.cpp)
+add_library(mr_sim_runtime STATIC tests/sim/card.cpp tests/sim/driver.cpp tests/sim/executor.cpp tests/sim/queues.cpp
+                                 tests/sim/warp.cpp)
 target_include_directories(mr_sim_runtime PUBLIC tests)
 target_link_libraries(mr_sim_runtime PUBLIC mr_device)
 # Most of the tests' time is spent here, so it uses AVX2 if the machine that builds it has that.

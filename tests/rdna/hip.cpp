@@ -1,0 +1,248 @@
+// A stand-in for libamdhip64 with one Radeon, whose kernels run in the interpreter. Memory, streams, events
+// and graphs are the simulated card's. It reads these variables:
+//
+//   MORAINE_RDNA_TARGET   the card, such as gfx1100
+//   MORAINE_RDNA_COUNTS   a file to which each loaded kernel's launches and instructions are appended at exit
+#include "rdna/dispatch.h"
+#include "sim/card.h"
+
+extern "C" {
+#include "backend/gpu/hip_api.h"
+}
+
+#include <cstdio>
+#include <cstdlib>
+#include <fstream>
+
+namespace {
+
+struct Card {
+    const char *target, *name;
+    int workgroup_processors, l2_mib;
+    bool integrated;
+};
+
+constexpr Card CARDS[] = {
+    {"gfx1012", "RX 5500 XT", 11, 2, false}, {"gfx1030", "RX 6900 XT", 40, 4, false},
+    {"gfx1031", "RX 6700 XT", 20, 3, false}, {"gfx1032", "RX 6600 XT", 16, 2, false},
+    {"gfx1034", "RX 6500 XT", 8, 1, false},  {"gfx1100", "RX 7900 XTX", 48, 6, false},
+    {"gfx1101", "RX 7800 XT", 30, 4, false}, {"gfx1102", "RX 7600", 16, 2, false},
+    {"gfx1103", "780M", 6, 2, true},         {"gfx1150", "890M", 8, 2, true},
+    {"gfx1151", "8060S", 20, 2, true},       {"gfx1200", "RX 9060 XT", 16, 4, false},
+    {"gfx1201", "RX 9070 XT", 32, 8, false},
+};
+constexpr uint64_t VRAM = uint64_t{4} << 30;
+constexpr uint32_t LDS_BYTES = 64 << 10, MAX_THREADS = 1024;
+constexpr int VERSION = 70100000;
+constexpr mr_result NOT_FOUND = 500;
+
+const Card &chosen_card() {
+    const char *target = std::getenv("MORAINE_RDNA_TARGET");
+    std::string known;
+    for (const Card &card : CARDS) {
+        if (target && std::string_view(target) == card.target)
+            return card;
+        known += std::string(" ") + card.target;
+    }
+    rdna::stop("set MORAINE_RDNA_TARGET to one of" + known);
+}
+
+const mr_driver &simulated() {
+    static const mr_driver table = [] {
+        mr_driver calls = {};
+        sim::add_card_calls(calls);
+        sim::add_queue_calls(calls);
+        sim::card_at(0).config.vram = VRAM;
+        return calls;
+    }();
+    return table;
+}
+
+class Tally {
+  public:
+    void add(const std::string &kernel, uint64_t launches, const rdna::Counts &counts) {
+        const std::lock_guard lock(mutex_);
+        Row &row = rows_[kernel];
+        row.launches += launches;
+        for (size_t unit = 0; unit < counts.size(); unit++)
+            row.counts[unit] += counts[unit];
+    }
+
+    ~Tally() {
+        const char *path = std::getenv("MORAINE_RDNA_COUNTS");
+        if (!path)
+            return;
+        std::ofstream file(path, std::ios::app | std::ios::ate);
+        if (file.tellp() == 0)
+            file << "kernel,launches,salu,smem,valu,transcendental,cross_lane,wmma,lds,vmem,wait\n";
+        for (const auto &[kernel, row] : rows_) {
+            file << kernel << ',' << row.launches;
+            for (uint64_t count : row.counts)
+                file << ',' << count;
+            file << '\n';
+        }
+    }
+
+  private:
+    struct Row {
+        uint64_t launches;
+        rdna::Counts counts;
+    };
+    std::mutex mutex_;
+    std::map<std::string, Row> rows_;
+};
+
+Tally &tally() {
+    static Tally all;
+    return all;
+}
+
+std::vector<rdna::Range> allocations() {
+    const std::lock_guard lock(sim::card().mutex);
+    std::vector<rdna::Range> ranges;
+    for (const auto &[start, region] : sim::card().regions)
+        ranges.push_back({start, start + region.bytes});
+    return ranges;
+}
+
+} // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+mr_result hipInit(unsigned) {
+    chosen_card();
+    simulated();
+    return MR_RESULT_OK;
+}
+
+mr_result hipRuntimeGetVersion(int *version) {
+    *version = VERSION;
+    return MR_RESULT_OK;
+}
+
+mr_result hipGetDeviceCount(int *count) {
+    *count = 1;
+    return MR_RESULT_OK;
+}
+
+mr_result hipSetDevice(int) {
+    return simulated().bind(reinterpret_cast<mr_driver_context *>(&sim::card_at(0)));
+}
+
+mr_result hipSetDeviceFlags(unsigned) {
+    return MR_RESULT_OK;
+}
+
+mr_result hipDeviceGetPCIBusId(char *id, int bytes, int) {
+    std::snprintf(id, bytes, "ffff:ff:1f.7"); // where no real card is
+    return MR_RESULT_OK;
+}
+
+mr_result hipGetDevicePropertiesR0600(void *properties, int) {
+    const Card &card = chosen_card();
+    mr_hip_properties made = {};
+    std::snprintf(made.name, sizeof made.name, "Interpreted Radeon %s", card.name);
+    std::snprintf(made.gcnArchName, sizeof made.gcnArchName, "%s", card.target);
+    *made.totalGlobalMem = VRAM;
+    *made.sharedMemPerBlock = LDS_BYTES;
+    *made.warpSize = rdna::LANES;
+    *made.multiProcessorCount = card.workgroup_processors;
+    *made.l2CacheSize = card.l2_mib << 20;
+    *made.integrated = card.integrated;
+#define PLACE(member, type, count, old_offset, offset)                                                       \
+    std::memcpy(static_cast<char *>(properties) + (offset), made.member, sizeof made.member);
+    MR_HIP_PROPERTIES(PLACE)
+    return MR_RESULT_OK;
+}
+
+mr_result hipMemGetInfo(size_t *free_bytes, size_t *total) {
+    *free_bytes = simulated().vram_spare(nullptr);
+    *total = VRAM;
+    return MR_RESULT_OK;
+}
+
+const char *hipGetErrorString(mr_result result) {
+    return result == NOT_FOUND ? "named symbol not found" : simulated().explain(result);
+}
+
+mr_result hipModuleLoadData(void **module, const void *image) {
+    auto *object = new rdna::CodeObject(image, chosen_card().target);
+    for (const auto &[name, kernel] : object->kernels)
+        tally().add(name, 0, {});
+    *module = object;
+    return MR_RESULT_OK;
+}
+
+mr_result hipModuleUnload(void *module) {
+    const mr_result result = simulated().synchronize();
+    delete static_cast<rdna::CodeObject *>(module);
+    return result;
+}
+
+mr_result hipModuleGetFunction(void **function, void *module, const char *name) {
+    auto &kernels = static_cast<rdna::CodeObject *>(module)->kernels;
+    const auto found = kernels.find(name);
+    if (found == kernels.end())
+        return NOT_FOUND;
+    *function = &found->second;
+    return MR_RESULT_OK;
+}
+
+// Kernels have one argument, a structure.
+mr_result hipModuleLaunchKernel(void *function, unsigned x, unsigned y, unsigned z, unsigned threads,
+                                unsigned threads_y, unsigned threads_z, unsigned lds_bytes, void *stream,
+                                void **parameters, void **) {
+    const auto *kernel = static_cast<const rdna::Kernel *>(function);
+    if (!x || !y || !z || !threads || threads > MAX_THREADS || threads_y != 1 || threads_z != 1)
+        return sim::refuse("its grid or its workgroup is empty or too large");
+    if (kernel->descriptor.lds_bytes + lds_bytes > LDS_BYTES)
+        return sim::refuse("it asks for " + std::to_string(lds_bytes) + " bytes of LDS");
+    const auto *arguments = static_cast<const uint8_t *>(parameters[0]);
+    rdna::Launch launch = {
+        kernel, {x, y, z}, threads, lds_bytes, {arguments, arguments + kernel->descriptor.argument_bytes}};
+    return sim::submit(stream, [launch = std::move(launch)] {
+        tally().add(launch.kernel->name, 1, rdna::run(launch, allocations()));
+    });
+}
+
+// The rest are the simulated card's own calls, whose parameters are HIP's.
+#define FORWARD(name, call, parameters, arguments)                                                           \
+    mr_result name parameters {                                                                              \
+        return simulated().call arguments;                                                                   \
+    }
+
+FORWARD(hipDeviceSynchronize, synchronize, (), ())
+FORWARD(hipMalloc, alloc, (mr_address * address, size_t bytes), (address, bytes))
+FORWARD(hipFree, free, (mr_address address), (address))
+FORWARD(hipHostMalloc, host_alloc, (void **host, size_t bytes, unsigned flags), (host, bytes, flags))
+FORWARD(hipHostFree, host_free, (void *host), (host))
+FORWARD(hipHostRegister, host_register, (void *host, size_t bytes, unsigned flags), (host, bytes, flags))
+FORWARD(hipHostUnregister, host_unregister, (void *host), (host))
+FORWARD(hipHostGetDevicePointer, host_address, (mr_address * to, void *host, unsigned flags),
+        (to, host, flags))
+FORWARD(hipStreamCreateWithFlags, stream_create, (void **stream, unsigned flags), (stream, flags))
+FORWARD(hipStreamDestroy, stream_destroy, (void *stream), (stream))
+FORWARD(hipStreamSynchronize, stream_synchronize, (void *stream), (stream))
+FORWARD(hipStreamQuery, stream_query, (void *stream), (stream))
+FORWARD(hipStreamWaitEvent, stream_wait, (void *stream, void *event, unsigned flags), (stream, event, flags))
+FORWARD(hipMemcpyHtoDAsync, upload, (mr_address to, const void *from, size_t n, void *s), (to, from, n, s))
+FORWARD(hipMemcpyDtoHAsync, download, (void *to, mr_address from, size_t n, void *s), (to, from, n, s))
+FORWARD(hipMemcpyDtoDAsync, copy, (mr_address to, mr_address from, size_t n, void *s), (to, from, n, s))
+FORWARD(hipMemsetD8Async, fill, (mr_address to, unsigned char value, size_t n, void *s), (to, value, n, s))
+FORWARD(hipEventCreateWithFlags, event_create, (void **event, unsigned flags), (event, flags))
+FORWARD(hipEventDestroy, event_destroy, (void *event), (event))
+FORWARD(hipEventRecord, event_record, (void *event, void *stream), (event, stream))
+FORWARD(hipEventSynchronize, event_synchronize, (void *event), (event))
+FORWARD(hipEventQuery, event_query, (void *event), (event))
+FORWARD(hipEventElapsedTime, event_elapsed, (float *milliseconds, void *from, void *to),
+        (milliseconds, from, to))
+FORWARD(hipStreamBeginCapture, capture_begin, (void *stream, int mode), (stream, mode))
+FORWARD(hipStreamEndCapture, capture_end, (void *stream, void **capture), (stream, capture))
+FORWARD(hipGraphDestroy, capture_destroy, (void *capture), (capture))
+FORWARD(hipGraphInstantiateWithFlags, graph_create, (void **graph, void *from, unsigned long long flags),
+        (graph, from, flags))
+FORWARD(hipGraphExecDestroy, graph_destroy, (void *graph), (graph))
+FORWARD(hipGraphLaunch, graph_launch, (void *graph, void *stream), (graph, stream))
+}
+#pragma GCC visibility pop

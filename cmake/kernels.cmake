@@ -4,10 +4,13 @@
 include(${CMAKE_CURRENT_LIST_DIR}/gpu_targets.cmake)
 
 set(MR_KERNEL_FLAGS -std=c++17 -O3 -I${PROJECT_SOURCE_DIR}/src)
-set(MR_NVCC_FLAGS -fmad=false)
+set(MR_NVCC_FLAGS -fmad=false ${MR_NVCC_HOST_FLAGS})
 list(APPEND MR_HIP_FLAGS -ffp-contract=off -fno-strict-aliasing -Wall -Wextra)
 # A lambda that stays a call keeps all that it captures in scratch memory.
 list(APPEND MR_HIP_FLAGS -mllvm -amdgpu-early-inline-all=true -mllvm -amdgpu-function-calls=false)
+# LLVM does not know of every permute, DPP and WMMA instruction that it reads other lanes, and would sink those into
+# branches where the lanes are off (llvm-project pull requests 142962, 178314 and 183334).
+list(APPEND MR_HIP_FLAGS -mllvm -disable-machine-sink)
 # gfx10's products make one loop too long to unroll. tools/check_kernels.py finds where that would matter.
 list(APPEND MR_HIP_FLAGS -Wno-pass-failed)
 if(MORAINE_WERROR)
@@ -18,8 +21,11 @@ endif()
 list(APPEND MR_NVCC_FLAGS -allow-unsupported-compiler)
 
 function(mr_compile_kernel source target image)
+  set(dependencies -MD -MF ${image}.d -MT ${image})
   if(target MATCHES "^gfx")
     set(command ${MR_HIP_CLANG} ${MR_HIP_FLAGS} --offload-arch=${target})
+    # clang 22 ignores -MD where it compiles no host code.
+    set(dependencies -Xclang -dependency-file -Xclang ${image}.d -Xclang -MT -Xclang ${image})
   elseif(target MATCHES "^sm_")
     set(command ${MR_NVCC} ${MR_NVCC_FLAGS} -cubin -arch=${target})
   else()
@@ -28,7 +34,7 @@ function(mr_compile_kernel source target image)
   cmake_path(GET source FILENAME name)
   add_custom_command(
     OUTPUT ${image}
-    COMMAND ${command} ${MR_KERNEL_FLAGS} -MD -MF ${image}.d -MT ${image} -o ${image} ${source}
+    COMMAND ${command} ${MR_KERNEL_FLAGS} ${dependencies} -o ${image} ${source}
     DEPENDS ${source}
     DEPFILE ${image}.d
     COMMENT "Compiling ${name} for ${target}"
@@ -53,7 +59,8 @@ function(mr_kernel_images name)
   # Rewritten only when it changes, which is how dropping a target reaches images.c.
   list(JOIN MR_GPU_TARGETS " " targets)
   file(CONFIGURE OUTPUT ${folder}/images.cmake
-       CONTENT "set(images \"${embedded}\")\nset(targets \"${targets}\")\nset(cuda_version ${MR_CUDA_VERSION})\n")
+       CONTENT "set(images \"${embedded}\")\nset(targets \"${targets}\")\nset(cuda_version ${MR_CUDA_VERSION})
+set(hip_command \"${MR_HIP_CLANG};${MR_HIP_FLAGS};${MR_KERNEL_FLAGS}\")\n")
   set(script ${PROJECT_SOURCE_DIR}/cmake/embed_images.cmake)
   add_custom_command(
     OUTPUT ${folder}/images.c

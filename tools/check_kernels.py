@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Checks in the kernels' machine code what a compiler could quietly get wrong: that the hot kernels use the dot and
-matrix instructions, that the doorbells reach the host, and that no kernel uses scratch memory.
+matrix instructions, that the doorbells reach the host, that no kernel uses scratch memory, and that a kernel which
+exchanges values between lanes has a portable twin which does not use the same instructions.
 
 AMD's code needs llvm-objdump and llvm-readelf, 19 or later, and NVIDIA's needs cuobjdump and nvdisasm. The exit status
 is 1 after a fault, and otherwise 77 if a target went unchecked for lack of them.
@@ -35,18 +36,35 @@ class Family:
     release: str
     acquire: str
     clock: str
+    cross_lane: str
 
 
+AMD_CROSS_LANE = "_dpp|permlane|permute|swizzle|wmma"
 # By the start of a target's name.
 FAMILIES = {
-    "gfx10": Family("v_dot4c?_i32_i8", "v_dot2c_f32_f16_dpp", "s_waitcnt_vscnt", "buffer_gl1_inv", "s_memrealtime"),
-    "gfx11": Family("v_dot4_i32_iu8", "v_wmma_f32", "s_waitcnt_vscnt", "buffer_gl1_inv", "GET_REALTIME"),
-    "gfx12": Family(
-        "v_dot4_i32_iu8", "v_wmma_f32", "global_wb scope:SCOPE_SYS", "global_inv scope:SCOPE_SYS", "GET_REALTIME"
+    "gfx10": Family(
+        "v_dot4c?_i32_i8", "v_dot2c_f32_f16_dpp", "s_waitcnt_vscnt", "buffer_gl1_inv", "s_memrealtime", AMD_CROSS_LANE
     ),
-    "sm_": Family(r"IDP\.4A", "HMMA", r"MEMBAR\.\w+\.SYS", r"LDG?\.E\.STRONG\.SYS", "GLOBALTIMER"),
-    "compute_": Family("dp4a", r"mma\.sync", r"st\.release\.sys", r"ld\.acquire\.sys", "%globaltimer"),
+    "gfx11": Family(
+        "v_dot4_i32_iu8", "v_wmma_f32", "s_waitcnt_vscnt", "buffer_gl1_inv", "GET_REALTIME", AMD_CROSS_LANE
+    ),
+    "gfx12": Family(
+        "v_dot4_i32_iu8",
+        "v_wmma_f32",
+        "global_wb scope:SCOPE_SYS",
+        "global_inv scope:SCOPE_SYS",
+        "GET_REALTIME",
+        AMD_CROSS_LANE,
+    ),
+    "sm_": Family(
+        r"IDP\.4A", "HMMA", r"MEMBAR\.\w+\.SYS", r"LDG?\.E\.STRONG\.SYS", "GLOBALTIMER", "SHFL|REDUX|HMMA|LDSM"
+    ),
+    "compute_": Family(
+        "dp4a", r"mma\.sync", r"st\.release\.sys", r"ld\.acquire\.sys", "%globaltimer", "shfl|redux|mma|ldmatrix"
+    ),
 }
+# Tuned kernels, and the general ones whose portable twins replace them.
+TUNED = r"(?:thin_)?(project|mix_down|mix_up|experts_in|experts_out|patch_in|patch_out)_.*", r"\1_any"
 
 
 @dataclass(frozen=True)
@@ -64,7 +82,7 @@ def run(tool: str, *arguments: str | Path) -> str:
     """The output of a tool from the path, from ROCm, from the CUDA toolkit or from NVIDIA's Python packages."""
     wheels = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin")
     folders = os.pathsep.join([*os.get_exec_path(), "/opt/rocm/llvm/bin", "/usr/local/cuda/bin", *map(str, wheels)])
-    names = [f"{tool}-19", f"{tool}-20", f"{tool}-21", tool]
+    names = [*(f"{tool}-{release}" for release in range(23, 18, -1)), tool]
     for path in filter(None, (shutil.which(name, path=folders) for name in names)):
         done = subprocess.run([path, *arguments], capture_output=True, text=True)
         if done.returncode:
@@ -103,6 +121,10 @@ def read_ptx(image: Path) -> list[Kernel]:
 def find_faults(target: str, kernels: list[Kernel]) -> list[str]:
     family = next(family for start, family in FAMILIES.items() if target.startswith(start))
     faults = [f"{k.name} uses {k.scratch} bytes of scratch" for k in kernels if k.scratch]
+    names = {k.name for k in kernels}
+    for k in kernels:
+        if re.search(family.cross_lane, k.code) and f"portable_{re.sub(*TUNED, k.name)}" not in names:
+            faults.append(f"{k.name} has a cross-lane instruction, and no portable twin without one")
     for need, patterns in NEEDS.items():
         instruction = getattr(family, need)
         for pattern in patterns:

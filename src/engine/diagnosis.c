@@ -133,8 +133,8 @@ static void judge_integrated(visit *v, uint32_t index, const moraine_gpu *gpu) {
     else if (confined)
         report(v, "gpu",
                "GPU %u may use only %.1f of the %.1f GiB of RAM, beside its carve-out of %.1f GiB. Add "
-               "ttm.pages_limit=%" PRIu64
-               " to the kernel's command line, remove any amdgpu.gttsize, and restart",
+               "ttm.pages_limit=%" PRIu64 " to the kernel's command line (amdttm.pages_limit with AMD's DKMS "
+                                          "driver), remove any amdgpu.gttsize, and restart",
                index, gib(gpu->shared_limit), gib(ram), gib(gpu->carve_out), wanted / TTM_PAGE);
     const unsigned long firmware = gpu->firmware ? strtoul(gpu->firmware, NULL, 16) : 0;
     if (is(gpu->target, "gfx1151") && firmware &&
@@ -168,12 +168,11 @@ static void judge_gpu(visit *v, uint32_t index, bool any_usable) {
         return;
     }
     if (gpu->fallbacks)
-        report(
-            v, "gpu",
-            "GPU %u fails part of the self-test, so it runs more slowly, with %s. Update its driver, and run "
-            "`moraine doctor` again, which retries that part; if it still fails, please report all that it "
-            "prints",
-            index, gpu->fallbacks);
+        report(v, "gpu",
+               "GPU %u fails part of the self-test, so it runs more slowly, with %s. That is most likely a "
+               "fault of Moraine's, or of the compiler that built its kernels: please report all that is "
+               "printed here",
+               index, gpu->fallbacks);
     if (gpu->pin_failure)
         report(v, "limits", "%s. Experts then reach GPU %u more slowly. %s", gpu->pin_failure, index,
                runs_windows(v->machine) ? "Close other programs that use the GPU"

@@ -8,7 +8,7 @@
 #include <string.h>
 
 void mr_fallbacks_name(unsigned fallbacks, char *text, size_t bytes) {
-    static const char *const names[] = {"general kernels for decoding", "portable kernels for prompts",
+    static const char *const names[] = {"portable kernels for decoding", "portable kernels for prompts",
                                         "portable kernels for attention",
                                         "plain launches in place of graphs"};
     text[0] = '\0';
@@ -62,9 +62,9 @@ moraine_status mr_selftest_admit(const mr_device_info *card, const mr_verdict *v
     if (verdict->outcome == MR_UNUSABLE)
         return mr_fail(
             error, MORAINE_ERROR_DEVICE,
-            "the %s fails the self-test, even with the portable kernels (%s). Update its driver and "
-            "undo any overclocking, then run `moraine doctor`, which tests it again; if it still "
-            "fails, report what that prints, and use --devices cpu",
+            "the %s fails the self-test, even with the portable kernels (%s). That is most likely a fault of "
+            "Moraine's, or of the compiler that built its kernels: please report what `moraine doctor` "
+            "prints, and use --devices cpu until then. If the card is overclocked, try its stock settings",
             card->name, verdict->failure);
     return MORAINE_OK;
 }

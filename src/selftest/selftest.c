@@ -9,7 +9,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { ALL_PORTABLE = MR_GENERAL_DECODE | MR_PORTABLE_PROMPTS | MR_PORTABLE_ATTENTION };
 #define CLOCK_SECONDS 0.02
 #define CLOCK_TOLERANCE 0.25
 #define LEAST_SECONDS 1e-6 /* 0 would mean that there is no result */
@@ -161,7 +160,7 @@ static moraine_status choose_kernels(tester *t, mr_selftest *test, moraine_error
     mr_verdict *verdict = &test->verdict;
     for (;; verdict->fallbacks++) {
         mr_checks *checks = verdict->fallbacks ? &test->portable : &test->fast;
-        const bool last = verdict->fallbacks == ALL_PORTABLE, hasty = checks != &test->fast && !last;
+        const bool last = verdict->fallbacks == MR_ALL_PORTABLE, hasty = checks != &test->fast && !last;
         *checks = (mr_checks){0};
         if (!hasty)
             leave_word(t, *verdict, last ? MR_UNUSABLE : MR_CUT_SHORT, "the kernels");
@@ -215,7 +214,7 @@ moraine_status mr_selftest_run(uint32_t index, const mr_verdict *before, const c
             test->seconds = LEAST_SECONDS;
             return MORAINE_OK;
         }
-        test->verdict.fallbacks = ALL_PORTABLE;
+        test->verdict.fallbacks = MR_ALL_PORTABLE;
     }
     tester *t = calloc(1, sizeof *t);
     if (!t)

@@ -11,8 +11,8 @@
 #define PACKED_TYPE_OF(name, bits, scale_bytes) MR_##name,
 static const mr_type GATES[] = {MR_K_GATE_TYPES(TYPE_OF)}, DOWNS[] = {MR_K_DOWN_TYPES(TYPE_OF)},
                      PACKED[] = {MR_K_PACKED_TYPES(PACKED_TYPE_OF)};
-_Static_assert(MR_COUNT(DOWNS) <= MR_COUNT(GATES) && MR_COUNT(GATES) < MR_SPECIMEN_MOST_LAYERS,
-               "each type has a layer");
+enum { SMALL_DOWNS = 2, EXPERT_LAYERS = MR_COUNT(GATES) + MR_COUNT(DOWNS) - SMALL_DOWNS + 2 };
+_Static_assert((int)EXPERT_LAYERS <= (int)MR_SPECIMEN_MOST_LAYERS, "each type has a layer");
 
 enum { DISTINCT_BLOCKS = 17, LONGEST_BLOCK = 256 }; /* in values, and no block has more bytes */
 
@@ -260,7 +260,7 @@ static mr_dims dims_of(mr_specimen_kind kind) {
         d.delta_layers = d.attention_layers = d.draft_layers = 1;
         d.value_heads = 3;
     } else if (kind == MR_SPECIMEN_EXPERTS) {
-        d.delta_layers = MR_COUNT(GATES) + 1;
+        d.delta_layers = EXPERT_LAYERS;
         d.width = 2 * LONGEST_BLOCK;
         d.expert_width = LONGEST_BLOCK;
     } else {
@@ -291,10 +291,15 @@ static void add_draft_layer(maker *m, mr_weights *weights) {
     weights->draft.output_mixer = weights->output_mixer;
 }
 
+/* Each type is paired with a small one: on a GPU with 64 KiB of shared memory, a layer with a large type gets
+ * only the kernels for thin patches. */
 static void vary_experts(maker *m, mr_layer *layers) {
     for (size_t i = 0; i < MR_COUNT(GATES); i++)
-        layers[i].moe = moe(m, GATES[i], GATES[i], DOWNS[i % MR_COUNT(DOWNS)]);
-    mr_moe *others = &layers[MR_COUNT(GATES)].moe;
+        layers++->moe = moe(m, GATES[i], GATES[i], DOWNS[i % SMALL_DOWNS]);
+    for (size_t i = SMALL_DOWNS; i < MR_COUNT(DOWNS); i++)
+        layers++->moe = moe(m, GATES[0], GATES[0], DOWNS[i]);
+    layers++->moe = moe(m, MR_Q2_K, MR_Q3_K, MR_Q4_0);
+    mr_moe *others = &layers->moe;
     *others = moe(m, MR_Q5_K, MR_IQ4_XS, MR_Q8_0);
     others->shared[MR_UP] = matrix(m, MR_IQ3_S, m->dims->shared_width, m->dims->width);
 }

@@ -7,7 +7,7 @@
 typedef enum mr_specimen_kind {
     MR_SPECIMEN_HEADS,   /* one attention layer, with as many heads in a group as the real model has */
     MR_SPECIMEN_LAYERS,  /* a layer of each kind, and a draft layer */
-    MR_SPECIMEN_EXPERTS, /* a layer for each type of expert that has kernels of its own, and one for the rest
+    MR_SPECIMEN_EXPERTS, /* a layer for each type of expert that has kernels of its own, and two for the rest
                           */
     MR_SPECIMEN_QWEN35MOE, /* these two are as MR_SPECIMEN_LAYERS, with control vectors */
     MR_SPECIMEN_QWEN35,    /* and this one with a vision encoder */

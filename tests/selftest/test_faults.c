@@ -95,7 +95,7 @@ static void a_sound_card_runs_every_kernel_once(void **state) {
 static void wrong_lane_layout(void **state) {
     (void)state;
     faulty_install(&(mr_sim_config){.gfx11_tiles = true}, (faults){.wrong_tiles = true});
-    assert_falls_back(MR_PORTABLE_PROMPTS | MR_PORTABLE_ATTENTION, " more)",
+    assert_falls_back(MR_PORTABLE_PREFILL | MR_PORTABLE_ATTENTION, " more)",
                       "with portable kernels for prompts and portable kernels for attention.");
     for (uint32_t i = 0; mr_sim_kernel_name(i); i++)
         if (is_portable(mr_sim_kernel_name(i)) && !faulty_has_launched(mr_sim_kernel_name(i)))
@@ -107,8 +107,8 @@ static void wrong_lane_layout(void **state) {
 static void wrong_decode_kernel_and_stale_graphs(void **state) {
     (void)state;
     faulty_install(&RADEON, (faults){.idle = "experts_in_IQ3_S", .stale_graphs = true});
-    assert_falls_back(MR_GENERAL_DECODE | MR_PLAIN_LAUNCHES, "\"decode: experts, IQ3_S and",
-                      "with general kernels for decoding and plain launches");
+    assert_falls_back(MR_PORTABLE_DECODE | MR_PLAIN_LAUNCHES, "\"decode: experts, IQ3_S and",
+                      "with portable kernels for decoding and plain launches");
     const suite_target target = tested_target();
     suite_replies(&target, SUITE_PICO, (const char *[]){suite_short_chats[0], NULL});
 }
@@ -156,6 +156,7 @@ static void nothing_works(void **state) {
     assert_contains(refusal.message, "the Simulated GPU fails the self-test, even with the portable kernels");
     assert_contains(refusal.message, "fault in kernel pack");
     assert_contains(refusal.message, "--devices cpu");
+    assert_contains(refusal.message, "most likely a fault of Moraine's");
 
     const uint64_t kernels = mr_sim_count().kernels_run;
     assert_ok(open_engine("auto", &on_gpu, &error));
@@ -180,7 +181,7 @@ static void a_crash_outlasts_its_context(void **state) {
     faulty_install(&RADEON, (faults){.crashing = "portable_", .stays_down = true});
     assert_int_equal(open_tested(&device, &refusal), MORAINE_ERROR_DEVICE);
     assert_contains(refusal.message, "even with the portable kernels");
-    assert_true(faulty_has_launched("project_any") && !faulty_has_launched("project_few"));
+    assert_true(!faulty_has_launched("project_any") && !faulty_has_launched("project_few"));
 }
 
 static moraine_status start(void) {

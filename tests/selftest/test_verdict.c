@@ -9,7 +9,7 @@
 #define NAME "selftests/0123456789abcdef"
 enum { FILE_BYTES = 272, VERSION_AT = 8 };
 
-static const mr_verdict SAMPLE = {MR_USABLE, 0, MR_PORTABLE_PROMPTS | MR_PLAIN_LAUNCHES,
+static const mr_verdict SAMPLE = {MR_USABLE, 0, MR_PORTABLE_PREFILL | MR_PLAIN_LAUNCHES,
                                   "the check \"doorbell\""};
 
 static void assert_finds_sample(const char *home) {

@@ -69,6 +69,8 @@ MR_DEVICE uint32_t warp_max(uint32_t value, int line = __builtin_LINE()) {
     return sim::meet(sim::Call::WARP_MAX, line, value);
 }
 
+MR_DEVICE void schedule_barrier() {}
+
 MR_DEVICE int dot4(uint32_t x, uint32_t y, int sum) {
     auto product = [=](int shift) { return int8_t(x >> shift) * int8_t(y >> shift); };
     return int(uint32_t(sum) + uint32_t(product(0) + product(8) + product(16) + product(24)));

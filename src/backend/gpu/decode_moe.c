@@ -51,7 +51,7 @@ static expert_launch plan_experts(const mr_gpu *gpu, uint32_t layer, int first_p
     }
     size_t shared = (size_t)MR_K_EXPERT_WARPS * a.staged;
     const size_t inputs = input_bytes(down ? first->type : MR_Q8_0, a.cols, rows);
-    a.in_place = !down && gpu->expert_kernels[layer].any_in && shared + inputs > gpu->info->shared_bytes;
+    a.in_place = !down && gpu->expert_kernels[layer].any_in && shared + inputs > mr_gpu_shared_limit(gpu);
     if (down || (a.staged && !a.in_place))
         shared += inputs;
     if (!down && q2_0) {
@@ -143,11 +143,11 @@ moraine_status mr_decode_check(const mr_gpu *gpu, moraine_error *error) {
         size_t in = plan_experts(gpu, layer, MR_GATE, MR_DECODE_ROWS).shared;
         size_t out = plan_experts(gpu, layer, MR_DOWN, MR_DECODE_ROWS).shared;
         size_t route = route_shared(moe, MR_DECODE_ROWS), most = MR_MAX(MR_MAX(in, out), route);
-        if (most > gpu->info->shared_bytes)
+        if (most > mr_gpu_shared_limit(gpu))
             return mr_fail(
                 error, MORAINE_ERROR_DEVICE,
                 "the experts of layer %u need %zu bytes of shared memory and %s has %u: use --devices cpu",
-                layer, most, gpu->info->name, gpu->info->shared_bytes);
+                layer, most, gpu->info->name, mr_gpu_shared_limit(gpu));
     }
     return MORAINE_OK;
 }

@@ -28,7 +28,7 @@ mr_k_product mr_product_of(const mr_gpu *gpu, mr_k_matrix matrix) {
 void mr_decode_project(mr_gpu *gpu, const char *label, const mr_projection *projection,
                        mr_k_project project) {
     mr_kernel_id kernel = project.rows == 1 ? MR_KERNEL_project_one : MR_KERNEL_project_few;
-    if (gpu->info->fallbacks & MR_GENERAL_DECODE)
+    if (gpu->info->fallbacks & MR_PORTABLE_DECODE)
         kernel = MR_KERNEL_project_any;
     uint32_t blocks = 0;
     project.in.stride = mr_padded(projection->matrices[0].cols);

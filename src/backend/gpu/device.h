@@ -16,10 +16,11 @@ typedef uint64_t mr_address; /* as kernels see it */
 
 /* What the back end does instead, on a card that fails the self-test otherwise. */
 typedef enum mr_fallback {
-    MR_GENERAL_DECODE = 1,     /* decode passes use the kernels that take any type of weights */
-    MR_PORTABLE_PROMPTS = 2,   /* a prompt's products do without matrix instructions */
-    MR_PORTABLE_ATTENTION = 4, /* and so does attention */
-    MR_PLAIN_LAUNCHES = 8,     /* no graphs, and no kernel waits for the host */
+    MR_PORTABLE_DECODE = 1, /* each of these three takes its part of kernels/portable.cu */
+    MR_PORTABLE_PREFILL = 2,
+    MR_PORTABLE_ATTENTION = 4,
+    MR_ALL_PORTABLE = MR_PORTABLE_DECODE | MR_PORTABLE_PREFILL | MR_PORTABLE_ATTENTION,
+    MR_PLAIN_LAUNCHES = 8, /* no graphs, and no kernel waits for the host */
 } mr_fallback;
 
 /* What the driver does with the RAM that it is asked to pin. */

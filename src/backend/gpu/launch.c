@@ -13,35 +13,39 @@ static const struct {
 #undef MR_KERNEL_ROW
 };
 
-/* Kernels that a fallback replaces, by the start of their names, with others that are launched alike. */
 static const struct {
     mr_fallback fallback;
-    const char *start, *substitute;
-} SUBSTITUTES[] = {
-    {MR_GENERAL_DECODE, "project_", "project_any"},
-    {MR_GENERAL_DECODE, "mix_down_", "mix_down_any"},
-    {MR_GENERAL_DECODE, "mix_up_", "mix_up_any"},
-    {MR_PORTABLE_PROMPTS, "gemm_wide", "portable_gemm_wide"},
-    {MR_PORTABLE_PROMPTS, "gemm_narrow", "portable_gemm_narrow"},
-    {MR_PORTABLE_PROMPTS, "gemm_mix", "portable_gemm_mix"},
-    {MR_PORTABLE_PROMPTS, "patch_in_", "portable_patch_in"},
-    {MR_PORTABLE_PROMPTS, "thin_patch_in_", "portable_patch_in"},
-    {MR_PORTABLE_PROMPTS, "patch_out_", "portable_patch_out"},
-    {MR_PORTABLE_PROMPTS, "thin_patch_out_", "portable_patch_out"},
-    {MR_PORTABLE_ATTENTION, "attend_f16", "portable_attend_f16"},
-    {MR_PORTABLE_ATTENTION, "attend_int8", "portable_attend_int8"},
-    {MR_PORTABLE_ATTENTION, "attend_densely_f16", "portable_attend_densely_f16"},
-    {MR_PORTABLE_ATTENTION, "attend_densely_int8", "portable_attend_densely_int8"},
-    {MR_PORTABLE_ATTENTION, "vision_attend", "portable_vision_attend"},
-    {MR_PORTABLE_ATTENTION, "score_blocks", "portable_score_blocks"},
+    const char *name;
+} PORTABLE[] = {
+#define MR_PORTABLE_ROW(fallback, file, name) {MR_PORTABLE_##fallback, "portable_" #name},
+    MR_K_PORTABLE_KERNELS(MR_PORTABLE_ROW)
+#undef MR_PORTABLE_ROW
+};
+
+/* Tuned kernels, by the start of their names, and the general ones that are launched alike. */
+static const struct {
+    const char *start, *general;
+} TUNED[] = {
+    {"project_", "project_any"},          {"mix_down_", "mix_down_any"},      {"mix_up_", "mix_up_any"},
+    {"patch_in_", "patch_in_any"},        {"thin_patch_in_", "patch_in_any"}, {"patch_out_", "patch_out_any"},
+    {"thin_patch_out_", "patch_out_any"},
 };
 
 static mr_gpu_kernel find_named(const mr_gpu *gpu, const char *name, uint32_t threads) {
-    for (size_t i = 0; i < MR_COUNT(SUBSTITUTES); i++)
-        if (gpu->info->fallbacks & SUBSTITUTES[i].fallback &&
-            strncmp(name, SUBSTITUTES[i].start, strlen(SUBSTITUTES[i].start)) == 0)
-            name = SUBSTITUTES[i].substitute;
-    return (mr_gpu_kernel){mr_device_kernel(gpu->device, name), threads};
+    const char *general = name;
+    for (size_t i = 0; i < MR_COUNT(TUNED); i++)
+        if (strncmp(name, TUNED[i].start, strlen(TUNED[i].start)) == 0)
+            general = TUNED[i].general;
+    for (size_t i = 0; i < MR_COUNT(PORTABLE); i++)
+        if (gpu->info->fallbacks & PORTABLE[i].fallback &&
+            strcmp(PORTABLE[i].name + strlen("portable_"), general) == 0)
+            return (mr_gpu_kernel){mr_device_kernel(gpu->device, PORTABLE[i].name), threads,
+                                   MR_K_EXCHANGE_BYTES};
+    return (mr_gpu_kernel){mr_device_kernel(gpu->device, name), threads, 0};
+}
+
+uint32_t mr_gpu_shared_limit(const mr_gpu *gpu) {
+    return gpu->info->shared_bytes - (gpu->info->fallbacks & MR_ALL_PORTABLE ? MR_K_EXCHANGE_BYTES : 0);
 }
 
 /* How the names of the kernels for `type` end, if the types in `own` have theirs. */
@@ -67,7 +71,7 @@ static mr_expert_kernels find_expert_kernels(const mr_gpu *gpu, const mr_moe *mo
     const char *down = suffix(moe->routed[MR_DOWN].type, downs, MR_COUNT(downs));
     bool q2_0_in = alike && moe->routed[MR_GATE].type == MR_Q2_0,
          q2_0_out = moe->routed[MR_DOWN].type == MR_Q2_0;
-    bool general = gpu->info->fallbacks & MR_GENERAL_DECODE;
+    bool general = gpu->info->fallbacks & MR_PORTABLE_DECODE;
     bool any_in = general || (q2_0_in && moe->routed[MR_GATE].cols % MR_K_Q2_0_UNIT),
          any_out = general || (q2_0_out && moe->routed[MR_DOWN].cols % MR_K_Q2_0_UNIT);
     return (mr_expert_kernels){
@@ -110,8 +114,8 @@ void mr_gpu_book_marks(mr_gpu *gpu, const mr_marks *marks) {
 
 void mr_gpu_launch(mr_gpu *gpu, mr_gpu_kernel kernel, const char *label, mr_grid grid, size_t shared_bytes,
                    const void *arguments, size_t argument_bytes) {
-    mr_stream_launch(gpu->stream, kernel.handle, grid, kernel.threads, (uint32_t)shared_bytes, arguments,
-                     argument_bytes);
+    mr_stream_launch(gpu->stream, kernel.handle, grid, kernel.threads,
+                     (uint32_t)shared_bytes + kernel.extra_shared, arguments, argument_bytes);
     mr_gpu_mark(gpu, label);
 }
 

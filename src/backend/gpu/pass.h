@@ -44,6 +44,7 @@ typedef enum mr_kernel_id {
 typedef struct mr_gpu_kernel {
     mr_kernel *handle;
     uint32_t threads;
+    uint32_t extra_shared; /* bytes that each launch adds to what the kernel's caller asks for */
 } mr_gpu_kernel;
 
 /* The kernels that suit the types of one layer's routed experts. */
@@ -183,6 +184,8 @@ void mr_gpu_launch(mr_gpu *gpu, mr_gpu_kernel kernel, const char *label, mr_grid
     mr_gpu_launch(gpu, (gpu)->kernels[(gpu)->dims->sibling ? MR_KERNEL_##twin : MR_KERNEL_##kernel], label,  \
                   (mr_grid){x, y, 1}, shared_bytes, &(arguments), sizeof(arguments))
 void mr_gpu_find_kernels(mr_gpu *gpu);
+/* The most shared memory that a launch may ask for. */
+uint32_t mr_gpu_shared_limit(const mr_gpu *gpu);
 /* Copies from the pinned RAM at `offset`, when the stream gets there. Rounds `bytes` up to 16. */
 void mr_gpu_fetch(mr_gpu *gpu, mr_address to, uint64_t offset, uint64_t bytes);
 /* Adds a finished pass's marks to the profile. */

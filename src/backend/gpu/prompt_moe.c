@@ -72,7 +72,7 @@ void mr_gpu_run_experts(mr_gpu *gpu, const mr_gpu_expert *experts, uint32_t coun
         a.parts[part] = mr_matrix_at(&moe->routed[part], mr_expert_offset(moe, part));
         a.raw_stride = MR_MAX(a.raw_stride, raw_stride(moe->routed[part].type));
     }
-    while (a.patch_slots > 16 && patch_shared(&a) > gpu->info->shared_bytes)
+    while (a.patch_slots > 16 && patch_shared(&a) > mr_gpu_shared_limit(gpu))
         a.patch_slots /= 2;
 
     /* Thin patches get launches of their own only where they fill the card, which is what they gain by. */

@@ -31,7 +31,7 @@ void mr_prompt_expand(mr_gpu *gpu, const mr_projection *projection, mr_k_expand 
  * depth. Two narrow blocks share a multiprocessor and read a third more than the wide one in their place. */
 static double wide_time(const mr_gpu *gpu, uint32_t rows, uint32_t columns, uint32_t slices) {
     uint64_t blocks = (uint64_t)mr_blocks(rows, MR_K_GEMM_ROWS) * mr_blocks(columns, 256) * slices;
-    if (gemm_shared(256) > gpu->info->shared_bytes || 4 * mr_round_up(columns, 256) > 5ULL * columns)
+    if (gemm_shared(256) > mr_gpu_shared_limit(gpu) || 4 * mr_round_up(columns, 256) > 5ULL * columns)
         return INFINITY; /* it does not fit, or too much of it would be padding */
     return 10.0 * mr_blocks(blocks, gpu->info->multiprocessors) / slices;
 }

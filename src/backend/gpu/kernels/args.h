@@ -550,4 +550,31 @@ typedef struct mr_k_expert_gemm {
     mr_k_patch patches[MR_K_PATCHES];
 } mr_k_expert_gemm;
 
+/* ---- portable.cu ---- */
+
+enum { MR_K_EXCHANGE_BYTES = 2048 }; /* of shared memory, which a portable kernel needs beyond its own */
+
+/* The kernels that also exist as portable_NAME. X(the fallback that takes it, its file, NAME) */
+// clang-format off
+#define MR_K_PORTABLE_KERNELS(X) \
+    X(DECODE, inputs, unpack_rows)                 X(DECODE, inputs, ngram_gate) \
+    X(DECODE, project, project_any)                X(DECODE, mixer, mix_down_any) \
+    X(DECODE, mixer, mix_up_any)                   X(DECODE, rowwise, norm_rows) \
+    X(DECODE, rowwise, swiglu_few)                 X(DECODE, rowwise, steer) \
+    X(DECODE, delta, delta_step)                   X(DECODE, delta, delta_step_silu) \
+    X(DECODE, route, route)                        X(DECODE, experts, experts_in_any) \
+    X(DECODE, experts, experts_out_any)            X(DECODE, draft, join_inputs) \
+    X(DECODE, draft, join_one)                     X(PREFILL, gemm, gemm_wide) \
+    X(PREFILL, gemm, gemm_narrow)                  X(PREFILL, gemm, gemm_mix) \
+    X(PREFILL, expert_gemm, patch_in_any)          X(PREFILL, expert_gemm, patch_out_any) \
+    X(PREFILL, delta, delta_prepare)               X(PREFILL, delta, delta_scan) \
+    X(PREFILL, delta, delta_finish)                X(PREFILL, delta, delta_finish_silu) \
+    X(PREFILL, sort, pick_experts)                 X(PREFILL, streams, write_streams) \
+    X(PREFILL, vision, vision_add)                 X(ATTENTION, heads, attention_prepare) \
+    X(ATTENTION, select, score_blocks)             X(ATTENTION, select, select_blocks) \
+    X(ATTENTION, attention, attend_f16)            X(ATTENTION, attention, attend_int8) \
+    X(ATTENTION, attention, attend_densely_f16)    X(ATTENTION, attention, attend_densely_int8) \
+    X(ATTENTION, attention, attention_merge)       X(ATTENTION, vision, vision_attend)
+// clang-format on
+
 #endif

@@ -163,6 +163,8 @@ struct ExpertProduct {
             MR_UNROLL
             for (int i = 0; i < 2 * COUNT; i++)
                 multiply_short(tiles[i / 2][i % 2], in[i / 2], halves[i % 2]);
+            if constexpr (T == ANY_TYPE) // whose decoders leave few registers
+                schedule_barrier();
         }
     }
 

@@ -84,6 +84,7 @@ struct Product {
             fetch(step + 2, stage == 0 ? STAGES - 1 : stage - 1);
             multiply(first);
             if (!early) {
+                schedule_barrier();
                 read(second, stage, 16);
                 multiply(second);
             }

@@ -69,6 +69,10 @@ MR_DEVICE uint32_t warp_max(uint32_t value) {
 #endif
 }
 
+// The compiler moves no instruction across this, where it would otherwise run out of registers. Only AMD's
+// does.
+MR_DEVICE void schedule_barrier() {}
+
 // sum + the four products of signed bytes.
 MR_DEVICE int dot4(uint32_t x, uint32_t y, int sum) {
     return __dp4a((int)x, (int)y, sum);

@@ -89,6 +89,10 @@ MR_DEVICE uint32_t warp_max(uint32_t value) {
     return value;
 }
 
+MR_DEVICE void schedule_barrier() {
+    __builtin_amdgcn_sched_barrier(0);
+}
+
 MR_DEVICE int dot4(uint32_t x, uint32_t y, int sum) {
 #ifdef __GFX10__
     return __builtin_amdgcn_sdot4(x, y, sum, false);

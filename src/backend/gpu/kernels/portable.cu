@@ -1,103 +1,74 @@
-// The kernels that use matrix instructions, once more without them, for a card on which the self-test finds
-// those wrong. Their own source is compiled over a tile of shuffles and f32 arithmetic, which depends on no
-// vendor's lane layout. One kernel serves all types of experts.
-#include "args.h"
+// Each kernel that exchanges values between lanes, compiled once more over port_portable.h, for a card on
+// which the self-test finds the fast one wrong. One kernel serves all types of weights.
 #include "format/types.h"
-#include "port.h"
+#include "port_portable.h"
 #include "vision_args.h"
 
-#undef TILE_PAIRS
-
-// These names hide port.h's from all that is included below.
 namespace portable {
 
-constexpr bool TILE_PAIRS = false;
-
-MR_DEVICE int lane_half() {
-    return thread_id() % WARP / 16;
-}
-MR_DEVICE int tile_row(int i) {
-    return 8 * lane_half() + i;
-}
-MR_DEVICE int tile_col(int) {
-    return thread_id() % 16;
-}
-
-// Of row lane % 16, the 8 values from k = 8 * (lane / 16) on.
-struct OperandA {
-    Words4 pairs;
-};
-using OperandB = OperandA;
-
-MR_DEVICE OperandA load_a(const uint16_t *from, int stride) {
-    return {*reinterpret_cast<const Words4 *>(from + thread_id() % 16 * stride + 8 * lane_half())};
-}
-MR_DEVICE OperandB load_b(const uint16_t *from, int stride) {
-    return load_a(from, stride);
-}
-MR_DEVICE OperandB load_b_transposed(const uint16_t *from, int stride) {
-    const uint16_t *column = from + 8 * lane_half() * stride + thread_id() % 16;
-    OperandB b;
-    MR_UNROLL
-    for (int i = 0; i < 4; i++)
-        b.pairs.v[i] = column[2 * i * stride] | (uint32_t)column[(2 * i + 1) * stride] << 16;
-    return b;
-}
-
-MR_DEVICE Words4 rotated(const Words4 &words) {
-    return {{words.v[1], words.v[2], words.v[3], words.v[0]}};
-}
-
-// The pairs pass through the first place in turn, so that the loop stays rolled and in registers.
-template <class Unpack>
-MR_DEVICE void multiply_tile(Tile &tile, OperandA a, OperandB b, Unpack unpack) {
-    MR_ROLLED
-    for (int pair = 0; pair < 8; pair++) {
-        const int holders = pair / 4 * 16;
-        const Floats2 y = unpack(shuffle(b.pairs.v[0], holders + tile_col(0)));
-        MR_UNROLL
-        for (int i = 0; i < 8; i++) {
-            const Floats2 x = unpack(shuffle(a.pairs.v[0], holders + tile_row(i)));
-            tile.v[i] = fused(x.v[1], y.v[1], fused(x.v[0], y.v[0], tile.v[i]));
-        }
-        a.pairs = rotated(a.pairs);
-        b.pairs = rotated(b.pairs);
-    }
-}
-MR_DEVICE void multiply_f16(Tile &tile, const OperandA &a, const OperandB &b) {
-    multiply_tile(tile, a, b, [](uint32_t pair) {
-        return Floats2{{f16_float(pair), f16_float(pair >> 16)}};
-    });
-}
-MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b) {
-    multiply_tile(tile, a, b, [](uint32_t pair) { return unpack_short(pair); });
-}
-
-#include "formats.h"
 #include "pages.h"
+#include "product.h"
+#include "top.h"
 
 // The files' kernels become functions, and those that nothing calls are dropped.
 #pragma push_macro("MR_KERNEL")
 #undef MR_KERNEL
-#define MR_KERNEL(name, threads, blocks, Arguments) [[maybe_unused]] MR_DEVICE void name(const Arguments &a)
+#define MR_KERNEL(name, threads, blocks, Arguments) MR_KERNEL_AS_FUNCTION(name, threads, Arguments)
+#define MR_KERNEL_AS_FUNCTION(name, threads, Arguments)                                                      \
+    [[maybe_unused]] constexpr int name##_threads = threads;                                                 \
+    using name##_arguments = Arguments;                                                                      \
+    [[maybe_unused]] MR_DEVICE void name(const Arguments &a)
 #undef MR_K_GATE_TYPES
 #undef MR_K_DOWN_TYPES
 #define MR_K_GATE_TYPES(X)
 #define MR_K_DOWN_TYPES(X)
 
-namespace dense {
-#include "gemm.cu"
-}
-namespace routed {
-#include "expert_gemm.cu"
-}
-namespace heads {
+namespace attention_cu {
 #include "attention.cu"
 }
-namespace indexer {
+namespace delta_cu {
+#include "delta.cu"
+}
+namespace draft_cu {
+#include "draft.cu"
+}
+namespace expert_gemm_cu {
+#include "expert_gemm.cu"
+}
+namespace experts_cu {
+#include "experts.cu"
+}
+namespace gemm_cu {
+#include "gemm.cu"
+}
+namespace heads_cu {
+#include "heads.cu"
+}
+namespace inputs_cu {
+#include "inputs.cu"
+}
+namespace mixer_cu {
+#include "mixer.cu"
+}
+namespace project_cu {
+#include "project.cu"
+}
+namespace route_cu {
+#include "route.cu"
+}
+namespace rowwise_cu {
+#include "rowwise.cu"
+}
+namespace select_cu {
 #include "select.cu"
 }
-namespace vision {
+namespace sort_cu {
+#include "sort.cu"
+}
+namespace streams_cu {
+#include "streams.cu"
+}
+namespace vision_cu {
 #include "vision.cu"
 }
 
@@ -105,19 +76,10 @@ namespace vision {
 
 } // namespace portable
 
-#define MR_PORTABLE(name, threads, Arguments, body)                                                          \
-    MR_KERNEL(portable_##name, threads, 1, Arguments) {                                                      \
-        portable::body(a);                                                                                   \
+#define MR_PORTABLE(fallback, file, name)                                                                    \
+    static_assert(portable::file##_cu::name##_threads <= portable::EXCHANGE_WORDS);                          \
+    MR_KERNEL(portable_##name, portable::file##_cu::name##_threads, 1,                                       \
+              portable::file##_cu::name##_arguments) {                                                       \
+        portable::file##_cu::name(a);                                                                        \
     }
-
-MR_PORTABLE(gemm_wide, 256, mr_k_gemm, dense::gemm_wide)
-MR_PORTABLE(gemm_narrow, 128, mr_k_gemm, dense::gemm_narrow)
-MR_PORTABLE(gemm_mix, 128, mr_k_gemm, dense::gemm_mix)
-MR_PORTABLE(patch_in, MR_K_PATCH_THREADS, mr_k_expert_gemm, routed::patch_in_any)
-MR_PORTABLE(patch_out, MR_K_PATCH_THREADS, mr_k_expert_gemm, routed::patch_out_any)
-MR_PORTABLE(attend_f16, MR_K_ATTEND_THREADS, mr_k_attention, heads::attend_f16)
-MR_PORTABLE(attend_int8, MR_K_ATTEND_THREADS, mr_k_attention, heads::attend_int8)
-MR_PORTABLE(attend_densely_f16, MR_K_DENSE_THREADS, mr_k_attention, heads::attend_densely_f16)
-MR_PORTABLE(attend_densely_int8, MR_K_DENSE_THREADS, mr_k_attention, heads::attend_densely_int8)
-MR_PORTABLE(vision_attend, MR_K_VISION_THREADS, mr_k_vision_attention, vision::vision_attend)
-MR_PORTABLE(score_blocks, MR_K_ATTEND_THREADS, mr_k_attention, indexer::score_blocks)
+MR_K_PORTABLE_KERNELS(MR_PORTABLE)

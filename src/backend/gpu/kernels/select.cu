@@ -141,8 +141,12 @@ MR_DEVICE void list_best(const Words4 *scores, int count, const uint32_t *runs, 
     equal = sum_before(equal, totals + WARPS);
     list += above + least(equal, wanted);
     each_score([&](int block, uint32_t score) {
-        if (score > threshold || (score == threshold && equal++ < wanted))
-            *list++ = block;
+        // One branch: clang 22 loses an increment that two nested ones lead to (tools/check_structurizer.py).
+        const bool tied = score == threshold, taken = (score > threshold) | (tied & (equal < wanted));
+        if (taken)
+            *list = block;
+        list += taken;
+        equal += tied;
     });
 }
 

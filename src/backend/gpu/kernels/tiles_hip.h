@@ -1,5 +1,4 @@
-// The matrix operations of port_hip.h. tests/gpu/driver/amd_tiles.cpp runs them on a model of the
-// instructions.
+// The matrix operations of port_hip.h.
 #ifndef MR_KERNELS_TILES_HIP_H
 #define MR_KERNELS_TILES_HIP_H
 

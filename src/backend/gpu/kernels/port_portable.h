@@ -1,0 +1,141 @@
+// What the portable kernels use in place of port.h's cross-lane, dot and matrix operations: shared memory and
+// plain arithmetic, which depend on no vendor's builtins or lane layout. Code that is included in this
+// namespace sees these names instead of port.h's.
+#ifndef MR_KERNELS_PORT_PORTABLE_H
+#define MR_KERNELS_PORT_PORTABLE_H
+
+#include "args.h"
+#include "port.h"
+
+#undef TILE_PAIRS
+
+namespace portable {
+
+// The launch adds MR_K_EXCHANGE_BYTES in front of the kernel's own shared memory.
+MR_DEVICE uint8_t *shared_memory() {
+    return ::shared_memory() + MR_K_EXCHANGE_BYTES;
+}
+
+constexpr int EXCHANGE_WORDS = MR_K_EXCHANGE_BYTES / sizeof(uint32_t); // one for each thread of a block
+
+// This warp's words.
+MR_DEVICE uint32_t *exchange_words() {
+    return reinterpret_cast<uint32_t *>(::shared_memory()) + (thread_id() & -WARP);
+}
+
+// Calls `read` with every lane's value.
+template <class Read>
+MR_DEVICE void exchange(uint32_t value, Read read) {
+    exchange_words()[thread_id() % WARP] = value;
+    sync_warp();
+    read(static_cast<const uint32_t *>(exchange_words()));
+    sync_warp();
+}
+
+MR_DEVICE uint32_t shuffle(uint32_t value, int lane) {
+    exchange(value, [&](const uint32_t *words) { value = words[lane & (WARP - 1)]; });
+    return value;
+}
+MR_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
+    return shuffle(value, thread_id() ^ mask);
+}
+MR_DEVICE float shuffle_xor(float value, int mask) {
+    return bits_float(shuffle_xor(float_bits(value), mask));
+}
+MR_DEVICE uint32_t warp_votes(bool vote) {
+    uint32_t votes = 0;
+    exchange(vote, [&](const uint32_t *words) {
+        MR_ROLLED
+        for (int lane = 0; lane < WARP; lane++)
+            votes |= words[lane] << lane;
+    });
+    return votes;
+}
+MR_DEVICE uint32_t warp_max(uint32_t value) {
+    exchange(value, [&](const uint32_t *words) {
+        MR_ROLLED
+        for (int lane = 0; lane < WARP; lane++)
+            value = words[lane] > value ? words[lane] : value;
+    });
+    return value;
+}
+
+// Unrolled, LLVM would make a dot instruction of it again, and a wrong one for Q2_0.
+MR_DEVICE int dot4(uint32_t x, uint32_t y, int sum) {
+    MR_ROLLED
+    for (int shift = 0; shift < 32; shift += 8)
+        sum += (int8_t)(x >> shift) * (int8_t)(y >> shift);
+    return sum;
+}
+
+constexpr bool TILE_PAIRS = false;
+
+MR_DEVICE int lane_half() {
+    return thread_id() % WARP / 16;
+}
+MR_DEVICE int tile_row(int i) {
+    return 8 * lane_half() + i;
+}
+MR_DEVICE int tile_col(int) {
+    return thread_id() % 16;
+}
+
+// Of row lane % 16, the 8 values from k = 8 * (lane / 16) on.
+struct OperandA {
+    Words4 pairs;
+};
+using OperandB = OperandA;
+
+MR_DEVICE OperandA load_a(const uint16_t *from, int stride) {
+    return {*reinterpret_cast<const Words4 *>(from + thread_id() % 16 * stride + 8 * lane_half())};
+}
+MR_DEVICE OperandB load_b(const uint16_t *from, int stride) {
+    return load_a(from, stride);
+}
+MR_DEVICE OperandB load_b_transposed(const uint16_t *from, int stride) {
+    const uint16_t *column = from + 8 * lane_half() * stride + thread_id() % 16;
+    OperandB b;
+    MR_UNROLL
+    for (int i = 0; i < 4; i++)
+        b.pairs.v[i] = column[2 * i * stride] | (uint32_t)column[(2 * i + 1) * stride] << 16;
+    return b;
+}
+
+MR_DEVICE Words4 rotated(const Words4 &words) {
+    return {{words.v[1], words.v[2], words.v[3], words.v[0]}};
+}
+
+// The pairs pass through the first place in turn, so that the loop stays rolled and in registers.
+template <class Unpack>
+MR_DEVICE void multiply_tile(Tile &tile, OperandA a, OperandB b, Unpack unpack) {
+    constexpr int SECOND = EXCHANGE_WORDS / 2; // a kernel that multiplies has at most so many threads
+    MR_ROLLED
+    for (int pair = 0; pair < 4; pair++) {
+        exchange_words()[SECOND + thread_id() % WARP] = b.pairs.v[0];
+        exchange(a.pairs.v[0], [&](const uint32_t *words) {
+            MR_ROLLED
+            for (int holders = 0; holders < WARP; holders += 16) {
+                const Floats2 y = unpack(words[SECOND + holders + tile_col(0)]);
+                MR_UNROLL
+                for (int i = 0; i < 8; i++) {
+                    const Floats2 x = unpack(words[holders + tile_row(i)]);
+                    tile.v[i] = fused(x.v[1], y.v[1], fused(x.v[0], y.v[0], tile.v[i]));
+                }
+            }
+        });
+        a.pairs = rotated(a.pairs);
+        b.pairs = rotated(b.pairs);
+    }
+}
+MR_DEVICE void multiply_f16(Tile &tile, const OperandA &a, const OperandB &b) {
+    multiply_tile(tile, a, b, [](uint32_t pair) {
+        return Floats2{{f16_float(pair), f16_float(pair >> 16)}};
+    });
+}
+MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b) {
+    multiply_tile(tile, a, b, [](uint32_t pair) { return unpack_short(pair); });
+}
+
+} // namespace portable
+
+#endif

@@ -1,6 +1,7 @@
 #include "engine/migration.h"
 
 #include "base/callbacks.h"
+#include "base/os_write.h"
 #include "engine/handles.h"
 #include "format/gguf.h"
 
@@ -62,7 +63,15 @@ static moraine_status run_probe(probe *p, const moraine_token *tokens, uint32_t 
     return MORAINE_OK;
 }
 
-static bool is_candidate(const moraine_engine *engine, const mr_entry *entry) {
+/* An empty file that says that these very files did not reproduce the entry's first page. It spares later
+ * starts the probe. */
+static mr_shelf_path locate_refusal(const mr_shelf *shelf, const mr_entry *entry) {
+    const mr_digest pair[] = {shelf->provisional.text, entry->file->blobs[1]};
+    const mr_digest name = mr_digest_of(pair, sizeof pair);
+    return mr_shelf_locate(shelf, MR_SHELF_HASHES, &name);
+}
+
+static bool is_candidate(const moraine_engine *engine, const mr_shelf *shelf, const mr_entry *entry) {
     const mr_model *model = engine->model->files;
     const mr_saved_form *form = &engine->backend->saved;
     const mr_identity old = {{model->fingerprint ^ mr_gguf_edition(model->gguf) ^ model->steering_fingerprint,
@@ -73,7 +82,7 @@ static bool is_candidate(const moraine_engine *engine, const mr_entry *entry) {
     if (model->ratios_corrected) /* 0.1.0 ran such a file with the wrong attention */
         return false;
     return entry->file && memcmp(&entry->file->identity, &old, sizeof old) == 0 &&
-           (model->mmproj || !entry->has_pictures);
+           (model->mmproj || !entry->has_pictures) && !mr_path_exists(locate_refusal(shelf, entry).text);
 }
 
 /* Those before the first picture. */
@@ -97,7 +106,8 @@ static const mr_entry *first_alike(const moraine_engine *engine, const mr_shelf 
                                    const mr_entry *entry) {
     const mr_entry *other = shelf->entries;
     while (other != entry &&
-           (!is_candidate(engine, other) || !mr_digest_equal(other->file->blobs[1], entry->file->blobs[1])))
+           (!other->file || !mr_digest_equal(other->file->blobs[1], entry->file->blobs[1]) ||
+            !is_candidate(engine, shelf, other)))
         other = other->next;
     return other;
 }
@@ -107,18 +117,21 @@ static moraine_status judge(moraine_engine *engine, const mr_shelf *shelf, const
     const char *stage = "taking over saved conversations";
     size_t done = 0;
     for (mr_entry *entry = shelf->entries; entry; entry = entry->next) {
-        if (!is_candidate(engine, entry))
+        if (!is_candidate(engine, shelf, entry))
             continue;
         MR_TRY(mr_progress(callbacks, stage, done++, candidates, error));
         const mr_entry *alike = first_alike(engine, shelf, entry);
         const uint32_t count = tokens_to_read(engine, entry->file);
         bool agrees = is_found(found, alike);
-        if (alike == entry && count && mr_shelf_read_blob(shelf, entry, 1, p->page))
+        if (alike == entry && count && mr_shelf_read_blob(shelf, entry, 1, p->page)) {
             MR_TRY(run_probe(p, mr_entry_tokens(entry->file), count, &agrees, error));
+            if (!agrees)
+                mr_file_replace(locate_refusal(shelf, entry).text, "", 0, NULL);
+        }
         if (agrees)
             found->names[found->count++] = entry->name;
     }
-    return mr_progress(callbacks, stage, done, candidates, error);
+    return mr_progress(callbacks, stage, candidates, candidates, error);
 }
 
 moraine_status mr_migration_find(moraine_engine *engine, const mr_shelf *shelf,
@@ -126,7 +139,7 @@ moraine_status mr_migration_find(moraine_engine *engine, const mr_shelf *shelf,
                                  moraine_error *error) {
     size_t candidates = 0;
     for (const mr_entry *entry = shelf->entries; entry; entry = entry->next)
-        candidates += is_candidate(engine, entry);
+        candidates += is_candidate(engine, shelf, entry);
     if (candidates == 0)
         return MORAINE_OK;
     const mr_saved_form *form = &engine->backend->saved;

@@ -3,6 +3,7 @@
 The files in saved-by-0.1.0 were written by that release. The conversation is the first checkpoint of
 `moraine run d.gguf -p abcabcabc` with that config.json, where d.gguf is the random model d with an mtime of 1.
 The profile and the draft statistics are those of the built-in model on the simulated GPU.
+dense-entries has such an entry, without its blobs, of the random model b with compress_ratios of zero.
 """
 
 from __future__ import annotations
@@ -88,25 +89,43 @@ class Identity(WithCache):
         os.truncate(model, size)
         return model
 
+    def hashed(self, path):
+        """How many of the file's bytes its record covers."""
+        status = path.stat()
+        record = self.shelf / "hashes" / f"{status.st_dev:x}-{status.st_ino:x}"
+        return struct.unpack_from("<Q", record.read_bytes(), 48)[0] if record.exists() else 0
+
+    def chat_until(self, model, condition):
+        process = self.start("run", model, *TERSE, "--cache-dir", self.cache, "--json")
+        deadline = time.monotonic() + TIMEOUT
+        while not condition():
+            self.assertLess(time.monotonic(), deadline)
+            time.sleep(0.05)
+        process.communicate(b"Hello!\n", TIMEOUT)
+
     def test_a_large_model_starts_and_resumes_before_it_is_hashed(self):
         model = self.padded("a", 1 << 40)
         self.assertEqual(self.reused(model), 0)
         self.assertGreater(self.reused(model), 0)
-        self.assertEqual(list((self.shelf / "hashes").iterdir()), [])
+        self.assertLess(self.hashed(model), 1 << 40)
+
+    def test_the_next_process_carries_on_a_hash_that_was_not_finished(self):
+        model = self.padded("a", 1 << 40)
+        self.chat_until(model, lambda: self.hashed(model) > 0)
+        for _ in range(2):
+            before = self.hashed(model)
+            self.reused(model)  # which is too short to get as far from the start
+            self.assertGreater(self.hashed(model), before)
 
     def test_it_is_hashed_once_in_the_background_and_a_copy_then_finds_its_conversations(self):
-        def chat_until_hashed(model, records):
-            process = self.start("run", model, *TERSE, "--cache-dir", self.cache, "--json")
-            deadline = time.monotonic() + TIMEOUT
-            while len(list(self.shelf.glob("hashes/*"))) < records or list(self.shelf.glob("hashes/*.*")):
-                self.assertLess(time.monotonic(), deadline)
-                time.sleep(0.05)
-            process.communicate(b"Hello!\n", TIMEOUT)
+        def chat_until_hashed(model):
+            shards = list(model.parent.iterdir())
+            self.chat_until(model, lambda: all(self.hashed(path) == path.stat().st_size for path in shards))
 
         first, second = self.padded("a", 500 << 20), self.padded("b", 500 << 20)
         self.assertEqual(self.reused(first), 0)
-        chat_until_hashed(first, 2)
-        chat_until_hashed(second, 4)
+        chat_until_hashed(first)
+        chat_until_hashed(second)
         records = {path: path.stat().st_ino for path in self.shelf.glob("hashes/*")}
         self.assertGreater(self.reused(second), 0)
         self.assertEqual({path: path.stat().st_ino for path in records}, records)
@@ -172,7 +191,18 @@ class Release(WithCache):
         out, err = self.expect(0, "run", self.model("other.gguf", edit), "-p", "abcabcabc")
         self.assertIn("taking over saved conversations", err)  # so its old identity is the same
         self.assertEqual(json.loads(out)["timings"]["cache_n"], 0)
+        self.assertNotIn("taking over", self.expect(0, "run", self.folder / "other.gguf", "-p", "abcabcabc")[1])
         self.assertEqual(self.answer(self.model("d.gguf"))[1], 46)
+
+    def test_what_it_computed_with_the_wrong_attention_is_not_even_tried(self):
+        variant, path = random_model.VARIANTS["b"], self.folder / "b.gguf"
+        zeros = {"qwen4exp.attention.compress_ratios": ("i32[]", [0] * variant.layers)}
+        random_model.write_file(path, random_model.model_keys(variant) | zeros, random_model.Builder(variant).model())
+        os.utime(path, (1, 1))
+        shutil.copytree(SAVED / "dense-entries", self.shelf / "entries", dirs_exist_ok=True)
+        err = self.expect(0, "run", path, "-p", "abcabcabc")[1]
+        self.assertIn("compress_ratios gives no ratio", err)
+        self.assertNotIn("taking over", err)
 
     def test_its_profile_and_draft_statistics_are_carried_on(self):
         def evidence(home):

@@ -74,6 +74,7 @@ typedef struct mr_settings {
     const char *host, *api_key, *allowed_hosts, *cors_origins, *model_name;
     mr_whole port, queue;
     bool no_api_key;
+    bool api_key_is_list; /* of keys with commas between them, as llama.cpp takes it */
     bool api_key_is_flag; /* rather than from the config file */
     /* Text */
     const char *prompt, *prompt_file, *system, *chat_file;

@@ -62,6 +62,7 @@ static mr_server_setup make_setup(const moraine_model *model, const mr_settings 
         .host = settings->host ? settings->host : "127.0.0.1",
         .port = settings->port.given ? (uint16_t)settings->port.value : DEFAULT_PORT,
         .api_key = settings->no_api_key ? NULL : settings->api_key,
+        .api_key_is_list = settings->api_key_is_list,
         .open_to_all = settings->no_api_key,
         .allowed_hosts = settings->allowed_hosts,
         .cors_origins = settings->cors_origins,

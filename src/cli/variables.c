@@ -204,9 +204,19 @@ static moraine_status take_key(mr_command_id command, mr_settings *settings, mor
         mr_console_note("moraine: $LLAMA_API_KEY: ignored; another key goes before it");
     if (settings->api_key || !theirs)
         return MORAINE_OK;
-    if (strchr(theirs, ','))
+    theirs += strspn(theirs, ",");
+    if (!*theirs || *theirs == '"' || strstr(theirs, ",\""))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "$LLAMA_API_KEY lists several keys, and Moraine has one: put it in $MORAINE_API_KEY");
+                       "$LLAMA_API_KEY must list keys with commas between them, and without quotation marks. "
+                       "For a key that has either, use $MORAINE_API_KEY");
+    settings->api_key_is_list = true;
+    if (settings->url) { /* a client sends one */
+        static char first[1024];
+        if (strcspn(theirs, ",") >= sizeof first)
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT, "$LLAMA_API_KEY is too long: use $MORAINE_API_KEY");
+        snprintf(first, sizeof first, "%.*s", (int)strcspn(theirs, ","), theirs);
+        theirs = first;
+    }
     return mr_option_set(o, "$LLAMA_API_KEY", theirs, settings, error);
 }
 

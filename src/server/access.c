@@ -78,14 +78,25 @@ static bool is_own_origin(const mr_caller *caller) {
 }
 
 /* Digests are compared, so that the time tells neither the key's length nor any of its characters. */
-static bool is_key(const char *key, const char *offered) {
+static bool is_key(mr_text key, const char *offered) {
     uint8_t ours[MR_SHA256_BYTES], theirs[MR_SHA256_BYTES];
-    if (!offered || !mr_sha256_of(key, strlen(key), ours) || !mr_sha256_of(offered, strlen(offered), theirs))
+    if (!offered || !mr_sha256_of(key.data, key.length, ours) ||
+        !mr_sha256_of(offered, strlen(offered), theirs))
         return false;
     volatile uint8_t difference = 0;
     for (size_t i = 0; i < sizeof ours; i++)
         difference |= ours[i] ^ theirs[i];
     return !difference;
+}
+
+static bool is_among_keys(const mr_server_setup *setup, const char *offered) {
+    bool found = false;
+    for (const char *rest = setup->api_key; *rest;) {
+        const mr_text key = {rest, strcspn(rest, setup->api_key_is_list ? "," : "")};
+        found |= key.length && is_key(key, offered);
+        rest += key.length + (rest[key.length] == ',');
+    }
+    return found;
 }
 
 static const char *bearer(const char *authorization) {
@@ -97,8 +108,8 @@ static const char *bearer(const char *authorization) {
 
 void mr_access_check(const mr_server_setup *setup, const mr_caller *caller, bool needs_key, mr_fault *fault) {
     if (setup->api_key) {
-        if (needs_key && !is_key(setup->api_key, bearer(caller->authorization)) &&
-            !is_key(setup->api_key, caller->api_key))
+        if (needs_key && !is_among_keys(setup, bearer(caller->authorization)) &&
+            !is_among_keys(setup, caller->api_key))
             mr_fault_set(fault, 401, "invalid_api_key",
                          "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or "
                          "`x-api-key: KEY`");

@@ -39,6 +39,7 @@ typedef struct mr_server_setup {
     const char *host;
     uint16_t port;                            /* 0 takes a free one */
     const char *api_key;                      /* may be NULL */
+    bool api_key_is_list;                     /* commas part several keys, and any of them will do */
     bool open_to_all;                         /* no key is needed, wherever requests come from */
     const char *allowed_hosts, *cors_origins; /* lists between commas; may be NULL */
 

@@ -139,11 +139,18 @@ class Variables(ProgramTest):
         self.environment["MORAINE_API_KEY"] = "ours"
         self.assertEqual(list(map(self.serve(), ["ours", "theirs"])), [200, 401])
 
-    def test_a_list_of_keys_is_refused_and_not_shown(self):
-        self.environment["LLAMA_API_KEY"] = "secret1,secret2"
-        err = self.expect(2, "serve", "--port", 0)[1]
-        self.assertIn("LLAMA_API_KEY lists several", err)
-        self.assertNotIn("secret", err)
+    def test_any_key_of_llamas_list_will_do(self):
+        self.environment["LLAMA_API_KEY"] = ",one,,two,"
+        self.assertEqual(list(map(self.serve(), ["one", "two", "", "one,,two,", "on"])), [200, 200, 401, 401, 401])
+        self.environment["MORAINE_API_KEY"] = "one,two"
+        self.assertEqual(list(map(self.serve(), ["one,two", "one"])), [200, 401])
+
+    def test_a_list_with_quotes_or_without_a_key_is_refused_and_not_shown(self):
+        for keys in ['secret1,"secret,2"', ","]:
+            self.environment["LLAMA_API_KEY"] = keys
+            err = self.expect(2, "serve", "--port", 0)[1]
+            self.assertIn("LLAMA_API_KEY must list keys", err)
+            self.assertNotIn("secret", err)
 
     def test_they_count_after_flags_and_the_config_file(self):
         self.environment |= {"LLAMA_ARG_CTX_SIZE": "300", "LLAMA_ARG_N_PARALLEL": "2", "LLAMA_ARG_PORT": "1"}

@@ -300,7 +300,7 @@ static void limit_locking(void) {
     assert_int_equal(syscall(SYS_capget, &header, none), 0);
     none[0].effective &= ~(1U << CAP_IPC_LOCK);
     assert_int_equal(syscall(SYS_capset, &header, none), 0);
-    if (setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){BLOCK, BLOCK}) != 0)
+    if (setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){.rlim_cur = 0, .rlim_max = BLOCK}) != 0)
         skip_because("this process may not lock 2 MiB");
 }
 

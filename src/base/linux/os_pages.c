@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #define HUGE_PAGE (2 * MR_MIB)
 #define PAGE UINT64_C(4096)
@@ -96,7 +97,11 @@ void mr_pages_free(void *pages, size_t bytes) {
         munmap(pages, mapped_bytes(bytes));
 }
 
+/* The soft limit is the process's own to raise. */
 bool mr_pages_lock(void *pages, size_t bytes) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur < limit.rlim_max)
+        setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){limit.rlim_max, limit.rlim_max});
     return mlock2(pages, bytes, MLOCK_ONFAULT) == 0;
 }
 

@@ -28,6 +28,7 @@ static moraine_status load(moraine_model *model, const char *path, moraine_error
     MR_TRY(mr_tokenizer_new(gguf, &model->tokenizer, error));
     MR_TRY(copy_text(gguf, "general.name", &model->name, error));
     MR_TRY(copy_text(gguf, "tokenizer.chat_template", &model->chat_template, error));
+    MR_TRY(mr_sampling_note_unused(model->files, error));
     for (int thinking = 0; thinking < 2; thinking++) {
         model->recommended[thinking] = (moraine_sampling)MORAINE_SAMPLING_INIT;
         mr_sampling_recommend(gguf, thinking, &model->recommended[thinking]);

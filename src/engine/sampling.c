@@ -1,7 +1,9 @@
 #include "engine/sampling.h"
 
 #include "base/error.h"
+#include "base/numbers.h"
 #include "format/gguf.h"
+#include "model/model.h"
 
 #include <float.h>
 
@@ -22,12 +24,37 @@ moraine_status mr_sampling_check(const moraine_sampling *s, moraine_error *error
                        error);
 }
 
-/* Takes the file's advice where it is sound. */
-static void recommend_float(const mr_gguf *gguf, const char *key, moraine_sampling *sampling, float *field) {
-    float fallback = *field;
-    if (mr_gguf_get_float(gguf, key, field, NULL) != MORAINE_OK ||
-        mr_sampling_check(sampling, NULL) != MORAINE_OK)
-        *field = fallback;
+#define PREFIX "general.sampling."
+
+static const struct {
+    const char *key;
+    size_t offset;
+} reals[] = {{PREFIX "temp", offsetof(moraine_sampling, temperature)},
+             {PREFIX "top_p", offsetof(moraine_sampling, top_p)},
+             {PREFIX "min_p", offsetof(moraine_sampling, min_p)},
+             {PREFIX "penalty_repeat", offsetof(moraine_sampling, repetition_penalty)}};
+
+/* These two take the file's advice, and return false if there is none that is sound. */
+static bool take_real(const mr_gguf *gguf, size_t index, moraine_sampling *sampling) {
+    moraine_sampling advised = *sampling;
+    float *field = (float *)((char *)&advised + reals[index].offset);
+    int64_t whole;
+    if (mr_gguf_get_integer(gguf, reals[index].key, 0, INT32_MAX, &whole, NULL) == MORAINE_OK)
+        *field = (float)whole;
+    else if (mr_gguf_get_float(gguf, reals[index].key, field, NULL) != MORAINE_OK)
+        return false;
+    if (mr_sampling_check(&advised, NULL) != MORAINE_OK)
+        return false;
+    *sampling = advised;
+    return true;
+}
+
+static bool take_top_k(const mr_gguf *gguf, moraine_sampling *sampling) {
+    int64_t top_k;
+    if (mr_gguf_get_integer(gguf, PREFIX "top_k", INT32_MIN, INT32_MAX, &top_k, NULL) != MORAINE_OK)
+        return false;
+    sampling->top_k = (uint32_t)MR_MAX(top_k, 0); /* -1 is vLLM's way to turn it off */
+    return true;
 }
 
 /* The numbers are those of Qwen's model card. A file carries its advice for thinking only. */
@@ -41,11 +68,32 @@ void mr_sampling_recommend(const mr_gguf *gguf, bool thinking, moraine_sampling 
     sampling->repetition_penalty = 1;
     if (!thinking)
         return;
-    int64_t top_k;
-    if (mr_gguf_get_integer(gguf, "general.sampling.top_k", 0, INT32_MAX, &top_k, NULL) == MORAINE_OK)
-        sampling->top_k = (uint32_t)top_k;
-    recommend_float(gguf, "general.sampling.temp", sampling, &sampling->temperature);
-    recommend_float(gguf, "general.sampling.top_p", sampling, &sampling->top_p);
-    recommend_float(gguf, "general.sampling.min_p", sampling, &sampling->min_p);
-    recommend_float(gguf, "general.sampling.penalty_repeat", sampling, &sampling->repetition_penalty);
+    take_top_k(gguf, sampling);
+    for (size_t i = 0; i < MR_COUNT(reals); i++)
+        take_real(gguf, i, sampling);
+}
+
+static moraine_status note(mr_model *model, const char *key, const char *reason, moraine_error *error) {
+    if (!mr_gguf_has(model->gguf, key))
+        return MORAINE_OK;
+    return mr_model_add_notice(model, error, "%s: %s is not followed, as %s", mr_gguf_path(model->gguf), key,
+                               reason);
+}
+
+moraine_status mr_sampling_note_unused(mr_model *model, moraine_error *error) {
+    static const char unsound[] = "it is no number in the setting's range";
+    static const char *const samplers[] = {PREFIX "mirostat", PREFIX "xtc_probability"}; /* 0 is off */
+    const mr_gguf *gguf = model->gguf;
+    moraine_sampling sampling = MORAINE_SAMPLING_INIT;
+    if (!take_top_k(gguf, &sampling))
+        MR_TRY(note(model, PREFIX "top_k", unsound, error));
+    for (size_t i = 0; i < MR_COUNT(reals); i++)
+        if (!take_real(gguf, i, &sampling))
+            MR_TRY(note(model, reals[i].key, unsound, error));
+    for (size_t i = 0; i < MR_COUNT(samplers); i++)
+        if (mr_gguf_expect(gguf, samplers[i], 0, NULL) != MORAINE_OK)
+            MR_TRY(note(model, samplers[i], "Moraine lacks that sampler", error));
+    if (sampling.repetition_penalty != 1)
+        MR_TRY(note(model, PREFIX "penalty_last_n", "Moraine's penalties have no such window", error));
+    return note(model, PREFIX "sequence", "Moraine's samplers have a fixed order", error);
 }

@@ -4,6 +4,7 @@
 #include "format/gguf.h"
 #include "model/hyper.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -22,16 +23,35 @@ static float *sum_of(const sums *s, uint32_t layer) {
     return s->values + (size_t)layer * s->model->weights.dims.width;
 }
 
-/* Whether `hint` is the architecture's name, or transformers' for it, as qwen4_exp_text is for qwen4exp. */
-static bool names_architecture(mr_text hint, mr_text architecture) {
-    size_t matched = 0;
-    for (size_t i = 0; i < hint.length && matched < architecture.length; i++)
-        if (hint.data[i] != '_' && hint.data[i] != architecture.data[matched++])
-            return false;
-    return matched == architecture.length;
+/* A hint as llama.cpp would spell it: transformers' qwen4_exp_text is its qwen4exp. */
+typedef struct architecture {
+    char name[64];
+} architecture;
+
+static architecture architecture_in(mr_text hint) {
+    architecture found = {0};
+    size_t length = 0;
+    for (size_t i = 0; i < hint.length && length + 1 < sizeof found.name; i++)
+        if (hint.data[i] != '_')
+            found.name[length++] = (char)tolower((unsigned char)hint.data[i]);
+    const size_t suffix = strlen("text");
+    if (length > suffix && strcmp(found.name + length - suffix, "text") == 0)
+        found.name[length - suffix] = 0;
+    return found;
 }
 
-/* Tools write all sorts of hints, so only one that names another of our architectures is refused. */
+/* Tools write all sorts of hints, so only those of known architectures are believed. Some of these have the
+ * width of ours, such as Gemma 3 4B and Qwen3 4B. */
+static bool is_known(mr_text name) {
+    static const char *const families[] = {"llama",    "mistral", "mixtral",   "gemma",     "phi",   "qwen2",
+                                           "qwen3moe", "qwen3vl", "qwen3next", "deepseek",  "glm",   "gpt",
+                                           "granite",  "olmo",    "cohere",    "command-r", "falcon"};
+    for (size_t i = 0; i < MR_COUNT(families); i++)
+        if (mr_text_starts(name, mr_text_of(families[i])))
+            return true;
+    return mr_text_is(name, "qwen3") || mr_hyper_runs(name);
+}
+
 static moraine_status check_kind(mr_model *model, const mr_gguf *gguf, moraine_error *error) {
     static const char hint_key[] = "controlvector.model_hint";
     mr_text name, own;
@@ -44,11 +64,13 @@ static moraine_status check_kind(mr_model *model, const mr_gguf *gguf, moraine_e
         return MORAINE_OK;
     MR_TRY(mr_gguf_get_text(gguf, hint_key, &name, error));
     MR_TRY(mr_gguf_get_text(model->gguf, "general.architecture", &own, error));
-    if (mr_hyper_runs(name) && !mr_text_equal(name, own))
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s was made for %.*s, not %.*s" OTHER_VECTOR,
-                       mr_gguf_path(gguf), (int)name.length, name.data, (int)own.length, own.data);
-    if (names_architecture(name, own))
+    const architecture hinted = architecture_in(name);
+    if (mr_text_is(own, hinted.name))
         return MORAINE_OK;
+    if (is_known(mr_text_of(hinted.name)))
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "%s was made for %.*s, not %.*s, by its %s" OTHER_VECTOR, mr_gguf_path(gguf),
+                       (int)MR_MIN(name.length, 64), name.data, (int)own.length, own.data, hint_key);
     return mr_model_add_notice(
         model, error, "%s: %s is \"%.*s\", and the model is %.*s; the vector is applied as it is",
         mr_gguf_path(gguf), hint_key, (int)MR_MIN(name.length, 64), name.data, (int)own.length, own.data);

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import json
 import math
+import re
 import struct
 import sys
 import unittest
@@ -46,6 +47,20 @@ class Siblings(WithSibling):
             drafting = ("bench", model, *CPU, "--warm-up", "8,1", "--runs", "1", "--tests", "dr2")
             self.expect(0, *drafting)
             self.assertIn("draft layer", self.expect(1, *drafting, "--mtp", "off")[1])
+
+    def test_advice_on_sampling_is_followed_or_named(self):
+        def run(*options, **advice):
+            variant, path = random_model.VARIANTS["d"], self.folder / "advised.gguf"
+            keys = random_model.model_keys(variant) | {f"general.sampling.{key}": advice[key] for key in advice}
+            random_model.write_file(path, keys, random_model.Builder(variant).model())
+            out, err = self.expect(0, "run", path, *CPU, "--max-new", 8, "--seed", 1, "--json", "-p", "Hi", *options)
+            return json.loads(out)["reasoning_content"], set(re.findall(r"sampling\.(\w+) is not followed", err))
+
+        self.assertEqual(run(temp=("i32", 50), top_k=("i32", -1)), run("--temperature", 50, "--top-k", 0))
+        self.assertEqual(run(mirostat=("i32", 0), xtc_probability=("f32", 0), penalty_last_n=("i32", 64))[1], set())
+        unused = {"mirostat": ("i32", 2), "xtc_probability": ("f32", 0.5), "sequence": ("str", "top_k;temperature")}
+        unused |= {"top_p": ("f32", 3), "top_k": ("str", "many"), "penalty_last_n": ("i32", 64)}
+        self.assertEqual(run(penalty_repeat=("f32", 1.1), **unused)[1], set(unused))
 
     def test_saved_conversations_follow_a_move_but_not_the_smallest_edit(self):
         def reused(model):
@@ -107,11 +122,15 @@ class Steering(WithSibling):
             self.assertNotIn(got, seen)
             seen.append(got)
 
-    def test_a_hint_for_another_family_is_named(self):
-        for hint, foreign in [("qwen3_5_text", False), ("qwen3", True), ("gemma3", True)]:
+    def test_a_hint_for_another_family_is_refused_and_an_unknown_one_named(self):
+        def command(hint):
             vector = self.vector_of("hinted.gguf", self.directions, **{"controlvector.model_hint": ("str", hint)})
-            err = self.expect(0, *self.command("--control-vector", vector))[1]
-            self.assertEqual(f'model_hint is "{hint}"' in err, foreign)
+            return self.command("--control-vector", vector)
+
+        for hint in ["qwen3", "qwen3moe", "gemma3_text", "Llama", "qwen3_5_moe_text", "qwen4_exp"]:
+            self.refused(1, f"made for {hint}, not qwen35", *command(hint))
+        for hint, named in [("qwen3_5_text", False), ("qwen35", False), ("my-tune", True), ("Qwen3.5-4B", True)]:
+            self.assertEqual(f'model_hint is "{hint}"' in self.expect(0, *command(hint))[1], named)
 
     def test_what_does_not_fit_is_refused(self):
         first = self.directions[0]

@@ -10,7 +10,7 @@ import { settings } from "./settings.js";
  */
 /**
  * @typedef {object} Status
- * @property {"loading" | "ready" | "draining"} state
+ * @property {"loading" | "ready" | "draining" | "failed" | "stalled"} state
  * @property {string} version
  * @property {number} uptime_s
  * @property {Loading | null} loading

@@ -13,7 +13,10 @@ import { settings, startSettings } from "./settings.js";
 const POLL_MS = 1000;
 const IDLE_POLLS = 3; // the chat alone, with nothing going on, asks only every third time
 const VIEWS = ["chat", "monitor", "connect"];
-const STATES = { ready: "Ready", loading: "Loading", draining: "Stopping", locked: "Locked", offline: "Offline" };
+const STATES = {
+    ready: "Ready", loading: "Loading", draining: "Stopping", failed: "Failed", stalled: "Stalled",
+    locked: "Locked", offline: "Offline",
+};
 
 const dialog = byId("settings", HTMLDialogElement);
 
@@ -43,6 +46,9 @@ function notice({ state, health, status }) {
             return [say("The server does not answer.", "The page keeps trying, and your chats are safe.")];
         case "draining":
             return [say("The server is stopping.", "It finishes the answers that it has begun.")];
+        case "failed":
+        case "stalled":
+            return [say(`The engine has ${state}.`, "The server's log has the cause. Your chats are safe.")];
         default:
             return [];
     }

@@ -47,8 +47,10 @@ static void begin(mr_visit *visit, mr_view *view, mr_workload *load) {
     *load = mr_scheduler_workload(visit->server->scheduler);
     free(load->tasks);
     const moraine_stats *stats = &view->stats;
+    moraine_error cause;
+    const bool ready = view->state == MR_STATE_READY && !mr_health_check(&visit->server->health, &cause);
     const metric metrics[] = {
-        {"moraine_ready", "1 if requests are served.", view->state == MR_STATE_READY},
+        {"moraine_ready", "1 if requests are served.", ready},
         {"moraine_refusals_total", "Requests refused before any work.", (double)view->refusals},
         {"moraine_expert_hits_total", "Picks in decode passes that were in VRAM.",
          (double)stats->expert_hits},

@@ -85,8 +85,10 @@ void mr_handle_status(mr_visit *visit) {
     mr_buffer *out = &visit->out;
     mr_view view;
     mr_monitor_view(&server->monitor, &view);
-    MR_PUT(out, "{'state':?,'version':?,'uptime_s':?", states[view.state], MORAINE_VERSION,
-           mr_seconds() - view.started);
+    moraine_error cause;
+    const char *trouble = mr_health_check(&server->health, &cause);
+    MR_PUT(out, "{'state':?,'version':?,'uptime_s':?", trouble ? trouble : states[view.state],
+           MORAINE_VERSION, mr_seconds() - view.started);
     mr_put_loading(&view, out);
     MR_PUT(out,
            ",'model':{'name':?,'file_bytes':?,'layers':?,'experts_per_layer':?,'experts_used':?,'draft_layer'"

@@ -51,6 +51,12 @@ class Health(unittest.TestCase):
     def assert_ends(self, server, status):
         self.assertEqual(server.process.wait(CLOSING_SECONDS + SLACK_SECONDS), status, server.log())
 
+    def assert_reports(self, server, state):
+        self.assertEqual(server.call("/health")[1]["status"], state)
+        self.assertEqual(server.ok("/status")["state"], state)
+        for path in ("/metrics", "/metrics/prometheus"):
+            self.assertIn("\nmoraine_ready 0\n", server.ok(path))
+
     def lock(self, path):
         path.parent.mkdir(parents=True, exist_ok=True)
         fcntl.flock(self.enterContext(path.open("a")), fcntl.LOCK_EX)
@@ -74,7 +80,7 @@ class Health(unittest.TestCase):
         server = self.start("--model", shards[0]).wait_until_ready()
         self.assertEqual(server.call(CHAT, ask(CHAT))[0].status, 500)
         eventually(lambda: server.health() == 503, "the verdict")
-        self.assertEqual(server.call("/health")[1]["status"], "failed")
+        self.assert_reports(server, "failed")
         self.assert_ends(server, 1)
         self.assertIn("the engine keeps failing", server.log())
 
@@ -103,7 +109,7 @@ class Health(unittest.TestCase):
         self.assertIn("ending by force", hurried.log())
 
         eventually(lambda: recovering.health() == 503, "the verdict")
-        self.assertEqual(recovering.call("/health")[1]["status"], "stalled")
+        self.assert_reports(recovering, "stalled")
         eventually(lambda: "the engine has made no progress for 3" in recovering.log(), "the log's line")
         ptrace(PTRACE_DETACH, threads[0])
         recovering.wait_until_ready()

@@ -355,6 +355,7 @@ moraine_status mr_prompt_make(const moraine_model *model, mr_recall *recall, con
     *prompt = (mr_prompt){0};
     if (chat->message_count == 0)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a conversation needs at least one message");
+    MR_TRY(mr_dialect_check(model, error));
     writer w = {
         .model = model, .dialect = mr_dialect_of(model), .most_tokens = chat->most_tokens, .error = error};
     if (recall && mr_recall_scope(chat, &w.scope))

@@ -7,7 +7,7 @@ import time
 import unittest
 from codecs import BOM_UTF8
 
-from harness import CPU, GREEDY, SHARED, TIMEOUT, ProgramTest, golden
+from harness import CPU, GREEDY, SHARDS, SHARED, TIMEOUT, ProgramTest, golden
 
 RUN = ("run", *CPU)
 TERSE = (*RUN, *GREEDY, "--think", "off")
@@ -90,11 +90,29 @@ class OnePrompt(ProgramTest):
         self.assertNotRegex(self.output(*NOISE, "--seed", seed), controls)
         self.assertNotRegex(self.output(*NOISE, "--seed", seed, "--json"), controls)
 
-    def test_an_unknown_template_gets_a_warning(self):
-        spare = struct.pack("<Q31sII", 31, b"tokenizer.ggml.padding_token_id", 4, 1244)
-        template = struct.pack("<Q23sIQ4s", 23, b"tokenizer.chat_template", 8, 4, b"mine")
-        _, err = self.expect(0, *TERSE, "-p", "Ping", self.edited_model(spare, template))
+    def with_template(self, source):
+        """A copy of the test model with one more key, which keeps the tensors aligned."""
+        source = source.ljust(512 - struct.calcsize("<Q23sIQ"))
+        key = struct.pack("<Q23sIQ", 23, b"tokenizer.chat_template", 8, len(source)) + source
+        data = SHARDS[0].read_bytes()
+        count = struct.pack("<Q", struct.unpack_from("<Q", data, 16)[0] + 1)
+        self.write(SHARDS[1].name, SHARDS[1].read_bytes())
+        return self.write(SHARDS[0].name, data[:16] + count + key + data[24:])
+
+    def test_a_revised_template_gets_a_warning(self):
+        model = self.with_template(b"{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% endfor %}")
+        out, err = self.expect(0, *TERSE, "-p", "Ping", model)
+        self.assertEqual(out, b"Pong.\n")
         self.assertIn("unknown chat template", err)
+
+    def test_another_format_of_turns_takes_only_raw_prompts(self):
+        model = self.with_template(b"{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}")
+        out, err = self.expect(1, *TERSE, "-p", "Ping", model)
+        self.assertEqual(out, b"")
+        self.assertIn("tokenizer.chat_template", err)
+        chat = golden("chats.json", "hello")
+        tokens = self.write("tokens", " ".join(map(str, chat["prompt_tokens"])).encode())
+        self.assertEqual(self.output(*TERSE, "--tokens-file", tokens, model).strip(), chat["content"])
 
     def test_the_published_templates_get_none(self):
         dump = SHARED / "reference" / "headers" / "gsq-rco-q2_0.json"

@@ -30,6 +30,8 @@ void mr_handle_tokenize(mr_visit *visit) {
     mr_field body = mr_field_parse(visit->body, &visit->fault);
     mr_field content = mr_field_member(&body, "content"), prompt = mr_field_member(&body, "prompt");
     mr_refuse_unsupported(&body, MR_IN_TOKENIZE);
+    if (content.value && prompt.value && !json_object_equal(content.value, prompt.value))
+        mr_field_refuse(&prompt, "differs from `content`: send one of them");
     bool special = true, pieces = false;
     mr_get_flag(&body, "parse_special", &special);
     mr_get_flag(&body, "with_pieces", &pieces);

@@ -51,7 +51,8 @@ static const struct {
     {BODIES, "truncate_prompt_tokens", "<0", "shorten the prompt yourself"},
 
     {BODIES,
-     "grammar guided_grammar guided_regex guided_choice guided_whitespace_pattern structural_tag "
+     "grammar grammar_lazy grammar_triggers guided_grammar guided_regex guided_choice "
+     "guided_whitespace_pattern structural_tag "
      "structured_outputs.grammar structured_outputs.regex structured_outputs.choice "
      "structured_outputs.structural_tag structured_outputs.whitespace_pattern "
      "structured_outputs.disable_any_whitespace structured_outputs.disable_additional_properties",
@@ -64,13 +65,17 @@ static const struct {
      "reasoning_budget_end_tags",
      "", LEAVE_OUT},
 
-    {BODIES, "chat_template template generation_prompt chat_template_kwargs.add_vision_id", "", TEMPLATE},
+    {BODIES,
+     "chat_template template generation_prompt chat_template_kwargs.add_vision_id "
+     "chat_template_kwargs.chat_template",
+     "", TEMPLATE},
+    {BODIES, "chat_template_kwargs.continue_final_message", "", "put it at the top of the request"},
     {CHATS, "raw", "", TEMPLATE},
     {CHATS, "chat_template_kwargs.add_generation_prompt", "true", TEMPLATE},
     {CHATS, "parse_tool_calls", "true", TEMPLATE},
     {BODIES,
      "documents personality previous_input_messages suffix input_prefix input_suffix input_extra "
-     "chat_template_kwargs.tools chat_template_kwargs.messages",
+     "chat_template_kwargs.tools chat_template_kwargs.messages chat_template_kwargs.documents",
      "", "put its content into the prompt"},
     {BODIES, "prompt_embeds", "", "send text or token ids"},
     {BODIES | MR_IN_MESSAGE, "images", "", "send each picture as a part of a message's `content`"},

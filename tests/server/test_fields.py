@@ -39,6 +39,11 @@ REFUSED = [
     ("include_stop_str_in_output", True, False),
     ("truncate_prompt_tokens", 5, -1),
     ("grammar", 'root ::= "a"', ""),
+    ("grammar_lazy", True, False),
+    ("grammar_triggers", [{"type": 1, "value": "{"}], []),
+    ("chat_template_kwargs.continue_final_message", True, False),
+    ("chat_template_kwargs.documents", [{"text": "x"}], []),
+    ("chat_template_kwargs.chat_template", "{{ messages }}", None),
     ("guided_regex", "a+", None),
     ("guided_choice", ["a"], None),
     ("structured_outputs.regex", "a+", None),
@@ -97,6 +102,10 @@ class Fields(ServerTest):
             self.assertEqual(rendered["prompt"], prompt)
         else:
             self.assertEqual(rendered["input_tokens"], self.server.ok("/tokenize", {"content": prompt})["count"])
+
+    def test_tokenize_drops_neither_of_two_texts(self):
+        self.assert_named("prompt", "/tokenize", {"content": "one", "prompt": "two"})
+        self.server.ok("/tokenize", {"content": "one", "prompt": "one"})
 
     def test_what_cannot_be_honoured_is_refused_by_name_on_every_route(self):
         for api, path in (*zip(APIS, APIS, strict=True), *RENDERERS.items()):

@@ -1,6 +1,7 @@
 #include "chat/tools.h"
 
 #include "base/numbers.h"
+#include "base/work.h"
 #include "chat/history.h"
 #include "chat/markers.h"
 #include "chat/schema.h"
@@ -11,7 +12,7 @@
 
 /* ---- Types. Any schema will do here: what is not understood allows everything. ---- */
 
-enum { MOST_LEVELS = 16 };
+enum { MOST_LEVELS = 16, SCHEMA_STEPS = 100 /* what one schema is to base/work.h */ };
 
 typedef struct reader {
     json_object *root;
@@ -22,7 +23,7 @@ typedef struct reader {
 static bool proceed(reader *r, json_object *schema, int level) {
     if (!r->work_left || level == MOST_LEVELS || !json_object_is_type(schema, json_type_object))
         return false;
-    r->work_left--;
+    r->work_left = mr_work_step(SCHEMA_STEPS) ? r->work_left - 1 : 0;
     return true;
 }
 

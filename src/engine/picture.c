@@ -119,24 +119,34 @@ static moraine_status make_key(moraine_picture *picture, moraine_error *error) {
     return made ? MORAINE_OK : mr_fail_memory(error, "a picture");
 }
 
-static moraine_status check_sound(const moraine_picture *picture, moraine_error *error) {
+static moraine_status check_sound(const moraine_picture *picture, uint64_t scope, moraine_error *error) {
     mr_viewer *viewer = picture->model->viewer;
-    uint32_t *known = viewer->sound[picture->key[0] % KNOWN_SOUND];
+    uint32_t key[MR_PICTURE_KEY_WORDS];
+    memcpy(key, picture->key, sizeof key);
+    key[0] ^= (uint32_t)scope;
+    key[1] ^= (uint32_t)(scope >> 32);
+    uint32_t *known = viewer->sound[key[0] % KNOWN_SOUND];
     pthread_mutex_lock(&viewer->lock);
-    const bool seen = !memcmp(known, picture->key, sizeof picture->key);
+    const bool seen = !memcmp(known, key, sizeof key);
     pthread_mutex_unlock(&viewer->lock);
     if (seen)
         return MORAINE_OK;
 
     MR_TRY(mr_picture_try(&picture->file, error));
     pthread_mutex_lock(&viewer->lock);
-    memcpy(known, picture->key, sizeof picture->key);
+    memcpy(known, key, sizeof key);
     pthread_mutex_unlock(&viewer->lock);
     return MORAINE_OK;
 }
 
 moraine_status moraine_picture_open(const moraine_model *model, const void *bytes, size_t size,
                                     moraine_picture **picture, moraine_error *error) {
+    return mr_picture_open_scoped(model, bytes, size, &(uint64_t){0}, picture, error);
+}
+
+moraine_status mr_picture_open_scoped(const moraine_model *model, const void *bytes, size_t size,
+                                      const uint64_t *scope, moraine_picture **picture,
+                                      moraine_error *error) {
     *picture = NULL;
     if (!model->viewer)
         return mr_fail(
@@ -157,7 +167,7 @@ moraine_status moraine_picture_open(const moraine_model *model, const void *byte
     made->file.bytes = memcpy(made->bytes, bytes, size);
     moraine_status status = make_key(made, error);
     if (status == MORAINE_OK)
-        status = check_sound(made, error);
+        status = scope ? check_sound(made, *scope, error) : mr_picture_try(&made->file, error);
     if (status == MORAINE_OK)
         *picture = made;
     else

@@ -24,6 +24,10 @@ typedef struct mr_viewer mr_viewer;
 /* Waits for the threads of cancelled renderings to end. */
 void mr_viewer_free(mr_viewer *viewer);
 
+/* moraine_picture_open decodes a file only the first time, so its speed tells whether the file was opened
+ * before. Here that holds only among those with the same `*scope`; with NULL, nothing is remembered. */
+moraine_status mr_picture_open_scoped(const moraine_model *model, const void *bytes, size_t size,
+                                      const uint64_t *scope, moraine_picture **picture, moraine_error *error);
 /* Until moraine_picture_free. */
 moraine_picture *mr_picture_hold(const moraine_picture *picture);
 /* Finds the picture's first token in `tokens`, from `*at` on. */

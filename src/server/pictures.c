@@ -1,6 +1,8 @@
 /* The pictures in a request. Only inline data is read: the server fetches nothing. */
 #include "base/base64.h"
 #include "base/numbers.h"
+#include "chat/recall.h"
+#include "engine/picture.h"
 #include "server/query.h"
 
 #define MOST_MEGAPIXELS                                                                                      \
@@ -51,8 +53,11 @@ static moraine_status open_picture(const mr_query *query, json_object *part, mor
                              "mmproj file that it could load");
     mr_buffer bytes = {0};
     moraine_status status = read_bytes(find_content(part), &bytes, error);
+    uint64_t scope;
+    const bool cached = mr_recall_scope(&query->chat, &scope);
     if (status == MORAINE_OK)
-        status = moraine_picture_open(query->setup->model, bytes.data, bytes.length, picture, error);
+        status = mr_picture_open_scoped(query->setup->model, bytes.data, bytes.length, cached ? &scope : NULL,
+                                        picture, error);
     mr_buffer_free(&bytes);
     return status;
 }

@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-enum { MAX_TOOLS = 4096 };
+enum { MAX_TOOLS = 4096, MAX_NAMESPACE_BYTES = 1024 /* the name is repeated for each of its tools */ };
 
 /* `flat` is left with the name that the model sees. */
 static void flatten(mr_text space, mr_text name, mr_buffer *flat) {
@@ -90,7 +90,13 @@ static void read_tool(mr_query *query, const mr_field *outer, mr_text space, mr_
     mr_text type = mr_get_text(outer, "type");
     if (mr_text_is(type, "namespace") && !space.data) {
         mr_field members = mr_field_member(outer, "tools");
-        read_list(query, &members, mr_need_text(outer, "name"), out);
+        const mr_field field = mr_field_member(outer, "name");
+        const mr_text name = mr_need_text(outer, "name");
+        if (name.length > MAX_NAMESPACE_BYTES)
+            mr_field_refuse(&field, "has %zu bytes, but may have at most %d", name.length,
+                            MAX_NAMESPACE_BYTES);
+        else
+            read_list(query, &members, name, out);
         return;
     }
     if (type.data && !mr_text_is(type, "function") && !mr_text_is(type, "custom")) {

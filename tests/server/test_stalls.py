@@ -130,6 +130,25 @@ class Stalls(unittest.TestCase):
                 eventually(lambda before=before: self.spent() > before, "the work to start")
                 self.assertLess(self.spent_at_rest() - before, whole / 2)
 
+    def test_following_a_tools_references_ends_when_the_client_leaves(self):
+        def any_of(name):
+            return {"anyOf": [{"$ref": f"#/$defs/{name}"}] * 24}
+
+        parts = {"a": {"enum": [0.5] * 256}, "b": any_of("a"), "c": any_of("b"), "d": any_of("c")}
+        tool = {"name": "f", "parameters": {"$defs": parts, "properties": {"p": any_of("d")}}}
+        body = ask(CHAT, tools=[tool], tool_choice={"type": "function", "name": "missing"})  # refused after that
+        whole = self.cost(CHAT, body, 400)
+        self.clients.send(CHAT, body)
+        self.assertLess(self.cost_after_hanging_up(whole / 10), whole / 3)
+
+    def test_a_namespaces_name_cannot_multiply_a_request(self):
+        members = [{"type": "function", "name": f"f{i}"} for i in range(4000)]
+        reply, data = self.server.call(
+            CHAT, ask(CHAT, tools=[{"type": "namespace", "name": "n" * 2000, "tools": members}])
+        )
+        self.assertEqual(reply.status, 400)
+        self.assertIn("`tools[0].name` has 2000 bytes", data["error"]["message"])
+
     # ---- Pictures ----
 
     def decode_for_the_encoder(self, body):
@@ -150,6 +169,15 @@ class Stalls(unittest.TestCase):
         whole = self.cost(CHAT, stalls.picture_request("whole"))
         self.decode_for_the_encoder(stalls.picture_request("cancelled"))
         self.assertLess(self.cost_after_hanging_up(whole / 20), whole / 5)
+
+    def test_a_picture_is_checked_anew_under_another_salt(self):
+        """Or the time of a reply would tell whether another client has sent it."""
+        body = stalls.picture_request("secret", 4000)
+        first = self.cost("/apply-template", body | {"cache_salt": "mine"})
+        self.assertLess(self.cost("/apply-template", body | {"cache_salt": "mine"}), first / 3)
+        for fields in ({"cache_salt": "yours"}, {"cache_prompt": False}, {}, {"cache_prompt": False}):
+            with self.subTest(**fields):
+                self.assertGreater(self.cost("/apply-template", body | fields), first / 3)
 
     # ---- RAM ----
 

@@ -3,7 +3,11 @@
 #include <string.h>
 
 static uint64_t offset_of(const mr_stand *stand, uint32_t layer, uint32_t index) {
-    return ((uint64_t)layer * stand->weights->dims.experts + index) * stand->expert_bytes;
+    const mr_layer *layers = stand->weights->layers;
+    uint64_t offset = index * mr_expert_bytes(&layers[layer].moe);
+    for (uint32_t before = 0; before < layer; before++)
+        offset += stand->weights->dims.experts * mr_expert_bytes(&layers[before].moe);
+    return offset;
 }
 
 /* The picks are those of a layer's last expert. */
@@ -90,7 +94,7 @@ static void end_prompt(void *stand) {
 void mr_stand_place(mr_stand *stand, bool use_cpu) {
     const uint32_t experts = stand->weights->dims.experts;
     for (uint32_t expert = 0; expert < mr_gpu_layers(&stand->weights->dims) * experts; expert++) {
-        const uint64_t offset = expert * stand->expert_bytes;
+        const uint64_t offset = offset_of(stand, expert / experts, expert % experts);
         const uint32_t after = experts - 1 - expert % experts;
         mr_gpu_set_expert(stand->gpu, expert,
                           after == 0 && use_cpu ? MR_K_CPU_ONLY
@@ -126,9 +130,8 @@ moraine_status mr_stand_open(mr_stand *stand, const mr_gpu_limits *limits, morai
                                   mr_most_cpu_picks(&weights->dims, limits->max_rows), &stand->cpu, error));
     MR_TRY(mr_gpu_new(&config, &stand->gpu, error));
 
-    for (uint32_t layer = 0; layer < layers; layer++)
-        stand->expert_bytes = MR_MAX(stand->expert_bytes, mr_expert_bytes(&weights->layers[layer].moe));
-    const uint64_t bytes = offset_of(stand, layers, 1); /* kernels read a little past the last */
+    /* One expert more, since kernels read a little past the last. */
+    const uint64_t bytes = offset_of(stand, layers - 1, weights->dims.experts + 1);
     const mr_gpu_needs needs = mr_gpu_measure(weights, limits);
     MR_TRY(mr_gpu_make_pool(stand->gpu,
                             bytes + needs.sequence_base + needs.sequence_per_token * limits->max_context +

@@ -16,9 +16,8 @@ typedef struct mr_stand {
 
     mr_gpu *gpu;
     mr_cpu_experts *cpu;
-    mr_address vram, mapped; /* each has all experts, `expert_bytes` apart */
+    mr_address vram, mapped; /* each has all experts, without gaps */
     void *pinned;
-    uint64_t expert_bytes;
     uint32_t rows; /* of the latest prompt */
 } mr_stand;
 

@@ -1,4 +1,5 @@
 /* The self-test on simulated cards, sound and faulty. A pattern as the argument picks tests by name. */
+#include "backend/gpu/kernels/args.h"
 #include "base/path.h"
 #include "selftest/faulty.h"
 #include "selftest/selftest.h"
@@ -59,6 +60,13 @@ static bool is_portable(const char *kernel) {
     return strncmp(kernel, "portable_", strlen("portable_")) == 0;
 }
 
+static void assert_portable_kernels_ran(unsigned fallbacks) {
+#define CHECK(fallback, file, name)                                                                          \
+    if (fallbacks & MR_PORTABLE_##fallback && !faulty_has_launched("portable_" #name))                       \
+        fail_with("%s needs a check in src/selftest/", "portable_" #name);
+    MR_K_PORTABLE_KERNELS(CHECK)
+}
+
 /* The second start finds the verdict, and says the same. */
 static void assert_falls_back(unsigned fallbacks, const char *failure, const char *remedy) {
     for (int start = 0; start < 2; start++) {
@@ -97,9 +105,7 @@ static void wrong_lane_layout(void **state) {
     faulty_install(&(mr_sim_config){.gfx11_tiles = true}, (faults){.wrong_tiles = true});
     assert_falls_back(MR_PORTABLE_PREFILL | MR_PORTABLE_ATTENTION, " more)",
                       "with portable kernels for prompts and portable kernels for attention.");
-    for (uint32_t i = 0; mr_sim_kernel_name(i); i++)
-        if (is_portable(mr_sim_kernel_name(i)) && !faulty_has_launched(mr_sim_kernel_name(i)))
-            fail_with("%s needs a check in src/selftest/", mr_sim_kernel_name(i));
+    assert_portable_kernels_ran(MR_PORTABLE_PREFILL | MR_PORTABLE_ATTENTION);
     const suite_target target = tested_target();
     suite_logits(&target, SUITE_PICO, "short", SUITE_ALL_ROWS);
 }
@@ -109,6 +115,7 @@ static void wrong_decode_kernel_and_stale_graphs(void **state) {
     faulty_install(&RADEON, (faults){.idle = "experts_in_IQ3_S", .stale_graphs = true});
     assert_falls_back(MR_PORTABLE_DECODE | MR_PLAIN_LAUNCHES, "\"decode: experts, IQ3_S and",
                       "with portable kernels for decoding and plain launches");
+    assert_portable_kernels_ran(MR_PORTABLE_DECODE);
     const suite_target target = tested_target();
     suite_replies(&target, SUITE_PICO, (const char *[]){suite_short_chats[0], NULL});
 }

@@ -1,5 +1,6 @@
 #include "chat/record.h"
 
+#include "chat/history.h"
 #include "chat/json.h"
 #include "chat/markers.h"
 
@@ -19,6 +20,7 @@ void mr_record_start(mr_record *record, const moraine_model *model, const mr_tur
         before--;
     record->context = mr_recall_fingerprint(scope, prompt->ids, before);
     record->answer_id = chat->answer_id;
+    record->formatted = setup->rules.json;
     record->origin = setup->prompt->origin;
     if (moraine_tokens_append(&record->tokens, prompt->ids + before, prompt->count - before, NULL) ==
         MORAINE_OK)
@@ -66,10 +68,13 @@ void mr_record_keep(mr_record *record) {
         .call_count = record->call_count,
         .answer_id = record->answer_id,
     };
-    if (whole) {
+    /* A schema can dictate any text, such as one in another client's history, and gets it spelt oddly. Only
+     * the ids of calls, or the model's own reasoning, show that such an answer is the client's. */
+    const bool dictated = record->formatted && !answer.call_count && !mr_trim(answer.reasoning).length;
+    if (whole && !dictated)
         mr_recall_keep_answer(record->recall, record->context, &answer, &record->tokens);
+    if (whole)
         mr_recall_keep_tools(record->recall, record->origin, &answer);
-    }
     for (size_t i = 0; i < record->call_count; i++)
         json_object_put(calls[i].arguments);
     free(calls);

@@ -13,6 +13,7 @@ typedef struct mr_record {
     mr_buffer reasoning, text;
     mr_buffer calls; /* for each its name and its arguments, and a zero byte after both */
     size_t call_count;
+    bool formatted; /* the request chose a JSON format */
 } mr_record;
 
 void mr_record_start(mr_record *record, const moraine_model *model, const mr_turn_setup *setup);

@@ -50,6 +50,19 @@ class Guesses(ServerTest):
                 self.assertNotIn("4821", text_of(RESPONSES, guessed))
                 self.assertEqual(guessed["usage"]["input_tokens"], alone["usage"]["input_tokens"])
 
+    def test_an_answer_that_a_schema_dictates_does_not_respell_anothers_history(self):
+        value = "The capital of France is Paris."
+        history = [user("Hello!"), {"role": "assistant", "content": json.dumps(value)}, user("Ping")]
+
+        def counts():
+            usages = (self.server.ok(api, chat(api, history, max_tokens=1))["usage"] for api in (CHAT, RESPONSES))
+            return [usage["total_tokens"] for usage in usages]
+
+        alone = counts()
+        dictated = self.server.ok(CHAT, ask(CHAT, json_schema={"const": value}))
+        self.assertEqual(text_of(CHAT, dictated), json.dumps(value))
+        self.assertEqual(counts(), alone)
+
     def test_a_right_digit_looks_like_a_wrong_one(self):
         """Each guess is sent twice, with different endings, so that it would find a checkpoint at its fork."""
         endings = (". " + FILLER, "! " + FILLER, "", "<|im_start|>")

@@ -263,6 +263,7 @@ static mr_dims dims_of(mr_specimen_kind kind) {
         d.delta_layers = EXPERT_LAYERS;
         d.width = 2 * LONGEST_BLOCK;
         d.expert_width = LONGEST_BLOCK;
+        d.mixer_rank = 32; /* each of its many layers has a copy in VRAM */
     } else {
         d.sibling = true;
         d.delta_layers = d.attention_layers = d.draft_layers = 1;

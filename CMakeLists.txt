@@ -1,8 +1,8 @@
 # Sources are found by folder, so a new file needs no entry here.
 #
-#   src/FOLDER/*.c            library mr_FOLDER, linked only to the folders below it
+#   src/FOLDER/*.c            library mr_FOLDER, linked only to those that tools/check_layout.py permits
 #   src/FOLDER/linux/*.c      part of it on Linux, as windows/*.c are on Windows
-#   src/cli/*.c               program moraine
+#   src/cli/**/*.c            program moraine
 #   bench/NAME.c              target bench_NAME, program bench/NAME
 #   tests/FOLDER/test_NAME.*  see cmake/tests.cmake
 #
@@ -29,6 +29,9 @@ endif()
 add_compile_options(-Wall -Wextra -ffp-contract=off)
 add_compile_definitions(_GNU_SOURCE MR_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 include_directories(include src)
+if(MORAINE_TESTS) # which keep their assertions
+  add_compile_options(-UNDEBUG)
+endif()
 if(MORAINE_WERROR)
   add_compile_options(-Werror)
 endif()
@@ -62,21 +65,29 @@ include(cmake/${MR_SYSTEM}.cmake)
 set(sha256_source ${PROJECT_SOURCE_DIR}/src/base/${MR_SYSTEM}/sha256.c)
 mr_library(base FOLDERS src/base EXCEPT ${sha256_source} USES PkgConfig::hwloc Threads::Threads ${MR_SYSTEM_LIBRARIES})
 mr_library(sha256 SOURCES ${sha256_source} USES ${MR_CRYPTO_LIBRARY})
+mr_library(json FOLDERS src/json USES mr_base PkgConfig::json)
 mr_library(format FOLDERS src/format USES mr_base PkgConfig::pcre2 PkgConfig::utf8proc)
 mr_library(picture FOLDERS src/picture USES mr_base PkgConfig::pictures)
+mr_library(device FOLDERS src/device USES mr_base PkgConfig::zstd)
 mr_library(backend FOLDERS src/backend src/backend/cpu USES mr_format)
-# The driver layer is a library of its own, so that its tests can bring their own kernels.
-file(GLOB device_sources CONFIGURE_DEPENDS src/backend/gpu/device.c src/backend/gpu/driver_*.c
-     src/backend/gpu/images.c src/backend/gpu/nvml.c src/backend/gpu/pinning.c src/backend/gpu/${MR_SYSTEM}/*.c)
-mr_library(device SOURCES ${device_sources} USES mr_base PkgConfig::zstd)
-mr_library(gpu FOLDERS src/backend/gpu EXCEPT ${device_sources} USES mr_backend mr_device mr_kernels)
-mr_library(experts FOLDERS src/experts USES mr_gpu)
+mr_library(gpu FOLDERS src/backend/gpu USES mr_backend mr_device mr_kernels)
+mr_library(experts FOLDERS src/experts src/experts/policy USES mr_gpu)
 mr_library(model FOLDERS src/model USES mr_backend)
 mr_library(selftest FOLDERS src/selftest USES mr_model mr_gpu)
-mr_library(engine FOLDERS src/engine USES mr_model mr_experts mr_picture mr_sha256 mr_selftest PkgConfig::xxhash)
-mr_library(chat FOLDERS src/chat USES mr_engine PkgConfig::json)
-mr_library(hub FOLDERS src/hub USES mr_base PkgConfig::curl mr_sha256 PkgConfig::json)
-mr_library(server FOLDERS src/server USES mr_chat PkgConfig::httpd mr_sha256)
+mr_library(sampling FOLDERS src/sampling USES mr_model)
+mr_library(speculative FOLDERS src/speculative USES mr_backend)
+mr_library(prefix_cache FOLDERS src/prefix_cache USES mr_model mr_speculative mr_sha256 PkgConfig::xxhash)
+mr_library(plan FOLDERS src/plan USES mr_prefix_cache mr_experts)
+mr_library(machine FOLDERS src/machine USES mr_selftest)
+mr_library(engine FOLDERS src/engine USES mr_machine mr_plan mr_sampling mr_picture)
+mr_library(grammar FOLDERS src/grammar USES mr_json mr_engine)
+mr_library(chat FOLDERS src/chat USES mr_grammar mr_engine)
+mr_library(hub FOLDERS src/hub USES mr_json PkgConfig::curl mr_sha256)
+mr_library(server FOLDERS src/server src/server/api USES mr_chat PkgConfig::httpd mr_sha256)
+# A cycle, until the cuts are made.
+target_link_libraries(mr_prefix_cache PUBLIC mr_engine)
+# Another.
+target_link_libraries(mr_grammar PUBLIC mr_chat)
 
 # Watching every weight that is read would leave a test time for only a few answers.
 if(MORAINE_SANITIZE_THREADS)
@@ -87,14 +98,13 @@ endif()
 file(GLOB builtin_model CONFIGURE_DEPENDS models/pico/*.gguf)
 set_source_files_properties(src/model/builtin.c PROPERTIES OBJECT_DEPENDS "${builtin_model}")
 
-mr_sources(cli_sources src/cli src/cli/remote)
-if(cli_sources)
-  add_executable(moraine ${cli_sources} ${MR_PROGRAM_RESOURCES})
-  target_link_libraries(moraine PRIVATE mr_server mr_hub)
-  if(edit_FOUND)
-    target_compile_definitions(moraine PRIVATE MR_HAVE_LIBEDIT)
-    target_link_libraries(moraine PRIVATE PkgConfig::edit)
-  endif()
+mr_sources(cli_sources src/cli src/cli/bench src/cli/bench/remote src/cli/commands src/cli/session src/cli/options
+           src/cli/io)
+add_executable(moraine ${cli_sources} ${MR_PROGRAM_RESOURCES})
+target_link_libraries(moraine PRIVATE mr_server mr_hub)
+if(edit_FOUND)
+  target_compile_definitions(moraine PRIVATE MR_HAVE_LIBEDIT)
+  target_link_libraries(moraine PRIVATE PkgConfig::edit)
 endif()
 
 mr_sources(bench_sources bench)
@@ -105,10 +115,10 @@ foreach(source IN LISTS bench_sources)
   set_target_properties(bench_${name} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY bench)
 endforeach()
 
-include(cmake/web.cmake OPTIONAL)
-include(cmake/example.cmake OPTIONAL)
+include(cmake/web.cmake)
+include(cmake/example.cmake)
 if(NOT WIN32)
-  include(cmake/install.cmake OPTIONAL)
+  include(cmake/install.cmake)
 endif()
 
 if(MORAINE_TESTS)

@@ -15,7 +15,7 @@ enum { WIDTH = 2560, HIDDEN = 640, MOST_EXPERTS = 64, MOST_PICKS = 4 * MOST_EXPE
 enum { ITEM_ROWS = 32, ITEMS_PER_THREAD = 32, PROMPT_ROWS = 48 };
 
 typedef struct bench {
-    mr_pool *pool;
+    mr_thread_pool *pool;
     uint8_t *memory;
     size_t used;
     const uint8_t *weights; /* of the run in progress */
@@ -53,7 +53,7 @@ static int compare(const void *left, const void *right) {
 static double time_cold(bench *b, size_t bytes, void (*run)(bench *)) {
     double samples[MOST_SAMPLES];
     size_t count = 0;
-    mr_pool_wake(b->pool);
+    mr_thread_pool_wake(b->pool);
     for (double total = 0; count < 3 || (total < FIGURE_SECONDS && count < MOST_SAMPLES);) {
         if (b->used + bytes > MEMORY_BYTES)
             b->used = 0;
@@ -80,21 +80,21 @@ static void read_item(void *context, uint32_t item, uint32_t thread) {
 }
 
 static void run_reads(bench *b) {
-    mr_pool_run(b->pool, b->count, read_item, b);
+    mr_thread_pool_run(b->pool, b->count, read_item, b);
 }
 
 static void multiply_item(void *context, uint32_t item, uint32_t thread) {
     const bench *b = context;
     float out[PROMPT_ROWS * ITEM_ROWS];
     mr_product product = {
-        b->matrix, b->packed, mr_form_bytes(b->kernels.form[b->matrix.type], WIDTH), b->rows,
-        out,       ITEM_ROWS, b->scratch + thread * mr_product_scratch_bytes(WIDTH), true};
+        b->matrix, b->packed, mr_input_bytes(b->kernels.input_format[b->matrix.type], WIDTH), b->rows,
+        out,       ITEM_ROWS, b->scratch + thread * mr_matmul_scratch_bytes(WIDTH),           true};
     product.weights.data = b->weights + item * mr_matrix_bytes(&b->matrix);
-    b->kernels.multiply[b->matrix.type](&product);
+    b->kernels.matmul[b->matrix.type](&product);
 }
 
 static void run_products(bench *b) {
-    mr_pool_run(b->pool, b->count, multiply_item, b);
+    mr_thread_pool_run(b->pool, b->count, multiply_item, b);
 }
 
 static void run_experts(bench *b) {
@@ -116,7 +116,7 @@ static mr_matrix shape(mr_type type, uint32_t rows, uint32_t cols) {
 }
 
 static double gigabytes_per_second(bench *b, uint32_t threads, uint32_t rows, void (*run)(bench *)) {
-    mr_pool_limit(b->pool, threads);
+    mr_thread_pool_limit(b->pool, threads);
     b->count = MR_MIN(threads, 64) * ITEMS_PER_THREAD;
     b->rows = rows;
     size_t bytes = b->count * mr_matrix_bytes(&b->matrix);
@@ -124,10 +124,10 @@ static double gigabytes_per_second(bench *b, uint32_t threads, uint32_t rows, vo
 }
 
 static void report_type(bench *b, mr_type type) {
-    uint32_t threads = mr_pool_threads(b->pool);
-    mr_form form = b->kernels.form[type];
+    uint32_t threads = mr_thread_pool_threads(b->pool);
+    mr_form form = b->kernels.input_format[type];
     for (size_t row = 0; row < PROMPT_ROWS; row++)
-        b->kernels.pack[form](b->input + row * WIDTH, WIDTH, b->packed + row * mr_form_bytes(form, WIDTH));
+        b->kernels.pack[form](b->input + row * WIDTH, WIDTH, b->packed + row * mr_input_bytes(form, WIDTH));
     b->matrix = shape(type, ITEM_ROWS, WIDTH);
     printf("%-16s %9.1f", mr_type_describe(type)->name, gigabytes_per_second(b, 1, 1, run_products));
     printf(" %9.1f", gigabytes_per_second(b, threads, 1, run_products));
@@ -151,7 +151,7 @@ static void report_experts(bench *b, mr_type gate, mr_type down) {
 }
 
 static moraine_status report_level(bench *b, mr_cpu_level level, moraine_error *error) {
-    mr_weights weights = {.dims = {.width = WIDTH, .expert_width = HIDDEN}};
+    mr_weights weights = {.dims = {.hidden_size = WIDTH, .expert_width = HIDDEN}};
     MR_TRY(mr_cpu_kernels_init(&b->kernels, level, error));
     MR_TRY(mr_cpu_experts_new(&weights, level, b->pool, MOST_PICKS, &b->experts, error));
 
@@ -172,10 +172,10 @@ static moraine_status report_level(bench *b, mr_cpu_level level, moraine_error *
 }
 
 static moraine_status report(bench *b, uint32_t threads, moraine_error *error) {
-    MR_TRY(mr_pool_new(threads, &b->pool, error));
-    size_t row_bytes = mr_largest_form_bytes(WIDTH);
+    MR_TRY(mr_thread_pool_new(threads, &b->pool, error));
+    size_t row_bytes = mr_max_input_bytes(WIDTH);
     size_t buffer_bytes =
-        (2 * PROMPT_ROWS + MOST_PICKS) * row_bytes + threads * mr_product_scratch_bytes(WIDTH);
+        (2 * PROMPT_ROWS + MOST_PICKS) * row_bytes + threads * mr_matmul_scratch_bytes(WIDTH);
     b->memory = mr_pages_alloc(MEMORY_BYTES + buffer_bytes);
     if (!b->memory)
         return mr_fail_memory(error, "the weights");
@@ -185,7 +185,7 @@ static moraine_status report(bench *b, uint32_t threads, moraine_error *error) {
     b->scratch = b->packed + PROMPT_ROWS * row_bytes;
     for (size_t i = 0; i < (size_t)PROMPT_ROWS * WIDTH; i++)
         b->input[i] = sinf((float)i);
-    mr_pool_run(b->pool, MEMORY_BYTES / MR_MIB, fill_item, b);
+    mr_thread_pool_run(b->pool, MEMORY_BYTES / MR_MIB, fill_item, b);
 
     b->matrix = shape(MR_F32, ITEM_ROWS, WIDTH);
     printf("reading RAM: %.1f GB/s with 1 thread, ", gigabytes_per_second(b, 1, 0, run_reads));
@@ -201,11 +201,11 @@ static moraine_status report(bench *b, uint32_t threads, moraine_error *error) {
 }
 
 int main(int argc, char **argv) {
-    uint32_t threads = argc > 1 ? (uint32_t)strtoul(argv[1], NULL, 10) : mr_pool_default_threads();
+    uint32_t threads = argc > 1 ? (uint32_t)strtoul(argv[1], NULL, 10) : mr_thread_pool_default_threads();
     bench b = {0};
     moraine_error error;
     moraine_status status = report(&b, threads, &error);
-    mr_pool_free(b.pool);
+    mr_thread_pool_free(b.pool);
     if (status != MORAINE_OK)
         fprintf(stderr, "cpu_kernels: %s\n", error.message);
     return status != MORAINE_OK;

@@ -7,8 +7,8 @@
  *   moe     each layer's MoE output against the reference's, on the same input and routing
  *   zeroed  wipes the experts that are not in VRAM, and expects `logits` to fail; it must come last
  * The exit status is 1 if a check does not hold. */
-#include "engine/handles.h"
-#include "experts/parts.h"
+#include "engine/engine.h"
+#include "experts/internal.h"
 #include "model/forward.h"
 
 #include <math.h>
@@ -183,16 +183,16 @@ static size_t logits_within_limit(moraine_engine *engine, const float *expected)
 
 static void wipe_missing_of(mr_experts *e) {
     for (uint32_t expert = 0; expert < mr_expert_total(e->weights); expert++) {
-        uint8_t *ram = (uint8_t *)mr_store_home(e->store, expert)->ram;
-        if (ram && !e->cache.resident[expert])
+        uint8_t *ram = (uint8_t *)mr_store_host_copy(e->store, expert)->ram;
+        if (ram && !e->vram.resident[expert])
             memset(ram, 0, mr_bytes_of_expert(e->weights, expert));
     }
 }
 
 static void wipe_missing_experts(moraine_engine *engine) {
     must(moraine_engine_settle(engine, &error));
-    for (uint32_t place = 0; place < engine->cards.lineup.count; place++)
-        wipe_missing_of(engine->cards.at[place].experts);
+    for (uint32_t place = 0; place < engine->gpus.list.count; place++)
+        wipe_missing_of(engine->gpus.stages[place].experts);
 }
 
 typedef struct side {
@@ -205,9 +205,9 @@ typedef struct side {
 static void begin(side *s, moraine_engine *engine, const moraine_token *tokens, uint32_t count) {
     s->backend = engine->backend;
     s->span = new_span(engine, tokens, count);
-    s->added =
-        allocate((size_t)count * mr_streams(&s->backend->weights->dims) * s->backend->weights->dims.width,
-                 sizeof(float));
+    s->added = allocate((size_t)count * mr_streams(&s->backend->weights->dims) *
+                            s->backend->weights->dims.hidden_size,
+                        sizeof(float));
     must(mr_inputs_build(engine->inputs, &s->span, 1, &s->batch, &error));
     must(s->backend->ops->begin(s->backend, &s->batch, NULL, &error));
 }
@@ -233,7 +233,7 @@ static void hand_over(const side *from, const side *to, mr_tap tap, void *buffer
 /* The greatest error of any row in any layer of one pass. */
 static double worst_moe_error(moraine_engine *engine, moraine_engine *reference, uint32_t count) {
     const mr_weights *weights = engine->backend->weights;
-    const size_t row = (size_t)mr_streams(&weights->dims) * weights->dims.width, values = count * row;
+    const size_t row = (size_t)mr_streams(&weights->dims) * weights->dims.hidden_size, values = count * row;
     float *streams = allocate(values, sizeof(float)), *buffer = allocate(values, sizeof(float));
     moraine_token tokens[MOE_ROWS];
     draw(&weights->dims, PROMPTS + count, tokens, count);
@@ -247,9 +247,9 @@ static double worst_moe_error(moraine_engine *engine, moraine_engine *reference,
     for (uint32_t layer = 0; layer < weights->dims.layers; layer++) {
         if (layer == weights->dims.ngram_layer)
             op->ngram(fast.backend);
-        op->read(fast.backend, layer, MR_BEFORE_ATTENTION);
+        op->hc_pre(fast.backend, layer, MR_BEFORE_ATTENTION);
         (weights->layers[layer].attends ? op->attention : op->delta)(fast.backend, layer);
-        op->read(fast.backend, layer, MR_BEFORE_MOE);
+        op->hc_pre(fast.backend, layer, MR_BEFORE_MOE);
         op->get(fast.backend, MR_TAP_STREAMS, streams);
         hand_over(&fast, &exact, MR_TAP_INPUT, buffer);
         hand_over(&fast, &exact, MR_TAP_INJECT, buffer);

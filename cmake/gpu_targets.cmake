@@ -7,7 +7,7 @@
 #                          gfxN is machine code for one AMD chip
 
 set(MR_OLDEST_CARD 75)
-# src/backend/gpu/driver_hip.c has the same two lists.
+# src/device/driver_hip.c has the same two lists.
 set(MR_AMD_CARDS gfx1011 gfx1012 gfx1030 gfx1031 gfx1032 gfx1034 gfx1100 gfx1101 gfx1102 gfx1200 gfx1201)
 set(MR_AMD_INTEGRATED gfx1033 gfx1035 gfx1036 gfx1103 gfx1150 gfx1151 gfx1152)
 set(MR_RELEASE_TARGETS sm_75 sm_80 sm_86 sm_89 sm_90 sm_120 compute_80 gfx1012 gfx1030 gfx1031 gfx1100 gfx1101

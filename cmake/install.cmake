@@ -3,7 +3,7 @@
 # libmoraine is linked from the objects that the program uses. Calls within it cannot be interposed, so they
 # compile as they would in a position-independent program.
 set(library_parts mr_base mr_sha256 mr_picture mr_format mr_backend mr_device mr_gpu mr_experts mr_model mr_selftest
-                  mr_engine kernels_embedded)
+                  mr_sampling mr_speculative mr_prefix_cache mr_plan mr_machine mr_engine kernels_embedded)
 foreach(part IN LISTS library_parts)
   set_target_properties(${part} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_compile_options(${part} PRIVATE -fno-semantic-interposition)
@@ -16,7 +16,9 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" MR_VERSION "${version}")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/moraine.h)
 
 set(exports ${PROJECT_SOURCE_DIR}/packaging/libmoraine.map)
-add_library(libmoraine SHARED $<TARGET_OBJECTS:mr_engine> $<TARGET_OBJECTS:mr_base>)
+# Nothing refers to the objects that define moraine.h, so they are named.
+add_library(libmoraine SHARED $<TARGET_OBJECTS:mr_engine> $<TARGET_OBJECTS:mr_machine> $<TARGET_OBJECTS:mr_plan>
+                              $<TARGET_OBJECTS:mr_sampling> $<TARGET_OBJECTS:mr_base>)
 target_link_libraries(libmoraine PRIVATE mr_engine)
 target_link_options(libmoraine PRIVATE LINKER:--version-script=${exports} LINKER:--as-needed)
 # The interface only grows, so the name that programs are linked to stays the same in every release.

@@ -484,8 +484,8 @@ typedef struct moraine_result {
     moraine_finish finish;
     size_t prompt_tokens, reused_tokens, generated_tokens;
     double prompt_seconds, generate_seconds;
-    /* That the prompt starts with in common with a remembered conversation, in whole messages or pages of 256;
-     * at least `reused_tokens`. */
+    /* That the prompt starts with in common with a remembered conversation, in whole messages or pages of
+     * 256; at least `reused_tokens`. */
     size_t known_tokens;
     size_t drafts, drafts_accepted;
     double wait_seconds;                                    /* for its turn */

@@ -21,11 +21,11 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # The kernels that need each kind of instruction. Every pattern must name some.
 NEEDS = {
-    "dot": ["experts_in_.*", "experts_out_.*", "project_.*", "route"],
-    "matrix": ["gemm_.*", "patch_.*", "thin_patch_.*", "attend.*", "score_blocks"],
-    "release": ["route", "copy_pieces"],
-    "acquire": ["combine"],
-    "clock": ["combine"],
+    "dot": ["expert_matvec_gate_up_.*", "expert_matvec_down_.*", "matvec_.*", "moe_route"],
+    "matrix": ["gemm_.*", "(thin_)?expert_gemm_.*", "attention_(dense_)?(f16|int8)", "indexer_score"],
+    "release": ["moe_route", "copy_buffer"],
+    "acquire": ["moe_combine"],
+    "clock": ["moe_combine"],
 }
 
 
@@ -64,7 +64,7 @@ FAMILIES = {
     ),
 }
 # Tuned kernels, and the general ones whose portable twins replace them.
-TUNED = r"(?:thin_)?(project|mix_down|mix_up|experts_in|experts_out|patch_in|patch_out)_.*", r"\1_any"
+TUNED = r"(?:thin_)?(matvec|hc_down|hc_up|expert_(?:matvec|gemm)_(?:gate_up|down))_.*", r"\1_any"
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,8 @@ write_dictionary() {
     local -A sources=(
         [gguf]="format/gguf*.c model/*.c" [tokenizer]="format/tokenizer.c chat/markers.h"
         [request]="server/*.c picture/*.c chat/document.c chat/history.c chat/markers.h"
-        [answer]="chat/markers.h chat/arguments.c chat/quoting.c" [schema]="chat/*.[ch]"
-        [cache]="engine/shelf*.c" [records]="selftest/verdict.c engine/ledger.c hub/partial.c"
+        [answer]="chat/markers.h chat/arguments.c chat/code_spans.c" [schema]="chat/*.[ch]"
+        [cache]="engine/shelf*.c" [records]="selftest/result_file.c plan/reservations.c hub/partial.c"
         [config]="cli/*.c hub/catalog.c"
     )
     # shellcheck disable=SC2086 # the patterns are to be expanded

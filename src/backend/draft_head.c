@@ -4,7 +4,7 @@
 
 mr_matrix mr_draft_head(const mr_weights *weights) {
     mr_matrix head = weights->output;
-    head.rows = weights->dims.draft_layers ? weights->draft_token_count : 0;
+    head.rows = weights->dims.mtp_layers ? weights->draft_vocab_size : 0;
     return head;
 }
 
@@ -12,7 +12,7 @@ moraine_status mr_draft_head_read(const mr_weights *weights, uint64_t offset, ui
                                   moraine_error *error) {
     const mr_matrix *output = &weights->output;
     while (bytes) {
-        const moraine_token *token = weights->draft_tokens + offset / output->row_bytes;
+        const moraine_token *token = weights->draft_vocab + offset / output->row_bytes;
         const uint64_t within = offset % output->row_bytes;
         uint64_t run = output->row_bytes - within; /* neighbours come in one read */
         for (const moraine_token *last = token; run < bytes && last[1] == last[0] + 1; last++)

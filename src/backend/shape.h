@@ -3,7 +3,7 @@
 #define MR_BACKEND_SHAPE_H
 
 enum {
-    MR_STREAMS = 4,         /* residual streams */
+    MR_HC_STREAMS = 4,      /* residual streams */
     MR_HEAD = 256,          /* values in an attention head */
     MR_ROPE = 64,           /* of which this many turn */
     MR_INDEX_HEAD = 128,    /* values in an indexer head */

@@ -32,14 +32,14 @@ void mr_encoding_read_patch(const mr_encoding *e, uint32_t patch, float *pixels,
                   across = locate(column, 2 * e->columns, v->table_side);
     for (size_t i = 0; i < 4; i++) {
         const float *entry =
-            v->positions + (down.entries[i / 2] * v->table_side + across.entries[i % 2]) * v->width;
+            v->positions + (down.entries[i / 2] * v->table_side + across.entries[i % 2]) * v->hidden_size;
         const float weight = down.weights[i / 2] * across.weights[i % 2];
-        for (size_t j = 0; j < v->width; j++)
+        for (size_t j = 0; j < v->hidden_size; j++)
             position[j] = (i ? position[j] : 0) + weight * entry[j];
     }
 }
 
-void mr_encoding_make_turns(const mr_encoding *e, float *turns) {
+void mr_encoding_make_rope(const mr_encoding *e, float *turns) {
     const uint32_t pairs = e->vision->head / 4;
     for (uint32_t at = 0; at < 2 * MR_MAX(e->rows, e->columns); at++) {
         for (uint32_t j = 0; j < pairs; j++) {

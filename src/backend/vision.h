@@ -34,10 +34,10 @@ typedef struct mr_vision_layer {
 
 /* The comments give the values of Qwen3.8-Flash-Next. */
 typedef struct mr_vision {
-    uint32_t layer_count, width, hidden; /* 27, 1152, 4304; the width is a multiple of 16 */
-    uint32_t heads, head;                /* 16, 72: a multiple of 8 */
-    uint32_t out_width;                  /* 2560 */
-    uint32_t table_side;                 /* 48 */
+    uint32_t layer_count, hidden_size, mlp_size; /* 27, 1152, 4304; the width is a multiple of 16 */
+    uint32_t heads, head;                        /* 16, 72: a multiple of 8 */
+    uint32_t output_size;                        /* 2560 */
+    uint32_t table_side;                         /* 48 */
     float epsilon;
     const float *positions; /* [table_side][table_side][width] */
     mr_affine patch;
@@ -55,7 +55,7 @@ typedef struct mr_encoding {
     float *vectors; /* the result: [rows * columns][out_width] */
     bool done;
     /* The back end's own, from zeros. */
-    uint32_t stage, progress;
+    uint32_t step, progress;
     void *memory; /* from mr_pages_alloc */
     size_t memory_bytes;
 } mr_encoding;
@@ -77,10 +77,10 @@ void mr_encoding_read_patch(const mr_encoding *e, uint32_t patch, float *pixels,
 
 /* Values j and j + head / 2 of a query or key turn together: the first head / 4 pairs by the patch's row, and
  * the others by its column. This is the size of a table of [row or column][head / 4][cos, sin]. */
-static inline size_t mr_turn_floats(const mr_vision *vision, uint32_t longer_side) {
+static inline size_t mr_vision_rope_floats(const mr_vision *vision, uint32_t longer_side) {
     return (size_t)longer_side * vision->head;
 }
-void mr_encoding_make_turns(const mr_encoding *e, float *turns);
+void mr_encoding_make_rope(const mr_encoding *e, float *turns);
 
 /* Gives the back end `bytes` of zeros, unless it has them. */
 moraine_status mr_encoding_reserve(mr_encoding *e, size_t bytes, moraine_error *error);

@@ -9,37 +9,36 @@
 
 /* The comments give the values of Qwen3.8-Flash-Next. */
 typedef struct mr_dims {
-    uint32_t layers, width, vocabulary, context; /* 48, 2560, 248320, 262144 */
-    uint32_t mixer_rank;                         /* 320 */
-    uint32_t heads, kv_heads;                    /* 24, 2 */
-    uint32_t index_heads, index_blocks;          /* 4, 512: the blocks that a token selects */
-    uint32_t key_heads, value_heads;             /* 16, 48: DeltaNet */
-    uint32_t experts, experts_used;              /* 512, 10 */
-    uint32_t expert_width, shared_width;         /* 640, 640 */
-    uint32_t ngram_heads, ngram_width;           /* 16, 160: table rows for a token, values in each */
-    uint32_t ngram_layer;                        /* 1 */
-    uint32_t attention_layers, delta_layers;     /* 12, 36 */
-    uint32_t draft_layers;                       /* 1 with an MTP file; not among the counts above */
-    float epsilon, rope_base;                    /* 1e-6, 1e7 */
+    uint32_t layers, hidden_size, vocabulary, context; /* 48, 2560, 248320, 262144 */
+    uint32_t hc_rank;                                  /* 320 */
+    uint32_t heads, kv_heads;                          /* 24, 2 */
+    uint32_t index_heads, index_blocks;                /* 4, 512: the blocks that a token selects */
+    uint32_t key_heads, value_heads;                   /* 16, 48: DeltaNet */
+    uint32_t experts, experts_used;                    /* 512, 10 */
+    uint32_t expert_width, shared_width;               /* 640, 640 */
+    uint32_t ngram_heads, ngram_width;                 /* 16, 160: table rows for a token, values in each */
+    uint32_t ngram_layer;                              /* 1 */
+    uint32_t attention_layers, delta_layers;           /* 12, 36 */
+    uint32_t mtp_layers;                               /* 1 with an MTP file; not among the counts above */
+    float epsilon, rope_base;                          /* 1e-6, 1e7 */
     /* The architectures qwen35moe and qwen35 have one stream, plain norms for mixers, and silu as the
      * DeltaNet's gate. They have no indexer and no n-gram table, whose sizes are 0 and whose layer is past
      * the last. qwen35 has no routed experts either: its FFN is the shared expert, without a router. */
     bool sibling;
-    bool
-        doubled_draft; /* the draft layer has twice `experts`: it was made for the model before its pruning */
+    bool doubled_mtp; /* the draft layer has twice `experts`: it was made for the model before its pruning */
 } mr_dims;
 
 static inline uint32_t mr_experts_in(const mr_dims *dims, uint32_t layer) {
-    return dims->experts << (dims->doubled_draft && layer >= dims->layers);
+    return dims->experts << (dims->doubled_mtp && layer >= dims->layers);
 }
 
 /* An expert's id is layer * experts + index. So a doubled draft layer takes the ids of two. */
 static inline uint32_t mr_id_layers(const mr_dims *dims) {
-    return dims->layers + (dims->draft_layers << dims->doubled_draft);
+    return dims->layers + (dims->mtp_layers << dims->doubled_mtp);
 }
 
 static inline uint32_t mr_streams(const mr_dims *dims) {
-    return dims->sibling ? 1 : MR_STREAMS;
+    return dims->sibling ? 1 : MR_HC_STREAMS;
 }
 
 /* `rows` rows of `cols` values, without gaps. `cols` is a whole number of blocks, and nothing more. */
@@ -55,11 +54,11 @@ typedef struct mr_matrix {
  * [MR_CONV_TAPS * c + k]. */
 
 /* A sibling's has only the norm: u is the normalised stream, and w is 1. */
-typedef struct mr_mixer {
+typedef struct mr_hc {
     const float *norm;
     mr_matrix down, up;
     mr_matrix inject; /* no rows in the final mixer */
-} mr_mixer;
+} mr_hc;
 
 typedef struct mr_delta {
     mr_matrix qkv, gate, alpha, beta, out;
@@ -83,17 +82,17 @@ typedef struct mr_moe {
     mr_matrix routed[MR_PARTS]; /* expert 0; expert e is e * stride bytes further on */
     size_t stride[MR_PARTS];
     const float
-        *chances; /* NULL, or for each expert the chance that a token picks it, by the user's profile */
+        *probabilities; /* NULL, or for each expert the chance that a token picks it, by the user's profile */
 } mr_moe;
 
 typedef struct mr_layer {
     bool attends;
-    uint32_t slot; /* its index among the layers of its kind */
-    mr_mixer attention_mixer, moe_mixer;
+    uint32_t kind_index; /* its index among the layers of its kind */
+    mr_hc attention_hc, moe_hc;
     mr_attention attention; /* if it attends */
     mr_delta delta;         /* if not */
     mr_moe moe;
-    const float *steering; /* NULL, or the control vector d that follows the layer: [width] */
+    const float *control_vector; /* NULL, or the control vector d that follows the layer: [width] */
 } mr_layer;
 
 typedef struct mr_ngram_weights {
@@ -103,26 +102,26 @@ typedef struct mr_ngram_weights {
 } mr_ngram_weights;
 
 /* What the draft layer has beyond an attention layer. */
-typedef struct mr_draft_weights {
+typedef struct mr_mtp_weights {
     const float *embedding_norm, *streams_norm;
-    mr_matrix join; /* its columns take the embedding, then a stream */
-    mr_mixer output_mixer;
-} mr_draft_weights;
+    mr_matrix eh_proj; /* its columns take the embedding, then a stream */
+    mr_hc output_hc;
+} mr_mtp_weights;
 
 typedef struct mr_weights {
     mr_dims dims;
     mr_matrix embedding, output;
-    mr_mixer output_mixer;
+    mr_hc output_hc;
     mr_ngram_weights ngram;
     mr_layer *layers; /* then the draft layer, which attends, is not sparse and has the last slot */
-    mr_draft_weights draft;
+    mr_mtp_weights mtp;
     bool steering_projects; /* d turns each stream h into h - (h . d) d, not into h + d */
     /* Of a section (section.h); NULL and 0 in a whole model. */
     const struct mr_weights *whole;
     uint32_t first_layer;
     /* If there are any, a draft pass has logits for these tokens alone, which ascend. */
-    const moraine_token *draft_tokens;
-    uint32_t draft_token_count;
+    const moraine_token *draft_vocab;
+    uint32_t draft_vocab_size;
 } mr_weights;
 
 /* The shape of the rows of `output` that a draft pass needs. It has no rows if that takes `output` itself. */

@@ -34,11 +34,11 @@ bool mr_socket_skip(int socket);
 void mr_socket_close(int socket);
 
 /* A bell wakes a thread that also watches a socket. -1, with errno, on failure. */
-int mr_bell_open(void);
-void mr_bell_close(int bell);
-void mr_bell_ring(int bell);
+int mr_wakeup_open(void);
+void mr_wakeup_close(int bell);
+void mr_wakeup_signal(int bell);
 /* Sleeps until the bell rings or the time is up. Returns false as soon as the other end of `socket`, which
  * may be -1, has closed. */
-bool mr_bell_wait(int bell, int socket, int milliseconds);
+bool mr_wakeup_wait(int bell, int socket, int milliseconds);
 
 #endif

@@ -1,10 +1,10 @@
 #include "chat/answer.h"
 
-#include "chat/lexicon.h"
 #include "chat/markers.h"
+#include "grammar/vocab_trie.h"
 
-void mr_answer_start(mr_answer *answer, const moraine_model *model, bool thinking, mr_event_handler *handler,
-                     void *user) {
+void mr_answer_start(mr_answer *answer, const moraine_model *model, bool thinking,
+                     mr_chat_event_handler *handler, void *user) {
     *answer = (mr_answer){
         .model = model,
         .think_end = moraine_token_find(model, MR_THINK_END),
@@ -18,13 +18,13 @@ void mr_answer_push(mr_answer *answer, moraine_token token) {
     if (token == answer->turn_end || token == answer->text_end)
         return;
     if (token == answer->think_end && answer->prose.kind == MR_EVENT_REASONING) {
-        mr_prose_turn_to_text(&answer->prose);
+        mr_text_events_end_reasoning(&answer->prose);
         return;
     }
-    mr_prose_add(&answer->prose, mr_token_text(answer->model, token));
-    mr_prose_send(&answer->prose);
+    mr_text_events_add(&answer->prose, mr_token_text(answer->model, token));
+    mr_text_events_send(&answer->prose);
 }
 
 void mr_answer_finish(mr_answer *answer) {
-    mr_prose_break(&answer->prose);
+    mr_text_events_flush(&answer->prose);
 }

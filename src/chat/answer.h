@@ -3,18 +3,18 @@
 #ifndef MR_CHAT_ANSWER_H
 #define MR_CHAT_ANSWER_H
 
-#include "chat/prose.h"
+#include "chat/text_events.h"
 
 /* Owns nothing. The fields are private. */
 typedef struct mr_answer {
     const moraine_model *model;
     moraine_token think_end, turn_end, text_end;
-    mr_prose prose;
+    mr_text_events prose;
 } mr_answer;
 
 /* `thinking` says that the prompt left <think> open. */
-void mr_answer_start(mr_answer *answer, const moraine_model *model, bool thinking, mr_event_handler *handler,
-                     void *user);
+void mr_answer_start(mr_answer *answer, const moraine_model *model, bool thinking,
+                     mr_chat_event_handler *handler, void *user);
 void mr_answer_push(mr_answer *answer, moraine_token token);
 /* Reports a last character that was cut short. */
 void mr_answer_finish(mr_answer *answer);

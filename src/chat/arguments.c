@@ -2,7 +2,7 @@
 
 #include "base/numbers.h"
 #include "chat/history.h"
-#include "chat/json.h"
+#include "json/json.h"
 
 #include <stdio.h>
 
@@ -66,7 +66,7 @@ static bool must_be_string(mr_arguments *a) {
     if (!may_be_other || value.length < a->next_check)
         return !may_be_other;
     a->next_check = 2 * value.length;
-    return mr_syntax_check(value, MR_ANSWER_DEPTH).stopped + LONGEST_WORD < value.length;
+    return mr_json_validate(value, MR_ANSWER_DEPTH).stopped + LONGEST_WORD < value.length;
 }
 
 static void write_string(mr_arguments *a, bool to_the_end) {
@@ -96,7 +96,7 @@ static bool fits_as_json(mr_arguments *a, mr_text text) {
         return false;
     }
     mr_matcher_start(a->matcher, a->grammar, MR_JSON_STRING);
-    return mr_matcher_take(a->matcher, text) && mr_matcher_complete(a->matcher);
+    return mr_matcher_accept(a->matcher, text) && mr_matcher_complete(a->matcher);
 }
 
 /* The value as JSON text, or empty if it is a string. One of the wrong type is passed on for the tool to
@@ -104,9 +104,9 @@ static bool fits_as_json(mr_arguments *a, mr_text text) {
 static mr_text as_json(mr_arguments *a) {
     static const char *const python[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
     mr_text whole = mr_buffer_text(&a->value), text = mr_trim(whole);
-    unsigned type = mr_syntax_check(text, MR_ANSWER_DEPTH).type;
+    unsigned type = mr_json_validate(text, MR_ANSWER_DEPTH).type;
     if (a->types & MR_JSON_STRING) {
-        bool other = type && type != MR_JSON_STRING && mr_syntax_check(whole, MR_ANSWER_DEPTH).type &&
+        bool other = type && type != MR_JSON_STRING && mr_json_validate(whole, MR_ANSWER_DEPTH).type &&
                      (a->grammar ? fits_as_json(a, whole) : (type & a->types) != 0);
         return other ? text : (mr_text){0};
     }

@@ -3,8 +3,8 @@
 #ifndef MR_CHAT_ARGUMENTS_H
 #define MR_CHAT_ARGUMENTS_H
 
-#include "chat/matcher.h"
 #include "chat/tools.h"
+#include "grammar/matcher.h"
 
 /* Start from all zeros. */
 typedef struct mr_arguments {
@@ -13,7 +13,7 @@ typedef struct mr_arguments {
     size_t count;
     mr_buffer value;
     unsigned types;
-    const mr_value *grammar; /* that the value follows, or NULL */
+    const mr_grammar_value *grammar; /* that the value follows, or NULL */
     bool is_string;
     size_t written;    /* bytes of the value */
     size_t next_check; /* the length at which to see whether it can still be JSON */

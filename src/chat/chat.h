@@ -46,7 +46,7 @@ typedef struct mr_chat {
     mr_effort effort;
     bool forget_reasoning; /* leave out the reasoning before the user's last question */
     bool keep_reasoning;   /* keep it even where the model's template would leave it out */
-    bool prefill; /* if the last message is the assistant's and has no calls, the answer continues it */
+    bool continue_last; /* if the last message is the assistant's and has no calls, the answer continues it */
     /* Without tools, show those that this conversation had last time, so that its prompt starts as it did
      * then. They cannot be called. */
     bool keep_tools;
@@ -55,7 +55,7 @@ typedef struct mr_chat {
     mr_text session;    /* the client's own name for the conversation; may be empty */
     mr_text cache_salt; /* only chats with the same one share what is recalled */
     bool no_cache;      /* nothing is recalled or kept */
-    size_t most_tokens; /* a prompt that has more may be left incomplete; 0 for no limit */
+    size_t max_tokens;  /* a prompt that has more may be left incomplete; 0 for no limit */
 } mr_chat;
 
 #endif

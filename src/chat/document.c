@@ -1,7 +1,7 @@
 #include "chat/document.h"
 
 #include "base/numbers.h"
-#include "chat/json.h"
+#include "json/json.h"
 
 #include <stdlib.h>
 
@@ -141,7 +141,7 @@ static moraine_status read_settings(json_object *root, mr_chat *chat, moraine_er
         return refuse(error, "`enable_thinking` and `preserve_thinking` must be true or false");
     if (!absent_or(prefill, json_type_boolean))
         return refuse(error, "`continue_final_message` must be true or false");
-    chat->prefill = json_object_get_boolean(prefill);
+    chat->continue_last = json_object_get_boolean(prefill);
     chat->forget_reasoning = preserve && !json_object_get_boolean(preserve);
     chat->keep_reasoning = preserve && json_object_get_boolean(preserve);
     if (thinking && !json_object_get_boolean(thinking))

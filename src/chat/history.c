@@ -1,6 +1,6 @@
 #include "chat/history.h"
 
-#include "chat/json.h"
+#include "json/json.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -141,9 +141,9 @@ moraine_status mr_history_arrange(const mr_chat *chat, mr_history *history, mora
         if (!is_empty_answer(&chat->messages[i]))
             list[count++] = &chat->messages[i];
     const mr_message *last = &chat->messages[chat->message_count - 1];
-    if (chat->prefill && count && list[count - 1] == last && last->role == MR_ROLE_ASSISTANT &&
+    if (chat->continue_last && count && list[count - 1] == last && last->role == MR_ROLE_ASSISTANT &&
         !last->call_count)
-        history->prefill = list[--count];
+        history->continued = list[--count];
     history->count = count;
     for (size_t i = 0, results; i < count; i += 1 + results) {
         results = 0;

@@ -19,7 +19,7 @@ moraine_status mr_call_arguments(const mr_tool_call *call, struct json_object **
 typedef struct mr_history {
     const mr_message **messages;
     size_t count;
-    const mr_message *prefill; /* not among the messages; NULL without one */
+    const mr_message *continued; /* not among the messages; NULL without one */
 } mr_history;
 
 /* `chat` has a message. Free the history after a failure too. */

@@ -41,7 +41,7 @@ moraine_status mr_stops_make(mr_arena *arena, const mr_text *texts, size_t count
 }
 
 /* What is held always starts one of the strings, so it needs no copy. */
-bool mr_stops_take(mr_stops *stops, char byte, mr_prose *out, size_t *which) {
+bool mr_stops_take(mr_stops *stops, char byte, mr_text_events *out, size_t *which) {
     mr_text longest = {0}, match = {0};
     for (size_t i = 0; i < stops->count; i++) {
         struct mr_stop *stop = &stops->list[i];
@@ -56,15 +56,15 @@ bool mr_stops_take(mr_stops *stops, char byte, mr_prose *out, size_t *which) {
         }
     }
     size_t kept = match.length ? match.length : longest.length;
-    mr_prose_add(out, (mr_text){stops->held.data, stops->held.length + 1 - MR_MAX(kept, (size_t)1)});
+    mr_text_events_add(out, (mr_text){stops->held.data, stops->held.length + 1 - MR_MAX(kept, (size_t)1)});
     if (!kept)
-        mr_prose_add(out, (mr_text){&byte, 1});
+        mr_text_events_add(out, (mr_text){&byte, 1});
     stops->held = match.length ? (mr_text){0} : longest;
     return match.length;
 }
 
-void mr_stops_release(mr_stops *stops, mr_prose *out) {
-    mr_prose_add(out, stops->held);
+void mr_stops_release(mr_stops *stops, mr_text_events *out) {
+    mr_text_events_add(out, stops->held);
     stops->held = (mr_text){0};
     for (size_t i = 0; i < stops->count; i++)
         stops->list[i].matched = 0;

@@ -4,7 +4,7 @@
 #include "base/work.h"
 #include "chat/history.h"
 #include "chat/markers.h"
-#include "chat/schema.h"
+#include "grammar/schema.h"
 
 #include <json-c/json.h>
 #include <stdio.h>
@@ -214,7 +214,7 @@ static moraine_status guide(mr_arena *arena, mr_tool *tool, json_object *schema,
 
 static moraine_status guide_calls(mr_arena *arena, json_object *definitions, const mr_tool *only,
                                   mr_tools *tools, moraine_error *error) {
-    mr_entry *headers = mr_arena_take(arena, tools->count, sizeof *headers);
+    mr_word *headers = mr_arena_take(arena, tools->count, sizeof *headers);
     uint32_t count = 0;
     bool fits = headers;
     for (size_t i = 0; fits && i < tools->count; i++) {
@@ -227,8 +227,7 @@ static moraine_status guide_calls(mr_arena *arena, json_object *definitions, con
         MR_TRY(guide(arena, tool, schema_of(function_at(definitions, tool->index)), error));
         char header[MR_NAME_BYTES + 32];
         snprintf(header, sizeof header, "\n" MR_FUNCTION_START "%s>", tool->name.data);
-        headers[count] =
-            (mr_entry){.text = mr_arena_copy(arena, mr_text_of(header)), .then = tool->arguments};
+        headers[count] = (mr_word){.text = mr_arena_copy(arena, mr_text_of(header)), .then = tool->arguments};
         fits = headers[count++].text.data;
     }
     tools->call = fits ? mr_grammar_of_words(arena, headers, count) : NULL;

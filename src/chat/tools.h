@@ -3,8 +3,8 @@
 #ifndef MR_CHAT_TOOLS_H
 #define MR_CHAT_TOOLS_H
 
-#include "chat/grammar.h"
 #include "chat/turn.h"
+#include "grammar/grammar.h"
 
 typedef struct mr_parameter {
     mr_text name;
@@ -17,14 +17,14 @@ typedef struct mr_tool {
     bool strict;
     mr_parameter *parameters; /* sorted */
     size_t parameter_count;
-    unsigned other_types;      /* of parameters that it does not list */
-    const mr_value *arguments; /* NULL unless calls are guided, and this tool may be called */
+    unsigned other_types;              /* of parameters that it does not list */
+    const mr_grammar_value *arguments; /* NULL unless calls are guided, and this tool may be called */
 } mr_tool;
 
 typedef struct mr_tools {
     mr_tool *list; /* sorted */
     size_t count;
-    const mr_value *call; /* what follows <tool_call> if calls are guided, else NULL */
+    const mr_grammar_value *call; /* what follows <tool_call> if calls are guided, else NULL */
 } mr_tools;
 
 /* Calls are guided if one is demanded or if a tool is strict. A guided call of a tool that is not strict has

@@ -1,4 +1,4 @@
-#include "chat/turn_parts.h"
+#include "chat/turn_internal.h"
 
 enum { MOST_REPEATS = 256 };
 
@@ -20,7 +20,7 @@ static const uint64_t *all_but(mr_turn *t, moraine_token first, moraine_token se
 /* What the matcher allows if `matched`, and `extra` unless it is -1. */
 static const uint64_t *only(mr_turn *t, bool matched, moraine_token extra) {
     if (matched)
-        mr_matcher_allow(t->matcher, t->lexicon, t->mask);
+        mr_matcher_fill_mask(t->matcher, t->lexicon, t->mask);
     else
         memset(t->mask, 0, t->lexicon->words * sizeof *t->mask);
     size_t word = 0;
@@ -73,7 +73,7 @@ static void force_blank_line(mr_turn *t) {
 static void take_text(mr_turn *t, mr_text bytes) {
     for (size_t i = 0; i < bytes.length && t->outcome.ending != MR_ENDING_STOP_STRING; i++) {
         char byte = bytes.data[i];
-        mr_quoting_take(&t->quoting, byte);
+        mr_code_spans_take(&t->quoting, byte);
         bool is_markup = byte == '\n' && !t->prose.verbatim && !t->prose.begun && !t->stops.held.length &&
                          !t->prose.character_length;
         if (!is_markup && mr_stops_take(&t->stops, byte, &t->prose, &t->outcome.stop))
@@ -84,36 +84,36 @@ static void take_text(mr_turn *t, mr_text bytes) {
 /* An added token that counts as text. Were it recalled, a client's text would become a control token. */
 static void quote(mr_turn *t, moraine_token token) {
     if (t->record.recall && mr_token_is_added(t->lexicon->model, token))
-        mr_record_drop(&t->record);
+        mr_reply_record_drop(&t->record);
 }
 
 static void give_back_call(mr_turn *t) {
-    mr_record_drop(&t->record);
+    mr_reply_record_drop(&t->record);
     t->phase = TEXT;
     take_text(t, mr_buffer_text(&t->calls.raw));
 }
 
 static void flush_text(mr_turn *t) {
     mr_stops_release(&t->stops, &t->prose);
-    mr_prose_break(&t->prose);
+    mr_text_events_flush(&t->prose);
 }
 
 static void end(mr_turn *t, mr_ending ending) {
-    if (t->phase == CALL && !mr_calls_cut(&t->calls) && !t->tools.call)
+    if (t->phase == CALL && !mr_call_parser_cut(&t->calls) && !t->tools.call)
         give_back_call(t);
     if (t->outcome.ending != MR_ENDING_STOP_STRING)
         t->outcome.ending = ending;
     flush_text(t);
     /* Newlines are markup only before the model's own ending. */
     if (t->outcome.ending != MR_ENDING_DONE && t->phase != THINKING && !t->calls.begun)
-        mr_prose_keep_newlines(&t->prose);
-    mr_prose_send(&t->prose);
+        mr_text_events_keep_newlines(&t->prose);
+    mr_text_events_send(&t->prose);
     t->phase = ENDED;
     t->forced_count = 0;
 }
 
 static bool lacks_ram(const mr_turn *t) {
-    return mr_calls_failed(&t->calls) || (t->matcher && mr_matcher_failed(t->matcher));
+    return mr_call_parser_failed(&t->calls) || (t->matcher && mr_matcher_failed(t->matcher));
 }
 
 static void fail(mr_turn *t) {
@@ -128,7 +128,7 @@ static void fail(mr_turn *t) {
 static void note_thought_call(mr_turn *t, moraine_token token) {
     moraine_tokens *calls = &t->thought_calls;
     const moraine_token between[] = {t->call_end, t->newline};
-    if (token == t->call_start && t->may_call && !t->tools.call && !mr_quoting_in_code(t->quoting)) {
+    if (token == t->call_start && t->may_call && !t->tools.call && !mr_code_spans_in_code(t->quoting)) {
         if (calls->count < 2 || memcmp(calls->ids + calls->count - 2, between, sizeof between) != 0)
             calls->count = 0;
     } else if (!calls->count) {
@@ -141,8 +141,8 @@ static void note_thought_call(mr_turn *t, moraine_token token) {
 static void think(mr_turn *t, moraine_token token, mr_text bytes) {
     bool over_budget = t->budget && t->outcome.reasoning_tokens >= t->budget;
     t->outcome.reasoning_tokens++;
-    if (token == t->think_end && !mr_quoting_opens_span(t->quoting)) {
-        mr_prose_turn_to_text(&t->prose);
+    if (token == t->think_end && !mr_code_spans_opens_span(t->quoting)) {
+        mr_text_events_end_reasoning(&t->prose);
         start_text(t);
         if (t->structured || over_budget)
             force_blank_line(t);
@@ -150,9 +150,9 @@ static void think(mr_turn *t, moraine_token token, mr_text bytes) {
     }
     quote(t, token);
     note_thought_call(t, token);
-    mr_prose_add(&t->prose, bytes);
+    mr_text_events_add(&t->prose, bytes);
     for (size_t i = 0; i < bytes.length; i++)
-        mr_quoting_take(&t->quoting, bytes.data[i]);
+        mr_code_spans_take(&t->quoting, bytes.data[i]);
     if (t->outcome.reasoning_tokens == t->budget) {
         force(t, t->think_end);
         if (!bytes.length || bytes.data[bytes.length - 1] != '\n')
@@ -163,15 +163,15 @@ static void think(mr_turn *t, moraine_token token, mr_text bytes) {
 static void open_call(mr_turn *t) {
     flush_text(t);
     t->phase = CALL;
-    t->quoting = (mr_quoting){0};
-    mr_calls_open(&t->calls);
+    t->quoting = (mr_code_spans){0};
+    mr_call_parser_open(&t->calls);
     if (t->tools.call)
         mr_matcher_start(t->matcher, t->tools.call, 0);
 }
 
 /* Returns whether the token completes the call. */
 static bool meet(mr_turn *t, mr_boundary boundary) {
-    mr_call_state state = mr_calls_meet(&t->calls, boundary);
+    mr_call_state state = mr_call_parser_boundary(&t->calls, boundary);
     if (state == MR_CALL_MALFORMED)
         give_back_call(t);
     else if (state == MR_CALL_COMPLETE)
@@ -181,23 +181,23 @@ static bool meet(mr_turn *t, mr_boundary boundary) {
 
 static void take_call_bytes(mr_turn *t, mr_text bytes) {
     for (; bytes.length && t->phase == CALL; bytes = mr_text_skip(bytes, 1))
-        if (mr_calls_take(&t->calls, bytes.data[0]) == MR_CALL_MALFORMED)
+        if (mr_call_parser_take(&t->calls, bytes.data[0]) == MR_CALL_MALFORMED)
             give_back_call(t);
     if (t->phase == CALL)
-        mr_calls_send(&t->calls);
+        mr_call_parser_send(&t->calls);
     take_text(t, bytes);
 }
 
 static bool opens_call(const mr_turn *t, moraine_token token) {
     return token == t->call_start && t->may_call && t->outcome.ending == MR_ENDING_CUT &&
-           (t->phase == LEAD || (t->phase == TEXT && !mr_quoting_in_code(t->quoting)) ||
+           (t->phase == LEAD || (t->phase == TEXT && !mr_code_spans_in_code(t->quoting)) ||
             (t->phase == AFTER_CALL && !t->single_call));
 }
 
 /* False if the token breaks a grammar. */
 static bool answer(mr_turn *t, moraine_token token, mr_text bytes) {
     if (t->phase == CALL && t->tools.call &&
-        !(token == t->call_end ? mr_matcher_complete(t->matcher) : mr_matcher_take(t->matcher, bytes)))
+        !(token == t->call_end ? mr_matcher_complete(t->matcher) : mr_matcher_accept(t->matcher, bytes)))
         return false;
     if (t->phase == CALL && token == t->call_end && meet(t, MR_AT_CALL_END))
         return true;
@@ -208,7 +208,7 @@ static bool answer(mr_turn *t, moraine_token token, mr_text bytes) {
         return true;
     }
     if (t->phase == LEAD || t->phase == JSON) {
-        if (!t->json || !mr_matcher_take(t->matcher, bytes))
+        if (!t->json || !mr_matcher_accept(t->matcher, bytes))
             return false;
         t->phase = JSON;
     }
@@ -224,7 +224,7 @@ static void rescue_thought_calls(mr_turn *t) {
     const moraine_tokens *calls = &t->thought_calls;
     if (!calls->count || calls->ids[calls->count - 1] != t->call_end)
         return;
-    mr_prose_turn_to_text(&t->prose);
+    mr_text_events_end_reasoning(&t->prose);
     start_text(t);
     for (size_t i = 0; i < calls->count; i++)
         answer(t, calls->ids[i], mr_token_text(t->lexicon->model, calls->ids[i]));
@@ -243,7 +243,7 @@ static void take_stop_token(mr_turn *t, moraine_token token) {
     bool well_formed = token == t->turn_end && t->phase != THINKING;
     end(t, MR_ENDING_DONE);
     if (well_formed && t->outcome.ending == MR_ENDING_DONE)
-        mr_record_keep(&t->record);
+        mr_reply_record_keep(&t->record);
 }
 
 bool mr_turn_push(mr_turn *turn, moraine_token token) {
@@ -258,12 +258,12 @@ bool mr_turn_push(mr_turn *turn, moraine_token token) {
     t->forced_count = forced ? t->forced_count - 1 : 0;
     t->repeats = token == t->last ? t->repeats + 1 : 1;
     t->last = token;
-    mr_record_token(&t->record, token);
+    mr_reply_record_token(&t->record, token);
     if (token == t->turn_end || token == t->text_end) {
         if (!t->ignore_stop)
             take_stop_token(t, token);
         else
-            mr_record_drop(&t->record);
+            mr_reply_record_drop(&t->record);
         return t->outcome.ending == MR_ENDING_CUT || t->outcome.ending == MR_ENDING_DONE;
     }
     mr_text bytes = mr_token_text(t->lexicon->model, token);
@@ -272,7 +272,7 @@ bool mr_turn_push(mr_turn *turn, moraine_token token) {
         think(t, token, bytes);
     else if (!forced || token == t->call_start) /* the other forced tokens are newlines */
         sound = answer(t, token, bytes);
-    mr_prose_send(&t->prose);
+    mr_text_events_send(&t->prose);
     if (!sound || lacks_ram(t))
         fail(t);
     else if (t->outcome.ending == MR_ENDING_STOP_STRING)
@@ -285,5 +285,5 @@ bool mr_turn_push(mr_turn *turn, moraine_token token) {
 void mr_turn_finish(mr_turn *turn) {
     if (turn->phase != ENDED)
         end(turn, MR_ENDING_CUT);
-    mr_record_drop(&turn->record);
+    mr_reply_record_drop(&turn->record);
 }

@@ -7,8 +7,8 @@
 #define MR_CHAT_TURN_H
 
 #include "chat/event.h"
-#include "chat/lexicon.h"
-#include "chat/prompt.h"
+#include "chat/render.h"
+#include "grammar/vocab_trie.h"
 
 typedef struct mr_turn mr_turn;
 
@@ -43,13 +43,13 @@ typedef struct mr_rules {
 } mr_rules;
 
 typedef struct mr_turn_setup {
-    const mr_lexicon *lexicon;
+    const mr_vocab_trie *vocab;
     /* Both NULL for a raw completion: all is text, tags and newlines too. */
     const mr_chat *chat;
     const mr_prompt *prompt;
     mr_rules rules;
-    mr_recall *recall;         /* remembers the finished answer for later prompts; may be NULL */
-    mr_event_handler *handler; /* runs inside mr_turn_push and mr_turn_finish */
+    mr_token_memo *memo;            /* remembers the finished answer for later prompts; may be NULL */
+    mr_chat_event_handler *handler; /* runs inside mr_turn_push and mr_turn_finish */
     void *user;
 } mr_turn_setup;
 

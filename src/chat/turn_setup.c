@@ -1,15 +1,15 @@
 #include "base/numbers.h"
-#include "chat/json.h"
 #include "chat/markers.h"
-#include "chat/turn_parts.h"
+#include "chat/turn_internal.h"
+#include "json/json.h"
 
 #include <errno.h>
 #include <stdlib.h>
 
-static void pass_on(void *user, const mr_event *event) {
+static void pass_on(void *user, const mr_chat_event *event) {
     mr_turn *t = user;
     t->outcome.calls += event->kind == MR_EVENT_CALL_END;
-    mr_record_event(&t->record, event);
+    mr_reply_record_event(&t->record, event);
     t->handler(t->user, event);
 }
 
@@ -85,13 +85,13 @@ static moraine_status prepare(mr_turn *t, const mr_turn_setup *setup, moraine_er
         return mr_fail_memory(error, "an answer");
     const mr_prompt *prompt = setup->prompt;
     bool thinking = prompt && prompt->thinking;
-    t->prose = (mr_prose){.handler = pass_on,
-                          .user = t,
-                          .kind = thinking ? MR_EVENT_REASONING : MR_EVENT_TEXT,
-                          .verbatim = !prompt,
-                          .begun = prompt && prompt->continues};
-    t->calls = (mr_calls){.tools = &t->tools, .handler = pass_on, .user = t};
-    mr_record_start(&t->record, t->lexicon->model, setup);
+    t->prose = (mr_text_events){.handler = pass_on,
+                                .user = t,
+                                .kind = thinking ? MR_EVENT_REASONING : MR_EVENT_TEXT,
+                                .verbatim = !prompt,
+                                .begun = prompt && prompt->continues};
+    t->calls = (mr_call_parser){.tools = &t->tools, .handler = pass_on, .user = t};
+    mr_reply_record_start(&t->record, t->lexicon->model, setup);
     if (!thinking)
         start_text(t);
     return MORAINE_OK;
@@ -101,7 +101,7 @@ moraine_status mr_turn_new(const mr_turn_setup *setup, mr_turn **turn, moraine_e
     mr_turn *t = calloc(1, sizeof *t);
     if (!t)
         return mr_fail_memory(error, "an answer");
-    *t = (mr_turn){.lexicon = setup->lexicon, .handler = setup->handler, .user = setup->user, .last = -1};
+    *t = (mr_turn){.lexicon = setup->vocab, .handler = setup->handler, .user = setup->user, .last = -1};
     errno = 0;
     moraine_status status = prepare(t, setup, error);
     if (status == MORAINE_ERROR_ARGUMENT &&
@@ -117,8 +117,8 @@ moraine_status mr_turn_new(const mr_turn_setup *setup, mr_turn **turn, moraine_e
 void mr_turn_free(mr_turn *turn) {
     if (!turn)
         return;
-    mr_record_drop(&turn->record);
-    mr_calls_free(&turn->calls);
+    mr_reply_record_drop(&turn->record);
+    mr_call_parser_free(&turn->calls);
     moraine_tokens_free(&turn->thought_calls);
     mr_matcher_free(turn->matcher);
     mr_arena_free(&turn->arena);

@@ -1,4 +1,4 @@
-#include "cli/commands.h"
+#include "cli/options/command.h"
 
 const mr_command *const mr_commands[] = {&mr_run_command,
                                          &mr_serve_command,

@@ -1,14 +1,14 @@
 /* The program `moraine`: picks a command, opens the model, and turns the outcome into an exit status. */
 #include "base/numbers.h"
-#include "cli/arguments.h"
-#include "cli/config.h"
-#include "cli/console.h"
-#include "cli/help.h"
-#include "cli/models.h"
-#include "cli/nearest.h"
-#include "cli/session.h"
-#include "cli/signals.h"
-#include "cli/variables.h"
+#include "cli/io/console.h"
+#include "cli/io/signals.h"
+#include "cli/options/arguments.h"
+#include "cli/options/config.h"
+#include "cli/options/environment.h"
+#include "cli/options/help.h"
+#include "cli/options/suggest.h"
+#include "cli/session/models.h"
+#include "cli/session/session.h"
 
 enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
 
@@ -45,7 +45,7 @@ static int execute(const mr_command *command, int count, char **arguments, mr_co
     if (status == MORAINE_OK)
         status = mr_config_apply(config, command->id, &given, &settings, error);
     if (status == MORAINE_OK)
-        status = mr_variables_apply(command->id, &config->given, &settings, error);
+        status = mr_environment_apply(command->id, &config->given, &settings, error);
     if (status == MORAINE_OK && command->check)
         status = command->check(&settings, error);
     if (status == MORAINE_OK)
@@ -76,15 +76,15 @@ static int generate(const char *what, moraine_error *error) {
 }
 
 static int refuse_command(const char *name) {
-    mr_nearest nearest = {.typed = mr_text_of(name)};
+    mr_suggestion nearest = {.typed = mr_text_of(name)};
     for (const mr_command *const *command = mr_commands; *command; command++)
-        mr_nearest_consider(&nearest, (*command)->name);
-    mr_nearest_consider(&nearest, "--help");
-    mr_nearest_consider(&nearest, "--version");
+        mr_suggestion_consider(&nearest, (*command)->name);
+    mr_suggestion_consider(&nearest, "--help");
+    mr_suggestion_consider(&nearest, "--version");
     if ((name[0] == '-' || strpbrk(name, "/.")) && !nearest.best)
         mr_console_note("moraine: a command, such as run or serve, must come before '%s'", name);
     else
-        mr_console_note("moraine: unknown command '%s'%s", name, mr_nearest_remark(&nearest));
+        mr_console_note("moraine: unknown command '%s'%s", name, mr_suggestion_text(&nearest));
     mr_console_note("See `moraine --help`.");
     return EXIT_USAGE;
 }

@@ -1,9 +1,9 @@
 #include "engine/devices.h"
 
+#include "base/abi.h"
 #include "base/callbacks.h"
 #include "base/quota.h"
-#include "engine/lineup.h"
-#include "engine/sized.h"
+#include "plan/gpu_choice.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -34,7 +34,7 @@ static moraine_status check_options(const moraine_options *options, moraine_erro
     return MORAINE_OK;
 }
 
-static moraine_status parse_indices(const char *devices, mr_lineup *lineup, moraine_error *error) {
+static moraine_status parse_indices(const char *devices, mr_gpu_list *lineup, moraine_error *error) {
     for (const char *next = devices;; next++) {
         const size_t digits = strspn(next, "0123456789");
         if (digits == 0 || digits > MOST_INDEX_DIGITS || (next[digits] != '\0' && next[digits] != ','))
@@ -61,17 +61,17 @@ static bool blames_the_gpu(moraine_status status) {
 static mr_hardware describe_host(mr_cpu_level level) {
     mr_quota quota = mr_quota_find();
     return (mr_hardware){.level = level,
-                         .threads = mr_pool_default_threads(),
+                         .threads = mr_thread_pool_default_threads(),
                          .ram_total = quota.ram_total,
                          .ram_available = quota.ram_available};
 }
 
 static moraine_status choose(const mr_model *model, mr_hardware host, const moraine_options *options,
-                             mr_choice *choice, moraine_error *error) {
-    MR_TRY(mr_device_choose(&choice->lineup.indices[0], error));
-    choice->lineup.count = 1;
+                             mr_gpu_choice *choice, moraine_error *error) {
+    MR_TRY(mr_device_choose(&choice->list.indices[0], error));
+    choice->list.count = 1;
     const uint32_t present = mr_device_count();
-    mr_lineup usable = {0};
+    mr_gpu_list usable = {0};
     for (uint32_t index = 0; present > 1 && index < present && usable.count < MORAINE_MOST_GPUS; index++) {
         moraine_error reason;
         if (mr_device_probe(index, &usable.gpus[usable.count], &reason) == MORAINE_OK)
@@ -80,19 +80,19 @@ static moraine_status choose(const mr_model *model, mr_hardware host, const mora
             mr_notice(options, "leaving out GPU %" PRIu32 ": %s", index, reason.message);
     }
     if (usable.count > 1)
-        *choice = mr_lineup_choose(model, host, &usable, options);
+        *choice = mr_choose_gpus(model, host, &usable, options);
     return MORAINE_OK;
 }
 
 static moraine_status try_gpus(const mr_model *model, mr_hardware host, const moraine_options *options,
                                mr_attempt *attempt, void *context, moraine_error *error) {
-    mr_choice choice = {0};
+    mr_gpu_choice choice = {0};
     MR_TRY(choose(model, host, options, &choice, error));
-    moraine_status status = attempt(context, options, host, &choice.lineup, error);
-    for (uint32_t i = 0; i < choice.spare_count && blames_the_gpu(status); i++) {
-        mr_notice(options, "trying GPU %" PRIu32 " alone: %s", choice.spares[i], error->message);
-        status =
-            attempt(context, options, host, &(mr_lineup){.count = 1, .indices = {choice.spares[i]}}, error);
+    moraine_status status = attempt(context, options, host, &choice.list, error);
+    for (uint32_t i = 0; i < choice.fallback_count && blames_the_gpu(status); i++) {
+        mr_notice(options, "trying GPU %" PRIu32 " alone: %s", choice.fallbacks[i], error->message);
+        status = attempt(context, options, host, &(mr_gpu_list){.count = 1, .indices = {choice.fallbacks[i]}},
+                         error);
     }
     return status;
 }
@@ -104,7 +104,7 @@ moraine_status mr_devices_try(const mr_model *model, const moraine_options *opti
     MR_TRY(check_options(&own, error));
 
     const char *devices = own.devices ? own.devices : "auto";
-    mr_lineup named = {0};
+    mr_gpu_list named = {0};
     if (strcmp(devices, "reference") == 0)
         return attempt(context, &own, describe_host(MR_CPU_REFERENCE), &named, error);
     mr_hardware host = describe_host(mr_cpu_detect());

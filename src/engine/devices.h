@@ -2,12 +2,12 @@
 #ifndef MR_ENGINE_DEVICES_H
 #define MR_ENGINE_DEVICES_H
 
-#include "engine/plan_cards.h"
+#include "plan/multi_gpu.h"
 
 /* Plans or loads on the GPUs of `lineup`, of which only the indices are filled in, or on the CPU if it has
  * none. `host.gpu` is NULL. A failure leaves nothing behind. */
 typedef moraine_status mr_attempt(void *context, const moraine_options *options, mr_hardware host,
-                                  const mr_lineup *lineup, moraine_error *error);
+                                  const mr_gpu_list *lineup, moraine_error *error);
 
 /* Checks the options, which may be NULL, and makes the attempt on the devices that they name. With "auto",
  * GPUs that are missing, too small or failing give a notice and another attempt, in the end on the CPU. */

@@ -2,11 +2,11 @@
 #include "base/callbacks.h"
 #include "base/hash.h"
 #include "base/os_direct.h"
-#include "engine/archive.h"
 #include "engine/devices.h"
 #include "engine/job.h"
-#include "engine/odds_file.h"
 #include "experts/reader.h"
+#include "prefix_cache/disk_cache.h"
+#include "speculative/tuner_file.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -34,9 +34,9 @@ static moraine_status load_on_gpu(moraine_engine *engine, const moraine_options 
                                   moraine_error *error) {
     MR_TRY(name_state(options, "profiles", engine->model->files->fingerprint, ".profile",
                       &engine->profile_path, error));
-    MR_TRY(mr_cards_load(&engine->cards, engine->model->files, &engine->plan, options, engine->pool,
-                         engine->level, engine->profile_path, &engine->backend, error));
-    engine->experts = engine->cards.at[0].experts;
+    MR_TRY(mr_gpus_load(&engine->gpus, engine->model->files, &engine->plan, options, engine->pool,
+                        engine->level, engine->profile_path, &engine->backend, error));
+    engine->experts = engine->gpus.stages[0].experts;
     return MORAINE_OK;
 }
 
@@ -54,21 +54,22 @@ static moraine_status load_on_cpu(moraine_engine *engine, const moraine_options 
 static moraine_status prepare_jobs(moraine_engine *engine, const moraine_options *options,
                                    moraine_error *error) {
     const mr_model *model = engine->model->files;
-    engine->lanes = (mr_lanes){.plan = &engine->plan,
+    engine->slots = (mr_slots){.plan = &engine->plan,
                                .snapshots = {.backend = engine->backend, .budget = engine->plan.ram_cache}};
-    engine->landmarks = (mr_landmarks){.turn = moraine_token_find(engine->model, "<|im_start|>"),
-                                       .thought = moraine_token_find(engine->model, "<think>")};
+    engine->boundaries = (mr_boundary_tokens){.turn = moraine_token_find(engine->model, "<|im_start|>"),
+                                              .think = moraine_token_find(engine->model, "<think>")};
     engine->spec_min_p = options->spec_min_p;
     engine->tuner = mr_tuner_start();
-    MR_TRY(name_state(options, "drafts", mr_random_at(model->fingerprint, model->draft_fingerprint),
-                      engine->device ? ".gpu" : ".cpu", &engine->odds_path, error));
+    MR_TRY(name_state(options, "drafts", mr_random_at(model->fingerprint, model->mtp_fingerprint),
+                      engine->device ? ".gpu" : ".cpu", &engine->spec_stats_path, error));
     moraine_error unreadable;
-    if (engine->odds_path && mr_odds_load(engine->odds_path, &engine->tuner.odds, &unreadable) != MORAINE_OK)
+    if (engine->spec_stats_path &&
+        mr_spec_stats_load(engine->spec_stats_path, &engine->tuner.stats, &unreadable) != MORAINE_OK)
         mr_notice(options, "starting without what was learnt: %s", unreadable.message);
     if (!options->cache_directory || !options->cache_directory[0])
         return MORAINE_OK;
     if (engine->plan.ram_cache)
-        return mr_archive_open(engine, options, &engine->lanes.archive, error);
+        return mr_disk_cache_open(engine, options, &engine->slots.disk, error);
     mr_notice(options,
               "no conversation is kept in %s: the plan leaves no RAM for the cache, so set --cache-ram",
               options->cache_directory);
@@ -76,60 +77,60 @@ static moraine_status prepare_jobs(moraine_engine *engine, const moraine_options
 }
 
 static moraine_status load(moraine_engine *engine, const moraine_options *options, mr_hardware hardware,
-                           const mr_lineup *lineup, uint64_t held_back, moraine_error *error) {
+                           const mr_gpu_list *lineup, uint64_t held_back, moraine_error *error) {
     const mr_model *model = engine->model->files;
-    mr_cards *cards = &engine->cards;
+    mr_gpus *cards = &engine->gpus;
     engine->level = hardware.level;
-    mr_ledger_open(&engine->watch.ledger, options->state_directory, true);
-    MR_TRY(mr_cards_open(cards, lineup, options, error));
-    engine->device = cards->at[0].device;
-    mr_watch_deduct(&engine->watch.ledger, options, &hardware, &cards->lineup);
+    mr_reservations_open(&engine->watch.reservations, options->state_directory, true);
+    MR_TRY(mr_gpus_open(cards, lineup, options, error));
+    engine->device = cards->stages[0].device;
+    mr_watch_deduct(&engine->watch.reservations, options, &hardware, &cards->list);
     hardware.ram_available -= MR_MIN(hardware.ram_available, held_back);
-    MR_TRY(mr_plan_cards(model, hardware, &cards->lineup, options, &cards->plans, &engine->plan, error));
+    MR_TRY(mr_plan_stages(model, hardware, &cards->list, options, &cards->plans, &engine->plan, error));
     mr_plan_warn(model, &engine->plan, options);
-    const moraine_options watched = mr_watch_claim(engine, options, &hardware);
+    const moraine_options watched = mr_watch_reserve(engine, options, &hardware);
 
     MR_TRY(mr_inputs_new(model, engine->plan.prefill, &engine->inputs, error));
-    MR_TRY(mr_pool_new(engine->plan.threads, &engine->pool, error));
+    MR_TRY(mr_thread_pool_new(engine->plan.threads, &engine->pool, error));
     mr_inputs_share(engine->inputs, engine->pool);
     MR_TRY(mr_sampler_new(model->weights.dims.vocabulary, engine->pool, &engine->sampler, error));
-    MR_TRY(mr_sampler_narrow_guesses(engine->sampler, model->weights.draft_tokens,
-                                     model->weights.draft_token_count, error));
+    MR_TRY(mr_sampler_set_draft_vocabulary(engine->sampler, model->weights.draft_vocab,
+                                           model->weights.draft_vocab_size, error));
     MR_TRY((engine->device ? load_on_gpu : load_on_cpu)(engine, &watched, error));
     MR_TRY(prepare_jobs(engine, options, error));
-    mr_watch_look(engine);
+    mr_watch_poll(engine);
     return moraine_engine_check(engine, error);
 }
 
 /* Undoes as much of `load` as was done. */
 static void unload(moraine_engine *engine) {
-    mr_lanes_close(&engine->lanes);
+    mr_slots_close(&engine->slots);
     if (engine->backend && !engine->device)
         engine->backend->ops->free(engine->backend);
     mr_cpu_dense_free(&engine->dense);
-    mr_cards_close(&engine->cards);
+    mr_gpus_close(&engine->gpus);
     if (engine->pool)
-        mr_pool_free(engine->pool);
+        mr_thread_pool_free(engine->pool);
     if (engine->inputs)
         mr_inputs_free(engine->inputs);
     if (engine->sampler)
         mr_sampler_free(engine->sampler);
-    mr_ledger_close(&engine->watch.ledger);
+    mr_reservations_close(&engine->watch.reservations);
     free(engine->tiers);
     free(engine->profile_path);
-    free(engine->odds_path);
+    free(engine->spec_stats_path);
     *engine = (moraine_engine){.model = engine->model, .files = engine->files};
 }
 
 static moraine_status open_on(void *context, const moraine_options *options, mr_hardware hardware,
-                              const mr_lineup *lineup, moraine_error *error) {
+                              const mr_gpu_list *lineup, moraine_error *error) {
     moraine_engine *engine = context;
     for (uint64_t attempt = 1;; attempt++) {
         engine->callbacks = (moraine_options){.user = options->user, .notice = options->notice};
         const moraine_status status = load(engine, options, hardware, lineup, (attempt - 1) * MR_GIB, error);
         if (status == MORAINE_OK)
             return MORAINE_OK;
-        const bool starved = engine->cards.guard.tripped;
+        const bool starved = engine->gpus.guard.tripped;
         unload(engine);
         MR_TRY(moraine_engine_check(engine, error));
         if (!starved)
@@ -168,10 +169,10 @@ void moraine_engine_close(moraine_engine *engine) {
         return;
     mr_engine_backend(engine);
     moraine_error error;
-    if (mr_cards_save(&engine->cards, &error) != MORAINE_OK)
+    if (mr_gpus_save(&engine->gpus, &error) != MORAINE_OK)
         mr_notice(&engine->callbacks, "what was learnt is not saved: %s", error.message);
-    if (engine->odds_path && engine->tuner.passes && engine->plan.spec > 1 &&
-        mr_odds_save(engine->odds_path, &engine->tuner.odds, &error) != MORAINE_OK)
+    if (engine->spec_stats_path && engine->tuner.passes && engine->plan.spec > 1 &&
+        mr_spec_stats_save(engine->spec_stats_path, &engine->tuner.stats, &error) != MORAINE_OK)
         mr_notice(&engine->callbacks, "what was learnt is not saved: %s", error.message);
     unload(engine);
     mr_weight_files_close(&engine->files);
@@ -188,13 +189,13 @@ const moraine_plan *moraine_engine_plan(const moraine_engine *engine) {
 
 const moraine_stats *moraine_engine_stats(moraine_engine *engine) {
     moraine_stats *stats = &engine->stats;
-    mr_cards_stats(&engine->cards, stats);
+    mr_gpus_stats(&engine->gpus, stats);
     stats->drafts = engine->drafts;
     stats->drafts_accepted = engine->drafts_accepted;
     stats->jobs_running = stats->jobs_waiting = 0;
     for (const moraine_job *job = engine->jobs; job; job = job->next)
-        ++*(job->lane ? &stats->jobs_running : &stats->jobs_waiting);
-    mr_lanes_stats(&engine->lanes, stats);
+        ++*(job->slot ? &stats->jobs_running : &stats->jobs_waiting);
+    mr_slots_stats(&engine->slots, stats);
     return stats;
 }
 
@@ -211,7 +212,7 @@ void moraine_engine_tiers(moraine_engine *engine, uint8_t *tiers) {
     const mr_weights *weights = &engine->model->files->weights;
     const size_t count = (size_t)weights->dims.layers * weights->dims.experts;
     if (engine->experts) {
-        mr_cards_tiers(&engine->cards, tiers);
+        mr_gpus_tiers(&engine->gpus, tiers);
     } else if (engine->tiers && mr_seconds() < engine->tiers_at + TIERS_SECONDS) {
         memcpy(tiers, engine->tiers, count);
     } else if (count) {
@@ -223,7 +224,7 @@ void moraine_engine_tiers(moraine_engine *engine, uint8_t *tiers) {
 }
 
 moraine_status moraine_engine_settle(moraine_engine *engine, moraine_error *error) {
-    return mr_cards_settle(&engine->cards, error);
+    return mr_gpus_settle(&engine->gpus, error);
 }
 
 void moraine_engine_profile_start(moraine_engine *engine) {

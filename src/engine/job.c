@@ -1,9 +1,9 @@
 /* A job's life: from the request, through the choice of each token, to the result. */
 #include "engine/job.h"
 
+#include "base/abi.h"
 #include "base/sha256.h"
-#include "engine/sampling.h"
-#include "engine/sized.h"
+#include "sampling/params.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -24,7 +24,7 @@ static moraine_status check_request(const moraine_engine *engine, moraine_reques
 
 static moraine_status make_salt(moraine_engine *engine, const moraine_request *request, mr_salt *salt,
                                 moraine_error *error) {
-    *salt = (mr_salt){.low = request->no_cache ? ++engine->lanes.transient_salts : 0};
+    *salt = (mr_salt){.low = request->no_cache ? ++engine->slots.transient_salts : 0};
     if (request->no_cache || !request->cache_salt_bytes)
         return MORAINE_OK;
     uint8_t digest[MR_SHA256_BYTES];
@@ -41,9 +41,9 @@ static moraine_status make_salt(moraine_engine *engine, const moraine_request *r
 static bool opens_answer(const moraine_engine *engine, const moraine_token *prompt, size_t count) {
     static const char opening[] = "assistant\n<think>\n\n</think>\n\n";
     size_t first = count, spelt = 0;
-    while (first > 0 && count - first < sizeof opening && prompt[first - 1] != engine->landmarks.turn)
+    while (first > 0 && count - first < sizeof opening && prompt[first - 1] != engine->boundaries.turn)
         first--;
-    if (first == 0 || prompt[first - 1] != engine->landmarks.turn)
+    if (first == 0 || prompt[first - 1] != engine->boundaries.turn)
         return false;
     for (size_t length; first < count; first++, spelt += length) {
         const char *text = moraine_token_text(engine->model, prompt[first], &length);
@@ -69,16 +69,17 @@ moraine_status moraine_job_start(moraine_engine *engine, const moraine_request *
                              .request = own,
                              .sampling = sampling,
                              .salt = salt,
-                             .opens_answer = opens_answer(engine, own.prompt, own.prompt_count),
+                             .has_generation_prompt = opens_answer(engine, own.prompt, own.prompt_count),
                              .queued_at = mr_seconds(),
                              .result = {.prompt_tokens = own.prompt_count},
                              .count = (uint32_t)own.prompt_count};
     created->request.prompt = memcpy(created->tokens, own.prompt, own.prompt_count * sizeof *own.prompt);
     created->request.sampling = &created->sampling;
     created->request.cache_salt = NULL;
-    moraine_status status = mr_gallery_open(&created->gallery, engine->model, &own, created->tokens, error);
+    moraine_status status =
+        mr_job_pictures_open(&created->pictures, engine->model, &own, created->tokens, error);
     if (status != MORAINE_OK) {
-        mr_gallery_free(&created->gallery);
+        mr_job_pictures_free(&created->pictures);
         free(created);
         return status;
     }
@@ -98,27 +99,27 @@ static uint32_t if_aligned(const moraine_job *job, uint32_t cut) {
     return aligned ? cut : 0;
 }
 
-void mr_job_plan(moraine_job *job, uint32_t known) {
-    const mr_landmarks landmarks = job->engine->landmarks;
-    mr_track *track = &job->lane->track;
+void mr_job_plan_checkpoints(moraine_job *job, uint32_t known) {
+    const mr_boundary_tokens landmarks = job->engine->boundaries;
+    mr_seq_state *track = &job->slot->seq;
     uint32_t last_turn = job->count - 1;
-    while (job->opens_answer && job->tokens[last_turn] != landmarks.turn)
+    while (job->has_generation_prompt && job->tokens[last_turn] != landmarks.turn)
         last_turn--;
-    const bool all_messages = job->opens_answer && known > last_turn;
-    const uint32_t whole = all_messages ? job->count : mr_spacing_round(landmarks, job->tokens, known);
+    const bool all_messages = job->has_generation_prompt && known > last_turn;
+    const uint32_t whole = all_messages ? job->count : mr_boundary_before(landmarks, job->tokens, known);
     job->result.reused_tokens = track->count;
     job->result.known_tokens = MR_MAX(whole, track->count);
     track->unaligned_from = 0;
-    if (!job->engine->lanes.snapshots.budget || job->request.no_cache)
+    if (!job->engine->slots.snapshots.budget || job->request.no_cache)
         return;
-    job->cuts = mr_spacing_cuts(landmarks, job->tokens, job->count, track->count, known);
+    job->checkpoints = mr_checkpoints_plan(landmarks, job->tokens, job->count, track->count, known);
     if (!job->request.untrusted)
         return;
-    job->cuts.system = if_aligned(job, job->cuts.system);
-    job->cuts.fork = if_aligned(job, job->cuts.fork);
-    if (!job->opens_answer) {
-        mr_spacing_cut_page(&job->cuts, track->count);
-        track->unaligned_from = MR_MAX(job->cuts.tail, 1);
+    job->checkpoints.system = if_aligned(job, job->checkpoints.system);
+    job->checkpoints.fork = if_aligned(job, job->checkpoints.fork);
+    if (!job->has_generation_prompt) {
+        mr_checkpoints_add_page(&job->checkpoints, track->count);
+        track->unaligned_from = MR_MAX(job->checkpoints.tail, 1);
     }
 }
 
@@ -130,7 +131,7 @@ void mr_job_begin(moraine_job *job) {
 
 void mr_job_report(moraine_job *job) {
     const moraine_request *request = &job->request;
-    if (request->progress && !request->progress(request->user, job->lane->track.count, request->prompt_count))
+    if (request->progress && !request->progress(request->user, job->slot->seq.count, request->prompt_count))
         mr_job_end(job, MORAINE_FINISH_CANCELLED);
 }
 
@@ -146,15 +147,15 @@ void mr_job_fail(moraine_job *job, const moraine_error *error) {
     mr_job_end(job, MORAINE_FINISH_ERROR);
 }
 
-bool mr_job_choose(moraine_job *job, const float *logits) {
+bool mr_job_sample(moraine_job *job, const float *logits) {
     if (job->suspended) /* by its last token, in this same pass */
         return false;
     const moraine_request *request = &job->request;
     const moraine_engine *engine = job->engine;
-    mr_history history = {.tokens = job->tokens,
-                          .count = job->count,
-                          .prompt_count = request->prompt_count,
-                          .allowed = request->allowed ? request->allowed(request->user) : NULL};
+    mr_sampler_context history = {.tokens = job->tokens,
+                                  .count = job->count,
+                                  .prompt_count = request->prompt_count,
+                                  .allowed = request->allowed ? request->allowed(request->user) : NULL};
     moraine_token token;
     moraine_error error;
     if (mr_sampler_choose(engine->sampler, &job->sampling, logits, &history, &token, &error) != MORAINE_OK) {
@@ -162,12 +163,12 @@ bool mr_job_choose(moraine_job *job, const float *logits) {
         return false;
     }
     /* The state that the pass leaves has not read this token. */
-    const bool unaligned = request->untrusted && job->free_run < FREE_RUN;
-    job->lane->track.unaligned_from = unaligned ? (uint32_t)request->prompt_count : 0;
-    job->free_run = history.allowed ? 0 : job->free_run + 1;
+    const bool unaligned = request->untrusted && job->unmasked_run < FREE_RUN;
+    job->slot->seq.unaligned_from = unaligned ? (uint32_t)request->prompt_count : 0;
+    job->unmasked_run = history.allowed ? 0 : job->unmasked_run + 1;
     job->tokens[job->count++] = token;
     if (job->result.generated_tokens++ == 0)
-        job->answering_at = mr_seconds();
+        job->first_token_at = mr_seconds();
     if (request->on_logits)
         request->on_logits(request->user, logits);
     bool wants_more = !request->on_token || request->on_token(request->user, token);
@@ -186,11 +187,11 @@ static void complete_result(moraine_job *job) {
     moraine_result *result = &job->result;
     if (!job->begun)
         mr_job_begin(job);
-    const double now = mr_seconds(), answering_at = result->generated_tokens ? job->answering_at : now;
+    const double now = mr_seconds(), answering_at = result->generated_tokens ? job->first_token_at : now;
     result->wait_seconds = job->begun_at - job->queued_at;
     result->prompt_seconds = answering_at - job->begun_at;
     result->generate_seconds = now - answering_at;
-    result->pictures_encoded = job->gallery.encoded;
+    result->pictures_encoded = job->pictures.encoded;
     const moraine_stats *after = moraine_engine_stats(job->engine);
     result->expert_hits = after->expert_hits - job->before.expert_hits;
     result->expert_misses = after->expert_misses - job->before.expert_misses;
@@ -204,13 +205,13 @@ void mr_job_finish(moraine_job *job) {
     while (*link != job)
         link = &(*link)->next;
     *link = job->next;
-    const mr_lookup own = mr_job_lookup(job);
+    const mr_prefix_query own = mr_job_query(job);
     if (job->request.no_cache)
-        mr_snapshots_forget(&engine->lanes.snapshots, &own);
-    if (job->lane)
-        mr_lanes_rest(&engine->lanes, job->lane);
-    job->lane = NULL;
-    mr_gallery_free(&job->gallery);
+        mr_snapshots_drop_prefixes(&engine->slots.snapshots, &own);
+    if (job->slot)
+        mr_slots_release(&engine->slots, job->slot);
+    job->slot = NULL;
+    mr_job_pictures_free(&job->pictures);
     job->finished = true;
 }
 
@@ -240,7 +241,7 @@ moraine_status moraine_generate(moraine_engine *engine, const moraine_request *r
         moraine_engine_step(engine);
     engine->result = job->result;
     moraine_job_free(job);
-    mr_lanes_tidy(&engine->lanes);
+    mr_slots_flush_idle(&engine->slots);
     if (result)
         *result = &engine->result;
     const moraine_error *failure = &engine->result.error;

@@ -2,70 +2,70 @@
 #ifndef MR_ENGINE_JOB_H
 #define MR_ENGINE_JOB_H
 
-#include "engine/gallery.h"
-#include "engine/handles.h"
+#include "engine/engine.h"
+#include "engine/job_pictures.h"
 
 /* The guesses at a job's next tokens, for one pass. */
-typedef struct mr_guesses {
-    uint32_t layered;                     /* drafts by the draft layer, */
-    moraine_token tokens[MR_MOST_DRAFTS]; /* which are these, or -1 where it failed, */
-    float chances[MR_MOST_DRAFTS];        /* and how likely it finds them */
-    moraine_token rival;                  /* its first with the other form of the RMS, or -1 */
-    mr_match match;                       /* in the context */
-} mr_guesses;
+typedef struct mr_candidates {
+    uint32_t mtp_count;                  /* drafts by the draft layer, */
+    moraine_token tokens[MR_MAX_DRAFTS]; /* which are these, or -1 where it failed, */
+    float probabilities[MR_MAX_DRAFTS];  /* and how likely it finds them */
+    moraine_token alt_rms_token;         /* its first with the other form of the RMS, or -1 */
+    mr_lookup_match match;               /* in the context */
+} mr_candidates;
 
 struct moraine_job {
     moraine_engine *engine;
     moraine_job *next; /* the next younger that is unfinished */
     moraine_request request;
     moraine_sampling sampling;
-    mr_lane *lane; /* NULL while the job waits */
+    mr_seq_slot *slot; /* NULL while the job waits */
     mr_salt salt;
-    mr_cuts cuts;
-    bool opens_answer;       /* the prompt ends with the template's opening of one, not inside a message */
-    uint32_t free_run;       /* the latest tokens that were chosen without a mask */
-    uint64_t snapshots_seen; /* how many had been taken when it last looked for one */
-    uint32_t setbacks;       /* failed passes since its last progress */
+    mr_checkpoint_positions checkpoints;
+    bool has_generation_prompt; /* the prompt ends with the template's opening of one, not inside a message */
+    uint32_t unmasked_run;      /* the latest tokens that were chosen without a mask */
+    uint64_t snapshots_seen;    /* how many had been taken when it last looked for one */
+    uint32_t retries;           /* failed passes since its last progress */
     bool begun, ending, finished;
     bool suspended; /* see suspension.h */
-    double queued_at, begun_at, answering_at;
+    double queued_at, begun_at, first_token_at;
     moraine_stats before; /* the engine's, when it began */
     moraine_result result;
-    mr_guesses guesses;
-    mr_gallery gallery;
+    mr_candidates candidates;
+    mr_job_pictures pictures;
     uint32_t count;         /* the prompt and the answer so far; the lane has read fewer */
     moraine_token tokens[]; /* negative in a picture; drafts are put behind them */
 };
 
 /* A job's rows in a pass. */
-typedef struct mr_part {
+typedef struct mr_batch_item {
     moraine_job *job;
-    uint32_t firm, drafts;
+    uint32_t committed, drafts;
     uint32_t upcoming; /* as in mr_span */
-    uint32_t chosen;   /* tokens, once the pass has run */
-} mr_part;
+    uint32_t sampled;  /* tokens, once the pass has run */
+} mr_batch_item;
 
 /* Tokens that the job's lane has yet to read. */
 static inline uint32_t mr_job_left(const moraine_job *job) {
-    return job->count - job->lane->track.count;
+    return job->count - job->slot->seq.count;
 }
 
-static inline mr_lookup mr_job_lookup(const moraine_job *job) {
-    return (mr_lookup){job->tokens, job->count, job->salt, .landmarks = job->engine->landmarks};
+static inline mr_prefix_query mr_job_query(const moraine_job *job) {
+    return (mr_prefix_query){job->tokens, job->count, job->salt, .boundaries = job->engine->boundaries};
 }
 
 /* job.c */
 
 /* Notes what the lane has reused of the prompt, of which `known` tokens were seen before, and plans the
  * checkpoints of the rest. */
-void mr_job_plan(moraine_job *job, uint32_t known);
+void mr_job_plan_checkpoints(moraine_job *job, uint32_t known);
 /* Marks the moment at which the job's waiting ends. */
 void mr_job_begin(moraine_job *job);
 /* Tells the request how much of its prompt the lane holds. */
 void mr_job_report(moraine_job *job);
 /* Chooses the next token and hands it over. Sets `ending` if it is the last, and returns false if there is
  * none. */
-bool mr_job_choose(moraine_job *job, const float *logits);
+bool mr_job_sample(moraine_job *job, const float *logits);
 /* Both only set `ending`, so they are safe during a pass. */
 void mr_job_end(moraine_job *job, moraine_finish finish);
 void mr_job_fail(moraine_job *job, const moraine_error *error);
@@ -75,13 +75,13 @@ void mr_job_finish(moraine_job *job);
 /* pass.c */
 
 /* Runs a pass, which advances its jobs, or else spoils their lanes. Returns whether it succeeded. */
-bool mr_pass_run(moraine_engine *engine, mr_part *parts, uint32_t count);
+bool mr_batch_run(moraine_engine *engine, mr_batch_item *parts, uint32_t count);
 
 /* drafts.c */
 
 /* Gives drafts to those of `parts` that are answering, as far as it pays. */
-void mr_drafts_make(moraine_engine *engine, mr_part *parts, uint32_t count);
+void mr_speculate_propose(moraine_engine *engine, mr_batch_item *parts, uint32_t count);
 /* Learns from the tokens that the pass chose. */
-void mr_drafts_score(moraine_engine *engine, const mr_part *part);
+void mr_speculate_learn(moraine_engine *engine, const mr_batch_item *part);
 
 #endif

@@ -2,7 +2,7 @@
 
 #include "base/callbacks.h"
 #include "base/os_write.h"
-#include "engine/handles.h"
+#include "engine/engine.h"
 #include "format/gguf.h"
 
 #include <stdlib.h>
@@ -65,20 +65,22 @@ static moraine_status run_probe(probe *p, const moraine_token *tokens, uint32_t 
 
 /* An empty file that says that these very files did not reproduce the entry's first page. It spares later
  * starts the probe. */
-static mr_shelf_path locate_refusal(const mr_shelf *shelf, const mr_entry *entry) {
+static mr_disk_path locate_refusal(const mr_disk_index *shelf, const mr_disk_entry *entry) {
     const mr_digest pair[] = {shelf->provisional.text, entry->file->blobs[1]};
     const mr_digest name = mr_digest_of(pair, sizeof pair);
-    return mr_shelf_locate(shelf, MR_SHELF_HASHES, &name);
+    return mr_disk_index_locate(shelf, MR_DISK_CACHE_HASHES, &name);
 }
 
-static bool is_candidate(const moraine_engine *engine, const mr_shelf *shelf, const mr_entry *entry) {
+static bool is_candidate(const moraine_engine *engine, const mr_disk_index *shelf,
+                         const mr_disk_entry *entry) {
     const mr_model *model = engine->model->files;
-    const mr_saved_form *form = &engine->backend->saved;
-    const mr_identity old = {{model->fingerprint ^ mr_gguf_edition(model->gguf) ^ model->steering_fingerprint,
-                              model->draft_fingerprint},
-                             form->layout,
-                             form->checkpoint_bytes,
-                             form->page_bytes};
+    const mr_saved_format *form = &engine->backend->saved;
+    const mr_identity old = {
+        {model->fingerprint ^ mr_gguf_mtime_hash(model->gguf) ^ model->steering_fingerprint,
+         model->mtp_fingerprint},
+        form->layout,
+        form->checkpoint_bytes,
+        form->page_bytes};
     if (model->ratios_corrected) /* 0.1.0 ran such a file with the wrong attention */
         return false;
     return entry->file && memcmp(&entry->file->identity, &old, sizeof old) == 0 &&
@@ -94,7 +96,7 @@ static uint32_t tokens_to_read(const moraine_engine *engine, const mr_entry_file
     return count;
 }
 
-static bool is_found(const mr_entry_names *found, const mr_entry *entry) {
+static bool is_found(const mr_entry_names *found, const mr_disk_entry *entry) {
     for (size_t i = 0; i < found->count; i++)
         if (mr_digest_equal(found->names[i], entry->name))
             return true;
@@ -102,9 +104,9 @@ static bool is_found(const mr_entry_names *found, const mr_entry *entry) {
 }
 
 /* An earlier candidate with the same first page, whose verdict holds for `entry` too; or else `entry`. */
-static const mr_entry *first_alike(const moraine_engine *engine, const mr_shelf *shelf,
-                                   const mr_entry *entry) {
-    const mr_entry *other = shelf->entries;
+static const mr_disk_entry *first_alike(const moraine_engine *engine, const mr_disk_index *shelf,
+                                        const mr_disk_entry *entry) {
+    const mr_disk_entry *other = shelf->entries;
     while (other != entry &&
            (!other->file || !mr_digest_equal(other->file->blobs[1], entry->file->blobs[1]) ||
             !is_candidate(engine, shelf, other)))
@@ -112,18 +114,19 @@ static const mr_entry *first_alike(const moraine_engine *engine, const mr_shelf 
     return other;
 }
 
-static moraine_status judge(moraine_engine *engine, const mr_shelf *shelf, const moraine_options *callbacks,
-                            probe *p, size_t candidates, mr_entry_names *found, moraine_error *error) {
+static moraine_status judge(moraine_engine *engine, const mr_disk_index *shelf,
+                            const moraine_options *callbacks, probe *p, size_t candidates,
+                            mr_entry_names *found, moraine_error *error) {
     const char *stage = "taking over saved conversations";
     size_t done = 0;
-    for (mr_entry *entry = shelf->entries; entry; entry = entry->next) {
+    for (mr_disk_entry *entry = shelf->entries; entry; entry = entry->next) {
         if (!is_candidate(engine, shelf, entry))
             continue;
         MR_TRY(mr_progress(callbacks, stage, done++, candidates, error));
-        const mr_entry *alike = first_alike(engine, shelf, entry);
+        const mr_disk_entry *alike = first_alike(engine, shelf, entry);
         const uint32_t count = tokens_to_read(engine, entry->file);
         bool agrees = is_found(found, alike);
-        if (alike == entry && count && mr_shelf_read_blob(shelf, entry, 1, p->page)) {
+        if (alike == entry && count && mr_disk_index_read_blob(shelf, entry, 1, p->page)) {
             MR_TRY(run_probe(p, mr_entry_tokens(entry->file), count, &agrees, error));
             if (!agrees)
                 mr_file_replace(locate_refusal(shelf, entry).text, "", 0, NULL);
@@ -134,15 +137,15 @@ static moraine_status judge(moraine_engine *engine, const mr_shelf *shelf, const
     return mr_progress(callbacks, stage, candidates, candidates, error);
 }
 
-moraine_status mr_migration_find(moraine_engine *engine, const mr_shelf *shelf,
+moraine_status mr_migration_find(moraine_engine *engine, const mr_disk_index *shelf,
                                  const moraine_options *callbacks, mr_entry_names *found,
                                  moraine_error *error) {
     size_t candidates = 0;
-    for (const mr_entry *entry = shelf->entries; entry; entry = entry->next)
+    for (const mr_disk_entry *entry = shelf->entries; entry; entry = entry->next)
         candidates += is_candidate(engine, shelf, entry);
     if (candidates == 0)
         return MORAINE_OK;
-    const mr_saved_form *form = &engine->backend->saved;
+    const mr_saved_format *form = &engine->backend->saved;
     const uint32_t vocabulary = engine->model->info.vocabulary;
     probe p = {.page = malloc(form->page_bytes),
                .checkpoint = malloc(form->checkpoint_bytes),

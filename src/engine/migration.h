@@ -5,11 +5,11 @@
 #ifndef MR_ENGINE_MIGRATION_H
 #define MR_ENGINE_MIGRATION_H
 
-#include "engine/shelf.h"
+#include "prefix_cache/disk_read.h"
 
 /* Lists the entries of `shelf` that are such, and the engine's. The caller frees `found->names`, after a
  * failure too. */
-moraine_status mr_migration_find(moraine_engine *engine, const mr_shelf *shelf,
+moraine_status mr_migration_find(moraine_engine *engine, const mr_disk_index *shelf,
                                  const moraine_options *callbacks, mr_entry_names *found,
                                  moraine_error *error);
 

@@ -1,11 +1,11 @@
 /* The model handle: the opened files and their tokenizer. */
-#include "engine/handles.h"
+#include "base/abi.h"
+#include "engine/engine.h"
 #include "engine/picture.h"
-#include "engine/sampling.h"
-#include "engine/sized.h"
 #include "format/gguf.h"
-#include "model/hints.h"
-#include "model/steering.h"
+#include "model/control_vectors.h"
+#include "model/strata_files.h"
+#include "sampling/params.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -65,8 +65,8 @@ moraine_status moraine_model_open(const char *path, moraine_model **model, morai
 }
 
 moraine_status moraine_model_add_draft(moraine_model *model, const char *path, moraine_error *error) {
-    MR_TRY(mr_model_add_draft(model->files, path, error));
-    model->info.draft_path = model->files->draft_path;
+    MR_TRY(mr_model_add_mtp(model->files, path, error));
+    model->info.draft_path = model->files->mtp_path;
     return MORAINE_OK;
 }
 
@@ -94,7 +94,7 @@ const char *moraine_model_notice(const moraine_model *model, size_t index) {
 void moraine_model_close(moraine_model *model) {
     if (!model)
         return;
-    mr_viewer_free(model->viewer);
+    mr_vision_state_free(model->vision);
     free(model->name);
     free(model->chat_template);
     if (model->tokenizer)

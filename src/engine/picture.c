@@ -1,10 +1,10 @@
 /* The picture handle, and the part of the model handle that goes with it. */
 #include "engine/picture.h"
 
+#include "base/abi.h"
 #include "base/sha256.h"
 #include "base/work.h"
-#include "engine/handles.h"
-#include "engine/sized.h"
+#include "engine/engine.h"
 #include "format/gguf.h"
 #include "model/mmproj.h"
 
@@ -19,7 +19,7 @@ enum {
     KEY_VERSION = 1, /* changes with anything that makes the same file give other vectors */
 };
 
-struct mr_viewer {
+struct mr_vision_state {
     moraine_token start, pad, end;
     uint32_t min_tokens;
     pthread_mutex_t rendering; /* one at a time, which bounds the memory */
@@ -46,7 +46,7 @@ static moraine_status read_limits(moraine_vision *own, const moraine_vision *vis
     return MORAINE_OK;
 }
 
-static moraine_status new_viewer(const moraine_model *model, uint32_t min_tokens, mr_viewer **viewer,
+static moraine_status new_viewer(const moraine_model *model, uint32_t min_tokens, mr_vision_state **viewer,
                                  moraine_error *error) {
     const moraine_token start = moraine_token_find(model, "<|vision_start|>"),
                         pad = moraine_token_find(model, "<|image_pad|>"),
@@ -54,7 +54,7 @@ static moraine_status new_viewer(const moraine_model *model, uint32_t min_tokens
     if (start < 0 || pad < 0 || end < 0)
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "the model has no tokens for pictures: use it without a vision encoder");
-    mr_viewer *made = *viewer = calloc(1, sizeof *made);
+    mr_vision_state *made = *viewer = calloc(1, sizeof *made);
     if (!made)
         return mr_fail_memory(error, "the vision encoder");
     made->start = start;
@@ -67,7 +67,7 @@ static moraine_status new_viewer(const moraine_model *model, uint32_t min_tokens
     return MORAINE_OK;
 }
 
-void mr_viewer_free(mr_viewer *viewer) {
+void mr_vision_state_free(mr_vision_state *viewer) {
     if (!viewer)
         return;
     pthread_mutex_lock(&viewer->lock);
@@ -91,14 +91,14 @@ moraine_status moraine_model_add_vision(moraine_model *model, const moraine_visi
     MR_TRY(mr_mmproj_open(files, own.path, &mmproj, error));
     if (!mmproj)
         return MORAINE_OK;
-    moraine_status status = new_viewer(model, own.min_tokens, &model->viewer, error);
+    moraine_status status = new_viewer(model, own.min_tokens, &model->vision, error);
     if (status != MORAINE_OK) {
         mr_mmproj_close(mmproj);
         return status;
     }
     mmproj->max_tokens = model->info.picture_tokens = own.max_tokens;
     files->mmproj = mmproj;
-    files->hash.image_token = model->viewer->pad; /* early files do not say */
+    files->hash.image_token = model->vision->pad; /* early files do not say */
     model->info.vision_path = mr_gguf_path(mmproj->gguf);
     return MORAINE_OK;
 }
@@ -107,7 +107,7 @@ moraine_status moraine_model_add_vision(moraine_model *model, const moraine_visi
 
 static moraine_status make_key(moraine_picture *picture, moraine_error *error) {
     const mr_mmproj *mmproj = picture->model->files->mmproj;
-    const uint64_t head[] = {KEY_VERSION, mmproj->fingerprint ^ mr_gguf_edition(mmproj->gguf),
+    const uint64_t head[] = {KEY_VERSION, mmproj->fingerprint ^ mr_gguf_mtime_hash(mmproj->gguf),
                              picture->info.rows, picture->info.columns};
     _Static_assert(sizeof picture->key == MR_SHA256_BYTES,
                    "a key is a digest, so that no client can forge another's");
@@ -120,7 +120,7 @@ static moraine_status make_key(moraine_picture *picture, moraine_error *error) {
 }
 
 static moraine_status check_sound(const moraine_picture *picture, uint64_t scope, moraine_error *error) {
-    mr_viewer *viewer = picture->model->viewer;
+    mr_vision_state *viewer = picture->model->vision;
     uint32_t key[MR_PICTURE_KEY_WORDS];
     memcpy(key, picture->key, sizeof key);
     key[0] ^= (uint32_t)scope;
@@ -148,7 +148,7 @@ moraine_status mr_picture_open_scoped(const moraine_model *model, const void *by
                                       const uint64_t *scope, moraine_picture **picture,
                                       moraine_error *error) {
     *picture = NULL;
-    if (!model->viewer)
+    if (!model->vision)
         return mr_fail(
             error, MORAINE_ERROR_ARGUMENT,
             "the model has no vision encoder: name its file with --mmproj, and leave out --vision off");
@@ -159,7 +159,7 @@ moraine_status mr_picture_open_scoped(const moraine_model *model, const void *by
         return mr_fail_memory(error, "a picture");
     const mr_extent extent = mr_picture_extent(&file);
     const mr_extent grid =
-        mr_picture_grid(extent, MR_TOKEN_SIDE, model->viewer->min_tokens, model->info.picture_tokens);
+        mr_picture_grid(extent, MR_TOKEN_SIDE, model->vision->min_tokens, model->info.picture_tokens);
     *made = (moraine_picture){.holders = 1,
                               .model = model,
                               .info = {extent.width, extent.height, grid.width, grid.height},
@@ -192,7 +192,7 @@ const moraine_picture_info *moraine_picture_describe(const moraine_picture *pict
 
 /* ---- Their pixels ---- */
 
-struct mr_rendering {
+struct mr_decode_task {
     moraine_picture *picture;
     atomic_uint holders; /* its thread, and whoever wants the pixels */
     atomic_bool done;
@@ -200,7 +200,7 @@ struct mr_rendering {
     uint8_t rgb[];
 };
 
-void mr_rendering_free(mr_rendering *rendering) {
+void mr_decode_task_free(mr_decode_task *rendering) {
     if (!rendering || atomic_fetch_sub(&rendering->holders, 1) > 1)
         return;
     moraine_picture_free(rendering->picture);
@@ -208,10 +208,10 @@ void mr_rendering_free(mr_rendering *rendering) {
 }
 
 static bool is_wanted(void *rendering) {
-    return atomic_load(&((mr_rendering *)rendering)->holders) > 1;
+    return atomic_load(&((mr_decode_task *)rendering)->holders) > 1;
 }
 
-static void count_rendering(mr_viewer *viewer, bool starts) {
+static void count_rendering(mr_vision_state *viewer, bool starts) {
     pthread_mutex_lock(&viewer->lock);
     viewer->renderings = starts ? viewer->renderings + 1 : viewer->renderings - 1;
     pthread_cond_signal(&viewer->rendered);
@@ -219,9 +219,9 @@ static void count_rendering(mr_viewer *viewer, bool starts) {
 }
 
 static void *render(void *argument) {
-    mr_rendering *r = argument;
+    mr_decode_task *r = argument;
     const moraine_picture *picture = r->picture;
-    mr_viewer *viewer = picture->model->viewer;
+    mr_vision_state *viewer = picture->model->vision;
     const mr_extent extent = {MR_TOKEN_SIDE * picture->info.columns, MR_TOKEN_SIDE * picture->info.rows};
     pthread_mutex_lock(&viewer->rendering);
     mr_work_begin((mr_supervisor){.user = r, .proceed = is_wanted});
@@ -230,23 +230,23 @@ static void *render(void *argument) {
     mr_work_end();
     pthread_mutex_unlock(&viewer->rendering);
     atomic_store(&r->done, true);
-    mr_rendering_free(r);
+    mr_decode_task_free(r);
     count_rendering(viewer, false);
     return NULL;
 }
 
-moraine_status mr_rendering_start(const moraine_picture *picture, mr_rendering **rendering,
-                                  moraine_error *error) {
+moraine_status mr_decode_task_start(const moraine_picture *picture, mr_decode_task **rendering,
+                                    moraine_error *error) {
     const size_t tokens = (size_t)picture->info.rows * picture->info.columns;
-    mr_rendering *made = calloc(1, sizeof *made + tokens * MR_TOKEN_RGB_BYTES);
+    mr_decode_task *made = calloc(1, sizeof *made + tokens * MR_TOKEN_RGB_BYTES);
     if (!made)
         return mr_fail_memory(error, "a picture");
     made->picture = mr_picture_hold(picture);
     atomic_init(&made->holders, 2);
-    count_rendering(picture->model->viewer, true);
+    count_rendering(picture->model->vision, true);
     pthread_t thread;
     if (pthread_create(&thread, NULL, render, made) != 0) {
-        count_rendering(picture->model->viewer, false);
+        count_rendering(picture->model->vision, false);
         moraine_picture_free(made->picture);
         free(made);
         return mr_fail_memory(error, "the thread that decodes a picture");
@@ -256,11 +256,12 @@ moraine_status mr_rendering_start(const moraine_picture *picture, mr_rendering *
     return MORAINE_OK;
 }
 
-bool mr_rendering_is_done(const mr_rendering *rendering) {
+bool mr_decode_task_is_done(const mr_decode_task *rendering) {
     return atomic_load(&rendering->done);
 }
 
-moraine_status mr_rendering_pixels(const mr_rendering *rendering, const uint8_t **rgb, moraine_error *error) {
+moraine_status mr_decode_task_pixels(const mr_decode_task *rendering, const uint8_t **rgb,
+                                     moraine_error *error) {
     *rgb = rendering->rgb;
     const moraine_error *outcome = &rendering->outcome;
     return outcome->status == MORAINE_OK ? MORAINE_OK
@@ -275,7 +276,7 @@ static uint32_t count_tokens(const moraine_picture *picture) {
 
 moraine_status moraine_picture_tokenize(const moraine_picture *picture, moraine_tokens *tokens,
                                         moraine_error *error) {
-    const mr_viewer *viewer = picture->model->viewer;
+    const mr_vision_state *viewer = picture->model->vision;
     const size_t before = tokens->count, last = count_tokens(picture) + 1;
     moraine_status status = MORAINE_OK;
     for (size_t i = 0; i <= last && status == MORAINE_OK; i++)
@@ -291,7 +292,7 @@ moraine_status moraine_picture_tokenize(const moraine_picture *picture, moraine_
 
 bool mr_picture_find(const moraine_picture *picture, const moraine_token *tokens, uint32_t count,
                      uint32_t *at) {
-    const mr_viewer *viewer = picture->model->viewer;
+    const mr_vision_state *viewer = picture->model->vision;
     for (uint32_t next = *at; next < count;) {
         if (tokens[next++] != viewer->start)
             continue;

@@ -19,10 +19,10 @@ struct moraine_picture {
     uint8_t bytes[];
 };
 
-typedef struct mr_viewer mr_viewer;
+typedef struct mr_vision_state mr_vision_state;
 
 /* Waits for the threads of cancelled renderings to end. */
-void mr_viewer_free(mr_viewer *viewer);
+void mr_vision_state_free(mr_vision_state *viewer);
 
 /* moraine_picture_open decodes a file only the first time, so its speed tells whether the file was opened
  * before. Here that holds only among those with the same `*scope`; with NULL, nothing is remembered. */
@@ -38,14 +38,15 @@ bool mr_picture_find(const moraine_picture *picture, const moraine_token *tokens
 void mr_picture_stamp(const moraine_picture *picture, moraine_token *tokens);
 
 /* A picture that is decoded and resized on a thread of its own. No call waits for that. */
-typedef struct mr_rendering mr_rendering;
+typedef struct mr_decode_task mr_decode_task;
 
-moraine_status mr_rendering_start(const moraine_picture *picture, mr_rendering **rendering,
-                                  moraine_error *error);
-bool mr_rendering_is_done(const mr_rendering *rendering);
-/* Once it is done. They last until mr_rendering_free. */
-moraine_status mr_rendering_pixels(const mr_rendering *rendering, const uint8_t **rgb, moraine_error *error);
+moraine_status mr_decode_task_start(const moraine_picture *picture, mr_decode_task **rendering,
+                                    moraine_error *error);
+bool mr_decode_task_is_done(const mr_decode_task *rendering);
+/* Once it is done. They last until mr_decode_task_free. */
+moraine_status mr_decode_task_pixels(const mr_decode_task *rendering, const uint8_t **rgb,
+                                     moraine_error *error);
 /* Cancels it, unless it is done. */
-void mr_rendering_free(mr_rendering *rendering);
+void mr_decode_task_free(mr_decode_task *rendering);
 
 #endif

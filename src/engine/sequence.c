@@ -1,6 +1,6 @@
 /* A sequence: its tokens, its state in the back end, and the passes that advance both. */
-#include "engine/handles.h"
-#include "engine/sized.h"
+#include "base/abi.h"
+#include "engine/engine.h"
 #include "model/forward.h"
 
 #include <inttypes.h>
@@ -15,7 +15,7 @@ moraine_status moraine_sequence_new(moraine_engine *engine, moraine_sequence **s
         return mr_fail_memory(error, "a sequence");
     *created = (moraine_sequence){.engine = engine};
     mr_engine_backend(engine);
-    moraine_status status = mr_lanes_new_state(&engine->lanes, &created->state, error);
+    moraine_status status = mr_slots_new_state(&engine->slots, &created->state, error);
     if (status == MORAINE_OK)
         *sequence = created;
     else
@@ -61,7 +61,7 @@ moraine_status mr_tokens_check(const moraine_engine *engine, uint32_t position, 
 
 /* The rows of the next pass, of `left` tokens. */
 static uint32_t next_rows(const moraine_engine *engine, const moraine_feed *feed, uint32_t left) {
-    return feed->rows ? MR_MIN(feed->rows, left) : mr_pace_divide(left, engine->plan.prefill);
+    return feed->rows ? MR_MIN(feed->rows, left) : mr_even_chunk(left, engine->plan.prefill);
 }
 
 typedef struct report {
@@ -88,8 +88,8 @@ static moraine_status run_pass(moraine_sequence *sequence, const moraine_feed *f
         .rows = rows,
         .logits = feed->all_logits ? rows : rows == left,
         .upcoming = next_rows(engine, feed, left - rows),
-        .tentative = feed->as_drafts && rows <= MR_DECODE_ROWS ? rows - 1 : 0,
-        .joint_rms = mr_odds_joint_rms(&engine->tuner.odds),
+        .speculative = feed->as_drafts && rows <= MR_DECODE_ROWS ? rows - 1 : 0,
+        .joint_rms = mr_spec_joint_rms(&engine->tuner.stats),
     };
     mr_batch batch;
     MR_TRY(moraine_engine_check(engine, error));
@@ -99,8 +99,8 @@ static moraine_status run_pass(moraine_sequence *sequence, const moraine_feed *f
     const moraine_status status = mr_forward(engine->backend, &batch, error);
     MR_TRY(moraine_engine_check(engine, error));
     MR_TRY(status);
-    if (span.tentative)
-        engine->backend->ops->state_keep(engine->backend, span.state, span.tentative);
+    if (span.speculative)
+        engine->backend->ops->state_accept(engine->backend, span.state, span.speculative);
     sequence->count += rows;
     return MORAINE_OK;
 }
@@ -136,7 +136,7 @@ moraine_status moraine_sequence_feed(moraine_sequence *sequence, const moraine_f
 
     uint32_t start = sequence->count, end = start + (uint32_t)own.count;
     mr_engine_backend(engine);
-    MR_TRY(mr_lanes_grow_state(&engine->lanes, sequence->state, end, error));
+    MR_TRY(mr_slots_grow_state(&engine->slots, sequence->state, end, error));
     memmove(sequence->tokens + start, own.tokens, own.count * sizeof *own.tokens);
 
     while (sequence->count < end) {
@@ -164,7 +164,7 @@ static void take_guess(void *user, uint32_t row, const float *logits) {
     (void)row;
     guess *g = user;
     float chance;
-    g->made = mr_sampler_guess(g->sampler, NULL, logits, &(mr_history){0}, g->token, &chance);
+    g->made = mr_sampler_draft(g->sampler, NULL, logits, &(mr_sampler_context){0}, g->token, &chance);
 }
 
 moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token next, size_t count,
@@ -172,19 +172,19 @@ moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token 
     moraine_engine *engine = sequence->engine;
     if (!engine->model->info.draft_path)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "the model has no draft layer: name one with --mtp");
-    if (count > MR_MOST_DRAFTS || sequence->count == 0)
+    if (count > MR_MAX_DRAFTS || sequence->count == 0)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "at most %d drafts can follow a sequence that is not empty", MR_MOST_DRAFTS);
-    MR_TRY(mr_tokens_check(engine, sequence->count, (moraine_token[MR_MOST_DRAFTS]){next}, count, error));
+                       "at most %d drafts can follow a sequence that is not empty", MR_MAX_DRAFTS);
+    MR_TRY(mr_tokens_check(engine, sequence->count, (moraine_token[MR_MAX_DRAFTS]){next}, count, error));
     mr_backend *backend = mr_engine_backend(engine);
-    MR_TRY(mr_lanes_grow_state(&engine->lanes, sequence->state, sequence->count + (uint32_t)count, error));
+    MR_TRY(mr_slots_grow_state(&engine->slots, sequence->state, sequence->count + (uint32_t)count, error));
     for (uint32_t depth = 0; depth < count; depth++) {
         const mr_span span = {.state = sequence->state,
                               .tokens = sequence->tokens,
                               .position = sequence->count + depth,
                               .rows = 1,
                               .logits = 1,
-                              .joint_rms = mr_odds_joint_rms(&engine->tuner.odds),
+                              .joint_rms = mr_spec_joint_rms(&engine->tuner.stats),
                               .chained = depth > 0};
         sequence->tokens[span.position] = depth ? drafts[depth - 1] : next;
         guess g = {.sampler = engine->sampler, .token = &drafts[depth]};

@@ -6,6 +6,6 @@
 
 /* A suspended job keeps its lane, takes part in no pass, and is not asked for a mask. It may be suspended in
  * its own `on_token`, which gives up the drafts behind that token. */
-void mr_job_suspend(moraine_job *job, bool suspended);
+void moraine_job_suspend(moraine_job *job, bool suspended);
 
 #endif

@@ -1,6 +1,6 @@
 #include "engine/tokenize.h"
 
-#include "engine/handles.h"
+#include "engine/engine.h"
 
 moraine_status mr_tokenize_within(const moraine_model *model, mr_text text, bool special, size_t most,
                                   moraine_tokens *tokens, moraine_error *error) {

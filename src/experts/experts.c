@@ -1,8 +1,8 @@
 /* The life of a GPU back end with its experts: measuring, loading, saving what was learnt, freeing. */
-#include "backend/section.h"
+#include "backend/stage.h"
 #include "base/callbacks.h"
-#include "experts/parts.h"
-#include "experts/profile.h"
+#include "experts/internal.h"
+#include "experts/policy/profile.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -25,32 +25,32 @@ mr_experts_needs mr_experts_measure(const mr_weights *weights, const moraine_pla
         .checkpoint_bytes = gpu.saved.checkpoint_bytes,
         .page_bytes = gpu.saved.page_bytes,
         .page_tokens = MR_K_PAGE,
-        .prompt_loan = gpu.prompt_loan,
-        .stream_loan = mr_waves_measure(weights, max_rows),
+        .prefill_workspace = gpu.prefill_workspace,
+        .stream_buffers = mr_prefill_stream_measure(weights, max_rows),
         .ram_work = gpu.ram_work + sizeof(mr_experts) + (uint64_t)RAM_PER_EXPERT * mr_expert_total(weights) +
-                    mr_feeder_measure(weights) + mr_store_measure(weights) +
-                    mr_cpu_experts_measure(weights, threads, mr_most_cpu_picks(&weights->dims, max_rows)),
+                    mr_uploader_measure(weights) + mr_store_measure(weights) +
+                    mr_cpu_experts_measure(weights, threads, mr_max_cpu_picks(&weights->dims, max_rows)),
     };
 }
 
-static moraine_status start_learnt(const mr_experts *e, mr_learnt *learnt, moraine_error *error) {
-    *learnt = (mr_learnt){.fingerprint = e->fingerprint,
-                          .experts = mr_expert_total(e->weights),
-                          .in_a_layer = e->weights->dims.experts,
-                          .before = e->weights->first_layer * e->weights->dims.experts};
-    learnt->after = mr_expert_total(mr_whole(e->weights)) - learnt->before - learnt->experts;
-    learnt->chances = calloc(learnt->experts, sizeof *learnt->chances);
-    return learnt->chances ? MORAINE_OK : mr_fail_memory(error, "what was learnt");
+static moraine_status start_learnt(const mr_experts *e, mr_expert_profile *learnt, moraine_error *error) {
+    *learnt = (mr_expert_profile){.fingerprint = e->fingerprint,
+                                  .experts = mr_expert_total(e->weights),
+                                  .per_layer = e->weights->dims.experts,
+                                  .before = e->weights->first_layer * e->weights->dims.experts};
+    learnt->after = mr_expert_total(mr_whole_model(e->weights)) - learnt->before - learnt->experts;
+    learnt->probabilities = calloc(learnt->experts, sizeof *learnt->probabilities);
+    return learnt->probabilities ? MORAINE_OK : mr_fail_memory(error, "what was learnt");
 }
 
 /* It overrules the ranking that was learnt, but with so little evidence that a few answers outweigh it. */
-static bool take_users_ranking(const mr_weights *weights, mr_learnt *learnt) {
+static bool take_users_ranking(const mr_weights *weights, mr_expert_profile *learnt) {
     enum { EVIDENCE_TOKENS = 1024 };
     const size_t experts = weights->dims.experts;
-    if (!weights->layers[0].moe.chances)
+    if (!weights->layers[0].moe.probabilities)
         return false;
     for (size_t layer = 0; layer < weights->dims.layers; layer++)
-        memcpy(learnt->chances + layer * experts, weights->layers[layer].moe.chances,
+        memcpy(learnt->probabilities + layer * experts, weights->layers[layer].moe.probabilities,
                experts * sizeof(float));
     learnt->tokens = EVIDENCE_TOKENS;
     return true;
@@ -69,20 +69,20 @@ static moraine_status start_policies(mr_experts *e, const mr_experts_config *con
     MR_TRY(mr_ranking_new(dims->layers, mr_id_layers(dims) - dims->layers, dims->experts, dims->experts_used,
                           scratch, &e->ranking, error));
 
-    mr_learnt learnt;
+    mr_expert_profile learnt;
     MR_TRY(start_learnt(e, &learnt, error));
-    mr_ranking_export(e->ranking, learnt.chances, &learnt.tokens); /* for a layer that the file lacks */
+    mr_ranking_export(e->ranking, learnt.probabilities, &learnt.tokens); /* for a layer that the file lacks */
     bool found = false;
     moraine_error unreadable;
-    if (e->profile && mr_learnt_load(e->profile, &learnt, &found, &unreadable) != MORAINE_OK) {
+    if (e->profile && mr_expert_profile_load(e->profile, &learnt, &found, &unreadable) != MORAINE_OK) {
         mr_notice(config->callbacks, "starting without what was learnt: %s", unreadable.message);
         found = false;
     }
     if (take_users_ranking(e->weights, &learnt) || found)
-        mr_ranking_import(e->ranking, learnt.chances, learnt.tokens);
-    free(learnt.chances);
-    return mr_split_new(mr_pool_threads(e->threads), config->pcie_fraction, found ? &learnt.rates : NULL,
-                        &e->split, error);
+        mr_ranking_import(e->ranking, learnt.probabilities, learnt.tokens);
+    free(learnt.probabilities);
+    return mr_split_new(mr_thread_pool_threads(e->threads), config->pcie_fraction,
+                        found ? &learnt.rates : NULL, &e->split, error);
 }
 
 static moraine_status load(mr_experts *e, const mr_experts_config *config, uint32_t *order,
@@ -90,29 +90,29 @@ static moraine_status load(mr_experts *e, const mr_experts_config *config, uint3
     const mr_weights *weights = e->weights;
     MR_TRY(start_policies(e, config, order, error));
     MR_TRY(mr_cpu_experts_new(weights, config->level, e->threads,
-                              mr_most_cpu_picks(&weights->dims, config->max_rows), &e->cpu, error));
+                              mr_max_cpu_picks(&weights->dims, config->max_rows), &e->cpu, error));
     mr_gpu_config gpu = {
         .weights = weights,
         .device = e->device,
-        .readers = e->threads,
+        .threads = e->threads,
         .limits = {config->max_rows, config->max_context, config->kv, config->kv_resident},
-        .handler = {e, mr_cache_lend, mr_misses_begin, mr_misses_compute, mr_misses_end, mr_waves_begin,
-                    mr_waves_run, mr_waves_end},
+        .handler = {e, mr_vram_cache_set_pool_limit, mr_misses_begin, mr_misses_compute, mr_misses_end,
+                    mr_prefill_stream_begin, mr_prefill_stream_run, mr_prefill_stream_end},
         .callbacks = config->callbacks,
     };
     MR_TRY(mr_gpu_new(&gpu, &e->gpu, error));
 
     mr_ranking_order(e->ranking, order);
-    MR_TRY(mr_cache_plan(e, config, order, error));
+    MR_TRY(mr_vram_cache_plan(e, config, order, error));
     const mr_store_config store = {
         weights,           e->device,    order, config->ram_experts, config->ram_unpinned,
         config->callbacks, config->guard};
     MR_TRY(mr_store_new(&store, &e->store, error));
-    MR_TRY(mr_shelves_start(e, error));
-    MR_TRY(mr_feeder_new(weights, e->device, e->store, &e->feeder, error));
-    MR_TRY(mr_cache_fill(e, config, error));
-    if (e->shelves.on_disk)
-        mr_shelves_tend(e);
+    MR_TRY(mr_ram_cache_start(e, error));
+    MR_TRY(mr_uploader_new(weights, e->device, e->store, &e->uploader, error));
+    MR_TRY(mr_vram_cache_fill(e, config, error));
+    if (e->ram.on_disk)
+        mr_ram_cache_maintain(e);
     e->loading_bytes = mr_store_file_bytes(e->store);
     e->loading_reads = mr_store_file_reads(e->store);
     return MORAINE_OK;
@@ -129,19 +129,19 @@ moraine_status mr_experts_new(const mr_experts_config *config, mr_experts **expe
     e->cpu_only = config->pcie_fraction == 0;
     e->in_place = mr_device_describe(e->device)->integrated;
     e->copies = mr_stream_new(e->device);
-    for (mr_wave *wave = e->waves.ring; wave < e->waves.ring + MR_WAVES; wave++) {
+    for (mr_stream_buffer *wave = e->prefill.ring; wave < e->prefill.ring + MR_STREAM_BUFFERS; wave++) {
         wave->started = mr_event_new(e->device, true);
         wave->filled = mr_event_new(e->device, true);
         wave->consumed = mr_event_new(e->device, false);
     }
     e->profile = config->profile ? strdup(config->profile) : NULL;
     e->timings = calloc(mr_expert_layers(e->weights), sizeof *e->timings);
-    e->waves.counts = calloc(mr_expert_total(e->weights), sizeof *e->waves.counts);
+    e->prefill.counts = calloc(mr_expert_total(e->weights), sizeof *e->prefill.counts);
     /* At first it is a list by layer, and a model may have no experts. */
     uint32_t *order =
         calloc(MR_MAX(mr_expert_total(e->weights), mr_expert_layers(e->weights)), sizeof *order);
 
-    bool allocated = order && e->timings && e->waves.counts && (e->profile || !config->profile);
+    bool allocated = order && e->timings && e->prefill.counts && (e->profile || !config->profile);
     moraine_status status = allocated ? load(e, config, order, error) : mr_fail_memory(error, "the experts");
     free(order);
     if (status == MORAINE_OK)
@@ -155,14 +155,14 @@ void mr_experts_free(mr_experts *e) {
     mr_stream_sync(e->copies);
     if (e->gpu)
         mr_gpu_backend(e->gpu)->ops->free(mr_gpu_backend(e->gpu));
-    mr_feeder_free(e->feeder);
+    mr_uploader_free(e->uploader);
     mr_store_free(e->store);
-    mr_shelves_free(&e->shelves);
-    mr_cache_free(e);
+    mr_ram_cache_free(&e->ram);
+    mr_vram_cache_free(e);
     mr_cpu_experts_free(e->cpu);
     mr_split_free(e->split);
     mr_ranking_free(e->ranking);
-    free(e->waves.counts);
+    free(e->prefill.counts);
     free(e->timings);
     free(e->profile);
     free(e);
@@ -174,9 +174,9 @@ mr_backend *mr_experts_backend(mr_experts *e) {
 
 void mr_experts_tiers(const mr_experts *e, uint8_t *tiers) {
     for (uint32_t expert = 0; expert < e->weights->dims.layers * e->weights->dims.experts; expert++)
-        tiers[expert] = e->cache.resident[expert]              ? MORAINE_TIER_VRAM
-                        : mr_store_home(e->store, expert)->ram ? MORAINE_TIER_RAM
-                                                               : MORAINE_TIER_DISK;
+        tiers[expert] = e->vram.resident[expert]                    ? MORAINE_TIER_VRAM
+                        : mr_store_host_copy(e->store, expert)->ram ? MORAINE_TIER_RAM
+                                                                    : MORAINE_TIER_DISK;
 }
 
 /* The process never holds more than after loading, but for its graphs. Asking is slow. */
@@ -200,20 +200,20 @@ void mr_experts_stats(mr_experts *e, moraine_stats *stats) {
     stats->expert_swaps = e->stats.expert_swaps;
     stats->expert_file_reads = mr_store_file_reads(e->store) - e->loading_reads;
     stats->expert_file_bytes = mr_store_file_bytes(e->store) - e->loading_bytes;
-    stats->experts_in_vram = e->cache.resident_count;
-    stats->vram_experts = e->cache.resident_bytes;
+    stats->experts_in_vram = e->vram.resident_count;
+    stats->vram_experts = e->vram.resident_bytes;
     stats->vram_sequences = mr_gpu_sequence_bytes(e->gpu);
-    stats->ram_sequences = mr_gpu_home_bytes(e->gpu);
+    stats->ram_sequences = mr_gpu_host_kv_bytes(e->gpu);
 }
 
 moraine_status mr_experts_save(mr_experts *e, moraine_error *error) {
     if (!e->profile)
         return MORAINE_OK;
-    mr_learnt learnt;
+    mr_expert_profile learnt;
     MR_TRY(start_learnt(e, &learnt, error));
-    mr_ranking_export(e->ranking, learnt.chances, &learnt.tokens);
-    learnt.rates = mr_split_learnt(e->split);
-    moraine_status status = mr_learnt_save(e->profile, &learnt, error);
-    free(learnt.chances);
+    mr_ranking_export(e->ranking, learnt.probabilities, &learnt.tokens);
+    learnt.rates = mr_split_get_rates(e->split);
+    moraine_status status = mr_expert_profile_save(e->profile, &learnt, error);
+    free(learnt.probabilities);
     return status;
 }

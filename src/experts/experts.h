@@ -3,8 +3,8 @@
 #define MR_EXPERTS_EXPERTS_H
 
 #include "backend/cpu/cpu.h"
-#include "backend/gpu/device.h"
 #include "base/quota.h"
+#include "device/device.h"
 
 typedef struct mr_experts mr_experts;
 
@@ -14,10 +14,10 @@ typedef struct mr_experts_needs {
     uint64_t sequence_base, sequence_per_token; /* lent from the pool to each state */
     uint64_t ram_per_token;                     /* of each state, if K/V is kept in RAM */
     uint32_t resident_tokens;                   /* then it borrows for no more tokens than these */
-    uint64_t checkpoint_bytes, page_bytes;      /* as in mr_saved_form */
+    uint64_t checkpoint_bytes, page_bytes;      /* as in mr_saved_format */
     uint32_t page_tokens;                       /* a state reserves tokens in multiples of this */
-    uint64_t prompt_loan; /* lent from the pool for a pass of `max_rows` rows: activations, */
-    uint64_t stream_loan; /* and, unless all experts stay in VRAM, those on their way in */
+    uint64_t prefill_workspace; /* lent from the pool for a pass of `max_rows` rows: activations, */
+    uint64_t stream_buffers;    /* and, unless all experts stay in VRAM, those on their way in */
     uint64_t ram_work;
 } mr_experts_needs;
 
@@ -27,14 +27,14 @@ mr_experts_needs mr_experts_measure(const mr_weights *weights, const moraine_pla
 typedef struct mr_experts_config {
     const mr_weights *weights;
     mr_device *device; /* it and the pool outlive the experts */
-    mr_pool *pool;
+    mr_thread_pool *pool;
     mr_cpu_level level;
     uint32_t max_rows, max_context;
     moraine_kv kv;
     uint32_t kv_resident;
     uint64_t vram_limit; /* the pool shrinks if the driver takes more than was planned */
     uint64_t vram_pool;
-    uint64_t vram_spare;              /* of the pool, what only experts use */
+    uint64_t vram_experts_only;       /* of the pool, what only experts use */
     uint32_t max_cached;              /* experts in VRAM */
     uint64_t ram_experts;             /* experts that it does not hold are read from the files */
     uint64_t ram_unpinned;            /* of that, what is beyond an integrated GPU's limit */

@@ -1,7 +1,7 @@
 /* Tensors are aligned to 32 bytes only, so a direct read goes through a buffer of whole blocks. */
 #include "experts/reader.h"
 
-#include "base/errands.h"
+#include "base/io_threads.h"
 #include "base/os_direct.h"
 #include "experts/sizes.h"
 
@@ -18,7 +18,7 @@ typedef struct source {
 
 struct mr_reader {
     const mr_weights *weights;
-    mr_errands *errands;
+    mr_io_threads *errands;
     const mr_read *reads;
     uint32_t items; /* an item is one part of an expert, so that even a few experts keep many threads busy */
     atomic_uint finished;
@@ -111,7 +111,7 @@ void mr_reader_start(mr_reader *reader, const mr_read *reads, uint32_t count) {
     reader->items = count * MR_PARTS;
     reader->finished = 0;
     reader->failed = false;
-    mr_errands_start(reader->errands, reader->items, read_item, reader);
+    mr_io_threads_start(reader->errands, reader->items, read_item, reader);
 }
 
 bool mr_reader_done(const mr_reader *reader) {
@@ -119,7 +119,7 @@ bool mr_reader_done(const mr_reader *reader) {
 }
 
 moraine_status mr_reader_wait(mr_reader *reader, moraine_error *error) {
-    return mr_errands_wait(reader->errands, reader->items, error);
+    return mr_io_threads_wait(reader->errands, reader->items, error);
 }
 
 /* ---- Life ---- */
@@ -157,7 +157,7 @@ moraine_status mr_reader_new(const mr_weights *weights, uint32_t threads, bool d
     made->threads = MR_MIN(threads, MOST_THREADS);
     moraine_status status = direct ? open_sources(made, error) : MORAINE_OK;
     if (status == MORAINE_OK)
-        status = mr_errands_new(made->threads, &made->errands, error);
+        status = mr_io_threads_new(made->threads, &made->errands, error);
     if (status != MORAINE_OK) {
         mr_reader_free(made);
         *reader = NULL;
@@ -168,7 +168,7 @@ moraine_status mr_reader_new(const mr_weights *weights, uint32_t threads, bool d
 void mr_reader_free(mr_reader *reader) {
     if (!reader)
         return;
-    mr_errands_free(reader->errands);
+    mr_io_threads_free(reader->errands);
     for (uint32_t i = 0; i < reader->source_count; i++)
         mr_direct_close(reader->sources[i].direct);
     mr_pages_free(reader->buffers, reader->threads * reader->buffer_bytes);

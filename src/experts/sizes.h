@@ -34,7 +34,7 @@ static inline uint64_t mr_all_expert_bytes(const mr_weights *weights) {
 }
 
 /* Where RAM holds only some experts, so many of its beds stay free for those on their way in. */
-static inline uint32_t mr_spare_beds(uint32_t experts) {
+static inline uint32_t mr_spare_ram_slots(uint32_t experts) {
     return (uint32_t)mr_divide_up(experts, 96);
 }
 

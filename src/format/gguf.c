@@ -56,7 +56,7 @@ static bool has_extension(const char *name) {
     return name[0] != '.' && extension && strcmp(extension, ".gguf") == 0;
 }
 
-bool mr_gguf_is_draft_name(const char *name) {
+bool mr_gguf_is_mtp_name(const char *name) {
     return has_extension(name) && strncmp(name, "mtp-", 4) == 0;
 }
 
@@ -65,7 +65,7 @@ bool mr_gguf_is_vision_name(const char *name) {
 }
 
 bool mr_gguf_is_model_name(const char *name) {
-    return has_extension(name) && !mr_gguf_is_vision_name(name) && !mr_gguf_is_draft_name(name) &&
+    return has_extension(name) && !mr_gguf_is_vision_name(name) && !mr_gguf_is_mtp_name(name) &&
            strncmp(name, "imatrix", 7) != 0;
 }
 
@@ -174,7 +174,7 @@ static moraine_status open_files(const char *given, mr_gguf **gguf, moraine_erro
             return mr_fail(error, status, "%s", cause.message);
         MR_TRY(parse_shard(*gguf, number, error));
         const double changed = mr_file_changed(path);
-        (*gguf)->edition ^= mr_random_at(mr_hash_bytes(&changed, sizeof changed), number);
+        (*gguf)->mtime_hash ^= mr_random_at(mr_hash_bytes(&changed, sizeof changed), number);
     }
     return join(*gguf, error);
 }
@@ -243,8 +243,8 @@ const mr_tensor *mr_gguf_tensor(const mr_gguf *gguf, const char *name) {
     return bsearch(&wanted, gguf->tensors.items, gguf->tensors.count, sizeof wanted, compare_tensors);
 }
 
-uint64_t mr_gguf_edition(const mr_gguf *gguf) {
-    return gguf->edition;
+uint64_t mr_gguf_mtime_hash(const mr_gguf *gguf) {
+    return gguf->mtime_hash;
 }
 
 static uint64_t hash_bytes(uint64_t hash, const void *data, size_t size) {

@@ -27,7 +27,7 @@ moraine_status mr_gguf_open_memory(const mr_gguf_image *images, uint32_t count, 
 void mr_gguf_close(mr_gguf *gguf);
 
 /* Whether a file is named as publishers name draft (MTP) layers. */
-bool mr_gguf_is_draft_name(const char *name);
+bool mr_gguf_is_mtp_name(const char *name);
 /* The same for vision encoders. */
 bool mr_gguf_is_vision_name(const char *name);
 /* Whether it is a GGUF file that is named as none of these, nor as an importance matrix. */
@@ -41,7 +41,7 @@ uint64_t mr_gguf_bytes(const mr_gguf *gguf);
 moraine_status mr_gguf_fingerprint(const mr_gguf *gguf, uint64_t *fingerprint, moraine_error *error);
 /* A hash of when the files were last written, as of their opening; 0 for shards in memory. It shows the edits
  * that a fingerprint's samples miss, but may differ between copies. */
-uint64_t mr_gguf_edition(const mr_gguf *gguf);
+uint64_t mr_gguf_mtime_hash(const mr_gguf *gguf);
 
 /* ---- Keys ----
  * A look-up fails, naming the file and the key, if the key is missing or holds another kind of value. Test

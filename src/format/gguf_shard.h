@@ -52,7 +52,7 @@ struct mr_gguf {
     mr_gguf_shard *shards;
     uint32_t shard_count;
     mr_tensor_list tensors;
-    uint64_t edition;
+    uint64_t mtime_hash;
 };
 
 /* Reads the header of `shard->file` and appends its tensors. Close the shard after a failure too. */

@@ -30,8 +30,8 @@ static uint32_t *find_slot(const mr_merges *m, moraine_token left, moraine_token
 static void split_line(mr_text line, char *bytes, mr_text parts[3]) {
     const char *space = memchr(line.data, ' ', line.length);
     size_t split = space ? (size_t)(space - line.data) : 0, left = 0, right = 0;
-    if (!space || !mr_unspell_bytes((mr_text){line.data, split}, bytes, &left) ||
-        !mr_unspell_bytes((mr_text){space + 1, line.length - split - 1}, bytes + left, &right))
+    if (!space || !mr_decode_gpt2_bytes((mr_text){line.data, split}, bytes, &left) ||
+        !mr_decode_gpt2_bytes((mr_text){space + 1, line.length - split - 1}, bytes + left, &right))
         left = right = 0;
     parts[0] = (mr_text){bytes, left};
     parts[1] = (mr_text){bytes + left, right};

@@ -19,7 +19,7 @@ static int byte_of(int32_t code) {
     return index <= 32 ? index : index < 67 ? index - 33 + 127 : index == 67 ? 173 : -1;
 }
 
-bool mr_unspell_bytes(mr_text spelling, char *bytes, size_t *count) {
+bool mr_decode_gpt2_bytes(mr_text spelling, char *bytes, size_t *count) {
     size_t written = 0;
     while (spelling.length) {
         int32_t code = (unsigned char)spelling.data[0];
@@ -116,7 +116,7 @@ static moraine_status read_tokens(mr_vocabulary *v, const char *path, mr_gguf_te
             v->added[added++] =
                 (mr_added_token){{memcpy(bytes, spelling.data, length), length}, (moraine_token)id};
             v->added_start[(unsigned char)bytes[0] + 1]++;
-        } else if (type == ORDINARY && !mr_unspell_bytes(spelling, bytes, &length)) {
+        } else if (type == ORDINARY && !mr_decode_gpt2_bytes(spelling, bytes, &length)) {
             return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: token %u is not in the byte-level alphabet",
                            path, id);
         }

@@ -42,6 +42,6 @@ const mr_added_token *mr_vocabulary_match_added(const mr_vocabulary *vocabulary,
 /* The file spells each byte of an ordinary token as a printable character, as GPT-2 does. This writes the
  * bytes to `bytes`, which has room for `spelling.length`, and sets `*count`. False if a character stands for
  * none. */
-bool mr_unspell_bytes(mr_text spelling, char *bytes, size_t *count);
+bool mr_decode_gpt2_bytes(mr_text spelling, char *bytes, size_t *count);
 
 #endif

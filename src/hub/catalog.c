@@ -116,14 +116,14 @@ static moraine_status read_file(const reader *r, json_object *release, json_obje
 }
 
 static moraine_status read_release(const reader *r, json_object *object, mr_release *release,
-                                   mr_hub_file files[static MR_RELEASE_MOST_FILES]) {
+                                   mr_hub_file files[static MR_RELEASE_MAX_FILES]) {
     *release = (mr_release){.summary = "", .files = files, .file_count = list_length(object, "files")};
     MR_TRY(read_text(r, object, "name", is_name, "a word of letters, digits and ._-+", &release->name));
     MR_TRY(read_text(r, object, "summary", is_line, "a line of text", &release->summary));
     MR_TRY(read_text(r, object, "licence", is_line, "the licence's name", &release->licence));
     MR_TRY(read_bytes(r, object, "expert_bytes", 0, &release->expert_bytes));
     MR_TRY(read_bytes(r, object, "dense_bytes", 0, &release->dense_bytes));
-    if (release->file_count == 0 || release->file_count > MR_RELEASE_MOST_FILES)
+    if (release->file_count == 0 || release->file_count > MR_RELEASE_MAX_FILES)
         return refuse(r, "files", "a list of 1 to 64 files");
     for (size_t i = 0; i < release->file_count; i++) {
         MR_TRY(read_file(r, object, list_item(object, "files", i), &files[i]));
@@ -140,8 +140,8 @@ static moraine_status read_releases(json_object *root, const char *origin, mr_re
     *catalog = (mr_catalog){.releases = releases, .memory = releases};
     for (size_t i = 0; i < list_length(root, "releases"); i++, catalog->count++) {
         snprintf(r.place, sizeof r.place, "%.500s, release %zu", origin, i + 1);
-        MR_TRY(read_release(&r, list_item(root, "releases", i), &releases[i],
-                            files + i * MR_RELEASE_MOST_FILES));
+        MR_TRY(
+            read_release(&r, list_item(root, "releases", i), &releases[i], files + i * MR_RELEASE_MAX_FILES));
         if (mr_catalog_find(catalog, releases[i].name))
             return refuse(&r, "name", "different from those before");
     }
@@ -165,7 +165,7 @@ moraine_status mr_catalog_read(json_object *root, const char *origin, mr_catalog
         return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: \"releases\" must be a list of 1 to %d releases",
                        origin, MOST_RELEASES);
     mr_release *releases =
-        calloc(1, most * sizeof(mr_release) + count * MR_RELEASE_MOST_FILES * sizeof(mr_hub_file));
+        calloc(1, most * sizeof(mr_release) + count * MR_RELEASE_MAX_FILES * sizeof(mr_hub_file));
     if (!releases)
         return mr_fail_memory(error, "the catalog");
     moraine_status status =

@@ -6,7 +6,7 @@
 
 struct json_object;
 
-enum { MR_CATALOG_VERSION = 1, MR_RELEASE_MOST_FILES = 64 };
+enum { MR_CATALOG_VERSION = 1, MR_RELEASE_MAX_FILES = 64 };
 
 typedef struct mr_hub_file {
     const char *repository, *revision, *path;

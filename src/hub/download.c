@@ -40,13 +40,13 @@ typedef struct transfer {
 } transfer;
 
 struct download {
-    const mr_source *source;
+    const mr_hub_source *source;
     mr_partial *partial;
     const moraine_options *callbacks;
     const char *name;
     char url[4096];
     CURLM *multi;
-    transfer transfers[MR_MOST_CONNECTIONS];
+    transfer transfers[MR_MAX_HUB_CONNECTIONS];
     uint32_t connections;
     bool answered, ranges_ignored;
     uint64_t round;    /* transfers that fail together count as one failure */
@@ -56,7 +56,7 @@ struct download {
 };
 
 static bool brings_whole_file(const download *d) {
-    for (const transfer *t = d->transfers; t < d->transfers + MR_MOST_CONNECTIONS; t++)
+    for (const transfer *t = d->transfers; t < d->transfers + MR_MAX_HUB_CONNECTIONS; t++)
         if (t->handle && t->whole)
             return true;
     return false;
@@ -142,7 +142,7 @@ static size_t on_body(char *bytes, size_t unit, size_t count, void *user) {
 /* ---- Requests ---- */
 
 static void configure(transfer *t, const char *range) {
-    const mr_source *source = t->download->source;
+    const mr_hub_source *source = t->download->source;
     CURL *handle = t->handle;
     curl_easy_setopt(handle, CURLOPT_URL, t->download->url);
     curl_easy_setopt(handle, CURLOPT_RANGE, range);
@@ -198,7 +198,7 @@ static void end(download *d, transfer *t) {
 }
 
 static bool is_wanted(const download *d, size_t piece) {
-    for (const transfer *t = d->transfers; t < d->transfers + MR_MOST_CONNECTIONS; t++)
+    for (const transfer *t = d->transfers; t < d->transfers + MR_MAX_HUB_CONNECTIONS; t++)
         if (t->handle && t->piece == piece)
             return false;
     return d->partial->reached[piece] < mr_partial_piece_end(d->partial, piece);
@@ -324,7 +324,7 @@ static moraine_status fetch(download *d) {
     return MORAINE_OK;
 }
 
-moraine_status mr_download(const mr_source *source, mr_partial *partial, const moraine_options *callbacks,
+moraine_status mr_download(const mr_hub_source *source, mr_partial *partial, const moraine_options *callbacks,
                            moraine_error *error) {
     const mr_hub_file *file = partial->file;
     download d = {.source = source,
@@ -340,7 +340,7 @@ moraine_status mr_download(const mr_source *source, mr_partial *partial, const m
     /* Streams that share a connection would also share its limit. */
     curl_multi_setopt(d.multi, CURLMOPT_PIPELINING, CURLPIPE_NOTHING);
     moraine_status status = d.multi ? fetch(&d) : mr_fail_memory(&d.fatal, "a download");
-    for (transfer *t = d.transfers; t < d.transfers + MR_MOST_CONNECTIONS; t++)
+    for (transfer *t = d.transfers; t < d.transfers + MR_MAX_HUB_CONNECTIONS; t++)
         if (t->handle)
             end(&d, t);
     curl_multi_cleanup(d.multi);

@@ -30,7 +30,7 @@ static uint64_t draft_bytes(const mr_release *release) {
     return 0;
 }
 
-mr_fit mr_fit_judge(const mr_release *release, uint64_t download, mr_room room) {
+mr_fit mr_fit_estimate(const mr_release *release, uint64_t download, mr_capacity room) {
     mr_fit fit = {.tier = MR_FIT_UNKNOWN, .disk_short = beyond(download, room.disk)};
     if (!release->expert_bytes)
         return fit;

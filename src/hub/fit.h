@@ -5,11 +5,11 @@
 #include "hub/catalog.h"
 
 /* Bytes that Moraine may use. */
-typedef struct mr_room {
+typedef struct mr_capacity {
     uint64_t vram; /* beyond the driver's share; 0 without a GPU */
     uint64_t ram, disk;
     bool unified; /* the VRAM is part of the RAM */
-} mr_room;
+} mr_capacity;
 
 /* The slowest place that experts must be read from. */
 typedef enum mr_fit_tier { MR_FIT_VRAM, MR_FIT_RAM, MR_FIT_SSD, MR_FIT_NONE, MR_FIT_UNKNOWN } mr_fit_tier;
@@ -23,7 +23,7 @@ typedef struct mr_fit {
 } mr_fit;
 
 /* `download` is what is still to be fetched. */
-mr_fit mr_fit_judge(const mr_release *release, uint64_t download, mr_room room);
+mr_fit mr_fit_estimate(const mr_release *release, uint64_t download, mr_capacity room);
 /* The largest release whose experts stay in memory, or else the smallest that runs; NULL if none does. `fits`
  * has one for each release. */
 const mr_release *mr_fit_recommend(const mr_catalog *catalog, const mr_fit *fits);

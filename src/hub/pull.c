@@ -16,7 +16,7 @@
 #define LOCK_POLL_SECONDS 0.1
 
 typedef struct pull {
-    const mr_depot *depot;
+    const mr_models_dir *depot;
     const mr_release *release;
     const moraine_options *callbacks;
     moraine_error *error;
@@ -25,7 +25,7 @@ typedef struct pull {
 } pull;
 
 static moraine_status check_space(const pull *p, uint64_t needed) {
-    mr_path folder = mr_depot_path(p->depot, p->release, "");
+    mr_path folder = mr_models_dir_path(p->depot, p->release, "");
     uint64_t free_bytes = mr_disk_free_bytes(folder.text);
     if (!needed || needed + DISK_RESERVE <= free_bytes)
         return MORAINE_OK;
@@ -39,7 +39,7 @@ static moraine_status check_space(const pull *p, uint64_t needed) {
 
 /* The terms stay with the files. This also creates the folders. */
 static moraine_status write_notice(const pull *p) {
-    mr_path path = mr_depot_path(p->depot, p->release, "NOTICE");
+    mr_path path = mr_models_dir_path(p->depot, p->release, "NOTICE");
     const mr_hub_file *file = p->release->files;
     char text[2048];
     snprintf(text, sizeof text, "Repository: %s\nRevision: %s\nLicence: %.400s\n", file->repository,
@@ -64,7 +64,7 @@ static moraine_status lock_depot(const pull *p, int *lock) {
 
 static moraine_status hold(pull *p, size_t index) {
     p->held |= (uint64_t)1 << index;
-    return mr_depot_record(p->depot, p->release, p->held, p->error);
+    return mr_models_dir_record(p->depot, p->release, p->held, p->error);
 }
 
 /* ---- Copies on this machine ---- */
@@ -119,8 +119,8 @@ static bool take_copy(void *user, const char *path) {
 
 static moraine_status reuse_copy(pull *p, size_t index) {
     const mr_hub_file *file = &p->release->files[index];
-    reuse r = {.pull = p, .file = file, .place = mr_depot_path(p->depot, p->release, file->path)};
-    if (!mr_depot_find_copies(p->depot, p->release, file, take_copy, &r))
+    reuse r = {.pull = p, .file = file, .place = mr_models_dir_path(p->depot, p->release, file->path)};
+    if (!mr_models_dir_find_copies(p->depot, p->release, file, take_copy, &r))
         return MORAINE_OK;
     if (r.cancelled)
         return mr_fail(p->error, MORAINE_CANCELLED, "the pull was cancelled");
@@ -141,10 +141,10 @@ static void on_notice(void *user, const char *message) {
     mr_notice(((const pull *)user)->callbacks, "%s", message);
 }
 
-static moraine_status download_file(pull *p, const mr_source *source, size_t index) {
+static moraine_status download_file(pull *p, const mr_hub_source *source, size_t index) {
     const mr_hub_file *file = &p->release->files[index];
     const moraine_options relay = {.user = p, .progress = on_progress, .notice = on_notice};
-    mr_path place = mr_depot_path(p->depot, p->release, file->path);
+    mr_path place = mr_models_dir_path(p->depot, p->release, file->path);
     mr_partial partial;
     moraine_status status = mr_partial_open(&partial, file, place.text, p->error);
     if (status == MORAINE_OK)
@@ -155,9 +155,9 @@ static moraine_status download_file(pull *p, const mr_source *source, size_t ind
     return hold(p, index);
 }
 
-static moraine_status complete(pull *p, const mr_source *source, bool verify) {
+static moraine_status complete(pull *p, const mr_hub_source *source, bool verify) {
     const mr_release *release = p->release;
-    const uint64_t listed = mr_depot_held(p->depot, release);
+    const uint64_t listed = mr_models_dir_verified(p->depot, release);
     uint64_t needed = 0;
     p->held = listed;
     for (size_t i = 0; i < release->file_count; i++) {
@@ -167,8 +167,8 @@ static moraine_status complete(pull *p, const mr_source *source, bool verify) {
         MR_TRY(reuse_copy(p, i));
         if (p->held >> i & 1)
             continue;
-        MR_TRY(mr_depot_record(p->depot, release, p->held, p->error));
-        mr_path place = mr_depot_path(p->depot, release, release->files[i].path);
+        MR_TRY(mr_models_dir_record(p->depot, release, p->held, p->error));
+        mr_path place = mr_models_dir_path(p->depot, release, release->files[i].path);
         uint64_t size = release->files[i].size, begun = mr_partial_space(place.text);
         p->to_fetch += size;
         needed += size - MR_MIN(begun, size);
@@ -180,12 +180,12 @@ static moraine_status complete(pull *p, const mr_source *source, bool verify) {
     return MORAINE_OK;
 }
 
-moraine_status mr_pull(const mr_depot *depot, const mr_release *release, const mr_source *source, bool verify,
-                       const moraine_options *callbacks, moraine_error *error) {
-    if (!verify && mr_depot_has(depot, release))
+moraine_status mr_pull(const mr_models_dir *depot, const mr_release *release, const mr_hub_source *source,
+                       bool verify, const moraine_options *callbacks, moraine_error *error) {
+    if (!verify && mr_models_dir_has(depot, release))
         return MORAINE_OK;
     pull p = {.depot = depot, .release = release, .callbacks = callbacks, .error = error};
-    MR_TRY(check_space(&p, mr_depot_missing_bytes(depot, release)));
+    MR_TRY(check_space(&p, mr_models_dir_missing_bytes(depot, release)));
     MR_TRY(write_notice(&p));
     int lock;
     moraine_status status = lock_depot(&p, &lock);

@@ -2,12 +2,12 @@
 #ifndef MR_HUB_PULL_H
 #define MR_HUB_PULL_H
 
-#include "hub/depot.h"
 #include "hub/download.h"
+#include "hub/models_dir.h"
 
 /* Waits for any other pull into the same depot. With `verify`, hashes again the files that are there.
  * Progress is reported in bytes: "Checking" for one file, "Downloading" for all that are missing. */
-moraine_status mr_pull(const mr_depot *depot, const mr_release *release, const mr_source *source, bool verify,
-                       const moraine_options *callbacks, moraine_error *error);
+moraine_status mr_pull(const mr_models_dir *depot, const mr_release *release, const mr_hub_source *source,
+                       bool verify, const moraine_options *callbacks, moraine_error *error);
 
 #endif

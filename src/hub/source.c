@@ -25,11 +25,11 @@ static moraine_status read_word(const char *variable, char *word, size_t capacit
     return MORAINE_OK;
 }
 
-moraine_status mr_source_from_environment(mr_source *source, moraine_error *error) {
+moraine_status mr_hub_source_from_environment(mr_hub_source *source, moraine_error *error) {
     const char *certificates = getenv("SSL_CERT_FILE");
-    *source = (mr_source){.certificates = certificates && *certificates ? certificates : NULL,
-                          .connections = CONNECTIONS,
-                          .retries = RETRIES};
+    *source = (mr_hub_source){.certificates = certificates && *certificates ? certificates : NULL,
+                              .connections = CONNECTIONS,
+                              .retries = RETRIES};
     char *endpoint = source->endpoint;
     MR_TRY(read_word("HF_TOKEN", source->token, sizeof source->token, error));
     MR_TRY(read_word("HF_ENDPOINT", endpoint, sizeof source->endpoint, error));

@@ -170,7 +170,7 @@ static const float *vector(binder *b, const char *name, extent size) {
 }
 
 static extent width_of(const binder *b) {
-    return (extent){b->dims->width, "embedding_length"};
+    return (extent){b->dims->hidden_size, "embedding_length"};
 }
 
 /* A norm over all residual streams, which llama.cpp also takes with a row for each. */
@@ -181,11 +181,11 @@ static const float *streams_norm(binder *b, const char *name) {
                                                 : vector(b, name, times(streams, width_of(b)));
 }
 
-static void bind_mixer_matrices(binder *b, mr_mixer *mixer, bool injects) {
-    const extent wide = times(MR_STREAMS, width_of(b)),
-                 rank = {b->dims->mixer_rank, "hyper_connection.low_rank"};
+static void bind_mixer_matrices(binder *b, mr_hc *mixer, bool injects) {
+    const extent wide = times(MR_HC_STREAMS, width_of(b)),
+                 rank = {b->dims->hc_rank, "hyper_connection.low_rank"};
     const part parts[] = {{&mixer->down, "down.weight", rank},
-                          {&mixer->inject, "inject.weight", FIXED(MR_STREAMS)}};
+                          {&mixer->inject, "inject.weight", FIXED(MR_HC_STREAMS)}};
     if (injects)
         bind_parts(b, "down_inject.weight", rank.keys, wide, parts, MR_COUNT(parts));
     else
@@ -193,7 +193,7 @@ static void bind_mixer_matrices(binder *b, mr_mixer *mixer, bool injects) {
     mixer->up = matrix(b, "up.weight", rank, wide);
 }
 
-static void bind_mixer(binder *b, mr_mixer *mixer, bool injects) {
+static void bind_mixer(binder *b, mr_hc *mixer, bool injects) {
     mixer->norm = streams_norm(b, "norm.weight");
     if (!b->dims->sibling)
         bind_mixer_matrices(b, mixer, injects);
@@ -280,9 +280,9 @@ static void bind_moe(binder *b, mr_moe *moe) {
 
 static void bind_layer(binder *b, uint32_t index, mr_layer *layer) {
     enter(b, "blk.%u.%s_", index, b->dims->sibling ? "attn" : "hc_attn");
-    bind_mixer(b, &layer->attention_mixer, true);
+    bind_mixer(b, &layer->attention_hc, true);
     enter(b, "blk.%u.%s_", index, b->dims->sibling ? "post_attention" : "hc_ffn");
-    bind_mixer(b, &layer->moe_mixer, true);
+    bind_mixer(b, &layer->moe_hc, true);
     enter(b, "blk.%u.", index);
     if (layer->attends)
         bind_attention(b, &layer->attention);
@@ -313,7 +313,7 @@ static mr_matrix bind_table(binder *b, const mr_ngram_hash *hash) {
 }
 
 static void bind_ngram(binder *b, mr_ngram_weights *ngram) {
-    const extent width = width_of(b), wide = times(MR_STREAMS, width);
+    const extent width = width_of(b), wide = times(MR_HC_STREAMS, width);
     const extent joined = {b->dims->ngram_heads * b->dims->ngram_width, "ple.heads_per_ngram"};
     enter(b, "blk.%u.", b->dims->ngram_layer);
     b->cause = "ple.layers";
@@ -326,7 +326,7 @@ static void bind_ngram(binder *b, mr_ngram_weights *ngram) {
     b->cause = NULL;
 }
 
-/* The blocks after the model's layers are draft layers, as hyper.c has checked. mr_bind_draft binds those. */
+/* The blocks after the model's layers are draft layers, as hyper.c has checked. mr_bind_mtp binds those. */
 static bool is_spare_in_model(const binder *b, const char *name) {
     return strncmp(name, "blk.", 4) == 0 && strtol(name + 4, NULL, 10) >= (long)b->dims->layers;
 }
@@ -361,7 +361,7 @@ moraine_status mr_bind_weights(mr_model *model, moraine_error *error) {
     if (find(&b, "output.weight"))
         weights->output = matrix(&b, "output.weight", width_of(&b), tokens);
     enter(&b, dims->sibling ? "output_" : "output_hc_");
-    bind_mixer(&b, &weights->output_mixer, false);
+    bind_mixer(&b, &weights->output_hc, false);
     if (!dims->sibling)
         bind_ngram(&b, &weights->ngram);
     for (uint32_t i = 0; i < dims->layers; i++)
@@ -408,12 +408,12 @@ static moraine_status check_vocabulary(const mr_gguf *gguf, uint32_t vocabulary,
 
 /* Older files have other names for the mixer or its norm. Beside a whole model, output_hc is that model's.
  * A sibling's layer without a norm of its own takes the model's, as in llama.cpp. */
-static void bind_draft_mixer(binder *b, const mr_model *model, mr_mixer *mixer) {
+static void bind_draft_mixer(binder *b, const mr_model *model, mr_hc *mixer) {
     uint32_t layer = b->dims->layers;
     enter(b, "blk.%u.nextn.", layer);
     const char *norm = "shared_head_norm.weight";
     if (b->dims->sibling) {
-        mixer->norm = find(b, norm) ? streams_norm(b, norm) : model->weights.output_mixer.norm;
+        mixer->norm = find(b, norm) ? streams_norm(b, norm) : model->weights.output_hc.norm;
         return;
     }
     const float *renamed = find(b, norm) ? streams_norm(b, norm) : NULL;
@@ -429,8 +429,7 @@ static void bind_draft_mixer(binder *b, const mr_model *model, mr_mixer *mixer) 
     }
 }
 
-moraine_status mr_bind_draft(const mr_model *model, const mr_gguf *gguf, mr_draft *draft,
-                             moraine_error *error) {
+moraine_status mr_bind_mtp(const mr_model *model, const mr_gguf *gguf, mr_mtp *draft, moraine_error *error) {
     mr_dims own = model->weights.dims;
     own.experts <<= draft->doubled;
     const mr_dims *dims = &own;
@@ -444,9 +443,9 @@ moraine_status mr_bind_draft(const mr_model *model, const mr_gguf *gguf, mr_draf
     enter(&b, "blk.%u.nextn.", dims->layers);
     draft->weights.embedding_norm = vector(&b, "enorm.weight", width_of(&b));
     draft->weights.streams_norm = streams_norm(&b, "hnorm.weight");
-    draft->weights.join = matrix(&b, "eh_proj.weight", times(2, width_of(&b)), width_of(&b));
-    bind_draft_mixer(&b, model, &draft->weights.output_mixer);
-    draft->layer = (mr_layer){.attends = true, .slot = dims->attention_layers};
+    draft->weights.eh_proj = matrix(&b, "eh_proj.weight", times(2, width_of(&b)), width_of(&b));
+    bind_draft_mixer(&b, model, &draft->weights.output_hc);
+    draft->layer = (mr_layer){.attends = true, .kind_index = dims->attention_layers};
     bind_layer(&b, dims->layers, &draft->layer);
     return finish(&b, is_spare_in_draft);
 }
@@ -464,11 +463,11 @@ static mr_layer_norm layer_norm(binder *b, extent width) {
 }
 
 static extent vision_width(const mr_vision *v) {
-    return (extent){v->width, "clip.vision.embedding_length"};
+    return (extent){v->hidden_size, "clip.vision.embedding_length"};
 }
 
 static void bind_vision_layer(binder *b, const mr_vision *v, uint32_t index, mr_vision_layer *layer) {
-    const extent width = vision_width(v), hidden = {v->hidden, "clip.vision.feed_forward_length"};
+    const extent width = vision_width(v), hidden = {v->mlp_size, "clip.vision.feed_forward_length"};
     enter(b, "v.blk.%u.ln1.", index);
     layer->attention_norm = layer_norm(b, width);
     enter(b, "v.blk.%u.attn_qkv.", index);
@@ -514,7 +513,7 @@ moraine_status mr_bind_vision(mr_mmproj *mmproj, moraine_error *error) {
     enter(&b, "mm.0.");
     v->merge_in = affine(&b, merged, merged);
     enter(&b, "mm.%d.", mr_gguf_tensor(b.gguf, "mm.1.weight") ? 1 : 2); /* converters may count the GELU */
-    v->merge_out = affine(&b, merged, (extent){v->out_width, "clip.vision.projection_dim"});
+    v->merge_out = affine(&b, merged, (extent){v->output_size, "clip.vision.projection_dim"});
     mmproj->decoded_bytes = b.decoded_bytes;
     return finish(&b, NULL);
 }

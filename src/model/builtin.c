@@ -27,7 +27,7 @@ moraine_status mr_builtin_open(mr_gguf **gguf, moraine_error *error) {
     return mr_gguf_open_memory(shards, MR_COUNT(shards), gguf, error);
 }
 
-moraine_status mr_builtin_open_draft(mr_gguf **gguf, moraine_error *error) {
+moraine_status mr_builtin_open_mtp(mr_gguf **gguf, moraine_error *error) {
     const mr_gguf_image file = IMAGE(mr_pico_draft, DRAFT);
     return mr_gguf_open_memory(&file, 1, gguf, error);
 }

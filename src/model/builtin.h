@@ -5,7 +5,7 @@
 #include "format/gguf.h"
 
 moraine_status mr_builtin_open(mr_gguf **gguf, moraine_error *error);
-moraine_status mr_builtin_open_draft(mr_gguf **gguf, moraine_error *error);
+moraine_status mr_builtin_open_mtp(mr_gguf **gguf, moraine_error *error);
 moraine_status mr_builtin_open_vision(mr_gguf **gguf, moraine_error *error);
 
 #endif

@@ -12,23 +12,23 @@ static void run_model(mr_backend *backend) {
         if (layer == weights->dims.ngram_layer)
             op->ngram(backend);
 
-        op->read(backend, layer, MR_BEFORE_ATTENTION); /* u: [rows][width], w: [rows][streams] */
+        op->hc_pre(backend, layer, MR_BEFORE_ATTENTION); /* u: [rows][width], w: [rows][streams] */
         if (weights->layers[layer].attends)
             op->attention(backend, layer);
         else
             op->delta(backend, layer);
 
-        op->read(backend, layer, MR_BEFORE_MOE);
+        op->hc_pre(backend, layer, MR_BEFORE_MOE);
         op->moe(backend, layer);
-        if (weights->layers[layer].steering)
+        if (weights->layers[layer].control_vector)
             op->steer(backend, layer);
     }
     op->logits(backend);
 
-    if (weights->dims.draft_layers) { /* all that later drafts need of these rows */
-        op->join(backend);
-        op->read(backend, weights->dims.layers, MR_BEFORE_ATTENTION);
-        op->store_cells(backend);
+    if (weights->dims.mtp_layers) { /* all that later drafts need of these rows */
+        op->mtp_input(backend);
+        op->hc_pre(backend, weights->dims.layers, MR_BEFORE_ATTENTION);
+        op->mtp_store_kv(backend);
     }
 }
 
@@ -36,10 +36,10 @@ static void run_draft_layer(mr_backend *backend) {
     const mr_backend_ops *op = backend->ops;
     uint32_t layer = backend->weights->dims.layers;
 
-    op->join(backend);
-    op->read(backend, layer, MR_BEFORE_ATTENTION);
+    op->mtp_input(backend);
+    op->hc_pre(backend, layer, MR_BEFORE_ATTENTION);
     op->attention(backend, layer);
-    op->read(backend, layer, MR_BEFORE_MOE);
+    op->hc_pre(backend, layer, MR_BEFORE_MOE);
     op->moe(backend, layer);
     op->logits(backend);
 }

@@ -1,7 +1,7 @@
 #include "model/inputs.h"
 
-#include "model/rotation.h"
-#include "model/rows.h"
+#include "model/rope.h"
+#include "model/row_reader.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -10,11 +10,11 @@ struct mr_inputs {
     const mr_model *model;
     uint32_t max_rows;
     mr_row_reader *reader;
-    mr_rotor rotor;
+    mr_rope_table rotor;
     float *vectors; /* of the last batch, if it had a picture */
     /* For `max_rows` rows each, in the same allocation. */
     mr_segment *segments;
-    mr_rotation *rotations, *block_rotations;
+    mr_rope_angles *rotations, *block_rotations;
     uint32_t *logit_rows, *embedding_ids, *table_ids;
     uint8_t *embeddings, *ngram_rows;
 };
@@ -52,8 +52,8 @@ static void *carve(mr_inputs *base, size_t *used, size_t bytes) {
 static size_t lay_out(const mr_weights *weights, size_t rows, mr_inputs *base, mr_inputs *inputs) {
     size_t used = mr_round_up(sizeof *inputs, LINE), table_rows = rows * weights->dims.ngram_heads;
     inputs->segments = carve(base, &used, rows * sizeof(mr_segment));
-    inputs->rotations = carve(base, &used, rows * sizeof(mr_rotation));
-    inputs->block_rotations = carve(base, &used, rows * sizeof(mr_rotation));
+    inputs->rotations = carve(base, &used, rows * sizeof(mr_rope_angles));
+    inputs->block_rotations = carve(base, &used, rows * sizeof(mr_rope_angles));
     inputs->logit_rows = carve(base, &used, rows * sizeof(uint32_t));
     inputs->embedding_ids = carve(base, &used, rows * sizeof(uint32_t));
     inputs->table_ids = carve(base, &used, table_rows * sizeof(uint32_t));
@@ -88,7 +88,7 @@ moraine_status mr_inputs_new(const mr_model *model, uint32_t max_rows, mr_inputs
     self->model = model;
     self->max_rows = max_rows;
     self->reader = reader;
-    mr_rotor_init(&self->rotor, weights->dims.rope_base);
+    mr_rope_table_init(&self->rotor, weights->dims.rope_base);
     lay_out(weights, max_rows, self, self);
     return MORAINE_OK;
 }
@@ -101,7 +101,7 @@ void mr_inputs_free(mr_inputs *inputs) {
     free(inputs);
 }
 
-void mr_inputs_share(mr_inputs *inputs, mr_pool *pool) {
+void mr_inputs_share(mr_inputs *inputs, mr_thread_pool *pool) {
     mr_row_reader_share(inputs->reader, pool);
 }
 
@@ -113,20 +113,20 @@ static void hash_row(mr_inputs *inputs, const mr_span *span, uint32_t position, 
 }
 
 /* The last picture that starts at or before `token`, or NULL. */
-static const mr_inset *latest_inset(const mr_span *span, uint32_t token) {
-    uint32_t count = span->inset_count;
-    while (count && span->insets[count - 1].first > token)
+static const mr_picture_span *latest_inset(const mr_span *span, uint32_t token) {
+    uint32_t count = span->picture_count;
+    while (count && span->pictures[count - 1].first > token)
         count--;
-    return count ? &span->insets[count - 1] : NULL;
+    return count ? &span->pictures[count - 1] : NULL;
 }
 
-static void turn(mr_inputs *inputs, const mr_span *span, uint32_t token, mr_rotation *rotation) {
-    const mr_inset *inset = latest_inset(span, token);
-    if (inset && token < mr_inset_end(inset))
-        mr_rotor_turn_in_picture(&inputs->rotor, inset->turned, (token - inset->first) / inset->columns,
-                                 (token - inset->first) % inset->columns, rotation);
+static void turn(mr_inputs *inputs, const mr_span *span, uint32_t token, mr_rope_angles *rotation) {
+    const mr_picture_span *inset = latest_inset(span, token);
+    if (inset && token < mr_picture_span_end(inset))
+        mr_rope_in_picture(&inputs->rotor, inset->rope_position, (token - inset->first) / inset->columns,
+                           (token - inset->first) % inset->columns, rotation);
     else
-        mr_rotor_turn(&inputs->rotor, mr_inset_follow(inset, token), rotation);
+        mr_rope_at(&inputs->rotor, mr_rope_position_after(inset, token), rotation);
 }
 
 static void add_span(mr_inputs *inputs, const mr_span *span, mr_batch *batch) {
@@ -134,7 +134,7 @@ static void add_span(mr_inputs *inputs, const mr_span *span, mr_batch *batch) {
                                                             .first_row = batch->rows,
                                                             .rows = span->rows,
                                                             .position = span->position,
-                                                            .tentative = span->tentative,
+                                                            .speculative = span->speculative,
                                                             .joint_rms = span->joint_rms,
                                                             .chained = span->chained};
     for (uint32_t i = 0; i < span->rows; i++) {
@@ -166,9 +166,9 @@ static moraine_status check_span(const mr_inputs *inputs, const mr_span *span, c
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "a pass of at most %u rows cannot take a span of %u after %u others", inputs->max_rows,
                        span->rows, batch->rows);
-    if (span->tentative >= MR_MIN(span->rows, MR_DECODE_ROWS))
+    if (span->speculative >= MR_MIN(span->rows, MR_DECODE_ROWS))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a span of %u rows cannot have %u tentative ones",
-                       span->rows, span->tentative);
+                       span->rows, span->speculative);
     if (batch->draft && (span->rows != 1 || span->position == 0))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "a draft pass takes one row after at least one token, not %u after %u", span->rows,
@@ -177,8 +177,8 @@ static moraine_status check_span(const mr_inputs *inputs, const mr_span *span, c
 }
 
 static bool shows_picture(const mr_span *span) {
-    const mr_inset *inset = latest_inset(span, span->position + span->rows - 1);
-    return inset && mr_inset_end(inset) > span->position;
+    const mr_picture_span *inset = latest_inset(span, span->position + span->rows - 1);
+    return inset && mr_picture_span_end(inset) > span->position;
 }
 
 /* Gives every row's embedding as floats. */
@@ -192,9 +192,9 @@ static moraine_status add_vectors(mr_inputs *inputs, const mr_span *spans, mr_ba
     size_t row = 0;
     for (const mr_span *span = spans; span < spans + batch->segment_count; span++) {
         for (uint32_t token = span->position; token < span->position + span->rows; token++, row++) {
-            const mr_inset *inset = latest_inset(span, token);
+            const mr_picture_span *inset = latest_inset(span, token);
             float *out = inputs->vectors + row * width;
-            if (inset && token < mr_inset_end(inset))
+            if (inset && token < mr_picture_span_end(inset))
                 memcpy(out, inset->vectors + (token - inset->first) * width, width * sizeof *out);
             else
                 mr_dequantize(table->type, inputs->embeddings + row * table->row_bytes, width, out);
@@ -210,8 +210,8 @@ static moraine_status build(mr_inputs *inputs, const mr_span *spans, uint32_t sp
     batch->segments = inputs->segments;
     batch->embeddings = inputs->embeddings;
     batch->ngram_rows = batch->draft ? NULL : inputs->ngram_rows;
-    batch->rotations = inputs->rotations;
-    batch->block_rotations = inputs->block_rotations;
+    batch->rope = inputs->rotations;
+    batch->block_rope = inputs->block_rotations;
     batch->logit_rows = inputs->logit_rows;
     free(inputs->vectors);
     batch->vectors = inputs->vectors = NULL;
@@ -239,7 +239,7 @@ moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t
 
 moraine_status mr_inputs_build_draft(mr_inputs *inputs, const mr_span *spans, uint32_t span_count,
                                      mr_batch *batch, moraine_error *error) {
-    if (!inputs->model->weights.dims.draft_layers)
+    if (!inputs->model->weights.dims.mtp_layers)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a draft pass needs a model with a draft layer");
     batch->draft = true;
     return build(inputs, spans, span_count, batch, error);

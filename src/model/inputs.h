@@ -3,26 +3,28 @@
 #define MR_MODEL_INPUTS_H
 
 #include "backend/backend.h"
-#include "base/pool.h"
+#include "base/thread_pool.h"
 #include "model/model.h"
 
 typedef struct mr_inputs mr_inputs;
 
 /* A picture in a sequence: `rows` by `columns` tokens from `first` on. Their ids are the picture token's, or
  * negative. It moves the rotations on by its longer side only, so they fall behind the count of tokens. */
-typedef struct mr_inset {
+typedef struct mr_picture_span {
     uint32_t first, rows, columns;
-    uint32_t turned; /* the position that its first token is rotated by: see mr_inset_follow */
-    float *vectors;  /* [rows * columns][width], while a pass may read its tokens */
-} mr_inset;
+    uint32_t rope_position; /* the position that its first token is rotated by: see mr_rope_position_after */
+    float *vectors;         /* [rows * columns][width], while a pass may read its tokens */
+} mr_picture_span;
 
-static inline uint32_t mr_inset_end(const mr_inset *inset) {
+static inline uint32_t mr_picture_span_end(const mr_picture_span *inset) {
     return inset->first + inset->rows * inset->columns;
 }
 
 /* The position that text at `token` is rotated by, if the last picture before it is `inset`, or NULL. */
-static inline uint32_t mr_inset_follow(const mr_inset *inset, uint32_t token) {
-    return inset ? inset->turned + MR_MAX(inset->rows, inset->columns) + token - mr_inset_end(inset) : token;
+static inline uint32_t mr_rope_position_after(const mr_picture_span *inset, uint32_t token) {
+    return inset ? inset->rope_position + MR_MAX(inset->rows, inset->columns) + token -
+                       mr_picture_span_end(inset)
+                 : token;
 }
 
 /* Tokens `position` to `position + rows - 1` of a sequence. */
@@ -30,12 +32,12 @@ typedef struct mr_span {
     mr_state *state;
     const moraine_token *tokens; /* from the start of the sequence; all within the vocabulary */
     uint32_t position, rows;
-    uint32_t logits;    /* this many of its last rows want logits */
-    uint32_t upcoming;  /* tokens after the span that a later pass will read: fetched during this one */
-    uint32_t tentative; /* these three are as in mr_segment */
+    uint32_t logits;      /* this many of its last rows want logits */
+    uint32_t upcoming;    /* tokens after the span that a later pass will read: fetched during this one */
+    uint32_t speculative; /* these three are as in mr_segment */
     bool joint_rms, chained;
-    const mr_inset *insets; /* all of the sequence's, in order */
-    uint32_t inset_count;
+    const mr_picture_span *pictures; /* all of the sequence's, in order */
+    uint32_t picture_count;
 } mr_span;
 
 /* The `heads` rows of the n-gram table for the token at `position`. */
@@ -48,7 +50,7 @@ moraine_status mr_inputs_new(const mr_model *model, uint32_t max_rows, mr_inputs
                              moraine_error *error);
 void mr_inputs_free(mr_inputs *inputs);
 /* Lets the threads of `pool` help to read the rows of decode passes. */
-void mr_inputs_share(mr_inputs *inputs, mr_pool *pool);
+void mr_inputs_share(mr_inputs *inputs, mr_thread_pool *pool);
 /* Fills all of `batch` but `user` and `on_logits`. It is valid until the next call. */
 moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
                                moraine_error *error);

@@ -2,7 +2,7 @@
 
 #include "model/bind.h"
 #include "model/builtin.h"
-#include "model/hyper.h"
+#include "model/hparams.h"
 #include "model/nearby.h"
 
 #include <stdlib.h>
@@ -29,12 +29,12 @@ static moraine_status check_kind(const mr_model *model, const mr_gguf *gguf, mr_
     if (!mr_text_is(type, "qwen3vl_merger"))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "%s is not a vision encoder of the type qwen3vl_merger" OTHER_FILE, path);
-    MR_TRY(get_size(gguf, KEY("projection_dim"), 1, UINT32_MAX, &v->out_width, error));
-    if (v->out_width != model->weights.dims.width)
+    MR_TRY(get_size(gguf, KEY("projection_dim"), 1, UINT32_MAX, &v->output_size, error));
+    if (v->output_size != model->weights.dims.hidden_size)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "%s is the vision encoder of another model: its " KEY(
                            "projection_dim") " is %u, not %u" OTHER_FILE,
-                       path, v->out_width, model->weights.dims.width);
+                       path, v->output_size, model->weights.dims.hidden_size);
     return MORAINE_OK;
 }
 
@@ -43,21 +43,21 @@ static moraine_status read_sizes(const mr_gguf *gguf, mr_vision *v, moraine_erro
     MR_TRY(get_size(gguf, KEY("patch_size"), MR_PATCH_SIDE, MR_PATCH_SIDE, &fixed, error));
     MR_TRY(get_size(gguf, KEY("spatial_merge_size"), 2, 2, &fixed, error));
     MR_TRY(get_size(gguf, KEY("block_count"), 1, MOST_LAYERS, &v->layer_count, error));
-    MR_TRY(get_size(gguf, KEY("embedding_length"), 1, MOST_WIDTH, &v->width, error));
-    MR_TRY(get_size(gguf, KEY("feed_forward_length"), 1, MOST_WIDTH, &v->hidden, error));
-    MR_TRY(get_size(gguf, KEY("attention.head_count"), 1, v->width, &v->heads, error));
+    MR_TRY(get_size(gguf, KEY("embedding_length"), 1, MOST_WIDTH, &v->hidden_size, error));
+    MR_TRY(get_size(gguf, KEY("feed_forward_length"), 1, MOST_WIDTH, &v->mlp_size, error));
+    MR_TRY(get_size(gguf, KEY("attention.head_count"), 1, v->hidden_size, &v->heads, error));
     MR_TRY(get_size(gguf, KEY("image_size"), MR_PATCH_SIDE, (int64_t)MR_PATCH_SIDE * MOST_TABLE_SIDE,
                     &table_pixels, error));
     MR_TRY(mr_gguf_get_float(gguf, KEY("attention.layer_norm_epsilon"), &v->epsilon, error));
     v->table_side = table_pixels / MR_PATCH_SIDE;
-    v->head = v->width / v->heads;
-    if (v->width % 16 || v->width % v->heads || v->head % 8 || v->head > MR_MAX_VISION_HEAD ||
+    v->head = v->hidden_size / v->heads;
+    if (v->hidden_size % 16 || v->hidden_size % v->heads || v->head % 8 || v->head > MR_MAX_VISION_HEAD ||
         v->epsilon <= 0)
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s has %u heads in a width of %u and an epsilon of %g. Moraine needs a width in "
                        "multiples of 16, heads "
                        "in multiples of 8 up to %d, and a positive epsilon" OTHER_FILE,
-                       mr_gguf_path(gguf), v->heads, v->width, v->epsilon, MR_MAX_VISION_HEAD);
+                       mr_gguf_path(gguf), v->heads, v->hidden_size, v->epsilon, MR_MAX_VISION_HEAD);
     return MORAINE_OK;
 }
 
@@ -80,7 +80,7 @@ static moraine_status check_constants(const mr_gguf *gguf, const mr_vision *v, m
 }
 
 static moraine_status check_blocks(const mr_gguf *gguf, const mr_vision *v, moraine_error *error) {
-    const uint32_t stored = mr_hyper_count_blocks(gguf, "v.blk.");
+    const uint32_t stored = mr_hparams_count_blocks(gguf, "v.blk.");
     if (stored != v->layer_count)
         return mr_fail(
             error, MORAINE_ERROR_FORMAT,
@@ -92,7 +92,7 @@ static moraine_status check_blocks(const mr_gguf *gguf, const mr_vision *v, mora
 static moraine_status fill(const mr_model *model, mr_mmproj *mmproj, moraine_error *error) {
     mr_vision *v = &mmproj->vision;
     MR_TRY(check_kind(model, mmproj->gguf, v, error));
-    MR_TRY(mr_hyper_check_pictures(model->gguf, error));
+    MR_TRY(mr_hparams_check_pictures(model->gguf, error));
     MR_TRY(read_sizes(mmproj->gguf, v, error));
     MR_TRY(check_constants(mmproj->gguf, v, error));
     MR_TRY(check_blocks(mmproj->gguf, v, error));

@@ -2,8 +2,8 @@
 
 #include "model/bind.h"
 #include "model/builtin.h"
-#include "model/draft.h"
-#include "model/hyper.h"
+#include "model/hparams.h"
+#include "model/mtp.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -12,7 +12,7 @@
 static moraine_status load(mr_model *model, const char *path, moraine_error *error) {
     MR_TRY(path ? mr_gguf_open(path, &model->gguf, error) : mr_builtin_open(&model->gguf, error));
     model->built_in = !path;
-    MR_TRY(mr_hyper_read(model, error));
+    MR_TRY(mr_hparams_read(model, error));
     MR_TRY(mr_bind_weights(model, error));
     model->file_bytes = mr_gguf_bytes(model->gguf);
     return mr_gguf_fingerprint(model->gguf, &model->fingerprint, error);
@@ -50,13 +50,13 @@ const char *mr_model_notice(const mr_model *model, size_t index) {
 void mr_model_close(mr_model *model) {
     if (!model)
         return;
-    mr_draft_free(model->draft);
+    mr_mtp_free(model->mtp);
     mr_mmproj_close(model->mmproj);
     mr_bind_release(model->storage);
     mr_buffer_free(&model->notices);
     free(model->steering);
-    free(model->expert_chances);
-    free(model->draft_tokens);
+    free(model->expert_probabilities);
+    free(model->draft_vocab);
     free(model->weights.layers);
     mr_gguf_close(model->gguf);
     free(model);

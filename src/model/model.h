@@ -28,24 +28,24 @@ typedef struct mr_model {
     mr_buffer notices;     /* each ends in a zero byte */
 
     /* NULL and 0 without a draft layer. `file_bytes` and `fingerprint` leave its file out. */
-    const char *draft_path;
-    uint64_t draft_fingerprint;
-    struct mr_draft *draft;
+    const char *mtp_path;
+    uint64_t mtp_fingerprint;
+    struct mr_mtp *mtp;
 
     struct mr_mmproj *mmproj; /* NULL without a vision encoder */
 
     float *steering;               /* what the layers' control vectors point into */
     uint64_t steering_fingerprint; /* 0 without any */
 
-    float *expert_chances; /* likewise, for what hints.h adds */
-    moraine_token *draft_tokens;
+    float *expert_probabilities; /* likewise, for what hints.h adds */
+    moraine_token *draft_vocab;
 } mr_model;
 
 /* `path` is as for moraine_model_open. Reads the headers and the small vectors only. */
 moraine_status mr_model_open(const char *path, mr_model **model, moraine_error *error);
 /* As moraine_model_add_draft. A path replaces an earlier layer. NULL takes the layer in the model's own
  * files, else looks as nearby.h says. */
-moraine_status mr_model_add_draft(mr_model *model, const char *path, moraine_error *error);
+moraine_status mr_model_add_mtp(mr_model *model, const char *path, moraine_error *error);
 /* Records something that the user should know about the model's files. */
 moraine_status mr_model_add_notice(mr_model *model, moraine_error *error, const char *format, ...)
     __attribute__((format(printf, 3, 4)));

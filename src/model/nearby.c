@@ -6,7 +6,7 @@
 
 #include <stdio.h>
 
-/* The list of a release's files that `moraine pull` writes (hub/depot.h). */
+/* The list of a release's files that `moraine pull` writes (hub/models_dir.h). */
 #define RELEASE_LIST "SHA256SUMS"
 #define RELEASE_HEADING "# moraine-release 1\n"
 
@@ -66,7 +66,7 @@ static evidence weigh(const search *s, const mr_model_name *name) {
     if (match == MR_NAME_STARTS)
         return FOR;
     if (match == MR_NAME_INSIDE || is_base_model(s, name))
-        return s->kind->is_draft ? FOR : NONE;
+        return s->kind->is_mtp ? FOR : NONE;
     return match == MR_NAME_DIFFERS ? AGAINST : NONE;
 }
 
@@ -128,7 +128,7 @@ static bool was_pulled_with_model(const search *s, const char *name) {
 /* NULL if the file belongs to the model. What speaks against it must be outweighed by both of the other
  * signs. */
 static const char *doubt(const search *s, evidence by_name, evidence by_key) {
-    if (by_name == AGAINST && !s->kind->is_draft)
+    if (by_name == AGAINST && !s->kind->is_mtp)
         return by_key == FOR && s->place == OWN ? NULL : "its name is another model's";
     if (by_key == AGAINST)
         return by_name == FOR && s->place != SHARED ? NULL : "its general.name is another model's";
@@ -163,7 +163,7 @@ static moraine_status consider(void *user, const char *name, moraine_error *erro
     if (status == MORAINE_OK) {
         const mr_model_name general_name = name_in(gguf, "general.name");
         by_key = weigh(s, &general_name);
-        bytes = s->kind->is_draft ? mr_gguf_bytes(gguf) : 0;
+        bytes = s->kind->is_mtp ? mr_gguf_bytes(gguf) : 0;
         status = s->kind->check(s->model, gguf, &failure);
         mr_gguf_close(gguf);
     }
@@ -180,7 +180,7 @@ static moraine_status consider(void *user, const char *name, moraine_error *erro
     if (reason)
         return mr_model_add_notice(s->model, error, "passed over the %s %s: %s. To use it, give it to %s",
                                    s->kind->what, path.text, reason, s->kind->option);
-    const rank own = {by_name + by_key, by_name == FOR && !s->kind->is_draft ? strlen(file_name.words) : 0,
+    const rank own = {by_name + by_key, by_name == FOR && !s->kind->is_mtp ? strlen(file_name.words) : 0,
                       bytes};
     if (is_better(s, own, path.text)) {
         *s->best = path;
@@ -204,9 +204,8 @@ moraine_status mr_nearby_find(mr_model *model, const mr_nearby_kind *kind, mr_pa
                 .best = found};
     found->text[0] = 0;
     /* An encoder from further away is no stand-in for the model's own that is damaged. */
-    for (size_t i = 0; i < MR_COUNT(folders) && !found->text[0] && (kind->is_draft || !s.failure.status);
-         i++) {
-        if (folders[i].drafts_only && !kind->is_draft)
+    for (size_t i = 0; i < MR_COUNT(folders) && !found->text[0] && (kind->is_mtp || !s.failure.status); i++) {
+        if (folders[i].drafts_only && !kind->is_mtp)
             continue;
         s.folder = mr_path_of("%s%s", home.text, folders[i].path);
         s.place = place_of(&s, home.text, folders[i].above);

@@ -15,7 +15,7 @@ typedef struct mr_nearby_kind {
     moraine_status (*check)(const mr_model *model, mr_gguf *gguf, moraine_error *error);
     /* A draft layer cannot change an answer. So that of a base model will do, and the smallest is best. It
      * may also lie in a folder MTP. */
-    bool is_draft;
+    bool is_mtp;
 } mr_nearby_kind;
 
 /* `*found` is empty if no file belongs. Adds a notice for the file that is taken and for those passed over.

@@ -21,15 +21,15 @@ moraine_status mr_picture_inspect(const uint8_t *bytes, size_t size, mr_picture_
     const uint64_t longer = MR_MAX(file->width, file->height), shorter = MR_MIN(file->width, file->height);
     if (shorter == 0)
         return mr_fail_damaged(error, file, "it has no size");
-    if (longer * shorter > MR_MOST_PIXELS)
+    if (longer * shorter > MR_MAX_PIXELS)
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "the picture has %u x %u pixels, which is over %d megapixels: scale it down",
-                       file->width, file->height, MR_MOST_PIXELS / 1000000);
-    if (longer > shorter * MR_MOST_ASPECT)
+                       file->width, file->height, MR_MAX_PIXELS / 1000000);
+    if (longer > shorter * MR_MAX_ASPECT)
         return mr_fail(
             error, MORAINE_ERROR_UNSUPPORTED,
             "the picture has %u x %u pixels, so one side is over %d times the other: cut it into parts",
-            file->width, file->height, MR_MOST_ASPECT);
+            file->width, file->height, MR_MAX_ASPECT);
     return MORAINE_OK;
 }
 

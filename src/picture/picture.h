@@ -5,8 +5,8 @@
 #include "base/error.h"
 
 enum {
-    MR_MOST_PIXELS = 64 * 1000 * 1000,
-    MR_MOST_ASPECT = 200, /* the longer side over the shorter */
+    MR_MAX_PIXELS = 64 * 1000 * 1000,
+    MR_MAX_ASPECT = 200, /* the longer side over the shorter */
 };
 
 /* A file whose structure has been checked. It borrows the bytes. */

@@ -54,7 +54,7 @@ static moraine_status find_verdict(uint32_t index, const mr_device_info *card, c
 
 moraine_status mr_selftest_admit(const mr_device_info *card, const mr_verdict *verdict,
                                  moraine_error *error) {
-    if (verdict->outcome == MR_CUT_SHORT)
+    if (verdict->outcome == MR_SELFTEST_CRASHED)
         return mr_fail(error, MORAINE_ERROR_DEVICE,
                        "the %s stopped working in the self-test (%s). Start Moraine again, which tries the "
                        "portable kernels",
@@ -90,6 +90,6 @@ moraine_status mr_selftest_open(uint32_t index, const moraine_options *options, 
             card.name, verdict.failure, instead);
     }
     MR_TRY(mr_device_open(index, device, error));
-    mr_device_amend(*device)->fallbacks = verdict.fallbacks;
+    mr_device_edit_info(*device)->fallbacks = verdict.fallbacks;
     return MORAINE_OK;
 }

@@ -23,7 +23,7 @@ struct mr_player {
 
     mr_batch batch;
     mr_segment segment;
-    mr_rotation rotations[MOST_ROWS];
+    mr_rope_angles rotations[MOST_ROWS];
     uint32_t logit_rows[MR_DECODE_ROWS];
     mr_sight *logits;
     uint64_t seed;
@@ -44,7 +44,7 @@ static bool is_prompt(const mr_player *p) {
 }
 
 static uint32_t streams_width(const mr_player *p) {
-    return mr_streams(p->dims) * p->dims->width;
+    return mr_streams(p->dims) * p->dims->hidden_size;
 }
 
 static mr_sight *add_sight(mr_player *p, const char *name, mr_sight like) {
@@ -114,7 +114,7 @@ static void prepare(mr_player *p, const pass *next) {
         p->cast->card->multiprocessors = next->card;
     p->segment.position += next->skipped;
     p->segment.rows = next->rows;
-    p->segment.tentative = next->tentative;
+    p->segment.speculative = next->tentative;
     p->segment.chained = next->chained;
     for (uint32_t row = 0; row < next->rows; row++) {
         for (int i = 0; i < MR_ROPE / 2; i++) {
@@ -133,8 +133,8 @@ static void prepare(mr_player *p, const pass *next) {
         .embeddings = weights->embedding.data + token * weights->embedding.row_bytes,
         .ngram_rows =
             p->dims->ngram_heads ? table->data + token * p->dims->ngram_heads * table->row_bytes : NULL,
-        .rotations = p->rotations,
-        .block_rotations = p->rotations,
+        .rope = p->rotations,
+        .block_rope = p->rotations,
         .logit_rows = p->logit_rows,
         .user = p,
         .on_logits = keep_logits,
@@ -155,7 +155,7 @@ static moraine_status run_passes(mr_player *p, const pass *passes, size_t count,
             MR_TRY(mr_forward(p->backend, &p->batch, error));
         }
         if (next->tentative)
-            p->op->state_keep(p->backend, p->segment.state, next->kept);
+            p->op->state_accept(p->backend, p->segment.state, next->kept);
         p->segment.position += next->rows - next->tentative + next->kept;
     }
     return MORAINE_OK;
@@ -166,7 +166,7 @@ static moraine_status run_passes(mr_player *p, const pass *passes, size_t count,
 static void attend(mr_player *p) {
     static const char *const choosing[] = {"decode: choice of blocks", "prompt: choice of blocks"};
     refresh_streams(p);
-    p->op->read(p->backend, 0, MR_BEFORE_ATTENTION);
+    p->op->hc_pre(p->backend, 0, MR_BEFORE_ATTENTION);
     p->op->attention(p->backend, 0);
     see_change(p, p->script->limits.kv == MORAINE_KV_INT8 ? "attention, int8" : "attention, f16",
                (mr_sight){.choosing = choosing[is_prompt(p)], .choice_count = p->dims->index_blocks},
@@ -195,9 +195,9 @@ static moraine_status play_attention(mr_player *p, moraine_error *error) {
 
 /* ---- Layers ---- */
 
-static void check_mixer(mr_player *p, const char *name, mr_mixer_role role) {
-    p->op->read(p->backend, 0, role);
-    see(p, name, MR_TAP_INPUT, p->dims->width);
+static void check_mixer(mr_player *p, const char *name, mr_hc_role role) {
+    p->op->hc_pre(p->backend, 0, role);
+    see(p, name, MR_TAP_INPUT, p->dims->hidden_size);
     see(p, name, MR_TAP_INJECT, mr_streams(p->dims));
 }
 
@@ -231,17 +231,17 @@ static void run_main_pass(mr_player *p) {
     (p->dims->sibling ? check_sibling_layers : check_main_layers)(p);
     refresh_streams(p);
     p->op->logits(p->backend);
-    p->op->join(p->backend);
+    p->op->mtp_input(p->backend);
     see(p, "draft layer", MR_TAP_STREAMS, streams_width(p));
-    p->op->read(p->backend, p->dims->layers, MR_BEFORE_ATTENTION);
-    p->op->store_cells(p->backend);
+    p->op->hc_pre(p->backend, p->dims->layers, MR_BEFORE_ATTENTION);
+    p->op->mtp_store_kv(p->backend);
 }
 
 static void run_draft_pass(mr_player *p) {
-    p->op->join(p->backend);
+    p->op->mtp_input(p->backend);
     see(p, "draft layer", MR_TAP_STREAMS, streams_width(p));
     refresh_streams(p);
-    p->op->read(p->backend, p->dims->layers, MR_BEFORE_ATTENTION);
+    p->op->hc_pre(p->backend, p->dims->layers, MR_BEFORE_ATTENTION);
     p->op->attention(p->backend, p->dims->layers);
     see_sum(p, "draft layer");
     p->op->logits(p->backend);
@@ -263,7 +263,7 @@ static moraine_status play_layers(mr_player *p, moraine_error *error) {
 
 static void run_experts(mr_player *p) {
     refresh_streams(p);
-    p->op->read(p->backend, 0, MR_BEFORE_MOE);
+    p->op->hc_pre(p->backend, 0, MR_BEFORE_MOE);
     for (uint32_t layer = 0; layer < p->dims->layers; layer++) {
         const mr_matrix *parts = p->backend->weights->layers[layer].moe.routed;
         char name[MR_CHECK_NAME];
@@ -289,7 +289,7 @@ static moraine_status play_picture(mr_player *p, moraine_error *error) {
     enum { TOKENS = MR_PICTURE_SIDE * MR_PICTURE_SIDE };
     const mr_vision *vision = &p->cast->specimen->vision;
     mr_sight *sight = mr_sights_add(
-        p->sights, &(mr_sight){.check = "pictures", .rows = TOKENS, .width = vision->out_width});
+        p->sights, &(mr_sight){.check = "pictures", .rows = TOKENS, .width = vision->output_size});
     if (!sight)
         return mr_fail_memory(error, "the self-test");
     uint8_t rgb[TOKENS * MR_TOKEN_PATCHES * MR_PATCH_VALUES];

@@ -4,8 +4,8 @@
 #define MR_SELFTEST_SCRIPTS_H
 
 #include "backend/gpu/gpu.h"
-#include "selftest/sights.h"
-#include "selftest/specimen.h"
+#include "selftest/compare.h"
+#include "selftest/random_model.h"
 
 typedef struct mr_player mr_player;
 
@@ -26,7 +26,7 @@ extern const mr_script mr_script_of_passes;
 typedef struct mr_cast {
     const mr_specimen *specimen;
     mr_backend *backend;
-    mr_pool *pool;
+    mr_thread_pool *pool;
     /* Of the back end's GPU, or NULL. Its number of multiprocessors shapes the launches, so a script
      * overrules that with large and small ones. */
     mr_device_info *card;

@@ -2,8 +2,8 @@
 
 #include "backend/gpu/encoder.h"
 #include "base/os_process.h"
+#include "selftest/gpu_fixture.h"
 #include "selftest/scripts.h"
-#include "selftest/stand.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -18,7 +18,7 @@ typedef struct tester {
     const char *state_directory;
     mr_device *device;
     bool lost; /* the card has faulted, and does not open again */
-    mr_pool *pool;
+    mr_thread_pool *pool;
     mr_specimen specimens[MR_SPECIMEN_KINDS];
     mr_sight *expected[MR_SCRIPTS];
 } tester;
@@ -38,7 +38,7 @@ static moraine_status ask_reference(tester *t, size_t number, moraine_error *err
 static moraine_status ask_gpu(tester *t, const mr_script *script, unsigned fallbacks, bool use_cpu,
                               mr_sight **sights, moraine_error *error) {
     mr_cast cast = {
-        .specimen = &t->specimens[script->specimen], .pool = t->pool, .card = mr_device_amend(t->device)};
+        .specimen = &t->specimens[script->specimen], .pool = t->pool, .card = mr_device_edit_info(t->device)};
     cast.card->fallbacks = fallbacks;
     mr_stand stand = {.weights = &cast.specimen->weights, .device = t->device, .pool = t->pool};
     if (cast.specimen->vision.layers)
@@ -103,7 +103,7 @@ static moraine_status check_graph(tester *t, unsigned fallbacks, bool use_cpu, m
                                   moraine_error *error) {
     mr_sight *plain = NULL, *replayed = NULL;
     moraine_status status =
-        ask_gpu(t, &mr_script_of_passes, fallbacks | MR_PLAIN_LAUNCHES, use_cpu, &plain, error);
+        ask_gpu(t, &mr_script_of_passes, fallbacks | MR_EAGER_MODE, use_cpu, &plain, error);
     if (status == MORAINE_OK)
         status = ask_gpu(t, &mr_script_of_passes, fallbacks, use_cpu, &replayed, error);
     const char *name = use_cpu ? "doorbell" : "graphs";
@@ -144,7 +144,7 @@ static void conclude(mr_verdict *verdict, const mr_checks *checks) {
 
 /* AMD's runtime ends the process at a kernel's fault, and a hang makes the user end it. So the verdict that
  * would follow from that is saved beforehand. */
-static void leave_word(const tester *t, mr_verdict verdict, mr_outcome outcome, const char *tested) {
+static void leave_word(const tester *t, mr_verdict verdict, mr_selftest_outcome outcome, const char *tested) {
     if (!t->state_directory)
         return;
     verdict.outcome = (uint16_t)outcome;
@@ -163,7 +163,7 @@ static moraine_status choose_kernels(tester *t, mr_selftest *test, moraine_error
         const bool last = verdict->fallbacks == MR_ALL_PORTABLE, hasty = checks != &test->fast && !last;
         *checks = (mr_checks){0};
         if (!hasty)
-            leave_word(t, *verdict, last ? MR_UNUSABLE : MR_CUT_SHORT, "the kernels");
+            leave_word(t, *verdict, last ? MR_UNUSABLE : MR_SELFTEST_CRASHED, "the kernels");
         MR_TRY(settle(t, check_kernels(t, verdict->fallbacks, hasty, checks, &checks->fault), checks, error));
         conclude(verdict, checks);
         if (mr_checks_pass(checks) || last) {
@@ -171,7 +171,7 @@ static moraine_status choose_kernels(tester *t, mr_selftest *test, moraine_error
             return MORAINE_OK;
         }
         if (t->lost) {
-            verdict->outcome = MR_CUT_SHORT;
+            verdict->outcome = MR_SELFTEST_CRASHED;
             return MORAINE_OK;
         }
     }
@@ -181,7 +181,7 @@ static moraine_status choose_kernels(tester *t, mr_selftest *test, moraine_error
 static moraine_status choose_launches(tester *t, mr_selftest *test, moraine_error *error) {
     mr_checks *checks = &test->launches;
     mr_verdict plain = test->verdict;
-    plain.fallbacks |= MR_PLAIN_LAUNCHES;
+    plain.fallbacks |= MR_EAGER_MODE;
     leave_word(t, plain, MR_USABLE, "graphs");
     for (int attempt = 0; attempt < 2 && !t->lost; attempt++) {
         *checks = (mr_checks){0};
@@ -190,13 +190,13 @@ static moraine_status choose_launches(tester *t, mr_selftest *test, moraine_erro
             return MORAINE_OK;
     }
     conclude(&test->verdict, checks);
-    test->verdict.fallbacks |= MR_PLAIN_LAUNCHES;
+    test->verdict.fallbacks |= MR_EAGER_MODE;
     return MORAINE_OK;
 }
 
 static moraine_status examine(tester *t, mr_selftest *test, moraine_error *error) {
     MR_TRY(mr_device_open(t->index, &t->device, error));
-    MR_TRY(mr_pool_new(1, &t->pool, error));
+    MR_TRY(mr_thread_pool_new(1, &t->pool, error));
     for (int kind = 0; kind < MR_SPECIMEN_KINDS; kind++)
         MR_TRY(mr_specimen_make(&t->specimens[kind], kind, error));
     MR_TRY(choose_kernels(t, test, error));
@@ -207,10 +207,10 @@ moraine_status mr_selftest_run(uint32_t index, const mr_verdict *before, const c
                                mr_selftest *test, moraine_error *error) {
     const double start = mr_seconds();
     *test = (mr_selftest){0};
-    if (before && (before->outcome == MR_CUT_SHORT || before->presumed)) {
+    if (before && (before->outcome == MR_SELFTEST_CRASHED || before->presumed)) {
         test->verdict = *before;
         test->verdict.presumed = 0;
-        if (before->outcome != MR_CUT_SHORT) { /* all that is left to try has ended a process */
+        if (before->outcome != MR_SELFTEST_CRASHED) { /* all that is left to try has ended a process */
             test->seconds = LEAST_SECONDS;
             return MORAINE_OK;
         }
@@ -226,7 +226,7 @@ moraine_status mr_selftest_run(uint32_t index, const mr_verdict *before, const c
         mr_sights_free(t->expected[i]);
     for (size_t i = 0; i < MR_SPECIMEN_KINDS; i++)
         mr_specimen_free(&t->specimens[i]);
-    mr_pool_free(t->pool);
+    mr_thread_pool_free(t->pool);
     mr_device_close(t->device);
     free(t);
     test->seconds = mr_seconds() - start;

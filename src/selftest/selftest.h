@@ -4,7 +4,7 @@
 #define MR_SELFTEST_SELFTEST_H
 
 #include "selftest/checks.h"
-#include "selftest/verdict.h"
+#include "selftest/result_file.h"
 
 typedef struct mr_selftest {
     mr_verdict verdict;

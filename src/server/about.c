@@ -1,6 +1,6 @@
 /* What clients ask before they start: health, the model and its properties. */
 #include "base/os_process.h"
-#include "server/parts.h"
+#include "server/internal.h"
 
 #include <stdlib.h>
 #include <time.h>
@@ -9,11 +9,11 @@ static bool sees(const mr_server_setup *setup) {
     return moraine_model_describe(setup->model)->vision_path;
 }
 
-void mr_handle_health(mr_visit *visit) {
+void mr_handle_health(mr_http_request *visit) {
     static const char *const names[] = {"loading", "ok", "draining"};
     const mr_server_setup *setup = &visit->server->setup;
-    mr_view view;
-    mr_monitor_view(&visit->server->monitor, &view);
+    mr_server_status view;
+    mr_monitor_status(&visit->server->monitor, &view);
     moraine_error cause;
     const char *trouble = mr_health_check(&visit->server->health, &cause);
     visit->status = view.state == MR_STATE_READY && !trouble ? 200 : 503;
@@ -30,7 +30,7 @@ void mr_handle_health(mr_visit *visit) {
 }
 
 /* One entry in the words of OpenAI, Anthropic, vLLM, OpenRouter and llama.cpp together. */
-static void put_model(mr_visit *visit, uint32_t context) {
+static void put_model(mr_http_request *visit, uint32_t context) {
     const mr_server *server = visit->server;
     const moraine_model_info *info = moraine_model_describe(server->setup.model);
     char date[32];
@@ -49,22 +49,22 @@ static void put_model(mr_visit *visit, uint32_t context) {
     mr_put(out, "],'output_modalities':['text']}}");
 }
 
-void mr_handle_model(mr_visit *visit) {
-    mr_view view;
-    if (mr_visit_view(visit, &view))
+void mr_handle_model(mr_http_request *visit) {
+    mr_server_status view;
+    if (mr_require_loaded(visit, &view))
         put_model(visit, view.plan.max_context);
 }
 
-void mr_handle_models(mr_visit *visit) {
+void mr_handle_models(mr_http_request *visit) {
     const char *name = visit->server->setup.model_name;
     MR_PUT(&visit->out, "{'object':'list','has_more':false,'first_id':?,'last_id':?,'data':[", name, name);
     mr_handle_model(visit);
     mr_put(&visit->out, "]}");
 }
 
-void mr_handle_props(mr_visit *visit) {
-    mr_view view;
-    if (!mr_visit_view(visit, &view))
+void mr_handle_props(mr_http_request *visit) {
+    mr_server_status view;
+    if (!mr_require_loaded(visit, &view))
         return;
     const mr_server_setup *setup = &visit->server->setup;
     const moraine_model_info *info = moraine_model_describe(setup->model);
@@ -87,11 +87,11 @@ void mr_handle_props(mr_visit *visit) {
     MR_PUT(out, ",'modalities':{'vision':?,'audio':false}}", sees(setup));
 }
 
-void mr_handle_slots(mr_visit *visit) {
-    mr_view view;
-    if (!mr_visit_view(visit, &view))
+void mr_handle_slots(mr_http_request *visit) {
+    mr_server_status view;
+    if (!mr_require_loaded(visit, &view))
         return;
-    mr_workload load = mr_scheduler_workload(visit->server->scheduler);
+    mr_server_load load = mr_engine_thread_load(visit->server->engine_thread);
     free(load.tasks);
     mr_put(&visit->out, "[");
     for (uint32_t slot = 0; slot < view.plan.batch; slot++)

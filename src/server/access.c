@@ -106,20 +106,22 @@ static const char *bearer(const char *authorization) {
     return authorization + skipped + strspn(authorization + skipped, " ");
 }
 
-void mr_access_check(const mr_server_setup *setup, const mr_caller *caller, bool needs_key, mr_fault *fault) {
+void mr_access_check(const mr_server_setup *setup, const mr_caller *caller, bool needs_key,
+                     mr_http_error *fault) {
     if (setup->api_key) {
         if (needs_key && !is_among_keys(setup, bearer(caller->authorization)) &&
             !is_among_keys(setup, caller->api_key))
-            mr_fault_set(fault, 401, "invalid_api_key",
-                         "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or "
-                         "`x-api-key: KEY`");
+            mr_http_error_set(fault, 401, "invalid_api_key",
+                              "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or "
+                              "`x-api-key: KEY`");
     } else if (caller->host && !is_own_host(setup, caller->host)) {
-        mr_fault_set(
+        mr_http_error_set(
             fault, 403, "unknown_host",
             "the server does not know itself as %.200s: add that to --allowed-hosts, or set --api-key",
             caller->host);
     } else if (caller->origin && !is_own_origin(caller) && !mr_access_shares_with(setup, caller->origin)) {
-        mr_fault_set(fault, 403, "foreign_origin",
-                     "pages of %.200s may not use the server: add that to --cors-origins", caller->origin);
+        mr_http_error_set(fault, 403, "foreign_origin",
+                          "pages of %.200s may not use the server: add that to --cors-origins",
+                          caller->origin);
     }
 }

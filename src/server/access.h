@@ -3,7 +3,7 @@
 #ifndef MR_SERVER_ACCESS_H
 #define MR_SERVER_ACCESS_H
 
-#include "server/fault.h"
+#include "server/http_error.h"
 #include "server/server.h"
 
 /* A request's headers. Each may be NULL. */
@@ -15,6 +15,7 @@ typedef struct mr_caller {
 moraine_status mr_access_check_setup(const mr_server_setup *setup, bool loopback, moraine_error *error);
 /* Whether pages of `origin`, which may be NULL, get CORS headers. */
 bool mr_access_shares_with(const mr_server_setup *setup, const char *origin);
-void mr_access_check(const mr_server_setup *setup, const mr_caller *caller, bool needs_key, mr_fault *fault);
+void mr_access_check(const mr_server_setup *setup, const mr_caller *caller, bool needs_key,
+                     mr_http_error *fault);
 
 #endif

@@ -12,7 +12,7 @@
 #define WAIT_SECONDS 0.05
 
 void mr_connections_init(mr_connections *all, size_t most, mr_log *log) {
-    *all = (mr_connections){.log = log, .most = most};
+    *all = (mr_connections){.log = log, .limit = most};
     pthread_mutex_init(&all->lock, NULL);
     mr_cond_init(&all->changed);
 }
@@ -48,11 +48,11 @@ void mr_connections_remove(mr_connections *all, mr_connection *connection) {
     free(connection);
 }
 
-void mr_connections_note(mr_connections *all, mr_connection *connection, mr_activity activity) {
+void mr_connections_set_activity(mr_connections *all, mr_connection *connection, mr_activity activity) {
     pthread_mutex_lock(&all->lock);
     connection->activity = activity;
     connection->since = mr_seconds();
-    connection->giving_way = false;
+    connection->evicted = false;
     pthread_mutex_unlock(&all->lock);
 }
 
@@ -67,8 +67,8 @@ uint64_t mr_connections_added(mr_connections *all, uint64_t awaited) {
 
 /* ---- Giving way ---- */
 
-void mr_connection_give_way(mr_connection *connection) {
-    connection->giving_way = true;
+void mr_connection_evict(mr_connection *connection) {
+    connection->evicted = true;
     if (connection->activity != MR_ACTIVITY_PREPARING && !connection->lacks_ram)
         mr_socket_shut(connection->socket);
 }
@@ -80,7 +80,7 @@ static mr_connection *find_least_needed(const mr_connections *all) {
     for (mr_connection *c = all->first; c; c = c->next) {
         const bool is_idle = c->activity == MR_ACTIVITY_IDLE;
         mr_connection **best = is_idle ? &idle : &slow;
-        if (c->activity != MR_ACTIVITY_ANSWERING && !c->giving_way &&
+        if (c->activity != MR_ACTIVITY_GENERATING && !c->evicted &&
             now - c->since >= (is_idle ? IDLE_SECONDS : SLOW_SECONDS) &&
             (!*best || c->since < (*best)->since))
             *best = c;
@@ -94,28 +94,28 @@ static void close_one(mr_connections *all) {
         mr_seconds() - chosen->since < START_SECONDS)
         chosen = NULL; /* it is the server that is slow to read */
     if (chosen)
-        mr_connection_give_way(chosen);
+        mr_connection_evict(chosen);
     mr_cond_wait_for(&all->changed, &all->lock, WAIT_SECONDS);
 }
 
 bool mr_connections_make_room(mr_connections *all) {
     pthread_mutex_lock(&all->lock);
-    if (all->count >= all->most) {
-        mr_log_add_rarely(
+    if (all->count >= all->limit) {
+        mr_log_add_throttled(
             all->log, &all->connections_told,
             "all %zu connections are in use: idle and slow ones give way, and new ones wait for "
             "that; --queue and `ulimit -n` set the limit",
-            all->most);
+            all->limit);
         close_one(all);
     }
-    const bool has_room = all->count < all->most;
+    const bool has_room = all->count < all->limit;
     pthread_mutex_unlock(&all->lock);
     return has_room;
 }
 
 void mr_connections_free_descriptor(mr_connections *all, const char *cause) {
     pthread_mutex_lock(&all->lock);
-    mr_log_add_rarely(
+    mr_log_add_throttled(
         all->log, &all->descriptors_told,
         "out of file descriptors or sockets (%s), with %zu connections: idle and slow ones give "
         "way, and new ones wait for that; raise `ulimit -n`",

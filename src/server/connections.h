@@ -10,7 +10,7 @@ typedef enum mr_activity {
     MR_ACTIVITY_IDLE,         /* it has no request, or not all of its headers */
     MR_ACTIVITY_TRANSFERRING, /* it waits for the client to send the body, or to read the reply */
     MR_ACTIVITY_PREPARING,    /* parsing, decoding, tokenizing and compiling */
-    MR_ACTIVITY_ANSWERING,    /* it has a place in the queue, and never gives way */
+    MR_ACTIVITY_GENERATING,   /* it has a place in the queue, and never gives way */
 } mr_activity;
 
 typedef struct mr_connection {
@@ -18,14 +18,14 @@ typedef struct mr_connection {
     int socket;
     mr_activity activity;
     double since;
-    size_t share;           /* of the allowance */
-    bool lacks_ram;         /* its thread waits for a larger share */
-    atomic_bool giving_way; /* its socket is shut, or its request is to be refused */
+    size_t share;        /* of the allowance */
+    bool lacks_ram;      /* its thread waits for a larger share */
+    atomic_bool evicted; /* its socket is shut, or its request is to be refused */
 } mr_connection;
 
 typedef struct mr_connections {
     mr_log *log;
-    size_t most;
+    size_t limit;
     pthread_mutex_t lock; /* for the rest, and the connections' fields */
     pthread_cond_t changed;
     mr_connection *first;
@@ -42,7 +42,7 @@ void mr_connections_free(mr_connections *all);
 mr_connection *mr_connections_add(mr_connections *all, int socket);
 /* Before its socket is closed. Frees it. */
 void mr_connections_remove(mr_connections *all, mr_connection *connection);
-void mr_connections_note(mr_connections *all, mr_connection *connection, mr_activity activity);
+void mr_connections_set_activity(mr_connections *all, mr_connection *connection, mr_activity activity);
 /* How many have ever been added, after waiting a moment for that to be `awaited`. */
 uint64_t mr_connections_added(mr_connections *all, uint64_t awaited);
 
@@ -51,6 +51,6 @@ bool mr_connections_make_room(mr_connections *all);
 /* The same after the system has refused a file descriptor or a socket's memory, as `cause` says. */
 void mr_connections_free_descriptor(mr_connections *all, const char *cause);
 /* Needs the lock. If the server is working for its request, that is refused; otherwise it is closed. */
-void mr_connection_give_way(mr_connection *connection);
+void mr_connection_evict(mr_connection *connection);
 
 #endif

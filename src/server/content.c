@@ -21,7 +21,7 @@ mr_role mr_read_role(const mr_field *message) {
     return MR_ROLE_USER;
 }
 
-void mr_read_id(mr_text id, mr_draft *draft) {
+void mr_read_id(mr_text id, mr_pending_message *draft) {
     enum { ANSWER_DIGITS = 16, DIGITS = ANSWER_DIGITS + 8 };
     char digits[DIGITS + 1] = "";
     if (id.length <= DIGITS || id.data[id.length - DIGITS - 1] != '_')
@@ -69,7 +69,7 @@ static bool is_foreign_record(mr_text type) {
 }
 
 /* A picture parts two texts by itself. */
-static void add_text(mr_draft *draft, mr_manner manner, mr_text text) {
+static void add_text(mr_pending_message *draft, mr_manner manner, mr_text text) {
     const size_t pictures = MR_LENGTH(draft->pictures, mr_attachment);
     const bool parted =
         pictures && MR_LIST(draft->pictures, mr_attachment)[pictures - 1].at == draft->content.length;
@@ -77,7 +77,7 @@ static void add_text(mr_draft *draft, mr_manner manner, mr_text text) {
 }
 
 /* A document or a search result, after a line for each thing that is said about it. */
-static void read_titled(mr_query *query, const mr_field *part, mr_manner manner, mr_draft *draft) {
+static void read_titled(mr_query *query, const mr_field *part, mr_manner manner, mr_pending_message *draft) {
     static const char *const labels[][2] = {
         {"title", "Title: "}, {"source", "Source: "}, {"context", "Context: "}};
     mr_buffer head = {0};
@@ -108,7 +108,7 @@ static bool is_titled(const mr_field *part, mr_text type) {
 }
 
 /* The prompt shows all of `tools`, so a reference to one needs only its name. */
-static void note_tool(const mr_field *part, const char *verdict, mr_draft *draft) {
+static void note_tool(const mr_field *part, const char *verdict, mr_pending_message *draft) {
     const mr_field tool = mr_field_member(part, "tool");
     if (tool.value && !mr_text_is(mr_get_text(&tool, "type"), "tool_reference"))
         mr_field_refuse(&tool, "is not supported: put the tool into the request's `tools`, and refer to it");
@@ -120,7 +120,7 @@ static void note_tool(const mr_field *part, const char *verdict, mr_draft *draft
     mr_buffer_add(&draft->content, verdict);
 }
 
-void mr_read_part(mr_query *query, const mr_field *part, mr_manner manner, mr_draft *draft) {
+void mr_read_part(mr_query *query, const mr_field *part, mr_manner manner, mr_pending_message *draft) {
     if (mr_field_is(part, json_type_string)) {
         add_text(draft, manner, mr_json_text(part->value));
         return;
@@ -150,7 +150,7 @@ void mr_read_part(mr_query *query, const mr_field *part, mr_manner manner, mr_dr
         mr_field_refuse(part, "has a type that is not supported here: send a part of type text");
 }
 
-void mr_read_content(mr_query *query, const mr_field *content, mr_manner manner, mr_draft *draft) {
+void mr_read_content(mr_query *query, const mr_field *content, mr_manner manner, mr_pending_message *draft) {
     if (mr_field_is(content, json_type_string)) {
         add_text(draft, manner, mr_json_text(content->value));
         return;
@@ -163,7 +163,7 @@ void mr_read_content(mr_query *query, const mr_field *content, mr_manner manner,
     }
 }
 
-static void read_assistant(mr_query *query, const mr_field *message, mr_draft *draft) {
+static void read_assistant(mr_query *query, const mr_field *message, mr_pending_message *draft) {
     mr_text reasoning = mr_get_text(message, "reasoning_content");
     if (!reasoning.length)
         reasoning = mr_json_text(mr_field_member(message, "reasoning").value);
@@ -183,7 +183,7 @@ static void read_assistant(mr_query *query, const mr_field *message, mr_draft *d
     }
 }
 
-void mr_read_message_fields(mr_query *query, const mr_field *message, mr_draft *draft) {
+void mr_read_message_fields(mr_query *query, const mr_field *message, mr_pending_message *draft) {
     mr_refuse_unsupported(message, MR_IN_MESSAGE);
     const mr_field config = mr_field_member(message, "output_config"),
                    effort = mr_field_member(&config, "effort"),

@@ -27,14 +27,14 @@ static bool is_too_intricate(mr_text body) {
     return objects > MAX_OBJECTS;
 }
 
-mr_field mr_field_parse(mr_text body, mr_fault *fault) {
+mr_field mr_field_parse(mr_text body, mr_http_error *fault) {
     mr_field field = {.fault = fault};
     moraine_error error;
     if (is_too_intricate(body))
-        mr_fault_set(fault, 400, NULL, "the body has over %d objects: send less", MAX_OBJECTS);
-    else if (mr_fault_check(fault, mr_json_parse(body, "the body", &field.value, &error), &error) &&
+        mr_http_error_set(fault, 400, NULL, "the body has over %d objects: send less", MAX_OBJECTS);
+    else if (mr_http_error_check(fault, mr_json_parse(body, "the body", &field.value, &error), &error) &&
              !mr_field_is(&field, json_type_object))
-        mr_fault_set(fault, 400, NULL, "the body must be a JSON object");
+        mr_http_error_set(fault, 400, NULL, "the body must be a JSON object");
     return field;
 }
 
@@ -50,7 +50,7 @@ static void append_path(const mr_field *field, char *path, size_t size) {
 }
 
 void mr_field_refuse(const mr_field *field, const char *format, ...) {
-    mr_fault *fault = field->fault;
+    mr_http_error *fault = field->fault;
     if (fault->status)
         return;
     char complaint[512], path[sizeof fault->field] = "";
@@ -60,7 +60,7 @@ void mr_field_refuse(const mr_field *field, const char *format, ...) {
     va_end(arguments);
     append_path(field, path, sizeof path);
     memcpy(fault->field, path, sizeof path);
-    mr_fault_set(fault, 400, NULL, "`%s` %s", path, complaint);
+    mr_http_error_set(fault, 400, NULL, "`%s` %s", path, complaint);
 }
 
 /* Whether the field is there and has this type. */
@@ -98,7 +98,7 @@ static double number_of(const mr_field *field) {
     return numeric ? json_object_get_double(field->value) : NAN;
 }
 
-bool mr_field_whole(const mr_field *field, int64_t low, int64_t high, int64_t *value) {
+bool mr_field_integer(const mr_field *field, int64_t low, int64_t high, int64_t *value) {
     double number = number_of(field);
     if (number == floor(number) && number >= (double)low && number <= (double)high) {
         *value = mr_field_is(field, json_type_int) || fabs(number) < 0x1p63
@@ -137,9 +137,9 @@ bool mr_get_flag(const mr_field *object, const char *key, bool *value) {
     return true;
 }
 
-bool mr_get_whole(const mr_field *object, const char *key, int64_t low, int64_t high, int64_t *value) {
+bool mr_get_integer(const mr_field *object, const char *key, int64_t low, int64_t high, int64_t *value) {
     mr_field field = mr_field_member(object, key);
-    return field.value && mr_field_whole(&field, low, high, value);
+    return field.value && mr_field_integer(&field, low, high, value);
 }
 
 bool mr_get_real(const mr_field *object, const char *key, double low, double high, double *value) {

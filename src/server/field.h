@@ -4,19 +4,19 @@
 #ifndef MR_SERVER_FIELD_H
 #define MR_SERVER_FIELD_H
 
-#include "chat/json.h"
-#include "server/fault.h"
+#include "server/http_error.h"
+#include "json/json.h"
 
 typedef struct mr_field {
     json_object *value; /* NULL if absent */
-    mr_fault *fault;
+    mr_http_error *fault;
     const struct mr_field *parent; /* NULL for the body */
     const char *key;               /* NULL for an item of a list */
     size_t index;
 } mr_field;
 
 /* Parses a body, which must be one object. The caller releases the value with json_object_put. */
-mr_field mr_field_parse(mr_text body, mr_fault *fault);
+mr_field mr_field_parse(mr_text body, mr_http_error *fault);
 
 /* Both point to their parent. */
 mr_field mr_field_member(const mr_field *object, const char *key);
@@ -33,7 +33,7 @@ void mr_field_refuse(const mr_field *field, const char *format, ...) __attribute
 
 /* A string that must be there. */
 mr_text mr_field_text(const mr_field *field);
-bool mr_field_whole(const mr_field *field, int64_t low, int64_t high, int64_t *value);
+bool mr_field_integer(const mr_field *field, int64_t low, int64_t high, int64_t *value);
 
 /* ---- Members. Those that return a bool say whether it was given, and leave `*value` alone if not. ---- */
 
@@ -42,7 +42,7 @@ mr_text mr_get_text(const mr_field *object, const char *key);
 mr_text mr_need_text(const mr_field *object, const char *key);
 json_object *mr_get_object(const mr_field *object, const char *key);
 bool mr_get_flag(const mr_field *object, const char *key, bool *value);
-bool mr_get_whole(const mr_field *object, const char *key, int64_t low, int64_t high, int64_t *value);
+bool mr_get_integer(const mr_field *object, const char *key, int64_t low, int64_t high, int64_t *value);
 bool mr_get_real(const mr_field *object, const char *key, double low, double high, double *value);
 
 #endif

@@ -13,7 +13,7 @@ void mr_health_free(mr_health *health) {
     pthread_mutex_destroy(&health->lock);
 }
 
-void mr_health_beat(mr_health *health) {
+void mr_health_heartbeat(mr_health *health) {
     atomic_store(&health->beat_at, mr_seconds());
 }
 
@@ -38,7 +38,7 @@ const char *mr_health_check(mr_health *health, moraine_error *cause) {
                      "the engine has made no progress for %.0f s: check the GPU and the model's disk, then "
                      "restart the server",
                      silence);
-        mr_log_add_rarely(health->log, &health->stall_told, "%s", cause->message);
+        mr_log_add_throttled(health->log, &health->stall_told, "%s", cause->message);
     }
     pthread_mutex_unlock(&health->lock);
     return verdict;

@@ -19,7 +19,7 @@ void mr_health_init(mr_health *health, mr_log *log);
 void mr_health_free(mr_health *health);
 
 /* The engine's thread is alive: it has ended a step, or a layer of a long one. */
-void mr_health_beat(mr_health *health);
+void mr_health_heartbeat(mr_health *health);
 /* NULL says that the engine works again. */
 void mr_health_set_failure(mr_health *health, const moraine_error *failure);
 /* NULL if all is well. Otherwise "failed" or "stalled", and `cause` says more. */

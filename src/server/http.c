@@ -6,9 +6,9 @@
 #include "base/socket.h"
 #include "base/work.h"
 #include "server/access.h"
+#include "server/internal.h"
 #include "server/listener.h"
-#include "server/page.h"
-#include "server/parts.h"
+#include "server/web_page.h"
 
 #include <microhttpd.h>
 #include <stdlib.h>
@@ -40,12 +40,12 @@ typedef struct request {
     mr_http *http;
     struct MHD_Connection *connection;
     const mr_route *route; /* NULL for the page, and for preflights */
-    mr_page_file file;
+    mr_web_file file;
     bool preflight, body_unread;
     mr_buffer body;
     size_t dropped; /* of the body, after a fault */
     mr_supervision supervision;
-    mr_visit visit;
+    mr_http_request visit;
     size_t sent; /* of the visit's `out`, in a stream */
     bool stream_ended;
 } request;
@@ -57,8 +57,8 @@ static const char *header(const request *r, const char *name) {
 /* ---- Replies ---- */
 
 /* Before the reply's end leaves, since the client's next request may follow at once. */
-static void keep_only_reply(mr_visit *visit) {
-    mr_exchange_free(visit->stream);
+static void keep_only_reply(mr_http_request *visit) {
+    mr_generation_free(visit->stream);
     visit->stream = NULL;
     mr_supervision_keep(visit->supervision, visit->out.length);
 }
@@ -69,8 +69,8 @@ static ssize_t read_stream(void *user, uint64_t position, char *bytes, size_t ro
     mr_buffer *out = &r->visit.out;
     if (r->sent == out->length && !r->stream_ended) {
         r->sent = out->length = 0;
-        mr_supervision_answer(&r->supervision);
-        r->stream_ended = !mr_exchange_next(r->visit.stream, out);
+        mr_supervision_generate(&r->supervision);
+        r->stream_ended = !mr_generation_next(r->visit.stream, out);
         mr_supervision_end(&r->supervision);
         if (r->stream_ended)
             keep_only_reply(&r->visit);
@@ -92,7 +92,7 @@ static void add_header(struct MHD_Response *reply, const char *name, const char 
 }
 
 static void add_headers(const request *r, unsigned status, struct MHD_Response *reply) {
-    const mr_visit *visit = &r->visit;
+    const mr_http_request *visit = &r->visit;
     const char *type = visit->stream         ? "text/event-stream; charset=utf-8"
                        : visit->content_type ? visit->content_type
                                              : "application/json";
@@ -119,17 +119,18 @@ static void add_headers(const request *r, unsigned status, struct MHD_Response *
 
 /* The log gets the field's name, but not the message, which can quote the request. */
 static void put_fault(request *r) {
-    mr_visit *visit = &r->visit;
-    const mr_fault *fault = &visit->fault;
+    mr_http_request *visit = &r->visit;
+    const mr_http_error *fault = &visit->error;
     mr_buffer_free(&visit->out);
     visit->content_type = NULL;
-    if (visit->dialect)
-        visit->dialect->put_fault(fault, &visit->out);
+    if (visit->api)
+        visit->api->put_fault(fault, &visit->out);
     else
-        (header(r, "anthropic-version") ? mr_fault_put_anthropic : mr_fault_put_openai)(fault, &visit->out);
-    if (visit->dialect && !visit->answered) {
+        (header(r, "anthropic-version") ? mr_http_error_put_anthropic
+                                        : mr_http_error_put_openai)(fault, &visit->out);
+    if (visit->api && !visit->answered) {
         mr_monitor_refusal(&visit->server->monitor);
-        mr_log_add(&visit->server->log, "%s refused with %u: %s", visit->dialect->name, fault->status,
+        mr_log_add(&visit->server->log, "%s refused with %u: %s", visit->api->name, fault->status,
                    fault->code       ? fault->code
                    : fault->field[0] ? fault->field
                                      : "invalid request");
@@ -137,13 +138,13 @@ static void put_fault(request *r) {
 }
 
 static enum MHD_Result send_reply(request *r) {
-    mr_visit *visit = &r->visit;
+    mr_http_request *visit = &r->visit;
     if (visit->out.failed)
-        mr_fault_memory(&visit->fault);
-    if (visit->fault.status)
+        mr_http_error_memory(&visit->error);
+    if (visit->error.status)
         put_fault(r);
     const mr_text body = visit->out.failed ? mr_text_of(NO_RAM) : mr_buffer_text(&visit->out);
-    unsigned status = visit->fault.status ? visit->fault.status : visit->status ? visit->status : 200;
+    unsigned status = visit->error.status ? visit->error.status : visit->status ? visit->status : 200;
     struct MHD_Response *reply =
         visit->stream
             ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, 32 << 10, read_stream, r, NULL)
@@ -159,36 +160,37 @@ static enum MHD_Result send_reply(request *r) {
 /* ---- Requests ---- */
 
 static void refuse_size(request *r) {
-    mr_fault_set(&r->visit.fault, 413, "body_too_large", "the body has more than %d MiB: send less",
-                 (int)(MAX_BODY / MR_MIB));
+    mr_http_error_set(&r->visit.error, 413, "body_too_large", "the body has more than %d MiB: send less",
+                      (int)(MAX_BODY / MR_MIB));
 }
 
 /* All that the headers alone decide. */
 static void screen(request *r, const char *path, const char *method) {
-    mr_fault *fault = &r->visit.fault;
+    mr_http_error *fault = &r->visit.error;
     const mr_server_setup *setup = &r->visit.server->setup;
     const mr_caller caller = {header(r, "Host"), header(r, "Origin"), header(r, "Authorization"),
                               header(r, "x-api-key")};
     r->preflight = !strcmp(method, "OPTIONS");
     r->route = r->preflight ? NULL : mr_route_find(path);
-    r->visit.dialect = r->route ? r->route->dialect : NULL;
+    r->visit.api = r->route ? r->route->api : NULL;
     mr_access_check(setup, &caller, r->route && !r->route->needs_no_key, fault);
     if (r->preflight) {
         if (caller.origin && !mr_access_shares_with(setup, caller.origin))
-            mr_fault_set(fault, 403, "foreign_origin", "add this page's origin to --cors-origins");
+            mr_http_error_set(fault, 403, "foreign_origin", "add this page's origin to --cors-origins");
         return;
     }
-    if (!r->route && !mr_page_find(mr_text_of(path), &r->file))
-        mr_fault_set(fault, 404, "not_found", "there is no route %.200s: check the client's base URL", path);
+    if (!r->route && !mr_web_file_find(mr_text_of(path), &r->file))
+        mr_http_error_set(fault, 404, "not_found", "there is no route %.200s: check the client's base URL",
+                          path);
     const char *wanted = r->route ? r->route->method : "GET";
     if (strcmp(strcmp(method, "HEAD") ? method : "GET", wanted) != 0)
-        mr_fault_set(fault, 405, "wrong_method", "%.200s takes %s", path, wanted);
+        mr_http_error_set(fault, 405, "wrong_method", "%.200s takes %s", path, wanted);
     const char *length = header(r, "Content-Length"), *encoding = header(r, "Content-Encoding");
     if (length && strtoull(length, NULL, 10) > MAX_BODY)
         refuse_size(r);
     if (encoding && strcasecmp(encoding, "identity") != 0)
-        mr_fault_set(fault, 415, "compressed_body",
-                     "the body is compressed: send it without Content-Encoding");
+        mr_http_error_set(fault, 415, "compressed_body",
+                          "the body is compressed: send it without Content-Encoding");
 }
 
 static void drop_body(request *r) {
@@ -198,7 +200,7 @@ static void drop_body(request *r) {
 
 /* No reply can be sent in the middle of a body, so after a fault the rest is dropped. */
 static void receive(request *r, mr_text bytes) {
-    mr_fault *fault = &r->visit.fault;
+    mr_http_error *fault = &r->visit.error;
     if (fault->status) {
         r->dropped += bytes.length;
         return;
@@ -210,13 +212,13 @@ static void receive(request *r, mr_text bytes) {
     else
         *fault = r->supervision.fault;
     if (r->body.failed)
-        mr_fault_memory(fault);
+        mr_http_error_memory(fault);
     if (fault->status)
         drop_body(r);
 }
 
 static void handle(request *r) {
-    mr_visit *visit = &r->visit;
+    mr_http_request *visit = &r->visit;
     visit->body = mr_buffer_text(&r->body);
     if (r->route) {
         MHD_set_connection_option(r->connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U); /* it waits for us */
@@ -225,7 +227,7 @@ static void handle(request *r) {
             r->route->handler(visit);
         mr_supervision_end(&r->supervision);
         if (r->supervision.fault.status)
-            visit->fault = r->supervision.fault;
+            visit->error = r->supervision.fault;
         MHD_set_connection_option(r->connection, MHD_CONNECTION_OPTION_TIMEOUT, (unsigned)PATIENCE_SECONDS);
     } else if (r->preflight) {
         visit->status = 204;
@@ -250,7 +252,7 @@ static enum MHD_Result on_request(void *user, struct MHD_Connection *connection,
         return r->dropped > MAX_BODY ? MHD_NO : MHD_YES; /* a body in chunks need never end */
     }
     if (r) {
-        if (!r->visit.fault.status)
+        if (!r->visit.error.status)
             handle(r);
         return send_reply(r);
     }
@@ -266,10 +268,10 @@ static enum MHD_Result on_request(void *user, struct MHD_Connection *connection,
     r->visit.supervision = &r->supervision;
     r->supervision = (mr_supervision){
         .connections = &r->visit.server->connections, .connection = own, .slices = &r->visit.server->slices};
-    mr_connections_note(r->supervision.connections, own, MR_ACTIVITY_TRANSFERRING);
+    mr_connections_set_activity(r->supervision.connections, own, MR_ACTIVITY_TRANSFERRING);
     r->visit.accept = header(r, "Accept") ? header(r, "Accept") : "";
     screen(r, path, method);
-    r->body_unread = r->visit.fault.status && (header(r, "Content-Length") || header(r, "Transfer-Encoding"));
+    r->body_unread = r->visit.error.status && (header(r, "Content-Length") || header(r, "Transfer-Encoding"));
     return r->body_unread ? send_reply(r) : MHD_YES;
 }
 
@@ -279,10 +281,10 @@ static void on_end(void *user, struct MHD_Connection *connection, void **state,
     request *r = *state;
     if (!r)
         return;
-    mr_exchange_free(r->visit.stream);
+    mr_generation_free(r->visit.stream);
     mr_buffer_free(&r->visit.out);
     drop_body(r);
-    mr_connections_note(r->supervision.connections, r->supervision.connection, MR_ACTIVITY_IDLE);
+    mr_connections_set_activity(r->supervision.connections, r->supervision.connection, MR_ACTIVITY_IDLE);
     atomic_fetch_sub(&((mr_http *)user)->requests, 1);
     if (r->body_unread)
         mr_linger(r->visit.socket);
@@ -319,7 +321,7 @@ moraine_status mr_http_start(mr_server *server, int listener, mr_http **http, mo
         MHD_USE_THREAD_PER_CONNECTION | MHD_USE_AUTO_INTERNAL_THREAD | MHD_USE_ITC | MHD_USE_NO_LISTEN_SOCKET,
         0, NULL, NULL, on_request, made, MHD_OPTION_NOTIFY_CONNECTION, on_connection, &server->connections,
         MHD_OPTION_NOTIFY_COMPLETED, on_end, made, MHD_OPTION_CONNECTION_LIMIT,
-        (unsigned)(2 * server->connections.most), MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)PATIENCE_SECONDS,
+        (unsigned)(2 * server->connections.limit), MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)PATIENCE_SECONDS,
         MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_BYTES, MHD_OPTION_END);
     made->acceptor = (mr_acceptor){
         .listener = listener, .connections = &server->connections, .adopt = adopt, .user = made->daemon};

@@ -35,7 +35,7 @@ moraine_status mr_listen(const mr_server_setup *setup, int *listener, char *url,
 }
 
 /* A request takes two descriptors: its socket and its bell. */
-size_t mr_most_connections(uint32_t queue) {
+size_t mr_max_connections(uint32_t queue) {
     const uint64_t files = mr_system_describe().file_limit, wanted = (uint64_t)queue + SPARE_CONNECTIONS;
     return files ? MR_MIN(wanted, (files - MR_MIN(files / 2, (uint64_t)ENGINE_DESCRIPTORS)) / 2) : wanted;
 }

@@ -22,7 +22,7 @@ typedef struct mr_acceptor {
 moraine_status mr_listen(const mr_server_setup *setup, int *listener, char *url, size_t url_size,
                          moraine_error *error);
 /* How many connections can be open, with so many requests in the queue. */
-size_t mr_most_connections(uint32_t queue);
+size_t mr_max_connections(uint32_t queue);
 bool mr_acceptor_start(mr_acceptor *acceptor);
 /* Leaves the listener to be closed. */
 void mr_acceptor_stop(mr_acceptor *acceptor);

@@ -38,7 +38,7 @@ void mr_log_add(mr_log *log, const char *format, ...) {
     va_end(arguments);
 }
 
-void mr_log_add_rarely(mr_log *log, mr_throttle *throttle, const char *format, ...) {
+void mr_log_add_throttled(mr_log *log, mr_throttle *throttle, const char *format, ...) {
     const double now = mr_seconds();
     if (now < throttle->quiet_until)
         return;

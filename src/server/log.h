@@ -25,7 +25,7 @@ void mr_log_init(mr_log *log);
 void mr_log_free(mr_log *log);
 void mr_log_add(mr_log *log, const char *format, ...) __attribute__((format(printf, 2, 3)));
 /* Adds nothing if the throttle has let a line through in the last ten seconds. */
-void mr_log_add_rarely(mr_log *log, mr_throttle *throttle, const char *format, ...)
+void mr_log_add_throttled(mr_log *log, mr_throttle *throttle, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 /* Prints lines as they come, until the log has ended. After that, a call prints what has been added since. */
 void mr_log_print(mr_log *log, void (*print)(void *user, const char *line), void *user);

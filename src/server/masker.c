@@ -80,10 +80,10 @@ static mr_task **link_to(mr_masker *masker, const mr_task *task) {
     return link;
 }
 
-void mr_masker_tend(mr_masker *masker, mr_task *task) {
+void mr_masker_poll(mr_masker *masker, mr_task *task) {
     if (task->masking == MR_MASK_COMPUTED) {
         task->masking = MR_MASK_READY;
-        mr_job_suspend(task->job, false);
+        moraine_job_suspend(task->job, false);
     } else if (task->masking == MR_MASK_DUE) {
         pthread_mutex_lock(&masker->lock);
         task->masking = MR_MASK_QUEUED;
@@ -94,7 +94,7 @@ void mr_masker_tend(mr_masker *masker, mr_task *task) {
     }
 }
 
-void mr_masker_withdraw(mr_masker *masker, mr_task *task) {
+void mr_masker_cancel(mr_masker *masker, mr_task *task) {
     if (task->masking != MR_MASK_QUEUED)
         return;
     pthread_mutex_lock(&masker->lock);

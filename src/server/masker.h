@@ -12,8 +12,8 @@ moraine_status mr_masker_new(mr_masker **masker, moraine_error *error);
 void mr_masker_free(mr_masker *masker);
 
 /* Takes the task's turn, if its mask is due; and lets its job go on, if that has been computed. */
-void mr_masker_tend(mr_masker *masker, mr_task *task);
+void mr_masker_poll(mr_masker *masker, mr_task *task);
 /* Gives the turn back, which takes under a millisecond. */
-void mr_masker_withdraw(mr_masker *masker, mr_task *task);
+void mr_masker_cancel(mr_masker *masker, mr_task *task);
 
 #endif

@@ -1,6 +1,6 @@
 /* Prometheus's text format, under the names that dashboards for vLLM and for llama.cpp already use. */
 #include "base/numbers.h"
-#include "server/parts.h"
+#include "server/internal.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -42,9 +42,9 @@ static void put_histogram(mr_buffer *out, const char *name, const char *help, co
 }
 
 /* Writes the metrics that have no name elsewhere, and leaves the figures for the others. */
-static void begin(mr_visit *visit, mr_view *view, mr_workload *load) {
-    mr_monitor_view(&visit->server->monitor, view);
-    *load = mr_scheduler_workload(visit->server->scheduler);
+static void begin(mr_http_request *visit, mr_server_status *view, mr_server_load *load) {
+    mr_monitor_status(&visit->server->monitor, view);
+    *load = mr_engine_thread_load(visit->server->engine_thread);
     free(load->tasks);
     const moraine_stats *stats = &view->stats;
     moraine_error cause;
@@ -68,15 +68,15 @@ static void begin(mr_visit *visit, mr_view *view, mr_workload *load) {
     put_metrics(&visit->out, metrics, MR_COUNT(metrics));
 }
 
-void mr_handle_metrics(mr_visit *visit) {
+void mr_handle_metrics(mr_http_request *visit) {
     if (strstr(visit->accept, "application/json") && !strstr(visit->accept, "text/plain")) {
         mr_handle_status(visit);
         return;
     }
-    mr_view view;
-    mr_workload load;
+    mr_server_status view;
+    mr_server_load load;
     begin(visit, &view, &load);
-    const mr_record *t = &view.totals;
+    const mr_request_record *t = &view.totals;
     const metric metrics[] = {
         {"vllm:num_requests_running", "Requests that run.", (double)load.running},
         {"vllm:num_requests_waiting", "Requests that wait for their turn.", (double)load.waiting},
@@ -88,11 +88,11 @@ void mr_handle_metrics(mr_visit *visit) {
         {"vllm:spec_decode_num_draft_tokens_total", "Drafts checked.", (double)t->drafts},
         {"vllm:spec_decode_num_accepted_tokens_total", "Drafts accepted.", (double)t->drafts_accepted},
     };
-    static const char *const reasons[MR_VERDICTS] = {"stop", "length", "abort", "error"};
+    static const char *const reasons[MR_FINISH_COUNT] = {"stop", "length", "abort", "error"};
     mr_buffer *out = &visit->out;
     put_metrics(out, metrics, MR_COUNT(metrics));
     put_head(out, "vllm:request_success_total", "Requests that have ended.", "counter");
-    for (size_t i = 0; i < MR_VERDICTS; i++)
+    for (size_t i = 0; i < MR_FINISH_COUNT; i++)
         put_line(out, "vllm:request_success_total{finished_reason=\"%s\"} %" PRIu64, reasons[i],
                  view.verdicts[i]);
     put_histogram(out, "vllm:time_to_first_token_seconds", "Waiting and reading the prompt.",
@@ -100,11 +100,11 @@ void mr_handle_metrics(mr_visit *visit) {
     put_histogram(out, "vllm:e2e_request_latency_seconds", "From a request to its end.", &view.whole_request);
 }
 
-void mr_handle_llama_metrics(mr_visit *visit) {
-    mr_view view;
-    mr_workload load;
+void mr_handle_llama_metrics(mr_http_request *visit) {
+    mr_server_status view;
+    mr_server_load load;
     begin(visit, &view, &load);
-    const mr_record *t = &view.totals;
+    const mr_request_record *t = &view.totals;
     const metric metrics[] = {
         {"llamacpp:requests_processing", "Requests that run.", (double)load.running},
         {"llamacpp:requests_deferred", "Requests that wait for their turn.", (double)load.waiting},

@@ -8,7 +8,7 @@
 
 const double mr_bucket_seconds[MR_BUCKETS] = {0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600};
 
-const char *mr_verdict_name(mr_verdict verdict) {
+const char *mr_request_finish_name(mr_request_finish verdict) {
     static const char *const names[] = {"stop", "length", "cancelled", "error"};
     return names[verdict];
 }
@@ -33,7 +33,7 @@ void mr_monitor_free(mr_monitor *monitor) {
     free(monitor->next_tiers);
 }
 
-void mr_monitor_view(mr_monitor *monitor, mr_view *view) {
+void mr_monitor_status(mr_monitor *monitor, mr_server_status *view) {
     pthread_mutex_lock(&monitor->lock);
     *view = monitor->view;
     pthread_mutex_unlock(&monitor->lock);
@@ -52,9 +52,9 @@ static void observe(mr_histogram *histogram, double seconds) {
     histogram->sum += seconds;
 }
 
-void mr_monitor_record(mr_monitor *monitor, const mr_record *record) {
+void mr_monitor_record(mr_monitor *monitor, const mr_request_record *record) {
     pthread_mutex_lock(&monitor->lock);
-    mr_view *view = &monitor->view;
+    mr_server_status *view = &monitor->view;
     view->recent[view->requests++ % MR_RECENT] = *record;
     view->verdicts[record->verdict]++;
     view->totals.reused += record->reused;
@@ -92,7 +92,7 @@ static const char *keep(char *place, size_t size, const char *string) {
 
 void mr_monitor_ready(mr_monitor *monitor, const moraine_plan *plan) {
     pthread_mutex_lock(&monitor->lock);
-    mr_view *view = &monitor->view;
+    mr_server_status *view = &monitor->view;
     view->plan = *plan;
     view->plan.card_count = 0; /* their plans go with the engine */
     view->plan.cards = NULL;

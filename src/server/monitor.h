@@ -7,27 +7,27 @@
 
 #include <pthread.h>
 
-typedef enum mr_state { MR_STATE_LOADING, MR_STATE_READY, MR_STATE_DRAINING } mr_state;
+typedef enum mr_server_state { MR_STATE_LOADING, MR_STATE_READY, MR_STATE_DRAINING } mr_server_state;
 
-typedef enum mr_verdict {
-    MR_VERDICT_STOP,
-    MR_VERDICT_LENGTH,
-    MR_VERDICT_CANCELLED,
-    MR_VERDICT_ERROR,
-    MR_VERDICTS
-} mr_verdict;
+typedef enum mr_request_finish {
+    MR_FINISH_STOP,
+    MR_FINISH_LENGTH,
+    MR_FINISH_CANCELLED,
+    MR_FINISH_ERROR,
+    MR_FINISH_COUNT
+} mr_request_finish;
 
 /* A request that has ended. */
-typedef struct mr_record {
+typedef struct mr_request_record {
     uint64_t number;
     const char *api;
-    mr_verdict verdict;
+    mr_request_finish verdict;
     double arrived, ended;
     size_t reused, read, generated, drafts, drafts_accepted; /* tokens */
     double wait_seconds, prompt_seconds, generate_seconds;
     double hit_rate; /* NAN if no expert was picked */
     uint64_t file_reads;
-} mr_record;
+} mr_request_record;
 
 enum { MR_RECENT = 32, MR_BUCKETS = 12 };
 extern const double mr_bucket_seconds[MR_BUCKETS];
@@ -42,8 +42,8 @@ typedef struct mr_rates {
     double hit_rate;          /* NAN if no expert was picked */
 } mr_rates;
 
-typedef struct mr_view {
-    mr_state state;
+typedef struct mr_server_status {
+    mr_server_state state;
     double started;
     char stage[64]; /* of loading */
     uint64_t stage_done, stage_total;
@@ -53,16 +53,16 @@ typedef struct mr_view {
     moraine_stats stats;
     mr_rates rates;
 
-    uint64_t requests, verdicts[MR_VERDICTS], refusals;
-    mr_record totals; /* of the counts and durations */
+    uint64_t requests, verdicts[MR_FINISH_COUNT], refusals;
+    mr_request_record totals; /* of the counts and durations */
     mr_histogram first_token, whole_request;
-    mr_record recent[MR_RECENT]; /* request number n, from 0, is at n % MR_RECENT */
-} mr_view;
+    mr_request_record recent[MR_RECENT]; /* request number n, from 0, is at n % MR_RECENT */
+} mr_server_status;
 
 /* The fields are private. */
 typedef struct mr_monitor {
     pthread_mutex_t lock;
-    mr_view view;
+    mr_server_status view;
     char device[128], driver[64], cpu_kernels[32];
     size_t experts;
     uint8_t *tiers, *next_tiers;
@@ -72,10 +72,10 @@ typedef struct mr_monitor {
 moraine_status mr_monitor_init(mr_monitor *monitor, const moraine_model *model, moraine_error *error);
 void mr_monitor_free(mr_monitor *monitor);
 
-void mr_monitor_view(mr_monitor *monitor, mr_view *view);
+void mr_monitor_status(mr_monitor *monitor, mr_server_status *view);
 /* Appends a moraine_tier for each expert. */
 void mr_monitor_tiers(mr_monitor *monitor, mr_buffer *tiers);
-void mr_monitor_record(mr_monitor *monitor, const mr_record *record);
+void mr_monitor_record(mr_monitor *monitor, const mr_request_record *record);
 void mr_monitor_refusal(mr_monitor *monitor);
 
 /* ---- For the engine's thread ---- */
@@ -88,7 +88,7 @@ void mr_monitor_sample(mr_monitor *monitor, moraine_engine *engine, const morain
 
 /* ---- Arithmetic and names ---- */
 
-const char *mr_verdict_name(mr_verdict verdict);
+const char *mr_request_finish_name(mr_request_finish verdict);
 
 static inline double mr_per(double amount, double unit) {
     return unit > 0 ? amount / unit : 0;

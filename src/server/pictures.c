@@ -1,7 +1,7 @@
 /* The pictures in a request. Only inline data is read: the server fetches nothing. */
 #include "base/base64.h"
 #include "base/numbers.h"
-#include "chat/recall.h"
+#include "chat/token_memo.h"
 #include "engine/picture.h"
 #include "server/query.h"
 
@@ -54,7 +54,7 @@ static moraine_status open_picture(const mr_query *query, json_object *part, mor
     mr_buffer bytes = {0};
     moraine_status status = read_bytes(find_content(part), &bytes, error);
     uint64_t scope;
-    const bool cached = mr_recall_scope(&query->chat, &scope);
+    const bool cached = mr_token_memo_scope(&query->chat, &scope);
     if (status == MORAINE_OK)
         status = mr_picture_open_scoped(query->setup->model, bytes.data, bytes.length, cached ? &scope : NULL,
                                         picture, error);
@@ -62,7 +62,8 @@ static moraine_status open_picture(const mr_query *query, json_object *part, mor
     return status;
 }
 
-static void attach(mr_query *query, const mr_field *part, moraine_picture *picture, mr_draft *draft) {
+static void attach(mr_query *query, const mr_field *part, moraine_picture *picture,
+                   mr_pending_message *draft) {
     const moraine_picture_info *info = moraine_picture_describe(picture);
     query->megapixels += 1e-6 * info->width * info->height;
     if (query->megapixels > MOST_MEGAPIXELS)
@@ -73,7 +74,7 @@ static void attach(mr_query *query, const mr_field *part, moraine_picture *pictu
         moraine_picture_free(picture);
 }
 
-void mr_read_picture(mr_query *query, const mr_field *part, mr_draft *draft) {
+void mr_read_picture(mr_query *query, const mr_field *part, mr_pending_message *draft) {
     if (draft->role != MR_ROLE_USER && draft->role != MR_ROLE_TOOL)
         mr_field_refuse(part,
                         "is a picture, which only a user's message or a tool's result may have: move it");
@@ -88,7 +89,7 @@ void mr_read_picture(mr_query *query, const mr_field *part, mr_draft *draft) {
     if (status == MORAINE_OK) {
         attach(query, part, picture, draft);
     } else if (status == MORAINE_ERROR_MEMORY) {
-        mr_fault_check(part->fault, status, &error);
+        mr_http_error_check(part->fault, status, &error);
     } else if (draft->role == MR_ROLE_TOOL) { /* a client cannot take a result back */
         mr_join(&draft->content, "\n", mr_text_of("[A picture was left out here: "));
         mr_buffer_add(&draft->content, error.message);

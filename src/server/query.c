@@ -3,19 +3,20 @@
 #include "base/numbers.h"
 #include "base/os_process.h"
 
-void mr_query_open(mr_query *query, const mr_server_setup *setup, mr_text body, mr_fault *fault) {
+void mr_query_open(mr_query *query, const mr_server_setup *setup, mr_text body, mr_http_error *fault) {
     *query = (mr_query){.setup = setup,
                         .body = mr_field_parse(body, fault),
-                        .chat = {.most_tokens = MR_MOST_COUNTED},
+                        .chat = {.max_tokens = MR_MAX_COUNTED_TOKENS},
                         .thinking = setup->thinking,
                         .level = setup->effort,
                         .sampling = setup->sampling,
                         .seed = -1};
     if (!mr_entropy(&query->chat.answer_id, sizeof query->chat.answer_id))
-        mr_fault_set(fault, 500, NULL, "the system gives no random bytes for the answer's id: try again");
+        mr_http_error_set(fault, 500, NULL,
+                          "the system gives no random bytes for the answer's id: try again");
 }
 
-static void free_draft(mr_draft *draft) {
+static void free_draft(mr_pending_message *draft) {
     for (size_t i = 0; i < MR_LENGTH(draft->pictures, mr_attachment); i++)
         moraine_picture_free(MR_LIST(draft->pictures, mr_attachment)[i].picture);
     mr_buffer_free(&draft->pictures);
@@ -25,8 +26,8 @@ static void free_draft(mr_draft *draft) {
 }
 
 void mr_query_free(mr_query *query) {
-    for (size_t i = 0; i < MR_LENGTH(query->drafts, mr_draft); i++)
-        free_draft(&MR_LIST(query->drafts, mr_draft)[i]);
+    for (size_t i = 0; i < MR_LENGTH(query->drafts, mr_pending_message); i++)
+        free_draft(&MR_LIST(query->drafts, mr_pending_message)[i]);
     free_draft(&query->spare);
     for (size_t i = 0; i < MR_LENGTH(query->owned, json_object *); i++)
         json_object_put(MR_LIST(query->owned, json_object *)[i]);
@@ -42,10 +43,11 @@ json_object *mr_query_keep(mr_query *query, const char *name, mr_buffer *json) {
     json_object *value = NULL;
     moraine_error error;
     if (!json->failed)
-        mr_fault_check(query->body.fault, mr_json_parse(mr_buffer_text(json), name, &value, &error), &error);
+        mr_http_error_check(query->body.fault, mr_json_parse(mr_buffer_text(json), name, &value, &error),
+                            &error);
     mr_list_add(&query->owned, &value, sizeof(json_object *));
     if (json->failed || query->owned.failed) {
-        mr_fault_memory(query->body.fault);
+        mr_http_error_memory(query->body.fault);
         json_object_put(value);
         value = NULL;
     }
@@ -55,16 +57,16 @@ json_object *mr_query_keep(mr_query *query, const char *name, mr_buffer *json) {
 
 static void check_continuation(mr_query *query) {
     const mr_field field = mr_field_member(&query->body, "continue_final_message");
-    const mr_draft *last = mr_query_last(query, MR_ROLE_ASSISTANT);
+    const mr_pending_message *last = mr_query_last(query, MR_ROLE_ASSISTANT);
     if (!query->raw && json_object_get_boolean(field.value) && (!last || last->calls.length))
         mr_field_refuse(&field, "needs a last message that is the assistant's and has no calls");
 }
 
-bool mr_query_conclude(mr_query *query) {
+bool mr_query_finish(mr_query *query) {
     bool failed =
         query->drafts.failed || query->tools.failed || query->custom_names.failed || query->stops.failed;
-    for (size_t i = 0; i < MR_LENGTH(query->drafts, mr_draft); i++) {
-        const mr_draft *draft = &MR_LIST(query->drafts, mr_draft)[i];
+    for (size_t i = 0; i < MR_LENGTH(query->drafts, mr_pending_message); i++) {
+        const mr_pending_message *draft = &MR_LIST(query->drafts, mr_pending_message)[i];
         mr_message message = {.role = draft->role,
                               .content = mr_buffer_text(&draft->content),
                               .reasoning = mr_buffer_text(&draft->reasoning),
@@ -79,7 +81,7 @@ bool mr_query_conclude(mr_query *query) {
             draft->content.failed || draft->reasoning.failed || draft->calls.failed || draft->pictures.failed;
     }
     if (failed || query->messages.failed)
-        mr_fault_memory(query->body.fault);
+        mr_http_error_memory(query->body.fault);
     check_continuation(query);
     query->chat.messages = MR_LIST(query->messages, mr_message);
     query->chat.message_count = MR_LENGTH(query->messages, mr_message);
@@ -91,22 +93,23 @@ bool mr_query_conclude(mr_query *query) {
 
 /* ---- Messages ---- */
 
-mr_draft *mr_query_add(mr_query *query, mr_role role, size_t source) {
-    mr_list_add(&query->drafts, &(mr_draft){.role = role, .source = source}, sizeof(mr_draft));
+mr_pending_message *mr_query_add(mr_query *query, mr_role role, size_t source) {
+    mr_list_add(&query->drafts, &(mr_pending_message){.role = role, .source = source},
+                sizeof(mr_pending_message));
     if (!query->drafts.failed)
         return mr_query_last(query, role);
-    mr_fault_memory(query->body.fault);
+    mr_http_error_memory(query->body.fault);
     return &query->spare;
 }
 
-mr_draft *mr_query_last(mr_query *query, mr_role role) {
-    size_t count = MR_LENGTH(query->drafts, mr_draft);
-    mr_draft *drafts = MR_LIST(query->drafts, mr_draft);
+mr_pending_message *mr_query_last(mr_query *query, mr_role role) {
+    size_t count = MR_LENGTH(query->drafts, mr_pending_message);
+    mr_pending_message *drafts = MR_LIST(query->drafts, mr_pending_message);
     return count && drafts[count - 1].role == role ? &drafts[count - 1] : NULL;
 }
 
 size_t mr_query_source(const mr_query *query, size_t message) {
-    size_t count = MR_LENGTH(query->drafts, mr_draft);
-    const mr_draft *drafts = MR_LIST(query->drafts, mr_draft);
+    size_t count = MR_LENGTH(query->drafts, mr_pending_message);
+    const mr_pending_message *drafts = MR_LIST(query->drafts, mr_pending_message);
     return message < count ? drafts[message].source : count ? drafts[count - 1].source + 1 : 0;
 }

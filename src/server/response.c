@@ -7,30 +7,30 @@
 
 /* ---- From notes to parts ---- */
 
-static mr_part *open_part(const mr_response *response) {
+static mr_content_part *open_part(const mr_response *response) {
     size_t count = mr_part_count(response);
     return count && !mr_part_at(response, count - 1)->closed ? mr_part_at(response, count - 1) : NULL;
 }
 
 /* A custom tool's input is free text, which a client could not tell from a complete one if it were cut off.
  * So its call is shown only once it has ended. */
-static bool is_held(const mr_response *response, const mr_part *part) {
+static bool is_held(const mr_response *response, const mr_content_part *part) {
     return part->kind == MR_PART_CALL && !part->closed && mr_part_tool(response, part).custom;
 }
 
-static void show_opening(mr_response *response, const mr_part *part, mr_buffer *out) {
+static void show_opening(mr_response *response, const mr_content_part *part, mr_buffer *out) {
     if (response->query->stream && response->dialect->open && !is_held(response, part))
         response->dialect->open(response, part, out);
 }
 
-static void show_text(mr_response *response, const mr_part *part, mr_text text, size_t first_score,
+static void show_text(mr_response *response, const mr_content_part *part, mr_text text, size_t first_score,
                       mr_buffer *out) {
     if (response->query->stream && text.length && !is_held(response, part))
         response->dialect->delta(response, part, text, first_score, out);
 }
 
 /* If the model gave no `input`, the client gets the arguments that it did give, and can complain of them. */
-static void unwrap_input(mr_response *response, mr_part *part) {
+static void unwrap_input(mr_response *response, mr_content_part *part) {
     json_object *arguments = NULL;
     response->failed |=
         mr_json_parse(mr_buffer_text(&part->text), "a call", &arguments, NULL) == MORAINE_ERROR_MEMORY;
@@ -42,13 +42,13 @@ static void unwrap_input(mr_response *response, mr_part *part) {
     json_object_put(arguments);
 }
 
-static void free_part(mr_part *part) {
+static void free_part(mr_content_part *part) {
     mr_buffer_free(&part->text);
     mr_buffer_free(&part->name);
 }
 
 void mr_response_close_part(mr_response *response, bool cut, mr_buffer *out) {
-    mr_part *part = open_part(response);
+    mr_content_part *part = open_part(response);
     if (!part)
         return;
     bool held = is_held(response, part);
@@ -71,16 +71,16 @@ void mr_response_close_part(mr_response *response, bool cut, mr_buffer *out) {
 }
 
 /* NULL if RAM has run out. */
-static mr_part *start_part(mr_response *response, mr_part_kind kind, mr_text name, mr_buffer *out) {
+static mr_content_part *start_part(mr_response *response, mr_part_kind kind, mr_text name, mr_buffer *out) {
     mr_response_close_part(response, false, out);
-    mr_part part = {.kind = kind,
-                    .index = (uint32_t)mr_part_count(response),
-                    .call = response->calls,
-                    .first_score = response->placed_scores,
-                    .end_score = response->placed_scores};
+    mr_content_part part = {.kind = kind,
+                            .index = (uint32_t)mr_part_count(response),
+                            .call = response->calls,
+                            .first_score = response->placed_scores,
+                            .end_score = response->placed_scores};
     response->calls += kind == MR_PART_CALL;
     mr_list_add(&response->parts, &part, sizeof part);
-    mr_part *added = open_part(response);
+    mr_content_part *added = open_part(response);
     if (added) {
         mr_buffer_append(&added->name, name);
         response->failed |= added->name.failed;
@@ -90,21 +90,21 @@ static mr_part *start_part(mr_response *response, mr_part_kind kind, mr_text nam
 }
 
 static void add_text(mr_response *response, mr_part_kind kind, mr_text text, mr_buffer *out) {
-    mr_part *part = open_part(response);
+    mr_content_part *part = open_part(response);
     if (!part || part->kind != kind)
         part = start_part(response, kind, (mr_text){0}, out);
     if (!part)
         return;
     size_t first_score = response->placed_scores;
-    part->end_score = response->placed_scores = MR_LENGTH(response->scores, mr_score);
+    part->end_score = response->placed_scores = MR_LENGTH(response->scores, mr_logprobs);
     mr_buffer_append(&part->text, text);
     response->failed |= part->text.failed;
     show_text(response, part, text, first_score, out);
 }
 
-static void add_event(mr_response *response, const mr_event *event, mr_buffer *out) {
+static void add_event(mr_response *response, const mr_chat_event *event, mr_buffer *out) {
     if (event->kind != MR_EVENT_TEXT) /* only the text's tokens have scores */
-        response->scores.length = response->placed_scores * sizeof(mr_score);
+        response->scores.length = response->placed_scores * sizeof(mr_logprobs);
     if (event->kind == MR_EVENT_REASONING && response->query->hide_reasoning &&
         !response->dialect->seals_hidden)
         return;
@@ -120,7 +120,7 @@ static void add_event(mr_response *response, const mr_event *event, mr_buffer *o
 
 /* The newlines before a chat's text are markup. */
 static bool is_markup(const mr_response *response, moraine_token token) {
-    const mr_part *part = open_part(response);
+    const mr_content_part *part = open_part(response);
     if (response->query->raw || (part && part->kind == MR_PART_TEXT))
         return false;
     mr_text text = mr_response_token(response, token);
@@ -129,10 +129,10 @@ static bool is_markup(const mr_response *response, moraine_token token) {
     return !text.length;
 }
 
-void mr_response_add(mr_response *response, const mr_note *note, mr_buffer *out) {
-    if (note->kind == MR_NOTE_EVENT)
+void mr_response_add(mr_response *response, const mr_task_output *note, mr_buffer *out) {
+    if (note->kind == MR_OUTPUT_EVENT)
         add_event(response, &note->event, out);
-    else if (note->kind == MR_NOTE_PROGRESS)
+    else if (note->kind == MR_OUTPUT_PROGRESS)
         response->dialect->progress(response, &note->progress, out);
     else if (!is_markup(response, note->score.chosen.token))
         mr_list_add(&response->scores, &note->score, sizeof note->score);
@@ -148,7 +148,7 @@ void mr_response_free(mr_response *response) {
 
 /* ---- For dialects ---- */
 
-mr_id mr_response_id(const mr_response *response, const char *prefix, const mr_part *part) {
+mr_id mr_response_id(const mr_response *response, const char *prefix, const mr_content_part *part) {
     mr_id id;
     snprintf(id.text, sizeof id.text, "%s%016" PRIx64 "%08" PRIx32, prefix, response->query->chat.answer_id,
              part ? part->index + 1 : 0);
@@ -189,15 +189,15 @@ void mr_put_timings(const mr_response *response, mr_buffer *out) {
 }
 
 /* Leaves the object open. */
-static void put_candidate(const mr_response *response, mr_candidate candidate, mr_buffer *out) {
+static void put_candidate(const mr_response *response, mr_token_logprob candidate, mr_buffer *out) {
     mr_text text = mr_response_token(response, candidate.token);
     MR_PUT(out, ",{'token':?,'logprob':?,'bytes':", text, candidate.logprob);
     mr_put_bytes(text, out);
 }
 
-void mr_put_scores(const mr_response *response, size_t first, size_t end, mr_buffer *out) {
+void mr_put_logprobs(const mr_response *response, size_t first, size_t end, mr_buffer *out) {
     for (size_t i = first; i < end; i++) {
-        const mr_score *score = mr_score_at(response, i);
+        const mr_logprobs *score = mr_logprobs_at(response, i);
         put_candidate(response, score->chosen, out);
         mr_put(out, ",'top_logprobs':[");
         for (size_t r = 0; r < score->rival_count; r++) {

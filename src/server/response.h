@@ -2,9 +2,9 @@
 #ifndef MR_SERVER_RESPONSE_H
 #define MR_SERVER_RESPONSE_H
 
-#include "server/put.h"
 #include "server/query.h"
 #include "server/task.h"
+#include "json/write.h"
 
 typedef struct mr_id {
     char text[48];
@@ -12,14 +12,14 @@ typedef struct mr_id {
 
 typedef enum mr_part_kind { MR_PART_REASONING, MR_PART_TEXT, MR_PART_CALL } mr_part_kind;
 
-typedef struct mr_part {
+typedef struct mr_content_part {
     mr_part_kind kind;
     uint32_t index, call; /* among the parts, and among the calls */
     mr_buffer text;       /* of a call: its arguments, or a custom tool's input */
     mr_buffer name;       /* of a call, as the model wrote it */
     bool closed, cut;     /* `cut`: it never came to its end */
     size_t first_score, end_score;
-} mr_part;
+} mr_content_part;
 
 typedef enum mr_reason {
     MR_REASON_DONE,
@@ -31,35 +31,35 @@ typedef enum mr_reason {
 
 typedef struct mr_response mr_response;
 
-typedef struct mr_dialect {
+typedef struct mr_api {
     const char *name;
     void (*read)(mr_query *query);
-    void (*put_fault)(const mr_fault *fault, mr_buffer *out);
+    void (*put_fault)(const mr_http_error *fault, mr_buffer *out);
     void (*put_whole)(const mr_response *response, mr_buffer *out);
 
     /* A stream: `begin`, then for each part `open`, `delta`s and `close`, then `end` or `fail`. Between any
      * two may come `idle` or `progress`. `open`, `close` and `progress` may be NULL. */
     void (*begin)(mr_response *response, mr_buffer *out);
-    void (*open)(mr_response *response, const mr_part *part, mr_buffer *out);
+    void (*open)(mr_response *response, const mr_content_part *part, mr_buffer *out);
     /* The text's scores are those from `first_score` to the part's `end_score`. */
-    void (*delta)(mr_response *response, const mr_part *part, mr_text text, size_t first_score,
+    void (*delta)(mr_response *response, const mr_content_part *part, mr_text text, size_t first_score,
                   mr_buffer *out);
-    void (*close)(mr_response *response, const mr_part *part, mr_buffer *out);
+    void (*close)(mr_response *response, const mr_content_part *part, mr_buffer *out);
     void (*idle)(mr_response *response, mr_buffer *out);
-    void (*progress)(mr_response *response, const mr_progress *progress, mr_buffer *out);
+    void (*progress)(mr_response *response, const mr_prefill_progress *progress, mr_buffer *out);
     void (*end)(mr_response *response, mr_buffer *out);
-    void (*fail)(mr_response *response, const mr_fault *fault, mr_buffer *out);
+    void (*fail)(mr_response *response, const mr_http_error *fault, mr_buffer *out);
     bool seals_hidden; /* reasoning that is not to be shown still has a part */
-} mr_dialect;
+} mr_api;
 
-extern const mr_dialect mr_chat_dialect, mr_completions_dialect, mr_responses_dialect, mr_messages_dialect;
+extern const mr_api mr_chat_api, mr_completions_api, mr_responses_api, mr_messages_api;
 
 struct mr_response {
-    const mr_dialect *dialect;
+    const mr_api *dialect;
     const mr_query *query;
     int64_t created;
     size_t prompt_tokens;
-    mr_buffer parts, scores; /* lists of mr_part and mr_score */
+    mr_buffer parts, scores; /* lists of mr_content_part and mr_logprobs */
     size_t placed_scores;    /* the others wait for their text */
     uint32_t calls;
     uint64_t position; /* the dialect's own count of what it has streamed */
@@ -75,35 +75,35 @@ struct mr_response {
 };
 
 /* Each of these writes to `out` if the query is for a stream. */
-void mr_response_add(mr_response *response, const mr_note *note, mr_buffer *out);
+void mr_response_add(mr_response *response, const mr_task_output *note, mr_buffer *out);
 void mr_response_close_part(mr_response *response, bool cut, mr_buffer *out);
 void mr_response_free(mr_response *response);
 
 /* ---- For dialects ---- */
 
 static inline size_t mr_part_count(const mr_response *response) {
-    return MR_LENGTH(response->parts, mr_part);
+    return MR_LENGTH(response->parts, mr_content_part);
 }
 
-static inline mr_part *mr_part_at(const mr_response *response, size_t index) {
-    return &MR_LIST(response->parts, mr_part)[index];
+static inline mr_content_part *mr_part_at(const mr_response *response, size_t index) {
+    return &MR_LIST(response->parts, mr_content_part)[index];
 }
 
-static inline const mr_score *mr_score_at(const mr_response *response, size_t index) {
-    return &MR_LIST(response->scores, mr_score)[index];
+static inline const mr_logprobs *mr_logprobs_at(const mr_response *response, size_t index) {
+    return &MR_LIST(response->scores, mr_logprobs)[index];
 }
 
-static inline mr_tool mr_part_tool(const mr_response *response, const mr_part *part) {
+static inline mr_request_tool mr_part_tool(const mr_response *response, const mr_content_part *part) {
     return mr_query_tool(response->query, mr_buffer_text(&part->name));
 }
 
 /* The response's own id, or with `part` that part's. Each spells the chat's `answer_id`. */
-mr_id mr_response_id(const mr_response *response, const char *prefix, const mr_part *part);
+mr_id mr_response_id(const mr_response *response, const char *prefix, const mr_content_part *part);
 mr_text mr_response_token(const mr_response *response, moraine_token token);
 void mr_put_bytes(mr_text text, mr_buffer *out);
 /* Appends the member `timings`, after a comma. */
 void mr_put_timings(const mr_response *response, mr_buffer *out);
 /* Appends the items of a list of log-probabilities, as Chat Completions and Responses have them. */
-void mr_put_scores(const mr_response *response, size_t first, size_t end, mr_buffer *out);
+void mr_put_logprobs(const mr_response *response, size_t first, size_t end, mr_buffer *out);
 
 #endif

@@ -1,30 +1,31 @@
 #include "base/numbers.h"
-#include "server/parts.h"
+#include "server/internal.h"
 
-static void refuse_loading(mr_visit *visit) {
-    mr_fault_set(&visit->fault, 501, "not_supported",
-                 "the model stays loaded as long as the server runs: stop the server to unload it");
+static void refuse_loading(mr_http_request *visit) {
+    mr_http_error_set(&visit->error, 501, "not_supported",
+                      "the model stays loaded as long as the server runs: stop the server to unload it");
 }
 
-static void refuse_vram(mr_visit *visit) {
-    mr_fault_set(&visit->fault, 501, "not_supported",
-                 "the share of VRAM is fixed while the server runs: restart it with --vram");
+static void refuse_vram(mr_http_request *visit) {
+    mr_http_error_set(&visit->error, 501, "not_supported",
+                      "the share of VRAM is fixed while the server runs: restart it with --vram");
 }
 
-static void refuse_slot(mr_visit *visit) {
-    mr_fault_set(&visit->fault, 501, "not_supported",
-                 "slots are not saved or restored by request: the server remembers conversations by itself, "
-                 "and with --cache-dir across restarts");
+static void refuse_slot(mr_http_request *visit) {
+    mr_http_error_set(
+        &visit->error, 501, "not_supported",
+        "slots are not saved or restored by request: the server remembers conversations by itself, "
+        "and with --cache-dir across restarts");
 }
 
 static const mr_route routes[] = {
-    {"POST", "/chat/completions", mr_handle_answer, .dialect = &mr_chat_dialect},
-    {"POST", "/completions", mr_handle_answer, .dialect = &mr_completions_dialect},
-    {"POST", "/responses", mr_handle_answer, .dialect = &mr_responses_dialect},
-    {"POST", "/responses/input_tokens", mr_handle_count, .dialect = &mr_responses_dialect},
-    {"POST", "/messages", mr_handle_answer, .dialect = &mr_messages_dialect},
-    {"POST", "/messages/count_tokens", mr_handle_count, .dialect = &mr_messages_dialect},
-    {"POST", "/apply-template", mr_handle_template, .dialect = &mr_chat_dialect},
+    {"POST", "/chat/completions", mr_handle_generate, .api = &mr_chat_api},
+    {"POST", "/completions", mr_handle_generate, .api = &mr_completions_api},
+    {"POST", "/responses", mr_handle_generate, .api = &mr_responses_api},
+    {"POST", "/responses/input_tokens", mr_handle_count, .api = &mr_responses_api},
+    {"POST", "/messages", mr_handle_generate, .api = &mr_messages_api},
+    {"POST", "/messages/count_tokens", mr_handle_count, .api = &mr_messages_api},
+    {"POST", "/apply-template", mr_handle_template, .api = &mr_chat_api},
     {"POST", "/tokenize", .handler = mr_handle_tokenize},
     {"POST", "/detokenize", .handler = mr_handle_detokenize},
     {"GET", "/health", mr_handle_health, .needs_no_key = true},

@@ -1,9 +1,9 @@
 #include "base/numbers.h"
 #include "base/os_process.h"
-#include "base/pool.h"
+#include "base/thread_pool.h"
 #include "server/http.h"
+#include "server/internal.h"
 #include "server/listener.h"
-#include "server/parts.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -16,9 +16,9 @@ static moraine_status assemble(mr_server *server, moraine_error *error) {
     MR_TRY(mr_monitor_init(&server->monitor, setup->model, error));
     if (!mr_entropy(&server->secret, sizeof server->secret))
         return mr_fail(error, MORAINE_ERROR_IO, "the system gives no random numbers: %s", strerror(errno));
-    MR_TRY(
-        mr_scheduler_new(setup, &server->monitor, &server->health, &server->log, &server->scheduler, error));
-    MR_TRY(mr_recall_new(MR_RECALL_BYTES, &server->recall, error));
+    MR_TRY(mr_engine_thread_new(setup, &server->monitor, &server->health, &server->log,
+                                &server->engine_thread, error));
+    MR_TRY(mr_token_memo_new(MR_TOKEN_MEMO_BYTES, &server->memo, error));
     int listener = -1;
     MR_TRY(mr_listen(setup, &listener, server->url, sizeof server->url, error));
     return mr_http_start(server, listener, &server->http, error);
@@ -33,8 +33,8 @@ moraine_status mr_server_open(const mr_server_setup *setup, mr_server **server, 
         made->setup.model_name = moraine_model_describe(setup->model)->name;
     made->created = time(NULL);
     mr_log_init(&made->log);
-    mr_connections_init(&made->connections, mr_most_connections(setup->queue), &made->log);
-    mr_slices_init(&made->slices, MR_MAX(mr_pool_default_threads() / CORES_PER_SLOT, 1U));
+    mr_connections_init(&made->connections, mr_max_connections(setup->queue), &made->log);
+    mr_slices_init(&made->slices, MR_MAX(mr_thread_pool_default_threads() / CORES_PER_SLOT, 1U));
     mr_health_init(&made->health, &made->log);
     moraine_status status = assemble(made, error);
     if (status == MORAINE_OK)
@@ -56,7 +56,7 @@ typedef struct run {
 
 static void *own_engine(void *argument) {
     run *r = argument;
-    r->status = mr_scheduler_run(r->server->scheduler, r->error);
+    r->status = mr_engine_thread_run(r->server->engine_thread, r->error);
     mr_log_end(&r->server->log);
     r->server->setup.reached(r->server->setup.options.user,
                              r->status == MORAINE_OK ? MR_MILESTONE_CLOSED : MR_MILESTONE_FAILED);
@@ -68,7 +68,7 @@ static void print_log(mr_server *server) {
 }
 
 moraine_status mr_server_run(mr_server *server, moraine_error *error) {
-    MR_TRY(mr_lexicon_new(server->setup.model, &server->lexicon, error));
+    MR_TRY(mr_vocab_trie_new(server->setup.model, &server->vocab, error));
     run r = {server, MORAINE_OK, error};
     pthread_t thread;
     int failure = pthread_create(&thread, NULL, own_engine, &r);
@@ -86,9 +86,9 @@ void mr_server_close(mr_server *server) {
     mr_http_stop(server->http);
     mr_log_end(&server->log);
     print_log(server);
-    mr_lexicon_free(server->lexicon);
-    mr_recall_free(server->recall);
-    mr_scheduler_free(server->scheduler);
+    mr_vocab_trie_free(server->vocab);
+    mr_token_memo_free(server->memo);
+    mr_engine_thread_free(server->engine_thread);
     mr_monitor_free(&server->monitor);
     mr_health_free(&server->health);
     mr_slices_free(&server->slices);

@@ -10,15 +10,15 @@
 typedef struct mr_server mr_server;
 
 /* Sampling settings that overrule the model's recommendation. NAN leaves one alone. */
-typedef struct mr_wishes {
+typedef struct mr_sampling_overrides {
     double temperature, top_k, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
-} mr_wishes;
+} mr_sampling_overrides;
 
-typedef enum mr_order {
-    MR_ORDER_SERVE,
-    MR_ORDER_DRAIN, /* take no new work, and finish the present work */
-    MR_ORDER_STOP,  /* end the present work with an error */
-} mr_order;
+typedef enum mr_server_command {
+    MR_SERVER_SERVE,
+    MR_SERVER_DRAIN, /* take no new work, and finish the present work */
+    MR_SERVER_STOP,  /* end the present work with an error */
+} mr_server_command;
 
 typedef enum mr_milestone {
     MR_MILESTONE_READY,
@@ -29,8 +29,8 @@ typedef enum mr_milestone {
 /* What it points to must outlive the server. */
 typedef struct mr_server_setup {
     const moraine_model *model;
-    moraine_options options;       /* its `progress` runs on the engine's thread; `notice` prints the log */
-    mr_order (*order)(void *user); /* polled by the engine's thread, with `options.user` */
+    moraine_options options; /* its `progress` runs on the engine's thread; `notice` prints the log */
+    mr_server_command (*command)(void *user); /* polled by the engine's thread, with `options.user` */
     void (*reached)(void *user, mr_milestone milestone); /* on that thread too; it must not wait */
     double drain_seconds;                                /* after these, draining becomes stopping */
     double keep_alive_seconds;                           /* the longest silence in a stream */
@@ -46,7 +46,7 @@ typedef struct mr_server_setup {
     const char *model_name; /* NULL for the model's own */
     bool thinking;          /* this and the rest hold where a request is silent */
     mr_effort effort;       /* when it thinks */
-    mr_wishes sampling;
+    mr_sampling_overrides sampling;
     uint32_t max_new; /* also the most that a request gets; 0 for no limit */
 } mr_server_setup;
 

@@ -2,8 +2,8 @@
  * them. */
 #include "base/numbers.h"
 #include "engine/tokenize.h"
+#include "server/logprobs.h"
 #include "server/query.h"
-#include "server/score.h"
 
 #include <math.h>
 
@@ -11,7 +11,7 @@ enum { MAX_STOPS = 64, MAX_STOP_BYTES = 1024 };
 
 /* `body` is the request's, or Ollama's `options`. */
 static void read_sampling(mr_query *query, const mr_field *body) {
-    mr_wishes *wishes = &query->sampling;
+    mr_sampling_overrides *wishes = &query->sampling;
     mr_get_real(body, "temperature", 0, 100, &wishes->temperature);
     mr_get_real(body, "top_p", 0, 1, &wishes->top_p);
     mr_get_real(body, "min_p", 0, 1, &wishes->min_p);
@@ -20,18 +20,18 @@ static void read_sampling(mr_query *query, const mr_field *body) {
     mr_get_real(body, "repeat_penalty", 0.01, 100, &wishes->repetition_penalty);
     mr_get_real(body, "repetition_penalty", 0.01, 100, &wishes->repetition_penalty);
     int64_t top_k;
-    if (mr_get_whole(body, "top_k", -1, INT32_MAX, &top_k))
+    if (mr_get_integer(body, "top_k", -1, INT32_MAX, &top_k))
         wishes->top_k = (double)MR_MAX(top_k, 0);
-    mr_get_whole(body, "seed", INT64_MIN, INT64_MAX, &query->seed);
+    mr_get_integer(body, "seed", INT64_MIN, INT64_MAX, &query->seed);
     mr_get_flag(body, "ignore_eos", &query->rules.ignore_stop);
 }
 
 /* The penalties have no window here. */
 static void read_penalty_window(mr_query *query, const mr_field *object) {
-    mr_wishes *wishes = &query->sampling;
+    mr_sampling_overrides *wishes = &query->sampling;
     const mr_field field = mr_field_member(object, "repeat_last_n");
     int64_t window;
-    if (!field.value || !mr_field_whole(&field, -1, INT32_MAX, &window))
+    if (!field.value || !mr_field_integer(&field, -1, INT32_MAX, &window))
         return;
     if (window == 0) {
         wishes->presence_penalty = wishes->frequency_penalty = 0;
@@ -48,7 +48,7 @@ static void override(float *value, double wish) {
 }
 
 moraine_sampling mr_query_sampling(const mr_query *query, bool thinking, uint64_t fresh_seed) {
-    const mr_wishes *wishes = &query->sampling;
+    const mr_sampling_overrides *wishes = &query->sampling;
     moraine_sampling sampling = MORAINE_SAMPLING_INIT;
     moraine_sampling_recommend(query->setup->model, thinking, &sampling);
     override(&sampling.temperature, wishes->temperature);
@@ -67,7 +67,7 @@ static void read_limit(mr_query *query, const mr_field *object, const char *key)
     const mr_field field = mr_field_member(object, key);
     const int64_t number = mr_field_is(&field, json_type_int) ? json_object_get_int64(field.value) : 0;
     if (field.value && number != -1 && number != -2) /* no limit, and until the context is full */
-        mr_field_whole(&field, 1, INT64_MAX, &query->max_tokens);
+        mr_field_integer(&field, 1, INT64_MAX, &query->max_tokens);
 }
 
 static void read_limits(mr_query *query, const mr_field *options) {
@@ -183,11 +183,11 @@ static void read_logprobs(mr_query *query) {
     if (mr_field_is(&logprobs, json_type_boolean))
         mr_get_flag(body, "logprobs", &query->logprobs);
     else
-        query->logprobs = mr_get_whole(body, "logprobs", 0, MR_MAX_RIVALS, &query->rivals);
+        query->logprobs = mr_get_integer(body, "logprobs", 0, MR_MAX_TOP_LOGPROBS, &query->rivals);
     static const char *const keys[] = {"top_logprobs", "n_probs"};
     for (size_t i = 0; i < MR_COUNT(keys); i++) {
         int64_t rivals = 0;
-        mr_get_whole(body, keys[i], 0, MR_MAX_RIVALS, &rivals);
+        mr_get_integer(body, keys[i], 0, MR_MAX_TOP_LOGPROBS, &rivals);
         query->rivals = MR_MAX(query->rivals, rivals);
     }
     query->logprobs |= query->rivals > 0;
@@ -197,7 +197,7 @@ static void read_continuation(mr_query *query) {
     const mr_field opens = mr_field_member(&query->body, "add_generation_prompt");
     bool continues = false, opens_answer = true;
     if (mr_get_flag(&query->body, "continue_final_message", &continues))
-        query->chat.prefill = continues;
+        query->chat.continue_last = continues;
     mr_get_flag(&query->body, "add_generation_prompt", &opens_answer);
     if (!opens_answer && !continues)
         mr_field_refuse(&opens, "can be false only with `continue_final_message`");
@@ -218,7 +218,7 @@ void mr_query_scope(const mr_query *query, moraine_request *request) {
     request->untrusted = !request->cache_salt_bytes;
 }
 
-void mr_read_settings(mr_query *query, mr_place place) {
+void mr_read_settings(mr_query *query, mr_field_site place) {
     const mr_field *body = &query->body;
     const mr_field stream_options = mr_field_member(body, "stream_options"),
                    options = mr_field_member(body, "options");
@@ -251,11 +251,13 @@ static void read_piece(const moraine_model *model, const mr_field *field, bool s
     int64_t id;
     if (mr_field_is(field, json_type_string)) {
         mr_text text = mr_json_text(field->value);
-        mr_fault_check(field->fault,
-                       mr_tokenize_within(model, text, special, MR_MOST_COUNTED, tokens, &error), &error);
-    } else if (mr_field_whole(field, 0, moraine_model_describe(model)->vocabulary - 1, &id)) {
-        mr_fault_check(field->fault,
-                       moraine_tokens_append(tokens, &(moraine_token){(moraine_token)id}, 1, &error), &error);
+        mr_http_error_check(field->fault,
+                            mr_tokenize_within(model, text, special, MR_MAX_COUNTED_TOKENS, tokens, &error),
+                            &error);
+    } else if (mr_field_integer(field, 0, moraine_model_describe(model)->vocabulary - 1, &id)) {
+        mr_http_error_check(field->fault,
+                            moraine_tokens_append(tokens, &(moraine_token){(moraine_token)id}, 1, &error),
+                            &error);
     }
 }
 

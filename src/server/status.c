@@ -1,11 +1,11 @@
 /* What the web page's monitor polls. */
 #include "base/numbers.h"
 #include "base/os.h"
-#include "server/parts.h"
+#include "server/internal.h"
 
 #include <stdlib.h>
 
-void mr_put_loading(const mr_view *view, mr_buffer *out) {
+void mr_put_loading(const mr_server_status *view, mr_buffer *out) {
     if (view->loaded)
         mr_put(out, ",'loading':null");
     else
@@ -13,7 +13,7 @@ void mr_put_loading(const mr_view *view, mr_buffer *out) {
                view->stage_total);
 }
 
-static void put_machine(const mr_server_setup *setup, const mr_view *view, mr_buffer *out) {
+static void put_machine(const mr_server_setup *setup, const mr_server_status *view, mr_buffer *out) {
     const moraine_plan *plan = &view->plan;
     const moraine_stats *stats = &view->stats;
     MR_PUT(out, ",'device':{'gpu':?,'driver':?,'cpu_kernels':?", plan->device, plan->driver,
@@ -46,13 +46,13 @@ static void put_machine(const mr_server_setup *setup, const mr_view *view, mr_bu
            stats->expert_file_reads, stats->conversations);
 }
 
-static void put_active(mr_scheduler *scheduler, mr_buffer *out) {
+static void put_active(mr_engine_thread *scheduler, mr_buffer *out) {
     static const char *const phases[] = {"waiting", "reading", "writing"};
-    mr_workload load = mr_scheduler_workload(scheduler);
+    mr_server_load load = mr_engine_thread_load(scheduler);
     double now = mr_seconds();
     MR_PUT(out, ",'running':?,'waiting':?,'active':[", load.running, load.waiting);
     for (size_t i = 0; i < load.count; i++) {
-        const mr_glimpse *task = &load.tasks[i];
+        const mr_task_status *task = &load.tasks[i];
         MR_PUT(out, ",{'id':?,'api':?,'phase':?,'age_s':?,'prompt_tokens':?,'prompt_done':?,'predicted_n':?}",
                task->number, task->api, phases[task->phase], now - task->arrived, task->prompt_tokens,
                task->prompt_done, task->generated);
@@ -61,12 +61,12 @@ static void put_active(mr_scheduler *scheduler, mr_buffer *out) {
     free(load.tasks);
 }
 
-static void put_recent(const mr_view *view, mr_buffer *out) {
+static void put_recent(const mr_server_status *view, mr_buffer *out) {
     mr_put(out, ",'recent':[");
     for (uint64_t age = 0; age < MR_MIN(view->requests, MR_RECENT); age++) {
-        const mr_record *r = &view->recent[(view->requests - 1 - age) % MR_RECENT];
+        const mr_request_record *r = &view->recent[(view->requests - 1 - age) % MR_RECENT];
         MR_PUT(out, ",{'id':?,'api':?,'finish':?,'age_s':?,'wait_ms':?,'cache_n':?", r->number, r->api,
-               mr_verdict_name(r->verdict), mr_seconds() - r->ended, r->wait_seconds * 1e3, r->reused);
+               mr_request_finish_name(r->verdict), mr_seconds() - r->ended, r->wait_seconds * 1e3, r->reused);
         MR_PUT(out,
                ",'prompt_n':?,'prompt_ms':?,'prompt_per_second':?,'predicted_n':?,'predicted_ms':?,"
                "'predicted_per_second':?",
@@ -78,13 +78,13 @@ static void put_recent(const mr_view *view, mr_buffer *out) {
     mr_put(out, "]");
 }
 
-void mr_handle_status(mr_visit *visit) {
+void mr_handle_status(mr_http_request *visit) {
     static const char *const states[] = {"loading", "ready", "draining"};
     mr_server *server = visit->server;
     const moraine_model_info *info = moraine_model_describe(server->setup.model);
     mr_buffer *out = &visit->out;
-    mr_view view;
-    mr_monitor_view(&server->monitor, &view);
+    mr_server_status view;
+    mr_monitor_status(&server->monitor, &view);
     moraine_error cause;
     const char *trouble = mr_health_check(&server->health, &cause);
     MR_PUT(out, "{'state':?,'version':?,'uptime_s':?", trouble ? trouble : states[view.state],
@@ -103,14 +103,14 @@ void mr_handle_status(mr_visit *visit) {
         ",'totals':{'requests':?,'prompt_n':?,'cache_n':?,'predicted_n':?,'draft_n':?,'draft_n_accepted':?}",
         view.requests, view.totals.read, view.totals.reused, view.totals.generated, view.totals.drafts,
         view.totals.drafts_accepted);
-    put_active(server->scheduler, out);
+    put_active(server->engine_thread, out);
     put_recent(&view, out);
     mr_put(out, "}");
 }
 
-void mr_handle_experts(mr_visit *visit) {
-    mr_view view;
-    if (!mr_visit_view(visit, &view))
+void mr_handle_experts(mr_http_request *visit) {
+    mr_server_status view;
+    if (!mr_require_loaded(visit, &view))
         return;
     size_t width = moraine_model_describe(visit->server->setup.model)->experts_per_layer;
     mr_buffer tiers = {0};

@@ -5,7 +5,7 @@
 #include "base/os_process.h"
 #include "base/socket.h"
 #include "base/work.h"
-#include "server/allowance.h"
+#include "server/request_memory.h"
 
 #define RAM_PATIENCE_SECONDS 10.0
 #define RAM_RETRY_SECONDS 0.02
@@ -13,10 +13,10 @@
 
 static bool is_wanted(mr_supervision *s) {
     if (mr_socket_has_closed(s->connection->socket))
-        mr_fault_hang_up(&s->fault);
-    else if (s->connection->giving_way)
-        mr_fault_set(&s->fault, 429, "bodies_too_large",
-                     "too many large requests at once, and this one gave way: try again shortly");
+        mr_http_error_disconnected(&s->fault);
+    else if (s->connection->evicted)
+        mr_http_error_set(&s->fault, 429, "bodies_too_large",
+                          "too many large requests at once, and this one gave way: try again shortly");
     return !s->fault.status;
 }
 
@@ -24,19 +24,19 @@ static bool is_wanted(mr_supervision *s) {
 
 bool mr_supervision_reserve(mr_supervision *supervision, size_t bytes) {
     mr_supervision *s = supervision;
-    mr_grant grant = mr_allowance_ask(s->connections, s->connection, s->bytes + bytes, true);
+    mr_grant grant = mr_request_memory_reserve(s->connections, s->connection, s->bytes + bytes, true);
     for (double until = 0; grant == MR_GRANT_LATER;) {
         until = until ? until : mr_seconds() + RAM_PATIENCE_SECONDS;
         mr_slices_leave(s->slices, &s->runner);
         mr_sleep(RAM_RETRY_SECONDS);
         const bool can_wait = is_wanted(s) && mr_seconds() < until;
-        grant = mr_allowance_ask(s->connections, s->connection, s->bytes + bytes, can_wait);
+        grant = mr_request_memory_reserve(s->connections, s->connection, s->bytes + bytes, can_wait);
     }
     if (grant == MR_GRANT_GIVEN)
         s->bytes += bytes;
     else
-        mr_fault_set(&s->fault, 429, "bodies_too_large",
-                     "too many large requests at once: try again shortly");
+        mr_http_error_set(&s->fault, 429, "bodies_too_large",
+                          "too many large requests at once: try again shortly");
     return !s->fault.status;
 }
 
@@ -45,7 +45,7 @@ static void release(void *user, size_t bytes) {
     bytes = MR_MIN(bytes, s->bytes);
     s->bytes -= bytes;
     s->freed = MR_MAX(s->freed, bytes);
-    mr_allowance_give_back(s->connections, s->connection, s->bytes);
+    mr_request_memory_release(s->connections, s->connection, s->bytes);
 }
 
 void mr_supervision_keep(mr_supervision *supervision, size_t bytes) {
@@ -79,25 +79,25 @@ static bool go_on_answering(void *user) {
 }
 
 void mr_supervision_prepare(mr_supervision *supervision) {
-    mr_connections_note(supervision->connections, supervision->connection, MR_ACTIVITY_PREPARING);
+    mr_connections_set_activity(supervision->connections, supervision->connection, MR_ACTIVITY_PREPARING);
     mr_work_begin((mr_supervisor){supervision, go_on_preparing, reserve, release});
 }
 
-bool mr_supervision_answer(mr_supervision *supervision) {
+bool mr_supervision_generate(mr_supervision *supervision) {
     if (!mr_work_end())
         return false;
-    mr_connections_note(supervision->connections, supervision->connection, MR_ACTIVITY_ANSWERING);
+    mr_connections_set_activity(supervision->connections, supervision->connection, MR_ACTIVITY_GENERATING);
     mr_work_begin((mr_supervisor){.user = supervision, .proceed = go_on_answering});
     return true;
 }
 
-void mr_supervision_rest(mr_supervision *supervision) {
+void mr_supervision_yield(mr_supervision *supervision) {
     mr_slices_leave(supervision->slices, &supervision->runner);
     supervision->runner = (mr_runner){0}; /* each write is a piece of work of its own */
 }
 
 void mr_supervision_end(mr_supervision *supervision) {
     mr_work_end();
-    mr_supervision_rest(supervision);
-    mr_connections_note(supervision->connections, supervision->connection, MR_ACTIVITY_TRANSFERRING);
+    mr_supervision_yield(supervision);
+    mr_connections_set_activity(supervision->connections, supervision->connection, MR_ACTIVITY_TRANSFERRING);
 }

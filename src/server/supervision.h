@@ -4,7 +4,7 @@
 #define MR_SERVER_SUPERVISION_H
 
 #include "server/connections.h"
-#include "server/fault.h"
+#include "server/http_error.h"
 #include "server/slices.h"
 
 /* Set the first three, and the rest to zeros. */
@@ -13,9 +13,9 @@ typedef struct mr_supervision {
     mr_connection *connection;
     mr_slices *slices;
     mr_runner runner;
-    size_t bytes;   /* that the request holds */
-    size_t freed;   /* since the heap was last trimmed */
-    mr_fault fault; /* why the work was cancelled, which overrules the errors that follow from that */
+    size_t bytes;        /* that the request holds */
+    size_t freed;        /* since the heap was last trimmed */
+    mr_http_error fault; /* why the work was cancelled, which overrules the errors that follow from that */
 } mr_supervision;
 
 /* Counts more RAM, and may wait for it. Otherwise it sets the fault and returns false. */
@@ -27,9 +27,9 @@ void mr_supervision_keep(mr_supervision *supervision, size_t bytes);
 void mr_supervision_prepare(mr_supervision *supervision);
 /* It starts to write the answer, which takes time slices but is neither counted nor cancelled. Returns false
  * if the preparation was cancelled. */
-bool mr_supervision_answer(mr_supervision *supervision);
+bool mr_supervision_generate(mr_supervision *supervision);
 /* It is about to wait for the engine. */
-void mr_supervision_rest(mr_supervision *supervision);
+void mr_supervision_yield(mr_supervision *supervision);
 /* It goes back to waiting for the client. */
 void mr_supervision_end(mr_supervision *supervision);
 

@@ -20,7 +20,7 @@ typedef struct header {
 /* ---- The connection's side ---- */
 
 moraine_status mr_task_open(mr_task *task, moraine_error *error) {
-    task->bell = mr_bell_open();
+    task->bell = mr_wakeup_open();
     if (task->bell < 0)
         return mr_fail(error, MORAINE_ERROR_MEMORY, "cannot take another request (%s): try again later",
                        strerror(errno));
@@ -29,7 +29,7 @@ moraine_status mr_task_open(mr_task *task, moraine_error *error) {
 }
 
 void mr_task_close(mr_task *task) {
-    mr_bell_close(task->bell);
+    mr_wakeup_close(task->bell);
     pthread_mutex_destroy(&task->lock);
     mr_buffer_free(&task->staged);
     mr_buffer_free(&task->notes);
@@ -47,15 +47,15 @@ bool mr_task_take(mr_task *task, mr_buffer *notes) {
     return finished;
 }
 
-void mr_note_next(mr_text *notes, mr_note *note) {
+void mr_task_output_next(mr_text *notes, mr_task_output *note) {
     header head;
     memcpy(&head, notes->data, sizeof head);
     mr_text payload = {notes->data + sizeof head, head.length};
     note->kind = head.kind;
-    if (note->kind == MR_NOTE_EVENT)
-        note->event = (mr_event){.kind = head.event_kind, .text = payload};
+    if (note->kind == MR_OUTPUT_EVENT)
+        note->event = (mr_chat_event){.kind = head.event_kind, .text = payload};
     else
-        memcpy(note->kind == MR_NOTE_SCORE ? (void *)&note->score : &note->progress, payload.data,
+        memcpy(note->kind == MR_OUTPUT_LOGPROBS ? (void *)&note->score : &note->progress, payload.data,
                payload.length);
     *notes = mr_text_skip(*notes, sizeof head + head.length);
 }
@@ -64,14 +64,14 @@ void mr_note_next(mr_text *notes, mr_note *note) {
  */
 static bool doze(mr_task *task, int socket, double until) {
     double milliseconds = ceil((until - mr_seconds()) * 1e3);
-    return mr_bell_wait(task->bell, socket, (int)fmin(fmax(milliseconds, 0), 60e3));
+    return mr_wakeup_wait(task->bell, socket, (int)fmin(fmax(milliseconds, 0), 60e3));
 }
 
 bool mr_task_wait(mr_task *task, int socket, double earliest, double latest) {
     if (!doze(task, socket, earliest))
         return false;
     pthread_mutex_lock(&task->lock);
-    bool ready = task->finished || (task->eager && task->notes.length);
+    bool ready = task->finished || (task->streaming && task->notes.length);
     task->reader_waits = !ready;
     pthread_mutex_unlock(&task->lock);
     return ready || doze(task, socket, latest);
@@ -92,21 +92,22 @@ static void stage(mr_task *task, header head, const void *payload) {
     mr_buffer_append(&task->staged, (mr_text){payload, head.length});
 }
 
-void mr_task_on_event(void *user, const mr_event *event) {
-    stage(user, (header){MR_NOTE_EVENT, event->kind, (uint32_t)event->text.length}, event->text.data);
+void mr_task_on_event(void *user, const mr_chat_event *event) {
+    stage(user, (header){MR_OUTPUT_EVENT, event->kind, (uint32_t)event->text.length}, event->text.data);
 }
 
 static bool on_progress(void *user, size_t done, size_t total) {
     mr_task *task = user;
     if (atomic_load(&task->phase) == MR_PHASE_WAITING) {
-        atomic_store(&task->phase, MR_PHASE_READING);
-        task->reading_since = mr_seconds();
+        atomic_store(&task->phase, MR_PHASE_PREFILL);
+        task->prefill_since = mr_seconds();
         task->progress.reused = done;
     }
-    task->progress = (mr_progress){total, task->progress.reused, done, mr_seconds() - task->reading_since};
+    task->progress =
+        (mr_prefill_progress){total, task->progress.reused, done, mr_seconds() - task->prefill_since};
     atomic_store(&task->prompt_done, done);
     if (task->wants_progress)
-        stage(task, (header){.kind = MR_NOTE_PROGRESS, .length = sizeof task->progress}, &task->progress);
+        stage(task, (header){.kind = MR_OUTPUT_PROGRESS, .length = sizeof task->progress}, &task->progress);
     return !atomic_load(&task->abandoned);
 }
 
@@ -129,21 +130,21 @@ static const uint64_t *on_allowed(void *user) {
 static void start_mask(mr_task *task) {
     if (mr_turn_is_constrained(task->turn) && !mr_work_within(MASK_STEPS, compute_mask, task)) {
         task->masking = MR_MASK_DUE;
-        mr_job_suspend(task->job, true);
+        moraine_job_suspend(task->job, true);
     }
 }
 
 static bool on_token(void *user, moraine_token token) {
     mr_task *task = user;
-    atomic_store(&task->phase, MR_PHASE_WRITING);
+    atomic_store(&task->phase, MR_PHASE_DECODE);
     atomic_fetch_add(&task->generated, 1);
     const mr_outcome *outcome = mr_turn_outcome(task->turn);
     uint32_t reasoning = outcome->reasoning_tokens;
     size_t before = task->staged.length;
-    if (task->wants_scores) {
-        mr_score score;
-        mr_score_make(task->logits, task->vocabulary, token, task->rivals, &score);
-        stage(task, (header){.kind = MR_NOTE_SCORE, .length = sizeof score}, &score);
+    if (task->wants_logprobs) {
+        mr_logprobs score;
+        mr_logprobs_compute(task->logits, task->vocabulary, token, task->top_logprobs, &score);
+        stage(task, (header){.kind = MR_OUTPUT_LOGPROBS, .length = sizeof score}, &score);
     }
     size_t after = task->staged.length;
     bool goes_on = mr_turn_push(task->turn, token);
@@ -162,7 +163,7 @@ moraine_status mr_task_start(mr_task *task, moraine_engine *engine, moraine_erro
     request.on_token = on_token;
     request.progress = on_progress;
     request.allowed = mr_turn_is_constrained(task->turn) ? on_allowed : NULL;
-    request.on_logits = task->wants_scores ? on_logits : NULL;
+    request.on_logits = task->wants_logprobs ? on_logits : NULL;
     return moraine_job_start(engine, &request, &task->job, error);
 }
 
@@ -174,13 +175,13 @@ static void hand_over(mr_task *task, bool finished) {
     task->staged.length = 0;
     task->finished = finished;
     if (finished || task->reader_waits)
-        mr_bell_ring(task->bell);
+        mr_wakeup_signal(task->bell);
     task->reader_waits = false;
     pthread_mutex_unlock(&task->lock);
 }
 
 void mr_task_publish(mr_task *task) {
-    if (task->eager && task->staged.length)
+    if (task->streaming && task->staged.length)
         hand_over(task, false);
 }
 

@@ -6,29 +6,29 @@
 #define MR_SERVER_TASK_H
 
 #include "chat/turn.h"
-#include "server/score.h"
+#include "server/logprobs.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
 
-typedef enum mr_phase { MR_PHASE_WAITING, MR_PHASE_READING, MR_PHASE_WRITING } mr_phase;
+typedef enum mr_phase { MR_PHASE_WAITING, MR_PHASE_PREFILL, MR_PHASE_DECODE } mr_phase;
 
 /* Where the next token's mask is. While it is queued, the turn is the masker's. */
 typedef enum mr_masking { MR_MASK_READY, MR_MASK_DUE, MR_MASK_QUEUED, MR_MASK_COMPUTED } mr_masking;
 
-typedef struct mr_progress {
+typedef struct mr_prefill_progress {
     size_t total, reused, done;
     double seconds;
-} mr_progress;
+} mr_prefill_progress;
 
-typedef struct mr_note {
-    enum { MR_NOTE_EVENT, MR_NOTE_SCORE, MR_NOTE_PROGRESS } kind;
+typedef struct mr_task_output {
+    enum { MR_OUTPUT_EVENT, MR_OUTPUT_LOGPROBS, MR_OUTPUT_PROGRESS } kind;
     union {
-        mr_event event;
-        mr_score score; /* of a token that is not reasoning; it comes before that token's events */
-        mr_progress progress;
+        mr_chat_event event;
+        mr_logprobs score; /* of a token that is not reasoning; it comes before that token's events */
+        mr_prefill_progress progress;
     };
-} mr_note;
+} mr_task_output;
 
 /* Start from all zeros. */
 typedef struct mr_task {
@@ -38,9 +38,9 @@ typedef struct mr_task {
     double arrived;
     moraine_request request; /* without callbacks */
     mr_turn *turn;           /* its handler is mr_task_on_event */
-    bool eager;              /* the reader wants notes as they come, not only at the end */
-    bool wants_progress, wants_scores;
-    uint32_t rivals, vocabulary;
+    bool streaming;          /* the reader wants notes as they come, not only at the end */
+    bool wants_progress, wants_logprobs;
+    uint32_t top_logprobs, vocabulary;
 
     /* Any thread may look at these. */
     atomic_bool abandoned;
@@ -50,8 +50,8 @@ typedef struct mr_task {
     /* The engine's thread owns these, and the turn, until the task has finished. */
     moraine_job *job;
     moraine_result result;
-    mr_progress progress;
-    double reading_since;
+    mr_prefill_progress progress;
+    double prefill_since;
     const float *logits;
     mr_buffer staged;
     _Atomic mr_masking masking;
@@ -72,7 +72,7 @@ void mr_task_close(mr_task *task);
 /* Replaces `*notes` with those that have come, and returns whether they are the last. */
 bool mr_task_take(mr_task *task, mr_buffer *notes);
 /* Reads the first of `*notes`, which are not empty, and moves past it. Its text stays where it is. */
-void mr_note_next(mr_text *notes, mr_note *note);
+void mr_task_output_next(mr_text *notes, mr_task_output *note);
 /* Waits until there is something to take, but from `earliest` to `latest` on the clock of mr_seconds. Returns
  * false as soon as the other end of `socket` has closed. */
 bool mr_task_wait(mr_task *task, int socket, double earliest, double latest);
@@ -81,7 +81,7 @@ void mr_task_abandon(mr_task *task);
 
 /* ---- The engine's side ---- */
 
-void mr_task_on_event(void *user, const mr_event *event);
+void mr_task_on_event(void *user, const mr_chat_event *event);
 moraine_status mr_task_start(mr_task *task, moraine_engine *engine, moraine_error *error);
 /* Hands over the notes of the last step. */
 void mr_task_publish(mr_task *task);

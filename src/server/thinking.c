@@ -40,7 +40,7 @@ static void read_effort(mr_query *query, switches *s, const mr_field *object, co
         set(s, mr_read_effort(query, &field));
 }
 
-static void read_anthropic(mr_query *query, mr_place place, switches *s) {
+static void read_anthropic(mr_query *query, mr_field_site place, switches *s) {
     const mr_field *body = &query->body;
     const mr_field thinking = mr_field_member(body, "thinking"),
                    config = mr_field_member(body, "output_config");
@@ -53,7 +53,7 @@ static void read_anthropic(mr_query *query, mr_place place, switches *s) {
         if (!mr_text_is(kind, "disabled") && !mr_text_is(kind, "enabled") && !mr_text_is(kind, "adaptive"))
             mr_field_refuse(&type, "must be enabled, adaptive or disabled");
         int64_t budget = 0;
-        if (mr_get_whole(&thinking, "budget_tokens", 0, INT32_MAX, &budget) && budget) {
+        if (mr_get_integer(&thinking, "budget_tokens", 0, INT32_MAX, &budget) && budget) {
             query->rules.reasoning_budget = (uint32_t)budget;
             query->level = budget < MEDIUM_BUDGET  ? MR_EFFORT_LOW
                            : budget < XHIGH_BUDGET ? MR_EFFORT_MEDIUM
@@ -73,12 +73,13 @@ static void read_anthropic(mr_query *query, mr_place place, switches *s) {
 static void read_budgets(mr_query *query, switches *s) {
     const mr_field *body = &query->body;
     int64_t budget;
-    if (mr_get_whole(body, "thinking_token_budget", -1, INT32_MAX, &budget)) { /* vLLM's: 0 is no thinking */
+    if (mr_get_integer(body, "thinking_token_budget", -1, INT32_MAX,
+                       &budget)) { /* vLLM's: 0 is no thinking */
         s->off |= budget == 0;
         query->rules.reasoning_budget = budget > 0 ? (uint32_t)budget : UINT32_MAX;
     }
-    if (mr_get_whole(body, "reasoning_budget_tokens", -1, INT32_MAX, &budget) ||
-        mr_get_whole(body, "thinking_budget_tokens", -1, INT32_MAX, &budget))
+    if (mr_get_integer(body, "reasoning_budget_tokens", -1, INT32_MAX, &budget) ||
+        mr_get_integer(body, "thinking_budget_tokens", -1, INT32_MAX, &budget))
         query->rules.reasoning_budget = budget > 0 ? (uint32_t)budget : UINT32_MAX;
 }
 
@@ -94,7 +95,7 @@ static void read_edits(const mr_field *body, switches *preserve) {
         if (mr_text_is(mr_json_text(keep.value), "all") || mr_text_is(mr_get_text(&keep, "type"), "all"))
             continue;
         int64_t turns = 1;
-        if (mr_get_whole(&keep, "value", 1, INT32_MAX, &turns) && turns > 1)
+        if (mr_get_integer(&keep, "value", 1, INT32_MAX, &turns) && turns > 1)
             mr_field_refuse(&keep, "is not supported: keep all thinking, or that of one turn");
         preserve->off = true;
     }
@@ -112,7 +113,7 @@ static void read_history(mr_query *query, const mr_field *reasoning, const mr_fi
     query->chat.keep_reasoning = preserve.on && !preserve.off;
 }
 
-void mr_read_thinking(mr_query *query, mr_place place) {
+void mr_read_thinking(mr_query *query, mr_field_site place) {
     const mr_field *body = &query->body;
     const mr_field reasoning = mr_field_member(body, "reasoning"), think = mr_field_member(body, "think"),
                    template = mr_field_member(body, "chat_template_kwargs");

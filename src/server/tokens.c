@@ -1,14 +1,15 @@
 /* The routes between text and tokens. They need no engine, and so answer while the model loads. */
 #include "base/work.h"
-#include "server/parts.h"
+#include "server/internal.h"
 
 enum { MAX_PIECES = 1 << 20 };
 enum { ID_BYTES = 8, PIECE_BYTES = 32 }; /* in a reply */
 
-static void check_count(const moraine_tokens *tokens, mr_fault *fault) {
-    if (tokens->count > MR_MOST_COUNTED)
-        mr_fault_set(fault, 400, "context_length_exceeded",
-                     "the text has over %d tokens, and no more are counted: send less", MR_MOST_COUNTED);
+static void check_count(const moraine_tokens *tokens, mr_http_error *fault) {
+    if (tokens->count > MR_MAX_COUNTED_TOKENS)
+        mr_http_error_set(fault, 400, "context_length_exceeded",
+                          "the text has over %d tokens, and no more are counted: send less",
+                          MR_MAX_COUNTED_TOKENS);
 }
 
 /* A piece that is not whole characters is a list of bytes. */
@@ -25,9 +26,9 @@ static void put_piece(const moraine_model *model, moraine_token token, mr_buffer
     mr_put(out, "}");
 }
 
-void mr_handle_tokenize(mr_visit *visit) {
+void mr_handle_tokenize(mr_http_request *visit) {
     const moraine_model *model = visit->server->setup.model;
-    mr_field body = mr_field_parse(visit->body, &visit->fault);
+    mr_field body = mr_field_parse(visit->body, &visit->error);
     mr_field content = mr_field_member(&body, "content"), prompt = mr_field_member(&body, "prompt");
     mr_refuse_unsupported(&body, MR_IN_TOKENIZE);
     if (content.value && prompt.value && !json_object_equal(content.value, prompt.value))
@@ -38,13 +39,13 @@ void mr_handle_tokenize(mr_visit *visit) {
     moraine_tokens tokens = {0};
     const mr_field *text = prompt.value && !content.value ? &prompt : &content;
     mr_read_tokens(model, text, special, &tokens);
-    check_count(&tokens, &visit->fault);
+    check_count(&tokens, &visit->error);
     if (pieces && tokens.count > MAX_PIECES)
         mr_field_refuse(text, "has %zu tokens, but `with_pieces` takes at most %d: send it in parts",
                         tokens.count, MAX_PIECES);
     mr_work_reserve(tokens.count * (pieces ? PIECE_BYTES : ID_BYTES));
     MR_PUT(&visit->out, "{'count':?,'tokens':[", tokens.count);
-    for (size_t i = 0; i < tokens.count && !visit->fault.status && mr_work_step(1); i++) {
+    for (size_t i = 0; i < tokens.count && !visit->error.status && mr_work_step(1); i++) {
         if (pieces)
             put_piece(model, tokens.ids[i], &visit->out);
         else
@@ -55,16 +56,16 @@ void mr_handle_tokenize(mr_visit *visit) {
     json_object_put(body.value);
 }
 
-void mr_handle_detokenize(mr_visit *visit) {
+void mr_handle_detokenize(mr_http_request *visit) {
     const moraine_model *model = visit->server->setup.model;
-    mr_field body = mr_field_parse(visit->body, &visit->fault), list = mr_field_member(&body, "tokens");
+    mr_field body = mr_field_parse(visit->body, &visit->error), list = mr_field_member(&body, "tokens");
     if (!list.value)
         mr_field_refuse(&list, "is missing: it must be a list of token ids");
     mr_buffer text = {0};
     for (size_t i = 0; i < mr_field_count(&list); i++) {
         mr_field item = mr_field_item(&list, i);
         int64_t id;
-        if (!mr_field_whole(&item, 0, moraine_model_describe(model)->vocabulary - 1, &id))
+        if (!mr_field_integer(&item, 0, moraine_model_describe(model)->vocabulary - 1, &id))
             continue;
         const mr_text piece = mr_token_text(model, (moraine_token)id);
         if (mr_work_reserve(2 * piece.length)) /* a token can be far longer than its id */
@@ -77,32 +78,32 @@ void mr_handle_detokenize(mr_visit *visit) {
 }
 
 /* Free `prompt` even if there is a fault. */
-static void render(mr_visit *visit, mr_prompt *prompt) {
+static void render(mr_http_request *visit, mr_prompt *prompt) {
     mr_server *server = visit->server;
     mr_query query;
     moraine_error error;
     *prompt = (mr_prompt){0};
-    mr_query_open(&query, &server->setup, visit->body, &visit->fault);
-    visit->dialect->read(&query);
-    if (mr_query_conclude(&query))
-        mr_fault_check(&visit->fault,
-                       mr_prompt_make(server->setup.model, server->recall, &query.chat, prompt, &error),
-                       &error);
-    check_count(&prompt->tokens, &visit->fault);
+    mr_query_open(&query, &server->setup, visit->body, &visit->error);
+    visit->api->read(&query);
+    if (mr_query_finish(&query))
+        mr_http_error_check(&visit->error,
+                            mr_prompt_make(server->setup.model, server->memo, &query.chat, prompt, &error),
+                            &error);
+    check_count(&prompt->tokens, &visit->error);
     mr_query_free(&query);
 }
 
-void mr_handle_template(mr_visit *visit) {
+void mr_handle_template(mr_http_request *visit) {
     mr_prompt prompt;
     render(visit, &prompt);
     MR_PUT(&visit->out, "{'prompt':?}", mr_buffer_text(&prompt.text));
     mr_prompt_free(&prompt);
 }
 
-void mr_handle_count(mr_visit *visit) {
+void mr_handle_count(mr_http_request *visit) {
     mr_prompt prompt;
     render(visit, &prompt);
     MR_PUT(&visit->out, "{'input_tokens':?", prompt.tokens.count);
-    mr_put(&visit->out, visit->dialect == &mr_responses_dialect ? ",'object':'response.input_tokens'}" : "}");
+    mr_put(&visit->out, visit->api == &mr_responses_api ? ",'object':'response.input_tokens'}" : "}");
     mr_prompt_free(&prompt);
 }

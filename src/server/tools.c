@@ -1,7 +1,7 @@
 /* Tools, as all dialects write them, become the nested functions that the model was trained on. */
 #include "chat/history.h"
-#include "server/put.h"
 #include "server/query.h"
+#include "json/write.h"
 
 #include <stdlib.h>
 
@@ -110,12 +110,12 @@ static void read_tool(mr_query *query, const mr_field *outer, mr_text space, mr_
 
     mr_field nested = mr_field_member(outer, mr_text_is(type, "custom") ? "custom" : "function");
     const mr_field *fields = nested.value ? &nested : outer;
-    mr_tool tool = {mr_need_text(fields, "name"), space,
-                    mr_text_is(type, "custom") && !mr_get_object(fields, "input_schema")};
+    mr_request_tool tool = {mr_need_text(fields, "name"), space,
+                            mr_text_is(type, "custom") && !mr_get_object(fields, "input_schema")};
     mr_text description = mr_get_text(fields, "description");
     if (!tool.name.length)
         mr_field_refuse(fields, "has no name");
-    if (MR_LENGTH(query->tools, mr_tool) == MAX_TOOLS)
+    if (MR_LENGTH(query->tools, mr_request_tool) == MAX_TOOLS)
         mr_field_refuse(outer, "is beyond the limit of %d tools", MAX_TOOLS);
     mr_list_add(&query->tools, &tool, sizeof tool);
     if (nested.value && !tool.custom && !space.data) {
@@ -192,14 +192,14 @@ void mr_read_tools(mr_query *query) {
     read_choice(query);
 }
 
-mr_tool mr_query_tool(const mr_query *query, mr_text name) {
-    for (size_t i = 0; query->chat.tools && i < MR_LENGTH(query->tools, mr_tool); i++) {
+mr_request_tool mr_query_tool(const mr_query *query, mr_text name) {
+    for (size_t i = 0; query->chat.tools && i < MR_LENGTH(query->tools, mr_request_tool); i++) {
         json_object *function =
             json_object_object_get(json_object_array_get_idx(query->chat.tools, i), "function");
         if (mr_text_equal(mr_json_text(json_object_object_get(function, "name")), name))
-            return MR_LIST(query->tools, mr_tool)[i];
+            return MR_LIST(query->tools, mr_request_tool)[i];
     }
-    return (mr_tool){.name = name};
+    return (mr_request_tool){.name = name};
 }
 
 static bool is_custom(const mr_query *query, mr_text name) {
@@ -207,7 +207,7 @@ static bool is_custom(const mr_query *query, mr_text name) {
     return count && bsearch(&name, query->custom_names.data, count, sizeof name, mr_text_compare);
 }
 
-void mr_read_call(mr_query *query, const mr_field *call, mr_text id, mr_draft *draft) {
+void mr_read_call(mr_query *query, const mr_field *call, mr_text id, mr_pending_message *draft) {
     mr_text name = keep_flat_name(query, mr_get_text(call, "namespace"), mr_need_text(call, "name"));
     mr_field input = mr_field_member(call, "input");
     mr_field arguments = input.value ? input : mr_field_member(call, "arguments");

@@ -155,7 +155,7 @@ static bool is_neutral(const mr_field *field, const char *neutral) {
     while (*neutral && !found)
         found = mr_text_equal(next_item(&neutral, "|"), mr_buffer_text(&json));
     if (json.failed)
-        mr_fault_memory(field->fault);
+        mr_http_error_memory(field->fault);
     mr_buffer_free(&json);
     return found;
 }
@@ -171,7 +171,7 @@ static void check(const mr_field *object, char *path, const char *neutral, const
         mr_field_refuse(&field, "is not supported: %s", remedy);
 }
 
-void mr_refuse_unsupported(const mr_field *object, mr_place place) {
+void mr_refuse_unsupported(const mr_field *object, mr_field_site place) {
     for (size_t i = 0; i < MR_COUNT(fields) && object->value; i++) {
         for (const char *paths = fields[i].places & place ? fields[i].paths : ""; *paths;) {
             const mr_text item = next_item(&paths, " ");

@@ -6,7 +6,7 @@
 #include "server/field.h"
 
 /* Where a field may stand. */
-typedef enum mr_place {
+typedef enum mr_field_site {
     MR_IN_CHAT = 1 << 0, /* the body of each API */
     MR_IN_COMPLETIONS = 1 << 1,
     MR_IN_RESPONSES = 1 << 2,
@@ -15,9 +15,9 @@ typedef enum mr_place {
     MR_IN_OPTIONS = 1 << 5, /* Ollama's */
     MR_IN_MESSAGE = 1 << 6,
     MR_IN_PART = 1 << 7,
-} mr_place;
+} mr_field_site;
 
 /* Refuses the first such member of `object` that is not at its neutral value. */
-void mr_refuse_unsupported(const mr_field *object, mr_place place);
+void mr_refuse_unsupported(const mr_field *object, mr_field_site place);
 
 #endif

@@ -1,6 +1,6 @@
 /* What the CPU back end promises beyond the common checks: ties, taps that write, timings and refusals. */
 #include "support/metrics.h"
-#include "support/rig.h"
+#include "support/runner.h"
 #include "support/testing.h"
 
 #include <math.h>
@@ -8,38 +8,38 @@
 
 enum { ATTENTION_LAYER = 3 };
 
-static rig open_model(suite_model model, uint32_t threads, uint32_t rows) {
-    static rig_cpu cpu;
+static runner open_model(suite_model model, uint32_t threads, uint32_t rows) {
+    static runner_cpu cpu;
     static suite_target target;
-    cpu = (rig_cpu){.level = mr_cpu_detect(), .threads = threads};
-    target = rig_cpu_target(&cpu);
-    return rig_open(&target, model, rows, rows);
+    cpu = (runner_cpu){.level = mr_cpu_detect(), .threads = threads};
+    target = runner_cpu_target(&cpu);
+    return runner_open(&target, model, rows, rows);
 }
 
-static rig open_pico(uint32_t threads, uint32_t rows) {
+static runner open_pico(uint32_t threads, uint32_t rows) {
     return open_model(SUITE_PICO, threads, rows);
 }
 
 /* Starts a pass and reads the streams, so that u and w are set. */
-static void begin_pass(rig *r, uint32_t rows, mr_batch *batch) {
-    moraine_token *tokens = rig_tokens(r, rows, 1);
-    *batch = rig_batch(r, &(mr_span){.state = r->states[0], .tokens = tokens, .rows = rows}, 1);
+static void begin_pass(runner *r, uint32_t rows, mr_batch *batch) {
+    moraine_token *tokens = runner_tokens(r, rows, 1);
+    *batch = runner_batch(r, &(mr_span){.state = r->states[0], .tokens = tokens, .rows = rows}, 1);
     free(tokens);
     assert_ok(r->backend->ops->begin(r->backend, batch, NULL, &error));
     r->backend->ops->embed(r->backend);
-    r->backend->ops->read(r->backend, ATTENTION_LAYER, MR_BEFORE_MOE);
+    r->backend->ops->hc_pre(r->backend, ATTENTION_LAYER, MR_BEFORE_MOE);
 }
 
 /* With u at zero, every block and every expert has the same score. */
 static void test_ties_go_to_the_lower_index(void **state) {
     (void)state;
     enum { ROWS = 290 };
-    rig r = open_pico(2, ROWS);
+    runner r = open_pico(2, ROWS);
     const mr_backend_ops *op = r.backend->ops;
     size_t blocks = r.dims->index_blocks;
     size_t used = r.dims->experts_used;
     assert_true(ROWS / MR_INDEX_BLOCK > blocks);
-    float *zeros = allocate((size_t)ROWS * r.dims->width, sizeof *zeros);
+    float *zeros = allocate((size_t)ROWS * r.dims->hidden_size, sizeof *zeros);
     uint32_t *chosen = allocate(ROWS * blocks, sizeof *chosen);
     mr_batch batch;
     begin_pass(&r, ROWS, &batch);
@@ -58,13 +58,13 @@ static void test_ties_go_to_the_lower_index(void **state) {
     assert_ok(op->end(r.backend, &error));
     free(chosen);
     free(zeros);
-    rig_close(&r);
+    runner_close(&r);
 }
 
 /* Runs the MoE of one row from streams of zeros, and returns what it wrote. */
-static float *moe_alone(const rig *r, const uint32_t *given, uint32_t *taken) {
+static float *moe_alone(const runner *r, const uint32_t *given, uint32_t *taken) {
     const mr_backend_ops *op = r->backend->ops;
-    float *streams = allocate((size_t)MR_STREAMS * r->dims->width, sizeof *streams);
+    float *streams = allocate((size_t)MR_HC_STREAMS * r->dims->hidden_size, sizeof *streams);
     op->set(r->backend, MR_TAP_STREAMS, streams);
     if (given)
         op->set(r->backend, MR_TAP_EXPERTS, given);
@@ -76,12 +76,12 @@ static float *moe_alone(const rig *r, const uint32_t *given, uint32_t *taken) {
 
 static void test_given_experts_are_taken_once(void **state) {
     (void)state;
-    rig r = open_pico(2, 1);
-    size_t width = r.dims->width;
+    runner r = open_pico(2, 1);
+    size_t width = r.dims->hidden_size;
     size_t list_bytes = r.dims->experts_used * sizeof(uint32_t);
     mr_batch batch;
     begin_pass(&r, 1, &batch);
-    r.backend->ops->set(r.backend, MR_TAP_INJECT, (float[MR_STREAMS]){1, 0, 0, 0});
+    r.backend->ops->set(r.backend, MR_TAP_INJECT, (float[MR_HC_STREAMS]){1, 0, 0, 0});
 
     uint32_t best[MR_MAX_USED];
     uint32_t others[MR_MAX_USED];
@@ -92,7 +92,7 @@ static void test_given_experts_are_taken_once(void **state) {
     float *given = moe_alone(&r, others, taken);
     assert_memory_equal(taken, others, list_bytes);
     assert_true(relative_error(given, routed, width) > 0.01);
-    for (size_t i = width; i < MR_STREAMS * width; i++)
+    for (size_t i = width; i < MR_HC_STREAMS * width; i++)
         assert_true(given[i] == 0);
 
     float *again = moe_alone(&r, NULL, taken);
@@ -103,7 +103,7 @@ static void test_given_experts_are_taken_once(void **state) {
     free(again);
     free(given);
     free(routed);
-    rig_close(&r);
+    runner_close(&r);
 }
 
 static void test_threads_change_no_bit(void **state) {
@@ -112,13 +112,13 @@ static void test_threads_change_no_bit(void **state) {
     float *logits[2];
     size_t values = 0;
     for (uint32_t i = 0; i < 2; i++) {
-        rig r = open_pico(1 + 4 * i, TOKENS - 1);
-        moraine_token *tokens = rig_tokens(&r, TOKENS, 2);
+        runner r = open_pico(1 + 4 * i, TOKENS - 1);
+        moraine_token *tokens = runner_tokens(&r, TOKENS, 2);
         values = (size_t)TOKENS * r.dims->vocabulary;
         logits[i] = allocate(values, sizeof(float));
-        rig_feed(&r, r.states[0], tokens, 0, TOKENS, TOKENS - 1, logits[i]);
+        runner_feed(&r, r.states[0], tokens, 0, TOKENS, TOKENS - 1, logits[i]);
         free(tokens);
-        rig_close(&r);
+        runner_close(&r);
     }
     assert_memory_equal(logits[0], logits[1], values * sizeof(float));
     free(logits[0]);
@@ -136,16 +136,16 @@ static void test_the_longest_context_selects_alike(void **state) {
     static const uint32_t runs[][2] = {{1, 1}, {5, 3}, {3, 8}}; /* threads and rows */
     float *logits[MR_COUNT(runs)];
     for (size_t i = 0; i < MR_COUNT(runs); i++) {
-        rig r = open_pico(runs[i][0], MR_PAGE_TOKENS);
-        moraine_token *tokens = rig_tokens(&r, LONGEST, 3);
-        rig_feed(&r, r.states[0], tokens, 0, MR_PAGE_TOKENS, MR_PAGE_TOKENS, NULL);
-        rig_feed(&r, r.states[0], tokens, MIDDLE, MIDDLE + BURST, BURST, NULL);
-        rig_feed(&r, r.states[0], tokens, END - BURST, END, BURST, NULL);
-        logits[i] = rig_logit_rows(&r, TOKENS);
-        rig_feed(&r, r.states[0], tokens, END, LONGEST, runs[i][1], logits[i]);
-        rig_assert_same(&r, logits[i], logits[0], TOKENS, "the last tokens");
+        runner r = open_pico(runs[i][0], MR_PAGE_TOKENS);
+        moraine_token *tokens = runner_tokens(&r, LONGEST, 3);
+        runner_feed(&r, r.states[0], tokens, 0, MR_PAGE_TOKENS, MR_PAGE_TOKENS, NULL);
+        runner_feed(&r, r.states[0], tokens, MIDDLE, MIDDLE + BURST, BURST, NULL);
+        runner_feed(&r, r.states[0], tokens, END - BURST, END, BURST, NULL);
+        logits[i] = runner_logit_rows(&r, TOKENS);
+        runner_feed(&r, r.states[0], tokens, END, LONGEST, runs[i][1], logits[i]);
+        runner_assert_same(&r, logits[i], logits[0], TOKENS, "the last tokens");
         free(tokens);
-        rig_close(&r);
+        runner_close(&r);
     }
     for (size_t i = 0; i < MR_COUNT(runs); i++)
         free(logits[i]);
@@ -153,24 +153,24 @@ static void test_the_longest_context_selects_alike(void **state) {
 
 static void test_drafts_see_their_window_and_no_more(void **state) {
     (void)state;
-    rig r = open_model(SUITE_PICO | SUITE_DRAFT, 2, 1);
+    runner r = open_model(SUITE_PICO | SUITE_MTP, 2, 1);
     const mr_backend_ops *op = r.backend->ops;
     size_t bytes = r.backend->saved.page_bytes;
     uint8_t *nans = memset(allocate(1, bytes), 0xff, bytes);
-    moraine_token *tokens = rig_tokens(&r, LONGEST, 4);
-    float *logits = rig_logit_rows(&r, 1);
+    moraine_token *tokens = runner_tokens(&r, LONGEST, 4);
+    float *logits = runner_logit_rows(&r, 1);
     assert_ok(op->state_reserve(r.backend, r.states[0], LONGEST, &error));
-    assert_ok(op->page_load(r.backend, r.states[0], (LONGEST - MR_DRAFT_WINDOW) / MR_PAGE_TOKENS - 1, nans,
-                            &error));
+    assert_ok(
+        op->page_load(r.backend, r.states[0], (LONGEST - MR_MTP_WINDOW) / MR_PAGE_TOKENS - 1, nans, &error));
 
-    rig_draft(&r, &(mr_span){r.states[0], tokens, LONGEST - 1, .rows = 1, .logits = 1}, 1, logits);
+    runner_mtp_pass(&r, &(mr_span){r.states[0], tokens, LONGEST - 1, .rows = 1, .logits = 1}, 1, logits);
     assert_true(isfinite(logits[0]));
-    rig_draft(&r, &(mr_span){r.states[0], tokens, LONGEST - 2, .rows = 1, .logits = 1}, 1, logits);
+    runner_mtp_pass(&r, &(mr_span){r.states[0], tokens, LONGEST - 2, .rows = 1, .logits = 1}, 1, logits);
     assert_true(isnan(logits[0]));
     free(logits);
     free(tokens);
     free(nans);
-    rig_close(&r);
+    runner_close(&r);
 }
 
 /* ---- Timings, refusals and sizes ---- */
@@ -181,16 +181,16 @@ static void test_saved_forms_differ(void **state) {
     size_t count = 0;
     for (mr_cpu_level level = MR_CPU_REFERENCE; level <= mr_cpu_detect(); level++)
         for (uint32_t kind = 0; kind < 4; kind++) {
-            rig_cpu cpu = {level, 1, .kv = kind % 2 ? MORAINE_KV_INT8 : MORAINE_KV_F16};
-            suite_target target = rig_cpu_target(&cpu);
-            rig r = rig_open(&target, kind < 2 ? SUITE_PICO : SUITE_PICO | SUITE_DRAFT, 1, 1);
+            runner_cpu cpu = {level, 1, .kv = kind % 2 ? MORAINE_KV_INT8 : MORAINE_KV_F16};
+            suite_target target = runner_cpu_target(&cpu);
+            runner r = runner_open(&target, kind < 2 ? SUITE_PICO : SUITE_PICO | SUITE_MTP, 1, 1);
             mr_cpu_needs needs = mr_cpu_measure(r.backend->weights, level, cpu.kv, 1, 1);
             assert_int_equal(r.backend->saved.checkpoint_bytes, needs.checkpoint_bytes);
             assert_int_equal(r.backend->saved.page_bytes, needs.page_bytes);
             for (size_t i = 0; i < count; i++)
                 assert_int_not_equal(layouts[i], r.backend->saved.layout);
             layouts[count++] = r.backend->saved.layout;
-            rig_close(&r);
+            runner_close(&r);
         }
 }
 
@@ -203,20 +203,20 @@ static uint64_t calls_of(const mr_profile *profile, const char *name) {
 
 static void test_profile(void **state) {
     (void)state;
-    rig r = open_pico(1, 1);
+    runner r = open_pico(1, 1);
     mr_profile profile = {0};
     r.backend->profile = &profile;
-    rig_feed(&r, r.states[0], (moraine_token[]){7}, 0, 1, 1, NULL);
+    runner_feed(&r, r.states[0], (moraine_token[]){7}, 0, 1, 1, NULL);
     assert_int_equal(calls_of(&profile, "read"), 2 * r.dims->layers);
     assert_int_equal(calls_of(&profile, "delta"), r.dims->delta_layers);
     assert_int_equal(calls_of(&profile, "attention"), r.dims->attention_layers);
     assert_int_equal(calls_of(&profile, "moe"), r.dims->layers);
-    rig_close(&r);
+    runner_close(&r);
 }
 
 static void test_passes_beyond_the_memory_are_refused(void **state) {
     (void)state;
-    rig r = open_pico(1, 4);
+    runner r = open_pico(1, 4);
     const mr_backend_ops *op = r.backend->ops;
     assert_ok(op->state_reserve(r.backend, r.states[0], 5, &error));
     moraine_error refusal;
@@ -233,15 +233,15 @@ static void test_passes_beyond_the_memory_are_refused(void **state) {
     char page;
     assert_int_equal(op->page_save(r.backend, r.states[0], 1, &page, NULL), MORAINE_ERROR_ARGUMENT);
     assert_int_equal(op->page_load(r.backend, r.states[0], 1, &page, NULL), MORAINE_ERROR_ARGUMENT);
-    rig_close(&r);
+    runner_close(&r);
 }
 
 /* Qwen3.8-Flash-Next has 112.6 MiB of recurrent state, 20 MiB for tentative rows, and 26,112 bytes a token
  * with f16 keys and values. */
 static void test_needs_of_the_real_model(void **state) {
     (void)state;
-    mr_weights weights = {.dims = {.width = 2560,
-                                   .mixer_rank = 320,
+    mr_weights weights = {.dims = {.hidden_size = 2560,
+                                   .hc_rank = 320,
                                    .kv_heads = 2,
                                    .index_heads = 4,
                                    .ngram_heads = 16,
@@ -260,7 +260,7 @@ static void test_needs_of_the_real_model(void **state) {
         assert_int_equal(mr_cpu_measure(&weights, level, MORAINE_KV_INT8, 8, 1).sequence_per_token,
                          12672 + 1536);
 
-    weights.dims.draft_layers = 1;
+    weights.dims.mtp_layers = 1;
     mr_cpu_needs drafting = mr_cpu_measure(&weights, MR_CPU_AVX2, MORAINE_KV_F16, 8, 1);
     assert_int_equal(drafting.sequence_per_token, fast.sequence_per_token + 2048);
     assert_int_equal(drafting.checkpoint_bytes, fast.checkpoint_bytes + 40960);

@@ -1,16 +1,16 @@
 /* A pass with the best kernels that the processor has, short enough for an emulator. An argument names the
  * level that must be found. */
-#include "support/rig.h"
+#include "support/runner.h"
 #include "support/testing.h"
 
 static const char *expected_level;
 
 static void test_best_level_runs(void **state) {
     (void)state;
-    rig_cpu cpu = {.level = mr_cpu_detect(), .threads = 2};
+    runner_cpu cpu = {.level = mr_cpu_detect(), .threads = 2};
     if (expected_level)
         assert_string_equal(mr_cpu_level_name(cpu.level), expected_level);
-    suite_target target = rig_cpu_target(&cpu);
+    suite_target target = runner_cpu_target(&cpu);
     suite_logits(&target, SUITE_PICO, "five", 4);
 }
 

@@ -76,8 +76,8 @@ static float add_lanes(__m512 x) {
 #include "backend/cpu/simd/avx512.h"
 
 #include "backend/cpu/simd/blocks.h"
-#include "backend/cpu/simd/cache.h"
 #include "backend/cpu/simd/floats.h"
+#include "backend/cpu/simd/kv.h"
 
 int main(void) {
     mr_cpu_kernels kernels;

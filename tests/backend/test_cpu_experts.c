@@ -19,7 +19,7 @@ typedef struct layer {
 
 static layer make_layer(const mr_type types[MR_PARTS], uint32_t width, uint32_t hidden) {
     uint64_t seed = types[MR_GATE];
-    layer l = {.weights.dims = {.width = width, .expert_width = hidden}, .stride = width + PADDING};
+    layer l = {.weights.dims = {.hidden_size = width, .expert_width = hidden}, .stride = width + PADDING};
     for (size_t expert = 0; expert < EXPERTS; expert++)
         for (int part = 0; part < MR_PARTS; part++)
             l.moe.routed[part] = l.parts[expert][part] =
@@ -73,9 +73,9 @@ static float *run(const layer *l, mr_cpu_level level, uint32_t threads, const ui
         for (uint32_t i = 0; i < counts[expert]; i++)
             rows[picks++] = (expert + i) % INPUT_ROWS;
     }
-    mr_pool *pool = NULL;
+    mr_thread_pool *pool = NULL;
     mr_cpu_experts *experts = NULL;
-    assert_ok(mr_pool_new(threads, &pool, &error));
+    assert_ok(mr_thread_pool_new(threads, &pool, &error));
     assert_ok(mr_cpu_experts_new(&l->weights, level, pool, picks, &experts, &error));
     float *out = allocate(picks * l->stride, sizeof *out);
     /* Nothing may be left over from a run on other inputs. */
@@ -83,7 +83,7 @@ static float *run(const layer *l, mr_cpu_level level, uint32_t threads, const ui
     mr_cpu_experts_run(experts, &l->moe, tasks, 0, rows, l->input, l->stride, out);
     mr_cpu_experts_run(experts, &l->moe, tasks, EXPERTS, rows, l->input, l->stride, out);
     mr_cpu_experts_free(experts);
-    mr_pool_free(pool);
+    mr_thread_pool_free(pool);
     return out;
 }
 
@@ -132,16 +132,16 @@ static void test_missing_instruction_set_is_refused(void **state) {
     (void)state;
     if (mr_cpu_detect() == MR_CPU_AVX512)
         skip_because("this processor has every instruction set");
-    mr_weights weights = {.dims = {.width = 64, .expert_width = 64}};
-    mr_pool *pool = NULL;
-    assert_ok(mr_pool_new(1, &pool, &error));
+    mr_weights weights = {.dims = {.hidden_size = 64, .expert_width = 64}};
+    mr_thread_pool *pool = NULL;
+    assert_ok(mr_thread_pool_new(1, &pool, &error));
     mr_cpu_experts *experts = NULL;
     moraine_error refusal;
     assert_int_equal(mr_cpu_experts_new(&weights, MR_CPU_AVX512, pool, 1, &experts, &refusal),
                      MORAINE_ERROR_UNSUPPORTED);
     assert_non_null(strstr(refusal.message, "AVX-512"));
     assert_null(experts);
-    mr_pool_free(pool);
+    mr_thread_pool_free(pool);
 }
 
 int main(void) {

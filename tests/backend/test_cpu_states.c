@@ -1,6 +1,6 @@
 /* The back ends' common checks of tentative rows, saved states, drafts and long contexts. An argument such as
  * "*drafts" picks tests by name. */
-#include "support/rig.h"
+#include "support/runner.h"
 #include "support/testing.h"
 
 #ifdef __SANITIZE_ADDRESS__
@@ -14,10 +14,10 @@ enum { NEAR_PAGE_END = 250 };
 static const char *const short_chats[] = {"hello", "repeat", NULL};
 
 static const suite_target *target(mr_cpu_level level, moraine_kv kv) {
-    static rig_cpu cpu;
+    static runner_cpu cpu;
     static suite_target current;
-    cpu = (rig_cpu){.level = level, .threads = 2, .kv = kv};
-    current = rig_cpu_target(&cpu);
+    cpu = (runner_cpu){.level = level, .threads = 2, .kv = kv};
+    current = runner_cpu_target(&cpu);
     return &current;
 }
 
@@ -31,56 +31,56 @@ static const suite_target *fast(moraine_kv kv) {
 
 static void test_tentative_rows(void **state) {
     (void)state;
-    suite_tentative_rows(reference(), SUITE_RANDOM_B | SUITE_DRAFT, 1, 20, 1);
-    suite_tentative_rows(fast(MORAINE_KV_F16), SUITE_RANDOM_B, 2, 30, 2);
-    suite_tentative_rows(fast(MORAINE_KV_F16), SUITE_RANDOM_A | SUITE_DRAFT, 30, SANITIZED ? 10 : 24, 3);
+    suite_speculative_rows(reference(), SUITE_RANDOM_B | SUITE_MTP, 1, 20, 1);
+    suite_speculative_rows(fast(MORAINE_KV_F16), SUITE_RANDOM_B, 2, 30, 2);
+    suite_speculative_rows(fast(MORAINE_KV_F16), SUITE_RANDOM_A | SUITE_MTP, 30, SANITIZED ? 10 : 24, 3);
     for (uint32_t seed = 0; seed < (SANITIZED ? 2 : 4); seed++)
-        suite_tentative_rows(fast(seed % 2 ? MORAINE_KV_INT8 : MORAINE_KV_F16), SUITE_RANDOM_B | SUITE_DRAFT,
-                             NEAR_PAGE_END - seed, 40, seed);
+        suite_speculative_rows(fast(seed % 2 ? MORAINE_KV_INT8 : MORAINE_KV_F16), SUITE_RANDOM_B | SUITE_MTP,
+                               NEAR_PAGE_END - seed, 40, seed);
 }
 
 static void test_checkpoints(void **state) {
     (void)state;
-    suite_checkpoints(target(MR_CPU_REFERENCE, MORAINE_KV_INT8), SUITE_RANDOM_B | SUITE_DRAFT, 14);
+    suite_checkpoints(target(MR_CPU_REFERENCE, MORAINE_KV_INT8), SUITE_RANDOM_B | SUITE_MTP, 14);
     suite_checkpoints(fast(MORAINE_KV_F16), SUITE_PICO, 2);
     /* Each place in a block, and both sides of a page's end. */
     for (uint32_t context = NEAR_PAGE_END + 1; context < NEAR_PAGE_END + (SANITIZED ? 2 : 5); context++)
-        suite_checkpoints(fast(context % 2 ? MORAINE_KV_INT8 : MORAINE_KV_F16), SUITE_RANDOM_B | SUITE_DRAFT,
+        suite_checkpoints(fast(context % 2 ? MORAINE_KV_INT8 : MORAINE_KV_F16), SUITE_RANDOM_B | SUITE_MTP,
                           context);
 }
 
 static void test_poison(void **state) {
     (void)state;
-    suite_poison(reference(), SUITE_RANDOM_B | SUITE_DRAFT, 20);
-    suite_poison(fast(MORAINE_KV_F16), SUITE_RANDOM_A | SUITE_DRAFT, 40);
+    suite_poison(reference(), SUITE_RANDOM_B | SUITE_MTP, 20);
+    suite_poison(fast(MORAINE_KV_F16), SUITE_RANDOM_A | SUITE_MTP, 40);
     suite_poison(fast(MORAINE_KV_INT8), SUITE_RANDOM_B, 20);
 }
 
 static void test_golden_drafts(void **state) {
     (void)state;
-    for (suite_model draft = SUITE_DRAFT; draft <= SUITE_OTHER_DRAFT; draft += SUITE_DRAFT) {
-        suite_golden_drafts(reference(), SUITE_PICO_BF16 | draft, SANITIZED ? "five" : NULL);
-        suite_golden_drafts(fast(MORAINE_KV_F16), SUITE_PICO_BF16 | draft, SANITIZED ? "five" : NULL);
+    for (suite_model draft = SUITE_MTP; draft <= SUITE_STANDALONE_MTP; draft += SUITE_MTP) {
+        suite_golden_mtp(reference(), SUITE_PICO_BF16 | draft, SANITIZED ? "five" : NULL);
+        suite_golden_mtp(fast(MORAINE_KV_F16), SUITE_PICO_BF16 | draft, SANITIZED ? "five" : NULL);
     }
 }
 
 static void test_drafts(void **state) {
     (void)state;
-    suite_drafts(fast(MORAINE_KV_F16), SUITE_RANDOM_A | SUITE_DRAFT, 13);
-    suite_drafts(fast(MORAINE_KV_INT8), SUITE_RANDOM_B | SUITE_DRAFT, 21);
-    suite_logits(fast(MORAINE_KV_F16), SUITE_PICO | SUITE_DRAFT, "short", 7);
+    suite_mtp(fast(MORAINE_KV_F16), SUITE_RANDOM_A | SUITE_MTP, 13);
+    suite_mtp(fast(MORAINE_KV_INT8), SUITE_RANDOM_B | SUITE_MTP, 21);
+    suite_logits(fast(MORAINE_KV_F16), SUITE_PICO | SUITE_MTP, "short", 7);
 }
 
 static void test_speculation(void **state) {
     (void)state;
-    suite_speculation(fast(MORAINE_KV_F16), SUITE_PICO | SUITE_DRAFT, SANITIZED ? short_chats : NULL);
-    suite_speculation(fast(MORAINE_KV_INT8), SUITE_PICO | SUITE_DRAFT, short_chats);
+    suite_speculation(fast(MORAINE_KV_F16), SUITE_PICO | SUITE_MTP, SANITIZED ? short_chats : NULL);
+    suite_speculation(fast(MORAINE_KV_INT8), SUITE_PICO | SUITE_MTP, short_chats);
 }
 
 static void test_bf16_speculation(void **state) {
     (void)state;
-    suite_speculation(reference(), SUITE_PICO_BF16 | SUITE_DRAFT, SANITIZED ? short_chats : NULL);
-    suite_speculation(fast(MORAINE_KV_F16), SUITE_PICO_BF16 | SUITE_DRAFT, SANITIZED ? short_chats : NULL);
+    suite_speculation(reference(), SUITE_PICO_BF16 | SUITE_MTP, SANITIZED ? short_chats : NULL);
+    suite_speculation(fast(MORAINE_KV_F16), SUITE_PICO_BF16 | SUITE_MTP, SANITIZED ? short_chats : NULL);
 }
 
 static void test_int8(void **state) {

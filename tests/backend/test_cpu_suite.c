@@ -1,15 +1,15 @@
 /* The back ends' common checks, at each level that this processor has. An argument such as "*replies" picks
  * tests by name. */
-#include "support/rig.h"
+#include "support/runner.h"
 #include "support/testing.h"
 
-static rig_cpu cpu = {.threads = 2};
+static runner_cpu cpu = {.threads = 2};
 
 static const suite_target *target(void) {
     static suite_target current;
     if (cpu.level > mr_cpu_detect())
         skip_because("this processor lacks the instruction set");
-    current = rig_cpu_target(&cpu);
+    current = runner_cpu_target(&cpu);
     return &current;
 }
 

@@ -2,22 +2,22 @@
 
 #include "base/hash.h"
 #include "chat/document.h"
-#include "chat/trie.h"
+#include "grammar/trie.h"
 
 moraine_model *pico;
-mr_lexicon *lexicon;
+mr_vocab_trie *lexicon;
 
 int scene_set_up(void **state) {
     (void)state;
     return moraine_model_open(NULL, &pico, NULL) == MORAINE_OK &&
-                   mr_lexicon_new(pico, &lexicon, NULL) == MORAINE_OK
+                   mr_vocab_trie_new(pico, &lexicon, NULL) == MORAINE_OK
                ? 0
                : -1;
 }
 
 int scene_tear_down(void **state) {
     (void)state;
-    mr_lexicon_free(lexicon);
+    mr_vocab_trie_free(lexicon);
     moraine_model_close(pico);
     return 0;
 }
@@ -46,7 +46,7 @@ static mr_chat chat_of(const mr_document *document) {
     return chat;
 }
 
-mr_prompt prompt_of(json_object *root, mr_recall *recall, bool keep_tools) {
+mr_prompt prompt_of(json_object *root, mr_token_memo *recall, bool keep_tools) {
     mr_document *document;
     mr_prompt prompt;
     assert_ok(mr_document_read(root, &document, &error));
@@ -57,7 +57,7 @@ mr_prompt prompt_of(json_object *root, mr_recall *recall, bool keep_tools) {
     return prompt;
 }
 
-static void note(void *user, const mr_event *event) {
+static void note(void *user, const mr_chat_event *event) {
     static const char *const marks[] = {"[R]", "[T]", "[C]", "[A]", "[END]", "[CUT]"};
     scene *s = user;
     bool ends_call = event->kind == MR_EVENT_CALL_END || event->kind == MR_EVENT_CALL_CUT;
@@ -78,10 +78,10 @@ static void note(void *user, const mr_event *event) {
     s->in_call = event->kind == MR_EVENT_CALL || event->kind == MR_EVENT_ARGUMENTS;
 }
 
-moraine_status scene_open(scene *s, json_object *root, mr_rules rules, mr_recall *recall,
+moraine_status scene_open(scene *s, json_object *root, mr_rules rules, mr_token_memo *recall,
                           moraine_error *error) {
     *s = (scene){0};
-    mr_turn_setup setup = {.lexicon = lexicon, .rules = rules, .recall = recall, .handler = note, .user = s};
+    mr_turn_setup setup = {.vocab = lexicon, .rules = rules, .memo = recall, .handler = note, .user = s};
     if (!root)
         return mr_turn_new(&setup, &s->turn, error);
     mr_document *document;

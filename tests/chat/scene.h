@@ -2,12 +2,12 @@
 #ifndef MR_TESTS_CHAT_SCENE_H
 #define MR_TESTS_CHAT_SCENE_H
 
-#include "chat/json.h"
 #include "chat/turn.h"
 #include "support/testing.h"
+#include "json/json.h"
 
 extern moraine_model *pico;
-extern mr_lexicon *lexicon;
+extern mr_vocab_trie *lexicon;
 
 /* What a document cannot say: the fields for the recall, and the id of the answers in its history. */
 extern mr_chat scene_client;
@@ -20,20 +20,20 @@ int scene_tear_down(void **state);
 /* Parses JSON in which ' stands for ". */
 json_object *loose_json(const char *text);
 /* `root` is what mr_document_read takes. */
-mr_prompt prompt_of(json_object *root, mr_recall *recall, bool keep_tools);
+mr_prompt prompt_of(json_object *root, mr_token_memo *recall, bool keep_tools);
 
 typedef struct scene {
     mr_turn *turn;
     /* The events, with each change of kind marked: [R]reasoning [T]text [C]name [A]arguments [END] [CUT]. A
      * zero byte follows. */
     mr_buffer log;
-    mr_event_kind last;
+    mr_chat_event_kind last;
     uint32_t calls;
     bool in_call;
 } scene;
 
 /* `root` is NULL for a raw completion. The handler checks the order of the events and their UTF-8. */
-moraine_status scene_open(scene *s, json_object *root, mr_rules rules, mr_recall *recall,
+moraine_status scene_open(scene *s, json_object *root, mr_rules rules, mr_token_memo *recall,
                           moraine_error *error);
 void scene_close(scene *s);
 const char *scene_log(scene *s);

@@ -1,10 +1,10 @@
 #include "base/numbers.h"
 #include "chat/answer.h"
 #include "chat/document.h"
-#include "chat/json.h"
-#include "chat/prompt.h"
+#include "chat/render.h"
 #include "support/contains.h"
 #include "support/golden.h"
+#include "json/json.h"
 
 #include <stdio.h>
 
@@ -218,7 +218,7 @@ static void json_is_strict_and_bounded(void **state) {
 
 /* ---- Answers ---- */
 
-static void collect(void *user, const mr_event *event) {
+static void collect(void *user, const mr_chat_event *event) {
     mr_buffer *by_kind = user;
     assert_true(event->text.length > 0);
     for (mr_text rest = event->text; rest.length;) {

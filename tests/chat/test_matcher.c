@@ -4,8 +4,8 @@
 #include "base/hash.h"
 #include "base/numbers.h"
 
-#include "chat/matcher.h"
-#include "chat/trie.h"
+#include "grammar/matcher.h"
+#include "grammar/trie.h"
 #include "scene.h"
 
 #include <time.h>
@@ -14,7 +14,7 @@ enum { VOCABULARY = 248320, WORDS = VOCABULARY / 64, SAMPLES = 1500 };
 
 static mr_arena storage;
 static mr_text texts[VOCABULARY];
-static mr_lexicon *large;
+static mr_vocab_trie *large;
 
 /* Every byte; then words in three scripts, and one in twelve of punctuation and broken characters. */
 static void spell(mr_buffer *text, uint64_t token) {
@@ -50,21 +50,22 @@ static int set_up(void **state) {
     }
     free(taken);
     mr_buffer_free(&text);
-    return mr_lexicon_of(texts, VOCABULARY, &large, NULL) == MORAINE_OK ? 0 : -1;
+    return mr_vocab_trie_of(texts, VOCABULARY, &large, NULL) == MORAINE_OK ? 0 : -1;
 }
 
 static int tear_down(void **state) {
     (void)state;
-    mr_lexicon_free(large);
+    mr_vocab_trie_free(large);
     mr_arena_free(&storage);
     return 0;
 }
 
-static void check_mask(mr_matcher *probe, const mr_value *value, mr_text before, const uint64_t *mask) {
+static void check_mask(mr_matcher *probe, const mr_grammar_value *value, mr_text before,
+                       const uint64_t *mask) {
     for (uint64_t i = 0; i < SAMPLES; i++) {
         moraine_token token = (moraine_token)(i < 256 ? i : mr_random_at(before.length, i) % VOCABULARY);
         mr_matcher_start(probe, value, 0);
-        bool fits = mr_matcher_take(probe, before) && mr_matcher_take(probe, texts[token]);
+        bool fits = mr_matcher_accept(probe, before) && mr_matcher_accept(probe, texts[token]);
         if (fits != mask_has(mask, token))
             fail_with("after %.*s the mask is wrong about %s", (int)before.length, before.data,
                       texts[token].data);
@@ -75,7 +76,7 @@ static void check_mask(mr_matcher *probe, const mr_value *value, mr_text before,
 static void follow(const char *name, const char *schema_text, mr_style style, const char *text) {
     json_object *schema = loose_json(schema_text);
     mr_arena arena = {0};
-    const mr_value *value;
+    const mr_grammar_value *value;
     assert_ok(mr_grammar_compile(&arena, schema, style, name, &value, &error));
     mr_matcher *matcher = mr_matcher_new(), *probe = mr_matcher_new();
     static uint64_t mask[WORDS];
@@ -84,12 +85,12 @@ static void follow(const char *name, const char *schema_text, mr_style style, co
     mr_matcher_start(matcher, value, 0);
     for (size_t at = 0; at < length; at += 2, masks++) {
         clock_t start = clock();
-        mr_matcher_allow(matcher, large, mask);
+        mr_matcher_fill_mask(matcher, large, mask);
         double seconds = (double)(clock() - start) / CLOCKS_PER_SEC;
         total += seconds;
         worst = MR_MAX(worst, seconds);
         check_mask(probe, value, (mr_text){text, at}, mask);
-        assert_true(mr_matcher_take(matcher, (mr_text){text + at, MR_MIN(length - at, (size_t)2)}));
+        assert_true(mr_matcher_accept(matcher, (mr_text){text + at, MR_MIN(length - at, (size_t)2)}));
     }
     assert_true(mr_matcher_complete(matcher));
     print_message("%s: mean %.3f ms, worst %.3f ms\n", name, total / (double)masks * 1e3, worst * 1e3);

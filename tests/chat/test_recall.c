@@ -12,7 +12,7 @@
 #define OPENING "{'tools': [" TOOL_F "], 'messages': [{'role': 'user', 'content': 'Go'}"
 #define NEXT ", {'role': 'user', 'content': 'On'}]}"
 
-static mr_prompt make(const char *chat, mr_recall *recall, bool keep_tools) {
+static mr_prompt make(const char *chat, mr_token_memo *recall, bool keep_tools) {
     json_object *root = loose_json(chat);
     mr_prompt prompt = prompt_of(root, recall, keep_tools);
     json_object_put(root);
@@ -27,7 +27,7 @@ static size_t shared_tokens(const moraine_tokens *a, const moraine_tokens *b) {
     return count;
 }
 
-static bool render_alike(const char *first, const char *second, mr_recall *recall) {
+static bool render_alike(const char *first, const char *second, mr_token_memo *recall) {
     mr_prompt a = make(first, recall, false), b = make(second, recall, false);
     bool alike = a.tokens.count == b.tokens.count && shared_tokens(&a.tokens, &b.tokens) == a.tokens.count;
     assert_int_equal(alike, !strcmp(a.text.data, b.text.data));
@@ -36,14 +36,14 @@ static bool render_alike(const char *first, const char *second, mr_recall *recal
     return alike;
 }
 
-static mr_recall *new_recall(size_t bytes) {
-    mr_recall *recall;
-    assert_ok(mr_recall_new(bytes, &recall, &error));
+static mr_token_memo *new_recall(size_t bytes) {
+    mr_token_memo *recall;
+    assert_ok(mr_token_memo_new(bytes, &recall, &error));
     return recall;
 }
 
 /* Answers byte by byte, as no tokenizer would. Returns the prompt's tokens and the answer's. */
-static moraine_tokens answer(const char *chat, const char *reply, mr_recall *recall) {
+static moraine_tokens answer(const char *chat, const char *reply, mr_token_memo *recall) {
     scene s;
     json_object *root = loose_json(chat);
     assert_ok(scene_open(&s, root, (mr_rules){0}, recall, &error));
@@ -61,7 +61,7 @@ static moraine_tokens answer(const char *chat, const char *reply, mr_recall *rec
     return all;
 }
 
-static bool continues(const moraine_tokens *before, const char *chat, mr_recall *recall) {
+static bool continues(const moraine_tokens *before, const char *chat, mr_token_memo *recall) {
     mr_prompt prompt = make(chat, recall, false);
     bool extends = shared_tokens(before, &prompt.tokens) == before->count;
     mr_prompt_free(&prompt);
@@ -82,7 +82,7 @@ static void answers_come_back_as_they_were_sampled(void **state) {
         {"I think", "Hullo", "{'n': [2, 'x'], 'o': {'a': 1, 'b': 0.5}}", false},
         {"", "Hello", "{'n': [2, 'x'], 'o': {'a': 1, 'b': 0.5}}", false},
     };
-    mr_recall *recall = new_recall(MR_RECALL_BYTES);
+    mr_token_memo *recall = new_recall(MR_TOKEN_MEMO_BYTES);
     moraine_tokens before =
         answer(OPENING "]}",
                "I think \n</think>\n\nHello\n<tool_call>\n<function=f>\n<parameter=n>\n[2.0,\"x\"]\n"
@@ -103,7 +103,7 @@ static void answers_come_back_as_they_were_sampled(void **state) {
         mr_prompt_free(&elsewhere);
     }
     moraine_tokens_free(&before);
-    mr_recall_free(recall);
+    mr_token_memo_free(recall);
 }
 
 static void recalled_text_never_becomes_a_control_token(void **state) {
@@ -116,18 +116,18 @@ static void recalled_text_never_becomes_a_control_token(void **state) {
         snprintf(chat, sizeof chat,
                  OPENING ", {'role': 'assistant', 'reasoning_content': 'the', 'content': 'the %s'}" NEXT,
                  quotes[i] + (quotes[i][0] == '~'));
-        mr_recall *recall = new_recall(MR_RECALL_BYTES);
+        mr_token_memo *recall = new_recall(MR_TOKEN_MEMO_BYTES);
         moraine_tokens before = answer(OPENING "]}", reply, recall);
         assert_int_equal(continues(&before, chat, recall), quotes[i][0] == '~');
         moraine_tokens_free(&before);
-        mr_recall_free(recall);
+        mr_token_memo_free(recall);
     }
 }
 
 static void the_least_used_answer_is_forgotten(void **state) {
     (void)state;
     enum { ANSWERS = 60 };
-    mr_recall *recall = new_recall(2048);
+    mr_token_memo *recall = new_recall(2048);
     moraine_tokens before[ANSWERS];
     char chats[ANSWERS][256];
     for (int i = 0; i < ANSWERS; i++) {
@@ -141,7 +141,7 @@ static void the_least_used_answer_is_forgotten(void **state) {
     assert_false(continues(&before[1], chats[1], recall));
     for (int i = 0; i < ANSWERS; i++)
         moraine_tokens_free(&before[i]);
-    mr_recall_free(recall);
+    mr_token_memo_free(recall);
 }
 
 #define WITH_TOOLS(tools) "{'tools': [" tools "], 'messages': [{'role': 'user', 'content': 'Go'}]}"
@@ -150,18 +150,18 @@ static void the_least_used_answer_is_forgotten(void **state) {
 
 static void tools_keep_their_first_order(void **state) {
     (void)state;
-    mr_recall *recall = new_recall(MR_RECALL_BYTES);
+    mr_token_memo *recall = new_recall(MR_TOKEN_MEMO_BYTES);
     assert_false(render_alike(F_THEN_A, A_THEN_F, NULL));
     assert_true(render_alike(F_THEN_A, A_THEN_F, recall));
     assert_false(render_alike(F_THEN_A, WITH_TOOLS("{'name': 'b'}, " TOOL_F), recall));
     mr_prompt unaided = make(F_THEN_A, NULL, false);
     assert_true(continues(&unaided.tokens, A_THEN_F, recall));
     mr_prompt_free(&unaided);
-    mr_recall_free(recall);
+    mr_token_memo_free(recall);
 }
 
 /* The opening with the tool f, and its answer "Gone". */
-static void answer_as(mr_chat client, mr_recall *recall) {
+static void answer_as(mr_chat client, mr_token_memo *recall) {
     scene_client = client;
     moraine_tokens tokens = answer(OPENING "]}", "</think>Gone<|im_end|>", recall);
     moraine_tokens_free(&tokens);
@@ -171,7 +171,7 @@ static void answer_as(mr_chat client, mr_recall *recall) {
     "{'tools': [], 'enable_thinking': false, 'messages': [{'role': 'user', 'content': 'Go'}, "               \
     "{'role': 'assistant', 'content': '" answer "'}" NEXT
 
-static bool gets_tools(const char *chat, mr_chat client, uint64_t answer_id, mr_recall *recall) {
+static bool gets_tools(const char *chat, mr_chat client, uint64_t answer_id, mr_token_memo *recall) {
     scene_client = client;
     scene_history_id = answer_id;
     mr_prompt prompt = make(chat, recall, true);
@@ -191,7 +191,7 @@ static int forget_client(void **state) {
 static void tools_come_back_only_to_the_client_that_was_answered(void **state) {
     (void)state;
     const mr_text name = mr_text_of("session"), other = mr_text_of("other");
-    mr_recall *recall = new_recall(MR_RECALL_BYTES);
+    mr_token_memo *recall = new_recall(MR_TOKEN_MEMO_BYTES);
     answer_as((mr_chat){.answer_id = 7, .session = name}, recall);
     assert_true(gets_tools(COMPACTION("Gone"), (mr_chat){0}, 7, recall));
     assert_true(gets_tools(COMPACTION("Gone"), (mr_chat){.session = name}, 0, recall));
@@ -210,7 +210,7 @@ static void tools_come_back_only_to_the_client_that_was_answered(void **state) {
     assert_false(mask_has(mr_turn_allowed(s.turn), moraine_token_find(pico, "<tool_call>")));
     scene_close(&s);
     json_object_put(root);
-    mr_recall_free(recall);
+    mr_token_memo_free(recall);
 }
 
 static void no_client_gets_the_spelling_of_another(void **state) {
@@ -218,7 +218,7 @@ static void no_client_gets_the_spelling_of_another(void **state) {
     static const char called[] =
         OPENING ", {'role': 'assistant', 'tool_calls': [{'name': 'f', 'arguments': {'n': [2]}}]}" NEXT;
     static const char said[] = OPENING ", {'role': 'assistant', 'content': 'Gone'}" NEXT;
-    mr_recall *recall = new_recall(MR_RECALL_BYTES);
+    mr_token_memo *recall = new_recall(MR_TOKEN_MEMO_BYTES);
     moraine_tokens calls[2], texts[2];
     for (size_t i = 0; i < 2; i++) {
         char reply[128];
@@ -238,7 +238,7 @@ static void no_client_gets_the_spelling_of_another(void **state) {
         moraine_tokens_free(&calls[i]);
         moraine_tokens_free(&texts[i]);
     }
-    mr_recall_free(recall);
+    mr_token_memo_free(recall);
 }
 
 #define SYSTEM(text) "{'role': 'system', 'content': '" text "'}, "
@@ -306,8 +306,8 @@ static void *churn(void *recall) {
         const mr_message message = {.role = MR_ROLE_ASSISTANT, .content = mr_text_of("a")};
         moraine_token id = i % 50, other = (i * 7) % 50;
         moraine_tokens found = {0};
-        mr_recall_keep_answer(recall, (uint64_t)id, &message, &(moraine_tokens){&id, 1, 1});
-        wrong += mr_recall_answer(recall, (uint64_t)other, &message, &found) && found.ids[0] != other;
+        mr_token_memo_store_reply(recall, (uint64_t)id, &message, &(moraine_tokens){&id, 1, 1});
+        wrong += mr_token_memo_find_reply(recall, (uint64_t)other, &message, &found) && found.ids[0] != other;
         moraine_tokens_free(&found);
     }
     return wrong ? recall : NULL;
@@ -315,7 +315,7 @@ static void *churn(void *recall) {
 
 static void threads_share_a_recall(void **state) {
     (void)state;
-    mr_recall *recall = new_recall(2048);
+    mr_token_memo *recall = new_recall(2048);
     pthread_t threads[3];
     for (size_t i = 0; i < MR_COUNT(threads); i++)
         assert_int_equal(pthread_create(&threads[i], NULL, churn, recall), 0);
@@ -324,7 +324,7 @@ static void threads_share_a_recall(void **state) {
         pthread_join(threads[i], &failed);
         assert_null(failed);
     }
-    mr_recall_free(recall);
+    mr_token_memo_free(recall);
 }
 
 int main(void) {

@@ -1,7 +1,7 @@
 #include "base/hash.h"
 #include "base/numbers.h"
-#include "chat/json.h"
 #include "support/testing.h"
+#include "json/json.h"
 
 #include <json-c/json.h>
 

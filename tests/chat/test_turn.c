@@ -1,9 +1,9 @@
 #include "base/hash.h"
 #include "base/numbers.h"
-#include "chat/syntax.h"
 #include "scene.h"
 #include "support/contains.h"
 #include "support/golden.h"
+#include "json/validate.h"
 
 #include <stdio.h>
 
@@ -457,7 +457,7 @@ static void any_mixture_of_tags_gives_sound_events(void **state) {
         for (const char *at = scene_log(&s); (at = strstr(at, "[A]")); at++) {
             const char *end = strstr(at, "[END]"), *cut = strstr(at, "[CUT]");
             if (end && (!cut || end < cut)) {
-                assert_int_equal(mr_syntax_check((mr_text){at + 3, (size_t)(end - at - 3)}, 9).type,
+                assert_int_equal(mr_json_validate((mr_text){at + 3, (size_t)(end - at - 3)}, 9).type,
                                  MR_JSON_OBJECT);
                 complete++;
             }

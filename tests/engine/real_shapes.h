@@ -10,15 +10,15 @@ static inline mr_matrix matrix(mr_type type, uint32_t rows, uint32_t cols) {
     return (mr_matrix){.type = type, .rows = rows, .cols = cols, .row_bytes = mr_type_bytes(type, cols)};
 }
 
-static inline mr_mixer mixer(uint32_t injected) {
-    return (mr_mixer){.down = matrix(MR_BF16, 320, 4 * WIDTH),
-                      .up = matrix(MR_BF16, 4 * WIDTH, 320),
-                      .inject = matrix(MR_BF16, injected, 4 * WIDTH)};
+static inline mr_hc mixer(uint32_t injected) {
+    return (mr_hc){.down = matrix(MR_BF16, 320, 4 * WIDTH),
+                   .up = matrix(MR_BF16, 4 * WIDTH, 320),
+                   .inject = matrix(MR_BF16, injected, 4 * WIDTH)};
 }
 
 static inline mr_layer layer_of(uint32_t index, mr_type gate_and_up, mr_type down) {
-    mr_layer layer = {.attends = index % 4 == 3, .attention_mixer = mixer(4), .moe_mixer = mixer(4)};
-    layer.slot = layer.attends ? index / 4 : index - index / 4;
+    mr_layer layer = {.attends = index % 4 == 3, .attention_hc = mixer(4), .moe_hc = mixer(4)};
+    layer.kind_index = layer.attends ? index / 4 : index - index / 4;
     if (layer.attends)
         layer.attention = (mr_attention){.q = matrix(MR_Q4_K, 2 * 24 * 256, WIDTH),
                                          .k = matrix(MR_Q4_K, 512, WIDTH),
@@ -55,7 +55,7 @@ static inline const mr_model *real_model(bool large) {
                  640,    640,   16,     160,     1,   12, 36, 0, 1e-6f, 1e7f, false, false},
         .embedding = matrix(MR_Q3_K, 248320, WIDTH),
         .output = matrix(MR_Q5_K, 248320, WIDTH),
-        .output_mixer = mixer(0),
+        .output_hc = mixer(0),
         .ngram = {.table = matrix(MR_IQ4_NL, 320001536, 160),
                   .key = matrix(MR_Q2_0, 4 * WIDTH, WIDTH),
                   .value = matrix(MR_BF16, WIDTH, WIDTH)},

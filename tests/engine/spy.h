@@ -2,8 +2,8 @@
 #ifndef MR_TESTS_ENGINE_SPY_H
 #define MR_TESTS_ENGINE_SPY_H
 
-#include "engine/handles.h"
-#include "engine/plan.h"
+#include "engine/engine.h"
+#include "plan/plan.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -110,15 +110,15 @@ static inline void spy_on(moraine_engine *engine) {
 /* Makes the next pass's drafts seem all but free and sure, so that what is drafted does not depend on how
  * fast this machine is. */
 static inline void favour_drafts(moraine_engine *engine, bool from_context) {
-    mr_odds *odds = &engine->tuner.odds;
+    mr_spec_stats *odds = &engine->tuner.stats;
     engine->tuner.passes = 2; /* not the turn of a pass without drafts */
-    odds->layer_cost = 0.01F;
-    for (size_t i = 0; i < MR_MOST_DRAFTS; i++) {
+    odds->mtp_cost = 0.01F;
+    for (size_t i = 0; i < MR_MAX_DRAFTS; i++) {
         odds->row_cost[i] = 0.01F;
         odds->by_depth[i].value = 0.9F;
     }
-    for (size_t i = 0; i < MR_ODDS_CLASSES; i++) {
-        odds->by_chance[i].value = 0.9F;
+    for (size_t i = 0; i < MR_SPEC_BUCKETS; i++) {
+        odds->by_probability[i].value = 0.9F;
         odds->by_match[i].value = from_context ? 0.95F : 0;
     }
 }

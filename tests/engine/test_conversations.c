@@ -1,8 +1,8 @@
 /* The conversation cache, in RAM and on disk: the built-in model on the CPU. */
 #include "base/os_shared.h"
 #include "base/os_write.h"
-#include "engine/archive.h"
 #include "fixture.h"
+#include "prefix_cache/disk_cache.h"
 
 #include <signal.h>
 #include <sys/resource.h>
@@ -95,7 +95,7 @@ static void conversations_share_the_pages_of_their_system_prompt(void **state) {
         assert_int_equal(take_turn(&tokens, message, "Noted.").reused_tokens, i ? shared : 0);
         moraine_tokens_free(&tokens);
     }
-    while (mr_lanes_park_idle(&engine->lanes))
+    while (mr_slots_evict_idle(&engine->slots))
         continue;
     assert_int_equal(spy.pages_saved, 3 + 3); /* the three full ones, and the last of each conversation */
 }
@@ -138,7 +138,7 @@ static void a_cancelled_prompt_serves_only_those_that_agree_to_the_end_of_the_pa
         assert_ok(moraine_generate(engine, &cancelled, NULL, &error));
         assert_in_range(read, 1, 64);
         if (parks)
-            mr_lanes_park_idle(&engine->lanes);
+            mr_slots_evict_idle(&engine->slots);
         tokens.ids[agrees ? MR_PAGE_TOKENS : MR_PAGE_TOKENS - 1]++;
         assert_int_equal(ask(engine, request, 1).result.reused_tokens, agrees ? read : 0);
         moraine_tokens_free(&tokens);
@@ -213,11 +213,11 @@ static void a_conversation_survives_a_restart_and_pages_are_written_once(void **
     (void)state;
     moraine_tokens tokens = begin_on_disk("restart", 800);
     restart();
-    const size_t blobs = list(MR_SHELF_BLOBS).count, entries = list(MR_SHELF_ENTRIES).count;
+    const size_t blobs = list(MR_DISK_CACHE_BLOBS).count, entries = list(MR_DISK_CACHE_ENTRIES).count;
     assert_int_equal(entries, 3); /* the system prompt, the question and the answer */
     assert_reads_only_the_new(&tokens);
     close_engine();
-    assert_in_range(list(MR_SHELF_BLOBS).count, blobs,
+    assert_in_range(list(MR_DISK_CACHE_BLOBS).count, blobs,
                     blobs + 4); /* two checkpoints, each with a last page */
     assert_int_equal(notices.count, 0);
 
@@ -249,7 +249,7 @@ static void dropped_thinking_survives_a_restart_and_answers_as_if_cold(void **st
 static void two_engines_share_a_folder_and_a_kill_loses_only_the_answer(void **state) {
     (void)state;
     moraine_tokens tokens = begin_on_disk("shared", 300);
-    mr_archive_wait(engine->lanes.archive);
+    mr_disk_cache_wait(engine->slots.disk);
     moraine_engine *first = engine; /* it stays open, as a killed one would have left the folder */
     engine = NULL;
     restart();
@@ -285,18 +285,18 @@ static void a_kill_during_a_write_loses_only_that_turn(void **state) {
     (void)state;
     moraine_tokens tokens = begin_on_disk("killed", 20);
     close_engine();
-    const listing before = list(MR_SHELF_BLOBS);
+    const listing before = list(MR_DISK_CACHE_BLOBS);
     const pid_t child = fork();
     if (child == 0)
         be_killed_while_writing(&tokens);
     int status = 0;
     assert_int_equal(waitpid(child, &status, 0), child);
     assert_true(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
-    assert_int_equal(list(MR_SHELF_BLOBS).bytes, before.bytes + BYTES_BEFORE_THE_KILL);
+    assert_int_equal(list(MR_DISK_CACHE_BLOBS).bytes, before.bytes + BYTES_BEFORE_THE_KILL);
 
     restart();
-    mr_archive_wait(engine->lanes.archive);
-    assert_int_equal(list(MR_SHELF_BLOBS).bytes, before.bytes);
+    mr_disk_cache_wait(engine->slots.disk);
+    assert_int_equal(list(MR_DISK_CACHE_BLOBS).bytes, before.bytes);
     assert_reads_only_the_new(&tokens);
     close_engine();
     assert_int_equal(notices.count, 0);
@@ -323,7 +323,7 @@ static void a_damaged_entry_is_dropped_with_a_notice_and_written_anew(void **sta
     for (int round = 0; round < 7; round++) {
         moraine_tokens tokens = begin_on_disk((char[]){(char)('a' + round), 0}, 20);
         close_engine();
-        listing files = list(round < 4 ? MR_SHELF_BLOBS : MR_SHELF_ENTRIES);
+        listing files = list(round < 4 ? MR_DISK_CACHE_BLOBS : MR_DISK_CACHE_ENTRIES);
         for (size_t i = 0; i < files.count; i++)
             damage(files.paths[i], round % 4);
         restart();
@@ -339,7 +339,7 @@ static void a_damaged_entry_is_dropped_with_a_notice_and_written_anew(void **sta
 static void the_cap_holds_and_what_a_kill_left_is_swept(void **state) {
     (void)state;
     moraine_tokens tokens = begin_on_disk("cap", 20);
-    const mr_saved_form form = engine->backend->saved;
+    const mr_saved_format form = engine->backend->saved;
     const uint64_t cap = 3 * (form.checkpoint_bytes + form.page_bytes) + 4096;
     close_engine();
     const char *left[] = {"cap/conversations-1/blobs/0123456789abcdef0123456789abcdef",
@@ -350,8 +350,8 @@ static void the_cap_holds_and_what_a_kill_left_is_swept(void **state) {
 
     open_engine((moraine_options){.cache_directory = folder, .cache_disk = cap});
     ask_unrelated(3);
-    mr_archive_wait(engine->lanes.archive);
-    assert_int_equal(list(MR_SHELF_BLOBS).bytes + list(MR_SHELF_ENTRIES).bytes,
+    mr_disk_cache_wait(engine->slots.disk);
+    assert_int_equal(list(MR_DISK_CACHE_BLOBS).bytes + list(MR_DISK_CACHE_ENTRIES).bytes,
                      moraine_engine_stats(engine)->cache_disk);
     assert_in_range(moraine_engine_stats(engine)->cache_disk, cap / 2, cap);
     assert_false(mr_path_exists(scratch_path(left[0])) || mr_path_exists(scratch_path(left[1])));
@@ -360,7 +360,7 @@ static void the_cap_holds_and_what_a_kill_left_is_swept(void **state) {
     open_engine((moraine_options){.cache_directory = folder, .cache_disk = 1000});
     ask_unrelated(2);
     close_engine();
-    assert_true(notices.count == 1 && list(MR_SHELF_BLOBS).count == 0);
+    assert_true(notices.count == 1 && list(MR_DISK_CACHE_BLOBS).count == 0);
     assert_mentions(notices.last, "raise --cache-disk");
     moraine_tokens_free(&tokens);
 }
@@ -369,7 +369,7 @@ static void a_system_prompt_that_is_used_from_ram_stays_on_disk(void **state) {
     (void)state;
     moraine_tokens tokens = begin_on_disk("busy", 300);
     close_engine();
-    const uint64_t cap = list(MR_SHELF_BLOBS).bytes + 8192; /* for the three entries that are there */
+    const uint64_t cap = list(MR_DISK_CACHE_BLOBS).bytes + 8192; /* for the three entries that are there */
     moraine_tokens_free(&tokens);
     for (int i = 0; i < 6; i++) {
         if (i % 5 == 0)
@@ -379,7 +379,7 @@ static void a_system_prompt_that_is_used_from_ram_stays_on_disk(void **state) {
         char message[32];
         snprintf(message, sizeof message, "The code for door is %d.", i + 2);
         assert_int_equal(take_turn(&tokens, message, "Noted.").reused_tokens, shared);
-        mr_archive_wait(engine->lanes.archive);
+        mr_disk_cache_wait(engine->slots.disk);
         moraine_tokens_free(&tokens);
     }
 }
@@ -397,23 +397,23 @@ static void a_folder_that_cannot_be_made_is_refused(void **state) {
 /* The files hold 300 tokens, 1000 to 1299, of a made-up back end whose blobs are short texts. */
 static void files_of_version_1_still_open(void **state) {
     (void)state;
-    mr_shelf shelf = {.folder = MR_SOURCE_DIR "/tests/engine/conversations-1",
-                      .form = {.checkpoint_bytes = 11, .page_bytes = 7, .layout = 9},
-                      .weights.text = {0x1111222233334444, 0x5555666677778888}};
-    assert_ok(mr_shelf_refresh(&shelf, &error));
+    mr_disk_index shelf = {.folder = MR_SOURCE_DIR "/tests/engine/conversations-1",
+                           .form = {.checkpoint_bytes = 11, .page_bytes = 7, .layout = 9},
+                           .weights.text = {0x1111222233334444, 0x5555666677778888}};
+    assert_ok(mr_disk_index_refresh(&shelf, &error));
     moraine_token tokens[400];
     for (size_t i = 0; i < MR_COUNT(tokens); i++)
         tokens[i] = 1000 + (moraine_token)i;
     assert_non_null(shelf.entries);
-    assert_int_equal(mr_shelf_shared(&shelf, shelf.entries, tokens, MR_COUNT(tokens)), 300);
+    assert_int_equal(mr_disk_index_common_prefix(&shelf, shelf.entries, tokens, MR_COUNT(tokens)), 300);
     assert_int_equal(shelf.entries->file->purpose, MR_FOR_SHARING);
     static const char *const blobs[] = {"checkpoint\n", "page 0\n", "page 1\n"};
     for (uint32_t i = 0; i < MR_COUNT(blobs); i++) {
         char text[16] = "";
-        assert_true(mr_shelf_read_blob(&shelf, shelf.entries, i, text));
+        assert_true(mr_disk_index_read_blob(&shelf, shelf.entries, i, text));
         assert_string_equal(text, blobs[i]);
     }
-    mr_shelf_clear(&shelf);
+    mr_disk_index_clear(&shelf);
 }
 
 int main(void) {

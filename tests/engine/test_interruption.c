@@ -1,6 +1,6 @@
 /* A process that is suspended while the GPU waits for the CPU still gives its answer. */
 #include "backend/gpu/pass.h"
-#include "engine/handles.h"
+#include "engine/engine.h"
 #include "pico.h"
 #include "sim/sim.h"
 
@@ -15,7 +15,7 @@ static void compute_late(void *context, uint32_t layer, const uint32_t *choices,
                          mr_cpu_rows rows) {
     if (calls++ == CALLS_BEFORE_THE_STALL)
         sleep(STALL_SECONDS);
-    real.compute(context, layer, choices, picks, rows);
+    real.compute_on_cpu(context, layer, choices, picks, rows);
 }
 
 static void the_answer_survives_a_stall(void **state) {
@@ -29,7 +29,7 @@ static void the_answer_survives_a_stall(void **state) {
     assert_ok(moraine_engine_open(model, &options, &engine, &error));
     mr_gpu *gpu = (mr_gpu *)engine->backend;
     real = gpu->handler;
-    gpu->handler.compute = compute_late;
+    gpu->handler.compute_on_cpu = compute_late;
 
     chat hello = golden_chat("hello");
     assert_golden_reply(engine, &hello);

@@ -80,7 +80,7 @@ static void a_short_prompt_overtakes_and_answers_run_between_chunks(void **state
     moraine_engine_step(engine);
     start_chat(&quick, "count_long");
     step_until_answering(&quick);
-    assert_true(slow.job->lane->track.count <= 64);
+    assert_true(slow.job->slot->seq.count <= 64);
     for (uint32_t chunks = 0; slow.answer.count == 0 && !quick.job->finished;) {
         const size_t answered = quick.answer.count;
         moraine_engine_step(engine);
@@ -126,7 +126,7 @@ static void jobs_wait_or_are_parked_when_memory_is_short(void **state) {
         assert_int_equal(moraine_engine_stats(engine)->jobs_waiting, 1);
         bool parked = false;
         while (moraine_engine_step(engine))
-            parked |= !all[1].job->lane && !all[1].job->finished;
+            parked |= !all[1].job->slot && !all[1].job->finished;
         assert_true(parked);
         assert_int_equal(spy.pages_loaded > 0, !no_cache);
         for (size_t i = 0; i < MR_COUNT(all); i++)
@@ -193,7 +193,7 @@ static void bad_logits_fail_one_job_and_are_forgotten(void **state) {
     start_chat(&good, "story");
     start_chat(&bad, "count");
     step_until_answering(&bad);
-    spy.poison = bad.job->lane->track.state;
+    spy.poison = bad.job->slot->seq.state;
     while (!moraine_job_result(bad.job))
         moraine_engine_step(engine);
     spy.poison = NULL;
@@ -233,8 +233,8 @@ static void a_job_recovers_while_an_older_one_waits_for_its_memory(void **state)
     start_chat(&older, "count");
     start_chat(&younger, "sum");
     step_until_answering(&younger);
-    mr_lanes_park(&engine->lanes, older.job->lane); /* as when its pages could not be loaded */
-    older.job->lane = NULL;
+    mr_slots_evict(&engine->slots, older.job->slot); /* as when its pages could not be loaded */
+    older.job->slot = NULL;
     engine->plan.sequence_room = 0;
     spy.failures = 1;
     for (int steps = 0; moraine_engine_step(engine); steps++)
@@ -312,10 +312,10 @@ static void what_is_learnt_about_drafts_is_kept(void **state) {
     (void)state;
     char *folder = strdup(scratch_path("state"));
     run_story((moraine_options){.state_directory = folder});
-    const mr_odds learnt = engine->tuner.odds;
-    char *path = strdup(engine->odds_path);
+    const mr_spec_stats learnt = engine->tuner.stats;
+    char *path = strdup(engine->spec_stats_path);
     open_engine((moraine_options){.state_directory = folder});
-    assert_memory_equal(&engine->tuner.odds, &learnt, sizeof learnt);
+    assert_memory_equal(&engine->tuner.stats, &learnt, sizeof learnt);
     assert_int_equal(notices.count, 0);
     close_engine();
 

@@ -3,7 +3,7 @@
 #include "base/os_disk.h"
 #include "base/os_shared.h"
 #include "base/quota.h"
-#include "engine/handles.h"
+#include "engine/engine.h"
 #include "pico.h"
 #include "sim/sim.h"
 #include "support/scratch.h"
@@ -169,7 +169,7 @@ static void without_a_gpu_dense_weights_are_copied_if_they_fit(void **state) {
         moraine_engine *engine = open_engine(options);
         const moraine_plan *plan = moraine_engine_plan(engine);
         assert_int_equal(plan->ram_dense > 0, cases[i].copies);
-        assert_int_equal(mr_arena_footprint(&engine->dense.arena), plan->ram_dense);
+        assert_int_equal(mr_cpu_arena_footprint(&engine->dense.arena), plan->ram_dense);
         assert_int_equal(plan->page_cache == ample.page_cache, cases[i].copies);
         assert_int_equal(engine->backend->weights->layers[0].delta.qkv.file == NULL, cases[i].copies);
         say_hello(engine);
@@ -187,11 +187,11 @@ static moraine_options in_ledger(void) {
 }
 
 static uint64_t claimed_ram(void) {
-    mr_ledger *ledger = allocate(1, sizeof *ledger);
+    mr_reservations *ledger = allocate(1, sizeof *ledger);
     mr_hardware host = {.ram_available = UINT64_MAX};
-    mr_ledger_open(ledger, state_directory, false);
-    mr_ledger_deduct(ledger, &host, &(mr_lineup){0});
-    mr_ledger_close(ledger);
+    mr_reservations_open(ledger, state_directory, false);
+    mr_reservations_deduct(ledger, &host, &(mr_gpu_list){0});
+    mr_reservations_close(ledger);
     free(ledger);
     return UINT64_MAX - host.ram_available;
 }
@@ -287,8 +287,8 @@ static void a_step_gives_vram_back_and_answers_stay_the_same(void **state) {
     (void)state;
     moraine_engine *engine = open_engine(options_for((mr_sim_config){0}));
     const uint64_t whole = mr_sim_count().vram_bytes, spare = moraine_engine_plan(engine)->vram_spare;
-    mr_sim_crowd(MR_GIB - whole + MR_MIB); /* over the budget */
-    engine->watch.looked_at = 0;
+    mr_sim_set_others_vram(MR_GIB - whole + MR_MIB); /* over the budget */
+    engine->watch.polled_at = 0;
     moraine_engine_step(engine);
     const uint64_t yielded = moraine_engine_stats(engine)->vram_yielded;
     assert_in_range(yielded, spare / 4 * 3, spare);
@@ -296,7 +296,7 @@ static void a_step_gives_vram_back_and_answers_stay_the_same(void **state) {
     assert_mentions(notices, "VRAM is running short");
     say_hello(engine);
 
-    mr_sim_crowd(0);
+    mr_sim_set_others_vram(0);
     mr_watch_react(engine, 100 * MR_GIB, mr_seconds() + MR_PRESSURE_CALM_SECONDS);
     assert_ok(moraine_engine_settle(engine, &error));
     assert_int_equal(mr_sim_count().vram_bytes, whole);
@@ -321,7 +321,7 @@ static void the_whole_context_stays_after_vram_has_gone_back(void **state) {
 /* Leaves the card `*user` bytes, once the plan is made. */
 static bool crowd_in(void *user, const char *stage, uint64_t done, uint64_t total) {
     (void)stage, (void)done, (void)total;
-    mr_sim_crowd(MR_GIB - *(uint64_t *)user);
+    mr_sim_set_others_vram(MR_GIB - *(uint64_t *)user);
     return true;
 }
 
@@ -393,7 +393,7 @@ static void conversations_give_ram_back_before_experts(void **state) {
     options.limit_experts = true;
     moraine_engine *engine = open_engine(options);
     say_hello(engine);
-    mr_lanes_park_idle(&engine->lanes);
+    mr_slots_evict_idle(&engine->slots);
     const uint64_t pinned = mr_sim_count().pinned_bytes, held = moraine_engine_stats(engine)->cache_ram;
     const int64_t ample = engine->watch.ram.ample;
     engine->watch.ram.low = ample;
@@ -410,7 +410,7 @@ static void conversations_give_ram_back_before_experts(void **state) {
     mr_watch_react(engine, 100 * MR_GIB, mr_seconds() + MR_PRESSURE_CALM_SECONDS);
     assert_int_equal(moraine_engine_stats(engine)->ram_yielded, 0);
     assert_int_equal(mr_sim_count().pinned_bytes, pinned);
-    assert_int_equal(engine->lanes.snapshots.budget, moraine_engine_plan(engine)->ram_cache);
+    assert_int_equal(engine->slots.snapshots.budget, moraine_engine_plan(engine)->ram_cache);
     moraine_engine_close(engine);
 }
 

@@ -1,6 +1,6 @@
 /* The memory plan, for a model of the real shapes on PCs from small to large. */
-#include "engine/plan.h"
 #include "experts/experts.h"
+#include "plan/plan.h"
 #include "real_shapes.h"
 #include "support/random.h"
 #include "support/testing.h"
@@ -129,9 +129,8 @@ static void a_draft_layer_fits_a_small_card(void **state) {
     layers[LAYERS] = layer_of(LAYERS + 3, MR_Q4_K, MR_Q8_0);
     layers[LAYERS].attention.sparse = false;
     model.weights.layers = layers;
-    model.weights.dims.draft_layers = 1;
-    model.weights.draft =
-        (mr_draft_weights){.join = matrix(MR_Q4_K, WIDTH, 2 * WIDTH), .output_mixer = mixer(0)};
+    model.weights.dims.mtp_layers = 1;
+    model.weights.mtp = (mr_mtp_weights){.eh_proj = matrix(MR_Q4_K, WIDTH, 2 * WIDTH), .output_hc = mixer(0)};
 
     moraine_plan plan;
     const pc p = desktop(24, 64);
@@ -196,7 +195,7 @@ static void experts_that_all_stay_in_vram_need_no_ram(void **state) {
         plan.prompt_loan,
         mr_experts_measure(&model->weights,
                            &(moraine_plan){.threads = 8, .prefill = 8192, .max_context = CONTEXT})
-            .prompt_loan);
+            .prefill_workspace);
     assert_int_equal(plan.experts_in_vram, EXPERTS);
     assert_int_equal(plan.ram_experts + plan.disk_experts, 0);
 

@@ -1,6 +1,6 @@
 /* The plan for several GPUs and the choice among them, for a model of the real shapes. */
-#include "engine/lineup.h"
 #include "experts/dice.h"
+#include "plan/gpu_choice.h"
 #include "real_shapes.h"
 #include "support/testing.h"
 
@@ -30,8 +30,8 @@ static mr_device_info integrated(const char *name, uint64_t gib, uint32_t multip
 #define R9700 gpu_of("R9700", "gfx1201", 32, 32)
 #define STRIX_HALO integrated("Strix Halo", 124, 20)
 
-static mr_lineup pair(mr_device_info first, mr_device_info second) {
-    return (mr_lineup){2, {0, 1}, {first, second}};
+static mr_gpu_list pair(mr_device_info first, mr_device_info second) {
+    return (mr_gpu_list){2, {0, 1}, {first, second}};
 }
 
 static mr_hardware host_with(uint64_t ram_gib) {
@@ -41,7 +41,7 @@ static mr_hardware host_with(uint64_t ram_gib) {
                          .ram_available = (ram_gib - 3) * MR_GIB};
 }
 
-static void assert_within_vram(const mr_lineup *lineup, const moraine_options *options,
+static void assert_within_vram(const mr_gpu_list *lineup, const moraine_options *options,
                                const moraine_plan *plan) {
     uint64_t limits[MORAINE_MOST_GPUS] = {0};
     for (uint32_t place = 0; place < lineup->count; place++) {
@@ -50,13 +50,13 @@ static void assert_within_vram(const mr_lineup *lineup, const moraine_options *o
                     card->vram_limit);
         assert_true(mr_plan_sequence(card, plan->max_context) <= card->sequence_room);
         assert_true(card->sequence_room + card->prompt_loan <= card->vram_pool);
-        const uint64_t limit = limits[mr_first_place(lineup, place)] += card->vram_limit;
+        const uint64_t limit = limits[mr_first_stage(lineup, place)] += card->vram_limit;
         assert_true(limit <= lineup->gpus[place].vram_free && (!options->vram || limit <= options->vram));
     }
 }
 
 /* What holds for every plan of several GPUs. */
-static void assert_sound(mr_hardware host, const mr_lineup *lineup, const moraine_options *options,
+static void assert_sound(mr_hardware host, const mr_gpu_list *lineup, const moraine_options *options,
                          const moraine_plan *plan) {
     assert_int_equal(plan->card_count, lineup->count);
     uint64_t layers = 0, experts = 0, ram = plan->ram_bytes, tables = 0;
@@ -89,13 +89,13 @@ static void assert_sound(mr_hardware host, const mr_lineup *lineup, const morain
 }
 
 /* Valid until the next call. */
-static const moraine_plan *sound_plan(bool large, mr_lineup lineup, uint64_t ram_gib,
+static const moraine_plan *sound_plan(bool large, mr_gpu_list lineup, uint64_t ram_gib,
                                       moraine_options options) {
-    static mr_lineup kept;
-    static mr_card_plans cards;
+    static mr_gpu_list kept;
+    static mr_stage_plans cards;
     static moraine_plan plan;
     kept = lineup;
-    assert_ok(mr_plan_cards(real_model(large), host_with(ram_gib), &kept, &options, &cards, &plan, &error));
+    assert_ok(mr_plan_stages(real_model(large), host_with(ram_gib), &kept, &options, &cards, &plan, &error));
     assert_sound(host_with(ram_gib), &kept, &options, &plan);
     return &plan;
 }
@@ -114,10 +114,10 @@ static void two_large_cards_hold_everything_in_short_pieces(void **state) {
 
 static void two_small_cards_keep_off_the_disk_where_one_cannot(void **state) {
     (void)state;
-    const mr_lineup one = {1, {0}, {RTX_3060}};
+    const mr_gpu_list one = {1, {0}, {RTX_3060}};
     moraine_plan alone;
     assert_ok(
-        mr_plan_cards(real_model(false), host_with(32), &one, &(moraine_options){0}, NULL, &alone, &error));
+        mr_plan_stages(real_model(false), host_with(32), &one, &(moraine_options){0}, NULL, &alone, &error));
     assert_true(alone.experts_on_disk > 0 && alone.card_count == 0 && alone.layers == LAYERS);
     const moraine_plan *plan = sound_plan(false, pair(RTX_3060, RTX_3060), 32, (moraine_options){0});
     assert_int_equal(plan->experts_on_disk, 0);
@@ -141,7 +141,7 @@ static void unified_memory_beside_a_card_is_counted_once(void **state) {
 
 static void a_card_named_twice_shares_its_ceiling(void **state) {
     (void)state;
-    const mr_lineup twice = {2, {0, 0}, {RTX_4090, RTX_4090}};
+    const mr_gpu_list twice = {2, {0, 0}, {RTX_4090, RTX_4090}};
     const moraine_plan *plan = sound_plan(false, twice, 64, (moraine_options){.vram = 16 * MR_GIB});
     assert_in_range(plan->vram_limit, 16 * MR_GIB - 1, 16 * MR_GIB);
     assert_int_equal(plan->vram_total, 24 * MR_GIB);
@@ -150,11 +150,11 @@ static void a_card_named_twice_shares_its_ceiling(void **state) {
 
 static void a_refusal_names_the_card_and_a_context_that_fits(void **state) {
     (void)state;
-    const mr_lineup lineup = pair(GTX_1660, GTX_1660);
+    const mr_gpu_list lineup = pair(GTX_1660, GTX_1660);
     moraine_options options = {.max_context = CONTEXT, .vram = 4 * MR_GIB};
     moraine_error error;
-    assert_int_equal(mr_plan_cards(real_model(false), host_with(64), &lineup, &options, &(mr_card_plans){0},
-                                   &(moraine_plan){0}, &error),
+    assert_int_equal(mr_plan_stages(real_model(false), host_with(64), &lineup, &options, &(mr_stage_plans){0},
+                                    &(moraine_plan){0}, &error),
                      MORAINE_ERROR_CONTEXT);
     const char *remedy = strstr(error.message, "enough for ");
     assert_true(remedy && strstr(error.message, "on GPU "));
@@ -162,8 +162,8 @@ static void a_refusal_names_the_card_and_a_context_that_fits(void **state) {
     sound_plan(false, lineup, 64, options);
 }
 
-static mr_lineup random_lineup(dice *d) {
-    mr_lineup lineup = {.count = 2 + (below(d, 8) == 0) + (below(d, 16) == 0)};
+static mr_gpu_list random_lineup(dice *d) {
+    mr_gpu_list lineup = {.count = 2 + (below(d, 8) == 0) + (below(d, 16) == 0)};
     for (uint32_t place = 0; place < lineup.count; place++) {
         const bool again = place && below(d, 5) == 0;
         lineup.indices[place] = again ? lineup.indices[0] : place;
@@ -198,14 +198,14 @@ static void any_plan_is_sound_or_refused_for_memory(void **state) {
     dice d = {.seed = 7};
     uint32_t sound = 0;
     for (int round = 0; round < ROUNDS; round++) {
-        const mr_lineup lineup = random_lineup(&d);
+        const mr_gpu_list lineup = random_lineup(&d);
         const moraine_options options = random_options(&d);
         const mr_hardware host = host_with(8 + below(&d, 120));
-        mr_card_plans cards;
+        mr_stage_plans cards;
         moraine_plan plan;
         moraine_error error;
         const moraine_status status =
-            mr_plan_cards(real_model(round % 2), host, &lineup, &options, &cards, &plan, &error);
+            mr_plan_stages(real_model(round % 2), host, &lineup, &options, &cards, &plan, &error);
         if (status == MORAINE_OK)
             assert_sound(host, &lineup, &options, &plan);
         else if (status != MORAINE_ERROR_MEMORY &&
@@ -224,12 +224,12 @@ static void keep_notice(void *user, const char *message) {
 }
 
 /* `expected` is as for --devices, and `left_out` what the notice names. */
-static void assert_chooses(bool large, mr_lineup usable, uint64_t ram_gib, const char *expected,
+static void assert_chooses(bool large, mr_gpu_list usable, uint64_t ram_gib, const char *expected,
                            const char *left_out) {
     char notice[sizeof(moraine_error)] = "", devices[64] = "";
-    const mr_lineup chosen = mr_lineup_choose(real_model(large), host_with(ram_gib), &usable,
+    const mr_gpu_list chosen = mr_choose_gpus(real_model(large), host_with(ram_gib), &usable,
                                               &(moraine_options){.user = notice, .notice = keep_notice})
-                                 .lineup;
+                                   .list;
     for (size_t place = 0; place < chosen.count; place++)
         snprintf(devices + strlen(devices), 8, "%s%u", place ? "," : "", chosen.indices[place]);
     assert_string_equal(devices, expected);
@@ -249,7 +249,7 @@ static void auto_leaves_out_a_gpu_that_would_slow_the_others(void **state) {
     assert_chooses(false, pair(STRIX_HALO, R9700), 124, "1", "GPU 0 (Strix Halo)");
     assert_chooses(false, pair(RTX_4090, GTX_1660), 64, "0", "GPU 1 (GTX 1660)");
     assert_chooses(true, pair(integrated("desktop", 32, 1), RTX_3060), 64, "1", "GPU 0 (desktop)");
-    assert_chooses(true, (mr_lineup){3, {0, 1, 2}, {RTX_4090, GTX_1660, RTX_4090}}, 64, "2,0", "GPU 1");
+    assert_chooses(true, (mr_gpu_list){3, {0, 1, 2}, {RTX_4090, GTX_1660, RTX_4090}}, 64, "2,0", "GPU 1");
 }
 
 int main(void) {

@@ -8,7 +8,7 @@
  */
 #include "base/hash.h"
 #include "engine/job.h"
-#include "experts/parts.h"
+#include "experts/internal.h"
 #include "sim/sim.h"
 #include "spy.h"
 #include "support/random.h"
@@ -77,8 +77,8 @@ static void open_engine(const setting *s) {
     assert_ok(moraine_engine_open(model, &options, &engine, &error));
     if (s->tight)
         engine->plan.sequence_room = mr_plan_sequence(&engine->plan, CONTEXT) + engine->plan.sequence_base;
-    for (uint32_t i = 0; options.limit_experts && i < engine->experts->cache.slot_count; i++)
-        engine->experts->cache.slots[i].locked = true;
+    for (uint32_t i = 0; options.limit_experts && i < engine->experts->vram.slot_count; i++)
+        engine->experts->vram.slots[i].locked = true;
     spy_on(engine);
 }
 
@@ -154,7 +154,7 @@ static void judge_row(void *user, size_t position, const float *logits) {
     const uint32_t next = (uint32_t)position + 1;
     if (mr_hash_bytes(logits, vocabulary * sizeof *logits) != c->logits[next - c->prompt_count])
         fail_with("other logits at position %zu, after a prompt of %u", position, c->prompt_count);
-    const mr_history before = {c->text.tokens, next, c->prompt_count, allowed_at(c, next)};
+    const mr_sampler_context before = {c->text.tokens, next, c->prompt_count, allowed_at(c, next)};
     moraine_token token = -1;
     assert_ok(mr_sampler_choose(engine->sampler, &c->sampling, logits, &before, &token, &error));
     assert_int_equal(token, c->text.tokens[next]);
@@ -198,10 +198,10 @@ static void conclude(client *c) {
 static void step(void) {
     bool has_had_a_setback = false;
     for (const moraine_job *job = engine->jobs; job; job = job->next)
-        has_had_a_setback |= job->setbacks > 0;
+        has_had_a_setback |= job->retries > 0;
     spy.failures = !has_had_a_setback && below(60) == 0;
     /* The dice take the place of timings, so that a seed repeats its run. */
-    engine->pace = (mr_pace){.owed = below(3), .overtaken = 10 * below(2)};
+    engine->chunk_budget = (mr_chunk_budget){.owed = below(3), .overtaken = 10 * below(2)};
     favour_drafts(engine, below(3));
     engine->tuner.credit = below(8) == 0;
     moraine_engine_step(engine);

@@ -1,7 +1,7 @@
 #include "base/hash.h"
-#include "engine/sampler.h"
-#include "engine/sampling.h"
 #include "format/gguf_builder.h"
+#include "sampling/params.h"
+#include "sampling/sampler.h"
 #include "support/testing.h"
 
 #include <float.h>
@@ -33,7 +33,7 @@ static void fill_randomly(float *values, size_t count, uint64_t seed, float spre
         values[i] = spread * (float)(mr_random_at(seed, i) >> 40) * 0x1p-24F - spread / 2;
 }
 
-static moraine_token choose_after(const moraine_sampling *sampling, mr_history history) {
+static moraine_token choose_after(const moraine_sampling *sampling, mr_sampler_context history) {
     moraine_token token = -1;
     assert_ok(mr_sampler_choose(sampler, sampling, logits, &history, &token, &error));
     return token;
@@ -41,7 +41,7 @@ static moraine_token choose_after(const moraine_sampling *sampling, mr_history h
 
 /* Without penalties the history's tokens are not read. */
 static moraine_token choose_at(const moraine_sampling *sampling, size_t position) {
-    return choose_after(sampling, (mr_history){.count = position, .prompt_count = position});
+    return choose_after(sampling, (mr_sampler_context){.count = position, .prompt_count = position});
 }
 
 static void greedy_takes_the_first_of_the_best(void **state) {
@@ -133,7 +133,7 @@ static void a_draw_depends_only_on_seed_and_position(void **state) {
 static void assert_penalised_to(const moraine_sampling *sampling, size_t prompt_count, float logit,
                                 float expected) {
     static const moraine_token tokens[] = {9, 4, 9, 9};
-    mr_history history = {tokens, MR_COUNT(tokens), prompt_count, NULL};
+    mr_sampler_context history = {tokens, MR_COUNT(tokens), prompt_count, NULL};
     fill(-100);
     logits[9] = logit;
     logits[200] = expected - 0.01F;
@@ -169,7 +169,7 @@ static void extreme_values_still_give_the_best(void **state) {
     logits[17] = FLT_MAX;
     logits[18] = -FLT_MAX;
     assert_int_equal(choose_at(&cold, 0), 17);
-    assert_int_equal(choose_after(&overflowing, (mr_history){tokens, 2, 0, NULL}), 17);
+    assert_int_equal(choose_after(&overflowing, (mr_sampler_context){tokens, 2, 0, NULL}), 17);
 }
 
 static void logits_that_are_not_finite_are_an_error(void **state) {
@@ -184,9 +184,9 @@ static void logits_that_are_not_finite_are_an_error(void **state) {
         fill(0);
         logits[7] = 1;
         logits[place] = values[i / MR_COUNT(places)];
-        assert_int_equal(
-            mr_sampler_choose(sampler, &sampling, logits, &(mr_history){tokens, 2, 0, NULL}, &token, &error),
-            MORAINE_ERROR_FORMAT);
+        assert_int_equal(mr_sampler_choose(sampler, &sampling, logits,
+                                           &(mr_sampler_context){tokens, 2, 0, NULL}, &token, &error),
+                         MORAINE_ERROR_FORMAT);
         assert_int_equal(strtol(error.message + strlen("the logit of token "), NULL, 10), place);
         logits[place] = 0;
         assert_int_equal(choose_at(&sampling, 0), 7); /* no penalty lingers */
@@ -197,16 +197,16 @@ static void top_k_is_exact_at_the_real_size(void **state) {
     (void)state;
     enum { K = 20 };
     static float row[REAL_WORDS];
-    mr_pool *pool;
+    mr_thread_pool *pool;
     mr_sampler *large;
-    assert_ok(mr_pool_new(2, &pool, &error));
+    assert_ok(mr_thread_pool_new(2, &pool, &error));
     assert_ok(mr_sampler_new(REAL_WORDS, pool, &large, &error));
     moraine_sampling sampling = {.temperature = 1000, .top_k = K, .top_p = 1, .repetition_penalty = 1};
     fill_randomly(row, REAL_WORDS, 1, 20);
     uint32_t ranks_seen = 0;
     for (; sampling.seed < 200; sampling.seed++) {
         moraine_token token;
-        assert_ok(mr_sampler_choose(large, &sampling, row, &(mr_history){0}, &token, &error));
+        assert_ok(mr_sampler_choose(large, &sampling, row, &(mr_sampler_context){0}, &token, &error));
         uint32_t rank = 0;
         for (moraine_token i = 0; i < REAL_WORDS; i++)
             rank += row[i] > row[token] || (row[i] == row[token] && i < token);
@@ -218,12 +218,12 @@ static void top_k_is_exact_at_the_real_size(void **state) {
         const float sound = row[at];
         row[at] = (const float[]){NAN, INFINITY, -INFINITY}[at % 3];
         assert_int_equal(
-            mr_sampler_choose(large, &sampling, row, &(mr_history){0}, &(moraine_token){0}, NULL),
+            mr_sampler_choose(large, &sampling, row, &(mr_sampler_context){0}, &(moraine_token){0}, NULL),
             MORAINE_ERROR_FORMAT);
         row[at] = sound;
     }
     mr_sampler_free(large);
-    mr_pool_free(pool);
+    mr_thread_pool_free(pool);
 }
 
 static void values_out_of_range_are_named(void **state) {
@@ -272,7 +272,7 @@ static void a_mask_rules_tokens_out_whatever_their_penalties(void **state) {
     moraine_sampling sampling = {.top_p = 1, .repetition_penalty = 1.01F};
     const moraine_token seen[] = {5, 299};
     uint64_t mask[WORDS / 64 + 1] = {0};
-    const mr_history history = {seen, 2, 2, mask};
+    const mr_sampler_context history = {seen, 2, 2, mask};
     fill_randomly(logits, WORDS, 1, 10);
     logits[5] = logits[130] = 20;
     logits[131] = 9;
@@ -302,7 +302,7 @@ static void leaving_out_the_unlikely_changes_no_choice(void **state) {
         uint64_t mask[WORDS / 64 + 1];
         for (size_t i = 0; i < MR_COUNT(mask); i++)
             mask[i] = mr_random_at(~seed, i);
-        const mr_history history = {seen, 4, 1, seed % 13 < 4 ? mask : NULL};
+        const mr_sampler_context history = {seen, 4, 1, seed % 13 < 4 ? mask : NULL};
         fill_randomly(logits, WORDS, seed, 6);
         logits[seed % WORDS] = 3 + (float)(seed % 7);
         const moraine_token chosen = choose_after(&sampling, history);
@@ -325,7 +325,7 @@ static void top_k_looks_past_ties_penalties_and_masks(void **state) {
     }
     mr_sampler *large;
     assert_ok(mr_sampler_new(SIZE, NULL, &large, &error));
-    const mr_history histories[] = {{0}, {rivals, RIVALS, 0, NULL}, {.allowed = mask}};
+    const mr_sampler_context histories[] = {{0}, {rivals, RIVALS, 0, NULL}, {.allowed = mask}};
     for (size_t h = 0; h < MR_COUNT(histories); h++) {
         fill_randomly(row, SIZE, h, 2);
         for (size_t i = 0; i < RIVALS; i++)
@@ -353,17 +353,17 @@ static void a_guess_from_the_same_logits_is_the_choice(void **state) {
     float chance;
     fill_randomly(logits, WORDS, 2, 10);
     for (size_t position = 0; position < 200; position++) {
-        const mr_history history = {.count = position, .prompt_count = position};
-        assert_true(mr_sampler_guess(sampler, &sampling, logits, &history, &guess, &chance));
+        const mr_sampler_context history = {.count = position, .prompt_count = position};
+        assert_true(mr_sampler_draft(sampler, &sampling, logits, &history, &guess, &chance));
         assert_int_equal(guess, choose_at(&sampling, position));
     }
     fill(-100);
     logits[70] = logf(3);
     logits[7] = 0;
-    assert_true(mr_sampler_guess(sampler, NULL, logits, &(mr_history){0}, &guess, &chance));
+    assert_true(mr_sampler_draft(sampler, NULL, logits, &(mr_sampler_context){0}, &guess, &chance));
     assert_true(guess == 70 && fabsf(chance - 0.75F) < 1e-6F);
     logits[8] = INFINITY;
-    assert_false(mr_sampler_guess(sampler, NULL, logits, &(mr_history){0}, &guess, &chance));
+    assert_false(mr_sampler_draft(sampler, NULL, logits, &(mr_sampler_context){0}, &guess, &chance));
 }
 
 int main(void) {

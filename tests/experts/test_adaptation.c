@@ -2,7 +2,7 @@
 #include "base/numbers.h"
 #include "base/os.h"
 #include "dice.h"
-#include "experts/ranking.h"
+#include "experts/policy/ranking.h"
 #include "support/testing.h"
 
 #include <string.h>
@@ -22,7 +22,7 @@ typedef struct world {
 
     mr_ranking *ranking;
     uint32_t slot_count;
-    mr_slot slots[EXPERTS];
+    mr_vram_slot slots[EXPERTS];
     bool cached[EXPERTS], ideal[EXPERTS];
     double choose_seconds, observe_seconds;
 } world;
@@ -153,7 +153,7 @@ static world *warm_world(uint32_t slot_count, double repeat) {
     static uint32_t order[EXPERTS];
     mr_ranking_order(w->ranking, order);
     for (uint32_t i = 0; i < slot_count; i++)
-        w->slots[i] = (mr_slot){.bytes = EXPERT_BYTES, .expert = order[i]};
+        w->slots[i] = (mr_vram_slot){.bytes = EXPERT_BYTES, .expert = order[i]};
     new_topic(w);
     read_prompt(w, 4096);
     decode(w, 256);

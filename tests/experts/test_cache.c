@@ -4,8 +4,8 @@
 #include "model/forward.h"
 #include "sim/sim.h"
 #include "support/contains.h"
-#include "support/rig.h"
-#include "support/rig_gpu.h"
+#include "support/runner.h"
+#include "support/runner_gpu.h"
 
 #include <unistd.h>
 
@@ -16,29 +16,29 @@ enum {
     HANG_SECONDS = 600,
 };
 
-static const rig_gpu ALL_CACHED = {.cached = 1, .pcie_fraction = 1};
-static const rig_gpu TIGHT = {.cached = 1, .in_ram = 1, .pcie_fraction = 1, .tight = true};
+static const runner_gpu ALL_CACHED = {.cached = 1, .pcie_fraction = 1};
+static const runner_gpu TIGHT = {.cached = 1, .in_ram = 1, .pcie_fraction = 1, .tight = true};
 
 typedef struct fixture {
-    rig_gpu gpu;
+    runner_gpu gpu;
     suite_target target;
-    rig rig;
+    runner runner;
     moraine_token *tokens;
     float *logits; /* a row for each token */
 } fixture;
 
-static fixture *open_model(rig_gpu gpu, suite_model model) {
+static fixture *open_model(runner_gpu gpu, suite_model model) {
     mr_sim_install(&(mr_sim_config){0});
     fixture *f = allocate(1, sizeof *f);
     f->gpu = gpu;
-    f->target = rig_gpu_target(&f->gpu);
-    f->rig = rig_open(&f->target, model, PROMPT, CONTEXT);
-    f->tokens = rig_tokens(&f->rig, TOKENS, 1);
-    f->logits = allocate((size_t)TOKENS * f->rig.dims->vocabulary, sizeof *f->logits);
+    f->target = runner_gpu_target(&f->gpu);
+    f->runner = runner_open(&f->target, model, PROMPT, CONTEXT);
+    f->tokens = runner_tokens(&f->runner, TOKENS, 1);
+    f->logits = allocate((size_t)TOKENS * f->runner.dims->vocabulary, sizeof *f->logits);
     return f;
 }
 
-static fixture *open_fixture(rig_gpu gpu) {
+static fixture *open_fixture(runner_gpu gpu) {
     return open_model(gpu, SUITE_PICO);
 }
 
@@ -50,7 +50,7 @@ static void assert_nothing_is_held(void) {
 /* Returns the logits, to free. */
 static float *close_fixture(fixture *f) {
     float *logits = f->logits;
-    rig_close(&f->rig);
+    runner_close(&f->runner);
     free(f->tokens);
     free(f);
     assert_nothing_is_held();
@@ -59,21 +59,21 @@ static float *close_fixture(fixture *f) {
 
 /* Closes it, and frees `expected`. */
 static void close_with_logits(fixture *f, float *expected) {
-    assert_memory_equal(f->logits, expected, sizeof(float) * TOKENS * f->rig.dims->vocabulary);
+    assert_memory_equal(f->logits, expected, sizeof(float) * TOKENS * f->runner.dims->vocabulary);
     free(expected);
     free(close_fixture(f));
 }
 
 static void feed(fixture *f, uint32_t first, uint32_t end, uint32_t pass_rows) {
-    rig_feed(&f->rig, f->rig.states[0], f->tokens, first, end, pass_rows,
-             f->logits + (size_t)first * f->rig.dims->vocabulary);
+    runner_feed(&f->runner, f->runner.states[0], f->tokens, first, end, pass_rows,
+                f->logits + (size_t)first * f->runner.dims->vocabulary);
 }
 
 /* A pass without logits, which may fail. */
 static moraine_status try_pass(fixture *f, uint32_t position, uint32_t rows, moraine_error *error) {
-    mr_span span = {.state = f->rig.states[0], .tokens = f->tokens, .position = position, .rows = rows};
-    mr_batch batch = rig_batch(&f->rig, &span, 1);
-    return mr_forward(f->rig.backend, &batch, error);
+    mr_span span = {.state = f->runner.states[0], .tokens = f->tokens, .position = position, .rows = rows};
+    mr_batch batch = runner_batch(&f->runner, &span, 1);
+    return mr_forward(f->runner.backend, &batch, error);
 }
 
 static moraine_stats stats_of(const fixture *f) {
@@ -89,7 +89,7 @@ static uint32_t settled_experts(const fixture *f) {
 
 static void a_recorded_pass_is_one_replay(void **state) {
     (void)state;
-    const rig_gpu placements[] = {
+    const runner_gpu placements[] = {
         ALL_CACHED, {.in_ram = 1, .pcie_fraction = 0}, {.in_ram = 1, .pcie_fraction = 0.5f}};
     for (size_t i = 0; i < MR_COUNT(placements); i++) {
         fixture *f = open_fixture(placements[i]);
@@ -115,7 +115,7 @@ static double repeat_a_token(fixture *f, uint32_t first, uint32_t end) {
     feed(f, first, end, 1);
     uint64_t hits = stats_of(f).expert_hits - before.expert_hits;
     uint64_t picks = hits + stats_of(f).expert_misses - before.expert_misses;
-    assert_int_equal(picks, (end - first) * f->rig.dims->layers * f->rig.dims->experts_used);
+    assert_int_equal(picks, (end - first) * f->runner.dims->layers * f->runner.dims->experts_used);
     return (double)hits / (double)picks;
 }
 
@@ -127,7 +127,7 @@ static void the_cache_learns_while_logits_stay_the_same(void **state) {
     feed(f, REPEATS, TOKENS, MR_DECODE_ROWS);
     float *expected = close_fixture(f);
 
-    f = open_fixture((rig_gpu){.cached = 0.25f, .in_ram = 1, .pcie_fraction = 1});
+    f = open_fixture((runner_gpu){.cached = 0.25f, .in_ram = 1, .pcie_fraction = 1});
     uint32_t slots = stats_of(f).experts_in_vram;
     double early = repeat_a_token(f, 0, WINDOW);
     repeat_a_token(f, WINDOW, REPEATS - WINDOW);
@@ -150,13 +150,14 @@ static float *undisturbed_logits(void) {
 }
 
 static void reserve_both_contexts(fixture *f) {
-    for (size_t i = 0; i < MR_COUNT(f->rig.states); i++)
-        assert_ok(f->rig.backend->ops->state_reserve(f->rig.backend, f->rig.states[i], CONTEXT, &error));
+    for (size_t i = 0; i < MR_COUNT(f->runner.states); i++)
+        assert_ok(
+            f->runner.backend->ops->state_reserve(f->runner.backend, f->runner.states[i], CONTEXT, &error));
 }
 
 /* Adds a third sequence, and grows it until the pool has not a page left. */
 static mr_state *exhaust_the_pool(fixture *f) {
-    mr_backend *backend = f->rig.backend;
+    mr_backend *backend = f->runner.backend;
     mr_state *extra = NULL;
     assert_ok(backend->ops->state_new(backend, &extra, &error));
     moraine_status status = MORAINE_OK;
@@ -170,7 +171,7 @@ static void loans_evict_experts_and_settling_brings_them_back(void **state) {
     (void)state;
     float *expected = undisturbed_logits();
     fixture *f = open_fixture(TIGHT);
-    const uint32_t all = f->rig.dims->layers * f->rig.dims->experts;
+    const uint32_t all = f->runner.dims->layers * f->runner.dims->experts;
     assert_int_equal(stats_of(f).experts_in_vram, all);
     reserve_both_contexts(f);
     uint32_t room = settled_experts(f);
@@ -186,8 +187,8 @@ static void loans_evict_experts_and_settling_brings_them_back(void **state) {
     feed(f, PROMPT + 1, PROMPT + 3, 1);
     assert_true(stats_of(f).expert_misses > misses);
 
-    f->rig.backend->ops->state_free(f->rig.backend, extra);
-    f->rig.backend->ops->state_clear(f->rig.backend, f->rig.states[1]);
+    f->runner.backend->ops->state_free(f->runner.backend, extra);
+    f->runner.backend->ops->state_clear(f->runner.backend, f->runner.states[1]);
     assert_int_equal(settled_experts(f), all);
     misses = stats_of(f).expert_misses;
     feed(f, PROMPT + 3, PROMPT + 4, 1);
@@ -207,7 +208,7 @@ static void a_loan_that_cannot_be_met_changes_nothing(void **state) {
     (void)state;
     float *expected = undisturbed_logits();
     fixture *f = open_fixture(TIGHT);
-    mr_backend *backend = f->rig.backend;
+    mr_backend *backend = f->runner.backend;
     const mr_backend_ops *op = backend->ops;
     reserve_both_contexts(f);
     uint32_t room = settled_experts(f);
@@ -239,8 +240,8 @@ static void the_cpu_takes_its_share_of_a_prompt(void **state) {
     uint64_t uploaded[3];
     for (size_t i = 0; i < MR_COUNT(uploaded); i++) {
         mr_sim_install(&(mr_sim_config){0});
-        rig_gpu gpu = {.in_ram = 1, .pcie_fraction = 0.5f * (float)i};
-        suite_target target = rig_gpu_target(&gpu);
+        runner_gpu gpu = {.in_ram = 1, .pcie_fraction = 0.5f * (float)i};
+        suite_target target = runner_gpu_target(&gpu);
         suite_logits(&target, SUITE_PICO, "short", SUITE_ALL_ROWS);
         uploaded[i] = mr_sim_count().uploaded_bytes;
     }
@@ -249,7 +250,7 @@ static void the_cpu_takes_its_share_of_a_prompt(void **state) {
 
 /* Fails the nth kernel of a second pass, if n is not 0. Returns how many ran. */
 static uint64_t fault_in_pass(uint32_t rows, uint64_t nth) {
-    fixture *f = open_fixture((rig_gpu){.in_ram = 1, .pcie_fraction = 0.5f});
+    fixture *f = open_fixture((runner_gpu){.in_ram = 1, .pcie_fraction = 0.5f});
     assert_ok(try_pass(f, 0, 1, &error));
     uint64_t before = mr_sim_count().kernels_run;
     mr_sim_fail_launch(nth);
@@ -284,7 +285,7 @@ static void a_fault_in_a_prompt_is_an_error(void **state) {
 /* With experts in VRAM, in RAM and on disk, which takes every kind of buffer. */
 static void no_failed_allocation_leaks(void **state) {
     (void)state;
-    const rig_gpu tiers = {.cached = 0.25f, .in_ram = 0.25f, .pcie_fraction = -1};
+    const runner_gpu tiers = {.cached = 0.25f, .in_ram = 0.25f, .pcie_fraction = -1};
     fixture *f = open_fixture(tiers);
     const uint64_t allocations = mr_sim_count().allocations;
     assert_true(allocations > 0);
@@ -295,15 +296,15 @@ static void no_failed_allocation_leaks(void **state) {
     for (uint64_t nth = 1; nth <= allocations; nth++) {
         mr_sim_install(&(mr_sim_config){0});
         mr_sim_fail_allocation(nth);
-        rig_gpu gpu = tiers;
+        runner_gpu gpu = tiers;
         mr_backend *backend = NULL;
         moraine_error failure = {0};
-        assert_int_equal(rig_gpu_target(&gpu).open(&gpu, &rig_model(SUITE_PICO)->weights, PROMPT, CONTEXT,
-                                                   &backend, &failure),
+        assert_int_equal(runner_gpu_target(&gpu).open(&gpu, &runner_model(SUITE_PICO)->weights, PROMPT,
+                                                      CONTEXT, &backend, &failure),
                          MORAINE_ERROR_MEMORY);
         assert_contains(failure.message, "RAM");
         assert_nothing_is_held();
-        mr_pool_free(gpu.pool);
+        mr_thread_pool_free(gpu.pool);
         mr_device_close(gpu.device);
     }
 }
@@ -311,11 +312,11 @@ static void no_failed_allocation_leaks(void **state) {
 /* Returns the calls that the profile has. */
 static uint64_t profile_passes(fixture *f, uint32_t first, uint32_t end, uint32_t pass_rows) {
     mr_profile profile = {0};
-    f->rig.backend->profile = &profile;
+    f->runner.backend->profile = &profile;
     double start = mr_seconds();
     feed(f, first, end, pass_rows);
     double elapsed = mr_seconds() - start, total = 0;
-    f->rig.backend->profile = NULL;
+    f->runner.backend->profile = NULL;
 
     uint64_t calls = 0;
     const moraine_timing *timings = profile.timings;
@@ -350,7 +351,7 @@ static void profiles_name_the_time_of_both_kinds_of_pass(void **state) {
 
 static void no_swap_sends_an_expert_to_the_disk(void **state) {
     (void)state;
-    fixture *f = open_fixture((rig_gpu){.cached = 0.5f, .in_ram = 0.8f, .pcie_fraction = 1});
+    fixture *f = open_fixture((runner_gpu){.cached = 0.5f, .in_ram = 0.8f, .pcie_fraction = 1});
     repeat_a_token(f, 0, TOKENS);
     assert_true(stats_of(f).expert_swaps > 0);
     assert_int_equal(mr_sim_count().replays,
@@ -361,14 +362,14 @@ static void no_swap_sends_an_expert_to_the_disk(void **state) {
 static void a_draft_is_one_replay_and_no_hit_or_miss(void **state) {
     (void)state;
     fixture *f =
-        open_model((rig_gpu){.cached = 0.25f, .in_ram = 1, .pcie_fraction = 0}, SUITE_PICO | SUITE_DRAFT);
+        open_model((runner_gpu){.cached = 0.25f, .in_ram = 1, .pcie_fraction = 0}, SUITE_PICO | SUITE_MTP);
     feed(f, 0, 2, 2);
     const moraine_stats before = stats_of(f);
     for (uint32_t position = 2; position < 5; position++) {
         const mr_sim_counts counts = mr_sim_count();
-        mr_span span = {f->rig.states[0], f->tokens,   position,
-                        .rows = 1,        .logits = 1, .chained = position > 2};
-        rig_draft(&f->rig, &span, 1, f->logits);
+        mr_span span = {f->runner.states[0], f->tokens,   position,
+                        .rows = 1,           .logits = 1, .chained = position > 2};
+        runner_mtp_pass(&f->runner, &span, 1, f->logits);
         assert_int_equal(mr_sim_count().replays, counts.replays + 1);
         assert_in_range(mr_sim_count().launches, counts.launches,
                         counts.launches + 1); /* the experts' table */
@@ -380,8 +381,8 @@ static void a_draft_is_one_replay_and_no_hit_or_miss(void **state) {
 
 static void tiers_and_stats_tell_where_experts_are(void **state) {
     (void)state;
-    fixture *f = open_fixture((rig_gpu){.cached = 0.25f, .in_ram = 0.25f, .pcie_fraction = 0});
-    const mr_weights *weights = f->rig.backend->weights;
+    fixture *f = open_fixture((runner_gpu){.cached = 0.25f, .in_ram = 0.25f, .pcie_fraction = 0});
+    const mr_weights *weights = f->runner.backend->weights;
     uint8_t *tiers = allocate(mr_expert_total(weights), 1);
     uint64_t counts[3] = {0}, vram = 0;
     mr_experts_tiers(f->gpu.experts, tiers);
@@ -404,15 +405,15 @@ static void saved_forms_are_those_of_version_1(void **state) {
     (void)state;
     for (uint32_t drafts = 0; drafts < 2; drafts++) {
         for (moraine_kv kv = MORAINE_KV_F16; kv <= MORAINE_KV_INT8; kv++) {
-            fixture *f = open_model((rig_gpu){.kv = kv, .kv_resident = drafts * 512}, drafts * SUITE_DRAFT);
-            const mr_dims *d = f->rig.dims;
-            const mr_saved_form *form = &f->rig.backend->saved;
+            fixture *f = open_model((runner_gpu){.kv = kv, .kv_resident = drafts * 512}, drafts * SUITE_MTP);
+            const mr_dims *d = f->runner.dims;
+            const mr_saved_format *form = &f->runner.backend->saved;
             const uint64_t delta = d->value_heads * 128 * 128 + 3 * 128 * (2 * d->key_heads + d->value_heads);
             const uint64_t cells = (d->attention_layers + drafts) * d->kv_heads * 256ULL;
             assert_int_equal(form->layout, 0x47010000 + 256 * drafts + kv);
             assert_int_equal(form->checkpoint_bytes,
                              4 * (d->delta_layers * delta + d->attention_layers * 384ULL +
-                                  (9ULL + drafts) * 4 * d->width));
+                                  (9ULL + drafts) * 4 * d->hidden_size));
             assert_int_equal(form->page_bytes, cells * (kv ? 528 : 1024) + d->attention_layers * 16384ULL);
             free(close_fixture(f));
         }
@@ -422,15 +423,15 @@ static void saved_forms_are_those_of_version_1(void **state) {
 static void impossible_passes_and_pages_are_refused(void **state) {
     (void)state;
     fixture *f = open_fixture(ALL_CACHED);
-    mr_backend *backend = f->rig.backend;
-    mr_batch batch = rig_batch(&f->rig, &(mr_span){f->rig.states[0], f->tokens, .rows = 1}, 1);
+    mr_backend *backend = f->runner.backend;
+    mr_batch batch = runner_batch(&f->runner, &(mr_span){f->runner.states[0], f->tokens, .rows = 1}, 1);
     mr_segment segment = batch.segments[0];
     batch.segments = &segment;
     moraine_error refusal;
-    segment.tentative = 1;
+    segment.speculative = 1;
     assert_int_equal(mr_forward(backend, &batch, &refusal), MORAINE_ERROR_ARGUMENT);
     assert_contains(refusal.message, "tentative");
-    segment.tentative = 0;
+    segment.speculative = 0;
     segment.position = MR_PAGE_TOKENS;
     assert_int_equal(mr_forward(backend, &batch, &refusal), MORAINE_ERROR_ARGUMENT);
     assert_contains(refusal.message, "reserved");

@@ -1,6 +1,6 @@
 /* The file of what was learnt. version1.profile must load for as long as Moraine exists. */
 #include "base/os.h"
-#include "experts/profile.h"
+#include "experts/policy/profile.h"
 #include "support/scratch.h"
 #include "support/testing.h"
 
@@ -13,11 +13,11 @@
 enum { EXPERTS = 6, FILE_BYTES = 80, VERSION_AT = 8 };
 
 static float fixture_chances[EXPERTS] = {0, 0.015625f, 0.25f, 0.5f, 0.75f, 1};
-static const mr_learnt FIXTURE_LEARNT = {.fingerprint = FINGERPRINT,
-                                         .experts = EXPERTS,
-                                         .chances = fixture_chances,
-                                         .tokens = 4352,
-                                         .rates = {0x1p-35f, 0x1p-36f, 0x1p-38f, 8, 6}};
+static const mr_expert_profile FIXTURE_LEARNT = {.fingerprint = FINGERPRINT,
+                                                 .experts = EXPERTS,
+                                                 .probabilities = fixture_chances,
+                                                 .tokens = 4352,
+                                                 .rates = {0x1p-35f, 0x1p-36f, 0x1p-38f, 8, 6}};
 
 static void read_whole(const char *path, uint8_t bytes[FILE_BYTES]) {
     mr_file file;
@@ -29,9 +29,9 @@ static void read_whole(const char *path, uint8_t bytes[FILE_BYTES]) {
 
 static void assert_loads(const char *path) {
     float chances[EXPERTS];
-    mr_learnt learnt = {.fingerprint = FINGERPRINT, .experts = EXPERTS, .chances = chances};
+    mr_expert_profile learnt = {.fingerprint = FINGERPRINT, .experts = EXPERTS, .probabilities = chances};
     bool found = false;
-    assert_ok(mr_learnt_load(path, &learnt, &found, &error));
+    assert_ok(mr_expert_profile_load(path, &learnt, &found, &error));
     assert_true(found);
     assert_true(learnt.tokens == FIXTURE_LEARNT.tokens);
     assert_memory_equal(&learnt.rates, &FIXTURE_LEARNT.rates, sizeof learnt.rates);
@@ -40,10 +40,10 @@ static void assert_loads(const char *path) {
 
 static void assert_refused(const char *path, uint64_t fingerprint, uint32_t experts, const char *words) {
     float chances[EXPERTS] = {0};
-    mr_learnt learnt = {.fingerprint = fingerprint, .experts = experts, .chances = chances};
+    mr_expert_profile learnt = {.fingerprint = fingerprint, .experts = experts, .probabilities = chances};
     bool found = true;
     moraine_error error;
-    assert_int_not_equal(mr_learnt_load(path, &learnt, &found, &error), MORAINE_OK);
+    assert_int_not_equal(mr_expert_profile_load(path, &learnt, &found, &error), MORAINE_OK);
     if (!strstr(error.message, path) || !strstr(error.message, words))
         fail_with("\"%s\" lacks the path or \"%s\"", error.message, words);
     assert_false(found);
@@ -61,12 +61,12 @@ static void a_profile_outlives_a_change_of_draft_layer(void **state) {
     for (uint32_t round = 0; round < 4; round++) { /* removed or added, and as large as a layer or as two */
         const uint32_t experts = round % 2 ? EXPERTS + LAYER : EXPERTS - LAYER;
         float chances[EXPERTS + LAYER] = {0};
-        mr_learnt learnt = {.fingerprint = FINGERPRINT,
-                            .experts = experts,
-                            .chances = chances,
-                            .in_a_layer = LAYER >> round / 2};
+        mr_expert_profile learnt = {.fingerprint = FINGERPRINT,
+                                    .experts = experts,
+                                    .probabilities = chances,
+                                    .per_layer = LAYER >> round / 2};
         bool found = false;
-        assert_ok(mr_learnt_load(FIXTURE, &learnt, &found, &error));
+        assert_ok(mr_expert_profile_load(FIXTURE, &learnt, &found, &error));
         assert_true(found && learnt.experts == experts && learnt.tokens == FIXTURE_LEARNT.tokens);
         for (uint32_t e = 0; e < EXPERTS + LAYER; e++)
             assert_true(chances[e] == (e < experts && e < EXPERTS ? fixture_chances[e] : 0));
@@ -76,18 +76,18 @@ static void a_profile_outlives_a_change_of_draft_layer(void **state) {
 static void saving_creates_folders_and_replaces_the_file(void **state) {
     (void)state;
     const char *path = scratch_path("state/profiles/a.profile");
-    mr_learnt earlier = FIXTURE_LEARNT;
+    mr_expert_profile earlier = FIXTURE_LEARNT;
     earlier.tokens = 1;
-    assert_ok(mr_learnt_save(path, &earlier, &error));
-    assert_ok(mr_learnt_save(path, &FIXTURE_LEARNT, &error));
+    assert_ok(mr_expert_profile_save(path, &earlier, &error));
+    assert_ok(mr_expert_profile_save(path, &FIXTURE_LEARNT, &error));
     assert_loads(path);
 }
 
 static void a_missing_file_is_no_failure(void **state) {
     (void)state;
-    mr_learnt learnt = {.experts = EXPERTS};
+    mr_expert_profile learnt = {.experts = EXPERTS};
     bool found = true;
-    assert_ok(mr_learnt_load(scratch_path("none/none"), &learnt, &found, &error));
+    assert_ok(mr_expert_profile_load(scratch_path("none/none"), &learnt, &found, &error));
     assert_false(found);
 }
 
@@ -103,7 +103,7 @@ static void every_changed_byte_and_every_cut_is_noticed(void **state) {
         assert_refused(scratch_write("changed", bytes, FILE_BYTES), FINGERPRINT, EXPERTS, words);
         bytes[i] ^= 0x10;
     }
-    assert_ok(mr_learnt_save(scratch_path("changed"), &FIXTURE_LEARNT, &error));
+    assert_ok(mr_expert_profile_save(scratch_path("changed"), &FIXTURE_LEARNT, &error));
     assert_loads(scratch_path("changed"));
 }
 
@@ -111,9 +111,9 @@ static void impossible_numbers_are_refused(void **state) {
     (void)state;
     const float values[] = {NAN, -0.5f, 1.5f};
     for (int i = 0; i < 3; i++) {
-        mr_learnt learnt = FIXTURE_LEARNT;
-        learnt.chances = (float[EXPERTS]){1, 1, 1, 1, 1, values[i]};
-        assert_ok(mr_learnt_save(scratch_path("odd"), &learnt, &error));
+        mr_expert_profile learnt = FIXTURE_LEARNT;
+        learnt.probabilities = (float[EXPERTS]){1, 1, 1, 1, 1, values[i]};
+        assert_ok(mr_expert_profile_save(scratch_path("odd"), &learnt, &error));
         assert_refused(scratch_path("odd"), FINGERPRINT, EXPERTS, "impossible");
     }
 }
@@ -131,7 +131,7 @@ static void a_newer_file_is_left_alone(void **state) {
     newer[VERSION_AT] = 2;
     const char *path = scratch_write("newer", newer, FILE_BYTES);
     assert_refused(path, FINGERPRINT, EXPERTS, "version 2");
-    assert_int_equal(mr_learnt_save(path, &FIXTURE_LEARNT, NULL), MORAINE_ERROR_UNSUPPORTED);
+    assert_int_equal(mr_expert_profile_save(path, &FIXTURE_LEARNT, NULL), MORAINE_ERROR_UNSUPPORTED);
     read_whole(path, after);
     assert_memory_equal(after, newer, FILE_BYTES);
 }
@@ -140,7 +140,7 @@ static void a_path_that_cannot_be_written_is_named(void **state) {
     (void)state;
     scratch_write("file", "", 0);
     moraine_error error;
-    assert_int_equal(mr_learnt_save(scratch_path("file/a.profile"), &FIXTURE_LEARNT, &error),
+    assert_int_equal(mr_expert_profile_save(scratch_path("file/a.profile"), &FIXTURE_LEARNT, &error),
                      MORAINE_ERROR_IO);
     assert_non_null(strstr(error.message, "file/a.profile"));
 }

@@ -1,5 +1,5 @@
 /* The rules of the ranking, on a model small enough to follow by hand. */
-#include "experts/ranking.h"
+#include "experts/policy/ranking.h"
 #include "support/testing.h"
 
 #include <math.h>
@@ -33,9 +33,9 @@ static void layers_take_turns_until_something_is_learnt(void **state) {
     mr_ranking_order(ranking, order);
     for (uint32_t i = 0; i < EXPERTS; i++) {
         assert_int_equal(order[i], i % LAYERS * PER_LAYER + i / LAYERS);
-        assert_float_equal(mr_ranking_chance(ranking, i), 1.0 / PER_LAYER, 1e-6);
+        assert_float_equal(mr_ranking_probability(ranking, i), 1.0 / PER_LAYER, 1e-6);
     }
-    mr_slot slots[] = {{.bytes = SMALL, .expert = 7}, {.bytes = LARGE, .expert = MR_NO_EXPERT}};
+    mr_vram_slot slots[] = {{.bytes = SMALL, .expert = 7}, {.bytes = LARGE, .expert = MR_NO_EXPERT}};
     mr_swap swaps[2];
     assert_int_equal(mr_ranking_choose(ranking, slots, 2, UINT64_MAX, swaps), 1);
     assert_swap(swaps[0], 1, 8);
@@ -48,7 +48,7 @@ static void counts_give_chances_and_an_order(void **state) {
     uint32_t order[EXPERTS];
     mr_ranking_order(ranking, order);
     assert_memory_equal(order, ((uint32_t[]){11, 23, 2, 5, 16, 9, 0}), 7 * sizeof *order);
-    assert_float_equal(mr_ranking_chance(ranking, 11), 0.9, 0.02);
+    assert_float_equal(mr_ranking_probability(ranking, 11), 0.9, 0.02);
     mr_ranking_free(ranking);
 }
 
@@ -58,19 +58,19 @@ static void chances_stay_sound_over_many_passes(void **state) {
     const uint16_t picks[LAYERS][2] = {{0, 1}, {4, 4}, {7, 3}};
     for (int pass = 0; pass < 100000; pass++)
         mr_ranking_observe_picks(ranking, (const uint16_t *)picks, 2);
-    assert_true(fabsf(mr_ranking_chance(ranking, 1) - 0.5f) < 0.02f);
-    assert_true(fabsf(mr_ranking_chance(ranking, 12) - 1) < 0.02f);
-    assert_true(mr_ranking_chance(ranking, 2) < 0.01f);
+    assert_true(fabsf(mr_ranking_probability(ranking, 1) - 0.5f) < 0.02f);
+    assert_true(fabsf(mr_ranking_probability(ranking, 12) - 1) < 0.02f);
+    assert_true(mr_ranking_probability(ranking, 2) < 0.01f);
     mr_ranking_free(ranking);
 }
 
 static void slots_take_the_best_of_their_own_size(void **state) {
     (void)state;
     mr_ranking *ranking = taught_ranking();
-    mr_slot slots[] = {{.bytes = SMALL, .expert = 16},
-                       {.bytes = SMALL, .expert = MR_NO_EXPERT},
-                       {.bytes = LARGE, .expert = 9},
-                       {.bytes = LARGE + 1, .expert = MR_NO_EXPERT}};
+    mr_vram_slot slots[] = {{.bytes = SMALL, .expert = 16},
+                            {.bytes = SMALL, .expert = MR_NO_EXPERT},
+                            {.bytes = LARGE, .expert = 9},
+                            {.bytes = LARGE + 1, .expert = MR_NO_EXPERT}};
     mr_swap swaps[4];
     assert_int_equal(mr_ranking_choose(ranking, slots, 4, UINT64_MAX, swaps), 3);
     assert_swap(swaps[0], 2, 11);
@@ -87,10 +87,10 @@ static void slots_take_the_best_of_their_own_size(void **state) {
 static void locked_slots_stay_and_their_experts_count_as_cached(void **state) {
     (void)state;
     mr_ranking *ranking = taught_ranking();
-    mr_slot slots[] = {{.bytes = SMALL, .expert = 23, .locked = true},
-                       {.bytes = SMALL, .expert = MR_NO_EXPERT, .locked = true},
-                       {.bytes = LARGE, .expert = 8, .locked = true},
-                       {.bytes = SMALL, .expert = 0}};
+    mr_vram_slot slots[] = {{.bytes = SMALL, .expert = 23, .locked = true},
+                            {.bytes = SMALL, .expert = MR_NO_EXPERT, .locked = true},
+                            {.bytes = LARGE, .expert = 8, .locked = true},
+                            {.bytes = SMALL, .expert = 0}};
     mr_swap swaps[4];
     assert_int_equal(mr_ranking_choose(ranking, slots, 4, UINT64_MAX, swaps), 1);
     assert_swap(swaps[0], 3, 2);
@@ -101,7 +101,7 @@ static void a_lead_within_the_noise_is_no_reason_to_swap(void **state) {
     (void)state;
     mr_ranking *ranking = new_ranking();
     mr_ranking_observe_counts(ranking, (uint32_t[EXPERTS]){[0] = 400, [1] = 410, [2] = 190}, ROWS);
-    mr_slot slot = {.bytes = SMALL, .expert = 0};
+    mr_vram_slot slot = {.bytes = SMALL, .expert = 0};
     mr_swap swap;
     assert_int_equal(mr_ranking_choose(ranking, &slot, 1, UINT64_MAX, &swap), 0);
     slot.expert = 2;
@@ -112,9 +112,9 @@ static void a_lead_within_the_noise_is_no_reason_to_swap(void **state) {
 static void spare_slots_stay_empty(void **state) {
     (void)state;
     mr_ranking *ranking = taught_ranking();
-    mr_slot slots[3 * PER_LAYER];
+    mr_vram_slot slots[3 * PER_LAYER];
     for (int i = 0; i < 3 * PER_LAYER; i++)
-        slots[i] = (mr_slot){.bytes = LARGE, .expert = i == 0 ? 8 : MR_NO_EXPERT};
+        slots[i] = (mr_vram_slot){.bytes = LARGE, .expert = i == 0 ? 8 : MR_NO_EXPERT};
     mr_swap swaps[3 * PER_LAYER];
     assert_int_equal(mr_ranking_choose(ranking, slots, 3 * PER_LAYER, UINT64_MAX, swaps), PER_LAYER - 1);
     for (int i = 0; i < PER_LAYER - 1; i++)
@@ -156,14 +156,14 @@ static void the_draft_layer_learns_from_drafts_alone_and_keeps_its_turn(void **s
     mr_ranking *ranking = drafting_ranking();
     for (int token = 0; token < 200; token++) {
         mr_ranking_observe_picks(ranking, (uint16_t[]){(uint16_t)(token % 2), 3}, 1);
-        float before = mr_ranking_chance(ranking, 0);
+        float before = mr_ranking_probability(ranking, 0);
         if (token % 4 == 0)
             mr_ranking_observe_drafts(ranking, (uint16_t[]){FAVOURITE - FIRST}, 1);
-        assert_true(mr_ranking_chance(ranking, 0) == before);
+        assert_true(mr_ranking_probability(ranking, 0) == before);
     }
-    assert_float_equal(mr_ranking_chance(ranking, FAVOURITE), 0.25, 0.05);
+    assert_float_equal(mr_ranking_probability(ranking, FAVOURITE), 0.25, 0.05);
     mr_ranking_observe_counts(ranking, (uint32_t[FIRST]){10 * ROWS, [PER_LAYER] = 10 * ROWS}, 10 * ROWS);
-    assert_float_equal(mr_ranking_chance(ranking, FAVOURITE), 0.25, 0.05);
+    assert_float_equal(mr_ranking_probability(ranking, FAVOURITE), 0.25, 0.05);
 
     uint32_t order[EXPERTS];
     mr_ranking_order(ranking, order);
@@ -180,7 +180,8 @@ static void assert_drafts_teach_it(mr_ranking *ranking, int drafts) {
     }
     mr_swap swap;
     assert_int_equal(
-        mr_ranking_choose(ranking, &(mr_slot){.bytes = LARGE, .expert = FIRST}, 1, UINT64_MAX, &swap), 1);
+        mr_ranking_choose(ranking, &(mr_vram_slot){.bytes = LARGE, .expert = FIRST}, 1, UINT64_MAX, &swap),
+        1);
     assert_swap(swap, 0, FAVOURITE);
     mr_ranking_free(ranking);
 }

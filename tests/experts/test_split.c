@@ -1,7 +1,7 @@
 /* The split steers simulated machines with noisy clocks, beside every fixed fraction. */
 #include "base/numbers.h"
 #include "dice.h"
-#include "experts/split.h"
+#include "experts/policy/split.h"
 #include "support/testing.h"
 
 enum { LAYERS = 48, TABLE = 129, EXPERT_BYTES = 1382400, WARM_UP = 48, PASSES = 1000 };
@@ -175,12 +175,12 @@ static void threads_that_slow_the_others_are_left_out(void **state) {
     const machine hybrid = {"", 12e9, 5e9, 80e9, 20, 8, 0};
     mr_split *split = new_split(hybrid.threads, -1, NULL);
     run(split, &hybrid, LOADS[1], 128, 1);
-    assert_in_range(mr_split_learnt(split).best_threads, 8, 9);
+    assert_in_range(mr_split_get_rates(split).best_threads, 8, 9);
     assert_true(against_best_fixed(split, &hybrid, LOADS[1], 200) < 1.03);
 
     const machine even = {"", 12e9, 3e9, 80e9, 20, 0, 0};
     run(split, &even, LOADS[1], PASSES, 3);
-    assert_int_equal(mr_split_learnt(split).best_threads, 20);
+    assert_int_equal(mr_split_get_rates(split).best_threads, 20);
     mr_split_free(split);
 }
 
@@ -194,7 +194,7 @@ static void pinned_fractions_are_met(void **state) {
         assert_true(fabs(run(split, SLOW_LINK, LOADS[0], PASSES, 1).gpu_share - fractions[i]) <= tolerance);
         double on_cpu = 0;
         for (int layer = 0; layer < 200; layer++)
-            on_cpu += mr_split_prompt(split, EXPERT_BYTES, picks, 3, 0);
+            on_cpu += mr_split_prefill(split, EXPERT_BYTES, picks, 3, 0);
         assert_true(fabs(1 - on_cpu / 600 - fractions[i]) <= tolerance);
         mr_split_free(split);
     }
@@ -224,7 +224,7 @@ static double read_prompt(mr_split *split, const machine *m, uint32_t rows) {
     }
     dice noise = {.seed = rows};
     for (int layer = 0; layer < LAYERS; layer++) {
-        taken = mr_split_prompt(split, EXPERT_BYTES, picks, MISSED, 0);
+        taken = mr_split_prefill(split, EXPERT_BYTES, picks, MISSED, 0);
         mr_split_observe_cpu(split, EXPERT_BYTES, taken, before[taken],
                              cpu_seconds(m, taken, before[taken]) * log_normal(&noise, 0.05));
         mr_split_observe_copy(split, (uint64_t)(MISSED - taken) * EXPERT_BYTES,
@@ -259,8 +259,8 @@ static void a_busy_link_leaves_a_prompt_to_the_cpu(void **state) {
     (void)state;
     const uint32_t picks[4] = {1, 1, 1, 1};
     mr_split *split = new_split(8, -1, NULL);
-    assert_in_range(mr_split_prompt(split, EXPERT_BYTES, picks, 4, 0), 1, 3);
-    assert_int_equal(mr_split_prompt(split, EXPERT_BYTES, picks, 4, MR_GIB), 4);
+    assert_in_range(mr_split_prefill(split, EXPERT_BYTES, picks, 4, 0), 1, 3);
+    assert_int_equal(mr_split_prefill(split, EXPERT_BYTES, picks, 4, MR_GIB), 4);
     mr_split_free(split);
 }
 
@@ -268,7 +268,7 @@ static void learnt_rates_serve_the_next_start(void **state) {
     (void)state;
     mr_split *split = new_split(8, -1, NULL);
     run(split, SLOW_LINK, LOADS[3], 200, 1);
-    mr_split_rates rates = mr_split_learnt(split);
+    mr_split_rates rates = mr_split_get_rates(split);
     mr_split_free(split);
     assert_float_equal(rates.link_seconds_per_byte * SLOW_LINK->link, 1, 0.1);
     assert_float_equal(rates.cpu_seconds_per_byte * cpu_rate(SLOW_LINK, 8), 1, 0.15);
@@ -281,8 +281,8 @@ static void learnt_rates_serve_the_next_start(void **state) {
 
     split = new_split(4, -1, &rates); /* another pool: only the link's rate still holds */
     assert_int_equal(mr_split_threads(split), 4);
-    assert_true(mr_split_learnt(split).link_seconds_per_byte == rates.link_seconds_per_byte);
-    assert_true(mr_split_learnt(split).cpu_seconds_per_byte != rates.cpu_seconds_per_byte);
+    assert_true(mr_split_get_rates(split).link_seconds_per_byte == rates.link_seconds_per_byte);
+    assert_true(mr_split_get_rates(split).cpu_seconds_per_byte != rates.cpu_seconds_per_byte);
     mr_split_free(split);
 }
 

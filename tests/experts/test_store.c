@@ -3,7 +3,7 @@
 #include "base/os_pages.h"
 #include "base/os_write.h"
 #include "base/path.h"
-#include "experts/store.h"
+#include "experts/ram_store.h"
 #include "sim/sim.h"
 #include "support/pages.h"
 #include "support/random.h"
@@ -105,14 +105,14 @@ static moraine_status gather(const fixture *f, mr_store *store, const uint32_t *
                              uint8_t *to) {
     mr_read reads[EXPERTS];
     for (uint32_t i = 0; i < count; to += mr_expert_bytes(moe_of(f, experts[i++])))
-        reads[i] = (mr_read){experts[i], mr_store_home(store, experts[i])->ram, to};
+        reads[i] = (mr_read){experts[i], mr_store_host_copy(store, experts[i])->ram, to};
     return mr_store_read(store, reads, count, NULL);
 }
 
 /* Every way to an expert gives its bytes. Returns the bytes in RAM. */
 static uint64_t check_store(const fixture *f, mr_store *store, bool pinned) {
     uint64_t ram_bytes = 0;
-    const mr_bed *last = NULL;
+    const mr_ram_slot *last = NULL;
     const uint8_t *last_end = NULL;
     for (uint32_t expert = 0; expert < EXPERTS; expert++) {
         const uint8_t *parts[MR_PARTS];
@@ -120,7 +120,7 @@ static uint64_t check_store(const fixture *f, mr_store *store, bool pinned) {
         for (int part = 0; part < MR_PARTS; part++)
             assert_part(f, expert, part, parts[part]);
 
-        const mr_bed *home = mr_store_home(store, expert);
+        const mr_ram_slot *home = mr_store_host_copy(store, expert);
         assert_int_equal(home->mapped, pinned ? (uintptr_t)home->ram : 0); /* the simulator maps one to one */
         if (!home->ram)
             continue;
@@ -160,8 +160,8 @@ static void all_in_ram(void **state) {
     fixture *f = *state;
     mr_store *store = new_store(f, UINT64_MAX);
     for (uint32_t expert = 0; expert < EXPERTS; expert++)
-        assert_non_null(mr_store_home(store, expert)->ram);
-    assert_true(mr_store_home(store, EXPERTS - 1)->region > 1);
+        assert_non_null(mr_store_host_copy(store, expert)->ram);
+    assert_true(mr_store_host_copy(store, EXPERTS - 1)->region > 1);
     assert_int_equal(check_store(f, store, true), f->total);
     assert_int_equal(f->done, f->total);
     assert_int_equal(f->notices, 0);
@@ -175,7 +175,7 @@ static void the_most_wanted_in_ram(void **state) {
         ram_bytes += mr_expert_bytes(moe_of(f, f->wanted[i]));
     mr_store *store = new_store(f, ram_bytes + 1000);
     for (int i = 0; i < EXPERTS; i++)
-        assert_int_equal(mr_store_home(store, f->wanted[i])->ram != NULL, i < 50);
+        assert_int_equal(mr_store_host_copy(store, f->wanted[i])->ram != NULL, i < 50);
     assert_int_equal(check_store(f, store, true), ram_bytes);
     mr_store_free(store);
 }
@@ -203,7 +203,7 @@ static void pinning_stops_at_the_limit(void **state) {
     mr_store *store = new_store(f, 16 * MR_MIB);
     uint64_t pinned = 0;
     for (uint32_t expert = 0; expert < EXPERTS; expert++)
-        pinned += mr_store_home(store, expert)->mapped ? mr_store_home(store, expert)->bytes : 0;
+        pinned += mr_store_host_copy(store, expert)->mapped ? mr_store_host_copy(store, expert)->bytes : 0;
     assert_in_range(pinned, 1, 8 * MR_MIB);
     assert_int_equal(f->notices, 1);
     mr_store_free(store);
@@ -220,7 +220,8 @@ static void a_refusal_leaves_room_for_other_pinned_memory(void **state) {
         assert_in_range(mr_sim_count().pinned_bytes, 0, limit - 2 * MR_MIB);
         uint64_t mapped = 0;
         for (uint32_t expert = 0; expert < EXPERTS; expert++)
-            mapped += mr_store_home(store, expert)->mapped ? mr_store_home(store, expert)->bytes : 0;
+            mapped +=
+                mr_store_host_copy(store, expert)->mapped ? mr_store_host_copy(store, expert)->bytes : 0;
         assert_true(mapped <= mr_sim_count().pinned_bytes);
         mr_store_free(store);
     }
@@ -230,16 +231,16 @@ static void a_refusal_leaves_room_for_other_pinned_memory(void **state) {
 static void an_integrated_radeon_takes_the_drivers_memory(void **state) {
     fixture *f = *state;
     open_device(f, (mr_sim_config){.refuse_pins = true, .integrated = true, .shared_limit = MR_GIB});
-    mr_device_amend(f->device)->registration = MR_REGISTRATION_USERPTR;
+    mr_device_edit_info(f->device)->registration = MR_REGISTRATION_USERPTR;
     mr_store *store = new_store(f, UINT64_MAX);
     assert_int_equal(check_store(f, store, true), f->total);
     assert_int_equal(f->notices, 0);
 
     const uint64_t pinned = mr_sim_count().pinned_bytes, released = mr_store_release(store);
     assert_int_equal(mr_sim_count().pinned_bytes, pinned - released);
-    assert_int_equal(mr_store_regain(store, released), released);
+    assert_int_equal(mr_store_reacquire(store, released), released);
     assert_int_equal(mr_sim_count().pinned_bytes, pinned);
-    assert_true(mr_store_home(store, EXPERTS - 1)->mapped);
+    assert_true(mr_store_host_copy(store, EXPERTS - 1)->mapped);
     mr_store_free(store);
     assert_int_equal(mr_sim_count().pinned_bytes, 0);
 }
@@ -255,8 +256,8 @@ static void a_region_asks_for_huge_pages_only_if_they_are_free(void **state) {
     mr_pages_set_root(root.text);
     mr_store *store = new_store(f, UINT64_MAX);
     mr_pages_set_root("");
-    assert_true(pages_have(mr_store_home(store, 0)->ram, "hg"));
-    assert_false(pages_have(mr_store_home(store, PER_LAYER)->ram, "hg")); /* 16 MiB */
+    assert_true(pages_have(mr_store_host_copy(store, 0)->ram, "hg"));
+    assert_false(pages_have(mr_store_host_copy(store, PER_LAYER)->ram, "hg")); /* 16 MiB */
     mr_store_free(store);
 }
 

@@ -1,10 +1,10 @@
 /* Experts moving between VRAM, RAM and the files. The back end's calls are made here, without kernels, so
  * that thousands of passes, loans and shortages can be followed by a check of every expert's bytes. */
-#include "experts/parts.h"
+#include "experts/internal.h"
 #include "sim/sim.h"
 #include "support/random.h"
-#include "support/rig.h"
-#include "support/rig_gpu.h"
+#include "support/runner.h"
+#include "support/runner_gpu.h"
 #include "support/testing.h"
 
 #include <string.h>
@@ -12,9 +12,9 @@
 enum { TOPIC_PASSES = 150, TOPIC_EXPERTS = 6, MOST_LAYERS = 8 };
 
 typedef struct fixture {
-    rig_gpu gpu;
+    runner_gpu gpu;
     suite_target target;
-    rig rig;
+    runner runner;
     mr_experts *e;
     uint32_t total, passes;
     uint64_t seed;
@@ -22,13 +22,13 @@ typedef struct fixture {
     float *in, *out;
 } fixture;
 
-static fixture *open_fixture(rig_gpu gpu, mr_sim_config sim) {
+static fixture *open_fixture(runner_gpu gpu, mr_sim_config sim) {
     mr_sim_install(&sim);
     fixture *f = allocate(1, sizeof *f);
     f->gpu = gpu;
     f->gpu.pcie_fraction = gpu.pcie_fraction > 0 ? gpu.pcie_fraction : -1;
-    f->target = rig_gpu_target(&f->gpu);
-    f->rig = rig_open(&f->target, SUITE_PICO | SUITE_DRAFT, MR_DECODE_ROWS, 256);
+    f->target = runner_gpu_target(&f->gpu);
+    f->runner = runner_open(&f->target, SUITE_PICO | SUITE_MTP, MR_DECODE_ROWS, 256);
     f->e = f->gpu.experts;
     f->total = mr_expert_total(f->e->weights);
     f->expected = allocate(mr_largest_expert(f->e->weights), 1);
@@ -38,7 +38,7 @@ static fixture *open_fixture(rig_gpu gpu, mr_sim_config sim) {
 }
 
 static void close_fixture(fixture *f) {
-    rig_close(&f->rig);
+    runner_close(&f->runner);
     assert_int_equal(mr_sim_count().vram_bytes + mr_sim_count().pinned_bytes, 0);
     free(f->expected);
     free(f->in);
@@ -63,21 +63,21 @@ static void check(const fixture *f) {
     for (uint32_t expert = 0; expert < f->total; expert++) {
         for (int part = 0; part < MR_PARTS; part++)
             assert_ok(mr_part_read(e->weights, expert, part, f->expected, &error));
-        const uint8_t *copies[] = {(const uint8_t *)(uintptr_t)e->cache.resident[expert],
-                                   mr_store_home(e->store, expert)->ram};
+        const uint8_t *copies[] = {(const uint8_t *)(uintptr_t)e->vram.resident[expert],
+                                   mr_store_host_copy(e->store, expert)->ram};
         for (size_t i = 0; i < MR_COUNT(copies); i++)
             if (copies[i] && memcmp(copies[i], f->expected, mr_bytes_of_expert(e->weights, expert)) != 0)
                 fail_with("expert %u is wrong in %s after %u passes", expert, i ? "RAM" : "VRAM", f->passes);
         on_disk += mr_is_on_disk(e, expert);
-        at_hand += mr_at_hand(e, expert) != 0;
+        at_hand += mr_gpu_resident(e, expert) != 0;
     }
-    const mr_bed *beds = mr_store_beds(e->store, &count);
-    for (const mr_bed *bed = beds; bed < beds + count; bed++)
-        spare += bed->ram && !bed->held && (bed->expert == MR_NO_EXPERT || e->cache.resident[bed->expert]);
-    for (const mr_shelf *shelf = e->shelves.all; shelf < e->shelves.all + e->shelves.count; shelf++)
+    const mr_ram_slot *beds = mr_store_slots(e->store, &count);
+    for (const mr_ram_slot *bed = beds; bed < beds + count; bed++)
+        spare += bed->ram && !bed->busy && (bed->expert == MR_NO_EXPERT || e->vram.resident[bed->expert]);
+    for (const mr_size_class *shelf = e->ram.classes; shelf < e->ram.classes + e->ram.class_count; shelf++)
         spare -= shelf->spare;
-    assert_int_equal(on_disk, e->shelves.on_disk);
-    assert_int_equal(at_hand, e->shelves.at_hand);
+    assert_int_equal(on_disk, e->ram.on_disk);
+    assert_int_equal(at_hand, e->ram.gpu_resident);
     assert_int_equal(spare, 0);
 }
 
@@ -88,7 +88,7 @@ static uint32_t run_pass(fixture *f) {
     const mr_dims *dims = &e->weights->dims;
     uint8_t on_gpu[MR_K_PICKS + 1];
     uint16_t picks[MOST_LAYERS * MR_MAX_USED];
-    const mr_k_record records[MOST_LAYERS] = {0};
+    const mr_k_layer_stats records[MOST_LAYERS] = {0};
     uint32_t misses = 0;
     mr_misses_begin(e, false, 1, on_gpu);
     for (uint32_t layer = 0; layer < dims->layers; layer++) {
@@ -97,7 +97,7 @@ static uint32_t run_pass(fixture *f) {
         for (uint32_t i = 0; i < dims->experts_used; i++) {
             const uint32_t index = (topic + (first + i) % TOPIC_EXPERTS) % dims->experts;
             picks[layer * dims->experts_used + i] = (uint16_t)index;
-            if (!mr_at_hand(e, layer * dims->experts + index))
+            if (!mr_gpu_resident(e, layer * dims->experts + index))
                 choices[count++] = index * MR_DECODE_ROWS;
         }
         if (count)
@@ -118,25 +118,26 @@ static uint32_t run_topic(fixture *f, bool lends) {
         const uint32_t misses = run_pass(f);
         late += pass >= TOPIC_PASSES / 3 * 2 ? misses : 0;
         if (lends && !below(f, 6))
-            mr_cache_lend(f->e, below(f, 3) ? below(f, mr_all_expert_bytes(f->e->weights) / 4) : 0);
+            mr_vram_cache_set_pool_limit(f->e,
+                                         below(f, 3) ? below(f, mr_all_expert_bytes(f->e->weights) / 4) : 0);
         check(f);
     }
-    mr_cache_lend(f->e, f->e->pool_bytes);
+    mr_vram_cache_set_pool_limit(f->e, f->e->pool_bytes);
     return late;
 }
 
 static void resident_experts_adapt_and_lend_without_the_files(void **state) {
     (void)state;
     for (int refuses = 0; refuses < 2; refuses++) {
-        fixture *f = open_fixture((rig_gpu){.cached = 0.7f, .spare = 0.5f, .in_ram = 0.6f},
+        fixture *f = open_fixture((runner_gpu){.cached = 0.7f, .spare = 0.5f, .in_ram = 0.6f},
                                   (mr_sim_config){.refuse_pins = refuses});
         for (int topic = 0; topic < 3; topic++) {
             run_topic(f, true);
-            assert_int_equal(f->e->shelves.on_disk, 0);
+            assert_int_equal(f->e->ram.on_disk, 0);
         }
         /* Even with the whole pool lent, the slabs come to hold what the topic needs. */
         for (int topic = 0; topic < 2; topic++) {
-            mr_cache_lend(f->e, 0);
+            mr_vram_cache_set_pool_limit(f->e, 0);
             assert_in_range(run_topic(f, false), 0, TOPIC_PASSES / 3);
         }
         assert_int_equal(stats_of(f).expert_file_reads, 0);
@@ -146,7 +147,8 @@ static void resident_experts_adapt_and_lend_without_the_files(void **state) {
 
 static void ram_follows_what_is_hot(void **state) {
     (void)state;
-    fixture *f = open_fixture((rig_gpu){.cached = 0.15f, .spare = 0.1f, .in_ram = 0.4f}, (mr_sim_config){0});
+    fixture *f =
+        open_fixture((runner_gpu){.cached = 0.15f, .spare = 0.1f, .in_ram = 0.4f}, (mr_sim_config){0});
     for (int topic = 0; topic < 4; topic++) {
         const uint64_t before = stats_of(f).expert_file_reads;
         const uint32_t late_misses = run_topic(f, topic % 2);
@@ -159,7 +161,8 @@ static void ram_follows_what_is_hot(void **state) {
 
 static void memory_goes_back_and_returns(void **state) {
     (void)state;
-    fixture *f = open_fixture((rig_gpu){.cached = 0.7f, .spare = 0.5f, .in_ram = 0.6f}, (mr_sim_config){0});
+    fixture *f =
+        open_fixture((runner_gpu){.cached = 0.7f, .spare = 0.5f, .in_ram = 0.6f}, (mr_sim_config){0});
     const mr_sim_counts whole = mr_sim_count();
     int64_t vram = 0, ram = 0;
     for (int step = 0; step < 300; step++) {
@@ -178,16 +181,16 @@ static void memory_goes_back_and_returns(void **state) {
     assert_int_equal(mr_experts_yield_vram(f->e, -vram), -vram);
     assert_int_equal(mr_experts_yield_ram(f->e, -ram), -ram);
     assert_int_equal(mr_sim_count().vram_bytes, whole.vram_bytes);
-    for (int topic = 0; topic < 5 && f->e->shelves.on_disk; topic++)
+    for (int topic = 0; topic < 5 && f->e->ram.on_disk; topic++)
         run_topic(f, false);
-    assert_int_equal(f->e->shelves.on_disk, 0);
+    assert_int_equal(f->e->ram.on_disk, 0);
     close_fixture(f);
 }
 
 static void an_integrated_gpu_finds_experts_in_their_beds(void **state) {
     (void)state;
     fixture *f =
-        open_fixture((rig_gpu){.in_ram = 0.6f}, (mr_sim_config){.integrated = true, .multiprocessors = 4});
+        open_fixture((runner_gpu){.in_ram = 0.6f}, (mr_sim_config){.integrated = true, .multiprocessors = 4});
     const uint64_t uploaded = mr_sim_count().uploaded_bytes;
     for (int topic = 0; topic < 3; topic++)
         assert_in_range(run_topic(f, false), 0, TOPIC_PASSES / 3);
@@ -197,7 +200,7 @@ static void an_integrated_gpu_finds_experts_in_their_beds(void **state) {
 
 static void a_pass_has_orders_for_as_many_misses_as_its_rows_can_have(void **state) {
     (void)state;
-    fixture *f = open_fixture((rig_gpu){.in_ram = 1, .pcie_fraction = 1}, (mr_sim_config){0});
+    fixture *f = open_fixture((runner_gpu){.in_ram = 1, .pcie_fraction = 1}, (mr_sim_config){0});
     for (uint32_t rows = 1; rows <= MR_DECODE_ROWS; rows++) {
         for (int draft = 0; draft < 2; draft++) {
             uint8_t on_gpu[MR_K_PICKS + 1] = {0};

@@ -1,5 +1,5 @@
 /* Gives the program a simulated card, whose driver's calls the injector can fail. */
-#include "backend/gpu/driver.h"
+#include "device/driver.h"
 #include "failures/injector.h"
 #include "sim/sim.h"
 

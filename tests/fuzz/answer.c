@@ -1,8 +1,8 @@
 /* What the model writes: reasoning, text and tool calls. The fields are a byte of rules, stop strings between
  * bars, and a script. */
-#include "chat/json.h"
-#include "chat/syntax.h"
 #include "play.h"
+#include "json/json.h"
+#include "json/validate.h"
 
 #define PARAMETERS                                                                                           \
     "\"parameters\": {\"type\": \"object\", \"required\": [\"s\"], \"properties\": {\"s\": {\"type\": "      \
@@ -68,7 +68,7 @@ static void check_rules(const mr_rules *rules, const take *t) {
     if (rules->tool_choice >= MR_TOOLS_REQUIRED)
         require(heard->complete_calls && !text.length);
     else if (rules->json && !heard->calls)
-        require(mr_syntax_check(text, MR_ANSWER_DEPTH).type == MR_JSON_OBJECT);
+        require(mr_json_validate(text, MR_ANSWER_DEPTH).type == MR_JSON_OBJECT);
 }
 
 /* The answer comes back in the next request, and may then be rendered as the tokens that were sampled. */
@@ -85,7 +85,7 @@ static void send_back(stage *s, const listener *heard) {
     mr_chat chat = s->chat;
     chat.message_count = 3;
     mr_prompt prompt;
-    require_ok(mr_prompt_make(pico(), s->setup.recall, &chat, &prompt, &error));
+    require_ok(mr_prompt_make(pico(), s->setup.memo, &chat, &prompt, &error));
     check_prompt(prompt.tokens.ids, prompt.tokens.count, 0);
     mr_prompt_free(&prompt);
     json_object_put(call.arguments);
@@ -125,7 +125,7 @@ static uint8_t read_rules(stage *s, mr_text *input) {
         s->stops[rules->stop_count] = take_until(&lines, '|');
         rules->stop_count += s->stops[rules->stop_count].length > 0;
     }
-    s->setup.lexicon = pico_lexicon();
+    s->setup.vocab = pico_lexicon();
     return bits;
 }
 
@@ -136,19 +136,19 @@ static void answer_chat(mr_text input, const char *tools, mr_tool_choice choice)
     const bool prefill = bits & 4 && !s.setup.rules.json;
     s.chat = (mr_chat){.messages = s.messages,
                        .message_count = 1 + prefill,
-                       .prefill = prefill,
+                       .continue_last = prefill,
                        .effort = bits & 1 ? MR_EFFORT_MEDIUM : MR_EFFORT_NONE};
     if (tools)
         require_ok(mr_json_parse(mr_text_of(tools), "the tools", &s.chat.tools, &error));
-    require_ok(mr_recall_new(MR_MIB, &s.setup.recall, &error));
-    require_ok(mr_prompt_make(pico(), s.setup.recall, &s.chat, &s.prompt, &error));
+    require_ok(mr_token_memo_new(MR_MIB, &s.setup.memo, &error));
+    require_ok(mr_prompt_make(pico(), s.setup.memo, &s.chat, &s.prompt, &error));
     s.setup.chat = &s.chat;
     s.setup.prompt = &s.prompt;
     s.setup.rules.tool_choice = choice;
     s.setup.rules.tool_name = mr_text_of("f");
     perform_twice(&s, input);
     mr_prompt_free(&s.prompt);
-    mr_recall_free(s.setup.recall);
+    mr_token_memo_free(s.setup.memo);
     json_object_put(s.chat.tools);
 }
 

@@ -1,9 +1,9 @@
 /* The conversation cache's files. Each gets the name that its bytes call for, so no checksum stops it. */
 #include "base/os_shared.h"
-#include "engine/archive.h"
-#include "engine/handles.h"
-#include "engine/identity.h"
+#include "engine/engine.h"
 #include "fuzz.h"
+#include "prefix_cache/disk_cache.h"
+#include "prefix_cache/identity.h"
 #include "support/scratch.h"
 
 #include <stdio.h>
@@ -20,16 +20,17 @@ static moraine_status discard(void *folder, const char *name, moraine_error *err
     return MORAINE_OK;
 }
 
-static mr_shelf empty_shelf(mr_identity identity) {
+static mr_disk_index empty_shelf(mr_identity identity) {
     static mr_path folder;
     folder = mr_path_of("%s", scratch_path(FOLDER));
-    const mr_shelf shelf = {
+    const mr_disk_index shelf = {
         .folder = folder.text,
         .form = {identity.checkpoint_bytes, identity.page_bytes, (uint32_t)identity.layout},
         .weights = {identity.weights, identity.weights},
         .provisional = {identity.weights, identity.weights}};
     for (int blobs = 0; blobs < 2; blobs++) {
-        mr_shelf_path path = mr_shelf_locate(&shelf, blobs ? MR_SHELF_BLOBS : MR_SHELF_ENTRIES, NULL);
+        mr_disk_path path =
+            mr_disk_index_locate(&shelf, blobs ? MR_DISK_CACHE_BLOBS : MR_DISK_CACHE_ENTRIES, NULL);
         require_ok(mr_folder_create_private(path.text, &error));
         require_ok(mr_folder_list(path.text, discard, path.text, &error));
     }
@@ -38,7 +39,8 @@ static mr_shelf empty_shelf(mr_identity identity) {
 
 static mr_digest shelve(const char *kind, const void *bytes, size_t size) {
     const mr_digest name = mr_digest_of(bytes, size);
-    write_file(mr_shelf_locate(&(mr_shelf){.folder = FOLDER}, kind, &name).text, (mr_text){bytes, size});
+    write_file(mr_disk_index_locate(&(mr_disk_index){.folder = FOLDER}, kind, &name).text,
+               (mr_text){bytes, size});
     return name;
 }
 
@@ -56,29 +58,29 @@ static void fill(moraine_token *tokens, uint32_t count, uint32_t fork) {
 static mr_entry_file *new_entry(mr_identity identity, uint32_t count, uint32_t fork, uint32_t purpose) {
     mr_entry_file *file = calloc(1, mr_entry_bytes(count));
     *file = (mr_entry_file){
-        .version = MR_SHELF_VERSION, .identity = identity, .count = count, .purpose = purpose};
-    memcpy(file->magic, MR_SHELF_MAGIC, sizeof file->magic);
+        .version = MR_DISK_CACHE_VERSION, .identity = identity, .count = count, .purpose = purpose};
+    memcpy(file->magic, MR_DISK_CACHE_MAGIC, sizeof file->magic);
     fill((moraine_token *)mr_entry_tokens(file), count, fork);
     return file;
 }
 
 /* ---- The shelf, with a made-up back end ---- */
 
-static void read_entries(mr_shelf *shelf, const moraine_token *tokens, uint32_t count) {
-    require_ok(mr_shelf_refresh(shelf, &error));
-    for (mr_entry *entry = shelf->entries; entry; entry = entry->next) {
-        const uint32_t shared = mr_shelf_shared(shelf, entry, tokens, count);
+static void read_entries(mr_disk_index *shelf, const moraine_token *tokens, uint32_t count) {
+    require_ok(mr_disk_index_refresh(shelf, &error));
+    for (mr_disk_entry *entry = shelf->entries; entry; entry = entry->next) {
+        const uint32_t shared = mr_disk_index_common_prefix(shelf, entry, tokens, count);
         require(shared <= count && (!shared || shared <= entry->file->count));
         for (uint32_t i = 0; shared && entry->file && i < mr_entry_blobs(entry->file->count); i++) {
             void *blob = malloc(i ? PAGE_BYTES : CHECKPOINT_BYTES);
-            require(mr_shelf_read_blob(shelf, entry, i, blob) == (entry->file != NULL));
+            require(mr_disk_index_read_blob(shelf, entry, i, blob) == (entry->file != NULL));
             free(blob);
         }
     }
 }
 
 /* Whatever lies there, a conversation can be added within the cap, and is then found. */
-static void add_conversation(mr_shelf *shelf, moraine_token *tokens, uint32_t count, uint64_t cap) {
+static void add_conversation(mr_disk_index *shelf, moraine_token *tokens, uint32_t count, uint64_t cap) {
     char bytes[CHECKPOINT_BYTES] = {1};
     mr_kv_page page = {.bytes = bytes};
     mr_snapshot *snapshot = malloc(sizeof *snapshot + mr_pages_of(count) * sizeof(mr_kv_page *));
@@ -86,22 +88,23 @@ static void add_conversation(mr_shelf *shelf, moraine_token *tokens, uint32_t co
     for (uint32_t i = 0; i < mr_pages_of(count); i++)
         snapshot->pages[i] = &page;
     uint64_t taken = 0;
-    require_ok(mr_shelf_refresh(shelf, &error));
+    require_ok(mr_disk_index_refresh(shelf, &error));
     bool known = false; /* then it is only touched */
-    for (const mr_entry *entry = shelf->entries; entry; entry = entry->next)
-        known |= mr_shelf_shared(shelf, entry, tokens, count) == count && entry->file->count == count;
-    require_ok(mr_shelf_write(shelf, snapshot, MR_FOR_NEXT_TURN, cap, &taken, &error));
+    for (const mr_disk_entry *entry = shelf->entries; entry; entry = entry->next)
+        known |=
+            mr_disk_index_common_prefix(shelf, entry, tokens, count) == count && entry->file->count == count;
+    require_ok(mr_disk_index_write(shelf, snapshot, MR_FOR_NEXT_TURN, cap, &taken, &error));
     free(snapshot);
-    require_ok(mr_shelf_refresh(shelf, &error));
+    require_ok(mr_disk_index_refresh(shelf, &error));
     uint64_t listed = 0;
-    for (const mr_entry *entry = shelf->entries; entry; entry = entry->next) {
+    for (const mr_disk_entry *entry = shelf->entries; entry; entry = entry->next) {
         listed += mr_entry_bytes(entry->file->count);
-        known |= mr_shelf_shared(shelf, entry, tokens, count) == count;
+        known |= mr_disk_index_common_prefix(shelf, entry, tokens, count) == count;
     }
     require(known && listed <= taken && taken <= cap);
 }
 
-static void use(mr_shelf *shelf, mr_text *input) {
+static void use(mr_disk_index *shelf, mr_text *input) {
     moraine_token tokens[MOST_TOKENS];
     const uint32_t count = take_count(input), order = take_byte(input);
     const uint64_t cap = mr_entry_bytes(count) + 40 + 64 * (uint64_t)take_byte(input);
@@ -110,20 +113,20 @@ static void use(mr_shelf *shelf, mr_text *input) {
         read_entries(shelf, tokens, count);
     add_conversation(shelf, tokens, count, cap);
     read_entries(shelf, tokens, count);
-    mr_shelf_clear(shelf);
+    mr_disk_index_clear(shelf);
 }
 
 /* Four bytes for `use`, and an entry's file. */
 static void any_entry(mr_text input) {
-    mr_shelf shelf = empty_shelf(made_up);
+    mr_disk_index shelf = empty_shelf(made_up);
     const mr_text file = mr_text_skip(input, MR_MIN(input.length, 4));
-    shelve(MR_SHELF_ENTRIES, file.data, file.length);
+    shelve(MR_DISK_CACHE_ENTRIES, file.data, file.length);
     use(&shelf, &input);
 }
 
 /* Four bytes for `use`; then for each entry its count, its fork, its purpose and a byte for each blob. */
 static void many_entries(mr_text input) {
-    mr_shelf shelf = empty_shelf(made_up);
+    mr_disk_index shelf = empty_shelf(made_up);
     mr_text rest = mr_text_skip(input, MR_MIN(input.length, 4));
     for (int i = 0; i < 16 && rest.length; i++) {
         const uint32_t count = take_count(&rest), fork = take_count(&rest) - 1, purpose = take_byte(&rest);
@@ -133,10 +136,10 @@ static void many_entries(mr_text input) {
             const uint8_t bytes[CHECKPOINT_BYTES] = {take_byte(&rest)};
             file->blobs[blob] = bytes[0] >= 128
                                     ? (mr_digest){0, bytes[0] - 128U} /* it is missing */
-                                    : shelve(MR_SHELF_BLOBS, bytes,
+                                    : shelve(MR_DISK_CACHE_BLOBS, bytes,
                                              !blob == (bytes[0] < 120) ? CHECKPOINT_BYTES : PAGE_BYTES);
         }
-        shelve(MR_SHELF_ENTRIES, file, mr_entry_bytes(count));
+        shelve(MR_DISK_CACHE_ENTRIES, file, mr_entry_bytes(count));
         free(file);
     }
     use(&shelf, &input);
@@ -150,7 +153,7 @@ static mr_digest shelve_pattern(mr_text pattern, size_t size) {
     memcpy(bytes, pattern.data, done);
     for (; done && done < size; done *= 2)
         memcpy(bytes + done, bytes, MR_MIN(done, size - done));
-    const mr_digest name = shelve(MR_SHELF_BLOBS, bytes, size);
+    const mr_digest name = shelve(MR_DISK_CACHE_BLOBS, bytes, size);
     free(bytes);
     return name;
 }
@@ -176,8 +179,8 @@ static void any_state(mr_text input) {
     moraine_engine *engine;
     empty_shelf(made_up);
     require_ok(moraine_engine_open(pico(), &options, &engine, &error));
-    mr_archive_wait(engine->lanes.archive);
-    const mr_saved_form form = engine->backend->saved;
+    mr_disk_cache_wait(engine->slots.disk);
+    const mr_saved_format form = engine->backend->saved;
     mr_weights_id id;
     require(
         mr_identity_by_content(&engine->files, 0, directory.text, UINT64_MAX, &(atomic_bool){false}, &id));
@@ -186,7 +189,7 @@ static void any_state(mr_text input) {
     file->blobs[0] = shelve_pattern(take_until(&input, '|'), form.checkpoint_bytes);
     for (uint32_t i = 1; i < mr_entry_blobs(count); i++)
         file->blobs[i] = i == 1 ? shelve_pattern(input, form.page_bytes) : file->blobs[1];
-    shelve(MR_SHELF_ENTRIES, file, mr_entry_bytes(count));
+    shelve(MR_DISK_CACHE_ENTRIES, file, mr_entry_bytes(count));
     free(file);
 
     moraine_token tokens[MOST_TOKENS + 9];

@@ -1,11 +1,11 @@
 /* What users type and edit: arguments, the config file, catalogs and lists of tokens; and the replies of
  * another server that `bench --url` reads. No command is run. */
-#include "cli/config.h"
+#include "cli/options/config.h"
 
-#include "cli/arguments.h"
-#include "cli/commands.h"
-#include "cli/logits.h"
-#include "cli/remote/stream.h"
+#include "cli/bench/remote/stream.h"
+#include "cli/commands/logits.h"
+#include "cli/options/arguments.h"
+#include "cli/options/command.h"
 #include "fuzz.h"
 #include "hub/catalog.h"
 

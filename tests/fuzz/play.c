@@ -2,8 +2,8 @@
 
 #include "base/hash.h"
 #include "chat/markers.h"
-#include "chat/syntax.h"
-#include "chat/trie.h"
+#include "grammar/trie.h"
+#include "json/validate.h"
 
 static const char *const markers[] = {"",          MR_THINK_END, MR_CALL_START,  MR_CALL_END,
                                       MR_TURN_END, MR_TEXT_END,  MR_THINK_START, MR_TURN_START};
@@ -13,13 +13,13 @@ static struct {
     mr_text spellings[4096];
     moraine_token first[256], next[4096];
     uint32_t count;
-    mr_lexicon *lexicon;
+    mr_vocab_trie *lexicon;
 } words;
 
-const mr_lexicon *pico_lexicon(void) {
+const mr_vocab_trie *pico_lexicon(void) {
     if (words.lexicon)
         return words.lexicon;
-    require_ok(mr_lexicon_new(pico(), &words.lexicon, &error));
+    require_ok(mr_vocab_trie_new(pico(), &words.lexicon, &error));
     words.count = words.lexicon->vocabulary;
     require(words.count <= MR_COUNT(words.next));
     memset(words.first, -1, sizeof words.first);
@@ -110,9 +110,9 @@ moraine_token next_token(player *p, const uint64_t *mask) {
 
 /* ---- Listening ---- */
 
-void listen_to(void *user, const mr_event *event) {
+void listen_to(void *user, const mr_chat_event *event) {
     listener *l = user;
-    const mr_event_kind kind = event->kind;
+    const mr_chat_event_kind kind = event->kind;
     const bool ends_call = kind == MR_EVENT_CALL_END || kind == MR_EVENT_CALL_CUT;
     require(ends_call == !event->text.length && is_utf8(event->text));
     require(l->in_call == (ends_call || kind == MR_EVENT_ARGUMENTS));
@@ -130,7 +130,7 @@ void listen_to(void *user, const mr_event *event) {
         mr_buffer_append(&l->log, kind == MR_EVENT_CALL_END ? mr_buffer_text(&l->arguments) : event->text);
     }
     if (kind == MR_EVENT_CALL_END) {
-        require(mr_syntax_check(mr_buffer_text(&l->arguments), MR_ANSWER_DEPTH + 1).type == MR_JSON_OBJECT);
+        require(mr_json_validate(mr_buffer_text(&l->arguments), MR_ANSWER_DEPTH + 1).type == MR_JSON_OBJECT);
         l->complete_calls++;
     }
     l->last = kind;

@@ -21,18 +21,18 @@ typedef struct player {
 moraine_token next_token(player *p, const uint64_t *mask);
 /* Appends the script that says `token`. False if there is none. */
 bool spell_token(moraine_token token, mr_buffer *script);
-const mr_lexicon *pico_lexicon(void);
+const mr_vocab_trie *pico_lexicon(void);
 
 /* Start from all zeros. */
 typedef struct listener {
     mr_buffer log; /* all events, with each change of kind marked, but for the arguments of cut calls */
     mr_buffer reasoning, text, name, arguments; /* the last two are the last call's */
-    mr_event_kind last;
+    mr_chat_event_kind last;
     uint32_t calls, complete_calls;
     bool in_call;
 } listener;
 
-mr_event_handler listen_to;
+mr_chat_event_handler listen_to;
 void listener_free(listener *l);
 
 /* Checks that only the template's markup has become control tokens. */

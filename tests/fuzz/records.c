@@ -2,14 +2,14 @@
  * accepted then goes to the code that acts on it. */
 #include "base/hash.h"
 #include "base/os_shared.h"
-#include "engine/handles.h"
-#include "engine/ledger.h"
-#include "engine/odds_file.h"
-#include "experts/profile.h"
-#include "experts/ranking.h"
+#include "engine/engine.h"
+#include "experts/policy/profile.h"
+#include "experts/policy/ranking.h"
 #include "fuzz.h"
 #include "hub/partial.h"
-#include "selftest/verdict.h"
+#include "plan/reservations.h"
+#include "selftest/result_file.h"
+#include "speculative/tuner_file.h"
 #include "support/scratch.h"
 
 #include <math.h>
@@ -39,11 +39,11 @@ static const char *write_summed(const char *name, mr_text bytes) {
 
 /* ---- Learnt profiles ---- */
 
-static void rank(mr_learnt *learnt) {
+static void rank(mr_expert_profile *learnt) {
     mr_ranking *ranking;
     require_ok(
         mr_ranking_new(LAYERS, 0, IN_A_LAYER, 2, (uint32_t[]){EXPERT_BYTES, EXPERT_BYTES}, &ranking, &error));
-    mr_ranking_import(ranking, learnt->chances, learnt->tokens);
+    mr_ranking_import(ranking, learnt->probabilities, learnt->tokens);
     mr_ranking_observe_picks(ranking, (uint16_t[]){0, 3, 1, 2}, 1);
     mr_ranking_observe_counts(ranking, (uint32_t[EXPERTS]){9, 9, 0, 0, 0, 9, 4, 5}, 9);
     uint32_t order[EXPERTS], seen = 0;
@@ -51,16 +51,16 @@ static void rank(mr_learnt *learnt) {
     for (size_t i = 0; i < EXPERTS; i++)
         seen |= 1U << order[i];
     require(seen == (1 << EXPERTS) - 1);
-    const mr_slot slots[] = {{.bytes = EXPERT_BYTES, .expert = 2},
-                             {.bytes = EXPERT_BYTES, .expert = MR_NO_EXPERT}};
+    const mr_vram_slot slots[] = {{.bytes = EXPERT_BYTES, .expert = 2},
+                                  {.bytes = EXPERT_BYTES, .expert = MR_NO_EXPERT}};
     mr_swap swaps[MR_COUNT(slots)];
     for (uint32_t i = mr_ranking_choose(ranking, slots, MR_COUNT(slots), MR_GIB, swaps); i-- > 0;)
         require(swaps[i].slot < MR_COUNT(slots) && swaps[i].expert < EXPERTS && swaps[i].expert != 2);
-    mr_ranking_export(ranking, learnt->chances, &learnt->tokens);
+    mr_ranking_export(ranking, learnt->probabilities, &learnt->tokens);
     mr_ranking_free(ranking);
 }
 
-static void share_misses(mr_learnt *learnt) {
+static void share_misses(mr_expert_profile *learnt) {
     mr_split *split;
     require_ok(mr_split_new(THREADS, -1, &learnt->rates, &split, &error));
     for (int pass = 0; pass < 3; pass++) {
@@ -73,54 +73,56 @@ static void share_misses(mr_learnt *learnt) {
     }
     mr_split_observe_copy(split, EXPERT_BYTES, 1e-4);
     mr_split_observe_cpu(split, EXPERT_BYTES, 2, 9, 1e-3);
-    require(mr_split_prompt(split, EXPERT_BYTES, (uint32_t[]){1, 2, 50}, 3, 0) <= 3);
-    learnt->rates = mr_split_learnt(split);
+    require(mr_split_prefill(split, EXPERT_BYTES, (uint32_t[]){1, 2, 50}, 3, 0) <= 3);
+    learnt->rates = mr_split_get_rates(split);
     mr_split_free(split);
 }
 
 /* What is learnt from a profile that was accepted is accepted in turn. */
 static void profile(mr_text input) {
     const char *path = write_summed("profile", input);
-    mr_learnt learnt = {
-        .fingerprint = KEY, .experts = EXPERTS, .chances = (float[EXPERTS]){0}, .in_a_layer = IN_A_LAYER};
+    mr_expert_profile learnt = {.fingerprint = KEY,
+                                .experts = EXPERTS,
+                                .probabilities = (float[EXPERTS]){0},
+                                .per_layer = IN_A_LAYER};
     bool found;
     moraine_error error = {0};
-    if (!accepted(mr_learnt_load(path, &learnt, &found, &error), &error))
+    if (!accepted(mr_expert_profile_load(path, &learnt, &found, &error), &error))
         return;
     rank(&learnt);
     share_misses(&learnt);
     learnt.experts = learnt.before = IN_A_LAYER; /* as the second of two cards */
-    require_ok(mr_learnt_save(path, &learnt, &error));
+    require_ok(mr_expert_profile_save(path, &learnt, &error));
     learnt.before = 0;
     learnt.experts = EXPERTS;
-    require_ok(mr_learnt_save(path, &learnt, &error));
-    require_ok(mr_learnt_load(path, &learnt, &found, &error));
+    require_ok(mr_expert_profile_save(path, &learnt, &error));
+    require_ok(mr_expert_profile_load(path, &learnt, &found, &error));
 }
 
 static void odds(mr_text input) {
     const char *path = write_summed("odds", input);
-    mr_tuner tuner = mr_tuner_start();
+    mr_spec_tuner tuner = mr_tuner_start();
     moraine_error error = {0};
-    if (!accepted(mr_odds_load(path, &tuner.odds, &error), &error))
+    if (!accepted(mr_spec_stats_load(path, &tuner.stats, &error), &error))
         return;
     for (uint32_t pass = 0; pass < 6; pass++) {
-        mr_bid bids[2] = {0};
+        mr_proposal bids[2] = {0};
         for (uint32_t i = 0; i <= pass; i++) {
-            mr_bid_raise(&bids[0], tuner.odds.by_depth[i].value);
-            mr_bid_raise(&bids[1], mr_odds_by_match(&tuner.odds, 3 * i + 3)->value);
+            mr_proposal_add(&bids[0], tuner.stats.by_depth[i].value);
+            mr_proposal_add(&bids[1], mr_spec_rate_by_match(&tuner.stats, 3 * i + 3)->value);
         }
         mr_tuner_probe(&tuner);
-        mr_odds_layer_pays(&tuner.odds, bids, (bool[]){true, false}, 2, 2, 6, pass);
-        require(isfinite(mr_odds_allot(&tuner.odds, bids, 2, 2, 6, pass)));
+        mr_spec_mtp_step_pays(&tuner.stats, bids, (bool[]){true, false}, 2, 2, 6, pass);
+        require(isfinite(mr_spec_allocate(&tuner.stats, bids, 2, 2, 6, pass)));
         require(bids[0].granted + bids[1].granted <= 6 &&
                 MR_MAX(bids[0].granted, bids[1].granted) <= pass + 1);
-        mr_rate_learn(mr_odds_by_chance(&tuner.odds, (float)pass / 5), pass % 2);
-        mr_odds_learn_rms(&tuner.odds, pass % 2, pass % 3);
+        mr_accept_rate_update(mr_spec_rate_by_probability(&tuner.stats, (float)pass / 5), pass % 2);
+        mr_spec_learn_rms(&tuner.stats, pass % 2, pass % 3);
         mr_tuner_pass_ran(&tuner, 1 + pass % 3, 0.01 * (1 + pass));
-        mr_tuner_draft_ran(&tuner, 1, 0.001);
+        mr_tuner_mtp_ran(&tuner, 1, 0.001);
     }
-    require_ok(mr_odds_save(path, &tuner.odds, &error));
-    require_ok(mr_odds_load(path, &tuner.odds, &error));
+    require_ok(mr_spec_stats_save(path, &tuner.stats, &error));
+    require_ok(mr_spec_stats_load(path, &tuner.stats, &error));
 }
 
 /* ---- The machine ---- */
@@ -129,7 +131,7 @@ static void verdict(mr_text input) {
     require_ok(mr_folder_create_private(scratch_path("selftests"), &error));
     write_summed(VERDICT, input);
     const mr_verdict read = mr_verdict_load(scratch_path(""), KEY);
-    require(read.outcome <= MR_CUT_SHORT && memchr(read.failure, 0, sizeof read.failure));
+    require(read.outcome <= MR_SELFTEST_CRASHED && memchr(read.failure, 0, sizeof read.failure));
     moraine_error error = {0};
     if (!accepted(mr_verdict_save(scratch_path(""), KEY, &(mr_verdict){.outcome = MR_USABLE}, &error),
                   &error))
@@ -138,7 +140,7 @@ static void verdict(mr_text input) {
         require(mr_verdict_load(scratch_path(""), KEY).outcome == MR_USABLE);
 }
 
-static const mr_lineup two_cards = {
+static const mr_gpu_list two_cards = {
     2, {0, 1}, {{.bus_id = "0000:01:00.0", .vram_free = MR_GIB}, {.vram_free = MR_GIB}}};
 
 /* The claim of another instance, which still holds its lock. */
@@ -147,15 +149,15 @@ static void claim(mr_text input) {
     require_ok(mr_folder_create_private(scratch_path("instances"), &error));
     require_ok(mr_lock_take(scratch_path("instances/0.lock"), 0, &lock, &error));
     write_file("instances/0.claim", input);
-    mr_ledger ledger = {0};
-    mr_ledger_open(&ledger, scratch_path(""), true);
+    mr_reservations ledger = {0};
+    mr_reservations_open(&ledger, scratch_path(""), true);
     mr_hardware host = {.ram_available = MR_GIB};
-    mr_lineup lineup = two_cards;
-    const bool any = mr_ledger_deduct(&ledger, &host, &lineup);
+    mr_gpu_list lineup = two_cards;
+    const bool any = mr_reservations_deduct(&ledger, &host, &lineup);
     const uint64_t left[] = {host.ram_available, lineup.gpus[0].vram_free, lineup.gpus[1].vram_free};
-    require(ledger.place == 1 && MR_MAX(left[0], MR_MAX(left[1], left[2])) <= MR_GIB);
+    require(ledger.index == 1 && MR_MAX(left[0], MR_MAX(left[1], left[2])) <= MR_GIB);
     require(any == (left[0] + left[1] + left[2] < 3 * MR_GIB));
-    mr_ledger_close(&ledger);
+    mr_reservations_close(&ledger);
     mr_lock_release(lock);
 }
 
@@ -170,14 +172,14 @@ static moraine_model *hinted(void) {
 
 static void expert_profile(mr_text input) {
     const mr_model *files = hinted()->files;
-    const float *before = files->expert_chances;
+    const float *before = files->expert_probabilities;
     moraine_error error = {0};
     if (!accepted(moraine_model_add_expert_profile(hinted(), write_file("ranks", input), &error), &error)) {
-        require(files->expert_chances == before);
+        require(files->expert_probabilities == before);
         return;
     }
     for (uint32_t i = 0; i < files->weights.dims.layers * files->weights.dims.experts; i++)
-        require(files->expert_chances[i] > 0 && files->expert_chances[i] <= 1);
+        require(files->expert_probabilities[i] > 0 && files->expert_probabilities[i] <= 1);
 }
 
 static void draft_vocabulary(mr_text input) {
@@ -185,10 +187,10 @@ static void draft_vocabulary(mr_text input) {
     moraine_error error = {0};
     if (!accepted(moraine_model_add_draft_vocabulary(hinted(), write_file("tokens", input), &error), &error))
         return;
-    require(weights->draft_token_count && weights->draft_token_count <= input.length / 4);
-    for (uint32_t i = 0; i < weights->draft_token_count; i++)
-        require((uint32_t)weights->draft_tokens[i] < weights->dims.vocabulary &&
-                (!i || weights->draft_tokens[i - 1] < weights->draft_tokens[i]));
+    require(weights->draft_vocab_size && weights->draft_vocab_size <= input.length / 4);
+    for (uint32_t i = 0; i < weights->draft_vocab_size; i++)
+        require((uint32_t)weights->draft_vocab[i] < weights->dims.vocabulary &&
+                (!i || weights->draft_vocab[i - 1] < weights->draft_vocab[i]));
 }
 
 /* ---- Downloads ---- */
@@ -228,24 +230,25 @@ static void add_file(fuzz_seeds *seeds, char entry, const char *name) {
 
 static void generate(fuzz_seeds *seeds) {
     for (uint32_t experts = EXPERTS - IN_A_LAYER; experts <= EXPERTS + IN_A_LAYER; experts += IN_A_LAYER) {
-        const mr_learnt learnt = {.fingerprint = KEY,
-                                  .experts = experts,
-                                  .chances = (float[EXPERTS + IN_A_LAYER]){.5f, .9f, .1f, .5f, 1},
-                                  .tokens = 500,
-                                  .rates = {5e-11f, 3e-11f, 1e-11f, THREADS, 6}};
-        require_ok(mr_learnt_save(scratch_path("profile"), &learnt, &error));
+        const mr_expert_profile learnt = {.fingerprint = KEY,
+                                          .experts = experts,
+                                          .probabilities =
+                                              (float[EXPERTS + IN_A_LAYER]){.5f, .9f, .1f, .5f, 1},
+                                          .tokens = 500,
+                                          .rates = {5e-11f, 3e-11f, 1e-11f, THREADS, 6}};
+        require_ok(mr_expert_profile_save(scratch_path("profile"), &learnt, &error));
         add_file(seeds, '0', "profile");
     }
-    const mr_tuner tuner = mr_tuner_start();
-    require_ok(mr_odds_save(scratch_path("odds"), &tuner.odds, &error));
+    const mr_spec_tuner tuner = mr_tuner_start();
+    require_ok(mr_spec_stats_save(scratch_path("odds"), &tuner.stats, &error));
     add_file(seeds, '1', "odds");
     require_ok(mr_verdict_save(scratch_path(""), KEY, &(mr_verdict){MR_UNUSABLE, 0, 1, "wrong"}, &error));
     add_file(seeds, '2', VERDICT);
-    mr_ledger ledger = {0};
-    mr_ledger_open(&ledger, scratch_path(""), true);
-    mr_ledger_post(&ledger, MR_MIB, &two_cards, (uint64_t[]){MR_MIB, 2 * MR_GIB});
+    mr_reservations ledger = {0};
+    mr_reservations_open(&ledger, scratch_path(""), true);
+    mr_reservations_post(&ledger, MR_MIB, &two_cards, (uint64_t[]){MR_MIB, 2 * MR_GIB});
     add_file(seeds, '3', "instances/0.claim");
-    mr_ledger_close(&ledger);
+    mr_reservations_close(&ledger);
     const mr_dims *dims = &hinted()->files->weights.dims;
     const uint32_t ranks[] = {
         0x50525453 /* STRP */, 1, dims->layers, dims->experts, 2, 3, 0x00010002, 0, 0x00030001};

@@ -1,12 +1,12 @@
 /* Requests, from a route's handler to the last byte of its reply. A script takes the model's place. */
 #include "base/base64.h"
 #include "chat/document.h"
-#include "chat/syntax.h"
 #include "picture/format.h"
 #include "play.h"
 #include "server/access.h"
-#include "server/page.h"
-#include "server/parts.h"
+#include "server/internal.h"
+#include "server/web_page.h"
+#include "json/validate.h"
 
 #include <math.h>
 
@@ -15,13 +15,14 @@ static mr_text script;
 
 /* ---- In place of the engine. The linker gives these their names. ---- */
 
-bool submit(mr_scheduler *scheduler, mr_task *task, mr_fault *fault) __asm__("__wrap_mr_scheduler_submit");
+bool submit(mr_engine_thread *scheduler, mr_task *task,
+            mr_http_error *fault) __asm__("__wrap_mr_scheduler_submit");
 moraine_status start(moraine_engine *engine, const moraine_request *request, moraine_job **job,
                      moraine_error *error) __asm__("__wrap_moraine_job_start");
 moraine_status really_start(moraine_engine *engine, const moraine_request *request, moraine_job **job,
                             moraine_error *error) __asm__("__real_moraine_job_start");
-void suspend(moraine_job *job, bool suspended) __asm__("__wrap_mr_job_suspend");
-void really_suspend(moraine_job *job, bool suspended) __asm__("__real_mr_job_suspend");
+void suspend(moraine_job *job, bool suspended) __asm__("__wrap_moraine_job_suspend");
+void really_suspend(moraine_job *job, bool suspended) __asm__("__real_moraine_job_suspend");
 
 moraine_status start(moraine_engine *engine, const moraine_request *request, moraine_job **job,
                      moraine_error *error) {
@@ -53,10 +54,10 @@ void suspend(moraine_job *job, bool suspended) {
         really_suspend(job, suspended);
 }
 
-bool submit(mr_scheduler *scheduler, mr_task *task, mr_fault *fault) {
+bool submit(mr_engine_thread *scheduler, mr_task *task, mr_http_error *fault) {
     (void)scheduler, (void)fault;
     const moraine_request *request = &task->request;
-    if (strcmp(task->api, mr_completions_dialect.name) != 0)
+    if (strcmp(task->api, mr_completions_api.name) != 0)
         check_prompt(request->prompt, request->prompt_count, request->picture_count);
     require_ok(mr_task_start(task, NULL, &error));
     mr_task_finish(task, &(moraine_result){.finish = MORAINE_FINISH_LENGTH,
@@ -69,7 +70,7 @@ bool submit(mr_scheduler *scheduler, mr_task *task, mr_fault *fault) {
 /* ---- Routes ---- */
 
 static void set_up(void) {
-    if (server.lexicon)
+    if (server.vocab)
         return;
     server.setup = (mr_server_setup){.model = pico(),
                                      .model_name = "pico",
@@ -80,14 +81,14 @@ static void set_up(void) {
                                      .sampling = {NAN, NAN, NAN, NAN, NAN, NAN, NAN}};
     mr_connections_init(&server.connections, 1, &server.log);
     mr_slices_init(&server.slices, 1);
-    server.lexicon = (mr_lexicon *)pico_lexicon();
+    server.vocab = (mr_vocab_trie *)pico_lexicon();
     require_ok(mr_monitor_init(&server.monitor, pico(), &error));
     mr_monitor_ready(&server.monitor,
                      &(moraine_plan){.cpu_kernels = "none", .max_context = 4096, .batch = 1});
 }
 
 static void check_json(mr_text text) {
-    require(mr_syntax_check(text, 256).type == MR_JSON_OBJECT);
+    require(mr_json_validate(text, 256).type == MR_JSON_OBJECT);
 }
 
 /* No text of the client's or the model's breaks out of an event. */
@@ -103,11 +104,11 @@ static void check_stream(mr_text events) {
     }
 }
 
-static void check_fault(const mr_fault *fault) {
+static void check_fault(const mr_http_error *fault) {
     require(fault->status / 100 == 4 && fault->message[0]);
     for (int anthropic = 0; anthropic < 2; anthropic++) {
         mr_buffer out = {0};
-        (anthropic ? mr_fault_put_anthropic : mr_fault_put_openai)(fault, &out);
+        (anthropic ? mr_http_error_put_anthropic : mr_http_error_put_openai)(fault, &out);
         check_json(mr_buffer_text(&out));
         mr_buffer_free(&out);
     }
@@ -119,22 +120,22 @@ static void visit(const char *path, mr_text body) {
     mr_supervision supervision = {.connections = &server.connections,
                                   .connection = &(mr_connection){.socket = -1},
                                   .slices = &server.slices};
-    mr_visit v = {.server = &server,
-                  .supervision = &supervision,
-                  .dialect = route->dialect,
-                  .socket = -1,
-                  .body = {copy, body.length},
-                  .accept = ""};
+    mr_http_request v = {.server = &server,
+                         .supervision = &supervision,
+                         .api = route->api,
+                         .socket = -1,
+                         .body = {copy, body.length},
+                         .accept = ""};
     route->handler(&v);
     free(copy);
-    while (v.stream && mr_exchange_next(v.stream, &v.out))
+    while (v.stream && mr_generation_next(v.stream, &v.out))
         continue;
     mr_supervision_end(&supervision);
-    if (v.fault.status)
-        check_fault(&v.fault);
+    if (v.error.status)
+        check_fault(&v.error);
     else
         (v.stream ? check_stream : check_json)(mr_buffer_text(&v.out));
-    mr_exchange_free(v.stream);
+    mr_generation_free(v.stream);
     mr_buffer_free(&v.out);
 }
 
@@ -152,13 +153,13 @@ static void post(mr_text input) {
     const char *path = paths[(uint8_t)(take_byte(&input) - 'a') % MR_COUNT(paths)];
     set_up();
     mr_log_init(&server.log);
-    require_ok(mr_recall_new(4096, &server.recall, &error));
+    require_ok(mr_token_memo_new(4096, &server.memo, &error));
     for (int i = 0; i < 3 && input.length; i++) {
         const mr_text body = take_until(&input, 0);
         script = take_until(&input, 0);
         visit(path, body);
     }
-    mr_recall_free(server.recall);
+    mr_token_memo_free(server.memo);
     mr_log_free(&server.log);
 }
 
@@ -167,8 +168,8 @@ static void headers(mr_text input) {
     char *fields[5];
     for (size_t i = 0; i < MR_COUNT(fields); i++)
         fields[i] = i == 0 || input.length ? string_of(take_until(&input, 0)) : NULL;
-    mr_page_file file;
-    if (!mr_route_find(fields[0]) && mr_page_find(mr_text_of(fields[0]), &file))
+    mr_web_file file;
+    if (!mr_route_find(fields[0]) && mr_web_file_find(mr_text_of(fields[0]), &file))
         require(file.body.length && !strstr(fields[0], ".."));
     const mr_caller caller = {fields[1], fields[2], fields[3], fields[4]};
     for (int keyed = 0; keyed < 2; keyed++) {
@@ -176,7 +177,7 @@ static void headers(mr_text input) {
                                        .api_key = keyed ? "sesame" : NULL,
                                        .allowed_hosts = "pc.example",
                                        .cors_origins = "http://page.example/"};
-        mr_fault fault = {0};
+        mr_http_error fault = {0};
         mr_access_check(&setup, &caller, true, &fault);
         if (fault.status)
             check_fault(&fault);

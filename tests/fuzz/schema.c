@@ -1,9 +1,9 @@
 /* JSON, its schemas and their patterns. */
 #include "base/hash.h"
-#include "chat/automaton.h"
-#include "chat/syntax.h"
+#include "grammar/dfa.h"
 #include "play.h"
 #include "validate.h"
+#include "json/validate.h"
 
 #include <json-c/json_tokener.h>
 
@@ -17,7 +17,7 @@ static void check_document(json_object *schema, mr_text text) {
 /* Whatever the masks allow can be finished, and then fits the schema. */
 static void walk(mr_turn_setup setup, json_object *schema, mr_text script) {
     listener heard = {0};
-    setup.lexicon = pico_lexicon();
+    setup.vocab = pico_lexicon();
     setup.handler = listen_to;
     setup.user = &heard;
     mr_turn *turn;
@@ -62,13 +62,12 @@ static void as_tool(mr_text input) {
 
 /* ---- Patterns ---- */
 
-static bool accepts(const mr_automaton *automaton, mr_text text) {
+static bool accepts(const mr_dfa *automaton, mr_text text) {
     uint32_t state = 0;
     while (text.length) {
         int32_t code;
         text = mr_text_skip(text, mr_utf8_next(text, &code));
-        const uint32_t next =
-            mr_automaton_next(automaton, state, mr_automaton_class(automaton, (uint32_t)code));
+        const uint32_t next = mr_dfa_next(automaton, state, mr_dfa_class(automaton, (uint32_t)code));
         require(next < automaton->state_count && automaton->distance[state] <= automaton->distance[next] + 1);
         state = next;
     }
@@ -82,7 +81,7 @@ static void as_pattern(mr_text input) {
     regex.steps[0] = (mr_regex_step){0};
     const mr_text pattern = take_until(&input, 0);
     mr_arena arena = {.work = 39800000}; /* giving up takes a second otherwise */
-    const mr_automaton *automaton = mr_regex_add(&regex, pattern) ? NULL : mr_automaton_make(&arena, &regex);
+    const mr_dfa *automaton = mr_regex_add(&regex, pattern) ? NULL : mr_dfa_make(&arena, &regex);
     while (automaton && input.length) {
         const mr_text text = take_until(&input, 0);
         require(!is_utf8(text) ||
@@ -111,7 +110,7 @@ static void compare_trees(json_object *ours, mr_text text) {
 static void as_json(mr_text input) {
     json_object *value, *again;
     moraine_error error = {0};
-    const mr_syntax syntax = mr_syntax_check(input, 128);
+    const mr_json_scan syntax = mr_json_validate(input, 128);
     require(syntax.stopped <= input.length);
     if (!accepted(mr_json_parse(input, "the text", &value, &error), &error)) {
         require(!syntax.type);

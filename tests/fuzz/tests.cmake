@@ -5,7 +5,7 @@ add_library(fuzz_targets STATIC ${targets} "$<FILTER:$<TARGET_OBJECTS:moraine>,E
 target_link_libraries(fuzz_targets PUBLIC mr_testing $<TARGET_PROPERTY:moraine,LINK_LIBRARIES>)
 # request.c stands in for the engine's thread and for the model, and config.c for the terminal.
 target_link_options(fuzz_targets INTERFACE
-                    -Wl,--wrap=mr_scheduler_submit,--wrap=moraine_job_start,--wrap=mr_job_suspend,--wrap=mr_console_note)
+                    -Wl,--wrap=mr_engine_thread_submit,--wrap=moraine_job_start,--wrap=moraine_job_suspend,--wrap=mr_console_note)
 target_link_libraries(test_fuzz_properties PRIVATE fuzz_targets)
 
 add_executable(fuzzer EXCLUDE_FROM_ALL tests/fuzz/fuzzer.c tests/support/scratch.c)

@@ -1,7 +1,7 @@
 /* Vocabularies, and text through them and back. */
 #include "format/tokenizer.h"
 
-#include "engine/handles.h"
+#include "engine/engine.h"
 #include "format/merges.h"
 #include "writer.h"
 

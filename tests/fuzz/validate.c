@@ -1,8 +1,8 @@
 #include "validate.h"
 
 #include "base/numbers.h"
-#include "chat/schema.h"
-#include "chat/syntax.h"
+#include "grammar/schema.h"
+#include "json/validate.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <json-c/json.h>

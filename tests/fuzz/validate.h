@@ -2,7 +2,7 @@
 #ifndef MR_TESTS_FUZZ_VALIDATE_H
 #define MR_TESTS_FUZZ_VALIDATE_H
 
-#include "chat/json.h"
+#include "json/json.h"
 
 typedef enum opinion { NOT_FOUND, FOUND, NO_OPINION } opinion;
 

@@ -1,11 +1,11 @@
 /* Finding, refusing, numbering and opening AMD cards, against mock libraries and a mock /sys. A process loads
  * one runtime, so each way of finding one has a process of its own. */
-#include "backend/gpu/cuda_api.h"
-#include "backend/gpu/driver_amdgpu.h"
-#include "backend/gpu/pinning.h"
 #include "base/numbers.h"
 #include "base/os.h"
 #include "base/path.h"
+#include "device/cuda_api.h"
+#include "device/driver_amdgpu.h"
+#include "device/pinning.h"
 #include "gpu/driver/mock.h"
 #include "gpu/driver/mock_hip.h"
 #include "support/contains.h"
@@ -77,7 +77,7 @@ static int boot(void **state) {
     root = mr_path_of("%s", scratch_path(""));
     mr_amdgpu_set_root(root.text);
     scratch_write("dev/kfd", "", 0);
-    mock = (mock_card){.init_result = MR_CUDA_ERROR_NO_DEVICE, .driver_version = 12080, .capability = 86};
+    mock = (mock_gpu){.init_result = MR_CUDA_ERROR_NO_DEVICE, .driver_version = 12080, .capability = 86};
     if (runtime)
         *runtime = (mock_runtime){.version = 50731921, .free = 23 * MR_GIB};
     return failed;
@@ -123,7 +123,7 @@ static void describes_a_card(void **state) {
     assert_int_equal(info.vram_total, 24 * MR_GIB);
     assert_int_equal(info.shared_bytes, 64 << 10);
     assert_int_equal(info.multiprocessors, 48);
-    assert_int_equal(info.cache_bytes, 6 << 20);
+    assert_int_equal(info.l2_bytes, 6 << 20);
     assert_false(info.integrated);
     /* Without the kernel's word, a desktop is assumed. */
     assert_true(info.drives_display);
@@ -381,7 +381,7 @@ static void an_integrated_gpu_registers_nothing(void **state) {
 static void nothing_else_lies_at_an_alias(void **state) {
     (void)state;
     mr_device *device = open_second_card();
-    mr_device_amend(device)->registration = MR_REGISTRATION_ALIAS;
+    mr_device_edit_info(device)->registration = MR_REGISTRATION_ALIAS;
     /* A hole of 16 units between two mappings. */
     enum { UNIT = BLOCK / 4 };
     uint8_t *before = mr_pages_alloc(6 * BLOCK), *hole = before + BLOCK, *after = hole + 4 * BLOCK;

@@ -1,26 +1,26 @@
 /* The GPU back end on the simulated GPU: a short check of every configuration, and a closer one of shapes,
  * types and pass sizes. test_full.c has the long checks. A pattern as the argument picks tests by name. */
 #include "sim/sim.h"
-#include "support/rig_gpu.h"
+#include "support/runner_gpu.h"
 #include "support/testing.h"
 
 typedef struct configuration {
     mr_sim_config sim;
-    rig_gpu gpu;
+    runner_gpu gpu;
 } configuration;
 
 enum { SMALL_SHARED = 64 << 10 };
 
 static configuration all_cached = {.gpu = {.cached = 1, .pcie_fraction = -1}};
 static configuration some_cached = {.gpu = {.cached = 0.5F, .in_ram = 1, .pcie_fraction = 0.5F}};
-static configuration cpu_misses = {.sim = {.shared_bytes = SMALL_SHARED, .short_f16 = true},
+static configuration cpu_misses = {.sim = {.shared_bytes = SMALL_SHARED, .x16_is_f16 = true},
                                    .gpu = {.in_ram = 1, .pcie_fraction = 0}};
 static configuration pcie_misses = {.sim = {.shared_bytes = SMALL_SHARED, .gfx11_tiles = true},
                                     .gpu = {.in_ram = 1, .pcie_fraction = 1}};
 static configuration from_disk = {.sim = {.shared_bytes = SMALL_SHARED, .gfx12_tiles = true},
                                   .gpu = {.cached = 0.25F, .in_ram = 0.25F, .pcie_fraction = -1}};
 static configuration unpinned = {
-    .sim = {.shared_bytes = SMALL_SHARED, .gfx11_tiles = true, .short_f16 = true, .refuse_pins = true},
+    .sim = {.shared_bytes = SMALL_SHARED, .gfx11_tiles = true, .x16_is_f16 = true, .refuse_pins = true},
     .gpu = {.cached = 1, .in_ram = 1, .pcie_fraction = -1, .tight = true}};
 
 /* So that every launch that can be divided is. */
@@ -32,7 +32,7 @@ static configuration integrated = {
 static suite_target install(void **state) {
     configuration *chosen = *state;
     mr_sim_install(&chosen->sim);
-    return rig_gpu_target(&chosen->gpu);
+    return runner_gpu_target(&chosen->gpu);
 }
 
 static void golden_layers(void **state) {
@@ -50,7 +50,7 @@ static void short_chats(void **state) {
     suite_replies(&target, SUITE_PICO, suite_short_chats);
 
     /* The configuration is what its name says. */
-    const rig_gpu *gpu = target.user;
+    const runner_gpu *gpu = target.user;
     const moraine_stats *stats = &gpu->stats;
     assert_int_equal(stats->expert_hits > 0, gpu->cached > 0);
     if (!gpu->tight)

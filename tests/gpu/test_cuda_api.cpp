@@ -4,7 +4,7 @@
 #ifdef MR_CUDA_STUB
 
 extern "C" {
-#include "backend/gpu/cuda_api.h"
+#include "device/cuda_api.h"
 }
 
 #include "gpu/driver/signatures.h"

@@ -1,7 +1,7 @@
 /* What device.h promises, on the simulator and on a card. */
-#include "backend/gpu/images.h"
 #include "base/numbers.h"
 #include "base/os.h"
+#include "device/kernel_images.h"
 #include "gpu/driver/harness.h"
 
 #include <pthread.h>
@@ -150,15 +150,15 @@ static void graphs_replay_and_talk_to_the_host(void **state) {
     uint32_t words[WORDS];
     count_up(words);
     mr_stream_upload(gpu->stream, gpu->out, words, sizeof words);
-    mr_stream_record_begin(gpu->stream);
+    mr_stream_capture_begin(gpu->stream);
     ask(gpu, 10000);
     mr_stream_copy(gpu->stream, gpu->in, gpu->out, sizeof words);
     add(gpu, gpu->stream, gpu->in, gpu->out, 1);
-    mr_graph *graph = mr_stream_record_end(gpu->stream);
+    mr_graph *graph = mr_stream_capture_end(gpu->stream);
 
     for (uint32_t pass = 1; pass <= 3; pass++) {
         *gpu->mailbox = (probe_mailbox){0};
-        mr_stream_replay(gpu->stream, graph);
+        mr_stream_launch_graph(gpu->stream, graph);
         while (!__atomic_load_n(&gpu->mailbox->question, __ATOMIC_ACQUIRE))
             assert_false(mr_stream_done(gpu->stream));
         gpu->mailbox->reply[3] = (float)pass;
@@ -192,9 +192,9 @@ static void works_from_a_bound_thread(void **state) {
 
 static void keeps_the_first_failure_and_skips_the_rest(void **state) {
     const harness *gpu = *state;
-    mr_stream_record_begin(gpu->stream);
+    mr_stream_capture_begin(gpu->stream);
     harness_launch(gpu, "no_such_kernel", GRID, PROBE_THREADS, 0, 0);
-    mr_stream_replay(gpu->stream, mr_stream_record_end(gpu->stream));
+    mr_stream_launch_graph(gpu->stream, mr_stream_capture_end(gpu->stream));
     harness_launch(gpu, "nor_this_one", GRID, PROBE_THREADS, 0, 0);
     ask(gpu, 1);
 
@@ -252,5 +252,5 @@ int main(void) {
     int failed = cmocka_run_group_tests(images, NULL, NULL);
     mr_sim_install(&(mr_sim_config){.vram_context = 100 * MR_MIB});
     failed += cmocka_run_group_tests_name("simulator", tests, NULL, NULL);
-    return failed + harness_run_on_card(tests, MR_COUNT(tests));
+    return failed + harness_run_on_gpu(tests, MR_COUNT(tests));
 }

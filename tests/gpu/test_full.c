@@ -4,23 +4,24 @@
  *
  * The simulated GPU takes many minutes for this, so it is used only when asked for. */
 #include "sim/sim.h"
-#include "support/rig_gpu.h"
+#include "support/runner_gpu.h"
 #include "support/testing.h"
 
 #include <string.h>
 
-static rig_gpu all_cached = {.cached = 1, .pcie_fraction = -1};
-static rig_gpu some_cached = {.cached = 0.5F, .in_ram = 1, .pcie_fraction = 0.5F};
-static rig_gpu none_cached = {.in_ram = 1, .pcie_fraction = -1};
-static rig_gpu from_disk = {.cached = 0.25F, .in_ram = 0.25F, .pcie_fraction = -1};
+static runner_gpu all_cached = {.cached = 1, .pcie_fraction = -1};
+static runner_gpu some_cached = {.cached = 0.5F, .in_ram = 1, .pcie_fraction = 0.5F};
+static runner_gpu none_cached = {.in_ram = 1, .pcie_fraction = -1};
+static runner_gpu from_disk = {.cached = 0.25F, .in_ram = 0.25F, .pcie_fraction = -1};
 
 /* With nothing cached nothing is swapped, so each expert stays on its side. */
-static rig_gpu cpu_misses = {.in_ram = 1, .pcie_fraction = 0};
-static rig_gpu pcie_misses = {.in_ram = 1, .pcie_fraction = 1};
-static rig_gpu tight = {.cached = 1, .in_ram = 1, .pcie_fraction = 1, .tight = true};
-static rig_gpu int8 = {.cached = 1, .pcie_fraction = -1, .kv = MORAINE_KV_INT8};
-static rig_gpu kv_in_ram = {.cached = 1, .pcie_fraction = -1, .kv_resident = 512};
-static rig_gpu int8_in_ram = {.cached = 1, .pcie_fraction = -1, .kv = MORAINE_KV_INT8, .kv_resident = 2048};
+static runner_gpu cpu_misses = {.in_ram = 1, .pcie_fraction = 0};
+static runner_gpu pcie_misses = {.in_ram = 1, .pcie_fraction = 1};
+static runner_gpu tight = {.cached = 1, .in_ram = 1, .pcie_fraction = 1, .tight = true};
+static runner_gpu int8 = {.cached = 1, .pcie_fraction = -1, .kv = MORAINE_KV_INT8};
+static runner_gpu kv_in_ram = {.cached = 1, .pcie_fraction = -1, .kv_resident = 512};
+static runner_gpu int8_in_ram = {
+    .cached = 1, .pcie_fraction = -1, .kv = MORAINE_KV_INT8, .kv_resident = 2048};
 
 enum { NEAR_PAGE_END = 250 };
 
@@ -28,7 +29,7 @@ static suite_target on_gpu(void **state) {
     moraine_error error;
     if (mr_device_choose(&(uint32_t){0}, &error) != MORAINE_OK)
         skip_because(error.message);
-    return rig_gpu_target(*state);
+    return runner_gpu_target(*state);
 }
 
 static void layers(void **state) {
@@ -62,7 +63,7 @@ static void pico(void **state) {
     suite_logits(&target, SUITE_PICO, "short", 1);
     suite_logits(&target, SUITE_PICO, "short", MR_DECODE_ROWS);
     suite_replies(&target, SUITE_PICO, suite_short_chats);
-    suite_speculation(&target, SUITE_PICO | SUITE_DRAFT, (const char *[]){"hello", "repeat", NULL});
+    suite_speculation(&target, SUITE_PICO | SUITE_MTP, (const char *[]){"hello", "repeat", NULL});
 }
 
 static void bf16(void **state) {
@@ -85,43 +86,43 @@ static void equal_bits(void **state) {
 static void drafts(void **state) {
     suite_target target = on_gpu(state);
     for (suite_model model = SUITE_RANDOM_A; model <= SUITE_RANDOM_C; model++)
-        suite_drafts(&target, model | SUITE_DRAFT, 45);
-    suite_speculation(&target, SUITE_PICO | SUITE_DRAFT, NULL);
+        suite_mtp(&target, model | SUITE_MTP, 45);
+    suite_speculation(&target, SUITE_PICO | SUITE_MTP, NULL);
 }
 
 static void bf16_drafts(void **state) {
     suite_target target = on_gpu(state);
-    suite_golden_drafts(&target, SUITE_PICO_BF16 | SUITE_DRAFT, NULL);
-    suite_golden_drafts(&target, SUITE_PICO_BF16 | SUITE_OTHER_DRAFT, NULL);
-    suite_speculation(&target, SUITE_PICO_BF16 | SUITE_DRAFT, NULL);
+    suite_golden_mtp(&target, SUITE_PICO_BF16 | SUITE_MTP, NULL);
+    suite_golden_mtp(&target, SUITE_PICO_BF16 | SUITE_STANDALONE_MTP, NULL);
+    suite_speculation(&target, SUITE_PICO_BF16 | SUITE_MTP, NULL);
 }
 
 static void states(void **state) {
     suite_target target = on_gpu(state);
-    suite_tentative_rows(&target, SUITE_PICO | SUITE_DRAFT, 3 * MR_PAGE_TOKENS - 6, 40, 1);
-    suite_tentative_rows(&target, SUITE_RANDOM_B, 1, 40, 2);
+    suite_speculative_rows(&target, SUITE_PICO | SUITE_MTP, 3 * MR_PAGE_TOKENS - 6, 40, 1);
+    suite_speculative_rows(&target, SUITE_RANDOM_B, 1, 40, 2);
     for (suite_model model = SUITE_RANDOM_A; model <= SUITE_RANDOM_C; model++) {
-        suite_tentative_rows(&target, model | SUITE_DRAFT, NEAR_PAGE_END, 40, model);
-        suite_checkpoints(&target, model | SUITE_DRAFT, NEAR_PAGE_END + model);
-        suite_poison(&target, model | SUITE_DRAFT, 40);
+        suite_speculative_rows(&target, model | SUITE_MTP, NEAR_PAGE_END, 40, model);
+        suite_checkpoints(&target, model | SUITE_MTP, NEAR_PAGE_END + model);
+        suite_poison(&target, model | SUITE_MTP, 40);
     }
 }
 
 static void placement(void **state) {
-    const rig_gpu *gpu = on_gpu(state).user;
-    rig_gpu_check_placement(*gpu, SUITE_RANDOM_A | SUITE_DRAFT, 3000);
-    rig_gpu_check_moves(*gpu, SUITE_RANDOM_A | SUITE_DRAFT);
+    const runner_gpu *gpu = on_gpu(state).user;
+    runner_gpu_check_placement(*gpu, SUITE_RANDOM_A | SUITE_MTP, 3000);
+    runner_gpu_check_moves(*gpu, SUITE_RANDOM_A | SUITE_MTP);
 }
 
 static void long_context(void **state) {
     suite_target target = on_gpu(state);
     suite_recall(&target, 15000);
-    rig_gpu_check_window(*(rig_gpu *)target.user, SUITE_RANDOM_A | SUITE_DRAFT);
+    runner_gpu_check_window(*(runner_gpu *)target.user, SUITE_RANDOM_A | SUITE_MTP);
 }
 
 static void selection(void **state) {
     on_gpu(state);
-    rig_gpu_check_selection();
+    runner_gpu_check_selection();
 }
 
 #define TEST(check, placement)                                                                               \

@@ -4,7 +4,7 @@
 #ifdef MR_HAVE_HIP_HEADERS
 
 extern "C" {
-#include "backend/gpu/hip_api.h"
+#include "device/hip_api.h"
 }
 
 #include "gpu/driver/signatures.h"

@@ -1,6 +1,6 @@
 /* The real libamdhip64, of whichever release is installed or ROCM_PATH names. */
-#include "backend/gpu/driver_amdgpu.h"
-#include "backend/gpu/hip_api.h"
+#include "device/driver_amdgpu.h"
+#include "device/hip_api.h"
 #include "support/contains.h"
 #include "support/scratch.h"
 

@@ -7,11 +7,11 @@
  * experts and tokens, and one kind of scale for each type in each role. */
 #include "sim/sim.h"
 #include "support/metrics.h"
-#include "support/rig.h"
-#include "support/rig_gpu.h"
+#include "support/runner.h"
+#include "support/runner_gpu.h"
+#include "support/single_op.h"
 #include "support/synthetic.h"
 #include "support/testing.h"
-#include "support/trial.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -36,7 +36,7 @@ static const mr_type types[] = {MR_TYPES(TYPE)};
 static const char *const scale_names[SCALE_KINDS] = {"ordinary", "zero", "subnormal", "extreme"};
 
 static bool simulated;
-static bool short_f16; /* prompts may be computed in f16, which lacks the range for some scales */
+static bool x16_is_f16; /* prompts may be computed in f16, which lacks the range for some scales */
 
 /* ---- Comparing ---- */
 
@@ -45,18 +45,18 @@ typedef struct label {
 } label;
 
 typedef struct duel {
-    trial trial;
+    op_case op_case;
     uint32_t rows;
-    trial_outcome got, expected;
+    op_result got, expected;
 } duel;
 
 /* What a test is not about is as small as it can be. */
 static mr_dims least_dims(uint32_t layers) {
     return (mr_dims){.layers = layers,
-                     .width = WIDTH,
+                     .hidden_size = WIDTH,
                      .vocabulary = 64,
                      .context = 4096,
-                     .mixer_rank = 32,
+                     .hc_rank = 32,
                      .heads = 1,
                      .kv_heads = 1,
                      .index_heads = 4,
@@ -79,30 +79,30 @@ static const uint32_t *usual_passes(void) {
 }
 
 static float *random_streams(synthetic *model, const uint32_t *passes) {
-    size_t count = (size_t)trial_rows(passes) * MR_STREAMS * model->weights.dims.width;
+    size_t count = (size_t)op_case_rows(passes) * MR_HC_STREAMS * model->weights.dims.hidden_size;
     return random_floats(count, 1, &model->seed);
 }
 
 /* Half of each layer's experts are cached, and the others cross PCIe. The reference reads all rows at once.
  */
-static duel run_both(trial t, bool same_routing) {
-    duel d = {.trial = t, .rows = trial_rows(t.passes)};
-    rig_gpu gpu = {.cached = 0.5f, .in_ram = 1, .pcie_fraction = 1};
-    suite_target target = rig_gpu_target(&gpu);
-    d.got = trial_run(&target, &t, NULL);
+static duel run_both(op_case t, bool same_routing) {
+    duel d = {.op_case = t, .rows = op_case_rows(t.passes)};
+    runner_gpu gpu = {.cached = 0.5f, .in_ram = 1, .pcie_fraction = 1};
+    suite_target target = runner_gpu_target(&gpu);
+    d.got = op_case_run(&target, &t, NULL);
     assert_int_equal(gpu.stats.experts_in_vram, t.weights->dims.layers * t.weights->dims.experts / 2);
 
-    rig_cpu cpu = {.level = MR_CPU_REFERENCE,
-                   .threads = MR_MIN(mr_pool_default_threads(), REFERENCE_THREADS)};
-    target = rig_cpu_target(&cpu);
+    runner_cpu cpu = {.level = MR_CPU_REFERENCE,
+                      .threads = MR_MIN(mr_thread_pool_default_threads(), REFERENCE_THREADS)};
+    target = runner_cpu_target(&cpu);
     t.passes = (uint32_t[]){d.rows, 0};
-    d.expected = trial_run(&target, &t, same_routing ? &d.got : NULL);
+    d.expected = op_case_run(&target, &t, same_routing ? &d.got : NULL);
     return d;
 }
 
 static void free_duel(duel *d) {
-    trial_outcome_free(&d->got);
-    trial_outcome_free(&d->expected);
+    op_result_free(&d->got);
+    op_result_free(&d->expected);
 }
 
 /* `row` counts through all layers. NaN if the reference is all zeros, which would prove nothing. */
@@ -127,10 +127,9 @@ static bool chooses_alike(const duel *d, size_t row) {
 }
 
 /* Compares a model's layers, names each pass that is wrong, and frees the model. */
-static void check_layers(synthetic *model, trial_operation operation, const uint32_t *passes,
-                         const label *labels) {
+static void check_layers(synthetic *model, op_kind operation, const uint32_t *passes, const label *labels) {
     float *streams = random_streams(model, passes);
-    duel d = run_both((trial){&model->weights, operation, passes, streams}, true);
+    duel d = run_both((op_case){&model->weights, operation, passes, streams}, true);
     uint32_t wrong = 0;
     double worst = 0;
     for (size_t layer = 0, row = 0; layer < model->weights.dims.layers; layer++) {
@@ -183,7 +182,7 @@ static void for_each_selection(void (*check)(const selection *), random_scales f
                 s.scales[s.count++] = simulated ? (first + i) % SCALE_KINDS : round;
             }
             static const uint32_t decode_passes[] = {1, 3, MR_DECODE_ROWS, 0};
-            if (short_f16 && round >= SCALES_SUBNORMAL) {
+            if (x16_is_f16 && round >= SCALES_SUBNORMAL) {
                 print_message("skipped: prompts with %s scales, which f16 cannot hold\n", scale_names[round]);
                 s.passes = decode_passes;
             }
@@ -195,32 +194,32 @@ static void for_each_selection(void (*check)(const selection *), random_scales f
 /* A norm that undoes the gain keeps the gates from saturating. */
 static void check_mixers_down(const selection *s) {
     mr_dims dims = least_dims(s->count);
-    dims.mixer_rank = simulated ? 32 : MIXER_RANK;
+    dims.hc_rank = simulated ? 32 : MIXER_RANK;
     synthetic model = synthetic_new(dims, false);
     label labels[MR_COUNT(types)];
     for (uint32_t i = 0; i < s->count; i++) {
-        mr_mixer *mixer = &model.weights.layers[i].attention_mixer;
+        mr_hc *mixer = &model.weights.layers[i].attention_hc;
         float gain = synthetic_retype(&model, &mixer->down, s->types[i], s->scales[i]);
         synthetic_retype(&model, &mixer->inject, s->types[i], s->scales[i]);
-        mixer->norm = synthetic_vector(&model, (size_t)MR_STREAMS * WIDTH, MR_STREAMS / gain);
+        mixer->norm = synthetic_vector(&model, (size_t)MR_HC_STREAMS * WIDTH, MR_HC_STREAMS / gain);
         labels[i] = label_of("mixer down and inject", s->types[i], s->scales[i]);
     }
-    check_layers(&model, TRIAL_READ, s->passes, labels);
+    check_layers(&model, OP_HC_PRE, s->passes, labels);
 }
 
 static void check_mixers_up(const selection *s) {
     mr_dims dims = least_dims(s->count);
-    dims.mixer_rank = (uint32_t)mr_round_up(MIXER_RANK, s->granule);
-    dims.width = simulated ? FEW_ROWS : WIDTH;
+    dims.hc_rank = (uint32_t)mr_round_up(MIXER_RANK, s->granule);
+    dims.hidden_size = simulated ? FEW_ROWS : WIDTH;
     synthetic model = synthetic_new(dims, false);
     label labels[MR_COUNT(types)];
     for (uint32_t i = 0; i < s->count; i++) {
-        mr_mixer *mixer = &model.weights.layers[i].attention_mixer;
+        mr_hc *mixer = &model.weights.layers[i].attention_hc;
         float gain = synthetic_retype(&model, &mixer->up, s->types[i], s->scales[i]);
         mixer->down = synthetic_floats(&model, 2 / gain, mixer->down.rows, mixer->down.cols);
         labels[i] = label_of("mixer up", s->types[i], s->scales[i]);
     }
-    check_layers(&model, TRIAL_READ, s->passes, labels);
+    check_layers(&model, OP_HC_PRE, s->passes, labels);
 }
 
 static void check_projections(const selection *s) {
@@ -236,16 +235,16 @@ static void check_projections(const selection *s) {
         mr_matrix *others[] = {&d->gate, &d->alpha, &d->beta, &d->out};
         for (size_t j = 0; j < MR_COUNT(others); j++)
             synthetic_retype(&model, others[j], s->types[i], s->scales[i]);
-        layer->attention_mixer = synthetic_mixer(&model, MR_STREAMS / gain);
+        layer->attention_hc = synthetic_hc(&model, MR_HC_STREAMS / gain);
         labels[i] = label_of("DeltaNet projections", s->types[i], s->scales[i]);
     }
-    check_layers(&model, TRIAL_DELTA, s->passes, labels);
+    check_layers(&model, OP_DELTA, s->passes, labels);
 }
 
 /* More than half of the experts are used, so that each row has some that are cached and some that are not. */
 static synthetic new_experts_model(uint32_t layers, uint32_t width, uint32_t expert_width) {
     mr_dims dims = least_dims(layers);
-    dims.width = width;
+    dims.hidden_size = width;
     dims.experts = simulated ? 2 : EXPERTS_USED + 2;
     dims.experts_used = simulated ? 2 : EXPERTS_USED;
     dims.expert_width = dims.shared_width = expert_width;
@@ -261,7 +260,7 @@ static void retype_experts(synthetic *model, uint32_t layer, const mr_type parts
         gains[part] = synthetic_retype(model, &moe->shared[part], parts[part], scales);
         synthetic_retype_experts(model, moe, part, parts[part], scales);
     }
-    model->weights.layers[layer].moe_mixer = synthetic_mixer(model, MR_STREAMS / gains[MR_GATE]);
+    model->weights.layers[layer].moe_hc = synthetic_hc(model, MR_HC_STREAMS / gains[MR_GATE]);
     moe->router = synthetic_floats(model, gains[MR_GATE] / 2, moe->router.rows, moe->router.cols);
     moe->shared_router = synthetic_floats(model, gains[MR_GATE] / 2, 1, moe->router.cols);
 }
@@ -274,7 +273,7 @@ static void check_experts_of_size(const selection *s, uint32_t width, uint32_t e
         retype_experts(&model, i, (mr_type[]){s->types[i], s->types[i], s->types[i]}, s->scales[i]);
         labels[i] = label_of("experts", s->types[i], s->scales[i]);
     }
-    check_layers(&model, TRIAL_MOE, s->passes, labels);
+    check_layers(&model, OP_MOE, s->passes, labels);
 }
 
 static void check_experts(const selection *s) {
@@ -321,7 +320,7 @@ static void experts_of_mixed_types(void **state) {
                  mr_type_describe(mixes[i][MR_GATE])->name, mr_type_describe(mixes[i][MR_UP])->name,
                  mr_type_describe(mixes[i][MR_DOWN])->name);
     }
-    check_layers(&model, TRIAL_MOE, usual_passes(), labels);
+    check_layers(&model, OP_MOE, usual_passes(), labels);
 }
 
 /* ---- Operations with cases of their own ---- */
@@ -329,29 +328,29 @@ static void experts_of_mixed_types(void **state) {
 static void ngram_rows_of_160(void **state) {
     (void)state;
     mr_dims dims = least_dims(1);
-    dims.width = simulated ? 256 : WIDTH;
+    dims.hidden_size = simulated ? 256 : WIDTH;
     dims.ngram_heads = 16;
     dims.ngram_width = 160;
     synthetic model = synthetic_new(dims, false);
     synthetic_retype(&model, &model.weights.ngram.table, MR_IQ4_NL, SCALES_ZERO);
-    check_layers(&model, TRIAL_NGRAM, usual_passes(), &(label){"the n-gram table"});
+    check_layers(&model, OP_NGRAM, usual_passes(), &(label){"the n-gram table"});
 }
 
 static void logits_of_an_odd_vocabulary(void **state) {
     (void)state;
     mr_dims dims = least_dims(1);
-    dims.mixer_rank = MIXER_RANK;
+    dims.hc_rank = MIXER_RANK;
     dims.vocabulary = 1001;
     synthetic model = synthetic_new(dims, false);
     synthetic_retype(&model, &model.weights.output, MR_Q6_K, SCALES_EXTREME);
-    check_layers(&model, TRIAL_LOGITS, usual_passes(), &(label){"the logits"});
+    check_layers(&model, OP_LOGITS, usual_passes(), &(label){"the logits"});
 }
 
 /* From heads that forget everything at each token to heads that forget next to nothing. */
 static void delta_with_steep_decays(void **state) {
     (void)state;
     mr_dims dims = least_dims(1);
-    dims.width = simulated ? 256 : WIDTH;
+    dims.hidden_size = simulated ? 256 : WIDTH;
     dims.key_heads = 16;
     dims.value_heads = 48;
     synthetic model = synthetic_new(dims, false);
@@ -366,7 +365,7 @@ static void delta_with_steep_decays(void **state) {
     delta->a = a;
     delta->dt_bias = dt_bias;
     synthetic_retype(&model, &delta->out, MR_Q6_K, SCALES_ORDINARY);
-    check_layers(&model, TRIAL_DELTA, (uint32_t[]){1, 3, simulated ? 40 : 300, MR_DECODE_ROWS, 21, 1, 0},
+    check_layers(&model, OP_DELTA, (uint32_t[]){1, 3, simulated ? 40 : 300, MR_DECODE_ROWS, 21, 1, 0},
                  &(label){"DeltaNet"});
 }
 
@@ -405,7 +404,7 @@ static void router_with_ties(void **state) {
 
     const uint32_t passes[] = {1, 3, simulated ? 9 : 300, MR_DECODE_ROWS, 0};
     float *streams = random_streams(&model, passes);
-    duel d = run_both((trial){&model.weights, TRIAL_MOE, passes, streams}, false);
+    duel d = run_both((op_case){&model.weights, OP_MOE, passes, streams}, false);
     for (size_t row = 0; row < d.rows; row++) {
         const uint32_t *tied = d.got.choices + row * EXPERTS_USED;
         const uint32_t *zeros = tied + (size_t)d.rows * EXPERTS_USED;
@@ -427,8 +426,8 @@ enum { KEY_COLUMNS = 32, BLOCK_KINDS = 7, EARLY_TOKENS = INDEX_BLOCKS * MR_INDEX
 /* The indexer's keys come to depend on the first columns of the streams alone. */
 static void narrow_the_indexer(synthetic *model) {
     mr_layer *layer = &model->weights.layers[0];
-    layer->attention_mixer.up =
-        synthetic_floats(model, 0, layer->attention_mixer.up.rows, layer->attention_mixer.up.cols);
+    layer->attention_hc.up =
+        synthetic_floats(model, 0, layer->attention_hc.up.rows, layer->attention_hc.up.cols);
     const mr_matrix *keys = &layer->attention.index_k;
     size_t kept = mr_type_bytes(keys->type, KEY_COLUMNS);
     for (size_t row = 0; row < keys->rows; row++)
@@ -439,7 +438,7 @@ static void narrow_the_indexer(synthetic *model) {
  * them a tenth of the size, which lets a single later token stand out in a sum over two thousand. */
 static float *streams_with_tied_blocks(synthetic *model, const uint32_t *passes) {
     float *streams = random_streams(model, passes);
-    size_t width = model->weights.dims.width, wide = MR_STREAMS * width;
+    size_t width = model->weights.dims.hidden_size, wide = MR_HC_STREAMS * width;
     for (size_t token = 0; token < EARLY_TOKENS; token++) {
         const float *kind = streams + token / MR_INDEX_BLOCK % BLOCK_KINDS * MR_INDEX_BLOCK * wide;
         float *row = streams + token * wide;
@@ -453,7 +452,7 @@ static float *streams_with_tied_blocks(synthetic *model, const uint32_t *passes)
 static void attention_past_the_budget(void **state) {
     (void)state;
     mr_dims dims = least_dims(1);
-    dims.width = simulated ? FEW_ROWS : WIDTH;
+    dims.hidden_size = simulated ? FEW_ROWS : WIDTH;
     dims.heads = simulated ? 2 : 24;
     dims.kv_heads = simulated ? 1 : 2;
     synthetic model = synthetic_new(dims, true);
@@ -461,7 +460,7 @@ static void attention_past_the_budget(void **state) {
     const uint32_t prompt = simulated ? 22 : 150;
     const uint32_t passes[] = {EARLY_TOKENS, 3, 1, 1, 1, 1, 3, 3, MR_DECODE_ROWS, prompt, 0};
     float *streams = streams_with_tied_blocks(&model, passes);
-    duel d = run_both((trial){&model.weights, TRIAL_ATTENTION, passes, streams}, false);
+    duel d = run_both((op_case){&model.weights, OP_ATTENTION, passes, streams}, false);
 
     size_t row = 0;
     for (; (row + 1) / MR_INDEX_BLOCK <= INDEX_BLOCKS; row++)
@@ -477,7 +476,7 @@ static void attention_past_the_budget(void **state) {
 static int hold_card(void **state) {
     mr_device *device = NULL;
     if (!simulated)
-        assert_ok(rig_gpu_open_device(&device, &error));
+        assert_ok(runner_gpu_open_device(&device, &error));
     *state = device;
     return 0;
 }
@@ -518,7 +517,7 @@ int main(int argc, char **argv) {
         mr_sim_install(&(mr_sim_config){0});
         print_message("A selection of the cases, on the simulated GPU: %s\n", error.message);
     } else {
-        short_f16 = strstr(card.target, "_75") || strncmp(card.target, "gfx10", strlen("gfx10")) == 0;
+        x16_is_f16 = strstr(card.target, "_75") || strncmp(card.target, "gfx10", strlen("gfx10")) == 0;
         print_message("All cases, on %s\n", card.name);
     }
     return cmocka_run_group_tests(tests, hold_card, release_card);

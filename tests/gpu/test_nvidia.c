@@ -1,7 +1,7 @@
 /* Choosing kernels, opening a card and measuring its VRAM, against mock libraries. */
-#include "backend/gpu/cuda_api.h"
-#include "backend/gpu/driver_amdgpu.h"
 #include "base/numbers.h"
+#include "device/cuda_api.h"
+#include "device/driver_amdgpu.h"
 #include "gpu/driver/mock.h"
 #include "support/testing.h"
 
@@ -25,12 +25,12 @@ const mr_image mr_images[] = {
 
 static int plug_in(void **state) {
     (void)state;
-    mock = (mock_card){.driver_version = 12080,
-                       .capability = 86,
-                       .total = 24 * MR_GIB,
-                       .others = 2 * MR_GIB,
-                       .context_cost = 300 * MR_MIB,
-                       .pid = (unsigned)getpid()};
+    mock = (mock_gpu){.driver_version = 12080,
+                      .capability = 86,
+                      .total = 24 * MR_GIB,
+                      .others = 2 * MR_GIB,
+                      .context_cost = 300 * MR_MIB,
+                      .pid = (unsigned)getpid()};
     return 0;
 }
 
@@ -60,7 +60,7 @@ static void probes_without_a_context(void **state) {
     assert_int_equal(info.vram_free, 22 * MR_GIB);
     assert_int_equal(info.shared_bytes, 99 << 10);
     assert_int_equal(info.multiprocessors, 132);
-    assert_int_equal(info.cache_bytes, 50 << 20);
+    assert_int_equal(info.l2_bytes, 50 << 20);
     assert_true(info.drives_display);
 
     mock.no_nvml = true;

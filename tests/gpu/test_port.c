@@ -100,11 +100,11 @@ static void check_integers(const probe_arithmetic_row *row, const float *in, int
     assert_int_equal(row->nearest, lrintf(in[0]));
 }
 
-static void check_floats(const probe_arithmetic_row *row, const float *in, bool short_f16) {
+static void check_floats(const probe_arithmetic_row *row, const float *in, bool x16_is_f16) {
     float x = in[0], y = in[1], z = in[2];
     for (int i = 0; i < 2; i++) {
         assert_same(half_value(row->packed >> 16 * i), round_to_f16(in[i], INFINITY));
-        assert_same(row->shorts[i], short_f16 ? round_to_f16(in[i], 65504) : round_to(in[i], 8, -133));
+        assert_same(row->shorts[i], x16_is_f16 ? round_to_f16(in[i], 65504) : round_to(in[i], 8, -133));
     }
     assert_same(row->half, half_value(bits_of(z)));
     assert_same(row->fused, fmaf(x, y, z));
@@ -137,10 +137,10 @@ static void arithmetic_matches_c(void **state) {
     harness_launch(gpu, "probe_arithmetic", (mr_grid){BLOCKS, 1, 1}, PROBE_THREADS, 0, 0);
     harness_read(gpu, rows, sizeof rows);
 
-    bool short_f16 = on_card ? rows[0].shorts[0] == 65504 : simulated.short_f16;
+    bool x16_is_f16 = on_card ? rows[0].shorts[0] == 65504 : simulated.x16_is_f16;
     for (int i = 0; i < COUNT; i++) {
         check_integers(&rows[i], in[i], i);
-        check_floats(&rows[i], in[i], short_f16);
+        check_floats(&rows[i], in[i], x16_is_f16);
     }
 }
 
@@ -191,8 +191,8 @@ int main(void) {
     };
     const mr_sim_config targets[] = {
         {0},
-        {.short_f16 = true, .shared_bytes = 64 << 10},
-        {.gfx11_tiles = true, .short_f16 = true, .shared_bytes = 64 << 10}, /* gfx10 */
+        {.x16_is_f16 = true, .shared_bytes = 64 << 10},
+        {.gfx11_tiles = true, .x16_is_f16 = true, .shared_bytes = 64 << 10}, /* gfx10 */
         {.gfx11_tiles = true, .shared_bytes = 64 << 10},
         {.gfx12_tiles = true, .shared_bytes = 64 << 10},
     };
@@ -203,5 +203,5 @@ int main(void) {
         failed += cmocka_run_group_tests_name("simulator", tests, NULL, NULL);
     }
     on_card = true;
-    return failed + harness_run_on_card(tests, MR_COUNT(tests));
+    return failed + harness_run_on_gpu(tests, MR_COUNT(tests));
 }

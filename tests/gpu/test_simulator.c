@@ -77,16 +77,16 @@ static void copy_past_the_end(const harness *gpu) {
 }
 
 static void record_pageable_copy(const harness *gpu) {
-    mr_stream_record_begin(gpu->stream);
+    mr_stream_capture_begin(gpu->stream);
     mr_stream_upload(gpu->stream, gpu->in, &ONE, sizeof ONE);
-    mr_stream_record_end(gpu->stream);
+    mr_stream_capture_end(gpu->stream);
 }
 
 static void allocate_while_recording(const harness *gpu) {
     mr_address address = 0;
-    mr_stream_record_begin(gpu->stream);
+    mr_stream_capture_begin(gpu->stream);
     mr_device_alloc(gpu->device, 1, "a byte", &address, NULL);
-    mr_stream_record_end(gpu->stream);
+    mr_stream_capture_end(gpu->stream);
 }
 
 static void *zero_input(void *state) {
@@ -144,14 +144,14 @@ static void memory_fails_on_request(void **state) {
 static void counts_launches_and_fails_one_on_request(void **state) {
     (void)state;
     harness *gpu = simulate((mr_sim_config){0});
-    mr_stream_record_begin(gpu->stream);
+    mr_stream_capture_begin(gpu->stream);
     for (int i = 0; i < 3; i++)
         harness_launch(gpu, "probe_add", ONE, PROBE_THREADS, 0, 0);
-    mr_graph *graph = mr_stream_record_end(gpu->stream);
+    mr_graph *graph = mr_stream_capture_end(gpu->stream);
     mr_sim_fail_launch(6);
     harness_launch(gpu, "probe_add", ONE, PROBE_THREADS, 0, 0);
-    mr_stream_replay(gpu->stream, graph);
-    mr_stream_replay(gpu->stream, graph);
+    mr_stream_launch_graph(gpu->stream, graph);
+    mr_stream_launch_graph(gpu->stream, graph);
     harness_assert_failure(gpu, "injected fault in kernel probe_add");
 
     mr_sim_counts counts = mr_sim_count();

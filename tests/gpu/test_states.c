@@ -1,16 +1,16 @@
 /* Tentative rows, saved states, drafts and the K/V modes on the simulated GPU, briefly. test_full.c has the
  * long forms. A pattern as the argument picks tests by name. */
 #include "sim/sim.h"
-#include "support/rig_gpu.h"
+#include "support/runner_gpu.h"
 #include "support/testing.h"
 
-static const rig_gpu ALL_CACHED = {.cached = 1, .pcie_fraction = -1};
-static const rig_gpu CPU_MISSES = {.in_ram = 1, .pcie_fraction = 0};
-static const rig_gpu INT8 = {.cached = 1, .pcie_fraction = -1, .kv = MORAINE_KV_INT8};
-static const rig_gpu INT8_IN_RAM = {
+static const runner_gpu ALL_CACHED = {.cached = 1, .pcie_fraction = -1};
+static const runner_gpu CPU_MISSES = {.in_ram = 1, .pcie_fraction = 0};
+static const runner_gpu INT8 = {.cached = 1, .pcie_fraction = -1, .kv = MORAINE_KV_INT8};
+static const runner_gpu INT8_IN_RAM = {
     .cached = 0.5F, .in_ram = 1, .pcie_fraction = 1, .kv = MORAINE_KV_INT8, .kv_resident = 512};
 
-static const suite_model A = SUITE_RANDOM_A | SUITE_DRAFT, B = SUITE_RANDOM_B | SUITE_DRAFT;
+static const suite_model A = SUITE_RANDOM_A | SUITE_MTP, B = SUITE_RANDOM_B | SUITE_MTP;
 
 static int install(void **state) {
     (void)state;
@@ -23,18 +23,18 @@ static int nothing_is_held(void **state) {
     return mr_sim_count().vram_bytes || mr_sim_count().pinned_bytes;
 }
 
-static const suite_target *with(rig_gpu placement) {
-    static rig_gpu gpu;
+static const suite_target *with(runner_gpu placement) {
+    static runner_gpu gpu;
     static suite_target target;
     gpu = placement;
-    target = rig_gpu_target(&gpu);
+    target = runner_gpu_target(&gpu);
     return &target;
 }
 
 static void tentative_rows(void **state) {
     (void)state;
-    suite_tentative_rows(with(ALL_CACHED), B, 9, 24, 1);
-    suite_tentative_rows(with(CPU_MISSES), SUITE_RANDOM_B, 1, 12, 2);
+    suite_speculative_rows(with(ALL_CACHED), B, 9, 24, 1);
+    suite_speculative_rows(with(CPU_MISSES), SUITE_RANDOM_B, 1, 12, 2);
 }
 
 static void checkpoints(void **state) {
@@ -51,19 +51,19 @@ static void poison(void **state) {
 
 static void drafts(void **state) {
     (void)state;
-    suite_drafts(with(ALL_CACHED), A, 13);
-    suite_drafts(with(INT8), B, 21);
+    suite_mtp(with(ALL_CACHED), A, 13);
+    suite_mtp(with(INT8), B, 21);
 }
 
 static void golden_drafts(void **state) {
     (void)state;
-    suite_golden_drafts(with(ALL_CACHED), SUITE_PICO_BF16 | SUITE_DRAFT, "five");
+    suite_golden_mtp(with(ALL_CACHED), SUITE_PICO_BF16 | SUITE_MTP, "five");
 }
 
 static void speculation(void **state) {
     (void)state;
-    const rig_gpu tiers = {.cached = 0.25F, .in_ram = 1, .pcie_fraction = 0.5F};
-    suite_speculation(with(tiers), SUITE_PICO | SUITE_DRAFT, (const char *const[]){"hello", NULL});
+    const runner_gpu tiers = {.cached = 0.25F, .in_ram = 1, .pcie_fraction = 0.5F};
+    suite_speculation(with(tiers), SUITE_PICO | SUITE_MTP, (const char *const[]){"hello", NULL});
 }
 
 static void int8_logits(void **state) {
@@ -73,23 +73,23 @@ static void int8_logits(void **state) {
 
 static void kv_in_ram(void **state) {
     (void)state;
-    rig_gpu_check_placement(INT8_IN_RAM, B, 3 * MR_PAGE_TOKENS);
+    runner_gpu_check_placement(INT8_IN_RAM, B, 3 * MR_PAGE_TOKENS);
 }
 
 static void moves(void **state) {
     (void)state;
-    rig_gpu_check_moves(ALL_CACHED, B);
-    rig_gpu_check_moves(INT8_IN_RAM, B);
+    runner_gpu_check_moves(ALL_CACHED, B);
+    runner_gpu_check_moves(INT8_IN_RAM, B);
 }
 
 static void window(void **state) {
     (void)state;
-    rig_gpu_check_window(ALL_CACHED, B);
+    runner_gpu_check_window(ALL_CACHED, B);
 }
 
 static void selection(void **state) {
     (void)state;
-    rig_gpu_check_selection();
+    runner_gpu_check_selection();
 }
 
 #define TEST(check) cmocka_unit_test_setup_teardown(check, install, nothing_is_held)

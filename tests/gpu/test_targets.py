@@ -151,7 +151,7 @@ class Targets(unittest.TestCase):
         self.assertIn("Unknown GPU target 'gfx1010'", self.resolve([], "gfx1010"))
 
     def test_the_build_the_driver_and_the_manual_agree(self):
-        files = ["cmake/gpu_targets.cmake", "src/backend/gpu/driver_hip.c", "docs/hardware.md"]
+        files = ["cmake/gpu_targets.cmake", "src/device/driver_hip.c", "docs/hardware.md"]
         build, driver, manual = [(ROOT / name).read_text() for name in files]
         for kind in "CARDS", "INTEGRATED":
             chips = re.search(rf"set\(MR_AMD_{kind} (.*?)\)", build, re.DOTALL)[1].split()
@@ -162,11 +162,11 @@ class Targets(unittest.TestCase):
 
 class Faults(unittest.TestCase):
     def test_names_each_kind(self):
-        kernels = [Kernel("gemm_wide", "v_wmma_f32_16x16x16_f16", 4), Kernel("project_one", "v_mul_lo_u32", 0)]
+        kernels = [Kernel("gemm_wide", "v_wmma_f32_16x16x16_f16", 4), Kernel("matvec_one", "v_mul_lo_u32", 0)]
         faults = find_faults("gfx1100", kernels)
         self.assertIn("gemm_wide uses 4 bytes of scratch", faults)
-        self.assertIn("project_one lacks dot (v_dot4_i32_iu8)", faults)
-        self.assertIn("no kernel is named combine", faults)
+        self.assertIn("matvec_one lacks dot (v_dot4_i32_iu8)", faults)
+        self.assertIn("no kernel is named moe_combine", faults)
         self.assertEqual([fault for fault in faults if fault.startswith("gemm_wide lacks")], [])
 
 

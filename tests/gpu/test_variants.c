@@ -3,8 +3,8 @@
  *
  *   test_variants [--card] [PATTERN] */
 #include "sim/sim.h"
-#include "support/rig.h"
-#include "support/rig_gpu.h"
+#include "support/runner.h"
+#include "support/runner_gpu.h"
 #include "support/testing.h"
 
 #include <string.h>
@@ -13,59 +13,59 @@ enum { SMALL_SHARED = 64 << 10 };
 
 static bool on_card;
 
-static suite_target with(mr_sim_config sim, rig_gpu placement) {
-    static rig_gpu gpu;
+static suite_target with(mr_sim_config sim, runner_gpu placement) {
+    static runner_gpu gpu;
     if (!on_card)
         mr_sim_install(&sim);
     gpu = placement;
-    return rig_gpu_target(&gpu);
+    return runner_gpu_target(&gpu);
 }
 
 /* Every miss crosses PCIe, so that equal bits can be asked for. */
 static void routed(void **state) {
     (void)state;
     const suite_target target =
-        with((mr_sim_config){0}, (rig_gpu){.cached = 0.5F, .in_ram = 1, .pcie_fraction = 1});
-    suite_sibling(&target, SUITE_RANDOM_D);
+        with((mr_sim_config){0}, (runner_gpu){.cached = 0.5F, .in_ram = 1, .pcie_fraction = 1});
+    suite_qwen35(&target, SUITE_RANDOM_D);
 }
 
 static void routed_to_cpu(void **state) {
     (void)state;
     const suite_target target = with((mr_sim_config){.shared_bytes = SMALL_SHARED, .gfx12_tiles = true},
-                                     (rig_gpu){.in_ram = 1, .kv = MORAINE_KV_INT8});
+                                     (runner_gpu){.in_ram = 1, .kv = MORAINE_KV_INT8});
     suite_logits(&target, SUITE_RANDOM_D, NULL, 70);
 }
 
 static void dense(void **state) {
     (void)state;
     const suite_target target = with((mr_sim_config){.shared_bytes = SMALL_SHARED, .gfx11_tiles = true},
-                                     (rig_gpu){.cached = 1, .pcie_fraction = -1});
-    suite_sibling(&target, SUITE_RANDOM_E);
+                                     (runner_gpu){.cached = 1, .pcie_fraction = -1});
+    suite_qwen35(&target, SUITE_RANDOM_E);
 }
 
 /* Dense attention over several pages, some of which are in RAM. */
 static void long_context(void **state) {
     (void)state;
-    const rig_gpu in_ram = {.cached = 1, .pcie_fraction = 1, .kv_resident = 2 * MR_PAGE_TOKENS};
+    const runner_gpu in_ram = {.cached = 1, .pcie_fraction = 1, .kv_resident = 2 * MR_PAGE_TOKENS};
     const suite_target target = with((mr_sim_config){0}, in_ram);
     suite_layers(&target, SUITE_RANDOM_E, on_card ? 1500 : MR_PAGE_TOKENS + 11);
     if (on_card)
-        rig_gpu_check_placement(in_ram, SUITE_RANDOM_D | SUITE_DRAFT, 20 * MR_PAGE_TOKENS);
+        runner_gpu_check_placement(in_ram, SUITE_RANDOM_D | SUITE_MTP, 20 * MR_PAGE_TOKENS);
 }
 
 /* The draft layer has twice the model's experts, which lie in all tiers. */
 static void doubled_draft(void **state) {
     (void)state;
     const suite_target target =
-        with((mr_sim_config){0}, (rig_gpu){.cached = 0.3F, .in_ram = 0.3F, .pcie_fraction = 0.5F});
-    assert_true(rig_model(SUITE_RANDOM_A | SUITE_DRAFT)->weights.dims.doubled_draft);
-    suite_drafts(&target, SUITE_RANDOM_A | SUITE_DRAFT, 9);
+        with((mr_sim_config){0}, (runner_gpu){.cached = 0.3F, .in_ram = 0.3F, .pcie_fraction = 0.5F});
+    assert_true(runner_model(SUITE_RANDOM_A | SUITE_MTP)->weights.dims.doubled_mtp);
+    suite_mtp(&target, SUITE_RANDOM_A | SUITE_MTP, 9);
 }
 
 static void steering(void **state) {
     (void)state;
-    const suite_target target = with((mr_sim_config){0}, (rig_gpu){.cached = 1, .pcie_fraction = -1});
-    suite_steering(&target);
+    const suite_target target = with((mr_sim_config){0}, (runner_gpu){.cached = 1, .pcie_fraction = -1});
+    suite_control_vectors(&target);
 }
 
 int main(int argc, char **argv) {

@@ -5,25 +5,26 @@
 #define AMPLE (1000 * MR_GIB)
 
 /* What a plan may use of a desktop PC with this much installed. */
-static mr_room desktop(uint64_t vram_gib, uint64_t ram_gib) {
-    return (mr_room){vram_gib ? vram_gib * MR_GIB - 1750 * MR_MIB : 0,
-                     ram_gib * MR_GIB - 2 * MR_GIB - MR_MAX(ram_gib * MR_GIB / 12, 2 * MR_GIB), AMPLE, false};
+static mr_capacity desktop(uint64_t vram_gib, uint64_t ram_gib) {
+    return (mr_capacity){vram_gib ? vram_gib * MR_GIB - 1750 * MR_MIB : 0,
+                         ram_gib * MR_GIB - 2 * MR_GIB - MR_MAX(ram_gib * MR_GIB / 12, 2 * MR_GIB), AMPLE,
+                         false};
 }
 
-static mr_fit judge(const char *name, mr_room room) {
+static mr_fit judge(const char *name, mr_capacity room) {
     const mr_catalog catalog = mr_catalog_builtin();
     const mr_release *release = mr_catalog_find(&catalog, name);
     assert_non_null(release);
-    return mr_fit_judge(release, mr_release_bytes(release), room);
+    return mr_fit_estimate(release, mr_release_bytes(release), room);
 }
 
 /* `held` needs no download. */
-static const char *recommend(mr_room room, const char *held) {
+static const char *recommend(mr_capacity room, const char *held) {
     const mr_catalog catalog = mr_catalog_builtin();
     mr_fit *fits = allocate(catalog.count, sizeof *fits);
     for (size_t i = 0; i < catalog.count; i++) {
         const mr_release *release = &catalog.releases[i];
-        fits[i] = mr_fit_judge(
+        fits[i] = mr_fit_estimate(
             release, release == mr_catalog_find(&catalog, held) ? 0 : mr_release_bytes(release), room);
     }
     const mr_release *best = mr_fit_recommend(&catalog, fits);
@@ -49,14 +50,14 @@ static void small_pcs_get_the_smallest_or_nothing(void **state) {
 
 static void a_release_that_keeps_the_gpu_is_preferred(void **state) {
     (void)state;
-    const mr_room room = {.vram = 9 * MR_GIB / 2, .ram = 120 * MR_GIB, .disk = AMPLE};
+    const mr_capacity room = {.vram = 9 * MR_GIB / 2, .ram = 120 * MR_GIB, .disk = AMPLE};
     assert_false(judge("iq3_s", room).on_gpu);
     assert_true(judge(recommend(room, ""), room).on_gpu);
 }
 
 static void the_disk_must_hold_what_is_missing(void **state) {
     (void)state;
-    mr_room room = desktop(24, 96);
+    mr_capacity room = desktop(24, 96);
     room.disk = 70000000000;
     assert_int_equal(judge("iq2_xs", room).disk_short, 68026093024 + 1907151936 + 907543008 - room.disk);
     assert_string_equal(recommend(room, ""), "q2_0");
@@ -71,14 +72,14 @@ static void each_tier_is_reached(void **state) {
     assert_int_equal(judge("q2_0", desktop(12, 64)).tier, MR_FIT_RAM);
     assert_int_equal(judge("q2_0", desktop(12, 16)).tier, MR_FIT_SSD);
     assert_int_equal(judge("q2_0", desktop(12, 5)).tier, MR_FIT_NONE);
-    assert_int_equal(mr_fit_judge(&(mr_release){0}, 1, desktop(12, 64)).tier, MR_FIT_UNKNOWN);
+    assert_int_equal(mr_fit_estimate(&(mr_release){0}, 1, desktop(12, 64)).tier, MR_FIT_UNKNOWN);
 }
 
 static void more_memory_never_makes_it_worse(void **state) {
     (void)state;
     for (uint64_t vram = 2; vram < 64; vram++) {
         for (uint64_t ram = 4; ram < 64; ram++) {
-            mr_room room = desktop(vram, ram);
+            mr_capacity room = desktop(vram, ram);
             mr_fit fit = judge("iq3_s", room);
             assert_true(fit.in_vram <= room.vram && 50292326400 <= fit.in_vram + fit.on_ssd + room.ram);
             assert_true(judge("iq3_s", desktop(vram + 1, ram)).on_ssd <= fit.on_ssd);

@@ -1,8 +1,8 @@
 #include "base/hash.h"
 #include "base/os_write.h"
 #include "model/inputs.h"
-#include "model/rotation.h"
-#include "model/rows.h"
+#include "model/rope.h"
+#include "model/row_reader.h"
 #include "support/contains.h"
 #include "support/golden.h"
 #include "support/scratch.h"
@@ -61,12 +61,12 @@ static void the_hash_of_pico(void **state) {
     mr_model_close(model);
 }
 
-static mr_rotation rotation_at(uint32_t position) {
-    static mr_rotor rotor;
+static mr_rope_angles rotation_at(uint32_t position) {
+    static mr_rope_table rotor;
     if (rotor.frequencies[0] == 0)
-        mr_rotor_init(&rotor, 1e7F);
-    mr_rotation rotation;
-    mr_rotor_turn(&rotor, position, &rotation);
+        mr_rope_table_init(&rotor, 1e7F);
+    mr_rope_angles rotation;
+    mr_rope_at(&rotor, position, &rotation);
     return rotation;
 }
 
@@ -74,7 +74,7 @@ static void rotations_are_exact_to_the_end_of_the_context(void **state) {
     (void)state;
     static const uint32_t positions[] = {0, 1, 127, 128, 262143, 5, 100001, 262016, 16777215};
     for (size_t i = 0; i < MR_COUNT(positions); i++) {
-        mr_rotation rotation = rotation_at(positions[i]);
+        mr_rope_angles rotation = rotation_at(positions[i]);
         for (int j = 0; j < MR_ROPE / 2; j++) {
             long double angle = positions[i] * powl(1e7L, -j / 32.0L);
             double off =
@@ -138,11 +138,11 @@ static void check_row(const fixture *f, const mr_batch *batch, size_t row, const
     mr_ngram_rows(&f->model.hash, HEADS, tokens, position, ids);
     for (size_t head = 0; head < HEADS; head++)
         check_copy(f, &f->model.weights.ngram.table, ids[head], batch->ngram_rows, row * HEADS + head);
-    mr_rotation rotation = rotation_at(position);
-    assert_memory_equal(&batch->rotations[row], &rotation, sizeof rotation);
+    mr_rope_angles rotation = rotation_at(position);
+    assert_memory_equal(&batch->rope[row], &rotation, sizeof rotation);
     if (position % 4 == 3) {
         rotation = rotation_at(position - 3);
-        assert_memory_equal(&batch->block_rotations[row], &rotation, sizeof rotation);
+        assert_memory_equal(&batch->block_rope[row], &rotation, sizeof rotation);
     }
 }
 
@@ -206,8 +206,8 @@ static void rows_on_disk(void **state) {
 
 static void compute_threads_share_short_lists(void **state) {
     fixture *f = *state;
-    mr_pool *pool;
-    assert_ok(mr_pool_new(3, &pool, &error));
+    mr_thread_pool *pool;
+    assert_ok(mr_thread_pool_new(3, &pool, &error));
     mr_inputs_share(f->inputs, pool);
     rows_on_disk(state);
     for (uint32_t rows = 1; rows <= MR_DECODE_ROWS; rows++)
@@ -219,7 +219,7 @@ static void compute_threads_share_short_lists(void **state) {
     moraine_error failure;
     assert_int_equal(mr_inputs_build(f->inputs, &span, 1, &batch, &failure), MORAINE_ERROR_IO);
     assert_contains(failure.message, f->file.path);
-    mr_pool_free(pool);
+    mr_thread_pool_free(pool);
 }
 
 /* Once the table is cut off, only rows that were really read ahead can be had. */

@@ -15,10 +15,10 @@
 static void the_built_in_model_is_pico(void **state) {
     (void)state;
     static const mr_dims expected = {.layers = 4,
-                                     .width = 256,
+                                     .hidden_size = 256,
                                      .vocabulary = 1280,
                                      .context = 262144,
-                                     .mixer_rank = 32,
+                                     .hc_rank = 32,
                                      .heads = 4,
                                      .kv_heads = 2,
                                      .index_heads = 4,
@@ -87,8 +87,8 @@ static void every_release_opens(void **state) {
         assert_int_equal(expert_bytes(weights), releases[i].expert_bytes);
         assert_int_equal(mr_matrix_bytes(&weights->ngram.table), 28800138240);
         assert_int_equal(weights->dims.attention_layers, 12);
-        assert_true(weights->layers[47].attention.sparse && weights->layers[47].slot == 11);
-        assert_true(!weights->layers[46].attends && weights->layers[46].slot == 35);
+        assert_true(weights->layers[47].attention.sparse && weights->layers[47].kind_index == 11);
+        assert_true(!weights->layers[46].attends && weights->layers[46].kind_index == 35);
         assert_int_equal(model->hash.multipliers[0], 23703573157769);
         assert_int_equal(model->hash.end_token, 248044);
         assert_int_equal(model->hash.image_token, 248056);
@@ -103,11 +103,11 @@ static void the_published_draft_layer_fits(void **state) {
     assert_ok(mr_model_open(write_sparse("gsq-rco-q2_0"), &model, &error));
     snprintf(path, sizeof path, "%s/mtp-Qwen3.8-Flash-Next-shared-Q4_K_M.gguf",
              write_sparse("unsloth-mtp-shared-q4_k_m"));
-    assert_ok(mr_model_add_draft(model, path, &error));
+    assert_ok(mr_model_add_mtp(model, path, &error));
     const mr_layer *layer = &model->weights.layers[48];
-    assert_true(layer->attends && layer->slot == 12);
+    assert_true(layer->attends && layer->kind_index == 12);
     assert_true(layer->moe.routed[MR_GATE].type == MR_Q4_K && layer->moe.routed[MR_DOWN].type == MR_Q8_0);
-    assert_int_equal(model->weights.draft.join.cols, 5120);
+    assert_int_equal(model->weights.mtp.eh_proj.cols, 5120);
     mr_model_close(model);
 }
 

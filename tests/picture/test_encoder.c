@@ -8,7 +8,7 @@
 #include "backend/gpu/gpu.h"
 #include "sim/sim.h"
 #include "support/metrics.h"
-#include "support/rig_gpu.h"
+#include "support/runner_gpu.h"
 #include "support/synthetic.h"
 #include "support/testing.h"
 
@@ -23,11 +23,11 @@
 #define DEEP_ERROR 0.05 /* after 27 layers */
 
 static const mr_vision REAL = {
-    .width = 1152, .hidden = 4304, .heads = 16, .out_width = 2560, .table_side = 48};
+    .hidden_size = 1152, .mlp_size = 4304, .heads = 16, .output_size = 2560, .table_side = 48};
 
 /* The GPU's back end needs a language model. This one's state is large enough for the real one's ferries. */
 static synthetic model;
-static mr_pool *pool;
+static mr_thread_pool *pool;
 
 static mr_affine affine(float gain, uint32_t rows, uint32_t cols) {
     float *bias = synthetic_vector(&model, rows, 1);
@@ -43,21 +43,21 @@ static mr_layer_norm layer_norm(uint32_t width) {
 /* The gain of `qkv` makes attention choosy, so that its faults show. Free the layers. */
 static mr_vision make_vision(mr_vision v, uint32_t layers) {
     v.layer_count = layers;
-    v.head = v.width / v.heads;
+    v.head = v.hidden_size / v.heads;
     v.epsilon = 1e-6f;
-    v.positions = synthetic_vector(&model, (size_t)v.table_side * v.table_side * v.width, 2);
-    v.patch = affine(2, v.width, MR_PATCH_VALUES);
+    v.positions = synthetic_vector(&model, (size_t)v.table_side * v.table_side * v.hidden_size, 2);
+    v.patch = affine(2, v.hidden_size, MR_PATCH_VALUES);
     v.layers = allocate(layers, sizeof *v.layers);
     for (uint32_t i = 0; i < layers; i++)
-        v.layers[i] = (mr_vision_layer){layer_norm(v.width),
-                                        layer_norm(v.width),
-                                        affine(1.4f, 3 * v.width, v.width),
-                                        affine(0.7f, v.width, v.width),
-                                        affine(1, v.hidden, v.width),
-                                        affine(1, v.width, v.hidden)};
-    v.merge_norm = layer_norm(v.width);
-    v.merge_in = affine(1, MR_TOKEN_PATCHES * v.width, MR_TOKEN_PATCHES * v.width);
-    v.merge_out = affine(1, v.out_width, MR_TOKEN_PATCHES * v.width);
+        v.layers[i] = (mr_vision_layer){layer_norm(v.hidden_size),
+                                        layer_norm(v.hidden_size),
+                                        affine(1.4f, 3 * v.hidden_size, v.hidden_size),
+                                        affine(0.7f, v.hidden_size, v.hidden_size),
+                                        affine(1, v.mlp_size, v.hidden_size),
+                                        affine(1, v.hidden_size, v.mlp_size)};
+    v.merge_norm = layer_norm(v.hidden_size);
+    v.merge_in = affine(1, MR_TOKEN_PATCHES * v.hidden_size, MR_TOKEN_PATCHES * v.hidden_size);
+    v.merge_out = affine(1, v.output_size, MR_TOKEN_PATCHES * v.hidden_size);
     return v;
 }
 
@@ -73,7 +73,8 @@ typedef struct trial {
 /* On `gpu`, or else at `level`. Each call gets `step` seconds. */
 static float *encode(trial *t, mr_backend *gpu, mr_cpu_level level, double step) {
     mr_encoding e = {&t->vision, t->rows, t->columns, t->rgb,
-                     .vectors = allocate((size_t)t->rows * t->columns * t->vision.out_width, sizeof(float))};
+                     .vectors =
+                         allocate((size_t)t->rows * t->columns * t->vision.output_size, sizeof(float))};
     t->seconds = t->longest_call = 0;
     for (t->calls = 0; !e.done; t->calls++) {
         const double start = mr_seconds();
@@ -103,7 +104,7 @@ static void finish(trial *t) {
 
 /* Frees `got`. */
 static double check(const trial *t, float *got, double limit) {
-    const size_t width = t->vision.out_width;
+    const size_t width = t->vision.output_size;
     double worst = 0;
     for (size_t token = 0; token < (size_t)t->rows * t->columns; token++) {
         const double error = relative_error(got + token * width, t->expected + token * width, width);
@@ -121,7 +122,7 @@ static void check_both_ways(trial *t, mr_backend *gpu, mr_cpu_level level, doubl
     if (in_steps) {
         float *stepped = encode(t, gpu, level, 0);
         assert_true(t->calls >= t->vision.layer_count);
-        assert_memory_equal(whole, stepped, sizeof(float) * t->rows * t->columns * t->vision.out_width);
+        assert_memory_equal(whole, stepped, sizeof(float) * t->rows * t->columns * t->vision.output_size);
         free(stepped);
     }
     print_message("%s: %.2g\n", gpu ? "GPU" : mr_cpu_level_name(level), check(t, whole, limit));
@@ -145,18 +146,18 @@ static void note_floor(void *context, uint64_t floor) {
 /* A loan ends where the pool does, so the simulator sees what reaches past it. False if there is no GPU. */
 static bool open_card(card *c, const trial *t) {
     mr_gpu *gpu = NULL;
-    if (rig_gpu_open_device(&c->device, NULL) != MORAINE_OK)
+    if (runner_gpu_open_device(&c->device, NULL) != MORAINE_OK)
         return false;
     const mr_gpu_config config = {.weights = &model.weights,
                                   .device = c->device,
-                                  .readers = pool,
+                                  .threads = pool,
                                   .limits = {.max_rows = 1, .max_context = 1},
-                                  .handler = {.context = c, .lend = note_floor},
+                                  .handler = {.context = c, .set_pool_limit = note_floor},
                                   .callbacks = &(moraine_options)MORAINE_OPTIONS_INIT};
     c->loan = mr_gpu_encoder_measure(&t->vision, t->rows * t->columns).vram;
     c->pool_bytes = MR_MAX(c->loan, 32 * MR_MIB);
     assert_ok(mr_gpu_new(&config, &gpu, &error));
-    assert_ok(mr_gpu_make_pool(gpu, c->pool_bytes, UINT64_MAX, &error));
+    assert_ok(mr_gpu_create_pool(gpu, c->pool_bytes, UINT64_MAX, &error));
     c->backend = mr_gpu_backend(gpu);
     return true;
 }
@@ -186,13 +187,14 @@ static void check_gpu(trial *t, const mr_sim_config *simulated, bool in_steps) {
 /* 280 patches end in the middle of every kind of tile. */
 static void many_patches_with_the_real_head(void **state) {
     (void)state;
-    trial t =
-        start(make_vision(
-                  (mr_vision){.width = 144, .hidden = 208, .heads = 2, .out_width = 72, .table_side = 5}, 2),
-              7, 10, MR_CPU_REFERENCE);
+    trial t = start(
+        make_vision(
+            (mr_vision){.hidden_size = 144, .mlp_size = 208, .heads = 2, .output_size = 72, .table_side = 5},
+            2),
+        7, 10, MR_CPU_REFERENCE);
     check_cpu(&t, FLOAT_ERROR, true);
     check_gpu(&t, &(mr_sim_config){0}, true);
-    check_gpu(&t, &(mr_sim_config){.gfx11_tiles = true, .shared_bytes = 65536, .short_f16 = true}, false);
+    check_gpu(&t, &(mr_sim_config){.gfx11_tiles = true, .shared_bytes = 65536, .x16_is_f16 = true}, false);
     check_gpu(&t, &(mr_sim_config){.gfx12_tiles = true, .shared_bytes = 65536, .launch_flops = 1}, false);
     check_gpu(&t, NULL, true);
     finish(&t);
@@ -201,7 +203,7 @@ static void many_patches_with_the_real_head(void **state) {
 static void one_token_with_other_heads_and_types(void **state) {
     (void)state;
     mr_vision v = make_vision(
-        (mr_vision){.width = 128, .hidden = 96, .heads = 2, .out_width = 1024, .table_side = 1}, 2);
+        (mr_vision){.hidden_size = 128, .mlp_size = 96, .heads = 2, .output_size = 1024, .table_side = 1}, 2);
     synthetic_retype(&model, &v.layers[0].up.matrix, MR_Q8_0, SCALES_ORDINARY);
     synthetic_retype(&model, &v.layers[1].down.matrix, MR_F16, SCALES_ORDINARY);
     synthetic_retype(&model, &v.patch.matrix, MR_F32, SCALES_ORDINARY);
@@ -233,7 +235,7 @@ static void the_real_size(void **state) {
     (void)state;
     const uint32_t grids[][2] = {{15, 20}, {32, 32}};
     const mr_vision vision = make_vision(REAL, 27);
-    print_message("%u threads\n", mr_pool_threads(pool));
+    print_message("%u threads\n", mr_thread_pool_threads(pool));
     for (size_t i = 0; i < MR_COUNT(grids); i++) {
         trial t = start(vision, grids[i][0], grids[i][1], mr_cpu_detect());
         report(&t, mr_cpu_level_name(mr_cpu_detect()));
@@ -264,10 +266,10 @@ int main(int argc, char **argv) {
     const struct CMUnitTest full[] = {cmocka_unit_test(the_real_size)};
     const bool is_full = argc > 1 && !strcmp(argv[1], "--full");
     model = synthetic_new((mr_dims){.layers = 6,
-                                    .width = 64,
+                                    .hidden_size = 64,
                                     .vocabulary = 64,
                                     .context = 256,
-                                    .mixer_rank = 16,
+                                    .hc_rank = 16,
                                     .heads = 1,
                                     .kv_heads = 1,
                                     .index_heads = 1,
@@ -283,11 +285,11 @@ int main(int argc, char **argv) {
                                     .epsilon = 1e-6f,
                                     .rope_base = 1e7f},
                           false);
-    if (mr_pool_new(is_full ? mr_pool_default_threads() : 2, &pool, NULL) != MORAINE_OK)
+    if (mr_thread_pool_new(is_full ? mr_thread_pool_default_threads() : 2, &pool, NULL) != MORAINE_OK)
         return 1;
     const int failed =
         is_full ? cmocka_run_group_tests(full, NULL, NULL) : cmocka_run_group_tests(tests, NULL, NULL);
-    mr_pool_free(pool);
+    mr_thread_pool_free(pool);
     synthetic_free(&model);
     return failed;
 }

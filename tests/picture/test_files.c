@@ -279,7 +279,7 @@ static void grids_keep_within_their_limits(void **state) {
     }
     for (uint64_t seed = 1, i = 0; i < 10000; i++) {
         const uint32_t side = 1 + random_bits(&seed) % 560,
-                       other = 1 + random_bits(&seed) % (side * MR_MOST_ASPECT);
+                       other = 1 + random_bits(&seed) % (side * MR_MAX_ASPECT);
         const uint32_t most = 1 + random_bits(&seed) % 2000, least = 1 + random_bits(&seed) % most;
         const mr_extent grid =
             mr_picture_grid(i % 2 ? (mr_extent){side, other} : (mr_extent){other, side}, 32, least, most);

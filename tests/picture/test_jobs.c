@@ -110,31 +110,31 @@ static void check_vectors_and_positions(moraine_engine *engine, const sample *s)
     const moraine_request request = request_about(s);
     const uint32_t count = (uint32_t)(s->chat.prompt_count + s->chat.reply_count - 1);
     chat stamped = s->chat;
-    mr_gallery gallery = {0};
-    assert_ok(mr_gallery_open(&gallery, model, &request, stamped.tokens, &error));
-    while (!mr_gallery_is_ready(&gallery, 0, count))
-        assert_ok(mr_gallery_prepare(&gallery, engine, 0, count, false, &error));
+    mr_job_pictures gallery = {0};
+    assert_ok(mr_job_pictures_open(&gallery, model, &request, stamped.tokens, &error));
+    while (!mr_job_pictures_are_ready(&gallery, 0, count))
+        assert_ok(mr_job_pictures_prepare(&gallery, engine, 0, count, false, &error));
     size_t values;
     float *expected = golden_floats(golden_field(s->golden, "embeddings"), &values);
-    assert_at_most(largest_difference(gallery.insets[0].vectors, expected, values), 1e-3, "the vectors");
+    assert_at_most(largest_difference(gallery.spans[0].vectors, expected, values), 1e-3, "the vectors");
 
     mr_batch batch;
     const mr_span span = {
-        .tokens = stamped.tokens, .rows = count, .insets = gallery.insets, .inset_count = 1};
+        .tokens = stamped.tokens, .rows = count, .pictures = gallery.spans, .picture_count = 1};
     assert_ok(mr_inputs_build(engine->inputs, &span, 1, &batch, &error));
     int32_t *triples = golden_integers(golden_field(s->golden, "rope_positions"), NULL);
     for (size_t row = 0; row < count; row++) {
         for (size_t j = 0; j < MR_ROPE / 2; j++) {
             const double angle = triples[3 * row + j % 3] * pow(1e7, -2.0 * (double)j / MR_ROPE);
-            assert_at_most(fabs(batch.rotations[row].sin[j] - sin(angle)), 1e-6, "row %zu", row);
+            assert_at_most(fabs(batch.rope[row].sin[j] - sin(angle)), 1e-6, "row %zu", row);
         }
         if (row % MR_INDEX_BLOCK == MR_INDEX_BLOCK - 1)
-            assert_memory_equal(&batch.block_rotations[row], &batch.rotations[row + 1 - MR_INDEX_BLOCK],
-                                sizeof(mr_rotation));
+            assert_memory_equal(&batch.block_rope[row], &batch.rope[row + 1 - MR_INDEX_BLOCK],
+                                sizeof(mr_rope_angles));
     }
     free(triples);
     free(expected);
-    mr_gallery_free(&gallery);
+    mr_job_pictures_free(&gallery);
 }
 
 static void keep_logits(void *user, const float *logits) {
@@ -280,13 +280,13 @@ static void a_second_picture_follows_on(void **state) {
     request.pictures = (const moraine_picture *[]){circle->picture, triangle->picture};
     request.picture_count = 2;
 
-    mr_gallery gallery = {0};
+    mr_job_pictures gallery = {0};
     chat stamped = both;
-    assert_ok(mr_gallery_open(&gallery, model, &request, stamped.tokens, &error));
-    assert_int_equal(gallery.insets[1].first, count + 4);
-    assert_int_equal(gallery.insets[1].turned,
+    assert_ok(mr_job_pictures_open(&gallery, model, &request, stamped.tokens, &error));
+    assert_int_equal(gallery.spans[1].first, count + 4);
+    assert_int_equal(gallery.spans[1].rope_position,
                      39 + 2 + 4); /* the golden ends before 39; two end the turn, and four start one */
-    mr_gallery_free(&gallery);
+    mr_job_pictures_free(&gallery);
 
     float fresh[PICO_VOCABULARY], resumed[PICO_VOCABULARY];
     moraine_engine *engine = open_engine("cpu", (moraine_options){.no_cache = true});
@@ -371,14 +371,14 @@ static void a_parked_job_goes_on_within_its_picture_or_its_answer(void **state) 
         moraine_job *first = start_job(engine, endless, &older);
         moraine_job *second = start_job(engine, request_about(circle), &younger);
         do {
-            engine->pace.owed = 0; /* so that the clock does not decide how far the older one gets */
+            engine->chunk_budget.owed = 0; /* so that the clock does not decide how far the older one gets */
             moraine_engine_step(engine);
-        } while (answering ? younger.count < 2 : second->lane->track.count == 0);
+        } while (answering ? younger.count < 2 : second->slot->seq.count == 0);
 
-        first->lane->claim = 0; /* as if it outgrew its pages, when there are no more */
-        engine->pace.owed = 1;
+        first->slot->reserved = 0; /* as if it outgrew its pages, when there are no more */
+        engine->chunk_budget.owed = 1;
         engine->plan.sequence_room = 0;
-        while (second->lane)
+        while (second->slot)
             moraine_engine_step(engine);
         assert_null(moraine_job_result(second));
         assert_true(answering || younger.count == 0);

@@ -7,7 +7,7 @@
 #include "sim/card.h"
 
 extern "C" {
-#include "backend/gpu/hip_api.h"
+#include "device/hip_api.h"
 }
 
 #include <cstdio>
@@ -157,7 +157,7 @@ mr_result hipGetDevicePropertiesR0600(void *properties, int) {
 }
 
 mr_result hipMemGetInfo(size_t *free_bytes, size_t *total) {
-    *free_bytes = simulated().vram_spare(nullptr);
+    *free_bytes = simulated().vram_available(nullptr);
     *total = VRAM;
     return MR_RESULT_OK;
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 from radeons import BUILD, for_each_target, read_counts, succeed
 
 # Their tiles need more than the 64 KiB of LDS that a workgroup can have.
-NEVER_LAUNCHED = {"gemm_wide", "portable_gemm_wide", "patch_out_Q5_1"}
+NEVER_LAUNCHED = {"gemm_wide", "portable_gemm_wide", "expert_gemm_down_Q5_1"}
 
 
 @for_each_target
@@ -26,7 +26,7 @@ class SelfTest(unittest.TestCase):
         kernels = self.kernels_of("--fast")
         idle = {name for name, counts in kernels.items() if not counts["launches"]}
         self.assertEqual(idle, {name for name in kernels if name.startswith("portable_")} | NEVER_LAUNCHED)
-        self.assertGreater(kernels["route"]["cross_lane"], 0)
+        self.assertGreater(kernels["moe_route"]["cross_lane"], 0)
 
     def test_the_portable_kernels_pass_alone(self):
         kernels = self.kernels_of("--portable")

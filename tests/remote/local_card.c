@@ -1,5 +1,5 @@
 /* Gives a copy of the program one card, which can be probed and nothing else. */
-#include "backend/gpu/driver.h"
+#include "device/driver.h"
 
 static moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error) {
     *info = (mr_device_info){.name = "Local card", .vram_total = 17179869184, .driver = "CUDA 12.8"};

@@ -1,8 +1,8 @@
 #include "selftest/faulty.h"
 
-#include "backend/gpu/driver.h"
 #include "backend/gpu/kernels/args.h"
 #include "base/numbers.h"
+#include "device/driver.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -65,7 +65,7 @@ static mr_result launch(void *stream, void *handle, mr_grid grid, uint32_t threa
         mr_sim_fail_launch(1);
     }
     mr_k_combine deaf;
-    if (recording && present.dead_doorbell && starts(k->name, "combine")) {
+    if (recording && present.dead_doorbell && starts(k->name, "moe_combine")) {
         static const mr_k_mailbox silent;
         memcpy(&deaf, arguments, sizeof deaf);
         deaf.mailbox = (uintptr_t)&silent;

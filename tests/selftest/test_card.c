@@ -26,8 +26,8 @@ static void check_card(uint32_t index) {
     for (int portable = 0; portable < 2; portable++) {
         if (strcmp(option, portable ? "--fast" : "--portable") == 0)
             continue;
-        assert_ok(mr_selftest_run(index, portable ? &(mr_verdict){.outcome = MR_CUT_SHORT} : NULL, NULL,
-                                  &test, &error));
+        assert_ok(mr_selftest_run(index, portable ? &(mr_verdict){.outcome = MR_SELFTEST_CRASHED} : NULL,
+                                  NULL, &test, &error));
         print_message("GPU %u, %s kernels, in %.2f s:\n", index, portable ? "portable" : "fast",
                       test.seconds);
         const bool kernels = print_checks(portable ? &test.portable : &test.fast),
@@ -53,7 +53,7 @@ static void real_cards(void **state) {
 static void simulated_cards(void **state) {
     (void)state;
     mr_sim_install(&(mr_sim_config){0});
-    mr_sim_add(&(mr_sim_config){.shared_bytes = 64 << 10, .gfx11_tiles = true, .short_f16 = true});
+    mr_sim_add(&(mr_sim_config){.shared_bytes = 64 << 10, .gfx11_tiles = true, .x16_is_f16 = true});
     mr_sim_add(&(mr_sim_config){.shared_bytes = 64 << 10, .gfx12_tiles = true});
     for (uint32_t index = 0; index < 3; index++)
         check_card(index);

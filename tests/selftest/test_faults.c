@@ -4,7 +4,7 @@
 #include "selftest/faulty.h"
 #include "selftest/selftest.h"
 #include "support/contains.h"
-#include "support/rig_gpu.h"
+#include "support/runner_gpu.h"
 #include "support/scratch.h"
 
 #include <math.h>
@@ -51,9 +51,9 @@ static uint64_t card_key(void) {
 
 /* With misses on both sides. */
 static suite_target tested_target(void) {
-    static rig_gpu gpu;
-    gpu = (rig_gpu){.cached = 0.5F, .in_ram = 1, .pcie_fraction = 0.5F, .open_device = open_tested};
-    return rig_gpu_target(&gpu);
+    static runner_gpu gpu;
+    gpu = (runner_gpu){.cached = 0.5F, .in_ram = 1, .pcie_fraction = 0.5F, .open_device = open_tested};
+    return runner_gpu_target(&gpu);
 }
 
 static bool is_portable(const char *kernel) {
@@ -112,8 +112,8 @@ static void wrong_lane_layout(void **state) {
 
 static void wrong_decode_kernel_and_stale_graphs(void **state) {
     (void)state;
-    faulty_install(&RADEON, (faults){.idle = "experts_in_IQ3_S", .stale_graphs = true});
-    assert_falls_back(MR_PORTABLE_DECODE | MR_PLAIN_LAUNCHES, "\"decode: experts, IQ3_S and",
+    faulty_install(&RADEON, (faults){.idle = "expert_matvec_gate_up_IQ3_S", .stale_graphs = true});
+    assert_falls_back(MR_PORTABLE_DECODE | MR_EAGER_MODE, "\"decode: experts, IQ3_S and",
                       "with portable kernels for decoding and plain launches");
     assert_portable_kernels_ran(MR_PORTABLE_DECODE);
     const suite_target target = tested_target();
@@ -122,11 +122,11 @@ static void wrong_decode_kernel_and_stale_graphs(void **state) {
 
 static void assert_runs_without_graphs(faults chosen, const char *failure) {
     faulty_install(&RADEON, chosen);
-    assert_falls_back(MR_PLAIN_LAUNCHES, failure, "with plain launches in place of graphs.");
+    assert_falls_back(MR_EAGER_MODE, failure, "with plain launches in place of graphs.");
     const uint64_t replays = mr_sim_count().replays;
     const suite_target target = tested_target();
     suite_replies(&target, SUITE_PICO, (const char *[]){suite_short_chats[0], NULL});
-    assert_true(((const rig_gpu *)target.user)->stats.misses_on_cpu > 0);
+    assert_true(((const runner_gpu *)target.user)->stats.misses_on_cpu > 0);
     assert_int_equal(mr_sim_count().replays, replays);
 }
 
@@ -181,14 +181,14 @@ static void a_crash_outlasts_its_context(void **state) {
     (void)state;
     mr_device *device = NULL;
     moraine_error refusal;
-    faulty_install(&RADEON, (faults){.crashing = "project_few", .stays_down = true});
+    faulty_install(&RADEON, (faults){.crashing = "matvec_few", .stays_down = true});
     assert_int_equal(open_tested(&device, &refusal), MORAINE_ERROR_DEVICE);
-    assert_contains(refusal.message, "kernel project_few). Start Moraine again");
+    assert_contains(refusal.message, "kernel matvec_few). Start Moraine again");
 
     faulty_install(&RADEON, (faults){.crashing = "portable_", .stays_down = true});
     assert_int_equal(open_tested(&device, &refusal), MORAINE_ERROR_DEVICE);
     assert_contains(refusal.message, "even with the portable kernels");
-    assert_true(!faulty_has_launched("project_any") && !faulty_has_launched("project_few"));
+    assert_true(!faulty_has_launched("matvec_any") && !faulty_has_launched("matvec_few"));
 }
 
 static moraine_status start(void) {
@@ -218,8 +218,9 @@ static void die_in(moraine_status (*work)(void), const char *kernel) {
 static void a_crash_ends_the_process(void **state) {
     (void)state;
     faulty_install(&RADEON, (faults){0});
-    die_in(start, "project_few");
-    assert_int_equal(mr_verdict_load(options_here().state_directory, card_key()).outcome, MR_CUT_SHORT);
+    die_in(start, "matvec_few");
+    assert_int_equal(mr_verdict_load(options_here().state_directory, card_key()).outcome,
+                     MR_SELFTEST_CRASHED);
     die_in(start, "portable_");
     moraine_error refusal;
     assert_int_equal(open_tested(&(mr_device *){0}, &refusal), MORAINE_ERROR_DEVICE);
@@ -237,7 +238,7 @@ static moraine_machine *examined(void) {
 /* Otherwise the owner of such a card could never get a report. */
 static void an_examination_leaves_out_what_ended_the_last(void **state) {
     (void)state;
-    die_in(examine, "project_few");
+    die_in(examine, "matvec_few");
     die_in(examine, "portable_");
     faulty_install(&RADEON, (faults){0});
     moraine_machine *machine = examined();
@@ -245,10 +246,10 @@ static void an_examination_leaves_out_what_ended_the_last(void **state) {
     assert_int_equal(mr_sim_count().kernels_run, 0);
     moraine_machine_free(machine);
 
-    die_in(examine, "project_few");
+    die_in(examine, "matvec_few");
     machine = examined();
     const moraine_gpu *gpu = machine->gpus[0];
-    assert_true(!gpu->refusal && gpu->fallbacks && !faulty_has_launched("project_few"));
+    assert_true(!gpu->refusal && gpu->fallbacks && !faulty_has_launched("matvec_few"));
     assert_true(isnan(gpu->checks[0]->error) && gpu->checks[0]->fallback_error <= gpu->checks[0]->tolerance);
     moraine_machine_free(machine);
 }

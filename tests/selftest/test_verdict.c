@@ -1,7 +1,7 @@
 /* Remembering the self-test's verdicts. */
 #include "base/os.h"
 #include "base/path.h"
-#include "selftest/verdict.h"
+#include "selftest/result_file.h"
 #include "support/contains.h"
 #include "support/scratch.h"
 
@@ -9,7 +9,7 @@
 #define NAME "selftests/0123456789abcdef"
 enum { FILE_BYTES = 272, VERSION_AT = 8 };
 
-static const mr_verdict SAMPLE = {MR_USABLE, 0, MR_PORTABLE_PREFILL | MR_PLAIN_LAUNCHES,
+static const mr_verdict SAMPLE = {MR_USABLE, 0, MR_PORTABLE_PREFILL | MR_EAGER_MODE,
                                   "the check \"doorbell\""};
 
 static void assert_finds_sample(const char *home) {

@@ -56,7 +56,7 @@ moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error)
     info->shared_bytes = config.shared_bytes;
     info->drives_display = config.drives_display;
     info->launch_flops = config.launch_flops;
-    info->cache_bytes = 1 << 20;
+    info->l2_bytes = 1 << 20;
     info->integrated = config.integrated;
     info->vram_in_ram = vram_in_ram(config);
     info->carve_out = config.carve_out;
@@ -248,13 +248,13 @@ mr_result check_range(mr_address address, size_t bytes) {
 }
 
 void add_card_calls(mr_driver &table) {
-    table.cards = [] { return card_count; };
+    table.gpu_count = [] { return card_count; };
     table.probe = probe;
     table.open = open;
     table.close = close;
     table.bind = bind;
     table.vram_used = vram_used;
-    table.vram_spare = vram_spare;
+    table.vram_available = vram_spare;
     table.explain = explain;
     table.synchronize = synchronize;
     table.alloc = alloc;
@@ -270,7 +270,7 @@ void add_card_calls(mr_driver &table) {
 
 } // namespace sim
 
-void mr_sim_crowd(uint64_t bytes) {
+void mr_sim_set_others_vram(uint64_t bytes) {
     std::lock_guard lock(sim::watched->mutex);
     sim::watched->counts.others_bytes = bytes;
 }

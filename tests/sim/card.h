@@ -6,7 +6,7 @@
 #include "sim/stream.h"
 
 extern "C" {
-#include "backend/gpu/driver.h"
+#include "device/driver.h"
 }
 
 #include <atomic>

@@ -35,7 +35,7 @@ mr_result check_launch(const Kernel &kernel, mr_grid grid, uint32_t threads, uin
 void run_kernel(const Launch &launch) {
     std::unique_lock lock(card().mutex);
     bool doomed = ++card().counts.kernels_run == card().failing_kernel;
-    target = {card().config.gfx11_tiles, card().config.gfx12_tiles, card().config.short_f16};
+    target = {card().config.gfx11_tiles, card().config.gfx12_tiles, card().config.x16_is_f16};
     lock.unlock();
     std::string mistake =
         doomed ? std::string("injected fault in kernel ") + launch.kernel->name : execute(launch);
@@ -74,7 +74,7 @@ using sim::watched;
 void mr_sim_install(const mr_sim_config *config) {
     sim::card_count = 0;
     mr_sim_add(config);
-    mr_sim_watch(0);
+    mr_sim_select(0);
 }
 
 void mr_sim_add(const mr_sim_config *config) {
@@ -93,7 +93,7 @@ void mr_sim_add(const mr_sim_config *config) {
     mr_driver_select(&driver);
 }
 
-void mr_sim_watch(uint32_t index) {
+void mr_sim_select(uint32_t index) {
     watched = &sim::card_at(index);
 }
 

@@ -55,7 +55,7 @@ extern __thread Block block __attribute__((tls_model("initial-exec")));
 
 // The arithmetic of the card whose kernel this thread runs.
 struct Target {
-    bool gfx11_tiles, gfx12_tiles, short_f16;
+    bool gfx11_tiles, gfx12_tiles, x16_is_f16;
 };
 
 extern __thread Target target __attribute__((tls_model("initial-exec")));

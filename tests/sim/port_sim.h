@@ -199,16 +199,16 @@ MR_DEVICE void multiply_f16(Tile &tile, const OperandA &a, const OperandB &b, in
     sim::multiply(sim::Call::MULTIPLY_F16, tile, a, b, line);
 }
 MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b, int line = __builtin_LINE()) {
-    sim::multiply(sim::target.short_f16 ? sim::Call::MULTIPLY_F16 : sim::Call::MULTIPLY_BF16, tile, a, b,
+    sim::multiply(sim::target.x16_is_f16 ? sim::Call::MULTIPLY_F16 : sim::Call::MULTIPLY_BF16, tile, a, b,
                   line);
 }
 MR_DEVICE uint32_t pack_short(float low, float high) {
     auto saturate = [](float x) { return -maximum(-maximum(x, -65504.0f), -65504.0f); };
-    return sim::target.short_f16 ? pack_f16(saturate(low), saturate(high))
-                                 : sim::to_bf16(low) | sim::to_bf16(high) << 16;
+    return sim::target.x16_is_f16 ? pack_f16(saturate(low), saturate(high))
+                                  : sim::to_bf16(low) | sim::to_bf16(high) << 16;
 }
 MR_DEVICE Floats2 unpack_short(uint32_t pair) {
-    if (sim::target.short_f16)
+    if (sim::target.x16_is_f16)
         return {{f16_float(pair), f16_float(pair >> 16)}};
     return {{sim::from_bf16(pair), sim::from_bf16(pair >> 16)}};
 }

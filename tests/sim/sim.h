@@ -24,7 +24,7 @@ typedef struct mr_sim_config {
     uint32_t multiprocessors; /* 0 is 2 */
     bool gfx11_tiles;         /* tiles have AMD's lane layout instead of NVIDIA's */
     bool gfx12_tiles;         /* or AMD's later one */
-    bool short_f16;           /* short floats are saturating f16, as on sm_75, instead of bf16 */
+    bool x16_is_f16;          /* short floats are saturating f16, as on sm_75, instead of bf16 */
     bool drives_display;
     uint64_t launch_flops; /* see mr_device_info */
     bool refuse_pins;      /* mr_device_pin fails */
@@ -40,7 +40,7 @@ void mr_sim_install(const mr_sim_config *config);
 /* Adds the next GPU. Each has its own memory, streams and events, and refuses those of the others. */
 void mr_sim_add(const mr_sim_config *config);
 /* The calls that inject failures, crowd and count concern this GPU from now on; at first, GPU 0. */
-void mr_sim_watch(uint32_t index);
+void mr_sim_select(uint32_t index);
 /* Goes back to the machine's own driver. */
 void mr_sim_remove(void);
 
@@ -55,7 +55,7 @@ void mr_sim_misplace_tiles(bool misplace);
 const char *mr_sim_kernel_name(uint32_t number);
 
 /* Other programs hold `bytes` of VRAM from now on, even if that overfills the card, as Windows lets them. */
-void mr_sim_crowd(uint64_t bytes);
+void mr_sim_set_others_vram(uint64_t bytes);
 
 /* Since mr_sim_install. */
 typedef struct mr_sim_counts {
@@ -67,7 +67,7 @@ typedef struct mr_sim_counts {
     uint64_t vram_peak;    /* context included */
     uint64_t vram_bytes;   /* allocated now */
     uint64_t pinned_bytes; /* allocated or pinned now */
-    uint64_t others_bytes; /* as mr_sim_crowd said */
+    uint64_t others_bytes; /* as mr_sim_set_others_vram said */
 } mr_sim_counts;
 
 mr_sim_counts mr_sim_count(void);

@@ -27,15 +27,15 @@ static const mr_cpu_kernels *fast(void) {
 /* Every buffer is exactly as large as promised, so that a sanitizer sees any step beyond. */
 static float *multiply(const mr_cpu_kernels *kernels, const mr_matrix *weights, const float *x,
                        uint32_t count) {
-    mr_form form = kernels->form[weights->type];
-    size_t bytes = form == MR_FORM_FLOATS ? weights->cols * sizeof *x : mr_form_bytes(form, weights->cols);
+    mr_input_format form = kernels->input_format[weights->type];
+    size_t bytes = form == MR_INPUT_F32 ? weights->cols * sizeof *x : mr_input_bytes(form, weights->cols);
     uint8_t *packed = allocate(count, bytes);
     for (size_t i = 0; i < count; i++)
         kernels->pack[form](x + i * weights->cols, weights->cols, packed + i * bytes);
     float *out = allocate((size_t)count * weights->rows, sizeof *out);
-    void *scratch = allocate(1, mr_product_scratch_bytes(weights->cols));
-    kernels->multiply[weights->type](
-        &(mr_product){*weights, packed, bytes, count, out, weights->rows, scratch, true});
+    void *scratch = allocate(1, mr_matmul_scratch_bytes(weights->cols));
+    kernels->matmul[weights->type](
+        &(mr_matmul){*weights, packed, bytes, count, out, weights->rows, scratch, true});
     free(scratch);
     free(packed);
     return out;
@@ -232,11 +232,11 @@ static void test_delta(void **state) {
 enum { TOKENS = 21, STRIDE = 32 };
 
 /* Stores the heads in memory of their exact size, and leaves in `values` what the stored bytes mean. */
-static void store_heads(mr_head_type type, float *values, void **cached) {
+static void store_heads(mr_cpu_kv_type type, float *values, void **cached) {
     for (size_t t = 0; t < TOKENS; t++) {
         float *head = values + t * MR_HEAD;
         cached[t] = allocate(1, mr_head_bytes(type));
-        fast()->cache[type].store(head, cached[t]);
+        fast()->kv[type].store(head, cached[t]);
         const uint16_t *halves = cached[t];
         const mr_int8_head *bytes = cached[t];
         for (size_t first = 0; first < MR_HEAD; first += MR_HEAD_GROUP) {
@@ -245,7 +245,7 @@ static void store_heads(mr_head_type type, float *values, void **cached) {
                 peak = fmaxf(peak, fabsf(head[i]));
             for (size_t i = first; i < first + MR_HEAD_GROUP; i++) {
                 float exact = head[i];
-                if (type == MR_HEAD_F16) {
+                if (type == MR_CPU_KV_F16) {
                     assert_int_equal(halves[i], mr_f32_to_f16(exact));
                     head[i] = mr_f16_to_f32(halves[i]);
                 } else {
@@ -257,22 +257,22 @@ static void store_heads(mr_head_type type, float *values, void **cached) {
     }
 }
 
-static void check_cache(const mr_cache_kernels *kernels, const void *const *cached, const float *values) {
-    const mr_cache_kernels *plain = &reference.cache[MR_HEAD_F32];
+static void check_cache(const mr_kv_kernels *kernels, const void *const *cached, const float *values) {
+    const mr_kv_kernels *plain = &reference.kv[MR_CPU_KV_F32];
     uint64_t seed = 9;
-    float *weights = random_floats((size_t)MR_BLEND_HEADS * STRIDE, 1, &seed);
+    float *weights = random_floats((size_t)MR_QUERY_TILE * STRIDE, 1, &seed);
     const void *exact[TOKENS];
     for (size_t t = 0; t < TOKENS; t++)
         exact[t] = values + t * MR_HEAD;
-    float got[MR_BLEND_HEADS][MR_HEAD] = {{1, 2}, {3}, {4}};
-    float expected[MR_BLEND_HEADS][MR_HEAD] = {{1, 2}, {3}, {4}};
-    kernels->blend(weights, STRIDE, cached, TOKENS, got);
-    plain->blend(weights, STRIDE, exact, TOKENS, expected);
-    for (size_t head = 0; head < MR_BLEND_HEADS; head++)
+    float got[MR_QUERY_TILE][MR_HEAD] = {{1, 2}, {3}, {4}};
+    float expected[MR_QUERY_TILE][MR_HEAD] = {{1, 2}, {3}, {4}};
+    kernels->weighted_sum(weights, STRIDE, cached, TOKENS, got);
+    plain->weighted_sum(weights, STRIDE, exact, TOKENS, expected);
+    for (size_t head = 0; head < MR_QUERY_TILE; head++)
         assert_at_most(relative_error(got[head], expected[head], MR_HEAD), 1e-6, "head %zu", head);
 
-    const float *queries[MR_BLEND_HEADS] = {expected[0], expected[1], expected[2]};
-    float scores[3][MR_BLEND_HEADS * STRIDE] = {0};
+    const float *queries[MR_QUERY_TILE] = {expected[0], expected[1], expected[2]};
+    float scores[3][MR_QUERY_TILE * STRIDE] = {0};
     plain->score(queries, exact, TOKENS, scores[0], STRIDE);
     kernels->score(queries, cached, TOKENS, scores[1], STRIDE);
     assert_at_most(relative_error(scores[1], scores[0], MR_COUNT(scores[0])), 1e-6, "the scores");
@@ -285,15 +285,15 @@ static void check_cache(const mr_cache_kernels *kernels, const void *const *cach
 static void test_cache(void **state) {
     (void)state;
     fast();
-    for (mr_head_type type = MR_HEAD_F16; type <= MR_HEAD_INT8; type++) {
+    for (mr_cpu_kv_type type = MR_CPU_KV_F16; type <= MR_CPU_KV_INT8; type++) {
         uint64_t seed = 8;
         float *values = random_floats((size_t)TOKENS * MR_HEAD, 1, &seed);
         values[MR_HEAD + 3] = -20; /* an outlier must cost only its own group */
         memset(values, 0, MR_HEAD_GROUP * sizeof *values);
         void *cached[TOKENS];
         store_heads(type, values, cached);
-        check_cache(&fast()->cache[type], (const void *const *)cached, values);
-        check_cache(&reference.cache[type], (const void *const *)cached, values);
+        check_cache(&fast()->kv[type], (const void *const *)cached, values);
+        check_cache(&reference.kv[type], (const void *const *)cached, values);
         for (size_t t = 0; t < TOKENS; t++)
             free(cached[t]);
         free(values);
@@ -301,12 +301,12 @@ static void test_cache(void **state) {
 }
 
 /* What a head whose first value is `x`, and whose others are `rest`, gives back as its first. */
-static float through_cache(const mr_cache_kernels *kernels, float x, float rest) {
-    float head[MR_HEAD] = {x}, cached[MR_HEAD], out[MR_BLEND_HEADS][MR_HEAD] = {0};
+static float through_cache(const mr_kv_kernels *kernels, float x, float rest) {
+    float head[MR_HEAD] = {x}, cached[MR_HEAD], out[MR_QUERY_TILE][MR_HEAD] = {0};
     for (size_t i = 1; i < MR_HEAD; i++)
         head[i] = rest;
     kernels->store(head, cached);
-    kernels->blend((float[MR_BLEND_HEADS]){1}, 1, (const void *[]){cached}, 1, out);
+    kernels->weighted_sum((float[MR_QUERY_TILE]){1}, 1, (const void *[]){cached}, 1, out);
     return out[0][0];
 }
 
@@ -314,9 +314,9 @@ static void test_cache_extremes(void **state) {
     (void)state;
     const mr_cpu_kernels *both[] = {fast(), &reference};
     for (size_t i = 0; i < MR_COUNT(both); i++)
-        for (mr_head_type type = MR_HEAD_F16; type <= MR_HEAD_INT8; type++) {
-            const mr_cache_kernels *kernels = &both[i]->cache[type];
-            float largest = type == MR_HEAD_INT8 ? 127 * 65504 : 65504;
+        for (mr_cpu_kv_type type = MR_CPU_KV_F16; type <= MR_CPU_KV_INT8; type++) {
+            const mr_kv_kernels *kernels = &both[i]->kv[type];
+            float largest = type == MR_CPU_KV_INT8 ? 127 * 65504 : 65504;
             assert_true(through_cache(kernels, -1e9f, 1) == -largest);
             assert_true(through_cache(kernels, INFINITY, 1) == largest);
             assert_true(through_cache(kernels, 1e-30f, 0) == 0);

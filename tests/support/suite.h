@@ -31,14 +31,15 @@ typedef enum suite_model {
     SUITE_RANDOM_D, /* qwen35moe */
     SUITE_RANDOM_E, /* qwen35 */
 
-    SUITE_DRAFT = 8,        /* added to any of the above: with its draft layer */
-    SUITE_OTHER_DRAFT = 16, /* added to a pico instead: mtp-pico-Q4_0.gguf, which is not in the repository */
-    SUITE_ADDED = 32,       /* added to a random model: with a control vector in either mode */
+    SUITE_MTP = 8, /* added to any of the above: with its draft layer */
+    SUITE_STANDALONE_MTP =
+        16,           /* added to a pico instead: mtp-pico-Q4_0.gguf, which is not in the repository */
+    SUITE_ADDED = 32, /* added to a random model: with a control vector in either mode */
     SUITE_PROJECTED = 64,
 } suite_model;
 
-static inline suite_model suite_without_draft(suite_model model) {
-    return (suite_model)(model % SUITE_DRAFT);
+static inline suite_model suite_without_mtp(suite_model model) {
+    return (suite_model)(model % SUITE_MTP);
 }
 
 /* As `pass_rows`: each prompt in one pass. */
@@ -61,22 +62,22 @@ void suite_recall(const suite_target *target, uint32_t distance);
 
 /* The logits and streams of mtp.json, which are those of SUITE_PICO_BF16 with either draft layer. `prompt` is
  * "five", "long" or NULL for both. */
-void suite_golden_drafts(const suite_target *target, suite_model model, const char *prompt);
-/* The same for a sibling with SUITE_DRAFT, whose golden has one chain. */
-void suite_sibling_drafts(const suite_target *target, suite_model model);
+void suite_golden_mtp(const suite_target *target, suite_model model, const char *prompt);
+/* The same for a sibling with SUITE_MTP, whose golden has one chain. */
+void suite_qwen35_mtp(const suite_target *target, suite_model model);
 /* Chains of drafts of any model with a draft layer against the reference back end: after a prompt of
  * `context` tokens and after a decode pass, with both forms of the RMS. */
-void suite_drafts(const suite_target *target, suite_model model, uint32_t context);
-/* A pico with SUITE_DRAFT gives its greedy replies in rounds that draft, verify and keep. With
+void suite_mtp(const suite_target *target, suite_model model, uint32_t context);
+/* A pico with SUITE_MTP gives its greedy replies in rounds that draft, verify and keep. With
  * SUITE_PICO_BF16 every round is as in speculation.json; the low-bit set has other streams, and may take 5%
  * more rounds. `chats` is a list of names that ends in NULL, or NULL for all 7; "hello" and "repeat" are
  * short and reject drafts. */
 void suite_speculation(const suite_target *target, suite_model model, const char *const *chats);
 
 /* All that concerns a sibling, briefly: its goldens, operations, drafts, batches and saved states. */
-void suite_sibling(const suite_target *target, suite_model model);
+void suite_qwen35(const suite_target *target, suite_model model);
 /* Both modes of control vectors, in a prompt and in decode passes. */
-void suite_steering(const suite_target *target);
+void suite_control_vectors(const suite_target *target);
 
 /* The rest demand equal bits. */
 
@@ -95,8 +96,8 @@ void suite_state_reuse(const suite_target *target, suite_model model);
 
 /* Two sequences read `tokens` tokens each in seeded random passes: alone or together, with tentative rows of
  * which some stand, and now and then moved to each other's state. Against plain passes of each alone. */
-void suite_tentative_rows(const suite_target *target, suite_model model, uint32_t context, uint32_t tokens,
-                          uint64_t seed);
+void suite_speculative_rows(const suite_target *target, suite_model model, uint32_t context, uint32_t tokens,
+                            uint64_t seed);
 /* A checkpoint with pages that were saved later, when they held other tokens, rejected drafts and NaN beyond
  * it; loaded into its own state and into another. */
 void suite_checkpoints(const suite_target *target, suite_model model, uint32_t context);

@@ -1,7 +1,7 @@
 /* The suite's checks of single operations. */
 #include "support/golden.h"
 #include "support/metrics.h"
-#include "support/rig.h"
+#include "support/runner.h"
 #include "support/testing.h"
 
 #include <stdio.h>
@@ -52,46 +52,46 @@ static void free_trace(trace *t) {
     free(t->tokens);
 }
 
-static void *take_tap(const rig *r, mr_tap tap, size_t values) {
+static void *take_tap(const runner *r, mr_tap tap, size_t values) {
     void *out = allocate(values, sizeof(float));
     r->backend->ops->get(r->backend, tap, out);
     return out;
 }
 
 /* Runs the operation and fills in the rest of the step. */
-static void run_step(const rig *r, uint32_t rows, step *s) {
+static void run_step(const runner *r, uint32_t rows, step *s) {
     mr_backend *backend = r->backend;
     const mr_backend_ops *op = backend->ops;
     if (s->kind == STEP_NGRAM) {
         op->ngram(backend);
     } else if (s->kind == STEP_MIXING) {
         const mr_layer *layer = &backend->weights->layers[s->layer];
-        op->read(backend, s->layer, MR_BEFORE_ATTENTION);
+        op->hc_pre(backend, s->layer, MR_BEFORE_ATTENTION);
         (layer->attends ? op->attention : op->delta)(backend, s->layer);
         if (layer->attends && layer->attention.sparse)
             s->blocks = take_tap(r, MR_TAP_BLOCKS, (size_t)rows * r->dims->index_blocks);
     } else {
-        op->read(backend, s->layer, MR_BEFORE_MOE);
+        op->hc_pre(backend, s->layer, MR_BEFORE_MOE);
         op->moe(backend, s->layer);
-        if (backend->weights->layers[s->layer].steering)
+        if (backend->weights->layers[s->layer].control_vector)
             op->steer(backend, s->layer);
         s->experts = take_tap(r, MR_TAP_EXPERTS, (size_t)rows * r->dims->experts_used);
         s->weights = take_tap(r, MR_TAP_EXPERT_WEIGHTS, (size_t)rows * r->dims->experts_used);
     }
-    s->streams = take_tap(r, MR_TAP_STREAMS, (size_t)rows * mr_streams(r->dims) * r->dims->width);
+    s->streams = take_tap(r, MR_TAP_STREAMS, (size_t)rows * mr_streams(r->dims) * r->dims->hidden_size);
 }
 
-static void begin_pass(rig *r, const trace *t, mr_batch *batch) {
-    *batch = rig_batch(r, &(mr_span){.state = r->states[0], .tokens = t->tokens, .rows = t->rows}, 1);
+static void begin_pass(runner *r, const trace *t, mr_batch *batch) {
+    *batch = runner_batch(r, &(mr_span){.state = r->states[0], .tokens = t->tokens, .rows = t->rows}, 1);
     assert_ok(r->backend->ops->begin(r->backend, batch, NULL, &error));
     r->backend->ops->embed(r->backend);
 }
 
 static void compare_exactly(const mr_dims *dims, uint32_t rows, const step *got, const step *expected,
                             const char *name) {
-    assert_at_most(
-        largest_difference(got->streams, expected->streams, (size_t)rows * mr_streams(dims) * dims->width),
-        EXACT_LIMIT, "the streams after %s", name);
+    assert_at_most(largest_difference(got->streams, expected->streams,
+                                      (size_t)rows * mr_streams(dims) * dims->hidden_size),
+                   EXACT_LIMIT, "the streams after %s", name);
     if (got->kind != STEP_MOE)
         return;
     size_t picks = (size_t)rows * dims->experts_used;
@@ -128,7 +128,7 @@ static bool selects_alike(const mr_dims *dims, size_t row, const step *got, cons
  * nothing; few may. */
 static void compare_rounded(const mr_dims *dims, uint32_t rows, const float *before, const step *got,
                             const step *expected, const char *name) {
-    size_t wide = (size_t)mr_streams(dims) * dims->width;
+    size_t wide = (size_t)mr_streams(dims) * dims->hidden_size;
     float *got_added = allocate(rows * wide, sizeof(float));
     float *expected_added = allocate(rows * wide, sizeof(float));
     uint32_t flipped = 0;
@@ -152,10 +152,11 @@ static void compare_rounded(const mr_dims *dims, uint32_t rows, const float *bef
 }
 
 static void follow_trace(const suite_target *target, suite_model model, const trace *t) {
-    rig r = rig_open(target, model, t->rows, t->rows);
+    runner r = runner_open(target, model, t->rows, t->rows);
     mr_batch batch;
     begin_pass(&r, t, &batch);
-    float *embedded = take_tap(&r, MR_TAP_STREAMS, (size_t)t->rows * mr_streams(r.dims) * r.dims->width);
+    float *embedded =
+        take_tap(&r, MR_TAP_STREAMS, (size_t)t->rows * mr_streams(r.dims) * r.dims->hidden_size);
     const float *before = embedded;
     for (const step *expected = t->steps; expected < t->steps + t->count; expected++) {
         static const char *const kinds[] = {"the n-gram table", "attention or DeltaNet", "the MoE"};
@@ -174,11 +175,11 @@ static void follow_trace(const suite_target *target, suite_model model, const tr
     }
     assert_ok(r.backend->ops->end(r.backend, &error));
     free(embedded);
-    rig_close(&r);
+    runner_close(&r);
 }
 
 void suite_golden_layers(const suite_target *target) {
-    const mr_dims *dims = &rig_model(SUITE_PICO_BF16)->weights.dims;
+    const mr_dims *dims = &runner_model(SUITE_PICO_BF16)->weights.dims;
     json_object *cases = golden_load("layers");
     json_object *golden = json_object_array_get_idx(cases, 0);
     size_t rows = 0;
@@ -204,16 +205,16 @@ void suite_golden_layers(const suite_target *target) {
 }
 
 void suite_layers(const suite_target *target, suite_model model, uint32_t rows) {
-    rig_cpu cpu = {.level = MR_CPU_REFERENCE, .threads = 1};
-    suite_target reference = rig_cpu_target(&cpu);
-    rig r = rig_open(&reference, model, rows, rows);
-    trace t = list_steps(r.dims, rig_tokens(&r, rows, rows), rows);
+    runner_cpu cpu = {.level = MR_CPU_REFERENCE, .threads = 1};
+    suite_target reference = runner_cpu_target(&cpu);
+    runner r = runner_open(&reference, model, rows, rows);
+    trace t = list_steps(r.dims, runner_tokens(&r, rows, rows), rows);
     mr_batch batch;
     begin_pass(&r, &t, &batch);
     for (step *s = t.steps; s < t.steps + t.count; s++)
         run_step(&r, rows, s);
     assert_ok(r.backend->ops->end(r.backend, &error));
-    rig_close(&r);
+    runner_close(&r);
 
     follow_trace(target, model, &t);
     free_trace(&t);

@@ -2,7 +2,7 @@
 #include "format/tokenizer.h"
 #include "support/golden.h"
 #include "support/metrics.h"
-#include "support/rig.h"
+#include "support/runner.h"
 #include "support/testing.h"
 
 #include <stdio.h>
@@ -57,7 +57,7 @@ static bool selects(const mr_dims *dims, uint32_t position) {
     return (position + 1) / MR_INDEX_BLOCK > dims->index_blocks;
 }
 
-static void tally_blocks(const rig *r, const prompt_case *prompt, const mr_span *span, json_object *lists,
+static void tally_blocks(const runner *r, const prompt_case *prompt, const mr_span *span, json_object *lists,
                          tally *t) {
     size_t count = r->dims->index_blocks;
     uint32_t *selected = allocate(span->rows * count, sizeof *selected);
@@ -82,27 +82,27 @@ static void tally_blocks(const rig *r, const prompt_case *prompt, const mr_span 
 }
 
 /* A pass by single operations, for the sake of the taps. */
-static void pass_with_blocks(rig *r, const prompt_case *prompt, const mr_span *span, tally *t) {
+static void pass_with_blocks(runner *r, const prompt_case *prompt, const mr_span *span, tally *t) {
     mr_backend *backend = r->backend;
     const mr_backend_ops *op = backend->ops;
-    mr_batch batch = rig_batch(r, span, 1);
+    mr_batch batch = runner_batch(r, span, 1);
     assert_ok(op->begin(backend, &batch, NULL, &error));
     op->embed(backend);
     for (uint32_t layer = 0; layer < r->dims->layers; layer++) {
         if (layer == r->dims->ngram_layer)
             op->ngram(backend);
-        op->read(backend, layer, MR_BEFORE_ATTENTION);
+        op->hc_pre(backend, layer, MR_BEFORE_ATTENTION);
         (backend->weights->layers[layer].attends ? op->attention : op->delta)(backend, layer);
         json_object *lists = golden_blocks(prompt, layer);
         if (lists)
             tally_blocks(r, prompt, span, lists, t);
-        op->read(backend, layer, MR_BEFORE_MOE);
+        op->hc_pre(backend, layer, MR_BEFORE_MOE);
         op->moe(backend, layer);
     }
     assert_ok(op->end(backend, &error));
 }
 
-static void check_blocks(rig *r, const prompt_case *prompt, uint32_t pass_rows, tally *t) {
+static void check_blocks(runner *r, const prompt_case *prompt, uint32_t pass_rows, tally *t) {
     bool stored = false;
     for (uint32_t layer = 0; layer < r->dims->layers; layer++)
         stored |= golden_blocks(prompt, layer) != NULL;
@@ -118,10 +118,10 @@ static void check_blocks(rig *r, const prompt_case *prompt, uint32_t pass_rows, 
     r->backend->ops->state_clear(r->backend, span.state);
 }
 
-static void check_logits(rig *r, const prompt_case *prompt, uint32_t pass_rows, tally *t) {
+static void check_logits(runner *r, const prompt_case *prompt, uint32_t pass_rows, tally *t) {
     size_t vocabulary = r->dims->vocabulary;
     float *logits = allocate(prompt->token_count * vocabulary, sizeof *logits);
-    rig_feed(r, r->states[0], prompt->tokens, 0, (uint32_t)prompt->token_count, pass_rows, logits);
+    runner_feed(r, r->states[0], prompt->tokens, 0, (uint32_t)prompt->token_count, pass_rows, logits);
     r->backend->ops->state_clear(r->backend, r->states[0]);
 
     size_t values = 0;
@@ -146,8 +146,8 @@ static bool is_chosen(json_object *entry, const char *name) {
 }
 
 void suite_logits(const suite_target *target, suite_model model, const char *prompt, uint32_t pass_rows) {
-    const model_goldens *golden = &goldens[model & ~(SUITE_DRAFT | SUITE_OTHER_DRAFT)];
-    rig_model(model); /* may skip, so before anything is allocated */
+    const model_goldens *golden = &goldens[model & ~(SUITE_MTP | SUITE_STANDALONE_MTP)];
+    runner_model(model); /* may skip, so before anything is allocated */
     json_object *cases = golden_load(golden->file);
     uint32_t longest = 0;
     for (size_t i = 0; i < json_object_array_length(cases); i++) {
@@ -158,7 +158,7 @@ void suite_logits(const suite_target *target, suite_model model, const char *pro
     assert_true(longest > 0);
     pass_rows = pass_rows == SUITE_ALL_ROWS ? longest : pass_rows;
 
-    rig r = rig_open(target, model, pass_rows, longest);
+    runner r = runner_open(target, model, pass_rows, longest);
     tally t = {0};
     for (size_t i = 0; i < json_object_array_length(cases); i++) {
         json_object *entry = json_object_array_get_idx(cases, i);
@@ -173,7 +173,7 @@ void suite_logits(const suite_target *target, suite_model model, const char *pro
         free(one.positions);
         free(one.tokens);
     }
-    rig_close(&r);
+    runner_close(&r);
     json_object_put(cases);
 
     double median_row = median(t.errors, t.rows);
@@ -193,15 +193,15 @@ const char *const suite_short_chats[] = {"hello", "sum", "capital", NULL};
 enum { CHAT_PASS_ROWS = 256 };
 
 /* Fed the reply, the model must rank each next token of it first. That is greedy decoding. */
-static void check_reply(rig *r, const char *name, const moraine_token *tokens, size_t prompt_count,
+static void check_reply(runner *r, const char *name, const moraine_token *tokens, size_t prompt_count,
                         size_t reply_count, float *logits) {
     uint32_t last_chunk = ((uint32_t)prompt_count - 1) / CHAT_PASS_ROWS * CHAT_PASS_ROWS;
-    rig_feed(r, r->states[0], tokens, 0, last_chunk, CHAT_PASS_ROWS, NULL);
+    runner_feed(r, r->states[0], tokens, 0, last_chunk, CHAT_PASS_ROWS, NULL);
     mr_span span = {.state = r->states[0], .tokens = tokens, .position = last_chunk, .logits = 1};
     for (uint32_t next = (uint32_t)prompt_count; next < prompt_count + reply_count; span.position = next++) {
         span.rows = next - span.position;
-        rig_pass(r, &span, 1, logits);
-        moraine_token best = rig_best(r, logits);
+        runner_pass(r, &span, 1, logits);
+        moraine_token best = runner_argmax(r, logits);
         if (best != tokens[next])
             fail_with("token %zu of the reply \"%s\" is %d, not %d", next - prompt_count, name, best,
                       tokens[next]);
@@ -209,7 +209,7 @@ static void check_reply(rig *r, const char *name, const moraine_token *tokens, s
     r->backend->ops->state_clear(r->backend, r->states[0]);
 }
 
-static void check_chat(rig *r, json_object *chat, float *logits) {
+static void check_chat(runner *r, json_object *chat, float *logits) {
     const char *name = json_object_get_string(golden_field(chat, "name"));
     size_t prompt_count = 0;
     size_t reply_count = 0;
@@ -225,14 +225,14 @@ static void check_chat(rig *r, json_object *chat, float *logits) {
 }
 
 void suite_replies(const suite_target *target, suite_model model, const char *const *chats) {
-    rig r = rig_open(target, model, CHAT_PASS_ROWS, MAX_TOKENS);
+    runner r = runner_open(target, model, CHAT_PASS_ROWS, MAX_TOKENS);
     json_object *cases = golden_load("chats");
     float *logits = allocate(r.dims->vocabulary, sizeof *logits);
     for (size_t i = 0; chats ? chats[i] != NULL : i < json_object_array_length(cases); i++)
         check_chat(&r, chats ? golden_case(cases, chats[i]) : json_object_array_get_idx(cases, i), logits);
     free(logits);
     json_object_put(cases);
-    rig_close(&r);
+    runner_close(&r);
 }
 
 static void append(const mr_tokenizer *tokenizer, const char *text, moraine_tokens *tokens) {
@@ -244,7 +244,7 @@ void suite_recall(const suite_target *target, uint32_t distance) {
     static const char *const things[] = {"key", "map", "ball", "stone", "book", "bell", "hat"};
     static const char *const places[] = {"forest", "village", "castle", "garden", "cave"};
     mr_tokenizer *tokenizer;
-    assert_ok(mr_tokenizer_new(rig_model(SUITE_PICO)->gguf, &tokenizer, &error));
+    assert_ok(mr_tokenizer_new(runner_model(SUITE_PICO)->gguf, &tokenizer, &error));
     moraine_tokens tokens = {0};
     append(tokenizer, "<|im_start|>user\nThe code for boat is 60417.", &tokens);
     for (size_t day = 1, end = tokens.count + distance; tokens.count < end; day++) {
@@ -260,10 +260,10 @@ void suite_recall(const suite_target *target, uint32_t distance) {
     append(tokenizer, "The code for boat is 60417.<|im_end|>", &tokens);
     mr_tokenizer_free(tokenizer);
 
-    rig r = rig_open(target, SUITE_PICO, CHAT_PASS_ROWS, (uint32_t)tokens.count);
-    float *logits = rig_logit_rows(&r, 1);
+    runner r = runner_open(target, SUITE_PICO, CHAT_PASS_ROWS, (uint32_t)tokens.count);
+    float *logits = runner_logit_rows(&r, 1);
     check_reply(&r, "recall", tokens.ids, prompt_count, tokens.count - prompt_count, logits);
     free(logits);
     free(tokens.ids);
-    rig_close(&r);
+    runner_close(&r);
 }

@@ -1,45 +1,45 @@
 /* The suite's checks that a row's result does not depend on how it was computed. */
-#include "support/rig.h"
+#include "support/runner.h"
 #include "support/testing.h"
 
 void suite_decode_rows(const suite_target *target, suite_model model, uint32_t context, uint32_t tokens) {
     static const uint32_t sizes[] = {1, 3, MR_DECODE_ROWS};
     uint32_t end = context + tokens;
-    rig r = rig_open(target, model, MR_MAX(context, MR_DECODE_ROWS), end);
-    moraine_token *ids = rig_tokens(&r, end, 1);
-    float *singly = rig_logit_rows(&r, tokens);
-    float *together = rig_logit_rows(&r, tokens);
+    runner r = runner_open(target, model, MR_MAX(context, MR_DECODE_ROWS), end);
+    moraine_token *ids = runner_tokens(&r, end, 1);
+    float *singly = runner_logit_rows(&r, tokens);
+    float *together = runner_logit_rows(&r, tokens);
     for (size_t i = 0; i < MR_COUNT(sizes); i++) {
         r.backend->ops->state_clear(r.backend, r.states[0]);
-        rig_feed(&r, r.states[0], ids, 0, context, context, NULL);
-        rig_feed(&r, r.states[0], ids, context, end, sizes[i], i == 0 ? singly : together);
+        runner_feed(&r, r.states[0], ids, 0, context, context, NULL);
+        runner_feed(&r, r.states[0], ids, context, end, sizes[i], i == 0 ? singly : together);
         if (i > 0)
-            rig_assert_same(&r, together, singly, tokens, "passes of several rows against passes of one");
+            runner_assert_same(&r, together, singly, tokens, "passes of several rows against passes of one");
     }
     free(together);
     free(singly);
     free(ids);
-    rig_close(&r);
+    runner_close(&r);
 }
 
 void suite_two_sequences(const suite_target *target, suite_model model) {
     /* The rows of each sequence in each pass: they end up at different places in their blocks. */
     static const uint32_t passes[][2] = {{5, 2}, {1, 1}, {3, 5}, {1, 6}, {1, 1}, {14, 11}};
     enum { TOKENS = 26, MOST_ROWS = 25 };
-    rig r = rig_open(target, model, MOST_ROWS, TOKENS);
+    runner r = runner_open(target, model, MOST_ROWS, TOKENS);
     size_t vocabulary = r.dims->vocabulary;
     moraine_token *ids[2];
     float *alone[2];
     for (size_t s = 0; s < 2; s++) {
-        ids[s] = rig_tokens(&r, TOKENS, 2 + s);
-        alone[s] = rig_logit_rows(&r, TOKENS);
+        ids[s] = runner_tokens(&r, TOKENS, 2 + s);
+        alone[s] = runner_logit_rows(&r, TOKENS);
         for (uint32_t pass = 0, at = 0; pass < MR_COUNT(passes); at += passes[pass++][s])
-            rig_feed(&r, r.states[s], ids[s], at, at + passes[pass][s], MOST_ROWS,
-                     alone[s] + at * vocabulary);
+            runner_feed(&r, r.states[s], ids[s], at, at + passes[pass][s], MOST_ROWS,
+                        alone[s] + at * vocabulary);
         r.backend->ops->state_clear(r.backend, r.states[s]);
     }
 
-    float *together = rig_logit_rows(&r, MOST_ROWS);
+    float *together = runner_logit_rows(&r, MOST_ROWS);
     uint32_t positions[2] = {0};
     for (size_t pass = 0; pass < MR_COUNT(passes); pass++) {
         mr_span spans[2];
@@ -48,16 +48,16 @@ void suite_two_sequences(const suite_target *target, suite_model model) {
             spans[i] =
                 (mr_span){r.states[s], ids[s], positions[s], passes[pass][s], .logits = passes[pass][s]};
         }
-        rig_pass(&r, spans, 2, together);
+        runner_pass(&r, spans, 2, together);
         for (size_t i = 0; i < 2; i++) {
             size_t s = (i + pass) % 2;
             const float *got = together + i * spans[0].rows * vocabulary;
             const float *expected = alone[s] + positions[s] * vocabulary;
             if (spans[0].rows + spans[1].rows <= MR_DECODE_ROWS)
-                rig_assert_same(&r, got, expected, spans[i].rows,
-                                "two sequences in a pass against each alone");
+                runner_assert_same(&r, got, expected, spans[i].rows,
+                                   "two sequences in a pass against each alone");
             else
-                rig_assert_close(&r, got, expected, spans[i].rows, "prompt chunks that share a pass");
+                runner_assert_close(&r, got, expected, spans[i].rows, "prompt chunks that share a pass");
             positions[s] += spans[i].rows;
         }
     }
@@ -66,28 +66,28 @@ void suite_two_sequences(const suite_target *target, suite_model model) {
         free(alone[s]);
         free(ids[s]);
     }
-    rig_close(&r);
+    runner_close(&r);
 }
 
 void suite_state_reuse(const suite_target *target, suite_model model) {
     enum { EARLIER = 23, TOKENS = 14 };
-    rig r = rig_open(target, model, EARLIER, EARLIER);
-    moraine_token *earlier = rig_tokens(&r, EARLIER, 4);
-    moraine_token *ids = rig_tokens(&r, TOKENS, 5);
-    float *fresh = rig_logit_rows(&r, TOKENS);
-    float *reused = rig_logit_rows(&r, TOKENS);
-    rig_feed(&r, r.states[0], ids, 0, TOKENS, 7, fresh);
+    runner r = runner_open(target, model, EARLIER, EARLIER);
+    moraine_token *earlier = runner_tokens(&r, EARLIER, 4);
+    moraine_token *ids = runner_tokens(&r, TOKENS, 5);
+    float *fresh = runner_logit_rows(&r, TOKENS);
+    float *reused = runner_logit_rows(&r, TOKENS);
+    runner_feed(&r, r.states[0], ids, 0, TOKENS, 7, fresh);
 
-    rig_feed(&r, r.states[1], earlier, 0, EARLIER, EARLIER, NULL);
+    runner_feed(&r, r.states[1], earlier, 0, EARLIER, EARLIER, NULL);
     assert_true(r.states[1]->capacity >= EARLIER);
     r.backend->ops->state_clear(r.backend, r.states[1]);
     assert_int_equal(r.states[1]->capacity, 0);
-    rig_feed(&r, r.states[1], ids, 0, TOKENS, 7, reused);
-    rig_assert_same(&r, reused, fresh, TOKENS, "a cleared state against a new one");
+    runner_feed(&r, r.states[1], ids, 0, TOKENS, 7, reused);
+    runner_assert_same(&r, reused, fresh, TOKENS, "a cleared state against a new one");
 
     free(reused);
     free(fresh);
     free(ids);
     free(earlier);
-    rig_close(&r);
+    runner_close(&r);
 }

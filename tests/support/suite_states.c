@@ -1,6 +1,6 @@
 /* The suite's checks that rejected rows, saving and a neighbour's NaN leave no trace in a sequence. */
 #include "support/random.h"
-#include "support/rig.h"
+#include "support/runner.h"
 #include "support/testing.h"
 
 #include <math.h>
@@ -16,14 +16,14 @@ typedef struct saved_pages {
 } saved_pages;
 
 /* `fill` is what the memory holds before. */
-static uint8_t *save_checkpoint(const rig *r, mr_state *state, uint8_t fill) {
+static uint8_t *save_checkpoint(const runner *r, mr_state *state, uint8_t fill) {
     size_t size = r->backend->saved.checkpoint_bytes;
     uint8_t *bytes = memset(allocate(1, size), fill, size);
     assert_ok(r->backend->ops->checkpoint_save(r->backend, state, bytes, &error));
     return bytes;
 }
 
-static saved_pages save_pages(const rig *r, mr_state *state, uint32_t tokens) {
+static saved_pages save_pages(const runner *r, mr_state *state, uint32_t tokens) {
     size_t size = r->backend->saved.page_bytes;
     saved_pages pages = {.count = (uint32_t)mr_divide_up(tokens, MR_PAGE_TOKENS)};
     pages.bytes = allocate(pages.count, size);
@@ -32,7 +32,7 @@ static saved_pages save_pages(const rig *r, mr_state *state, uint32_t tokens) {
     return pages;
 }
 
-static void restore(const rig *r, mr_state *state, uint32_t tokens, const uint8_t *checkpoint,
+static void restore(const runner *r, mr_state *state, uint32_t tokens, const uint8_t *checkpoint,
                     saved_pages pages) {
     const mr_backend_ops *op = r->backend->ops;
     op->state_clear(r->backend, state);
@@ -45,14 +45,14 @@ static void restore(const rig *r, mr_state *state, uint32_t tokens, const uint8_
 
 /* Runs CHAIN draft passes from the spans' positions, if the model has a draft layer. `logits` is
  * [CHAIN][count]. */
-static void draft_chain(rig *r, const mr_span *from, uint32_t count, float *logits) {
-    for (uint32_t step = 0; step < CHAIN * r->dims->draft_layers; step++) {
+static void draft_chain(runner *r, const mr_span *from, uint32_t count, float *logits) {
+    for (uint32_t step = 0; step < CHAIN * r->dims->mtp_layers; step++) {
         mr_span spans[2];
         for (uint32_t i = 0; i < count; i++)
             spans[i] = (mr_span){from[i].state,      from[i].tokens, from[i].position + step,
                                  .rows = 1,          .logits = 1,    .joint_rms = from[i].joint_rms,
                                  .chained = step > 0};
-        rig_draft(r, spans, count, logits + (size_t)step * count * r->dims->vocabulary);
+        runner_mtp_pass(r, spans, count, logits + (size_t)step * count * r->dims->vocabulary);
     }
 }
 
@@ -67,7 +67,7 @@ typedef struct sequence {
 } sequence;
 
 typedef struct mix {
-    rig r;
+    runner r;
     uint32_t context, end;
     uint64_t seed;
     sequence sequences[2];
@@ -104,18 +104,18 @@ static void random_pass(mix *m, sequence **chosen, uint32_t count) {
         *span = s->next;
         span->tokens = s->shown;
         span->rows = span->logits = 1 + below(m, 1 + MR_MIN(room, m->end - span->position - 1));
-        span->tentative = below(m, 2) ? span->rows - 1 : below(m, span->rows);
+        span->speculative = below(m, 2) ? span->rows - 1 : below(m, span->rows);
         room -= span->rows - 1;
-        kept[i] = below(m, span->tentative + 1);
-        s->next.position += span->rows - span->tentative + kept[i];
+        kept[i] = below(m, span->speculative + 1);
+        s->next.position += span->rows - span->speculative + kept[i];
         for (uint32_t at = span->position; at < span->position + span->rows; at++)
             s->shown[at] =
                 at < s->next.position ? s->next.tokens[at] : (moraine_token)below(m, m->r.dims->vocabulary);
     }
-    rig_pass(&m->r, spans, count, m->logits);
+    runner_pass(&m->r, spans, count, m->logits);
     for (uint32_t i = 0, row = 0; i < count; row += spans[i++].rows) {
-        if (spans[i].tentative > 0)
-            m->r.backend->ops->state_keep(m->r.backend, spans[i].state, kept[i]);
+        if (spans[i].speculative > 0)
+            m->r.backend->ops->state_accept(m->r.backend, spans[i].state, kept[i]);
         copy_rows(m, row_of(m, chosen[i]->logits, spans[i].position - m->context), row_of(m, m->logits, row),
                   chosen[i]->next.position - spans[i].position);
     }
@@ -156,7 +156,7 @@ static void swap_states(mix *m) {
 static void start_sequence(mix *m, sequence *s) {
     m->r.backend->ops->state_clear(m->r.backend, s->next.state);
     m->r.joint_rms = s->next.joint_rms;
-    rig_feed(&m->r, s->next.state, s->next.tokens, 0, m->context, m->context, NULL);
+    runner_feed(&m->r, s->next.state, s->next.tokens, 0, m->context, m->context, NULL);
     s->next.position = m->context;
 }
 
@@ -167,37 +167,37 @@ static void check_sequence(mix *m, sequence *s) {
         size_t at = span->position - m->context;
         if (s->drafted[at]) {
             draft_chain(&m->r, span, 1, m->logits);
-            rig_assert_same(&m->r, row_of(m, s->drafts, at * CHAIN), m->logits, CHAIN,
-                            "drafts in a random mix");
+            runner_assert_same(&m->r, row_of(m, s->drafts, at * CHAIN), m->logits, CHAIN,
+                               "drafts in a random mix");
         }
         span->rows = 1;
         while (span->rows < MR_MIN(MR_DECODE_ROWS, m->end - span->position) && !s->drafted[at + span->rows])
             span->rows++;
         span->logits = span->rows;
-        rig_pass(&m->r, span, 1, m->logits);
-        rig_assert_same(&m->r, row_of(m, s->logits, at), m->logits, span->rows, "rows in a random mix");
+        runner_pass(&m->r, span, 1, m->logits);
+        runner_assert_same(&m->r, row_of(m, s->logits, at), m->logits, span->rows, "rows in a random mix");
     }
 }
 
-void suite_tentative_rows(const suite_target *target, suite_model model, uint32_t context, uint32_t tokens,
-                          uint64_t seed) {
+void suite_speculative_rows(const suite_target *target, suite_model model, uint32_t context, uint32_t tokens,
+                            uint64_t seed) {
     uint32_t end = context + tokens;
-    mix m = {rig_open(target, model, MR_MAX(context, MR_DECODE_ROWS), end + CHAIN), context, end,
+    mix m = {runner_open(target, model, MR_MAX(context, MR_DECODE_ROWS), end + CHAIN), context, end,
              .seed = seed};
-    m.logits = rig_logit_rows(&m.r, MR_DECODE_ROWS);
+    m.logits = runner_logit_rows(&m.r, MR_DECODE_ROWS);
     for (size_t i = 0; i < 2; i++) {
-        moraine_token *ids = rig_tokens(&m.r, end + CHAIN, 2 * seed + i);
+        moraine_token *ids = runner_tokens(&m.r, end + CHAIN, 2 * seed + i);
         m.sequences[i] = (sequence){.next = {.state = m.r.states[i], .tokens = ids, .joint_rms = i},
                                     .shown = memcpy(allocate(end, sizeof *ids), ids, end * sizeof *ids),
-                                    .logits = rig_logit_rows(&m.r, tokens),
-                                    .drafts = rig_logit_rows(&m.r, tokens * CHAIN),
+                                    .logits = runner_logit_rows(&m.r, tokens),
+                                    .drafts = runner_logit_rows(&m.r, tokens * CHAIN),
                                     .drafted = allocate(tokens, sizeof(bool))};
         start_sequence(&m, &m.sequences[i]);
     }
 
     sequence *chosen[2];
     for (uint32_t count; (count = choose(&m, chosen)) > 0;) {
-        if (m.r.dims->draft_layers && below(&m, 2))
+        if (m.r.dims->mtp_layers && below(&m, 2))
             random_drafts(&m, chosen, count);
         random_pass(&m, chosen, count);
         if (below(&m, 5) == 0)
@@ -213,7 +213,7 @@ void suite_tentative_rows(const suite_target *target, suite_model model, uint32_
         free(s->drafted);
     }
     free(m.logits);
-    rig_close(&m.r);
+    runner_close(&m.r);
 }
 
 /* ---- Checkpoints and NaN ---- */
@@ -221,52 +221,52 @@ void suite_tentative_rows(const suite_target *target, suite_model model, uint32_
 enum { SEQUEL = CHAIN + MR_DECODE_ROWS }; /* rows of logits */
 
 /* What a sequence drafts at `position`, and then one pass. In memory to free. */
-static float *sequel(rig *r, mr_state *state, const moraine_token *tokens, uint32_t position) {
-    float *logits = rig_logit_rows(r, SEQUEL);
+static float *sequel(runner *r, mr_state *state, const moraine_token *tokens, uint32_t position) {
+    float *logits = runner_logit_rows(r, SEQUEL);
     draft_chain(r, &(mr_span){.state = state, .tokens = tokens, .position = position}, 1, logits);
-    rig_feed(r, state, tokens, position, position + MR_DECODE_ROWS, MR_DECODE_ROWS,
-             logits + (size_t)CHAIN * r->dims->vocabulary);
+    runner_feed(r, state, tokens, position, position + MR_DECODE_ROWS, MR_DECODE_ROWS,
+                logits + (size_t)CHAIN * r->dims->vocabulary);
     return logits;
 }
 
-static void assert_sequel(rig *r, mr_state *state, const moraine_token *tokens, uint32_t position,
+static void assert_sequel(runner *r, mr_state *state, const moraine_token *tokens, uint32_t position,
                           const float *expected, const char *what) {
     float *got = sequel(r, state, tokens, position);
-    rig_assert_same(r, got, expected, SEQUEL, what);
+    runner_assert_same(r, got, expected, SEQUEL, what);
     free(got);
 }
 
 /* A pass whose first span has embeddings of NaN: in every type, bytes of all ones are that. */
-static void poisoned_pass(rig *r, const mr_span *spans, uint32_t count, float *logits) {
-    mr_batch batch = rig_batch(r, spans, count);
+static void poisoned_pass(runner *r, const mr_span *spans, uint32_t count, float *logits) {
+    mr_batch batch = runner_batch(r, spans, count);
     size_t row_bytes = r->backend->weights->embedding.row_bytes;
     uint8_t *embeddings = memcpy(allocate(batch.rows, row_bytes), batch.embeddings, batch.rows * row_bytes);
     batch.embeddings = memset(embeddings, 0xff, spans[0].rows * row_bytes);
-    rig_run(r, &batch, logits);
+    runner_run(r, &batch, logits);
     free(embeddings);
 }
 
 void suite_checkpoints(const suite_target *target, suite_model model, uint32_t context) {
     uint32_t at = context + 3, end = at + 2 * MR_DECODE_ROWS;
-    rig r = rig_open(target, model, MR_MAX(context, MR_DECODE_ROWS), end);
+    runner r = runner_open(target, model, MR_MAX(context, MR_DECODE_ROWS), end);
     const mr_backend_ops *op = r.backend->ops;
     size_t size = r.backend->saved.checkpoint_bytes;
     mr_state *own = r.states[0], *other = r.states[1];
-    moraine_token *ids = rig_tokens(&r, end, 6);
-    rig_feed(&r, other, ids, 0, context, context, NULL);
-    rig_feed(&r, other, ids, context, at, MR_DECODE_ROWS, NULL);
+    moraine_token *ids = runner_tokens(&r, end, 6);
+    runner_feed(&r, other, ids, 0, context, context, NULL);
+    runner_feed(&r, other, ids, context, at, MR_DECODE_ROWS, NULL);
     float *expected = sequel(&r, other, ids, at);
 
-    rig_feed(&r, own, ids, 0, context, context, NULL);
-    rig_pass(&r, &(mr_span){own, ids, context, .rows = 6, .tentative = 5}, 1, NULL);
-    op->state_keep(r.backend, own, 2);
+    runner_feed(&r, own, ids, 0, context, context, NULL);
+    runner_pass(&r, &(mr_span){own, ids, context, .rows = 6, .speculative = 5}, 1, NULL);
+    op->state_accept(r.backend, own, 2);
     uint8_t *checkpoint = save_checkpoint(&r, own, 0x00);
     assert_sequel(&r, own, ids, at, expected, "a state after it was saved");
 
     assert_ok(op->checkpoint_load(r.backend, own, checkpoint, &error));
     poisoned_pass(&r, &(mr_span){own, ids, at, .rows = MR_DECODE_ROWS}, 1, NULL);
-    rig_pass(&r, &(mr_span){own, ids, at + MR_DECODE_ROWS, .rows = 4, .tentative = 3}, 1, NULL);
-    op->state_keep(r.backend, own, 1);
+    runner_pass(&r, &(mr_span){own, ids, at + MR_DECODE_ROWS, .rows = 4, .speculative = 3}, 1, NULL);
+    op->state_accept(r.backend, own, 1);
     saved_pages pages = save_pages(&r, own, at);
     assert_ok(op->checkpoint_load(r.backend, own, checkpoint, &error));
     assert_sequel(&r, own, ids, at, expected, "a state sent back to its checkpoint");
@@ -281,38 +281,38 @@ void suite_checkpoints(const suite_target *target, suite_model model, uint32_t c
     free(checkpoint);
     free(expected);
     free(ids);
-    rig_close(&r);
+    runner_close(&r);
 }
 
 /* The second sequence reads a chunk, a decode pass and drafts beside the first. Returns its logits, to free.
  */
-static float *run_beside(rig *r, const moraine_token *ids, uint32_t context, bool poisoned) {
+static float *run_beside(runner *r, const moraine_token *ids, uint32_t context, bool poisoned) {
     enum { CHUNK = MR_DECODE_ROWS + 1, ROWS = MR_DECODE_ROWS / 2 };
     size_t vocabulary = r->dims->vocabulary;
-    void (*pass)(rig *, const mr_span *, uint32_t, float *) = poisoned ? poisoned_pass : rig_pass;
+    void (*pass)(runner *, const mr_span *, uint32_t, float *) = poisoned ? poisoned_pass : runner_pass;
     mr_span spans[2] = {{r->states[0], ids, .rows = context},
                         {r->states[1], ids + 1, .rows = CHUNK, .logits = 1}};
-    float *logits = rig_logit_rows(r, 1 + ROWS + CHAIN), *both = rig_logit_rows(r, MR_DECODE_ROWS);
+    float *logits = runner_logit_rows(r, 1 + ROWS + CHAIN), *both = runner_logit_rows(r, MR_DECODE_ROWS);
     for (size_t s = 0; s < 2; s++)
         r->backend->ops->state_clear(r->backend, r->states[s]);
     pass(r, spans, 2, logits);
 
     /* Prompt kernels may round by company, so from here on the second has read its chunk alone. */
     r->backend->ops->state_clear(r->backend, r->states[1]);
-    rig_feed(r, r->states[1], spans[1].tokens, 0, CHUNK, CHUNK, NULL);
+    runner_feed(r, r->states[1], spans[1].tokens, 0, CHUNK, CHUNK, NULL);
     for (size_t s = 0; s < 2; s++)
         spans[s] =
-            (mr_span){spans[s].state, spans[s].tokens, spans[s].rows, ROWS, .logits = ROWS, .tentative = 1};
+            (mr_span){spans[s].state, spans[s].tokens, spans[s].rows, ROWS, .logits = ROWS, .speculative = 1};
     pass(r, spans, 2, both);
     assert_true(isnan(both[0]) == poisoned);
     memcpy(logits + vocabulary, both + ROWS * vocabulary, ROWS * vocabulary * sizeof *both);
 
     for (size_t s = 0; s < 2; s++) {
-        r->backend->ops->state_keep(r->backend, spans[s].state, 1);
+        r->backend->ops->state_accept(r->backend, spans[s].state, 1);
         spans[s].position += ROWS;
     }
     draft_chain(r, spans, 2, both);
-    for (size_t step = 0; step < (size_t)CHAIN * r->dims->draft_layers; step++)
+    for (size_t step = 0; step < (size_t)CHAIN * r->dims->mtp_layers; step++)
         memcpy(logits + (1 + ROWS + step) * vocabulary, both + (2 * step + 1) * vocabulary,
                vocabulary * sizeof *both);
     free(both);
@@ -321,23 +321,23 @@ static float *run_beside(rig *r, const moraine_token *ids, uint32_t context, boo
 
 void suite_poison(const suite_target *target, suite_model model, uint32_t context) {
     uint32_t end = context + 3 * MR_DECODE_ROWS, start = MR_MIN(context, 3);
-    rig r = rig_open(target, model, end, end);
-    moraine_token *ids = rig_tokens(&r, end, 7);
-    rig_feed(&r, r.states[0], ids, 0, start, start, NULL);
+    runner r = runner_open(target, model, end, end);
+    moraine_token *ids = runner_tokens(&r, end, 7);
+    runner_feed(&r, r.states[0], ids, 0, start, start, NULL);
     float *fresh = sequel(&r, r.states[0], ids, start);
 
     float *expected = run_beside(&r, ids, context, false), *got = run_beside(&r, ids, context, true);
     size_t vocabulary = r.dims->vocabulary;
-    rig_assert_close(&r, got, expected, 1, "a chunk beside NaN");
-    rig_assert_same(&r, got + vocabulary, expected + vocabulary, MR_DECODE_ROWS / 2 + CHAIN,
-                    "rows beside NaN");
+    runner_assert_close(&r, got, expected, 1, "a chunk beside NaN");
+    runner_assert_same(&r, got + vocabulary, expected + vocabulary, MR_DECODE_ROWS / 2 + CHAIN,
+                       "rows beside NaN");
 
     r.backend->ops->state_clear(r.backend, r.states[0]);
-    rig_feed(&r, r.states[0], ids, 0, start, start, NULL);
+    runner_feed(&r, r.states[0], ids, 0, start, start, NULL);
     assert_sequel(&r, r.states[0], ids, start, fresh, "a state that held NaN");
     free(got);
     free(expected);
     free(fresh);
     free(ids);
-    rig_close(&r);
+    runner_close(&r);
 }

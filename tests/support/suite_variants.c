@@ -1,18 +1,18 @@
 /* The suite's checks, put together for the siblings and for control vectors. */
 #include "support/suite.h"
 
-void suite_sibling(const suite_target *target, suite_model model) {
-    const suite_model drafting = model | SUITE_DRAFT;
+void suite_qwen35(const suite_target *target, suite_model model) {
+    const suite_model drafting = model | SUITE_MTP;
     suite_layers(target, model, 5);
     suite_layers(target, model, 45);
     suite_logits(target, model, NULL, 34); /* two prompts and a decode pass */
-    suite_sibling_drafts(target, drafting);
+    suite_qwen35_mtp(target, drafting);
     suite_two_sequences(target, model);
-    suite_tentative_rows(target, drafting, 9, 12, 1);
+    suite_speculative_rows(target, drafting, 9, 12, 1);
     suite_checkpoints(target, drafting, 14);
 }
 
-void suite_steering(const suite_target *target) {
+void suite_control_vectors(const suite_target *target) {
     static const suite_model models[] = {SUITE_RANDOM_B | SUITE_ADDED, SUITE_RANDOM_B | SUITE_PROJECTED,
                                          SUITE_RANDOM_E | SUITE_ADDED, SUITE_RANDOM_E | SUITE_PROJECTED};
     for (size_t i = 0; i < MR_COUNT(models); i++) {

@@ -98,26 +98,26 @@ void synthetic_retype_experts(synthetic *model, mr_moe *moe, int part, mr_type t
     moe->stride[part] = mr_matrix_bytes(matrix);
 }
 
-mr_mixer synthetic_mixer(synthetic *model, float norm) {
-    uint32_t wide = MR_STREAMS * model->weights.dims.width, rank = model->weights.dims.mixer_rank;
-    mr_mixer mixer = {.norm = synthetic_vector(model, wide, norm)};
-    mixer.down = synthetic_floats(model, MR_STREAMS / norm, rank, wide);
+mr_hc synthetic_hc(synthetic *model, float norm) {
+    uint32_t wide = MR_HC_STREAMS * model->weights.dims.hidden_size, rank = model->weights.dims.hc_rank;
+    mr_hc mixer = {.norm = synthetic_vector(model, wide, norm)};
+    mixer.down = synthetic_floats(model, MR_HC_STREAMS / norm, rank, wide);
     mixer.up = synthetic_floats(model, 2, wide, rank);
-    mixer.inject = synthetic_floats(model, MR_STREAMS / norm, MR_STREAMS, wide);
+    mixer.inject = synthetic_floats(model, MR_HC_STREAMS / norm, MR_HC_STREAMS, wide);
     return mixer;
 }
 
 static void fill_attention(synthetic *model, mr_attention *a) {
     const mr_dims *dims = &model->weights.dims;
-    a->q = synthetic_floats(model, 1, 2 * dims->heads * MR_HEAD, dims->width);
-    a->k = synthetic_floats(model, 1, dims->kv_heads * MR_HEAD, dims->width);
-    a->v = synthetic_floats(model, 1, dims->kv_heads * MR_HEAD, dims->width);
-    a->out = synthetic_floats(model, 1, dims->width, dims->heads * MR_HEAD);
+    a->q = synthetic_floats(model, 1, 2 * dims->heads * MR_HEAD, dims->hidden_size);
+    a->k = synthetic_floats(model, 1, dims->kv_heads * MR_HEAD, dims->hidden_size);
+    a->v = synthetic_floats(model, 1, dims->kv_heads * MR_HEAD, dims->hidden_size);
+    a->out = synthetic_floats(model, 1, dims->hidden_size, dims->heads * MR_HEAD);
     a->q_norm = synthetic_vector(model, MR_HEAD, 1);
     a->k_norm = synthetic_vector(model, MR_HEAD, 1);
     a->sparse = true;
-    a->index_q = synthetic_floats(model, 1, dims->index_heads * MR_INDEX_HEAD, dims->width);
-    a->index_k = synthetic_floats(model, 1, MR_INDEX_HEAD, dims->width);
+    a->index_q = synthetic_floats(model, 1, dims->index_heads * MR_INDEX_HEAD, dims->hidden_size);
+    a->index_k = synthetic_floats(model, 1, MR_INDEX_HEAD, dims->hidden_size);
     a->index_q_norm = synthetic_vector(model, MR_INDEX_HEAD, 1);
     a->index_k_norm = synthetic_vector(model, MR_INDEX_HEAD, 1);
 }
@@ -125,11 +125,11 @@ static void fill_attention(synthetic *model, mr_attention *a) {
 static void fill_delta(synthetic *model, mr_delta *d) {
     const mr_dims *dims = &model->weights.dims;
     uint32_t heads = dims->value_heads, channels = (2 * dims->key_heads + heads) * MR_DELTA_HEAD;
-    d->qkv = synthetic_floats(model, 1, channels, dims->width);
-    d->gate = synthetic_floats(model, 1, heads * MR_DELTA_HEAD, dims->width);
-    d->alpha = synthetic_floats(model, 1, heads, dims->width);
-    d->beta = synthetic_floats(model, 1, heads, dims->width);
-    d->out = synthetic_floats(model, 1, dims->width, heads * MR_DELTA_HEAD);
+    d->qkv = synthetic_floats(model, 1, channels, dims->hidden_size);
+    d->gate = synthetic_floats(model, 1, heads * MR_DELTA_HEAD, dims->hidden_size);
+    d->alpha = synthetic_floats(model, 1, heads, dims->hidden_size);
+    d->beta = synthetic_floats(model, 1, heads, dims->hidden_size);
+    d->out = synthetic_floats(model, 1, dims->hidden_size, heads * MR_DELTA_HEAD);
     /* Large taps leave q and k mostly positive, so q . k stays away from 0, where the norm magnifies errors.
      */
     d->conv = new_taps(model, channels, 2);
@@ -140,23 +140,23 @@ static void fill_delta(synthetic *model, mr_delta *d) {
 
 static void fill_moe(synthetic *model, mr_moe *moe) {
     const mr_dims *dims = &model->weights.dims;
-    moe->router = synthetic_floats(model, 1, dims->experts, dims->width);
-    moe->shared_router = synthetic_floats(model, 1, 1, dims->width);
+    moe->router = synthetic_floats(model, 1, dims->experts, dims->hidden_size);
+    moe->shared_router = synthetic_floats(model, 1, 1, dims->hidden_size);
     for (int part = MR_GATE; part <= MR_UP; part++) {
-        moe->shared[part] = synthetic_floats(model, 1, dims->shared_width, dims->width);
-        moe->routed[part] = synthetic_floats(model, 1, dims->expert_width, dims->width);
+        moe->shared[part] = synthetic_floats(model, 1, dims->shared_width, dims->hidden_size);
+        moe->routed[part] = synthetic_floats(model, 1, dims->expert_width, dims->hidden_size);
     }
-    moe->shared[MR_DOWN] = synthetic_floats(model, 1, dims->width, dims->shared_width);
-    moe->routed[MR_DOWN] = synthetic_floats(model, 1, dims->width, dims->expert_width);
+    moe->shared[MR_DOWN] = synthetic_floats(model, 1, dims->hidden_size, dims->shared_width);
+    moe->routed[MR_DOWN] = synthetic_floats(model, 1, dims->hidden_size, dims->expert_width);
 }
 
 static void fill_ngram(synthetic *model, mr_ngram_weights *ngram) {
     const mr_dims *dims = &model->weights.dims;
-    uint32_t wide = MR_STREAMS * dims->width, values = dims->ngram_heads * dims->ngram_width;
+    uint32_t wide = MR_HC_STREAMS * dims->hidden_size, values = dims->ngram_heads * dims->ngram_width;
     ngram->table = synthetic_floats(model, sqrtf((float)dims->ngram_width),
                                     dims->vocabulary * dims->ngram_heads, dims->ngram_width);
     ngram->key = synthetic_floats(model, 1, wide, values);
-    ngram->value = synthetic_floats(model, 1, dims->width, values);
+    ngram->value = synthetic_floats(model, 1, dims->hidden_size, values);
     ngram->key_norm = synthetic_vector(model, wide, 1);
     ngram->query_norm = synthetic_vector(model, wide, 1);
     ngram->conv_norm = synthetic_vector(model, wide, 1);
@@ -167,20 +167,21 @@ synthetic synthetic_new(mr_dims dims, bool attends) {
     *(attends ? &dims.attention_layers : &dims.delta_layers) = dims.layers;
     synthetic model = {.weights.dims = dims, .seed = 1};
     mr_weights *weights = &model.weights;
-    weights->embedding = synthetic_floats(&model, sqrtf((float)dims.width), dims.vocabulary, dims.width);
-    weights->output = synthetic_floats(&model, 1, dims.vocabulary, dims.width);
+    weights->embedding =
+        synthetic_floats(&model, sqrtf((float)dims.hidden_size), dims.vocabulary, dims.hidden_size);
+    weights->output = synthetic_floats(&model, 1, dims.vocabulary, dims.hidden_size);
     fill_ngram(&model, &weights->ngram);
 
     mr_layer layer = {.attends = attends};
-    weights->output_mixer = layer.attention_mixer = layer.moe_mixer = synthetic_mixer(&model, MR_STREAMS);
-    weights->output_mixer.inject = (mr_matrix){0};
+    weights->output_hc = layer.attention_hc = layer.moe_hc = synthetic_hc(&model, MR_HC_STREAMS);
+    weights->output_hc.inject = (mr_matrix){0};
     if (attends)
         fill_attention(&model, &layer.attention);
     else
         fill_delta(&model, &layer.delta);
     fill_moe(&model, &layer.moe);
     weights->layers = (mr_layer *)new_file(&model, dims.layers * sizeof layer)->data;
-    for (; layer.slot < dims.layers; layer.slot++)
-        weights->layers[layer.slot] = layer;
+    for (; layer.kind_index < dims.layers; layer.kind_index++)
+        weights->layers[layer.kind_index] = layer;
     return model;
 }

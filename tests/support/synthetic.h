@@ -27,6 +27,6 @@ float synthetic_retype(synthetic *model, mr_matrix *matrix, mr_type type, random
 /* The same for one part of the routed experts, each of which gets blocks of its own. */
 void synthetic_retype_experts(synthetic *model, mr_moe *moe, int part, mr_type type, random_scales scales);
 /* A mixer whose normalised streams have the size `norm`. Its u has about a quarter of that. */
-mr_mixer synthetic_mixer(synthetic *model, float norm);
+mr_hc synthetic_hc(synthetic *model, float norm);
 
 #endif

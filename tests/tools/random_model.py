@@ -12,7 +12,7 @@ the experts, as the published one has beside the pruned Coder release.
 VARIANT-control writes a control vector.
 
 The same variant always gives the same bytes. tests/golden/random_VARIANT.json holds its logits: after any
-change here, run tools/pico/make_random_golden.py and make_sibling_golden.py.
+change here, run tools/pico/make_random_golden.py and make_qwen35_golden.py.
 """
 
 # Long lists of words read better as text.

@@ -10,7 +10,7 @@
 
 __attribute__((constructor)) static void plug_in(void) {
     mock =
-        (mock_card){.driver_version = 99000, .capability = CAPABILITY, .total = TOTAL, .others = 2ULL << 30};
+        (mock_gpu){.driver_version = 99000, .capability = CAPABILITY, .total = TOTAL, .others = 2ULL << 30};
 }
 
 /* Only the methods that Moraine calls are there. */

@@ -4,33 +4,33 @@
 
 enum { CHUNK = 256 };
 
-/* Up to MR_BLEND_HEADS query heads of one row that share a KV head. */
+/* Up to MR_QUERY_TILE query heads of one row that share a KV head. */
 typedef struct group {
     const mr_cpu *cpu;
     const mr_cpu_state *state;
-    const float *queries[MR_BLEND_HEADS]; /* each followed by its gate; the last repeats to fill the list */
+    const float *queries[MR_QUERY_TILE]; /* each followed by its gate; the last repeats to fill the list */
     uint32_t kv_head, heads;
 
     uint32_t count; /* tokens in the chunk */
     const void *keys[CHUNK], *values[CHUNK];
-    float scores[MR_BLEND_HEADS][CHUNK];
-    float highest[MR_BLEND_HEADS], total[MR_BLEND_HEADS];
-    float out[MR_BLEND_HEADS][MR_HEAD];
+    float scores[MR_QUERY_TILE][CHUNK];
+    float highest[MR_QUERY_TILE], total[MR_QUERY_TILE];
+    float out[MR_QUERY_TILE][MR_HEAD];
 } group;
 
 static void store_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const mr_cpu *cpu = context;
-    const mr_cache_kernels *cache = &cpu->kernels.cache[cpu->head_type];
-    const mr_place *place = &cpu->places[row];
+    const mr_kv_kernels *cache = &cpu->kernels.kv[cpu->kv_type];
+    const mr_cpu_row *place = &cpu->row_info[row];
     for (uint32_t head = 0; head < cpu->dims.kv_heads; head++) {
         size_t at = ((size_t)row * cpu->dims.kv_heads + head) * MR_HEAD;
         float *key = cpu->attention.keys + at;
         mr_cpu_norm(cpu, key, cpu->layer->attention.k_norm, MR_HEAD, key);
-        mr_cpu_rotate(key, &cpu->batch->rotations[row]);
-        cache->store(key, mr_cached_key(place->state, cpu->layer->slot, head, place->position));
+        mr_cpu_rope(key, &cpu->batch->rope[row]);
+        cache->store(key, mr_cached_key(place->state, cpu->layer->kind_index, head, place->position));
         cache->store(cpu->attention.values + at,
-                     mr_cached_value(place->state, cpu->layer->slot, head, place->position));
+                     mr_cached_value(place->state, cpu->layer->kind_index, head, place->position));
     }
 }
 
@@ -39,7 +39,7 @@ static void prepare_row(void *context, uint32_t row, uint32_t thread) {
     for (size_t head = 0; head < cpu->dims.heads; head++) {
         float *query = cpu->attention.queries + ((size_t)row * cpu->dims.heads + head) * 2 * MR_HEAD;
         mr_cpu_norm(cpu, query, cpu->layer->attention.q_norm, MR_HEAD, query);
-        mr_cpu_rotate(query, &cpu->batch->rotations[row]);
+        mr_cpu_rope(query, &cpu->batch->rope[row]);
         mr_scale(query, 1 / sqrtf(MR_HEAD), MR_HEAD);
     }
     store_row(context, row, thread);
@@ -47,7 +47,7 @@ static void prepare_row(void *context, uint32_t row, uint32_t thread) {
 
 static void fold_chunk(group *g) {
     const mr_cpu *cpu = g->cpu;
-    const mr_cache_kernels *cache = &cpu->kernels.cache[cpu->head_type];
+    const mr_kv_kernels *cache = &cpu->kernels.kv[cpu->kv_type];
     cache->score(g->queries, g->keys, g->count, &g->scores[0][0], CHUNK);
     for (uint32_t head = 0; head < g->heads; head++) {
         float *scores = g->scores[head];
@@ -63,7 +63,7 @@ static void fold_chunk(group *g) {
         g->total[head] = g->total[head] * shrink + total;
         g->highest[head] = highest;
     }
-    cache->blend(&g->scores[0][0], CHUNK, g->values, g->count, g->out);
+    cache->weighted_sum(&g->scores[0][0], CHUNK, g->values, g->count, g->out);
     g->count = 0;
 }
 
@@ -71,13 +71,13 @@ static void attend_to(group *g, uint32_t first, uint32_t end) {
     for (uint32_t token = first; token < end; token++) {
         if (g->count == CHUNK)
             fold_chunk(g);
-        g->keys[g->count] = mr_cached_key(g->state, g->cpu->layer->slot, g->kv_head, token);
-        g->values[g->count++] = mr_cached_value(g->state, g->cpu->layer->slot, g->kv_head, token);
+        g->keys[g->count] = mr_cached_key(g->state, g->cpu->layer->kind_index, g->kv_head, token);
+        g->values[g->count++] = mr_cached_value(g->state, g->cpu->layer->kind_index, g->kv_head, token);
     }
 }
 
 static uint32_t groups_per_kv_head(const mr_dims *dims) {
-    return (uint32_t)mr_divide_up(dims->heads / dims->kv_heads, MR_BLEND_HEADS);
+    return (uint32_t)mr_divide_up(dims->heads / dims->kv_heads, MR_QUERY_TILE);
 }
 
 static void attend_group(void *context, uint32_t item, uint32_t thread) {
@@ -86,16 +86,16 @@ static void attend_group(void *context, uint32_t item, uint32_t thread) {
     const mr_dims *dims = &cpu->dims;
     uint32_t groups = groups_per_kv_head(dims);
     uint32_t sharing = dims->heads / dims->kv_heads;
-    uint32_t skipped = item % groups * MR_BLEND_HEADS;
+    uint32_t skipped = item % groups * MR_QUERY_TILE;
     uint32_t kv_head = item / groups % dims->kv_heads;
     size_t row = item / groups / dims->kv_heads;
     size_t first_head = (row * dims->kv_heads + kv_head) * sharing + skipped;
-    const mr_place *place = &cpu->places[row];
+    const mr_cpu_row *place = &cpu->row_info[row];
     group g = {.cpu = cpu,
                .state = place->state,
                .kv_head = kv_head,
-               .heads = MR_MIN(MR_BLEND_HEADS, sharing - skipped)};
-    for (size_t head = 0; head < MR_BLEND_HEADS; head++) {
+               .heads = MR_MIN(MR_QUERY_TILE, sharing - skipped)};
+    for (size_t head = 0; head < MR_QUERY_TILE; head++) {
         g.queries[head] = cpu->attention.queries + (first_head + MR_MIN(head, g.heads - 1)) * 2 * MR_HEAD;
         g.highest[head] = -INFINITY;
     }
@@ -103,7 +103,7 @@ static void attend_group(void *context, uint32_t item, uint32_t thread) {
     uint32_t end = place->position + 1;
     uint32_t tail = 0;
     if (cpu->batch->draft) {
-        tail = end > MR_DRAFT_WINDOW ? end - MR_DRAFT_WINDOW : 1; /* position 0 has no cell */
+        tail = end > MR_MTP_WINDOW ? end - MR_MTP_WINDOW : 1; /* position 0 has no cell */
     } else if (mr_cpu_selects(cpu, place->position)) {
         const uint32_t *blocks = cpu->blocks + row * dims->index_blocks;
         for (size_t i = 0; i < dims->index_blocks; i++)
@@ -124,22 +124,24 @@ void mr_cpu_attention(mr_cpu *cpu) {
     const mr_attention *weights = &cpu->layer->attention;
     const mr_attention_buffers *buffers = &cpu->attention;
     uint32_t rows = cpu->batch->rows;
-    mr_projection projections[] = {{&weights->q, buffers->queries},
-                                   {&weights->k, buffers->keys},
-                                   {&weights->v, buffers->values},
-                                   {&weights->index_q, buffers->index_queries},
-                                   {&weights->index_k, buffers->index_keys}};
+    mr_cpu_projection projections[] = {{&weights->q, buffers->queries},
+                                       {&weights->k, buffers->keys},
+                                       {&weights->v, buffers->values},
+                                       {&weights->index_q, buffers->index_queries},
+                                       {&weights->index_k, buffers->index_keys}};
     mr_cpu_project(cpu, cpu->input, rows, projections, MR_COUNT(projections));
     mr_cpu_each_row(cpu, prepare_row);
     if (weights->sparse)
         mr_cpu_index(cpu);
-    mr_pool_run(cpu->pool, rows * cpu->dims.kv_heads * groups_per_kv_head(&cpu->dims), attend_group, cpu);
-    mr_cpu_project(cpu, buffers->heads, rows, &(mr_projection){&weights->out, cpu->output}, 1);
+    mr_thread_pool_run(cpu->pool, rows * cpu->dims.kv_heads * groups_per_kv_head(&cpu->dims), attend_group,
+                       cpu);
+    mr_cpu_project(cpu, buffers->heads, rows, &(mr_cpu_projection){&weights->out, cpu->output}, 1);
 }
 
-void mr_cpu_store_cells(mr_cpu *cpu) {
+void mr_cpu_store_kv(mr_cpu *cpu) {
     const mr_attention *weights = &cpu->layer->attention;
-    mr_projection projections[] = {{&weights->k, cpu->attention.keys}, {&weights->v, cpu->attention.values}};
+    mr_cpu_projection projections[] = {{&weights->k, cpu->attention.keys},
+                                       {&weights->v, cpu->attention.values}};
     mr_cpu_project(cpu, cpu->input, cpu->batch->rows, projections, MR_COUNT(projections));
     mr_cpu_each_row(cpu, store_row);
 }

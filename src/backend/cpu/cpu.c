@@ -8,9 +8,9 @@
 
 /* The most values in an input of any product. */
 static uint32_t widest_input(const mr_dims *dims) {
-    uint32_t widths[] = {mr_streams(dims) * dims->width,
-                         2 * dims->width,
-                         dims->mixer_rank,
+    uint32_t widths[] = {mr_streams(dims) * dims->hidden_size,
+                         2 * dims->hidden_size,
+                         dims->hc_rank,
                          dims->heads * MR_HEAD,
                          dims->value_heads * MR_DELTA_HEAD,
                          dims->ngram_heads * dims->ngram_width,
@@ -23,78 +23,80 @@ static uint32_t widest_input(const mr_dims *dims) {
 
 static void lay_out_operations(mr_cpu *cpu, uint32_t threads) {
     const mr_dims *dims = &cpu->dims;
-    mr_arena *arena = &cpu->arena;
+    mr_cpu_arena *arena = &cpu->arena;
     size_t start = arena->used;
     size_t rows = cpu->max_rows;
     size_t picks = rows * dims->experts_used;
-    size_t wide = (size_t)mr_streams(dims) * dims->width;
+    size_t wide = (size_t)mr_streams(dims) * dims->hidden_size;
 
-    cpu->mixer.normed = mr_arena_floats(arena, rows, wide);
-    cpu->mixer.low = mr_arena_floats(arena, rows, dims->mixer_rank);
-    cpu->mixer.gates = mr_arena_floats(arena, rows, wide);
-    cpu->mixer.logits = mr_arena_floats(arena, MR_MIN(rows, MR_LOGIT_ROWS), dims->vocabulary);
-
-    arena->used = start;
-    cpu->ngram.rows = mr_arena_floats(arena, rows * dims->ngram_heads, dims->ngram_width);
-    cpu->ngram.keys = mr_arena_floats(arena, rows, wide);
-    cpu->ngram.values = mr_arena_floats(arena, rows, dims->width);
-    cpu->ngram.gated = mr_arena_floats(arena, rows, wide);
-    cpu->ngram.normed = mr_arena_floats(arena, rows, wide);
+    cpu->hc.normed = mr_cpu_arena_floats(arena, rows, wide);
+    cpu->hc.low = mr_cpu_arena_floats(arena, rows, dims->hc_rank);
+    cpu->hc.gates = mr_cpu_arena_floats(arena, rows, wide);
+    cpu->hc.logits = mr_cpu_arena_floats(arena, MR_MIN(rows, MR_LOGIT_ROWS), dims->vocabulary);
 
     arena->used = start;
-    cpu->delta.projected = mr_arena_floats(arena, rows, mr_delta_channels(dims));
-    cpu->delta.convolved = mr_arena_floats(arena, rows, mr_delta_channels(dims));
-    cpu->delta.gates = mr_arena_floats(arena, rows * dims->value_heads, MR_DELTA_HEAD);
-    cpu->delta.alpha = mr_arena_floats(arena, rows, dims->value_heads);
-    cpu->delta.beta = mr_arena_floats(arena, rows, dims->value_heads);
-    cpu->delta.heads = mr_arena_floats(arena, rows * dims->value_heads, MR_DELTA_HEAD);
+    cpu->ngram.rows = mr_cpu_arena_floats(arena, rows * dims->ngram_heads, dims->ngram_width);
+    cpu->ngram.keys = mr_cpu_arena_floats(arena, rows, wide);
+    cpu->ngram.values = mr_cpu_arena_floats(arena, rows, dims->hidden_size);
+    cpu->ngram.gated = mr_cpu_arena_floats(arena, rows, wide);
+    cpu->ngram.normed = mr_cpu_arena_floats(arena, rows, wide);
 
     arena->used = start;
-    cpu->attention.queries = mr_arena_floats(arena, rows * dims->heads * 2, MR_HEAD);
-    cpu->attention.keys = mr_arena_floats(arena, rows * dims->kv_heads, MR_HEAD);
-    cpu->attention.values = mr_arena_floats(arena, rows * dims->kv_heads, MR_HEAD);
-    cpu->attention.index_queries = mr_arena_floats(arena, rows * dims->index_heads, MR_INDEX_HEAD);
-    cpu->attention.index_keys = mr_arena_floats(arena, rows, MR_INDEX_HEAD);
-    cpu->attention.heads = mr_arena_floats(arena, rows * dims->heads, MR_HEAD);
-    cpu->attention.heaps = mr_arena_take(arena, mr_cpu_heaps(cpu->max_rows, threads) * dims->index_blocks,
-                                         sizeof(mr_scored_block));
+    cpu->delta.projected = mr_cpu_arena_floats(arena, rows, mr_delta_channels(dims));
+    cpu->delta.convolved = mr_cpu_arena_floats(arena, rows, mr_delta_channels(dims));
+    cpu->delta.gates = mr_cpu_arena_floats(arena, rows * dims->value_heads, MR_DELTA_HEAD);
+    cpu->delta.alpha = mr_cpu_arena_floats(arena, rows, dims->value_heads);
+    cpu->delta.beta = mr_cpu_arena_floats(arena, rows, dims->value_heads);
+    cpu->delta.heads = mr_cpu_arena_floats(arena, rows * dims->value_heads, MR_DELTA_HEAD);
+
+    arena->used = start;
+    cpu->attention.queries = mr_cpu_arena_floats(arena, rows * dims->heads * 2, MR_HEAD);
+    cpu->attention.keys = mr_cpu_arena_floats(arena, rows * dims->kv_heads, MR_HEAD);
+    cpu->attention.values = mr_cpu_arena_floats(arena, rows * dims->kv_heads, MR_HEAD);
+    cpu->attention.index_queries = mr_cpu_arena_floats(arena, rows * dims->index_heads, MR_INDEX_HEAD);
+    cpu->attention.index_keys = mr_cpu_arena_floats(arena, rows, MR_INDEX_HEAD);
+    cpu->attention.heads = mr_cpu_arena_floats(arena, rows * dims->heads, MR_HEAD);
+    cpu->attention.heaps = mr_cpu_arena_take(arena, mr_cpu_heaps(cpu->max_rows, threads) * dims->index_blocks,
+                                             sizeof(mr_scored_block));
 
     arena->used = start;
     const uint32_t most_experts = mr_experts_in(dims, dims->layers);
-    cpu->moe.scores = mr_arena_floats(arena, rows, most_experts);
-    cpu->moe.shared_score = mr_arena_floats(arena, rows, 1);
-    cpu->moe.shared_gate = mr_arena_floats(arena, rows, dims->shared_width);
-    cpu->moe.shared_up = mr_arena_floats(arena, rows, dims->shared_width);
-    cpu->moe.tasks = mr_arena_take(arena, most_experts, sizeof(mr_expert_task));
-    cpu->moe.pick_rows = mr_arena_take(arena, picks, sizeof(uint32_t));
-    cpu->moe.picks = mr_arena_take(arena, picks, sizeof(uint32_t));
-    cpu->moe.pick_out = mr_arena_floats(arena, picks, dims->width);
+    cpu->moe.scores = mr_cpu_arena_floats(arena, rows, most_experts);
+    cpu->moe.shared_score = mr_cpu_arena_floats(arena, rows, 1);
+    cpu->moe.shared_gate = mr_cpu_arena_floats(arena, rows, dims->shared_width);
+    cpu->moe.shared_up = mr_cpu_arena_floats(arena, rows, dims->shared_width);
+    cpu->moe.tasks = mr_cpu_arena_take(arena, most_experts, sizeof(mr_expert_task));
+    cpu->moe.pick_rows = mr_cpu_arena_take(arena, picks, sizeof(uint32_t));
+    cpu->moe.picks = mr_cpu_arena_take(arena, picks, sizeof(uint32_t));
+    cpu->moe.pick_out = mr_cpu_arena_floats(arena, picks, dims->hidden_size);
 
     arena->used = start;
-    cpu->pairs = mr_arena_floats(arena, rows * dims->draft_layers, 2 * wide);
+    cpu->pairs = mr_cpu_arena_floats(arena, rows * dims->mtp_layers, 2 * wide);
 }
 
 static void lay_out(mr_cpu *cpu, mr_cpu_level level, uint32_t threads) {
     const mr_dims *dims = &cpu->dims;
-    mr_arena *arena = &cpu->arena;
+    mr_cpu_arena *arena = &cpu->arena;
     size_t rows = cpu->max_rows;
-    cpu->places = mr_arena_take(arena, rows, sizeof(mr_place));
-    cpu->streams = mr_arena_floats(arena, rows * mr_streams(dims), dims->width);
-    cpu->input = mr_arena_floats(arena, rows, dims->width);
-    cpu->inject = mr_arena_floats(arena, rows, mr_streams(dims));
-    cpu->output = mr_arena_floats(arena, rows, dims->width);
-    cpu->experts = mr_arena_take(arena, rows * dims->experts_used, sizeof(uint32_t));
-    cpu->expert_weights = mr_arena_floats(arena, rows, dims->experts_used);
-    cpu->blocks = mr_arena_take(arena, rows * dims->index_blocks, sizeof(uint32_t));
+    cpu->row_info = mr_cpu_arena_take(arena, rows, sizeof(mr_cpu_row));
+    cpu->streams = mr_cpu_arena_floats(arena, rows * mr_streams(dims), dims->hidden_size);
+    cpu->input = mr_cpu_arena_floats(arena, rows, dims->hidden_size);
+    cpu->inject = mr_cpu_arena_floats(arena, rows, mr_streams(dims));
+    cpu->output = mr_cpu_arena_floats(arena, rows, dims->hidden_size);
+    cpu->experts = mr_cpu_arena_take(arena, rows * dims->experts_used, sizeof(uint32_t));
+    cpu->expert_weights = mr_cpu_arena_floats(arena, rows, dims->experts_used);
+    cpu->blocks = mr_cpu_arena_take(arena, rows * dims->index_blocks, sizeof(uint32_t));
 
     uint32_t widest = widest_input(dims);
-    for (mr_form form = MR_FORM_QUADS; level != MR_CPU_REFERENCE && form < MR_FORMS; form++) {
-        size_t pairs = (size_t)dims->draft_layers * mr_streams(dims) * mr_form_bytes(form, 2 * dims->width);
-        cpu->packed[form] = mr_arena_take(arena, rows, MR_MAX(mr_form_bytes(form, widest), pairs));
+    for (mr_input_format form = MR_INPUT_Q8_QUADS; level != MR_CPU_REFERENCE && form < MR_INPUT_FORMATS;
+         form++) {
+        size_t pairs =
+            (size_t)dims->mtp_layers * mr_streams(dims) * mr_input_bytes(form, 2 * dims->hidden_size);
+        cpu->packed[form] = mr_cpu_arena_take(arena, rows, MR_MAX(mr_input_bytes(form, widest), pairs));
     }
-    cpu->scratch_bytes = MR_MAX(mr_product_scratch_bytes(widest), sizeof(float[MR_DELTA_STATE]));
-    cpu->scratch = mr_arena_take(arena, threads, cpu->scratch_bytes);
-    cpu->draft_head.data = mr_arena_take(arena, cpu->draft_head.rows, cpu->draft_head.row_bytes);
+    cpu->scratch_bytes = MR_MAX(mr_matmul_scratch_bytes(widest), sizeof(float[MR_DELTA_STATE]));
+    cpu->scratch = mr_cpu_arena_take(arena, threads, cpu->scratch_bytes);
+    cpu->draft_head.data = mr_cpu_arena_take(arena, cpu->draft_head.rows, cpu->draft_head.row_bytes);
     lay_out_operations(cpu, threads);
 }
 
@@ -102,9 +104,9 @@ mr_cpu_needs mr_cpu_measure(const mr_weights *weights, mr_cpu_level level, morai
                             uint32_t max_rows) {
     mr_cpu cpu = {.dims = weights->dims, .max_rows = max_rows, .draft_head = mr_draft_head(weights)};
     lay_out(&cpu, level, threads);
-    mr_cpu_needs needs = {.work = sizeof cpu + mr_arena_footprint(&cpu.arena) +
+    mr_cpu_needs needs = {.work = sizeof cpu + mr_cpu_arena_footprint(&cpu.arena) +
                                   mr_cpu_experts_measure(weights, threads, max_rows * cpu.dims.experts_used)};
-    mr_cpu_state_measure(&cpu.dims, mr_cpu_head_type(level, kv), &needs);
+    mr_cpu_state_measure(&cpu.dims, mr_cpu_kv_type_for(level, kv), &needs);
     return needs;
 }
 
@@ -113,13 +115,13 @@ static void free_backend(mr_backend *backend) {
     if (!cpu)
         return;
     mr_cpu_experts_free(cpu->routed);
-    mr_arena_free(&cpu->arena);
+    mr_cpu_arena_free(&cpu->arena);
     free(cpu);
 }
 
 static moraine_status state_new(mr_backend *backend, mr_state **state, moraine_error *error) {
     const mr_cpu *cpu = (mr_cpu *)backend;
-    return mr_cpu_state_new(&cpu->dims, cpu->head_type, state, error);
+    return mr_cpu_state_new(&cpu->dims, cpu->kv_type, state, error);
 }
 
 /* ---- Passes ---- */
@@ -138,12 +140,12 @@ static moraine_status begin(mr_backend *backend, const mr_batch *batch, bool *re
             return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%u rows after %u tokens exceed the %u reserved",
                            segment->rows, segment->position, segment->state->capacity);
         for (uint32_t depth = 0; depth < segment->rows; depth++)
-            cpu->places[segment->first_row + depth] =
-                (mr_place){segment, (mr_cpu_state *)segment->state, segment->position + depth, depth};
+            cpu->row_info[segment->first_row + depth] =
+                (mr_cpu_row){segment, (mr_cpu_state *)segment->state, segment->position + depth, depth};
     }
     cpu->batch = batch;
     cpu->experts_given = false;
-    mr_pool_wake(cpu->pool);
+    mr_thread_pool_wake(cpu->pool);
     return MORAINE_OK;
 }
 
@@ -151,9 +153,9 @@ static moraine_status begin(mr_backend *backend, const mr_batch *batch, bool *re
 static void await_verdicts(const mr_batch *batch) {
     for (uint32_t i = 0; i < batch->segment_count; i++) {
         const mr_segment *segment = &batch->segments[i];
-        mr_held_rows *held = &((mr_cpu_state *)segment->state)->held;
-        held->position = segment->position + mr_firm_rows(segment);
-        held->count = segment->tentative;
+        mr_speculative_rows *held = &((mr_cpu_state *)segment->state)->speculative;
+        held->position = segment->position + mr_committed_rows(segment);
+        held->count = segment->speculative;
         held->to_replay = 0;
     }
 }
@@ -162,7 +164,7 @@ static moraine_status end(mr_backend *backend, moraine_error *error) {
     (void)error;
     mr_cpu *cpu = (mr_cpu *)backend;
     if (cpu->batch->draft)
-        mr_cpu_finish_drafts(cpu);
+        mr_cpu_keep_draft_streams(cpu);
     else
         await_verdicts(cpu->batch);
     cpu->batch = NULL;
@@ -184,7 +186,7 @@ static void run_and_write(mr_backend *backend, uint32_t layer, const char *name,
                           void (*operation)(mr_cpu *)) {
     ((mr_cpu *)backend)->layer = &backend->weights->layers[layer];
     run_timed(backend, name, operation);
-    run_timed(backend, "write", mr_cpu_write);
+    run_timed(backend, "write", mr_cpu_hc_post);
 }
 
 static void embed(mr_backend *backend) {
@@ -195,10 +197,10 @@ static void ngram(mr_backend *backend) {
     run_timed(backend, "ngram", mr_cpu_ngram);
 }
 
-static void read_streams(mr_backend *backend, uint32_t layer, mr_mixer_role role) {
+static void read_streams(mr_backend *backend, uint32_t layer, mr_hc_role role) {
     const mr_layer *weights = &backend->weights->layers[layer];
     double start = mr_seconds();
-    mr_cpu_read((mr_cpu *)backend, role == MR_BEFORE_MOE ? &weights->moe_mixer : &weights->attention_mixer);
+    mr_cpu_hc_pre((mr_cpu *)backend, role == MR_BEFORE_MOE ? &weights->moe_hc : &weights->attention_hc);
     note_time(backend, "read", start);
 }
 
@@ -224,12 +226,12 @@ static void logits(mr_backend *backend) {
 }
 
 static void join(mr_backend *backend) {
-    run_timed(backend, "join", mr_cpu_join);
+    run_timed(backend, "join", mr_cpu_mtp_input);
 }
 
 static void store_cells(mr_backend *backend) {
     ((mr_cpu *)backend)->layer = &backend->weights->layers[backend->weights->dims.layers];
-    run_timed(backend, "store cells", mr_cpu_store_cells);
+    run_timed(backend, "store cells", mr_cpu_store_kv);
 }
 
 /* ---- Taps ---- */
@@ -240,8 +242,8 @@ static void *find_tap(const mr_cpu *cpu, mr_tap tap, size_t *bytes) {
         void *values;
         uint32_t per_row;
     } taps[] = {
-        [MR_TAP_STREAMS] = {cpu->streams, mr_streams(dims) * dims->width},
-        [MR_TAP_INPUT] = {cpu->input, dims->width},
+        [MR_TAP_STREAMS] = {cpu->streams, mr_streams(dims) * dims->hidden_size},
+        [MR_TAP_INPUT] = {cpu->input, dims->hidden_size},
         [MR_TAP_INJECT] = {cpu->inject, mr_streams(dims)},
         [MR_TAP_EXPERTS] = {cpu->experts, dims->experts_used},
         [MR_TAP_EXPERT_WEIGHTS] = {cpu->expert_weights, dims->experts_used},
@@ -272,7 +274,7 @@ static const mr_backend_ops operations = {
     .state_free = mr_cpu_state_free,
     .state_clear = mr_cpu_state_clear,
     .state_reserve = mr_cpu_state_reserve,
-    .state_keep = mr_cpu_state_keep,
+    .state_accept = mr_cpu_state_accept,
     .checkpoint_save = mr_cpu_checkpoint_save,
     .checkpoint_load = mr_cpu_checkpoint_load,
     .page_save = mr_cpu_page_save,
@@ -280,14 +282,14 @@ static const mr_backend_ops operations = {
     .begin = begin,
     .embed = embed,
     .ngram = ngram,
-    .read = read_streams,
+    .hc_pre = read_streams,
     .delta = delta,
     .attention = attention,
     .moe = moe,
     .steer = steer,
     .logits = logits,
-    .join = join,
-    .store_cells = store_cells,
+    .mtp_input = join,
+    .mtp_store_kv = store_cells,
     .end = end,
     .get = get,
     .set = set,
@@ -295,30 +297,30 @@ static const mr_backend_ops operations = {
 
 static moraine_status set_up(mr_cpu *cpu, mr_cpu_level level, moraine_error *error) {
     MR_TRY(mr_cpu_kernels_init(&cpu->kernels, level, error));
-    lay_out(cpu, level, mr_pool_threads(cpu->pool));
-    if (!mr_arena_allocate(&cpu->arena))
+    lay_out(cpu, level, mr_thread_pool_threads(cpu->pool));
+    if (!mr_cpu_arena_allocate(&cpu->arena))
         return mr_fail(error, MORAINE_ERROR_MEMORY,
                        "out of RAM for the activations of %u rows (%.0f MiB): lower --prefill", cpu->max_rows,
                        (double)cpu->arena.size / MR_MIB);
-    lay_out(cpu, level, mr_pool_threads(cpu->pool));
+    lay_out(cpu, level, mr_thread_pool_threads(cpu->pool));
     MR_TRY(mr_draft_head_read(cpu->base.weights, 0, mr_matrix_bytes(&cpu->draft_head),
                               (uint8_t *)cpu->draft_head.data, error));
     return mr_cpu_experts_new(cpu->base.weights, level, cpu->pool, cpu->max_rows * cpu->dims.experts_used,
                               &cpu->routed, error);
 }
 
-moraine_status mr_cpu_new(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, mr_pool *pool,
+moraine_status mr_cpu_new(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, mr_thread_pool *pool,
                           uint32_t max_rows, mr_backend **backend, moraine_error *error) {
     *backend = NULL;
     mr_cpu *cpu = malloc(sizeof *cpu);
     if (!cpu)
         return mr_fail_memory(error, "the CPU back end");
-    mr_head_type type = mr_cpu_head_type(level, kv);
+    mr_cpu_kv_type type = mr_cpu_kv_type_for(level, kv);
     *cpu = (mr_cpu){.base = {.ops = &operations,
                              .weights = weights,
-                             .saved = mr_cpu_saved_form(&weights->dims, level, type)},
+                             .saved = mr_cpu_saved_format(&weights->dims, level, type)},
                     .dims = weights->dims,
-                    .head_type = type,
+                    .kv_type = type,
                     .pool = pool,
                     .draft_head = mr_draft_head(weights),
                     .max_rows = max_rows};

@@ -3,7 +3,7 @@
 #define MR_BACKEND_CPU_CPU_H
 
 #include "backend/backend.h"
-#include "base/pool.h"
+#include "base/thread_pool.h"
 
 typedef enum mr_cpu_level {
     MR_CPU_REFERENCE, /* plain C, f32 throughout: runs on any processor */
@@ -19,12 +19,12 @@ const char *mr_cpu_level_name(mr_cpu_level level);
 typedef struct mr_cpu_needs {
     uint64_t work;                              /* for passes of up to `max_rows` rows */
     uint64_t sequence_base, sequence_per_token; /* for each state */
-    uint64_t checkpoint_bytes, page_bytes;      /* as in mr_saved_form */
+    uint64_t checkpoint_bytes, page_bytes;      /* as in mr_saved_format */
 } mr_cpu_needs;
 
 mr_cpu_needs mr_cpu_measure(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, uint32_t threads,
                             uint32_t max_rows);
-moraine_status mr_cpu_new(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, mr_pool *pool,
+moraine_status mr_cpu_new(const mr_weights *weights, mr_cpu_level level, moraine_kv kv, mr_thread_pool *pool,
                           uint32_t max_rows, mr_backend **backend, moraine_error *error);
 
 /* One expert and the rows that picked it: picks `first` to `first + count - 1`. */
@@ -37,7 +37,7 @@ typedef struct mr_cpu_experts mr_cpu_experts;
 
 /* The RAM that mr_cpu_experts_new takes. */
 uint64_t mr_cpu_experts_measure(const mr_weights *weights, uint32_t threads, uint32_t max_picks);
-moraine_status mr_cpu_experts_new(const mr_weights *weights, mr_cpu_level level, mr_pool *pool,
+moraine_status mr_cpu_experts_new(const mr_weights *weights, mr_cpu_level level, mr_thread_pool *pool,
                                   uint32_t max_picks, mr_cpu_experts **experts, moraine_error *error);
 void mr_cpu_experts_free(mr_cpu_experts *experts);
 /* For each pick p of each task: out[p] = down . (silu(gate . x) * (up . x)), with x = input[rows[p]]. Rows

@@ -8,7 +8,8 @@ static mr_convolution convolution_of(const mr_cpu *cpu) {
 }
 
 static float *history_of(const mr_cpu *cpu, const mr_cpu_state *state) {
-    return state->delta_history + (size_t)cpu->layer->slot * MR_DELTA_RING * mr_delta_channels(&cpu->dims);
+    return state->delta_history +
+           (size_t)cpu->layer->kind_index * MR_DELTA_RING * mr_delta_channels(&cpu->dims);
 }
 
 static float softplus(float x) {
@@ -21,7 +22,7 @@ static void convolve_row(void *context, uint32_t row, uint32_t thread) {
     const mr_cpu *cpu = context;
     mr_convolution convolution = convolution_of(cpu);
     float *heads = cpu->delta.convolved + row * convolution.channels;
-    mr_cpu_convolve(cpu, &convolution, history_of(cpu, cpu->places[row].state), row, heads);
+    mr_cpu_convolve(cpu, &convolution, history_of(cpu, cpu->row_info[row].state), row, heads);
     for (uint32_t head = 0; head < 2 * cpu->dims.key_heads; head++) {
         float *x = heads + (size_t)head * MR_DELTA_HEAD;
         float scale = 1 / sqrtf(cpu->kernels.dot(x, x, MR_DELTA_HEAD) + cpu->dims.epsilon);
@@ -35,8 +36,8 @@ typedef struct step_inputs {
 } step_inputs;
 
 static step_inputs held_inputs(const mr_dims *dims, const mr_cpu_state *state, uint32_t slot) {
-    const mr_held_rows *held = &state->held;
-    size_t first = (size_t)slot * MR_HELD_ROWS;
+    const mr_speculative_rows *held = &state->speculative;
+    size_t first = (size_t)slot * MR_SPECULATIVE_ROWS;
     return (step_inputs){held->convolved + first * mr_delta_channels(dims),
                          held->alpha + first * dims->value_heads, held->beta + first * dims->value_heads};
 }
@@ -58,11 +59,11 @@ static mr_delta_step step_of(const mr_dims *dims, const mr_delta *weights, step_
 static float *replay_head(const mr_cpu *cpu, const mr_layer *layer, const mr_cpu_state *sequence,
                           size_t head) {
     const mr_dims *dims = &cpu->dims;
-    float *state = sequence->delta + ((size_t)layer->slot * dims->value_heads + head) * MR_DELTA_STATE;
-    for (size_t row = 0; row < sequence->held.to_replay; row++) {
+    float *state = sequence->delta + ((size_t)layer->kind_index * dims->value_heads + head) * MR_DELTA_STATE;
+    for (size_t row = 0; row < sequence->speculative.to_replay; row++) {
         float unused[MR_DELTA_HEAD];
         mr_delta_step step =
-            step_of(dims, &layer->delta, held_inputs(dims, sequence, layer->slot), row, head);
+            step_of(dims, &layer->delta, held_inputs(dims, sequence, layer->kind_index), row, head);
         step.out = unused;
         cpu->kernels.delta(state, &step);
     }
@@ -89,7 +90,7 @@ static void run_head(void *context, uint32_t item, uint32_t thread) {
     float *state = replay_head(cpu, cpu->layer, (mr_cpu_state *)segment->state, head);
 
     for (size_t depth = 0; depth < segment->rows; depth++) {
-        if (depth == mr_firm_rows(segment))
+        if (depth == mr_committed_rows(segment))
             state = memcpy(mr_cpu_scratch(cpu, thread), state, sizeof(float[MR_DELTA_STATE]));
         size_t row = segment->first_row + depth;
         size_t at = (row * value_heads + head) * MR_DELTA_HEAD;
@@ -105,30 +106,30 @@ static void run_head(void *context, uint32_t item, uint32_t thread) {
 static void remember(const mr_cpu *cpu, const mr_segment *segment) {
     const mr_cpu_state *state = (mr_cpu_state *)segment->state;
     mr_convolution convolution = convolution_of(cpu);
-    size_t slot = cpu->layer->slot, channels = convolution.channels;
-    mr_cpu_remember(&convolution, segment, history_of(cpu, state),
-                    state->held.projected + slot * MR_HELD_ROWS * channels);
-    step_inputs held = held_inputs(&cpu->dims, state, cpu->layer->slot);
-    mr_cpu_hold(segment, cpu->delta.convolved, channels, held.convolved);
-    mr_cpu_hold(segment, cpu->delta.alpha, cpu->dims.value_heads, held.alpha);
-    mr_cpu_hold(segment, cpu->delta.beta, cpu->dims.value_heads, held.beta);
+    size_t slot = cpu->layer->kind_index, channels = convolution.channels;
+    mr_cpu_advance_history(&convolution, segment, history_of(cpu, state),
+                           state->speculative.projected + slot * MR_SPECULATIVE_ROWS * channels);
+    step_inputs held = held_inputs(&cpu->dims, state, cpu->layer->kind_index);
+    mr_cpu_keep_speculative(segment, cpu->delta.convolved, channels, held.convolved);
+    mr_cpu_keep_speculative(segment, cpu->delta.alpha, cpu->dims.value_heads, held.alpha);
+    mr_cpu_keep_speculative(segment, cpu->delta.beta, cpu->dims.value_heads, held.beta);
 }
 
 void mr_cpu_delta(mr_cpu *cpu) {
     const mr_delta *weights = &cpu->layer->delta;
     const mr_delta_buffers *buffers = &cpu->delta;
     const mr_batch *batch = cpu->batch;
-    mr_projection projections[] = {{&weights->qkv, buffers->projected},
-                                   {&weights->gate, buffers->gates},
-                                   {&weights->alpha, buffers->alpha},
-                                   {&weights->beta, buffers->beta}};
+    mr_cpu_projection projections[] = {{&weights->qkv, buffers->projected},
+                                       {&weights->gate, buffers->gates},
+                                       {&weights->alpha, buffers->alpha},
+                                       {&weights->beta, buffers->beta}};
     mr_cpu_project(cpu, cpu->input, batch->rows, projections, MR_COUNT(projections));
 
     mr_cpu_each_row(cpu, convolve_row);
-    mr_pool_run(cpu->pool, batch->segment_count * cpu->dims.value_heads, run_head, cpu);
+    mr_thread_pool_run(cpu->pool, batch->segment_count * cpu->dims.value_heads, run_head, cpu);
     for (uint32_t i = 0; i < batch->segment_count; i++)
         remember(cpu, &batch->segments[i]);
-    mr_cpu_project(cpu, buffers->heads, batch->rows, &(mr_projection){&weights->out, cpu->output}, 1);
+    mr_cpu_project(cpu, buffers->heads, batch->rows, &(mr_cpu_projection){&weights->out, cpu->output}, 1);
 }
 
 typedef struct catching_up {
@@ -145,9 +146,9 @@ static void catch_up_head(void *context, uint32_t item, uint32_t thread) {
         replay_head(job->cpu, layer, job->state, item % heads);
 }
 
-void mr_cpu_delta_catch_up(mr_cpu *cpu, mr_cpu_state *state) {
-    if (state->held.to_replay > 0)
-        mr_pool_run(cpu->pool, cpu->dims.layers * cpu->dims.value_heads, catch_up_head,
-                    &(catching_up){cpu, state});
-    state->held.to_replay = 0;
+void mr_cpu_delta_replay(mr_cpu *cpu, mr_cpu_state *state) {
+    if (state->speculative.to_replay > 0)
+        mr_thread_pool_run(cpu->pool, cpu->dims.layers * cpu->dims.value_heads, catch_up_head,
+                           &(catching_up){cpu, state});
+    state->speculative.to_replay = 0;
 }

@@ -5,14 +5,14 @@
 #define PIECE_BYTES (64 * MR_MIB) /* between two reports of progress */
 
 typedef struct copier {
-    mr_arena *arena; /* without memory, it only measures */
+    mr_cpu_arena *arena; /* without memory, it only measures */
     const moraine_options *callbacks;
     moraine_error *error;
 } copier;
 
 static moraine_status copy_matrix(const copier *c, mr_matrix *matrix) {
     const size_t start = c->arena->used, bytes = mr_matrix_bytes(matrix);
-    uint8_t *copy = mr_arena_take(c->arena, bytes, 1);
+    uint8_t *copy = mr_cpu_arena_take(c->arena, bytes, 1);
     if (!copy || !bytes)
         return MORAINE_OK;
     for (size_t done = 0; done < bytes; done += PIECE_BYTES) {
@@ -25,7 +25,7 @@ static moraine_status copy_matrix(const copier *c, mr_matrix *matrix) {
     return MORAINE_OK;
 }
 
-static moraine_status copy_mixer(const copier *c, mr_mixer *mixer) {
+static moraine_status copy_mixer(const copier *c, mr_hc *mixer) {
     MR_TRY(copy_matrix(c, &mixer->down));
     MR_TRY(copy_matrix(c, &mixer->inject));
     return copy_matrix(c, &mixer->up);
@@ -40,19 +40,19 @@ static moraine_status copy_layer(const copier *c, mr_layer *layer) {
                                 &d->qkv, &d->gate, &d->alpha, &d->beta,    &d->out};
     mr_matrix *const second[] = {&m->router, &m->shared_router, &m->shared[MR_GATE], &m->shared[MR_UP],
                                  &m->shared[MR_DOWN]};
-    MR_TRY(copy_mixer(c, &layer->attention_mixer));
+    MR_TRY(copy_mixer(c, &layer->attention_hc));
     for (size_t i = 0; i < MR_COUNT(first); i++)
         MR_TRY(copy_matrix(c, first[i]));
-    MR_TRY(copy_mixer(c, &layer->moe_mixer));
+    MR_TRY(copy_mixer(c, &layer->moe_hc));
     for (size_t i = 0; i < MR_COUNT(second); i++)
         MR_TRY(copy_matrix(c, second[i]));
     return MORAINE_OK;
 }
 
 static moraine_status copy_all(const copier *c, const mr_weights *weights, mr_weights *copy) {
-    const uint32_t count = weights->dims.layers + weights->dims.draft_layers;
+    const uint32_t count = weights->dims.layers + weights->dims.mtp_layers;
     *copy = *weights;
-    copy->layers = mr_arena_take(c->arena, count, sizeof *copy->layers);
+    copy->layers = mr_cpu_arena_take(c->arena, count, sizeof *copy->layers);
     for (uint32_t i = 0; i < count; i++) {
         mr_layer layer = weights->layers[i];
         MR_TRY(copy_layer(c, &layer));
@@ -61,27 +61,27 @@ static moraine_status copy_all(const copier *c, const mr_weights *weights, mr_we
     }
     MR_TRY(copy_matrix(c, &copy->ngram.key));
     MR_TRY(copy_matrix(c, &copy->ngram.value));
-    MR_TRY(copy_matrix(c, &copy->draft.join));
-    MR_TRY(copy_mixer(c, &copy->draft.output_mixer));
-    MR_TRY(copy_mixer(c, &copy->output_mixer));
+    MR_TRY(copy_matrix(c, &copy->mtp.eh_proj));
+    MR_TRY(copy_mixer(c, &copy->mtp.output_hc));
+    MR_TRY(copy_mixer(c, &copy->output_hc));
     return copy_matrix(c, &copy->output);
 }
 
-static mr_arena measured(const mr_weights *weights) {
-    mr_arena arena = {0};
+static mr_cpu_arena measured(const mr_weights *weights) {
+    mr_cpu_arena arena = {0};
     copy_all(&(copier){.arena = &arena}, weights, &(mr_weights){0});
     return arena;
 }
 
 uint64_t mr_cpu_dense_measure(const mr_weights *weights) {
-    const mr_arena arena = measured(weights);
-    return mr_arena_footprint(&arena);
+    const mr_cpu_arena arena = measured(weights);
+    return mr_cpu_arena_footprint(&arena);
 }
 
 moraine_status mr_cpu_dense_load(mr_cpu_dense *dense, const mr_weights *weights,
                                  const moraine_options *callbacks, moraine_error *error) {
     dense->arena = measured(weights);
-    if (!mr_arena_allocate(&dense->arena))
+    if (!mr_cpu_arena_allocate(&dense->arena))
         return mr_fail(error, MORAINE_ERROR_MEMORY,
                        "out of RAM for %.0f MiB of dense weights: try --mmap-experts",
                        (double)dense->arena.size / MR_MIB);
@@ -90,5 +90,5 @@ moraine_status mr_cpu_dense_load(mr_cpu_dense *dense, const mr_weights *weights,
 }
 
 void mr_cpu_dense_free(mr_cpu_dense *dense) {
-    mr_arena_free(&dense->arena);
+    mr_cpu_arena_free(&dense->arena);
 }

@@ -8,7 +8,7 @@
 /* Start from zeros. */
 typedef struct mr_cpu_dense {
     mr_weights weights; /* as the model's, which must outlive it, but for the copied matrices */
-    mr_arena arena;
+    mr_cpu_arena arena;
 } mr_cpu_dense;
 
 uint64_t mr_cpu_dense_measure(const mr_weights *weights);

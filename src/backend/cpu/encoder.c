@@ -37,56 +37,56 @@ typedef struct encoder {
     bench *benches;
 } encoder;
 
-static void lay_out(encoder *c, uint32_t threads, mr_arena *arena) {
+static void lay_out(encoder *c, uint32_t threads, mr_cpu_arena *arena) {
     const mr_vision *v = c->vision;
-    const uint32_t widest = MR_MAX(MR_MAX(v->hidden, MR_TOKEN_PATCHES * v->width), MR_PATCH_VALUES);
-    c->x = mr_arena_floats(arena, c->patches, v->width);
-    c->queries = mr_arena_floats(arena, c->patches, v->width);
-    c->keys = mr_arena_floats(arena, mr_round_up(c->patches, KEYS), v->width);
-    c->values = mr_arena_floats(arena, mr_round_up(c->patches, KEYS), v->width);
-    c->turns = mr_arena_floats(arena, 1, mr_turn_floats(v, c->patches / MR_TOKEN_PATCHES));
-    c->ones = mr_arena_floats(arena, 1, KEYS);
-    c->benches = mr_arena_take(arena, threads, sizeof(bench));
+    const uint32_t widest = MR_MAX(MR_MAX(v->mlp_size, MR_TOKEN_PATCHES * v->hidden_size), MR_PATCH_VALUES);
+    c->x = mr_cpu_arena_floats(arena, c->patches, v->hidden_size);
+    c->queries = mr_cpu_arena_floats(arena, c->patches, v->hidden_size);
+    c->keys = mr_cpu_arena_floats(arena, mr_round_up(c->patches, KEYS), v->hidden_size);
+    c->values = mr_cpu_arena_floats(arena, mr_round_up(c->patches, KEYS), v->hidden_size);
+    c->turns = mr_cpu_arena_floats(arena, 1, mr_vision_rope_floats(v, c->patches / MR_TOKEN_PATCHES));
+    c->ones = mr_cpu_arena_floats(arena, 1, KEYS);
+    c->benches = mr_cpu_arena_take(arena, threads, sizeof(bench));
     for (uint32_t i = 0; i < threads; i++) {
         bench b;
-        b.in = mr_arena_floats(arena, MOST_BLOCK, widest);
-        b.out = mr_arena_floats(arena, MOST_BLOCK, widest);
-        b.scores = mr_arena_floats(arena, MOST_BLOCK, KEYS);
-        b.sums = mr_arena_floats(arena, MOST_BLOCK, v->head);
-        b.blended = mr_arena_floats(arena, MOST_BLOCK, v->head);
-        b.gates = mr_arena_floats(arena, 1, widest);
-        b.packed = mr_arena_take(arena, MOST_BLOCK, mr_form_bytes(MR_FORM_QUADS, widest));
-        b.scratch = mr_arena_take(arena, 1, mr_product_scratch_bytes(widest));
+        b.in = mr_cpu_arena_floats(arena, MOST_BLOCK, widest);
+        b.out = mr_cpu_arena_floats(arena, MOST_BLOCK, widest);
+        b.scores = mr_cpu_arena_floats(arena, MOST_BLOCK, KEYS);
+        b.sums = mr_cpu_arena_floats(arena, MOST_BLOCK, v->head);
+        b.blended = mr_cpu_arena_floats(arena, MOST_BLOCK, v->head);
+        b.gates = mr_cpu_arena_floats(arena, 1, widest);
+        b.packed = mr_cpu_arena_take(arena, MOST_BLOCK, mr_input_bytes(MR_INPUT_Q8_QUADS, widest));
+        b.scratch = mr_cpu_arena_take(arena, 1, mr_matmul_scratch_bytes(widest));
         if (c->benches)
             c->benches[i] = b;
     }
 }
 
 uint64_t mr_cpu_encoder_measure(const mr_vision *vision, uint32_t tokens, uint32_t threads) {
-    mr_arena arena = {0};
+    mr_cpu_arena arena = {0};
     lay_out(&(encoder){.vision = vision, .patches = MR_TOKEN_PATCHES * tokens}, threads, &arena);
-    return mr_arena_footprint(&arena);
+    return mr_cpu_arena_footprint(&arena);
 }
 
 /* ---- Parts ---- */
 
 static void multiply(const encoder *c, const bench *b, mr_matrix matrix, const void *in, size_t in_bytes,
                      uint32_t count, float *out, size_t out_stride) {
-    c->kernels.multiply[matrix.type](&(mr_product){.weights = matrix,
-                                                   .inputs = in,
-                                                   .input_bytes = in_bytes,
-                                                   .count = count,
-                                                   .out = out,
-                                                   .out_stride = out_stride,
-                                                   .scratch = b->scratch});
+    c->kernels.matmul[matrix.type](&(mr_matmul){.weights = matrix,
+                                                .inputs = in,
+                                                .input_bytes = in_bytes,
+                                                .count = count,
+                                                .out = out,
+                                                .out_stride = out_stride,
+                                                .scratch = b->scratch});
 }
 
 static void project(const encoder *c, const bench *b, const mr_affine *affine, const float *in,
                     uint32_t count, float *out) {
     const mr_matrix *matrix = &affine->matrix;
-    const mr_form form = c->kernels.form[matrix->type];
-    const bool packs = form != MR_FORM_FLOATS;
-    const size_t in_bytes = packs ? mr_form_bytes(form, matrix->cols) : matrix->cols * sizeof *in;
+    const mr_input_format form = c->kernels.input_format[matrix->type];
+    const bool packs = form != MR_INPUT_F32;
+    const size_t in_bytes = packs ? mr_input_bytes(form, matrix->cols) : matrix->cols * sizeof *in;
     for (size_t row = 0; packs && row < count; row++)
         c->kernels.pack[form](in + row * matrix->cols, matrix->cols, (uint8_t *)b->packed + row * in_bytes);
     multiply(c, b, *matrix, packs ? b->packed : in, in_bytes, count, out, matrix->rows);
@@ -102,7 +102,7 @@ static void add(float *restrict x, const float *restrict y, size_t count) {
 
 static void normalise(const encoder *c, const mr_layer_norm *norm, const float *x, uint32_t count,
                       float *out) {
-    const size_t width = c->vision->width;
+    const size_t width = c->vision->hidden_size;
     for (uint32_t row = 0; row < count; row++, x += width, out += width) {
         double sum = 0;
         for (size_t i = 0; i < width; i++)
@@ -142,7 +142,7 @@ static void turn(const encoder *c, uint32_t patch, const float *in, float scale,
 }
 
 static void store_heads(const encoder *c, uint32_t patch, const float *qkv) {
-    const size_t width = c->vision->width, size = c->vision->head;
+    const size_t width = c->vision->hidden_size, size = c->vision->head;
     for (uint32_t head = 0; head < c->vision->heads; head++, qkv += size) {
         const size_t tile = tile_at(c, head, patch);
         turn(c, patch, qkv, 1 / sqrtf((float)size), c->queries + patch * width + head * size);
@@ -182,7 +182,7 @@ static mr_matrix floats(const float *data, uint32_t rows, uint32_t cols) {
 static void attend(const encoder *c, const bench *b, uint32_t head, uint32_t first, uint32_t count,
                    float *out) {
     const uint32_t size = c->vision->head;
-    const size_t width = c->vision->width;
+    const size_t width = c->vision->hidden_size;
     const float *queries = c->queries + first * width + (size_t)head * size;
     float peaks[MOST_BLOCK], totals[MOST_BLOCK] = {0}, factors[MOST_BLOCK];
     for (size_t row = 0; row < count; row++)
@@ -215,7 +215,7 @@ static void attend(const encoder *c, const bench *b, uint32_t head, uint32_t fir
 /* ---- Stages: the patches, two for each layer, and the merger ---- */
 
 static void embed(const encoder *c, const bench *b, uint32_t first, uint32_t count, float *x) {
-    const size_t width = c->vision->width;
+    const size_t width = c->vision->hidden_size;
     for (uint32_t row = 0; row < count; row++)
         mr_encoding_read_patch(c->encoding, first + row, b->in + (size_t)row * MR_PATCH_VALUES,
                                x + row * width);
@@ -237,24 +237,24 @@ static void end_layer(const encoder *c, const bench *b, const mr_vision_layer *l
     for (uint32_t head = 0; head < v->heads; head++)
         attend(c, b, head, first, count, b->in + (size_t)head * v->head);
     project(c, b, &layer->out, b->in, count, b->out);
-    add(x, b->out, (size_t)count * v->width);
+    add(x, b->out, (size_t)count * v->hidden_size);
 
     normalise(c, &layer->mlp_norm, x, count, b->in);
     project(c, b, &layer->up, b->in, count, b->out);
     for (size_t row = 0; row < count; row++)
-        gelu_tanh(c, b, b->out + row * v->hidden, v->hidden);
+        gelu_tanh(c, b, b->out + row * v->mlp_size, v->mlp_size);
     project(c, b, &layer->down, b->out, count, b->in);
-    add(x, b->in, (size_t)count * v->width);
+    add(x, b->in, (size_t)count * v->hidden_size);
 }
 
 static void merge(const encoder *c, const bench *b, uint32_t first, uint32_t count, const float *x) {
     const mr_vision *v = c->vision;
     normalise(c, &v->merge_norm, x, count, b->in);
     project(c, b, &v->merge_in, b->in, count / MR_TOKEN_PATCHES, b->out);
-    for (size_t i = 0; i < (size_t)count * v->width; i++)
+    for (size_t i = 0; i < (size_t)count * v->hidden_size; i++)
         b->out[i] *= 0.5f * (1 + erff(b->out[i] * 0.70710678f));
     project(c, b, &v->merge_out, b->out, count / MR_TOKEN_PATCHES,
-            c->encoding->vectors + (size_t)first / MR_TOKEN_PATCHES * v->out_width);
+            c->encoding->vectors + (size_t)first / MR_TOKEN_PATCHES * v->output_size);
 }
 
 static uint32_t last_stage(const mr_vision *vision) {
@@ -264,13 +264,13 @@ static uint32_t last_stage(const mr_vision *vision) {
 static void work(void *context, uint32_t item, uint32_t thread) {
     encoder *c = context;
     const bench *b = &c->benches[thread];
-    const uint32_t stage = c->encoding->stage;
+    const uint32_t stage = c->encoding->step;
     for (bool must = item == 0; must || mr_seconds() < c->deadline; must = false) {
         const uint32_t first = atomic_fetch_add(&c->next, c->block);
         if (first >= c->patches)
             return;
         const uint32_t count = MR_MIN(c->block, c->patches - first);
-        float *x = c->x + (size_t)first * c->vision->width;
+        float *x = c->x + (size_t)first * c->vision->hidden_size;
         if (stage == 0)
             embed(c, b, first, count, x);
         else if (stage == last_stage(c->vision))
@@ -282,9 +282,9 @@ static void work(void *context, uint32_t item, uint32_t thread) {
     }
 }
 
-moraine_status mr_cpu_encode(mr_encoding *encoding, mr_cpu_level level, mr_pool *pool, double deadline,
+moraine_status mr_cpu_encode(mr_encoding *encoding, mr_cpu_level level, mr_thread_pool *pool, double deadline,
                              moraine_error *error) {
-    const uint32_t threads = mr_pool_threads(pool), patches = mr_encoding_patches(encoding);
+    const uint32_t threads = mr_thread_pool_threads(pool), patches = mr_encoding_patches(encoding);
     encoder c = {
         .encoding = encoding,
         .vision = encoding->vision,
@@ -295,17 +295,17 @@ moraine_status mr_cpu_encode(mr_encoding *encoding, mr_cpu_level level, mr_pool 
     MR_TRY(mr_cpu_kernels_init(&c.kernels, level, error));
     MR_TRY(mr_encoding_reserve(encoding,
                                mr_cpu_encoder_measure(c.vision, patches / MR_TOKEN_PATCHES, threads), error));
-    lay_out(&c, threads, &(mr_arena){.memory = encoding->memory});
-    mr_encoding_make_turns(encoding, c.turns);
+    lay_out(&c, threads, &(mr_cpu_arena){.memory = encoding->memory});
+    mr_encoding_make_rope(encoding, c.turns);
     for (size_t i = 0; i < KEYS; i++)
         c.ones[i] = 1;
     do {
         atomic_store(&c.next, encoding->progress);
-        mr_pool_run(pool, threads, work, &c);
+        mr_thread_pool_run(pool, threads, work, &c);
         encoding->progress = atomic_load(&c.next);
         if (encoding->progress >= patches) {
             encoding->progress = 0;
-            encoding->done = encoding->stage++ == last_stage(c.vision);
+            encoding->done = encoding->step++ == last_stage(c.vision);
         }
     } while (!encoding->done && mr_seconds() < deadline);
     return MORAINE_OK;

@@ -21,8 +21,8 @@ typedef struct worker {
 
 struct mr_cpu_experts {
     mr_cpu_kernels kernels;
-    mr_pool *pool;
-    mr_arena arena;
+    mr_thread_pool *pool;
+    mr_cpu_arena arena;
     worker *workers;
     mr_expert_task *pieces;
     float *hidden; /* [picks][hidden_stride] */
@@ -43,17 +43,17 @@ typedef struct job {
 } job;
 
 static void lay_out(mr_cpu_experts *experts, const mr_dims *dims, uint32_t threads, uint32_t max_picks) {
-    mr_arena *arena = &experts->arena;
-    uint32_t widest = MR_MAX(dims->width, dims->expert_width);
+    mr_cpu_arena *arena = &experts->arena;
+    uint32_t widest = MR_MAX(dims->hidden_size, dims->expert_width);
     experts->hidden_stride = mr_round_up(dims->expert_width, HIDDEN_ROWS);
-    experts->hidden = mr_arena_floats(arena, max_picks, experts->hidden_stride);
-    experts->pieces = mr_arena_take(arena, max_picks, sizeof *experts->pieces);
-    experts->workers = mr_arena_take(arena, threads, sizeof *experts->workers);
+    experts->hidden = mr_cpu_arena_floats(arena, max_picks, experts->hidden_stride);
+    experts->pieces = mr_cpu_arena_take(arena, max_picks, sizeof *experts->pieces);
+    experts->workers = mr_cpu_arena_take(arena, threads, sizeof *experts->workers);
     for (uint32_t thread = 0; thread < threads; thread++) {
-        worker self = {.scratch = mr_arena_take(arena, 1, mr_product_scratch_bytes(widest))};
+        worker self = {.scratch = mr_cpu_arena_take(arena, 1, mr_matmul_scratch_bytes(widest))};
         for (size_t i = 0; i < MR_COUNT(self.packed); i++)
             self.packed[i] =
-                mr_arena_take(arena, MR_MIN(max_picks, PIECE_PICKS), mr_largest_form_bytes(widest));
+                mr_cpu_arena_take(arena, MR_MIN(max_picks, PIECE_PICKS), mr_max_input_bytes(widest));
         if (experts->workers)
             experts->workers[thread] = self;
     }
@@ -62,21 +62,21 @@ static void lay_out(mr_cpu_experts *experts, const mr_dims *dims, uint32_t threa
 uint64_t mr_cpu_experts_measure(const mr_weights *weights, uint32_t threads, uint32_t max_picks) {
     mr_cpu_experts experts = {0};
     lay_out(&experts, &weights->dims, threads, max_picks);
-    return sizeof experts + mr_arena_footprint(&experts.arena);
+    return sizeof experts + mr_cpu_arena_footprint(&experts.arena);
 }
 
-moraine_status mr_cpu_experts_new(const mr_weights *weights, mr_cpu_level level, mr_pool *pool,
+moraine_status mr_cpu_experts_new(const mr_weights *weights, mr_cpu_level level, mr_thread_pool *pool,
                                   uint32_t max_picks, mr_cpu_experts **experts, moraine_error *error) {
     *experts = NULL;
     mr_cpu_experts draft = {.pool = pool};
     MR_TRY(mr_cpu_kernels_init(&draft.kernels, level, error));
-    lay_out(&draft, &weights->dims, mr_pool_threads(pool), max_picks);
+    lay_out(&draft, &weights->dims, mr_thread_pool_threads(pool), max_picks);
     mr_cpu_experts *made = malloc(sizeof *made);
-    if (!made || !mr_arena_allocate(&draft.arena)) {
+    if (!made || !mr_cpu_arena_allocate(&draft.arena)) {
         free(made);
         return mr_fail_memory(error, "the experts' activations");
     }
-    lay_out(&draft, &weights->dims, mr_pool_threads(pool), max_picks);
+    lay_out(&draft, &weights->dims, mr_thread_pool_threads(pool), max_picks);
     *made = draft;
     *experts = made;
     return MORAINE_OK;
@@ -84,7 +84,7 @@ moraine_status mr_cpu_experts_new(const mr_weights *weights, mr_cpu_level level,
 
 void mr_cpu_experts_free(mr_cpu_experts *experts) {
     if (experts)
-        mr_arena_free(&experts->arena);
+        mr_cpu_arena_free(&experts->arena);
     free(experts);
 }
 
@@ -97,15 +97,16 @@ static bool turn_to(worker *self, const job *work, uint32_t piece) {
 }
 
 /* All of the product but where its results go. */
-static mr_product slice_of(const job *work, const worker *self, const mr_expert_task *piece, int part,
-                           uint32_t first, uint32_t rows) {
+static mr_matmul slice_of(const job *work, const worker *self, const mr_expert_task *piece, int part,
+                          uint32_t first, uint32_t rows) {
     mr_matrix matrix = work->moe->routed[part];
     matrix.data = piece->parts[part];
-    return (mr_product){.weights = mr_matrix_slice(matrix, first, rows),
-                        .inputs = self->packed[0],
-                        .input_bytes = mr_form_bytes(work->experts->kernels.form[matrix.type], matrix.cols),
-                        .count = piece->count,
-                        .scratch = self->scratch};
+    return (mr_matmul){.weights = mr_matrix_slice(matrix, first, rows),
+                       .inputs = self->packed[0],
+                       .input_bytes =
+                           mr_input_bytes(work->experts->kernels.input_format[matrix.type], matrix.cols),
+                       .count = piece->count,
+                       .scratch = self->scratch};
 }
 
 /* Kernels read ahead of where they are. This covers their start, and arrives while the inputs are packed. */
@@ -114,12 +115,12 @@ static void prefetch_start(const mr_matrix *weights) {
         __builtin_prefetch(weights->data + at, 0, 2);
 }
 
-static void pack_inputs(const job *work, const mr_expert_task *piece, const mr_product *product,
+static void pack_inputs(const job *work, const mr_expert_task *piece, const mr_matmul *product,
                         uint8_t *packed) {
     const mr_cpu_kernels *kernels = &work->experts->kernels;
     for (size_t i = 0; i < piece->count; i++) {
         size_t row = work->rows ? work->rows[piece->first + i] : piece->first + i;
-        kernels->pack[kernels->form[product->weights.type]](
+        kernels->pack[kernels->input_format[product->weights.type]](
             work->input + row * work->stride, product->weights.cols, packed + i * product->input_bytes);
     }
 }
@@ -132,9 +133,9 @@ static void gate_and_up(void *context, uint32_t item, uint32_t thread) {
     const mr_expert_task *piece = &experts->pieces[item / work->slices];
     uint32_t first = item % work->slices * HIDDEN_ROWS;
 
-    mr_product gate = slice_of(work, self, piece, MR_GATE, first, HIDDEN_ROWS);
-    mr_product up = slice_of(work, self, piece, MR_UP, first, HIDDEN_ROWS);
-    if (kernels->form[gate.weights.type] != kernels->form[up.weights.type])
+    mr_matmul gate = slice_of(work, self, piece, MR_GATE, first, HIDDEN_ROWS);
+    mr_matmul up = slice_of(work, self, piece, MR_UP, first, HIDDEN_ROWS);
+    if (kernels->input_format[gate.weights.type] != kernels->input_format[up.weights.type])
         up.inputs = self->packed[1];
     if (turn_to(self, work, item / work->slices)) {
         prefetch_start(&gate.weights);
@@ -150,8 +151,8 @@ static void gate_and_up(void *context, uint32_t item, uint32_t thread) {
     gate.out = gates;
     up.out = ups;
     gate.out_stride = up.out_stride = rows;
-    kernels->multiply[gate.weights.type](&gate);
-    kernels->multiply[up.weights.type](&up);
+    kernels->matmul[gate.weights.type](&gate);
+    kernels->matmul[up.weights.type](&up);
     mr_swiglu(kernels, gates, ups, piece->count * rows);
     for (size_t i = 0; i < piece->count; i++)
         memcpy(experts->hidden + (piece->first + i) * experts->hidden_stride + first, gates + i * rows,
@@ -164,14 +165,14 @@ static void down(void *context, uint32_t item, uint32_t thread) {
     const mr_expert_task *piece = &work->experts->pieces[item / work->slices];
     uint32_t first = item % work->slices * DOWN_ROWS;
 
-    mr_product product = slice_of(work, self, piece, MR_DOWN, first, DOWN_ROWS);
+    mr_matmul product = slice_of(work, self, piece, MR_DOWN, first, DOWN_ROWS);
     if (turn_to(self, work, item / work->slices)) {
         prefetch_start(&product.weights);
         pack_inputs(work, piece, &product, self->packed[0]);
     }
     product.out = work->out + piece->first * work->out_stride + first;
     product.out_stride = work->out_stride;
-    work->experts->kernels.multiply[product.weights.type](&product);
+    work->experts->kernels.matmul[product.weights.type](&product);
 }
 
 void mr_cpu_experts_run(mr_cpu_experts *experts, const mr_moe *moe, const mr_expert_task *tasks,
@@ -193,7 +194,7 @@ void mr_cpu_experts_run(mr_cpu_experts *experts, const mr_moe *moe, const mr_exp
                 .rows = rows,
                 .input = input,
                 .stride = stride};
-    mr_pool_run(experts->pool, pieces * work.slices, gate_and_up, &work);
+    mr_thread_pool_run(experts->pool, pieces * work.slices, gate_and_up, &work);
 
     work.number = ++experts->jobs;
     work.slices = (uint32_t)mr_divide_up(moe->routed[MR_DOWN].rows, DOWN_ROWS);
@@ -202,5 +203,5 @@ void mr_cpu_experts_run(mr_cpu_experts *experts, const mr_moe *moe, const mr_exp
     work.stride = experts->hidden_stride;
     work.out = out;
     work.out_stride = stride;
-    mr_pool_run(experts->pool, pieces * work.slices, down, &work);
+    mr_thread_pool_run(experts->pool, pieces * work.slices, down, &work);
 }

@@ -9,12 +9,13 @@ static void pool_segment(void *context, uint32_t item, uint32_t thread) {
     const mr_cpu *cpu = context;
     const mr_segment *segment = &cpu->batch->segments[item];
     const mr_cpu_state *state = (mr_cpu_state *)segment->state;
-    size_t slot = cpu->layer->slot;
+    size_t slot = cpu->layer->kind_index;
     float *sum = state->open_blocks + slot * MR_INDEX_HEAD;
-    for (uint32_t i = 0, firm = mr_firm_rows(segment); i < segment->rows; i++) {
+    for (uint32_t i = 0, firm = mr_committed_rows(segment); i < segment->rows; i++) {
         if (i >= firm) { /* each tentative row goes on with a copy of its own */
             size_t held = (size_t)(i - firm) * cpu->dims.attention_layers + slot;
-            sum = memcpy(state->held.open_blocks + held * MR_INDEX_HEAD, sum, MR_INDEX_HEAD * sizeof *sum);
+            sum = memcpy(state->speculative.open_blocks + held * MR_INDEX_HEAD, sum,
+                         MR_INDEX_HEAD * sizeof *sum);
         }
         size_t row = segment->first_row + i;
         uint32_t token = segment->position + i;
@@ -22,9 +23,9 @@ static void pool_segment(void *context, uint32_t item, uint32_t thread) {
                       MR_INDEX_HEAD);
         if ((token + 1) % MR_INDEX_BLOCK != 0)
             continue;
-        float *key = mr_cached_block_key(state, cpu->layer->slot, token / MR_INDEX_BLOCK);
+        float *key = mr_cached_block_key(state, cpu->layer->kind_index, token / MR_INDEX_BLOCK);
         mr_cpu_norm(cpu, sum, cpu->layer->attention.index_k_norm, MR_INDEX_HEAD, key);
-        mr_cpu_rotate(key, &cpu->batch->block_rotations[row]);
+        mr_cpu_rope(key, &cpu->batch->block_rope[row]);
         memset(sum, 0, MR_INDEX_HEAD * sizeof *sum);
     }
 }
@@ -74,7 +75,7 @@ size_t mr_cpu_heaps(uint32_t rows, uint32_t threads) {
 
 /* The blocks that a row chooses among: none if it takes them all. */
 static uint32_t candidates(const mr_cpu *cpu, uint32_t row) {
-    uint32_t position = cpu->places[row].position;
+    uint32_t position = cpu->row_info[row].position;
     return mr_cpu_selects(cpu, position) ? (position + 1) / MR_INDEX_BLOCK : 0;
 }
 
@@ -98,7 +99,7 @@ static void start_row(void *context, uint32_t row, uint32_t thread) {
     for (size_t head = 0; head < cpu->dims.index_heads; head++) {
         float *query = queries_of(cpu, row) + head * MR_INDEX_HEAD;
         mr_cpu_norm(cpu, query, cpu->layer->attention.index_q_norm, MR_INDEX_HEAD, query);
-        mr_cpu_rotate(query, &cpu->batch->rotations[row]);
+        mr_cpu_rope(query, &cpu->batch->rope[row]);
     }
     mr_scored_block *heaps = heap_of(job, row, 0);
     for (size_t i = 0; i < (size_t)job->parts * cpu->dims.index_blocks; i++)
@@ -111,13 +112,13 @@ static void score_page(const mr_cpu *cpu, uint32_t row, uint32_t first, mr_score
     float dots[MR_MAX_INDEX_HEADS][MR_PAGE_BLOCKS];
     uint32_t heads = cpu->dims.index_heads;
     mr_matrix keys = {
-        .data = (const uint8_t *)mr_cached_block_key(cpu->places[row].state, cpu->layer->slot, first),
+        .data = (const uint8_t *)mr_cached_block_key(cpu->row_info[row].state, cpu->layer->kind_index, first),
         .type = MR_F32,
         .rows = MR_MIN(MR_PAGE_BLOCKS, candidates(cpu, row) - first),
         .cols = MR_INDEX_HEAD,
         .row_bytes = sizeof(float[MR_INDEX_HEAD])};
-    cpu->kernels.multiply[MR_F32](&(mr_product){keys, queries_of(cpu, row), keys.row_bytes, heads,
-                                                &dots[0][0], MR_PAGE_BLOCKS, scratch, false});
+    cpu->kernels.matmul[MR_F32](&(mr_matmul){keys, queries_of(cpu, row), keys.row_bytes, heads, &dots[0][0],
+                                             MR_PAGE_BLOCKS, scratch, false});
     for (uint32_t i = 0; i < keys.rows; i++) {
         mr_scored_block entry = {.block = first + i};
         for (size_t head = 0; head < heads; head++)
@@ -161,14 +162,15 @@ static void finish_row(void *context, uint32_t row, uint32_t thread) {
 }
 
 void mr_cpu_index(mr_cpu *cpu) {
-    mr_pool_run(cpu->pool, cpu->batch->segment_count, pool_segment, cpu);
+    mr_thread_pool_run(cpu->pool, cpu->batch->segment_count, pool_segment, cpu);
     uint32_t rows = cpu->batch->rows, blocks = most_candidates(cpu, 0, rows);
     if (blocks == 0)
         return;
     uint32_t teams = (uint32_t)mr_divide_up(rows, TEAM_ROWS);
     uint32_t worthwhile = MR_MAX(1, blocks / PART_SURPLUS / cpu->dims.index_blocks);
-    selection job = {cpu, MR_MIN(worthwhile, (uint32_t)mr_divide_up(mr_pool_threads(cpu->pool), teams))};
-    mr_pool_run(cpu->pool, rows, start_row, &job);
-    mr_pool_run(cpu->pool, teams * job.parts, score_part, &job);
-    mr_pool_run(cpu->pool, rows, finish_row, &job);
+    selection job = {cpu,
+                     MR_MIN(worthwhile, (uint32_t)mr_divide_up(mr_thread_pool_threads(cpu->pool), teams))};
+    mr_thread_pool_run(cpu->pool, rows, start_row, &job);
+    mr_thread_pool_run(cpu->pool, teams * job.parts, score_part, &job);
+    mr_thread_pool_run(cpu->pool, rows, finish_row, &job);
 }

@@ -18,7 +18,12 @@ static inline float mr_sigmoid(float x) {
 
 /* How a type's kernel wants its inputs. The 8-bit forms have a scale for every 16 values, and differ in the
  * order of those values. */
-typedef enum mr_form { MR_FORM_FLOATS, MR_FORM_QUADS, MR_FORM_PLANES, MR_FORMS } mr_form;
+typedef enum mr_input_format {
+    MR_INPUT_F32,
+    MR_INPUT_Q8_QUADS,
+    MR_INPUT_Q8_PLANES,
+    MR_INPUT_FORMATS
+} mr_input_format;
 
 enum {
     MR_CACHE_LINE = 64,       /* the alignment of packed inputs, scratch and DeltaNet states */
@@ -26,35 +31,35 @@ enum {
     MR_PREFETCH_BYTES = 3072, /* how far kernels read ahead in the weights */
     MR_FAR_BYTES = 2 * MR_CACHE_LINE,
     MR_SMALL_PAGE = 4096,
-    MR_BLEND_HEADS = 3, /* attention heads that share one reading of keys and values */
+    MR_QUERY_TILE = 3, /* attention heads that share one reading of keys and values */
 };
 
 /* A multiple of MR_CACHE_LINE. */
-static inline size_t mr_form_bytes(mr_form form, uint32_t cols) {
-    return form == MR_FORM_FLOATS ? mr_round_up(cols * sizeof(float), MR_CACHE_LINE)
-                                  : mr_round_up(cols, 256) * 3 / 2;
+static inline size_t mr_input_bytes(mr_input_format form, uint32_t cols) {
+    return form == MR_INPUT_F32 ? mr_round_up(cols * sizeof(float), MR_CACHE_LINE)
+                                : mr_round_up(cols, 256) * 3 / 2;
 }
 
-static inline size_t mr_largest_form_bytes(uint32_t cols) {
-    return MR_MAX(mr_form_bytes(MR_FORM_FLOATS, cols), mr_form_bytes(MR_FORM_QUADS, cols));
+static inline size_t mr_max_input_bytes(uint32_t cols) {
+    return MR_MAX(mr_input_bytes(MR_INPUT_F32, cols), mr_input_bytes(MR_INPUT_Q8_QUADS, cols));
 }
 
-static inline size_t mr_product_scratch_bytes(uint32_t cols) {
-    return MR_PANEL_ROWS * mr_largest_form_bytes(cols);
+static inline size_t mr_matmul_scratch_bytes(uint32_t cols) {
+    return MR_PANEL_ROWS * mr_max_input_bytes(cols);
 }
 
 /* out[i * out_stride + r] = (row r of the weights) . (input i). At every level, the bits of a result depend
  * on that row and that input alone. */
-typedef struct mr_product {
+typedef struct mr_matmul {
     mr_matrix weights;
     const void *inputs; /* in the form of the weights' type */
     size_t input_bytes; /* from one input to the next */
     uint32_t count;
     float *out;
     size_t out_stride;
-    void *scratch; /* mr_product_scratch_bytes */
+    void *scratch; /* mr_matmul_scratch_bytes */
     bool long_run; /* the thread will go on to read what follows the weights */
-} mr_product;
+} mr_matmul;
 
 /* Reads ahead in a long run, for the MR_FAR_BYTES at `at`. It takes a line from each of two pages, because
  * the processor follows each page with a stream of its own, and one stream alone does not fill a core's share
@@ -66,7 +71,7 @@ static inline void mr_prefetch_far(const uint8_t *at) {
     __builtin_prefetch(line + MR_SMALL_PAGE, 0, 2);
 }
 
-static inline const void *mr_product_input(const mr_product *product, uint32_t input) {
+static inline const void *mr_matmul_input(const mr_matmul *product, uint32_t input) {
     return (const char *)product->inputs + input * product->input_bytes;
 }
 
@@ -85,7 +90,7 @@ typedef struct mr_delta_step {
 } mr_delta_step;
 
 /* How a cached key or value is stored. */
-typedef enum mr_head_type { MR_HEAD_F32, MR_HEAD_F16, MR_HEAD_INT8, MR_HEAD_TYPES } mr_head_type;
+typedef enum mr_cpu_kv_type { MR_CPU_KV_F32, MR_CPU_KV_F16, MR_CPU_KV_INT8, MR_CPU_KV_TYPES } mr_cpu_kv_type;
 
 enum { MR_HEAD_GROUP = 64 };
 
@@ -95,28 +100,28 @@ typedef struct mr_int8_head {
     uint16_t scales[MR_HEAD / MR_HEAD_GROUP];
 } mr_int8_head;
 
-static inline size_t mr_head_bytes(mr_head_type type) {
-    return type == MR_HEAD_INT8 ? sizeof(mr_int8_head) : (size_t)MR_HEAD * (type == MR_HEAD_F16 ? 2 : 4);
+static inline size_t mr_head_bytes(mr_cpu_kv_type type) {
+    return type == MR_CPU_KV_INT8 ? sizeof(mr_int8_head) : (size_t)MR_HEAD * (type == MR_CPU_KV_F16 ? 2 : 4);
 }
 
-static inline mr_head_type mr_cpu_head_type(mr_cpu_level level, moraine_kv kv) {
-    return kv == MORAINE_KV_INT8 ? MR_HEAD_INT8 : level == MR_CPU_REFERENCE ? MR_HEAD_F32 : MR_HEAD_F16;
+static inline mr_cpu_kv_type mr_cpu_kv_type_for(mr_cpu_level level, moraine_kv kv) {
+    return kv == MORAINE_KV_INT8 ? MR_CPU_KV_INT8 : level == MR_CPU_REFERENCE ? MR_CPU_KV_F32 : MR_CPU_KV_F16;
 }
 
-/* Attention on one type of cached heads, for MR_BLEND_HEADS query heads h at once. */
-typedef struct mr_cache_kernels {
+/* Attention on one type of cached heads, for MR_QUERY_TILE query heads h at once. */
+typedef struct mr_kv_kernels {
     /* Values too large for the type are clamped. A NaN stays. */
     void (*store)(const float *head, void *cached);
     /* scores[h * stride + t] = queries[h] . keys[t], whatever the other keys are */
     void (*score)(const float *const *queries, const void *const *keys, uint32_t count, float *scores,
                   size_t stride);
     /* out[h] += the sum over t of weights[h * stride + t] * values[t] */
-    void (*blend)(const float *weights, size_t stride, const void *const *values, uint32_t count,
-                  float (*out)[MR_HEAD]);
-} mr_cache_kernels;
+    void (*weighted_sum)(const float *weights, size_t stride, const void *const *values, uint32_t count,
+                         float (*out)[MR_HEAD]);
+} mr_kv_kernels;
 
 /* Defines score_NAME and blend_NAME from a file's `score` and `blend`, which take the type first. */
-#define MR_CACHE_KERNELS(name, type)                                                                         \
+#define MR_KV_KERNELS(name, type)                                                                            \
     static void score_##name(const float *const *queries, const void *const *keys, uint32_t count,           \
                              float *scores, size_t stride) {                                                 \
         score(type, queries, keys, count, scores, stride);                                                   \
@@ -127,9 +132,9 @@ typedef struct mr_cache_kernels {
     }
 
 typedef struct mr_cpu_kernels {
-    mr_form form[MR_TYPE_LIMIT];
-    void (*multiply[MR_TYPE_LIMIT])(const mr_product *product);
-    void (*pack[MR_FORMS])(const float *x, uint32_t cols, void *packed);
+    mr_input_format input_format[MR_TYPE_LIMIT];
+    void (*matmul[MR_TYPE_LIMIT])(const mr_matmul *product);
+    void (*pack[MR_INPUT_FORMATS])(const float *x, uint32_t cols, void *packed);
 
     float (*dot)(const float *a, const float *b, size_t count);
     /* out = sigmoid(gate) * x, which is silu(x) if both are the same. `out` may be either. */
@@ -139,7 +144,7 @@ typedef struct mr_cpu_kernels {
     /* Advances a head's MR_DELTA_HEAD^2 values, which start as zeros and are in the kernel's own order. */
     void (*delta)(float *state, const mr_delta_step *step);
 
-    mr_cache_kernels cache[MR_HEAD_TYPES];
+    mr_kv_kernels kv[MR_CPU_KV_TYPES];
 } mr_cpu_kernels;
 
 /* gate = silu(gate) * up */

@@ -5,8 +5,8 @@
 #include "backend/cpu/simd/avx2.h"
 
 #include "backend/cpu/simd/blocks.h"
-#include "backend/cpu/simd/cache.h"
 #include "backend/cpu/simd/floats.h"
+#include "backend/cpu/simd/kv.h"
 
 void mr_cpu_kernels_avx2(mr_cpu_kernels *kernels) {
     install_float_kernels(kernels);

@@ -7,8 +7,8 @@
 #include "backend/cpu/simd/avx512.h"
 
 #include "backend/cpu/simd/blocks.h"
-#include "backend/cpu/simd/cache.h"
 #include "backend/cpu/simd/floats.h"
+#include "backend/cpu/simd/kv.h"
 
 void mr_cpu_kernels_avx512(mr_cpu_kernels *kernels) {
     install_float_kernels(kernels);

@@ -31,7 +31,7 @@ static float dot(const float *a, const float *b, size_t count) {
 }
 
 /* Several dot products at once, so that they share their loads. At an edge the last row or input repeats. */
-static void multiply_tile(const mr_product *product, const float *decoded, uint32_t row, uint32_t input) {
+static void multiply_tile(const mr_matmul *product, const float *decoded, uint32_t row, uint32_t input) {
     uint32_t cols = product->weights.cols;
     uint32_t rows = MR_MIN(TILE_ROWS, product->weights.rows - row);
     uint32_t count = MR_MIN(TILE_INPUTS, product->count - input);
@@ -40,7 +40,7 @@ static void multiply_tile(const mr_product *product, const float *decoded, uint3
     for (uint32_t r = 0; r < TILE_ROWS; r++)
         w[r] = decoded + (size_t)MR_MIN(r, rows - 1) * cols;
     for (uint32_t i = 0; i < TILE_INPUTS; i++)
-        x[i] = mr_product_input(product, input + MR_MIN(i, count - 1));
+        x[i] = mr_matmul_input(product, input + MR_MIN(i, count - 1));
 
     sums partial[TILE_INPUTS][TILE_ROWS] = {0};
     for (size_t col = 0; col + 4 <= cols; col += 4) {
@@ -57,7 +57,7 @@ static void multiply_tile(const mr_product *product, const float *decoded, uint3
                 finish(partial[i][r], w[r], x[i], cols);
 }
 
-static void multiply(const mr_product *product) {
+static void multiply(const mr_matmul *product) {
     float *decoded = product->scratch;
     for (uint32_t first = 0; first < product->weights.rows; first += MR_PANEL_ROWS) {
         mr_matrix panel = mr_matrix_slice(product->weights, first, MR_PANEL_ROWS);
@@ -132,10 +132,10 @@ static void store_int8(const float *head, void *cached) {
 }
 
 /* The values of a cached head: itself, or `decoded`. */
-static const float *load_head(mr_head_type type, const void *cached, float decoded[MR_HEAD]) {
-    if (type == MR_HEAD_F32)
+static const float *load_head(mr_cpu_kv_type type, const void *cached, float decoded[MR_HEAD]) {
+    if (type == MR_CPU_KV_F32)
         return cached;
-    if (type == MR_HEAD_F16) {
+    if (type == MR_CPU_KV_F16) {
         mr_dequantize(MR_F16, cached, MR_HEAD, decoded);
         return decoded;
     }
@@ -148,22 +148,22 @@ static const float *load_head(mr_head_type type, const void *cached, float decod
     return decoded;
 }
 
-static void score(mr_head_type type, const float *const *queries, const void *const *keys, uint32_t count,
+static void score(mr_cpu_kv_type type, const float *const *queries, const void *const *keys, uint32_t count,
                   float *scores, size_t stride) {
     float decoded[MR_HEAD];
     for (uint32_t t = 0; t < count; t++) {
         const float *key = load_head(type, keys[t], decoded);
-        for (size_t head = 0; head < MR_BLEND_HEADS; head++)
+        for (size_t head = 0; head < MR_QUERY_TILE; head++)
             scores[head * stride + t] = dot(key, queries[head], MR_HEAD);
     }
 }
 
-static void blend(mr_head_type type, const float *weights, size_t stride, const void *const *values,
+static void blend(mr_cpu_kv_type type, const float *weights, size_t stride, const void *const *values,
                   uint32_t count, float (*restrict out)[MR_HEAD]) {
     float decoded[MR_HEAD];
     for (uint32_t t = 0; t < count; t++) {
         const float *value = load_head(type, values[t], decoded);
-        for (size_t head = 0; head < MR_BLEND_HEADS; head++) {
+        for (size_t head = 0; head < MR_QUERY_TILE; head++) {
             float weight = weights[head * stride + t];
             for (size_t i = 0; i < MR_HEAD; i++)
                 out[head][i] += weight * value[i];
@@ -171,21 +171,21 @@ static void blend(mr_head_type type, const float *weights, size_t stride, const 
     }
 }
 
-MR_CACHE_KERNELS(f32, MR_HEAD_F32)
-MR_CACHE_KERNELS(f16, MR_HEAD_F16)
-MR_CACHE_KERNELS(int8, MR_HEAD_INT8)
+MR_KV_KERNELS(f32, MR_CPU_KV_F32)
+MR_KV_KERNELS(f16, MR_CPU_KV_F16)
+MR_KV_KERNELS(int8, MR_CPU_KV_INT8)
 
 void mr_cpu_kernels_reference(mr_cpu_kernels *kernels) {
-    *kernels = (mr_cpu_kernels){.pack[MR_FORM_FLOATS] = pack_floats,
+    *kernels = (mr_cpu_kernels){.pack[MR_INPUT_F32] = pack_floats,
                                 .dot = dot,
                                 .gate = gate,
                                 .exponentiate = exponentiate,
                                 .delta = delta,
-                                .cache = {[MR_HEAD_F32] = {store_f32, score_f32, blend_f32},
-                                          [MR_HEAD_F16] = {store_f16, score_f16, blend_f16},
-                                          [MR_HEAD_INT8] = {store_int8, score_int8, blend_int8}}};
+                                .kv = {[MR_CPU_KV_F32] = {store_f32, score_f32, blend_f32},
+                                       [MR_CPU_KV_F16] = {store_f16, score_f16, blend_f16},
+                                       [MR_CPU_KV_INT8] = {store_int8, score_int8, blend_int8}}};
     for (size_t type = 0; type < MR_TYPE_LIMIT; type++) {
-        kernels->form[type] = MR_FORM_FLOATS;
-        kernels->multiply[type] = multiply;
+        kernels->input_format[type] = MR_INPUT_F32;
+        kernels->matmul[type] = multiply;
     }
 }

@@ -75,7 +75,7 @@ static uint32_t make_tasks(const mr_cpu *cpu) {
 static void sum_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const mr_cpu *cpu = context;
-    size_t width = cpu->dims.width;
+    size_t width = cpu->dims.hidden_size;
     size_t used = cpu->dims.experts_used;
     float *out = cpu->output + row * width;
     mr_scale(out, mr_sigmoid(cpu->moe.shared_score[row]), width);
@@ -87,19 +87,20 @@ void mr_cpu_moe(mr_cpu *cpu) {
     const mr_moe *moe = &cpu->layer->moe;
     const mr_moe_buffers *buffers = &cpu->moe;
     uint32_t rows = cpu->batch->rows;
-    mr_projection projections[] = {{&moe->router, buffers->scores},
-                                   {&moe->shared_router, buffers->shared_score},
-                                   {&moe->shared[MR_GATE], buffers->shared_gate},
-                                   {&moe->shared[MR_UP], buffers->shared_up}};
+    mr_cpu_projection projections[] = {{&moe->router, buffers->scores},
+                                       {&moe->shared_router, buffers->shared_score},
+                                       {&moe->shared[MR_GATE], buffers->shared_gate},
+                                       {&moe->shared[MR_UP], buffers->shared_up}};
     mr_cpu_project(cpu, cpu->input, rows, projections, MR_COUNT(projections));
     mr_cpu_each_row(cpu, activate_shared_row);
-    mr_cpu_project(cpu, buffers->shared_gate, rows, &(mr_projection){&moe->shared[MR_DOWN], cpu->output}, 1);
+    mr_cpu_project(cpu, buffers->shared_gate, rows, &(mr_cpu_projection){&moe->shared[MR_DOWN], cpu->output},
+                   1);
     if (!cpu->dims.experts)
         return;
 
     mr_cpu_each_row(cpu, route_row);
     cpu->experts_given = false;
     mr_cpu_experts_run(cpu->routed, moe, buffers->tasks, make_tasks(cpu), buffers->pick_rows, cpu->input,
-                       cpu->dims.width, buffers->pick_out);
+                       cpu->dims.hidden_size, buffers->pick_out);
     mr_cpu_each_row(cpu, sum_row);
 }

@@ -3,7 +3,7 @@
 
 static mr_convolution convolution_of(const mr_cpu *cpu) {
     return (mr_convolution){cpu->base.weights->ngram.conv, cpu->ngram.normed,
-                            (size_t)MR_STREAMS * cpu->dims.width, MR_NGRAM};
+                            (size_t)MR_HC_STREAMS * cpu->dims.hidden_size, MR_NGRAM};
 }
 
 static void decode_row(void *context, uint32_t row, uint32_t thread) {
@@ -21,8 +21,8 @@ static void gate_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const mr_cpu *cpu = context;
     const mr_ngram_weights *weights = &cpu->base.weights->ngram;
-    size_t width = cpu->dims.width;
-    size_t start = row * width * MR_STREAMS;
+    size_t width = cpu->dims.hidden_size;
+    size_t start = row * width * MR_HC_STREAMS;
     const float *value = cpu->ngram.values + row * width;
     float *keys = cpu->ngram.keys + start;
     float *gated = cpu->ngram.gated + start;
@@ -30,7 +30,7 @@ static void gate_row(void *context, uint32_t row, uint32_t thread) {
 
     mr_cpu_norm_streams(cpu, keys, weights->key_norm, keys);
     mr_cpu_norm_streams(cpu, cpu->streams + start, weights->query_norm, queries);
-    for (size_t at = 0; at < MR_STREAMS * width; at += width) {
+    for (size_t at = 0; at < MR_HC_STREAMS * width; at += width) {
         float score = cpu->kernels.dot(keys + at, queries + at, width) / sqrtf((float)width);
         float root = score == 0 ? 0 : copysignf(sqrtf(fmaxf(fabsf(score), 1e-6f)), score);
         float gate = mr_sigmoid(root);
@@ -46,7 +46,7 @@ static void add_row(void *context, uint32_t row, uint32_t thread) {
     mr_convolution convolution = convolution_of(cpu);
     size_t start = row * convolution.channels;
     float *sum = cpu->ngram.keys + start; /* the keys have served */
-    mr_cpu_convolve(cpu, &convolution, cpu->places[row].state->ngram_history, row, sum);
+    mr_cpu_convolve(cpu, &convolution, cpu->row_info[row].state->ngram_history, row, sum);
     mr_add_scaled(sum, 1, cpu->ngram.gated + start, convolution.channels);
     mr_add_scaled(cpu->streams + start, 1, sum, convolution.channels);
 }
@@ -55,7 +55,8 @@ void mr_cpu_ngram(mr_cpu *cpu) {
     const mr_ngram_weights *weights = &cpu->base.weights->ngram;
     const mr_batch *batch = cpu->batch;
     mr_cpu_each_row(cpu, decode_row);
-    mr_projection projections[] = {{&weights->key, cpu->ngram.keys}, {&weights->value, cpu->ngram.values}};
+    mr_cpu_projection projections[] = {{&weights->key, cpu->ngram.keys},
+                                       {&weights->value, cpu->ngram.values}};
     mr_cpu_project(cpu, cpu->ngram.rows, batch->rows, projections, MR_COUNT(projections));
     mr_cpu_each_row(cpu, gate_row);
     mr_cpu_each_row(cpu, add_row);
@@ -64,6 +65,6 @@ void mr_cpu_ngram(mr_cpu *cpu) {
     for (uint32_t i = 0; i < batch->segment_count; i++) {
         const mr_segment *segment = &batch->segments[i];
         const mr_cpu_state *state = (mr_cpu_state *)segment->state;
-        mr_cpu_remember(&convolution, segment, state->ngram_history, state->held.ngram);
+        mr_cpu_advance_history(&convolution, segment, state->ngram_history, state->speculative.ngram);
     }
 }

@@ -8,12 +8,12 @@
 enum { MR_LOGIT_ROWS = 24 }; /* rows that share one reading of the output head */
 
 /* Where a row belongs. */
-typedef struct mr_place {
+typedef struct mr_cpu_row {
     const mr_segment *segment;
     mr_cpu_state *state;
     uint32_t position;
     uint32_t depth; /* rows of its segment before it */
-} mr_place;
+} mr_cpu_row;
 
 typedef struct mr_scored_block {
     float score;
@@ -22,10 +22,10 @@ typedef struct mr_scored_block {
 
 /* Each operation's own buffers, one row after another. They all overlay one another. */
 
-typedef struct mr_mixer_buffers {
+typedef struct mr_hc_buffers {
     float *normed, *low, *gates;
     float *logits; /* [MR_LOGIT_ROWS] only */
-} mr_mixer_buffers;
+} mr_hc_buffers;
 
 typedef struct mr_ngram_buffers {
     float *rows, *keys, *values, *gated, *normed;
@@ -52,27 +52,27 @@ typedef struct mr_cpu {
     mr_backend base;
     mr_dims dims;
     mr_cpu_kernels kernels;
-    mr_head_type head_type;
-    mr_pool *pool;
+    mr_cpu_kv_type kv_type;
+    mr_thread_pool *pool;
     mr_cpu_experts *routed;
     uint32_t max_rows;
-    mr_arena arena;
+    mr_cpu_arena arena;
     mr_matrix draft_head; /* a copy in the arena; see mr_draft_head */
 
     const mr_batch *batch;
     const mr_layer *layer; /* of the operation in progress */
-    mr_place *places;
+    mr_cpu_row *row_info;
     float *streams, *input, *inject; /* R, u, w */
     float *output;                   /* [rows][width]: what an operation is about to write to the streams */
     uint32_t *experts, *blocks;
     float *expert_weights;
     bool experts_given;
 
-    uint8_t *packed[MR_FORMS]; /* the inputs of a projection, in the 8-bit forms */
+    uint8_t *packed[MR_INPUT_FORMATS]; /* the inputs of a projection, in the 8-bit forms */
     uint8_t *scratch;
     size_t scratch_bytes; /* for each thread */
 
-    mr_mixer_buffers mixer;
+    mr_hc_buffers hc;
     mr_ngram_buffers ngram;
     mr_delta_buffers delta;
     mr_attention_buffers attention;
@@ -84,27 +84,27 @@ typedef struct mr_cpu {
 
 void mr_cpu_embed(mr_cpu *cpu);
 void mr_cpu_ngram(mr_cpu *cpu);
-void mr_cpu_read(mr_cpu *cpu, const mr_mixer *mixer);
+void mr_cpu_hc_pre(mr_cpu *cpu, const mr_hc *mixer);
 void mr_cpu_logits(mr_cpu *cpu);
 /* These three work on `cpu->layer`, and leave their result in `cpu->output`. */
 void mr_cpu_delta(mr_cpu *cpu);
 void mr_cpu_attention(mr_cpu *cpu);
 void mr_cpu_moe(mr_cpu *cpu);
 /* R += w * output */
-void mr_cpu_write(mr_cpu *cpu);
+void mr_cpu_hc_post(mr_cpu *cpu);
 void mr_cpu_steer(mr_cpu *cpu);
-void mr_cpu_join(mr_cpu *cpu);
+void mr_cpu_mtp_input(mr_cpu *cpu);
 /* The part of mr_cpu_attention that fills the K/V cache. */
-void mr_cpu_store_cells(mr_cpu *cpu);
+void mr_cpu_store_kv(mr_cpu *cpu);
 /* Keeps a draft pass's streams for the drafts that follow. */
-void mr_cpu_finish_drafts(mr_cpu *cpu);
+void mr_cpu_keep_draft_streams(mr_cpu *cpu);
 
 /* ---- Between passes ---- */
 
 /* Takes the tentative rows that stand into the DeltaNet's states now, not in the next pass. */
-void mr_cpu_delta_catch_up(mr_cpu *cpu, mr_cpu_state *state);
+void mr_cpu_delta_replay(mr_cpu *cpu, mr_cpu_state *state);
 
-mr_saved_form mr_cpu_saved_form(const mr_dims *dims, mr_cpu_level level, mr_head_type type);
+mr_saved_format mr_cpu_saved_format(const mr_dims *dims, mr_cpu_level level, mr_cpu_kv_type type);
 moraine_status mr_cpu_checkpoint_save(mr_backend *backend, mr_state *base, void *to, moraine_error *error);
 moraine_status mr_cpu_checkpoint_load(mr_backend *backend, mr_state *base, const void *from,
                                       moraine_error *error);
@@ -117,15 +117,15 @@ moraine_status mr_cpu_page_load(mr_backend *backend, mr_state *base, uint32_t pa
 
 void mr_cpu_embedding(const mr_cpu *cpu, uint32_t row, float *out);
 
-typedef struct mr_projection {
+typedef struct mr_cpu_projection {
     const mr_matrix *matrix;
     float *out; /* [rows][matrix->rows] */
-} mr_projection;
+} mr_cpu_projection;
 
 enum { MR_MAX_PROJECTIONS = 5 };
 
 /* Multiplies `rows` rows of `input` by each matrix, as one job. The matrices are equally wide, or empty. */
-void mr_cpu_project(mr_cpu *cpu, const float *input, uint32_t rows, const mr_projection *projections,
+void mr_cpu_project(mr_cpu *cpu, const float *input, uint32_t rows, const mr_cpu_projection *projections,
                     uint32_t count);
 
 /* A causal convolution of each channel, whose taps are `stride` tokens apart. */
@@ -141,15 +141,15 @@ void mr_cpu_convolve(const mr_cpu *cpu, const mr_convolution *convolution, const
                      float *out);
 /* Moves the segment's last firm rows to its history and its tentative ones to `held`, once all are convolved.
  */
-void mr_cpu_remember(const mr_convolution *convolution, const mr_segment *segment, float *history,
-                     float *held);
+void mr_cpu_advance_history(const mr_convolution *convolution, const mr_segment *segment, float *history,
+                            float *held);
 
-static inline uint32_t mr_firm_rows(const mr_segment *segment) {
-    return segment->rows - segment->tentative;
+static inline uint32_t mr_committed_rows(const mr_segment *segment) {
+    return segment->rows - segment->speculative;
 }
 
 /* Copies the segment's tentative rows from `rows`, which has `cols` values for each row of the pass. */
-void mr_cpu_hold(const mr_segment *segment, const float *rows, size_t cols, float *held);
+void mr_cpu_keep_speculative(const mr_segment *segment, const float *rows, size_t cols, float *held);
 
 /* Makes the block keys that the pass completes, and selects each row's blocks. */
 void mr_cpu_index(mr_cpu *cpu);
@@ -165,7 +165,7 @@ static inline bool mr_cpu_selects(const mr_cpu *cpu, uint32_t position) {
 void mr_cpu_norm(const mr_cpu *cpu, const float *x, const float *weights, size_t count, float *out);
 /* The same for each of the streams alone. */
 void mr_cpu_norm_streams(const mr_cpu *cpu, const float *x, const float *weights, float *out);
-void mr_cpu_rotate(float *head, const mr_rotation *rotation);
+void mr_cpu_rope(float *head, const mr_rope_angles *rotation);
 
 /* y += scale * x */
 static inline void mr_add_scaled(float *restrict y, float scale, const float *restrict x, size_t count) {
@@ -183,8 +183,8 @@ static inline void *mr_cpu_scratch(const mr_cpu *cpu, uint32_t thread) {
 }
 
 /* Runs `item` for each row of the pass, with `cpu` as its context. */
-static inline void mr_cpu_each_row(mr_cpu *cpu, mr_pool_item *item) {
-    mr_pool_run(cpu->pool, cpu->batch->rows, item, cpu);
+static inline void mr_cpu_each_row(mr_cpu *cpu, mr_thread_pool_item *item) {
+    mr_thread_pool_run(cpu->pool, cpu->batch->rows, item, cpu);
 }
 
 #endif

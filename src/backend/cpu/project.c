@@ -10,8 +10,8 @@ typedef struct job {
     mr_cpu *cpu;
     const float *input;
     uint32_t rows, cols;
-    bool wanted[MR_FORMS];
-    const mr_projection *projections;
+    bool wanted[MR_INPUT_FORMATS];
+    const mr_cpu_projection *projections;
     uint32_t item_rows[MR_MAX_PROJECTIONS]; /* of the matrix */
     uint32_t slices[MR_MAX_PROJECTIONS];
     uint32_t all_slices;
@@ -20,10 +20,10 @@ typedef struct job {
 static void pack_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const job *work = context;
-    for (mr_form form = MR_FORM_QUADS; form < MR_FORMS; form++)
+    for (mr_input_format form = MR_INPUT_Q8_QUADS; form < MR_INPUT_FORMATS; form++)
         if (work->wanted[form])
             work->cpu->kernels.pack[form](work->input + (size_t)row * work->cols, work->cols,
-                                          work->cpu->packed[form] + row * mr_form_bytes(form, work->cols));
+                                          work->cpu->packed[form] + row * mr_input_bytes(form, work->cols));
 }
 
 /* Mapped files lie on small pages. Touching those of the next item has their addresses translated together,
@@ -45,14 +45,14 @@ static void multiply_item(void *context, uint32_t item, uint32_t thread) {
 
     const mr_matrix *matrix = work->projections[which].matrix;
     uint32_t first_row = slice * work->item_rows[which];
-    mr_form form = cpu->kernels.form[matrix->type];
-    bool packed = form != MR_FORM_FLOATS;
+    mr_input_format form = cpu->kernels.input_format[matrix->type];
+    bool packed = form != MR_INPUT_F32;
     const uint8_t *inputs = packed ? cpu->packed[form] : (const uint8_t *)work->input;
-    size_t input_bytes = packed ? mr_form_bytes(form, work->cols) : work->cols * sizeof(float);
+    size_t input_bytes = packed ? mr_input_bytes(form, work->cols) : work->cols * sizeof(float);
     const mr_matrix weights = mr_matrix_slice(*matrix, first_row, work->item_rows[which]);
     if (weights.file)
         touch_next_pages(&weights);
-    cpu->kernels.multiply[matrix->type](&(mr_product){
+    cpu->kernels.matmul[matrix->type](&(mr_matmul){
         .weights = weights,
         .inputs = inputs + first_input * input_bytes,
         .input_bytes = input_bytes,
@@ -64,7 +64,7 @@ static void multiply_item(void *context, uint32_t item, uint32_t thread) {
     });
 }
 
-void mr_cpu_project(mr_cpu *cpu, const float *input, uint32_t rows, const mr_projection *projections,
+void mr_cpu_project(mr_cpu *cpu, const float *input, uint32_t rows, const mr_cpu_projection *projections,
                     uint32_t count) {
     job work = {.cpu = cpu, .input = input, .rows = rows, .projections = projections};
     uint32_t granule = rows > MR_DECODE_ROWS ? MR_PANEL_ROWS : 4;
@@ -73,12 +73,13 @@ void mr_cpu_project(mr_cpu *cpu, const float *input, uint32_t rows, const mr_pro
         if (matrix->rows == 0)
             continue;
         work.cols = matrix->cols;
-        work.wanted[cpu->kernels.form[matrix->type]] = true;
+        work.wanted[cpu->kernels.input_format[matrix->type]] = true;
         work.item_rows[i] = (uint32_t)mr_round_up(mr_divide_up(ITEM_BYTES, matrix->row_bytes), granule);
         work.slices[i] = (uint32_t)mr_divide_up(matrix->rows, work.item_rows[i]);
         work.all_slices += work.slices[i];
     }
-    if (work.wanted[MR_FORM_QUADS] || work.wanted[MR_FORM_PLANES])
-        mr_pool_run(cpu->pool, rows, pack_row, &work);
-    mr_pool_run(cpu->pool, work.all_slices * (uint32_t)mr_divide_up(rows, ITEM_INPUTS), multiply_item, &work);
+    if (work.wanted[MR_INPUT_Q8_QUADS] || work.wanted[MR_INPUT_Q8_PLANES])
+        mr_thread_pool_run(cpu->pool, rows, pack_row, &work);
+    mr_thread_pool_run(cpu->pool, work.all_slices * (uint32_t)mr_divide_up(rows, ITEM_INPUTS), multiply_item,
+                       &work);
 }

@@ -10,12 +10,12 @@ void mr_cpu_norm(const mr_cpu *cpu, const float *x, const float *weights, size_t
 }
 
 void mr_cpu_norm_streams(const mr_cpu *cpu, const float *x, const float *weights, float *out) {
-    size_t width = cpu->dims.width;
+    size_t width = cpu->dims.hidden_size;
     for (size_t at = 0; at < mr_streams(&cpu->dims) * width; at += width)
         mr_cpu_norm(cpu, x + at, weights + at, width, out + at);
 }
 
-void mr_cpu_rotate(float *head, const mr_rotation *rotation) {
+void mr_cpu_rope(float *head, const mr_rope_angles *rotation) {
     for (size_t j = 0; j < MR_ROPE / 2; j++) {
         float a = head[j];
         float b = head[j + MR_ROPE / 2];
@@ -26,7 +26,7 @@ void mr_cpu_rotate(float *head, const mr_rotation *rotation) {
 
 void mr_cpu_convolve(const mr_cpu *cpu, const mr_convolution *convolution, const float *history, uint32_t row,
                      float *out) {
-    const mr_place *place = &cpu->places[row];
+    const mr_cpu_row *place = &cpu->row_info[row];
     size_t channels = convolution->channels;
     uint32_t ring = (MR_CONV_TAPS - 1) * convolution->stride;
     const float *x[MR_CONV_TAPS];
@@ -44,15 +44,15 @@ void mr_cpu_convolve(const mr_cpu *cpu, const mr_convolution *convolution, const
     cpu->kernels.gate(out, out, channels, out);
 }
 
-void mr_cpu_hold(const mr_segment *segment, const float *rows, size_t cols, float *held) {
-    memcpy(held, rows + (segment->first_row + mr_firm_rows(segment)) * cols,
-           segment->tentative * cols * sizeof *rows);
+void mr_cpu_keep_speculative(const mr_segment *segment, const float *rows, size_t cols, float *held) {
+    memcpy(held, rows + (segment->first_row + mr_committed_rows(segment)) * cols,
+           segment->speculative * cols * sizeof *rows);
 }
 
-void mr_cpu_remember(const mr_convolution *convolution, const mr_segment *segment, float *history,
-                     float *held) {
+void mr_cpu_advance_history(const mr_convolution *convolution, const mr_segment *segment, float *history,
+                            float *held) {
     size_t channels = convolution->channels;
     mr_ring_write(history, (MR_CONV_TAPS - 1) * convolution->stride, channels, segment->position,
-                  convolution->input + segment->first_row * channels, mr_firm_rows(segment));
-    mr_cpu_hold(segment, convolution->input, channels, held);
+                  convolution->input + segment->first_row * channels, mr_committed_rows(segment));
+    mr_cpu_keep_speculative(segment, convolution->input, channels, held);
 }

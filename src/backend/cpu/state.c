@@ -4,54 +4,55 @@
 #include <string.h>
 
 static size_t ngram_channels(const mr_dims *dims) {
-    return dims->ngram_heads ? (size_t)MR_STREAMS * dims->width : 0;
+    return dims->ngram_heads ? (size_t)MR_HC_STREAMS * dims->hidden_size : 0;
 }
 
-static void lay_out(mr_cpu_state *state, const mr_dims *dims, mr_head_type type) {
-    mr_arena *arena = &state->arena;
+static void lay_out(mr_cpu_state *state, const mr_dims *dims, mr_cpu_kv_type type) {
+    mr_cpu_arena *arena = &state->arena;
     size_t layers = dims->delta_layers, channels = mr_delta_channels(dims);
-    size_t wide = (size_t)mr_streams(dims) * dims->width,
+    size_t wide = (size_t)mr_streams(dims) * dims->hidden_size,
            index_keys = (size_t)dims->attention_layers * MR_INDEX_HEAD;
-    state->delta = mr_arena_floats(arena, layers * dims->value_heads, MR_DELTA_STATE);
-    state->delta_history = mr_arena_floats(arena, layers * MR_DELTA_RING, channels);
-    state->ngram_history = mr_arena_floats(arena, MR_NGRAM_RING, ngram_channels(dims));
-    state->open_blocks = mr_arena_floats(arena, 1, index_keys);
-    state->streams = mr_arena_floats(arena, dims->draft_layers, wide);
+    state->delta = mr_cpu_arena_floats(arena, layers * dims->value_heads, MR_DELTA_STATE);
+    state->delta_history = mr_cpu_arena_floats(arena, layers * MR_DELTA_RING, channels);
+    state->ngram_history = mr_cpu_arena_floats(arena, MR_NGRAM_RING, ngram_channels(dims));
+    state->open_blocks = mr_cpu_arena_floats(arena, 1, index_keys);
+    state->streams = mr_cpu_arena_floats(arena, dims->mtp_layers, wide);
     state->checkpoint_bytes = arena->used;
 
-    mr_held_rows *held = &state->held;
-    held->projected = mr_arena_floats(arena, layers * MR_HELD_ROWS, channels);
-    held->ngram = mr_arena_floats(arena, MR_HELD_ROWS, ngram_channels(dims));
-    held->open_blocks = mr_arena_floats(arena, MR_HELD_ROWS, index_keys);
-    held->streams = mr_arena_floats(arena, MR_HELD_ROWS, dims->draft_layers * wide);
-    held->convolved = mr_arena_floats(arena, layers * MR_HELD_ROWS, channels);
-    held->alpha = mr_arena_floats(arena, layers * MR_HELD_ROWS, dims->value_heads);
-    held->beta = mr_arena_floats(arena, layers * MR_HELD_ROWS, dims->value_heads);
-    state->draft_streams = mr_arena_floats(arena, dims->draft_layers, wide);
+    mr_speculative_rows *held = &state->speculative;
+    held->projected = mr_cpu_arena_floats(arena, layers * MR_SPECULATIVE_ROWS, channels);
+    held->ngram = mr_cpu_arena_floats(arena, MR_SPECULATIVE_ROWS, ngram_channels(dims));
+    held->open_blocks = mr_cpu_arena_floats(arena, MR_SPECULATIVE_ROWS, index_keys);
+    held->streams = mr_cpu_arena_floats(arena, MR_SPECULATIVE_ROWS, dims->mtp_layers * wide);
+    held->convolved = mr_cpu_arena_floats(arena, layers * MR_SPECULATIVE_ROWS, channels);
+    held->alpha = mr_cpu_arena_floats(arena, layers * MR_SPECULATIVE_ROWS, dims->value_heads);
+    held->beta = mr_cpu_arena_floats(arena, layers * MR_SPECULATIVE_ROWS, dims->value_heads);
+    state->draft_streams = mr_cpu_arena_floats(arena, dims->mtp_layers, wide);
 
     state->head_bytes = mr_head_bytes(type);
     state->heads_bytes = (size_t)dims->kv_heads * 2 * MR_PAGE_TOKENS * state->head_bytes;
     state->layer_bytes =
         state->heads_bytes + (dims->index_heads ? sizeof(float[MR_PAGE_BLOCKS][MR_INDEX_HEAD]) : 0);
-    state->page_bytes = dims->attention_layers * state->layer_bytes + dims->draft_layers * state->heads_bytes;
+    state->page_bytes = dims->attention_layers * state->layer_bytes + dims->mtp_layers * state->heads_bytes;
 }
 
-void mr_cpu_state_measure(const mr_dims *dims, mr_head_type type, mr_cpu_needs *needs) {
+void mr_cpu_state_measure(const mr_dims *dims, mr_cpu_kv_type type, mr_cpu_needs *needs) {
     mr_cpu_state state = {0};
     lay_out(&state, dims, type);
-    needs->sequence_base = mr_arena_footprint(&state.arena) + state.page_bytes; /* the last is part empty */
+    needs->sequence_base =
+        mr_cpu_arena_footprint(&state.arena) + state.page_bytes; /* the last is part empty */
     needs->sequence_per_token = state.page_bytes / MR_PAGE_TOKENS;
     needs->checkpoint_bytes = state.checkpoint_bytes;
     needs->page_bytes = state.page_bytes;
 }
 
-moraine_status mr_cpu_state_new(const mr_dims *dims, mr_head_type type, mr_state **state,
+moraine_status mr_cpu_state_new(const mr_dims *dims, mr_cpu_kv_type type, mr_state **state,
                                 moraine_error *error) {
     *state = NULL;
     mr_cpu_state *made = calloc(1, sizeof *made);
     if (made)
         lay_out(made, dims, type);
-    if (!made || !mr_arena_allocate(&made->arena)) {
+    if (!made || !mr_cpu_arena_allocate(&made->arena)) {
         free(made);
         return mr_fail_memory(error, "a sequence's state");
     }
@@ -78,7 +79,7 @@ void mr_cpu_state_free(mr_backend *backend, mr_state *base) {
     if (!state)
         return;
     release_cache(state);
-    mr_arena_free(&state->arena);
+    mr_cpu_arena_free(&state->arena);
     free(state);
 }
 
@@ -87,7 +88,7 @@ void mr_cpu_state_clear(mr_backend *backend, mr_state *base) {
     mr_cpu_state *state = (mr_cpu_state *)base;
     release_cache(state);
     memset(state->arena.memory, 0, state->checkpoint_bytes);
-    state->held.count = state->held.to_replay = 0;
+    state->speculative.count = state->speculative.to_replay = 0;
 }
 
 moraine_status mr_cpu_state_reserve(mr_backend *backend, mr_state *base, uint32_t tokens,
@@ -123,24 +124,24 @@ void mr_ring_write(float *ring, uint32_t ring_rows, size_t channels, uint32_t po
 }
 
 /* Keys and values need nothing: those of rejected rows lie past the sequence's end. */
-void mr_cpu_state_keep(mr_backend *backend, mr_state *base, uint32_t rows) {
+void mr_cpu_state_accept(mr_backend *backend, mr_state *base, uint32_t rows) {
     const mr_dims *dims = &backend->weights->dims;
     mr_cpu_state *state = (mr_cpu_state *)base;
-    mr_held_rows *held = &state->held;
+    mr_speculative_rows *held = &state->speculative;
     rows = MR_MIN(rows, held->count);
     held->count = 0;
     if (rows == 0)
         return;
 
-    size_t channels = mr_delta_channels(dims), wide = (size_t)mr_streams(dims) * dims->width;
+    size_t channels = mr_delta_channels(dims), wide = (size_t)mr_streams(dims) * dims->hidden_size;
     size_t index_keys = (size_t)dims->attention_layers * MR_INDEX_HEAD;
     for (size_t layer = 0; layer < dims->delta_layers; layer++)
         mr_ring_write(state->delta_history + layer * MR_DELTA_RING * channels, MR_DELTA_RING, channels,
-                      held->position, held->projected + layer * MR_HELD_ROWS * channels, rows);
+                      held->position, held->projected + layer * MR_SPECULATIVE_ROWS * channels, rows);
     mr_ring_write(state->ngram_history, MR_NGRAM_RING, ngram_channels(dims), held->position, held->ngram,
                   rows);
     memcpy(state->open_blocks, held->open_blocks + (rows - 1) * index_keys, index_keys * sizeof(float));
-    if (dims->draft_layers)
+    if (dims->mtp_layers)
         memcpy(state->streams, held->streams + (rows - 1) * wide, wide * sizeof(float));
     held->to_replay = rows;
 }

@@ -9,11 +9,11 @@ enum {
     MR_DELTA_STATE = MR_DELTA_HEAD * MR_DELTA_HEAD,
     MR_DELTA_RING = MR_CONV_TAPS - 1,
     MR_NGRAM_RING = (MR_CONV_TAPS - 1) * MR_NGRAM,
-    MR_HELD_ROWS = MR_DECODE_ROWS - 1,
+    MR_SPECULATIVE_ROWS = MR_DECODE_ROWS - 1,
 };
 
-/* What a sequence's last tentative rows would have left in its state. Each is [MR_HELD_ROWS] rows. */
-typedef struct mr_held_rows {
+/* What a sequence's last tentative rows would have left in its state. Each is [MR_SPECULATIVE_ROWS] rows. */
+typedef struct mr_speculative_rows {
     uint32_t position, count;
     float *projected;   /* for each DeltaNet layer: rows of its history */
     float *ngram;       /* rows of that history */
@@ -24,22 +24,22 @@ typedef struct mr_held_rows {
      * they are next read. */
     float *convolved, *alpha, *beta;
     uint32_t to_replay;
-} mr_held_rows;
+} mr_speculative_rows;
 
 /* A convolution's history is a ring: token t is in row t modulo the rows. */
 typedef struct mr_cpu_state {
     mr_state base;
-    mr_arena arena;
+    mr_cpu_arena arena;
 
     /* A checkpoint is these, at the start of the arena. */
     float *delta;         /* [delta_layers][value_heads][MR_DELTA_STATE] */
     float *delta_history; /* [delta_layers][MR_DELTA_RING][channels] */
-    float *ngram_history; /* [MR_NGRAM_RING][MR_STREAMS * width], if there is a table */
+    float *ngram_history; /* [MR_NGRAM_RING][MR_HC_STREAMS * width], if there is a table */
     float *open_blocks;   /* [attention_layers][MR_INDEX_HEAD]: the sum of the open block's indexer keys */
     float *streams;       /* of the last token, if there is a draft layer */
     size_t checkpoint_bytes;
 
-    mr_held_rows held;
+    mr_speculative_rows speculative;
     float *draft_streams; /* of the last draft pass */
 
     /* For each attention layer a page has [kv_heads][2][MR_PAGE_TOKENS] heads and then its block keys, if the
@@ -54,14 +54,14 @@ static inline uint32_t mr_delta_channels(const mr_dims *dims) {
 }
 
 /* Fills all but `work`. */
-void mr_cpu_state_measure(const mr_dims *dims, mr_head_type type, mr_cpu_needs *needs);
-moraine_status mr_cpu_state_new(const mr_dims *dims, mr_head_type type, mr_state **state,
+void mr_cpu_state_measure(const mr_dims *dims, mr_cpu_kv_type type, mr_cpu_needs *needs);
+moraine_status mr_cpu_state_new(const mr_dims *dims, mr_cpu_kv_type type, mr_state **state,
                                 moraine_error *error);
 void mr_cpu_state_free(mr_backend *backend, mr_state *base);
 void mr_cpu_state_clear(mr_backend *backend, mr_state *base);
 moraine_status mr_cpu_state_reserve(mr_backend *backend, mr_state *base, uint32_t tokens,
                                     moraine_error *error);
-void mr_cpu_state_keep(mr_backend *backend, mr_state *base, uint32_t rows);
+void mr_cpu_state_accept(mr_backend *backend, mr_state *base, uint32_t rows);
 /* Writes `count` rows of `channels` values, the first of which is token `position`, to a history. */
 void mr_ring_write(float *ring, uint32_t ring_rows, size_t channels, uint32_t position, const float *rows,
                    uint32_t count);

@@ -12,12 +12,12 @@ static size_t input_bytes(mr_type reader, uint32_t width, uint32_t rows) {
 
 static size_t route_shared(const mr_moe *moe, uint32_t rows) {
     const mr_matrix *down = &moe->shared[MR_DOWN];
-    return MR_MAX(MR_K_ROUTE_SHARED + rows * sizeof(uint32_t[MR_K_CHOICE_WORDS]),
-                  MR_K_PROJECT_SHARED + input_bytes(down->type, down->cols, rows + rows % 2));
+    return MR_MAX(MR_K_ROUTE_SHARED + rows * sizeof(uint32_t[MR_K_TOP_K_WORDS]),
+                  MR_K_MATVEC_SHARED + input_bytes(down->type, down->cols, rows + rows % 2));
 }
 
 typedef struct expert_launch {
-    mr_k_experts arguments;
+    mr_k_expert_matvec arguments;
     uint32_t blocks;
     size_t shared;
 } expert_launch;
@@ -31,7 +31,7 @@ static expert_launch plan_experts(const mr_gpu *gpu, uint32_t layer, int first_p
                q2_0 = down ? gpu->expert_kernels[layer].q2_0_out : gpu->expert_kernels[layer].q2_0_in;
     const uint32_t warp_rows = rows_of[down][q2_0], parts = down ? 1 : 2;
     const mr_matrix *first = &moe->routed[first_part];
-    mr_k_experts a = {
+    mr_k_expert_matvec a = {
         .jobs = gpu->decode.routing + offsetof(mr_k_routing, jobs),
         .rows = first->rows,
         .cols = first->cols,
@@ -55,7 +55,7 @@ static expert_launch plan_experts(const mr_gpu *gpu, uint32_t layer, int first_p
     if (down || (a.staged && !a.in_place))
         shared += inputs;
     if (!down && q2_0) {
-        a.in.codes = gpu->decode.woven;
+        a.in.codes = gpu->decode.interleaved;
         shared += (size_t)rows * a.cols / MR_K_Q2_0_UNIT * MR_K_Q2_0_GAP;
     }
     return (expert_launch){a, parts * mr_blocks(a.rows, (uint64_t)MR_K_EXPERT_WARPS * warp_rows), shared};
@@ -88,12 +88,12 @@ static mr_k_route route_arguments(const mr_gpu *gpu, uint32_t layer) {
         .gate_column = dense->moe.columns[MR_MOE_SHARED_GATE],
         .up_column = dense->moe.columns[MR_MOE_SHARED_UP],
         .stride = gpu->stride,
-        .table = gpu->decode.table + sizeof(uint64_t) * layer * dims->experts,
-        .orders = gpu->inputs.orders,
+        .table = gpu->decode.expert_table + sizeof(uint64_t) * layer * dims->experts,
+        .params = gpu->inputs.params,
         .routing = gpu->decode.routing,
-        .record = report.records + layer * sizeof(mr_k_record),
+        .stats = report.records + layer * sizeof(mr_k_layer_stats),
         .picks = report.picks + sizeof(uint16_t) * layer * rows * dims->experts_used,
-        .shared_down = mr_product_of(gpu, dense->shared_down.matrices[0]),
+        .shared_down = mr_matvec_plan(gpu, dense->shared_down.matrices[0]),
         .shared_results = gpu->decode.shared_results,
         .mailbox = gpu->host_address + gpu->host_layout.mailbox,
         .in = gpu->decode.input.values,
@@ -103,15 +103,15 @@ static mr_k_route route_arguments(const mr_gpu *gpu, uint32_t layer) {
 
 void mr_decode_moe(mr_gpu *gpu, uint32_t layer) {
     const mr_dense_layer *dense = &gpu->dense.layers[layer];
-    mr_decode_project_batch(gpu, "router, shared in", &dense->moe, gpu->decode.input);
+    mr_decode_matvec_batch(gpu, "router, shared in", &dense->moe, gpu->decode.input);
     const mr_k_route route = route_arguments(gpu, layer);
-    MR_LAUNCH(gpu, route, "routing, shared out", 1 + mr_product_blocks(&route.shared_down), 1,
+    MR_LAUNCH(gpu, moe_route, "routing, shared out", 1 + mr_matvec_blocks(&route.shared_down), 1,
               route_shared(&gpu->backend.weights->layers[layer].moe, route.rows), route);
 
-    if (gpu->mode == MR_PASS_STEPS)
+    if (gpu->mode == MR_PASS_EAGER)
         mr_event_record(gpu->reached, gpu->stream);
     run_experts(gpu, layer);
-    if (gpu->mode == MR_PASS_STEPS) {
+    if (gpu->mode == MR_PASS_EAGER) {
         mr_event_sync(gpu->reached);
         mr_mailbox_answer(gpu, layer);
     }
@@ -127,13 +127,13 @@ void mr_decode_moe(mr_gpu *gpu, uint32_t layer) {
         .shared_logits = route.projected + sizeof(float) * dense->moe.columns[MR_MOE_SHARED_ROUTER],
         .streams = gpu->buffers->streams,
         .inject = gpu->buffers->inject,
-        .record = route.record,
-        .orders = route.orders,
+        .stats = route.stats,
+        .params = route.params,
         .timed_out = mr_lay_out_report(gpu->dims, route.rows, gpu->decode.report).timed_out,
         .mailbox = route.mailbox,
         .cpu_out = gpu->host_address + gpu->host_layout.cpu_out,
     };
-    MR_LAUNCH_TWIN(gpu, combine, combine_one, "experts' sum, CPU wait",
+    MR_LAUNCH_TWIN(gpu, moe_combine, moe_combine_single, "experts' sum, CPU wait",
                    mr_blocks(gpu->stride / 4, MR_K_COMBINE_THREADS), route.rows, 0, combine);
 }
 

@@ -69,7 +69,8 @@ static void upload(placer *p, mr_address to, const mr_file *file, const void *so
                      p};
         mr_event_sync(p->emptied[p->turn]);
         if (file)
-            mr_pool_run(p->config->readers, (uint32_t)mr_divide_up(r.bytes, READ_BYTES), read_piece, &r);
+            mr_thread_pool_run(p->config->threads, (uint32_t)mr_divide_up(r.bytes, READ_BYTES), read_piece,
+                               &r);
         else
             memcpy(r.destination, r.source, r.bytes);
         mr_stream_upload(p->stream, to + done, r.destination, r.bytes);
@@ -85,14 +86,14 @@ static void report(placer *p) {
 /* `rows` rows of `width` values, each padded. */
 static mr_address place_rows(placer *p, const float *values, size_t rows, uint32_t width) {
     const uint64_t bytes = mr_padded(width) * sizeof *values;
-    mr_address address = mr_carve(&p->next, rows * bytes);
+    mr_address address = mr_bump_alloc(&p->next, rows * bytes);
     for (size_t row = 0; row < rows; row++)
         upload(p, address + row * bytes, NULL, values + row * width, width * sizeof *values);
     return address;
 }
 
 static mr_address place_vector(placer *p, const float *values, size_t count) {
-    mr_address address = mr_carve(&p->next, count * sizeof *values);
+    mr_address address = mr_bump_alloc(&p->next, count * sizeof *values);
     upload(p, address, NULL, values, count * sizeof *values);
     return address;
 }
@@ -106,7 +107,7 @@ static uint32_t tile_bytes(const mr_matrix *matrix) {
 }
 
 static mr_k_matrix place_plain(placer *p, const mr_matrix *matrix) {
-    mr_address data = mr_carve(&p->next, mr_matrix_bytes(matrix) + SLACK);
+    mr_address data = mr_bump_alloc(&p->next, mr_matrix_bytes(matrix) + SLACK);
     upload(p, data, matrix->file, matrix->data, mr_matrix_bytes(matrix));
     return mr_matrix_at(matrix, data);
 }
@@ -115,8 +116,8 @@ static mr_k_matrix place_packed(placer *p, const mr_matrix *matrix) {
     mr_k_pack pack = {.from = mr_matrix_at(matrix, p->staging), .tile_bytes = tile_bytes(matrix)};
     if (!pack.tile_bytes)
         return place_plain(p, matrix);
-    mr_k_matrix placed =
-        mr_matrix_at(matrix, mr_carve(&p->next, mr_divide_up(matrix->rows, MR_K_TILE) * pack.tile_bytes));
+    mr_k_matrix placed = mr_matrix_at(
+        matrix, mr_bump_alloc(&p->next, mr_divide_up(matrix->rows, MR_K_TILE) * pack.tile_bytes));
     placed.row_bytes = pack.tile_bytes;
     placed.packed = true;
     uint64_t least = MR_K_TILE * matrix->row_bytes;
@@ -128,7 +129,7 @@ static mr_k_matrix place_packed(placer *p, const mr_matrix *matrix) {
         upload(p, p->staging, matrix->file, matrix->data + row * matrix->row_bytes,
                pack.from.rows * matrix->row_bytes);
         mr_grid tiles = {(uint32_t)mr_divide_up(pack.from.rows, MR_K_TILE), 1, 1};
-        mr_stream_launch(p->stream, p->pack, tiles, MR_K_FLAT_THREADS, 0, &pack, sizeof pack);
+        mr_stream_launch(p->stream, p->pack, tiles, MR_K_BLOCK_THREADS, 0, &pack, sizeof pack);
     }
     return placed;
 }
@@ -193,24 +194,23 @@ static mr_projection place_counted(placer *p, uint32_t *columns, uint32_t count,
                                    const mr_matrix *const *matrices) {
     mr_projection projection = place_projection(p, place_packed, count, matrices);
     uint64_t values = (uint64_t)projection.columns[count] * mr_padded(matrices[0]->cols);
-    p->sizes.expanded = MR_MAX(p->sizes.expanded, values);
+    p->sizes.dequantized = MR_MAX(p->sizes.dequantized, values);
     if (columns)
         *columns = MR_MAX(*columns, projection.columns[count]);
     return projection;
 }
 
-static mr_dense_mixer place_mixer(placer *p, place_matrix *place, const mr_dims *dims,
-                                  const mr_mixer *mixer) {
-    uint64_t stride = mr_padded(dims->width);
-    mr_dense_mixer placed = {.norm = place_rows(p, mixer->norm, mr_streams(dims), dims->width)};
+static mr_dense_hc place_mixer(placer *p, place_matrix *place, const mr_dims *dims, const mr_hc *mixer) {
+    uint64_t stride = mr_padded(dims->hidden_size);
+    mr_dense_hc placed = {.norm = place_rows(p, mixer->norm, mr_streams(dims), dims->hidden_size)};
     if (dims->sibling)
         return placed;
     placed.down = place_projection(p, place, mixer->inject.rows ? 2 : 1,
                                    (const mr_matrix *[]){&mixer->down, &mixer->inject});
     placed.up = place_projection(p, place, 1, (const mr_matrix *[]){&mixer->up});
-    placed.up.columns[1] = MR_STREAMS * (uint32_t)stride;
-    p->sizes.mixer_columns = MR_MAX(p->sizes.mixer_columns, placed.down.columns[placed.down.count]);
-    p->sizes.expanded = MR_MAX(p->sizes.expanded, MR_STREAMS * stride * p->sizes.mixer_columns);
+    placed.up.columns[1] = MR_HC_STREAMS * (uint32_t)stride;
+    p->sizes.hc_columns = MR_MAX(p->sizes.hc_columns, placed.down.columns[placed.down.count]);
+    p->sizes.dequantized = MR_MAX(p->sizes.dequantized, MR_HC_STREAMS * stride * p->sizes.hc_columns);
     return placed;
 }
 
@@ -240,48 +240,48 @@ static mr_dense_layer place_layer(placer *p, place_matrix *for_mixers, const mr_
                                   const mr_layer *layer) {
     const mr_moe *moe = &layer->moe;
     mr_dense_layer placed = {0};
-    placed.mixers[MR_BEFORE_ATTENTION] = place_mixer(p, for_mixers, dims, &layer->attention_mixer);
+    placed.hc[MR_BEFORE_ATTENTION] = place_mixer(p, for_mixers, dims, &layer->attention_hc);
     if (layer->attends)
         place_attention(p, &layer->attention, &placed);
     else
         place_delta(p, &layer->delta, &placed);
-    placed.mixers[MR_BEFORE_MOE] = place_mixer(p, for_mixers, dims, &layer->moe_mixer);
+    placed.hc[MR_BEFORE_MOE] = place_mixer(p, for_mixers, dims, &layer->moe_hc);
     const mr_matrix *in[] = {&moe->router, &moe->shared_router, &moe->shared[MR_GATE], &moe->shared[MR_UP]};
     const uint32_t first = dims->experts ? MR_MOE_ROUTER : MR_MOE_SHARED_GATE;
     placed.moe = place_counted(p, &p->sizes.moe_columns, MR_COUNT(in) - first, in + first);
     placed.shared_down = place_counted(p, NULL, 1, (const mr_matrix *[]){&moe->shared[MR_DOWN]});
-    if (layer->steering)
-        placed.steering = place_rows(p, layer->steering, 1, dims->width);
+    if (layer->control_vector)
+        placed.control_vector = place_rows(p, layer->control_vector, 1, dims->hidden_size);
     return placed;
 }
 
 static void place_draft(placer *p, const mr_weights *weights, mr_dense *dense) {
-    const mr_draft_weights *draft = &weights->draft;
-    const size_t width = weights->dims.width, bytes = width * sizeof(float);
-    const uint64_t stride = mr_padded(2 * weights->dims.width) * sizeof(float);
-    dense->join_norm = mr_carve(&p->next, mr_streams(&weights->dims) * stride);
+    const mr_mtp_weights *draft = &weights->mtp;
+    const size_t width = weights->dims.hidden_size, bytes = width * sizeof(float);
+    const uint64_t stride = mr_padded(2 * weights->dims.hidden_size) * sizeof(float);
+    dense->mtp_input_norm = mr_bump_alloc(&p->next, mr_streams(&weights->dims) * stride);
     for (size_t stream = 0; stream < mr_streams(&weights->dims); stream++) {
-        mr_address to = dense->join_norm + stream * stride;
+        mr_address to = dense->mtp_input_norm + stream * stride;
         upload(p, to, NULL, draft->embedding_norm, bytes);
         upload(p, to + bytes, NULL, draft->streams_norm + stream * width, bytes);
     }
-    dense->join = place_counted(p, NULL, 1, (const mr_matrix *[]){&draft->join});
+    dense->mtp_input = place_counted(p, NULL, 1, (const mr_matrix *[]){&draft->eh_proj});
     mr_dense_layer placed =
         place_layer(p, place_widened, &weights->dims, &weights->layers[weights->dims.layers]);
     if (dense->layers)
         dense->layers[weights->dims.layers] = placed;
-    dense->draft_mixer = place_mixer(p, place_widened, &weights->dims, &draft->output_mixer);
+    dense->mtp_output_hc = place_mixer(p, place_widened, &weights->dims, &draft->output_hc);
 
     const mr_matrix head = mr_draft_head(weights);
     p->gathers = true;
-    dense->draft_output =
+    dense->mtp_output =
         head.rows ? place_projection(p, place_packed, 1, (const mr_matrix *[]){&head}) : dense->output;
     p->gathers = false;
 }
 
 static void place_ngram(placer *p, const mr_weights *weights, mr_dense *dense) {
     const mr_ngram_weights *ngram = &weights->ngram;
-    size_t channels = (size_t)MR_STREAMS * weights->dims.width;
+    size_t channels = (size_t)MR_HC_STREAMS * weights->dims.hidden_size;
     dense->ngram =
         place_counted(p, &p->sizes.ngram_columns, 2, (const mr_matrix *[]){&ngram->key, &ngram->value});
     dense->key_norm = place_vector(p, ngram->key_norm, channels);
@@ -299,11 +299,11 @@ static void place_all(placer *p, const mr_weights *weights, mr_dense *dense) {
             dense->layers[layer] = placed;
         report(p);
     }
-    if (mr_hands_on(weights))
+    if (mr_has_next_stage(weights))
         return;
-    dense->output_mixer = place_mixer(p, place_plain, &weights->dims, &weights->output_mixer);
+    dense->output_hc = place_mixer(p, place_plain, &weights->dims, &weights->output_hc);
     dense->output = place_projection(p, place_packed, 1, (const mr_matrix *[]){&weights->output});
-    if (weights->dims.draft_layers)
+    if (weights->dims.mtp_layers)
         place_draft(p, weights, dense);
     report(p);
 }

@@ -4,7 +4,7 @@
 #define MR_BACKEND_GPU_DENSE_H
 
 #include "backend/gpu/gpu.h"
-#include "backend/section.h"
+#include "backend/stage.h"
 
 static inline uint32_t mr_padded(uint32_t values) {
     return (uint32_t)mr_round_up(values, MR_K_PAD);
@@ -15,7 +15,7 @@ static inline bool mr_is_quantised(mr_type type) {
 }
 
 /* Hands out consecutive pieces of one allocation. From address 0, it measures. */
-static inline mr_address mr_carve(mr_address *next, uint64_t bytes) {
+static inline mr_address mr_bump_alloc(mr_address *next, uint64_t bytes) {
     mr_address piece = *next;
     *next += mr_round_up(bytes, 256);
     return piece;
@@ -36,43 +36,43 @@ typedef struct mr_projection {
 } mr_projection;
 
 enum { MR_NGRAM_KEY, MR_NGRAM_VALUE };
-enum { MR_MIXER_DOWN, MR_MIXER_INJECT };
+enum { MR_HC_DOWN, MR_HC_INJECT };
 enum { MR_DELTA_QKV, MR_DELTA_GATE, MR_DELTA_ALPHA, MR_DELTA_BETA };
 enum { MR_ATTENTION_Q, MR_ATTENTION_K, MR_ATTENTION_V, MR_ATTENTION_INDEX_Q, MR_ATTENTION_INDEX_K };
 enum { MR_MOE_ROUTER, MR_MOE_SHARED_ROUTER, MR_MOE_SHARED_GATE, MR_MOE_SHARED_UP };
 enum { MR_FFN_GATE, MR_FFN_UP }; /* in their place, without experts */
 
-typedef struct mr_dense_mixer {
+typedef struct mr_dense_hc {
     mr_address norm; /* padded stream by stream */
     mr_projection down, up;
-} mr_dense_mixer;
+} mr_dense_hc;
 
 typedef struct mr_dense_layer {
-    mr_dense_mixer mixers[2]; /* by mr_mixer_role */
-    mr_projection in, out;    /* of the attention or the DeltaNet */
+    mr_dense_hc hc[2];     /* by mr_hc_role */
+    mr_projection in, out; /* of the attention or the DeltaNet */
     mr_address q_norm, k_norm, index_q_norm, index_k_norm;
     mr_address conv, decay, dt_bias, norm;
     mr_projection moe, shared_down;
-    mr_address steering; /* padded */
+    mr_address control_vector; /* padded */
 } mr_dense_layer;
 
 typedef struct mr_dense {
     mr_address base, end;
     mr_projection ngram, output;
     mr_address key_norm, query_norm, conv_norm, conv;
-    mr_dense_mixer output_mixer;
+    mr_dense_hc output_hc;
     mr_dense_layer *layers;
-    mr_address join_norm; /* see mr_k_join */
-    mr_projection join;
-    mr_dense_mixer draft_mixer;
-    mr_projection draft_output; /* `output` again, or only some of its rows */
+    mr_address mtp_input_norm; /* see mr_k_mtp_input */
+    mr_projection mtp_input;
+    mr_dense_hc mtp_output_hc;
+    mr_projection mtp_output; /* `output` again, or only some of its rows */
 } mr_dense;
 
 typedef struct mr_dense_sizes {
     uint64_t bytes;
-    uint32_t ngram_columns, mixer_columns, delta_columns, attention_columns, moe_columns;
-    uint64_t expanded; /* values in the largest projection that a prompt multiplies by */
-    uint64_t staging;  /* loading takes this much VRAM more, and twice as much RAM */
+    uint32_t ngram_columns, hc_columns, delta_columns, attention_columns, moe_columns;
+    uint64_t dequantized; /* values in the largest projection that a prompt multiplies by */
+    uint64_t staging;     /* loading takes this much VRAM more, and twice as much RAM */
 } mr_dense_sizes;
 
 mr_dense_sizes mr_dense_measure(const mr_weights *weights);

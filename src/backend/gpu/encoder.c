@@ -1,7 +1,7 @@
 #include "backend/gpu/encoder.h"
 
 #include "backend/gpu/pass.h"
-#include "backend/gpu/watchdog.h"
+#include "device/watchdog.h"
 
 #define FLOAT sizeof(float)
 #define SHORT sizeof(uint16_t)
@@ -49,32 +49,32 @@ static loan lay_out(const mr_vision *v, uint32_t tokens, mr_address base) {
         include(&most, &layer->down);
     }
     const uint64_t widest =
-        MR_MAX(MR_MAX(most.outputs, MR_PATCH_VALUES), mr_padded(v->out_width) / MR_TOKEN_PATCHES);
+        MR_MAX(MR_MAX(most.outputs, MR_PATCH_VALUES), mr_padded(v->output_size) / MR_TOKEN_PATCHES);
     include(&most, &v->merge_in);
     include(&most, &v->merge_out);
     loan l;
-    l.x = mr_carve(&base, FLOAT * MR_MAX(patches * v->width, (uint64_t)tokens * v->out_width));
-    l.y = mr_carve(&base, FLOAT * patches * widest);
-    l.normed = mr_carve(&base, SHORT * patches * mr_padded(v->width));
-    l.hidden = mr_carve(&base, SHORT * patches * MR_MAX(widest, 3ULL * v->heads * MR_K_VISION_HEAD));
-    l.stored = mr_carve(&base, most.stored + SLACK);
-    l.expanded = mr_carve(&base, most.expanded);
-    l.bias = mr_carve(&base, FLOAT * most.outputs);
-    l.norm_scale = mr_carve(&base, FLOAT * v->width);
-    l.norm_bias = mr_carve(&base, FLOAT * v->width);
-    l.turns = mr_carve(&base, FLOAT * mr_turn_floats(v, tokens));
+    l.x = mr_bump_alloc(&base, FLOAT * MR_MAX(patches * v->hidden_size, (uint64_t)tokens * v->output_size));
+    l.y = mr_bump_alloc(&base, FLOAT * patches * widest);
+    l.normed = mr_bump_alloc(&base, SHORT * patches * mr_padded(v->hidden_size));
+    l.hidden = mr_bump_alloc(&base, SHORT * patches * MR_MAX(widest, 3ULL * v->heads * MR_K_VISION_HEAD));
+    l.stored = mr_bump_alloc(&base, most.stored + SLACK);
+    l.expanded = mr_bump_alloc(&base, most.expanded);
+    l.bias = mr_bump_alloc(&base, FLOAT * most.outputs);
+    l.norm_scale = mr_bump_alloc(&base, FLOAT * v->hidden_size);
+    l.norm_bias = mr_bump_alloc(&base, FLOAT * v->hidden_size);
+    l.turns = mr_bump_alloc(&base, FLOAT * mr_vision_rope_floats(v, tokens));
     l.end = base;
     return l;
 }
 
 mr_encoder_needs mr_gpu_encoder_measure(const mr_vision *vision, uint32_t tokens) {
-    const uint64_t floats = (uint64_t)MR_TOKEN_PATCHES * tokens * (vision->width + MR_PATCH_VALUES) +
-                            mr_turn_floats(vision, tokens);
+    const uint64_t floats = (uint64_t)MR_TOKEN_PATCHES * tokens * (vision->hidden_size + MR_PATCH_VALUES) +
+                            mr_vision_rope_floats(vision, tokens);
     return (mr_encoder_needs){lay_out(vision, tokens, 0).end, mr_round_up(FLOAT * floats, 2 * MR_MIB)};
 }
 
 static void send(encoder *g, mr_address to, const float *from, uint64_t count) {
-    mr_gpu_ferry_up(g->gpu, to, from, FLOAT * count);
+    mr_staging_upload(g->gpu, to, from, FLOAT * count);
 }
 
 /* ---- Operations ---- */
@@ -83,24 +83,24 @@ static void send(encoder *g, mr_address to, const float *from, uint64_t count) {
 static void multiply(encoder *g, const mr_affine *affine, mr_address in, uint32_t rows) {
     const mr_matrix *matrix = &affine->matrix;
     if (g->status == MORAINE_OK)
-        g->status = mr_gpu_ferry_file(g->gpu, g->at.stored, matrix->file, matrix->data,
-                                      mr_matrix_bytes(matrix), g->error);
+        g->status = mr_staging_upload_file(g->gpu, g->at.stored, matrix->file, matrix->data,
+                                           mr_matrix_bytes(matrix), g->error);
     send(g, g->at.bias, affine->bias, matrix->rows);
     const uint32_t columns = mr_padded(matrix->rows), stride = mr_padded(matrix->cols);
-    const mr_k_expand expand = {.matrices = {mr_matrix_at(matrix, g->at.stored)},
-                                .first_rows = {0, columns},
-                                .out = g->at.expanded,
-                                .rows = columns,
-                                .stride = stride};
-    mr_gpu_expand(g->gpu, &expand);
-    mr_gpu_multiply(g->gpu, "vision",
-                    (mr_k_gemm){.in = in,
-                                .weights = expand.out,
-                                .out = g->at.y,
-                                .rows = rows,
-                                .columns = columns,
-                                .stride = stride},
-                    1);
+    const mr_k_dequantize expand = {.matrices = {mr_matrix_at(matrix, g->at.stored)},
+                                    .first_rows = {0, columns},
+                                    .out = g->at.expanded,
+                                    .rows = columns,
+                                    .stride = stride};
+    mr_gpu_dequantize(g->gpu, &expand);
+    mr_gpu_gemm(g->gpu, "vision",
+                (mr_k_gemm){.in = in,
+                            .weights = expand.out,
+                            .out = g->at.y,
+                            .rows = rows,
+                            .columns = columns,
+                            .stride = stride},
+                1);
 }
 
 static void launch_add(encoder *g, mr_k_vision_add add) {
@@ -117,14 +117,14 @@ static void add(encoder *g, uint32_t rows, uint32_t width) {
 /* normed = LN(x += y), where `y` may be 0 */
 static void normalise(encoder *g, mr_address y, const mr_layer_norm *norm, uint32_t stride) {
     const mr_vision *v = g->vision;
-    send(g, g->at.norm_scale, norm->scale, v->width);
-    send(g, g->at.norm_bias, norm->bias, v->width);
+    send(g, g->at.norm_scale, norm->scale, v->hidden_size);
+    send(g, g->at.norm_bias, norm->bias, v->hidden_size);
     launch_add(g, (mr_k_vision_add){.y = y,
                                     .norm_scale = g->at.norm_scale,
                                     .norm_bias = g->at.norm_bias,
                                     .normed = g->at.normed,
                                     .rows = g->patches,
-                                    .width = v->width,
+                                    .width = v->hidden_size,
                                     .normed_stride = stride,
                                     .epsilon = v->epsilon});
 }
@@ -140,18 +140,18 @@ static void activate(encoder *g, uint32_t rows, uint32_t width, bool exact) {
 static void attend(encoder *g) {
     mr_k_vision_attention a = {.y = g->at.y,
                                .bias = g->at.bias,
-                               .turns = g->at.turns,
+                               .rope = g->at.turns,
                                .parts = g->at.hidden,
                                .out = g->at.normed,
                                .patches = g->patches,
                                .columns = g->encoding->columns,
                                .heads = g->vision->heads,
                                .head = g->vision->head};
-    MR_LAUNCH(g->gpu, vision_heads, "vision", g->patches, 1, 0, a);
+    MR_LAUNCH(g->gpu, vision_rope, "vision", g->patches, 1, 0, a);
     const uint32_t most =
         mr_watchdog_rows(g->gpu->info, 4ULL * g->patches * a.heads * MR_K_VISION_HEAD, MR_K_VISION_QUERIES);
     for (; a.first_query < g->patches; a.first_query += most)
-        MR_LAUNCH(g->gpu, vision_attend, "vision",
+        MR_LAUNCH(g->gpu, vision_attention, "vision",
                   mr_blocks(MR_MIN(most, g->patches - a.first_query), MR_K_VISION_QUERIES), a.heads,
                   MR_K_VISION_SHARED, a);
 }
@@ -163,43 +163,43 @@ static void read_token(void *context, uint32_t token, uint32_t thread) {
     const encoder *g = context;
     for (uint32_t patch = MR_TOKEN_PATCHES * token; patch < MR_TOKEN_PATCHES * (token + 1); patch++)
         mr_encoding_read_patch(g->encoding, patch, g->pixels + (size_t)patch * MR_PATCH_VALUES,
-                               g->x + (size_t)patch * g->vision->width);
+                               g->x + (size_t)patch * g->vision->hidden_size);
 }
 
 static void embed(encoder *g) {
     const mr_matrix pixels = {
         .type = MR_F32, .rows = g->patches, .cols = MR_PATCH_VALUES, .row_bytes = FLOAT * MR_PATCH_VALUES};
-    const mr_k_unpack unpack = {.rows = mr_matrix_at(&pixels, g->at.y), .shorts = g->at.hidden};
+    const mr_k_dequantize_rows unpack = {.rows = mr_matrix_at(&pixels, g->at.y), .x16 = g->at.hidden};
     send(g, g->at.y, g->pixels, (uint64_t)g->patches * MR_PATCH_VALUES);
-    MR_LAUNCH(g->gpu, unpack_rows, "vision", g->patches, mr_blocks(MR_PATCH_VALUES / 8, MR_K_FLAT_THREADS), 0,
-              unpack);
+    MR_LAUNCH(g->gpu, dequantize_rows, "vision", g->patches,
+              mr_blocks(MR_PATCH_VALUES / 8, MR_K_BLOCK_THREADS), 0, unpack);
     multiply(g, &g->vision->patch, g->at.hidden, g->patches);
-    add(g, g->patches, g->vision->width);
+    add(g, g->patches, g->vision->hidden_size);
 }
 
 static void run_layer(encoder *g, const mr_vision_layer *layer) {
     const mr_vision *v = g->vision;
-    normalise(g, 0, &layer->attention_norm, mr_padded(v->width));
+    normalise(g, 0, &layer->attention_norm, mr_padded(v->hidden_size));
     multiply(g, &layer->qkv, g->at.normed, g->patches);
     attend(g);
     multiply(g, &layer->out, g->at.normed, g->patches);
-    normalise(g, g->at.y, &layer->mlp_norm, mr_padded(v->width));
+    normalise(g, g->at.y, &layer->mlp_norm, mr_padded(v->hidden_size));
     multiply(g, &layer->up, g->at.normed, g->patches);
-    activate(g, g->patches, v->hidden, false);
+    activate(g, g->patches, v->mlp_size, false);
     multiply(g, &layer->down, g->at.hidden, g->patches);
-    add(g, g->patches, v->width);
+    add(g, g->patches, v->hidden_size);
 }
 
 /* Leaves the tokens' vectors in x. Without padding, a token's four patches are one row. */
 static void merge(encoder *g) {
     const mr_vision *v = g->vision;
     const uint32_t tokens = g->patches / MR_TOKEN_PATCHES;
-    normalise(g, 0, &v->merge_norm, v->width);
+    normalise(g, 0, &v->merge_norm, v->hidden_size);
     multiply(g, &v->merge_in, g->at.normed, tokens);
-    activate(g, tokens, MR_TOKEN_PATCHES * v->width, true);
+    activate(g, tokens, MR_TOKEN_PATCHES * v->hidden_size, true);
     multiply(g, &v->merge_out, g->at.hidden, tokens);
-    mr_stream_zero(g->gpu->stream, g->at.x, FLOAT * tokens * v->out_width);
-    add(g, tokens, v->out_width);
+    mr_stream_zero(g->gpu->stream, g->at.x, FLOAT * tokens * v->output_size);
+    add(g, tokens, v->output_size);
 }
 
 /* The ferries keep the host from running more than a matrix ahead, so its clock will do. */
@@ -207,23 +207,23 @@ static void run(encoder *g, double deadline) {
     mr_encoding *e = g->encoding;
     const mr_vision *v = g->vision;
     const uint32_t tokens = e->rows * e->columns;
-    if (e->stage == 0) {
-        mr_encoding_make_turns(e, g->turns);
-        mr_pool_run(g->gpu->threads, tokens, read_token, g);
+    if (e->step == 0) {
+        mr_encoding_make_rope(e, g->turns);
+        mr_thread_pool_run(g->gpu->threads, tokens, read_token, g);
     }
-    send(g, g->at.turns, g->turns, mr_turn_floats(v, MR_MAX(e->rows, e->columns)));
-    send(g, g->at.x, g->x, (uint64_t)g->patches * v->width);
-    if (e->stage == 0)
+    send(g, g->at.turns, g->turns, mr_vision_rope_floats(v, MR_MAX(e->rows, e->columns)));
+    send(g, g->at.x, g->x, (uint64_t)g->patches * v->hidden_size);
+    if (e->step == 0)
         embed(g);
     do
-        run_layer(g, &v->layers[e->stage++]);
-    while (e->stage < v->layer_count && g->status == MORAINE_OK && mr_seconds() < deadline);
-    e->done = e->stage == v->layer_count;
+        run_layer(g, &v->layers[e->step++]);
+    while (e->step < v->layer_count && g->status == MORAINE_OK && mr_seconds() < deadline);
+    e->done = e->step == v->layer_count;
     if (e->done) {
         merge(g);
-        mr_gpu_ferry_down(g->gpu, e->vectors, g->at.x, FLOAT * tokens * v->out_width);
+        mr_staging_download(g->gpu, e->vectors, g->at.x, FLOAT * tokens * v->output_size);
     } else {
-        mr_gpu_ferry_down(g->gpu, g->x, g->at.x, FLOAT * g->patches * v->width);
+        mr_staging_download(g->gpu, g->x, g->at.x, FLOAT * g->patches * v->hidden_size);
     }
 }
 
@@ -235,13 +235,13 @@ moraine_status mr_gpu_encode(mr_backend *backend, mr_encoding *encoding, double 
     const mr_encoder_needs needs = mr_gpu_encoder_measure(g.vision, tokens);
     mr_address base = 0;
     MR_TRY(mr_encoding_reserve(encoding, needs.ram, error));
-    MR_TRY(mr_gpu_borrow(g.gpu, needs.vram, "a picture", &base, error));
+    MR_TRY(mr_gpu_pool_alloc(g.gpu, needs.vram, "a picture", &base, error));
     g.at = lay_out(g.vision, tokens, base);
     g.x = encoding->memory;
-    g.pixels = g.x + (size_t)g.patches * g.vision->width;
+    g.pixels = g.x + (size_t)g.patches * g.vision->hidden_size;
     g.turns = g.pixels + (size_t)g.patches * MR_PATCH_VALUES;
     run(&g, deadline);
     mr_stream_sync(g.gpu->stream);
-    mr_gpu_give_back(g.gpu);
+    mr_gpu_pool_free(g.gpu);
     return g.status != MORAINE_OK ? g.status : mr_device_check(g.gpu->device, error);
 }

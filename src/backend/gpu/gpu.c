@@ -8,16 +8,17 @@ mr_gpu_needs mr_gpu_measure(const mr_weights *weights, const mr_gpu_limits *limi
     mr_dense_sizes sizes = mr_dense_measure(weights);
     mr_state_layout state = mr_lay_out_state(&weights->dims, limits);
     uint64_t staged_pages =
-        state.frames ? mr_divide_up(MR_MIN(context, mr_tokens_read(&weights->dims, rows)), MR_K_PAGE) : 0;
+        state.max_vram_pages ? mr_divide_up(MR_MIN(context, mr_tokens_read(&weights->dims, rows)), MR_K_PAGE)
+                             : 0;
     return (mr_gpu_needs){
         .vram_dense = sizes.bytes,
         .vram_work = mr_lay_out_decode(weights, &sizes, context, 0).end,
         .sequence_base = state.bytes,
-        .sequence_per_token = state.frame_bytes / MR_K_PAGE,
-        .ram_per_token = state.frames ? state.page_cells / MR_K_PAGE : 0,
-        .resident_tokens = state.frames * MR_K_PAGE,
-        .prompt_loan =
-            mr_lay_out_prompt(weights, &sizes, rows, context, staged_pages * state.layer_cells, 0).end,
+        .sequence_per_token = state.vram_page_bytes / MR_K_PAGE,
+        .ram_per_token = state.max_vram_pages ? state.page_kv_bytes / MR_K_PAGE : 0,
+        .resident_tokens = state.max_vram_pages * MR_K_PAGE,
+        .prefill_workspace =
+            mr_lay_out_prefill(weights, &sizes, rows, context, staged_pages * state.layer_kv_bytes, 0).end,
         .ram_work = sizeof(mr_gpu) + MR_MAX(mr_lay_out_host(weights, &state, rows).end, 2 * sizes.staging),
         .saved = mr_saved_form_of(&weights->dims, &state),
     };
@@ -48,12 +49,12 @@ static moraine_status load(mr_gpu *gpu, const mr_gpu_config *config, moraine_err
     return mr_device_check(device, error);
 }
 
-moraine_status mr_gpu_make_pool(mr_gpu *gpu, uint64_t bytes, uint64_t vram_limit, moraine_error *error) {
+moraine_status mr_gpu_create_pool(mr_gpu *gpu, uint64_t bytes, uint64_t vram_limit, moraine_error *error) {
     mr_device *device = gpu->device;
     uint64_t taken = mr_device_vram_used(device) + MR_DRIVER_GROWTH;
     uint64_t room = vram_limit - MR_MIN(taken, vram_limit);
     gpu->pool_bytes = MR_MIN(mr_round_up(bytes, 256), room / 256 * 256);
-    if (gpu->pool_bytes < gpu->state.bytes + gpu->state.frame_bytes)
+    if (gpu->pool_bytes < gpu->state.bytes + gpu->state.vram_page_bytes)
         return mr_fail(
             error, MORAINE_ERROR_MEMORY,
             "the driver and the dense weights take %.2f GiB of the %.2f GiB of VRAM allowed, which leaves "
@@ -73,18 +74,18 @@ moraine_status mr_gpu_new(const mr_gpu_config *config, mr_gpu **result, moraine_
     gpu->handler = config->handler;
     gpu->max_rows = config->limits.max_rows;
     gpu->max_context = config->limits.max_context;
-    gpu->stride = mr_padded(weights->dims.width);
+    gpu->stride = mr_padded(weights->dims.hidden_size);
     gpu->device = config->device;
     gpu->info = mr_device_describe(config->device);
     gpu->stream = mr_stream_new(config->device);
     gpu->reached = mr_event_new(config->device, false);
-    gpu->threads = config->readers;
+    gpu->threads = config->threads;
     for (size_t i = 0; i < MR_COUNT(gpu->ferried); i++)
         gpu->ferried[i] = mr_event_new(config->device, false);
     gpu->sizes = mr_dense_measure(weights);
     gpu->state = mr_lay_out_state(&weights->dims, &config->limits);
-    const mr_state_layout whole = mr_lay_out_state(&mr_whole(weights)->dims, &config->limits);
-    gpu->backend.saved = mr_saved_form_of(&mr_whole(weights)->dims, &whole);
+    const mr_state_layout whole = mr_lay_out_state(&mr_whole_model(weights)->dims, &config->limits);
+    gpu->backend.saved = mr_saved_form_of(&mr_whole_model(weights)->dims, &whole);
     gpu->host_layout = mr_lay_out_host(weights, &gpu->state, gpu->max_rows);
 
     moraine_status status = load(gpu, config, error);
@@ -99,9 +100,9 @@ void mr_gpu_free(mr_backend *backend) {
     mr_gpu *gpu = (mr_gpu *)backend;
     mr_stream_sync(gpu->stream);
     for (size_t rows = 0; rows < MR_DECODE_ROWS; rows++)
-        for (size_t kind = 0; kind < MR_RECORDING_KINDS; kind++)
+        for (size_t kind = 0; kind < MR_GRAPH_KINDS; kind++)
             free(gpu->recordings[rows][kind].marks);
-    mr_gpu_free_spare_pages(gpu);
+    mr_gpu_free_host_pages(gpu);
     mr_device_free(gpu->device, gpu->pool);
     mr_device_free(gpu->device, gpu->work);
     mr_device_free_host(gpu->device, gpu->host);
@@ -124,7 +125,7 @@ uint32_t mr_gpu_graph_count(const mr_gpu *gpu) {
 }
 
 void mr_gpu_set_expert(mr_gpu *gpu, uint32_t expert, uint64_t entry) {
-    uint64_t *table = mr_host(gpu, gpu->host_layout.table);
+    uint64_t *table = mr_host(gpu, gpu->host_layout.expert_table);
     table[expert] = entry;
     gpu->table_changed = true;
 }

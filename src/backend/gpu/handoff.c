@@ -4,17 +4,17 @@
 
 #include <string.h>
 
-void mr_gpu_take_streams(mr_gpu *gpu) {
+void mr_gpu_receive_streams(mr_gpu *gpu) {
     mr_gpu_fetch(gpu, gpu->buffers->streams, gpu->host_layout.streams,
                  mr_stream_bytes(gpu->dims, gpu->batch->rows));
 }
 
-void mr_gpu_hand_on(mr_gpu *gpu) {
+void mr_gpu_send_streams(mr_gpu *gpu) {
     const mr_k_copy copy = {.to = gpu->host_address + gpu->host_layout.streams,
                             .from = gpu->buffers->streams,
-                            .pieces = mr_blocks(mr_stream_bytes(gpu->dims, gpu->batch->rows), 16)};
-    MR_LAUNCH(gpu, copy_pieces, "to the next GPU",
-              MR_MIN(mr_blocks(copy.pieces, MR_K_FLAT_THREADS), 2 * gpu->info->multiprocessors), 1, 0, copy);
+                            .count = mr_blocks(mr_stream_bytes(gpu->dims, gpu->batch->rows), 16)};
+    MR_LAUNCH(gpu, copy_buffer, "to the next GPU",
+              MR_MIN(mr_blocks(copy.count, MR_K_BLOCK_THREADS), 2 * gpu->info->multiprocessors), 1, 0, copy);
 }
 
 void mr_gpu_copy_streams(mr_backend *to, const mr_backend *from, uint32_t rows) {

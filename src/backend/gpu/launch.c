@@ -26,9 +26,13 @@ static const struct {
 static const struct {
     const char *start, *general;
 } TUNED[] = {
-    {"project_", "project_any"},          {"mix_down_", "mix_down_any"},      {"mix_up_", "mix_up_any"},
-    {"patch_in_", "patch_in_any"},        {"thin_patch_in_", "patch_in_any"}, {"patch_out_", "patch_out_any"},
-    {"thin_patch_out_", "patch_out_any"},
+    {"matvec_", "matvec_any"},
+    {"hc_down_", "hc_down_any"},
+    {"hc_up_", "hc_up_any"},
+    {"expert_gemm_gate_up_", "expert_gemm_gate_up_any"},
+    {"thin_expert_gemm_gate_up_", "expert_gemm_gate_up_any"},
+    {"expert_gemm_down_", "expert_gemm_down_any"},
+    {"thin_expert_gemm_down_", "expert_gemm_down_any"},
 };
 
 static mr_gpu_kernel find_named(const mr_gpu *gpu, const char *name, uint32_t threads) {
@@ -75,12 +79,12 @@ static mr_expert_kernels find_expert_kernels(const mr_gpu *gpu, const mr_moe *mo
     bool any_in = general || (q2_0_in && moe->routed[MR_GATE].cols % MR_K_Q2_0_UNIT),
          any_out = general || (q2_0_out && moe->routed[MR_DOWN].cols % MR_K_Q2_0_UNIT);
     return (mr_expert_kernels){
-        .in = find(gpu, "experts_in", any_in ? "any" : gate, 32 * MR_K_EXPERT_WARPS),
-        .out = find(gpu, "experts_out", any_out ? "any" : down, 32 * MR_K_EXPERT_WARPS),
-        .patch_in = {find(gpu, "patch_in", gate, MR_K_PATCH_THREADS),
-                     find(gpu, "thin_patch_in", gate, MR_K_PATCH_THREADS)},
-        .patch_out = {find(gpu, "patch_out", down, MR_K_PATCH_THREADS),
-                      find(gpu, "thin_patch_out", down, MR_K_PATCH_THREADS)},
+        .in = find(gpu, "expert_matvec_gate_up", any_in ? "any" : gate, 32 * MR_K_EXPERT_WARPS),
+        .out = find(gpu, "expert_matvec_down", any_out ? "any" : down, 32 * MR_K_EXPERT_WARPS),
+        .tile_in = {find(gpu, "expert_gemm_gate_up", gate, MR_K_EXPERT_TILE_THREADS),
+                    find(gpu, "thin_expert_gemm_gate_up", gate, MR_K_EXPERT_TILE_THREADS)},
+        .tile_out = {find(gpu, "expert_gemm_down", down, MR_K_EXPERT_TILE_THREADS),
+                     find(gpu, "thin_expert_gemm_down", down, MR_K_EXPERT_TILE_THREADS)},
         .q2_0_in = q2_0_in && !any_in,
         .q2_0_out = q2_0_out && !any_out,
         .any_in = any_in || strcmp(gate, "any") == 0,
@@ -104,7 +108,7 @@ void mr_gpu_mark(mr_gpu *gpu, const char *name) {
                      KERNELS[MR_KERNEL_store_time].threads, 0, &stamp, sizeof stamp);
 }
 
-void mr_gpu_book_marks(mr_gpu *gpu, const mr_marks *marks) {
+void mr_gpu_add_marks_to_profile(mr_gpu *gpu, const mr_marks *marks) {
     uint64_t *times = mr_host(gpu, gpu->host_layout.marks);
     mr_stream_download(gpu->stream, times, gpu->decode.marks, marks->count * sizeof *times);
     mr_stream_sync(gpu->stream);
@@ -120,7 +124,7 @@ void mr_gpu_launch(mr_gpu *gpu, mr_gpu_kernel kernel, const char *label, mr_grid
 }
 
 void mr_gpu_fetch(mr_gpu *gpu, mr_address to, uint64_t offset, uint64_t bytes) {
-    mr_k_copy copy = {.to = to, .from = gpu->host_address + offset, .pieces = mr_blocks(bytes, 16)};
-    uint32_t blocks = MR_MIN(mr_blocks(copy.pieces, MR_K_FLAT_THREADS), 2 * gpu->info->multiprocessors);
-    MR_LAUNCH(gpu, copy_pieces, "from the host", blocks, 1, 0, copy);
+    mr_k_copy copy = {.to = to, .from = gpu->host_address + offset, .count = mr_blocks(bytes, 16)};
+    uint32_t blocks = MR_MIN(mr_blocks(copy.count, MR_K_BLOCK_THREADS), 2 * gpu->info->multiprocessors);
+    MR_LAUNCH(gpu, copy_buffer, "from the host", blocks, 1, 0, copy);
 }

@@ -20,28 +20,29 @@ static uint64_t table_bytes(const mr_dims *dims) {
 
 mr_input_layout mr_lay_out_inputs(const mr_weights *weights, uint32_t rows, mr_address base) {
     mr_input_layout l;
-    l.orders = mr_carve(&base, sizeof(mr_k_orders));
-    l.rows = mr_carve(&base, rows * sizeof(mr_k_row));
-    l.rotations = mr_carve(&base, rows * sizeof(mr_rotation));
-    l.block_rotations = mr_carve(&base, rows * sizeof(mr_rotation));
-    l.embeddings = mr_carve(&base, rows * weights->embedding.row_bytes);
-    l.ngram_rows = mr_carve(&base, rows * weights->ngram.table.row_bytes * weights->dims.ngram_heads + 16);
+    l.params = mr_bump_alloc(&base, sizeof(mr_k_pass_params));
+    l.rows = mr_bump_alloc(&base, rows * sizeof(mr_k_row));
+    l.rope = mr_bump_alloc(&base, rows * sizeof(mr_rope_angles));
+    l.block_rope = mr_bump_alloc(&base, rows * sizeof(mr_rope_angles));
+    l.embeddings = mr_bump_alloc(&base, rows * weights->embedding.row_bytes);
+    l.ngram_rows =
+        mr_bump_alloc(&base, rows * weights->ngram.table.row_bytes * weights->dims.ngram_heads + 16);
     l.end = base;
     return l;
 }
 
 mr_report_layout mr_lay_out_report(const mr_dims *dims, uint32_t rows, mr_address base) {
     mr_report_layout l;
-    l.timed_out = mr_carve(&base, WORD);
-    l.records = mr_carve(&base, mr_gpu_layers(dims) * sizeof(mr_k_record));
-    l.picks = mr_carve(&base, SHORT * mr_gpu_layers(dims) * rows * dims->experts_used);
+    l.timed_out = mr_bump_alloc(&base, WORD);
+    l.records = mr_bump_alloc(&base, mr_gpu_layers(dims) * sizeof(mr_k_layer_stats));
+    l.picks = mr_bump_alloc(&base, SHORT * mr_gpu_layers(dims) * rows * dims->experts_used);
     l.end = base;
     return l;
 }
 
 static mr_history_layout carve_history(mr_address *next, uint32_t width, uint32_t back) {
-    return (mr_history_layout){{(uint32_t)mr_carve(next, FLOAT * 2 * (back + MR_K_TENTATIVE) * width), width},
-                               back};
+    return (mr_history_layout){
+        {(uint32_t)mr_bump_alloc(next, FLOAT * 2 * (back + MR_K_SPECULATIVE) * width), width}, back};
 }
 
 mr_state_layout mr_lay_out_state(const mr_dims *dims, const mr_gpu_limits *limits) {
@@ -49,152 +50,156 @@ mr_state_layout mr_lay_out_state(const mr_dims *dims, const mr_gpu_limits *limit
     _Static_assert(MR_CONV_TAPS == MR_INDEX_BLOCK, "convolutions and block keys share a history");
     const uint64_t pages = mr_divide_up(limits->max_context, MR_K_PAGE);
     const uint32_t heads = dims->delta_layers * dims->value_heads;
-    const uint32_t streams = dims->draft_layers * mr_streams(dims) * mr_padded(dims->width);
+    const uint32_t streams = dims->mtp_layers * mr_streams(dims) * mr_padded(dims->hidden_size);
     mr_state_layout l = {0};
-    l.cell_bytes = limits->kv == MORAINE_KV_INT8 ? MR_K_INT8_CELL : MR_K_F16_CELL;
-    l.layer_cells = MR_K_PAGE * dims->kv_heads * l.cell_bytes;
-    l.layer_keys = dims->index_heads ? (uint32_t)SHORT * MR_K_PAGE / MR_INDEX_BLOCK * MR_INDEX_HEAD : 0;
-    l.page_cells = l.layer_cells * MR_MAX(dims->attention_layers + dims->draft_layers, 1);
-    l.page_keys = l.layer_keys * dims->attention_layers;
-    l.frames = limits->kv_resident ? MR_MAX((uint32_t)mr_divide_up(limits->kv_resident, MR_K_PAGE), 2) : 0;
-    l.frame_bytes = l.page_cells + (l.frames ? 0 : l.page_keys);
+    l.kv_bytes = limits->kv == MORAINE_KV_INT8 ? MR_K_INT8_KV_BYTES : MR_K_F16_KV_BYTES;
+    l.layer_kv_bytes = MR_K_PAGE * dims->kv_heads * l.kv_bytes;
+    l.layer_key_bytes = dims->index_heads ? (uint32_t)SHORT * MR_K_PAGE / MR_INDEX_BLOCK * MR_INDEX_HEAD : 0;
+    l.page_kv_bytes = l.layer_kv_bytes * MR_MAX(dims->attention_layers + dims->mtp_layers, 1);
+    l.page_key_bytes = l.layer_key_bytes * dims->attention_layers;
+    l.max_vram_pages =
+        limits->kv_resident ? MR_MAX((uint32_t)mr_divide_up(limits->kv_resident, MR_K_PAGE), 2) : 0;
+    l.vram_page_bytes = l.page_kv_bytes + (l.max_vram_pages ? 0 : l.page_key_bytes);
 
     mr_address next = 0;
-    mr_carve(&next, pages * sizeof(mr_address));
+    mr_bump_alloc(&next, pages * sizeof(mr_address));
     l.matrix_bytes = (uint32_t)FLOAT * heads * MR_DELTA_HEAD * MR_DELTA_HEAD;
-    l.matrices = (uint32_t)mr_carve(&next, l.matrix_bytes);
-    l.updates = (uint32_t)mr_carve(&next, FLOAT * heads * MR_K_UPDATES);
+    l.matrices = (uint32_t)mr_bump_alloc(&next, l.matrix_bytes);
+    l.updates = (uint32_t)mr_bump_alloc(&next, FLOAT * heads * MR_K_UPDATES);
     l.histories[MR_LAYER_INPUTS] = carve_history(
         &next, dims->delta_layers * mr_delta_channels(dims) + dims->attention_layers * MR_INDEX_HEAD,
         MR_CONV_TAPS - 1);
     l.histories[MR_NGRAM_INPUTS] =
-        carve_history(&next, dims->ngram_heads ? MR_STREAMS * dims->width : 0, MR_K_NGRAM_BACK);
+        carve_history(&next, dims->ngram_heads ? MR_HC_STREAMS * dims->hidden_size : 0, MR_K_NGRAM_BACK);
     l.histories[MR_LAST_STREAMS] = carve_history(&next, streams, 1);
-    l.drafted = (uint32_t)mr_carve(&next, FLOAT * streams);
-    l.block_keys = mr_carve(&next, l.frames ? pages * l.page_keys : 0);
-    l.bytes = mr_round_up(next, l.frame_bytes);
+    l.mtp_streams = (uint32_t)mr_bump_alloc(&next, FLOAT * streams);
+    l.block_keys = mr_bump_alloc(&next, l.max_vram_pages ? pages * l.page_key_bytes : 0);
+    l.bytes = mr_round_up(next, l.vram_page_bytes);
     return l;
 }
 
-mr_saved_form mr_saved_form_of(const mr_dims *dims, const mr_state_layout *state) {
-    mr_saved_form form = {
+mr_saved_format mr_saved_form_of(const mr_dims *dims, const mr_state_layout *state) {
+    mr_saved_format form = {
         .checkpoint_bytes = state->matrix_bytes,
-        .page_bytes = (uint64_t)state->page_cells + state->page_keys,
-        .layout = (uint32_t)'G' << 24 | SAVED_VERSION << 16 | dims->draft_layers << 8 |
-                  (state->cell_bytes == MR_K_INT8_CELL),
+        .page_bytes = (uint64_t)state->page_kv_bytes + state->page_key_bytes,
+        .layout = (uint32_t)'G' << 24 | SAVED_VERSION << 16 | dims->mtp_layers << 8 |
+                  (state->kv_bytes == MR_K_INT8_KV_BYTES),
     };
     for (size_t i = 0; i < MR_HISTORIES; i++)
-        form.checkpoint_bytes += FLOAT * state->histories[i].back * state->histories[i].at.width;
+        form.checkpoint_bytes += FLOAT * state->histories[i].tokens * state->histories[i].at.width;
     return form;
 }
 
-static mr_k_vectors carve_vectors(mr_address *next, uint64_t rows, uint32_t stride) {
+static mr_k_activations carve_vectors(mr_address *next, uint64_t rows, uint32_t stride) {
     uint64_t values = rows * stride;
-    mr_k_vectors vectors = {.stride = stride};
-    vectors.values = mr_carve(next, values * FLOAT);
-    vectors.codes = mr_carve(next, values);
-    vectors.groups = mr_carve(next, values / MR_K_GROUP * sizeof(mr_k_group));
+    mr_k_activations vectors = {.stride = stride};
+    vectors.values = mr_bump_alloc(next, values * FLOAT);
+    vectors.codes = mr_bump_alloc(next, values);
+    vectors.groups = mr_bump_alloc(next, values / MR_K_GROUP * sizeof(mr_k_group));
     return vectors;
 }
 
 /* Those that last through a pass. */
 static void carve_lasting(mr_pass_buffers *b, const mr_weights *weights, uint64_t rows, mr_address *next) {
     const mr_dims *dims = &weights->dims;
-    b->inputs = mr_carve(next, mr_lay_out_inputs(weights, (uint32_t)rows, 0).end);
-    b->streams = mr_carve(next, rows * mr_streams(dims) * mr_padded(dims->width) * FLOAT);
-    b->inject = mr_carve(next, rows * MR_STREAMS * FLOAT);
-    b->blocks = mr_carve(next, rows * dims->index_blocks * WORD);
+    b->inputs = mr_bump_alloc(next, mr_lay_out_inputs(weights, (uint32_t)rows, 0).end);
+    b->streams = mr_bump_alloc(next, rows * mr_streams(dims) * mr_padded(dims->hidden_size) * FLOAT);
+    b->inject = mr_bump_alloc(next, rows * MR_HC_STREAMS * FLOAT);
+    b->blocks = mr_bump_alloc(next, rows * dims->index_blocks * WORD);
 }
 
 static void carve_attention(mr_pass_buffers *b, const mr_dims *dims, uint64_t rows, uint32_t context,
                             mr_address *next) {
     uint64_t stride = dims->index_heads ? mr_score_stride(context) : 0;
-    b->queries = mr_carve(next, rows * dims->heads * MR_HEAD * SHORT);
-    b->index_queries = mr_carve(next, rows * dims->index_heads * MR_INDEX_HEAD * SHORT);
+    b->queries = mr_bump_alloc(next, rows * dims->heads * MR_HEAD * SHORT);
+    b->index_queries = mr_bump_alloc(next, rows * dims->index_heads * MR_INDEX_HEAD * SHORT);
     b->score_floats = MR_MIN(rows * stride, MR_MAX(SCORE_FLOATS, MR_K_SCORE_ROWS * stride));
-    b->scores = mr_carve(next, b->score_floats * FLOAT);
+    b->scores = mr_bump_alloc(next, b->score_floats * FLOAT);
 }
 
 mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_sizes *sizes,
                                    uint32_t max_context, mr_address base) {
     const mr_dims *dims = &weights->dims;
-    const uint64_t rows = MR_DECODE_ROWS, stride = mr_padded(dims->width);
+    const uint64_t rows = MR_DECODE_ROWS, stride = mr_padded(dims->hidden_size);
     uint32_t columns = MR_MAX(MR_MAX(sizes->delta_columns, sizes->attention_columns),
                               MR_MAX(sizes->ngram_columns, sizes->moe_columns));
     mr_decode_layout l = {0};
     carve_lasting(&l.common, weights, rows, &base);
     carve_attention(&l.common, dims, rows, max_context, &base);
-    l.common.projected = mr_carve(&base, rows * columns * FLOAT);
-    l.common.mixer_partial = mr_carve(&base, rows * MR_STREAMS * sizes->mixer_columns * FLOAT);
-    l.common.vectors = mr_carve(&base, rows * stride * FLOAT);
+    l.common.projected = mr_bump_alloc(&base, rows * columns * FLOAT);
+    l.common.hc_partial = mr_bump_alloc(&base, rows * MR_HC_STREAMS * sizes->hc_columns * FLOAT);
+    l.common.vectors = mr_bump_alloc(&base, rows * stride * FLOAT);
     l.input = carve_vectors(&base, rows, (uint32_t)stride);
-    l.woven = mr_carve(&base, rows * stride);
+    l.interleaved = mr_bump_alloc(&base, rows * stride);
     l.inner = carve_vectors(&base, rows, widest_inner(dims));
-    l.joined = carve_vectors(&base, rows * mr_streams(dims) * dims->draft_layers, mr_padded(2 * dims->width));
-    l.mixer_scales = mr_carve(&base, rows * MR_STREAMS * FLOAT);
-    l.attention_partial = mr_carve(&base, rows * dims->heads * MR_K_ATTEND_SPLITS * MR_K_PARTIAL * FLOAT);
-    l.routing = mr_carve(&base, sizeof(mr_k_routing));
-    l.hidden = mr_carve(&base, rows * dims->experts_used * 2 * mr_padded(dims->expert_width) * FLOAT);
-    l.results = mr_carve(&base, rows * dims->experts_used * stride * FLOAT);
-    l.shared_results = mr_carve(&base, rows * stride * FLOAT);
+    l.mtp_input =
+        carve_vectors(&base, rows * mr_streams(dims) * dims->mtp_layers, mr_padded(2 * dims->hidden_size));
+    l.hc_scales = mr_bump_alloc(&base, rows * MR_HC_STREAMS * FLOAT);
+    l.attention_partial =
+        mr_bump_alloc(&base, rows * dims->heads * MR_K_ATTEND_SPLITS * MR_K_PARTIAL * FLOAT);
+    l.routing = mr_bump_alloc(&base, sizeof(mr_k_routing));
+    l.hidden = mr_bump_alloc(&base, rows * dims->experts_used * 2 * mr_padded(dims->expert_width) * FLOAT);
+    l.results = mr_bump_alloc(&base, rows * dims->experts_used * stride * FLOAT);
+    l.shared_results = mr_bump_alloc(&base, rows * stride * FLOAT);
 
-    l.table = mr_carve(&base, table_bytes(dims));
-    l.report = mr_carve(&base, mr_lay_out_report(dims, MR_DECODE_ROWS, 0).end);
-    l.marks = mr_carve(&base, MR_MAX_MARKS * sizeof(uint64_t));
+    l.expert_table = mr_bump_alloc(&base, table_bytes(dims));
+    l.report = mr_bump_alloc(&base, mr_lay_out_report(dims, MR_DECODE_ROWS, 0).end);
+    l.marks = mr_bump_alloc(&base, MR_MAX_MARKS * sizeof(uint64_t));
     l.end = base;
     return l;
 }
 
 /* Starts one operation's scratch, which overlays the others': a projection's output, then whatever follows.
  */
-static mr_address overlay(mr_prompt_layout *l, mr_address last_end, uint64_t projected_floats) {
+static mr_address overlay(mr_prefill_layout *l, mr_address last_end, uint64_t projected_floats) {
     l->end = MR_MAX(l->end, last_end);
     mr_address next = l->common.projected;
-    mr_carve(&next, projected_floats * FLOAT);
+    mr_bump_alloc(&next, projected_floats * FLOAT);
     return next;
 }
 
-mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_sizes *sizes, uint32_t row_count,
-                                   uint32_t context, uint64_t staged_bytes, mr_address base) {
+mr_prefill_layout mr_lay_out_prefill(const mr_weights *weights, const mr_dense_sizes *sizes,
+                                     uint32_t row_count, uint32_t context, uint64_t staged_bytes,
+                                     mr_address base) {
     const mr_dims *dims = &weights->dims;
-    const uint64_t rows = row_count, picks = rows * dims->experts_used, stride = mr_padded(dims->width);
-    mr_prompt_layout l = {0};
+    const uint64_t rows = row_count, picks = rows * dims->experts_used, stride = mr_padded(dims->hidden_size);
+    mr_prefill_layout l = {0};
     carve_lasting(&l.common, weights, rows, &base);
-    l.normed = mr_carve(&base, rows * MR_MAX(mr_streams(dims) * stride, widest_inner(dims)) * SHORT);
-    l.input = mr_carve(&base, rows * stride * SHORT);
-    l.expanded = mr_carve(&base, sizes->expanded * SHORT);
-    l.chosen = mr_carve(&base, picks * WORD);
-    l.weights = mr_carve(&base, picks * FLOAT);
-    l.slots = mr_carve(&base, picks * WORD);
-    l.slot_rows = mr_carve(&base, picks * WORD);
-    l.counts = mr_carve(&base, dims->experts * WORD);
-    l.first_slots = mr_carve(&base, dims->experts * WORD);
-    l.common.projected = l.common.mixer_partial = l.y = base;
+    l.normed = mr_bump_alloc(&base, rows * MR_MAX(mr_streams(dims) * stride, widest_inner(dims)) * SHORT);
+    l.input = mr_bump_alloc(&base, rows * stride * SHORT);
+    l.dequantized = mr_bump_alloc(&base, sizes->dequantized * SHORT);
+    l.chosen = mr_bump_alloc(&base, picks * WORD);
+    l.weights = mr_bump_alloc(&base, picks * FLOAT);
+    l.slots = mr_bump_alloc(&base, picks * WORD);
+    l.slot_rows = mr_bump_alloc(&base, picks * WORD);
+    l.counts = mr_bump_alloc(&base, dims->experts * WORD);
+    l.first_slots = mr_bump_alloc(&base, dims->experts * WORD);
+    l.common.projected = l.common.hc_partial = l.y = base;
 
     mr_address next = overlay(&l, base, rows * sizes->ngram_columns);
-    l.slice_columns = MR_STREAMS * MR_MAX(sizes->mixer_columns, (uint32_t)stride);
+    l.slice_columns = MR_HC_STREAMS * MR_MAX(sizes->hc_columns, (uint32_t)stride);
     next = overlay(&l, next, rows * l.slice_columns);
-    l.mixer_hidden = mr_carve(&next, rows * mr_padded(dims->mixer_rank) * SHORT);
+    l.hc_hidden = mr_bump_alloc(&next, rows * mr_padded(dims->hc_rank) * SHORT);
 
     next = overlay(&l, next, rows * sizes->delta_columns);
-    l.mixed = mr_carve(&next, rows * mr_delta_channels(dims) * FLOAT);
-    l.gates = mr_carve(&next, rows * dims->value_heads * 4 * FLOAT);
+    l.convolved = mr_bump_alloc(&next, rows * mr_delta_channels(dims) * FLOAT);
+    l.gates = mr_bump_alloc(&next, rows * dims->value_heads * 4 * FLOAT);
 
     next = overlay(&l, next, rows * sizes->attention_columns);
     carve_attention(&l.common, dims, rows, context, &next);
-    l.staged = mr_carve(&next, staged_bytes);
+    l.staged_kv = mr_bump_alloc(&next, staged_bytes);
 
     next = overlay(&l, next, 0);
-    l.joined =
-        mr_carve(&next, rows * mr_streams(dims) * dims->draft_layers * mr_padded(2 * dims->width) * SHORT);
-    l.common.vectors = mr_carve(&next, rows * stride * FLOAT);
+    l.mtp_input = mr_bump_alloc(&next, rows * mr_streams(dims) * dims->mtp_layers *
+                                           mr_padded(2 * dims->hidden_size) * SHORT);
+    l.common.vectors = mr_bump_alloc(&next, rows * stride * FLOAT);
 
     next = overlay(&l, next, rows * sizes->moe_columns);
     if (dims->experts) {
-        l.hidden = mr_carve(&next, picks * mr_padded(dims->expert_width) * SHORT);
-        l.shared_hidden = mr_carve(&next, rows * mr_padded(dims->shared_width) * SHORT);
-        l.results = mr_carve(&next, picks * stride * SHORT);
-        l.shared_results = mr_carve(&next, rows * stride * FLOAT);
+        l.hidden = mr_bump_alloc(&next, picks * mr_padded(dims->expert_width) * SHORT);
+        l.shared_hidden = mr_bump_alloc(&next, rows * mr_padded(dims->shared_width) * SHORT);
+        l.results = mr_bump_alloc(&next, picks * stride * SHORT);
+        l.shared_results = mr_bump_alloc(&next, rows * stride * FLOAT);
     }
     l.end = MR_MAX(l.end, next);
     return l;
@@ -202,22 +207,22 @@ mr_prompt_layout mr_lay_out_prompt(const mr_weights *weights, const mr_dense_siz
 
 mr_host_layout mr_lay_out_host(const mr_weights *weights, const mr_state_layout *state, uint32_t max_rows) {
     const mr_dims *dims = &weights->dims;
-    uint64_t cpu_picks = mr_most_cpu_picks(dims, max_rows);
+    uint64_t cpu_picks = mr_max_cpu_picks(dims, max_rows);
     mr_host_layout l = {0};
-    l.mailbox = mr_carve(&l.end, sizeof(mr_k_mailbox));
-    l.inputs = mr_carve(&l.end, mr_lay_out_inputs(weights, max_rows, 0).end);
-    l.report = mr_carve(&l.end, mr_lay_out_report(dims, MR_DECODE_ROWS, 0).end);
-    l.table = mr_carve(&l.end, table_bytes(dims));
-    l.logits = mr_carve(&l.end, FLOAT * MR_DECODE_ROWS * dims->vocabulary);
-    l.counts = mr_carve(&l.end, dims->experts * WORD);
-    l.first_slots = mr_carve(&l.end, dims->experts * WORD);
-    l.marks = mr_carve(&l.end, MR_MAX_MARKS * sizeof(uint64_t));
-    l.cpu_in = mr_carve(&l.end, cpu_picks * mr_padded(dims->width) * FLOAT);
-    l.cpu_out = mr_carve(&l.end, cpu_picks * mr_padded(dims->width) * FLOAT);
-    l.streams = mr_carve(&l.end, weights->whole ? mr_stream_bytes(dims, max_rows) : 0);
-    l.ferry_bytes =
+    l.mailbox = mr_bump_alloc(&l.end, sizeof(mr_k_mailbox));
+    l.inputs = mr_bump_alloc(&l.end, mr_lay_out_inputs(weights, max_rows, 0).end);
+    l.report = mr_bump_alloc(&l.end, mr_lay_out_report(dims, MR_DECODE_ROWS, 0).end);
+    l.expert_table = mr_bump_alloc(&l.end, table_bytes(dims));
+    l.logits = mr_bump_alloc(&l.end, FLOAT * MR_DECODE_ROWS * dims->vocabulary);
+    l.counts = mr_bump_alloc(&l.end, dims->experts * WORD);
+    l.first_slots = mr_bump_alloc(&l.end, dims->experts * WORD);
+    l.marks = mr_bump_alloc(&l.end, MR_MAX_MARKS * sizeof(uint64_t));
+    l.cpu_in = mr_bump_alloc(&l.end, cpu_picks * mr_padded(dims->hidden_size) * FLOAT);
+    l.cpu_out = mr_bump_alloc(&l.end, cpu_picks * mr_padded(dims->hidden_size) * FLOAT);
+    l.streams = mr_bump_alloc(&l.end, weights->whole ? mr_stream_bytes(dims, max_rows) : 0);
+    l.staging_bytes =
         MR_MIN(FERRY_BYTES,
-               mr_round_up((state->matrix_bytes ? state->matrix_bytes : state->page_cells) / 4 + 1, 4096));
-    l.ferries = mr_carve(&l.end, 2 * l.ferry_bytes);
+               mr_round_up((state->matrix_bytes ? state->matrix_bytes : state->page_kv_bytes) / 4 + 1, 4096));
+    l.staging = mr_bump_alloc(&l.end, 2 * l.staging_bytes);
     return l;
 }

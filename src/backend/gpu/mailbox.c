@@ -16,7 +16,7 @@ void mr_mailbox_answer(mr_gpu *gpu, uint32_t layer) {
     mr_k_mailbox *mailbox = mr_host(gpu, gpu->host_layout.mailbox);
     mr_cpu_rows rows = {mr_host(gpu, gpu->host_layout.cpu_in), mr_host(gpu, gpu->host_layout.cpu_out),
                         gpu->stride};
-    gpu->handler.compute(gpu->handler.context, layer, mailbox->choices, mailbox->picks, rows);
+    gpu->handler.compute_on_cpu(gpu->handler.context, layer, mailbox->choices, mailbox->picks, rows);
     __atomic_store_n(&mailbox->answered, gpu->ticket + layer, __ATOMIC_RELEASE);
 }
 

@@ -1,18 +1,18 @@
 /* The parts of operations that decode passes and prompts have in common. */
 #include "backend/gpu/pass.h"
 
-enum { FLAT_WARPS = MR_K_FLAT_THREADS / 32 };
+enum { FLAT_WARPS = MR_K_BLOCK_THREADS / 32 };
 
-static void unpack_rows(mr_gpu *gpu, const char *label, mr_k_unpack unpack) {
-    MR_LAUNCH(gpu, unpack_rows, label, gpu->batch->rows,
-              mr_blocks(mr_padded(unpack.rows.cols) / 8, MR_K_FLAT_THREADS), 0, unpack);
+static void dequantize_rows(mr_gpu *gpu, const char *label, mr_k_dequantize_rows unpack) {
+    MR_LAUNCH(gpu, dequantize_rows, label, gpu->batch->rows,
+              mr_blocks(mr_padded(unpack.rows.cols) / 8, MR_K_BLOCK_THREADS), 0, unpack);
 }
 
 mr_k_matrix mr_gpu_embeddings(mr_gpu *gpu) {
     const mr_batch *batch = gpu->batch;
     if (!batch->vectors)
         return mr_matrix_at(&gpu->backend.weights->embedding, gpu->inputs.embeddings);
-    const uint32_t width = gpu->dims->width;
+    const uint32_t width = gpu->dims->hidden_size;
     const mr_matrix floats = {
         .type = MR_F32, .rows = batch->rows, .cols = width, .row_bytes = width * sizeof(float)};
     mr_stream_upload(gpu->stream, gpu->buffers->vectors, batch->vectors, mr_matrix_bytes(&floats));
@@ -21,20 +21,20 @@ mr_k_matrix mr_gpu_embeddings(mr_gpu *gpu) {
 
 void mr_gpu_embed(mr_gpu *gpu) {
     if (gpu->backend.weights->first_layer) {
-        mr_gpu_take_streams(gpu);
+        mr_gpu_receive_streams(gpu);
         return;
     }
-    unpack_rows(gpu, "embedding",
-                (mr_k_unpack){.rows = mr_gpu_embeddings(gpu),
-                              .streams = gpu->buffers->streams,
-                              .stream_count = mr_streams(gpu->dims)});
+    dequantize_rows(gpu, "embedding",
+                    (mr_k_dequantize_rows){.rows = mr_gpu_embeddings(gpu),
+                                           .streams = gpu->buffers->streams,
+                                           .stream_count = mr_streams(gpu->dims)});
 }
 
-void mr_gpu_unpack_ngram(mr_gpu *gpu, mr_k_unpack unpack) {
+void mr_gpu_unpack_ngram(mr_gpu *gpu, mr_k_dequantize_rows unpack) {
     unpack.rows = mr_matrix_at(&gpu->backend.weights->ngram.table, gpu->inputs.ngram_rows);
     unpack.rows.cols *= gpu->dims->ngram_heads;
     unpack.rows.row_bytes *= gpu->dims->ngram_heads;
-    unpack_rows(gpu, "n-gram rows", unpack);
+    dequantize_rows(gpu, "n-gram rows", unpack);
 }
 
 void mr_gpu_add_ngram(mr_gpu *gpu) {
@@ -48,35 +48,35 @@ void mr_gpu_add_ngram(mr_gpu *gpu) {
         .conv_norm = dense->conv_norm,
         .conv = dense->conv,
         .history = gpu->state.histories[MR_NGRAM_INPUTS].at,
-        .width = gpu->dims->width,
+        .hidden_size = gpu->dims->hidden_size,
         .stride = gpu->stride,
         .projected_stride = dense->ngram.columns[dense->ngram.count],
         .value_column = dense->ngram.columns[MR_NGRAM_VALUE],
         .epsilon = gpu->dims->epsilon,
     };
     uint32_t rows = gpu->batch->rows,
-             parts = mr_blocks((uint64_t)MR_STREAMS * ngram.width, MR_K_FLAT_THREADS);
-    MR_LAUNCH(gpu, ngram_gate, "n-gram gate", rows, MR_STREAMS, sizeof(float[4][FLAT_WARPS]), ngram);
+             parts = mr_blocks((uint64_t)MR_HC_STREAMS * ngram.hidden_size, MR_K_BLOCK_THREADS);
+    MR_LAUNCH(gpu, ngram_gate, "n-gram gate", rows, MR_HC_STREAMS, sizeof(float[4][FLAT_WARPS]), ngram);
     MR_LAUNCH(gpu, ngram_convolve, "n-gram convolution", rows, parts, 0, ngram);
 }
 
-void mr_gpu_norm(mr_gpu *gpu, const mr_dense_mixer *mixer, uint32_t rows, mr_k_norm norm) {
+void mr_gpu_norm(mr_gpu *gpu, const mr_dense_hc *mixer, uint32_t rows, mr_k_norm norm) {
     norm.norm = mixer->norm;
-    norm.width = gpu->dims->width;
+    norm.hidden_size = gpu->dims->hidden_size;
     norm.epsilon = gpu->dims->epsilon;
-    MR_LAUNCH(gpu, norm_rows, "norm", rows, 1, MR_K_ROW_SHARED, norm);
+    MR_LAUNCH(gpu, rms_norm, "norm", rows, 1, MR_K_ROW_SHARED, norm);
 }
 
 void mr_gpu_steer(mr_backend *backend, uint32_t layer) {
     mr_gpu *gpu = (mr_gpu *)backend;
     if (gpu->failure.status != MORAINE_OK)
         return;
-    const mr_k_steer steer = {gpu->buffers->streams, gpu->dense.layers[layer].steering, gpu->stride,
-                              backend->weights->steering_projects};
-    MR_LAUNCH(gpu, steer, "control vector", gpu->batch->rows * mr_streams(gpu->dims), 1, MR_K_ROW_SHARED,
-              steer);
-    if (gpu->mode == MR_PASS_PROMPT)
-        mr_prompt_normalise(gpu);
+    const mr_k_control_vector steer = {gpu->buffers->streams, gpu->dense.layers[layer].control_vector,
+                                       gpu->stride, backend->weights->steering_projects};
+    MR_LAUNCH(gpu, control_vector, "control vector", gpu->batch->rows * mr_streams(gpu->dims), 1,
+              MR_K_ROW_SHARED, steer);
+    if (gpu->mode == MR_PASS_PREFILL)
+        mr_prefill_normalise(gpu);
 }
 
 /* The history of the layer whose inputs start at `column`. */
@@ -88,7 +88,8 @@ static mr_k_history layer_history(const mr_gpu *gpu, uint32_t column) {
 
 mr_k_delta mr_gpu_delta_arguments(const mr_gpu *gpu, uint32_t layer) {
     const mr_dense_layer *dense = &gpu->dense.layers[layer];
-    const uint32_t slot = gpu->backend.weights->layers[layer].slot, head = slot * gpu->dims->value_heads;
+    const uint32_t slot = gpu->backend.weights->layers[layer].kind_index,
+                   head = slot * gpu->dims->value_heads;
     return (mr_k_delta){
         .rows = gpu->inputs.rows,
         .projected = gpu->buffers->projected,
@@ -117,8 +118,8 @@ mr_k_attention mr_gpu_attention_arguments(const mr_gpu *gpu, uint32_t layer) {
     return (mr_k_attention){
         .rows = gpu->inputs.rows,
         .projected = buffers->projected,
-        .rotations = gpu->inputs.rotations,
-        .block_rotations = gpu->inputs.block_rotations,
+        .rope = gpu->inputs.rope,
+        .block_rope = gpu->inputs.block_rope,
         .q_norm = dense->q_norm,
         .k_norm = dense->k_norm,
         .index_q_norm = dense->index_q_norm,
@@ -128,13 +129,13 @@ mr_k_attention mr_gpu_attention_arguments(const mr_gpu *gpu, uint32_t layer) {
         .scores = buffers->scores,
         .blocks = buffers->blocks,
         .history = layer_history(gpu, gpu->dims->delta_layers * mr_delta_channels(gpu->dims) +
-                                          source->slot * MR_INDEX_HEAD),
-        .cells = source->slot * state->layer_cells,
-        .block_keys = (state->frames ? (uint32_t)state->block_keys : state->page_cells) +
-                      source->slot * state->layer_keys,
-        .page_keys = state->frames ? state->page_keys : 0,
-        .cell_bytes = state->cell_bytes,
-        .window = layer == gpu->dims->layers ? MR_DRAFT_WINDOW : 0,
+                                          source->kind_index * MR_INDEX_HEAD),
+        .kv_offset = source->kind_index * state->layer_kv_bytes,
+        .block_keys = (state->max_vram_pages ? (uint32_t)state->block_keys : state->page_kv_bytes) +
+                      source->kind_index * state->layer_key_bytes,
+        .page_keys = state->max_vram_pages ? state->page_key_bytes : 0,
+        .kv_bytes = state->kv_bytes,
+        .window = layer == gpu->dims->layers ? MR_MTP_WINDOW : 0,
         .projected_stride = dense->in.columns[dense->in.count],
         .k_column = dense->in.columns[MR_ATTENTION_K],
         .v_column = dense->in.columns[MR_ATTENTION_V],
@@ -150,24 +151,24 @@ mr_k_attention mr_gpu_attention_arguments(const mr_gpu *gpu, uint32_t layer) {
 
 void mr_gpu_prepare_attention(mr_gpu *gpu, const mr_k_attention *attention) {
     uint32_t units = attention->heads + attention->kv_heads + attention->index_heads + 1;
-    MR_LAUNCH(gpu, attention_prepare, "attention heads", gpu->batch->rows, mr_blocks(units, FLAT_WARPS), 0,
+    MR_LAUNCH(gpu, rope_store_kv, "attention heads", gpu->batch->rows, mr_blocks(units, FLAT_WARPS), 0,
               *attention);
 }
 
 void mr_gpu_select_blocks(mr_gpu *gpu, const mr_k_attention *attention, uint32_t page_blocks) {
     size_t lines = MR_K_PAGE / MR_INDEX_BLOCK + attention->index_heads * MR_K_SCORE_ROWS;
-    MR_LAUNCH(gpu, score_blocks, "indexer scores", page_blocks,
+    MR_LAUNCH(gpu, indexer_score, "indexer scores", page_blocks,
               mr_blocks(attention->row_count, attention->tile_rows),
               lines * MR_K_SCORE_STRIDE * sizeof(uint16_t), *attention);
     size_t runs = mr_round_up(mr_blocks(attention->score_stride, MR_K_SELECT_RUN), 4);
-    MR_LAUNCH(gpu, select_blocks, "indexer selection", attention->row_count, 1,
+    MR_LAUNCH(gpu, indexer_top_k, "indexer selection", attention->row_count, 1,
               (MR_K_SELECT_WORDS + runs + runs / 2) * sizeof(uint32_t), *attention);
 }
 
 void mr_gpu_attend(mr_gpu *gpu, const mr_k_attention *attention) {
     mr_grid grid = {attention->row_count, attention->kv_heads, attention->splits};
     mr_kernel_id kernel =
-        attention->cell_bytes == MR_K_F16_CELL ? MR_KERNEL_attend_f16 : MR_KERNEL_attend_int8;
+        attention->kv_bytes == MR_K_F16_KV_BYTES ? MR_KERNEL_attention_f16 : MR_KERNEL_attention_int8;
     mr_gpu_launch(gpu, gpu->kernels[kernel], "attention", grid, MR_K_ATTEND_SHARED, attention,
                   sizeof *attention);
 }

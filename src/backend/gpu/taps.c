@@ -6,16 +6,16 @@ static void download(mr_gpu *gpu, void *to, mr_address from, size_t bytes) {
 }
 
 static void download_unpadded(mr_gpu *gpu, float *to, mr_address from, size_t rows) {
-    size_t width = gpu->dims->width;
+    size_t width = gpu->dims->hidden_size;
     for (size_t row = 0; row < rows; row++)
         download(gpu, to + row * width, from + row * gpu->stride * sizeof *to, width * sizeof *to);
 }
 
 /* A prompt's is shorts, which only a kernel knows how to widen. */
 static mr_address input_as_floats(mr_gpu *gpu) {
-    if (gpu->mode != MR_PASS_PROMPT)
+    if (gpu->mode != MR_PASS_PREFILL)
         return gpu->decode.input.values;
-    mr_k_handover rows = {.shorts = gpu->prompt.input, .floats = gpu->prompt.y, .stride = gpu->stride};
+    mr_k_row_transfer rows = {.x16 = gpu->prefill.input, .floats = gpu->prefill.y, .stride = gpu->stride};
     MR_LAUNCH(gpu, send_rows, "tap", gpu->batch->rows, 1, 0, rows);
     return rows.floats;
 }
@@ -31,7 +31,7 @@ static void download_decode_picks(mr_gpu *gpu, uint32_t *out, size_t picks) {
 
 void mr_gpu_get(mr_backend *backend, mr_tap tap, void *out) {
     mr_gpu *gpu = (mr_gpu *)backend;
-    const bool prompt = gpu->mode == MR_PASS_PROMPT;
+    const bool prompt = gpu->mode == MR_PASS_PREFILL;
     const size_t rows = gpu->batch->rows, picks = rows * gpu->dims->experts_used;
     switch (tap) {
     case MR_TAP_STREAMS:
@@ -45,13 +45,13 @@ void mr_gpu_get(mr_backend *backend, mr_tap tap, void *out) {
         break;
     case MR_TAP_EXPERTS:
         if (prompt)
-            download(gpu, out, gpu->prompt.chosen, picks * sizeof(uint32_t));
+            download(gpu, out, gpu->prefill.chosen, picks * sizeof(uint32_t));
         else
             download_decode_picks(gpu, out, picks);
         break;
     case MR_TAP_EXPERT_WEIGHTS:
         download(gpu, out,
-                 prompt ? gpu->prompt.weights : gpu->decode.routing + offsetof(mr_k_routing, weights),
+                 prompt ? gpu->prefill.weights : gpu->decode.routing + offsetof(mr_k_routing, weights),
                  picks * sizeof(float));
         break;
     case MR_TAP_BLOCKS:
@@ -67,12 +67,12 @@ void mr_gpu_set(mr_backend *backend, mr_tap tap, const void *in) {
         mr_error_set(&gpu->failure, MORAINE_ERROR_ARGUMENT, "only the streams can be overwritten on a GPU");
         return;
     }
-    const size_t rows = (size_t)gpu->batch->rows * mr_streams(gpu->dims), width = gpu->dims->width;
+    const size_t rows = (size_t)gpu->batch->rows * mr_streams(gpu->dims), width = gpu->dims->hidden_size;
     mr_stream_zero(gpu->stream, gpu->buffers->streams, rows * gpu->stride * sizeof(float));
     for (size_t row = 0; row < rows; row++)
         mr_stream_upload(gpu->stream, gpu->buffers->streams + row * gpu->stride * sizeof(float),
                          (const float *)in + row * width, width * sizeof(float));
-    if (gpu->mode == MR_PASS_PROMPT)
-        mr_prompt_normalise(gpu);
+    if (gpu->mode == MR_PASS_PREFILL)
+        mr_prefill_normalise(gpu);
     mr_stream_sync(gpu->stream);
 }

@@ -58,19 +58,19 @@ void mr_socket_close(int socket) {
     close(socket);
 }
 
-int mr_bell_open(void) {
+int mr_wakeup_open(void) {
     return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 }
 
-void mr_bell_close(int bell) {
+void mr_wakeup_close(int bell) {
     close(bell);
 }
 
-void mr_bell_ring(int bell) {
+void mr_wakeup_signal(int bell) {
     eventfd_write(bell, 1);
 }
 
-bool mr_bell_wait(int bell, int socket, int milliseconds) {
+bool mr_wakeup_wait(int bell, int socket, int milliseconds) {
     struct pollfd watched[] = {{.fd = socket, .events = POLLRDHUP}, {.fd = bell, .events = POLLIN}};
     poll(watched, 2, milliseconds);
     eventfd_t rings;

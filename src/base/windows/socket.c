@@ -77,16 +77,16 @@ void mr_socket_close(int socket) {
     closesocket((SOCKET)socket);
 }
 
-int mr_bell_open(void) {
+int mr_wakeup_open(void) {
     HANDLE event = CreateEventW(NULL, FALSE, FALSE, NULL);
     return mr_win32_check(event != NULL) ? mr_descriptor_of(event) : -1;
 }
 
-void mr_bell_close(int bell) {
+void mr_wakeup_close(int bell) {
     CloseHandle(mr_handle_of(bell));
 }
 
-void mr_bell_ring(int bell) {
+void mr_wakeup_signal(int bell) {
     SetEvent(mr_handle_of(bell));
 }
 
@@ -99,7 +99,7 @@ bool mr_socket_has_closed(int socket) {
 }
 
 /* Waiting for both at once would tie the socket to an event, behind the back of the library that owns it. */
-bool mr_bell_wait(int bell, int socket, int milliseconds) {
+bool mr_wakeup_wait(int bell, int socket, int milliseconds) {
     const double until = mr_seconds() + milliseconds / 1e3;
     for (int left = milliseconds; !mr_socket_has_closed(socket); left = (int)((until - mr_seconds()) * 1e3)) {
         const DWORD span = (DWORD)MR_MIN(MR_MAX(left, 0), GLANCE_MILLISECONDS);

@@ -30,7 +30,7 @@ static void needs_a_gpu(void **state) {
     skip_because(((const moraine_error *)*state)->message);
 }
 
-int harness_run_on_card(const struct CMUnitTest *tests, size_t count) {
+int harness_run_on_gpu(const struct CMUnitTest *tests, size_t count) {
     mr_sim_remove();
     mr_device_info info;
     moraine_error error;

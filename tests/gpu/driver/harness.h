@@ -2,7 +2,7 @@
 #ifndef MR_TESTS_GPU_DRIVER_HARNESS_H
 #define MR_TESTS_GPU_DRIVER_HARNESS_H
 
-#include "backend/gpu/device.h"
+#include "device/device.h"
 #include "gpu/driver/probes.h"
 #include "sim/sim.h"
 #include "support/testing.h"
@@ -23,7 +23,7 @@ int harness_close(void **state);
 #define HARNESSED(test) cmocka_unit_test_setup_teardown(test, harness_open, harness_close)
 
 /* Runs a group on the machine's own GPU, or reports it as skipped. */
-int harness_run_on_card(const struct CMUnitTest *tests, size_t count);
+int harness_run_on_gpu(const struct CMUnitTest *tests, size_t count);
 
 /* Launches a kernel on `in` and `out`. */
 void harness_launch(const harness *gpu, const char *kernel, mr_grid grid, uint32_t threads,

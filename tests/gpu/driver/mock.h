@@ -10,7 +10,7 @@
 /* The last members of an mr_image: a Zstandard frame with one uncompressed block of four letters. */
 #define MOCK_CODE(letters) (const uint8_t *)"\x28\xb5\x2f\xfd\x20\x04\x21\0\0" letters, 13, 4
 
-typedef struct mock_card {
+typedef struct mock_gpu {
     /* What the test sets. */
     int init_result, module_result, driver_version, capability;
     uint64_t total, others, context_cost; /* VRAM */
@@ -24,9 +24,9 @@ typedef struct mock_card {
     int shared_bytes, carve_out;
     unsigned flags;
     uint64_t stack_bytes, allocated;
-} mock_card;
+} mock_gpu;
 
-extern mock_card mock;
+extern mock_gpu mock;
 
 uint64_t mock_own_bytes(void);
 uint64_t mock_free_bytes(void);

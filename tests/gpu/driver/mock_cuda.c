@@ -1,4 +1,4 @@
-#include "backend/gpu/cuda_api.h"
+#include "device/cuda_api.h"
 #include "gpu/driver/mock.h"
 
 #include <stdio.h>
@@ -96,7 +96,7 @@ int cuModuleUnload(void) {
     return 0;
 }
 
-int cuModuleGetFunction(const char **function, mock_card *module, const char *name) {
+int cuModuleGetFunction(const char **function, mock_gpu *module, const char *name) {
     *function = name;
     module->functions++;
     return 0;

@@ -1,6 +1,6 @@
 /* Every call that a mock library leaves out succeeds and does nothing. */
-#include "backend/gpu/cuda_api.h"
-#include "backend/gpu/hip_api.h"
+#include "device/cuda_api.h"
+#include "device/hip_api.h"
 
 #define DEFAULT(member, name)                                                                                \
     __attribute__((weak)) int name(void) {                                                                   \

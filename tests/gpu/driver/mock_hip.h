@@ -2,7 +2,7 @@
 #ifndef MR_TESTS_GPU_DRIVER_MOCK_HIP_H
 #define MR_TESTS_GPU_DRIVER_MOCK_HIP_H
 
-#include "backend/gpu/hip_api.h"
+#include "device/hip_api.h"
 
 typedef struct mock_runtime {
     /* What the test sets. Card i is at the PCI address 0000:Ci:00.0. */

@@ -1,11 +1,11 @@
-#include "backend/gpu/nvml.h"
+#include "device/nvml.h"
 #include "gpu/driver/mock.h"
 
 #include <string.h>
 
 enum { NOT_SUPPORTED = 3, OTHER_PID = 1 << 30 };
 
-mock_card mock;
+mock_gpu mock;
 
 uint64_t mock_own_bytes(void) {
     return mock.contexts ? mock.context_cost + mock.allocated : 0;
@@ -24,19 +24,19 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, void **card) {
     return mock.no_nvml || strcmp(bus_id, MOCK_BUS_ID) != 0 ? NOT_SUPPORTED : 0;
 }
 
-int nvmlDeviceGetMemoryInfo(const mock_card *card, unsigned long long amounts[3]) {
+int nvmlDeviceGetMemoryInfo(const mock_gpu *card, unsigned long long amounts[3]) {
     amounts[0] = card->total;
     amounts[1] = mock_free_bytes();
     amounts[2] = amounts[0] - amounts[1];
     return 0;
 }
 
-int nvmlDeviceGetDisplayActive(const mock_card *card, int *active) {
+int nvmlDeviceGetDisplayActive(const mock_gpu *card, int *active) {
     *active = card->display;
     return 0;
 }
 
-int nvmlDeviceGetComputeRunningProcesses(const mock_card *card, unsigned *count, mr_nvml_process *processes) {
+int nvmlDeviceGetComputeRunningProcesses(const mock_gpu *card, unsigned *count, mr_nvml_process *processes) {
     processes[0] = (mr_nvml_process){OTHER_PID, card->others};
     processes[1] = (mr_nvml_process){card->pid, mock_own_bytes()};
     *count = card->contexts ? 2 : 1;

@@ -17,7 +17,7 @@ typedef struct input_step {
 } input_step;
 
 _Static_assert(sizeof(input_step) == STEP * 3 / 2 && sizeof(weight_step) == sizeof(input_step),
-               "mr_form_bytes must hold the steps of a row");
+               "mr_input_bytes must hold the steps of a row");
 
 enum {
     TILE_INPUTS = 4,
@@ -26,7 +26,7 @@ enum {
 
 /* ---- Inputs ---- */
 
-MR_INLINE void pack_step(mr_form form, const float *x, input_step *out) {
+MR_INLINE void pack_step(mr_input_format form, const float *x, input_step *out) {
     vf values[4][4]; /* [group of the quarter][4 values of it] */
     vu peaks[4];
     MR_UNROLL
@@ -50,7 +50,7 @@ MR_INLINE void pack_step(mr_form form, const float *x, input_step *out) {
         for (size_t k = 0; k < 4; k++)
             values[j][k] *= (vf)v_pick_lanes((vu)inverse, v_splat(j));
         groups[j] = v_round_to_bytes(values[j]);
-        if (form == MR_FORM_PLANES)
+        if (form == MR_INPUT_Q8_PLANES)
             groups[j] = v_shuffle_bytes(groups[j], v_lanes() % 4 * 0x01010101 + 0x0c080400);
     }
     v_transpose(groups, out->codes);
@@ -59,7 +59,7 @@ MR_INLINE void pack_step(mr_form form, const float *x, input_step *out) {
     out->sum = v_to_floats((vu)v_dot(CODES_SMALL, (vu[]){ones, ones, ones, ones}, out->codes));
 }
 
-MR_INLINE void pack(mr_form form, const float *x, size_t cols, input_step *out) {
+MR_INLINE void pack(mr_input_format form, const float *x, size_t cols, input_step *out) {
     float last[STEP];
     for (size_t col = 0; col < cols; col += STEP) {
         const float *from = x + col;
@@ -74,11 +74,11 @@ MR_INLINE void pack(mr_form form, const float *x, size_t cols, input_step *out) 
 }
 
 static void pack_quads(const float *x, uint32_t cols, void *packed) {
-    pack(MR_FORM_QUADS, x, cols, packed);
+    pack(MR_INPUT_Q8_QUADS, x, cols, packed);
 }
 
 static void pack_planes(const float *x, uint32_t cols, void *packed) {
-    pack(MR_FORM_PLANES, x, cols, packed);
+    pack(MR_INPUT_Q8_PLANES, x, cols, packed);
 }
 
 /* ---- Rows of weights ---- */
@@ -120,7 +120,7 @@ MR_INLINE const uint8_t *reach_unit(format f, const uint8_t *row, size_t row_byt
     return unit;
 }
 
-MR_INLINE void multiply_one(format f, unpacker *unpack, const mr_product *product) {
+MR_INLINE void multiply_one(format f, unpacker *unpack, const mr_matmul *product) {
     size_t row_bytes = product->weights.row_bytes;
     const uint8_t *row = product->weights.data;
     const uint8_t *end = row + product->weights.rows * row_bytes;
@@ -194,7 +194,7 @@ MR_INLINE void add_steps(code_kind kind, size_t count, const weight_step *w, con
 }
 
 /* The unpacked rows `first_row` onward, times `count` inputs. */
-MR_INLINE void multiply_tile(code_kind kind, size_t count, const mr_product *product, uint32_t first_row,
+MR_INLINE void multiply_tile(code_kind kind, size_t count, const mr_matmul *product, uint32_t first_row,
                              uint32_t rows, uint32_t first_input) {
     const size_t steps = mr_divide_up(product->weights.cols, STEP);
     float *out = product->out + first_input * product->out_stride + first_row;
@@ -205,7 +205,7 @@ MR_INLINE void multiply_tile(code_kind kind, size_t count, const mr_product *pro
         const input_step *x[TILE_INPUTS];
         MR_UNROLL
         for (uint32_t i = 0; i < count; i++)
-            x[i] = (const input_step *)mr_product_input(product, first_input + i) + first;
+            x[i] = (const input_step *)mr_matmul_input(product, first_input + i) + first;
         for (size_t r = 0; r < rows; r++, w += steps) {
             vf sums[TILE_INPUTS] = {0};
             MR_UNROLL
@@ -224,7 +224,7 @@ MR_INLINE void multiply_tile(code_kind kind, size_t count, const mr_product *pro
     }
 }
 
-MR_INLINE void multiply_panel(code_kind kind, const mr_product *product, uint32_t first_row, uint32_t rows) {
+MR_INLINE void multiply_panel(code_kind kind, const mr_matmul *product, uint32_t first_row, uint32_t rows) {
     uint32_t input = 0;
     for (; input + TILE_INPUTS <= product->count; input += TILE_INPUTS)
         multiply_tile(kind, TILE_INPUTS, product, first_row, rows, input);
@@ -238,7 +238,7 @@ MR_INLINE void multiply_panel(code_kind kind, const mr_product *product, uint32_
 
 typedef void row_unpacker(const uint8_t *row, size_t row_bytes, weight_step *out);
 
-static void multiply_unpacked(code_kind kind, row_unpacker *unpack, const mr_product *product) {
+static void multiply_unpacked(code_kind kind, row_unpacker *unpack, const mr_matmul *product) {
     const mr_matrix *weights = &product->weights;
     size_t steps = mr_divide_up(weights->cols, STEP);
     /* With few inputs memory sets the pace, and short turns keep it busy during the arithmetic. */
@@ -263,7 +263,7 @@ static void multiply_unpacked(code_kind kind, row_unpacker *unpack, const mr_pro
     static void unpack_row_##name(const uint8_t *row, size_t row_bytes, weight_step *out) {                  \
         unpack_row(format_of(MR_##name, values, bytes), unpack_##name, row, row_bytes, out);                 \
     }                                                                                                        \
-    static void multiply_##name(const mr_product *product) {                                                 \
+    static void multiply_##name(const mr_matmul *product) {                                                  \
         if (product->count == 1 && product->weights.cols >= STEP)                                            \
             multiply_one(format_of(MR_##name, values, bytes), unpack_##name, product);                       \
         else                                                                                                 \
@@ -273,11 +273,11 @@ MR_BLOCK_TYPES(DEFINE_KERNEL)
 #undef DEFINE_KERNEL
 
 static void install_block_kernels(mr_cpu_kernels *kernels) {
-    kernels->pack[MR_FORM_QUADS] = pack_quads;
-    kernels->pack[MR_FORM_PLANES] = pack_planes;
+    kernels->pack[MR_INPUT_Q8_QUADS] = pack_quads;
+    kernels->pack[MR_INPUT_Q8_PLANES] = pack_planes;
 #define INSTALL_KERNEL(name, id, values, bytes)                                                              \
-    kernels->form[MR_##name] = form_of(MR_##name);                                                           \
-    kernels->multiply[MR_##name] = multiply_##name;
+    kernels->input_format[MR_##name] = form_of(MR_##name);                                                   \
+    kernels->matmul[MR_##name] = multiply_##name;
     MR_BLOCK_TYPES(INSTALL_KERNEL)
 #undef INSTALL_KERNEL
 }

@@ -64,11 +64,11 @@ MR_INLINE four_floats sum_each(const vf x[4]) {
 }
 
 /* Stores a tile's rows that exist, with the columns that fill no vector. Out of line, as it is rare. */
-static __attribute__((noinline)) void finish_edge(const mr_product *product, uint32_t first_row,
+static __attribute__((noinline)) void finish_edge(const mr_matmul *product, uint32_t first_row,
                                                   uint32_t input, four_floats totals, float *out) {
     mr_matrix tile = mr_matrix_slice(product->weights, first_row, FLOAT_TILE_ROWS);
     size_t rest = tile.cols % LANES;
-    const float *x = (const float *)mr_product_input(product, input) + tile.cols - rest;
+    const float *x = (const float *)mr_matmul_input(product, input) + tile.cols - rest;
     for (size_t r = 0; r < tile.rows; r++) {
         const uint8_t *w = tile.data + (r + 1) * tile.row_bytes - rest * float_bytes(tile.type);
         out[r] = rest ? totals[r] + dot_rest(tile.type, w, x, rest) : totals[r];
@@ -93,7 +93,7 @@ MR_INLINE void prefetch_tile(const uint8_t *first_row, size_t row_bytes, size_t 
 }
 
 /* At the matrix's end its last row repeats. */
-MR_INLINE void multiply_float_tile(mr_type type, size_t count, const mr_product *product, uint32_t first_row,
+MR_INLINE void multiply_float_tile(mr_type type, size_t count, const mr_matmul *product, uint32_t first_row,
                                    uint32_t first_input) {
     const mr_matrix *weights = &product->weights;
     size_t rows = MR_MIN(FLOAT_TILE_ROWS, weights->rows - first_row);
@@ -103,7 +103,7 @@ MR_INLINE void multiply_float_tile(mr_type type, size_t count, const mr_product 
         tile.w[r] = weights->data + (first_row + MR_MIN(r, rows - 1)) * weights->row_bytes;
     MR_UNROLL
     for (uint32_t i = 0; i < count; i++)
-        tile.x[i] = mr_product_input(product, first_input + i);
+        tile.x[i] = mr_matmul_input(product, first_input + i);
 
     size_t whole = weights->cols / LANES * (size_t)LANES;
     size_t line = MR_CACHE_LINE / float_bytes(type);
@@ -137,7 +137,7 @@ MR_INLINE void multiply_float_tile(mr_type type, size_t count, const mr_product 
     }
 }
 
-MR_INLINE void multiply_floats(mr_type type, const mr_product *product) {
+MR_INLINE void multiply_floats(mr_type type, const mr_matmul *product) {
     uint32_t panel = product->count <= MR_DECODE_ROWS ? FLOAT_TILE_ROWS : MR_PANEL_ROWS;
     for (uint32_t first = 0; first < product->weights.rows; first += panel) {
         uint32_t end = MR_MIN(first + panel, product->weights.rows);
@@ -155,15 +155,15 @@ MR_INLINE void multiply_floats(mr_type type, const mr_product *product) {
     }
 }
 
-static void multiply_f32(const mr_product *product) {
+static void multiply_f32(const mr_matmul *product) {
     multiply_floats(MR_F32, product);
 }
 
-static void multiply_f16(const mr_product *product) {
+static void multiply_f16(const mr_matmul *product) {
     multiply_floats(MR_F16, product);
 }
 
-static void multiply_bf16(const mr_product *product) {
+static void multiply_bf16(const mr_matmul *product) {
     multiply_floats(MR_BF16, product);
 }
 
@@ -252,9 +252,9 @@ static void delta(float *state, const mr_delta_step *step) {
 }
 
 static void install_float_kernels(mr_cpu_kernels *kernels) {
-    kernels->multiply[MR_F32] = multiply_f32;
-    kernels->multiply[MR_F16] = multiply_f16;
-    kernels->multiply[MR_BF16] = multiply_bf16;
+    kernels->matmul[MR_F32] = multiply_f32;
+    kernels->matmul[MR_F16] = multiply_f16;
+    kernels->matmul[MR_BF16] = multiply_bf16;
     kernels->dot = dot;
     kernels->gate = gate;
     kernels->exponentiate = exponentiate;

@@ -2,8 +2,8 @@
  *
  * A step is LANES groups of 16 consecutive values, one group to a lane. No format has a scale for fewer than
  * 16 values, so a step needs one vector of scales, and one conversion to float. The 16 bytes of a lane are
- * spread over four vectors: byte b of vector k is value 4k + b of the group (MR_FORM_QUADS), or value
- * 4b + k for Q2_0, which needs no shuffle that way (MR_FORM_PLANES).
+ * spread over four vectors: byte b of vector k is value 4k + b of the group (MR_INPUT_Q8_QUADS), or value
+ * 4b + k for Q2_0, which needs no shuffle that way (MR_INPUT_Q8_PLANES).
  *
  * An unpacker gets the step's first block. With 8 lanes a block of 256 values is two steps, and `half` says
  * which. In the formulas, t is a lane's group within its block, t / 2 its sub-block of 32, t / 4 its quarter.
@@ -309,8 +309,8 @@ MR_INLINE void unpack_IQ1_M(const uint8_t *b, size_t half, weight_step *w) {
 
 /* ---- What each type's unpacker gives ---- */
 
-MR_INLINE mr_form form_of(mr_type type) {
-    return type == MR_Q2_0 ? MR_FORM_PLANES : MR_FORM_QUADS;
+MR_INLINE mr_input_format form_of(mr_type type) {
+    return type == MR_Q2_0 ? MR_INPUT_Q8_PLANES : MR_INPUT_Q8_QUADS;
 }
 
 MR_INLINE code_kind kind_of(mr_type type) {

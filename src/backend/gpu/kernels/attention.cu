@@ -1,7 +1,7 @@
 // Attention over the selected blocks. Every row has its own selection, so a block of threads takes one row
 // and one K/V head, and that head's queries are the rows of its matrix products. Where a prompt attends
 // densely, neighbouring rows share a block.
-#include "pages.h"
+#include "kv_cache.h"
 
 constexpr int KEYS = MR_K_ATTEND_KEYS, WARPS = MR_K_ATTEND_THREADS / WARP;
 constexpr int SLICE = MR_HEAD / WARPS; // each warp has its own part of every query, key and value
@@ -80,7 +80,7 @@ MR_DEVICE void fetch(Slices &to, uintptr_t located, Part part, int slice, bool w
 
 // Turns slices that have arrived in 8 bits into f16, a line for each lane.
 MR_DEVICE void widen_slices(Slices &slices, Part part, int slice) {
-    static_assert(SLICE == MR_K_INT8_RUN && KEYS == WARP, "a lane has one scale");
+    static_assert(SLICE == MR_K_INT8_GROUP && KEYS == WARP, "a lane has one scale");
     // A code in the second byte of 32768 adds itself to it. Both products below are exact.
     constexpr uint32_t CARRIER = 0x47000000;
     uint16_t *line = slices[lane_id()];
@@ -193,7 +193,7 @@ MR_DEVICE void write_sums(const mr_k_attention &a, size_t index, AttendShared &s
         if (own < queries && a.partial)
             partial(own)[column] = sum;
         else if (own < queries)
-            a.shorts[(index * a.heads + first_head + own) * MR_HEAD + column] = (uint16_t)pack_short(
+            a.x16[(index * a.heads + first_head + own) * MR_HEAD + column] = (uint16_t)pack_short(
                 sum * shared.factors[own] * output_gate(a, index, first_head + own, column), 0);
     }
 }
@@ -256,10 +256,10 @@ MR_DEVICE void attend(const mr_k_attention &a) {
     write_sums(a, index, shared, softmax, sums);
 }
 
-MR_KERNEL(attend_f16, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
+MR_KERNEL(attention_f16, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
     attend<false>(a);
 }
-MR_KERNEL(attend_int8, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
+MR_KERNEL(attention_int8, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
     attend<true>(a);
 }
 
@@ -374,7 +374,7 @@ MR_DEVICE void write_sums(const Queries &queries, DenseShared &shared,
             for (int i = 0; i < 8; i++)
                 x[i] *= shared.factors[query] *
                         output_gate(a, queries.index(query), queries.head(query), column + i);
-            store_shorts(a.shorts + queries.offset(query) + column, x);
+            store_shorts(a.x16 + queries.offset(query) + column, x);
         }
         sync_block();
     }
@@ -437,10 +437,10 @@ MR_DEVICE void attend_densely(const mr_k_attention &a) {
     write_sums(queries, shared, sums);
 }
 
-MR_KERNEL(attend_densely_f16, MR_K_DENSE_THREADS, 1, mr_k_attention) {
+MR_KERNEL(attention_dense_f16, MR_K_DENSE_THREADS, 1, mr_k_attention) {
     attend_densely<false>(a);
 }
-MR_KERNEL(attend_densely_int8, MR_K_DENSE_THREADS, 1, mr_k_attention) {
+MR_KERNEL(attention_dense_int8, MR_K_DENSE_THREADS, 1, mr_k_attention) {
     attend_densely<true>(a);
 }
 

@@ -141,7 +141,7 @@ MR_DEVICE int weave(int at) {
 // index of its first in `out`. Lanes that are not `live` store nothing. The codes go to out.codes and to
 // `woven`, whichever are set.
 template <int N>
-MR_DEVICE void store_codes(const mr_k_vectors &out, int at, const float (&x)[N], bool live,
+MR_DEVICE void store_codes(const mr_k_activations &out, int at, const float (&x)[N], bool live,
                            int8_t *woven = nullptr) {
     constexpr int LANES = MR_K_GROUP / N;
     uint32_t peak = 0; // compared as bits, so that a NaN wins and shows in the result
@@ -185,7 +185,7 @@ MR_DEVICE void store_codes(const mr_k_vectors &out, int at, const float (&x)[N],
 
 // Likewise, in both forms.
 template <int N>
-MR_DEVICE void publish(const mr_k_vectors &out, int at, const float (&x)[N], bool live = true,
+MR_DEVICE void publish(const mr_k_activations &out, int at, const float (&x)[N], bool live = true,
                        int8_t *woven = nullptr) {
     MR_UNROLL
     for (int i = 0; i < N; i++)
@@ -198,7 +198,7 @@ constexpr int CACHE_LINE = 128; // bytes
 
 // Block `block` of `blocks`, each of THREADS threads, does its share.
 template <int THREADS>
-MR_DEVICE void draw_in(const mr_k_ahead &ahead, int block, int blocks) {
+MR_DEVICE void draw_in(const mr_k_prefetch &ahead, int block, int blocks) {
     MR_ROLLED
     for (uint32_t at = (block * THREADS + thread_id()) * CACHE_LINE; at < ahead.bytes;
          at += blocks * THREADS * CACHE_LINE)
@@ -217,9 +217,9 @@ struct History {
     MR_MEMBER History(const mr_k_row &row, mr_k_history history, const float *batch, int batch_stride)
         : batch(batch), batch_stride(batch_stride),
           sides(reinterpret_cast<float *>(row.state + history.offset)), width(history.width),
-          before(row.before), read(row.side * (BACK + MR_K_TENTATIVE) + row.dropped),
-          written((1 - row.side) * (BACK + MR_K_TENTATIVE) + row.after),
-          kept(row.after == row.tentative ? BACK : row.after < row.tentative) {}
+          before(row.before), read(row.side * (BACK + MR_K_SPECULATIVE) + row.rejected),
+          written((1 - row.side) * (BACK + MR_K_SPECULATIVE) + row.after),
+          kept(row.after == row.speculative ? BACK : row.after < row.speculative) {}
 
     MR_MEMBER const float *at(int back) const {
         return back <= before ? batch - (ptrdiff_t)back * batch_stride

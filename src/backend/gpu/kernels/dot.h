@@ -11,7 +11,7 @@ struct InputGroup {
 
     MR_MEMBER InputGroup(const int8_t *from, const mr_k_group *group)
         : codes{load<Words4>(from), load<Words4>(from + 16)}, about(load<Words2>(group)) {}
-    MR_MEMBER InputGroup(const mr_k_vectors &in, uint32_t group)
+    MR_MEMBER InputGroup(const mr_k_activations &in, uint32_t group)
         : InputGroup(in.codes + MR_K_GROUP * group, in.groups + group) {}
 
     // sum + the product with `w`.
@@ -41,12 +41,12 @@ struct InputGroup {
 // The block makes an expert's inner rows in shared memory: floats, or 8 bits that may be `woven`. Row t's
 // gate and up are at gate(t) and `up` floats further on. A barrier must follow.
 template <int THREADS, class Gate>
-MR_DEVICE mr_k_vectors make_hidden(uint8_t *memory, int width, int count, bool floats, bool woven, int up,
-                                   Gate gate) {
+MR_DEVICE mr_k_activations make_hidden(uint8_t *memory, int width, int count, bool floats, bool woven, int up,
+                                       Gate gate) {
     const int stride = padded(width);
     int8_t *codes = reinterpret_cast<int8_t *>(memory);
-    mr_k_vectors rows = {reinterpret_cast<float *>(memory), woven ? nullptr : codes,
-                         reinterpret_cast<mr_k_group *>(memory + count * stride), (uint32_t)stride};
+    mr_k_activations rows = {reinterpret_cast<float *>(memory), woven ? nullptr : codes,
+                             reinterpret_cast<mr_k_group *>(memory + count * stride), (uint32_t)stride};
     // The warps take pieces of 8 * WARP columns in turn, row after row.
     int t = 0, start = 8 * WARP * warp_id();
     const int span = (stride + 8 * WARP - 1) / (8 * WARP) * (8 * WARP);

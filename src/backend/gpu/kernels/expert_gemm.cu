@@ -4,8 +4,8 @@
 #include "formats.h"
 
 enum { GATE, UP, DOWN };
-constexpr int STEP = MR_K_PATCH_STEP, STRIDE = MR_K_PATCH_STRIDE, CHUNK = MR_K_CHUNK,
-              HALF = MR_K_PATCH_ROWS / 2;
+constexpr int STEP = MR_K_EXPERT_TILE_STEP, STRIDE = MR_K_EXPERT_TILE_STRIDE, CHUNK = MR_K_CHUNK,
+              HALF = MR_K_EXPERT_TILE_ROWS / 2;
 
 template <int T>
 MR_DEVICE void decode_group(const uint8_t *row, uint32_t group, uint16_t *to) {
@@ -37,8 +37,8 @@ MR_DEVICE void decode_group(const uint8_t *row, uint32_t group, uint16_t *to) {
     }
 }
 
-// A patch of up to SLOTS slots by MR_K_PATCH_ROWS rows of weights. A warp has 16 rows of each half of them,
-// and every other 16 slots.
+// A patch of up to SLOTS slots by MR_K_EXPERT_TILE_ROWS rows of weights. A warp has 16 rows of each half of
+// them, and every other 16 slots.
 template <int T, int SLOTS>
 struct ExpertProduct {
     static constexpr int TILES = SLOTS / 32;
@@ -48,13 +48,13 @@ struct ExpertProduct {
     // Two threads decode `row` of `matrix`. A row that does not exist gives columns that must not be used.
     MR_MEMBER ExpertProduct(const mr_k_expert_gemm &a, const mr_k_matrix &matrix, int row, const uint16_t *in,
                             int in_stride, const uint32_t *slot_rows) {
-        const mr_k_patch patch = a.patches[block_y()];
+        const mr_k_expert_tile patch = a.tiles[block_y()];
         first_slot = patch.slots >> 8;
         slots = patch.slots & 255;
         const int line = thread_id() / 2, half = thread_id() % 2, cols = matrix.cols;
         uint16_t *weights = reinterpret_cast<uint16_t *>(shared_memory());
-        uint16_t *inputs = weights + MR_K_PATCH_ROWS * STRIDE; // two stages
-        const int stage_size = a.patch_slots * STRIDE;
+        uint16_t *inputs = weights + MR_K_EXPERT_TILE_ROWS * STRIDE; // two stages
+        const int stage_size = a.tile_slots * STRIDE;
         uint8_t *raw = reinterpret_cast<uint8_t *>(inputs + 2 * stage_size) + line * a.raw_stride;
         uint16_t *decoded = weights + line * STRIDE + half * MR_K_GROUP;
 
@@ -82,7 +82,7 @@ struct ExpertProduct {
 
         // Eight threads fetch a slot's step. Registers are short, so where its row starts is kept in the
         // padding of its line.
-        constexpr int LINES = MR_K_PATCH_THREADS / 8, FETCHES = SLOTS / LINES;
+        constexpr int LINES = MR_K_EXPERT_TILE_THREADS / 8, FETCHES = SLOTS / LINES;
         const int piece = thread_id() % 8 * 8, left = slots - thread_id() / 8;
         uint16_t *landing = inputs + thread_id() / 8 * STRIDE;
         MR_UNROLL
@@ -197,7 +197,7 @@ struct ExpertProduct {
 };
 
 template <int T, int SLOTS>
-MR_DEVICE void run_in(const mr_k_expert_gemm &a) {
+MR_DEVICE void run_gate_up(const mr_k_expert_gemm &a) {
     const int line = thread_id() / 2, first = block_x() * HALF;
     const ExpertProduct<T, SLOTS> product(a, a.parts[line < HALF ? GATE : UP], first + line % HALF, a.in,
                                           a.stride, a.slot_rows);
@@ -207,8 +207,8 @@ MR_DEVICE void run_in(const mr_k_expert_gemm &a) {
 }
 
 template <int T, int SLOTS>
-MR_DEVICE void run_out(const mr_k_expert_gemm &a) {
-    const int first = block_x() * MR_K_PATCH_ROWS;
+MR_DEVICE void run_down(const mr_k_expert_gemm &a) {
+    const int first = block_x() * MR_K_EXPERT_TILE_ROWS;
     const ExpertProduct<T, SLOTS> product(a, a.parts[DOWN], first + thread_id() / 2, a.hidden,
                                           a.hidden_stride, nullptr);
     MR_UNROLL
@@ -219,15 +219,16 @@ MR_DEVICE void run_out(const mr_k_expert_gemm &a) {
 
 // A thin patch is over so soon that waiting is most of it, so its kernels fit twice the blocks.
 #define MR_KERNEL_PAIR(side, name, type)                                                                     \
-    MR_KERNEL(patch_##side##_##name, MR_K_PATCH_THREADS, MR_FITTING(2, 60), mr_k_expert_gemm) {              \
-        run_##side<type, MR_K_PATCH_SLOTS>(a);                                                               \
+    MR_KERNEL(expert_gemm_##side##_##name, MR_K_EXPERT_TILE_THREADS, MR_FITTING(2, 60), mr_k_expert_gemm) {  \
+        run_##side<type, MR_K_EXPERT_TILE_SLOTS>(a);                                                         \
     }                                                                                                        \
-    MR_KERNEL(thin_patch_##side##_##name, MR_K_PATCH_THREADS, MR_FITTING(4, 32), mr_k_expert_gemm) {         \
-        run_##side<type, MR_K_THIN_SLOTS>(a);                                                                \
+    MR_KERNEL(thin_expert_gemm_##side##_##name, MR_K_EXPERT_TILE_THREADS, MR_FITTING(4, 32),                 \
+              mr_k_expert_gemm) {                                                                            \
+        run_##side<type, MR_K_THIN_TILE_SLOTS>(a);                                                           \
     }
-#define MR_GATE_KERNELS(type) MR_KERNEL_PAIR(in, type, MR_##type)
-#define MR_DOWN_KERNELS(type) MR_KERNEL_PAIR(out, type, MR_##type)
+#define MR_GATE_KERNELS(type) MR_KERNEL_PAIR(gate_up, type, MR_##type)
+#define MR_DOWN_KERNELS(type) MR_KERNEL_PAIR(down, type, MR_##type)
 MR_K_GATE_TYPES(MR_GATE_KERNELS)
 MR_K_DOWN_TYPES(MR_DOWN_KERNELS)
-MR_KERNEL_PAIR(in, any, ANY_TYPE)
-MR_KERNEL_PAIR(out, any, ANY_TYPE)
+MR_KERNEL_PAIR(gate_up, any, ANY_TYPE)
+MR_KERNEL_PAIR(down, any, ANY_TYPE)

@@ -125,15 +125,15 @@ MR_KERNEL(gemm_narrow, 128, 2, mr_k_gemm) {
 
 // A mixer's up. Its rows are interleaved, so that a warp's four tiles across are the four streams' gates for
 // the same 16 columns.
-MR_KERNEL(gemm_mix, 128, 2, mr_k_gemm) {
+MR_KERNEL(gemm_hc_up, 128, 2, mr_k_gemm) {
     const Product<128> product(a);
-    const int stride = a.columns / MR_STREAMS, first_column = product.first_column / MR_STREAMS;
+    const int stride = a.columns / MR_HC_STREAMS, first_column = product.first_column / MR_HC_STREAMS;
     MR_UNROLL
     for (int down = 0; down < 4; down++) {
         auto row = [&](int i) { return product.first_row + 16 * down + tile_row(i); };
-        float normed[MR_STREAMS][8], u[8] = {};
+        float normed[MR_HC_STREAMS][8], u[8] = {};
         MR_UNROLL
-        for (int i = 0; i < 8 * MR_STREAMS; i++) {
+        for (int i = 0; i < 8 * MR_HC_STREAMS; i++) {
             float *to = &normed[i / 8][i % 8];
             const uint16_t *from = a.normed + (size_t)least(row(i % 8), a.rows - 1) * a.columns +
                                    i / 8 * stride + first_column + tile_col(i % 8);
@@ -146,8 +146,8 @@ MR_KERNEL(gemm_mix, 128, 2, mr_k_gemm) {
             }
         }
         MR_UNROLL
-        for (int i = 0; i < 8 * MR_STREAMS; i++) {
-            float norm = a.norm[i / 8 * stride + first_column + tile_col(i % 8)] * (1.0f / MR_STREAMS);
+        for (int i = 0; i < 8 * MR_HC_STREAMS; i++) {
+            float norm = a.norm[i / 8 * stride + first_column + tile_col(i % 8)] * (1.0f / MR_HC_STREAMS);
             u[i % 8] =
                 fused(sigmoid(product.tiles[down][i / 8].v[i % 8]) * norm, normed[i / 8][i % 8], u[i % 8]);
         }

@@ -76,9 +76,9 @@ MR_DEVICE void pack_row(const mr_k_matrix &matrix, int index, int group, int r, 
 }
 
 // A warp takes every eighth chunk of a tile. What lies past the matrix keeps the zeros that it had.
-MR_KERNEL(pack, MR_K_FLAT_THREADS, 2, mr_k_pack) {
+MR_KERNEL(pack, MR_K_BLOCK_THREADS, 2, mr_k_pack) {
     with_packed_type(a.from.type, [&](auto format) {
-        constexpr int T = decltype(format)::TYPE, WARPS = MR_K_FLAT_THREADS / WARP;
+        constexpr int T = decltype(format)::TYPE, WARPS = MR_K_BLOCK_THREADS / WARP;
         MR_ROLLED
         for (int i = 0;; i++) {
             const int chunk = i / 2 * WARPS + warp_id(), group = chunk * CHUNK_GROUPS + lane_id() / 4;
@@ -115,13 +115,14 @@ MR_DEVICE void unpack_chunk(const mr_k_matrix &matrix, int row, int index, int l
 }
 
 // A warp takes a chunk of a tile of the output: a lane has one octet of each group of one row.
-MR_KERNEL(expand, MR_K_FLAT_THREADS, 2, mr_k_expand) {
+MR_KERNEL(dequantize, MR_K_BLOCK_THREADS, 2, mr_k_dequantize) {
     static_assert((int)MR_K_GEMM_STEP == (int)MR_K_GROUP, "a group is a step of the product");
-    int out_row = (block_x() * (MR_K_FLAT_THREADS / WARP) + warp_id()) * MR_K_TILE + lane_id() / 4, which = 0;
+    int out_row = (block_x() * (MR_K_BLOCK_THREADS / WARP) + warp_id()) * MR_K_TILE + lane_id() / 4,
+        which = 0;
     while (out_row >= (int)a.first_rows[which + 1])
         which++;
     const mr_k_matrix &matrix = a.matrices[which];
-    const int start = block_y() * MR_K_CHUNK, l = lane_id() % 4, width = a.stream_width;
+    const int start = block_y() * MR_K_CHUNK, l = lane_id() % 4, width = a.hidden_size;
     auto emit = [&](int group, const float(&x)[8]) {
         int column = start + group * MR_K_GROUP;
         if (column < (int)a.stride)
@@ -130,8 +131,8 @@ MR_KERNEL(expand, MR_K_FLAT_THREADS, 2, mr_k_expand) {
 
     int row = out_row - a.first_rows[which];
     if (a.interleave) {
-        int within = row / (16 * MR_STREAMS) * 16 + row % 16;
-        row = within < width ? row / 16 % MR_STREAMS * width + within : (int)matrix.rows;
+        int within = row / (16 * MR_HC_STREAMS) * 16 + row % 16;
+        row = within < width ? row / 16 % MR_HC_STREAMS * width + within : (int)matrix.rows;
     }
     const bool exists = row < (int)matrix.rows;
     if (exists && matrix.packed) {

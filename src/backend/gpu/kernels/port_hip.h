@@ -198,6 +198,6 @@ MR_DEVICE void dot2_across(float &sum, uint32_t a, uint32_t b) {
 }
 #endif
 
-#include "tiles_hip.h"
+#include "mma_hip.h"
 
 #endif

@@ -6,9 +6,9 @@
 
 namespace portable {
 
-#include "pages.h"
-#include "product.h"
-#include "top.h"
+#include "kv_cache.h"
+#include "matvec.h"
+#include "top_k.h"
 
 // The files' kernels become functions, and those that nothing calls are dropped.
 #pragma push_macro("MR_KERNEL")
@@ -26,47 +26,47 @@ namespace portable {
 namespace attention_cu {
 #include "attention.cu"
 }
-namespace delta_cu {
-#include "delta.cu"
+namespace delta_net_cu {
+#include "delta_net.cu"
 }
-namespace draft_cu {
-#include "draft.cu"
+namespace mtp_cu {
+#include "mtp.cu"
 }
 namespace expert_gemm_cu {
 #include "expert_gemm.cu"
 }
-namespace experts_cu {
-#include "experts.cu"
+namespace expert_matvec_cu {
+#include "expert_matvec.cu"
 }
 namespace gemm_cu {
 #include "gemm.cu"
 }
-namespace heads_cu {
-#include "heads.cu"
+namespace rope_cu {
+#include "rope.cu"
 }
-namespace inputs_cu {
-#include "inputs.cu"
+namespace embedding_cu {
+#include "embedding.cu"
 }
-namespace mixer_cu {
-#include "mixer.cu"
+namespace hc_decode_cu {
+#include "hc_decode.cu"
 }
-namespace project_cu {
-#include "project.cu"
+namespace matvec_cu {
+#include "matvec.cu"
 }
-namespace route_cu {
-#include "route.cu"
+namespace moe_route_cu {
+#include "moe_route.cu"
 }
 namespace rowwise_cu {
 #include "rowwise.cu"
 }
-namespace select_cu {
-#include "select.cu"
+namespace indexer_cu {
+#include "indexer.cu"
 }
-namespace sort_cu {
-#include "sort.cu"
+namespace moe_sort_cu {
+#include "moe_sort.cu"
 }
-namespace streams_cu {
-#include "streams.cu"
+namespace hc_prefill_cu {
+#include "hc_prefill.cu"
 }
 namespace vision_cu {
 #include "vision.cu"

@@ -21,15 +21,15 @@ MR_DEVICE float row_dot(const float *x, const float *y, int stride) {
 }
 
 // A block takes a row.
-MR_KERNEL(norm_rows, THREADS, 2, mr_k_norm) {
-    const int stride = padded(a.width);
+MR_KERNEL(rms_norm, THREADS, 2, mr_k_norm) {
+    const int stride = padded(a.hidden_size);
     const size_t start = (size_t)block_x() * stride;
     if (thread_id() * CACHE_LINE < stride * (int)sizeof(float))
         prefetch(a.norm + thread_id() * (CACHE_LINE / sizeof(float)));
     if (thread_id() == 0)
         a.weights[block_x()] = 1;
     const float *stream = a.streams + start;
-    const float scale = inverse_rms(row_dot(stream, stream, stride), a.width, a.epsilon);
+    const float scale = inverse_rms(row_dot(stream, stream, stride), a.hidden_size, a.epsilon);
     MR_ROLLED
     for (int done = 0; done < stride; done += 8 * THREADS) {
         const bool live = done + 8 * thread_id() < stride;
@@ -40,16 +40,16 @@ MR_KERNEL(norm_rows, THREADS, 2, mr_k_norm) {
         MR_UNROLL
         for (int i = 0; i < 8; i++)
             x[i] *= scale * norm[i];
-        if (!a.shorts)
-            publish(a.out, (int)start + first, x, live, a.woven);
+        if (!a.x16)
+            publish(a.out, (int)start + first, x, live, a.interleaved);
         else if (live)
-            store_shorts(a.shorts + start + first, x);
+            store_shorts(a.x16 + start + first, x);
     }
 }
 
 // A thread takes eight columns of row y.
-MR_KERNEL(swiglu_few, MR_K_FLAT_THREADS, 4, mr_k_swiglu_few) {
-    const int column = 8 * (block_x() * MR_K_FLAT_THREADS + thread_id());
+MR_KERNEL(swiglu_decode, MR_K_BLOCK_THREADS, 4, mr_k_swiglu_decode) {
+    const int column = 8 * (block_x() * MR_K_BLOCK_THREADS + thread_id());
     const bool live = column < (int)a.out.stride;
     const int first = live ? column : 0, from = block_y() * a.in_stride + first;
     float x[8];
@@ -58,7 +58,7 @@ MR_KERNEL(swiglu_few, MR_K_FLAT_THREADS, 4, mr_k_swiglu_few) {
 }
 
 // A block takes one stream of one row.
-MR_KERNEL(steer, THREADS, 2, mr_k_steer) {
+MR_KERNEL(control_vector, THREADS, 2, mr_k_control_vector) {
     float *stream = a.streams + (size_t)block_x() * a.stride;
     const float scale = a.projects ? -row_dot(stream, a.vector, a.stride) : 1;
     MR_ROLLED

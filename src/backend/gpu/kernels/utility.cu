@@ -2,10 +2,10 @@
 // PCIe.
 #include "common.h"
 
-MR_KERNEL(copy_pieces, MR_K_FLAT_THREADS, 4, mr_k_copy) {
+MR_KERNEL(copy_buffer, MR_K_BLOCK_THREADS, 4, mr_k_copy) {
     const Floats4 *from = static_cast<const Floats4 *>(a.from);
-    for (uint32_t i = block_x() * MR_K_FLAT_THREADS + thread_id(); i < a.pieces;
-         i += grid_x() * MR_K_FLAT_THREADS)
+    for (uint32_t i = block_x() * MR_K_BLOCK_THREADS + thread_id(); i < a.count;
+         i += grid_x() * MR_K_BLOCK_THREADS)
         static_cast<Floats4 *>(a.to)[i] = host_load(from + i);
     if (!a.flag)
         return;

@@ -59,7 +59,7 @@ MR_DEVICE float within_f16(float x) {
 }
 
 // A block takes a patch, and a thread two neighbouring values at a time. Queries are scaled here.
-MR_KERNEL(vision_heads, THREADS, 4, mr_k_vision_attention) {
+MR_KERNEL(vision_rope, THREADS, 4, mr_k_vision_attention) {
     const int patch = block_x(), size = a.head, half = size / 2, quarter = size / 4, heads = a.heads;
     const int row = patch / 4 / a.columns * 2 + patch / 2 % 2, column = patch / 4 % a.columns * 2 + patch % 2;
     const float *y = a.y + (size_t)patch * padded(3 * heads * size);
@@ -72,7 +72,7 @@ MR_KERNEL(vision_heads, THREADS, 4, mr_k_vision_attention) {
                 return read(i);
             const int pair = i < half ? i : i - half;
             const Floats2 angle = load<Floats2>(
-                a.turns + (pair < quarter ? row * half + 2 * pair : column * half + 2 * (pair - quarter)));
+                a.rope + (pair < quarter ? row * half + 2 * pair : column * half + 2 * (pair - quarter)));
             const float turned =
                 fused(read(i), angle.v[0], (i < half ? -read(i + half) : read(pair)) * angle.v[1]);
             return head < heads ? turned * fast_rsqrt((float)size) : turned;
@@ -182,7 +182,7 @@ MR_DEVICE void store_weights(uint16_t *to, const Tile &tile) {
 #endif
 
 // A block takes QUERIES queries of head y. The next tile of keys and values arrives while one is used.
-MR_KERNEL(vision_attend, THREADS, VISION_BLOCKS, mr_k_vision_attention) {
+MR_KERNEL(vision_attention, THREADS, VISION_BLOCKS, mr_k_vision_attention) {
     VisionShared &shared = *reinterpret_cast<VisionShared *>(shared_memory());
     const int patches = a.patches, first = a.first_query + block_x() * QUERIES;
     uint16_t *lines = &shared.lines[0][0][0], *weights = shared.weights[16 * warp_id()];

@@ -35,12 +35,12 @@ typedef struct mr_k_vision_gelu {
 typedef struct mr_k_vision_attention {
     MR_AT(const float) y; /* [patches][padded 3 * heads * head]: queries, keys and values */
     MR_AT(const float) bias;
-    MR_AT(const float) turns;
+    MR_AT(const float) rope;
     MR_AT(uint16_t) parts;     /* the same, turned and in f16: [3][heads][patches][MR_K_VISION_HEAD] */
     MR_AT(uint16_t) out;       /* shorts: [patches][padded heads * head], whose padding is left alone */
     uint32_t patches, columns; /* the latter of tokens */
     uint32_t heads, head;
-    uint32_t first_query; /* of a launch of vision_attend */
+    uint32_t first_query; /* of a launch of vision_attention */
 } mr_k_vision_attention;
 
 #endif

@@ -1,0 +1,137 @@
+// The streams of a prompt, between the matrix products.
+#include "common.h"
+
+MR_DEVICE void sum_slices(const float *from, size_t stride, int slices, float (&sums)[8]) {
+    load_floats(from, sums);
+    for (int slice = 1; slice < slices; slice++) {
+        float x[8];
+        load_floats(from + slice * stride, x);
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            sums[i] += x[i];
+    }
+}
+
+// Turns eight columns of the shared expert's result into the MoE's.
+MR_DEVICE void sum_experts(const mr_k_hc_post &a, size_t row, int column, float (&y)[8]) {
+    constexpr int TOGETHER = 5;
+    auto add = [&](float weight, const float(&x)[8]) {
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            y[i] = fused(weight, x[i], y[i]);
+    };
+    const float gate = sigmoid(a.shared_logits[row * a.logit_stride]);
+    MR_UNROLL
+    for (float &value : y)
+        value *= gate;
+    float x[TOGETHER][8];
+    MR_ROLLED
+    for (int start = 0; start < (int)a.used; start += TOGETHER) {
+        MR_UNROLL
+        for (int i = 0; i < TOGETHER; i++)
+            load_shorts(a.results + (size_t)a.slots[row * a.used + least(start + i, a.used - 1)] * a.stride +
+                            column,
+                        x[i]);
+        MR_UNROLL
+        for (int i = 0; i < TOGETHER; i++)
+            if (start + i < (int)a.used)
+                add(a.weights[row * a.used + start + i], x[i]);
+    }
+}
+
+// A block takes a row. The last columns that a thread had are still in its registers when the RMS is known.
+MR_KERNEL(hc_post_norm, MR_K_HC_POST_THREADS, 2, mr_k_hc_post) {
+    const size_t row = block_x();
+    const int stride = a.stride;
+    float *streams = a.streams + row * MR_HC_STREAMS * stride;
+    float x[MR_HC_STREAMS][8] = {}, squares[MR_HC_STREAMS] = {};
+    auto load_streams = [&](int column) {
+        MR_UNROLL
+        for (int stream = 0; stream < MR_HC_STREAMS; stream++)
+            load_floats(streams + stream * stride + column, x[stream]);
+    };
+
+    int column = 8 * thread_id();
+    for (; column < stride; column += 8 * MR_K_HC_POST_THREADS) {
+        load_streams(column);
+        float y[8] = {};
+        if (a.y)
+            sum_slices(a.y + row * stride + column, (size_t)grid_x() * stride, a.slices, y);
+        if (a.results)
+            sum_experts(a, row, column, y);
+        MR_UNROLL
+        for (int stream = 0; stream < MR_HC_STREAMS; stream++) {
+            if (a.inject) {
+                float inject = a.inject[row * MR_HC_STREAMS + stream];
+                MR_UNROLL
+                for (int i = 0; i < 8; i++)
+                    x[stream][i] = fused(inject, y[i], x[stream][i]);
+                store_floats(streams + stream * stride + column, x[stream]);
+            }
+            MR_UNROLL
+            for (int i = 0; i < 8; i++)
+                squares[stream] = fused(x[stream][i], x[stream][i], squares[stream]);
+        }
+    }
+    block_sums<MR_K_HC_POST_THREADS / WARP>(squares, reinterpret_cast<float *>(shared_memory()));
+
+    for (bool held = true; (column -= 8 * MR_K_HC_POST_THREADS) >= 0; held = false) {
+        if (!held)
+            load_streams(column);
+        MR_UNROLL
+        for (int stream = 0; stream < MR_HC_STREAMS; stream++) {
+            float scale = inverse_rms(squares[stream], a.hidden_size, a.epsilon);
+            MR_UNROLL
+            for (int i = 0; i < 8; i++)
+                x[stream][i] *= scale;
+            store_shorts(a.normed + (row * MR_HC_STREAMS + stream) * stride + column, x[stream]);
+        }
+    }
+}
+
+// The same for a sibling's one stream, which rms_norm reads. A thread takes eight columns of row x.
+MR_KERNEL(residual_add, MR_K_BLOCK_THREADS, 2, mr_k_hc_post) {
+    const size_t row = block_x();
+    const int column = 8 * (block_y() * MR_K_BLOCK_THREADS + thread_id());
+    if (column >= (int)a.stride)
+        return;
+    float x[8], y[8], *stream = a.streams + row * a.stride + column;
+    load_floats(stream, x);
+    sum_slices(a.y + row * a.stride + column, (size_t)grid_x() * a.stride, a.slices, y);
+    if (a.results)
+        sum_experts(a, row, column, y);
+    MR_UNROLL
+    for (int i = 0; i < 8; i++)
+        x[i] += y[i];
+    store_floats(stream, x);
+}
+
+// Between a mixer's down and up. A thread takes eight columns of a row; the octet after the hidden ones
+// starts with inject.
+MR_KERNEL(hc_activate, MR_K_BLOCK_THREADS, 4, mr_k_hc_activate) {
+    const uint32_t octets = a.stride / 8 + 1, at = block_x() * MR_K_BLOCK_THREADS + thread_id();
+    const size_t row = at / octets, column = at % octets * 8;
+    if (row >= a.rows)
+        return;
+    float sums[8];
+    sum_slices(a.partial + row * a.columns + column, (size_t)a.rows * a.columns, a.slices, sums);
+    const bool injects = column == a.stride;
+    MR_UNROLL
+    for (float &sum : sums)
+        sum = sigmoid(sum * (1.0f / MR_HC_STREAMS)) * (injects ? 2 : sum * (1.0f / MR_HC_STREAMS));
+    if (injects)
+        store(a.weights + row * MR_HC_STREAMS, Floats4{{sums[0], sums[1], sums[2], sums[3]}});
+    else
+        store_shorts(a.hidden + row * a.stride + column, sums);
+}
+
+// A thread takes eight columns of a row.
+MR_KERNEL(swiglu_prefill, MR_K_BLOCK_THREADS, 4, mr_k_swiglu_prefill) {
+    const uint32_t octets = a.stride / 8, at = block_x() * MR_K_BLOCK_THREADS + thread_id();
+    const size_t row = at / octets, column = at % octets * 8;
+    if (row >= a.rows)
+        return;
+    float x[8];
+    gated_octet(a.gate + row * a.in_stride + column, a.up + row * a.in_stride + column, 8, x);
+    store_shorts(a.hidden + row * a.stride + column, x);
+}

@@ -1,0 +1,197 @@
+// The indexer: scores a sequence's blocks and lists the best for each row.
+#include "kv_cache.h"
+
+// A block takes `tile_rows` rows of one segment, and every grid_x-th page of block keys.
+MR_KERNEL(indexer_score, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
+    constexpr int STRIDE = MR_K_SCORE_STRIDE, PIECES = MR_INDEX_HEAD / 8, STEPS = MR_INDEX_HEAD / 16;
+    const int done = block_y() * a.tile_rows, rows = least(a.tile_rows, a.row_count - done);
+    const size_t first = a.first_row + done;
+    const mr_k_row last = a.rows[first + rows - 1];
+    const int blocks = complete_blocks(last);
+    if (!selects(a, last) || block_x() * PAGE_BLOCKS >= blocks)
+        return;
+    uint16_t *keys = reinterpret_cast<uint16_t *>(shared_memory()) + warp_id() * 16 * STRIDE; // this warp's
+    uint16_t *queries = reinterpret_cast<uint16_t *>(shared_memory()) + PAGE_BLOCKS * STRIDE; // [head][row]
+
+    for (int i = thread_id(); i < (int)a.index_heads * MR_K_SCORE_ROWS * PIECES; i += MR_K_ATTEND_THREADS) {
+        int line = i / PIECES, head = line / MR_K_SCORE_ROWS, row = line % MR_K_SCORE_ROWS;
+        uint16_t *to = queries + line * STRIDE + i % PIECES * 8;
+        if (row < rows)
+            copy_async(to, a.index_queries + ((first + row) * a.index_heads + head) * MR_INDEX_HEAD +
+                               i % PIECES * 8);
+        else
+            store(to, Words4{});
+    }
+
+    for (int page = block_x(); page * PAGE_BLOCKS < blocks; page += grid_x()) {
+        const int start = page * PAGE_BLOCKS + warp_id() * 16;
+        const uint16_t *from = block_key(a, last, start);
+        for (int i = lane_id(); i < 16 * PIECES; i += WARP)
+            copy_async(keys + i / PIECES * STRIDE + i % PIECES * 8, from + i * 8);
+        copy_commit();
+        copy_wait<0>();
+        sync_block();
+        OperandB key[STEPS];
+        MR_UNROLL
+        for (int step = 0; step < STEPS; step++)
+            key[step] = load_b(keys + 16 * step, STRIDE);
+        Tile scores = {};
+        MR_ROLLED
+        for (uint32_t head = 0; head < a.index_heads; head++) {
+            Tile product = {};
+            MR_UNROLL
+            for (int step = 0; step < STEPS; step++)
+                multiply_f16(product, load_a(queries + head * MR_K_SCORE_ROWS * STRIDE + 16 * step, STRIDE),
+                             key[step]);
+            MR_UNROLL
+            for (int i = 0; i < 8; i++)
+                scores.v[i] += product.v[i] > 0 ? product.v[i] : 0;
+        }
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            if (tile_row(i) < rows && start + tile_col(i) < blocks)
+                a.scores[(size_t)(done + tile_row(i)) * a.score_stride + start + tile_col(i)] = scores.v[i];
+        sync_warp();
+    }
+}
+
+constexpr int THREADS = MR_K_SELECT_THREADS, WARPS = THREADS / WARP;
+
+// The sum of `value` over the threads before this one. `totals` holds a word for each warp.
+MR_DEVICE uint32_t sum_before(uint32_t value, uint32_t *totals) {
+    uint32_t through = value;
+    MR_UNROLL
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        uint32_t earlier = shuffle(through, (lane_id() - distance) & (WARP - 1));
+        through += lane_id() >= distance ? earlier : 0;
+    }
+    if (lane_id() == WARP - 1)
+        totals[warp_id()] = through;
+    sync_block();
+    MR_UNROLL
+    for (int warp = 0; warp < WARPS; warp++)
+        through += warp < warp_id() ? totals[warp] : 0;
+    return through - value;
+}
+
+constexpr int RUN = MR_K_SELECT_RUN, RUN_QUADS = RUN / 4;
+
+// Lists the `best` of `count` scores in ascending order; given as many `runs`, it looks only in those. Scores
+// are never negative, so their bits order them, and three histograms find the last that is taken. Among
+// equals the lower index wins.
+MR_DEVICE void list_best(const Words4 *scores, int count, const uint32_t *runs, uint32_t best,
+                         uint32_t *list) {
+    constexpr int EACH = MR_K_SELECT_BINS / THREADS, BITS = 11;
+    uint32_t *bins = reinterpret_cast<uint32_t *>(shared_memory());
+    uint32_t *totals = bins + MR_K_SELECT_BINS, *found = totals + 2 * WARPS;
+
+    // A thread has consecutive runs, so that the list comes out in order. Of few scores it has one quad.
+    const int span = runs || count > 4 * THREADS ? RUN_QUADS : 1;
+    const int spans = runs ? best : (count + 4 * span - 1) / (4 * span),
+              share = (spans + THREADS - 1) / THREADS;
+    auto each_score = [&](auto visit) {
+        MR_ROLLED
+        for (int at = thread_id() * share; at < least(spans, (thread_id() + 1) * share); at++) {
+            const int first = (runs ? runs[at] : at) * span, end = least(count, 4 * (first + span));
+            Words4 loaded[RUN_QUADS] = {};
+            MR_UNROLL
+            for (int i = 0; i < RUN_QUADS; i++)
+                if (4 * (first + i) < end)
+                    loaded[i] = scores[first + i];
+            MR_UNROLL
+            for (int i = 0; i < RUN; i++)
+                if (4 * first + i < end)
+                    visit(4 * first + i, loaded[i / 4].v[i % 4]);
+        }
+    };
+
+    uint32_t threshold = 0, known = 0, wanted = best; // among the scores that start as it does
+    MR_ROLLED
+    for (int round = 0; round < 3; round++) {
+        const int shift = round == 2 ? 0 : 31 - BITS * (round + 1);
+        store(bins + EACH * thread_id(), Words4{});
+        sync_block();
+        each_score([&](int, uint32_t score) {
+            if ((score & known) == threshold)
+                atomic_add(bins + (~score >> shift & (MR_K_SELECT_BINS - 1)), 1); // the highest first
+        });
+        sync_block();
+        Words4 own = load<Words4>(bins + EACH * thread_id());
+        uint32_t higher = sum_before(own.v[0] + own.v[1] + own.v[2] + own.v[3], totals);
+        MR_UNROLL
+        for (int i = 0; i < EACH; i++) {
+            if (higher < wanted && higher + own.v[i] >= wanted) {
+                found[0] = MR_K_SELECT_BINS - 1 - (EACH * thread_id() + i);
+                found[1] = wanted - higher;
+            }
+            higher += own.v[i];
+        }
+        sync_block();
+        threshold |= found[0] << shift;
+        known |= (MR_K_SELECT_BINS - 1u) << shift;
+        wanted = found[1];
+    }
+
+    uint32_t above = 0, equal = 0;
+    each_score([&](int, uint32_t score) {
+        above += score > threshold;
+        equal += score == threshold;
+    });
+    above = sum_before(above, totals);
+    equal = sum_before(equal, totals + WARPS);
+    list += above + least(equal, wanted);
+    each_score([&](int block, uint32_t score) {
+        // One branch: clang 22 loses an increment that two nested ones lead to (tools/check_structurizer.py).
+        const bool tied = score == threshold, taken = (score > threshold) | (tied & (equal < wanted));
+        if (taken)
+            *list = block;
+        list += taken;
+        equal += tied;
+    });
+}
+
+// The greatest score of each run.
+MR_DEVICE void find_peaks(const Words4 *scores, int count, uint32_t *peaks) {
+    constexpr int TOGETHER = 8;
+    MR_ROLLED
+    for (int start = 0; 4 * start < count; start += TOGETHER * THREADS) {
+        Words4 loaded[TOGETHER];
+        MR_UNROLL
+        for (int i = 0; i < TOGETHER; i++)
+            loaded[i] = scores[least(start + i * THREADS + thread_id(), (count - 1) / 4)];
+        MR_UNROLL
+        for (int i = 0; i < TOGETHER; i++) {
+            const int quad = start + i * THREADS + thread_id();
+            float peak = 0;
+            MR_UNROLL
+            for (int j = 0; j < 4; j++)
+                peak = maximum(peak, 4 * quad + j < count ? bits_float(loaded[i].v[j]) : 0);
+            MR_UNROLL
+            for (int mask = RUN_QUADS / 2; mask; mask /= 2)
+                peak = maximum(peak, shuffle_xor(peak, mask));
+            if (quad % RUN_QUADS == 0 && 4 * quad < count)
+                peaks[quad / RUN_QUADS] = float_bits(peak);
+        }
+    }
+}
+
+// A block takes one row. The best n scores lie in the n runs with the highest peaks, so a long context is
+// read only once, and then costs no more than a short one.
+MR_KERNEL(indexer_top_k, THREADS, 2, mr_k_attention) {
+    const size_t index = a.first_row + block_x();
+    const mr_k_row row = a.rows[index];
+    if (!selects(a, row))
+        return;
+    const Words4 *scores = reinterpret_cast<const Words4 *>(a.scores + (size_t)block_x() * a.score_stride);
+    const int blocks = complete_blocks(row), run_count = (blocks + RUN - 1) / RUN;
+    uint32_t *runs = nullptr;
+    if (run_count > 2 * (int)a.index_blocks) {
+        uint32_t *peaks = reinterpret_cast<uint32_t *>(shared_memory()) + MR_K_SELECT_WORDS;
+        runs = peaks + (run_count + 3) / 4 * 4;
+        find_peaks(scores, blocks, peaks);
+        sync_block();
+        list_best(reinterpret_cast<const Words4 *>(peaks), run_count, nullptr, a.index_blocks, runs);
+        sync_block();
+    }
+    list_best(scores, blocks, runs, a.index_blocks, a.blocks + index * a.index_blocks);
+}

@@ -1,0 +1,197 @@
+// A block multiplies a few tiles of a dense matrix by the rows of a decode pass. A result is summed in an
+// order that depends on the matrix alone, so it is the same whichever rows share the pass.
+#ifndef MR_KERNELS_MATVEC_H
+#define MR_KERNELS_MATVEC_H
+
+#include "dot.h"
+#include "packed.h"
+
+constexpr int PROJECT_THREADS = MR_K_MATVEC_WARPS * WARP;
+
+template <int N>
+MR_DEVICE void copy_words(uint32_t *to, const uint32_t (&from)[N]) {
+    MR_UNROLL
+    for (int i = 0; i < N; i++)
+        to[i] = from[i];
+}
+
+// A lane's part of a packed chunk, on its way to registers.
+template <int T>
+struct Fetched {
+    using C = Chunk<T>;
+    uint32_t words[2 * C::BITS];
+    typename C::Scales scales;
+
+    MR_MEMBER void fetch(const uint8_t *chunk) {
+        MR_UNROLL
+        for (int i = 0; i < 2 * C::BITS; i += 4) {
+            if (i + 4 <= 2 * C::BITS)
+                copy_words(words + i, load_once<Words4>(chunk + C::word(lane_id(), i)).v);
+            else
+                copy_words(words + i, load_once<Words2>(chunk + C::word(lane_id(), i)).v);
+        }
+        scales = C::load_scales(chunk, lane_id());
+    }
+
+    MR_MEMBER Octet decode(int r, int l) const {
+        return C::decode([&](int i) { return words[r * C::BITS + i]; }, scales, r, l);
+    }
+};
+
+// A lane's two rows of a tile, for the chunks from `first` on in steps of `step`, by N inputs. Those that the
+// pass lacks must be readable.
+template <int T, int N>
+MR_DEVICE void dot_tile(const mr_k_matrix &matrix, int tile, int first, int step, const mr_k_activations &in,
+                        float (&sums)[N][2]) {
+    using C = Chunk<T>;
+    const int lane = lane_id();
+    const uint32_t groups = (matrix.cols + MR_K_GROUP - 1) / MR_K_GROUP, stride = step * CHUNK_GROUPS;
+    uint32_t group = first * CHUNK_GROUPS + lane / 4;
+    const uint8_t *chunk = matrix.data + (C::BITS ? (size_t)tile * matrix.row_bytes + first * C::BYTES : 0);
+    auto add = [&](const Octet(&w)[2][4]) {
+        MR_UNROLL
+        for (int t = 0; t < N; t++) {
+            const InputGroup x(in, t * in.stride / MR_K_GROUP + group);
+            sums[t][0] = x.add<T>(w[0], sums[t][0]);
+            sums[t][1] = x.add<T>(w[1], sums[t][1]);
+        }
+    };
+
+    if constexpr (Block<T>::VALUES == 1) {
+        constexpr int TOGETHER = N > 1 ? 2 : T == MR_F32 ? 1 : 4; // octets, as many as the registers hold
+        auto add_octets = [&](int from) {
+            MR_UNROLL
+            for (int l = from; l < from + TOGETHER; l++) {
+                float w[2][8], x[8];
+                C::load_values(chunk, lane, 0, l, w[0]);
+                C::load_values(chunk, lane, 1, l, w[1]);
+                MR_UNROLL
+                for (int t = 0; t < N; t++) {
+                    load_floats(in.values + t * in.stride + group * MR_K_GROUP + 8 * l, x);
+                    MR_UNROLL
+                    for (int i = 0; i < 16; i++)
+                        sums[t][i % 2] = fused(w[i % 2][i / 2], x[i / 2], sums[t][i % 2]);
+                }
+            }
+        };
+        MR_ROLLED
+        for (; group < groups; group += stride, chunk += step * C::BYTES) {
+            MR_ROLLED
+            for (int from = 0; from < 4; from += TOGETHER)
+                add_octets(from);
+        }
+    } else if constexpr (C::BITS > 0) {
+        // The next chunk arrives while this one is multiplied.
+        Fetched<T> next = {};
+        if (group < groups)
+            next.fetch(chunk);
+        // With several inputs too few warps fit to keep memory busy, so later chunks start for the cache.
+        auto ask_for = [&](int later) {
+            if (N > 1 && group - lane / 4 + later * stride < groups &&
+                lane * CACHE_LINE < C::BYTES + CACHE_LINE)
+                prefetch(chunk + later * step * C::BYTES + least(lane * CACHE_LINE, C::BYTES - 1));
+        };
+        ask_for(1);
+        ask_for(2);
+        MR_ROLLED
+        for (; group < groups; group += stride) {
+            const Fetched<T> now = next;
+            ask_for(3);
+            if (group + stride < groups)
+                next.fetch(chunk += step * C::BYTES);
+            Octet w[2][4];
+            MR_UNROLL
+            for (int i = 0; i < 8; i++)
+                w[i / 4][i % 4] = now.decode(i / 4, i % 4);
+            add(w);
+        }
+    } else {
+        MR_ROLLED
+        for (; group < groups; group += stride) {
+            Octet w[2][4];
+            MR_UNROLL
+            for (int i = 0; i < 8; i++)
+                w[i / 4][i % 4] = decode<T>(
+                    matrix_row(matrix, least(tile * MR_K_TILE + lane % 4 * 2 + i / 4, matrix.rows - 1)),
+                    group, i % 4);
+            add(w);
+        }
+    }
+}
+
+MR_DEVICE mr_k_activations rows_from(const mr_k_activations &in, int first) {
+    const uint32_t at = first * in.stride;
+    return {in.values + at, in.codes + at, in.groups + at / MR_K_GROUP, in.stride};
+}
+
+// Where a result goes: *to = old + weight * the result.
+struct Target {
+    float *to;
+    float old, weight;
+};
+
+// Takes at most MOST inputs, N at a time. Each result has 2^copy_bits targets, which find(input, row, copy)
+// gives. `partial` is MR_K_MATVEC_SHARED bytes. ALL_PACKED says that the matrix is. Each thread calls
+// `meanwhile` when it has read its weights.
+template <int MOST, int N, bool ALL_PACKED, class Find, class Meanwhile>
+MR_DEVICE void multiply_tiles(const mr_k_matvec_part &product, int block, mr_k_activations in, int inputs,
+                              int copy_bits, float *partial, Find find, Meanwhile meanwhile) {
+    const mr_k_matrix &matrix = product.matrix;
+    const int warps = product.warps, tiles = product.tiles, lane = lane_id();
+    const int own = warp_id() * tiles / MR_K_MATVEC_WARPS, tile = block * tiles + own;
+
+    MR_ROLLED
+    for (int done = 0; done < (N == MOST ? 1 : inputs); done += N) {
+        float sums[N][2] = {};
+        auto dot = [&](auto format) {
+            dot_tile<decltype(format)::TYPE>(matrix, tile, warp_id() - own * warps, warps, in, sums);
+        };
+        if (tile * MR_K_TILE < (int)matrix.rows) {
+            with_packed_type(matrix.type, dot);
+            if constexpr (!ALL_PACKED)
+                with_block_type(matrix.type, [&](auto format) {
+                    if constexpr (Packing<decltype(format)::TYPE>::BITS == 0)
+                        dot(format);
+                });
+        }
+        const bool second = lane & 4;
+        MR_UNROLL
+        for (int t = 0; t < N; t++) {
+            float sum = (second ? sums[t][1] : sums[t][0]) + shuffle_xor(second ? sums[t][0] : sums[t][1], 4);
+            sum += shuffle_xor(sum, 8);
+            sum += shuffle_xor(sum, 16);
+            if (lane < MR_K_TILE)
+                partial[((done + t) * MR_K_MATVEC_WARPS + warp_id()) * MR_K_TILE + lane % 4 * 2 + second] =
+                    sum;
+        }
+        in = rows_from(in, N);
+    }
+
+    // A warp finishes an input, or all of them a single one. Their first targets load while they wait.
+    const int input = N == 1 ? 0 : warp_id();
+    auto target_of = [&](int i) {
+        const int at = i >> copy_bits, row = block * tiles * MR_K_TILE + at;
+        return input < inputs && at < tiles * MR_K_TILE && row < (int)matrix.rows
+                   ? find(input, row, i - (at << copy_bits))
+                   : Target{};
+    };
+    int item = N == 1 ? thread_id() : lane;
+    Target target = target_of(item);
+    meanwhile();
+    sync_block();
+
+    MR_ROLLED
+    while (target.to) {
+        const int at = item >> copy_bits;
+        const float *parts =
+            partial + (input * MR_K_MATVEC_WARPS + at / MR_K_TILE * warps) * MR_K_TILE + at % MR_K_TILE;
+        float sum = 0;
+        MR_UNROLL
+        for (int part = 0; part < MR_K_MATVEC_WARPS; part++)
+            sum += part < warps ? parts[part * MR_K_TILE] : 0;
+        *target.to = fused(target.weight, sum, target.old);
+        target = N == 1 ? Target{} : target_of(item += WARP);
+    }
+}
+
+#endif

@@ -1,0 +1,130 @@
+// The matrix operations of port_hip.h.
+#ifndef MR_KERNELS_MMA_HIP_H
+#define MR_KERNELS_MMA_HIP_H
+
+// Element i of a tile is in column lane % 16. Of row lane % 16 of B, a lane holds:
+//
+//   gfx10, gfx11  all 16 k, so both rows of lanes hold the same
+//   gfx12         8 k, from 8 * (lane / 16) on
+//
+// A is laid out as B is, except on gfx10, which has no matrix instructions.
+template <int COUNT>
+struct Halves {
+    typedef short Bits __attribute__((ext_vector_type(COUNT), aligned(16), may_alias));
+    typedef _Float16 Floats __attribute__((ext_vector_type(COUNT)));
+    typedef uint32_t Pairs __attribute__((ext_vector_type(COUNT / 2)));
+    Bits v;
+};
+
+MR_DEVICE int lane_row() {
+    return thread_id() % WARP / 16;
+}
+MR_DEVICE int tile_col(int) {
+    return thread_id() % 16;
+}
+[[maybe_unused]] constexpr bool TILE_PAIRS = false;
+
+#ifdef __GFX12__
+constexpr int LANE_DEPTH = 8;
+MR_DEVICE int tile_row(int i) {
+    return 8 * lane_row() + i;
+}
+#else
+constexpr int LANE_DEPTH = 16;
+MR_DEVICE int tile_row(int i) {
+    return 2 * i + lane_row();
+}
+#endif
+
+using OperandB = Halves<LANE_DEPTH>;
+
+MR_DEVICE int first_k() {
+    return LANE_DEPTH * lane_row() % 16;
+}
+MR_DEVICE OperandB load_b(const uint16_t *from, int stride) {
+    return {*reinterpret_cast<const OperandB::Bits *>(from + thread_id() % 16 * stride + first_k())};
+}
+MR_DEVICE OperandB load_b_transposed(const uint16_t *from, int stride) {
+    OperandB b;
+    MR_UNROLL
+    for (int k = 0; k < LANE_DEPTH; k++)
+        b.v[k] = static_cast<short>(from[(first_k() + k) * stride + thread_id() % 16]);
+    return b;
+}
+
+#ifdef __GFX10__
+
+// A row of lanes holds the 8 rows of A that its tile needs: lanes i and 8 + i have the two halves of the one
+// for element i.
+using OperandA = Halves<8>;
+
+MR_DEVICE OperandA load_a(const uint16_t *from, int stride) {
+    const uint16_t *row = from + tile_row(thread_id() % 8) * stride;
+    return {*reinterpret_cast<const OperandA::Bits *>(row + (thread_id() & 8))};
+}
+
+// Adds to each element i two products, of `b` and the `a` of lane FIRST + i in this row of lanes.
+template <int FIRST, int I = 0>
+MR_DEVICE void multiply_pairs(Tile &tile, uint32_t a, uint32_t b) {
+    dot2_across<FIRST + I>(tile.v[I], a, b);
+    if constexpr (I < 7)
+        multiply_pairs<FIRST, I + 1>(tile, a, b);
+}
+
+MR_DEVICE void multiply_f16(Tile &tile, const OperandA &a, const OperandB &b) {
+    const auto left = __builtin_bit_cast(OperandA::Pairs, a.v);
+    const auto right = __builtin_bit_cast(OperandB::Pairs, b.v);
+    MR_UNROLL
+    for (int pair = 0; pair < 4; pair++) {
+        multiply_pairs<0>(tile, left[pair], right[pair]);
+        multiply_pairs<8>(tile, left[pair], right[4 + pair]);
+    }
+}
+
+// Shorts are saturating f16, as on sm_75: there is no dot product of bf16.
+MR_DEVICE uint32_t pack_short(float low, float high) {
+    auto saturate = [](float x) { return __builtin_fminf(maximum(x, -65504.0f), 65504.0f); };
+    return pack_f16(saturate(low), saturate(high));
+}
+MR_DEVICE Floats2 unpack_short(uint32_t pair) {
+    return {{f16_float(pair), f16_float(pair >> 16)}};
+}
+MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b) {
+    multiply_f16(tile, a, b);
+}
+
+#else
+
+#ifdef __GFX12__
+#define MR_WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32_gfx12
+#else
+#define MR_WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32
+#endif
+
+using OperandA = OperandB;
+using TileVector = float __attribute__((ext_vector_type(8)));
+
+MR_DEVICE OperandA load_a(const uint16_t *from, int stride) {
+    return load_b(from, stride);
+}
+
+MR_DEVICE void multiply_f16(Tile &tile, const OperandA &a, const OperandB &b) {
+    tile = __builtin_bit_cast(Tile, MR_WMMA(f16)(__builtin_bit_cast(OperandA::Floats, a.v),
+                                                 __builtin_bit_cast(OperandB::Floats, b.v),
+                                                 __builtin_bit_cast(TileVector, tile)));
+}
+
+MR_DEVICE uint32_t pack_short(float low, float high) {
+    using Pair = __bf16 __attribute__((ext_vector_type(2)));
+    return __builtin_bit_cast(uint32_t, Pair{static_cast<__bf16>(low), static_cast<__bf16>(high)});
+}
+MR_DEVICE Floats2 unpack_short(uint32_t pair) {
+    return {{bits_float(pair << 16), bits_float(pair & 0xffff0000)}};
+}
+MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b) {
+    tile = __builtin_bit_cast(Tile, MR_WMMA(bf16)(a.v, b.v, __builtin_bit_cast(TileVector, tile)));
+}
+
+#endif
+
+#endif

@@ -1,0 +1,180 @@
+// The start of a decode pass's MoE. One block chooses the experts and shares them out between GPU and CPU;
+// the others finish the shared expert meanwhile.
+#include "matvec.h"
+#include "top_k.h"
+
+// A set of the picks of the first WARPS warps, which hold one in each lane.
+template <int WARPS>
+struct PickSet {
+    uint32_t words[WARPS];
+
+    // `room` has a word for each warp. All that look after picks call this together.
+    MR_MEMBER PickSet(bool member, uint32_t *room) {
+        words[0] = warp_votes(member);
+        if constexpr (WARPS > 1) {
+            if (lane_id() == 0 && warp_id() < WARPS)
+                room[warp_id()] = words[0];
+            sync_block();
+            MR_UNROLL
+            for (int i = 0; i < WARPS; i++)
+                words[i] = room[i];
+        }
+    }
+
+    MR_MEMBER int before(int pick) const {
+        int count = 0;
+        MR_UNROLL
+        for (int i = 0; i < WARPS; i++) {
+            int bits = pick - i * WARP;
+            count += count_bits(bits >= WARP ? words[i] : bits > 0 ? words[i] & ((1u << bits) - 1) : 0);
+        }
+        return count;
+    }
+
+    MR_MEMBER int size() const { return before(MR_K_PICKS); }
+};
+
+struct RouteShared {
+    uint32_t experts[MR_K_PICKS];
+    uint32_t votes[5][MR_K_PICKS / WARP];
+    uint8_t cpu_leader[MR_K_PICKS]; // the first pick of the same expert, or MR_K_ON_GPU
+    uint32_t cpu_rows;              // a bit for each row that the CPU needs
+};
+static_assert(sizeof(RouteShared) <= MR_K_ROUTE_SHARED, "the host reserves too little");
+
+// The picks of all rows that chose `expert`.
+MR_DEVICE mr_k_job gather_picks(const mr_k_route &a, const RouteShared &shared, uint32_t expert) {
+    mr_k_job job = {};
+    MR_ROLLED
+    for (int row = 0; row < (int)a.rows; row++) {
+        int found = -1;
+        MR_UNROLL
+        for (int i = 0; i < MR_MAX_USED; i++)
+            found = i < (int)a.used && shared.experts[row * a.used + i] == expert ? row * a.used + i : found;
+        if (found >= 0) {
+            job.picks |= (uint64_t)found << 8 * job.count;
+            job.rows |= (uint64_t)row << 8 * job.count++;
+        }
+    }
+    return job;
+}
+
+// A thread looks after each pick, and an expert's first pick speaks for the others. A single row needs no
+// more than the warp that chose for it.
+template <int WARPS>
+MR_DEVICE void share_out(const mr_k_route &a, RouteShared &shared, uint32_t chosen) {
+    const int used = a.used, picks = a.rows * used, pick = thread_id();
+    const bool live = pick < picks;
+    const uint32_t expert = WARPS == 1 ? chosen : live ? shared.experts[pick] : 0;
+    const uint64_t entry = a.table[expert];
+    mr_k_job job =
+        WARPS == 1 || !live ? mr_k_job{nullptr, 1, 0, (uint64_t)pick, 0} : gather_picks(a, shared, expert);
+    job.expert = reinterpret_cast<const uint8_t *>(entry & ~(uint64_t)MR_K_LOCATION_MASK);
+    const int place = (int)(entry & MR_K_LOCATION_MASK), leader = (int)(job.picks & 255);
+    job.in_ram = place == MR_K_IN_RAM;
+    const bool leads = live && leader == pick;
+    const PickSet<WARPS> cached(leads && place == MR_K_IN_VRAM, shared.votes[0]);
+    const PickSet<WARPS> reachable(leads && place == MR_K_IN_RAM, shared.votes[1]);
+    const PickSet<WARPS> unreachable(leads && place == MR_K_CPU_ONLY, shared.votes[2]);
+    const PickSet<WARPS> missed(live && place != MR_K_IN_VRAM, shared.votes[3]);
+
+    // The experts that cross PCIe come first among the jobs, because they take longest.
+    const int misses = reachable.size() + unreachable.size();
+    const int fetched = misses ? least(a.params->on_gpu[misses], reachable.size()) : 0;
+    const int number = place == MR_K_IN_VRAM ? fetched + cached.before(leader) : reachable.before(leader);
+    const bool to_cpu = live && (place == MR_K_CPU_ONLY || (place == MR_K_IN_RAM && number >= fetched));
+    if (leads && !to_cpu)
+        a.routing->jobs[number] = job;
+    if (live && pick >= fetched + cached.size())
+        a.routing->jobs[pick].count = 0;
+
+    int cpu_picks = 0, cpu_row = MR_K_ON_GPU;
+    uint32_t cpu_rows = 0;
+    if (misses > fetched) {
+        if (live)
+            shared.cpu_leader[pick] = to_cpu ? leader : MR_K_ON_GPU;
+        const PickSet<WARPS> on_cpu(to_cpu, shared.votes[4]);
+        cpu_picks = on_cpu.size();
+        if (to_cpu) {
+            cpu_row = WARPS == 1 ? on_cpu.before(pick) : 0;
+            for (int other = 0; WARPS > 1 && other < picks; other++)
+                cpu_row += shared.cpu_leader[other] < leader + (other < pick);
+            a.mailbox->choices[cpu_row] = expert * MR_DECODE_ROWS + (WARPS == 1 ? 0 : pick / used);
+        }
+        if (pick == 0)
+            a.mailbox->picks = cpu_picks;
+        MR_ROLLED
+        for (int row = 0; row < (int)a.rows; row++)
+            cpu_rows |= (uint32_t)(on_cpu.before((row + 1) * used) > on_cpu.before(row * used)) << row;
+    }
+    if (live)
+        a.routing->cpu_row[pick] = (uint8_t)cpu_row;
+    if (pick == 0) {
+        shared.cpu_rows = cpu_rows;
+        a.routing->cpu_picks = cpu_picks;
+        *a.stats = {(uint32_t)nanoseconds(),
+                    0,
+                    0,
+                    (uint8_t)fetched,
+                    (uint8_t)(misses - fetched),
+                    (uint8_t)missed.size(),
+                    (uint8_t)cpu_picks};
+    }
+}
+
+MR_DEVICE void route_rows(const mr_k_route &a) {
+    RouteShared &shared = *reinterpret_cast<RouteShared *>(shared_memory());
+    Choice choice = {};
+    if (warp_id() < (int)a.rows) {
+        uint32_t *keys =
+            reinterpret_cast<uint32_t *>(shared_memory() + MR_K_ROUTE_SHARED) + warp_id() * MR_K_TOP_K_WORDS;
+        choice = choose_experts(a.projected + warp_id() * a.projected_stride, a.experts, a.used, keys);
+        if (lane_id() < (int)a.used) {
+            int at = warp_id() * a.used + lane_id();
+            shared.experts[at] = choice.expert;
+            a.routing->weights[at] = choice.weight;
+            a.picks[at] = (uint16_t)choice.expert;
+        }
+    } else if (warp_id() == MR_K_MATVEC_WARPS - 1) {
+        // What comes next should not wait for memory.
+        MR_ROLLED
+        for (int at = 4 * lane_id(); at < (int)a.experts; at += 4 * WARP)
+            prefetch(a.table + at);
+    }
+    if (a.rows > 1) {
+        sync_block();
+        share_out<MR_K_PICKS / WARP>(a, shared, 0);
+    } else if (warp_id() == 0) {
+        share_out<1>(a, shared, choice.expert);
+    }
+    sync_block();
+
+    if (!shared.cpu_rows)
+        return;
+    MR_ROLLED
+    for (uint32_t row = 0; row < a.rows; row++)
+        for (uint32_t at = 4 * thread_id(); shared.cpu_rows >> row & 1 && at < a.stride;
+             at += 4 * PROJECT_THREADS)
+            store(a.cpu_in + row * a.stride + at, load<Floats4>(a.in + row * a.stride + at));
+    sync_block();
+    if (thread_id() == 0)
+        host_release(&a.mailbox->posted, a.params->seq_no + a.layer);
+}
+
+MR_KERNEL(moe_route, PROJECT_THREADS, 2, mr_k_route) {
+    if (block_x() == 0)
+        return route_rows(a);
+    const mr_k_matvec_part &down = a.shared_down;
+    const int block = block_x() - 1;
+    const mr_k_activations in = make_hidden<PROJECT_THREADS>(
+        shared_memory() + MR_K_MATVEC_SHARED, down.matrix.cols, a.rows, is_float(down.matrix.type), false,
+        a.up_column - a.gate_column,
+        [&](int t) { return a.projected + t * a.projected_stride + a.gate_column; });
+    sync_block();
+    multiply_tiles<MR_DECODE_ROWS, 2, false>(
+        down, block, in, a.rows, 0, reinterpret_cast<float *>(shared_memory()),
+        [&](int input, int row, int) {
+            return Target{a.shared_results + input * a.stride + row, 0, 1};
+        },
+        [] {});
+}

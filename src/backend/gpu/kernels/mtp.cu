@@ -1,0 +1,104 @@
+// What goes into the draft layer, and what it leaves for its next pass.
+#include "formats.h"
+
+constexpr int THREADS = MR_K_MTP_THREADS;
+
+// Copies the values before column `end` to `to`, if that is set, and returns the sum of their squares.
+MR_DEVICE float take_octet(const float (&x)[8], int first, int end, float *to) {
+    float squares = 0;
+    MR_UNROLL
+    for (int i = 0; i < 8; i++) {
+        if (first + i < end) {
+            squares = fused(x[i], x[i], squares);
+            if (to)
+                to[first + i] = x[i];
+        }
+    }
+    return squares;
+}
+
+// A block takes one stream of one row. A main pass also leaves its streams in their history. A draft pass
+// clears them, because the product that follows does not write their padding.
+template <int STREAMS>
+MR_DEVICE void join(const mr_k_mtp_input &a) {
+    const int width = a.embeddings.cols, stride = padded(width), wide = padded(2 * width), own = block_y();
+    const size_t index = block_x();
+    const mr_k_row row = a.rows[index];
+    float *streams = a.streams + index * STREAMS * stride;
+    const History<1> history(row, a.history, streams, STREAMS * stride);
+    const bool drafted = a.draft && row.chained;
+    const float *before = drafted ? reinterpret_cast<const float *>(row.state + a.drafted) : history.at(1);
+    float *scratch = reinterpret_cast<float *>(shared_memory()), *joined = scratch + MR_K_MTP_SUMS;
+
+    float squares[STREAMS == 1 ? 3 : 2] =
+        {}; // of the token, the streams, and the stream before its output norm
+    MR_ROLLED
+    for (int first = 8 * thread_id(); first < stride; first += 8 * THREADS) {
+        float x[STREAMS][8] = {}, token[8], now[8] = {};
+        MR_UNROLL
+        for (int stream = 0; stream < STREAMS; stream++)
+            if (stream == own || row.joint_rms)
+                load_floats(before + stream * stride + first, x[stream]);
+        if (!a.draft && history.kept)
+            load_floats(streams + own * stride + first, now);
+        any_octet(a.embeddings.type, matrix_row(a.embeddings, block_x()), first, width, token);
+        if (a.draft || history.kept)
+            store_floats((a.draft ? streams : history.next(0)) + own * stride + first, now);
+        if constexpr (STREAMS == 1) {
+            float norm[8];
+            load_floats(a.output_norms[drafted] + first, norm);
+            squares[2] += take_octet(x[0], first, width, nullptr);
+            MR_UNROLL
+            for (int i = 0; i < 8; i++)
+                x[0][i] *= norm[i];
+        }
+        squares[0] += take_octet(token, first, width, joined);
+        MR_UNROLL
+        for (int stream = 0; stream < STREAMS; stream++)
+            squares[1] += take_octet(x[stream], first, width, stream == own ? joined + width : nullptr);
+    }
+    block_sums<THREADS / WARP>(squares, scratch);
+    float output_scale = 1;
+    if constexpr (STREAMS == 1)
+        output_scale = inverse_rms(squares[2], width, a.epsilon);
+    const float token_scale = inverse_rms(squares[0], width, a.epsilon),
+                stream_scale = output_scale * inverse_rms(squares[1] * output_scale * output_scale,
+                                                          row.joint_rms ? STREAMS * width : width, a.epsilon);
+
+    MR_ROLLED
+    for (int start = 0; start < wide; start += 8 * THREADS) {
+        const bool live = start + 8 * thread_id() < wide;
+        const int first = live ? start + 8 * thread_id() : 0;
+        const size_t at = (index * STREAMS + own) * wide + first;
+        float x[8], norm[8];
+        load_floats(a.norm + own * wide + first, norm);
+        load_floats(joined + first, x);
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            x[i] =
+                first + i < 2 * width ? x[i] * (first + i < width ? token_scale : stream_scale) * norm[i] : 0;
+        if (!a.x16)
+            publish(a.out, (int)at, x, live);
+        else if (live)
+            store_shorts(a.x16 + at, x);
+    }
+}
+
+MR_KERNEL(mtp_input_hc, THREADS, 2, mr_k_mtp_input) {
+    join<MR_HC_STREAMS>(a);
+}
+MR_KERNEL(mtp_input_single, THREADS, 2, mr_k_mtp_input) {
+    join<1>(a);
+}
+
+// At the end of a draft pass. A block takes one stream of one row.
+MR_KERNEL(mtp_save_hidden, THREADS, 2, mr_k_mtp_input) {
+    const int stride = padded(a.embeddings.cols);
+    const float *from = a.streams + (block_x() * a.stream_count + block_y()) * stride;
+    float *to = reinterpret_cast<float *>(a.rows[block_x()].state + a.drafted) + block_y() * stride;
+    for (int first = 8 * thread_id(); first < stride; first += 8 * THREADS) {
+        float x[8];
+        load_floats(from + first, x);
+        store_floats(to + first, x);
+    }
+}

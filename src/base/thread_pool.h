@@ -1,0 +1,28 @@
+/* A pool of compute threads, pinned one to a physical core, fastest cores first. Workers spin for a short
+ * while after a job and then sleep. */
+#ifndef MR_BASE_THREAD_POOL_H
+#define MR_BASE_THREAD_POOL_H
+
+#include "base/error.h"
+
+typedef struct mr_thread_pool mr_thread_pool;
+
+/* `thread` is below mr_thread_pool_threads and names per-thread scratch; the caller of mr_thread_pool_run is
+ * thread 0. */
+typedef void mr_thread_pool_item(void *context, uint32_t item, uint32_t thread);
+
+/* The thread count that suits this machine and this process's affinity and CPU quota. */
+uint32_t mr_thread_pool_default_threads(void);
+/* `threads` includes the caller. */
+moraine_status mr_thread_pool_new(uint32_t threads, mr_thread_pool **pool, moraine_error *error);
+void mr_thread_pool_free(mr_thread_pool *pool);
+uint32_t mr_thread_pool_threads(const mr_thread_pool *pool);
+/* Lets only the first `threads` threads take part in later jobs. */
+void mr_thread_pool_limit(mr_thread_pool *pool, uint32_t threads);
+/* Wakes sleeping workers, because a job is about to come. */
+void mr_thread_pool_wake(mr_thread_pool *pool);
+/* Runs items 0 to count - 1 and returns when all are done. It never waits for a worker that has not
+ * claimed an item. Callers on several threads take turns. */
+void mr_thread_pool_run(mr_thread_pool *pool, uint32_t count, mr_thread_pool_item *item, void *context);
+
+#endif

@@ -1,0 +1,240 @@
+#include "chat/call_parser.h"
+
+#include "chat/history.h"
+#include "chat/markers.h"
+
+/* ---- Reading the held bytes ---- */
+
+enum { MOST_SPACES = 32, MOST_NAME = 2 * MR_NAME_BYTES };
+
+/* `wants_more` says that a tag failed to match only because the text ended. */
+typedef struct cursor {
+    mr_text rest;
+    bool wants_more, saw_newline;
+} cursor;
+
+static bool take(cursor *c, const char *tag) {
+    mr_text text = mr_text_of(tag);
+    if (!mr_text_starts(c->rest, text)) {
+        c->wants_more |= mr_text_starts(text, c->rest);
+        return false;
+    }
+    c->rest = mr_text_skip(c->rest, text.length);
+    return true;
+}
+
+static void take_spaces(cursor *c) {
+    for (int i = 0;
+         i < MOST_SPACES && c->rest.length && c->rest.data[0] && strchr(" \t\r\n", c->rest.data[0]); i++) {
+        c->saw_newline |= c->rest.data[0] == '\n';
+        c->rest = mr_text_skip(c->rest, 1);
+    }
+}
+
+static bool is_whole_utf8(mr_text text) {
+    int32_t code = 0;
+    while (text.length && code >= 0)
+        text = mr_text_skip(text, mr_utf8_next(text, &code));
+    return code >= 0;
+}
+
+/* A whole tag such as <function=NAME>. */
+static bool take_named(cursor *c, const char *start, mr_text *name) {
+    cursor after = *c;
+    bool started = take(&after, start);
+    size_t length = 0;
+    while (started && length < after.rest.length && (uint8_t)after.rest.data[length] >= ' ' &&
+           after.rest.data[length] != '<' && after.rest.data[length] != '>')
+        length++;
+    *name = (mr_text){after.rest.data, length};
+    after.rest = mr_text_skip(after.rest, length);
+    bool taken = started && length <= MOST_NAME && take(&after, ">") && length && is_whole_utf8(*name);
+    c->wants_more = after.wants_more;
+    c->rest = taken ? after.rest : c->rest;
+    return taken;
+}
+
+/* What the held bytes are. The last three are starts of tags too. */
+typedef enum meaning {
+    NO_TAG,
+    NAMED,       /* a function's tag in the header, else a parameter's */
+    VALUE_END,   /* in a guided call */
+    UNFINISHED,  /* perhaps the start of tags */
+    HALF_CLOSED, /* the call's end, with one closing tag missing */
+    CLOSED,
+} meaning;
+
+static mr_text held_text(const mr_call_parser *p) {
+    return mr_text_skip(mr_buffer_text(&p->raw), p->raw.length - p->held);
+}
+
+static bool starts_parameter(const mr_call_parser *p, const cursor *c, mr_text name) {
+    if (p->part == MR_CALL_BODY)
+        return true;
+    bool quoted =
+        p->quoted_functions || (p->quoted_parameters && !mr_tool_parameter(p->arguments.tool, name));
+    return !quoted && (c->saw_newline || !p->on_own_line);
+}
+
+static meaning read_tags(const mr_call_parser *p, cursor *c, mr_text *name) {
+    if (p->part == MR_CALL_HEADER) {
+        take_spaces(c);
+        return take_named(c, MR_FUNCTION_START, name) ? NAMED : NO_TAG;
+    }
+    if (p->part == MR_CALL_VALUE && p->tools->call)
+        return take(c, "\n" MR_PARAMETER_END) ? VALUE_END : NO_TAG;
+    c->saw_newline = take(c, "\n");
+    bool value_closed = p->part == MR_CALL_BODY || take(c, MR_PARAMETER_END);
+    if (value_closed) {
+        take_spaces(c);
+        if (take_named(c, MR_PARAMETER_START, name))
+            return starts_parameter(p, c, *name) ? NAMED : NO_TAG;
+        if (!c->rest.length)
+            return HALF_CLOSED;
+    }
+    if (!take(c, MR_FUNCTION_END))
+        return NO_TAG;
+    take_spaces(c);
+    if (take(c, MR_CALL_END))
+        take_spaces(c);
+    return c->rest.length ? (c->wants_more ? UNFINISHED : NO_TAG) : value_closed ? CLOSED : HALF_CLOSED;
+}
+
+static meaning meaning_of_held(const mr_call_parser *p, mr_text *name) {
+    cursor c = {.rest = held_text(p)};
+    meaning found = read_tags(p, &c, name);
+    return found == NO_TAG && c.wants_more ? UNFINISHED : found;
+}
+
+/* ---- Acting on them ---- */
+
+static void send(mr_call_parser *p, mr_chat_event_kind kind, mr_text text) {
+    p->handler(p->user, &(mr_chat_event){kind, text, p->begun - 1});
+}
+
+void mr_call_parser_send(mr_call_parser *calls) {
+    if (calls->part == MR_CALL_VALUE)
+        mr_arguments_stream(&calls->arguments);
+    if (calls->arguments.json.length && !mr_call_parser_failed(calls))
+        send(calls, MR_EVENT_ARGUMENTS, mr_buffer_text(&calls->arguments.json));
+    calls->arguments.json.length = 0;
+}
+
+static bool ends_in(mr_text text, const char *tag, bool at_line_start) {
+    size_t length = strlen(tag);
+    return text.length >= length && mr_text_is(mr_text_skip(text, text.length - length), tag) &&
+           (!at_line_start || text.length == length || text.data[text.length - length - 1] == '\n');
+}
+
+/* The first held byte is part of the value. */
+static void release(mr_call_parser *p) {
+    mr_buffer_append(&p->arguments.value, (mr_text){held_text(p).data, 1});
+    p->held--;
+    mr_text value = mr_buffer_text(&p->arguments.value);
+    p->quoted_functions +=
+        ends_in(value, MR_FUNCTION_START, true) || ends_in(value, MR_CALL_START MR_FUNCTION_START, false);
+    p->quoted_functions -= p->quoted_functions && ends_in(value, MR_FUNCTION_END, false);
+    p->quoted_parameters += ends_in(value, MR_PARAMETER_START, true);
+    p->quoted_parameters -= p->quoted_parameters && ends_in(value, MR_PARAMETER_END, false);
+}
+
+static void close_value(mr_call_parser *p) {
+    if (p->part == MR_CALL_VALUE)
+        mr_arguments_close(&p->arguments);
+    p->part = MR_CALL_BODY;
+    p->held = p->quoted_functions = p->quoted_parameters = 0;
+}
+
+/* Models now and then put spaces or quotes around a name. */
+static mr_text bare_name(const mr_call_parser *p, mr_text name) {
+    mr_text bare = mr_trim(name);
+    if (bare.length > 2 && bare.data[0] == '"' && bare.data[bare.length - 1] == '"')
+        bare = (mr_text){bare.data + 1, bare.length - 2};
+    return p->tools->call || !bare.length ? name : bare;
+}
+
+static void open_named(mr_call_parser *p, mr_text name) {
+    bool is_function = p->part == MR_CALL_HEADER;
+    close_value(p);
+    if (is_function) {
+        p->begun++;
+        mr_arguments_start(&p->arguments, mr_tools_find(p->tools, name));
+        send(p, MR_EVENT_CALL, name);
+    } else {
+        mr_arguments_open(&p->arguments, name);
+        p->part = MR_CALL_VALUE;
+        p->at_value_start = true;
+    }
+}
+
+void mr_call_parser_open(mr_call_parser *calls) {
+    calls->part = MR_CALL_HEADER;
+    calls->raw.length = calls->held = 0;
+    calls->at_value_start = false;
+    mr_buffer_add(&calls->raw, MR_CALL_START);
+}
+
+bool mr_call_parser_cut(mr_call_parser *calls) {
+    bool begun = calls->part != MR_CALL_HEADER;
+    if (begun) {
+        mr_call_parser_send(calls);
+        send(calls, MR_EVENT_CALL_CUT, mr_text_of(""));
+    }
+    calls->part = MR_CALL_HEADER;
+    return begun;
+}
+
+mr_call_state mr_call_parser_take(mr_call_parser *calls, char byte) {
+    mr_call_parser *p = calls;
+    mr_buffer_append(&p->raw, (mr_text){&byte, 1});
+    if (p->at_value_start)
+        p->on_own_line = byte == '\n';
+    p->held += !p->raw.failed && !(p->at_value_start && p->on_own_line);
+    p->at_value_start = false;
+    while (p->held) {
+        mr_text name = {0};
+        meaning found = meaning_of_held(p, &name);
+        if (found >= UNFINISHED)
+            break;
+        if (found == NAMED) {
+            open_named(p, bare_name(p, name));
+        } else if (found == VALUE_END) {
+            close_value(p);
+        } else if (p->part == MR_CALL_VALUE) {
+            release(p);
+        } else {
+            mr_call_parser_cut(p);
+            return MR_CALL_MALFORMED;
+        }
+    }
+    return MR_CALL_INCOMPLETE;
+}
+
+mr_call_state mr_call_parser_boundary(mr_call_parser *calls, mr_boundary boundary) {
+    mr_text name;
+    meaning found = meaning_of_held(calls, &name);
+    bool closed = found == CLOSED || (found == HALF_CLOSED && boundary == MR_AT_CALL_END);
+    if (calls->part == MR_CALL_VALUE && boundary != MR_AT_TURN_END && (!closed || calls->quoted_functions))
+        return MR_CALL_INCOMPLETE;
+    if (closed) {
+        close_value(calls);
+        mr_arguments_finish(&calls->arguments);
+    }
+    if (!closed || mr_call_parser_failed(calls)) {
+        mr_call_parser_cut(calls);
+        return MR_CALL_MALFORMED;
+    }
+    mr_call_parser_send(calls);
+    send(calls, MR_EVENT_CALL_END, mr_text_of(""));
+    calls->part = MR_CALL_HEADER;
+    return MR_CALL_COMPLETE;
+}
+
+bool mr_call_parser_failed(const mr_call_parser *calls) {
+    return calls->raw.failed || calls->arguments.json.failed || calls->arguments.value.failed;
+}
+
+void mr_call_parser_free(mr_call_parser *calls) {
+    mr_buffer_free(&calls->raw);
+    mr_arguments_free(&calls->arguments);
+}

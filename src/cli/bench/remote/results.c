@@ -1,0 +1,241 @@
+#include "cli/bench/remote/results.h"
+
+#include "base/os_process.h"
+#include "cli/io/console.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <time.h>
+
+#define SUITE "moraine-standard-1"
+enum { REPORT_VERSION = 1 };
+
+static const char about[] = "The stages follow Strata's standard-v1, but the prompts are Moraine's own:\n"
+                            "these are not results of Strata's tool.";
+
+static const char *const figure_names[MR_METRIC_COUNT] = {
+    "prompt_tokens",     "cached_tokens",  "output_tokens",  "prompt_per_second",
+    "decode_per_second", "first_token_ms", "inter_token_ms", "draft_acceptance",
+};
+
+static const char *const caveat_texts[MR_CAVEATS] = {
+    [MR_CAVEAT_PLAIN] =
+        "The server refused the standard's sampling and thinking settings, so they were left out.",
+    [MR_CAVEAT_SIZES_GUESSED] =
+        "The server counts no tokens, so the prompts' sizes are guessed from their bytes.",
+    [MR_CAVEAT_CLIENT_CLOCK] = "The server sends no timings, so rates come from this side's clock.",
+    [MR_CAVEAT_DELTAS_COUNTED] = "The server's streams have no usage, so each delta counts as one token.",
+    [MR_CAVEAT_OFF_SIZE] =
+        "A prompt's size was more than 2% off its target: the server may have cut it short.",
+    [MR_CAVEAT_CACHED] = "The server took more than the prompts' shared opening from its cache.",
+    [MR_CAVEAT_INCOMPLETE] = "Not every case was measured.",
+};
+
+/* ---- Measuring ---- */
+
+static double known_or(double value, double otherwise) {
+    return isnan(value) ? otherwise : value;
+}
+
+static double ratio(double part, double whole) {
+    return part > 0 && whole > 0 ? part / whole : NAN;
+}
+
+void mr_remote_results_measure(mr_remote_results *results, mr_remote_result *result,
+                               const mr_remote_call *calls, double expected_prompt_tokens) {
+    double tokens = 0, ended = 0;
+    for (const mr_remote_call *call = calls; call < calls + result->clients; call++) {
+        const mr_remote_stream *s = call->stream;
+        double prompt = known_or(s->prompt_tokens, round(expected_prompt_tokens)),
+               output = known_or(s->output_tokens, s->deltas), wait = s->first - call->sent,
+               seconds_a_token = ratio(s->last - s->first, output - 1);
+        const double figures[MR_METRIC_COUNT] = {
+            [MR_METRIC_PROMPT_TOKENS] = prompt,
+            [MR_METRIC_CACHED_TOKENS] = s->cached_tokens,
+            [MR_METRIC_OUTPUT_TOKENS] = output,
+            [MR_METRIC_PROMPT_RATE] =
+                known_or(s->prompt_rate, ratio(prompt - known_or(s->cached_tokens, 0), wait)),
+            [MR_METRIC_DECODE_RATE] = known_or(s->decode_rate, 1 / seconds_a_token),
+            [MR_METRIC_FIRST_TOKEN_MS] = 1e3 * wait,
+            [MR_METRIC_INTER_TOKEN_MS] = 1e3 * seconds_a_token,
+            [MR_METRIC_DRAFT_ACCEPTANCE] = s->drafts > 0 ? s->drafts_accepted / s->drafts : NAN,
+        };
+        for (size_t figure = 0; figure < MR_METRIC_COUNT; figure++)
+            result->figures[figure][result->requests] = figures[figure];
+        result->requests++;
+        mr_buffer_append(&result->gaps, mr_buffer_text(&s->gaps));
+        results->caveats[MR_CAVEAT_CLIENT_CLOCK] |= isnan(s->prompt_rate) && isnan(s->decode_rate);
+        results->caveats[MR_CAVEAT_DELTAS_COUNTED] |= isnan(s->output_tokens);
+        tokens += output;
+        ended = fmax(ended, call->ended);
+    }
+    result->total_rates[result->rounds++] = ratio(tokens, ended - calls->sent);
+}
+
+static int compare_unknown_last(const void *a, const void *b) {
+    double x = known_or(*(const double *)a, INFINITY), y = known_or(*(const double *)b, INFINITY);
+    return (x > y) - (x < y);
+}
+
+/* Sorts the values, and interpolates among those that are known. */
+static double quantile(double *values, size_t count, double share) {
+    if (count)
+        qsort(values, count, sizeof *values, compare_unknown_last);
+    while (count && isnan(values[count - 1]))
+        count--;
+    if (!count)
+        return NAN;
+    double place = share * (double)(count - 1), below = values[(size_t)place];
+    return below + (values[(size_t)ceil(place)] - below) * (place - floor(place));
+}
+
+/* ---- Reporting ---- */
+
+static void report_label(mr_report *report, const char *key, const mr_remote_label *label) {
+    mr_report_text(report, key, mr_text_of(label->text[0] ? label->text : NULL));
+}
+
+static void report_count(mr_report *report, const char *key, double count) {
+    if (isnan(count))
+        mr_report_real(report, key, count);
+    else
+        mr_report_whole(report, key, (uint64_t)count);
+}
+
+static void print_label(FILE *table, const char *before, const mr_remote_label *label) {
+    fputs(before, table);
+    mr_console_write(table, mr_text_of(label->text[0] ? label->text : "unknown"));
+}
+
+static void print_target(FILE *table, const mr_remote_target *target) {
+    print_label(table, "Model    ", &target->model);
+    if (isnan(target->context))
+        fputs(", with a context of unknown size", table);
+    else
+        fprintf(table, ", with a context of %.0f tokens", target->context);
+    print_label(table, "\nServer   ", &target->version);
+    if (target->gpu.text[0]) {
+        print_label(table, "\nGPU      ", &target->gpu);
+        fprintf(table, ", %s VRAM",
+                isnan(target->vram) ? "unknown" : mr_format_size((uint64_t)target->vram).text);
+        print_label(table, ", driver ", &target->driver);
+        fputs(strcmp(target->hardware_source, "local") ? "\n" : " (the first in this machine)\n", table);
+    } else {
+        fprintf(table, "\nGPU      %s\n", target->hardware_source ? "none" : "unknown");
+    }
+}
+
+void mr_remote_results_begin(mr_remote_results *results, const mr_remote_target *target) {
+    results->caveats[MR_CAVEAT_PLAIN] = target->dialect.plain;
+    results->caveats[MR_CAVEAT_SIZES_GUESSED] = target->sizes_guessed;
+    char date[16];
+    const struct tm today = mr_utc(time(NULL));
+    strftime(date, sizeof date, "%F", &today);
+
+    mr_report *report = &results->report;
+    mr_report_open(report, NULL, "{");
+    mr_report_whole(report, "version", REPORT_VERSION);
+    mr_report_text(report, "suite", mr_text_of(SUITE));
+    mr_report_text(report, "about", mr_text_of(about));
+    mr_report_text(report, "tool", mr_text_of("moraine " MORAINE_VERSION));
+    mr_report_text(report, "date", mr_text_of(date));
+    report_label(report, "model", &target->model);
+    report_label(report, "server", &target->version);
+    report_count(report, "context", target->context);
+    mr_report_open(report, "hardware", "{");
+    mr_report_text(report, "source", mr_text_of(target->hardware_source));
+    report_label(report, "gpu", &target->gpu);
+    report_count(report, "vram", target->vram);
+    report_label(report, "driver", &target->driver);
+    mr_report_close(report, "}");
+    mr_report_open(report, "cases", "[");
+
+    fprintf(results->table, "Suite    " SUITE ", by moraine " MORAINE_VERSION " on %s\n", date);
+    print_target(results->table, target);
+    fprintf(results->table, "\n%13s %15s %26s %26s\n%13s %7s %7s %8s %8s %8s %8s %8s %8s %6s\n", "",
+            "--- tokens ---", "---- tokens a second ----", "----- milliseconds ------", "", "prompt",
+            "output", "prompt", "decode", "total", "first", "between", "p99 gap", "right");
+}
+
+static void print_figure(FILE *table, int width, int decimals, double value) {
+    if (isnan(value))
+        fprintf(table, " %*s", width, "-");
+    else
+        fprintf(table, " %*.*f", width, value < 1e4 ? decimals : 0, value);
+}
+
+static void publish_figures(mr_remote_results *results, mr_remote_result *result) {
+    mr_report *report = &results->report;
+    mr_report_open(report, "requests", "[");
+    for (uint32_t request = 0; request < result->requests; request++) {
+        mr_report_open(report, NULL, "{");
+        for (size_t figure = 0; figure < MR_METRIC_COUNT; figure++)
+            mr_report_real(report, figure_names[figure], result->figures[figure][request]);
+        mr_report_close(report, "}");
+    }
+    mr_report_close(report, "]");
+
+    double medians[MR_METRIC_COUNT], total = quantile(result->total_rates, result->rounds, 0.5);
+    for (size_t figure = 0; figure < MR_METRIC_COUNT; figure++) {
+        medians[figure] = quantile(result->figures[figure], result->requests, 0.5);
+        mr_report_real(report, figure_names[figure], medians[figure]);
+    }
+    mr_report_real(report, "total_per_second", total);
+    double *gaps = (void *)result->gaps.data;
+    size_t gap_count = result->gaps.failed ? 0 : result->gaps.length / sizeof *gaps;
+    double long_gap = quantile(gaps, gap_count, 0.99);
+    mr_report_real(report, "gap_p50_ms", quantile(gaps, gap_count, 0.5));
+    mr_report_real(report, "gap_p99_ms", long_gap);
+    mr_report_real(report, "gap_max_ms", quantile(gaps, gap_count, 1));
+
+    FILE *table = results->table;
+    print_figure(table, 7, 0, medians[MR_METRIC_PROMPT_TOKENS]);
+    print_figure(table, 7, 0, medians[MR_METRIC_OUTPUT_TOKENS]);
+    print_figure(table, 8, 1, medians[MR_METRIC_PROMPT_RATE]);
+    print_figure(table, 8, 1, medians[MR_METRIC_DECODE_RATE]);
+    print_figure(table, 8, 1, total);
+    print_figure(table, 8, 0, medians[MR_METRIC_FIRST_TOKEN_MS]);
+    print_figure(table, 8, 1, medians[MR_METRIC_INTER_TOKEN_MS]);
+    print_figure(table, 8, 1, long_gap);
+    if (result->checks) {
+        mr_report_whole(report, "checks", result->checks);
+        mr_report_whole(report, "right", result->right);
+        fprintf(table, " %4u/%u", result->right, result->checks);
+    }
+}
+
+void mr_remote_results_add(mr_remote_results *results, mr_remote_result *result) {
+    mr_progress_end();
+    if (!results->stage || strcmp(results->stage, result->stage) != 0)
+        fprintf(results->table, "%s\n", results->stage = result->stage);
+    fprintf(results->table, "  %-11s", result->name);
+    mr_report *report = &results->report;
+    mr_report_open(report, NULL, "{");
+    mr_report_text(report, "stage", mr_text_of(result->stage));
+    mr_report_text(report, "name", mr_text_of(result->name));
+    mr_report_whole(report, "clients", result->clients);
+    mr_report_text(report, "outcome", mr_text_of(result->outcome));
+    if (result->reason[0]) {
+        results->caveats[MR_CAVEAT_INCOMPLETE] = true;
+        mr_report_text(report, "reason", mr_text_of(result->reason));
+        fprintf(results->table, " %s: %s", result->outcome, result->reason);
+    } else {
+        publish_figures(results, result);
+    }
+    mr_report_close(report, "}");
+    fputc('\n', results->table);
+}
+
+void mr_remote_results_end(mr_remote_results *results) {
+    mr_progress_end();
+    fprintf(results->table, "\nFigures are medians. %s\n", about);
+    mr_report_close(&results->report, "]");
+    mr_report_open(&results->report, "caveats", "[");
+    for (size_t i = 0; i < MR_CAVEATS; i++)
+        if (results->caveats[i]) {
+            mr_report_text(&results->report, NULL, mr_text_of(caveat_texts[i]));
+            fprintf(results->table, "%s\n", caveat_texts[i]);
+        }
+    mr_report_close(&results->report, "]");
+    mr_report_close(&results->report, "}");
+}

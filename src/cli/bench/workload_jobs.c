@@ -1,0 +1,126 @@
+/* The benchmark's tests that go through jobs. The clock starts once every answer is under way. */
+#include "cli/bench/workload.h"
+
+#include "base/hash.h"
+#include "base/numbers.h"
+#include "base/os.h"
+#include "cli/io/console.h"
+#include "cli/io/signals.h"
+
+#include <stdlib.h>
+
+enum { MOST_JOBS = 8 };
+
+typedef struct client {
+    moraine_job *job;
+    uint64_t tokens;
+    double last_token_at, longest_gap;
+} client;
+
+typedef struct race {
+    const mr_workload *workload;
+    moraine_engine *engine;
+    uint32_t vocabulary;
+    uint64_t seed;
+    client answers[MOST_JOBS], reader;
+} race;
+
+static bool on_token(void *user, moraine_token token) {
+    (void)token;
+    client *c = user;
+    double now = mr_seconds();
+    c->longest_gap = MR_MAX(c->longest_gap, now - c->last_token_at);
+    c->last_token_at = now;
+    c->tokens++;
+    return true;
+}
+
+static moraine_status start(race *r, client *c, uint32_t prompt_count, uint32_t max_new,
+                            moraine_error *error) {
+    moraine_token *ids = calloc(prompt_count, sizeof *ids);
+    if (!ids)
+        return mr_fail_memory(error, "the benchmark's tokens");
+    r->seed = mr_random_at(r->seed, UINT32_MAX);
+    for (uint32_t i = 0; i < prompt_count; i++)
+        ids[i] = (moraine_token)(mr_random_at(r->seed, i) % r->vocabulary);
+    moraine_request request = MORAINE_REQUEST_INIT;
+    request.prompt = ids;
+    request.prompt_count = prompt_count;
+    request.max_new = max_new;
+    request.user = c;
+    request.on_token = on_token;
+    request.ignore_stop = true;
+    request.no_drafts = r->workload->kind == MR_WORK_GENERATE;
+    moraine_status status = moraine_job_start(r->engine, &request, &c->job, error);
+    free(ids);
+    return status;
+}
+
+static moraine_status check_client(const race *r, const client *c, moraine_error *error) {
+    const moraine_result *result = c->job ? moraine_job_result(c->job) : NULL;
+    if (result && result->finish == MORAINE_FINISH_ERROR)
+        return mr_fail(error, result->error.status, "%s", result->error.message);
+    if (result && result->finish == MORAINE_FINISH_CONTEXT)
+        return mr_fail(error, MORAINE_ERROR_CONTEXT,
+                       "an answer of %s filled the context: raise --max-context", r->workload->name);
+    return MORAINE_OK;
+}
+
+static moraine_status step(race *r, moraine_error *error) {
+    moraine_engine_step(r->engine);
+    for (uint32_t i = 0; i < r->workload->width; i++)
+        MR_TRY(check_client(r, &r->answers[i], error));
+    MR_TRY(check_client(r, &r->reader, error));
+    return mr_interrupted() ? mr_fail(error, MORAINE_CANCELLED, "interrupted") : MORAINE_OK;
+}
+
+static uint64_t tokens_answered(const race *r) {
+    uint64_t tokens = 0;
+    for (uint32_t i = 0; i < r->workload->width; i++)
+        tokens += r->answers[i].tokens;
+    return tokens;
+}
+
+static moraine_status start_answers(race *r, moraine_error *error) {
+    const mr_workload *workload = r->workload;
+    for (uint32_t i = 0; i < workload->width; i++)
+        MR_TRY(start(r, &r->answers[i], workload->depth + MR_WORKLOAD_PROMPT, 0, error));
+    for (uint32_t i = 0; i < workload->width; i++)
+        while (r->answers[i].tokens == 0)
+            MR_TRY(step(r, error));
+    MR_TRY(moraine_engine_settle(r->engine, error));
+    for (uint32_t i = 0; i < workload->width; i++)
+        r->answers[i] = (client){.job = r->answers[i].job, .last_token_at = mr_seconds()};
+    return MORAINE_OK;
+}
+
+static moraine_status run_race(race *r, mr_bench_run *run, moraine_error *error) {
+    const mr_workload *workload = r->workload;
+    const bool mixed = workload->kind == MR_WORK_MIXED;
+    MR_TRY(start_answers(r, error));
+    const double started = mr_seconds();
+    if (mixed)
+        MR_TRY(start(r, &r->reader, workload->count, 1, error));
+    for (; mixed ? r->reader.tokens == 0 : tokens_answered(r) < (uint64_t)workload->count * workload->width;
+         run->passes++)
+        MR_TRY(step(r, error));
+    run->seconds = mr_seconds() - started;
+    run->tokens = mixed ? workload->count : tokens_answered(r);
+    if (!mixed)
+        return MORAINE_OK;
+    run->answer_tokens = tokens_answered(r);
+    MR_TRY(step(r, error)); /* ends the gap of the last chunk */
+    for (uint32_t i = 0; i < workload->width; i++)
+        run->longest_gap = MR_MAX(run->longest_gap, r->answers[i].longest_gap);
+    return MORAINE_OK;
+}
+
+moraine_status mr_workload_run_jobs(const mr_workload *workload, moraine_engine *engine, uint32_t vocabulary,
+                                    uint64_t seed, mr_bench_run *run, moraine_error *error) {
+    race r = {.workload = workload, .engine = engine, .vocabulary = vocabulary, .seed = seed};
+    moraine_status status = run_race(&r, run, error);
+    for (uint32_t i = 0; i < workload->width; i++)
+        moraine_job_free(r.answers[i].job);
+    moraine_job_free(r.reader.job);
+    return status;
+}

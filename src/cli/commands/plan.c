@@ -1,0 +1,118 @@
+/* moraine plan: what goes where, without loading. */
+#include "cli/commands/assume.h"
+#include "cli/commands/plan_text.h"
+#include "cli/io/report.h"
+#include "cli/options/command.h"
+
+#define FIELD(owner, name) mr_report_whole(report, #name, (owner)->name)
+
+static void report_model(mr_report *report, const moraine_model_info *model) {
+    mr_report_open(report, "model", "{");
+    mr_report_text(report, "name", mr_text_of(model->name));
+    mr_report_text(report, "architecture", mr_text_of(model->architecture));
+    FIELD(model, file_bytes);
+    FIELD(model, layers);
+    FIELD(model, experts_per_layer);
+    FIELD(model, experts_used);
+    FIELD(model, vocabulary);
+    FIELD(model, context_length);
+    mr_report_text(report, "draft_path", mr_text_of(model->draft_path));
+    mr_report_text(report, "vision_path", mr_text_of(model->vision_path));
+    FIELD(model, picture_tokens);
+    mr_report_close(report, "}");
+}
+
+/* What one of several GPUs has as well as the whole. */
+static void report_memory(mr_report *report, const moraine_plan *plan) {
+    mr_report_text(report, "mode", mr_text_of(mr_mode_name(plan->mode)));
+    FIELD(plan, vram_bytes);
+    FIELD(plan, ram_bytes);
+    const mr_tier_counts counts = mr_count_tiers(plan);
+    mr_report_open(report, "experts", "{");
+    mr_report_whole(report, "total", plan->experts);
+    FIELD(&counts, vram);
+    FIELD(&counts, ram);
+    FIELD(&counts, disk);
+    mr_report_close(report, "}");
+    mr_report_text(report, "device", mr_text_of(plan->device));
+    mr_report_text(report, "driver", mr_text_of(plan->driver));
+    mr_report_truth(report, "unified", plan->unified);
+    FIELD(plan, vram_total);
+    FIELD(plan, vram_limit);
+    FIELD(plan, vram_driver);
+    FIELD(plan, vram_dense);
+    FIELD(plan, vram_work);
+    FIELD(plan, vram_pool);
+    FIELD(plan, vram_spare);
+    FIELD(plan, sequence_base);
+    FIELD(plan, sequence_per_token);
+    FIELD(plan, sequence_room);
+    FIELD(plan, prompt_loan);
+    FIELD(plan, vision_loan);
+    FIELD(plan, ram_vision);
+    FIELD(plan, ram_dense);
+    FIELD(plan, ram_limit);
+    FIELD(plan, ram_experts);
+    FIELD(plan, ram_pinned);
+    FIELD(plan, ram_work);
+    FIELD(plan, ram_sequences);
+    FIELD(plan, ram_per_token);
+    FIELD(plan, ram_cache);
+    FIELD(plan, page_cache);
+    FIELD(plan, disk_experts);
+    FIELD(plan, disk_table);
+}
+
+/* `refusal` is NULL if the plan fits. */
+static moraine_status print_json(const moraine_model_info *model, const moraine_plan *plan,
+                                 const char *refusal, moraine_error *error) {
+    mr_report *report = &(mr_report){0};
+    mr_report_open(report, NULL, "{");
+    mr_report_truth(report, "fits", !refusal);
+    mr_report_text(report, "refusal", mr_text_of(refusal));
+    report_memory(report, plan);
+    report_model(report, model);
+    mr_report_text(report, "cpu_kernels", mr_text_of(plan->cpu_kernels));
+    FIELD(plan, threads);
+    FIELD(plan, max_context);
+    FIELD(plan, prefill);
+    FIELD(plan, batch);
+    FIELD(plan, spec);
+    mr_report_text(report, "kv", mr_text_of(mr_kv_name(plan->kv)));
+    FIELD(plan, kv_resident);
+    mr_report_open(report, "cards", "[");
+    for (uint32_t i = 0; i < plan->card_count; i++) {
+        mr_report_open(report, NULL, "{");
+        FIELD(plan->cards[i], device_index);
+        FIELD(plan->cards[i], first_layer);
+        FIELD(plan->cards[i], layers);
+        report_memory(report, plan->cards[i]);
+        mr_report_close(report, "}");
+    }
+    mr_report_close(report, "]");
+    mr_report_close(report, "}");
+    return mr_report_print(report, error);
+}
+
+static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
+    const moraine_model_info *info = moraine_model_describe(model);
+    moraine_plan *plan = NULL;
+    moraine_status status = mr_assume_plan(model, settings, &plan, error);
+    if (status == MORAINE_OK)
+        status = settings->json ? print_json(info, plan, NULL, error) : mr_plan_print(info, plan, error);
+    else if (plan && settings->json)
+        print_json(info, plan, error->message, NULL);
+    moraine_plan_free(plan);
+    return status;
+}
+
+const mr_command mr_plan_command = {
+    .name = "plan",
+    .id = MR_COMMAND_PLAN,
+    .synopsis = "[OPTIONS]",
+    .summary = "show what would go to VRAM, RAM and disk",
+    .details = "Shows what would go to VRAM, RAM and disk, without loading: on this PC, or on the one that\n"
+               "--assume-vram and --assume-ram describe.",
+    .check = mr_assume_check,
+    .run = run,
+};

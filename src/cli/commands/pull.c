@@ -1,0 +1,49 @@
+/* moraine pull: downloads a release. */
+#include "cli/io/console.h"
+#include "cli/options/command.h"
+#include "cli/session/models.h"
+
+static moraine_status pull(const mr_models *models, const mr_settings *settings, moraine_error *error) {
+    const mr_release *release;
+    MR_TRY(mr_models_find(models, settings->model, &release, error));
+    MR_TRY(mr_models_pull(models, release, settings, error));
+    mr_console_note("Ready: `moraine run %s` chats, and `moraine serve %s` serves.", release->name,
+                    release->name);
+    mr_path path = mr_models_dir_path(&models->depot, release, release->files[0].path);
+    puts(path.text);
+    return MORAINE_OK;
+}
+
+static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
+    (void)model;
+    mr_models models;
+    moraine_status status = mr_models_open(&models, settings, error);
+    if (status == MORAINE_OK)
+        status = pull(&models, settings, error);
+    mr_models_close(&models);
+    return status;
+}
+
+static moraine_status check(const mr_settings *settings, moraine_error *error) {
+    if (!settings->model)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "pull needs a name: `moraine list` shows them");
+    return MORAINE_OK;
+}
+
+static bool needs_model(const mr_settings *settings) {
+    (void)settings;
+    return false;
+}
+
+const mr_command mr_pull_command = {
+    .name = "pull",
+    .id = MR_COMMAND_PULL,
+    .synopsis = "NAME [OPTIONS]",
+    .summary = "download a model",
+    .details =
+        "Downloads a release with its draft layer and its vision encoder, and prints the model's path.\n"
+        "After any interruption, the same command continues. `moraine list` shows the names.",
+    .check = check,
+    .needs_model = needs_model,
+    .run = run,
+};

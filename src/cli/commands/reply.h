@@ -1,0 +1,21 @@
+/* Generating one answer and showing it: streamed as text, or whole as JSON. */
+#ifndef MR_CLI_COMMANDS_REPLY_H
+#define MR_CLI_COMMANDS_REPLY_H
+
+#include "cli/commands/attachments.h"
+
+typedef struct mr_reply_setup {
+    const moraine_model *model;
+    moraine_engine *engine;
+    const mr_attachments *album; /* the pictures of the conversation */
+    moraine_sampling sampling;
+    uint32_t max_new;
+    bool thinking, json;
+} mr_reply_setup;
+
+/* Answers the prompt in `conversation` and appends the answer's tokens to it. An interruption is no failure:
+ * it shows in `*finish`. */
+moraine_status mr_reply(const mr_reply_setup *setup, moraine_tokens *conversation, moraine_finish *finish,
+                        moraine_error *error);
+
+#endif

@@ -1,0 +1,106 @@
+/* moraine serve: the HTTP server. */
+#include "base/os_process.h"
+#include "chat/template_version.h"
+#include "cli/io/console.h"
+#include "cli/io/signals.h"
+#include "cli/options/command.h"
+#include "cli/session/session.h"
+#include "server/server.h"
+
+#include <math.h>
+#include <pthread.h>
+
+enum { DEFAULT_PORT = 8080, DEFAULT_QUEUE = 32, DRAIN_SECONDS = 60, KEEP_ALIVE_SECONDS = 5 };
+
+static mr_server_command order(void *user) {
+    (void)user;
+    return mr_must_stop_now() ? MR_SERVER_STOP : mr_terminated() ? MR_SERVER_DRAIN : MR_SERVER_SERVE;
+}
+
+static void on_milestone(void *user, mr_milestone milestone) {
+    (void)user;
+    if (milestone == MR_MILESTONE_READY)
+        mr_signals_serve(DRAIN_SECONDS);
+    else
+        mr_signals_end_soon(milestone == MR_MILESTONE_FAILED);
+}
+
+/* The progress of loading and the log come from two threads. */
+static pthread_mutex_t console = PTHREAD_MUTEX_INITIALIZER;
+
+static bool on_progress(void *user, const char *stage, uint64_t done, uint64_t total) {
+    (void)user;
+    pthread_mutex_lock(&console);
+    mr_progress_show(stage, done, total);
+    pthread_mutex_unlock(&console);
+    return true;
+}
+
+static void on_line(void *user, const char *line) {
+    (void)user;
+    pthread_mutex_lock(&console);
+    mr_console_note("moraine: %s", line);
+    pthread_mutex_unlock(&console);
+}
+
+static double wish(mr_optional_float option) {
+    return option.given ? option.value : NAN;
+}
+
+static mr_server_setup make_setup(const moraine_model *model, const mr_settings *settings) {
+    moraine_options options = mr_session_options(settings);
+    options.progress = on_progress;
+    options.notice = on_line;
+    return (mr_server_setup){
+        .model = model,
+        .options = options,
+        .command = order,
+        .reached = on_milestone,
+        .drain_seconds = DRAIN_SECONDS,
+        .keep_alive_seconds = KEEP_ALIVE_SECONDS,
+        .queue = settings->queue.given ? (uint32_t)settings->queue.value : DEFAULT_QUEUE,
+        .host = settings->host ? settings->host : "127.0.0.1",
+        .port = settings->port.given ? (uint16_t)settings->port.value : DEFAULT_PORT,
+        .api_key = settings->no_api_key ? NULL : settings->api_key,
+        .api_key_is_list = settings->api_key_is_list,
+        .open_to_all = settings->no_api_key,
+        .allowed_hosts = settings->allowed_hosts,
+        .cors_origins = settings->cors_origins,
+        .model_name = settings->model_name,
+        .thinking = !settings->think.given || settings->think.value,
+        .effort = settings->effort,
+        .sampling = {.temperature = wish(settings->temperature),
+                     .top_k = settings->top_k.given ? (double)settings->top_k.value : NAN,
+                     .top_p = wish(settings->top_p),
+                     .min_p = wish(settings->min_p),
+                     .presence_penalty = wish(settings->presence_penalty),
+                     .frequency_penalty = wish(settings->frequency_penalty),
+                     .repetition_penalty = wish(settings->repetition_penalty)},
+        .max_new = (uint32_t)settings->max_new.value,
+    };
+}
+
+static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
+    mr_server_setup setup = make_setup(model, settings);
+    mr_server *server = NULL;
+    mr_signals_catch();
+    mr_signals_serve(0);
+    mr_process_allow_many_files(); /* a request takes two descriptors, and the usual limit is 1,024 */
+    MR_TRY(mr_server_open(&setup, &server, error));
+    mr_console_note("moraine: listening on %s", mr_server_url(server));
+    if (mr_template_warning(model))
+        on_line(NULL, mr_template_warning(model));
+    moraine_status status = mr_server_run(server, error);
+    mr_server_close(server);
+    return status;
+}
+
+const mr_command mr_serve_command = {
+    .name = "serve",
+    .id = MR_COMMAND_SERVE,
+    .synopsis = "[OPTIONS]",
+    .summary = "serve the OpenAI and Anthropic APIs, and a web page",
+    .details = "Serves the OpenAI and Anthropic APIs, and a web page for chatting and watching the machine.\n"
+               "SIGTERM lets the present answers finish; Ctrl-C ends them.",
+    .run = run,
+};

@@ -1,0 +1,233 @@
+#include "cli/options/arguments.h"
+
+#include "cli/io/console.h"
+#include "cli/options/command.h"
+#include "cli/options/compat_flags.h"
+#include "cli/options/paths.h"
+#include "cli/options/suggest.h"
+
+#include <inttypes.h>
+
+typedef struct parser {
+    mr_command_id command;
+    char **next, **end;
+    mr_settings *settings;
+    mr_given *given;
+    const char *shard, *pack; /* from Strata's flags */
+    moraine_error *error;
+} parser;
+
+static moraine_status check_command(const parser *p, const mr_option *o, const char *name) {
+    if (o->commands & p->command)
+        return MORAINE_OK;
+    char names[128] = "";
+    for (const mr_command *const *command = mr_commands; *command; command++)
+        if (o->commands & (*command)->id)
+            snprintf(strchr(names, 0), sizeof names - strlen(names), "%s%s", *names ? ", " : "",
+                     (*command)->name);
+    return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s belongs to another command: %s", name, names);
+}
+
+/* A shell leaves the ~ of --models-dir=~/ssd alone, and a folder of that name is dangerous to remove. */
+static const char *expand(const mr_option *o, const char *value) {
+    static mr_path paths[MR_MAX_OPTIONS];
+    const bool is_path = o->kind == MR_VALUE_MODEL || o->kind == MR_VALUE_FILE || o->kind == MR_VALUE_FOLDER;
+    if (!is_path || *value != '~')
+        return value;
+    paths[o - mr_options] = mr_expand_home(value);
+    return paths[o - mr_options].text;
+}
+
+static moraine_status set(const parser *p, const mr_option *o, const char *name, const char *value) {
+    MR_TRY(check_command(p, o, name));
+    if (o->kind == MR_VALUE_MODEL && p->settings->model)
+        return mr_fail(p->error, MORAINE_ERROR_ARGUMENT,
+                       "'%s' is the model, so '%s' is one argument too many", p->settings->model, value);
+    const bool is_input = o->choice || o->offset == offsetof(mr_settings, system);
+    if (is_input && o->kind != MR_VALUE_FLAG && p->given->options[o - mr_options])
+        mr_console_note("moraine: %s is given again, and only the last one counts", o->name);
+    p->given->options[o - mr_options] = true;
+    return mr_option_set(o, name, expand(o, value), p->settings, p->error);
+}
+
+static moraine_status set_model(const parser *p, const char *value) {
+    const mr_option *o = mr_option_find(mr_text_of("--model"));
+    if (!(o->commands & p->command))
+        return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "'%s' is one argument too many", value);
+    return set(p, o, "MODEL", value);
+}
+
+/* For files and whole numbers. The default then holds against the config file too. */
+static moraine_status reset(const parser *p, const mr_option *o, const char *name) {
+    MR_TRY(check_command(p, o, name));
+    p->given->options[o - mr_options] = true;
+    memset((char *)p->settings + o->offset, 0,
+           o->kind == MR_VALUE_FILE ? sizeof(char *) : sizeof(mr_optional_int));
+    return MORAINE_OK;
+}
+
+static moraine_status set_next(const parser *p, const mr_option *o, const char *name, const char *value) {
+    const char *end = value;
+    uint64_t number;
+    if (!mr_parse_digits(&end, (uint64_t)o->high - 1, &number) || *end)
+        return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s takes a whole number below %.0f, not '%s'", name,
+                       o->high, value);
+    char digits[24];
+    snprintf(digits, sizeof digits, "%" PRIu64, number + 1);
+    return set(p, o, name, digits);
+}
+
+static moraine_status translate(parser *p, const mr_compat_flag *row, const char *name, const char *value) {
+    const mr_option *o = mr_option_find(mr_text_of(row->option));
+    switch (row->action) {
+    case MR_COMPAT_SETS:
+        MR_TRY(set(p, o, name, row->value ? row->value : value));
+        break;
+    case MR_COMPAT_SETS_NEXT:
+        MR_TRY(set_next(p, o, name, value));
+        break;
+    case MR_COMPAT_BOUNDS:
+        MR_TRY(reset(p, mr_option_find(mr_text_of(name)), name));
+        MR_TRY(set(p, o, name, value + strcspn(value, ":") + 1));
+        break;
+    case MR_COMPAT_RESETS:
+        MR_TRY(reset(p, o, name));
+        break;
+    case MR_COMPAT_NAMES_SHARD:
+        p->shard = value;
+        break;
+    case MR_COMPAT_NEEDS_MODEL:
+        p->pack = value;
+        break;
+    case MR_COMPAT_DOES_NOTHING:
+        break;
+    case MR_COMPAT_REFUSED:
+        return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s: %s", name, row->remark);
+    }
+    if (row->remark)
+        mr_console_note("moraine: %s%s%s: %s", name, *value ? " " : "", value, row->remark);
+    return MORAINE_OK;
+}
+
+static moraine_status refuse_unknown(const parser *p, mr_text name) {
+    mr_suggestion nearest = {.typed = name};
+    for (const mr_option *o = mr_options; o < mr_options_end; o++)
+        if (o->commands & p->command)
+            mr_suggestion_consider(&nearest, o->name);
+    return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "unknown option '%.*s'%s", (int)name.length, name.data,
+                   mr_suggestion_text(&nearest));
+}
+
+static moraine_status parse_flag(parser *p, const char *argument) {
+    const mr_text typed = {argument, strcspn(argument, "=")};
+    const mr_option *o = mr_option_find(typed);
+    const mr_compat_flag *foreign = mr_compat_find(typed, p->command);
+    if (!o && !foreign)
+        return refuse_unknown(p, typed);
+    char name[64];
+    snprintf(name, sizeof name, "%.*s", (int)typed.length, typed.data);
+    if (!foreign)
+        MR_TRY(check_command(p, o, name));
+
+    bool attached = argument[typed.length] == '=', follows = p->next < p->end;
+    bool takes_value = o ? o->kind != MR_VALUE_FLAG : foreign->pattern != NULL;
+    if (foreign && foreign->value_is_optional && !attached)
+        takes_value = follows && mr_compat_is_switch(*p->next);
+    if (!takes_value && attached)
+        return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s takes no value", name);
+    const bool empty = attached && !argument[typed.length + 1] && foreign && foreign->value_is_optional;
+    if (empty || (takes_value && !attached && !follows))
+        return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s needs a value%s%s", o ? o->name : name,
+                       o ? ": " : "", o ? o->value_name : "");
+    const char *value = !takes_value ? "" : attached ? argument + typed.length + 1 : *p->next++;
+    char pair[64];
+    if (o && o->kind == MR_VALUE_RANGE && !strchr(value, ' ') && p->next < p->end) {
+        snprintf(pair, sizeof pair, "%.30s %.30s", value, *p->next++);
+        value = pair;
+    }
+
+    foreign = mr_compat_match(typed, value, p->command);
+    if (foreign)
+        return translate(p, foreign, name, value);
+    return o ? set(p, o, name, value) : refuse_unknown(p, typed);
+}
+
+moraine_status mr_arguments_parse(mr_command_id command, int count, char **arguments, mr_settings *settings,
+                                  mr_given *given, moraine_error *error) {
+    *settings = (mr_settings){0};
+    *given = (mr_given){0};
+    parser p = {command, arguments, arguments + count, settings, given, .error = error};
+    for (bool options_ended = false; p.next < p.end;) {
+        const char *argument = *p.next++;
+        if (options_ended || argument[0] != '-')
+            MR_TRY(set_model(&p, argument));
+        else if (!strcmp(argument, "--"))
+            options_ended = true;
+        else
+            MR_TRY(parse_flag(&p, argument));
+    }
+    if (p.shard && !settings->model)
+        return set_model(&p, p.shard);
+    if (p.pack && !settings->model)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "%s is in Strata's own format: name the GGUF file that it was made from", p.pack);
+    return MORAINE_OK;
+}
+
+/* ---- Flags that would be dropped ---- */
+
+static bool has(const mr_given *given, const char *name) {
+    return given->options[mr_option_find(mr_text_of(name)) - mr_options];
+}
+
+static bool is_for_loading(const mr_option *o) {
+    return o->kind == MR_VALUE_MODEL || (o->commands & ~MR_COMMAND_LIST) == MR_LOADING_COMMANDS;
+}
+
+moraine_status mr_arguments_check(mr_command_id command, const mr_given *given, const mr_settings *settings,
+                                  moraine_error *error) {
+    if (command == MR_COMMAND_RUN && settings->tokens_file &&
+        (has(given, "--system") || has(given, "--reasoning-effort")))
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "--tokens-file is the whole prompt: leave out --system and --reasoning-effort");
+    for (const mr_option *o = mr_options; o < mr_options_end; o++) {
+        if (!given->options[o - mr_options])
+            continue;
+        for (const mr_option *other = o + 1; other < mr_options_end && o->choice; other++)
+            if (other->choice == o->choice && given->options[other - mr_options])
+                return mr_fail(error, MORAINE_ERROR_ARGUMENT, "give only one of %s and %s", o->name,
+                               other->name);
+        if (settings->url && is_for_loading(o))
+            mr_console_note("moraine: %s: ignored; with --url, the server has its own", o->name);
+    }
+    return MORAINE_OK;
+}
+
+/* ---- Variables ---- */
+
+moraine_status mr_arguments_take_variable(mr_command_id command, const mr_env_variable *variable,
+                                          const mr_given *given, mr_settings *settings,
+                                          moraine_error *error) {
+    const mr_text flag = {variable->flag, strcspn(variable->flag, "=")};
+    const char *value = flag.data[flag.length] ? flag.data + flag.length + 1 : variable->value;
+    const mr_compat_flag *row = mr_compat_match(flag, value, command);
+    const mr_option *o = mr_option_find(row ? mr_text_of(row->option) : flag);
+    char name[128];
+    snprintf(name, sizeof name, "$%s", variable->name);
+    if (!row && !o)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "%s may change the answers or who gets them, and Moraine cannot honour it: unset it",
+                       name);
+    if (o && !(o->commands & command))
+        return MORAINE_OK;
+    if (o && mr_option_is_given(o, given)) {
+        mr_console_note("moraine: %s: ignored; %s is given", name, o->name);
+        return MORAINE_OK;
+    }
+    mr_given own = {0};
+    parser p = {.command = command, .settings = settings, .given = &own, .error = error};
+    MR_TRY(row ? translate(&p, row, name, value) : set(&p, o, name, value));
+    if (o && !(row && row->remark))
+        mr_console_note("moraine: %s sets %s", name, o->name);
+    return MORAINE_OK;
+}

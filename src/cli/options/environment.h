@@ -1,0 +1,12 @@
+/* The options that come from the environment: the API key, and llama.cpp's variables. */
+#ifndef MR_CLI_OPTIONS_ENVIRONMENT_H
+#define MR_CLI_OPTIONS_ENVIRONMENT_H
+
+#include "cli/options/option_table.h"
+
+/* Sets the options that are not `given`, and prints a notice for each of llama.cpp's variables. Every failure
+ * is wrong usage. */
+moraine_status mr_environment_apply(mr_command_id command, const mr_given *given, mr_settings *settings,
+                                    moraine_error *error);
+
+#endif

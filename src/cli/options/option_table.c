@@ -1,0 +1,189 @@
+#include "cli/options/option_table.h"
+
+#include "base/numbers.h"
+#include "hub/download.h"
+
+enum {
+    RUN = MR_COMMAND_RUN,
+    PLAN = MR_COMMAND_PLAN,
+    LOGITS = MR_COMMAND_LOGITS,
+    TOKENIZE = MR_COMMAND_TOKENIZE,
+    BENCH = MR_COMMAND_BENCH,
+    SERVE = MR_COMMAND_SERVE,
+    PULL = MR_COMMAND_PULL,
+    LIST = MR_COMMAND_LIST,
+    PERPLEXITY = MR_COMMAND_PERPLEXITY,
+    DOCTOR = MR_COMMAND_DOCTOR,
+    LOADING = MR_LOADING_COMMANDS,
+    SAMPLING = RUN | SERVE,
+    FETCHING = RUN | SERVE | PULL,
+    ALL = LOADING | TOKENIZE | PULL | LIST,
+};
+
+enum { INPUT = 1, KEY };
+
+#define INTO(field, value_kind) offsetof(mr_settings, field), .kind = MR_VALUE_##value_kind
+#define RANGE(from, to) .low = (from), .high = (to)
+
+const mr_option mr_options[] = {
+    {"--prompt", "TEXT", INTO(prompt, TEXT), RUN | TOKENIZE | PERPLEXITY, "the text", .alias = "-p",
+     .choice = INPUT, .heading = "Options"},
+    {"--prompt-file", "FILE", INTO(prompt_file, FILE), RUN | TOKENIZE | PERPLEXITY,
+     "the text, from a file or - for stdin", .choice = INPUT},
+    {"--image", "FILE", INTO(images, FILES), RUN,
+     "a JPEG, PNG or WebP picture before the text; may be repeated"},
+    {"--system", "TEXT", INTO(system, TEXT), RUN, "a system message"},
+    {"--think", "on|off", INTO(think, SWITCH), SAMPLING, "reason before answering (on)"},
+    {"--reasoning-effort", "LEVEL", INTO(effort, EFFORT), SAMPLING, "low, medium or xhigh (xhigh)"},
+    {"--max-new", "N", INTO(max_new, INTEGER), SAMPLING | DOCTOR,
+     "most tokens in an answer, reasoning included", RANGE(1, INT32_MAX)},
+    {"--chat", "FILE", INTO(chat_file, FILE), TOKENIZE,
+     "the prompt for a conversation in JSON, in place of a text", .choice = INPUT},
+    {"--special", NULL, INTO(special, FLAG), TOKENIZE | PERPLEXITY,
+     "read spellings such as <|im_end|> as their token"},
+    {"--pieces", NULL, INTO(pieces, FLAG), TOKENIZE, "one token a line, with its text"},
+    {"--tokens-file", "FILE", INTO(tokens_file, FILE), RUN | LOGITS | PERPLEXITY,
+     "ids between spaces or commas, or a JSON array; - for stdin", .choice = INPUT},
+    {"--out", "FILE", INTO(out, FILE), LOGITS | PERPLEXITY, "where the logits go"},
+    {"--rows", "N", INTO(rows, INTEGER), LOGITS | PERPLEXITY, "rows in a pass (the prefill)",
+     RANGE(1, INT32_MAX)},
+    {"--last", NULL, INTO(last, FLAG), LOGITS, "the last position only"},
+    {"--window", "N", INTO(window, INTEGER), PERPLEXITY, "tokens that are read as one text (2048)",
+     RANGE(2, INT32_MAX)},
+    {"--baseline", "FILE", INTO(baseline, FILE), PERPLEXITY, "compare with the logits of an earlier --out"},
+    {"--tests", "LIST", INTO(tests, LIST), BENCH, "ppN, tgN, genN, specN, drN or mixN, as in tg32x4@8k"},
+    {"--runs", "N", INTO(runs, INTEGER), BENCH, "runs of each test, of which the median counts (3)",
+     RANGE(1, 1000)},
+    {"--warm-up", "PROMPT,STEPS", INTO(warm_up, TEXT), BENCH, "tokens before the first test (4096,256)"},
+    {"--profile", NULL, INTO(profile, FLAG), BENCH, "run each test once more, timing every operation"},
+    {"--url", "URL", INTO(url, TEXT), BENCH, "measure an OpenAI-compatible server instead"},
+    {"--ladder", NULL, INTO(ladder, FLAG), BENCH, "with --url: also retrieval from 32K to 256K tokens"},
+    {"--concurrency", NULL, INTO(concurrency, FLAG), BENCH, "with --url: also 1, 2 and 4 clients at once"},
+    {"--host", "ADDRESS", INTO(host, TEXT), SERVE, "where to listen (127.0.0.1)"},
+    {"--port", "N", INTO(port, INTEGER), SERVE, "0 takes a free one (8080)", RANGE(0, 65535)},
+    {"--api-key", "KEY", INTO(api_key, TEXT), SERVE | BENCH,
+     "the server's key ($MORAINE_API_KEY, or $LLAMA_API_KEY)", .choice = KEY},
+    {"--no-api-key", NULL, INTO(no_api_key, FLAG), SERVE, "listen beyond this machine without a key",
+     .choice = KEY},
+    {"--allowed-hosts", "LIST", INTO(allowed_hosts, LIST), SERVE,
+     "further names that clients reach the server by"},
+    {"--cors-origins", "LIST", INTO(cors_origins, LIST), SERVE,
+     "web pages that may call it, as in https://example.org"},
+    {"--model-name", "NAME", INTO(model_name, TEXT), SERVE | BENCH, "what the API calls the model"},
+    {"--queue", "N", INTO(queue, INTEGER), SERVE, "most requests that wait for their turn (32)",
+     RANGE(0, 4096)},
+    {"--calibrate", NULL, INTO(calibrate, FLAG), DOCTOR,
+     "also run MODEL until its self-tuning settles, and save that"},
+    {"--json", NULL, INTO(json, FLAG), RUN | PERPLEXITY | PLAN | TOKENIZE | BENCH | LIST | DOCTOR,
+     "print JSON"},
+    {"--config", "FILE", INTO(config, FILE), ALL, "options in JSON, or off (~/.config/moraine/config.json)"},
+    {"--help", NULL, INTO(help, FLAG), ALL, "print the command's options", .alias = "-h"},
+
+    {"--model", "MODEL", INTO(model, MODEL), ALL & ~LIST, "another way to name the model", .alias = "-m",
+     .heading = "Models and downloads"},
+    {"--models-dir", "FOLDER", INTO(models_directory, FOLDER), ALL,
+     "where downloads are kept (~/.local/share/moraine/models)"},
+    {"--catalog", "FILE", INTO(catalog, FILE), ALL, "further releases, in JSON"},
+    {"--yes", NULL, INTO(yes, FLAG), FETCHING, "download the model without asking", .alias = "-y"},
+    {"--verify", NULL, INTO(verify, FLAG), PULL, "check again the files that are there, and mend them"},
+    {"--connections", "N", INTO(connections, INTEGER), FETCHING, "most requests to the hub at once (8)",
+     RANGE(1, MR_MAX_HUB_CONNECTIONS)},
+    {"--retries", "N", INTO(retries, INTEGER), FETCHING, "most retries in a row that bring nothing (10)",
+     RANGE(0, 1000)},
+
+    {"--temperature", "T", INTO(temperature, FLOAT), SAMPLING, "0 always takes the likeliest token",
+     RANGE(0, 100), .heading = "Sampling (the defaults are the model's recommendation)"},
+    {"--top-k", "N", INTO(top_k, INTEGER), SAMPLING, "keep the N likeliest tokens; 0 is off",
+     RANGE(0, INT32_MAX)},
+    {"--top-p", "P", INTO(top_p, FLOAT), SAMPLING, "keep the likeliest that add up to P; 1 is off",
+     RANGE(0, 1)},
+    {"--min-p", "P", INTO(min_p, FLOAT), SAMPLING, "drop those under P times the likeliest; 0 is off",
+     RANGE(0, 1)},
+    {"--presence-penalty", "X", INTO(presence_penalty, FLOAT), SAMPLING,
+     "subtract X if the answer has the token", RANGE(-2, 2)},
+    {"--frequency-penalty", "X", INTO(frequency_penalty, FLOAT), SAMPLING,
+     "subtract X for each time that it has it", RANGE(-2, 2)},
+    {"--repetition-penalty", "X", INTO(repetition_penalty, FLOAT), SAMPLING,
+     "divide by X if the conversation has it; 1 is off", RANGE(0.01, 100)},
+    {"--seed", "N", INTO(seed, SEED), RUN, "repeat the same draws (random)"},
+
+    {"--devices", "WHICH", INTO(devices, DEVICES), LOADING | LIST,
+     "auto, cpu, reference, or GPUs, as in 0 or 0,1 (auto)",
+     .heading = "Hardware (`moraine plan` shows the defaults)"},
+    {"--vram", "SIZE", INTO(vram, SIZE), LOADING | LIST,
+     "most VRAM, the driver's share included, as in 12G or 7500M"},
+    {"--ram", "SIZE", INTO(ram, SIZE), LOADING | LIST, "most RAM, page cache apart"},
+    {"--vram-reserve-mib", "N", INTO(vram_reserve_mib, INTEGER), LOADING | LIST,
+     "MiB of free VRAM left to others (192, or 768 with a display)", RANGE(0, INT32_MAX)},
+    {"--mmap-experts", NULL, INTO(mmap_experts, FLAG), LOADING, "read experts through the page cache"},
+    {"--resident-experts", NULL, INTO(resident_experts, FLAG), LOADING,
+     "keep in RAM only the experts that VRAM lacks"},
+    {"--assume-vram", "LIST", INTO(assume_vram, LIST), PLAN | LIST,
+     "for other GPUs, as in 12G, 24G,12G, unified or none"},
+    {"--assume-ram", "SIZE", INTO(assume_ram, SIZE), PLAN | LIST, "for a PC with this much RAM installed"},
+    {"--max-context", "N", INTO(max_context, INTEGER), LOADING, "most tokens in a conversation",
+     RANGE(1, INT32_MAX)},
+    {"--threads", "N", INTO(threads, INTEGER), LOADING, "CPU threads that compute", RANGE(1, 1024)},
+    {"--prefill", "N", INTO(prefill, INTEGER), LOADING, "most prompt tokens in a pass", RANGE(1, INT32_MAX)},
+    {"--max-prefill", "N", INTO(max_prefill, INTEGER), LOADING,
+     "the most that the plan may choose for that (8192)", RANGE(1, INT32_MAX)},
+    {"--expert-cache", "N", INTO(expert_cache, INTEGER), LOADING, "most experts in VRAM",
+     RANGE(0, INT32_MAX)},
+    {"--expert-profile", "FILE", INTO(expert_profile, FILE), LOADING,
+     "fill VRAM by this ranking, in Strata's format (what was learnt)"},
+    {"--pcie-frac", "F", INTO(pcie_fraction, FLOAT), LOADING,
+     "share of the missed experts that the GPU computes", RANGE(0, 1)},
+    {"--kv", "f16|int8", INTO(kv, KV), LOADING, "how keys and values are stored (f16)"},
+    {"--kv-resident", "N", INTO(kv_resident, INTEGER), LOADING, "keep K/V in RAM, and N tokens of it in VRAM",
+     RANGE(0, INT32_MAX)},
+
+    {"--mtp", "FILE", INTO(mtp, FILE), LOADING, "the draft layer, or off (found beside the model)",
+     .heading = "Drafts and conversations"},
+    {"--mtp-draft-vocab", "FILE", INTO(draft_vocabulary, FILE), LOADING,
+     "draft only these tokens, in Strata's format (all)"},
+    {"--spec", "N", INTO(spec, INTEGER), LOADING, "most rows of an answer in a pass; 1 is no drafts (8)",
+     RANGE(1, 8)},
+    {"--spec-min-p", "P", INTO(spec_min_p, FLOAT), LOADING,
+     "stop drafting after a draft less likely than P (0)", RANGE(0, 1)},
+    {"--batch", "N", INTO(batch, INTEGER), LOADING, "most answers that run together (4)", RANGE(1, 8)},
+    {"--cache", "on|off", INTO(cache, SWITCH), LOADING, "remember conversations (on)"},
+    {"--cache-ram", "SIZE", INTO(cache_ram, SIZE), LOADING, "RAM for them"},
+    {"--cache-dir", "FOLDER", INTO(cache_directory, FOLDER), LOADING, "keep them there across restarts"},
+    {"--cache-disk", "SIZE", INTO(cache_disk, SIZE), LOADING, "most that they take there (20G)"},
+
+    {"--vision", "WHERE", INTO(vision, VISION), LOADING,
+     "where pictures are encoded: auto, gpu, cpu or off (auto)", .heading = "Pictures"},
+    {"--mmproj", "FILE", INTO(mmproj, FILE), LOADING, "the vision encoder, or off (found beside the model)"},
+    {"--image-min-tokens", "N", INTO(image_min_tokens, INTEGER), LOADING,
+     "smaller pictures are scaled up (64)", RANGE(1, 16384)},
+    {"--image-max-tokens", "N", INTO(image_max_tokens, INTEGER), LOADING,
+     "larger pictures are scaled down (1024)", RANGE(1, 16384)},
+
+    {"--control-vector", "FILE", INTO(control_vectors, FILES), LOADING, "add one, in llama.cpp's format",
+     .heading = "Control vectors"},
+    {"--control-vector-scaled", "FILE:X", INTO(scaled_control_vectors, SCALED_FILES), LOADING,
+     "add one, times X"},
+    {"--control-vector-layer-range", "A B", INTO(steered_layers, RANGE), LOADING,
+     "steer only layers A to B (all)"},
+    {"--cvec-mode", "add|project", INTO(steering_projects, CVEC_MODE), LOADING,
+     "add the direction, or remove it (add)"},
+    {"--cvec-dir", "WHICH", INTO(steering_layer, CVEC_DIR), LOADING,
+     "per-layer, or single:K for layer K's in all (per-layer)"},
+};
+
+const mr_option *const mr_options_end = mr_options + MR_COUNT(mr_options);
+_Static_assert(MR_COUNT(mr_options) <= MR_MAX_OPTIONS, "mr_given has room for every option");
+
+const mr_option *mr_option_find(mr_text name) {
+    for (const mr_option *o = mr_options; o < mr_options_end; o++)
+        if (mr_text_is(name, o->name) || (o->alias && mr_text_is(name, o->alias)))
+            return o;
+    return NULL;
+}
+
+bool mr_option_is_given(const mr_option *o, const mr_given *given) {
+    for (const mr_option *other = mr_options; other < mr_options_end; other++)
+        if (given->options[other - mr_options] && (other == o || (o->choice && other->choice == o->choice)))
+            return true;
+    return false;
+}

@@ -1,0 +1,296 @@
+/* The driver table for NVIDIA cards, filled from libcuda. */
+#include "base/numbers.h"
+#include "base/os_library.h"
+#include "device/cuda_api.h"
+#include "device/libraries.h"
+#include "device/nvml.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* What sm_86, sm_89 and sm_120 offer. Larger cards get no more, so that all run the same kernel shapes. */
+enum { MAX_SHARED_BYTES = 99 << 10 };
+
+typedef struct card {
+    int device;
+    char bus_id[32];
+    const mr_image *image; /* the first of those that suit it */
+} card;
+
+struct mr_driver_context {
+    card card;
+    void *handle;
+    mr_modules loaded;
+    bool listed; /* the management library reports this process, as `pid` */
+    unsigned pid;
+    uint64_t cost, free_at_open;
+};
+
+static mr_cuda cuda;
+static moraine_error load_failure;
+
+/* ---- The library ---- */
+
+static const char *explain(mr_result result) {
+    static _Thread_local char message[192];
+    const char *text = NULL;
+    cuda.error_string(result, &text);
+    snprintf(message, sizeof message, "%s (CUDA error %d)", text ? text : "unknown error", result);
+    return message;
+}
+
+static moraine_status check(mr_result result, const char *action, moraine_error *error) {
+    return mr_vendor_check(&cuda.base, result, action, error);
+}
+
+static moraine_status load_symbols(moraine_error *error) {
+    void *library = mr_library_open(mr_cuda_library_name);
+    if (!library)
+        return mr_fail(error, MORAINE_ERROR_DEVICE, "no NVIDIA driver is installed (%s)",
+                       mr_library_failure());
+
+#define SYMBOL(member, name) {#name, offsetof(mr_cuda, member)},
+    static const mr_symbol symbols[] = {MR_CUDA_SYMBOLS(SYMBOL)};
+    const char *missing = mr_symbols_find(library, symbols, MR_COUNT(symbols), &cuda);
+    if (missing)
+        return mr_fail(error, MORAINE_ERROR_DEVICE, "the NVIDIA driver is too old (it lacks %s): update it",
+                       missing);
+    return MORAINE_OK;
+}
+
+static void load_once(void) {
+    load_symbols(&load_failure);
+}
+
+static moraine_status count_cards(uint32_t *cards, moraine_error *error) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load_once);
+    if (load_failure.status != MORAINE_OK)
+        return mr_fail(error, MORAINE_ERROR_DEVICE, "%s", load_failure.message);
+
+    mr_result result = cuda.base.init(0);
+    int count = 0;
+    if (result == MR_RESULT_OK)
+        MR_TRY(check(cuda.base.device_count(&count), "count the GPUs", error));
+    *cards = (uint32_t)count;
+    switch (result == MR_RESULT_OK && !count ? MR_CUDA_ERROR_NO_DEVICE : result) {
+    case MR_CUDA_ERROR_STUB_LIBRARY:
+        return mr_fail(error, MORAINE_ERROR_DEVICE,
+                       "no NVIDIA driver is installed (libcuda.so.1 is only the CUDA toolkit's stub)");
+    case MR_CUDA_ERROR_NO_DEVICE:
+        return mr_fail(error, MORAINE_ERROR_DEVICE,
+                       "the NVIDIA driver finds no GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES");
+    case MR_CUDA_ERROR_SYSTEM_DRIVER_MISMATCH:
+        return mr_fail(error, MORAINE_ERROR_DEVICE,
+                       "the NVIDIA driver's library and kernel module differ in version, as they do after an "
+                       "update: restart the computer");
+    default:
+        return check(result, "start", error);
+    }
+}
+
+/* ---- Probing ---- */
+
+static int attribute(const card *card, int which) {
+    int value = 0;
+    cuda.device_attribute(&value, which, card->device);
+    return value;
+}
+
+static moraine_status find_card(uint32_t index, card *card, mr_device_info *info, moraine_error *error) {
+    const char *action = "describe the GPU";
+    size_t total = 0;
+    int version = 0;
+    MR_TRY(check(cuda.base.version(&version), action, error));
+    snprintf(info->driver, sizeof info->driver, "CUDA %d.%d", version / 1000, version % 1000 / 10);
+    info->library = mr_cuda_library_name;
+    MR_TRY(check(cuda.device_get(&card->device, (int)index), action, error));
+    MR_TRY(check(cuda.device_name(info->name, sizeof info->name, card->device), action, error));
+    MR_TRY(check(cuda.device_memory(&total, card->device), action, error));
+    info->vram_total = total;
+    if (cuda.base.device_bus_id(card->bus_id, sizeof card->bus_id, card->device) != MR_RESULT_OK)
+        card->bus_id[0] = '\0';
+    snprintf(info->bus_id, sizeof info->bus_id, "%s", card->bus_id);
+
+    int capability = 10 * attribute(card, MR_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                     attribute(card, MR_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    MR_TRY(mr_image_choose(mr_images, info->name, capability, version, &card->image, error));
+    snprintf(info->target, sizeof info->target, "%s", card->image->target);
+    info->kernels_digest = mr_images_digest(mr_images, info->target);
+    return MORAINE_OK;
+}
+
+/* A context holds the driver's own buffers and a stack of 1 KiB for every thread that the card can run. */
+static uint64_t estimate_context(const card *card, uint32_t multiprocessors) {
+    uint64_t threads = (uint64_t)attribute(card, MR_CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
+    return 224 * MR_MIB + threads * multiprocessors * 1536;
+}
+
+static moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error) {
+    card card;
+    MR_TRY(find_card(index, &card, info, error));
+    int shared_bytes = attribute(&card, MR_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+    info->shared_bytes = (uint32_t)MR_MIN(shared_bytes, MAX_SHARED_BYTES);
+    info->multiprocessors = (uint32_t)attribute(&card, MR_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    info->l2_bytes = (uint32_t)attribute(&card, MR_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+    info->vram_context = estimate_context(&card, info->multiprocessors);
+
+    mr_nvml_reading reading;
+    mr_nvml_read(card.bus_id, &reading);
+    snprintf(info->driver_release, sizeof info->driver_release, "%.31s", reading.release);
+    /* Only a card that serves a desktop has a watchdog. */
+    info->drives_display =
+        reading.drives_display || attribute(&card, MR_CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT);
+    uint64_t desktop = info->drives_display ? MR_MIN(MR_GIB, info->vram_total / 4) : 0;
+    info->vram_free =
+        reading.knows_free ? MR_MIN(reading.free, info->vram_total) : info->vram_total - desktop;
+    return MORAINE_OK;
+}
+
+/* ---- Contexts ---- */
+
+/* Raises `*stack_bytes` to what the kernel needs. */
+static moraine_status set_up_kernel(const mr_loaded_kernel *kernel, uint32_t shared_bytes, int *stack_bytes,
+                                    moraine_error *error) {
+    char action[160];
+    snprintf(action, sizeof action, "load kernel %s", kernel->name);
+    void *function = kernel->function;
+    int fixed = 0, local = 0;
+    MR_TRY(check(cuda.function_get(&fixed, MR_CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function), action, error));
+    MR_TRY(check(cuda.function_get(&local, MR_CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, function), action, error));
+    *stack_bytes = MR_MAX(*stack_bytes, local);
+    MR_TRY(check(cuda.function_set(function, MR_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                   (int)shared_bytes - fixed),
+                 action, error));
+    /* With one split between shared memory and cache, a multiprocessor never drains to change it. */
+    return check(cuda.function_set(function, MR_CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                                   MR_CU_SHAREDMEM_CARVEOUT_MAX_SHARED),
+                 action, error);
+}
+
+static moraine_status load_images(mr_driver_context *context, uint32_t shared_bytes, moraine_error *error) {
+    MR_TRY(mr_modules_load(&context->loaded, &cuda.base, context->card.image->target, error));
+    int stack_bytes = 0;
+    for (size_t i = 0; i < context->loaded.kernel_count; i++)
+        MR_TRY(set_up_kernel(&context->loaded.kernels[i], shared_bytes, &stack_bytes, error));
+    /* Stacks of just the size that the kernels need free up to 260 MiB, and do not grow at a launch. A driver
+     * that refuses keeps its default, which works too. */
+    cuda.context_limit(MR_CU_LIMIT_STACK_SIZE, (size_t)stack_bytes);
+    return MORAINE_OK;
+}
+
+/* Finds the context's cost from the best witness there is: the process's own entry, the fall in free memory,
+ * or else the probe's estimate, within all that is in use. */
+static moraine_status measure_context(mr_driver_context *context, const mr_nvml_reading *before,
+                                      mr_device_info *info, moraine_error *error) {
+    size_t free_bytes = 0, total = 0;
+    MR_TRY(check(cuda.base.memory_info(&free_bytes, &total), "measure free VRAM", error));
+    mr_nvml_reading after;
+    mr_nvml_read(context->card.bus_id, &after);
+
+    uint64_t own = 0;
+    if (mr_nvml_identify(before, &after, &context->pid))
+        own = mr_nvml_process_bytes(&after, context->pid);
+    context->listed = own > 0;
+    if (context->listed)
+        context->cost = own;
+    else if (before->knows_free && after.knows_free && after.free < before->free)
+        context->cost = before->free - after.free;
+    else
+        context->cost = MR_MIN(info->vram_context, total - free_bytes);
+
+    context->free_at_open = free_bytes;
+    info->vram_context = context->cost;
+    info->vram_free = MR_MIN(free_bytes + context->cost, info->vram_total);
+    return MORAINE_OK;
+}
+
+static mr_result bind_context(mr_driver_context *context) {
+    return cuda.context_bind(context->handle);
+}
+
+static void close_context(mr_driver_context *context) {
+    mr_modules_unload(&context->loaded, &cuda.base);
+    if (context->handle)
+        cuda.context_release(context->card.device);
+    free(context);
+}
+
+static moraine_status prepare_context(mr_driver_context *context, uint32_t index, mr_device_info *info,
+                                      moraine_error *error) {
+    MR_TRY(find_card(index, &context->card, info, error));
+    mr_nvml_reading before;
+    mr_nvml_read(context->card.bus_id, &before);
+
+    /* A sleeping wait costs more than a layer takes. A context that is already in use may keep its flags. */
+    cuda.context_flags(context->card.device, MR_CU_CTX_SCHED_SPIN);
+    void *handle = NULL;
+    MR_TRY(check(cuda.context_retain(&handle, context->card.device), "open the GPU", error));
+    context->handle = handle;
+    MR_TRY(check(bind_context(context), "open the GPU", error));
+    MR_TRY(load_images(context, info->shared_bytes, error));
+    return measure_context(context, &before, info, error);
+}
+
+static moraine_status open_context(uint32_t index, mr_device_info *info, mr_driver_context **context,
+                                   moraine_error *error) {
+    *context = calloc(1, sizeof **context);
+    if (!*context)
+        return mr_fail_memory(error, "the GPU's bookkeeping");
+    moraine_status status = prepare_context(*context, index, info, error);
+    if (status != MORAINE_OK) {
+        close_context(*context);
+        *context = NULL;
+    }
+    return status;
+}
+
+/* Without the process's own entry, whatever the card has lost since the open counts as this process's. */
+static uint64_t vram_used(mr_driver_context *context) {
+    if (context->listed) {
+        mr_nvml_reading reading;
+        mr_nvml_read(context->card.bus_id, &reading);
+        uint64_t own = mr_nvml_process_bytes(&reading, context->pid);
+        if (own)
+            return own;
+    }
+    size_t free_bytes = 0, total = 0;
+    if (cuda.base.memory_info(&free_bytes, &total) != MR_RESULT_OK || free_bytes > context->free_at_open)
+        return context->cost;
+    return context->cost + context->free_at_open - free_bytes;
+}
+
+static int64_t vram_spare(mr_driver_context *context) {
+    (void)context;
+    size_t free_bytes = 0, total = 0;
+    return cuda.base.memory_info(&free_bytes, &total) == MR_RESULT_OK ? (int64_t)free_bytes : INT64_MAX;
+}
+
+/* ---- Kernels ---- */
+
+static void *find_kernel(mr_driver_context *context, const char *name) {
+    return mr_modules_find(&context->loaded, name);
+}
+
+static mr_result launch(void *stream, void *function, mr_grid grid, uint32_t threads, uint32_t shared_bytes,
+                        const void *arguments, size_t argument_bytes) {
+    (void)argument_bytes;
+    return mr_vendor_launch(&cuda.base, stream, function, grid, threads, shared_bytes, arguments);
+}
+
+static mr_cuda cuda = {.base = {.title = "the NVIDIA driver",
+                                .count = count_cards,
+                                .table = {.probe = probe,
+                                          .open = open_context,
+                                          .close = close_context,
+                                          .bind = bind_context,
+                                          .vram_used = vram_used,
+                                          .vram_available = vram_spare,
+                                          .find_kernel = find_kernel,
+                                          .launch = launch,
+                                          .explain = explain}}};
+
+const mr_vendor *mr_vendor_nvidia(void) {
+    return &cuda.base;
+}

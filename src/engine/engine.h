@@ -1,0 +1,81 @@
+/* What is behind the opaque types of moraine.h. */
+#ifndef MR_ENGINE_ENGINE_H
+#define MR_ENGINE_ENGINE_H
+
+#include "backend/cpu/dense.h"
+#include "engine/chunk_budget.h"
+#include "engine/gpus.h"
+#include "engine/memory_watch.h"
+#include "format/tokenizer.h"
+#include "model/inputs.h"
+#include "model/weight_files.h"
+#include "prefix_cache/slots.h"
+#include "sampling/sampler.h"
+#include "speculative/tuner.h"
+
+struct moraine_model {
+    mr_model *files;
+    mr_tokenizer *tokenizer;
+    char *name, *chat_template;
+    moraine_model_info info;
+    moraine_sampling recommended[2]; /* without and with thinking; copied, since the file may change */
+    struct mr_vision_state *vision;  /* NULL without a vision encoder */
+};
+
+struct moraine_engine {
+    const moraine_model *model;
+    mr_weight_files files;
+    moraine_plan plan;
+    mr_thread_pool *pool;
+    mr_cpu_level level;
+    mr_inputs *inputs;
+    mr_sampler *sampler;
+    mr_backend *backend;
+    mr_cpu_dense dense; /* if the plan has it */
+    mr_gpus gpus;
+    mr_device *device; /* of the first card; these three are NULL when the CPU runs everything */
+    mr_experts *experts;
+    char *profile_path;
+    moraine_options callbacks; /* only `notice` and `user` */
+    moraine_stats stats;
+    mr_profile profile;
+    const moraine_timing *timings[MR_PROFILE_NAMES]; /* point into it */
+    mr_memory_watch watch;
+    uint8_t *tiers; /* without a GPU: what the system had cached at `tiers_at`, or NULL */
+    double tiers_at;
+
+    moraine_job *jobs; /* those that are unfinished, oldest first */
+    mr_slots slots;
+    mr_boundary_tokens boundaries;
+    mr_chunk_budget chunk_budget;
+    mr_spec_tuner tuner;
+    char *spec_stats_path; /* or NULL */
+    float spec_min_p;
+    uint64_t drafts, drafts_accepted;
+    moraine_result result; /* of the last moraine_generate */
+};
+
+struct moraine_sequence {
+    moraine_engine *engine;
+    mr_state *state;
+    uint32_t count;         /* tokens that the state has read */
+    moraine_token tokens[]; /* room for the whole context */
+};
+
+/* The engine's back end, made usable from the calling thread. */
+static inline mr_backend *mr_engine_backend(moraine_engine *engine) {
+    if (engine->device)
+        mr_device_bind(engine->device);
+    return engine->backend;
+}
+
+/* The most rows of a decode pass. */
+static inline uint32_t mr_decode_rows(const moraine_plan *plan) {
+    return MR_MIN(plan->prefill, MR_DECODE_ROWS);
+}
+
+/* Refuses tokens that are outside the vocabulary, or that do not fit the context after `position` others. */
+moraine_status mr_tokens_check(const moraine_engine *engine, uint32_t position, const moraine_token *tokens,
+                               size_t count, moraine_error *error);
+
+#endif

@@ -1,0 +1,57 @@
+/* The pictures of a job's prompt. Each is decoded and encoded just before a pass needs it, a little in each
+ * step, and its vectors go once they are read. */
+#ifndef MR_ENGINE_JOB_PICTURES_H
+#define MR_ENGINE_JOB_PICTURES_H
+
+#include "model/inputs.h"
+
+enum { MR_PICTURE_PASS_ROWS = 8192 }; /* the most in a pass, while pictures are left */
+
+/* All zeros has none. */
+typedef struct mr_job_pictures {
+    uint32_t count;
+    mr_picture_span *spans;
+    moraine_picture **pictures;
+    struct mr_encode_task *task; /* the picture that is being worked on, or NULL */
+    uint32_t encoded;
+    bool overtaking, overtaken; /* the second since it last encoded a picture */
+} mr_job_pictures;
+
+/* The most that the pictures of an engine's jobs take at a time, if one job at a time has vectors. */
+typedef struct mr_pictures_needs {
+    uint64_t vram, ram;
+} mr_pictures_needs;
+
+/* Zeros for a model without an encoder, and for all sections but the first. Goes by the plan's
+ * `vision_on_gpu`, `prefill`, `max_context` and `threads`. */
+mr_pictures_needs mr_plan_pictures(const mr_model *model, const moraine_plan *plan);
+
+/* Holds the request's pictures, and stamps their places in `tokens`, a copy of its prompt. Free the gallery
+ * after a failure too. */
+moraine_status mr_job_pictures_open(mr_job_pictures *gallery, const moraine_model *model,
+                                    const moraine_request *request, moraine_token *tokens,
+                                    moraine_error *error);
+void mr_job_pictures_free(mr_job_pictures *gallery);
+
+/* Whether any token from `position` on is a picture's. */
+static inline bool mr_job_pictures_remain(const mr_job_pictures *gallery, uint32_t position) {
+    return gallery->count && mr_picture_span_end(&gallery->spans[gallery->count - 1]) > position;
+}
+
+/* Whether a pass over the tokens `from` to `to` - 1 has its vectors. */
+bool mr_job_pictures_are_ready(const mr_job_pictures *gallery, uint32_t from, uint32_t to);
+/* If not: works towards that, for a fraction of a second, which is smaller if it is `hurried`. It never waits
+ * for the thread that decodes. */
+moraine_status mr_job_pictures_prepare(mr_job_pictures *gallery, moraine_engine *engine, uint32_t from,
+                                       uint32_t to, bool hurried, moraine_error *error);
+/* Whether there is nothing to do until that thread has finished. */
+bool mr_job_pictures_is_decoding(const mr_job_pictures *gallery);
+/* Gives up what it has made of the pictures that end by `position`. */
+void mr_job_pictures_drop(mr_job_pictures *gallery, uint32_t position);
+
+/* Whether a job with few pictures left, from `position` on, goes before the oldest job that has any. That one
+ * then gives up its decoding, but only once for each picture, so it always gets on. */
+bool mr_job_pictures_overtake(mr_job_pictures *gallery, uint32_t position, mr_job_pictures *oldest,
+                              uint32_t its_position);
+
+#endif

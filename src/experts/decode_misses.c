@@ -1,0 +1,130 @@
+/* The missing experts of a decode pass: how they are shared out, and the CPU's share. */
+#include "experts/internal.h"
+
+/* A graph gives up on the CPU after a second. So passes that may read the disk are plain launches until it
+ * has proved fast, and again after it has been slow. */
+#define SLOW_SECONDS 0.1
+enum { TRIAL_PASSES = 16, WARY_PASSES = 1024 };
+
+/* Only the system knows what a read through the page cache will cost. */
+static bool may_be_slow(mr_experts *e) {
+    if (!e->ram.on_disk) {
+        e->disk_trust = 0;
+        return false;
+    }
+    for (const mr_size_class *shelf = e->ram.classes; shelf < e->ram.classes + e->ram.class_count; shelf++)
+        if (shelf->on_disk && !shelf->count)
+            return true;
+    if (e->disk_trust >= TRIAL_PASSES)
+        return false;
+    e->disk_trust++;
+    return true;
+}
+
+bool mr_misses_begin(void *experts, bool draft, uint32_t rows, uint8_t *on_gpu) {
+    mr_experts *e = experts;
+    const mr_dims *dims = &e->weights->dims;
+    e->drafting = draft;
+    e->pass_started = mr_seconds();
+    mr_vram_cache_collect(e, false);
+    mr_ram_cache_collect(e, false);
+    e->failure.status = MORAINE_OK;
+    if (mr_all_gpu_resident(e))
+        return false;
+    const uint32_t cases = rows * dims->experts_used + 1;
+    if (draft)
+        mr_split_draft(e->split, mr_bytes_in_layer(e->weights, dims->layers), on_gpu, cases);
+    else
+        mr_split_decode(e->split, e->mean_bytes, on_gpu, cases);
+    mr_thread_pool_limit(e->threads, mr_split_threads(e->split));
+    mr_thread_pool_wake(e->threads);
+    return e->eager = mr_device_describe(e->device)->fallbacks & MR_EAGER_MODE || may_be_slow(e);
+}
+
+/* Reads the picked experts that are on disk into spare beds, where they stay. Returns whether any was. */
+static bool read_picks(mr_experts *e, uint32_t layer, const uint32_t *choices, uint32_t picks) {
+    mr_read reads[MR_K_PICKS];
+    mr_ram_slot *beds[MR_K_PICKS];
+    uint32_t count = 0, last = MR_NO_EXPERT;
+    bool any = false;
+    for (uint32_t pick = 0; pick < picks; pick++) {
+        const uint32_t expert = layer * e->weights->dims.experts + choices[pick] / MR_DECODE_ROWS;
+        mr_store_host_copy(e->store, expert)->last_used = e->ram.clock;
+        if (expert == last || !mr_is_on_disk(e, expert))
+            continue;
+        last = expert;
+        any = true;
+        if ((beds[count] = mr_ram_cache_reserve(e, expert, 0))) {
+            reads[count] = (mr_read){.expert = expert, .to = beds[count]->ram};
+            count++;
+        }
+    }
+    const bool failed = count && mr_store_read(e->store, reads, count, &e->failure) != MORAINE_OK;
+    for (uint32_t i = 0; i < count; i++)
+        mr_ram_cache_commit(e, beds[i], failed ? MR_NO_EXPERT : reads[i].expert);
+    return any;
+}
+
+void mr_misses_compute(void *experts, uint32_t layer, const uint32_t *choices, uint32_t picks,
+                       mr_cpu_rows rows) {
+    mr_experts *e = experts;
+    double start = mr_seconds();
+    const bool reads = e->ram.on_disk && read_picks(e, layer, choices, picks);
+    if (e->failure.status != MORAINE_OK)
+        return;
+    uint32_t count = 0, last = MR_NO_EXPERT;
+    for (uint32_t pick = 0; pick < picks; pick++) {
+        uint32_t choice = choices[pick], expert = choice / MR_DECODE_ROWS;
+        e->cpu_rows[pick] = choice % MR_DECODE_ROWS;
+        if (expert != last) {
+            e->tasks[count] = (mr_expert_task){.first = pick};
+            mr_store_parts(e->store, layer * e->weights->dims.experts + expert, e->tasks[count++].parts);
+            last = expert;
+        }
+        e->tasks[count - 1].count++;
+    }
+    mr_cpu_experts_run(e->cpu, &e->weights->layers[layer].moe, e->tasks, count, e->cpu_rows, rows.in,
+                       rows.stride, rows.out);
+    const double seconds = mr_seconds() - start;
+    e->timings[layer].cpu_seconds = reads ? -1 : (float)seconds; /* the split must not time the disk */
+    if (reads && seconds > SLOW_SECONDS)
+        e->disk_trust = TRIAL_PASSES - WARY_PASSES;
+}
+
+moraine_status mr_misses_end(void *experts, uint32_t rows, const mr_k_layer_stats *records,
+                             const uint16_t *picks, moraine_error *error) {
+    mr_experts *e = experts;
+    const mr_dims *dims = &e->weights->dims;
+    if (e->failure.status != MORAINE_OK)
+        return mr_fail(error, e->failure.status, "%s", e->failure.message);
+    if (e->drafting) { /* which says little about the main passes, so only the ranking hears of it */
+        mr_ranking_observe_drafts(e->ranking, picks + (size_t)dims->layers * rows * dims->experts_used, rows);
+        return MORAINE_OK;
+    }
+    uint32_t count = 0;
+    for (uint32_t layer = 0; layer < dims->layers; layer++) {
+        const mr_k_layer_stats *record = &records[layer];
+        e->stats.expert_hits += rows * dims->experts_used - record->missed_picks;
+        e->stats.expert_misses += record->missed_picks;
+        e->stats.misses_on_cpu += record->cpu_picks;
+        if (record->missed_picks && (!record->on_cpu || e->timings[layer].cpu_seconds >= 0))
+            e->timings[count++] = (mr_miss_timing){
+                .expert_bytes = mr_bytes_in_layer(e->weights, layer),
+                .on_gpu = record->on_gpu,
+                .on_cpu = record->on_cpu,
+                .cpu_picks = record->cpu_picks,
+                .gpu_seconds = 1e-9F * (float)(record->computed_at - record->routed_at),
+                .total_seconds = 1e-9F * (float)(record->answered_at - record->routed_at),
+                .cpu_seconds = record->on_cpu ? e->timings[layer].cpu_seconds : 0,
+            };
+    }
+    /* In plain launches the GPU's clock also counts the host's delays. */
+    if (count && !e->eager)
+        mr_split_observe_decode(e->split, e->timings, count);
+    mr_ranking_observe_picks(e->ranking, picks, rows);
+    e->pass_seconds = mr_seconds() - e->pass_started;
+    const moraine_status status = mr_vram_cache_adapt(e, error);
+    if (e->ram.on_disk)
+        mr_ram_cache_maintain(e);
+    return status;
+}

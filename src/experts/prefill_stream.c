@@ -1,0 +1,264 @@
+/* The missing experts of a prompt. They cross PCIe in waves, through a ring of buffers borrowed from the
+ * cache: first those that a layer will surely need, while the layers before it run, and the rest once its
+ * routing is known. The CPU takes those with the fewest rows. */
+#include "experts/internal.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* The ring must keep the link busy from one layer's experts to the next one's, which takes longer the more
+ * rows there are. Whatever it borrows has to be copied back afterwards. */
+#define WAVE_BYTES_PER_ROW 14000
+#define LEAST_WAVE (16 * MR_MIB)
+#define LARGEST_WAVE (96 * MR_MIB)
+/* Rows expected to pick an expert: for it to be sent ahead, and to be sent ahead if there is room left. */
+static const float EXPECTED_ROWS[] = {4, 1};
+
+#define LAST                                                                                                 \
+    (UINT32_MAX / MR_MAX_EXPERTS * MR_MAX_EXPERTS - MR_MAX_EXPERTS) /* sorts after every count of rows */
+
+/* Experts of one layer, by their indices in it. */
+typedef struct list {
+    uint32_t count, sent;
+    uint32_t indices[MR_MAX_EXPERTS];
+} list;
+
+static uint64_t wave_bytes(const mr_weights *weights, uint32_t rows) {
+    uint64_t largest = mr_largest_expert(weights);
+    uint64_t bytes = MR_MIN(MR_MAX((uint64_t)rows * WAVE_BYTES_PER_ROW, LEAST_WAVE), LARGEST_WAVE);
+    return largest * MR_MAX(1, MR_MIN(bytes / MR_MAX(largest, 1), weights->dims.experts / 8));
+}
+
+uint64_t mr_prefill_stream_measure(const mr_weights *weights, uint32_t rows) {
+    return MR_STREAM_BUFFERS * wave_bytes(weights, rows);
+}
+
+static mr_stream_buffer *wave_at(mr_prefill_stream *waves, uint32_t place) {
+    return &waves->ring[(waves->head + place) % MR_STREAM_BUFFERS];
+}
+
+static void take_timing(mr_experts *e, mr_stream_buffer *wave) {
+    if (!wave->bytes || !mr_event_done(wave->filled))
+        return;
+    const double seconds = mr_event_seconds(wave->started, wave->filled);
+    if (seconds > 0) /* or else the driver's timings are not to be trusted */
+        mr_split_observe_copy(e->split, wave->bytes, seconds);
+    wave->bytes = 0;
+}
+
+/* Sends as many of the list's unsent experts as the ring has room for. */
+static moraine_status send(mr_experts *e, uint32_t layer, list *experts, moraine_error *error) {
+    mr_prefill_stream *waves = &e->prefill;
+    const uint64_t bytes = mr_bytes_in_layer(e->weights, layer);
+    while (experts->sent < experts->count && waves->pending < MR_STREAM_BUFFERS) {
+        mr_stream_buffer *wave = wave_at(waves, waves->pending++);
+        wave->count = MR_MIN(experts->count - experts->sent, (uint32_t)(waves->buffer_bytes / bytes));
+        bool pinned = true;
+        for (uint32_t i = 0; i < wave->count; i++) {
+            uint32_t expert = layer * e->weights->dims.experts + experts->indices[experts->sent++];
+            wave->uploads[i] = (mr_upload){expert, wave->address + i * bytes};
+            pinned = pinned && mr_store_host_copy(e->store, expert)->mapped;
+        }
+        wave->bytes = pinned ? wave->count * bytes : 0; /* or else it would time the disk */
+        mr_stream_wait(e->copies, wave->consumed);
+        mr_event_record(wave->started, e->copies);
+        MR_TRY(mr_uploader_send(e->uploader, e->copies, wave->uploads, wave->count, error));
+        mr_event_record(wave->filled, e->copies);
+    }
+    return MORAINE_OK;
+}
+
+static moraine_status send_ahead(mr_experts *e, uint32_t layer, moraine_error *error) {
+    const mr_dims *dims = &e->weights->dims;
+    if (layer == dims->layers || !e->prefill.workspace || e->cpu_only)
+        return MORAINE_OK;
+    list likely = {0};
+    for (size_t tier = 0; tier < MR_COUNT(EXPECTED_ROWS); tier++) {
+        for (uint32_t index = 0, expert = layer * dims->experts; index < dims->experts; index++, expert++) {
+            float expected = mr_ranking_probability(e->ranking, expert) * (float)e->prefill.rows;
+            if (!mr_gpu_resident(e, expert) && expected >= EXPECTED_ROWS[tier] &&
+                (tier == 0 || expected < EXPECTED_ROWS[tier - 1]))
+                likely.indices[likely.count++] = index;
+        }
+    }
+    return send(e, layer, &likely, error);
+}
+
+moraine_status mr_prefill_stream_begin(void *experts, uint32_t rows, moraine_error *error) {
+    mr_experts *e = experts;
+    mr_prefill_stream *waves = &e->prefill;
+    mr_vram_cache_collect(e, true);
+    mr_ram_cache_collect(e, false);
+    waves->rows = rows;
+    waves->layers_run = 0;
+    if (mr_all_gpu_resident(e))
+        return MORAINE_OK;
+    waves->buffer_bytes = wave_bytes(e->weights, rows);
+    MR_TRY(mr_gpu_pool_alloc(e->gpu, MR_STREAM_BUFFERS * waves->buffer_bytes, "a prompt's experts",
+                             &waves->workspace, error));
+    for (uint32_t i = 0; i < MR_STREAM_BUFFERS; i++)
+        waves->ring[i].address = waves->workspace + i * waves->buffer_bytes;
+    mr_thread_pool_limit(e->threads, mr_thread_pool_threads(e->threads));
+    moraine_status status = send_ahead(e, 0, error);
+    if (status != MORAINE_OK)
+        mr_prefill_stream_end(e);
+    return status;
+}
+
+static int ascending(const void *left, const void *right) {
+    uint32_t x = *(const uint32_t *)left, y = *(const uint32_t *)right;
+    return (x > y) - (x < y);
+}
+
+/* An expert that would be read past the page cache has no place for the CPU to find it in. */
+static bool suits_cpu(const mr_experts *e, uint32_t expert) {
+    return e->cpu_only || !mr_is_on_disk(e, expert) || !mr_size_class_of(e, expert)->count;
+}
+
+/* The layer's experts that are picked, but neither at hand nor on their way: first those that suit the CPU,
+ * by their rows. Returns the bytes that are still on their way. */
+static uint64_t find_missing(mr_experts *e, uint32_t layer, const uint32_t *counts, list *missing) {
+    mr_prefill_stream *waves = &e->prefill;
+    const uint32_t experts = e->weights->dims.experts;
+    bool coming[MR_MAX_EXPERTS] = {0};
+    uint64_t queued = 0;
+    for (uint32_t place = 0; place < MR_STREAM_BUFFERS; place++) {
+        mr_stream_buffer *wave = wave_at(waves, place);
+        take_timing(e, wave);
+        if (place < waves->pending && wave->uploads[0].expert / experts == layer) {
+            queued += wave->bytes;
+            for (uint32_t i = 0; i < wave->count; i++)
+                coming[wave->uploads[i].expert % experts] = true;
+        }
+    }
+    for (uint32_t index = 0; index < experts; index++)
+        if (counts[index] && !coming[index] && !mr_gpu_resident(e, layer * experts + index))
+            missing->indices[missing->count++] =
+                (suits_cpu(e, layer * experts + index) ? counts[index] * MR_MAX_EXPERTS : LAST) + index;
+    qsort(missing->indices, missing->count, sizeof *missing->indices, ascending);
+    for (uint32_t i = 0; i < missing->count; i++)
+        missing->indices[i] %= MR_MAX_EXPERTS;
+    return queued;
+}
+
+/* Makes tasks of the first of the missing experts, which then count as sent. Returns their picks. */
+static uint32_t give_to_cpu(mr_experts *e, uint32_t layer, const uint32_t *counts, list *missing,
+                            uint64_t queued) {
+    uint32_t rows[MR_MAX_EXPERTS], picks = 0, count = 0;
+    for (; count < missing->count && suits_cpu(e, layer * e->weights->dims.experts + missing->indices[count]);
+         count++)
+        rows[count] = counts[missing->indices[count]];
+    if (!count)
+        return 0;
+    const uint32_t share =
+        mr_split_prefill(e->split, mr_bytes_in_layer(e->weights, layer), rows, count, queued);
+    for (; missing->sent < share && picks + rows[missing->sent] <= MR_GPU_CPU_PICKS; missing->sent++) {
+        mr_expert_task *task = &e->tasks[missing->sent];
+        *task = (mr_expert_task){.first = picks, .count = rows[missing->sent]};
+        mr_store_parts(e->store, layer * e->weights->dims.experts + missing->indices[missing->sent],
+                       task->parts);
+        picks += task->count;
+    }
+    return picks;
+}
+
+static void run_on_cpu(mr_experts *e, uint32_t layer, uint32_t tasks, uint32_t picks) {
+    for (uint32_t pick = 0; pick < picks; pick++)
+        e->cpu_rows[pick] = pick;
+    mr_cpu_rows rows = mr_gpu_wait_cpu_inputs(e->gpu);
+    double start = mr_seconds();
+    mr_cpu_experts_run(e->cpu, &e->weights->layers[layer].moe, e->tasks, tasks, e->cpu_rows, rows.in,
+                       rows.stride, rows.out);
+    mr_split_observe_cpu(e->split, mr_bytes_in_layer(e->weights, layer), tasks, picks, mr_seconds() - start);
+    mr_gpu_upload_cpu_outputs(e->gpu);
+}
+
+static void run_resident(mr_experts *e, uint32_t layer, const uint32_t *counts, const uint32_t *first_slots) {
+    const uint32_t experts = e->weights->dims.experts;
+    mr_gpu_expert batch[MR_MAX_EXPERTS];
+    uint32_t count = 0;
+    for (uint32_t index = 0; index < experts; index++) {
+        mr_address address = mr_gpu_resident(e, layer * experts + index);
+        if (address)
+            batch[count++] = (mr_gpu_expert){address, first_slots[index], counts[index]};
+    }
+    mr_gpu_run_experts(e->gpu, batch, count);
+}
+
+/* Runs the oldest wave, together with those behind it that have landed too. A wave of another layer is left
+ * over from a caller that runs single operations. */
+static void run_waves(mr_experts *e, uint32_t layer, const uint32_t *counts, const uint32_t *first_slots) {
+    mr_prefill_stream *waves = &e->prefill;
+    mr_stream *stream = mr_gpu_stream(e->gpu);
+    const uint32_t experts = e->weights->dims.experts;
+    mr_gpu_expert batch[MR_MAX_EXPERTS];
+    uint32_t count = 0, taken = 0;
+    do {
+        const mr_stream_buffer *wave = wave_at(waves, taken++);
+        mr_stream_wait(stream, wave->filled);
+        for (const mr_upload *d = wave->uploads; d < wave->uploads + wave->count; d++)
+            if (d->expert / experts == layer)
+                batch[count++] =
+                    (mr_gpu_expert){d->to, first_slots[d->expert % experts], counts[d->expert % experts]};
+    } while (taken < MR_MIN(waves->pending, MR_STREAM_BUFFERS / 2) &&
+             mr_event_done(wave_at(waves, taken)->filled));
+    mr_gpu_mark(e->gpu, "waiting for PCIe");
+    mr_gpu_run_experts(e->gpu, batch, count);
+    for (uint32_t place = 0; place < taken; place++)
+        mr_event_record(wave_at(waves, place)->consumed, stream);
+    waves->head = (waves->head + taken) % MR_STREAM_BUFFERS;
+    waves->pending -= taken;
+}
+
+moraine_status mr_prefill_stream_run(void *experts, uint32_t layer, const uint32_t *counts,
+                                     moraine_error *error) {
+    mr_experts *e = experts;
+    const uint32_t total = e->weights->dims.experts;
+    memcpy(e->prefill.counts + (size_t)layer * total, counts, total * sizeof *counts);
+    e->prefill.layers_run++;
+
+    list missing = {0};
+    uint64_t queued = find_missing(e, layer, counts, &missing);
+    const uint32_t cpu_picks = give_to_cpu(e, layer, counts, &missing, queued), tasks = missing.sent;
+    if (tasks)
+        mr_thread_pool_wake(e->threads);
+    /* Neighbours in RAM travel in one copy. */
+    qsort(missing.indices + tasks, missing.count - tasks, sizeof *missing.indices, ascending);
+
+    uint32_t first_slots[MR_MAX_EXPERTS], next = cpu_picks;
+    memset(first_slots, 0xff, sizeof first_slots);
+    for (uint32_t task = 0; task < tasks; task++)
+        first_slots[missing.indices[task]] = e->tasks[task].first;
+    for (uint32_t index = 0; index < total; index++) {
+        if (first_slots[index] == UINT32_MAX) {
+            first_slots[index] = next;
+            next += counts[index];
+        }
+    }
+    mr_gpu_place_picks(e->gpu, first_slots, cpu_picks);
+
+    run_resident(e, layer, counts, first_slots);
+    MR_TRY(send(e, layer, &missing, error));
+    while (e->prefill.pending) {
+        run_waves(e, layer, counts, first_slots);
+        MR_TRY(send(e, layer, &missing, error));
+    }
+    MR_TRY(send_ahead(e, layer + 1, error));
+    if (tasks)
+        run_on_cpu(e, layer, tasks, cpu_picks);
+    return MORAINE_OK;
+}
+
+void mr_prefill_stream_end(void *experts) {
+    mr_experts *e = experts;
+    mr_prefill_stream *waves = &e->prefill;
+    if (waves->layers_run == e->weights->dims.layers)
+        mr_ranking_observe_counts(e->ranking, waves->counts, waves->rows);
+    e->vram.wait = 0;
+    if (!waves->workspace)
+        return;
+    mr_stream_sync(e->copies);
+    waves->pending = 0;
+    mr_gpu_pool_free(e->gpu);
+    waves->workspace = 0;
+}

@@ -1,0 +1,33 @@
+/* The folder of downloaded models. Each release has a folder there, with its files under their own names and
+ * a list, SHA256SUMS, of those that have been checked. Releases share a file through hard links, so removing
+ * a folder frees just what no other uses. */
+#ifndef MR_HUB_MODELS_DIR_H
+#define MR_HUB_MODELS_DIR_H
+
+#include "base/path.h"
+#include "hub/catalog.h"
+
+typedef struct mr_models_dir {
+    const mr_catalog *catalog;
+    mr_path folder;
+    mr_path hub_cache; /* that of Hugging Face's tools; may be empty */
+} mr_models_dir;
+
+mr_models_dir mr_models_dir_at(const char *folder, const mr_catalog *catalog);
+/* `name` may be a path in a repository, of which only the last part counts. */
+mr_path mr_models_dir_path(const mr_models_dir *depot, const mr_release *release, const char *name);
+
+/* Bit i is set if file i is there and has been checked. */
+uint64_t mr_models_dir_verified(const mr_models_dir *depot, const mr_release *release);
+moraine_status mr_models_dir_record(const mr_models_dir *depot, const mr_release *release, uint64_t held,
+                                    moraine_error *error);
+bool mr_models_dir_has(const mr_models_dir *depot, const mr_release *release);
+
+/* Offers `take` each file on this machine that may be `file`, by its place and size, until it returns true.
+ * The file's own place comes first. Returns whether one was taken. */
+bool mr_models_dir_find_copies(const mr_models_dir *depot, const mr_release *release, const mr_hub_file *file,
+                               bool (*take)(void *user, const char *path), void *user);
+/* What a pull would have to fetch, if the copies on this machine are sound. */
+uint64_t mr_models_dir_missing_bytes(const mr_models_dir *depot, const mr_release *release);
+
+#endif

@@ -1,0 +1,12 @@
+/* What is wrong with a machine, and what to do about it. A pure function of the findings. */
+#ifndef MR_MACHINE_DIAGNOSIS_H
+#define MR_MACHINE_DIAGNOSIS_H
+
+#include "moraine.h"
+
+/* The problem's message lasts only for the call. */
+typedef void mr_problem_callback(void *user, const moraine_problem *problem);
+
+void mr_diagnose(const moraine_machine *machine, mr_problem_callback *take, void *user);
+
+#endif

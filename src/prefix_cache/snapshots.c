@@ -1,0 +1,297 @@
+#include "prefix_cache/snapshots.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* ---- Memory ---- */
+
+static uint64_t record_bytes(uint32_t count) {
+    return sizeof(mr_snapshot) + mr_pages_of(count) * sizeof(mr_kv_page *) + count * sizeof(moraine_token);
+}
+
+/* Of a snapshot that shares nothing. */
+static uint64_t whole_bytes(const mr_snapshots *s, uint32_t count) {
+    const mr_saved_format *form = &s->backend->saved;
+    return record_bytes(count) + mr_snapshot_footprint(form->checkpoint_bytes) +
+           mr_pages_of(count) * mr_snapshot_footprint(form->page_bytes);
+}
+
+static void give_back(mr_snapshots *s, void *memory, uint64_t bytes) {
+    mr_pages_free(memory, bytes);
+    s->bytes -= memory ? mr_snapshot_footprint(bytes) : 0;
+}
+
+static void drop_spare(mr_snapshots *s) {
+    give_back(s, s->spare, s->backend->saved.checkpoint_bytes);
+    s->spare = NULL;
+}
+
+static void *allocate(mr_snapshots *s, uint64_t bytes) {
+    void *memory = s->bytes + mr_snapshot_footprint(bytes) <= s->budget ? mr_pages_alloc(bytes) : NULL;
+    s->bytes += memory ? mr_snapshot_footprint(bytes) : 0;
+    return memory;
+}
+
+static void release_page(mr_snapshots *s, mr_kv_page *page) {
+    if (!page || --page->refs)
+        return;
+    for (size_t i = 0; i < MR_MAX_SEQ_STATES; i++)
+        if (s->seqs[i] && s->seqs[i]->pages[page->index] == page)
+            s->seqs[i]->pages[page->index] = NULL;
+    give_back(s, page->bytes, s->backend->saved.page_bytes);
+    free(page);
+}
+
+void mr_snapshots_hold(mr_snapshot *snapshot) {
+    snapshot->refs++;
+}
+
+void mr_snapshots_release(mr_snapshots *s, mr_snapshot *snapshot) {
+    if (--snapshot->refs)
+        return;
+    for (uint32_t i = 0; i < mr_pages_of(snapshot->count); i++)
+        release_page(s, snapshot->pages[i]);
+    if (snapshot->checkpoint) {
+        drop_spare(s);
+        s->spare = snapshot->checkpoint;
+    }
+    s->bytes -= record_bytes(snapshot->count);
+    free(snapshot);
+}
+
+static void drop(mr_snapshots *s, mr_snapshot *snapshot) {
+    mr_snapshot **link = &s->list;
+    while (*link != snapshot)
+        link = &(*link)->next;
+    *link = snapshot->next;
+    s->count--;
+    mr_snapshots_release(s, snapshot);
+}
+
+static bool evict(mr_snapshots *s) {
+    mr_snapshot *victim = NULL;
+    double least = 0;
+    for (mr_snapshot *at = s->list; at; at = at->next) {
+        uint32_t gain = at->purpose == MR_FOR_EDITS ? at->gain : at->count;
+        double worth =
+            mr_checkpoints_score(at->purpose, gain, whole_bytes(s, at->count), s->clock - at->used);
+        if (at->refs == 1 && (!victim || worth <= least)) {
+            victim = at;
+            least = worth;
+        }
+    }
+    if (victim)
+        drop(s, victim);
+    return victim;
+}
+
+void mr_snapshots_clear(mr_snapshots *s) {
+    while (s->list)
+        drop(s, s->list);
+    if (s->spare)
+        drop_spare(s);
+}
+
+void mr_snapshots_limit(mr_snapshots *s, uint64_t budget) {
+    s->budget = budget;
+    while (s->bytes > budget && (s->spare || evict(s)))
+        drop_spare(s);
+}
+
+void mr_snapshots_prepare(mr_snapshots *s) {
+    const uint64_t bytes = s->backend->saved.checkpoint_bytes;
+    if (!s->spare && (s->spare = allocate(s, bytes)))
+        memset(s->spare, 0, bytes);
+}
+
+/* ---- Taking and finding ---- */
+
+static bool leads_to(const mr_snapshot *snapshot, const mr_prefix_query *lookup) {
+    return mr_digest_equal(snapshot->salt, lookup->salt) && snapshot->count <= lookup->count &&
+           !memcmp(snapshot->tokens, lookup->tokens, snapshot->count * sizeof *lookup->tokens);
+}
+
+static bool serves(const mr_snapshot *snapshot, const mr_prefix_query *lookup) {
+    return mr_query_accepts(lookup, snapshot->count, snapshot->unaligned) &&
+           mr_query_follows(lookup, snapshot->count, snapshot->lookahead);
+}
+
+/* Renews and thins the snapshots that lead up to the end of `track`. Returns the one at its end, if any. */
+static mr_snapshot *tend_lineage(mr_snapshots *s, const mr_seq_state *track, bool new_turn) {
+    mr_checkpoint_ref marks[MR_MAX_SNAPSHOTS + 1];
+    size_t count = 0;
+    mr_snapshot *last = NULL;
+    const mr_prefix_query lookup = mr_seq_query(track);
+    for (mr_snapshot *at = s->list; at; at = at->next) {
+        if (!leads_to(at, &lookup) || !serves(at, &lookup))
+            continue;
+        at->used = s->clock;
+        if (at->count == track->count) {
+            last = at;
+            continue;
+        }
+        at->extended = true;
+        if (new_turn && at->purpose == MR_FOR_NEXT_TURN)
+            at->purpose = MR_FOR_EDITS;
+        marks[count++] = (mr_checkpoint_ref){.position = at->count, .purpose = at->purpose, .owner = at};
+    }
+    marks[count] = (mr_checkpoint_ref){.position = track->count};
+    mr_checkpoints_thin(marks, count + 1);
+    for (size_t i = 0; i < count; i++) {
+        ((mr_snapshot *)marks[i].owner)->gain = marks[i].gain;
+        if (marks[i].redundant)
+            drop(s, marks[i].owner);
+    }
+    return last;
+}
+
+static bool share_pages(mr_snapshot *snapshot, mr_seq_state *track) {
+    for (uint32_t i = 0; i < mr_pages_of(snapshot->count); i++) {
+        if (!track->pages[i] && !(track->pages[i] = calloc(1, sizeof(mr_kv_page))))
+            return false;
+        snapshot->pages[i] = track->pages[i];
+        snapshot->pages[i]->index = i;
+        snapshot->pages[i]->refs++;
+    }
+    return true;
+}
+
+static bool save_checkpoint(mr_snapshots *s, mr_snapshot *snapshot, const mr_seq_state *track) {
+    const uint64_t bytes = s->backend->saved.checkpoint_bytes;
+    while (s->count == MR_MAX_SNAPSHOTS ||
+           s->bytes + (s->spare ? 0 : mr_snapshot_footprint(bytes)) > s->budget)
+        if (!evict(s))
+            return false;
+    snapshot->checkpoint = s->spare ? s->spare : allocate(s, bytes);
+    s->spare = NULL;
+    return snapshot->checkpoint && s->backend->ops->checkpoint_save(s->backend, track->state,
+                                                                    snapshot->checkpoint, NULL) == MORAINE_OK;
+}
+
+void mr_snapshots_take(mr_snapshots *s, mr_seq_state *track, mr_purpose purpose, bool new_turn) {
+    const uint32_t count = track->count;
+    if (count == 0 ||
+        record_bytes(count) + mr_snapshot_footprint(s->backend->saved.checkpoint_bytes) > s->budget)
+        return;
+    mr_snapshot *snapshot = tend_lineage(s, track, new_turn);
+    if (snapshot) {
+        snapshot->purpose = MR_MAX(snapshot->purpose, purpose);
+        snapshot->unaligned &= mr_seq_is_unaligned(track);
+        snapshot->lookahead = snapshot->lookahead ? track->lookahead : 0;
+        return;
+    }
+    if (!(snapshot = calloc(1, record_bytes(count))))
+        return;
+    s->bytes += record_bytes(count);
+    *snapshot = (mr_snapshot){.count = count,
+                              .refs = 1,
+                              .gain = count,
+                              .used = s->clock,
+                              .purpose = purpose,
+                              .unaligned = mr_seq_is_unaligned(track),
+                              .lookahead = track->lookahead,
+                              .salt = track->salt};
+    snapshot->tokens =
+        memcpy(snapshot->pages + mr_pages_of(count), track->tokens, count * sizeof(moraine_token));
+    if (!share_pages(snapshot, track) || !save_checkpoint(s, snapshot, track)) {
+        mr_snapshots_release(s, snapshot);
+        return;
+    }
+    snapshot->next = s->list;
+    s->list = snapshot;
+    s->count++;
+    s->taken++;
+}
+
+mr_snapshot *mr_snapshots_find(const mr_snapshots *s, const mr_prefix_query *lookup, uint32_t limit,
+                               uint32_t *known) {
+    mr_snapshot *best = NULL;
+    for (mr_snapshot *at = s->list; at; at = at->next) {
+        if (!mr_digest_equal(at->salt, lookup->salt))
+            continue;
+        uint32_t common = mr_common_prefix(at->tokens, at->count, lookup->tokens, limit);
+        *known = MR_MAX(*known, common);
+        if (common == at->count && (!best || at->count > best->count) && serves(at, lookup))
+            best = at;
+    }
+    return best;
+}
+
+void mr_snapshots_drop_prefixes(mr_snapshots *s, const mr_prefix_query *lookup) {
+    for (mr_snapshot *at = s->list, *next; at; at = next) {
+        next = at->next;
+        if (leads_to(at, lookup))
+            drop(s, at);
+    }
+}
+
+/* ---- Copying pages ---- */
+
+static bool uses(const mr_snapshot *snapshot, const mr_kv_page *page) {
+    return page->index < mr_pages_of(snapshot->count) && snapshot->pages[page->index] == page;
+}
+
+/* Drops the users of `page` that have more than `kept` tokens and take more than `most` bytes. Returns
+ * whether any with more than `kept` tokens is left. */
+static bool drop_users(mr_snapshots *s, const mr_kv_page *page, uint32_t kept, uint64_t most) {
+    bool left = false;
+    for (mr_snapshot *at = s->list, *next; at; at = next) {
+        next = at->next;
+        if (at->count <= kept || !uses(at, page))
+            continue;
+        if (whole_bytes(s, at->count) > most)
+            drop(s, at);
+        else
+            left = true;
+    }
+    return left;
+}
+
+/* The caller is one of the page's users, since making room can evict all the others. */
+static bool copy_page(mr_snapshots *s, mr_seq_state *track, mr_kv_page *page) {
+    const uint64_t size = s->backend->saved.page_bytes;
+    while (s->bytes + mr_snapshot_footprint(size) > s->budget) {
+        if (s->spare)
+            drop_spare(s);
+        else if (!evict(s))
+            return false;
+    }
+    void *bytes = allocate(s, size);
+    if (!bytes ||
+        s->backend->ops->page_save(s->backend, track->state, page->index, bytes, NULL) != MORAINE_OK) {
+        give_back(s, bytes, size);
+        return false;
+    }
+    page->bytes = bytes;
+    if (track->count < (page->index + 1) * MR_PAGE_TOKENS) /* the state goes on to write to its own */
+        track->pages[page->index] = NULL;
+    return true;
+}
+
+bool mr_snapshots_fill(mr_snapshots *s, mr_snapshot *snapshot, uint32_t first) {
+    for (uint32_t index = first; index < mr_pages_of(snapshot->count); index++) {
+        mr_kv_page *page = snapshot->pages[index];
+        if (!page->bytes && whole_bytes(s, snapshot->count) > s->budget)
+            return false;
+        for (size_t i = 0; i < MR_MAX_SEQ_STATES && !page->bytes; i++)
+            if (s->seqs[i] && s->seqs[i]->pages[index] == page)
+                copy_page(s, s->seqs[i], page);
+        if (!page->bytes)
+            return false;
+    }
+    return true;
+}
+
+void mr_snapshots_detach(mr_snapshots *s, mr_seq_state *track, uint32_t kept) {
+    for (uint32_t index = kept / MR_PAGE_TOKENS; index < mr_pages_of(track->count); index++) {
+        mr_kv_page *page = track->pages[index];
+        if (!page)
+            continue;
+        page->refs++;
+        if (!page->bytes && drop_users(s, page, kept, s->budget) && !copy_page(s, track, page))
+            drop_users(s, page, kept, 0);
+        if (page->bytes || index >= mr_pages_of(kept))
+            track->pages[index] = NULL;
+        release_page(s, page);
+    }
+}

@@ -1,0 +1,457 @@
+#include "sampling/sampler.h"
+
+#include "base/hash.h"
+#include "base/numbers.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <xmmintrin.h>
+
+enum {
+    SCAN_BLOCK = 64,   /* logits that one vectorised test can rule out, and one word of a mask covers */
+    ITEM_BLOCKS = 128, /* for a thread of the pool at a time */
+    FOLDS = 256,       /* blocks this far apart share a peak, in the search for a bar */
+    GUESS_FIELD = 20,  /* a draft's chance is its share among this many of the best tokens */
+};
+
+typedef struct candidate {
+    float logit;
+    float weight; /* 1 while top-k counts candidates, then the probability relative to the best */
+    moraine_token token;
+} candidate;
+
+struct mr_sampler {
+    uint32_t vocabulary;
+    mr_thread_pool *pool;
+    const float *logits;
+    float *peaks; /* the greatest of each whole block of `logits`, or NaN unless all are finite */
+    candidate *candidates;
+    /* Zero between calls. During one, a penalised token has 1 plus the times that it was generated. */
+    uint32_t *marks;
+    moraine_token *penalised;
+    size_t penalised_count;
+
+    /* If set, a draft's logits are those of these tokens alone. `places` gives each token's, or -1. */
+    const moraine_token *drafted;
+    uint32_t drafted_count;
+    moraine_token *places;
+    bool narrow; /* `vocabulary`, candidates and marks count in places */
+};
+
+moraine_status mr_sampler_new(uint32_t vocabulary, mr_thread_pool *pool, mr_sampler **sampler,
+                              moraine_error *error) {
+    mr_sampler *s = calloc(1, sizeof *s);
+    if (s) {
+        s->vocabulary = vocabulary;
+        s->pool = pool;
+        s->peaks = calloc(vocabulary / SCAN_BLOCK + 1, sizeof *s->peaks);
+        s->candidates = calloc(vocabulary, sizeof *s->candidates);
+        s->marks = calloc(vocabulary, sizeof *s->marks);
+        s->penalised = calloc(vocabulary, sizeof *s->penalised);
+    }
+    if (!s || !s->peaks || !s->candidates || !s->marks || !s->penalised) {
+        mr_sampler_free(s);
+        return mr_fail_memory(error, "the sampler");
+    }
+    *sampler = s;
+    return MORAINE_OK;
+}
+
+moraine_status mr_sampler_set_draft_vocabulary(mr_sampler *sampler, const moraine_token *tokens,
+                                               uint32_t count, moraine_error *error) {
+    if (!count)
+        return MORAINE_OK;
+    if (!(sampler->places = malloc(sampler->vocabulary * sizeof *sampler->places)))
+        return mr_fail_memory(error, "the sampler");
+    memset(sampler->places, -1, sampler->vocabulary * sizeof *sampler->places);
+    for (uint32_t place = 0; place < count; place++)
+        sampler->places[tokens[place]] = (moraine_token)place;
+    sampler->drafted = tokens;
+    sampler->drafted_count = count;
+    return MORAINE_OK;
+}
+
+void mr_sampler_free(mr_sampler *sampler) {
+    if (!sampler)
+        return;
+    free(sampler->peaks);
+    free(sampler->candidates);
+    free(sampler->marks);
+    free(sampler->penalised);
+    free(sampler->places);
+    free(sampler);
+}
+
+/* ---- Selection ---- */
+
+static bool ranks_before(candidate a, candidate b) {
+    return a.logit > b.logit || (a.logit == b.logit && a.token < b.token);
+}
+
+static void swap(candidate *a, candidate *b) {
+    candidate held = *a;
+    *a = *b;
+    *b = held;
+}
+
+/* Moves to the front the fewest best candidates whose weights reach `wanted`, at least one, and returns how
+ * many they are. A weighted quickselect: linear time, and no order among them. */
+static size_t keep_best(candidate *candidates, size_t count, double wanted) {
+    size_t low = 0, high = count; /* those before `low` stay and those from `high` go */
+    while (high - low > 1) {
+        swap(&candidates[low + mr_random_at(low, high) % (high - low)], &candidates[high - 1]);
+        candidate pivot = candidates[high - 1];
+        size_t split = low;
+        double better = 0;
+        for (size_t i = low; i < high - 1; i++) {
+            if (ranks_before(candidates[i], pivot)) {
+                better += candidates[i].weight;
+                swap(&candidates[i], &candidates[split++]);
+            }
+        }
+        swap(&candidates[split], &candidates[high - 1]);
+        if (split > low && better >= wanted) {
+            high = split;
+            continue;
+        }
+        wanted -= better + pivot.weight;
+        low = split + 1;
+        if (wanted <= 0)
+            return low;
+    }
+    return high;
+}
+
+/* ---- From logits to candidates ---- */
+
+static void mark_penalised(mr_sampler *s, const moraine_sampling *sampling,
+                           const mr_sampler_context *history) {
+    size_t first = history->count;
+    if (sampling->repetition_penalty != 1)
+        first = 0;
+    else if (sampling->presence_penalty != 0 || sampling->frequency_penalty != 0)
+        first = history->prompt_count;
+    for (size_t i = first; i < history->count; i++) {
+        moraine_token token = history->tokens[i];
+        if (token >= 0 && s->narrow)
+            token = s->places[token];
+        if (token < 0) /* a picture's, or one that is never drafted */
+            continue;
+        if (!s->marks[token]) {
+            s->marks[token] = 1;
+            s->penalised[s->penalised_count++] = token;
+        }
+        s->marks[token] += i >= history->prompt_count;
+    }
+}
+
+static bool is_allowed(const uint64_t *allowed, size_t token) {
+    return !allowed || (allowed[token / SCAN_BLOCK] >> token % SCAN_BLOCK & 1);
+}
+
+/* Appends the marked tokens, with their penalties, to `count` candidates, and clears the marks. */
+static size_t add_penalised(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
+                            const uint64_t *allowed, size_t count) {
+    for (size_t i = 0; i < s->penalised_count; i++) {
+        moraine_token token = s->penalised[i];
+        uint32_t generated = s->marks[token] - 1;
+        float logit = logits[token];
+        logit = logit > 0 ? logit / sampling->repetition_penalty : logit * sampling->repetition_penalty;
+        if (generated)
+            logit -= sampling->presence_penalty + sampling->frequency_penalty * (float)generated;
+        if (is_allowed(allowed, (size_t)token))
+            s->candidates[count++] = (candidate){MR_MIN(MR_MAX(logit, -FLT_MAX), FLT_MAX), 1, token};
+        s->marks[token] = 0;
+    }
+    s->penalised_count = 0;
+    return count;
+}
+
+typedef float quad __attribute__((vector_size(16), aligned(4)));
+
+static float peak_of(const float *logits) {
+    quad peaks[2] = {*(const quad *)logits, *(const quad *)logits}, zeros[2] = {{0}, {0}};
+    for (size_t i = 0; i < SCAN_BLOCK / 4; i++) {
+        const quad four = ((const quad *)logits)[i];
+        peaks[i % 2] = _mm_max_ps(peaks[i % 2], four);
+        zeros[i % 2] += four * 0; /* NaN, unless it is finite */
+    }
+    const quad peak = _mm_max_ps(peaks[0], peaks[1]), zero = zeros[0] + zeros[1];
+    return MR_MAX(MR_MAX(peak[0], peak[1]), MR_MAX(peak[2], peak[3])) +
+           (zero[0] + zero[1] + zero[2] + zero[3]);
+}
+
+static void find_some_peaks(void *context, uint32_t item, uint32_t thread) {
+    (void)thread;
+    mr_sampler *s = context;
+    const size_t end = MR_MIN((item + 1) * ITEM_BLOCKS, s->vocabulary / SCAN_BLOCK);
+    for (size_t block = (size_t)item * ITEM_BLOCKS; block < end; block++)
+        s->peaks[block] = peak_of(s->logits + block * SCAN_BLOCK);
+}
+
+/* A row that a GPU has just written is in no cache, and one core would spend 2% of a pass reading it. */
+static void find_peaks(mr_sampler *s, const float *logits) {
+    const uint32_t items = (uint32_t)mr_divide_up(s->vocabulary / SCAN_BLOCK, ITEM_BLOCKS);
+    s->logits = logits;
+    if (s->pool && items > 1)
+        mr_thread_pool_run(s->pool, items, find_some_peaks, s);
+    else
+        for (uint32_t item = 0; item < items; item++)
+            find_some_peaks(s, item, 0);
+}
+
+static float lowest_logit(const candidate *candidates, size_t count) {
+    float lowest = FLT_MAX;
+    for (size_t i = 0; i < count; i++)
+        lowest = MR_MIN(lowest, candidates[i].logit);
+    return lowest;
+}
+
+/* After find_peaks, a bar that about twice `k` tokens pass, or none. Their blocks lie in other cores' caches,
+ * and start on their way together. */
+static float hopeful_bar(mr_sampler *s, size_t k) {
+    const size_t blocks = s->vocabulary / SCAN_BLOCK;
+    if (blocks < FOLDS || k > FOLDS / 4)
+        return -INFINITY;
+    float folded[FOLDS];
+    for (size_t i = 0; i < FOLDS; i++)
+        folded[i] = -FLT_MAX;
+    for (const float *peaks = s->peaks; peaks < s->peaks + blocks; peaks += FOLDS) {
+        const size_t width = MR_MIN(FOLDS, (size_t)(s->peaks + blocks - peaks));
+        for (size_t i = 0; i < width; i++)
+            folded[i] = peaks[i] > folded[i] ? peaks[i] : folded[i];
+    }
+    for (size_t i = 0; i < FOLDS; i++)
+        s->candidates[i] = (candidate){folded[i], 1, (moraine_token)i};
+    const float bar = lowest_logit(s->candidates, keep_best(s->candidates, FOLDS, 2 * (double)k + 1));
+    for (size_t block = 0; block < blocks; block++)
+        for (size_t i = 0; s->peaks[block] > bar && i < SCAN_BLOCK; i += 64 / sizeof(float)) {
+            __builtin_prefetch(s->logits + block * SCAN_BLOCK + i);
+            __builtin_prefetch(s->marks + block * SCAN_BLOCK + i);
+        }
+    return bar;
+}
+
+/* After find_peaks, collects candidates that include the best `k` unmarked tokens above `bar`. Once `k` are
+ * known, the worst of them is a bar that few blocks of logits pass. */
+static moraine_status scan(mr_sampler *s, const float *logits, const uint64_t *allowed, size_t k, float bar,
+                           size_t *found, moraine_error *error) {
+    size_t count = 0;
+    for (size_t start = 0; start < s->vocabulary; start += SCAN_BLOCK) {
+        size_t end = MR_MIN(start + SCAN_BLOCK, s->vocabulary);
+        bool barred = allowed && !allowed[start / SCAN_BLOCK];
+        if (end - start == SCAN_BLOCK && s->peaks[start / SCAN_BLOCK] <= (barred ? FLT_MAX : bar))
+            continue;
+        for (size_t i = start; i < end; i++) {
+            if (!isfinite(logits[i]))
+                return mr_fail(error, MORAINE_ERROR_FORMAT,
+                               "the logit of token %zu is %g: the model's weights may be damaged", i,
+                               logits[i]);
+            if (logits[i] > bar && !s->marks[i] && is_allowed(allowed, i))
+                s->candidates[count++] = (candidate){logits[i], 1, (moraine_token)i};
+        }
+        if (count >= 2 * k) {
+            count = keep_best(s->candidates, count, (double)k);
+            bar = lowest_logit(s->candidates, count);
+        }
+    }
+    *found = count;
+    return MORAINE_OK;
+}
+
+/* ---- The draw ---- */
+
+/* Sets the weights and returns their sum. */
+static double weigh(candidate *candidates, size_t count, float temperature) {
+    float best = -FLT_MAX;
+    for (size_t i = 0; i < count; i++)
+        best = MR_MAX(best, candidates[i].logit);
+    double total = 0;
+    for (size_t i = 0; i < count; i++) {
+        candidates[i].weight = expf((candidates[i].logit - best) / temperature);
+        total += candidates[i].weight;
+    }
+    return total;
+}
+
+static uint64_t key_at(const moraine_sampling *sampling, size_t position) {
+    return mr_random_at(mr_random_at(sampling->seed, 0), position);
+}
+
+/* From 0 to just under 1. */
+static double luck_of(uint64_t key, size_t token) {
+    return (double)(int64_t)(mr_random_at(key, token) >> 11) * 0x1p-53;
+}
+
+/* A race: each token arrives after an exponential time, at the rate of its weight. Its luck depends on `key`
+ * and its id alone, so the order of the candidates does not matter, and slightly different logits seldom
+ * change the winner. */
+static moraine_token draw(const candidate *candidates, size_t count, float min_weight, uint64_t key) {
+    moraine_token winner = candidates[0].token;
+    double soonest = DBL_MAX;
+    for (size_t i = 0; i < count; i++) {
+        candidate c = candidates[i];
+        if (c.weight < min_weight)
+            continue;
+        double uniform = luck_of(key, (size_t)c.token);
+        if (uniform >= soonest * c.weight) /* -log(1 - u) is at least u, which spares most logarithms */
+            continue;
+        double arrival = -log1p(-uniform) / c.weight;
+        if (arrival < soonest) {
+            soonest = arrival;
+            winner = c.token;
+        }
+    }
+    return winner;
+}
+
+/* Leaves the best `k` allowed tokens, with their penalties, in the first `*count` candidates. */
+static moraine_status shortlist(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
+                                const mr_sampler_context *history, size_t k, size_t *count,
+                                moraine_error *error) {
+    *count = 0;
+    find_peaks(s, logits);
+    mark_penalised(s, sampling, history);
+    const float bar = hopeful_bar(s, k);
+    moraine_status status = scan(s, logits, history->allowed, k, bar, count, error);
+    if (status == MORAINE_OK && *count < k && bar > -INFINITY) /* ties, penalties or the mask took too many */
+        status = scan(s, logits, history->allowed, k, -INFINITY, count, error);
+    *count = add_penalised(s, sampling, logits, history->allowed, *count);
+    MR_TRY(status);
+    if (*count == 0)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "the request allows no token at position %zu",
+                       history->count);
+    if (*count > k)
+        *count = keep_best(s->candidates, *count, (double)k);
+    return MORAINE_OK;
+}
+
+/* 2^-|x| within 0.01%, but never below 2^-100; or 0 unless it `counts`. In a form that compilers vectorise.
+ */
+static inline float quick_decay(float x, int counts) {
+    int32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    bits = MR_MIN(bits & INT32_MAX, 0x42c80000); /* 100: floats of one sign order as their bits do */
+    memcpy(&x, &bits, sizeof x);
+    const int32_t exponent = (int32_t)(127 - x);
+    const float part = 127 - x - (float)exponent;
+    bits = exponent << 23 & -counts;
+    memcpy(&x, &bits, sizeof x);
+    return x * (0.99992522F + part * (0.69583354F + part * (0.22606716F + part * 0.07802452F)));
+}
+
+/* The weight of all unmarked tokens up to `bar`. */
+static double weigh_rest(const mr_sampler *s, const float *logits, float bar, float best, float temperature) {
+    const float scale = (float)M_LOG2E / temperature;
+    float sums[SCAN_BLOCK] = {0};
+    for (size_t start = 0; start < s->vocabulary; start += SCAN_BLOCK) {
+        const size_t width = MR_MIN(SCAN_BLOCK, s->vocabulary - start);
+        for (size_t i = 0; i < width; i++) {
+            const int counts = (logits[start + i] <= bar) & (s->marks[start + i] == 0);
+            sums[i] += quick_decay((logits[start + i] - best) * scale, counts);
+        }
+    }
+    double total = 0;
+    for (size_t i = 0; i < SCAN_BLOCK; i++)
+        total += sums[i];
+    return total;
+}
+
+/* Without top-k every token would be a candidate, which takes milliseconds. This leaves out those that min-p
+ * rules out, or that are so unlikely that all together they fit in what top-p cuts off. `*rest` is their
+ * weight. No mask applies. */
+static moraine_status longlist(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
+                               const mr_sampler_context *history, size_t *count, double *rest,
+                               moraine_error *error) {
+    MR_TRY(shortlist(s, sampling, logits, history, 1, count, error));
+    const float best = s->candidates[0].logit;
+    const float least = fmaxf(sampling->min_p, (1 - sampling->top_p) / (float)s->vocabulary) / 2;
+    const float bar = nextafterf(best + sampling->temperature * logf(least), -INFINITY);
+    mark_penalised(s, sampling, history);
+    moraine_status status = scan(s, logits, NULL, s->vocabulary, bar, count, error);
+    *rest = weigh_rest(s, logits, bar, best, sampling->temperature);
+    *count = add_penalised(s, sampling, logits, NULL, *count);
+    return status;
+}
+
+/* Without top-p either, no sum is needed. This keeps the few that are lucky enough to threaten the best token
+ * in the race. */
+static moraine_status luckylist(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
+                                const mr_sampler_context *history, size_t *count, moraine_error *error) {
+    MR_TRY(shortlist(s, sampling, logits, history, 1, count, error));
+    const candidate best = s->candidates[0];
+    const uint64_t key = key_at(sampling, history->count);
+    const double soonest = -log1p(-luck_of(key, (size_t)best.token));
+    mark_penalised(s, sampling, history);
+    size_t found = 0;
+    for (size_t start = 0; start < s->vocabulary; start += SCAN_BLOCK) {
+        const size_t end = MR_MIN(start + SCAN_BLOCK, s->vocabulary);
+        const float peak = end - start == SCAN_BLOCK ? s->peaks[start / SCAN_BLOCK] : best.logit;
+        const float most = expf((MR_MIN(peak, best.logit) - best.logit) / sampling->temperature);
+        if (most < sampling->min_p)
+            continue;
+        for (size_t i = start; i < end; i++)
+            if (luck_of(key, i) <= soonest * most && !s->marks[i] && is_allowed(history->allowed, i))
+                s->candidates[found++] = (candidate){logits[i], 1, (moraine_token)i};
+    }
+    *count = add_penalised(s, sampling, logits, history->allowed, found);
+    return MORAINE_OK;
+}
+
+/* Reorders the candidates, whose weights add up to `total`. */
+static moraine_token pick(candidate *candidates, size_t count, double total, const moraine_sampling *sampling,
+                          size_t position) {
+    if (sampling->temperature == 0)
+        count = keep_best(candidates, count, 0);
+    else if (sampling->top_p < 1)
+        count = keep_best(candidates, count, total * sampling->top_p);
+    return draw(candidates, count, sampling->min_p, key_at(sampling, position));
+}
+
+static const moraine_sampling GREEDY = MORAINE_SAMPLING_INIT;
+
+moraine_status mr_sampler_choose(mr_sampler *sampler, const moraine_sampling *sampling, const float *logits,
+                                 const mr_sampler_context *history, moraine_token *token,
+                                 moraine_error *error) {
+    sampling = sampling ? sampling : &GREEDY;
+    size_t k = sampling->temperature == 0 ? 1
+               : sampling->top_k          ? sampling->top_k
+                                          : sampler->vocabulary,
+           count;
+    double rest = 0;
+    const bool unlimited = k == sampler->vocabulary && sampling->temperature >= FLT_MIN;
+    if (unlimited && sampling->top_p == 1)
+        MR_TRY(luckylist(sampler, sampling, logits, history, &count, error));
+    else if (unlimited && !history->allowed)
+        MR_TRY(longlist(sampler, sampling, logits, history, &count, &rest, error));
+    else
+        MR_TRY(shortlist(sampler, sampling, logits, history, k, &count, error));
+    candidate *best = sampler->candidates;
+    *token = count == 1 ? best->token
+                        : pick(best, count, weigh(best, count, sampling->temperature) + rest, sampling,
+                               history->count);
+    return MORAINE_OK;
+}
+
+bool mr_sampler_draft(mr_sampler *sampler, const moraine_sampling *sampling, const float *logits,
+                      const mr_sampler_context *history, moraine_token *token, float *chance) {
+    sampling = sampling ? sampling : &GREEDY;
+    size_t k = sampling->top_k ? MR_MIN(sampling->top_k, GUESS_FIELD) : GUESS_FIELD, count;
+    bool greedy = sampling->temperature == 0;
+    mr_sampler view = *sampler;
+    view.narrow = sampler->drafted != NULL;
+    view.vocabulary = view.narrow ? sampler->drafted_count : sampler->vocabulary;
+    if (shortlist(&view, sampling, logits, history, greedy ? GUESS_FIELD : k, &count, NULL) != MORAINE_OK)
+        return false;
+    candidate *best = sampler->candidates;
+    for (size_t i = 0; sampler->drafted && i < count; i++)
+        best[i].token = sampler->drafted[best[i].token];
+    double total = weigh(best, count, greedy ? 1 : sampling->temperature);
+    *token = pick(best, count, total, sampling, history->count);
+    while (best->token != *token)
+        best++;
+    *chance = (float)(best->weight / total);
+    return true;
+}

@@ -1,0 +1,30 @@
+/* A specimen on the GPU back end. Its experts have fixed places, so that every run launches the same
+ * kernels: the last of a layer is the CPU's, the one before it is read across PCIe, and the others are in
+ * VRAM. */
+#ifndef MR_SELFTEST_GPU_FIXTURE_H
+#define MR_SELFTEST_GPU_FIXTURE_H
+
+#include "backend/cpu/cpu.h"
+#include "backend/gpu/gpu.h"
+
+/* The caller sets the first four, and zeros the rest. */
+typedef struct mr_stand {
+    const mr_weights *weights;
+    mr_device *device;
+    mr_thread_pool *pool;
+    uint64_t spare_vram; /* to lend, beyond what passes need */
+
+    mr_gpu *gpu;
+    mr_cpu_experts *cpu;
+    mr_address vram, mapped; /* each has all experts, without gaps */
+    void *pinned;
+    uint32_t rows; /* of the latest prompt */
+} mr_stand;
+
+/* Close the stand after a failure too. */
+moraine_status mr_stand_open(mr_stand *stand, const mr_gpu_limits *limits, moraine_error *error);
+void mr_stand_close(mr_stand *stand);
+/* Comes before any pass. Without `use_cpu`, decode passes find the CPU's expert in VRAM. */
+void mr_stand_place(mr_stand *stand, bool use_cpu);
+
+#endif

@@ -1,0 +1,352 @@
+#include "selftest/random_model.h"
+
+#include "backend/gpu/kernels/args.h"
+#include "base/hash.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define TYPE_OF(name) MR_##name,
+#define PACKED_TYPE_OF(name, bits, scale_bytes) MR_##name,
+static const mr_type GATES[] = {MR_K_GATE_TYPES(TYPE_OF)}, DOWNS[] = {MR_K_DOWN_TYPES(TYPE_OF)},
+                     PACKED[] = {MR_K_PACKED_TYPES(PACKED_TYPE_OF)};
+enum { SMALL_DOWNS = 2, EXPERT_LAYERS = MR_COUNT(GATES) + MR_COUNT(DOWNS) - SMALL_DOWNS + 2 };
+_Static_assert((int)EXPERT_LAYERS <= (int)MR_SPECIMEN_MOST_LAYERS, "each type has a layer");
+
+enum { DISTINCT_BLOCKS = 17, LONGEST_BLOCK = 256 }; /* in values, and no block has more bytes */
+
+/* Without memory, it only measures. */
+typedef struct maker {
+    mr_specimen *specimen;
+    const mr_dims *dims;
+    size_t used;
+    uint64_t draws;
+    uint32_t turn; /* among the packed types */
+} maker;
+
+static float noise_of(uint64_t bits) {
+    return ((float)(bits >> 40) * 0x1p-23f - 1) * 1.7320508f;
+}
+
+void mr_specimen_noise(uint64_t seed, size_t count, float *values) {
+    for (size_t i = 0; i < count; i++)
+        values[i] = noise_of(mr_random_at(seed, i));
+}
+
+static uint64_t draw(maker *m) {
+    return mr_random_at(0, m->draws++);
+}
+
+static void *take(maker *m, size_t bytes) {
+    uint8_t *memory = m->specimen->memory ? m->specimen->memory + m->used : NULL;
+    m->used += mr_round_up(bytes, 64);
+    return memory;
+}
+
+static const float *vector(maker *m, size_t count, float mean, float spread) {
+    float *values = take(m, count * sizeof *values);
+    for (size_t i = 0; values && i < count; i++)
+        values[i] = mean + spread * noise_of(draw(m));
+    return values;
+}
+
+static const float *norm(maker *m, size_t count) {
+    return vector(m, count, 1, 0.1f);
+}
+
+/* ---- Matrices ---- */
+
+static void fill_floats(maker *m, mr_type type, size_t count, float size, uint8_t *to) {
+    const size_t bytes = mr_type_bytes(type, 1);
+    for (size_t i = 0; i < count; i++) {
+        const float value = size * noise_of(draw(m));
+        uint32_t bits;
+        memcpy(&bits, &value, sizeof bits);
+        bits = type == MR_F16 ? mr_f32_to_f16(value) : bits >> (32 - 8 * bytes);
+        memcpy(to + i * bytes, &bits, bytes);
+    }
+}
+
+/* Draws bytes until their values are of about `size`, which needs no knowledge of the type's layout. */
+static void draw_block(maker *m, mr_type type, float size, uint64_t *block) {
+    const mr_type_info *info = mr_type_describe(type);
+    for (float squares = 0; !(squares > 0.4f && squares < 2);) {
+        for (size_t word = 0; word < mr_divide_up(info->block_bytes, sizeof *block); word++)
+            block[word] = draw(m);
+        float values[LONGEST_BLOCK];
+        mr_dequantize(type, block, info->block_values, values);
+        squares = 0;
+        for (size_t i = 0; i < info->block_values; i++)
+            squares += values[i] * values[i];
+        squares /= size * size * (float)info->block_values;
+    }
+}
+
+static void fill_blocks(maker *m, mr_type type, size_t count, float size, uint8_t *to) {
+    const mr_type_info *info = mr_type_describe(type);
+    uint64_t blocks[DISTINCT_BLOCKS][LONGEST_BLOCK / sizeof(uint64_t)];
+    for (size_t i = 0; i < DISTINCT_BLOCKS; i++)
+        draw_block(m, type, size, blocks[i]);
+    for (size_t i = 0; i < count / info->block_values; i++)
+        memcpy(to + i * info->block_bytes, blocks[draw(m) % DISTINCT_BLOCKS], info->block_bytes);
+}
+
+/* Its outputs are about as large as its inputs. */
+static mr_matrix matrix(maker *m, mr_type type, uint32_t rows, uint32_t cols) {
+    const size_t row_bytes = mr_type_bytes(type, cols);
+    uint8_t *data = take(m, rows * row_bytes);
+    if (data)
+        (mr_type_describe(type)->block_values == 1 ? fill_floats : fill_blocks)(m, type, (size_t)rows * cols,
+                                                                                1 / sqrtf((float)cols), data);
+    return (mr_matrix){data, &m->specimen->file, type, rows, cols, row_bytes};
+}
+
+/* Of the next packed type that suits `cols`. */
+static mr_matrix packed(maker *m, uint32_t rows, uint32_t cols) {
+    mr_type type;
+    do
+        type = PACKED[m->turn++ % MR_COUNT(PACKED)];
+    while (cols % mr_type_describe(type)->block_values);
+    return matrix(m, type, rows, cols);
+}
+
+/* ---- Parts of a model ---- */
+
+static mr_hc mixer(maker *m, mr_type type) {
+    const uint32_t wide = MR_HC_STREAMS * m->dims->hidden_size, rank = m->dims->hc_rank;
+    if (m->dims->sibling)
+        return (mr_hc){.norm = norm(m, m->dims->hidden_size)};
+    mr_hc made = {.norm = vector(m, wide, 3, 0.3f)};
+    made.down = matrix(m, type, rank, wide);
+    made.up = matrix(m, type, wide, rank);
+    made.inject = matrix(m, type, MR_HC_STREAMS, wide);
+    return made;
+}
+
+static mr_hc last_mixer(mr_hc like) {
+    like.inject = (mr_matrix){0};
+    return like;
+}
+
+static mr_attention attention(maker *m, bool sparse) {
+    const mr_dims *d = m->dims;
+    mr_attention made = {.sparse = sparse};
+    made.q = matrix(m, MR_Q8_0, 2 * d->heads * MR_HEAD, d->hidden_size);
+    made.k = matrix(m, MR_BF16, d->kv_heads * MR_HEAD, d->hidden_size);
+    made.v = matrix(m, MR_BF16, d->kv_heads * MR_HEAD, d->hidden_size);
+    made.out = matrix(m, MR_Q8_0, d->hidden_size, d->heads * MR_HEAD);
+    made.q_norm = norm(m, MR_HEAD);
+    made.k_norm = norm(m, MR_HEAD);
+    if (!sparse)
+        return made;
+    made.index_q = matrix(m, MR_BF16, d->index_heads * MR_INDEX_HEAD, d->hidden_size);
+    made.index_k = matrix(m, MR_BF16, MR_INDEX_HEAD, d->hidden_size);
+    made.index_q_norm = norm(m, MR_INDEX_HEAD);
+    made.index_k_norm = norm(m, MR_INDEX_HEAD);
+    return made;
+}
+
+static mr_delta delta(maker *m) {
+    const uint32_t width = m->dims->hidden_size, heads = m->dims->value_heads;
+    const uint32_t channels = (2 * m->dims->key_heads + heads) * MR_DELTA_HEAD;
+    mr_delta made = {.qkv = matrix(m, MR_Q8_0, channels, width)};
+    made.gate = packed(m, heads * MR_DELTA_HEAD, width);
+    made.alpha = matrix(m, MR_BF16, heads, width);
+    made.beta = matrix(m, MR_BF16, heads, width);
+    made.out = packed(m, width, heads * MR_DELTA_HEAD);
+    /* Large taps leave q and k mostly positive, and so q . k away from 0, where the norm magnifies errors. */
+    made.conv = vector(m, (size_t)MR_CONV_TAPS * channels, 0, 2);
+    made.a = vector(m, heads, -0.1f, 0.01f);
+    made.dt_bias = vector(m, heads, -1, 0.1f);
+    made.norm = norm(m, MR_DELTA_HEAD);
+    return made;
+}
+
+static mr_moe moe(maker *m, mr_type gate, mr_type up, mr_type down) {
+    const mr_dims *d = m->dims;
+    const mr_type types[MR_PARTS] = {gate, up, down};
+    mr_moe made = {0};
+    for (int part = 0; part < MR_PARTS; part++)
+        made.shared[part] = part == MR_DOWN ? packed(m, d->hidden_size, d->shared_width)
+                                            : packed(m, d->shared_width, d->hidden_size);
+    if (!d->experts)
+        return made;
+    made.router = matrix(m, MR_BF16, d->experts, d->hidden_size);
+    made.shared_router = matrix(m, MR_F32, 1, d->hidden_size);
+    for (int part = 0; part < MR_PARTS; part++) {
+        const bool out = part == MR_DOWN;
+        const uint32_t rows = out ? d->hidden_size : d->expert_width;
+        made.routed[part] = matrix(m, types[part], d->experts * rows, out ? d->expert_width : d->hidden_size);
+        made.routed[part].rows = rows;
+        made.stride[part] = mr_matrix_bytes(&made.routed[part]);
+    }
+    return made;
+}
+
+static mr_ngram_weights ngram(maker *m) {
+    const mr_dims *d = m->dims;
+    const uint32_t wide = MR_HC_STREAMS * d->hidden_size, values = d->ngram_heads * d->ngram_width;
+    mr_ngram_weights made = {.table = matrix(m, MR_IQ4_NL, d->vocabulary * d->ngram_heads, d->ngram_width)};
+    made.key = matrix(m, MR_Q8_0, wide, values);
+    made.value = matrix(m, MR_Q8_0, d->hidden_size, values);
+    made.key_norm = norm(m, wide);
+    made.query_norm = norm(m, wide);
+    made.conv_norm = norm(m, wide);
+    made.conv = vector(m, (size_t)MR_CONV_TAPS * wide, 0, 0.5f);
+    return made;
+}
+
+static mr_affine affine(maker *m, uint32_t rows, uint32_t cols) {
+    mr_affine made = {.matrix = matrix(m, MR_BF16, rows, cols)};
+    made.bias = vector(m, rows, 0, 0.3f);
+    return made;
+}
+
+static mr_layer_norm layer_norm(maker *m, uint32_t width) {
+    mr_layer_norm made = {.scale = norm(m, width)};
+    made.bias = vector(m, width, 0, 0.3f);
+    return made;
+}
+
+/* With heads of the real size. */
+static void add_vision(maker *m, mr_vision *v, mr_vision_layer *layer) {
+    *v = (mr_vision){.layer_count = 1,
+                     .hidden_size = 144,
+                     .mlp_size = 208,
+                     .heads = 2,
+                     .head = 72,
+                     .output_size = m->dims->hidden_size,
+                     .table_side = 4,
+                     .epsilon = m->dims->epsilon,
+                     .layers = layer};
+    const uint32_t width = v->hidden_size, merged = MR_TOKEN_PATCHES * width;
+    v->positions = vector(m, (size_t)v->table_side * v->table_side * width, 0, 0.5f);
+    v->patch = affine(m, width, MR_PATCH_VALUES);
+    layer->attention_norm = layer->mlp_norm = v->merge_norm = layer_norm(m, width);
+    layer->qkv = affine(m, 3 * width, width);
+    layer->out = affine(m, width, width);
+    layer->up = affine(m, v->mlp_size, width);
+    layer->down = affine(m, width, v->mlp_size);
+    v->merge_in = affine(m, merged, merged);
+    v->merge_out = affine(m, v->output_size, merged);
+}
+
+/* ---- Models ---- */
+
+static mr_dims dims_of(mr_specimen_kind kind) {
+    mr_dims d = {.hidden_size = 256,
+                 .vocabulary = 201,
+                 .context = 1024,
+                 .hc_rank = 64,
+                 .heads = 1,
+                 .kv_heads = 1,
+                 .index_heads = 4,
+                 .index_blocks = 10,
+                 .key_heads = 1,
+                 .value_heads = 1,
+                 .experts = 4,
+                 .experts_used = 3,
+                 .expert_width = 64,
+                 .shared_width = 64,
+                 .ngram_heads = 2,
+                 .ngram_width = 32,
+                 .epsilon = 1e-6f};
+    if (kind == MR_SPECIMEN_HEADS) {
+        d.attention_layers = 1;
+        d.hidden_size = 64;
+        d.heads = 12;
+    } else if (kind == MR_SPECIMEN_LAYERS) {
+        d.delta_layers = d.attention_layers = d.mtp_layers = 1;
+        d.value_heads = 3;
+    } else if (kind == MR_SPECIMEN_EXPERTS) {
+        d.delta_layers = EXPERT_LAYERS;
+        d.hidden_size = 2 * LONGEST_BLOCK;
+        d.expert_width = LONGEST_BLOCK;
+        d.hc_rank = 32; /* each of its many layers has a copy in VRAM */
+    } else {
+        d.sibling = true;
+        d.delta_layers = d.attention_layers = d.mtp_layers = 1;
+        d.hidden_size = 64;
+        d.heads = 4;
+        d.hc_rank = d.index_heads = d.index_blocks = d.ngram_heads = d.ngram_width = 0;
+        d.ngram_layer = UINT32_MAX;
+    }
+    if (kind == MR_SPECIMEN_QWEN35)
+        d.experts = d.experts_used = d.expert_width = 0;
+    d.layers = d.delta_layers + d.attention_layers;
+    return d;
+}
+
+static void add_draft_layer(maker *m, mr_weights *weights) {
+    const mr_dims *d = m->dims;
+    mr_layer *layer = &weights->layers[d->layers];
+    *layer = weights->layers[d->layers - 1];
+    layer->kind_index = d->attention_layers;
+    layer->moe_hc = layer->attention_hc;
+    layer->control_vector = NULL;
+    layer->attention = attention(m, false);
+    weights->mtp.embedding_norm = norm(m, d->hidden_size);
+    weights->mtp.streams_norm = norm(m, (size_t)mr_streams(d) * d->hidden_size);
+    weights->mtp.eh_proj = packed(m, d->hidden_size, 2 * d->hidden_size);
+    weights->mtp.output_hc = weights->output_hc;
+}
+
+/* Each type is paired with a small one: on a GPU with 64 KiB of shared memory, a layer with a large type gets
+ * only the kernels for thin patches. */
+static void vary_experts(maker *m, mr_layer *layers) {
+    for (size_t i = 0; i < MR_COUNT(GATES); i++)
+        layers++->moe = moe(m, GATES[i], GATES[i], DOWNS[i % SMALL_DOWNS]);
+    for (size_t i = SMALL_DOWNS; i < MR_COUNT(DOWNS); i++)
+        layers++->moe = moe(m, GATES[0], GATES[0], DOWNS[i]);
+    layers++->moe = moe(m, MR_Q2_K, MR_Q3_K, MR_Q4_0);
+    mr_moe *others = &layers->moe;
+    *others = moe(m, MR_Q5_K, MR_IQ4_XS, MR_Q8_0);
+    others->shared[MR_UP] = matrix(m, MR_IQ3_S, m->dims->shared_width, m->dims->hidden_size);
+}
+
+/* DeltaNet layers come first. Layers share the weights in which they need not differ. */
+static void build(maker *m, mr_specimen_kind kind) {
+    mr_weights *weights = &m->specimen->weights;
+    *weights = (mr_weights){.dims = dims_of(kind), .layers = m->specimen->layers};
+    const mr_dims *d = m->dims = &weights->dims;
+    weights->embedding = matrix(m, MR_Q4_0, d->vocabulary, d->hidden_size);
+    weights->output = packed(m, d->vocabulary, d->hidden_size);
+    if (d->ngram_heads)
+        weights->ngram = ngram(m);
+
+    mr_layer like = {.attention_hc = mixer(m, MR_BF16)};
+    like.moe_hc = kind == MR_SPECIMEN_LAYERS ? mixer(m, MR_Q8_0) : like.attention_hc;
+    like.delta = delta(m);
+    like.attention = d->attention_layers ? attention(m, !d->sibling) : (mr_attention){0};
+    like.moe = moe(m, MR_Q8_0, MR_Q8_0, MR_Q8_0);
+    like.control_vector = d->sibling ? vector(m, d->hidden_size, 0, 1 / sqrtf((float)d->hidden_size)) : NULL;
+    weights->steering_projects = kind == MR_SPECIMEN_QWEN35;
+    weights->output_hc = last_mixer(like.attention_hc);
+    for (uint32_t i = 0; i < d->layers; i++) {
+        like.attends = i >= d->delta_layers;
+        like.kind_index = like.attends ? i - d->delta_layers : i;
+        weights->layers[i] = like;
+    }
+    if (d->mtp_layers)
+        add_draft_layer(m, weights);
+    if (kind == MR_SPECIMEN_EXPERTS)
+        vary_experts(m, weights->layers);
+    if (kind == MR_SPECIMEN_QWEN35)
+        add_vision(m, &m->specimen->vision, &m->specimen->vision_layer);
+}
+
+moraine_status mr_specimen_make(mr_specimen *specimen, mr_specimen_kind kind, moraine_error *error) {
+    *specimen = (mr_specimen){0};
+    maker measure = {.specimen = specimen};
+    build(&measure, kind);
+    if (!(specimen->memory = malloc(measure.used)))
+        return mr_fail_memory(error, "the self-test");
+    build(&(maker){.specimen = specimen}, kind);
+    return mr_file_wrap(&specimen->file, "the self-test's weights", specimen->memory, measure.used, error);
+}
+
+void mr_specimen_free(mr_specimen *specimen) {
+    mr_file_close(&specimen->file);
+    free(specimen->memory);
+}

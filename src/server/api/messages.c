@@ -1,0 +1,234 @@
+/* Anthropic's Messages. Each part is a content block. */
+#include "server/api/reasoning_blob.h"
+#include "server/response.h"
+
+static const mr_manner manner = {.separator = "\n"};
+
+/* ---- The request ---- */
+
+static void read_result(mr_query *query, const mr_field *block, size_t index) {
+    mr_pending_message *draft = mr_query_add(query, MR_ROLE_TOOL, index);
+    mr_field content = mr_field_member(block, "content");
+    bool failed = false;
+    mr_get_flag(block, "is_error", &failed);
+    mr_buffer_add(&draft->content, failed ? "The tool failed." : "");
+    draft->call_id = mr_get_text(block, "tool_use_id");
+    mr_read_content(query, &content, manner, draft);
+}
+
+static void read_block(mr_query *query, const mr_field *block, mr_text type, mr_pending_message *draft) {
+    bool assistant = draft->role == MR_ROLE_ASSISTANT;
+    if (assistant && mr_text_is(type, "thinking")) {
+        mr_text thinking = mr_need_text(block, "thinking");
+        mr_join(&draft->reasoning, "\n", thinking);
+        if (!thinking.length)
+            mr_reasoning_blob_decode(mr_get_text(block, "signature"), &draft->reasoning);
+    } else if (assistant && mr_text_is(type, "tool_use")) {
+        mr_get_object(block, "input");
+        mr_read_call(query, block, mr_get_text(block, "id"), draft);
+    } else {
+        mr_read_part(query, block, manner, draft);
+    }
+}
+
+/* A user's message becomes one message for each result, and then one for its other blocks. */
+static void read_message(mr_query *query, const mr_field *message) {
+    mr_role role = mr_read_role(message);
+    mr_field content = mr_field_member(message, "content");
+    if (!content.value)
+        mr_field_refuse(&content, "is missing: it must be a string or a list of blocks");
+    if (!mr_field_is(&content, json_type_array) || !mr_field_count(&content)) {
+        mr_pending_message *draft = mr_query_add(query, role, message->index);
+        mr_read_content(query, &content, manner, draft);
+        mr_read_message_fields(query, message, draft);
+        return;
+    }
+    mr_pending_message *draft = NULL;
+    for (int pass = 0; pass < 2; pass++) {
+        for (size_t i = 0; i < mr_field_count(&content); i++) {
+            mr_field block = mr_field_item(&content, i);
+            mr_text type = mr_need_text(&block, "type");
+            bool is_result = mr_text_is(type, "tool_result");
+            if (pass == 0 && is_result)
+                read_result(query, &block, message->index);
+            if (pass == 0 || is_result)
+                continue;
+            draft = draft ? draft : mr_query_add(query, role, message->index);
+            read_block(query, &block, type, draft);
+        }
+    }
+    draft = draft ? draft : mr_query_last(query, MR_ROLE_TOOL);
+    if (draft)
+        mr_read_message_fields(query, message, draft);
+}
+
+/* The index of the user's last message, or 0. */
+static size_t find_last_user(const mr_field *messages) {
+    for (size_t i = mr_field_count(messages); i-- > 0;) {
+        const mr_field message = mr_field_item(messages, i);
+        if (mr_text_is(mr_json_text(mr_field_member(&message, "role").value), "user"))
+            return i;
+    }
+    return 0;
+}
+
+static void read_request(mr_query *query) {
+    query->chat.continue_last = true;
+    mr_read_settings(query, MR_IN_MESSAGES);
+    mr_read_tools(query);
+    for (size_t i = 0; i < MR_LENGTH(query->tools, mr_request_tool); i++)
+        MR_LIST(query->tools, mr_request_tool)[i].custom = false; /* here, every call's input is an object */
+    mr_read_system(query);
+    const mr_field messages = mr_field_member(&query->body, "messages");
+    if (!mr_field_count(&messages))
+        mr_field_refuse(&messages, "must be a list of at least one message");
+    const size_t last_user = find_last_user(&messages);
+    for (size_t i = 0; i < mr_field_count(&messages); i++) {
+        mr_field message = mr_field_item(&messages, i);
+        if (i >= last_user || !mr_text_is(mr_get_text(&message, "clear_at"), "next_user_message"))
+            read_message(query, &message);
+    }
+}
+
+/* ---- The whole reply ---- */
+
+static void put_signature(const mr_response *response, const mr_content_part *part, mr_buffer *out) {
+    mr_put(out, ",'signature':");
+    mr_reasoning_blob_put(out, response->query->hide_reasoning ? mr_buffer_text(&part->text) : (mr_text){0});
+}
+
+/* Until `done`, it is shown empty. */
+static void put_block(const mr_response *response, const mr_content_part *part, bool done, mr_buffer *out) {
+    mr_text text = done ? mr_buffer_text(&part->text) : mr_text_of("");
+    if (part->kind == MR_PART_TEXT) {
+        MR_PUT(out, "{'type':'text','text':?", text);
+    } else if (part->kind == MR_PART_CALL) {
+        MR_PUT(out,
+               "{'type':'tool_use','id':?,'name':?,'input':", mr_response_id(response, "toolu_", part).text,
+               mr_buffer_text(&part->name));
+        mr_buffer_append(out, done ? text : mr_text_of("{}"));
+    } else {
+        MR_PUT(out, "{'type':'thinking','thinking':?",
+               response->query->hide_reasoning ? mr_text_of("") : text);
+        if (done)
+            put_signature(response, part, out);
+        else
+            mr_put(out, ",'signature':''");
+    }
+    mr_put(out, "}");
+}
+
+static void open_message(const mr_response *response, mr_buffer *out) {
+    MR_PUT(out, "{'id':?,'type':'message','role':'assistant','model':?,'content':[",
+           mr_response_id(response, "msg_", NULL).text, response->query->setup->model_name);
+}
+
+static void put_reason(const mr_response *response, mr_buffer *out) {
+    static const char *const names[] = {[MR_REASON_DONE] = "end_turn",
+                                        [MR_REASON_CALLS] = "tool_use",
+                                        [MR_REASON_STOP_STRING] = "stop_sequence",
+                                        [MR_REASON_LIMIT] = "max_tokens",
+                                        [MR_REASON_CONTEXT] = "model_context_window_exceeded"};
+    MR_PUT(out, ",'stop_reason':?,'stop_sequence':?", names[response->reason], response->stop);
+}
+
+static void put_usage(size_t read, size_t reused, size_t written, mr_buffer *out) {
+    MR_PUT(out,
+           ",'usage':{'input_tokens':?,'cache_creation_input_tokens':0,'cache_read_input_tokens':?,"
+           "'output_tokens':?}",
+           read, reused, written);
+}
+
+static void put_figures(const mr_response *response, mr_buffer *out) {
+    const moraine_result *result = &response->result;
+    put_usage(result->prompt_tokens - result->reused_tokens, result->reused_tokens, result->generated_tokens,
+              out);
+    mr_put_timings(response, out);
+}
+
+/* A call that was cut off is left out. */
+static void put_whole(const mr_response *response, mr_buffer *out) {
+    open_message(response, out);
+    for (size_t i = 0; i < mr_part_count(response); i++) {
+        const mr_content_part *part = mr_part_at(response, i);
+        if (part->kind == MR_PART_CALL && part->cut)
+            continue;
+        mr_put(out, ",");
+        put_block(response, part, true, out);
+    }
+    mr_put(out, "]");
+    put_reason(response, out);
+    put_figures(response, out);
+    mr_put(out, "}");
+}
+
+/* ---- The stream ---- */
+
+#define EVENT(name) "event: " name "\ndata: {'type':'" name "'"
+#define END "}\n\n"
+
+static void begin(mr_response *response, mr_buffer *out) {
+    mr_put(out, EVENT("message_start") ",'message':");
+    open_message(response, out);
+    mr_put(out, "],'stop_reason':null,'stop_sequence':null");
+    put_usage(response->prompt_tokens, 0, 0, out);
+    mr_put(out, "}" END);
+}
+
+static void open_part(mr_response *response, const mr_content_part *part, mr_buffer *out) {
+    MR_PUT(out, EVENT("content_block_start") ",'index':?,'content_block':", part->index);
+    put_block(response, part, false, out);
+    mr_put(out, END);
+}
+
+static void delta(mr_response *response, const mr_content_part *part, mr_text text, size_t first_score,
+                  mr_buffer *out) {
+    static const char *const types[] = {"thinking_delta", "text_delta", "input_json_delta"},
+                             *const keys[] = {"thinking", "text", "partial_json"};
+    (void)first_score;
+    if (part->kind != MR_PART_REASONING || !response->query->hide_reasoning)
+        MR_PUT(out, EVENT("content_block_delta") ",'index':?,'delta':{'type':?,?:?}" END, part->index,
+               types[part->kind], keys[part->kind], text);
+}
+
+static void close_part(mr_response *response, const mr_content_part *part, mr_buffer *out) {
+    if (part->kind == MR_PART_REASONING) {
+        MR_PUT(out, EVENT("content_block_delta") ",'index':?,'delta':{'type':'signature_delta'", part->index);
+        put_signature(response, part, out);
+        mr_put(out, "}" END);
+    }
+    MR_PUT(out, EVENT("content_block_stop") ",'index':?" END, part->index);
+}
+
+static void idle(mr_response *response, mr_buffer *out) {
+    (void)response;
+    mr_put(out, EVENT("ping") END);
+}
+
+static void end(mr_response *response, mr_buffer *out) {
+    mr_put(out, EVENT("message_delta") ",'delta':{");
+    put_reason(response, out);
+    mr_put(out, "}");
+    put_figures(response, out);
+    mr_put(out, END EVENT("message_stop") END);
+}
+
+static void fail(mr_response *response, const mr_http_error *fault, mr_buffer *out) {
+    (void)response;
+    mr_buffer_add(out, "event: error\ndata: ");
+    mr_http_error_put_anthropic(fault, out);
+    mr_buffer_add(out, "\n\n");
+}
+
+const mr_api mr_messages_api = {.name = "messages",
+                                .read = read_request,
+                                .put_fault = mr_http_error_put_anthropic,
+                                .put_whole = put_whole,
+                                .begin = begin,
+                                .open = open_part,
+                                .delta = delta,
+                                .close = close_part,
+                                .idle = idle,
+                                .end = end,
+                                .fail = fail,
+                                .seals_hidden = true};

@@ -1,0 +1,18 @@
+#include "server/api/reasoning_blob.h"
+
+#include "base/base64.h"
+
+#define VERSION "moraine1."
+
+void mr_reasoning_blob_put(mr_buffer *out, mr_text reasoning) {
+    mr_buffer_add(out, "\"" VERSION);
+    mr_base64_encode(reasoning, out);
+    mr_buffer_add(out, "\"");
+}
+
+bool mr_reasoning_blob_decode(mr_text sealed, mr_buffer *reasoning) {
+    if (!mr_text_starts(sealed, mr_text_of(VERSION)))
+        return false;
+    sealed = mr_text_skip(sealed, strlen(VERSION));
+    return sealed.length % 4 == 0 && mr_base64_decode(sealed, reasoning);
+}

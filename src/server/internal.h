@@ -1,0 +1,79 @@
+/* The server's parts, as its own files see them. */
+#ifndef MR_SERVER_INTERNAL_H
+#define MR_SERVER_INTERNAL_H
+
+#include "server/engine_thread.h"
+#include "server/response.h"
+#include "server/supervision.h"
+
+struct mr_server {
+    mr_server_setup setup; /* with `model_name` filled in */
+    char url[128];
+    int64_t created;
+    uint64_t secret;           /* ids and seeds are drawn from it */
+    _Atomic uint64_t requests; /* that have been numbered */
+    mr_connections connections;
+    mr_slices slices;
+    mr_health health;
+    mr_log log;
+    mr_monitor monitor;
+    mr_engine_thread *engine_thread;
+    mr_vocab_trie *vocab;
+    mr_token_memo *memo;
+    struct mr_http *http;
+};
+
+typedef struct mr_generation mr_generation;
+
+/* One HTTP request, and the reply that its handler leaves. */
+typedef struct mr_http_request {
+    mr_server *server;
+    const mr_api *api;
+    int socket;
+    mr_text body;
+    const char *accept; /* never NULL */
+    mr_supervision *supervision;
+
+    mr_http_error error;      /* if set, the reply is that error */
+    mr_generation *stream;    /* else if set, its events; the visit's owner frees it */
+    mr_buffer out;            /* else this */
+    unsigned status;          /* 0 for 200 */
+    const char *content_type; /* NULL for JSON */
+    bool answered;            /* it had a job, and so has its line in the log */
+} mr_http_request;
+
+typedef void mr_handler(mr_http_request *visit);
+
+/* ---- routes.c ---- */
+
+typedef struct mr_route {
+    const char *method, *path; /* without /v1; a last * stands for anything */
+    mr_handler *handler;
+    const mr_api *api; /* NULL unless it reads a query */
+    bool needs_no_key;
+} mr_route;
+
+/* NULL if no route has this path. */
+const mr_route *mr_route_find(const char *path);
+
+/* ---- exchange.c ---- */
+
+mr_handler mr_handle_generate;
+/* Waits for more of a stream and appends it. Returns false if that is the last, or the client has gone. */
+bool mr_generation_next(mr_generation *exchange, mr_buffer *out);
+/* Cancels its work first. */
+void mr_generation_free(mr_generation *exchange);
+/* Sets the fault, unless the model has loaded. */
+bool mr_require_loaded(mr_http_request *visit, mr_server_status *view);
+
+/* ---- about.c, tokens.c, status.c and metrics.c ---- */
+
+mr_handler mr_handle_health, mr_handle_models, mr_handle_model, mr_handle_props, mr_handle_slots;
+mr_handler mr_handle_tokenize, mr_handle_detokenize, mr_handle_template, mr_handle_count;
+mr_handler mr_handle_status, mr_handle_experts;
+mr_handler mr_handle_metrics, mr_handle_llama_metrics;
+
+/* The member `loading`, after a comma. */
+void mr_put_loading(const mr_server_status *view, mr_buffer *out);
+
+#endif

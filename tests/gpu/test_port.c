@@ -1,6 +1,6 @@
 /* The kernels' primitives against plain C, on each simulated target and on a card. */
 #include "base/numbers.h"
-#include "gpu/driver/harness.h"
+#include "device/harness.h"
 
 #include <math.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* The simulator exposes the mistakes that it claims to, and fails when told to. */
 #include "base/numbers.h"
-#include "gpu/driver/harness.h"
+#include "device/harness.h"
 
 #include <pthread.h>
 

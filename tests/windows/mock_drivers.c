@@ -1,6 +1,6 @@
-/* Makes the mocks of tests/gpu/driver into libraries for Windows, and adds DXGI with the same card in it.
+/* Makes the mocks of tests/device into libraries for Windows, and adds DXGI with the same card in it.
  * The test defines CAPABILITY, and BUDGET_MIB for DXGI. */
-#include "gpu/driver/mock.h"
+#include "device/mock.h"
 
 #define COBJMACROS
 #define CONST_VTABLE

@@ -286,7 +286,7 @@ class Pull(ZipTest):
 
 
 class Drivers(ZipTest):
-    """With the mocks of tests/gpu/driver, which run nothing."""
+    """With the mocks of tests/device, which run nothing."""
 
     def setUp(self):
         super().setUp()
@@ -295,7 +295,7 @@ class Drivers(ZipTest):
 
     def install(self, folder, name, *sources, budget=0):
         """The first definition of a function wins, since Windows has no weak ones."""
-        mocks = ROOT / "tests" / "gpu" / "driver"
+        mocks = ROOT / "tests" / "device"
         path = folder / name
         path.unlink(missing_ok=True)
         self.addCleanup(path.unlink, missing_ok=True)

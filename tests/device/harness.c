@@ -1,4 +1,4 @@
-#include "gpu/driver/harness.h"
+#include "device/harness.h"
 
 #include <string.h>
 

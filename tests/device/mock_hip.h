@@ -1,6 +1,6 @@
 /* A stand-in for libamdhip64, with cards that run nothing. It is built as HIP 5 and as HIP 7. */
-#ifndef MR_TESTS_GPU_DRIVER_MOCK_HIP_H
-#define MR_TESTS_GPU_DRIVER_MOCK_HIP_H
+#ifndef MR_TESTS_DEVICE_MOCK_HIP_H
+#define MR_TESTS_DEVICE_MOCK_HIP_H
 
 #include "device/hip_api.h"
 

@@ -1,9 +1,9 @@
 /* A device with a stream and two buffers, on the simulator or on a card. */
-#ifndef MR_TESTS_GPU_DRIVER_HARNESS_H
-#define MR_TESTS_GPU_DRIVER_HARNESS_H
+#ifndef MR_TESTS_DEVICE_HARNESS_H
+#define MR_TESTS_DEVICE_HARNESS_H
 
 #include "device/device.h"
-#include "gpu/driver/probes.h"
+#include "device/probes.h"
 #include "sim/sim.h"
 #include "support/testing.h"
 

@@ -1,5 +1,5 @@
+#include "device/mock.h"
 #include "device/nvml.h"
-#include "gpu/driver/mock.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 /* What device.h promises, on the simulator and on a card. */
 #include "base/numbers.h"
 #include "base/os.h"
+#include "device/harness.h"
 #include "device/kernel_images.h"
-#include "gpu/driver/harness.h"
 
 #include <pthread.h>
 #include <string.h>

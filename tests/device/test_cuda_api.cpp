@@ -7,7 +7,7 @@ extern "C" {
 #include "device/cuda_api.h"
 }
 
-#include "gpu/driver/signatures.h"
+#include "device/signatures.h"
 
 #include <cuda.h>
 #include <dlfcn.h>

@@ -1,4 +1,4 @@
-#include "gpu/driver/mock_hip.h"
+#include "device/mock_hip.h"
 
 #include <stdio.h>
 #include <stdlib.h>

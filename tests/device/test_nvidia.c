@@ -2,7 +2,7 @@
 #include "base/numbers.h"
 #include "device/cuda_api.h"
 #include "device/driver_amdgpu.h"
-#include "gpu/driver/mock.h"
+#include "device/mock.h"
 #include "support/testing.h"
 
 #include <string.h>

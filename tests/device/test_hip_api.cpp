@@ -7,7 +7,7 @@ extern "C" {
 #include "device/hip_api.h"
 }
 
-#include "gpu/driver/signatures.h"
+#include "device/signatures.h"
 
 // The C interface, without the overloads that would make its names ambiguous.
 #define __HIP_PLATFORM_AMD__          // NOLINT(bugprone-reserved-identifier)

@@ -1,6 +1,6 @@
 /* The arguments of the kernels in probes.cu, which try each thing that a kernel may use of a GPU. */
-#ifndef MR_TESTS_GPU_DRIVER_PROBES_H
-#define MR_TESTS_GPU_DRIVER_PROBES_H
+#ifndef MR_TESTS_DEVICE_PROBES_H
+#define MR_TESTS_DEVICE_PROBES_H
 
 #include <stdint.h>
 

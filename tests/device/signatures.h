@@ -1,6 +1,6 @@
 // Compares the calls of a driver table with a vendor's own declarations.
-#ifndef MR_TESTS_GPU_DRIVER_SIGNATURES_H
-#define MR_TESTS_GPU_DRIVER_SIGNATURES_H
+#ifndef MR_TESTS_DEVICE_SIGNATURES_H
+#define MR_TESTS_DEVICE_SIGNATURES_H
 
 #include <cstdint>
 #include <type_traits>

@@ -1,5 +1,5 @@
 #include "device/cuda_api.h"
-#include "gpu/driver/mock.h"
+#include "device/mock.h"
 
 #include <stdio.h>
 #include <string.h>

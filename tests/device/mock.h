@@ -1,7 +1,7 @@
 /* Stand-ins for libcuda.so.1 and libnvidia-ml.so.1, with one card that runs nothing. A program that links
  * them gets them from dlopen too. */
-#ifndef MR_TESTS_GPU_DRIVER_MOCK_H
-#define MR_TESTS_GPU_DRIVER_MOCK_H
+#ifndef MR_TESTS_DEVICE_MOCK_H
+#define MR_TESTS_DEVICE_MOCK_H
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -205,9 +205,9 @@ typedef struct side {
 static void begin(side *s, moraine_engine *engine, const moraine_token *tokens, uint32_t count) {
     s->backend = engine->backend;
     s->span = new_span(engine, tokens, count);
-    s->added = allocate((size_t)count * mr_streams(&s->backend->weights->dims) *
-                            s->backend->weights->dims.hidden_size,
-                        sizeof(float));
+    s->added =
+        allocate((size_t)count * s->backend->weights->dims.hc_count * s->backend->weights->dims.hidden_size,
+                 sizeof(float));
     must(mr_inputs_build(engine->inputs, &s->span, 1, &s->batch, &error));
     must(s->backend->ops->begin(s->backend, &s->batch, NULL, &error));
 }
@@ -233,7 +233,7 @@ static void hand_over(const side *from, const side *to, mr_tap tap, void *buffer
 /* The greatest error of any row in any layer of one pass. */
 static double worst_moe_error(moraine_engine *engine, moraine_engine *reference, uint32_t count) {
     const mr_weights *weights = engine->backend->weights;
-    const size_t row = (size_t)mr_streams(&weights->dims) * weights->dims.hidden_size, values = count * row;
+    const size_t row = (size_t)weights->dims.hc_count * weights->dims.hidden_size, values = count * row;
     float *streams = allocate(values, sizeof(float)), *buffer = allocate(values, sizeof(float));
     moraine_token tokens[MOE_ROWS];
     draw(&weights->dims, PROMPTS + count, tokens, count);

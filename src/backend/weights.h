@@ -7,7 +7,14 @@
 #include "base/os.h"
 #include "format/quant.h"
 
-/* The comments give the values of Qwen3.8-Flash-Next. */
+/* GGUF's general.architecture. model/hparams.c has a row of traits for each. */
+typedef enum mr_arch { MR_ARCH_QWEN4EXP, MR_ARCH_QWEN35MOE, MR_ARCH_QWEN35 } mr_arch;
+
+/* The activation of the Gated DeltaNet's output gate. */
+typedef enum mr_delta_gate { MR_DELTA_GATE_SIGMOID, MR_DELTA_GATE_SILU } mr_delta_gate;
+
+/* The hyperparameters. The comments give the values of Qwen3.8-Flash-Next. Back ends test traits and sizes,
+ * never `arch`: a part that an architecture lacks (indexer, n-gram table, routed experts) has sizes of 0. */
 typedef struct mr_dims {
     uint32_t layers, hidden_size, vocabulary, context; /* 48, 2560, 248320, 262144 */
     uint32_t hc_rank;                                  /* 320 */
@@ -21,11 +28,10 @@ typedef struct mr_dims {
     uint32_t attention_layers, delta_layers;           /* 12, 36 */
     uint32_t mtp_layers;                               /* 1 with an MTP file; not among the counts above */
     float epsilon, rope_base;                          /* 1e-6, 1e7 */
-    /* The architectures qwen35moe and qwen35 have one stream, plain norms for mixers, and silu as the
-     * DeltaNet's gate. They have no indexer and no n-gram table, whose sizes are 0 and whose layer is past
-     * the last. qwen35 has no routed experts either: its FFN is the shared expert, without a router. */
-    bool sibling;
-    bool doubled_mtp; /* the draft layer has twice `experts`: it was made for the model before its pruning */
+    mr_arch arch;
+    uint32_t hc_count; /* residual streams: MR_HC_STREAMS with hyper-connections, else 1 */
+    mr_delta_gate delta_gate;
+    bool doubled_mtp; /* the MTP layer has twice `experts`: it was made for the model before its pruning */
 } mr_dims;
 
 static inline uint32_t mr_experts_in(const mr_dims *dims, uint32_t layer) {
@@ -37,8 +43,9 @@ static inline uint32_t mr_id_layers(const mr_dims *dims) {
     return dims->layers + (dims->mtp_layers << dims->doubled_mtp);
 }
 
-static inline uint32_t mr_streams(const mr_dims *dims) {
-    return dims->sibling ? 1 : MR_HC_STREAMS;
+/* Without hyper-connections the model is a plain pre-norm transformer with one residual stream. */
+static inline bool mr_has_hc(const mr_dims *dims) {
+    return dims->hc_count > 1;
 }
 
 /* `rows` rows of `cols` values, without gaps. `cols` is a whole number of blocks, and nothing more. */

@@ -4,6 +4,7 @@
 #include "engine/picture.h"
 #include "format/gguf.h"
 #include "model/control_vectors.h"
+#include "model/hparams.h"
 #include "model/strata_files.h"
 #include "sampling/params.h"
 
@@ -37,9 +38,7 @@ static moraine_status load(moraine_model *model, const char *path, moraine_error
     const mr_dims *dims = &model->files->weights.dims;
     model->info = (moraine_model_info){
         .name = model->name ? model->name : mr_gguf_path(gguf),
-        .architecture = !dims->sibling  ? "qwen4exp"
-                        : dims->experts ? "qwen35moe"
-                                        : "qwen35",
+        .architecture = mr_arch_describe(dims->arch)->name,
         .chat_template = model->chat_template,
         .vocabulary = dims->vocabulary,
         .context_length = dims->context,

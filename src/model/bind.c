@@ -1,5 +1,7 @@
 #include "model/bind.h"
 
+#include "model/hparams.h"
+
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -176,7 +178,7 @@ static extent width_of(const binder *b) {
 /* A norm over all residual streams, which llama.cpp also takes with a row for each. */
 static const float *streams_norm(binder *b, const char *name) {
     const mr_tensor *tensor = find(b, name);
-    const uint32_t streams = mr_streams(b->dims);
+    const uint32_t streams = b->dims->hc_count;
     return tensor && tensor->dims[1] == streams ? decode(b, name, width_of(b), FIXED(streams))
                                                 : vector(b, name, times(streams, width_of(b)));
 }
@@ -195,7 +197,7 @@ static void bind_mixer_matrices(binder *b, mr_hc *mixer, bool injects) {
 
 static void bind_mixer(binder *b, mr_hc *mixer, bool injects) {
     mixer->norm = streams_norm(b, "norm.weight");
-    if (!b->dims->sibling)
+    if (mr_has_hc(b->dims))
         bind_mixer_matrices(b, mixer, injects);
 }
 
@@ -279,9 +281,10 @@ static void bind_moe(binder *b, mr_moe *moe) {
 }
 
 static void bind_layer(binder *b, uint32_t index, mr_layer *layer) {
-    enter(b, "blk.%u.%s_", index, b->dims->sibling ? "attn" : "hc_attn");
+    const mr_arch_traits *traits = mr_arch_describe(b->dims->arch);
+    enter(b, "blk.%u.%s", index, traits->attention_hc);
     bind_mixer(b, &layer->attention_hc, true);
-    enter(b, "blk.%u.%s_", index, b->dims->sibling ? "post_attention" : "hc_ffn");
+    enter(b, "blk.%u.%s", index, traits->moe_hc);
     bind_mixer(b, &layer->moe_hc, true);
     enter(b, "blk.%u.", index);
     if (layer->attends)
@@ -354,15 +357,15 @@ moraine_status mr_bind_weights(mr_model *model, moraine_error *error) {
     const mr_dims *dims = &weights->dims;
     binder b = {.gguf = model->gguf, .dims = dims, .storage = &model->storage, .error = error};
     MR_TRY(start(&b));
-    if (!dims->sibling)
+    if (dims->ngram_heads)
         weights->ngram.table = bind_table(&b, &model->hash);
     const extent tokens = {dims->vocabulary, "tokenizer.ggml.tokens"};
     weights->output = weights->embedding = matrix(&b, "token_embd.weight", width_of(&b), tokens);
     if (find(&b, "output.weight"))
         weights->output = matrix(&b, "output.weight", width_of(&b), tokens);
-    enter(&b, dims->sibling ? "output_" : "output_hc_");
+    enter(&b, "%s", mr_arch_describe(dims->arch)->output_hc);
     bind_mixer(&b, &weights->output_hc, false);
-    if (!dims->sibling)
+    if (dims->ngram_heads)
         bind_ngram(&b, &weights->ngram);
     for (uint32_t i = 0; i < dims->layers; i++)
         bind_layer(&b, i, &weights->layers[i]);
@@ -384,9 +387,7 @@ static bool is_spare_in_draft(const binder *b, const char *name) {
     for (size_t i = 0; i < MR_COUNT(copies); i++)
         if (mr_text_starts(mr_text_of(name), mr_text_of(copies[i])))
             return true;
-    const bool whole =
-        mr_gguf_tensor(b->gguf, b->dims->sibling ? "blk.0.attn_norm.weight" : "blk.0.hc_attn_norm.weight");
-    return whole && !is_spare_in_model(b, name);
+    return mr_hparams_has_layers(b->gguf, b->dims->arch) && !is_spare_in_model(b, name);
 }
 
 /* The layer uses the model's embedding and head. Copies of them show which vocabulary it was made for. */
@@ -412,14 +413,14 @@ static void bind_draft_mixer(binder *b, const mr_model *model, mr_hc *mixer) {
     uint32_t layer = b->dims->layers;
     enter(b, "blk.%u.nextn.", layer);
     const char *norm = "shared_head_norm.weight";
-    if (b->dims->sibling) {
+    if (!mr_has_hc(b->dims)) {
         mixer->norm = find(b, norm) ? streams_norm(b, norm) : model->weights.output_hc.norm;
         return;
     }
     const float *renamed = find(b, norm) ? streams_norm(b, norm) : NULL;
     enter(b, "blk.%u.nextn.hc_head_", layer);
     if (!find(b, "down.weight") && mr_gguf_tensor(b->gguf, "output_hc_down.weight") &&
-        !mr_gguf_tensor(b->gguf, "blk.0.hc_attn_norm.weight"))
+        !mr_hparams_has_layers(b->gguf, b->dims->arch))
         enter(b, "output_hc_");
     if (renamed && !find(b, "norm.weight")) {
         mixer->norm = renamed;

@@ -49,7 +49,7 @@ static bool is_known(mr_text name) {
     for (size_t i = 0; i < MR_COUNT(families); i++)
         if (mr_text_starts(name, mr_text_of(families[i])))
             return true;
-    return mr_text_is(name, "qwen3") || mr_hparams_runs(name);
+    return mr_text_is(name, "qwen3") || mr_arch_find(name, &(mr_arch){0});
 }
 
 static moraine_status check_kind(mr_model *model, const mr_gguf *gguf, moraine_error *error) {

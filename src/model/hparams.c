@@ -4,9 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define MAIN "qwen4exp"
-#define SIBLING_MOE "qwen35moe"
-#define SIBLING_DENSE "qwen35"
 /* The full name of a key of `gguf`, until the end of the statement. */
 #define KEY(name) key_of(gguf, name).text
 #define OTHER_DRAFT ": use an mtp-*.gguf file that was published for this model"
@@ -22,15 +19,60 @@ enum {
 
 enum { SOFTMAX_GATING = 1, DEFAULT_IMAGE_TOKEN = 248056, DEFAULT_INTERVAL = 4 };
 
+/* ---- Architectures ---- */
+
+/* The kernels cover two residual designs: MR_HC_STREAMS streams with hyper-connections, and one stream with
+ * plain norms. The n-gram table needs the first. */
+// clang-format off
+static const mr_arch_traits architectures[] = {
+    /*                     name         hc_count       delta_gate             indexer n-gram experts */
+    [MR_ARCH_QWEN4EXP]  = {"qwen4exp",  MR_HC_STREAMS, MR_DELTA_GATE_SIGMOID, true,   true,  true,
+                           "hc_attn_", "hc_ffn_", "output_hc_"},
+    [MR_ARCH_QWEN35MOE] = {"qwen35moe", 1,             MR_DELTA_GATE_SILU,    false,  false, true,
+                           "attn_", "post_attention_", "output_"},
+    [MR_ARCH_QWEN35]    = {"qwen35",    1,             MR_DELTA_GATE_SILU,    false,  false, false,
+                           "attn_", "post_attention_", "output_"},
+};
+// clang-format on
+
+const mr_arch_traits *mr_arch_describe(mr_arch arch) {
+    return &architectures[arch];
+}
+
+bool mr_arch_find(mr_text name, mr_arch *arch) {
+    for (size_t i = 0; i < MR_COUNT(architectures); i++) {
+        if (mr_text_is(name, architectures[i].name)) {
+            *arch = (mr_arch)i;
+            return true;
+        }
+    }
+    return false;
+}
+
+static moraine_status refuse_architecture(const mr_gguf *gguf, mr_text name, moraine_error *error) {
+    char known[128] = "";
+    for (size_t i = 0, last = MR_COUNT(architectures) - 1; i <= last; i++) {
+        const size_t used = strlen(known);
+        const char *separator = i == last ? " and " : ", ";
+        snprintf(known + used, sizeof known - used, "%s%s", i ? separator : "", architectures[i].name);
+    }
+    return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
+                   "%s has the architecture \"%.*s\", and Moraine runs only %s" OTHER_RELEASE,
+                   mr_gguf_path(gguf), (int)MR_MIN(name.length, 64), name.data, known);
+}
+
+bool mr_hparams_has_layers(const mr_gguf *gguf, mr_arch arch) {
+    char first[MR_TENSOR_NAME];
+    snprintf(first, sizeof first, "blk.0.%snorm.weight", architectures[arch].attention_hc);
+    return mr_gguf_tensor(gguf, first);
+}
+
+/* ---- Keys ---- */
+
 static mr_text architecture_of(const mr_gguf *gguf) {
     mr_text name = mr_text_of("");
     mr_gguf_get_text(gguf, "general.architecture", &name, NULL);
     return name;
-}
-
-bool mr_hparams_runs(mr_text architecture) {
-    return mr_text_is(architecture, MAIN) || mr_text_is(architecture, SIBLING_MOE) ||
-           mr_text_is(architecture, SIBLING_DENSE);
 }
 
 typedef struct key_name {
@@ -114,14 +156,11 @@ static moraine_status read_kind(const mr_gguf *gguf, mr_dims *dims, moraine_erro
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s is a vision encoder (mmproj), not a language model: give the main model's file",
                        path);
-    dims->sibling = !mr_text_is(name, MAIN);
-    if (!mr_hparams_runs(name))
-        return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                       "%s has the architecture \"%.*s\", and Moraine runs only " MAIN ", " SIBLING_MOE
-                       " and " SIBLING_DENSE OTHER_RELEASE,
-                       path, (int)MR_MIN(name.length, 64), name.data);
-    const char *first = dims->sibling ? "blk.0.attn_norm.weight" : "blk.0.hc_attn_norm.weight";
-    if (mr_gguf_has(gguf, KEY("nextn_predict_layers")) && !mr_gguf_tensor(gguf, first))
+    if (!mr_arch_find(name, &dims->arch))
+        return refuse_architecture(gguf, name, error);
+    dims->hc_count = architectures[dims->arch].hc_count;
+    dims->delta_gate = architectures[dims->arch].delta_gate;
+    if (mr_gguf_has(gguf, KEY("nextn_predict_layers")) && !mr_hparams_has_layers(gguf, dims->arch))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s holds only a draft (MTP) layer, not a whole model: give the main model's file",
                        path);
@@ -131,29 +170,28 @@ static moraine_status read_kind(const mr_gguf *gguf, mr_dims *dims, moraine_erro
 /* The values that the kernels are built for. A draft layer's file need not repeat them. */
 static moraine_status check_constants(const mr_gguf *gguf, const mr_dims *dims, bool required,
                                       moraine_error *error) {
-    static const struct {
+    const mr_arch_traits *traits = &architectures[dims->arch];
+    const struct {
         const char *key;
         uint32_t value;
-        enum { ALWAYS, IN_MAIN, IF_PRESENT } needed;
+        bool needed; /* else it is checked if present */
     } constants[] = {
-        {"hyper_connection.count", MR_HC_STREAMS, IN_MAIN},
-        {"attention.key_length", MR_HEAD, ALWAYS},
-        {"attention.value_length", MR_HEAD, ALWAYS},
-        {"attention.indexer.key_length", MR_INDEX_HEAD, IN_MAIN},
-        {"rope.dimension_count", MR_ROPE, ALWAYS},
-        {"ssm.state_size", MR_DELTA_HEAD, ALWAYS},
-        {"ssm.conv_kernel", MR_CONV_TAPS, ALWAYS},
-        {"ple.conv_kernel", MR_CONV_TAPS, IN_MAIN},
-        {"ple.ngram_size", MR_NGRAM, IN_MAIN},
-        {"expert_gating_func", SOFTMAX_GATING, IF_PRESENT},
-        {"expert_weights_norm", true, IF_PRESENT},
-        {"attention.causal", true, IF_PRESENT},
+        {"hyper_connection.count", MR_HC_STREAMS, mr_has_hc(dims)},
+        {"attention.key_length", MR_HEAD, true},
+        {"attention.value_length", MR_HEAD, true},
+        {"attention.indexer.key_length", MR_INDEX_HEAD, traits->has_indexer},
+        {"rope.dimension_count", MR_ROPE, true},
+        {"ssm.state_size", MR_DELTA_HEAD, true},
+        {"ssm.conv_kernel", MR_CONV_TAPS, true},
+        {"ple.conv_kernel", MR_CONV_TAPS, traits->has_ngram_table},
+        {"ple.ngram_size", MR_NGRAM, traits->has_ngram_table},
+        {"expert_gating_func", SOFTMAX_GATING, false},
+        {"expert_weights_norm", true, false},
+        {"attention.causal", true, false},
     };
     for (size_t i = 0; i < MR_COUNT(constants); i++) {
         uint32_t value = constants[i].value;
-        const bool needed =
-            constants[i].needed == ALWAYS || (constants[i].needed == IN_MAIN && !dims->sibling);
-        if ((needed && required) || mr_gguf_has(gguf, KEY(constants[i].key)))
+        if ((constants[i].needed && required) || mr_gguf_has(gguf, KEY(constants[i].key)))
             MR_TRY(get_size(gguf, KEY(constants[i].key), value, value, &value, error));
     }
     return MORAINE_OK;
@@ -276,7 +314,7 @@ static moraine_status read_delta(const mr_gguf *gguf, mr_dims *dims, moraine_err
 }
 
 static moraine_status read_experts(const mr_gguf *gguf, mr_dims *dims, moraine_error *error) {
-    if (mr_text_is(architecture_of(gguf), SIBLING_DENSE))
+    if (!architectures[dims->arch].has_experts)
         return get_size(gguf, KEY("feed_forward_length"), 1, MAX_WIDTH, &dims->shared_width, error);
     MR_TRY(get_size(gguf, KEY("expert_count"), 1, MR_MAX_EXPERTS, &dims->experts, error));
     uint32_t most_used = MR_MIN(dims->experts, (uint32_t)MR_MAX_USED);
@@ -350,7 +388,7 @@ static moraine_status read_layer_kind(const mr_gguf *gguf, mr_dims *dims, uint32
         layer->attends = (index + 1) % interval == 0;
     }
     layer->kind_index = layer->attends ? dims->attention_layers++ : dims->delta_layers++;
-    if (!layer->attends || dims->sibling || !mr_gguf_has(gguf, KEY("attention.compress_ratios")))
+    if (!layer->attends || !dims->index_heads || !mr_gguf_has(gguf, KEY("attention.compress_ratios")))
         return MORAINE_OK;
 
     int64_t ratio;
@@ -453,13 +491,14 @@ moraine_status mr_hparams_read(mr_model *model, moraine_error *error) {
     MR_TRY(read_attention(gguf, dims, error));
     MR_TRY(read_delta(gguf, dims, error));
     MR_TRY(read_experts(gguf, dims, error));
-    if (dims->sibling) {
-        dims->ngram_layer = UINT32_MAX;
-    } else {
+    const mr_arch_traits *traits = &architectures[dims->arch];
+    if (mr_has_hc(dims))
         MR_TRY(get_size(gguf, KEY("hyper_connection.low_rank"), 1, MAX_WIDTH, &dims->hc_rank, error));
+    if (traits->has_indexer)
         MR_TRY(read_indexer(gguf, dims, error));
+    dims->ngram_layer = UINT32_MAX;
+    if (traits->has_ngram_table)
         MR_TRY(read_ngram(gguf, dims, &model->hash, error));
-    }
 
     model->weights.layers = calloc(dims->layers + 1, sizeof(mr_layer)); /* a draft layer may follow */
     if (!model->weights.layers)
@@ -469,7 +508,7 @@ moraine_status mr_hparams_read(mr_model *model, moraine_error *error) {
     MR_TRY(check_blocks(gguf, dims, error));
     for (uint32_t i = 0; i < dims->layers; i++)
         MR_TRY(check_layer_kind(gguf, i, &model->weights.layers[i], error));
-    return dims->sibling ? MORAINE_OK : follow_indexers(model, error);
+    return traits->has_indexer ? follow_indexers(model, error) : MORAINE_OK;
 }
 
 /* ---- Draft layers ---- */
@@ -478,7 +517,7 @@ static moraine_status check_draft_kind(const mr_gguf *gguf, mr_text architecture
     const char *path = mr_gguf_path(gguf);
     mr_text name;
     MR_TRY(mr_gguf_get_text(gguf, "general.architecture", &name, error));
-    if (mr_text_is(name, MAIN "-mtp"))
+    if (mr_text_is(name, "qwen4exp-mtp"))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s is a draft layer in Strata's private format" OTHER_DRAFT, path);
     if (!mr_text_equal(name, architecture))

@@ -6,7 +6,21 @@
 #include "format/gguf.h"
 #include "model/model.h"
 
-bool mr_hparams_runs(mr_text architecture);
+/* What an architecture fixes, and no key of the file says. */
+typedef struct mr_arch_traits {
+    const char *name; /* general.architecture, and the prefix of its keys */
+    uint32_t hc_count;
+    mr_delta_gate delta_gate;
+    bool has_indexer, has_ngram_table, has_experts; /* without experts, the FFN is dense */
+    const char *attention_hc, *moe_hc, *output_hc;  /* how the names of those tensors start */
+} mr_arch_traits;
+
+const mr_arch_traits *mr_arch_describe(mr_arch arch);
+/* False if Moraine does not run it. */
+bool mr_arch_find(mr_text name, mr_arch *arch);
+/* Whether the file has the main model's layers, and not only an MTP layer. */
+bool mr_hparams_has_layers(const mr_gguf *gguf, mr_arch arch);
+
 /* Fills `model->hash`, the dimensions, and the layers with their kinds but no weights. */
 moraine_status mr_hparams_read(mr_model *model, moraine_error *error);
 /* Checks that a model turns a picture's tokens as rotation.h does. Text is the same either way. */

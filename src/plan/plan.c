@@ -186,9 +186,9 @@ void mr_plan_warn(const mr_model *model, const moraine_plan *plan, const moraine
                   "memory allows a context of only %" PRIu32
                   " tokens, and some coding agents refuse less than %d%s",
                   plan->max_context, AGENT_CONTEXT,
-                  !plan->device || plan->kv_resident             ? ""
-                  : model->weights.dims.sibling || plan->unified ? ": try --kv int8"
-                                                                 : ": try --kv int8 or --kv-resident");
+                  !plan->device || plan->kv_resident                  ? ""
+                  : !model->weights.dims.index_heads || plan->unified ? ": try --kv int8"
+                                                                      : ": try --kv int8 or --kv-resident");
     if (plan->experts_on_disk && !options->ram && options->mode == MORAINE_MODE_AUTO)
         mr_notice(options,
                   "memory has no room for %" PRIu32 " of %" PRIu32

@@ -115,7 +115,7 @@ static mr_matrix packed(maker *m, uint32_t rows, uint32_t cols) {
 
 static mr_hc mixer(maker *m, mr_type type) {
     const uint32_t wide = MR_HC_STREAMS * m->dims->hidden_size, rank = m->dims->hc_rank;
-    if (m->dims->sibling)
+    if (!mr_has_hc(m->dims))
         return (mr_hc){.norm = norm(m, m->dims->hidden_size)};
     mr_hc made = {.norm = vector(m, wide, 3, 0.3f)};
     made.down = matrix(m, type, rank, wide);
@@ -236,6 +236,7 @@ static void add_vision(maker *m, mr_vision *v, mr_vision_layer *layer) {
 
 static mr_dims dims_of(mr_specimen_kind kind) {
     mr_dims d = {.hidden_size = 256,
+                 .hc_count = MR_HC_STREAMS,
                  .vocabulary = 201,
                  .context = 1024,
                  .hc_rank = 64,
@@ -265,7 +266,9 @@ static mr_dims dims_of(mr_specimen_kind kind) {
         d.expert_width = LONGEST_BLOCK;
         d.hc_rank = 32; /* each of its many layers has a copy in VRAM */
     } else {
-        d.sibling = true;
+        d.arch = kind == MR_SPECIMEN_QWEN35 ? MR_ARCH_QWEN35 : MR_ARCH_QWEN35MOE;
+        d.hc_count = 1;
+        d.delta_gate = MR_DELTA_GATE_SILU;
         d.delta_layers = d.attention_layers = d.mtp_layers = 1;
         d.hidden_size = 64;
         d.heads = 4;
@@ -287,7 +290,7 @@ static void add_draft_layer(maker *m, mr_weights *weights) {
     layer->control_vector = NULL;
     layer->attention = attention(m, false);
     weights->mtp.embedding_norm = norm(m, d->hidden_size);
-    weights->mtp.streams_norm = norm(m, (size_t)mr_streams(d) * d->hidden_size);
+    weights->mtp.streams_norm = norm(m, (size_t)d->hc_count * d->hidden_size);
     weights->mtp.eh_proj = packed(m, d->hidden_size, 2 * d->hidden_size);
     weights->mtp.output_hc = weights->output_hc;
 }
@@ -318,9 +321,10 @@ static void build(maker *m, mr_specimen_kind kind) {
     mr_layer like = {.attention_hc = mixer(m, MR_BF16)};
     like.moe_hc = kind == MR_SPECIMEN_LAYERS ? mixer(m, MR_Q8_0) : like.attention_hc;
     like.delta = delta(m);
-    like.attention = d->attention_layers ? attention(m, !d->sibling) : (mr_attention){0};
+    like.attention = d->attention_layers ? attention(m, d->index_heads > 0) : (mr_attention){0};
     like.moe = moe(m, MR_Q8_0, MR_Q8_0, MR_Q8_0);
-    like.control_vector = d->sibling ? vector(m, d->hidden_size, 0, 1 / sqrtf((float)d->hidden_size)) : NULL;
+    like.control_vector =
+        mr_has_hc(d) ? NULL : vector(m, d->hidden_size, 0, 1 / sqrtf((float)d->hidden_size));
     weights->steering_projects = kind == MR_SPECIMEN_QWEN35;
     weights->output_hc = last_mixer(like.attention_hc);
     for (uint32_t i = 0; i < d->layers; i++) {

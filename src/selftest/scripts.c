@@ -44,12 +44,12 @@ static bool is_prompt(const mr_player *p) {
 }
 
 static uint32_t streams_width(const mr_player *p) {
-    return mr_streams(p->dims) * p->dims->hidden_size;
+    return p->dims->hc_count * p->dims->hidden_size;
 }
 
 static mr_sight *add_sight(mr_player *p, const char *name, mr_sight like) {
     snprintf(like.check, sizeof like.check, "%s: %s%.31s", is_prompt(p) ? "prompt" : "decode",
-             p->dims->sibling ? "qwen35 " : "", name);
+             p->dims->arch == MR_ARCH_QWEN4EXP ? "" : "qwen35 ", name);
     like.rows = p->batch.rows;
     mr_sight *sight = mr_sights_add(p->sights, &like);
     p->starved |= !sight;
@@ -198,7 +198,7 @@ static moraine_status play_attention(mr_player *p, moraine_error *error) {
 static void check_mixer(mr_player *p, const char *name, mr_hc_role role) {
     p->op->hc_pre(p->backend, 0, role);
     see(p, name, MR_TAP_INPUT, p->dims->hidden_size);
-    see(p, name, MR_TAP_INJECT, mr_streams(p->dims));
+    see(p, name, MR_TAP_INJECT, p->dims->hc_count);
 }
 
 static void check_main_layers(mr_player *p) {
@@ -228,7 +228,7 @@ static void run_main_pass(mr_player *p) {
     p->op->embed(p->backend);
     see(p, "embedding", MR_TAP_STREAMS, streams_width(p));
     refresh_streams(p);
-    (p->dims->sibling ? check_sibling_layers : check_main_layers)(p);
+    (mr_has_hc(p->dims) ? check_main_layers : check_sibling_layers)(p);
     refresh_streams(p);
     p->op->logits(p->backend);
     p->op->mtp_input(p->backend);

@@ -241,6 +241,7 @@ static void test_passes_beyond_the_memory_are_refused(void **state) {
 static void test_needs_of_the_real_model(void **state) {
     (void)state;
     mr_weights weights = {.dims = {.hidden_size = 2560,
+                                   .hc_count = MR_HC_STREAMS,
                                    .hc_rank = 320,
                                    .kv_heads = 2,
                                    .index_heads = 4,

@@ -56,6 +56,7 @@ static mr_dims least_dims(uint32_t layers) {
                      .hidden_size = WIDTH,
                      .vocabulary = 64,
                      .context = 4096,
+                     .hc_count = MR_HC_STREAMS,
                      .hc_rank = 32,
                      .heads = 1,
                      .kv_heads = 1,

@@ -35,7 +35,8 @@ static void the_built_in_model_is_pico(void **state) {
                                      .attention_layers = 1,
                                      .delta_layers = 3,
                                      .epsilon = 1e-6F,
-                                     .rope_base = 1e7F};
+                                     .rope_base = 1e7F,
+                                     .hc_count = MR_HC_STREAMS};
     mr_model *built_in, *files;
     assert_ok(mr_model_open(NULL, &built_in, &error));
     assert_ok(mr_model_open(PICO, &files, &error));

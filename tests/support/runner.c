@@ -57,7 +57,7 @@ const mr_model *runner_model(suite_model model) {
     if (plain >= SUITE_RANDOM_A) {
         char letter = (char)('a' + plain - SUITE_RANDOM_A);
         open_random(letter, 0, opened);
-        if (model & SUITE_MTP && (*opened)->weights.dims.sibling)
+        if (model & SUITE_MTP && (*opened)->weights.dims.arch != MR_ARCH_QWEN4EXP)
             assert_ok(mr_model_add_mtp(*opened, NULL, &error));
         else if (model & SUITE_MTP)
             open_random(letter, SUITE_MTP, opened);

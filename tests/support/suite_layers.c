@@ -78,7 +78,7 @@ static void run_step(const runner *r, uint32_t rows, step *s) {
         s->experts = take_tap(r, MR_TAP_EXPERTS, (size_t)rows * r->dims->experts_used);
         s->weights = take_tap(r, MR_TAP_EXPERT_WEIGHTS, (size_t)rows * r->dims->experts_used);
     }
-    s->streams = take_tap(r, MR_TAP_STREAMS, (size_t)rows * mr_streams(r->dims) * r->dims->hidden_size);
+    s->streams = take_tap(r, MR_TAP_STREAMS, (size_t)rows * r->dims->hc_count * r->dims->hidden_size);
 }
 
 static void begin_pass(runner *r, const trace *t, mr_batch *batch) {
@@ -90,7 +90,7 @@ static void begin_pass(runner *r, const trace *t, mr_batch *batch) {
 static void compare_exactly(const mr_dims *dims, uint32_t rows, const step *got, const step *expected,
                             const char *name) {
     assert_at_most(largest_difference(got->streams, expected->streams,
-                                      (size_t)rows * mr_streams(dims) * dims->hidden_size),
+                                      (size_t)rows * dims->hc_count * dims->hidden_size),
                    EXACT_LIMIT, "the streams after %s", name);
     if (got->kind != STEP_MOE)
         return;
@@ -128,7 +128,7 @@ static bool selects_alike(const mr_dims *dims, size_t row, const step *got, cons
  * nothing; few may. */
 static void compare_rounded(const mr_dims *dims, uint32_t rows, const float *before, const step *got,
                             const step *expected, const char *name) {
-    size_t wide = (size_t)mr_streams(dims) * dims->hidden_size;
+    size_t wide = (size_t)dims->hc_count * dims->hidden_size;
     float *got_added = allocate(rows * wide, sizeof(float));
     float *expected_added = allocate(rows * wide, sizeof(float));
     uint32_t flipped = 0;
@@ -155,8 +155,7 @@ static void follow_trace(const suite_target *target, suite_model model, const tr
     runner r = runner_open(target, model, t->rows, t->rows);
     mr_batch batch;
     begin_pass(&r, t, &batch);
-    float *embedded =
-        take_tap(&r, MR_TAP_STREAMS, (size_t)t->rows * mr_streams(r.dims) * r.dims->hidden_size);
+    float *embedded = take_tap(&r, MR_TAP_STREAMS, (size_t)t->rows * r.dims->hc_count * r.dims->hidden_size);
     const float *before = embedded;
     for (const step *expected = t->steps; expected < t->steps + t->count; expected++) {
         static const char *const kinds[] = {"the n-gram table", "attention or DeltaNet", "the MoE"};

@@ -164,6 +164,7 @@ static void fill_ngram(synthetic *model, mr_ngram_weights *ngram) {
 }
 
 synthetic synthetic_new(mr_dims dims, bool attends) {
+    dims.hc_count = MR_HC_STREAMS;
     *(attends ? &dims.attention_layers : &dims.delta_layers) = dims.layers;
     synthetic model = {.weights.dims = dims, .seed = 1};
     mr_weights *weights = &model.weights;

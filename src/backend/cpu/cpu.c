@@ -8,7 +8,7 @@
 
 /* The most values in an input of any product. */
 static uint32_t widest_input(const mr_dims *dims) {
-    uint32_t widths[] = {mr_streams(dims) * dims->hidden_size,
+    uint32_t widths[] = {dims->hc_count * dims->hidden_size,
                          2 * dims->hidden_size,
                          dims->hc_rank,
                          dims->heads * MR_HEAD,
@@ -27,7 +27,7 @@ static void lay_out_operations(mr_cpu *cpu, uint32_t threads) {
     size_t start = arena->used;
     size_t rows = cpu->max_rows;
     size_t picks = rows * dims->experts_used;
-    size_t wide = (size_t)mr_streams(dims) * dims->hidden_size;
+    size_t wide = (size_t)dims->hc_count * dims->hidden_size;
 
     cpu->hc.normed = mr_cpu_arena_floats(arena, rows, wide);
     cpu->hc.low = mr_cpu_arena_floats(arena, rows, dims->hc_rank);
@@ -79,9 +79,9 @@ static void lay_out(mr_cpu *cpu, mr_cpu_level level, uint32_t threads) {
     mr_cpu_arena *arena = &cpu->arena;
     size_t rows = cpu->max_rows;
     cpu->row_info = mr_cpu_arena_take(arena, rows, sizeof(mr_cpu_row));
-    cpu->streams = mr_cpu_arena_floats(arena, rows * mr_streams(dims), dims->hidden_size);
+    cpu->streams = mr_cpu_arena_floats(arena, rows * dims->hc_count, dims->hidden_size);
     cpu->input = mr_cpu_arena_floats(arena, rows, dims->hidden_size);
-    cpu->inject = mr_cpu_arena_floats(arena, rows, mr_streams(dims));
+    cpu->inject = mr_cpu_arena_floats(arena, rows, dims->hc_count);
     cpu->output = mr_cpu_arena_floats(arena, rows, dims->hidden_size);
     cpu->experts = mr_cpu_arena_take(arena, rows * dims->experts_used, sizeof(uint32_t));
     cpu->expert_weights = mr_cpu_arena_floats(arena, rows, dims->experts_used);
@@ -91,7 +91,7 @@ static void lay_out(mr_cpu *cpu, mr_cpu_level level, uint32_t threads) {
     for (mr_input_format form = MR_INPUT_Q8_QUADS; level != MR_CPU_REFERENCE && form < MR_INPUT_FORMATS;
          form++) {
         size_t pairs =
-            (size_t)dims->mtp_layers * mr_streams(dims) * mr_input_bytes(form, 2 * dims->hidden_size);
+            (size_t)dims->mtp_layers * dims->hc_count * mr_input_bytes(form, 2 * dims->hidden_size);
         cpu->packed[form] = mr_cpu_arena_take(arena, rows, MR_MAX(mr_input_bytes(form, widest), pairs));
     }
     cpu->scratch_bytes = MR_MAX(mr_matmul_scratch_bytes(widest), sizeof(float[MR_DELTA_STATE]));
@@ -242,9 +242,9 @@ static void *find_tap(const mr_cpu *cpu, mr_tap tap, size_t *bytes) {
         void *values;
         uint32_t per_row;
     } taps[] = {
-        [MR_TAP_STREAMS] = {cpu->streams, mr_streams(dims) * dims->hidden_size},
+        [MR_TAP_STREAMS] = {cpu->streams, dims->hc_count * dims->hidden_size},
         [MR_TAP_INPUT] = {cpu->input, dims->hidden_size},
-        [MR_TAP_INJECT] = {cpu->inject, mr_streams(dims)},
+        [MR_TAP_INJECT] = {cpu->inject, dims->hc_count},
         [MR_TAP_EXPERTS] = {cpu->experts, dims->experts_used},
         [MR_TAP_EXPERT_WEIGHTS] = {cpu->expert_weights, dims->experts_used},
         [MR_TAP_BLOCKS] = {cpu->blocks, dims->index_blocks},

@@ -73,7 +73,7 @@ static float *replay_head(const mr_cpu *cpu, const mr_layer *layer, const mr_cpu
 /* Multiplies by sigmoid(gates), or in a sibling by silu(gates). */
 static void gate_head(const mr_cpu *cpu, const float *restrict gates, float *restrict head) {
     cpu->kernels.gate(gates, head, MR_DELTA_HEAD, head);
-    if (cpu->dims.sibling)
+    if (cpu->dims.delta_gate == MR_DELTA_GATE_SILU)
         for (size_t i = 0; i < MR_DELTA_HEAD; i++)
             head[i] *= gates[i];
 }

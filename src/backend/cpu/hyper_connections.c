@@ -16,9 +16,9 @@ static void embed_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const mr_cpu *cpu = context;
     size_t width = cpu->dims.hidden_size;
-    float *streams = cpu->streams + row * width * mr_streams(&cpu->dims);
+    float *streams = cpu->streams + row * width * cpu->dims.hc_count;
     mr_cpu_embedding(cpu, row, streams);
-    for (size_t stream = 1; stream < mr_streams(&cpu->dims); stream++)
+    for (size_t stream = 1; stream < cpu->dims.hc_count; stream++)
         memcpy(streams + stream * width, streams, width * sizeof(float));
 }
 
@@ -37,9 +37,9 @@ static void norm_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const reading *read = context;
     const mr_cpu *cpu = read->cpu;
-    size_t wide = (size_t)mr_streams(&cpu->dims) * cpu->dims.hidden_size;
+    size_t wide = (size_t)cpu->dims.hc_count * cpu->dims.hidden_size;
     const float *streams = cpu->streams + (read->rows ? read->rows[row] : row) * wide;
-    float *normed = cpu->dims.sibling ? read->out : cpu->hc.normed;
+    float *normed = mr_has_hc(&cpu->dims) ? cpu->hc.normed : read->out;
     mr_cpu_norm_streams(cpu, streams, read->mixer->norm, normed + row * wide);
 }
 
@@ -61,7 +61,7 @@ static void read_rows(mr_cpu *cpu, reading read, uint32_t count) {
     const mr_hc_buffers *buffers = &cpu->hc;
     const mr_hc *mixer = read.mixer;
     mr_thread_pool_run(cpu->pool, count, norm_row, &read); /* n: [count][streams][width] */
-    if (cpu->dims.sibling) {
+    if (!mr_has_hc(&cpu->dims)) {
         for (size_t row = 0; row < count; row++)
             cpu->inject[row] = 1;
         return;
@@ -88,7 +88,7 @@ void mr_cpu_hc_pre(mr_cpu *cpu, const mr_hc *mixer) {
 static void write_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const mr_cpu *cpu = context;
-    size_t width = cpu->dims.hidden_size, streams = mr_streams(&cpu->dims);
+    size_t width = cpu->dims.hidden_size, streams = cpu->dims.hc_count;
     for (size_t at = row * streams; at < (row + 1) * streams; at++)
         mr_add_scaled(cpu->streams + at * width, cpu->inject[at], cpu->output + row * width, width);
 }
@@ -101,7 +101,7 @@ static void steer_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const mr_cpu *cpu = context;
     const float *vector = cpu->layer->control_vector;
-    size_t width = cpu->dims.hidden_size, streams = mr_streams(&cpu->dims);
+    size_t width = cpu->dims.hidden_size, streams = cpu->dims.hc_count;
     for (size_t at = row * streams; at < (row + 1) * streams; at++) {
         float *stream = cpu->streams + at * width;
         float scale = cpu->base.weights->steering_projects ? -cpu->kernels.dot(stream, vector, width) : 1;

@@ -4,7 +4,7 @@
 #include <string.h>
 
 static size_t streams_size(const mr_cpu *cpu) {
-    return (size_t)mr_streams(&cpu->dims) * cpu->dims.hidden_size;
+    return (size_t)cpu->dims.hc_count * cpu->dims.hidden_size;
 }
 
 /* A sibling's are normalised as for the logits, in `room`. */
@@ -15,7 +15,7 @@ static const float *streams_before(const mr_cpu *cpu, uint32_t row, float *room)
     const float *streams = place->depth > 0 ? cpu->streams + (row - 1) * streams_size(cpu)
                            : drafted        ? place->state->draft_streams
                                             : place->state->streams;
-    if (!cpu->dims.sibling)
+    if (mr_has_hc(&cpu->dims))
         return streams;
     mr_cpu_norm_streams(cpu, streams, drafted ? weights->mtp.output_hc.norm : weights->output_hc.norm, room);
     return room;
@@ -36,7 +36,7 @@ static void pair_row(void *context, uint32_t row, uint32_t thread) {
         mr_cpu_norm(cpu, before, weights->mtp.streams_norm, wide, normed);
     else
         mr_cpu_norm_streams(cpu, before, weights->mtp.streams_norm, normed);
-    for (size_t stream = 0; stream < mr_streams(&cpu->dims); stream++) {
+    for (size_t stream = 0; stream < cpu->dims.hc_count; stream++) {
         float *pair = pairs + 2 * width * stream;
         if (stream > 0)
             memcpy(pair, pairs, width * sizeof *pair);
@@ -57,7 +57,7 @@ void mr_cpu_mtp_input(mr_cpu *cpu) {
     mr_cpu_each_row(cpu, pair_row);
     for (uint32_t i = 0; i < batch->segment_count && !batch->draft; i++)
         remember_streams(cpu, &batch->segments[i]);
-    mr_cpu_project(cpu, cpu->pairs, batch->rows * mr_streams(&cpu->dims),
+    mr_cpu_project(cpu, cpu->pairs, batch->rows * cpu->dims.hc_count,
                    &(mr_cpu_projection){&cpu->base.weights->mtp.eh_proj, cpu->streams}, 1);
 }
 

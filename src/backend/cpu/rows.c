@@ -11,7 +11,7 @@ void mr_cpu_norm(const mr_cpu *cpu, const float *x, const float *weights, size_t
 
 void mr_cpu_norm_streams(const mr_cpu *cpu, const float *x, const float *weights, float *out) {
     size_t width = cpu->dims.hidden_size;
-    for (size_t at = 0; at < mr_streams(&cpu->dims) * width; at += width)
+    for (size_t at = 0; at < cpu->dims.hc_count * width; at += width)
         mr_cpu_norm(cpu, x + at, weights + at, width, out + at);
 }
 

@@ -10,7 +10,7 @@ static size_t ngram_channels(const mr_dims *dims) {
 static void lay_out(mr_cpu_state *state, const mr_dims *dims, mr_cpu_kv_type type) {
     mr_cpu_arena *arena = &state->arena;
     size_t layers = dims->delta_layers, channels = mr_delta_channels(dims);
-    size_t wide = (size_t)mr_streams(dims) * dims->hidden_size,
+    size_t wide = (size_t)dims->hc_count * dims->hidden_size,
            index_keys = (size_t)dims->attention_layers * MR_INDEX_HEAD;
     state->delta = mr_cpu_arena_floats(arena, layers * dims->value_heads, MR_DELTA_STATE);
     state->delta_history = mr_cpu_arena_floats(arena, layers * MR_DELTA_RING, channels);
@@ -133,7 +133,7 @@ void mr_cpu_state_accept(mr_backend *backend, mr_state *base, uint32_t rows) {
     if (rows == 0)
         return;
 
-    size_t channels = mr_delta_channels(dims), wide = (size_t)mr_streams(dims) * dims->hidden_size;
+    size_t channels = mr_delta_channels(dims), wide = (size_t)dims->hc_count * dims->hidden_size;
     size_t index_keys = (size_t)dims->attention_layers * MR_INDEX_HEAD;
     for (size_t layer = 0; layer < dims->delta_layers; layer++)
         mr_ring_write(state->delta_history + layer * MR_DELTA_RING * channels, MR_DELTA_RING, channels,

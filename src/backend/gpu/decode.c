@@ -10,7 +10,7 @@ static void hc_post_norm(mr_gpu *gpu, const char *label, const mr_projection *ou
                                    .out = gpu->buffers->streams,
                                    .inject = gpu->buffers->inject,
                                    .out_stride = gpu->stride,
-                                   .copy_bits = gpu->dims->sibling ? 0 : 2,
+                                   .copy_bits = mr_has_hc(gpu->dims) ? 2 : 0,
                                    .rows = gpu->batch->rows});
 }
 
@@ -32,7 +32,7 @@ static bool is_whole_bf16(const mr_k_matrix *matrix, uint32_t run) {
 
 static void mix(mr_gpu *gpu, const mr_dense_hc *dense, mr_address streams, uint32_t rows) {
     const mr_decode_layout *buffers = &gpu->decode;
-    if (gpu->dims->sibling) {
+    if (!mr_has_hc(gpu->dims)) {
         mr_gpu_norm(gpu, dense, rows,
                     (mr_k_norm){.streams = streams,
                                 .weights = buffers->common.inject,
@@ -83,8 +83,9 @@ static void delta(mr_gpu *gpu, uint32_t layer) {
     mr_k_delta step = mr_gpu_delta_arguments(gpu, layer);
     step.out = inner_rows(gpu, &dense->out);
 
-    MR_LAUNCH_TWIN(gpu, delta_step, delta_step_silu, "DeltaNet", step.value_heads, rows,
-                   sizeof(float[MR_K_UPDATES]) + rows * sizeof(float[MR_K_DELTA_FLOATS]), step);
+    MR_LAUNCH_EITHER(gpu, gpu->dims->delta_gate == MR_DELTA_GATE_SIGMOID, delta_step, delta_step_silu,
+                     "DeltaNet", step.value_heads, rows,
+                     sizeof(float[MR_K_UPDATES]) + rows * sizeof(float[MR_K_DELTA_FLOATS]), step);
     hc_post_norm(gpu, "DeltaNet out", &dense->out);
 }
 

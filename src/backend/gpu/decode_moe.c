@@ -133,8 +133,8 @@ void mr_decode_moe(mr_gpu *gpu, uint32_t layer) {
         .mailbox = route.mailbox,
         .cpu_out = gpu->host_address + gpu->host_layout.cpu_out,
     };
-    MR_LAUNCH_TWIN(gpu, moe_combine, moe_combine_single, "experts' sum, CPU wait",
-                   mr_blocks(gpu->stride / 4, MR_K_COMBINE_THREADS), route.rows, 0, combine);
+    MR_LAUNCH_EITHER(gpu, mr_has_hc(gpu->dims), moe_combine, moe_combine_single, "experts' sum, CPU wait",
+                     mr_blocks(gpu->stride / 4, MR_K_COMBINE_THREADS), route.rows, 0, combine);
 }
 
 moraine_status mr_decode_check(const mr_gpu *gpu, moraine_error *error) {

@@ -202,8 +202,8 @@ static mr_projection place_counted(placer *p, uint32_t *columns, uint32_t count,
 
 static mr_dense_hc place_mixer(placer *p, place_matrix *place, const mr_dims *dims, const mr_hc *mixer) {
     uint64_t stride = mr_padded(dims->hidden_size);
-    mr_dense_hc placed = {.norm = place_rows(p, mixer->norm, mr_streams(dims), dims->hidden_size)};
-    if (dims->sibling)
+    mr_dense_hc placed = {.norm = place_rows(p, mixer->norm, dims->hc_count, dims->hidden_size)};
+    if (!mr_has_hc(dims))
         return placed;
     placed.down = place_projection(p, place, mixer->inject.rows ? 2 : 1,
                                    (const mr_matrix *[]){&mixer->down, &mixer->inject});
@@ -259,8 +259,8 @@ static void place_draft(placer *p, const mr_weights *weights, mr_dense *dense) {
     const mr_mtp_weights *draft = &weights->mtp;
     const size_t width = weights->dims.hidden_size, bytes = width * sizeof(float);
     const uint64_t stride = mr_padded(2 * weights->dims.hidden_size) * sizeof(float);
-    dense->mtp_input_norm = mr_bump_alloc(&p->next, mr_streams(&weights->dims) * stride);
-    for (size_t stream = 0; stream < mr_streams(&weights->dims); stream++) {
+    dense->mtp_input_norm = mr_bump_alloc(&p->next, weights->dims.hc_count * stride);
+    for (size_t stream = 0; stream < weights->dims.hc_count; stream++) {
         mr_address to = dense->mtp_input_norm + stream * stride;
         upload(p, to, NULL, draft->embedding_norm, bytes);
         upload(p, to + bytes, NULL, draft->streams_norm + stream * width, bytes);

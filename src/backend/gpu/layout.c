@@ -50,7 +50,7 @@ mr_state_layout mr_lay_out_state(const mr_dims *dims, const mr_gpu_limits *limit
     _Static_assert(MR_CONV_TAPS == MR_INDEX_BLOCK, "convolutions and block keys share a history");
     const uint64_t pages = mr_divide_up(limits->max_context, MR_K_PAGE);
     const uint32_t heads = dims->delta_layers * dims->value_heads;
-    const uint32_t streams = dims->mtp_layers * mr_streams(dims) * mr_padded(dims->hidden_size);
+    const uint32_t streams = dims->mtp_layers * dims->hc_count * mr_padded(dims->hidden_size);
     mr_state_layout l = {0};
     l.kv_bytes = limits->kv == MORAINE_KV_INT8 ? MR_K_INT8_KV_BYTES : MR_K_F16_KV_BYTES;
     l.layer_kv_bytes = MR_K_PAGE * dims->kv_heads * l.kv_bytes;
@@ -103,7 +103,7 @@ static mr_k_activations carve_vectors(mr_address *next, uint64_t rows, uint32_t 
 static void carve_lasting(mr_pass_buffers *b, const mr_weights *weights, uint64_t rows, mr_address *next) {
     const mr_dims *dims = &weights->dims;
     b->inputs = mr_bump_alloc(next, mr_lay_out_inputs(weights, (uint32_t)rows, 0).end);
-    b->streams = mr_bump_alloc(next, rows * mr_streams(dims) * mr_padded(dims->hidden_size) * FLOAT);
+    b->streams = mr_bump_alloc(next, rows * dims->hc_count * mr_padded(dims->hidden_size) * FLOAT);
     b->inject = mr_bump_alloc(next, rows * MR_HC_STREAMS * FLOAT);
     b->blocks = mr_bump_alloc(next, rows * dims->index_blocks * WORD);
 }
@@ -133,7 +133,7 @@ mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_siz
     l.interleaved = mr_bump_alloc(&base, rows * stride);
     l.inner = carve_vectors(&base, rows, widest_inner(dims));
     l.mtp_input =
-        carve_vectors(&base, rows * mr_streams(dims) * dims->mtp_layers, mr_padded(2 * dims->hidden_size));
+        carve_vectors(&base, rows * dims->hc_count * dims->mtp_layers, mr_padded(2 * dims->hidden_size));
     l.hc_scales = mr_bump_alloc(&base, rows * MR_HC_STREAMS * FLOAT);
     l.attention_partial =
         mr_bump_alloc(&base, rows * dims->heads * MR_K_ATTEND_SPLITS * MR_K_PARTIAL * FLOAT);
@@ -165,7 +165,7 @@ mr_prefill_layout mr_lay_out_prefill(const mr_weights *weights, const mr_dense_s
     const uint64_t rows = row_count, picks = rows * dims->experts_used, stride = mr_padded(dims->hidden_size);
     mr_prefill_layout l = {0};
     carve_lasting(&l.common, weights, rows, &base);
-    l.normed = mr_bump_alloc(&base, rows * MR_MAX(mr_streams(dims) * stride, widest_inner(dims)) * SHORT);
+    l.normed = mr_bump_alloc(&base, rows * MR_MAX(dims->hc_count * stride, widest_inner(dims)) * SHORT);
     l.input = mr_bump_alloc(&base, rows * stride * SHORT);
     l.dequantized = mr_bump_alloc(&base, sizes->dequantized * SHORT);
     l.chosen = mr_bump_alloc(&base, picks * WORD);
@@ -190,7 +190,7 @@ mr_prefill_layout mr_lay_out_prefill(const mr_weights *weights, const mr_dense_s
     l.staged_kv = mr_bump_alloc(&next, staged_bytes);
 
     next = overlay(&l, next, 0);
-    l.mtp_input = mr_bump_alloc(&next, rows * mr_streams(dims) * dims->mtp_layers *
+    l.mtp_input = mr_bump_alloc(&next, rows * dims->hc_count * dims->mtp_layers *
                                            mr_padded(2 * dims->hidden_size) * SHORT);
     l.common.vectors = mr_bump_alloc(&next, rows * stride * FLOAT);
 

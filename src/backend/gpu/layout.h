@@ -76,7 +76,7 @@ static inline uint32_t mr_score_stride(uint32_t tokens) {
 }
 
 static inline uint64_t mr_stream_bytes(const mr_dims *dims, uint32_t rows) {
-    return sizeof(float) * rows * mr_streams(dims) * mr_padded(dims->hidden_size);
+    return sizeof(float) * rows * dims->hc_count * mr_padded(dims->hidden_size);
 }
 
 static inline uint32_t mr_delta_channels(const mr_dims *dims) {

@@ -8,7 +8,7 @@ static mr_k_mtp_input join_arguments(mr_gpu *gpu) {
         .streams = gpu->buffers->streams,
         .norm = gpu->dense.mtp_input_norm,
         .output_norms = {gpu->dense.output_hc.norm, gpu->dense.mtp_output_hc.norm},
-        .stream_count = mr_streams(gpu->dims),
+        .stream_count = gpu->dims->hc_count,
         .history = gpu->state.histories[MR_LAST_STREAMS].at,
         .drafted = gpu->state.mtp_streams,
         .draft = gpu->batch->draft,
@@ -50,8 +50,9 @@ void mr_gpu_mtp_input(mr_gpu *gpu) {
     mr_k_mtp_input join = join_arguments(gpu);
     join.out = gpu->decode.mtp_input;
     join.x16 = prompt ? gpu->prefill.mtp_input : 0;
-    MR_LAUNCH_TWIN(gpu, mtp_input_hc, mtp_input_single, "draft inputs", gpu->batch->rows, join.stream_count,
-                   (MR_K_MTP_SUMS + mr_padded(2 * gpu->dims->hidden_size)) * sizeof(float), join);
+    MR_LAUNCH_EITHER(gpu, mr_has_hc(gpu->dims), mtp_input_hc, mtp_input_single, "draft inputs",
+                     gpu->batch->rows, join.stream_count,
+                     (MR_K_MTP_SUMS + mr_padded(2 * gpu->dims->hidden_size)) * sizeof(float), join);
     (prompt ? multiply_many : multiply_few)(gpu, gpu->batch->rows * join.stream_count);
 }
 

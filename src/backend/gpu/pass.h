@@ -179,9 +179,9 @@ void mr_gpu_launch(mr_gpu *gpu, mr_gpu_kernel kernel, const char *label, mr_grid
 #define MR_LAUNCH(gpu, kernel, label, x, y, shared_bytes, arguments)                                         \
     mr_gpu_launch(gpu, (gpu)->kernels[MR_KERNEL_##kernel], label, (mr_grid){x, y, 1}, shared_bytes,          \
                   &(arguments), sizeof(arguments))
-/* The same with `kernel` for the main architecture and `twin` for its siblings. */
-#define MR_LAUNCH_TWIN(gpu, kernel, twin, label, x, y, shared_bytes, arguments)                              \
-    mr_gpu_launch(gpu, (gpu)->kernels[(gpu)->dims->sibling ? MR_KERNEL_##twin : MR_KERNEL_##kernel], label,  \
+/* The same with `kernel` if `condition` holds, and else with `other`. */
+#define MR_LAUNCH_EITHER(gpu, condition, kernel, other, label, x, y, shared_bytes, arguments)                \
+    mr_gpu_launch(gpu, (gpu)->kernels[(condition) ? MR_KERNEL_##kernel : MR_KERNEL_##other], label,          \
                   (mr_grid){x, y, 1}, shared_bytes, &(arguments), sizeof(arguments))
 void mr_gpu_find_kernels(mr_gpu *gpu);
 /* The most shared memory that a launch may ask for. */

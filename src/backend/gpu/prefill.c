@@ -12,13 +12,14 @@ static void hc_post_norm(mr_gpu *gpu, mr_k_hc_post write) {
     write.hidden_size = gpu->dims->hidden_size;
     write.stride = gpu->stride;
     write.epsilon = gpu->dims->epsilon;
-    const uint32_t parts = gpu->dims->sibling ? mr_blocks(gpu->stride / 8, MR_K_BLOCK_THREADS) : 1;
-    MR_LAUNCH_TWIN(gpu, hc_post_norm, residual_add, write.results ? "experts' sum" : "writing streams",
-                   gpu->batch->rows, parts, sizeof(float[MR_HC_STREAMS][MR_K_HC_POST_THREADS / 32]), write);
+    const uint32_t parts = mr_has_hc(gpu->dims) ? 1 : mr_blocks(gpu->stride / 8, MR_K_BLOCK_THREADS);
+    MR_LAUNCH_EITHER(gpu, mr_has_hc(gpu->dims), hc_post_norm, residual_add,
+                     write.results ? "experts' sum" : "writing streams", gpu->batch->rows, parts,
+                     sizeof(float[MR_HC_STREAMS][MR_K_HC_POST_THREADS / 32]), write);
 }
 
 void mr_prefill_normalise(mr_gpu *gpu) {
-    if (!gpu->dims->sibling)
+    if (mr_has_hc(gpu->dims))
         hc_post_norm(gpu, (mr_k_hc_post){0});
 }
 
@@ -44,7 +45,7 @@ static void ngram(mr_gpu *gpu) {
 
 static void read_streams(mr_gpu *gpu, const mr_dense_hc *mixer) {
     const mr_prefill_layout *buffers = &gpu->prefill;
-    if (gpu->dims->sibling) {
+    if (!mr_has_hc(gpu->dims)) {
         mr_gpu_norm(gpu, mixer, gpu->batch->rows,
                     (mr_k_norm){.streams = buffers->common.streams,
                                 .weights = buffers->common.inject,
@@ -101,8 +102,8 @@ static void delta(mr_gpu *gpu, uint32_t layer) {
         MR_LAUNCH(gpu, delta_scan, "DeltaNet", a.value_heads, MR_K_DELTA_THREADS / MR_K_SCAN_THREADS,
                   sizeof(float[2][MR_K_SCAN_TOKENS][MR_K_SCAN_FLOATS]), a);
     }
-    MR_LAUNCH_TWIN(gpu, delta_finish, delta_finish_silu, "DeltaNet gate", batch->rows,
-                   mr_blocks(a.value_heads, FLAT_WARPS), 0, a);
+    MR_LAUNCH_EITHER(gpu, gpu->dims->delta_gate == MR_DELTA_GATE_SIGMOID, delta_finish, delta_finish_silu,
+                     "DeltaNet gate", batch->rows, mr_blocks(a.value_heads, FLAT_WARPS), 0, a);
     project_out(gpu, "DeltaNet out", &dense->out);
 }
 
@@ -187,7 +188,7 @@ static void logits(mr_gpu *gpu) {
         while (wanted + count < end && wanted[count] - wanted[0] < MR_DECODE_ROWS)
             count++;
         mr_decode_logits(
-            gpu, gpu->buffers->streams + sizeof(float) * wanted[0] * mr_streams(gpu->dims) * gpu->stride,
+            gpu, gpu->buffers->streams + sizeof(float) * wanted[0] * gpu->dims->hc_count * gpu->stride,
             wanted[count - 1] - wanted[0] + 1);
         mr_gpu_deliver_logits(gpu, wanted, count, wanted[0]);
         wanted += count;

@@ -27,7 +27,7 @@ void mr_gpu_embed(mr_gpu *gpu) {
     dequantize_rows(gpu, "embedding",
                     (mr_k_dequantize_rows){.rows = mr_gpu_embeddings(gpu),
                                            .streams = gpu->buffers->streams,
-                                           .stream_count = mr_streams(gpu->dims)});
+                                           .stream_count = gpu->dims->hc_count});
 }
 
 void mr_gpu_unpack_ngram(mr_gpu *gpu, mr_k_dequantize_rows unpack) {
@@ -73,7 +73,7 @@ void mr_gpu_steer(mr_backend *backend, uint32_t layer) {
         return;
     const mr_k_control_vector steer = {gpu->buffers->streams, gpu->dense.layers[layer].control_vector,
                                        gpu->stride, backend->weights->steering_projects};
-    MR_LAUNCH(gpu, control_vector, "control vector", gpu->batch->rows * mr_streams(gpu->dims), 1,
+    MR_LAUNCH(gpu, control_vector, "control vector", gpu->batch->rows * gpu->dims->hc_count, 1,
               MR_K_ROW_SHARED, steer);
     if (gpu->mode == MR_PASS_PREFILL)
         mr_prefill_normalise(gpu);

@@ -35,13 +35,13 @@ void mr_gpu_get(mr_backend *backend, mr_tap tap, void *out) {
     const size_t rows = gpu->batch->rows, picks = rows * gpu->dims->experts_used;
     switch (tap) {
     case MR_TAP_STREAMS:
-        download_unpadded(gpu, out, gpu->buffers->streams, rows * mr_streams(gpu->dims));
+        download_unpadded(gpu, out, gpu->buffers->streams, rows * gpu->dims->hc_count);
         break;
     case MR_TAP_INPUT:
         download_unpadded(gpu, out, input_as_floats(gpu), rows);
         break;
     case MR_TAP_INJECT:
-        download(gpu, out, gpu->buffers->inject, rows * mr_streams(gpu->dims) * sizeof(float));
+        download(gpu, out, gpu->buffers->inject, rows * gpu->dims->hc_count * sizeof(float));
         break;
     case MR_TAP_EXPERTS:
         if (prompt)
@@ -67,7 +67,7 @@ void mr_gpu_set(mr_backend *backend, mr_tap tap, const void *in) {
         mr_error_set(&gpu->failure, MORAINE_ERROR_ARGUMENT, "only the streams can be overwritten on a GPU");
         return;
     }
-    const size_t rows = (size_t)gpu->batch->rows * mr_streams(gpu->dims), width = gpu->dims->hidden_size;
+    const size_t rows = (size_t)gpu->batch->rows * gpu->dims->hc_count, width = gpu->dims->hidden_size;
     mr_stream_zero(gpu->stream, gpu->buffers->streams, rows * gpu->stride * sizeof(float));
     for (size_t row = 0; row < rows; row++)
         mr_stream_upload(gpu->stream, gpu->buffers->streams + row * gpu->stride * sizeof(float),

@@ -1,3 +1,5 @@
+/* The device layer over a vendor's driver table: sticky errors, the lifetime of handles, and the accounting
+ * of VRAM. */
 #include "device/device.h"
 
 #include "base/numbers.h"
@@ -21,7 +23,7 @@ typedef struct resource {
 
 struct mr_stream {
     resource base;
-    bool recording;
+    bool capturing;
 };
 struct mr_event {
     resource base;
@@ -218,7 +220,7 @@ moraine_status mr_device_alloc(mr_device *device, uint64_t bytes, const char *wh
     if (result == MR_RESULT_OUT_OF_MEMORY)
         return mr_fail(error, MORAINE_ERROR_MEMORY,
                        "out of VRAM for %s: it needs %.1f MiB, and this process already holds %.0f of the "
-                       "card's %.0f MiB. Lower --vram, or close other programs that use the GPU",
+                       "GPU's %.0f MiB. Lower --vram, or close other programs that use the GPU",
                        what, in_mib(bytes), in_mib(mr_device_vram_used(device)),
                        in_mib(device->info.vram_total));
     if (!succeeded(device, result, "allocating", what))
@@ -458,20 +460,20 @@ void mr_stream_launch(mr_stream *stream, mr_kernel *kernel, mr_grid grid, uint32
 void mr_stream_capture_begin(mr_stream *stream) {
     mr_device *device = working(stream);
     if (device)
-        stream->recording =
+        stream->capturing =
             succeeded(device, device->driver->capture_begin(stream->base.handle, MR_CAPTURE_THREAD_LOCAL),
-                      "recording", "a graph");
+                      "capturing", "a graph");
 }
 
 /* Ends the capture even after a failure: until then the driver refuses to wait or to free memory. */
 mr_graph *mr_stream_capture_end(mr_stream *stream) {
-    if (!stream || !stream->recording)
+    if (!stream || !stream->capturing)
         return NULL;
-    stream->recording = false;
+    stream->capturing = false;
     mr_device *device = stream->base.device;
     const mr_driver *driver = device->driver;
     void *capture = NULL, *handle = NULL;
-    if (!succeeded(device, driver->capture_end(stream->base.handle, &capture), "recording", "a graph"))
+    if (!succeeded(device, driver->capture_end(stream->base.handle, &capture), "capturing", "a graph"))
         return NULL;
     bool built = !device->failed &&
                  succeeded(device, driver->graph_create(&handle, capture, 0), "building", "a graph");

@@ -14,7 +14,7 @@ typedef struct mr_kernel mr_kernel;
 typedef struct mr_graph mr_graph;
 typedef uint64_t mr_address; /* as kernels see it */
 
-/* What the back end does instead, on a card that fails the self-test otherwise. */
+/* What the back end does instead, on a GPU that fails the self-test otherwise. */
 typedef enum mr_fallback {
     MR_PORTABLE_DECODE = 1, /* each of these three takes its part of kernels/portable.cu */
     MR_PORTABLE_PREFILL = 2,
@@ -39,12 +39,12 @@ typedef struct mr_device_info {
     uint32_t multiprocessors;
     uint32_t shared_bytes; /* the most that a block may use; never above 99 KiB */
     bool drives_display;
-    uint32_t l2_bytes;   /* that all multiprocessors share */
+    uint32_t l2_bytes;   /* the cache that all multiprocessors share */
     bool integrated;     /* part of the processor */
     char target[16];     /* of the kernels that it runs, such as "sm_86" or "gfx1100" */
     char driver[32];     /* such as "CUDA 12.8" or "HIP 6.4"; may be empty */
     const char *library; /* the vendor's library that was loaded; may be NULL */
-    char bus_id[32];     /* names the card in every process; may be empty */
+    char bus_id[32];     /* names the GPU in every process; may be empty */
     mr_registration registration;
     /* Of an integrated GPU. */
     bool vram_in_ram;      /* its allocations come out of the system's RAM, not out of the carve-out */
@@ -59,8 +59,8 @@ typedef struct mr_device_info {
 
 /* Of all vendors, usable or not. */
 uint32_t mr_device_count(void);
-/* GPUs are numbered from 0 across vendors, NVIDIA's first. This finds the first usable card, or else an
- * integrated GPU that is large enough to beat the CPU. The error says what is wrong with each. */
+/* GPUs are numbered from 0 across vendors, NVIDIA's first. This finds the first usable discrete GPU, or else
+ * an integrated GPU that is large enough to beat the CPU. The error says what is wrong with each. */
 moraine_status mr_device_choose(uint32_t *index, moraine_error *error);
 /* Describes GPU `index` without creating a context. The error says why there is none or why it is unusable.
  */
@@ -127,7 +127,7 @@ mr_kernel *mr_device_kernel(mr_device *device, const char *name);
 void mr_stream_launch(mr_stream *stream, mr_kernel *kernel, mr_grid grid, uint32_t threads,
                       uint32_t shared_bytes, const void *arguments, size_t argument_bytes);
 
-/* Between these two, launches and copies on the stream are recorded instead of run. */
+/* Graph capture: between these two, launches and copies on the stream go into a graph instead of running. */
 void mr_stream_capture_begin(mr_stream *stream);
 mr_graph *mr_stream_capture_end(mr_stream *stream);
 void mr_stream_launch_graph(mr_stream *stream, mr_graph *graph);

@@ -77,7 +77,7 @@ typedef struct mr_driver {
     mr_result (*graph_launch)(void *graph, void *stream);
 } mr_driver;
 
-/* The driver of GPU `index`, and its own number for that card. */
+/* The driver of GPU `index`, and its own number for that GPU. */
 moraine_status mr_driver_find(uint32_t index, const mr_driver **driver, uint32_t *own_index,
                               moraine_error *error);
 

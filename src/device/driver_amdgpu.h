@@ -1,4 +1,4 @@
-/* What Linux's amdgpu driver says about a card. Containers may hide some of it, and WSL has none. */
+/* What Linux's amdgpu driver says about a GPU. Containers may hide some of it, and WSL has none. */
 #ifndef MR_DEVICE_DRIVER_AMDGPU_H
 #define MR_DEVICE_DRIVER_AMDGPU_H
 
@@ -15,9 +15,9 @@ typedef struct mr_amdgpu_reading {
     bool has_swap; /* the system */
 } mr_amdgpu_reading;
 
-/* Fails, with the remedy, unless this process may compute on AMD cards. */
+/* Fails, with the remedy, unless this process may compute on AMD GPUs. */
 moraine_status mr_amdgpu_check_access(moraine_error *error);
-/* `bus_id` is the card's PCI address, such as 0000:03:00.0. */
+/* `bus_id` is the GPU's PCI address, such as 0000:03:00.0. */
 void mr_amdgpu_read(const char *bus_id, mr_amdgpu_reading *reading);
 
 /* Makes later calls look for /dev, /proc and /sys in `folder`, which must outlive them. */

@@ -1,4 +1,4 @@
-/* One numbering of all vendors' cards. A vendor's library is loaded only when the numbers get that far. */
+/* One numbering of all vendors' GPUs. A vendor's library is loaded only when the numbers get that far. */
 #include "base/numbers.h"
 #include "device/driver_vendor.h"
 
@@ -7,7 +7,7 @@
 
 static const mr_vendor *(*const VENDORS[])(void) = {mr_vendor_nvidia, mr_vendor_amd};
 
-enum { LEAST_INTEGRATED = 4 }; /* multiprocessors; one that only drives a desktop has 1 or 2 */
+enum { MIN_INTEGRATED_MULTIPROCESSORS = 4 }; /* multiprocessors; one that only drives a desktop has 1 or 2 */
 
 static const mr_driver *selected_driver;
 
@@ -21,11 +21,11 @@ static void add_reason(moraine_error *reasons, const char *reason) {
 }
 
 /* 0 comes with a reason. */
-static uint32_t count_cards(const mr_vendor *vendor, moraine_error *reasons) {
-    uint32_t cards = 0;
+static uint32_t count_gpus(const mr_vendor *vendor, moraine_error *reasons) {
+    uint32_t gpus = 0;
     moraine_error reason;
-    if (vendor->count(&cards, &reason) == MORAINE_OK)
-        return cards;
+    if (vendor->count(&gpus, &reason) == MORAINE_OK)
+        return gpus;
     add_reason(reasons, reason.message);
     return 0;
 }
@@ -39,12 +39,12 @@ moraine_status mr_driver_find(uint32_t index, const mr_driver **driver, uint32_t
 
     moraine_error reasons = {0};
     for (size_t i = 0; i < MR_COUNT(VENDORS); i++) {
-        uint32_t cards = count_cards(VENDORS[i](), &reasons);
-        if (*own_index < cards) {
+        uint32_t gpus = count_gpus(VENDORS[i](), &reasons);
+        if (*own_index < gpus) {
             *driver = &VENDORS[i]()->table;
             return MORAINE_OK;
         }
-        *own_index -= cards;
+        *own_index -= gpus;
     }
     if (*own_index == index)
         return mr_fail(error, MORAINE_ERROR_DEVICE, "%s", reasons.message);
@@ -58,7 +58,7 @@ uint32_t mr_device_count(void) {
         return selected_driver->gpu_count ? selected_driver->gpu_count() : 1;
     uint32_t count = 0;
     for (size_t i = 0; i < MR_COUNT(VENDORS); i++)
-        count += count_cards(VENDORS[i](), &(moraine_error){0});
+        count += count_gpus(VENDORS[i](), &(moraine_error){0});
     return count;
 }
 
@@ -67,7 +67,7 @@ static bool suits_auto(const mr_driver *driver, uint32_t own_index, uint32_t ind
                        moraine_error *reasons) {
     moraine_error reason;
     if (driver->probe(own_index, info, &reason) == MORAINE_OK) {
-        if (!info->integrated || info->multiprocessors >= LEAST_INTEGRATED)
+        if (!info->integrated || info->multiprocessors >= MIN_INTEGRATED_MULTIPROCESSORS)
             return true;
         mr_error_set(&reason, MORAINE_ERROR_DEVICE,
                      "the %s is a small integrated GPU, which is used only on request: --devices %u",
@@ -85,10 +85,10 @@ moraine_status mr_device_choose(uint32_t *index, moraine_error *error) {
             return MORAINE_OK;
     bool found = false;
     for (uint32_t i = 0, number = 0; !selected_driver && i < MR_COUNT(VENDORS); i++) {
-        uint32_t cards = count_cards(VENDORS[i](), &absent);
-        for (uint32_t card = 0; card < cards; card++, number++) {
+        uint32_t gpus = count_gpus(VENDORS[i](), &absent);
+        for (uint32_t own = 0; own < gpus; own++, number++) {
             mr_device_info info = {0};
-            if (!suits_auto(&VENDORS[i]()->table, card, number, &info, &unsuited) ||
+            if (!suits_auto(&VENDORS[i]()->table, own, number, &info, &unsuited) ||
                 (found && info.integrated))
                 continue;
             *index = number;
@@ -99,7 +99,7 @@ moraine_status mr_device_choose(uint32_t *index, moraine_error *error) {
     }
     if (found)
         return MORAINE_OK;
-    /* What is wrong with a card that is there matters more than a missing vendor. */
+    /* What is wrong with a GPU that is there matters more than a missing vendor. */
     if (absent.message[0])
         add_reason(&unsuited, absent.message);
     return mr_fail(error, MORAINE_ERROR_DEVICE, "%s", unsuited.message);

@@ -1,4 +1,4 @@
-/* The driver table for NVIDIA cards, filled from libcuda. */
+/* The driver table for NVIDIA GPUs, filled from libcuda. */
 #include "base/numbers.h"
 #include "base/os_library.h"
 #include "device/cuda_api.h"
@@ -9,17 +9,17 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* What sm_86, sm_89 and sm_120 offer. Larger cards get no more, so that all run the same kernel shapes. */
+/* What sm_86, sm_89 and sm_120 offer. Larger GPUs get no more, so that all run the same kernel shapes. */
 enum { MAX_SHARED_BYTES = 99 << 10 };
 
-typedef struct card {
+typedef struct cuda_gpu {
     int device;
     char bus_id[32];
     const mr_image *image; /* the first of those that suit it */
-} card;
+} cuda_gpu;
 
 struct mr_driver_context {
-    card card;
+    cuda_gpu gpu;
     void *handle;
     mr_modules loaded;
     bool listed; /* the management library reports this process, as `pid` */
@@ -63,7 +63,7 @@ static void load_once(void) {
     load_symbols(&load_failure);
 }
 
-static moraine_status count_cards(uint32_t *cards, moraine_error *error) {
+static moraine_status count_gpus(uint32_t *gpus, moraine_error *error) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load_once);
     if (load_failure.status != MORAINE_OK)
@@ -73,7 +73,7 @@ static moraine_status count_cards(uint32_t *cards, moraine_error *error) {
     int count = 0;
     if (result == MR_RESULT_OK)
         MR_TRY(check(cuda.base.device_count(&count), "count the GPUs", error));
-    *cards = (uint32_t)count;
+    *gpus = (uint32_t)count;
     switch (result == MR_RESULT_OK && !count ? MR_CUDA_ERROR_NO_DEVICE : result) {
     case MR_CUDA_ERROR_STUB_LIBRARY:
         return mr_fail(error, MORAINE_ERROR_DEVICE,
@@ -92,56 +92,56 @@ static moraine_status count_cards(uint32_t *cards, moraine_error *error) {
 
 /* ---- Probing ---- */
 
-static int attribute(const card *card, int which) {
+static int attribute(const cuda_gpu *gpu, int which) {
     int value = 0;
-    cuda.device_attribute(&value, which, card->device);
+    cuda.device_attribute(&value, which, gpu->device);
     return value;
 }
 
-static moraine_status find_card(uint32_t index, card *card, mr_device_info *info, moraine_error *error) {
+static moraine_status find_gpu(uint32_t index, cuda_gpu *gpu, mr_device_info *info, moraine_error *error) {
     const char *action = "describe the GPU";
     size_t total = 0;
     int version = 0;
     MR_TRY(check(cuda.base.version(&version), action, error));
     snprintf(info->driver, sizeof info->driver, "CUDA %d.%d", version / 1000, version % 1000 / 10);
     info->library = mr_cuda_library_name;
-    MR_TRY(check(cuda.device_get(&card->device, (int)index), action, error));
-    MR_TRY(check(cuda.device_name(info->name, sizeof info->name, card->device), action, error));
-    MR_TRY(check(cuda.device_memory(&total, card->device), action, error));
+    MR_TRY(check(cuda.device_get(&gpu->device, (int)index), action, error));
+    MR_TRY(check(cuda.device_name(info->name, sizeof info->name, gpu->device), action, error));
+    MR_TRY(check(cuda.device_memory(&total, gpu->device), action, error));
     info->vram_total = total;
-    if (cuda.base.device_bus_id(card->bus_id, sizeof card->bus_id, card->device) != MR_RESULT_OK)
-        card->bus_id[0] = '\0';
-    snprintf(info->bus_id, sizeof info->bus_id, "%s", card->bus_id);
+    if (cuda.base.device_bus_id(gpu->bus_id, sizeof gpu->bus_id, gpu->device) != MR_RESULT_OK)
+        gpu->bus_id[0] = '\0';
+    snprintf(info->bus_id, sizeof info->bus_id, "%s", gpu->bus_id);
 
-    int capability = 10 * attribute(card, MR_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-                     attribute(card, MR_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-    MR_TRY(mr_image_choose(mr_images, info->name, capability, version, &card->image, error));
-    snprintf(info->target, sizeof info->target, "%s", card->image->target);
+    int capability = 10 * attribute(gpu, MR_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                     attribute(gpu, MR_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    MR_TRY(mr_image_choose(mr_images, info->name, capability, version, &gpu->image, error));
+    snprintf(info->target, sizeof info->target, "%s", gpu->image->target);
     info->kernels_digest = mr_images_digest(mr_images, info->target);
     return MORAINE_OK;
 }
 
-/* A context holds the driver's own buffers and a stack of 1 KiB for every thread that the card can run. */
-static uint64_t estimate_context(const card *card, uint32_t multiprocessors) {
-    uint64_t threads = (uint64_t)attribute(card, MR_CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
+/* A context holds the driver's own buffers and a stack of 1 KiB for every thread that the GPU can run. */
+static uint64_t estimate_context(const cuda_gpu *gpu, uint32_t multiprocessors) {
+    uint64_t threads = (uint64_t)attribute(gpu, MR_CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
     return 224 * MR_MIB + threads * multiprocessors * 1536;
 }
 
 static moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error) {
-    card card;
-    MR_TRY(find_card(index, &card, info, error));
-    int shared_bytes = attribute(&card, MR_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+    cuda_gpu gpu;
+    MR_TRY(find_gpu(index, &gpu, info, error));
+    int shared_bytes = attribute(&gpu, MR_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
     info->shared_bytes = (uint32_t)MR_MIN(shared_bytes, MAX_SHARED_BYTES);
-    info->multiprocessors = (uint32_t)attribute(&card, MR_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-    info->l2_bytes = (uint32_t)attribute(&card, MR_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
-    info->vram_context = estimate_context(&card, info->multiprocessors);
+    info->multiprocessors = (uint32_t)attribute(&gpu, MR_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    info->l2_bytes = (uint32_t)attribute(&gpu, MR_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+    info->vram_context = estimate_context(&gpu, info->multiprocessors);
 
     mr_nvml_reading reading;
-    mr_nvml_read(card.bus_id, &reading);
+    mr_nvml_read(gpu.bus_id, &reading);
     snprintf(info->driver_release, sizeof info->driver_release, "%.31s", reading.release);
-    /* Only a card that serves a desktop has a watchdog. */
+    /* Only a GPU that serves a desktop has a watchdog. */
     info->drives_display =
-        reading.drives_display || attribute(&card, MR_CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT);
+        reading.drives_display || attribute(&gpu, MR_CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT);
     uint64_t desktop = info->drives_display ? MR_MIN(MR_GIB, info->vram_total / 4) : 0;
     info->vram_free =
         reading.knows_free ? MR_MIN(reading.free, info->vram_total) : info->vram_total - desktop;
@@ -170,7 +170,7 @@ static moraine_status set_up_kernel(const mr_loaded_kernel *kernel, uint32_t sha
 }
 
 static moraine_status load_images(mr_driver_context *context, uint32_t shared_bytes, moraine_error *error) {
-    MR_TRY(mr_modules_load(&context->loaded, &cuda.base, context->card.image->target, error));
+    MR_TRY(mr_modules_load(&context->loaded, &cuda.base, context->gpu.image->target, error));
     int stack_bytes = 0;
     for (size_t i = 0; i < context->loaded.kernel_count; i++)
         MR_TRY(set_up_kernel(&context->loaded.kernels[i], shared_bytes, &stack_bytes, error));
@@ -180,14 +180,14 @@ static moraine_status load_images(mr_driver_context *context, uint32_t shared_by
     return MORAINE_OK;
 }
 
-/* Finds the context's cost from the best witness there is: the process's own entry, the fall in free memory,
+/* Finds the context's cost from the best source there is: the process's own entry, the fall in free memory,
  * or else the probe's estimate, within all that is in use. */
 static moraine_status measure_context(mr_driver_context *context, const mr_nvml_reading *before,
                                       mr_device_info *info, moraine_error *error) {
     size_t free_bytes = 0, total = 0;
     MR_TRY(check(cuda.base.memory_info(&free_bytes, &total), "measure free VRAM", error));
     mr_nvml_reading after;
-    mr_nvml_read(context->card.bus_id, &after);
+    mr_nvml_read(context->gpu.bus_id, &after);
 
     uint64_t own = 0;
     if (mr_nvml_identify(before, &after, &context->pid))
@@ -213,20 +213,20 @@ static mr_result bind_context(mr_driver_context *context) {
 static void close_context(mr_driver_context *context) {
     mr_modules_unload(&context->loaded, &cuda.base);
     if (context->handle)
-        cuda.context_release(context->card.device);
+        cuda.context_release(context->gpu.device);
     free(context);
 }
 
 static moraine_status prepare_context(mr_driver_context *context, uint32_t index, mr_device_info *info,
                                       moraine_error *error) {
-    MR_TRY(find_card(index, &context->card, info, error));
+    MR_TRY(find_gpu(index, &context->gpu, info, error));
     mr_nvml_reading before;
-    mr_nvml_read(context->card.bus_id, &before);
+    mr_nvml_read(context->gpu.bus_id, &before);
 
     /* A sleeping wait costs more than a layer takes. A context that is already in use may keep its flags. */
-    cuda.context_flags(context->card.device, MR_CU_CTX_SCHED_SPIN);
+    cuda.context_flags(context->gpu.device, MR_CU_CTX_SCHED_SPIN);
     void *handle = NULL;
-    MR_TRY(check(cuda.context_retain(&handle, context->card.device), "open the GPU", error));
+    MR_TRY(check(cuda.context_retain(&handle, context->gpu.device), "open the GPU", error));
     context->handle = handle;
     MR_TRY(check(bind_context(context), "open the GPU", error));
     MR_TRY(load_images(context, info->shared_bytes, error));
@@ -246,11 +246,11 @@ static moraine_status open_context(uint32_t index, mr_device_info *info, mr_driv
     return status;
 }
 
-/* Without the process's own entry, whatever the card has lost since the open counts as this process's. */
+/* Without the process's own entry, whatever the GPU has lost since the open counts as this process's. */
 static uint64_t vram_used(mr_driver_context *context) {
     if (context->listed) {
         mr_nvml_reading reading;
-        mr_nvml_read(context->card.bus_id, &reading);
+        mr_nvml_read(context->gpu.bus_id, &reading);
         uint64_t own = mr_nvml_process_bytes(&reading, context->pid);
         if (own)
             return own;
@@ -261,7 +261,7 @@ static uint64_t vram_used(mr_driver_context *context) {
     return context->cost + context->free_at_open - free_bytes;
 }
 
-static int64_t vram_spare(mr_driver_context *context) {
+static int64_t vram_available(mr_driver_context *context) {
     (void)context;
     size_t free_bytes = 0, total = 0;
     return cuda.base.memory_info(&free_bytes, &total) == MR_RESULT_OK ? (int64_t)free_bytes : INT64_MAX;
@@ -280,13 +280,13 @@ static mr_result launch(void *stream, void *function, mr_grid grid, uint32_t thr
 }
 
 static mr_cuda cuda = {.base = {.title = "the NVIDIA driver",
-                                .count = count_cards,
+                                .count = count_gpus,
                                 .table = {.probe = probe,
                                           .open = open_context,
                                           .close = close_context,
                                           .bind = bind_context,
                                           .vram_used = vram_used,
-                                          .vram_available = vram_spare,
+                                          .vram_available = vram_available,
                                           .find_kernel = find_kernel,
                                           .launch = launch,
                                           .explain = explain}}};

@@ -1,4 +1,4 @@
-/* The driver table for AMD cards, filled from libamdhip64. */
+/* The driver table for AMD GPUs, filled from libamdhip64. */
 #include "base/numbers.h"
 #include "device/driver_amdgpu.h"
 #include "device/hip_api.h"
@@ -19,8 +19,8 @@ enum {
 #define CONTEXT_BYTES (256 * MR_MIB)
 
 /* The targets that port_hip.h serves. cmake/gpu_targets.cmake has the same two lists. */
-static const char *const CARDS[] = {"gfx1011", "gfx1012", "gfx1030", "gfx1031", "gfx1032", "gfx1034",
-                                    "gfx1100", "gfx1101", "gfx1102", "gfx1200", "gfx1201", NULL};
+static const char *const DISCRETE[] = {"gfx1011", "gfx1012", "gfx1030", "gfx1031", "gfx1032", "gfx1034",
+                                       "gfx1100", "gfx1101", "gfx1102", "gfx1200", "gfx1201", NULL};
 static const char *const INTEGRATED[] = {"gfx1033", "gfx1035", "gfx1036", "gfx1103",
                                          "gfx1150", "gfx1151", "gfx1152", NULL};
 
@@ -52,7 +52,7 @@ static void load_once(void) {
 }
 
 /* The library takes long to load, so a machine without the kernel's driver is spared that. */
-static moraine_status count_cards(uint32_t *cards, moraine_error *error) {
+static moraine_status count_gpus(uint32_t *gpus, moraine_error *error) {
     MR_TRY(mr_amdgpu_check_access(error));
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load_once);
@@ -71,7 +71,7 @@ static moraine_status count_cards(uint32_t *cards, moraine_error *error) {
                        "AMD's HIP runtime (%s) finds no GPU: check rocminfo, ROCR_VISIBLE_DEVICES and "
                        "HIP_VISIBLE_DEVICES. A new card needs a new ROCm",
                        hip.path);
-    *cards = (uint32_t)count;
+    *gpus = (uint32_t)count;
     return MORAINE_OK;
 }
 
@@ -106,7 +106,7 @@ static moraine_status check_target(const mr_device_info *info, int lanes, morain
             "the %s (%s) runs waves of %d lanes, and Moraine's kernels need 32: use a Radeon RX 5500, "
             "RX 6000 or later, or --devices cpu",
             info->name, info->target, lanes);
-    if (!is_among(info->target, CARDS) && !is_among(info->target, INTEGRATED))
+    if (!is_among(info->target, DISCRETE) && !is_among(info->target, INTEGRATED))
         return mr_fail(error, MORAINE_ERROR_DEVICE,
                        "Moraine has no kernels for the %s (%s): use a card that docs/hardware.md lists, or "
                        "--devices cpu",
@@ -140,28 +140,28 @@ static void read_bus_id(int device, char *id, size_t bytes) {
 }
 
 static moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error) {
-    mr_hip_properties card;
-    MR_TRY(check(mr_hip_read_properties(&hip, (int)index, &card), "describe the GPU", error));
-    snprintf(info->name, sizeof info->name, "%.127s", card.name[0] ? card.name : "AMD GPU");
+    mr_hip_properties properties;
+    MR_TRY(check(mr_hip_read_properties(&hip, (int)index, &properties), "describe the GPU", error));
+    snprintf(info->name, sizeof info->name, "%.127s", properties.name[0] ? properties.name : "AMD GPU");
     /* Features follow a colon, as in gfx1012:xnack-. The images suit either setting. */
-    card.gcnArchName[strcspn(card.gcnArchName, ":")] = '\0';
-    snprintf(info->target, sizeof info->target, "%.15s", card.gcnArchName);
+    properties.gcnArchName[strcspn(properties.gcnArchName, ":")] = '\0';
+    snprintf(info->target, sizeof info->target, "%.15s", properties.gcnArchName);
     MR_TRY(check_runtime(info, error));
-    MR_TRY(check_target(info, *card.warpSize, error));
-    info->vram_total = *card.totalGlobalMem;
+    MR_TRY(check_target(info, *properties.warpSize, error));
+    info->vram_total = *properties.totalGlobalMem;
     info->kernels_digest = mr_images_digest(mr_images, info->target);
     info->vram_context = CONTEXT_BYTES;
-    info->shared_bytes = (uint32_t)MR_MIN(*card.sharedMemPerBlock, MAX_SHARED_BYTES);
-    info->multiprocessors = (uint32_t)*card.multiProcessorCount; /* pairs of compute units */
-    info->l2_bytes = (uint32_t)*card.l2CacheSize;
+    info->shared_bytes = (uint32_t)MR_MIN(*properties.sharedMemPerBlock, MAX_SHARED_BYTES);
+    info->multiprocessors = (uint32_t)*properties.multiProcessorCount; /* pairs of compute units */
+    info->l2_bytes = (uint32_t)*properties.l2CacheSize;
 
     read_bus_id((int)index, info->bus_id, sizeof info->bus_id);
     mr_amdgpu_reading reading;
     mr_amdgpu_read(info->bus_id, &reading);
     info->registration = reading.registration;
-    /* Older runtimes leave the flag unset, and users often pass an integrated GPU off as a card. */
+    /* Older runtimes leave the flag unset, and users often pass an integrated GPU off as a discrete one. */
     info->integrated =
-        *card.integrated || !is_among(reading.target[0] ? reading.target : info->target, CARDS);
+        *properties.integrated || !is_among(reading.target[0] ? reading.target : info->target, DISCRETE);
 
     /* Where the kernel does not say, assume a desktop. */
     info->drives_display = reading.drives_display || !reading.total;
@@ -212,7 +212,7 @@ static moraine_status open_context(uint32_t index, mr_device_info *info, mr_driv
     return status;
 }
 
-/* Without the process's own entry, whatever the card has lost since the open counts as this process's. */
+/* Without the process's own entry, whatever the GPU has lost since the open counts as this process's. */
 static uint64_t vram_used(mr_driver_context *context) {
     mr_amdgpu_reading reading;
     mr_amdgpu_read(context->bus_id, &reading);
@@ -223,7 +223,7 @@ static uint64_t vram_used(mr_driver_context *context) {
 }
 
 /* The runtime's figure leaves out what other programs hold, and the kernel's does not. */
-static int64_t vram_spare(mr_driver_context *context) {
+static int64_t vram_available(mr_driver_context *context) {
     mr_amdgpu_reading reading;
     mr_amdgpu_read(context->bus_id, &reading);
     size_t free_bytes = 0, total = 0;
@@ -255,13 +255,13 @@ static mr_result launch(void *stream, void *function, mr_grid grid, uint32_t thr
 
 static mr_hip hip = {.base = {.title = "AMD's HIP runtime",
                               .keeps_code = true,
-                              .count = count_cards,
+                              .count = count_gpus,
                               .table = {.probe = probe,
                                         .open = open_context,
                                         .close = close_context,
                                         .bind = bind_context,
                                         .vram_used = vram_used,
-                                        .vram_available = vram_spare,
+                                        .vram_available = vram_available,
                                         .find_kernel = find_kernel,
                                         .launch = launch,
                                         .reserve_aliases = reserve_aliases,

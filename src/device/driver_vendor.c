@@ -1,3 +1,4 @@
+/* Loading entry points and kernel modules, and reporting errors, for both vendors. */
 #include "device/driver_vendor.h"
 
 #include "base/os_library.h"
@@ -8,7 +9,7 @@
 
 struct mr_module {
     void *handle;
-    char *code; /* if the library borrows it */
+    char *code; /* if the library goes on reading it */
 };
 
 moraine_status mr_vendor_check(const mr_vendor *vendor, mr_result result, const char *action,

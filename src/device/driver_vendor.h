@@ -6,11 +6,11 @@
 #include "device/kernel_images.h"
 
 typedef struct mr_vendor {
-    mr_driver table;   /* which numbers the vendor's own cards from 0 */
+    mr_driver table;   /* which numbers the vendor's own GPUs from 0 */
     const char *title; /* the subject of its errors */
     bool keeps_code;   /* the library goes on reading an image until its module is unloaded */
-    /* Loads the library, and counts one card or more. The error says why there is none. */
-    moraine_status (*count)(uint32_t *cards, moraine_error *error);
+    /* Loads the library, and counts one GPU or more. The error says why there is none. */
+    moraine_status (*count)(uint32_t *gpus, moraine_error *error);
 
     /* More entry points that both libraries have. */
     mr_result (*init)(unsigned flags);
@@ -49,14 +49,14 @@ typedef struct mr_loaded_kernel {
     void *function;
 } mr_loaded_kernel;
 
-/* Every kernel of one target, on one card. Start from all zeros. */
+/* Every kernel of one target, on one GPU. Start from all zeros. */
 typedef struct mr_modules {
     struct mr_module *modules;
     mr_loaded_kernel *kernels;
     size_t module_count, kernel_count;
 } mr_modules;
 
-/* Loads onto the thread's card. Call mr_modules_unload after a failure too. */
+/* Loads onto the thread's GPU. Call mr_modules_unload after a failure too. */
 moraine_status mr_modules_load(mr_modules *loaded, const mr_vendor *vendor, const char *target,
                                moraine_error *error);
 void mr_modules_unload(mr_modules *loaded, const mr_vendor *vendor);

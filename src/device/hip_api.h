@@ -15,7 +15,7 @@
 #define MR_HIP_ENUMERATOR(name, value) MR_##name = (value),
 enum { MR_HIP_CONSTANTS(MR_HIP_ENUMERATOR) };
 
-/* A card's target is only in hipDeviceProp_t, which HIP 6 laid out anew under a new symbol.
+/* A GPU's target is only in hipDeviceProp_t, which HIP 6 laid out anew under a new symbol.
  * X(member, its type, how many of that, offset in HIP 5, offset since) */
 #define MR_HIP_PROPERTIES(X)                                                                                 \
     X(name, char, 256, 0, 0)                                                                                 \

@@ -1,3 +1,4 @@
+/* Choosing the embedded kernel images for a GPU, and decompressing them. */
 #include "device/kernel_images.h"
 
 #include "base/hash.h"
@@ -8,8 +9,8 @@
 
 enum { OLDEST_CAPABILITY = 75 };
 
-/* Machine code runs on the later cards of its own generation, and PTX on all later cards. */
-static bool suits_card(const mr_image *image, int capability) {
+/* Machine code runs on the later GPUs of its own generation, and PTX on all later GPUs. */
+static bool suits_gpu(const mr_image *image, int capability) {
     return image->capability <= capability && (image->ptx || image->capability / 10 == capability / 10);
 }
 
@@ -24,27 +25,27 @@ static bool is_better(const mr_image *image, const mr_image *than) {
     return image->ptx != than->ptx ? than->ptx : image->capability > than->capability;
 }
 
-moraine_status mr_image_choose(const mr_image *images, const char *card, int capability, int driver_version,
+moraine_status mr_image_choose(const mr_image *images, const char *gpu, int capability, int driver_version,
                                const mr_image **chosen, moraine_error *error) {
     *chosen = NULL;
     if (capability < OLDEST_CAPABILITY)
         return mr_fail(
             error, MORAINE_ERROR_DEVICE,
-            "the %s (sm_%d) is too old: Moraine needs sm_%d, which is an RTX 20 or GTX 16, or later", card,
+            "the %s (sm_%d) is too old: Moraine needs sm_%d, which is an RTX 20 or GTX 16, or later", gpu,
             capability, OLDEST_CAPABILITY);
     if (!images->target)
         return mr_fail(error, MORAINE_ERROR_DEVICE,
                        "this build has no GPU kernels, because it was made without nvcc or with "
                        "MORAINE_GPU_TARGETS=none: to use the %s, install the CUDA toolkit and build again",
-                       card);
+                       gpu);
 
     for (const mr_image *image = images; image->target; image++)
-        if (suits_card(image, capability) && is_better(image, *chosen))
+        if (suits_gpu(image, capability) && is_better(image, *chosen))
             *chosen = image;
     if (!*chosen)
         return mr_fail(error, MORAINE_ERROR_DEVICE,
                        "this build has no kernels for the %s: build again with MORAINE_GPU_TARGETS=sm_%d",
-                       card, capability);
+                       gpu, capability);
 
     int needed = driver_needed(*chosen);
     if (driver_version < needed)

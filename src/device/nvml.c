@@ -1,3 +1,4 @@
+/* NVML, loaded at run time. */
 #include "device/nvml.h"
 
 #include "base/os_library.h"
@@ -16,10 +17,10 @@ static struct {
     bool ready;
     int (*init)(void);
     int (*release)(char *text, unsigned bytes);
-    int (*find)(const char *bus_id, void **card);
-    int (*memory)(void *card, memory *memory);
-    int (*display)(void *card, int *active);
-    int (*processes)(void *card, unsigned *count, mr_nvml_process *processes);
+    int (*find)(const char *bus_id, void **gpu);
+    int (*memory)(void *gpu, memory *memory);
+    int (*display)(void *gpu, int *active);
+    int (*processes)(void *gpu, unsigned *count, mr_nvml_process *processes);
 } nvml;
 
 static void load(void) {
@@ -39,19 +40,19 @@ void mr_nvml_read(const char *bus_id, mr_nvml_reading *reading) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load);
     *reading = (mr_nvml_reading){0};
-    void *card = NULL;
-    if (!nvml.ready || nvml.find(bus_id, &card) != 0)
+    void *gpu = NULL;
+    if (!nvml.ready || nvml.find(bus_id, &gpu) != 0)
         return;
 
     if (nvml.release && nvml.release(reading->release, sizeof reading->release) != 0)
         reading->release[0] = '\0';
     memory amounts = {0};
-    reading->knows_free = nvml.memory && nvml.memory(card, &amounts) == 0;
+    reading->knows_free = nvml.memory && nvml.memory(gpu, &amounts) == 0;
     reading->free = amounts.free;
     int active = 0;
-    reading->drives_display = nvml.display && nvml.display(card, &active) == 0 && active;
+    reading->drives_display = nvml.display && nvml.display(gpu, &active) == 0 && active;
     unsigned count = MR_NVML_MAX_PROCESSES;
-    reading->knows_processes = nvml.processes && nvml.processes(card, &count, reading->processes) == 0;
+    reading->knows_processes = nvml.processes && nvml.processes(gpu, &count, reading->processes) == 0;
     reading->process_count = reading->knows_processes ? count : 0;
 }
 

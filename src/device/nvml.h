@@ -1,4 +1,4 @@
-/* What NVIDIA's management library knows about a card without a context. The library is optional, and in
+/* What NVIDIA's management library knows about a GPU without a context. The library is optional, and in
  * containers and under WSL it may answer only some questions. */
 #ifndef MR_DEVICE_NVML_H
 #define MR_DEVICE_NVML_H
@@ -21,7 +21,7 @@ typedef struct mr_nvml_reading {
     mr_nvml_process processes[MR_NVML_MAX_PROCESSES];
 } mr_nvml_reading;
 
-/* `bus_id` is the card's PCI address, because the two libraries number cards differently. */
+/* `bus_id` is the GPU's PCI address, because the two libraries number GPUs differently. */
 void mr_nvml_read(const char *bus_id, mr_nvml_reading *reading);
 /* 0 if the process is not listed or its size is hidden. */
 uint64_t mr_nvml_process_bytes(const mr_nvml_reading *reading, unsigned pid);

@@ -1,3 +1,4 @@
+/* Choosing how a block of RAM is pinned, and pinning it. */
 #include "device/pinning.h"
 
 #include "base/numbers.h"
@@ -7,11 +8,11 @@
 
 #include <stdatomic.h>
 
-/* Of all the process's cards, since they share one limit. */
+/* Of all the process's GPUs, since they share one limit. */
 static atomic_uint_fast64_t driver_bytes;
 
-/* Mailboxes, staging buffers, K/V in RAM and the desktop need the driver's memory too. The plan has counted
- * those for an integrated GPU, and for a card a quarter is left to them. */
+/* Mailboxes, staging buffers, KV in RAM and the desktop need the driver's memory too. The plan has counted
+ * those for an integrated GPU, and for a discrete one a quarter is left to them. */
 static bool driver_has_room(const mr_device_info *info, const mr_amdgpu_reading *reading, uint64_t bytes) {
     const uint64_t limit = reading->shared_limit ? reading->shared_limit
                            : info->integrated    ? info->shared_limit

@@ -1,10 +1,10 @@
 /* Large blocks of RAM that the GPU reads: how each is allocated and pinned, so that doing so is safe with the
- * card's driver.
+ * GPU's driver.
  *
  * AMD's Linux driver does not pin what is registered (userptr). Whenever the kernel swaps out or moves one of
  * the pages, it suspends all of the process's queues, and on an integrated gfx11 that can reset the GPU. So a
- * card registers only what cannot be swapped out, and an integrated GPU nothing. They take the driver's own
- * memory (GTT) instead, up to its limit. The failures are those that Strata's users met. */
+ * discrete GPU registers only what cannot be swapped out, and an integrated GPU nothing. They take the
+ * driver's own memory (GTT) instead, up to its limit. The failures are those that Strata's users met. */
 #ifndef MR_DEVICE_PINNING_H
 #define MR_DEVICE_PINNING_H
 

@@ -1,4 +1,4 @@
-/* A card that drives a display is reset if a kernel runs too long, which on Windows is two seconds. There,
+/* A GPU that drives a display is reset if a kernel runs too long, which on Windows is two seconds. There,
  * the work that grows with a chunk or a context is launched in parts. */
 #ifndef MR_DEVICE_WATCHDOG_H
 #define MR_DEVICE_WATCHDOG_H

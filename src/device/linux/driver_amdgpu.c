@@ -1,3 +1,4 @@
+/* Reading amdgpu's state from /dev, /proc and /sys. */
 #include "device/driver_amdgpu.h"
 
 #include "base/numbers.h"
@@ -13,7 +14,7 @@
 #include <unistd.h>
 
 #define NODE "/sys/class/kfd/kfd/topology/nodes/%u"
-#define CARD "/sys/bus/pci/devices/%s"
+#define PCI_DEVICE "/sys/bus/pci/devices/%s"
 
 enum { TTM_PAGE = 4096 };
 
@@ -77,7 +78,7 @@ static uint64_t number_in(mr_path file, const char *label) {
 static bool any_output_is_on(const char *bus_id) {
     glob_t outputs = {0};
     bool on = false;
-    if (glob(path_of(CARD "/drm/card*/card*-*/enabled", bus_id).text, GLOB_NOSORT, NULL, &outputs) == 0)
+    if (glob(path_of(PCI_DEVICE "/drm/card*/card*-*/enabled", bus_id).text, GLOB_NOSORT, NULL, &outputs) == 0)
         for (size_t i = 0; i < outputs.gl_pathc && !on; i++)
             on = find_line(outputs.gl_pathv[i], "enabled", &(uint64_t){0});
     globfree(&outputs);
@@ -103,7 +104,7 @@ static void read_node(const char *bus_id, mr_amdgpu_reading *reading) {
     }
 }
 
-/* AMD's DKMS driver has its own copy of the module. The kernel's may be loaded beside it, for another card.
+/* AMD's DKMS driver has its own copy of the module. The kernel's may be loaded beside it, for another GPU.
  */
 static uint64_t ttm_pages(void) {
     const uint64_t pages = number_in(path_of("/sys/module/amdttm/parameters/pages_limit"), "");
@@ -115,13 +116,13 @@ void mr_amdgpu_read(const char *bus_id, mr_amdgpu_reading *reading) {
     char address[32] = "";
     for (size_t i = 0; bus_id[i] && i + 1 < sizeof address; i++)
         address[i] = (char)tolower((unsigned char)bus_id[i]);
-    reading->total = number_in(path_of(CARD "/mem_info_vram_total", address), "");
-    uint64_t used = number_in(path_of(CARD "/mem_info_vram_used", address), "");
+    reading->total = number_in(path_of(PCI_DEVICE "/mem_info_vram_total", address), "");
+    uint64_t used = number_in(path_of(PCI_DEVICE "/mem_info_vram_used", address), "");
     reading->free = reading->total - MR_MIN(used, reading->total);
-    const uint64_t table = number_in(path_of(CARD "/mem_info_gtt_total", address), "");
+    const uint64_t table = number_in(path_of(PCI_DEVICE "/mem_info_gtt_total", address), "");
     const uint64_t pages = ttm_pages() * TTM_PAGE;
     reading->shared_limit = table && pages ? MR_MIN(table, pages) : MR_MAX(table, pages);
-    reading->shared_used = number_in(path_of(CARD "/mem_info_gtt_used", address), "");
+    reading->shared_used = number_in(path_of(PCI_DEVICE "/mem_info_gtt_used", address), "");
     reading->drives_display = any_output_is_on(address);
     /* Under WSL, Windows pins. */
     reading->registration =

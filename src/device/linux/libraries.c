@@ -1,3 +1,4 @@
+/* Finding the vendors' libraries on Linux. */
 #include "device/libraries.h"
 
 #include "base/os.h"

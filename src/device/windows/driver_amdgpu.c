@@ -1,4 +1,4 @@
-/* Windows has no amdgpu. What it knows of a card's memory comes through base/os_vram.h. */
+/* Windows has no amdgpu. What it knows of a GPU's memory comes through base/os_vram.h. */
 #include "device/driver_amdgpu.h"
 
 moraine_status mr_amdgpu_check_access(moraine_error *error) {

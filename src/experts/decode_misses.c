@@ -1,10 +1,13 @@
-/* The missing experts of a decode pass: how they are shared out, and the CPU's share. */
+/* The cache misses of a decode pass. The CPU computes a missing expert from RAM, or the GPU reads it from
+ * pinned RAM over PCIe. Both work at once, and policy/split.c chooses their shares before the pass.
+ *
+ * After the pass, its picks and timings go to the policies, and the cache starts its swaps. */
 #include "experts/internal.h"
 
-/* A graph gives up on the CPU after a second. So passes that may read the disk are plain launches until it
- * has proved fast, and again after it has been slow. */
+/* A graph waits at most a second for the CPU. So passes that may read the disk run in eager mode until it has
+ * proved fast, and again after it has been slow. */
 #define SLOW_SECONDS 0.1
-enum { TRIAL_PASSES = 16, WARY_PASSES = 1024 };
+enum { TRIAL_PASSES = 16, PENALTY_PASSES = 1024 };
 
 /* Only the system knows what a read through the page cache will cost. */
 static bool may_be_slow(mr_experts *e) {
@@ -12,8 +15,9 @@ static bool may_be_slow(mr_experts *e) {
         e->disk_trust = 0;
         return false;
     }
-    for (const mr_size_class *shelf = e->ram.classes; shelf < e->ram.classes + e->ram.class_count; shelf++)
-        if (shelf->on_disk && !shelf->count)
+    for (const mr_size_class *size_class = e->ram.classes; size_class < e->ram.classes + e->ram.class_count;
+         size_class++)
+        if (size_class->on_disk && !size_class->count)
             return true;
     if (e->disk_trust >= TRIAL_PASSES)
         return false;
@@ -41,10 +45,11 @@ bool mr_misses_begin(void *experts, bool draft, uint32_t rows, uint8_t *on_gpu) 
     return e->eager = mr_device_describe(e->device)->fallbacks & MR_EAGER_MODE || may_be_slow(e);
 }
 
-/* Reads the picked experts that are on disk into spare beds, where they stay. Returns whether any was. */
+/* Reads the picked experts that are on disk into spare RAM slots, where they stay. Returns whether any was on
+ * disk. */
 static bool read_picks(mr_experts *e, uint32_t layer, const uint32_t *choices, uint32_t picks) {
     mr_read reads[MR_K_PICKS];
-    mr_ram_slot *beds[MR_K_PICKS];
+    mr_ram_slot *slots[MR_K_PICKS];
     uint32_t count = 0, last = MR_NO_EXPERT;
     bool any = false;
     for (uint32_t pick = 0; pick < picks; pick++) {
@@ -54,14 +59,14 @@ static bool read_picks(mr_experts *e, uint32_t layer, const uint32_t *choices, u
             continue;
         last = expert;
         any = true;
-        if ((beds[count] = mr_ram_cache_reserve(e, expert, 0))) {
-            reads[count] = (mr_read){.expert = expert, .to = beds[count]->ram};
+        if ((slots[count] = mr_ram_cache_reserve(e, expert, 0))) {
+            reads[count] = (mr_read){.expert = expert, .to = slots[count]->ram};
             count++;
         }
     }
     const bool failed = count && mr_store_read(e->store, reads, count, &e->failure) != MORAINE_OK;
     for (uint32_t i = 0; i < count; i++)
-        mr_ram_cache_commit(e, beds[i], failed ? MR_NO_EXPERT : reads[i].expert);
+        mr_ram_cache_commit(e, slots[i], failed ? MR_NO_EXPERT : reads[i].expert);
     return any;
 }
 
@@ -88,37 +93,37 @@ void mr_misses_compute(void *experts, uint32_t layer, const uint32_t *choices, u
     const double seconds = mr_seconds() - start;
     e->timings[layer].cpu_seconds = reads ? -1 : (float)seconds; /* the split must not time the disk */
     if (reads && seconds > SLOW_SECONDS)
-        e->disk_trust = TRIAL_PASSES - WARY_PASSES;
+        e->disk_trust = TRIAL_PASSES - PENALTY_PASSES;
 }
 
-moraine_status mr_misses_end(void *experts, uint32_t rows, const mr_k_layer_stats *records,
+moraine_status mr_misses_end(void *experts, uint32_t rows, const mr_k_layer_stats *layer_stats,
                              const uint16_t *picks, moraine_error *error) {
     mr_experts *e = experts;
     const mr_dims *dims = &e->weights->dims;
     if (e->failure.status != MORAINE_OK)
         return mr_fail(error, e->failure.status, "%s", e->failure.message);
-    if (e->drafting) { /* which says little about the main passes, so only the ranking hears of it */
+    if (e->drafting) { /* which says little about the main passes, so only the ranking sees it */
         mr_ranking_observe_drafts(e->ranking, picks + (size_t)dims->layers * rows * dims->experts_used, rows);
         return MORAINE_OK;
     }
     uint32_t count = 0;
     for (uint32_t layer = 0; layer < dims->layers; layer++) {
-        const mr_k_layer_stats *record = &records[layer];
-        e->stats.expert_hits += rows * dims->experts_used - record->missed_picks;
-        e->stats.expert_misses += record->missed_picks;
-        e->stats.misses_on_cpu += record->cpu_picks;
-        if (record->missed_picks && (!record->on_cpu || e->timings[layer].cpu_seconds >= 0))
+        const mr_k_layer_stats *stats = &layer_stats[layer];
+        e->stats.expert_hits += rows * dims->experts_used - stats->missed_picks;
+        e->stats.expert_misses += stats->missed_picks;
+        e->stats.misses_on_cpu += stats->cpu_picks;
+        if (stats->missed_picks && (!stats->on_cpu || e->timings[layer].cpu_seconds >= 0))
             e->timings[count++] = (mr_miss_timing){
                 .expert_bytes = mr_bytes_in_layer(e->weights, layer),
-                .on_gpu = record->on_gpu,
-                .on_cpu = record->on_cpu,
-                .cpu_picks = record->cpu_picks,
-                .gpu_seconds = 1e-9F * (float)(record->computed_at - record->routed_at),
-                .total_seconds = 1e-9F * (float)(record->answered_at - record->routed_at),
-                .cpu_seconds = record->on_cpu ? e->timings[layer].cpu_seconds : 0,
+                .on_gpu = stats->on_gpu,
+                .on_cpu = stats->on_cpu,
+                .cpu_picks = stats->cpu_picks,
+                .gpu_seconds = 1e-9F * (float)(stats->computed_at - stats->routed_at),
+                .total_seconds = 1e-9F * (float)(stats->answered_at - stats->routed_at),
+                .cpu_seconds = stats->on_cpu ? e->timings[layer].cpu_seconds : 0,
             };
     }
-    /* In plain launches the GPU's clock also counts the host's delays. */
+    /* In eager mode the GPU's clock also counts the host's delays. */
     if (count && !e->eager)
         mr_split_observe_decode(e->split, e->timings, count);
     mr_ranking_observe_picks(e->ranking, picks, rows);

@@ -1,4 +1,5 @@
-/* The life of a GPU back end with its experts: measuring, loading, saving what was learnt, freeing. */
+/* Measuring, loading and freeing a GPU back end with its expert cache; its statistics; and saving its
+ * profile. */
 #include "backend/stage.h"
 #include "base/callbacks.h"
 #include "experts/internal.h"
@@ -7,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The cache's lists, the ranking and the store's homes, generously. */
+/* A generous bound on the lists of the caches, the ranking and the store. */
 enum { RAM_PER_EXPERT = 320 };
 enum { VRAM_ASKING_SECONDS = 3 };
 
@@ -33,26 +34,27 @@ mr_experts_needs mr_experts_measure(const mr_weights *weights, const moraine_pla
     };
 }
 
-static moraine_status start_learnt(const mr_experts *e, mr_expert_profile *learnt, moraine_error *error) {
-    *learnt = (mr_expert_profile){.fingerprint = e->fingerprint,
-                                  .experts = mr_expert_total(e->weights),
-                                  .per_layer = e->weights->dims.experts,
-                                  .before = e->weights->first_layer * e->weights->dims.experts};
-    learnt->after = mr_expert_total(mr_whole_model(e->weights)) - learnt->before - learnt->experts;
-    learnt->probabilities = calloc(learnt->experts, sizeof *learnt->probabilities);
-    return learnt->probabilities ? MORAINE_OK : mr_fail_memory(error, "what was learnt");
+static moraine_status new_profile(const mr_experts *e, mr_expert_profile *profile, moraine_error *error) {
+    *profile = (mr_expert_profile){.fingerprint = e->fingerprint,
+                                   .experts = mr_expert_total(e->weights),
+                                   .per_layer = e->weights->dims.experts,
+                                   .before = e->weights->first_layer * e->weights->dims.experts};
+    profile->after = mr_expert_total(mr_whole_model(e->weights)) - profile->before - profile->experts;
+    profile->probabilities = calloc(profile->experts, sizeof *profile->probabilities);
+    return profile->probabilities ? MORAINE_OK : mr_fail_memory(error, "the expert profile");
 }
 
-/* It overrules the ranking that was learnt, but with so little evidence that a few answers outweigh it. */
-static bool take_users_ranking(const mr_weights *weights, mr_expert_profile *learnt) {
+/* The user's ranking replaces the learnt one, but with so little evidence that a few responses outweigh
+ * it. */
+static bool take_users_ranking(const mr_weights *weights, mr_expert_profile *profile) {
     enum { EVIDENCE_TOKENS = 1024 };
     const size_t experts = weights->dims.experts;
     if (!weights->layers[0].moe.probabilities)
         return false;
     for (size_t layer = 0; layer < weights->dims.layers; layer++)
-        memcpy(learnt->probabilities + layer * experts, weights->layers[layer].moe.probabilities,
+        memcpy(profile->probabilities + layer * experts, weights->layers[layer].moe.probabilities,
                experts * sizeof(float));
-    learnt->tokens = EVIDENCE_TOKENS;
+    profile->tokens = EVIDENCE_TOKENS;
     return true;
 }
 
@@ -69,20 +71,21 @@ static moraine_status start_policies(mr_experts *e, const mr_experts_config *con
     MR_TRY(mr_ranking_new(dims->layers, mr_id_layers(dims) - dims->layers, dims->experts, dims->experts_used,
                           scratch, &e->ranking, error));
 
-    mr_expert_profile learnt;
-    MR_TRY(start_learnt(e, &learnt, error));
-    mr_ranking_export(e->ranking, learnt.probabilities, &learnt.tokens); /* for a layer that the file lacks */
+    mr_expert_profile profile;
+    MR_TRY(new_profile(e, &profile, error));
+    mr_ranking_export(e->ranking, profile.probabilities,
+                      &profile.tokens); /* for a layer that the file lacks */
     bool found = false;
     moraine_error unreadable;
-    if (e->profile && mr_expert_profile_load(e->profile, &learnt, &found, &unreadable) != MORAINE_OK) {
+    if (e->profile && mr_expert_profile_load(e->profile, &profile, &found, &unreadable) != MORAINE_OK) {
         mr_notice(config->callbacks, "starting without what was learnt: %s", unreadable.message);
         found = false;
     }
-    if (take_users_ranking(e->weights, &learnt) || found)
-        mr_ranking_import(e->ranking, learnt.probabilities, learnt.tokens);
-    free(learnt.probabilities);
+    if (take_users_ranking(e->weights, &profile) || found)
+        mr_ranking_import(e->ranking, profile.probabilities, profile.tokens);
+    free(profile.probabilities);
     return mr_split_new(mr_thread_pool_threads(e->threads), config->pcie_fraction,
-                        found ? &learnt.rates : NULL, &e->split, error);
+                        found ? &profile.rates : NULL, &e->split, error);
 }
 
 static moraine_status load(mr_experts *e, const mr_experts_config *config, uint32_t *order,
@@ -129,15 +132,15 @@ moraine_status mr_experts_new(const mr_experts_config *config, mr_experts **expe
     e->cpu_only = config->pcie_fraction == 0;
     e->in_place = mr_device_describe(e->device)->integrated;
     e->copies = mr_stream_new(e->device);
-    for (mr_stream_buffer *wave = e->prefill.ring; wave < e->prefill.ring + MR_STREAM_BUFFERS; wave++) {
-        wave->started = mr_event_new(e->device, true);
-        wave->filled = mr_event_new(e->device, true);
-        wave->consumed = mr_event_new(e->device, false);
+    for (mr_stream_buffer *buffer = e->prefill.ring; buffer < e->prefill.ring + MR_STREAM_BUFFERS; buffer++) {
+        buffer->started = mr_event_new(e->device, true);
+        buffer->filled = mr_event_new(e->device, true);
+        buffer->consumed = mr_event_new(e->device, false);
     }
     e->profile = config->profile ? strdup(config->profile) : NULL;
     e->timings = calloc(mr_expert_layers(e->weights), sizeof *e->timings);
     e->prefill.counts = calloc(mr_expert_total(e->weights), sizeof *e->prefill.counts);
-    /* At first it is a list by layer, and a model may have no experts. */
+    /* start_policies uses it as a list by layer, and a model may have no experts. */
     uint32_t *order =
         calloc(MR_MAX(mr_expert_total(e->weights), mr_expert_layers(e->weights)), sizeof *order);
 
@@ -206,14 +209,20 @@ void mr_experts_stats(mr_experts *e, moraine_stats *stats) {
     stats->ram_sequences = mr_gpu_host_kv_bytes(e->gpu);
 }
 
+int64_t mr_experts_yield_ram(mr_experts *e, int64_t bytes) {
+    mr_vram_cache_collect(e, true);
+    mr_ram_cache_collect(e, true);
+    return mr_ram_cache_shrink(e, bytes);
+}
+
 moraine_status mr_experts_save(mr_experts *e, moraine_error *error) {
     if (!e->profile)
         return MORAINE_OK;
-    mr_expert_profile learnt;
-    MR_TRY(start_learnt(e, &learnt, error));
-    mr_ranking_export(e->ranking, learnt.probabilities, &learnt.tokens);
-    learnt.rates = mr_split_get_rates(e->split);
-    moraine_status status = mr_expert_profile_save(e->profile, &learnt, error);
-    free(learnt.probabilities);
+    mr_expert_profile profile;
+    MR_TRY(new_profile(e, &profile, error));
+    mr_ranking_export(e->ranking, profile.probabilities, &profile.tokens);
+    profile.rates = mr_split_get_rates(e->split);
+    moraine_status status = mr_expert_profile_save(e->profile, &profile, error);
+    free(profile.probabilities);
     return status;
 }

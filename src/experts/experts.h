@@ -1,4 +1,15 @@
-/* A GPU back end with its routed experts: where each lives, who computes a miss, what is swapped. */
+/* The expert cache: a GPU back end together with the routed experts of its MoE layers, which need not fit in
+ * VRAM. An expert is in VRAM, in RAM, in both, or only in the model's files.
+ *
+ *   vram_cache.c      the experts in VRAM: admission and eviction. Start here
+ *   vram_slabs.c      the VRAM behind them
+ *   ram_cache.c       the experts in RAM, and prefetching from the disk
+ *   ram_store.c       the RAM behind them
+ *   decode_misses.c   a cache miss in decode: computed by the CPU, or by the GPU over PCIe
+ *   prefill_stream.c  the misses of prefill, streamed through a ring of buffers
+ *   upload.c          host-to-device copies
+ *   reader.c          reads from the files
+ *   policy/           the decisions, as pure functions, and the profile that stores what they learnt */
 #ifndef MR_EXPERTS_EXPERTS_H
 #define MR_EXPERTS_EXPERTS_H
 
@@ -11,13 +22,13 @@ typedef struct mr_experts mr_experts;
 /* What the back end and the experts take. Pure, and monotonic in both limits. Sizes are bytes. */
 typedef struct mr_experts_needs {
     uint64_t vram_dense, vram_work;             /* outside the pool */
-    uint64_t sequence_base, sequence_per_token; /* lent from the pool to each state */
-    uint64_t ram_per_token;                     /* of each state, if K/V is kept in RAM */
-    uint32_t resident_tokens;                   /* then it borrows for no more tokens than these */
+    uint64_t sequence_base, sequence_per_token; /* of the pool, for each state */
+    uint64_t ram_per_token;                     /* of each state, with KV offload */
+    uint32_t resident_tokens;                   /* then it has VRAM pages for at most these */
     uint64_t checkpoint_bytes, page_bytes;      /* as in mr_saved_format */
     uint32_t page_tokens;                       /* a state reserves tokens in multiples of this */
-    uint64_t prefill_workspace; /* lent from the pool for a pass of `max_rows` rows: activations, */
-    uint64_t stream_buffers;    /* and, unless all experts stay in VRAM, those on their way in */
+    uint64_t prefill_workspace; /* of the pool, for a prefill pass of `max_rows` rows: activations, */
+    uint64_t stream_buffers;    /* and, unless all experts stay in VRAM, the ring for the misses */
     uint64_t ram_work;
 } mr_experts_needs;
 
@@ -38,8 +49,8 @@ typedef struct mr_experts_config {
     uint32_t max_cached;              /* experts in VRAM */
     uint64_t ram_experts;             /* experts that it does not hold are read from the files */
     uint64_t ram_unpinned;            /* of that, what is beyond an integrated GPU's limit */
-    float pcie_fraction;              /* negative: follow the timings */
-    const char *profile;              /* the file of what was learnt, or NULL */
+    float pcie_fraction;              /* the GPU's share of the misses; negative to follow the timings */
+    const char *profile;              /* the path of the expert profile, or NULL */
     uint64_t fingerprint;             /* of the model */
     const moraine_options *callbacks; /* `progress` and `notice`, used only while loading */
     mr_ram_guard *guard;              /* likewise, or NULL */
@@ -59,8 +70,8 @@ void mr_experts_tiers(const mr_experts *experts, uint8_t *tiers);
 void mr_experts_stats(mr_experts *experts, moraine_stats *stats);
 /* As moraine_engine_settle. */
 moraine_status mr_experts_settle(mr_experts *experts, moraine_error *error);
-/* Between passes. Each gives memory back in whole pieces, until `bytes` are or none is left; or with
- * negative `bytes` takes no more than that again. Returns by how much it has shrunk. */
+/* Between passes. Each frees whole slabs or regions, until it has freed `bytes` or has none left. With
+ * negative `bytes` it allocates at most that much again. Returns by how much it has shrunk. */
 int64_t mr_experts_yield_vram(mr_experts *experts, int64_t bytes);
 int64_t mr_experts_yield_ram(mr_experts *experts, int64_t bytes);
 /* Writes the profile, if the configuration named one. */

@@ -1,20 +1,22 @@
-/* The missing experts of a prompt. They cross PCIe in waves, through a ring of buffers borrowed from the
- * cache: first those that a layer will surely need, while the layers before it run, and the rest once its
- * routing is known. The CPU takes those with the fewest rows. */
+/* The cache misses of a prefill pass, which picks nearly every expert. They stream over PCIe through a ring
+ * of buffers in the VRAM pool, while the GPU computes. Those that a layer will almost surely need are
+ * prefetched during the layers before it, and the rest follow once its routing is known. The CPU takes those
+ * with the fewest rows. */
 #include "experts/internal.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* The ring must keep the link busy from one layer's experts to the next one's, which takes longer the more
- * rows there are. Whatever it borrows has to be copied back afterwards. */
-#define WAVE_BYTES_PER_ROW 14000
-#define LEAST_WAVE (16 * MR_MIB)
-#define LARGEST_WAVE (96 * MR_MIB)
-/* Rows expected to pick an expert: for it to be sent ahead, and to be sent ahead if there is room left. */
+/* The ring must keep PCIe busy from one layer's experts to the next one's, which takes longer the more rows
+ * there are. But the experts that it evicts have to be uploaded again afterwards. */
+#define BUFFER_BYTES_PER_ROW 14000
+#define MIN_BUFFER_BYTES (16 * MR_MIB)
+#define MAX_BUFFER_BYTES (96 * MR_MIB)
+/* The rows that must be expected to pick an expert for it to be prefetched: first, and if room is left. */
 static const float EXPECTED_ROWS[] = {4, 1};
 
-#define LAST                                                                                                 \
+#define SORT_LAST                                                                                            \
     (UINT32_MAX / MR_MAX_EXPERTS * MR_MAX_EXPERTS - MR_MAX_EXPERTS) /* sorts after every count of rows */
 
 /* Experts of one layer, by their indices in it. */
@@ -23,52 +25,53 @@ typedef struct list {
     uint32_t indices[MR_MAX_EXPERTS];
 } list;
 
-static uint64_t wave_bytes(const mr_weights *weights, uint32_t rows) {
+static uint64_t buffer_bytes(const mr_weights *weights, uint32_t rows) {
     uint64_t largest = mr_largest_expert(weights);
-    uint64_t bytes = MR_MIN(MR_MAX((uint64_t)rows * WAVE_BYTES_PER_ROW, LEAST_WAVE), LARGEST_WAVE);
+    uint64_t bytes =
+        MR_MIN(MR_MAX((uint64_t)rows * BUFFER_BYTES_PER_ROW, MIN_BUFFER_BYTES), MAX_BUFFER_BYTES);
     return largest * MR_MAX(1, MR_MIN(bytes / MR_MAX(largest, 1), weights->dims.experts / 8));
 }
 
 uint64_t mr_prefill_stream_measure(const mr_weights *weights, uint32_t rows) {
-    return MR_STREAM_BUFFERS * wave_bytes(weights, rows);
+    return MR_STREAM_BUFFERS * buffer_bytes(weights, rows);
 }
 
-static mr_stream_buffer *wave_at(mr_prefill_stream *waves, uint32_t place) {
-    return &waves->ring[(waves->head + place) % MR_STREAM_BUFFERS];
+static mr_stream_buffer *buffer_at(mr_prefill_stream *prefill, uint32_t place) {
+    return &prefill->ring[(prefill->head + place) % MR_STREAM_BUFFERS];
 }
 
-static void take_timing(mr_experts *e, mr_stream_buffer *wave) {
-    if (!wave->bytes || !mr_event_done(wave->filled))
+static void take_timing(mr_experts *e, mr_stream_buffer *buffer) {
+    if (!buffer->bytes || !mr_event_done(buffer->filled))
         return;
-    const double seconds = mr_event_seconds(wave->started, wave->filled);
+    const double seconds = mr_event_seconds(buffer->started, buffer->filled);
     if (seconds > 0) /* or else the driver's timings are not to be trusted */
-        mr_split_observe_copy(e->split, wave->bytes, seconds);
-    wave->bytes = 0;
+        mr_split_observe_copy(e->split, buffer->bytes, seconds);
+    buffer->bytes = 0;
 }
 
-/* Sends as many of the list's unsent experts as the ring has room for. */
-static moraine_status send(mr_experts *e, uint32_t layer, list *experts, moraine_error *error) {
-    mr_prefill_stream *waves = &e->prefill;
+/* Starts to upload as many of the list's unsent experts as the ring has room for. */
+static moraine_status upload(mr_experts *e, uint32_t layer, list *experts, moraine_error *error) {
+    mr_prefill_stream *prefill = &e->prefill;
     const uint64_t bytes = mr_bytes_in_layer(e->weights, layer);
-    while (experts->sent < experts->count && waves->pending < MR_STREAM_BUFFERS) {
-        mr_stream_buffer *wave = wave_at(waves, waves->pending++);
-        wave->count = MR_MIN(experts->count - experts->sent, (uint32_t)(waves->buffer_bytes / bytes));
+    while (experts->sent < experts->count && prefill->pending < MR_STREAM_BUFFERS) {
+        mr_stream_buffer *buffer = buffer_at(prefill, prefill->pending++);
+        buffer->count = MR_MIN(experts->count - experts->sent, (uint32_t)(prefill->buffer_bytes / bytes));
         bool pinned = true;
-        for (uint32_t i = 0; i < wave->count; i++) {
+        for (uint32_t i = 0; i < buffer->count; i++) {
             uint32_t expert = layer * e->weights->dims.experts + experts->indices[experts->sent++];
-            wave->uploads[i] = (mr_upload){expert, wave->address + i * bytes};
+            buffer->uploads[i] = (mr_upload){expert, buffer->address + i * bytes};
             pinned = pinned && mr_store_host_copy(e->store, expert)->mapped;
         }
-        wave->bytes = pinned ? wave->count * bytes : 0; /* or else it would time the disk */
-        mr_stream_wait(e->copies, wave->consumed);
-        mr_event_record(wave->started, e->copies);
-        MR_TRY(mr_uploader_send(e->uploader, e->copies, wave->uploads, wave->count, error));
-        mr_event_record(wave->filled, e->copies);
+        buffer->bytes = pinned ? buffer->count * bytes : 0; /* or else it would time the disk */
+        mr_stream_wait(e->copies, buffer->consumed);
+        mr_event_record(buffer->started, e->copies);
+        MR_TRY(mr_uploader_send(e->uploader, e->copies, buffer->uploads, buffer->count, error));
+        mr_event_record(buffer->filled, e->copies);
     }
     return MORAINE_OK;
 }
 
-static moraine_status send_ahead(mr_experts *e, uint32_t layer, moraine_error *error) {
+static moraine_status prefetch(mr_experts *e, uint32_t layer, moraine_error *error) {
     const mr_dims *dims = &e->weights->dims;
     if (layer == dims->layers || !e->prefill.workspace || e->cpu_only)
         return MORAINE_OK;
@@ -81,25 +84,26 @@ static moraine_status send_ahead(mr_experts *e, uint32_t layer, moraine_error *e
                 likely.indices[likely.count++] = index;
         }
     }
-    return send(e, layer, &likely, error);
+    return upload(e, layer, &likely, error);
 }
 
 moraine_status mr_prefill_stream_begin(void *experts, uint32_t rows, moraine_error *error) {
     mr_experts *e = experts;
-    mr_prefill_stream *waves = &e->prefill;
+    mr_prefill_stream *prefill = &e->prefill;
     mr_vram_cache_collect(e, true);
     mr_ram_cache_collect(e, false);
-    waves->rows = rows;
-    waves->layers_run = 0;
+    assert(!prefill->workspace && prefill->pending == 0);
+    prefill->rows = rows;
+    prefill->layers_run = 0;
     if (mr_all_gpu_resident(e))
         return MORAINE_OK;
-    waves->buffer_bytes = wave_bytes(e->weights, rows);
-    MR_TRY(mr_gpu_pool_alloc(e->gpu, MR_STREAM_BUFFERS * waves->buffer_bytes, "a prompt's experts",
-                             &waves->workspace, error));
+    prefill->buffer_bytes = buffer_bytes(e->weights, rows);
+    MR_TRY(mr_gpu_pool_alloc(e->gpu, MR_STREAM_BUFFERS * prefill->buffer_bytes, "a prompt's experts",
+                             &prefill->workspace, error));
     for (uint32_t i = 0; i < MR_STREAM_BUFFERS; i++)
-        waves->ring[i].address = waves->workspace + i * waves->buffer_bytes;
+        prefill->ring[i].address = prefill->workspace + i * prefill->buffer_bytes;
     mr_thread_pool_limit(e->threads, mr_thread_pool_threads(e->threads));
-    moraine_status status = send_ahead(e, 0, error);
+    moraine_status status = prefetch(e, 0, error);
     if (status != MORAINE_OK)
         mr_prefill_stream_end(e);
     return status;
@@ -110,31 +114,32 @@ static int ascending(const void *left, const void *right) {
     return (x > y) - (x < y);
 }
 
-/* An expert that would be read past the page cache has no place for the CPU to find it in. */
+/* The CPU reads an expert from its RAM slot or from the page cache. One that would be read with direct I/O is
+ * in neither. */
 static bool suits_cpu(const mr_experts *e, uint32_t expert) {
     return e->cpu_only || !mr_is_on_disk(e, expert) || !mr_size_class_of(e, expert)->count;
 }
 
-/* The layer's experts that are picked, but neither at hand nor on their way: first those that suit the CPU,
- * by their rows. Returns the bytes that are still on their way. */
+/* Lists the layer's experts that are picked, but neither in VRAM nor being uploaded: first those that suit
+ * the CPU, by their number of rows. Returns the bytes that are still being uploaded. */
 static uint64_t find_missing(mr_experts *e, uint32_t layer, const uint32_t *counts, list *missing) {
-    mr_prefill_stream *waves = &e->prefill;
+    mr_prefill_stream *prefill = &e->prefill;
     const uint32_t experts = e->weights->dims.experts;
     bool coming[MR_MAX_EXPERTS] = {0};
     uint64_t queued = 0;
     for (uint32_t place = 0; place < MR_STREAM_BUFFERS; place++) {
-        mr_stream_buffer *wave = wave_at(waves, place);
-        take_timing(e, wave);
-        if (place < waves->pending && wave->uploads[0].expert / experts == layer) {
-            queued += wave->bytes;
-            for (uint32_t i = 0; i < wave->count; i++)
-                coming[wave->uploads[i].expert % experts] = true;
+        mr_stream_buffer *buffer = buffer_at(prefill, place);
+        take_timing(e, buffer);
+        if (place < prefill->pending && buffer->uploads[0].expert / experts == layer) {
+            queued += buffer->bytes;
+            for (uint32_t i = 0; i < buffer->count; i++)
+                coming[buffer->uploads[i].expert % experts] = true;
         }
     }
     for (uint32_t index = 0; index < experts; index++)
         if (counts[index] && !coming[index] && !mr_gpu_resident(e, layer * experts + index))
             missing->indices[missing->count++] =
-                (suits_cpu(e, layer * experts + index) ? counts[index] * MR_MAX_EXPERTS : LAST) + index;
+                (suits_cpu(e, layer * experts + index) ? counts[index] * MR_MAX_EXPERTS : SORT_LAST) + index;
     qsort(missing->indices, missing->count, sizeof *missing->indices, ascending);
     for (uint32_t i = 0; i < missing->count; i++)
         missing->indices[i] %= MR_MAX_EXPERTS;
@@ -185,29 +190,30 @@ static void run_resident(mr_experts *e, uint32_t layer, const uint32_t *counts, 
     mr_gpu_run_experts(e->gpu, batch, count);
 }
 
-/* Runs the oldest wave, together with those behind it that have landed too. A wave of another layer is left
+/* Runs the oldest buffer, together with the next ones that are filled too. A buffer of another layer is left
  * over from a caller that runs single operations. */
-static void run_waves(mr_experts *e, uint32_t layer, const uint32_t *counts, const uint32_t *first_slots) {
-    mr_prefill_stream *waves = &e->prefill;
-    mr_stream *stream = mr_gpu_stream(e->gpu);
+static void run_buffers(mr_experts *e, uint32_t layer, const uint32_t *counts, const uint32_t *first_slots) {
+    mr_prefill_stream *prefill = &e->prefill;
+    mr_stream *compute = mr_gpu_stream(e->gpu);
     const uint32_t experts = e->weights->dims.experts;
     mr_gpu_expert batch[MR_MAX_EXPERTS];
     uint32_t count = 0, taken = 0;
     do {
-        const mr_stream_buffer *wave = wave_at(waves, taken++);
-        mr_stream_wait(stream, wave->filled);
-        for (const mr_upload *d = wave->uploads; d < wave->uploads + wave->count; d++)
-            if (d->expert / experts == layer)
-                batch[count++] =
-                    (mr_gpu_expert){d->to, first_slots[d->expert % experts], counts[d->expert % experts]};
-    } while (taken < MR_MIN(waves->pending, MR_STREAM_BUFFERS / 2) &&
-             mr_event_done(wave_at(waves, taken)->filled));
+        const mr_stream_buffer *buffer = buffer_at(prefill, taken++);
+        mr_stream_wait(compute, buffer->filled);
+        for (const mr_upload *copy = buffer->uploads; copy < buffer->uploads + buffer->count; copy++)
+            if (copy->expert / experts == layer)
+                batch[count++] = (mr_gpu_expert){copy->to, first_slots[copy->expert % experts],
+                                                 counts[copy->expert % experts]};
+    } while (taken < MR_MIN(prefill->pending, MR_STREAM_BUFFERS / 2) &&
+             mr_event_done(buffer_at(prefill, taken)->filled));
     mr_gpu_mark(e->gpu, "waiting for PCIe");
     mr_gpu_run_experts(e->gpu, batch, count);
     for (uint32_t place = 0; place < taken; place++)
-        mr_event_record(wave_at(waves, place)->consumed, stream);
-    waves->head = (waves->head + taken) % MR_STREAM_BUFFERS;
-    waves->pending -= taken;
+        mr_event_record(buffer_at(prefill, place)->consumed, compute);
+    assert(taken <= prefill->pending);
+    prefill->head = (prefill->head + taken) % MR_STREAM_BUFFERS;
+    prefill->pending -= taken;
 }
 
 moraine_status mr_prefill_stream_run(void *experts, uint32_t layer, const uint32_t *counts,
@@ -222,7 +228,7 @@ moraine_status mr_prefill_stream_run(void *experts, uint32_t layer, const uint32
     const uint32_t cpu_picks = give_to_cpu(e, layer, counts, &missing, queued), tasks = missing.sent;
     if (tasks)
         mr_thread_pool_wake(e->threads);
-    /* Neighbours in RAM travel in one copy. */
+    /* In the order of their ids, adjacent experts in RAM take one copy. */
     qsort(missing.indices + tasks, missing.count - tasks, sizeof *missing.indices, ascending);
 
     uint32_t first_slots[MR_MAX_EXPERTS], next = cpu_picks;
@@ -238,12 +244,12 @@ moraine_status mr_prefill_stream_run(void *experts, uint32_t layer, const uint32
     mr_gpu_place_picks(e->gpu, first_slots, cpu_picks);
 
     run_resident(e, layer, counts, first_slots);
-    MR_TRY(send(e, layer, &missing, error));
+    MR_TRY(upload(e, layer, &missing, error));
     while (e->prefill.pending) {
-        run_waves(e, layer, counts, first_slots);
-        MR_TRY(send(e, layer, &missing, error));
+        run_buffers(e, layer, counts, first_slots);
+        MR_TRY(upload(e, layer, &missing, error));
     }
-    MR_TRY(send_ahead(e, layer + 1, error));
+    MR_TRY(prefetch(e, layer + 1, error));
     if (tasks)
         run_on_cpu(e, layer, tasks, cpu_picks);
     return MORAINE_OK;
@@ -251,14 +257,14 @@ moraine_status mr_prefill_stream_run(void *experts, uint32_t layer, const uint32
 
 void mr_prefill_stream_end(void *experts) {
     mr_experts *e = experts;
-    mr_prefill_stream *waves = &e->prefill;
-    if (waves->layers_run == e->weights->dims.layers)
-        mr_ranking_observe_counts(e->ranking, waves->counts, waves->rows);
+    mr_prefill_stream *prefill = &e->prefill;
+    if (prefill->layers_run == e->weights->dims.layers)
+        mr_ranking_observe_counts(e->ranking, prefill->counts, prefill->rows);
     e->vram.wait = 0;
-    if (!waves->workspace)
+    if (!prefill->workspace)
         return;
     mr_stream_sync(e->copies);
-    waves->pending = 0;
+    prefill->pending = 0;
     mr_gpu_pool_free(e->gpu);
-    waves->workspace = 0;
+    prefill->workspace = 0;
 }

@@ -1,42 +1,78 @@
-/* Who has a bed in RAM. An expert that is in VRAM too can do without its own, so such beds are spare: they
- * take the experts that leave VRAM, and those that are read from the disk. Only where there are too few beds
- * for all that VRAM lacks does the least likely expert lose its bed to another. */
+/* The expert cache in RAM, between VRAM and the disk.
+ *
+ * A RAM slot is spare if it is empty, or while its expert is also in VRAM. Spare slots take the experts that
+ * are evicted from VRAM, and those that are read from the disk. Only if there are too few slots for all the
+ * experts that VRAM lacks is one evicted to the disk: the least likely of a sample, with a bonus for recent
+ * use. */
 #include "experts/internal.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 
 enum {
-    SAMPLE = 64, /* beds of which the least needed is taken */
-    MOST_SPARE_DIVISOR = 8,
+    SAMPLE = 64, /* slots among which a victim is chosen */
+    MAX_SPARE_DIVISOR = 8,
 };
-#define UNNEEDED (-2.f)
-#define GRACE_PASSES 2.f /* sets how long an expert that was just read outranks its chance, which lags */
+#define LOWEST_SCORE (-2.f)
+#define GRACE_PASSES 2.f /* the time scale of the bonus for recent use, since probabilities lag */
 
 /* ---- Keeping count ---- */
 
-/* With 1 after an expert has moved, and with -1 before. */
+/* Takes an expert out of the counts with -1 before it moves, and adds it with 1 afterwards, which also
+ * updates the back end's expert table. */
 static void tally(mr_experts *e, uint32_t expert, int sign) {
     const uint32_t one = (uint32_t)sign;
-    mr_size_class *shelf = mr_size_class_of(e, expert);
+    mr_size_class *size_class = mr_size_class_of(e, expert);
     if (mr_is_on_disk(e, expert)) {
-        shelf->on_disk += one;
+        size_class->on_disk += one;
         e->ram.on_disk += one;
     }
-    const mr_ram_slot *home = mr_store_host_copy(e->store, expert);
-    if (e->vram.resident[expert] && home->ram)
-        shelf->spare += one;
-    const mr_address at_hand = mr_gpu_resident(e, expert);
-    if (at_hand)
+    const mr_ram_slot *host_copy = mr_store_host_copy(e->store, expert);
+    if (e->vram.resident[expert] && host_copy->ram)
+        size_class->spare += one;
+    const mr_address on_gpu = mr_gpu_resident(e, expert);
+    if (on_gpu)
         e->ram.gpu_resident += one;
     if (sign > 0)
         mr_gpu_set_expert(e->gpu, expert,
-                          at_hand        ? at_hand + MR_K_IN_VRAM
-                          : home->mapped ? home->mapped + MR_K_IN_RAM
-                                         : MR_K_CPU_ONLY);
+                          on_gpu              ? on_gpu + MR_K_IN_VRAM
+                          : host_copy->mapped ? host_copy->mapped + MR_K_IN_RAM
+                                              : MR_K_CPU_ONLY);
 }
 
+#ifndef NDEBUG
+/* Each slot is the host copy of its expert, and the counts of every size class are true. */
+static bool is_consistent(const mr_experts *e) {
+    const mr_ram_cache *ram = &e->ram;
+    uint32_t all_on_disk = 0, gpu_resident = 0;
+    for (const mr_size_class *c = ram->classes; c < ram->classes + ram->class_count; c++) {
+        uint32_t spare = 0, reserved = 0, on_disk = 0;
+        for (uint32_t i = 0; i < c->count; i++) {
+            const mr_ram_slot *slot = c->slots[i];
+            const bool empty = slot->expert == MR_NO_EXPERT;
+            if (!slot->ram || slot->bytes != c->bytes ||
+                (!empty && mr_store_host_copy(e->store, slot->expert) != slot))
+                return false;
+            spare += !slot->busy && (empty || e->vram.resident[slot->expert]);
+            reserved += slot->busy && empty;
+        }
+        for (uint32_t expert = 0; expert < mr_expert_total(e->weights); expert++) {
+            if (mr_size_class_of(e, expert) != c)
+                continue;
+            on_disk += mr_is_on_disk(e, expert);
+            gpu_resident += mr_gpu_resident(e, expert) != 0;
+        }
+        if (spare != c->spare || reserved != c->reserved || on_disk != c->on_disk)
+            return false;
+        all_on_disk += on_disk;
+    }
+    return all_on_disk == ram->on_disk && gpu_resident == ram->gpu_resident;
+}
+#endif
+
 void mr_set_resident(mr_experts *e, uint32_t expert, mr_address address) {
+    assert(!address != !e->vram.resident[expert]);
     const uint64_t bytes = mr_bytes_of_expert(e->weights, expert);
     tally(e, expert, -1);
     e->vram.resident[expert] = address;
@@ -45,206 +81,213 @@ void mr_set_resident(mr_experts *e, uint32_t expert, mr_address address) {
     tally(e, expert, 1);
 }
 
-static mr_size_class *shelf_for(const mr_ram_cache *shelves, uint32_t bytes) {
-    mr_size_class *shelf = shelves->classes;
-    while (shelf < shelves->classes + shelves->class_count && shelf->bytes != bytes)
-        shelf++;
-    return shelf;
+static mr_size_class *class_for(const mr_ram_cache *ram, uint32_t bytes) {
+    mr_size_class *size_class = ram->classes;
+    while (size_class < ram->classes + ram->class_count && size_class->bytes != bytes)
+        size_class++;
+    return size_class;
 }
 
-static void empty(mr_experts *e, mr_ram_slot *bed) {
-    const uint32_t expert = bed->expert;
+static void evict(mr_experts *e, mr_ram_slot *slot) {
+    assert(!slot->busy);
+    const uint32_t expert = slot->expert;
     if (expert == MR_NO_EXPERT)
         return;
     tally(e, expert, -1);
-    mr_store_assign(e->store, bed, MR_NO_EXPERT);
+    mr_store_assign(e->store, slot, MR_NO_EXPERT);
     tally(e, expert, 1);
     mr_size_class_of(e, expert)->spare++;
 }
 
-/* After the store has gained or lost beds. None is held. */
+/* After the store has gained or lost slots. None is busy. */
 static void recount(mr_experts *e) {
-    for (mr_size_class *shelf = e->ram.classes; shelf < e->ram.classes + e->ram.class_count; shelf++)
-        shelf->count = shelf->cursor = shelf->spare = 0;
+    for (mr_size_class *size_class = e->ram.classes; size_class < e->ram.classes + e->ram.class_count;
+         size_class++)
+        size_class->count = size_class->cursor = size_class->spare = 0;
     uint32_t count = 0;
-    mr_ram_slot *beds = mr_store_slots(e->store, &count);
-    for (mr_ram_slot *bed = beds; bed < beds + count && bed->ram; bed++) {
-        mr_size_class *shelf = shelf_for(&e->ram, bed->bytes);
-        shelf->slots[shelf->count++] = bed;
-        shelf->spare += bed->expert == MR_NO_EXPERT || e->vram.resident[bed->expert];
+    mr_ram_slot *slots = mr_store_slots(e->store, &count);
+    for (mr_ram_slot *slot = slots; slot < slots + count && slot->ram; slot++) {
+        mr_size_class *size_class = class_for(&e->ram, slot->bytes);
+        size_class->slots[size_class->count++] = slot;
+        size_class->spare += slot->expert == MR_NO_EXPERT || e->vram.resident[slot->expert];
     }
+    assert(is_consistent(e));
 }
 
 moraine_status mr_ram_cache_start(mr_experts *e, moraine_error *error) {
-    mr_ram_cache *shelves = &e->ram;
+    mr_ram_cache *ram = &e->ram;
     const uint32_t layers = mr_expert_layers(e->weights), total = mr_expert_total(e->weights);
-    shelves->classes = calloc(layers + 1, sizeof *shelves->classes);
-    shelves->of_layer = calloc(layers + 1, sizeof(mr_size_class *));
-    shelves->slots = calloc(total + 1, sizeof(mr_ram_slot *));
-    if (!shelves->classes || !shelves->of_layer || !shelves->slots)
-        return mr_fail_memory(error, "the homes of experts");
+    ram->classes = calloc(layers + 1, sizeof *ram->classes);
+    ram->of_layer = calloc(layers + 1, sizeof(mr_size_class *));
+    ram->slots = calloc(total + 1, sizeof(mr_ram_slot *));
+    if (!ram->classes || !ram->of_layer || !ram->slots)
+        return mr_fail_memory(error, "the experts in RAM");
     for (uint32_t layer = 0; layer < layers; layer++) {
-        mr_size_class *shelf = shelves->of_layer[layer] =
-            shelf_for(shelves, mr_bytes_in_layer(e->weights, layer));
-        shelves->class_count += shelf == shelves->classes + shelves->class_count;
-        shelf->bytes = mr_bytes_in_layer(e->weights, layer);
-        shelf->experts += e->weights->dims.experts;
+        mr_size_class *size_class = ram->of_layer[layer] =
+            class_for(ram, mr_bytes_in_layer(e->weights, layer));
+        ram->class_count += size_class == ram->classes + ram->class_count;
+        size_class->bytes = mr_bytes_in_layer(e->weights, layer);
+        size_class->experts += e->weights->dims.experts;
     }
-    mr_ram_slot **next = shelves->slots;
-    for (mr_size_class *shelf = shelves->classes; shelf < shelves->classes + shelves->class_count;
-         next += shelf++->experts)
-        shelf->slots = next;
+    mr_ram_slot **next = ram->slots;
+    for (mr_size_class *size_class = ram->classes; size_class < ram->classes + ram->class_count;
+         next += size_class++->experts)
+        size_class->slots = next;
     for (uint32_t expert = 0; expert < total; expert++)
         tally(e, expert, 1);
     recount(e);
     return MORAINE_OK;
 }
 
-void mr_ram_cache_free(mr_ram_cache *shelves) {
-    free(shelves->classes);
-    free(shelves->of_layer);
-    free(shelves->slots);
+void mr_ram_cache_free(mr_ram_cache *ram) {
+    free(ram->classes);
+    free(ram->of_layer);
+    free(ram->slots);
 }
 
-/* ---- Taking beds ---- */
+/* ---- Reserving slots ---- */
 
-/* Negative for a spare bed. An expert in the pool needs its bed the more, the sooner a loan evicts it. */
-static float need_of(const mr_experts *e, const mr_ram_slot *bed) {
-    if (bed->busy)
+/* How much a slot should keep its expert; negative for a spare one. The higher an expert lies in the VRAM
+ * pool, the sooner it is evicted from there and needs its host copy. */
+static float keep_score(const mr_experts *e, const mr_ram_slot *slot) {
+    if (slot->busy)
         return INFINITY;
-    if (bed->expert == MR_NO_EXPERT)
-        return UNNEEDED;
-    const mr_address resident = e->vram.resident[bed->expert];
+    if (slot->expert == MR_NO_EXPERT)
+        return LOWEST_SCORE;
+    const mr_address resident = e->vram.resident[slot->expert];
     if (!resident) {
-        const float age = (float)(e->ram.clock - bed->last_used) / GRACE_PASSES + 1;
-        return mr_ranking_probability(e->ranking, bed->expert) + 1 / (age * age);
+        const float age = (float)(e->ram.clock - slot->last_used) / GRACE_PASSES + 1;
+        return mr_ranking_probability(e->ranking, slot->expert) + 1 / (age * age);
     }
-    return UNNEEDED +
+    return LOWEST_SCORE +
            (resident - e->pool < e->pool_bytes ? (float)(resident - e->pool) / (float)e->pool_bytes : 0);
 }
 
-/* The least needed of the next few beds that are spare, or else that are not. */
-static mr_ram_slot *find(const mr_experts *e, mr_size_class *shelf, bool spare, float below) {
+/* The slot with the lowest score under `below`, among the next few that are spare, or that are not. */
+static mr_ram_slot *find_victim(const mr_experts *e, mr_size_class *size_class, bool spare, float below) {
     mr_ram_slot *best = NULL;
-    for (uint32_t seen = 0; seen < shelf->count && below > UNNEEDED; seen++) {
+    for (uint32_t seen = 0; seen < size_class->count && below > LOWEST_SCORE; seen++) {
         if (seen >= SAMPLE && (best || !spare))
             break;
-        mr_ram_slot *bed = shelf->slots[shelf->cursor];
-        shelf->cursor = (shelf->cursor + 1) % shelf->count;
-        const float need = need_of(e, bed);
-        if (need < below && (need < 0) == spare) {
-            best = bed;
-            below = need;
+        mr_ram_slot *slot = size_class->slots[size_class->cursor];
+        size_class->cursor = (size_class->cursor + 1) % size_class->count;
+        const float score = keep_score(e, slot);
+        if (score < below && (score < 0) == spare) {
+            best = slot;
+            below = score;
         }
     }
     return best;
 }
 
-mr_ram_slot *mr_ram_cache_reserve(mr_experts *e, uint32_t expert, float chance) {
-    mr_size_class *shelf = mr_size_class_of(e, expert);
-    mr_ram_slot *bed = shelf->spare ? find(e, shelf, true, 0)
-                       : chance > 0 ? find(e, shelf, false, chance)
-                                    : NULL;
-    if (!bed)
+mr_ram_slot *mr_ram_cache_reserve(mr_experts *e, uint32_t expert, float probability) {
+    mr_size_class *size_class = mr_size_class_of(e, expert);
+    mr_ram_slot *slot = size_class->spare ? find_victim(e, size_class, true, 0)
+                        : probability > 0 ? find_victim(e, size_class, false, probability)
+                                          : NULL;
+    if (!slot)
         return NULL;
-    empty(e, bed);
-    bed->busy = true;
-    shelf->spare--;
-    shelf->reserved++;
-    return bed;
+    evict(e, slot);
+    slot->busy = true;
+    size_class->spare--;
+    size_class->reserved++;
+    return slot;
 }
 
-/* An expert that was being read ahead may have been picked, and so have got a bed, meanwhile. */
-void mr_ram_cache_commit(mr_experts *e, mr_ram_slot *bed, uint32_t expert) {
-    mr_size_class *shelf = shelf_for(&e->ram, bed->bytes);
-    bed->busy = false;
-    bed->last_used = e->ram.clock;
-    shelf->reserved--;
+/* An expert that was being prefetched may have been picked meanwhile, and so have a slot already. */
+void mr_ram_cache_commit(mr_experts *e, mr_ram_slot *slot, uint32_t expert) {
+    mr_size_class *size_class = class_for(&e->ram, slot->bytes);
+    assert(slot->busy && slot->expert == MR_NO_EXPERT && size_class->reserved > 0);
+    slot->busy = false;
+    slot->last_used = e->ram.clock;
+    size_class->reserved--;
     if (expert == MR_NO_EXPERT || mr_store_host_copy(e->store, expert)->ram) {
-        shelf->spare++;
+        size_class->spare++;
         return;
     }
     tally(e, expert, -1);
-    mr_store_assign(e->store, bed, expert);
+    mr_store_assign(e->store, slot, expert);
     tally(e, expert, 1);
 }
 
 /* ---- The disk ---- */
 
-static bool is_crowded(const mr_experts *e, const mr_size_class *shelf) {
-    return shelf->on_disk > shelf->spare + shelf->reserved + e->vram.pending_count;
+static bool is_oversubscribed(const mr_experts *e, const mr_size_class *size_class) {
+    return size_class->on_disk > size_class->spare + size_class->reserved + e->vram.pending_count;
 }
 
 void mr_ram_cache_prefetch(mr_experts *e, uint32_t expert) {
-    mr_ram_cache *shelves = &e->ram;
-    if (shelves->reader || shelves->read_count == MR_READ_AHEAD)
+    mr_ram_cache *ram = &e->ram;
+    if (ram->reader || ram->read_count == MR_READ_AHEAD)
         return;
-    for (uint32_t i = 0; i < shelves->read_count; i++)
-        if (shelves->reads[i].expert == expert)
+    for (uint32_t i = 0; i < ram->read_count; i++)
+        if (ram->reads[i].expert == expert)
             return;
-    mr_ram_slot *bed = mr_ram_cache_reserve(e, expert, 0);
-    if (bed) {
-        shelves->filling[shelves->read_count] = bed;
-        shelves->reads[shelves->read_count++] = (mr_read){.expert = expert, .to = bed->ram};
+    mr_ram_slot *slot = mr_ram_cache_reserve(e, expert, 0);
+    if (slot) {
+        ram->filling[ram->read_count] = slot;
+        ram->reads[ram->read_count++] = (mr_read){.expert = expert, .to = slot->ram};
     }
 }
 
-/* Where there are beds for all, as after memory has come back, all that are on disk get one in turn. */
-static void wish_the_rest(mr_experts *e) {
-    mr_ram_cache *shelves = &e->ram;
-    for (uint32_t seen = 0; seen < MR_READ_AHEAD * SAMPLE && shelves->read_count < MR_READ_AHEAD; seen++) {
-        const uint32_t expert = shelves->next_expert;
-        shelves->next_expert = (expert + 1) % mr_expert_total(e->weights);
-        const mr_size_class *shelf = mr_size_class_of(e, expert);
-        if (shelf->on_disk <= shelf->spare + shelf->reserved && mr_is_on_disk(e, expert))
+/* If there are slots for all, as after RAM has been reacquired, the experts on disk are read in turn. */
+static void prefetch_the_rest(mr_experts *e) {
+    mr_ram_cache *ram = &e->ram;
+    for (uint32_t seen = 0; seen < MR_READ_AHEAD * SAMPLE && ram->read_count < MR_READ_AHEAD; seen++) {
+        const uint32_t expert = ram->next_expert;
+        ram->next_expert = (expert + 1) % mr_expert_total(e->weights);
+        const mr_size_class *size_class = mr_size_class_of(e, expert);
+        if (size_class->on_disk <= size_class->spare + size_class->reserved && mr_is_on_disk(e, expert))
             mr_ram_cache_prefetch(e, expert);
     }
 }
 
 void mr_ram_cache_maintain(mr_experts *e) {
-    mr_ram_cache *shelves = &e->ram;
-    shelves->clock++;
-    if (!shelves->reader) {
-        wish_the_rest(e);
-        if (shelves->read_count)
-            shelves->reader = mr_store_read_ahead(e->store, shelves->reads, shelves->read_count);
+    mr_ram_cache *ram = &e->ram;
+    ram->clock++;
+    if (!ram->reader) {
+        prefetch_the_rest(e);
+        if (ram->read_count)
+            ram->reader = mr_store_read_ahead(e->store, ram->reads, ram->read_count);
     }
-    for (mr_size_class *shelf = shelves->classes; shelf < shelves->classes + shelves->class_count; shelf++) {
-        const uint64_t wanted =
-            MR_MIN(mr_spare_ram_slots(shelf->experts), mr_divide_up(shelf->count, MOST_SPARE_DIVISOR));
-        for (mr_ram_slot *bed;
-             shelf->spare < wanted && is_crowded(e, shelf) && (bed = find(e, shelf, false, INFINITY));)
-            empty(e, bed);
+    for (mr_size_class *size_class = ram->classes; size_class < ram->classes + ram->class_count;
+         size_class++) {
+        const uint64_t wanted = MR_MIN(mr_spare_ram_slots(size_class->experts),
+                                       mr_divide_up(size_class->count, MAX_SPARE_DIVISOR));
+        for (mr_ram_slot *slot; size_class->spare < wanted && is_oversubscribed(e, size_class) &&
+                                (slot = find_victim(e, size_class, false, INFINITY));)
+            evict(e, slot);
     }
 }
 
 /* A failure here costs nothing: a pass that picks one of them reads it again, and reports that. */
 void mr_ram_cache_collect(mr_experts *e, bool wait) {
-    mr_ram_cache *shelves = &e->ram;
-    if (!shelves->read_count || (shelves->reader && !wait && !mr_reader_done(shelves->reader)))
+    mr_ram_cache *ram = &e->ram;
+    assert(is_consistent(e));
+    if (!ram->read_count || (ram->reader && !wait && !mr_reader_done(ram->reader)))
         return;
-    const bool read = shelves->reader && mr_reader_wait(shelves->reader, NULL) == MORAINE_OK;
-    for (uint32_t i = 0; i < shelves->read_count; i++)
-        mr_ram_cache_commit(e, shelves->filling[i], read ? shelves->reads[i].expert : MR_NO_EXPERT);
-    shelves->reader = NULL;
-    shelves->read_count = 0;
+    const bool read = ram->reader && mr_reader_wait(ram->reader, NULL) == MORAINE_OK;
+    for (uint32_t i = 0; i < ram->read_count; i++)
+        mr_ram_cache_commit(e, ram->filling[i], read ? ram->reads[i].expert : MR_NO_EXPERT);
+    ram->reader = NULL;
+    ram->read_count = 0;
 }
 
-/* ---- Giving RAM back ---- */
+/* ---- Shrinking and growing ---- */
 
-int64_t mr_experts_yield_ram(mr_experts *e, int64_t bytes) {
-    mr_vram_cache_collect(e, true);
-    mr_ram_cache_collect(e, true);
+int64_t mr_ram_cache_shrink(mr_experts *e, int64_t bytes) {
+    assert(e->vram.pending_count == 0 && e->ram.read_count == 0);
     uint32_t count = 0;
-    mr_ram_slot *beds = mr_store_slots(e->store, &count);
+    mr_ram_slot *slots = mr_store_slots(e->store, &count);
     int64_t shrunk = 0;
-    for (uint64_t piece = 1; bytes > 0 && shrunk < bytes && piece; shrunk += (int64_t)piece) {
-        for (mr_ram_slot *bed = beds + mr_store_slots_kept(e->store); bed < beds + count; bed++)
-            empty(e, bed);
-        piece = mr_store_release(e->store);
+    for (uint64_t region_bytes = 1; bytes > 0 && shrunk < bytes && region_bytes;
+         shrunk += (int64_t)region_bytes) {
+        for (mr_ram_slot *slot = slots + mr_store_slots_kept(e->store); slot < slots + count; slot++)
+            evict(e, slot);
+        region_bytes = mr_store_release(e->store);
     }
-    for (uint64_t piece = 1; bytes < 0 && piece; shrunk -= (int64_t)piece)
-        piece = mr_store_reacquire(e->store, (uint64_t)(shrunk - bytes));
+    for (uint64_t region_bytes = 1; bytes < 0 && region_bytes; shrunk -= (int64_t)region_bytes)
+        region_bytes = mr_store_reacquire(e->store, (uint64_t)(shrunk - bytes));
     recount(e);
     return shrunk;
 }

@@ -1,5 +1,6 @@
-/* Beds lie in regions of anonymous huge pages, which pin many times faster than a driver allocates pinned
- * memory. Many threads read the files into them while the loading thread pins those that are complete. */
+/* The RAM slots lie in regions of anonymous huge pages, which can be pinned many times faster than a driver
+ * allocates pinned memory. Many threads read the files into them, while the loading thread pins the regions
+ * that are complete. */
 #include "experts/ram_store.h"
 
 #include "base/callbacks.h"
@@ -11,20 +12,21 @@
 #include "experts/experts.h"
 #include "experts/sizes.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #define RUN_BYTES (16 * MR_MIB) /* several huge pages, so that threads seldom fault on the same one */
 #define REGION_BYTES (2 * MR_GIB)
 
 enum {
-    LEAST_REGIONS = 8,  /* the last is pinned when there is nothing left to read */
-    MARGIN = 256,       /* readable before and after a region's experts */
-    LEAST_READERS = 16, /* an SSD wants this many requests at once, however few the cores */
-    MOST_READERS = 32,
+    MIN_REGIONS = 8,  /* the last is pinned when there is nothing left to read */
+    MARGIN = 256,     /* readable before and after a region's experts */
+    MIN_READERS = 16, /* an SSD wants this many requests at once, however few the cores */
+    MAX_READERS = 32,
     BACKGROUND_READERS = 2, /* few, so that a pass's own reads come first */
 };
 
-/* Beds of one layer that one thread fills, from `first` to before `end`. */
+/* RAM slots of one layer that one thread fills, from `first` to before `end`. */
 typedef struct run {
     uint32_t first, end;
     uint64_t bytes;
@@ -43,12 +45,12 @@ struct mr_store {
     mr_device *device;
     mr_ram_guard *guard; /* while loading */
     mr_reader *reader, *background;
-    mr_ram_slot *beds, **homes, nowhere;
+    mr_ram_slot *slots, **host_copies, none;
     uint64_t ram_bytes, file_reads, file_bytes;
-    bool evicts; /* RAM cannot hold the page cache's copy as well */
+    bool drops_page_cache; /* RAM cannot hold the page cache's copy as well */
     run *runs;
     region *regions;
-    uint32_t experts, bed_count, run_count, region_count;
+    uint32_t experts, slot_count, run_count, region_count;
     uint32_t regions_held;
 };
 
@@ -58,32 +60,32 @@ static uint32_t layer_of(const mr_store *store, uint32_t expert) {
 
 /* ---- Regions ---- */
 
-static mr_ram_slot *first_bed(const mr_store *store, const region *r) {
-    return store->beds + store->runs[r->first_run].first;
+static mr_ram_slot *first_slot(const mr_store *store, const region *r) {
+    return store->slots + store->runs[r->first_run].first;
 }
 
-static mr_ram_slot *end_bed(const mr_store *store, const region *r) {
-    return store->beds + store->runs[r->end_run - 1].end;
+static mr_ram_slot *end_slot(const mr_store *store, const region *r) {
+    return store->slots + store->runs[r->end_run - 1].end;
 }
 
-/* The next region. */
+/* Allocates the next region. */
 static bool allocate(mr_store *store) {
     region *r = &store->regions[store->regions_held];
     if (!mr_host_block_alloc(store->device, r->bytes, r->to_pin, &r->memory))
         return false;
     uint8_t *next = r->memory.data + MARGIN;
-    for (mr_ram_slot *bed = first_bed(store, r); bed < end_bed(store, r); next += bed++->bytes) {
-        bed->ram = next;
-        bed->region = store->regions_held;
+    for (mr_ram_slot *slot = first_slot(store, r); slot < end_slot(store, r); next += slot++->bytes) {
+        slot->ram = next;
+        slot->region = store->regions_held;
     }
     store->regions_held++;
     return true;
 }
 
 /* After a region has been pinned or unpinned. */
-static void map_beds(const mr_store *store, const region *r) {
-    for (mr_ram_slot *bed = first_bed(store, r); bed < end_bed(store, r); bed++)
-        bed->mapped = r->memory.address ? r->memory.address + (mr_address)(bed->ram - r->memory.data) : 0;
+static void map_slots(const mr_store *store, const region *r) {
+    for (mr_ram_slot *slot = first_slot(store, r); slot < end_slot(store, r); slot++)
+        slot->mapped = r->memory.address ? r->memory.address + (mr_address)(slot->ram - r->memory.data) : 0;
 }
 
 uint32_t mr_store_slots_kept(const mr_store *store) {
@@ -95,8 +97,8 @@ uint64_t mr_store_release(mr_store *store) {
         return 0;
     region *r = &store->regions[--store->regions_held];
     mr_host_block_free(store->device, &r->memory);
-    for (mr_ram_slot *bed = first_bed(store, r); bed < end_bed(store, r); bed++)
-        *bed = (mr_ram_slot){.bytes = bed->bytes, .expert = MR_NO_EXPERT};
+    for (mr_ram_slot *slot = first_slot(store, r); slot < end_slot(store, r); slot++)
+        *slot = (mr_ram_slot){.bytes = slot->bytes, .expert = MR_NO_EXPERT};
     return r->bytes;
 }
 
@@ -106,48 +108,48 @@ uint64_t mr_store_reacquire(mr_store *store, uint64_t bytes) {
         return 0;
     mr_host_block_prepare(&r->memory);
     mr_host_block_pin(store->device, &r->memory, NULL);
-    map_beds(store, r);
+    map_slots(store, r);
     return r->bytes;
 }
 
 /* ---- Loading ---- */
 
-static void make_beds(mr_store *store, const uint32_t *wanted, uint64_t ram_bytes) {
+static void make_slots(mr_store *store, const uint32_t *wanted, uint64_t ram_bytes) {
     for (uint32_t i = 0; i < store->experts; i++) {
         const uint64_t bytes = mr_bytes_of_expert(store->weights, wanted[i]);
         if (bytes <= ram_bytes - store->ram_bytes)
             store->ram_bytes += bytes;
         else
-            store->homes[wanted[i]] = &store->nowhere;
+            store->host_copies[wanted[i]] = &store->none;
     }
     for (uint32_t expert = 0; expert < store->experts; expert++) {
-        if (store->homes[expert])
+        if (store->host_copies[expert])
             continue;
-        store->homes[expert] = &store->beds[store->bed_count++];
-        *store->homes[expert] =
+        store->host_copies[expert] = &store->slots[store->slot_count++];
+        *store->host_copies[expert] =
             (mr_ram_slot){.bytes = mr_bytes_of_expert(store->weights, expert), .expert = expert};
     }
 }
 
 static void form_runs(mr_store *store) {
     run *last = NULL;
-    for (uint32_t i = 0; i < store->bed_count; i++) {
+    for (uint32_t i = 0; i < store->slot_count; i++) {
         if (!last || last->bytes >= RUN_BYTES ||
-            layer_of(store, store->beds[last->first].expert) != layer_of(store, store->beds[i].expert)) {
+            layer_of(store, store->slots[last->first].expert) != layer_of(store, store->slots[i].expert)) {
             last = &store->runs[store->run_count++];
             last->first = i;
         }
         last->end = i + 1;
-        last->bytes += store->beds[i].bytes;
+        last->bytes += store->slots[i].bytes;
     }
 }
 
 static void form_regions(mr_store *store, uint64_t pinnable) {
     uint64_t total = 0;
-    const uint64_t most = MR_MIN(REGION_BYTES, store->ram_bytes / LEAST_REGIONS);
+    const uint64_t max_bytes = MR_MIN(REGION_BYTES, store->ram_bytes / MIN_REGIONS);
     for (uint32_t first = 0, end = 0; first < store->run_count; first = end) {
         uint64_t bytes = store->runs[end++].bytes;
-        while (end < store->run_count && bytes + store->runs[end].bytes <= most)
+        while (end < store->run_count && bytes + store->runs[end].bytes <= max_bytes)
             bytes += store->runs[end++].bytes;
         total += bytes;
         region *r = &store->regions[store->region_count++];
@@ -171,12 +173,12 @@ static moraine_status read_run(void *context, uint32_t item, moraine_error *erro
     if (store->runs[item].opens) /* only now is it known how many huge pages the earlier regions have left */
         mr_host_block_prepare(store->runs[item].opens);
     MR_TRY(check_ram(store, error));
-    const mr_ram_slot *first = store->beds + store->runs[item].first,
-                      *last = store->beds + store->runs[item].end - 1;
+    const mr_ram_slot *first = store->slots + store->runs[item].first,
+                      *last = store->slots + store->runs[item].end - 1;
     for (int part = 0; part < MR_PARTS; part++) {
-        for (const mr_ram_slot *bed = first; bed <= last; bed++)
-            MR_TRY(mr_part_read(store->weights, bed->expert, part, bed->ram, error));
-        if (store->evicts) {
+        for (const mr_ram_slot *slot = first; slot <= last; slot++)
+            MR_TRY(mr_part_read(store->weights, slot->expert, part, slot->ram, error));
+        if (store->drops_page_cache) {
             const mr_matrix *matrix =
                 &mr_moe_in(store->weights, layer_of(store, first->expert))->routed[part];
             const uint8_t *start = mr_part_in_file(store->weights, first->expert, part);
@@ -188,7 +190,7 @@ static moraine_status read_run(void *context, uint32_t item, moraine_error *erro
     return MORAINE_OK;
 }
 
-/* The first refusal is the last try. */
+/* After the driver's first refusal, no further region is pinned. */
 static void pin(mr_store *store, region *r, moraine_error *refusal) {
     if (refusal->status != MORAINE_OK)
         mr_host_block_unpin(store->device, &r->memory);
@@ -198,27 +200,27 @@ static void pin(mr_store *store, region *r, moraine_error *refusal) {
         mr_host_block_unpin(store->device, &r[-1].memory);
 }
 
-static moraine_status fill(mr_store *store, mr_io_threads *errands, const mr_store_config *config,
+static moraine_status fill(mr_store *store, mr_io_threads *io_threads, const mr_store_config *config,
                            moraine_error *error) {
     const mr_quota quota = mr_quota_find();
     if (quota.small_pages && store->ram_bytes >= REGION_BYTES)
         mr_notice(config->callbacks, "experts are not on huge pages, and load and run more slowly: %s",
                   quota.small_pages);
-    store->evicts = quota.ram_available / 2 < store->ram_bytes;
-    mr_io_threads_start(errands, store->run_count, read_run, store);
+    store->drops_page_cache = quota.ram_available / 2 < store->ram_bytes;
+    mr_io_threads_start(io_threads, store->run_count, read_run, store);
 
     uint64_t done = 0, pinned = 0;
     moraine_error refusal = {0};
     for (region *r = store->regions; r < store->regions + store->region_count; r++) {
         for (uint32_t i = r->first_run; i < r->end_run; i++) {
-            MR_TRY(mr_io_threads_wait(errands, i + 1, error));
+            MR_TRY(mr_io_threads_wait(io_threads, i + 1, error));
             done += store->runs[i].bytes;
             MR_TRY(mr_progress(config->callbacks, MR_STAGE_EXPERTS_TO_RAM, done, store->ram_bytes, error));
         }
         pin(store, r, &refusal);
     }
     for (region *r = store->regions; r < store->regions + store->region_count; r++) {
-        map_beds(store, r);
+        map_slots(store, r);
         r->to_pin = r->memory.address != 0;
         for (uint32_t i = r->first_run; r->to_pin && i < r->end_run; i++)
             pinned += store->runs[i].bytes;
@@ -231,13 +233,13 @@ static moraine_status fill(mr_store *store, mr_io_threads *errands, const mr_sto
 }
 
 static moraine_status load(mr_store *store, const mr_store_config *config, moraine_error *error) {
-    store->homes = calloc(store->experts + 1, sizeof(mr_ram_slot *));
-    store->beds = calloc(store->experts + 1, sizeof *store->beds);
+    store->host_copies = calloc(store->experts + 1, sizeof(mr_ram_slot *));
+    store->slots = calloc(store->experts + 1, sizeof *store->slots);
     store->runs = calloc(store->experts + 1, sizeof *store->runs);
     store->regions = calloc(store->experts + 1, sizeof *store->regions);
-    if (!store->homes || !store->beds || !store->runs || !store->regions)
-        return mr_fail_memory(error, "the homes of experts");
-    make_beds(store, config->wanted, config->ram_bytes);
+    if (!store->host_copies || !store->slots || !store->runs || !store->regions)
+        return mr_fail_memory(error, "the experts in RAM");
+    make_slots(store, config->wanted, config->ram_bytes);
     form_runs(store);
     form_regions(store, config->ram_bytes - config->unpinned_bytes);
     while (store->regions_held < store->region_count) {
@@ -247,32 +249,31 @@ static moraine_status load(mr_store *store, const mr_store_config *config, morai
                            (double)store->ram_bytes / MR_GIB);
     }
 
-    const uint32_t threads =
-        MR_MIN(MR_MAX(2 * mr_thread_pool_default_threads(), LEAST_READERS), MOST_READERS);
-    mr_io_threads *errands = NULL;
-    MR_TRY(mr_io_threads_new(threads, &errands, error));
-    const moraine_status status = fill(store, errands, config, error);
-    mr_io_threads_free(errands);
+    const uint32_t threads = MR_MIN(MR_MAX(2 * mr_thread_pool_default_threads(), MIN_READERS), MAX_READERS);
+    mr_io_threads *io_threads = NULL;
+    MR_TRY(mr_io_threads_new(threads, &io_threads, error));
+    const moraine_status status = fill(store, io_threads, config, error);
+    mr_io_threads_free(io_threads);
     MR_TRY(status);
-    if (store->bed_count)
+    if (store->slot_count)
         MR_TRY(mr_reader_new(store->weights, BACKGROUND_READERS, true, &store->background, error));
-    return mr_reader_new(store->weights, threads, store->bed_count > 0, &store->reader, error);
+    return mr_reader_new(store->weights, threads, store->slot_count > 0, &store->reader, error);
 }
 
 uint64_t mr_store_measure(const mr_weights *weights) {
-    const uint64_t regions = LEAST_REGIONS + 1 + mr_all_expert_bytes(weights) / REGION_BYTES;
-    return regions * 2 * MR_MIB + mr_reader_measure(weights, MOST_READERS) +
+    const uint64_t regions = MIN_REGIONS + 1 + mr_all_expert_bytes(weights) / REGION_BYTES;
+    return regions * 2 * MR_MIB + mr_reader_measure(weights, MAX_READERS) +
            mr_reader_measure(weights, BACKGROUND_READERS);
 }
 
 moraine_status mr_store_new(const mr_store_config *config, mr_store **store, moraine_error *error) {
     *store = malloc(sizeof **store);
     if (!*store)
-        return mr_fail_memory(error, "the homes of experts");
+        return mr_fail_memory(error, "the experts in RAM");
     **store = (mr_store){.weights = config->weights,
                          .device = config->device,
                          .guard = config->guard,
-                         .nowhere = {.expert = MR_NO_EXPERT},
+                         .none = {.expert = MR_NO_EXPERT},
                          .experts = mr_expert_total(config->weights)};
     moraine_status status = load(*store, config, error);
     if (status != MORAINE_OK) {
@@ -289,8 +290,8 @@ void mr_store_free(mr_store *store) {
     mr_reader_free(store->reader);
     while (store->regions_held)
         mr_store_release(store);
-    free(store->homes);
-    free(store->beds);
+    free(store->host_copies);
+    free(store->slots);
     free(store->runs);
     free(store->regions);
     free(store);
@@ -299,20 +300,23 @@ void mr_store_free(mr_store *store) {
 /* ---- Finding experts ---- */
 
 mr_ram_slot *mr_store_slots(const mr_store *store, uint32_t *count) {
-    *count = store->bed_count;
-    return store->beds;
+    *count = store->slot_count;
+    return store->slots;
 }
 
 mr_ram_slot *mr_store_host_copy(const mr_store *store, uint32_t expert) {
-    return store->homes[expert];
+    return store->host_copies[expert];
 }
 
-void mr_store_assign(mr_store *store, mr_ram_slot *bed, uint32_t expert) {
-    if (bed->expert != MR_NO_EXPERT)
-        store->homes[bed->expert] = &store->nowhere;
-    bed->expert = expert;
+void mr_store_assign(mr_store *store, mr_ram_slot *slot, uint32_t expert) {
+    assert(slot != &store->none);
+    assert(expert == MR_NO_EXPERT || (slot->ram && store->host_copies[expert] == &store->none &&
+                                      slot->bytes == mr_bytes_of_expert(store->weights, expert)));
+    if (slot->expert != MR_NO_EXPERT)
+        store->host_copies[slot->expert] = &store->none;
+    slot->expert = expert;
     if (expert != MR_NO_EXPERT)
-        store->homes[expert] = bed;
+        store->host_copies[expert] = slot;
 }
 
 static void count_read(mr_store *store, uint32_t expert) {
@@ -330,7 +334,7 @@ uint64_t mr_store_file_bytes(const mr_store *store) {
 
 void mr_store_parts(mr_store *store, uint32_t expert, const uint8_t *parts[MR_PARTS]) {
     const mr_moe *moe = mr_moe_in(store->weights, layer_of(store, expert));
-    const uint8_t *ram = store->homes[expert]->ram;
+    const uint8_t *ram = store->host_copies[expert]->ram;
     if (!ram)
         count_read(store, expert);
     for (int part = 0; part < MR_PARTS; part++) {

@@ -1,4 +1,5 @@
-/* Every routed expert's home outside VRAM: a bed in RAM for as many as fit, the files for the rest. */
+/* The host copies of the routed experts: RAM slots for as many as fit, and the files for the rest.
+ * ram_cache.c decides which expert has which slot. */
 #ifndef MR_EXPERTS_RAM_STORE_H
 #define MR_EXPERTS_RAM_STORE_H
 
@@ -11,13 +12,13 @@ typedef struct mr_store mr_store;
 
 /* A place in RAM. It takes any expert of exactly its size, and 16 bytes on either side are readable. */
 typedef struct mr_ram_slot {
-    uint8_t *ram;      /* laid out as mr_expert_offset says; NULL while its region is given back */
+    uint8_t *ram;      /* laid out as mr_expert_offset says; NULL while its region is freed */
     mr_address mapped; /* where kernels find `ram`; 0 if it is not pinned */
     uint32_t region;   /* one copy may span neighbours only within a region */
     uint32_t bytes;
     uint32_t expert;    /* or MR_NO_EXPERT */
-    uint32_t last_used; /* by the clock of those who assign it */
-    bool busy;          /* a copy is under way, to it or from it */
+    uint32_t last_used; /* by the clock of mr_ram_cache */
+    bool busy;          /* a copy to it or from it is in flight */
 } mr_ram_slot;
 
 typedef struct mr_store_config {
@@ -30,7 +31,7 @@ typedef struct mr_store_config {
     mr_ram_guard *guard; /* or NULL */
 } mr_store_config;
 
-/* The RAM that a store takes beside its beds. */
+/* The RAM that a store takes beside its RAM slots. */
 uint64_t mr_store_measure(const mr_weights *weights);
 /* Reads experts into at most `ram_bytes`, taking them in the order of `wanted`, and pins them. They start by
  * ascending id without gaps. Memory that the driver will not pin stays usable, with a notice. */
@@ -38,21 +39,21 @@ moraine_status mr_store_new(const mr_store_config *config, mr_store **store, mor
 void mr_store_free(mr_store *store);
 
 mr_ram_slot *mr_store_slots(const mr_store *store, uint32_t *count);
-/* An expert that is only in the files has one without `ram`. */
+/* The expert's slot. For one that is only in the files, it is a placeholder without `ram`. */
 mr_ram_slot *mr_store_host_copy(const mr_store *store, uint32_t expert);
-/* Makes `bed` the home of an expert that has none, or with MR_NO_EXPERT, nobody's. Nothing is copied. */
-void mr_store_assign(mr_store *store, mr_ram_slot *bed, uint32_t expert);
+/* Gives `slot` to an expert that has none, or with MR_NO_EXPERT empties it. Nothing is copied. */
+void mr_store_assign(mr_store *store, mr_ram_slot *slot, uint32_t expert);
 
-/* The beds before these stay if the last region is given back. */
+/* How many slots remain if the last region is freed. */
 uint32_t mr_store_slots_kept(const mr_store *store);
-/* Gives back the last region, whose beds must be empty. Returns its bytes, or 0 if there is none. */
+/* Frees the last region, whose slots must be empty. Returns its bytes, or 0 if there is none. */
 uint64_t mr_store_release(mr_store *store);
-/* Takes a region again, with empty beds, if it has at most `bytes`. Returns its bytes, or 0. */
+/* Allocates the next region again, with empty slots, if it has at most `bytes`. Returns its bytes, or 0. */
 uint64_t mr_store_reacquire(mr_store *store, uint64_t bytes);
 
 /* Where the CPU reads an expert: its RAM, or else the mapped files, which this starts to read ahead. */
 void mr_store_parts(mr_store *store, uint32_t expert, const uint8_t *parts[MR_PARTS]);
-/* Copies experts in parallel. A store with beds reads the files past the page cache. */
+/* Copies experts in parallel. A store that has slots reads the files with direct I/O. */
 moraine_status mr_store_read(mr_store *store, const mr_read *reads, uint32_t count, moraine_error *error);
 /* Starts the same in the background, on the reader that it returns. */
 mr_reader *mr_store_read_ahead(mr_store *store, const mr_read *reads, uint32_t count);

@@ -1,4 +1,5 @@
-/* Tensors are aligned to 32 bytes only, so a direct read goes through a buffer of whole blocks. */
+/* Reading experts. Tensors are aligned to only 32 bytes, so direct I/O goes through a buffer of whole
+ * blocks. */
 #include "experts/reader.h"
 
 #include "base/io_threads.h"
@@ -9,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_THREADS = 32, LARGEST_BUFFER = 1 << 20 };
+enum { MAX_THREADS = 32, MAX_BUFFER_BYTES = 1 << 20 };
 
 typedef struct source {
     const mr_file *file;
@@ -18,7 +19,7 @@ typedef struct source {
 
 struct mr_reader {
     const mr_weights *weights;
-    mr_io_threads *errands;
+    mr_io_threads *io_threads;
     const mr_read *reads;
     uint32_t items; /* an item is one part of an expert, so that even a few experts keep many threads busy */
     atomic_uint finished;
@@ -26,7 +27,7 @@ struct mr_reader {
 
     uint8_t *buffers; /* one for each thread */
     size_t buffer_bytes;
-    atomic_bool taken[MOST_THREADS];
+    atomic_bool taken[MAX_THREADS];
     uint32_t threads, source_count;
     source sources[];
 };
@@ -87,7 +88,7 @@ static bool read_directly(mr_reader *reader, const mr_read *read, int part) {
     return !left;
 }
 
-/* The ordinary way also follows a direct read that failed, and then names the cause. */
+/* A direct read that fails is repeated as a buffered one, whose error names the cause. */
 static moraine_status read_item(void *context, uint32_t item, moraine_error *error) {
     mr_reader *reader = context;
     const mr_read *read = &reader->reads[item / MR_PARTS];
@@ -111,7 +112,7 @@ void mr_reader_start(mr_reader *reader, const mr_read *reads, uint32_t count) {
     reader->items = count * MR_PARTS;
     reader->finished = 0;
     reader->failed = false;
-    mr_io_threads_start(reader->errands, reader->items, read_item, reader);
+    mr_io_threads_start(reader->io_threads, reader->items, read_item, reader);
 }
 
 bool mr_reader_done(const mr_reader *reader) {
@@ -119,15 +120,15 @@ bool mr_reader_done(const mr_reader *reader) {
 }
 
 moraine_status mr_reader_wait(mr_reader *reader, moraine_error *error) {
-    return mr_io_threads_wait(reader->errands, reader->items, error);
+    return mr_io_threads_wait(reader->io_threads, reader->items, error);
 }
 
-/* ---- Life ---- */
+/* ---- Creating and freeing ---- */
 
 static size_t buffer_bytes(const mr_weights *weights) {
     return MR_MIN(mr_round_up(mr_largest_expert(weights) / MR_PARTS, MR_DIRECT_BLOCK) +
                       2ULL * MR_DIRECT_BLOCK,
-                  LARGEST_BUFFER);
+                  MAX_BUFFER_BYTES);
 }
 
 uint64_t mr_reader_measure(const mr_weights *weights, uint32_t threads) {
@@ -154,10 +155,10 @@ moraine_status mr_reader_new(const mr_weights *weights, uint32_t threads, bool d
     if (!made)
         return mr_fail_memory(error, "reading experts");
     made->weights = weights;
-    made->threads = MR_MIN(threads, MOST_THREADS);
+    made->threads = MR_MIN(threads, MAX_THREADS);
     moraine_status status = direct ? open_sources(made, error) : MORAINE_OK;
     if (status == MORAINE_OK)
-        status = mr_io_threads_new(made->threads, &made->errands, error);
+        status = mr_io_threads_new(made->threads, &made->io_threads, error);
     if (status != MORAINE_OK) {
         mr_reader_free(made);
         *reader = NULL;
@@ -168,7 +169,7 @@ moraine_status mr_reader_new(const mr_weights *weights, uint32_t threads, bool d
 void mr_reader_free(mr_reader *reader) {
     if (!reader)
         return;
-    mr_io_threads_free(reader->errands);
+    mr_io_threads_free(reader->io_threads);
     for (uint32_t i = 0; i < reader->source_count; i++)
         mr_direct_close(reader->sources[i].direct);
     mr_pages_free(reader->buffers, reader->threads * reader->buffer_bytes);

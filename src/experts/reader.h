@@ -19,7 +19,7 @@ moraine_status mr_part_read(const mr_weights *weights, uint32_t expert, int part
 
 /* The RAM that a reader takes. */
 uint64_t mr_reader_measure(const mr_weights *weights, uint32_t threads);
-/* With `direct` it passes the page cache by, where the file system can. At most 32 threads. */
+/* With `direct` it bypasses the page cache (direct I/O), where the file system can. At most 32 threads. */
 moraine_status mr_reader_new(const mr_weights *weights, uint32_t threads, bool direct, mr_reader **reader,
                              moraine_error *error);
 void mr_reader_free(mr_reader *reader);

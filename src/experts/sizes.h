@@ -1,5 +1,5 @@
-/* Experts differ in size from layer to layer. An expert's id is layer * experts + index, and the draft
- * layer's come last. */
+/* The ids and sizes of experts. An id is layer * experts + index, and the MTP layer's come last. Sizes differ
+ * from layer to layer. */
 #ifndef MR_EXPERTS_SIZES_H
 #define MR_EXPERTS_SIZES_H
 
@@ -33,7 +33,7 @@ static inline uint64_t mr_all_expert_bytes(const mr_weights *weights) {
     return bytes;
 }
 
-/* Where RAM holds only some experts, so many of its beds stay free for those on their way in. */
+/* If RAM holds only some of the experts, this many of its slots are kept spare for those being read. */
 static inline uint32_t mr_spare_ram_slots(uint32_t experts) {
     return (uint32_t)mr_divide_up(experts, 96);
 }

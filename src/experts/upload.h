@@ -1,4 +1,4 @@
-/* Copies experts from their homes into VRAM. */
+/* Host-to-device copies of experts, from RAM or from the files. */
 #ifndef MR_EXPERTS_UPLOAD_H
 #define MR_EXPERTS_UPLOAD_H
 
@@ -11,14 +11,14 @@ typedef struct mr_upload {
     mr_address to;
 } mr_upload;
 
-/* The RAM that a feeder takes. */
+/* The RAM that an uploader takes. */
 uint64_t mr_uploader_measure(const mr_weights *weights);
 moraine_status mr_uploader_new(const mr_weights *weights, mr_device *device, mr_store *store,
-                               mr_uploader **feeder, moraine_error *error);
+                               mr_uploader **uploader, moraine_error *error);
 /* The streams that it was given must be idle. */
-void mr_uploader_free(mr_uploader *feeder);
-/* Queues the copies on `stream`. Only experts that are not pinned keep the caller waiting, to be read. */
-moraine_status mr_uploader_send(mr_uploader *feeder, mr_stream *stream, const mr_upload *deliveries,
+void mr_uploader_free(mr_uploader *uploader);
+/* Queues the copies on `stream`. The caller waits only while experts that are not pinned are read. */
+moraine_status mr_uploader_send(mr_uploader *uploader, mr_stream *stream, const mr_upload *uploads,
                                 uint32_t count, moraine_error *error);
 
 #endif

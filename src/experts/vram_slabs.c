@@ -1,5 +1,6 @@
-/* The cache's VRAM. What sequences and prompts may borrow is one allocation, the back end's pool. The rest is
- * slabs, which hold only experts, so that each can go back to the driver. */
+/* The VRAM of the expert cache. The part that sequences and workspaces may need is one allocation, the back
+ * end's pool. The rest is slabs, which hold only experts, so that each can be returned to the driver by
+ * itself. */
 #include "base/callbacks.h"
 #include "experts/internal.h"
 
@@ -21,10 +22,11 @@ static void reverse(uint32_t *ids, uint32_t count) {
 
 /* Adds slots for the next experts of `order` while they fit `room`, or until they pass `enough`. Returns
  * their bytes. */
-static uint64_t cut(mr_experts *e, const uint32_t *order, uint32_t most, uint64_t room, uint64_t enough) {
+static uint64_t add_slots(mr_experts *e, const uint32_t *order, uint32_t max_slots, uint64_t room,
+                          uint64_t enough) {
     mr_vram_cache *cache = &e->vram;
     uint64_t taken = 0;
-    for (uint32_t at = cache->slot_count; at < most && taken <= enough; at = ++cache->slot_count) {
+    for (uint32_t at = cache->slot_count; at < max_slots && taken <= enough; at = ++cache->slot_count) {
         const uint32_t bytes = mr_bytes_of_expert(e->weights, order[at]);
         if (taken + bytes > room)
             break;
@@ -35,18 +37,19 @@ static uint64_t cut(mr_experts *e, const uint32_t *order, uint32_t most, uint64_
     return taken;
 }
 
-/* A plan that keeps every expert in VRAM lends a prompt nothing for its waves, which it needs once a slab has
- * gone back. So that many experts lie at the bottom of the pool, where no other loan reaches. */
+/* A plan that keeps every expert in VRAM has no room for prefill's ring of buffers, which is needed once a
+ * slab has been freed. So that many bytes of experts lie at the bottom of the pool, where no other block
+ * reaches. */
 static uint64_t room_of_slabs(const mr_experts *e, const mr_experts_config *config) {
     const bool all_stay = !e->in_place && config->vram_experts_only >= mr_all_expert_bytes(e->weights);
-    const uint64_t waves = all_stay ? mr_prefill_stream_measure(e->weights, config->max_rows) : 0;
-    return config->vram_experts_only - MR_MIN(waves, config->vram_experts_only);
+    const uint64_t ring = all_stay ? mr_prefill_stream_measure(e->weights, config->max_rows) : 0;
+    return config->vram_experts_only - MR_MIN(ring, config->vram_experts_only);
 }
 
 moraine_status mr_vram_cache_plan(mr_experts *e, const mr_experts_config *config, uint32_t *order,
                                   moraine_error *error) {
     mr_vram_cache *cache = &e->vram;
-    const uint32_t total = mr_expert_total(e->weights), most = MR_MIN(config->max_cached, total);
+    const uint32_t total = mr_expert_total(e->weights), max_slots = MR_MIN(config->max_cached, total);
     cache->slots = calloc(total + 1, sizeof *cache->slots);
     cache->resident = calloc(total + 1, sizeof *cache->resident);
     cache->swaps = calloc(total + 1, sizeof *cache->swaps);
@@ -60,7 +63,7 @@ moraine_status mr_vram_cache_plan(mr_experts *e, const mr_experts_config *config
     uint64_t in_slabs = 0;
     for (mr_slab *slab = cache->slabs; slab < cache->slabs + MR_SLABS; slab++) {
         slab->first_slot = cache->slot_count;
-        slab->bytes = cut(e, order, most, room - in_slabs, room / MR_SLABS);
+        slab->bytes = add_slots(e, order, max_slots, room - in_slabs, room / MR_SLABS);
         slab->end_slot = cache->slot_count;
         in_slabs += slab->bytes;
         cache->slab_count += slab->bytes > 0;
@@ -68,7 +71,7 @@ moraine_status mr_vram_cache_plan(mr_experts *e, const mr_experts_config *config
     cache->first_in_pool = cache->usable = cache->slot_count;
     e->pool_bytes = config->vram_pool - in_slabs;
     if (!e->in_place) /* where an expert in the pool would be a second copy, and no faster */
-        cut(e, order, most, e->pool_bytes, UINT64_MAX);
+        add_slots(e, order, max_slots, e->pool_bytes, UINT64_MAX);
     reverse(order, total);
     reverse(order, total - cache->slot_count);
     return MORAINE_OK;
@@ -81,7 +84,7 @@ static void place_slots(mr_vram_cache *cache, uint32_t first, uint32_t end, mr_a
     }
 }
 
-static moraine_status take_slab(mr_experts *e, moraine_error *error) {
+static moraine_status alloc_slab(mr_experts *e, moraine_error *error) {
     mr_slab *slab = &e->vram.slabs[e->vram.slabs_held];
     MR_TRY(
         mr_device_alloc(e->device, MARGIN + slab->bytes + MARGIN, "the expert cache", &slab->address, error));
@@ -91,12 +94,12 @@ static moraine_status take_slab(mr_experts *e, moraine_error *error) {
 }
 
 /* The last slots are left out if the driver has taken more than was planned, or other programs have since. */
-static moraine_status take_slabs(mr_experts *e, const mr_experts_config *config, moraine_error *error) {
+static moraine_status alloc_slabs(mr_experts *e, const mr_experts_config *config, moraine_error *error) {
     mr_vram_cache *cache = &e->vram;
     const uint64_t used = mr_device_vram_used(e->device);
     const int64_t reported = mr_device_vram_available(e->device);
     const uint64_t allowed = config->vram_limit - MR_MIN(used, config->vram_limit);
-    const uint64_t spare = (uint64_t)MR_MAX(reported, 0), usable = MR_MIN(allowed, spare);
+    const uint64_t available = (uint64_t)MR_MAX(reported, 0), usable = MR_MIN(allowed, available);
     uint64_t room = usable - MR_MIN(MR_DRIVER_GROWTH, usable), lost = 0;
     for (mr_slab *slab = cache->slabs; slab < cache->slabs + cache->slab_count; slab++) {
         while (slab->bytes && mr_round_up(MARGIN + slab->bytes + MARGIN, GRANULE) > room) {
@@ -107,11 +110,11 @@ static moraine_status take_slabs(mr_experts *e, const mr_experts_config *config,
             room = 0;
         if (!room)
             continue;
-        MR_TRY(take_slab(e, error));
+        MR_TRY(alloc_slab(e, error));
         room -= mr_round_up(MARGIN + slab->bytes + MARGIN, GRANULE);
     }
     cache->slab_count = cache->slabs_held;
-    if (lost && spare < allowed)
+    if (lost && available < allowed)
         mr_notice(config->callbacks,
                   "other programs have taken VRAM during the loading, so the cache of experts is %.0f MiB "
                   "smaller until the next start",
@@ -122,7 +125,7 @@ static moraine_status take_slabs(mr_experts *e, const mr_experts_config *config,
 moraine_status mr_vram_cache_fill(mr_experts *e, const mr_experts_config *config, moraine_error *error) {
     mr_vram_cache *cache = &e->vram;
     MR_TRY(mr_gpu_create_pool(e->gpu, e->pool_bytes, config->vram_limit, error));
-    MR_TRY(take_slabs(e, config, error));
+    MR_TRY(alloc_slabs(e, config, error));
     e->pool = mr_gpu_pool(e->gpu, &e->pool_bytes);
     place_slots(cache, cache->first_in_pool, cache->slot_count, e->pool);
     mr_vram_cache_set_pool_limit(e, e->pool_bytes);
@@ -176,7 +179,7 @@ int64_t mr_experts_yield_vram(mr_experts *e, int64_t bytes) {
     }
     while (bytes < 0 && cache->slabs_held < cache->slab_count) {
         const int64_t size = (int64_t)cache->slabs[cache->slabs_held].bytes;
-        if (shrunk - size < bytes || take_slab(e, NULL) != MORAINE_OK)
+        if (shrunk - size < bytes || alloc_slab(e, NULL) != MORAINE_OK)
             break;
         shrunk -= size;
     }

@@ -1,4 +1,4 @@
-/* An extended Kalman filter over the logarithms of the rates. They so stay positive, errors are relative,
+/* An extended Kalman filter over the logarithms of the rates. So they stay positive, errors are relative,
  * and a timing corrects mostly the terms that make up the estimate and are least certain. */
 #include "experts/policy/cost_model.h"
 
@@ -8,18 +8,18 @@
 #include <stdlib.h>
 
 /* The variance of each rate's logarithm, when nothing is known. */
-static const float IGNORANCE[MR_COST_TERMS] = {0.5f, 1, 0.5f, 1.5};
+static const float PRIOR_VARIANCE[MR_COST_TERMS] = {0.5f, 1, 0.5f, 1.5};
 
 #define NOISE_VARIANCE 0.03f /* of a timing's logarithm */
-#define SURPRISE 2.5f        /* standard deviations */
-#define FORGETTING 0.001f    /* the step back towards ignorance, in a pass */
+#define OUTLIER_SIGMAS 2.5f  /* standard deviations */
+#define FORGETTING 0.001f    /* the step back towards the prior, in a pass */
 /* Clocks tick about every microsecond, and no work that is timed here takes a minute. */
 #define SHORTEST 0.5e-6f
 #define LONGEST 60.f
 #define NEGLIGIBLE 1e-9f   /* a covariance; on its way to zero it would become a slow, denormal number */
 #define LOWEST_RATE 1e-15f /* a rate of zero could never grow again */
 
-enum { SURPRISES_TO_BELIEVE = 3 };
+enum { OUTLIERS_TO_RESET = 3 };
 
 static void forget(mr_cost *cost, float share) {
     for (int i = 0; i < MR_COST_TERMS; i++) {
@@ -27,7 +27,7 @@ static void forget(mr_cost *cost, float share) {
             float kept = cost->covariance[i][j] * (1 - share);
             cost->covariance[i][j] = fabsf(kept) < NEGLIGIBLE ? 0 : kept;
         }
-        cost->covariance[i][i] += share * IGNORANCE[i];
+        cost->covariance[i][i] += share * PRIOR_VARIANCE[i];
     }
 }
 
@@ -55,32 +55,32 @@ void mr_cost_observe(mr_cost *cost, mr_work work, float seconds) {
     float estimate = mr_cost_seconds(cost, work), share[MR_COST_TERMS];
     for (int i = 0; i < MR_COST_TERMS; i++)
         share[i] = cost->rate[i] * work.amount[i] / estimate;
-    float blame[MR_COST_TERMS] = {0}, variance = NOISE_VARIANCE;
+    float cross_covariance[MR_COST_TERMS] = {0}, variance = NOISE_VARIANCE;
     for (int i = 0; i < MR_COST_TERMS; i++) {
         for (int j = 0; j < MR_COST_TERMS; j++)
-            blame[i] += cost->covariance[i][j] * share[j];
-        variance += share[i] * blame[i];
+            cross_covariance[i] += cost->covariance[i][j] * share[j];
+        variance += share[i] * cross_covariance[i];
     }
 
-    float error = mr_cost_error(cost, work, seconds), bound = SURPRISE * sqrtf(variance);
-    int surprise = (error > bound) - (error < -bound);
-    cost->surprises = surprise * cost->surprises > 0 ? cost->surprises + surprise : surprise;
+    float error = mr_cost_error(cost, work, seconds), bound = OUTLIER_SIGMAS * sqrtf(variance);
+    int outlier = (error > bound) - (error < -bound);
+    cost->outliers = outlier * cost->outliers > 0 ? cost->outliers + outlier : outlier;
     cost->observations++;
-    if (abs(cost->surprises) == SURPRISES_TO_BELIEVE) {
-        cost->surprises = 0;
+    if (abs(cost->outliers) == OUTLIERS_TO_RESET) {
+        cost->outliers = 0;
         forget(cost, 1);
         for (int i = 0; i < MR_COST_TERMS; i++)
             correct(cost, i, work.amount[i] > 0 ? error : 0);
     }
-    if (surprise)
+    if (outlier)
         return;
 
     for (int i = 0; i < MR_COST_TERMS; i++) {
-        if (blame[i] == 0)
+        if (cross_covariance[i] == 0)
             continue;
-        float gain = blame[i] / variance;
+        float gain = cross_covariance[i] / variance;
         correct(cost, i, gain * error);
         for (int j = 0; j < MR_COST_TERMS; j++)
-            cost->covariance[i][j] -= gain * blame[j];
+            cost->covariance[i][j] -= gain * cross_covariance[j];
     }
 }

@@ -1,4 +1,4 @@
-/* A running estimate of how long some work takes: a sum of terms, each an amount times a learnt rate. */
+/* A linear cost model that is learnt online: seconds = the sum over terms of rate * amount. */
 #ifndef MR_EXPERTS_POLICY_COST_MODEL_H
 #define MR_EXPERTS_POLICY_COST_MODEL_H
 
@@ -19,11 +19,11 @@ typedef struct mr_work {
 typedef struct mr_cost {
     float rate[MR_COST_TERMS];                      /* seconds for one of each term; positive */
     float covariance[MR_COST_TERMS][MR_COST_TERMS]; /* of the rates' logarithms */
-    int surprises;                                  /* in a row; negative for times that were too short */
+    int outliers;                                   /* in a row; negative for times that were too short */
     uint64_t observations;
 } mr_cost;
 
-/* The rates may be wrong several times over. */
+/* A model with initial rates, which may be wrong by a large factor. */
 mr_cost mr_cost_prior(float call, float byte, float pick_byte, float contended);
 
 static inline float mr_cost_seconds(const mr_cost *cost, mr_work work) {
@@ -35,7 +35,7 @@ static inline float mr_cost_seconds(const mr_cost *cost, mr_work work) {
 
 /* The logarithm of `seconds` over the estimate. */
 float mr_cost_error(const mr_cost *cost, mr_work work, float seconds);
-/* One wild timing moves the estimate little; several in a row replace it. */
+/* One outlier moves the estimate little; several in a row replace it. */
 void mr_cost_observe(mr_cost *cost, mr_work work, float seconds);
 /* Lets a pass go by. The longer since the last timings, the more the next ones count. */
 void mr_cost_age(mr_cost *cost);

@@ -1,7 +1,18 @@
-/* Routing has memory on several time scales: the last few tokens, the paragraph, the topic, and the model's
- * lasting habits. Each scale keeps decaying counts, and an expert's chance is a mixture of their rates. The
- * mixture's weights follow the share of recent picks that each scale foresaw (online expectation
- * maximisation), so steady routing is ranked by all its history and restless routing by its recent past. */
+/* Scoring experts for the cache, by exponentially decaying counts of their picks.
+ *
+ * Routing has locality on several time scales: the last few tokens, the paragraph, the topic, and the model's
+ * lasting habits. Each scale s keeps its own counts, and the probability that a token picks expert e is a
+ * mixture of their rates, with prior = experts_used / experts_per_layer:
+ *
+ *   p(e) = weight[UNIFORM] * prior + sum over s of weight[s] * (count[s][e] + prior) / (tokens[s] + 1)
+ *
+ * The weights follow the share of recent picks that each scale predicted (online expectation maximisation).
+ * So steady routing is ranked by all its history, and changing routing by its recent past.
+ *
+ * An expert's score is the same sum, with less weight on the scales that fade before a swap could pay off. A
+ * swap evicts the lowest score of a size for the highest one outside VRAM, if
+ *
+ *   score(candidate) > score(victim) + the cost of the copy + the standard deviation of score(victim) */
 #include "experts/policy/ranking.h"
 
 #include "base/numbers.h"
@@ -11,24 +22,24 @@
 #include <string.h>
 
 enum { PHRASE, PARAGRAPH, TOPIC, LASTING, SCALES };
-enum { GUESS = SCALES, COMPONENTS }; /* the mixture also has a blind guess, for picks that no scale foresaw */
+enum { UNIFORM = SCALES, COMPONENTS }; /* the mixture also has the prior, for picks that no scale predicted */
 
 static const float LIFETIME[SCALES] = {5, 48, 1024, 32768}; /* tokens until a count falls to 1/e */
-static const float FIRST_WEIGHTS[COMPONENTS] = {0.01f, 0.01f, 0.2f, 0.77f, 0.01f};
-/* The share of a scale's lead that is left by the time a swap has landed and could pay off. */
+static const float INITIAL_WEIGHTS[COMPONENTS] = {0.01f, 0.01f, 0.2f, 0.77f, 0.01f};
+/* The share of a scale's lead that is left by the time a swap is complete and could pay off. */
 static const float PERSISTENCE[SCALES] = {0.15f, 0.8f, 1, 1};
 
-#define LEARNING_RATE 0.15f   /* of the weights, for a token */
-#define LEAST_WEIGHT 0.002f   /* from which a scale can come back */
-#define IDLE_WEIGHT 0.03f     /* a useless scale's weight wanders up to this, and must not cause swaps */
-#define SWAP_COST 0.5f        /* in misses: a copy mostly overlaps the dense work, which a miss cannot */
-#define IMPORTED_DRAFTS 128.f /* the most tokens that the draft layer's stored chances count for */
-#define SWAP_NOISE 1.f        /* standard deviations by which a newcomer must beat its victim */
+#define LEARNING_RATE 0.15f       /* of the weights, for a token */
+#define MIN_WEIGHT 0.002f         /* from which a scale can come back */
+#define IDLE_WEIGHT 0.03f         /* a useless scale's weight wanders up to this, and must not cause swaps */
+#define SWAP_COST 0.5f            /* in misses: a copy mostly overlaps the dense work, which a miss cannot */
+#define IMPORTED_MTP_TOKENS 128.f /* the most tokens that the MTP layer's stored probabilities count for */
+#define SWAP_NOISE 1.f            /* standard deviations by which a candidate must beat its victim */
 
-/* The topic has changed once the picks have agreed with it less than usual by this much, summed over tokens
- * and forgiving a certain share in each. */
-#define DOUBT_LIMIT 2.5f
-#define DOUBT_FORGIVEN 0.45f
+/* A CUSUM test detects a change of topic: it sums, over tokens, how much less than usual the picks agree with
+ * the topic, less a slack for each token. */
+#define CUSUM_LIMIT 2.5f
+#define CUSUM_SLACK 0.45f
 #define USUAL_TOKENS 64.f
 
 /* Rather than shrink all counts at every token, a scale counts in ever larger units. */
@@ -39,20 +50,20 @@ typedef struct tally {
     float of[SCALES];
 } tally;
 
-/* chance = base + the sum of factor * count */
+/* probability = base + the sum of factor * count */
 typedef struct blend {
     float factor[SCALES], base;
 } blend;
 
-/* Prompts do not route in the draft layer, so far fewer tokens stand behind its counts. */
-enum { MODEL, DRAFTS, PARTS };
+/* Prefill does not route in the MTP layer, so far fewer tokens stand behind its counts. */
+enum { MODEL, MTP, PARTS };
 
 typedef struct evidence {
     uint32_t first, end;  /* of the experts that it is about */
     float unit[SCALES];   /* what one pick adds now */
     float tokens[SCALES]; /* behind the counts */
-    blend chance;
-    float pick_merit; /* what one pick adds to a merit */
+    blend probability;
+    float pick_score; /* what one pick adds to a score */
 } evidence;
 
 /* A binary heap with the largest key on top. A key is a float's bits above an index. */
@@ -65,42 +76,42 @@ typedef struct heap {
 typedef struct size_group {
     uint32_t bytes, experts;
     const evidence *evidence;         /* of its first layer */
-    float best_outside, worst_inside; /* merits; the second among the slots that may change */
+    float best_outside, worst_inside; /* scores; the second among the slots that may change */
     float gain;                       /* of the next swap */
-    heap newcomers, victims;
+    heap candidates, victims;
 } size_group;
 
 struct mr_ranking {
-    uint32_t layers, per_layer, used, experts; /* with the draft layer */
+    uint32_t layers, per_layer, used, experts; /* with the MTP layer */
     uint32_t main_layers;
     tally *tallies;
     evidence parts[PARTS];
     float weights[COMPONENTS];
-    float usual_agreement, doubt;
+    float usual_agreement, cusum;
 
     uint32_t group_count;
     size_group *groups;
     uint32_t *layer_group;
-    float swap_merit; /* what a swap must gain */
-    float *merits;    /* scratch, one for each expert */
+    float swap_score; /* what a swap must gain */
+    float *scores;    /* scratch, one for each expert */
     uint64_t *keys;   /* scratch, two for each expert */
 };
 
 /* ---- Learning ---- */
 
-static float blind_chance(const mr_ranking *ranking) {
+static float prior(const mr_ranking *ranking) {
     return (float)ranking->used / (float)ranking->per_layer;
 }
 
-/* Each scale counts one token of blind guessing beside its evidence, so an empty one is harmless. */
+/* Each scale counts one token of the prior beside its evidence, so an empty one is harmless. */
 static blend blend_of(const mr_ranking *ranking, const evidence *part, const float weights[COMPONENTS]) {
-    blend mix = {.base = weights[GUESS]};
+    blend mix = {.base = weights[UNIFORM]};
     for (int s = 0; s < SCALES; s++) {
         float per_token = weights[s] / (part->tokens[s] + 1);
         mix.factor[s] = per_token / part->unit[s];
         mix.base += per_token;
     }
-    mix.base *= blind_chance(ranking);
+    mix.base *= prior(ranking);
     return mix;
 }
 
@@ -109,9 +120,9 @@ static float blended(const blend *mix, const tally *t) {
            (mix->factor[2] * t->of[2] + mix->factor[3] * t->of[3]) + mix->base;
 }
 
-static void update_chances(mr_ranking *ranking) {
+static void update_probabilities(mr_ranking *ranking) {
     for (evidence *part = ranking->parts; part < ranking->parts + PARTS; part++)
-        part->chance = blend_of(ranking, part, ranking->weights);
+        part->probability = blend_of(ranking, part, ranking->weights);
 }
 
 static void rescale(mr_ranking *ranking, evidence *part, int scale) {
@@ -150,7 +161,7 @@ static void change_topic(mr_ranking *ranking) {
     }
     ranking->weights[TOPIC] += ranking->weights[LASTING] / 2;
     ranking->weights[LASTING] /= 2;
-    ranking->doubt = 0;
+    ranking->cusum = 0;
 }
 
 /* `topic_counts` is the sum of the topic's counts over the picks of `rows` new tokens. */
@@ -164,21 +175,23 @@ static void check_topic(mr_ranking *ranking, float topic_counts, uint32_t rows) 
         *usual = agreement;
         return;
     }
-    ranking->doubt = fmaxf(0, ranking->doubt + (float)rows * (1 - DOUBT_FORGIVEN - agreement / *usual));
-    if (ranking->doubt > DOUBT_LIMIT)
+    ranking->cusum = fmaxf(0, ranking->cusum + (float)rows * (1 - CUSUM_SLACK - agreement / *usual));
+    if (ranking->cusum > CUSUM_LIMIT)
         change_topic(ranking);
     else
         *usual -= (agreement - *usual) * expm1f(-(float)rows / USUAL_TOKENS);
 }
 
-/* Over a pass's picks, `share` is the mean of count / chance for each scale, and then of 1 / chance. */
+/* Over a pass's picks, `share` is the mean of count / probability for each scale, and then of 1 /
+ * probability. */
 static void reweigh(mr_ranking *ranking, const float share[COMPONENTS], uint32_t rows) {
-    float rate = fminf(LEARNING_RATE * (float)rows, 0.5f), blind = blind_chance(ranking) * share[GUESS];
+    float rate = fminf(LEARNING_RATE * (float)rows, 0.5f), uniform = prior(ranking) * share[UNIFORM];
     float *weights = ranking->weights, sum = 0;
     const evidence *model = &ranking->parts[MODEL];
     for (int s = 0; s < COMPONENTS; s++) {
-        float foresight = s == GUESS ? blind : (share[s] / model->unit[s] + blind) / (model->tokens[s] + 1);
-        weights[s] = fmaxf(weights[s] * (1 + rate * (foresight - 1)), LEAST_WEIGHT);
+        float likelihood =
+            s == UNIFORM ? uniform : (share[s] / model->unit[s] + uniform) / (model->tokens[s] + 1);
+        weights[s] = fmaxf(weights[s] * (1 + rate * (likelihood - 1)), MIN_WEIGHT);
         sum += weights[s];
     }
     for (int s = 0; s < COMPONENTS; s++)
@@ -204,28 +217,27 @@ void mr_ranking_observe_picks(mr_ranking *ranking, const uint16_t *picks, uint32
     for (size_t layer = 0; layer < ranking->main_layers; layer++)
         for (size_t i = 0; i < per_layer; i++) {
             const tally *t = &ranking->tallies[layer * ranking->per_layer + picks[layer * per_layer + i]];
-            float surprise = per_pick / blended(&model->chance, t);
+            float inverse = per_pick / blended(&model->probability, t);
             for (int s = 0; s < SCALES; s++)
-                share[s] += t->of[s] * surprise;
-            share[GUESS] += surprise;
+                share[s] += t->of[s] * inverse;
+            share[UNIFORM] += inverse;
             topic_counts += t->of[TOPIC];
         }
     reweigh(ranking, share, rows);
     check_topic(ranking, topic_counts, rows);
 
-    age(ranking, &ranking->parts[DRAFTS], rows);
+    age(ranking, &ranking->parts[MTP], rows);
     tally added = age(ranking, model, rows);
     for (size_t layer = 0; layer < ranking->main_layers; layer++)
         count_picks(ranking, layer, picks + layer * per_layer, per_layer, added.of);
-    update_chances(ranking);
+    update_probabilities(ranking);
 }
 
 void mr_ranking_observe_drafts(mr_ranking *ranking, const uint16_t *picks, uint32_t rows) {
-    count_picks(ranking, ranking->main_layers, picks, (size_t)rows * ranking->used,
-                ranking->parts[DRAFTS].unit);
+    count_picks(ranking, ranking->main_layers, picks, (size_t)rows * ranking->used, ranking->parts[MTP].unit);
 }
 
-/* A prompt's totals say nothing about which scale foresees the next token, so they leave the weights alone.
+/* Prefill's totals say nothing about which scale predicts the next token, so they leave the weights alone.
  */
 void mr_ranking_observe_counts(mr_ranking *ranking, const uint32_t *counts, uint32_t rows) {
     if (rows == 0)
@@ -240,58 +252,56 @@ void mr_ranking_observe_counts(mr_ranking *ranking, const uint32_t *counts, uint
     for (uint32_t e = 0; e < model->end; e++)
         for (int s = 0; s < SCALES; s++)
             ranking->tallies[e].of[s] += (float)counts[e] * added.of[s];
-    update_chances(ranking);
+    update_probabilities(ranking);
 }
 
 float mr_ranking_probability(const mr_ranking *ranking, uint32_t expert) {
-    const int part = expert < ranking->parts[MODEL].end ? MODEL : DRAFTS;
-    return blended(&ranking->parts[part].chance, &ranking->tallies[expert]);
+    const int part = expert < ranking->parts[MODEL].end ? MODEL : MTP;
+    return blended(&ranking->parts[part].probability, &ranking->tallies[expert]);
 }
 
-void mr_ranking_export(const mr_ranking *ranking, float *chances, float *tokens) {
+void mr_ranking_export(const mr_ranking *ranking, float *probabilities, float *tokens) {
     *tokens = ranking->parts[MODEL].tokens[LASTING];
     for (const evidence *part = ranking->parts; part < ranking->parts + PARTS; part++) {
         const float whole = part->unit[LASTING] * part->tokens[LASTING];
         for (uint32_t e = part->first; e < part->end; e++)
-            chances[e] =
-                whole > 0 ? fminf(ranking->tallies[e].of[LASTING] / whole, 1) : blind_chance(ranking);
+            probabilities[e] = whole > 0 ? fminf(ranking->tallies[e].of[LASTING] / whole, 1) : prior(ranking);
     }
 }
 
 /* How many of `tokens` were decoded is unknown, and it may be none. */
-void mr_ranking_import(mr_ranking *ranking, const float *chances, float tokens) {
+void mr_ranking_import(mr_ranking *ranking, const float *probabilities, float tokens) {
     ranking->parts[MODEL].tokens[LASTING] = fminf(tokens, LIFETIME[LASTING]);
-    ranking->parts[DRAFTS].tokens[LASTING] = fminf(tokens, IMPORTED_DRAFTS);
+    ranking->parts[MTP].tokens[LASTING] = fminf(tokens, IMPORTED_MTP_TOKENS);
     for (evidence *part = ranking->parts; part < ranking->parts + PARTS; part++) {
         part->unit[LASTING] = 1;
         for (uint32_t e = part->first; e < part->end; e++)
-            ranking->tallies[e].of[LASTING] = chances[e] * part->tokens[LASTING];
+            ranking->tallies[e].of[LASTING] = probabilities[e] * part->tokens[LASTING];
     }
-    update_chances(ranking);
+    update_probabilities(ranking);
 }
 
 /* ---- Choosing ---- */
 
-/* Gives each expert its merit: the part of its chance that lasts long enough to act on. */
-static void rate_experts(mr_ranking *ranking) {
+/* Gives each expert its score: the part of its probability that lasts long enough to act on. */
+static void score_experts(mr_ranking *ranking) {
     float weights[COMPONENTS] = {0};
     for (int s = 0; s < SCALES; s++)
-        weights[s] =
-            PERSISTENCE[s] * fmaxf(ranking->weights[s] - IDLE_WEIGHT, s == LASTING ? LEAST_WEIGHT : 0);
+        weights[s] = PERSISTENCE[s] * fmaxf(ranking->weights[s] - IDLE_WEIGHT, s == LASTING ? MIN_WEIGHT : 0);
     for (evidence *part = ranking->parts; part < ranking->parts + PARTS; part++) {
-        const blend merit = blend_of(ranking, part, weights);
+        const blend score = blend_of(ranking, part, weights);
         for (uint32_t e = part->first; e < part->end; e++)
-            ranking->merits[e] = blended(&merit, &ranking->tallies[e]);
-        part->pick_merit = merit.base / blind_chance(ranking);
+            ranking->scores[e] = blended(&score, &ranking->tallies[e]);
+        part->pick_score = score.base / prior(ranking);
     }
     /* A topic can be expected to go on for as long as it has lasted. */
-    ranking->swap_merit = SWAP_COST / (ranking->parts[MODEL].tokens[TOPIC] + 1);
+    ranking->swap_score = SWAP_COST / (ranking->parts[MODEL].tokens[TOPIC] + 1);
 }
 
-/* Merits are positive, so their bits are in their order. Among equals, the lowest index is on top. */
-static uint64_t key_of(float merit, uint32_t index, bool lowest_on_top) {
+/* Scores are positive, so their bits are in their order. Among equals, the lowest index is on top. */
+static uint64_t key_of(float score, uint32_t index, bool lowest_on_top) {
     uint32_t bits;
-    memcpy(&bits, &merit, sizeof bits);
+    memcpy(&bits, &score, sizeof bits);
     return (uint64_t)(lowest_on_top ? ~bits : bits) << 32 | ~index;
 }
 
@@ -331,24 +341,24 @@ static uint32_t expert_at_turn(const mr_ranking *ranking, uint32_t turn) {
     return (turn & 0xffff) * ranking->per_layer + (turn >> 16);
 }
 
-/* Adds the experts of a layer whose merit is above `least`. */
-static void add_experts(const mr_ranking *ranking, uint32_t layer, float least, heap *h) {
-    const float *merits = ranking->merits + (size_t)layer * ranking->per_layer;
+/* Adds the experts of a layer whose score is above `threshold`. */
+static void add_experts(const mr_ranking *ranking, uint32_t layer, float threshold, heap *h) {
+    const float *scores = ranking->scores + (size_t)layer * ranking->per_layer;
     for (uint32_t i = 0; i < ranking->per_layer; i++)
-        if (merits[i] > least)
-            h->keys[h->count++] = key_of(merits[i], turn_of(layer, i), false);
+        if (scores[i] > threshold)
+            h->keys[h->count++] = key_of(scores[i], turn_of(layer, i), false);
 }
 
 void mr_ranking_order(mr_ranking *ranking, uint32_t *order) {
-    rate_experts(ranking);
-    heap model = {.keys = ranking->keys}, drafts = {.keys = ranking->keys + ranking->experts};
+    score_experts(ranking);
+    heap model = {.keys = ranking->keys}, mtp = {.keys = ranking->keys + ranking->experts};
     for (uint32_t layer = 0; layer < ranking->layers; layer++)
-        add_experts(ranking, layer, 0, layer < ranking->main_layers ? &model : &drafts);
+        add_experts(ranking, layer, 0, layer < ranking->main_layers ? &model : &mtp);
     heap_arrange(&model);
-    heap_arrange(&drafts);
+    heap_arrange(&mtp);
     for (uint32_t round = 0; round < ranking->per_layer; round++)
         for (uint32_t layer = 0; layer < ranking->layers; layer++)
-            *order++ = expert_at_turn(ranking, heap_pop(layer < ranking->main_layers ? &model : &drafts));
+            *order++ = expert_at_turn(ranking, heap_pop(layer < ranking->main_layers ? &model : &mtp));
 }
 
 static size_group *group_of(const mr_ranking *ranking, uint32_t bytes) {
@@ -358,50 +368,51 @@ static size_group *group_of(const mr_ranking *ranking, uint32_t bytes) {
     return NULL;
 }
 
-/* 0 for an empty slot. The merits of experts in slots are negated, which keeps them from being newcomers. */
-static float tenant_merit(const mr_ranking *ranking, const mr_vram_slot *slot) {
-    return slot->expert == MR_NO_EXPERT ? 0 : -ranking->merits[slot->expert];
+/* 0 for an empty slot. The scores of experts in slots are negated, which keeps them from being candidates. */
+static float occupant_score(const mr_ranking *ranking, const mr_vram_slot *slot) {
+    return slot->expert == MR_NO_EXPERT ? 0 : -ranking->scores[slot->expert];
 }
 
-/* What a newcomer must exceed. A merit is a sum of picks, so its variance grows with it. */
-static float price_of(const mr_ranking *ranking, const size_group *group, float tenant) {
-    const float noise = sqrtf(tenant * group->evidence->pick_merit);
-    return tenant == 0 ? 0 : tenant + ranking->swap_merit + SWAP_NOISE * noise;
+/* What a candidate must exceed. A score is a sum of picks, so its variance grows with it. */
+static float admission_threshold(const mr_ranking *ranking, const size_group *group, float occupant) {
+    const float noise = sqrtf(occupant * group->evidence->pick_score);
+    return occupant == 0 ? 0 : occupant + ranking->swap_score + SWAP_NOISE * noise;
 }
 
-/* Finds each group's worst tenant. Only the few experts that could replace it need sorting. */
-static void survey(mr_ranking *ranking, const mr_vram_slot *slots, uint32_t slot_count) {
+/* Finds each group's worst occupant. Only the few experts that could replace it need sorting. */
+static void find_lowest_scores(mr_ranking *ranking, const mr_vram_slot *slots, uint32_t slot_count) {
     for (uint32_t c = 0; c < ranking->group_count; c++) {
         ranking->groups[c].best_outside = 0;
         ranking->groups[c].worst_inside = INFINITY;
     }
     for (const mr_vram_slot *slot = slots; slot < slots + slot_count; slot++) {
         if (slot->expert != MR_NO_EXPERT)
-            ranking->merits[slot->expert] = -fabsf(ranking->merits[slot->expert]);
+            ranking->scores[slot->expert] = -fabsf(ranking->scores[slot->expert]);
         size_group *group = slot->locked ? NULL : group_of(ranking, slot->bytes);
-        if (group && tenant_merit(ranking, slot) < group->worst_inside)
-            group->worst_inside = tenant_merit(ranking, slot);
+        if (group && occupant_score(ranking, slot) < group->worst_inside)
+            group->worst_inside = occupant_score(ranking, slot);
     }
 }
 
 static void gather_candidates(mr_ranking *ranking, const mr_vram_slot *slots, uint32_t slot_count) {
     for (uint32_t c = 0; c < ranking->group_count; c++)
-        ranking->groups[c].newcomers.count = ranking->groups[c].victims.count = 0;
+        ranking->groups[c].candidates.count = ranking->groups[c].victims.count = 0;
     for (uint32_t layer = 0; layer < ranking->layers; layer++) {
         size_group *group = &ranking->groups[ranking->layer_group[layer]];
-        add_experts(ranking, layer, price_of(ranking, group, group->worst_inside), &group->newcomers);
+        add_experts(ranking, layer, admission_threshold(ranking, group, group->worst_inside),
+                    &group->candidates);
     }
     for (size_group *group = ranking->groups; group < ranking->groups + ranking->group_count; group++) {
-        heap_arrange(&group->newcomers);
-        if (group->newcomers.count)
-            group->best_outside = ranking->merits[expert_at_turn(ranking, heap_top(&group->newcomers))];
+        heap_arrange(&group->candidates);
+        if (group->candidates.count)
+            group->best_outside = ranking->scores[expert_at_turn(ranking, heap_top(&group->candidates))];
     }
     for (uint32_t i = 0; i < slot_count; i++) {
         size_group *group = slots[i].locked ? NULL : group_of(ranking, slots[i].bytes);
-        float tenant = tenant_merit(ranking, &slots[i]);
+        float occupant = occupant_score(ranking, &slots[i]);
         /* Slots beyond one for each expert could not be filled anyway. */
-        if (group && tenant < group->best_outside && group->victims.count < group->experts)
-            group->victims.keys[group->victims.count++] = key_of(tenant, i, true);
+        if (group && occupant < group->best_outside && group->victims.count < group->experts)
+            group->victims.keys[group->victims.count++] = key_of(occupant, i, true);
     }
     for (uint32_t c = 0; c < ranking->group_count; c++)
         heap_arrange(&ranking->groups[c].victims);
@@ -409,16 +420,16 @@ static void gather_candidates(mr_ranking *ranking, const mr_vram_slot *slots, ui
 
 /* A miss and a copy both cost in proportion to the bytes, so the gains of all sizes compare directly. */
 static float next_gain(const mr_ranking *ranking, const size_group *group, const mr_vram_slot *slots) {
-    if (group->newcomers.count == 0 || group->victims.count == 0)
+    if (group->candidates.count == 0 || group->victims.count == 0)
         return 0;
-    return ranking->merits[expert_at_turn(ranking, heap_top(&group->newcomers))] -
-           price_of(ranking, group, tenant_merit(ranking, &slots[heap_top(&group->victims)]));
+    return ranking->scores[expert_at_turn(ranking, heap_top(&group->candidates))] -
+           admission_threshold(ranking, group, occupant_score(ranking, &slots[heap_top(&group->victims)]));
 }
 
 uint32_t mr_ranking_choose(mr_ranking *ranking, const mr_vram_slot *slots, uint32_t slot_count,
                            uint64_t max_bytes, mr_swap *swaps) {
-    rate_experts(ranking);
-    survey(ranking, slots, slot_count);
+    score_experts(ranking);
+    find_lowest_scores(ranking, slots, slot_count);
     gather_candidates(ranking, slots, slot_count);
 
     size_group *first = ranking->groups, *end = first + ranking->group_count;
@@ -432,13 +443,13 @@ uint32_t mr_ranking_choose(mr_ranking *ranking, const mr_vram_slot *slots, uint3
         if (!best)
             return count;
         swaps[count].slot = heap_pop(&best->victims);
-        swaps[count].expert = expert_at_turn(ranking, heap_pop(&best->newcomers));
+        swaps[count].expert = expert_at_turn(ranking, heap_pop(&best->candidates));
         best->gain = next_gain(ranking, best, slots);
         max_bytes -= best->bytes;
     }
 }
 
-/* ---- Life ---- */
+/* ---- Creating and freeing ---- */
 
 static void form_groups(mr_ranking *ranking, const uint32_t *expert_bytes) {
     for (uint32_t layer = 0; layer < ranking->layers; layer++) {
@@ -446,20 +457,20 @@ static void form_groups(mr_ranking *ranking, const uint32_t *expert_bytes) {
         if (!group) {
             group = &ranking->groups[ranking->group_count++];
             group->bytes = expert_bytes[layer];
-            group->evidence = &ranking->parts[layer < ranking->main_layers ? MODEL : DRAFTS];
+            group->evidence = &ranking->parts[layer < ranking->main_layers ? MODEL : MTP];
         }
         group->experts += ranking->per_layer;
         ranking->layer_group[layer] = (uint32_t)(group - ranking->groups);
     }
     uint64_t *keys = ranking->keys;
     for (size_group *group = ranking->groups; group < ranking->groups + ranking->group_count; group++) {
-        group->newcomers.keys = keys;
+        group->candidates.keys = keys;
         group->victims.keys = keys + group->experts;
         keys += 2 * (size_t)group->experts;
     }
 }
 
-moraine_status mr_ranking_new(uint32_t layers, uint32_t draft_layers, uint32_t experts_per_layer,
+moraine_status mr_ranking_new(uint32_t layers, uint32_t mtp_layers, uint32_t experts_per_layer,
                               uint32_t experts_used, const uint32_t *expert_bytes, mr_ranking **ranking,
                               moraine_error *error) {
     *ranking = NULL;
@@ -467,26 +478,26 @@ moraine_status mr_ranking_new(uint32_t layers, uint32_t draft_layers, uint32_t e
     if (!r)
         return mr_fail_memory(error, "the ranking of experts");
     r->main_layers = layers;
-    r->layers = layers + draft_layers;
+    r->layers = layers + mtp_layers;
     r->per_layer = experts_per_layer;
     r->used = experts_used;
     r->experts = r->layers * experts_per_layer;
     r->tallies = calloc(r->experts, sizeof *r->tallies);
-    r->merits = calloc(r->experts, sizeof *r->merits);
+    r->scores = calloc(r->experts, sizeof *r->scores);
     r->keys = calloc(r->experts, 2 * sizeof *r->keys);
     r->groups = calloc(r->layers, sizeof *r->groups);
     r->layer_group = calloc(r->layers, sizeof *r->layer_group);
-    if (!r->tallies || !r->merits || !r->keys || !r->groups || !r->layer_group) {
+    if (!r->tallies || !r->scores || !r->keys || !r->groups || !r->layer_group) {
         mr_ranking_free(r);
         return mr_fail_memory(error, "the ranking of experts");
     }
     form_groups(r, expert_bytes);
-    r->parts[MODEL].end = r->parts[DRAFTS].first = layers * experts_per_layer;
-    r->parts[DRAFTS].end = r->experts;
+    r->parts[MODEL].end = r->parts[MTP].first = layers * experts_per_layer;
+    r->parts[MTP].end = r->experts;
     for (int s = 0; s < SCALES; s++)
-        r->parts[MODEL].unit[s] = r->parts[DRAFTS].unit[s] = 1;
-    memcpy(r->weights, FIRST_WEIGHTS, sizeof r->weights);
-    update_chances(r);
+        r->parts[MODEL].unit[s] = r->parts[MTP].unit[s] = 1;
+    memcpy(r->weights, INITIAL_WEIGHTS, sizeof r->weights);
+    update_probabilities(r);
     *ranking = r;
     return MORAINE_OK;
 }
@@ -495,7 +506,7 @@ void mr_ranking_free(mr_ranking *ranking) {
     if (!ranking)
         return;
     free(ranking->tallies);
-    free(ranking->merits);
+    free(ranking->scores);
     free(ranking->keys);
     free(ranking->groups);
     free(ranking->layer_group);

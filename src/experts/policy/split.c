@@ -1,5 +1,6 @@
-/* Each side's time is estimated from its own timings, and the misses are shared so that the later side ends
- * soonest. Decode and prompts keep separate estimates, since they use other kernels and other transfers. */
+/* Balancing the cache misses between the CPU and PCIe. Each side's time is estimated from its own timings,
+ * and the split minimises the greater of the two. Decode and prefill keep separate estimates, since their
+ * kernels and transfers differ. */
 #include "experts/policy/split.h"
 
 #include "base/numbers.h"
@@ -10,21 +11,21 @@
 #include <stdlib.h>
 
 /* A middling PC, until the timings say otherwise. */
-#define FIRST_LINK_RATE (1 / 24e9f)
-#define FIRST_THREAD_RATE (1 / 5e9f)
-#define FIRST_RAM_RATE (1 / 50e9f)
-#define FIRST_PICK_SHARE 0.25f       /* of an expert's time, for each further row */
-#define FIRST_CONTENTION_RATE 5e-12f /* a byte */
-#define FIRST_CALL 5e-6f
-#define FIRST_CACHED 15e-6f
-#define FIRST_ROUND_TRIP 9e-6f
+#define INITIAL_LINK_RATE (1 / 24e9f)
+#define INITIAL_THREAD_RATE (1 / 5e9f)
+#define INITIAL_RAM_RATE (1 / 50e9f)
+#define INITIAL_PICK_SHARE 0.25f       /* of an expert's time, for each further row */
+#define INITIAL_CONTENTION_RATE 5e-12f /* a byte */
+#define INITIAL_CALL 5e-6f
+#define INITIAL_CACHED 15e-6f
+#define INITIAL_ROUND_TRIP 9e-6f
 
 #define PROBE_BUDGET 0.005f /* of the time in layers with misses */
 #define PROBE_DEBT 4.f      /* passes' worth, at most: an estimate that is far too high must not ban probes */
 #define TRIAL_CLIP 0.5f     /* of a timing's logarithm */
 
 enum { FREE_PROBES = 16 }; /* at the start, one a pass */
-enum { IDLE_LAYERS = 48 }; /* of prompts, after which a side gets an expert to show its speed */
+enum { IDLE_LAYERS = 48 }; /* of prefill, after which a side gets an expert to show its speed */
 
 /* A probe shares one count of misses differently for one pass. */
 typedef enum probe_kind { ALL_ON_GPU, ALL_ON_CPU, ONE_MORE, ONE_FEWER, PROBE_KINDS } probe_kind;
@@ -37,17 +38,17 @@ typedef struct probe {
 } probe;
 
 struct mr_split {
-    float pinned;      /* the GPU's share, or negative */
-    uint32_t rounding; /* the phase that spreads a pinned share's fractions evenly */
-    mr_thread_tuner crew;
+    float fixed_fraction; /* the GPU's share, or negative */
+    uint32_t rounding;    /* the phase that spreads a fixed share's fractions evenly */
+    mr_thread_tuner tuner;
 
     mr_cost link, cpu;          /* in decode: the GPU's side when it takes misses, and the CPU's own work */
     mr_cost cached, round_trip; /* the GPU's side when it takes none, and what the CPU's side adds */
     float picks_per_expert;
     probe probe;
 
-    mr_cost copy, prompt_cpu;
-    uint32_t idle_cpu, idle_link; /* layers of prompts in a row */
+    mr_cost copy, prefill_cpu;
+    uint32_t idle_cpu, idle_link; /* layers of prefill in a row */
 };
 
 static const mr_work ONE_CALL = {{1}};
@@ -64,7 +65,7 @@ static mr_work copy_of(float bytes) {
 }
 
 /* An estimate without timings of its own starts from its counterpart's. */
-static void lend(const mr_cost *from, mr_cost *to) {
+static void seed_from(const mr_cost *from, mr_cost *to) {
     if (from->observations > 0 && to->observations == 0) {
         to->rate[MR_COST_BYTE] = from->rate[MR_COST_BYTE];
         to->rate[MR_COST_PICK_BYTE] = from->rate[MR_COST_PICK_BYTE];
@@ -77,11 +78,11 @@ static double next_rounding(mr_split *split) {
     return split->rounding * 0x1p-32;
 }
 
-static uint32_t pinned_share(const mr_split *split, uint32_t misses, double rounding) {
-    return (uint32_t)((double)split->pinned * misses + rounding);
+static uint32_t fixed_share(const mr_split *split, uint32_t misses, double rounding) {
+    return (uint32_t)((double)split->fixed_fraction * misses + rounding);
 }
 
-/* ---- Life ---- */
+/* ---- Creating and freeing ---- */
 
 static float known_or(float rate, float guess) {
     return rate > 0 && rate < 1 ? rate : guess;
@@ -96,23 +97,23 @@ moraine_status mr_split_new(uint32_t threads, float pcie_fraction, const mr_spli
     mr_split_rates rates = known ? *known : (mr_split_rates){0};
     if (rates.threads != threads)
         rates = (mr_split_rates){.link_seconds_per_byte = rates.link_seconds_per_byte};
-    float link = known_or(rates.link_seconds_per_byte, FIRST_LINK_RATE);
+    float link = known_or(rates.link_seconds_per_byte, INITIAL_LINK_RATE);
     float cpu =
-        known_or(rates.cpu_seconds_per_byte, fmaxf(FIRST_THREAD_RATE / (float)threads, FIRST_RAM_RATE));
-    float pick = known_or(rates.cpu_seconds_per_pick_byte, FIRST_PICK_SHARE * cpu);
+        known_or(rates.cpu_seconds_per_byte, fmaxf(INITIAL_THREAD_RATE / (float)threads, INITIAL_RAM_RATE));
+    float pick = known_or(rates.cpu_seconds_per_pick_byte, INITIAL_PICK_SHARE * cpu);
     bool best_is_known = rates.best_threads >= 1 && rates.best_threads <= threads;
 
-    mr_cost cpu_cost = mr_cost_prior(FIRST_CALL, cpu, pick, FIRST_CONTENTION_RATE);
+    mr_cost cpu_cost = mr_cost_prior(INITIAL_CALL, cpu, pick, INITIAL_CONTENTION_RATE);
     **split = (mr_split){
-        .pinned = pcie_fraction,
-        .crew = mr_thread_tuner_start(threads, best_is_known ? rates.best_threads : threads),
-        .link = mr_cost_prior(FIRST_CACHED, link, 0, FIRST_CONTENTION_RATE),
+        .fixed_fraction = pcie_fraction,
+        .tuner = mr_thread_tuner_start(threads, best_is_known ? rates.best_threads : threads),
+        .link = mr_cost_prior(INITIAL_CACHED, link, 0, INITIAL_CONTENTION_RATE),
         .cpu = cpu_cost,
-        .cached = mr_cost_prior(FIRST_CACHED, 0, 0, 0),
-        .round_trip = mr_cost_prior(FIRST_ROUND_TRIP, 0, 0, 0),
+        .cached = mr_cost_prior(INITIAL_CACHED, 0, 0, 0),
+        .round_trip = mr_cost_prior(INITIAL_ROUND_TRIP, 0, 0, 0),
         .picks_per_expert = 1,
-        .copy = mr_cost_prior(FIRST_CALL, link, 0, 0),
-        .prompt_cpu = cpu_cost,
+        .copy = mr_cost_prior(INITIAL_CALL, link, 0, 0),
+        .prefill_cpu = cpu_cost,
     };
     return MORAINE_OK;
 }
@@ -123,18 +124,18 @@ void mr_split_free(mr_split *split) {
 
 mr_split_rates mr_split_get_rates(const mr_split *split) {
     /* In decode few experts have a second row. */
-    const mr_cost *picks = split->prompt_cpu.observations ? &split->prompt_cpu : &split->cpu;
+    const mr_cost *picks = split->prefill_cpu.observations ? &split->prefill_cpu : &split->cpu;
     return (mr_split_rates){
         .link_seconds_per_byte = split->link.rate[MR_COST_BYTE],
         .cpu_seconds_per_byte = split->cpu.rate[MR_COST_BYTE],
         .cpu_seconds_per_pick_byte = picks->rate[MR_COST_PICK_BYTE],
-        .threads = split->crew.threads,
-        .best_threads = split->crew.best,
+        .threads = split->tuner.threads,
+        .best_threads = split->tuner.best,
     };
 }
 
 uint32_t mr_split_threads(const mr_split *split) {
-    return mr_thread_tuner_next(&split->crew);
+    return mr_thread_tuner_next(&split->tuner);
 }
 
 /* ---- Decode ---- */
@@ -153,7 +154,7 @@ static float observe_cpu_side(mr_split *split, const mr_miss_timing *layer) {
     mr_work work = work_of((float)layer->expert_bytes, (float)layer->on_cpu, (float)layer->cpu_picks,
                            (float)layer->on_gpu);
     float error = mr_cost_error(&split->cpu, work, layer->cpu_seconds);
-    if (!split->crew.trial_is_next)
+    if (!split->tuner.trial_is_next)
         mr_cost_observe(&split->cpu, work, layer->cpu_seconds);
 
     /* The total shows the round trip only where the GPU had to wait. */
@@ -193,10 +194,10 @@ void mr_split_observe_decode(mr_split *split, const mr_miss_timing *layers, uint
             cpu_timings++;
         }
     }
-    mr_thread_tuner_observe(&split->crew, error_sum, cpu_timings);
+    mr_thread_tuner_observe(&split->tuner, error_sum, cpu_timings);
     aim_probe(&split->probe, layers, count);
-    lend(&split->link, &split->copy);
-    lend(&split->cpu, &split->prompt_cpu);
+    seed_from(&split->link, &split->copy);
+    seed_from(&split->cpu, &split->prefill_cpu);
 }
 
 static float layer_seconds(const mr_split *split, float expert_bytes, uint32_t misses, uint32_t on_gpu) {
@@ -260,9 +261,9 @@ static void explore(mr_split *split, float expert_bytes, uint8_t *on_gpu, uint32
 
 static void decide(const mr_split *split, uint32_t expert_bytes, double rounding, uint8_t *on_gpu,
                    uint32_t count) {
-    if (split->pinned >= 0) {
+    if (split->fixed_fraction >= 0) {
         for (uint32_t misses = 0; misses < count; misses++)
-            on_gpu[misses] = (uint8_t)pinned_share(split, misses, rounding);
+            on_gpu[misses] = (uint8_t)fixed_share(split, misses, rounding);
     } else if (count > 0) {
         on_gpu[0] = 0;
         balance(split, (float)expert_bytes, on_gpu, count);
@@ -270,8 +271,8 @@ static void decide(const mr_split *split, uint32_t expert_bytes, double rounding
 }
 
 void mr_split_decode(mr_split *split, uint32_t expert_bytes, uint8_t *on_gpu, uint32_t count) {
-    decide(split, expert_bytes, split->pinned >= 0 ? next_rounding(split) : 0, on_gpu, count);
-    if (split->pinned < 0 && count > 0)
+    decide(split, expert_bytes, split->fixed_fraction >= 0 ? next_rounding(split) : 0, on_gpu, count);
+    if (split->fixed_fraction < 0 && count > 0)
         explore(split, (float)expert_bytes, on_gpu, count);
 }
 
@@ -279,34 +280,34 @@ void mr_split_draft(const mr_split *split, uint32_t expert_bytes, uint8_t *on_gp
     decide(split, expert_bytes, 0.5, on_gpu, count);
 }
 
-/* ---- Prompts ---- */
+/* ---- Prefill ---- */
 
 void mr_split_observe_copy(mr_split *split, uint64_t bytes, double seconds) {
     if (bytes == 0)
         return;
     mr_cost_age(&split->copy);
     mr_cost_observe(&split->copy, copy_of((float)bytes), (float)seconds);
-    lend(&split->copy, &split->link);
+    seed_from(&split->copy, &split->link);
 }
 
 void mr_split_observe_cpu(mr_split *split, uint32_t expert_bytes, uint32_t experts, uint32_t picks,
                           double seconds) {
     if (experts == 0)
         return;
-    mr_cost_age(&split->prompt_cpu);
-    mr_cost_observe(&split->prompt_cpu, work_of((float)expert_bytes, (float)experts, (float)picks, 0),
+    mr_cost_age(&split->prefill_cpu);
+    mr_cost_observe(&split->prefill_cpu, work_of((float)expert_bytes, (float)experts, (float)picks, 0),
                     (float)seconds);
-    lend(&split->prompt_cpu, &split->cpu);
+    seed_from(&split->prefill_cpu, &split->cpu);
 }
 
 /* The CPU takes experts for as long as it would end before the link does without its help. */
-static uint32_t balance_prompt(const mr_split *split, float expert_bytes, const uint32_t *picks,
-                               uint32_t count, float queued_bytes) {
+static uint32_t balance_prefill(const mr_split *split, float expert_bytes, const uint32_t *picks,
+                                uint32_t count, float queued_bytes) {
     float rows = 0;
     for (uint32_t taken = 0; taken < count; taken++) {
         rows += (float)picks[taken];
         float cpu = split->round_trip.rate[MR_COST_CALL] +
-                    mr_cost_seconds(&split->prompt_cpu, work_of(expert_bytes, (float)(taken + 1), rows, 0));
+                    mr_cost_seconds(&split->prefill_cpu, work_of(expert_bytes, (float)(taken + 1), rows, 0));
         if (cpu >=
             mr_cost_seconds(&split->copy, copy_of(queued_bytes + expert_bytes * (float)(count - taken))))
             return taken;
@@ -318,10 +319,10 @@ uint32_t mr_split_prefill(mr_split *split, uint32_t expert_bytes, const uint32_t
                           uint64_t queued_bytes) {
     if (count == 0)
         return 0;
-    if (split->pinned >= 0)
-        return count - pinned_share(split, count, next_rounding(split));
+    if (split->fixed_fraction >= 0)
+        return count - fixed_share(split, count, next_rounding(split));
 
-    uint32_t taken = balance_prompt(split, (float)expert_bytes, picks, count, (float)queued_bytes);
+    uint32_t taken = balance_prefill(split, (float)expert_bytes, picks, count, (float)queued_bytes);
     if (split->idle_cpu >= IDLE_LAYERS)
         taken = MR_MAX(taken, 1);
     if (split->idle_link >= IDLE_LAYERS)

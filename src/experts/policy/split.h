@@ -1,5 +1,5 @@
-/* Who computes a miss: the CPU, or the GPU after the expert has crossed PCIe. Pure: timings go in,
- * decisions come out. */
+/* Who computes a cache miss: the CPU, or the GPU once the expert has crossed PCIe. Pure: timings go in, and
+ * decisions come out. "The link" is PCIe. */
 #ifndef MR_EXPERTS_POLICY_SPLIT_H
 #define MR_EXPERTS_POLICY_SPLIT_H
 
@@ -15,7 +15,7 @@ typedef struct mr_split_rates {
     uint32_t threads, best_threads;  /* the pool that they were measured with, and how much of it to use */
 } mr_split_rates;
 
-/* `pcie_fraction` pins the GPU's share of the misses; if negative, the timings decide. `known` may be NULL.
+/* `pcie_fraction` fixes the GPU's share of the misses; if negative, the timings decide. `known` may be NULL.
  */
 moraine_status mr_split_new(uint32_t threads, float pcie_fraction, const mr_split_rates *known,
                             mr_split **split, moraine_error *error);
@@ -34,9 +34,10 @@ typedef struct mr_miss_timing {
 
 void mr_split_observe_decode(mr_split *split, const mr_miss_timing *layers, uint32_t count);
 /* Decides the next decode pass: on_gpu[m] of m missed experts cross PCIe, for m below `count`. Call it once
- * a pass: it explores now and then, and meets a pinned fraction on average. */
+ * a pass: it explores now and then, and meets a fixed fraction on average. */
 void mr_split_decode(mr_split *split, uint32_t expert_bytes, uint8_t *on_gpu, uint32_t count);
-/* Likewise for a pass that will not be observed: what seems best now, and a pinned fraction rounded. */
+/* Likewise for a draft pass, which will not be observed: what seems best now, and a fixed fraction rounded.
+ */
 void mr_split_draft(const mr_split *split, uint32_t expert_bytes, uint8_t *on_gpu, uint32_t count);
 /* The threads that should compute misses in the next decode pass. Now and then that is a count on trial,
  * which the next mr_split_observe_decode judges. */
@@ -45,7 +46,7 @@ uint32_t mr_split_threads(const mr_split *split);
 void mr_split_observe_copy(mr_split *split, uint64_t bytes, double seconds);
 void mr_split_observe_cpu(mr_split *split, uint32_t expert_bytes, uint32_t experts, uint32_t picks,
                           double seconds);
-/* One layer of a prompt. `picks` has the rows that picked each missed expert, ascending, and
+/* One layer of prefill. `picks` has the rows that picked each missed expert, ascending, and
  * `queued_bytes` are already waiting for the link. Returns how many of the first the CPU should take. */
 uint32_t mr_split_prefill(mr_split *split, uint32_t expert_bytes, const uint32_t *picks, uint32_t count,
                           uint64_t queued_bytes);

@@ -1,3 +1,4 @@
+/* Hill climbing over the thread count, with a significance test for each step. */
 #include "experts/policy/thread_count.h"
 
 #include "base/numbers.h"
@@ -8,75 +9,75 @@
 static const float STEPS[] = {0.75f, 1.33f, 0.5f, 2, 0.875f, 1.14f};
 
 enum { FIRST_WAIT = 4, SECOND_WAIT = 256, LONGEST_WAIT = 2048 }; /* passes */
-enum { LEAST_PASSES = 3, ENOUGH_TIMINGS = 128 };                 /* of a rival */
+enum { MIN_PASSES = 3, ENOUGH_TIMINGS = 128 };                   /* of a trial */
 
-#define NOISE 0.15f      /* the standard deviation of a timing's logarithm */
-#define LEAST_GAIN 0.02f /* of a rival that wins */
+#define NOISE 0.15f    /* the standard deviation of a timing's logarithm */
+#define MIN_GAIN 0.02f /* for a trial count to win */
 
 mr_thread_tuner mr_thread_tuner_start(uint32_t threads, uint32_t best) {
     return (mr_thread_tuner){.threads = threads, .best = best, .wait = FIRST_WAIT, .interval = SECOND_WAIT};
 }
 
-uint32_t mr_thread_tuner_next(const mr_thread_tuner *crew) {
-    return crew->trial_is_next ? crew->trial_threads : crew->best;
+uint32_t mr_thread_tuner_next(const mr_thread_tuner *tuner) {
+    return tuner->trial_is_next ? tuner->trial_threads : tuner->best;
 }
 
-static uint32_t rival_in(const mr_thread_tuner *crew, uint32_t trial) {
-    uint32_t count = (uint32_t)lroundf((float)crew->best * STEPS[trial]);
-    return MR_MIN(MR_MAX(count, 1), crew->threads);
+static uint32_t threads_in(const mr_thread_tuner *tuner, uint32_t trial) {
+    uint32_t count = (uint32_t)lroundf((float)tuner->best * STEPS[trial]);
+    return MR_MIN(MR_MAX(count, 1), tuner->threads);
 }
 
-static bool is_new(const mr_thread_tuner *crew, uint32_t trial) {
+static bool is_new(const mr_thread_tuner *tuner, uint32_t trial) {
     for (uint32_t earlier = 0; earlier < trial; earlier++)
-        if (rival_in(crew, earlier) == rival_in(crew, trial))
+        if (threads_in(tuner, earlier) == threads_in(tuner, trial))
             return false;
-    return rival_in(crew, trial) != crew->best;
+    return threads_in(tuner, trial) != tuner->best;
 }
 
 /* Begins the round's next trial, or the wait for the next round. */
-static void next_trial(mr_thread_tuner *crew) {
-    while (crew->trial < MR_COUNT(STEPS) && !is_new(crew, crew->trial))
-        crew->trial++;
-    mr_thread_tuner next = {.threads = crew->threads, .best = crew->best, .interval = crew->interval};
-    if (crew->trial < MR_COUNT(STEPS)) {
-        next.trial_threads = rival_in(crew, crew->trial);
-        next.trial = crew->trial + 1;
+static void next_trial(mr_thread_tuner *tuner) {
+    while (tuner->trial < MR_COUNT(STEPS) && !is_new(tuner, tuner->trial))
+        tuner->trial++;
+    mr_thread_tuner next = {.threads = tuner->threads, .best = tuner->best, .interval = tuner->interval};
+    if (tuner->trial < MR_COUNT(STEPS)) {
+        next.trial_threads = threads_in(tuner, tuner->trial);
+        next.trial = tuner->trial + 1;
     } else {
-        next.wait = crew->interval;
-        next.interval = MR_MIN(2 * crew->interval, LONGEST_WAIT);
+        next.wait = tuner->interval;
+        next.interval = MR_MIN(2 * tuner->interval, LONGEST_WAIT);
     }
-    *crew = next;
+    *tuner = next;
 }
 
-/* A rival that is clearly slower goes at once. Winning takes several passes, as one can be lucky. */
-static void judge(mr_thread_tuner *crew) {
-    float gain = crew->error_sum[0] / crew->timings[0] - crew->error_sum[1] / crew->timings[1];
-    float doubt = 2 * NOISE * sqrtf(1 / crew->timings[0] + 1 / crew->timings[1]);
-    bool enough = crew->timings[1] >= ENOUGH_TIMINGS;
-    if (crew->passes >= LEAST_PASSES && gain > LEAST_GAIN + (enough ? 0 : doubt)) {
-        crew->best = crew->trial_threads;
-        crew->trial = 0;
-        crew->interval = SECOND_WAIT;
-        next_trial(crew);
-    } else if (gain < LEAST_GAIN - doubt || (enough && crew->passes >= LEAST_PASSES)) {
-        next_trial(crew);
+/* A count that is clearly slower is dropped at once. Winning takes several passes, as one can be lucky. */
+static void judge(mr_thread_tuner *tuner) {
+    float gain = tuner->error_sum[0] / tuner->timings[0] - tuner->error_sum[1] / tuner->timings[1];
+    float margin = 2 * NOISE * sqrtf(1 / tuner->timings[0] + 1 / tuner->timings[1]);
+    bool enough = tuner->timings[1] >= ENOUGH_TIMINGS;
+    if (tuner->passes >= MIN_PASSES && gain > MIN_GAIN + (enough ? 0 : margin)) {
+        tuner->best = tuner->trial_threads;
+        tuner->trial = 0;
+        tuner->interval = SECOND_WAIT;
+        next_trial(tuner);
+    } else if (gain < MIN_GAIN - margin || (enough && tuner->passes >= MIN_PASSES)) {
+        next_trial(tuner);
     }
 }
 
-void mr_thread_tuner_observe(mr_thread_tuner *crew, float error_sum, uint32_t timings) {
-    if (!crew->trial_threads) {
-        if (--crew->wait == 0)
-            next_trial(crew);
+void mr_thread_tuner_observe(mr_thread_tuner *tuner, float error_sum, uint32_t timings) {
+    if (!tuner->trial_threads) {
+        if (--tuner->wait == 0)
+            next_trial(tuner);
         return;
     }
     if (timings == 0)
         return;
-    bool was_rival = crew->trial_is_next;
-    crew->error_sum[was_rival] += error_sum;
-    crew->timings[was_rival] += (float)timings;
-    crew->trial_is_next = !was_rival;
-    if (was_rival) {
-        crew->passes++;
-        judge(crew);
+    bool was_trial = tuner->trial_is_next;
+    tuner->error_sum[was_trial] += error_sum;
+    tuner->timings[was_trial] += (float)timings;
+    tuner->trial_is_next = !was_trial;
+    if (was_trial) {
+        tuner->passes++;
+        judge(tuner);
     }
 }

@@ -117,6 +117,11 @@ void moraine_tokens_free(moraine_tokens *tokens);
 /* Appends the tokens of `text`. Spellings such as <|im_end|> become their token only with `special`. */
 moraine_status moraine_tokenize(const moraine_model *model, const char *text, size_t length, bool special,
                                 moraine_tokens *tokens, moraine_error *error);
+/* The same for text that may be far too long: once `tokens` has more than `limit`, the rest of the text may
+ * be left out. */
+moraine_status moraine_tokenize_within(const moraine_model *model, const char *text, size_t length,
+                                       bool special, size_t limit, moraine_tokens *tokens,
+                                       moraine_error *error);
 /* A token's bytes, which the model owns. They are not terminated, and may end inside a UTF-8 character. Empty
  * for padding and ids out of range. */
 const char *moraine_token_text(const moraine_model *model, moraine_token token, size_t *length);
@@ -148,6 +153,12 @@ typedef struct moraine_picture_info {
 /* Checks and copies a JPEG, PNG or WebP file of up to 64 megapixels. */
 moraine_status moraine_picture_open(const moraine_model *model, const void *bytes, size_t size,
                                     moraine_picture **picture, moraine_error *error);
+/* moraine_picture_open decodes a file only the first time, so its speed tells whether the file was opened
+ * before. For a server's clients, this limits that to calls with the same `*scope`. With NULL, the file is
+ * always decoded and leaves no trace. */
+moraine_status moraine_picture_open_scoped(const moraine_model *model, const void *bytes, size_t size,
+                                           const uint64_t *scope, moraine_picture **picture,
+                                           moraine_error *error);
 /* A job that uses it keeps it for as long as it needs. */
 void moraine_picture_free(moraine_picture *picture);
 const moraine_picture_info *moraine_picture_describe(const moraine_picture *picture);
@@ -441,7 +452,7 @@ typedef struct moraine_sampling {
 /* Overwrites all but the seed with what the model's makers recommend. */
 void moraine_sampling_recommend(const moraine_model *model, bool thinking, moraine_sampling *sampling);
 
-/* The callbacks run inside moraine_engine_step, and must not call the engine. */
+/* The callbacks run inside moraine_engine_step, and must not call the engine, except moraine_job_suspend. */
 typedef struct moraine_request {
     size_t size;
     const moraine_token *prompt; /* the whole conversation: the engine reuses what it remembers */
@@ -504,6 +515,10 @@ bool moraine_engine_step(moraine_engine *engine);
 const moraine_result *moraine_job_result(const moraine_job *job);
 /* Finishes the job now, unless it has finished. What it has read is remembered. */
 void moraine_job_cancel(moraine_job *job);
+/* Pauses a job while the others go on, or lets it continue. A suspended job keeps its memory, takes part in
+ * no pass, and is not asked for a mask. A job may be suspended in its own `on_token`, which gives up the
+ * drafts behind that token. */
+void moraine_job_suspend(moraine_job *job, bool suspended);
 /* Cancels the job first. */
 void moraine_job_free(moraine_job *job);
 

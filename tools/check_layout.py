@@ -29,7 +29,7 @@ PERMITTED = {
     "engine": "plan prefix_cache speculative sampling selftest model experts backend/gpu backend/cpu "
     "backend device picture format",
     "machine": "selftest backend/cpu device",
-    "plan": "prefix_cache model experts backend/cpu backend device",
+    "plan": "prefix_cache model experts backend/gpu backend/cpu backend device",
     "prefix_cache": "speculative model backend",
     "speculative": "backend",
     "sampling": "model format",

@@ -6,7 +6,6 @@
 #include "chat/history.h"
 #include "chat/markers.h"
 #include "chat/template_version.h"
-#include "engine/tokenize.h"
 #include "grammar/vocab_trie.h"
 #include "json/json.h"
 
@@ -69,8 +68,9 @@ static void flush(writer *w) {
     if (w->status == MORAINE_OK && w->prompt.text.failed)
         w->status = mr_fail_memory(w->error, "the prompt");
     if (w->status == MORAINE_OK && text.length)
-        w->status = mr_tokenize_within(w->model, text, false, w->most_tokens ? w->most_tokens : SIZE_MAX,
-                                       &w->prompt.tokens, w->error);
+        w->status =
+            moraine_tokenize_within(w->model, text.data, text.length, false,
+                                    w->most_tokens ? w->most_tokens : SIZE_MAX, &w->prompt.tokens, w->error);
     w->flushed += text.length;
 }
 

@@ -1,7 +1,8 @@
 /* The plan for this PC or another, without loading anything or creating a GPU context. */
 #include "base/abi.h"
 #include "engine/devices.h"
-#include "engine/engine.h"
+#include "engine/memory_watch.h"
+#include "engine/model.h"
 #include "experts/sizes.h"
 #include "plan/gpu_choice.h"
 

@@ -1,5 +1,6 @@
 /* One pass for some jobs: its rows, the tokens that come of it, and what follows for their lanes. */
-#include "engine/job.h"
+#include "engine/batch.h"
+
 #include "model/forward.h"
 
 #include <string.h>

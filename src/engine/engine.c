@@ -4,6 +4,7 @@
 #include "base/os_direct.h"
 #include "engine/devices.h"
 #include "engine/job.h"
+#include "engine/migration.h"
 #include "experts/reader.h"
 #include "prefix_cache/disk_cache.h"
 #include "speculative/tuner_file.h"
@@ -34,10 +35,8 @@ static moraine_status load_on_gpu(moraine_engine *engine, const moraine_options 
                                   moraine_error *error) {
     MR_TRY(name_state(options, "profiles", engine->model->files->fingerprint, ".profile",
                       &engine->profile_path, error));
-    MR_TRY(mr_gpus_load(&engine->gpus, engine->model->files, &engine->plan, options, engine->pool,
-                        engine->level, engine->profile_path, &engine->backend, error));
-    engine->experts = engine->gpus.stages[0].experts;
-    return MORAINE_OK;
+    return mr_gpus_load(&engine->gpus, engine->model->files, &engine->plan, options, engine->pool,
+                        engine->level, engine->profile_path, &engine->backend, error);
 }
 
 static moraine_status load_on_cpu(moraine_engine *engine, const moraine_options *options,
@@ -51,6 +50,18 @@ static moraine_status load_on_cpu(moraine_engine *engine, const moraine_options 
                       &engine->backend, error);
 }
 
+static moraine_status open_disk_cache(moraine_engine *engine, const moraine_options *options,
+                                      moraine_error *error) {
+    const mr_disk_cache_config config = {.files = &engine->files,
+                                         .control_vectors = engine->model->files->steering_fingerprint,
+                                         .format = engine->backend->saved,
+                                         .boundaries = engine->boundaries,
+                                         .callbacks = &engine->callbacks,
+                                         .find_migrated = mr_migration_find,
+                                         .context = engine};
+    return mr_disk_cache_open(&config, options, &engine->slots.disk, error);
+}
+
 static moraine_status prepare_jobs(moraine_engine *engine, const moraine_options *options,
                                    moraine_error *error) {
     const mr_model *model = engine->model->files;
@@ -61,7 +72,7 @@ static moraine_status prepare_jobs(moraine_engine *engine, const moraine_options
     engine->spec_min_p = options->spec_min_p;
     engine->tuner = mr_tuner_start();
     MR_TRY(name_state(options, "drafts", mr_random_at(model->fingerprint, model->mtp_fingerprint),
-                      engine->device ? ".gpu" : ".cpu", &engine->spec_stats_path, error));
+                      mr_engine_has_gpu(engine) ? ".gpu" : ".cpu", &engine->spec_stats_path, error));
     moraine_error unreadable;
     if (engine->spec_stats_path &&
         mr_spec_stats_load(engine->spec_stats_path, &engine->tuner.stats, &unreadable) != MORAINE_OK)
@@ -69,7 +80,7 @@ static moraine_status prepare_jobs(moraine_engine *engine, const moraine_options
     if (!options->cache_directory || !options->cache_directory[0])
         return MORAINE_OK;
     if (engine->plan.ram_cache)
-        return mr_disk_cache_open(engine, options, &engine->slots.disk, error);
+        return open_disk_cache(engine, options, error);
     mr_notice(options,
               "no conversation is kept in %s: the plan leaves no RAM for the cache, so set --cache-ram",
               options->cache_directory);
@@ -83,7 +94,6 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
     engine->level = hardware.level;
     mr_reservations_open(&engine->watch.reservations, options->state_directory, true);
     MR_TRY(mr_gpus_open(cards, lineup, options, error));
-    engine->device = cards->stages[0].device;
     mr_watch_deduct(&engine->watch.reservations, options, &hardware, &cards->list);
     hardware.ram_available -= MR_MIN(hardware.ram_available, held_back);
     MR_TRY(mr_plan_stages(model, hardware, &cards->list, options, &cards->plans, &engine->plan, error));
@@ -96,7 +106,7 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
     MR_TRY(mr_sampler_new(model->weights.dims.vocabulary, engine->pool, &engine->sampler, error));
     MR_TRY(mr_sampler_set_draft_vocabulary(engine->sampler, model->weights.draft_vocab,
                                            model->weights.draft_vocab_size, error));
-    MR_TRY((engine->device ? load_on_gpu : load_on_cpu)(engine, &watched, error));
+    MR_TRY((mr_engine_has_gpu(engine) ? load_on_gpu : load_on_cpu)(engine, &watched, error));
     MR_TRY(prepare_jobs(engine, options, error));
     mr_watch_poll(engine);
     return moraine_engine_check(engine, error);
@@ -105,7 +115,7 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
 /* Undoes as much of `load` as was done. */
 static void unload(moraine_engine *engine) {
     mr_slots_close(&engine->slots);
-    if (engine->backend && !engine->device)
+    if (engine->backend && !mr_engine_has_gpu(engine))
         engine->backend->ops->free(engine->backend);
     mr_cpu_dense_free(&engine->dense);
     mr_gpus_close(&engine->gpus);
@@ -170,10 +180,10 @@ void moraine_engine_close(moraine_engine *engine) {
     mr_engine_backend(engine);
     moraine_error error;
     if (mr_gpus_save(&engine->gpus, &error) != MORAINE_OK)
-        mr_notice(&engine->callbacks, "what was learnt is not saved: %s", error.message);
+        mr_notice(&engine->callbacks, "the expert profile is not saved: %s", error.message);
     if (engine->spec_stats_path && engine->tuner.passes && engine->plan.spec > 1 &&
         mr_spec_stats_save(engine->spec_stats_path, &engine->tuner.stats, &error) != MORAINE_OK)
-        mr_notice(&engine->callbacks, "what was learnt is not saved: %s", error.message);
+        mr_notice(&engine->callbacks, "the draft statistics are not saved: %s", error.message);
     unload(engine);
     mr_weight_files_close(&engine->files);
     free(engine);
@@ -211,7 +221,7 @@ static void survey_page_cache(const mr_weights *weights, uint8_t *tiers) {
 void moraine_engine_tiers(moraine_engine *engine, uint8_t *tiers) {
     const mr_weights *weights = &engine->model->files->weights;
     const size_t count = (size_t)weights->dims.layers * weights->dims.experts;
-    if (engine->experts) {
+    if (mr_engine_has_gpu(engine)) {
         mr_gpus_tiers(&engine->gpus, tiers);
     } else if (engine->tiers && mr_seconds() < engine->tiers_at + TIERS_SECONDS) {
         memcpy(tiers, engine->tiers, count);

@@ -6,21 +6,12 @@
 #include "engine/chunk_budget.h"
 #include "engine/gpus.h"
 #include "engine/memory_watch.h"
-#include "format/tokenizer.h"
+#include "engine/model.h"
 #include "model/inputs.h"
 #include "model/weight_files.h"
 #include "prefix_cache/slots.h"
 #include "sampling/sampler.h"
 #include "speculative/tuner.h"
-
-struct moraine_model {
-    mr_model *files;
-    mr_tokenizer *tokenizer;
-    char *name, *chat_template;
-    moraine_model_info info;
-    moraine_sampling recommended[2]; /* without and with thinking; copied, since the file may change */
-    struct mr_vision_state *vision;  /* NULL without a vision encoder */
-};
 
 struct moraine_engine {
     const moraine_model *model;
@@ -32,9 +23,7 @@ struct moraine_engine {
     mr_sampler *sampler;
     mr_backend *backend;
     mr_cpu_dense dense; /* if the plan has it */
-    mr_gpus gpus;
-    mr_device *device; /* of the first card; these three are NULL when the CPU runs everything */
-    mr_experts *experts;
+    mr_gpus gpus;       /* none when the CPU runs everything */
     char *profile_path;
     moraine_options callbacks; /* only `notice` and `user` */
     moraine_stats stats;
@@ -62,10 +51,14 @@ struct moraine_sequence {
     moraine_token tokens[]; /* room for the whole context */
 };
 
-/* The engine's back end, made usable from the calling thread. */
+static inline bool mr_engine_has_gpu(const moraine_engine *engine) {
+    return engine->gpus.list.count > 0;
+}
+
+/* The engine's back end, with its first GPU bound to the calling thread. */
 static inline mr_backend *mr_engine_backend(moraine_engine *engine) {
-    if (engine->device)
-        mr_device_bind(engine->device);
+    if (mr_engine_has_gpu(engine))
+        mr_device_bind(engine->gpus.stages[0].device);
     return engine->backend;
 }
 

@@ -232,19 +232,3 @@ void moraine_job_free(moraine_job *job) {
         moraine_job_cancel(job);
     free(job);
 }
-
-moraine_status moraine_generate(moraine_engine *engine, const moraine_request *request,
-                                const moraine_result **result, moraine_error *error) {
-    moraine_job *job = NULL;
-    MR_TRY(moraine_job_start(engine, request, &job, error));
-    while (!job->finished)
-        moraine_engine_step(engine);
-    engine->result = job->result;
-    moraine_job_free(job);
-    mr_slots_flush_idle(&engine->slots);
-    if (result)
-        *result = &engine->result;
-    const moraine_error *failure = &engine->result.error;
-    return failure->status == MORAINE_OK ? MORAINE_OK
-                                         : mr_fail(error, failure->status, "%s", failure->message);
-}

@@ -37,14 +37,6 @@ struct moraine_job {
     moraine_token tokens[]; /* negative in a picture; drafts are put behind them */
 };
 
-/* A job's rows in a pass. */
-typedef struct mr_batch_item {
-    moraine_job *job;
-    uint32_t committed, drafts;
-    uint32_t upcoming; /* as in mr_span */
-    uint32_t sampled;  /* tokens, once the pass has run */
-} mr_batch_item;
-
 /* Tokens that the job's lane has yet to read. */
 static inline uint32_t mr_job_left(const moraine_job *job) {
     return job->count - job->slot->seq.count;
@@ -53,8 +45,6 @@ static inline uint32_t mr_job_left(const moraine_job *job) {
 static inline mr_prefix_query mr_job_query(const moraine_job *job) {
     return (mr_prefix_query){job->tokens, job->count, job->salt, .boundaries = job->engine->boundaries};
 }
-
-/* job.c */
 
 /* Notes what the lane has reused of the prompt, of which `known` tokens were seen before, and plans the
  * checkpoints of the rest. */
@@ -71,17 +61,5 @@ void mr_job_end(moraine_job *job, moraine_finish finish);
 void mr_job_fail(moraine_job *job, const moraine_error *error);
 /* Takes a job that is `ending` off the engine's list, and gives up its lane. */
 void mr_job_finish(moraine_job *job);
-
-/* pass.c */
-
-/* Runs a pass, which advances its jobs, or else spoils their lanes. Returns whether it succeeded. */
-bool mr_batch_run(moraine_engine *engine, mr_batch_item *parts, uint32_t count);
-
-/* drafts.c */
-
-/* Gives drafts to those of `parts` that are answering, as far as it pays. */
-void mr_speculate_propose(moraine_engine *engine, mr_batch_item *parts, uint32_t count);
-/* Learns from the tokens that the pass chose. */
-void mr_speculate_learn(moraine_engine *engine, const mr_batch_item *part);
 
 #endif

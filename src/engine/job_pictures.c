@@ -21,23 +21,6 @@ typedef struct mr_encode_task {
     mr_encoding encoding;
 } mr_encode_task;
 
-mr_pictures_needs mr_plan_pictures(const mr_model *model, const moraine_plan *plan) {
-    const mr_mmproj *mmproj = model->mmproj;
-    if (!mmproj || model->weights.first_layer > 0)
-        return (mr_pictures_needs){0};
-    const uint32_t tokens = mmproj->max_tokens;
-    const mr_encoder_needs encoder =
-        plan->vision_on_gpu
-            ? mr_gpu_encoder_measure(&mmproj->vision, tokens)
-            : (mr_encoder_needs){.ram = mr_cpu_encoder_measure(&mmproj->vision, tokens, plan->threads)};
-    /* A chunk's pictures, which may jut out at both ends, and the chunk's inputs. */
-    const uint64_t rows =
-        MR_MIN(model->weights.whole ? plan->max_context : plan->prefill, MR_PICTURE_PASS_ROWS);
-    const uint64_t vectors = 2 * (rows + tokens) * mmproj->vision.output_size * sizeof(float);
-    return (mr_pictures_needs){encoder.vram, mmproj->decoded_bytes + encoder.ram +
-                                                 (uint64_t)tokens * MR_TOKEN_RGB_BYTES + vectors};
-}
-
 moraine_status mr_job_pictures_open(mr_job_pictures *gallery, const moraine_model *model,
                                     const moraine_request *request, moraine_token *tokens,
                                     moraine_error *error) {
@@ -117,8 +100,8 @@ static moraine_status encode(moraine_engine *engine, mr_encode_task *easel, bool
         return mr_cpu_encode(&easel->encoding, engine->level, engine->pool, deadline, error);
     moraine_status status;
     do {
-        mr_engine_backend(engine);
-        status = mr_gpu_encode(mr_experts_backend(engine->experts), &easel->encoding, deadline, error);
+        mr_backend *first = mr_experts_backend(mr_gpus_experts(&engine->gpus, 0));
+        status = mr_gpu_encode(first, &easel->encoding, deadline, error);
     } while (status == MORAINE_ERROR_MEMORY && mr_slots_evict_idle(&engine->slots));
     return status;
 }

@@ -5,8 +5,6 @@
 
 #include "model/inputs.h"
 
-enum { MR_PICTURE_PASS_ROWS = 8192 }; /* the most in a pass, while pictures are left */
-
 /* All zeros has none. */
 typedef struct mr_job_pictures {
     uint32_t count;
@@ -16,15 +14,6 @@ typedef struct mr_job_pictures {
     uint32_t encoded;
     bool overtaking, overtaken; /* the second since it last encoded a picture */
 } mr_job_pictures;
-
-/* The most that the pictures of an engine's jobs take at a time, if one job at a time has vectors. */
-typedef struct mr_pictures_needs {
-    uint64_t vram, ram;
-} mr_pictures_needs;
-
-/* Zeros for a model without an encoder, and for all sections but the first. Goes by the plan's
- * `vision_on_gpu`, `prefill`, `max_context` and `threads`. */
-mr_pictures_needs mr_plan_pictures(const mr_model *model, const moraine_plan *plan);
 
 /* Holds the request's pictures, and stamps their places in `tokens`, a copy of its prompt. Free the gallery
  * after a failure too. */

@@ -3,7 +3,6 @@
 #include "base/callbacks.h"
 #include "base/quota.h"
 #include "engine/engine.h"
-#include "plan/budget.h"
 
 #include <string.h>
 

@@ -58,7 +58,7 @@ static moraine_status run_probe(probe *p, const moraine_token *tokens, uint32_t 
     p->squares = p->error_squares = 0;
     feed.on_logits = compare_logits;
     MR_TRY(moraine_sequence_feed(sequence, &feed, error));
-    const double tolerance = sequence->engine->device ? GPU_TOLERANCE : CPU_TOLERANCE;
+    const double tolerance = mr_engine_has_gpu(sequence->engine) ? GPU_TOLERANCE : CPU_TOLERANCE;
     *agrees = p->error_squares <= tolerance * tolerance * p->squares;
     return MORAINE_OK;
 }
@@ -137,9 +137,9 @@ static moraine_status judge(moraine_engine *engine, const mr_disk_index *shelf,
     return mr_progress(callbacks, stage, candidates, candidates, error);
 }
 
-moraine_status mr_migration_find(moraine_engine *engine, const mr_disk_index *shelf,
-                                 const moraine_options *callbacks, mr_entry_names *found,
-                                 moraine_error *error) {
+moraine_status mr_migration_find(void *context, const mr_disk_index *shelf, const moraine_options *callbacks,
+                                 mr_entry_names *found, moraine_error *error) {
+    moraine_engine *engine = context;
     size_t candidates = 0;
     for (const mr_disk_entry *entry = shelf->entries; entry; entry = entry->next)
         candidates += is_candidate(engine, shelf, entry);

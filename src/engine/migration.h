@@ -5,12 +5,9 @@
 #ifndef MR_ENGINE_MIGRATION_H
 #define MR_ENGINE_MIGRATION_H
 
-#include "prefix_cache/disk_read.h"
+#include "prefix_cache/disk_cache.h"
 
-/* Lists the entries of `shelf` that are such, and the engine's. The caller frees `found->names`, after a
- * failure too. */
-moraine_status mr_migration_find(moraine_engine *engine, const mr_disk_index *shelf,
-                                 const moraine_options *callbacks, mr_entry_names *found,
-                                 moraine_error *error);
+/* Its context is the engine, which has its back end. */
+mr_migration_finder mr_migration_find;
 
 #endif

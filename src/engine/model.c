@@ -1,6 +1,6 @@
 /* The model handle: the opened files and their tokenizer. */
+#include "engine/model.h"
 #include "base/abi.h"
-#include "engine/engine.h"
 #include "engine/picture.h"
 #include "format/gguf.h"
 #include "model/control_vectors.h"
@@ -109,6 +109,12 @@ const moraine_model_info *moraine_model_describe(const moraine_model *model) {
 moraine_status moraine_tokenize(const moraine_model *model, const char *text, size_t length, bool special,
                                 moraine_tokens *tokens, moraine_error *error) {
     return mr_tokenizer_encode(model->tokenizer, text, length, special, tokens, error);
+}
+
+moraine_status moraine_tokenize_within(const moraine_model *model, const char *text, size_t length,
+                                       bool special, size_t limit, moraine_tokens *tokens,
+                                       moraine_error *error) {
+    return mr_tokenizer_encode_within(model->tokenizer, text, length, special, limit, tokens, error);
 }
 
 const char *moraine_token_text(const moraine_model *model, moraine_token token, size_t *length) {

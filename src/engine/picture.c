@@ -4,7 +4,7 @@
 #include "base/abi.h"
 #include "base/sha256.h"
 #include "base/work.h"
-#include "engine/engine.h"
+#include "engine/model.h"
 #include "format/gguf.h"
 #include "model/mmproj.h"
 
@@ -48,9 +48,9 @@ static moraine_status read_limits(moraine_vision *own, const moraine_vision *vis
 
 static moraine_status new_viewer(const moraine_model *model, uint32_t min_tokens, mr_vision_state **viewer,
                                  moraine_error *error) {
-    const moraine_token start = moraine_token_find(model, "<|vision_start|>"),
-                        pad = moraine_token_find(model, "<|image_pad|>"),
-                        end = moraine_token_find(model, "<|vision_end|>");
+    const moraine_token start = mr_tokenizer_find(model->tokenizer, "<|vision_start|>"),
+                        pad = mr_tokenizer_find(model->tokenizer, "<|image_pad|>"),
+                        end = mr_tokenizer_find(model->tokenizer, "<|vision_end|>");
     if (start < 0 || pad < 0 || end < 0)
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "the model has no tokens for pictures: use it without a vision encoder");
@@ -141,12 +141,12 @@ static moraine_status check_sound(const moraine_picture *picture, uint64_t scope
 
 moraine_status moraine_picture_open(const moraine_model *model, const void *bytes, size_t size,
                                     moraine_picture **picture, moraine_error *error) {
-    return mr_picture_open_scoped(model, bytes, size, &(uint64_t){0}, picture, error);
+    return moraine_picture_open_scoped(model, bytes, size, &(uint64_t){0}, picture, error);
 }
 
-moraine_status mr_picture_open_scoped(const moraine_model *model, const void *bytes, size_t size,
-                                      const uint64_t *scope, moraine_picture **picture,
-                                      moraine_error *error) {
+moraine_status moraine_picture_open_scoped(const moraine_model *model, const void *bytes, size_t size,
+                                           const uint64_t *scope, moraine_picture **picture,
+                                           moraine_error *error) {
     *picture = NULL;
     if (!model->vision)
         return mr_fail(

@@ -2,12 +2,12 @@
 #ifndef MR_ENGINE_PICTURE_H
 #define MR_ENGINE_PICTURE_H
 
-#include "backend/vision.h"
 #include "picture/picture.h"
+#include "plan/pictures.h"
 
 #include <stdatomic.h>
 
-enum { MR_PICTURE_KEY_WORDS = 8, MR_TOKEN_RGB_BYTES = 3 * MR_TOKEN_SIDE * MR_TOKEN_SIDE };
+enum { MR_PICTURE_KEY_WORDS = 8 };
 
 /* It keeps the file, not the pixels: those are needed only if no remembered conversation has it. */
 struct moraine_picture {
@@ -24,10 +24,6 @@ typedef struct mr_vision_state mr_vision_state;
 /* Waits for the threads of cancelled renderings to end. */
 void mr_vision_state_free(mr_vision_state *viewer);
 
-/* moraine_picture_open decodes a file only the first time, so its speed tells whether the file was opened
- * before. Here that holds only among those with the same `*scope`; with NULL, nothing is remembered. */
-moraine_status mr_picture_open_scoped(const moraine_model *model, const void *bytes, size_t size,
-                                      const uint64_t *scope, moraine_picture **picture, moraine_error *error);
 /* Until moraine_picture_free. */
 moraine_picture *mr_picture_hold(const moraine_picture *picture);
 /* Finds the picture's first token in `tokens`, from `*at` on. */

@@ -3,8 +3,8 @@
  * Age decides who gets memory. A job that grows parks younger ones if it must, and never an older one, so the
  * oldest always gets on. */
 #include "base/os_process.h"
-#include "engine/job.h"
-#include "engine/suspension.h"
+#include "engine/speculate.h"
+#include "plan/pictures.h"
 
 #define NAP_SECONDS 1e-3 /* of a step in which all jobs wait for other threads */
 
@@ -257,4 +257,20 @@ bool moraine_engine_step(moraine_engine *engine) {
             mr_job_finish(job);
     }
     return engine->jobs != NULL;
+}
+
+moraine_status moraine_generate(moraine_engine *engine, const moraine_request *request,
+                                const moraine_result **result, moraine_error *error) {
+    moraine_job *job = NULL;
+    MR_TRY(moraine_job_start(engine, request, &job, error));
+    while (!job->finished)
+        moraine_engine_step(engine);
+    engine->result = job->result;
+    moraine_job_free(job);
+    mr_slots_flush_idle(&engine->slots);
+    if (result)
+        *result = &engine->result;
+    const moraine_error *failure = &engine->result.error;
+    return failure->status == MORAINE_OK ? MORAINE_OK
+                                         : mr_fail(error, failure->status, "%s", failure->message);
 }

@@ -72,7 +72,7 @@ typedef struct report {
 
 static void report_logits(void *user, uint32_t row, const float *logits) {
     const report *to = user;
-    if (to->feed->on_logits && moraine_engine_check(to->engine, NULL) == MORAINE_OK)
+    if (to->feed->on_logits && mr_weight_files_check(&to->engine->files, NULL) == MORAINE_OK)
         to->feed->on_logits(to->feed->user, (size_t)to->position + row, logits);
 }
 
@@ -92,12 +92,12 @@ static moraine_status run_pass(moraine_sequence *sequence, const moraine_feed *f
         .joint_rms = mr_spec_joint_rms(&engine->tuner.stats),
     };
     mr_batch batch;
-    MR_TRY(moraine_engine_check(engine, error));
+    MR_TRY(mr_weight_files_check(&engine->files, error));
     MR_TRY(mr_inputs_build(engine->inputs, &span, 1, &batch, error));
     batch.user = &(report){.engine = engine, .feed = feed, .position = span.position};
     batch.on_logits = report_logits;
     const moraine_status status = mr_forward(engine->backend, &batch, error);
-    MR_TRY(moraine_engine_check(engine, error));
+    MR_TRY(mr_weight_files_check(&engine->files, error));
     MR_TRY(status);
     if (span.speculative)
         engine->backend->ops->state_accept(engine->backend, span.state, span.speculative);
@@ -191,7 +191,7 @@ moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token 
         mr_batch batch = {.user = &g, .on_logits = take_guess};
         MR_TRY(mr_inputs_build_draft(engine->inputs, &span, 1, &batch, error));
         MR_TRY(mr_forward(backend, &batch, error));
-        MR_TRY(moraine_engine_check(engine, error));
+        MR_TRY(mr_weight_files_check(&engine->files, error));
         if (!g.made)
             return mr_fail(error, MORAINE_ERROR_FORMAT, "the logits of %s are not finite: it may be damaged",
                            engine->model->info.draft_path);

@@ -1,6 +1,7 @@
 /* Making drafts, with the draft layer and from the context, and learning how they fare. Nothing here can
  * change an answer: the pass checks every draft. */
-#include "engine/job.h"
+#include "engine/speculate.h"
+
 #include "model/forward.h"
 
 typedef struct drafter {

@@ -1,65 +1,20 @@
 #include "plan/budget.h"
 
-#include "engine/job_pictures.h"
 #include "experts/experts.h"
 #include "experts/sizes.h"
 #include "model/inputs.h"
+#include "plan/pictures.h"
 #include "prefix_cache/slots.h"
 
-/* VRAM left to other programs. On a card that drives a display, a browser alone can take half a GiB. */
-#define VRAM_RESERVE (192 * MR_MIB)
-#define VRAM_RESERVE_DISPLAY (768 * MR_MIB)
-#define VRAM_RESERVE_DESKTOP (512 * MR_MIB) /* there, even when --vram allows more */
 /* What the driver adds to its context later: graphs, page tables, rounding of allocations. */
 #define VRAM_MARGIN (96 * MR_MIB)
 
-/* RAM left to the system and its page cache: this share of the total, within these bounds. */
-#define RAM_RESERVE_DIVISOR 12
-#define RAM_RESERVE_DIVISOR_UNIFIED 8     /* the desktop's graphics live there too */
-#define RAM_RESERVE_RESIDENT (4 * MR_GIB) /* at least, as --resident-experts promises */
-#define RAM_RESERVE_LEAST (2 * MR_GIB)
-#define RAM_RESERVE_MOST (6 * MR_GIB)
-/* Left even when --ram allows more. Pinned RAM cannot be swapped out, so taking the last of it stalls the PC.
- */
-#define RAM_RESERVE_ALWAYS MR_GIB
 /* RAM that no back end counts: stacks and headers, the tokenizer and the sampler, a GPU driver's heap. */
 #define RAM_PROGRAM (24 * MR_MIB)
 #define RAM_PER_WORD 256
 #define RAM_DRIVER (256 * MR_MIB)
 
 enum { DEFAULT_BATCH = 4 };
-
-/* A ceiling that was asked for replaces the usual reserve with the least one. */
-static uint64_t ceiling(uint64_t asked, uint64_t free_bytes, uint64_t usual_reserve, uint64_t least_reserve) {
-    uint64_t reserve = asked ? least_reserve : usual_reserve;
-    uint64_t usable = free_bytes - MR_MIN(reserve, free_bytes / 2);
-    return asked ? MR_MIN(asked, usable) : usable;
-}
-
-static bool is_unified(const mr_hardware *hardware) {
-    return hardware->gpu && hardware->gpu->vram_in_ram;
-}
-
-uint64_t mr_plan_ram_limit(const mr_hardware *hardware, const moraine_options *options) {
-    const uint64_t share =
-        hardware->ram_total / (is_unified(hardware) ? RAM_RESERVE_DIVISOR_UNIFIED : RAM_RESERVE_DIVISOR);
-    const uint64_t least = options->mode == MORAINE_MODE_RESIDENT ? RAM_RESERVE_RESIDENT : RAM_RESERVE_LEAST;
-    return ceiling(options->ram, hardware->ram_available, MR_MIN(MR_MAX(share, least), RAM_RESERVE_MOST),
-                   RAM_RESERVE_ALWAYS);
-}
-
-uint64_t mr_plan_vram_limit(const mr_hardware *hardware, const moraine_options *options) {
-    const mr_device_info *gpu = hardware->gpu;
-    if (!gpu)
-        return 0;
-    const uint64_t usual = gpu->drives_display ? VRAM_RESERVE_DISPLAY : VRAM_RESERVE;
-    const uint64_t least = gpu->drives_display ? VRAM_RESERVE_DESKTOP : 0;
-    const uint64_t limit =
-        options->reserve_vram
-            ? ceiling(options->vram, mr_sub_or_zero(gpu->vram_free, options->vram_reserve), 0, 0)
-            : ceiling(options->vram, gpu->vram_free, usual, least);
-    return is_unified(hardware) ? MR_MIN(limit, mr_plan_ram_limit(hardware, options)) : limit;
-}
 
 mr_planner mr_planner_start(const mr_model *model, const mr_hardware *hardware,
                             const moraine_options *options) {
@@ -91,17 +46,11 @@ mr_planner mr_planner_start(const mr_model *model, const mr_hardware *hardware,
         p.fixed.driver = gpu->driver[0] ? gpu->driver : NULL;
         p.fixed.vram_total = gpu->vram_total;
         p.fixed.integrated = gpu->integrated;
-        p.fixed.unified = is_unified(hardware);
+        p.fixed.unified = gpu->vram_in_ram;
         p.fixed.kv_resident = p.fixed.unified ? 0 : options->kv_resident;
         p.fixed.vram_driver = gpu->vram_context + VRAM_MARGIN;
     }
     return p;
-}
-
-uint64_t mr_plan_sequence(const moraine_plan *plan, uint32_t tokens) {
-    uint64_t held = mr_round_up(tokens, MR_PAGE_TOKENS);
-    return plan->sequence_base +
-           (plan->kv_resident ? MR_MIN(held, plan->kv_resident) : held) * plan->sequence_per_token;
 }
 
 mr_plan_sizes mr_plan_measure(const mr_planner *p, uint32_t context, uint32_t prefill) {

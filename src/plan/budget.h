@@ -2,7 +2,8 @@
 #ifndef MR_PLAN_BUDGET_H
 #define MR_PLAN_BUDGET_H
 
-#include "plan/plan.h"
+#include "model/model.h"
+#include "plan/ceilings.h"
 
 typedef struct mr_planner {
     const mr_model *model;
@@ -23,12 +24,6 @@ typedef struct mr_plan_sizes {
     uint64_t base; /* of the memory that holds sequences, what is taken before any */
 } mr_plan_sizes;
 
-static inline uint64_t mr_sub_or_zero(uint64_t bytes, uint64_t taken) {
-    return bytes > taken ? bytes - taken : 0;
-}
-
-/* planner.c */
-
 mr_planner mr_planner_start(const mr_model *model, const mr_hardware *hardware,
                             const moraine_options *options);
 mr_plan_sizes mr_plan_measure(const mr_planner *p, uint32_t context, uint32_t prefill);
@@ -42,12 +37,5 @@ bool mr_plan_all_in_vram(const mr_planner *p, const mr_plan_sizes *l);
 /* The most that one sequence and its prompts take from the room. */
 uint64_t mr_plan_peak_use(const mr_planner *p, const mr_plan_sizes *l);
 bool mr_plan_fits(const mr_planner *p, uint32_t context, uint32_t prefill);
-
-/* placement.c */
-
-/* Fills in the totals, and the counts of an engine at rest. */
-void mr_plan_add_up(const mr_planner *p, const mr_plan_sizes *l, moraine_plan *plan);
-/* The context and the prefill fit. */
-moraine_plan mr_plan_place_experts(const mr_planner *p, uint32_t context, uint32_t prefill);
 
 #endif

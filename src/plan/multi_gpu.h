@@ -3,6 +3,7 @@
 #define MR_PLAN_MULTI_GPU_H
 
 #include "plan/plan.h"
+#include "prefix_cache/slots.h"
 
 /* GPUs in the order of their layers. One that is there twice shares its VRAM with itself. */
 typedef struct mr_gpu_list {
@@ -30,11 +31,6 @@ typedef struct mr_stage_plans {
 moraine_status mr_plan_stages(const mr_model *model, mr_hardware host, const mr_gpu_list *lineup,
                               const moraine_options *options, mr_stage_plans *cards, moraine_plan *plan,
                               moraine_error *error);
-
-/* The plan of the GPU in place `card`, of one or of several. */
-static inline const moraine_plan *mr_plan_of_stage(const moraine_plan *plan, uint32_t card) {
-    return plan->card_count ? plan->cards[card] : plan;
-}
 
 /* That GPU's part of `amount`, by its layers. */
 uint64_t mr_stage_share(const mr_weights *weights, const moraine_plan *card, uint64_t amount);

@@ -1,9 +1,9 @@
 /* Which tier each expert gets, and how the rest of the memory is shared, once the sizes are known to fit. */
-#include "plan/budget.h"
+#include "plan/placement.h"
 
 #include "backend/cpu/dense.h"
 #include "experts/sizes.h"
-#include "prefix_cache/snapshots.h"
+#include "prefix_cache/slots.h"
 
 enum {
     /* Conversations get this part of the RAM even if experts could use it, */

@@ -1,7 +1,8 @@
 /* The default context and prefill, and what to say when nothing fits. */
-#include "plan/budget.h"
+#include "plan/plan.h"
 
 #include "base/callbacks.h"
+#include "plan/placement.h"
 
 #include <inttypes.h>
 

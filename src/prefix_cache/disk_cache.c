@@ -4,8 +4,7 @@
 #include "base/os_process.h"
 #include "base/os_shared.h"
 #include "base/path.h"
-#include "engine/engine.h"
-#include "engine/migration.h"
+#include "prefix_cache/disk_write.h"
 #include "prefix_cache/identity.h"
 
 #include <pthread.h>
@@ -202,8 +201,8 @@ static void free_archive(mr_disk_cache *a) {
     free(a);
 }
 
-static moraine_status start(mr_disk_cache *a, moraine_engine *engine, const moraine_options *options,
-                            moraine_error *error) {
+static moraine_status start(mr_disk_cache *a, const mr_disk_cache_config *config,
+                            const moraine_options *options, moraine_error *error) {
     const char *directory = options->cache_directory;
     if (snprintf(a->folder, sizeof a->folder, "%s/conversations-%d", directory, MR_DISK_CACHE_VERSION) >=
         LONGEST_FOLDER)
@@ -216,7 +215,7 @@ static moraine_status start(mr_disk_cache *a, moraine_engine *engine, const mora
     MR_TRY(
         mr_folder_create_private(mr_disk_index_locate(&a->reading, MR_DISK_CACHE_HASHES, NULL).text, error));
     MR_TRY(mr_disk_index_refresh(&a->reading, error));
-    MR_TRY(mr_migration_find(engine, &a->reading, options, &a->reading.migrated, error));
+    MR_TRY(config->find_migrated(config->context, &a->reading, options, &a->reading.migrated, error));
     a->writing.migrated = a->reading.migrated;
     const bool hashed = hash_weights(a, HASHED_AT_ONCE, &a->weights);
     enqueue(a, (order){0}); /* the cap may be new, and the last run may have been killed */
@@ -227,23 +226,23 @@ static moraine_status start(mr_disk_cache *a, moraine_engine *engine, const mora
     return MORAINE_OK;
 }
 
-moraine_status mr_disk_cache_open(moraine_engine *engine, const moraine_options *options,
+moraine_status mr_disk_cache_open(const mr_disk_cache_config *config, const moraine_options *options,
                                   mr_disk_cache **archive, moraine_error *error) {
     mr_disk_cache *a = calloc(1, sizeof *a);
     if (!a)
         return mr_fail_memory(error, "the conversation cache");
     a->cap = options->cache_disk ? options->cache_disk : DEFAULT_CAP;
-    a->files = &engine->files;
-    a->steering = engine->model->files->steering_fingerprint;
+    a->files = config->files;
+    a->steering = config->control_vectors;
     a->weights = mr_identity_by_version(a->files, a->steering);
     a->reading = a->writing = (mr_disk_index){.folder = a->folder,
-                                              .form = engine->backend->saved,
-                                              .boundaries = engine->boundaries,
+                                              .form = config->format,
+                                              .boundaries = config->boundaries,
                                               .provisional = a->weights};
-    a->reading.callbacks = &engine->callbacks;
+    a->reading.callbacks = config->callbacks;
     pthread_mutex_init(&a->mutex, NULL);
     mr_cond_init(&a->changed);
-    moraine_status status = start(a, engine, options, error);
+    moraine_status status = start(a, config, options, error);
     if (status == MORAINE_OK)
         *archive = a;
     else

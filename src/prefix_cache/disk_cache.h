@@ -3,13 +3,30 @@
 #ifndef MR_PREFIX_CACHE_DISK_CACHE_H
 #define MR_PREFIX_CACHE_DISK_CACHE_H
 
+#include "model/weight_files.h"
 #include "prefix_cache/disk_read.h"
 
 typedef struct mr_disk_cache mr_disk_cache;
 
-/* Opens the folder that `options` name, for an engine that has its back end. The engine's `notice` is called
- * only inside the calls below. */
-moraine_status mr_disk_cache_open(moraine_engine *engine, const moraine_options *options,
+/* Lists the entries that an earlier release saved for these weights under another id. The cache frees
+ * `found->names`, after a failure too. */
+typedef moraine_status mr_migration_finder(void *context, const mr_disk_index *index,
+                                           const moraine_options *options, mr_entry_names *found,
+                                           moraine_error *error);
+
+/* Whose states the cache holds. `files` and `callbacks` must outlive it. */
+typedef struct mr_disk_cache_config {
+    const mr_weight_files *files;
+    uint64_t control_vectors; /* their fingerprint */
+    mr_saved_format format;
+    mr_boundary_tokens boundaries;
+    const moraine_options *callbacks;   /* whose `notice` is called only inside the calls below */
+    mr_migration_finder *find_migrated; /* called once, while opening */
+    void *context;
+} mr_disk_cache_config;
+
+/* Opens the folder that `options` name. */
+moraine_status mr_disk_cache_open(const mr_disk_cache_config *config, const moraine_options *options,
                                   mr_disk_cache **archive, moraine_error *error);
 /* Every snapshot must have been collected. */
 void mr_disk_cache_close(mr_disk_cache *archive);

@@ -96,8 +96,6 @@ mr_digest mr_digest_of(const void *bytes, size_t size);
  */
 const char *mr_digest_parse(const char *name, mr_digest *digest);
 
-/* shelf.c */
-
 /* Of a file in the folder `kind`; without a name, of that folder. */
 mr_disk_path mr_disk_index_locate(const mr_disk_index *shelf, const char *kind, const mr_digest *name);
 /* Catches up with the folder. */
@@ -118,13 +116,5 @@ void mr_disk_index_remove(const mr_disk_index *shelf, mr_disk_entry *entry);
 /* Reads and checks a blob. If that fails, the entry is removed, or for lack of RAM only given up by this
  * shelf. */
 bool mr_disk_index_read_blob(const mr_disk_index *shelf, mr_disk_entry *entry, uint32_t blob, void *to);
-
-/* shelf_write.c */
-
-/* Adds `snapshot`, whose pages are in RAM, after removing what it supersedes and what is least recently used
- * beyond `cap` bytes. Without a snapshot it only removes. Sets `*bytes` to what the files then take. The
- * caller holds the lock. */
-moraine_status mr_disk_index_write(mr_disk_index *shelf, const mr_snapshot *snapshot, mr_purpose purpose,
-                                   uint64_t cap, uint64_t *bytes, moraine_error *error);
 
 #endif

@@ -1,9 +1,10 @@
 /* Adding to the conversation cache's files, within their cap. */
+#include "prefix_cache/disk_write.h"
+
 #include "base/hash.h"
 #include "base/os_shared.h"
 #include "base/os_write.h"
 #include "base/path.h"
-#include "prefix_cache/disk_read.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,7 +1,6 @@
 #include "prefix_cache/slots.h"
 
 #include "base/hash.h"
-#include "plan/multi_gpu.h"
 #include "prefix_cache/disk_cache.h"
 
 #include <stdlib.h>
@@ -23,6 +22,12 @@ _Static_assert(MR_DECODE_ROWS + MR_IDLE_SLOTS < MR_MAX_SEQ_STATES, "every job an
 
 static uint32_t suffix_mask(uint32_t max_context) {
     return mr_table_mask(max_context);
+}
+
+uint64_t mr_plan_sequence(const moraine_plan *plan, uint32_t tokens) {
+    uint64_t held = mr_round_up(tokens, MR_PAGE_TOKENS);
+    return plan->sequence_base +
+           (plan->kv_resident ? MR_MIN(held, plan->kv_resident) : held) * plan->sequence_per_token;
 }
 
 uint64_t mr_slot_ram_bytes(uint32_t max_context) {

@@ -6,6 +6,8 @@
 #include "prefix_cache/snapshots.h"
 #include "speculative/lookup.h"
 
+enum { MR_IDLE_SLOTS = 2 }; /* that stay after their jobs, as far as memory allows */
+
 typedef struct mr_seq_slot {
     mr_seq_state seq;
     mr_prompt_lookup lookup;
@@ -25,6 +27,13 @@ typedef struct mr_slots {
     uint64_t transient_salts;   /* that were handed out */
 } mr_slots;
 
+/* The plan of one pipeline stage. With a single GPU or none, that is the plan itself. */
+static inline const moraine_plan *mr_plan_of_stage(const moraine_plan *plan, uint32_t stage) {
+    return plan->card_count ? plan->cards[stage] : plan;
+}
+
+/* What a sequence of `tokens` takes of the plan's `sequence_room`. */
+uint64_t mr_plan_sequence(const moraine_plan *plan, uint32_t tokens);
 /* The RAM that a lane takes beside its state. */
 uint64_t mr_slot_ram_bytes(uint32_t max_context);
 /* Remembers the idle lanes if there is an archive, waits for that, and frees everything. */

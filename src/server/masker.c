@@ -1,7 +1,6 @@
 #include "server/masker.h"
 
 #include "base/work.h"
-#include "engine/suspension.h"
 
 #include <stdlib.h>
 

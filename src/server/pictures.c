@@ -2,7 +2,6 @@
 #include "base/base64.h"
 #include "base/numbers.h"
 #include "chat/token_memo.h"
-#include "engine/picture.h"
 #include "server/query.h"
 
 #define MOST_MEGAPIXELS                                                                                      \
@@ -56,8 +55,8 @@ static moraine_status open_picture(const mr_query *query, json_object *part, mor
     uint64_t scope;
     const bool cached = mr_token_memo_scope(&query->chat, &scope);
     if (status == MORAINE_OK)
-        status = mr_picture_open_scoped(query->setup->model, bytes.data, bytes.length, cached ? &scope : NULL,
-                                        picture, error);
+        status = moraine_picture_open_scoped(query->setup->model, bytes.data, bytes.length,
+                                             cached ? &scope : NULL, picture, error);
     mr_buffer_free(&bytes);
     return status;
 }

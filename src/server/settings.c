@@ -1,7 +1,6 @@
 /* The fields of a request that say how to answer. Every dialect takes the others' names too, as clients mix
  * them. */
 #include "base/numbers.h"
-#include "engine/tokenize.h"
 #include "server/logprobs.h"
 #include "server/query.h"
 
@@ -252,7 +251,8 @@ static void read_piece(const moraine_model *model, const mr_field *field, bool s
     if (mr_field_is(field, json_type_string)) {
         mr_text text = mr_json_text(field->value);
         mr_http_error_check(field->fault,
-                            mr_tokenize_within(model, text, special, MR_MAX_COUNTED_TOKENS, tokens, &error),
+                            moraine_tokenize_within(model, text.data, text.length, special,
+                                                    MR_MAX_COUNTED_TOKENS, tokens, &error),
                             &error);
     } else if (mr_field_integer(field, 0, moraine_model_describe(model)->vocabulary - 1, &id)) {
         mr_http_error_check(field->fault,

@@ -3,7 +3,6 @@
 #include "base/os.h"
 #include "base/socket.h"
 #include "base/work.h"
-#include "engine/suspension.h"
 
 #include <assert.h>
 #include <errno.h>

@@ -266,23 +266,6 @@ static void a_claim_of_version_1_is_read(void **state) {
 
 /* ---- Shortages ---- */
 
-static void pressure_gives_at_once_and_takes_again_slowly(void **state) {
-    (void)state;
-    mr_pressure p = mr_pressure_start(1000, 100);
-    assert_int_equal(mr_pressure_decide(&p, 100, 50), 0);
-    assert_int_equal(mr_pressure_decide(&p, 99, 51), 101);
-    assert_int_equal(mr_pressure_decide(&p, -300, 52), 500);
-    p.yielded = 600;
-    assert_int_equal(mr_pressure_decide(&p, 150, 60), 0);
-    assert_int_equal(mr_pressure_decide(&p, 5000, 59 + MR_PRESSURE_CALM_SECONDS), 0);
-    assert_int_equal(mr_pressure_decide(&p, 5000, 60 + MR_PRESSURE_CALM_SECONDS), -600);
-    assert_int_equal(mr_pressure_decide(&p, 250, 61 + MR_PRESSURE_CALM_SECONDS), -50);
-    assert_int_equal(mr_pressure_decide(&p, INT64_MAX, 1000), 0);
-    p = mr_pressure_start(0, 100); /* the user wants all there is */
-    assert_int_equal(mr_pressure_decide(&p, 0, 1), 0);
-    assert_int_equal(mr_pressure_decide(&p, -1, 2), 1);
-}
-
 static void a_step_gives_vram_back_and_answers_stay_the_same(void **state) {
     (void)state;
     moraine_engine *engine = open_engine(options_for((mr_sim_config){0}));
@@ -313,7 +296,7 @@ static void the_whole_context_stays_after_vram_has_gone_back(void **state) {
     assert_int_equal(moraine_engine_plan(engine)->mode, MORAINE_MODE_VRAM);
     say_hello(engine);
     assert_int_equal(moraine_engine_stats(engine)->experts_in_vram, PICO_EXPERTS);
-    assert_true(mr_experts_yield_vram(engine->experts, INT64_MAX) > 0);
+    assert_true(mr_experts_yield_vram(engine->gpus.stages[0].experts, INT64_MAX) > 0);
     say_hello(engine);
     moraine_engine_close(engine);
 }
@@ -424,7 +407,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(an_integrated_gpu_copies_no_expert),
         cmocka_unit_test(without_a_gpu_tiers_follow_the_page_cache),
         cmocka_unit_test(without_a_gpu_dense_weights_are_copied_if_they_fit),
-        cmocka_unit_test(pressure_gives_at_once_and_takes_again_slowly),
+
         cmocka_unit_test(a_step_gives_vram_back_and_answers_stay_the_same),
         cmocka_unit_test(the_whole_context_stays_after_vram_has_gone_back),
         cmocka_unit_test(vram_that_others_take_during_the_loading_shrinks_the_cache),

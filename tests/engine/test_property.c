@@ -77,8 +77,8 @@ static void open_engine(const setting *s) {
     assert_ok(moraine_engine_open(model, &options, &engine, &error));
     if (s->tight)
         engine->plan.sequence_room = mr_plan_sequence(&engine->plan, CONTEXT) + engine->plan.sequence_base;
-    for (uint32_t i = 0; options.limit_experts && i < engine->experts->vram.slot_count; i++)
-        engine->experts->vram.slots[i].locked = true;
+    for (uint32_t i = 0; options.limit_experts && i < engine->gpus.stages[0].experts->vram.slot_count; i++)
+        engine->gpus.stages[0].experts->vram.slots[i].locked = true;
     spy_on(engine);
 }
 

@@ -3,6 +3,7 @@
 #include "engine/engine.h"
 #include "fuzz.h"
 #include "prefix_cache/disk_cache.h"
+#include "prefix_cache/disk_write.h"
 #include "prefix_cache/identity.h"
 #include "support/scratch.h"
 

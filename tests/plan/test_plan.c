@@ -1,7 +1,8 @@
 /* The memory plan, for a model of the real shapes on PCs from small to large. */
+#include "engine/real_shapes.h"
 #include "experts/experts.h"
 #include "plan/plan.h"
-#include "real_shapes.h"
+#include "prefix_cache/slots.h"
 #include "support/random.h"
 #include "support/testing.h"
 

@@ -1,7 +1,7 @@
 /* The plan for several GPUs and the choice among them, for a model of the real shapes. */
+#include "engine/real_shapes.h"
 #include "experts/dice.h"
 #include "plan/gpu_choice.h"
-#include "real_shapes.h"
 #include "support/testing.h"
 
 #include <stdio.h>

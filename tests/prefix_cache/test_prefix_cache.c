@@ -1,7 +1,7 @@
 /* The conversation cache, in RAM and on disk: the built-in model on the CPU. */
 #include "base/os_shared.h"
 #include "base/os_write.h"
-#include "fixture.h"
+#include "engine/fixture.h"
 #include "prefix_cache/disk_cache.h"
 
 #include <signal.h>
@@ -397,7 +397,7 @@ static void a_folder_that_cannot_be_made_is_refused(void **state) {
 /* The files hold 300 tokens, 1000 to 1299, of a made-up back end whose blobs are short texts. */
 static void files_of_version_1_still_open(void **state) {
     (void)state;
-    mr_disk_index shelf = {.folder = MR_SOURCE_DIR "/tests/engine/conversations-1",
+    mr_disk_index shelf = {.folder = MR_SOURCE_DIR "/tests/prefix_cache/conversations-1",
                            .form = {.checkpoint_bytes = 11, .page_bytes = 7, .layout = 9},
                            .weights.text = {0x1111222233334444, 0x5555666677778888}};
     assert_ok(mr_disk_index_refresh(&shelf, &error));

@@ -35,9 +35,9 @@ int harness_run_on_gpu(const struct CMUnitTest *tests, size_t count) {
     mr_device_info info;
     moraine_error error;
     if (mr_device_probe(0, &info, &error) == MORAINE_OK)
-        return _cmocka_run_group_tests("card", tests, count, NULL, NULL);
+        return _cmocka_run_group_tests("GPU", tests, count, NULL, NULL);
     const struct CMUnitTest skipped[] = {cmocka_unit_test_prestate(needs_a_gpu, &error)};
-    return cmocka_run_group_tests_name("card", skipped, NULL, NULL);
+    return cmocka_run_group_tests_name("GPU", skipped, NULL, NULL);
 }
 
 void harness_launch(const harness *gpu, const char *kernel, mr_grid grid, uint32_t threads,

@@ -1,4 +1,4 @@
-/* A device with a stream and two buffers, on the simulator or on a card. */
+/* A device with a stream and two buffers, on the simulator or on a GPU. */
 #ifndef MR_TESTS_DEVICE_HARNESS_H
 #define MR_TESTS_DEVICE_HARNESS_H
 

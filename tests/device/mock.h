@@ -1,4 +1,4 @@
-/* Stand-ins for libcuda.so.1 and libnvidia-ml.so.1, with one card that runs nothing. A program that links
+/* Stand-ins for libcuda.so.1 and libnvidia-ml.so.1, with one GPU that runs nothing. A program that links
  * them gets them from dlopen too. */
 #ifndef MR_TESTS_DEVICE_MOCK_H
 #define MR_TESTS_DEVICE_MOCK_H
@@ -18,7 +18,7 @@ typedef struct mock_gpu {
     bool no_nvml, no_process_list;
     unsigned pid; /* of this process, as the management library sees it */
 
-    /* What the driver layer did. */
+    /* What the device layer did. */
     int contexts, contexts_ever, modules, functions;
     char loaded[32]; /* the images, end to end */
     int shared_bytes, carve_out;

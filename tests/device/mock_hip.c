@@ -33,7 +33,7 @@ int hipDeviceGetPCIBusId(char *id, int bytes, int device) {
 }
 
 #define PUT(member, offset)                                                                                  \
-    memcpy(bytes + (offset), mock_hip.cards[device].member, sizeof mock_hip.cards->member);
+    memcpy(bytes + (offset), mock_hip.gpus[device].member, sizeof mock_hip.gpus->member);
 #define PUT_OLD(member, type, count, old_offset, offset) PUT(member, old_offset)
 #define PUT_NEW(member, type, count, old_offset, offset) PUT(member, offset)
 
@@ -62,7 +62,7 @@ int hipSetDeviceFlags(unsigned flags) {
 
 int hipMemGetInfo(size_t *free, size_t *total) {
     *free = mock_hip.free;
-    *total = *mock_hip.cards[mock_hip.device].totalGlobalMem;
+    *total = *mock_hip.gpus[mock_hip.device].totalGlobalMem;
     return 0;
 }
 

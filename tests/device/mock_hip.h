@@ -1,18 +1,18 @@
-/* A stand-in for libamdhip64, with cards that run nothing. It is built as HIP 5 and as HIP 7. */
+/* A stand-in for libamdhip64, with GPUs that run nothing. It is built as HIP 5 and as HIP 7. */
 #ifndef MR_TESTS_DEVICE_MOCK_HIP_H
 #define MR_TESTS_DEVICE_MOCK_HIP_H
 
 #include "device/hip_api.h"
 
 typedef struct mock_runtime {
-    /* What the test sets. Card i is at the PCI address 0000:Ci:00.0. */
+    /* What the test sets. GPU i is at the PCI address 0000:Ci:00.0. */
     int init_result, module_result, version, count;
-    mr_hip_properties cards[2];
+    mr_hip_properties gpus[2];
     size_t free;
     int host_result;       /* of hipHostMalloc */
     mr_address aliases[2]; /* where each GPU finds host memory; 0 is where the host does */
 
-    /* What the driver layer did. */
+    /* What the device layer did. */
     int device, modules, registered;
     bool avoids_userptr; /* by the environment, as it was in hipInit */
     unsigned flags, host_flags;

@@ -1,4 +1,4 @@
-/* Finding, refusing, numbering and opening AMD cards, against mock libraries and a mock /sys. A process loads
+/* Finding, refusing, numbering and opening AMD GPUs, against mock libraries and a mock /sys. A process loads
  * one runtime, so each way of finding one has a process of its own. */
 #include "base/numbers.h"
 #include "base/os.h"
@@ -44,20 +44,20 @@ static void write_number(mr_path path, uint64_t number) {
     write_text(path, text);
 }
 
-/* Adds a card as the runtime sees it. */
-static void add_card(const char *name, const char *target, uint64_t vram) {
-    mr_hip_properties *card = &runtime->cards[runtime->count++];
-    *card = (mr_hip_properties){.totalGlobalMem = {vram},
-                                .sharedMemPerBlock = {64 << 10},
-                                .warpSize = {32},
-                                .multiProcessorCount = {48},
-                                .l2CacheSize = {6 << 20}};
-    snprintf(card->name, sizeof card->name, "%s", name);
-    snprintf(card->gcnArchName, sizeof card->gcnArchName, "%s", target);
+/* Adds a GPU as the runtime sees it. */
+static void add_gpu(const char *name, const char *target, uint64_t vram) {
+    mr_hip_properties *gpu = &runtime->gpus[runtime->count++];
+    *gpu = (mr_hip_properties){.totalGlobalMem = {vram},
+                               .sharedMemPerBlock = {64 << 10},
+                               .warpSize = {32},
+                               .multiProcessorCount = {48},
+                               .l2CacheSize = {6 << 20}};
+    snprintf(gpu->name, sizeof gpu->name, "%s", name);
+    snprintf(gpu->gcnArchName, sizeof gpu->gcnArchName, "%s", target);
 }
 
-/* Describes that card as the kernel does, with 2 GiB in use. Node 0 is the processor. */
-static void list_card(int device, int version, uint64_t vram) {
+/* Describes that GPU as the kernel does, with 2 GiB in use. Node 0 is the processor. */
+static void list_gpu(int device, int version, uint64_t vram) {
     const char *nodes = "sys/class/kfd/kfd/topology/nodes";
     char properties[128];
     snprintf(properties, sizeof properties,
@@ -70,7 +70,7 @@ static void list_card(int device, int version, uint64_t vram) {
     write_number(mr_path_of("sys/bus/pci/devices/0000:c%d:00.0/mem_info_vram_used", device), 2 * MR_GIB);
 }
 
-/* A machine with the kernel's driver, and no card yet. */
+/* A machine with the kernel's driver, and no GPU yet. */
 static int boot(void **state) {
     static mr_path root;
     int failed = scratch_create(state);
@@ -109,9 +109,9 @@ static void assert_none_chosen(const char *reason) {
     assert_contains(error.message, reason);
 }
 
-static void describes_a_card(void **state) {
+static void describes_a_gpu(void **state) {
     (void)state;
-    add_card("Radeon Mock", "gfx1012:xnack-", 24 * MR_GIB);
+    add_gpu("Radeon Mock", "gfx1012:xnack-", 24 * MR_GIB);
     mr_device_info info = probe(0);
     assert_string_equal(info.name, "Radeon Mock");
     assert_string_equal(info.target, "gfx1012");
@@ -129,7 +129,7 @@ static void describes_a_card(void **state) {
     assert_true(info.drives_display);
     assert_int_equal(info.vram_free, 23 * MR_GIB);
 
-    list_card(0, 100102, 24 * MR_GIB);
+    list_gpu(0, 100102, 24 * MR_GIB);
     const char *outputs = "sys/bus/pci/devices/0000:c0:00.0/drm/card1/card1";
     write_text(mr_path_of("%s-DP-1/enabled", outputs), "disabled\n");
     assert_int_equal(probe(0).vram_free, 22 * MR_GIB);
@@ -138,7 +138,7 @@ static void describes_a_card(void **state) {
     assert_true(probe(0).drives_display);
 }
 
-static void says_why_there_is_no_card(void **state) {
+static void says_why_there_is_no_gpu(void **state) {
     (void)state;
     assert_refused(0, "the NVIDIA driver finds no GPU");
     assert_refused(0, "finds no GPU: check rocminfo, ROCR_VISIBLE_DEVICES");
@@ -148,25 +148,25 @@ static void says_why_there_is_no_card(void **state) {
     assert_refused(0, "HIP runtime cannot start: mock failure (HIP error 999)");
     assert_int_equal(unlink(scratch_path("dev/kfd")), 0);
     assert_refused(0, "no AMD driver is loaded");
-    list_card(0, 110000, 24 * MR_GIB);
+    list_gpu(0, 110000, 24 * MR_GIB);
     assert_refused(0, "--device /dev/kfd");
 }
 
-static void names_a_card_that_it_cannot_use(void **state) {
+static void names_a_gpu_that_it_cannot_use(void **state) {
     (void)state;
-    static const char *const cards[][2] = {
+    static const char *const gpus[][2] = {
         {"gfx906:sramecc+:xnack-", "the Old (gfx906) runs waves of 64 lanes"},
         {"gfx1010:xnack-", "no kernels for the Old (gfx1010): use a card that"},
         {"gfx1201", "build again with MORAINE_GPU_TARGETS=gfx1201"},
     };
-    for (size_t i = 0; i < MR_COUNT(cards); i++) {
+    for (size_t i = 0; i < MR_COUNT(gpus); i++) {
         runtime->count = 0;
-        add_card("Old", cards[i][0], 8 * MR_GIB);
-        *runtime->cards[0].warpSize = i ? 32 : 64;
-        assert_refused(0, cards[i][1]);
-        assert_none_chosen(cards[i][1]);
+        add_gpu("Old", gpus[i][0], 8 * MR_GIB);
+        *runtime->gpus[0].warpSize = i ? 32 : 64;
+        assert_refused(0, gpus[i][1]);
+        assert_none_chosen(gpus[i][1]);
     }
-    add_card("New", "gfx1100", 24 * MR_GIB);
+    add_gpu("New", "gfx1100", 24 * MR_GIB);
     assert_chosen(1);
     runtime->module_result = MR_RESULT_OUT_OF_MEMORY;
     assert_refused(1, "cannot load the kernels: mock failure (HIP error 2). Close other programs");
@@ -177,7 +177,7 @@ static void names_a_card_that_it_cannot_use(void **state) {
 
 static void numbers_span_vendors(void **state) {
     (void)state;
-    add_card("Radeon Mock", "gfx1100", 24 * MR_GIB);
+    add_gpu("Radeon Mock", "gfx1100", 24 * MR_GIB);
     assert_chosen(0);
     mock.init_result = 0;
     assert_string_equal(probe(0).name, "Mock 9000");
@@ -190,11 +190,11 @@ static void numbers_span_vendors(void **state) {
 
 static void tells_where_an_integrated_gpu_takes_its_memory(void **state) {
     (void)state;
-    add_card("Halo", "gfx1151", 96 * MR_GIB);
+    add_gpu("Halo", "gfx1151", 96 * MR_GIB);
     assert_true(probe(0).vram_in_ram);
     assert_int_equal(probe(0).shared_limit, 96 * MR_GIB);
 
-    list_card(0, 110501, MR_GIB / 2);
+    list_gpu(0, 110501, MR_GIB / 2);
     write_number(mr_path_of("sys/bus/pci/devices/0000:c0:00.0/mem_info_gtt_total"), 96 * MR_GIB);
     write_number(mr_path_of("sys/bus/pci/devices/0000:c0:00.0/mem_info_gtt_used"), MR_GIB);
     write_number(mr_path_of("sys/module/ttm/parameters/pages_limit"), 62 * MR_GIB / 4096);
@@ -206,33 +206,33 @@ static void tells_where_an_integrated_gpu_takes_its_memory(void **state) {
     write_number(mr_path_of("sys/module/amdttm/parameters/pages_limit"), 80 * MR_GIB / 4096);
     assert_int_equal(probe(0).shared_limit, 80 * MR_GIB);
 
-    list_card(0, 110501, 96 * MR_GIB);
+    list_gpu(0, 110501, 96 * MR_GIB);
     assert_false(probe(0).vram_in_ram);
     assert_int_equal(probe(0).vram_free, 94 * MR_GIB);
-    *runtime->cards[0].totalGlobalMem = 16 * MR_GIB; /* a kernel that passes over the carve-out */
+    *runtime->gpus[0].totalGlobalMem = 16 * MR_GIB; /* a kernel that passes over the carve-out */
     assert_true(probe(0).vram_in_ram);
 
     assert_chosen(0);
-    *runtime->cards[0].multiProcessorCount = 1;
+    *runtime->gpus[0].multiProcessorCount = 1;
     assert_none_chosen("the Halo is a small integrated GPU, which is used only on request: --devices 0");
-    *runtime->cards[0].multiProcessorCount = 20;
+    *runtime->gpus[0].multiProcessorCount = 20;
 
-    /* A card comes first, but not a gfx1103 that is passed off as one, or one that the runtime calls
+    /* A GPU comes first, but not a gfx1103 that is passed off as one, or one that the runtime calls
      * integrated. */
-    add_card("780M", "gfx1100", 16 * MR_GIB);
+    add_gpu("780M", "gfx1100", 16 * MR_GIB);
     assert_chosen(1);
-    *runtime->cards[1].integrated = 1;
+    *runtime->gpus[1].integrated = 1;
     assert_chosen(0);
-    *runtime->cards[1].integrated = 0;
-    list_card(1, 110003, 4 * MR_GIB);
+    *runtime->gpus[1].integrated = 0;
+    list_gpu(1, 110003, 4 * MR_GIB);
     assert_chosen(0);
 }
 
-static mr_device *open_second_card(void) {
-    add_card("First", "gfx1012", 8 * MR_GIB);
-    add_card("Second", "gfx1100", 24 * MR_GIB);
-    list_card(0, 100102, 8 * MR_GIB);
-    list_card(1, 110000, 24 * MR_GIB);
+static mr_device *open_second_gpu(void) {
+    add_gpu("First", "gfx1012", 8 * MR_GIB);
+    add_gpu("Second", "gfx1100", 24 * MR_GIB);
+    list_gpu(0, 100102, 8 * MR_GIB);
+    list_gpu(1, 110000, 24 * MR_GIB);
     mr_device *device = NULL;
     assert_ok(mr_device_open(1, &device, &error));
     return device;
@@ -240,7 +240,7 @@ static mr_device *open_second_card(void) {
 
 static void loads_and_launches_its_own_kernels(void **state) {
     (void)state;
-    mr_device *device = open_second_card();
+    mr_device *device = open_second_gpu();
     assert_int_equal(runtime->flags, MR_hipDeviceScheduleSpin);
     runtime->device = 0;
     mr_device_bind(device);
@@ -261,7 +261,7 @@ static void loads_and_launches_its_own_kernels(void **state) {
 
 static void measures_its_own_vram(void **state) {
     (void)state;
-    mr_device *device = open_second_card();
+    mr_device *device = open_second_gpu();
     assert_int_equal(mr_device_describe(device)->vram_free, 22 * MR_GIB);
     runtime->free -= 5 * MR_GIB;
     assert_int_equal(mr_device_vram_used(device), 5 * MR_GIB);
@@ -274,13 +274,13 @@ static void measures_its_own_vram(void **state) {
     mr_device_close(device);
 }
 
-/* With ROCR_VISIBLE_DEVICES the runtime's first card is the kernel's second, which is found by its address.
+/* With ROCR_VISIBLE_DEVICES the runtime's first GPU is the kernel's second, which is found by its address.
  */
-static void follows_the_runtime_past_a_hidden_card(void **state) {
+static void follows_the_runtime_past_a_hidden_gpu(void **state) {
     (void)state;
-    add_card("Visible", "gfx1100", 24 * MR_GIB);
-    list_card(0, 110000, 24 * MR_GIB);
-    list_card(1, 110003, MR_GIB / 2);
+    add_gpu("Visible", "gfx1100", 24 * MR_GIB);
+    list_gpu(0, 110000, 24 * MR_GIB);
+    list_gpu(1, 110003, MR_GIB / 2);
     const mr_path nodes = mr_path_of("%s", scratch_path("sys/class/kfd/kfd/topology/nodes"));
     for (const char *move = "132132"; *move; move += 2)
         assert_int_equal(rename(mr_path_of("%s/%c", nodes.text, move[0]).text,
@@ -326,10 +326,10 @@ static void free_blocks(mr_device *device, mr_host_block *blocks, size_t count) 
     assert_int_equal(runtime->registered, 0);
 }
 
-static void a_card_registers_only_what_cannot_be_swapped_out(void **state) {
+static void a_gpu_registers_only_what_cannot_be_swapped_out(void **state) {
     (void)state;
     limit_locking();
-    mr_device *device = open_second_card();
+    mr_device *device = open_second_gpu();
     assert_true(runtime->avoids_userptr);
     write_number(mr_path_of("sys/module/ttm/parameters/pages_limit"), 3 * BLOCK / 4096);
     write_text(mr_path_of("proc/meminfo"), "SwapCached:  0 kB\nSwapTotal:       8388604 kB\n");
@@ -355,8 +355,8 @@ static void a_card_registers_only_what_cannot_be_swapped_out(void **state) {
 
 static void an_integrated_gpu_registers_nothing(void **state) {
     (void)state;
-    add_card("780M", "gfx1100", 16 * MR_GIB); /* as HSA_OVERRIDE_GFX_VERSION has it */
-    list_card(0, 110003, 4 * MR_GIB);
+    add_gpu("780M", "gfx1100", 16 * MR_GIB); /* as HSA_OVERRIDE_GFX_VERSION has it */
+    list_gpu(0, 110003, 4 * MR_GIB);
     write_number(mr_path_of("sys/bus/pci/devices/0000:c0:00.0/mem_info_gtt_total"), 16 * MR_GIB);
     mr_device *device = NULL;
     assert_ok(mr_device_open(0, &device, &error));
@@ -380,7 +380,7 @@ static void an_integrated_gpu_registers_nothing(void **state) {
 /* As on Windows, where the GPU that is not used gets an alias too. */
 static void nothing_else_lies_at_an_alias(void **state) {
     (void)state;
-    mr_device *device = open_second_card();
+    mr_device *device = open_second_gpu();
     mr_device_edit_info(device)->registration = MR_REGISTRATION_ALIAS;
     /* A hole of 16 units between two mappings. */
     enum { UNIT = BLOCK / 4 };
@@ -390,13 +390,13 @@ static void nothing_else_lies_at_an_alias(void **state) {
     mr_pages_free(hole, 4 * BLOCK);
 
     static const struct {
-        size_t units[2]; /* where each card's alias of 4 units starts */
+        size_t units[2]; /* where each GPU's alias of 4 units starts */
         bool refused;
     } cases[] = {{{6, 1}, false}, {{4, 3}, false}, {{0, 8}, false},
                  {{13, 0}, true}, {{0, 13}, true}, {{9, 9}, false}};
     for (size_t i = 0; i < MR_COUNT(cases); i++) {
-        for (int card = 0; card < 2; card++)
-            runtime->aliases[card] = (uintptr_t)hole + cases[i].units[card] * UNIT + 4096;
+        for (int gpu = 0; gpu < 2; gpu++)
+            runtime->aliases[gpu] = (uintptr_t)hole + cases[i].units[gpu] * UNIT + 4096;
         moraine_error error;
         assert_int_equal(mr_host_block_pin(device, &block, &error) != MORAINE_OK, cases[i].refused);
         assert_int_equal(runtime->registered, !cases[i].refused);
@@ -405,8 +405,8 @@ static void nothing_else_lies_at_an_alias(void **state) {
         if (cases[i].refused)
             assert_contains(error.message, "addresses that the process already uses");
         for (size_t at = 0; !cases[i].refused && at <= BLOCK; at += UNIT / 2)
-            for (int card = 0; card < 2; card++)
-                assert_true(pages_have(hole + cases[i].units[card] * UNIT + 4095 + at, "mr"));
+            for (int gpu = 0; gpu < 2; gpu++)
+                assert_true(pages_have(hole + cases[i].units[gpu] * UNIT + 4095 + at, "mr"));
         mr_host_block_unpin(device, &block);
     }
     assert_true(pages_have(after, "wr"));
@@ -424,7 +424,7 @@ static void works_with_few_files(void **state) {
     (void)state;
     enum { USUAL_LIMIT = 1024 };
     assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){USUAL_LIMIT, USUAL_LIMIT}), 0);
-    mr_device_close(open_second_card());
+    mr_device_close(open_second_gpu());
     write_number(mr_path_of("sys/class/kfd/kfd/proc/%d/vram_7001", (int)getpid()), MR_GIB);
     for (int round = 0; round <= USUAL_LIMIT; round++) {
         mr_device *device = NULL;
@@ -465,15 +465,15 @@ static int run_with(const char *path) {
     library = path;
     runtime = dlsym(dlopen(path, RTLD_NOW | RTLD_LOCAL), "mock_hip");
     const struct CMUnitTest tests[] = {
-        BOOTED(describes_a_card),
-        BOOTED(says_why_there_is_no_card),
-        BOOTED(names_a_card_that_it_cannot_use),
+        BOOTED(describes_a_gpu),
+        BOOTED(says_why_there_is_no_gpu),
+        BOOTED(names_a_gpu_that_it_cannot_use),
         BOOTED(numbers_span_vendors),
         BOOTED(tells_where_an_integrated_gpu_takes_its_memory),
         BOOTED(loads_and_launches_its_own_kernels),
         BOOTED(measures_its_own_vram),
-        BOOTED(follows_the_runtime_past_a_hidden_card),
-        BOOTED(a_card_registers_only_what_cannot_be_swapped_out),
+        BOOTED(follows_the_runtime_past_a_hidden_gpu),
+        BOOTED(a_gpu_registers_only_what_cannot_be_swapped_out),
         BOOTED(an_integrated_gpu_registers_nothing),
         BOOTED(nothing_else_lies_at_an_alias),
         BOOTED(works_with_few_files),

@@ -1,4 +1,4 @@
-/* What device.h promises, on the simulator and on a card. */
+/* What device.h promises, on the simulator and on a GPU. */
 #include "base/numbers.h"
 #include "base/os.h"
 #include "device/harness.h"

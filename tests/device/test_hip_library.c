@@ -6,7 +6,7 @@
 
 #include <unistd.h>
 
-static void has_every_symbol_and_finds_no_card(void **state) {
+static void has_every_symbol_and_finds_no_gpu(void **state) {
     (void)state;
     mr_hip hip = {0};
     moraine_error error;
@@ -22,8 +22,8 @@ static void has_every_symbol_and_finds_no_card(void **state) {
     scratch_write("dev/kfd", "", 0);
     mr_amdgpu_set_root(scratch_path(""));
     for (int repeat = 0; repeat < 2; repeat++) {
-        uint32_t cards = 0;
-        assert_int_equal(mr_vendor_amd()->count(&cards, &error), MORAINE_ERROR_DEVICE);
+        uint32_t gpus = 0;
+        assert_int_equal(mr_vendor_amd()->count(&gpus, &error), MORAINE_ERROR_DEVICE);
         assert_contains(error.message, hip.path);
         assert_contains(error.message, "finds no GPU");
     }
@@ -35,6 +35,6 @@ const char *__asan_default_options(void) { // NOLINT(bugprone-reserved-identifie
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(has_every_symbol_and_finds_no_card)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(has_every_symbol_and_finds_no_gpu)};
     return cmocka_run_group_tests(tests, scratch_create, scratch_remove);
 }

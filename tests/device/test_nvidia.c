@@ -1,4 +1,4 @@
-/* Choosing kernels, opening a card and measuring its VRAM, against mock libraries. */
+/* Choosing kernels, opening a GPU and measuring its VRAM, against mock libraries. */
 #include "base/numbers.h"
 #include "device/cuda_api.h"
 #include "device/driver_amdgpu.h"
@@ -70,7 +70,7 @@ static void probes_without_a_context(void **state) {
     assert_int_equal(mock.contexts_ever, 0);
 }
 
-static void says_why_a_card_is_unusable(void **state) {
+static void says_why_a_gpu_is_unusable(void **state) {
     assert_refused(1, "there is no GPU 1: the drivers find 1");
     mock.module_result = MR_RESULT_OUT_OF_MEMORY;
     assert_refused(0, "cannot load the kernels: unknown error (CUDA error 2). Close other programs");
@@ -112,13 +112,13 @@ static void loads_every_kernel_of_the_best_target(void **state) {
     static const struct {
         int capability;
         const char *loaded;
-    } cards[] = {{80, "s80as80b"}, {86, "s86as86b"}, {89, "s86as86b"}, {90, "p80ap80b"}};
-    for (size_t i = 0; i < MR_COUNT(cards); i++) {
+    } gpus[] = {{80, "s80as80b"}, {86, "s86as86b"}, {89, "s86as86b"}, {90, "p80ap80b"}};
+    for (size_t i = 0; i < MR_COUNT(gpus); i++) {
         plug_in(state);
-        mock.capability = cards[i].capability;
+        mock.capability = gpus[i].capability;
         mr_device *device = NULL;
         assert_ok(mr_device_open(0, &device, &error));
-        assert_string_equal(mock.loaded, cards[i].loaded);
+        assert_string_equal(mock.loaded, gpus[i].loaded);
         assert_non_null(mr_device_kernel(device, "sort"));
         assert_int_equal(mock.functions, 3);
         assert_int_equal(mock.flags, MR_CU_CTX_SCHED_SPIN);
@@ -151,7 +151,7 @@ static void measures_its_own_vram(void **state) {
     assert_measures(300 * MR_MIB, MR_GIB);
 }
 
-static void errs_on_the_high_side_without_a_witness(void **state) {
+static void errs_on_the_high_side_without_a_process_list(void **state) {
     mock.no_process_list = true;
     assert_measures(300 * MR_MIB, 5 * MR_GIB);
     plug_in(state);
@@ -164,14 +164,14 @@ static void errs_on_the_high_side_without_a_witness(void **state) {
 }
 
 int main(void) {
-    mr_amdgpu_set_root("/dev/null"); /* which hides any AMD card */
+    mr_amdgpu_set_root("/dev/null"); /* which hides any AMD GPU */
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(probes_without_a_context, plug_in),
-        cmocka_unit_test_setup(says_why_a_card_is_unusable, plug_in),
+        cmocka_unit_test_setup(says_why_a_gpu_is_unusable, plug_in),
         cmocka_unit_test(says_when_the_build_has_no_sound_kernels),
         cmocka_unit_test(loads_every_kernel_of_the_best_target),
         cmocka_unit_test_setup(measures_its_own_vram, plug_in),
-        cmocka_unit_test_setup(errs_on_the_high_side_without_a_witness, plug_in),
+        cmocka_unit_test_setup(errs_on_the_high_side_without_a_process_list, plug_in),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,5 +1,5 @@
 /* A process that is suspended while the GPU waits for the CPU still gives its answer. */
-#include "backend/gpu/pass.h"
+#include "backend/gpu/context.h"
 #include "engine/engine.h"
 #include "pico.h"
 #include "sim/sim.h"

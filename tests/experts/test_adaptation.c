@@ -9,7 +9,7 @@
 
 enum { LAYERS = 48, PER_LAYER = 512, USED = 10, EXPERTS = LAYERS * PER_LAYER, EXPERT_BYTES = 1382400 };
 enum { SLOTS_12G = 5720, SLOTS_24G = 15040 };
-enum { ROUND = 4 };                /* tokens between choices, and until a swap has landed */
+enum { ROUND = 4 };                /* tokens between choices, and until a swap is complete */
 enum { BYTES_A_TOKEN = 70000000 }; /* what 7 GB/s copies at 100 tokens a second */
 enum { MEMORY = 64 };              /* tokens whose picks a later one may repeat */
 
@@ -129,7 +129,7 @@ static score decode(world *w, uint32_t tokens) {
     return (score){total.hits * per_cent, total.ideal_hits * per_cent, total.swaps / tokens};
 }
 
-static void read_prompt(world *w, uint32_t rows) {
+static void prefill(world *w, uint32_t rows) {
     static uint32_t counts[EXPERTS];
     memset(counts, 0, sizeof counts);
     for (uint32_t row = 0; row < rows; row++) {
@@ -155,7 +155,7 @@ static world *warm_world(uint32_t slot_count, double repeat) {
     for (uint32_t i = 0; i < slot_count; i++)
         w->slots[i] = (mr_vram_slot){.bytes = EXPERT_BYTES, .expert = order[i]};
     new_topic(w);
-    read_prompt(w, 4096);
+    prefill(w, 4096);
     decode(w, 256);
     return w;
 }
@@ -201,11 +201,11 @@ static void a_new_topic_is_followed_within_256_tokens(void **state) {
     end_world(w);
 }
 
-static void a_prompt_on_a_new_topic_prepares_its_answer(void **state) {
+static void prefill_on_a_new_topic_prepares_the_cache_for_decode(void **state) {
     (void)state;
     world *w = warm_world(SLOTS_12G, 0);
     new_topic(w);
-    read_prompt(w, 512);
+    prefill(w, 512);
     decode(w, 96); /* the link needs this long to replace the cache */
     score s = report("after a prompt of 512 on a new topic", w, decode(w, 64));
     assert_true(s.hits > s.ideal_hits - 2.5);
@@ -249,7 +249,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(steady_routing_settles_at_the_best_static_cache),
         cmocka_unit_test(a_new_topic_is_followed_within_256_tokens),
-        cmocka_unit_test(a_prompt_on_a_new_topic_prepares_its_answer),
+        cmocka_unit_test(prefill_on_a_new_topic_prepares_the_cache_for_decode),
         cmocka_unit_test(locality_beats_the_best_static_cache),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -12,7 +12,7 @@
 enum {
     PROMPT = 12, /* rows, which is too many for a decode pass */
     TOKENS = 40,
-    CONTEXT = 16384, /* K/V takes far more VRAM than the experts */
+    CONTEXT = 16384, /* KV takes far more VRAM than the experts */
     HANG_SECONDS = 600,
 };
 
@@ -87,13 +87,13 @@ static uint32_t settled_experts(const fixture *f) {
     return stats_of(f).experts_in_vram;
 }
 
-static void a_recorded_pass_is_one_replay(void **state) {
+static void a_captured_pass_is_one_graph_launch(void **state) {
     (void)state;
     const runner_gpu placements[] = {
         ALL_CACHED, {.in_ram = 1, .pcie_fraction = 0}, {.in_ram = 1, .pcie_fraction = 0.5f}};
     for (size_t i = 0; i < MR_COUNT(placements); i++) {
         fixture *f = open_fixture(placements[i]);
-        feed(f, 0, 4, 3); /* records passes of 3 rows and of 1 */
+        feed(f, 0, 4, 3); /* captures passes of 3 rows and of 1 */
         for (uint32_t position = 4, rows = 1; position < 12; position += rows, rows = 4 - rows) {
             mr_sim_counts before = mr_sim_count();
             uint64_t on_cpu = stats_of(f).misses_on_cpu;
@@ -167,7 +167,7 @@ static mr_state *exhaust_the_pool(fixture *f) {
     return extra;
 }
 
-static void loans_evict_experts_and_settling_brings_them_back(void **state) {
+static void pool_allocations_evict_experts_and_settling_brings_them_back(void **state) {
     (void)state;
     float *expected = undisturbed_logits();
     fixture *f = open_fixture(TIGHT);
@@ -204,7 +204,7 @@ static void assert_refused(moraine_status status, const moraine_error *error, co
     assert_contains(error->message, "--vram");
 }
 
-static void a_loan_that_cannot_be_met_changes_nothing(void **state) {
+static void a_refused_pool_allocation_changes_nothing(void **state) {
     (void)state;
     float *expected = undisturbed_logits();
     fixture *f = open_fixture(TIGHT);
@@ -235,7 +235,7 @@ static void a_loan_that_cannot_be_met_changes_nothing(void **state) {
 }
 
 /* What the CPU takes does not cross PCIe. */
-static void the_cpu_takes_its_share_of_a_prompt(void **state) {
+static void the_cpu_takes_its_share_of_prefill(void **state) {
     (void)state;
     uint64_t uploaded[3];
     for (size_t i = 0; i < MR_COUNT(uploaded); i++) {
@@ -274,8 +274,8 @@ static void a_fault_in_a_decode_pass_is_an_error(void **state) {
     fault_in_pass(1, kernels);
 }
 
-/* How many kernels a prompt runs depends on when its copies land, so only its first half is tried. */
-static void a_fault_in_a_prompt_is_an_error(void **state) {
+/* How many kernels prefill runs depends on when its uploads finish, so only its first half is tried. */
+static void a_fault_in_prefill_is_an_error(void **state) {
     (void)state;
     uint64_t kernels = fault_in_pass(PROMPT, 0);
     for (uint64_t nth = 1; nth < kernels / 2; nth += 4)
@@ -326,7 +326,7 @@ static uint64_t profile_passes(fixture *f, uint32_t first, uint32_t end, uint32_
         total += timings[i].seconds;
     }
     assert_at_most(total, elapsed, "the sum of the timings");
-    static const char *const words[] = {"mixer", "DeltaNet", "attention", "experts", "n-gram", "logits"};
+    static const char *const words[] = {"hc ", "DeltaNet", "attention", "experts", "n-gram", "logits"};
     for (size_t word = 0; word < MR_COUNT(words); word++) {
         size_t i = 0;
         while (i < profile.count && !(strstr(timings[i].name, words[word]) && timings[i].seconds > 0))
@@ -337,14 +337,14 @@ static uint64_t profile_passes(fixture *f, uint32_t first, uint32_t end, uint32_
     return calls;
 }
 
-static void profiles_name_the_time_of_both_kinds_of_pass(void **state) {
+static void profiles_name_the_time_of_prefill_and_decode(void **state) {
     (void)state;
     float *expected = undisturbed_logits();
     fixture *f = open_fixture(ALL_CACHED);
     profile_passes(f, 0, PROMPT, PROMPT);
-    uint64_t while_recording = profile_passes(f, PROMPT, PROMPT + 1, 1);
+    uint64_t while_capturing = profile_passes(f, PROMPT, PROMPT + 1, 1);
     feed(f, PROMPT + 1, PROMPT + 2, 1);
-    assert_int_equal(profile_passes(f, PROMPT + 2, PROMPT + 4, 1), 2 * while_recording);
+    assert_int_equal(profile_passes(f, PROMPT + 2, PROMPT + 4, 1), 2 * while_capturing);
     feed(f, PROMPT + 4, 2 * PROMPT + 4, PROMPT);
     close_with_logits(f, expected);
 }
@@ -355,11 +355,11 @@ static void no_swap_sends_an_expert_to_the_disk(void **state) {
     repeat_a_token(f, 0, TOKENS);
     assert_true(stats_of(f).expert_swaps > 0);
     assert_int_equal(mr_sim_count().replays,
-                     TOKENS); /* with one on the disk, passes would be plain launches */
+                     TOKENS); /* with one on the disk, passes would be in eager mode */
     free(close_fixture(f));
 }
 
-static void a_draft_is_one_replay_and_no_hit_or_miss(void **state) {
+static void a_draft_is_one_graph_launch_and_no_hit_or_miss(void **state) {
     (void)state;
     fixture *f =
         open_model((runner_gpu){.cached = 0.25f, .in_ram = 1, .pcie_fraction = 0}, SUITE_PICO | SUITE_MTP);
@@ -400,21 +400,22 @@ static void tiers_and_stats_tell_where_experts_are(void **state) {
     free(close_fixture(f));
 }
 
-/* Files of remembered conversations hold these forms, so a change needs a new version. */
-static void saved_forms_are_those_of_version_1(void **state) {
+/* The prefix cache's files hold these formats, so a change needs a new version. */
+static void saved_formats_are_those_of_version_1(void **state) {
     (void)state;
     for (uint32_t drafts = 0; drafts < 2; drafts++) {
         for (moraine_kv kv = MORAINE_KV_F16; kv <= MORAINE_KV_INT8; kv++) {
             fixture *f = open_model((runner_gpu){.kv = kv, .kv_resident = drafts * 512}, drafts * SUITE_MTP);
             const mr_dims *d = f->runner.dims;
-            const mr_saved_format *form = &f->runner.backend->saved;
+            const mr_saved_format *format = &f->runner.backend->saved;
             const uint64_t delta = d->value_heads * 128 * 128 + 3 * 128 * (2 * d->key_heads + d->value_heads);
-            const uint64_t cells = (d->attention_layers + drafts) * d->kv_heads * 256ULL;
-            assert_int_equal(form->layout, 0x47010000 + 256 * drafts + kv);
-            assert_int_equal(form->checkpoint_bytes,
+            const uint64_t kv_entries = (d->attention_layers + drafts) * d->kv_heads * 256ULL;
+            assert_int_equal(format->layout, 0x47010000 + 256 * drafts + kv);
+            assert_int_equal(format->checkpoint_bytes,
                              4 * (d->delta_layers * delta + d->attention_layers * 384ULL +
                                   (9ULL + drafts) * 4 * d->hidden_size));
-            assert_int_equal(form->page_bytes, cells * (kv ? 528 : 1024) + d->attention_layers * 16384ULL);
+            assert_int_equal(format->page_bytes,
+                             kv_entries * (kv ? 528 : 1024) + d->attention_layers * 16384ULL);
             free(close_fixture(f));
         }
     }
@@ -430,33 +431,33 @@ static void impossible_passes_and_pages_are_refused(void **state) {
     moraine_error refusal;
     segment.speculative = 1;
     assert_int_equal(mr_forward(backend, &batch, &refusal), MORAINE_ERROR_ARGUMENT);
-    assert_contains(refusal.message, "tentative");
+    assert_contains(refusal.message, "speculative");
     segment.speculative = 0;
     segment.position = MR_PAGE_TOKENS;
     assert_int_equal(mr_forward(backend, &batch, &refusal), MORAINE_ERROR_ARGUMENT);
     assert_contains(refusal.message, "reserved");
     batch.draft = true;
     assert_int_equal(mr_forward(backend, &batch, &refusal), MORAINE_ERROR_ARGUMENT);
-    assert_contains(refusal.message, "draft layer");
+    assert_contains(refusal.message, "MTP layer");
     assert_int_equal(backend->ops->page_save(backend, segment.state, 1, NULL, NULL), MORAINE_ERROR_ARGUMENT);
     free(close_fixture(f));
 }
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_recorded_pass_is_one_replay),
+        cmocka_unit_test(a_captured_pass_is_one_graph_launch),
         cmocka_unit_test(the_cache_learns_while_logits_stay_the_same),
         cmocka_unit_test(no_swap_sends_an_expert_to_the_disk),
-        cmocka_unit_test(loans_evict_experts_and_settling_brings_them_back),
-        cmocka_unit_test(a_loan_that_cannot_be_met_changes_nothing),
-        cmocka_unit_test(the_cpu_takes_its_share_of_a_prompt),
+        cmocka_unit_test(pool_allocations_evict_experts_and_settling_brings_them_back),
+        cmocka_unit_test(a_refused_pool_allocation_changes_nothing),
+        cmocka_unit_test(the_cpu_takes_its_share_of_prefill),
         cmocka_unit_test(a_fault_in_a_decode_pass_is_an_error),
-        cmocka_unit_test(a_fault_in_a_prompt_is_an_error),
+        cmocka_unit_test(a_fault_in_prefill_is_an_error),
         cmocka_unit_test(no_failed_allocation_leaks),
-        cmocka_unit_test(profiles_name_the_time_of_both_kinds_of_pass),
-        cmocka_unit_test(a_draft_is_one_replay_and_no_hit_or_miss),
+        cmocka_unit_test(profiles_name_the_time_of_prefill_and_decode),
+        cmocka_unit_test(a_draft_is_one_graph_launch_and_no_hit_or_miss),
         cmocka_unit_test(tiers_and_stats_tell_where_experts_are),
-        cmocka_unit_test(saved_forms_are_those_of_version_1),
+        cmocka_unit_test(saved_formats_are_those_of_version_1),
         cmocka_unit_test(impossible_passes_and_pages_are_refused),
     };
     if (argc > 1)

@@ -1,4 +1,4 @@
-/* The rules of the ranking, on a model small enough to follow by hand. */
+/* The rules of the ranking, on a model small enough to follow on paper. */
 #include "experts/policy/ranking.h"
 #include "support/testing.h"
 
@@ -42,7 +42,7 @@ static void layers_take_turns_until_something_is_learnt(void **state) {
     mr_ranking_free(ranking);
 }
 
-static void counts_give_chances_and_an_order(void **state) {
+static void counts_give_probabilities_and_an_order(void **state) {
     (void)state;
     mr_ranking *ranking = taught_ranking();
     uint32_t order[EXPERTS];
@@ -52,7 +52,7 @@ static void counts_give_chances_and_an_order(void **state) {
     mr_ranking_free(ranking);
 }
 
-static void chances_stay_sound_over_many_passes(void **state) {
+static void probabilities_stay_sound_over_many_passes(void **state) {
     (void)state;
     mr_ranking *ranking = new_ranking();
     const uint16_t picks[LAYERS][2] = {{0, 1}, {4, 4}, {7, 3}};
@@ -125,14 +125,14 @@ static void spare_slots_stay_empty(void **state) {
 static void an_import_restores_the_order(void **state) {
     (void)state;
     mr_ranking *taught = taught_ranking(), *fresh = new_ranking();
-    float chances[EXPERTS], tokens;
-    mr_ranking_export(fresh, chances, &tokens);
-    assert_true(tokens == 0 && chances[0] == 1.f / PER_LAYER);
-    mr_ranking_export(taught, chances, &tokens);
+    float probabilities[EXPERTS], tokens;
+    mr_ranking_export(fresh, probabilities, &tokens);
+    assert_true(tokens == 0 && probabilities[0] == 1.f / PER_LAYER);
+    mr_ranking_export(taught, probabilities, &tokens);
     assert_float_equal(tokens, ROWS, 20);
-    assert_float_equal(chances[23], 0.7, 1e-4);
+    assert_float_equal(probabilities[23], 0.7, 1e-4);
 
-    mr_ranking_import(fresh, chances, tokens);
+    mr_ranking_import(fresh, probabilities, tokens);
     uint32_t expected[EXPERTS], order[EXPERTS];
     mr_ranking_order(taught, expected);
     mr_ranking_order(fresh, order);
@@ -141,7 +141,7 @@ static void an_import_restores_the_order(void **state) {
     mr_ranking_free(fresh);
 }
 
-/* Of the last layer, as a draft layer. */
+/* Of the last layer, as an MTP layer. */
 enum { FIRST = (LAYERS - 1) * PER_LAYER, FAVOURITE = FIRST + 6 };
 
 static mr_ranking *drafting_ranking(void) {
@@ -151,7 +151,7 @@ static mr_ranking *drafting_ranking(void) {
     return ranking;
 }
 
-static void the_draft_layer_learns_from_drafts_alone_and_keeps_its_turn(void **state) {
+static void the_mtp_layer_learns_from_drafts_alone_and_keeps_its_turn(void **state) {
     (void)state;
     mr_ranking *ranking = drafting_ranking();
     for (int token = 0; token < 200; token++) {
@@ -186,14 +186,14 @@ static void assert_drafts_teach_it(mr_ranking *ranking, int drafts) {
     mr_ranking_free(ranking);
 }
 
-static void a_long_prompt_does_not_harden_the_guess_about_the_draft_layer(void **state) {
+static void a_long_prompt_does_not_harden_the_guess_about_the_mtp_layer(void **state) {
     (void)state;
     enum { PROMPT = 25 * ROWS };
     mr_ranking *ranking = drafting_ranking(), *restarted = drafting_ranking();
     mr_ranking_observe_counts(ranking, (uint32_t[FIRST]){PROMPT, [PER_LAYER] = PROMPT}, PROMPT);
-    float chances[EXPERTS], tokens;
-    mr_ranking_export(ranking, chances, &tokens);
-    mr_ranking_import(restarted, chances, tokens);
+    float probabilities[EXPERTS], tokens;
+    mr_ranking_export(ranking, probabilities, &tokens);
+    mr_ranking_import(restarted, probabilities, tokens);
     assert_drafts_teach_it(ranking, 2);
     assert_drafts_teach_it(restarted, 6);
 }
@@ -201,15 +201,15 @@ static void a_long_prompt_does_not_harden_the_guess_about_the_draft_layer(void *
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(layers_take_turns_until_something_is_learnt),
-        cmocka_unit_test(counts_give_chances_and_an_order),
-        cmocka_unit_test(chances_stay_sound_over_many_passes),
+        cmocka_unit_test(counts_give_probabilities_and_an_order),
+        cmocka_unit_test(probabilities_stay_sound_over_many_passes),
         cmocka_unit_test(slots_take_the_best_of_their_own_size),
         cmocka_unit_test(locked_slots_stay_and_their_experts_count_as_cached),
         cmocka_unit_test(a_lead_within_the_noise_is_no_reason_to_swap),
         cmocka_unit_test(spare_slots_stay_empty),
         cmocka_unit_test(an_import_restores_the_order),
-        cmocka_unit_test(the_draft_layer_learns_from_drafts_alone_and_keeps_its_turn),
-        cmocka_unit_test(a_long_prompt_does_not_harden_the_guess_about_the_draft_layer),
+        cmocka_unit_test(the_mtp_layer_learns_from_drafts_alone_and_keeps_its_turn),
+        cmocka_unit_test(a_long_prompt_does_not_harden_the_guess_about_the_mtp_layer),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -184,7 +184,7 @@ static void threads_that_slow_the_others_are_left_out(void **state) {
     mr_split_free(split);
 }
 
-static void pinned_fractions_are_met(void **state) {
+static void fixed_fractions_are_met(void **state) {
     (void)state;
     const float fractions[] = {0, 0.1f, 0.25f, 0.5f, 0.75f, 1};
     const uint32_t picks[3] = {1, 2, 500};
@@ -210,8 +210,8 @@ static double cpu_seconds(const machine *m, uint32_t experts, uint32_t picks) {
     return 5e-6 + (experts + 0.2 * (picks - experts)) * EXPERT_BYTES / cpu_rate(m, m->threads);
 }
 
-/* Reads a prompt, and returns the CPU's share of the last layer, whose time must be close to the best. */
-static double read_prompt(mr_split *split, const machine *m, uint32_t rows) {
+/* Prefills a prompt, and returns the CPU's share of the last layer, whose time must be close to the best. */
+static double prefill(mr_split *split, const machine *m, uint32_t rows) {
     uint32_t picks[MISSED], before[MISSED + 1] = {0}, taken = 0;
     double seconds[MISSED + 1], best = INFINITY;
     for (uint32_t i = 0; i < MISSED; i++) {
@@ -240,8 +240,8 @@ static void a_slow_link_moves_work_to_the_cpu(void **state) {
     double one_row[2], eight_rows[2], short_prompt[2], long_prompt[2];
     for (int i = 0; i < 2; i++) {
         mr_split *split = new_split(8, -1, NULL);
-        short_prompt[i] = read_prompt(split, links[i], 128);
-        long_prompt[i] = read_prompt(split, links[i], 8192);
+        short_prompt[i] = prefill(split, links[i], 128);
+        long_prompt[i] = prefill(split, links[i], 8192);
         one_row[i] = 1 - run(split, links[i], LOADS[1], 200, 1).gpu_share;
         eight_rows[i] = 1 - run(split, links[i], LOADS[3], 200, 1).gpu_share;
         print_message(
@@ -255,7 +255,7 @@ static void a_slow_link_moves_work_to_the_cpu(void **state) {
     assert_true(one_row[1] > 0.95 && eight_rows[1] > 0.85 && short_prompt[1] > 0.85);
 }
 
-static void a_busy_link_leaves_a_prompt_to_the_cpu(void **state) {
+static void a_busy_link_leaves_prefill_to_the_cpu(void **state) {
     (void)state;
     const uint32_t picks[4] = {1, 1, 1, 1};
     mr_split *split = new_split(8, -1, NULL);
@@ -305,9 +305,9 @@ int main(void) {
         cmocka_unit_test(the_split_matches_the_best_fixed_fraction),
         cmocka_unit_test(an_idle_side_wins_its_work_back),
         cmocka_unit_test(threads_that_slow_the_others_are_left_out),
-        cmocka_unit_test(pinned_fractions_are_met),
+        cmocka_unit_test(fixed_fractions_are_met),
         cmocka_unit_test(a_slow_link_moves_work_to_the_cpu),
-        cmocka_unit_test(a_busy_link_leaves_a_prompt_to_the_cpu),
+        cmocka_unit_test(a_busy_link_leaves_prefill_to_the_cpu),
         cmocka_unit_test(learnt_rates_serve_the_next_start),
         cmocka_unit_test(a_broken_clock_does_no_lasting_harm),
     };

@@ -120,18 +120,19 @@ static uint64_t check_store(const fixture *f, mr_store *store, bool pinned) {
         for (int part = 0; part < MR_PARTS; part++)
             assert_part(f, expert, part, parts[part]);
 
-        const mr_ram_slot *home = mr_store_host_copy(store, expert);
-        assert_int_equal(home->mapped, pinned ? (uintptr_t)home->ram : 0); /* the simulator maps one to one */
-        if (!home->ram)
+        const mr_ram_slot *host_copy = mr_store_host_copy(store, expert);
+        assert_int_equal(host_copy->mapped,
+                         pinned ? (uintptr_t)host_copy->ram : 0); /* the simulator maps one to one */
+        if (!host_copy->ram)
             continue;
-        assert_ptr_equal(parts[0], home->ram);
-        if (last && last->region == home->region)
-            assert_ptr_equal(home->ram, last_end);
+        assert_ptr_equal(parts[0], host_copy->ram);
+        if (last && last->region == host_copy->region)
+            assert_ptr_equal(host_copy->ram, last_end);
         else /* readable: a fresh page, or the simulated driver's poison */
-            assert_true(home->ram[-16] == 0 || home->ram[-16] == 0xff);
-        last = home;
-        last_end = assert_expert(f, expert, home->ram);
-        ram_bytes += (uint64_t)(last_end - home->ram);
+            assert_true(host_copy->ram[-16] == 0 || host_copy->ram[-16] == 0xff);
+        last = host_copy;
+        last_end = assert_expert(f, expert, host_copy->ram);
+        ram_bytes += (uint64_t)(last_end - host_copy->ram);
     }
 
     uint8_t *gathered = allocate(FILE_BYTES, 1);
@@ -227,7 +228,7 @@ static void a_refusal_leaves_room_for_other_pinned_memory(void **state) {
     }
 }
 
-/* The simulated card refuses to register anything, so all that is pinned is the driver's own memory. */
+/* The simulated GPU refuses to register anything, so all that is pinned is the driver's own memory. */
 static void an_integrated_radeon_takes_the_drivers_memory(void **state) {
     fixture *f = *state;
     open_device(f, (mr_sim_config){.refuse_pins = true, .integrated = true, .shared_limit = MR_GIB});
@@ -268,7 +269,7 @@ static uint32_t count_cached(const fixture *f) {
     return pages;
 }
 
-static void a_store_with_beds_reads_past_the_page_cache(void **state) {
+static void a_store_with_slots_bypasses_the_page_cache(void **state) {
     fixture *f = *state;
     mr_store *with = new_store(f, 4096), *without = new_store(f, 0);
     uint8_t *gathered = allocate(FILE_BYTES, 1);
@@ -328,7 +329,7 @@ int main(void) {
         cmocka_unit_test_setup_teardown(an_integrated_radeon_takes_the_drivers_memory, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_region_asks_for_huge_pages_only_if_they_are_free, set_up,
                                         tear_down),
-        cmocka_unit_test_setup_teardown(a_store_with_beds_reads_past_the_page_cache, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_store_with_slots_bypasses_the_page_cache, set_up, tear_down),
         cmocka_unit_test_setup_teardown(loading_can_be_cancelled, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_file_that_shrinks_is_an_error, set_up, tear_down),
     };

@@ -1,5 +1,5 @@
 /* Experts moving between VRAM, RAM and the files. The back end's calls are made here, without kernels, so
- * that thousands of passes, loans and shortages can be followed by a check of every expert's bytes. */
+ * that thousands of passes, evictions and shortages can be followed by a check of every expert's bytes. */
 #include "experts/internal.h"
 #include "sim/sim.h"
 #include "support/random.h"
@@ -9,7 +9,7 @@
 
 #include <string.h>
 
-enum { TOPIC_PASSES = 150, TOPIC_EXPERTS = 6, MOST_LAYERS = 8 };
+enum { TOPIC_PASSES = 150, TOPIC_EXPERTS = 6, MAX_LAYERS = 8 };
 
 typedef struct fixture {
     runner_gpu gpu;
@@ -59,7 +59,7 @@ static moraine_stats stats_of(const fixture *f) {
 /* Every copy has the file's bytes, and the counts are true. The simulator's addresses are the host's. */
 static void check(const fixture *f) {
     const mr_experts *e = f->e;
-    uint32_t on_disk = 0, at_hand = 0, spare = 0, count = 0;
+    uint32_t on_disk = 0, gpu_resident = 0, spare = 0, count = 0;
     for (uint32_t expert = 0; expert < f->total; expert++) {
         for (int part = 0; part < MR_PARTS; part++)
             assert_ok(mr_part_read(e->weights, expert, part, f->expected, &error));
@@ -69,15 +69,16 @@ static void check(const fixture *f) {
             if (copies[i] && memcmp(copies[i], f->expected, mr_bytes_of_expert(e->weights, expert)) != 0)
                 fail_with("expert %u is wrong in %s after %u passes", expert, i ? "RAM" : "VRAM", f->passes);
         on_disk += mr_is_on_disk(e, expert);
-        at_hand += mr_gpu_resident(e, expert) != 0;
+        gpu_resident += mr_gpu_resident(e, expert) != 0;
     }
-    const mr_ram_slot *beds = mr_store_slots(e->store, &count);
-    for (const mr_ram_slot *bed = beds; bed < beds + count; bed++)
-        spare += bed->ram && !bed->busy && (bed->expert == MR_NO_EXPERT || e->vram.resident[bed->expert]);
-    for (const mr_size_class *shelf = e->ram.classes; shelf < e->ram.classes + e->ram.class_count; shelf++)
-        spare -= shelf->spare;
+    const mr_ram_slot *slots = mr_store_slots(e->store, &count);
+    for (const mr_ram_slot *slot = slots; slot < slots + count; slot++)
+        spare += slot->ram && !slot->busy && (slot->expert == MR_NO_EXPERT || e->vram.resident[slot->expert]);
+    for (const mr_size_class *size_class = e->ram.classes; size_class < e->ram.classes + e->ram.class_count;
+         size_class++)
+        spare -= size_class->spare;
     assert_int_equal(on_disk, e->ram.on_disk);
-    assert_int_equal(at_hand, e->ram.gpu_resident);
+    assert_int_equal(gpu_resident, e->ram.gpu_resident);
     assert_int_equal(spare, 0);
 }
 
@@ -87,8 +88,8 @@ static uint32_t run_pass(fixture *f) {
     mr_experts *e = f->e;
     const mr_dims *dims = &e->weights->dims;
     uint8_t on_gpu[MR_K_PICKS + 1];
-    uint16_t picks[MOST_LAYERS * MR_MAX_USED];
-    const mr_k_layer_stats records[MOST_LAYERS] = {0};
+    uint16_t picks[MAX_LAYERS * MR_MAX_USED];
+    const mr_k_layer_stats stats[MAX_LAYERS] = {0};
     uint32_t misses = 0;
     mr_misses_begin(e, false, 1, on_gpu);
     for (uint32_t layer = 0; layer < dims->layers; layer++) {
@@ -104,20 +105,20 @@ static uint32_t run_pass(fixture *f) {
             mr_misses_compute(e, layer, choices, count, (mr_cpu_rows){f->in, f->out, 4096});
         misses += count;
     }
-    assert_ok(mr_misses_end(e, 1, records, picks, &error));
-    if (below(f, 2)) /* so that copies land at a pace that does not depend on the machine's load */
+    assert_ok(mr_misses_end(e, 1, stats, picks, &error));
+    if (below(f, 2)) /* so that copies finish at a rate that does not depend on the machine's load */
         mr_stream_sync(e->copies);
     f->passes++;
     return misses;
 }
 
 /* Returns the misses of the topic's last third. */
-static uint32_t run_topic(fixture *f, bool lends) {
+static uint32_t run_topic(fixture *f, bool moves_limit) {
     uint32_t late = 0;
     for (uint32_t pass = 0; pass < TOPIC_PASSES; pass++) {
         const uint32_t misses = run_pass(f);
         late += pass >= TOPIC_PASSES / 3 * 2 ? misses : 0;
-        if (lends && !below(f, 6))
+        if (moves_limit && !below(f, 6))
             mr_vram_cache_set_pool_limit(f->e,
                                          below(f, 3) ? below(f, mr_all_expert_bytes(f->e->weights) / 4) : 0);
         check(f);
@@ -126,7 +127,7 @@ static uint32_t run_topic(fixture *f, bool lends) {
     return late;
 }
 
-static void resident_experts_adapt_and_lend_without_the_files(void **state) {
+static void swaps_and_evictions_need_no_file_reads(void **state) {
     (void)state;
     for (int refuses = 0; refuses < 2; refuses++) {
         fixture *f = open_fixture((runner_gpu){.cached = 0.7f, .spare = 0.5f, .in_ram = 0.6f},
@@ -135,7 +136,7 @@ static void resident_experts_adapt_and_lend_without_the_files(void **state) {
             run_topic(f, true);
             assert_int_equal(f->e->ram.on_disk, 0);
         }
-        /* Even with the whole pool lent, the slabs come to hold what the topic needs. */
+        /* Even with the whole pool allocated, the slabs come to hold what the topic needs. */
         for (int topic = 0; topic < 2; topic++) {
             mr_vram_cache_set_pool_limit(f->e, 0);
             assert_in_range(run_topic(f, false), 0, TOPIC_PASSES / 3);
@@ -187,7 +188,7 @@ static void memory_goes_back_and_returns(void **state) {
     close_fixture(f);
 }
 
-static void an_integrated_gpu_finds_experts_in_their_beds(void **state) {
+static void an_integrated_gpu_reads_experts_in_ram(void **state) {
     (void)state;
     fixture *f =
         open_fixture((runner_gpu){.in_ram = 0.6f}, (mr_sim_config){.integrated = true, .multiprocessors = 4});
@@ -198,7 +199,7 @@ static void an_integrated_gpu_finds_experts_in_their_beds(void **state) {
     close_fixture(f);
 }
 
-static void a_pass_has_orders_for_as_many_misses_as_its_rows_can_have(void **state) {
+static void a_pass_has_a_split_for_as_many_misses_as_its_rows_can_have(void **state) {
     (void)state;
     fixture *f = open_fixture((runner_gpu){.in_ram = 1, .pcie_fraction = 1}, (mr_sim_config){0});
     for (uint32_t rows = 1; rows <= MR_DECODE_ROWS; rows++) {
@@ -214,11 +215,11 @@ static void a_pass_has_orders_for_as_many_misses_as_its_rows_can_have(void **sta
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(resident_experts_adapt_and_lend_without_the_files),
+        cmocka_unit_test(swaps_and_evictions_need_no_file_reads),
         cmocka_unit_test(ram_follows_what_is_hot),
         cmocka_unit_test(memory_goes_back_and_returns),
-        cmocka_unit_test(an_integrated_gpu_finds_experts_in_their_beds),
-        cmocka_unit_test(a_pass_has_orders_for_as_many_misses_as_its_rows_can_have),
+        cmocka_unit_test(an_integrated_gpu_reads_experts_in_ram),
+        cmocka_unit_test(a_pass_has_a_split_for_as_many_misses_as_its_rows_can_have),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,4 +1,4 @@
-/* Every golden, with all, some and none of the experts in VRAM and in every K/V mode, on the machine's GPU.
+/* Every golden, with all, some and none of the experts in VRAM and in every KV mode, on the machine's GPU.
  *
  *   test_full [--simulated] [PATTERN]
  *
@@ -56,7 +56,7 @@ static void replies(void **state) {
     suite_replies(&target, SUITE_PICO, NULL);
 }
 
-/* Short enough for an interpreted card. */
+/* Short enough for an interpreted GPU. */
 static void pico(void **state) {
     suite_target target = on_gpu(state);
     suite_logits(&target, SUITE_PICO, NULL, SUITE_ALL_ROWS);

@@ -1,4 +1,4 @@
-/* Tentative rows, saved states, drafts and the K/V modes on the simulated GPU, briefly. test_full.c has the
+/* Speculative rows, saved states, drafts and the KV modes on the simulated GPU, briefly. test_full.c has the
  * long forms. A pattern as the argument picks tests by name. */
 #include "sim/sim.h"
 #include "support/runner_gpu.h"
@@ -31,7 +31,7 @@ static const suite_target *with(runner_gpu placement) {
     return &target;
 }
 
-static void tentative_rows(void **state) {
+static void speculative_rows(void **state) {
     (void)state;
     suite_speculative_rows(with(ALL_CACHED), B, 9, 24, 1);
     suite_speculative_rows(with(CPU_MISSES), SUITE_RANDOM_B, 1, 12, 2);
@@ -96,9 +96,9 @@ static void selection(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        TEST(tentative_rows), TEST(checkpoints), TEST(poison),      TEST(drafts),
-        TEST(golden_drafts),  TEST(speculation), TEST(int8_logits), TEST(kv_in_ram),
-        TEST(moves),          TEST(window),      TEST(selection),
+        TEST(speculative_rows), TEST(checkpoints), TEST(poison),    TEST(drafts), TEST(golden_drafts),
+        TEST(speculation),      TEST(int8_logits), TEST(kv_in_ram), TEST(moves),  TEST(window),
+        TEST(selection),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

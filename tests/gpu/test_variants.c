@@ -1,7 +1,7 @@
-/* The sibling architectures, the Coder's draft layer and control vectors on the simulated GPU, or with --card
+/* The Qwen3.5 family, the Coder's MTP layer and control vectors on the simulated GPU, or with --gpu
  * on the machine's.
  *
- *   test_variants [--card] [PATTERN] */
+ *   test_variants [--gpu] [PATTERN] */
 #include "sim/sim.h"
 #include "support/runner.h"
 #include "support/runner_gpu.h"
@@ -11,11 +11,11 @@
 
 enum { SMALL_SHARED = 64 << 10 };
 
-static bool on_card;
+static bool on_real_gpu;
 
 static suite_target with(mr_sim_config sim, runner_gpu placement) {
     static runner_gpu gpu;
-    if (!on_card)
+    if (!on_real_gpu)
         mr_sim_install(&sim);
     gpu = placement;
     return runner_gpu_target(&gpu);
@@ -48,13 +48,13 @@ static void long_context(void **state) {
     (void)state;
     const runner_gpu in_ram = {.cached = 1, .pcie_fraction = 1, .kv_resident = 2 * MR_PAGE_TOKENS};
     const suite_target target = with((mr_sim_config){0}, in_ram);
-    suite_layers(&target, SUITE_RANDOM_E, on_card ? 1500 : MR_PAGE_TOKENS + 11);
-    if (on_card)
+    suite_layers(&target, SUITE_RANDOM_E, on_real_gpu ? 1500 : MR_PAGE_TOKENS + 11);
+    if (on_real_gpu)
         runner_gpu_check_placement(in_ram, SUITE_RANDOM_D | SUITE_MTP, 20 * MR_PAGE_TOKENS);
 }
 
-/* The draft layer has twice the model's experts, which lie in all tiers. */
-static void doubled_draft(void **state) {
+/* The MTP layer has twice the model's experts, which lie in all tiers. */
+static void doubled_mtp(void **state) {
     (void)state;
     const suite_target target =
         with((mr_sim_config){0}, (runner_gpu){.cached = 0.3F, .in_ram = 0.3F, .pcie_fraction = 0.5F});
@@ -62,7 +62,7 @@ static void doubled_draft(void **state) {
     suite_mtp(&target, SUITE_RANDOM_A | SUITE_MTP, 9);
 }
 
-static void steering(void **state) {
+static void control_vectors(void **state) {
     (void)state;
     const suite_target target = with((mr_sim_config){0}, (runner_gpu){.cached = 1, .pcie_fraction = -1});
     suite_control_vectors(&target);
@@ -71,11 +71,11 @@ static void steering(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(routed),       cmocka_unit_test(routed_to_cpu), cmocka_unit_test(dense),
-        cmocka_unit_test(long_context), cmocka_unit_test(doubled_draft), cmocka_unit_test(steering),
+        cmocka_unit_test(long_context), cmocka_unit_test(doubled_mtp),   cmocka_unit_test(control_vectors),
     };
     for (int i = 1; i < argc; i++) {
-        if (strcmp(argv[i], "--card") == 0)
-            on_card = true;
+        if (strcmp(argv[i], "--gpu") == 0)
+            on_real_gpu = true;
         else
             cmocka_set_test_filter(argv[i]);
     }

@@ -1,9 +1,10 @@
-/* Checkpoints and pages, to and from ordinary RAM.
+/* Saving and loading a sequence's state, for the prefix cache and for preemption.
  *
- * A checkpoint is the DeltaNet's matrices, then the tokens that rows need of each history, the latest first.
- * A page is its cells, then its block keys. A change to either needs a new version in mr_saved_form_of.
- * Both are the whole model's: a section copies its own parts of them, and leaves the rest alone. */
-#include "backend/gpu/pass.h"
+ * A checkpoint is the DeltaNet's matrices, and then the tokens of each history, the latest first. A page is
+ * its keys and values, and then its block keys. A change to either needs a new version in mr_saved_format_of.
+ * Both have the layout of the whole model: a pipeline stage copies its own parts, and leaves the rest
+ * alone. */
+#include "backend/gpu/ops.h"
 
 /* Part of a checkpoint or a page: in VRAM, or else in pinned RAM. */
 typedef struct extent {
@@ -17,10 +18,10 @@ static moraine_status save(mr_gpu *gpu, const extent *extents, size_t count, uin
                            moraine_error *error) {
     for (const extent *e = extents; e < extents + count; e++) {
         if (e->vram) {
-            mr_staging_download(gpu, to + e->at, e->vram, e->bytes);
+            mr_staging_download(&gpu->staging, to + e->at, e->vram, e->bytes);
         } else {
             mr_stream_sync(gpu->stream);
-            mr_staging_memcpy(gpu, to + e->at, e->ram, e->bytes);
+            mr_staging_memcpy(&gpu->staging, to + e->at, e->ram, e->bytes);
         }
     }
     return mr_device_check(gpu->device, error);
@@ -30,10 +31,10 @@ static moraine_status load(mr_gpu *gpu, const extent *extents, size_t count, con
                            moraine_error *error) {
     for (const extent *e = extents; e < extents + count; e++) {
         if (e->vram) {
-            mr_staging_upload(gpu, e->vram, from + e->at, e->bytes);
+            mr_staging_upload(&gpu->staging, e->vram, from + e->at, e->bytes);
         } else {
             mr_stream_sync(gpu->stream);
-            mr_staging_memcpy(gpu, e->ram, from + e->at, e->bytes);
+            mr_staging_memcpy(&gpu->staging, e->ram, from + e->at, e->bytes);
         }
     }
     return mr_device_check(gpu->device, error);
@@ -48,7 +49,7 @@ typedef struct extent_list {
     extent extents[CHECKPOINT_EXTENTS];
 } extent_list;
 
-/* Neighbours become one copy. */
+/* Merges adjacent extents into one copy. */
 static void add_extent(extent_list *list, mr_address vram, uint64_t bytes, uint64_t at) {
     extent *last = list->count ? &list->extents[list->count - 1] : NULL;
     if (last && last->vram + last->bytes == vram && last->at + last->bytes == at)
@@ -58,7 +59,7 @@ static void add_extent(extent_list *list, mr_address vram, uint64_t bytes, uint6
 }
 
 static mr_address latest_token(const mr_gpu_state *state, const mr_history_layout *history) {
-    const uint64_t latest = state->side * (history->tokens + MR_K_SPECULATIVE) + state->dropped;
+    const uint64_t latest = state->side * (history->tokens + MR_K_SPECULATIVE) + state->rejected;
     return state->address + history->at.offset + latest * history->at.width * sizeof(float);
 }
 
@@ -108,7 +109,7 @@ moraine_status mr_gpu_checkpoint_load(mr_backend *backend, mr_state *state, cons
                                       moraine_error *error) {
     mr_gpu *gpu = (mr_gpu *)backend;
     mr_gpu_state *own = (mr_gpu_state *)state;
-    own->accepted = own->dropped = 0;
+    own->accepted = own->rejected = 0;
     const extent_list list = find_checkpoint(gpu, own);
     return load(gpu, list.extents, list.count, from, error);
 }
@@ -123,17 +124,17 @@ static moraine_status find_page(const mr_gpu *gpu, const mr_gpu_state *state, ui
     if (page >= state->common.capacity / MR_K_PAGE)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "page %u lies past the %u tokens that are reserved",
                        page, state->common.capacity);
-    const mr_address frame = mr_gpu_vram_page_of(gpu, state, page);
+    const mr_address vram = mr_kv_vram_address(&gpu->kv_pages, state, page);
     const mr_weights *weights = gpu->backend.weights;
     const uint64_t before = mr_kind_layers_before(weights, true);
     const uint64_t keys_to_end =
         (mr_whole_model(weights)->dims.attention_layers - before) * layout->layer_key_bytes;
-    const bool has_cells = !weights->whole || gpu->dims->attention_layers || gpu->dims->mtp_layers;
-    extents[0] = (extent){frame, state->pages[page].host_page.host, has_cells ? layout->page_kv_bytes : 0,
+    const bool has_kv = !weights->whole || gpu->dims->attention_layers || gpu->dims->mtp_layers;
+    extents[0] = (extent){vram, state->pages[page].host_page.host, has_kv ? layout->page_kv_bytes : 0,
                           before * layout->layer_kv_bytes};
     extents[1] = (extent){layout->max_vram_pages
                               ? state->address + layout->block_keys + (uint64_t)page * layout->page_key_bytes
-                              : frame + layout->page_kv_bytes,
+                              : vram + layout->page_kv_bytes,
                           NULL, layout->page_key_bytes, gpu->backend.saved.page_bytes - keys_to_end};
     return MORAINE_OK;
 }

@@ -1,13 +1,17 @@
-/* The MoE of a decode pass: route, work on the GPU's experts while the CPU works on its own, add up. */
-#include "backend/gpu/pass.h"
+/* The MoE of a decode pass: y = sigmoid(shared_router . u) * Shared(u) + the sum over the top-k experts e of
+ * p[e] * Expert[e](u), where an expert is down . (silu(gate . u) * (up . u)).
+ *
+ * The routing kernel looks each pick up in the expert table, and posts the CPU's share of the cache misses to
+ * the mailbox. The GPU computes the hits and its own share meanwhile, and the combining kernel waits for the
+ * CPU. */
+#include "backend/gpu/ops.h"
 
-enum { LINE = 128 };
+enum { CACHE_LINE = 128 };
 
-/* The shared memory in which a block keeps the inputs of a matrix of type `reader`. */
-static size_t input_bytes(mr_type reader, uint32_t width, uint32_t rows) {
+/* The shared memory in which a block keeps the inputs of a matrix of type `type`. */
+static size_t input_bytes(mr_type type, uint32_t width, uint32_t rows) {
     size_t values = (size_t)rows * mr_padded(width);
-    return mr_is_quantised(reader) ? values + values / MR_K_GROUP * sizeof(mr_k_group)
-                                   : values * sizeof(float);
+    return mr_is_quantised(type) ? values + values / MR_K_GROUP * sizeof(mr_k_group) : values * sizeof(float);
 }
 
 static size_t route_shared(const mr_moe *moe, uint32_t rows) {
@@ -28,7 +32,7 @@ static expert_launch plan_experts(const mr_gpu *gpu, uint32_t layer, int first_p
                                            {MR_K_DOWN_ROWS, MR_K_Q2_0_DOWN_ROWS}};
     const mr_moe *moe = &gpu->backend.weights->layers[layer].moe;
     const bool down = first_part == MR_DOWN,
-               q2_0 = down ? gpu->expert_kernels[layer].q2_0_out : gpu->expert_kernels[layer].q2_0_in;
+               q2_0 = down ? gpu->kernels.experts[layer].q2_0_out : gpu->kernels.experts[layer].q2_0_in;
     const uint32_t warp_rows = rows_of[down][q2_0], parts = down ? 1 : 2;
     const mr_matrix *first = &moe->routed[first_part];
     mr_k_expert_matvec a = {
@@ -44,14 +48,15 @@ static expert_launch plan_experts(const mr_gpu *gpu, uint32_t layer, int first_p
         a.parts[i].offset = (uint32_t)mr_expert_offset(moe, first_part + (int)i);
         a.parts[i].row_bytes = (uint32_t)first[i].row_bytes;
         a.parts[i].type = first[i].type;
-        /* A warp's rows may start anywhere in a line, and are read a word too far. */
+        /* A warp's rows may start anywhere in a cache line, and the kernel reads one word past them. */
         if (mr_is_quantised(first[i].type))
-            a.staged =
-                MR_MAX(a.staged, (uint32_t)mr_round_up(warp_rows * first[i].row_bytes + LINE + 4, LINE));
+            a.staged = MR_MAX(
+                a.staged, (uint32_t)mr_round_up(warp_rows * first[i].row_bytes + CACHE_LINE + 4, CACHE_LINE));
     }
     size_t shared = (size_t)MR_K_EXPERT_WARPS * a.staged;
     const size_t inputs = input_bytes(down ? first->type : MR_Q8_0, a.cols, rows);
-    a.in_place = !down && gpu->expert_kernels[layer].any_in && shared + inputs > mr_gpu_shared_limit(gpu);
+    a.in_place = !down && gpu->kernels.experts[layer].any_in &&
+                 shared + inputs > mr_launch_shared_limit(&gpu->kernels);
     if (down || (a.staged && !a.in_place))
         shared += inputs;
     if (!down && q2_0) {
@@ -62,36 +67,36 @@ static expert_launch plan_experts(const mr_gpu *gpu, uint32_t layer, int first_p
 }
 
 static void run_experts(mr_gpu *gpu, uint32_t layer) {
-    const mr_expert_kernels *kernels = &gpu->expert_kernels[layer];
-    const uint32_t rows = gpu->batch->rows,
+    const mr_expert_kernels *kernels = &gpu->kernels.experts[layer];
+    const uint32_t rows = gpu->pass.batch->rows,
                    jobs = MR_MIN(rows * gpu->dims->experts_used, mr_experts_in(gpu->dims, layer));
     expert_launch in = plan_experts(gpu, layer, MR_GATE, rows), out = plan_experts(gpu, layer, MR_DOWN, rows);
 
-    mr_gpu_launch(gpu, kernels->in, "experts in", (mr_grid){in.blocks, jobs, 1}, in.shared, &in.arguments,
-                  sizeof in.arguments);
-    mr_gpu_launch(gpu, kernels->out, "experts out", (mr_grid){out.blocks, jobs, 1}, out.shared,
-                  &out.arguments, sizeof out.arguments);
+    mr_launch(&gpu->kernels, kernels->in, "experts gate, up", (mr_grid){in.blocks, jobs, 1}, in.shared,
+              &in.arguments, sizeof in.arguments);
+    mr_launch(&gpu->kernels, kernels->out, "experts down", (mr_grid){out.blocks, jobs, 1}, out.shared,
+              &out.arguments, sizeof out.arguments);
 }
 
 static mr_k_route route_arguments(const mr_gpu *gpu, uint32_t layer) {
     const mr_dense_layer *dense = &gpu->dense.layers[layer];
     const mr_dims *dims = gpu->dims;
-    const uint32_t rows = gpu->batch->rows;
+    const uint32_t rows = gpu->pass.batch->rows;
     const mr_report_layout report = mr_lay_out_report(dims, rows, gpu->decode.report);
     return (mr_k_route){
         .layer = layer,
         .rows = rows,
         .experts = mr_experts_in(dims, layer),
         .used = dims->experts_used,
-        .projected = gpu->buffers->projected,
+        .projected = gpu->pass.buffers->projected,
         .projected_stride = dense->moe.columns[dense->moe.count],
         .gate_column = dense->moe.columns[MR_MOE_SHARED_GATE],
         .up_column = dense->moe.columns[MR_MOE_SHARED_UP],
         .stride = gpu->stride,
         .table = gpu->decode.expert_table + sizeof(uint64_t) * layer * dims->experts,
-        .params = gpu->inputs.params,
+        .params = gpu->pass.inputs.params,
         .routing = gpu->decode.routing,
-        .stats = report.records + layer * sizeof(mr_k_layer_stats),
+        .stats = report.layer_stats + layer * sizeof(mr_k_layer_stats),
         .picks = report.picks + sizeof(uint16_t) * layer * rows * dims->experts_used,
         .shared_down = mr_matvec_plan(gpu, dense->shared_down.matrices[0]),
         .shared_results = gpu->decode.shared_results,
@@ -103,16 +108,16 @@ static mr_k_route route_arguments(const mr_gpu *gpu, uint32_t layer) {
 
 void mr_decode_moe(mr_gpu *gpu, uint32_t layer) {
     const mr_dense_layer *dense = &gpu->dense.layers[layer];
-    mr_decode_matvec_batch(gpu, "router, shared in", &dense->moe, gpu->decode.input);
+    mr_decode_matvec_batch(gpu, "router, shared gate, up", &dense->moe, gpu->decode.input);
     const mr_k_route route = route_arguments(gpu, layer);
-    MR_LAUNCH(gpu, moe_route, "routing, shared out", 1 + mr_matvec_blocks(&route.shared_down), 1,
+    MR_LAUNCH(&gpu->kernels, moe_route, "top-k, shared down", 1 + mr_matvec_blocks(&route.shared_down), 1,
               route_shared(&gpu->backend.weights->layers[layer].moe, route.rows), route);
 
-    if (gpu->mode == MR_PASS_EAGER)
-        mr_event_record(gpu->reached, gpu->stream);
+    if (gpu->pass.mode == MR_PASS_EAGER)
+        mr_event_record(gpu->pass.routed, gpu->stream);
     run_experts(gpu, layer);
-    if (gpu->mode == MR_PASS_EAGER) {
-        mr_event_sync(gpu->reached);
+    if (gpu->pass.mode == MR_PASS_EAGER) {
+        mr_event_sync(gpu->pass.routed);
         mr_mailbox_answer(gpu, layer);
     }
 
@@ -125,16 +130,17 @@ void mr_decode_moe(mr_gpu *gpu, uint32_t layer) {
         .results = gpu->decode.results,
         .shared_results = route.shared_results,
         .shared_logits = route.projected + sizeof(float) * dense->moe.columns[MR_MOE_SHARED_ROUTER],
-        .streams = gpu->buffers->streams,
-        .inject = gpu->buffers->inject,
+        .streams = gpu->pass.buffers->streams,
+        .inject = gpu->pass.buffers->inject,
         .stats = route.stats,
         .params = route.params,
         .timed_out = mr_lay_out_report(gpu->dims, route.rows, gpu->decode.report).timed_out,
         .mailbox = route.mailbox,
         .cpu_out = gpu->host_address + gpu->host_layout.cpu_out,
     };
-    MR_LAUNCH_EITHER(gpu, mr_has_hc(gpu->dims), moe_combine, moe_combine_single, "experts' sum, CPU wait",
-                     mr_blocks(gpu->stride / 4, MR_K_COMBINE_THREADS), route.rows, 0, combine);
+    MR_LAUNCH_EITHER(&gpu->kernels, mr_has_hc(gpu->dims), moe_combine, moe_combine_single,
+                     "MoE combine, CPU wait", mr_blocks(gpu->stride / 4, MR_K_COMBINE_THREADS), route.rows, 0,
+                     combine);
 }
 
 moraine_status mr_decode_check(const mr_gpu *gpu, moraine_error *error) {
@@ -142,12 +148,12 @@ moraine_status mr_decode_check(const mr_gpu *gpu, moraine_error *error) {
         const mr_moe *moe = &gpu->backend.weights->layers[layer].moe;
         size_t in = plan_experts(gpu, layer, MR_GATE, MR_DECODE_ROWS).shared;
         size_t out = plan_experts(gpu, layer, MR_DOWN, MR_DECODE_ROWS).shared;
-        size_t route = route_shared(moe, MR_DECODE_ROWS), most = MR_MAX(MR_MAX(in, out), route);
-        if (most > mr_gpu_shared_limit(gpu))
+        size_t route = route_shared(moe, MR_DECODE_ROWS), needed = MR_MAX(MR_MAX(in, out), route);
+        if (needed > mr_launch_shared_limit(&gpu->kernels))
             return mr_fail(
                 error, MORAINE_ERROR_DEVICE,
                 "the experts of layer %u need %zu bytes of shared memory and %s has %u: use --devices cpu",
-                layer, most, gpu->info->name, mr_gpu_shared_limit(gpu));
+                layer, needed, gpu->info->name, mr_launch_shared_limit(&gpu->kernels));
     }
     return MORAINE_OK;
 }

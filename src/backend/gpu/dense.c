@@ -1,3 +1,4 @@
+/* Loading the dense weights. One walk over them serves both to measure and to upload. */
 #include "backend/gpu/dense.h"
 
 #include "base/callbacks.h"
@@ -23,25 +24,25 @@ typedef struct placer {
     uint8_t *bounce;
     mr_address staging;
     mr_kernel *pack;
-    mr_event *emptied[2];
+    mr_event *uploaded[2];
     uint32_t turn;
     bool gathers; /* what is read of the output matrix is the draft head's rows */
     moraine_status status;
     moraine_error *error;
 } placer;
 
-typedef struct reading {
+typedef struct read_job {
     const mr_file *file;
     const uint8_t *source;
     uint8_t *destination;
     uint64_t bytes;
     atomic_flag failed;
     placer *p;
-} reading;
+} read_job;
 
 static void read_piece(void *context, uint32_t item, uint32_t thread) {
     (void)thread;
-    reading *r = context;
+    read_job *r = context;
     uint64_t start = item * READ_BYTES;
     moraine_error error;
     const mr_weights *weights = r->p->config->weights;
@@ -61,24 +62,24 @@ static bool uploads(const placer *p) {
 /* `file` maps `source`; without one, it is plain memory. */
 static void upload(placer *p, mr_address to, const mr_file *file, const void *source, uint64_t bytes) {
     for (uint64_t done = 0; done < bytes && uploads(p); done += p->bounce_bytes, p->turn ^= 1) {
-        reading r = {file,
-                     (const uint8_t *)source + done,
-                     p->bounce + p->turn * p->bounce_bytes,
-                     MR_MIN(p->bounce_bytes, bytes - done),
-                     ATOMIC_FLAG_INIT,
-                     p};
-        mr_event_sync(p->emptied[p->turn]);
+        read_job r = {file,
+                      (const uint8_t *)source + done,
+                      p->bounce + p->turn * p->bounce_bytes,
+                      MR_MIN(p->bounce_bytes, bytes - done),
+                      ATOMIC_FLAG_INIT,
+                      p};
+        mr_event_sync(p->uploaded[p->turn]);
         if (file)
             mr_thread_pool_run(p->config->threads, (uint32_t)mr_divide_up(r.bytes, READ_BYTES), read_piece,
                                &r);
         else
             memcpy(r.destination, r.source, r.bytes);
         mr_stream_upload(p->stream, to + done, r.destination, r.bytes);
-        mr_event_record(p->emptied[p->turn], p->stream);
+        mr_event_record(p->uploaded[p->turn], p->stream);
     }
 }
 
-static void report(placer *p) {
+static void report_progress(placer *p) {
     if (uploads(p))
         p->status = mr_progress(p->config->callbacks, "dense weights", p->next - p->base, p->total, p->error);
 }
@@ -120,11 +121,12 @@ static mr_k_matrix place_packed(placer *p, const mr_matrix *matrix) {
         matrix, mr_bump_alloc(&p->next, mr_divide_up(matrix->rows, MR_K_TILE) * pack.tile_bytes));
     placed.row_bytes = pack.tile_bytes;
     placed.packed = true;
-    uint64_t least = MR_K_TILE * matrix->row_bytes;
+    uint64_t tile_source_bytes = MR_K_TILE * matrix->row_bytes;
     p->sizes.staging =
-        MR_MAX(p->sizes.staging, MR_MAX(least, MR_MIN(mr_matrix_bytes(matrix), STAGING_BYTES)));
+        MR_MAX(p->sizes.staging, MR_MAX(tile_source_bytes, MR_MIN(mr_matrix_bytes(matrix), STAGING_BYTES)));
     for (uint32_t row = 0; row < matrix->rows && uploads(p); row += pack.from.rows) {
-        pack.from.rows = (uint32_t)MR_MIN(matrix->rows - row, p->bounce_bytes / least * MR_K_TILE);
+        pack.from.rows =
+            (uint32_t)MR_MIN(matrix->rows - row, p->bounce_bytes / tile_source_bytes * MR_K_TILE);
         pack.to = placed.data + (uint64_t)row / MR_K_TILE * pack.tile_bytes;
         upload(p, p->staging, matrix->file, matrix->data + row * matrix->row_bytes,
                pack.from.rows * matrix->row_bytes);
@@ -141,8 +143,8 @@ static uint16_t to_bf16(float value) {
     return (uint16_t)(isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-static moraine_status widen(const mr_matrix *matrix, uint8_t *blocks, float *row, uint16_t *out,
-                            moraine_error *error) {
+static moraine_status convert_to_bf16(const mr_matrix *matrix, uint8_t *blocks, float *row, uint16_t *out,
+                                      moraine_error *error) {
     MR_TRY(mr_file_read(matrix->file, matrix->data, mr_matrix_bytes(matrix), blocks, error));
     for (size_t r = 0; r < matrix->rows; r++) {
         mr_dequantize(matrix->type, blocks + r * matrix->row_bytes, matrix->cols, row);
@@ -152,9 +154,9 @@ static moraine_status widen(const mr_matrix *matrix, uint8_t *blocks, float *row
     return MORAINE_OK;
 }
 
-/* In BF16, the only type that the mixers' kernels read at full speed. Published draft layers have quantised
- * mixers, and too few of them for their size to matter. */
-static mr_k_matrix place_widened(placer *p, const mr_matrix *matrix) {
+/* BF16 is the only type that the hyper-connections' kernels read at full speed. Published MTP layers have
+ * quantised ones, which are too few for their size to matter. */
+static mr_k_matrix place_bf16(placer *p, const mr_matrix *matrix) {
     if (!mr_is_quantised(matrix->type))
         return place_plain(p, matrix);
     mr_matrix wide = {.type = MR_BF16,
@@ -166,8 +168,8 @@ static mr_k_matrix place_widened(placer *p, const mr_matrix *matrix) {
     uint8_t *blocks = malloc(mr_matrix_bytes(matrix));
     float *row = malloc(matrix->cols * sizeof *row);
     uint16_t *values = malloc(mr_matrix_bytes(&wide));
-    p->status = blocks && row && values ? widen(matrix, blocks, row, values, p->error)
-                                        : mr_fail_memory(p->error, "the draft layer's mixers");
+    p->status = blocks && row && values ? convert_to_bf16(matrix, blocks, row, values, p->error)
+                                        : mr_fail_memory(p->error, "the MTP layer's hyper-connections");
     wide.data = (const uint8_t *)values;
     mr_k_matrix placed = place_plain(p, &wide);
     free(blocks);
@@ -189,9 +191,10 @@ static mr_projection place_projection(placer *p, place_matrix *place, uint32_t c
     return projection;
 }
 
-/* For one that prompts multiply by: also widens `*columns` and the largest expansion to suit it. */
-static mr_projection place_counted(placer *p, uint32_t *columns, uint32_t count,
-                                   const mr_matrix *const *matrices) {
+/* For a projection that prefill uses too: also grows `*columns` and the buffer of dequantised weights to fit
+ * it. */
+static mr_projection place_for_gemm(placer *p, uint32_t *columns, uint32_t count,
+                                    const mr_matrix *const *matrices) {
     mr_projection projection = place_projection(p, place_packed, count, matrices);
     uint64_t values = (uint64_t)projection.columns[count] * mr_padded(matrices[0]->cols);
     p->sizes.dequantized = MR_MAX(p->sizes.dequantized, values);
@@ -200,14 +203,14 @@ static mr_projection place_counted(placer *p, uint32_t *columns, uint32_t count,
     return projection;
 }
 
-static mr_dense_hc place_mixer(placer *p, place_matrix *place, const mr_dims *dims, const mr_hc *mixer) {
+static mr_dense_hc place_hc(placer *p, place_matrix *place, const mr_dims *dims, const mr_hc *hc) {
     uint64_t stride = mr_padded(dims->hidden_size);
-    mr_dense_hc placed = {.norm = place_rows(p, mixer->norm, dims->hc_count, dims->hidden_size)};
+    mr_dense_hc placed = {.norm = place_rows(p, hc->norm, dims->hc_count, dims->hidden_size)};
     if (!mr_has_hc(dims))
         return placed;
-    placed.down = place_projection(p, place, mixer->inject.rows ? 2 : 1,
-                                   (const mr_matrix *[]){&mixer->down, &mixer->inject});
-    placed.up = place_projection(p, place, 1, (const mr_matrix *[]){&mixer->up});
+    placed.down =
+        place_projection(p, place, hc->inject.rows ? 2 : 1, (const mr_matrix *[]){&hc->down, &hc->inject});
+    placed.up = place_projection(p, place, 1, (const mr_matrix *[]){&hc->up});
     placed.up.columns[1] = MR_HC_STREAMS * (uint32_t)stride;
     p->sizes.hc_columns = MR_MAX(p->sizes.hc_columns, placed.down.columns[placed.down.count]);
     p->sizes.dequantized = MR_MAX(p->sizes.dequantized, MR_HC_STREAMS * stride * p->sizes.hc_columns);
@@ -215,62 +218,62 @@ static mr_dense_hc place_mixer(placer *p, place_matrix *place, const mr_dims *di
 }
 
 static void place_attention(placer *p, const mr_attention *a, mr_dense_layer *placed) {
-    placed->in = place_counted(p, &p->sizes.attention_columns, a->sparse ? 5 : 3,
-                               (const mr_matrix *[]){&a->q, &a->k, &a->v, &a->index_q, &a->index_k});
+    placed->in = place_for_gemm(p, &p->sizes.attention_columns, a->sparse ? 5 : 3,
+                                (const mr_matrix *[]){&a->q, &a->k, &a->v, &a->index_q, &a->index_k});
     placed->q_norm = place_vector(p, a->q_norm, MR_HEAD);
     placed->k_norm = place_vector(p, a->k_norm, MR_HEAD);
     if (a->sparse) {
         placed->index_q_norm = place_vector(p, a->index_q_norm, MR_INDEX_HEAD);
         placed->index_k_norm = place_vector(p, a->index_k_norm, MR_INDEX_HEAD);
     }
-    placed->out = place_counted(p, NULL, 1, (const mr_matrix *[]){&a->out});
+    placed->out = place_for_gemm(p, NULL, 1, (const mr_matrix *[]){&a->out});
 }
 
 static void place_delta(placer *p, const mr_delta *d, mr_dense_layer *placed) {
-    placed->in = place_counted(p, &p->sizes.delta_columns, 4,
-                               (const mr_matrix *[]){&d->qkv, &d->gate, &d->alpha, &d->beta});
+    placed->in = place_for_gemm(p, &p->sizes.delta_columns, 4,
+                                (const mr_matrix *[]){&d->qkv, &d->gate, &d->alpha, &d->beta});
     placed->conv = place_vector(p, d->conv, (size_t)MR_CONV_TAPS * d->qkv.rows);
     placed->decay = place_vector(p, d->a, d->alpha.rows);
     placed->dt_bias = place_vector(p, d->dt_bias, d->alpha.rows);
     placed->norm = place_vector(p, d->norm, MR_DELTA_HEAD);
-    placed->out = place_counted(p, NULL, 1, (const mr_matrix *[]){&d->out});
+    placed->out = place_for_gemm(p, NULL, 1, (const mr_matrix *[]){&d->out});
 }
 
-static mr_dense_layer place_layer(placer *p, place_matrix *for_mixers, const mr_dims *dims,
+static mr_dense_layer place_layer(placer *p, place_matrix *for_hc, const mr_dims *dims,
                                   const mr_layer *layer) {
     const mr_moe *moe = &layer->moe;
     mr_dense_layer placed = {0};
-    placed.hc[MR_BEFORE_ATTENTION] = place_mixer(p, for_mixers, dims, &layer->attention_hc);
+    placed.hc[MR_BEFORE_ATTENTION] = place_hc(p, for_hc, dims, &layer->attention_hc);
     if (layer->attends)
         place_attention(p, &layer->attention, &placed);
     else
         place_delta(p, &layer->delta, &placed);
-    placed.hc[MR_BEFORE_MOE] = place_mixer(p, for_mixers, dims, &layer->moe_hc);
+    placed.hc[MR_BEFORE_MOE] = place_hc(p, for_hc, dims, &layer->moe_hc);
     const mr_matrix *in[] = {&moe->router, &moe->shared_router, &moe->shared[MR_GATE], &moe->shared[MR_UP]};
     const uint32_t first = dims->experts ? MR_MOE_ROUTER : MR_MOE_SHARED_GATE;
-    placed.moe = place_counted(p, &p->sizes.moe_columns, MR_COUNT(in) - first, in + first);
-    placed.shared_down = place_counted(p, NULL, 1, (const mr_matrix *[]){&moe->shared[MR_DOWN]});
+    placed.moe = place_for_gemm(p, &p->sizes.moe_columns, MR_COUNT(in) - first, in + first);
+    placed.shared_down = place_for_gemm(p, NULL, 1, (const mr_matrix *[]){&moe->shared[MR_DOWN]});
     if (layer->control_vector)
         placed.control_vector = place_rows(p, layer->control_vector, 1, dims->hidden_size);
     return placed;
 }
 
-static void place_draft(placer *p, const mr_weights *weights, mr_dense *dense) {
-    const mr_mtp_weights *draft = &weights->mtp;
+static void place_mtp(placer *p, const mr_weights *weights, mr_dense *dense) {
+    const mr_mtp_weights *mtp = &weights->mtp;
     const size_t width = weights->dims.hidden_size, bytes = width * sizeof(float);
     const uint64_t stride = mr_padded(2 * weights->dims.hidden_size) * sizeof(float);
     dense->mtp_input_norm = mr_bump_alloc(&p->next, weights->dims.hc_count * stride);
     for (size_t stream = 0; stream < weights->dims.hc_count; stream++) {
         mr_address to = dense->mtp_input_norm + stream * stride;
-        upload(p, to, NULL, draft->embedding_norm, bytes);
-        upload(p, to + bytes, NULL, draft->streams_norm + stream * width, bytes);
+        upload(p, to, NULL, mtp->embedding_norm, bytes);
+        upload(p, to + bytes, NULL, mtp->streams_norm + stream * width, bytes);
     }
-    dense->mtp_input = place_counted(p, NULL, 1, (const mr_matrix *[]){&draft->eh_proj});
+    dense->mtp_input = place_for_gemm(p, NULL, 1, (const mr_matrix *[]){&mtp->eh_proj});
     mr_dense_layer placed =
-        place_layer(p, place_widened, &weights->dims, &weights->layers[weights->dims.layers]);
+        place_layer(p, place_bf16, &weights->dims, &weights->layers[weights->dims.layers]);
     if (dense->layers)
         dense->layers[weights->dims.layers] = placed;
-    dense->mtp_output_hc = place_mixer(p, place_widened, &weights->dims, &draft->output_hc);
+    dense->mtp_output_hc = place_hc(p, place_bf16, &weights->dims, &mtp->output_hc);
 
     const mr_matrix head = mr_draft_head(weights);
     p->gathers = true;
@@ -283,7 +286,7 @@ static void place_ngram(placer *p, const mr_weights *weights, mr_dense *dense) {
     const mr_ngram_weights *ngram = &weights->ngram;
     size_t channels = (size_t)MR_HC_STREAMS * weights->dims.hidden_size;
     dense->ngram =
-        place_counted(p, &p->sizes.ngram_columns, 2, (const mr_matrix *[]){&ngram->key, &ngram->value});
+        place_for_gemm(p, &p->sizes.ngram_columns, 2, (const mr_matrix *[]){&ngram->key, &ngram->value});
     dense->key_norm = place_vector(p, ngram->key_norm, channels);
     dense->query_norm = place_vector(p, ngram->query_norm, channels);
     dense->conv_norm = place_vector(p, ngram->conv_norm, channels);
@@ -297,15 +300,15 @@ static void place_all(placer *p, const mr_weights *weights, mr_dense *dense) {
         mr_dense_layer placed = place_layer(p, place_plain, &weights->dims, &weights->layers[layer]);
         if (dense->layers)
             dense->layers[layer] = placed;
-        report(p);
+        report_progress(p);
     }
     if (mr_has_next_stage(weights))
         return;
-    dense->output_hc = place_mixer(p, place_plain, &weights->dims, &weights->output_hc);
+    dense->output_hc = place_hc(p, place_plain, &weights->dims, &weights->output_hc);
     dense->output = place_projection(p, place_packed, 1, (const mr_matrix *[]){&weights->output});
     if (weights->dims.mtp_layers)
-        place_draft(p, weights, dense);
-    report(p);
+        place_mtp(p, weights, dense);
+    report_progress(p);
 }
 
 mr_dense_sizes mr_dense_measure(const mr_weights *weights) {
@@ -334,7 +337,7 @@ moraine_status mr_dense_load(const mr_gpu_config *config, mr_stream *stream, mr_
         .total = sizes.bytes,
         .bounce_bytes = sizes.staging,
         .pack = mr_device_kernel(device, "pack"),
-        .emptied = {mr_event_new(device, false), mr_event_new(device, false)},
+        .uploaded = {mr_event_new(device, false), mr_event_new(device, false)},
         .error = error,
     };
     void *bounce = NULL;

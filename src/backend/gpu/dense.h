@@ -1,5 +1,6 @@
-/* The dense weights in VRAM, in the order of their use: projections packed where their type allows, the draft
- * layer's mixers in floats, all else as in the files. */
+/* The dense weights (all but the routed experts and the tables) in VRAM, in the order of their use.
+ * Projections are repacked for the kernels where their type allows, the MTP layer's hyper-connections become
+ * BF16, and all else is as in the files. */
 #ifndef MR_BACKEND_GPU_DENSE_H
 #define MR_BACKEND_GPU_DENSE_H
 
@@ -14,7 +15,7 @@ static inline bool mr_is_quantised(mr_type type) {
     return mr_type_describe(type)->block_values > 1;
 }
 
-/* Hands out consecutive pieces of one allocation. From address 0, it measures. */
+/* Allocates the next `bytes` of one block of memory. From address 0, it measures that block. */
 static inline mr_address mr_bump_alloc(mr_address *next, uint64_t bytes) {
     mr_address piece = *next;
     *next += mr_round_up(bytes, 256);
@@ -71,7 +72,7 @@ typedef struct mr_dense {
 typedef struct mr_dense_sizes {
     uint64_t bytes;
     uint32_t ngram_columns, hc_columns, delta_columns, attention_columns, moe_columns;
-    uint64_t dequantized; /* values in the largest projection that a prompt multiplies by */
+    uint64_t dequantized; /* values of the largest projection that prefill dequantises */
     uint64_t staging;     /* loading takes this much VRAM more, and twice as much RAM */
 } mr_dense_sizes;
 

@@ -1,5 +1,5 @@
-/* The vision encoder on the GPU. It keeps nothing there: its matrices cross PCIe one at a time, into a loan
- * from the pool that ends with each call. */
+/* The vision encoder on the GPU. It keeps nothing in VRAM: each call takes a workspace from the pool, and
+ * streams the weights through it one matrix at a time. */
 #ifndef MR_BACKEND_GPU_ENCODER_H
 #define MR_BACKEND_GPU_ENCODER_H
 
@@ -12,8 +12,8 @@ typedef struct mr_encoder_needs {
 
 /* The most that an encoding of `tokens` takes. */
 mr_encoder_needs mr_gpu_encoder_measure(const mr_vision *vision, uint32_t tokens);
-/* Between passes of `backend`, which is one card's. Runs a layer at least, and then until it is done or
- * mr_seconds has passed `deadline`. The result does not depend on that. */
+/* Call it between passes of `backend`, which is a single GPU's. It runs at least one layer, and goes on until
+ * it is done or mr_seconds has passed `deadline`. The result does not depend on where it pauses. */
 moraine_status mr_gpu_encode(mr_backend *backend, mr_encoding *encoding, double deadline,
                              moraine_error *error);
 

@@ -1,11 +1,14 @@
+/* Computing the layouts. Pure, so the memory plan uses them too. */
 #include "backend/gpu/layout.h"
 
+#include "backend/gpu/launch.h"
+
 #define FLOAT sizeof(float)
-#define SHORT sizeof(uint16_t)
+#define HALF sizeof(uint16_t)
 #define WORD sizeof(uint32_t)
-/* Rows are scored this many floats at a time, which the cache can hold until they are selected from. */
+/* The indexer scores this many floats at a time, so that they are still in L2 for its top-k. */
 #define SCORE_FLOATS ((uint64_t)6 << 20)
-#define FERRY_BYTES (4 * MR_MIB)
+#define STAGING_BYTES (4 * MR_MIB)
 #define SAVED_VERSION 1U /* of checkpoints and pages */
 
 static uint32_t widest_inner(const mr_dims *dims) {
@@ -14,7 +17,7 @@ static uint32_t widest_inner(const mr_dims *dims) {
     return MR_MAX(heads, mr_padded(MR_MAX(dims->ngram_heads * dims->ngram_width, ffn)));
 }
 
-static uint64_t table_bytes(const mr_dims *dims) {
+static uint64_t expert_table_bytes(const mr_dims *dims) {
     return (uint64_t)mr_id_layers(dims) * dims->experts * sizeof(uint64_t);
 }
 
@@ -34,15 +37,15 @@ mr_input_layout mr_lay_out_inputs(const mr_weights *weights, uint32_t rows, mr_a
 mr_report_layout mr_lay_out_report(const mr_dims *dims, uint32_t rows, mr_address base) {
     mr_report_layout l;
     l.timed_out = mr_bump_alloc(&base, WORD);
-    l.records = mr_bump_alloc(&base, mr_gpu_layers(dims) * sizeof(mr_k_layer_stats));
-    l.picks = mr_bump_alloc(&base, SHORT * mr_gpu_layers(dims) * rows * dims->experts_used);
+    l.layer_stats = mr_bump_alloc(&base, mr_gpu_layers(dims) * sizeof(mr_k_layer_stats));
+    l.picks = mr_bump_alloc(&base, HALF * mr_gpu_layers(dims) * rows * dims->experts_used);
     l.end = base;
     return l;
 }
 
-static mr_history_layout carve_history(mr_address *next, uint32_t width, uint32_t back) {
+static mr_history_layout alloc_history(mr_address *next, uint32_t width, uint32_t tokens) {
     return (mr_history_layout){
-        {(uint32_t)mr_bump_alloc(next, FLOAT * 2 * (back + MR_K_SPECULATIVE) * width), width}, back};
+        {(uint32_t)mr_bump_alloc(next, FLOAT * 2 * (tokens + MR_K_SPECULATIVE) * width), width}, tokens};
 }
 
 mr_state_layout mr_lay_out_state(const mr_dims *dims, const mr_gpu_limits *limits) {
@@ -54,7 +57,7 @@ mr_state_layout mr_lay_out_state(const mr_dims *dims, const mr_gpu_limits *limit
     mr_state_layout l = {0};
     l.kv_bytes = limits->kv == MORAINE_KV_INT8 ? MR_K_INT8_KV_BYTES : MR_K_F16_KV_BYTES;
     l.layer_kv_bytes = MR_K_PAGE * dims->kv_heads * l.kv_bytes;
-    l.layer_key_bytes = dims->index_heads ? (uint32_t)SHORT * MR_K_PAGE / MR_INDEX_BLOCK * MR_INDEX_HEAD : 0;
+    l.layer_key_bytes = dims->index_heads ? (uint32_t)HALF * MR_K_PAGE / MR_INDEX_BLOCK * MR_INDEX_HEAD : 0;
     l.page_kv_bytes = l.layer_kv_bytes * MR_MAX(dims->attention_layers + dims->mtp_layers, 1);
     l.page_key_bytes = l.layer_key_bytes * dims->attention_layers;
     l.max_vram_pages =
@@ -62,45 +65,45 @@ mr_state_layout mr_lay_out_state(const mr_dims *dims, const mr_gpu_limits *limit
     l.vram_page_bytes = l.page_kv_bytes + (l.max_vram_pages ? 0 : l.page_key_bytes);
 
     mr_address next = 0;
-    mr_bump_alloc(&next, pages * sizeof(mr_address));
+    mr_bump_alloc(&next, pages * sizeof(mr_address)); /* the page table */
     l.matrix_bytes = (uint32_t)FLOAT * heads * MR_DELTA_HEAD * MR_DELTA_HEAD;
     l.matrices = (uint32_t)mr_bump_alloc(&next, l.matrix_bytes);
     l.updates = (uint32_t)mr_bump_alloc(&next, FLOAT * heads * MR_K_UPDATES);
-    l.histories[MR_LAYER_INPUTS] = carve_history(
+    l.histories[MR_LAYER_INPUTS] = alloc_history(
         &next, dims->delta_layers * mr_delta_channels(dims) + dims->attention_layers * MR_INDEX_HEAD,
         MR_CONV_TAPS - 1);
     l.histories[MR_NGRAM_INPUTS] =
-        carve_history(&next, dims->ngram_heads ? MR_HC_STREAMS * dims->hidden_size : 0, MR_K_NGRAM_BACK);
-    l.histories[MR_LAST_STREAMS] = carve_history(&next, streams, 1);
+        alloc_history(&next, dims->ngram_heads ? MR_HC_STREAMS * dims->hidden_size : 0, MR_K_NGRAM_BACK);
+    l.histories[MR_LAST_STREAMS] = alloc_history(&next, streams, 1);
     l.mtp_streams = (uint32_t)mr_bump_alloc(&next, FLOAT * streams);
     l.block_keys = mr_bump_alloc(&next, l.max_vram_pages ? pages * l.page_key_bytes : 0);
     l.bytes = mr_round_up(next, l.vram_page_bytes);
     return l;
 }
 
-mr_saved_format mr_saved_form_of(const mr_dims *dims, const mr_state_layout *state) {
-    mr_saved_format form = {
+mr_saved_format mr_saved_format_of(const mr_dims *dims, const mr_state_layout *state) {
+    mr_saved_format format = {
         .checkpoint_bytes = state->matrix_bytes,
         .page_bytes = (uint64_t)state->page_kv_bytes + state->page_key_bytes,
         .layout = (uint32_t)'G' << 24 | SAVED_VERSION << 16 | dims->mtp_layers << 8 |
                   (state->kv_bytes == MR_K_INT8_KV_BYTES),
     };
     for (size_t i = 0; i < MR_HISTORIES; i++)
-        form.checkpoint_bytes += FLOAT * state->histories[i].tokens * state->histories[i].at.width;
-    return form;
+        format.checkpoint_bytes += FLOAT * state->histories[i].tokens * state->histories[i].at.width;
+    return format;
 }
 
-static mr_k_activations carve_vectors(mr_address *next, uint64_t rows, uint32_t stride) {
+static mr_k_activations alloc_activations(mr_address *next, uint64_t rows, uint32_t stride) {
     uint64_t values = rows * stride;
-    mr_k_activations vectors = {.stride = stride};
-    vectors.values = mr_bump_alloc(next, values * FLOAT);
-    vectors.codes = mr_bump_alloc(next, values);
-    vectors.groups = mr_bump_alloc(next, values / MR_K_GROUP * sizeof(mr_k_group));
-    return vectors;
+    mr_k_activations buffer = {.stride = stride};
+    buffer.values = mr_bump_alloc(next, values * FLOAT);
+    buffer.codes = mr_bump_alloc(next, values);
+    buffer.groups = mr_bump_alloc(next, values / MR_K_GROUP * sizeof(mr_k_group));
+    return buffer;
 }
 
-/* Those that last through a pass. */
-static void carve_lasting(mr_pass_buffers *b, const mr_weights *weights, uint64_t rows, mr_address *next) {
+/* The buffers that last through a pass. */
+static void alloc_persistent(mr_pass_buffers *b, const mr_weights *weights, uint64_t rows, mr_address *next) {
     const mr_dims *dims = &weights->dims;
     b->inputs = mr_bump_alloc(next, mr_lay_out_inputs(weights, (uint32_t)rows, 0).end);
     b->streams = mr_bump_alloc(next, rows * dims->hc_count * mr_padded(dims->hidden_size) * FLOAT);
@@ -108,11 +111,11 @@ static void carve_lasting(mr_pass_buffers *b, const mr_weights *weights, uint64_
     b->blocks = mr_bump_alloc(next, rows * dims->index_blocks * WORD);
 }
 
-static void carve_attention(mr_pass_buffers *b, const mr_dims *dims, uint64_t rows, uint32_t context,
+static void alloc_attention(mr_pass_buffers *b, const mr_dims *dims, uint64_t rows, uint32_t context,
                             mr_address *next) {
     uint64_t stride = dims->index_heads ? mr_score_stride(context) : 0;
-    b->queries = mr_bump_alloc(next, rows * dims->heads * MR_HEAD * SHORT);
-    b->index_queries = mr_bump_alloc(next, rows * dims->index_heads * MR_INDEX_HEAD * SHORT);
+    b->queries = mr_bump_alloc(next, rows * dims->heads * MR_HEAD * HALF);
+    b->index_queries = mr_bump_alloc(next, rows * dims->index_heads * MR_INDEX_HEAD * HALF);
     b->score_floats = MR_MIN(rows * stride, MR_MAX(SCORE_FLOATS, MR_K_SCORE_ROWS * stride));
     b->scores = mr_bump_alloc(next, b->score_floats * FLOAT);
 }
@@ -124,16 +127,16 @@ mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_siz
     uint32_t columns = MR_MAX(MR_MAX(sizes->delta_columns, sizes->attention_columns),
                               MR_MAX(sizes->ngram_columns, sizes->moe_columns));
     mr_decode_layout l = {0};
-    carve_lasting(&l.common, weights, rows, &base);
-    carve_attention(&l.common, dims, rows, max_context, &base);
+    alloc_persistent(&l.common, weights, rows, &base);
+    alloc_attention(&l.common, dims, rows, max_context, &base);
     l.common.projected = mr_bump_alloc(&base, rows * columns * FLOAT);
     l.common.hc_partial = mr_bump_alloc(&base, rows * MR_HC_STREAMS * sizes->hc_columns * FLOAT);
     l.common.vectors = mr_bump_alloc(&base, rows * stride * FLOAT);
-    l.input = carve_vectors(&base, rows, (uint32_t)stride);
+    l.input = alloc_activations(&base, rows, (uint32_t)stride);
     l.interleaved = mr_bump_alloc(&base, rows * stride);
-    l.inner = carve_vectors(&base, rows, widest_inner(dims));
+    l.inner = alloc_activations(&base, rows, widest_inner(dims));
     l.mtp_input =
-        carve_vectors(&base, rows * dims->hc_count * dims->mtp_layers, mr_padded(2 * dims->hidden_size));
+        alloc_activations(&base, rows * dims->hc_count * dims->mtp_layers, mr_padded(2 * dims->hidden_size));
     l.hc_scales = mr_bump_alloc(&base, rows * MR_HC_STREAMS * FLOAT);
     l.attention_partial =
         mr_bump_alloc(&base, rows * dims->heads * MR_K_ATTEND_SPLITS * MR_K_PARTIAL * FLOAT);
@@ -142,15 +145,15 @@ mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_siz
     l.results = mr_bump_alloc(&base, rows * dims->experts_used * stride * FLOAT);
     l.shared_results = mr_bump_alloc(&base, rows * stride * FLOAT);
 
-    l.expert_table = mr_bump_alloc(&base, table_bytes(dims));
+    l.expert_table = mr_bump_alloc(&base, expert_table_bytes(dims));
     l.report = mr_bump_alloc(&base, mr_lay_out_report(dims, MR_DECODE_ROWS, 0).end);
     l.marks = mr_bump_alloc(&base, MR_MAX_MARKS * sizeof(uint64_t));
     l.end = base;
     return l;
 }
 
-/* Starts one operation's scratch, which overlays the others': a projection's output, then whatever follows.
- */
+/* Operations share their scratch memory. This starts the next one's: a projection's output, and then whatever
+ * the caller allocates. `last_end` is where the previous one's ended. */
 static mr_address overlay(mr_prefill_layout *l, mr_address last_end, uint64_t projected_floats) {
     l->end = MR_MAX(l->end, last_end);
     mr_address next = l->common.projected;
@@ -164,10 +167,10 @@ mr_prefill_layout mr_lay_out_prefill(const mr_weights *weights, const mr_dense_s
     const mr_dims *dims = &weights->dims;
     const uint64_t rows = row_count, picks = rows * dims->experts_used, stride = mr_padded(dims->hidden_size);
     mr_prefill_layout l = {0};
-    carve_lasting(&l.common, weights, rows, &base);
-    l.normed = mr_bump_alloc(&base, rows * MR_MAX(dims->hc_count * stride, widest_inner(dims)) * SHORT);
-    l.input = mr_bump_alloc(&base, rows * stride * SHORT);
-    l.dequantized = mr_bump_alloc(&base, sizes->dequantized * SHORT);
+    alloc_persistent(&l.common, weights, rows, &base);
+    l.normed = mr_bump_alloc(&base, rows * MR_MAX(dims->hc_count * stride, widest_inner(dims)) * HALF);
+    l.input = mr_bump_alloc(&base, rows * stride * HALF);
+    l.dequantized = mr_bump_alloc(&base, sizes->dequantized * HALF);
     l.chosen = mr_bump_alloc(&base, picks * WORD);
     l.weights = mr_bump_alloc(&base, picks * FLOAT);
     l.slots = mr_bump_alloc(&base, picks * WORD);
@@ -179,26 +182,26 @@ mr_prefill_layout mr_lay_out_prefill(const mr_weights *weights, const mr_dense_s
     mr_address next = overlay(&l, base, rows * sizes->ngram_columns);
     l.slice_columns = MR_HC_STREAMS * MR_MAX(sizes->hc_columns, (uint32_t)stride);
     next = overlay(&l, next, rows * l.slice_columns);
-    l.hc_hidden = mr_bump_alloc(&next, rows * mr_padded(dims->hc_rank) * SHORT);
+    l.hc_hidden = mr_bump_alloc(&next, rows * mr_padded(dims->hc_rank) * HALF);
 
     next = overlay(&l, next, rows * sizes->delta_columns);
     l.convolved = mr_bump_alloc(&next, rows * mr_delta_channels(dims) * FLOAT);
     l.gates = mr_bump_alloc(&next, rows * dims->value_heads * 4 * FLOAT);
 
     next = overlay(&l, next, rows * sizes->attention_columns);
-    carve_attention(&l.common, dims, rows, context, &next);
+    alloc_attention(&l.common, dims, rows, context, &next);
     l.staged_kv = mr_bump_alloc(&next, staged_bytes);
 
     next = overlay(&l, next, 0);
     l.mtp_input = mr_bump_alloc(&next, rows * dims->hc_count * dims->mtp_layers *
-                                           mr_padded(2 * dims->hidden_size) * SHORT);
+                                           mr_padded(2 * dims->hidden_size) * HALF);
     l.common.vectors = mr_bump_alloc(&next, rows * stride * FLOAT);
 
     next = overlay(&l, next, rows * sizes->moe_columns);
     if (dims->experts) {
-        l.hidden = mr_bump_alloc(&next, picks * mr_padded(dims->expert_width) * SHORT);
-        l.shared_hidden = mr_bump_alloc(&next, rows * mr_padded(dims->shared_width) * SHORT);
-        l.results = mr_bump_alloc(&next, picks * stride * SHORT);
+        l.hidden = mr_bump_alloc(&next, picks * mr_padded(dims->expert_width) * HALF);
+        l.shared_hidden = mr_bump_alloc(&next, rows * mr_padded(dims->shared_width) * HALF);
+        l.results = mr_bump_alloc(&next, picks * stride * HALF);
         l.shared_results = mr_bump_alloc(&next, rows * stride * FLOAT);
     }
     l.end = MR_MAX(l.end, next);
@@ -212,7 +215,7 @@ mr_host_layout mr_lay_out_host(const mr_weights *weights, const mr_state_layout 
     l.mailbox = mr_bump_alloc(&l.end, sizeof(mr_k_mailbox));
     l.inputs = mr_bump_alloc(&l.end, mr_lay_out_inputs(weights, max_rows, 0).end);
     l.report = mr_bump_alloc(&l.end, mr_lay_out_report(dims, MR_DECODE_ROWS, 0).end);
-    l.expert_table = mr_bump_alloc(&l.end, table_bytes(dims));
+    l.expert_table = mr_bump_alloc(&l.end, expert_table_bytes(dims));
     l.logits = mr_bump_alloc(&l.end, FLOAT * MR_DECODE_ROWS * dims->vocabulary);
     l.counts = mr_bump_alloc(&l.end, dims->experts * WORD);
     l.first_slots = mr_bump_alloc(&l.end, dims->experts * WORD);
@@ -221,7 +224,7 @@ mr_host_layout mr_lay_out_host(const mr_weights *weights, const mr_state_layout 
     l.cpu_out = mr_bump_alloc(&l.end, cpu_picks * mr_padded(dims->hidden_size) * FLOAT);
     l.streams = mr_bump_alloc(&l.end, weights->whole ? mr_stream_bytes(dims, max_rows) : 0);
     l.staging_bytes =
-        MR_MIN(FERRY_BYTES,
+        MR_MIN(STAGING_BYTES,
                mr_round_up((state->matrix_bytes ? state->matrix_bytes : state->page_kv_bytes) / 4 + 1, 4096));
     l.staging = mr_bump_alloc(&l.end, 2 * l.staging_bytes);
     return l;

@@ -1,11 +1,9 @@
-/* Where everything but the weights lies. Each function carves its pieces from `base` on, so base 0 gives
- * offsets, and `end` the size. */
+/* The layout of all memory but the weights: a pass's buffers, a sequence's state, and the pinned RAM. Each
+ * function allocates upward from `base`, so base 0 gives offsets, and `end` the size. */
 #ifndef MR_BACKEND_GPU_LAYOUT_H
 #define MR_BACKEND_GPU_LAYOUT_H
 
 #include "backend/gpu/dense.h"
-
-enum { MR_MAX_MARKS = 8192 }; /* of a profiled pass */
 
 /* What the host writes for a pass, in pinned RAM and again in VRAM. */
 typedef struct mr_input_layout {
@@ -14,31 +12,35 @@ typedef struct mr_input_layout {
 
 /* What a decode pass tells the host, likewise. */
 typedef struct mr_report_layout {
-    mr_address timed_out, records, picks, end;
+    mr_address timed_out, layer_stats, picks, end;
 } mr_report_layout;
 
+/* The inputs of earlier tokens that a state keeps (mr_k_history): for the layers, the n-gram convolution and
+ * the MTP layer. */
 enum { MR_LAYER_INPUTS, MR_NGRAM_INPUTS, MR_LAST_STREAMS, MR_HISTORIES };
 
 typedef struct mr_history_layout {
     mr_k_history at;
-    uint32_t tokens; /* the tokens that a row needs */
+    uint32_t tokens; /* the earlier tokens that a row needs */
 } mr_history_layout;
 
+/* The fixed part of a sequence's state, as offsets after its page table, and the sizes of a KV page. */
 typedef struct mr_state_layout {
     uint32_t matrices, matrix_bytes, updates; /* of all DeltaNet heads, layer after layer */
     /* MR_LAYER_INPUTS has the convolutions' channels of all DeltaNet layers, then all indexers' keys. */
     mr_history_layout histories[MR_HISTORIES];
-    uint32_t mtp_streams;
-    uint64_t block_keys; /* of all pages, if K/V is kept in RAM; all else ends here */
-    uint64_t bytes;      /* a multiple of `frame_bytes`, so that pages can fill the place of a state */
+    uint32_t mtp_streams; /* R at the end of the latest draft pass */
+    uint64_t block_keys;  /* the indexer's, of all pages, with KV offload; all else ends here */
+    uint64_t bytes;       /* a multiple of `vram_page_bytes`, so that pages can fill its gap in the pool */
 
-    uint32_t kv_bytes, layer_kv_bytes, layer_key_bytes; /* the last two: a layer's parts of a page */
-    uint32_t page_kv_bytes, page_key_bytes;             /* all layers' */
-    uint32_t vram_page_bytes;                           /* what a page takes of the pool */
-    uint32_t max_vram_pages; /* the most pages in VRAM; 0 unless K/V is kept in RAM */
+    uint32_t kv_bytes;                        /* of one token's key and value, in one head */
+    uint32_t layer_kv_bytes, layer_key_bytes; /* a layer's KV in a page, and its indexer's block keys */
+    uint32_t page_kv_bytes, page_key_bytes;   /* the same for all layers */
+    uint32_t vram_page_bytes;                 /* what a page takes of the pool */
+    uint32_t max_vram_pages;                  /* for a sequence with KV offload; else 0 */
 } mr_state_layout;
 
-/* The buffers that both kinds of pass have. */
+/* The buffers that decode and prefill both have. */
 typedef struct mr_pass_buffers {
     mr_address inputs, streams, inject, projected, hc_partial;
     mr_address queries, index_queries, scores, blocks;
@@ -48,17 +50,17 @@ typedef struct mr_pass_buffers {
 
 typedef struct mr_decode_layout {
     mr_pass_buffers common;
-    mr_k_activations input, inner; /* u; and what an operation gives its last projection */
+    mr_k_activations input, inner; /* u; and the input of a block's output projection */
     mr_k_activations mtp_input;    /* one for each stream of a row */
-    mr_address interleaved;        /* of `input` */
+    mr_address interleaved;        /* the int8 codes of `input`, in the order of the Q2_0 kernels */
     mr_address hc_scales, attention_partial, routing, hidden, results, shared_results;
     mr_address expert_table, report, marks, end;
 } mr_decode_layout;
 
 typedef struct mr_prefill_layout {
     mr_pass_buffers common;
-    mr_address normed, input; /* shorts. Between a `read` and its write, `normed` serves as the inner rows */
-    uint32_t slice_columns;   /* that `y` and `mixer_partial` have room for */
+    mr_address normed, input; /* x16. Between hc_pre and hc_post, `normed` serves as the inner rows */
+    uint32_t slice_columns;   /* that `y` and `hc_partial` have room for */
     mr_address dequantized, y, hc_hidden, convolved, gates, staged_kv, mtp_input;
     mr_address chosen, weights, slots, slot_rows, counts, first_slots;
     mr_address hidden, results, shared_hidden, shared_results, end;
@@ -67,8 +69,8 @@ typedef struct mr_prefill_layout {
 /* Pinned RAM. */
 typedef struct mr_host_layout {
     mr_address mailbox, inputs, report, expert_table, logits, counts, first_slots, marks, cpu_in, cpu_out;
-    mr_address streams; /* of a section: those that it starts from, then those that it ends with */
-    mr_address staging, staging_bytes, end; /* two buffers that saved states pass through */
+    mr_address streams;                     /* of a pipeline stage: its input, and later its output */
+    mr_address staging, staging_bytes, end; /* see mr_staging */
 } mr_host_layout;
 
 static inline uint32_t mr_score_stride(uint32_t tokens) {
@@ -83,7 +85,7 @@ static inline uint32_t mr_delta_channels(const mr_dims *dims) {
     return (2 * dims->key_heads + dims->value_heads) * MR_DELTA_HEAD;
 }
 
-/* The tokens that `rows` rows read of a long context, counting each as often as it is read. */
+/* How many keys `rows` rows attend to in all, in a long context. */
 static inline uint64_t mr_tokens_read(const mr_dims *dims, uint32_t rows) {
     return (uint64_t)rows * (dims->index_heads ? dims->index_blocks * MR_INDEX_BLOCK : dims->context);
 }
@@ -91,10 +93,10 @@ static inline uint64_t mr_tokens_read(const mr_dims *dims, uint32_t rows) {
 mr_input_layout mr_lay_out_inputs(const mr_weights *weights, uint32_t rows, mr_address base);
 mr_report_layout mr_lay_out_report(const mr_dims *dims, uint32_t rows, mr_address base);
 mr_state_layout mr_lay_out_state(const mr_dims *dims, const mr_gpu_limits *limits);
-mr_saved_format mr_saved_form_of(const mr_dims *dims, const mr_state_layout *state);
+mr_saved_format mr_saved_format_of(const mr_dims *dims, const mr_state_layout *state);
 mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_sizes *sizes,
                                    uint32_t max_context, mr_address base);
-/* For `rows` rows that reach no further than `context`, and `staged_bytes` of cells. */
+/* For `row_count` rows that reach no further than `context`, with `staged_bytes` of KV staged from RAM. */
 mr_prefill_layout mr_lay_out_prefill(const mr_weights *weights, const mr_dense_sizes *sizes,
                                      uint32_t row_count, uint32_t context, uint64_t staged_bytes,
                                      mr_address base);

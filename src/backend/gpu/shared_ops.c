@@ -1,22 +1,23 @@
-/* The parts of operations that decode passes and prompts have in common. */
-#include "backend/gpu/pass.h"
+/* The parts of the embedding, the n-gram table, the DeltaNet and attention that decode and prefill have in
+ * common. */
+#include "backend/gpu/ops.h"
 
-enum { FLAT_WARPS = MR_K_BLOCK_THREADS / 32 };
+enum { BLOCK_WARPS = MR_K_BLOCK_THREADS / 32 };
 
-static void dequantize_rows(mr_gpu *gpu, const char *label, mr_k_dequantize_rows unpack) {
-    MR_LAUNCH(gpu, dequantize_rows, label, gpu->batch->rows,
-              mr_blocks(mr_padded(unpack.rows.cols) / 8, MR_K_BLOCK_THREADS), 0, unpack);
+static void dequantize_rows(mr_gpu *gpu, const char *label, mr_k_dequantize_rows dequantize) {
+    MR_LAUNCH(&gpu->kernels, dequantize_rows, label, gpu->pass.batch->rows,
+              mr_blocks(mr_padded(dequantize.rows.cols) / 8, MR_K_BLOCK_THREADS), 0, dequantize);
 }
 
 mr_k_matrix mr_gpu_embeddings(mr_gpu *gpu) {
-    const mr_batch *batch = gpu->batch;
+    const mr_batch *batch = gpu->pass.batch;
     if (!batch->vectors)
-        return mr_matrix_at(&gpu->backend.weights->embedding, gpu->inputs.embeddings);
-    const uint32_t width = gpu->dims->hidden_size;
+        return mr_matrix_at(&gpu->backend.weights->embedding, gpu->pass.inputs.embeddings);
+    const uint32_t hidden_size = gpu->dims->hidden_size;
     const mr_matrix floats = {
-        .type = MR_F32, .rows = batch->rows, .cols = width, .row_bytes = width * sizeof(float)};
-    mr_stream_upload(gpu->stream, gpu->buffers->vectors, batch->vectors, mr_matrix_bytes(&floats));
-    return mr_matrix_at(&floats, gpu->buffers->vectors);
+        .type = MR_F32, .rows = batch->rows, .cols = hidden_size, .row_bytes = hidden_size * sizeof(float)};
+    mr_stream_upload(gpu->stream, gpu->pass.buffers->vectors, batch->vectors, mr_matrix_bytes(&floats));
+    return mr_matrix_at(&floats, gpu->pass.buffers->vectors);
 }
 
 void mr_gpu_embed(mr_gpu *gpu) {
@@ -26,23 +27,23 @@ void mr_gpu_embed(mr_gpu *gpu) {
     }
     dequantize_rows(gpu, "embedding",
                     (mr_k_dequantize_rows){.rows = mr_gpu_embeddings(gpu),
-                                           .streams = gpu->buffers->streams,
+                                           .streams = gpu->pass.buffers->streams,
                                            .stream_count = gpu->dims->hc_count});
 }
 
-void mr_gpu_unpack_ngram(mr_gpu *gpu, mr_k_dequantize_rows unpack) {
-    unpack.rows = mr_matrix_at(&gpu->backend.weights->ngram.table, gpu->inputs.ngram_rows);
-    unpack.rows.cols *= gpu->dims->ngram_heads;
-    unpack.rows.row_bytes *= gpu->dims->ngram_heads;
-    dequantize_rows(gpu, "n-gram rows", unpack);
+void mr_gpu_dequantize_ngram(mr_gpu *gpu, mr_k_dequantize_rows dequantize) {
+    dequantize.rows = mr_matrix_at(&gpu->backend.weights->ngram.table, gpu->pass.inputs.ngram_rows);
+    dequantize.rows.cols *= gpu->dims->ngram_heads;
+    dequantize.rows.row_bytes *= gpu->dims->ngram_heads;
+    dequantize_rows(gpu, "n-gram rows", dequantize);
 }
 
 void mr_gpu_add_ngram(mr_gpu *gpu) {
     const mr_dense *dense = &gpu->dense;
     mr_k_ngram ngram = {
-        .rows = gpu->inputs.rows,
-        .streams = gpu->buffers->streams,
-        .projected = gpu->buffers->projected,
+        .rows = gpu->pass.inputs.rows,
+        .streams = gpu->pass.buffers->streams,
+        .projected = gpu->pass.buffers->projected,
         .key_norm = dense->key_norm,
         .query_norm = dense->query_norm,
         .conv_norm = dense->conv_norm,
@@ -54,29 +55,11 @@ void mr_gpu_add_ngram(mr_gpu *gpu) {
         .value_column = dense->ngram.columns[MR_NGRAM_VALUE],
         .epsilon = gpu->dims->epsilon,
     };
-    uint32_t rows = gpu->batch->rows,
+    uint32_t rows = gpu->pass.batch->rows,
              parts = mr_blocks((uint64_t)MR_HC_STREAMS * ngram.hidden_size, MR_K_BLOCK_THREADS);
-    MR_LAUNCH(gpu, ngram_gate, "n-gram gate", rows, MR_HC_STREAMS, sizeof(float[4][FLAT_WARPS]), ngram);
-    MR_LAUNCH(gpu, ngram_convolve, "n-gram convolution", rows, parts, 0, ngram);
-}
-
-void mr_gpu_norm(mr_gpu *gpu, const mr_dense_hc *mixer, uint32_t rows, mr_k_norm norm) {
-    norm.norm = mixer->norm;
-    norm.hidden_size = gpu->dims->hidden_size;
-    norm.epsilon = gpu->dims->epsilon;
-    MR_LAUNCH(gpu, rms_norm, "norm", rows, 1, MR_K_ROW_SHARED, norm);
-}
-
-void mr_gpu_steer(mr_backend *backend, uint32_t layer) {
-    mr_gpu *gpu = (mr_gpu *)backend;
-    if (gpu->failure.status != MORAINE_OK)
-        return;
-    const mr_k_control_vector steer = {gpu->buffers->streams, gpu->dense.layers[layer].control_vector,
-                                       gpu->stride, backend->weights->steering_projects};
-    MR_LAUNCH(gpu, control_vector, "control vector", gpu->batch->rows * gpu->dims->hc_count, 1,
-              MR_K_ROW_SHARED, steer);
-    if (gpu->mode == MR_PASS_PREFILL)
-        mr_prefill_normalise(gpu);
+    MR_LAUNCH(&gpu->kernels, ngram_gate, "n-gram gate", rows, MR_HC_STREAMS, sizeof(float[4][BLOCK_WARPS]),
+              ngram);
+    MR_LAUNCH(&gpu->kernels, ngram_convolve, "n-gram convolution", rows, parts, 0, ngram);
 }
 
 /* The history of the layer whose inputs start at `column`. */
@@ -88,18 +71,18 @@ static mr_k_history layer_history(const mr_gpu *gpu, uint32_t column) {
 
 mr_k_delta mr_gpu_delta_arguments(const mr_gpu *gpu, uint32_t layer) {
     const mr_dense_layer *dense = &gpu->dense.layers[layer];
-    const uint32_t slot = gpu->backend.weights->layers[layer].kind_index,
-                   head = slot * gpu->dims->value_heads;
+    const uint32_t index = gpu->backend.weights->layers[layer].kind_index,
+                   head = index * gpu->dims->value_heads;
     return (mr_k_delta){
-        .rows = gpu->inputs.rows,
-        .projected = gpu->buffers->projected,
+        .rows = gpu->pass.inputs.rows,
+        .projected = gpu->pass.buffers->projected,
         .conv = dense->conv,
         .decay = dense->decay,
         .dt_bias = dense->dt_bias,
         .norm = dense->norm,
         .matrices = gpu->state.matrices + head * (uint32_t)sizeof(float[MR_DELTA_HEAD][MR_DELTA_HEAD]),
         .updates = gpu->state.updates + head * (uint32_t)sizeof(float[MR_K_UPDATES]),
-        .history = layer_history(gpu, slot * mr_delta_channels(gpu->dims)),
+        .history = layer_history(gpu, index * mr_delta_channels(gpu->dims)),
         .projected_stride = dense->in.columns[dense->in.count],
         .gate_column = dense->in.columns[MR_DELTA_GATE],
         .alpha_column = dense->in.columns[MR_DELTA_ALPHA],
@@ -113,13 +96,13 @@ mr_k_delta mr_gpu_delta_arguments(const mr_gpu *gpu, uint32_t layer) {
 mr_k_attention mr_gpu_attention_arguments(const mr_gpu *gpu, uint32_t layer) {
     const mr_layer *source = &gpu->backend.weights->layers[layer];
     const mr_dense_layer *dense = &gpu->dense.layers[layer];
-    const mr_pass_buffers *buffers = gpu->buffers;
+    const mr_pass_buffers *buffers = gpu->pass.buffers;
     const mr_state_layout *state = &gpu->state;
     return (mr_k_attention){
-        .rows = gpu->inputs.rows,
+        .rows = gpu->pass.inputs.rows,
         .projected = buffers->projected,
-        .rope = gpu->inputs.rope,
-        .block_rope = gpu->inputs.block_rope,
+        .rope = gpu->pass.inputs.rope,
+        .block_rope = gpu->pass.inputs.block_rope,
         .q_norm = dense->q_norm,
         .k_norm = dense->k_norm,
         .index_q_norm = dense->index_q_norm,
@@ -149,19 +132,19 @@ mr_k_attention mr_gpu_attention_arguments(const mr_gpu *gpu, uint32_t layer) {
     };
 }
 
-void mr_gpu_prepare_attention(mr_gpu *gpu, const mr_k_attention *attention) {
+void mr_gpu_rope_store_kv(mr_gpu *gpu, const mr_k_attention *attention) {
     uint32_t units = attention->heads + attention->kv_heads + attention->index_heads + 1;
-    MR_LAUNCH(gpu, rope_store_kv, "attention heads", gpu->batch->rows, mr_blocks(units, FLAT_WARPS), 0,
-              *attention);
+    MR_LAUNCH(&gpu->kernels, rope_store_kv, "RoPE, KV store", gpu->pass.batch->rows,
+              mr_blocks(units, BLOCK_WARPS), 0, *attention);
 }
 
 void mr_gpu_select_blocks(mr_gpu *gpu, const mr_k_attention *attention, uint32_t page_blocks) {
     size_t lines = MR_K_PAGE / MR_INDEX_BLOCK + attention->index_heads * MR_K_SCORE_ROWS;
-    MR_LAUNCH(gpu, indexer_score, "indexer scores", page_blocks,
+    MR_LAUNCH(&gpu->kernels, indexer_score, "indexer scores", page_blocks,
               mr_blocks(attention->row_count, attention->tile_rows),
               lines * MR_K_SCORE_STRIDE * sizeof(uint16_t), *attention);
     size_t runs = mr_round_up(mr_blocks(attention->score_stride, MR_K_SELECT_RUN), 4);
-    MR_LAUNCH(gpu, indexer_top_k, "indexer selection", attention->row_count, 1,
+    MR_LAUNCH(&gpu->kernels, indexer_top_k, "indexer top-k", attention->row_count, 1,
               (MR_K_SELECT_WORDS + runs + runs / 2) * sizeof(uint32_t), *attention);
 }
 
@@ -169,6 +152,6 @@ void mr_gpu_attend(mr_gpu *gpu, const mr_k_attention *attention) {
     mr_grid grid = {attention->row_count, attention->kv_heads, attention->splits};
     mr_kernel_id kernel =
         attention->kv_bytes == MR_K_F16_KV_BYTES ? MR_KERNEL_attention_f16 : MR_KERNEL_attention_int8;
-    mr_gpu_launch(gpu, gpu->kernels[kernel], "attention", grid, MR_K_ATTEND_SHARED, attention,
-                  sizeof *attention);
+    mr_launch(&gpu->kernels, gpu->kernels.by_id[kernel], "attention", grid, MR_K_ATTEND_SHARED, attention,
+              sizeof *attention);
 }

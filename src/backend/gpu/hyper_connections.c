@@ -1,0 +1,159 @@
+/* Hyper-connections on the GPU, and control vectors: the operations that read and write the residual streams
+ * R, f32 [rows][4][stride].
+ *
+ *   hc_pre:   n = rmsnorm(R[c]) * norm, for each stream c    [4][hidden_size]
+ *             g = sigmoid(up . silu(down . n / 4))           [4][hidden_size], through [hc_rank]
+ *             u = mean over c of g[c] * n[c]                 [hidden_size]
+ *             w = 2 sigmoid(inject . n / 4)                  [4]
+ *   hc_post:  R[c] += w[c] * y
+ *
+ * Without hyper-connections there is one stream, u = rmsnorm(R) * norm, and w = 1.
+ *
+ * Decode fuses hc_post into the matvec that makes y. Prefill fuses the next hc_pre's RMSNorm into hc_post, so
+ * between operations `normed` holds each stream divided by its RMS. */
+#include "backend/gpu/ops.h"
+
+/* hc_pre without hyper-connections. `norm` names the input and the outputs. */
+static void rms_norm(mr_gpu *gpu, const mr_dense_hc *hc, uint32_t rows, mr_k_norm norm) {
+    norm.norm = hc->norm;
+    norm.hidden_size = gpu->dims->hidden_size;
+    norm.epsilon = gpu->dims->epsilon;
+    MR_LAUNCH(&gpu->kernels, rms_norm, "RMSNorm", rows, 1, MR_K_ROW_SHARED, norm);
+}
+
+/* ---- Decode ---- */
+
+/* The tuned kernels read BF16 weights eight at a time. */
+static bool suits_bf16_kernel(const mr_k_matrix *matrix, uint32_t run) {
+    return matrix->rows == 0 || (matrix->type == MR_BF16 && run % 8 == 0);
+}
+
+void mr_decode_hc_pre(mr_gpu *gpu, const mr_dense_hc *hc, mr_address streams, uint32_t rows) {
+    const mr_decode_layout *buffers = &gpu->decode;
+    if (!mr_has_hc(gpu->dims)) {
+        rms_norm(gpu, hc, rows,
+                 (mr_k_norm){.streams = streams,
+                             .weights = buffers->common.inject,
+                             .out = buffers->input,
+                             .interleaved = buffers->interleaved});
+        return;
+    }
+    mr_k_hc_pre a = {
+        .hidden_size = gpu->dims->hidden_size,
+        .rank = gpu->dims->hc_rank,
+        .partial_stride = gpu->sizes.hc_columns,
+        .rows = rows,
+        .streams = streams,
+        .norm = hc->norm,
+        .matrix = hc->down.matrices[MR_HC_DOWN],
+        .inject = hc->down.matrices[MR_HC_INJECT],
+        .stride = gpu->stride,
+        .epsilon = gpu->dims->epsilon,
+        .partial = buffers->common.hc_partial,
+        .scales = buffers->hc_scales,
+        .weights = buffers->common.inject,
+        .prefetch = mr_decode_prefetch(gpu, hc->down.end),
+        .out = buffers->input,
+        .interleaved = buffers->interleaved,
+    };
+    const bool tuned_down = suits_bf16_kernel(&a.matrix, a.hidden_size) &&
+                            suits_bf16_kernel(&a.inject, a.hidden_size) &&
+                            a.hidden_size <= 8 * MR_K_HC_DOWN_THREADS;
+    MR_LAUNCH_EITHER(&gpu->kernels, tuned_down, hc_down_bf16, hc_down_any, "hc down",
+                     mr_blocks(a.rank, MR_K_HC_DOWN_ROWS) + (a.inject.rows > 0), MR_HC_STREAMS,
+                     rows * sizeof(float[MR_K_HC_DOWN_ROWS + 1][MR_K_HC_DOWN_THREADS / 32]), a);
+
+    a.matrix = hc->up.matrices[0];
+    a.prefetch = mr_decode_prefetch(gpu, hc->up.end);
+    MR_LAUNCH_EITHER(&gpu->kernels, suits_bf16_kernel(&a.matrix, a.rank), hc_up_bf16, hc_up_any, "hc up",
+                     mr_blocks(a.hidden_size, MR_K_GROUP), 1,
+                     rows * sizeof(float[MR_K_HC_UP_SPAN + MR_HC_STREAMS * MR_K_GROUP]), a);
+}
+
+void mr_decode_hc_post(mr_gpu *gpu, const char *label, const mr_projection *out) {
+    _Static_assert(MR_HC_STREAMS == 1 << 2, "copy_bits is the logarithm of the number of streams");
+    mr_decode_matvec(gpu, label, out,
+                     (mr_k_matvec){.in = gpu->decode.inner,
+                                   .out = gpu->pass.buffers->streams,
+                                   .inject = gpu->pass.buffers->inject,
+                                   .out_stride = gpu->stride,
+                                   .copy_bits = mr_has_hc(gpu->dims) ? 2 : 0,
+                                   .rows = gpu->pass.batch->rows});
+}
+
+/* ---- Prefill ---- */
+
+void mr_prefill_hc_pre(mr_gpu *gpu, const mr_dense_hc *hc) {
+    const mr_prefill_layout *buffers = &gpu->pass.prefill;
+    if (!mr_has_hc(gpu->dims)) {
+        rms_norm(gpu, hc, gpu->pass.batch->rows,
+                 (mr_k_norm){.streams = buffers->common.streams,
+                             .weights = buffers->common.inject,
+                             .x16 = buffers->input});
+        return;
+    }
+    const mr_projection *down = &hc->down;
+    const uint32_t wide = MR_HC_STREAMS * gpu->stride, hidden_size = gpu->dims->hidden_size;
+    const mr_k_hc_activate activate = {
+        .partial = buffers->common.hc_partial,
+        .hidden = buffers->hc_hidden,
+        .weights = buffers->common.inject,
+        .slices = mr_prefill_split_k(gpu, down->columns[down->count], wide, buffers->slice_columns),
+        .rows = gpu->pass.batch->rows,
+        .columns = down->columns[down->count],
+        .stride = down->columns[MR_HC_INJECT],
+    };
+    /* `norm` is folded into the weights, since `normed` lacks it. */
+    mr_prefill_dequantize(gpu, down,
+                          (mr_k_dequantize){.stride = wide, .norm = hc->norm, .hidden_size = hidden_size});
+    mr_prefill_gemm(
+        gpu, "hc down",
+        (mr_k_gemm){
+            .in = buffers->normed, .out = activate.partial, .columns = activate.columns, .stride = wide},
+        activate.slices);
+    MR_LAUNCH(&gpu->kernels, hc_activate, "hc activation",
+              mr_blocks((uint64_t)activate.rows * (activate.stride / 8 + 1), MR_K_BLOCK_THREADS), 1, 0,
+              activate);
+
+    mr_prefill_dequantize(
+        gpu, &hc->up,
+        (mr_k_dequantize){.stride = activate.stride, .interleave = 1, .hidden_size = hidden_size});
+    mr_prefill_gemm(gpu, "hc up",
+                    (mr_k_gemm){.in = activate.hidden,
+                                .columns = wide,
+                                .stride = activate.stride,
+                                .normed = buffers->normed,
+                                .norm = hc->norm,
+                                .mixed = buffers->input},
+                    1);
+}
+
+void mr_prefill_hc_post(mr_gpu *gpu, mr_k_hc_post post) {
+    post.streams = gpu->pass.buffers->streams;
+    post.normed = gpu->pass.prefill.normed;
+    post.inject = post.y ? gpu->pass.buffers->inject : 0;
+    post.hidden_size = gpu->dims->hidden_size;
+    post.stride = gpu->stride;
+    post.epsilon = gpu->dims->epsilon;
+    const bool has_hc = mr_has_hc(gpu->dims);
+    MR_LAUNCH_EITHER(&gpu->kernels, has_hc, hc_post_norm, residual_add,
+                     post.results ? "MoE combine" : "hc post", gpu->pass.batch->rows,
+                     has_hc ? 1 : mr_blocks(gpu->stride / 8, MR_K_BLOCK_THREADS),
+                     sizeof(float[MR_HC_STREAMS][MR_K_HC_POST_THREADS / 32]), post);
+}
+
+void mr_prefill_normalise(mr_gpu *gpu) {
+    if (mr_has_hc(gpu->dims))
+        mr_prefill_hc_post(gpu, (mr_k_hc_post){0});
+}
+
+/* ---- Control vectors ---- */
+
+void mr_gpu_steer(mr_gpu *gpu, uint32_t layer) {
+    const mr_k_control_vector a = {gpu->pass.buffers->streams, gpu->dense.layers[layer].control_vector,
+                                   gpu->stride, gpu->backend.weights->steering_projects};
+    MR_LAUNCH(&gpu->kernels, control_vector, "control vector", gpu->pass.batch->rows * gpu->dims->hc_count, 1,
+              MR_K_ROW_SHARED, a);
+    if (gpu->pass.mode == MR_PASS_PREFILL)
+        mr_prefill_normalise(gpu);
+}

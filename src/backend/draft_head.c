@@ -1,3 +1,4 @@
+/* The draft head: the rows of the output head for the tokens of a draft vocabulary. */
 #include "backend/weights.h"
 
 #include <string.h>

@@ -1,3 +1,4 @@
+/* Sums a back end's timings by operation. */
 #include "backend/backend.h"
 
 #include <string.h>

@@ -3,9 +3,9 @@
 #define MR_BACKEND_SHAPE_H
 
 enum {
-    MR_HC_STREAMS = 4,      /* residual streams */
+    MR_HC_STREAMS = 4,      /* residual streams of a model with hyper-connections */
     MR_HEAD = 256,          /* values in an attention head */
-    MR_ROPE = 64,           /* of which this many turn */
+    MR_ROPE = 64,           /* of which RoPE rotates the first so many */
     MR_INDEX_HEAD = 128,    /* values in an indexer head */
     MR_INDEX_BLOCK = 4,     /* tokens that share a block key */
     MR_DELTA_HEAD = 128,    /* values in a DeltaNet key or value head */
@@ -14,7 +14,7 @@ enum {
     MR_DECODE_ROWS = 8,     /* a pass of at most this many rows uses the decode kernels */
     MR_MAX_EXPERTS = 1024,  /* in a layer */
     MR_MAX_USED = 16,       /* experts for a token */
-    MR_MAX_HEAD_GROUP = 16, /* query heads of a K/V head: they fill one tile of the GPU's attention */
+    MR_MAX_HEAD_GROUP = 16, /* query heads of a KV head: they fill one tile of the GPU's attention */
     MR_MAX_INDEX_HEADS = 8,
 };
 

@@ -1,11 +1,12 @@
+/* Cuts a model's weights into pipeline stages. */
 #include "backend/stage.h"
 
 mr_weights mr_stage_of(const mr_weights *whole, uint32_t first, uint32_t count, mr_layer *layers) {
-    mr_weights section = *whole;
-    mr_dims *dims = &section.dims;
-    section.whole = whole;
-    section.first_layer = first;
-    section.layers = layers;
+    mr_weights stage = *whole;
+    mr_dims *dims = &stage.dims;
+    stage.whole = whole;
+    stage.first_layer = first;
+    stage.layers = layers;
     dims->layers = count;
     dims->attention_layers = dims->delta_layers = 0;
     for (uint32_t layer = 0; layer < count; layer++) {
@@ -18,21 +19,21 @@ mr_weights mr_stage_of(const mr_weights *whole, uint32_t first, uint32_t count, 
     } else {
         dims->ngram_layer = UINT32_MAX;
         dims->ngram_heads = dims->ngram_width = 0;
-        section.ngram = (mr_ngram_weights){0};
+        stage.ngram = (mr_ngram_weights){0};
     }
 
-    if (mr_has_next_stage(&section)) {
+    if (mr_has_next_stage(&stage)) {
         dims->mtp_layers = 0;
     } else if (dims->mtp_layers) {
         layers[count] = whole->layers[first + count];
         layers[count].kind_index = dims->attention_layers;
     }
-    return section;
+    return stage;
 }
 
-uint32_t mr_kind_layers_before(const mr_weights *section, bool attends) {
-    uint32_t slots = 0;
-    for (uint32_t layer = 0; layer < section->first_layer; layer++)
-        slots += section->whole->layers[layer].attends == attends;
-    return slots;
+uint32_t mr_kind_layers_before(const mr_weights *stage, bool attends) {
+    uint32_t count = 0;
+    for (uint32_t layer = 0; layer < stage->first_layer; layer++)
+        count += stage->whole->layers[layer].attends == attends;
+    return count;
 }

@@ -1,6 +1,7 @@
-/* A section is the run of a model's layers that one of several GPUs takes. It looks like a model of its own,
- * except that it may start from the streams of the section before it, and end by handing its own on. The
- * n-gram weights go with their layer, and the output and the draft layer with the last. */
+/* Pipeline parallelism: a stage is the consecutive layers that one of several GPUs runs. It looks like a
+ * model of its own, except that it may start from the residual streams of the stage before it, and end by
+ * passing its own to the next. The n-gram weights go with their layer, and the output head and the MTP layer
+ * with the last. */
 #ifndef MR_BACKEND_STAGE_H
 #define MR_BACKEND_STAGE_H
 
@@ -8,8 +9,8 @@
 
 /* `count` layers from `first` on. It points to `whole`, and to `layers`, which has room for one more. */
 mr_weights mr_stage_of(const mr_weights *whole, uint32_t first, uint32_t count, mr_layer *layers);
-/* How many layers of one kind come before the section. */
-uint32_t mr_kind_layers_before(const mr_weights *section, bool attends);
+/* How many attention layers, or DeltaNet layers, come before the stage. */
+uint32_t mr_kind_layers_before(const mr_weights *stage, bool attends);
 
 static inline const mr_weights *mr_whole_model(const mr_weights *weights) {
     return weights->whole ? weights->whole : weights;

@@ -1,21 +1,22 @@
-/* The encoder's inputs, which are the same for every back end. */
+/* The vision encoder's inputs, which are the same for every back end: patches, their bilinearly interpolated
+ * position embeddings, and the RoPE table. */
 #include "backend/vision.h"
 
 #include <math.h>
 
-#define TURN_BASE 10000.0
+#define ROPE_BASE 10000.0
 
 /* Where a patch falls between two entries of the position table. */
-typedef struct between {
+typedef struct interpolation {
     size_t entries[2];
     float weights[2];
-} between;
+} interpolation;
 
-static between locate(uint32_t patch, uint32_t patches, uint32_t side) {
+static interpolation locate(uint32_t patch, uint32_t patches, uint32_t side) {
     const double at = (double)patch * (side - 1) / (patches - 1);
     const size_t below = (size_t)at;
     const float rest = (float)(at - (double)below);
-    return (between){{below, MR_MIN(below + 1, side - 1)}, {1 - rest, rest}};
+    return (interpolation){{below, MR_MIN(below + 1, side - 1)}, {1 - rest, rest}};
 }
 
 void mr_encoding_read_patch(const mr_encoding *e, uint32_t patch, float *pixels, float *position) {
@@ -28,8 +29,8 @@ void mr_encoding_read_patch(const mr_encoding *e, uint32_t patch, float *pixels,
             for (size_t x = 0; x < MR_PATCH_SIDE; x++)
                 *pixels++ = (float)corner[y * line + 3 * x + channel] / 127.5f - 1;
 
-    const between down = locate(row, 2 * e->rows, v->table_side),
-                  across = locate(column, 2 * e->columns, v->table_side);
+    const interpolation down = locate(row, 2 * e->rows, v->table_side),
+                        across = locate(column, 2 * e->columns, v->table_side);
     for (size_t i = 0; i < 4; i++) {
         const float *entry =
             v->positions + (down.entries[i / 2] * v->table_side + across.entries[i % 2]) * v->hidden_size;
@@ -39,13 +40,13 @@ void mr_encoding_read_patch(const mr_encoding *e, uint32_t patch, float *pixels,
     }
 }
 
-void mr_encoding_make_rope(const mr_encoding *e, float *turns) {
+void mr_encoding_make_rope(const mr_encoding *e, float *table) {
     const uint32_t pairs = e->vision->head / 4;
     for (uint32_t at = 0; at < 2 * MR_MAX(e->rows, e->columns); at++) {
         for (uint32_t j = 0; j < pairs; j++) {
-            const double angle = at * pow(TURN_BASE, -(double)j / pairs);
-            *turns++ = (float)cos(angle);
-            *turns++ = (float)sin(angle);
+            const double angle = at * pow(ROPE_BASE, -(double)j / pairs);
+            *table++ = (float)cos(angle);
+            *table++ = (float)sin(angle);
         }
     }
 }

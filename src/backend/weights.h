@@ -1,4 +1,5 @@
-/* A model as back ends see it: checked sizes, and weights that still lie in the mapped files. */
+/* A model as back ends see it: validated hyperparameters, and weights that still lie in the mapped files. The
+ * files of backend/cpu/ have the equations in which each weight occurs. */
 #ifndef MR_BACKEND_WEIGHTS_H
 #define MR_BACKEND_WEIGHTS_H
 
@@ -17,14 +18,14 @@ typedef enum mr_delta_gate { MR_DELTA_GATE_SIGMOID, MR_DELTA_GATE_SILU } mr_delt
  * never `arch`: a part that an architecture lacks (indexer, n-gram table, routed experts) has sizes of 0. */
 typedef struct mr_dims {
     uint32_t layers, hidden_size, vocabulary, context; /* 48, 2560, 248320, 262144 */
-    uint32_t hc_rank;                                  /* 320 */
+    uint32_t hc_rank;                                  /* 320: of the hyper-connections' gate */
     uint32_t heads, kv_heads;                          /* 24, 2 */
     uint32_t index_heads, index_blocks;                /* 4, 512: the blocks that a token selects */
     uint32_t key_heads, value_heads;                   /* 16, 48: DeltaNet */
     uint32_t experts, experts_used;                    /* 512, 10 */
     uint32_t expert_width, shared_width;               /* 640, 640 */
     uint32_t ngram_heads, ngram_width;                 /* 16, 160: table rows for a token, values in each */
-    uint32_t ngram_layer;                              /* 1 */
+    uint32_t ngram_layer;                              /* 1; UINT32_MAX without a table */
     uint32_t attention_layers, delta_layers;           /* 12, 36 */
     uint32_t mtp_layers;                               /* 1 with an MTP file; not among the counts above */
     float epsilon, rope_base;                          /* 1e-6, 1e7 */
@@ -38,7 +39,7 @@ static inline uint32_t mr_experts_in(const mr_dims *dims, uint32_t layer) {
     return dims->experts << (dims->doubled_mtp && layer >= dims->layers);
 }
 
-/* An expert's id is layer * experts + index. So a doubled draft layer takes the ids of two. */
+/* An expert's id is layer * experts + index. So a doubled MTP layer takes the ids of two. */
 static inline uint32_t mr_id_layers(const mr_dims *dims) {
     return dims->layers + (dims->mtp_layers << dims->doubled_mtp);
 }
@@ -60,18 +61,20 @@ typedef struct mr_matrix {
 /* Vectors and convolutions are decoded to f32 whatever their type in the file. Tap k of channel c is at
  * [MR_CONV_TAPS * c + k]. */
 
-/* A sibling's has only the norm: u is the normalised stream, and w is 1. */
+/* A hyper-connection, with wide = hc_count * hidden_size. A model with one stream has only the norm. */
 typedef struct mr_hc {
-    const float *norm;
-    mr_matrix down, up;
-    mr_matrix inject; /* no rows in the final mixer */
+    const float *norm;  /* [wide] */
+    mr_matrix down, up; /* [hc_rank][wide], [wide][hc_rank] */
+    mr_matrix inject;   /* [hc_count][wide]; no rows in `output_hc` */
 } mr_hc;
 
+/* A Gated DeltaNet block. */
 typedef struct mr_delta {
     mr_matrix qkv, gate, alpha, beta, out;
     const float *conv, *a, *dt_bias, *norm;
 } mr_delta;
 
+/* An attention block. In `q`, each head is followed by its output gate. */
 typedef struct mr_attention {
     mr_matrix q, k, v, out;
     const float *q_norm, *k_norm;
@@ -80,38 +83,41 @@ typedef struct mr_attention {
     const float *index_q_norm, *index_k_norm;
 } mr_attention;
 
+/* The matrices of an expert's SwiGLU. */
 enum { MR_GATE, MR_UP, MR_DOWN, MR_PARTS };
 
+/* A mixture-of-experts block. A dense FFN is a shared expert without routers. */
 typedef struct mr_moe {
     mr_matrix router;
     mr_matrix shared_router; /* one row */
     mr_matrix shared[MR_PARTS];
     mr_matrix routed[MR_PARTS]; /* expert 0; expert e is e * stride bytes further on */
     size_t stride[MR_PARTS];
-    const float
-        *probabilities; /* NULL, or for each expert the chance that a token picks it, by the user's profile */
+    /* NULL, or for each expert the probability that a token picks it, by the user's profile. */
+    const float *probabilities;
 } mr_moe;
 
 typedef struct mr_layer {
     bool attends;
-    uint32_t kind_index; /* its index among the layers of its kind */
+    uint32_t kind_index; /* its index among the attention layers, or among the DeltaNet layers */
     mr_hc attention_hc, moe_hc;
     mr_attention attention; /* if it attends */
     mr_delta delta;         /* if not */
     mr_moe moe;
-    const float *control_vector; /* NULL, or the control vector d that follows the layer: [width] */
+    const float *control_vector; /* NULL, or the d that follows the layer: [hidden_size] */
 } mr_layer;
 
+/* The n-gram embedding, which GGUF calls per-layer embedding (ple). */
 typedef struct mr_ngram_weights {
     mr_matrix table; /* read with mr_file_read only */
     mr_matrix key, value;
     const float *key_norm, *query_norm, *conv_norm, *conv;
 } mr_ngram_weights;
 
-/* What the draft layer has beyond an attention layer. */
+/* What the MTP layer has beyond an attention layer. */
 typedef struct mr_mtp_weights {
     const float *embedding_norm, *streams_norm;
-    mr_matrix eh_proj; /* its columns take the embedding, then a stream */
+    mr_matrix eh_proj; /* [hidden_size][2 * hidden_size]: its columns take the embedding, then a stream */
     mr_hc output_hc;
 } mr_mtp_weights;
 
@@ -120,13 +126,13 @@ typedef struct mr_weights {
     mr_matrix embedding, output;
     mr_hc output_hc;
     mr_ngram_weights ngram;
-    mr_layer *layers; /* then the draft layer, which attends, is not sparse and has the last slot */
+    mr_layer *layers; /* then the MTP layer, which attends densely and has the last `kind_index` */
     mr_mtp_weights mtp;
     bool steering_projects; /* d turns each stream h into h - (h . d) d, not into h + d */
-    /* Of a section (section.h); NULL and 0 in a whole model. */
+    /* Of a pipeline stage (stage.h); NULL and 0 in a whole model. */
     const struct mr_weights *whole;
     uint32_t first_layer;
-    /* If there are any, a draft pass has logits for these tokens alone, which ascend. */
+    /* The draft vocabulary, ascending. If there is one, a draft pass has logits for these tokens alone. */
     const moraine_token *draft_vocab;
     uint32_t draft_vocab_size;
 } mr_weights;

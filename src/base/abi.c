@@ -1,3 +1,4 @@
+/* Copies size-prefixed structures between versions of moraine.h, and reports this version. */
 #include "base/abi.h"
 
 #include "base/numbers.h"

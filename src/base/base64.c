@@ -1,3 +1,4 @@
+/* Base64 encoding and decoding. */
 #include "base/base64.h"
 
 #include "base/numbers.h"

@@ -1,3 +1,4 @@
+/* Calls the caller's notice and progress callbacks. */
 #include "base/callbacks.h"
 
 #include <stdarg.h>

@@ -1,3 +1,4 @@
+/* Reads the CPU topology with hwloc, ranks the cores and sets threads' affinity. */
 #include "base/cores.h"
 
 #include "base/numbers.h"

@@ -1,3 +1,4 @@
+/* Formats an error message. */
 #include "base/error.h"
 
 #include <stdarg.h>

@@ -1,3 +1,4 @@
+/* The I/O threads: a queue of numbered items behind one mutex. */
 #include "base/io_threads.h"
 
 #include <pthread.h>
@@ -5,118 +6,118 @@
 
 #define IDLE UINT32_MAX
 
-typedef struct runner {
-    mr_io_threads *errands;
+typedef struct worker {
+    mr_io_threads *io;
     pthread_t thread;
     uint32_t item; /* under way, or IDLE */
-} runner;
+} worker;
 
 struct mr_io_threads {
-    pthread_mutex_t lock; /* guards everything, the runners' items too */
+    pthread_mutex_t lock; /* guards everything, the workers' items too */
     pthread_cond_t posted, advanced;
-    mr_io_task *errand;
+    mr_io_task *task;
     void *context;
     uint32_t count, begun, awaited;
     moraine_error failure;
     bool closing;
-    uint32_t runner_count;
-    runner runners[];
+    uint32_t worker_count;
+    worker workers[];
 };
 
 /* Whether a wait for the first `awaited` items is over. */
-static bool has_arrived(const mr_io_threads *errands) {
-    bool failed = errands->failure.status != MORAINE_OK;
-    for (uint32_t i = 0; i < errands->runner_count; i++)
-        if (errands->runners[i].item < (failed ? IDLE : errands->awaited))
+static bool wait_is_over(const mr_io_threads *io) {
+    bool failed = io->failure.status != MORAINE_OK;
+    for (uint32_t i = 0; i < io->worker_count; i++)
+        if (io->workers[i].item < (failed ? IDLE : io->awaited))
             return false;
-    return failed || errands->begun >= errands->awaited;
+    return failed || io->begun >= io->awaited;
 }
 
 /* The lock is held on entry and on return. */
-static void run_next(mr_io_threads *errands, runner *self) {
-    self->item = errands->begun++;
-    pthread_mutex_unlock(&errands->lock);
+static void run_next(mr_io_threads *io, worker *self) {
+    self->item = io->begun++;
+    pthread_mutex_unlock(&io->lock);
     moraine_error error;
-    moraine_status status = errands->errand(errands->context, self->item, &error);
-    pthread_mutex_lock(&errands->lock);
+    moraine_status status = io->task(io->context, self->item, &error);
+    pthread_mutex_lock(&io->lock);
     self->item = IDLE;
     if (status != MORAINE_OK) {
-        errands->failure = error;
-        errands->count = errands->begun;
+        io->failure = error;
+        io->count = io->begun;
     }
-    if (has_arrived(errands))
-        pthread_cond_signal(&errands->advanced);
+    if (wait_is_over(io))
+        pthread_cond_signal(&io->advanced);
 }
 
 static void *serve(void *argument) {
-    runner *self = argument;
-    mr_io_threads *errands = self->errands;
-    pthread_mutex_lock(&errands->lock);
-    while (!errands->closing) {
-        if (errands->begun < errands->count)
-            run_next(errands, self);
+    worker *self = argument;
+    mr_io_threads *io = self->io;
+    pthread_mutex_lock(&io->lock);
+    while (!io->closing) {
+        if (io->begun < io->count)
+            run_next(io, self);
         else
-            pthread_cond_wait(&errands->posted, &errands->lock);
+            pthread_cond_wait(&io->posted, &io->lock);
     }
-    pthread_mutex_unlock(&errands->lock);
+    pthread_mutex_unlock(&io->lock);
     return NULL;
 }
 
-moraine_status mr_io_threads_new(uint32_t threads, mr_io_threads **errands, moraine_error *error) {
-    mr_io_threads *created = *errands = calloc(1, sizeof *created + threads * sizeof(runner));
+moraine_status mr_io_threads_new(uint32_t threads, mr_io_threads **io, moraine_error *error) {
+    mr_io_threads *created = *io = calloc(1, sizeof *created + threads * sizeof(worker));
     if (!created)
-        return mr_fail_memory(error, "reading threads");
+        return mr_fail_memory(error, "I/O threads");
     pthread_mutex_init(&created->lock, NULL);
     pthread_cond_init(&created->posted, NULL);
     pthread_cond_init(&created->advanced, NULL);
-    for (; created->runner_count < threads; created->runner_count++) {
-        runner *next = &created->runners[created->runner_count];
-        *next = (runner){.errands = created, .item = IDLE};
+    for (; created->worker_count < threads; created->worker_count++) {
+        worker *next = &created->workers[created->worker_count];
+        *next = (worker){.io = created, .item = IDLE};
         if (pthread_create(&next->thread, NULL, serve, next) != 0)
             break;
     }
-    if (created->runner_count > 0) /* fewer than were asked for are only slower */
+    if (created->worker_count > 0) /* fewer than were asked for are only slower */
         return MORAINE_OK;
     mr_io_threads_free(created);
-    *errands = NULL;
+    *io = NULL;
     return mr_fail(error, MORAINE_ERROR_MEMORY, "cannot start a thread: close other programs and try again");
 }
 
-void mr_io_threads_free(mr_io_threads *errands) {
-    if (!errands)
+void mr_io_threads_free(mr_io_threads *io) {
+    if (!io)
         return;
-    pthread_mutex_lock(&errands->lock);
-    errands->closing = true;
-    pthread_mutex_unlock(&errands->lock);
-    pthread_cond_broadcast(&errands->posted);
-    for (uint32_t i = 0; i < errands->runner_count; i++)
-        pthread_join(errands->runners[i].thread, NULL);
-    pthread_cond_destroy(&errands->advanced);
-    pthread_cond_destroy(&errands->posted);
-    pthread_mutex_destroy(&errands->lock);
-    free(errands);
+    pthread_mutex_lock(&io->lock);
+    io->closing = true;
+    pthread_mutex_unlock(&io->lock);
+    pthread_cond_broadcast(&io->posted);
+    for (uint32_t i = 0; i < io->worker_count; i++)
+        pthread_join(io->workers[i].thread, NULL);
+    pthread_cond_destroy(&io->advanced);
+    pthread_cond_destroy(&io->posted);
+    pthread_mutex_destroy(&io->lock);
+    free(io);
 }
 
-void mr_io_threads_start(mr_io_threads *errands, uint32_t count, mr_io_task *errand, void *context) {
-    pthread_mutex_lock(&errands->lock);
-    errands->errand = errand;
-    errands->context = context;
-    errands->count = errands->awaited = count;
-    errands->begun = 0;
-    errands->failure.status = MORAINE_OK;
-    pthread_mutex_unlock(&errands->lock);
-    for (uint32_t i = 0; i < count && i < errands->runner_count; i++)
-        pthread_cond_signal(&errands->posted);
+void mr_io_threads_start(mr_io_threads *io, uint32_t count, mr_io_task *task, void *context) {
+    pthread_mutex_lock(&io->lock);
+    io->task = task;
+    io->context = context;
+    io->count = io->awaited = count;
+    io->begun = 0;
+    io->failure.status = MORAINE_OK;
+    pthread_mutex_unlock(&io->lock);
+    for (uint32_t i = 0; i < count && i < io->worker_count; i++)
+        pthread_cond_signal(&io->posted);
 }
 
-moraine_status mr_io_threads_wait(mr_io_threads *errands, uint32_t count, moraine_error *error) {
-    pthread_mutex_lock(&errands->lock);
-    errands->awaited = count;
-    while (!has_arrived(errands))
-        pthread_cond_wait(&errands->advanced, &errands->lock);
-    moraine_status status = errands->failure.status;
+moraine_status mr_io_threads_wait(mr_io_threads *io, uint32_t count, moraine_error *error) {
+    pthread_mutex_lock(&io->lock);
+    io->awaited = count;
+    while (!wait_is_over(io))
+        pthread_cond_wait(&io->advanced, &io->lock);
+    moraine_status status = io->failure.status;
     if (status != MORAINE_OK && error)
-        *error = errands->failure;
-    pthread_mutex_unlock(&errands->lock);
+        *error = io->failure;
+    pthread_mutex_unlock(&io->lock);
     return status;
 }

@@ -1,3 +1,4 @@
+/* The path functions that Linux and Windows share. */
 #include "base/path.h"
 
 #include <stdarg.h>

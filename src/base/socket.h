@@ -33,12 +33,13 @@ void mr_socket_shut(int socket);
 bool mr_socket_skip(int socket);
 void mr_socket_close(int socket);
 
-/* A bell wakes a thread that also watches a socket. -1, with errno, on failure. */
+/* A wakeup (an eventfd, or on Windows an event) wakes a thread that also polls a socket. -1, with errno, on
+ * failure. */
 int mr_wakeup_open(void);
-void mr_wakeup_close(int bell);
-void mr_wakeup_signal(int bell);
-/* Sleeps until the bell rings or the time is up. Returns false as soon as the other end of `socket`, which
- * may be -1, has closed. */
-bool mr_wakeup_wait(int bell, int socket, int milliseconds);
+void mr_wakeup_close(int wakeup);
+void mr_wakeup_signal(int wakeup);
+/* Sleeps until the wakeup is signalled or the time is up. Returns false as soon as the other end of `socket`,
+ * which may be -1, has closed. */
+bool mr_wakeup_wait(int wakeup, int socket, int milliseconds);
 
 #endif

@@ -1,3 +1,4 @@
+/* Text search and order, growing buffers, and UTF-8 decoding. */
 #include "base/text.h"
 
 #include <stdlib.h>

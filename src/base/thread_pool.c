@@ -1,6 +1,6 @@
-/* A job is dealt out as one contiguous range of items for each thread, so that a thread streams through
- * neighbouring memory and starting a job contends for nothing. A thread works through its range from the
- * front, then takes what is left of the others' from the back.
+/* A work-stealing thread pool. A job is split into one contiguous range of items for each thread, so that a
+ * thread streams through neighbouring memory and starting a job contends for nothing. A thread works through
+ * its range from the front, then steals from the back of the others'.
  *
  * The caller is never pinned, as threads that it creates would inherit that; the first core is left to it. */
 #include "base/thread_pool.h"
@@ -17,8 +17,8 @@
 #include <string.h>
 
 #define SPIN_SECONDS 20e-3   /* longer than the gaps between the jobs of a decode pass */
-#define YIELD_SECONDS 200e-6 /* a spinning thread offers its processor this often */
-#define CROWDED_SECONDS 1e-3 /* an offer that is taken for this long shows that others need the processor */
+#define YIELD_SECONDS 200e-6 /* a spinning thread yields this often */
+#define CROWDED_SECONDS 1e-3 /* a yield that takes this long shows that others need the processor */
 
 enum { MAX_THREADS = 1024, LINE = 128, SPINS_PER_CLOCK = 64, RANGE_BITS = 24 };
 enum { MAX_ITEMS = (1 << RANGE_BITS) - 1 };
@@ -34,7 +34,7 @@ typedef struct job {
     uint32_t base; /* added to the items of the ranges */
 } job;
 
-typedef struct lane {
+typedef struct worker {
     alignas(LINE) _Atomic range range;
     job job;                     /* stable for whoever holds an item of `range` */
     _Atomic uint32_t neighbours; /* the threads in this job */
@@ -42,21 +42,21 @@ typedef struct lane {
     alignas(LINE) _Atomic uint32_t finished; /* items that this thread has ever run, modulo 2^32 */
 
     alignas(LINE) atomic_bool asleep;
-    pthread_cond_t alarm;
+    pthread_cond_t wakeup;
     pthread_t thread;
     mr_thread_pool *pool;
-} lane;
+} worker;
 
 struct mr_thread_pool {
-    lane *lanes;
-    void *lane_memory;
+    worker *workers;
+    void *worker_memory;
     mr_cores *cores;
     uint32_t threads, started;
     atomic_bool stopping;
     pthread_mutex_t mutex; /* for falling asleep and waking */
 
-    char apart[LINE];     /* workers read what is above; the caller writes what is below */
-    pthread_mutex_t turn; /* held by the caller whose job runs */
+    char padding[LINE];          /* workers read what is above; the caller writes what is below */
+    pthread_mutex_t caller_lock; /* held by the caller whose job runs */
     _Atomic uint32_t active;
     uint32_t issued;
     uint16_t epoch;
@@ -69,7 +69,7 @@ typedef struct spinner {
     double start, last_yield;
 } spinner;
 
-/* One turn of a wait. False when it would be better to sleep. */
+/* One iteration of a spin wait. False when it would be better to sleep. */
 static bool spin(spinner *wait) {
     mr_spin_pause();
     if (++wait->spins % SPINS_PER_CLOCK != 0)
@@ -84,30 +84,30 @@ static bool spin(spinner *wait) {
     return wait->last_yield - now < CROWDED_SECONDS && now - wait->start < SPIN_SECONDS;
 }
 
-static bool has_news(lane *self, uint16_t seen) {
+static bool has_new_job(worker *self, uint16_t seen) {
     range now = atomic_load(&self->range);
     return now.epoch != seen || atomic_load(&self->pool->stopping);
 }
 
-static void sleep_until_woken(lane *self, uint16_t seen) {
+static void sleep_until_woken(worker *self, uint16_t seen) {
     pthread_mutex_lock(&self->pool->mutex);
     atomic_store(&self->asleep, true);
-    while (atomic_load(&self->asleep) && !has_news(self, seen))
-        pthread_cond_wait(&self->alarm, &self->pool->mutex);
+    while (atomic_load(&self->asleep) && !has_new_job(self, seen))
+        pthread_cond_wait(&self->wakeup, &self->pool->mutex);
     atomic_store(&self->asleep, false);
     pthread_mutex_unlock(&self->pool->mutex);
 }
 
-static void wake(lane *worker) {
-    pthread_mutex_lock(&worker->pool->mutex);
-    atomic_store(&worker->asleep, false);
-    pthread_mutex_unlock(&worker->pool->mutex);
-    pthread_cond_signal(&worker->alarm);
+static void wake(worker *w) {
+    pthread_mutex_lock(&w->pool->mutex);
+    atomic_store(&w->asleep, false);
+    pthread_mutex_unlock(&w->pool->mutex);
+    pthread_cond_signal(&w->wakeup);
 }
 
 /* ---- Working ---- */
 
-static bool claim(lane *from, uint16_t epoch, bool own, uint32_t *item) {
+static bool claim(worker *from, uint16_t epoch, bool own, uint32_t *item) {
     range now = atomic_load_explicit(&from->range, memory_order_relaxed);
     while (now.epoch == epoch && now.front < now.back) {
         range rest = now;
@@ -119,32 +119,32 @@ static bool claim(lane *from, uint16_t epoch, bool own, uint32_t *item) {
 }
 
 static void take_part(mr_thread_pool *pool, uint32_t thread, uint16_t epoch) {
-    lane *self = &pool->lanes[thread];
+    worker *self = &pool->workers[thread];
     uint32_t threads = atomic_load_explicit(&self->neighbours, memory_order_relaxed);
     uint32_t finished = atomic_load_explicit(&self->finished, memory_order_relaxed);
     for (uint32_t step = 0; step < threads; step++) {
-        lane *from = &pool->lanes[(thread + step) % threads];
+        worker *from = &pool->workers[(thread + step) % threads];
         uint32_t before = finished;
         for (uint32_t item = 0; claim(from, epoch, step == 0, &item); finished++)
             from->job.item(from->job.context, from->job.base + item, thread);
         if (finished != before)
             atomic_store_explicit(&self->finished, finished, memory_order_release);
         for (uint32_t other = 0; step == 0 && other < threads; other++)
-            __builtin_prefetch(&pool->lanes[other].range); /* the misses overlap */
+            __builtin_prefetch(&pool->workers[other].range); /* the misses overlap */
     }
 }
 
 static void *work(void *argument) {
-    lane *self = argument;
+    worker *self = argument;
     mr_thread_pool *pool = self->pool;
-    uint32_t thread = (uint32_t)(self - pool->lanes);
+    uint32_t thread = (uint32_t)(self - pool->workers);
     mr_cores_pin(pool->cores, thread, pool->threads);
 
     uint16_t seen = 0;
     sleep_until_woken(self, seen);
     for (;;) {
         spinner wait = {0};
-        while (!has_news(self, seen))
+        while (!has_new_job(self, seen))
             if (!spin(&wait)) {
                 sleep_until_woken(self, seen);
                 wait = (spinner){0};
@@ -159,24 +159,24 @@ static void *work(void *argument) {
 
 static void wake_first(mr_thread_pool *pool, uint32_t threads) {
     for (uint32_t thread = 1; thread < threads; thread++)
-        if (atomic_load(&pool->lanes[thread].asleep))
-            wake(&pool->lanes[thread]);
+        if (atomic_load(&pool->workers[thread].asleep))
+            wake(&pool->workers[thread]);
 }
 
 static bool all_finished(const mr_thread_pool *pool) {
     uint32_t finished = 0;
     for (uint32_t thread = 0; thread < pool->threads; thread++)
-        finished += atomic_load_explicit(&pool->lanes[thread].finished, memory_order_acquire);
+        finished += atomic_load_explicit(&pool->workers[thread].finished, memory_order_acquire);
     return finished == pool->issued;
 }
 
 static void run_shared(mr_thread_pool *pool, uint32_t count, job what) {
     const uint32_t active = pool->active, threads = MR_MIN(active, count);
-    pthread_mutex_lock(&pool->turn);
+    pthread_mutex_lock(&pool->caller_lock);
     pool->epoch++;
     pool->issued += count;
     for (uint32_t thread = 0; thread < threads; thread++) {
-        lane *to = &pool->lanes[thread];
+        worker *to = &pool->workers[thread];
         range share = {(uint64_t)count * thread / threads, (uint64_t)count * (thread + 1) / threads,
                        pool->epoch};
         to->job = what;
@@ -189,7 +189,7 @@ static void run_shared(mr_thread_pool *pool, uint32_t count, job what) {
     take_part(pool, 0, pool->epoch);
     for (spinner wait = {0}; !all_finished(pool);)
         spin(&wait);
-    pthread_mutex_unlock(&pool->turn);
+    pthread_mutex_unlock(&pool->caller_lock);
 }
 
 void mr_thread_pool_run(mr_thread_pool *pool, uint32_t count, mr_thread_pool_item *item, void *context) {
@@ -218,12 +218,12 @@ uint32_t mr_thread_pool_default_threads(void) {
 
 static moraine_status start_workers(mr_thread_pool *pool, moraine_error *error) {
     for (; pool->started < pool->threads; pool->started++) {
-        lane *worker = &pool->lanes[pool->started];
-        worker->pool = pool;
-        pthread_cond_init(&worker->alarm, NULL);
-        int failure = pthread_create(&worker->thread, NULL, work, worker);
+        worker *w = &pool->workers[pool->started];
+        w->pool = pool;
+        pthread_cond_init(&w->wakeup, NULL);
+        int failure = pthread_create(&w->thread, NULL, work, w);
         if (failure) {
-            pthread_cond_destroy(&worker->alarm);
+            pthread_cond_destroy(&w->wakeup);
             return mr_fail(error, MORAINE_ERROR_MEMORY,
                            "cannot start thread %u of %u (%s): use fewer threads", pool->started + 1,
                            pool->threads, strerror(failure));
@@ -238,20 +238,20 @@ moraine_status mr_thread_pool_new(uint32_t threads, mr_thread_pool **pool, morai
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "cannot run %u threads: choose from 1 to %d", threads,
                        MAX_THREADS);
     mr_thread_pool *made = calloc(1, sizeof *made);
-    char *memory = calloc(threads * sizeof(lane) + LINE, 1);
+    char *memory = calloc(threads * sizeof(worker) + LINE, 1);
     if (!made || !memory) {
         free(made);
         free(memory);
         return mr_fail_memory(error, "the thread pool");
     }
-    made->lane_memory = memory;
-    made->lanes = (lane *)(memory + (LINE - (uintptr_t)memory % LINE));
+    made->worker_memory = memory;
+    made->workers = (worker *)(memory + (LINE - (uintptr_t)memory % LINE));
     made->cores = threads > 1 ? mr_cores_find() : NULL;
     made->threads = threads;
     atomic_init(&made->active, threads);
     made->started = 1;
     pthread_mutex_init(&made->mutex, NULL);
-    pthread_mutex_init(&made->turn, NULL);
+    pthread_mutex_init(&made->caller_lock, NULL);
 
     moraine_status status = start_workers(made, error);
     if (status == MORAINE_OK)
@@ -266,14 +266,14 @@ void mr_thread_pool_free(mr_thread_pool *pool) {
         return;
     atomic_store(&pool->stopping, true);
     for (uint32_t thread = 1; thread < pool->started; thread++) {
-        wake(&pool->lanes[thread]);
-        pthread_join(pool->lanes[thread].thread, NULL);
-        pthread_cond_destroy(&pool->lanes[thread].alarm);
+        wake(&pool->workers[thread]);
+        pthread_join(pool->workers[thread].thread, NULL);
+        pthread_cond_destroy(&pool->workers[thread].wakeup);
     }
     pthread_mutex_destroy(&pool->mutex);
-    pthread_mutex_destroy(&pool->turn);
+    pthread_mutex_destroy(&pool->caller_lock);
     mr_cores_free(pool->cores);
-    free(pool->lane_memory);
+    free(pool->worker_memory);
     free(pool);
 }
 

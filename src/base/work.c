@@ -1,3 +1,4 @@
+/* The calling thread's supervisor, and its count of steps. */
 #include "base/work.h"
 
 typedef struct state {

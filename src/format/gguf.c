@@ -1,4 +1,4 @@
-/* Finds the shards of a set and joins them. Siblings are found by the name that was given, never by a
+/* Finds the shards of a set and joins them. The others are found by the name that was given, never by a
  * link's target: a Hugging Face cache links to files that are named by their hash. */
 #include "format/gguf_shard.h"
 
@@ -133,7 +133,7 @@ static int compare_tensors(const void *left, const void *right) {
     return strcmp(((const mr_tensor *)left)->name, ((const mr_tensor *)right)->name);
 }
 
-static moraine_status join(mr_gguf *gguf, moraine_error *error) {
+static moraine_status index_tensors(mr_gguf *gguf, moraine_error *error) {
     mr_tensor *tensors = gguf->tensors.items;
     size_t count = gguf->tensors.count;
     for (uint32_t i = 0; i < gguf->shard_count; i++) {
@@ -176,7 +176,7 @@ static moraine_status open_files(const char *given, mr_gguf **gguf, moraine_erro
         const double changed = mr_file_changed(path);
         (*gguf)->mtime_hash ^= mr_random_at(mr_hash_bytes(&changed, sizeof changed), number);
     }
-    return join(*gguf, error);
+    return index_tensors(*gguf, error);
 }
 
 static moraine_status open_images(const mr_gguf_image *images, uint32_t count, mr_gguf **gguf,
@@ -186,7 +186,7 @@ static moraine_status open_images(const mr_gguf_image *images, uint32_t count, m
         MR_TRY(mr_file_wrap(&(*gguf)->shards[i].file, images[i].name, images[i].data, images[i].size, error));
         MR_TRY(parse_shard(*gguf, i, error));
     }
-    return join(*gguf, error);
+    return index_tensors(*gguf, error);
 }
 
 static moraine_status close_if_failed(moraine_status status, mr_gguf **gguf) {
@@ -221,6 +221,10 @@ void mr_gguf_close(mr_gguf *gguf) {
 
 const char *mr_gguf_path(const mr_gguf *gguf) {
     return gguf->shards[0].file.path;
+}
+
+const mr_file *mr_gguf_file(const mr_gguf *gguf, size_t index) {
+    return gguf && index < gguf->shard_count ? &gguf->shards[index].file : NULL;
 }
 
 uint64_t mr_gguf_bytes(const mr_gguf *gguf) {

@@ -26,7 +26,7 @@ moraine_status mr_gguf_open_memory(const mr_gguf_image *images, uint32_t count, 
                                    moraine_error *error);
 void mr_gguf_close(mr_gguf *gguf);
 
-/* Whether a file is named as publishers name draft (MTP) layers. */
+/* Whether a file is named as publishers name MTP layers. */
 bool mr_gguf_is_mtp_name(const char *name);
 /* The same for vision encoders. */
 bool mr_gguf_is_vision_name(const char *name);
@@ -35,6 +35,8 @@ bool mr_gguf_is_model_name(const char *name);
 
 /* Of the first shard, which holds the keys: for messages. */
 const char *mr_gguf_path(const mr_gguf *gguf);
+/* Shard `index`, or NULL past the last one and if `gguf` is NULL. */
+const mr_file *mr_gguf_file(const mr_gguf *gguf, size_t index);
 /* Of all shards. */
 uint64_t mr_gguf_bytes(const mr_gguf *gguf);
 /* A hash of the tensor table and of samples of the data. Names of files and shard boundaries do not count. */
@@ -61,8 +63,8 @@ typedef struct mr_gguf_texts {
 } mr_gguf_texts;
 
 bool mr_gguf_has(const mr_gguf *gguf, const char *key);
-/* Takes any integer type or a boolean, and fails outside `least` to `most`. */
-moraine_status mr_gguf_get_integer(const mr_gguf *gguf, const char *key, int64_t least, int64_t most,
+/* Takes any integer type or a boolean, and fails outside `min` to `max`. */
+moraine_status mr_gguf_get_integer(const mr_gguf *gguf, const char *key, int64_t min, int64_t max,
                                    int64_t *value, moraine_error *error);
 /* Takes f32 or f64, and fails unless the value is finite. */
 moraine_status mr_gguf_get_float(const mr_gguf *gguf, const char *key, float *value, moraine_error *error);

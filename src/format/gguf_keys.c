@@ -39,32 +39,32 @@ static mr_gguf_texts texts_of(const mr_gguf_key *key) {
     return (mr_gguf_texts){key->data, key->count, (size_t)(key->end - key->data) - lengths};
 }
 
-static moraine_status get_integer(const mr_gguf_shard *shard, const char *name, int64_t least, int64_t most,
+static moraine_status get_integer(const mr_gguf_shard *shard, const char *name, int64_t min, int64_t max,
                                   int64_t *value, moraine_error *error) {
     const mr_gguf_key *key;
     MR_TRY(find(shard, name, INTEGERS, "an integer", &key, error));
     mr_gguf_integers list = integers_of(key);
     int64_t found = mr_gguf_integer_at(&list, 0);
-    if (found < least || found > most)
+    if (found < min || found > max)
         return mr_fail(error, MORAINE_ERROR_FORMAT,
                        "%s: key %s is %" PRId64 ", outside %" PRId64 " to %" PRId64 ". " MR_GGUF_USE_ANOTHER,
-                       shard->file.path, name, found, least, most);
+                       shard->file.path, name, found, min, max);
     *value = found;
     return MORAINE_OK;
 }
 
-moraine_status mr_gguf_shard_option(const mr_gguf_shard *shard, const char *key, int64_t least, int64_t most,
+moraine_status mr_gguf_shard_option(const mr_gguf_shard *shard, const char *key, int64_t min, int64_t max,
                                     int64_t *value, moraine_error *error) {
-    return mr_gguf_shard_key(shard, key) ? get_integer(shard, key, least, most, value, error) : MORAINE_OK;
+    return mr_gguf_shard_key(shard, key) ? get_integer(shard, key, min, max, value, error) : MORAINE_OK;
 }
 
 bool mr_gguf_has(const mr_gguf *gguf, const char *key) {
     return mr_gguf_shard_key(gguf->shards, key) != NULL;
 }
 
-moraine_status mr_gguf_get_integer(const mr_gguf *gguf, const char *key, int64_t least, int64_t most,
+moraine_status mr_gguf_get_integer(const mr_gguf *gguf, const char *key, int64_t min, int64_t max,
                                    int64_t *value, moraine_error *error) {
-    return get_integer(gguf->shards, key, least, most, value, error);
+    return get_integer(gguf->shards, key, min, max, value, error);
 }
 
 static moraine_status read_float(const mr_gguf *gguf, const char *key, const mr_gguf_key *found, size_t index,

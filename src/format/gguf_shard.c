@@ -161,7 +161,7 @@ static moraine_status read_tensor(cursor *in, mr_tensor *tensor, uint64_t *offse
     if (!info && strcmp(tensor->name, "d2t") == 0) /* a list of token ids, in an integer type */
         return mr_fail(
             in->error, MORAINE_ERROR_UNSUPPORTED,
-            "%s is a draft layer with a cut-down head (tensor d2t): use one with the whole head, or "
+            "%s is an MTP layer with a cut-down head (tensor d2t): use one with the whole head, or "
             "with none",
             path);
     if (!info)

@@ -61,7 +61,7 @@ void mr_gguf_shard_close(mr_gguf_shard *shard);
 /* NULL if the shard lacks the key. */
 const mr_gguf_key *mr_gguf_shard_key(const mr_gguf_shard *shard, const char *name);
 /* As mr_gguf_get_integer, but a missing key leaves `value` as it is. */
-moraine_status mr_gguf_shard_option(const mr_gguf_shard *shard, const char *key, int64_t least, int64_t most,
+moraine_status mr_gguf_shard_option(const mr_gguf_shard *shard, const char *key, int64_t min, int64_t max,
                                     int64_t *value, moraine_error *error);
 
 #endif

@@ -1,3 +1,4 @@
+/* BPE merges: a hash table from pairs of tokens to ranks, and the merging of a piece of text. */
 #include "format/merges.h"
 
 #include "base/hash.h"
@@ -99,7 +100,7 @@ void mr_merges_free(mr_merges *merges) {
  * a merge, by rank and then position. Entries that a neighbouring merge has outdated are skipped when they
  * come up. So a byte costs a few heap operations, however long the piece. */
 
-typedef struct mr_symbol {
+typedef struct mr_bpe_symbol {
     moraine_token token; /* -1 once merged into the symbol before it */
     uint32_t previous, next;
 } symbol;
@@ -187,13 +188,13 @@ static moraine_status merge_window(const mr_merges *merges, const mr_vocabulary 
 }
 
 /* A long piece is merged a window at a time, with the same result. Tokens are the right ones exactly if each
- * two neighbours are what their own bytes merge to. So a window starts a few tokens back, and stands if it
- * begins with the token that is there already. Otherwise it starts further back. */
+ * two neighbours are what their own bytes merge to. So a window starts a few tokens back, and is accepted if
+ * it begins with the token that is there already. Otherwise it starts further back. */
 moraine_status mr_merges_encode(const mr_merges *merges, const mr_vocabulary *vocabulary, mr_text piece,
-                                size_t most, mr_merge_scratch *scratch, moraine_tokens *tokens,
+                                size_t max, mr_merge_scratch *scratch, moraine_tokens *tokens,
                                 moraine_error *error) {
     const size_t first = tokens->count, step = scratch->window ? scratch->window : MR_MERGE_WINDOW;
-    for (size_t done = 0, overlap = OVERLAP_TOKENS; done < piece.length && tokens->count <= most;) {
+    for (size_t done = 0, overlap = OVERLAP_TOKENS; done < piece.length && tokens->count <= max;) {
         const size_t end = MR_MIN(done + step, piece.length);
         size_t kept = tokens->count, start = done;
         while (kept > first && tokens->count - kept < overlap)

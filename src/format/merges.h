@@ -23,7 +23,7 @@ enum { MR_MERGE_WINDOW = 4096 };
 
 /* Memory that one piece leaves to the next. Start from all zeros. */
 typedef struct mr_merge_scratch {
-    struct mr_symbol *symbols;
+    struct mr_bpe_symbol *symbols;
     uint64_t *queue;
     size_t capacity;
     size_t window; /* new bytes that are merged at once; 0 for MR_MERGE_WINDOW */
@@ -32,9 +32,9 @@ typedef struct mr_merge_scratch {
 void mr_merge_scratch_free(mr_merge_scratch *scratch);
 
 /* Appends the tokens of `piece`, which has fewer than 2^32 bytes and at least one. It stops early once
- * `tokens` has more than `most`. */
+ * `tokens` has more than `max`. */
 moraine_status mr_merges_encode(const mr_merges *merges, const mr_vocabulary *vocabulary, mr_text piece,
-                                size_t most, mr_merge_scratch *scratch, moraine_tokens *tokens,
+                                size_t max, mr_merge_scratch *scratch, moraine_tokens *tokens,
                                 moraine_error *error);
 
 #endif

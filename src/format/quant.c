@@ -122,12 +122,12 @@ static inline void centred_nibbles(const uint8_t *packed, uint32_t fifth, float 
         out[i] = scale * (float)(codes[i] - zero);
 }
 
-static inline void offset_nibbles(const uint8_t *packed, uint32_t fifth, float scale, float least,
+static inline void offset_nibbles(const uint8_t *packed, uint32_t fifth, float scale, float min,
                                   float *restrict out) {
     uint8_t codes[32];
     unpack_nibbles(packed, fifth, codes);
     for (size_t i = 0; i < 32; i++)
-        out[i] = scale * (float)codes[i] + least;
+        out[i] = scale * (float)codes[i] + min;
 }
 
 static inline void codebook_nibbles(const uint8_t *packed, float scale, float *restrict out) {
@@ -182,9 +182,9 @@ static inline int two_bits(const uint8_t *field, size_t t, size_t j) {
 }
 
 DECODER(Q2_K) {
-    float scale = half(block + 80), least = half(block + 82);
+    float scale = half(block + 80), min = half(block + 82);
     for (size_t t = 0; t < 16; t++) {
-        float step = scale * (float)(block[t] & 15), offset = least * (float)(block[t] >> 4);
+        float step = scale * (float)(block[t] & 15), offset = min * (float)(block[t] >> 4);
         for (size_t j = 0; j < 16; j++)
             out[16 * t + j] = step * (float)two_bits(block + 16, t, j) - offset;
     }
@@ -204,11 +204,11 @@ DECODER(Q3_K) {
 /* Q4_K, and with `fifth` Q5_K. */
 static inline void scaled_nibbles(const uint8_t *restrict block, const uint8_t *restrict fifth,
                                   const uint8_t *restrict packed, float *restrict out) {
-    float scale = half(block), least = half(block + 2);
+    float scale = half(block), min = half(block + 2);
     for (size_t s = 0; s < 8; s++) {
         int a = s < 4 ? block[4 + s] & 63 : (block[8 + s] & 15) + 16 * (block[s] >> 6);
         int m = s < 4 ? block[8 + s] & 63 : (block[8 + s] >> 4) + 16 * (block[4 + s] >> 6);
-        float step = scale * (float)a, offset = least * (float)m;
+        float step = scale * (float)a, offset = min * (float)m;
         for (size_t j = 0; j < 32; j++) {
             int code =
                 bits(packed[32 * (s / 2) + j], 4 * (s % 2), 4) + (fifth ? 16 * bits(fifth[j], s, 1) : 0);

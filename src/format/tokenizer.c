@@ -166,7 +166,7 @@ bool mr_tokenizer_is_stop(const mr_tokenizer *tokenizer, moraine_token token) {
 typedef struct encoder {
     const mr_tokenizer *tokenizer;
     moraine_tokens *tokens;
-    size_t most;
+    size_t max;
     moraine_error *error;
     pcre2_match_data *match;
     mr_buffer normal;
@@ -181,14 +181,13 @@ static moraine_status encode_characters(encoder *e, mr_text text) {
         MR_TRY(mr_nfc_append(&e->normal, text, e->error));
         text = mr_buffer_text(&e->normal);
     }
-    for (mr_text rest = text; rest.length && e->tokens->count <= e->most;) {
+    for (mr_text rest = text; rest.length && e->tokens->count <= e->max;) {
         int result = pcre2_match(t->pattern, (PCRE2_SPTR)rest.data, rest.length, 0, PCRE2_NO_UTF_CHECK,
                                  e->match, t->limits);
         if (result < 0)
             return mr_fail(e->error, MORAINE_ERROR_MEMORY, "PCRE2 cannot split the text (error %d)", result);
         mr_text piece = {rest.data, pcre2_get_ovector_pointer(e->match)[1]};
-        MR_TRY(
-            mr_merges_encode(&t->merges, &t->vocabulary, piece, e->most, &e->scratch, e->tokens, e->error));
+        MR_TRY(mr_merges_encode(&t->merges, &t->vocabulary, piece, e->max, &e->scratch, e->tokens, e->error));
         rest = mr_text_skip(rest, piece.length);
     }
     return MORAINE_OK;
@@ -198,7 +197,7 @@ static moraine_status encode(encoder *e, mr_text text, bool special) {
     const mr_vocabulary *vocabulary = &e->tokenizer->vocabulary;
     size_t start = 0; /* of the characters that are not encoded yet */
     for (size_t at = 0; at < text.length;) {
-        if (e->tokens->count > e->most)
+        if (e->tokens->count > e->max)
             return MORAINE_OK;
         if (!mr_work_step(1))
             return mr_fail_cancelled(e->error);
@@ -224,7 +223,7 @@ moraine_status mr_tokenizer_encode(const mr_tokenizer *tokenizer, const char *te
 }
 
 moraine_status mr_tokenizer_encode_within(const mr_tokenizer *tokenizer, const char *text, size_t length,
-                                          bool special, size_t most, moraine_tokens *tokens,
+                                          bool special, size_t max, moraine_tokens *tokens,
                                           moraine_error *error) {
     if (length == 0)
         return MORAINE_OK;
@@ -233,7 +232,7 @@ moraine_status mr_tokenizer_encode_within(const mr_tokenizer *tokenizer, const c
                        "a text of %zu bytes is over the tokenizer's limit of 1 GiB", length);
     encoder e = {.tokenizer = tokenizer,
                  .tokens = tokens,
-                 .most = most,
+                 .max = max,
                  .error = error,
                  .match = pcre2_match_data_create(1, NULL)};
     if (!e.match)

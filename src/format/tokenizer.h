@@ -16,9 +16,9 @@ void mr_tokenizer_free(mr_tokenizer *tokenizer);
  * in `length`. A failure appends nothing. */
 moraine_status mr_tokenizer_encode(const mr_tokenizer *tokenizer, const char *text, size_t length,
                                    bool special, moraine_tokens *tokens, moraine_error *error);
-/* The same, but once `tokens` has more than `most` it may leave out the rest of the text. */
+/* The same, but once `tokens` has more than `max` it may leave out the rest of the text. */
 moraine_status mr_tokenizer_encode_within(const mr_tokenizer *tokenizer, const char *text, size_t length,
-                                          bool special, size_t most, moraine_tokens *tokens,
+                                          bool special, size_t max, moraine_tokens *tokens,
                                           moraine_error *error);
 /* As moraine_token_text. Never NULL; a zero byte follows the text. */
 const char *mr_tokenizer_text(const mr_tokenizer *tokenizer, moraine_token token, size_t *length);

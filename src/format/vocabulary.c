@@ -1,3 +1,4 @@
+/* Reads the tokenizer's vocabulary from a GGUF, and indexes it by bytes. */
 #include "format/vocabulary.h"
 
 #include "base/hash.h"

@@ -1,3 +1,4 @@
+/* The GGUF tensors' names and shapes, for the model, its MTP layer and its vision encoder. */
 #include "model/bind.h"
 
 #include "model/hparams.h"
@@ -171,7 +172,7 @@ static const float *vector(binder *b, const char *name, extent size) {
     return decode(b, name, size, FIXED(1));
 }
 
-static extent width_of(const binder *b) {
+static extent hidden_of(const binder *b) {
     return (extent){b->dims->hidden_size, "embedding_length"};
 }
 
@@ -179,30 +180,30 @@ static extent width_of(const binder *b) {
 static const float *streams_norm(binder *b, const char *name) {
     const mr_tensor *tensor = find(b, name);
     const uint32_t streams = b->dims->hc_count;
-    return tensor && tensor->dims[1] == streams ? decode(b, name, width_of(b), FIXED(streams))
-                                                : vector(b, name, times(streams, width_of(b)));
+    return tensor && tensor->dims[1] == streams ? decode(b, name, hidden_of(b), FIXED(streams))
+                                                : vector(b, name, times(streams, hidden_of(b)));
 }
 
-static void bind_mixer_matrices(binder *b, mr_hc *mixer, bool injects) {
-    const extent wide = times(MR_HC_STREAMS, width_of(b)),
+static void bind_hc_matrices(binder *b, mr_hc *hc, bool injects) {
+    const extent wide = times(MR_HC_STREAMS, hidden_of(b)),
                  rank = {b->dims->hc_rank, "hyper_connection.low_rank"};
-    const part parts[] = {{&mixer->down, "down.weight", rank},
-                          {&mixer->inject, "inject.weight", FIXED(MR_HC_STREAMS)}};
+    const part parts[] = {{&hc->down, "down.weight", rank},
+                          {&hc->inject, "inject.weight", FIXED(MR_HC_STREAMS)}};
     if (injects)
         bind_parts(b, "down_inject.weight", rank.keys, wide, parts, MR_COUNT(parts));
     else
-        mixer->down = matrix(b, "down.weight", wide, rank);
-    mixer->up = matrix(b, "up.weight", rank, wide);
+        hc->down = matrix(b, "down.weight", wide, rank);
+    hc->up = matrix(b, "up.weight", rank, wide);
 }
 
-static void bind_mixer(binder *b, mr_hc *mixer, bool injects) {
-    mixer->norm = streams_norm(b, "norm.weight");
+static void bind_hc(binder *b, mr_hc *hc, bool injects) {
+    hc->norm = streams_norm(b, "norm.weight");
     if (mr_has_hc(b->dims))
-        bind_mixer_matrices(b, mixer, injects);
+        bind_hc_matrices(b, hc, injects);
 }
 
 static void bind_delta(binder *b, mr_delta *delta) {
-    const extent width = width_of(b), heads = {b->dims->value_heads, "ssm.time_step_rank"};
+    const extent hidden = hidden_of(b), heads = {b->dims->value_heads, "ssm.time_step_rank"};
     const extent inner = times(MR_DELTA_HEAD, heads);
     const extent channels = {2 * b->dims->key_heads * MR_DELTA_HEAD + inner.size,
                              "ssm.group_count with ssm.time_step_rank"};
@@ -210,9 +211,9 @@ static void bind_delta(binder *b, mr_delta *delta) {
                            {&delta->gate, "attn_gate.weight", inner}};
     const part rates[] = {{&delta->beta, "ssm_beta.weight", heads},
                           {&delta->alpha, "ssm_alpha.weight", heads}};
-    bind_parts(b, "attn_qkv_gate.weight", channels.keys, width, inputs, MR_COUNT(inputs));
-    bind_parts(b, "ssm_beta_alpha.weight", heads.keys, width, rates, MR_COUNT(rates));
-    delta->out = matrix(b, "ssm_out.weight", inner, width);
+    bind_parts(b, "attn_qkv_gate.weight", channels.keys, hidden, inputs, MR_COUNT(inputs));
+    bind_parts(b, "ssm_beta_alpha.weight", heads.keys, hidden, rates, MR_COUNT(rates));
+    delta->out = matrix(b, "ssm_out.weight", inner, hidden);
     delta->conv = decode(b, "ssm_conv1d.weight", (extent){MR_CONV_TAPS, "ssm.conv_kernel"}, channels);
     delta->a = vector(b, "ssm_a", heads);
     delta->dt_bias = vector(b, "ssm_dt.bias", heads);
@@ -223,23 +224,23 @@ static void bind_indexer(binder *b, mr_attention *attention) {
     const extent head = {MR_INDEX_HEAD, "attention.indexer.key_length"};
     const extent queries = {b->dims->index_heads * MR_INDEX_HEAD, "attention.indexer.head_count"};
     b->cause = "attention.compress_ratios";
-    attention->index_q = matrix(b, "indexer.q_proj.weight", width_of(b), queries);
-    attention->index_k = matrix(b, "indexer.k_proj.weight", width_of(b), head);
+    attention->index_q = matrix(b, "indexer.q_proj.weight", hidden_of(b), queries);
+    attention->index_k = matrix(b, "indexer.k_proj.weight", hidden_of(b), head);
     attention->index_q_norm = vector(b, "indexer.q_norm.weight", head);
     attention->index_k_norm = vector(b, "indexer.k_norm.weight", head);
     b->cause = NULL;
 }
 
 static void bind_attention(binder *b, mr_attention *attention) {
-    const extent width = width_of(b), head = {MR_HEAD, "attention.key_length"};
+    const extent hidden = hidden_of(b), head = {MR_HEAD, "attention.key_length"};
     const extent queries = {b->dims->heads * MR_HEAD, "attention.head_count"};
     const extent keys = {b->dims->kv_heads * MR_HEAD, "attention.head_count_kv"};
     const part inputs[] = {{&attention->q, "attn_q.weight", times(2, queries)}, /* a gate follows each head */
                            {&attention->k, "attn_k.weight", keys},
                            {&attention->v, "attn_v.weight", keys}};
-    bind_parts(b, "attn_qkv.weight", "attention.head_count with attention.head_count_kv", width, inputs,
+    bind_parts(b, "attn_qkv.weight", "attention.head_count with attention.head_count_kv", hidden, inputs,
                MR_COUNT(inputs));
-    attention->out = matrix(b, "attn_output.weight", queries, width);
+    attention->out = matrix(b, "attn_output.weight", queries, hidden);
     attention->q_norm = vector(b, "attn_q_norm.weight", head);
     attention->k_norm = vector(b, "attn_k_norm.weight", head);
     if (attention->sparse)
@@ -247,31 +248,31 @@ static void bind_attention(binder *b, mr_attention *attention) {
 }
 
 static void bind_dense_ffn(binder *b, mr_moe *moe) {
-    const extent width = width_of(b), inner = {b->dims->shared_width, "feed_forward_length"};
-    moe->shared[MR_GATE] = matrix(b, "ffn_gate.weight", width, inner);
-    moe->shared[MR_UP] = matrix(b, "ffn_up.weight", width, inner);
-    moe->shared[MR_DOWN] = matrix(b, "ffn_down.weight", inner, width);
+    const extent hidden = hidden_of(b), inner = {b->dims->shared_width, "feed_forward_length"};
+    moe->shared[MR_GATE] = matrix(b, "ffn_gate.weight", hidden, inner);
+    moe->shared[MR_UP] = matrix(b, "ffn_up.weight", hidden, inner);
+    moe->shared[MR_DOWN] = matrix(b, "ffn_down.weight", inner, hidden);
 }
 
 static void bind_moe(binder *b, mr_moe *moe) {
-    const extent width = width_of(b), experts = {b->dims->experts, "expert_count"};
+    const extent hidden = hidden_of(b), experts = {b->dims->experts, "expert_count"};
     const extent routed = {b->dims->expert_width, "expert_feed_forward_length"};
     const extent shared = {b->dims->shared_width, "expert_shared_feed_forward_length"};
-    moe->router = matrix(b, "ffn_gate_inp.weight", width, experts);
-    moe->shared_router = matrix(b, "ffn_gate_inp_shexp.weight", width, FIXED(1));
-    moe->shared[MR_GATE] = matrix(b, "ffn_gate_shexp.weight", width, shared);
-    moe->shared[MR_UP] = matrix(b, "ffn_up_shexp.weight", width, shared);
-    moe->shared[MR_DOWN] = matrix(b, "ffn_down_shexp.weight", shared, width);
+    moe->router = matrix(b, "ffn_gate_inp.weight", hidden, experts);
+    moe->shared_router = matrix(b, "ffn_gate_inp_shexp.weight", hidden, FIXED(1));
+    moe->shared[MR_GATE] = matrix(b, "ffn_gate_shexp.weight", hidden, shared);
+    moe->shared[MR_UP] = matrix(b, "ffn_up_shexp.weight", hidden, shared);
+    moe->shared[MR_DOWN] = matrix(b, "ffn_down_shexp.weight", shared, hidden);
 
     mr_matrix *gate = &moe->routed[MR_GATE], *up = &moe->routed[MR_UP];
     bool fused = find(b, "ffn_gate_up_exps.weight");
     if (fused) {
-        *gate = *up = stack(b, "ffn_gate_up_exps.weight", width, times(2, routed), experts);
+        *gate = *up = stack(b, "ffn_gate_up_exps.weight", hidden, times(2, routed), experts);
     } else {
-        *gate = stack(b, "ffn_gate_exps.weight", width, routed, experts);
-        *up = stack(b, "ffn_up_exps.weight", width, routed, experts);
+        *gate = stack(b, "ffn_gate_exps.weight", hidden, routed, experts);
+        *up = stack(b, "ffn_up_exps.weight", hidden, routed, experts);
     }
-    moe->routed[MR_DOWN] = stack(b, "ffn_down_exps.weight", routed, width, experts);
+    moe->routed[MR_DOWN] = stack(b, "ffn_down_exps.weight", routed, hidden, experts);
     for (int role = 0; role < MR_PARTS; role++)
         moe->stride[role] = mr_matrix_bytes(&moe->routed[role]);
     if (fused && b->status == MORAINE_OK) { /* in each expert, the gate's rows come first */
@@ -283,9 +284,9 @@ static void bind_moe(binder *b, mr_moe *moe) {
 static void bind_layer(binder *b, uint32_t index, mr_layer *layer) {
     const mr_arch_traits *traits = mr_arch_describe(b->dims->arch);
     enter(b, "blk.%u.%s", index, traits->attention_hc);
-    bind_mixer(b, &layer->attention_hc, true);
+    bind_hc(b, &layer->attention_hc, true);
     enter(b, "blk.%u.%s", index, traits->moe_hc);
-    bind_mixer(b, &layer->moe_hc, true);
+    bind_hc(b, &layer->moe_hc, true);
     enter(b, "blk.%u.", index);
     if (layer->attends)
         bind_attention(b, &layer->attention);
@@ -316,12 +317,12 @@ static mr_matrix bind_table(binder *b, const mr_ngram_hash *hash) {
 }
 
 static void bind_ngram(binder *b, mr_ngram_weights *ngram) {
-    const extent width = width_of(b), wide = times(MR_HC_STREAMS, width);
+    const extent hidden = hidden_of(b), wide = times(MR_HC_STREAMS, hidden);
     const extent joined = {b->dims->ngram_heads * b->dims->ngram_width, "ple.heads_per_ngram"};
     enter(b, "blk.%u.", b->dims->ngram_layer);
     b->cause = "ple.layers";
     ngram->key = matrix(b, "ple_key.weight", joined, wide);
-    ngram->value = matrix(b, "ple_value.weight", joined, width);
+    ngram->value = matrix(b, "ple_value.weight", joined, hidden);
     ngram->key_norm = streams_norm(b, "ple_norm_key.weight");
     ngram->query_norm = streams_norm(b, "ple_norm_query.weight");
     ngram->conv_norm = streams_norm(b, "ple_norm_conv.weight");
@@ -329,7 +330,7 @@ static void bind_ngram(binder *b, mr_ngram_weights *ngram) {
     b->cause = NULL;
 }
 
-/* The blocks after the model's layers are draft layers, as hyper.c has checked. mr_bind_mtp binds those. */
+/* The blocks after the model's layers are MTP layers, as hparams.c has checked. mr_bind_mtp binds those. */
 static bool is_spare_in_model(const binder *b, const char *name) {
     return strncmp(name, "blk.", 4) == 0 && strtol(name + 4, NULL, 10) >= (long)b->dims->layers;
 }
@@ -360,11 +361,11 @@ moraine_status mr_bind_weights(mr_model *model, moraine_error *error) {
     if (dims->ngram_heads)
         weights->ngram.table = bind_table(&b, &model->hash);
     const extent tokens = {dims->vocabulary, "tokenizer.ggml.tokens"};
-    weights->output = weights->embedding = matrix(&b, "token_embd.weight", width_of(&b), tokens);
+    weights->output = weights->embedding = matrix(&b, "token_embd.weight", hidden_of(&b), tokens);
     if (find(&b, "output.weight"))
-        weights->output = matrix(&b, "output.weight", width_of(&b), tokens);
+        weights->output = matrix(&b, "output.weight", hidden_of(&b), tokens);
     enter(&b, "%s", mr_arch_describe(dims->arch)->output_hc);
-    bind_mixer(&b, &weights->output_hc, false);
+    bind_hc(&b, &weights->output_hc, false);
     if (dims->ngram_heads)
         bind_ngram(&b, &weights->ngram);
     for (uint32_t i = 0; i < dims->layers; i++)
@@ -372,11 +373,11 @@ moraine_status mr_bind_weights(mr_model *model, moraine_error *error) {
     return finish(&b, is_spare_in_model);
 }
 
-/* ---- The draft layer ---- */
+/* ---- The MTP layer ---- */
 
 /* The layer's indexer, since it attends densely, and what it takes from the model instead: the embedding, the
  * head and the final norm. If the file is a whole model, that model's tensors too. */
-static bool is_spare_in_draft(const binder *b, const char *name) {
+static bool is_spare_in_mtp(const binder *b, const char *name) {
     static const char *const copies[] = {"token_embd.weight", "output.weight", "output_norm.weight",
                                          "output_hc_"};
     char layer[32];
@@ -396,25 +397,26 @@ static moraine_status check_vocabulary(const mr_gguf *gguf, uint32_t vocabulary,
     const mr_tensor *head = mr_gguf_tensor(gguf, "output.weight");
     if (embedding && embedding->dims[1] != vocabulary)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "%s is the draft layer of another model: it has %" PRIu64
+                       "%s is the MTP layer of another model: it has %" PRIu64
                        " tokens, not %u. Use one that was published for this model",
                        mr_gguf_path(gguf), embedding->dims[1], vocabulary);
     if (head && head->dims[1] < vocabulary)
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                       "%s is a draft layer with a cut-down head (%" PRIu64
+                       "%s is an MTP layer with a cut-down head (%" PRIu64
                        " of %u tokens): use one with the whole head, or with none",
                        mr_gguf_path(gguf), head->dims[1], vocabulary);
     return MORAINE_OK;
 }
 
-/* Older files have other names for the mixer or its norm. Beside a whole model, output_hc is that model's.
- * A sibling's layer without a norm of its own takes the model's, as in llama.cpp. */
-static void bind_draft_mixer(binder *b, const mr_model *model, mr_hc *mixer) {
+/* Older files have other names for the MTP layer's last hyper-connection or its norm. Beside a whole model,
+ * output_hc is that model's. With one stream, a layer without a norm of its own takes the model's, as in
+ * llama.cpp. */
+static void bind_mtp_output_hc(binder *b, const mr_model *model, mr_hc *hc) {
     uint32_t layer = b->dims->layers;
     enter(b, "blk.%u.nextn.", layer);
     const char *norm = "shared_head_norm.weight";
     if (!mr_has_hc(b->dims)) {
-        mixer->norm = find(b, norm) ? streams_norm(b, norm) : model->weights.output_hc.norm;
+        hc->norm = find(b, norm) ? streams_norm(b, norm) : model->weights.output_hc.norm;
         return;
     }
     const float *renamed = find(b, norm) ? streams_norm(b, norm) : NULL;
@@ -423,32 +425,32 @@ static void bind_draft_mixer(binder *b, const mr_model *model, mr_hc *mixer) {
         !mr_hparams_has_layers(b->gguf, b->dims->arch))
         enter(b, "output_hc_");
     if (renamed && !find(b, "norm.weight")) {
-        mixer->norm = renamed;
-        bind_mixer_matrices(b, mixer, false);
+        hc->norm = renamed;
+        bind_hc_matrices(b, hc, false);
     } else {
-        bind_mixer(b, mixer, false);
+        bind_hc(b, hc, false);
     }
 }
 
-moraine_status mr_bind_mtp(const mr_model *model, const mr_gguf *gguf, mr_mtp *draft, moraine_error *error) {
+moraine_status mr_bind_mtp(const mr_model *model, const mr_gguf *gguf, mr_mtp *mtp, moraine_error *error) {
     mr_dims own = model->weights.dims;
-    own.experts <<= draft->doubled;
+    own.experts <<= mtp->doubled;
     const mr_dims *dims = &own;
     binder b = {.gguf = gguf,
                 .dims = dims,
-                .storage = &draft->storage,
+                .storage = &mtp->storage,
                 .cause = "nextn_predict_layers",
                 .error = error};
     MR_TRY(check_vocabulary(gguf, dims->vocabulary, error));
     MR_TRY(start(&b));
     enter(&b, "blk.%u.nextn.", dims->layers);
-    draft->weights.embedding_norm = vector(&b, "enorm.weight", width_of(&b));
-    draft->weights.streams_norm = streams_norm(&b, "hnorm.weight");
-    draft->weights.eh_proj = matrix(&b, "eh_proj.weight", times(2, width_of(&b)), width_of(&b));
-    bind_draft_mixer(&b, model, &draft->weights.output_hc);
-    draft->layer = (mr_layer){.attends = true, .kind_index = dims->attention_layers};
-    bind_layer(&b, dims->layers, &draft->layer);
-    return finish(&b, is_spare_in_draft);
+    mtp->weights.embedding_norm = vector(&b, "enorm.weight", hidden_of(&b));
+    mtp->weights.streams_norm = streams_norm(&b, "hnorm.weight");
+    mtp->weights.eh_proj = matrix(&b, "eh_proj.weight", times(2, hidden_of(&b)), hidden_of(&b));
+    bind_mtp_output_hc(&b, model, &mtp->weights.output_hc);
+    mtp->layer = (mr_layer){.attends = true, .kind_index = dims->attention_layers};
+    bind_layer(&b, dims->layers, &mtp->layer);
+    return finish(&b, is_spare_in_mtp);
 }
 
 /* ---- The vision encoder ---- */
@@ -458,59 +460,59 @@ static mr_affine affine(binder *b, extent cols, extent rows) {
     return (mr_affine){weights, vector(b, "bias", rows)};
 }
 
-static mr_layer_norm layer_norm(binder *b, extent width) {
-    const float *scale = vector(b, "weight", width);
-    return (mr_layer_norm){scale, vector(b, "bias", width)};
+static mr_layer_norm layer_norm(binder *b, extent hidden) {
+    const float *scale = vector(b, "weight", hidden);
+    return (mr_layer_norm){scale, vector(b, "bias", hidden)};
 }
 
-static extent vision_width(const mr_vision *v) {
+static extent vision_hidden(const mr_vision *v) {
     return (extent){v->hidden_size, "clip.vision.embedding_length"};
 }
 
 static void bind_vision_layer(binder *b, const mr_vision *v, uint32_t index, mr_vision_layer *layer) {
-    const extent width = vision_width(v), hidden = {v->mlp_size, "clip.vision.feed_forward_length"};
+    const extent hidden = vision_hidden(v), mlp = {v->mlp_size, "clip.vision.feed_forward_length"};
     enter(b, "v.blk.%u.ln1.", index);
-    layer->attention_norm = layer_norm(b, width);
+    layer->attention_norm = layer_norm(b, hidden);
     enter(b, "v.blk.%u.attn_qkv.", index);
-    layer->qkv = affine(b, width, times(3, width));
+    layer->qkv = affine(b, hidden, times(3, hidden));
     enter(b, "v.blk.%u.attn_out.", index);
-    layer->out = affine(b, width, width);
+    layer->out = affine(b, hidden, hidden);
     enter(b, "v.blk.%u.ln2.", index);
-    layer->mlp_norm = layer_norm(b, width);
+    layer->mlp_norm = layer_norm(b, hidden);
     enter(b, "v.blk.%u.ffn_up.", index);
-    layer->up = affine(b, width, hidden);
+    layer->up = affine(b, hidden, mlp);
     enter(b, "v.blk.%u.ffn_down.", index);
-    layer->down = affine(b, hidden, width);
+    layer->down = affine(b, mlp, hidden);
 }
 
 /* The file has a kernel for each of a video's two frames, and a picture is both. */
-static mr_affine bind_patch(binder *b, extent width) {
-    const extent side = {MR_PATCH_SIDE, "clip.vision.patch_size"}, dims[] = {side, side, FIXED(3), width};
+static mr_affine bind_patch(binder *b, extent hidden) {
+    const extent side = {MR_PATCH_SIDE, "clip.vision.patch_size"}, dims[] = {side, side, FIXED(3), hidden};
     enter(b, "v.patch_embd.");
     float *sum = decode_tensor(b, claim(b, "weight", dims));
     const float *second = decode_tensor(b, claim(b, "weight.1", dims));
-    for (size_t i = 0; sum && second && i < (size_t)MR_PATCH_VALUES * width.size; i++)
+    for (size_t i = 0; sum && second && i < (size_t)MR_PATCH_VALUES * hidden.size; i++)
         sum[i] += second[i];
     return (mr_affine){{.data = (const uint8_t *)sum,
                         .type = MR_F32,
-                        .rows = width.size,
+                        .rows = hidden.size,
                         .cols = MR_PATCH_VALUES,
                         .row_bytes = MR_PATCH_VALUES * sizeof *sum},
-                       vector(b, "bias", width)};
+                       vector(b, "bias", hidden)};
 }
 
 moraine_status mr_bind_vision(mr_mmproj *mmproj, moraine_error *error) {
     mr_vision *v = &mmproj->vision;
-    const extent width = vision_width(v), merged = times(MR_TOKEN_PATCHES, width);
+    const extent hidden = vision_hidden(v), merged = times(MR_TOKEN_PATCHES, hidden);
     binder b = {.gguf = mmproj->gguf, .storage = &mmproj->storage, .error = error};
     MR_TRY(start(&b));
-    v->positions = decode(&b, "v.position_embd.weight", width,
+    v->positions = decode(&b, "v.position_embd.weight", hidden,
                           (extent){v->table_side * v->table_side, "clip.vision.image_size"});
-    v->patch = bind_patch(&b, width);
+    v->patch = bind_patch(&b, hidden);
     for (uint32_t i = 0; i < v->layer_count; i++)
         bind_vision_layer(&b, v, i, &v->layers[i]);
     enter(&b, "v.post_ln.");
-    v->merge_norm = layer_norm(&b, width);
+    v->merge_norm = layer_norm(&b, hidden);
     enter(&b, "mm.0.");
     v->merge_in = affine(&b, merged, merged);
     enter(&b, "mm.%d.", mr_gguf_tensor(b.gguf, "mm.1.weight") ? 1 : 2); /* converters may count the GELU */

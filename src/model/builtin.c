@@ -1,9 +1,10 @@
+/* Embeds pico's GGUF files with the assembler's .incbin. */
 #include "model/builtin.h"
 
 #include "base/numbers.h"
 
 #define SHARD(number) "pico-IQ3_S-0000" #number "-of-00002.gguf"
-#define DRAFT "mtp-pico-shared-Q4_K_M.gguf"
+#define MTP "mtp-pico-shared-Q4_K_M.gguf"
 #define VISION "mmproj-pico-BF16.gguf"
 
 /* Aligned as a mapped file would be. */
@@ -16,7 +17,7 @@
 
 EMBED(mr_pico_first, SHARD(1));
 EMBED(mr_pico_second, SHARD(2));
-EMBED(mr_pico_draft, DRAFT);
+EMBED(mr_pico_mtp, MTP);
 EMBED(mr_pico_vision, VISION);
 
 #define IMAGE(symbol, name)                                                                                  \
@@ -28,7 +29,7 @@ moraine_status mr_builtin_open(mr_gguf **gguf, moraine_error *error) {
 }
 
 moraine_status mr_builtin_open_mtp(mr_gguf **gguf, moraine_error *error) {
-    const mr_gguf_image file = IMAGE(mr_pico_draft, DRAFT);
+    const mr_gguf_image file = IMAGE(mr_pico_mtp, MTP);
     return mr_gguf_open_memory(&file, 1, gguf, error);
 }
 

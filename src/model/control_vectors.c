@@ -1,3 +1,4 @@
+/* Reads control vectors, sums them by layer, and attaches them to the model's weights. */
 #include "model/control_vectors.h"
 
 #include "base/hash.h"
@@ -15,7 +16,7 @@
 /* The files' scaled directions, added up. */
 typedef struct sums {
     mr_model *model;
-    float *values; /* [layers][width], then room for one direction */
+    float *values; /* [layers][hidden_size], then room for one direction */
     bool *given;   /* [layers] */
 } sums;
 
@@ -155,20 +156,20 @@ static moraine_status gather(sums *s, const moraine_steering *steering, moraine_
 
 /* Projecting takes |d| (h . v) v from a stream h, where v = d / |d|. That is (h . u) u for u = d / sqrt(|d|).
  */
-static void prepare_projection(float *direction, size_t width) {
+static void prepare_projection(float *direction, size_t hidden_size) {
     double squares = 0;
-    for (size_t i = 0; i < width; i++)
+    for (size_t i = 0; i < hidden_size; i++)
         squares += (double)direction[i] * direction[i];
-    for (size_t i = 0; i < width && squares > 0; i++)
+    for (size_t i = 0; i < hidden_size && squares > 0; i++)
         direction[i] = (float)(direction[i] / sqrt(sqrt(squares)));
 }
 
 /* Takes over the sums' values. */
 static void install(mr_model *model, const sums *s, const moraine_steering *steering) {
     mr_weights *weights = &model->weights;
-    const size_t width = weights->dims.hidden_size;
+    const size_t hidden_size = weights->dims.hidden_size;
     for (uint32_t layer = 0; layer < weights->dims.layers && steering->project; layer++)
-        prepare_projection(sum_of(s, layer), width);
+        prepare_projection(sum_of(s, layer), hidden_size);
     free(model->steering);
     model->steering = s->values;
     model->steering_fingerprint = 0;
@@ -178,7 +179,7 @@ static void install(mr_model *model, const sums *s, const moraine_steering *stee
         weights->layers[layer].control_vector = source ? sum_of(s, source) : NULL;
         if (source)
             model->steering_fingerprint = mr_random_at(
-                model->steering_fingerprint ^ mr_hash_bytes(sum_of(s, source), width * sizeof(float)),
+                model->steering_fingerprint ^ mr_hash_bytes(sum_of(s, source), hidden_size * sizeof(float)),
                 2 * layer + steering->project);
     }
 }

@@ -1,3 +1,4 @@
+/* The forward pass. backend/backend.h defines R, u and w. */
 #include "model/forward.h"
 
 #include "base/work.h"
@@ -6,13 +7,13 @@ static void run_model(mr_backend *backend) {
     const mr_backend_ops *op = backend->ops;
     const mr_weights *weights = backend->weights;
 
-    op->embed(backend); /* R: [rows][streams][width] */
+    op->embed(backend); /* R: [rows][hc_count][hidden_size] */
     for (uint32_t layer = 0; layer < weights->dims.layers; layer++) {
         mr_work_step(MR_WORK_INTERVAL); /* shows a server that a long pass is alive */
         if (layer == weights->dims.ngram_layer)
             op->ngram(backend);
 
-        op->hc_pre(backend, layer, MR_BEFORE_ATTENTION); /* u: [rows][width], w: [rows][streams] */
+        op->hc_pre(backend, layer, MR_BEFORE_ATTENTION); /* u: [rows][hidden_size], w: [rows][hc_count] */
         if (weights->layers[layer].attends)
             op->attention(backend, layer);
         else
@@ -25,14 +26,14 @@ static void run_model(mr_backend *backend) {
     }
     op->logits(backend);
 
-    if (weights->dims.mtp_layers) { /* all that later drafts need of these rows */
+    if (weights->dims.mtp_layers) { /* all that later draft passes need of these rows: see mtp.h */
         op->mtp_input(backend);
         op->hc_pre(backend, weights->dims.layers, MR_BEFORE_ATTENTION);
         op->mtp_store_kv(backend);
     }
 }
 
-static void run_draft_layer(mr_backend *backend) {
+static void run_mtp_layer(mr_backend *backend) {
     const mr_backend_ops *op = backend->ops;
     uint32_t layer = backend->weights->dims.layers;
 
@@ -45,9 +46,9 @@ static void run_draft_layer(mr_backend *backend) {
 }
 
 moraine_status mr_forward(mr_backend *backend, const mr_batch *batch, moraine_error *error) {
-    bool recorded = false;
-    MR_TRY(backend->ops->begin(backend, batch, &recorded, error));
-    if (!recorded)
-        (batch->draft ? run_draft_layer : run_model)(backend);
+    bool replayed = false;
+    MR_TRY(backend->ops->begin(backend, batch, &replayed, error));
+    if (!replayed)
+        (batch->draft ? run_mtp_layer : run_model)(backend);
     return backend->ops->end(backend, error);
 }

@@ -1,3 +1,5 @@
+/* The table of architectures, and the reading and checking of a GGUF's hyperparameters. A new architecture
+ * starts as a row of that table. */
 #include "model/hparams.h"
 
 #include <inttypes.h>
@@ -6,7 +8,7 @@
 
 /* The full name of a key of `gguf`, until the end of the statement. */
 #define KEY(name) key_of(gguf, name).text
-#define OTHER_DRAFT ": use an mtp-*.gguf file that was published for this model"
+#define OTHER_MTP ": use an mtp-*.gguf file that was published for this model"
 #define OTHER_RELEASE ": use a release of Qwen3.8-Flash-Next, Qwen3.6 or Qwen3.5"
 
 /* Far above any real model: these keep products of sizes within 32 bits, and bound what is allocated. */
@@ -87,17 +89,17 @@ static key_name key_of(const mr_gguf *gguf, const char *name) {
     return key;
 }
 
-static moraine_status check_range(const mr_gguf *gguf, const char *key, int64_t value, int64_t least,
-                                  int64_t most, moraine_error *error) {
-    if (value >= least && value <= most)
+static moraine_status check_range(const mr_gguf *gguf, const char *key, int64_t value, int64_t min,
+                                  int64_t max, moraine_error *error) {
+    if (value >= min && value <= max)
         return MORAINE_OK;
-    if (least == most)
+    if (min == max)
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s: %s is %" PRId64 ", and Moraine supports only %" PRId64 OTHER_RELEASE,
-                       mr_gguf_path(gguf), key, value, least);
+                       mr_gguf_path(gguf), key, value, min);
     return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                    "%s: %s is %" PRId64 ", and Moraine supports %" PRId64 " to %" PRId64 OTHER_RELEASE,
-                   mr_gguf_path(gguf), key, value, least, most);
+                   mr_gguf_path(gguf), key, value, min, max);
 }
 
 static moraine_status get_list(const mr_gguf *gguf, const char *key, uint32_t shortest, uint32_t longest,
@@ -109,7 +111,7 @@ static moraine_status get_list(const mr_gguf *gguf, const char *key, uint32_t sh
 }
 
 /* A scalar, or a list with the same value for every layer. */
-static moraine_status get_size(const mr_gguf *gguf, const char *key, uint32_t least, uint32_t most,
+static moraine_status get_size(const mr_gguf *gguf, const char *key, uint32_t min, uint32_t max,
                                uint32_t *size, moraine_error *error) {
     mr_gguf_integers list;
     MR_TRY(get_list(gguf, key, 1, MAX_LAYERS, &list, error));
@@ -120,7 +122,7 @@ static moraine_status get_size(const mr_gguf *gguf, const char *key, uint32_t le
                            "%s: %s lists both %" PRId64 " and %" PRId64
                            ", and Moraine supports only one value" OTHER_RELEASE,
                            mr_gguf_path(gguf), key, value, mr_gguf_integer_at(&list, i));
-    MR_TRY(check_range(gguf, key, value, least, most, error));
+    MR_TRY(check_range(gguf, key, value, min, max, error));
     *size = (uint32_t)value;
     return MORAINE_OK;
 }
@@ -162,12 +164,11 @@ static moraine_status read_kind(const mr_gguf *gguf, mr_dims *dims, moraine_erro
     dims->delta_gate = architectures[dims->arch].delta_gate;
     if (mr_gguf_has(gguf, KEY("nextn_predict_layers")) && !mr_hparams_has_layers(gguf, dims->arch))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                       "%s holds only a draft (MTP) layer, not a whole model: give the main model's file",
-                       path);
+                       "%s holds only an MTP layer, not a whole model: give the main model's file", path);
     return MORAINE_OK;
 }
 
-/* The values that the kernels are built for. A draft layer's file need not repeat them. */
+/* The values that the kernels are built for. An MTP layer's file need not repeat them. */
 static moraine_status check_constants(const mr_gguf *gguf, const mr_dims *dims, bool required,
                                       moraine_error *error) {
     const mr_arch_traits *traits = &architectures[dims->arch];
@@ -212,7 +213,7 @@ static moraine_status check_rope_scaling(const mr_gguf *gguf, moraine_error *err
         return MORAINE_OK;
     if (!mr_text_is(type, "linear"))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                       "%s: %s is \"%.*s\": use a release with unscaled rotations", mr_gguf_path(gguf),
+                       "%s: %s is \"%.*s\": use a release with unscaled RoPE", mr_gguf_path(gguf),
                        KEY("rope.scaling.type"), (int)MR_MIN(type.length, 64), type.data);
     MR_TRY(check_factor(gguf, KEY("rope.scaling.factor"), 1, error));
     return check_factor(gguf, KEY("rope.scale_linear"), 1, error);
@@ -248,8 +249,8 @@ static moraine_status check_arithmetic(const mr_gguf *gguf, moraine_error *error
 }
 
 moraine_status mr_hparams_check_pictures(const mr_gguf *gguf, moraine_error *error) {
-    static const int64_t sections[] = {11, 11, 10,
-                                       0}; /* of the angles: for time, rows, columns and nothing */
+    /* M-RoPE's angles for time, rows, columns and nothing. */
+    static const int64_t sections[] = {11, 11, 10, 0};
     mr_text order = mr_text_of("tyxz");
     if (mr_gguf_has(gguf, KEY("rope.section_order")))
         MR_TRY(mr_gguf_get_text(gguf, KEY("rope.section_order"), &order, error));
@@ -270,12 +271,12 @@ moraine_status mr_hparams_check_pictures(const mr_gguf *gguf, moraine_error *err
     return MORAINE_OK;
 }
 
-static moraine_status read_trunk(const mr_gguf *gguf, mr_dims *dims, moraine_error *error) {
-    uint32_t blocks, drafts = 0;
+static moraine_status read_sizes(const mr_gguf *gguf, mr_dims *dims, moraine_error *error) {
+    uint32_t blocks, mtp_layers = 0;
     MR_TRY(get_size(gguf, KEY("block_count"), 1, MAX_LAYERS, &blocks, error));
     if (mr_gguf_has(gguf, KEY("nextn_predict_layers")))
-        MR_TRY(get_size(gguf, KEY("nextn_predict_layers"), 0, blocks - 1, &drafts, error));
-    dims->layers = blocks - drafts;
+        MR_TRY(get_size(gguf, KEY("nextn_predict_layers"), 0, blocks - 1, &mtp_layers, error));
+    dims->layers = blocks - mtp_layers;
     MR_TRY(get_size(gguf, KEY("embedding_length"), 1, MAX_WIDTH, &dims->hidden_size, error));
     MR_TRY(get_size(gguf, KEY("context_length"), 1, MAX_TOKENS, &dims->context, error));
     MR_TRY(get_positive(gguf, KEY("attention.layer_norm_rms_epsilon"), &dims->epsilon, error));
@@ -292,7 +293,7 @@ static moraine_status read_attention(const mr_gguf *gguf, mr_dims *dims, moraine
     MR_TRY(get_size(gguf, KEY("attention.head_count"), 1, MAX_HEADS, &dims->heads, error));
     MR_TRY(get_size(gguf, KEY("attention.head_count_kv"), 1, dims->heads, &dims->kv_heads, error));
     MR_TRY(check_multiple(gguf, KEY("attention.head_count"), dims->heads, dims->kv_heads, error));
-    return check_range(gguf, "the number of query heads per K/V head", dims->heads / dims->kv_heads, 1,
+    return check_range(gguf, "the number of query heads per KV head", dims->heads / dims->kv_heads, 1,
                        MR_MAX_HEAD_GROUP, error);
 }
 
@@ -317,19 +318,19 @@ static moraine_status read_experts(const mr_gguf *gguf, mr_dims *dims, moraine_e
     if (!architectures[dims->arch].has_experts)
         return get_size(gguf, KEY("feed_forward_length"), 1, MAX_WIDTH, &dims->shared_width, error);
     MR_TRY(get_size(gguf, KEY("expert_count"), 1, MR_MAX_EXPERTS, &dims->experts, error));
-    uint32_t most_used = MR_MIN(dims->experts, (uint32_t)MR_MAX_USED);
-    MR_TRY(get_size(gguf, KEY("expert_used_count"), 1, most_used, &dims->experts_used, error));
+    uint32_t max_used = MR_MIN(dims->experts, (uint32_t)MR_MAX_USED);
+    MR_TRY(get_size(gguf, KEY("expert_used_count"), 1, max_used, &dims->experts_used, error));
     MR_TRY(get_size(gguf, KEY("expert_feed_forward_length"), 1, MAX_WIDTH, &dims->expert_width, error));
     return get_size(gguf, KEY("expert_shared_feed_forward_length"), 1, MAX_WIDTH, &dims->shared_width, error);
 }
 
-static moraine_status get_numbers(const mr_gguf *gguf, const char *key, uint32_t count, int64_t least,
-                                  int64_t most, uint64_t *numbers, moraine_error *error) {
+static moraine_status get_numbers(const mr_gguf *gguf, const char *key, uint32_t count, int64_t min,
+                                  int64_t max, uint64_t *numbers, moraine_error *error) {
     mr_gguf_integers list;
     MR_TRY(get_list(gguf, key, count, count, &list, error));
     for (uint32_t i = 0; i < count; i++) {
         int64_t value = mr_gguf_integer_at(&list, i);
-        MR_TRY(check_range(gguf, key, value, least, most, error));
+        MR_TRY(check_range(gguf, key, value, min, max, error));
         numbers[i] = (uint64_t)value;
     }
     return MORAINE_OK;
@@ -364,7 +365,7 @@ static moraine_status read_ngram(const mr_gguf *gguf, mr_dims *dims, mr_ngram_ha
     return MORAINE_OK;
 }
 
-/* A scalar for all layers, or a list that may go on into the draft layers. */
+/* A scalar for all layers, or a list that may go on into the MTP layers. */
 static moraine_status get_for_layer(const mr_gguf *gguf, const char *key, const mr_dims *dims, uint32_t layer,
                                     int64_t *value, moraine_error *error) {
     mr_gguf_integers list;
@@ -428,7 +429,7 @@ static bool has_tensor(const mr_gguf *gguf, uint32_t layer, const char *role) {
     return mr_gguf_tensor(gguf, name);
 }
 
-/* A draft layer is known by its nextn tensors. A file may lack the draft layers that its keys count. */
+/* An MTP layer is known by its nextn tensors. A file may lack the MTP layers that its keys count. */
 static moraine_status check_blocks(const mr_gguf *gguf, const mr_dims *dims, moraine_error *error) {
     const uint32_t stored = mr_hparams_count_blocks(gguf, "blk.");
     uint32_t layers = stored, blocks;
@@ -442,12 +443,11 @@ static moraine_status check_blocks(const mr_gguf *gguf, const mr_dims *dims, mor
     MR_TRY(get_size(gguf, KEY("block_count"), 1, MAX_LAYERS, &blocks, error));
     if (layers == dims->layers && stored <= blocks)
         return MORAINE_OK;
-    return mr_fail(
-        error, MORAINE_ERROR_FORMAT,
-        "%s: %s is %u and %s is %u, but the file has the tensors of %u layers and %u draft layers. "
-        "Correct the keys, as with llama.cpp's gguf-set-metadata, or use another release",
-        mr_gguf_path(gguf), KEY("block_count"), blocks, KEY("nextn_predict_layers"), blocks - dims->layers,
-        layers, stored - layers);
+    return mr_fail(error, MORAINE_ERROR_FORMAT,
+                   "%s: %s is %u and %s is %u, but the file has the tensors of %u layers and %u MTP layers. "
+                   "Correct the keys, as with llama.cpp's gguf-set-metadata, or use another release",
+                   mr_gguf_path(gguf), KEY("block_count"), blocks, KEY("nextn_predict_layers"),
+                   blocks - dims->layers, layers, stored - layers);
 }
 
 static moraine_status check_layer_kind(const mr_gguf *gguf, uint32_t index, const mr_layer *layer,
@@ -487,7 +487,7 @@ moraine_status mr_hparams_read(mr_model *model, moraine_error *error) {
     MR_TRY(read_kind(gguf, dims, error));
     MR_TRY(check_constants(gguf, dims, true, error));
     MR_TRY(check_arithmetic(gguf, error));
-    MR_TRY(read_trunk(gguf, dims, error));
+    MR_TRY(read_sizes(gguf, dims, error));
     MR_TRY(read_attention(gguf, dims, error));
     MR_TRY(read_delta(gguf, dims, error));
     MR_TRY(read_experts(gguf, dims, error));
@@ -500,7 +500,7 @@ moraine_status mr_hparams_read(mr_model *model, moraine_error *error) {
     if (traits->has_ngram_table)
         MR_TRY(read_ngram(gguf, dims, &model->hash, error));
 
-    model->weights.layers = calloc(dims->layers + 1, sizeof(mr_layer)); /* a draft layer may follow */
+    model->weights.layers = calloc(dims->layers + 1, sizeof(mr_layer)); /* an MTP layer may follow */
     if (!model->weights.layers)
         return mr_fail_memory(error, "the model's layers");
     for (uint32_t i = 0; i < dims->layers; i++)
@@ -511,25 +511,25 @@ moraine_status mr_hparams_read(mr_model *model, moraine_error *error) {
     return traits->has_indexer ? follow_indexers(model, error) : MORAINE_OK;
 }
 
-/* ---- Draft layers ---- */
+/* ---- MTP layers ---- */
 
-static moraine_status check_draft_kind(const mr_gguf *gguf, mr_text architecture, moraine_error *error) {
+static moraine_status check_mtp_kind(const mr_gguf *gguf, mr_text architecture, moraine_error *error) {
     const char *path = mr_gguf_path(gguf);
     mr_text name;
     MR_TRY(mr_gguf_get_text(gguf, "general.architecture", &name, error));
     if (mr_text_is(name, "qwen4exp-mtp"))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                       "%s is a draft layer in Strata's private format" OTHER_DRAFT, path);
+                       "%s is an MTP layer in Strata's private format" OTHER_MTP, path);
     if (!mr_text_equal(name, architecture))
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "%s has the architecture \"%.*s\", not %.*s" OTHER_DRAFT, path,
-                       (int)MR_MIN(name.length, 64), name.data, (int)architecture.length, architecture.data);
-    uint32_t drafts = 0;
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s has the architecture \"%.*s\", not %.*s" OTHER_MTP,
+                       path, (int)MR_MIN(name.length, 64), name.data, (int)architecture.length,
+                       architecture.data);
+    uint32_t mtp_layers = 0;
     if (mr_gguf_has(gguf, KEY("nextn_predict_layers")))
-        MR_TRY(get_size(gguf, KEY("nextn_predict_layers"), 0, 1, &drafts, error));
-    if (drafts == 0)
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s holds no draft (MTP) layer, by its %s" OTHER_DRAFT,
-                       path, KEY("nextn_predict_layers"));
+        MR_TRY(get_size(gguf, KEY("nextn_predict_layers"), 0, 1, &mtp_layers, error));
+    if (mtp_layers == 0)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s holds no MTP layer, by its %s" OTHER_MTP, path,
+                       KEY("nextn_predict_layers"));
     return MORAINE_OK;
 }
 
@@ -546,7 +546,7 @@ static moraine_status check_shared_keys(const mr_gguf *gguf, const mr_dims *dims
             MR_TRY(mr_gguf_get_float(gguf, KEY(reals[i].key), &value, error));
         if (value != reals[i].value)
             return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                           "%s is the draft layer of another model: its %s is %g, not %g" OTHER_DRAFT,
+                           "%s is the MTP layer of another model: its %s is %g, not %g" OTHER_MTP,
                            mr_gguf_path(gguf), KEY(reals[i].key), value, reals[i].value);
     }
     mr_gguf_texts tokens = {.count = dims->vocabulary};
@@ -554,7 +554,7 @@ static moraine_status check_shared_keys(const mr_gguf *gguf, const mr_dims *dims
         MR_TRY(mr_gguf_get_texts(gguf, tokens_key, &tokens, error));
     if (tokens.count != dims->vocabulary)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "%s is the draft layer of another model: its %s has %u tokens, not %u" OTHER_DRAFT,
+                       "%s is the MTP layer of another model: its %s has %u tokens, not %u" OTHER_MTP,
                        mr_gguf_path(gguf), tokens_key, tokens.count, dims->vocabulary);
     MR_TRY(check_constants(gguf, dims, false, error));
     return check_arithmetic(gguf, error);
@@ -563,7 +563,7 @@ static moraine_status check_shared_keys(const mr_gguf *gguf, const mr_dims *dims
 moraine_status mr_hparams_check_mtp(const mr_model *model, const mr_gguf *gguf, bool *doubled,
                                     moraine_error *error) {
     const mr_dims *dims = &model->weights.dims;
-    MR_TRY(check_draft_kind(gguf, architecture_of(model->gguf), error));
+    MR_TRY(check_mtp_kind(gguf, architecture_of(model->gguf), error));
     uint32_t experts = 0;
     if (dims->experts)
         MR_TRY(get_size(gguf, KEY("expert_count"), 1, MR_MAX_EXPERTS, &experts, error));
@@ -588,7 +588,7 @@ moraine_status mr_hparams_check_mtp(const mr_model *model, const mr_gguf *gguf, 
             MR_TRY(get_size(gguf, KEY(sizes[i].key), 0, UINT32_MAX, &value, error));
         if (value != sizes[i].value)
             return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                           "%s is the draft layer of another model: its %s is %u, not %u" OTHER_DRAFT,
+                           "%s is the MTP layer of another model: its %s is %u, not %u" OTHER_MTP,
                            mr_gguf_path(gguf), KEY(sizes[i].key), value, sizes[i].value);
     }
     return check_shared_keys(gguf, dims, error);

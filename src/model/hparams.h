@@ -1,5 +1,5 @@
-/* A model's hyperparameters, read from its keys and checked against its tensors and against what the kernels
- * can run. */
+/* The architectures that Moraine runs, and a model's hyperparameters: read from its keys, and checked against
+ * its tensors and against what the kernels can run. */
 #ifndef MR_MODEL_HPARAMS_H
 #define MR_MODEL_HPARAMS_H
 
@@ -23,11 +23,11 @@ bool mr_hparams_has_layers(const mr_gguf *gguf, mr_arch arch);
 
 /* Fills `model->hash`, the dimensions, and the layers with their kinds but no weights. */
 moraine_status mr_hparams_read(mr_model *model, moraine_error *error);
-/* Checks that a model turns a picture's tokens as rotation.h does. Text is the same either way. */
+/* Checks that the model's M-RoPE is that of rope.h. It matters for pictures alone. */
 moraine_status mr_hparams_check_pictures(const mr_gguf *gguf, moraine_error *error);
 /* One more than the highest N among the tensors whose names start with `prefix` and then N. */
 uint32_t mr_hparams_count_blocks(const mr_gguf *gguf, const char *prefix);
-/* Checks by its keys that `gguf` holds a draft layer for the model. Fails with MORAINE_ERROR_ARGUMENT if it
+/* Checks by its keys that `gguf` holds an MTP layer for the model. Fails with MORAINE_ERROR_ARGUMENT if it
  * holds none, or that of another model. `doubled` is as in mr_dims. */
 moraine_status mr_hparams_check_mtp(const mr_model *model, const mr_gguf *gguf, bool *doubled,
                                     moraine_error *error);

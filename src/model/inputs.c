@@ -1,3 +1,4 @@
+/* Builds the batch of a pass from its sequences' tokens. */
 #include "model/inputs.h"
 
 #include "model/rope.h"
@@ -10,11 +11,11 @@ struct mr_inputs {
     const mr_model *model;
     uint32_t max_rows;
     mr_row_reader *reader;
-    mr_rope_table rotor;
+    mr_rope_table rope_table;
     float *vectors; /* of the last batch, if it had a picture */
     /* For `max_rows` rows each, in the same allocation. */
     mr_segment *segments;
-    mr_rope_angles *rotations, *block_rotations;
+    mr_rope_angles *rope, *block_rope;
     uint32_t *logit_rows, *embedding_ids, *table_ids;
     uint8_t *embeddings, *ngram_rows;
 };
@@ -52,8 +53,8 @@ static void *carve(mr_inputs *base, size_t *used, size_t bytes) {
 static size_t lay_out(const mr_weights *weights, size_t rows, mr_inputs *base, mr_inputs *inputs) {
     size_t used = mr_round_up(sizeof *inputs, LINE), table_rows = rows * weights->dims.ngram_heads;
     inputs->segments = carve(base, &used, rows * sizeof(mr_segment));
-    inputs->rotations = carve(base, &used, rows * sizeof(mr_rope_angles));
-    inputs->block_rotations = carve(base, &used, rows * sizeof(mr_rope_angles));
+    inputs->rope = carve(base, &used, rows * sizeof(mr_rope_angles));
+    inputs->block_rope = carve(base, &used, rows * sizeof(mr_rope_angles));
     inputs->logit_rows = carve(base, &used, rows * sizeof(uint32_t));
     inputs->embedding_ids = carve(base, &used, rows * sizeof(uint32_t));
     inputs->table_ids = carve(base, &used, table_rows * sizeof(uint32_t));
@@ -88,7 +89,7 @@ moraine_status mr_inputs_new(const mr_model *model, uint32_t max_rows, mr_inputs
     self->model = model;
     self->max_rows = max_rows;
     self->reader = reader;
-    mr_rope_table_init(&self->rotor, weights->dims.rope_base);
+    mr_rope_table_init(&self->rope_table, weights->dims.rope_base);
     lay_out(weights, max_rows, self, self);
     return MORAINE_OK;
 }
@@ -113,20 +114,21 @@ static void hash_row(mr_inputs *inputs, const mr_span *span, uint32_t position, 
 }
 
 /* The last picture that starts at or before `token`, or NULL. */
-static const mr_picture_span *latest_inset(const mr_span *span, uint32_t token) {
+static const mr_picture_span *latest_picture(const mr_span *span, uint32_t token) {
     uint32_t count = span->picture_count;
     while (count && span->pictures[count - 1].first > token)
         count--;
     return count ? &span->pictures[count - 1] : NULL;
 }
 
-static void turn(mr_inputs *inputs, const mr_span *span, uint32_t token, mr_rope_angles *rotation) {
-    const mr_picture_span *inset = latest_inset(span, token);
-    if (inset && token < mr_picture_span_end(inset))
-        mr_rope_in_picture(&inputs->rotor, inset->rope_position, (token - inset->first) / inset->columns,
-                           (token - inset->first) % inset->columns, rotation);
+static void rope_angles(mr_inputs *inputs, const mr_span *span, uint32_t token, mr_rope_angles *angles) {
+    const mr_picture_span *picture = latest_picture(span, token);
+    if (picture && token < mr_picture_span_end(picture))
+        mr_rope_in_picture(&inputs->rope_table, picture->rope_position,
+                           (token - picture->first) / picture->columns,
+                           (token - picture->first) % picture->columns, angles);
     else
-        mr_rope_at(&inputs->rotor, mr_rope_position_after(inset, token), rotation);
+        mr_rope_at(&inputs->rope_table, mr_rope_position_after(picture, token), angles);
 }
 
 static void add_span(mr_inputs *inputs, const mr_span *span, mr_batch *batch) {
@@ -142,9 +144,9 @@ static void add_span(mr_inputs *inputs, const mr_span *span, mr_batch *batch) {
         inputs->embedding_ids[row] = (uint32_t)MR_MAX(span->tokens[position], 0);
         if (!batch->draft)
             hash_row(inputs, span, position, row);
-        turn(inputs, span, position, &inputs->rotations[row]);
+        rope_angles(inputs, span, position, &inputs->rope[row]);
         if ((position + 1) % MR_INDEX_BLOCK == 0)
-            turn(inputs, span, position + 1 - MR_INDEX_BLOCK, &inputs->block_rotations[row]);
+            rope_angles(inputs, span, position + 1 - MR_INDEX_BLOCK, &inputs->block_rope[row]);
         if (span->rows - i <= span->logits)
             inputs->logit_rows[batch->logit_count++] = row;
     }
@@ -167,7 +169,7 @@ static moraine_status check_span(const mr_inputs *inputs, const mr_span *span, c
                        "a pass of at most %u rows cannot take a span of %u after %u others", inputs->max_rows,
                        span->rows, batch->rows);
     if (span->speculative >= MR_MIN(span->rows, MR_DECODE_ROWS))
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a span of %u rows cannot have %u tentative ones",
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a span of %u rows cannot have %u speculative ones",
                        span->rows, span->speculative);
     if (batch->draft && (span->rows != 1 || span->position == 0))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
@@ -177,27 +179,28 @@ static moraine_status check_span(const mr_inputs *inputs, const mr_span *span, c
 }
 
 static bool shows_picture(const mr_span *span) {
-    const mr_picture_span *inset = latest_inset(span, span->position + span->rows - 1);
-    return inset && mr_picture_span_end(inset) > span->position;
+    const mr_picture_span *picture = latest_picture(span, span->position + span->rows - 1);
+    return picture && mr_picture_span_end(picture) > span->position;
 }
 
 /* Gives every row's embedding as floats. */
 static moraine_status add_vectors(mr_inputs *inputs, const mr_span *spans, mr_batch *batch,
                                   moraine_error *error) {
     const mr_matrix *table = &inputs->model->weights.embedding;
-    const size_t width = table->cols;
-    batch->vectors = inputs->vectors = malloc(batch->rows * width * sizeof(float));
+    const size_t hidden_size = table->cols;
+    batch->vectors = inputs->vectors = malloc(batch->rows * hidden_size * sizeof(float));
     if (!inputs->vectors)
         return mr_fail_memory(error, "the inputs of a pass with a picture");
     size_t row = 0;
     for (const mr_span *span = spans; span < spans + batch->segment_count; span++) {
         for (uint32_t token = span->position; token < span->position + span->rows; token++, row++) {
-            const mr_picture_span *inset = latest_inset(span, token);
-            float *out = inputs->vectors + row * width;
-            if (inset && token < mr_picture_span_end(inset))
-                memcpy(out, inset->vectors + (token - inset->first) * width, width * sizeof *out);
+            const mr_picture_span *picture = latest_picture(span, token);
+            float *out = inputs->vectors + row * hidden_size;
+            if (picture && token < mr_picture_span_end(picture))
+                memcpy(out, picture->vectors + (token - picture->first) * hidden_size,
+                       hidden_size * sizeof *out);
             else
-                mr_dequantize(table->type, inputs->embeddings + row * table->row_bytes, width, out);
+                mr_dequantize(table->type, inputs->embeddings + row * table->row_bytes, hidden_size, out);
         }
     }
     return MORAINE_OK;
@@ -210,20 +213,20 @@ static moraine_status build(mr_inputs *inputs, const mr_span *spans, uint32_t sp
     batch->segments = inputs->segments;
     batch->embeddings = inputs->embeddings;
     batch->ngram_rows = batch->draft ? NULL : inputs->ngram_rows;
-    batch->rope = inputs->rotations;
-    batch->block_rope = inputs->block_rotations;
+    batch->rope = inputs->rope;
+    batch->block_rope = inputs->block_rope;
     batch->logit_rows = inputs->logit_rows;
     free(inputs->vectors);
     batch->vectors = inputs->vectors = NULL;
-    bool pictured = false;
+    bool has_picture = false;
     for (const mr_span *span = spans; span < spans + span_count; span++) {
         MR_TRY(check_span(inputs, span, batch, error));
         add_span(inputs, span, batch);
-        pictured |= shows_picture(span);
+        has_picture |= shows_picture(span);
     }
     MR_TRY(mr_row_reader_read(inputs->reader, &inputs->model->weights.embedding, inputs->embedding_ids,
                               batch->rows, inputs->embeddings, error));
-    return pictured ? add_vectors(inputs, spans, batch, error) : MORAINE_OK;
+    return has_picture ? add_vectors(inputs, spans, batch, error) : MORAINE_OK;
 }
 
 moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
@@ -240,7 +243,7 @@ moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t
 moraine_status mr_inputs_build_draft(mr_inputs *inputs, const mr_span *spans, uint32_t span_count,
                                      mr_batch *batch, moraine_error *error) {
     if (!inputs->model->weights.dims.mtp_layers)
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a draft pass needs a model with a draft layer");
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a draft pass needs a model with an MTP layer");
     batch->draft = true;
     return build(inputs, spans, span_count, batch, error);
 }

@@ -1,3 +1,4 @@
+/* Reads and checks a vision encoder's hyperparameters, and loads its file (mmproj). */
 #include "model/mmproj.h"
 
 #include "model/bind.h"
@@ -10,12 +11,12 @@
 #define KEY(name) "clip.vision." name
 #define OTHER_FILE ": use the mmproj file that was published for this model"
 
-enum { MOST_LAYERS = 256, MOST_WIDTH = 16384, MOST_TABLE_SIDE = 256 };
+enum { MAX_LAYERS = 256, MAX_WIDTH = 16384, MAX_TABLE_SIDE = 256 };
 
-static moraine_status get_size(const mr_gguf *gguf, const char *key, int64_t least, int64_t most,
-                               uint32_t *size, moraine_error *error) {
+static moraine_status get_size(const mr_gguf *gguf, const char *key, int64_t min, int64_t max, uint32_t *size,
+                               moraine_error *error) {
     int64_t value = 0;
-    MR_TRY(mr_gguf_get_integer(gguf, key, least, most, &value, error));
+    MR_TRY(mr_gguf_get_integer(gguf, key, min, max, &value, error));
     *size = (uint32_t)value;
     return MORAINE_OK;
 }
@@ -42,11 +43,11 @@ static moraine_status read_sizes(const mr_gguf *gguf, mr_vision *v, moraine_erro
     uint32_t fixed, table_pixels;
     MR_TRY(get_size(gguf, KEY("patch_size"), MR_PATCH_SIDE, MR_PATCH_SIDE, &fixed, error));
     MR_TRY(get_size(gguf, KEY("spatial_merge_size"), 2, 2, &fixed, error));
-    MR_TRY(get_size(gguf, KEY("block_count"), 1, MOST_LAYERS, &v->layer_count, error));
-    MR_TRY(get_size(gguf, KEY("embedding_length"), 1, MOST_WIDTH, &v->hidden_size, error));
-    MR_TRY(get_size(gguf, KEY("feed_forward_length"), 1, MOST_WIDTH, &v->mlp_size, error));
+    MR_TRY(get_size(gguf, KEY("block_count"), 1, MAX_LAYERS, &v->layer_count, error));
+    MR_TRY(get_size(gguf, KEY("embedding_length"), 1, MAX_WIDTH, &v->hidden_size, error));
+    MR_TRY(get_size(gguf, KEY("feed_forward_length"), 1, MAX_WIDTH, &v->mlp_size, error));
     MR_TRY(get_size(gguf, KEY("attention.head_count"), 1, v->hidden_size, &v->heads, error));
-    MR_TRY(get_size(gguf, KEY("image_size"), MR_PATCH_SIDE, (int64_t)MR_PATCH_SIDE * MOST_TABLE_SIDE,
+    MR_TRY(get_size(gguf, KEY("image_size"), MR_PATCH_SIDE, (int64_t)MR_PATCH_SIDE * MAX_TABLE_SIDE,
                     &table_pixels, error));
     MR_TRY(mr_gguf_get_float(gguf, KEY("attention.layer_norm_epsilon"), &v->epsilon, error));
     v->table_side = table_pixels / MR_PATCH_SIDE;

@@ -1,3 +1,4 @@
+/* Opens and closes a model, and keeps the notices about its files. */
 #include "model/model.h"
 
 #include "model/bind.h"

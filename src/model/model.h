@@ -27,7 +27,7 @@ typedef struct mr_model {
     bool ratios_corrected; /* a layer attends sparsely, as its tensors say, though compress_ratios does not */
     mr_buffer notices;     /* each ends in a zero byte */
 
-    /* NULL and 0 without a draft layer. `file_bytes` and `fingerprint` leave its file out. */
+    /* NULL and 0 without an MTP layer. `file_bytes` and `fingerprint` leave its file out. */
     const char *mtp_path;
     uint64_t mtp_fingerprint;
     struct mr_mtp *mtp;
@@ -37,7 +37,7 @@ typedef struct mr_model {
     float *steering;               /* what the layers' control vectors point into */
     uint64_t steering_fingerprint; /* 0 without any */
 
-    float *expert_probabilities; /* likewise, for what hints.h adds */
+    float *expert_probabilities; /* likewise, for what strata_files.h adds */
     moraine_token *draft_vocab;
 } mr_model;
 

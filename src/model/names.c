@@ -1,3 +1,4 @@
+/* Reduces a file name to the words that identify its model, without quantisation, shard or kind of file. */
 #include "model/names.h"
 
 #include "base/numbers.h"

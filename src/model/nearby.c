@@ -1,3 +1,5 @@
+/* The search for an MTP layer or a vision encoder: it weighs each candidate's name, general.name and
+ * folder. */
 #include "model/nearby.h"
 
 #include "base/os_disk.h"
@@ -10,7 +12,7 @@
 #define RELEASE_LIST "SHA256SUMS"
 #define RELEASE_HEADING "# moraine-release 1\n"
 
-enum { MOST_BASE_MODELS = 8, LIST_LINE = 512 };
+enum { MAX_BASE_MODELS = 8, LIST_LINE = 512 };
 
 /* What a folder says about the files in it. */
 typedef enum place {
@@ -48,7 +50,7 @@ static mr_model_name name_in(const mr_gguf *gguf, const char *key) {
 }
 
 static bool is_base_model(const search *s, const mr_model_name *name) {
-    for (int i = 0; i < MOST_BASE_MODELS; i++) {
+    for (int i = 0; i < MAX_BASE_MODELS; i++) {
         char key[64];
         snprintf(key, sizeof key, "general.base_model.%d.name", i);
         const mr_model_name base = name_in(s->model->gguf, key);
@@ -70,16 +72,16 @@ static evidence weigh(const search *s, const mr_model_name *name) {
     return match == MR_NAME_DIFFERS ? AGAINST : NONE;
 }
 
-/* ---- Places ---- */
+/* ---- Folders ---- */
 
-typedef struct census {
+typedef struct folder_scan {
     const mr_model_name *own;
     bool others;
-} census;
+} folder_scan;
 
 static moraine_status note_model(void *user, const char *name, moraine_error *error) {
     (void)error;
-    census *c = user;
+    folder_scan *c = user;
     const mr_model_name found = mr_model_name_of(mr_text_of(name));
     c->others |= mr_gguf_is_model_name(name) && strcmp(found.words, c->own->words) != 0;
     return MORAINE_OK;
@@ -87,19 +89,20 @@ static moraine_status note_model(void *user, const char *name, moraine_error *er
 
 /* Other quantisations of the same model do not count. */
 static bool holds_other_models(const search *s, const char *folder) {
-    census c = {&s->file_name, false};
+    folder_scan c = {&s->file_name, false};
     return mr_folder_list(folder, note_model, &c, NULL) != MORAINE_OK || c.others;
 }
 
-static place place_of(const search *s, const char *home, bool above) {
-    if (holds_other_models(s, home))
+static place place_of(const search *s, const char *model_folder, bool above) {
+    if (holds_other_models(s, model_folder))
         return SHARED;
     if (!above)
         return OWN;
     /* Resolved, because the folder may be given as "." or be a link, whose ".." is its target's. */
     const bool for_quantisation =
-        mr_is_quantisation_name(mr_text_of(mr_path_name(mr_path_resolve(home).text)));
-    return for_quantisation && !holds_other_models(s, mr_path_of("%s../", home).text) ? REPOSITORY : SHARED;
+        mr_is_quantisation_name(mr_text_of(mr_path_name(mr_path_resolve(model_folder).text)));
+    return for_quantisation && !holds_other_models(s, mr_path_of("%s../", model_folder).text) ? REPOSITORY
+                                                                                              : SHARED;
 }
 
 static bool lists(const char *line, const char *name) {
@@ -127,7 +130,7 @@ static bool was_pulled_with_model(const search *s, const char *name) {
 
 /* NULL if the file belongs to the model. What speaks against it must be outweighed by both of the other
  * signs. */
-static const char *doubt(const search *s, evidence by_name, evidence by_key) {
+static const char *reason_to_skip(const search *s, evidence by_name, evidence by_key) {
     if (by_name == AGAINST && !s->kind->is_mtp)
         return by_key == FOR && s->place == OWN ? NULL : "its name is another model's";
     if (by_key == AGAINST)
@@ -168,7 +171,7 @@ static moraine_status consider(void *user, const char *name, moraine_error *erro
         mr_gguf_close(gguf);
     }
 
-    const char *reason = was_pulled_with_model(s, name) ? NULL : doubt(s, by_name, by_key);
+    const char *reason = was_pulled_with_model(s, name) ? NULL : reason_to_skip(s, by_name, by_key);
     if (status != MORAINE_OK && status != MORAINE_ERROR_ARGUMENT && !reason && !s->failure.status) {
         s->failure = failure;
         return MORAINE_OK;
@@ -193,10 +196,11 @@ moraine_status mr_nearby_find(mr_model *model, const mr_nearby_kind *kind, mr_pa
                               moraine_error *error) {
     static const struct {
         const char *path;
-        bool above, drafts_only;
+        bool above, mtp_only;
     } folders[] = {{"", false, false}, {"MTP/", false, true}, {"../MTP/", true, true}, {"../", true, false}};
     const char *path = mr_gguf_path(model->gguf), *name = mr_path_name(path);
-    const mr_path home = name > path ? mr_path_of("%.*s", (int)(name - path), path) : mr_path_of("./");
+    const mr_path model_folder =
+        name > path ? mr_path_of("%.*s", (int)(name - path), path) : mr_path_of("./");
     search s = {.model = model,
                 .kind = kind,
                 .file_name = mr_model_name_of(mr_text_of(name)),
@@ -205,10 +209,10 @@ moraine_status mr_nearby_find(mr_model *model, const mr_nearby_kind *kind, mr_pa
     found->text[0] = 0;
     /* An encoder from further away is no stand-in for the model's own that is damaged. */
     for (size_t i = 0; i < MR_COUNT(folders) && !found->text[0] && (kind->is_mtp || !s.failure.status); i++) {
-        if (folders[i].drafts_only && !kind->is_mtp)
+        if (folders[i].mtp_only && !kind->is_mtp)
             continue;
-        s.folder = mr_path_of("%s%s", home.text, folders[i].path);
-        s.place = place_of(&s, home.text, folders[i].above);
+        s.folder = mr_path_of("%s%s", model_folder.text, folders[i].path);
+        s.place = place_of(&s, model_folder.text, folders[i].above);
         mr_folder_list(s.folder.text, consider, &s, NULL); /* a folder that cannot be listed offers nothing */
     }
     if (model->notices.failed)

@@ -1,4 +1,4 @@
-/* Looks near a model for its draft layer or its vision encoder. Shapes cannot show that a file belongs to the
+/* Looks near a model for its MTP layer or its vision encoder. Shapes cannot show that a file belongs to the
  * model, since every fine-tune has the same. Its name, its general.name and its place can: docs/models.md has
  * the rules. */
 #ifndef MR_MODEL_NEARBY_H
@@ -13,7 +13,7 @@ typedef struct mr_nearby_kind {
     /* Fails with MORAINE_ERROR_ARGUMENT if the file's sizes are another model's, and otherwise if it is
      * unusable. */
     moraine_status (*check)(const mr_model *model, mr_gguf *gguf, moraine_error *error);
-    /* A draft layer cannot change an answer. So that of a base model will do, and the smallest is best. It
+    /* An MTP layer cannot change an answer. So that of a base model will do, and the smallest is best. It
      * may also lie in a folder MTP. */
     bool is_mtp;
 } mr_nearby_kind;

@@ -1,5 +1,15 @@
-/* The rotations of positions. A position is split into a coarse and a fine part, whose angles are added in
- * double precision: that needs few sines, and is exact to f32 at any position. */
+/* RoPE (rotary position embedding), in the interleaved multimodal form, M-RoPE.
+ *
+ * It rotates the first MR_ROPE = 64 values of a query or key head in pairs, and leaves the rest. A token has
+ * three positions P = (time, row, column), which in text are equal. For j from 0 to 31:
+ *
+ *   angle      = P[j mod 3] * base^(-j / 32)
+ *   x'[j]      = x[j] cos(angle) - x[j + 32] sin(angle)
+ *   x'[j + 32] = x[j + 32] cos(angle) + x[j] sin(angle)
+ *
+ * The host computes the cosines and sines of each row, and the back ends apply them. An angle in f32 would be
+ * off by 0.01 at the end of the context. So a position is split into a coarse and a fine part, whose angles
+ * are added in double precision: that needs few sines, and is exact to f32 at any position. */
 #ifndef MR_MODEL_ROPE_H
 #define MR_MODEL_ROPE_H
 
@@ -18,11 +28,12 @@ typedef struct mr_rope_table {
     uint32_t start;            /* which is this */
 } mr_rope_table;
 
-void mr_rope_table_init(mr_rope_table *rotor, float base);
+void mr_rope_table_init(mr_rope_table *table, float base);
 /* The result depends on the base and the position alone. */
-void mr_rope_at(mr_rope_table *rotor, uint32_t position, mr_rope_angles *rotation);
-/* For the token at `row` and `column` of a picture that starts at `position`. */
-void mr_rope_in_picture(mr_rope_table *rotor, uint32_t position, uint32_t row, uint32_t column,
-                        mr_rope_angles *rotation);
+void mr_rope_at(mr_rope_table *table, uint32_t position, mr_rope_angles *angles);
+/* For the token at `row` and `column` of a picture that starts at `position`:
+ * P = (position, position + row, position + column). */
+void mr_rope_in_picture(mr_rope_table *table, uint32_t position, uint32_t row, uint32_t column,
+                        mr_rope_angles *angles);
 
 #endif

@@ -1,3 +1,4 @@
+/* Reads rows of the n-gram table and of the embedding from their files, in slices and ahead of their use. */
 #include "model/row_reader.h"
 
 #include "base/io_threads.h"
@@ -19,7 +20,7 @@ typedef struct job {
 } job;
 
 struct mr_row_reader {
-    mr_io_threads *errands;
+    mr_io_threads *io;
     mr_thread_pool *pool; /* or NULL */
     job running;          /* has no rows when the threads are idle */
     job ahead;            /* has no rows when none are held or under way */
@@ -51,10 +52,10 @@ static moraine_status read_slice(void *context, uint32_t slice, moraine_error *e
 
 /* Waits for the running job. A failure drops what was read ahead, so that whoever needs those rows reads
  * them again and gets the error. */
-static moraine_status settle(mr_row_reader *reader, moraine_error *error) {
+static moraine_status wait_for_job(mr_row_reader *reader, moraine_error *error) {
     if (reader->running.count == 0)
         return MORAINE_OK;
-    moraine_status status = mr_io_threads_wait(reader->errands, slices(&reader->running), error);
+    moraine_status status = mr_io_threads_wait(reader->io, slices(&reader->running), error);
     reader->running.count = 0;
     if (status != MORAINE_OK)
         reader->ahead.count = 0;
@@ -64,7 +65,7 @@ static moraine_status settle(mr_row_reader *reader, moraine_error *error) {
 /* The threads are idle. */
 static void start(mr_row_reader *reader, job work) {
     reader->running = work;
-    mr_io_threads_start(reader->errands, slices(&work), read_slice, &reader->running);
+    mr_io_threads_start(reader->io, slices(&work), read_slice, &reader->running);
 }
 
 typedef struct shares {
@@ -97,9 +98,9 @@ static moraine_status read_few(mr_row_reader *reader, job work, moraine_error *e
 static moraine_status read_now(mr_row_reader *reader, job work, moraine_error *error) {
     if (work.count <= SLICE)
         return read_few(reader, work, error);
-    settle(reader, NULL);
+    wait_for_job(reader, NULL);
     start(reader, work);
-    return settle(reader, error);
+    return wait_for_job(reader, error);
 }
 
 /* How many of `ids`, from `*first` on, are the first rows that were read ahead. */
@@ -116,7 +117,7 @@ moraine_status mr_row_reader_read(mr_row_reader *reader, const mr_matrix *matrix
                                   size_t count, uint8_t *out, moraine_error *error) {
     size_t first = 0;
     size_t matched = matrix == reader->ahead.matrix ? match_ahead(&reader->ahead, ids, count, &first) : 0;
-    if (matched == 0 || settle(reader, NULL) != MORAINE_OK)
+    if (matched == 0 || wait_for_job(reader, NULL) != MORAINE_OK)
         return read_now(reader, (job){matrix, ids, count, out}, error);
     size_t bytes = matrix->row_bytes, rest = first + matched;
     memcpy(out + first * bytes, reader->ahead.out, matched * bytes);
@@ -133,7 +134,7 @@ void mr_row_reader_read_ahead(mr_row_reader *reader, const uint32_t *ids, size_t
         reader->ahead.count = 0;
         return;
     }
-    settle(reader, NULL);
+    wait_for_job(reader, NULL);
     memcpy(reader->ahead_ids, ids, count * sizeof *ids);
     reader->ahead.count = count;
     start(reader, reader->ahead);
@@ -150,7 +151,7 @@ moraine_status mr_row_reader_new(const mr_matrix *table, size_t ahead, mr_row_re
         return mr_fail_memory(error, "rows of the n-gram table");
     self->ahead = (job){.matrix = table, .ids = self->ahead_ids, .out = (uint8_t *)(self->ahead_ids + ahead)};
     uint32_t threads = mr_thread_pool_default_threads();
-    moraine_status status = mr_io_threads_new(MR_MIN(threads, (uint32_t)MAX_THREADS), &self->errands, error);
+    moraine_status status = mr_io_threads_new(MR_MIN(threads, (uint32_t)MAX_THREADS), &self->io, error);
     if (status != MORAINE_OK) {
         free(self);
         *reader = NULL;
@@ -164,6 +165,6 @@ void mr_row_reader_share(mr_row_reader *reader, mr_thread_pool *pool) {
 
 void mr_row_reader_free(mr_row_reader *reader) {
     if (reader)
-        mr_io_threads_free(reader->errands);
+        mr_io_threads_free(reader->io);
     free(reader);
 }

@@ -1,4 +1,5 @@
-/* The formats are those of Strata (github.com/Niko1221/Strata), and little-endian.
+/* Reads expert profiles and draft vocabularies in the little-endian formats of Strata
+ * (github.com/Niko1221/Strata).
  *
  * An expert profile is a `profile_header`, then `ranked` pairs of u16 (layer, expert), the busiest first. A
  * table of each expert's rank follows, which says the same again. A draft vocabulary is i32 token ids in any
@@ -17,8 +18,8 @@ typedef struct profile_header {
 
 enum { PROFILE_VERSION = 1, READ_ITEMS = 1024 };
 
-/* A profile has an order but no counts. A chance that falls by this power of e from the first rank to the
- * last gives the busiest quarter of the experts about half of the picks. */
+/* A profile has an order but no counts. A probability that falls by this power of e from the first rank to
+ * the last gives the busiest quarter of the experts about half of the picks. */
 #define FALL 2.5f
 
 typedef moraine_status reader(mr_model *model, const mr_file *file, moraine_error *error);
@@ -61,9 +62,9 @@ static moraine_status read_header(const mr_dims *dims, const mr_file *file, prof
     return MORAINE_OK;
 }
 
-/* `chances` starts as zeros. Experts that the file leaves out come after all others. */
-static moraine_status read_ranks(const mr_dims *dims, const mr_file *file, uint32_t ranked, float *chances,
-                                 moraine_error *error) {
+/* `probabilities` starts as zeros. Experts that the file leaves out come after all others. */
+static moraine_status read_ranks(const mr_dims *dims, const mr_file *file, uint32_t ranked,
+                                 float *probabilities, moraine_error *error) {
     const uint32_t total = dims->layers * dims->experts;
     const float first = (float)dims->experts_used / (float)dims->experts * FALL / (1 - expf(-FALL));
     const float top = fminf(first, 1);
@@ -74,15 +75,15 @@ static moraine_status read_ranks(const mr_dims *dims, const mr_file *file, uint3
                                 MR_MIN(READ_ITEMS, ranked - rank) * sizeof *pairs, pairs, error));
         const uint32_t layer = pairs[rank % READ_ITEMS][0], expert = pairs[rank % READ_ITEMS][1];
         const bool exists = layer < dims->layers && expert < dims->experts;
-        if (!exists || chances[layer * dims->experts + expert] > 0)
+        if (!exists || probabilities[layer * dims->experts + expert] > 0)
             return mr_fail(error, MORAINE_ERROR_FORMAT,
                            "%s is damaged: it ranks expert %u of layer %u%s. Copy it again", file->path,
                            expert, layer, exists ? " twice" : ", which does not exist");
-        chances[layer * dims->experts + expert] = top * expf(-FALL * (float)rank / (float)total);
+        probabilities[layer * dims->experts + expert] = top * expf(-FALL * (float)rank / (float)total);
     }
     for (uint32_t expert = 0; expert < total; expert++)
-        if (chances[expert] == 0)
-            chances[expert] = top * expf(-FALL * (float)(ranked + total) / 2 / (float)total);
+        if (probabilities[expert] == 0)
+            probabilities[expert] = top * expf(-FALL * (float)(ranked + total) / 2 / (float)total);
     return MORAINE_OK;
 }
 
@@ -90,18 +91,18 @@ static moraine_status read_profile(mr_model *model, const mr_file *file, moraine
     const mr_dims *dims = &model->weights.dims;
     profile_header header;
     MR_TRY(read_header(dims, file, &header, error));
-    float *chances = calloc((size_t)dims->layers * dims->experts, sizeof *chances);
-    if (!chances)
+    float *probabilities = calloc((size_t)dims->layers * dims->experts, sizeof *probabilities);
+    if (!probabilities)
         return mr_fail_memory(error, "the expert profile");
-    const moraine_status status = read_ranks(dims, file, header.ranked, chances, error);
+    const moraine_status status = read_ranks(dims, file, header.ranked, probabilities, error);
     if (status != MORAINE_OK) {
-        free(chances);
+        free(probabilities);
         return status;
     }
     free(model->expert_probabilities);
-    model->expert_probabilities = chances;
+    model->expert_probabilities = probabilities;
     for (size_t layer = 0; layer < dims->layers; layer++)
-        model->weights.layers[layer].moe.probabilities = chances + layer * dims->experts;
+        model->weights.layers[layer].moe.probabilities = probabilities + layer * dims->experts;
     return MORAINE_OK;
 }
 

@@ -1,5 +1,5 @@
-/* Two files of Strata's that bear only on a model's speed. A failure leaves the model as it was.
- */
+/* Strata's expert profile and draft vocabulary, which affect only a model's speed. A failure leaves the model
+ * as it was. */
 #ifndef MR_MODEL_STRATA_FILES_H
 #define MR_MODEL_STRATA_FILES_H
 

@@ -1,8 +1,9 @@
+/* Lists a model's mapped files, and guards them against changes. */
 #include "model/weight_files.h"
 
 #include "base/numbers.h"
 #include "base/os_disk.h"
-#include "format/gguf_files.h"
+#include "format/gguf.h"
 #include "model/mmproj.h"
 #include "model/mtp.h"
 

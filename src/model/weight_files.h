@@ -6,7 +6,7 @@
 #include "model/model.h"
 
 typedef struct mr_weight_files {
-    const mr_file **files;    /* the model's shards, then the draft layer's, then the vision encoder's */
+    const mr_file **files;    /* the model's shards, then the MTP layer's, then the vision encoder's */
     size_t count, text_count; /* with and without the encoder's */
     mr_file_guard *guard;
 } mr_weight_files;

@@ -1,3 +1,4 @@
+/* JPEG files, decoded by libjpeg. */
 #include "base/numbers.h"
 #include "picture/format.h"
 
@@ -20,7 +21,7 @@ enum {
     END = 0xd9,
     SCAN = 0xda,
     EXIF = 0xe1,
-    MOST_SCANS = 100, /* encoders write about ten, and each costs a pass over the picture */
+    MAX_SCANS = 100, /* encoders write about ten, and each costs a pass over the picture */
 };
 
 static bool recognises(const uint8_t *bytes, size_t size) {
@@ -62,10 +63,10 @@ static moraine_status inspect(mr_picture_file *file, moraine_error *error) {
     }
     if (!at || !scans)
         return mr_fail_damaged(error, file, MR_CUT_SHORT);
-    if (scans > MOST_SCANS)
+    if (scans > MAX_SCANS)
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "the JPEG picture has %u scans, and at most %d are read: save it again", scans,
-                       MOST_SCANS);
+                       MAX_SCANS);
     file->decoder_bytes = progressive || scans > 1 ? components * sizeof(JCOEF) : 0;
     return MORAINE_OK;
 }
@@ -96,8 +97,8 @@ static void on_message(j_common_ptr jpeg, int level) {
         give_up(jpeg);
 }
 
-/* Adobe's programs store the paper that is left, and others the ink. */
-static void print_inks(uint8_t *row, size_t width, bool inverted) {
+/* Adobe's programs store CMYK inverted, and others do not. */
+static void cmyk_to_rgb(uint8_t *row, size_t width, bool inverted) {
     const unsigned flip = inverted ? 0 : 255;
     for (uint8_t *pixel = row; pixel < row + 4 * width; pixel += 4) {
         for (int i = 0; i < 3; i++)
@@ -121,7 +122,7 @@ static void read_pixels(decoder *d, const mr_picture_file *file, uint8_t *rgba, 
         uint8_t *row = rgba + stride * jpeg->output_scanline;
         jpeg_read_scanlines(jpeg, &row, 1);
         if (inks)
-            print_inks(row, file->width, jpeg->saw_Adobe_marker);
+            cmyk_to_rgb(row, file->width, jpeg->saw_Adobe_marker);
     }
 }
 

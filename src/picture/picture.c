@@ -1,3 +1,4 @@
+/* Picks a picture file's format, and orients, composites and sizes its pixels. */
 #include "base/numbers.h"
 #include "picture/format.h"
 #include "picture/resize.h"
@@ -103,19 +104,19 @@ moraine_status mr_picture_render(const mr_picture_file *file, mr_extent extent, 
     return status;
 }
 
-mr_extent mr_picture_grid(mr_extent picture, uint32_t side, uint32_t least, uint32_t most) {
+mr_extent mr_picture_grid(mr_extent picture, uint32_t side, uint32_t min, uint32_t max) {
     const double width = picture.width, height = picture.height, square = (double)side * side;
     double columns = nearbyint(width / side), rows = nearbyint(height / side);
-    if (columns * rows > most) {
-        const double shrink = sqrt(width * height / (most * square));
+    if (columns * rows > max) {
+        const double shrink = sqrt(width * height / (max * square));
         columns = fmax(floor(width / shrink / side), 1);
         rows = fmax(floor(height / shrink / side), 1);
-    } else if (columns * rows < least) {
-        const double grow = sqrt(least * square / (width * height));
+    } else if (columns * rows < min) {
+        const double grow = sqrt(min * square / (width * height));
         columns = ceil(width * grow / side);
         rows = ceil(height * grow / side);
     }
-    while (columns * rows > most) /* a thin picture, or limits that are close together */
+    while (columns * rows > max) /* a thin picture, or limits that are close together */
         --*(columns > rows ? &columns : &rows);
     return (mr_extent){(uint32_t)columns, (uint32_t)rows};
 }

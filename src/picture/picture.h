@@ -36,8 +36,8 @@ mr_extent mr_picture_extent(const mr_picture_file *file);
 moraine_status mr_picture_render(const mr_picture_file *file, mr_extent extent, uint8_t *rgb,
                                  moraine_error *error);
 
-/* How many squares of `side` pixels a picture is cut into, across and down: as near its own size as `least`
- * to `most` of them allow. */
-mr_extent mr_picture_grid(mr_extent picture, uint32_t side, uint32_t least, uint32_t most);
+/* How many squares of `side` pixels a picture is cut into, across and down: as near its own size as `min`
+ * to `max` of them allow. */
+mr_extent mr_picture_grid(mr_extent picture, uint32_t side, uint32_t min, uint32_t max);
 
 #endif

@@ -1,3 +1,4 @@
+/* PNG files, decoded by libpng. */
 #include "picture/format.h"
 
 #include <png.h>

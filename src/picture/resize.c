@@ -1,3 +1,4 @@
+/* Separable bicubic resampling in fixed point. */
 #include "picture/resize.h"
 
 #include "base/numbers.h"

@@ -1,3 +1,4 @@
+/* WebP files, decoded by libwebp. */
 #include "base/numbers.h"
 #include "picture/format.h"
 

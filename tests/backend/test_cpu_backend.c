@@ -20,7 +20,7 @@ static runner open_pico(uint32_t threads, uint32_t rows) {
     return open_model(SUITE_PICO, threads, rows);
 }
 
-/* Starts a pass and reads the streams, so that u and w are set. */
+/* Starts a pass and runs hc_pre, so that u and w are set. */
 static void begin_pass(runner *r, uint32_t rows, mr_batch *batch) {
     moraine_token *tokens = runner_tokens(r, rows, 1);
     *batch = runner_batch(r, &(mr_span){.state = r->states[0], .tokens = tokens, .rows = rows}, 1);
@@ -207,7 +207,7 @@ static void test_profile(void **state) {
     mr_profile profile = {0};
     r.backend->profile = &profile;
     runner_feed(&r, r.states[0], (moraine_token[]){7}, 0, 1, 1, NULL);
-    assert_int_equal(calls_of(&profile, "read"), 2 * r.dims->layers);
+    assert_int_equal(calls_of(&profile, "hc_pre"), 2 * r.dims->layers);
     assert_int_equal(calls_of(&profile, "delta"), r.dims->delta_layers);
     assert_int_equal(calls_of(&profile, "attention"), r.dims->attention_layers);
     assert_int_equal(calls_of(&profile, "moe"), r.dims->layers);
@@ -236,7 +236,7 @@ static void test_passes_beyond_the_memory_are_refused(void **state) {
     runner_close(&r);
 }
 
-/* Qwen3.8-Flash-Next has 112.6 MiB of recurrent state, 20 MiB for tentative rows, and 26,112 bytes a token
+/* Qwen3.8-Flash-Next has 112.6 MiB of recurrent state, 20 MiB for speculative rows, and 26,112 bytes a token
  * with f16 keys and values. */
 static void test_needs_of_the_real_model(void **state) {
     (void)state;

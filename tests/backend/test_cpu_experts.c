@@ -121,7 +121,7 @@ static void test_published_types(void **state) {
         check_layer(mixes[i], 2560, 640);
 }
 
-static void test_mixed_forms_and_odd_widths(void **state) {
+static void test_mixed_formats_and_odd_widths(void **state) {
     (void)state;
     check_layer((mr_type[]){MR_Q2_0, MR_IQ4_NL, MR_BF16}, 192, 75);
     check_layer((mr_type[]){MR_F32, MR_F16, MR_Q5_0}, 101, 96);
@@ -147,7 +147,7 @@ static void test_missing_instruction_set_is_refused(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_published_types),
-        cmocka_unit_test(test_mixed_forms_and_odd_widths),
+        cmocka_unit_test(test_mixed_formats_and_odd_widths),
         cmocka_unit_test(test_missing_instruction_set_is_refused),
     };
     print_message("up to the %s kernels\n", mr_cpu_level_name(mr_cpu_detect()));

@@ -1,4 +1,5 @@
-/* The back ends' common checks of tentative rows, saved states, drafts and long contexts. An argument such as
+/* The back ends' common checks of speculative rows, saved states, drafts and long contexts. An argument such
+ * as
  * "*drafts" picks tests by name. */
 #include "support/runner.h"
 #include "support/testing.h"
@@ -29,7 +30,7 @@ static const suite_target *fast(moraine_kv kv) {
     return target(mr_cpu_detect(), kv);
 }
 
-static void test_tentative_rows(void **state) {
+static void test_speculative_rows(void **state) {
     (void)state;
     suite_speculative_rows(reference(), SUITE_RANDOM_B | SUITE_MTP, 1, 20, 1);
     suite_speculative_rows(fast(MORAINE_KV_F16), SUITE_RANDOM_B, 2, 30, 2);
@@ -99,7 +100,7 @@ static void test_recall(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_tentative_rows),   cmocka_unit_test(test_checkpoints),
+        cmocka_unit_test(test_speculative_rows), cmocka_unit_test(test_checkpoints),
         cmocka_unit_test(test_poison),           cmocka_unit_test(test_golden_drafts),
         cmocka_unit_test(test_drafts),           cmocka_unit_test(test_speculation),
         cmocka_unit_test(test_bf16_speculation), cmocka_unit_test(test_int8),

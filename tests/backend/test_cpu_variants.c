@@ -1,8 +1,8 @@
-/* The sibling architectures and control vectors, on the reference and on this processor's best kernels. */
+/* The Qwen3.5 family and control vectors, on the reference and on this processor's best kernels. */
 #include "support/runner.h"
 #include "support/testing.h"
 
-static void siblings(void **state) {
+static void qwen35_family(void **state) {
     const suite_target target = runner_cpu_target(*state);
     suite_qwen35(&target, SUITE_RANDOM_D);
     suite_qwen35(&target, SUITE_RANDOM_E);
@@ -17,8 +17,8 @@ int main(void) {
     runner_cpu reference = {.level = MR_CPU_REFERENCE, .threads = 1},
                fast = {.level = mr_cpu_detect(), .threads = 2};
     const struct CMUnitTest tests[] = {
-        {"siblings/reference", siblings, NULL, NULL, &reference},
-        {"siblings/fast", siblings, NULL, NULL, &fast},
+        {"qwen35_family/reference", qwen35_family, NULL, NULL, &reference},
+        {"qwen35_family/fast", qwen35_family, NULL, NULL, &fast},
         {"steering/reference", steering, NULL, NULL, &reference},
         {"steering/fast", steering, NULL, NULL, &fast},
     };

@@ -1,3 +1,4 @@
+/* Page allocation and mapped files, through base/os.h. */
 #include "base/numbers.h"
 #include "base/os.h"
 #include "support/contains.h"

@@ -1,3 +1,4 @@
+/* Base64 and text search. */
 #include "base/base64.h"
 #include "base/numbers.h"
 #include "support/contains.h"

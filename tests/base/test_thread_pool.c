@@ -1,3 +1,4 @@
+/* The thread pool. */
 #include "base/numbers.h"
 #include "base/os.h"
 #include "base/thread_pool.h"
@@ -8,7 +9,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { MOST_ITEMS = 300, MOST_THREADS = 9 };
+enum { MAX_ITEMS = 300, MAX_THREADS = 9 };
 
 static void nap(long milliseconds) {
     nanosleep(&(struct timespec){.tv_nsec = milliseconds * 1000000}, NULL);
@@ -23,8 +24,8 @@ static mr_thread_pool *new_pool(uint32_t threads) {
 
 typedef struct tally {
     uint32_t threads;
-    uint32_t runs[MOST_ITEMS]; /* not atomic: the pool must order them */
-    atomic_bool busy[MOST_THREADS];
+    uint32_t runs[MAX_ITEMS]; /* not atomic: the pool must order them */
+    atomic_bool busy[MAX_THREADS];
     atomic_bool wrong_thread;
 } tally;
 
@@ -42,7 +43,7 @@ static void run_and_count(mr_thread_pool *pool, uint32_t threads, uint32_t items
     tally t = {.threads = threads};
     mr_thread_pool_run(pool, items, count_item, &t);
     assert_false(t.wrong_thread);
-    for (uint32_t item = 0; item < MOST_ITEMS; item++)
+    for (uint32_t item = 0; item < MAX_ITEMS; item++)
         if (t.runs[item] != (item < items))
             fail_with("item %u of %u ran %u times", item, items, t.runs[item]);
 }
@@ -50,11 +51,11 @@ static void run_and_count(mr_thread_pool *pool, uint32_t threads, uint32_t items
 /* More jobs than the epoch has values, and more threads than most test machines have cores. */
 static void test_each_item_runs_once(void **state) {
     (void)state;
-    static const uint32_t sizes[] = {1, 2, MOST_THREADS};
+    static const uint32_t sizes[] = {1, 2, MAX_THREADS};
     for (size_t i = 0; i < MR_COUNT(sizes); i++) {
         mr_thread_pool *pool = new_pool(sizes[i]);
         for (uint32_t job = 0; job < 70000; job++)
-            run_and_count(pool, sizes[i], job % 100 == 0 ? job / 100 % MOST_ITEMS : 2 + job % 19);
+            run_and_count(pool, sizes[i], job % 100 == 0 ? job / 100 % MAX_ITEMS : 2 + job % 19);
         mr_thread_pool_free(pool);
     }
 }
@@ -88,7 +89,7 @@ typedef struct meeting {
     uint32_t expected;
     atomic_uint arrived;
     atomic_bool timed_out;
-    cpu_set_t affinity[MOST_THREADS];
+    cpu_set_t affinity[MAX_THREADS];
 } meeting;
 
 /* Returns only once every item has started, so each needs a thread of its own. */
@@ -147,7 +148,7 @@ static void test_others_take_a_slow_threads_items(void **state) {
 
 static void test_workers_are_pinned_and_the_caller_is_not(void **state) {
     (void)state;
-    uint32_t threads = MR_MIN(mr_thread_pool_default_threads(), MOST_THREADS);
+    uint32_t threads = MR_MIN(mr_thread_pool_default_threads(), MAX_THREADS);
     if (threads < 2)
         skip_because("this machine has one core");
     cpu_set_t allowed;

@@ -1,3 +1,4 @@
+/* Reading GGUF files and split sets, and refusing damaged ones. */
 #include "gguf_builder.h"
 #include "support/contains.h"
 #include "support/scratch.h"
@@ -296,7 +297,7 @@ static void a_folder_opens_its_one_model(void **state) {
     expect_path_refusal("folder", MORAINE_ERROR_ARGUMENT, "m-00001-of-00003.gguf");
 }
 
-static void siblings_go_by_the_name_of_a_link(void **state) {
+static void shards_go_by_the_name_of_a_link(void **state) {
     (void)state;
     assert_int_equal(mkdir(scratch_path("snapshot"), 0700), 0);
     for (uint32_t number = 0; number < 3; number++) {
@@ -358,7 +359,7 @@ int main(void) {
         cmocka_unit_test(bad_tensors),
         cmocka_unit_test(any_shard_opens_the_set),
         cmocka_unit_test(a_folder_opens_its_one_model),
-        cmocka_unit_test(siblings_go_by_the_name_of_a_link),
+        cmocka_unit_test(shards_go_by_the_name_of_a_link),
         cmocka_unit_test(broken_sets),
         cmocka_unit_test(the_fingerprint_follows_the_tensors),
     };

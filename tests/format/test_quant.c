@@ -1,3 +1,4 @@
+/* Dequantisation of each number format. */
 #include "base/numbers.h"
 #include "base/os.h"
 #include "format/quant.h"

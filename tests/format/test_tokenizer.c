@@ -1,3 +1,4 @@
+/* The BPE tokenizer and its NFC normalisation. */
 #include "base/hash.h"
 #include "base/numbers.h"
 #include "base/text.h"

@@ -57,12 +57,12 @@ def unfused(tensor):
     ]
 
 
-def draft_layer():
+def mtp_layer():
     own = [t._replace(name=t.name.replace("blk.3.", "blk.5.")) for t in TENSORS if t.name.startswith("blk.3.")]
     return [*own, BY_NAME["output_hc_norm.weight"]._replace(name="blk.5.nextn.hnorm.weight")]
 
 
-DRAFT_KEYS = changed({
+MTP_KEYS = changed({
     "block_count": ("u32", 6),
     "nextn_predict_layers": ("u32", 1),
     "attention.compress_ratios": ("i32[]", [0, 4, 0, 4, 0, 4]),
@@ -158,8 +158,8 @@ class Files(unittest.TestCase):
             "an output of its own": (KEYS, [*TENSORS, BY_NAME["token_embd.weight"]._replace(name="output.weight")]),
             "a vector as one row": (KEYS, replaced("blk.0.ffn_gate_inp_shexp.weight", dims=(75, 1))),
             "a norm with a row for each stream": (KEYS, replaced("blk.0.hc_attn_norm.weight", dims=(75, 4))),
-            "a draft layer": (DRAFT_KEYS, TENSORS + draft_layer()),
-            "a draft layer that was left out": (DRAFT_KEYS, TENSORS),
+            "an MTP layer": (MTP_KEYS, TENSORS + mtp_layer()),
+            "an MTP layer that was left out": (MTP_KEYS, TENSORS),
         }
         for name, (keys, tensors) in forms.items():
             with self.subTest(name):
@@ -179,27 +179,27 @@ class Files(unittest.TestCase):
         self.assert_refused(self.write(KEYS, without("indexer")), "attention.compress_ratios")
 
     def test_the_layers_that_the_keys_count_are_those_of_the_file(self):
-        no_nextn = draft_layer()[:-1]
+        no_nextn = mtp_layer()[:-1]
         cases = [
-            (5, 1, TENSORS, "5 layers and 0 draft"),
-            (4, None, TENSORS, "5 layers and 0 draft"),
-            (4, 0, TENSORS, "5 layers and 0 draft"),
-            (6, 1, TENSORS + no_nextn, "6 layers and 0 draft"),
-            (6, 2, TENSORS + draft_layer(), "5 layers and 1 draft"),
-            (6, None, TENSORS + draft_layer(), "5 layers and 1 draft"),
-            (5, 0, TENSORS + draft_layer(), "5 layers and 1 draft"),
-            (6, None, TENSORS, "5 layers and 0 draft"),
-            (6, 1, [*TENSORS, *draft_layer(), no_nextn[0]._replace(name="blk.6.x")], "5 layers and 2 draft"),
+            (5, 1, TENSORS, "5 layers and 0 MTP"),
+            (4, None, TENSORS, "5 layers and 0 MTP"),
+            (4, 0, TENSORS, "5 layers and 0 MTP"),
+            (6, 1, TENSORS + no_nextn, "6 layers and 0 MTP"),
+            (6, 2, TENSORS + mtp_layer(), "5 layers and 1 MTP"),
+            (6, None, TENSORS + mtp_layer(), "5 layers and 1 MTP"),
+            (5, 0, TENSORS + mtp_layer(), "5 layers and 1 MTP"),
+            (6, None, TENSORS, "5 layers and 0 MTP"),
+            (6, 1, [*TENSORS, *mtp_layer(), no_nextn[0]._replace(name="blk.6.x")], "5 layers and 2 MTP"),
         ]
         for blocks, drafts, tensors, message in cases:
             with self.subTest(blocks=blocks, drafts=drafts, message=message):
-                keys = DRAFT_KEYS | {"qwen4exp.block_count": ("u32", blocks), NEXTN: ("u32", drafts)}
+                keys = MTP_KEYS | {"qwen4exp.block_count": ("u32", blocks), NEXTN: ("u32", drafts)}
                 keys = {name: value for name, value in keys.items() if value[1] is not None}
                 self.assert_refused(self.write(keys, tensors), f"block_count is {blocks}", NEXTN, message)
 
-    def test_a_draft_layer_that_cannot_be_used_is_named(self):
-        result = self.run_model(self.write(DRAFT_KEYS, TENSORS + draft_layer()))
-        self.assertRegex(result.stderr, "without a draft layer.*blk.5.nextn.enorm.weight is missing")
+    def test_an_mtp_layer_that_cannot_be_used_is_named(self):
+        result = self.run_model(self.write(MTP_KEYS, TENSORS + mtp_layer()))
+        self.assertRegex(result.stderr, "without an MTP layer.*blk.5.nextn.enorm.weight is missing")
 
     def test_a_key_that_the_tensors_contradict_is_named(self):
         cases = {
@@ -312,7 +312,7 @@ class Files(unittest.TestCase):
             ({"expert_count": None}, "expert_count is missing"),
             ({"expert_count": ("f32", 13)}, "expert_count should hold integers"),
             ({"expert_feed_forward_length": ("u32[]", [21, 21, 22])}, "both 21 and 22"),
-            ({"attention.head_count": ("u32", 17)}, "per K/V head is 17"),
+            ({"attention.head_count": ("u32", 17)}, "per KV head is 17"),
             ({"attention.head_count_kv": ("u32", 2)}, "head_count is 5"),
             ({"attention.compress_ratios": ("i32[]", [0, 4])}, "length of qwen4exp.attention.compress_ratios is 2"),
             ({"ple.layer_multipliers": ("u64[]", [1, 2])}, "length of qwen4exp.ple.layer_multipliers is 2"),

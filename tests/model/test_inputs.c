@@ -1,3 +1,4 @@
+/* The inputs of a pass: n-gram hashes, RoPE angles, batches and prefetched rows. */
 #include "base/hash.h"
 #include "base/os_write.h"
 #include "model/inputs.h"
@@ -61,24 +62,24 @@ static void the_hash_of_pico(void **state) {
     mr_model_close(model);
 }
 
-static mr_rope_angles rotation_at(uint32_t position) {
-    static mr_rope_table rotor;
-    if (rotor.frequencies[0] == 0)
-        mr_rope_table_init(&rotor, 1e7F);
-    mr_rope_angles rotation;
-    mr_rope_at(&rotor, position, &rotation);
-    return rotation;
+static mr_rope_angles rope_at(uint32_t position) {
+    static mr_rope_table table;
+    if (table.frequencies[0] == 0)
+        mr_rope_table_init(&table, 1e7F);
+    mr_rope_angles angles;
+    mr_rope_at(&table, position, &angles);
+    return angles;
 }
 
-static void rotations_are_exact_to_the_end_of_the_context(void **state) {
+static void rope_is_exact_to_the_end_of_the_context(void **state) {
     (void)state;
     static const uint32_t positions[] = {0, 1, 127, 128, 262143, 5, 100001, 262016, 16777215};
     for (size_t i = 0; i < MR_COUNT(positions); i++) {
-        mr_rope_angles rotation = rotation_at(positions[i]);
+        mr_rope_angles angles = rope_at(positions[i]);
         for (int j = 0; j < MR_ROPE / 2; j++) {
             long double angle = positions[i] * powl(1e7L, -j / 32.0L);
             double off =
-                (double)fmaxl(fabsl(rotation.cos[j] - cosl(angle)), fabsl(rotation.sin[j] - sinl(angle)));
+                (double)fmaxl(fabsl(angles.cos[j] - cosl(angle)), fabsl(angles.sin[j] - sinl(angle)));
             assert_at_most(off, 0x1p-24, "angle %d at position %u", j, positions[i]);
         }
     }
@@ -138,11 +139,11 @@ static void check_row(const fixture *f, const mr_batch *batch, size_t row, const
     mr_ngram_rows(&f->model.hash, HEADS, tokens, position, ids);
     for (size_t head = 0; head < HEADS; head++)
         check_copy(f, &f->model.weights.ngram.table, ids[head], batch->ngram_rows, row * HEADS + head);
-    mr_rope_angles rotation = rotation_at(position);
-    assert_memory_equal(&batch->rope[row], &rotation, sizeof rotation);
+    mr_rope_angles angles = rope_at(position);
+    assert_memory_equal(&batch->rope[row], &angles, sizeof angles);
     if (position % 4 == 3) {
-        rotation = rotation_at(position - 3);
-        assert_memory_equal(&batch->block_rope[row], &rotation, sizeof rotation);
+        angles = rope_at(position - 3);
+        assert_memory_equal(&batch->block_rope[row], &angles, sizeof angles);
     }
 }
 
@@ -253,7 +254,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_real_hash),
         cmocka_unit_test(the_hash_of_pico),
-        cmocka_unit_test(rotations_are_exact_to_the_end_of_the_context),
+        cmocka_unit_test(rope_is_exact_to_the_end_of_the_context),
         cmocka_unit_test_setup_teardown(spans_share_a_batch, set_up, tear_down),
         cmocka_unit_test_setup_teardown(any_pass_may_follow_a_read_ahead, set_up, tear_down),
         cmocka_unit_test_setup_teardown(rows_on_disk, set_up, tear_down),

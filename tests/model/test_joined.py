@@ -49,7 +49,7 @@ class Joined(ProgramTest):
                 self.assertEqual(separate, joined)
 
     def test_on_the_simulated_gpu(self):
-        """Eleven rows are a prompt's pass of nine, and a decode pass of two."""
+        """Eleven rows are a prefill pass of nine, and a decode pass of two."""
         self.program = str(Path(self.program).parent / "tests" / "picture" / "moraine_simulated")
         for name in "cde":
             with self.subTest(variant=name):

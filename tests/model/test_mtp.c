@@ -1,4 +1,4 @@
-/* Adding a draft layer: the forms that are published, refusals, and finding one beside the model. */
+/* Adding an MTP layer: the forms that are published, refusals, and finding one beside the model. */
 #include "model/inputs.h"
 #include "support/contains.h"
 #include "support/scratch.h"
@@ -34,7 +34,7 @@ static void assert_same_matrix(const mr_matrix *a, const mr_matrix *b) {
     assert_memory_equal(a->data, b->data, mr_matrix_bytes(a));
 }
 
-static void assert_same_draft(const mr_weights *a, const mr_weights *b) {
+static void assert_same_mtp(const mr_weights *a, const mr_weights *b) {
     const mr_layer *layer = &a->layers[a->dims.layers];
     assert_memory_equal(&a->dims, &b->dims, sizeof a->dims);
     assert_int_equal(a->dims.mtp_layers, 1);
@@ -64,7 +64,7 @@ static void every_form_gives_the_same_layer(void **state) {
     for (size_t i = 0; i < MR_COUNT(names); i++) {
         assert_ok(mr_model_add_mtp(model, form(names[i]), &error));
         assert_string_equal(model->mtp_path, form(names[i]));
-        assert_same_draft(&model->weights, &expected->weights);
+        assert_same_mtp(&model->weights, &expected->weights);
     }
     assert_int_equal(model->fingerprint, fingerprint);
     assert_int_not_equal(model->mtp_fingerprint, expected->mtp_fingerprint);
@@ -74,7 +74,7 @@ static void every_form_gives_the_same_layer(void **state) {
     assert_int_equal(model->weights.dims.mtp_layers, 0);
     assert_ok(mr_model_add_mtp(model, NULL, &error));
     assert_string_equal(model->mtp_path, form("model-with-layer"));
-    assert_same_draft(&model->weights, &expected->weights);
+    assert_same_mtp(&model->weights, &expected->weights);
     mr_model_close(model);
     mr_model_close(expected);
 }
@@ -108,7 +108,7 @@ static void other_files_are_refused_and_change_nothing(void **state) {
         {"other-gating", "expert_gating_func is 2"},
         {"second-layer", "blk.6.attn_q.weight has no place"},
         {"stray", "output.scale has no place"},
-        {"model", "holds no draft (MTP) layer"},
+        {"model", "holds no MTP layer"},
         {"absent", "No such file"},
     };
     mr_model *model = open_model(form("model"));
@@ -155,7 +155,7 @@ static void the_nearest_and_smallest_is_found(void **state) {
 
     place("strata", "release/Q4/mtp-strata.gguf");
     mr_model *model = open_model(folder);
-    assert_refused(model, NULL, "mtp-strata.gguf is a draft layer in Strata's");
+    assert_refused(model, NULL, "mtp-strata.gguf is an MTP layer in Strata's");
     mr_model_close(model);
 
     place("no-indexer", "release/MTP/mtp-above.gguf");
@@ -180,7 +180,7 @@ static void the_built_in_model_has_its_layer(void **state) {
     assert_ok(mr_model_add_mtp(built_in, NULL, &error));
     assert_ok(mr_model_add_mtp(files, NULL, &error));
     assert_string_equal(built_in->mtp_path, "built-in mtp-pico-shared-Q4_K_M.gguf");
-    assert_same_draft(&built_in->weights, &files->weights);
+    assert_same_mtp(&built_in->weights, &files->weights);
     assert_int_equal(built_in->mtp_fingerprint, files->mtp_fingerprint);
     mr_model_close(files);
     mr_model_close(built_in);

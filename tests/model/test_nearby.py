@@ -1,4 +1,4 @@
-"""A draft layer or an encoder that was only found is used if it is shown to belong, and is named either way."""
+"""An MTP layer or an encoder that was only found is used if it is shown to belong, and is named either way."""
 
 import re
 import struct
@@ -47,7 +47,7 @@ class Nearby(ProgramTest):
         used = re.findall(r'"(?:draft|vision)_path": ?"[^"]*/([^"/]+)"', report)
         self.assertEqual(sorted(used), sorted(Path(path).name for path in expected), err)
         for name in [] if options else used:
-            self.assertRegex(err, f"using the (draft layer|vision encoder) .*{re.escape(name)}")
+            self.assertRegex(err, f"using the (MTP layer|vision encoder) .*{re.escape(name)}")
         return err
 
     def test_published_layouts(self):

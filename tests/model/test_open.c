@@ -97,7 +97,7 @@ static void every_release_opens(void **state) {
     }
 }
 
-static void the_published_draft_layer_fits(void **state) {
+static void the_published_mtp_layer_fits(void **state) {
     (void)state;
     char path[1024];
     mr_model *model;
@@ -218,7 +218,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_built_in_model_is_pico),
         cmocka_unit_test(every_release_opens),
-        cmocka_unit_test(the_published_draft_layer_fits),
+        cmocka_unit_test(the_published_mtp_layer_fits),
         cmocka_unit_test(changed_headers_open_or_are_refused),
         cmocka_unit_test(truncated_files_are_refused),
         cmocka_unit_test(no_byte_is_read_beyond_a_short_header),

@@ -17,7 +17,7 @@
 #include <string.h>
 
 /* Of the worst token. The CPU only sums in another order, unless it rounds inputs to 8 bits. The GPU rounds
- * them to bf16, which is 0.2% at each of a layer's four products. */
+ * them to bf16, which is 0.2% at each of a layer's four matmuls. */
 #define FLOAT_ERROR 1e-5
 #define ROUNDED_ERROR 0.02
 #define DEEP_ERROR 0.05 /* after 27 layers */
@@ -25,7 +25,8 @@
 static const mr_vision REAL = {
     .hidden_size = 1152, .mlp_size = 4304, .heads = 16, .output_size = 2560, .table_side = 48};
 
-/* The GPU's back end needs a language model. This one's state is large enough for the real one's ferries. */
+/* The GPU's back end needs a language model. This one's state is large enough for the real one's staging
+ * buffers. */
 static synthetic model;
 static mr_thread_pool *pool;
 
@@ -115,7 +116,7 @@ static double check(const trial *t, float *got, double limit) {
     return worst;
 }
 
-/* Also checks that stopping at every chance changes no bit, if `in_steps`. */
+/* Also checks that stopping as often as possible changes no bit, if `in_steps`. */
 static void check_both_ways(trial *t, mr_backend *gpu, mr_cpu_level level, double limit, bool in_steps) {
     float *whole = encode(t, gpu, level, INFINITY);
     assert_int_equal(t->calls, 1);
@@ -133,18 +134,19 @@ static void check_cpu(trial *t, double limit, bool in_steps) {
         check_both_ways(t, NULL, level, limit, in_steps);
 }
 
-typedef struct card {
+typedef struct test_gpu {
     mr_device *device;
     mr_backend *backend;
     uint64_t loan, floor, pool_bytes;
-} card;
+} test_gpu;
 
 static void note_floor(void *context, uint64_t floor) {
-    ((card *)context)->floor = floor;
+    ((test_gpu *)context)->floor = floor;
 }
 
-/* A loan ends where the pool does, so the simulator sees what reaches past it. False if there is no GPU. */
-static bool open_card(card *c, const trial *t) {
+/* The workspace ends where the pool does, so the simulator sees what reaches past it. False if there is no
+ * GPU. */
+static bool open_gpu(test_gpu *c, const trial *t) {
     mr_gpu *gpu = NULL;
     if (runner_gpu_open_device(&c->device, NULL) != MORAINE_OK)
         return false;
@@ -162,7 +164,7 @@ static bool open_card(card *c, const trial *t) {
     return true;
 }
 
-static void close_card(card *c) {
+static void close_gpu(test_gpu *c) {
     assert_int_equal(c->floor, c->pool_bytes);
     c->backend->ops->free(c->backend);
     mr_device_close(c->device);
@@ -170,12 +172,12 @@ static void close_card(card *c) {
 
 /* Without `simulated`, on a real GPU if there is one. */
 static void check_gpu(trial *t, const mr_sim_config *simulated, bool in_steps) {
-    card c;
+    test_gpu c;
     if (simulated)
         mr_sim_install(simulated);
-    if (open_card(&c, t)) {
+    if (open_gpu(&c, t)) {
         check_both_ways(t, c.backend, MR_CPU_REFERENCE, ROUNDED_ERROR, in_steps);
-        close_card(&c);
+        close_gpu(&c);
     } else {
         assert_null(simulated);
         print_message("skipped on a real GPU: there is none\n");
@@ -239,8 +241,8 @@ static void the_real_size(void **state) {
     for (size_t i = 0; i < MR_COUNT(grids); i++) {
         trial t = start(vision, grids[i][0], grids[i][1], mr_cpu_detect());
         report(&t, mr_cpu_level_name(mr_cpu_detect()));
-        card c;
-        const bool has_card = open_card(&c, &t);
+        test_gpu c;
+        const bool has_card = open_gpu(&c, &t);
         for (int run = 0; run < 2 && has_card; run++) {
             float *got = encode(&t, c.backend, MR_CPU_REFERENCE, 0.3);
             report(&t, mr_device_describe(c.device)->name);
@@ -253,7 +255,7 @@ static void the_real_size(void **state) {
             skip_because("there is no GPU");
             return;
         }
-        close_card(&c);
+        close_gpu(&c);
     }
 }
 

@@ -1,4 +1,4 @@
-/* Pictures through moraine.h: the goldens, remembered conversations, and jobs beside one another. */
+/* Pictures through moraine.h: the goldens, the prefix cache, and jobs beside one another. */
 #include "base/os_disk.h"
 #include "engine/job.h"
 #include "engine/pico.h"
@@ -110,17 +110,17 @@ static void check_vectors_and_positions(moraine_engine *engine, const sample *s)
     const moraine_request request = request_about(s);
     const uint32_t count = (uint32_t)(s->chat.prompt_count + s->chat.reply_count - 1);
     chat stamped = s->chat;
-    mr_job_pictures gallery = {0};
-    assert_ok(mr_job_pictures_open(&gallery, model, &request, stamped.tokens, &error));
-    while (!mr_job_pictures_are_ready(&gallery, 0, count))
-        assert_ok(mr_job_pictures_prepare(&gallery, engine, 0, count, false, &error));
+    mr_job_pictures pictures = {0};
+    assert_ok(mr_job_pictures_open(&pictures, model, &request, stamped.tokens, &error));
+    while (!mr_job_pictures_are_ready(&pictures, 0, count))
+        assert_ok(mr_job_pictures_prepare(&pictures, engine, 0, count, false, &error));
     size_t values;
     float *expected = golden_floats(golden_field(s->golden, "embeddings"), &values);
-    assert_at_most(largest_difference(gallery.spans[0].vectors, expected, values), 1e-3, "the vectors");
+    assert_at_most(largest_difference(pictures.spans[0].vectors, expected, values), 1e-3, "the vectors");
 
     mr_batch batch;
     const mr_span span = {
-        .tokens = stamped.tokens, .rows = count, .pictures = gallery.spans, .picture_count = 1};
+        .tokens = stamped.tokens, .rows = count, .pictures = pictures.spans, .picture_count = 1};
     assert_ok(mr_inputs_build(engine->inputs, &span, 1, &batch, &error));
     int32_t *triples = golden_integers(golden_field(s->golden, "rope_positions"), NULL);
     for (size_t row = 0; row < count; row++) {
@@ -134,7 +134,7 @@ static void check_vectors_and_positions(moraine_engine *engine, const sample *s)
     }
     free(triples);
     free(expected);
-    mr_job_pictures_free(&gallery);
+    mr_job_pictures_free(&pictures);
 }
 
 static void keep_logits(void *user, const float *logits) {
@@ -249,8 +249,8 @@ static void the_gpu_takes_pictures_in_both_kinds_of_pass(void **state) {
 static void conversations_know_their_pictures(void **state) {
     (void)state;
     /* The same tokens, and the same pixels too, in another file. */
-    sample twin = *circle;
-    twin.picture = open_picture(model, "red_circle.png", 1);
+    sample copy = *circle;
+    copy.picture = open_picture(model, "red_circle.png", 1);
     char folder[512];
     snprintf(folder, sizeof folder, "%s", scratch_path("conversations"));
     for (int start = 0; start < 2; start++) {
@@ -260,13 +260,13 @@ static void conversations_know_their_pictures(void **state) {
         assert_int_equal(again.pictures_encoded, 0);
         assert_in_range(again.reused_tokens, 85, again.prompt_tokens);
         if (start == 1) {
-            const moraine_result other = ask_about(engine, &twin);
+            const moraine_result other = ask_about(engine, &copy);
             assert_int_equal(other.pictures_encoded, 1);
             assert_int_equal(other.known_tokens, 0);
         }
         moraine_engine_close(engine);
     }
-    moraine_picture_free(twin.picture);
+    moraine_picture_free(copy.picture);
 }
 
 static void a_second_picture_follows_on(void **state) {
@@ -280,13 +280,13 @@ static void a_second_picture_follows_on(void **state) {
     request.pictures = (const moraine_picture *[]){circle->picture, triangle->picture};
     request.picture_count = 2;
 
-    mr_job_pictures gallery = {0};
+    mr_job_pictures pictures = {0};
     chat stamped = both;
-    assert_ok(mr_job_pictures_open(&gallery, model, &request, stamped.tokens, &error));
-    assert_int_equal(gallery.spans[1].first, count + 4);
-    assert_int_equal(gallery.spans[1].rope_position,
+    assert_ok(mr_job_pictures_open(&pictures, model, &request, stamped.tokens, &error));
+    assert_int_equal(pictures.spans[1].first, count + 4);
+    assert_int_equal(pictures.spans[1].rope_position,
                      39 + 2 + 4); /* the golden ends before 39; two end the turn, and four start one */
-    mr_job_pictures_free(&gallery);
+    mr_job_pictures_free(&pictures);
 
     float fresh[PICO_VOCABULARY], resumed[PICO_VOCABULARY];
     moraine_engine *engine = open_engine("cpu", (moraine_options){.no_cache = true});

@@ -82,7 +82,7 @@ def with_result(api, parts):
 
 
 def tokens_read(api, reply):
-    """All of the prompt's, and those that were remembered."""
+    """All of the prompt's, and those from the prefix cache."""
     usage = reply["usage"]
     if api == MESSAGES:
         return usage["input_tokens"] + usage["cache_read_input_tokens"], usage["cache_read_input_tokens"]
@@ -130,9 +130,9 @@ class SimulatedGpu(Naming, ProgramTest):
         answer = self.output("run", *split, *PLAIN, "--image", GOLDEN / TRIANGLE["image"], "-p", QUESTION)
         self.assertEqual(answer, reply_of(TRIANGLE) + "\n")
 
-    def test_a_sibling_sees_what_the_reference_does(self):
+    def test_a_qwen35_model_sees_what_the_reference_does(self):
         """The random qwen35moe is as wide as pico, so it takes pico's encoder."""
-        variant, model = random_model.VARIANTS["d"], self.folder / "sibling.gguf"
+        variant, model = random_model.VARIANTS["d"], self.folder / "qwen35moe.gguf"
         added = [*random_model.ADDED_TOKENS, "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
         keys = random_model.model_keys(variant) | vocabulary_keys(random_model.WORDS, added, variant.vocabulary)
         random_model.write_file(model, keys, random_model.Builder(variant).model())
@@ -217,7 +217,7 @@ class CommandLine(ProgramTest):
         edited = renamed[:-64] + bytes([renamed[-64] ^ 1]) + renamed[-63:]
         self.assertLess(self.report(*asking(edited))["timings"]["cache_n"], 5)
 
-    def test_a_model_that_turns_pictures_otherwise_takes_none(self):
+    def test_a_model_with_another_mrope_takes_none(self):
         usual = struct.pack("<4i", 11, 11, 10, 0)
         first, _ = (
             self.write(shard.name, shard.read_bytes().replace(usual, struct.pack("<4i", 16, 8, 8, 0)))

@@ -1,5 +1,16 @@
-/* Attention over the selected blocks and the tail. The softmax is folded in a chunk of tokens at a time, so
- * it needs no memory that grows with the context. */
+/* Gated grouped-query attention (GQA), sparse or dense. For a token's input u:
+ *
+ *   query, gate = q . u                              [heads][2][MR_HEAD]
+ *   Q = rope(rmsnorm(query) * q_norm)                [heads][MR_HEAD]
+ *   K = rope(rmsnorm(k . u) * k_norm),  V = v . u    [kv_heads][MR_HEAD], appended to the KV cache
+ *   o = softmax(Q . K / sqrt(MR_HEAD)) . V           heads / kv_heads neighbouring heads share K and V
+ *   y = out . (o * sigmoid(gate))                    [hidden_size]
+ *
+ * A dense layer attends to every token so far, and the MTP layer to the last MR_MTP_WINDOW. In sparse
+ * attention a token attends to the blocks that the indexer selects (indexer.c), and to the tail: the 0 to 3
+ * tokens after the last complete block.
+ *
+ * The softmax is online, a chunk of tokens at a time, so it needs no memory that grows with the context. */
 #include "backend/cpu/pass.h"
 
 enum { CHUNK = 256 };
@@ -14,23 +25,23 @@ typedef struct group {
     uint32_t count; /* tokens in the chunk */
     const void *keys[CHUNK], *values[CHUNK];
     float scores[MR_QUERY_TILE][CHUNK];
-    float highest[MR_QUERY_TILE], total[MR_QUERY_TILE];
+    float max_score[MR_QUERY_TILE], total[MR_QUERY_TILE];
     float out[MR_QUERY_TILE][MR_HEAD];
 } group;
 
 static void store_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const mr_cpu *cpu = context;
-    const mr_kv_kernels *cache = &cpu->kernels.kv[cpu->kv_type];
-    const mr_cpu_row *place = &cpu->row_info[row];
+    const mr_kv_kernels *kv = &cpu->kernels.kv[cpu->kv_type];
+    const mr_cpu_row *info = &cpu->row_info[row];
     for (uint32_t head = 0; head < cpu->dims.kv_heads; head++) {
         size_t at = ((size_t)row * cpu->dims.kv_heads + head) * MR_HEAD;
         float *key = cpu->attention.keys + at;
         mr_cpu_norm(cpu, key, cpu->layer->attention.k_norm, MR_HEAD, key);
         mr_cpu_rope(key, &cpu->batch->rope[row]);
-        cache->store(key, mr_cached_key(place->state, cpu->layer->kind_index, head, place->position));
-        cache->store(cpu->attention.values + at,
-                     mr_cached_value(place->state, cpu->layer->kind_index, head, place->position));
+        kv->store(key, mr_cached_key(info->state, cpu->layer->kind_index, head, info->position));
+        kv->store(cpu->attention.values + at,
+                  mr_cached_value(info->state, cpu->layer->kind_index, head, info->position));
     }
 }
 
@@ -45,32 +56,32 @@ static void prepare_row(void *context, uint32_t row, uint32_t thread) {
     store_row(context, row, thread);
 }
 
-static void fold_chunk(group *g) {
+static void add_chunk(group *g) {
     const mr_cpu *cpu = g->cpu;
-    const mr_kv_kernels *cache = &cpu->kernels.kv[cpu->kv_type];
-    cache->score(g->queries, g->keys, g->count, &g->scores[0][0], CHUNK);
+    const mr_kv_kernels *kv = &cpu->kernels.kv[cpu->kv_type];
+    kv->score(g->queries, g->keys, g->count, &g->scores[0][0], CHUNK);
     for (uint32_t head = 0; head < g->heads; head++) {
         float *scores = g->scores[head];
-        float highest = g->highest[head];
+        float max_score = g->max_score[head];
         for (uint32_t i = 0; i < g->count; i++)
-            highest = MR_MAX(highest, scores[i]);
-        float shrink = expf(g->highest[head] - highest);
-        mr_scale(g->out[head], shrink, MR_HEAD);
-        cpu->kernels.exponentiate(scores, highest, g->count);
+            max_score = MR_MAX(max_score, scores[i]);
+        float rescale = expf(g->max_score[head] - max_score);
+        mr_scale(g->out[head], rescale, MR_HEAD);
+        cpu->kernels.exponentiate(scores, max_score, g->count);
         float total = 0;
         for (uint32_t i = 0; i < g->count; i++)
             total += scores[i];
-        g->total[head] = g->total[head] * shrink + total;
-        g->highest[head] = highest;
+        g->total[head] = g->total[head] * rescale + total;
+        g->max_score[head] = max_score;
     }
-    cache->weighted_sum(&g->scores[0][0], CHUNK, g->values, g->count, g->out);
+    kv->weighted_sum(&g->scores[0][0], CHUNK, g->values, g->count, g->out);
     g->count = 0;
 }
 
 static void attend_to(group *g, uint32_t first, uint32_t end) {
     for (uint32_t token = first; token < end; token++) {
         if (g->count == CHUNK)
-            fold_chunk(g);
+            add_chunk(g);
         g->keys[g->count] = mr_cached_key(g->state, g->cpu->layer->kind_index, g->kv_head, token);
         g->values[g->count++] = mr_cached_value(g->state, g->cpu->layer->kind_index, g->kv_head, token);
     }
@@ -90,28 +101,28 @@ static void attend_group(void *context, uint32_t item, uint32_t thread) {
     uint32_t kv_head = item / groups % dims->kv_heads;
     size_t row = item / groups / dims->kv_heads;
     size_t first_head = (row * dims->kv_heads + kv_head) * sharing + skipped;
-    const mr_cpu_row *place = &cpu->row_info[row];
+    const mr_cpu_row *info = &cpu->row_info[row];
     group g = {.cpu = cpu,
-               .state = place->state,
+               .state = info->state,
                .kv_head = kv_head,
                .heads = MR_MIN(MR_QUERY_TILE, sharing - skipped)};
     for (size_t head = 0; head < MR_QUERY_TILE; head++) {
         g.queries[head] = cpu->attention.queries + (first_head + MR_MIN(head, g.heads - 1)) * 2 * MR_HEAD;
-        g.highest[head] = -INFINITY;
+        g.max_score[head] = -INFINITY;
     }
 
-    uint32_t end = place->position + 1;
+    uint32_t end = info->position + 1;
     uint32_t tail = 0;
     if (cpu->batch->draft) {
-        tail = end > MR_MTP_WINDOW ? end - MR_MTP_WINDOW : 1; /* position 0 has no cell */
-    } else if (mr_cpu_selects(cpu, place->position)) {
+        tail = end > MR_MTP_WINDOW ? end - MR_MTP_WINDOW : 1; /* the MTP layer has no KV at position 0 */
+    } else if (mr_cpu_selects(cpu, info->position)) {
         const uint32_t *blocks = cpu->blocks + row * dims->index_blocks;
         for (size_t i = 0; i < dims->index_blocks; i++)
             attend_to(&g, blocks[i] * MR_INDEX_BLOCK, (blocks[i] + 1) * MR_INDEX_BLOCK);
         tail = end - end % MR_INDEX_BLOCK;
     }
     attend_to(&g, tail, end);
-    fold_chunk(&g);
+    add_chunk(&g);
 
     for (size_t head = 0; head < g.heads; head++) {
         mr_scale(g.out[head], 1 / g.total[head], MR_HEAD);

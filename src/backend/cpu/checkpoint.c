@@ -1,4 +1,4 @@
-/* Checkpoints and pages: copies of a state's own bytes. */
+/* Saves and loads a state's checkpoint and its KV pages, as copies of the state's own bytes. */
 #include "backend/cpu/pass.h"
 
 #include <string.h>

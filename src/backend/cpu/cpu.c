@@ -6,7 +6,7 @@
 
 /* ---- Memory ---- */
 
-/* The most values in an input of any product. */
+/* The most values in an input of any matmul. */
 static uint32_t widest_input(const mr_dims *dims) {
     uint32_t widths[] = {dims->hc_count * dims->hidden_size,
                          2 * dims->hidden_size,
@@ -60,12 +60,12 @@ static void lay_out_operations(mr_cpu *cpu, uint32_t threads) {
                                              sizeof(mr_scored_block));
 
     arena->used = start;
-    const uint32_t most_experts = mr_experts_in(dims, dims->layers);
-    cpu->moe.scores = mr_cpu_arena_floats(arena, rows, most_experts);
+    const uint32_t max_experts = mr_experts_in(dims, dims->layers);
+    cpu->moe.scores = mr_cpu_arena_floats(arena, rows, max_experts);
     cpu->moe.shared_score = mr_cpu_arena_floats(arena, rows, 1);
     cpu->moe.shared_gate = mr_cpu_arena_floats(arena, rows, dims->shared_width);
     cpu->moe.shared_up = mr_cpu_arena_floats(arena, rows, dims->shared_width);
-    cpu->moe.tasks = mr_cpu_arena_take(arena, most_experts, sizeof(mr_expert_task));
+    cpu->moe.tasks = mr_cpu_arena_take(arena, max_experts, sizeof(mr_expert_task));
     cpu->moe.pick_rows = mr_cpu_arena_take(arena, picks, sizeof(uint32_t));
     cpu->moe.picks = mr_cpu_arena_take(arena, picks, sizeof(uint32_t));
     cpu->moe.pick_out = mr_cpu_arena_floats(arena, picks, dims->hidden_size);
@@ -88,11 +88,11 @@ static void lay_out(mr_cpu *cpu, mr_cpu_level level, uint32_t threads) {
     cpu->blocks = mr_cpu_arena_take(arena, rows * dims->index_blocks, sizeof(uint32_t));
 
     uint32_t widest = widest_input(dims);
-    for (mr_input_format form = MR_INPUT_Q8_QUADS; level != MR_CPU_REFERENCE && form < MR_INPUT_FORMATS;
-         form++) {
+    for (mr_input_format format = MR_INPUT_Q8_QUADS; level != MR_CPU_REFERENCE && format < MR_INPUT_FORMATS;
+         format++) {
         size_t pairs =
-            (size_t)dims->mtp_layers * dims->hc_count * mr_input_bytes(form, 2 * dims->hidden_size);
-        cpu->packed[form] = mr_cpu_arena_take(arena, rows, MR_MAX(mr_input_bytes(form, widest), pairs));
+            (size_t)dims->mtp_layers * dims->hc_count * mr_input_bytes(format, 2 * dims->hidden_size);
+        cpu->packed[format] = mr_cpu_arena_take(arena, rows, MR_MAX(mr_input_bytes(format, widest), pairs));
     }
     cpu->scratch_bytes = MR_MAX(mr_matmul_scratch_bytes(widest), sizeof(float[MR_DELTA_STATE]));
     cpu->scratch = mr_cpu_arena_take(arena, threads, cpu->scratch_bytes);
@@ -126,11 +126,11 @@ static moraine_status state_new(mr_backend *backend, mr_state **state, moraine_e
 
 /* ---- Passes ---- */
 
-static moraine_status begin(mr_backend *backend, const mr_batch *batch, bool *recorded,
+static moraine_status begin(mr_backend *backend, const mr_batch *batch, bool *replayed,
                             moraine_error *error) {
     mr_cpu *cpu = (mr_cpu *)backend;
-    if (recorded)
-        *recorded = false;
+    if (replayed)
+        *replayed = false;
     if (batch->rows > cpu->max_rows)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a pass of %u rows exceeds the batch size of %u",
                        batch->rows, cpu->max_rows);
@@ -149,14 +149,15 @@ static moraine_status begin(mr_backend *backend, const mr_batch *batch, bool *re
     return MORAINE_OK;
 }
 
-/* The pass has replayed the rows that stood, and holds its own tentative ones in their place. */
-static void await_verdicts(const mr_batch *batch) {
+/* The pass has replayed the rows that were accepted before it, and keeps its own speculative rows in their
+ * place. */
+static void note_speculative_rows(const mr_batch *batch) {
     for (uint32_t i = 0; i < batch->segment_count; i++) {
         const mr_segment *segment = &batch->segments[i];
-        mr_speculative_rows *held = &((mr_cpu_state *)segment->state)->speculative;
-        held->position = segment->position + mr_committed_rows(segment);
-        held->count = segment->speculative;
-        held->to_replay = 0;
+        mr_speculative_rows *kept = &((mr_cpu_state *)segment->state)->speculative;
+        kept->position = segment->position + mr_committed_rows(segment);
+        kept->count = segment->speculative;
+        kept->to_replay = 0;
     }
 }
 
@@ -166,7 +167,7 @@ static moraine_status end(mr_backend *backend, moraine_error *error) {
     if (cpu->batch->draft)
         mr_cpu_keep_draft_streams(cpu);
     else
-        await_verdicts(cpu->batch);
+        note_speculative_rows(cpu->batch);
     cpu->batch = NULL;
     return MORAINE_OK;
 }
@@ -182,11 +183,11 @@ static void run_timed(mr_backend *backend, const char *name, void (*operation)(m
     note_time(backend, name, start);
 }
 
-static void run_and_write(mr_backend *backend, uint32_t layer, const char *name,
-                          void (*operation)(mr_cpu *)) {
+/* An attention, DeltaNet or MoE block, and then hc_post. */
+static void run_block(mr_backend *backend, uint32_t layer, const char *name, void (*operation)(mr_cpu *)) {
     ((mr_cpu *)backend)->layer = &backend->weights->layers[layer];
     run_timed(backend, name, operation);
-    run_timed(backend, "write", mr_cpu_hc_post);
+    run_timed(backend, "hc_post", mr_cpu_hc_post);
 }
 
 static void embed(mr_backend *backend) {
@@ -197,23 +198,23 @@ static void ngram(mr_backend *backend) {
     run_timed(backend, "ngram", mr_cpu_ngram);
 }
 
-static void read_streams(mr_backend *backend, uint32_t layer, mr_hc_role role) {
+static void hc_pre(mr_backend *backend, uint32_t layer, mr_hc_role role) {
     const mr_layer *weights = &backend->weights->layers[layer];
     double start = mr_seconds();
     mr_cpu_hc_pre((mr_cpu *)backend, role == MR_BEFORE_MOE ? &weights->moe_hc : &weights->attention_hc);
-    note_time(backend, "read", start);
+    note_time(backend, "hc_pre", start);
 }
 
 static void delta(mr_backend *backend, uint32_t layer) {
-    run_and_write(backend, layer, "delta", mr_cpu_delta);
+    run_block(backend, layer, "delta", mr_cpu_delta);
 }
 
 static void attention(mr_backend *backend, uint32_t layer) {
-    run_and_write(backend, layer, "attention", mr_cpu_attention);
+    run_block(backend, layer, "attention", mr_cpu_attention);
 }
 
 static void moe(mr_backend *backend, uint32_t layer) {
-    run_and_write(backend, layer, "moe", mr_cpu_moe);
+    run_block(backend, layer, "moe", mr_cpu_moe);
 }
 
 static void steer(mr_backend *backend, uint32_t layer) {
@@ -225,13 +226,13 @@ static void logits(mr_backend *backend) {
     run_timed(backend, "logits", mr_cpu_logits);
 }
 
-static void join(mr_backend *backend) {
-    run_timed(backend, "join", mr_cpu_mtp_input);
+static void mtp_input(mr_backend *backend) {
+    run_timed(backend, "mtp_input", mr_cpu_mtp_input);
 }
 
-static void store_cells(mr_backend *backend) {
+static void mtp_store_kv(mr_backend *backend) {
     ((mr_cpu *)backend)->layer = &backend->weights->layers[backend->weights->dims.layers];
-    run_timed(backend, "store cells", mr_cpu_store_kv);
+    run_timed(backend, "mtp_store_kv", mr_cpu_store_kv);
 }
 
 /* ---- Taps ---- */
@@ -282,14 +283,14 @@ static const mr_backend_ops operations = {
     .begin = begin,
     .embed = embed,
     .ngram = ngram,
-    .hc_pre = read_streams,
+    .hc_pre = hc_pre,
     .delta = delta,
     .attention = attention,
     .moe = moe,
     .steer = steer,
     .logits = logits,
-    .mtp_input = join,
-    .mtp_store_kv = store_cells,
+    .mtp_input = mtp_input,
+    .mtp_store_kv = mtp_store_kv,
     .end = end,
     .get = get,
     .set = set,

@@ -1,4 +1,20 @@
-/* The gated DeltaNet. */
+/* Gated DeltaNet: linear attention with a recurrent state of fixed size, in place of a KV cache. For a
+ * token's input u, with D = MR_DELTA_HEAD:
+ *
+ *   q, k, v = silu(conv(qkv . u))      [key_heads][D] twice, [value_heads][D]; causal, over 4 tokens
+ *   q = l2norm(q) / sqrt(D),  k = l2norm(k)
+ *   decay = exp(a * softplus(alpha . u + dt_bias)),  b = sigmoid(beta . u)     [value_heads]
+ *
+ * Value head h has a state S of [D][D], and takes q and k from key head h mod key_heads. The delta rule is
+ *
+ *   S = decay * S
+ *   S += outer(k, b * (v - k . S))
+ *   o[h] = rmsnorm(q . S) * norm
+ *
+ * and the block's output is out . (o * f(gate . u)), where f is the architecture's `delta_gate`.
+ *
+ * S cannot be rolled back. So speculative rows advance a copy of it, and their inputs are kept; the accepted
+ * ones are replayed into S when it is next used. */
 #include "backend/cpu/pass.h"
 
 #include <string.h>
@@ -35,11 +51,11 @@ typedef struct step_inputs {
     float *convolved, *alpha, *beta;
 } step_inputs;
 
-static step_inputs held_inputs(const mr_dims *dims, const mr_cpu_state *state, uint32_t slot) {
-    const mr_speculative_rows *held = &state->speculative;
-    size_t first = (size_t)slot * MR_SPECULATIVE_ROWS;
-    return (step_inputs){held->convolved + first * mr_delta_channels(dims),
-                         held->alpha + first * dims->value_heads, held->beta + first * dims->value_heads};
+static step_inputs speculative_inputs(const mr_dims *dims, const mr_cpu_state *state, uint32_t kind_index) {
+    const mr_speculative_rows *kept = &state->speculative;
+    size_t first = (size_t)kind_index * MR_SPECULATIVE_ROWS;
+    return (step_inputs){kept->convolved + first * mr_delta_channels(dims),
+                         kept->alpha + first * dims->value_heads, kept->beta + first * dims->value_heads};
 }
 
 static mr_delta_step step_of(const mr_dims *dims, const mr_delta *weights, step_inputs inputs, size_t row,
@@ -55,7 +71,7 @@ static mr_delta_step step_of(const mr_dims *dims, const mr_delta *weights, step_
     };
 }
 
-/* Returns the head's state, once it has taken the tentative rows that stand. */
+/* Returns the head's state, after replaying the accepted speculative rows into it. */
 static float *replay_head(const mr_cpu *cpu, const mr_layer *layer, const mr_cpu_state *sequence,
                           size_t head) {
     const mr_dims *dims = &cpu->dims;
@@ -63,14 +79,14 @@ static float *replay_head(const mr_cpu *cpu, const mr_layer *layer, const mr_cpu
     for (size_t row = 0; row < sequence->speculative.to_replay; row++) {
         float unused[MR_DELTA_HEAD];
         mr_delta_step step =
-            step_of(dims, &layer->delta, held_inputs(dims, sequence, layer->kind_index), row, head);
+            step_of(dims, &layer->delta, speculative_inputs(dims, sequence, layer->kind_index), row, head);
         step.out = unused;
         cpu->kernels.delta(state, &step);
     }
     return state;
 }
 
-/* Multiplies by sigmoid(gates), or in a sibling by silu(gates). */
+/* Multiplies by sigmoid(gates) or by silu(gates). */
 static void gate_head(const mr_cpu *cpu, const float *restrict gates, float *restrict head) {
     cpu->kernels.gate(gates, head, MR_DELTA_HEAD, head);
     if (cpu->dims.delta_gate == MR_DELTA_GATE_SILU)
@@ -78,7 +94,7 @@ static void gate_head(const mr_cpu *cpu, const float *restrict gates, float *res
             head[i] *= gates[i];
 }
 
-/* One value head of one segment, token after token. Tentative rows advance a copy of its state. */
+/* One value head of one segment, token after token. Speculative rows advance a copy of its state. */
 static void run_head(void *context, uint32_t item, uint32_t thread) {
     const mr_cpu *cpu = context;
     const mr_delta *weights = &cpu->layer->delta;
@@ -102,17 +118,18 @@ static void run_head(void *context, uint32_t item, uint32_t thread) {
     }
 }
 
-/* Overwrites what run_head replays. */
-static void remember(const mr_cpu *cpu, const mr_segment *segment) {
+/* Advances the convolution's history, and keeps the speculative rows' inputs in place of those that run_head
+ * has replayed. */
+static void keep_inputs(const mr_cpu *cpu, const mr_segment *segment) {
     const mr_cpu_state *state = (mr_cpu_state *)segment->state;
     mr_convolution convolution = convolution_of(cpu);
-    size_t slot = cpu->layer->kind_index, channels = convolution.channels;
+    size_t kind_index = cpu->layer->kind_index, channels = convolution.channels;
     mr_cpu_advance_history(&convolution, segment, history_of(cpu, state),
-                           state->speculative.projected + slot * MR_SPECULATIVE_ROWS * channels);
-    step_inputs held = held_inputs(&cpu->dims, state, cpu->layer->kind_index);
-    mr_cpu_keep_speculative(segment, cpu->delta.convolved, channels, held.convolved);
-    mr_cpu_keep_speculative(segment, cpu->delta.alpha, cpu->dims.value_heads, held.alpha);
-    mr_cpu_keep_speculative(segment, cpu->delta.beta, cpu->dims.value_heads, held.beta);
+                           state->speculative.projected + kind_index * MR_SPECULATIVE_ROWS * channels);
+    step_inputs kept = speculative_inputs(&cpu->dims, state, cpu->layer->kind_index);
+    mr_cpu_keep_speculative(segment, cpu->delta.convolved, channels, kept.convolved);
+    mr_cpu_keep_speculative(segment, cpu->delta.alpha, cpu->dims.value_heads, kept.alpha);
+    mr_cpu_keep_speculative(segment, cpu->delta.beta, cpu->dims.value_heads, kept.beta);
 }
 
 void mr_cpu_delta(mr_cpu *cpu) {
@@ -128,18 +145,18 @@ void mr_cpu_delta(mr_cpu *cpu) {
     mr_cpu_each_row(cpu, convolve_row);
     mr_thread_pool_run(cpu->pool, batch->segment_count * cpu->dims.value_heads, run_head, cpu);
     for (uint32_t i = 0; i < batch->segment_count; i++)
-        remember(cpu, &batch->segments[i]);
+        keep_inputs(cpu, &batch->segments[i]);
     mr_cpu_project(cpu, buffers->heads, batch->rows, &(mr_cpu_projection){&weights->out, cpu->output}, 1);
 }
 
-typedef struct catching_up {
+typedef struct replay_job {
     const mr_cpu *cpu;
     const mr_cpu_state *state;
-} catching_up;
+} replay_job;
 
-static void catch_up_head(void *context, uint32_t item, uint32_t thread) {
+static void replay_item(void *context, uint32_t item, uint32_t thread) {
     (void)thread;
-    const catching_up *job = context;
+    const replay_job *job = context;
     uint32_t heads = job->cpu->dims.value_heads;
     const mr_layer *layer = &job->cpu->base.weights->layers[item / heads];
     if (!layer->attends)
@@ -148,7 +165,7 @@ static void catch_up_head(void *context, uint32_t item, uint32_t thread) {
 
 void mr_cpu_delta_replay(mr_cpu *cpu, mr_cpu_state *state) {
     if (state->speculative.to_replay > 0)
-        mr_thread_pool_run(cpu->pool, cpu->dims.layers * cpu->dims.value_heads, catch_up_head,
-                           &(catching_up){cpu, state});
+        mr_thread_pool_run(cpu->pool, cpu->dims.layers * cpu->dims.value_heads, replay_item,
+                           &(replay_job){cpu, state});
     state->speculative.to_replay = 0;
 }

@@ -1,3 +1,4 @@
+/* Copies the dense (non-expert) matrices from the mapped files into one arena. */
 #include "backend/cpu/dense.h"
 
 #include "base/callbacks.h"
@@ -25,10 +26,10 @@ static moraine_status copy_matrix(const copier *c, mr_matrix *matrix) {
     return MORAINE_OK;
 }
 
-static moraine_status copy_mixer(const copier *c, mr_hc *mixer) {
-    MR_TRY(copy_matrix(c, &mixer->down));
-    MR_TRY(copy_matrix(c, &mixer->inject));
-    return copy_matrix(c, &mixer->up);
+static moraine_status copy_hc(const copier *c, mr_hc *hc) {
+    MR_TRY(copy_matrix(c, &hc->down));
+    MR_TRY(copy_matrix(c, &hc->inject));
+    return copy_matrix(c, &hc->up);
 }
 
 /* In the order of their use, so that reading ahead leads on to the next. */
@@ -40,10 +41,10 @@ static moraine_status copy_layer(const copier *c, mr_layer *layer) {
                                 &d->qkv, &d->gate, &d->alpha, &d->beta,    &d->out};
     mr_matrix *const second[] = {&m->router, &m->shared_router, &m->shared[MR_GATE], &m->shared[MR_UP],
                                  &m->shared[MR_DOWN]};
-    MR_TRY(copy_mixer(c, &layer->attention_hc));
+    MR_TRY(copy_hc(c, &layer->attention_hc));
     for (size_t i = 0; i < MR_COUNT(first); i++)
         MR_TRY(copy_matrix(c, first[i]));
-    MR_TRY(copy_mixer(c, &layer->moe_hc));
+    MR_TRY(copy_hc(c, &layer->moe_hc));
     for (size_t i = 0; i < MR_COUNT(second); i++)
         MR_TRY(copy_matrix(c, second[i]));
     return MORAINE_OK;
@@ -62,8 +63,8 @@ static moraine_status copy_all(const copier *c, const mr_weights *weights, mr_we
     MR_TRY(copy_matrix(c, &copy->ngram.key));
     MR_TRY(copy_matrix(c, &copy->ngram.value));
     MR_TRY(copy_matrix(c, &copy->mtp.eh_proj));
-    MR_TRY(copy_mixer(c, &copy->mtp.output_hc));
-    MR_TRY(copy_mixer(c, &copy->output_hc));
+    MR_TRY(copy_hc(c, &copy->mtp.output_hc));
+    MR_TRY(copy_hc(c, &copy->output_hc));
     return copy_matrix(c, &copy->output);
 }
 

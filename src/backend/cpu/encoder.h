@@ -7,8 +7,8 @@
 
 /* The most RAM that an encoding of `tokens` takes. */
 uint64_t mr_cpu_encoder_measure(const mr_vision *vision, uint32_t tokens, uint32_t threads);
-/* Gets on a little at least, and then until it is done or mr_seconds has passed `deadline`. The result
- * depends on neither that nor the number of threads. */
+/* Makes some progress, and continues until it is done or mr_seconds has passed `deadline`. The result depends
+ * on neither that nor the number of threads. */
 moraine_status mr_cpu_encode(mr_encoding *encoding, mr_cpu_level level, mr_thread_pool *pool, double deadline,
                              moraine_error *error);
 

@@ -1,6 +1,7 @@
-/* Routed experts, in two jobs: gate and up, then down. An item is a slice of one expert's rows, so even a
- * single expert is read by every thread. A thread packs the inputs of its expert for itself, which takes less
- * time than a further job would, and less than fetching them from another core. */
+/* The routed experts' FFNs, in two jobs of the thread pool: gate and up, then down. An item is a slice of one
+ * expert's rows, so even a single expert is read by every thread. A thread quantises (packs) the inputs of
+ * its expert for itself, which takes less time than a further job would, and less than fetching them from
+ * another core. */
 #include "backend/cpu/arena.h"
 
 #include <stdlib.h>
@@ -15,7 +16,7 @@ enum {
 typedef struct worker {
     _Alignas(MR_CACHE_LINE) uint64_t job; /* with `piece`: whose inputs `packed` holds */
     uint32_t piece;
-    uint8_t *packed[2]; /* the second is for an up that wants another form than its gate */
+    uint8_t *packed[2]; /* the second is for an up whose input format differs from its gate's */
     void *scratch;
 } worker;
 
@@ -68,16 +69,16 @@ uint64_t mr_cpu_experts_measure(const mr_weights *weights, uint32_t threads, uin
 moraine_status mr_cpu_experts_new(const mr_weights *weights, mr_cpu_level level, mr_thread_pool *pool,
                                   uint32_t max_picks, mr_cpu_experts **experts, moraine_error *error) {
     *experts = NULL;
-    mr_cpu_experts draft = {.pool = pool};
-    MR_TRY(mr_cpu_kernels_init(&draft.kernels, level, error));
-    lay_out(&draft, &weights->dims, mr_thread_pool_threads(pool), max_picks);
+    mr_cpu_experts local = {.pool = pool};
+    MR_TRY(mr_cpu_kernels_init(&local.kernels, level, error));
+    lay_out(&local, &weights->dims, mr_thread_pool_threads(pool), max_picks);
     mr_cpu_experts *made = malloc(sizeof *made);
-    if (!made || !mr_cpu_arena_allocate(&draft.arena)) {
+    if (!made || !mr_cpu_arena_allocate(&local.arena)) {
         free(made);
         return mr_fail_memory(error, "the experts' activations");
     }
-    lay_out(&draft, &weights->dims, mr_thread_pool_threads(pool), max_picks);
-    *made = draft;
+    lay_out(&local, &weights->dims, mr_thread_pool_threads(pool), max_picks);
+    *made = local;
     *experts = made;
     return MORAINE_OK;
 }
@@ -89,14 +90,14 @@ void mr_cpu_experts_free(mr_cpu_experts *experts) {
 }
 
 /* True unless this thread's last item was of the same piece. */
-static bool turn_to(worker *self, const job *work, uint32_t piece) {
+static bool switch_piece(worker *self, const job *work, uint32_t piece) {
     bool fresh = self->job != work->number || self->piece != piece;
     self->job = work->number;
     self->piece = piece;
     return fresh;
 }
 
-/* All of the product but where its results go. */
+/* The matmul of one slice, still without its `out`. */
 static mr_matmul slice_of(const job *work, const worker *self, const mr_expert_task *piece, int part,
                           uint32_t first, uint32_t rows) {
     mr_matrix matrix = work->moe->routed[part];
@@ -115,13 +116,13 @@ static void prefetch_start(const mr_matrix *weights) {
         __builtin_prefetch(weights->data + at, 0, 2);
 }
 
-static void pack_inputs(const job *work, const mr_expert_task *piece, const mr_matmul *product,
+static void pack_inputs(const job *work, const mr_expert_task *piece, const mr_matmul *matmul,
                         uint8_t *packed) {
     const mr_cpu_kernels *kernels = &work->experts->kernels;
     for (size_t i = 0; i < piece->count; i++) {
         size_t row = work->rows ? work->rows[piece->first + i] : piece->first + i;
-        kernels->pack[kernels->input_format[product->weights.type]](
-            work->input + row * work->stride, product->weights.cols, packed + i * product->input_bytes);
+        kernels->pack[kernels->input_format[matmul->weights.type]](
+            work->input + row * work->stride, matmul->weights.cols, packed + i * matmul->input_bytes);
     }
 }
 
@@ -137,7 +138,7 @@ static void gate_and_up(void *context, uint32_t item, uint32_t thread) {
     mr_matmul up = slice_of(work, self, piece, MR_UP, first, HIDDEN_ROWS);
     if (kernels->input_format[gate.weights.type] != kernels->input_format[up.weights.type])
         up.inputs = self->packed[1];
-    if (turn_to(self, work, item / work->slices)) {
+    if (switch_piece(self, work, item / work->slices)) {
         prefetch_start(&gate.weights);
         pack_inputs(work, piece, &gate, self->packed[0]);
         prefetch_start(&up.weights);
@@ -165,14 +166,14 @@ static void down(void *context, uint32_t item, uint32_t thread) {
     const mr_expert_task *piece = &work->experts->pieces[item / work->slices];
     uint32_t first = item % work->slices * DOWN_ROWS;
 
-    mr_matmul product = slice_of(work, self, piece, MR_DOWN, first, DOWN_ROWS);
-    if (turn_to(self, work, item / work->slices)) {
-        prefetch_start(&product.weights);
-        pack_inputs(work, piece, &product, self->packed[0]);
+    mr_matmul matmul = slice_of(work, self, piece, MR_DOWN, first, DOWN_ROWS);
+    if (switch_piece(self, work, item / work->slices)) {
+        prefetch_start(&matmul.weights);
+        pack_inputs(work, piece, &matmul, self->packed[0]);
     }
-    product.out = work->out + piece->first * work->out_stride + first;
-    product.out_stride = work->out_stride;
-    work->experts->kernels.matmul[product.weights.type](&product);
+    matmul.out = work->out + piece->first * work->out_stride + first;
+    matmul.out_stride = work->out_stride;
+    work->experts->kernels.matmul[matmul.weights.type](&matmul);
 }
 
 void mr_cpu_experts_run(mr_cpu_experts *experts, const mr_moe *moe, const mr_expert_task *tasks,

@@ -1,4 +1,14 @@
-/* The indexer of sparse attention: a key for each block of tokens, and each row's best blocks. */
+/* The indexer of sparse attention, which selects the part of the KV cache that a token attends to.
+ *
+ * Every MR_INDEX_BLOCK = 4 consecutive tokens are a block with one small key, made when its last token
+ * arrives. A token scores all complete blocks, and keeps the top index_blocks for all its attention heads:
+ *
+ *   key[b]   = rope(rmsnorm(mean over block b of index_k . u) * index_k_norm)   [MR_INDEX_HEAD]
+ *   query[h] = rope(rmsnorm((index_q . u)[h]) * index_q_norm)                   [index_heads][MR_INDEX_HEAD]
+ *   score[b] = sum over h of relu(query[h] . key[b])
+ *
+ * A block's key has the RoPE position of its first token. While there are at most index_blocks complete
+ * blocks, a token takes them all, and only the keys are computed. */
 #include "backend/cpu/pass.h"
 
 #include <stdlib.h>
@@ -9,12 +19,12 @@ static void pool_segment(void *context, uint32_t item, uint32_t thread) {
     const mr_cpu *cpu = context;
     const mr_segment *segment = &cpu->batch->segments[item];
     const mr_cpu_state *state = (mr_cpu_state *)segment->state;
-    size_t slot = cpu->layer->kind_index;
-    float *sum = state->open_blocks + slot * MR_INDEX_HEAD;
-    for (uint32_t i = 0, firm = mr_committed_rows(segment); i < segment->rows; i++) {
-        if (i >= firm) { /* each tentative row goes on with a copy of its own */
-            size_t held = (size_t)(i - firm) * cpu->dims.attention_layers + slot;
-            sum = memcpy(state->speculative.open_blocks + held * MR_INDEX_HEAD, sum,
+    size_t layer = cpu->layer->kind_index;
+    float *sum = state->open_blocks + layer * MR_INDEX_HEAD;
+    for (uint32_t i = 0, committed = mr_committed_rows(segment); i < segment->rows; i++) {
+        if (i >= committed) { /* each speculative row continues in a copy of its own */
+            size_t copy = (size_t)(i - committed) * cpu->dims.attention_layers + layer;
+            sum = memcpy(state->speculative.open_blocks + copy * MR_INDEX_HEAD, sum,
                          MR_INDEX_HEAD * sizeof *sum);
         }
         size_t row = segment->first_row + i;
@@ -54,13 +64,13 @@ static int compare_indices(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* ---- Selection ----
- * Neighbouring rows form a team, which reads each page of block keys once. Where teams are fewer than
- * threads, the pages are dealt out to several parts, with a heap for each row and part. Blocks are totally
+/* ---- Top-k selection ----
+ * Neighbouring rows form a group, which reads each page of block keys once. Where groups are fewer than
+ * threads, the pages are split among several parts, with a heap for each row and part. Blocks are totally
  * ordered, so neither changes what is selected. */
 
 enum {
-    TEAM_ROWS = MR_DECODE_ROWS,
+    GROUP_ROWS = MR_DECODE_ROWS,
     PART_SURPLUS = 4, /* a part sees this many times the blocks that it keeps, or merging would cost more */
 };
 
@@ -70,7 +80,7 @@ typedef struct selection {
 } selection;
 
 size_t mr_cpu_heaps(uint32_t rows, uint32_t threads) {
-    return rows + (size_t)TEAM_ROWS * threads;
+    return rows + (size_t)GROUP_ROWS * threads;
 }
 
 /* The blocks that a row chooses among: none if it takes them all. */
@@ -127,19 +137,19 @@ static void score_page(const mr_cpu *cpu, uint32_t row, uint32_t first, mr_score
     }
 }
 
-static uint32_t most_candidates(const mr_cpu *cpu, uint32_t first_row, uint32_t end_row) {
-    uint32_t most = 0;
+static uint32_t max_candidates(const mr_cpu *cpu, uint32_t first_row, uint32_t end_row) {
+    uint32_t max = 0;
     for (uint32_t row = first_row; row < end_row; row++)
-        most = MR_MAX(most, candidates(cpu, row));
-    return most;
+        max = MR_MAX(max, candidates(cpu, row));
+    return max;
 }
 
 static void score_part(void *context, uint32_t item, uint32_t thread) {
     const selection *job = context;
     const mr_cpu *cpu = job->cpu;
-    uint32_t part = item % job->parts, first_row = item / job->parts * TEAM_ROWS;
-    uint32_t end_row = MR_MIN(first_row + TEAM_ROWS, cpu->batch->rows);
-    uint32_t blocks = most_candidates(cpu, first_row, end_row);
+    uint32_t part = item % job->parts, first_row = item / job->parts * GROUP_ROWS;
+    uint32_t end_row = MR_MIN(first_row + GROUP_ROWS, cpu->batch->rows);
+    uint32_t blocks = max_candidates(cpu, first_row, end_row);
     for (uint32_t first = part * MR_PAGE_BLOCKS; first < blocks; first += job->parts * MR_PAGE_BLOCKS)
         for (uint32_t row = first_row; row < end_row; row++)
             if (first < candidates(cpu, row))
@@ -163,14 +173,14 @@ static void finish_row(void *context, uint32_t row, uint32_t thread) {
 
 void mr_cpu_index(mr_cpu *cpu) {
     mr_thread_pool_run(cpu->pool, cpu->batch->segment_count, pool_segment, cpu);
-    uint32_t rows = cpu->batch->rows, blocks = most_candidates(cpu, 0, rows);
+    uint32_t rows = cpu->batch->rows, blocks = max_candidates(cpu, 0, rows);
     if (blocks == 0)
         return;
-    uint32_t teams = (uint32_t)mr_divide_up(rows, TEAM_ROWS);
+    uint32_t groups = (uint32_t)mr_divide_up(rows, GROUP_ROWS);
     uint32_t worthwhile = MR_MAX(1, blocks / PART_SURPLUS / cpu->dims.index_blocks);
     selection job = {cpu,
-                     MR_MIN(worthwhile, (uint32_t)mr_divide_up(mr_thread_pool_threads(cpu->pool), teams))};
+                     MR_MIN(worthwhile, (uint32_t)mr_divide_up(mr_thread_pool_threads(cpu->pool), groups))};
     mr_thread_pool_run(cpu->pool, rows, start_row, &job);
-    mr_thread_pool_run(cpu->pool, teams * job.parts, score_part, &job);
+    mr_thread_pool_run(cpu->pool, groups * job.parts, score_part, &job);
     mr_thread_pool_run(cpu->pool, rows, finish_row, &job);
 }

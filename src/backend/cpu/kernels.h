@@ -16,8 +16,8 @@ static inline float mr_sigmoid(float x) {
     return 1 / (1 + expf(-x));
 }
 
-/* How a type's kernel wants its inputs. The 8-bit forms have a scale for every 16 values, and differ in the
- * order of those values. */
+/* How a weight type's matmul wants its input activations. The int8 formats have a scale for every 16 values,
+ * and differ in the order of those values: see simd/unpack.h. */
 typedef enum mr_input_format {
     MR_INPUT_F32,
     MR_INPUT_Q8_QUADS,
@@ -27,17 +27,17 @@ typedef enum mr_input_format {
 
 enum {
     MR_CACHE_LINE = 64,       /* the alignment of packed inputs, scratch and DeltaNet states */
-    MR_PANEL_ROWS = 16,       /* weight rows that are decoded together when there are many inputs */
+    MR_PANEL_ROWS = 16,       /* weight rows that are unpacked together when there are many inputs */
     MR_PREFETCH_BYTES = 3072, /* how far kernels read ahead in the weights */
     MR_FAR_BYTES = 2 * MR_CACHE_LINE,
     MR_SMALL_PAGE = 4096,
-    MR_QUERY_TILE = 3, /* attention heads that share one reading of keys and values */
+    MR_QUERY_TILE = 3, /* query heads that share one pass over keys and values */
 };
 
 /* A multiple of MR_CACHE_LINE. */
-static inline size_t mr_input_bytes(mr_input_format form, uint32_t cols) {
-    return form == MR_INPUT_F32 ? mr_round_up(cols * sizeof(float), MR_CACHE_LINE)
-                                : mr_round_up(cols, 256) * 3 / 2;
+static inline size_t mr_input_bytes(mr_input_format format, uint32_t cols) {
+    return format == MR_INPUT_F32 ? mr_round_up(cols * sizeof(float), MR_CACHE_LINE)
+                                  : mr_round_up(cols, 256) * 3 / 2;
 }
 
 static inline size_t mr_max_input_bytes(uint32_t cols) {
@@ -52,7 +52,7 @@ static inline size_t mr_matmul_scratch_bytes(uint32_t cols) {
  * on that row and that input alone. */
 typedef struct mr_matmul {
     mr_matrix weights;
-    const void *inputs; /* in the form of the weights' type */
+    const void *inputs; /* in the input format of the weights' type */
     size_t input_bytes; /* from one input to the next */
     uint32_t count;
     float *out;
@@ -71,8 +71,8 @@ static inline void mr_prefetch_far(const uint8_t *at) {
     __builtin_prefetch(line + MR_SMALL_PAGE, 0, 2);
 }
 
-static inline const void *mr_matmul_input(const mr_matmul *product, uint32_t input) {
-    return (const char *)product->inputs + input * product->input_bytes;
+static inline const void *mr_matmul_input(const mr_matmul *matmul, uint32_t input) {
+    return (const char *)matmul->inputs + input * matmul->input_bytes;
 }
 
 /* Rows `first` onward of `matrix`, at most `rows` of them. */
@@ -108,7 +108,7 @@ static inline mr_cpu_kv_type mr_cpu_kv_type_for(mr_cpu_level level, moraine_kv k
     return kv == MORAINE_KV_INT8 ? MR_CPU_KV_INT8 : level == MR_CPU_REFERENCE ? MR_CPU_KV_F32 : MR_CPU_KV_F16;
 }
 
-/* Attention on one type of cached heads, for MR_QUERY_TILE query heads h at once. */
+/* Attention on one type of KV cache, for MR_QUERY_TILE query heads h at once. */
 typedef struct mr_kv_kernels {
     /* Values too large for the type are clamped. A NaN stays. */
     void (*store)(const float *head, void *cached);
@@ -120,20 +120,21 @@ typedef struct mr_kv_kernels {
                          float (*out)[MR_HEAD]);
 } mr_kv_kernels;
 
-/* Defines score_NAME and blend_NAME from a file's `score` and `blend`, which take the type first. */
+/* Defines score_NAME and weighted_sum_NAME from a file's `score` and `weighted_sum`, which take the type
+ * first. */
 #define MR_KV_KERNELS(name, type)                                                                            \
     static void score_##name(const float *const *queries, const void *const *keys, uint32_t count,           \
                              float *scores, size_t stride) {                                                 \
         score(type, queries, keys, count, scores, stride);                                                   \
     }                                                                                                        \
-    static void blend_##name(const float *weights, size_t stride, const void *const *values, uint32_t count, \
-                             float(*out)[MR_HEAD]) {                                                         \
-        blend(type, weights, stride, values, count, out);                                                    \
+    static void weighted_sum_##name(const float *weights, size_t stride, const void *const *values,          \
+                                    uint32_t count, float(*out)[MR_HEAD]) {                                  \
+        weighted_sum(type, weights, stride, values, count, out);                                             \
     }
 
 typedef struct mr_cpu_kernels {
     mr_input_format input_format[MR_TYPE_LIMIT];
-    void (*matmul[MR_TYPE_LIMIT])(const mr_matmul *product);
+    void (*matmul[MR_TYPE_LIMIT])(const mr_matmul *matmul);
     void (*pack[MR_INPUT_FORMATS])(const float *x, uint32_t cols, void *packed);
 
     float (*dot)(const float *a, const float *b, size_t count);

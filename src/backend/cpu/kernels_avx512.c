@@ -13,6 +13,6 @@
 void mr_cpu_kernels_avx512(mr_cpu_kernels *kernels) {
     install_float_kernels(kernels);
     install_block_kernels(kernels);
-    install_cache_kernels(kernels);
+    install_kv_kernels(kernels);
 }
 #endif

@@ -31,16 +31,16 @@ static float dot(const float *a, const float *b, size_t count) {
 }
 
 /* Several dot products at once, so that they share their loads. At an edge the last row or input repeats. */
-static void multiply_tile(const mr_matmul *product, const float *decoded, uint32_t row, uint32_t input) {
-    uint32_t cols = product->weights.cols;
-    uint32_t rows = MR_MIN(TILE_ROWS, product->weights.rows - row);
-    uint32_t count = MR_MIN(TILE_INPUTS, product->count - input);
+static void matmul_tile(const mr_matmul *matmul, const float *decoded, uint32_t row, uint32_t input) {
+    uint32_t cols = matmul->weights.cols;
+    uint32_t rows = MR_MIN(TILE_ROWS, matmul->weights.rows - row);
+    uint32_t count = MR_MIN(TILE_INPUTS, matmul->count - input);
     const float *w[TILE_ROWS];
     const float *x[TILE_INPUTS];
     for (uint32_t r = 0; r < TILE_ROWS; r++)
         w[r] = decoded + (size_t)MR_MIN(r, rows - 1) * cols;
     for (uint32_t i = 0; i < TILE_INPUTS; i++)
-        x[i] = mr_matmul_input(product, input + MR_MIN(i, count - 1));
+        x[i] = mr_matmul_input(matmul, input + MR_MIN(i, count - 1));
 
     sums partial[TILE_INPUTS][TILE_ROWS] = {0};
     for (size_t col = 0; col + 4 <= cols; col += 4) {
@@ -53,18 +53,17 @@ static void multiply_tile(const mr_matmul *product, const float *decoded, uint32
     }
     for (uint32_t i = 0; i < count; i++)
         for (uint32_t r = 0; r < rows; r++)
-            product->out[(input + i) * product->out_stride + row + r] =
-                finish(partial[i][r], w[r], x[i], cols);
+            matmul->out[(input + i) * matmul->out_stride + row + r] = finish(partial[i][r], w[r], x[i], cols);
 }
 
-static void multiply(const mr_matmul *product) {
-    float *decoded = product->scratch;
-    for (uint32_t first = 0; first < product->weights.rows; first += MR_PANEL_ROWS) {
-        mr_matrix panel = mr_matrix_slice(product->weights, first, MR_PANEL_ROWS);
+static void matmul_reference(const mr_matmul *matmul) {
+    float *decoded = matmul->scratch;
+    for (uint32_t first = 0; first < matmul->weights.rows; first += MR_PANEL_ROWS) {
+        mr_matrix panel = mr_matrix_slice(matmul->weights, first, MR_PANEL_ROWS);
         mr_dequantize(panel.type, panel.data, (size_t)panel.rows * panel.cols, decoded);
-        for (uint32_t input = 0; input < product->count; input += TILE_INPUTS)
+        for (uint32_t input = 0; input < matmul->count; input += TILE_INPUTS)
             for (uint32_t row = 0; row < panel.rows; row += TILE_ROWS)
-                multiply_tile(product, decoded + (size_t)row * panel.cols, first + row, input);
+                matmul_tile(matmul, decoded + (size_t)row * panel.cols, first + row, input);
     }
 }
 
@@ -101,7 +100,7 @@ static void delta(float *restrict state, const mr_delta_step *step) {
     memcpy(step->out, out, sizeof out);
 }
 
-/* ---- The K/V cache ---- */
+/* ---- The KV cache ---- */
 
 static float clamp(float x, float limit) {
     return x > limit ? limit : x < -limit ? -limit : x;
@@ -158,8 +157,8 @@ static void score(mr_cpu_kv_type type, const float *const *queries, const void *
     }
 }
 
-static void blend(mr_cpu_kv_type type, const float *weights, size_t stride, const void *const *values,
-                  uint32_t count, float (*restrict out)[MR_HEAD]) {
+static void weighted_sum(mr_cpu_kv_type type, const float *weights, size_t stride, const void *const *values,
+                         uint32_t count, float (*restrict out)[MR_HEAD]) {
     float decoded[MR_HEAD];
     for (uint32_t t = 0; t < count; t++) {
         const float *value = load_head(type, values[t], decoded);
@@ -181,11 +180,11 @@ void mr_cpu_kernels_reference(mr_cpu_kernels *kernels) {
                                 .gate = gate,
                                 .exponentiate = exponentiate,
                                 .delta = delta,
-                                .kv = {[MR_CPU_KV_F32] = {store_f32, score_f32, blend_f32},
-                                       [MR_CPU_KV_F16] = {store_f16, score_f16, blend_f16},
-                                       [MR_CPU_KV_INT8] = {store_int8, score_int8, blend_int8}}};
+                                .kv = {[MR_CPU_KV_F32] = {store_f32, score_f32, weighted_sum_f32},
+                                       [MR_CPU_KV_F16] = {store_f16, score_f16, weighted_sum_f16},
+                                       [MR_CPU_KV_INT8] = {store_int8, score_int8, weighted_sum_int8}}};
     for (size_t type = 0; type < MR_TYPE_LIMIT; type++) {
         kernels->input_format[type] = MR_INPUT_F32;
-        kernels->matmul[type] = multiply;
+        kernels->matmul[type] = matmul_reference;
     }
 }

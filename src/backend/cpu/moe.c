@@ -1,8 +1,15 @@
-/* The mixture of experts: routing, the shared expert, and the sum. */
+/* The mixture of experts (MoE): top-k routing, the shared expert, and their weighted sum. For a token's input
+ * u, with FFN(u) = down . (silu(gate . u) * (up . u)):
+ *
+ *   z = router . u                                    [experts]
+ *   p = softmax of the experts_used largest z         [experts_used]
+ *   y = sigmoid(shared_router . u) * FFN_shared(u) + sum over those experts e of p[e] * FFN_e(u)
+ *
+ * A model without routed experts has y = FFN_shared(u). experts.c runs the routed ones. */
 #include "backend/cpu/pass.h"
 
 /* The `wanted` highest scores, best first. Of equal ones, the lower index wins. */
-static void choose(const float *scores, uint32_t count, uint32_t wanted, uint32_t *chosen) {
+static void top_k(const float *scores, uint32_t count, uint32_t wanted, uint32_t *chosen) {
     for (uint32_t expert = 0; expert < count; expert++) {
         uint32_t at = MR_MIN(expert, wanted);
         for (; at > 0 && scores[expert] > scores[chosen[at - 1]]; at--)
@@ -21,14 +28,14 @@ static void route_row(void *context, uint32_t row, uint32_t thread) {
     uint32_t *chosen = cpu->experts + (size_t)row * used;
     float *weights = cpu->expert_weights + (size_t)row * used;
     if (!cpu->experts_given)
-        choose(scores, experts, used, chosen);
+        top_k(scores, experts, used, chosen);
 
-    float highest = -INFINITY;
+    float max_score = -INFINITY;
     float total = 0;
     for (size_t i = 0; i < used; i++)
-        highest = MR_MAX(highest, scores[chosen[i]]);
+        max_score = MR_MAX(max_score, scores[chosen[i]]);
     for (size_t i = 0; i < used; i++) {
-        weights[i] = expf(scores[chosen[i]] - highest);
+        weights[i] = expf(scores[chosen[i]] - max_score);
         total += weights[i];
     }
     mr_scale(weights, 1 / total, used);
@@ -75,12 +82,13 @@ static uint32_t make_tasks(const mr_cpu *cpu) {
 static void sum_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const mr_cpu *cpu = context;
-    size_t width = cpu->dims.hidden_size;
+    size_t hidden_size = cpu->dims.hidden_size;
     size_t used = cpu->dims.experts_used;
-    float *out = cpu->output + row * width;
-    mr_scale(out, mr_sigmoid(cpu->moe.shared_score[row]), width);
+    float *out = cpu->output + row * hidden_size;
+    mr_scale(out, mr_sigmoid(cpu->moe.shared_score[row]), hidden_size);
     for (size_t i = row * used; i < (row + 1) * used; i++)
-        mr_add_scaled(out, cpu->expert_weights[i], cpu->moe.pick_out + cpu->moe.picks[i] * width, width);
+        mr_add_scaled(out, cpu->expert_weights[i], cpu->moe.pick_out + cpu->moe.picks[i] * hidden_size,
+                      hidden_size);
 }
 
 void mr_cpu_moe(mr_cpu *cpu) {

@@ -1,5 +1,6 @@
-/* The CPU back end from within: the activations of a pass, and what its operations share. The operations are
- * the same at every level, and treat each row alike whatever rows share the pass. */
+/* The CPU back end's internals: the activations of a pass, and what its operations share. The operations are
+ * the same for every instruction set, and are batch-invariant: a row's result does not depend on the other
+ * rows of the pass. */
 #ifndef MR_BACKEND_CPU_PASS_H
 #define MR_BACKEND_CPU_PASS_H
 
@@ -7,7 +8,7 @@
 
 enum { MR_LOGIT_ROWS = 24 }; /* rows that share one reading of the output head */
 
-/* Where a row belongs. */
+/* A row's sequence, and its place in it. */
 typedef struct mr_cpu_row {
     const mr_segment *segment;
     mr_cpu_state *state;
@@ -63,12 +64,12 @@ typedef struct mr_cpu {
     const mr_layer *layer; /* of the operation in progress */
     mr_cpu_row *row_info;
     float *streams, *input, *inject; /* R, u, w */
-    float *output;                   /* [rows][width]: what an operation is about to write to the streams */
+    float *output;                   /* [rows][hidden_size]: the y of a block, for hc_post */
     uint32_t *experts, *blocks;
     float *expert_weights;
     bool experts_given;
 
-    uint8_t *packed[MR_INPUT_FORMATS]; /* the inputs of a projection, in the 8-bit forms */
+    uint8_t *packed[MR_INPUT_FORMATS]; /* the inputs of a projection, in the int8 formats */
     uint8_t *scratch;
     size_t scratch_bytes; /* for each thread */
 
@@ -77,31 +78,31 @@ typedef struct mr_cpu {
     mr_delta_buffers delta;
     mr_attention_buffers attention;
     mr_moe_buffers moe;
-    float *pairs; /* the draft layer's: [rows][streams][2][width] */
+    float *pairs; /* mtp_input's: [rows][hc_count][2][hidden_size] */
 } mr_cpu;
 
 /* ---- Operations ---- */
 
 void mr_cpu_embed(mr_cpu *cpu);
 void mr_cpu_ngram(mr_cpu *cpu);
-void mr_cpu_hc_pre(mr_cpu *cpu, const mr_hc *mixer);
+void mr_cpu_hc_pre(mr_cpu *cpu, const mr_hc *hc);
 void mr_cpu_logits(mr_cpu *cpu);
 /* These three work on `cpu->layer`, and leave their result in `cpu->output`. */
 void mr_cpu_delta(mr_cpu *cpu);
 void mr_cpu_attention(mr_cpu *cpu);
 void mr_cpu_moe(mr_cpu *cpu);
-/* R += w * output */
+/* R[c] += w[c] * output */
 void mr_cpu_hc_post(mr_cpu *cpu);
 void mr_cpu_steer(mr_cpu *cpu);
 void mr_cpu_mtp_input(mr_cpu *cpu);
-/* The part of mr_cpu_attention that fills the K/V cache. */
+/* The part of mr_cpu_attention that fills the KV cache. */
 void mr_cpu_store_kv(mr_cpu *cpu);
 /* Keeps a draft pass's streams for the drafts that follow. */
 void mr_cpu_keep_draft_streams(mr_cpu *cpu);
 
 /* ---- Between passes ---- */
 
-/* Takes the tentative rows that stand into the DeltaNet's states now, not in the next pass. */
+/* Replays the accepted speculative rows into the DeltaNet's states now, not in the next pass. */
 void mr_cpu_delta_replay(mr_cpu *cpu, mr_cpu_state *state);
 
 mr_saved_format mr_cpu_saved_format(const mr_dims *dims, mr_cpu_level level, mr_cpu_kv_type type);
@@ -139,17 +140,17 @@ typedef struct mr_convolution {
 /* out = silu(the convolution at `row`), with its sequence's history for tokens before the pass */
 void mr_cpu_convolve(const mr_cpu *cpu, const mr_convolution *convolution, const float *history, uint32_t row,
                      float *out);
-/* Moves the segment's last firm rows to its history and its tentative ones to `held`, once all are convolved.
- */
+/* Moves the segment's last committed rows to its history and its speculative ones to `kept`, once all are
+ * convolved. */
 void mr_cpu_advance_history(const mr_convolution *convolution, const mr_segment *segment, float *history,
-                            float *held);
+                            float *kept);
 
 static inline uint32_t mr_committed_rows(const mr_segment *segment) {
     return segment->rows - segment->speculative;
 }
 
-/* Copies the segment's tentative rows from `rows`, which has `cols` values for each row of the pass. */
-void mr_cpu_keep_speculative(const mr_segment *segment, const float *rows, size_t cols, float *held);
+/* Copies the segment's speculative rows from `rows`, which has `cols` values for each row of the pass. */
+void mr_cpu_keep_speculative(const mr_segment *segment, const float *rows, size_t cols, float *kept);
 
 /* Makes the block keys that the pass completes, and selects each row's blocks. */
 void mr_cpu_index(mr_cpu *cpu);
@@ -161,11 +162,11 @@ static inline bool mr_cpu_selects(const mr_cpu *cpu, uint32_t position) {
     return cpu->layer->attention.sparse && (position + 1) / MR_INDEX_BLOCK > cpu->dims.index_blocks;
 }
 
-/* out = rms(x) * weights. `out` may be `x`. */
+/* out = rmsnorm(x) * weights. `out` may be `x`. */
 void mr_cpu_norm(const mr_cpu *cpu, const float *x, const float *weights, size_t count, float *out);
 /* The same for each of the streams alone. */
 void mr_cpu_norm_streams(const mr_cpu *cpu, const float *x, const float *weights, float *out);
-void mr_cpu_rope(float *head, const mr_rope_angles *rotation);
+void mr_cpu_rope(float *head, const mr_rope_angles *angles);
 
 /* y += scale * x */
 static inline void mr_add_scaled(float *restrict y, float scale, const float *restrict x, size_t count) {

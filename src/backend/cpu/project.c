@@ -1,9 +1,10 @@
-/* Dense matrix products, cut into items for the pool. */
+/* Dense projections, matrix-vector in decode and matrix-matrix in prefill, split into items for the thread
+ * pool. */
 #include "backend/cpu/pass.h"
 
 enum {
     ITEM_BYTES = 32 * 1024, /* of weights: long enough to stream, short enough to balance */
-    ITEM_INPUTS = 96,       /* enough to pay for decoding the weights */
+    ITEM_INPUTS = 96,       /* enough to pay for unpacking the weights */
 };
 
 typedef struct job {
@@ -20,10 +21,11 @@ typedef struct job {
 static void pack_row(void *context, uint32_t row, uint32_t thread) {
     (void)thread;
     const job *work = context;
-    for (mr_input_format form = MR_INPUT_Q8_QUADS; form < MR_INPUT_FORMATS; form++)
-        if (work->wanted[form])
-            work->cpu->kernels.pack[form](work->input + (size_t)row * work->cols, work->cols,
-                                          work->cpu->packed[form] + row * mr_input_bytes(form, work->cols));
+    for (mr_input_format format = MR_INPUT_Q8_QUADS; format < MR_INPUT_FORMATS; format++)
+        if (work->wanted[format])
+            work->cpu->kernels.pack[format](work->input + (size_t)row * work->cols, work->cols,
+                                            work->cpu->packed[format] +
+                                                row * mr_input_bytes(format, work->cols));
 }
 
 /* Mapped files lie on small pages. Touching those of the next item has their addresses translated together,
@@ -34,7 +36,7 @@ static void touch_next_pages(const mr_matrix *item) {
         __builtin_prefetch(item->data + at + (size_t)3 * MR_SMALL_PAGE, 0, 2);
 }
 
-static void multiply_item(void *context, uint32_t item, uint32_t thread) {
+static void matmul_item(void *context, uint32_t item, uint32_t thread) {
     const job *work = context;
     const mr_cpu *cpu = work->cpu;
     size_t first_input = (size_t)(item / work->all_slices) * ITEM_INPUTS;
@@ -45,10 +47,10 @@ static void multiply_item(void *context, uint32_t item, uint32_t thread) {
 
     const mr_matrix *matrix = work->projections[which].matrix;
     uint32_t first_row = slice * work->item_rows[which];
-    mr_input_format form = cpu->kernels.input_format[matrix->type];
-    bool packed = form != MR_INPUT_F32;
-    const uint8_t *inputs = packed ? cpu->packed[form] : (const uint8_t *)work->input;
-    size_t input_bytes = packed ? mr_input_bytes(form, work->cols) : work->cols * sizeof(float);
+    mr_input_format format = cpu->kernels.input_format[matrix->type];
+    bool packed = format != MR_INPUT_F32;
+    const uint8_t *inputs = packed ? cpu->packed[format] : (const uint8_t *)work->input;
+    size_t input_bytes = packed ? mr_input_bytes(format, work->cols) : work->cols * sizeof(float);
     const mr_matrix weights = mr_matrix_slice(*matrix, first_row, work->item_rows[which]);
     if (weights.file)
         touch_next_pages(&weights);
@@ -80,6 +82,6 @@ void mr_cpu_project(mr_cpu *cpu, const float *input, uint32_t rows, const mr_cpu
     }
     if (work.wanted[MR_INPUT_Q8_QUADS] || work.wanted[MR_INPUT_Q8_PLANES])
         mr_thread_pool_run(cpu->pool, rows, pack_row, &work);
-    mr_thread_pool_run(cpu->pool, work.all_slices * (uint32_t)mr_divide_up(rows, ITEM_INPUTS), multiply_item,
+    mr_thread_pool_run(cpu->pool, work.all_slices * (uint32_t)mr_divide_up(rows, ITEM_INPUTS), matmul_item,
                        &work);
 }

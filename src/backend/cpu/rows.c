@@ -1,4 +1,4 @@
-/* Small steps on one row that several operations take. */
+/* Steps on one row that several operations share: RMSNorm, RoPE and the causal convolution. */
 #include "backend/cpu/pass.h"
 
 #include <string.h>
@@ -10,31 +10,31 @@ void mr_cpu_norm(const mr_cpu *cpu, const float *x, const float *weights, size_t
 }
 
 void mr_cpu_norm_streams(const mr_cpu *cpu, const float *x, const float *weights, float *out) {
-    size_t width = cpu->dims.hidden_size;
-    for (size_t at = 0; at < cpu->dims.hc_count * width; at += width)
-        mr_cpu_norm(cpu, x + at, weights + at, width, out + at);
+    size_t hidden_size = cpu->dims.hidden_size;
+    for (size_t at = 0; at < cpu->dims.hc_count * hidden_size; at += hidden_size)
+        mr_cpu_norm(cpu, x + at, weights + at, hidden_size, out + at);
 }
 
-void mr_cpu_rope(float *head, const mr_rope_angles *rotation) {
+void mr_cpu_rope(float *head, const mr_rope_angles *angles) {
     for (size_t j = 0; j < MR_ROPE / 2; j++) {
         float a = head[j];
         float b = head[j + MR_ROPE / 2];
-        head[j] = a * rotation->cos[j] - b * rotation->sin[j];
-        head[j + MR_ROPE / 2] = b * rotation->cos[j] + a * rotation->sin[j];
+        head[j] = a * angles->cos[j] - b * angles->sin[j];
+        head[j + MR_ROPE / 2] = b * angles->cos[j] + a * angles->sin[j];
     }
 }
 
 void mr_cpu_convolve(const mr_cpu *cpu, const mr_convolution *convolution, const float *history, uint32_t row,
                      float *out) {
-    const mr_cpu_row *place = &cpu->row_info[row];
+    const mr_cpu_row *info = &cpu->row_info[row];
     size_t channels = convolution->channels;
     uint32_t ring = (MR_CONV_TAPS - 1) * convolution->stride;
     const float *x[MR_CONV_TAPS];
     for (uint32_t tap = 0; tap < MR_CONV_TAPS; tap++) {
         uint32_t back = ring - tap * convolution->stride;
         /* A token before the first falls on a row of the ring that is still zero. */
-        x[tap] = back <= place->depth ? convolution->input + (row - back) * channels
-                                      : history + (place->position % ring + ring - back) % ring * channels;
+        x[tap] = back <= info->depth ? convolution->input + (row - back) * channels
+                                     : history + (info->position % ring + ring - back) % ring * channels;
     }
     _Static_assert(MR_CONV_TAPS == 4, "the sum is written out");
     for (size_t c = 0; c < channels; c++) {
@@ -44,15 +44,15 @@ void mr_cpu_convolve(const mr_cpu *cpu, const mr_convolution *convolution, const
     cpu->kernels.gate(out, out, channels, out);
 }
 
-void mr_cpu_keep_speculative(const mr_segment *segment, const float *rows, size_t cols, float *held) {
-    memcpy(held, rows + (segment->first_row + mr_committed_rows(segment)) * cols,
+void mr_cpu_keep_speculative(const mr_segment *segment, const float *rows, size_t cols, float *kept) {
+    memcpy(kept, rows + (segment->first_row + mr_committed_rows(segment)) * cols,
            segment->speculative * cols * sizeof *rows);
 }
 
 void mr_cpu_advance_history(const mr_convolution *convolution, const mr_segment *segment, float *history,
-                            float *held) {
+                            float *kept) {
     size_t channels = convolution->channels;
     mr_ring_write(history, (MR_CONV_TAPS - 1) * convolution->stride, channels, segment->position,
                   convolution->input + segment->first_row * channels, mr_committed_rows(segment));
-    mr_cpu_keep_speculative(segment, convolution->input, channels, held);
+    mr_cpu_keep_speculative(segment, convolution->input, channels, kept);
 }

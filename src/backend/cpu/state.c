@@ -1,3 +1,4 @@
+/* Lays out, grows and clears a sequence's state, and commits its accepted speculative rows. */
 #include "backend/cpu/state.h"
 
 #include <stdlib.h>
@@ -19,14 +20,14 @@ static void lay_out(mr_cpu_state *state, const mr_dims *dims, mr_cpu_kv_type typ
     state->streams = mr_cpu_arena_floats(arena, dims->mtp_layers, wide);
     state->checkpoint_bytes = arena->used;
 
-    mr_speculative_rows *held = &state->speculative;
-    held->projected = mr_cpu_arena_floats(arena, layers * MR_SPECULATIVE_ROWS, channels);
-    held->ngram = mr_cpu_arena_floats(arena, MR_SPECULATIVE_ROWS, ngram_channels(dims));
-    held->open_blocks = mr_cpu_arena_floats(arena, MR_SPECULATIVE_ROWS, index_keys);
-    held->streams = mr_cpu_arena_floats(arena, MR_SPECULATIVE_ROWS, dims->mtp_layers * wide);
-    held->convolved = mr_cpu_arena_floats(arena, layers * MR_SPECULATIVE_ROWS, channels);
-    held->alpha = mr_cpu_arena_floats(arena, layers * MR_SPECULATIVE_ROWS, dims->value_heads);
-    held->beta = mr_cpu_arena_floats(arena, layers * MR_SPECULATIVE_ROWS, dims->value_heads);
+    mr_speculative_rows *kept = &state->speculative;
+    kept->projected = mr_cpu_arena_floats(arena, layers * MR_SPECULATIVE_ROWS, channels);
+    kept->ngram = mr_cpu_arena_floats(arena, MR_SPECULATIVE_ROWS, ngram_channels(dims));
+    kept->open_blocks = mr_cpu_arena_floats(arena, MR_SPECULATIVE_ROWS, index_keys);
+    kept->streams = mr_cpu_arena_floats(arena, MR_SPECULATIVE_ROWS, dims->mtp_layers * wide);
+    kept->convolved = mr_cpu_arena_floats(arena, layers * MR_SPECULATIVE_ROWS, channels);
+    kept->alpha = mr_cpu_arena_floats(arena, layers * MR_SPECULATIVE_ROWS, dims->value_heads);
+    kept->beta = mr_cpu_arena_floats(arena, layers * MR_SPECULATIVE_ROWS, dims->value_heads);
     state->draft_streams = mr_cpu_arena_floats(arena, dims->mtp_layers, wide);
 
     state->head_bytes = mr_head_bytes(type);
@@ -97,19 +98,19 @@ moraine_status mr_cpu_state_reserve(mr_backend *backend, mr_state *base, uint32_
     mr_cpu_state *state = (mr_cpu_state *)base;
     if (tokens <= base->capacity)
         return MORAINE_OK;
-    size_t held = mr_divide_up(base->capacity, MR_PAGE_TOKENS);
+    size_t have = mr_divide_up(base->capacity, MR_PAGE_TOKENS);
     size_t wanted = mr_divide_up(tokens, MR_PAGE_TOKENS);
     uint8_t **pages = (uint8_t **)realloc((void *)state->pages, wanted * sizeof *pages);
     if (!pages)
-        return mr_fail_memory(error, "the K/V cache");
+        return mr_fail_memory(error, "the KV cache");
     state->pages = pages;
 
-    for (size_t page = held; page < wanted; page++) {
+    for (size_t page = have; page < wanted; page++) {
         pages[page] = calloc(1, MR_MAX(state->page_bytes, 1)); /* a saved page must show no stale memory */
         if (!pages[page]) {
-            free_pages(state, held, page);
+            free_pages(state, have, page);
             return mr_fail(error, MORAINE_ERROR_MEMORY,
-                           "out of RAM for the K/V cache of %u tokens (%.0f MiB): use a shorter context",
+                           "out of RAM for the KV cache of %u tokens (%.0f MiB): use a shorter context",
                            tokens, (double)(wanted * state->page_bytes) / MR_MIB);
         }
     }
@@ -127,9 +128,9 @@ void mr_ring_write(float *ring, uint32_t ring_rows, size_t channels, uint32_t po
 void mr_cpu_state_accept(mr_backend *backend, mr_state *base, uint32_t rows) {
     const mr_dims *dims = &backend->weights->dims;
     mr_cpu_state *state = (mr_cpu_state *)base;
-    mr_speculative_rows *held = &state->speculative;
-    rows = MR_MIN(rows, held->count);
-    held->count = 0;
+    mr_speculative_rows *kept = &state->speculative;
+    rows = MR_MIN(rows, kept->count);
+    kept->count = 0;
     if (rows == 0)
         return;
 
@@ -137,11 +138,11 @@ void mr_cpu_state_accept(mr_backend *backend, mr_state *base, uint32_t rows) {
     size_t index_keys = (size_t)dims->attention_layers * MR_INDEX_HEAD;
     for (size_t layer = 0; layer < dims->delta_layers; layer++)
         mr_ring_write(state->delta_history + layer * MR_DELTA_RING * channels, MR_DELTA_RING, channels,
-                      held->position, held->projected + layer * MR_SPECULATIVE_ROWS * channels, rows);
-    mr_ring_write(state->ngram_history, MR_NGRAM_RING, ngram_channels(dims), held->position, held->ngram,
+                      kept->position, kept->projected + layer * MR_SPECULATIVE_ROWS * channels, rows);
+    mr_ring_write(state->ngram_history, MR_NGRAM_RING, ngram_channels(dims), kept->position, kept->ngram,
                   rows);
-    memcpy(state->open_blocks, held->open_blocks + (rows - 1) * index_keys, index_keys * sizeof(float));
+    memcpy(state->open_blocks, kept->open_blocks + (rows - 1) * index_keys, index_keys * sizeof(float));
     if (dims->mtp_layers)
-        memcpy(state->streams, held->streams + (rows - 1) * wide, wide * sizeof(float));
-    held->to_replay = rows;
+        memcpy(state->streams, kept->streams + (rows - 1) * wide, wide * sizeof(float));
+    kept->to_replay = rows;
 }

@@ -1,3 +1,4 @@
+/* Standard streams and signals on Linux. */
 #include "base/os_console.h"
 
 #include <errno.h>

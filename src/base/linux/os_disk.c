@@ -1,3 +1,4 @@
+/* File descriptors and paths on Linux. */
 #include "base/os_disk.h"
 
 #include <errno.h>

@@ -1,3 +1,4 @@
+/* Loading shared libraries on Linux. */
 #include "base/os_library.h"
 
 #include <dlfcn.h>

@@ -1,3 +1,4 @@
+/* The process, entropy and timed waits on Linux. */
 #include "base/os_process.h"
 
 #include <malloc.h>

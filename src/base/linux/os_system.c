@@ -1,3 +1,4 @@
+/* The system's version, limits and PCI devices on Linux. */
 #include "base/os_system.h"
 
 #include "base/path.h"

@@ -1,3 +1,4 @@
+/* A process's VRAM budget on Linux. */
 #include "base/os_vram.h"
 
 /* On Linux, only the vendors' drivers know. */

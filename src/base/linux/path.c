@@ -1,3 +1,4 @@
+/* Paths and the usual folders on Linux. */
 #include "base/path.h"
 
 #include <string.h>

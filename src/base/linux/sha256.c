@@ -1,3 +1,4 @@
+/* SHA-256 on Linux, from OpenSSL. */
 #include "base/sha256.h"
 
 #include <openssl/evp.h>

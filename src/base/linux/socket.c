@@ -1,3 +1,4 @@
+/* Sockets and wakeups on Linux. */
 #include "base/socket.h"
 
 #include <errno.h>
@@ -62,19 +63,19 @@ int mr_wakeup_open(void) {
     return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 }
 
-void mr_wakeup_close(int bell) {
-    close(bell);
+void mr_wakeup_close(int wakeup) {
+    close(wakeup);
 }
 
-void mr_wakeup_signal(int bell) {
-    eventfd_write(bell, 1);
+void mr_wakeup_signal(int wakeup) {
+    eventfd_write(wakeup, 1);
 }
 
-bool mr_wakeup_wait(int bell, int socket, int milliseconds) {
-    struct pollfd watched[] = {{.fd = socket, .events = POLLRDHUP}, {.fd = bell, .events = POLLIN}};
+bool mr_wakeup_wait(int wakeup, int socket, int milliseconds) {
+    struct pollfd watched[] = {{.fd = socket, .events = POLLRDHUP}, {.fd = wakeup, .events = POLLIN}};
     poll(watched, 2, milliseconds);
-    eventfd_t rings;
+    eventfd_t signals;
     if (watched[1].revents)
-        eventfd_read(bell, &rings);
+        eventfd_read(wakeup, &signals);
     return !watched[0].revents;
 }

@@ -1,3 +1,4 @@
+/* Standard streams and signals on Windows. */
 #include "base/os_console.h"
 
 #include "base/windows/win32.h"

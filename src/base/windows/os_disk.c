@@ -9,7 +9,7 @@
 #include <string.h>
 #include <wchar.h>
 
-#define MOST_AT_ONCE (64 * MR_MIB) /* Windows locks the whole buffer in RAM */
+#define MAX_TRANSFER (64 * MR_MIB) /* Windows locks the whole buffer in RAM */
 #define RENAME_SECONDS 2.0
 
 int mr_descriptor_open(const char *path, mr_open_mode mode) {
@@ -40,7 +40,7 @@ static int64_t transfer(int descriptor, uint64_t offset, void *bytes, size_t cou
                      .hEvent = CreateEventW(NULL, TRUE, FALSE, NULL)};
     if (!mr_win32_check(at.hEvent != NULL))
         return -1;
-    DWORD size = (DWORD)MR_MIN(count, MOST_AT_ONCE), moved = 0;
+    DWORD size = (DWORD)MR_MIN(count, MAX_TRANSFER), moved = 0;
     const bool begun =
         (writes ? WriteFile(file, bytes, size, NULL, &at) : ReadFile(file, bytes, size, NULL, &at)) ||
         GetLastError() == ERROR_IO_PENDING;

@@ -1,3 +1,4 @@
+/* The process, entropy and timed waits on Windows. */
 #include "base/os_process.h"
 
 #include "base/windows/win32.h"

@@ -1,3 +1,4 @@
+/* The system's version, limits and PCI devices on Windows. */
 #include "base/os_system.h"
 
 #include "base/windows/win32.h"

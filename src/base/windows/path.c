@@ -1,3 +1,4 @@
+/* Paths and the usual folders on Windows. */
 #include "base/path.h"
 
 #include <ctype.h>

@@ -1,3 +1,4 @@
+/* SHA-256 on Windows, from CNG (bcrypt). */
 #include "base/sha256.h"
 
 #include "base/numbers.h"

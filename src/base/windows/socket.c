@@ -1,3 +1,4 @@
+/* Sockets and wakeups on Windows. */
 #include "base/socket.h"
 
 #include "base/numbers.h"
@@ -82,12 +83,12 @@ int mr_wakeup_open(void) {
     return mr_win32_check(event != NULL) ? mr_descriptor_of(event) : -1;
 }
 
-void mr_wakeup_close(int bell) {
-    CloseHandle(mr_handle_of(bell));
+void mr_wakeup_close(int wakeup) {
+    CloseHandle(mr_handle_of(wakeup));
 }
 
-void mr_wakeup_signal(int bell) {
-    SetEvent(mr_handle_of(bell));
+void mr_wakeup_signal(int wakeup) {
+    SetEvent(mr_handle_of(wakeup));
 }
 
 bool mr_socket_has_closed(int socket) {
@@ -99,11 +100,11 @@ bool mr_socket_has_closed(int socket) {
 }
 
 /* Waiting for both at once would tie the socket to an event, behind the back of the library that owns it. */
-bool mr_wakeup_wait(int bell, int socket, int milliseconds) {
+bool mr_wakeup_wait(int wakeup, int socket, int milliseconds) {
     const double until = mr_seconds() + milliseconds / 1e3;
     for (int left = milliseconds; !mr_socket_has_closed(socket); left = (int)((until - mr_seconds()) * 1e3)) {
         const DWORD span = (DWORD)MR_MIN(MR_MAX(left, 0), GLANCE_MILLISECONDS);
-        if (WaitForSingleObject(mr_handle_of(bell), span) != WAIT_TIMEOUT || left <= GLANCE_MILLISECONDS)
+        if (WaitForSingleObject(mr_handle_of(wakeup), span) != WAIT_TIMEOUT || left <= GLANCE_MILLISECONDS)
             return true;
     }
     return false;

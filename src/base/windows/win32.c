@@ -1,3 +1,4 @@
+/* Helpers over Win32: wide paths, error messages and folders. */
 #include "base/windows/win32.h"
 
 #include "base/numbers.h"

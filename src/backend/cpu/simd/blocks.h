@@ -1,7 +1,8 @@
-/* Products of block formats with 8-bit inputs.
+/* Matmuls of quantised weights with int8 activations.
  *
- * For one input, weights are unpacked in registers. For several, they are unpacked once into scratch. Both
- * ways take the same steps in the same order, and so give the same bits.
+ * For one input (matvec), weights are unpacked in registers. For several (GEMM), they are unpacked once into
+ * scratch. Both ways take the same steps in the same order, and so give the same bits. unpack.h defines a
+ * step.
  *
  * A row that is not a whole number of steps has its last step end with the row. The values that this step
  * shares with the one before, or that lie before the row, are zero in the input. */
@@ -26,7 +27,7 @@ enum {
 
 /* ---- Inputs ---- */
 
-MR_INLINE void pack_step(mr_input_format form, const float *x, input_step *out) {
+MR_INLINE void pack_step(mr_input_format packing, const float *x, input_step *out) {
     vf values[4][4]; /* [group of the quarter][4 values of it] */
     vu peaks[4];
     MR_UNROLL
@@ -50,7 +51,7 @@ MR_INLINE void pack_step(mr_input_format form, const float *x, input_step *out) 
         for (size_t k = 0; k < 4; k++)
             values[j][k] *= (vf)v_pick_lanes((vu)inverse, v_splat(j));
         groups[j] = v_round_to_bytes(values[j]);
-        if (form == MR_INPUT_Q8_PLANES)
+        if (packing == MR_INPUT_Q8_PLANES)
             groups[j] = v_shuffle_bytes(groups[j], v_lanes() % 4 * 0x01010101 + 0x0c080400);
     }
     v_transpose(groups, out->codes);
@@ -59,7 +60,7 @@ MR_INLINE void pack_step(mr_input_format form, const float *x, input_step *out) 
     out->sum = v_to_floats((vu)v_dot(CODES_SMALL, (vu[]){ones, ones, ones, ones}, out->codes));
 }
 
-MR_INLINE void pack(mr_input_format form, const float *x, size_t cols, input_step *out) {
+MR_INLINE void pack(mr_input_format packing, const float *x, size_t cols, input_step *out) {
     float last[STEP];
     for (size_t col = 0; col < cols; col += STEP) {
         const float *from = x + col;
@@ -69,7 +70,7 @@ MR_INLINE void pack(mr_input_format form, const float *x, size_t cols, input_ste
             memcpy(last + STEP - rest, from, rest * sizeof *x);
             from = last;
         }
-        pack_step(form, from, out++);
+        pack_step(packing, from, out++);
     }
 }
 
@@ -120,31 +121,31 @@ MR_INLINE const uint8_t *reach_unit(format f, const uint8_t *row, size_t row_byt
     return unit;
 }
 
-MR_INLINE void multiply_one(format f, unpacker *unpack, const mr_matmul *product) {
-    size_t row_bytes = product->weights.row_bytes;
-    const uint8_t *row = product->weights.data;
-    const uint8_t *end = row + product->weights.rows * row_bytes;
+MR_INLINE void matvec(format f, unpacker *unpack, const mr_matmul *matmul) {
+    size_t row_bytes = matmul->weights.row_bytes;
+    const uint8_t *row = matmul->weights.data;
+    const uint8_t *end = row + matmul->weights.rows * row_bytes;
     block_indices indices[2];
-    size_t turn = 0;
+    size_t current = 0;
     if (row < end && INDICES_AHEAD)
         find_indices(f.type, row, &indices[0]);
-    for (uint32_t r = 0; r < product->weights.rows; r++, row += row_bytes) {
-        const input_step *x = product->inputs;
+    for (uint32_t r = 0; r < matmul->weights.rows; r++, row += row_bytes) {
+        const input_step *x = matmul->inputs;
         vf sum = {0};
-        for (size_t at = 0; at < row_bytes; at += f.unit_bytes, turn ^= INDICES_AHEAD) {
-            const uint8_t *unit = reach_unit(f, row, row_bytes, at, product->long_run);
+        for (size_t at = 0; at < row_bytes; at += f.unit_bytes, current ^= INDICES_AHEAD) {
+            const uint8_t *unit = reach_unit(f, row, row_bytes, at, matmul->long_run);
             find_indices(f.type, INDICES_AHEAD ? MR_MIN(unit + f.unit_bytes, end - f.unit_bytes) : unit,
-                         &indices[turn ^ INDICES_AHEAD]);
+                         &indices[current ^ INDICES_AHEAD]);
             MR_UNROLL
             for (size_t half = 0; half < f.unit_steps; half++) {
                 weight_step w;
-                look_up_entries(f.type, &indices[turn], half, w.codes);
+                look_up_entries(f.type, &indices[current], half, w.codes);
                 unpack(unit, half, &w);
                 sum = add_scaled(f.kind, v_dot(f.kind, w.codes, x->codes), &w, x, sum);
                 x++;
             }
         }
-        product->out[r] = v_sum(sum);
+        matmul->out[r] = v_sum(sum);
     }
 }
 
@@ -194,18 +195,18 @@ MR_INLINE void add_steps(code_kind kind, size_t count, const weight_step *w, con
 }
 
 /* The unpacked rows `first_row` onward, times `count` inputs. */
-MR_INLINE void multiply_tile(code_kind kind, size_t count, const mr_matmul *product, uint32_t first_row,
-                             uint32_t rows, uint32_t first_input) {
-    const size_t steps = mr_divide_up(product->weights.cols, STEP);
-    float *out = product->out + first_input * product->out_stride + first_row;
+MR_INLINE void gemm_tile(code_kind kind, size_t count, const mr_matmul *matmul, uint32_t first_row,
+                         uint32_t rows, uint32_t first_input) {
+    const size_t steps = mr_divide_up(matmul->weights.cols, STEP);
+    float *out = matmul->out + first_input * matmul->out_stride + first_row;
     vf unfinished[MR_PANEL_ROWS][TILE_INPUTS];
     for (size_t first = 0; first < steps; first += SPAN_STEPS) {
         const size_t span = MR_MIN(SPAN_STEPS, steps - first);
-        const weight_step *w = (const weight_step *)product->scratch + first;
+        const weight_step *w = (const weight_step *)matmul->scratch + first;
         const input_step *x[TILE_INPUTS];
         MR_UNROLL
         for (uint32_t i = 0; i < count; i++)
-            x[i] = (const input_step *)mr_matmul_input(product, first_input + i) + first;
+            x[i] = (const input_step *)mr_matmul_input(matmul, first_input + i) + first;
         for (size_t r = 0; r < rows; r++, w += steps) {
             vf sums[TILE_INPUTS] = {0};
             MR_UNROLL
@@ -218,44 +219,44 @@ MR_INLINE void multiply_tile(code_kind kind, size_t count, const mr_matmul *prod
                 if (first + span < steps)
                     unfinished[r][i] = sums[i];
                 else
-                    out[i * product->out_stride + r] = v_sum(sums[i]);
+                    out[i * matmul->out_stride + r] = v_sum(sums[i]);
             }
         }
     }
 }
 
-MR_INLINE void multiply_panel(code_kind kind, const mr_matmul *product, uint32_t first_row, uint32_t rows) {
+MR_INLINE void gemm_panel(code_kind kind, const mr_matmul *matmul, uint32_t first_row, uint32_t rows) {
     uint32_t input = 0;
-    for (; input + TILE_INPUTS <= product->count; input += TILE_INPUTS)
-        multiply_tile(kind, TILE_INPUTS, product, first_row, rows, input);
-    if (product->count - input == 3)
-        multiply_tile(kind, 3, product, first_row, rows, input);
-    else if (product->count - input == 2)
-        multiply_tile(kind, 2, product, first_row, rows, input);
-    else if (product->count - input == 1)
-        multiply_tile(kind, 1, product, first_row, rows, input);
+    for (; input + TILE_INPUTS <= matmul->count; input += TILE_INPUTS)
+        gemm_tile(kind, TILE_INPUTS, matmul, first_row, rows, input);
+    if (matmul->count - input == 3)
+        gemm_tile(kind, 3, matmul, first_row, rows, input);
+    else if (matmul->count - input == 2)
+        gemm_tile(kind, 2, matmul, first_row, rows, input);
+    else if (matmul->count - input == 1)
+        gemm_tile(kind, 1, matmul, first_row, rows, input);
 }
 
 typedef void row_unpacker(const uint8_t *row, size_t row_bytes, weight_step *out);
 
-static void multiply_unpacked(code_kind kind, row_unpacker *unpack, const mr_matmul *product) {
-    const mr_matrix *weights = &product->weights;
+static void gemm(code_kind kind, row_unpacker *unpack, const mr_matmul *matmul) {
+    const mr_matrix *weights = &matmul->weights;
     size_t steps = mr_divide_up(weights->cols, STEP);
-    /* With few inputs memory sets the pace, and short turns keep it busy during the arithmetic. */
-    uint32_t panel = product->count <= MR_DECODE_ROWS ? 2 : MR_PANEL_ROWS;
+    /* With few inputs the matmul is memory-bound, and short panels keep memory busy during the arithmetic. */
+    uint32_t panel = matmul->count <= MR_DECODE_ROWS ? 2 : MR_PANEL_ROWS;
     for (uint32_t first = 0; first < weights->rows; first += panel) {
         uint32_t rows = MR_MIN(panel, weights->rows - first);
         for (size_t r = 0; r < rows; r++)
             unpack(weights->data + (first + r) * weights->row_bytes, weights->row_bytes,
-                   (weight_step *)product->scratch + r * steps);
+                   (weight_step *)matmul->scratch + r * steps);
         if (kind == CODES_SMALL || !HAS_SIGNED_DOT)
-            multiply_panel(CODES_SMALL, product, first, rows);
+            gemm_panel(CODES_SMALL, matmul, first, rows);
         else if (kind == CODES_MEDIUM)
-            multiply_panel(CODES_MEDIUM, product, first, rows);
+            gemm_panel(CODES_MEDIUM, matmul, first, rows);
         else if (kind == CODES_LARGE)
-            multiply_panel(CODES_LARGE, product, first, rows);
+            gemm_panel(CODES_LARGE, matmul, first, rows);
         else
-            multiply_panel(CODES_SIGNED, product, first, rows);
+            gemm_panel(CODES_SIGNED, matmul, first, rows);
     }
 }
 
@@ -263,11 +264,11 @@ static void multiply_unpacked(code_kind kind, row_unpacker *unpack, const mr_mat
     static void unpack_row_##name(const uint8_t *row, size_t row_bytes, weight_step *out) {                  \
         unpack_row(format_of(MR_##name, values, bytes), unpack_##name, row, row_bytes, out);                 \
     }                                                                                                        \
-    static void multiply_##name(const mr_matmul *product) {                                                  \
-        if (product->count == 1 && product->weights.cols >= STEP)                                            \
-            multiply_one(format_of(MR_##name, values, bytes), unpack_##name, product);                       \
+    static void matmul_##name(const mr_matmul *matmul) {                                                     \
+        if (matmul->count == 1 && matmul->weights.cols >= STEP)                                              \
+            matvec(format_of(MR_##name, values, bytes), unpack_##name, matmul);                              \
         else                                                                                                 \
-            multiply_unpacked(kind_of(MR_##name), unpack_row_##name, product);                               \
+            gemm(kind_of(MR_##name), unpack_row_##name, matmul);                                             \
     }
 MR_BLOCK_TYPES(DEFINE_KERNEL)
 #undef DEFINE_KERNEL
@@ -276,8 +277,8 @@ static void install_block_kernels(mr_cpu_kernels *kernels) {
     kernels->pack[MR_INPUT_Q8_QUADS] = pack_quads;
     kernels->pack[MR_INPUT_Q8_PLANES] = pack_planes;
 #define INSTALL_KERNEL(name, id, values, bytes)                                                              \
-    kernels->input_format[MR_##name] = form_of(MR_##name);                                                   \
-    kernels->matmul[MR_##name] = multiply_##name;
+    kernels->input_format[MR_##name] = input_format_of(MR_##name);                                           \
+    kernels->matmul[MR_##name] = matmul_##name;
     MR_BLOCK_TYPES(INSTALL_KERNEL)
 #undef INSTALL_KERNEL
 }

@@ -1,9 +1,9 @@
-/* The kernels that work on floats: products with F32, F16 and BF16 weights, activations and the DeltaNet's
- * recurrence. */
+/* The kernels that work on floats: matmuls with F32, F16 and BF16 weights, activation functions and the
+ * DeltaNet's recurrence. */
 #ifndef MR_BACKEND_CPU_SIMD_FLOATS_H
 #define MR_BACKEND_CPU_SIMD_FLOATS_H
 
-/* ---- Products ---- */
+/* ---- Matmuls ---- */
 
 enum { FLOAT_TILE_ROWS = 4 };
 
@@ -64,20 +64,19 @@ MR_INLINE four_floats sum_each(const vf x[4]) {
 }
 
 /* Stores a tile's rows that exist, with the columns that fill no vector. Out of line, as it is rare. */
-static __attribute__((noinline)) void finish_edge(const mr_matmul *product, uint32_t first_row,
-                                                  uint32_t input, four_floats totals, float *out) {
-    mr_matrix tile = mr_matrix_slice(product->weights, first_row, FLOAT_TILE_ROWS);
+static __attribute__((noinline)) void finish_edge(const mr_matmul *matmul, uint32_t first_row, uint32_t input,
+                                                  four_floats totals, float *out) {
+    mr_matrix tile = mr_matrix_slice(matmul->weights, first_row, FLOAT_TILE_ROWS);
     size_t rest = tile.cols % LANES;
-    const float *x = (const float *)mr_matmul_input(product, input) + tile.cols - rest;
+    const float *x = (const float *)mr_matmul_input(matmul, input) + tile.cols - rest;
     for (size_t r = 0; r < tile.rows; r++) {
         const uint8_t *w = tile.data + (r + 1) * tile.row_bytes - rest * float_bytes(tile.type);
         out[r] = rest ? totals[r] + dot_rest(tile.type, w, x, rest) : totals[r];
     }
 }
 
-/* Reads ahead for a tile that is `at` bytes into its rows. Short rows
- * are fetched in the order of memory. A long one is fetched within itself, and then in the row that takes its
- * place. */
+/* Prefetches for a tile that is `at` bytes into its rows. Short rows are fetched in the order of memory. A
+ * long one is fetched within itself, and then in the row that takes its place. */
 MR_INLINE void prefetch_tile(const uint8_t *first_row, size_t row_bytes, size_t at) {
     size_t ahead = at + MR_PREFETCH_BYTES / FLOAT_TILE_ROWS;
     size_t step = row_bytes;
@@ -93,9 +92,9 @@ MR_INLINE void prefetch_tile(const uint8_t *first_row, size_t row_bytes, size_t 
 }
 
 /* At the matrix's end its last row repeats. */
-MR_INLINE void multiply_float_tile(mr_type type, size_t count, const mr_matmul *product, uint32_t first_row,
-                                   uint32_t first_input) {
-    const mr_matrix *weights = &product->weights;
+MR_INLINE void matmul_float_tile(mr_type type, size_t count, const mr_matmul *matmul, uint32_t first_row,
+                                 uint32_t first_input) {
+    const mr_matrix *weights = &matmul->weights;
     size_t rows = MR_MIN(FLOAT_TILE_ROWS, weights->rows - first_row);
     float_tile tile = {0};
     MR_UNROLL
@@ -103,12 +102,12 @@ MR_INLINE void multiply_float_tile(mr_type type, size_t count, const mr_matmul *
         tile.w[r] = weights->data + (first_row + MR_MIN(r, rows - 1)) * weights->row_bytes;
     MR_UNROLL
     for (uint32_t i = 0; i < count; i++)
-        tile.x[i] = mr_matmul_input(product, first_input + i);
+        tile.x[i] = mr_matmul_input(matmul, first_input + i);
 
     size_t whole = weights->cols / LANES * (size_t)LANES;
     size_t line = MR_CACHE_LINE / float_bytes(type);
     size_t col = 0;
-    /* With one or two inputs memory sets the pace, and the loop takes a cache line of each row at a time. */
+    /* One or two inputs are memory-bound, so the loop takes a cache line of each row at a time. */
     for (; count <= 2 && col + line <= whole; col += line) {
         prefetch_tile(tile.w[0], weights->row_bytes, col * float_bytes(type));
         MR_UNROLL
@@ -129,42 +128,42 @@ MR_INLINE void multiply_float_tile(mr_type type, size_t count, const mr_matmul *
         totals[i] = sum_each(tile.sums[i]);
     MR_UNROLL
     for (uint32_t i = 0; i < count; i++) {
-        float *out = product->out + (first_input + i) * product->out_stride + first_row;
+        float *out = matmul->out + (first_input + i) * matmul->out_stride + first_row;
         if (rows == FLOAT_TILE_ROWS && whole == weights->cols)
             memcpy(out, &totals[i], sizeof totals[i]);
         else
-            finish_edge(product, first_row, first_input + i, totals[i], out);
+            finish_edge(matmul, first_row, first_input + i, totals[i], out);
     }
 }
 
-MR_INLINE void multiply_floats(mr_type type, const mr_matmul *product) {
-    uint32_t panel = product->count <= MR_DECODE_ROWS ? FLOAT_TILE_ROWS : MR_PANEL_ROWS;
-    for (uint32_t first = 0; first < product->weights.rows; first += panel) {
-        uint32_t end = MR_MIN(first + panel, product->weights.rows);
-        for (uint32_t input = 0; input < product->count; input += FLOAT_TILE_INPUTS)
-            for (uint32_t row = first, left = product->count - input; row < end; row += FLOAT_TILE_ROWS) {
+MR_INLINE void matmul_floats(mr_type type, const mr_matmul *matmul) {
+    uint32_t panel = matmul->count <= MR_DECODE_ROWS ? FLOAT_TILE_ROWS : MR_PANEL_ROWS;
+    for (uint32_t first = 0; first < matmul->weights.rows; first += panel) {
+        uint32_t end = MR_MIN(first + panel, matmul->weights.rows);
+        for (uint32_t input = 0; input < matmul->count; input += FLOAT_TILE_INPUTS)
+            for (uint32_t row = first, left = matmul->count - input; row < end; row += FLOAT_TILE_ROWS) {
                 if (left == 1)
-                    multiply_float_tile(type, 1, product, row, input);
+                    matmul_float_tile(type, 1, matmul, row, input);
                 else if (left == 2)
-                    multiply_float_tile(type, 2, product, row, input);
+                    matmul_float_tile(type, 2, matmul, row, input);
                 else if (left >= FLOAT_TILE_INPUTS)
-                    multiply_float_tile(type, FLOAT_TILE_INPUTS, product, row, input);
+                    matmul_float_tile(type, FLOAT_TILE_INPUTS, matmul, row, input);
                 else
-                    multiply_float_tile(type, 3, product, row, input);
+                    matmul_float_tile(type, 3, matmul, row, input);
             }
     }
 }
 
-static void multiply_f32(const mr_matmul *product) {
-    multiply_floats(MR_F32, product);
+static void matmul_f32(const mr_matmul *matmul) {
+    matmul_floats(MR_F32, matmul);
 }
 
-static void multiply_f16(const mr_matmul *product) {
-    multiply_floats(MR_F16, product);
+static void matmul_f16(const mr_matmul *matmul) {
+    matmul_floats(MR_F16, matmul);
 }
 
-static void multiply_bf16(const mr_matmul *product) {
-    multiply_floats(MR_BF16, product);
+static void matmul_bf16(const mr_matmul *matmul) {
+    matmul_floats(MR_BF16, matmul);
 }
 
 static float dot(const float *a, const float *b, size_t count) {
@@ -252,9 +251,9 @@ static void delta(float *state, const mr_delta_step *step) {
 }
 
 static void install_float_kernels(mr_cpu_kernels *kernels) {
-    kernels->matmul[MR_F32] = multiply_f32;
-    kernels->matmul[MR_F16] = multiply_f16;
-    kernels->matmul[MR_BF16] = multiply_bf16;
+    kernels->matmul[MR_F32] = matmul_f32;
+    kernels->matmul[MR_F16] = matmul_f16;
+    kernels->matmul[MR_BF16] = matmul_bf16;
     kernels->dot = dot;
     kernels->gate = gate;
     kernels->exponentiate = exponentiate;

@@ -1,4 +1,4 @@
-/* Attention's two products, on cached keys and values of 16 and 8 bits. */
+/* Attention's two matmuls, Q . K and P . V, on a KV cache in f16 or int8. */
 #ifndef MR_BACKEND_CPU_SIMD_KV_H
 #define MR_BACKEND_CPU_SIMD_KV_H
 
@@ -74,8 +74,8 @@ MR_INLINE void score(mr_cpu_kv_type type, const float *const *queries, const voi
     }
 }
 
-MR_INLINE void blend(mr_cpu_kv_type type, const float *weights, size_t stride, const void *const *values,
-                     uint32_t count, float (*out)[MR_HEAD]) {
+MR_INLINE void weighted_sum(mr_cpu_kv_type type, const float *weights, size_t stride,
+                            const void *const *values, uint32_t count, float (*out)[MR_HEAD]) {
     for (size_t col = 0; col < MR_HEAD; col += (size_t)STRIP * LANES) {
         vf sums[MR_QUERY_TILE * STRIP];
         MR_UNROLL
@@ -101,10 +101,10 @@ MR_INLINE void blend(mr_cpu_kv_type type, const float *weights, size_t stride, c
 MR_KV_KERNELS(f16, MR_CPU_KV_F16)
 MR_KV_KERNELS(int8, MR_CPU_KV_INT8)
 
-static void install_cache_kernels(mr_cpu_kernels *kernels) {
-    kernels->kv[MR_CPU_KV_F16] = (mr_kv_kernels){store_f16, score_f16, blend_f16};
+static void install_kv_kernels(mr_cpu_kernels *kernels) {
+    kernels->kv[MR_CPU_KV_F16] = (mr_kv_kernels){store_f16, score_f16, weighted_sum_f16};
     kernels->kv[MR_CPU_KV_INT8].score = score_int8;
-    kernels->kv[MR_CPU_KV_INT8].weighted_sum = blend_int8;
+    kernels->kv[MR_CPU_KV_INT8].weighted_sum = weighted_sum_int8;
 }
 
 #endif

@@ -309,7 +309,7 @@ MR_INLINE void unpack_IQ1_M(const uint8_t *b, size_t half, weight_step *w) {
 
 /* ---- What each type's unpacker gives ---- */
 
-MR_INLINE mr_input_format form_of(mr_type type) {
+MR_INLINE mr_input_format input_format_of(mr_type type) {
     return type == MR_Q2_0 ? MR_INPUT_Q8_PLANES : MR_INPUT_Q8_QUADS;
 }
 

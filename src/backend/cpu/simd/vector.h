@@ -4,7 +4,7 @@
  *
  *   LANES              8 or 16. Four lanes are a quarter, so a vector has two or four quarters.
  *   HAS_SIGNED_DOT     whether v_dot takes signed codes
- *   FLOAT_TILE_INPUTS  the inputs that a tile of float products has registers for
+ *   FLOAT_TILE_INPUTS  the inputs that a tile of a float matmul has registers for
  *   INDICES_AHEAD      1 if codebook indices should be prepared a block before their look-ups, or 0
  *
  * Loads may be unaligned, and read only the bytes that they name. */

@@ -16,13 +16,13 @@ typedef union any_address {
     struct sockaddr_in6 six;
 } any_address;
 
-static mr_address address_of(const void *bytes, size_t size) {
-    mr_address address = {.size = (uint32_t)size};
+static mr_socket_address address_of(const void *bytes, size_t size) {
+    mr_socket_address address = {.size = (uint32_t)size};
     memcpy(address.bytes, bytes, size);
     return address;
 }
 
-const char *mr_address_find(const char *host, uint16_t port, mr_address *address) {
+const char *mr_address_find(const char *host, uint16_t port, mr_socket_address *address) {
     char service[8];
     snprintf(service, sizeof service, "%u", port);
     struct addrinfo *found = NULL, hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
@@ -39,7 +39,7 @@ const char *mr_address_find(const char *host, uint16_t port, mr_address *address
     return NULL;
 }
 
-bool mr_address_parse(const char *text, bool version_6, mr_address *address) {
+bool mr_address_parse(const char *text, bool version_6, mr_socket_address *address) {
     struct sockaddr_in four = {.sin_family = AF_INET};
     struct sockaddr_in6 six = {.sin6_family = AF_INET6};
     if ((version_6 ? inet_pton(AF_INET6, text, &six.sin6_addr) : inet_pton(AF_INET, text, &four.sin_addr)) !=
@@ -49,7 +49,7 @@ bool mr_address_parse(const char *text, bool version_6, mr_address *address) {
     return true;
 }
 
-bool mr_address_is_loopback(const mr_address *address) {
+bool mr_address_is_loopback(const mr_socket_address *address) {
     any_address a;
     memcpy(&a, address->bytes, sizeof a);
     if (a.any.sa_family == AF_INET6)

@@ -64,7 +64,7 @@ static bool is_own_host(const mr_server_setup *setup, const char *host) {
     bool bracketed = host[0] == '[';
     mr_text name = {host + bracketed, strcspn(host + bracketed, bracketed ? "]" : ":")};
     char string[48]; /* more than any address takes */
-    mr_address address;
+    mr_socket_address address;
     snprintf(string, sizeof string, "%.*s", (int)name.length, name.data);
     return mr_address_parse(string, bracketed, &address) ||
            is_listed("localhost,host.docker.internal,host.containers.internal", name) ||

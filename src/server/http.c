@@ -304,7 +304,7 @@ static void on_connection(void *user, struct MHD_Connection *connection, void **
         mr_connections_remove(all, *own);
 }
 
-static bool adopt(void *user, int socket, const mr_address *peer) {
+static bool adopt(void *user, int socket, const mr_socket_address *peer) {
     return MHD_add_connection(user, (MHD_socket)socket, (const struct sockaddr *)peer->bytes,
                               (socklen_t)peer->size) == MHD_YES;
 }

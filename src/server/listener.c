@@ -18,7 +18,7 @@ enum {
 
 moraine_status mr_listen(const mr_server_setup *setup, int *listener, char *url, size_t url_size,
                          moraine_error *error) {
-    mr_address address;
+    mr_socket_address address;
     const char *failure = mr_address_find(setup->host, setup->port, &address);
     if (failure)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "cannot listen on '%s' (%s): give --host an address",
@@ -48,7 +48,7 @@ static void *accept_connections(void *argument) {
         if (!mr_socket_has_input(a->listener, NAP_MILLISECONDS) || a->stopping ||
             !mr_connections_make_room(a->connections))
             continue;
-        mr_address peer;
+        mr_socket_address peer;
         const char *shortage;
         const int socket = mr_socket_accept(a->listener, &peer, &shortage);
         if (shortage)

@@ -12,7 +12,7 @@ typedef struct mr_acceptor {
     int listener;
     mr_connections *connections;
     /* Takes over the socket, and returns whether it is about to be added to the connections. */
-    bool (*adopt)(void *user, int socket, const mr_address *peer);
+    bool (*adopt)(void *user, int socket, const mr_socket_address *peer);
     void *user;
     pthread_t thread;
     atomic_bool stopping;

@@ -9,7 +9,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-const char *mr_socket_listen(const mr_address *address, int *listener, bool *port_at_fault) {
+const char *mr_socket_listen(const mr_socket_address *address, int *listener, bool *port_at_fault) {
     struct sockaddr_storage where;
     memcpy(&where, address->bytes, sizeof where);
     int on = 1, made = socket(where.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
@@ -26,7 +26,7 @@ const char *mr_socket_listen(const mr_address *address, int *listener, bool *por
     return strerror(cause);
 }
 
-int mr_socket_accept(int listener, mr_address *peer, const char **shortage) {
+int mr_socket_accept(int listener, mr_socket_address *peer, const char **shortage) {
     struct sockaddr_storage where;
     socklen_t size = sizeof where;
     const int made = accept4(listener, (struct sockaddr *)&where, &size, SOCK_CLOEXEC | SOCK_NONBLOCK);

@@ -27,7 +27,7 @@ const char *mr_sockets_explain_lookup(int failure) {
 }
 
 /* SO_REUSEADDR would let a second server share the port here, and a restart does not need it. */
-const char *mr_socket_listen(const mr_address *address, int *listener, bool *port_at_fault) {
+const char *mr_socket_listen(const mr_socket_address *address, int *listener, bool *port_at_fault) {
     struct sockaddr_storage where;
     memcpy(&where, address->bytes, sizeof where);
     u_long on = 1;
@@ -47,7 +47,7 @@ const char *mr_socket_listen(const mr_address *address, int *listener, bool *por
     return failure;
 }
 
-int mr_socket_accept(int listener, mr_address *peer, const char **shortage) {
+int mr_socket_accept(int listener, mr_socket_address *peer, const char **shortage) {
     struct sockaddr_storage where;
     int size = sizeof where;
     const SOCKET made = accept((SOCKET)listener, (struct sockaddr *)&where, &size);

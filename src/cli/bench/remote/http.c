@@ -27,7 +27,7 @@ static bool names_version(const char *path) {
 }
 
 static bool is_loopback(const char *host) {
-    mr_address address;
+    mr_socket_address address;
     return !strcasecmp(host, "localhost") || !strcmp(host, "[::1]") ||
            (mr_address_parse(host, false, &address) && mr_address_is_loopback(&address));
 }

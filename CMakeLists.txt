@@ -86,8 +86,6 @@ mr_library(hub FOLDERS src/hub USES mr_json PkgConfig::curl mr_sha256)
 mr_library(server FOLDERS src/server src/server/api USES mr_chat PkgConfig::httpd mr_sha256)
 # A cycle, until the cuts are made.
 target_link_libraries(mr_prefix_cache PUBLIC mr_engine)
-# Another.
-target_link_libraries(mr_grammar PUBLIC mr_chat)
 
 # Watching every weight that is read would leave a test time for only a few answers.
 if(MORAINE_SANITIZE_THREADS)

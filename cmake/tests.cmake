@@ -48,6 +48,7 @@ endfunction()
 
 # What a folder's tests link. Folders without a line get everything but the simulator.
 set(uses_base mr_base)
+set(uses_json mr_json)
 set(uses_format mr_format)
 set(uses_backend mr_model)
 set(uses_gpu mr_sim mr_model mr_experts)

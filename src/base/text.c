@@ -3,6 +3,13 @@
 
 #include <stdlib.h>
 
+int mr_text_compare(const void *left, const void *right) {
+    const mr_text *a = left, *b = right;
+    size_t shared = a->length < b->length ? a->length : b->length;
+    int order = shared ? memcmp(a->data, b->data, shared) : 0;
+    return order ? order : (a->length > b->length) - (a->length < b->length);
+}
+
 const char *mr_text_find(mr_text text, const char *part) {
     const size_t length = strlen(part);
     for (size_t at = 0; at + length <= text.length; at++)

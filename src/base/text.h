@@ -36,6 +36,8 @@ static inline bool mr_text_is(mr_text text, const char *string) {
 
 /* Where `part`, which is not empty, first occurs in `text`, or NULL. */
 const char *mr_text_find(mr_text text, const char *part);
+/* Orders structures that start with an mr_text by its bytes, for qsort and bsearch. */
+int mr_text_compare(const void *left, const void *right);
 
 /* Start from all zeros. When RAM runs out it sets `failed` and ignores later appends, so that a writer
  * checks once, at the end. */

@@ -2,6 +2,7 @@
 
 #include "chat/history.h"
 #include "chat/markers.h"
+#include "grammar/call_tags.h"
 
 /* ---- Reading the held bytes ---- */
 

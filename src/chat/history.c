@@ -25,13 +25,6 @@ mr_text mr_trim(mr_text text) {
     return end ? (mr_text){text.data + start, end - start} : (mr_text){0};
 }
 
-int mr_text_compare(const void *left, const void *right) {
-    const mr_text *a = left, *b = right;
-    size_t shared = a->length < b->length ? a->length : b->length;
-    int order = shared ? memcmp(a->data, b->data, shared) : 0;
-    return order ? order : (a->length > b->length) - (a->length < b->length);
-}
-
 /* The length of the " name=value;" that `text` starts with, or 0. */
 static size_t stamp_field(mr_text text) {
     size_t at = 0;

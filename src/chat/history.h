@@ -6,8 +6,6 @@
 
 /* As Python's str.strip. */
 mr_text mr_trim(mr_text text);
-/* Orders structures that start with an mr_text by its bytes, for qsort and bsearch. */
-int mr_text_compare(const void *left, const void *right);
 
 /* Trimmed, and without the stamp that Claude Code puts before a system prompt. */
 mr_text mr_message_content(const mr_message *message);

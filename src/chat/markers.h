@@ -15,10 +15,4 @@
 
 #define MR_THINK_CLOSING "\n" MR_THINK_END "\n\n"
 
-/* The tags inside a call are ordinary text. */
-#define MR_FUNCTION_START "<function="
-#define MR_FUNCTION_END "</function>"
-#define MR_PARAMETER_START "<parameter="
-#define MR_PARAMETER_END "</parameter>"
-
 #endif

@@ -6,6 +6,7 @@
 #include "chat/history.h"
 #include "chat/markers.h"
 #include "chat/template_version.h"
+#include "grammar/call_tags.h"
 #include "grammar/vocab_trie.h"
 #include "json/json.h"
 

@@ -2,8 +2,7 @@
 
 #include "base/numbers.h"
 #include "base/work.h"
-#include "chat/history.h"
-#include "chat/markers.h"
+#include "grammar/call_tags.h"
 #include "grammar/schema.h"
 
 #include <json-c/json.h>
@@ -145,50 +144,38 @@ const mr_parameter *mr_tool_parameter(const mr_tool *tool, mr_text name) {
 
 static void write_types(mr_buffer *out, unsigned types) {
     static const char *const names[] = {"null", "boolean", "integer", "number", "string", "array", "object"};
-    const char *before = "{\"type\": [";
-    for (size_t bit = 0; bit < MR_COUNT(names); bit++) {
-        if (types >> bit & 1) {
-            mr_buffer_add(out, before);
-            mr_json_write_string(out, mr_text_of(names[bit]), false);
-            before = ",";
-        }
-    }
-    mr_buffer_add(out, "]}");
+    mr_put(out, "{'type': [");
+    for (size_t bit = 0; bit < MR_COUNT(names); bit++)
+        if (types >> bit & 1)
+            MR_PUT(out, ",?", names[bit]);
+    mr_put(out, "]}");
 }
 
 /* The tool's schema, reduced to what can always be enforced. */
 static void write_outline(mr_buffer *out, const mr_tool *tool, json_object *schema) {
-    const char *separator = "";
-    mr_buffer_add(out, "{\"properties\": {");
+    mr_put(out, "{'properties': {");
     for (size_t i = 0; i < tool->parameter_count; i++) {
         if (!mr_name_fits_tag(tool->parameters[i].name))
             continue;
-        mr_buffer_add(out, separator);
-        mr_json_write_string(out, tool->parameters[i].name, false);
-        mr_buffer_add(out, ":");
+        MR_PUT(out, ",?:", tool->parameters[i].name);
         write_types(out, tool->parameters[i].types);
-        separator = ",";
     }
-    mr_buffer_add(out, "}, \"required\": [");
+    mr_put(out, "}, 'required': [");
     json_object *required = mr_keyword(schema, "required"),
                 *others = mr_keyword(schema, "additionalProperties");
-    separator = "";
     for (size_t i = 0; i < mr_json_count(required); i++) {
         mr_text name = mr_json_text(json_object_array_get_idx(required, i));
-        if (!mr_name_fits_tag(name))
-            continue;
-        mr_buffer_add(out, separator);
-        mr_json_write_string(out, name, false);
-        separator = ",";
+        if (mr_name_fits_tag(name))
+            MR_PUT(out, ",?", name);
     }
-    mr_buffer_add(out, "]");
+    mr_put(out, "]");
     bool open = others ? mr_type_of(others) != MR_JSON_BOOLEAN || json_object_get_boolean(others)
                        : schema && !tool->parameter_count && !mr_keyword(schema, "properties");
     if (open) {
-        mr_buffer_add(out, ", \"additionalProperties\": ");
+        mr_put(out, ", 'additionalProperties': ");
         write_types(out, tool->other_types);
     }
-    mr_buffer_add(out, "}");
+    mr_put(out, "}");
 }
 
 static moraine_status guide(mr_arena *arena, mr_tool *tool, json_object *schema, moraine_error *error) {

@@ -2,7 +2,6 @@
 #include "grammar/compiler.h"
 
 #include <json-c/json.h>
-#include <stdio.h>
 
 /* The branches of a oneOf. It is enforced as an anyOf, which is right only if they exclude each other. */
 typedef struct mr_exclusion {
@@ -101,20 +100,17 @@ mr_constants mr_constants_of(mr_compiler *c, json_object *schema, bool is_list) 
 static void write_schema_of(mr_buffer *out, json_object *constant);
 
 static void write_object_schema(mr_buffer *out, json_object *object) {
-    mr_buffer_add(out, "{\"type\": \"object\", \"additionalProperties\": false");
-    for (int pass = 0; pass < 2; pass++) {
-        mr_buffer_add(out, pass ? "], \"properties\": {" : ", \"required\": [");
-        const char *separator = "";
-        json_object_object_foreach(object, name, member) {
-            mr_buffer_add(out, separator);
-            mr_json_write_string(out, mr_text_of(name), false);
-            mr_buffer_add(out, pass ? ":" : "");
-            if (pass)
-                write_schema_of(out, member);
-            separator = ",";
-        }
+    mr_put(out, "{'type': 'object', 'additionalProperties': false, 'required': [");
+    json_object_object_foreach(object, required, unused) {
+        (void)unused;
+        MR_PUT(out, ",?", required);
     }
-    mr_buffer_add(out, "}}");
+    mr_put(out, "], 'properties': {");
+    json_object_object_foreach(object, name, member) {
+        MR_PUT(out, ",?:", name);
+        write_schema_of(out, member);
+    }
+    mr_put(out, "}}");
 }
 
 /* A schema that only `constant` fits, and whose own constants are all scalars. */
@@ -122,20 +118,15 @@ static void write_schema_of(mr_buffer *out, json_object *constant) {
     if (json_object_is_type(constant, json_type_object)) {
         write_object_schema(out, constant);
     } else if (json_object_is_type(constant, json_type_array)) {
-        char opening[96];
-        snprintf(opening, sizeof opening,
-                 "{\"type\": \"array\", \"items\": false, \"minItems\": %zu, \"prefixItems\": [",
-                 mr_json_count(constant));
-        mr_buffer_add(out, opening);
+        MR_PUT(out, "{'type': 'array', 'items': false, 'minItems': ?, 'prefixItems': [",
+               mr_json_count(constant));
         for (size_t i = 0; i < mr_json_count(constant); i++) {
-            mr_buffer_add(out, i ? "," : "");
+            mr_put(out, ",");
             write_schema_of(out, json_object_array_get_idx(constant, i));
         }
-        mr_buffer_add(out, "]}");
+        mr_put(out, "]}");
     } else {
-        mr_buffer_add(out, "{\"const\": ");
-        mr_json_write(out, constant);
-        mr_buffer_add(out, "}");
+        MR_PUT(out, "{'const': ?}", constant);
     }
 }
 

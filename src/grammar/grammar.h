@@ -6,8 +6,10 @@
 
 #include "grammar/dfa.h"
 #include "grammar/number.h"
-#include "json/validate.h"
+#include "json/json.h"
 
+/* The nesting of what the model writes, which must still fit inside a later request. */
+enum { MR_ANSWER_DEPTH = 100 };
 enum { MR_MAX_SHAPES = 256, MR_IMPOSSIBLE = MR_ANSWER_DEPTH + 1, MR_NAME_BYTES = 128 };
 #define MR_NO_LIMIT UINT32_MAX
 

@@ -1,7 +1,7 @@
 #include "grammar/schema.h"
 
 #include "base/numbers.h"
-#include "json/validate.h"
+#include "json/json.h"
 
 #include <ctype.h>
 #include <json-c/json.h>

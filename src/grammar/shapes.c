@@ -1,6 +1,5 @@
 #include "base/numbers.h"
-#include "chat/history.h"
-#include "chat/markers.h"
+#include "grammar/call_tags.h"
 #include "grammar/compiler.h"
 
 #include <json-c/json.h>

@@ -1,6 +1,6 @@
 /* Stepping through words, numbers, arrays, objects and calls. */
 #include "base/numbers.h"
-#include "chat/markers.h"
+#include "grammar/call_tags.h"
 #include "grammar/stacks.h"
 
 #include <ctype.h>

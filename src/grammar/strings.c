@@ -1,7 +1,7 @@
 /* Stepping through a string. Part of a character or of an escape stands for a range of code points, and is
  * taken only if one of those can lead to the string's end. */
 #include "base/numbers.h"
-#include "chat/markers.h"
+#include "grammar/call_tags.h"
 #include "grammar/stacks.h"
 
 #include <ctype.h>

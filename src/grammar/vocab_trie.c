@@ -1,5 +1,4 @@
 #include "base/numbers.h"
-#include "chat/history.h"
 #include "grammar/trie.h"
 
 #include <stdlib.h>

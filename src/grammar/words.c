@@ -1,5 +1,4 @@
 /* Questions about a finished grammar's words and names. */
-#include "chat/history.h"
 #include "grammar/compiler.h"
 
 #include <stdlib.h>

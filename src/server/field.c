@@ -7,33 +7,14 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-enum { STRIDE = 4096, ITEM_STEPS = 20 };
+enum { ITEM_STEPS = 20 };
 enum { MAX_OBJECTS = 250000 }; /* parsed, each takes most of a kilobyte */
-
-static bool is_too_intricate(mr_text body) {
-    size_t objects = 0;
-    bool quoted = false;
-    for (size_t i = 0; i < body.length; i++) {
-        if (i % STRIDE < 2 && !mr_work_step(STRIDE / 16))
-            break;
-        char c = body.data[i];
-        if (c == '"')
-            quoted = !quoted;
-        else if (quoted)
-            i += c == '\\';
-        else
-            objects += c == '{';
-    }
-    return objects > MAX_OBJECTS;
-}
 
 mr_field mr_field_parse(mr_text body, mr_http_error *fault) {
     mr_field field = {.fault = fault};
     moraine_error error;
-    if (is_too_intricate(body))
-        mr_http_error_set(fault, 400, NULL, "the body has over %d objects: send less", MAX_OBJECTS);
-    else if (mr_http_error_check(fault, mr_json_parse(body, "the body", &field.value, &error), &error) &&
-             !mr_field_is(&field, json_type_object))
+    const moraine_status status = mr_json_parse_within(body, "the body", MAX_OBJECTS, &field.value, &error);
+    if (mr_http_error_check(fault, status, &error) && !mr_field_is(&field, json_type_object))
         mr_http_error_set(fault, 400, NULL, "the body must be a JSON object");
     return field;
 }

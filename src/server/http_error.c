@@ -1,7 +1,7 @@
 #include "server/http_error.h"
 
 #include "base/numbers.h"
-#include "json/write.h"
+#include "json/json.h"
 
 #include <stdarg.h>
 #include <stdio.h>

@@ -4,7 +4,7 @@
 
 #include "server/query.h"
 #include "server/task.h"
-#include "json/write.h"
+#include "json/json.h"
 
 typedef struct mr_id {
     char text[48];

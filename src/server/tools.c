@@ -1,7 +1,6 @@
 /* Tools, as all dialects write them, become the nested functions that the model was trained on. */
-#include "chat/history.h"
 #include "server/query.h"
-#include "json/write.h"
+#include "json/json.h"
 
 #include <stdlib.h>
 

@@ -153,69 +153,6 @@ static void a_follow_up_closes_the_answer(void **state) {
     }
 }
 
-static void json_is_written_as_python_writes_it(void **state) {
-    (void)state;
-    static const char source[] =
-        "{\"z\":[1,-0.0,1.50,1e2,0.1,1e-4,0.00001,1e15,1e16,1.2345678901234567e30,9007199254740993,"
-        "-9223372036854775809,123456789012345678901234567890,-1e400],"
-        "\"a\":{},\"\":[[],null,true],\"s\":\"\\u00e9/\\\"\\\\\\n\\t\\u0000\\u001b\\u007f\"}";
-    static const char python[] =
-        "{\"z\": [1, -0.0, 1.5, 100.0, 0.1, 0.0001, 1e-05, 1000000000000000.0, "
-        "1e+16, 1.2345678901234567e+30, "
-        "9007199254740993, -9223372036854775809, 123456789012345678901234567890, -1e400], "
-        "\"a\": {}, \"\": [[], null, true], \"s\": "
-        "\"\u00e9/\\\"\\\\\\n\\t\\u0000\\u001b\x7f\"}";
-    json_object *value;
-    mr_buffer written = {0};
-    assert_ok(mr_json_parse(mr_text_of(source), "the test", &value, &error));
-    mr_json_write(&written, value);
-    mr_buffer_append(&written, (mr_text){"", 1});
-    assert_string_equal(written.data, python);
-    mr_buffer_free(&written);
-    json_object_put(value);
-}
-
-static moraine_status parse_repeated(const char *opening, const char *middle, const char *closing,
-                                     size_t count, moraine_error *error) {
-    mr_buffer text = {0};
-    for (size_t i = 0; i <= 2 * count; i++)
-        mr_buffer_add(&text, i < count ? opening : i == count ? middle : closing);
-    json_object *value;
-    moraine_status status = mr_json_parse(mr_buffer_text(&text), "the test", &value, error);
-    json_object_put(value);
-    mr_buffer_free(&text);
-    return status;
-}
-
-static void json_is_strict_and_bounded(void **state) {
-    (void)state;
-    static const char *const good[] = {"null", "-0", " 1e+5\n", "\"\\ud83d\\ude80\x7f\"",
-                                       "{ \"\" : [ ] , \"a\":{}}"};
-    static const char *const bad[] = {"",       "NaN",      "01",       "1.",   "-",         "1e",
-                                      "[1,]",   "[1 2]",    "{'a': 1}", "True", "{\"a\" 1}", "\"\\u12\"",
-                                      "\"\n\"", "\"\xff\"", "\"a",      "[}",   "1 /**/"};
-    moraine_error problem;
-    for (size_t i = 0; i < MR_COUNT(good); i++)
-        assert_ok(parse_repeated("", good[i], "", 0, &error));
-    for (size_t i = 0; i < MR_COUNT(bad); i++) {
-        assert_int_equal(parse_repeated("", bad[i], "", 0, &problem), MORAINE_ERROR_ARGUMENT);
-        assert_contains(problem.message, "is not JSON");
-    }
-    assert_ok(parse_repeated("[", "1", "]", 128, &error));
-    assert_int_equal(parse_repeated("[", "", "]", 129, &problem), MORAINE_ERROR_ARGUMENT);
-    assert_int_equal(parse_repeated("{\"\":", "1", "}", 1 << 20, &problem), MORAINE_ERROR_ARGUMENT);
-    assert_contains(problem.message, "more than 128 levels at byte 513");
-
-    mr_buffer many = {0};
-    for (size_t i = 0; i <= 1 << 20; i++)
-        mr_buffer_add(&many, i == 0 ? "[{}" : i < 1 << 20 ? ",{}" : "]");
-    json_object *value;
-    assert_int_equal(mr_json_parse(mr_buffer_text(&many), "the test", &value, &problem),
-                     MORAINE_ERROR_ARGUMENT);
-    assert_contains(problem.message, "1048577 values");
-    mr_buffer_free(&many);
-}
-
 /* ---- Answers ---- */
 
 static void collect(void *user, const mr_chat_event *event) {
@@ -287,8 +224,6 @@ int main(void) {
         cmocka_unit_test(messages_never_become_control_tokens),
         cmocka_unit_test(bad_conversations_are_refused),
         cmocka_unit_test(a_follow_up_closes_the_answer),
-        cmocka_unit_test(json_is_written_as_python_writes_it),
-        cmocka_unit_test(json_is_strict_and_bounded),
         cmocka_unit_test(golden_replies_split_into_reasoning_and_text),
         cmocka_unit_test(only_markup_is_dropped),
         cmocka_unit_test(broken_characters_are_replaced),

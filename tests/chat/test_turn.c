@@ -3,7 +3,7 @@
 #include "scene.h"
 #include "support/contains.h"
 #include "support/golden.h"
-#include "json/validate.h"
+#include "json/json.h"
 
 #include <stdio.h>
 

@@ -2,7 +2,6 @@
  * bars, and a script. */
 #include "play.h"
 #include "json/json.h"
-#include "json/validate.h"
 
 #define PARAMETERS                                                                                           \
     "\"parameters\": {\"type\": \"object\", \"required\": [\"s\"], \"properties\": {\"s\": {\"type\": "      \

@@ -3,7 +3,7 @@
 #include "base/hash.h"
 #include "chat/markers.h"
 #include "grammar/trie.h"
-#include "json/validate.h"
+#include "json/json.h"
 
 static const char *const markers[] = {"",          MR_THINK_END, MR_CALL_START,  MR_CALL_END,
                                       MR_TURN_END, MR_TEXT_END,  MR_THINK_START, MR_TURN_START};

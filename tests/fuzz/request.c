@@ -6,7 +6,7 @@
 #include "server/access.h"
 #include "server/internal.h"
 #include "server/web_page.h"
-#include "json/validate.h"
+#include "json/json.h"
 
 #include <math.h>
 

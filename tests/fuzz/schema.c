@@ -3,7 +3,7 @@
 #include "grammar/dfa.h"
 #include "play.h"
 #include "validate.h"
-#include "json/validate.h"
+#include "json/json.h"
 
 #include <json-c/json_tokener.h>
 

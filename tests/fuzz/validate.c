@@ -2,7 +2,7 @@
 
 #include "base/numbers.h"
 #include "grammar/schema.h"
-#include "json/validate.h"
+#include "json/json.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <json-c/json.h>

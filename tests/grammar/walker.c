@@ -6,7 +6,7 @@
  * A walk takes random tokens among those allowed. EVENTS is a scene's log; or null if the walk was too long
  * or the reply refused; or false at a dead end. With "tool" the schema is that of the strict tool `f`. */
 #include "base/hash.h"
-#include "scene.h"
+#include "chat/scene.h"
 
 #include <json-c/json.h>
 #include <stdio.h>

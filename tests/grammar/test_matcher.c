@@ -4,9 +4,9 @@
 #include "base/hash.h"
 #include "base/numbers.h"
 
+#include "chat/scene.h"
 #include "grammar/matcher.h"
 #include "grammar/trie.h"
-#include "scene.h"
 
 #include <time.h>
 

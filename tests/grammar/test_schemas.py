@@ -89,7 +89,7 @@ class Schemas(unittest.TestCase):
 
     @classmethod
     def setUpClass(cls) -> None:
-        program = Path(os.environ["MORAINE"]).parent / "tests" / "chat" / "walker"
+        program = Path(os.environ["MORAINE"]).parent / "tests" / "grammar" / "walker"
         cls.walker = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8")
 
     @classmethod

@@ -1,9 +1,10 @@
 /* Moraine: an inference engine for Qwen3.8-Flash-Next.
  *
- * A model is the opened files, and an engine is a model loaded onto hardware. A job answers one request: the
- * engine runs many together, drafts tokens for them, and remembers their conversations. A sequence reads
- * tokens under its caller's control, for those who want logits. An engine, its jobs and its sequences belong
- * to one thread at a time; a model and a picture may be shared. The library never prints and never exits.
+ * A model is the opened files, and an engine is a model loaded onto hardware. A job is one request: the
+ * engine runs jobs with continuous batching, chunked prefill, speculative decoding and a prefix cache. A
+ * sequence processes tokens under its caller's control, for those who want logits. An engine, its jobs and
+ * its sequences belong to one thread at a time; a model and a picture may be shared. The library never prints
+ * and never exits.
  *
  * Structures that callers fill start with `size` and only ever grow at the end: set them with their
  * MORAINE_*_INIT macro, which gives every field its default. No call keeps one, or anything that it points to
@@ -11,7 +12,8 @@
  * from, and also only grow at the end. Enumerations may gain values. moraine_error and moraine_tokens never
  * change.
  *
- * `error` may always be NULL, and so may a handle that is freed or closed. Paths and texts are UTF-8. */
+ * `error` may always be NULL, and so may a handle that is freed or closed. Paths and texts are UTF-8. A pass
+ * is one forward pass, and each token in it is a row. */
 #ifndef MORAINE_H
 #define MORAINE_H
 
@@ -33,7 +35,7 @@ typedef enum moraine_status {
     MORAINE_ERROR_ARGUMENT,    /* the caller asked for something impossible */
     MORAINE_ERROR_IO,          /* a file cannot be opened, read or written */
     MORAINE_ERROR_FORMAT,      /* a file is damaged or inconsistent */
-    MORAINE_ERROR_UNSUPPORTED, /* a file is sound, but Moraine cannot run it */
+    MORAINE_ERROR_UNSUPPORTED, /* a file is valid, but Moraine cannot run it */
     MORAINE_ERROR_MEMORY,      /* RAM or VRAM is too small */
     MORAINE_ERROR_DEVICE,      /* the GPU is missing or failed */
     MORAINE_ERROR_CONTEXT,     /* the tokens do not fit the context */
@@ -61,7 +63,7 @@ typedef struct moraine_model_info {
     uint32_t vocabulary, context_length, layers, experts_per_layer, experts_used;
     uint64_t file_bytes;
     const char *path;         /* of the first shard; NULL for the built-in model */
-    const char *draft_path;   /* of the draft layer, or NULL without one */
+    const char *draft_path;   /* of the MTP layer, or NULL without one */
     const char *architecture; /* qwen4exp, qwen35moe, or qwen35, which has no experts */
     const char *vision_path;  /* of the vision encoder, or NULL without one */
     uint32_t picture_tokens;  /* the most that a picture becomes; 0 without an encoder */
@@ -70,12 +72,13 @@ typedef struct moraine_model_info {
 /* Reads and checks the headers. `path` is any shard of a GGUF, a folder that holds one model, or NULL for
  * the built-in test model. */
 moraine_status moraine_model_open(const char *path, moraine_model **model, moraine_error *error);
-/* Adds the MTP draft layer in the file `path`, before any engine is opened. NULL looks for one beside the
- * model, and it is no failure if there is none. A failure leaves the model as it was. */
+/* Adds the MTP (multi-token prediction) layer in the file `path`, which drafts for speculative decoding,
+ * before any engine is opened. NULL looks for one beside the model, and it is no failure if there is none. A
+ * failure leaves the model as it was. */
 moraine_status moraine_model_add_draft(moraine_model *model, const char *path, moraine_error *error);
 /* These two read files in Strata's formats, before any engine is opened, and bear only on speed. An expert
- * profile fills the expert cache in its order, whatever was learnt before. A draft vocabulary lists the only
- * tokens that the draft layer scores. A failure leaves the model as it was. */
+ * profile fills the expert cache in its order, in place of the learnt one. A draft vocabulary lists the only
+ * tokens that the MTP layer scores. A failure leaves the model as it was. */
 moraine_status moraine_model_add_expert_profile(moraine_model *model, const char *path, moraine_error *error);
 moraine_status moraine_model_add_draft_vocabulary(moraine_model *model, const char *path,
                                                   moraine_error *error);
@@ -128,7 +131,7 @@ const char *moraine_token_text(const moraine_model *model, moraine_token token, 
 /* The added token with this spelling, or -1. */
 moraine_token moraine_token_find(const moraine_model *model, const char *spelling);
 
-/* ---- Pictures ---- */
+/* ---- Pictures (images) ---- */
 
 typedef struct moraine_vision {
     size_t size;
@@ -169,7 +172,7 @@ moraine_status moraine_picture_tokenize(const moraine_picture *picture, moraine_
 
 /* ---- Plans and engines ---- */
 
-/* How keys and values are stored. */
+/* The type of the KV cache. */
 typedef enum moraine_kv { MORAINE_KV_F16, MORAINE_KV_INT8 } moraine_kv;
 
 /* Where the routed experts are that VRAM does not hold. */
@@ -188,23 +191,24 @@ typedef struct moraine_options {
     uint64_t vram, ram;   /* ceilings in bytes; `vram` holds for each GPU */
     uint32_t max_context; /* tokens in a sequence */
     uint32_t threads;     /* CPU threads that compute */
-    uint32_t prefill;     /* most prompt tokens in a pass; several GPUs each take this many at a time */
+    uint32_t prefill;     /* the micro-batch, as llama.cpp's -ub: most prompt tokens in a GPU's pass */
     bool limit_experts;   /* keep at most `expert_cache` experts in VRAM */
     uint32_t expert_cache;
     bool pin_pcie; /* send `pcie_fraction` of the misses to the GPU, whatever the timings say */
     float pcie_fraction;
-    const char *state_directory; /* where learnt profiles are read and saved; NULL for nowhere */
+    const char *state_directory; /* for expert profiles, draft statistics and self-tests; NULL for none */
     void *user;                  /* handed to both callbacks */
     bool (*progress)(void *user, const char *stage, uint64_t done, uint64_t total); /* false cancels */
     void (*notice)(void *user, const char *message); /* something the user should know */
-    uint32_t batch;   /* most jobs that run together, up to 8; the others wait */
-    uint32_t spec;    /* most rows of a job in a pass, up to 8: its token and drafts. 1 is no drafts */
+    uint32_t batch; /* most jobs that run together, up to 8; the others wait */
+    uint32_t spec;  /* speculative decoding: most tokens of a job verified at once, drafts included; up to 8,
+                       and 1 is off */
     float spec_min_p; /* no draft follows one that is less likely than this */
     moraine_kv kv;
-    uint32_t kv_resident;        /* keep K/V in RAM, and this many tokens of a conversation in VRAM too */
-    bool no_cache;               /* remember no conversations */
-    uint64_t cache_ram;          /* bytes for remembered conversations */
-    const char *cache_directory; /* where they survive a restart; NULL for nowhere */
+    uint32_t kv_resident;        /* keep the KV cache in RAM, and this many tokens of a sequence in VRAM */
+    bool no_cache;               /* turn the prefix cache off */
+    uint64_t cache_ram;          /* bytes of RAM for the prefix cache */
+    const char *cache_directory; /* where it survives a restart; NULL for nowhere */
     uint64_t cache_disk;         /* most bytes there */
     moraine_mode mode;           /* AUTO; MAPPED; or RESIDENT, which becomes MAPPED if RAM is too small */
     uint32_t max_prefill;        /* the most that the plan may choose for `prefill` */
@@ -215,7 +219,7 @@ typedef struct moraine_options {
 #define MORAINE_OPTIONS_INIT                                                                                 \
     { .size = sizeof(moraine_options) }
 
-/* What goes where. Sizes are bytes. */
+/* The memory plan: what goes where. Sizes are bytes. */
 typedef struct moraine_plan {
     const char *device; /* the GPU's name, or NULL when the CPU runs everything */
     const char *cpu_kernels;
@@ -224,33 +228,33 @@ typedef struct moraine_plan {
     uint64_t vram_driver;   /* the driver's context, the kernels and a margin */
     uint64_t vram_dense;    /* weights other than routed experts */
     uint64_t vram_work;     /* decode buffers and tables */
-    uint64_t vram_pool;     /* experts, less what sequences and prompts borrow */
-    uint64_t sequence_base; /* a sequence borrows this, plus */
+    uint64_t vram_pool;     /* the expert cache, from which sequences and workspaces are allocated */
+    uint64_t sequence_base; /* a sequence's recurrent state; its KV cache adds the next field per token */
     uint64_t sequence_per_token;
-    uint64_t prompt_loan; /* borrowed while a chunk of `prefill` rows runs */
+    uint64_t prompt_loan; /* the prefill workspace, taken from the pool while a chunk runs */
     uint64_t ram_limit, ram_experts, ram_work;
     uint64_t disk_experts, disk_table;                                  /* read from the files on demand */
     uint32_t experts, experts_in_vram, experts_in_ram, experts_on_disk; /* one may be in VRAM and RAM */
     uint32_t batch, spec;
     moraine_kv kv;
-    uint32_t kv_resident;   /* 0 if K/V is not kept in RAM */
-    uint64_t ram_cache;     /* remembered conversations */
-    uint64_t sequence_room; /* what the sequences of all jobs may borrow together; beyond it, jobs wait */
-    uint64_t ram_sequences, ram_per_token; /* with `kv_resident`: the K/V of all jobs, and of one token */
-    uint64_t vram_total;                   /* the card's */
+    uint32_t kv_resident;   /* 0 if the KV cache is not kept in RAM */
+    uint64_t ram_cache;     /* the prefix cache */
+    uint64_t sequence_room; /* what the sequences of all jobs may take together; beyond it, jobs wait */
+    uint64_t ram_sequences, ram_per_token; /* with `kv_resident`: all jobs' KV cache, and one token's */
+    uint64_t vram_total;                   /* the GPU's */
     const char *driver;                    /* its version, or NULL if unknown */
     moraine_mode mode;
     uint64_t vram_bytes, ram_bytes; /* the most that the engine takes; no byte counts in both */
-    uint64_t vram_spare;            /* of the pool: never lent, and given back when VRAM runs short */
+    uint64_t vram_spare;            /* of the pool: for experts only, and given back when VRAM runs short */
     uint64_t ram_pinned;            /* the most of `ram_experts` that the GPU may reach */
     uint64_t page_cache;            /* mapped weights that the system has room to cache */
     bool integrated;                /* the GPU computes the experts in RAM where they lie */
     bool unified;                   /* its VRAM is RAM too, so `ram_limit` covers `vram_bytes` as well */
-    uint32_t device_index, first_layer, layers; /* of a card */
+    uint32_t device_index, first_layer, layers; /* of one GPU */
     uint32_t card_count;
-    const struct moraine_plan *const *cards; /* with several GPUs, whose sums the fields above then are */
+    const struct moraine_plan *const *cards; /* with several GPUs, each one's plan; the above are sums */
     bool vision_on_gpu;
-    uint64_t vision_loan; /* borrowed while a picture is encoded; `prompt_loan` covers it */
+    uint64_t vision_loan; /* the vision encoder's workspace; `prompt_loan` covers it */
     uint64_t ram_vision;  /* the part of `ram_work` that pictures take */
     uint64_t ram_dense;   /* without a GPU: a copy of the weights other than routed experts, or 0 if they stay
                              mapped */
@@ -285,11 +289,11 @@ void moraine_plan_free(moraine_plan *plan);
 /* Loads `model`, which must outlive the engine. */
 moraine_status moraine_engine_open(const moraine_model *model, const moraine_options *options,
                                    moraine_engine **engine, moraine_error *error);
-/* Saves what the engine has learnt, with a last `notice` if that fails. Free its jobs and sequences
- * first. */
+/* Saves the expert profile and the draft statistics, with a last `notice` if that fails. Free its jobs and
+ * sequences first. */
 void moraine_engine_close(moraine_engine *engine);
 const moraine_plan *moraine_engine_plan(const moraine_engine *engine);
-/* Fails for good, with MORAINE_ERROR_IO, once a file of the model, its draft layer or its encoder has been
+/* Fails for good, with MORAINE_ERROR_IO, once a file of the model, its MTP layer or its encoder has been
  * written to or cannot be read. Every pass checks this too, and its jobs then end with that error and no
  * further token. Close the engine and the model, and open them again. It takes a few microseconds. */
 moraine_status moraine_engine_check(moraine_engine *engine, moraine_error *error);
@@ -305,13 +309,13 @@ typedef struct moraine_stats {
     uint64_t expert_file_reads; /* experts read from the files since loading ended */
     uint64_t drafts, drafts_accepted;
     uint32_t jobs_running, jobs_waiting; /* now, as are the rest */
-    uint32_t conversations;              /* remembered */
+    uint32_t conversations;              /* in the prefix cache */
     uint64_t cache_ram, cache_disk;      /* their bytes */
     uint64_t vram_experts, vram_sequences;
     uint64_t expert_file_bytes;         /* of `expert_file_reads`, since the engine opened */
     uint64_t vram_yielded, ram_yielded; /* given up, for as long as other programs need them */
-    /* The K/V that `kv_resident` keeps in RAM. Without a GPU, the context of jobs and idle conversations, but
-     * not of a moraine_sequence. */
+    /* The KV cache that `kv_resident` keeps in RAM. Without a GPU, the states of jobs and idle slots, but not
+     * of a moraine_sequence. */
     uint64_t ram_sequences;
 } moraine_stats;
 
@@ -322,8 +326,8 @@ typedef enum moraine_tier { MORAINE_TIER_VRAM, MORAINE_TIER_RAM, MORAINE_TIER_DI
 
 /* Writes the fastest moraine_tier that holds each expert, as [layers][experts_per_layer]. */
 void moraine_engine_tiers(moraine_engine *engine, uint8_t *tiers);
-/* Refills what prompts borrowed from the expert cache, and waits for it. Otherwise that happens in the
- * background of later passes; a benchmark calls this to charge it to the prompt. */
+/* Reloads the experts that the prefill workspace evicted, and waits for it. Otherwise that happens in the
+ * background of later passes; a benchmark calls this to charge it to prefill. */
 moraine_status moraine_engine_settle(moraine_engine *engine, moraine_error *error);
 
 typedef struct moraine_timing {
@@ -405,7 +409,7 @@ moraine_status moraine_sequence_new(moraine_engine *engine, moraine_sequence **s
                                     moraine_error *error);
 void moraine_sequence_free(moraine_sequence *sequence);
 void moraine_sequence_clear(moraine_sequence *sequence);
-/* The tokens that the sequence has read. */
+/* The tokens that the sequence has processed. */
 const moraine_token *moraine_sequence_tokens(const moraine_sequence *sequence, size_t *count);
 
 typedef struct moraine_feed {
@@ -414,7 +418,7 @@ typedef struct moraine_feed {
     size_t count;
     uint32_t rows;   /* rows in a pass, at most the plan's `prefill`; 0 makes few, nearly equal passes */
     bool all_logits; /* report every position, not just the last */
-    bool as_drafts;  /* run passes of up to 8 rows as a job checks drafts, which gives the same logits */
+    bool as_drafts;  /* run passes of up to 8 rows as drafts are verified, with the same logits */
     void *user;
     /* `logits` has one value per token of the vocabulary and is valid during the call. May be NULL. */
     void (*on_logits)(void *user, size_t position, const float *logits);
@@ -428,8 +432,8 @@ typedef struct moraine_feed {
 moraine_status moraine_sequence_feed(moraine_sequence *sequence, const moraine_feed *feed,
                                      moraine_error *error);
 
-/* The draft layer's greedy guesses at the `count` tokens, up to 7, that follow the sequence and then `next`.
- * The sequence stays as it is. */
+/* The MTP layer's greedy drafts of the `count` tokens, up to 7, that follow the sequence and then `next`. The
+ * sequence stays as it is. */
 moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token next, size_t count,
                                       moraine_token *drafts, moraine_error *error);
 
@@ -455,7 +459,7 @@ void moraine_sampling_recommend(const moraine_model *model, bool thinking, morai
 /* The callbacks run inside moraine_engine_step, and must not call the engine, except moraine_job_suspend. */
 typedef struct moraine_request {
     size_t size;
-    const moraine_token *prompt; /* the whole conversation: the engine reuses what it remembers */
+    const moraine_token *prompt; /* the whole conversation: the engine reuses any cached prefix */
     size_t prompt_count;
     const moraine_sampling *sampling; /* NULL is greedy */
     uint32_t max_new;                 /* 0 is until the context is full */
@@ -473,11 +477,12 @@ typedef struct moraine_request {
     bool no_drafts;                         /* one token a pass, whatever the engine's `spec` */
     const moraine_picture *const *pictures; /* one for each place in the prompt, in order */
     size_t picture_count;
-    bool no_cache; /* reuse nothing, and leave nothing remembered */
-    /* It may be trying to find out what others ask. Where its prompt or a short answer ends inside a message,
-     * only a prompt whose message ends there too goes on from it; others do from the page before. */
+    bool no_cache; /* neither read nor write the prefix cache */
+    /* The client may be probing the prefix cache for others' prompts. Where its prompt or a short reply ends
+     * inside a message, only a prompt whose message ends there too resumes from it; others do from the page
+     * before. */
     bool untrusted;
-    const void *cache_salt; /* conversations are shared only between requests with the same bytes here */
+    const void *cache_salt; /* only requests with the same bytes here share the prefix cache */
     size_t cache_salt_bytes;
 } moraine_request;
 #define MORAINE_REQUEST_INIT                                                                                 \
@@ -495,8 +500,8 @@ typedef struct moraine_result {
     moraine_finish finish;
     size_t prompt_tokens, reused_tokens, generated_tokens;
     double prompt_seconds, generate_seconds;
-    /* That the prompt starts with in common with a remembered conversation, in whole messages or pages of
-     * 256; at least `reused_tokens`. */
+    /* The prompt's longest common prefix with anything in the prefix cache, in whole messages or pages of 256
+     * tokens; at least `reused_tokens`. */
     size_t known_tokens;
     size_t drafts, drafts_accepted;
     double wait_seconds;                                    /* for its turn */
@@ -508,12 +513,13 @@ typedef struct moraine_result {
 /* Checks and copies the request, and queues it. */
 moraine_status moraine_job_start(moraine_engine *engine, const moraine_request *request, moraine_job **job,
                                  moraine_error *error);
-/* Runs one pass or prompt chunk for the jobs. Returns whether any is still unfinished. What a finished job
- * leaves to remember is copied in the next step, so that its result comes first: take one more when idle. */
+/* Runs one decode pass or prefill chunk for the jobs. Returns whether any is still unfinished. A finished
+ * job's state goes to the prefix cache in the next step, so that its result comes first: take one more when
+ * idle. */
 bool moraine_engine_step(moraine_engine *engine);
 /* NULL until the job has finished. */
 const moraine_result *moraine_job_result(const moraine_job *job);
-/* Finishes the job now, unless it has finished. What it has read is remembered. */
+/* Finishes the job now, unless it has finished. What it has processed stays in the prefix cache. */
 void moraine_job_cancel(moraine_job *job);
 /* Pauses a job while the others go on, or lets it continue. A suspended job keeps its memory, takes part in
  * no pass, and is not asked for a mask. A job may be suspended in its own `on_token`, which gives up the

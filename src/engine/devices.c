@@ -1,3 +1,4 @@
+/* Checking the options, parsing --devices, and falling back from one GPU to another or to the CPU. */
 #include "engine/devices.h"
 
 #include "base/abi.h"
@@ -9,12 +10,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_THREADS = 1024, MOST_INDEX_DIGITS = 4 };
+enum { MAX_THREADS = 1024, MAX_INDEX_DIGITS = 4 };
 
 static moraine_status check_options(const moraine_options *options, moraine_error *error) {
-    if (options->threads > MOST_THREADS)
+    if (options->threads > MAX_THREADS)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "--threads is %" PRIu32 ", but may be at most %d",
-                       options->threads, MOST_THREADS);
+                       options->threads, MAX_THREADS);
     if (options->pin_pcie && !(options->pcie_fraction >= 0 && options->pcie_fraction <= 1))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "--pcie-frac is %g, but must be from 0 to 1",
                        options->pcie_fraction);
@@ -34,18 +35,18 @@ static moraine_status check_options(const moraine_options *options, moraine_erro
     return MORAINE_OK;
 }
 
-static moraine_status parse_indices(const char *devices, mr_gpu_list *lineup, moraine_error *error) {
+static moraine_status parse_indices(const char *devices, mr_gpu_list *list, moraine_error *error) {
     for (const char *next = devices;; next++) {
         const size_t digits = strspn(next, "0123456789");
-        if (digits == 0 || digits > MOST_INDEX_DIGITS || (next[digits] != '\0' && next[digits] != ','))
+        if (digits == 0 || digits > MAX_INDEX_DIGITS || (next[digits] != '\0' && next[digits] != ','))
             return mr_fail(
                 error, MORAINE_ERROR_ARGUMENT,
                 "--devices is \"%s\", but must be auto, cpu, reference or indices of GPUs, as in 0 or 0,1",
                 devices);
-        if (lineup->count == MORAINE_MOST_GPUS)
+        if (list->count == MORAINE_MOST_GPUS)
             return mr_fail(error, MORAINE_ERROR_ARGUMENT, "--devices may name at most %d GPUs",
                            MORAINE_MOST_GPUS);
-        lineup->indices[lineup->count++] = (uint32_t)strtoul(next, NULL, 10);
+        list->indices[list->count++] = (uint32_t)strtoul(next, NULL, 10);
         next += digits;
         if (*next == '\0')
             return MORAINE_OK;
@@ -53,7 +54,7 @@ static moraine_status parse_indices(const char *devices, mr_gpu_list *lineup, mo
 }
 
 /* Damaged files, impossible options and cancellations would be no different on the CPU. */
-static bool blames_the_gpu(moraine_status status) {
+static bool is_gpu_failure(moraine_status status) {
     return status == MORAINE_ERROR_DEVICE || status == MORAINE_ERROR_MEMORY ||
            status == MORAINE_ERROR_UNSUPPORTED;
 }
@@ -89,7 +90,7 @@ static moraine_status try_gpus(const mr_model *model, mr_hardware host, const mo
     mr_gpu_choice choice = {0};
     MR_TRY(choose(model, host, options, &choice, error));
     moraine_status status = attempt(context, options, host, &choice.list, error);
-    for (uint32_t i = 0; i < choice.fallback_count && blames_the_gpu(status); i++) {
+    for (uint32_t i = 0; i < choice.fallback_count && is_gpu_failure(status); i++) {
         mr_notice(options, "trying GPU %" PRIu32 " alone: %s", choice.fallbacks[i], error->message);
         status = attempt(context, options, host, &(mr_gpu_list){.count = 1, .indices = {choice.fallbacks[i]}},
                          error);
@@ -118,7 +119,7 @@ moraine_status mr_devices_try(const mr_model *model, const moraine_options *opti
     const moraine_status status = try_gpus(model, host, &own, attempt, context, &reason);
     if (status == MORAINE_OK)
         return MORAINE_OK;
-    if (!blames_the_gpu(status))
+    if (!is_gpu_failure(status))
         return mr_fail(error, status, "%s", reason.message);
     mr_notice(&own, "running on the CPU: %s", reason.message);
     return attempt(context, &own, host, &named, error);

@@ -1,4 +1,4 @@
-/* An engine's life: loading a model onto hardware as the plan says, counting, and closing. */
+/* Opening and closing an engine: planning, loading the model onto the hardware, and statistics. */
 #include "base/callbacks.h"
 #include "base/hash.h"
 #include "base/os_direct.h"
@@ -19,7 +19,7 @@ enum { LOADING_ATTEMPTS = 3 };
 #define TIERS_SECONDS 5
 
 /* Leaves `*path` NULL if nothing is to be kept. */
-static moraine_status name_state(const moraine_options *options, const char *folder, uint64_t fingerprint,
+static moraine_status state_path(const moraine_options *options, const char *folder, uint64_t fingerprint,
                                  const char *ending, char **path, moraine_error *error) {
     if (!options->state_directory || !options->state_directory[0])
         return MORAINE_OK;
@@ -33,7 +33,7 @@ static moraine_status name_state(const moraine_options *options, const char *fol
 
 static moraine_status load_on_gpu(moraine_engine *engine, const moraine_options *options,
                                   moraine_error *error) {
-    MR_TRY(name_state(options, "profiles", engine->model->files->fingerprint, ".profile",
+    MR_TRY(state_path(options, "profiles", engine->model->files->fingerprint, ".profile",
                       &engine->profile_path, error));
     return mr_gpus_load(&engine->gpus, engine->model->files, &engine->plan, options, engine->pool,
                         engine->level, engine->profile_path, &engine->backend, error);
@@ -71,12 +71,12 @@ static moraine_status prepare_jobs(moraine_engine *engine, const moraine_options
                                               .think = moraine_token_find(engine->model, "<think>")};
     engine->spec_min_p = options->spec_min_p;
     engine->tuner = mr_tuner_start();
-    MR_TRY(name_state(options, "drafts", mr_random_at(model->fingerprint, model->mtp_fingerprint),
+    MR_TRY(state_path(options, "drafts", mr_random_at(model->fingerprint, model->mtp_fingerprint),
                       mr_engine_has_gpu(engine) ? ".gpu" : ".cpu", &engine->spec_stats_path, error));
     moraine_error unreadable;
     if (engine->spec_stats_path &&
         mr_spec_stats_load(engine->spec_stats_path, &engine->tuner.stats, &unreadable) != MORAINE_OK)
-        mr_notice(options, "starting without what was learnt: %s", unreadable.message);
+        mr_notice(options, "starting without the saved draft statistics: %s", unreadable.message);
     if (!options->cache_directory || !options->cache_directory[0])
         return MORAINE_OK;
     if (engine->plan.ram_cache)
@@ -88,15 +88,15 @@ static moraine_status prepare_jobs(moraine_engine *engine, const moraine_options
 }
 
 static moraine_status load(moraine_engine *engine, const moraine_options *options, mr_hardware hardware,
-                           const mr_gpu_list *lineup, uint64_t held_back, moraine_error *error) {
+                           const mr_gpu_list *list, uint64_t held_back, moraine_error *error) {
     const mr_model *model = engine->model->files;
-    mr_gpus *cards = &engine->gpus;
+    mr_gpus *gpus = &engine->gpus;
     engine->level = hardware.level;
     mr_reservations_open(&engine->watch.reservations, options->state_directory, true);
-    MR_TRY(mr_gpus_open(cards, lineup, options, error));
-    mr_watch_deduct(&engine->watch.reservations, options, &hardware, &cards->list);
+    MR_TRY(mr_gpus_open(gpus, list, options, error));
+    mr_watch_deduct(&engine->watch.reservations, options, &hardware, &gpus->list);
     hardware.ram_available -= MR_MIN(hardware.ram_available, held_back);
-    MR_TRY(mr_plan_stages(model, hardware, &cards->list, options, &cards->plans, &engine->plan, error));
+    MR_TRY(mr_plan_stages(model, hardware, &gpus->list, options, &gpus->plans, &engine->plan, error));
     mr_plan_warn(model, &engine->plan, options);
     const moraine_options watched = mr_watch_reserve(engine, options, &hardware);
 
@@ -133,17 +133,17 @@ static void unload(moraine_engine *engine) {
 }
 
 static moraine_status open_on(void *context, const moraine_options *options, mr_hardware hardware,
-                              const mr_gpu_list *lineup, moraine_error *error) {
+                              const mr_gpu_list *list, moraine_error *error) {
     moraine_engine *engine = context;
     for (uint64_t attempt = 1;; attempt++) {
         engine->callbacks = (moraine_options){.user = options->user, .notice = options->notice};
-        const moraine_status status = load(engine, options, hardware, lineup, (attempt - 1) * MR_GIB, error);
+        const moraine_status status = load(engine, options, hardware, list, (attempt - 1) * MR_GIB, error);
         if (status == MORAINE_OK)
             return MORAINE_OK;
-        const bool starved = engine->gpus.guard.tripped;
+        const bool out_of_ram = engine->gpus.guard.tripped;
         unload(engine);
         MR_TRY(moraine_engine_check(engine, error));
-        if (!starved)
+        if (!out_of_ram)
             return status;
         if (attempt == LOADING_ATTEMPTS)
             return mr_fail(error, MORAINE_ERROR_MEMORY,

@@ -1,4 +1,4 @@
-/* What is behind the opaque types of moraine.h. */
+/* What is behind moraine_engine and moraine_sequence. */
 #ifndef MR_ENGINE_ENGINE_H
 #define MR_ENGINE_ENGINE_H
 
@@ -47,7 +47,7 @@ struct moraine_engine {
 struct moraine_sequence {
     moraine_engine *engine;
     mr_state *state;
-    uint32_t count;         /* tokens that the state has read */
+    uint32_t count;         /* tokens that the state has processed */
     moraine_token tokens[]; /* room for the whole context */
 };
 

@@ -1,4 +1,5 @@
-/* An engine's GPUs, each with its section of the model and its own experts. */
+/* An engine's GPUs: for each pipeline stage, its device, its layers and its expert cache. A single GPU is one
+ * stage, without a pipeline. */
 #ifndef MR_ENGINE_GPUS_H
 #define MR_ENGINE_GPUS_H
 
@@ -6,38 +7,38 @@
 #include "plan/multi_gpu.h"
 
 typedef struct mr_stage {
-    mr_device *device; /* the same in all places of one GPU */
+    mr_device *device; /* the same in all stages on one GPU */
     mr_experts *experts;
     mr_weights weights; /* if there are several */
 } mr_stage;
 
-/* Start from zeros, which stand for none. */
+/* Start from zeros, which stand for no GPU. */
 typedef struct mr_gpus {
     mr_gpu_list list;
     mr_stage_plans plans;
     mr_ram_guard guard; /* of their loading */
     mr_stage stages[MORAINE_MOST_GPUS];
-    mr_layer *layers;     /* of the sections */
+    mr_layer *layers;     /* of the stages */
     mr_backend *pipeline; /* if there are several */
 } mr_gpus;
 
-/* Opens the GPUs whose indices `lineup` has, and describes them in `cards->lineup`. */
-moraine_status mr_gpus_open(mr_gpus *cards, const mr_gpu_list *lineup, const moraine_options *options,
+/* Opens the GPUs whose indices `list` has, and describes them in `gpus->list`. */
+moraine_status mr_gpus_open(mr_gpus *gpus, const mr_gpu_list *list, const moraine_options *options,
                             moraine_error *error);
-/* Loads the model as `plan` says. `profile` is the file of what was learnt, or NULL. */
-moraine_status mr_gpus_load(mr_gpus *cards, const mr_model *model, const moraine_plan *plan,
+/* Loads the model as `plan` says. `profile` is the path of the expert profile, or NULL. */
+moraine_status mr_gpus_load(mr_gpus *gpus, const mr_model *model, const moraine_plan *plan,
                             const moraine_options *options, mr_thread_pool *pool, mr_cpu_level level,
                             const char *profile, mr_backend **backend, moraine_error *error);
 /* Undoes as much of those two as was done. The back end's states must be gone. */
-void mr_gpus_close(mr_gpus *cards);
+void mr_gpus_close(mr_gpus *gpus);
 
-/* The experts in `place`, made usable from the calling thread. */
-mr_experts *mr_gpus_experts(mr_gpus *cards, uint32_t place);
+/* A stage's expert cache, with its device bound to the calling thread. */
+mr_experts *mr_gpus_experts(mr_gpus *gpus, uint32_t stage);
 
 /* As those of mr_experts, for all together. */
-void mr_gpus_stats(mr_gpus *cards, moraine_stats *stats);
-void mr_gpus_tiers(const mr_gpus *cards, uint8_t *tiers);
-moraine_status mr_gpus_settle(mr_gpus *cards, moraine_error *error);
-moraine_status mr_gpus_save(mr_gpus *cards, moraine_error *error);
+void mr_gpus_stats(mr_gpus *gpus, moraine_stats *stats);
+void mr_gpus_tiers(const mr_gpus *gpus, uint8_t *tiers);
+moraine_status mr_gpus_settle(mr_gpus *gpus, moraine_error *error);
+moraine_status mr_gpus_save(mr_gpus *gpus, moraine_error *error);
 
 #endif

@@ -1,4 +1,4 @@
-/* A job's life: from the request, through the choice of each token, to the result. */
+/* A job's life: from the request, through the sampling of each token, to the result. */
 #include "engine/job.h"
 
 #include "base/abi.h"
@@ -8,8 +8,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* No client can choose this many tokens of an answer without a mask. */
-enum { FREE_RUN = 8 };
+/* A client can dictate a reply's tokens through a mask. After this many without one, it no longer chooses
+ * where the state ends. */
+enum { MIN_UNMASKED_RUN = 8 };
 
 static moraine_status check_request(const moraine_engine *engine, moraine_request *own,
                                     moraine_sampling *sampling, const moraine_request *request,
@@ -37,8 +38,8 @@ static moraine_status make_salt(moraine_engine *engine, const moraine_request *r
     return MORAINE_OK;
 }
 
-/* Whether the prompt's last turn has nothing but the template's own words. */
-static bool opens_answer(const moraine_engine *engine, const moraine_token *prompt, size_t count) {
+/* Whether the prompt's last turn is only the template's assistant header, with no text of the client's. */
+static bool has_generation_prompt(const moraine_engine *engine, const moraine_token *prompt, size_t count) {
     static const char opening[] = "assistant\n<think>\n\n</think>\n\n";
     size_t first = count, spelt = 0;
     while (first > 0 && count - first < sizeof opening && prompt[first - 1] != engine->boundaries.turn)
@@ -61,18 +62,19 @@ moraine_status moraine_job_start(moraine_engine *engine, const moraine_request *
     MR_TRY(check_request(engine, &own, &sampling, request, error));
     mr_salt salt;
     MR_TRY(make_salt(engine, &own, &salt, error));
-    size_t room = (size_t)engine->plan.max_context + MR_DECODE_ROWS;
-    moraine_job *created = malloc(sizeof *created + room * sizeof(moraine_token));
+    size_t capacity = (size_t)engine->plan.max_context + MR_DECODE_ROWS;
+    moraine_job *created = malloc(sizeof *created + capacity * sizeof(moraine_token));
     if (!created)
         return mr_fail_memory(error, "a request");
-    *created = (moraine_job){.engine = engine,
-                             .request = own,
-                             .sampling = sampling,
-                             .salt = salt,
-                             .has_generation_prompt = opens_answer(engine, own.prompt, own.prompt_count),
-                             .queued_at = mr_seconds(),
-                             .result = {.prompt_tokens = own.prompt_count},
-                             .count = (uint32_t)own.prompt_count};
+    *created =
+        (moraine_job){.engine = engine,
+                      .request = own,
+                      .sampling = sampling,
+                      .salt = salt,
+                      .has_generation_prompt = has_generation_prompt(engine, own.prompt, own.prompt_count),
+                      .queued_at = mr_seconds(),
+                      .result = {.prompt_tokens = own.prompt_count},
+                      .count = (uint32_t)own.prompt_count};
     created->request.prompt = memcpy(created->tokens, own.prompt, own.prompt_count * sizeof *own.prompt);
     created->request.sampling = &created->sampling;
     created->request.cache_salt = NULL;
@@ -92,34 +94,34 @@ moraine_status moraine_job_start(moraine_engine *engine, const moraine_request *
 }
 
 /* A raw prompt may start a turn in the middle of a message. */
-static uint32_t if_aligned(const moraine_job *job, uint32_t cut) {
+static uint32_t if_aligned(const moraine_job *job, uint32_t position) {
     const bool aligned =
-        cut % MR_PAGE_TOKENS == 0 ||
-        (cut >= 2 && mr_tokenizer_is_stop(job->engine->model->tokenizer, job->tokens[cut - 2]));
-    return aligned ? cut : 0;
+        position % MR_PAGE_TOKENS == 0 ||
+        (position >= 2 && mr_tokenizer_is_stop(job->engine->model->tokenizer, job->tokens[position - 2]));
+    return aligned ? position : 0;
 }
 
 void mr_job_plan_checkpoints(moraine_job *job, uint32_t known) {
-    const mr_boundary_tokens landmarks = job->engine->boundaries;
-    mr_seq_state *track = &job->slot->seq;
+    const mr_boundary_tokens boundaries = job->engine->boundaries;
+    mr_seq_state *seq = &job->slot->seq;
     uint32_t last_turn = job->count - 1;
-    while (job->has_generation_prompt && job->tokens[last_turn] != landmarks.turn)
+    while (job->has_generation_prompt && job->tokens[last_turn] != boundaries.turn)
         last_turn--;
     const bool all_messages = job->has_generation_prompt && known > last_turn;
-    const uint32_t whole = all_messages ? job->count : mr_boundary_before(landmarks, job->tokens, known);
-    job->result.reused_tokens = track->count;
-    job->result.known_tokens = MR_MAX(whole, track->count);
-    track->unaligned_from = 0;
+    const uint32_t whole = all_messages ? job->count : mr_boundary_before(boundaries, job->tokens, known);
+    job->result.reused_tokens = seq->count;
+    job->result.known_tokens = MR_MAX(whole, seq->count);
+    seq->unaligned_from = 0;
     if (!job->engine->slots.snapshots.budget || job->request.no_cache)
         return;
-    job->checkpoints = mr_checkpoints_plan(landmarks, job->tokens, job->count, track->count, known);
+    job->checkpoints = mr_checkpoints_plan(boundaries, job->tokens, job->count, seq->count, known);
     if (!job->request.untrusted)
         return;
     job->checkpoints.system = if_aligned(job, job->checkpoints.system);
     job->checkpoints.fork = if_aligned(job, job->checkpoints.fork);
     if (!job->has_generation_prompt) {
-        mr_checkpoints_add_page(&job->checkpoints, track->count);
-        track->unaligned_from = MR_MAX(job->checkpoints.tail, 1);
+        mr_checkpoints_add_page(&job->checkpoints, seq->count);
+        seq->unaligned_from = MR_MAX(job->checkpoints.tail, 1);
     }
 }
 
@@ -152,20 +154,20 @@ bool mr_job_sample(moraine_job *job, const float *logits) {
         return false;
     const moraine_request *request = &job->request;
     const moraine_engine *engine = job->engine;
-    mr_sampler_context history = {.tokens = job->tokens,
+    mr_sampler_context context = {.tokens = job->tokens,
                                   .count = job->count,
                                   .prompt_count = request->prompt_count,
                                   .allowed = request->allowed ? request->allowed(request->user) : NULL};
     moraine_token token;
     moraine_error error;
-    if (mr_sampler_choose(engine->sampler, &job->sampling, logits, &history, &token, &error) != MORAINE_OK) {
+    if (mr_sampler_choose(engine->sampler, &job->sampling, logits, &context, &token, &error) != MORAINE_OK) {
         mr_job_fail(job, &error);
         return false;
     }
-    /* The state that the pass leaves has not read this token. */
-    const bool unaligned = request->untrusted && job->unmasked_run < FREE_RUN;
+    /* The state that the pass leaves has not processed this token. */
+    const bool unaligned = request->untrusted && job->unmasked_run < MIN_UNMASKED_RUN;
     job->slot->seq.unaligned_from = unaligned ? (uint32_t)request->prompt_count : 0;
-    job->unmasked_run = history.allowed ? 0 : job->unmasked_run + 1;
+    job->unmasked_run = context.allowed ? 0 : job->unmasked_run + 1;
     job->tokens[job->count++] = token;
     if (job->result.generated_tokens++ == 0)
         job->first_token_at = mr_seconds();
@@ -187,10 +189,10 @@ static void complete_result(moraine_job *job) {
     moraine_result *result = &job->result;
     if (!job->begun)
         mr_job_begin(job);
-    const double now = mr_seconds(), answering_at = result->generated_tokens ? job->first_token_at : now;
+    const double now = mr_seconds(), first_token_at = result->generated_tokens ? job->first_token_at : now;
     result->wait_seconds = job->begun_at - job->queued_at;
-    result->prompt_seconds = answering_at - job->begun_at;
-    result->generate_seconds = now - answering_at;
+    result->prompt_seconds = first_token_at - job->begun_at;
+    result->generate_seconds = now - first_token_at;
     result->pictures_encoded = job->pictures.encoded;
     const moraine_stats *after = moraine_engine_stats(job->engine);
     result->expert_hits = after->expert_hits - job->before.expert_hits;

@@ -1,17 +1,17 @@
-/* A job, and what the files that run jobs offer each other. */
+/* A job: one request, from its prompt to its last token. */
 #ifndef MR_ENGINE_JOB_H
 #define MR_ENGINE_JOB_H
 
 #include "engine/engine.h"
 #include "engine/job_pictures.h"
 
-/* The guesses at a job's next tokens, for one pass. */
+/* The draft candidates for a job's next tokens, for one pass. */
 typedef struct mr_candidates {
-    uint32_t mtp_count;                  /* drafts by the draft layer, */
+    uint32_t mtp_count;                  /* drafts by the MTP layer, */
     moraine_token tokens[MR_MAX_DRAFTS]; /* which are these, or -1 where it failed, */
-    float probabilities[MR_MAX_DRAFTS];  /* and how likely it finds them */
-    moraine_token alt_rms_token;         /* its first with the other form of the RMS, or -1 */
-    mr_lookup_match match;               /* in the context */
+    float probabilities[MR_MAX_DRAFTS];  /* and the probabilities that it gives them */
+    moraine_token alt_rms_token;         /* its first draft with the other form of the RMS, or -1 */
+    mr_lookup_match match;               /* of prompt lookup */
 } mr_candidates;
 
 struct moraine_job {
@@ -22,22 +22,22 @@ struct moraine_job {
     mr_seq_slot *slot; /* NULL while the job waits */
     mr_salt salt;
     mr_checkpoint_positions checkpoints;
-    bool has_generation_prompt; /* the prompt ends with the template's opening of one, not inside a message */
-    uint32_t unmasked_run;      /* the latest tokens that were chosen without a mask */
-    uint64_t snapshots_seen;    /* how many had been taken when it last looked for one */
+    bool has_generation_prompt; /* the prompt ends with the template's assistant header */
+    uint32_t unmasked_run;      /* the latest tokens that were sampled without a mask */
+    uint64_t snapshots_seen;    /* 1 + the snapshots ever taken, at its last lookup; 0 before that */
     uint32_t retries;           /* failed passes since its last progress */
     bool begun, ending, finished;
-    bool suspended; /* see suspension.h */
+    bool suspended; /* by moraine_job_suspend */
     double queued_at, begun_at, first_token_at;
     moraine_stats before; /* the engine's, when it began */
     moraine_result result;
     mr_candidates candidates;
     mr_job_pictures pictures;
-    uint32_t count;         /* the prompt and the answer so far; the lane has read fewer */
+    uint32_t count;         /* the prompt and the reply so far; the slot has processed fewer */
     moraine_token tokens[]; /* negative in a picture; drafts are put behind them */
 };
 
-/* Tokens that the job's lane has yet to read. */
+/* Tokens that the job's slot has yet to process. */
 static inline uint32_t mr_job_left(const moraine_job *job) {
     return job->count - job->slot->seq.count;
 }
@@ -46,20 +46,20 @@ static inline mr_prefix_query mr_job_query(const moraine_job *job) {
     return (mr_prefix_query){job->tokens, job->count, job->salt, .boundaries = job->engine->boundaries};
 }
 
-/* Notes what the lane has reused of the prompt, of which `known` tokens were seen before, and plans the
+/* Records how much of the prompt the slot has reused, of which `known` tokens were seen before, and plans the
  * checkpoints of the rest. */
 void mr_job_plan_checkpoints(moraine_job *job, uint32_t known);
 /* Marks the moment at which the job's waiting ends. */
 void mr_job_begin(moraine_job *job);
-/* Tells the request how much of its prompt the lane holds. */
+/* Tells the request how much of its prompt the slot holds. */
 void mr_job_report(moraine_job *job);
-/* Chooses the next token and hands it over. Sets `ending` if it is the last, and returns false if there is
- * none. */
+/* Samples the next token and hands it to the request. Sets `ending` if it is the last, and returns false if
+ * there is none. */
 bool mr_job_sample(moraine_job *job, const float *logits);
 /* Both only set `ending`, so they are safe during a pass. */
 void mr_job_end(moraine_job *job, moraine_finish finish);
 void mr_job_fail(moraine_job *job, const moraine_error *error);
-/* Takes a job that is `ending` off the engine's list, and gives up its lane. */
+/* Takes a job that is `ending` off the engine's list, and releases its slot. */
 void mr_job_finish(moraine_job *job);
 
 #endif

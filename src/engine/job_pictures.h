@@ -1,5 +1,5 @@
-/* The pictures of a job's prompt. Each is decoded and encoded just before a pass needs it, a little in each
- * step, and its vectors go once they are read. */
+/* The pictures of a job's prompt. Each is decoded and run through the vision encoder just before a prefill
+ * chunk needs it, a little in each step, and its embeddings are freed once they are prefilled. */
 #ifndef MR_ENGINE_JOB_PICTURES_H
 #define MR_ENGINE_JOB_PICTURES_H
 
@@ -12,35 +12,35 @@ typedef struct mr_job_pictures {
     moraine_picture **pictures;
     struct mr_encode_task *task; /* the picture that is being worked on, or NULL */
     uint32_t encoded;
-    bool overtaking, overtaken; /* the second since it last encoded a picture */
+    bool overtaking, overtaken; /* the second is cleared whenever it has encoded a picture */
 } mr_job_pictures;
 
-/* Holds the request's pictures, and stamps their places in `tokens`, a copy of its prompt. Free the gallery
- * after a failure too. */
-moraine_status mr_job_pictures_open(mr_job_pictures *gallery, const moraine_model *model,
+/* Takes references to the request's pictures, and writes their keys over their tokens in `tokens`, a copy of
+ * its prompt. Free `set` after a failure too. */
+moraine_status mr_job_pictures_open(mr_job_pictures *set, const moraine_model *model,
                                     const moraine_request *request, moraine_token *tokens,
                                     moraine_error *error);
-void mr_job_pictures_free(mr_job_pictures *gallery);
+void mr_job_pictures_free(mr_job_pictures *set);
 
 /* Whether any token from `position` on is a picture's. */
-static inline bool mr_job_pictures_remain(const mr_job_pictures *gallery, uint32_t position) {
-    return gallery->count && mr_picture_span_end(&gallery->spans[gallery->count - 1]) > position;
+static inline bool mr_job_pictures_remain(const mr_job_pictures *set, uint32_t position) {
+    return set->count && mr_picture_span_end(&set->spans[set->count - 1]) > position;
 }
 
-/* Whether a pass over the tokens `from` to `to` - 1 has its vectors. */
-bool mr_job_pictures_are_ready(const mr_job_pictures *gallery, uint32_t from, uint32_t to);
-/* If not: works towards that, for a fraction of a second, which is smaller if it is `hurried`. It never waits
- * for the thread that decodes. */
-moraine_status mr_job_pictures_prepare(mr_job_pictures *gallery, moraine_engine *engine, uint32_t from,
+/* Whether the embeddings for the tokens `from` to `to` - 1 are ready. */
+bool mr_job_pictures_are_ready(const mr_job_pictures *set, uint32_t from, uint32_t to);
+/* If not: encodes for a fraction of a second, which is smaller if it is `hurried`. It never waits for the
+ * thread that decodes the file. */
+moraine_status mr_job_pictures_prepare(mr_job_pictures *set, moraine_engine *engine, uint32_t from,
                                        uint32_t to, bool hurried, moraine_error *error);
 /* Whether there is nothing to do until that thread has finished. */
-bool mr_job_pictures_is_decoding(const mr_job_pictures *gallery);
-/* Gives up what it has made of the pictures that end by `position`. */
-void mr_job_pictures_drop(mr_job_pictures *gallery, uint32_t position);
+bool mr_job_pictures_is_decoding(const mr_job_pictures *set);
+/* Frees the pixels and embeddings of the pictures that end by `position`. */
+void mr_job_pictures_drop(mr_job_pictures *set, uint32_t position);
 
 /* Whether a job with few pictures left, from `position` on, goes before the oldest job that has any. That one
- * then gives up its decoding, but only once for each picture, so it always gets on. */
-bool mr_job_pictures_overtake(mr_job_pictures *gallery, uint32_t position, mr_job_pictures *oldest,
+ * then gives up its decoding, but only once for each picture, so it cannot starve. */
+bool mr_job_pictures_overtake(mr_job_pictures *set, uint32_t position, mr_job_pictures *oldest,
                               uint32_t its_position);
 
 #endif

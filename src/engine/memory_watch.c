@@ -1,3 +1,4 @@
+/* Keeping an engine's reservation up to date, and yielding RAM and VRAM to other programs. */
 #include "engine/memory_watch.h"
 
 #include "base/callbacks.h"
@@ -8,30 +9,30 @@
 
 #define RAM_LOW MR_GIB
 #define VRAM_LOW (256 * MR_MIB)
-#define LOOK_SECONDS 1.0
-#define LOADING_LOOK_SECONDS 0.25
+#define POLL_SECONDS 1.0
+#define LOADING_POLL_SECONDS 0.25
 
 /* ---- Loading ---- */
 
-void mr_watch_deduct(const mr_reservations *ledger, const moraine_options *options, mr_hardware *host,
-                     mr_gpu_list *lineup) {
+void mr_watch_deduct(const mr_reservations *reservations, const moraine_options *options, mr_hardware *host,
+                     mr_gpu_list *list) {
     host->ram_available = mr_quota_find().ram_available;
-    if (mr_reservations_deduct(ledger, host, lineup))
+    if (mr_reservations_deduct(reservations, host, list))
         mr_notice(options, "another Moraine is running, and the memory that it has planned is left to it");
 }
 
-/* Only the GPU that is being loaded can be asked, so several keep their whole claims until the end. */
+/* Only the GPU that is being loaded can be asked, so several keep their whole reservations until the end. */
 static void post_loading(moraine_engine *engine) {
-    const mr_gpu_list *lineup = &engine->gpus.list;
+    const mr_gpu_list *list = &engine->gpus.list;
     uint64_t vram[MORAINE_MOST_GPUS] = {0};
-    for (uint32_t place = 0; place < lineup->count; place++)
-        vram[place] = mr_plan_of_stage(&engine->plan, place)->vram_bytes;
-    if (lineup->count == 1)
+    for (uint32_t i = 0; i < list->count; i++)
+        vram[i] = mr_plan_of_stage(&engine->plan, i)->vram_bytes;
+    if (list->count == 1)
         vram[0] = mr_sub_or_zero(vram[0], mr_device_vram_used(engine->gpus.stages[0].device));
     uint64_t ram = engine->plan.ram_bytes;
-    for (uint32_t place = 0; place < lineup->count; place++)
-        ram += lineup->gpus[place].vram_in_ram ? mr_plan_of_stage(&engine->plan, place)->vram_bytes : 0;
-    mr_reservations_post(&engine->watch.reservations, mr_sub_or_zero(ram, engine->watch.ram_read), lineup,
+    for (uint32_t i = 0; i < list->count; i++)
+        ram += list->gpus[i].vram_in_ram ? mr_plan_of_stage(&engine->plan, i)->vram_bytes : 0;
+    mr_reservations_post(&engine->watch.reservations, mr_sub_or_zero(ram, engine->watch.ram_read), list,
                          vram);
 }
 
@@ -42,7 +43,7 @@ static bool on_progress(void *user, const char *stage, uint64_t done, uint64_t t
         watch->ram_read += mr_sub_or_zero(done, watch->stage_done);
         watch->stage_done = done < total ? done : 0; /* the next GPU's experts count from 0 again */
     }
-    if (mr_seconds() - watch->polled_at >= LOADING_LOOK_SECONDS) {
+    if (mr_seconds() - watch->polled_at >= LOADING_POLL_SECONDS) {
         watch->polled_at = mr_seconds();
         if (watch->reservations.joined)
             post_loading(engine);
@@ -62,13 +63,13 @@ moraine_options mr_watch_reserve(moraine_engine *engine, const moraine_options *
     watch->ram = mr_pressure_start(mr_sub_or_zero(host->ram_available, engine->plan.ram_limit), RAM_LOW);
     /* A milder shortage is met by shrinking the caches, once there are any. */
     engine->gpus.guard.floor = (uint64_t)watch->ram.low / 2;
-    for (uint32_t place = 0; place < engine->gpus.list.count; place++) {
-        const mr_gpu_list *lineup = &engine->gpus.list;
-        uint64_t reserve = lineup->gpus[place].vram_free;
-        for (uint32_t other = 0; other < lineup->count; other++)
-            if (lineup->indices[other] == lineup->indices[place])
+    for (uint32_t i = 0; i < engine->gpus.list.count; i++) {
+        const mr_gpu_list *list = &engine->gpus.list;
+        uint64_t reserve = list->gpus[i].vram_free;
+        for (uint32_t other = 0; other < list->count; other++)
+            if (list->indices[other] == list->indices[i])
                 reserve = mr_sub_or_zero(reserve, mr_plan_of_stage(&engine->plan, other)->vram_limit);
-        watch->vram[place] = mr_pressure_start(reserve, VRAM_LOW);
+        watch->vram[i] = mr_pressure_start(reserve, VRAM_LOW);
     }
     post_loading(engine);
 
@@ -85,13 +86,13 @@ moraine_options mr_watch_reserve(moraine_engine *engine, const moraine_options *
 
 static int64_t yield_experts(moraine_engine *engine, int64_t bytes) {
     int64_t shrunk = 0;
-    for (uint32_t place = 0; place < engine->gpus.list.count && (bytes < 0 || shrunk < bytes); place++)
-        shrunk += mr_experts_yield_ram(mr_gpus_experts(&engine->gpus, place), bytes - shrunk);
+    for (uint32_t i = 0; i < engine->gpus.list.count && (bytes < 0 || shrunk < bytes); i++)
+        shrunk += mr_experts_yield_ram(mr_gpus_experts(&engine->gpus, i), bytes - shrunk);
     return shrunk;
 }
 
-/* Conversations go first and come back last: they cost a prompt once, and experts cost every token. A budget
- * of 0 would mean that there is no cache. Returns the bytes that were freed. */
+/* The prefix cache shrinks first and regrows last: a miss there costs one prefill, and missing experts cost
+ * every token. A budget of 0 would turn it off. Returns the bytes that were freed. */
 static int64_t yield_ram(moraine_engine *engine, int64_t bytes) {
     mr_snapshots *snapshots = &engine->slots.snapshots;
     const uint64_t budget = snapshots->budget, held = snapshots->bytes;
@@ -109,15 +110,15 @@ static int64_t yield_ram(moraine_engine *engine, int64_t bytes) {
     return experts + (int64_t)(held - snapshots->bytes);
 }
 
-static void tell(const moraine_engine *engine, const char *memory, int64_t freed) {
+static void report_yield(const moraine_engine *engine, const char *memory, int64_t freed) {
     if (freed > 0)
         mr_notice(
             &engine->callbacks,
-            "%s is running short, so %.0f MiB of caches are given back, and answers may be slower for now",
+            "%s is running short, so %.0f MiB of caches are given back, and decode may be slower for now",
             memory, (double)freed / MR_MIB);
 }
 
-/* What is loaded is no longer free, so only what grows later is still claimed. */
+/* What is loaded is no longer free, so only what grows later is still reserved. */
 static void post_running(moraine_engine *engine) {
     const moraine_plan *plan = &engine->plan;
     const mr_snapshots *snapshots = &engine->slots.snapshots;
@@ -132,28 +133,28 @@ static void post_running(moraine_engine *engine) {
 void mr_watch_react(moraine_engine *engine, uint64_t ram_available, double now) {
     mr_memory_watch *watch = &engine->watch;
     engine->stats.vram_yielded = 0;
-    for (uint32_t place = 0; place < engine->gpus.list.count; place++) {
-        if (!mr_plan_of_stage(&engine->plan, place)->vram_spare)
+    for (uint32_t i = 0; i < engine->gpus.list.count; i++) {
+        if (!mr_plan_of_stage(&engine->plan, i)->vram_spare)
             continue;
-        mr_experts *experts = mr_gpus_experts(&engine->gpus, place);
-        mr_pressure *pressure = &watch->vram[place];
+        mr_experts *experts = mr_gpus_experts(&engine->gpus, i);
+        mr_pressure *pressure = &watch->vram[i];
         const int64_t bytes =
-            mr_pressure_decide(pressure, mr_device_vram_available(engine->gpus.stages[place].device), now);
+            mr_pressure_decide(pressure, mr_device_vram_available(engine->gpus.stages[i].device), now);
         const int64_t shrunk = bytes ? mr_experts_yield_vram(experts, bytes) : 0;
         pressure->yielded += shrunk;
         engine->stats.vram_yielded += (uint64_t)pressure->yielded;
-        tell(engine, "VRAM", shrunk);
+        report_yield(engine, "VRAM", shrunk);
     }
     const int64_t bytes = mr_pressure_decide(&watch->ram, (int64_t)ram_available, now);
     if (bytes)
-        tell(engine, "RAM", yield_ram(engine, bytes));
+        report_yield(engine, "RAM", yield_ram(engine, bytes));
     engine->stats.ram_yielded = (uint64_t)watch->ram.yielded;
     post_running(engine);
 }
 
 void mr_watch_poll(moraine_engine *engine) {
     const double now = mr_seconds();
-    if (now - engine->watch.polled_at < LOOK_SECONDS && engine->watch.reserved != UINT64_MAX)
+    if (now - engine->watch.polled_at < POLL_SECONDS && engine->watch.reserved != UINT64_MAX)
         return;
     engine->watch.polled_at = now;
     mr_watch_react(engine, mr_quota_find().ram_available, now);

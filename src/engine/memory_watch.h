@@ -1,5 +1,5 @@
-/* An engine among other programs: it tells other engines what it will still take, and shrinks its caches when
- * RAM or VRAM runs short. */
+/* An engine among other programs: it publishes its reservation to other instances (plan/reservations.h), and
+ * shrinks its caches under memory pressure (plan/pressure.h). */
 #ifndef MR_ENGINE_MEMORY_WATCH_H
 #define MR_ENGINE_MEMORY_WATCH_H
 
@@ -18,16 +18,16 @@ typedef struct mr_memory_watch {
     uint64_t ram_read, stage_done;
 } mr_memory_watch;
 
-/* Measures the RAM again, and takes what other engines have claimed out of `host` and `lineup`. */
-void mr_watch_deduct(const mr_reservations *ledger, const moraine_options *options, mr_hardware *host,
-                     mr_gpu_list *lineup);
-/* Claims the engine's plan. Returns the options to load with, whose callbacks keep the claim up to date, and
- * cancel the loading before RAM runs out. */
+/* Measures the RAM again, and subtracts other instances' reservations from `host` and `list`. */
+void mr_watch_deduct(const mr_reservations *reservations, const moraine_options *options, mr_hardware *host,
+                     mr_gpu_list *list);
+/* Reserves the engine's plan. Returns the options to load with, whose callbacks keep the reservation up to
+ * date, and cancel the loading before RAM runs out. */
 moraine_options mr_watch_reserve(moraine_engine *engine, const moraine_options *options,
                                  const mr_hardware *host);
-/* Once the engine is loaded, and between passes. It does something once a second. */
+/* Call it once the engine is loaded, and between passes. It calls mr_watch_react once a second. */
 void mr_watch_poll(moraine_engine *engine);
-/* That something. */
+/* Shrinks or regrows the caches for what is free now, and updates the reservation. */
 void mr_watch_react(moraine_engine *engine, uint64_t ram_available, double now);
 
 #endif

@@ -1,3 +1,4 @@
+/* Verifying an entry of Moraine 0.1.0: the logits over its KV page must match those over the model's own. */
 #include "engine/migration.h"
 
 #include "base/callbacks.h"
@@ -8,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { READ_TOKENS = 64, PROBE_TOKENS = 8 };
+enum { PREFIX_TOKENS = 64, PROBE_TOKENS = 8 };
 /* Of the logits' relative error. The CPU repeats itself exactly. With a GPU, rounding depends on where each
  * expert was. */
 #define CPU_TOLERANCE 2e-4
@@ -17,7 +18,7 @@ enum { READ_TOKENS = 64, PROBE_TOKENS = 8 };
 typedef struct probe {
     moraine_sequence *sequence;
     void *page, *checkpoint;
-    float *logits; /* [PROBE_TOKENS][vocabulary], with the model's own K/V */
+    float *logits; /* [PROBE_TOKENS][vocabulary], with the model's own KV cache */
     uint32_t vocabulary;
     double squares, error_squares;
 } probe;
@@ -37,8 +38,8 @@ static void compare_logits(void *user, size_t position, const float *logits) {
     }
 }
 
-/* Reads `count` tokens, and then some more twice: over its own K/V, and over that in `p->page`. Only the
- * back end knows a page's layout, so the logits are compared. */
+/* Prefills `count` tokens, and then some more twice: over its own KV cache, and over that in `p->page`. Only
+ * the back end knows a page's layout, so the logits are compared. */
 static moraine_status run_probe(probe *p, const moraine_token *tokens, uint32_t count, bool *agrees,
                                 moraine_error *error) {
     moraine_sequence *sequence = p->sequence;
@@ -65,31 +66,31 @@ static moraine_status run_probe(probe *p, const moraine_token *tokens, uint32_t 
 
 /* An empty file that says that these very files did not reproduce the entry's first page. It spares later
  * starts the probe. */
-static mr_disk_path locate_refusal(const mr_disk_index *shelf, const mr_disk_entry *entry) {
-    const mr_digest pair[] = {shelf->provisional.text, entry->file->blobs[1]};
+static mr_disk_path locate_refusal(const mr_disk_index *index, const mr_disk_entry *entry) {
+    const mr_digest pair[] = {index->provisional.text, entry->file->blobs[1]};
     const mr_digest name = mr_digest_of(pair, sizeof pair);
-    return mr_disk_index_locate(shelf, MR_DISK_CACHE_HASHES, &name);
+    return mr_disk_index_locate(index, MR_DISK_CACHE_HASHES, &name);
 }
 
-static bool is_candidate(const moraine_engine *engine, const mr_disk_index *shelf,
+static bool is_candidate(const moraine_engine *engine, const mr_disk_index *index,
                          const mr_disk_entry *entry) {
     const mr_model *model = engine->model->files;
-    const mr_saved_format *form = &engine->backend->saved;
+    const mr_saved_format *format = &engine->backend->saved;
     const mr_identity old = {
         {model->fingerprint ^ mr_gguf_mtime_hash(model->gguf) ^ model->steering_fingerprint,
          model->mtp_fingerprint},
-        form->layout,
-        form->checkpoint_bytes,
-        form->page_bytes};
+        format->layout,
+        format->checkpoint_bytes,
+        format->page_bytes};
     if (model->ratios_corrected) /* 0.1.0 ran such a file with the wrong attention */
         return false;
     return entry->file && memcmp(&entry->file->identity, &old, sizeof old) == 0 &&
-           (model->mmproj || !entry->has_pictures) && !mr_path_exists(locate_refusal(shelf, entry).text);
+           (model->mmproj || !entry->has_pictures) && !mr_path_exists(locate_refusal(index, entry).text);
 }
 
 /* Those before the first picture. */
-static uint32_t tokens_to_read(const moraine_engine *engine, const mr_entry_file *file) {
-    const uint32_t most = MR_MIN(MR_MIN(file->count, READ_TOKENS), engine->plan.max_context / 2);
+static uint32_t prefix_length(const moraine_engine *engine, const mr_entry_file *file) {
+    const uint32_t most = MR_MIN(MR_MIN(file->count, PREFIX_TOKENS), engine->plan.max_context / 2);
     uint32_t count = 0;
     while (count < most && (uint32_t)mr_entry_tokens(file)[count] < engine->model->info.vocabulary)
         count++;
@@ -104,32 +105,32 @@ static bool is_found(const mr_entry_names *found, const mr_disk_entry *entry) {
 }
 
 /* An earlier candidate with the same first page, whose verdict holds for `entry` too; or else `entry`. */
-static const mr_disk_entry *first_alike(const moraine_engine *engine, const mr_disk_index *shelf,
+static const mr_disk_entry *first_alike(const moraine_engine *engine, const mr_disk_index *index,
                                         const mr_disk_entry *entry) {
-    const mr_disk_entry *other = shelf->entries;
+    const mr_disk_entry *other = index->entries;
     while (other != entry &&
            (!other->file || !mr_digest_equal(other->file->blobs[1], entry->file->blobs[1]) ||
-            !is_candidate(engine, shelf, other)))
+            !is_candidate(engine, index, other)))
         other = other->next;
     return other;
 }
 
-static moraine_status judge(moraine_engine *engine, const mr_disk_index *shelf,
-                            const moraine_options *callbacks, probe *p, size_t candidates,
-                            mr_entry_names *found, moraine_error *error) {
+static moraine_status verify_all(moraine_engine *engine, const mr_disk_index *index,
+                                 const moraine_options *callbacks, probe *p, size_t candidates,
+                                 mr_entry_names *found, moraine_error *error) {
     const char *stage = "taking over saved conversations";
     size_t done = 0;
-    for (mr_disk_entry *entry = shelf->entries; entry; entry = entry->next) {
-        if (!is_candidate(engine, shelf, entry))
+    for (mr_disk_entry *entry = index->entries; entry; entry = entry->next) {
+        if (!is_candidate(engine, index, entry))
             continue;
         MR_TRY(mr_progress(callbacks, stage, done++, candidates, error));
-        const mr_disk_entry *alike = first_alike(engine, shelf, entry);
-        const uint32_t count = tokens_to_read(engine, entry->file);
+        const mr_disk_entry *alike = first_alike(engine, index, entry);
+        const uint32_t count = prefix_length(engine, entry->file);
         bool agrees = is_found(found, alike);
-        if (alike == entry && count && mr_disk_index_read_blob(shelf, entry, 1, p->page)) {
+        if (alike == entry && count && mr_disk_index_read_blob(index, entry, 1, p->page)) {
             MR_TRY(run_probe(p, mr_entry_tokens(entry->file), count, &agrees, error));
             if (!agrees)
-                mr_file_replace(locate_refusal(shelf, entry).text, "", 0, NULL);
+                mr_file_replace(locate_refusal(index, entry).text, "", 0, NULL);
         }
         if (agrees)
             found->names[found->count++] = entry->name;
@@ -137,18 +138,18 @@ static moraine_status judge(moraine_engine *engine, const mr_disk_index *shelf,
     return mr_progress(callbacks, stage, candidates, candidates, error);
 }
 
-moraine_status mr_migration_find(void *context, const mr_disk_index *shelf, const moraine_options *callbacks,
+moraine_status mr_migration_find(void *context, const mr_disk_index *index, const moraine_options *callbacks,
                                  mr_entry_names *found, moraine_error *error) {
     moraine_engine *engine = context;
     size_t candidates = 0;
-    for (const mr_disk_entry *entry = shelf->entries; entry; entry = entry->next)
-        candidates += is_candidate(engine, shelf, entry);
+    for (const mr_disk_entry *entry = index->entries; entry; entry = entry->next)
+        candidates += is_candidate(engine, index, entry);
     if (candidates == 0)
         return MORAINE_OK;
-    const mr_saved_format *form = &engine->backend->saved;
+    const mr_saved_format *format = &engine->backend->saved;
     const uint32_t vocabulary = engine->model->info.vocabulary;
-    probe p = {.page = malloc(form->page_bytes),
-               .checkpoint = malloc(form->checkpoint_bytes),
+    probe p = {.page = malloc(format->page_bytes),
+               .checkpoint = malloc(format->checkpoint_bytes),
                .logits = calloc((size_t)PROBE_TOKENS * vocabulary, sizeof(float)),
                .vocabulary = vocabulary};
     found->names = calloc(candidates, sizeof *found->names);
@@ -156,7 +157,7 @@ moraine_status mr_migration_find(void *context, const mr_disk_index *shelf, cons
                                 ? moraine_sequence_new(engine, &p.sequence, error)
                                 : mr_fail_memory(error, "taking over saved conversations");
     if (status == MORAINE_OK)
-        status = judge(engine, shelf, callbacks, &p, candidates, found, error);
+        status = verify_all(engine, index, callbacks, &p, candidates, found, error);
     moraine_sequence_free(p.sequence);
     free(p.logits);
     free(p.checkpoint);

@@ -1,7 +1,7 @@
-/* Taking over the conversations that Moraine 0.1.0 saved.
+/* Migrating the disk cache's entries that Moraine 0.1.0 saved.
  *
- * It named weights by samples of them and by the files' mtimes, which two models can have in common. So that
- * name only makes an entry a candidate, and the model then has to reproduce the entry's first K/V. */
+ * It identified weights by samples of them and by the files' mtimes, which two models can have in common. So
+ * that id only makes an entry a candidate, and the model then has to reproduce the entry's first KV page. */
 #ifndef MR_ENGINE_MIGRATION_H
 #define MR_ENGINE_MIGRATION_H
 

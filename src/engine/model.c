@@ -1,4 +1,4 @@
-/* The model handle: the opened files and their tokenizer. */
+/* moraine_model: the opened files and their tokenizer. */
 #include "engine/model.h"
 #include "base/abi.h"
 #include "engine/picture.h"

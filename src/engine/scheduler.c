@@ -1,31 +1,37 @@
-/* moraine_engine_step: who gets a lane, and whose rows the next pass takes.
+/* The scheduler: continuous batching, chunked prefill and preemption.
  *
- * Age decides who gets memory. A job that grows parks younger ones if it must, and never an older one, so the
- * oldest always gets on. */
+ * Each moraine_engine_step admits waiting jobs to sequence slots, first come first served, and runs one of:
+ *   - a decode pass, which batches the next token and the drafts of every job that is decoding;
+ *   - one chunk of one job's prompt, sized by chunk_budget.h;
+ *   - a part of the vision encoder.
+ *
+ * Jobs join and leave the batch between steps. When a job's KV cache cannot grow, it preempts the youngest
+ * running job: that job's state goes to the prefix cache, and it waits, to resume from there or recompute. No
+ * job preempts an older one, so the oldest always makes progress. */
 #include "base/os_process.h"
 #include "engine/speculate.h"
 #include "plan/pictures.h"
 
-#define NAP_SECONDS 1e-3 /* of a step in which all jobs wait for other threads */
+#define IDLE_SLEEP_SECONDS 1e-3 /* of a step in which all jobs wait for other threads */
 
-/* ---- Lanes ---- */
+/* ---- Admission and preemption ---- */
 
-/* Goes on from the best that is remembered, and plans the checkpoints of what is left. */
+/* Resumes from the longest cached prefix, and plans the checkpoints of the rest. */
 static moraine_status resume(moraine_job *job, moraine_error *error) {
     moraine_engine *engine = job->engine;
-    mr_seq_slot *lane = job->slot;
+    mr_seq_slot *slot = job->slot;
     const mr_prefix_query prompt = mr_job_query(job);
-    const uint32_t before = job->snapshots_seen && !lane->invalid ? lane->seq.count : 0;
+    const uint32_t before = job->snapshots_seen && !slot->invalid ? slot->seq.count : 0;
     uint32_t known = 0;
-    MR_TRY(mr_slots_resume(&engine->slots, lane, &prompt, &known, error));
+    MR_TRY(mr_slots_resume(&engine->slots, slot, &prompt, &known, error));
     job->snapshots_seen = engine->slots.snapshots.taken + 1;
-    if (job->result.generated_tokens == 0 && (before == 0 || lane->seq.count != before))
+    if (job->result.generated_tokens == 0 && (before == 0 || slot->seq.count != before))
         mr_job_plan_checkpoints(job, known);
-    lane->seq.prompt_tail = job->checkpoints.tail;
+    slot->seq.prompt_tail = job->checkpoints.tail;
     return MORAINE_OK;
 }
 
-static void park(moraine_job *job) {
+static void preempt(moraine_job *job) {
     mr_slots_evict(&job->engine->slots, job->slot);
     job->slot = NULL;
     job->snapshots_seen = 0;
@@ -39,25 +45,26 @@ static uint32_t count_running(const moraine_engine *engine) {
     return running;
 }
 
-/* After a failure to get or fill a lane: the job waits if others may yet make room, and otherwise fails. */
+/* After a failure to acquire or resume a slot: the job waits if others may yet make room, and otherwise
+ * fails. */
 static void wait_or_fail(moraine_job *job, const moraine_error *error) {
     if (job->slot)
-        park(job);
+        preempt(job);
     if (error->status != MORAINE_ERROR_MEMORY || count_running(job->engine) == 0)
         mr_job_fail(job, error);
 }
 
-/* In the order of arrival: none passes a job that waits for memory, which could then wait for ever. */
+/* In the order of arrival: none passes a job that waits for memory, which could otherwise starve. */
 static void admit(moraine_engine *engine) {
     bool blocked = false;
     for (moraine_job *job = engine->jobs; job; job = job->next) {
         if (job->slot ? !job->slot->invalid : blocked || count_running(engine) == engine->plan.batch)
             continue;
         moraine_error error;
-        mr_seq_slot *lane = job->slot;
+        mr_seq_slot *slot = job->slot;
         const mr_prefix_query prompt = mr_job_query(job);
-        moraine_status status = lane ? MORAINE_OK : mr_slots_acquire(&engine->slots, &prompt, &lane, &error);
-        job->slot = lane;
+        moraine_status status = slot ? MORAINE_OK : mr_slots_acquire(&engine->slots, &prompt, &slot, &error);
+        job->slot = slot;
         const bool begins = status == MORAINE_OK && !job->begun;
         if (begins)
             mr_job_begin(job);
@@ -70,7 +77,8 @@ static void admit(moraine_engine *engine) {
     }
 }
 
-/* Whether the job's lane can take `tokens` in all. If not, it sits this pass out, or has failed. */
+/* Whether the job's slot can take `tokens` in all, after preempting younger jobs. If not, it sits this pass
+ * out, or has failed. */
 static bool make_room(moraine_job *job, uint32_t tokens) {
     moraine_engine *engine = job->engine;
     moraine_error error;
@@ -82,7 +90,7 @@ static bool make_room(moraine_job *job, uint32_t tokens) {
             mr_job_fail(job, &error);
         if (job->ending || !youngest)
             return false;
-        park(youngest);
+        preempt(youngest);
     }
     return true;
 }
@@ -99,22 +107,22 @@ static bool has_pictures_left(const moraine_job *job) {
     return mr_job_pictures_remain(&job->pictures, job->slot->seq.count);
 }
 
-/* An answer, or the last few tokens of a prompt. */
+/* The job is decoding, or has only the last few tokens of its prompt left. */
 static bool fits_decode_pass(const moraine_job *job) {
     return mr_job_left(job) <= mr_decode_rows(&job->engine->plan) && !has_pictures_left(job);
 }
 
 /* Tokens from `position` to the next checkpoint that the job wants, or to its end. */
-static uint32_t stretch(const moraine_job *job, uint32_t position) {
+static uint32_t until_checkpoint(const moraine_job *job, uint32_t position) {
     return mr_checkpoints_next(job->checkpoints, position, job->count) - position;
 }
 
-/* ---- Prompts ---- */
+/* ---- Prefill ---- */
 
-static void encode(moraine_job *job, uint32_t end, bool answers_wait, bool overtakes) {
+static void encode_pictures(moraine_job *job, uint32_t end, bool others_decode, bool overtakes) {
     moraine_error error;
     const double start = mr_seconds();
-    if (mr_job_pictures_prepare(&job->pictures, job->engine, job->slot->seq.count, end, answers_wait,
+    if (mr_job_pictures_prepare(&job->pictures, job->engine, job->slot->seq.count, end, others_decode,
                                 &error) != MORAINE_OK) {
         mr_job_fail(job, &error);
         return;
@@ -123,10 +131,10 @@ static void encode(moraine_job *job, uint32_t end, bool answers_wait, bool overt
     mr_job_report(job);
 }
 
-static bool read_chunk(moraine_job *job, bool answers_wait, bool overtakes) {
+static bool prefill_chunk(moraine_job *job, bool others_decode, bool overtakes) {
     moraine_engine *engine = job->engine;
     moraine_error error;
-    /* Another job may have read the same system prompt meanwhile. */
+    /* Another job may have prefilled the same system prompt meanwhile. */
     if (job->snapshots_seen != engine->slots.snapshots.taken + 1 && resume(job, &error) != MORAINE_OK) {
         wait_or_fail(job, &error);
         return true;
@@ -135,25 +143,25 @@ static bool read_chunk(moraine_job *job, bool answers_wait, bool overtakes) {
     if (fits_decode_pass(job))
         return false;
     const uint32_t prefill = engine->plan.prefill, position = job->slot->seq.count;
-    const uint32_t paced = answers_wait ? mr_budget_chunk_rows(&engine->chunk_budget, prefill) : prefill;
-    const uint32_t most = has_pictures_left(job) ? MR_MIN(paced, MR_PICTURE_PASS_ROWS) : paced;
-    mr_batch_item part = {.job = job, .committed = mr_even_chunk(stretch(job, position), most)};
-    part.upcoming = mr_even_chunk(stretch(job, position + part.committed), most);
-    if (!make_room(job, position + part.committed))
+    const uint32_t budget = others_decode ? mr_budget_chunk_rows(&engine->chunk_budget, prefill) : prefill;
+    const uint32_t max_rows = has_pictures_left(job) ? MR_MIN(budget, MR_PICTURE_PASS_ROWS) : budget;
+    mr_batch_item item = {.job = job, .committed = mr_even_chunk(until_checkpoint(job, position), max_rows)};
+    item.upcoming = mr_even_chunk(until_checkpoint(job, position + item.committed), max_rows);
+    if (!make_room(job, position + item.committed))
         return false;
-    if (!mr_job_pictures_are_ready(&job->pictures, position, position + part.committed)) {
-        encode(job, position + part.committed, answers_wait, overtakes);
+    if (!mr_job_pictures_are_ready(&job->pictures, position, position + item.committed)) {
+        encode_pictures(job, position + item.committed, others_decode, overtakes);
         return true;
     }
     const double start = mr_seconds();
-    if (mr_batch_run(engine, &part, 1))
-        mr_budget_chunk_ran(&engine->chunk_budget, part.committed, prefill, mr_seconds() - start, overtakes);
+    if (mr_batch_run(engine, &item, 1))
+        mr_budget_chunk_ran(&engine->chunk_budget, item.committed, prefill, mr_seconds() - start, overtakes);
     mr_job_pictures_drop(&job->pictures, job->slot->seq.count);
     job->snapshots_seen = engine->slots.snapshots.taken + 1;
     return true;
 }
 
-/* Of the jobs with pictures left only one is read, which bounds their memory. NULL if there are none. */
+/* Of the jobs with pictures left only one is prefilled, which bounds their memory. NULL if there are none. */
 static moraine_job *choose_picture_job(moraine_engine *engine) {
     moraine_job *oldest = NULL, *overtaker = NULL;
     for (moraine_job *job = engine->jobs; job; job = job->next) {
@@ -170,16 +178,16 @@ static moraine_job *choose_picture_job(moraine_engine *engine) {
     return overtaker ? overtaker : oldest;
 }
 
-/* Returns whether a prompt took this step. */
-static bool read_prompt(moraine_engine *engine) {
+/* Returns whether prefill took this step. */
+static bool prefill_step(moraine_engine *engine) {
     moraine_job *oldest = NULL, *shortest = NULL;
     const moraine_job *picture_job = choose_picture_job(engine);
-    bool answers_wait = false;
+    bool others_decode = false;
     for (moraine_job *job = engine->jobs; job; job = job->next) {
         if (!is_ready(job))
             continue;
         if (fits_decode_pass(job)) {
-            answers_wait = true;
+            others_decode = true;
             continue;
         }
         if (has_pictures_left(job) && (job != picture_job || mr_job_pictures_is_decoding(&job->pictures)))
@@ -187,49 +195,49 @@ static bool read_prompt(moraine_engine *engine) {
         oldest = oldest ? oldest : job;
         shortest = shortest && mr_job_left(shortest) <= mr_job_left(job) ? shortest : job;
     }
-    if (!oldest || (answers_wait && engine->chunk_budget.owed > 0))
+    if (!oldest || (others_decode && engine->chunk_budget.owed > 0))
         return false;
     if (mr_budget_overtakes(&engine->chunk_budget, mr_job_left(shortest), mr_job_left(oldest)) &&
-        read_chunk(shortest, answers_wait, true))
+        prefill_chunk(shortest, others_decode, true))
         return true;
-    return read_chunk(oldest, answers_wait, false);
+    return prefill_chunk(oldest, others_decode, false);
 }
 
-/* ---- Answers ---- */
+/* ---- Decode ---- */
 
 /* Returns whether there was a pass to run. */
-static bool decode(moraine_engine *engine) {
+static bool decode_step(moraine_engine *engine) {
     const moraine_plan *plan = &engine->plan;
-    mr_batch_item parts[MR_DECODE_ROWS];
+    mr_batch_item items[MR_DECODE_ROWS];
     uint32_t count = 0;
     for (moraine_job *job = engine->jobs; job; job = job->next)
         if (is_ready(job) && fits_decode_pass(job) &&
             make_room(job, MR_MIN(job->count + plan->spec - 1, plan->max_context)))
-            parts[count++] = (mr_batch_item){.job = job};
+            items[count++] = (mr_batch_item){.job = job};
     if (count == 0) {
         engine->chunk_budget.owed = 0;
         return false;
     }
     uint32_t rows = count;
-    bool only_answers = true;
-    for (mr_batch_item *part = parts; part < parts + count; part++) {
-        only_answers &= mr_job_left(part->job) == 1;
-        part->committed =
-            MR_MIN(stretch(part->job, part->job->slot->seq.count), 1 + mr_decode_rows(plan) - rows);
-        rows += part->committed - 1;
+    bool only_decode = true;
+    for (mr_batch_item *item = items; item < items + count; item++) {
+        only_decode &= mr_job_left(item->job) == 1;
+        item->committed =
+            MR_MIN(until_checkpoint(item->job, item->job->slot->seq.count), 1 + mr_decode_rows(plan) - rows);
+        rows += item->committed - 1;
     }
 
     const double start = mr_seconds();
-    mr_speculate_propose(engine, parts, count);
+    mr_speculate_propose(engine, items, count);
     const double drafted = mr_seconds();
-    if (!mr_batch_run(engine, parts, count))
+    if (!mr_batch_run(engine, items, count))
         return true;
     const double end = mr_seconds();
-    for (const mr_batch_item *part = parts; part < parts + count; part++) {
-        mr_speculate_learn(engine, part);
-        rows += part->drafts;
+    for (const mr_batch_item *item = items; item < items + count; item++) {
+        mr_speculate_learn(engine, item);
+        rows += item->drafts;
     }
-    if (only_answers)
+    if (only_decode)
         mr_tuner_pass_ran(&engine->tuner, rows, end - drafted);
     mr_budget_decode_ran(&engine->chunk_budget, end - start);
     return true;
@@ -249,8 +257,8 @@ bool moraine_engine_step(moraine_engine *engine) {
     if (!engine->jobs)
         return false;
     admit(engine);
-    if (!read_prompt(engine) && !decode(engine) && waits_for_a_thread(engine))
-        mr_sleep(NAP_SECONDS);
+    if (!prefill_step(engine) && !decode_step(engine) && waits_for_a_thread(engine))
+        mr_sleep(IDLE_SLEEP_SECONDS);
     for (moraine_job *job = engine->jobs, *next; job; job = next) {
         next = job->next;
         if (job->ending)

@@ -1,4 +1,4 @@
-/* A sequence: its tokens, its state in the back end, and the passes that advance both. */
+/* moraine_sequence: a sequence under the caller's control, outside the scheduler and the prefix cache. */
 #include "base/abi.h"
 #include "engine/engine.h"
 #include "model/forward.h"
@@ -76,7 +76,7 @@ static void report_logits(void *user, uint32_t row, const float *logits) {
         to->feed->on_logits(to->feed->user, (size_t)to->position + row, logits);
 }
 
-/* Reads the next of the tokens that wait in the sequence, up to `end`. */
+/* Runs one pass over the tokens that wait in the sequence, up to `end`. */
 static moraine_status run_pass(moraine_sequence *sequence, const moraine_feed *feed, uint32_t end,
                                moraine_error *error) {
     moraine_engine *engine = sequence->engine;
@@ -105,19 +105,20 @@ static moraine_status run_pass(moraine_sequence *sequence, const moraine_feed *f
     return MORAINE_OK;
 }
 
-/* Runs a pass, and if that is interrupted, as when the process is suspended, reads the sequence anew. */
-static moraine_status insist_on_pass(moraine_sequence *sequence, const moraine_feed *feed, uint32_t end,
-                                     moraine_error *error) {
+/* Runs a pass. If that is interrupted, as when the process is suspended, recomputes the sequence and runs it
+ * again. */
+static moraine_status run_pass_with_retry(moraine_sequence *sequence, const moraine_feed *feed, uint32_t end,
+                                          moraine_error *error) {
     mr_backend *backend = sequence->engine->backend;
-    const uint32_t read = sequence->count;
+    const uint32_t processed = sequence->count;
     backend->interrupted = false;
     moraine_status status = run_pass(sequence, feed, end, error);
     if (status == MORAINE_OK || !backend->interrupted)
         return status;
     moraine_sequence_clear(sequence);
     MR_TRY(backend->ops->state_reserve(backend, sequence->state, end, error));
-    while (sequence->count < read)
-        MR_TRY(run_pass(sequence, &(moraine_feed)MORAINE_FEED_INIT, read, error));
+    while (sequence->count < processed)
+        MR_TRY(run_pass(sequence, &(moraine_feed)MORAINE_FEED_INIT, processed, error));
     return run_pass(sequence, feed, end, error);
 }
 
@@ -140,7 +141,7 @@ moraine_status moraine_sequence_feed(moraine_sequence *sequence, const moraine_f
     memmove(sequence->tokens + start, own.tokens, own.count * sizeof *own.tokens);
 
     while (sequence->count < end) {
-        moraine_status status = insist_on_pass(sequence, &own, end, error);
+        moraine_status status = run_pass_with_retry(sequence, &own, end, error);
         if (status != MORAINE_OK) {
             moraine_sequence_clear(sequence);
             return status;
@@ -154,24 +155,26 @@ moraine_status moraine_sequence_feed(moraine_sequence *sequence, const moraine_f
 
 /* ---- Drafts ---- */
 
-typedef struct guess {
+typedef struct draft_sample {
     mr_sampler *sampler;
     moraine_token *token;
     bool made;
-} guess;
+} draft_sample;
 
-static void take_guess(void *user, uint32_t row, const float *logits) {
+static void sample_draft(void *user, uint32_t row, const float *logits) {
     (void)row;
-    guess *g = user;
-    float chance;
-    g->made = mr_sampler_draft(g->sampler, NULL, logits, &(mr_sampler_context){0}, g->token, &chance);
+    draft_sample *sample = user;
+    float probability;
+    sample->made = mr_sampler_draft(sample->sampler, NULL, logits, &(mr_sampler_context){0}, sample->token,
+                                    &probability);
 }
 
 moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token next, size_t count,
                                       moraine_token *drafts, moraine_error *error) {
     moraine_engine *engine = sequence->engine;
     if (!engine->model->info.draft_path)
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "the model has no draft layer: name one with --mtp");
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "the model has no MTP draft layer: name one with --mtp");
     if (count > MR_MAX_DRAFTS || sequence->count == 0)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "at most %d drafts can follow a sequence that is not empty", MR_MAX_DRAFTS);
@@ -187,12 +190,12 @@ moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token 
                               .joint_rms = mr_spec_joint_rms(&engine->tuner.stats),
                               .chained = depth > 0};
         sequence->tokens[span.position] = depth ? drafts[depth - 1] : next;
-        guess g = {.sampler = engine->sampler, .token = &drafts[depth]};
-        mr_batch batch = {.user = &g, .on_logits = take_guess};
+        draft_sample sample = {.sampler = engine->sampler, .token = &drafts[depth]};
+        mr_batch batch = {.user = &sample, .on_logits = sample_draft};
         MR_TRY(mr_inputs_build_draft(engine->inputs, &span, 1, &batch, error));
         MR_TRY(mr_forward(backend, &batch, error));
         MR_TRY(mr_weight_files_check(&engine->files, error));
-        if (!g.made)
+        if (!sample.made)
             return mr_fail(error, MORAINE_ERROR_FORMAT, "the logits of %s are not finite: it may be damaged",
                            engine->model->info.draft_path);
     }

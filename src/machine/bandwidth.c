@@ -1,3 +1,4 @@
+/* The bandwidth benchmarks of `moraine doctor`. */
 #include "machine/bandwidth.h"
 
 #include "base/hash.h"
@@ -14,7 +15,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#define PIECE (4 * MR_MIB)
+#define BLOCK_BYTES (4 * MR_MIB)
 #define RAM_BYTES (512 * MR_MIB) /* well beyond any processor's cache */
 #define SAMPLE_BYTES (64 * MR_MIB)
 #define DISK_SECONDS 0.25
@@ -27,17 +28,17 @@ typedef struct sweep {
     atomic_uint_fast64_t sum; /* which keeps the reads from being optimised away */
 } sweep;
 
-static void write_piece(void *context, uint32_t item, uint32_t thread) {
+static void write_block(void *context, uint32_t item, uint32_t thread) {
     (void)thread;
-    memset((uint8_t *)((sweep *)context)->words + item * PIECE, 1, PIECE);
+    memset((uint8_t *)((sweep *)context)->words + item * BLOCK_BYTES, 1, BLOCK_BYTES);
 }
 
-static void read_piece(void *context, uint32_t item, uint32_t thread) {
+static void read_block(void *context, uint32_t item, uint32_t thread) {
     (void)thread;
     sweep *s = context;
-    const uint64_t *words = s->words + item * PIECE / sizeof *words;
+    const uint64_t *words = s->words + item * BLOCK_BYTES / sizeof *words;
     uint64_t sum = 0;
-    for (size_t i = 0; i < PIECE / sizeof *words; i += 64 / sizeof *words) /* one of each cache line */
+    for (size_t i = 0; i < BLOCK_BYTES / sizeof *words; i += 64 / sizeof *words) /* one of each cache line */
         sum += words[i];
     s->sum += sum;
 }
@@ -49,10 +50,10 @@ double mr_measure_ram(uint32_t threads, uint64_t ram_available) {
     sweep s = {.words = mr_pages_alloc(RAM_BYTES)};
     double best = 0;
     if (s.words) {
-        mr_thread_pool_run(pool, RAM_BYTES / PIECE, write_piece, &s);
+        mr_thread_pool_run(pool, RAM_BYTES / BLOCK_BYTES, write_block, &s);
         for (int round = 0; round < ROUNDS; round++) {
             const double start = mr_seconds();
-            mr_thread_pool_run(pool, RAM_BYTES / PIECE, read_piece, &s);
+            mr_thread_pool_run(pool, RAM_BYTES / BLOCK_BYTES, read_block, &s);
             best = fmax(best, RAM_BYTES / (mr_seconds() - start));
         }
         mr_pages_free(s.words, RAM_BYTES);
@@ -63,15 +64,15 @@ double mr_measure_ram(uint32_t threads, uint64_t ram_available) {
 
 /* ---- Disks ---- */
 
-/* The mean time of up to `most` reads, or 0. `scattered` ones come from anywhere among the file's `pieces`.
- */
-static double time_reads(int file, void *buffer, size_t bytes, uint64_t pieces, uint64_t most,
+/* The mean time of up to `most` reads, or 0. `scattered` ones come from anywhere among the file's
+ * `blocks`. */
+static double time_reads(int file, void *buffer, size_t bytes, uint64_t blocks, uint64_t most,
                          bool scattered) {
     const double start = mr_seconds();
     uint64_t done = 0;
     for (; done < most && (!done || mr_seconds() < start + DISK_SECONDS); done++) {
-        const uint64_t piece = scattered ? mr_random_at(0, done) % pieces : pieces - most + done;
-        if (mr_descriptor_read(file, piece * bytes, buffer, bytes) != (int64_t)bytes)
+        const uint64_t block = scattered ? mr_random_at(0, done) % blocks : blocks - most + done;
+        if (mr_descriptor_read(file, block * bytes, buffer, bytes) != (int64_t)bytes)
             return 0;
     }
     return (mr_seconds() - start) / (double)done;
@@ -84,8 +85,9 @@ static mr_disk_speed time_file(const char *path, void *buffer) {
     if (file < 0)
         return speed;
     if (mr_descriptor_size(file, &size) && size >= SAMPLE_BYTES) {
-        const double piece = time_reads(file, buffer, PIECE, size / PIECE, SAMPLE_BYTES / PIECE, false);
-        speed.rate = piece > 0 ? PIECE / piece : 0;
+        const double block =
+            time_reads(file, buffer, BLOCK_BYTES, size / BLOCK_BYTES, SAMPLE_BYTES / BLOCK_BYTES, false);
+        speed.rate = block > 0 ? BLOCK_BYTES / block : 0;
         speed.seconds = time_reads(file, buffer, PAGE, size / PAGE, SMALL_READS, true);
     }
     mr_descriptor_close(file);
@@ -113,7 +115,7 @@ mr_disk_speed mr_measure_disk(const char *path) {
     return speed;
 }
 
-/* ---- Links ---- */
+/* ---- PCIe ---- */
 
 static double time_uploads(mr_device *device, const void *pinned) {
     mr_address vram = 0;

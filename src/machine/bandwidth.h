@@ -1,5 +1,5 @@
-/* Measuring RAM, a disk and a GPU's link, in bytes a second. Each takes well under a second on a sound
- * machine, and gives 0 if it cannot be made. */
+/* Measuring the bandwidth of RAM, a disk and a GPU's PCIe link, in bytes a second. Each takes well under a
+ * second on a healthy machine, and gives 0 if it cannot be measured. */
 #ifndef MR_MACHINE_BANDWIDTH_H
 #define MR_MACHINE_BANDWIDTH_H
 

@@ -1,3 +1,4 @@
+/* Adding up what the back end, the sequence slots, pictures and the program itself need. */
 #include "plan/budget.h"
 
 #include "experts/experts.h"
@@ -11,7 +12,7 @@
 
 /* RAM that no back end counts: stacks and headers, the tokenizer and the sampler, a GPU driver's heap. */
 #define RAM_PROGRAM (24 * MR_MIB)
-#define RAM_PER_WORD 256
+#define RAM_PER_VOCAB_ENTRY 256
 #define RAM_DRIVER (256 * MR_MIB)
 
 enum { DEFAULT_BATCH = 4 };
@@ -55,8 +56,8 @@ mr_planner mr_planner_start(const mr_model *model, const mr_hardware *hardware,
 
 mr_plan_sizes mr_plan_measure(const mr_planner *p, uint32_t context, uint32_t prefill) {
     const mr_weights *weights = &p->model->weights;
-    mr_plan_sizes l = {.plan = p->fixed};
-    moraine_plan *plan = &l.plan;
+    mr_plan_sizes sizes = {.plan = p->fixed};
+    moraine_plan *plan = &sizes.plan;
     plan->max_context = context;
     plan->prefill = MR_MIN(prefill, context);
     plan->batch = MR_MIN(p->options->batch ? p->options->batch : DEFAULT_BATCH, plan->prefill);
@@ -67,7 +68,7 @@ mr_plan_sizes mr_plan_measure(const mr_planner *p, uint32_t context, uint32_t pr
     plan->vision_loan = pictures.vram;
     plan->ram_vision = pictures.ram;
     plan->ram_work =
-        pictures.ram + RAM_PROGRAM + (uint64_t)RAM_PER_WORD * weights->dims.vocabulary +
+        pictures.ram + RAM_PROGRAM + (uint64_t)RAM_PER_VOCAB_ENTRY * weights->dims.vocabulary +
         (plan->batch + MR_IDLE_SLOTS) * (mr_slot_ram_bytes(context) + context * sizeof(moraine_token)) +
         mr_inputs_measure(p->model, plan->prefill);
 
@@ -82,38 +83,38 @@ mr_plan_sizes mr_plan_measure(const mr_planner *p, uint32_t context, uint32_t pr
         plan->kv_resident = needs.ram_per_token ? needs.resident_tokens : 0;
         plan->ram_per_token = needs.ram_per_token;
         plan->ram_sequences = mr_round_up(context, MR_PAGE_TOKENS) * needs.ram_per_token;
-        l.checkpoint_bytes = needs.checkpoint_bytes;
-        l.page_bytes = needs.page_bytes;
-        l.stream_buffers = needs.stream_buffers;
-        l.base = plan->vram_driver + plan->vram_dense + plan->vram_work;
+        sizes.checkpoint_bytes = needs.checkpoint_bytes;
+        sizes.page_bytes = needs.page_bytes;
+        sizes.stream_buffers = needs.stream_buffers;
+        sizes.base = plan->vram_driver + plan->vram_dense + plan->vram_work;
     } else {
         mr_cpu_needs needs =
             mr_cpu_measure(weights, p->hardware->level, plan->kv, plan->threads, plan->prefill);
         plan->sequence_base = needs.sequence_base;
         plan->sequence_per_token = needs.sequence_per_token;
         plan->ram_work += needs.work;
-        l.checkpoint_bytes = needs.checkpoint_bytes;
-        l.page_bytes = needs.page_bytes;
-        l.base = plan->ram_work + plan->ram_cache;
-        l.mapped_dense = mr_experts_measure(weights, plan).vram_dense;
+        sizes.checkpoint_bytes = needs.checkpoint_bytes;
+        sizes.page_bytes = needs.page_bytes;
+        sizes.base = plan->ram_work + plan->ram_cache;
+        sizes.mapped_dense = mr_experts_measure(weights, plan).vram_dense;
     }
-    l.sequence = mr_plan_sequence(plan, context);
-    return l;
+    sizes.sequence = mr_plan_sequence(plan, context);
+    return sizes;
 }
 
 uint64_t mr_plan_min_ram(const moraine_plan *plan) {
     return plan->ram_work + plan->ram_sequences + plan->ram_cache;
 }
 
-uint64_t mr_plan_room(const mr_planner *p, const mr_plan_sizes *l) {
-    const moraine_plan *plan = &l->plan;
+uint64_t mr_plan_room(const mr_planner *p, const mr_plan_sizes *sizes) {
+    const moraine_plan *plan = &sizes->plan;
     if (!plan->device)
-        return mr_sub_or_zero(MR_MIN(plan->ram_limit, mr_sub_or_zero(p->ram_usable, l->mapped_dense)),
-                              l->base);
+        return mr_sub_or_zero(MR_MIN(plan->ram_limit, mr_sub_or_zero(p->ram_usable, sizes->mapped_dense)),
+                              sizes->base);
     const uint64_t shared = mr_sub_or_zero(plan->ram_limit, mr_plan_min_ram(plan));
     return mr_sub_or_zero(plan->unified ? MR_MIN(mr_sub_or_zero(plan->vram_limit, plan->ram_work), shared)
                                         : plan->vram_limit,
-                          l->base);
+                          sizes->base);
 }
 
 uint32_t mr_plan_max_cached(const mr_planner *p) {
@@ -122,16 +123,18 @@ uint32_t mr_plan_max_cached(const mr_planner *p) {
                                                 : p->fixed.experts;
 }
 
-bool mr_plan_all_in_vram(const mr_planner *p, const mr_plan_sizes *l) {
-    return l->plan.device && mr_plan_max_cached(p) == l->plan.experts &&
-           p->expert_bytes + l->sequence + l->plan.prompt_loan <= mr_plan_room(p, l);
+bool mr_plan_all_in_vram(const mr_planner *p, const mr_plan_sizes *sizes) {
+    return sizes->plan.device && mr_plan_max_cached(p) == sizes->plan.experts &&
+           p->expert_bytes + sizes->sequence + sizes->plan.prompt_loan <= mr_plan_room(p, sizes);
 }
 
-uint64_t mr_plan_peak_use(const mr_planner *p, const mr_plan_sizes *l) {
-    return l->sequence + l->plan.prompt_loan + (mr_plan_all_in_vram(p, l) ? 0 : l->stream_buffers);
+uint64_t mr_plan_peak_use(const mr_planner *p, const mr_plan_sizes *sizes) {
+    return sizes->sequence + sizes->plan.prompt_loan +
+           (mr_plan_all_in_vram(p, sizes) ? 0 : sizes->stream_buffers);
 }
 
 bool mr_plan_fits(const mr_planner *p, uint32_t context, uint32_t prefill) {
-    mr_plan_sizes l = mr_plan_measure(p, context, prefill);
-    return mr_plan_peak_use(p, &l) <= mr_plan_room(p, &l) && mr_plan_min_ram(&l.plan) <= l.plan.ram_limit;
+    mr_plan_sizes sizes = mr_plan_measure(p, context, prefill);
+    return mr_plan_peak_use(p, &sizes) <= mr_plan_room(p, &sizes) &&
+           mr_plan_min_ram(&sizes.plan) <= sizes.plan.ram_limit;
 }

@@ -1,7 +1,7 @@
 /* The reserves that a plan leaves to the system and to other programs. */
 #include "plan/ceilings.h"
 
-/* VRAM left to other programs. On a card that drives a display, a browser alone can take half a GiB. */
+/* VRAM left to other programs. On a GPU that drives a display, a browser alone can take half a GiB. */
 #define VRAM_RESERVE (192 * MR_MIB)
 #define VRAM_RESERVE_DISPLAY (768 * MR_MIB)
 #define VRAM_RESERVE_DESKTOP (512 * MR_MIB) /* there, even when --vram allows more */

@@ -1,4 +1,4 @@
-/* Which of several GPUs "auto" uses. Pure. */
+/* Which of several GPUs `--devices auto` uses. Pure. */
 #ifndef MR_PLAN_GPU_CHOICE_H
 #define MR_PLAN_GPU_CHOICE_H
 
@@ -11,7 +11,7 @@ typedef struct mr_gpu_choice {
 } mr_gpu_choice;
 
 /* Starts from the GPU of `usable` that is fastest alone, and adds each of the others that helps. The fastest
- * comes last, where the output and the draft layer are. Gives a notice of each GPU that it leaves out. */
+ * comes last, where the output head and the MTP layer are. Gives a notice of each GPU that it leaves out. */
 mr_gpu_choice mr_choose_gpus(const mr_model *model, mr_hardware host, const mr_gpu_list *usable,
                              const moraine_options *options);
 

@@ -1,4 +1,5 @@
-/* Each GPU is planned as if its section were the model and its share of the RAM were all there is. */
+/* Each stage is planned as if its layers were the model and its share of the RAM were all there is. The
+ * layers are split by dynamic programming, for the least forecast time per token. */
 #include "plan/multi_gpu.h"
 
 #include "backend/stage.h"
@@ -12,66 +13,68 @@
 #include <string.h>
 
 enum {
-    /* The layers are dealt out for these, or if they do not fit, for the least. */
+    /* The layers are split for the usual context, or if that does not fit, for the minimum. */
     USUAL_CONTEXT = 65536,
-    LEAST_CONTEXT = 1024,
-    LEAST_PREFILL = 64,
-    /* Where no expert crosses PCIe, short pieces cost nothing, and keep all GPUs busy on shorter prompts. */
+    MIN_CONTEXT = 1024,
+    MIN_PREFILL = 64,
+    /* Where no expert crosses PCIe, short micro-batches cost nothing, and keep all GPUs busy on shorter
+     * prompts. */
     SHORT_PREFILL = 2048,
-    PIECES_A_CARD = 2, /* of a pass, which then takes under three times as long as one GPU's */
+    UBATCHES_PER_STAGE = 2, /* in a pass, which then takes under three times as long as one GPU's */
     LONGEST_PASS = 32768,
 };
 #define TIE_SECONDS 1e-6 /* among equals, GPUs get layers in proportion to their VRAM */
 
-typedef struct dealer {
+typedef struct splitter {
     const mr_model *model;
     mr_hardware host;
-    const mr_gpu_list *lineup;
-    uint64_t ram_limit, ram_usable;       /* by the plans; and by them and the page cache */
-    uint32_t cuts[MORAINE_MOST_GPUS + 1]; /* each GPU's first layer, and the end */
-    mr_layer *layers;                     /* of the section in hand */
-} dealer;
+    const mr_gpu_list *gpus;
+    uint64_t ram_limit, ram_usable;         /* by the plans; and by them and the page cache */
+    uint32_t bounds[MORAINE_MOST_GPUS + 1]; /* each stage's first layer, and the end */
+    mr_layer *layers;                       /* of the stage that is being planned */
+} splitter;
 
 static uint64_t share_of_layers(uint64_t amount, uint32_t first, uint32_t end, uint32_t layers) {
     const uint64_t each = amount / layers, rest = amount % layers;
     return each * (end - first) + rest * end / layers - rest * first / layers;
 }
 
-uint64_t mr_stage_share(const mr_weights *weights, const moraine_plan *card, uint64_t amount) {
-    return share_of_layers(amount, card->first_layer, card->first_layer + card->layers, weights->dims.layers);
+uint64_t mr_stage_share(const mr_weights *weights, const moraine_plan *stage, uint64_t amount) {
+    return share_of_layers(amount, stage->first_layer, stage->first_layer + stage->layers,
+                           weights->dims.layers);
 }
 
-/* ---- One GPU ---- */
+/* ---- One stage ---- */
 
-/* A GPU with several places gives each an equal part of its VRAM, and the first one its context too. */
-static void share_with_itself(const dealer *d, uint32_t card, mr_device_info *gpu, moraine_options *options) {
-    uint32_t places = 0;
-    for (uint32_t other = 0; other < d->lineup->count; other++)
-        places += d->lineup->indices[other] == d->lineup->indices[card];
-    if (places <= 1)
+/* A GPU with several stages gives each an equal part of its VRAM, and the first one its context too. */
+static void share_gpu(const splitter *s, uint32_t stage, mr_device_info *gpu, moraine_options *options) {
+    uint32_t sharing = 0;
+    for (uint32_t other = 0; other < s->gpus->count; other++)
+        sharing += s->gpus->indices[other] == s->gpus->indices[stage];
+    if (sharing <= 1)
         return;
-    mr_hardware hardware = d->host;
+    mr_hardware hardware = s->host;
     hardware.gpu = gpu;
     const uint64_t limit = mr_plan_vram_limit(&hardware, options), context = MR_MIN(gpu->vram_context, limit);
-    const bool first = mr_first_stage(d->lineup, card) == card;
-    options->vram = MR_MAX((limit - context) / places + (first ? context : 0), 1);
+    const bool first = mr_first_stage(s->gpus, stage) == stage;
+    options->vram = MR_MAX((limit - context) / sharing + (first ? context : 0), 1);
     gpu->vram_context = first ? gpu->vram_context : 0;
 }
 
-/* Layers `first` to before `end` on the GPU in place `card`, with `ram` bytes. */
-static moraine_status plan_section(const dealer *d, uint32_t card, uint32_t first, uint32_t end,
-                                   moraine_options options, uint64_t ram, moraine_plan *plan,
-                                   moraine_error *error) {
-    const uint32_t layers = d->model->weights.dims.layers;
-    mr_model section = *d->model;
-    section.weights = mr_stage_of(&d->model->weights, first, end - first, d->layers);
-    mr_device_info gpu = d->lineup->gpus[card];
-    share_with_itself(d, card, &gpu, &options);
-    mr_hardware hardware = d->host;
+/* Plans `stage` with the layers from `first` to before `end`, and `ram` bytes. */
+static moraine_status plan_stage(const splitter *s, uint32_t stage, uint32_t first, uint32_t end,
+                                 moraine_options options, uint64_t ram, moraine_plan *plan,
+                                 moraine_error *error) {
+    const uint32_t layers = s->model->weights.dims.layers;
+    mr_model own = *s->model;
+    own.weights = mr_stage_of(&s->model->weights, first, end - first, s->layers);
+    mr_device_info gpu = s->gpus->gpus[stage];
+    share_gpu(s, stage, &gpu, &options);
+    mr_hardware hardware = s->host;
     hardware.gpu = &gpu;
     if (ram < mr_plan_ram_limit(&hardware, &options))
         options.ram = MR_MAX(ram, 1);
-    hardware.ram_available -= (uint64_t)((double)d->ram_usable * (1 - (double)ram / (double)d->ram_limit));
+    hardware.ram_available -= (uint64_t)((double)s->ram_usable * (1 - (double)ram / (double)s->ram_limit));
     options.expert_cache = (uint32_t)share_of_layers(options.expert_cache, first, end, layers);
     if (options.cache_ram) {
         options.cache_ram = share_of_layers(options.cache_ram, first, end, layers);
@@ -79,86 +82,87 @@ static moraine_status plan_section(const dealer *d, uint32_t card, uint32_t firs
     }
 
     moraine_error reason;
-    const moraine_status status = mr_plan_make(&section, &hardware, &options, plan, &reason);
+    const moraine_status status = mr_plan_make(&own, &hardware, &options, plan, &reason);
     if (status != MORAINE_OK)
         return mr_fail(error, status, "on GPU %" PRIu32 ", with %" PRIu32 " of %" PRIu32 " layers, %s",
-                       d->lineup->indices[card], end - first, layers, reason.message);
-    plan->device = d->lineup->gpus[card].name;
-    plan->driver = plan->driver ? d->lineup->gpus[card].driver : NULL;
-    plan->device_index = d->lineup->indices[card];
+                       s->gpus->indices[stage], end - first, layers, reason.message);
+    plan->device = s->gpus->gpus[stage].name;
+    plan->driver = plan->driver ? s->gpus->gpus[stage].driver : NULL;
+    plan->device_index = s->gpus->indices[stage];
     plan->first_layer = first;
     plan->layers = end - first;
     return MORAINE_OK;
 }
 
-/* Every GPU's own layers, with ram[card] bytes; if `ram` is NULL, as if it had all. */
-static moraine_status plan_each(const dealer *d, moraine_options options, const uint64_t *ram,
+/* Plans every stage, with ram[stage] bytes; if `ram` is NULL, as if each had all. */
+static moraine_status plan_each(const splitter *s, moraine_options options, const uint64_t *ram,
                                 moraine_plan *plans, moraine_error *error) {
-    for (uint32_t card = 0; card < d->lineup->count; card++)
-        MR_TRY(plan_section(d, card, d->cuts[card], d->cuts[card + 1], options,
-                            ram ? ram[card] : d->ram_limit, &plans[card], error));
+    for (uint32_t stage = 0; stage < s->gpus->count; stage++)
+        MR_TRY(plan_stage(s, stage, s->bounds[stage], s->bounds[stage + 1], options,
+                          ram ? ram[stage] : s->ram_limit, &plans[stage], error));
     return MORAINE_OK;
 }
 
 /* ---- The layers ---- */
 
 /* Infinite if they do not fit. */
-static double cost_of(const dealer *d, uint32_t card, uint32_t first, uint32_t end, moraine_options options) {
+static double cost_of(const splitter *s, uint32_t stage, uint32_t first, uint32_t end,
+                      moraine_options options) {
     moraine_plan plan;
-    if (plan_section(d, card, first, end, options, d->ram_limit, &plan, NULL) != MORAINE_OK)
+    if (plan_stage(s, stage, first, end, options, s->ram_limit, &plan, NULL) != MORAINE_OK)
         return INFINITY;
-    return mr_forecast_token_seconds(&d->model->weights, &d->lineup->gpus[card], &plan) +
+    return mr_forecast_token_seconds(&s->model->weights, &s->gpus->gpus[stage], &plan) +
            TIE_SECONDS * plan.layers * plan.layers * MR_GIB / (double)plan.vram_limit;
 }
 
 /* The quickest way for some GPUs to run the layers before a certain one. */
-typedef struct route {
+typedef struct split {
     double seconds;
     uint32_t first; /* layer of the last of those GPUs */
-} route;
+} split;
 
-/* Sets the cuts that give the quickest token, if any fit. `routes` is [GPUs][layers + 1]. */
-static bool cut_layers(dealer *d, moraine_options options, route *routes) {
-    const uint32_t count = d->lineup->count, layers = d->model->weights.dims.layers, row = layers + 1;
-    for (uint32_t card = 0; card < count; card++) {
-        const uint32_t latest = layers - (count - 1 - card); /* every GPU has a layer */
-        for (uint32_t end = card + 1 == count ? layers : card + 1; end <= latest; end++) {
-            route *best = &routes[card * row + end];
-            *best = (route){.seconds = INFINITY};
-            for (uint32_t first = card; first < (card ? end : 1); first++) {
-                double seconds = card ? routes[(card - 1) * row + first].seconds : 0;
+/* Sets the bounds that give the quickest token, if any fit. `splits` is [stages][layers + 1]. */
+static bool find_split(splitter *s, moraine_options options, split *splits) {
+    const uint32_t count = s->gpus->count, layers = s->model->weights.dims.layers, row = layers + 1;
+    for (uint32_t stage = 0; stage < count; stage++) {
+        const uint32_t latest = layers - (count - 1 - stage); /* every GPU has a layer */
+        for (uint32_t end = stage + 1 == count ? layers : stage + 1; end <= latest; end++) {
+            split *best = &splits[stage * row + end];
+            *best = (split){.seconds = INFINITY};
+            for (uint32_t first = stage; first < (stage ? end : 1); first++) {
+                double seconds = stage ? splits[(stage - 1) * row + first].seconds : 0;
                 if (seconds < best->seconds)
-                    seconds += cost_of(d, card, first, end, options);
+                    seconds += cost_of(s, stage, first, end, options);
                 if (seconds < best->seconds)
-                    *best = (route){seconds, first};
+                    *best = (split){seconds, first};
             }
         }
     }
-    if (isinf(routes[(count - 1) * row + layers].seconds))
+    if (isinf(splits[(count - 1) * row + layers].seconds))
         return false;
-    for (uint32_t card = count; card-- > 0;)
-        d->cuts[card] = routes[card * row + d->cuts[card + 1]].first;
+    for (uint32_t stage = count; stage-- > 0;)
+        s->bounds[stage] = splits[stage * row + s->bounds[stage + 1]].first;
     return true;
 }
 
-/* Where nothing fits, the cuts are left such that the refusal names a remedy that works. */
-static void deal_layers(dealer *d, const moraine_options *options, route *routes) {
-    const mr_dims *dims = &d->model->weights.dims;
-    for (uint32_t card = 0; card <= d->lineup->count; card++)
-        d->cuts[card] = dims->layers * card / d->lineup->count;
+/* Where nothing fits, the bounds are left such that the refusal names a remedy that works. */
+static void split_layers(splitter *s, const moraine_options *options, split *splits) {
+    const mr_dims *dims = &s->model->weights.dims;
+    for (uint32_t stage = 0; stage <= s->gpus->count; stage++)
+        s->bounds[stage] = dims->layers * stage / s->gpus->count;
     const uint32_t context = options->max_context, prefill = options->prefill;
-    const uint32_t usual = MR_MIN(USUAL_CONTEXT, dims->context), least = MR_MIN(LEAST_CONTEXT, dims->context);
+    const uint32_t usual = MR_MIN(USUAL_CONTEXT, dims->context), least = MR_MIN(MIN_CONTEXT, dims->context);
     const uint32_t tries[][2] = {
         {context ? context : usual, prefill ? prefill : SHORT_PREFILL},
-        {context ? context : usual, prefill ? prefill : LEAST_PREFILL},
-        {context ? context : least, prefill ? prefill : LEAST_PREFILL},
-        {context ? MR_MIN(context, least) : least, prefill ? MR_MIN(prefill, LEAST_PREFILL) : LEAST_PREFILL},
+        {context ? context : usual, prefill ? prefill : MIN_PREFILL},
+        {context ? context : least, prefill ? prefill : MIN_PREFILL},
+        {context ? MR_MIN(context, least) : least, prefill ? MR_MIN(prefill, MIN_PREFILL) : MIN_PREFILL},
     };
     moraine_options trial = *options;
     for (size_t i = 0; i < MR_COUNT(tries); i++) {
         trial.max_context = tries[i][0];
         trial.prefill = tries[i][1];
-        if (cut_layers(d, trial, routes))
+        if (find_split(s, trial, splits))
             return;
     }
 }
@@ -167,67 +171,68 @@ static void deal_layers(dealer *d, const moraine_options *options, route *routes
 
 /* For a context or a prefill that was asked for and is too large: the refusal of the GPU that allows the
  * least of it, whose advice then holds for all. */
-static void refuse_on_tightest(const dealer *d, moraine_options asked, moraine_status status,
+static void refuse_on_tightest(const splitter *s, moraine_options asked, moraine_status status,
                                moraine_plan *plans, moraine_error *error) {
     moraine_options trial = asked;
     uint32_t *size = status == MORAINE_ERROR_CONTEXT ? &trial.max_context : &trial.prefill;
-    trial.prefill = status == MORAINE_ERROR_CONTEXT ? MR_MIN(asked.prefill, LEAST_PREFILL) : asked.prefill;
+    trial.prefill = status == MORAINE_ERROR_CONTEXT ? MR_MIN(asked.prefill, MIN_PREFILL) : asked.prefill;
     uint32_t fitting = 0, too_large = *size;
     while (too_large - fitting > 1) {
         *size = fitting + (too_large - fitting) / 2;
-        *(plan_each(d, trial, NULL, plans, NULL) == MORAINE_OK ? &fitting : &too_large) = *size;
+        *(plan_each(s, trial, NULL, plans, NULL) == MORAINE_OK ? &fitting : &too_large) = *size;
     }
     *size = too_large;
-    for (uint32_t card = 0; card < d->lineup->count; card++) {
-        const uint32_t first = d->cuts[card], end = d->cuts[card + 1];
+    for (uint32_t stage = 0; stage < s->gpus->count; stage++) {
+        const uint32_t first = s->bounds[stage], end = s->bounds[stage + 1];
         moraine_error reason;
-        if (plan_section(d, card, first, end, trial, d->ram_limit, plans, NULL) != MORAINE_OK &&
-            plan_section(d, card, first, end, asked, d->ram_limit, plans, &reason) == status)
+        if (plan_stage(s, stage, first, end, trial, s->ram_limit, plans, NULL) != MORAINE_OK &&
+            plan_stage(s, stage, first, end, asked, s->ram_limit, plans, &reason) == status)
             mr_error_set(error, status, "%s", reason.message);
     }
 }
 
 /* Fixes in `options` the largest that every GPU would choose. */
-static moraine_status agree_on_sizes(const dealer *d, moraine_options *options, moraine_plan *plans,
+static moraine_status agree_on_sizes(const splitter *s, moraine_options *options, moraine_plan *plans,
                                      moraine_error *error) {
-    const uint32_t count = d->lineup->count;
-    const moraine_status status = plan_each(d, *options, NULL, plans, error);
+    const uint32_t count = s->gpus->count;
+    const moraine_status status = plan_each(s, *options, NULL, plans, error);
     if (status == MORAINE_ERROR_CONTEXT || status == MORAINE_ERROR_ARGUMENT)
-        refuse_on_tightest(d, *options, status, plans, error);
+        refuse_on_tightest(s, *options, status, plans, error);
     if (status != MORAINE_OK)
         return status;
     options->max_context = plans[0].max_context;
-    for (uint32_t card = 1; card < count; card++)
-        options->max_context = MR_MIN(options->max_context, plans[card].max_context);
-    MR_TRY(plan_each(d, *options, NULL, plans, error));
+    for (uint32_t stage = 1; stage < count; stage++)
+        options->max_context = MR_MIN(options->max_context, plans[stage].max_context);
+    MR_TRY(plan_each(s, *options, NULL, plans, error));
     moraine_options shorter = *options;
     const bool chooses = !options->prefill;
     options->prefill = plans[0].prefill;
-    for (uint32_t card = 1; card < count; card++)
-        options->prefill = MR_MIN(options->prefill, plans[card].prefill);
+    for (uint32_t stage = 1; stage < count; stage++)
+        options->prefill = MR_MIN(options->prefill, plans[stage].prefill);
 
     shorter.prefill = MR_MIN(options->prefill, SHORT_PREFILL);
-    bool shortens = chooses && plan_each(d, shorter, NULL, plans, NULL) == MORAINE_OK;
-    for (uint32_t card = 0; card < count; card++)
-        shortens = shortens && plans[card].mode == MORAINE_MODE_VRAM;
+    bool shortens = chooses && plan_each(s, shorter, NULL, plans, NULL) == MORAINE_OK;
+    for (uint32_t stage = 0; stage < count; stage++)
+        shortens = shortens && plans[stage].mode == MORAINE_MODE_VRAM;
     if (shortens)
         *options = shorter;
     return MORAINE_OK;
 }
 
-/* The rows of a pass that the GPUs take in pieces. A decode pass is never cut. */
-static uint32_t pass_rows(const dealer *d, const moraine_options *options) {
-    const uint64_t piece = options->prefill, pieces = (uint64_t)PIECES_A_CARD * d->lineup->count;
-    if (piece <= MR_DECODE_ROWS)
+/* The rows of a whole pass, which the pipeline cuts into micro-batches. A decode pass is never cut. */
+static uint32_t pass_rows(const splitter *s, const moraine_options *options) {
+    const uint64_t ubatch = options->prefill, ubatches = (uint64_t)UBATCHES_PER_STAGE * s->gpus->count;
+    if (ubatch <= MR_DECODE_ROWS)
         return options->prefill;
-    return (uint32_t)MR_MIN(piece * MR_MAX(MR_MIN(pieces, LONGEST_PASS / piece), 1), options->max_context);
+    return (uint32_t)MR_MIN(ubatch * MR_MAX(MR_MIN(ubatches, LONGEST_PASS / ubatch), 1),
+                            options->max_context);
 }
 
 /* ---- The RAM ---- */
 
-/* The cards' plans count the inputs of one piece. */
-static uint64_t ram_of_pass(const dealer *d, const moraine_options *options) {
-    return mr_inputs_measure(d->model, pass_rows(d, options)) - mr_inputs_measure(d->model, options->prefill);
+/* The stages' plans count the inputs of one micro-batch; this is the rest. */
+static uint64_t ram_of_pass(const splitter *s, const moraine_options *options) {
+    return mr_inputs_measure(s->model, pass_rows(s, options)) - mr_inputs_measure(s->model, options->prefill);
 }
 
 static bool reads_files(const moraine_plan *plan, const moraine_options *options) {
@@ -236,68 +241,68 @@ static bool reads_files(const moraine_plan *plan, const moraine_options *options
 
 /* The least RAM, to a MiB, with which a GPU's plan holds, and perhaps keeps its experts off the disk. It does
  * hold with all the RAM, which is the answer if nothing less will do. */
-static uint64_t least_ram(const dealer *d, uint32_t card, moraine_options options, bool off_disk) {
-    uint64_t short_of = 0, enough = d->ram_limit;
+static uint64_t min_ram(const splitter *s, uint32_t stage, moraine_options options, bool off_disk) {
+    uint64_t short_of = 0, enough = s->ram_limit;
     while (enough - short_of > MR_MIB) {
         const uint64_t middle = short_of + (enough - short_of) / 2;
         moraine_plan plan;
-        const bool holds = plan_section(d, card, d->cuts[card], d->cuts[card + 1], options, middle, &plan,
-                                        NULL) == MORAINE_OK &&
+        const bool holds = plan_stage(s, stage, s->bounds[stage], s->bounds[stage + 1], options, middle,
+                                      &plan, NULL) == MORAINE_OK &&
                            !(off_disk && reads_files(&plan, &options));
         *(holds ? &enough : &short_of) = middle;
     }
     return enough;
 }
 
-/* Every GPU gets what it cannot do without, then what keeps its experts off the disk, then all that it would
- * take if it were alone. Where the RAM ends, each has the same part of that step. */
-static moraine_status share_ram(const dealer *d, const moraine_options *options, moraine_plan *plans,
+/* Every stage gets its minimum, then what keeps its experts off the disk, then all that it would take if it
+ * were alone. In the step where the RAM runs out, each gets the same fraction. */
+static moraine_status share_ram(const splitter *s, const moraine_options *options, moraine_plan *plans,
                                 moraine_error *error) {
-    const uint32_t count = d->lineup->count;
-    const uint64_t own = ram_of_pass(d, options), ram = d->ram_limit - MR_MIN(own, d->ram_limit);
+    const uint32_t count = s->gpus->count;
+    const uint64_t own = ram_of_pass(s, options), ram = s->ram_limit - MR_MIN(own, s->ram_limit);
     uint64_t least[MORAINE_MOST_GPUS], enough[MORAINE_MOST_GPUS], ample[MORAINE_MOST_GPUS];
-    MR_TRY(plan_each(d, *options, NULL, plans, error));
+    MR_TRY(plan_each(s, *options, NULL, plans, error));
     uint64_t all_ample = 0;
-    for (uint32_t card = 0; card < count; card++)
-        all_ample += ample[card] = mr_plan_ram_taken(&plans[card]) + plans[card].page_cache;
+    for (uint32_t stage = 0; stage < count; stage++)
+        all_ample += ample[stage] = mr_plan_ram_taken(&plans[stage]) + plans[stage].page_cache;
     if (all_ample <= ram)
         return MORAINE_OK;
 
     uint64_t all_least = 0, all_enough = 0;
-    for (uint32_t card = 0; card < count; card++) {
-        least[card] = least_ram(d, card, *options, false);
-        enough[card] = MR_MIN(least_ram(d, card, *options, true), ample[card]);
-        enough[card] = MR_MAX(enough[card], least[card]);
-        ample[card] = MR_MAX(ample[card], enough[card]);
-        all_least += least[card];
-        all_enough += enough[card];
+    for (uint32_t stage = 0; stage < count; stage++) {
+        least[stage] = min_ram(s, stage, *options, false);
+        enough[stage] = MR_MIN(min_ram(s, stage, *options, true), ample[stage]);
+        enough[stage] = MR_MAX(enough[stage], least[stage]);
+        ample[stage] = MR_MAX(ample[stage], enough[stage]);
+        all_least += least[stage];
+        all_enough += enough[stage];
     }
     if (all_least > ram)
         return mr_fail(error, MORAINE_ERROR_MEMORY,
                        "on %" PRIu32
                        " GPUs the model needs at least %.2f GiB of RAM and may use %.2f GiB: %s",
-                       count, (double)(all_least + own) / MR_GIB, (double)d->ram_limit / MR_GIB,
+                       count, (double)(all_least + own) / MR_GIB, (double)s->ram_limit / MR_GIB,
                        options->cache_ram             ? "lower --cache-ram"
-                       : options->ram == d->ram_limit ? "raise --ram"
+                       : options->ram == s->ram_limit ? "raise --ram"
                                                       : "close other programs");
     const bool suffices = all_enough <= ram;
     const uint64_t *low = suffices ? enough : least, *high = suffices ? ample : enough;
     uint64_t left = ram - (suffices ? all_enough : all_least), step = 0, shares[MORAINE_MOST_GPUS];
-    for (uint32_t card = 0; card < count; card++)
-        step += high[card] - low[card];
+    for (uint32_t stage = 0; stage < count; stage++)
+        step += high[stage] - low[stage];
     const double part = (double)left / (double)MR_MAX(step, 1);
-    for (uint32_t card = 0; card < count; card++) {
-        const uint64_t more = MR_MIN((uint64_t)(part * (double)(high[card] - low[card])), left);
-        shares[card] = low[card] + more;
+    for (uint32_t stage = 0; stage < count; stage++) {
+        const uint64_t more = MR_MIN((uint64_t)(part * (double)(high[stage] - low[stage])), left);
+        shares[stage] = low[stage] + more;
         left -= more;
     }
-    return plan_each(d, *options, shares, plans, error);
+    return plan_each(s, *options, shares, plans, error);
 }
 
 /* ---- The whole ---- */
 
-static void add_card(moraine_plan *sum, const moraine_plan *card) {
-#define ADD(field) sum->field += card->field
+static void add_stage(moraine_plan *sum, const moraine_plan *stage) {
+#define ADD(field) sum->field += stage->field
     ADD(vram_limit), ADD(vram_driver), ADD(vram_dense), ADD(vram_work), ADD(vram_pool);
     ADD(vram_bytes), ADD(vram_spare);
     ADD(sequence_base), ADD(sequence_per_token), ADD(sequence_room), ADD(prompt_loan);
@@ -306,41 +311,41 @@ static void add_card(moraine_plan *sum, const moraine_plan *card) {
     ADD(disk_experts), ADD(disk_table), ADD(page_cache);
     ADD(experts), ADD(experts_in_vram), ADD(experts_in_ram), ADD(experts_on_disk), ADD(layers);
 #undef ADD
-    sum->kv_resident = MR_MAX(sum->kv_resident, card->kv_resident);
-    sum->mode = MR_MAX(sum->mode, card->mode);
-    sum->integrated &= card->integrated;
-    sum->unified &= card->unified;
+    sum->kv_resident = MR_MAX(sum->kv_resident, stage->kv_resident);
+    sum->mode = MR_MAX(sum->mode, stage->mode);
+    sum->integrated &= stage->integrated;
+    sum->unified &= stage->unified;
 }
 
-static moraine_plan add_up(const dealer *d, const moraine_options *options, mr_stage_plans *cards) {
-    moraine_plan sum = cards->plans[0];
-    sum.ram_work += ram_of_pass(d, options);
-    sum.ram_bytes += ram_of_pass(d, options);
-    uint64_t taken = ram_of_pass(d, options);
+static moraine_plan add_up(const splitter *s, const moraine_options *options, mr_stage_plans *stages) {
+    moraine_plan sum = stages->plans[0];
+    sum.ram_work += ram_of_pass(s, options);
+    sum.ram_bytes += ram_of_pass(s, options);
+    uint64_t taken = ram_of_pass(s, options);
     size_t named = 0;
-    for (uint32_t place = 0; place < d->lineup->count; place++) {
-        const moraine_plan *card = cards->list[place] = &cards->plans[place];
-        taken += mr_plan_ram_taken(card);
-        named += (size_t)snprintf(cards->names + named, sizeof cards->names - named, "%s%s",
-                                  place ? " + " : "", card->device);
-        if (place > 0)
-            add_card(&sum, card);
-        if (place > 0 && mr_first_stage(d->lineup, place) == place)
-            sum.vram_total += card->vram_total;
+    for (uint32_t i = 0; i < s->gpus->count; i++) {
+        const moraine_plan *stage = stages->list[i] = &stages->plans[i];
+        taken += mr_plan_ram_taken(stage);
+        named += (size_t)snprintf(stages->names + named, sizeof stages->names - named, "%s%s", i ? " + " : "",
+                                  stage->device);
+        if (i > 0)
+            add_stage(&sum, stage);
+        if (i > 0 && mr_first_stage(s->gpus, i) == i)
+            sum.vram_total += stage->vram_total;
     }
-    sum.device = cards->names;
-    sum.prefill = pass_rows(d, options);
-    sum.ram_limit = d->ram_limit;
-    sum.page_cache = MR_MIN(sum.page_cache, d->ram_usable - taken);
-    sum.card_count = d->lineup->count;
-    sum.cards = cards->list;
+    sum.device = stages->names;
+    sum.prefill = pass_rows(s, options);
+    sum.ram_limit = s->ram_limit;
+    sum.page_cache = MR_MIN(sum.page_cache, s->ram_usable - taken);
+    sum.card_count = s->gpus->count;
+    sum.cards = stages->list;
     return sum;
 }
 
-static moraine_status plan_sized(const dealer *d, const moraine_options *options, mr_stage_plans *cards,
+static moraine_status plan_sized(const splitter *s, const moraine_options *options, mr_stage_plans *stages,
                                  moraine_plan *plan, moraine_error *error) {
-    MR_TRY(share_ram(d, options, cards->plans, error));
-    *plan = add_up(d, options, cards);
+    MR_TRY(share_ram(s, options, stages->plans, error));
+    *plan = add_up(s, options, stages);
     return MORAINE_OK;
 }
 
@@ -358,55 +363,55 @@ static bool lower(moraine_options *options, const moraine_options *asked, uint32
 }
 
 /* What each GPU could afford alone may be too much for all together, or send experts to the disk. */
-static moraine_status plan_all(dealer *d, const moraine_options *asked, route *routes, mr_stage_plans *cards,
-                               moraine_plan *plan, moraine_error *error) {
-    deal_layers(d, asked, routes);
+static moraine_status plan_all(splitter *s, const moraine_options *asked, split *splits,
+                               mr_stage_plans *stages, moraine_plan *plan, moraine_error *error) {
+    split_layers(s, asked, splits);
     moraine_options options = *asked;
-    MR_TRY(agree_on_sizes(d, &options, cards->plans, error));
+    MR_TRY(agree_on_sizes(s, &options, stages->plans, error));
     moraine_status status;
-    while ((status = plan_sized(d, &options, cards, plan, error)) != MORAINE_OK)
-        if (!lower(&options, asked, USUAL_CONTEXT, LEAST_PREFILL) &&
-            !lower(&options, asked, LEAST_CONTEXT, LEAST_PREFILL))
+    while ((status = plan_sized(s, &options, stages, plan, error)) != MORAINE_OK)
+        if (!lower(&options, asked, USUAL_CONTEXT, MIN_PREFILL) &&
+            !lower(&options, asked, MIN_CONTEXT, MIN_PREFILL))
             return status;
-    for (moraine_options thrifty = options; status == MORAINE_OK && reads_files(plan, asked);) {
-        if (!lower(&thrifty, asked, USUAL_CONTEXT, SHORT_PREFILL))
+    for (moraine_options reduced = options; status == MORAINE_OK && reads_files(plan, asked);) {
+        if (!lower(&reduced, asked, USUAL_CONTEXT, SHORT_PREFILL))
             break;
-        status = plan_sized(d, &thrifty, cards, plan, NULL);
+        status = plan_sized(s, &reduced, stages, plan, NULL);
     }
     return status == MORAINE_OK && !reads_files(plan, asked) ? MORAINE_OK
-                                                             : plan_sized(d, &options, cards, plan, error);
+                                                             : plan_sized(s, &options, stages, plan, error);
 }
 
-moraine_status mr_plan_stages(const mr_model *model, mr_hardware host, const mr_gpu_list *lineup,
-                              const moraine_options *options, mr_stage_plans *cards, moraine_plan *plan,
+moraine_status mr_plan_stages(const mr_model *model, mr_hardware host, const mr_gpu_list *gpus,
+                              const moraine_options *options, mr_stage_plans *stages, moraine_plan *plan,
                               moraine_error *error) {
     const uint32_t layers = model->weights.dims.layers;
-    if (lineup->count <= 1 || options->max_context > model->weights.dims.context) {
-        host.gpu = lineup->count ? &lineup->gpus[0] : NULL;
+    if (gpus->count <= 1 || options->max_context > model->weights.dims.context) {
+        host.gpu = gpus->count ? &gpus->gpus[0] : NULL;
         const moraine_status status = mr_plan_make(model, &host, options, plan, error);
-        plan->device_index = lineup->indices[0];
+        plan->device_index = gpus->indices[0];
         return status;
     }
     *plan = (moraine_plan){0};
-    if (lineup->count > layers)
+    if (gpus->count > layers)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "%" PRIu32 " GPUs cannot share %" PRIu32 " layers: name fewer in --devices",
-                       lineup->count, layers);
+                       gpus->count, layers);
 
-    dealer d = {
-        .model = model, .host = host, .lineup = lineup, .ram_limit = UINT64_MAX, .ram_usable = UINT64_MAX};
-    for (uint32_t card = 0; card < lineup->count; card++) {
-        host.gpu = &lineup->gpus[card];
+    splitter s = {
+        .model = model, .host = host, .gpus = gpus, .ram_limit = UINT64_MAX, .ram_usable = UINT64_MAX};
+    for (uint32_t stage = 0; stage < gpus->count; stage++) {
+        host.gpu = &gpus->gpus[stage];
         const uint64_t limit = mr_plan_ram_limit(&host, options);
         const uint64_t usual = mr_plan_ram_limit(&host, &(moraine_options){0});
-        d.ram_limit = MR_MIN(d.ram_limit, MR_MAX(limit, 1));
-        d.ram_usable = MR_MIN(d.ram_usable, MR_MAX(limit, usual));
+        s.ram_limit = MR_MIN(s.ram_limit, MR_MAX(limit, 1));
+        s.ram_usable = MR_MIN(s.ram_usable, MR_MAX(limit, usual));
     }
-    d.layers = calloc(layers + 1, sizeof *d.layers);
-    route *routes = calloc((size_t)lineup->count * (layers + 1), sizeof *routes);
-    const moraine_status status = d.layers && routes ? plan_all(&d, options, routes, cards, plan, error)
+    s.layers = calloc(layers + 1, sizeof *s.layers);
+    split *splits = calloc((size_t)gpus->count * (layers + 1), sizeof *splits);
+    const moraine_status status = s.layers && splits ? plan_all(&s, options, splits, stages, plan, error)
                                                      : mr_fail_memory(error, "the plan");
-    free(d.layers);
-    free(routes);
+    free(s.layers);
+    free(splits);
     return status;
 }

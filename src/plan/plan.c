@@ -1,4 +1,4 @@
-/* The default context and prefill, and what to say when nothing fits. */
+/* Choosing the default context and micro-batch, and the error messages when nothing fits. */
 #include "plan/plan.h"
 
 #include "base/callbacks.h"
@@ -8,11 +8,11 @@
 
 enum {
     GPU_PREFILL = 8192,     /* every uncached expert crosses PCIe once a chunk, so chunks should be few */
-    THRIFTY_PREFILL = 2048, /* but this is a lower price than reading experts from the disk */
+    REDUCED_PREFILL = 2048, /* but this costs less than reading experts from the disk */
     CPU_PREFILL = 512,      /* gives an expert ten rows, enough to pay for decoding its weights */
-    LEAST_PREFILL = 64,     /* defaults are lowered no further than these two */
-    LEAST_CONTEXT = 1024,
-    AGENT_CONTEXT = 65536, /* a context below this is a higher price than a squeezed cache */
+    MIN_PREFILL = 64,       /* defaults are lowered no further than these two */
+    MIN_CONTEXT = 1024,
+    AGENT_CONTEXT = 65536, /* a context below this is worse than a small expert cache */
 };
 
 static double gib(uint64_t bytes) {
@@ -21,32 +21,33 @@ static double gib(uint64_t bytes) {
 
 /* ---- The defaults ---- */
 
-/* Whether a full sequence would leave the experts less than half of the room or three quarters of the RAM,
- * and less than they need. On unified memory the room is that RAM. */
-static bool squeezes(const mr_planner *p, uint32_t context, uint32_t prefill) {
-    mr_plan_sizes l = mr_plan_measure(p, context, prefill);
-    const uint64_t all = mr_plan_room(p, &l), due = l.plan.unified ? all / 8 * 7 : all / 2;
-    return l.sequence + MR_MIN(due, p->expert_bytes) > all ||
-           l.plan.ram_sequences + MR_MIN(l.plan.ram_limit / 4 * 3, p->expert_bytes) > l.plan.ram_limit;
+/* Whether a full-length sequence would leave the experts less than they need, and also less than half of the
+ * room or three quarters of the RAM. On unified memory the room is that RAM. */
+static bool crowds_out_experts(const mr_planner *p, uint32_t context, uint32_t prefill) {
+    mr_plan_sizes sizes = mr_plan_measure(p, context, prefill);
+    const uint64_t all = mr_plan_room(p, &sizes), for_experts = sizes.plan.unified ? all / 8 * 7 : all / 2;
+    return sizes.sequence + MR_MIN(for_experts, p->expert_bytes) > all ||
+           sizes.plan.ram_sequences + MR_MIN(sizes.plan.ram_limit / 4 * 3, p->expert_bytes) >
+               sizes.plan.ram_limit;
 }
 
 static uint32_t default_context(const mr_planner *p, uint32_t prefill) {
     uint32_t context = p->model->weights.dims.context;
-    while (context > LEAST_CONTEXT &&
-           (!mr_plan_fits(p, context, prefill) || (context > AGENT_CONTEXT && squeezes(p, context, prefill))))
-        context = MR_MAX(context / 2, LEAST_CONTEXT);
+    while (context > MIN_CONTEXT && (!mr_plan_fits(p, context, prefill) ||
+                                     (context > AGENT_CONTEXT && crowds_out_experts(p, context, prefill))))
+        context = MR_MAX(context / 2, MIN_CONTEXT);
     return context;
 }
 
-static uint32_t most_prefill(const mr_planner *p) {
+static uint32_t max_prefill(const mr_planner *p) {
     const uint32_t asked = p->options->max_prefill;
     return p->hardware->gpu ? (asked ? asked : GPU_PREFILL)
                             : MR_MIN(asked ? asked : CPU_PREFILL, CPU_PREFILL);
 }
 
 static uint32_t default_prefill(const mr_planner *p, uint32_t context) {
-    uint32_t prefill = most_prefill(p);
-    while (prefill > LEAST_PREFILL && !mr_plan_fits(p, context, prefill))
+    uint32_t prefill = max_prefill(p);
+    while (prefill > MIN_PREFILL && !mr_plan_fits(p, context, prefill))
         prefill /= 2;
     return prefill;
 }
@@ -56,13 +57,13 @@ static bool reads_files(const moraine_plan *plan) {
 }
 
 /* Lowers the defaults, first the context and then the prefill, if that keeps every expert off the disk. */
-static moraine_plan place_thriftily(const mr_planner *p, uint32_t context, uint32_t prefill) {
+static moraine_plan place_off_disk(const mr_planner *p, uint32_t context, uint32_t prefill) {
     const moraine_plan usual = mr_plan_place_experts(p, context, prefill);
     moraine_plan plan = usual;
     while (reads_files(&plan)) {
         if (!p->options->max_context && context > AGENT_CONTEXT)
             context = MR_MAX(context / 2, AGENT_CONTEXT);
-        else if (!p->options->prefill && prefill > THRIFTY_PREFILL)
+        else if (!p->options->prefill && prefill > REDUCED_PREFILL)
             prefill /= 2;
         else
             return usual;
@@ -86,14 +87,14 @@ static uint32_t longest_context(const mr_planner *p, uint32_t fitting, uint32_t 
 }
 
 /* The least that a context takes, whether or not it fits. */
-static moraine_plan least_plan(const mr_planner *p, uint32_t context, uint32_t prefill) {
-    const mr_plan_sizes l = mr_plan_measure(p, context, prefill);
-    moraine_plan plan = l.plan;
+static moraine_plan minimal_plan(const mr_planner *p, uint32_t context, uint32_t prefill) {
+    const mr_plan_sizes sizes = mr_plan_measure(p, context, prefill);
+    moraine_plan plan = sizes.plan;
     plan.mode = MORAINE_MODE_MAPPED;
-    plan.sequence_room = l.sequence;
-    plan.vram_pool = plan.device ? mr_plan_peak_use(p, &l) : 0;
-    mr_plan_add_up(p, &l, &plan);
-    plan.page_cache = l.mapped_dense;
+    plan.sequence_room = sizes.sequence;
+    plan.vram_pool = plan.device ? mr_plan_peak_use(p, &sizes) : 0;
+    mr_plan_add_up(p, &sizes, &plan);
+    plan.page_cache = sizes.mapped_dense;
     plan.experts_in_vram = plan.experts_in_ram = 0;
     plan.experts_on_disk = plan.experts;
     plan.disk_experts = p->expert_bytes;
@@ -109,51 +110,52 @@ static moraine_status refuse_memory(const char *kind, uint64_t needed, uint64_t 
                    remedy);
 }
 
-static moraine_status refuse_hardware(const mr_planner *p, const moraine_plan *least, moraine_error *error) {
+static moraine_status refuse_hardware(const mr_planner *p, const moraine_plan *minimal,
+                                      moraine_error *error) {
     const moraine_options *options = p->options;
-    const uint64_t ram = mr_plan_ram_taken(least);
-    const uint64_t vram = least->vram_bytes + (least->unified ? least->ram_work : 0);
-    if (vram > least->vram_limit && (!least->unified || ram <= least->ram_limit))
-        return refuse_memory("VRAM", vram, least->vram_limit,
-                             options->vram == least->vram_limit ? "raise --vram"
-                             : options->reserve_vram            ? "lower --vram-reserve-mib"
-                             : least->unified                   ? "raise ttm.pages_limit"
-                                                                : "close programs that use the GPU",
+    const uint64_t ram = mr_plan_ram_taken(minimal);
+    const uint64_t vram = minimal->vram_bytes + (minimal->unified ? minimal->ram_work : 0);
+    if (vram > minimal->vram_limit && (!minimal->unified || ram <= minimal->ram_limit))
+        return refuse_memory("VRAM", vram, minimal->vram_limit,
+                             options->vram == minimal->vram_limit ? "raise --vram"
+                             : options->reserve_vram              ? "lower --vram-reserve-mib"
+                             : minimal->unified                   ? "raise ttm.pages_limit"
+                                                                  : "close programs that use the GPU",
                              error);
-    if (ram <= least->ram_limit)
-        return refuse_memory("RAM", ram + least->page_cache, p->ram_usable, "close other programs", error);
-    return refuse_memory("RAM", ram, least->ram_limit,
-                         least->ram_cache                   ? "lower --cache-ram"
-                         : options->ram == least->ram_limit ? "raise --ram"
-                                                            : "close other programs",
+    if (ram <= minimal->ram_limit)
+        return refuse_memory("RAM", ram + minimal->page_cache, p->ram_usable, "close other programs", error);
+    return refuse_memory("RAM", ram, minimal->ram_limit,
+                         minimal->ram_cache                   ? "lower --cache-ram"
+                         : options->ram == minimal->ram_limit ? "raise --ram"
+                                                              : "close other programs",
                          error);
 }
 
 /* Says why `context` and `prefill` do not fit, which is the hardware's fault if nothing would. */
 static moraine_status refuse(const mr_planner *p, uint32_t context, uint32_t prefill, moraine_plan *plan,
                              moraine_error *error) {
-    uint32_t least_context = MR_MIN(context, LEAST_CONTEXT), least_prefill = MR_MIN(prefill, LEAST_PREFILL);
-    if (!mr_plan_fits(p, least_context, least_prefill)) {
-        *plan = least_plan(p, least_context, least_prefill);
+    uint32_t min_context = MR_MIN(context, MIN_CONTEXT), min_prefill = MR_MIN(prefill, MIN_PREFILL);
+    if (!mr_plan_fits(p, min_context, min_prefill)) {
+        *plan = minimal_plan(p, min_context, min_prefill);
         return refuse_hardware(p, plan, error);
     }
-    if (mr_plan_fits(p, context, least_prefill))
+    if (mr_plan_fits(p, context, min_prefill))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "a prefill of %" PRIu32 " rows does not fit beside a context of %" PRIu32
                        " tokens, but one of %" PRIu32 " does: lower --prefill",
                        prefill, context, default_prefill(p, context));
-    *plan = least_plan(p, context, least_prefill);
-    mr_plan_sizes l = mr_plan_measure(p, context, least_prefill);
-    const bool lacks_room = mr_plan_peak_use(p, &l) > mr_plan_room(p, &l);
-    return mr_fail(error, MORAINE_ERROR_CONTEXT,
-                   "a context of %" PRIu32
-                   " tokens needs %.2f GiB of %s and %.2f GiB are left, enough for %" PRIu32
-                   ": lower --max-context",
-                   context, gib(lacks_room ? mr_plan_peak_use(p, &l) : l.plan.ram_sequences),
-                   l.plan.device && !l.plan.unified && lacks_room ? "VRAM" : "RAM",
-                   gib(lacks_room ? mr_plan_room(p, &l)
-                                  : mr_sub_or_zero(l.plan.ram_limit, l.plan.ram_work + l.plan.ram_cache)),
-                   longest_context(p, least_context, context, least_prefill));
+    *plan = minimal_plan(p, context, min_prefill);
+    mr_plan_sizes sizes = mr_plan_measure(p, context, min_prefill);
+    const bool lacks_room = mr_plan_peak_use(p, &sizes) > mr_plan_room(p, &sizes);
+    return mr_fail(
+        error, MORAINE_ERROR_CONTEXT,
+        "a context of %" PRIu32 " tokens needs %.2f GiB of %s and %.2f GiB are left, enough for %" PRIu32
+        ": lower --max-context",
+        context, gib(lacks_room ? mr_plan_peak_use(p, &sizes) : sizes.plan.ram_sequences),
+        sizes.plan.device && !sizes.plan.unified && lacks_room ? "VRAM" : "RAM",
+        gib(lacks_room ? mr_plan_room(p, &sizes)
+                       : mr_sub_or_zero(sizes.plan.ram_limit, sizes.plan.ram_work + sizes.plan.ram_cache)),
+        longest_context(p, min_context, context, min_prefill));
 }
 
 moraine_status mr_plan_make(const mr_model *model, const mr_hardware *hardware,
@@ -172,12 +174,12 @@ moraine_status mr_plan_make(const mr_model *model, const mr_hardware *hardware,
 
     mr_planner p = mr_planner_start(model, hardware, options);
     if (!context)
-        context = default_context(&p, prefill ? prefill : MR_MIN(most_prefill(&p), LEAST_PREFILL));
+        context = default_context(&p, prefill ? prefill : MR_MIN(max_prefill(&p), MIN_PREFILL));
     if (!prefill)
         prefill = default_prefill(&p, context);
     if (!mr_plan_fits(&p, context, prefill))
         return refuse(&p, context, prefill, plan, error);
-    *plan = place_thriftily(&p, context, prefill);
+    *plan = place_off_disk(&p, context, prefill);
     return MORAINE_OK;
 }
 

@@ -1,4 +1,6 @@
-/* The memory plan: what goes where. A pure function of the model's header, the hardware and the options. */
+/* The memory plan for one GPU or none: the context length, the micro-batch (`prefill`), and how VRAM and RAM
+ * are divided between dense weights, experts, KV cache and the prefix cache. A pure function of the model's
+ * header, the hardware and the options. multi_gpu.h extends it to several GPUs. */
 #ifndef MR_PLAN_PLAN_H
 #define MR_PLAN_PLAN_H
 

@@ -1,3 +1,4 @@
+/* The watermarks of memory pressure. */
 #include "plan/pressure.h"
 
 #include "base/numbers.h"

@@ -1,5 +1,5 @@
-/* When to give memory back, and when to take it again. Pure: readings of what is spare go in, sizes come out.
- */
+/* Memory pressure: when to shrink the caches for other programs, and when to grow them again. Pure: a low and
+ * a high watermark on free memory, and a delay before growing. */
 #ifndef MR_PLAN_PRESSURE_H
 #define MR_PLAN_PRESSURE_H
 

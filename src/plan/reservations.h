@@ -1,8 +1,10 @@
-/* What other engines have planned but not yet taken, which the system therefore still counts as free.
+/* Memory reserved by other instances of Moraine: what they have planned but not yet allocated, which the
+ * system therefore still counts as free.
  *
- * Each engine locks a numbered file in one folder and keeps its claim beside it. The system releases the lock
- * of a process that dies, and a claim without its lock means nothing. A further lock lets one engine plan at
- * a time. Nothing here fails: without the folder, an engine goes by what is free. */
+ * Each engine locks a numbered file in `instances/` and keeps its reservation beside it. The system releases
+ * the lock of a process that dies, and a reservation without its lock means nothing. A further lock, the
+ * gate, lets one engine plan at a time. Nothing here fails: without the folder, an engine goes by what is
+ * free. */
 #ifndef MR_PLAN_RESERVATIONS_H
 #define MR_PLAN_RESERVATIONS_H
 
@@ -27,18 +29,18 @@ typedef struct mr_reservations {
     mr_path folder;
     bool planning, joined; /* whether it holds `gate`, and `lock` and `file` */
     int gate, lock, file;
-    uint32_t index; /* the first that is free, or its own */
+    uint32_t index; /* of its files: the first that is free, or its own */
     mr_reservation others[MR_MAX_INSTANCES];
 } mr_reservations;
 
-/* Waits for its turn to plan and reads the claims. Free memory is to be measured after this. Only with
- * `create` does it make its folder, below `state_directory`, which may be NULL. */
-void mr_reservations_open(mr_reservations *ledger, const char *state_directory, bool create);
-/* Takes the claims out of what is free, and returns whether there are any. */
-bool mr_reservations_deduct(const mr_reservations *ledger, mr_hardware *host, mr_gpu_list *lineup);
-/* Says what this engine will still take: `ram`, and vram[place] of each GPU. This ends its turn. */
-void mr_reservations_post(mr_reservations *ledger, uint64_t ram, const mr_gpu_list *lineup,
+/* Waits for the gate and reads the reservations. Measure free memory after this. Only with `create` does it
+ * make its folder, below `state_directory`, which may be NULL. */
+void mr_reservations_open(mr_reservations *reservations, const char *state_directory, bool create);
+/* Subtracts the reservations from what is free, and returns whether there are any. */
+bool mr_reservations_deduct(const mr_reservations *reservations, mr_hardware *host, mr_gpu_list *list);
+/* Publishes what this engine will still allocate: `ram`, and vram[stage] on each GPU. Releases the gate. */
+void mr_reservations_post(mr_reservations *reservations, uint64_t ram, const mr_gpu_list *list,
                           const uint64_t *vram);
-void mr_reservations_close(mr_reservations *ledger);
+void mr_reservations_close(mr_reservations *reservations);
 
 #endif

@@ -1,5 +1,6 @@
-/* The conversation cache on disk, as the engine's thread sees it. A thread of its own does the writing, and
- * another hashes the model's files if they are new. */
+/* The prefix cache's tier on disk (--cache-dir), which keeps snapshots across restarts and shares them
+ * between processes. These calls are for the engine's thread. A background thread does the writing, and
+ * another hashes the model's files if they are new. disk_read.h has the format. */
 #ifndef MR_PREFIX_CACHE_DISK_CACHE_H
 #define MR_PREFIX_CACHE_DISK_CACHE_H
 
@@ -27,26 +28,27 @@ typedef struct mr_disk_cache_config {
 
 /* Opens the folder that `options` name. */
 moraine_status mr_disk_cache_open(const mr_disk_cache_config *config, const moraine_options *options,
-                                  mr_disk_cache **archive, moraine_error *error);
+                                  mr_disk_cache **cache, moraine_error *error);
 /* Every snapshot must have been collected. */
-void mr_disk_cache_close(mr_disk_cache *archive);
+void mr_disk_cache_close(mr_disk_cache *cache);
 
 /* As mr_snapshots_find. The entry is valid until the next search. */
-mr_disk_entry *mr_disk_cache_find(mr_disk_cache *archive, const mr_prefix_query *lookup, uint32_t limit,
+mr_disk_entry *mr_disk_cache_find(mr_disk_cache *cache, const mr_prefix_query *query, uint32_t limit,
                                   uint32_t *known);
-/* Loads `entry` into `state`, which has room for it. Unless `*sound` is set, the entry was damaged and is
+/* Loads `entry` into `state`, which has room for it. Unless `*intact` is set, the entry was damaged and is
  * dropped. Only the back end and memory can fail. */
-moraine_status mr_disk_cache_read(mr_disk_cache *archive, mr_disk_entry *entry, mr_backend *backend,
-                                  mr_state *state, bool *sound, moraine_error *error);
-/* Removes all entries that the lookup starts with. */
-void mr_disk_cache_drop_prefixes(mr_disk_cache *archive, const mr_prefix_query *lookup);
+moraine_status mr_disk_cache_read(mr_disk_cache *cache, mr_disk_entry *entry, mr_backend *backend,
+                                  mr_state *state, bool *intact, moraine_error *error);
+/* Removes every entry that is a prefix of the query. */
+void mr_disk_cache_drop_prefixes(mr_disk_cache *cache, const mr_prefix_query *query);
 
 /* Queues a snapshot that is held and has all its pages in RAM. False if it is not taken. */
-bool mr_disk_cache_write(mr_disk_cache *archive, mr_snapshot *snapshot);
+bool mr_disk_cache_write(mr_disk_cache *cache, mr_snapshot *snapshot);
 /* A snapshot that the writer is done with, or NULL. */
-mr_snapshot *mr_disk_cache_collect(mr_disk_cache *archive);
-/* Until the queue is empty. What another process keeps locked for 3 s is not written. */
-void mr_disk_cache_wait(mr_disk_cache *archive);
-uint64_t mr_disk_cache_bytes(mr_disk_cache *archive);
+mr_snapshot *mr_disk_cache_collect(mr_disk_cache *cache);
+/* Waits until the queue is empty. If another process keeps the folder locked for 3 s, the writes are given
+ * up. */
+void mr_disk_cache_wait(mr_disk_cache *cache);
+uint64_t mr_disk_cache_bytes(mr_disk_cache *cache);
 
 #endif

@@ -1,8 +1,9 @@
-/* The conversation cache's files, and one thread's view of them. docs/conversations.md has the format.
+/* The files of the prefix cache on disk, and one thread's index of them. An entry lists a token prefix and
+ * its blobs: the checkpoint and the KV pages.
  *
- * Every file is named by the digest of its bytes, so it never changes, the name is its checksum, and a page
- * that several entries share is stored once. Readers take no lock. A writer holds one, adds an entry's blobs
- * before the entry, and removes them after it. */
+ * The store is content-addressed. Every file is named by the digest of its bytes, so it never changes, the
+ * name is its checksum, and a page that several entries share is stored once. Readers take no lock. A writer
+ * holds one, adds an entry's blobs before the entry, and removes them after it. */
 #ifndef MR_PREFIX_CACHE_DISK_READ_H
 #define MR_PREFIX_CACHE_DISK_READ_H
 
@@ -57,7 +58,8 @@ typedef struct mr_disk_index {
     mr_boundary_tokens boundaries;
     mr_salt salt; /* of the entries that it owns for now */
     mr_weights_id weights;
-    /* Entries of the same weights under other names, which the next write relabels. */
+    /* Entries of the same weights under other ids, which the next write relabels: the id by version, used
+     * until the files are hashed, and the entries that the engine's migration.h has verified. */
     mr_weights_id provisional;
     mr_entry_names migrated;
     const moraine_options *callbacks; /* for notices of damage, or NULL */
@@ -97,24 +99,24 @@ mr_digest mr_digest_of(const void *bytes, size_t size);
 const char *mr_digest_parse(const char *name, mr_digest *digest);
 
 /* Of a file in the folder `kind`; without a name, of that folder. */
-mr_disk_path mr_disk_index_locate(const mr_disk_index *shelf, const char *kind, const mr_digest *name);
-/* Catches up with the folder. */
-moraine_status mr_disk_index_refresh(mr_disk_index *shelf, moraine_error *error);
-void mr_disk_index_clear(mr_disk_index *shelf);
+mr_disk_path mr_disk_index_locate(const mr_disk_index *index, const char *kind, const mr_digest *name);
+/* Brings the index up to date with the folder. */
+moraine_status mr_disk_index_refresh(mr_disk_index *index, moraine_error *error);
+void mr_disk_index_clear(mr_disk_index *index);
 /* What an entry of these tokens is written with. */
-mr_identity mr_disk_index_identity(const mr_disk_index *shelf, const moraine_token *tokens, uint32_t count);
+mr_identity mr_disk_index_identity(const mr_disk_index *index, const moraine_token *tokens, uint32_t count);
 /* Whether this engine can restore the entry. */
-bool mr_disk_index_owns(const mr_disk_index *shelf, const mr_disk_entry *entry);
+bool mr_disk_index_owns(const mr_disk_index *index, const mr_disk_entry *entry);
 /* How many of `tokens` the entry starts with; 0 if it is of no use to this engine. */
-uint32_t mr_disk_index_common_prefix(const mr_disk_index *shelf, const mr_disk_entry *entry,
+uint32_t mr_disk_index_common_prefix(const mr_disk_index *index, const mr_disk_entry *entry,
                                      const moraine_token *tokens, uint32_t count);
-/* Whether the lookup, which has the shelf's salt, starts with the whole entry and may go on from it. */
-bool mr_disk_index_is_prefix(const mr_disk_index *shelf, const mr_disk_entry *entry,
-                             const mr_prefix_query *lookup);
+/* Whether the entry is a prefix of the query, which has the index's salt, and the query may resume from
+ * it. */
+bool mr_disk_index_is_prefix(const mr_disk_index *index, const mr_disk_entry *entry,
+                             const mr_prefix_query *query);
 /* Removes the entry's file. Its blobs go at the next write. */
-void mr_disk_index_remove(const mr_disk_index *shelf, mr_disk_entry *entry);
-/* Reads and checks a blob. If that fails, the entry is removed, or for lack of RAM only given up by this
- * shelf. */
-bool mr_disk_index_read_blob(const mr_disk_index *shelf, mr_disk_entry *entry, uint32_t blob, void *to);
+void mr_disk_index_remove(const mr_disk_index *index, mr_disk_entry *entry);
+/* Reads and checks a blob. If that fails, the entry is removed; for lack of RAM, only from this index. */
+bool mr_disk_index_read_blob(const mr_disk_index *index, mr_disk_entry *entry, uint32_t blob, void *to);
 
 #endif

@@ -7,7 +7,7 @@
 /* Adds `snapshot`, whose pages are in RAM, after removing what it supersedes and what is least recently used
  * beyond `cap` bytes. Without a snapshot it only removes. Sets `*bytes` to what the files then take. The
  * caller holds the lock. */
-moraine_status mr_disk_index_write(mr_disk_index *shelf, const mr_snapshot *snapshot, mr_purpose purpose,
+moraine_status mr_disk_index_write(mr_disk_index *index, const mr_snapshot *snapshot, mr_purpose purpose,
                                    uint64_t cap, uint64_t *bytes, moraine_error *error);
 
 #endif

@@ -1,7 +1,34 @@
+/* The prefix cache in RAM: its memory budget, eviction, lookup, and the lazy copying of KV pages. */
 #include "prefix_cache/snapshots.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* ---- Invariants ---- */
+
+#ifndef NDEBUG
+static bool has_contents(const mr_snapshots *s, const mr_kv_page *page) {
+    bool found = page->bytes;
+    for (size_t i = 0; i < MR_MAX_SEQ_STATES && !found; i++)
+        found = s->seqs[i] && s->seqs[i]->pages[page->index] == page;
+    return found;
+}
+
+/* Every listed snapshot can be restored: it has its checkpoint, and each of its pages is in RAM or in a live
+ * sequence. */
+static bool is_consistent(const mr_snapshots *s) {
+    uint32_t count = 0;
+    for (const mr_snapshot *at = s->list; at; at = at->next, count++) {
+        if (!at->refs || !at->checkpoint)
+            return false;
+        for (uint32_t i = 0; i < mr_pages_of(at->count); i++)
+            if (!at->pages[i]->refs || at->pages[i]->index != i || !has_contents(s, at->pages[i]))
+                return false;
+    }
+    return count == s->count && count <= MR_MAX_SNAPSHOTS;
+}
+#endif
 
 /* ---- Memory ---- */
 
@@ -10,19 +37,19 @@ static uint64_t record_bytes(uint32_t count) {
 }
 
 /* Of a snapshot that shares nothing. */
-static uint64_t whole_bytes(const mr_snapshots *s, uint32_t count) {
+static uint64_t unshared_bytes(const mr_snapshots *s, uint32_t count) {
     const mr_saved_format *form = &s->backend->saved;
     return record_bytes(count) + mr_snapshot_footprint(form->checkpoint_bytes) +
            mr_pages_of(count) * mr_snapshot_footprint(form->page_bytes);
 }
 
-static void give_back(mr_snapshots *s, void *memory, uint64_t bytes) {
+static void deallocate(mr_snapshots *s, void *memory, uint64_t bytes) {
     mr_pages_free(memory, bytes);
     s->bytes -= memory ? mr_snapshot_footprint(bytes) : 0;
 }
 
 static void drop_spare(mr_snapshots *s) {
-    give_back(s, s->spare, s->backend->saved.checkpoint_bytes);
+    deallocate(s, s->spare, s->backend->saved.checkpoint_bytes);
     s->spare = NULL;
 }
 
@@ -33,20 +60,23 @@ static void *allocate(mr_snapshots *s, uint64_t bytes) {
 }
 
 static void release_page(mr_snapshots *s, mr_kv_page *page) {
+    assert(!page || page->refs > 0);
     if (!page || --page->refs)
         return;
     for (size_t i = 0; i < MR_MAX_SEQ_STATES; i++)
         if (s->seqs[i] && s->seqs[i]->pages[page->index] == page)
             s->seqs[i]->pages[page->index] = NULL;
-    give_back(s, page->bytes, s->backend->saved.page_bytes);
+    deallocate(s, page->bytes, s->backend->saved.page_bytes);
     free(page);
 }
 
 void mr_snapshots_hold(mr_snapshot *snapshot) {
+    assert(snapshot->refs > 0);
     snapshot->refs++;
 }
 
 void mr_snapshots_release(mr_snapshots *s, mr_snapshot *snapshot) {
+    assert(snapshot->refs > 0);
     if (--snapshot->refs)
         return;
     for (uint32_t i = 0; i < mr_pages_of(snapshot->count); i++)
@@ -70,14 +100,14 @@ static void drop(mr_snapshots *s, mr_snapshot *snapshot) {
 
 static bool evict(mr_snapshots *s) {
     mr_snapshot *victim = NULL;
-    double least = 0;
+    double lowest = 0;
     for (mr_snapshot *at = s->list; at; at = at->next) {
         uint32_t gain = at->purpose == MR_FOR_EDITS ? at->gain : at->count;
-        double worth =
-            mr_checkpoints_score(at->purpose, gain, whole_bytes(s, at->count), s->clock - at->used);
-        if (at->refs == 1 && (!victim || worth <= least)) {
+        double score =
+            mr_checkpoints_score(at->purpose, gain, unshared_bytes(s, at->count), s->clock - at->used);
+        if (at->refs == 1 && (!victim || score <= lowest)) {
             victim = at;
-            least = worth;
+            lowest = score;
         }
     }
     if (victim)
@@ -90,6 +120,7 @@ void mr_snapshots_clear(mr_snapshots *s) {
         drop(s, s->list);
     if (s->spare)
         drop_spare(s);
+    assert(s->count == 0 && s->bytes == 0);
 }
 
 void mr_snapshots_limit(mr_snapshots *s, uint64_t budget) {
@@ -106,57 +137,58 @@ void mr_snapshots_prepare(mr_snapshots *s) {
 
 /* ---- Taking and finding ---- */
 
-static bool leads_to(const mr_snapshot *snapshot, const mr_prefix_query *lookup) {
-    return mr_digest_equal(snapshot->salt, lookup->salt) && snapshot->count <= lookup->count &&
-           !memcmp(snapshot->tokens, lookup->tokens, snapshot->count * sizeof *lookup->tokens);
+static bool is_prefix(const mr_snapshot *snapshot, const mr_prefix_query *query) {
+    return mr_digest_equal(snapshot->salt, query->salt) && snapshot->count <= query->count &&
+           !memcmp(snapshot->tokens, query->tokens, snapshot->count * sizeof *query->tokens);
 }
 
-static bool serves(const mr_snapshot *snapshot, const mr_prefix_query *lookup) {
-    return mr_query_accepts(lookup, snapshot->count, snapshot->unaligned) &&
-           mr_query_follows(lookup, snapshot->count, snapshot->lookahead);
+static bool serves(const mr_snapshot *snapshot, const mr_prefix_query *query) {
+    return mr_query_accepts(query, snapshot->count, snapshot->unaligned) &&
+           mr_query_follows(query, snapshot->count, snapshot->lookahead);
 }
 
-/* Renews and thins the snapshots that lead up to the end of `track`. Returns the one at its end, if any. */
-static mr_snapshot *tend_lineage(mr_snapshots *s, const mr_seq_state *track, bool new_turn) {
-    mr_checkpoint_ref marks[MR_MAX_SNAPSHOTS + 1];
+/* Marks the snapshots of the prefixes of `seq` as used, and thins them out. Returns the one at its end, if
+ * any. */
+static mr_snapshot *thin_prefixes(mr_snapshots *s, const mr_seq_state *seq, bool new_turn) {
+    mr_checkpoint_ref refs[MR_MAX_SNAPSHOTS + 1];
     size_t count = 0;
     mr_snapshot *last = NULL;
-    const mr_prefix_query lookup = mr_seq_query(track);
+    const mr_prefix_query query = mr_seq_query(seq);
     for (mr_snapshot *at = s->list; at; at = at->next) {
-        if (!leads_to(at, &lookup) || !serves(at, &lookup))
+        if (!is_prefix(at, &query) || !serves(at, &query))
             continue;
         at->used = s->clock;
-        if (at->count == track->count) {
+        if (at->count == seq->count) {
             last = at;
             continue;
         }
         at->extended = true;
         if (new_turn && at->purpose == MR_FOR_NEXT_TURN)
             at->purpose = MR_FOR_EDITS;
-        marks[count++] = (mr_checkpoint_ref){.position = at->count, .purpose = at->purpose, .owner = at};
+        refs[count++] = (mr_checkpoint_ref){.position = at->count, .purpose = at->purpose, .owner = at};
     }
-    marks[count] = (mr_checkpoint_ref){.position = track->count};
-    mr_checkpoints_thin(marks, count + 1);
+    refs[count] = (mr_checkpoint_ref){.position = seq->count};
+    mr_checkpoints_thin(refs, count + 1);
     for (size_t i = 0; i < count; i++) {
-        ((mr_snapshot *)marks[i].owner)->gain = marks[i].gain;
-        if (marks[i].redundant)
-            drop(s, marks[i].owner);
+        ((mr_snapshot *)refs[i].owner)->gain = refs[i].gain;
+        if (refs[i].redundant)
+            drop(s, refs[i].owner);
     }
     return last;
 }
 
-static bool share_pages(mr_snapshot *snapshot, mr_seq_state *track) {
+static bool share_pages(mr_snapshot *snapshot, mr_seq_state *seq) {
     for (uint32_t i = 0; i < mr_pages_of(snapshot->count); i++) {
-        if (!track->pages[i] && !(track->pages[i] = calloc(1, sizeof(mr_kv_page))))
+        if (!seq->pages[i] && !(seq->pages[i] = calloc(1, sizeof(mr_kv_page))))
             return false;
-        snapshot->pages[i] = track->pages[i];
+        snapshot->pages[i] = seq->pages[i];
         snapshot->pages[i]->index = i;
         snapshot->pages[i]->refs++;
     }
     return true;
 }
 
-static bool save_checkpoint(mr_snapshots *s, mr_snapshot *snapshot, const mr_seq_state *track) {
+static bool save_checkpoint(mr_snapshots *s, mr_snapshot *snapshot, const mr_seq_state *seq) {
     const uint64_t bytes = s->backend->saved.checkpoint_bytes;
     while (s->count == MR_MAX_SNAPSHOTS ||
            s->bytes + (s->spare ? 0 : mr_snapshot_footprint(bytes)) > s->budget)
@@ -164,20 +196,20 @@ static bool save_checkpoint(mr_snapshots *s, mr_snapshot *snapshot, const mr_seq
             return false;
     snapshot->checkpoint = s->spare ? s->spare : allocate(s, bytes);
     s->spare = NULL;
-    return snapshot->checkpoint && s->backend->ops->checkpoint_save(s->backend, track->state,
-                                                                    snapshot->checkpoint, NULL) == MORAINE_OK;
+    return snapshot->checkpoint &&
+           s->backend->ops->checkpoint_save(s->backend, seq->state, snapshot->checkpoint, NULL) == MORAINE_OK;
 }
 
-void mr_snapshots_take(mr_snapshots *s, mr_seq_state *track, mr_purpose purpose, bool new_turn) {
-    const uint32_t count = track->count;
+void mr_snapshots_take(mr_snapshots *s, mr_seq_state *seq, mr_purpose purpose, bool new_turn) {
+    const uint32_t count = seq->count;
     if (count == 0 ||
         record_bytes(count) + mr_snapshot_footprint(s->backend->saved.checkpoint_bytes) > s->budget)
         return;
-    mr_snapshot *snapshot = tend_lineage(s, track, new_turn);
+    mr_snapshot *snapshot = thin_prefixes(s, seq, new_turn);
     if (snapshot) {
         snapshot->purpose = MR_MAX(snapshot->purpose, purpose);
-        snapshot->unaligned &= mr_seq_is_unaligned(track);
-        snapshot->lookahead = snapshot->lookahead ? track->lookahead : 0;
+        snapshot->unaligned &= mr_seq_is_unaligned(seq);
+        snapshot->lookahead = snapshot->lookahead ? seq->lookahead : 0;
         return;
     }
     if (!(snapshot = calloc(1, record_bytes(count))))
@@ -188,12 +220,12 @@ void mr_snapshots_take(mr_snapshots *s, mr_seq_state *track, mr_purpose purpose,
                               .gain = count,
                               .used = s->clock,
                               .purpose = purpose,
-                              .unaligned = mr_seq_is_unaligned(track),
-                              .lookahead = track->lookahead,
-                              .salt = track->salt};
+                              .unaligned = mr_seq_is_unaligned(seq),
+                              .lookahead = seq->lookahead,
+                              .salt = seq->salt};
     snapshot->tokens =
-        memcpy(snapshot->pages + mr_pages_of(count), track->tokens, count * sizeof(moraine_token));
-    if (!share_pages(snapshot, track) || !save_checkpoint(s, snapshot, track)) {
+        memcpy(snapshot->pages + mr_pages_of(count), seq->tokens, count * sizeof(moraine_token));
+    if (!share_pages(snapshot, seq) || !save_checkpoint(s, snapshot, seq)) {
         mr_snapshots_release(s, snapshot);
         return;
     }
@@ -201,26 +233,27 @@ void mr_snapshots_take(mr_snapshots *s, mr_seq_state *track, mr_purpose purpose,
     s->list = snapshot;
     s->count++;
     s->taken++;
+    assert(is_consistent(s));
 }
 
-mr_snapshot *mr_snapshots_find(const mr_snapshots *s, const mr_prefix_query *lookup, uint32_t limit,
+mr_snapshot *mr_snapshots_find(const mr_snapshots *s, const mr_prefix_query *query, uint32_t limit,
                                uint32_t *known) {
     mr_snapshot *best = NULL;
     for (mr_snapshot *at = s->list; at; at = at->next) {
-        if (!mr_digest_equal(at->salt, lookup->salt))
+        if (!mr_digest_equal(at->salt, query->salt))
             continue;
-        uint32_t common = mr_common_prefix(at->tokens, at->count, lookup->tokens, limit);
+        uint32_t common = mr_common_prefix(at->tokens, at->count, query->tokens, limit);
         *known = MR_MAX(*known, common);
-        if (common == at->count && (!best || at->count > best->count) && serves(at, lookup))
+        if (common == at->count && (!best || at->count > best->count) && serves(at, query))
             best = at;
     }
     return best;
 }
 
-void mr_snapshots_drop_prefixes(mr_snapshots *s, const mr_prefix_query *lookup) {
+void mr_snapshots_drop_prefixes(mr_snapshots *s, const mr_prefix_query *query) {
     for (mr_snapshot *at = s->list, *next; at; at = next) {
         next = at->next;
-        if (leads_to(at, lookup))
+        if (is_prefix(at, query))
             drop(s, at);
     }
 }
@@ -231,15 +264,15 @@ static bool uses(const mr_snapshot *snapshot, const mr_kv_page *page) {
     return page->index < mr_pages_of(snapshot->count) && snapshot->pages[page->index] == page;
 }
 
-/* Drops the users of `page` that have more than `kept` tokens and take more than `most` bytes. Returns
- * whether any with more than `kept` tokens is left. */
+/* Drops the snapshots that use `page`, have more than `kept` tokens and take more than `most` bytes. Returns
+ * whether any that has more than `kept` tokens still uses it. */
 static bool drop_users(mr_snapshots *s, const mr_kv_page *page, uint32_t kept, uint64_t most) {
     bool left = false;
     for (mr_snapshot *at = s->list, *next; at; at = next) {
         next = at->next;
         if (at->count <= kept || !uses(at, page))
             continue;
-        if (whole_bytes(s, at->count) > most)
+        if (unshared_bytes(s, at->count) > most)
             drop(s, at);
         else
             left = true;
@@ -247,8 +280,9 @@ static bool drop_users(mr_snapshots *s, const mr_kv_page *page, uint32_t kept, u
     return left;
 }
 
-/* The caller is one of the page's users, since making room can evict all the others. */
-static bool copy_page(mr_snapshots *s, mr_seq_state *track, mr_kv_page *page) {
+/* The caller holds a reference to the page, since making room can evict every snapshot that uses it. */
+static bool copy_page(mr_snapshots *s, mr_seq_state *seq, mr_kv_page *page) {
+    assert(!page->bytes && seq->pages[page->index] == page);
     const uint64_t size = s->backend->saved.page_bytes;
     while (s->bytes + mr_snapshot_footprint(size) > s->budget) {
         if (s->spare)
@@ -258,20 +292,21 @@ static bool copy_page(mr_snapshots *s, mr_seq_state *track, mr_kv_page *page) {
     }
     void *bytes = allocate(s, size);
     if (!bytes ||
-        s->backend->ops->page_save(s->backend, track->state, page->index, bytes, NULL) != MORAINE_OK) {
-        give_back(s, bytes, size);
+        s->backend->ops->page_save(s->backend, seq->state, page->index, bytes, NULL) != MORAINE_OK) {
+        deallocate(s, bytes, size);
         return false;
     }
     page->bytes = bytes;
-    if (track->count < (page->index + 1) * MR_PAGE_TOKENS) /* the state goes on to write to its own */
-        track->pages[page->index] = NULL;
+    if (seq->count <
+        (page->index + 1) * MR_PAGE_TOKENS) /* a partial page: the sequence will append to its own */
+        seq->pages[page->index] = NULL;
     return true;
 }
 
 bool mr_snapshots_fill(mr_snapshots *s, mr_snapshot *snapshot, uint32_t first) {
     for (uint32_t index = first; index < mr_pages_of(snapshot->count); index++) {
         mr_kv_page *page = snapshot->pages[index];
-        if (!page->bytes && whole_bytes(s, snapshot->count) > s->budget)
+        if (!page->bytes && unshared_bytes(s, snapshot->count) > s->budget)
             return false;
         for (size_t i = 0; i < MR_MAX_SEQ_STATES && !page->bytes; i++)
             if (s->seqs[i] && s->seqs[i]->pages[index] == page)
@@ -282,16 +317,17 @@ bool mr_snapshots_fill(mr_snapshots *s, mr_snapshot *snapshot, uint32_t first) {
     return true;
 }
 
-void mr_snapshots_detach(mr_snapshots *s, mr_seq_state *track, uint32_t kept) {
-    for (uint32_t index = kept / MR_PAGE_TOKENS; index < mr_pages_of(track->count); index++) {
-        mr_kv_page *page = track->pages[index];
+void mr_snapshots_detach(mr_snapshots *s, mr_seq_state *seq, uint32_t kept) {
+    for (uint32_t index = kept / MR_PAGE_TOKENS; index < mr_pages_of(seq->count); index++) {
+        mr_kv_page *page = seq->pages[index];
         if (!page)
             continue;
         page->refs++;
-        if (!page->bytes && drop_users(s, page, kept, s->budget) && !copy_page(s, track, page))
+        if (!page->bytes && drop_users(s, page, kept, s->budget) && !copy_page(s, seq, page))
             drop_users(s, page, kept, 0);
         if (page->bytes || index >= mr_pages_of(kept))
-            track->pages[index] = NULL;
+            seq->pages[index] = NULL;
         release_page(s, page);
     }
+    assert(is_consistent(s));
 }

@@ -1,3 +1,4 @@
+/* Checking sampling parameters, and reading the recommended ones from a GGUF. */
 #include "sampling/params.h"
 
 #include "base/error.h"
@@ -34,7 +35,7 @@ static const struct {
              {PREFIX "min_p", offsetof(moraine_sampling, min_p)},
              {PREFIX "penalty_repeat", offsetof(moraine_sampling, repetition_penalty)}};
 
-/* These two take the file's advice, and return false if there is none that is sound. */
+/* These two take the file's value, and return false if it has no valid one. */
 static bool take_real(const mr_gguf *gguf, size_t index, moraine_sampling *sampling) {
     moraine_sampling advised = *sampling;
     float *field = (float *)((char *)&advised + reals[index].offset);
@@ -57,7 +58,7 @@ static bool take_top_k(const mr_gguf *gguf, moraine_sampling *sampling) {
     return true;
 }
 
-/* The numbers are those of Qwen's model card. A file carries its advice for thinking only. */
+/* The numbers are those of Qwen's model card. A file's values are for thinking only. */
 void mr_sampling_recommend(const mr_gguf *gguf, bool thinking, moraine_sampling *sampling) {
     sampling->temperature = thinking ? 1 : 0.7F;
     sampling->top_k = 20;
@@ -81,15 +82,15 @@ static moraine_status note(mr_model *model, const char *key, const char *reason,
 }
 
 moraine_status mr_sampling_note_unused(mr_model *model, moraine_error *error) {
-    static const char unsound[] = "it is no number in the setting's range";
+    static const char invalid[] = "it is no number in the setting's range";
     static const char *const samplers[] = {PREFIX "mirostat", PREFIX "xtc_probability"}; /* 0 is off */
     const mr_gguf *gguf = model->gguf;
     moraine_sampling sampling = MORAINE_SAMPLING_INIT;
     if (!take_top_k(gguf, &sampling))
-        MR_TRY(note(model, PREFIX "top_k", unsound, error));
+        MR_TRY(note(model, PREFIX "top_k", invalid, error));
     for (size_t i = 0; i < MR_COUNT(reals); i++)
         if (!take_real(gguf, i, &sampling))
-            MR_TRY(note(model, reals[i].key, unsound, error));
+            MR_TRY(note(model, reals[i].key, invalid, error));
     for (size_t i = 0; i < MR_COUNT(samplers); i++)
         if (mr_gguf_expect(gguf, samplers[i], 0, NULL) != MORAINE_OK)
             MR_TRY(note(model, samplers[i], "Moraine lacks that sampler", error));

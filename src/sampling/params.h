@@ -1,4 +1,4 @@
-/* The settings of sampling: which are sound, and which the model's authors advise. */
+/* Sampling parameters: their valid ranges, and the values that the model's authors recommend. */
 #ifndef MR_SAMPLING_PARAMS_H
 #define MR_SAMPLING_PARAMS_H
 

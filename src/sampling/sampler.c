@@ -1,3 +1,5 @@
+/* The sampler. It never sorts the vocabulary: the maximum of each block of 64 logits rules most blocks out,
+ * and a quickselect finds the best of the rest. */
 #include "sampling/sampler.h"
 
 #include "base/hash.h"
@@ -12,8 +14,8 @@
 enum {
     SCAN_BLOCK = 64,   /* logits that one vectorised test can rule out, and one word of a mask covers */
     ITEM_BLOCKS = 128, /* for a thread of the pool at a time */
-    FOLDS = 256,       /* blocks this far apart share a peak, in the search for a bar */
-    GUESS_FIELD = 20,  /* a draft's chance is its share among this many of the best tokens */
+    FOLDS = 256,       /* blocks this far apart share a maximum in estimate_threshold */
+    DRAFT_TOP_K = 20,  /* a draft's probability is its share among this many of the best tokens */
 };
 
 typedef struct candidate {
@@ -26,18 +28,19 @@ struct mr_sampler {
     uint32_t vocabulary;
     mr_thread_pool *pool;
     const float *logits;
-    float *peaks; /* the greatest of each whole block of `logits`, or NaN unless all are finite */
+    float *maxima; /* of each whole block of `logits`; NaN unless all in it are finite */
     candidate *candidates;
     /* Zero between calls. During one, a penalised token has 1 plus the times that it was generated. */
     uint32_t *marks;
     moraine_token *penalised;
     size_t penalised_count;
 
-    /* If set, a draft's logits are those of these tokens alone. `places` gives each token's, or -1. */
-    const moraine_token *drafted;
-    uint32_t drafted_count;
-    moraine_token *places;
-    bool narrow; /* `vocabulary`, candidates and marks count in places */
+    /* If set, a draft's logits are those of these tokens alone. `draft_index` gives each token's index among
+     * them, or -1. */
+    const moraine_token *draft_vocab;
+    uint32_t draft_vocab_size;
+    moraine_token *draft_index;
+    bool narrow; /* `vocabulary`, candidates and marks refer to the draft vocabulary */
 };
 
 moraine_status mr_sampler_new(uint32_t vocabulary, mr_thread_pool *pool, mr_sampler **sampler,
@@ -46,12 +49,12 @@ moraine_status mr_sampler_new(uint32_t vocabulary, mr_thread_pool *pool, mr_samp
     if (s) {
         s->vocabulary = vocabulary;
         s->pool = pool;
-        s->peaks = calloc(vocabulary / SCAN_BLOCK + 1, sizeof *s->peaks);
+        s->maxima = calloc(vocabulary / SCAN_BLOCK + 1, sizeof *s->maxima);
         s->candidates = calloc(vocabulary, sizeof *s->candidates);
         s->marks = calloc(vocabulary, sizeof *s->marks);
         s->penalised = calloc(vocabulary, sizeof *s->penalised);
     }
-    if (!s || !s->peaks || !s->candidates || !s->marks || !s->penalised) {
+    if (!s || !s->maxima || !s->candidates || !s->marks || !s->penalised) {
         mr_sampler_free(s);
         return mr_fail_memory(error, "the sampler");
     }
@@ -63,24 +66,24 @@ moraine_status mr_sampler_set_draft_vocabulary(mr_sampler *sampler, const morain
                                                uint32_t count, moraine_error *error) {
     if (!count)
         return MORAINE_OK;
-    if (!(sampler->places = malloc(sampler->vocabulary * sizeof *sampler->places)))
+    if (!(sampler->draft_index = malloc(sampler->vocabulary * sizeof *sampler->draft_index)))
         return mr_fail_memory(error, "the sampler");
-    memset(sampler->places, -1, sampler->vocabulary * sizeof *sampler->places);
-    for (uint32_t place = 0; place < count; place++)
-        sampler->places[tokens[place]] = (moraine_token)place;
-    sampler->drafted = tokens;
-    sampler->drafted_count = count;
+    memset(sampler->draft_index, -1, sampler->vocabulary * sizeof *sampler->draft_index);
+    for (uint32_t index = 0; index < count; index++)
+        sampler->draft_index[tokens[index]] = (moraine_token)index;
+    sampler->draft_vocab = tokens;
+    sampler->draft_vocab_size = count;
     return MORAINE_OK;
 }
 
 void mr_sampler_free(mr_sampler *sampler) {
     if (!sampler)
         return;
-    free(sampler->peaks);
+    free(sampler->maxima);
     free(sampler->candidates);
     free(sampler->marks);
     free(sampler->penalised);
-    free(sampler->places);
+    free(sampler->draft_index);
     free(sampler);
 }
 
@@ -127,23 +130,23 @@ static size_t keep_best(candidate *candidates, size_t count, double wanted) {
 /* ---- From logits to candidates ---- */
 
 static void mark_penalised(mr_sampler *s, const moraine_sampling *sampling,
-                           const mr_sampler_context *history) {
-    size_t first = history->count;
+                           const mr_sampler_context *context) {
+    size_t first = context->count;
     if (sampling->repetition_penalty != 1)
         first = 0;
     else if (sampling->presence_penalty != 0 || sampling->frequency_penalty != 0)
-        first = history->prompt_count;
-    for (size_t i = first; i < history->count; i++) {
-        moraine_token token = history->tokens[i];
+        first = context->prompt_count;
+    for (size_t i = first; i < context->count; i++) {
+        moraine_token token = context->tokens[i];
         if (token >= 0 && s->narrow)
-            token = s->places[token];
+            token = s->draft_index[token];
         if (token < 0) /* a picture's, or one that is never drafted */
             continue;
         if (!s->marks[token]) {
             s->marks[token] = 1;
             s->penalised[s->penalised_count++] = token;
         }
-        s->marks[token] += i >= history->prompt_count;
+        s->marks[token] += i >= context->prompt_count;
     }
 }
 
@@ -171,35 +174,34 @@ static size_t add_penalised(mr_sampler *s, const moraine_sampling *sampling, con
 
 typedef float quad __attribute__((vector_size(16), aligned(4)));
 
-static float peak_of(const float *logits) {
-    quad peaks[2] = {*(const quad *)logits, *(const quad *)logits}, zeros[2] = {{0}, {0}};
+static float block_max(const float *logits) {
+    quad maxima[2] = {*(const quad *)logits, *(const quad *)logits}, zeros[2] = {{0}, {0}};
     for (size_t i = 0; i < SCAN_BLOCK / 4; i++) {
         const quad four = ((const quad *)logits)[i];
-        peaks[i % 2] = _mm_max_ps(peaks[i % 2], four);
+        maxima[i % 2] = _mm_max_ps(maxima[i % 2], four);
         zeros[i % 2] += four * 0; /* NaN, unless it is finite */
     }
-    const quad peak = _mm_max_ps(peaks[0], peaks[1]), zero = zeros[0] + zeros[1];
-    return MR_MAX(MR_MAX(peak[0], peak[1]), MR_MAX(peak[2], peak[3])) +
-           (zero[0] + zero[1] + zero[2] + zero[3]);
+    const quad max = _mm_max_ps(maxima[0], maxima[1]), zero = zeros[0] + zeros[1];
+    return MR_MAX(MR_MAX(max[0], max[1]), MR_MAX(max[2], max[3])) + (zero[0] + zero[1] + zero[2] + zero[3]);
 }
 
-static void find_some_peaks(void *context, uint32_t item, uint32_t thread) {
+static void find_some_maxima(void *user, uint32_t item, uint32_t thread) {
     (void)thread;
-    mr_sampler *s = context;
+    mr_sampler *s = user;
     const size_t end = MR_MIN((item + 1) * ITEM_BLOCKS, s->vocabulary / SCAN_BLOCK);
     for (size_t block = (size_t)item * ITEM_BLOCKS; block < end; block++)
-        s->peaks[block] = peak_of(s->logits + block * SCAN_BLOCK);
+        s->maxima[block] = block_max(s->logits + block * SCAN_BLOCK);
 }
 
 /* A row that a GPU has just written is in no cache, and one core would spend 2% of a pass reading it. */
-static void find_peaks(mr_sampler *s, const float *logits) {
+static void find_maxima(mr_sampler *s, const float *logits) {
     const uint32_t items = (uint32_t)mr_divide_up(s->vocabulary / SCAN_BLOCK, ITEM_BLOCKS);
     s->logits = logits;
     if (s->pool && items > 1)
-        mr_thread_pool_run(s->pool, items, find_some_peaks, s);
+        mr_thread_pool_run(s->pool, items, find_some_maxima, s);
     else
         for (uint32_t item = 0; item < items; item++)
-            find_some_peaks(s, item, 0);
+            find_some_maxima(s, item, 0);
 }
 
 static float lowest_logit(const candidate *candidates, size_t count) {
@@ -209,52 +211,52 @@ static float lowest_logit(const candidate *candidates, size_t count) {
     return lowest;
 }
 
-/* After find_peaks, a bar that about twice `k` tokens pass, or none. Their blocks lie in other cores' caches,
- * and start on their way together. */
-static float hopeful_bar(mr_sampler *s, size_t k) {
+/* After find_maxima, a threshold that about twice `k` tokens pass, or -INFINITY. Their blocks lie in other
+ * cores' caches, so all are prefetched here. */
+static float estimate_threshold(mr_sampler *s, size_t k) {
     const size_t blocks = s->vocabulary / SCAN_BLOCK;
     if (blocks < FOLDS || k > FOLDS / 4)
         return -INFINITY;
     float folded[FOLDS];
     for (size_t i = 0; i < FOLDS; i++)
         folded[i] = -FLT_MAX;
-    for (const float *peaks = s->peaks; peaks < s->peaks + blocks; peaks += FOLDS) {
-        const size_t width = MR_MIN(FOLDS, (size_t)(s->peaks + blocks - peaks));
+    for (const float *maxima = s->maxima; maxima < s->maxima + blocks; maxima += FOLDS) {
+        const size_t width = MR_MIN(FOLDS, (size_t)(s->maxima + blocks - maxima));
         for (size_t i = 0; i < width; i++)
-            folded[i] = peaks[i] > folded[i] ? peaks[i] : folded[i];
+            folded[i] = maxima[i] > folded[i] ? maxima[i] : folded[i];
     }
     for (size_t i = 0; i < FOLDS; i++)
         s->candidates[i] = (candidate){folded[i], 1, (moraine_token)i};
-    const float bar = lowest_logit(s->candidates, keep_best(s->candidates, FOLDS, 2 * (double)k + 1));
+    const float threshold = lowest_logit(s->candidates, keep_best(s->candidates, FOLDS, 2 * (double)k + 1));
     for (size_t block = 0; block < blocks; block++)
-        for (size_t i = 0; s->peaks[block] > bar && i < SCAN_BLOCK; i += 64 / sizeof(float)) {
+        for (size_t i = 0; s->maxima[block] > threshold && i < SCAN_BLOCK; i += 64 / sizeof(float)) {
             __builtin_prefetch(s->logits + block * SCAN_BLOCK + i);
             __builtin_prefetch(s->marks + block * SCAN_BLOCK + i);
         }
-    return bar;
+    return threshold;
 }
 
-/* After find_peaks, collects candidates that include the best `k` unmarked tokens above `bar`. Once `k` are
- * known, the worst of them is a bar that few blocks of logits pass. */
-static moraine_status scan(mr_sampler *s, const float *logits, const uint64_t *allowed, size_t k, float bar,
-                           size_t *found, moraine_error *error) {
+/* After find_maxima, collects candidates that include the best `k` unmarked tokens above `threshold`. Once
+ * `k` are known, the worst of them becomes the threshold, which few blocks pass. */
+static moraine_status scan(mr_sampler *s, const float *logits, const uint64_t *allowed, size_t k,
+                           float threshold, size_t *found, moraine_error *error) {
     size_t count = 0;
     for (size_t start = 0; start < s->vocabulary; start += SCAN_BLOCK) {
         size_t end = MR_MIN(start + SCAN_BLOCK, s->vocabulary);
-        bool barred = allowed && !allowed[start / SCAN_BLOCK];
-        if (end - start == SCAN_BLOCK && s->peaks[start / SCAN_BLOCK] <= (barred ? FLT_MAX : bar))
+        bool masked = allowed && !allowed[start / SCAN_BLOCK];
+        if (end - start == SCAN_BLOCK && s->maxima[start / SCAN_BLOCK] <= (masked ? FLT_MAX : threshold))
             continue;
         for (size_t i = start; i < end; i++) {
             if (!isfinite(logits[i]))
                 return mr_fail(error, MORAINE_ERROR_FORMAT,
                                "the logit of token %zu is %g: the model's weights may be damaged", i,
                                logits[i]);
-            if (logits[i] > bar && !s->marks[i] && is_allowed(allowed, i))
+            if (logits[i] > threshold && !s->marks[i] && is_allowed(allowed, i))
                 s->candidates[count++] = (candidate){logits[i], 1, (moraine_token)i};
         }
         if (count >= 2 * k) {
             count = keep_best(s->candidates, count, (double)k);
-            bar = lowest_logit(s->candidates, count);
+            threshold = lowest_logit(s->candidates, count);
         }
     }
     *found = count;
@@ -263,7 +265,7 @@ static moraine_status scan(mr_sampler *s, const float *logits, const uint64_t *a
 
 /* ---- The draw ---- */
 
-/* Sets the weights and returns their sum. */
+/* Sets each weight to exp((logit - best) / temperature), and returns their sum. */
 static double weigh(candidate *candidates, size_t count, float temperature) {
     float best = -FLT_MAX;
     for (size_t i = 0; i < count; i++)
@@ -281,12 +283,12 @@ static uint64_t key_at(const moraine_sampling *sampling, size_t position) {
 }
 
 /* From 0 to just under 1. */
-static double luck_of(uint64_t key, size_t token) {
+static double uniform_of(uint64_t key, size_t token) {
     return (double)(int64_t)(mr_random_at(key, token) >> 11) * 0x1p-53;
 }
 
-/* A race: each token arrives after an exponential time, at the rate of its weight. Its luck depends on `key`
- * and its id alone, so the order of the candidates does not matter, and slightly different logits seldom
+/* Gumbel-max as an exponential race: the token with the least -log(1 - u) / weight wins. Its u depends only
+ * on `key` and its id, so the order of the candidates does not matter, and slightly different logits seldom
  * change the winner. */
 static moraine_token draw(const candidate *candidates, size_t count, float min_weight, uint64_t key) {
     moraine_token winner = candidates[0].token;
@@ -295,7 +297,7 @@ static moraine_token draw(const candidate *candidates, size_t count, float min_w
         candidate c = candidates[i];
         if (c.weight < min_weight)
             continue;
-        double uniform = luck_of(key, (size_t)c.token);
+        double uniform = uniform_of(key, (size_t)c.token);
         if (uniform >= soonest * c.weight) /* -log(1 - u) is at least u, which spares most logarithms */
             continue;
         double arrival = -log1p(-uniform) / c.weight;
@@ -308,21 +310,22 @@ static moraine_token draw(const candidate *candidates, size_t count, float min_w
 }
 
 /* Leaves the best `k` allowed tokens, with their penalties, in the first `*count` candidates. */
-static moraine_status shortlist(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
-                                const mr_sampler_context *history, size_t k, size_t *count,
-                                moraine_error *error) {
+static moraine_status collect_top_k(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
+                                    const mr_sampler_context *context, size_t k, size_t *count,
+                                    moraine_error *error) {
     *count = 0;
-    find_peaks(s, logits);
-    mark_penalised(s, sampling, history);
-    const float bar = hopeful_bar(s, k);
-    moraine_status status = scan(s, logits, history->allowed, k, bar, count, error);
-    if (status == MORAINE_OK && *count < k && bar > -INFINITY) /* ties, penalties or the mask took too many */
-        status = scan(s, logits, history->allowed, k, -INFINITY, count, error);
-    *count = add_penalised(s, sampling, logits, history->allowed, *count);
+    find_maxima(s, logits);
+    mark_penalised(s, sampling, context);
+    const float threshold = estimate_threshold(s, k);
+    moraine_status status = scan(s, logits, context->allowed, k, threshold, count, error);
+    if (status == MORAINE_OK && *count < k &&
+        threshold > -INFINITY) /* ties, penalties or the mask took too many */
+        status = scan(s, logits, context->allowed, k, -INFINITY, count, error);
+    *count = add_penalised(s, sampling, logits, context->allowed, *count);
     MR_TRY(status);
     if (*count == 0)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "the request allows no token at position %zu",
-                       history->count);
+                       context->count);
     if (*count > k)
         *count = keep_best(s->candidates, *count, (double)k);
     return MORAINE_OK;
@@ -330,7 +333,7 @@ static moraine_status shortlist(mr_sampler *s, const moraine_sampling *sampling,
 
 /* 2^-|x| within 0.01%, but never below 2^-100; or 0 unless it `counts`. In a form that compilers vectorise.
  */
-static inline float quick_decay(float x, int counts) {
+static inline float fast_exp2_negative(float x, int counts) {
     int32_t bits;
     memcpy(&bits, &x, sizeof bits);
     bits = MR_MIN(bits & INT32_MAX, 0x42c80000); /* 100: floats of one sign order as their bits do */
@@ -342,15 +345,16 @@ static inline float quick_decay(float x, int counts) {
     return x * (0.99992522F + part * (0.69583354F + part * (0.22606716F + part * 0.07802452F)));
 }
 
-/* The weight of all unmarked tokens up to `bar`. */
-static double weigh_rest(const mr_sampler *s, const float *logits, float bar, float best, float temperature) {
+/* The weight of all unmarked tokens up to `threshold`. */
+static double weigh_rest(const mr_sampler *s, const float *logits, float threshold, float best,
+                         float temperature) {
     const float scale = (float)M_LOG2E / temperature;
     float sums[SCAN_BLOCK] = {0};
     for (size_t start = 0; start < s->vocabulary; start += SCAN_BLOCK) {
         const size_t width = MR_MIN(SCAN_BLOCK, s->vocabulary - start);
         for (size_t i = 0; i < width; i++) {
-            const int counts = (logits[start + i] <= bar) & (s->marks[start + i] == 0);
-            sums[i] += quick_decay((logits[start + i] - best) * scale, counts);
+            const int counts = (logits[start + i] <= threshold) & (s->marks[start + i] == 0);
+            sums[i] += fast_exp2_negative((logits[start + i] - best) * scale, counts);
         }
     }
     double total = 0;
@@ -362,41 +366,42 @@ static double weigh_rest(const mr_sampler *s, const float *logits, float bar, fl
 /* Without top-k every token would be a candidate, which takes milliseconds. This leaves out those that min-p
  * rules out, or that are so unlikely that all together they fit in what top-p cuts off. `*rest` is their
  * weight. No mask applies. */
-static moraine_status longlist(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
-                               const mr_sampler_context *history, size_t *count, double *rest,
-                               moraine_error *error) {
-    MR_TRY(shortlist(s, sampling, logits, history, 1, count, error));
+static moraine_status collect_top_p(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
+                                    const mr_sampler_context *context, size_t *count, double *rest,
+                                    moraine_error *error) {
+    MR_TRY(collect_top_k(s, sampling, logits, context, 1, count, error));
     const float best = s->candidates[0].logit;
-    const float least = fmaxf(sampling->min_p, (1 - sampling->top_p) / (float)s->vocabulary) / 2;
-    const float bar = nextafterf(best + sampling->temperature * logf(least), -INFINITY);
-    mark_penalised(s, sampling, history);
-    moraine_status status = scan(s, logits, NULL, s->vocabulary, bar, count, error);
-    *rest = weigh_rest(s, logits, bar, best, sampling->temperature);
+    const float min_weight = fmaxf(sampling->min_p, (1 - sampling->top_p) / (float)s->vocabulary) / 2;
+    const float threshold = nextafterf(best + sampling->temperature * logf(min_weight), -INFINITY);
+    mark_penalised(s, sampling, context);
+    moraine_status status = scan(s, logits, NULL, s->vocabulary, threshold, count, error);
+    *rest = weigh_rest(s, logits, threshold, best, sampling->temperature);
     *count = add_penalised(s, sampling, logits, NULL, *count);
     return status;
 }
 
-/* Without top-p either, no sum is needed. This keeps the few that are lucky enough to threaten the best token
- * in the race. */
-static moraine_status luckylist(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
-                                const mr_sampler_context *history, size_t *count, moraine_error *error) {
-    MR_TRY(shortlist(s, sampling, logits, history, 1, count, error));
+/* Without top-p either, no sum is needed. This keeps the few tokens whose noise could let them beat the best
+ * one in the draw. */
+static moraine_status collect_unfiltered(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
+                                         const mr_sampler_context *context, size_t *count,
+                                         moraine_error *error) {
+    MR_TRY(collect_top_k(s, sampling, logits, context, 1, count, error));
     const candidate best = s->candidates[0];
-    const uint64_t key = key_at(sampling, history->count);
-    const double soonest = -log1p(-luck_of(key, (size_t)best.token));
-    mark_penalised(s, sampling, history);
+    const uint64_t key = key_at(sampling, context->count);
+    const double soonest = -log1p(-uniform_of(key, (size_t)best.token));
+    mark_penalised(s, sampling, context);
     size_t found = 0;
     for (size_t start = 0; start < s->vocabulary; start += SCAN_BLOCK) {
         const size_t end = MR_MIN(start + SCAN_BLOCK, s->vocabulary);
-        const float peak = end - start == SCAN_BLOCK ? s->peaks[start / SCAN_BLOCK] : best.logit;
-        const float most = expf((MR_MIN(peak, best.logit) - best.logit) / sampling->temperature);
-        if (most < sampling->min_p)
+        const float max = end - start == SCAN_BLOCK ? s->maxima[start / SCAN_BLOCK] : best.logit;
+        const float max_weight = expf((MR_MIN(max, best.logit) - best.logit) / sampling->temperature);
+        if (max_weight < sampling->min_p)
             continue;
         for (size_t i = start; i < end; i++)
-            if (luck_of(key, i) <= soonest * most && !s->marks[i] && is_allowed(history->allowed, i))
+            if (uniform_of(key, i) <= soonest * max_weight && !s->marks[i] && is_allowed(context->allowed, i))
                 s->candidates[found++] = (candidate){logits[i], 1, (moraine_token)i};
     }
-    *count = add_penalised(s, sampling, logits, history->allowed, found);
+    *count = add_penalised(s, sampling, logits, context->allowed, found);
     return MORAINE_OK;
 }
 
@@ -413,7 +418,7 @@ static moraine_token pick(candidate *candidates, size_t count, double total, con
 static const moraine_sampling GREEDY = MORAINE_SAMPLING_INIT;
 
 moraine_status mr_sampler_choose(mr_sampler *sampler, const moraine_sampling *sampling, const float *logits,
-                                 const mr_sampler_context *history, moraine_token *token,
+                                 const mr_sampler_context *context, moraine_token *token,
                                  moraine_error *error) {
     sampling = sampling ? sampling : &GREEDY;
     size_t k = sampling->temperature == 0 ? 1
@@ -423,35 +428,35 @@ moraine_status mr_sampler_choose(mr_sampler *sampler, const moraine_sampling *sa
     double rest = 0;
     const bool unlimited = k == sampler->vocabulary && sampling->temperature >= FLT_MIN;
     if (unlimited && sampling->top_p == 1)
-        MR_TRY(luckylist(sampler, sampling, logits, history, &count, error));
-    else if (unlimited && !history->allowed)
-        MR_TRY(longlist(sampler, sampling, logits, history, &count, &rest, error));
+        MR_TRY(collect_unfiltered(sampler, sampling, logits, context, &count, error));
+    else if (unlimited && !context->allowed)
+        MR_TRY(collect_top_p(sampler, sampling, logits, context, &count, &rest, error));
     else
-        MR_TRY(shortlist(sampler, sampling, logits, history, k, &count, error));
+        MR_TRY(collect_top_k(sampler, sampling, logits, context, k, &count, error));
     candidate *best = sampler->candidates;
     *token = count == 1 ? best->token
                         : pick(best, count, weigh(best, count, sampling->temperature) + rest, sampling,
-                               history->count);
+                               context->count);
     return MORAINE_OK;
 }
 
 bool mr_sampler_draft(mr_sampler *sampler, const moraine_sampling *sampling, const float *logits,
-                      const mr_sampler_context *history, moraine_token *token, float *chance) {
+                      const mr_sampler_context *context, moraine_token *token, float *probability) {
     sampling = sampling ? sampling : &GREEDY;
-    size_t k = sampling->top_k ? MR_MIN(sampling->top_k, GUESS_FIELD) : GUESS_FIELD, count;
+    size_t k = sampling->top_k ? MR_MIN(sampling->top_k, DRAFT_TOP_K) : DRAFT_TOP_K, count;
     bool greedy = sampling->temperature == 0;
     mr_sampler view = *sampler;
-    view.narrow = sampler->drafted != NULL;
-    view.vocabulary = view.narrow ? sampler->drafted_count : sampler->vocabulary;
-    if (shortlist(&view, sampling, logits, history, greedy ? GUESS_FIELD : k, &count, NULL) != MORAINE_OK)
+    view.narrow = sampler->draft_vocab != NULL;
+    view.vocabulary = view.narrow ? sampler->draft_vocab_size : sampler->vocabulary;
+    if (collect_top_k(&view, sampling, logits, context, greedy ? DRAFT_TOP_K : k, &count, NULL) != MORAINE_OK)
         return false;
     candidate *best = sampler->candidates;
-    for (size_t i = 0; sampler->drafted && i < count; i++)
-        best[i].token = sampler->drafted[best[i].token];
+    for (size_t i = 0; sampler->draft_vocab && i < count; i++)
+        best[i].token = sampler->draft_vocab[best[i].token];
     double total = weigh(best, count, greedy ? 1 : sampling->temperature);
-    *token = pick(best, count, total, sampling, history->count);
+    *token = pick(best, count, total, sampling, context->count);
     while (best->token != *token)
         best++;
-    *chance = (float)(best->weight / total);
+    *probability = (float)(best->weight / total);
     return true;
 }

@@ -1,6 +1,9 @@
-/* Choosing the next token from a row of logits: penalties, then temperature, top-k, top-p and min-p, then a
- * draw. A sampler is only scratch memory. The choice is a pure function of the arguments, so rows may be
- * sampled in any order, or again. */
+/* Sampling the next token from a row of logits: the mask and the penalties, then temperature, top-k, top-p
+ * and min-p, then a draw.
+ *
+ * The draw is the Gumbel-max trick, with noise that is a hash of the seed, the position and the token's id.
+ * So the choice is a pure function of the arguments, and rows may be sampled in any order, or again. A
+ * sampler is only scratch memory. */
 #ifndef MR_SAMPLING_SAMPLER_H
 #define MR_SAMPLING_SAMPLER_H
 
@@ -27,12 +30,11 @@ void mr_sampler_free(mr_sampler *sampler);
 /* `sampling` has passed mr_sampling_check, or is NULL for greedy. Ties go to the lower id. Fails with
  * MORAINE_ERROR_FORMAT if a logit is not finite, and with MORAINE_ERROR_ARGUMENT if no token is allowed. */
 moraine_status mr_sampler_choose(mr_sampler *sampler, const moraine_sampling *sampling, const float *logits,
-                                 const mr_sampler_context *history, moraine_token *token,
+                                 const mr_sampler_context *context, moraine_token *token,
                                  moraine_error *error);
-/* A draft from the draft layer's logits, and how likely the layer finds it. It is drawn with the luck that
- * the real choice will have, so the two agree wherever the logits nearly do. False if a logit is not finite.
- */
+/* A draft from the MTP layer's logits, and its probability under them. It is drawn with the same noise as the
+ * real token will be, so the two agree wherever the logits nearly do. False if a logit is not finite. */
 bool mr_sampler_draft(mr_sampler *sampler, const moraine_sampling *sampling, const float *logits,
-                      const mr_sampler_context *history, moraine_token *token, float *chance);
+                      const mr_sampler_context *context, moraine_token *token, float *probability);
 
 #endif

@@ -1,3 +1,4 @@
+/* Learning acceptance rates and costs, and choosing the draft length from them. */
 #include "speculative/tuner.h"
 
 #include "base/numbers.h"
@@ -7,10 +8,10 @@
 #include <string.h>
 
 #define PROBE_SHARE 0.008 /* of the time of decode passes */
-#define MOST_TRIALS 48.0F /* older ones fade */
+#define MAX_TRIALS 48.0F  /* older ones fade */
 #define PRIOR_TRIALS 2.0F
 #define RMS_MARGIN 8.0F /* the lead that changes the form; twice that is the most that is counted */
-#define LEAST_COST 0.01
+#define MIN_COST 0.01
 #define USELESS_RATE 0.05F /* below it there is no telling the forms of the RMS apart */
 
 enum { PLAIN_EVERY = 128, EARLY_PLAIN_EVERY = 4, EARLY_PASSES = 16 };
@@ -19,7 +20,7 @@ static double clamp(double value, double low, double high) {
     return fmin(fmax(value, low), high);
 }
 
-/* The priors are hopeful, so that everything gets tried. */
+/* The priors are optimistic, so that everything gets tried. */
 mr_spec_tuner mr_tuner_start(void) {
     mr_spec_tuner tuner = {.stats = {.mtp_cost = 0.08F, .joint_lead = -RMS_MARGIN}};
     for (size_t i = 0; i < MR_MAX_DRAFTS; i++) {
@@ -35,85 +36,86 @@ mr_spec_tuner mr_tuner_start(void) {
 
 /* ---- Acceptance ---- */
 
-mr_accept_rate *mr_spec_rate_by_probability(mr_spec_stats *odds, float chance) {
-    return &odds->by_probability[(size_t)clamp(chance * MR_SPEC_BUCKETS, 0, MR_SPEC_BUCKETS - 1)];
+mr_accept_rate *mr_spec_rate_by_probability(mr_spec_stats *stats, float probability) {
+    return &stats->by_probability[(size_t)clamp(probability * MR_SPEC_BUCKETS, 0, MR_SPEC_BUCKETS - 1)];
 }
 
-mr_accept_rate *mr_spec_rate_by_match(mr_spec_stats *odds, uint32_t length) {
+mr_accept_rate *mr_spec_rate_by_match(mr_spec_stats *stats, uint32_t length) {
     static const uint32_t starts[MR_SPEC_BUCKETS] = {MR_LOOKUP_MIN_MATCH, 4, 6, 8, 12, 20, 32,
                                                      MR_LOOKUP_MAX_MATCH};
     size_t kind = MR_SPEC_BUCKETS - 1;
     while (kind > 0 && length < starts[kind])
         kind--;
-    return &odds->by_match[kind];
+    return &stats->by_match[kind];
 }
 
-void mr_accept_rate_update(mr_accept_rate *rate, bool stood) {
-    rate->trials = fminf(rate->trials + 1, MOST_TRIALS);
-    rate->value += ((float)stood - rate->value) / rate->trials;
+void mr_accept_rate_update(mr_accept_rate *rate, bool accepted) {
+    rate->trials = fminf(rate->trials + 1, MAX_TRIALS);
+    rate->value += ((float)accepted - rate->value) / rate->trials;
 }
 
-bool mr_spec_joint_rms(const mr_spec_stats *odds) {
-    return odds->joint_lead > 0;
+bool mr_spec_joint_rms(const mr_spec_stats *stats) {
+    return stats->joint_lead > 0;
 }
 
-/* Both forms guess the same tokens, so the text, which matters far more than the form, cancels out. */
-void mr_spec_learn_rms(mr_spec_stats *odds, bool joint_right, bool other_right) {
-    bool before = mr_spec_joint_rms(odds);
-    odds->joint_lead =
-        (float)clamp(odds->joint_lead + (joint_right - other_right), -2 * RMS_MARGIN, 2 * RMS_MARGIN);
-    if (mr_spec_joint_rms(odds) != before)
-        odds->joint_lead = before ? -RMS_MARGIN : RMS_MARGIN;
+/* Both forms draft the same position, so the text, which matters far more than the form, cancels out. */
+void mr_spec_learn_rms(mr_spec_stats *stats, bool joint_right, bool other_right) {
+    bool before = mr_spec_joint_rms(stats);
+    stats->joint_lead =
+        (float)clamp(stats->joint_lead + (joint_right - other_right), -2 * RMS_MARGIN, 2 * RMS_MARGIN);
+    if (mr_spec_joint_rms(stats) != before)
+        stats->joint_lead = before ? -RMS_MARGIN : RMS_MARGIN;
 }
 
 /* ---- Choosing ---- */
 
-static double pass_cost(const mr_spec_stats *odds, uint32_t rows) {
+static double pass_cost(const mr_spec_stats *stats, uint32_t rows) {
     double cost = 1;
     for (uint32_t row = 1; row < rows; row++)
-        cost += odds->row_cost[row - 1];
+        cost += stats->row_cost[row - 1];
     return cost;
 }
 
-void mr_proposal_add(mr_proposal *bid, float rate) {
-    bid->acceptance[bid->count] = rate * (bid->count ? bid->acceptance[bid->count - 1] : 1);
-    bid->count++;
+void mr_proposal_add(mr_proposal *proposal, float rate) {
+    proposal->acceptance[proposal->count] =
+        rate * (proposal->count ? proposal->acceptance[proposal->count - 1] : 1);
+    proposal->count++;
 }
 
-double mr_spec_allocate(const mr_spec_stats *odds, mr_proposal *bids, uint32_t count, uint32_t firm_rows,
-                        uint32_t free_rows, uint32_t draft_passes) {
-    const double spent = (double)odds->mtp_cost * draft_passes;
-    double tokens = count, best = tokens / (spent + pass_cost(odds, firm_rows));
+double mr_spec_allocate(const mr_spec_stats *stats, mr_proposal *proposals, uint32_t count,
+                        uint32_t committed_rows, uint32_t free_rows, uint32_t mtp_steps) {
+    const double spent = (double)stats->mtp_cost * mtp_steps;
+    double tokens = count, best = tokens / (spent + pass_cost(stats, committed_rows));
     uint32_t taken[MR_DECODE_ROWS] = {0};
     for (uint32_t i = 0; i < count; i++)
-        bids[i].granted = 0;
+        proposals[i].granted = 0;
     for (uint32_t rows = 1; rows <= free_rows; rows++) {
         uint32_t likeliest = count;
         for (uint32_t i = 0; i < count; i++)
-            if (taken[i] < bids[i].count &&
+            if (taken[i] < proposals[i].count &&
                 (likeliest == count ||
-                 bids[i].acceptance[taken[i]] > bids[likeliest].acceptance[taken[likeliest]]))
+                 proposals[i].acceptance[taken[i]] > proposals[likeliest].acceptance[taken[likeliest]]))
                 likeliest = i;
         if (likeliest == count)
             break;
-        tokens += bids[likeliest].acceptance[taken[likeliest]++];
-        double rate = tokens / (spent + pass_cost(odds, firm_rows + rows));
+        tokens += proposals[likeliest].acceptance[taken[likeliest]++];
+        double rate = tokens / (spent + pass_cost(stats, committed_rows + rows));
         for (uint32_t i = 0; i < count && rate > best; i++)
-            bids[i].granted = taken[i];
+            proposals[i].granted = taken[i];
         best = fmax(best, rate);
     }
     return best;
 }
 
-bool mr_spec_mtp_step_pays(const mr_spec_stats *odds, const mr_proposal *bids, const bool *layering,
-                           uint32_t count, uint32_t firm_rows, uint32_t free_rows, uint32_t draft_passes) {
+bool mr_spec_mtp_step_pays(const mr_spec_stats *stats, const mr_proposal *proposals, const bool *uses_mtp,
+                           uint32_t count, uint32_t committed_rows, uint32_t free_rows, uint32_t mtp_steps) {
     mr_proposal trial[MR_DECODE_ROWS];
-    memcpy(trial, bids, count * sizeof *bids);
-    const double without = mr_spec_allocate(odds, trial, count, firm_rows, free_rows, draft_passes);
+    memcpy(trial, proposals, count * sizeof *proposals);
+    const double without = mr_spec_allocate(stats, trial, count, committed_rows, free_rows, mtp_steps);
     for (uint32_t i = 0; i < count; i++)
-        if (layering[i])
-            mr_proposal_add(&trial[i], odds->by_depth[draft_passes].value);
-    return mr_spec_allocate(odds, trial, count, firm_rows, free_rows, draft_passes + 1) > without;
+        if (uses_mtp[i])
+            mr_proposal_add(&trial[i], stats->by_depth[mtp_steps].value);
+    return mr_spec_allocate(stats, trial, count, committed_rows, free_rows, mtp_steps + 1) > without;
 }
 
 mr_spec_probe mr_tuner_probe(mr_spec_tuner *tuner) {
@@ -135,15 +137,15 @@ static bool seen_before(mr_spec_tuner *tuner, uint32_t kind) {
 }
 
 /* Two passes in a row ran under the same conditions, so their ratio is that of their rows alone. */
-static void compare_passes(mr_spec_stats *odds, uint32_t few, uint32_t many, double ratio) {
-    double expected = pass_cost(odds, many), error = pass_cost(odds, few) * ratio - expected;
+static void compare_passes(mr_spec_stats *stats, uint32_t few, uint32_t many, double ratio) {
+    double expected = pass_cost(stats, many), error = pass_cost(stats, few) * ratio - expected;
     double step = 0.15 * clamp(error, -expected / 3, expected / 2) / (many - few);
-    double mean = (pass_cost(odds, MR_DECODE_ROWS) - 1) / MR_MAX_DRAFTS;
+    double mean = (pass_cost(stats, MR_DECODE_ROWS) - 1) / MR_MAX_DRAFTS;
     for (uint32_t row = 1; row < MR_DECODE_ROWS; row++) {
-        /* Rows that seem too dear are not tried, so an old mistake has to fade by itself. */
-        double cost = odds->row_cost[row - 1];
+        /* Rows that seem too costly are not tried, so their estimates decay towards the mean. */
+        double cost = stats->row_cost[row - 1];
         cost += row >= few && row < many ? step : 0.002 * (mean - cost);
-        odds->row_cost[row - 1] = (float)clamp(cost, LEAST_COST, 1);
+        stats->row_cost[row - 1] = (float)clamp(cost, MIN_COST, 1);
     }
 }
 
@@ -167,5 +169,5 @@ void mr_tuner_mtp_ran(mr_spec_tuner *tuner, uint32_t rows, double seconds) {
         return;
     double cost = tuner->stats.mtp_cost;
     cost += 0.1 * (fmin(seconds / tuner->unit, 3 * cost) - cost);
-    tuner->stats.mtp_cost = (float)clamp(cost, LEAST_COST, 1);
+    tuner->stats.mtp_cost = (float)clamp(cost, MIN_COST, 1);
 }

@@ -1,6 +1,13 @@
-/* What drafts gain and what they cost, and from that how many to make and to check. Pure.
+/* Speculative decoding's policy: how many drafts to make and to verify, from measured acceptance rates and
+ * costs. Pure. engine/speculate.c makes the drafts.
  *
- * Costs are relative to a pass of one row, so they hold while the context grows or the machine gets busy. */
+ * It maximises the expected tokens per unit of time,
+ *
+ *   (jobs + sum of P(accepted) over the drafts verified) / (pass_cost(rows) + mtp_cost * MTP steps)
+ *
+ * where pass_cost(rows) = 1 + row_cost[0] + ... + row_cost[rows - 2]. A further row is not free in a mixture
+ * of experts, since it picks further experts. Costs are relative to a pass of one row, so they hold while the
+ * context grows or the machine gets busy. */
 #ifndef MR_SPECULATIVE_TUNER_H
 #define MR_SPECULATIVE_TUNER_H
 
@@ -9,19 +16,19 @@
 
 enum { MR_MAX_DRAFTS = MR_DECODE_ROWS - 1, MR_SPEC_BUCKETS = 8 };
 
-/* How often a draft stands, given that those before it did. */
+/* A running mean of how often a draft is accepted, given that those before it were. */
 typedef struct mr_accept_rate {
     float value, trials;
 } mr_accept_rate;
 
-/* What is remembered between runs. Only floats, as its file is this structure. */
+/* What is saved between runs. Only floats, as its file is this structure. */
 typedef struct mr_spec_stats {
-    mr_accept_rate by_depth[MR_MAX_DRAFTS];         /* the draft layer's drafts, before they are made */
-    mr_accept_rate by_probability[MR_SPEC_BUCKETS]; /* and after, by how likely it finds them */
-    mr_accept_rate by_match[MR_SPEC_BUCKETS];       /* drafts from the context, by the length of the match */
+    mr_accept_rate by_depth[MR_MAX_DRAFTS];         /* MTP drafts before they are made, */
+    mr_accept_rate by_probability[MR_SPEC_BUCKETS]; /* and after, by the probability that MTP gives them */
+    mr_accept_rate by_match[MR_SPEC_BUCKETS];       /* prompt lookup's drafts, by the length of the match */
     float row_cost[MR_MAX_DRAFTS];                  /* of the second row of a pass, the third, and so on */
-    float mtp_cost;                                 /* of a draft pass */
-    float joint_lead; /* how much more often the joint RMS alone was right than the other alone */
+    float mtp_cost;                                 /* of an MTP step */
+    float joint_lead; /* how much more often only the joint RMS was right than only the other */
 } mr_spec_stats;
 
 typedef struct mr_spec_tuner {
@@ -29,42 +36,43 @@ typedef struct mr_spec_tuner {
     double unit;   /* seconds of a pass of one row, lately */
     double credit; /* what may be spent on drafts that are not expected to pay, to learn from them */
     uint32_t passes, probes;
-    uint32_t seen; /* a bit for each kind of pass, since the first of a kind records a graph and is slow */
+    uint32_t seen; /* a bit for each kind of pass, since the first of a kind captures a graph and is slow */
     uint32_t last_rows;
     double last_seconds;
 } mr_spec_tuner;
 
 mr_spec_tuner mr_tuner_start(void);
 
-mr_accept_rate *mr_spec_rate_by_probability(mr_spec_stats *odds, float chance);
-mr_accept_rate *mr_spec_rate_by_match(mr_spec_stats *odds, uint32_t length);
-void mr_accept_rate_update(mr_accept_rate *rate, bool stood);
-bool mr_spec_joint_rms(const mr_spec_stats *odds);
-/* Learns from a token that the draft layer guessed with both forms of its RMS. */
-void mr_spec_learn_rms(mr_spec_stats *odds, bool joint_right, bool other_right);
+mr_accept_rate *mr_spec_rate_by_probability(mr_spec_stats *stats, float probability);
+mr_accept_rate *mr_spec_rate_by_match(mr_spec_stats *stats, uint32_t length);
+void mr_accept_rate_update(mr_accept_rate *rate, bool accepted);
+bool mr_spec_joint_rms(const mr_spec_stats *stats);
+/* The MTP layer's input can be normalised by one RMS over all residual streams (joint) or by one for each.
+ * This learns which is better, from a token that was drafted with both. */
+void mr_spec_learn_rms(mr_spec_stats *stats, bool joint_right, bool other_right);
 
-/* A job's drafts. */
+/* A job's drafts, and how many of them the next pass verifies. */
 typedef struct mr_proposal {
     uint32_t count;
-    float acceptance[MR_MAX_DRAFTS]; /* the chance that a draft stands, with all before it */
+    float acceptance[MR_MAX_DRAFTS]; /* the probability that a draft and all before it are accepted */
     uint32_t granted;
 } mr_proposal;
 
-/* Adds a draft that stands at `rate` if those before it do. */
-void mr_proposal_add(mr_proposal *bid, float rate);
-/* Shares out up to `free_rows` beside `firm_rows` for the most tokens in the time, of which `draft_passes`
- * have been spent. Returns the tokens expected in the time of a pass of one row. */
-double mr_spec_allocate(const mr_spec_stats *odds, mr_proposal *bids, uint32_t count, uint32_t firm_rows,
-                        uint32_t free_rows, uint32_t draft_passes);
-/* Whether one more draft pass, for the bids that are `layering`, is expected to raise that. */
-bool mr_spec_mtp_step_pays(const mr_spec_stats *odds, const mr_proposal *bids, const bool *layering,
-                           uint32_t count, uint32_t firm_rows, uint32_t free_rows, uint32_t draft_passes);
+/* Adds a draft that is accepted at `rate` if those before it are. */
+void mr_proposal_add(mr_proposal *proposal, float rate);
+/* Grants up to `free_rows` drafts beside `committed_rows`, the likeliest first, so as to maximise the rate
+ * above after `mtp_steps`. Returns that rate. */
+double mr_spec_allocate(const mr_spec_stats *stats, mr_proposal *proposals, uint32_t count,
+                        uint32_t committed_rows, uint32_t free_rows, uint32_t mtp_steps);
+/* Whether one more MTP step, for the proposals with `uses_mtp`, is expected to raise that rate. */
+bool mr_spec_mtp_step_pays(const mr_spec_stats *stats, const mr_proposal *proposals, const bool *uses_mtp,
+                           uint32_t count, uint32_t committed_rows, uint32_t free_rows, uint32_t mtp_steps);
 
-/* What the next pass does to learn. */
+/* What the next pass does to explore. */
 typedef enum mr_spec_probe {
     MR_PROBE_NONE,
     MR_PROBE_PLAIN,  /* no drafts, which shows what they cost */
-    MR_PROBE_DEEPER, /* one more draft pass than seems to pay */
+    MR_PROBE_DEEPER, /* one more MTP step than seems to pay */
     MR_PROBE_RMS,    /* the first draft with both forms of the RMS */
 } mr_spec_probe;
 

@@ -1,4 +1,4 @@
-/* The built-in model with its draft layer, in an engine on the CPU that the spy watches. */
+/* The built-in model with its MTP layer, in an engine on the CPU that the spy watches. */
 #ifndef MR_TESTS_ENGINE_FIXTURE_H
 #define MR_TESTS_ENGINE_FIXTURE_H
 

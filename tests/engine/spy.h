@@ -34,15 +34,15 @@ static inline void spy_logits(void *user, uint32_t row, const float *logits) {
     const mr_segment *segment = spy_batch.segments;
     while (row >= segment->first_row + segment->rows)
         segment++;
-    float *spoilt = NULL;
+    float *poisoned = NULL;
     if (segment->state == spy.poison) {
         const size_t size = backend->weights->dims.vocabulary * sizeof *logits;
-        logits = spoilt = memcpy(malloc(size), logits, size);
-        spoilt[7] = NAN;
+        logits = poisoned = memcpy(malloc(size), logits, size);
+        poisoned[7] = NAN;
     }
     if (spy_batch.draft || !spy.failures)
         spy_given->on_logits(spy_given->user, row, logits);
-    free(spoilt);
+    free(poisoned);
 }
 
 static inline moraine_status spy_begin(mr_backend *backend, const mr_batch *batch, bool *recorded,
@@ -109,17 +109,17 @@ static inline void spy_on(moraine_engine *engine) {
 
 /* Makes the next pass's drafts seem all but free and sure, so that what is drafted does not depend on how
  * fast this machine is. */
-static inline void favour_drafts(moraine_engine *engine, bool from_context) {
-    mr_spec_stats *odds = &engine->tuner.stats;
+static inline void favour_drafts(moraine_engine *engine, bool from_lookup) {
+    mr_spec_stats *stats = &engine->tuner.stats;
     engine->tuner.passes = 2; /* not the turn of a pass without drafts */
-    odds->mtp_cost = 0.01F;
+    stats->mtp_cost = 0.01F;
     for (size_t i = 0; i < MR_MAX_DRAFTS; i++) {
-        odds->row_cost[i] = 0.01F;
-        odds->by_depth[i].value = 0.9F;
+        stats->row_cost[i] = 0.01F;
+        stats->by_depth[i].value = 0.9F;
     }
     for (size_t i = 0; i < MR_SPEC_BUCKETS; i++) {
-        odds->by_probability[i].value = 0.9F;
-        odds->by_match[i].value = from_context ? 0.95F : 0;
+        stats->by_probability[i].value = 0.9F;
+        stats->by_match[i].value = from_lookup ? 0.95F : 0;
     }
 }
 

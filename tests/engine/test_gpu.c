@@ -31,7 +31,7 @@ static void on_notice(void *user, const char *message) {
     snprintf(notices.last, sizeof notices.last, "%s", message);
 }
 
-static void install_card(uint64_t vram) {
+static void install_gpu(uint64_t vram) {
     mr_sim_install(&(mr_sim_config){.vram = vram, .vram_context = DRIVER_BYTES});
     notices.count = 0;
 }
@@ -96,23 +96,23 @@ static void assert_fails(moraine_options options, moraine_status status) {
     assert_nothing_is_held();
 }
 
-static void planning_takes_nothing_from_the_card(void **state) {
+static void planning_takes_nothing_from_the_gpu(void **state) {
     (void)state;
-    install_card(MR_GIB);
+    install_gpu(MR_GIB);
     moraine_plan plan = plan_for(options_for(NULL));
     assert_int_equal(plan.experts_in_vram, PICO_EXPERTS);
     assert_int_equal(mr_sim_count().vram_peak, 0);
 }
 
-static void a_missing_card_fails_by_name(void **state) {
+static void a_missing_gpu_fails_by_name(void **state) {
     (void)state;
-    install_card(MR_GIB);
+    install_gpu(MR_GIB);
     assert_fails(options_for("1"), MORAINE_ERROR_DEVICE);
 }
 
-static void a_small_card_falls_back_unless_named(void **state) {
+static void a_small_gpu_falls_back_unless_named(void **state) {
     (void)state;
-    install_card(DRIVER_BYTES + MR_MIB);
+    install_gpu(DRIVER_BYTES + MR_MIB);
     assert_fails(options_for("0"), MORAINE_ERROR_MEMORY);
     assert_falls_back(options_for("auto"), "of VRAM");
     assert_int_equal(plan_for(options_for("auto")).vram_limit, 0);
@@ -120,7 +120,7 @@ static void a_small_card_falls_back_unless_named(void **state) {
 
 static void a_context_that_does_not_fit_is_no_reason_to_fall_back(void **state) {
     (void)state;
-    install_card(MR_GIB);
+    install_gpu(MR_GIB);
     moraine_options options = options_for("auto");
     moraine_plan plan = plan_for(options);
     options.max_context = moraine_model_describe(model)->context_length;
@@ -131,12 +131,12 @@ static void a_context_that_does_not_fit_is_no_reason_to_fall_back(void **state) 
 
 static void every_failed_allocation_falls_back_unless_named(void **state) {
     (void)state;
-    install_card(MR_GIB);
+    install_gpu(MR_GIB);
     close_engine(open_engine(options_for("0")));
     uint64_t allocations = mr_sim_count().allocations;
     assert_true(allocations > 0);
     for (uint64_t nth = 1; nth <= allocations; nth++) {
-        install_card(MR_GIB);
+        install_gpu(MR_GIB);
         mr_sim_fail_allocation(nth);
         assert_fails(options_for("0"), MORAINE_ERROR_MEMORY);
         mr_sim_fail_allocation(nth);
@@ -151,7 +151,7 @@ static bool cancel_loading(void *user, const char *stage, uint64_t done, uint64_
 
 static void a_cancelled_load_does_not_go_on_with_the_cpu(void **state) {
     (void)state;
-    install_card(MR_GIB);
+    install_gpu(MR_GIB);
     moraine_options options = options_for("auto");
     options.progress = cancel_loading;
     assert_fails(options, MORAINE_CANCELLED);
@@ -159,7 +159,7 @@ static void a_cancelled_load_does_not_go_on_with_the_cpu(void **state) {
 
 static void a_pass_that_fails_clears_its_sequence(void **state) {
     (void)state;
-    install_card(MR_GIB);
+    install_gpu(MR_GIB);
     moraine_engine *engine = open_engine(options_for("0"));
     moraine_sequence *sequence = NULL;
     assert_ok(moraine_sequence_new(engine, &sequence, &error));
@@ -188,7 +188,7 @@ static uint64_t least_vram(moraine_options options) {
 /* The context is full, and its last chunk is a whole prefill. */
 static void the_tightest_ceilings_hold_a_full_sequence(void **state) {
     (void)state;
-    install_card(MR_GIB);
+    install_gpu(MR_GIB);
     moraine_options options = options_for("0");
     chat c = golden_chat("recall_absent");
     options.max_context = (uint32_t)c.prompt_count;
@@ -208,7 +208,7 @@ static void the_tightest_ceilings_hold_a_full_sequence(void **state) {
 static void a_limited_cache_misses_on_the_side_that_is_pinned(void **state) {
     (void)state;
     for (int on_gpu = 0; on_gpu < 2; on_gpu++) {
-        install_card(MR_GIB);
+        install_gpu(MR_GIB);
         moraine_options options = options_for("0");
         options.limit_experts = options.pin_pcie = true;
         options.expert_cache = 8;
@@ -238,7 +238,7 @@ static moraine_status keep_name(void *user, const char *name, moraine_error *err
 
 static void the_profile_is_saved_at_close_and_a_newer_one_is_kept(void **state) {
     (void)state;
-    install_card(MR_GIB);
+    install_gpu(MR_GIB);
     char *directory = strdup(scratch_path("state")), name[64] = "";
     moraine_options options = options_for("0");
     options.state_directory = directory;
@@ -264,9 +264,9 @@ static void the_profile_is_saved_at_close_and_a_newer_one_is_kept(void **state) 
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(planning_takes_nothing_from_the_card),
-        cmocka_unit_test(a_missing_card_fails_by_name),
-        cmocka_unit_test(a_small_card_falls_back_unless_named),
+        cmocka_unit_test(planning_takes_nothing_from_the_gpu),
+        cmocka_unit_test(a_missing_gpu_fails_by_name),
+        cmocka_unit_test(a_small_gpu_falls_back_unless_named),
         cmocka_unit_test(a_context_that_does_not_fit_is_no_reason_to_fall_back),
         cmocka_unit_test(every_failed_allocation_falls_back_unless_named),
         cmocka_unit_test(a_cancelled_load_does_not_go_on_with_the_cpu),

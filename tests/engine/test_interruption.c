@@ -33,7 +33,7 @@ static void the_answer_survives_a_stall(void **state) {
 
     chat hello = golden_chat("hello");
     assert_golden_reply(engine, &hello);
-    /* Two passes ran as graphs and the third gave up. The rest were plain launches. */
+    /* Two passes ran as graphs and the third gave up. The rest ran in eager mode. */
     assert_int_equal(mr_sim_count().replays, 3);
 
     moraine_engine_close(engine);

@@ -1,4 +1,4 @@
-/* Jobs together, their drafts, and what goes wrong for them: the built-in model on the CPU. */
+/* Continuous batching, preemption, speculative decoding and failed passes: the built-in model on the CPU. */
 #include "base/os_write.h"
 #include "engine/job.h"
 #include "fixture.h"
@@ -41,14 +41,14 @@ static moraine_result finish_golden(running *r) {
     return finish(r);
 }
 
-static void step_until_answering(const running *r) {
+static void step_until_decoding(const running *r) {
     while (r->answer.count == 0)
         assert_true(moraine_engine_step(engine));
 }
 
 /* ---- Batches ---- */
 
-static void every_golden_chat_is_answered_in_a_crowd(void **state) {
+static void every_golden_chat_is_answered_in_a_batch(void **state) {
     (void)state;
     static running all[64];
     open_engine((moraine_options){0});
@@ -69,7 +69,7 @@ static void every_golden_chat_is_answered_in_a_crowd(void **state) {
     assert_int_equal(moraine_engine_stats(engine)->jobs_running, 0);
 }
 
-static void a_short_prompt_overtakes_and_answers_run_between_chunks(void **state) {
+static void a_short_prompt_overtakes_and_decode_runs_between_chunks(void **state) {
     (void)state;
     static running slow, quick;
     open_engine((moraine_options){.prefill = 32, .spec = 1});
@@ -79,7 +79,7 @@ static void a_short_prompt_overtakes_and_answers_run_between_chunks(void **state
     moraine_tokens_free(&tokens); /* the job has its own */
     moraine_engine_step(engine);
     start_chat(&quick, "count_long");
-    step_until_answering(&quick);
+    step_until_decoding(&quick);
     assert_true(slow.job->slot->seq.count <= 64);
     for (uint32_t chunks = 0; slow.answer.count == 0 && !quick.job->finished;) {
         const size_t answered = quick.answer.count;
@@ -93,7 +93,7 @@ static void a_short_prompt_overtakes_and_answers_run_between_chunks(void **state
     finish(&slow);
 }
 
-static void a_system_prompt_is_read_once_for_requests_that_come_together(void **state) {
+static void a_system_prompt_is_prefilled_once_for_requests_that_come_together(void **state) {
     (void)state;
     static running all[3];
     static const char *const questions[] = {"What is the code for apple?", "Ping", "What is 17 + 25?"};
@@ -113,7 +113,7 @@ static void a_system_prompt_is_read_once_for_requests_that_come_together(void **
         assert_int_equal(finish(&all[i]).reused_tokens, i ? shared : 0);
 }
 
-static void jobs_wait_or_are_parked_when_memory_is_short(void **state) {
+static void jobs_wait_or_are_preempted_when_memory_is_short(void **state) {
     (void)state;
     static running all[3];
     for (int no_cache = 0; no_cache < 2; no_cache++) {
@@ -122,12 +122,12 @@ static void jobs_wait_or_are_parked_when_memory_is_short(void **state) {
         start_chat(&all[0], "story_long");
         start_chat(&all[1], "count_long");
         start_chat(&all[2], "hello");
-        step_until_answering(&all[1]);
+        step_until_decoding(&all[1]);
         assert_int_equal(moraine_engine_stats(engine)->jobs_waiting, 1);
-        bool parked = false;
+        bool preempted = false;
         while (moraine_engine_step(engine))
-            parked |= !all[1].job->slot && !all[1].job->finished;
-        assert_true(parked);
+            preempted |= !all[1].job->slot && !all[1].job->finished;
+        assert_true(preempted);
         assert_int_equal(spy.pages_loaded > 0, !no_cache);
         for (size_t i = 0; i < MR_COUNT(all); i++)
             finish_golden(&all[i]);
@@ -140,7 +140,7 @@ static void a_job_is_cancelled_at_once_wherever_it_is(void **state) {
     open_engine((moraine_options){.batch = 1});
     start_chat(&first, "count");
     start_chat(&second, "hello");
-    step_until_answering(&first);
+    step_until_decoding(&first);
     assert_null(moraine_job_result(second.job));
     moraine_job_cancel(second.job);
     moraine_job_cancel(first.job);
@@ -179,7 +179,7 @@ static void a_request_narrows_and_prolongs_its_answer(void **state) {
     assert_mentions(error.message, "allows no token");
 }
 
-/* ---- Mishaps ---- */
+/* ---- Failures ---- */
 
 static void bad_logits_fail_one_job_and_are_forgotten(void **state) {
     (void)state;
@@ -192,7 +192,7 @@ static void bad_logits_fail_one_job_and_are_forgotten(void **state) {
 
     start_chat(&good, "story");
     start_chat(&bad, "count");
-    step_until_answering(&bad);
+    step_until_decoding(&bad);
     spy.poison = bad.job->slot->seq.state;
     while (!moraine_job_result(bad.job))
         moraine_engine_step(engine);
@@ -211,7 +211,7 @@ static void a_failed_pass_goes_back_to_the_last_checkpoint(void **state) {
     static running r;
     open_engine((moraine_options){.spec = 1});
     start_chat(&r, "recall_turns");
-    step_until_answering(&r);
+    step_until_decoding(&r);
     spy = (spy_counts){.failures = 2};
     run_all();
     finish_golden(&r);
@@ -232,7 +232,7 @@ static void a_job_recovers_while_an_older_one_waits_for_its_memory(void **state)
     open_engine((moraine_options){.spec = 1});
     start_chat(&older, "count");
     start_chat(&younger, "sum");
-    step_until_answering(&younger);
+    step_until_decoding(&younger);
     mr_slots_evict(&engine->slots, older.job->slot); /* as when its pages could not be loaded */
     older.job->slot = NULL;
     engine->plan.sequence_room = 0;
@@ -249,7 +249,7 @@ static moraine_result run_story(moraine_options options) {
     static running r;
     open_engine(options);
     start_chat(&r, "story");
-    step_until_answering(&r);
+    step_until_decoding(&r);
     spy = (spy_counts){0};
     run_all();
     return finish_golden(&r);
@@ -265,13 +265,13 @@ static void drafts_save_passes_within_their_limits(void **state) {
 
     run_story((moraine_options){0});
     assert_int_equal(spy.most_rows, MR_DECODE_ROWS);
-    const double chain = (double)spy.draft_passes / spy.passes;
+    const double mtp_steps = (double)spy.draft_passes / spy.passes;
     run_story((moraine_options){.spec_min_p = 1});
-    assert_true((double)spy.draft_passes / spy.passes < chain);
+    assert_true((double)spy.draft_passes / spy.passes < mtp_steps);
     assert_int_equal(run_story((moraine_options){.spec = 1}).drafts + spy.draft_passes, 0);
 }
 
-static void a_copy_is_drafted_from_the_context(void **state) {
+static void a_copy_is_drafted_by_prompt_lookup(void **state) {
     (void)state;
     static running r;
     open_engine((moraine_options){0});
@@ -308,7 +308,7 @@ static void a_sequence_gives_the_golden_drafts(void **state) {
     moraine_sequence_free(sequence);
 }
 
-static void what_is_learnt_about_drafts_is_kept(void **state) {
+static void the_draft_statistics_are_kept(void **state) {
     (void)state;
     char *folder = strdup(scratch_path("state"));
     run_story((moraine_options){.state_directory = folder});
@@ -333,19 +333,19 @@ static void what_is_learnt_about_drafts_is_kept(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_golden_chat_is_answered_in_a_crowd),
-        cmocka_unit_test(a_short_prompt_overtakes_and_answers_run_between_chunks),
-        cmocka_unit_test(a_system_prompt_is_read_once_for_requests_that_come_together),
-        cmocka_unit_test(jobs_wait_or_are_parked_when_memory_is_short),
+        cmocka_unit_test(every_golden_chat_is_answered_in_a_batch),
+        cmocka_unit_test(a_short_prompt_overtakes_and_decode_runs_between_chunks),
+        cmocka_unit_test(a_system_prompt_is_prefilled_once_for_requests_that_come_together),
+        cmocka_unit_test(jobs_wait_or_are_preempted_when_memory_is_short),
         cmocka_unit_test(a_job_is_cancelled_at_once_wherever_it_is),
         cmocka_unit_test(a_request_narrows_and_prolongs_its_answer),
         cmocka_unit_test(bad_logits_fail_one_job_and_are_forgotten),
         cmocka_unit_test(a_failed_pass_goes_back_to_the_last_checkpoint),
         cmocka_unit_test(a_job_recovers_while_an_older_one_waits_for_its_memory),
         cmocka_unit_test(drafts_save_passes_within_their_limits),
-        cmocka_unit_test(a_copy_is_drafted_from_the_context),
+        cmocka_unit_test(a_copy_is_drafted_by_prompt_lookup),
         cmocka_unit_test(a_sequence_gives_the_golden_drafts),
-        cmocka_unit_test(what_is_learnt_about_drafts_is_kept),
+        cmocka_unit_test(the_draft_statistics_are_kept),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);
 }

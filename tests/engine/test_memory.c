@@ -33,10 +33,10 @@ static void on_notice(void *user, const char *message) {
     snprintf(strchr(notices, 0), sizeof notices - strlen(notices), "%s\n", message);
 }
 
-/* Installs the card. */
-static moraine_options options_for(mr_sim_config card) {
-    card.vram = card.vram ? card.vram : MR_GIB;
-    mr_sim_install(&card);
+/* Installs the GPU. */
+static moraine_options options_for(mr_sim_config gpu) {
+    gpu.vram = gpu.vram ? gpu.vram : MR_GIB;
+    mr_sim_install(&gpu);
     notices[0] = '\0';
     return (moraine_options){.size = sizeof(moraine_options),
                              .devices = "0",
@@ -82,7 +82,7 @@ static uint64_t check_mode(moraine_options options, moraine_mode mode) {
     return mr_sim_count().uploaded_bytes - loaded;
 }
 
-/* So that the pool holds experts, and every loan evicts some. */
+/* So that the pool holds experts, and every allocation from it evicts some. */
 static uint64_t vram_for_half(moraine_options options) {
     options.mode = MORAINE_MODE_MAPPED;
     options.limit_experts = true;
@@ -179,20 +179,20 @@ static void without_a_gpu_dense_weights_are_copied_if_they_fit(void **state) {
 
 /* ---- Other engines ---- */
 
-static moraine_options in_ledger(void) {
+static moraine_options with_reservations(void) {
     moraine_options options = options_for((mr_sim_config){0});
     options.state_directory = state_directory;
     options.reserve_vram = true;
     return options;
 }
 
-static uint64_t claimed_ram(void) {
-    mr_reservations *ledger = allocate(1, sizeof *ledger);
+static uint64_t reserved_ram(void) {
+    mr_reservations *reservations = allocate(1, sizeof *reservations);
     mr_hardware host = {.ram_available = UINT64_MAX};
-    mr_reservations_open(ledger, state_directory, false);
-    mr_reservations_deduct(ledger, &host, &(mr_gpu_list){0});
-    mr_reservations_close(ledger);
-    free(ledger);
+    mr_reservations_open(reservations, state_directory, false);
+    mr_reservations_deduct(reservations, &host, &(mr_gpu_list){0});
+    mr_reservations_close(reservations);
+    free(reservations);
     return UINT64_MAX - host.ram_available;
 }
 
@@ -204,10 +204,10 @@ static bool stall(void *user, const char *stage, uint64_t done, uint64_t total) 
     return false;
 }
 
-/* The child has a simulated card of its own, so only the ledger tells of it. */
+/* The child has a simulated GPU of its own, so only its reservation tells of it. */
 static void a_loading_engine_counts_until_it_dies(void **state) {
     (void)state;
-    moraine_options options = in_ledger();
+    moraine_options options = with_reservations();
     options.limit_experts = true;
     const moraine_plan alone = plan_for(options);
     int ends[2];
@@ -222,32 +222,32 @@ static void a_loading_engine_counts_until_it_dies(void **state) {
     close(ends[1]);
     uint64_t held = 0;
     assert_int_equal(read(ends[0], &held, sizeof held), sizeof held);
-    const uint64_t ram = claimed_ram(), vram = alone.vram_limit - plan_for(options).vram_limit;
+    const uint64_t ram = reserved_ram(), vram = alone.vram_limit - plan_for(options).vram_limit;
     kill(child, SIGKILL);
     waitpid(child, NULL, 0);
     close(ends[0]);
     assert_int_equal(ram, alone.ram_bytes);
     assert_int_equal(vram, alone.vram_bytes - held);
     assert_mentions(notices, "another Moraine");
-    assert_int_equal(claimed_ram(), 0);
+    assert_int_equal(reserved_ram(), 0);
     assert_int_equal(plan_for(options).vram_limit, alone.vram_limit);
 }
 
-static void a_loaded_engine_claims_only_what_may_still_grow(void **state) {
+static void a_loaded_engine_reserves_only_what_may_still_grow(void **state) {
     (void)state;
-    moraine_options options = in_ledger();
+    moraine_options options = with_reservations();
     options.no_cache = false;
     options.cache_ram = 64 * MR_MIB;
     moraine_engine *first = open_engine(options), *second = open_engine(options);
-    assert_int_equal(claimed_ram(), 128 * MR_MIB);
+    assert_int_equal(reserved_ram(), 128 * MR_MIB);
     assert_int_equal(plan_for(options).vram_limit, MR_GIB - mr_sim_count().vram_bytes);
     moraine_engine_close(first);
-    assert_int_equal(claimed_ram(), 64 * MR_MIB);
+    assert_int_equal(reserved_ram(), 64 * MR_MIB);
     moraine_engine_close(second);
-    assert_int_equal(claimed_ram(), 0);
+    assert_int_equal(reserved_ram(), 0);
 }
 
-static void a_claim_of_version_1_is_read(void **state) {
+static void a_reservation_of_version_1_is_read(void **state) {
     (void)state;
     static const char sample[344] = "MRCLAIMS\1\0\0\0\1\0\0\0\0\0\0\0\2\0\0\0"
                                     "0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0"
@@ -255,8 +255,8 @@ static void a_claim_of_version_1_is_read(void **state) {
     scratch_write("state/instances/7.claim", sample, sizeof sample);
     int lock = -1;
     assert_ok(mr_lock_take(scratch_path("state/instances/7.lock"), 0, &lock, &error));
-    assert_int_equal(claimed_ram(), 8 * MR_GIB);
-    moraine_options options = in_ledger();
+    assert_int_equal(reserved_ram(), 8 * MR_GIB);
+    moraine_options options = with_reservations();
     moraine_plan *plan = NULL; /* which may not fit what is left of this machine's RAM */
     moraine_plan_assess(model, &options, NULL, &plan, NULL);
     assert_int_equal(plan->vram_limit, MR_GIB - 256 * MR_MIB);
@@ -301,7 +301,7 @@ static void the_whole_context_stays_after_vram_has_gone_back(void **state) {
     moraine_engine_close(engine);
 }
 
-/* Leaves the card `*user` bytes, once the plan is made. */
+/* Leaves the GPU `*user` bytes, once the plan is made. */
 static bool crowd_in(void *user, const char *stage, uint64_t done, uint64_t total) {
     (void)stage, (void)done, (void)total;
     mr_sim_set_others_vram(MR_GIB - *(uint64_t *)user);
@@ -322,7 +322,7 @@ static void vram_that_others_take_during_the_loading_shrinks_the_cache(void **st
     moraine_engine_close(engine);
 }
 
-/* Another program, which takes all RAM while a card is being filled, and afterwards leaves `LEFT`. */
+/* Another program, which takes all RAM while a GPU is being loaded, and afterwards leaves `LEFT`. */
 #define LEFT (12 * MR_GIB)
 static atomic_int greedy_loads;
 static atomic_bool crowded, armed;
@@ -369,7 +369,7 @@ static void ram_that_others_take_during_the_loading_stops_it(void **state) {
     assert_int_equal(mr_sim_count().vram_bytes + mr_sim_count().pinned_bytes, 0);
 }
 
-static void conversations_give_ram_back_before_experts(void **state) {
+static void the_prefix_cache_gives_ram_back_before_experts(void **state) {
     (void)state;
     moraine_options options = options_for((mr_sim_config){0});
     options.no_cache = false;
@@ -401,8 +401,8 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(
             a_loading_engine_counts_until_it_dies), /* first: it forks, so there must be no threads */
-        cmocka_unit_test(a_loaded_engine_claims_only_what_may_still_grow),
-        cmocka_unit_test(a_claim_of_version_1_is_read),
+        cmocka_unit_test(a_loaded_engine_reserves_only_what_may_still_grow),
+        cmocka_unit_test(a_reservation_of_version_1_is_read),
         cmocka_unit_test(replies_are_the_same_in_every_mode),
         cmocka_unit_test(an_integrated_gpu_copies_no_expert),
         cmocka_unit_test(without_a_gpu_tiers_follow_the_page_cache),
@@ -412,7 +412,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(the_whole_context_stays_after_vram_has_gone_back),
         cmocka_unit_test(vram_that_others_take_during_the_loading_shrinks_the_cache),
         cmocka_unit_test(ram_that_others_take_during_the_loading_stops_it),
-        cmocka_unit_test(conversations_give_ram_back_before_experts),
+        cmocka_unit_test(the_prefix_cache_gives_ram_back_before_experts),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

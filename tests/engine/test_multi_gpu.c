@@ -1,5 +1,5 @@
-/* A model split over several GPUs: on unlike simulated ones, and on one card named more than once, simulated
- * and real. An argument chooses tests by name, as "real*" does those that need a card. */
+/* A model split over several GPUs: on unlike simulated ones, and on one GPU named more than once, simulated
+ * and real. An argument chooses tests by name, as "real*" does those that need a real GPU. */
 #include "engine/engine.h"
 #include "model/forward.h"
 #include "pico.h"
@@ -9,7 +9,7 @@
 #include <math.h>
 #include <stdio.h>
 
-enum { PIECE = 16, CONTEXT = 1024 };
+enum { UBATCH = 16, CONTEXT = 1024 };
 
 static moraine_model *model;
 static char notices[4 * sizeof(moraine_error)];
@@ -39,7 +39,7 @@ static void install(const mr_sim_config *first, const mr_sim_config *second) {
     notices[0] = '\0';
 }
 
-static void use_real_card(void) {
+static void use_real_gpu(void) {
     mr_sim_remove();
     moraine_error error;
     if (mr_device_probe(0, &(mr_device_info){0}, &error) != MORAINE_OK)
@@ -66,7 +66,7 @@ static moraine_options options_for(const char *devices) {
                              .devices = devices,
                              .threads = 2,
                              .max_context = CONTEXT,
-                             .prefill = PIECE,
+                             .prefill = UBATCH,
                              .notice = keep_notice};
 }
 
@@ -146,7 +146,7 @@ static void unlike_gpus_give_the_replies(void **state) {
     assert_nothing_is_held();
 }
 
-static void a_card_named_twice_gives_the_replies_within_its_ceiling(void **state) {
+static void a_gpu_named_twice_gives_the_replies_within_its_ceiling(void **state) {
     (void)state;
     install(&GEFORCE, NULL);
     moraine_options options = options_for("0,0");
@@ -156,9 +156,9 @@ static void a_card_named_twice_gives_the_replies_within_its_ceiling(void **state
     assert_nothing_is_held();
 }
 
-static void real_card_named_twice_gives_the_replies(void **state) {
+static void real_gpu_named_twice_gives_the_replies(void **state) {
     (void)state;
-    use_real_card();
+    use_real_gpu();
     for (moraine_mode mode = MORAINE_MODE_RAM; mode <= MORAINE_MODE_MAPPED; mode++)
         check_replies(options_for("0,0"), mode);
     moraine_engine *engine = open_engine(options_for("0,0"));
@@ -168,12 +168,12 @@ static void real_card_named_twice_gives_the_replies(void **state) {
 
 /* ---- Conversations ---- */
 
-/* Each lineup goes on from what the one before left on the disk. */
-static void check_conversations(const char *folder, const char *const *lineups, size_t count) {
+/* Each list of GPUs resumes from what the one before left on the disk. */
+static void check_conversations(const char *folder, const char *const *device_lists, size_t count) {
     char *directory = strdup(scratch_path(folder));
     const chat c = golden_chat("recall_system");
     for (size_t i = 0; i < count; i++) {
-        moraine_options options = options_for(lineups[i]);
+        moraine_options options = options_for(device_lists[i]);
         options.cache_directory = directory;
         options.kv = MORAINE_KV_INT8;
         options.kv_resident = i % 2 ? 0 : 512;
@@ -191,15 +191,15 @@ static void a_saved_conversation_outlives_a_change_of_gpus(void **state) {
     assert_nothing_is_held();
 }
 
-static void real_card_restores_conversations(void **state) {
+static void real_gpu_restores_conversations(void **state) {
     (void)state;
-    use_real_card();
+    use_real_gpu();
     check_conversations("real", (const char *[]){"0,0", "0,0,0", "0", "0,0"}, 4);
 }
 
 /* ---- Bits ---- */
 
-/* pico's layers twice over, so that sections start at later slots of both kinds. */
+/* pico's layers twice over, so that stages start at later layers of both kinds. */
 static int double_layers(void **state) {
     static mr_weights plain;
     static mr_layer layers[9];
@@ -224,7 +224,7 @@ static int restore_layers(void **state) {
     return 0;
 }
 
-enum { PROMPT = 2 * PIECE, STEP = 3 };
+enum { PROMPT = 2 * UBATCH, STEP = 3 };
 
 typedef struct trace {
     float logits[PROMPT + STEP][PICO_VOCABULARY];
@@ -244,11 +244,11 @@ static void keep_row(void *user, uint32_t row, const float *logits) {
 }
 
 /* Its rows come as floats, as a picture's do. One GPU takes it in two passes, and several in one. */
-static void read_prompt(moraine_sequence *sequence, trace *t) {
+static void prefill(moraine_sequence *sequence, trace *t) {
     moraine_engine *engine = sequence->engine;
-    const size_t width = engine->backend->weights->dims.hidden_size;
-    float *vectors = allocate(PROMPT * width, sizeof *vectors);
-    for (size_t i = 0; i < PROMPT * width; i++)
+    const size_t hidden_size = engine->backend->weights->dims.hidden_size;
+    float *vectors = allocate(PROMPT * hidden_size, sizeof *vectors);
+    for (size_t i = 0; i < PROMPT * hidden_size; i++)
         vectors[i] = (float)(i * i % 199) / 100 - 1;
     for (size_t i = 0; i < PROMPT; i++)
         sequence->tokens[i] = (moraine_token)(37 * i % 256);
@@ -263,7 +263,7 @@ static void read_prompt(moraine_sequence *sequence, trace *t) {
                               .logits = rows};
         mr_batch batch = {.user = t, .on_logits = keep_row};
         assert_ok(mr_inputs_build(engine->inputs, &span, 1, &batch, &error));
-        batch.vectors = vectors + t->position * width;
+        batch.vectors = vectors + t->position * hidden_size;
         assert_ok(mr_forward(engine->backend, &batch, &error));
     }
     free(vectors);
@@ -280,8 +280,7 @@ static void take_step(moraine_sequence *sequence, trace *t) {
     assert_ok(moraine_sequence_feed(sequence, &rows, &error));
 }
 
-/* Reads a prompt and saves the state; then goes on from `other`'s saved state, or without one, from its own.
- */
+/* Prefills and saves the state; then resumes from `other`'s saved state, or without one, from its own. */
 static trace *trace_on(const char *devices, const trace *other) {
     moraine_options options = options_for(devices);
     options.max_context = MR_PAGE_TOKENS;
@@ -292,7 +291,7 @@ static trace *trace_on(const char *devices, const trace *other) {
     t->page = allocate(backend->saved.page_bytes, 1);
     moraine_sequence *sequence = NULL;
     assert_ok(moraine_sequence_new(engine, &sequence, &error));
-    read_prompt(sequence, t);
+    prefill(sequence, t);
     assert_ok(backend->ops->checkpoint_save(backend, sequence->state, t->checkpoint, &error));
     assert_ok(backend->ops->page_save(backend, sequence->state, 0, t->page, &error));
     if (other) {
@@ -317,11 +316,11 @@ static void free_trace(trace *t) {
     free(t);
 }
 
-static void check_bits(const char *const *lineups, size_t count) {
+static void check_bits(const char *const *device_lists, size_t count) {
     trace *whole = trace_on("0", NULL);
     assert_true(isnormal(whole->logits[PROMPT - 1][0]) && isnormal(whole->logits[PROMPT + STEP - 1][0]));
     for (size_t i = 0; i < count; i++) {
-        trace *split = trace_on(lineups[i], whole);
+        trace *split = trace_on(device_lists[i], whole);
         assert_memory_equal(split->logits, whole->logits, sizeof whole->logits);
         assert_memory_equal(split->drafts, whole->drafts, sizeof whole->drafts);
         assert_int_equal(split->checkpoint_bytes, whole->checkpoint_bytes);
@@ -331,7 +330,7 @@ static void check_bits(const char *const *lineups, size_t count) {
     free_trace(whole);
 }
 
-static void a_split_has_the_bits_of_one_card(void **state) {
+static void a_split_has_the_bits_of_one_gpu(void **state) {
     (void)state;
     install(&(mr_sim_config){0}, NULL);
     check_bits((const char *[]){"0,0,0,0,0,0,0,0", "0,0,0"}, 2);
@@ -348,7 +347,7 @@ static int restore_model(void **state) {
 }
 
 /* One stream, with experts and without, and a control vector on each layer. */
-static void check_siblings(void) {
+static void check_qwen35(void) {
     static const char *const variants[][2] = {{"d", "d-control"}, {"e", "e-control"}};
     for (size_t i = 0; i < MR_COUNT(variants); i++) {
         assert_true(run_tool("random_model.py", variants[i][0], scratch_path(variants[i][0])));
@@ -363,21 +362,21 @@ static void check_siblings(void) {
     }
 }
 
-static void the_siblings_split_too(void **state) {
+static void the_qwen35_family_splits_too(void **state) {
     (void)state;
     install(&(mr_sim_config){0}, NULL);
-    check_siblings();
+    check_qwen35();
 }
 
-static void real_card_splits_the_siblings(void **state) {
+static void real_gpu_splits_the_qwen35_family(void **state) {
     (void)state;
-    use_real_card();
-    check_siblings();
+    use_real_gpu();
+    check_qwen35();
 }
 
-static void real_card_split_has_the_bits_of_one(void **state) {
+static void real_gpu_split_has_the_bits_of_one(void **state) {
     (void)state;
-    use_real_card();
+    use_real_gpu();
     check_bits((const char *[]){"0,0", "0,0,0", "0,0,0,0,0,0,0,0"}, 3);
 }
 
@@ -436,12 +435,12 @@ static void learn_on(const char *devices, const char *folder, size_t tokens, uin
     free(directory);
 }
 
-static void what_is_learnt_outlives_a_change_of_gpus(void **state) {
+static void the_expert_profile_outlives_a_change_of_gpus(void **state) {
     (void)state;
     install(&GEFORCE, &GEFORCE);
     uint8_t fresh[PICO_EXPERTS], from_one[PICO_EXPERTS], from_two[PICO_EXPERTS];
-    learn_on("0", "one", PIECE, fresh);
-    learn_on("0,1", "two", PIECE, fresh);
+    learn_on("0", "one", UBATCH, fresh);
+    learn_on("0,1", "two", UBATCH, fresh);
     learn_on("0,1", "one", 0, from_one);
     learn_on("0,1", "two", 0, from_two);
     assert_memory_equal(from_one, from_two, PICO_EXPERTS);
@@ -509,7 +508,7 @@ static void context_in_ram_is_counted_once_over_all_gpus(void **state) {
     assert_nothing_is_held();
 }
 
-static void a_fault_on_either_gpu_fails_a_prompt_in_pieces(void **state) {
+static void a_fault_on_either_gpu_fails_a_prompt_in_micro_batches(void **state) {
     (void)state;
     for (uint32_t index = 0; index < 2; index++) {
         install(&GEFORCE, &RADEON);
@@ -517,7 +516,7 @@ static void a_fault_on_either_gpu_fails_a_prompt_in_pieces(void **state) {
         mr_sim_select(index);
         mr_sim_fail_launch(5);
         moraine_error failure;
-        assert_int_equal(feed_some(engine, PIECE + 2, &failure), MORAINE_ERROR_DEVICE);
+        assert_int_equal(feed_some(engine, UBATCH + 2, &failure), MORAINE_ERROR_DEVICE);
         assert_mentions(failure.message, "injected fault");
         moraine_engine_close(engine);
         assert_nothing_is_held();
@@ -543,10 +542,11 @@ static void wrong_lists_are_refused(void **state) {
     assert_nothing_is_held();
 }
 
-static void assert_auto_takes(moraine_options options, uint32_t cards, uint32_t first, const char *notice) {
+static void assert_auto_takes(moraine_options options, uint32_t gpu_count, uint32_t first,
+                              const char *notice) {
     moraine_engine *engine = open_engine(options);
     const moraine_plan *plan = moraine_engine_plan(engine);
-    assert_true(plan->device && plan->card_count == cards && plan->device_index == first);
+    assert_true(plan->device && plan->card_count == gpu_count && plan->device_index == first);
     assert_mentions(notices, notice);
     moraine_engine_close(engine);
 }
@@ -589,23 +589,23 @@ int main(int argc, char **argv) {
         cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(unlike_gpus_give_the_replies),
-        cmocka_unit_test(a_card_named_twice_gives_the_replies_within_its_ceiling),
+        cmocka_unit_test(a_gpu_named_twice_gives_the_replies_within_its_ceiling),
         cmocka_unit_test(a_saved_conversation_outlives_a_change_of_gpus),
-        cmocka_unit_test_setup_teardown(a_split_has_the_bits_of_one_card, double_layers, restore_layers),
-        cmocka_unit_test_setup_teardown(the_siblings_split_too, keep_model, restore_model),
+        cmocka_unit_test_setup_teardown(a_split_has_the_bits_of_one_gpu, double_layers, restore_layers),
+        cmocka_unit_test_setup_teardown(the_qwen35_family_splits_too, keep_model, restore_model),
         cmocka_unit_test(a_decode_pass_is_one_launch_on_each_gpu),
-        cmocka_unit_test(what_is_learnt_outlives_a_change_of_gpus),
+        cmocka_unit_test(the_expert_profile_outlives_a_change_of_gpus),
         cmocka_unit_test(a_failed_allocation_on_the_second_gpu_leaves_nothing),
         cmocka_unit_test(a_page_that_the_second_gpu_refuses_is_given_back_by_the_first),
         cmocka_unit_test(context_in_ram_is_counted_once_over_all_gpus),
-        cmocka_unit_test(a_fault_on_either_gpu_fails_a_prompt_in_pieces),
+        cmocka_unit_test(a_fault_on_either_gpu_fails_a_prompt_in_micro_batches),
         cmocka_unit_test(wrong_lists_are_refused),
         cmocka_unit_test(auto_says_what_it_leaves_out),
         cmocka_unit_test(auto_splits_a_model_that_fits_neither_gpu),
-        cmocka_unit_test(real_card_named_twice_gives_the_replies),
-        cmocka_unit_test(real_card_restores_conversations),
-        cmocka_unit_test_setup_teardown(real_card_splits_the_siblings, keep_model, restore_model),
-        cmocka_unit_test_setup_teardown(real_card_split_has_the_bits_of_one, double_layers, restore_layers),
+        cmocka_unit_test(real_gpu_named_twice_gives_the_replies),
+        cmocka_unit_test(real_gpu_restores_conversations),
+        cmocka_unit_test_setup_teardown(real_gpu_splits_the_qwen35_family, keep_model, restore_model),
+        cmocka_unit_test_setup_teardown(real_gpu_split_has_the_bits_of_one, double_layers, restore_layers),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);
 }

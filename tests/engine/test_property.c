@@ -1,4 +1,4 @@
-/* Whatever requests, edits, cancellations and mishaps come together, every token is chosen from exactly the
+/* Whatever requests, edits, cancellations and failures come together, every token is chosen from exactly the
  * logits that one sequence, read alone from its start, gives. The model is noise, where no drift hides behind
  * a wide margin. A prefill of 8 keeps every row on the decode kernels, which alone promise this.
  *
@@ -36,7 +36,7 @@ typedef struct client {
     history text; /* the prompt, then the answer */
     uint32_t prompt_count, max_new, cancel_at;
     moraine_sampling sampling;
-    uint32_t period; /* if set, the answer must mostly repeat itself at this distance, so that drafts stand */
+    uint32_t period; /* if set, the answer must mostly repeat itself at this distance, so that drafts pass */
     uint64_t mask[MASK_WORDS];
     uint64_t logits[LONGEST_ANSWER]; /* hashes */
     history *topic;
@@ -51,12 +51,12 @@ static struct {
 static moraine_model *model;
 static uint32_t vocabulary;
 static moraine_engine *engine;
-static uint64_t dice;
+static uint64_t random_state;
 static history topics[HISTORIES];
 static struct { size_t tokens, reused, drafts, accepted, together; } totals;
 
 static uint32_t below(uint32_t limit) {
-    return (uint32_t)(random_bits(&dice) % limit);
+    return (uint32_t)(random_bits(&random_state) % limit);
 }
 
 static void open_model(const char *variant, const char *draft_variant) {
@@ -128,7 +128,7 @@ static void start(client *c, const setting *s) {
     c->max_new = 1 + below(MR_MIN(LONGEST_ANSWER, 2 * s->longest_message));
     c->cancel_at = below(4) ? 0 : 1 + below(c->max_new);
     c->period = below(3) ? 1 + below(3) : 0;
-    c->sampling.seed = random_bits(&dice);
+    c->sampling.seed = random_bits(&random_state);
     if (below(2)) {
         c->sampling.temperature = 0.8F;
         c->sampling.presence_penalty = c->sampling.frequency_penalty = 0.5F;
@@ -147,9 +147,9 @@ static void start(client *c, const setting *s) {
     assert_ok(moraine_job_start(engine, &request, &c->job, &error));
 }
 
-/* ---- The judge ---- */
+/* ---- The oracle ---- */
 
-static void judge_row(void *user, size_t position, const float *logits) {
+static void verify_row(void *user, size_t position, const float *logits) {
     client *c = user;
     const uint32_t next = (uint32_t)position + 1;
     if (mr_hash_bytes(logits, vocabulary * sizeof *logits) != c->logits[next - c->prompt_count])
@@ -160,7 +160,7 @@ static void judge_row(void *user, size_t position, const float *logits) {
     assert_int_equal(token, c->text.tokens[next]);
 }
 
-static void judge(client *c) {
+static void verify(client *c) {
     moraine_sequence *sequence = NULL;
     assert_ok(moraine_sequence_new(engine, &sequence, &error));
     moraine_feed feed = {.size = sizeof feed, .tokens = c->text.tokens, .count = c->prompt_count - 1};
@@ -170,7 +170,7 @@ static void judge(client *c) {
     feed.rows = 1 + below(MR_DECODE_ROWS);
     feed.all_logits = true;
     feed.user = c;
-    feed.on_logits = judge_row;
+    feed.on_logits = verify_row;
     assert_ok(moraine_sequence_feed(sequence, &feed, &error));
     moraine_sequence_free(sequence);
 }
@@ -187,7 +187,7 @@ static void conclude(client *c) {
     totals.drafts += result->drafts;
     totals.accepted += result->drafts_accepted;
     if (result->generated_tokens)
-        judge(c);
+        verify(c);
     *c->topic = c->text;
     moraine_job_free(c->job);
     c->job = NULL;
@@ -196,11 +196,11 @@ static void conclude(client *c) {
 /* ---- Settings ---- */
 
 static void step(void) {
-    bool has_had_a_setback = false;
+    bool is_retrying = false;
     for (const moraine_job *job = engine->jobs; job; job = job->next)
-        has_had_a_setback |= job->retries > 0;
-    spy.failures = !has_had_a_setback && below(60) == 0;
-    /* The dice take the place of timings, so that a seed repeats its run. */
+        is_retrying |= job->retries > 0;
+    spy.failures = !is_retrying && below(60) == 0;
+    /* Random numbers take the place of timings, so that a seed repeats its run. */
     engine->chunk_budget = (mr_chunk_budget){.owed = below(3), .overtaken = 10 * below(2)};
     favour_drafts(engine, below(3));
     engine->tuner.credit = below(8) == 0;
@@ -221,7 +221,7 @@ static void start_topics(uint32_t length) {
 
 static void run_setting(setting s) {
     static client clients[CLIENTS];
-    dice = mr_random_at(asked.seed++, 0);
+    random_state = mr_random_at(asked.seed++, 0);
     start_topics(s.longest_message > MR_DECODE_ROWS ? MR_PAGE_TOKENS - 16 : 3);
     print_message("seed %llu\n", (unsigned long long)asked.seed - 1);
     open_engine(&s);
@@ -261,7 +261,7 @@ static void run_setting(setting s) {
 
 /* Or the run has shown less than it claims. */
 static void assert_everything_happened(void) {
-    print_message("%zu tokens, %zu reused, %zu of %zu drafts stood, up to %zu together\n", totals.tokens,
+    print_message("%zu tokens, %zu reused, %zu of %zu drafts accepted, up to %zu together\n", totals.tokens,
                   totals.reused, totals.accepted, totals.drafts, totals.together);
     assert_true(totals.accepted > 0 && totals.accepted < totals.drafts && totals.reused > 0 &&
                 totals.together > 1);

@@ -193,8 +193,9 @@ static void any_piece_of_the_head(void **state) {
     mr_file_close(&file);
 }
 
-/* A narrow guess is the whole one with the other tokens ruled out: it has the same penalties and luck. */
-static void guesses_draw_alike(void **state) {
+/* A draft from a draft vocabulary is the usual one with the other tokens ruled out: it has the same penalties
+ * and noise. */
+static void drafts_draw_alike(void **state) {
     (void)state;
     enum { WORDS = 500, KEPT = 100, HISTORY = 200 };
     mr_sampler *whole = NULL, *narrow = NULL;
@@ -205,7 +206,7 @@ static void guesses_draw_alike(void **state) {
     assert_ok(mr_sampler_new(WORDS, NULL, &narrow, &error));
     assert_ok(mr_sampler_set_draft_vocabulary(narrow, kept, KEPT, &error));
     for (uint64_t round = 0, seed = 1; round < 100; round++) {
-        float all[WORDS], few[KEPT], chances[2];
+        float all[WORDS], few[KEPT], probabilities[2];
         for (int i = 0; i < WORDS; i++)
             all[i] = -1000;
         for (int i = 0; i < KEPT; i++)
@@ -213,12 +214,12 @@ static void guesses_draw_alike(void **state) {
         for (int i = 0; i < HISTORY; i++)
             tokens[i] = (moraine_token)(random_bits(&seed) % WORDS);
         const moraine_sampling sampling = {sizeof sampling, 1, 20, 0.95F, 0, 1.5F, 0.1F, 1.2F, round};
-        const mr_sampler_context history = {.tokens = tokens, .count = HISTORY, .prompt_count = HISTORY / 2};
-        moraine_token guesses[2];
-        assert_true(mr_sampler_draft(whole, &sampling, all, &history, &guesses[0], &chances[0]));
-        assert_true(mr_sampler_draft(narrow, &sampling, few, &history, &guesses[1], &chances[1]));
-        assert_int_equal(guesses[0], guesses[1]);
-        assert_float_equal(chances[0], chances[1], 1e-6);
+        const mr_sampler_context context = {.tokens = tokens, .count = HISTORY, .prompt_count = HISTORY / 2};
+        moraine_token drafts[2];
+        assert_true(mr_sampler_draft(whole, &sampling, all, &context, &drafts[0], &probabilities[0]));
+        assert_true(mr_sampler_draft(narrow, &sampling, few, &context, &drafts[1], &probabilities[1]));
+        assert_int_equal(drafts[0], drafts[1]);
+        assert_float_equal(probabilities[0], probabilities[1], 1e-6);
     }
     mr_sampler_free(whole);
     mr_sampler_free(narrow);
@@ -248,8 +249,8 @@ static void bad_vocabularies(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        TEST(a_profile_fills_the_cache), TEST(bad_profiles),       TEST(drafts_on_the_cpu),
-        TEST(drafts_on_the_gpu),         TEST(guesses_draw_alike), TEST(bad_vocabularies),
+        TEST(a_profile_fills_the_cache), TEST(bad_profiles),      TEST(drafts_on_the_cpu),
+        TEST(drafts_on_the_gpu),         TEST(drafts_draw_alike), TEST(bad_vocabularies),
         TEST(any_piece_of_the_head),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -9,24 +9,24 @@
 #include <stdio.h>
 #include <unistd.h>
 
-static const moraine_gpu CARD = {.vram_total = 24 * MR_GIB, .vram_free = 22 * MR_GIB, .link_rate = 25e9};
+static const moraine_gpu DISCRETE = {.vram_total = 24 * MR_GIB, .vram_free = 22 * MR_GIB, .link_rate = 25e9};
 static const moraine_gpu HALO = {.target = "gfx1151",
                                  .firmware = "0x80",
                                  .integrated = true,
                                  .carve_out = MR_GIB / 2,
                                  .shared_limit = 58 * MR_GIB};
-static const moraine_machine SOUND = {.cpu_kernels = "AVX2",
-                                      .threads = 8,
-                                      .ram_installed = 64 * MR_GIB,
-                                      .ram_allowed = 64 * MR_GIB,
-                                      .ram_available = 55 * MR_GIB,
-                                      .ram_rate = 45e9,
-                                      .huge_pages = "madvise",
-                                      .locked_limit = 8 * MR_MIB,
-                                      .file_limit = 1024,
-                                      .disk_rate = 3e9,
-                                      .disk_seconds = 1e-4,
-                                      .gpu_count = 2};
+static const moraine_machine HEALTHY = {.cpu_kernels = "AVX2",
+                                        .threads = 8,
+                                        .ram_installed = 64 * MR_GIB,
+                                        .ram_allowed = 64 * MR_GIB,
+                                        .ram_available = 55 * MR_GIB,
+                                        .ram_rate = 45e9,
+                                        .huge_pages = "madvise",
+                                        .locked_limit = 8 * MR_MIB,
+                                        .file_limit = 1024,
+                                        .disk_rate = 3e9,
+                                        .disk_seconds = 1e-4,
+                                        .gpu_count = 2};
 
 static void append(void *text, const moraine_problem *problem) {
     sprintf((char *)text + strlen(text), "%s %s: %s\n", problem->serious ? "error" : "warning",
@@ -43,12 +43,12 @@ static void assert_diagnosis(const moraine_machine *machine, const char *finding
     assert_contains(text, remedy);
 }
 
-/* `change` may alter the machine `m` and its GPUs `card` and `halo`. */
+/* `change` may alter the machine `m` and its GPUs `gpu` and `halo`. */
 #define FINDS(change, finding, remedy)                                                                       \
     do {                                                                                                     \
-        moraine_gpu card = CARD, halo = HALO;                                                                \
-        moraine_machine m = SOUND;                                                                           \
-        m.gpus = (const moraine_gpu *const[]){&card, &halo};                                                 \
+        moraine_gpu gpu = DISCRETE, halo = HALO;                                                             \
+        moraine_machine m = HEALTHY;                                                                         \
+        m.gpus = (const moraine_gpu *const[]){&gpu, &halo};                                                  \
         change;                                                                                              \
         assert_diagnosis(&m, finding, remedy);                                                               \
     } while (0)
@@ -77,14 +77,13 @@ static void gpus(void **state) {
     (void)state;
     FINDS((m.gpu_count = 0, m.no_gpu = "no driver"), "warning gpu: no GPU is found", "no driver");
     FINDS(halo.refusal = "too old", "warning gpu: GPU 1 cannot be used", "too old");
-    FINDS((card.refusal = "too old", m.gpu_count = 1), "error gpu: GPU 0 cannot be used", "too old");
-    FINDS((card.refusal = "it fails", card.test_failure = "a check"), "error gpu: GPU 0 cannot", "it fails");
-    FINDS(card.fallbacks = "plain launches", "warning gpu: GPU 0 fails part of the self-test",
-          "plain launches");
-    FINDS(card.pin_failure = "no pins", "warning limits: no pins", "ulimit -l");
-    FINDS((card.pin_failure = "no pins", m.system = "Windows 10.0"), "warning limits: no pins", "Close");
-    FINDS(card.vram_free = 12 * MR_GIB, "warning gpu: other programs hold 12.0", "Close");
-    FINDS(card.link_rate = 3.2e9, "warning gpu: GPU 0's link carries only 3.2 GB/s", "x16 slot");
+    FINDS((gpu.refusal = "too old", m.gpu_count = 1), "error gpu: GPU 0 cannot be used", "too old");
+    FINDS((gpu.refusal = "it fails", gpu.test_failure = "a check"), "error gpu: GPU 0 cannot", "it fails");
+    FINDS(gpu.fallbacks = "eager mode", "warning gpu: GPU 0 fails part of the self-test", "eager mode");
+    FINDS(gpu.pin_failure = "no pins", "warning limits: no pins", "ulimit -l");
+    FINDS((gpu.pin_failure = "no pins", m.system = "Windows 10.0"), "warning limits: no pins", "Close");
+    FINDS(gpu.vram_free = 12 * MR_GIB, "warning gpu: other programs hold 12.0", "Close");
+    FINDS(gpu.link_rate = 3.2e9, "warning gpu: GPU 0's link carries only 3.2 GB/s", "x16 slot");
 }
 
 static void integrated_gpus(void **state) {

@@ -41,37 +41,37 @@ static mr_hardware host_with(uint64_t ram_gib) {
                          .ram_available = (ram_gib - 3) * MR_GIB};
 }
 
-static void assert_within_vram(const mr_gpu_list *lineup, const moraine_options *options,
+static void assert_within_vram(const mr_gpu_list *list, const moraine_options *options,
                                const moraine_plan *plan) {
     uint64_t limits[MORAINE_MOST_GPUS] = {0};
-    for (uint32_t place = 0; place < lineup->count; place++) {
-        const moraine_plan *card = plan->cards[place];
-        assert_true(card->vram_driver + card->vram_dense + card->vram_work + card->vram_pool <=
-                    card->vram_limit);
-        assert_true(mr_plan_sequence(card, plan->max_context) <= card->sequence_room);
-        assert_true(card->sequence_room + card->prompt_loan <= card->vram_pool);
-        const uint64_t limit = limits[mr_first_stage(lineup, place)] += card->vram_limit;
-        assert_true(limit <= lineup->gpus[place].vram_free && (!options->vram || limit <= options->vram));
+    for (uint32_t i = 0; i < list->count; i++) {
+        const moraine_plan *stage = plan->cards[i];
+        assert_true(stage->vram_driver + stage->vram_dense + stage->vram_work + stage->vram_pool <=
+                    stage->vram_limit);
+        assert_true(mr_plan_sequence(stage, plan->max_context) <= stage->sequence_room);
+        assert_true(stage->sequence_room + stage->prompt_loan <= stage->vram_pool);
+        const uint64_t limit = limits[mr_first_stage(list, i)] += stage->vram_limit;
+        assert_true(limit <= list->gpus[i].vram_free && (!options->vram || limit <= options->vram));
     }
 }
 
 /* What holds for every plan of several GPUs. */
-static void assert_sound(mr_hardware host, const mr_gpu_list *lineup, const moraine_options *options,
-                         const moraine_plan *plan) {
-    assert_int_equal(plan->card_count, lineup->count);
+static void check_plan(mr_hardware host, const mr_gpu_list *list, const moraine_options *options,
+                       const moraine_plan *plan) {
+    assert_int_equal(plan->card_count, list->count);
     uint64_t layers = 0, experts = 0, ram = plan->ram_bytes, tables = 0;
-    for (uint32_t place = 0; place < lineup->count; place++) {
-        const moraine_plan *card = plan->cards[place];
-        assert_int_equal(card->device_index, lineup->indices[place]);
-        assert_int_equal(card->first_layer, layers);
-        assert_true(card->layers > 0);
-        assert_int_equal(card->max_context, plan->max_context);
-        assert_int_equal(card->prefill, plan->cards[0]->prefill);
-        assert_true(card->batch == plan->batch && card->spec == plan->spec && card->kv == options->kv);
-        layers += card->layers;
-        experts += card->experts;
-        tables += card->disk_table > 0;
-        ram += card->unified ? card->vram_bytes : 0;
+    for (uint32_t i = 0; i < list->count; i++) {
+        const moraine_plan *stage = plan->cards[i];
+        assert_int_equal(stage->device_index, list->indices[i]);
+        assert_int_equal(stage->first_layer, layers);
+        assert_true(stage->layers > 0);
+        assert_int_equal(stage->max_context, plan->max_context);
+        assert_int_equal(stage->prefill, plan->cards[0]->prefill);
+        assert_true(stage->batch == plan->batch && stage->spec == plan->spec && stage->kv == options->kv);
+        layers += stage->layers;
+        experts += stage->experts;
+        tables += stage->disk_table > 0;
+        ram += stage->unified ? stage->vram_bytes : 0;
     }
     assert_true(layers == LAYERS && experts == EXPERTS && plan->experts == EXPERTS && tables == 1);
     assert_true(plan->experts_in_vram + plan->experts_in_ram + plan->experts_on_disk >= EXPERTS);
@@ -79,7 +79,7 @@ static void assert_sound(mr_hardware host, const mr_gpu_list *lineup, const mora
     assert_true(plan->ram_experts + plan->ram_work + plan->ram_cache + plan->ram_sequences <=
                 plan->ram_bytes);
     assert_true(plan->cards[0]->prefill <= plan->prefill && plan->prefill <= plan->max_context);
-    assert_within_vram(lineup, options, plan);
+    assert_within_vram(list, options, plan);
 
     assert_true(!options->ram || plan->ram_limit <= options->ram);
     assert_true(!options->max_context || plan->max_context == options->max_context);
@@ -89,21 +89,21 @@ static void assert_sound(mr_hardware host, const mr_gpu_list *lineup, const mora
 }
 
 /* Valid until the next call. */
-static const moraine_plan *sound_plan(bool large, mr_gpu_list lineup, uint64_t ram_gib,
-                                      moraine_options options) {
+static const moraine_plan *checked_plan(bool large, mr_gpu_list list, uint64_t ram_gib,
+                                        moraine_options options) {
     static mr_gpu_list kept;
-    static mr_stage_plans cards;
+    static mr_stage_plans stages;
     static moraine_plan plan;
-    kept = lineup;
-    assert_ok(mr_plan_stages(real_model(large), host_with(ram_gib), &kept, &options, &cards, &plan, &error));
-    assert_sound(host_with(ram_gib), &kept, &options, &plan);
+    kept = list;
+    assert_ok(mr_plan_stages(real_model(large), host_with(ram_gib), &kept, &options, &stages, &plan, &error));
+    check_plan(host_with(ram_gib), &kept, &options, &plan);
     return &plan;
 }
 
-static void two_large_cards_hold_everything_in_short_pieces(void **state) {
+static void two_large_gpus_hold_everything_in_short_micro_batches(void **state) {
     (void)state;
     const moraine_plan *plan =
-        sound_plan(false, pair(RTX_4090, RTX_4090), 32, (moraine_options){.max_context = 65536});
+        checked_plan(false, pair(RTX_4090, RTX_4090), 32, (moraine_options){.max_context = 65536});
     assert_int_equal(plan->experts_in_vram, EXPERTS);
     assert_int_equal(plan->mode, MORAINE_MODE_VRAM);
     assert_in_range(plan->cards[0]->layers, 23, 26);
@@ -112,67 +112,68 @@ static void two_large_cards_hold_everything_in_short_pieces(void **state) {
     assert_string_equal(plan->device, "RTX 4090 + RTX 4090");
 }
 
-static void two_small_cards_keep_off_the_disk_where_one_cannot(void **state) {
+static void two_small_gpus_keep_off_the_disk_where_one_cannot(void **state) {
     (void)state;
     const mr_gpu_list one = {1, {0}, {RTX_3060}};
     moraine_plan alone;
     assert_ok(
         mr_plan_stages(real_model(false), host_with(32), &one, &(moraine_options){0}, NULL, &alone, &error));
     assert_true(alone.experts_on_disk > 0 && alone.card_count == 0 && alone.layers == LAYERS);
-    const moraine_plan *plan = sound_plan(false, pair(RTX_3060, RTX_3060), 32, (moraine_options){0});
+    const moraine_plan *plan = checked_plan(false, pair(RTX_3060, RTX_3060), 32, (moraine_options){0});
     assert_int_equal(plan->experts_on_disk, 0);
     assert_true(plan->experts_in_vram > 2 * alone.experts_in_vram);
 }
 
-static void the_faster_card_gets_more_layers_in_either_place(void **state) {
+static void the_faster_gpu_gets_more_layers_in_either_stage(void **state) {
     (void)state;
-    assert_true(sound_plan(true, pair(RTX_4090, RTX_3060), 64, (moraine_options){0})->cards[0]->layers > 32);
-    assert_true(sound_plan(true, pair(RTX_3060, RTX_4090), 64, (moraine_options){0})->cards[1]->layers > 32);
+    assert_true(checked_plan(true, pair(RTX_4090, RTX_3060), 64, (moraine_options){0})->cards[0]->layers >
+                32);
+    assert_true(checked_plan(true, pair(RTX_3060, RTX_4090), 64, (moraine_options){0})->cards[1]->layers >
+                32);
 }
 
-static void unified_memory_beside_a_card_is_counted_once(void **state) {
+static void unified_memory_beside_a_gpu_is_counted_once(void **state) {
     (void)state;
-    const moraine_plan *plan = sound_plan(true, pair(STRIX_HALO, R9700), 124, (moraine_options){0});
+    const moraine_plan *plan = checked_plan(true, pair(STRIX_HALO, R9700), 124, (moraine_options){0});
     assert_true(plan->cards[0]->unified && !plan->cards[1]->unified);
     assert_int_equal(plan->experts_on_disk, 0);
     assert_int_equal(plan->max_context, CONTEXT);
     assert_true(plan->cards[1]->layers > plan->cards[0]->layers);
 }
 
-static void a_card_named_twice_shares_its_ceiling(void **state) {
+static void a_gpu_named_twice_shares_its_ceiling(void **state) {
     (void)state;
     const mr_gpu_list twice = {2, {0, 0}, {RTX_4090, RTX_4090}};
-    const moraine_plan *plan = sound_plan(false, twice, 64, (moraine_options){.vram = 16 * MR_GIB});
+    const moraine_plan *plan = checked_plan(false, twice, 64, (moraine_options){.vram = 16 * MR_GIB});
     assert_in_range(plan->vram_limit, 16 * MR_GIB - 1, 16 * MR_GIB);
     assert_int_equal(plan->vram_total, 24 * MR_GIB);
     assert_int_equal(plan->cards[0]->vram_driver - plan->cards[1]->vram_driver, 400 * MR_MIB);
 }
 
-static void a_refusal_names_the_card_and_a_context_that_fits(void **state) {
+static void a_refusal_names_the_gpu_and_a_context_that_fits(void **state) {
     (void)state;
-    const mr_gpu_list lineup = pair(GTX_1660, GTX_1660);
+    const mr_gpu_list list = pair(GTX_1660, GTX_1660);
     moraine_options options = {.max_context = CONTEXT, .vram = 4 * MR_GIB};
     moraine_error error;
-    assert_int_equal(mr_plan_stages(real_model(false), host_with(64), &lineup, &options, &(mr_stage_plans){0},
+    assert_int_equal(mr_plan_stages(real_model(false), host_with(64), &list, &options, &(mr_stage_plans){0},
                                     &(moraine_plan){0}, &error),
                      MORAINE_ERROR_CONTEXT);
     const char *remedy = strstr(error.message, "enough for ");
     assert_true(remedy && strstr(error.message, "on GPU "));
     options.max_context = (uint32_t)strtoul(remedy + strlen("enough for "), NULL, 10);
-    sound_plan(false, lineup, 64, options);
+    checked_plan(false, list, 64, options);
 }
 
-static mr_gpu_list random_lineup(dice *d) {
-    mr_gpu_list lineup = {.count = 2 + (below(d, 8) == 0) + (below(d, 16) == 0)};
-    for (uint32_t place = 0; place < lineup.count; place++) {
-        const bool again = place && below(d, 5) == 0;
-        lineup.indices[place] = again ? lineup.indices[0] : place;
-        lineup.gpus[place] = again ? lineup.gpus[0]
-                             : below(d, 6) == 0
-                                 ? integrated("APU", 8 + below(d, 120), 6 + below(d, 15))
-                                 : gpu_of("card", "sm_86", 3 + below(d, 30), 20 + below(d, 150));
+static mr_gpu_list random_gpus(dice *d) {
+    mr_gpu_list list = {.count = 2 + (below(d, 8) == 0) + (below(d, 16) == 0)};
+    for (uint32_t i = 0; i < list.count; i++) {
+        const bool again = i && below(d, 5) == 0;
+        list.indices[i] = again ? list.indices[0] : i;
+        list.gpus[i] = again              ? list.gpus[0]
+                       : below(d, 6) == 0 ? integrated("APU", 8 + below(d, 120), 6 + below(d, 15))
+                                          : gpu_of("GPU", "sm_86", 3 + below(d, 30), 20 + below(d, 150));
     }
-    return lineup;
+    return list;
 }
 
 static moraine_options random_options(dice *d) {
@@ -192,29 +193,29 @@ static moraine_options random_options(dice *d) {
     return options;
 }
 
-static void any_plan_is_sound_or_refused_for_memory(void **state) {
+static void any_plan_is_valid_or_refused_for_memory(void **state) {
     (void)state;
     enum { ROUNDS = 150 };
     dice d = {.seed = 7};
-    uint32_t sound = 0;
+    uint32_t valid = 0;
     for (int round = 0; round < ROUNDS; round++) {
-        const mr_gpu_list lineup = random_lineup(&d);
+        const mr_gpu_list list = random_gpus(&d);
         const moraine_options options = random_options(&d);
         const mr_hardware host = host_with(8 + below(&d, 120));
-        mr_stage_plans cards;
+        mr_stage_plans stages;
         moraine_plan plan;
         moraine_error error;
         const moraine_status status =
-            mr_plan_stages(real_model(round % 2), host, &lineup, &options, &cards, &plan, &error);
+            mr_plan_stages(real_model(round % 2), host, &list, &options, &stages, &plan, &error);
         if (status == MORAINE_OK)
-            assert_sound(host, &lineup, &options, &plan);
+            check_plan(host, &list, &options, &plan);
         else if (status != MORAINE_ERROR_MEMORY &&
                  !(status == MORAINE_ERROR_CONTEXT && options.max_context) &&
                  !(status == MORAINE_ERROR_ARGUMENT && options.prefill))
             fail_with("round %d: %s", round, error.message);
-        sound += status == MORAINE_OK;
+        valid += status == MORAINE_OK;
     }
-    assert_in_range(sound, ROUNDS / 2, ROUNDS - 1);
+    assert_in_range(valid, ROUNDS / 2, ROUNDS - 1);
 }
 
 /* ---- auto ---- */
@@ -230,13 +231,13 @@ static void assert_chooses(bool large, mr_gpu_list usable, uint64_t ram_gib, con
     const mr_gpu_list chosen = mr_choose_gpus(real_model(large), host_with(ram_gib), &usable,
                                               &(moraine_options){.user = notice, .notice = keep_notice})
                                    .list;
-    for (size_t place = 0; place < chosen.count; place++)
-        snprintf(devices + strlen(devices), 8, "%s%u", place ? "," : "", chosen.indices[place]);
+    for (size_t i = 0; i < chosen.count; i++)
+        snprintf(devices + strlen(devices), 8, "%s%u", i ? "," : "", chosen.indices[i]);
     assert_string_equal(devices, expected);
     assert_true(left_out ? strstr(notice, left_out) != NULL : !notice[0]);
 }
 
-static void auto_uses_the_cards_that_help(void **state) {
+static void auto_uses_the_gpus_that_help(void **state) {
     (void)state;
     assert_chooses(false, pair(RTX_3060, RTX_3060), 64, "1,0", NULL);
     assert_chooses(false, pair(RTX_4090, RTX_4090), 64, "1,0", NULL);
@@ -254,14 +255,14 @@ static void auto_leaves_out_a_gpu_that_would_slow_the_others(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(two_large_cards_hold_everything_in_short_pieces),
-        cmocka_unit_test(two_small_cards_keep_off_the_disk_where_one_cannot),
-        cmocka_unit_test(the_faster_card_gets_more_layers_in_either_place),
-        cmocka_unit_test(unified_memory_beside_a_card_is_counted_once),
-        cmocka_unit_test(a_card_named_twice_shares_its_ceiling),
-        cmocka_unit_test(a_refusal_names_the_card_and_a_context_that_fits),
-        cmocka_unit_test(any_plan_is_sound_or_refused_for_memory),
-        cmocka_unit_test(auto_uses_the_cards_that_help),
+        cmocka_unit_test(two_large_gpus_hold_everything_in_short_micro_batches),
+        cmocka_unit_test(two_small_gpus_keep_off_the_disk_where_one_cannot),
+        cmocka_unit_test(the_faster_gpu_gets_more_layers_in_either_stage),
+        cmocka_unit_test(unified_memory_beside_a_gpu_is_counted_once),
+        cmocka_unit_test(a_gpu_named_twice_shares_its_ceiling),
+        cmocka_unit_test(a_refusal_names_the_gpu_and_a_context_that_fits),
+        cmocka_unit_test(any_plan_is_valid_or_refused_for_memory),
+        cmocka_unit_test(auto_uses_the_gpus_that_help),
         cmocka_unit_test(auto_leaves_out_a_gpu_that_would_slow_the_others),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -9,13 +9,13 @@
 #include <string.h>
 
 typedef struct pc {
-    mr_device_info card;
+    mr_device_info gpu;
     uint64_t ram;
 } pc;
 
-/* A desktop that holds 500 MiB of the card and 3 GiB of RAM. Without VRAM it has no card. */
+/* A desktop that holds 500 MiB of VRAM and 3 GiB of RAM. Without VRAM it has no GPU. */
 static pc desktop(uint64_t vram_gib, uint64_t ram_gib) {
-    return (pc){{.name = "a card",
+    return (pc){{.name = "a GPU",
                  .vram_total = vram_gib * MR_GIB,
                  .vram_free = vram_gib * MR_GIB - 500 * MR_MIB,
                  .vram_context = 400 * MR_MIB,
@@ -26,16 +26,16 @@ static pc desktop(uint64_t vram_gib, uint64_t ram_gib) {
 /* The GPU may use `limit_gib` of the RAM, and allocates from a carve-out if there is one. */
 static pc integrated(uint64_t ram_gib, uint64_t limit_gib, uint64_t carve_out_gib) {
     pc p = desktop(carve_out_gib ? carve_out_gib : limit_gib, ram_gib);
-    p.card.integrated = true;
-    p.card.vram_in_ram = !carve_out_gib;
-    p.card.carve_out = carve_out_gib * MR_GIB;
-    p.card.shared_limit = limit_gib * MR_GIB;
+    p.gpu.integrated = true;
+    p.gpu.vram_in_ram = !carve_out_gib;
+    p.gpu.carve_out = carve_out_gib * MR_GIB;
+    p.gpu.shared_limit = limit_gib * MR_GIB;
     return p;
 }
 
 static moraine_status plan_for(const mr_model *model, const pc *p, moraine_options options,
                                moraine_plan *plan, moraine_error *error) {
-    mr_hardware hardware = {.gpu = p->card.vram_total ? &p->card : NULL,
+    mr_hardware hardware = {.gpu = p->gpu.vram_total ? &p->gpu : NULL,
                             .level = MR_CPU_AVX2,
                             .threads = 8,
                             .ram_total = p->ram,
@@ -52,16 +52,16 @@ static void check_gpu_plan(const mr_model *model, const pc *p, const moraine_opt
     assert_int_equal(plan->vram_bytes,
                      plan->vram_driver + plan->vram_dense + plan->vram_work + plan->vram_pool);
     assert_true(plan->vram_bytes <= plan->vram_limit);
-    assert_true(plan->vram_limit + options->vram_reserve <= p->card.vram_free);
+    assert_true(plan->vram_limit + options->vram_reserve <= p->gpu.vram_free);
     assert_true(!options->vram || plan->vram_limit <= options->vram);
-    assert_true(plan->vram_driver > p->card.vram_context);
+    assert_true(plan->vram_driver > p->gpu.vram_context);
     assert_int_equal(plan->sequence_room + plan->prompt_loan + plan->vram_spare, plan->vram_pool);
     assert_true(plan->ram_pinned <= plan->ram_experts && plan->ram_experts <= expert_bytes(model));
-    if (p->card.shared_limit && plan->ram_pinned)
-        assert_true(plan->ram_pinned + (plan->unified ? plan->vram_bytes : 0) <= p->card.shared_limit);
+    if (p->gpu.shared_limit && plan->ram_pinned)
+        assert_true(plan->ram_pinned + (plan->unified ? plan->vram_bytes : 0) <= p->gpu.shared_limit);
     if (plan->mode == MORAINE_MODE_DISK || plan->mode == MORAINE_MODE_MAPPED)
         return;
-    /* No loan can send an expert to the disk. */
+    /* No allocation from the pool can send an expert to the disk. */
     assert_int_equal(plan->experts_on_disk, 0);
     assert_true(plan->vram_spare + plan->ram_experts >= expert_bytes(model));
 }
@@ -82,7 +82,7 @@ static void check_plan(const mr_model *model, const pc *p, const moraine_options
         check_gpu_plan(model, p, options, plan);
 }
 
-static moraine_plan sound_plan(const mr_model *model, pc p, moraine_options options) {
+static moraine_plan checked_plan(const mr_model *model, pc p, moraine_options options) {
     moraine_plan plan;
     assert_ok(plan_for(model, &p, options, &plan, &error));
     check_plan(model, &p, &options, &plan);
@@ -100,29 +100,29 @@ static void assert_refused(pc p, moraine_options options, moraine_status status,
 
 static void every_pc_gets_a_plan_that_uses_it(void **state) {
     (void)state;
-    const uint64_t cards[] = {8, 10, 12, 16, 24, 32}, rams[] = {16, 32, 48, 64, 128};
+    const uint64_t vrams[] = {8, 10, 12, 16, 24, 32}, rams[] = {16, 32, 48, 64, 128};
     for (int large = 0; large < 2; large++)
-        for (size_t c = 0; c < MR_COUNT(cards); c++)
+        for (size_t c = 0; c < MR_COUNT(vrams); c++)
             for (size_t r = 0; r < MR_COUNT(rams); r++) {
                 const mr_model *model = real_model(large);
-                moraine_plan plan = sound_plan(model, desktop(cards[c], rams[r]), (moraine_options){0});
+                moraine_plan plan = checked_plan(model, desktop(vrams[c], rams[r]), (moraine_options){0});
                 assert_int_equal(plan.vram_driver + plan.vram_dense + plan.vram_work + plan.vram_pool,
                                  plan.vram_limit);
                 assert_true(plan.mode != MORAINE_MODE_DISK || plan.ram_bytes == plan.ram_limit);
                 assert_true(plan.max_context == 65536 || full_sequence(&plan) <= plan.vram_pool / 2);
                 assert_in_range(plan.max_context, 65536, CONTEXT);
-                assert_in_range(plan.prefill, cards[c] >= 12 ? 2048 : 1024, 8192);
-                assert_true(cards[c] < 24 || rams[r] < 64 || plan.max_context == CONTEXT);
+                assert_in_range(plan.prefill, vrams[c] >= 12 ? 2048 : 1024, 8192);
+                assert_true(vrams[c] < 24 || rams[r] < 64 || plan.max_context == CONTEXT);
                 assert_true(rams[r] < 64 || plan.experts_in_ram == EXPERTS);
                 if (!large && rams[r] == 32)
                     print_message("%2u GiB and 32: context %6u, prefill %u, experts %5u in VRAM, %u in RAM, "
                                   "%u on disk\n",
-                                  (unsigned)cards[c], plan.max_context, plan.prefill, plan.experts_in_vram,
+                                  (unsigned)vrams[c], plan.max_context, plan.prefill, plan.experts_in_vram,
                                   plan.experts_in_ram, plan.experts_on_disk);
             }
 }
 
-static void a_draft_layer_fits_a_small_card(void **state) {
+static void an_mtp_layer_fits_a_small_gpu(void **state) {
     (void)state;
     static mr_layer layers[LAYERS + 1];
     mr_model model = *real_model(false);
@@ -146,15 +146,15 @@ static void ceilings_hold_and_replace_the_reserves(void **state) {
     (void)state;
     const mr_model *model = real_model(false);
     moraine_plan plan =
-        sound_plan(model, desktop(80, 128), (moraine_options){.vram = 12 * MR_GIB, .ram = 8 * MR_GIB});
+        checked_plan(model, desktop(80, 128), (moraine_options){.vram = 12 * MR_GIB, .ram = 8 * MR_GIB});
     assert_int_equal(plan.vram_limit, 12 * MR_GIB);
     assert_int_equal(plan.ram_limit, 8 * MR_GIB);
     assert_true(plan.experts_in_vram > 5720 && plan.experts_on_disk > 0);
 
     pc small = desktop(12, 32);
-    small.card.drives_display = false;
-    plan = sound_plan(model, small, (moraine_options){.vram = 24 * MR_GIB});
-    assert_int_equal(plan.vram_limit, small.card.vram_free);
+    small.gpu.drives_display = false;
+    plan = checked_plan(model, small, (moraine_options){.vram = 24 * MR_GIB});
+    assert_int_equal(plan.vram_limit, small.gpu.vram_free);
 }
 
 static void no_ceiling_takes_the_last_of_the_ram(void **state) {
@@ -162,34 +162,34 @@ static void no_ceiling_takes_the_last_of_the_ram(void **state) {
     static const uint64_t asked_gib[] = {28, 29, 64}; /* of 29 that are available */
     for (size_t i = 0; i < MR_COUNT(asked_gib); i++) {
         moraine_options options = {.ram = asked_gib[i] * MR_GIB};
-        assert_int_equal(sound_plan(real_model(false), desktop(12, 32), options).ram_limit, 28 * MR_GIB);
+        assert_int_equal(checked_plan(real_model(false), desktop(12, 32), options).ram_limit, 28 * MR_GIB);
     }
 }
 
 static void a_display_gets_the_larger_reserve(void **state) {
     (void)state;
     pc p = desktop(12, 64);
-    uint64_t with = sound_plan(real_model(false), p, (moraine_options){0}).vram_limit;
-    p.card.drives_display = false;
-    uint64_t without = sound_plan(real_model(false), p, (moraine_options){0}).vram_limit;
-    assert_true(with + 256 * MR_MIB < without && without < p.card.vram_free);
+    uint64_t with = checked_plan(real_model(false), p, (moraine_options){0}).vram_limit;
+    p.gpu.drives_display = false;
+    uint64_t without = checked_plan(real_model(false), p, (moraine_options){0}).vram_limit;
+    assert_true(with + 256 * MR_MIB < without && without < p.gpu.vram_free);
 }
 
-static void naming_the_cards_size_leaves_the_desktop_some(void **state) {
+static void naming_the_gpus_size_leaves_the_desktop_some(void **state) {
     (void)state;
     pc p = desktop(12, 64);
     moraine_options options = {.vram = 12 * MR_GIB};
-    assert_int_equal(sound_plan(real_model(false), p, options).vram_limit, p.card.vram_free - 512 * MR_MIB);
+    assert_int_equal(checked_plan(real_model(false), p, options).vram_limit, p.gpu.vram_free - 512 * MR_MIB);
     options.reserve_vram = true;
-    assert_int_equal(sound_plan(real_model(false), p, options).vram_limit, p.card.vram_free);
-    options.reserve_vram = p.card.drives_display = false;
-    assert_int_equal(sound_plan(real_model(false), p, options).vram_limit, p.card.vram_free);
+    assert_int_equal(checked_plan(real_model(false), p, options).vram_limit, p.gpu.vram_free);
+    options.reserve_vram = p.gpu.drives_display = false;
+    assert_int_equal(checked_plan(real_model(false), p, options).vram_limit, p.gpu.vram_free);
 }
 
 static void experts_that_all_stay_in_vram_need_no_ram(void **state) {
     (void)state;
     const mr_model *model = real_model(false);
-    moraine_plan plan = sound_plan(model, desktop(80, 16), (moraine_options){0});
+    moraine_plan plan = checked_plan(model, desktop(80, 16), (moraine_options){0});
     assert_int_equal(plan.vram_pool, expert_bytes(model) + plan.sequence_room + plan.prompt_loan);
     assert_true(plan.sequence_room >= plan.batch * full_sequence(&plan));
     assert_int_equal(
@@ -203,16 +203,16 @@ static void experts_that_all_stay_in_vram_need_no_ram(void **state) {
     /* One byte less, and a long sequence could evict any of them. */
     uint64_t exact = plan.vram_driver + plan.vram_dense + plan.vram_work + plan.vram_pool -
                      plan.sequence_room + full_sequence(&plan);
-    assert_int_equal(sound_plan(model, desktop(80, 64), (moraine_options){.vram = exact}).ram_experts, 0);
-    assert_int_equal(sound_plan(model, desktop(80, 64), (moraine_options){.vram = exact - 1}).experts_in_ram,
-                     EXPERTS);
+    assert_int_equal(checked_plan(model, desktop(80, 64), (moraine_options){.vram = exact}).ram_experts, 0);
+    assert_int_equal(
+        checked_plan(model, desktop(80, 64), (moraine_options){.vram = exact - 1}).experts_in_ram, EXPERTS);
 }
 
 static void a_limited_cache_takes_only_its_share(void **state) {
     (void)state;
     for (uint32_t count = 0; count <= 1000; count += 1000) {
-        moraine_plan plan = sound_plan(real_model(false), desktop(80, 64),
-                                       (moraine_options){.limit_experts = true, .expert_cache = count});
+        moraine_plan plan = checked_plan(real_model(false), desktop(80, 64),
+                                         (moraine_options){.limit_experts = true, .expert_cache = count});
         assert_int_equal(plan.experts_in_vram, count);
         assert_int_equal(plan.experts_in_ram, EXPERTS);
         assert_int_equal(plan.vram_pool, (uint64_t)count * 1382400 + plan.sequence_room + plan.prompt_loan);
@@ -223,35 +223,39 @@ static void what_is_asked_for_is_kept(void **state) {
     (void)state;
     const mr_model *model = real_model(false);
     moraine_plan plan =
-        sound_plan(model, desktop(12, 64), (moraine_options){.max_context = 200001, .threads = 3});
+        checked_plan(model, desktop(12, 64), (moraine_options){.max_context = 200001, .threads = 3});
     assert_true(plan.max_context == 200001 && plan.threads == 3);
-    assert_int_equal(sound_plan(model, desktop(24, 64), (moraine_options){.prefill = 32768}).prefill, 32768);
-    assert_int_equal(sound_plan(model, desktop(24, 64), (moraine_options){.max_context = 300}).prefill, 300);
+    assert_int_equal(checked_plan(model, desktop(24, 64), (moraine_options){.prefill = 32768}).prefill,
+                     32768);
+    assert_int_equal(checked_plan(model, desktop(24, 64), (moraine_options){.max_context = 300}).prefill,
+                     300);
 }
 
 static void the_cpu_reads_experts_in_place(void **state) {
     (void)state;
-    moraine_plan plan = sound_plan(real_model(false), desktop(0, 16), (moraine_options){0});
+    moraine_plan plan = checked_plan(real_model(false), desktop(0, 16), (moraine_options){0});
     assert_int_equal(plan.vram_limit + plan.vram_pool + plan.ram_experts, 0);
     assert_int_equal(plan.mode, MORAINE_MODE_MAPPED);
     assert_in_range(plan.experts_in_ram, 1000, 5000);
-    assert_int_equal(sound_plan(real_model(false), desktop(0, 64), (moraine_options){0}).experts_on_disk, 0);
+    assert_int_equal(checked_plan(real_model(false), desktop(0, 64), (moraine_options){0}).experts_on_disk,
+                     0);
     assert_refused(desktop(0, 8), (moraine_options){0}, MORAINE_ERROR_MEMORY, "MiB short");
     assert_int_equal(plan.disk_table, 28800138240);
     assert_in_range(plan.prefill, 64, 512);
     assert_in_range(plan.max_context, 32768, CONTEXT - 1);
 }
 
-static void conversations_get_ram_that_experts_do_not_need(void **state) {
+static void the_prefix_cache_gets_ram_that_experts_do_not_need(void **state) {
     (void)state;
     const mr_model *model = real_model(false);
-    moraine_plan plan = sound_plan(model, desktop(24, 64), (moraine_options){0});
+    moraine_plan plan = checked_plan(model, desktop(24, 64), (moraine_options){0});
     assert_true(plan.experts_in_ram == EXPERTS && plan.ram_cache > 8 * MR_GIB);
-    plan = sound_plan(model, desktop(12, 32), (moraine_options){0});
+    plan = checked_plan(model, desktop(12, 32), (moraine_options){0});
     assert_int_equal(plan.ram_cache, plan.ram_limit / 16);
-    assert_int_equal(sound_plan(model, desktop(24, 32), (moraine_options){.no_cache = true}).ram_cache, 0);
-    assert_int_equal(sound_plan(model, desktop(0, 32), (moraine_options){.cache_ram = 9 * MR_GIB}).ram_cache,
-                     9 * MR_GIB);
+    assert_int_equal(checked_plan(model, desktop(24, 32), (moraine_options){.no_cache = true}).ram_cache, 0);
+    assert_int_equal(
+        checked_plan(model, desktop(0, 32), (moraine_options){.cache_ram = 9 * MR_GIB}).ram_cache,
+        9 * MR_GIB);
     assert_refused(desktop(24, 32), (moraine_options){.cache_ram = 30 * MR_GIB}, MORAINE_ERROR_MEMORY,
                    "--cache-ram");
 }
@@ -260,11 +264,11 @@ static void smaller_or_paged_kv_makes_room_for_the_longest_context(void **state)
     (void)state;
     const mr_model *model = real_model(false);
     moraine_options options = {.max_context = CONTEXT, .kv = MORAINE_KV_INT8};
-    const moraine_plan small = sound_plan(model, desktop(10, 64), options);
+    const moraine_plan small = checked_plan(model, desktop(10, 64), options);
     options = (moraine_options){.max_context = CONTEXT, .kv_resident = 32768};
-    const moraine_plan paged = sound_plan(model, desktop(8, 64), options);
+    const moraine_plan paged = checked_plan(model, desktop(8, 64), options);
     assert_true(small.sequence_per_token <
-                0.6 * (double)sound_plan(model, desktop(24, 64), (moraine_options){0}).sequence_per_token);
+                0.6 * (double)checked_plan(model, desktop(24, 64), (moraine_options){0}).sequence_per_token);
     assert_true(paged.kv_resident >= 32768 && paged.ram_sequences >= 6 * MR_GIB &&
                 full_sequence(&paged) < 2 * MR_GIB);
     options.ram = 4 * MR_GIB;
@@ -282,7 +286,7 @@ static void a_short_default_context_gets_a_notice(void **state) {
     int notices = 0;
     moraine_options options = {.user = &notices, .notice = count_notice};
     for (uint64_t gib = 8; gib >= 6; gib -= 2) {
-        moraine_plan plan = sound_plan(model, desktop(gib, 64), options);
+        moraine_plan plan = checked_plan(model, desktop(gib, 64), options);
         mr_plan_warn(model, &plan, &options);
         assert_int_equal(notices, gib == 6);
     }
@@ -317,15 +321,15 @@ static void the_context_that_a_refusal_offers_is_the_longest(void **state) {
     const char *offer = strstr(error.message, "enough for ");
     assert_non_null(offer);
     uint32_t longest = (uint32_t)strtoul(offer + strlen("enough for "), NULL, 10);
-    assert_int_equal(sound_plan(real_model(false), p, (moraine_options){.max_context = longest}).max_context,
-                     longest);
+    assert_int_equal(
+        checked_plan(real_model(false), p, (moraine_options){.max_context = longest}).max_context, longest);
     assert_refused(p, (moraine_options){.max_context = longest + 1}, MORAINE_ERROR_CONTEXT, "--max-context");
 }
 
 static moraine_plan plan_at_24(uint64_t ram_gib, moraine_options options) {
     options.vram = 24 * MR_GIB;
     options.ram = ram_gib * MR_GIB;
-    return sound_plan(real_model(false), desktop(80, 128), options);
+    return checked_plan(real_model(false), desktop(80, 128), options);
 }
 
 static void less_ram_gives_each_mode_in_turn(void **state) {
@@ -349,33 +353,34 @@ static void modes_and_reserves_can_be_asked_for(void **state) {
     plan = plan_at_24(100, resident);
     assert_true(plan.mode == MORAINE_MODE_RESIDENT && plan.ram_experts < 24 * MR_GIB);
     assert_int_equal(plan_at_24(8, resident).mode, MORAINE_MODE_MAPPED);
-    assert_int_equal(sound_plan(real_model(false), desktop(24, 32), resident).ram_limit, 25 * MR_GIB);
+    assert_int_equal(checked_plan(real_model(false), desktop(24, 32), resident).ram_limit, 25 * MR_GIB);
 
     assert_int_equal(plan_at_24(100, (moraine_options){.max_prefill = 32768}).prefill, 32768);
     assert_int_equal(plan_at_24(100, (moraine_options){.max_prefill = 1000}).prefill, 1000);
     const pc small = desktop(8, 64);
-    assert_true(sound_plan(real_model(false), small, (moraine_options){.max_prefill = 32768}).prefill <
+    assert_true(checked_plan(real_model(false), small, (moraine_options){.max_prefill = 32768}).prefill <
                 32768);
     for (uint64_t mib = 0; mib <= 2000; mib += 2000) {
         const moraine_options options = {.reserve_vram = true, .vram_reserve = mib * MR_MIB};
-        assert_int_equal(sound_plan(real_model(false), small, options).vram_limit,
-                         small.card.vram_free - mib * MR_MIB);
+        assert_int_equal(checked_plan(real_model(false), small, options).vram_limit,
+                         small.gpu.vram_free - mib * MR_MIB);
     }
 }
 
 static void an_integrated_gpu_has_each_expert_once(void **state) {
     (void)state;
     const mr_model *model = real_model(false);
-    moraine_plan plan = sound_plan(model, integrated(64, 64, 0), (moraine_options){0});
+    moraine_plan plan = checked_plan(model, integrated(64, 64, 0), (moraine_options){0});
     assert_true(plan.unified && plan.mode == MORAINE_MODE_RAM && plan.max_context == CONTEXT);
     assert_int_equal(plan.experts_in_vram + plan.vram_spare, 0);
     assert_int_equal(plan.ram_pinned, expert_bytes(model));
 
-    plan = sound_plan(model, integrated(64, 32, 0), (moraine_options){0});
+    plan = checked_plan(model, integrated(64, 32, 0), (moraine_options){0});
     assert_true(plan.mode == MORAINE_MODE_RAM && plan.ram_pinned > 20 * MR_GIB);
-    assert_int_equal(sound_plan(model, integrated(32, 32, 0), (moraine_options){0}).mode, MORAINE_MODE_DISK);
+    assert_int_equal(checked_plan(model, integrated(32, 32, 0), (moraine_options){0}).mode,
+                     MORAINE_MODE_DISK);
 
-    plan = sound_plan(model, integrated(96, 48, 32), (moraine_options){0});
+    plan = checked_plan(model, integrated(96, 48, 32), (moraine_options){0});
     assert_true(!plan.unified && plan.mode == MORAINE_MODE_RESIDENT && plan.ram_pinned == plan.ram_experts);
     assert_true(plan.vram_spare + plan.ram_experts < expert_bytes(model) + 2 * MR_MIB);
 }
@@ -390,7 +395,7 @@ static void no_plan_exceeds_its_budget(void **state) {
         const uint64_t ram = 8 + BELOW(128);
         pc p = BELOW(4) ? desktop(BELOW(8) ? 2 + BELOW(80) : 0, ram)
                         : integrated(ram, 2 + BELOW(ram - 1), MAYBE(2 + BELOW(96)));
-        p.card.drives_display = BELOW(2);
+        p.gpu.drives_display = BELOW(2);
         moraine_options options = {.vram = MAYBE(1 + BELOW(64 * MR_GIB))};
         options.ram = MAYBE(1 + BELOW(64 * MR_GIB));
         options.max_context = (uint32_t)MAYBE(1 + BELOW(CONTEXT));
@@ -425,16 +430,16 @@ static void no_plan_exceeds_its_budget(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_pc_gets_a_plan_that_uses_it),
-        cmocka_unit_test(a_draft_layer_fits_a_small_card),
+        cmocka_unit_test(an_mtp_layer_fits_a_small_gpu),
         cmocka_unit_test(ceilings_hold_and_replace_the_reserves),
         cmocka_unit_test(no_ceiling_takes_the_last_of_the_ram),
         cmocka_unit_test(a_display_gets_the_larger_reserve),
-        cmocka_unit_test(naming_the_cards_size_leaves_the_desktop_some),
+        cmocka_unit_test(naming_the_gpus_size_leaves_the_desktop_some),
         cmocka_unit_test(experts_that_all_stay_in_vram_need_no_ram),
         cmocka_unit_test(a_limited_cache_takes_only_its_share),
         cmocka_unit_test(what_is_asked_for_is_kept),
         cmocka_unit_test(the_cpu_reads_experts_in_place),
-        cmocka_unit_test(conversations_get_ram_that_experts_do_not_need),
+        cmocka_unit_test(the_prefix_cache_gets_ram_that_experts_do_not_need),
         cmocka_unit_test(smaller_or_paged_kv_makes_room_for_the_longest_context),
         cmocka_unit_test(a_short_default_context_gets_a_notice),
         cmocka_unit_test(refusals_name_the_numbers_and_the_remedy),

@@ -10,32 +10,33 @@ static double uniform(void) {
     return (double)(random_bits(&seed) >> 11) * 0x1p-53;
 }
 
-enum { TURN = 1, THOUGHT = 2 };
+enum { TURN = 1, THINK = 2 };
 
-static void assert_cuts(const moraine_token *prompt, uint32_t count, uint32_t start, uint32_t known,
-                        mr_checkpoint_positions expected) {
-    mr_checkpoint_positions cuts =
-        mr_checkpoints_plan((mr_boundary_tokens){TURN, THOUGHT}, prompt, count, start, known);
-    assert_memory_equal(&cuts, &expected, sizeof cuts);
+static void assert_positions(const moraine_token *prompt, uint32_t count, uint32_t start, uint32_t known,
+                             mr_checkpoint_positions expected) {
+    mr_checkpoint_positions positions =
+        mr_checkpoints_plan((mr_boundary_tokens){TURN, THINK}, prompt, count, start, known);
+    assert_memory_equal(&positions, &expected, sizeof positions);
 }
 
-static void a_prompt_is_cut_only_where_it_pays(void **state) {
+static void a_prompt_gets_checkpoints_only_where_it_pays(void **state) {
     (void)state;
     static const moraine_token prompt[3000] = {
-        [0] = TURN, [1000] = TURN, [2000] = TURN, [2990] = TURN, [2996] = THOUGHT};
-    assert_cuts(prompt, 3000, 0, 0, (mr_checkpoint_positions){1000, 0, 2996});
-    assert_cuts(prompt, 3000, 0, 600, (mr_checkpoint_positions){1000, 512, 2996}); /* whole pages */
-    assert_cuts(prompt, 3000, 1000, 2050, (mr_checkpoint_positions){0, 2048, 2996});
-    assert_cuts(prompt, 3000, 1000, 2000,
-                (mr_checkpoint_positions){0, 1792, 2996}); /* the message may go on */
-    assert_cuts(prompt, 3000, 0, 1100,
-                (mr_checkpoint_positions){1000, 0, 2996}); /* too near the system prompt's end */
-    assert_cuts(prompt, 3000, 1000, 2010,
-                (mr_checkpoint_positions){0, 2000, 2996}); /* moved back to its turn's start */
-    assert_cuts(prompt, 3000, 2500, 2600, (mr_checkpoint_positions){0, 0, 2996});
-    assert_cuts(prompt, 3000, 900, 3000, (mr_checkpoint_positions){0, 0, 2996});
-    assert_cuts(prompt, 1003, 0, 0, (mr_checkpoint_positions){0, 0, 1002}); /* one message, and no thought */
-    assert_cuts(prompt, 1, 0, 0, (mr_checkpoint_positions){0});
+        [0] = TURN, [1000] = TURN, [2000] = TURN, [2990] = TURN, [2996] = THINK};
+    assert_positions(prompt, 3000, 0, 0, (mr_checkpoint_positions){1000, 0, 2996});
+    assert_positions(prompt, 3000, 0, 600, (mr_checkpoint_positions){1000, 512, 2996}); /* whole pages */
+    assert_positions(prompt, 3000, 1000, 2050, (mr_checkpoint_positions){0, 2048, 2996});
+    assert_positions(prompt, 3000, 1000, 2000,
+                     (mr_checkpoint_positions){0, 1792, 2996}); /* the message may go on */
+    assert_positions(prompt, 3000, 0, 1100,
+                     (mr_checkpoint_positions){1000, 0, 2996}); /* too near the system prompt's end */
+    assert_positions(prompt, 3000, 1000, 2010,
+                     (mr_checkpoint_positions){0, 2000, 2996}); /* moved back to its turn's start */
+    assert_positions(prompt, 3000, 2500, 2600, (mr_checkpoint_positions){0, 0, 2996});
+    assert_positions(prompt, 3000, 900, 3000, (mr_checkpoint_positions){0, 0, 2996});
+    assert_positions(prompt, 1003, 0, 0,
+                     (mr_checkpoint_positions){0, 0, 1002}); /* one message, and no thought */
+    assert_positions(prompt, 1, 0, 0, (mr_checkpoint_positions){0});
     assert_int_equal(mr_checkpoints_next((mr_checkpoint_positions){1000, 600, 2996}, 600, 3000), 1000);
     assert_int_equal(mr_checkpoints_next((mr_checkpoint_positions){1000, 600, 2996}, 2996, 3000), 3000);
 }
@@ -43,20 +44,20 @@ static void a_prompt_is_cut_only_where_it_pays(void **state) {
 static void an_edit_costs_about_its_distance_with_few_checkpoints(void **state) {
     (void)state;
     enum { SYSTEM = 5000, LONGEST_TURN = 600 };
-    mr_checkpoint_ref marks[64] = {{.position = SYSTEM, .purpose = MR_FOR_SHARING}};
+    mr_checkpoint_ref refs[64] = {{.position = SYSTEM, .purpose = MR_FOR_SHARING}};
     size_t count = 1;
     for (uint32_t end = SYSTEM; end < 260000;) {
         end += 1 + (uint32_t)(uniform() * LONGEST_TURN);
-        marks[count++] = (mr_checkpoint_ref){.position = end};
-        mr_checkpoints_thin(marks, count);
+        refs[count++] = (mr_checkpoint_ref){.position = end};
+        mr_checkpoints_thin(refs, count);
         size_t kept = 0;
         for (size_t i = 0; i < count; i++)
-            if (!marks[i].redundant)
-                marks[kept++] = marks[i];
+            if (!refs[i].redundant)
+                refs[kept++] = refs[i];
         count = kept;
-        assert_true(count <= 24 && marks[0].position == SYSTEM && marks[count - 1].position == end);
+        assert_true(count <= 24 && refs[0].position == SYSTEM && refs[count - 1].position == end);
         for (size_t i = 1; i < count; i++) /* the worst edit is just before a checkpoint */
-            assert_true(marks[i].gain <= end - marks[i].position + LONGEST_TURN);
+            assert_true(refs[i].gain <= end - refs[i].position + LONGEST_TURN);
     }
 }
 
@@ -83,7 +84,7 @@ static void eviction_spares_what_is_long_recent_or_shared(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_prompt_is_cut_only_where_it_pays),
+        cmocka_unit_test(a_prompt_gets_checkpoints_only_where_it_pays),
         cmocka_unit_test(an_edit_costs_about_its_distance_with_few_checkpoints),
         cmocka_unit_test(a_long_prompt_takes_only_checkpoints_that_will_stay),
         cmocka_unit_test(eviction_spares_what_is_long_recent_or_shared),

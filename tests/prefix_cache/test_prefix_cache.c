@@ -1,4 +1,4 @@
-/* The conversation cache, in RAM and on disk: the built-in model on the CPU. */
+/* The prefix cache, in RAM and on disk, through an engine with the built-in model on the CPU. */
 #include "base/os_shared.h"
 #include "base/os_write.h"
 #include "engine/fixture.h"
@@ -21,8 +21,8 @@ static void ask_unrelated(size_t count) {
     }
 }
 
-/* The stop token was chosen and not read, and a newline follows it. */
-static void assert_reads_only_the_new(moraine_tokens *tokens) {
+/* The stop token was sampled and not processed, and a newline follows it. */
+static void assert_prefills_only_the_new(moraine_tokens *tokens) {
     const size_t old = tokens->count;
     assert_int_equal(take_turn(tokens, QUESTION, ANSWER).reused_tokens, old - 2);
 }
@@ -42,7 +42,7 @@ static void a_follow_up_finds_its_state_in_place(void **state) {
     for (size_t side_requests = 0; side_requests < 4; side_requests += 3) {
         ask_unrelated(side_requests);
         spy = (spy_counts){0};
-        assert_reads_only_the_new(&tokens);
+        assert_prefills_only_the_new(&tokens);
         assert_int_equal(spy.checkpoints_loaded + spy.pages_loaded + spy.pages_saved, 0);
         assert_int_equal(spy.checkpoints_saved, 1);
     }
@@ -61,7 +61,7 @@ static void a_conversation_comes_back_after_longer_ones(void **state) {
         moraine_tokens_free(&other);
     }
     spy = (spy_counts){0};
-    assert_reads_only_the_new(&tokens);
+    assert_prefills_only_the_new(&tokens);
     assert_true(spy.checkpoints_loaded == 1 && spy.pages_loaded == 2);
     moraine_tokens_free(&tokens);
 }
@@ -126,7 +126,7 @@ static bool only_one_chunk(void *user, size_t done, size_t total) {
 static void a_cancelled_prompt_serves_only_those_that_agree_to_the_end_of_the_page(void **state) {
     (void)state;
     for (int round = 0; round < 4; round++) {
-        const bool parks = round & 1, agrees = round & 2;
+        const bool evicts = round & 1, agrees = round & 2;
         open_engine((moraine_options){.prefill = 64});
         moraine_tokens tokens = system_prompt(400, "4821");
         add_question(&tokens, QUESTION);
@@ -137,7 +137,7 @@ static void a_cancelled_prompt_serves_only_those_that_agree_to_the_end_of_the_pa
         cancelled.user = &read;
         assert_ok(moraine_generate(engine, &cancelled, NULL, &error));
         assert_in_range(read, 1, 64);
-        if (parks)
+        if (evicts)
             mr_slots_evict_idle(&engine->slots);
         tokens.ids[agrees ? MR_PAGE_TOKENS : MR_PAGE_TOKENS - 1]++;
         assert_int_equal(ask(engine, request, 1).result.reused_tokens, agrees ? read : 0);
@@ -151,7 +151,7 @@ static void a_small_budget_holds_and_costs_only_time(void **state) {
         open_engine((moraine_options){.cache_ram = mib * MR_MIB});
         moraine_tokens tokens = begin(300);
         ask_unrelated(3);
-        assert_reads_only_the_new(&tokens);
+        assert_prefills_only_the_new(&tokens);
         tokens.count -= 40;
         ask(engine, request_of(&tokens), 1);
         assert_true(moraine_engine_stats(engine)->cache_ram <= mib * MR_MIB);
@@ -215,7 +215,7 @@ static void a_conversation_survives_a_restart_and_pages_are_written_once(void **
     restart();
     const size_t blobs = list(MR_DISK_CACHE_BLOBS).count, entries = list(MR_DISK_CACHE_ENTRIES).count;
     assert_int_equal(entries, 3); /* the system prompt, the question and the answer */
-    assert_reads_only_the_new(&tokens);
+    assert_prefills_only_the_new(&tokens);
     close_engine();
     assert_in_range(list(MR_DISK_CACHE_BLOBS).count, blobs,
                     blobs + 4); /* two checkpoints, each with a last page */
@@ -257,7 +257,7 @@ static void two_engines_share_a_folder_and_a_kill_loses_only_the_answer(void **s
     assert_in_range(take_turn(&tokens, QUESTION, ANSWER).reused_tokens, old - 16, old - 3);
     moraine_engine_close(first);
     restart();
-    assert_reads_only_the_new(&tokens);
+    assert_prefills_only_the_new(&tokens);
     assert_int_equal(notices.count, 0);
     moraine_tokens_free(&tokens);
 }
@@ -297,7 +297,7 @@ static void a_kill_during_a_write_loses_only_that_turn(void **state) {
     restart();
     mr_disk_cache_wait(engine->slots.disk);
     assert_int_equal(list(MR_DISK_CACHE_BLOBS).bytes, before.bytes);
-    assert_reads_only_the_new(&tokens);
+    assert_prefills_only_the_new(&tokens);
     close_engine();
     assert_int_equal(notices.count, 0);
     moraine_tokens_free(&tokens);
@@ -330,7 +330,7 @@ static void a_damaged_entry_is_dropped_with_a_notice_and_written_anew(void **sta
         assert_int_equal(take_turn(&tokens, QUESTION, ANSWER).reused_tokens, 0);
         assert_mentions(notices.last, "is dropped");
         restart();
-        assert_reads_only_the_new(&tokens);
+        assert_prefills_only_the_new(&tokens);
         assert_int_equal(notices.count, 0);
         moraine_tokens_free(&tokens);
     }
@@ -397,23 +397,23 @@ static void a_folder_that_cannot_be_made_is_refused(void **state) {
 /* The files hold 300 tokens, 1000 to 1299, of a made-up back end whose blobs are short texts. */
 static void files_of_version_1_still_open(void **state) {
     (void)state;
-    mr_disk_index shelf = {.folder = MR_SOURCE_DIR "/tests/prefix_cache/conversations-1",
+    mr_disk_index index = {.folder = MR_SOURCE_DIR "/tests/prefix_cache/conversations-1",
                            .form = {.checkpoint_bytes = 11, .page_bytes = 7, .layout = 9},
                            .weights.text = {0x1111222233334444, 0x5555666677778888}};
-    assert_ok(mr_disk_index_refresh(&shelf, &error));
+    assert_ok(mr_disk_index_refresh(&index, &error));
     moraine_token tokens[400];
     for (size_t i = 0; i < MR_COUNT(tokens); i++)
         tokens[i] = 1000 + (moraine_token)i;
-    assert_non_null(shelf.entries);
-    assert_int_equal(mr_disk_index_common_prefix(&shelf, shelf.entries, tokens, MR_COUNT(tokens)), 300);
-    assert_int_equal(shelf.entries->file->purpose, MR_FOR_SHARING);
+    assert_non_null(index.entries);
+    assert_int_equal(mr_disk_index_common_prefix(&index, index.entries, tokens, MR_COUNT(tokens)), 300);
+    assert_int_equal(index.entries->file->purpose, MR_FOR_SHARING);
     static const char *const blobs[] = {"checkpoint\n", "page 0\n", "page 1\n"};
     for (uint32_t i = 0; i < MR_COUNT(blobs); i++) {
         char text[16] = "";
-        assert_true(mr_disk_index_read_blob(&shelf, shelf.entries, i, text));
+        assert_true(mr_disk_index_read_blob(&index, index.entries, i, text));
         assert_string_equal(text, blobs[i]);
     }
-    mr_disk_index_clear(&shelf);
+    mr_disk_index_clear(&index);
 }
 
 int main(void) {

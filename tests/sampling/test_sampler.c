@@ -1,3 +1,4 @@
+/* The sampler against the definitions of its filters and penalties, and the checks of its parameters. */
 #include "base/hash.h"
 #include "format/gguf_builder.h"
 #include "sampling/params.h"
@@ -33,13 +34,13 @@ static void fill_randomly(float *values, size_t count, uint64_t seed, float spre
         values[i] = spread * (float)(mr_random_at(seed, i) >> 40) * 0x1p-24F - spread / 2;
 }
 
-static moraine_token choose_after(const moraine_sampling *sampling, mr_sampler_context history) {
+static moraine_token choose_after(const moraine_sampling *sampling, mr_sampler_context context) {
     moraine_token token = -1;
-    assert_ok(mr_sampler_choose(sampler, sampling, logits, &history, &token, &error));
+    assert_ok(mr_sampler_choose(sampler, sampling, logits, &context, &token, &error));
     return token;
 }
 
-/* Without penalties the history's tokens are not read. */
+/* Without penalties the context's tokens are not read. */
 static moraine_token choose_at(const moraine_sampling *sampling, size_t position) {
     return choose_after(sampling, (mr_sampler_context){.count = position, .prompt_count = position});
 }
@@ -133,13 +134,13 @@ static void a_draw_depends_only_on_seed_and_position(void **state) {
 static void assert_penalised_to(const moraine_sampling *sampling, size_t prompt_count, float logit,
                                 float expected) {
     static const moraine_token tokens[] = {9, 4, 9, 9};
-    mr_sampler_context history = {tokens, MR_COUNT(tokens), prompt_count, NULL};
+    mr_sampler_context context = {tokens, MR_COUNT(tokens), prompt_count, NULL};
     fill(-100);
     logits[9] = logit;
     logits[200] = expected - 0.01F;
-    assert_int_equal(choose_after(sampling, history), 9);
+    assert_int_equal(choose_after(sampling, context), 9);
     logits[200] = expected + 0.01F;
-    assert_int_equal(choose_after(sampling, history), 200);
+    assert_int_equal(choose_after(sampling, context), 200);
 }
 
 static void penalties_count_the_right_tokens(void **state) {
@@ -215,12 +216,12 @@ static void top_k_is_exact_at_the_real_size(void **state) {
     }
     assert_int_equal(ranks_seen, (1U << K) - 1);
     for (size_t at = 0; at < REAL_WORDS; at += REAL_WORDS / 16 + 1) {
-        const float sound = row[at];
+        const float finite = row[at];
         row[at] = (const float[]){NAN, INFINITY, -INFINITY}[at % 3];
         assert_int_equal(
             mr_sampler_choose(large, &sampling, row, &(mr_sampler_context){0}, &(moraine_token){0}, NULL),
             MORAINE_ERROR_FORMAT);
-        row[at] = sound;
+        row[at] = finite;
     }
     mr_sampler_free(large);
     mr_thread_pool_free(pool);
@@ -254,7 +255,7 @@ static void recommends_the_file_only_for_thinking(void **state) {
     builder file = start_file();
     put_scalar(&file, "general.sampling.top_k", MR_GGUF_I32, 40);
     put_scalar(&file, "general.sampling.temp", MR_GGUF_F32, 0x3f000000);  /* 0.5 */
-    put_scalar(&file, "general.sampling.top_p", MR_GGUF_F32, 0x40400000); /* 3, which is unsound */
+    put_scalar(&file, "general.sampling.top_p", MR_GGUF_F32, 0x40400000); /* 3, which is out of range */
     put_data(&file, 0, 0);
     mr_gguf *gguf;
     assert_ok(mr_gguf_open_memory(&(mr_gguf_image){"advice", file.bytes, file.size}, 1, &gguf, &error));
@@ -272,19 +273,19 @@ static void a_mask_rules_tokens_out_whatever_their_penalties(void **state) {
     moraine_sampling sampling = {.top_p = 1, .repetition_penalty = 1.01F};
     const moraine_token seen[] = {5, 299};
     uint64_t mask[WORDS / 64 + 1] = {0};
-    const mr_sampler_context history = {seen, 2, 2, mask};
+    const mr_sampler_context context = {seen, 2, 2, mask};
     fill_randomly(logits, WORDS, 1, 10);
     logits[5] = logits[130] = 20;
     logits[131] = 9;
     moraine_token token;
-    assert_int_equal(mr_sampler_choose(sampler, &sampling, logits, &history, &token, NULL),
+    assert_int_equal(mr_sampler_choose(sampler, &sampling, logits, &context, &token, NULL),
                      MORAINE_ERROR_ARGUMENT);
     mask[299 / 64] = 1ULL << 299 % 64;
-    assert_int_equal(choose_after(&sampling, history), 299);
+    assert_int_equal(choose_after(&sampling, context), 299);
     mask[131 / 64] = 1ULL << 131 % 64;
-    assert_int_equal(choose_after(&sampling, history), 131);
+    assert_int_equal(choose_after(&sampling, context), 131);
     logits[0] = NAN; /* where nothing is allowed */
-    assert_int_equal(mr_sampler_choose(sampler, &sampling, logits, &history, &token, NULL),
+    assert_int_equal(mr_sampler_choose(sampler, &sampling, logits, &context, &token, NULL),
                      MORAINE_ERROR_FORMAT);
 }
 
@@ -302,41 +303,41 @@ static void leaving_out_the_unlikely_changes_no_choice(void **state) {
         uint64_t mask[WORDS / 64 + 1];
         for (size_t i = 0; i < MR_COUNT(mask); i++)
             mask[i] = mr_random_at(~seed, i);
-        const mr_sampler_context history = {seen, 4, 1, seed % 13 < 4 ? mask : NULL};
+        const mr_sampler_context context = {seen, 4, 1, seed % 13 < 4 ? mask : NULL};
         fill_randomly(logits, WORDS, seed, 6);
         logits[seed % WORDS] = 3 + (float)(seed % 7);
-        const moraine_token chosen = choose_after(&sampling, history);
+        const moraine_token chosen = choose_after(&sampling, context);
         sampling.top_k = WORDS + 1;
-        assert_int_equal(chosen, choose_after(&sampling, history));
+        assert_int_equal(chosen, choose_after(&sampling, context));
     }
 }
 
 /* The best tokens are where the search starts, so what removes them must send it further. */
 static void top_k_looks_past_ties_penalties_and_masks(void **state) {
     (void)state;
-    enum { K = 4, SIZE = 40000, RIVALS = 30, APART = 1001, WANTED = 77 };
+    enum { K = 4, SIZE = 40000, BLOCKERS = 30, APART = 1001, WANTED = 77 };
     static float row[SIZE];
     static uint64_t mask[SIZE / 64];
-    moraine_token rivals[RIVALS];
+    moraine_token blockers[BLOCKERS];
     memset(mask, 0xff, sizeof mask);
-    for (moraine_token i = 0; i < RIVALS; i++) {
-        rivals[i] = (i + 1) * APART;
-        mask[rivals[i] / 64] &= ~(1ULL << rivals[i] % 64);
+    for (moraine_token i = 0; i < BLOCKERS; i++) {
+        blockers[i] = (i + 1) * APART;
+        mask[blockers[i] / 64] &= ~(1ULL << blockers[i] % 64);
     }
     mr_sampler *large;
     assert_ok(mr_sampler_new(SIZE, NULL, &large, &error));
-    const mr_sampler_context histories[] = {{0}, {rivals, RIVALS, 0, NULL}, {.allowed = mask}};
-    for (size_t h = 0; h < MR_COUNT(histories); h++) {
+    const mr_sampler_context contexts[] = {{0}, {blockers, BLOCKERS, 0, NULL}, {.allowed = mask}};
+    for (size_t h = 0; h < MR_COUNT(contexts); h++) {
         fill_randomly(row, SIZE, h, 2);
-        for (size_t i = 0; i < RIVALS; i++)
-            row[rivals[i]] = h ? 3 + (float)i / RIVALS : 2.5F;
+        for (size_t i = 0; i < BLOCKERS; i++)
+            row[blockers[i]] = h ? 3 + (float)i / BLOCKERS : 2.5F;
         for (size_t i = 1; i <= K; i++)
             row[i * WANTED] = 2.5F;
         moraine_sampling sampling = {
             .temperature = 1, .top_k = K, .top_p = 1, .presence_penalty = 2, .repetition_penalty = 1};
         uint32_t seen = 0;
         for (moraine_token token; sampling.seed < 40; sampling.seed++) {
-            assert_ok(mr_sampler_choose(large, &sampling, row, &histories[h], &token, &error));
+            assert_ok(mr_sampler_choose(large, &sampling, row, &contexts[h], &token, &error));
             assert_true(token % WANTED == 0 && token <= K * WANTED);
             seen |= 1U << token / WANTED;
         }
@@ -345,25 +346,25 @@ static void top_k_looks_past_ties_penalties_and_masks(void **state) {
     mr_sampler_free(large);
 }
 
-static void a_guess_from_the_same_logits_is_the_choice(void **state) {
+static void a_draft_from_the_same_logits_is_the_choice(void **state) {
     (void)state;
     const moraine_sampling sampling = {
         .temperature = 1, .top_k = 20, .top_p = 0.95F, .repetition_penalty = 1};
-    moraine_token guess;
-    float chance;
+    moraine_token draft;
+    float probability;
     fill_randomly(logits, WORDS, 2, 10);
     for (size_t position = 0; position < 200; position++) {
-        const mr_sampler_context history = {.count = position, .prompt_count = position};
-        assert_true(mr_sampler_draft(sampler, &sampling, logits, &history, &guess, &chance));
-        assert_int_equal(guess, choose_at(&sampling, position));
+        const mr_sampler_context context = {.count = position, .prompt_count = position};
+        assert_true(mr_sampler_draft(sampler, &sampling, logits, &context, &draft, &probability));
+        assert_int_equal(draft, choose_at(&sampling, position));
     }
     fill(-100);
     logits[70] = logf(3);
     logits[7] = 0;
-    assert_true(mr_sampler_draft(sampler, NULL, logits, &(mr_sampler_context){0}, &guess, &chance));
-    assert_true(guess == 70 && fabsf(chance - 0.75F) < 1e-6F);
+    assert_true(mr_sampler_draft(sampler, NULL, logits, &(mr_sampler_context){0}, &draft, &probability));
+    assert_true(draft == 70 && fabsf(probability - 0.75F) < 1e-6F);
     logits[8] = INFINITY;
-    assert_false(mr_sampler_draft(sampler, NULL, logits, &(mr_sampler_context){0}, &guess, &chance));
+    assert_false(mr_sampler_draft(sampler, NULL, logits, &(mr_sampler_context){0}, &draft, &probability));
 }
 
 int main(void) {
@@ -371,7 +372,7 @@ int main(void) {
         cmocka_unit_test(a_mask_rules_tokens_out_whatever_their_penalties),
         cmocka_unit_test(leaving_out_the_unlikely_changes_no_choice),
         cmocka_unit_test(top_k_looks_past_ties_penalties_and_masks),
-        cmocka_unit_test(a_guess_from_the_same_logits_is_the_choice),
+        cmocka_unit_test(a_draft_from_the_same_logits_is_the_choice),
         cmocka_unit_test(greedy_takes_the_first_of_the_best),
         cmocka_unit_test(draws_follow_the_filtered_distribution),
         cmocka_unit_test(a_draw_depends_only_on_seed_and_position),

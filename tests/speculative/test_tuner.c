@@ -17,41 +17,42 @@ static double noisy(double seconds) {
 }
 
 typedef struct world {
-    double row_cost, layer_cost, acceptance;
+    double row_cost, mtp_cost, acceptance;
 } world;
 
 static double rate_with(world w, uint32_t drafts) {
     return (1 - pow(w.acceptance, drafts + 1)) / (1 - w.acceptance) /
-           (1 + drafts * (w.row_cost + w.layer_cost));
+           (1 + drafts * (w.row_cost + w.mtp_cost));
 }
 
 /* One answer, drafted as the engine does it. Returns tokens in the time of a plain pass. */
 static double decode(mr_spec_tuner *tuner, world w, uint32_t passes) {
-    mr_spec_stats *odds = &tuner->stats;
+    mr_spec_stats *stats = &tuner->stats;
     double tokens = 0, seconds = 0;
     for (uint32_t pass = 0; pass < passes; pass++) {
         mr_spec_probe probe = mr_tuner_probe(tuner);
-        mr_proposal bid = {0};
-        while (probe != MR_PROBE_PLAIN && bid.count < MR_MAX_DRAFTS) {
-            if (!mr_spec_mtp_step_pays(odds, &bid, (bool[]){true}, 1, 1, MR_MAX_DRAFTS, bid.count)) {
+        mr_proposal proposal = {0};
+        while (probe != MR_PROBE_PLAIN && proposal.count < MR_MAX_DRAFTS) {
+            if (!mr_spec_mtp_step_pays(stats, &proposal, (bool[]){true}, 1, 1, MR_MAX_DRAFTS,
+                                       proposal.count)) {
                 if (probe == MR_PROBE_NONE)
                     break;
                 probe = MR_PROBE_NONE;
             }
-            mr_proposal_add(&bid, mr_spec_rate_by_probability(odds, 0.7F)->value);
-            mr_tuner_mtp_ran(tuner, 1, noisy(w.layer_cost));
+            mr_proposal_add(&proposal, mr_spec_rate_by_probability(stats, 0.7F)->value);
+            mr_tuner_mtp_ran(tuner, 1, noisy(w.mtp_cost));
         }
-        mr_spec_allocate(odds, &bid, 1, 1, MR_MAX_DRAFTS, bid.count);
+        mr_spec_allocate(stats, &proposal, 1, 1, MR_MAX_DRAFTS, proposal.count);
         bool right = true;
-        for (uint32_t i = 0; i < MR_MIN(bid.count, bid.granted + 1) && right; i++) {
+        for (uint32_t i = 0; i < MR_MIN(proposal.count, proposal.granted + 1) && right; i++) {
             right = uniform() < w.acceptance;
-            mr_accept_rate_update(&odds->by_depth[i], right);
-            mr_accept_rate_update(mr_spec_rate_by_probability(odds, 0.7F), right);
-            tokens += right && i < bid.granted;
+            mr_accept_rate_update(&stats->by_depth[i], right);
+            mr_accept_rate_update(mr_spec_rate_by_probability(stats, 0.7F), right);
+            tokens += right && i < proposal.granted;
         }
-        mr_tuner_pass_ran(tuner, 1 + bid.granted, noisy(1 + w.row_cost * bid.granted));
+        mr_tuner_pass_ran(tuner, 1 + proposal.granted, noisy(1 + w.row_cost * proposal.granted));
         tokens++;
-        seconds += 1 + w.row_cost * bid.granted + w.layer_cost * bid.count;
+        seconds += 1 + w.row_cost * proposal.granted + w.mtp_cost * proposal.count;
     }
     return tokens / seconds;
 }
@@ -70,7 +71,7 @@ static void the_draft_length_comes_near_the_best(void **state) {
     }
 }
 
-static void a_useless_layer_costs_little_and_is_given_another_chance(void **state) {
+static void a_useless_mtp_layer_costs_little_and_is_given_another_chance(void **state) {
     (void)state;
     world w = {0.1, 0.1, 0};
     mr_spec_tuner tuner = mr_tuner_start();
@@ -83,24 +84,25 @@ static void a_useless_layer_costs_little_and_is_given_another_chance(void **stat
 
 static void rows_go_to_the_likeliest_drafts(void **state) {
     (void)state;
-    const mr_spec_stats odds = mr_tuner_start().stats;
-    mr_proposal bids[] = {{3, {0.9F, 0.8F, 0.7F}, 0}, {2, {0.85F, 0.1F}, 0}, {0}, {1, {0.2F}, 0}};
-    mr_spec_allocate(&odds, bids, 4, 4, 3, 0);
-    assert_true(bids[0].granted == 2 && bids[1].granted == 1 && bids[2].granted + bids[3].granted == 0);
-    mr_spec_allocate(&odds, bids + 1, 3, 3, 5, 0);
-    assert_true(bids[1].granted == 1 && bids[3].granted == 0);
+    const mr_spec_stats stats = mr_tuner_start().stats;
+    mr_proposal proposals[] = {{3, {0.9F, 0.8F, 0.7F}, 0}, {2, {0.85F, 0.1F}, 0}, {0}, {1, {0.2F}, 0}};
+    mr_spec_allocate(&stats, proposals, 4, 4, 3, 0);
+    assert_true(proposals[0].granted == 2 && proposals[1].granted == 1 &&
+                proposals[2].granted + proposals[3].granted == 0);
+    mr_spec_allocate(&stats, proposals + 1, 3, 3, 5, 0);
+    assert_true(proposals[1].granted == 1 && proposals[3].granted == 0);
 }
 
 static void the_better_form_of_the_rms_wins(void **state) {
     (void)state;
-    mr_spec_stats odds = mr_tuner_start().stats;
+    mr_spec_stats stats = mr_tuner_start().stats;
     for (int joint_is_better = 1; joint_is_better >= 0; joint_is_better--) {
         uint32_t chosen = 0;
         for (int trial = 0; trial < 4000; trial++) {
-            const double luck = uniform(); /* 79% against 73%, and mostly on the same tokens */
-            const bool better = luck < 0.79, worse = luck < 0.70 || luck > 0.97;
-            mr_spec_learn_rms(&odds, joint_is_better ? better : worse, joint_is_better ? worse : better);
-            chosen += mr_spec_joint_rms(&odds) == joint_is_better;
+            const double draw = uniform(); /* 79% against 73%, and mostly on the same tokens */
+            const bool better = draw < 0.79, worse = draw < 0.70 || draw > 0.97;
+            mr_spec_learn_rms(&stats, joint_is_better ? better : worse, joint_is_better ? worse : better);
+            chosen += mr_spec_joint_rms(&stats) == joint_is_better;
         }
         assert_in_range(chosen, 3500, 3999);
     }
@@ -108,17 +110,17 @@ static void the_better_form_of_the_rms_wins(void **state) {
 
 static void a_file_of_version_1_still_opens(void **state) {
     (void)state;
-    mr_spec_stats odds = {0};
-    assert_ok(mr_spec_stats_load(MR_SOURCE_DIR "/tests/speculative/version1.drafts", &odds, &error));
-    assert_true(odds.by_depth[6].value == 0.5F && odds.by_probability[7].trials == 20 &&
-                odds.by_match[0].value == 0.75F);
-    assert_true(odds.row_cost[6] == 0.125F && odds.mtp_cost == 0.0625F && mr_spec_joint_rms(&odds));
+    mr_spec_stats stats = {0};
+    assert_ok(mr_spec_stats_load(MR_SOURCE_DIR "/tests/speculative/version1.drafts", &stats, &error));
+    assert_true(stats.by_depth[6].value == 0.5F && stats.by_probability[7].trials == 20 &&
+                stats.by_match[0].value == 0.75F);
+    assert_true(stats.row_cost[6] == 0.125F && stats.mtp_cost == 0.0625F && mr_spec_joint_rms(&stats));
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_draft_length_comes_near_the_best),
-        cmocka_unit_test(a_useless_layer_costs_little_and_is_given_another_chance),
+        cmocka_unit_test(a_useless_mtp_layer_costs_little_and_is_given_another_chance),
         cmocka_unit_test(rows_go_to_the_likeliest_drafts),
         cmocka_unit_test(the_better_form_of_the_rms_wins),
         cmocka_unit_test(a_file_of_version_1_still_opens),

@@ -76,16 +76,14 @@ mr_library(model FOLDERS src/model USES mr_backend)
 mr_library(selftest FOLDERS src/selftest USES mr_model mr_gpu)
 mr_library(sampling FOLDERS src/sampling USES mr_model)
 mr_library(speculative FOLDERS src/speculative USES mr_backend)
-mr_library(prefix_cache FOLDERS src/prefix_cache USES mr_model mr_speculative mr_sha256 PkgConfig::xxhash)
+mr_library(prefix_cache FOLDERS src/prefix_cache USES mr_model mr_speculative PkgConfig::xxhash)
 mr_library(plan FOLDERS src/plan USES mr_prefix_cache mr_experts)
 mr_library(machine FOLDERS src/machine USES mr_selftest)
-mr_library(engine FOLDERS src/engine USES mr_machine mr_plan mr_sampling mr_picture)
+mr_library(engine FOLDERS src/engine USES mr_machine mr_plan mr_sampling mr_picture mr_sha256)
 mr_library(grammar FOLDERS src/grammar USES mr_json mr_engine)
 mr_library(chat FOLDERS src/chat USES mr_grammar mr_engine)
 mr_library(hub FOLDERS src/hub USES mr_json PkgConfig::curl mr_sha256)
 mr_library(server FOLDERS src/server src/server/api USES mr_chat PkgConfig::httpd mr_sha256)
-# A cycle, until the cuts are made.
-target_link_libraries(mr_prefix_cache PUBLIC mr_engine)
 
 # Watching every weight that is read would leave a test time for only a few answers.
 if(MORAINE_SANITIZE_THREADS)

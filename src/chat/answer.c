@@ -1,3 +1,4 @@
+/* Splitting generated tokens into reasoning and text. */
 #include "chat/answer.h"
 
 #include "chat/markers.h"
@@ -10,21 +11,21 @@ void mr_answer_start(mr_answer *answer, const moraine_model *model, bool thinkin
         .think_end = moraine_token_find(model, MR_THINK_END),
         .turn_end = moraine_token_find(model, MR_TURN_END),
         .text_end = moraine_token_find(model, MR_TEXT_END),
-        .prose = {.handler = handler, .user = user, .kind = thinking ? MR_EVENT_REASONING : MR_EVENT_TEXT},
+        .events = {.handler = handler, .user = user, .kind = thinking ? MR_EVENT_REASONING : MR_EVENT_TEXT},
     };
 }
 
 void mr_answer_push(mr_answer *answer, moraine_token token) {
     if (token == answer->turn_end || token == answer->text_end)
         return;
-    if (token == answer->think_end && answer->prose.kind == MR_EVENT_REASONING) {
-        mr_text_events_end_reasoning(&answer->prose);
+    if (token == answer->think_end && answer->events.kind == MR_EVENT_REASONING) {
+        mr_text_events_end_reasoning(&answer->events);
         return;
     }
-    mr_text_events_add(&answer->prose, mr_token_text(answer->model, token));
-    mr_text_events_send(&answer->prose);
+    mr_text_events_add(&answer->events, mr_token_text(answer->model, token));
+    mr_text_events_send(&answer->events);
 }
 
 void mr_answer_finish(mr_answer *answer) {
-    mr_text_events_flush(&answer->prose);
+    mr_text_events_flush(&answer->events);
 }

@@ -1,5 +1,6 @@
-/* From generated tokens to events. An answer is reasoning up to the first </think>, then text. The newlines
- * around each are markup and are dropped, as are the stop tokens. For tools and rules, see turn.h. */
+/* A reasoning parser without tools or constraints, for the terminal. An answer is reasoning up to the first
+ * </think>, then text. The newlines around each are markup and are dropped, as are the stop tokens. turn.h is
+ * the full parser. */
 #ifndef MR_CHAT_ANSWER_H
 #define MR_CHAT_ANSWER_H
 
@@ -9,7 +10,7 @@
 typedef struct mr_answer {
     const moraine_model *model;
     moraine_token think_end, turn_end, text_end;
-    mr_text_events prose;
+    mr_text_events events;
 } mr_answer;
 
 /* `thinking` says that the prompt left <think> open. */

@@ -1,3 +1,4 @@
+/* Inferring the type of a tool call's parameter, and writing it as JSON. */
 #include "chat/arguments.h"
 
 #include "base/numbers.h"
@@ -6,9 +7,8 @@
 
 #include <stdio.h>
 
-enum {
-    LONGEST_WORD = 8
-}; /* text that ends inside `false` or an escape fails this far from its end at most */
+/* Text that ends inside `false` or an escape fails validation at most this far from its end. */
+enum { LONGEST_WORD = 8 };
 
 void mr_arguments_start(mr_arguments *arguments, const mr_tool *tool) {
     arguments->tool = tool;
@@ -89,7 +89,7 @@ void mr_arguments_stream(mr_arguments *arguments) {
         write_string(arguments, false);
 }
 
-/* A guided value fits its schema as a string or as something else, and it may look like the other. */
+/* A constrained value fits its schema as a string or as something else, and it may look like the other. */
 static bool fits_as_json(mr_arguments *a, mr_text text) {
     if (!a->matcher && !(a->matcher = mr_matcher_new())) {
         a->json.failed = true;

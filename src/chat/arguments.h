@@ -1,5 +1,6 @@
-/* From the parameters of a call, which are untyped text, to fragments of a JSON object. A string is written
- * as it comes. A value that may have another type waits until that is settled. */
+/* From a tool call's parameters, which are untyped text, to the fragments of its JSON arguments. The tool's
+ * schema gives the types. A string is streamed as it comes. A value that may have another type waits until
+ * its type is known. */
 #ifndef MR_CHAT_ARGUMENTS_H
 #define MR_CHAT_ARGUMENTS_H
 

@@ -1,3 +1,4 @@
+/* Bytes that may start a tag are held back until they match one, or turn out to be part of a value. */
 #include "chat/call_parser.h"
 
 #include "chat/history.h"
@@ -6,7 +7,7 @@
 
 /* ---- Reading the held bytes ---- */
 
-enum { MOST_SPACES = 32, MOST_NAME = 2 * MR_NAME_BYTES };
+enum { MAX_SPACES = 32, MAX_NAME = 2 * MR_NAME_BYTES };
 
 /* `wants_more` says that a tag failed to match only because the text ended. */
 typedef struct cursor {
@@ -25,8 +26,8 @@ static bool take(cursor *c, const char *tag) {
 }
 
 static void take_spaces(cursor *c) {
-    for (int i = 0;
-         i < MOST_SPACES && c->rest.length && c->rest.data[0] && strchr(" \t\r\n", c->rest.data[0]); i++) {
+    for (int i = 0; i < MAX_SPACES && c->rest.length && c->rest.data[0] && strchr(" \t\r\n", c->rest.data[0]);
+         i++) {
         c->saw_newline |= c->rest.data[0] == '\n';
         c->rest = mr_text_skip(c->rest, 1);
     }
@@ -49,21 +50,21 @@ static bool take_named(cursor *c, const char *start, mr_text *name) {
         length++;
     *name = (mr_text){after.rest.data, length};
     after.rest = mr_text_skip(after.rest, length);
-    bool taken = started && length <= MOST_NAME && take(&after, ">") && length && is_whole_utf8(*name);
+    bool taken = started && length <= MAX_NAME && take(&after, ">") && length && is_whole_utf8(*name);
     c->wants_more = after.wants_more;
     c->rest = taken ? after.rest : c->rest;
     return taken;
 }
 
 /* What the held bytes are. The last three are starts of tags too. */
-typedef enum meaning {
+typedef enum tag_match {
     NO_TAG,
     NAMED,       /* a function's tag in the header, else a parameter's */
-    VALUE_END,   /* in a guided call */
+    VALUE_END,   /* in a constrained call */
     UNFINISHED,  /* perhaps the start of tags */
     HALF_CLOSED, /* the call's end, with one closing tag missing */
     CLOSED,
-} meaning;
+} tag_match;
 
 static mr_text held_text(const mr_call_parser *p) {
     return mr_text_skip(mr_buffer_text(&p->raw), p->raw.length - p->held);
@@ -77,7 +78,7 @@ static bool starts_parameter(const mr_call_parser *p, const cursor *c, mr_text n
     return !quoted && (c->saw_newline || !p->on_own_line);
 }
 
-static meaning read_tags(const mr_call_parser *p, cursor *c, mr_text *name) {
+static tag_match read_tags(const mr_call_parser *p, cursor *c, mr_text *name) {
     if (p->part == MR_CALL_HEADER) {
         take_spaces(c);
         return take_named(c, MR_FUNCTION_START, name) ? NAMED : NO_TAG;
@@ -101,9 +102,9 @@ static meaning read_tags(const mr_call_parser *p, cursor *c, mr_text *name) {
     return c->rest.length ? (c->wants_more ? UNFINISHED : NO_TAG) : value_closed ? CLOSED : HALF_CLOSED;
 }
 
-static meaning meaning_of_held(const mr_call_parser *p, mr_text *name) {
+static tag_match match_held(const mr_call_parser *p, mr_text *name) {
     cursor c = {.rest = held_text(p)};
-    meaning found = read_tags(p, &c, name);
+    tag_match found = read_tags(p, &c, name);
     return found == NO_TAG && c.wants_more ? UNFINISHED : found;
 }
 
@@ -113,12 +114,12 @@ static void send(mr_call_parser *p, mr_chat_event_kind kind, mr_text text) {
     p->handler(p->user, &(mr_chat_event){kind, text, p->begun - 1});
 }
 
-void mr_call_parser_send(mr_call_parser *calls) {
-    if (calls->part == MR_CALL_VALUE)
-        mr_arguments_stream(&calls->arguments);
-    if (calls->arguments.json.length && !mr_call_parser_failed(calls))
-        send(calls, MR_EVENT_ARGUMENTS, mr_buffer_text(&calls->arguments.json));
-    calls->arguments.json.length = 0;
+void mr_call_parser_send(mr_call_parser *parser) {
+    if (parser->part == MR_CALL_VALUE)
+        mr_arguments_stream(&parser->arguments);
+    if (parser->arguments.json.length && !mr_call_parser_failed(parser))
+        send(parser, MR_EVENT_ARGUMENTS, mr_buffer_text(&parser->arguments.json));
+    parser->arguments.json.length = 0;
 }
 
 static bool ends_in(mr_text text, const char *tag, bool at_line_start) {
@@ -168,25 +169,25 @@ static void open_named(mr_call_parser *p, mr_text name) {
     }
 }
 
-void mr_call_parser_open(mr_call_parser *calls) {
-    calls->part = MR_CALL_HEADER;
-    calls->raw.length = calls->held = 0;
-    calls->at_value_start = false;
-    mr_buffer_add(&calls->raw, MR_CALL_START);
+void mr_call_parser_open(mr_call_parser *parser) {
+    parser->part = MR_CALL_HEADER;
+    parser->raw.length = parser->held = 0;
+    parser->at_value_start = false;
+    mr_buffer_add(&parser->raw, MR_CALL_START);
 }
 
-bool mr_call_parser_cut(mr_call_parser *calls) {
-    bool begun = calls->part != MR_CALL_HEADER;
+bool mr_call_parser_cut(mr_call_parser *parser) {
+    bool begun = parser->part != MR_CALL_HEADER;
     if (begun) {
-        mr_call_parser_send(calls);
-        send(calls, MR_EVENT_CALL_CUT, mr_text_of(""));
+        mr_call_parser_send(parser);
+        send(parser, MR_EVENT_CALL_CUT, mr_text_of(""));
     }
-    calls->part = MR_CALL_HEADER;
+    parser->part = MR_CALL_HEADER;
     return begun;
 }
 
-mr_call_state mr_call_parser_take(mr_call_parser *calls, char byte) {
-    mr_call_parser *p = calls;
+mr_call_state mr_call_parser_take(mr_call_parser *parser, char byte) {
+    mr_call_parser *p = parser;
     mr_buffer_append(&p->raw, (mr_text){&byte, 1});
     if (p->at_value_start)
         p->on_own_line = byte == '\n';
@@ -194,7 +195,7 @@ mr_call_state mr_call_parser_take(mr_call_parser *calls, char byte) {
     p->at_value_start = false;
     while (p->held) {
         mr_text name = {0};
-        meaning found = meaning_of_held(p, &name);
+        tag_match found = match_held(p, &name);
         if (found >= UNFINISHED)
             break;
         if (found == NAMED) {
@@ -211,31 +212,31 @@ mr_call_state mr_call_parser_take(mr_call_parser *calls, char byte) {
     return MR_CALL_INCOMPLETE;
 }
 
-mr_call_state mr_call_parser_boundary(mr_call_parser *calls, mr_boundary boundary) {
+mr_call_state mr_call_parser_boundary(mr_call_parser *parser, mr_boundary boundary) {
     mr_text name;
-    meaning found = meaning_of_held(calls, &name);
+    tag_match found = match_held(parser, &name);
     bool closed = found == CLOSED || (found == HALF_CLOSED && boundary == MR_AT_CALL_END);
-    if (calls->part == MR_CALL_VALUE && boundary != MR_AT_TURN_END && (!closed || calls->quoted_functions))
+    if (parser->part == MR_CALL_VALUE && boundary != MR_AT_TURN_END && (!closed || parser->quoted_functions))
         return MR_CALL_INCOMPLETE;
     if (closed) {
-        close_value(calls);
-        mr_arguments_finish(&calls->arguments);
+        close_value(parser);
+        mr_arguments_finish(&parser->arguments);
     }
-    if (!closed || mr_call_parser_failed(calls)) {
-        mr_call_parser_cut(calls);
+    if (!closed || mr_call_parser_failed(parser)) {
+        mr_call_parser_cut(parser);
         return MR_CALL_MALFORMED;
     }
-    mr_call_parser_send(calls);
-    send(calls, MR_EVENT_CALL_END, mr_text_of(""));
-    calls->part = MR_CALL_HEADER;
+    mr_call_parser_send(parser);
+    send(parser, MR_EVENT_CALL_END, mr_text_of(""));
+    parser->part = MR_CALL_HEADER;
     return MR_CALL_COMPLETE;
 }
 
-bool mr_call_parser_failed(const mr_call_parser *calls) {
-    return calls->raw.failed || calls->arguments.json.failed || calls->arguments.value.failed;
+bool mr_call_parser_failed(const mr_call_parser *parser) {
+    return parser->raw.failed || parser->arguments.json.failed || parser->arguments.value.failed;
 }
 
-void mr_call_parser_free(mr_call_parser *calls) {
-    mr_buffer_free(&calls->raw);
-    mr_arguments_free(&calls->arguments);
+void mr_call_parser_free(mr_call_parser *parser) {
+    mr_buffer_free(&parser->raw);
+    mr_arguments_free(&parser->arguments);
 }

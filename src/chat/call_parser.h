@@ -1,10 +1,11 @@
-/* Parsing what follows a <tool_call> token, a byte at a time:
+/* The streaming parser of tool calls, in Qwen's XML-like format. It takes what follows a <tool_call> token, a
+ * byte at a time:
  *
  *     <function=NAME>  <parameter=NAME>VALUE</parameter> ...  </function>  </tool_call>
  *
  * The syntax has no escapes. So a value ends only where </parameter> is followed by another parameter or by
- * the end of the call, and not even there if it has opened a quoted call or parameter of its own. A guided
- * call needs no such guesses: its grammar keeps "\n</parameter>" out of values. */
+ * the end of the call, and not even there if it has opened a quoted call or parameter of its own. A
+ * constrained call needs no such guesses: its grammar keeps "\n</parameter>" out of values. */
 #ifndef MR_CHAT_CALL_PARSER_H
 #define MR_CHAT_CALL_PARSER_H
 
@@ -35,15 +36,15 @@ typedef enum mr_call_state {
     MR_CALL_MALFORMED, /* `raw` is ordinary text after all */
 } mr_call_state;
 
-void mr_call_parser_open(mr_call_parser *calls);
-mr_call_state mr_call_parser_take(mr_call_parser *calls, char byte);
+void mr_call_parser_open(mr_call_parser *parser);
+mr_call_state mr_call_parser_take(mr_call_parser *parser, char byte);
 /* If the call goes on, the token is quoted: give its bytes to mr_call_parser_take. */
-mr_call_state mr_call_parser_boundary(mr_call_parser *calls, mr_boundary boundary);
+mr_call_state mr_call_parser_boundary(mr_call_parser *parser, mr_boundary boundary);
 /* Sends the arguments so far. */
-void mr_call_parser_send(mr_call_parser *calls);
+void mr_call_parser_send(mr_call_parser *parser);
 /* Ends a call that was interrupted. Returns whether it had begun; if not, `raw` is text. */
-bool mr_call_parser_cut(mr_call_parser *calls);
-bool mr_call_parser_failed(const mr_call_parser *calls);
-void mr_call_parser_free(mr_call_parser *calls);
+bool mr_call_parser_cut(mr_call_parser *parser);
+bool mr_call_parser_failed(const mr_call_parser *parser);
+void mr_call_parser_free(mr_call_parser *parser);
 
 #endif

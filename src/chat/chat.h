@@ -1,4 +1,7 @@
-/* A conversation, as every front end hands it to the prompt renderer. It borrows all that it points to. */
+/* A conversation, as every front end hands it to the chat template. It borrows all that it points to.
+ *
+ * render.h turns it into a prompt. turn.h turns the generated tokens back into reasoning, text and tool
+ * calls. */
 #ifndef MR_CHAT_CHAT_H
 #define MR_CHAT_CHAT_H
 
@@ -36,7 +39,7 @@ typedef struct mr_message {
 /* How much the model thinks before it answers. */
 typedef enum mr_effort { MR_EFFORT_XHIGH, MR_EFFORT_MEDIUM, MR_EFFORT_LOW, MR_EFFORT_NONE } mr_effort;
 
-/* Messages are given as the client sent them: docs/prompts.md says what the renderer mends. */
+/* Messages are given as the client sent them: history.h says what the renderer repairs. */
 typedef struct mr_chat {
     const mr_message *messages;
     size_t message_count;
@@ -46,15 +49,15 @@ typedef struct mr_chat {
     mr_effort effort;
     bool forget_reasoning; /* leave out the reasoning before the user's last question */
     bool keep_reasoning;   /* keep it even where the model's template would leave it out */
-    bool continue_last; /* if the last message is the assistant's and has no calls, the answer continues it */
+    bool continue_last; /* assistant prefill: the answer continues a last assistant's message without calls */
     /* Without tools, show those that this conversation had last time, so that its prompt starts as it did
      * then. They cannot be called. */
     bool keep_tools;
-    /* For the recall. */
+    /* For the token memo (token_memo.h). */
     uint64_t answer_id; /* of the answer to come: random, and told to this client alone; 0 for none */
     mr_text session;    /* the client's own name for the conversation; may be empty */
-    mr_text cache_salt; /* only chats with the same one share what is recalled */
-    bool no_cache;      /* nothing is recalled or kept */
+    mr_text cache_salt; /* only chats with the same one share the memo's entries */
+    bool no_cache;      /* the memo is neither read nor written */
     size_t max_tokens;  /* a prompt that has more may be left incomplete; 0 for no limit */
 } mr_chat;
 

@@ -1,3 +1,4 @@
+/* Matching runs of backticks and tildes. */
 #include "chat/code_spans.h"
 
 /* Fences close more easily than CommonMark's: one that stayed open by mistake would swallow a call. */
@@ -19,26 +20,26 @@ static void end_run(mr_code_spans *q, char next) {
     q->line_begun = true;
 }
 
-void mr_code_spans_take(mr_code_spans *quoting, char byte) {
-    if (byte != quoting->run_mark)
-        end_run(quoting, byte);
+void mr_code_spans_take(mr_code_spans *code_spans, char byte) {
+    if (byte != code_spans->run_mark)
+        end_run(code_spans, byte);
     if (byte == '`' || byte == '~') {
-        quoting->run_mark = byte;
-        quoting->run++;
+        code_spans->run_mark = byte;
+        code_spans->run++;
     } else if (byte == '\n') {
-        *quoting = (mr_code_spans){.fence = quoting->fence, .fence_mark = quoting->fence_mark};
+        *code_spans = (mr_code_spans){.fence = code_spans->fence, .fence_mark = code_spans->fence_mark};
     } else if (byte != ' ' && byte != '\t') {
-        quoting->line_begun = true;
+        code_spans->line_begun = true;
     }
 }
 
-bool mr_code_spans_in_code(mr_code_spans quoting) {
-    end_run(&quoting, '<');
-    return quoting.fence || quoting.span;
+bool mr_code_spans_in_code(mr_code_spans code_spans) {
+    end_run(&code_spans, '<');
+    return code_spans.fence || code_spans.span;
 }
 
-bool mr_code_spans_opens_span(mr_code_spans quoting) {
-    bool after_backtick = quoting.run && quoting.run_mark == '`' && !quoting.span;
-    end_run(&quoting, '<');
-    return after_backtick && quoting.span;
+bool mr_code_spans_opens_span(mr_code_spans code_spans) {
+    bool after_backtick = code_spans.run && code_spans.run_mark == '`' && !code_spans.span;
+    end_run(&code_spans, '<');
+    return after_backtick && code_spans.span;
 }

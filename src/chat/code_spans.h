@@ -1,4 +1,4 @@
-/* Following Markdown's code spans and fences, where a tag is quoted and not meant. */
+/* Tracking Markdown's code spans and fences. Inside them, a tag such as <tool_call> is quoted text. */
 #ifndef MR_CHAT_CODE_SPANS_H
 #define MR_CHAT_CODE_SPANS_H
 
@@ -12,8 +12,8 @@ typedef struct mr_code_spans {
     bool line_begun, fence_on_this_line;
 } mr_code_spans;
 
-void mr_code_spans_take(mr_code_spans *quoting, char byte);
-bool mr_code_spans_in_code(mr_code_spans quoting);
-bool mr_code_spans_opens_span(mr_code_spans quoting);
+void mr_code_spans_take(mr_code_spans *code_spans, char byte);
+bool mr_code_spans_in_code(mr_code_spans code_spans);
+bool mr_code_spans_opens_span(mr_code_spans code_spans);
 
 #endif

@@ -1,3 +1,4 @@
+/* Reading a conversation from JSON, for the command line. */
 #include "chat/document.h"
 
 #include "base/numbers.h"
@@ -133,15 +134,15 @@ static moraine_status read_messages(json_object *list, mr_document *document, mo
 static moraine_status read_settings(json_object *root, mr_chat *chat, moraine_error *error) {
     json_object *thinking = member(root, "enable_thinking"), *effort = member(root, "reasoning_effort"),
                 *preserve = member(root, "preserve_thinking"),
-                *prefill = member(root, "continue_final_message");
+                *continued = member(root, "continue_final_message");
     chat->tools = member(root, "tools");
     if (!absent_or(chat->tools, json_type_array))
         return refuse(error, "`tools` must be a list");
     if (!absent_or(thinking, json_type_boolean) || !absent_or(preserve, json_type_boolean))
         return refuse(error, "`enable_thinking` and `preserve_thinking` must be true or false");
-    if (!absent_or(prefill, json_type_boolean))
+    if (!absent_or(continued, json_type_boolean))
         return refuse(error, "`continue_final_message` must be true or false");
-    chat->continue_last = json_object_get_boolean(prefill);
+    chat->continue_last = json_object_get_boolean(continued);
     chat->forget_reasoning = preserve && !json_object_get_boolean(preserve);
     chat->keep_reasoning = preserve && json_object_get_boolean(preserve);
     if (thinking && !json_object_get_boolean(thinking))

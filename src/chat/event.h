@@ -1,4 +1,4 @@
-/* What an answer consists of, as it is generated.
+/* The events that generated tokens are parsed into: reasoning, text and tool calls.
  *
  * Reasoning comes first. Text and calls follow, in any order. A call is MR_EVENT_CALL, any number of
  * MR_EVENT_ARGUMENTS, and then MR_EVENT_CALL_END or MR_EVENT_CALL_CUT, with nothing else in between. */

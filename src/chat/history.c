@@ -1,3 +1,4 @@
+/* Repairs to a conversation's messages. */
 #include "chat/history.h"
 
 #include "json/json.h"
@@ -26,7 +27,7 @@ mr_text mr_trim(mr_text text) {
 }
 
 /* The length of the " name=value;" that `text` starts with, or 0. */
-static size_t stamp_field(mr_text text) {
+static size_t header_field(mr_text text) {
     size_t at = 0;
     while (at < text.length && text.data[at] == ' ')
         at++;
@@ -40,10 +41,10 @@ static size_t stamp_field(mr_text text) {
 }
 
 mr_text mr_message_content(const mr_message *message) {
-    mr_text content = mr_trim(message->content), stamp = mr_text_of("x-anthropic-billing-header:");
-    if (message->role != MR_ROLE_SYSTEM || !mr_text_starts(content, stamp))
+    mr_text content = mr_trim(message->content), header = mr_text_of("x-anthropic-billing-header:");
+    if (message->role != MR_ROLE_SYSTEM || !mr_text_starts(content, header))
         return content;
-    for (size_t size = stamp.length; size; size = stamp_field(content))
+    for (size_t size = header.length; size; size = header_field(content))
         content = mr_text_skip(content, size);
     return mr_trim(content);
 }
@@ -75,28 +76,28 @@ moraine_status mr_call_arguments(const mr_tool_call *call, json_object **argumen
     return mr_fail_memory(error, "a tool call");
 }
 
-typedef struct call_place {
+typedef struct call_entry {
     mr_text id; /* first, for mr_text_compare */
     size_t call;
     const mr_message *result;
-} call_place;
+} call_entry;
 
 static int by_call(const void *left, const void *right) {
-    const call_place *a = left, *b = right;
+    const call_entry *a = left, *b = right;
     return (a->call > b->call) - (a->call < b->call);
 }
 
 /* False unless each result has a call of its own, which an id names without doubt. */
-static bool pair_up(call_place *places, size_t calls, const mr_message **results, size_t count) {
-    qsort(places, calls, sizeof *places, mr_text_compare);
+static bool pair_up(call_entry *entries, size_t calls, const mr_message **results, size_t count) {
+    qsort(entries, calls, sizeof *entries, mr_text_compare);
     for (size_t i = 1; i < calls; i++)
-        if (mr_text_equal(places[i - 1].id, places[i].id))
+        if (mr_text_equal(entries[i - 1].id, entries[i].id))
             return false;
     for (size_t i = 0; i < count; i++) {
-        call_place *place = bsearch(&results[i]->call_id, places, calls, sizeof *places, mr_text_compare);
-        if (!place || place->result)
+        call_entry *entry = bsearch(&results[i]->call_id, entries, calls, sizeof *entries, mr_text_compare);
+        if (!entry || entry->result)
             return false;
-        place->result = results[i];
+        entry->result = results[i];
     }
     return true;
 }
@@ -104,18 +105,18 @@ static bool pair_up(call_place *places, size_t calls, const mr_message **results
 /* The template has no ids: the model pairs results with calls by their position. */
 static moraine_status order_results(const mr_message *answer, const mr_message **results, size_t count,
                                     moraine_error *error) {
-    call_place *places = calloc(answer->call_count, sizeof *places);
-    if (!places)
+    call_entry *entries = calloc(answer->call_count, sizeof *entries);
+    if (!entries)
         return mr_fail_memory(error, "tool calls");
     for (size_t i = 0; i < answer->call_count; i++)
-        places[i] = (call_place){.id = answer->calls[i].id, .call = i};
-    if (pair_up(places, answer->call_count, results, count)) {
-        qsort(places, answer->call_count, sizeof *places, by_call);
+        entries[i] = (call_entry){.id = answer->calls[i].id, .call = i};
+    if (pair_up(entries, answer->call_count, results, count)) {
+        qsort(entries, answer->call_count, sizeof *entries, by_call);
         for (size_t i = 0; i < answer->call_count; i++)
-            if (places[i].result)
-                *results++ = places[i].result;
+            if (entries[i].result)
+                *results++ = entries[i].result;
     }
-    free(places);
+    free(entries);
     return MORAINE_OK;
 }
 

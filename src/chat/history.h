@@ -1,4 +1,5 @@
-/* Mending what clients send, before it is rendered. */
+/* Normalising the messages that clients send, before the chat template renders them: it trims them, drops
+ * empty answers, parses tool calls' arguments, and puts tools' results in the order of their calls. */
 #ifndef MR_CHAT_HISTORY_H
 #define MR_CHAT_HISTORY_H
 
@@ -7,7 +8,7 @@
 /* As Python's str.strip. */
 mr_text mr_trim(mr_text text);
 
-/* Trimmed, and without the stamp that Claude Code puts before a system prompt. */
+/* Trimmed, and without the billing header that Claude Code puts before a system prompt. */
 mr_text mr_message_content(const mr_message *message);
 /* An object to release, or NULL for none. Anything else becomes the one argument "arguments". */
 moraine_status mr_call_arguments(const mr_tool_call *call, struct json_object **arguments,
@@ -17,7 +18,7 @@ moraine_status mr_call_arguments(const mr_tool_call *call, struct json_object **
 typedef struct mr_history {
     const mr_message **messages;
     size_t count;
-    const mr_message *continued; /* not among the messages; NULL without one */
+    const mr_message *continued; /* the assistant prefill, which is not among the messages; or NULL */
 } mr_history;
 
 /* `chat` has a message. Free the history after a failure too. */

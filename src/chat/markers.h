@@ -1,4 +1,4 @@
-/* The added tokens that give a conversation its structure. */
+/* The special tokens of the chat template (ChatML), as they are spelt. */
 #ifndef MR_CHAT_MARKERS_H
 #define MR_CHAT_MARKERS_H
 

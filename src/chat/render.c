@@ -1,5 +1,5 @@
-/* The wording of the instructions is Qwen's (the chat template of Qwen3.8-27B, Apache-2.0): the model was
- * trained on exactly these bytes. */
+/* Rendering the chat template. The wording of the instructions is Qwen's (the chat template of Qwen3.8-27B,
+ * Apache-2.0): the model was trained on exactly these bytes. */
 #include "chat/render.h"
 
 #include "base/numbers.h"
@@ -44,18 +44,18 @@ struct mr_prompt_mark {
     size_t token, message;
 };
 
-/* Text gathers until the next control token and is tokenized in one piece, so it merges across the seams
+/* Text gathers until the next special token and is tokenized in one piece, so it merges across the seams
  * between markup and messages just as it does in the rendered string. The first failure sticks. */
 typedef struct writer {
     const moraine_model *model;
-    mr_template_version dialect;
-    mr_token_memo *recall;
+    mr_template_version version;
+    mr_token_memo *memo;
     mr_prompt prompt;
-    size_t most_tokens; /* as the chat's */
-    size_t flushed;     /* bytes of the text */
-    size_t message;     /* that the next marker belongs to */
-    uint64_t scope, fingerprint;
-    size_t fingerprinted; /* tokens */
+    size_t max_tokens; /* as the chat's */
+    size_t flushed;    /* bytes of the text */
+    size_t message;    /* that the next marker belongs to */
+    uint64_t scope, prefix_hash;
+    size_t hashed; /* tokens */
     moraine_status status;
     moraine_error *error;
 } writer;
@@ -71,7 +71,7 @@ static void flush(writer *w) {
     if (w->status == MORAINE_OK && text.length)
         w->status =
             moraine_tokenize_within(w->model, text.data, text.length, false,
-                                    w->most_tokens ? w->most_tokens : SIZE_MAX, &w->prompt.tokens, w->error);
+                                    w->max_tokens ? w->max_tokens : SIZE_MAX, &w->prompt.tokens, w->error);
     w->flushed += text.length;
 }
 
@@ -141,7 +141,7 @@ static mr_text trim_end(mr_text text) {
                           : trimmed;
 }
 
-/* The template trims the whole, so spaces next to a picture stay. */
+/* The template trims the whole, so spaces next to an image stay. */
 static void put_content(writer *w, const mr_message *message) {
     const mr_text content = message->content.data ? message->content : mr_text_of("");
     size_t done = 0;
@@ -162,8 +162,8 @@ static bool put_tools(writer *w, const mr_chat *chat, const char *before) {
         mr_json_write(&lines, json_object_array_get_idx(chat->tools, i));
         mr_buffer_add(&lines, "\n");
     }
-    if (w->recall && !lines.failed)
-        w->prompt.origin = mr_token_memo_tools(w->recall, w->scope, chat, &lines);
+    if (w->memo && !lines.failed)
+        w->prompt.origin = mr_token_memo_tools(w->memo, w->scope, chat, &lines);
     bool any = lines.length;
     if (any) {
         put_markup(w, before);
@@ -183,7 +183,7 @@ static bool put_tools(writer *w, const mr_chat *chat, const char *before) {
 static size_t put_system_turn(writer *w, const mr_chat *chat, const mr_history *history) {
     static const char opening[] = MR_TURN_START "system\n";
     const char *before = opening; /* the next part */
-    if (w->dialect == MR_TEMPLATE_QWEN38 && effort_instructions[chat->effort]) {
+    if (w->version == MR_TEMPLATE_QWEN38 && effort_instructions[chat->effort]) {
         put_markup(w, before);
         put_markup(w, effort_instructions[chat->effort]);
         before = "\n\n";
@@ -199,7 +199,7 @@ static size_t put_system_turn(writer *w, const mr_chat *chat, const mr_history *
             before = "\n";
         }
     }
-    const bool bare = before == opening && count && w->dialect != MR_TEMPLATE_QWEN38;
+    const bool bare = before == opening && count && w->version != MR_TEMPLATE_QWEN38;
     if (bare)
         put_markup(w, opening);
     if (bare || before != opening)
@@ -227,9 +227,9 @@ static void put_call(writer *w, const mr_tool_call *call) {
             put_markup(w, ">\n");
             if (json_object_is_type(value, json_type_string))
                 put_text(w, mr_json_text(value));
-            else if (w->dialect == MR_TEMPLATE_QWEN35 && !value)
+            else if (w->version == MR_TEMPLATE_QWEN35 && !value)
                 put_markup(w, "None");
-            else if (w->dialect == MR_TEMPLATE_QWEN35 && json_object_is_type(value, json_type_boolean))
+            else if (w->version == MR_TEMPLATE_QWEN35 && json_object_is_type(value, json_type_boolean))
                 put_markup(w, json_object_get_boolean(value) ? "True" : "False");
             else
                 mr_json_write(&w->prompt.text, value);
@@ -241,16 +241,15 @@ static void put_call(writer *w, const mr_tool_call *call) {
 }
 
 /* Right after the marker that starts a turn: the rest of it as it was sampled, if that is known. */
-static bool put_recalled(writer *w, const mr_message *message) {
+static bool put_memoized(writer *w, const mr_message *message) {
     moraine_tokens *tokens = &w->prompt.tokens;
-    if (!w->recall || w->status != MORAINE_OK)
+    if (!w->memo || w->status != MORAINE_OK)
         return false;
-    w->fingerprint =
-        mr_token_memo_hash(w->fingerprint, tokens->ids + w->fingerprinted, tokens->count - w->fingerprinted);
-    w->fingerprinted = tokens->count;
-    if (!mr_token_memo_find_reply(w->recall, w->fingerprint, message, tokens))
+    w->prefix_hash = mr_token_memo_hash(w->prefix_hash, tokens->ids + w->hashed, tokens->count - w->hashed);
+    w->hashed = tokens->count;
+    if (!mr_token_memo_find_reply(w->memo, w->prefix_hash, message, tokens))
         return false;
-    spell(w, w->fingerprinted);
+    spell(w, w->hashed);
     put_markup(w, "\n");
     return true;
 }
@@ -274,10 +273,10 @@ static void separate_reasoning(mr_text *content, mr_text *reasoning) {
 
 static void put_assistant_turn(writer *w, const mr_message *message, bool with_reasoning) {
     put_markup(w, MR_TURN_START);
-    if (with_reasoning && put_recalled(w, message))
+    if (with_reasoning && put_memoized(w, message))
         return;
     mr_text content = mr_trim(message->content), reasoning = message->reasoning;
-    if (w->dialect != MR_TEMPLATE_QWEN38)
+    if (w->version != MR_TEMPLATE_QWEN38)
         separate_reasoning(&content, &reasoning);
     put_markup(w, "assistant\n");
     if (with_reasoning) {
@@ -304,14 +303,15 @@ static void put_tool_result(writer *w, const mr_history *history, size_t index) 
         put_markup(w, MR_TURN_END "\n");
 }
 
-/* A prefill keeps its trailing spaces, since the answer goes on from them. */
-static void open_answer(writer *w, mr_effort effort, const mr_message *prefill) {
-    mr_text content = prefill ? trim_start(prefill->content) : (mr_text){0};
+/* The generation prompt. A continued message keeps its trailing spaces, since the answer goes on from
+ * them. */
+static void open_answer(writer *w, mr_effort effort, const mr_message *continued) {
+    mr_text content = continued ? trim_start(continued->content) : (mr_text){0};
     w->prompt.thinking = effort != MR_EFFORT_NONE && !content.length;
-    w->prompt.continues = w->prompt.thinking ? prefill != NULL : content.length > 0;
+    w->prompt.continues = w->prompt.thinking ? continued != NULL : content.length > 0;
     put_markup(w, MR_TURN_START "assistant\n" MR_THINK_START "\n");
-    if (prefill)
-        put_text(w, w->prompt.thinking ? trim_start(prefill->reasoning) : mr_trim(prefill->reasoning));
+    if (continued)
+        put_text(w, w->prompt.thinking ? trim_start(continued->reasoning) : mr_trim(continued->reasoning));
     if (!w->prompt.thinking)
         put_markup(w, MR_THINK_CLOSING);
     put_text(w, content);
@@ -334,9 +334,9 @@ static size_t last_question(const mr_history *history, size_t systems) {
 
 static void put_conversation(writer *w, const mr_chat *chat, const mr_history *history) {
     size_t systems = put_system_turn(w, chat, history), question = last_question(history, systems);
-    const bool keeps = w->dialect == MR_TEMPLATE_QWEN38
+    const bool keeps = w->version == MR_TEMPLATE_QWEN38
                            ? !chat->forget_reasoning
-                           : w->dialect == MR_TEMPLATE_QWEN36 && chat->keep_reasoning;
+                           : w->version == MR_TEMPLATE_QWEN36 && chat->keep_reasoning;
     for (size_t i = systems; i < history->count && w->status == MORAINE_OK; i++) {
         const mr_message *message = history->messages[i];
         w->message = (size_t)(message - chat->messages);
@@ -351,19 +351,19 @@ static void put_conversation(writer *w, const mr_chat *chat, const mr_history *h
     open_answer(w, chat->effort, history->continued);
 }
 
-moraine_status mr_prompt_make(const moraine_model *model, mr_token_memo *recall, const mr_chat *chat,
+moraine_status mr_prompt_make(const moraine_model *model, mr_token_memo *memo, const mr_chat *chat,
                               mr_prompt *prompt, moraine_error *error) {
     *prompt = (mr_prompt){0};
     if (chat->message_count == 0)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a conversation needs at least one message");
     MR_TRY(mr_dialect_check(model, error));
     writer w = {.model = model,
-                .dialect = mr_template_version_of(model),
-                .most_tokens = chat->max_tokens,
+                .version = mr_template_version_of(model),
+                .max_tokens = chat->max_tokens,
                 .error = error};
-    if (recall && mr_token_memo_scope(chat, &w.scope))
-        w.recall = recall;
-    w.fingerprint = w.scope;
+    if (memo && mr_token_memo_scope(chat, &w.scope))
+        w.memo = memo;
+    w.prefix_hash = w.scope;
     mr_history history = {0};
     size_t pictures = 0;
     for (size_t i = 0; i < chat->message_count; i++)

@@ -1,7 +1,11 @@
-/* From messages to tokens, as the model's chat template (dialect.h) renders them. docs/prompts.md lists the
- * differences.
+/* The chat template: from messages to a prompt's tokens. It is C code that gives what the model's Jinja
+ * template gives (template_version.h); docs/prompts.md lists the differences. A prompt is ChatML:
  *
- * Only the template's own markup becomes control tokens. Messages and tools are tokenized as text, whatever
+ *     <|im_start|>system\n  effort, tools, system messages  <|im_end|>\n
+ *     <|im_start|>user\n  text and images, or <tool_response>s  <|im_end|>\n
+ *     <|im_start|>assistant\n<think>\n  reasoning  \n</think>\n\n  text, <tool_call>s  <|im_end|>\n
+ *
+ * Only the template's own markup becomes special tokens. Messages and tools are tokenized as text, whatever
  * they spell. Any thread may render. */
 #ifndef MR_CHAT_RENDER_H
 #define MR_CHAT_RENDER_H
@@ -13,19 +17,19 @@ typedef struct mr_prompt {
     moraine_tokens tokens;
     const moraine_picture **pictures; /* that have places among them */
     size_t picture_count;
-    mr_buffer
-        text;      /* what they spell, before the tokenizer normalises it, and with one token for a picture */
-    bool thinking; /* the answer starts inside <think> */
-    bool continues; /* it starts in the middle of a prefill */
+    /* What the tokens spell, before the tokenizer normalises it, and with one token for an image. */
+    mr_buffer text;
+    bool thinking;  /* the answer starts inside <think> */
+    bool continues; /* it continues the last message */
     bool kept_tools;
     mr_tools_origin origin;
     struct mr_prompt_mark *marks; /* private */
     size_t mark_count;
 } mr_prompt;
 
-/* The whole of `chat`, then the opening of the assistant's answer. `recall` may be NULL. The prompt borrows
+/* The whole of `chat`, then the opening of the assistant's answer. `memo` may be NULL. The prompt borrows
  * only the pictures, and after a failure it is all zeros. */
-moraine_status mr_prompt_make(const moraine_model *model, mr_token_memo *recall, const mr_chat *chat,
+moraine_status mr_prompt_make(const moraine_model *model, mr_token_memo *memo, const mr_chat *chat,
                               mr_prompt *prompt, moraine_error *error);
 void mr_prompt_free(mr_prompt *prompt);
 /* The index of the message that token number `position` belongs to. The tools and the leading system messages
@@ -38,8 +42,8 @@ moraine_status mr_prompt_render(const moraine_model *model, const mr_chat *chat,
 
 /* Extends `tokens`, which hold a prompt and as much of its answer as was generated, by the user's next
  * message and the opening of the next answer. An answer that was cut short is closed first. The tokens so far
- * stay as they are, where rendering the conversation again could split the answer differently, and so force a
- * sequence to read it all again. */
+ * stay as they are: rendering the conversation again could tokenize the answer differently, and so miss the
+ * prefix cache. */
 moraine_status mr_prompt_follow_up(const moraine_model *model, const mr_message *message, mr_effort effort,
                                    moraine_tokens *tokens, moraine_error *error);
 

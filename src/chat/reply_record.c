@@ -1,3 +1,4 @@
+/* Recording an answer, and storing it in the token memo as the message that a client will send back. */
 #include "chat/reply_record.h"
 
 #include "chat/history.h"
@@ -9,7 +10,7 @@
 void mr_reply_record_start(mr_reply_record *record, const moraine_model *model, const mr_turn_setup *setup) {
     const mr_chat *chat = setup->chat;
     uint64_t scope;
-    /* A prefill is among the tokens but not among the events. */
+    /* A continued message is among the tokens but not among the events. */
     if (!setup->memo || !chat || !mr_token_memo_scope(chat, &scope) ||
         (chat->continue_last && chat->messages[chat->message_count - 1].role == MR_ROLE_ASSISTANT))
         return;
@@ -24,18 +25,18 @@ void mr_reply_record_start(mr_reply_record *record, const moraine_model *model, 
     record->origin = setup->prompt->origin;
     if (moraine_tokens_append(&record->tokens, prompt->ids + before, prompt->count - before, NULL) ==
         MORAINE_OK)
-        record->recall = setup->memo;
+        record->memo = setup->memo;
 }
 
 void mr_reply_record_token(mr_reply_record *record, moraine_token token) {
-    if (record->recall && moraine_tokens_append(&record->tokens, &token, 1, NULL) != MORAINE_OK)
+    if (record->memo && moraine_tokens_append(&record->tokens, &token, 1, NULL) != MORAINE_OK)
         mr_reply_record_drop(record);
 }
 
 void mr_reply_record_event(mr_reply_record *record, const mr_chat_event *event) {
     if (event->kind == MR_EVENT_CALL_CUT)
         mr_reply_record_drop(record);
-    if (!record->recall)
+    if (!record->memo)
         return;
     mr_buffer_append(event->kind == MR_EVENT_REASONING ? &record->reasoning
                      : event->kind == MR_EVENT_TEXT    ? &record->text
@@ -47,7 +48,7 @@ void mr_reply_record_event(mr_reply_record *record, const mr_chat_event *event) 
 }
 
 void mr_reply_record_keep(mr_reply_record *record) {
-    if (!record->recall || record->reasoning.failed || record->text.failed || record->calls.failed)
+    if (!record->memo || record->reasoning.failed || record->text.failed || record->calls.failed)
         return;
     mr_tool_call *calls = calloc(record->call_count + 1, sizeof *calls);
     if (!calls)
@@ -72,9 +73,9 @@ void mr_reply_record_keep(mr_reply_record *record) {
      * the ids of calls, or the model's own reasoning, show that such an answer is the client's. */
     const bool dictated = record->formatted && !answer.call_count && !mr_trim(answer.reasoning).length;
     if (whole && !dictated)
-        mr_token_memo_store_reply(record->recall, record->context, &answer, &record->tokens);
+        mr_token_memo_store_reply(record->memo, record->context, &answer, &record->tokens);
     if (whole)
-        mr_token_memo_store_tools(record->recall, record->origin, &answer);
+        mr_token_memo_store_tools(record->memo, record->origin, &answer);
     for (size_t i = 0; i < record->call_count; i++)
         json_object_put(calls[i].arguments);
     free(calls);

@@ -1,4 +1,4 @@
-/* A copy of an answer's tokens and events, kept so that a later prompt can recall it. */
+/* A copy of an answer's tokens and events, made while it is generated, for the token memo. */
 #ifndef MR_CHAT_REPLY_RECORD_H
 #define MR_CHAT_REPLY_RECORD_H
 
@@ -6,7 +6,7 @@
 
 /* All zeros records nothing. */
 typedef struct mr_reply_record {
-    mr_token_memo *recall;
+    mr_token_memo *memo;
     uint64_t context, answer_id;
     mr_tools_origin origin;
     moraine_tokens tokens; /* from the one after the turn's start */

@@ -1,8 +1,9 @@
+/* One Knuth-Morris-Pratt matcher for each stop string. */
 #include "chat/stops.h"
 
 #include "base/numbers.h"
 
-enum { MOST_STOPS = 256, MOST_BYTES = 1 << 16 };
+enum { MAX_STOPS = 256, MAX_BYTES = 1 << 16 };
 
 struct mr_stop {
     mr_text text;
@@ -21,10 +22,10 @@ moraine_status mr_stops_make(mr_arena *arena, const mr_text *texts, size_t count
     size_t bytes = 0;
     for (size_t i = 0; i < count; i++)
         bytes += texts[i].length;
-    if (count > MOST_STOPS || bytes > MOST_BYTES)
+    if (count > MAX_STOPS || bytes > MAX_BYTES)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "there are %zu stop strings of %zu bytes in all; the limits are %d and %d", count,
-                       bytes, MOST_STOPS, MOST_BYTES);
+                       bytes, MAX_STOPS, MAX_BYTES);
     *stops = (mr_stops){.list = mr_arena_take(arena, count, sizeof *stops->list), .count = count};
     if (!stops->list)
         return mr_fail_memory(error, "the stop strings");

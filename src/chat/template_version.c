@@ -1,5 +1,6 @@
-/* The siblings come from many publishers, who each touch the template up, and one architecture spans several
- * generations. So theirs is known by what it says, not by its hash. */
+/* The models of the Qwen3.5 family come from many publishers, who each edit the chat template, and one
+ * architecture spans several generations. So their template is recognised by phrases in it, not by its
+ * hash. */
 #include "chat/template_version.h"
 
 #include "base/error.h"
@@ -13,7 +14,7 @@
     "the model's tokenizer.chat_template has no " MR_TURN_START ", so a chat in Qwen's format would be "     \
     "wrong for it: render the prompt yourself, for /v1/completions or --tokens-file, or use another file"
 
-static bool is_sibling(const moraine_model_info *info) {
+static bool is_qwen35_family(const moraine_model_info *info) {
     return strcmp(info->architecture, "qwen4exp") != 0;
 }
 
@@ -24,7 +25,7 @@ static bool has_qwen_calls(const char *source) {
 mr_template_version mr_template_version_of(const moraine_model *model) {
     const moraine_model_info *info = moraine_model_describe(model);
     const char *source = info->chat_template;
-    if (!is_sibling(info))
+    if (!is_qwen35_family(info))
         return MR_TEMPLATE_QWEN38;
     if (!source || !has_qwen_calls(source))
         return MR_TEMPLATE_QWEN36;
@@ -52,7 +53,7 @@ const char *mr_template_warning(const moraine_model *model) {
         return NULL;
     if (is_foreign(source))
         return "warning: the model's chat template is not Qwen's, so it takes only raw prompts";
-    if (is_sibling(info))
+    if (is_qwen35_family(info))
         return has_qwen_calls(source) ? NULL : UNKNOWN("3.6");
     const uint64_t hash = mr_hash_bytes(source, strlen(source));
     return hash == qwen || hash == unsloth ? NULL : UNKNOWN("3.8");

@@ -1,4 +1,4 @@
-/* Which of Qwen's chat templates a model's prompts follow. */
+/* Which version of Qwen's chat template a model's prompts follow. */
 #ifndef MR_CHAT_TEMPLATE_VERSION_H
 #define MR_CHAT_TEMPLATE_VERSION_H
 

@@ -1,10 +1,11 @@
+/* Holding back incomplete characters, and newlines that may be markup. */
 #include "chat/text_events.h"
 
-void mr_text_events_send(mr_text_events *prose) {
-    if (prose->ready_length)
-        prose->handler(prose->user,
-                       &(mr_chat_event){.kind = prose->kind, .text = {prose->ready, prose->ready_length}});
-    prose->ready_length = 0;
+void mr_text_events_send(mr_text_events *events) {
+    if (events->ready_length)
+        events->handler(events->user, &(mr_chat_event){.kind = events->kind,
+                                                       .text = {events->ready, events->ready_length}});
+    events->ready_length = 0;
 }
 
 static void make_ready(mr_text_events *p, mr_text character) {
@@ -14,9 +15,9 @@ static void make_ready(mr_text_events *p, mr_text character) {
     p->ready_length += character.length;
 }
 
-void mr_text_events_keep_newlines(mr_text_events *prose) {
-    for (; prose->held_newlines; prose->held_newlines--)
-        make_ready(prose, mr_text_of("\n"));
+void mr_text_events_keep_newlines(mr_text_events *events) {
+    for (; events->held_newlines; events->held_newlines--)
+        make_ready(events, mr_text_of("\n"));
 }
 
 static void take_character(mr_text_events *p, mr_text character) {
@@ -42,19 +43,19 @@ static void take_byte(mr_text_events *p, char byte) {
     }
 }
 
-void mr_text_events_add(mr_text_events *prose, mr_text bytes) {
+void mr_text_events_add(mr_text_events *events, mr_text bytes) {
     for (size_t i = 0; i < bytes.length; i++)
-        take_byte(prose, bytes.data[i]);
+        take_byte(events, bytes.data[i]);
 }
 
-void mr_text_events_flush(mr_text_events *prose) {
-    if (prose->character_length)
-        take_character(prose, mr_text_of(MR_UTF8_REPLACEMENT));
-    prose->character_length = 0;
-    mr_text_events_send(prose);
+void mr_text_events_flush(mr_text_events *events) {
+    if (events->character_length)
+        take_character(events, mr_text_of(MR_UTF8_REPLACEMENT));
+    events->character_length = 0;
+    mr_text_events_send(events);
 }
 
-void mr_text_events_end_reasoning(mr_text_events *prose) {
-    mr_text_events_flush(prose);
-    *prose = (mr_text_events){.handler = prose->handler, .user = prose->user, .kind = MR_EVENT_TEXT};
+void mr_text_events_end_reasoning(mr_text_events *events) {
+    mr_text_events_flush(events);
+    *events = (mr_text_events){.handler = events->handler, .user = events->user, .kind = MR_EVENT_TEXT};
 }

@@ -1,4 +1,4 @@
-/* From the bytes of reasoning or text to events of whole characters. */
+/* Streaming detokenization: from the bytes of reasoning or text to events of whole UTF-8 characters. */
 #ifndef MR_CHAT_TEXT_EVENTS_H
 #define MR_CHAT_TEXT_EVENTS_H
 
@@ -19,12 +19,12 @@ typedef struct mr_text_events {
 } mr_text_events;
 
 /* These two may wait for mr_text_events_send. */
-void mr_text_events_add(mr_text_events *prose, mr_text bytes);
-void mr_text_events_keep_newlines(mr_text_events *prose);
-void mr_text_events_send(mr_text_events *prose);
+void mr_text_events_add(mr_text_events *events, mr_text bytes);
+void mr_text_events_keep_newlines(mr_text_events *events);
+void mr_text_events_send(mr_text_events *events);
 /* Also sends a last character that was cut short. */
-void mr_text_events_flush(mr_text_events *prose);
+void mr_text_events_flush(mr_text_events *events);
 /* Ends the reasoning and starts the text. */
-void mr_text_events_end_reasoning(mr_text_events *prose);
+void mr_text_events_end_reasoning(mr_text_events *events);
 
 #endif

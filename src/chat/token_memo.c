@@ -1,3 +1,4 @@
+/* The token memo's hash table with LRU eviction, and its keys. */
 #include "chat/token_memo.h"
 
 #include "base/hash.h"
@@ -25,7 +26,7 @@ enum { BUCKETS = 1 << 14 };
 
 struct mr_token_memo {
     pthread_mutex_t lock;
-    size_t bytes, most_bytes;
+    size_t bytes, max_bytes;
     entry *oldest, *newest;
     entry *buckets[BUCKETS];
 };
@@ -76,7 +77,7 @@ static void shrink(mr_token_memo *r, size_t bytes) {
 /* `value` is not empty. */
 static void store(mr_token_memo *r, const mr_buffer *key, mr_text value) {
     size_t size = sizeof(entry) + key->length + value.length;
-    entry *e = key->failed || size > r->most_bytes / 4 ? NULL : malloc(size);
+    entry *e = key->failed || size > r->max_bytes / 4 ? NULL : malloc(size);
     if (!e)
         return;
     *e = (entry){
@@ -85,7 +86,7 @@ static void store(mr_token_memo *r, const mr_buffer *key, mr_text value) {
     memcpy(e->bytes + key->length, value.data, value.length);
     pthread_mutex_lock(&r->lock);
     free(take_out(r, e->bucket, key_of(e)));
-    shrink(r, r->most_bytes - size);
+    shrink(r, r->max_bytes - size);
     put_in(r, e);
     pthread_mutex_unlock(&r->lock);
 }
@@ -110,21 +111,21 @@ static bool fetch(mr_token_memo *r, const mr_buffer *key, mr_buffer *value) {
     return true;
 }
 
-moraine_status mr_token_memo_new(size_t most_bytes, mr_token_memo **recall, moraine_error *error) {
-    *recall = calloc(1, sizeof **recall);
-    if (!*recall)
+moraine_status mr_token_memo_new(size_t max_bytes, mr_token_memo **memo, moraine_error *error) {
+    *memo = calloc(1, sizeof **memo);
+    if (!*memo)
         return mr_fail_memory(error, "recent answers");
-    (*recall)->most_bytes = most_bytes;
-    pthread_mutex_init(&(*recall)->lock, NULL);
+    (*memo)->max_bytes = max_bytes;
+    pthread_mutex_init(&(*memo)->lock, NULL);
     return MORAINE_OK;
 }
 
-void mr_token_memo_free(mr_token_memo *recall) {
-    if (!recall)
+void mr_token_memo_free(mr_token_memo *memo) {
+    if (!memo)
         return;
-    shrink(recall, 0);
-    pthread_mutex_destroy(&recall->lock);
-    free(recall);
+    shrink(memo, 0);
+    pthread_mutex_destroy(&memo->lock);
+    free(memo);
 }
 
 /* ---- Keys ---- */
@@ -268,20 +269,20 @@ uint64_t mr_token_memo_hash(uint64_t hash, const moraine_token *ids, size_t coun
  * the other's, so it is rendered as it is sent. */
 static const mr_text ambiguous = {"?", 1};
 
-void mr_token_memo_store_reply(mr_token_memo *recall, uint64_t context, const mr_message *answer,
+void mr_token_memo_store_reply(mr_token_memo *memo, uint64_t context, const mr_message *answer,
                                const moraine_tokens *tokens) {
     mr_buffer key = answer_key(context, answer), earlier = {0};
     const mr_text sampled = {(const char *)tokens->ids, tokens->count * sizeof *tokens->ids};
-    const bool differs = fetch(recall, &key, &earlier) && !mr_text_equal(mr_buffer_text(&earlier), sampled);
-    store(recall, &key, differs ? ambiguous : sampled);
+    const bool differs = fetch(memo, &key, &earlier) && !mr_text_equal(mr_buffer_text(&earlier), sampled);
+    store(memo, &key, differs ? ambiguous : sampled);
     mr_buffer_free(&key);
     mr_buffer_free(&earlier);
 }
 
-bool mr_token_memo_find_reply(mr_token_memo *recall, uint64_t context, const mr_message *answer,
+bool mr_token_memo_find_reply(mr_token_memo *memo, uint64_t context, const mr_message *answer,
                               moraine_tokens *tokens) {
     mr_buffer key = answer_key(context, answer), value = {0};
-    bool known = fetch(recall, &key, &value) && !mr_text_equal(mr_buffer_text(&value), ambiguous) &&
+    bool known = fetch(memo, &key, &value) && !mr_text_equal(mr_buffer_text(&value), ambiguous) &&
                  moraine_tokens_append(tokens, (const moraine_token *)value.data,
                                        value.length / sizeof *tokens->ids, NULL) == MORAINE_OK;
     mr_buffer_free(&key);
@@ -293,18 +294,18 @@ bool mr_token_memo_find_reply(mr_token_memo *recall, uint64_t context, const mr_
  *
  * A list is kept once, under its digest, and each answer to it leads to that. The functions free `key`. */
 
-static void link_tools(mr_token_memo *recall, mr_buffer key, uint64_t tools) {
-    store(recall, &key, (mr_text){(const char *)&tools, sizeof tools});
+static void link_tools(mr_token_memo *memo, mr_buffer key, uint64_t tools) {
+    store(memo, &key, (mr_text){(const char *)&tools, sizeof tools});
     mr_buffer_free(&key);
 }
 
-static bool follow_link(mr_token_memo *recall, mr_buffer key, mr_buffer *lines) {
+static bool follow_link(mr_token_memo *memo, mr_buffer key, mr_buffer *lines) {
     mr_buffer link = {0};
     uint64_t tools = 0;
-    if (fetch(recall, &key, &link))
+    if (fetch(memo, &key, &link))
         memcpy(&tools, link.data, sizeof tools);
     mr_buffer list = open_key("T", tools);
-    const bool found = tools && fetch(recall, &list, lines);
+    const bool found = tools && fetch(memo, &list, lines);
     mr_buffer_free(&list);
     mr_buffer_free(&link);
     mr_buffer_free(&key);
@@ -312,43 +313,43 @@ static bool follow_link(mr_token_memo *recall, mr_buffer key, mr_buffer *lines) 
 }
 
 /* Those of the latest answer in the history that is known to be this client's. */
-static void restore_tools(mr_token_memo *recall, uint64_t scope, const mr_chat *chat, mr_buffer *lines) {
+static void restore_tools(mr_token_memo *memo, uint64_t scope, const mr_chat *chat, mr_buffer *lines) {
     const uint64_t session = session_digest(scope, chat);
     for (size_t i = chat->message_count; i-- > 0;) {
         const mr_message *answer = &chat->messages[i];
         if (answer->role == MR_ROLE_ASSISTANT &&
-            ((answer->answer_id && follow_link(recall, id_key("I", scope, answer->answer_id), lines)) ||
-             (session && follow_link(recall, with_answer(open_key("S", session), answer), lines))))
+            ((answer->answer_id && follow_link(memo, id_key("I", scope, answer->answer_id), lines)) ||
+             (session && follow_link(memo, with_answer(open_key("S", session), answer), lines))))
             return;
     }
 }
 
-mr_tools_origin mr_token_memo_tools(mr_token_memo *recall, uint64_t scope, const mr_chat *chat,
+mr_tools_origin mr_token_memo_tools(mr_token_memo *memo, uint64_t scope, const mr_chat *chat,
                                     mr_buffer *lines) {
     const size_t count = mr_json_count(chat->tools);
     if (!count) {
         if (chat->keep_tools)
-            restore_tools(recall, scope, chat, lines);
+            restore_tools(memo, scope, chat, lines);
         return (mr_tools_origin){0};
     }
     if (count > 1) {
         mr_buffer key = order_key(scope, mr_buffer_text(lines), count);
-        if (!fetch(recall, &key, lines))
-            store(recall, &key, mr_buffer_text(lines));
+        if (!fetch(memo, &key, lines))
+            store(memo, &key, mr_buffer_text(lines));
         mr_buffer_free(&key);
     }
     const uint64_t tools = digest_of(lines);
     if (!tools)
         return (mr_tools_origin){0};
     mr_buffer list = open_key("T", tools);
-    store(recall, &list, mr_buffer_text(lines));
+    store(memo, &list, mr_buffer_text(lines));
     mr_buffer_free(&list);
     if (chat->answer_id)
-        link_tools(recall, id_key("I", scope, chat->answer_id), tools);
+        link_tools(memo, id_key("I", scope, chat->answer_id), tools);
     return (mr_tools_origin){tools, session_digest(scope, chat)};
 }
 
-void mr_token_memo_store_tools(mr_token_memo *recall, mr_tools_origin origin, const mr_message *answer) {
+void mr_token_memo_store_tools(mr_token_memo *memo, mr_tools_origin origin, const mr_message *answer) {
     if (origin.session)
-        link_tools(recall, with_answer(open_key("S", origin.session), answer), origin.tools);
+        link_tools(memo, with_answer(open_key("S", origin.session), answer), origin.tools);
 }

@@ -1,3 +1,4 @@
+/* Reading the types of tools' parameters from their schemas, and compiling the grammar of a call. */
 #include "chat/tools.h"
 
 #include "base/numbers.h"
@@ -11,7 +12,7 @@
 
 /* ---- Types. Any schema will do here: what is not understood allows everything. ---- */
 
-enum { MOST_LEVELS = 16, SCHEMA_STEPS = 100 /* what one schema is to base/work.h */ };
+enum { MAX_LEVELS = 16, SCHEMA_STEPS = 100 /* what one schema is to base/work.h */ };
 
 typedef struct reader {
     json_object *root;
@@ -20,7 +21,7 @@ typedef struct reader {
 } reader;
 
 static bool proceed(reader *r, json_object *schema, int level) {
-    if (!r->work_left || level == MOST_LEVELS || !json_object_is_type(schema, json_type_object))
+    if (!r->work_left || level == MAX_LEVELS || !json_object_is_type(schema, json_type_object))
         return false;
     r->work_left = mr_work_step(SCHEMA_STEPS) ? r->work_left - 1 : 0;
     return true;
@@ -140,7 +141,7 @@ const mr_parameter *mr_tool_parameter(const mr_tool *tool, mr_text name) {
                 : NULL;
 }
 
-/* ---- Guided calls ---- */
+/* ---- Constrained calls ---- */
 
 static void write_types(mr_buffer *out, unsigned types) {
     static const char *const names[] = {"null", "boolean", "integer", "number", "string", "array", "object"};
@@ -178,7 +179,7 @@ static void write_outline(mr_buffer *out, const mr_tool *tool, json_object *sche
     mr_put(out, "}");
 }
 
-static moraine_status guide(mr_arena *arena, mr_tool *tool, json_object *schema, moraine_error *error) {
+static moraine_status constrain(mr_arena *arena, mr_tool *tool, json_object *schema, moraine_error *error) {
     char name[MR_NAME_BYTES + 32];
     if (!mr_name_fits_tag(tool->name))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
@@ -199,8 +200,8 @@ static moraine_status guide(mr_arena *arena, mr_tool *tool, json_object *schema,
     return status;
 }
 
-static moraine_status guide_calls(mr_arena *arena, json_object *definitions, const mr_tool *only,
-                                  mr_tools *tools, moraine_error *error) {
+static moraine_status constrain_calls(mr_arena *arena, json_object *definitions, const mr_tool *only,
+                                      mr_tools *tools, moraine_error *error) {
     mr_word *headers = mr_arena_take(arena, tools->count, sizeof *headers);
     uint32_t count = 0;
     bool fits = headers;
@@ -211,7 +212,7 @@ static moraine_status guide_calls(mr_arena *arena, json_object *definitions, con
                            tool[-1].index, tool->index);
         if (only && tool != only)
             continue;
-        MR_TRY(guide(arena, tool, schema_of(function_at(definitions, tool->index)), error));
+        MR_TRY(constrain(arena, tool, schema_of(function_at(definitions, tool->index)), error));
         char header[MR_NAME_BYTES + 32];
         snprintf(header, sizeof header, "\n" MR_FUNCTION_START "%s>", tool->name.data);
         headers[count] = (mr_word){.text = mr_arena_copy(arena, mr_text_of(header)), .then = tool->arguments};
@@ -227,9 +228,9 @@ moraine_status mr_tools_make(mr_arena *arena, json_object *definitions, const mr
     *tools = (mr_tools){0};
     MR_TRY(read_tools(arena, definitions, tools, error));
     bool named = rules->tool_choice == MR_TOOLS_NAMED,
-         guided = named || rules->tool_choice == MR_TOOLS_REQUIRED;
+         constrained = named || rules->tool_choice == MR_TOOLS_REQUIRED;
     const mr_tool *only = named ? mr_tools_find(tools, rules->tool_name) : NULL;
-    if (guided && !tools->count)
+    if (constrained && !tools->count)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "`tool_choice` demands a call, but there are no `tools`");
     if (named && !only)
@@ -239,6 +240,6 @@ moraine_status mr_tools_make(mr_arena *arena, json_object *definitions, const mr
                        rules->tool_name.length ? rules->tool_name.data : "");
     /* Beside JSON, a malformed call could not fall back to being text. */
     for (size_t i = 0; i < tools->count && rules->tool_choice == MR_TOOLS_AUTO; i++)
-        guided |= tools->list[i].strict || rules->json;
-    return guided ? guide_calls(arena, definitions, only, tools, error) : MORAINE_OK;
+        constrained |= tools->list[i].strict || rules->json;
+    return constrained ? constrain_calls(arena, definitions, only, tools, error) : MORAINE_OK;
 }

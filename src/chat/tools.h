@@ -1,5 +1,5 @@
-/* What a turn must know of its tools: their names, the types of their parameters, and the grammar of a call
- * where that is enforced. */
+/* A request's tools, as tool calling needs them: their names, the types of their parameters, and the grammar
+ * of a tool call where that is enforced. */
 #ifndef MR_CHAT_TOOLS_H
 #define MR_CHAT_TOOLS_H
 
@@ -18,17 +18,17 @@ typedef struct mr_tool {
     mr_parameter *parameters; /* sorted */
     size_t parameter_count;
     unsigned other_types;              /* of parameters that it does not list */
-    const mr_grammar_value *arguments; /* NULL unless calls are guided, and this tool may be called */
+    const mr_grammar_value *arguments; /* NULL unless calls are constrained, and this tool may be called */
 } mr_tool;
 
 typedef struct mr_tools {
     mr_tool *list; /* sorted */
     size_t count;
-    const mr_grammar_value *call; /* what follows <tool_call> if calls are guided, else NULL */
+    const mr_grammar_value *call; /* what follows <tool_call> if calls are constrained, else NULL */
 } mr_tools;
 
-/* Calls are guided if one is demanded or if a tool is strict. A guided call of a tool that is not strict has
- * the right names and types, and all that is required. */
+/* Calls are constrained if one is required or if a tool is strict. A constrained call of a tool that is not
+ * strict has the right names and types, and all that is required. */
 moraine_status mr_tools_make(mr_arena *arena, struct json_object *definitions, const mr_rules *rules,
                              mr_tools *tools, moraine_error *error);
 /* These two return NULL for an unknown name. `tool` may be NULL. */

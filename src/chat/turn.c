@@ -1,6 +1,7 @@
+/* A turn's state machine: which tokens each phase allows, and where each token leads. */
 #include "chat/turn_internal.h"
 
-enum { MOST_REPEATS = 256 };
+enum { MAX_REPEATS = 256 };
 
 /* ---- What may come next ---- */
 
@@ -10,8 +11,8 @@ bool mr_turn_is_constrained(const mr_turn *turn) {
 }
 
 static const uint64_t *all_but(mr_turn *t, moraine_token first, moraine_token second) {
-    memset(t->mask, 0xff, t->lexicon->words * sizeof *t->mask);
-    t->mask[t->lexicon->words - 1] >>= t->lexicon->words * 64 - t->lexicon->vocabulary;
+    memset(t->mask, 0xff, t->vocab->words * sizeof *t->mask);
+    t->mask[t->vocab->words - 1] >>= t->vocab->words * 64 - t->vocab->vocabulary;
     t->mask[first / 64] &= ~((uint64_t)1 << first % 64);
     t->mask[second / 64] &= ~((uint64_t)1 << second % 64);
     return t->mask;
@@ -20,13 +21,13 @@ static const uint64_t *all_but(mr_turn *t, moraine_token first, moraine_token se
 /* What the matcher allows if `matched`, and `extra` unless it is -1. */
 static const uint64_t *only(mr_turn *t, bool matched, moraine_token extra) {
     if (matched)
-        mr_matcher_fill_mask(t->matcher, t->lexicon, t->mask);
+        mr_matcher_fill_mask(t->matcher, t->vocab, t->mask);
     else
-        memset(t->mask, 0, t->lexicon->words * sizeof *t->mask);
+        memset(t->mask, 0, t->vocab->words * sizeof *t->mask);
     size_t word = 0;
-    while (extra < 0 && word < t->lexicon->words && !t->mask[word])
+    while (extra < 0 && word < t->vocab->words && !t->mask[word])
         word++;
-    if (word == t->lexicon->words)
+    if (word == t->vocab->words)
         extra = t->turn_end; /* taking it reports the failure */
     if (extra >= 0)
         mr_mask_set(t->mask, extra);
@@ -42,7 +43,7 @@ const uint64_t *mr_turn_allowed(mr_turn *turn) {
         return t->structured ? all_but(t, t->turn_end, t->text_end) : NULL;
     case TEXT:
         return t->bans_calls ? all_but(t, t->call_start, t->call_start) : NULL;
-    case LEAD:
+    case STRUCTURED_START:
         return only(t, t->json != NULL, t->may_call ? t->call_start : -1);
     case JSON:
         return only(t, true, mr_matcher_complete(t->matcher) ? t->turn_end : -1);
@@ -73,41 +74,41 @@ static void force_blank_line(mr_turn *t) {
 static void take_text(mr_turn *t, mr_text bytes) {
     for (size_t i = 0; i < bytes.length && t->outcome.ending != MR_ENDING_STOP_STRING; i++) {
         char byte = bytes.data[i];
-        mr_code_spans_take(&t->quoting, byte);
-        bool is_markup = byte == '\n' && !t->prose.verbatim && !t->prose.begun && !t->stops.held.length &&
-                         !t->prose.character_length;
-        if (!is_markup && mr_stops_take(&t->stops, byte, &t->prose, &t->outcome.stop))
+        mr_code_spans_take(&t->code_spans, byte);
+        bool is_markup = byte == '\n' && !t->events.verbatim && !t->events.begun && !t->stops.held.length &&
+                         !t->events.character_length;
+        if (!is_markup && mr_stops_take(&t->stops, byte, &t->events, &t->outcome.stop))
             t->outcome.ending = MR_ENDING_STOP_STRING;
     }
 }
 
-/* An added token that counts as text. Were it recalled, a client's text would become a control token. */
-static void quote(mr_turn *t, moraine_token token) {
-    if (t->record.recall && mr_token_is_added(t->lexicon->model, token))
+/* A special token that counts as text. From the memo, it would make a client's text a special token. */
+static void take_as_text(mr_turn *t, moraine_token token) {
+    if (t->record.memo && mr_token_is_added(t->vocab->model, token))
         mr_reply_record_drop(&t->record);
 }
 
-static void give_back_call(mr_turn *t) {
+static void call_to_text(mr_turn *t) {
     mr_reply_record_drop(&t->record);
     t->phase = TEXT;
     take_text(t, mr_buffer_text(&t->calls.raw));
 }
 
 static void flush_text(mr_turn *t) {
-    mr_stops_release(&t->stops, &t->prose);
-    mr_text_events_flush(&t->prose);
+    mr_stops_release(&t->stops, &t->events);
+    mr_text_events_flush(&t->events);
 }
 
 static void end(mr_turn *t, mr_ending ending) {
     if (t->phase == CALL && !mr_call_parser_cut(&t->calls) && !t->tools.call)
-        give_back_call(t);
+        call_to_text(t);
     if (t->outcome.ending != MR_ENDING_STOP_STRING)
         t->outcome.ending = ending;
     flush_text(t);
     /* Newlines are markup only before the model's own ending. */
     if (t->outcome.ending != MR_ENDING_DONE && t->phase != THINKING && !t->calls.begun)
-        mr_text_events_keep_newlines(&t->prose);
-    mr_text_events_send(&t->prose);
+        mr_text_events_keep_newlines(&t->events);
+    mr_text_events_send(&t->events);
     t->phase = ENDED;
     t->forced_count = 0;
 }
@@ -125,10 +126,10 @@ static void fail(mr_turn *t) {
     end(t, MR_ENDING_FAILED);
 }
 
-static void note_thought_call(mr_turn *t, moraine_token token) {
-    moraine_tokens *calls = &t->thought_calls;
+static void track_reasoning_call(mr_turn *t, moraine_token token) {
+    moraine_tokens *calls = &t->reasoning_calls;
     const moraine_token between[] = {t->call_end, t->newline};
-    if (token == t->call_start && t->may_call && !t->tools.call && !mr_code_spans_in_code(t->quoting)) {
+    if (token == t->call_start && t->may_call && !t->tools.call && !mr_code_spans_in_code(t->code_spans)) {
         if (calls->count < 2 || memcmp(calls->ids + calls->count - 2, between, sizeof between) != 0)
             calls->count = 0;
     } else if (!calls->count) {
@@ -141,18 +142,18 @@ static void note_thought_call(mr_turn *t, moraine_token token) {
 static void think(mr_turn *t, moraine_token token, mr_text bytes) {
     bool over_budget = t->budget && t->outcome.reasoning_tokens >= t->budget;
     t->outcome.reasoning_tokens++;
-    if (token == t->think_end && !mr_code_spans_opens_span(t->quoting)) {
-        mr_text_events_end_reasoning(&t->prose);
+    if (token == t->think_end && !mr_code_spans_opens_span(t->code_spans)) {
+        mr_text_events_end_reasoning(&t->events);
         start_text(t);
         if (t->structured || over_budget)
             force_blank_line(t);
         return;
     }
-    quote(t, token);
-    note_thought_call(t, token);
-    mr_text_events_add(&t->prose, bytes);
+    take_as_text(t, token);
+    track_reasoning_call(t, token);
+    mr_text_events_add(&t->events, bytes);
     for (size_t i = 0; i < bytes.length; i++)
-        mr_code_spans_take(&t->quoting, bytes.data[i]);
+        mr_code_spans_take(&t->code_spans, bytes.data[i]);
     if (t->outcome.reasoning_tokens == t->budget) {
         force(t, t->think_end);
         if (!bytes.length || bytes.data[bytes.length - 1] != '\n')
@@ -163,17 +164,17 @@ static void think(mr_turn *t, moraine_token token, mr_text bytes) {
 static void open_call(mr_turn *t) {
     flush_text(t);
     t->phase = CALL;
-    t->quoting = (mr_code_spans){0};
+    t->code_spans = (mr_code_spans){0};
     mr_call_parser_open(&t->calls);
     if (t->tools.call)
         mr_matcher_start(t->matcher, t->tools.call, 0);
 }
 
 /* Returns whether the token completes the call. */
-static bool meet(mr_turn *t, mr_boundary boundary) {
+static bool at_boundary(mr_turn *t, mr_boundary boundary) {
     mr_call_state state = mr_call_parser_boundary(&t->calls, boundary);
     if (state == MR_CALL_MALFORMED)
-        give_back_call(t);
+        call_to_text(t);
     else if (state == MR_CALL_COMPLETE)
         t->phase = t->structured || t->single_call ? AFTER_CALL : TEXT;
     return state == MR_CALL_COMPLETE;
@@ -182,7 +183,7 @@ static bool meet(mr_turn *t, mr_boundary boundary) {
 static void take_call_bytes(mr_turn *t, mr_text bytes) {
     for (; bytes.length && t->phase == CALL; bytes = mr_text_skip(bytes, 1))
         if (mr_call_parser_take(&t->calls, bytes.data[0]) == MR_CALL_MALFORMED)
-            give_back_call(t);
+            call_to_text(t);
     if (t->phase == CALL)
         mr_call_parser_send(&t->calls);
     take_text(t, bytes);
@@ -190,7 +191,7 @@ static void take_call_bytes(mr_turn *t, mr_text bytes) {
 
 static bool opens_call(const mr_turn *t, moraine_token token) {
     return token == t->call_start && t->may_call && t->outcome.ending == MR_ENDING_CUT &&
-           (t->phase == LEAD || (t->phase == TEXT && !mr_code_spans_in_code(t->quoting)) ||
+           (t->phase == STRUCTURED_START || (t->phase == TEXT && !mr_code_spans_in_code(t->code_spans)) ||
             (t->phase == AFTER_CALL && !t->single_call));
 }
 
@@ -199,47 +200,47 @@ static bool answer(mr_turn *t, moraine_token token, mr_text bytes) {
     if (t->phase == CALL && t->tools.call &&
         !(token == t->call_end ? mr_matcher_complete(t->matcher) : mr_matcher_accept(t->matcher, bytes)))
         return false;
-    if (t->phase == CALL && token == t->call_end && meet(t, MR_AT_CALL_END))
+    if (t->phase == CALL && token == t->call_end && at_boundary(t, MR_AT_CALL_END))
         return true;
     if (t->phase == CALL && token == t->call_start)
-        meet(t, MR_AT_CALL_START);
+        at_boundary(t, MR_AT_CALL_START);
     if (opens_call(t, token)) {
         open_call(t);
         return true;
     }
-    if (t->phase == LEAD || t->phase == JSON) {
+    if (t->phase == STRUCTURED_START || t->phase == JSON) {
         if (!t->json || !mr_matcher_accept(t->matcher, bytes))
             return false;
         t->phase = JSON;
     }
     if (t->phase == AFTER_CALL && !t->single_call)
         force(t, t->call_start);
-    quote(t, token);
+    take_as_text(t, token);
     take_call_bytes(t, bytes);
     return true;
 }
 
 /* A model that ends its turn on a call has meant it, even if it forgot to close its thinking. */
-static void rescue_thought_calls(mr_turn *t) {
-    const moraine_tokens *calls = &t->thought_calls;
+static void recover_reasoning_calls(mr_turn *t) {
+    const moraine_tokens *calls = &t->reasoning_calls;
     if (!calls->count || calls->ids[calls->count - 1] != t->call_end)
         return;
-    mr_text_events_end_reasoning(&t->prose);
+    mr_text_events_end_reasoning(&t->events);
     start_text(t);
     for (size_t i = 0; i < calls->count; i++)
-        answer(t, calls->ids[i], mr_token_text(t->lexicon->model, calls->ids[i]));
+        answer(t, calls->ids[i], mr_token_text(t->vocab->model, calls->ids[i]));
 }
 
 static void take_stop_token(mr_turn *t, moraine_token token) {
-    if (t->phase == LEAD || (t->phase == THINKING && t->structured) || (t->phase == CALL && t->tools.call) ||
-        (t->phase == JSON && !mr_matcher_complete(t->matcher))) {
+    if (t->phase == STRUCTURED_START || (t->phase == THINKING && t->structured) ||
+        (t->phase == CALL && t->tools.call) || (t->phase == JSON && !mr_matcher_complete(t->matcher))) {
         fail(t);
         return;
     }
     if (t->phase == THINKING)
-        rescue_thought_calls(t);
+        recover_reasoning_calls(t);
     if (t->phase == CALL)
-        meet(t, MR_AT_TURN_END);
+        at_boundary(t, MR_AT_TURN_END);
     bool well_formed = token == t->turn_end && t->phase != THINKING;
     end(t, MR_ENDING_DONE);
     if (well_formed && t->outcome.ending == MR_ENDING_DONE)
@@ -266,18 +267,18 @@ bool mr_turn_push(mr_turn *turn, moraine_token token) {
             mr_reply_record_drop(&t->record);
         return t->outcome.ending == MR_ENDING_CUT || t->outcome.ending == MR_ENDING_DONE;
     }
-    mr_text bytes = mr_token_text(t->lexicon->model, token);
-    bool sound = true;
+    mr_text bytes = mr_token_text(t->vocab->model, token);
+    bool valid = true;
     if (t->phase == THINKING)
         think(t, token, bytes);
     else if (!forced || token == t->call_start) /* the other forced tokens are newlines */
-        sound = answer(t, token, bytes);
-    mr_text_events_send(&t->prose);
-    if (!sound || lacks_ram(t))
+        valid = answer(t, token, bytes);
+    mr_text_events_send(&t->events);
+    if (!valid || lacks_ram(t))
         fail(t);
     else if (t->outcome.ending == MR_ENDING_STOP_STRING)
         end(t, MR_ENDING_STOP_STRING);
-    else if (t->repeats >= MOST_REPEATS && !t->ignore_stop)
+    else if (t->repeats >= MAX_REPEATS && !t->ignore_stop)
         end(t, MR_ENDING_REPETITION);
     return t->phase != ENDED;
 }

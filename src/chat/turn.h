@@ -1,5 +1,6 @@
-/* The assistant's turn while it is generated: it takes tokens and gives events, says which tokens may come
- * next, and says why it ended.
+/* The assistant's turn while it is generated. It parses tokens into events (reasoning, text and tool calls),
+ * finds stop strings, and says why the turn ended. It also drives constrained decoding: it gives the mask of
+ * the tokens that may come next, under a JSON format, `tool_choice`, strict tools and the reasoning budget.
  *
  * A turn belongs to one thread at a time, so a connection's thread can make it and the engine's drive it:
  * mr_turn_allowed and mr_turn_push are the `allowed` and `on_token` of a moraine_request. */
@@ -69,7 +70,7 @@ typedef struct mr_outcome {
     moraine_error error;
 } mr_outcome;
 
-/* Keeps only `lexicon`, `recall` and `user`: the chat, the prompt, the rules and their JSON may go. Fails
+/* Keeps only `vocab`, `memo` and `user`: the chat, the prompt, the rules and their JSON may go. Fails
  * with MORAINE_ERROR_ARGUMENT, naming the field, if the rules cannot be met or a schema cannot be enforced.
  */
 moraine_status mr_turn_new(const mr_turn_setup *setup, mr_turn **turn, moraine_error *error);

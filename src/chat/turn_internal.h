@@ -12,8 +12,8 @@ enum { CLOSING_TOKENS = 4 }; /* of the thinking, at most */
 
 typedef enum phase {
     THINKING,
-    TEXT, /* free, but perhaps without calls */
-    LEAD, /* a call or the JSON must start */
+    TEXT,             /* free, but perhaps without calls */
+    STRUCTURED_START, /* a call or the JSON must start */
     JSON,
     CALL,
     AFTER_CALL, /* where no text may follow */
@@ -21,7 +21,7 @@ typedef enum phase {
 } phase;
 
 struct mr_turn {
-    const mr_vocab_trie *lexicon;
+    const mr_vocab_trie *vocab;
     mr_chat_event_handler *handler;
     void *user;
     mr_arena arena;
@@ -30,18 +30,18 @@ struct mr_turn {
     /* The rules. */
     mr_tools tools;
     const mr_grammar_value *json; /* NULL if the text is free */
-    bool structured;              /* JSON or a call is demanded */
+    bool structured;              /* JSON or a call is required */
     bool may_call, bans_calls, single_call, ignore_stop;
     uint32_t budget; /* of reasoning tokens; 0 for none */
 
     phase phase;
-    mr_text_events prose;
-    mr_code_spans quoting;
+    mr_text_events events;
+    mr_code_spans code_spans;
     mr_stops stops;
     mr_call_parser calls;
     mr_matcher *matcher;
     mr_reply_record record;
-    moraine_tokens thought_calls;         /* from the last run of calls inside the thinking on */
+    moraine_tokens reasoning_calls;       /* from the last run of calls inside the thinking on */
     moraine_token forced[CLOSING_TOKENS]; /* the next one is last */
     uint32_t forced_count;
     moraine_token last;
@@ -51,8 +51,8 @@ struct mr_turn {
 };
 
 static inline void start_text(mr_turn *t) {
-    t->phase = t->structured ? LEAD : TEXT;
-    t->quoting = (mr_code_spans){0};
+    t->phase = t->structured ? STRUCTURED_START : TEXT;
+    t->code_spans = (mr_code_spans){0};
     if (t->json)
         mr_matcher_start(t->matcher, t->json, 0);
 }

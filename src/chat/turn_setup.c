@@ -1,3 +1,4 @@
+/* Making a turn from a request's rules: special tokens, stop strings, tools and grammars. */
 #include "base/numbers.h"
 #include "chat/markers.h"
 #include "chat/turn_internal.h"
@@ -24,7 +25,7 @@ static moraine_status find_single(const moraine_model *model, const char *text, 
 }
 
 static moraine_status find_tokens(mr_turn *t, moraine_error *error) {
-    const moraine_model *model = t->lexicon->model;
+    const moraine_model *model = t->vocab->model;
     t->think_end = moraine_token_find(model, MR_THINK_END);
     t->call_start = moraine_token_find(model, MR_CALL_START);
     t->call_end = moraine_token_find(model, MR_CALL_END);
@@ -80,18 +81,18 @@ static moraine_status take_rules(mr_turn *t, const mr_turn_setup *setup, moraine
 static moraine_status prepare(mr_turn *t, const mr_turn_setup *setup, moraine_error *error) {
     MR_TRY(find_tokens(t, error));
     MR_TRY(take_rules(t, setup, error));
-    if (!(t->mask = calloc(t->lexicon->words, sizeof *t->mask)) ||
+    if (!(t->mask = calloc(t->vocab->words, sizeof *t->mask)) ||
         ((t->json || t->tools.call) && !(t->matcher = mr_matcher_new())))
         return mr_fail_memory(error, "an answer");
     const mr_prompt *prompt = setup->prompt;
     bool thinking = prompt && prompt->thinking;
-    t->prose = (mr_text_events){.handler = pass_on,
-                                .user = t,
-                                .kind = thinking ? MR_EVENT_REASONING : MR_EVENT_TEXT,
-                                .verbatim = !prompt,
-                                .begun = prompt && prompt->continues};
+    t->events = (mr_text_events){.handler = pass_on,
+                                 .user = t,
+                                 .kind = thinking ? MR_EVENT_REASONING : MR_EVENT_TEXT,
+                                 .verbatim = !prompt,
+                                 .begun = prompt && prompt->continues};
     t->calls = (mr_call_parser){.tools = &t->tools, .handler = pass_on, .user = t};
-    mr_reply_record_start(&t->record, t->lexicon->model, setup);
+    mr_reply_record_start(&t->record, t->vocab->model, setup);
     if (!thinking)
         start_text(t);
     return MORAINE_OK;
@@ -101,7 +102,7 @@ moraine_status mr_turn_new(const mr_turn_setup *setup, mr_turn **turn, moraine_e
     mr_turn *t = calloc(1, sizeof *t);
     if (!t)
         return mr_fail_memory(error, "an answer");
-    *t = (mr_turn){.lexicon = setup->vocab, .handler = setup->handler, .user = setup->user, .last = -1};
+    *t = (mr_turn){.vocab = setup->vocab, .handler = setup->handler, .user = setup->user, .last = -1};
     errno = 0;
     moraine_status status = prepare(t, setup, error);
     if (status == MORAINE_ERROR_ARGUMENT &&
@@ -119,7 +120,7 @@ void mr_turn_free(mr_turn *turn) {
         return;
     mr_reply_record_drop(&turn->record);
     mr_call_parser_free(&turn->calls);
-    moraine_tokens_free(&turn->thought_calls);
+    moraine_tokens_free(&turn->reasoning_calls);
     mr_matcher_free(turn->matcher);
     mr_arena_free(&turn->arena);
     free(turn->mask);

@@ -1,3 +1,4 @@
+/* The arena, as a list of allocations. */
 #include "grammar/arena.h"
 
 #include "base/numbers.h"

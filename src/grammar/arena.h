@@ -1,4 +1,4 @@
-/* Memory that is released all at once, and a budget for what a request can make us compute. */
+/* An arena allocator, and a budget of work. Both bound what a request's schema can cost. */
 #ifndef MR_GRAMMAR_ARENA_H
 #define MR_GRAMMAR_ARENA_H
 

@@ -13,7 +13,7 @@ typedef struct mr_schemas {
     uint32_t count;
 } mr_schemas;
 
-/* The first failure sticks. */
+/* The first failure is kept. */
 typedef struct mr_compiler {
     mr_arena *arena;
     json_object *root, *paths;
@@ -26,7 +26,7 @@ typedef struct mr_compiler {
     moraine_error *error;
 } mr_compiler;
 
-/* A value in the making. */
+/* A value while it is compiled. */
 typedef struct mr_pending_value {
     struct mr_pending_value *next, *previous;
     mr_grammar_value value;
@@ -63,10 +63,10 @@ typedef struct mr_constants {
 mr_constants mr_constants_of(mr_compiler *c, json_object *schema, bool is_list);
 json_object *mr_constant_at(const mr_constants *constants, size_t index);
 
-/* Heeds neither references and choices nor compound constants. */
-void mr_shapes_add(mr_compiler *c, mr_pending_value *draft, const mr_schemas *schemas);
-/* Turns the draft's words into shapes. */
-void mr_shapes_finish(mr_compiler *c, mr_pending_value *draft);
+/* Handles neither references and choices nor compound constants. */
+void mr_shapes_add(mr_compiler *c, mr_pending_value *pending, const mr_schemas *schemas);
+/* Turns the value's words into shapes. */
+void mr_shapes_finish(mr_compiler *c, mr_pending_value *pending);
 
 /* Whether no JSON of these `types` fits both, as far as types, constants, bounds and required members show
  * it. */

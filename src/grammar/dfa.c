@@ -1,7 +1,7 @@
-/* With lookahead, what remains to be matched is not a set of the program's steps but a Boolean formula of
- * them. Formulas are kept as binary decision diagrams, in which equal ones are the same node: so each is a
- * state. Variable s says that the rest of the text matches from step s, a set; variable 0 that it is empty.
- */
+/* From a regular expression's NFA to a DFA. With lookahead, what remains to be matched is not a set of the
+ * NFA's states, as in the subset construction, but a Boolean formula of them. Formulas are kept as binary
+ * decision diagrams, in which equal ones are the same node: so each is a state of the DFA. Variable s says
+ * that the rest of the text matches from step s, a set of characters; variable 0 that it is empty. */
 #include "grammar/dfa.h"
 
 #include "base/hash.h"
@@ -9,7 +9,7 @@
 
 #include <stdlib.h>
 
-enum { MOST_NODES = 1 << 16, MOST_STATES = 1 << 13, MOST_CLASSES = 256, MEMOS = 1 << 12 };
+enum { MAX_NODES = 1 << 16, MAX_STATES = 1 << 13, MAX_CLASSES = 256, MEMOS = 1 << 12 };
 enum { NO, YES }; /* the first two nodes */
 enum { AT_END = 0, NO_VARIABLE = MR_REGEX_STEPS };
 
@@ -25,13 +25,13 @@ typedef struct builder {
     mr_dfa *made;
     bool failed;
     uint32_t node_count, round;
-    node nodes[MOST_NODES];
-    uint16_t table[2 * MOST_NODES];
+    node nodes[MAX_NODES];
+    uint16_t table[2 * MAX_NODES];
     uint32_t memos[MEMOS][4];
     uint32_t after[MR_REGEX_STEPS]; /* plus one: the formula that follows a set */
     bool entered[MR_REGEX_STEPS];
-    uint32_t states[MOST_STATES];
-    uint16_t next[MOST_STATES * MOST_CLASSES];
+    uint32_t states[MAX_STATES];
+    uint16_t next[MAX_STATES * MAX_CLASSES];
 } builder;
 
 static bool proceed(builder *b, size_t work) {
@@ -52,7 +52,7 @@ static uint32_t find_node(builder *b, uint32_t variable, uint32_t no, uint32_t y
         if (n->variable == variable && n->no == no && n->yes == yes)
             return b->table[slot];
     }
-    if (b->node_count == MOST_NODES) {
+    if (b->node_count == MAX_NODES) {
         b->failed = true;
         return NO;
     }
@@ -61,13 +61,13 @@ static uint32_t find_node(builder *b, uint32_t variable, uint32_t no, uint32_t y
     return b->node_count++;
 }
 
-static uint32_t given(const builder *b, uint32_t formula, uint32_t variable, bool value) {
+static uint32_t cofactor(const builder *b, uint32_t formula, uint32_t variable, bool value) {
     const node *n = &b->nodes[formula];
     return n->variable != variable ? formula : value ? n->yes : n->no;
 }
 
 /* If `test` then `yes` else `no`. */
-static uint32_t choose(builder *b, uint32_t test, uint32_t yes, uint32_t no) {
+static uint32_t if_then_else(builder *b, uint32_t test, uint32_t yes, uint32_t no) {
     if (test <= YES || yes == no)
         return test == NO ? no : yes;
     if (yes == YES && no == NO)
@@ -80,7 +80,8 @@ static uint32_t choose(builder *b, uint32_t test, uint32_t yes, uint32_t no) {
     uint32_t v = MR_MIN(b->nodes[yes].variable, b->nodes[no].variable), sides[2];
     v = MR_MIN(v, b->nodes[test].variable);
     for (int side = 0; side < 2; side++)
-        sides[side] = choose(b, given(b, test, v, side), given(b, yes, v, side), given(b, no, v, side));
+        sides[side] =
+            if_then_else(b, cofactor(b, test, v, side), cofactor(b, yes, v, side), cofactor(b, no, v, side));
     uint32_t result = find_node(b, v, sides[0], sides[1]);
     memcpy(memo, (uint32_t[]){test, yes, no, result}, sizeof b->memos[0]);
     return result;
@@ -96,12 +97,12 @@ static uint32_t formula_of(builder *b, uint32_t index, bool at_start) {
     b->entered[index] = true;
     uint32_t result = formula_of(b, step->next, at_start);
     if (step->kind == MR_REGEX_END) {
-        result = choose(b, find_node(b, AT_END, NO, YES), result, NO);
+        result = if_then_else(b, find_node(b, AT_END, NO, YES), result, NO);
     } else if (step->kind != MR_REGEX_START) {
         uint32_t other = formula_of(b, step->other, at_start);
-        result = step->kind == MR_REGEX_EITHER ? choose(b, other, YES, result)
-                 : step->negated               ? choose(b, other, NO, result)
-                                               : choose(b, other, result, NO);
+        result = step->kind == MR_REGEX_EITHER ? if_then_else(b, other, YES, result)
+                 : step->negated               ? if_then_else(b, other, NO, result)
+                                               : if_then_else(b, other, result, NO);
     }
     b->entered[index] = false;
     return result;
@@ -128,7 +129,7 @@ static uint32_t read_code(builder *b, uint32_t formula, uint32_t code) {
     if (n->stepped_in != b->round) {
         uint32_t test = read_variable(b, n->variable, code);
         uint32_t yes = test == NO ? NO : read_code(b, n->yes, code), no = read_code(b, n->no, code);
-        n->stepped = choose(b, test, yes, no);
+        n->stepped = if_then_else(b, test, yes, no);
         n->stepped_in = b->round;
     }
     return n->stepped;
@@ -142,7 +143,7 @@ static bool accepts(const builder *b, uint32_t formula) {
 
 static uint16_t state_of(builder *b, uint32_t formula) {
     node *n = &b->nodes[formula];
-    if (!n->state && b->made->state_count == MOST_STATES) {
+    if (!n->state && b->made->state_count == MAX_STATES) {
         b->failed = true;
         return 0;
     }
@@ -153,11 +154,11 @@ static uint16_t state_of(builder *b, uint32_t formula) {
     return (uint16_t)(n->state - 1);
 }
 
-uint32_t mr_dfa_class(const mr_dfa *automaton, uint32_t code) {
-    uint32_t low = 0, high = automaton->class_count;
+uint32_t mr_dfa_class(const mr_dfa *dfa, uint32_t code) {
+    uint32_t low = 0, high = dfa->class_count;
     while (high - low > 1) {
         uint32_t middle = (low + high) / 2;
-        *(automaton->firsts[middle] <= code ? &low : &high) = middle;
+        *(dfa->firsts[middle] <= code ? &low : &high) = middle;
     }
     return low;
 }
@@ -167,7 +168,7 @@ static void split_class(builder *b, uint32_t first) {
     uint32_t at = mr_dfa_class(a, first) + 1;
     if (first > MR_LAST_CODE || a->firsts[at - 1] == first)
         return;
-    b->failed |= a->class_count == MOST_CLASSES;
+    b->failed |= a->class_count == MAX_CLASSES;
     if (b->failed)
         return;
     memmove(a->firsts + at + 1, a->firsts + at, (++a->class_count - at) * sizeof *a->firsts);
@@ -198,7 +199,7 @@ static void find_states(builder *b) {
 }
 
 /* States are numbered outwards from the start, so going backwards settles nearly all in the first round. */
-static void measure(builder *b) {
+static void compute_distances(builder *b) {
     mr_dfa *a = b->made;
     for (uint32_t state = 0; state < a->state_count; state++)
         a->distance[state] = accepts(b, b->states[state]) ? 0 : MR_DFA_DEAD;
@@ -218,16 +219,16 @@ static void measure(builder *b) {
 
 static bool build(builder *b) {
     mr_dfa *a = b->made = mr_arena_take(b->arena, 1, sizeof *a);
-    if (!a || !(a->firsts = mr_arena_take(b->arena, MOST_CLASSES + 1, sizeof *a->firsts)) ||
+    if (!a || !(a->firsts = mr_arena_take(b->arena, MAX_CLASSES + 1, sizeof *a->firsts)) ||
         !proceed(b, 50000))
         return false;
     find_states(b);
-    size_t cells = (size_t)a->state_count * a->class_count;
-    if (b->failed || !(a->next = mr_arena_take(b->arena, cells + a->state_count, sizeof *a->next)))
+    size_t transitions = (size_t)a->state_count * a->class_count;
+    if (b->failed || !(a->next = mr_arena_take(b->arena, transitions + a->state_count, sizeof *a->next)))
         return false;
-    memcpy(a->next, b->next, cells * sizeof *a->next);
-    a->distance = a->next + cells;
-    measure(b);
+    memcpy(a->next, b->next, transitions * sizeof *a->next);
+    a->distance = a->next + transitions;
+    compute_distances(b);
     for (uint32_t state = 0; state < a->state_count; state++)
         if (a->distance[state] != MR_DFA_DEAD)
             a->farthest = MR_MAX(a->farthest, a->distance[state]);

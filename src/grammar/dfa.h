@@ -1,4 +1,6 @@
-/* A deterministic automaton over code points, which also knows how far each state is from accepting. */
+/* A deterministic finite automaton (DFA) over code points, for a string's `pattern` and `format`. It knows
+ * each state's distance to acceptance, so that a matcher can honour `maxLength` and never enters a dead
+ * end. */
 #ifndef MR_GRAMMAR_DFA_H
 #define MR_GRAMMAR_DFA_H
 
@@ -18,10 +20,10 @@ typedef struct mr_dfa {
 
 /* NULL if it would be too large. */
 const mr_dfa *mr_dfa_make(mr_arena *arena, const mr_regex *regex);
-uint32_t mr_dfa_class(const mr_dfa *automaton, uint32_t code);
+uint32_t mr_dfa_class(const mr_dfa *dfa, uint32_t code);
 
-static inline uint32_t mr_dfa_next(const mr_dfa *automaton, uint32_t state, uint32_t class) {
-    return automaton->next[state * automaton->class_count + class];
+static inline uint32_t mr_dfa_next(const mr_dfa *dfa, uint32_t state, uint32_t class) {
+    return dfa->next[state * dfa->class_count + class];
 }
 
 #endif

@@ -1,3 +1,6 @@
+/* The schema compiler's first half. It expands $ref, allOf, anyOf and oneOf into disjunctive normal form,
+ * where each conjunction of schemas gives shapes (shapes.c). Then it drops the shapes that no finite text can
+ * match, and checks that the branches of each oneOf exclude each other. */
 #include "base/numbers.h"
 #include "grammar/compiler.h"
 
@@ -66,20 +69,20 @@ const mr_grammar_value *mr_compiler_value(mr_compiler *c, const mr_schemas *sche
     mr_buffer_append(&key, (mr_text){(char[]){(char)('0' + style)}, 1});
     for (uint32_t i = 0; i < schemas->count; i++)
         mr_buffer_add(&key, mr_key_of(schemas->list[i]).text);
-    mr_pending_value *draft = mr_compiler_find(c, &key);
+    mr_pending_value *pending = mr_compiler_find(c, &key);
     size_t list_bytes = schemas->count * sizeof(json_object *);
-    if (!draft && (draft = mr_compiler_alloc(c, 1, sizeof *draft + list_bytes))) {
-        draft->previous = c->last;
-        draft->value.depth = MR_IMPOSSIBLE;
-        draft->style = style;
-        draft->schema_count = schemas->count;
-        memcpy(draft->schemas, schemas->list, list_bytes);
-        *(c->last ? &c->last->next : &c->first) = draft;
-        c->last = draft;
-        mr_compiler_keep(c, &key, draft);
+    if (!pending && (pending = mr_compiler_alloc(c, 1, sizeof *pending + list_bytes))) {
+        pending->previous = c->last;
+        pending->value.depth = MR_IMPOSSIBLE;
+        pending->style = style;
+        pending->schema_count = schemas->count;
+        memcpy(pending->schemas, schemas->list, list_bytes);
+        *(c->last ? &c->last->next : &c->first) = pending;
+        c->last = pending;
+        mr_compiler_keep(c, &key, pending);
     }
     mr_buffer_free(&key);
-    return draft ? &draft->value : NULL;
+    return pending ? &pending->value : NULL;
 }
 
 /* ---- Constants ---- */
@@ -191,9 +194,9 @@ static void include(mr_compiler *c, conjunction *all, json_object *schema) {
     }
 }
 
-static void distribute(mr_compiler *c, mr_pending_value *draft, const conjunction *all) {
+static void distribute(mr_compiler *c, mr_pending_value *pending, const conjunction *all) {
     if (all->chosen == all->choices.count) {
-        mr_shapes_add(c, draft, &all->plain);
+        mr_shapes_add(c, pending, &all->plain);
         return;
     }
     json_object *branches = all->choices.list[all->chosen];
@@ -201,21 +204,21 @@ static void distribute(mr_compiler *c, mr_pending_value *draft, const conjunctio
         conjunction narrower = *all;
         narrower.chosen++;
         include(c, &narrower, json_object_array_get_idx(branches, i));
-        distribute(c, draft, &narrower);
+        distribute(c, pending, &narrower);
     }
 }
 
-static void complete(mr_compiler *c, mr_pending_value *draft) {
+static void complete(mr_compiler *c, mr_pending_value *pending) {
     conjunction all = {0};
-    for (uint32_t i = 0; i < draft->schema_count; i++)
-        include(c, &all, draft->schemas[i]);
-    distribute(c, draft, &all);
-    mr_shapes_finish(c, draft);
+    for (uint32_t i = 0; i < pending->schema_count; i++)
+        include(c, &all, pending->schemas[i]);
+    distribute(c, pending, &all);
+    mr_shapes_finish(c, pending);
 }
 
 /* ---- What can be finished ---- */
 
-static uint32_t least_depth(const mr_shape *shape) {
+static uint32_t min_depth(const mr_shape *shape) {
     if (shape->kind != MR_SHAPE_ARRAY && shape->kind != MR_SHAPE_OBJECT)
         return 0;
     uint32_t inner = 0;
@@ -228,15 +231,15 @@ static uint32_t least_depth(const mr_shape *shape) {
 }
 
 /* Members are mostly made after their parents, so going backwards takes few rounds. */
-static void measure(mr_compiler *c) {
+static void compute_depths(mr_compiler *c) {
     for (bool changed = true; changed;) {
         changed = false;
-        for (mr_pending_value *draft = c->last; draft; draft = draft->previous) {
-            for (mr_shape *s = draft->value.shapes; s && mr_compiler_work(c, 2 + s->member_count);
+        for (mr_pending_value *pending = c->last; pending; pending = pending->previous) {
+            for (mr_shape *s = pending->value.shapes; s && mr_compiler_work(c, 2 + s->member_count);
                  s = s->next) {
-                s->depth = least_depth(s);
-                changed |= s->depth < draft->value.depth;
-                draft->value.depth = MR_MIN(draft->value.depth, s->depth);
+                s->depth = min_depth(s);
+                changed |= s->depth < pending->value.depth;
+                pending->value.depth = MR_MIN(pending->value.depth, s->depth);
             }
         }
     }
@@ -266,11 +269,11 @@ static void check_exclusion(mr_compiler *c, const mr_exclusion *e) {
 
 static const mr_grammar_value *compile(mr_compiler *c, mr_style style) {
     const mr_grammar_value *root = mr_compiler_value(c, &(mr_schemas){{c->root}, 1}, style);
-    for (mr_pending_value *draft = c->first; draft && c->status == MORAINE_OK; draft = draft->next)
-        complete(c, draft);
-    measure(c);
-    for (mr_pending_value *draft = c->first; draft && c->status == MORAINE_OK; draft = draft->next)
-        drop_impossible_shapes(&draft->value);
+    for (mr_pending_value *pending = c->first; pending && c->status == MORAINE_OK; pending = pending->next)
+        complete(c, pending);
+    compute_depths(c);
+    for (mr_pending_value *pending = c->first; pending && c->status == MORAINE_OK; pending = pending->next)
+        drop_impossible_shapes(&pending->value);
     for (const mr_exclusion *e = c->exclusions; e; e = e->next)
         check_exclusion(c, e);
     if (c->status == MORAINE_OK && style == MR_STYLE_CALL && root->shape_count != 1)

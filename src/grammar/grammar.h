@@ -1,6 +1,15 @@
-/* A JSON Schema, compiled into what a matcher follows. References, intersections and nested choices are gone:
- * a value is a choice of shapes, each of one kind, whose members are values again. All of it lives in an
- * arena and never changes once made. docs/prompts.md lists the keywords. */
+/* Constrained decoding (structured output, guided decoding): before each token is sampled, a mask leaves only
+ * the tokens that keep the text within a grammar. Here a grammar is a compiled JSON Schema; there is no GBNF.
+ *
+ *     schema.h      checks a schema, and refuses what cannot be enforced
+ *     grammar.c     compiles it, with shapes.c; patterns become DFAs (regex.h, dfa.h)
+ *     stacks.h      follows the grammar a byte at a time, as a pushdown automaton
+ *     matcher.h     caches those steps, and walks the vocabulary's trie (vocab_trie.h) for a mask
+ *
+ * In a compiled grammar, references, intersections and nested choices are gone. A value is a choice of
+ * shapes. A shape is one alternative: a set of literals (words), a number, a string, an array or an object,
+ * whose members are values again. All of it lives in an arena and never changes once made. docs/prompts.md
+ * lists the keywords. */
 #ifndef MR_GRAMMAR_GRAMMAR_H
 #define MR_GRAMMAR_GRAMMAR_H
 
@@ -46,13 +55,13 @@ typedef struct mr_shape {
     mr_shape_kind kind;
     mr_style style;
     unsigned types;
-    uint32_t depth;     /* the least nesting that it can do with, or MR_IMPOSSIBLE */
+    uint32_t depth;     /* the minimum nesting of a text that matches, or MR_IMPOSSIBLE */
     uint32_t min, max;  /* characters or items */
     mr_word *entries;   /* sorted */
     mr_member *members; /* an object's in the schema's order, or an array's first items; and one more */
     uint32_t entry_count, member_count;
     const mr_grammar_value *rest; /* other members or items; NULL if there are none */
-    const mr_dfa *dfa;            /* of a string, or NULL; it includes `least` */
+    const mr_dfa *dfa;            /* of a string, or NULL; it includes `min` */
     mr_bounds bounds;
 } mr_shape;
 

@@ -1,6 +1,6 @@
-/* A state is a list of stacks. States and their transitions are made when they are first needed, so that a
- * walk through the vocabulary's trie costs one table look-up for each node, and skips all that lies below a
- * refused byte. */
+/* A lazy DFA over bytes, whose states are lists of stacks (stacks.h). States and transitions are made when
+ * they are first needed, so that a walk through the vocabulary's trie costs one table look-up for each node,
+ * and skips all that lies below a refused byte. Masks that took long are cached by state. */
 #include "grammar/matcher.h"
 
 #include "base/hash.h"
@@ -13,12 +13,12 @@
 
 enum { UNKNOWN, DEAD, FIRST_STATE };
 enum {
-    /* With more than this, all but the present state is forgotten. */
+    /* Beyond these, all states but the current one are dropped. */
     KEPT_STATES = 1 << 13,
     KEPT_FRAMES = 1 << 17,
     KEPT_LISTS = 4 << 20,
-    MOST_STATES = 1 << 15,
-    WALK_STATES = MOST_STATES - 1024, /* the rest are for the token that is taken */
+    MAX_STATES = 1 << 15,
+    WALK_STATES = MAX_STATES - 1024, /* the rest are for the token that is taken */
     /* Steps of a frame. */
     BYTE_WORK = 2048,
     WALK_WORK = 1 << 19,
@@ -38,8 +38,8 @@ struct mr_matcher {
     mr_buffer lists; /* of frame numbers */
     state *states;
     uint32_t state_count, state_capacity;
-    uint16_t table[2 * MOST_STATES];
-    uint16_t present;
+    uint16_t table[2 * MAX_STATES];
+    uint16_t current;
     struct {
         uint64_t *bits;
         uint16_t state;
@@ -57,7 +57,7 @@ static bool make_room(mr_matcher *m) {
     if (m->state_count < m->state_capacity)
         return true;
     uint32_t capacity = m->state_capacity ? 2 * m->state_capacity : 64;
-    if (capacity > MOST_STATES)
+    if (capacity > MAX_STATES)
         return false;
     state *states = realloc(m->states, capacity * sizeof *states);
     m->failed |= !states;
@@ -69,7 +69,7 @@ static bool make_room(mr_matcher *m) {
 }
 
 /* The state of the stacks that were found, which it clears. */
-static uint16_t settle(mr_matcher *m) {
+static uint16_t intern_state(mr_matcher *m) {
     uint32_t count = m->stacks.found_count;
     mr_text list = {(const char *)m->stacks.found, count * sizeof(uint32_t)};
     m->stacks.found_count = 0;
@@ -95,7 +95,7 @@ static uint16_t follow(mr_matcher *m, uint16_t from, uint8_t byte) {
         size_t limit = m->stacks.work + BYTE_WORK;
         for (uint32_t i = 0; i < m->states[from].count && m->stacks.work < limit; i++)
             mr_stacks_step(&m->stacks, list_of(m, from)[i], byte);
-        uint16_t to = settle(m);
+        uint16_t to = intern_state(m);
         m->states[from].next[byte] = to;
     }
     return m->states[from].next[byte];
@@ -117,27 +117,27 @@ static uint32_t copy_stack(mr_stacks *to, const mr_frame *frames, uint32_t numbe
     return mr_stacks_intern(to, &frame);
 }
 
-static void forget_if_large(mr_matcher *m) {
+static void reset_if_large(mr_matcher *m) {
     if (m->state_count < KEPT_STATES && m->stacks.count < KEPT_FRAMES && m->lists.length < KEPT_LISTS)
         return;
     mr_stacks old = m->stacks;
     m->stacks = (mr_stacks){0};
-    for (uint32_t i = 0; m->present != DEAD && i < m->states[m->present].count; i++)
-        mr_stacks_add(&m->stacks, copy_stack(&m->stacks, old.frames, list_of(m, m->present)[i]));
+    for (uint32_t i = 0; m->current != DEAD && i < m->states[m->current].count; i++)
+        mr_stacks_add(&m->stacks, copy_stack(&m->stacks, old.frames, list_of(m, m->current)[i]));
     mr_stacks_free(&old);
     m->lists.length = 0;
     m->state_count = FIRST_STATE;
     memset(m->table, 0, sizeof m->table);
     for (size_t i = 0; i < MASKS; i++)
         m->masks[i].state = UNKNOWN;
-    m->present = settle(m);
+    m->current = intern_state(m);
 }
 
 mr_matcher *mr_matcher_new(void) {
     mr_matcher *m = calloc(1, sizeof *m);
     if (m) {
         m->state_count = FIRST_STATE;
-        m->present = DEAD;
+        m->current = DEAD;
     }
     return m;
 }
@@ -159,20 +159,20 @@ bool mr_matcher_failed(const mr_matcher *matcher) {
 
 void mr_matcher_start(mr_matcher *matcher, const mr_grammar_value *value, unsigned except) {
     mr_stacks_open(&matcher->stacks, value, except, MR_FRAME_DONE);
-    matcher->present = settle(matcher);
+    matcher->current = intern_state(matcher);
 }
 
 bool mr_matcher_accept(mr_matcher *matcher, mr_text bytes) {
-    for (size_t i = 0; i < bytes.length && matcher->present != DEAD; i++) {
-        matcher->present = follow(matcher, matcher->present, (uint8_t)bytes.data[i]);
-        forget_if_large(matcher);
+    for (size_t i = 0; i < bytes.length && matcher->current != DEAD; i++) {
+        matcher->current = follow(matcher, matcher->current, (uint8_t)bytes.data[i]);
+        reset_if_large(matcher);
     }
-    return matcher->present != DEAD;
+    return matcher->current != DEAD;
 }
 
 bool mr_matcher_complete(const mr_matcher *matcher) {
-    for (uint32_t i = 0; matcher->present != DEAD && i < matcher->states[matcher->present].count; i++)
-        if (mr_stacks_complete(&matcher->stacks, list_of(matcher, matcher->present)[i]))
+    for (uint32_t i = 0; matcher->current != DEAD && i < matcher->states[matcher->current].count; i++)
+        if (mr_stacks_complete(&matcher->stacks, list_of(matcher, matcher->current)[i]))
             return true;
     return false;
 }
@@ -200,7 +200,7 @@ static size_t walk(mr_matcher *m, uint16_t from, const mr_trie *trie, size_t lim
     return visited;
 }
 
-static void remember(mr_matcher *m, uint16_t from, bool plain, const uint64_t *mask, size_t bytes) {
+static void cache_mask(mr_matcher *m, uint16_t from, bool plain, const uint64_t *mask, size_t bytes) {
     if (!mr_work_step(0)) /* the mask is incomplete */
         return;
     size_t slot = m->masks_made++ % MASKS;
@@ -211,7 +211,7 @@ static void remember(mr_matcher *m, uint16_t from, bool plain, const uint64_t *m
     m->masks[slot].plain = plain;
 }
 
-static bool recall(const mr_matcher *m, uint16_t from, bool plain, uint64_t *mask, size_t bytes) {
+static bool find_cached_mask(const mr_matcher *m, uint16_t from, bool plain, uint64_t *mask, size_t bytes) {
     for (size_t i = 0; i < MASKS; i++) {
         if (m->masks[i].state == from && m->masks[i].plain == plain) {
             memcpy(mask, m->masks[i].bits, bytes);
@@ -223,49 +223,49 @@ static bool recall(const mr_matcher *m, uint16_t from, bool plain, uint64_t *mas
 
 /* A string with a length limit is in a new state at each character, but mostly takes the same plain tokens.
  */
-static uint16_t stand_in(mr_matcher *m) {
-    uint32_t number = list_of(m, m->present)[0];
-    if (m->states[m->present].count > 1 || number == MR_FRAME_DONE)
-        return m->present;
+static uint16_t canonical_state(mr_matcher *m) {
+    uint32_t number = list_of(m, m->current)[0];
+    if (m->states[m->current].count > 1 || number == MR_FRAME_DONE)
+        return m->current;
     mr_frame frame = mr_string_canonical(m->stacks.frames[number], MR_PLAIN_CHARACTERS);
     mr_stacks_keep(&m->stacks, &frame);
-    uint16_t found = settle(m);
-    return found == DEAD ? m->present : found;
+    uint16_t found = intern_state(m);
+    return found == DEAD ? m->current : found;
 }
 
 /* Sets `mask` to the plain tokens that may come next, and returns how many nodes that took. */
-static size_t allow_plain(mr_matcher *m, const mr_vocab_trie *lexicon, size_t limit, uint64_t *mask) {
-    size_t bytes = lexicon->words * sizeof *mask;
-    uint32_t count = m->states[m->present].count, room = 0;
+static size_t allow_plain(mr_matcher *m, const mr_vocab_trie *vocab, size_t limit, uint64_t *mask) {
+    size_t bytes = vocab->words * sizeof *mask;
+    uint32_t count = m->states[m->current].count, room = 0;
     for (uint32_t i = 0; i < MR_MIN(count, (uint32_t)SURE_STACKS); i++)
-        room = MR_MAX(room, mr_string_room(&m->stacks.frames[list_of(m, m->present)[i]]));
+        room = MR_MAX(room, mr_string_room(&m->stacks.frames[list_of(m, m->current)[i]]));
     room = MR_MIN(room, (uint32_t)MR_PLAIN_CHARACTERS);
-    memcpy(mask, lexicon->plain_masks + room * lexicon->words, bytes);
+    memcpy(mask, vocab->plain_masks + room * vocab->words, bytes);
     if (room == MR_PLAIN_CHARACTERS || (room && count == 1))
         return 0;
-    uint16_t from = stand_in(m);
-    if (recall(m, from, true, mask, bytes))
+    uint16_t from = canonical_state(m);
+    if (find_cached_mask(m, from, true, mask, bytes))
         return 0;
-    size_t visited = walk(m, from, &lexicon->plain, limit, mask);
+    size_t visited = walk(m, from, &vocab->plain, limit, mask);
     if (visited >= COSTLY_WALK && m->stacks.work < limit && m->state_count < WALK_STATES)
-        remember(m, from, true, mask, bytes);
+        cache_mask(m, from, true, mask, bytes);
     return visited;
 }
 
-void mr_matcher_fill_mask(mr_matcher *matcher, const mr_vocab_trie *lexicon, uint64_t *mask) {
+void mr_matcher_fill_mask(mr_matcher *matcher, const mr_vocab_trie *vocab, uint64_t *mask) {
     mr_matcher *m = matcher;
-    size_t bytes = lexicon->words * sizeof *mask;
-    if (m->present == DEAD) {
+    size_t bytes = vocab->words * sizeof *mask;
+    if (m->current == DEAD) {
         memset(mask, 0, bytes);
         return;
     }
-    if (recall(m, m->present, false, mask, bytes))
+    if (find_cached_mask(m, m->current, false, mask, bytes))
         return;
     /* Every byte is a token, so these alone rule out a dead end. */
     for (unsigned byte = 0; byte <= UINT8_MAX; byte++)
-        if (explore(m, m->present, (uint8_t)byte) == UNKNOWN)
+        if (explore(m, m->current, (uint8_t)byte) == UNKNOWN)
             return;
-    size_t limit = m->stacks.work + WALK_WORK, visited = allow_plain(m, lexicon, limit, mask);
-    if (visited + walk(m, m->present, &lexicon->other, limit, mask) >= COSTLY_WALK)
-        remember(m, m->present, false, mask, bytes);
+    size_t limit = m->stacks.work + WALK_WORK, visited = allow_plain(m, vocab, limit, mask);
+    if (visited + walk(m, m->current, &vocab->other, limit, mask) >= COSTLY_WALK)
+        cache_mask(m, m->current, false, mask, bytes);
 }

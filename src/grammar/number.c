@@ -1,3 +1,4 @@
+/* A prefix of a number stands for an interval of values, and is accepted if that meets the bounds. */
 #include "grammar/number.h"
 
 #include "base/numbers.h"
@@ -86,20 +87,20 @@ static mr_fixed magnitude_of(const mr_number_parser *n) {
     return magnitude;
 }
 
-/* Whether any magnitude from `least` to `most` is within the bounds. */
-static bool reaches(const mr_number_parser *n, const mr_bounds *b, mr_fixed least, mr_fixed most) {
-    return n->negative ? -most <= b->high && -least >= b->low : least <= b->high && most >= b->low;
+/* Whether any magnitude from `min` to `max` is within the bounds. */
+static bool reaches(const mr_number_parser *n, const mr_bounds *b, mr_fixed min, mr_fixed max) {
+    return n->negative ? -max <= b->high && -min >= b->low : min <= b->high && max >= b->low;
 }
 
 static bool fits_scaled(const mr_number_parser *n, const mr_bounds *b, uint32_t exponent, bool down) {
-    mr_fixed least = magnitude_of(n), most = least;
-    for (; exponent && (down ? most > 1 || least : most); exponent--) {
-        if (!down && most > LARGEST / 10)
+    mr_fixed min = magnitude_of(n), max = min;
+    for (; exponent && (down ? max > 1 || min : max); exponent--) {
+        if (!down && max > LARGEST / 10)
             return !(n->negative ? b->has_low : b->has_high);
-        least = down ? least / 10 : least * 10;
-        most = down ? (most + 9) / 10 : least;
+        min = down ? min / 10 : min * 10;
+        max = down ? (max + 9) / 10 : min;
     }
-    return reaches(n, b, least, least) && reaches(n, b, most, most);
+    return reaches(n, b, min, min) && reaches(n, b, max, max);
 }
 
 static bool fits_some_exponent(const mr_number_parser *n, const mr_bounds *b, uint32_t first, uint32_t last,
@@ -111,14 +112,14 @@ static bool fits_some_exponent(const mr_number_parser *n, const mr_bounds *b, ui
 }
 
 static bool can_go_on(const mr_number_parser *n, const mr_bounds *b) {
-    mr_fixed least = magnitude_of(n), width = ONE;
+    mr_fixed min = magnitude_of(n), width = ONE;
     switch (n->step) {
     case SIGN:
         return b->low < 0;
     case WHOLE:
-        for (int digits = n->digits; digits < WHOLE_DIGITS && !reaches(n, b, least, least + width - 1);
+        for (int digits = n->digits; digits < WHOLE_DIGITS && !reaches(n, b, min, min + width - 1);
              digits++) {
-            least *= 10;
+            min *= 10;
             width *= 10;
         }
         break;
@@ -136,7 +137,7 @@ static bool can_go_on(const mr_number_parser *n, const mr_bounds *b) {
     default:
         break;
     }
-    return reaches(n, b, least, least + width - 1);
+    return reaches(n, b, min, min + width - 1);
 }
 
 static bool take_digit(mr_number_parser *n, int digit) {
@@ -177,14 +178,14 @@ static bool take_mark(mr_number_parser *n, bool whole, uint8_t byte) {
     return true;
 }
 
-bool mr_number_take(mr_number_parser *numeral, const mr_bounds *bounds, uint8_t byte) {
-    bool taken = byte >= '0' && byte <= '9' ? take_digit(numeral, byte - '0')
-                                            : take_mark(numeral, bounds->whole, byte);
-    return taken && can_go_on(numeral, bounds);
+bool mr_number_take(mr_number_parser *parser, const mr_bounds *bounds, uint8_t byte) {
+    bool taken =
+        byte >= '0' && byte <= '9' ? take_digit(parser, byte - '0') : take_mark(parser, bounds->whole, byte);
+    return taken && can_go_on(parser, bounds);
 }
 
-bool mr_number_may_end(const mr_number_parser *numeral, const mr_bounds *bounds) {
-    bool after_digit = numeral->step == ZERO || numeral->step == WHOLE || numeral->step == FRACTION ||
-                       numeral->step == EXPONENT;
-    return after_digit && fits_scaled(numeral, bounds, numeral->exponent, numeral->exponent_negative);
+bool mr_number_may_end(const mr_number_parser *parser, const mr_bounds *bounds) {
+    bool after_digit =
+        parser->step == ZERO || parser->step == WHOLE || parser->step == FRACTION || parser->step == EXPONENT;
+    return after_digit && fits_scaled(parser, bounds, parser->exponent, parser->exponent_negative);
 }

@@ -31,7 +31,7 @@ typedef struct mr_number_parser {
 } mr_number_parser;
 
 /* False if no number within the bounds goes on so. */
-bool mr_number_take(mr_number_parser *numeral, const mr_bounds *bounds, uint8_t byte);
-bool mr_number_may_end(const mr_number_parser *numeral, const mr_bounds *bounds);
+bool mr_number_take(mr_number_parser *parser, const mr_bounds *bounds, uint8_t byte);
+bool mr_number_may_end(const mr_number_parser *parser, const mr_bounds *bounds);
 
 #endif

@@ -1,3 +1,4 @@
+/* Parsing a regular expression into a tree, and emitting the tree's NFA. */
 #include "grammar/regex.h"
 
 #include "base/numbers.h"
@@ -5,7 +6,7 @@
 #include <ctype.h>
 #include <stdlib.h>
 
-enum { MOST_BYTES = 4096, MOST_NESTING = 64, MOST_VISITS = 1 << 16, NO_CODE = -1 };
+enum { MAX_BYTES = 4096, MAX_NESTING = 64, MAX_VISITS = 1 << 16, NO_CODE = -1 };
 #define UNBOUNDED UINT32_MAX
 
 static const char too_large[] = "is too large", malformed[] = "is not a valid regular expression";
@@ -15,7 +16,7 @@ typedef enum tree_kind { EMPTY, SET, SEQUENCE, CHOICE, REPEAT, LOOK, START, END 
 /* `a` and `b` are subtrees, but for a set its first range and their count. Tree 0 is the empty one. */
 typedef struct tree {
     tree_kind kind;
-    uint32_t a, b, least, most;
+    uint32_t a, b, min, max;
     bool negated;
 } tree;
 
@@ -25,7 +26,7 @@ typedef struct parser {
     mr_text rest;
     const char *problem;
     uint32_t tree_count, nesting, visits;
-    tree trees[2 * MOST_BYTES];
+    tree trees[2 * MAX_BYTES];
 } parser;
 
 static uint32_t fail(parser *p, const char *problem) {
@@ -105,11 +106,11 @@ static bool add_class(parser *p, int32_t letter) {
 
 static int32_t take_hexadecimal(parser *p, size_t digits) {
     uint32_t code;
-    bool sound = digits == 4 && take(p, "{") ? take_number(p, 16, 6, &code) && take(p, "}")
+    bool valid = digits == 4 && take(p, "{") ? take_number(p, 16, 6, &code) && take(p, "}")
                                              : take_number(p, 16, digits, &code) == digits;
     if (code >= 0xd800 && code < 0xe000)
         fail(p, "names a surrogate");
-    return (int32_t)(sound && code <= MR_LAST_CODE ? code : fail(p, malformed));
+    return (int32_t)(valid && code <= MR_LAST_CODE ? code : fail(p, malformed));
 }
 
 /* One character, or NO_CODE after a class such as \d, whose ranges it adds. */
@@ -173,7 +174,7 @@ static uint32_t parse_group(parser *p) {
         if (!take(p, ">"))
             return fail(p, "has a lookbehind or flags");
     }
-    if (++p->nesting > MOST_NESTING)
+    if (++p->nesting > MAX_NESTING)
         return fail(p, too_large);
     uint32_t inner = parse_choice(p);
     p->nesting--;
@@ -185,10 +186,10 @@ static uint32_t parse_group(parser *p) {
 /* A brace that starts no count is an ordinary character. */
 static bool take_count(parser *p, tree *repeat) {
     mr_text before = p->rest;
-    if (take(p, "{") && take_number(p, 10, SIZE_MAX, &repeat->least)) {
-        repeat->most = repeat->least;
-        if (take(p, ",") && !take_number(p, 10, SIZE_MAX, &repeat->most))
-            repeat->most = UNBOUNDED;
+    if (take(p, "{") && take_number(p, 10, SIZE_MAX, &repeat->min)) {
+        repeat->max = repeat->min;
+        if (take(p, ",") && !take_number(p, 10, SIZE_MAX, &repeat->max))
+            repeat->max = UNBOUNDED;
         if (take(p, "}"))
             return true;
     }
@@ -203,15 +204,15 @@ static uint32_t parse_term(parser *p) {
         return add_tree(p, (tree){.kind = END});
     if (take(p, "*") || take(p, "+") || take(p, "?"))
         return fail(p, malformed);
-    tree repeat = {.kind = REPEAT, .a = take(p, "(") ? parse_group(p) : parse_set(p), .most = UNBOUNDED};
+    tree repeat = {.kind = REPEAT, .a = take(p, "(") ? parse_group(p) : parse_set(p), .max = UNBOUNDED};
     if (take(p, "+"))
-        repeat.least = 1;
+        repeat.min = 1;
     else if (take(p, "?"))
-        repeat.most = 1;
+        repeat.max = 1;
     else if (!take(p, "*") && !take_count(p, &repeat))
         return repeat.a;
     take(p, "?"); /* laziness does not change what matches */
-    return repeat.least > repeat.most ? fail(p, malformed) : add_tree(p, repeat);
+    return repeat.min > repeat.max ? fail(p, malformed) : add_tree(p, repeat);
 }
 
 static uint32_t parse_sequence(parser *p) {
@@ -241,14 +242,14 @@ static uint32_t emit(parser *p, uint32_t index, uint32_t next);
 
 static uint32_t emit_repeat(parser *p, const tree *t, uint32_t next) {
     uint32_t entry = next;
-    if (t->most == UNBOUNDED) {
+    if (t->max == UNBOUNDED) {
         entry = add_step(p, (mr_regex_step){.kind = MR_REGEX_EITHER, .next = next});
         p->regex->steps[entry].other = emit(p, t->a, entry);
     }
-    for (uint32_t i = t->least; t->most != UNBOUNDED && i < t->most && !p->problem; i++)
+    for (uint32_t i = t->min; t->max != UNBOUNDED && i < t->max && !p->problem; i++)
         entry = add_step(
             p, (mr_regex_step){.kind = MR_REGEX_EITHER, .next = next, .other = emit(p, t->a, entry)});
-    for (uint32_t i = 0; i < t->least && !p->problem; i++)
+    for (uint32_t i = 0; i < t->min && !p->problem; i++)
         entry = emit(p, t->a, entry);
     return entry;
 }
@@ -257,7 +258,7 @@ static uint32_t emit(parser *p, uint32_t index, uint32_t next) {
     const tree *t = &p->trees[index];
     for (; t->kind == SEQUENCE; t = &p->trees[t->a])
         next = emit(p, t->b, next);
-    if (p->problem || ++p->visits > MOST_VISITS)
+    if (p->problem || ++p->visits > MAX_VISITS)
         return fail(p, too_large);
     mr_regex_step step = {.next = next, .negated = t->negated};
     switch (t->kind) {
@@ -286,7 +287,7 @@ static uint32_t emit(parser *p, uint32_t index, uint32_t next) {
 }
 
 const char *mr_regex_add(mr_regex *regex, mr_text pattern) {
-    parser *p = pattern.length <= MOST_BYTES ? calloc(1, sizeof *p) : NULL;
+    parser *p = pattern.length <= MAX_BYTES ? calloc(1, sizeof *p) : NULL;
     if (!p)
         return too_large;
     p->regex = regex;
@@ -295,7 +296,7 @@ const char *mr_regex_add(mr_regex *regex, mr_text pattern) {
     uint32_t root = parse_choice(p);
     if (p->rest.length)
         fail(p, malformed);
-    tree skip = {.kind = REPEAT, .a = add_tree(p, (tree){.kind = SET, .negated = true}), .most = UNBOUNDED};
+    tree skip = {.kind = REPEAT, .a = add_tree(p, (tree){.kind = SET, .negated = true}), .max = UNBOUNDED};
     uint32_t entry = emit_repeat(p, &skip, emit(p, root, 0));
     regex->entry = add_step(p, (mr_regex_step){.kind = MR_REGEX_BOTH, .next = regex->entry, .other = entry});
     const char *problem = p->problem;

@@ -1,5 +1,6 @@
-/* JSON Schema's patterns (ECMA-262) as a program of states, over code points. Lookahead is supported;
- * lookbehind, back references, word boundaries and Unicode properties are not. */
+/* JSON Schema's patterns (ECMA-262), compiled to a Thompson NFA over code points, whose states are called
+ * steps. Lookahead is supported; lookbehind, back references, word boundaries and Unicode properties are
+ * not. */
 #ifndef MR_GRAMMAR_REGEX_H
 #define MR_GRAMMAR_REGEX_H
 
@@ -34,7 +35,7 @@ typedef struct mr_regex {
     mr_code_range ranges[MR_REGEX_RANGES];
 } mr_regex;
 
-/* Demands in addition that `pattern` is found somewhere. Returns NULL, or what the pattern does wrong. */
+/* Requires in addition that `pattern` is found somewhere. Returns NULL, or what the pattern does wrong. */
 const char *mr_regex_add(mr_regex *regex, mr_text pattern);
 /* The pattern of a JSON Schema `format`, or NULL if that is only an annotation. */
 const char *mr_format_pattern(mr_text format);

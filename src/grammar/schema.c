@@ -1,3 +1,4 @@
+/* Checking that a JSON Schema is well formed, and uses only keywords that can be enforced. */
 #include "grammar/schema.h"
 
 #include "base/numbers.h"
@@ -9,7 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { PATH_BYTES = 400, MOST_CHAIN = 48, MOST_SCHEMAS = 50000, NAME_BYTES = 512 /* in the tables */ };
+enum { PATH_BYTES = 400, MAX_CHAIN = 48, MAX_SCHEMAS = 50000, NAME_BYTES = 512 /* in the tables */ };
 
 json_object *mr_schema_follow(json_object *root, json_object *schema) {
     mr_text reference = mr_json_text(mr_keyword(schema, "$ref"));
@@ -141,7 +142,7 @@ static bool is_schema(json_object *value) {
 }
 
 static moraine_status name_schema(checker *c, json_object *schema, const char *path) {
-    if (json_object_object_length(c->paths) >= MOST_SCHEMAS || !mr_arena_work(c->arena, 200) ||
+    if (json_object_object_length(c->paths) >= MAX_SCHEMAS || !mr_arena_work(c->arena, 200) ||
         !mr_work_reserve(NAME_BYTES))
         return mr_fail(c->error, MORAINE_ERROR_ARGUMENT, "%s is too large to enforce: use fewer parts",
                        c->name);
@@ -208,7 +209,7 @@ static bool all_strings(json_object *list) {
 static const char unsupported[] = "is not supported: remove it, or check it after the answer";
 
 /* What is wrong with a value that holds no schemas, or NULL. */
-static const char *fault_of(form f, json_object *value) {
+static const char *problem_of(form f, json_object *value) {
     unsigned type = mr_type_of(value);
     int members = type == MR_JSON_OBJECT ? json_object_object_length(value) : -1;
     switch (f) {
@@ -265,15 +266,15 @@ static moraine_status check_keyword(checker *c, json_object *schema, const char 
         return check_list(c, schema, keyword, f == BRANCHES ? chain + 1 : 0);
     if (f == PART || f == ITEMS)
         return check_child(c, schema, keyword, "", value, 0);
-    const char *fault = fault_of(f, value);
-    return fault ? refuse(c, schema, keyword, fault) : MORAINE_OK;
+    const char *problem = problem_of(f, value);
+    return problem ? refuse(c, schema, keyword, problem) : MORAINE_OK;
 }
 
 static moraine_status check_schema(checker *c, json_object *schema, unsigned chain) {
     json_object *done = mr_keyword(c->visited, mr_key_of(schema).text);
     if (json_object_get_boolean(done) || !json_object_is_type(schema, json_type_object))
         return MORAINE_OK;
-    if (done || chain > MOST_CHAIN)
+    if (done || chain > MAX_CHAIN)
         return refuse(c, schema, "$ref",
                       done ? "leads back to itself before any JSON is read" : "is nested too deep");
     done = json_object_new_boolean(false);

@@ -1,4 +1,4 @@
-/* Reading a JSON Schema as it is written. */
+/* Reading a JSON Schema as it is written: its keywords, types and references. */
 #ifndef MR_GRAMMAR_SCHEMA_H
 #define MR_GRAMMAR_SCHEMA_H
 

@@ -1,3 +1,5 @@
+/* The schema compiler's second half: from schemas that must all hold to a shape for each JSON type that they
+ * allow. */
 #include "base/numbers.h"
 #include "grammar/call_tags.h"
 #include "grammar/compiler.h"
@@ -7,12 +9,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static void add_shape(mr_compiler *c, mr_pending_value *draft, mr_shape shape) {
-    mr_shape *kept = mr_compiler_alloc(c, 1, sizeof *kept), **link = &draft->value.shapes;
-    if (!kept || !mr_compiler_require(c, ++draft->value.shape_count <= MR_MAX_SHAPES))
+static void add_shape(mr_compiler *c, mr_pending_value *pending, mr_shape shape) {
+    mr_shape *kept = mr_compiler_alloc(c, 1, sizeof *kept), **link = &pending->value.shapes;
+    if (!kept || !mr_compiler_require(c, ++pending->value.shape_count <= MR_MAX_SHAPES))
         return;
     *kept = shape;
-    kept->style = draft->style;
+    kept->style = pending->style;
     while (*link)
         link = &(*link)->next;
     *link = kept;
@@ -26,11 +28,11 @@ static mr_text keep_text(mr_compiler *c, mr_buffer *text) {
     return kept;
 }
 
-static mr_shape with_counts(mr_shape shape, const mr_schemas *all, const char *least, const char *most) {
+static mr_shape with_counts(mr_shape shape, const mr_schemas *all, const char *min, const char *max) {
     shape.max = MR_NO_LIMIT;
     for (uint32_t i = 0; i < all->count; i++) {
-        json_object *upper = mr_keyword(all->list[i], most);
-        shape.min = (uint32_t)fmin(fmax(shape.min, json_object_get_double(mr_keyword(all->list[i], least))),
+        json_object *upper = mr_keyword(all->list[i], max);
+        shape.min = (uint32_t)fmin(fmax(shape.min, json_object_get_double(mr_keyword(all->list[i], min))),
                                    MR_NO_LIMIT - 1);
         shape.max = upper ? (uint32_t)fmin(shape.max, json_object_get_double(upper)) : shape.max;
     }
@@ -127,23 +129,23 @@ static bool string_fits(const mr_shape *shape, mr_text text) {
 
 /* ---- Constants ---- */
 
-static void add_word(mr_compiler *c, mr_pending_value *draft, unsigned type, mr_buffer *text) {
+static void add_word(mr_compiler *c, mr_pending_value *pending, unsigned type, mr_buffer *text) {
     mr_word entry = {.text = keep_text(c, text)};
     int group = type != MR_JSON_STRING;
-    mr_buffer_append(&draft->words[group], (mr_text){(const char *)&entry, sizeof entry});
-    draft->word_types[group] |= type;
+    mr_buffer_append(&pending->words[group], (mr_text){(const char *)&entry, sizeof entry});
+    pending->word_types[group] |= type;
 }
 
-static void add_fixed_word(mr_compiler *c, mr_pending_value *draft, unsigned type, const char *word) {
+static void add_fixed_word(mr_compiler *c, mr_pending_value *pending, unsigned type, const char *word) {
     mr_buffer text = {0};
     mr_buffer_add(&text, word);
-    add_word(c, draft, type, &text);
+    add_word(c, pending, type, &text);
 }
 
-static void add_constant(mr_compiler *c, mr_pending_value *draft, json_object *constant) {
+static void add_constant(mr_compiler *c, mr_pending_value *pending, json_object *constant) {
     unsigned type = mr_type_of(constant);
     mr_buffer text = {0};
-    if (type == MR_JSON_STRING && draft->style == MR_STYLE_PARAMETER) {
+    if (type == MR_JSON_STRING && pending->style == MR_STYLE_PARAMETER) {
         static const char end[] = "\n" MR_PARAMETER_END;
         mr_text bare = mr_json_text(constant);
         if (mr_text_find(bare, end))
@@ -154,7 +156,7 @@ static void add_constant(mr_compiler *c, mr_pending_value *draft, json_object *c
         if (type == MR_JSON_INTEGER && text.length > 2 && !memcmp(text.data + text.length - 2, ".0", 2))
             text.length -= 2;
     }
-    add_word(c, draft, type, &text);
+    add_word(c, pending, type, &text);
 }
 
 static bool lists(mr_compiler *c, const mr_constants *constants, json_object *value) {
@@ -171,7 +173,7 @@ static bool lists(mr_compiler *c, const mr_constants *constants, json_object *va
 }
 
 /* False if no schema has scalar constants. */
-static bool add_constants(mr_compiler *c, mr_pending_value *draft, const mr_schemas *all, unsigned types) {
+static bool add_constants(mr_compiler *c, mr_pending_value *pending, const mr_schemas *all, unsigned types) {
     mr_constants sets[2 * MR_MAX_SCHEMAS];
     size_t count = 0;
     for (uint32_t i = 0; i < 2 * all->count; i++) {
@@ -193,15 +195,15 @@ static bool add_constants(mr_compiler *c, mr_pending_value *draft, const mr_sche
         for (size_t other = 1; fits && other < count; other++)
             fits = lists(c, &sets[other], constant);
         if (fits)
-            add_constant(c, draft, constant);
+            add_constant(c, pending, constant);
     }
     return true;
 }
 
-void mr_shapes_finish(mr_compiler *c, mr_pending_value *draft) {
+void mr_shapes_finish(mr_compiler *c, mr_pending_value *pending) {
     for (int group = 0; group < 2; group++) {
-        mr_buffer *words = &draft->words[group];
-        mr_shape shape = {.kind = MR_SHAPE_WORDS, .types = draft->word_types[group]};
+        mr_buffer *words = &pending->words[group];
+        mr_shape shape = {.kind = MR_SHAPE_WORDS, .types = pending->word_types[group]};
         size_t count = words->length / sizeof(mr_word);
         if (mr_compiler_require(c, !words->failed) && count &&
             (shape.entries = mr_compiler_alloc(c, count, sizeof(mr_word)))) {
@@ -210,7 +212,7 @@ void mr_shapes_finish(mr_compiler *c, mr_pending_value *draft) {
             for (size_t i = 0; i < count; i++)
                 if (i == 0 || !mr_text_equal(found[i - 1].text, found[i].text))
                     shape.entries[shape.entry_count++] = found[i];
-            add_shape(c, draft, shape);
+            add_shape(c, pending, shape);
         }
         mr_buffer_free(words);
     }
@@ -236,7 +238,7 @@ static const mr_grammar_value *item_value(mr_compiler *c, const mr_schemas *all,
     return mr_compiler_value(c, &item, MR_STYLE_JSON);
 }
 
-static void add_array(mr_compiler *c, mr_pending_value *draft, const mr_schemas *all) {
+static void add_array(mr_compiler *c, mr_pending_value *pending, const mr_schemas *all) {
     mr_shape shape =
         with_counts((mr_shape){.kind = MR_SHAPE_ARRAY, .types = MR_JSON_ARRAY}, all, "minItems", "maxItems");
     for (uint32_t i = 0; i < all->count; i++)
@@ -247,7 +249,7 @@ static void add_array(mr_compiler *c, mr_pending_value *draft, const mr_schemas 
     for (uint32_t i = 0; i < shape.member_count && c->status == MORAINE_OK; i++)
         shape.members[i].value = item_value(c, all, i);
     shape.rest = item_value(c, all, SIZE_MAX);
-    add_shape(c, draft, shape);
+    add_shape(c, pending, shape);
 }
 
 /* ---- Objects ---- */
@@ -304,9 +306,9 @@ static mr_text spell_name(mr_compiler *c, const char *name, bool in_call) {
     return keep_text(c, &text);
 }
 
-static void add_named_object(mr_compiler *c, mr_pending_value *draft, const mr_schemas *all,
+static void add_named_object(mr_compiler *c, mr_pending_value *pending, const mr_schemas *all,
                              json_object *names) {
-    bool in_call = draft->style == MR_STYLE_CALL;
+    bool in_call = pending->style == MR_STYLE_CALL;
     uint32_t count = (uint32_t)json_object_object_length(names);
     mr_shape shape = {
         .kind = MR_SHAPE_OBJECT,
@@ -329,14 +331,14 @@ static void add_named_object(mr_compiler *c, mr_pending_value *draft, const mr_s
             MR_MIN(shape.members[i].next_required, shape.members[i + 1].next_required);
     qsort(shape.entries, count, sizeof *shape.entries, mr_text_compare);
     shape.rest = member_value(c, all, NULL, in_call);
-    add_shape(c, draft, shape);
+    add_shape(c, pending, shape);
 }
 
-static void add_object(mr_compiler *c, mr_pending_value *draft, const mr_schemas *all) {
+static void add_object(mr_compiler *c, mr_pending_value *pending, const mr_schemas *all) {
     json_object *names = json_object_new_object();
     if (mr_compiler_require(c, names != NULL)) {
         collect_names(c, all, names);
-        add_named_object(c, draft, all, names);
+        add_named_object(c, pending, all, names);
     }
     json_object_put(names);
 }
@@ -348,30 +350,31 @@ static unsigned types_of(json_object *schema) {
     return is_false || mr_keyword(schema, "not") ? 0 : mr_schema_types(mr_keyword(schema, "type"));
 }
 
-void mr_shapes_add(mr_compiler *c, mr_pending_value *draft, const mr_schemas *schemas) {
-    unsigned types = draft->style == MR_STYLE_CALL ? MR_JSON_OBJECT : MR_JSON_ANY;
+void mr_shapes_add(mr_compiler *c, mr_pending_value *pending, const mr_schemas *schemas) {
+    unsigned types = pending->style == MR_STYLE_CALL ? MR_JSON_OBJECT : MR_JSON_ANY;
     for (uint32_t i = 0; i < schemas->count; i++)
         types &= types_of(schemas->list[i]);
-    if (!mr_compiler_work(c, 200 * (schemas->count + 1)) || !types || add_constants(c, draft, schemas, types))
+    if (!mr_compiler_work(c, 200 * (schemas->count + 1)) || !types ||
+        add_constants(c, pending, schemas, types))
         return;
     if (types & MR_JSON_NULL)
-        add_fixed_word(c, draft, MR_JSON_NULL, "null");
+        add_fixed_word(c, pending, MR_JSON_NULL, "null");
     if (types & MR_JSON_BOOLEAN) {
-        add_fixed_word(c, draft, MR_JSON_BOOLEAN, "true");
-        add_fixed_word(c, draft, MR_JSON_BOOLEAN, "false");
+        add_fixed_word(c, pending, MR_JSON_BOOLEAN, "true");
+        add_fixed_word(c, pending, MR_JSON_BOOLEAN, "false");
     }
     if (types & MR_JSON_NUMBER) {
         mr_shape number = number_shape(c, schemas, types);
         if (number.bounds.low <= number.bounds.high)
-            add_shape(c, draft, number);
+            add_shape(c, pending, number);
     }
     if (types & MR_JSON_STRING) {
         mr_shape string = string_shape(c, schemas);
         if (string_can_exist(&string))
-            add_shape(c, draft, string);
+            add_shape(c, pending, string);
     }
     if (types & MR_JSON_ARRAY)
-        add_array(c, draft, schemas);
+        add_array(c, pending, schemas);
     if (types & MR_JSON_OBJECT)
-        add_object(c, draft, schemas);
+        add_object(c, pending, schemas);
 }

@@ -1,3 +1,4 @@
+/* The hash table of frames, and the search among a shape's sorted words. */
 #include "grammar/stacks.h"
 
 #include "base/hash.h"

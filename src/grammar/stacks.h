@@ -1,8 +1,9 @@
-/* Following a grammar, a byte at a time.
+/* The pushdown automaton that follows a grammar, a byte at a time.
  *
- * A frame is a place inside one shape, and its parent is where matching goes on afterwards, so a frame stands
- * for a whole stack. Equal frames are stored once, and known by their number. An ambiguous grammar leads to
- * several stacks at a time. Each of them can be completed, so dropping some never leads to a dead end. */
+ * A frame is a position inside one shape, and its parent is where matching goes on afterwards, so a frame
+ * stands for a whole stack. Frames are interned: equal ones are stored once, and known by their number. An
+ * ambiguous grammar leads to several stacks at a time, as in llama.cpp's grammars. Each of them can be
+ * completed, so dropping some never leads to a dead end. */
 #ifndef MR_GRAMMAR_STACKS_H
 #define MR_GRAMMAR_STACKS_H
 
@@ -24,18 +25,18 @@ typedef enum mr_frame_kind {
 typedef struct mr_frame {
     const mr_shape *shape;
     uint32_t parent;
-    uint32_t count;     /* characters, items or members so far, as long as that matters */
-    uint16_t kind;      /* mr_frame_kind */
-    uint16_t step;      /* 0 before the first byte */
-    uint16_t depth;     /* of the arrays and objects around it */
-    uint8_t run, owing; /* spaces so far, or the bytes of a character; those still to come */
+    uint32_t count;         /* characters, items or members so far, as long as that matters */
+    uint16_t kind;          /* mr_frame_kind */
+    uint16_t step;          /* 0 before the first byte */
+    uint16_t depth;         /* of the arrays and objects around it */
+    uint8_t run, remaining; /* spaces so far, or the bytes of a character; those still to come */
     union {
         struct {
             uint32_t low, high, offset; /* the entries that start with the `offset` bytes so far */
             uint32_t code;              /* a character so far, or the member whose value comes */
             uint64_t state;             /* of the automaton, or a bit for each parameter that was given */
         };
-        mr_number_parser numeral;
+        mr_number_parser parser;
     };
 } mr_frame;
 

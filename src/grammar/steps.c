@@ -1,11 +1,11 @@
-/* Stepping through words, numbers, arrays, objects and calls. */
+/* The pushdown automaton's transitions in words, numbers, arrays, objects and tool calls. */
 #include "base/numbers.h"
 #include "grammar/call_tags.h"
 #include "grammar/stacks.h"
 
 #include <ctype.h>
 
-enum { MOST_INDENT = 64, MOST_OTHER_NAME = 64 };
+enum { MAX_INDENT = 64, MAX_OTHER_NAME = 64 };
 enum { OPENING, FIRST, NEXT, NAME, COLON, VALUE, AFTER, PARAMETER_TAG, FUNCTION_TAG };
 
 static void step(mr_stacks *s, mr_frame f, uint8_t byte);
@@ -55,7 +55,7 @@ static void move(mr_stacks *s, mr_frame f, uint16_t next_step) {
 /* A gap is a space, or a new line and its indentation. Returns whether the byte is whitespace. */
 static bool take_gap(mr_stacks *s, mr_frame f, uint8_t byte) {
     bool blank = byte == ' ' || byte == '\t', indenting = f.run >= 2;
-    if (indenting ? blank && f.run < 2 + MOST_INDENT : byte == '\n' || (byte == ' ' && !f.run)) {
+    if (indenting ? blank && f.run < 2 + MAX_INDENT : byte == '\n' || (byte == ' ' && !f.run)) {
         f.run = byte == '\n' ? 2 : f.run + 1;
         mr_stacks_keep(s, &f);
     }
@@ -234,7 +234,7 @@ static void step_other_parameter(mr_stacks *s, mr_frame f, uint8_t byte) {
     if (byte == '>' && begun && !listed)
         mr_stacks_add(s, f.parent);
     else if (byte < 0x80 && (isalnum(byte) || byte == '_' || byte == '-' || byte == '.') &&
-             f.count <= MOST_OTHER_NAME)
+             f.count <= MAX_OTHER_NAME)
         mr_stacks_keep(s, &f);
 }
 
@@ -245,7 +245,7 @@ static bool may_end(const mr_frame *f) {
     if (f->kind == MR_FRAME_WORD)
         return f->shape->entries[f->low].text.length == f->offset;
     if (f->kind == MR_FRAME_NUMBER)
-        return mr_number_may_end(&f->numeral, &f->shape->bounds);
+        return mr_number_may_end(&f->parser, &f->shape->bounds);
     return f->kind == MR_FRAME_STRING && mr_string_may_end(f);
 }
 
@@ -258,7 +258,7 @@ static void step(mr_stacks *s, mr_frame f, uint8_t byte) {
         step_word(s, f, byte);
         break;
     case MR_FRAME_NUMBER:
-        if (mr_number_take(&f.numeral, &f.shape->bounds, byte))
+        if (mr_number_take(&f.parser, &f.shape->bounds, byte))
             mr_stacks_keep(s, &f);
         break;
     case MR_FRAME_STRING:

@@ -1,5 +1,5 @@
-/* Stepping through a string. Part of a character or of an escape stands for a range of code points, and is
- * taken only if one of those can lead to the string's end. */
+/* The pushdown automaton's transitions in a string. Part of a UTF-8 character or of an escape stands for a
+ * range of code points, and is accepted only if one of those can lead to the string's end. */
 #include "base/numbers.h"
 #include "grammar/call_tags.h"
 #include "grammar/stacks.h"
@@ -7,7 +7,7 @@
 #include <ctype.h>
 
 enum { OPENING, BODY, CHARACTER, DECIDED, ESCAPE, SHORT_ESCAPE, HEX, PAIR_BACKSLASH, PAIR_LETTER, PAIR_HEX };
-enum { HIGH_HALVES = 0xd800, LOW_HALVES = 0xdc00, AFTER_HALVES = 0xe000 };
+enum { HIGH_SURROGATES = 0xd800, LOW_SURROGATES = 0xdc00, AFTER_SURROGATES = 0xe000 };
 
 static bool is_bare(const mr_frame *f) {
     return f->shape->kind == MR_SHAPE_STRING && f->shape->style == MR_STYLE_PARAMETER;
@@ -16,7 +16,7 @@ static bool is_bare(const mr_frame *f) {
 /* Whether a character from `low` to `high` may come next. */
 static bool allows(const mr_frame *f, uint32_t low, uint32_t high) {
     const mr_dfa *a = f->shape->dfa;
-    if (low > high || (low >= HIGH_HALVES && high < AFTER_HALVES) || f->count >= f->shape->max)
+    if (low > high || (low >= HIGH_SURROGATES && high < AFTER_SURROGATES) || f->count >= f->shape->max)
         return false;
     if (!a)
         return true;
@@ -44,17 +44,17 @@ static bool take_if_allowed(mr_frame *f, uint32_t code) {
 }
 
 /* Once all characters that start so are valid and alike, the frame forgets which it is. */
-static bool go_on_in_character(mr_frame *f) {
+static bool continue_character(mr_frame *f) {
     static const uint32_t smallest[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
     const mr_dfa *a = f->shape->dfa;
-    uint32_t low = f->code << 6 * f->owing, high = low + (1U << 6 * f->owing) - 1;
+    uint32_t low = f->code << 6 * f->remaining, high = low + (1U << 6 * f->remaining) - 1;
     if (!allows(f, MR_MAX(low, smallest[f->run]), MR_MIN(high, (uint32_t)MR_LAST_CODE)))
         return false;
-    bool valid =
-        low >= smallest[f->run] && high <= MR_LAST_CODE && (high < HIGH_HALVES || low >= AFTER_HALVES);
+    bool valid = low >= smallest[f->run] && high <= MR_LAST_CODE &&
+                 (high < HIGH_SURROGATES || low >= AFTER_SURROGATES);
     if (valid && (!a || high < a->firsts[mr_dfa_class(a, low) + 1])) {
         take(f, low);
-        f->step = f->owing ? DECIDED : BODY;
+        f->step = f->remaining ? DECIDED : BODY;
     }
     return true;
 }
@@ -64,36 +64,36 @@ static bool start_character(mr_frame *f, uint8_t byte) {
         return take_if_allowed(f, byte);
     f->step = CHARACTER;
     f->run = byte < 0xe0 ? 2 : byte < 0xf0 ? 3 : 4;
-    f->owing = f->run - 1;
+    f->remaining = f->run - 1;
     f->code = byte & 0x7fU >> f->run;
-    return byte >= 0xc2 && byte <= 0xf4 && go_on_in_character(f);
+    return byte >= 0xc2 && byte <= 0xf4 && continue_character(f);
 }
 
-static uint32_t join_halves(uint32_t high, uint32_t low) {
-    return 0x10000 + ((high - HIGH_HALVES) << 10) + (low - LOW_HALVES);
+static uint32_t join_surrogates(uint32_t high, uint32_t low) {
+    return 0x10000 + ((high - HIGH_SURROGATES) << 10) + (low - LOW_SURROGATES);
 }
 
 /* In the second half of a pair, the first is in the upper bits of `code`. */
 static bool take_hex(mr_frame *f, uint8_t byte) {
     if (!isxdigit(byte))
         return false;
-    f->owing--;
-    f->code |= (uint32_t)(isdigit(byte) ? byte - '0' : tolower(byte) - 'a' + 10) << 4 * f->owing;
+    f->remaining--;
+    f->code |= (uint32_t)(isdigit(byte) ? byte - '0' : tolower(byte) - 'a' + 10) << 4 * f->remaining;
     bool second = f->step == PAIR_HEX;
-    uint32_t first = f->code >> 16, low = f->code & 0xffff, high = low + (1U << 4 * f->owing) - 1;
-    uint32_t low_half = MR_MAX(low, (uint32_t)(second ? LOW_HALVES : HIGH_HALVES));
-    uint32_t high_half = MR_MIN(high, (uint32_t)(second ? AFTER_HALVES : LOW_HALVES) - 1);
-    bool as_pair =
-        low_half <= high_half &&
-        (second ? allows(f, join_halves(first, low_half), join_halves(first, high_half))
-                : allows(f, join_halves(low_half, LOW_HALVES), join_halves(high_half, AFTER_HALVES - 1)));
+    uint32_t first = f->code >> 16, low = f->code & 0xffff, high = low + (1U << 4 * f->remaining) - 1;
+    uint32_t low_half = MR_MAX(low, (uint32_t)(second ? LOW_SURROGATES : HIGH_SURROGATES));
+    uint32_t high_half = MR_MIN(high, (uint32_t)(second ? AFTER_SURROGATES : LOW_SURROGATES) - 1);
+    bool as_pair = low_half <= high_half &&
+                   (second ? allows(f, join_surrogates(first, low_half), join_surrogates(first, high_half))
+                           : allows(f, join_surrogates(low_half, LOW_SURROGATES),
+                                    join_surrogates(high_half, AFTER_SURROGATES - 1)));
     if (!as_pair && (second || !allows(f, low, high)))
         return false;
-    if (!f->owing && as_pair && !second) {
+    if (!f->remaining && as_pair && !second) {
         f->step = PAIR_BACKSLASH;
         f->code <<= 16;
-    } else if (!f->owing) {
-        take(f, second ? join_halves(first, low) : low);
+    } else if (!f->remaining) {
+        take(f, second ? join_surrogates(first, low) : low);
     }
     return true;
 }
@@ -107,7 +107,7 @@ static bool take_escape(mr_frame *f, uint8_t byte) {
     if (letter)
         return take_if_allowed(f, (uint8_t)codes[letter - letters]);
     f->step = HEX;
-    f->owing = 4;
+    f->remaining = 4;
     return byte == 'u';
 }
 
@@ -136,17 +136,17 @@ static bool take_byte(mr_frame *f, uint8_t byte, bool could_be_listed) {
         return allows(f, 0, MR_LAST_CODE);
     case CHARACTER:
         f->code = f->code << 6 | (byte & 0x3fU);
-        f->owing--;
-        return byte >> 6 == 2 && go_on_in_character(f);
+        f->remaining--;
+        return byte >> 6 == 2 && continue_character(f);
     case DECIDED:
-        f->step = --f->owing ? DECIDED : BODY;
+        f->step = --f->remaining ? DECIDED : BODY;
         return byte >> 6 == 2;
     case ESCAPE:
     case SHORT_ESCAPE:
         return take_escape(f, byte);
     case PAIR_BACKSLASH:
     case PAIR_LETTER:
-        f->owing = 4;
+        f->remaining = 4;
         return byte == (f->step++ == PAIR_BACKSLASH ? '\\' : 'u');
     default:
         return take_hex(f, byte);

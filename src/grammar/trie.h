@@ -1,4 +1,4 @@
-/* The inside of a lexicon.
+/* The layout of the vocabulary's trie.
  *
  * Most of a vocabulary is plain: short, and free of quotes, backslashes and control characters. Inside a
  * string all such tokens are allowed, so they come as ready masks and have a trie of their own, which a
@@ -27,12 +27,12 @@ struct mr_vocab_trie {
     uint32_t vocabulary;
     size_t words; /* of a mask */
     mr_trie plain, other;
-    uint64_t
-        *plain_masks; /* [MR_PLAIN_CHARACTERS + 1][words]: the plain tokens of at most so many characters */
+    /* [MR_PLAIN_CHARACTERS + 1][words]: the plain tokens of at most so many characters. */
+    uint64_t *plain_masks;
 };
 
 /* For any list of texts. Empty ones are left out, and there is no model. */
-moraine_status mr_vocab_trie_of(const mr_text *texts, uint32_t count, mr_vocab_trie **lexicon,
+moraine_status mr_vocab_trie_of(const mr_text *texts, uint32_t count, mr_vocab_trie **vocab,
                                 moraine_error *error);
 
 bool mr_token_is_added(const moraine_model *model, moraine_token token);

@@ -1,3 +1,4 @@
+/* Building the tries and the masks of plain tokens from the sorted vocabulary. */
 #include "base/numbers.h"
 #include "grammar/trie.h"
 
@@ -54,37 +55,37 @@ static bool build(mr_trie *trie, word *words, size_t count) {
 }
 
 /* `words` has room for all: the plain ones fill it from the front and the others from the back. */
-static bool arrange(mr_vocab_trie *l, const mr_text *texts, word *words) {
-    size_t plain = 0, other = l->vocabulary;
-    for (moraine_token token = 0; token < (moraine_token)l->vocabulary; token++) {
+static bool arrange(mr_vocab_trie *v, const mr_text *texts, word *words) {
+    size_t plain = 0, other = v->vocabulary;
+    for (moraine_token token = 0; token < (moraine_token)v->vocabulary; token++) {
         size_t characters = plain_characters(texts[token]);
         if (characters) {
-            mr_mask_set(l->plain_masks + characters * l->words, token);
+            mr_mask_set(v->plain_masks + characters * v->words, token);
             words[plain++] = (word){texts[token], token};
         } else if (texts[token].length && texts[token].length <= MR_TOKEN_BYTES) {
             words[--other] = (word){texts[token], token};
         }
     }
-    for (size_t i = 0; i < MR_PLAIN_CHARACTERS * l->words; i++)
-        l->plain_masks[l->words + i] |= l->plain_masks[i];
-    return build(&l->plain, words, plain) && build(&l->other, words + other, l->vocabulary - other);
+    for (size_t i = 0; i < MR_PLAIN_CHARACTERS * v->words; i++)
+        v->plain_masks[v->words + i] |= v->plain_masks[i];
+    return build(&v->plain, words, plain) && build(&v->other, words + other, v->vocabulary - other);
 }
 
-moraine_status mr_vocab_trie_of(const mr_text *texts, uint32_t count, mr_vocab_trie **lexicon,
+moraine_status mr_vocab_trie_of(const mr_text *texts, uint32_t count, mr_vocab_trie **vocab,
                                 moraine_error *error) {
-    mr_vocab_trie *l = calloc(1, sizeof *l);
+    mr_vocab_trie *v = calloc(1, sizeof *v);
     word *words = calloc(count, sizeof *words);
-    if (l) {
-        *l = (mr_vocab_trie){.vocabulary = count, .words = mr_divide_up(count, 64)};
-        l->plain_masks = calloc((MR_PLAIN_CHARACTERS + 1) * l->words, sizeof *l->plain_masks);
+    if (v) {
+        *v = (mr_vocab_trie){.vocabulary = count, .words = mr_divide_up(count, 64)};
+        v->plain_masks = calloc((MR_PLAIN_CHARACTERS + 1) * v->words, sizeof *v->plain_masks);
     }
-    bool made = l && words && l->plain_masks && arrange(l, texts, words);
+    bool made = v && words && v->plain_masks && arrange(v, texts, words);
     free(words);
     if (!made) {
-        mr_vocab_trie_free(l);
+        mr_vocab_trie_free(v);
         return mr_fail_memory(error, "the vocabulary");
     }
-    *lexicon = l;
+    *vocab = v;
     return MORAINE_OK;
 }
 
@@ -98,7 +99,7 @@ bool mr_token_is_added(const moraine_model *model, moraine_token token) {
     return moraine_token_find(model, spelling) == token;
 }
 
-moraine_status mr_vocab_trie_new(const moraine_model *model, mr_vocab_trie **lexicon, moraine_error *error) {
+moraine_status mr_vocab_trie_new(const moraine_model *model, mr_vocab_trie **vocab, moraine_error *error) {
     uint32_t count = moraine_model_describe(model)->vocabulary;
     mr_text *texts = calloc(count, sizeof *texts);
     if (!texts)
@@ -106,18 +107,18 @@ moraine_status mr_vocab_trie_new(const moraine_model *model, mr_vocab_trie **lex
     for (moraine_token token = 0; token < (moraine_token)count; token++)
         if (!mr_token_is_added(model, token))
             texts[token] = mr_token_text(model, token);
-    moraine_status status = mr_vocab_trie_of(texts, count, lexicon, error);
+    moraine_status status = mr_vocab_trie_of(texts, count, vocab, error);
     if (status == MORAINE_OK)
-        (*lexicon)->model = model;
+        (*vocab)->model = model;
     free(texts);
     return status;
 }
 
-void mr_vocab_trie_free(mr_vocab_trie *lexicon) {
-    if (!lexicon)
+void mr_vocab_trie_free(mr_vocab_trie *vocab) {
+    if (!vocab)
         return;
-    free(lexicon->plain.nodes);
-    free(lexicon->other.nodes);
-    free(lexicon->plain_masks);
-    free(lexicon);
+    free(vocab->plain.nodes);
+    free(vocab->other.nodes);
+    free(vocab->plain_masks);
+    free(vocab);
 }

@@ -1,4 +1,4 @@
-/* Questions about a finished grammar's words and names. */
+/* Look-ups in a compiled grammar's words and members, and the test that two values exclude each other. */
 #include "grammar/compiler.h"
 
 #include <stdlib.h>

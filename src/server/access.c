@@ -1,3 +1,4 @@
+/* The checks of the API key, Host and Origin. */
 #include "server/access.h"
 
 #include "base/sha256.h"
@@ -107,20 +108,20 @@ static const char *bearer(const char *authorization) {
 }
 
 void mr_access_check(const mr_server_setup *setup, const mr_caller *caller, bool needs_key,
-                     mr_http_error *fault) {
+                     mr_http_error *http_error) {
     if (setup->api_key) {
         if (needs_key && !is_among_keys(setup, bearer(caller->authorization)) &&
             !is_among_keys(setup, caller->api_key))
-            mr_http_error_set(fault, 401, "invalid_api_key",
+            mr_http_error_set(http_error, 401, "invalid_api_key",
                               "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or "
                               "`x-api-key: KEY`");
     } else if (caller->host && !is_own_host(setup, caller->host)) {
         mr_http_error_set(
-            fault, 403, "unknown_host",
+            http_error, 403, "unknown_host",
             "the server does not know itself as %.200s: add that to --allowed-hosts, or set --api-key",
             caller->host);
     } else if (caller->origin && !is_own_origin(caller) && !mr_access_shares_with(setup, caller->origin)) {
-        mr_http_error_set(fault, 403, "foreign_origin",
+        mr_http_error_set(http_error, 403, "foreign_origin",
                           "pages of %.200s may not use the server: add that to --cors-origins",
                           caller->origin);
     }

@@ -1,9 +1,10 @@
-/* Who may use the server. Without a key, any web page that the user opens could reach it: directly, which the
- * check of Origin stops, or under a name of its own that points here, which the check of Host stops. */
+/* Access control: the API key and CORS. Without a key, any web page that the user opens could reach the
+ * server: directly (CSRF), which the check of Origin stops, or under a name of its own that points here (DNS
+ * rebinding), which the check of Host stops. */
 #ifndef MR_SERVER_ACCESS_H
 #define MR_SERVER_ACCESS_H
 
-#include "server/http_error.h"
+#include "server/api/http_error.h"
 #include "server/server.h"
 
 /* A request's headers. Each may be NULL. */
@@ -16,6 +17,6 @@ moraine_status mr_access_check_setup(const mr_server_setup *setup, bool loopback
 /* Whether pages of `origin`, which may be NULL, get CORS headers. */
 bool mr_access_shares_with(const mr_server_setup *setup, const char *origin);
 void mr_access_check(const mr_server_setup *setup, const mr_caller *caller, bool needs_key,
-                     mr_http_error *fault);
+                     mr_http_error *http_error);
 
 #endif

@@ -1,3 +1,4 @@
+/* The list of connections, and their eviction. */
 #include "server/connections.h"
 
 #include "base/os.h"
@@ -7,12 +8,12 @@
 #include <stdlib.h>
 
 #define IDLE_SECONDS 0.1  /* that a connection may stay idle, and */
-#define SLOW_SECONDS 0.25 /* transfer or prepare, before it may have to give way */
+#define SLOW_SECONDS 0.25 /* transfer or prepare, before it may be evicted */
 #define START_SECONDS 1.0 /* for a connection's thread to start, on a busy machine */
 #define WAIT_SECONDS 0.05
 
-void mr_connections_init(mr_connections *all, size_t most, mr_log *log) {
-    *all = (mr_connections){.log = log, .limit = most};
+void mr_connections_init(mr_connections *all, size_t limit, mr_log *log) {
+    *all = (mr_connections){.log = log, .limit = limit};
     pthread_mutex_init(&all->lock, NULL);
     mr_cond_init(&all->changed);
 }
@@ -65,16 +66,16 @@ uint64_t mr_connections_added(mr_connections *all, uint64_t awaited) {
     return added;
 }
 
-/* ---- Giving way ---- */
+/* ---- Eviction ---- */
 
 void mr_connection_evict(mr_connection *connection) {
     connection->evicted = true;
-    if (connection->activity != MR_ACTIVITY_PREPARING && !connection->lacks_ram)
+    if (connection->activity != MR_ACTIVITY_PREPARING && !connection->awaits_ram)
         mr_socket_shut(connection->socket);
 }
 
-/* The one that has been idle for longest, or else the slowest; NULL if all are young or answering. */
-static mr_connection *find_least_needed(const mr_connections *all) {
+/* The one that has been idle for longest, or else the slowest; NULL if all are young or generating. */
+static mr_connection *find_victim(const mr_connections *all) {
     const double now = mr_seconds();
     mr_connection *idle = NULL, *slow = NULL;
     for (mr_connection *c = all->first; c; c = c->next) {
@@ -88,8 +89,8 @@ static mr_connection *find_least_needed(const mr_connections *all) {
     return idle ? idle : slow;
 }
 
-static void close_one(mr_connections *all) {
-    mr_connection *chosen = find_least_needed(all);
+static void evict_one(mr_connections *all) {
+    mr_connection *chosen = find_victim(all);
     if (chosen && chosen->activity != MR_ACTIVITY_PREPARING && mr_socket_has_input(chosen->socket, 0) &&
         mr_seconds() - chosen->since < START_SECONDS)
         chosen = NULL; /* it is the server that is slow to read */
@@ -102,11 +103,11 @@ bool mr_connections_make_room(mr_connections *all) {
     pthread_mutex_lock(&all->lock);
     if (all->count >= all->limit) {
         mr_log_add_throttled(
-            all->log, &all->connections_told,
+            all->log, &all->connections_throttle,
             "all %zu connections are in use: idle and slow ones give way, and new ones wait for "
             "that; --queue and `ulimit -n` set the limit",
             all->limit);
-        close_one(all);
+        evict_one(all);
     }
     const bool has_room = all->count < all->limit;
     pthread_mutex_unlock(&all->lock);
@@ -116,10 +117,10 @@ bool mr_connections_make_room(mr_connections *all) {
 void mr_connections_free_descriptor(mr_connections *all, const char *cause) {
     pthread_mutex_lock(&all->lock);
     mr_log_add_throttled(
-        all->log, &all->descriptors_told,
+        all->log, &all->descriptors_throttle,
         "out of file descriptors or sockets (%s), with %zu connections: idle and slow ones give "
         "way, and new ones wait for that; raise `ulimit -n`",
         cause, all->count);
-    close_one(all);
+    evict_one(all);
     pthread_mutex_unlock(&all->lock);
 }

@@ -1,4 +1,5 @@
-/* The open connections, what each is doing, and which gives way when there is no room for another. */
+/* The open connections, what each is doing, and which to evict when there is no room for another. This keeps
+ * idle and slow clients from shutting others out. */
 #ifndef MR_SERVER_CONNECTIONS_H
 #define MR_SERVER_CONNECTIONS_H
 
@@ -10,7 +11,7 @@ typedef enum mr_activity {
     MR_ACTIVITY_IDLE,         /* it has no request, or not all of its headers */
     MR_ACTIVITY_TRANSFERRING, /* it waits for the client to send the body, or to read the reply */
     MR_ACTIVITY_PREPARING,    /* parsing, decoding, tokenizing and compiling */
-    MR_ACTIVITY_GENERATING,   /* it has a place in the queue, and never gives way */
+    MR_ACTIVITY_GENERATING,   /* it has a place in the queue, and is never evicted */
 } mr_activity;
 
 typedef struct mr_connection {
@@ -18,8 +19,8 @@ typedef struct mr_connection {
     int socket;
     mr_activity activity;
     double since;
-    size_t share;        /* of the allowance */
-    bool lacks_ram;      /* its thread waits for a larger share */
+    size_t reserved;     /* bytes of request_memory.h's budget */
+    bool awaits_ram;     /* its thread waits for a larger reservation */
     atomic_bool evicted; /* its socket is shut, or its request is to be refused */
 } mr_connection;
 
@@ -31,11 +32,11 @@ typedef struct mr_connections {
     mr_connection *first;
     size_t count;
     uint64_t added;
-    size_t shares; /* their sum */
-    mr_throttle connections_told, descriptors_told, ram_told;
+    size_t reserved_total; /* over all connections */
+    mr_throttle connections_throttle, descriptors_throttle, ram_throttle;
 } mr_connections;
 
-void mr_connections_init(mr_connections *all, size_t most, mr_log *log);
+void mr_connections_init(mr_connections *all, size_t limit, mr_log *log);
 void mr_connections_free(mr_connections *all);
 
 /* NULL without RAM. */
@@ -46,7 +47,7 @@ void mr_connections_set_activity(mr_connections *all, mr_connection *connection,
 /* How many have ever been added, after waiting a moment for that to be `awaited`. */
 uint64_t mr_connections_added(mr_connections *all, uint64_t awaited);
 
-/* Whether there is room for another. If not, it has one give way, and waits a moment for that. */
+/* Whether there is room for another. If not, it evicts one, and waits a moment for that to close. */
 bool mr_connections_make_room(mr_connections *all);
 /* The same after the system has refused a file descriptor or a socket's memory, as `cause` says. */
 void mr_connections_free_descriptor(mr_connections *all, const char *cause);

@@ -1,3 +1,5 @@
+/* The loop of the engine's thread: admit tasks, step the engine, publish their output. It also samples
+ * statistics, probes an engine that fails, and drains at shutdown. */
 #include "server/engine_thread.h"
 
 #include "base/os.h"
@@ -8,18 +10,17 @@
 #include <math.h>
 #include <stdlib.h>
 
-#define SAMPLE_SECONDS 0.5 /* between two looks at the engine's figures */
+#define SAMPLE_SECONDS 0.5 /* between two samples of the engine's statistics */
 #define PROBE_SECONDS 2.0  /* between two probes of an engine that fails */
 
 enum {
-    NAP_MILLISECONDS = 100, /* an idle thread asks for its order this often */
-    MOST_STRIKES =
-        3, /* probes that fail, or steps that fail on the device, with no answer finished in between */
+    IDLE_MILLISECONDS = 100, /* an idle thread polls for its command this often */
+    MAX_FAILURES = 3,        /* failed probes, or steps that fail on the device, in a row */
 };
 
 typedef struct counts {
     double time;
-    uint64_t read, generated, hits, misses;
+    uint64_t prefilled, generated, hits, misses;
 } counts;
 
 struct mr_engine_thread {
@@ -37,152 +38,152 @@ struct mr_engine_thread {
     /* The rest is the thread's own. */
     moraine_engine *engine;
     mr_masker *masker;
-    mr_task **round; /* a copy of `tasks` */
-    size_t round_count;
-    uint64_t read, generated; /* by the tasks that have finished */
-    counts samples[2];        /* the older one first */
-    bool stale;               /* the engine has worked since the last sample */
-    double stop_at;           /* 0 until it drains */
-    uint32_t strikes;
-    bool suspect;       /* a request has failed for the engine's fault, and none has succeeded since */
+    mr_task **active; /* a copy of `tasks` */
+    size_t active_count;
+    uint64_t prefilled, generated; /* by the tasks that have finished */
+    counts samples[2];             /* the older one first */
+    bool stale;                    /* the engine has worked since the last sample */
+    double stop_at;                /* 0 until it drains */
+    uint32_t failures;
+    bool suspect;       /* a request has failed because of the engine, and none has succeeded since */
     moraine_job *probe; /* or NULL */
     double probe_at;
-    moraine_error fatal; /* why the engine has failed for good */
+    moraine_error fatal; /* why the engine has failed fatally */
 };
 
 moraine_status mr_engine_thread_new(const mr_server_setup *setup, mr_monitor *monitor, mr_health *health,
-                                    mr_log *log, mr_engine_thread **scheduler, moraine_error *error) {
-    mr_engine_thread *s = *scheduler = calloc(1, sizeof *s);
-    if (!s)
-        return mr_fail_memory(error, "the scheduler");
-    *s = (mr_engine_thread){.setup = setup, .monitor = monitor, .health = health, .log = log};
-    mr_cond_init(&s->arrival);
-    pthread_mutex_init(&s->lock, NULL);
-    return mr_masker_new(&s->masker, error);
+                                    mr_log *log, mr_engine_thread **thread, moraine_error *error) {
+    mr_engine_thread *e = *thread = calloc(1, sizeof *e);
+    if (!e)
+        return mr_fail_memory(error, "the server");
+    *e = (mr_engine_thread){.setup = setup, .monitor = monitor, .health = health, .log = log};
+    mr_cond_init(&e->arrival);
+    pthread_mutex_init(&e->lock, NULL);
+    return mr_masker_new(&e->masker, error);
 }
 
-void mr_engine_thread_free(mr_engine_thread *scheduler) {
-    if (!scheduler)
+void mr_engine_thread_free(mr_engine_thread *thread) {
+    if (!thread)
         return;
-    mr_masker_free(scheduler->masker);
-    pthread_mutex_destroy(&scheduler->lock);
-    pthread_cond_destroy(&scheduler->arrival);
-    free(scheduler->tasks);
-    free(scheduler->round);
-    free(scheduler);
+    mr_masker_free(thread->masker);
+    pthread_mutex_destroy(&thread->lock);
+    pthread_cond_destroy(&thread->arrival);
+    free(thread->tasks);
+    free(thread->active);
+    free(thread);
 }
 
 /* ---- For any thread ---- */
 
-bool mr_engine_thread_submit(mr_engine_thread *scheduler, mr_task *task, mr_http_error *fault) {
-    pthread_mutex_lock(&scheduler->lock);
-    size_t count = scheduler->count;
-    bool open = scheduler->open, taken = open && count < scheduler->capacity;
+bool mr_engine_thread_submit(mr_engine_thread *thread, mr_task *task, mr_http_error *http_error) {
+    pthread_mutex_lock(&thread->lock);
+    size_t count = thread->count;
+    bool open = thread->open, taken = open && count < thread->capacity;
     if (taken)
-        scheduler->tasks[scheduler->count++] = task;
-    pthread_mutex_unlock(&scheduler->lock);
+        thread->tasks[thread->count++] = task;
+    pthread_mutex_unlock(&thread->lock);
     if (taken)
-        pthread_cond_signal(&scheduler->arrival);
+        pthread_cond_signal(&thread->arrival);
     else if (open)
         mr_http_error_set(
-            fault, 429, "queue_full",
+            http_error, 429, "queue_full",
             "the server is full, with %zu running or waiting: try again shortly, or raise --queue", count);
     else
-        mr_http_error_set(fault, 503, "stopping", "the server is shutting down");
+        mr_http_error_set(http_error, 503, "stopping", "the server is shutting down");
     return taken;
 }
 
-mr_server_load mr_engine_thread_load(mr_engine_thread *scheduler) {
+mr_server_load mr_engine_thread_load(mr_engine_thread *thread) {
     mr_server_load load = {0};
-    pthread_mutex_lock(&scheduler->lock);
-    load.tasks = scheduler->count ? malloc(scheduler->count * sizeof *load.tasks) : NULL;
-    for (size_t i = 0; i < scheduler->count; i++) {
-        const mr_task *t = scheduler->tasks[i];
-        mr_task_status glimpse = {t->number,      t->api,      t->phase, t->arrived, t->request.prompt_count,
-                                  t->prompt_done, t->generated};
-        ++*(glimpse.phase == MR_PHASE_WAITING ? &load.waiting : &load.running);
+    pthread_mutex_lock(&thread->lock);
+    load.tasks = thread->count ? malloc(thread->count * sizeof *load.tasks) : NULL;
+    for (size_t i = 0; i < thread->count; i++) {
+        const mr_task *t = thread->tasks[i];
+        mr_task_status status = {t->number,      t->api,      t->phase, t->arrived, t->request.prompt_count,
+                                 t->prompt_done, t->generated};
+        ++*(status.phase == MR_PHASE_WAITING ? &load.waiting : &load.running);
         if (load.tasks)
-            load.tasks[load.count++] = glimpse;
+            load.tasks[load.count++] = status;
     }
-    pthread_mutex_unlock(&scheduler->lock);
+    pthread_mutex_unlock(&thread->lock);
     return load;
 }
 
-/* ---- Figures ---- */
+/* ---- Statistics ---- */
 
-static void add_tokens(const mr_task *task, uint64_t *read, uint64_t *generated) {
-    *read += task->progress.done - task->progress.reused;
+static void add_tokens(const mr_task *task, uint64_t *prefilled, uint64_t *generated) {
+    *prefilled += task->progress.done - task->progress.reused;
     *generated += task->generated;
 }
 
-static void sample(mr_engine_thread *s) {
-    const moraine_stats *stats = moraine_engine_stats(s->engine);
-    counts now = {mr_seconds(), s->read, s->generated, stats->expert_hits, stats->expert_misses};
-    for (size_t i = 0; i < s->round_count; i++)
-        if (s->round[i])
-            add_tokens(s->round[i], &now.read, &now.generated);
-    const counts *then = &s->samples[0];
+static void sample(mr_engine_thread *e) {
+    const moraine_stats *stats = moraine_engine_stats(e->engine);
+    counts now = {mr_seconds(), e->prefilled, e->generated, stats->expert_hits, stats->expert_misses};
+    for (size_t i = 0; i < e->active_count; i++)
+        if (e->active[i])
+            add_tokens(e->active[i], &now.prefilled, &now.generated);
+    const counts *then = &e->samples[0];
     double seconds = now.time - then->time;
-    mr_rates rates = {mr_per((double)(now.read - then->read), seconds),
+    mr_rates rates = {mr_per((double)(now.prefilled - then->prefilled), seconds),
                       mr_per((double)(now.generated - then->generated), seconds),
                       mr_hit_rate(now.hits - then->hits, now.misses - then->misses)};
-    mr_monitor_sample(s->monitor, s->engine, stats, rates);
-    s->samples[0] = s->samples[1];
-    s->samples[1] = now;
-    s->stale = false;
+    mr_monitor_sample(e->monitor, e->engine, stats, rates);
+    e->samples[0] = e->samples[1];
+    e->samples[1] = now;
+    e->stale = false;
 }
 
 /* ---- Loading ---- */
 
-static mr_server_command current_order(const mr_engine_thread *s) {
-    return s->setup->command(s->setup->options.user);
+static mr_server_command current_command(const mr_engine_thread *e) {
+    return e->setup->command(e->setup->options.user);
 }
 
 static bool on_loading(void *user, const char *stage, uint64_t done, uint64_t total) {
-    mr_engine_thread *s = user;
-    const moraine_options *theirs = &s->setup->options;
-    if (s->engine) /* a later stage must not make this thread wait for the terminal */
+    mr_engine_thread *e = user;
+    const moraine_options *callers = &e->setup->options;
+    if (e->engine) /* a later stage must not make this thread wait for the terminal */
         return true;
-    mr_monitor_loading(s->monitor, stage, done, total);
-    return (!theirs->progress || theirs->progress(theirs->user, stage, done, total)) &&
-           current_order(s) == MR_SERVER_SERVE;
+    mr_monitor_loading(e->monitor, stage, done, total);
+    return (!callers->progress || callers->progress(callers->user, stage, done, total)) &&
+           current_command(e) == MR_SERVER_SERVE;
 }
 
-static bool go_on_loading(void *user) {
-    return current_order(user) == MR_SERVER_SERVE;
+static bool keep_loading(void *user) {
+    return current_command(user) == MR_SERVER_SERVE;
 }
 
 static void on_notice(void *user, const char *message) {
     mr_log_add(((mr_engine_thread *)user)->log, "%s", message);
 }
 
-static moraine_status load(mr_engine_thread *s, moraine_error *error) {
-    moraine_options options = s->setup->options;
-    options.user = s;
+static moraine_status load(mr_engine_thread *e, moraine_error *error) {
+    moraine_options options = e->setup->options;
+    options.user = e;
     options.progress = on_loading;
     options.notice = on_notice;
     moraine_engine *engine = NULL;
-    mr_work_begin((mr_supervisor){.user = s, .proceed = go_on_loading});
-    const moraine_status status = moraine_engine_open(s->setup->model, &options, &engine, error);
+    mr_work_begin((mr_supervisor){.user = e, .proceed = keep_loading});
+    const moraine_status status = moraine_engine_open(e->setup->model, &options, &engine, error);
     mr_work_end();
     MR_TRY(status);
-    s->engine = engine;
+    e->engine = engine;
     const moraine_plan *plan = moraine_engine_plan(engine);
-    size_t capacity = (size_t)plan->batch + s->setup->queue;
+    size_t capacity = (size_t)plan->batch + e->setup->queue;
     mr_task **tasks = calloc(capacity, sizeof(mr_task *));
-    s->round = calloc(capacity, sizeof(mr_task *));
-    pthread_mutex_lock(&s->lock);
-    s->tasks = tasks;
-    s->capacity = capacity;
-    s->open = tasks && s->round;
-    pthread_mutex_unlock(&s->lock);
-    if (!tasks || !s->round)
+    e->active = calloc(capacity, sizeof(mr_task *));
+    pthread_mutex_lock(&e->lock);
+    e->tasks = tasks;
+    e->capacity = capacity;
+    e->open = tasks && e->active;
+    pthread_mutex_unlock(&e->lock);
+    if (!tasks || !e->active)
         return mr_fail_memory(error, "the queue");
-    sample(s);
-    s->setup->reached(s->setup->options.user, MR_MILESTONE_READY);
-    mr_health_heartbeat(s->health);
-    mr_monitor_ready(s->monitor, plan);
-    mr_log_add(s->log, "ready after %.1f s: %s, a context of %u tokens, %u at once",
+    sample(e);
+    e->setup->reached(e->setup->options.user, MR_MILESTONE_READY);
+    mr_health_heartbeat(e->health);
+    mr_monitor_ready(e->monitor, plan);
+    mr_log_add(e->log, "ready after %.1f s: %s, a context of %u tokens, %u at once",
                moraine_engine_stats(engine)->load_seconds, plan->device ? plan->device : "CPU",
                plan->max_context, plan->batch);
     return MORAINE_OK;
@@ -190,103 +191,103 @@ static moraine_status load(mr_engine_thread *s, moraine_error *error) {
 
 /* ---- Health ---- */
 
-static bool beat(void *user) {
+static bool heartbeat(void *user) {
     mr_health_heartbeat(((mr_engine_thread *)user)->health);
     return true;
 }
 
-static void fail_for_good(mr_engine_thread *s, const moraine_error *error) {
-    if (s->fatal.status != MORAINE_OK)
+static void fail_fatally(mr_engine_thread *e, const moraine_error *error) {
+    if (e->fatal.status != MORAINE_OK)
         return;
-    s->fatal = *error;
-    mr_health_set_failure(s->health, error);
-    s->setup->reached(s->setup->options.user, MR_MILESTONE_FAILED);
+    e->fatal = *error;
+    mr_health_set_failure(e->health, error);
+    e->setup->reached(e->setup->options.user, MR_MILESTONE_FAILED);
 }
 
-static void check_files(mr_engine_thread *s) {
+static void check_files(mr_engine_thread *e) {
     moraine_error error;
-    if (moraine_engine_check(s->engine, &error) != MORAINE_OK)
-        fail_for_good(s, &error);
+    if (moraine_engine_check(e->engine, &error) != MORAINE_OK)
+        fail_fatally(e, &error);
 }
 
-static void strike(mr_engine_thread *s, const moraine_error *error) {
+static void count_failure(mr_engine_thread *e, const moraine_error *error) {
     moraine_error fatal;
     mr_error_set(&fatal, error->status, "the %s keeps failing: %s",
                  error->status == MORAINE_ERROR_DEVICE ? "GPU" : "engine", error->message);
-    mr_health_set_failure(s->health, error);
-    if (++s->strikes >= MOST_STRIKES)
-        fail_for_good(s, &fatal);
+    mr_health_set_failure(e->health, error);
+    if (++e->failures >= MAX_FAILURES)
+        fail_fatally(e, &fatal);
 }
 
-static void note_success(mr_engine_thread *s) {
-    if (s->suspect && s->fatal.status == MORAINE_OK)
-        mr_health_set_failure(s->health, NULL);
-    s->suspect = false;
-    s->strikes = 0;
+static void note_success(mr_engine_thread *e) {
+    if (e->suspect && e->fatal.status == MORAINE_OK)
+        mr_health_set_failure(e->health, NULL);
+    e->suspect = false;
+    e->failures = 0;
 }
 
-static bool is_engines_fault(moraine_status status) {
+static bool is_engine_failure(moraine_status status) {
     return status == MORAINE_ERROR_DEVICE || status == MORAINE_ERROR_IO || status == MORAINE_ERROR_FORMAT ||
            status == MORAINE_ERROR_MEMORY;
 }
 
 /* A load balancer sends nothing to a server that is not healthy, so an idle one finds out by itself whether
  * it can answer: it asks for one token. RAM may come back at any time, so a lack of it ends nothing. */
-static void probe(mr_engine_thread *s) {
-    const moraine_result *result = s->probe ? moraine_job_result(s->probe) : NULL;
+static void probe(mr_engine_thread *e) {
+    const moraine_result *result = e->probe ? moraine_job_result(e->probe) : NULL;
     if (result) {
         if (result->finish != MORAINE_FINISH_ERROR)
-            note_success(s);
+            note_success(e);
         else if (result->error.status != MORAINE_ERROR_MEMORY)
-            strike(s, &result->error);
+            count_failure(e, &result->error);
         else
-            mr_health_set_failure(s->health, &result->error);
-        moraine_job_free(s->probe);
-        s->probe = NULL;
-    } else if (s->suspect && !s->probe && !s->round_count && mr_seconds() >= s->probe_at) {
+            mr_health_set_failure(e->health, &result->error);
+        moraine_job_free(e->probe);
+        e->probe = NULL;
+    } else if (e->suspect && !e->probe && !e->active_count && mr_seconds() >= e->probe_at) {
         const moraine_request request = {.size = sizeof request,
                                          .prompt = &(moraine_token){0},
                                          .prompt_count = 1,
                                          .max_new = 1,
                                          .no_cache = true};
         moraine_error error;
-        if (moraine_job_start(s->engine, &request, &s->probe, &error) != MORAINE_OK)
-            mr_health_set_failure(s->health, &error);
-        s->probe_at = mr_seconds() + PROBE_SECONDS;
+        if (moraine_job_start(e->engine, &request, &e->probe, &error) != MORAINE_OK)
+            mr_health_set_failure(e->health, &error);
+        e->probe_at = mr_seconds() + PROBE_SECONDS;
     }
 }
 
 /* ---- Serving ---- */
 
-/* Copies the list of tasks, after a nap if there are none and `may_nap`. */
-static void gather(mr_engine_thread *s, bool may_nap) {
-    pthread_mutex_lock(&s->lock);
-    if (!s->count && may_nap)
-        mr_cond_wait_for(&s->arrival, &s->lock, NAP_MILLISECONDS / 1e3);
-    s->round_count = s->count;
-    memcpy(s->round, s->tasks, s->count * sizeof(mr_task *));
-    pthread_mutex_unlock(&s->lock);
+/* Copies the list of tasks, after a short wait if there are none and `may_wait`. */
+static void copy_tasks(mr_engine_thread *e, bool may_wait) {
+    pthread_mutex_lock(&e->lock);
+    if (!e->count && may_wait)
+        mr_cond_wait_for(&e->arrival, &e->lock, IDLE_MILLISECONDS / 1e3);
+    e->active_count = e->count;
+    memcpy(e->active, e->tasks, e->count * sizeof(mr_task *));
+    pthread_mutex_unlock(&e->lock);
 }
 
-static void retire(mr_engine_thread *s, size_t index, const moraine_result *result) {
-    mr_task *task = s->round[index];
-    s->round[index] = NULL;
-    add_tokens(task, &s->read, &s->generated);
-    pthread_mutex_lock(&s->lock);
+static void retire(mr_engine_thread *e, size_t index, const moraine_result *result) {
+    mr_task *task = e->active[index];
+    e->active[index] = NULL;
+    add_tokens(task, &e->prefilled, &e->generated);
+    pthread_mutex_lock(&e->lock);
     size_t kept = 0;
-    for (size_t i = 0; i < s->count; i++)
-        if (s->tasks[i] != task)
-            s->tasks[kept++] = s->tasks[i];
-    s->count = kept;
-    pthread_mutex_unlock(&s->lock);
-    mr_masker_cancel(s->masker, task);
+    for (size_t i = 0; i < e->count; i++)
+        if (e->tasks[i] != task)
+            e->tasks[kept++] = e->tasks[i];
+    e->count = kept;
+    pthread_mutex_unlock(&e->lock);
+    mr_masker_cancel(e->masker, task);
     mr_task_finish(task, result);
 }
 
 /* Starts the new tasks, and ends those that must not go on. */
-static void admit(mr_engine_thread *s, bool stopping) {
-    for (size_t i = 0; i < s->round_count; i++) {
-        mr_task *task = s->round[i];
+static void admit(mr_engine_thread *e, bool stopping) {
+    for (size_t i = 0; i < e->active_count; i++) {
+        mr_task *task = e->active[i];
         bool ends = stopping || atomic_load(&task->abandoned);
         if (task->job && !ends)
             continue;
@@ -296,86 +297,86 @@ static void admit(mr_engine_thread *s, bool stopping) {
             moraine_job_cancel(task->job);
             result = *moraine_job_result(task->job);
         } else if (!ends) {
-            if (mr_task_start(task, s->engine, &result.error) == MORAINE_OK)
+            if (mr_task_start(task, e->engine, &result.error) == MORAINE_OK)
                 continue;
             result.finish = MORAINE_FINISH_ERROR;
         }
         if (stopping) {
             result.finish = MORAINE_FINISH_ERROR;
             mr_error_set(&result.error, MORAINE_CANCELLED, "the server was stopped before the answer's end");
-            if (s->fatal.status != MORAINE_OK)
-                result.error = s->fatal;
+            if (e->fatal.status != MORAINE_OK)
+                result.error = e->fatal;
         }
-        retire(s, i, &result);
+        retire(e, i, &result);
     }
 }
 
-static void collect(mr_engine_thread *s) {
+static void collect(mr_engine_thread *e) {
     moraine_error device_error = {0};
-    for (size_t i = 0; i < s->round_count; i++) {
-        if (!s->round[i])
+    for (size_t i = 0; i < e->active_count; i++) {
+        if (!e->active[i])
             continue;
-        const moraine_result *result = moraine_job_result(s->round[i]->job);
+        const moraine_result *result = moraine_job_result(e->active[i]->job);
         if (!result) {
-            mr_task_publish(s->round[i]);
-            mr_masker_poll(s->masker, s->round[i]);
+            mr_task_publish(e->active[i]);
+            mr_masker_poll(e->masker, e->active[i]);
             continue;
         }
         if (result->finish != MORAINE_FINISH_ERROR && result->generated_tokens)
-            note_success(s);
-        s->suspect |= is_engines_fault(result->error.status);
+            note_success(e);
+        e->suspect |= is_engine_failure(result->error.status);
         if (result->error.status == MORAINE_ERROR_DEVICE)
             device_error = result->error;
-        retire(s, i, result);
+        retire(e, i, result);
     }
-    if (device_error.status != MORAINE_OK && s->fatal.status == MORAINE_OK)
-        strike(s, &device_error);
+    if (device_error.status != MORAINE_OK && e->fatal.status == MORAINE_OK)
+        count_failure(e, &device_error);
 }
 
-static void start_draining(mr_engine_thread *s) {
-    pthread_mutex_lock(&s->lock);
-    s->open = false;
-    size_t count = s->count;
-    pthread_mutex_unlock(&s->lock);
-    s->stop_at = mr_seconds() + s->setup->drain_seconds;
-    mr_monitor_draining(s->monitor);
-    mr_log_add(s->log, "shutting down, with %zu running or waiting", count);
+static void start_draining(mr_engine_thread *e) {
+    pthread_mutex_lock(&e->lock);
+    e->open = false;
+    size_t count = e->count;
+    pthread_mutex_unlock(&e->lock);
+    e->stop_at = mr_seconds() + e->setup->drain_seconds;
+    mr_monitor_draining(e->monitor);
+    mr_log_add(e->log, "shutting down, with %zu running or waiting", count);
 }
 
-static void serve(mr_engine_thread *s) {
+static void serve(mr_engine_thread *e) {
     for (;;) {
-        mr_health_heartbeat(s->health);
-        check_files(s);
-        mr_server_command order = s->fatal.status == MORAINE_OK ? current_order(s) : MR_SERVER_STOP;
-        if (order != MR_SERVER_SERVE && !s->stop_at)
-            start_draining(s);
-        gather(s, !s->stop_at && !s->stale && !s->probe);
-        if (s->round_count) {
-            admit(s, s->stop_at && (order == MR_SERVER_STOP || mr_seconds() >= s->stop_at));
-            moraine_engine_step(s->engine);
-            collect(s);
-            s->stale = true;
-        } else if (s->stop_at) {
+        mr_health_heartbeat(e->health);
+        check_files(e);
+        mr_server_command command = e->fatal.status == MORAINE_OK ? current_command(e) : MR_SERVER_STOP;
+        if (command != MR_SERVER_SERVE && !e->stop_at)
+            start_draining(e);
+        copy_tasks(e, !e->stop_at && !e->stale && !e->probe);
+        if (e->active_count) {
+            admit(e, e->stop_at && (command == MR_SERVER_STOP || mr_seconds() >= e->stop_at));
+            moraine_engine_step(e->engine);
+            collect(e);
+            e->stale = true;
+        } else if (e->stop_at) {
             return;
         } else {
-            moraine_engine_step(s->engine); /* puts away what the last job left, and watches the memory */
+            moraine_engine_step(e->engine); /* saves idle slots to the prefix cache, and watches the memory */
         }
-        if (s->fatal.status == MORAINE_OK)
-            probe(s);
-        if ((s->stale && !s->round_count) || mr_seconds() - s->samples[1].time >= SAMPLE_SECONDS)
-            sample(s);
+        if (e->fatal.status == MORAINE_OK)
+            probe(e);
+        if ((e->stale && !e->active_count) || mr_seconds() - e->samples[1].time >= SAMPLE_SECONDS)
+            sample(e);
     }
 }
 
-moraine_status mr_engine_thread_run(mr_engine_thread *scheduler, moraine_error *error) {
-    moraine_status status = load(scheduler, error);
-    mr_work_begin((mr_supervisor){.user = scheduler, .proceed = beat});
+moraine_status mr_engine_thread_run(mr_engine_thread *thread, moraine_error *error) {
+    moraine_status status = load(thread, error);
+    mr_work_begin((mr_supervisor){.user = thread, .proceed = heartbeat});
     if (status == MORAINE_OK)
-        serve(scheduler);
+        serve(thread);
     mr_work_end();
-    moraine_job_free(scheduler->probe);
-    moraine_engine_close(scheduler->engine);
-    if (scheduler->fatal.status != MORAINE_OK)
-        return mr_fail(error, scheduler->fatal.status, "%s", scheduler->fatal.message);
+    moraine_job_free(thread->probe);
+    moraine_engine_close(thread->engine);
+    if (thread->fatal.status != MORAINE_OK)
+        return mr_fail(error, thread->fatal.status, "%s", thread->fatal.message);
     return status == MORAINE_CANCELLED ? MORAINE_OK : status;
 }

@@ -1,9 +1,10 @@
-/* The thread that owns the engine: it loads the model, turns tasks into jobs, and steps them. */
+/* The thread that owns the engine: it loads the model, turns tasks into jobs, and calls moraine_engine_step.
+ * Which jobs share a batch is up to the engine's scheduler. */
 #ifndef MR_SERVER_ENGINE_THREAD_H
 #define MR_SERVER_ENGINE_THREAD_H
 
+#include "server/api/http_error.h"
 #include "server/health.h"
-#include "server/http_error.h"
 #include "server/monitor.h"
 #include "server/server.h"
 #include "server/task.h"
@@ -26,13 +27,13 @@ typedef struct mr_server_load {
 } mr_server_load;
 
 moraine_status mr_engine_thread_new(const mr_server_setup *setup, mr_monitor *monitor, mr_health *health,
-                                    mr_log *log, mr_engine_thread **scheduler, moraine_error *error);
-void mr_engine_thread_free(mr_engine_thread *scheduler);
+                                    mr_log *log, mr_engine_thread **thread, moraine_error *error);
+void mr_engine_thread_free(mr_engine_thread *thread);
 /* The thread's whole life. When it returns, every task has finished and the engine is closed. */
-moraine_status mr_engine_thread_run(mr_engine_thread *scheduler, moraine_error *error);
+moraine_status mr_engine_thread_run(mr_engine_thread *thread, moraine_error *error);
 
 /* Any thread may call these. A task that is taken must stay until it has finished. */
-bool mr_engine_thread_submit(mr_engine_thread *scheduler, mr_task *task, mr_http_error *fault);
-mr_server_load mr_engine_thread_load(mr_engine_thread *scheduler);
+bool mr_engine_thread_submit(mr_engine_thread *thread, mr_task *task, mr_http_error *http_error);
+mr_server_load mr_engine_thread_load(mr_engine_thread *thread);
 
 #endif

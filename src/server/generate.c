@@ -1,4 +1,5 @@
-/* One request for an answer, from its body to its last byte, on its connection's thread. */
+/* A request that generates, on its connection's thread: it reads the query, renders the prompt, submits a
+ * task to the engine's thread, and turns the task's output into the response. */
 #include "base/hash.h"
 #include "base/numbers.h"
 #include "base/os.h"
@@ -21,131 +22,131 @@ struct mr_generation {
     mr_server *server;
     mr_supervision *supervision;
     int socket;
-    mr_http_error fault;
+    mr_http_error http_error;
     mr_query query;
     mr_prompt prompt;
     moraine_sampling sampling;
     mr_task task;
     mr_response response;
-    mr_buffer notes;
-    bool task_open, under_way, begun;
+    mr_buffer outputs;
+    bool task_open, submitted, begun;
     double written_at, pause_until;
 };
 
-bool mr_require_loaded(mr_http_request *visit, mr_server_status *view) {
-    mr_monitor_status(&visit->server->monitor, view);
-    if (!view->loaded)
-        mr_http_error_set(&visit->error, 503, "loading",
-                          "the model is loading (%s, %.0f%%): try again shortly", view->stage,
-                          100 * mr_per((double)view->stage_done, (double)view->stage_total));
-    return view->loaded;
+bool mr_require_loaded(mr_http_request *request, mr_server_status *snapshot) {
+    mr_monitor_status(&request->server->monitor, snapshot);
+    if (!snapshot->loaded)
+        mr_http_error_set(&request->error, 503, "loading",
+                          "the model is loading (%s, %.0f%%): try again shortly", snapshot->stage,
+                          100 * mr_per((double)snapshot->stage_done, (double)snapshot->stage_total));
+    return snapshot->loaded;
 }
 
-/* ---- The start ---- */
+/* ---- Preparing ---- */
 
 /* Clients look for both Anthropic's words and OpenAI's before they shorten a conversation. */
-static bool check_context(mr_generation *x, size_t tokens, uint32_t context) {
-    bool can_grow = context < moraine_model_describe(x->server->setup.model)->context_length;
+static bool check_context(mr_generation *g, size_t tokens, uint32_t context) {
+    bool can_grow = context < moraine_model_describe(g->server->setup.model)->context_length;
     const bool uncounted = tokens > MR_MAX_COUNTED_TOKENS;
     if (tokens > context || uncounted)
         mr_http_error_set(
-            &x->fault, 400, "context_length_exceeded",
+            &g->http_error, 400, "context_length_exceeded",
             "prompt is too long: %s%zu tokens > %u maximum. This model's maximum context length is %u "
             "tokens: shorten the prompt%s",
             uncounted ? "over " : "", MR_MIN(tokens, (size_t)MR_MAX_COUNTED_TOKENS), context, context,
             can_grow ? ", or raise --max-context" : "");
-    return !x->fault.status;
+    return !g->http_error.status;
 }
 
 /* Idle connections may hold the file descriptor that a task needs. */
-static bool open_task(mr_generation *x) {
+static bool open_task(mr_generation *g) {
     moraine_error error;
-    moraine_status status = mr_task_open(&x->task, &error);
+    moraine_status status = mr_task_open(&g->task, &error);
     for (int tries = 0; status != MORAINE_OK && tries < DESCRIPTOR_TRIES; tries++) {
-        mr_connections_free_descriptor(&x->server->connections, strerror(errno));
-        status = mr_task_open(&x->task, &error);
+        mr_connections_free_descriptor(&g->server->connections, strerror(errno));
+        status = mr_task_open(&g->task, &error);
     }
-    x->task_open = status == MORAINE_OK;
-    return mr_http_error_check(&x->fault, status, &error);
+    g->task_open = status == MORAINE_OK;
+    return mr_http_error_check(&g->http_error, status, &error);
 }
 
-static bool prepare(mr_generation *x, uint32_t context) {
-    mr_server *server = x->server;
-    mr_query *query = &x->query;
+static bool prepare(mr_generation *g, uint32_t context) {
+    mr_server *server = g->server;
+    mr_query *query = &g->query;
     moraine_error error;
     if (!query->raw &&
         !mr_http_error_check(
-            &x->fault, mr_prompt_make(server->setup.model, server->memo, &query->chat, &x->prompt, &error),
-            &error))
+            &g->http_error,
+            mr_prompt_make(server->setup.model, server->memo, &query->chat, &g->prompt, &error), &error))
         return false;
-    const moraine_tokens *tokens = query->raw ? &query->tokens : &x->prompt.tokens;
-    if (!check_context(x, tokens->count, context))
+    const moraine_tokens *tokens = query->raw ? &query->tokens : &g->prompt.tokens;
+    if (!check_context(g, tokens->count, context))
         return false;
 
-    mr_task *task = &x->task;
+    mr_task *task = &g->task;
     mr_turn_setup turn = {.vocab = server->vocab,
                           .chat = query->raw ? NULL : &query->chat,
-                          .prompt = query->raw ? NULL : &x->prompt,
+                          .prompt = query->raw ? NULL : &g->prompt,
                           .rules = query->rules,
                           .memo = server->memo,
                           .handler = mr_task_on_event,
                           .user = task};
     turn.rules.max_tokens = (uint32_t)MR_MIN((size_t)query->max_tokens, context - tokens->count + 1);
-    if (!mr_http_error_check(&x->fault, mr_turn_new(&turn, &task->turn, &error), &error))
+    if (!mr_http_error_check(&g->http_error, mr_turn_new(&turn, &task->turn, &error), &error))
         return false;
 
     task->number = atomic_fetch_add(&server->requests, 1) + 1;
-    x->sampling = mr_query_sampling(query, query->raw || x->prompt.thinking,
+    g->sampling = mr_query_sampling(query, query->raw || g->prompt.thinking,
                                     mr_random_at(server->secret, task->number));
-    x->response.prompt_tokens = tokens->count;
-    task->api = x->response.dialect->name;
+    g->response.prompt_tokens = tokens->count;
+    task->api = g->response.api->name;
     task->request = (moraine_request){.size = sizeof task->request,
                                       .prompt = tokens->ids,
                                       .prompt_count = tokens->count,
-                                      .sampling = &x->sampling,
+                                      .sampling = &g->sampling,
                                       .max_new = (uint32_t)MR_MIN(query->max_tokens, INT32_MAX),
                                       .ignore_stop = query->rules.ignore_stop,
-                                      .pictures = x->prompt.pictures,
-                                      .picture_count = x->prompt.picture_count};
+                                      .pictures = g->prompt.pictures,
+                                      .picture_count = g->prompt.picture_count};
     mr_query_scope(query, &task->request);
     task->streaming = query->stream;
-    task->wants_progress = query->stream && query->progress && x->response.dialect->progress;
+    task->wants_progress = query->stream && query->progress && g->response.api->progress;
     task->wants_logprobs = query->logprobs;
-    task->top_logprobs = (uint32_t)query->rivals;
+    task->top_logprobs = (uint32_t)query->top_logprobs;
     task->vocabulary = moraine_model_describe(server->setup.model)->vocabulary;
     task->mask = mr_turn_allowed(task->turn);
-    return mr_supervision_generate(x->supervision) && open_task(x);
+    return mr_supervision_generate(g->supervision) && open_task(g);
 }
 
-/* ---- The end ---- */
+/* ---- Finishing ---- */
 
-static void log_record(mr_generation *x, const mr_request_record *r) {
+static void log_record(mr_generation *g, const mr_request_record *r) {
     char experts[64] = "", drafts[64] = "";
     if (!isnan(r->hit_rate))
         snprintf(experts, sizeof experts, "%.1f%% hits, ", 100 * r->hit_rate);
     if (r->drafts)
         snprintf(drafts, sizeof drafts, ", %zu of %zu drafts accepted", r->drafts_accepted, r->drafts);
-    mr_log_add(&x->server->log,
+    mr_log_add(&g->server->log,
                "#%" PRIu64
-               " %s %s: waited %.2f s, reused %zu, read %zu at %.0f/s, wrote %zu at %.1f/s; %s%" PRIu64
+               " %s %s: waited %.2f s, reused %zu, prefill %zu at %.0f/s, decode %zu at %.1f/s; %s%" PRIu64
                " expert file reads%s%s%s",
-               r->number, r->api, mr_request_finish_name(r->verdict), r->wait_seconds, r->reused, r->read,
-               mr_per((double)r->read, r->prompt_seconds), r->generated,
+               r->number, r->api, mr_request_finish_name(r->finish), r->wait_seconds, r->reused, r->prefilled,
+               mr_per((double)r->prefilled, r->prompt_seconds), r->generated,
                mr_per((double)r->generated, r->generate_seconds), experts, r->file_reads, drafts,
-               x->task.result.finish == MORAINE_FINISH_ERROR ? "; " : "",
-               x->task.result.finish == MORAINE_FINISH_ERROR ? x->task.result.error.message : "");
+               g->task.result.finish == MORAINE_FINISH_ERROR ? "; " : "",
+               g->task.result.finish == MORAINE_FINISH_ERROR ? g->task.result.error.message : "");
 }
 
-static void record(mr_generation *x, mr_request_finish verdict) {
-    const mr_task *task = &x->task;
+static void record(mr_generation *g, mr_request_finish finish) {
+    const mr_task *task = &g->task;
     const moraine_result *result = &task->result;
     mr_request_record r = {.number = task->number,
                            .api = task->api,
-                           .verdict = verdict,
+                           .finish = finish,
                            .arrived = task->arrived,
                            .ended = mr_seconds(),
                            .reused = task->progress.reused,
-                           .read = task->progress.done - task->progress.reused,
+                           .prefilled = task->progress.done - task->progress.reused,
                            .generated = result->generated_tokens,
                            .drafts = result->drafts,
                            .drafts_accepted = result->drafts_accepted,
@@ -154,146 +155,147 @@ static void record(mr_generation *x, mr_request_finish verdict) {
                            .generate_seconds = result->generate_seconds,
                            .hit_rate = mr_hit_rate(result->expert_hits, result->expert_misses),
                            .file_reads = result->expert_file_reads};
-    x->under_way = false;
-    mr_monitor_record(&x->server->monitor, &r);
-    log_record(x, &r);
+    g->submitted = false;
+    mr_monitor_record(&g->server->monitor, &r);
+    log_record(g, &r);
 }
 
-static mr_reason find_reason(const mr_generation *x, const mr_outcome *outcome) {
-    if (outcome->ending == MR_ENDING_CUT && x->task.result.finish == MORAINE_FINISH_CONTEXT)
+static mr_reason find_reason(const mr_generation *g, const mr_outcome *outcome) {
+    if (outcome->ending == MR_ENDING_CUT && g->task.result.finish == MORAINE_FINISH_CONTEXT)
         return MR_REASON_CONTEXT;
-    if (x->response.lost_call || outcome->ending == MR_ENDING_REPETITION ||
-        (outcome->ending == MR_ENDING_CUT && x->task.result.finish != MORAINE_FINISH_STOP))
+    if (g->response.lost_call || outcome->ending == MR_ENDING_REPETITION ||
+        (outcome->ending == MR_ENDING_CUT && g->task.result.finish != MORAINE_FINISH_STOP))
         return MR_REASON_LIMIT;
     if (outcome->calls)
         return MR_REASON_CALLS;
     return outcome->ending == MR_ENDING_STOP_STRING ? MR_REASON_STOP_STRING : MR_REASON_DONE;
 }
 
-static void conclude(mr_generation *x, mr_buffer *out) {
-    mr_response *response = &x->response;
-    const mr_outcome *outcome = mr_turn_outcome(x->task.turn);
-    const moraine_result *result = &x->task.result;
+static void finish_response(mr_generation *g, mr_buffer *out) {
+    mr_response *response = &g->response;
+    const mr_outcome *outcome = mr_turn_outcome(g->task.turn);
+    const moraine_result *result = &g->task.result;
     if (outcome->ending == MR_ENDING_FAILED && outcome->error.status == MORAINE_ERROR_MEMORY)
-        mr_http_error_memory(&x->fault);
+        mr_http_error_memory(&g->http_error);
     else if (outcome->ending == MR_ENDING_FAILED)
-        mr_http_error_set(&x->fault, 500, NULL, "%s", outcome->error.message);
+        mr_http_error_set(&g->http_error, 500, NULL, "%s", outcome->error.message);
     if (result->finish == MORAINE_FINISH_ERROR)
-        mr_http_error_check(&x->fault, result->error.status, &result->error);
-    if (x->fault.status) {
-        record(x, MR_FINISH_ERROR);
-        if (x->query.stream)
-            response->dialect->fail(response, &x->fault, out);
+        mr_http_error_check(&g->http_error, result->error.status, &result->error);
+    if (g->http_error.status) {
+        record(g, MR_FINISH_ERROR);
+        if (g->query.stream)
+            response->api->fail(response, &g->http_error, out);
         return;
     }
-    response->reason = find_reason(x, outcome);
+    response->reason = find_reason(g, outcome);
     response->result = *result;
     response->reasoning_tokens = outcome->reasoning_tokens;
     if (response->reason == MR_REASON_STOP_STRING)
-        response->stop = x->query.rules.stops[outcome->stop];
-    if (!x->query.raw && result->known_tokens < result->prompt_tokens)
+        response->stop = g->query.rules.stops[outcome->stop];
+    if (!g->query.raw && result->known_tokens < result->prompt_tokens)
         response->diverged_at =
-            mr_query_source(&x->query, mr_prompt_message_at(&x->prompt, result->known_tokens));
+            mr_query_source(&g->query, mr_prompt_message_at(&g->prompt, result->known_tokens));
     bool cut = response->reason >= MR_REASON_LIMIT;
-    record(x, cut ? MR_FINISH_LENGTH : MR_FINISH_STOP);
+    record(g, cut ? MR_FINISH_LENGTH : MR_FINISH_STOP);
     mr_response_close_part(response, cut, out);
-    if (x->query.stream)
-        response->dialect->end(response, out);
+    if (g->query.stream)
+        response->api->end(response, out);
     else
-        response->dialect->put_whole(response, out);
+        response->api->put_whole(response, out);
 }
 
-static void abandon(mr_generation *x) {
-    mr_supervision_yield(x->supervision);
-    mr_task_abandon(&x->task);
-    record(x, MR_FINISH_CANCELLED);
-    mr_http_error_disconnected(&x->fault);
+static void abandon(mr_generation *g) {
+    mr_supervision_yield(g->supervision);
+    mr_task_abandon(&g->task);
+    record(g, MR_FINISH_CANCELLED);
+    mr_http_error_disconnected(&g->http_error);
 }
 
-/* ---- In between ---- */
+/* ---- Streaming ---- */
 
 /* Returns whether the answer has ended. */
-static bool absorb(mr_generation *x, mr_buffer *out) {
-    bool finished = mr_task_take(&x->task, &x->notes);
-    for (mr_text rest = mr_buffer_text(&x->notes); rest.length && !x->notes.failed && !x->response.failed;) {
-        mr_task_output note;
-        mr_task_output_next(&rest, &note);
-        mr_response_add(&x->response, &note, out);
+static bool read_outputs(mr_generation *g, mr_buffer *out) {
+    bool finished = mr_task_take(&g->task, &g->outputs);
+    for (mr_text rest = mr_buffer_text(&g->outputs);
+         rest.length && !g->outputs.failed && !g->response.failed;) {
+        mr_task_output output;
+        mr_task_output_next(&rest, &output);
+        mr_response_add(&g->response, &output, out);
     }
-    if (x->notes.failed || x->response.failed) {
-        mr_http_error_memory(&x->fault);
-        mr_supervision_yield(x->supervision);
-        mr_task_abandon(&x->task);
+    if (g->outputs.failed || g->response.failed) {
+        mr_http_error_memory(&g->http_error);
+        mr_supervision_yield(g->supervision);
+        mr_task_abandon(&g->task);
         finished = true;
     }
     if (finished)
-        conclude(x, out);
+        finish_response(g, out);
     return finished;
 }
 
-bool mr_generation_next(mr_generation *exchange, mr_buffer *out) {
-    mr_generation *x = exchange;
-    double silence = x->query.stream ? x->server->setup.keep_alive_seconds : INFINITY;
+bool mr_generation_next(mr_generation *generation, mr_buffer *out) {
+    mr_generation *g = generation;
+    double silence = g->query.stream ? g->server->setup.keep_alive_seconds : INFINITY;
     size_t before = out->length;
-    if (x->query.stream && !x->begun)
-        x->response.dialect->begin(&x->response, out);
+    if (g->query.stream && !g->begun)
+        g->response.api->begin(&g->response, out);
     while (out->length == before && !out->failed) {
-        mr_supervision_yield(x->supervision);
-        if (!mr_task_wait(&x->task, x->socket, x->pause_until, x->written_at + silence)) {
-            abandon(x);
+        mr_supervision_yield(g->supervision);
+        if (!mr_task_wait(&g->task, g->socket, g->pause_until, g->written_at + silence)) {
+            abandon(g);
             return false;
         }
-        if (absorb(x, out))
+        if (read_outputs(g, out))
             return false;
-        if (out->length == before && mr_seconds() >= x->written_at + silence)
-            x->response.dialect->idle(&x->response, out);
+        if (out->length == before && mr_seconds() >= g->written_at + silence)
+            g->response.api->idle(&g->response, out);
     }
-    x->written_at = mr_seconds();
-    x->pause_until = mr_part_count(&x->response) ? x->written_at + WRITE_GAP_SECONDS : 0;
-    x->begun = true;
+    g->written_at = mr_seconds();
+    g->pause_until = mr_part_count(&g->response) ? g->written_at + WRITE_GAP_SECONDS : 0;
+    g->begun = true;
     return !out->failed;
 }
 
-void mr_generation_free(mr_generation *exchange) {
-    if (!exchange)
+void mr_generation_free(mr_generation *generation) {
+    if (!generation)
         return;
-    if (exchange->under_way)
-        abandon(exchange);
-    if (exchange->task_open)
-        mr_task_close(&exchange->task);
-    mr_turn_free(exchange->task.turn);
-    mr_buffer_free(&exchange->notes);
-    mr_response_free(&exchange->response);
-    mr_prompt_free(&exchange->prompt);
-    mr_query_free(&exchange->query);
-    free(exchange);
+    if (generation->submitted)
+        abandon(generation);
+    if (generation->task_open)
+        mr_task_close(&generation->task);
+    mr_turn_free(generation->task.turn);
+    mr_buffer_free(&generation->outputs);
+    mr_response_free(&generation->response);
+    mr_prompt_free(&generation->prompt);
+    mr_query_free(&generation->query);
+    free(generation);
 }
 
-void mr_handle_generate(mr_http_request *visit) {
-    mr_server_status view;
-    if (!mr_require_loaded(visit, &view))
+void mr_handle_generate(mr_http_request *request) {
+    mr_server_status snapshot;
+    if (!mr_require_loaded(request, &snapshot))
         return;
-    mr_generation *x = calloc(1, sizeof *x);
-    if (!x) {
-        mr_http_error_memory(&visit->error);
-        return;
-    }
-    x->server = visit->server;
-    x->supervision = visit->supervision;
-    x->socket = visit->socket;
-    x->task.arrived = mr_seconds();
-    x->response = (mr_response){.dialect = visit->api, .query = &x->query, .created = time(NULL)};
-    mr_query_open(&x->query, &x->server->setup, visit->body, &x->fault);
-    visit->api->read(&x->query);
-    x->under_way = mr_query_finish(&x->query) && prepare(x, view.plan.max_context) &&
-                   mr_engine_thread_submit(x->server->engine_thread, &x->task, &x->fault);
-    if (x->under_way && x->query.stream) {
-        visit->stream = x;
+    mr_generation *g = calloc(1, sizeof *g);
+    if (!g) {
+        mr_http_error_memory(&request->error);
         return;
     }
-    visit->answered = x->under_way;
-    if (x->under_way)
-        mr_generation_next(x, &visit->out);
-    visit->error = x->fault;
-    mr_generation_free(x);
+    g->server = request->server;
+    g->supervision = request->supervision;
+    g->socket = request->socket;
+    g->task.arrived = mr_seconds();
+    g->response = (mr_response){.api = request->api, .query = &g->query, .created = time(NULL)};
+    mr_query_open(&g->query, &g->server->defaults, request->body, &g->http_error);
+    request->api->read(&g->query);
+    g->submitted = mr_query_finish(&g->query) && prepare(g, snapshot.plan.max_context) &&
+                   mr_engine_thread_submit(g->server->engine_thread, &g->task, &g->http_error);
+    if (g->submitted && g->query.stream) {
+        request->stream = g;
+        return;
+    }
+    request->generated = g->submitted;
+    if (g->submitted)
+        mr_generation_next(g, &request->out);
+    request->error = g->http_error;
+    mr_generation_free(g);
 }

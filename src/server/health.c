@@ -1,3 +1,4 @@
+/* A watchdog: the engine counts as stalled when its heartbeat stops. */
 #include "server/health.h"
 
 #include "base/os.h"
@@ -14,7 +15,7 @@ void mr_health_free(mr_health *health) {
 }
 
 void mr_health_heartbeat(mr_health *health) {
-    atomic_store(&health->beat_at, mr_seconds());
+    atomic_store(&health->heartbeat_at, mr_seconds());
 }
 
 void mr_health_set_failure(mr_health *health, const moraine_error *failure) {
@@ -29,17 +30,18 @@ void mr_health_set_failure(mr_health *health, const moraine_error *failure) {
 }
 
 const char *mr_health_check(mr_health *health, moraine_error *cause) {
-    const double beat_at = atomic_load(&health->beat_at), silence = beat_at ? mr_seconds() - beat_at : 0;
+    const double heartbeat_at = atomic_load(&health->heartbeat_at),
+                 silence = heartbeat_at ? mr_seconds() - heartbeat_at : 0;
     pthread_mutex_lock(&health->lock);
     *cause = health->failure;
-    const char *verdict = cause->status != MORAINE_OK ? "failed" : silence > STALL_SECONDS ? "stalled" : NULL;
-    if (verdict && cause->status == MORAINE_OK) {
+    const char *trouble = cause->status != MORAINE_OK ? "failed" : silence > STALL_SECONDS ? "stalled" : NULL;
+    if (trouble && cause->status == MORAINE_OK) {
         mr_error_set(cause, MORAINE_ERROR_DEVICE,
                      "the engine has made no progress for %.0f s: check the GPU and the model's disk, then "
                      "restart the server",
                      silence);
-        mr_log_add_throttled(health->log, &health->stall_told, "%s", cause->message);
+        mr_log_add_throttled(health->log, &health->stall_throttle, "%s", cause->message);
     }
     pthread_mutex_unlock(&health->lock);
-    return verdict;
+    return trouble;
 }

@@ -9,10 +9,10 @@
 /* The fields are private. */
 typedef struct mr_health {
     mr_log *log;
-    _Atomic double beat_at; /* 0 until the first */
-    pthread_mutex_t lock;   /* for the rest */
+    _Atomic double heartbeat_at; /* 0 until the first */
+    pthread_mutex_t lock;        /* for the rest */
     moraine_error failure;
-    mr_throttle stall_told;
+    mr_throttle stall_throttle;
 } mr_health;
 
 void mr_health_init(mr_health *health, mr_log *log);

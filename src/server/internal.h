@@ -1,13 +1,14 @@
-/* The server's parts, as its own files see them. */
+/* What the server's own files share: the server, an HTTP request, the routes and their handlers. */
 #ifndef MR_SERVER_INTERNAL_H
 #define MR_SERVER_INTERNAL_H
 
+#include "server/api/response.h"
 #include "server/engine_thread.h"
-#include "server/response.h"
 #include "server/supervision.h"
 
 struct mr_server {
-    mr_server_setup setup; /* with `model_name` filled in */
+    mr_server_setup setup;    /* with `model_name` filled in */
+    mr_api_defaults defaults; /* from the setup */
     char url[128];
     int64_t created;
     uint64_t secret;           /* ids and seeds are drawn from it */
@@ -35,14 +36,14 @@ typedef struct mr_http_request {
     mr_supervision *supervision;
 
     mr_http_error error;      /* if set, the reply is that error */
-    mr_generation *stream;    /* else if set, its events; the visit's owner frees it */
+    mr_generation *stream;    /* else if set, its events; http.c frees it */
     mr_buffer out;            /* else this */
     unsigned status;          /* 0 for 200 */
     const char *content_type; /* NULL for JSON */
-    bool answered;            /* it had a job, and so has its line in the log */
+    bool generated;           /* it had a job, and so has its line in the log */
 } mr_http_request;
 
-typedef void mr_handler(mr_http_request *visit);
+typedef void mr_handler(mr_http_request *request);
 
 /* ---- routes.c ---- */
 
@@ -56,15 +57,15 @@ typedef struct mr_route {
 /* NULL if no route has this path. */
 const mr_route *mr_route_find(const char *path);
 
-/* ---- exchange.c ---- */
+/* ---- generate.c ---- */
 
 mr_handler mr_handle_generate;
 /* Waits for more of a stream and appends it. Returns false if that is the last, or the client has gone. */
-bool mr_generation_next(mr_generation *exchange, mr_buffer *out);
+bool mr_generation_next(mr_generation *generation, mr_buffer *out);
 /* Cancels its work first. */
-void mr_generation_free(mr_generation *exchange);
-/* Sets the fault, unless the model has loaded. */
-bool mr_require_loaded(mr_http_request *visit, mr_server_status *view);
+void mr_generation_free(mr_generation *generation);
+/* Copies the monitor's status. Until the model has loaded, it sets a 503 error and returns false. */
+bool mr_require_loaded(mr_http_request *request, mr_server_status *snapshot);
 
 /* ---- about.c, tokens.c, status.c and metrics.c ---- */
 
@@ -74,6 +75,6 @@ mr_handler mr_handle_status, mr_handle_experts;
 mr_handler mr_handle_metrics, mr_handle_llama_metrics;
 
 /* The member `loading`, after a comma. */
-void mr_put_loading(const mr_server_status *view, mr_buffer *out);
+void mr_put_loading(const mr_server_status *snapshot, mr_buffer *out);
 
 #endif

@@ -1,3 +1,4 @@
+/* Binding the socket, and the accept loop. */
 #include "server/listener.h"
 
 #include "base/numbers.h"
@@ -13,7 +14,7 @@
 enum {
     SPARE_CONNECTIONS = 256, /* beyond one for each place in the queue */
     ENGINE_DESCRIPTORS = 256,
-    NAP_MILLISECONDS = 200,
+    POLL_MILLISECONDS = 200,
 };
 
 moraine_status mr_listen(const mr_server_setup *setup, int *listener, char *url, size_t url_size,
@@ -34,18 +35,18 @@ moraine_status mr_listen(const mr_server_setup *setup, int *listener, char *url,
     return MORAINE_OK;
 }
 
-/* A request takes two descriptors: its socket and its bell. */
+/* A request takes two descriptors: its socket and its wake-up. */
 size_t mr_max_connections(uint32_t queue) {
     const uint64_t files = mr_system_describe().file_limit, wanted = (uint64_t)queue + SPARE_CONNECTIONS;
     return files ? MR_MIN(wanted, (files - MR_MIN(files / 2, (uint64_t)ENGINE_DESCRIPTORS)) / 2) : wanted;
 }
 
 /* The HTTP library could accept connections itself. But at its limit it closes new ones, and without file
- * descriptors it spins. Here they wait in the system's backlog until another has given way. */
+ * descriptors it spins. Here they wait in the system's backlog until another has been evicted. */
 static void *accept_connections(void *argument) {
     mr_acceptor *a = argument;
     for (uint64_t added = 0; !a->stopping;) {
-        if (!mr_socket_has_input(a->listener, NAP_MILLISECONDS) || a->stopping ||
+        if (!mr_socket_has_input(a->listener, POLL_MILLISECONDS) || a->stopping ||
             !mr_connections_make_room(a->connections))
             continue;
         mr_socket_address peer;

@@ -1,3 +1,4 @@
+/* The log's queue of lines. */
 #include "server/log.h"
 
 #include "base/os.h"
@@ -10,12 +11,12 @@ enum { MAX_BACKLOG = 256 << 10, QUIET_SECONDS = 10 };
 void mr_log_init(mr_log *log) {
     *log = (mr_log){0};
     pthread_mutex_init(&log->lock, NULL);
-    pthread_cond_init(&log->news, NULL);
+    pthread_cond_init(&log->changed, NULL);
 }
 
 void mr_log_free(mr_log *log) {
     pthread_mutex_destroy(&log->lock);
-    pthread_cond_destroy(&log->news);
+    pthread_cond_destroy(&log->changed);
     mr_buffer_free(&log->lines);
 }
 
@@ -28,7 +29,7 @@ __attribute__((format(printf, 2, 0))) static void add(mr_log *log, const char *f
         mr_buffer_append(&log->lines, (mr_text){line, strlen(line) + 1});
     log->dropped += log->lines.length == before;
     pthread_mutex_unlock(&log->lock);
-    pthread_cond_signal(&log->news);
+    pthread_cond_signal(&log->changed);
 }
 
 void mr_log_add(mr_log *log, const char *format, ...) {
@@ -53,7 +54,7 @@ void mr_log_print(mr_log *log, void (*print)(void *user, const char *line), void
     for (bool ended = false; !ended;) {
         pthread_mutex_lock(&log->lock);
         while (!log->lines.length && !log->dropped && !log->ended)
-            pthread_cond_wait(&log->news, &log->lock);
+            pthread_cond_wait(&log->changed, &log->lock);
         mr_buffer lines = log->lines;
         size_t dropped = log->dropped;
         ended = log->ended;
@@ -75,6 +76,6 @@ void mr_log_print(mr_log *log, void (*print)(void *user, const char *line), void
 void mr_log_end(mr_log *log) {
     pthread_mutex_lock(&log->lock);
     log->ended = true;
-    pthread_cond_signal(&log->news);
+    pthread_cond_signal(&log->changed);
     pthread_mutex_unlock(&log->lock);
 }

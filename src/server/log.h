@@ -10,7 +10,7 @@
 /* The fields are private. */
 typedef struct mr_log {
     pthread_mutex_t lock;
-    pthread_cond_t news;
+    pthread_cond_t changed;
     mr_buffer lines; /* each ends with a zero byte */
     size_t dropped;
     bool ended;

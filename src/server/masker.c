@@ -1,3 +1,4 @@
+/* The queue of tasks that wait for a mask, and its thread. */
 #include "server/masker.h"
 
 #include "base/work.h"
@@ -6,7 +7,7 @@
 
 struct mr_masker {
     pthread_t thread;
-    atomic_bool withdrawn; /* the current task */
+    atomic_bool cancelled; /* the current task */
     pthread_mutex_t lock;  /* for the rest */
     pthread_cond_t changed;
     mr_task *first, *current;
@@ -14,7 +15,7 @@ struct mr_masker {
 };
 
 static bool is_wanted(void *masker) {
-    return !((mr_masker *)masker)->withdrawn;
+    return !((mr_masker *)masker)->cancelled;
 }
 
 static void *compute_masks(void *argument) {
@@ -27,7 +28,7 @@ static void *compute_masks(void *argument) {
             continue;
         }
         m->first = task->next_to_mask;
-        m->withdrawn = false;
+        m->cancelled = false;
         pthread_mutex_unlock(&m->lock);
         mr_work_begin((mr_supervisor){.user = m, .proceed = is_wanted});
         task->mask = mr_turn_allowed(task->turn);
@@ -49,7 +50,7 @@ static void destroy(mr_masker *masker) {
 moraine_status mr_masker_new(mr_masker **masker, moraine_error *error) {
     mr_masker *made = calloc(1, sizeof *made);
     if (!made)
-        return mr_fail_memory(error, "the scheduler");
+        return mr_fail_memory(error, "the server");
     pthread_mutex_init(&made->lock, NULL);
     pthread_cond_init(&made->changed, NULL);
     if (pthread_create(&made->thread, NULL, compute_masks, made) != 0) {
@@ -101,7 +102,7 @@ void mr_masker_cancel(mr_masker *masker, mr_task *task) {
     if (*link)
         *link = task->next_to_mask;
     while (masker->current == task && task->masking == MR_MASK_QUEUED) {
-        masker->withdrawn = true;
+        masker->cancelled = true;
         pthread_cond_wait(&masker->changed, &masker->lock);
     }
     pthread_mutex_unlock(&masker->lock);

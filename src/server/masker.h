@@ -1,5 +1,6 @@
-/* The thread that computes those masks of allowed tokens that take too long for the engine's. It takes tasks
- * in the order of their arrival, one mask at a time. Only the engine's thread calls these. */
+/* The thread that computes the slow token masks of constrained decoding, so that one request's grammar does
+ * not delay the others' decode. It takes tasks in the order of their arrival, one mask at a time. Only the
+ * engine's thread calls these. */
 #ifndef MR_SERVER_MASKER_H
 #define MR_SERVER_MASKER_H
 
@@ -11,9 +12,10 @@ moraine_status mr_masker_new(mr_masker **masker, moraine_error *error);
 /* It must have no task. */
 void mr_masker_free(mr_masker *masker);
 
-/* Takes the task's turn, if its mask is due; and lets its job go on, if that has been computed. */
+/* Queues the task if its mask is due, and resumes its job once that has been computed. In between, the task's
+ * mr_turn belongs to the masker. */
 void mr_masker_poll(mr_masker *masker, mr_task *task);
-/* Gives the turn back, which takes under a millisecond. */
+/* Takes the task off the queue, or cancels its computation, which takes under a millisecond. */
 void mr_masker_cancel(mr_masker *masker, mr_task *task);
 
 #endif

@@ -1,3 +1,4 @@
+/* Recording finished requests and the engine's statistics. */
 #include "server/monitor.h"
 
 #include "base/os.h"
@@ -8,18 +9,14 @@
 
 const double mr_bucket_seconds[MR_BUCKETS] = {0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600};
 
-const char *mr_request_finish_name(mr_request_finish verdict) {
+const char *mr_request_finish_name(mr_request_finish finish) {
     static const char *const names[] = {"stop", "length", "cancelled", "error"};
-    return names[verdict];
-}
-
-double mr_hit_rate(uint64_t hits, uint64_t misses) {
-    return hits + misses ? (double)hits / (double)(hits + misses) : NAN;
+    return names[finish];
 }
 
 moraine_status mr_monitor_init(mr_monitor *monitor, const moraine_model *model, moraine_error *error) {
     const moraine_model_info *info = moraine_model_describe(model);
-    *monitor = (mr_monitor){.view = {.started = mr_seconds(), .stage = "starting", .rates.hit_rate = NAN},
+    *monitor = (mr_monitor){.snapshot = {.started = mr_seconds(), .stage = "starting", .rates.hit_rate = NAN},
                             .experts = (size_t)info->layers * info->experts_per_layer};
     pthread_mutex_init(&monitor->lock, NULL);
     monitor->tiers = calloc(monitor->experts, 1);
@@ -33,9 +30,9 @@ void mr_monitor_free(mr_monitor *monitor) {
     free(monitor->next_tiers);
 }
 
-void mr_monitor_status(mr_monitor *monitor, mr_server_status *view) {
+void mr_monitor_status(mr_monitor *monitor, mr_server_status *snapshot) {
     pthread_mutex_lock(&monitor->lock);
-    *view = monitor->view;
+    *snapshot = monitor->snapshot;
     pthread_mutex_unlock(&monitor->lock);
 }
 
@@ -54,33 +51,33 @@ static void observe(mr_histogram *histogram, double seconds) {
 
 void mr_monitor_record(mr_monitor *monitor, const mr_request_record *record) {
     pthread_mutex_lock(&monitor->lock);
-    mr_server_status *view = &monitor->view;
-    view->recent[view->requests++ % MR_RECENT] = *record;
-    view->verdicts[record->verdict]++;
-    view->totals.reused += record->reused;
-    view->totals.read += record->read;
-    view->totals.generated += record->generated;
-    view->totals.drafts += record->drafts;
-    view->totals.drafts_accepted += record->drafts_accepted;
-    view->totals.prompt_seconds += record->prompt_seconds;
-    view->totals.generate_seconds += record->generate_seconds;
+    mr_server_status *snapshot = &monitor->snapshot;
+    snapshot->recent[snapshot->requests++ % MR_RECENT] = *record;
+    snapshot->finishes[record->finish]++;
+    snapshot->totals.reused += record->reused;
+    snapshot->totals.prefilled += record->prefilled;
+    snapshot->totals.generated += record->generated;
+    snapshot->totals.drafts += record->drafts;
+    snapshot->totals.drafts_accepted += record->drafts_accepted;
+    snapshot->totals.prompt_seconds += record->prompt_seconds;
+    snapshot->totals.generate_seconds += record->generate_seconds;
     if (record->generated)
-        observe(&view->first_token, record->wait_seconds + record->prompt_seconds);
-    observe(&view->whole_request, record->ended - record->arrived);
+        observe(&snapshot->first_token, record->wait_seconds + record->prompt_seconds);
+    observe(&snapshot->whole_request, record->ended - record->arrived);
     pthread_mutex_unlock(&monitor->lock);
 }
 
 void mr_monitor_refusal(mr_monitor *monitor) {
     pthread_mutex_lock(&monitor->lock);
-    monitor->view.refusals++;
+    monitor->snapshot.refusals++;
     pthread_mutex_unlock(&monitor->lock);
 }
 
 void mr_monitor_loading(mr_monitor *monitor, const char *stage, uint64_t done, uint64_t total) {
     pthread_mutex_lock(&monitor->lock);
-    snprintf(monitor->view.stage, sizeof monitor->view.stage, "%s", stage);
-    monitor->view.stage_done = done;
-    monitor->view.stage_total = total;
+    snprintf(monitor->snapshot.stage, sizeof monitor->snapshot.stage, "%s", stage);
+    monitor->snapshot.stage_done = done;
+    monitor->snapshot.stage_total = total;
     pthread_mutex_unlock(&monitor->lock);
 }
 
@@ -92,21 +89,21 @@ static const char *keep(char *place, size_t size, const char *string) {
 
 void mr_monitor_ready(mr_monitor *monitor, const moraine_plan *plan) {
     pthread_mutex_lock(&monitor->lock);
-    mr_server_status *view = &monitor->view;
-    view->plan = *plan;
-    view->plan.card_count = 0; /* their plans go with the engine */
-    view->plan.cards = NULL;
-    view->plan.device = keep(monitor->device, sizeof monitor->device, plan->device);
-    view->plan.cpu_kernels = keep(monitor->cpu_kernels, sizeof monitor->cpu_kernels, plan->cpu_kernels);
-    view->plan.driver = keep(monitor->driver, sizeof monitor->driver, plan->driver);
-    view->loaded = true;
-    view->state = MR_STATE_READY;
+    mr_server_status *snapshot = &monitor->snapshot;
+    snapshot->plan = *plan;
+    snapshot->plan.card_count = 0; /* their plans go with the engine */
+    snapshot->plan.cards = NULL;
+    snapshot->plan.device = keep(monitor->device, sizeof monitor->device, plan->device);
+    snapshot->plan.cpu_kernels = keep(monitor->cpu_kernels, sizeof monitor->cpu_kernels, plan->cpu_kernels);
+    snapshot->plan.driver = keep(monitor->driver, sizeof monitor->driver, plan->driver);
+    snapshot->loaded = true;
+    snapshot->state = MR_STATE_READY;
     pthread_mutex_unlock(&monitor->lock);
 }
 
 void mr_monitor_draining(mr_monitor *monitor) {
     pthread_mutex_lock(&monitor->lock);
-    monitor->view.state = MR_STATE_DRAINING;
+    monitor->snapshot.state = MR_STATE_DRAINING;
     pthread_mutex_unlock(&monitor->lock);
 }
 
@@ -115,8 +112,8 @@ void mr_monitor_sample(mr_monitor *monitor, moraine_engine *engine, const morain
     uint8_t *tiers = monitor->next_tiers;
     moraine_engine_tiers(engine, tiers);
     pthread_mutex_lock(&monitor->lock);
-    monitor->view.stats = *stats;
-    monitor->view.rates = rates;
+    monitor->snapshot.stats = *stats;
+    monitor->snapshot.rates = rates;
     monitor->next_tiers = monitor->tiers;
     monitor->tiers = tiers;
     pthread_mutex_unlock(&monitor->lock);

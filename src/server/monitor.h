@@ -1,9 +1,10 @@
-/* What the server knows about itself, for /health, /status and /metrics. It holds no text of any request, and
- * readers get a copy, so that its lock is only ever held for a moment. */
+/* The server's statistics, for /health, /status and /metrics. They hold no text of any request, and readers
+ * get a copy, so that the lock is only ever held for a moment. */
 #ifndef MR_SERVER_MONITOR_H
 #define MR_SERVER_MONITOR_H
 
 #include "base/text.h"
+#include "server/api/rates.h"
 
 #include <pthread.h>
 
@@ -21,9 +22,9 @@ typedef enum mr_request_finish {
 typedef struct mr_request_record {
     uint64_t number;
     const char *api;
-    mr_request_finish verdict;
+    mr_request_finish finish;
     double arrived, ended;
-    size_t reused, read, generated, drafts, drafts_accepted; /* tokens */
+    size_t reused, prefilled, generated, drafts, drafts_accepted; /* tokens */
     double wait_seconds, prompt_seconds, generate_seconds;
     double hit_rate; /* NAN if no expert was picked */
     uint64_t file_reads;
@@ -38,7 +39,7 @@ typedef struct mr_histogram {
 } mr_histogram;
 
 typedef struct mr_rates {
-    double prompt, predicted; /* tokens a second */
+    double prompt, predicted; /* tokens a second, in prefill and in decode */
     double hit_rate;          /* NAN if no expert was picked */
 } mr_rates;
 
@@ -53,7 +54,7 @@ typedef struct mr_server_status {
     moraine_stats stats;
     mr_rates rates;
 
-    uint64_t requests, verdicts[MR_FINISH_COUNT], refusals;
+    uint64_t requests, finishes[MR_FINISH_COUNT], refusals;
     mr_request_record totals; /* of the counts and durations */
     mr_histogram first_token, whole_request;
     mr_request_record recent[MR_RECENT]; /* request number n, from 0, is at n % MR_RECENT */
@@ -62,7 +63,7 @@ typedef struct mr_server_status {
 /* The fields are private. */
 typedef struct mr_monitor {
     pthread_mutex_t lock;
-    mr_server_status view;
+    mr_server_status snapshot;
     char device[128], driver[64], cpu_kernels[32];
     size_t experts;
     uint8_t *tiers, *next_tiers;
@@ -72,7 +73,7 @@ typedef struct mr_monitor {
 moraine_status mr_monitor_init(mr_monitor *monitor, const moraine_model *model, moraine_error *error);
 void mr_monitor_free(mr_monitor *monitor);
 
-void mr_monitor_status(mr_monitor *monitor, mr_server_status *view);
+void mr_monitor_status(mr_monitor *monitor, mr_server_status *snapshot);
 /* Appends a moraine_tier for each expert. */
 void mr_monitor_tiers(mr_monitor *monitor, mr_buffer *tiers);
 void mr_monitor_record(mr_monitor *monitor, const mr_request_record *record);
@@ -86,15 +87,8 @@ void mr_monitor_draining(mr_monitor *monitor);
 void mr_monitor_sample(mr_monitor *monitor, moraine_engine *engine, const moraine_stats *stats,
                        mr_rates rates);
 
-/* ---- Arithmetic and names ---- */
+/* ---- Names ---- */
 
-const char *mr_request_finish_name(mr_request_finish verdict);
-
-static inline double mr_per(double amount, double unit) {
-    return unit > 0 ? amount / unit : 0;
-}
-
-/* NAN without picks. */
-double mr_hit_rate(uint64_t hits, uint64_t misses);
+const char *mr_request_finish_name(mr_request_finish finish);
 
 #endif

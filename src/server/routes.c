@@ -1,19 +1,20 @@
+/* The table of routes. */
 #include "base/numbers.h"
 #include "server/internal.h"
 
-static void refuse_loading(mr_http_request *visit) {
-    mr_http_error_set(&visit->error, 501, "not_supported",
+static void refuse_loading(mr_http_request *request) {
+    mr_http_error_set(&request->error, 501, "not_supported",
                       "the model stays loaded as long as the server runs: stop the server to unload it");
 }
 
-static void refuse_vram(mr_http_request *visit) {
-    mr_http_error_set(&visit->error, 501, "not_supported",
+static void refuse_vram(mr_http_request *request) {
+    mr_http_error_set(&request->error, 501, "not_supported",
                       "the share of VRAM is fixed while the server runs: restart it with --vram");
 }
 
-static void refuse_slot(mr_http_request *visit) {
+static void refuse_slot(mr_http_request *request) {
     mr_http_error_set(
-        &visit->error, 501, "not_supported",
+        &request->error, 501, "not_supported",
         "slots are not saved or restored by request: the server remembers conversations by itself, "
         "and with --cache-dir across restarts");
 }

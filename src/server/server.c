@@ -1,3 +1,4 @@
+/* Creating the server's parts, starting the engine's thread, and shutting both down. */
 #include "base/numbers.h"
 #include "base/os_process.h"
 #include "base/thread_pool.h"
@@ -31,6 +32,12 @@ moraine_status mr_server_open(const mr_server_setup *setup, mr_server **server, 
     made->setup = *setup;
     if (!setup->model_name)
         made->setup.model_name = moraine_model_describe(setup->model)->name;
+    made->defaults = (mr_api_defaults){.model = setup->model,
+                                       .model_name = made->setup.model_name,
+                                       .thinking = setup->thinking,
+                                       .effort = setup->effort,
+                                       .sampling = setup->sampling,
+                                       .max_new = setup->max_new};
     made->created = time(NULL);
     mr_log_init(&made->log);
     mr_connections_init(&made->connections, mr_max_connections(setup->queue), &made->log);
@@ -54,7 +61,7 @@ typedef struct run {
     moraine_error *error;
 } run;
 
-static void *own_engine(void *argument) {
+static void *run_engine_thread(void *argument) {
     run *r = argument;
     r->status = mr_engine_thread_run(r->server->engine_thread, r->error);
     mr_log_end(&r->server->log);
@@ -71,7 +78,7 @@ moraine_status mr_server_run(mr_server *server, moraine_error *error) {
     MR_TRY(mr_vocab_trie_new(server->setup.model, &server->vocab, error));
     run r = {server, MORAINE_OK, error};
     pthread_t thread;
-    int failure = pthread_create(&thread, NULL, own_engine, &r);
+    int failure = pthread_create(&thread, NULL, run_engine_thread, &r);
     if (failure)
         return mr_fail(error, MORAINE_ERROR_MEMORY,
                        "cannot start the engine's thread (%s): close other programs", strerror(failure));

@@ -1,3 +1,4 @@
+/* The least-attained-service scheduler of time slices. */
 #include "server/slices.h"
 
 #include "base/numbers.h"
@@ -12,7 +13,7 @@
 /* A library's call cannot always be interrupted. A runner that stays in one for this long loses its slot. */
 #define OVERDUE_SECONDS 0.05
 
-enum { OLDEST_EVERY = 4, MOST_OVERDUE = 3 };
+enum { OLDEST_EVERY = 4, MAX_OVERDUE = 3 };
 
 void mr_slices_init(mr_slices *slices, uint32_t slots) {
     *slices = (mr_slices){.slots = slots};
@@ -35,7 +36,7 @@ static void grant_free_slots(mr_slices *slices, double now) {
             oldest = oldest ? oldest : r;
             least = least && least->attained <= r->attained ? least : r;
         }
-        if (!oldest || running >= slices->slots + MR_MIN(overdue, (uint32_t)MOST_OVERDUE))
+        if (!oldest || running >= slices->slots + MR_MIN(overdue, (uint32_t)MAX_OVERDUE))
             return;
         mr_runner *chosen = ++slices->grants % OLDEST_EVERY ? least : oldest;
         chosen->running = true;

@@ -1,3 +1,4 @@
+/* The supervisor's callbacks, for preparing a request and for writing its response. */
 #include "server/supervision.h"
 
 #include "base/numbers.h"
@@ -7,17 +8,17 @@
 #include "base/work.h"
 #include "server/request_memory.h"
 
-#define RAM_PATIENCE_SECONDS 10.0
+#define RAM_TIMEOUT_SECONDS 10.0
 #define RAM_RETRY_SECONDS 0.02
 #define WORTH_TRIMMING (32 * MR_MIB)
 
 static bool is_wanted(mr_supervision *s) {
     if (mr_socket_has_closed(s->connection->socket))
-        mr_http_error_disconnected(&s->fault);
+        mr_http_error_disconnected(&s->http_error);
     else if (s->connection->evicted)
-        mr_http_error_set(&s->fault, 429, "bodies_too_large",
+        mr_http_error_set(&s->http_error, 429, "bodies_too_large",
                           "too many large requests at once, and this one gave way: try again shortly");
-    return !s->fault.status;
+    return !s->http_error.status;
 }
 
 /* ---- RAM ---- */
@@ -26,7 +27,7 @@ bool mr_supervision_reserve(mr_supervision *supervision, size_t bytes) {
     mr_supervision *s = supervision;
     mr_grant grant = mr_request_memory_reserve(s->connections, s->connection, s->bytes + bytes, true);
     for (double until = 0; grant == MR_GRANT_LATER;) {
-        until = until ? until : mr_seconds() + RAM_PATIENCE_SECONDS;
+        until = until ? until : mr_seconds() + RAM_TIMEOUT_SECONDS;
         mr_slices_leave(s->slices, &s->runner);
         mr_sleep(RAM_RETRY_SECONDS);
         const bool can_wait = is_wanted(s) && mr_seconds() < until;
@@ -35,9 +36,9 @@ bool mr_supervision_reserve(mr_supervision *supervision, size_t bytes) {
     if (grant == MR_GRANT_GIVEN)
         s->bytes += bytes;
     else
-        mr_http_error_set(&s->fault, 429, "bodies_too_large",
+        mr_http_error_set(&s->http_error, 429, "bodies_too_large",
                           "too many large requests at once: try again shortly");
-    return !s->fault.status;
+    return !s->http_error.status;
 }
 
 static void release(void *user, size_t bytes) {
@@ -63,7 +64,7 @@ static bool reserve(void *user, size_t bytes) {
 
 /* ---- Time ---- */
 
-static bool go_on_preparing(void *user) {
+static bool proceed_preparing(void *user) {
     mr_supervision *s = user;
     while (is_wanted(s))
         if (mr_slices_ask(s->slices, &s->runner))
@@ -71,7 +72,7 @@ static bool go_on_preparing(void *user) {
     return false;
 }
 
-static bool go_on_answering(void *user) {
+static bool proceed_generating(void *user) {
     mr_supervision *s = user;
     while (!mr_slices_ask(s->slices, &s->runner))
         continue;
@@ -80,14 +81,14 @@ static bool go_on_answering(void *user) {
 
 void mr_supervision_prepare(mr_supervision *supervision) {
     mr_connections_set_activity(supervision->connections, supervision->connection, MR_ACTIVITY_PREPARING);
-    mr_work_begin((mr_supervisor){supervision, go_on_preparing, reserve, release});
+    mr_work_begin((mr_supervisor){supervision, proceed_preparing, reserve, release});
 }
 
 bool mr_supervision_generate(mr_supervision *supervision) {
     if (!mr_work_end())
         return false;
     mr_connections_set_activity(supervision->connections, supervision->connection, MR_ACTIVITY_GENERATING);
-    mr_work_begin((mr_supervisor){.user = supervision, .proceed = go_on_answering});
+    mr_work_begin((mr_supervisor){.user = supervision, .proceed = proceed_generating});
     return true;
 }
 

@@ -1,10 +1,10 @@
 /* The supervisor (base/work.h) of what a connection's thread does for one request. It gives the work time
- * slices, counts its RAM against the allowance, and cancels it when the client leaves. */
+ * slices (slices.h), reserves its RAM (request_memory.h), and cancels it when the client disconnects. */
 #ifndef MR_SERVER_SUPERVISION_H
 #define MR_SERVER_SUPERVISION_H
 
+#include "server/api/http_error.h"
 #include "server/connections.h"
-#include "server/http_error.h"
 #include "server/slices.h"
 
 /* Set the first three, and the rest to zeros. */
@@ -13,12 +13,13 @@ typedef struct mr_supervision {
     mr_connection *connection;
     mr_slices *slices;
     mr_runner runner;
-    size_t bytes;        /* that the request holds */
-    size_t freed;        /* since the heap was last trimmed */
-    mr_http_error fault; /* why the work was cancelled, which overrules the errors that follow from that */
+    size_t bytes; /* that the request holds */
+    size_t freed; /* since the heap was last trimmed */
+    mr_http_error
+        http_error; /* why the work was cancelled, which overrules the errors that follow from that */
 } mr_supervision;
 
-/* Counts more RAM, and may wait for it. Otherwise it sets the fault and returns false. */
+/* Counts more RAM, and may wait for it. Otherwise it sets the error and returns false. */
 bool mr_supervision_reserve(mr_supervision *supervision, size_t bytes);
 /* After all but `bytes` of what was counted has been freed. */
 void mr_supervision_keep(mr_supervision *supervision, size_t bytes);

@@ -1,3 +1,4 @@
+/* A task's queue of outputs, and the callbacks of its job. */
 #include "server/task.h"
 
 #include "base/os.h"
@@ -10,7 +11,7 @@
 
 enum { MASK_STEPS = 200 * 1000 }; /* that the engine's thread spends on one mask: about 2 ms */
 
-/* In a buffer, a note is this and then `length` bytes: an event's text, a score, or progress. */
+/* In a buffer, an output is this and then `length` bytes: an event's text, log-probabilities, or progress. */
 typedef struct header {
     uint16_t kind, event_kind;
     uint32_t length;
@@ -19,8 +20,8 @@ typedef struct header {
 /* ---- The connection's side ---- */
 
 moraine_status mr_task_open(mr_task *task, moraine_error *error) {
-    task->bell = mr_wakeup_open();
-    if (task->bell < 0)
+    task->wakeup = mr_wakeup_open();
+    if (task->wakeup < 0)
         return mr_fail(error, MORAINE_ERROR_MEMORY, "cannot take another request (%s): try again later",
                        strerror(errno));
     pthread_mutex_init(&task->lock, NULL);
@@ -28,59 +29,58 @@ moraine_status mr_task_open(mr_task *task, moraine_error *error) {
 }
 
 void mr_task_close(mr_task *task) {
-    mr_wakeup_close(task->bell);
+    mr_wakeup_close(task->wakeup);
     pthread_mutex_destroy(&task->lock);
     mr_buffer_free(&task->staged);
-    mr_buffer_free(&task->notes);
+    mr_buffer_free(&task->outputs);
 }
 
-bool mr_task_take(mr_task *task, mr_buffer *notes) {
-    mr_buffer empty = *notes;
+bool mr_task_take(mr_task *task, mr_buffer *outputs) {
+    mr_buffer empty = *outputs;
     empty.length = 0;
     pthread_mutex_lock(&task->lock);
-    *notes = task->notes;
-    task->notes = empty;
+    *outputs = task->outputs;
+    task->outputs = empty;
     task->reader_waits = false;
     bool finished = task->finished;
     pthread_mutex_unlock(&task->lock);
     return finished;
 }
 
-void mr_task_output_next(mr_text *notes, mr_task_output *note) {
+void mr_task_output_next(mr_text *outputs, mr_task_output *output) {
     header head;
-    memcpy(&head, notes->data, sizeof head);
-    mr_text payload = {notes->data + sizeof head, head.length};
-    note->kind = head.kind;
-    if (note->kind == MR_OUTPUT_EVENT)
-        note->event = (mr_chat_event){.kind = head.event_kind, .text = payload};
+    memcpy(&head, outputs->data, sizeof head);
+    mr_text payload = {outputs->data + sizeof head, head.length};
+    output->kind = head.kind;
+    if (output->kind == MR_OUTPUT_EVENT)
+        output->event = (mr_chat_event){.kind = head.event_kind, .text = payload};
     else
-        memcpy(note->kind == MR_OUTPUT_LOGPROBS ? (void *)&note->score : &note->progress, payload.data,
-               payload.length);
-    *notes = mr_text_skip(*notes, sizeof head + head.length);
+        memcpy(output->kind == MR_OUTPUT_LOGPROBS ? (void *)&output->logprobs : &output->progress,
+               payload.data, payload.length);
+    *outputs = mr_text_skip(*outputs, sizeof head + head.length);
 }
 
-/* Sleeps until the bell rings or the time has come. Returns false if `socket`, which may be -1, has closed.
- */
-static bool doze(mr_task *task, int socket, double until) {
+/* Sleeps until it is woken or the time has come. Returns false if `socket`, which may be -1, has closed. */
+static bool sleep_until(mr_task *task, int socket, double until) {
     double milliseconds = ceil((until - mr_seconds()) * 1e3);
-    return mr_wakeup_wait(task->bell, socket, (int)fmin(fmax(milliseconds, 0), 60e3));
+    return mr_wakeup_wait(task->wakeup, socket, (int)fmin(fmax(milliseconds, 0), 60e3));
 }
 
 bool mr_task_wait(mr_task *task, int socket, double earliest, double latest) {
-    if (!doze(task, socket, earliest))
+    if (!sleep_until(task, socket, earliest))
         return false;
     pthread_mutex_lock(&task->lock);
-    bool ready = task->finished || (task->streaming && task->notes.length);
+    bool ready = task->finished || (task->streaming && task->outputs.length);
     task->reader_waits = !ready;
     pthread_mutex_unlock(&task->lock);
-    return ready || doze(task, socket, latest);
+    return ready || sleep_until(task, socket, latest);
 }
 
 void mr_task_abandon(mr_task *task) {
     atomic_store(&task->abandoned, true);
     mr_buffer unread = {0};
     while (!mr_task_take(task, &unread))
-        doze(task, -1, INFINITY);
+        sleep_until(task, -1, INFINITY);
     mr_buffer_free(&unread);
 }
 
@@ -125,7 +125,7 @@ static const uint64_t *on_allowed(void *user) {
     return task->mask;
 }
 
-/* Nearly every mask is quick. The job waits for any other, and the rest of the engine does not. */
+/* Nearly every mask is quick. A slow one goes to the masker, and only its job is suspended. */
 static void start_mask(mr_task *task) {
     if (mr_turn_is_constrained(task->turn) && !mr_work_within(MASK_STEPS, compute_mask, task)) {
         task->masking = MR_MASK_DUE;
@@ -141,13 +141,13 @@ static bool on_token(void *user, moraine_token token) {
     uint32_t reasoning = outcome->reasoning_tokens;
     size_t before = task->staged.length;
     if (task->wants_logprobs) {
-        mr_logprobs score;
-        mr_logprobs_compute(task->logits, task->vocabulary, token, task->top_logprobs, &score);
-        stage(task, (header){.kind = MR_OUTPUT_LOGPROBS, .length = sizeof score}, &score);
+        mr_logprobs logprobs;
+        mr_logprobs_compute(task->logits, task->vocabulary, token, task->top_logprobs, &logprobs);
+        stage(task, (header){.kind = MR_OUTPUT_LOGPROBS, .length = sizeof logprobs}, &logprobs);
     }
     size_t after = task->staged.length;
     bool goes_on = mr_turn_push(task->turn, token);
-    if (after > before && outcome->reasoning_tokens > reasoning) { /* take the score back */
+    if (after > before && outcome->reasoning_tokens > reasoning) { /* reasoning has no log-probabilities */
         memmove(task->staged.data + before, task->staged.data + after, task->staged.length - after);
         task->staged.length -= after - before;
     }
@@ -166,15 +166,15 @@ moraine_status mr_task_start(mr_task *task, moraine_engine *engine, moraine_erro
     return moraine_job_start(engine, &request, &task->job, error);
 }
 
-/* The bell is rung under the lock, because the reader may close a finished task as soon as it has that. */
+/* The wake-up is sent under the lock, because the reader may close a finished task as soon as it has that. */
 static void hand_over(mr_task *task, bool finished) {
     pthread_mutex_lock(&task->lock);
-    task->notes.failed |= task->staged.failed;
-    mr_buffer_append(&task->notes, mr_buffer_text(&task->staged));
+    task->outputs.failed |= task->staged.failed;
+    mr_buffer_append(&task->outputs, mr_buffer_text(&task->staged));
     task->staged.length = 0;
     task->finished = finished;
     if (finished || task->reader_waits)
-        mr_wakeup_signal(task->bell);
+        mr_wakeup_signal(task->wakeup);
     task->reader_waits = false;
     pthread_mutex_unlock(&task->lock);
 }

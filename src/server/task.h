@@ -1,12 +1,12 @@
-/* One answer on its way from the engine's thread to a connection's.
+/* A task: one request to generate, as the engine's thread and a connection's thread share it.
  *
- * The engine's side appends notes and never waits for the reader. What piles up behind a slow one is at most
- * one answer, which the context bounds. */
+ * The engine's side appends outputs to a queue and never waits for the reader. What piles up behind a slow
+ * client is at most one response, which the context bounds. */
 #ifndef MR_SERVER_TASK_H
 #define MR_SERVER_TASK_H
 
 #include "chat/turn.h"
-#include "server/logprobs.h"
+#include "server/api/output.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -16,20 +16,6 @@ typedef enum mr_phase { MR_PHASE_WAITING, MR_PHASE_PREFILL, MR_PHASE_DECODE } mr
 /* Where the next token's mask is. While it is queued, the turn is the masker's. */
 typedef enum mr_masking { MR_MASK_READY, MR_MASK_DUE, MR_MASK_QUEUED, MR_MASK_COMPUTED } mr_masking;
 
-typedef struct mr_prefill_progress {
-    size_t total, reused, done;
-    double seconds;
-} mr_prefill_progress;
-
-typedef struct mr_task_output {
-    enum { MR_OUTPUT_EVENT, MR_OUTPUT_LOGPROBS, MR_OUTPUT_PROGRESS } kind;
-    union {
-        mr_chat_event event;
-        mr_logprobs score; /* of a token that is not reasoning; it comes before that token's events */
-        mr_prefill_progress progress;
-    };
-} mr_task_output;
-
 /* Start from all zeros. */
 typedef struct mr_task {
     /* The connection sets these before it submits the task. */
@@ -38,7 +24,7 @@ typedef struct mr_task {
     double arrived;
     moraine_request request; /* without callbacks */
     mr_turn *turn;           /* its handler is mr_task_on_event */
-    bool streaming;          /* the reader wants notes as they come, not only at the end */
+    bool streaming;          /* the reader wants outputs as they come, not only at the end */
     bool wants_progress, wants_logprobs;
     uint32_t top_logprobs, vocabulary;
 
@@ -59,9 +45,9 @@ typedef struct mr_task {
     struct mr_task *next_to_mask;
 
     pthread_mutex_t lock; /* for the rest */
-    mr_buffer notes;
+    mr_buffer outputs;
     bool finished, reader_waits;
-    int bell; /* rung if the reader waits */
+    int wakeup; /* signalled if the reader waits */
 } mr_task;
 
 /* ---- The connection's side ---- */
@@ -69,10 +55,10 @@ typedef struct mr_task {
 moraine_status mr_task_open(mr_task *task, moraine_error *error);
 void mr_task_close(mr_task *task);
 
-/* Replaces `*notes` with those that have come, and returns whether they are the last. */
-bool mr_task_take(mr_task *task, mr_buffer *notes);
-/* Reads the first of `*notes`, which are not empty, and moves past it. Its text stays where it is. */
-void mr_task_output_next(mr_text *notes, mr_task_output *note);
+/* Replaces `*outputs` with those that have come, and returns whether they are the last. */
+bool mr_task_take(mr_task *task, mr_buffer *outputs);
+/* Reads the first of `*outputs`, which are not empty, and moves past it. Its text stays where it is. */
+void mr_task_output_next(mr_text *outputs, mr_task_output *output);
 /* Waits until there is something to take, but from `earliest` to `latest` on the clock of mr_seconds. Returns
  * false as soon as the other end of `socket` has closed. */
 bool mr_task_wait(mr_task *task, int socket, double earliest, double latest);
@@ -83,7 +69,7 @@ void mr_task_abandon(mr_task *task);
 
 void mr_task_on_event(void *user, const mr_chat_event *event);
 moraine_status mr_task_start(mr_task *task, moraine_engine *engine, moraine_error *error);
-/* Hands over the notes of the last step. */
+/* Hands over the outputs of the last step. */
 void mr_task_publish(mr_task *task);
 /* After this, the task may be gone. */
 void mr_task_finish(mr_task *task, const moraine_result *result);

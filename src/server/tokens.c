@@ -1,13 +1,14 @@
-/* The routes between text and tokens. They need no engine, and so answer while the model loads. */
+/* /tokenize, /detokenize, /apply-template and the counts of tokens. They need no engine, and so work while
+ * the model loads. */
 #include "base/work.h"
 #include "server/internal.h"
 
 enum { MAX_PIECES = 1 << 20 };
 enum { ID_BYTES = 8, PIECE_BYTES = 32 }; /* in a reply */
 
-static void check_count(const moraine_tokens *tokens, mr_http_error *fault) {
+static void check_count(const moraine_tokens *tokens, mr_http_error *http_error) {
     if (tokens->count > MR_MAX_COUNTED_TOKENS)
-        mr_http_error_set(fault, 400, "context_length_exceeded",
+        mr_http_error_set(http_error, 400, "context_length_exceeded",
                           "the text has over %d tokens, and no more are counted: send less",
                           MR_MAX_COUNTED_TOKENS);
 }
@@ -26,9 +27,9 @@ static void put_piece(const moraine_model *model, moraine_token token, mr_buffer
     mr_put(out, "}");
 }
 
-void mr_handle_tokenize(mr_http_request *visit) {
-    const moraine_model *model = visit->server->setup.model;
-    mr_field body = mr_field_parse(visit->body, &visit->error);
+void mr_handle_tokenize(mr_http_request *request) {
+    const moraine_model *model = request->server->setup.model;
+    mr_field body = mr_field_parse(request->body, &request->error);
     mr_field content = mr_field_member(&body, "content"), prompt = mr_field_member(&body, "prompt");
     mr_refuse_unsupported(&body, MR_IN_TOKENIZE);
     if (content.value && prompt.value && !json_object_equal(content.value, prompt.value))
@@ -39,26 +40,26 @@ void mr_handle_tokenize(mr_http_request *visit) {
     moraine_tokens tokens = {0};
     const mr_field *text = prompt.value && !content.value ? &prompt : &content;
     mr_read_tokens(model, text, special, &tokens);
-    check_count(&tokens, &visit->error);
+    check_count(&tokens, &request->error);
     if (pieces && tokens.count > MAX_PIECES)
         mr_field_refuse(text, "has %zu tokens, but `with_pieces` takes at most %d: send it in parts",
                         tokens.count, MAX_PIECES);
     mr_work_reserve(tokens.count * (pieces ? PIECE_BYTES : ID_BYTES));
-    MR_PUT(&visit->out, "{'count':?,'tokens':[", tokens.count);
-    for (size_t i = 0; i < tokens.count && !visit->error.status && mr_work_step(1); i++) {
+    MR_PUT(&request->out, "{'count':?,'tokens':[", tokens.count);
+    for (size_t i = 0; i < tokens.count && !request->error.status && mr_work_step(1); i++) {
         if (pieces)
-            put_piece(model, tokens.ids[i], &visit->out);
+            put_piece(model, tokens.ids[i], &request->out);
         else
-            MR_PUT(&visit->out, ",?", tokens.ids[i]);
+            MR_PUT(&request->out, ",?", tokens.ids[i]);
     }
-    mr_put(&visit->out, "]}");
+    mr_put(&request->out, "]}");
     moraine_tokens_free(&tokens);
     json_object_put(body.value);
 }
 
-void mr_handle_detokenize(mr_http_request *visit) {
-    const moraine_model *model = visit->server->setup.model;
-    mr_field body = mr_field_parse(visit->body, &visit->error), list = mr_field_member(&body, "tokens");
+void mr_handle_detokenize(mr_http_request *request) {
+    const moraine_model *model = request->server->setup.model;
+    mr_field body = mr_field_parse(request->body, &request->error), list = mr_field_member(&body, "tokens");
     if (!list.value)
         mr_field_refuse(&list, "is missing: it must be a list of token ids");
     mr_buffer text = {0};
@@ -71,39 +72,39 @@ void mr_handle_detokenize(mr_http_request *visit) {
         if (mr_work_reserve(2 * piece.length)) /* a token can be far longer than its id */
             mr_buffer_append(&text, piece);
     }
-    MR_PUT(&visit->out, "{'content':?}", mr_buffer_text(&text));
-    visit->out.failed |= text.failed;
+    MR_PUT(&request->out, "{'content':?}", mr_buffer_text(&text));
+    request->out.failed |= text.failed;
     mr_buffer_free(&text);
     json_object_put(body.value);
 }
 
-/* Free `prompt` even if there is a fault. */
-static void render(mr_http_request *visit, mr_prompt *prompt) {
-    mr_server *server = visit->server;
+/* Free `prompt` even if there is an error. */
+static void render(mr_http_request *request, mr_prompt *prompt) {
+    mr_server *server = request->server;
     mr_query query;
     moraine_error error;
     *prompt = (mr_prompt){0};
-    mr_query_open(&query, &server->setup, visit->body, &visit->error);
-    visit->api->read(&query);
+    mr_query_open(&query, &server->defaults, request->body, &request->error);
+    request->api->read(&query);
     if (mr_query_finish(&query))
-        mr_http_error_check(&visit->error,
+        mr_http_error_check(&request->error,
                             mr_prompt_make(server->setup.model, server->memo, &query.chat, prompt, &error),
                             &error);
-    check_count(&prompt->tokens, &visit->error);
+    check_count(&prompt->tokens, &request->error);
     mr_query_free(&query);
 }
 
-void mr_handle_template(mr_http_request *visit) {
+void mr_handle_template(mr_http_request *request) {
     mr_prompt prompt;
-    render(visit, &prompt);
-    MR_PUT(&visit->out, "{'prompt':?}", mr_buffer_text(&prompt.text));
+    render(request, &prompt);
+    MR_PUT(&request->out, "{'prompt':?}", mr_buffer_text(&prompt.text));
     mr_prompt_free(&prompt);
 }
 
-void mr_handle_count(mr_http_request *visit) {
+void mr_handle_count(mr_http_request *request) {
     mr_prompt prompt;
-    render(visit, &prompt);
-    MR_PUT(&visit->out, "{'input_tokens':?", prompt.tokens.count);
-    mr_put(&visit->out, visit->api == &mr_responses_api ? ",'object':'response.input_tokens'}" : "}");
+    render(request, &prompt);
+    MR_PUT(&request->out, "{'input_tokens':?", prompt.tokens.count);
+    mr_put(&request->out, request->api == &mr_responses_api ? ",'object':'response.input_tokens'}" : "}");
     mr_prompt_free(&prompt);
 }

@@ -1,3 +1,4 @@
+/* The web page's files, embedded by the assembler. */
 #include "server/web_page.h"
 
 #include "base/numbers.h"

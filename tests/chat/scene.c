@@ -5,19 +5,19 @@
 #include "grammar/trie.h"
 
 moraine_model *pico;
-mr_vocab_trie *lexicon;
+mr_vocab_trie *vocab;
 
 int scene_set_up(void **state) {
     (void)state;
     return moraine_model_open(NULL, &pico, NULL) == MORAINE_OK &&
-                   mr_vocab_trie_new(pico, &lexicon, NULL) == MORAINE_OK
+                   mr_vocab_trie_new(pico, &vocab, NULL) == MORAINE_OK
                ? 0
                : -1;
 }
 
 int scene_tear_down(void **state) {
     (void)state;
-    mr_vocab_trie_free(lexicon);
+    mr_vocab_trie_free(vocab);
     moraine_model_close(pico);
     return 0;
 }
@@ -46,13 +46,13 @@ static mr_chat chat_of(const mr_document *document) {
     return chat;
 }
 
-mr_prompt prompt_of(json_object *root, mr_token_memo *recall, bool keep_tools) {
+mr_prompt prompt_of(json_object *root, mr_token_memo *memo, bool keep_tools) {
     mr_document *document;
     mr_prompt prompt;
     assert_ok(mr_document_read(root, &document, &error));
     mr_chat chat = chat_of(document);
     chat.keep_tools = keep_tools;
-    assert_ok(mr_prompt_make(pico, recall, &chat, &prompt, &error));
+    assert_ok(mr_prompt_make(pico, memo, &chat, &prompt, &error));
     mr_document_free(document);
     return prompt;
 }
@@ -78,15 +78,15 @@ static void note(void *user, const mr_chat_event *event) {
     s->in_call = event->kind == MR_EVENT_CALL || event->kind == MR_EVENT_ARGUMENTS;
 }
 
-moraine_status scene_open(scene *s, json_object *root, mr_rules rules, mr_token_memo *recall,
+moraine_status scene_open(scene *s, json_object *root, mr_rules rules, mr_token_memo *memo,
                           moraine_error *error) {
     *s = (scene){0};
-    mr_turn_setup setup = {.vocab = lexicon, .rules = rules, .memo = recall, .handler = note, .user = s};
+    mr_turn_setup setup = {.vocab = vocab, .rules = rules, .memo = memo, .handler = note, .user = s};
     if (!root)
         return mr_turn_new(&setup, &s->turn, error);
     mr_document *document;
     MR_TRY(mr_document_read(root, &document, error));
-    mr_prompt prompt = prompt_of(root, recall, true);
+    mr_prompt prompt = prompt_of(root, memo, true);
     const mr_chat chat = chat_of(document);
     setup.chat = &chat;
     setup.prompt = &prompt;

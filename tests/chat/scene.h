@@ -7,7 +7,7 @@
 #include "json/json.h"
 
 extern moraine_model *pico;
-extern mr_vocab_trie *lexicon;
+extern mr_vocab_trie *vocab;
 
 /* What a document cannot say: the fields for the recall, and the id of the answers in its history. */
 extern mr_chat scene_client;
@@ -20,7 +20,7 @@ int scene_tear_down(void **state);
 /* Parses JSON in which ' stands for ". */
 json_object *loose_json(const char *text);
 /* `root` is what mr_document_read takes. */
-mr_prompt prompt_of(json_object *root, mr_token_memo *recall, bool keep_tools);
+mr_prompt prompt_of(json_object *root, mr_token_memo *memo, bool keep_tools);
 
 typedef struct scene {
     mr_turn *turn;
@@ -33,7 +33,7 @@ typedef struct scene {
 } scene;
 
 /* `root` is NULL for a raw completion. The handler checks the order of the events and their UTF-8. */
-moraine_status scene_open(scene *s, json_object *root, mr_rules rules, mr_token_memo *recall,
+moraine_status scene_open(scene *s, json_object *root, mr_rules rules, mr_token_memo *memo,
                           moraine_error *error);
 void scene_close(scene *s);
 const char *scene_log(scene *s);

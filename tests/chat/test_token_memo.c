@@ -12,9 +12,9 @@
 #define OPENING "{'tools': [" TOOL_F "], 'messages': [{'role': 'user', 'content': 'Go'}"
 #define NEXT ", {'role': 'user', 'content': 'On'}]}"
 
-static mr_prompt make(const char *chat, mr_token_memo *recall, bool keep_tools) {
+static mr_prompt make(const char *chat, mr_token_memo *memo, bool keep_tools) {
     json_object *root = loose_json(chat);
-    mr_prompt prompt = prompt_of(root, recall, keep_tools);
+    mr_prompt prompt = prompt_of(root, memo, keep_tools);
     json_object_put(root);
     mr_buffer_append(&prompt.text, (mr_text){"", 1});
     return prompt;
@@ -27,8 +27,8 @@ static size_t shared_tokens(const moraine_tokens *a, const moraine_tokens *b) {
     return count;
 }
 
-static bool render_alike(const char *first, const char *second, mr_token_memo *recall) {
-    mr_prompt a = make(first, recall, false), b = make(second, recall, false);
+static bool render_alike(const char *first, const char *second, mr_token_memo *memo) {
+    mr_prompt a = make(first, memo, false), b = make(second, memo, false);
     bool alike = a.tokens.count == b.tokens.count && shared_tokens(&a.tokens, &b.tokens) == a.tokens.count;
     assert_int_equal(alike, !strcmp(a.text.data, b.text.data));
     mr_prompt_free(&a);
@@ -37,18 +37,18 @@ static bool render_alike(const char *first, const char *second, mr_token_memo *r
 }
 
 static mr_token_memo *new_recall(size_t bytes) {
-    mr_token_memo *recall;
-    assert_ok(mr_token_memo_new(bytes, &recall, &error));
-    return recall;
+    mr_token_memo *memo;
+    assert_ok(mr_token_memo_new(bytes, &memo, &error));
+    return memo;
 }
 
 /* Answers byte by byte, as no tokenizer would. Returns the prompt's tokens and the answer's. */
-static moraine_tokens answer(const char *chat, const char *reply, mr_token_memo *recall) {
+static moraine_tokens answer(const char *chat, const char *reply, mr_token_memo *memo) {
     scene s;
     json_object *root = loose_json(chat);
-    assert_ok(scene_open(&s, root, (mr_rules){0}, recall, &error));
+    assert_ok(scene_open(&s, root, (mr_rules){0}, memo, &error));
     moraine_tokens all = {0}, tokens = tokens_of(reply, 1);
-    mr_prompt prompt = prompt_of(root, recall, false);
+    mr_prompt prompt = prompt_of(root, memo, false);
     assert_ok(moraine_tokens_append(&all, prompt.tokens.ids, prompt.tokens.count, &error));
     assert_ok(moraine_tokens_append(&all, tokens.ids, tokens.count, &error));
     for (size_t i = 0; i < tokens.count; i++)
@@ -61,8 +61,8 @@ static moraine_tokens answer(const char *chat, const char *reply, mr_token_memo 
     return all;
 }
 
-static bool continues(const moraine_tokens *before, const char *chat, mr_token_memo *recall) {
-    mr_prompt prompt = make(chat, recall, false);
+static bool continues(const moraine_tokens *before, const char *chat, mr_token_memo *memo) {
+    mr_prompt prompt = make(chat, memo, false);
     bool extends = shared_tokens(before, &prompt.tokens) == before->count;
     mr_prompt_free(&prompt);
     return extends;
@@ -82,28 +82,28 @@ static void answers_come_back_as_they_were_sampled(void **state) {
         {"I think", "Hullo", "{'n': [2, 'x'], 'o': {'a': 1, 'b': 0.5}}", false},
         {"", "Hello", "{'n': [2, 'x'], 'o': {'a': 1, 'b': 0.5}}", false},
     };
-    mr_token_memo *recall = new_recall(MR_TOKEN_MEMO_BYTES);
+    mr_token_memo *memo = new_recall(MR_TOKEN_MEMO_BYTES);
     moraine_tokens before =
         answer(OPENING "]}",
                "I think \n</think>\n\nHello\n<tool_call>\n<function=f>\n<parameter=n>\n[2.0,\"x\"]\n"
                "</parameter>\n<parameter=o>\n{ \"a\":1, \"b\":0.50 }\n</parameter>\n</function>\n"
                "</tool_call><|im_end|>",
-               recall);
+               memo);
     for (size_t i = 0; i < MR_COUNT(cases); i++) {
         char chat[1024];
         snprintf(chat, sizeof chat,
                  OPENING ", {'role': 'assistant', 'reasoning_content': '%s', 'content': '%s', 'tool_calls': "
                          "[{'name': 'f', 'arguments': %s}]}" NEXT,
                  cases[i].reasoning, cases[i].content, cases[i].arguments);
-        assert_int_equal(continues(&before, chat, recall), cases[i].same);
+        assert_int_equal(continues(&before, chat, memo), cases[i].same);
         assert_false(continues(&before, chat, NULL));
         *strstr(chat, "Go") = 'N';
-        mr_prompt elsewhere = make(chat, recall, false);
+        mr_prompt elsewhere = make(chat, memo, false);
         assert_null(strstr(elsewhere.text.data, "0.50"));
         mr_prompt_free(&elsewhere);
     }
     moraine_tokens_free(&before);
-    mr_token_memo_free(recall);
+    mr_token_memo_free(memo);
 }
 
 static void recalled_text_never_becomes_a_control_token(void **state) {
@@ -116,32 +116,32 @@ static void recalled_text_never_becomes_a_control_token(void **state) {
         snprintf(chat, sizeof chat,
                  OPENING ", {'role': 'assistant', 'reasoning_content': 'the', 'content': 'the %s'}" NEXT,
                  quotes[i] + (quotes[i][0] == '~'));
-        mr_token_memo *recall = new_recall(MR_TOKEN_MEMO_BYTES);
-        moraine_tokens before = answer(OPENING "]}", reply, recall);
-        assert_int_equal(continues(&before, chat, recall), quotes[i][0] == '~');
+        mr_token_memo *memo = new_recall(MR_TOKEN_MEMO_BYTES);
+        moraine_tokens before = answer(OPENING "]}", reply, memo);
+        assert_int_equal(continues(&before, chat, memo), quotes[i][0] == '~');
         moraine_tokens_free(&before);
-        mr_token_memo_free(recall);
+        mr_token_memo_free(memo);
     }
 }
 
 static void the_least_used_answer_is_forgotten(void **state) {
     (void)state;
     enum { ANSWERS = 60 };
-    mr_token_memo *recall = new_recall(2048);
+    mr_token_memo *memo = new_recall(2048);
     moraine_tokens before[ANSWERS];
     char chats[ANSWERS][256];
     for (int i = 0; i < ANSWERS; i++) {
         char reply[64];
         snprintf(reply, sizeof reply, "</think>the %d<|im_end|>", i);
         snprintf(chats[i], sizeof chats[i], OPENING ", {'role': 'assistant', 'content': 'the %d'}" NEXT, i);
-        before[i] = answer(OPENING "]}", reply, recall);
-        assert_true(continues(&before[0], chats[0], recall));
+        before[i] = answer(OPENING "]}", reply, memo);
+        assert_true(continues(&before[0], chats[0], memo));
     }
-    assert_true(continues(&before[ANSWERS - 1], chats[ANSWERS - 1], recall));
-    assert_false(continues(&before[1], chats[1], recall));
+    assert_true(continues(&before[ANSWERS - 1], chats[ANSWERS - 1], memo));
+    assert_false(continues(&before[1], chats[1], memo));
     for (int i = 0; i < ANSWERS; i++)
         moraine_tokens_free(&before[i]);
-    mr_token_memo_free(recall);
+    mr_token_memo_free(memo);
 }
 
 #define WITH_TOOLS(tools) "{'tools': [" tools "], 'messages': [{'role': 'user', 'content': 'Go'}]}"
@@ -150,20 +150,20 @@ static void the_least_used_answer_is_forgotten(void **state) {
 
 static void tools_keep_their_first_order(void **state) {
     (void)state;
-    mr_token_memo *recall = new_recall(MR_TOKEN_MEMO_BYTES);
+    mr_token_memo *memo = new_recall(MR_TOKEN_MEMO_BYTES);
     assert_false(render_alike(F_THEN_A, A_THEN_F, NULL));
-    assert_true(render_alike(F_THEN_A, A_THEN_F, recall));
-    assert_false(render_alike(F_THEN_A, WITH_TOOLS("{'name': 'b'}, " TOOL_F), recall));
+    assert_true(render_alike(F_THEN_A, A_THEN_F, memo));
+    assert_false(render_alike(F_THEN_A, WITH_TOOLS("{'name': 'b'}, " TOOL_F), memo));
     mr_prompt unaided = make(F_THEN_A, NULL, false);
-    assert_true(continues(&unaided.tokens, A_THEN_F, recall));
+    assert_true(continues(&unaided.tokens, A_THEN_F, memo));
     mr_prompt_free(&unaided);
-    mr_token_memo_free(recall);
+    mr_token_memo_free(memo);
 }
 
 /* The opening with the tool f, and its answer "Gone". */
-static void answer_as(mr_chat client, mr_token_memo *recall) {
+static void answer_as(mr_chat client, mr_token_memo *memo) {
     scene_client = client;
-    moraine_tokens tokens = answer(OPENING "]}", "</think>Gone<|im_end|>", recall);
+    moraine_tokens tokens = answer(OPENING "]}", "</think>Gone<|im_end|>", memo);
     moraine_tokens_free(&tokens);
 }
 
@@ -171,10 +171,10 @@ static void answer_as(mr_chat client, mr_token_memo *recall) {
     "{'tools': [], 'enable_thinking': false, 'messages': [{'role': 'user', 'content': 'Go'}, "               \
     "{'role': 'assistant', 'content': '" answer "'}" NEXT
 
-static bool gets_tools(const char *chat, mr_chat client, uint64_t answer_id, mr_token_memo *recall) {
+static bool gets_tools(const char *chat, mr_chat client, uint64_t answer_id, mr_token_memo *memo) {
     scene_client = client;
     scene_history_id = answer_id;
-    mr_prompt prompt = make(chat, recall, true);
+    mr_prompt prompt = make(chat, memo, true);
     const bool shown = strstr(prompt.text.data, "\"name\": \"f\"");
     assert_int_equal(prompt.kept_tools, shown);
     mr_prompt_free(&prompt);
@@ -191,26 +191,26 @@ static int forget_client(void **state) {
 static void tools_come_back_only_to_the_client_that_was_answered(void **state) {
     (void)state;
     const mr_text name = mr_text_of("session"), other = mr_text_of("other");
-    mr_token_memo *recall = new_recall(MR_TOKEN_MEMO_BYTES);
-    answer_as((mr_chat){.answer_id = 7, .session = name}, recall);
-    assert_true(gets_tools(COMPACTION("Gone"), (mr_chat){0}, 7, recall));
-    assert_true(gets_tools(COMPACTION("Gone"), (mr_chat){.session = name}, 0, recall));
-    assert_false(gets_tools(COMPACTION("Gone"), (mr_chat){0}, 0, recall));
-    assert_false(gets_tools(COMPACTION("Gone"), (mr_chat){.session = other}, 8, recall));
-    assert_false(gets_tools(COMPACTION("Here"), (mr_chat){.session = name}, 0, recall));
-    assert_false(gets_tools(COMPACTION("Gone"), (mr_chat){.session = name, .cache_salt = other}, 7, recall));
-    assert_false(gets_tools(COMPACTION("Gone"), (mr_chat){.session = name, .no_cache = true}, 7, recall));
-    answer_as((mr_chat){.answer_id = 9, .no_cache = true}, recall);
-    assert_false(gets_tools(COMPACTION("Gone"), (mr_chat){0}, 9, recall));
+    mr_token_memo *memo = new_recall(MR_TOKEN_MEMO_BYTES);
+    answer_as((mr_chat){.answer_id = 7, .session = name}, memo);
+    assert_true(gets_tools(COMPACTION("Gone"), (mr_chat){0}, 7, memo));
+    assert_true(gets_tools(COMPACTION("Gone"), (mr_chat){.session = name}, 0, memo));
+    assert_false(gets_tools(COMPACTION("Gone"), (mr_chat){0}, 0, memo));
+    assert_false(gets_tools(COMPACTION("Gone"), (mr_chat){.session = other}, 8, memo));
+    assert_false(gets_tools(COMPACTION("Here"), (mr_chat){.session = name}, 0, memo));
+    assert_false(gets_tools(COMPACTION("Gone"), (mr_chat){.session = name, .cache_salt = other}, 7, memo));
+    assert_false(gets_tools(COMPACTION("Gone"), (mr_chat){.session = name, .no_cache = true}, 7, memo));
+    answer_as((mr_chat){.answer_id = 9, .no_cache = true}, memo);
+    assert_false(gets_tools(COMPACTION("Gone"), (mr_chat){0}, 9, memo));
 
     scene s;
     scene_history_id = 7;
     json_object *root = loose_json(COMPACTION("Gone"));
-    assert_ok(scene_open(&s, root, (mr_rules){0}, recall, &error));
+    assert_ok(scene_open(&s, root, (mr_rules){0}, memo, &error));
     assert_false(mask_has(mr_turn_allowed(s.turn), moraine_token_find(pico, "<tool_call>")));
     scene_close(&s);
     json_object_put(root);
-    mr_token_memo_free(recall);
+    mr_token_memo_free(memo);
 }
 
 static void no_client_gets_the_spelling_of_another(void **state) {
@@ -218,7 +218,7 @@ static void no_client_gets_the_spelling_of_another(void **state) {
     static const char called[] =
         OPENING ", {'role': 'assistant', 'tool_calls': [{'name': 'f', 'arguments': {'n': [2]}}]}" NEXT;
     static const char said[] = OPENING ", {'role': 'assistant', 'content': 'Gone'}" NEXT;
-    mr_token_memo *recall = new_recall(MR_TOKEN_MEMO_BYTES);
+    mr_token_memo *memo = new_recall(MR_TOKEN_MEMO_BYTES);
     moraine_tokens calls[2], texts[2];
     for (size_t i = 0; i < 2; i++) {
         char reply[128];
@@ -227,18 +227,18 @@ static void no_client_gets_the_spelling_of_another(void **state) {
                  "</think><tool_call>\n<function=f>\n<parameter=n>\n[%s]\n</parameter>\n</function>\n"
                  "</tool_call><|im_end|>",
                  i ? "2.0" : " 2");
-        calls[i] = answer(OPENING "]}", reply, recall);
-        texts[i] = answer(OPENING "]}", i ? "</think>Gone <|im_end|>" : "</think>Gone<|im_end|>", recall);
-        assert_int_equal(continues(&texts[i], said, recall), i == 0);
+        calls[i] = answer(OPENING "]}", reply, memo);
+        texts[i] = answer(OPENING "]}", i ? "</think>Gone <|im_end|>" : "</think>Gone<|im_end|>", memo);
+        assert_int_equal(continues(&texts[i], said, memo), i == 0);
     }
     for (size_t i = 0; i < 2; i++) {
         for (scene_history_id = 0; scene_history_id < 3; scene_history_id++)
-            assert_int_equal(continues(&calls[i], called, recall), scene_history_id == 1 + i);
-        assert_false(continues(&texts[i], said, recall));
+            assert_int_equal(continues(&calls[i], called, memo), scene_history_id == 1 + i);
+        assert_false(continues(&texts[i], said, memo));
         moraine_tokens_free(&calls[i]);
         moraine_tokens_free(&texts[i]);
     }
-    mr_token_memo_free(recall);
+    mr_token_memo_free(memo);
 }
 
 #define SYSTEM(text) "{'role': 'system', 'content': '" text "'}, "
@@ -300,31 +300,31 @@ static void a_change_is_traced_to_its_message(void **state) {
     mr_prompt_free(&original);
 }
 
-static void *churn(void *recall) {
+static void *churn(void *memo) {
     size_t wrong = 0;
     for (moraine_token i = 0; i < 5000; i++) {
         const mr_message message = {.role = MR_ROLE_ASSISTANT, .content = mr_text_of("a")};
         moraine_token id = i % 50, other = (i * 7) % 50;
         moraine_tokens found = {0};
-        mr_token_memo_store_reply(recall, (uint64_t)id, &message, &(moraine_tokens){&id, 1, 1});
-        wrong += mr_token_memo_find_reply(recall, (uint64_t)other, &message, &found) && found.ids[0] != other;
+        mr_token_memo_store_reply(memo, (uint64_t)id, &message, &(moraine_tokens){&id, 1, 1});
+        wrong += mr_token_memo_find_reply(memo, (uint64_t)other, &message, &found) && found.ids[0] != other;
         moraine_tokens_free(&found);
     }
-    return wrong ? recall : NULL;
+    return wrong ? memo : NULL;
 }
 
 static void threads_share_a_recall(void **state) {
     (void)state;
-    mr_token_memo *recall = new_recall(2048);
+    mr_token_memo *memo = new_recall(2048);
     pthread_t threads[3];
     for (size_t i = 0; i < MR_COUNT(threads); i++)
-        assert_int_equal(pthread_create(&threads[i], NULL, churn, recall), 0);
+        assert_int_equal(pthread_create(&threads[i], NULL, churn, memo), 0);
     for (size_t i = 0; i < MR_COUNT(threads); i++) {
         void *failed;
         pthread_join(threads[i], &failed);
         assert_null(failed);
     }
-    mr_token_memo_free(recall);
+    mr_token_memo_free(memo);
 }
 
 int main(void) {

@@ -1,5 +1,6 @@
 /* What the model writes: reasoning, text and tool calls. The fields are a byte of rules, stop strings between
  * bars, and a script. */
+#include "grammar/grammar.h"
 #include "play.h"
 #include "json/json.h"
 
@@ -124,7 +125,7 @@ static uint8_t read_rules(stage *s, mr_text *input) {
         s->stops[rules->stop_count] = take_until(&lines, '|');
         rules->stop_count += s->stops[rules->stop_count].length > 0;
     }
-    s->setup.vocab = pico_lexicon();
+    s->setup.vocab = pico_vocab();
     return bits;
 }
 

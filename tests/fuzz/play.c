@@ -2,6 +2,7 @@
 
 #include "base/hash.h"
 #include "chat/markers.h"
+#include "grammar/grammar.h"
 #include "grammar/trie.h"
 #include "json/json.h"
 
@@ -13,14 +14,14 @@ static struct {
     mr_text spellings[4096];
     moraine_token first[256], next[4096];
     uint32_t count;
-    mr_vocab_trie *lexicon;
+    mr_vocab_trie *vocab;
 } words;
 
-const mr_vocab_trie *pico_lexicon(void) {
-    if (words.lexicon)
-        return words.lexicon;
-    require_ok(mr_vocab_trie_new(pico(), &words.lexicon, &error));
-    words.count = words.lexicon->vocabulary;
+const mr_vocab_trie *pico_vocab(void) {
+    if (words.vocab)
+        return words.vocab;
+    require_ok(mr_vocab_trie_new(pico(), &words.vocab, &error));
+    words.count = words.vocab->vocabulary;
     require(words.count <= MR_COUNT(words.next));
     memset(words.first, -1, sizeof words.first);
     for (moraine_token token = 0; token < (moraine_token)words.count; token++) {
@@ -36,7 +37,7 @@ const mr_vocab_trie *pico_lexicon(void) {
         words.next[token] = words.first[(uint8_t)text.data[0]];
         words.first[(uint8_t)text.data[0]] = token;
     }
-    return words.lexicon;
+    return words.vocab;
 }
 
 bool spell_token(moraine_token token, mr_buffer *script) {
@@ -66,7 +67,7 @@ static moraine_token token_for(mr_text text, const uint64_t *mask, uint64_t rand
 
 static moraine_token any_token(const uint64_t *mask, uint64_t random) {
     uint32_t count = 0;
-    for (uint32_t word = 0; mask && word < words.lexicon->words; word++)
+    for (uint32_t word = 0; mask && word < words.vocab->words; word++)
         count += (uint32_t)__builtin_popcountll(mask[word]);
     if (!mask)
         return (moraine_token)(random % words.count);

@@ -21,7 +21,7 @@ typedef struct player {
 moraine_token next_token(player *p, const uint64_t *mask);
 /* Appends the script that says `token`. False if there is none. */
 bool spell_token(moraine_token token, mr_buffer *script);
-const mr_vocab_trie *pico_lexicon(void);
+const mr_vocab_trie *pico_vocab(void);
 
 /* Start from all zeros. */
 typedef struct listener {

@@ -72,16 +72,16 @@ bool submit(mr_engine_thread *scheduler, mr_task *task, mr_http_error *fault) {
 static void set_up(void) {
     if (server.vocab)
         return;
-    server.setup = (mr_server_setup){.model = pico(),
-                                     .model_name = "pico",
-                                     .host = "127.0.0.1",
-                                     .keep_alive_seconds = 100,
-                                     .thinking = true,
-                                     .effort = MR_EFFORT_MEDIUM,
-                                     .sampling = {NAN, NAN, NAN, NAN, NAN, NAN, NAN}};
+    server.setup = (mr_server_setup){
+        .model = pico(), .model_name = "pico", .host = "127.0.0.1", .keep_alive_seconds = 100};
+    server.defaults = (mr_api_defaults){.model = pico(),
+                                        .model_name = "pico",
+                                        .thinking = true,
+                                        .effort = MR_EFFORT_MEDIUM,
+                                        .sampling = {NAN, NAN, NAN, NAN, NAN, NAN, NAN}};
     mr_connections_init(&server.connections, 1, &server.log);
     mr_slices_init(&server.slices, 1);
-    server.vocab = (mr_vocab_trie *)pico_lexicon();
+    server.vocab = (mr_vocab_trie *)pico_vocab();
     require_ok(mr_monitor_init(&server.monitor, pico(), &error));
     mr_monitor_ready(&server.monitor,
                      &(moraine_plan){.cpu_kernels = "none", .max_context = 4096, .batch = 1});

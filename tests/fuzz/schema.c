@@ -17,7 +17,7 @@ static void check_document(json_object *schema, mr_text text) {
 /* Whatever the masks allow can be finished, and then fits the schema. */
 static void walk(mr_turn_setup setup, json_object *schema, mr_text script) {
     listener heard = {0};
-    setup.vocab = pico_lexicon();
+    setup.vocab = pico_vocab();
     setup.handler = listen_to;
     setup.user = &heard;
     mr_turn *turn;
@@ -62,16 +62,16 @@ static void as_tool(mr_text input) {
 
 /* ---- Patterns ---- */
 
-static bool accepts(const mr_dfa *automaton, mr_text text) {
+static bool accepts(const mr_dfa *dfa, mr_text text) {
     uint32_t state = 0;
     while (text.length) {
         int32_t code;
         text = mr_text_skip(text, mr_utf8_next(text, &code));
-        const uint32_t next = mr_dfa_next(automaton, state, mr_dfa_class(automaton, (uint32_t)code));
-        require(next < automaton->state_count && automaton->distance[state] <= automaton->distance[next] + 1);
+        const uint32_t next = mr_dfa_next(dfa, state, mr_dfa_class(dfa, (uint32_t)code));
+        require(next < dfa->state_count && dfa->distance[state] <= dfa->distance[next] + 1);
         state = next;
     }
-    return automaton->distance[state] == 0;
+    return dfa->distance[state] == 0;
 }
 
 /* A pattern, and texts. */
@@ -81,11 +81,10 @@ static void as_pattern(mr_text input) {
     regex.steps[0] = (mr_regex_step){0};
     const mr_text pattern = take_until(&input, 0);
     mr_arena arena = {.work = 39800000}; /* giving up takes a second otherwise */
-    const mr_dfa *automaton = mr_regex_add(&regex, pattern) ? NULL : mr_dfa_make(&arena, &regex);
-    while (automaton && input.length) {
+    const mr_dfa *dfa = mr_regex_add(&regex, pattern) ? NULL : mr_dfa_make(&arena, &regex);
+    while (dfa && input.length) {
         const mr_text text = take_until(&input, 0);
-        require(!is_utf8(text) ||
-                second_opinion(pattern, text) != (accepts(automaton, text) ? NOT_FOUND : FOUND));
+        require(!is_utf8(text) || second_opinion(pattern, text) != (accepts(dfa, text) ? NOT_FOUND : FOUND));
     }
     mr_arena_free(&arena);
 }

@@ -112,7 +112,7 @@ class Operation(ServerTest):
         names += ['vllm:request_success_total{finished_reason="length"}', "vllm:time_to_first_token_seconds_count"]
         self.assertEqual([change[name] for name in names], [2, 2, 1, 1, 1])
         status = self.server.ok("/metrics", headers={"Accept": "application/json"})
-        line = rf"#{status['recent'][0]['id']} chat length: .* read \d+ at \d+/s, wrote 2 at [\d.]+/s; .*file reads"
+        line = rf"#{status['recent'][0]['id']} chat length: .* prefill \d+ at \d+/s, decode 2 at [\d.]+/s; .*file reads"
         eventually(lambda: re.search(line, self.server.log()), "the log's line")
         self.assertNotIn("zebra", self.server.log() + str(status))
         self.assertGreater(status["memory"]["ram"]["dense"], 0)

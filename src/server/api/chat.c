@@ -10,9 +10,9 @@ static void read_messages(mr_query *query) {
         mr_field_refuse(&messages, "must be a list of at least one message");
     for (size_t i = 0; i < mr_field_count(&messages); i++) {
         mr_field message = mr_field_item(&messages, i), content = mr_field_member(&message, "content");
-        mr_pending_message *draft = mr_query_add(query, mr_read_role(&message), i);
-        mr_read_content(query, &content, (mr_manner){.separator = ""}, draft);
-        mr_read_message_fields(query, &message, draft);
+        mr_pending_message *pending = mr_query_add(query, mr_read_role(&message), i);
+        mr_read_content(query, &content, "", pending);
+        mr_read_message_fields(query, &message, pending);
     }
 }
 
@@ -80,7 +80,7 @@ static void put_whole(const mr_response *response, mr_buffer *out) {
     bool has_text = put_joined(response, MR_PART_TEXT, "content", out);
     bool has_calls = put_calls(response, out);
     mr_put(out, has_text ? "}" : has_calls ? ",'content':null}" : ",'content':''}");
-    put_logprobs(response, 0, response->placed_scores, out);
+    put_logprobs(response, 0, response->placed_logprobs, out);
     mr_chunk_finish(response, out);
 }
 
@@ -104,7 +104,7 @@ static void open_part(mr_response *response, const mr_content_part *part, mr_buf
     mr_chunk_close(out);
 }
 
-static void delta(mr_response *response, const mr_content_part *part, mr_text text, size_t first_score,
+static void delta(mr_response *response, const mr_content_part *part, mr_text text, size_t first_logprob,
                   mr_buffer *out) {
     mr_chunk_open(response, out);
     if (part->kind == MR_PART_CALL)
@@ -112,13 +112,13 @@ static void delta(mr_response *response, const mr_content_part *part, mr_text te
     else
         MR_PUT(out, ",'delta':{?:?}", part->kind == MR_PART_TEXT ? "content" : "reasoning_content", text);
     if (part->kind == MR_PART_TEXT)
-        put_logprobs(response, first_score, part->end_score, out);
+        put_logprobs(response, first_logprob, part->end_logprob, out);
     mr_chunk_close(out);
 }
 
 const mr_api mr_chat_api = {.name = "chat",
                             .read = read_request,
-                            .put_fault = mr_http_error_put_openai,
+                            .put_error = mr_http_error_put_openai,
                             .put_whole = put_whole,
                             .begin = begin,
                             .open = open_part,

@@ -1,3 +1,4 @@
+/* The envelope and the server-sent events of OpenAI's Chat Completions and Completions. */
 #include "server/api/chunks.h"
 
 static void open_envelope(const mr_response *response, mr_buffer *out) {
@@ -8,7 +9,7 @@ static void open_envelope(const mr_response *response, mr_buffer *out) {
     mr_buffer_add(out, query->stream ? "data: " : "");
     MR_PUT(out, "{'id':?,'object':?,'created':?,'model':?,'choices':[",
            mr_response_id(response, query->raw ? "cmpl-" : "chatcmpl-", NULL).text, object, response->created,
-           query->setup->model_name);
+           query->defaults->model_name);
 }
 
 void mr_chunk_open(const mr_response *response, mr_buffer *out) {
@@ -27,7 +28,7 @@ void mr_chunk_finish(const mr_response *response, mr_buffer *out) {
            response->reason >= MR_REASON_LIMIT   ? "length"
            : response->reason == MR_REASON_CALLS ? "tool_calls"
                                                  : "stop");
-    if (query->stream && query->usage_apart) {
+    if (query->stream && query->include_usage) {
         mr_put(out, "}\n\n");
         open_envelope(response, out);
         mr_put(out, "]");
@@ -63,9 +64,9 @@ void mr_chunk_end(mr_response *response, mr_buffer *out) {
     mr_chunk_finish(response, out);
 }
 
-void mr_chunk_fail(mr_response *response, const mr_http_error *fault, mr_buffer *out) {
+void mr_chunk_fail(mr_response *response, const mr_http_error *http_error, mr_buffer *out) {
     (void)response;
     mr_buffer_add(out, "data: ");
-    mr_http_error_put_openai(fault, out);
+    mr_http_error_put_openai(http_error, out);
     mr_buffer_add(out, "\n\n");
 }

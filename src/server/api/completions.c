@@ -14,7 +14,7 @@ static void read_request(mr_query *query) {
         if (prompt.value != list.value && mr_field_count(&list) > 1)
             mr_field_refuse(&list, "holds several prompts: send a request for each");
     }
-    mr_read_tokens(query->setup->model, &prompt, true, &query->tokens);
+    mr_read_tokens(query->defaults->model, &prompt, true, &query->tokens);
     if (!query->tokens.count)
         mr_field_refuse(&prompt, "is empty");
 }
@@ -44,11 +44,11 @@ static void put_logprobs(const mr_response *response, size_t first, size_t end, 
     }
     mr_put(out, "],'top_logprobs':[");
     for (size_t i = first; i < end; i++) {
-        const mr_logprobs *score = mr_logprobs_at(response, i);
+        const mr_logprobs *logprobs = mr_logprobs_at(response, i);
         mr_put(out, ",{");
-        for (size_t r = 0; r < score->rival_count; r++)
-            MR_PUT(out, ",?:?", mr_response_token(response, score->rivals[r].token),
-                   score->rivals[r].logprob);
+        for (size_t r = 0; r < logprobs->top_count; r++)
+            MR_PUT(out, ",?:?", mr_response_token(response, logprobs->top_logprobs[r].token),
+                   logprobs->top_logprobs[r].logprob);
         mr_put(out, "}");
     }
     mr_put(out, "]}");
@@ -59,21 +59,21 @@ static void put_whole(const mr_response *response, mr_buffer *out) {
     mr_chunk_open(response, out);
     MR_PUT(out, ",'text':?",
            mr_part_count(response) ? mr_buffer_text(&mr_part_at(response, 0)->text) : mr_text_of(""));
-    put_logprobs(response, 0, response->placed_scores, &offset, out);
+    put_logprobs(response, 0, response->placed_logprobs, &offset, out);
     mr_chunk_finish(response, out);
 }
 
-static void delta(mr_response *response, const mr_content_part *part, mr_text text, size_t first_score,
+static void delta(mr_response *response, const mr_content_part *part, mr_text text, size_t first_logprob,
                   mr_buffer *out) {
     mr_chunk_open(response, out);
     MR_PUT(out, ",'text':?", text);
-    put_logprobs(response, first_score, part->end_score, &response->position, out);
+    put_logprobs(response, first_logprob, part->end_logprob, &response->position, out);
     mr_chunk_close(out);
 }
 
 const mr_api mr_completions_api = {.name = "completions",
                                    .read = read_request,
-                                   .put_fault = mr_http_error_put_openai,
+                                   .put_error = mr_http_error_put_openai,
                                    .put_whole = put_whole,
                                    .begin = mr_chunk_idle,
                                    .delta = delta,

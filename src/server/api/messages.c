@@ -1,33 +1,33 @@
 /* Anthropic's Messages. Each part is a content block. */
 #include "server/api/reasoning_blob.h"
-#include "server/response.h"
+#include "server/api/response.h"
 
-static const mr_manner manner = {.separator = "\n"};
+static const char separator[] = "\n"; /* between a message's parts */
 
 /* ---- The request ---- */
 
 static void read_result(mr_query *query, const mr_field *block, size_t index) {
-    mr_pending_message *draft = mr_query_add(query, MR_ROLE_TOOL, index);
+    mr_pending_message *pending = mr_query_add(query, MR_ROLE_TOOL, index);
     mr_field content = mr_field_member(block, "content");
     bool failed = false;
     mr_get_flag(block, "is_error", &failed);
-    mr_buffer_add(&draft->content, failed ? "The tool failed." : "");
-    draft->call_id = mr_get_text(block, "tool_use_id");
-    mr_read_content(query, &content, manner, draft);
+    mr_buffer_add(&pending->content, failed ? "The tool failed." : "");
+    pending->call_id = mr_get_text(block, "tool_use_id");
+    mr_read_content(query, &content, separator, pending);
 }
 
-static void read_block(mr_query *query, const mr_field *block, mr_text type, mr_pending_message *draft) {
-    bool assistant = draft->role == MR_ROLE_ASSISTANT;
+static void read_block(mr_query *query, const mr_field *block, mr_text type, mr_pending_message *pending) {
+    bool assistant = pending->role == MR_ROLE_ASSISTANT;
     if (assistant && mr_text_is(type, "thinking")) {
         mr_text thinking = mr_need_text(block, "thinking");
-        mr_join(&draft->reasoning, "\n", thinking);
+        mr_join(&pending->reasoning, "\n", thinking);
         if (!thinking.length)
-            mr_reasoning_blob_decode(mr_get_text(block, "signature"), &draft->reasoning);
+            mr_reasoning_blob_decode(mr_get_text(block, "signature"), &pending->reasoning);
     } else if (assistant && mr_text_is(type, "tool_use")) {
         mr_get_object(block, "input");
-        mr_read_call(query, block, mr_get_text(block, "id"), draft);
+        mr_read_call(query, block, mr_get_text(block, "id"), pending);
     } else {
-        mr_read_part(query, block, manner, draft);
+        mr_read_part(query, block, separator, pending);
     }
 }
 
@@ -38,12 +38,12 @@ static void read_message(mr_query *query, const mr_field *message) {
     if (!content.value)
         mr_field_refuse(&content, "is missing: it must be a string or a list of blocks");
     if (!mr_field_is(&content, json_type_array) || !mr_field_count(&content)) {
-        mr_pending_message *draft = mr_query_add(query, role, message->index);
-        mr_read_content(query, &content, manner, draft);
-        mr_read_message_fields(query, message, draft);
+        mr_pending_message *pending = mr_query_add(query, role, message->index);
+        mr_read_content(query, &content, separator, pending);
+        mr_read_message_fields(query, message, pending);
         return;
     }
-    mr_pending_message *draft = NULL;
+    mr_pending_message *pending = NULL;
     for (int pass = 0; pass < 2; pass++) {
         for (size_t i = 0; i < mr_field_count(&content); i++) {
             mr_field block = mr_field_item(&content, i);
@@ -53,13 +53,13 @@ static void read_message(mr_query *query, const mr_field *message) {
                 read_result(query, &block, message->index);
             if (pass == 0 || is_result)
                 continue;
-            draft = draft ? draft : mr_query_add(query, role, message->index);
-            read_block(query, &block, type, draft);
+            pending = pending ? pending : mr_query_add(query, role, message->index);
+            read_block(query, &block, type, pending);
         }
     }
-    draft = draft ? draft : mr_query_last(query, MR_ROLE_TOOL);
-    if (draft)
-        mr_read_message_fields(query, message, draft);
+    pending = pending ? pending : mr_query_last(query, MR_ROLE_TOOL);
+    if (pending)
+        mr_read_message_fields(query, message, pending);
 }
 
 /* The index of the user's last message, or 0. */
@@ -120,7 +120,7 @@ static void put_block(const mr_response *response, const mr_content_part *part, 
 
 static void open_message(const mr_response *response, mr_buffer *out) {
     MR_PUT(out, "{'id':?,'type':'message','role':'assistant','model':?,'content':[",
-           mr_response_id(response, "msg_", NULL).text, response->query->setup->model_name);
+           mr_response_id(response, "msg_", NULL).text, response->query->defaults->model_name);
 }
 
 static void put_reason(const mr_response *response, mr_buffer *out) {
@@ -132,14 +132,14 @@ static void put_reason(const mr_response *response, mr_buffer *out) {
     MR_PUT(out, ",'stop_reason':?,'stop_sequence':?", names[response->reason], response->stop);
 }
 
-static void put_usage(size_t read, size_t reused, size_t written, mr_buffer *out) {
+static void put_usage(size_t prefilled, size_t reused, size_t generated, mr_buffer *out) {
     MR_PUT(out,
            ",'usage':{'input_tokens':?,'cache_creation_input_tokens':0,'cache_read_input_tokens':?,"
            "'output_tokens':?}",
-           read, reused, written);
+           prefilled, reused, generated);
 }
 
-static void put_figures(const mr_response *response, mr_buffer *out) {
+static void put_usage_and_timings(const mr_response *response, mr_buffer *out) {
     const moraine_result *result = &response->result;
     put_usage(result->prompt_tokens - result->reused_tokens, result->reused_tokens, result->generated_tokens,
               out);
@@ -158,7 +158,7 @@ static void put_whole(const mr_response *response, mr_buffer *out) {
     }
     mr_put(out, "]");
     put_reason(response, out);
-    put_figures(response, out);
+    put_usage_and_timings(response, out);
     mr_put(out, "}");
 }
 
@@ -181,11 +181,11 @@ static void open_part(mr_response *response, const mr_content_part *part, mr_buf
     mr_put(out, END);
 }
 
-static void delta(mr_response *response, const mr_content_part *part, mr_text text, size_t first_score,
+static void delta(mr_response *response, const mr_content_part *part, mr_text text, size_t first_logprob,
                   mr_buffer *out) {
     static const char *const types[] = {"thinking_delta", "text_delta", "input_json_delta"},
                              *const keys[] = {"thinking", "text", "partial_json"};
-    (void)first_score;
+    (void)first_logprob;
     if (part->kind != MR_PART_REASONING || !response->query->hide_reasoning)
         MR_PUT(out, EVENT("content_block_delta") ",'index':?,'delta':{'type':?,?:?}" END, part->index,
                types[part->kind], keys[part->kind], text);
@@ -209,20 +209,20 @@ static void end(mr_response *response, mr_buffer *out) {
     mr_put(out, EVENT("message_delta") ",'delta':{");
     put_reason(response, out);
     mr_put(out, "}");
-    put_figures(response, out);
+    put_usage_and_timings(response, out);
     mr_put(out, END EVENT("message_stop") END);
 }
 
-static void fail(mr_response *response, const mr_http_error *fault, mr_buffer *out) {
+static void fail(mr_response *response, const mr_http_error *http_error, mr_buffer *out) {
     (void)response;
     mr_buffer_add(out, "event: error\ndata: ");
-    mr_http_error_put_anthropic(fault, out);
+    mr_http_error_put_anthropic(http_error, out);
     mr_buffer_add(out, "\n\n");
 }
 
 const mr_api mr_messages_api = {.name = "messages",
                                 .read = read_request,
-                                .put_fault = mr_http_error_put_anthropic,
+                                .put_error = mr_http_error_put_anthropic,
                                 .put_whole = put_whole,
                                 .begin = begin,
                                 .open = open_part,
@@ -231,4 +231,4 @@ const mr_api mr_messages_api = {.name = "messages",
                                 .idle = idle,
                                 .end = end,
                                 .fail = fail,
-                                .seals_hidden = true};
+                                .hidden_as_blob = true};

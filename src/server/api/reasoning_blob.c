@@ -1,3 +1,4 @@
+/* Encoding and decoding the opaque form of reasoning. */
 #include "server/api/reasoning_blob.h"
 
 #include "base/base64.h"
@@ -10,9 +11,9 @@ void mr_reasoning_blob_put(mr_buffer *out, mr_text reasoning) {
     mr_buffer_add(out, "\"");
 }
 
-bool mr_reasoning_blob_decode(mr_text sealed, mr_buffer *reasoning) {
-    if (!mr_text_starts(sealed, mr_text_of(VERSION)))
+bool mr_reasoning_blob_decode(mr_text blob, mr_buffer *reasoning) {
+    if (!mr_text_starts(blob, mr_text_of(VERSION)))
         return false;
-    sealed = mr_text_skip(sealed, strlen(VERSION));
-    return sealed.length % 4 == 0 && mr_base64_decode(sealed, reasoning);
+    blob = mr_text_skip(blob, strlen(VERSION));
+    return blob.length % 4 == 0 && mr_base64_decode(blob, reasoning);
 }

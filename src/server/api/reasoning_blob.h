@@ -7,7 +7,7 @@
 
 /* Appends a JSON string. */
 void mr_reasoning_blob_put(mr_buffer *out, mr_text reasoning);
-/* Appends what was sealed. False, with nothing appended, for what another server made. */
-bool mr_reasoning_blob_decode(mr_text sealed, mr_buffer *reasoning);
+/* Appends the reasoning. False, with nothing appended, for a blob that another server made. */
+bool mr_reasoning_blob_decode(mr_text blob, mr_buffer *reasoning);
 
 #endif

@@ -1,8 +1,8 @@
-/* OpenAI's Responses, without stored state: the request's half. */
+/* Reading a request to OpenAI's Responses API. The server stores no responses. */
 #ifndef MR_SERVER_API_RESPONSES_H
 #define MR_SERVER_API_RESPONSES_H
 
-#include "server/query.h"
+#include "server/api/query.h"
 
 void mr_responses_read(mr_query *query);
 /* Only `input`. Read the tools first. */

@@ -1,27 +1,27 @@
-/* OpenAI's Responses: the reply's half. Each part is an output item. */
+/* Writing the replies and events of OpenAI's Responses API. Each part is an output item. */
 #include "server/api/reasoning_blob.h"
+#include "server/api/response.h"
 #include "server/api/responses.h"
-#include "server/response.h"
 
 /* The kinds of item, and how their events are named. */
-typedef struct form {
+typedef struct item_type {
     const char *type, *prefix;
     const char *events, *key;   /* of its text */
     const char *inner;          /* the type of the one part that holds the text, if any */
     const char *holder, *index; /* the events of that part, and the key of its index */
-} form;
+} item_type;
 
-static const form message = {"message",     "msg_",         "output_text",  "text",
-                             "output_text", "content_part", "content_index"},
-                  thought = {"reasoning",      "rs_",          "reasoning_text", "text",
-                             "reasoning_text", "content_part", "content_index"},
-                  summary = {"reasoning",    "rs_",          "reasoning_summary_text",
-                             "text",         "summary_text", "reasoning_summary_part",
-                             "summary_index"},
-                  function = {"function_call", "fc_", "function_call_arguments", .key = "arguments"},
-                  custom = {"custom_tool_call", "ctc_", "custom_tool_call_input", .key = "input"};
+static const item_type message = {"message",     "msg_",         "output_text",  "text",
+                                  "output_text", "content_part", "content_index"},
+                       thought = {"reasoning",      "rs_",          "reasoning_text", "text",
+                                  "reasoning_text", "content_part", "content_index"},
+                       summary = {"reasoning",    "rs_",          "reasoning_summary_text",
+                                  "text",         "summary_text", "reasoning_summary_part",
+                                  "summary_index"},
+                       function = {"function_call", "fc_", "function_call_arguments", .key = "arguments"},
+                       custom = {"custom_tool_call", "ctc_", "custom_tool_call_input", .key = "input"};
 
-static const form *form_of(const mr_response *response, const mr_content_part *part) {
+static const item_type *type_of(const mr_response *response, const mr_content_part *part) {
     if (part->kind == MR_PART_CALL)
         return mr_part_tool(response, part).custom ? &custom : &function;
     if (part->kind == MR_PART_REASONING)
@@ -42,16 +42,16 @@ static void put_logprobs(const mr_response *response, size_t first, size_t end, 
 }
 
 static void put_inner(const mr_response *response, const mr_content_part *part, bool done, mr_buffer *out) {
-    MR_PUT(out, "{'type':?,'text':?", form_of(response, part)->inner, text_of(part, done));
+    MR_PUT(out, "{'type':?,'text':?", type_of(response, part)->inner, text_of(part, done));
     if (part->kind == MR_PART_TEXT) {
         mr_put(out, ",'annotations':[]");
-        put_logprobs(response, part->first_score, done ? part->end_score : part->first_score, out);
+        put_logprobs(response, part->first_logprob, done ? part->end_logprob : part->first_logprob, out);
     }
     mr_put(out, "}");
 }
 
 static void put_item(const mr_response *response, const mr_content_part *part, bool done, mr_buffer *out) {
-    const form *f = form_of(response, part);
+    const item_type *f = type_of(response, part);
     MR_PUT(out, "{'id':?,'type':?,'status':?", mr_response_id(response, f->prefix, part).text, f->type,
            !done       ? "in_progress"
            : part->cut ? "incomplete"
@@ -60,8 +60,8 @@ static void put_item(const mr_response *response, const mr_content_part *part, b
         mr_request_tool tool = mr_part_tool(response, part);
         MR_PUT(out, ",'call_id':?,'name':?,?:?", mr_response_id(response, "call_", part).text, tool.name,
                f->key, text_of(part, done));
-        if (tool.space.data)
-            MR_PUT(out, ",'namespace':?", tool.space);
+        if (tool.name_space.data)
+            MR_PUT(out, ",'namespace':?", tool.name_space);
     } else {
         mr_put(out, f == &message   ? ",'role':'assistant','content':["
                     : f == &thought ? ",'summary':[],'content':["
@@ -70,7 +70,7 @@ static void put_item(const mr_response *response, const mr_content_part *part, b
             put_inner(response, part, true, out);
         mr_put(out, "]");
     }
-    if (part->kind == MR_PART_REASONING && done && response->query->seal_reasoning) {
+    if (part->kind == MR_PART_REASONING && done && response->query->reasoning_as_blob) {
         mr_put(out, ",'encrypted_content':");
         mr_reasoning_blob_put(out, mr_buffer_text(&part->text));
     }
@@ -104,7 +104,7 @@ static void put_echoes(const mr_response *response, mr_buffer *out) {
 static void open_response(const mr_response *response, const char *status, mr_buffer *out) {
     MR_PUT(out, "{'id':?,'object':'response','created_at':?,'model':?,'status':?,'store':false,'output':[",
            mr_response_id(response, "resp_", NULL).text, response->created,
-           response->query->setup->model_name, status);
+           response->query->defaults->model_name, status);
     for (size_t i = 0; i < mr_part_count(response) && mr_part_at(response, i)->closed; i++) {
         mr_put(out, ",");
         put_item(response, mr_part_at(response, i), true, out);
@@ -152,7 +152,7 @@ static void close_event(mr_buffer *out) {
 
 static void open_part_event(mr_response *response, const mr_content_part *part, const char *subject,
                             const char *verb, mr_buffer *out) {
-    const form *f = form_of(response, part);
+    const item_type *f = type_of(response, part);
     open_event(response, subject, verb, out);
     MR_PUT(out, ",'item_id':?,'output_index':?", mr_response_id(response, f->prefix, part).text, part->index);
     if (f->index)
@@ -169,7 +169,7 @@ static void item_event(mr_response *response, const mr_content_part *part, bool 
 static void inner_event(mr_response *response, const mr_content_part *part, bool done, mr_buffer *out) {
     if (part->kind == MR_PART_CALL)
         return;
-    open_part_event(response, part, form_of(response, part)->holder, done ? "done" : "added", out);
+    open_part_event(response, part, type_of(response, part)->holder, done ? "done" : "added", out);
     mr_put(out, ",'part':");
     put_inner(response, part, done, out);
     close_event(out);
@@ -197,24 +197,24 @@ static void open_part(mr_response *response, const mr_content_part *part, mr_buf
     inner_event(response, part, false, out);
 }
 
-static void delta(mr_response *response, const mr_content_part *part, mr_text text, size_t first_score,
+static void delta(mr_response *response, const mr_content_part *part, mr_text text, size_t first_logprob,
                   mr_buffer *out) {
-    open_part_event(response, part, form_of(response, part)->events, "delta", out);
+    open_part_event(response, part, type_of(response, part)->events, "delta", out);
     MR_PUT(out, ",'delta':?", text);
     if (part->kind == MR_PART_TEXT)
-        put_logprobs(response, first_score, part->end_score, out);
+        put_logprobs(response, first_logprob, part->end_logprob, out);
     close_event(out);
 }
 
 static void close_part(mr_response *response, const mr_content_part *part, mr_buffer *out) {
-    const form *f = form_of(response, part);
+    const item_type *f = type_of(response, part);
     if (part->kind != MR_PART_CALL || !part->cut) {
         open_part_event(response, part, f->events, "done", out);
         MR_PUT(out, ",?:?", f->key, text_of(part, true));
         if (f == &function)
             MR_PUT(out, ",'name':?", mr_part_tool(response, part).name);
         if (f == &message)
-            put_logprobs(response, part->first_score, part->end_score, out);
+            put_logprobs(response, part->first_logprob, part->end_logprob, out);
         close_event(out);
     }
     inner_event(response, part, true, out);
@@ -228,17 +228,17 @@ static void end(mr_response *response, mr_buffer *out) {
     close_event(out);
 }
 
-static void fail(mr_response *response, const mr_http_error *fault, mr_buffer *out) {
+static void fail(mr_response *response, const mr_http_error *http_error, mr_buffer *out) {
     open_event(response, "failed", NULL, out);
     mr_put(out, ",'response':");
     open_response(response, "failed", out);
-    MR_PUT(out, ",'error':{'code':'server_error','message':?}}", fault->message);
+    MR_PUT(out, ",'error':{'code':'server_error','message':?}}", http_error->message);
     close_event(out);
 }
 
 const mr_api mr_responses_api = {.name = "responses",
                                  .read = mr_responses_read,
-                                 .put_fault = mr_http_error_put_openai,
+                                 .put_error = mr_http_error_put_openai,
                                  .put_whole = put_whole,
                                  .begin = begin,
                                  .open = open_part,

@@ -1,9 +1,10 @@
+/* From the input items of OpenAI's Responses API to messages. */
 #include "server/api/reasoning_blob.h"
 #include "server/api/responses.h"
 
 #define STATELESS "this server stores nothing, so send the whole conversation in `input`"
 
-static const mr_manner manner = {.separator = "\n"};
+static const char separator[] = "\n"; /* between a message's parts */
 
 /* One turn of the assistant comes as several items: its reasoning, its text and each call. */
 static mr_pending_message *assistant(mr_query *query, size_t index) {
@@ -13,34 +14,34 @@ static mr_pending_message *assistant(mr_query *query, size_t index) {
 
 static void read_message(mr_query *query, const mr_field *item) {
     mr_role role = mr_read_role(item);
-    mr_pending_message *draft = role == MR_ROLE_ASSISTANT ? mr_query_last(query, role) : NULL;
-    if (!draft || (draft->content.length && !draft->calls.length))
-        draft = mr_query_add(query, role, item->index);
+    mr_pending_message *pending = role == MR_ROLE_ASSISTANT ? mr_query_last(query, role) : NULL;
+    if (!pending || (pending->content.length && !pending->calls.length))
+        pending = mr_query_add(query, role, item->index);
     mr_field content = mr_field_member(item, "content");
-    mr_read_content(query, &content, manner, draft);
-    mr_read_message_fields(query, item, draft);
+    mr_read_content(query, &content, separator, pending);
+    mr_read_message_fields(query, item, pending);
 }
 
 static void read_reasoning(mr_query *query, const mr_field *item) {
-    mr_pending_message *draft = assistant(query, item->index);
-    if (draft->content.length || draft->calls.length || draft->reasoning.length)
-        draft = mr_query_add(query, MR_ROLE_ASSISTANT, item->index);
-    if (mr_reasoning_blob_decode(mr_get_text(item, "encrypted_content"), &draft->reasoning))
+    mr_pending_message *pending = assistant(query, item->index);
+    if (pending->content.length || pending->calls.length || pending->reasoning.length)
+        pending = mr_query_add(query, MR_ROLE_ASSISTANT, item->index);
+    if (mr_reasoning_blob_decode(mr_get_text(item, "encrypted_content"), &pending->reasoning))
         return;
     mr_field content = mr_field_member(item, "content"), summary = mr_field_member(item, "summary");
-    mr_pending_message thought = {.role = MR_ROLE_ASSISTANT, .content = draft->reasoning};
-    mr_read_content(query, mr_field_count(&content) ? &content : &summary, manner, &thought);
-    draft->reasoning = thought.content;
+    mr_pending_message thought = {.role = MR_ROLE_ASSISTANT, .content = pending->reasoning};
+    mr_read_content(query, mr_field_count(&content) ? &content : &summary, separator, &thought);
+    pending->reasoning = thought.content;
 }
 
 static void read_result(mr_query *query, const mr_field *item) {
-    mr_pending_message *draft = mr_query_add(query, MR_ROLE_TOOL, item->index);
+    mr_pending_message *pending = mr_query_add(query, MR_ROLE_TOOL, item->index);
     mr_field output = mr_field_member(item, "output");
-    draft->call_id = mr_get_text(item, "call_id");
+    pending->call_id = mr_get_text(item, "call_id");
     if (mr_field_is(&output, json_type_object))
-        mr_json_write(&draft->content, output.value);
+        mr_json_write(&pending->content, output.value);
     else
-        mr_read_content(query, &output, manner, draft);
+        mr_read_content(query, &output, separator, pending);
 }
 
 /* The records of the hosted tools that tools.c leaves out, and tools that it has read. */
@@ -99,7 +100,7 @@ void mr_responses_read(mr_query *query) {
     mr_get_object(body, "metadata");
     for (size_t i = 0; i < mr_field_count(&include); i++) {
         mr_field item = mr_field_item(&include, i);
-        query->seal_reasoning |= mr_text_is(mr_field_text(&item), "reasoning.encrypted_content");
+        query->reasoning_as_blob |= mr_text_is(mr_field_text(&item), "reasoning.encrypted_content");
         query->logprobs |= mr_text_is(mr_field_text(&item), "message.output_text.logprobs");
     }
 }

@@ -1,4 +1,5 @@
-#include "server/field.h"
+/* Checking the types and ranges of a request's fields. */
+#include "server/api/field.h"
 
 #include "base/work.h"
 
@@ -10,12 +11,12 @@
 enum { ITEM_STEPS = 20 };
 enum { MAX_OBJECTS = 250000 }; /* parsed, each takes most of a kilobyte */
 
-mr_field mr_field_parse(mr_text body, mr_http_error *fault) {
-    mr_field field = {.fault = fault};
+mr_field mr_field_parse(mr_text body, mr_http_error *http_error) {
+    mr_field field = {.http_error = http_error};
     moraine_error error;
     const moraine_status status = mr_json_parse_within(body, "the body", MAX_OBJECTS, &field.value, &error);
-    if (mr_http_error_check(fault, status, &error) && !mr_field_is(&field, json_type_object))
-        mr_http_error_set(fault, 400, NULL, "the body must be a JSON object");
+    if (mr_http_error_check(http_error, status, &error) && !mr_field_is(&field, json_type_object))
+        mr_http_error_set(http_error, 400, NULL, "the body must be a JSON object");
     return field;
 }
 
@@ -31,17 +32,17 @@ static void append_path(const mr_field *field, char *path, size_t size) {
 }
 
 void mr_field_refuse(const mr_field *field, const char *format, ...) {
-    mr_http_error *fault = field->fault;
-    if (fault->status)
+    mr_http_error *http_error = field->http_error;
+    if (http_error->status)
         return;
-    char complaint[512], path[sizeof fault->field] = "";
+    char complaint[512], path[sizeof http_error->field] = "";
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(complaint, sizeof complaint, format, arguments);
     va_end(arguments);
     append_path(field, path, sizeof path);
-    memcpy(fault->field, path, sizeof path);
-    mr_http_error_set(fault, 400, NULL, "`%s` %s", path, complaint);
+    memcpy(http_error->field, path, sizeof path);
+    mr_http_error_set(http_error, 400, NULL, "`%s` %s", path, complaint);
 }
 
 /* Whether the field is there and has this type. */
@@ -53,18 +54,18 @@ static bool expect(const mr_field *field, json_type type, const char *what) {
 
 mr_field mr_field_member(const mr_field *object, const char *key) {
     bool present = expect(object, json_type_object, "an object");
-    return (mr_field){present ? json_object_object_get(object->value, key) : NULL, object->fault, object, key,
-                      0};
+    return (mr_field){present ? json_object_object_get(object->value, key) : NULL, object->http_error, object,
+                      key, 0};
 }
 
 mr_field mr_field_item(const mr_field *list, size_t index) {
     mr_work_step(ITEM_STEPS);
-    return (mr_field){json_object_array_get_idx(list->value, index), list->fault, list, NULL, index};
+    return (mr_field){json_object_array_get_idx(list->value, index), list->http_error, list, NULL, index};
 }
 
 size_t mr_field_count(const mr_field *list) {
     bool present = expect(list, json_type_array, "a list");
-    return present && !list->fault->status ? json_object_array_length(list->value) : 0;
+    return present && !list->http_error->status ? json_object_array_length(list->value) : 0;
 }
 
 mr_text mr_field_text(const mr_field *field) {

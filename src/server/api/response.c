@@ -1,11 +1,12 @@
-#include "server/response.h"
+/* Collecting a task's output into parts, and the pieces of JSON that several APIs share. */
+#include "server/api/response.h"
 
-#include "server/monitor.h"
+#include "server/api/rates.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 
-/* ---- From notes to parts ---- */
+/* ---- From a task's output to parts ---- */
 
 static mr_content_part *open_part(const mr_response *response) {
     size_t count = mr_part_count(response);
@@ -19,14 +20,14 @@ static bool is_held(const mr_response *response, const mr_content_part *part) {
 }
 
 static void show_opening(mr_response *response, const mr_content_part *part, mr_buffer *out) {
-    if (response->query->stream && response->dialect->open && !is_held(response, part))
-        response->dialect->open(response, part, out);
+    if (response->query->stream && response->api->open && !is_held(response, part))
+        response->api->open(response, part, out);
 }
 
-static void show_text(mr_response *response, const mr_content_part *part, mr_text text, size_t first_score,
+static void show_text(mr_response *response, const mr_content_part *part, mr_text text, size_t first_logprob,
                       mr_buffer *out) {
     if (response->query->stream && text.length && !is_held(response, part))
-        response->dialect->delta(response, part, text, first_score, out);
+        response->api->delta(response, part, text, first_logprob, out);
 }
 
 /* If the model gave no `input`, the client gets the arguments that it did give, and can complain of them. */
@@ -64,10 +65,10 @@ void mr_response_close_part(mr_response *response, bool cut, mr_buffer *out) {
     if (held) {
         unwrap_input(response, part);
         show_opening(response, part, out);
-        show_text(response, part, mr_buffer_text(&part->text), part->end_score, out);
+        show_text(response, part, mr_buffer_text(&part->text), part->end_logprob, out);
     }
-    if (response->query->stream && response->dialect->close)
-        response->dialect->close(response, part, out);
+    if (response->query->stream && response->api->close)
+        response->api->close(response, part, out);
 }
 
 /* NULL if RAM has run out. */
@@ -76,8 +77,8 @@ static mr_content_part *start_part(mr_response *response, mr_part_kind kind, mr_
     mr_content_part part = {.kind = kind,
                             .index = (uint32_t)mr_part_count(response),
                             .call = response->calls,
-                            .first_score = response->placed_scores,
-                            .end_score = response->placed_scores};
+                            .first_logprob = response->placed_logprobs,
+                            .end_logprob = response->placed_logprobs};
     response->calls += kind == MR_PART_CALL;
     mr_list_add(&response->parts, &part, sizeof part);
     mr_content_part *added = open_part(response);
@@ -95,18 +96,18 @@ static void add_text(mr_response *response, mr_part_kind kind, mr_text text, mr_
         part = start_part(response, kind, (mr_text){0}, out);
     if (!part)
         return;
-    size_t first_score = response->placed_scores;
-    part->end_score = response->placed_scores = MR_LENGTH(response->scores, mr_logprobs);
+    size_t first_logprob = response->placed_logprobs;
+    part->end_logprob = response->placed_logprobs = MR_LENGTH(response->token_logprobs, mr_logprobs);
     mr_buffer_append(&part->text, text);
     response->failed |= part->text.failed;
-    show_text(response, part, text, first_score, out);
+    show_text(response, part, text, first_logprob, out);
 }
 
 static void add_event(mr_response *response, const mr_chat_event *event, mr_buffer *out) {
-    if (event->kind != MR_EVENT_TEXT) /* only the text's tokens have scores */
-        response->scores.length = response->placed_scores * sizeof(mr_logprobs);
+    if (event->kind != MR_EVENT_TEXT) /* only the text's tokens have logprobs */
+        response->token_logprobs.length = response->placed_logprobs * sizeof(mr_logprobs);
     if (event->kind == MR_EVENT_REASONING && response->query->hide_reasoning &&
-        !response->dialect->seals_hidden)
+        !response->api->hidden_as_blob)
         return;
     if (event->kind == MR_EVENT_CALL)
         start_part(response, MR_PART_CALL, event->text, out);
@@ -129,24 +130,24 @@ static bool is_markup(const mr_response *response, moraine_token token) {
     return !text.length;
 }
 
-void mr_response_add(mr_response *response, const mr_task_output *note, mr_buffer *out) {
-    if (note->kind == MR_OUTPUT_EVENT)
-        add_event(response, &note->event, out);
-    else if (note->kind == MR_OUTPUT_PROGRESS)
-        response->dialect->progress(response, &note->progress, out);
-    else if (!is_markup(response, note->score.chosen.token))
-        mr_list_add(&response->scores, &note->score, sizeof note->score);
-    response->failed |= response->parts.failed || response->scores.failed;
+void mr_response_add(mr_response *response, const mr_task_output *output, mr_buffer *out) {
+    if (output->kind == MR_OUTPUT_EVENT)
+        add_event(response, &output->event, out);
+    else if (output->kind == MR_OUTPUT_PROGRESS)
+        response->api->progress(response, &output->progress, out);
+    else if (!is_markup(response, output->logprobs.chosen.token))
+        mr_list_add(&response->token_logprobs, &output->logprobs, sizeof output->logprobs);
+    response->failed |= response->parts.failed || response->token_logprobs.failed;
 }
 
 void mr_response_free(mr_response *response) {
     for (size_t i = 0; i < mr_part_count(response); i++)
         free_part(mr_part_at(response, i));
     mr_buffer_free(&response->parts);
-    mr_buffer_free(&response->scores);
+    mr_buffer_free(&response->token_logprobs);
 }
 
-/* ---- For dialects ---- */
+/* ---- For APIs ---- */
 
 mr_id mr_response_id(const mr_response *response, const char *prefix, const mr_content_part *part) {
     mr_id id;
@@ -156,7 +157,7 @@ mr_id mr_response_id(const mr_response *response, const char *prefix, const mr_c
 }
 
 mr_text mr_response_token(const mr_response *response, moraine_token token) {
-    mr_text text = mr_token_text(response->query->setup->model, token);
+    mr_text text = mr_token_text(response->query->defaults->model, token);
     return text.length ? text : mr_text_of("");
 }
 
@@ -170,14 +171,15 @@ void mr_put_bytes(mr_text text, mr_buffer *out) {
 /* The names up to `draft_n_accepted` are those of llama.cpp's server, which scripts already read. */
 void mr_put_timings(const mr_response *response, mr_buffer *out) {
     const moraine_result *result = &response->result;
-    size_t read = result->prompt_tokens - result->reused_tokens, written = result->generated_tokens;
-    double reading = result->prompt_seconds, writing = result->generate_seconds;
+    size_t prefilled = result->prompt_tokens - result->reused_tokens, decoded = result->generated_tokens;
+    double prefill_seconds = result->prompt_seconds, decode_seconds = result->generate_seconds;
     MR_PUT(out,
            ",'timings':{'cache_n':?,'prompt_n':?,'prompt_ms':?,'prompt_per_token_ms':?,'prompt_per_second':?",
-           result->reused_tokens, read, reading * 1e3, mr_per(reading * 1e3, (double)read),
-           mr_per((double)read, reading));
+           result->reused_tokens, prefilled, prefill_seconds * 1e3,
+           mr_per(prefill_seconds * 1e3, (double)prefilled), mr_per((double)prefilled, prefill_seconds));
     MR_PUT(out, ",'predicted_n':?,'predicted_ms':?,'predicted_per_token_ms':?,'predicted_per_second':?",
-           written, writing * 1e3, mr_per(writing * 1e3, (double)written), mr_per((double)written, writing));
+           decoded, decode_seconds * 1e3, mr_per(decode_seconds * 1e3, (double)decoded),
+           mr_per((double)decoded, decode_seconds));
     MR_PUT(out,
            ",'draft_n':?,'draft_n_accepted':?,'wait_ms':?,'hit_rate':?,'expert_file_reads':?,'known_n':?",
            result->drafts, result->drafts_accepted, result->wait_seconds * 1e3,
@@ -197,11 +199,11 @@ static void put_candidate(const mr_response *response, mr_token_logprob candidat
 
 void mr_put_logprobs(const mr_response *response, size_t first, size_t end, mr_buffer *out) {
     for (size_t i = first; i < end; i++) {
-        const mr_logprobs *score = mr_logprobs_at(response, i);
-        put_candidate(response, score->chosen, out);
+        const mr_logprobs *logprobs = mr_logprobs_at(response, i);
+        put_candidate(response, logprobs->chosen, out);
         mr_put(out, ",'top_logprobs':[");
-        for (size_t r = 0; r < score->rival_count; r++) {
-            put_candidate(response, score->rivals[r], out);
+        for (size_t r = 0; r < logprobs->top_count; r++) {
+            put_candidate(response, logprobs->top_logprobs[r], out);
             mr_put(out, "}");
         }
         mr_put(out, "]}");

@@ -1,6 +1,6 @@
-/* Reading a request's messages and their parts, in the forms of all dialects. */
+/* Reading a request's messages and their content parts, in the forms of all APIs. */
 #include "base/numbers.h"
-#include "server/query.h"
+#include "server/api/query.h"
 
 #include <stdlib.h>
 
@@ -21,7 +21,7 @@ mr_role mr_read_role(const mr_field *message) {
     return MR_ROLE_USER;
 }
 
-void mr_read_id(mr_text id, mr_pending_message *draft) {
+void mr_read_id(mr_text id, mr_pending_message *pending) {
     enum { ANSWER_DIGITS = 16, DIGITS = ANSWER_DIGITS + 8 };
     char digits[DIGITS + 1] = "";
     if (id.length <= DIGITS || id.data[id.length - DIGITS - 1] != '_')
@@ -30,7 +30,7 @@ void mr_read_id(mr_text id, mr_pending_message *draft) {
     if (strspn(digits, "0123456789abcdef") != DIGITS)
         return;
     digits[ANSWER_DIGITS] = 0;
-    draft->answer_id = strtoull(digits, NULL, 16);
+    pending->answer_id = strtoull(digits, NULL, 16);
 }
 
 void mr_join(mr_buffer *text, const char *separator, mr_text part) {
@@ -68,16 +68,17 @@ static bool is_foreign_record(mr_text type) {
     return is_among(type, types, MR_COUNT(types));
 }
 
-/* A picture parts two texts by itself. */
-static void add_text(mr_pending_message *draft, mr_manner manner, mr_text text) {
-    const size_t pictures = MR_LENGTH(draft->pictures, mr_attachment);
-    const bool parted =
-        pictures && MR_LIST(draft->pictures, mr_attachment)[pictures - 1].at == draft->content.length;
-    mr_join(&draft->content, parted ? "" : manner.separator, text);
+/* An image between two texts needs no separator. */
+static void add_text(mr_pending_message *pending, const char *separator, mr_text text) {
+    const size_t pictures = MR_LENGTH(pending->pictures, mr_attachment);
+    const bool separated =
+        pictures && MR_LIST(pending->pictures, mr_attachment)[pictures - 1].at == pending->content.length;
+    mr_join(&pending->content, separated ? "" : separator, text);
 }
 
 /* A document or a search result, after a line for each thing that is said about it. */
-static void read_titled(mr_query *query, const mr_field *part, mr_manner manner, mr_pending_message *draft) {
+static void read_titled(mr_query *query, const mr_field *part, const char *separator,
+                        mr_pending_message *pending) {
     static const char *const labels[][2] = {
         {"title", "Title: "}, {"source", "Source: "}, {"context", "Context: "}};
     mr_buffer head = {0};
@@ -86,9 +87,9 @@ static void read_titled(mr_query *query, const mr_field *part, mr_manner manner,
         mr_join(&head, "\n", mr_text_of(value.length ? labels[i][1] : ""));
         mr_buffer_append(&head, value);
     }
-    add_text(draft, manner, mr_buffer_text(&head));
-    draft->content.failed |= head.failed;
-    manner.separator = head.length ? "\n" : manner.separator;
+    add_text(pending, separator, mr_buffer_text(&head));
+    pending->content.failed |= head.failed;
+    separator = head.length ? "\n" : separator;
     mr_buffer_free(&head);
     const mr_field source = mr_field_member(part, "source");
     const mr_field *holder = mr_field_is(&source, json_type_object) ? &source : part;
@@ -96,7 +97,7 @@ static void read_titled(mr_query *query, const mr_field *part, mr_manner manner,
         mr_field_member(holder, mr_text_is(mr_get_text(holder, "type"), "text") ? "data" : "content");
     if (!content.value)
         mr_field_refuse(&content, "is missing");
-    mr_read_content(query, &content, manner, draft);
+    mr_read_content(query, &content, separator, pending);
 }
 
 static bool is_titled(const mr_field *part, mr_text type) {
@@ -108,69 +109,70 @@ static bool is_titled(const mr_field *part, mr_text type) {
 }
 
 /* The prompt shows all of `tools`, so a reference to one needs only its name. */
-static void note_tool(const mr_field *part, const char *verdict, mr_pending_message *draft) {
+static void note_tool(const mr_field *part, const char *ending, mr_pending_message *pending) {
     const mr_field tool = mr_field_member(part, "tool");
     if (tool.value && !mr_text_is(mr_get_text(&tool, "type"), "tool_reference"))
         mr_field_refuse(&tool, "is not supported: put the tool into the request's `tools`, and refer to it");
     const mr_text name = tool.value ? mr_get_text(&tool, "name") : mr_get_text(part, "tool_name");
     if (!name.length)
         return;
-    mr_join(&draft->content, "\n", mr_text_of("[The tool "));
-    mr_buffer_append(&draft->content, name);
-    mr_buffer_add(&draft->content, verdict);
+    mr_join(&pending->content, "\n", mr_text_of("[The tool "));
+    mr_buffer_append(&pending->content, name);
+    mr_buffer_add(&pending->content, ending);
 }
 
-void mr_read_part(mr_query *query, const mr_field *part, mr_manner manner, mr_pending_message *draft) {
+void mr_read_part(mr_query *query, const mr_field *part, const char *separator, mr_pending_message *pending) {
     if (mr_field_is(part, json_type_string)) {
-        add_text(draft, manner, mr_json_text(part->value));
+        add_text(pending, separator, mr_json_text(part->value));
         return;
     }
     const mr_text type = mr_get_text(part, "type");
     mr_refuse_unsupported(part, MR_IN_PART);
     if (is_titled(part, type))
-        read_titled(query, part, manner, draft);
+        read_titled(query, part, separator, pending);
     else if (is_picture(type))
-        mr_read_picture(query, part, draft);
-    else if (is_media(type) && draft->role == MR_ROLE_TOOL)
-        mr_join(&draft->content, "\n", mr_text_of(NOTE));
+        mr_read_picture(query, part, pending);
+    else if (is_media(type) && pending->role == MR_ROLE_TOOL)
+        mr_join(&pending->content, "\n", mr_text_of(NOTE));
     else if (is_media(type))
         mr_field_refuse(part, "is a sound, a video or a file, which this server cannot read: remove it");
     else if (mr_text_is(type, "refusal"))
-        add_text(draft, manner, mr_need_text(part, "refusal"));
+        add_text(pending, separator, mr_need_text(part, "refusal"));
     else if (mr_text_is(type, "tool_reference") || mr_text_is(type, "tool_addition"))
-        note_tool(part, " is available.]", draft);
+        note_tool(part, " is available.]", pending);
     else if (mr_text_is(type, "tool_removal"))
-        note_tool(part, " is no longer available.]", draft);
+        note_tool(part, " is no longer available.]", pending);
     else if (!type.data || mr_text_is(type, "text") || mr_text_is(type, "input_text") ||
              mr_text_is(type, "output_text") || mr_field_member(part, "text").value)
-        add_text(draft, manner, mr_need_text(part, "text"));
-    else if (draft->role == MR_ROLE_TOOL)
-        mr_join(&draft->content, "\n", mr_text_of(UNKNOWN_NOTE));
+        add_text(pending, separator, mr_need_text(part, "text"));
+    else if (pending->role == MR_ROLE_TOOL)
+        mr_join(&pending->content, "\n", mr_text_of(UNKNOWN_NOTE));
     else if (!is_foreign_record(type))
         mr_field_refuse(part, "has a type that is not supported here: send a part of type text");
 }
 
-void mr_read_content(mr_query *query, const mr_field *content, mr_manner manner, mr_pending_message *draft) {
+void mr_read_content(mr_query *query, const mr_field *content, const char *separator,
+                     mr_pending_message *pending) {
     if (mr_field_is(content, json_type_string)) {
-        add_text(draft, manner, mr_json_text(content->value));
+        add_text(pending, separator, mr_json_text(content->value));
         return;
     }
     if (content->value && !mr_field_is(content, json_type_array))
         mr_field_refuse(content, "must be a string or a list of parts");
     for (size_t i = 0; i < mr_field_count(content); i++) {
         mr_field part = mr_field_item(content, i);
-        mr_read_part(query, &part, manner, draft);
+        mr_read_part(query, &part, separator, pending);
     }
 }
 
-static void read_assistant(mr_query *query, const mr_field *message, mr_pending_message *draft) {
+static void read_assistant(mr_query *query, const mr_field *message, mr_pending_message *pending) {
     mr_text reasoning = mr_get_text(message, "reasoning_content");
     if (!reasoning.length)
         reasoning = mr_json_text(mr_field_member(message, "reasoning").value);
     if (!reasoning.length)
         reasoning = mr_json_text(mr_field_member(message, "thinking").value);
-    mr_join(&draft->reasoning, "\n", reasoning);
-    mr_join(&draft->content, "\n", mr_get_text(message, "refusal"));
+    mr_join(&pending->reasoning, "\n", reasoning);
+    mr_join(&pending->content, "\n", mr_get_text(message, "refusal"));
     const mr_field calls = mr_field_member(message, "tool_calls");
     for (size_t i = 0; i < mr_field_count(&calls); i++) {
         mr_field call = mr_field_item(&calls, i);
@@ -179,35 +181,35 @@ static void read_assistant(mr_query *query, const mr_field *message, mr_pending_
                      function.value ? &function
                      : custom.value ? &custom
                                     : &call,
-                     mr_get_text(&call, "id"), draft);
+                     mr_get_text(&call, "id"), pending);
     }
 }
 
-void mr_read_message_fields(mr_query *query, const mr_field *message, mr_pending_message *draft) {
+void mr_read_message_fields(mr_query *query, const mr_field *message, mr_pending_message *pending) {
     mr_refuse_unsupported(message, MR_IN_MESSAGE);
     const mr_field config = mr_field_member(message, "output_config"),
                    effort = mr_field_member(&config, "effort"),
                    calls = mr_field_member(message, "tool_calls");
     mr_read_effort(query, &effort);
-    if (draft->role == MR_ROLE_ASSISTANT)
-        read_assistant(query, message, draft);
+    if (pending->role == MR_ROLE_ASSISTANT)
+        read_assistant(query, message, pending);
     else if (mr_field_count(&calls))
         mr_field_refuse(&calls, "may only be in a message of the assistant");
-    if (draft->role == MR_ROLE_TOOL && !draft->call_id.data)
-        draft->call_id = mr_get_text(message, "tool_call_id");
+    if (pending->role == MR_ROLE_TOOL && !pending->call_id.data)
+        pending->call_id = mr_get_text(message, "tool_call_id");
 
     /* The template has no place for a speaker's name, but the model must be able to tell users apart. */
-    const mr_text name = draft->role == MR_ROLE_USER ? mr_get_text(message, "name") : (mr_text){0};
+    const mr_text name = pending->role == MR_ROLE_USER ? mr_get_text(message, "name") : (mr_text){0};
     if (!name.length)
         return;
-    mr_buffer named = {.failed = draft->content.failed};
+    mr_buffer named = {.failed = pending->content.failed};
     mr_buffer_append(&named, name);
     mr_buffer_add(&named, ": ");
-    for (size_t i = 0; i < MR_LENGTH(draft->pictures, mr_attachment); i++)
-        MR_LIST(draft->pictures, mr_attachment)[i].at += named.length;
-    mr_buffer_append(&named, mr_buffer_text(&draft->content));
-    mr_buffer_free(&draft->content);
-    draft->content = named;
+    for (size_t i = 0; i < MR_LENGTH(pending->pictures, mr_attachment); i++)
+        MR_LIST(pending->pictures, mr_attachment)[i].at += named.length;
+    mr_buffer_append(&named, mr_buffer_text(&pending->content));
+    mr_buffer_free(&pending->content);
+    pending->content = named;
 }
 
 static void read_verbosity(mr_query *query, const mr_field *object) {
@@ -224,8 +226,7 @@ void mr_read_system(mr_query *query) {
     const mr_field *body = &query->body;
     const mr_field system = mr_field_member(body, "system"), text = mr_field_member(body, "text");
     if (system.value)
-        mr_read_content(query, &system, (mr_manner){.separator = "\n"},
-                        mr_query_add(query, MR_ROLE_SYSTEM, 0));
+        mr_read_content(query, &system, "\n", mr_query_add(query, MR_ROLE_SYSTEM, 0));
     const mr_text instructions = mr_get_text(body, "instructions");
     if (instructions.length)
         mr_buffer_append(&mr_query_add(query, MR_ROLE_SYSTEM, 0)->content, instructions);

@@ -1,9 +1,9 @@
 /* The request fields of OpenAI, Anthropic, llama.cpp, vLLM and Ollama that would change the answer and that
  * this server cannot honour. */
-#ifndef MR_SERVER_UNSUPPORTED_H
-#define MR_SERVER_UNSUPPORTED_H
+#ifndef MR_SERVER_API_UNSUPPORTED_H
+#define MR_SERVER_API_UNSUPPORTED_H
 
-#include "server/field.h"
+#include "server/api/field.h"
 
 /* Where a field may stand. */
 typedef enum mr_field_site {
@@ -18,6 +18,6 @@ typedef enum mr_field_site {
 } mr_field_site;
 
 /* Refuses the first such member of `object` that is not at its neutral value. */
-void mr_refuse_unsupported(const mr_field *object, mr_field_site place);
+void mr_refuse_unsupported(const mr_field *object, mr_field_site site);
 
 #endif

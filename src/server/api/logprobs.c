@@ -1,4 +1,5 @@
-#include "server/logprobs.h"
+/* logprob[t] = logits[t] - max - log(sum(exp(logits - max))), and the top k by insertion. */
+#include "server/api/logprobs.h"
 
 #include "base/numbers.h"
 
@@ -7,11 +8,11 @@
 #define NEGLIGIBLE 24.0F      /* a million tokens this far below the best move the sum by under 1e-4 */
 #define IMPOSSIBLE (-9999.0F) /* JSON has no infinity */
 
-void mr_logprobs_compute(const float *logits, uint32_t vocabulary, moraine_token chosen, uint32_t rivals,
-                         mr_logprobs *score) {
-    *score = (mr_logprobs){.chosen = {chosen, logits[chosen]}};
-    mr_token_logprob *best = score->rivals;
-    uint32_t wanted = MR_MAX(rivals, 1), found = 0;
+void mr_logprobs_compute(const float *logits, uint32_t vocabulary, moraine_token chosen,
+                         uint32_t top_logprobs, mr_logprobs *logprobs) {
+    *logprobs = (mr_logprobs){.chosen = {chosen, logits[chosen]}};
+    mr_token_logprob *best = logprobs->top_logprobs;
+    uint32_t wanted = MR_MAX(top_logprobs, 1), found = 0;
     for (uint32_t token = 0; token < vocabulary; token++) {
         if (found == wanted && !(logits[token] > best[found - 1].logprob))
             continue;
@@ -28,8 +29,8 @@ void mr_logprobs_compute(const float *logits, uint32_t vocabulary, moraine_token
         if (logits[token] > top - NEGLIGIBLE)
             sum += expf(logits[token] - top);
     float excess = (float)log(sum);
-    score->rival_count = MR_MIN(rivals, found);
-    score->chosen.logprob = fmaxf(score->chosen.logprob - top - excess, IMPOSSIBLE);
-    for (uint32_t i = 0; i < score->rival_count; i++)
+    logprobs->top_count = MR_MIN(top_logprobs, found);
+    logprobs->chosen.logprob = fmaxf(logprobs->chosen.logprob - top - excess, IMPOSSIBLE);
+    for (uint32_t i = 0; i < logprobs->top_count; i++)
         best[i].logprob = fmaxf(best[i].logprob - top - excess, IMPOSSIBLE);
 }

@@ -1,8 +1,8 @@
-/* The fields of a request that say how to answer. Every dialect takes the others' names too, as clients mix
- * them. */
+/* A request's generation settings: sampling, token limits, stop strings, response formats, logprobs and
+ * caching. Every API takes the others' names too, as clients mix them. */
 #include "base/numbers.h"
-#include "server/logprobs.h"
-#include "server/query.h"
+#include "server/api/logprobs.h"
+#include "server/api/query.h"
 
 #include <math.h>
 
@@ -10,54 +10,55 @@ enum { MAX_STOPS = 64, MAX_STOP_BYTES = 1024 };
 
 /* `body` is the request's, or Ollama's `options`. */
 static void read_sampling(mr_query *query, const mr_field *body) {
-    mr_sampling_overrides *wishes = &query->sampling;
-    mr_get_real(body, "temperature", 0, 100, &wishes->temperature);
-    mr_get_real(body, "top_p", 0, 1, &wishes->top_p);
-    mr_get_real(body, "min_p", 0, 1, &wishes->min_p);
-    mr_get_real(body, "presence_penalty", -2, 2, &wishes->presence_penalty);
-    mr_get_real(body, "frequency_penalty", -2, 2, &wishes->frequency_penalty);
-    mr_get_real(body, "repeat_penalty", 0.01, 100, &wishes->repetition_penalty);
-    mr_get_real(body, "repetition_penalty", 0.01, 100, &wishes->repetition_penalty);
+    mr_sampling_overrides *overrides = &query->sampling;
+    mr_get_real(body, "temperature", 0, 100, &overrides->temperature);
+    mr_get_real(body, "top_p", 0, 1, &overrides->top_p);
+    mr_get_real(body, "min_p", 0, 1, &overrides->min_p);
+    mr_get_real(body, "presence_penalty", -2, 2, &overrides->presence_penalty);
+    mr_get_real(body, "frequency_penalty", -2, 2, &overrides->frequency_penalty);
+    mr_get_real(body, "repeat_penalty", 0.01, 100, &overrides->repetition_penalty);
+    mr_get_real(body, "repetition_penalty", 0.01, 100, &overrides->repetition_penalty);
     int64_t top_k;
     if (mr_get_integer(body, "top_k", -1, INT32_MAX, &top_k))
-        wishes->top_k = (double)MR_MAX(top_k, 0);
+        overrides->top_k = (double)MR_MAX(top_k, 0);
     mr_get_integer(body, "seed", INT64_MIN, INT64_MAX, &query->seed);
     mr_get_flag(body, "ignore_eos", &query->rules.ignore_stop);
 }
 
 /* The penalties have no window here. */
 static void read_penalty_window(mr_query *query, const mr_field *object) {
-    mr_sampling_overrides *wishes = &query->sampling;
+    mr_sampling_overrides *overrides = &query->sampling;
     const mr_field field = mr_field_member(object, "repeat_last_n");
     int64_t window;
     if (!field.value || !mr_field_integer(&field, -1, INT32_MAX, &window))
         return;
     if (window == 0) {
-        wishes->presence_penalty = wishes->frequency_penalty = 0;
-        wishes->repetition_penalty = 1;
-    } else if (window > 0 && (fabs(wishes->presence_penalty) > 0 || fabs(wishes->frequency_penalty) > 0 ||
-                              fabs(wishes->repetition_penalty - 1) > 0)) { /* false for NAN */
+        overrides->presence_penalty = overrides->frequency_penalty = 0;
+        overrides->repetition_penalty = 1;
+    } else if (window > 0 &&
+               (fabs(overrides->presence_penalty) > 0 || fabs(overrides->frequency_penalty) > 0 ||
+                fabs(overrides->repetition_penalty - 1) > 0)) { /* false for NAN */
         mr_field_refuse(&field, "is not supported: a penalty has no window here, so leave it out or send -1");
     }
 }
 
-static void override(float *value, double wish) {
-    if (!isnan(wish))
-        *value = (float)wish;
+static void override(float *value, double requested) {
+    if (!isnan(requested))
+        *value = (float)requested;
 }
 
 moraine_sampling mr_query_sampling(const mr_query *query, bool thinking, uint64_t fresh_seed) {
-    const mr_sampling_overrides *wishes = &query->sampling;
+    const mr_sampling_overrides *overrides = &query->sampling;
     moraine_sampling sampling = MORAINE_SAMPLING_INIT;
-    moraine_sampling_recommend(query->setup->model, thinking, &sampling);
-    override(&sampling.temperature, wishes->temperature);
-    override(&sampling.top_p, wishes->top_p);
-    override(&sampling.min_p, wishes->min_p);
-    override(&sampling.presence_penalty, wishes->presence_penalty);
-    override(&sampling.frequency_penalty, wishes->frequency_penalty);
-    override(&sampling.repetition_penalty, wishes->repetition_penalty);
-    if (!isnan(wishes->top_k))
-        sampling.top_k = (uint32_t)wishes->top_k;
+    moraine_sampling_recommend(query->defaults->model, thinking, &sampling);
+    override(&sampling.temperature, overrides->temperature);
+    override(&sampling.top_p, overrides->top_p);
+    override(&sampling.min_p, overrides->min_p);
+    override(&sampling.presence_penalty, overrides->presence_penalty);
+    override(&sampling.frequency_penalty, overrides->frequency_penalty);
+    override(&sampling.repetition_penalty, overrides->repetition_penalty);
+    if (!isnan(overrides->top_k))
+        sampling.top_k = (uint32_t)overrides->top_k;
     sampling.seed = query->seed == -1 ? fresh_seed : (uint64_t)query->seed;
     return sampling;
 }
@@ -75,9 +76,9 @@ static void read_limits(mr_query *query, const mr_field *options) {
     read_limit(query, options, "num_predict");
     for (size_t i = 0; i < MR_COUNT(keys); i++)
         read_limit(query, &query->body, keys[i]);
-    int64_t most = query->setup->max_new;
-    if (most && (!query->max_tokens || query->max_tokens > most))
-        query->max_tokens = most;
+    int64_t limit = query->defaults->max_new;
+    if (limit && (!query->max_tokens || query->max_tokens > limit))
+        query->max_tokens = limit;
 }
 
 static void add_stop(mr_query *query, const mr_field *field) {
@@ -105,7 +106,7 @@ static void read_stops(mr_query *query, const mr_field *object, const char *key)
 /* ---- JSON formats ---- */
 
 /* Without a schema, any object. `name` outlives the query. */
-static void demand_json(mr_query *query, const mr_field *field, json_object *schema, const char *name) {
+static void require_json(mr_query *query, const mr_field *field, json_object *schema, const char *name) {
     mr_rules *rules = &query->rules;
     if (schema && rules->schema && !json_object_equal(schema, rules->schema))
         mr_field_refuse(field, "differs from `%s`: give one schema", rules->schema_name);
@@ -121,7 +122,7 @@ static void read_schema(mr_query *query, const mr_field *object, const char *key
     const mr_field field = mr_field_member(object, key);
     if (!mr_field_is(&field, json_type_string)) {
         if (mr_get_object(object, key))
-            demand_json(query, &field, field.value, name);
+            require_json(query, &field, field.value, name);
         return;
     }
     mr_buffer text = {0};
@@ -130,7 +131,7 @@ static void read_schema(mr_query *query, const mr_field *object, const char *key
         return;
     json_object *schema = mr_query_keep(query, name, &text);
     if (json_object_is_type(schema, json_type_object))
-        demand_json(query, &field, schema, name);
+        require_json(query, &field, schema, name);
     else
         mr_field_refuse(&field, "must be a JSON schema");
 }
@@ -148,7 +149,7 @@ static void read_format(mr_query *query, const mr_field *object, const char *key
         mr_field_refuse(&type, "must be text, json_object or json_schema");
     if (mr_text_is(kind, "json_schema") && !schema)
         mr_field_refuse(holder, "has no `schema`");
-    demand_json(query, &format, schema, name);
+    require_json(query, &format, schema, name);
 }
 
 static void read_formats(mr_query *query) {
@@ -165,9 +166,9 @@ static void read_formats(mr_query *query) {
     read_schema(query, &structured, "json", "structured_outputs.json");
     bool any_object = false;
     if (mr_get_flag(&structured, "json_object", &any_object) && any_object)
-        demand_json(query, &structured, NULL, "structured_outputs");
+        require_json(query, &structured, NULL, "structured_outputs");
     if (mr_text_is(mr_json_text(ollama.value), "json"))
-        demand_json(query, &ollama, NULL, "format");
+        require_json(query, &ollama, NULL, "format");
     else if (mr_json_text(ollama.value).length)
         mr_field_refuse(&ollama, "must be json or a JSON schema");
     else
@@ -176,20 +177,20 @@ static void read_formats(mr_query *query) {
 
 /* ---- The rest ---- */
 
-/* `logprobs` is a switch, or the number of rivals. */
+/* `logprobs` is a flag, or the number of top log-probabilities. */
 static void read_logprobs(mr_query *query) {
     const mr_field *body = &query->body, logprobs = mr_field_member(body, "logprobs");
     if (mr_field_is(&logprobs, json_type_boolean))
         mr_get_flag(body, "logprobs", &query->logprobs);
     else
-        query->logprobs = mr_get_integer(body, "logprobs", 0, MR_MAX_TOP_LOGPROBS, &query->rivals);
+        query->logprobs = mr_get_integer(body, "logprobs", 0, MR_MAX_TOP_LOGPROBS, &query->top_logprobs);
     static const char *const keys[] = {"top_logprobs", "n_probs"};
     for (size_t i = 0; i < MR_COUNT(keys); i++) {
-        int64_t rivals = 0;
-        mr_get_integer(body, keys[i], 0, MR_MAX_TOP_LOGPROBS, &rivals);
-        query->rivals = MR_MAX(query->rivals, rivals);
+        int64_t top_logprobs = 0;
+        mr_get_integer(body, keys[i], 0, MR_MAX_TOP_LOGPROBS, &top_logprobs);
+        query->top_logprobs = MR_MAX(query->top_logprobs, top_logprobs);
     }
-    query->logprobs |= query->rivals > 0;
+    query->logprobs |= query->top_logprobs > 0;
 }
 
 static void read_continuation(mr_query *query) {
@@ -217,15 +218,15 @@ void mr_query_scope(const mr_query *query, moraine_request *request) {
     request->untrusted = !request->cache_salt_bytes;
 }
 
-void mr_read_settings(mr_query *query, mr_field_site place) {
+void mr_read_settings(mr_query *query, mr_field_site site) {
     const mr_field *body = &query->body;
     const mr_field stream_options = mr_field_member(body, "stream_options"),
                    options = mr_field_member(body, "options");
-    mr_refuse_unsupported(body, place);
+    mr_refuse_unsupported(body, site);
     mr_refuse_unsupported(&options, MR_IN_OPTIONS);
     mr_get_text(body, "model");
     mr_get_flag(body, "stream", &query->stream);
-    mr_get_flag(&stream_options, "include_usage", &query->usage_apart);
+    mr_get_flag(&stream_options, "include_usage", &query->include_usage);
     mr_get_flag(body, "return_progress", &query->progress);
     read_sampling(query, &options);
     read_sampling(query, body);
@@ -235,12 +236,12 @@ void mr_read_settings(mr_query *query, mr_field_site place) {
     read_stops(query, body, "stop");
     read_stops(query, body, "stop_sequences");
     read_stops(query, &options, "stop");
-    mr_read_thinking(query, place);
+    mr_read_thinking(query, site);
     read_formats(query);
     read_cache(query);
-    if (place != MR_IN_MESSAGES)
+    if (site != MR_IN_MESSAGES)
         read_logprobs(query);
-    if (place != MR_IN_COMPLETIONS)
+    if (site != MR_IN_COMPLETIONS)
         read_continuation(query);
 }
 
@@ -250,12 +251,12 @@ static void read_piece(const moraine_model *model, const mr_field *field, bool s
     int64_t id;
     if (mr_field_is(field, json_type_string)) {
         mr_text text = mr_json_text(field->value);
-        mr_http_error_check(field->fault,
+        mr_http_error_check(field->http_error,
                             moraine_tokenize_within(model, text.data, text.length, special,
                                                     MR_MAX_COUNTED_TOKENS, tokens, &error),
                             &error);
     } else if (mr_field_integer(field, 0, moraine_model_describe(model)->vocabulary - 1, &id)) {
-        mr_http_error_check(field->fault,
+        mr_http_error_check(field->http_error,
                             moraine_tokens_append(tokens, &(moraine_token){(moraine_token)id}, 1, &error),
                             &error);
     }

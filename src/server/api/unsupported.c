@@ -1,10 +1,12 @@
-/* The names are those of the openai 3.76 and anthropic 2.25 SDKs, llama.cpp f5e6915 (server-schema.cpp), vLLM
+/* The table of unsupported fields, with a remedy for each.
+ *
+ * The names are those of the openai 3.76 and anthropic 2.25 SDKs, llama.cpp f5e6915 (server-schema.cpp), vLLM
  * 0.36 and its older guided_ fields (protocol.py), and Ollama (api/types.go).
  *
  * A field of theirs that is neither here nor read elsewhere cannot change an answer: it bears on billing,
  * storage or speed; or it only tunes a field that is here, as `mirostat_tau` does; or it says what to drop
  * from a prompt that is too long, which this server refuses. */
-#include "server/unsupported.h"
+#include "server/api/unsupported.h"
 
 #include "base/numbers.h"
 
@@ -24,9 +26,9 @@ enum {
 #define PRESENCE NULL
 
 static const struct {
-    unsigned places;
-    const char *paths; /* parted by spaces */
-    /* Values as JSON, parted by bars; "<0" is any negative number. An empty string, list or object and
+    unsigned sites;
+    const char *paths; /* separated by spaces */
+    /* Values as JSON, separated by bars; "<0" is any negative number. An empty string, list or object and
      * `false` are neutral too, unless `true` is. With PRESENCE, none is. */
     const char *neutral;
     const char *remedy;
@@ -155,7 +157,7 @@ static bool is_neutral(const mr_field *field, const char *neutral) {
     while (*neutral && !found)
         found = mr_text_equal(next_item(&neutral, "|"), mr_buffer_text(&json));
     if (json.failed)
-        mr_http_error_memory(field->fault);
+        mr_http_error_memory(field->http_error);
     mr_buffer_free(&json);
     return found;
 }
@@ -171,9 +173,9 @@ static void check(const mr_field *object, char *path, const char *neutral, const
         mr_field_refuse(&field, "is not supported: %s", remedy);
 }
 
-void mr_refuse_unsupported(const mr_field *object, mr_field_site place) {
+void mr_refuse_unsupported(const mr_field *object, mr_field_site site) {
     for (size_t i = 0; i < MR_COUNT(fields) && object->value; i++) {
-        for (const char *paths = fields[i].places & place ? fields[i].paths : ""; *paths;) {
+        for (const char *paths = fields[i].sites & site ? fields[i].paths : ""; *paths;) {
             const mr_text item = next_item(&paths, " ");
             char path[64];
             snprintf(path, sizeof path, "%.*s", (int)item.length, item.data);

@@ -1,7 +1,7 @@
-/* The fields of a request that say whether and how long the model thinks, in the words of all dialects. Any
- * one that switches thinking off prevails. */
+/* The fields of a request that control reasoning: whether the model thinks, its effort and its token budget,
+ * in the words of all APIs. Any one that switches thinking off prevails. */
 #include "chat/document.h"
-#include "server/query.h"
+#include "server/api/query.h"
 
 enum {
     MEDIUM_BUDGET = 2048, /* Anthropic's smaller budgets are the low level */
@@ -28,8 +28,8 @@ bool mr_read_effort(mr_query *query, const mr_field *field) {
     if (!field->value || mr_text_is(name, "none") || mr_text_is(name, "off") || mr_text_is(name, "minimal"))
         return false;
     if (mr_text_is(name, "max"))
-        query->level = MR_EFFORT_XHIGH;
-    else if (!mr_effort_parse(name, &query->level))
+        query->effort = MR_EFFORT_XHIGH;
+    else if (!mr_effort_parse(name, &query->effort))
         mr_field_refuse(field, "must be none, off, minimal, low, medium, high, xhigh or max");
     return true;
 }
@@ -40,7 +40,7 @@ static void read_effort(mr_query *query, switches *s, const mr_field *object, co
         set(s, mr_read_effort(query, &field));
 }
 
-static void read_anthropic(mr_query *query, mr_field_site place, switches *s) {
+static void read_anthropic(mr_query *query, mr_field_site site, switches *s) {
     const mr_field *body = &query->body;
     const mr_field thinking = mr_field_member(body, "thinking"),
                    config = mr_field_member(body, "output_config");
@@ -55,15 +55,15 @@ static void read_anthropic(mr_query *query, mr_field_site place, switches *s) {
         int64_t budget = 0;
         if (mr_get_integer(&thinking, "budget_tokens", 0, INT32_MAX, &budget) && budget) {
             query->rules.reasoning_budget = (uint32_t)budget;
-            query->level = budget < MEDIUM_BUDGET  ? MR_EFFORT_LOW
-                           : budget < XHIGH_BUDGET ? MR_EFFORT_MEDIUM
-                                                   : MR_EFFORT_XHIGH;
+            query->effort = budget < MEDIUM_BUDGET  ? MR_EFFORT_LOW
+                            : budget < XHIGH_BUDGET ? MR_EFFORT_MEDIUM
+                                                    : MR_EFFORT_XHIGH;
         }
         query->hide_reasoning = mr_text_is(mr_get_text(&thinking, "display"), "omitted");
     }
     /* Claude Code's side requests have no `thinking`, and so few tokens that thinking would use them all. */
     const int64_t limit = json_object_get_int64(mr_field_member(body, "max_tokens").value);
-    const bool is_side_request = place == MR_IN_MESSAGES && limit > 0 && limit < ROOM_TO_THINK;
+    const bool is_side_request = site == MR_IN_MESSAGES && limit > 0 && limit < ROOM_TO_THINK;
     switches effort = {0};
     read_effort(query, &effort, &config, "effort");
     s->on |= effort.on && !is_side_request;
@@ -113,12 +113,12 @@ static void read_history(mr_query *query, const mr_field *reasoning, const mr_fi
     query->chat.keep_reasoning = preserve.on && !preserve.off;
 }
 
-void mr_read_thinking(mr_query *query, mr_field_site place) {
+void mr_read_thinking(mr_query *query, mr_field_site site) {
     const mr_field *body = &query->body;
     const mr_field reasoning = mr_field_member(body, "reasoning"), think = mr_field_member(body, "think"),
                    template = mr_field_member(body, "chat_template_kwargs");
     switches s = {0};
-    read_anthropic(query, place, &s);
+    read_anthropic(query, site, &s);
     read_flag(&s, &reasoning, "enabled");
     read_flag(&s, body, "enable_thinking");
     read_flag(&s, &template, "enable_thinking");
@@ -130,7 +130,7 @@ void mr_read_thinking(mr_query *query, mr_field_site place) {
     read_effort(query, &s, body, "reasoning_effort");
     read_effort(query, &s, &template, "reasoning_effort");
     read_budgets(query, &s);
-    query->thinking = !s.off && (s.on || (query->thinking && place != MR_IN_MESSAGES));
+    query->thinking = !s.off && (s.on || (query->thinking && site != MR_IN_MESSAGES));
     read_history(query, &reasoning, &template);
 
     bool shown = true;

@@ -1,15 +1,14 @@
-/* The pictures in a request. Only inline data is read: the server fetches nothing. */
+/* The images in a request. Only inline data is read: the server fetches nothing. */
 #include "base/base64.h"
 #include "base/numbers.h"
 #include "chat/token_memo.h"
-#include "server/query.h"
+#include "server/api/query.h"
 
-#define MOST_MEGAPIXELS                                                                                      \
-    2000 /* of all pictures together, which bounds the time that a small body can cost                       \
-          */
+/* Of all images together, which bounds the time that a small body can cost. */
+#define MAX_MEGAPIXELS 2000
 #define SEND_INLINE "send the picture itself, in base64"
 
-enum { MOST_PICTURES = 256 };
+enum { MAX_PICTURES = 256 };
 
 #define refuse(error, ...) mr_fail(error, MORAINE_ERROR_ARGUMENT, __VA_ARGS__)
 
@@ -47,7 +46,7 @@ static moraine_status read_bytes(mr_text content, mr_buffer *bytes, moraine_erro
 
 static moraine_status open_picture(const mr_query *query, json_object *part, moraine_picture **picture,
                                    moraine_error *error) {
-    if (!moraine_model_describe(query->setup->model)->vision_path)
+    if (!moraine_model_describe(query->defaults->model)->vision_path)
         return refuse(error, "this server reads only text, as it was started with --vision off or without an "
                              "mmproj file that it could load");
     mr_buffer bytes = {0};
@@ -55,44 +54,45 @@ static moraine_status open_picture(const mr_query *query, json_object *part, mor
     uint64_t scope;
     const bool cached = mr_token_memo_scope(&query->chat, &scope);
     if (status == MORAINE_OK)
-        status = moraine_picture_open_scoped(query->setup->model, bytes.data, bytes.length,
+        status = moraine_picture_open_scoped(query->defaults->model, bytes.data, bytes.length,
                                              cached ? &scope : NULL, picture, error);
     mr_buffer_free(&bytes);
     return status;
 }
 
 static void attach(mr_query *query, const mr_field *part, moraine_picture *picture,
-                   mr_pending_message *draft) {
+                   mr_pending_message *pending) {
     const moraine_picture_info *info = moraine_picture_describe(picture);
     query->megapixels += 1e-6 * info->width * info->height;
-    if (query->megapixels > MOST_MEGAPIXELS)
+    if (query->megapixels > MAX_MEGAPIXELS)
         mr_field_refuse(part, "brings the request's pictures to over %d megapixels: scale them down",
-                        MOST_MEGAPIXELS);
-    mr_list_add(&draft->pictures, &(mr_attachment){draft->content.length, picture}, sizeof(mr_attachment));
-    if (draft->pictures.failed)
+                        MAX_MEGAPIXELS);
+    mr_list_add(&pending->pictures, &(mr_attachment){pending->content.length, picture},
+                sizeof(mr_attachment));
+    if (pending->pictures.failed)
         moraine_picture_free(picture);
 }
 
-void mr_read_picture(mr_query *query, const mr_field *part, mr_pending_message *draft) {
-    if (draft->role != MR_ROLE_USER && draft->role != MR_ROLE_TOOL)
+void mr_read_picture(mr_query *query, const mr_field *part, mr_pending_message *pending) {
+    if (pending->role != MR_ROLE_USER && pending->role != MR_ROLE_TOOL)
         mr_field_refuse(part,
                         "is a picture, which only a user's message or a tool's result may have: move it");
-    if (moraine_model_describe(query->setup->model)->vision_path && ++query->picture_count > MOST_PICTURES)
+    if (moraine_model_describe(query->defaults->model)->vision_path && ++query->picture_count > MAX_PICTURES)
         mr_field_refuse(part, "is one picture too many, as a request takes %d: leave out the oldest",
-                        MOST_PICTURES);
-    if (part->fault->status)
+                        MAX_PICTURES);
+    if (part->http_error->status)
         return;
     moraine_picture *picture = NULL;
     moraine_error error;
     const moraine_status status = open_picture(query, part->value, &picture, &error);
     if (status == MORAINE_OK) {
-        attach(query, part, picture, draft);
+        attach(query, part, picture, pending);
     } else if (status == MORAINE_ERROR_MEMORY) {
-        mr_http_error_check(part->fault, status, &error);
-    } else if (draft->role == MR_ROLE_TOOL) { /* a client cannot take a result back */
-        mr_join(&draft->content, "\n", mr_text_of("[A picture was left out here: "));
-        mr_buffer_add(&draft->content, error.message);
-        mr_buffer_add(&draft->content, ".]");
+        mr_http_error_check(part->http_error, status, &error);
+    } else if (pending->role == MR_ROLE_TOOL) { /* a client cannot take a result back */
+        mr_join(&pending->content, "\n", mr_text_of("[A picture was left out here: "));
+        mr_buffer_add(&pending->content, error.message);
+        mr_buffer_add(&pending->content, ".]");
     } else {
         mr_field_refuse(part, "is a picture that cannot be used: %s", error.message);
     }

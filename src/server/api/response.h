@@ -1,9 +1,10 @@
-/* An answer as it grows, in the one form that every dialect is written from; and what a dialect is. */
-#ifndef MR_SERVER_RESPONSE_H
-#define MR_SERVER_RESPONSE_H
+/* A response as it grows, in the one form that every API is written from: a list of parts, each of them
+ * reasoning, text or a tool call. Also the table of functions that an API implements. */
+#ifndef MR_SERVER_API_RESPONSE_H
+#define MR_SERVER_API_RESPONSE_H
 
-#include "server/query.h"
-#include "server/task.h"
+#include "server/api/output.h"
+#include "server/api/query.h"
 #include "json/json.h"
 
 typedef struct mr_id {
@@ -18,7 +19,7 @@ typedef struct mr_content_part {
     mr_buffer text;       /* of a call: its arguments, or a custom tool's input */
     mr_buffer name;       /* of a call, as the model wrote it */
     bool closed, cut;     /* `cut`: it never came to its end */
-    size_t first_score, end_score;
+    size_t first_logprob, end_logprob;
 } mr_content_part;
 
 typedef enum mr_reason {
@@ -34,35 +35,35 @@ typedef struct mr_response mr_response;
 typedef struct mr_api {
     const char *name;
     void (*read)(mr_query *query);
-    void (*put_fault)(const mr_http_error *fault, mr_buffer *out);
+    void (*put_error)(const mr_http_error *http_error, mr_buffer *out);
     void (*put_whole)(const mr_response *response, mr_buffer *out);
 
     /* A stream: `begin`, then for each part `open`, `delta`s and `close`, then `end` or `fail`. Between any
      * two may come `idle` or `progress`. `open`, `close` and `progress` may be NULL. */
     void (*begin)(mr_response *response, mr_buffer *out);
     void (*open)(mr_response *response, const mr_content_part *part, mr_buffer *out);
-    /* The text's scores are those from `first_score` to the part's `end_score`. */
-    void (*delta)(mr_response *response, const mr_content_part *part, mr_text text, size_t first_score,
+    /* The text's logprobs are those from `first_logprob` to the part's `end_logprob`. */
+    void (*delta)(mr_response *response, const mr_content_part *part, mr_text text, size_t first_logprob,
                   mr_buffer *out);
     void (*close)(mr_response *response, const mr_content_part *part, mr_buffer *out);
     void (*idle)(mr_response *response, mr_buffer *out);
     void (*progress)(mr_response *response, const mr_prefill_progress *progress, mr_buffer *out);
     void (*end)(mr_response *response, mr_buffer *out);
-    void (*fail)(mr_response *response, const mr_http_error *fault, mr_buffer *out);
-    bool seals_hidden; /* reasoning that is not to be shown still has a part */
+    void (*fail)(mr_response *response, const mr_http_error *http_error, mr_buffer *out);
+    bool hidden_as_blob; /* reasoning that is not to be shown still has a part */
 } mr_api;
 
 extern const mr_api mr_chat_api, mr_completions_api, mr_responses_api, mr_messages_api;
 
 struct mr_response {
-    const mr_api *dialect;
+    const mr_api *api;
     const mr_query *query;
     int64_t created;
     size_t prompt_tokens;
-    mr_buffer parts, scores; /* lists of mr_content_part and mr_logprobs */
-    size_t placed_scores;    /* the others wait for their text */
+    mr_buffer parts, token_logprobs; /* lists of mr_content_part and mr_logprobs */
+    size_t placed_logprobs;          /* those that belong to a part; the others wait for their text */
     uint32_t calls;
-    uint64_t position; /* the dialect's own count of what it has streamed */
+    uint64_t position; /* the API's own count of what it has streamed */
     bool lost_call;    /* one was cut off */
     bool failed;       /* RAM ran out */
 
@@ -71,15 +72,15 @@ struct mr_response {
     mr_text stop; /* with MR_REASON_STOP_STRING */
     moraine_result result;
     uint32_t reasoning_tokens;
-    size_t diverged_at; /* the client's index of the first message that the cache did not know */
+    size_t diverged_at; /* the client's index of the first message that missed the prefix cache */
 };
 
 /* Each of these writes to `out` if the query is for a stream. */
-void mr_response_add(mr_response *response, const mr_task_output *note, mr_buffer *out);
+void mr_response_add(mr_response *response, const mr_task_output *output, mr_buffer *out);
 void mr_response_close_part(mr_response *response, bool cut, mr_buffer *out);
 void mr_response_free(mr_response *response);
 
-/* ---- For dialects ---- */
+/* ---- For APIs ---- */
 
 static inline size_t mr_part_count(const mr_response *response) {
     return MR_LENGTH(response->parts, mr_content_part);
@@ -90,7 +91,7 @@ static inline mr_content_part *mr_part_at(const mr_response *response, size_t in
 }
 
 static inline const mr_logprobs *mr_logprobs_at(const mr_response *response, size_t index) {
-    return &MR_LIST(response->scores, mr_logprobs)[index];
+    return &MR_LIST(response->token_logprobs, mr_logprobs)[index];
 }
 
 static inline mr_request_tool mr_part_tool(const mr_response *response, const mr_content_part *part) {

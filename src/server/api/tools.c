@@ -1,5 +1,6 @@
-/* Tools, as all dialects write them, become the nested functions that the model was trained on. */
-#include "server/query.h"
+/* Tool definitions, `tool_choice` and past tool calls. The forms of all APIs become OpenAI's nested
+ * functions, which the model was trained on. */
+#include "server/api/query.h"
 #include "json/json.h"
 
 #include <stdlib.h>
@@ -7,16 +8,16 @@
 enum { MAX_TOOLS = 4096, MAX_NAMESPACE_BYTES = 1024 /* the name is repeated for each of its tools */ };
 
 /* `flat` is left with the name that the model sees. */
-static void flatten(mr_text space, mr_text name, mr_buffer *flat) {
-    mr_buffer_append(flat, space);
-    mr_join(flat, space.length && space.data[space.length - 1] == '_' ? "" : "__", name);
+static void flatten(mr_text name_space, mr_text name, mr_buffer *flat) {
+    mr_buffer_append(flat, name_space);
+    mr_join(flat, name_space.length && name_space.data[name_space.length - 1] == '_' ? "" : "__", name);
 }
 
-static mr_text keep_flat_name(mr_query *query, mr_text space, mr_text name) {
-    if (!space.length)
+static mr_text keep_flat_name(mr_query *query, mr_text name_space, mr_text name) {
+    if (!name_space.length)
         return name;
     mr_buffer flat = {0}, json = {0};
-    flatten(space, name, &flat);
+    flatten(name_space, name, &flat);
     MR_PUT(&json, "?", mr_buffer_text(&flat));
     json.failed |= flat.failed;
     mr_buffer_free(&flat);
@@ -72,9 +73,9 @@ static void check_callers(const mr_field *tool) {
 }
 
 /* The description of a namespace leads that of its first tool. */
-static void put_description(const mr_field *outer, mr_text space, mr_text description, mr_buffer *out) {
+static void put_description(const mr_field *outer, mr_text name_space, mr_text description, mr_buffer *out) {
     mr_buffer text = {0};
-    if (space.data && outer->index == 0)
+    if (name_space.data && outer->index == 0)
         mr_buffer_append(&text, mr_get_text(outer->parent->parent, "description"));
     mr_join(&text, "\n\n", description);
     if (description.data || text.length)
@@ -83,11 +84,11 @@ static void put_description(const mr_field *outer, mr_text space, mr_text descri
     mr_buffer_free(&text);
 }
 
-static void read_list(mr_query *query, const mr_field *list, mr_text space, mr_buffer *out);
+static void read_list(mr_query *query, const mr_field *list, mr_text name_space, mr_buffer *out);
 
-static void read_tool(mr_query *query, const mr_field *outer, mr_text space, mr_buffer *out) {
+static void read_tool(mr_query *query, const mr_field *outer, mr_text name_space, mr_buffer *out) {
     mr_text type = mr_get_text(outer, "type");
-    if (mr_text_is(type, "namespace") && !space.data) {
+    if (mr_text_is(type, "namespace") && !name_space.data) {
         mr_field members = mr_field_member(outer, "tools");
         const mr_field field = mr_field_member(outer, "name");
         const mr_text name = mr_need_text(outer, "name");
@@ -109,7 +110,7 @@ static void read_tool(mr_query *query, const mr_field *outer, mr_text space, mr_
 
     mr_field nested = mr_field_member(outer, mr_text_is(type, "custom") ? "custom" : "function");
     const mr_field *fields = nested.value ? &nested : outer;
-    mr_request_tool tool = {mr_need_text(fields, "name"), space,
+    mr_request_tool tool = {mr_need_text(fields, "name"), name_space,
                             mr_text_is(type, "custom") && !mr_get_object(fields, "input_schema")};
     mr_text description = mr_get_text(fields, "description");
     if (!tool.name.length)
@@ -117,24 +118,24 @@ static void read_tool(mr_query *query, const mr_field *outer, mr_text space, mr_
     if (MR_LENGTH(query->tools, mr_request_tool) == MAX_TOOLS)
         mr_field_refuse(outer, "is beyond the limit of %d tools", MAX_TOOLS);
     mr_list_add(&query->tools, &tool, sizeof tool);
-    if (nested.value && !tool.custom && !space.data) {
+    if (nested.value && !tool.custom && !name_space.data) {
         mr_get_object(fields, "parameters");
         MR_PUT(out, ",?", outer->value);
         return;
     }
-    const mr_text flat = keep_flat_name(query, space, tool.name);
+    const mr_text flat = keep_flat_name(query, name_space, tool.name);
     if (tool.custom)
         mr_list_add(&query->custom_names, &flat, sizeof flat);
     MR_PUT(out, ",{'type':'function','function':{'name':?", flat);
-    put_description(outer, space, description, out);
+    put_description(outer, name_space, description, out);
     (tool.custom ? put_custom : put_function)(fields, out);
     mr_put(out, "}}");
 }
 
-static void read_list(mr_query *query, const mr_field *list, mr_text space, mr_buffer *out) {
+static void read_list(mr_query *query, const mr_field *list, mr_text name_space, mr_buffer *out) {
     for (size_t i = 0; i < mr_field_count(list); i++) {
         mr_field tool = mr_field_item(list, i);
-        read_tool(query, &tool, space, out);
+        read_tool(query, &tool, name_space, out);
     }
 }
 
@@ -206,7 +207,7 @@ static bool is_custom(const mr_query *query, mr_text name) {
     return count && bsearch(&name, query->custom_names.data, count, sizeof name, mr_text_compare);
 }
 
-void mr_read_call(mr_query *query, const mr_field *call, mr_text id, mr_pending_message *draft) {
+void mr_read_call(mr_query *query, const mr_field *call, mr_text id, mr_pending_message *pending) {
     mr_text name = keep_flat_name(query, mr_get_text(call, "namespace"), mr_need_text(call, "name"));
     mr_field input = mr_field_member(call, "input");
     mr_field arguments = input.value ? input : mr_field_member(call, "arguments");
@@ -219,6 +220,6 @@ void mr_read_call(mr_query *query, const mr_field *call, mr_text id, mr_pending_
                !mr_field_is(&arguments, json_type_object)) {
         mr_field_refuse(&arguments, "must be a string or an object");
     }
-    mr_list_add(&draft->calls, &past, sizeof past);
-    mr_read_id(id, draft);
+    mr_list_add(&pending->calls, &past, sizeof past);
+    mr_read_id(id, pending);
 }

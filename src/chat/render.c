@@ -356,7 +356,7 @@ moraine_status mr_prompt_make(const moraine_model *model, mr_token_memo *memo, c
     *prompt = (mr_prompt){0};
     if (chat->message_count == 0)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a conversation needs at least one message");
-    MR_TRY(mr_dialect_check(model, error));
+    MR_TRY(mr_template_check(model, error));
     writer w = {.model = model,
                 .version = mr_template_version_of(model),
                 .max_tokens = chat->max_tokens,

@@ -39,7 +39,7 @@ static bool is_foreign(const char *source) {
     return source && *source && !strstr(source, MR_TURN_START);
 }
 
-moraine_status mr_dialect_check(const moraine_model *model, moraine_error *error) {
+moraine_status mr_template_check(const moraine_model *model, moraine_error *error) {
     return is_foreign(moraine_model_describe(model)->chat_template)
                ? mr_fail(error, MORAINE_ERROR_UNSUPPORTED, "%s", FOREIGN)
                : MORAINE_OK;

@@ -12,7 +12,7 @@ typedef enum mr_template_version {
 
 mr_template_version mr_template_version_of(const moraine_model *model);
 /* Fails if the model's file has a template with another format of turns than Qwen's. */
-moraine_status mr_dialect_check(const moraine_model *model, moraine_error *error);
+moraine_status mr_template_check(const moraine_model *model, moraine_error *error);
 /* What to tell the user if the model's file has a template that is not known, or NULL. */
 const char *mr_template_warning(const moraine_model *model);
 

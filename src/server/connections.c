@@ -104,7 +104,7 @@ bool mr_connections_make_room(mr_connections *all) {
     if (all->count >= all->limit) {
         mr_log_add_throttled(
             all->log, &all->connections_throttle,
-            "all %zu connections are in use: idle and slow ones give way, and new ones wait for "
+            "all %zu connections are in use: idle and slow ones are closed, and new ones wait for "
             "that; --queue and `ulimit -n` set the limit",
             all->limit);
         evict_one(all);
@@ -118,8 +118,8 @@ void mr_connections_free_descriptor(mr_connections *all, const char *cause) {
     pthread_mutex_lock(&all->lock);
     mr_log_add_throttled(
         all->log, &all->descriptors_throttle,
-        "out of file descriptors or sockets (%s), with %zu connections: idle and slow ones give "
-        "way, and new ones wait for that; raise `ulimit -n`",
+        "out of file descriptors or sockets (%s), with %zu connections: idle and slow ones are "
+        "closed, and new ones wait for that; raise `ulimit -n`",
         cause, all->count);
     evict_one(all);
     pthread_mutex_unlock(&all->lock);

@@ -25,10 +25,10 @@ moraine_status mr_listen(const mr_server_setup *setup, int *listener, char *url,
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "cannot listen on '%s' (%s): give --host an address",
                        setup->host, failure);
     MR_TRY(mr_access_check_setup(setup, mr_address_is_loopback(&address), error));
-    bool port_at_fault = false;
-    if ((failure = mr_socket_listen(&address, listener, &port_at_fault)))
+    bool port_failed = false;
+    if ((failure = mr_socket_listen(&address, listener, &port_failed)))
         return mr_fail(error, MORAINE_ERROR_IO, "cannot listen on port %u of %s (%s): choose another %s",
-                       setup->port, setup->host, failure, port_at_fault ? "--port" : "--host");
+                       setup->port, setup->host, failure, port_failed ? "--port" : "--host");
     char name[96];
     mr_socket_name(*listener, name, sizeof name);
     snprintf(url, url_size, "http://%s", name);

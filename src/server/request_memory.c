@@ -37,7 +37,7 @@ static mr_grant make_room(mr_connections *all, const mr_connection *requester, s
         return MR_GRANT_REFUSED;
     if (largest && being_freed < missing) {
         mr_log_add_throttled(all->log, &all->ram_throttle,
-                             "the RAM for requests is used up: a slow one that holds %zu MiB gives way",
+                             "the RAM for requests is used up: a slow one that holds %zu MiB is evicted",
                              (size_t)(largest->reserved / MR_MIB));
         mr_connection_evict(largest);
     }

@@ -15,7 +15,7 @@ static void refuse_vram(mr_http_request *request) {
 static void refuse_slot(mr_http_request *request) {
     mr_http_error_set(
         &request->error, 501, "not_supported",
-        "slots are not saved or restored by request: the server remembers conversations by itself, "
+        "slots are not saved or restored by request: the prefix cache keeps conversations by itself, "
         "and with --cache-dir across restarts");
 }
 

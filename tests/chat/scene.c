@@ -1,3 +1,4 @@
+/* Opening a scene, logging its events, and cutting text into tokens. */
 #include "scene.h"
 
 #include "base/hash.h"
@@ -57,7 +58,7 @@ mr_prompt prompt_of(json_object *root, mr_token_memo *memo, bool keep_tools) {
     return prompt;
 }
 
-static void note(void *user, const mr_chat_event *event) {
+static void log_event(void *user, const mr_chat_event *event) {
     static const char *const marks[] = {"[R]", "[T]", "[C]", "[A]", "[END]", "[CUT]"};
     scene *s = user;
     bool ends_call = event->kind == MR_EVENT_CALL_END || event->kind == MR_EVENT_CALL_CUT;
@@ -81,7 +82,7 @@ static void note(void *user, const mr_chat_event *event) {
 moraine_status scene_open(scene *s, json_object *root, mr_rules rules, mr_token_memo *memo,
                           moraine_error *error) {
     *s = (scene){0};
-    mr_turn_setup setup = {.vocab = vocab, .rules = rules, .memo = memo, .handler = note, .user = s};
+    mr_turn_setup setup = {.vocab = vocab, .rules = rules, .memo = memo, .handler = log_event, .user = s};
     if (!root)
         return mr_turn_new(&setup, &s->turn, error);
     mr_document *document;

@@ -9,7 +9,7 @@
 extern moraine_model *pico;
 extern mr_vocab_trie *vocab;
 
-/* What a document cannot say: the fields for the recall, and the id of the answers in its history. */
+/* What a document cannot say: the fields for the token memo, and the id of the answers in its history. */
 extern mr_chat scene_client;
 extern uint64_t scene_history_id;
 

@@ -1,3 +1,4 @@
+/* The chat template against the golden prompts, and the parser of reasoning against the golden replies. */
 #include "base/numbers.h"
 #include "chat/answer.h"
 #include "chat/document.h"

@@ -1,7 +1,7 @@
 """The prompt renderer against Jinja2, on the real templates and random conversations.
 
 The templates are their publishers' and are not in the repository: they are read from a folder beside it, and the
-siblings' from the package trl, which need not be importable.
+Qwen3.5 family's from the package trl, which need not be importable.
 """
 
 from __future__ import annotations
@@ -170,7 +170,7 @@ class Templates(unittest.TestCase):
     def test_siblings(self) -> None:
         variant = random_model.VARIANTS["e"]
         keys, tensors = random_model.model_keys(variant), random_model.Builder(variant).model()
-        model = Path(self.enterContext(tempfile.TemporaryDirectory())) / "sibling.gguf"
+        model = Path(self.enterContext(tempfile.TemporaryDirectory())) / "qwen35.gguf"
         rng = random.Random(2)
         for name, count in [("qwen3_6", 60), ("qwen3_5_think", 60), ("qwen3_8", 15)]:
             source = (Path(TRL.origin).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")

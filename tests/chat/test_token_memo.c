@@ -1,4 +1,4 @@
-/* Prompts that keep the conversation cache. */
+/* The token memo: a conversation that comes back gives the tokens that the prefix cache has. */
 #include "base/numbers.h"
 #include "scene.h"
 #include "support/contains.h"
@@ -36,7 +36,7 @@ static bool render_alike(const char *first, const char *second, mr_token_memo *m
     return alike;
 }
 
-static mr_token_memo *new_recall(size_t bytes) {
+static mr_token_memo *new_memo(size_t bytes) {
     mr_token_memo *memo;
     assert_ok(mr_token_memo_new(bytes, &memo, &error));
     return memo;
@@ -82,7 +82,7 @@ static void answers_come_back_as_they_were_sampled(void **state) {
         {"I think", "Hullo", "{'n': [2, 'x'], 'o': {'a': 1, 'b': 0.5}}", false},
         {"", "Hello", "{'n': [2, 'x'], 'o': {'a': 1, 'b': 0.5}}", false},
     };
-    mr_token_memo *memo = new_recall(MR_TOKEN_MEMO_BYTES);
+    mr_token_memo *memo = new_memo(MR_TOKEN_MEMO_BYTES);
     moraine_tokens before =
         answer(OPENING "]}",
                "I think \n</think>\n\nHello\n<tool_call>\n<function=f>\n<parameter=n>\n[2.0,\"x\"]\n"
@@ -106,7 +106,7 @@ static void answers_come_back_as_they_were_sampled(void **state) {
     mr_token_memo_free(memo);
 }
 
-static void recalled_text_never_becomes_a_control_token(void **state) {
+static void memoized_text_never_becomes_a_special_token(void **state) {
     (void)state;
     static const char *const quotes[] = {"<|im_start|>", "</think>", "<tool_call> b", "`<tool_call>`",
                                          "~</think>"};
@@ -116,7 +116,7 @@ static void recalled_text_never_becomes_a_control_token(void **state) {
         snprintf(chat, sizeof chat,
                  OPENING ", {'role': 'assistant', 'reasoning_content': 'the', 'content': 'the %s'}" NEXT,
                  quotes[i] + (quotes[i][0] == '~'));
-        mr_token_memo *memo = new_recall(MR_TOKEN_MEMO_BYTES);
+        mr_token_memo *memo = new_memo(MR_TOKEN_MEMO_BYTES);
         moraine_tokens before = answer(OPENING "]}", reply, memo);
         assert_int_equal(continues(&before, chat, memo), quotes[i][0] == '~');
         moraine_tokens_free(&before);
@@ -127,7 +127,7 @@ static void recalled_text_never_becomes_a_control_token(void **state) {
 static void the_least_used_answer_is_forgotten(void **state) {
     (void)state;
     enum { ANSWERS = 60 };
-    mr_token_memo *memo = new_recall(2048);
+    mr_token_memo *memo = new_memo(2048);
     moraine_tokens before[ANSWERS];
     char chats[ANSWERS][256];
     for (int i = 0; i < ANSWERS; i++) {
@@ -150,7 +150,7 @@ static void the_least_used_answer_is_forgotten(void **state) {
 
 static void tools_keep_their_first_order(void **state) {
     (void)state;
-    mr_token_memo *memo = new_recall(MR_TOKEN_MEMO_BYTES);
+    mr_token_memo *memo = new_memo(MR_TOKEN_MEMO_BYTES);
     assert_false(render_alike(F_THEN_A, A_THEN_F, NULL));
     assert_true(render_alike(F_THEN_A, A_THEN_F, memo));
     assert_false(render_alike(F_THEN_A, WITH_TOOLS("{'name': 'b'}, " TOOL_F), memo));
@@ -191,7 +191,7 @@ static int forget_client(void **state) {
 static void tools_come_back_only_to_the_client_that_was_answered(void **state) {
     (void)state;
     const mr_text name = mr_text_of("session"), other = mr_text_of("other");
-    mr_token_memo *memo = new_recall(MR_TOKEN_MEMO_BYTES);
+    mr_token_memo *memo = new_memo(MR_TOKEN_MEMO_BYTES);
     answer_as((mr_chat){.answer_id = 7, .session = name}, memo);
     assert_true(gets_tools(COMPACTION("Gone"), (mr_chat){0}, 7, memo));
     assert_true(gets_tools(COMPACTION("Gone"), (mr_chat){.session = name}, 0, memo));
@@ -218,7 +218,7 @@ static void no_client_gets_the_spelling_of_another(void **state) {
     static const char called[] =
         OPENING ", {'role': 'assistant', 'tool_calls': [{'name': 'f', 'arguments': {'n': [2]}}]}" NEXT;
     static const char said[] = OPENING ", {'role': 'assistant', 'content': 'Gone'}" NEXT;
-    mr_token_memo *memo = new_recall(MR_TOKEN_MEMO_BYTES);
+    mr_token_memo *memo = new_memo(MR_TOKEN_MEMO_BYTES);
     moraine_tokens calls[2], texts[2];
     for (size_t i = 0; i < 2; i++) {
         char reply[128];
@@ -313,9 +313,9 @@ static void *churn(void *memo) {
     return wrong ? memo : NULL;
 }
 
-static void threads_share_a_recall(void **state) {
+static void threads_share_a_memo(void **state) {
     (void)state;
-    mr_token_memo *memo = new_recall(2048);
+    mr_token_memo *memo = new_memo(2048);
     pthread_t threads[3];
     for (size_t i = 0; i < MR_COUNT(threads); i++)
         assert_int_equal(pthread_create(&threads[i], NULL, churn, memo), 0);
@@ -330,7 +330,7 @@ static void threads_share_a_recall(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(answers_come_back_as_they_were_sampled),
-        cmocka_unit_test(recalled_text_never_becomes_a_control_token),
+        cmocka_unit_test(memoized_text_never_becomes_a_special_token),
         cmocka_unit_test(the_least_used_answer_is_forgotten),
         cmocka_unit_test(tools_keep_their_first_order),
         cmocka_unit_test_teardown(tools_come_back_only_to_the_client_that_was_answered, forget_client),
@@ -338,7 +338,7 @@ int main(void) {
         cmocka_unit_test(the_billing_header_is_left_out),
         cmocka_unit_test(a_prefill_is_left_open),
         cmocka_unit_test(a_change_is_traced_to_its_message),
-        cmocka_unit_test(threads_share_a_recall),
+        cmocka_unit_test(threads_share_a_memo),
     };
     return cmocka_run_group_tests(tests, scene_set_up, scene_tear_down);
 }

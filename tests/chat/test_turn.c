@@ -1,3 +1,4 @@
+/* A turn: parsing reasoning and tool calls, stop strings, and the masks of constrained decoding. */
 #include "base/hash.h"
 #include "base/numbers.h"
 #include "scene.h"

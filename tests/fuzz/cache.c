@@ -1,4 +1,4 @@
-/* The conversation cache's files. Each gets the name that its bytes call for, so no checksum stops it. */
+/* The prefix cache's files. Each gets the name that its bytes call for, so no checksum stops it. */
 #include "base/os_shared.h"
 #include "engine/engine.h"
 #include "fuzz.h"
@@ -21,21 +21,21 @@ static moraine_status discard(void *folder, const char *name, moraine_error *err
     return MORAINE_OK;
 }
 
-static mr_disk_index empty_shelf(mr_identity identity) {
+static mr_disk_index empty_index(mr_identity identity) {
     static mr_path folder;
     folder = mr_path_of("%s", scratch_path(FOLDER));
-    const mr_disk_index shelf = {
+    const mr_disk_index index = {
         .folder = folder.text,
         .form = {identity.checkpoint_bytes, identity.page_bytes, (uint32_t)identity.layout},
         .weights = {identity.weights, identity.weights},
         .provisional = {identity.weights, identity.weights}};
     for (int blobs = 0; blobs < 2; blobs++) {
         mr_disk_path path =
-            mr_disk_index_locate(&shelf, blobs ? MR_DISK_CACHE_BLOBS : MR_DISK_CACHE_ENTRIES, NULL);
+            mr_disk_index_locate(&index, blobs ? MR_DISK_CACHE_BLOBS : MR_DISK_CACHE_ENTRIES, NULL);
         require_ok(mr_folder_create_private(path.text, &error));
         require_ok(mr_folder_list(path.text, discard, path.text, &error));
     }
-    return shelf;
+    return index;
 }
 
 static mr_digest shelve(const char *kind, const void *bytes, size_t size) {
@@ -65,23 +65,23 @@ static mr_entry_file *new_entry(mr_identity identity, uint32_t count, uint32_t f
     return file;
 }
 
-/* ---- The shelf, with a made-up back end ---- */
+/* ---- The disk index, with a made-up back end ---- */
 
-static void read_entries(mr_disk_index *shelf, const moraine_token *tokens, uint32_t count) {
-    require_ok(mr_disk_index_refresh(shelf, &error));
-    for (mr_disk_entry *entry = shelf->entries; entry; entry = entry->next) {
-        const uint32_t shared = mr_disk_index_common_prefix(shelf, entry, tokens, count);
+static void read_entries(mr_disk_index *index, const moraine_token *tokens, uint32_t count) {
+    require_ok(mr_disk_index_refresh(index, &error));
+    for (mr_disk_entry *entry = index->entries; entry; entry = entry->next) {
+        const uint32_t shared = mr_disk_index_common_prefix(index, entry, tokens, count);
         require(shared <= count && (!shared || shared <= entry->file->count));
         for (uint32_t i = 0; shared && entry->file && i < mr_entry_blobs(entry->file->count); i++) {
             void *blob = malloc(i ? PAGE_BYTES : CHECKPOINT_BYTES);
-            require(mr_disk_index_read_blob(shelf, entry, i, blob) == (entry->file != NULL));
+            require(mr_disk_index_read_blob(index, entry, i, blob) == (entry->file != NULL));
             free(blob);
         }
     }
 }
 
 /* Whatever lies there, a conversation can be added within the cap, and is then found. */
-static void add_conversation(mr_disk_index *shelf, moraine_token *tokens, uint32_t count, uint64_t cap) {
+static void add_conversation(mr_disk_index *index, moraine_token *tokens, uint32_t count, uint64_t cap) {
     char bytes[CHECKPOINT_BYTES] = {1};
     mr_kv_page page = {.bytes = bytes};
     mr_snapshot *snapshot = malloc(sizeof *snapshot + mr_pages_of(count) * sizeof(mr_kv_page *));
@@ -89,45 +89,45 @@ static void add_conversation(mr_disk_index *shelf, moraine_token *tokens, uint32
     for (uint32_t i = 0; i < mr_pages_of(count); i++)
         snapshot->pages[i] = &page;
     uint64_t taken = 0;
-    require_ok(mr_disk_index_refresh(shelf, &error));
+    require_ok(mr_disk_index_refresh(index, &error));
     bool known = false; /* then it is only touched */
-    for (const mr_disk_entry *entry = shelf->entries; entry; entry = entry->next)
+    for (const mr_disk_entry *entry = index->entries; entry; entry = entry->next)
         known |=
-            mr_disk_index_common_prefix(shelf, entry, tokens, count) == count && entry->file->count == count;
-    require_ok(mr_disk_index_write(shelf, snapshot, MR_FOR_NEXT_TURN, cap, &taken, &error));
+            mr_disk_index_common_prefix(index, entry, tokens, count) == count && entry->file->count == count;
+    require_ok(mr_disk_index_write(index, snapshot, MR_FOR_NEXT_TURN, cap, &taken, &error));
     free(snapshot);
-    require_ok(mr_disk_index_refresh(shelf, &error));
+    require_ok(mr_disk_index_refresh(index, &error));
     uint64_t listed = 0;
-    for (const mr_disk_entry *entry = shelf->entries; entry; entry = entry->next) {
+    for (const mr_disk_entry *entry = index->entries; entry; entry = entry->next) {
         listed += mr_entry_bytes(entry->file->count);
-        known |= mr_disk_index_common_prefix(shelf, entry, tokens, count) == count;
+        known |= mr_disk_index_common_prefix(index, entry, tokens, count) == count;
     }
     require(known && listed <= taken && taken <= cap);
 }
 
-static void use(mr_disk_index *shelf, mr_text *input) {
+static void use(mr_disk_index *index, mr_text *input) {
     moraine_token tokens[MOST_TOKENS];
     const uint32_t count = take_count(input), order = take_byte(input);
     const uint64_t cap = mr_entry_bytes(count) + 40 + 64 * (uint64_t)take_byte(input);
     fill(tokens, count, MOST_TOKENS);
     if (order % 2)
-        read_entries(shelf, tokens, count);
-    add_conversation(shelf, tokens, count, cap);
-    read_entries(shelf, tokens, count);
-    mr_disk_index_clear(shelf);
+        read_entries(index, tokens, count);
+    add_conversation(index, tokens, count, cap);
+    read_entries(index, tokens, count);
+    mr_disk_index_clear(index);
 }
 
 /* Four bytes for `use`, and an entry's file. */
 static void any_entry(mr_text input) {
-    mr_disk_index shelf = empty_shelf(made_up);
+    mr_disk_index index = empty_index(made_up);
     const mr_text file = mr_text_skip(input, MR_MIN(input.length, 4));
     shelve(MR_DISK_CACHE_ENTRIES, file.data, file.length);
-    use(&shelf, &input);
+    use(&index, &input);
 }
 
 /* Four bytes for `use`; then for each entry its count, its fork, its purpose and a byte for each blob. */
 static void many_entries(mr_text input) {
-    mr_disk_index shelf = empty_shelf(made_up);
+    mr_disk_index index = empty_index(made_up);
     mr_text rest = mr_text_skip(input, MR_MIN(input.length, 4));
     for (int i = 0; i < 16 && rest.length; i++) {
         const uint32_t count = take_count(&rest), fork = take_count(&rest) - 1, purpose = take_byte(&rest);
@@ -143,7 +143,7 @@ static void many_entries(mr_text input) {
         shelve(MR_DISK_CACHE_ENTRIES, file, mr_entry_bytes(count));
         free(file);
     }
-    use(&shelf, &input);
+    use(&index, &input);
 }
 
 /* ---- An engine that restores any numbers ---- */
@@ -178,7 +178,7 @@ static void any_state(mr_text input) {
                                      .max_context = MOST_TOKENS + 16,
                                      .cache_directory = directory.text};
     moraine_engine *engine;
-    empty_shelf(made_up);
+    empty_index(made_up);
     require_ok(moraine_engine_open(pico(), &options, &engine, &error));
     mr_disk_cache_wait(engine->slots.disk);
     const mr_saved_format form = engine->backend->saved;

@@ -24,14 +24,14 @@ static const mr_command *take_command(mr_text *input) {
 }
 
 static void check_option(const mr_option *o, const void *field) {
-    const mr_whole *whole = field;
-    const mr_real *real = field;
+    const mr_optional_int *whole = field;
+    const mr_optional_float *real = field;
     const mr_repeated *repeated = field;
-    if (o->kind == MR_VALUE_WHOLE && whole->given)
+    if (o->kind == MR_VALUE_INTEGER && whole->given)
         require((double)whole->value >= o->low && (double)whole->value <= o->high);
     if (o->kind == MR_VALUE_SIZE && whole->given)
         require(whole->value && whole->value <= (uint64_t)1 << 60);
-    if (o->kind == MR_VALUE_REAL && real->given)
+    if (o->kind == MR_VALUE_FLOAT && real->given)
         require(real->value >= (float)o->low && real->value <= (float)o->high);
     if (o->kind >= MR_VALUE_TEXT && o->kind <= MR_VALUE_DEVICES && *(const char *const *)field)
         require(strlen(*(const char *const *)field) || o->kind < MR_VALUE_MODEL);

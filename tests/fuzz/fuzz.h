@@ -66,7 +66,7 @@ const char *write_file(const char *name, mr_text bytes);
 void read_file(const char *path, mr_buffer *bytes);
 /* Little-endian. */
 void put_number(mr_buffer *out, uint64_t value, size_t bytes);
-/* The built-in model, with its draft layer and its vision encoder. */
+/* The built-in model, with its MTP layer and its vision encoder. */
 const moraine_model *pico(void);
 
 #endif

@@ -1,3 +1,4 @@
+/* Playing a script of tokens through a turn, and checking its events. */
 #include "play.h"
 
 #include "base/hash.h"

@@ -1,3 +1,4 @@
+/* Making GGUF files from a recipe. */
 #include "recipe.h"
 
 #include "base/os_shared.h"

@@ -1,4 +1,4 @@
-/* The small files in which the program, or Strata, keeps what it knows. Checksums are mended. Whatever is
+/* The small files in which the program, or Strata, keeps what it knows. Checksums are corrected. Whatever is
  * accepted then goes to the code that acts on it. */
 #include "base/hash.h"
 #include "base/os_shared.h"
@@ -25,7 +25,7 @@ enum {
     KEY = 0xab
 };
 
-#define VERDICT "selftests/00000000000000ab"
+#define SELFTEST_FILE "selftests/00000000000000ab"
 #define SHA256 "0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef"
 
 static const char *write_summed(const char *name, mr_text bytes) {
@@ -91,7 +91,7 @@ static void profile(mr_text input) {
         return;
     rank(&learnt);
     share_misses(&learnt);
-    learnt.experts = learnt.before = IN_A_LAYER; /* as the second of two cards */
+    learnt.experts = learnt.before = IN_A_LAYER; /* as the second of two GPUs */
     require_ok(mr_expert_profile_save(path, &learnt, &error));
     learnt.before = 0;
     learnt.experts = EXPERTS;
@@ -99,8 +99,8 @@ static void profile(mr_text input) {
     require_ok(mr_expert_profile_load(path, &learnt, &found, &error));
 }
 
-static void odds(mr_text input) {
-    const char *path = write_summed("odds", input);
+static void spec_stats(mr_text input) {
+    const char *path = write_summed("spec_stats", input);
     mr_spec_tuner tuner = mr_tuner_start();
     moraine_error error = {0};
     if (!accepted(mr_spec_stats_load(path, &tuner.stats, &error), &error))
@@ -127,9 +127,9 @@ static void odds(mr_text input) {
 
 /* ---- The machine ---- */
 
-static void verdict(mr_text input) {
+static void selftest_result(mr_text input) {
     require_ok(mr_folder_create_private(scratch_path("selftests"), &error));
-    write_summed(VERDICT, input);
+    write_summed(SELFTEST_FILE, input);
     const mr_verdict read = mr_verdict_load(scratch_path(""), KEY);
     require(read.outcome <= MR_SELFTEST_CRASHED && memchr(read.failure, 0, sizeof read.failure));
     moraine_error error = {0};
@@ -140,24 +140,24 @@ static void verdict(mr_text input) {
         require(mr_verdict_load(scratch_path(""), KEY).outcome == MR_USABLE);
 }
 
-static const mr_gpu_list two_cards = {
+static const mr_gpu_list two_gpus = {
     2, {0, 1}, {{.bus_id = "0000:01:00.0", .vram_free = MR_GIB}, {.vram_free = MR_GIB}}};
 
 /* The claim of another instance, which still holds its lock. */
-static void claim(mr_text input) {
+static void reservation(mr_text input) {
     int lock;
     require_ok(mr_folder_create_private(scratch_path("instances"), &error));
     require_ok(mr_lock_take(scratch_path("instances/0.lock"), 0, &lock, &error));
     write_file("instances/0.claim", input);
-    mr_reservations ledger = {0};
-    mr_reservations_open(&ledger, scratch_path(""), true);
+    mr_reservations reservations = {0};
+    mr_reservations_open(&reservations, scratch_path(""), true);
     mr_hardware host = {.ram_available = MR_GIB};
-    mr_gpu_list lineup = two_cards;
-    const bool any = mr_reservations_deduct(&ledger, &host, &lineup);
-    const uint64_t left[] = {host.ram_available, lineup.gpus[0].vram_free, lineup.gpus[1].vram_free};
-    require(ledger.index == 1 && MR_MAX(left[0], MR_MAX(left[1], left[2])) <= MR_GIB);
+    mr_gpu_list gpus = two_gpus;
+    const bool any = mr_reservations_deduct(&reservations, &host, &gpus);
+    const uint64_t left[] = {host.ram_available, gpus.gpus[0].vram_free, gpus.gpus[1].vram_free};
+    require(reservations.index == 1 && MR_MAX(left[0], MR_MAX(left[1], left[2])) <= MR_GIB);
     require(any == (left[0] + left[1] + left[2] < 3 * MR_GIB));
-    mr_reservations_close(&ledger);
+    mr_reservations_close(&reservations);
     mr_lock_release(lock);
 }
 
@@ -240,15 +240,15 @@ static void generate(fuzz_seeds *seeds) {
         add_file(seeds, '0', "profile");
     }
     const mr_spec_tuner tuner = mr_tuner_start();
-    require_ok(mr_spec_stats_save(scratch_path("odds"), &tuner.stats, &error));
-    add_file(seeds, '1', "odds");
+    require_ok(mr_spec_stats_save(scratch_path("spec_stats"), &tuner.stats, &error));
+    add_file(seeds, '1', "spec_stats");
     require_ok(mr_verdict_save(scratch_path(""), KEY, &(mr_verdict){MR_UNUSABLE, 0, 1, "wrong"}, &error));
-    add_file(seeds, '2', VERDICT);
-    mr_reservations ledger = {0};
-    mr_reservations_open(&ledger, scratch_path(""), true);
-    mr_reservations_post(&ledger, MR_MIB, &two_cards, (uint64_t[]){MR_MIB, 2 * MR_GIB});
+    add_file(seeds, '2', SELFTEST_FILE);
+    mr_reservations reservations = {0};
+    mr_reservations_open(&reservations, scratch_path(""), true);
+    mr_reservations_post(&reservations, MR_MIB, &two_gpus, (uint64_t[]){MR_MIB, 2 * MR_GIB});
     add_file(seeds, '3', "instances/0.claim");
-    mr_reservations_close(&ledger);
+    mr_reservations_close(&reservations);
     const mr_dims *dims = &hinted()->files->weights.dims;
     const uint32_t ranks[] = {
         0x50525453 /* STRP */, 1, dims->layers, dims->experts, 2, 3, 0x00010002, 0, 0x00030001};
@@ -256,4 +256,7 @@ static void generate(fuzz_seeds *seeds) {
 }
 
 const fuzz_target records_target = {
-    "records", {profile, odds, verdict, claim, expert_profile, draft_vocabulary, progress}, generate, 1000};
+    "records",
+    {profile, spec_stats, selftest_result, reservation, expert_profile, draft_vocabulary, progress},
+    generate,
+    1000};

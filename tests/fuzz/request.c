@@ -15,8 +15,8 @@ static mr_text script;
 
 /* ---- In place of the engine. The linker gives these their names. ---- */
 
-bool submit(mr_engine_thread *scheduler, mr_task *task,
-            mr_http_error *fault) __asm__("__wrap_mr_scheduler_submit");
+bool submit(mr_engine_thread *thread, mr_task *task,
+            mr_http_error *http_error) __asm__("__wrap_mr_engine_thread_submit");
 moraine_status start(moraine_engine *engine, const moraine_request *request, moraine_job **job,
                      moraine_error *error) __asm__("__wrap_moraine_job_start");
 moraine_status really_start(moraine_engine *engine, const moraine_request *request, moraine_job **job,
@@ -54,8 +54,8 @@ void suspend(moraine_job *job, bool suspended) {
         really_suspend(job, suspended);
 }
 
-bool submit(mr_engine_thread *scheduler, mr_task *task, mr_http_error *fault) {
-    (void)scheduler, (void)fault;
+bool submit(mr_engine_thread *thread, mr_task *task, mr_http_error *http_error) {
+    (void)thread, (void)http_error;
     const moraine_request *request = &task->request;
     if (strcmp(task->api, mr_completions_api.name) != 0)
         check_prompt(request->prompt, request->prompt_count, request->picture_count);
@@ -104,17 +104,17 @@ static void check_stream(mr_text events) {
     }
 }
 
-static void check_fault(const mr_http_error *fault) {
-    require(fault->status / 100 == 4 && fault->message[0]);
+static void check_error(const mr_http_error *http_error) {
+    require(http_error->status / 100 == 4 && http_error->message[0]);
     for (int anthropic = 0; anthropic < 2; anthropic++) {
         mr_buffer out = {0};
-        (anthropic ? mr_http_error_put_anthropic : mr_http_error_put_openai)(fault, &out);
+        (anthropic ? mr_http_error_put_anthropic : mr_http_error_put_openai)(http_error, &out);
         check_json(mr_buffer_text(&out));
         mr_buffer_free(&out);
     }
 }
 
-static void visit(const char *path, mr_text body) {
+static void send_request(const char *path, mr_text body) {
     const mr_route *route = mr_route_find(path);
     char *copy = exact_copy(body);
     mr_supervision supervision = {.connections = &server.connections,
@@ -132,14 +132,14 @@ static void visit(const char *path, mr_text body) {
         continue;
     mr_supervision_end(&supervision);
     if (v.error.status)
-        check_fault(&v.error);
+        check_error(&v.error);
     else
         (v.stream ? check_stream : check_json)(mr_buffer_text(&v.out));
     mr_generation_free(v.stream);
     mr_buffer_free(&v.out);
 }
 
-/* A letter for the route; then bodies and scripts in turn, which share what the server recalls. */
+/* A letter for the route; then bodies and scripts in turn, which share the server's token memo. */
 static void post(mr_text input) {
     static const char *const paths[] = {"/v1/chat/completions",
                                         "/v1/completions",
@@ -157,7 +157,7 @@ static void post(mr_text input) {
     for (int i = 0; i < 3 && input.length; i++) {
         const mr_text body = take_until(&input, 0);
         script = take_until(&input, 0);
-        visit(path, body);
+        send_request(path, body);
     }
     mr_token_memo_free(server.memo);
     mr_log_free(&server.log);
@@ -177,10 +177,10 @@ static void headers(mr_text input) {
                                        .api_key = keyed ? "sesame" : NULL,
                                        .allowed_hosts = "pc.example",
                                        .cors_origins = "http://page.example/"};
-        mr_http_error fault = {0};
-        mr_access_check(&setup, &caller, true, &fault);
-        if (fault.status)
-            check_fault(&fault);
+        mr_http_error http_error = {0};
+        mr_access_check(&setup, &caller, true, &http_error);
+        if (http_error.status)
+            check_error(&http_error);
         else if (keyed)
             require((fields[3] && strstr(fields[3], "sesame")) ||
                     (fields[4] && !strcmp(fields[4], "sesame")));

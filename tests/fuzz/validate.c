@@ -1,3 +1,4 @@
+/* A JSON Schema validator, as the grammar's oracle. */
 #include "validate.h"
 
 #include "base/numbers.h"

@@ -1,3 +1,4 @@
+/* Writing GGUF headers, keys and tensors. */
 #include "writer.h"
 
 void put_text(mr_buffer *out, mr_text text) {

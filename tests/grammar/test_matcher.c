@@ -100,28 +100,28 @@ static void follow(const char *name, const char *schema_text, mr_style style, co
     json_object_put(schema);
 }
 
-#define PROSE "Some words, a \\\"quote\\\", \u4e16\u754c and then more of the same words"
+#define SENTENCE "Some words, a \\\"quote\\\", \u4e16\u754c and then more of the same words"
 
 static void masks_hold_exactly_the_tokens_that_fit(void **state) {
     (void)state;
     follow("any object", "{'type': 'object'}", MR_STYLE_JSON,
-           "{\n  \"text\": \"" PROSE "\",\n  \"list\": [1.5, true, {\"a\": null}]\n}");
+           "{\n  \"text\": \"" SENTENCE "\",\n  \"list\": [1.5, true, {\"a\": null}]\n}");
     follow("members",
            "{'properties': {'name': {'type': 'string'}, 'kind': {'enum': ['one', 'other']}, 'age': "
            "{'minimum': 0}}}",
-           MR_STYLE_JSON, "{\"name\": \"" PROSE "\", \"kind\": \"other\", \"age\": 31, \"names\": 1}");
+           MR_STYLE_JSON, "{\"name\": \"" SENTENCE "\", \"kind\": \"other\", \"age\": 31, \"names\": 1}");
     follow("maxLength", "{'type': 'string', 'minLength': 5, 'maxLength': 64}", MR_STYLE_JSON,
-           "\"" PROSE "\"");
+           "\"" SENTENCE "\"");
     follow("choices", "{'anyOf': [{'maxLength': 9}, {'pattern': '^[a-z]*$'}, {'const': 'abc defghi jk'}]}",
            MR_STYLE_JSON, "\"abcdefghijklmn\"");
     follow("date-time", "{'format': 'date-time'}", MR_STYLE_JSON, "\"2025-01-31T23:59:59Z\"");
-    follow("wide pattern", "{'pattern': '^[^/]+$'}", MR_STYLE_JSON, "\"" PROSE "\"");
+    follow("wide pattern", "{'pattern': '^[^/]+$'}", MR_STYLE_JSON, "\"" SENTENCE "\"");
     follow("wide pattern and maxLength", "{'pattern': '^[^/]+$', 'maxLength': 100}", MR_STYLE_JSON,
-           "\"" PROSE "\"");
+           "\"" SENTENCE "\"");
     follow("near maxLength", "{'pattern': '^[a-z ]+[.]{3}$', 'maxLength': 40}", MR_STYLE_JSON,
            "\"some words that use all of their room...\"");
     follow("call", "{'properties': {'text': {'type': 'string'}, 'any': true}}", MR_STYLE_CALL,
-           "\n<parameter=text>\n" PROSE
+           "\n<parameter=text>\n" SENTENCE
            "\n</p\n</parameter>\n<parameter=any>\n[\"a\"]\n</parameter>\n</function>\n");
 }
 

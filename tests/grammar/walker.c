@@ -34,15 +34,15 @@ static moraine_token any_byte_of(const uint64_t *mask, mr_text bytes, uint64_t r
 
 /* Leans towards what ends things, the more so the longer the walk is. `*closing` is the rest of a tag. */
 static moraine_token choose(const uint64_t *mask, size_t position, uint64_t random, const char **closing) {
-    uint64_t dice = random % 100, pick = random / 100;
+    uint64_t percent = random % 100, pick = random / 100;
     moraine_token token = -1;
-    if (!**closing && dice < 6)
+    if (!**closing && percent < 6)
         *closing = "\n</parameter>";
     if (**closing)
         token = any_byte_of(mask, (mr_text){(*closing)++, 1}, 0);
-    else if (dice < 14 + position / 4 && dice < 70)
+    else if (percent < 14 + position / 4 && percent < 70)
         token = mask_has(mask, stop_token) ? stop_token : any_byte_of(mask, mr_text_of("\"]}"), pick);
-    else if (dice < 80 && pick % 3)
+    else if (percent < 80 && pick % 3)
         token = any_byte_of(mask, mr_text_of("\"\",,[{\\u\\udD8c-.e01359@:/ntf"), pick / 3);
     if (token < 0)
         *closing = "";

@@ -63,10 +63,10 @@ class Fields(ServerTest):
         for entries in (self.server.ok(CHAT, body)["choices"][0]["logprobs"]["content"], streamed):
             self.assertEqual(bytes(byte for entry in entries for byte in entry["bytes"]).decode(), HELLO)
             for entry in entries:
-                rivals = [rival["logprob"] for rival in entry["top_logprobs"]]
-                self.assertEqual((len(rivals), rivals[0]), (3, entry["logprob"]))
-                self.assertEqual(rivals, sorted(rivals, reverse=True))
-                self.assertTrue(0.99 < sum(map(math.exp, rivals)) < 1.00001)
+                likeliest = [top["logprob"] for top in entry["top_logprobs"]]
+                self.assertEqual((len(likeliest), likeliest[0]), (3, entry["logprob"]))
+                self.assertEqual(likeliest, sorted(likeliest, reverse=True))
+                self.assertTrue(0.99 < sum(map(math.exp, likeliest)) < 1.00001)
         scores = self.server.ok(COMPLETIONS, ask(COMPLETIONS, logprobs=1))["choices"][0]["logprobs"]
         self.assertEqual("".join(scores["tokens"]), HELLO)
         self.assertEqual(scores["text_offset"][:2], [0, len("Hello")])
@@ -134,7 +134,7 @@ class Fields(ServerTest):
         ):
             self.assertEqual(calls("two_calls", tool_choice=choice), ["get_weather"])
 
-    def test_schemas_are_enforced_in_every_dialect(self):
+    def test_schemas_are_enforced_in_every_api(self):
         schema = {
             "type": "object",
             "properties": {"ok": {"const": 3}},
@@ -236,9 +236,9 @@ class Habits(ServerTest):
 
     def test_codex_restores_thinking_from_encrypted_content(self):
         body = {"input": "Hello!", "store": False, "include": ["reasoning.encrypted_content"]}
-        sealed = self.server.ok(RESPONSES, body)["output"][0]["encrypted_content"]
-        self.assertEqual(sealed, "moraine1.VGhlIHVzZXIgZ3JlZXRzIG1lLiBJIGhhdmUgY2hlY2tlZCB0aGlzLg==")  # version 1
-        for content, reasoning in ((sealed, CHATS["hello_default_thinking"]["reasoning"]), ("gAAAAforeign", "")):
+        blob = self.server.ok(RESPONSES, body)["output"][0]["encrypted_content"]
+        self.assertEqual(blob, "moraine1.VGhlIHVzZXIgZ3JlZXRzIG1lLiBJIGhhdmUgY2hlY2tlZCB0aGlzLg==")  # version 1
+        for content, reasoning in ((blob, CHATS["hello_default_thinking"]["reasoning"]), ("gAAAAforeign", "")):
             items = [user("Hi"), {"type": "reasoning", "summary": [], "encrypted_content": content}]
             items += [{"role": "assistant", "content": [{"type": "output_text", "text": "Yes?"}]}]
             items += [{"type": "web_search_call"}, {"role": "developer", "content": "Be brief."}]

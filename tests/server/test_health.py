@@ -79,7 +79,7 @@ class Health(unittest.TestCase):
         shards[0].write_bytes(data)
         server = self.start("--model", shards[0]).wait_until_ready()
         self.assertEqual(server.call(CHAT, ask(CHAT))[0].status, 500)
-        eventually(lambda: server.health() == 503, "the verdict")
+        eventually(lambda: server.health() == 503, "the failure")
         self.assert_reports(server, "failed")
         self.assert_ends(server, 1)
         self.assertIn("the engine keeps failing", server.log())
@@ -108,7 +108,7 @@ class Health(unittest.TestCase):
         self.assert_ends(hurried, 1)
         self.assertIn("ending by force", hurried.log())
 
-        eventually(lambda: recovering.health() == 503, "the verdict")
+        eventually(lambda: recovering.health() == 503, "the failure")
         self.assert_reports(recovering, "stalled")
         eventually(lambda: "the engine has made no progress for 3" in recovering.log(), "the log's line")
         ptrace(PTRACE_DETACH, threads[0])

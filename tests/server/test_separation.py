@@ -148,7 +148,7 @@ class Salts(ServerTest):
     def test_on_disk(self):
         folder = scratch(self)
 
-        def visit(*requests):
+        def run_requests(*requests):
             server = Server(*PICO, "--cache-dir", folder)
             try:
                 server.wait_until_ready()
@@ -157,10 +157,10 @@ class Salts(ServerTest):
                 server.close()
             return reused, len(list(folder.glob("*/blobs/*")))
 
-        self.assertEqual(visit({"cache_prompt": False}), ([False], 0))
-        _, blobs = visit({"cache_salt": "a"})
-        self.assertEqual(visit({"cache_salt": "b"}, {}), ([False, False], 3 * blobs))
-        again = visit({"cache_prompt": False}, {"cache_salt": "b"}, {}, {"cache_salt": "a"})
+        self.assertEqual(run_requests({"cache_prompt": False}), ([False], 0))
+        _, blobs = run_requests({"cache_salt": "a"})
+        self.assertEqual(run_requests({"cache_salt": "b"}, {}), ([False, False], 3 * blobs))
+        again = run_requests({"cache_prompt": False}, {"cache_salt": "b"}, {}, {"cache_salt": "a"})
         self.assertEqual(again, ([False, True, True, True], 3 * blobs))
 
 
@@ -168,24 +168,24 @@ class Client:
     """A conversation that is drawn from a seed. All clients say much the same, apart from their secrets."""
 
     def __init__(self, seed, api):
-        self.dice, self.api = random.Random(seed), api
+        self.rng, self.api = random.Random(seed), api
         self.secrets = [str(1000 + (seed * 2 + i) * 37 % 9000) for i in range(2)]
         self.tools = [tool("get_code", f"The code for apple is {self.secrets[0]}.")] if seed % 4 else []
         self.history = [{"role": "system", "content": FILLER * 22}] if seed // 3 % 2 else []
-        self.fields = {"prompt_cache_key": self.dice.choice([None, f"session {seed}"]), "max_tokens": 40}
+        self.fields = {"prompt_cache_key": self.rng.choice([None, f"session {seed}"]), "max_tokens": 40}
         self.seen = []
 
     def take_turn(self, server):
         questions = ["What is the code for apple?", "What is the code for river?", "Call get_code with name=apple"]
-        question = self.dice.choice([*questions, f"The code for river is {self.secrets[1]}."])
+        question = self.rng.choice([*questions, f"The code for river is {self.secrets[1]}."])
         self.history.append(user(question if self.seen else "Hello!"))
-        compacts = self.seen and self.dice.random() < 0.4
+        compacts = self.seen and self.rng.random() < 0.4
         body = chat(self.api, self.history, tools=[] if compacts else self.tools, **self.fields)
         reply = server.ok(self.api, body)
         said = reply.get("output") or [
             reply["choices"][0]["message"] if self.api == CHAT else {"role": "assistant", "content": reply["content"]}
         ]
-        if self.dice.random() < 0.3:  # a client that keeps only the text
+        if self.rng.random() < 0.3:  # a client that keeps only the text
             said = [{"role": "assistant", "content": text_of(self.api, reply)}]
         prompt = self.api != MESSAGES and server.ok("/apply-template", body)["prompt"]
         timings = reply["timings"]
@@ -201,10 +201,10 @@ class Property(ServerTest):
         for seed in range(2):
             seeds = range(9 * seed, 9 * seed + 9)
             together, alone = ([Client(s, CHAT_APIS[s % 3]) for s in seeds] for _ in range(2))
-            dice = random.Random(seed)
+            rng = random.Random(seed)
             with concurrent.futures.ThreadPoolExecutor(1 + 2 * seed) as pool:  # in turn, and then at once
                 for _ in range(self.TURNS):
-                    list(pool.map(lambda client: client.take_turn(self.server), dice.sample(together, len(together))))
+                    list(pool.map(lambda client: client.take_turn(self.server), rng.sample(together, len(together))))
             for client, twin in zip(together, alone, strict=True):
                 server = Server(*PICO)
                 try:

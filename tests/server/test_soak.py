@@ -20,7 +20,7 @@ SECONDS = 300 if "--long" in sys.argv else 10
 CLIENTS = 8
 NAMES = ["hello", "hello_default_thinking", "capital", "repeat_escapes", "sum", "recall_turns", "emoji_joined", "count"]
 BALLAST = "x" * (256 << 10)  # in every request, so that leaking any shows soon
-SLACK = 24 << 20  # what the allocator keeps, and the 8 MiB of remembered conversations
+SLACK = 24 << 20  # what the allocator keeps, and the 8 MiB of the prefix cache
 
 
 class Soak(unittest.TestCase):
@@ -31,10 +31,10 @@ class Soak(unittest.TestCase):
         self.server.wait_until_ready()
         self.process = Path(f"/proc/{self.server.process.pid}")
 
-    def visit(self, dice):
+    def send_request(self, rng):
         """Returns whether it stayed for the whole answer."""
-        api, name, stream = dice.choice(APIS), dice.choice(NAMES), dice.random() < 0.6
-        case, stays = CHATS[name], dice.random() < 0.6
+        api, name, stream = rng.choice(APIS), rng.choice(NAMES), rng.random() < 0.6
+        case, stays = CHATS[name], rng.random() < 0.6
         expected = case["reply"].removesuffix("<|im_end|>") if api == COMPLETIONS else case["content"]
         body = {"enable_thinking": True} | ask(api, name, stream=stream, user=BALLAST)
         if stays:
@@ -42,21 +42,21 @@ class Soak(unittest.TestCase):
             self.assertEqual("".join(text_of(api, part) for part in (data if stream else [data])), expected)
             return True
         with contextlib.closing(self.server.send(api, body)) as connection:
-            if stream and dice.random() < 0.7:
-                start = itertools.islice(events(connection.getresponse()), dice.randrange(10))
+            if stream and rng.random() < 0.7:
+                start = itertools.islice(events(connection.getresponse()), rng.randrange(10))
                 text = "".join(text_of(api, event) for event in start)
                 self.assertEqual(text, expected[: len(text)])
             else:
-                time.sleep(dice.random() * 0.1)
+                time.sleep(rng.random() * 0.1)
         return False
 
     def crowd(self, seconds, seed):
         """Returns the bytes that the server holds once all have left."""
 
         def client(number):
-            dice, until, answers = random.Random(seed + number), time.monotonic() + seconds, 0
+            rng, until, answers = random.Random(seed + number), time.monotonic() + seconds, 0
             while time.monotonic() < until or answers < 2:
-                answers += self.visit(dice)
+                answers += self.send_request(rng)
 
         descriptors = self.descriptors()
         with ThreadPoolExecutor(CLIENTS) as pool:

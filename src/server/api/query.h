@@ -55,7 +55,7 @@ typedef struct mr_query {
 
 /* Parses the body. The query must not move, and is to be freed even if there is an error. */
 void mr_query_open(mr_query *query, const mr_api_defaults *defaults, mr_text body, mr_http_error *http_error);
-/* Call it once an API has read all. Returns whether there is no fault. */
+/* Call it once an API has read all. Returns whether there is no error. */
 bool mr_query_finish(mr_query *query);
 void mr_query_free(mr_query *query);
 /* Parses JSON, which a message calls `name`, frees the buffer, and keeps the value as long as the query. */

@@ -1,24 +1,30 @@
-#include "cli/options/command.h"
+/* The handler of each subcommand. A switch, so that the compiler reports a missing one. */
+#include "cli/commands.h"
 
-const mr_command *const mr_commands[] = {&mr_run_command,
-                                         &mr_serve_command,
-                                         &mr_list_command,
-                                         &mr_pull_command,
-                                         &mr_plan_command,
-                                         &mr_logits_command,
-                                         &mr_tokenize_command,
-                                         &mr_perplexity_command,
-                                         &mr_bench_command,
-                                         &mr_doctor_command,
-                                         NULL};
+#include "cli/bench/bench.h"
 
-const mr_command *mr_command_find(const char *name) {
-    const mr_command *const *command = mr_commands;
-    while (*command && strcmp((*command)->name, name) != 0)
-        command++;
-    return *command;
-}
-
-bool mr_command_takes_model(const mr_command *command) {
-    return command->id != MR_COMMAND_PULL && command->id != MR_COMMAND_LIST;
+const mr_handler *mr_command_handler(const mr_command *command) {
+    switch (command->id) {
+    case MR_COMMAND_RUN:
+        return &mr_run_handler;
+    case MR_COMMAND_SERVE:
+        return &mr_serve_handler;
+    case MR_COMMAND_LIST:
+        return &mr_list_handler;
+    case MR_COMMAND_PULL:
+        return &mr_pull_handler;
+    case MR_COMMAND_PLAN:
+        return &mr_plan_handler;
+    case MR_COMMAND_LOGITS:
+        return &mr_logits_handler;
+    case MR_COMMAND_TOKENIZE:
+        return &mr_tokenize_handler;
+    case MR_COMMAND_PERPLEXITY:
+        return &mr_perplexity_handler;
+    case MR_COMMAND_BENCH:
+        return &mr_bench_handler;
+    case MR_COMMAND_DOCTOR:
+        return &mr_doctor_handler;
+    }
+    __builtin_unreachable();
 }

@@ -1,5 +1,6 @@
 /* The program `moraine`: picks a command, opens the model, and turns the outcome into an exit status. */
 #include "base/numbers.h"
+#include "cli/commands.h"
 #include "cli/io/console.h"
 #include "cli/io/signals.h"
 #include "cli/options/arguments.h"
@@ -12,7 +13,7 @@
 
 enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
 
-static int conclude(moraine_status status, moraine_error *error) {
+static int exit_status(moraine_status status, moraine_error *error) {
     if (status == MORAINE_OK)
         status = mr_console_flush(error);
     if (status == MORAINE_OK)
@@ -21,37 +22,39 @@ static int conclude(moraine_status status, moraine_error *error) {
     return EXIT_FAILED;
 }
 
-static moraine_status perform(const mr_command *command, mr_settings settings, moraine_error *error) {
+static moraine_status run_command(const mr_command *command, mr_settings settings, moraine_error *error) {
+    const mr_handler *handler = mr_command_handler(command);
     moraine_model *model = NULL;
     mr_path path;
-    if (!command->needs_model || command->needs_model(&settings)) {
+    if (!handler->needs_model || handler->needs_model(&settings)) {
         MR_TRY(mr_models_resolve(&settings, command->id & (MR_COMMAND_RUN | MR_COMMAND_SERVE), &path, error));
         MR_TRY(mr_session_open_model(&settings, command->id, &model, error));
     }
-    moraine_status status = command->run(model, &settings, error);
+    moraine_status status = handler->run(model, &settings, error);
     moraine_model_close(model);
     return status;
 }
 
 static int execute(const mr_command *command, int count, char **arguments, mr_config *config,
                    moraine_error *error) {
+    const mr_handler *handler = mr_command_handler(command);
     mr_settings settings;
     mr_given given;
     moraine_status status = mr_arguments_parse(command->id, count, arguments, &settings, &given, error);
     if (status == MORAINE_OK && settings.help) {
         mr_help_command(command);
-        return conclude(MORAINE_OK, error);
+        return exit_status(MORAINE_OK, error);
     }
     if (status == MORAINE_OK)
         status = mr_config_apply(config, command->id, &given, &settings, error);
     if (status == MORAINE_OK)
         status = mr_environment_apply(command->id, &config->given, &settings, error);
-    if (status == MORAINE_OK && command->check)
-        status = command->check(&settings, error);
+    if (status == MORAINE_OK && handler->check)
+        status = handler->check(&settings, error);
     if (status == MORAINE_OK)
         status = mr_arguments_check(command->id, &given, &settings, error);
     if (status == MORAINE_OK)
-        return conclude(perform(command, settings, error), error);
+        return exit_status(run_command(command, settings, error), error);
     mr_console_note("moraine: %s", error->message);
     mr_console_note("See `moraine %s --help`.", command->name);
     return EXIT_USAGE;
@@ -68,7 +71,7 @@ static int generate(const char *what, moraine_error *error) {
     for (size_t i = 0; what && i < MR_COUNT(texts); i++) {
         if (!strcmp(what, texts[i].name)) {
             texts[i].print();
-            return conclude(MORAINE_OK, error);
+            return exit_status(MORAINE_OK, error);
         }
     }
     mr_console_note("moraine: --generate takes man, bash, zsh or fish");
@@ -76,15 +79,15 @@ static int generate(const char *what, moraine_error *error) {
 }
 
 static int refuse_command(const char *name) {
-    mr_suggestion nearest = {.typed = mr_text_of(name)};
-    for (const mr_command *const *command = mr_commands; *command; command++)
-        mr_suggestion_consider(&nearest, (*command)->name);
-    mr_suggestion_consider(&nearest, "--help");
-    mr_suggestion_consider(&nearest, "--version");
-    if ((name[0] == '-' || strpbrk(name, "/.")) && !nearest.best)
+    mr_suggestion suggestion = {.typed = mr_text_of(name)};
+    for (const mr_command *command = mr_commands; command->name; command++)
+        mr_suggestion_consider(&suggestion, command->name);
+    mr_suggestion_consider(&suggestion, "--help");
+    mr_suggestion_consider(&suggestion, "--version");
+    if ((name[0] == '-' || strpbrk(name, "/.")) && !suggestion.best)
         mr_console_note("moraine: a command, such as run or serve, must come before '%s'", name);
     else
-        mr_console_note("moraine: unknown command '%s'%s", name, mr_suggestion_text(&nearest));
+        mr_console_note("moraine: unknown command '%s'%s", name, mr_suggestion_text(&suggestion));
     mr_console_note("See `moraine --help`.");
     return EXIT_USAGE;
 }
@@ -93,7 +96,7 @@ int main(int argc, char **argv) {
     moraine_error error = {0};
     mr_signals_init();
     if (mr_console_open(&error) != MORAINE_OK)
-        return conclude(error.status, &error);
+        return exit_status(error.status, &error);
     if (argc < 2) {
         mr_help_overview(stderr);
         return EXIT_USAGE;
@@ -117,5 +120,5 @@ int main(int argc, char **argv) {
         mr_help_command(command);
     else
         mr_help_overview(stdout);
-    return conclude(MORAINE_OK, &error);
+    return exit_status(MORAINE_OK, &error);
 }

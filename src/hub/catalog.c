@@ -1,5 +1,5 @@
-/* Looking releases up, and reading more of them from JSON. Names and paths become files and addresses, so
- * each is checked here. */
+/* Looks up releases, and reads further ones from a JSON catalog. Names and paths end up in file names and
+ * URLs, so each is validated here. */
 #include "hub/catalog.h"
 
 #include "base/numbers.h"
@@ -12,9 +12,9 @@
 #include <strings.h>
 
 #define PLAIN "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-+"
-#define MOST_BYTES ((int64_t)1 << 46)
+#define MAX_BYTES ((int64_t)1 << 46)
 
-enum { LONGEST_NAME = 200, MOST_RELEASES = 1000 };
+enum { MAX_NAME_LENGTH = 200, MAX_RELEASES = 1000 };
 
 const mr_release *mr_catalog_find(const mr_catalog *catalog, const char *name) {
     for (size_t i = 0; i < catalog->count; i++)
@@ -39,11 +39,11 @@ void mr_catalog_free(mr_catalog *catalog) {
 static bool is_plain_path(const char *text) {
     for (const char *part = text;; part++) {
         size_t length = strspn(part, PLAIN);
-        if (length == 0 || length > LONGEST_NAME || *part == '.' || *part == '-')
+        if (length == 0 || length > MAX_NAME_LENGTH || *part == '.' || *part == '-')
             return false;
         part += length;
         if (*part != '/')
-            return !*part && part - text < 4 * LONGEST_NAME;
+            return !*part && part - text < 4 * MAX_NAME_LENGTH;
     }
 }
 
@@ -64,32 +64,32 @@ static bool is_line(const char *text) {
 }
 
 typedef struct reader {
-    char place[600]; /* for messages */
+    char location[600]; /* for messages */
     moraine_error *error;
 } reader;
 
 static moraine_status refuse(const reader *r, const char *key, const char *expected) {
-    return mr_fail(r->error, MORAINE_ERROR_FORMAT, "%s: \"%s\" must be %s", r->place, key, expected);
+    return mr_fail(r->error, MORAINE_ERROR_FORMAT, "%s: \"%s\" must be %s", r->location, key, expected);
 }
 
 /* Leaves `*value` alone if the key is missing, which is a failure if that leaves it NULL. */
 static moraine_status read_text(const reader *r, json_object *object, const char *key,
-                                bool (*is_sound)(const char *), const char *expected, const char **value) {
+                                bool (*is_valid)(const char *), const char *expected, const char **value) {
     json_object *member = json_object_object_get(object, key);
     if (member)
         *value = json_object_is_type(member, json_type_string) ? json_object_get_string(member) : NULL;
-    return *value && is_sound(*value) ? MORAINE_OK : refuse(r, key, expected);
+    return *value && is_valid(*value) ? MORAINE_OK : refuse(r, key, expected);
 }
 
 /* A missing key counts as 0. */
-static moraine_status read_bytes(const reader *r, json_object *object, const char *key, int64_t least,
+static moraine_status read_bytes(const reader *r, json_object *object, const char *key, int64_t min,
                                  uint64_t *bytes) {
     json_object *member = json_object_object_get(object, key);
     int64_t value = !member                                      ? 0
                     : json_object_is_type(member, json_type_int) ? json_object_get_int64(member)
                                                                  : -1;
     *bytes = (uint64_t)value;
-    return value >= least && value <= MOST_BYTES ? MORAINE_OK : refuse(r, key, "a whole number of bytes");
+    return value >= min && value <= MAX_BYTES ? MORAINE_OK : refuse(r, key, "a whole number of bytes");
 }
 
 /* Empty unless the member is a list. */
@@ -139,7 +139,7 @@ static moraine_status read_releases(json_object *root, const char *origin, mr_re
     reader r = {.error = error};
     *catalog = (mr_catalog){.releases = releases, .memory = releases};
     for (size_t i = 0; i < list_length(root, "releases"); i++, catalog->count++) {
-        snprintf(r.place, sizeof r.place, "%.500s, release %zu", origin, i + 1);
+        snprintf(r.location, sizeof r.location, "%.500s, release %zu", origin, i + 1);
         MR_TRY(
             read_release(&r, list_item(root, "releases", i), &releases[i], files + i * MR_RELEASE_MAX_FILES));
         if (mr_catalog_find(catalog, releases[i].name))
@@ -156,20 +156,20 @@ moraine_status mr_catalog_read(json_object *root, const char *origin, mr_catalog
                                moraine_error *error) {
     *catalog = (mr_catalog){0};
     json_object *version = json_object_object_get(root, "version");
-    size_t count = list_length(root, "releases"), most = count + mr_catalog_builtin().count;
+    size_t count = list_length(root, "releases"), capacity = count + mr_catalog_builtin().count;
     if (!json_object_is_type(version, json_type_int) || json_object_get_int64(version) != MR_CATALOG_VERSION)
         return mr_fail(error, MORAINE_ERROR_FORMAT,
                        "%s: \"version\" must be %d, the one that this Moraine reads", origin,
                        MR_CATALOG_VERSION);
-    if (count == 0 || count > MOST_RELEASES)
+    if (count == 0 || count > MAX_RELEASES)
         return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: \"releases\" must be a list of 1 to %d releases",
-                       origin, MOST_RELEASES);
+                       origin, MAX_RELEASES);
     mr_release *releases =
-        calloc(1, most * sizeof(mr_release) + count * MR_RELEASE_MAX_FILES * sizeof(mr_hub_file));
+        calloc(1, capacity * sizeof(mr_release) + count * MR_RELEASE_MAX_FILES * sizeof(mr_hub_file));
     if (!releases)
         return mr_fail_memory(error, "the catalog");
     moraine_status status =
-        read_releases(root, origin, releases, (mr_hub_file *)(releases + most), catalog, error);
+        read_releases(root, origin, releases, (mr_hub_file *)(releases + capacity), catalog, error);
     if (status != MORAINE_OK)
         mr_catalog_free(catalog);
     return status;

@@ -1,4 +1,4 @@
-/* The releases that have a name: which files they consist of, and where those are published. */
+/* The catalog: named model releases, their files, and where on the Hugging Face Hub those are. */
 #ifndef MR_HUB_CATALOG_H
 #define MR_HUB_CATALOG_H
 

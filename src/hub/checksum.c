@@ -1,3 +1,4 @@
+/* Incremental SHA-256 of a file. */
 #include "hub/checksum.h"
 
 #include "base/numbers.h"

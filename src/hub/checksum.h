@@ -1,4 +1,4 @@
-/* The SHA-256 of a file, computed a part at a time from what the file holds. */
+/* A file's SHA-256, computed incrementally from the bytes on disk. */
 #ifndef MR_HUB_CHECKSUM_H
 #define MR_HUB_CHECKSUM_H
 
@@ -12,7 +12,7 @@ typedef struct mr_checksum {
     uint64_t done; /* bytes from the file's start */
 } mr_checksum;
 
-/* Reads on toward offset `end`, but only for a moment. `path` is for messages. */
+/* Hashes at most a few MiB more, up to offset `end`. `path` is for messages. */
 moraine_status mr_checksum_advance(mr_checksum *checksum, int descriptor, const char *path, uint64_t end,
                                    moraine_error *error);
 /* Ends the computation. */

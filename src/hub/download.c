@@ -1,5 +1,5 @@
-/* One thread drives all connections. Each asks for what is missing of the first piece that nobody is
- * fetching, so the file fills roughly in order and the hash follows close behind. */
+/* One thread drives all connections. Each requests the rest of the first piece that no other is fetching, so
+ * the file fills roughly in order and hashing can follow close behind. Retries back off exponentially. */
 #include "hub/download.h"
 
 #include "base/callbacks.h"
@@ -14,9 +14,9 @@
 #include <strings.h>
 
 #define SAVE_SECONDS 2.0
-#define FIRST_PAUSE 0.25
-#define LONGEST_PAUSE 30.0
-#define LONGEST_ASKED_PAUSE 900.0
+#define FIRST_BACKOFF 0.25
+#define MAX_BACKOFF 30.0
+#define MAX_RETRY_AFTER 900.0
 
 enum {
     SILENT_SECONDS = 30,    /* before a connection counts as dead */
@@ -32,10 +32,10 @@ typedef struct transfer {
     size_t piece;
     uint64_t round;
     uint64_t at;    /* in the file, of the next byte that comes */
-    char range[96]; /* the answer's Content-Range */
+    char range[96]; /* the response's Content-Range */
     bool accepted;  /* the body is the file's bytes from `at` on */
     bool whole;     /* and it is the whole file, whatever was asked for */
-    bool needless;  /* another transfer brings the whole file */
+    bool redundant; /* another transfer brings the whole file */
     char problem[CURL_ERROR_SIZE];
 } transfer;
 
@@ -52,7 +52,7 @@ struct download {
     uint64_t round;    /* transfers that fail together count as one failure */
     uint32_t failures; /* since a new byte came */
     double resume_at;
-    moraine_error fatal; /* what no retry would mend */
+    moraine_error fatal; /* an error that no retry would fix */
 };
 
 static bool brings_whole_file(const download *d) {
@@ -62,7 +62,7 @@ static bool brings_whole_file(const download *d) {
     return false;
 }
 
-/* ---- Answers ---- */
+/* ---- Responses ---- */
 
 static size_t on_header(char *line, size_t unit, size_t count, void *user) {
     static const char label[] = "content-range:";
@@ -105,8 +105,8 @@ static moraine_status accept_whole(transfer *t) {
                   d->name);
     d->ranges_ignored = true;
     d->connections = 1;
-    t->needless = brings_whole_file(d);
-    t->whole = !t->needless;
+    t->redundant = brings_whole_file(d);
+    t->whole = !t->redundant;
     t->at = 0;
     return MORAINE_OK;
 }
@@ -126,7 +126,7 @@ static size_t on_body(char *bytes, size_t unit, size_t count, void *user) {
         long status = status_of(t);
         if (status != 200 && status != 206)
             return 0;
-        t->accepted = (status == 200 ? accept_whole(t) : accept_range(t)) == MORAINE_OK && !t->needless;
+        t->accepted = (status == 200 ? accept_whole(t) : accept_range(t)) == MORAINE_OK && !t->redundant;
     }
     if (t->accepted && length > d->partial->file->size - t->at)
         wrong_size(d);
@@ -234,12 +234,12 @@ static moraine_status refused(download *d, long status) {
                    file->path, file->repository, file->revision, remedy);
 }
 
-static moraine_status pause_for_retry(download *d, const transfer *t, const char *reason) {
-    curl_off_t asked = 0;
-    curl_easy_getinfo(t->handle, CURLINFO_RETRY_AFTER, &asked);
-    double pause = fmax(fmin(ldexp(FIRST_PAUSE, (int)d->failures), LONGEST_PAUSE),
-                        fmin((double)asked, LONGEST_ASKED_PAUSE));
-    if (t->round != d->round && !asked)
+static moraine_status back_off(download *d, const transfer *t, const char *reason) {
+    curl_off_t retry_after = 0;
+    curl_easy_getinfo(t->handle, CURLINFO_RETRY_AFTER, &retry_after);
+    double pause = fmax(fmin(ldexp(FIRST_BACKOFF, (int)d->failures), MAX_BACKOFF),
+                        fmin((double)retry_after, MAX_RETRY_AFTER));
+    if (t->round != d->round && !retry_after)
         return MORAINE_OK;
     d->resume_at = fmax(d->resume_at, mr_seconds() + pause);
     if (t->round != d->round)
@@ -257,10 +257,10 @@ static moraine_status pause_for_retry(download *d, const transfer *t, const char
     return MORAINE_OK;
 }
 
-static moraine_status judge(download *d, const transfer *t, CURLcode result) {
+static moraine_status handle_result(download *d, const transfer *t, CURLcode result) {
     long status = status_of(t);
     d->answered |= status != 0;
-    if (t->needless || d->partial->received == d->partial->file->size)
+    if (t->redundant || d->partial->received == d->partial->file->size)
         return MORAINE_OK;
     if (t->accepted && result == CURLE_OK && !t->whole) {
         d->connections +=
@@ -280,7 +280,7 @@ static moraine_status judge(download *d, const transfer *t, CURLcode result) {
                  result == CURLE_OK ? "the hub's answer ends early"
                  : t->problem[0]    ? t->problem
                                     : curl_easy_strerror(result));
-    return pause_for_retry(d, t, reason);
+    return back_off(d, t, reason);
 }
 
 /* ---- The loop ---- */
@@ -295,7 +295,7 @@ static moraine_status drive_transfers(download *d) {
     for (const CURLMsg *message; (message = curl_multi_info_read(d->multi, &count));) {
         char *user;
         curl_easy_getinfo(message->easy_handle, CURLINFO_PRIVATE, &user);
-        MR_TRY(judge(d, (transfer *)user, message->data.result));
+        MR_TRY(handle_result(d, (transfer *)user, message->data.result));
         end(d, (transfer *)user);
     }
     return MORAINE_OK;

@@ -1,4 +1,4 @@
-/* Which releases suit a PC, judged from the catalog's sizes before anything is downloaded. */
+/* Estimates how each release fits a PC from the catalog's sizes alone, before any download. */
 #ifndef MR_HUB_FIT_H
 #define MR_HUB_FIT_H
 
@@ -11,19 +11,19 @@ typedef struct mr_capacity {
     bool unified; /* the VRAM is part of the RAM */
 } mr_capacity;
 
-/* The slowest place that experts must be read from. */
+/* The slowest tier that experts are read from. */
 typedef enum mr_fit_tier { MR_FIT_VRAM, MR_FIT_RAM, MR_FIT_SSD, MR_FIT_NONE, MR_FIT_UNKNOWN } mr_fit_tier;
 
 typedef struct mr_fit {
     mr_fit_tier tier;
     bool on_gpu;
-    uint64_t in_vram, on_ssd; /* bytes of experts: at rest, and with an agent's context full */
-    uint64_t strain;          /* what would be on the SSD if other programs took a little more RAM */
-    uint64_t disk_short;      /* what the download lacks */
+    uint64_t in_vram, on_ssd; /* bytes of experts: when idle, and with a 65,536-token context full */
+    uint64_t ram_short;       /* what would be on the SSD if other programs took a little more RAM */
+    uint64_t disk_short;      /* disk space that is missing for the download */
 } mr_fit;
 
 /* `download` is what is still to be fetched. */
-mr_fit mr_fit_estimate(const mr_release *release, uint64_t download, mr_capacity room);
+mr_fit mr_fit_estimate(const mr_release *release, uint64_t download, mr_capacity capacity);
 /* The largest release whose experts stay in memory, or else the smallest that runs; NULL if none does. `fits`
  * has one for each release. */
 const mr_release *mr_fit_recommend(const mr_catalog *catalog, const mr_fit *fits);

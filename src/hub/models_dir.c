@@ -1,3 +1,4 @@
+/* The models folder: its SHA256SUMS lists, and the search for local copies of a file. */
 #include "hub/models_dir.h"
 
 #include "base/numbers.h"
@@ -25,8 +26,8 @@ mr_models_dir mr_models_dir_at(const char *folder, const mr_catalog *catalog) {
     return (mr_models_dir){catalog, mr_path_of("%s", folder), cache};
 }
 
-mr_path mr_models_dir_path(const mr_models_dir *depot, const mr_release *release, const char *name) {
-    return mr_path_of("%s/%s/%s", depot->folder.text, release->name, mr_path_name(name));
+mr_path mr_models_dir_path(const mr_models_dir *dir, const mr_release *release, const char *name) {
+    return mr_path_of("%s/%s/%s", dir->folder.text, release->name, mr_path_name(name));
 }
 
 static bool has_size(const mr_path *path, const mr_hub_file *file) {
@@ -34,39 +35,39 @@ static bool has_size(const mr_path *path, const mr_hub_file *file) {
     return mr_path_examine(path->text, &facts) && facts.regular && facts.size == file->size;
 }
 
-static void describe(const mr_hub_file *file, char line[static LINE]) {
+static void format_line(const mr_hub_file *file, char line[static LINE]) {
     snprintf(line, LINE, "%s  %s\n", file->sha256, mr_path_name(file->path));
 }
 
-uint64_t mr_models_dir_verified(const mr_models_dir *depot, const mr_release *release) {
-    mr_path path = mr_models_dir_path(depot, release, LIST);
+uint64_t mr_models_dir_verified(const mr_models_dir *dir, const mr_release *release) {
+    mr_path path = mr_models_dir_path(dir, release, LIST);
     FILE *list = fopen(path.text, "rb");
     if (!list)
         return 0;
-    uint64_t held = 0;
+    uint64_t verified = 0;
     char line[LINE], expected[LINE];
     bool ours = fgets(line, sizeof line, list) && !strcmp(line, LIST_HEADING);
     while (ours && fgets(line, sizeof line, list)) {
         for (size_t i = 0; i < release->file_count; i++) {
-            describe(&release->files[i], expected);
-            path = mr_models_dir_path(depot, release, release->files[i].path);
-            held |= (uint64_t)(!strcmp(line, expected) && has_size(&path, &release->files[i])) << i;
+            format_line(&release->files[i], expected);
+            path = mr_models_dir_path(dir, release, release->files[i].path);
+            verified |= (uint64_t)(!strcmp(line, expected) && has_size(&path, &release->files[i])) << i;
         }
     }
     fclose(list);
-    return held;
+    return verified;
 }
 
-moraine_status mr_models_dir_record(const mr_models_dir *depot, const mr_release *release, uint64_t held,
+moraine_status mr_models_dir_record(const mr_models_dir *dir, const mr_release *release, uint64_t verified,
                                     moraine_error *error) {
     mr_buffer text = {0};
     mr_buffer_add(&text, LIST_HEADING);
     for (size_t i = 0; i < release->file_count; i++) {
         char line[LINE];
-        describe(&release->files[i], line);
-        mr_buffer_add(&text, held >> i & 1 ? line : "");
+        format_line(&release->files[i], line);
+        mr_buffer_add(&text, verified >> i & 1 ? line : "");
     }
-    mr_path path = mr_models_dir_path(depot, release, LIST);
+    mr_path path = mr_models_dir_path(dir, release, LIST);
     moraine_status status =
         text.failed ? mr_fail_memory(error, LIST) : mr_file_replace(path.text, text.data, text.length, error);
     mr_buffer_free(&text);
@@ -75,8 +76,8 @@ moraine_status mr_models_dir_record(const mr_models_dir *depot, const mr_release
     return status;
 }
 
-bool mr_models_dir_has(const mr_models_dir *depot, const mr_release *release) {
-    return (size_t)__builtin_popcountll(mr_models_dir_verified(depot, release)) == release->file_count;
+bool mr_models_dir_has(const mr_models_dir *dir, const mr_release *release) {
+    return (size_t)__builtin_popcountll(mr_models_dir_verified(dir, release)) == release->file_count;
 }
 
 typedef struct search {
@@ -90,29 +91,29 @@ static bool offer(const search *s, mr_path path) {
 }
 
 /* The cache names a file by its hash, or by its path where links cannot be made. */
-static bool offer_from_cache(const search *s, const mr_models_dir *depot, const mr_hub_file *twin) {
-    const char *name = mr_path_name(twin->repository);
-    int owner = (int)(name - twin->repository) - 1;
-    if (!depot->hub_cache.text[0] || owner < 0)
+static bool offer_from_cache(const search *s, const mr_models_dir *dir, const mr_hub_file *same) {
+    const char *name = mr_path_name(same->repository);
+    int owner = (int)(name - same->repository) - 1;
+    if (!dir->hub_cache.text[0] || owner < 0)
         return false;
-    mr_path root = mr_path_of("%s/models--%.*s--%s", depot->hub_cache.text, owner, twin->repository, name);
-    mr_path blob = mr_path_of("%s/blobs/%s", root.text, twin->sha256);
+    mr_path root = mr_path_of("%s/models--%.*s--%s", dir->hub_cache.text, owner, same->repository, name);
+    mr_path blob = mr_path_of("%s/blobs/%s", root.text, same->sha256);
     return offer(s, mr_path_exists(blob.text)
                         ? blob
-                        : mr_path_of("%s/snapshots/%s/%s", root.text, twin->revision, twin->path));
+                        : mr_path_of("%s/snapshots/%s/%s", root.text, same->revision, same->path));
 }
 
-bool mr_models_dir_find_copies(const mr_models_dir *depot, const mr_release *release, const mr_hub_file *file,
+bool mr_models_dir_find_copies(const mr_models_dir *dir, const mr_release *release, const mr_hub_file *file,
                                bool (*take)(void *user, const char *path), void *user) {
     const search s = {file, take, user};
-    if (offer(&s, mr_models_dir_path(depot, release, file->path)))
+    if (offer(&s, mr_models_dir_path(dir, release, file->path)))
         return true;
-    const mr_catalog *catalog = depot->catalog;
+    const mr_catalog *catalog = dir->catalog;
     for (const mr_release *other = catalog->releases; other < catalog->releases + catalog->count; other++)
-        for (const mr_hub_file *twin = other->files; twin < other->files + other->file_count; twin++)
-            if (!strcmp(twin->sha256, file->sha256) &&
-                ((twin != file && offer(&s, mr_models_dir_path(depot, other, twin->path))) ||
-                 offer_from_cache(&s, depot, twin)))
+        for (const mr_hub_file *same = other->files; same < other->files + other->file_count; same++)
+            if (!strcmp(same->sha256, file->sha256) &&
+                ((same != file && offer(&s, mr_models_dir_path(dir, other, same->path))) ||
+                 offer_from_cache(&s, dir, same)))
                 return true;
     return false;
 }
@@ -122,12 +123,12 @@ static bool take_any(void *user, const char *path) {
     return true;
 }
 
-uint64_t mr_models_dir_missing_bytes(const mr_models_dir *depot, const mr_release *release) {
+uint64_t mr_models_dir_missing_bytes(const mr_models_dir *dir, const mr_release *release) {
     uint64_t bytes = 0;
     for (const mr_hub_file *file = release->files; file < release->files + release->file_count; file++) {
-        mr_path path = mr_models_dir_path(depot, release, file->path);
+        mr_path path = mr_models_dir_path(dir, release, file->path);
         uint64_t begun = mr_partial_space(path.text);
-        if (!mr_models_dir_find_copies(depot, release, file, take_any, NULL))
+        if (!mr_models_dir_find_copies(dir, release, file, take_any, NULL))
             bytes += file->size - MR_MIN(begun, file->size);
     }
     return bytes;

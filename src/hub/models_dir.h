@@ -15,19 +15,20 @@ typedef struct mr_models_dir {
 
 mr_models_dir mr_models_dir_at(const char *folder, const mr_catalog *catalog);
 /* `name` may be a path in a repository, of which only the last part counts. */
-mr_path mr_models_dir_path(const mr_models_dir *depot, const mr_release *release, const char *name);
+mr_path mr_models_dir_path(const mr_models_dir *dir, const mr_release *release, const char *name);
 
 /* Bit i is set if file i is there and has been checked. */
-uint64_t mr_models_dir_verified(const mr_models_dir *depot, const mr_release *release);
-moraine_status mr_models_dir_record(const mr_models_dir *depot, const mr_release *release, uint64_t held,
+uint64_t mr_models_dir_verified(const mr_models_dir *dir, const mr_release *release);
+moraine_status mr_models_dir_record(const mr_models_dir *dir, const mr_release *release, uint64_t verified,
                                     moraine_error *error);
-bool mr_models_dir_has(const mr_models_dir *depot, const mr_release *release);
+bool mr_models_dir_has(const mr_models_dir *dir, const mr_release *release);
 
-/* Offers `take` each file on this machine that may be `file`, by its place and size, until it returns true.
- * The file's own place comes first. Returns whether one was taken. */
-bool mr_models_dir_find_copies(const mr_models_dir *depot, const mr_release *release, const mr_hub_file *file,
+/* Calls `take` with each local file that may be `file`, judging by location and size, until it returns true:
+ * first the file's own path, then other releases and the Hugging Face cache. Returns whether one was
+ * taken. */
+bool mr_models_dir_find_copies(const mr_models_dir *dir, const mr_release *release, const mr_hub_file *file,
                                bool (*take)(void *user, const char *path), void *user);
-/* What a pull would have to fetch, if the copies on this machine are sound. */
-uint64_t mr_models_dir_missing_bytes(const mr_models_dir *depot, const mr_release *release);
+/* The bytes that a pull would download, assuming that the local copies are intact. */
+uint64_t mr_models_dir_missing_bytes(const mr_models_dir *dir, const mr_release *release);
 
 #endif

@@ -1,3 +1,4 @@
+/* The .partial and .progress files of a resumable download. */
 #include "hub/partial.h"
 
 #include "base/numbers.h"
@@ -13,8 +14,8 @@
 
 /* A piece is one request. The hub limits their number, but a small file should use several connections too.
  */
-#define LEAST_PIECE (MR_MIB / 4)
-#define MOST_PIECE (128 * MR_MIB)
+#define MIN_PIECE (MR_MIB / 4)
+#define MAX_PIECE (128 * MR_MIB)
 
 enum { WANTED_PIECES = 32, LINE = 128 };
 
@@ -25,8 +26,9 @@ uint64_t mr_partial_space(const char *final_path) {
 }
 
 void mr_partial_discard(const char *final_path) {
-    mr_path ledger = mr_path_of("%s.progress", final_path), path = mr_path_of("%s.partial", final_path);
-    mr_file_discard(ledger.text);
+    mr_path progress_path = mr_path_of("%s.progress", final_path),
+            path = mr_path_of("%s.partial", final_path);
+    mr_file_discard(progress_path.text);
     mr_file_discard(path.text);
 }
 
@@ -40,18 +42,18 @@ static moraine_status fail_to_write(const mr_partial *partial, moraine_error *er
                    full ? "; make room and pull again, which continues from here" : "");
 }
 
-/* The ledger's first line. A line follows for each piece, with the bytes that it has. */
-static void describe(const mr_partial *partial, char line[static LINE]) {
+/* The first line of NAME.progress. One line follows for each piece, with the bytes that it has. */
+static void format_header(const mr_partial *partial, char line[static LINE]) {
     snprintf(line, LINE, "moraine-progress 1 %s %" PRIu64 "\n", partial->file->sha256, partial->piece_bytes);
 }
 
-/* Believes nothing that the file, of `length` bytes, cannot bear out. */
-static void read_ledger(mr_partial *partial, uint64_t length) {
-    FILE *stream = fopen(partial->ledger.text, "rb");
+/* Ignores any progress that the partial file, of `length` bytes, is too short to contain. */
+static void read_progress(mr_partial *partial, uint64_t length) {
+    FILE *stream = fopen(partial->progress_path.text, "rb");
     if (!stream)
         return;
     char line[LINE], expected[LINE];
-    describe(partial, expected);
+    format_header(partial, expected);
     bool ours = fgets(line, sizeof line, stream) && !strcmp(line, expected);
     for (size_t i = 0; ours && i < partial->pieces && fgets(line, sizeof line, stream); i++) {
         uint64_t bytes = strtoull(line, NULL, 10), end = MR_MIN(mr_partial_piece_end(partial, i), length);
@@ -66,11 +68,11 @@ static void read_ledger(mr_partial *partial, uint64_t length) {
 
 moraine_status mr_partial_open(mr_partial *partial, const mr_hub_file *file, const char *final_path,
                                moraine_error *error) {
-    uint64_t piece = MR_MIN(mr_round_up(mr_divide_up(file->size, WANTED_PIECES), LEAST_PIECE), MOST_PIECE);
+    uint64_t piece = MR_MIN(mr_round_up(mr_divide_up(file->size, WANTED_PIECES), MIN_PIECE), MAX_PIECE);
     *partial = (mr_partial){.file = file,
                             .final_path = mr_path_of("%s", final_path),
                             .path = mr_path_of("%s.partial", final_path),
-                            .ledger = mr_path_of("%s.progress", final_path),
+                            .progress_path = mr_path_of("%s.progress", final_path),
                             .descriptor = -1,
                             .piece_bytes = piece,
                             .pieces = mr_divide_up(file->size, piece)};
@@ -85,10 +87,10 @@ moraine_status mr_partial_open(mr_partial *partial, const mr_hub_file *file, con
     if (partial->descriptor < 0 || !mr_descriptor_size(partial->descriptor, &size))
         return fail_to_write(partial, error);
     if (size <= file->size)
-        read_ledger(partial, size);
+        read_progress(partial, size);
     if (partial->received)
         return MORAINE_OK;
-    mr_file_discard(partial->ledger.text);
+    mr_file_discard(partial->progress_path.text);
     return mr_descriptor_empty(partial->descriptor) ? MORAINE_OK : fail_to_write(partial, error);
 }
 
@@ -121,13 +123,13 @@ moraine_status mr_partial_write(mr_partial *partial, uint64_t offset, const char
 moraine_status mr_partial_save(mr_partial *partial, moraine_error *error) {
     if (partial->saved == partial->received)
         return MORAINE_OK;
-    /* Only the first call after a lost write reports it, so no later one may vouch for these bytes. */
+    /* fsync reports a lost write only once, so a later call must not record these bytes as synced. */
     partial->saved = partial->received;
     if (!mr_descriptor_sync(partial->descriptor))
         return fail_to_write(partial, error);
     mr_buffer text = {0};
     char line[LINE];
-    describe(partial, line);
+    format_header(partial, line);
     mr_buffer_add(&text, line);
     for (size_t i = 0; i < partial->pieces; i++) {
         snprintf(line, sizeof line, "%" PRIu64 "\n", partial->reached[i] - i * partial->piece_bytes);
@@ -135,7 +137,7 @@ moraine_status mr_partial_save(mr_partial *partial, moraine_error *error) {
     }
     moraine_status status = text.failed
                                 ? mr_fail_memory(error, "a download")
-                                : mr_file_replace(partial->ledger.text, text.data, text.length, error);
+                                : mr_file_replace(partial->progress_path.text, text.data, text.length, error);
     mr_buffer_free(&text);
     return status;
 }
@@ -162,6 +164,6 @@ moraine_status mr_partial_finish(mr_partial *partial, moraine_error *error) {
     if (!mr_descriptor_sync(partial->descriptor) ||
         !mr_path_rename(partial->path.text, partial->final_path.text))
         return fail_to_write(partial, error);
-    mr_file_discard(partial->ledger.text);
+    mr_file_discard(partial->progress_path.text);
     return MORAINE_OK;
 }

@@ -1,5 +1,5 @@
-/* A file on its way: NAME.partial holds the bytes, in pieces that each fill from their start, and
- * NAME.progress says how far each piece is safely on the disk. Only a complete file with the right hash is
+/* A resumable download. NAME.partial holds the bytes, in pieces that each fill from their start, and
+ * NAME.progress records how much of each piece is synced to disk. Only a complete file with the right hash is
  * renamed to NAME. */
 #ifndef MR_HUB_PARTIAL_H
 #define MR_HUB_PARTIAL_H
@@ -10,7 +10,7 @@
 
 typedef struct mr_partial {
     const mr_hub_file *file;
-    mr_path final_path, path, ledger;
+    mr_path final_path, path, progress_path;
     int descriptor;
     uint64_t piece_bytes;
     size_t pieces;
@@ -21,23 +21,23 @@ typedef struct mr_partial {
 
 /* The disk space that earlier attempts at `final_path` have taken. */
 uint64_t mr_partial_space(const char *final_path);
-/* Removes what they have left. */
+/* Removes the files of earlier attempts. */
 void mr_partial_discard(const char *final_path);
 
-/* Takes up an earlier attempt at the same file, if there is one. Close it even after a failure. */
+/* Resumes an earlier attempt at the same file, if there is one. Close it even after a failure. */
 moraine_status mr_partial_open(mr_partial *partial, const mr_hub_file *file, const char *final_path,
                                moraine_error *error);
 void mr_partial_close(mr_partial *partial);
 uint64_t mr_partial_piece_end(const mr_partial *partial, size_t piece);
-/* Keeps the bytes that are new. They lie within the file, and leave no gap in their piece. */
+/* Writes those of the bytes that are new. They must lie within the file, and leave no gap in their piece. */
 moraine_status mr_partial_write(mr_partial *partial, uint64_t offset, const char *bytes, size_t count,
                                 moraine_error *error);
-/* Makes what has come survive a crash. */
+/* Syncs the data, then records the progress, so that both survive a crash. */
 moraine_status mr_partial_save(mr_partial *partial, moraine_error *error);
-/* Hashes a little of what has come in order, while it is in the page cache. Sets `*more` if more is waiting.
- */
+/* Hashes a little more of the contiguous prefix, while it is in the page cache. Sets `*more` if more is
+ * ready. */
 moraine_status mr_partial_hash(mr_partial *partial, bool *more, moraine_error *error);
-/* Once all is hashed: gives the file its name, or else discards it. */
+/* Once all is hashed: renames the file if the hash matches, or else discards it. */
 moraine_status mr_partial_finish(mr_partial *partial, moraine_error *error);
 
 #endif

@@ -1,3 +1,4 @@
+/* A pull: check the disk space, lock the folder, link local copies, and download the rest. */
 #include "hub/pull.h"
 
 #include "base/callbacks.h"
@@ -16,16 +17,16 @@
 #define LOCK_POLL_SECONDS 0.1
 
 typedef struct pull {
-    const mr_models_dir *depot;
+    const mr_models_dir *dir;
     const mr_release *release;
     const moraine_options *callbacks;
     moraine_error *error;
-    uint64_t held;
+    uint64_t verified;
     uint64_t fetched, to_fetch; /* bytes of whole files */
 } pull;
 
 static moraine_status check_space(const pull *p, uint64_t needed) {
-    mr_path folder = mr_models_dir_path(p->depot, p->release, "");
+    mr_path folder = mr_models_dir_path(p->dir, p->release, "");
     uint64_t free_bytes = mr_disk_free_bytes(folder.text);
     if (!needed || needed + DISK_RESERVE <= free_bytes)
         return MORAINE_OK;
@@ -33,13 +34,13 @@ static moraine_status check_space(const pull *p, uint64_t needed) {
         p->error, MORAINE_ERROR_IO,
         "%s needs %.2f GiB more on the disk of %s, which has %.2f GiB free: make room, or name a folder "
         "on another disk with --models-dir",
-        p->release->name, (double)(needed + DISK_RESERVE) / MR_GIB, p->depot->folder.text,
+        p->release->name, (double)(needed + DISK_RESERVE) / MR_GIB, p->dir->folder.text,
         (double)free_bytes / MR_GIB);
 }
 
-/* The terms stay with the files. This also creates the folders. */
+/* Keeps the licence's name with the files. This also creates the folders. */
 static moraine_status write_notice(const pull *p) {
-    mr_path path = mr_models_dir_path(p->depot, p->release, "NOTICE");
+    mr_path path = mr_models_dir_path(p->dir, p->release, "NOTICE");
     const mr_hub_file *file = p->release->files;
     char text[2048];
     snprintf(text, sizeof text, "Repository: %s\nRevision: %s\nLicence: %.400s\n", file->repository,
@@ -47,24 +48,25 @@ static moraine_status write_notice(const pull *p) {
     return mr_file_replace(path.text, text, strlen(text), p->error);
 }
 
-/* One lock serves the whole depot: two pulls would only share the line, and might fetch the same file. */
-static moraine_status lock_depot(const pull *p, int *lock) {
-    mr_path path = mr_path_of("%s/.lock", p->depot->folder.text);
+/* One lock covers the whole folder: two pulls would only share the bandwidth, and might fetch the same
+ * file. */
+static moraine_status lock_models_dir(const pull *p, int *lock) {
+    mr_path path = mr_path_of("%s/.lock", p->dir->folder.text);
     *lock = mr_descriptor_open(path.text, MR_OPEN_LOCK);
     for (bool told = false; *lock < 0 || !mr_descriptor_try_lock(*lock); told = true) {
         if (errno != EWOULDBLOCK)
             return mr_fail(p->error, MORAINE_ERROR_IO, "cannot lock %s: %s", path.text, strerror(errno));
         if (!told)
-            mr_notice(p->callbacks, "waiting for another pull into %s", p->depot->folder.text);
+            mr_notice(p->callbacks, "waiting for another pull into %s", p->dir->folder.text);
         MR_TRY(mr_progress(p->callbacks, "Waiting", 0, 0, p->error));
         mr_sleep(LOCK_POLL_SECONDS);
     }
     return MORAINE_OK;
 }
 
-static moraine_status hold(pull *p, size_t index) {
-    p->held |= (uint64_t)1 << index;
-    return mr_models_dir_record(p->depot, p->release, p->held, p->error);
+static moraine_status mark_verified(pull *p, size_t index) {
+    p->verified |= (uint64_t)1 << index;
+    return mr_models_dir_record(p->dir, p->release, p->verified, p->error);
 }
 
 /* ---- Copies on this machine ---- */
@@ -72,12 +74,12 @@ static moraine_status hold(pull *p, size_t index) {
 typedef struct reuse {
     const pull *pull;
     const mr_hub_file *file;
-    mr_path place;
+    mr_path destination;
     mr_path_facts rejected; /* a damaged file is offered once for each of its names */
     bool cancelled;
 } reuse;
 
-static bool is_sound(reuse *r, const char *path) {
+static bool is_intact(reuse *r, const char *path) {
     mr_path_facts facts;
     if (!mr_path_examine(path, &facts) ||
         (facts.index == r->rejected.index && facts.volume == r->rejected.volume))
@@ -90,23 +92,24 @@ static bool is_sound(reuse *r, const char *path) {
     while (checksum.done < r->file->size && !problem.status)
         if (mr_progress(r->pull->callbacks, "Checking", checksum.done, r->file->size, &problem) == MORAINE_OK)
             mr_checksum_advance(&checksum, descriptor, path, r->file->size, &problem);
-    bool sound = !problem.status && mr_checksum_matches(&checksum, r->file->sha256);
+    bool intact = !problem.status && mr_checksum_matches(&checksum, r->file->sha256);
     mr_checksum_free(&checksum);
     mr_descriptor_close(descriptor);
     r->cancelled = problem.status == MORAINE_CANCELLED;
-    if (!sound && !r->cancelled) {
+    if (!intact && !r->cancelled) {
         mr_notice(r->pull->callbacks, "not using %s: %s", path, problem.message);
         r->rejected = facts;
     }
-    return sound;
+    return intact;
 }
 
-/* A hard link outlives the original's name. A symbolic one reaches another disk. */
-static bool link_into_place(const reuse *r, const char *path) {
-    const mr_path target = mr_path_resolve(path), draft = mr_path_of("%s.link", r->place.text);
-    mr_file_discard(draft.text);
-    bool linked =
-        target.text[0] && mr_path_link(target.text, draft.text) && mr_path_rename(draft.text, r->place.text);
+/* Makes a hard link, which survives removal of the original, or a symbolic link if that is on another
+ * disk. */
+static bool link_to_destination(const reuse *r, const char *path) {
+    const mr_path target = mr_path_resolve(path), temporary = mr_path_of("%s.link", r->destination.text);
+    mr_file_discard(temporary.text);
+    bool linked = target.text[0] && mr_path_link(target.text, temporary.text) &&
+                  mr_path_rename(temporary.text, r->destination.text);
     if (linked)
         mr_notice(r->pull->callbacks, "reusing %s", path);
     return linked;
@@ -114,18 +117,19 @@ static bool link_into_place(const reuse *r, const char *path) {
 
 static bool take_copy(void *user, const char *path) {
     reuse *r = user;
-    return is_sound(r, path) ? !strcmp(path, r->place.text) || link_into_place(r, path) : r->cancelled;
+    return is_intact(r, path) ? !strcmp(path, r->destination.text) || link_to_destination(r, path)
+                              : r->cancelled;
 }
 
 static moraine_status reuse_copy(pull *p, size_t index) {
     const mr_hub_file *file = &p->release->files[index];
-    reuse r = {.pull = p, .file = file, .place = mr_models_dir_path(p->depot, p->release, file->path)};
-    if (!mr_models_dir_find_copies(p->depot, p->release, file, take_copy, &r))
+    reuse r = {.pull = p, .file = file, .destination = mr_models_dir_path(p->dir, p->release, file->path)};
+    if (!mr_models_dir_find_copies(p->dir, p->release, file, take_copy, &r))
         return MORAINE_OK;
     if (r.cancelled)
         return mr_fail(p->error, MORAINE_CANCELLED, "the pull was cancelled");
-    mr_partial_discard(r.place.text);
-    return hold(p, index);
+    mr_partial_discard(r.destination.text);
+    return mark_verified(p, index);
 }
 
 /* ---- Downloads ---- */
@@ -144,51 +148,51 @@ static void on_notice(void *user, const char *message) {
 static moraine_status download_file(pull *p, const mr_hub_source *source, size_t index) {
     const mr_hub_file *file = &p->release->files[index];
     const moraine_options relay = {.user = p, .progress = on_progress, .notice = on_notice};
-    mr_path place = mr_models_dir_path(p->depot, p->release, file->path);
+    mr_path destination = mr_models_dir_path(p->dir, p->release, file->path);
     mr_partial partial;
-    moraine_status status = mr_partial_open(&partial, file, place.text, p->error);
+    moraine_status status = mr_partial_open(&partial, file, destination.text, p->error);
     if (status == MORAINE_OK)
         status = mr_download(source, &partial, &relay, p->error);
     mr_partial_close(&partial);
     MR_TRY(status);
     p->fetched += file->size;
-    return hold(p, index);
+    return mark_verified(p, index);
 }
 
 static moraine_status complete(pull *p, const mr_hub_source *source, bool verify) {
     const mr_release *release = p->release;
-    const uint64_t listed = mr_models_dir_verified(p->depot, release);
+    const uint64_t listed = mr_models_dir_verified(p->dir, release);
     uint64_t needed = 0;
-    p->held = listed;
+    p->verified = listed;
     for (size_t i = 0; i < release->file_count; i++) {
         if (listed >> i & 1 && !verify)
             continue;
-        p->held &= ~((uint64_t)1 << i);
+        p->verified &= ~((uint64_t)1 << i);
         MR_TRY(reuse_copy(p, i));
-        if (p->held >> i & 1)
+        if (p->verified >> i & 1)
             continue;
-        MR_TRY(mr_models_dir_record(p->depot, release, p->held, p->error));
-        mr_path place = mr_models_dir_path(p->depot, release, release->files[i].path);
-        uint64_t size = release->files[i].size, begun = mr_partial_space(place.text);
+        MR_TRY(mr_models_dir_record(p->dir, release, p->verified, p->error));
+        mr_path destination = mr_models_dir_path(p->dir, release, release->files[i].path);
+        uint64_t size = release->files[i].size, begun = mr_partial_space(destination.text);
         p->to_fetch += size;
         needed += size - MR_MIN(begun, size);
     }
     MR_TRY(check_space(p, needed));
     for (size_t i = 0; i < release->file_count; i++)
-        if (!(p->held >> i & 1))
+        if (!(p->verified >> i & 1))
             MR_TRY(download_file(p, source, i));
     return MORAINE_OK;
 }
 
-moraine_status mr_pull(const mr_models_dir *depot, const mr_release *release, const mr_hub_source *source,
+moraine_status mr_pull(const mr_models_dir *dir, const mr_release *release, const mr_hub_source *source,
                        bool verify, const moraine_options *callbacks, moraine_error *error) {
-    if (!verify && mr_models_dir_has(depot, release))
+    if (!verify && mr_models_dir_has(dir, release))
         return MORAINE_OK;
-    pull p = {.depot = depot, .release = release, .callbacks = callbacks, .error = error};
-    MR_TRY(check_space(&p, mr_models_dir_missing_bytes(depot, release)));
+    pull p = {.dir = dir, .release = release, .callbacks = callbacks, .error = error};
+    MR_TRY(check_space(&p, mr_models_dir_missing_bytes(dir, release)));
     MR_TRY(write_notice(&p));
     int lock;
-    moraine_status status = lock_depot(&p, &lock);
+    moraine_status status = lock_models_dir(&p, &lock);
     if (status == MORAINE_OK)
         status = complete(&p, source, verify);
     if (lock >= 0)

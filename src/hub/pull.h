@@ -1,13 +1,13 @@
-/* Bringing a release into the depot, from copies on this machine where there are any. */
+/* Downloads a release into the models folder, reusing local copies of its files. */
 #ifndef MR_HUB_PULL_H
 #define MR_HUB_PULL_H
 
 #include "hub/download.h"
 #include "hub/models_dir.h"
 
-/* Waits for any other pull into the same depot. With `verify`, hashes again the files that are there.
- * Progress is reported in bytes: "Checking" for one file, "Downloading" for all that are missing. */
-moraine_status mr_pull(const mr_models_dir *depot, const mr_release *release, const mr_hub_source *source,
+/* Waits for any other pull into the same folder. With `verify`, hashes the existing files again. Progress is
+ * in bytes: "Checking" for one file, "Downloading" for all that are missing. */
+moraine_status mr_pull(const mr_models_dir *dir, const mr_release *release, const mr_hub_source *source,
                        bool verify, const moraine_options *callbacks, moraine_error *error);
 
 #endif

@@ -11,7 +11,7 @@
 #define UNSLOTH_V31 "unsloth/Qwen3.8-Flash-Next-GGUF", "d96201194f103c906994f283f504209dc8d2a10c"
 #define QWEN36 "unsloth/Qwen3.6-35B-A3B-MTP-GGUF", "5bc3e238d916f48a861bac2f8a1990a0e9b7e98d"
 
-#define DRAFT                                                                                                \
+#define MTP                                                                                                  \
     UNSLOTH, "MTP/mtp-Qwen3.8-Flash-Next-shared-Q4_K_M.gguf", 1907151936,                                    \
         "f521868a9e143718bef513772f6e04d9642551e362cf2439636d2abdbd149dfc"
 #define VISION                                                                                               \
@@ -31,7 +31,7 @@ static const mr_hub_file q2_0[] = {
      "69820c02ec7d0b45ef2ebb19d6620299db749fe2aded7f39f93c6b88b199b720"},
     {ISTA, "Q2_0/Qwen3.8-Flash-Next-GSQ-RCO-Q2_0-00002-of-00002.gguf", 28800138432,
      "316b46f3a2dbd68c900f43136ab9449f9dcc3725dfd8c794847c204bc161e113"},
-    {DRAFT},
+    {MTP},
     {VISION},
 };
 static const mr_hub_file iq2_xs[] = {
@@ -39,7 +39,7 @@ static const mr_hub_file iq2_xs[] = {
      "92cee27ae5bbadcd732416a0f7a7f0acc092399dbbe8f5a5efa707c2ec0a49d7"},
     {ISTA, "IQ2_XS/Qwen3.8-Flash-Next-GSQ-RCO-IQ2_XS-00002-of-00002.gguf", 28800138432,
      "316b46f3a2dbd68c900f43136ab9449f9dcc3725dfd8c794847c204bc161e113"},
-    {DRAFT},
+    {MTP},
     {VISION},
 };
 static const mr_hub_file iq3_xxs[] = {
@@ -47,7 +47,7 @@ static const mr_hub_file iq3_xxs[] = {
      "219ea929900dfa9ef091f3aa473fdba6874b65fcb36526d7d851ac9e95856d15"},
     {ISTA, "IQ3_XXS/Qwen3.8-Flash-Next-GSQ-RCO-IQ3_XXS-00002-of-00002.gguf", 28800138432,
      "316b46f3a2dbd68c900f43136ab9449f9dcc3725dfd8c794847c204bc161e113"},
-    {DRAFT},
+    {MTP},
     {VISION},
 };
 static const mr_hub_file iq3_s[] = {
@@ -55,7 +55,7 @@ static const mr_hub_file iq3_s[] = {
      "4c1eb2ceb4915e1192f4f386021897bde56a97f40a0bb78bb86465e0f7d2aca3"},
     {ISTA, "IQ3_S/Qwen3.8-Flash-Next-GSQ-RCO-IQ3_S-00002-of-00002.gguf", 28800138432,
      "316b46f3a2dbd68c900f43136ab9449f9dcc3725dfd8c794847c204bc161e113"},
-    {DRAFT},
+    {MTP},
     {VISION},
 };
 static const mr_hub_file coder_iq1_m[] = {
@@ -63,7 +63,7 @@ static const mr_hub_file coder_iq1_m[] = {
      "e11083ba855e7666b48ea3f2db6a9c3a20c18751a012cc24f948de91b7087fad"},
     {CODER, "IQ1_M/Qwen3.8-Flash-Next-GSQ-RCO-IQ1_M-00002-of-00002.gguf", 28800138432,
      "316b46f3a2dbd68c900f43136ab9449f9dcc3725dfd8c794847c204bc161e113"},
-    {DRAFT},
+    {MTP},
     {VISION},
 };
 static const mr_hub_file swift_q2_0[] = {
@@ -71,7 +71,7 @@ static const mr_hub_file swift_q2_0[] = {
      "79e2a3873f1b05df835a1a191b20f2e74b9e12df949cd89861d17d98b6ef9678"},
     {SWIFT, "Swift-Qwen3.8-Flash-Next-GSQ-RCO-Q2_0-00002-of-00002.gguf", 26750834816,
      "ef3bb04fb4e14f04624abd8acf25faf1603594a034050b048df85ec152ad5ae0"},
-    {DRAFT},
+    {MTP},
     {SWIFT_VISION},
 };
 static const mr_hub_file swift_iq2_xs[] = {
@@ -79,7 +79,7 @@ static const mr_hub_file swift_iq2_xs[] = {
      "ca3b302d3d1eb6eddce3ea4acc79854e6cc5fdc0583e374a6a8b6bb67327743b"},
     {SWIFT, "Swift-Qwen3.8-Flash-Next-GSQ-RCO-IQ2_XS-00002-of-00002.gguf", 28363693824,
      "e4996a6de18fd49c58d9a0040fcfd73787db6407c51973f29884bee7b14c9dbb"},
-    {DRAFT},
+    {MTP},
     {SWIFT_VISION},
 };
 static const mr_hub_file swift_iq3_xxs[] = {
@@ -87,7 +87,7 @@ static const mr_hub_file swift_iq3_xxs[] = {
      "3bddaa667c750f63baca766df9433e1afd35a139f401c5ca5e7ff560ceff3d23"},
     {SWIFT, "Swift-Qwen3.8-Flash-Next-GSQ-RCO-IQ3_XXS-00002-of-00002.gguf", 36180282560,
      "b0b15f782af71eb471909d2f3313b2927c324962f86c084325c247cd411a0160"},
-    {DRAFT},
+    {MTP},
     {SWIFT_VISION},
 };
 static const mr_hub_file swift_iq3_s[] = {
@@ -95,7 +95,7 @@ static const mr_hub_file swift_iq3_s[] = {
      "46cb3996cd1a17fe8bc5ae1f9bb16869480de5a03f17f868d6047a20a46edd3b"},
     {SWIFT, "Swift-Qwen3.8-Flash-Next-GSQ-RCO-IQ3_S-00002-of-00002.gguf", 38842920384,
      "70ce6fb48a94fe34bd7e9a53a526be68066c64b5a5077cdc82fb31350b66b608"},
-    {DRAFT},
+    {MTP},
     {SWIFT_VISION},
 };
 static const mr_hub_file ud_iq4_xs[] = {
@@ -105,7 +105,7 @@ static const mr_hub_file ud_iq4_xs[] = {
      "577a38a2392b40ca2193cea502e1d92f60b8cd370675d308e0ec21885d9daaa7"},
     {UNSLOTH, "UD-IQ4_XS/Qwen3.8-Flash-Next-UD-IQ4_XS-00003-of-00003.gguf", 43836407744,
      "d4634e6d84f0ebb0940be15c90d3790bf6464e3dea3a1cddc567dc0e83ad8833"},
-    {DRAFT},
+    {MTP},
     {VISION},
 };
 static const mr_hub_file ud_q4_k_xl[] = {
@@ -117,7 +117,7 @@ static const mr_hub_file ud_q4_k_xl[] = {
      "56758f40269cad5cd9b0d3d6fbae0f40f6d5be6de49e4ab392dbe83157d9cbd3"},
     {UNSLOTH, "UD-Q4_K_XL/Qwen3.8-Flash-Next-UD-Q4_K_XL-00004-of-00004.gguf", 12087983520,
      "753bda48b98ba4f1636134a90a967de1b2d3908a236c026e464777342e53510a"},
-    {DRAFT},
+    {MTP},
     {VISION},
 };
 static const mr_hub_file ud_iq4_xs_v31[] = {
@@ -129,7 +129,7 @@ static const mr_hub_file ud_iq4_xs_v31[] = {
      "f6b9b5934908a2043732269dd740155d0f921d0763a1dcdd3452246311651f87"},
     {UNSLOTH_V31, "UD-IQ4_XS/Qwen3.8-Flash-Next-UD-IQ4_XS-00004-of-00004.gguf", 28800138432,
      "5de8b5dbf89409acc39468decafd4a4a95b13c29d88a14b0356107897829ec36"},
-    {DRAFT},
+    {MTP},
     {VISION},
 };
 static const mr_hub_file ud_q4_k_xl_v31[] = {
@@ -141,10 +141,10 @@ static const mr_hub_file ud_q4_k_xl_v31[] = {
      "8c76e79d444b16a663d9c8db54e585ed3b1da13eebd2619c37b0c355da803c82"},
     {UNSLOTH_V31, "UD-Q4_K_XL/Qwen3.8-Flash-Next-UD-Q4_K_XL-00004-of-00004.gguf", 28800138432,
      "5de8b5dbf89409acc39468decafd4a4a95b13c29d88a14b0356107897829ec36"},
-    {DRAFT},
+    {MTP},
     {VISION},
 };
-/* These have the draft layer inside. Their dense weights are Q8_0 and F32, and the rest is taken to be
+/* These files include the MTP layer. Their dense weights are Q8_0 and F32, and the rest is counted as
  * experts. */
 static const mr_hub_file qwen36_q4[] = {
     {QWEN36, "Qwen3.6-35B-A3B-UD-Q4_K_XL.gguf", 22853663008,

@@ -13,7 +13,7 @@ STRATA = f"""--pack pack/full --native {SHARDS[0]} --ple-gguf {SHARDS[1]}
     --kv fp16 --kv-resident 0 --kv-grow --slots 2 --vision --cvec-mode add --max-new 16 --stop-eos --temperature 0"""
 
 
-class Foreign(ProgramTest):
+class CompatFlags(ProgramTest):
     def plan(self, line):
         return self.report("plan", *CPU, "--ram", "1G", *shlex.split(line))  # whatever is free at the moment
 
@@ -27,7 +27,7 @@ class Foreign(ProgramTest):
         self.refused(1, "profile ranks 4 layers of 32 experts", "plan", *CPU, *self.strata_files(32))
         self.refused(1, "is not a draft vocabulary", "plan", *CPU, "--mtp-draft-vocab", self.write("ids", b"1,2"))
         _, err = self.expect(0, "plan", *CPU, *self.strata_files(), "--mtp", "off")
-        self.assertIn("--mtp-draft-vocab: ignored; there is no draft layer", err)
+        self.assertIn("--mtp-draft-vocab: ignored; there is no MTP layer", err)
 
     def test_a_strata_line_answers_and_says_what_differs(self):
         ask = ("--devices", "cpu", "--think", "off", "-p", "What is 17 + 25?")
@@ -95,7 +95,7 @@ class Foreign(ProgramTest):
         cases = {
             "--lora a.gguf": "--lora: adapters",
             "--reasoning-budget 100": "reasoning_budget_tokens",
-            "--reasoning-format none": "apart from the answer",
+            "--reasoning-format none": "separately from the content",
             "--api-key-file keys": "MORAINE_API_KEY",
             "--pack pack/full": "pack/full is in Strata's own format",
             "--native a.gguf b.gguf": "one argument too many",
@@ -113,7 +113,7 @@ class Foreign(ProgramTest):
                 self.refused(2, complaint, "run", *line.split())
 
     def test_the_page_names_every_flag(self):
-        rows = re.findall(r'(?m)^    \{"(-[^"]+)"', (ROOT / "src" / "cli" / "foreign.c").read_text("utf-8"))
+        rows = re.findall(r'(?m)^    \{"(-[^"]+)"', (ROOT / "src" / "cli" / "options" / "compat_flags.c").read_text("utf-8"))
         page = re.findall(r"`(-[\w-]+)", (ROOT / "docs" / "switching.md").read_text("utf-8"))
         self.assertGreater(len(rows), 40)
         self.assertEqual(set(" ".join(rows).split()) - set(page), set())

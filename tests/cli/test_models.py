@@ -117,7 +117,7 @@ class BuiltIn(ProgramTest):
         )
 
     def test_the_page_names_every_release(self):
-        page = (ROOT / "docs" / "models.md").read_text("utf-8").partition("\n## The siblings")[0]
+        page = (ROOT / "docs" / "models.md").read_text("utf-8").partition("\n## The Qwen3.5 family")[0]
         self.assertEqual(re.findall(r"(?m)^\| `([\w.-]+)` ", page), list(self.releases()))
 
     @unittest.skipUnless(REFERENCE.exists(), "needs ../shared/reference/catalog.json")

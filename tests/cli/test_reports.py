@@ -47,7 +47,7 @@ class Plan(ProgramTest):
     def test_a_bad_draft_layer_fails_only_if_it_was_named(self):
         model = [self.write(shard.name, shard.read_bytes()) for shard in SHARDS][0]
         layer = self.write("mtp-pico.gguf", b"GGUF, but no more")
-        self.assertRegex(self.expect(0, "plan", model, *CPU)[1], "going on without a draft layer.*mtp-pico")
+        self.assertRegex(self.expect(0, "plan", model, *CPU)[1], "going on without an MTP layer.*mtp-pico")
         self.refused(1, "mtp-pico", "plan", model, *CPU, "--mtp", layer)
 
     def test_too_little_memory(self):
@@ -103,7 +103,7 @@ class Bench(ProgramTest):
         self.refused(1, "tg2@1k needs 1030 tokens.* 1024", *line, "--tests", "tg1,tg2@1k", "--max-context", 1024)
         self.refused(1, "tg1x9 needs 9 rows.* 8", *line, "--tests", "tg1,tg1x9", "--prefill", 8)
         self.refused(1, "mix64x4 runs 5 requests.* 4", *line, "--tests", "tg1,mix64x4")
-        self.refused(1, "dr1 needs a draft layer", *line, "--tests", "tg1,dr1", "--mtp", "off")
+        self.refused(1, "dr1 needs an MTP layer", *line, "--tests", "tg1,dr1", "--mtp", "off")
 
 
 if __name__ == "__main__":

@@ -160,7 +160,7 @@ class PipedChat(ProgramTest):
 
     def wait_until_reading(self, process):
         for line in process.stderr:
-            if line.startswith(b"reading the prompt"):
+            if line.startswith(b"prefill"):
                 return
         self.fail("the prompt was read without any progress shown")
 

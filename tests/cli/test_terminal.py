@@ -89,7 +89,7 @@ class Terminal(ProgramTest):
         if not self.is_cooked():  # the last line waits for Enter
             self.see(r"\. What is 2 \+ 2\?")
             self.type("\r")
-        self.assertEqual(int(self.see(r"\[read (\d+) tokens")[1]), whole)
+        self.assertEqual(int(self.see(r"\[prefill (\d+) tokens")[1]), whole)
         self.wait_for_input()
         self.leave()
 
@@ -99,7 +99,7 @@ class Terminal(ProgramTest):
         for command in ["/help", "/?", "/claer"]:
             self.ask(command, "\nCtrl-C stops")
         self.ask("/image ~/red_circle.png", "next message")
-        self.ask("What is in this picture?", r"red circle.*\n\[read \d+ tokens at \d+ a second,")
+        self.ask("What is in this picture?", r"red circle.*\n\[prefill \d+ tokens at \d+/s,")
         self.leave()
 
     def test_ctrl_c_drops_the_line(self):
@@ -125,9 +125,9 @@ class Terminal(ProgramTest):
         self.see("\\^C")
         while filling:
             filling -= len(os.read(reader, filling))
-        first = self.see(r"\[read (\d+) tokens.*; stopped\]")
+        first = self.see(r"\[prefill (\d+) tokens.*; stopped\]")
         self.wait_for_input()
-        second = self.ask("What is the code for apple?", r"\[read (\d+) tokens[^;\]]*\]")
+        second = self.ask("What is the code for apple?", r"\[prefill (\d+) tokens[^;\]]*\]")
         self.assertLess(int(second[1]), int(first[1]) / 2)
         self.assertIn(b"The code for apple is 4821.\n", os.read(reader, 4096))
         self.leave()

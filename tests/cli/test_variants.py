@@ -46,7 +46,7 @@ class Siblings(WithSibling):
             self.assertGreater(answer["timings"]["predicted_n"], 0)
             drafting = ("bench", model, *CPU, "--warm-up", "8,1", "--runs", "1", "--tests", "dr2")
             self.expect(0, *drafting)
-            self.assertIn("draft layer", self.expect(1, *drafting, "--mtp", "off")[1])
+            self.assertIn("MTP layer", self.expect(1, *drafting, "--mtp", "off")[1])
 
     def test_advice_on_sampling_is_followed_or_named(self):
         def run(*options, **advice):

@@ -317,7 +317,7 @@ class Serve(InjectionTest):
             last = data[-1].get("response", data[-1])
             if reply.status == 400:  # an encoder that was merely found is left out
                 self.assertIn("mmproj file that it could load", last["error"]["message"])
-                self.assertRegex(server.log(), f"going on without pictures: .*({CAUSES['memory']})")
+                self.assertRegex(server.log(), f"going on without images: .*({CAUSES['memory']})")
                 return
             if last.get("error"):
                 self.assertIn(reply.status, (200, 503), data)

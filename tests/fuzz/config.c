@@ -3,9 +3,9 @@
 #include "cli/options/config.h"
 
 #include "cli/bench/remote/stream.h"
+#include "cli/commands.h"
 #include "cli/commands/logits.h"
 #include "cli/options/arguments.h"
-#include "cli/options/command.h"
 #include "fuzz.h"
 #include "hub/catalog.h"
 
@@ -18,9 +18,9 @@ void keep_quiet(const char *format, ...) {
 
 static const mr_command *take_command(mr_text *input) {
     size_t count = 1;
-    while (mr_commands[count])
+    while (mr_commands[count].name)
         count++;
-    return mr_commands[(uint8_t)(take_byte(input) - '0') % count];
+    return &mr_commands[(uint8_t)(take_byte(input) - '0') % count];
 }
 
 static void check_option(const mr_option *o, const void *field) {
@@ -44,8 +44,9 @@ static void check_settings(const mr_command *command, const mr_settings *setting
     for (const mr_option *o = mr_options; o < mr_options_end; o++)
         check_option(o, (const char *)settings + o->offset);
     moraine_error error = {0};
-    if (command->check)
-        accepted(command->check(settings, &error), &error);
+    const mr_handler *handler = mr_command_handler(command);
+    if (handler->check)
+        accepted(handler->check(settings, &error), &error);
 }
 
 /* A digit for the command, and then the arguments. */
@@ -140,7 +141,7 @@ static void generate(fuzz_seeds *seeds) {
                                          [MR_VALUE_CVEC_DIR] = "single:2"};
     for (const mr_option *o = mr_options; o < mr_options_end; o++) {
         int command = 0;
-        while (!(mr_commands[command]->id & o->commands))
+        while (!(mr_commands[command].id & o->commands))
             command++;
         const char *value = mr_option_words(o)                              ? mr_option_words(o)
                             : o->kind < MR_COUNT(values) && values[o->kind] ? values[o->kind]

@@ -11,21 +11,21 @@ static mr_capacity desktop(uint64_t vram_gib, uint64_t ram_gib) {
                          false};
 }
 
-static mr_fit judge(const char *name, mr_capacity room) {
+static mr_fit judge(const char *name, mr_capacity capacity) {
     const mr_catalog catalog = mr_catalog_builtin();
     const mr_release *release = mr_catalog_find(&catalog, name);
     assert_non_null(release);
-    return mr_fit_estimate(release, mr_release_bytes(release), room);
+    return mr_fit_estimate(release, mr_release_bytes(release), capacity);
 }
 
 /* `held` needs no download. */
-static const char *recommend(mr_capacity room, const char *held) {
+static const char *recommend(mr_capacity capacity, const char *held) {
     const mr_catalog catalog = mr_catalog_builtin();
     mr_fit *fits = allocate(catalog.count, sizeof *fits);
     for (size_t i = 0; i < catalog.count; i++) {
         const mr_release *release = &catalog.releases[i];
         fits[i] = mr_fit_estimate(
-            release, release == mr_catalog_find(&catalog, held) ? 0 : mr_release_bytes(release), room);
+            release, release == mr_catalog_find(&catalog, held) ? 0 : mr_release_bytes(release), capacity);
     }
     const mr_release *best = mr_fit_recommend(&catalog, fits);
     free(fits);
@@ -50,20 +50,21 @@ static void small_pcs_get_the_smallest_or_nothing(void **state) {
 
 static void a_release_that_keeps_the_gpu_is_preferred(void **state) {
     (void)state;
-    const mr_capacity room = {.vram = 9 * MR_GIB / 2, .ram = 120 * MR_GIB, .disk = AMPLE};
-    assert_false(judge("iq3_s", room).on_gpu);
-    assert_true(judge(recommend(room, ""), room).on_gpu);
+    const mr_capacity capacity = {.vram = 9 * MR_GIB / 2, .ram = 120 * MR_GIB, .disk = AMPLE};
+    assert_false(judge("iq3_s", capacity).on_gpu);
+    assert_true(judge(recommend(capacity, ""), capacity).on_gpu);
 }
 
 static void the_disk_must_hold_what_is_missing(void **state) {
     (void)state;
-    mr_capacity room = desktop(24, 96);
-    room.disk = 70000000000;
-    assert_int_equal(judge("iq2_xs", room).disk_short, 68026093024 + 1907151936 + 907543008 - room.disk);
-    assert_string_equal(recommend(room, ""), "q2_0");
-    room.disk = 0;
-    assert_string_equal(recommend(room, ""), "nothing");
-    assert_string_equal(recommend(room, "iq3_s"), "iq3_s");
+    mr_capacity capacity = desktop(24, 96);
+    capacity.disk = 70000000000;
+    assert_int_equal(judge("iq2_xs", capacity).disk_short,
+                     68026093024 + 1907151936 + 907543008 - capacity.disk);
+    assert_string_equal(recommend(capacity, ""), "q2_0");
+    capacity.disk = 0;
+    assert_string_equal(recommend(capacity, ""), "nothing");
+    assert_string_equal(recommend(capacity, "iq3_s"), "iq3_s");
 }
 
 static void each_tier_is_reached(void **state) {
@@ -79,9 +80,10 @@ static void more_memory_never_makes_it_worse(void **state) {
     (void)state;
     for (uint64_t vram = 2; vram < 64; vram++) {
         for (uint64_t ram = 4; ram < 64; ram++) {
-            mr_capacity room = desktop(vram, ram);
-            mr_fit fit = judge("iq3_s", room);
-            assert_true(fit.in_vram <= room.vram && 50292326400 <= fit.in_vram + fit.on_ssd + room.ram);
+            mr_capacity capacity = desktop(vram, ram);
+            mr_fit fit = judge("iq3_s", capacity);
+            assert_true(fit.in_vram <= capacity.vram &&
+                        50292326400 <= fit.in_vram + fit.on_ssd + capacity.ram);
             assert_true(judge("iq3_s", desktop(vram + 1, ram)).on_ssd <= fit.on_ssd);
             assert_true(judge("iq3_s", desktop(vram, ram + 1)).on_ssd <= fit.on_ssd);
         }

@@ -95,7 +95,7 @@ class Naming:
 
     def test_the_command_line(self):
         plan = self.output("plan", *self.devices, "--max-context", 512)
-        self.assertRegex(plan, f"Pictures .*mmproj-pico.*, on the {self.encoder}")
+        self.assertRegex(plan, f"Images .*mmproj-pico.*, on the {self.encoder}")
         for case in CASES:
             answer = self.output("run", *self.devices, *PLAIN, "--image", GOLDEN / case["image"], "-p", QUESTION)
             self.assertEqual(answer, reply_of(case) + "\n")
@@ -230,7 +230,7 @@ class CommandLine(ProgramTest):
     def test_the_encoder_is_found_beside_the_model(self):
         model = self.copy_model("release/IQ3_S")
         self.assertIsNone(self.encoder_of(model))
-        self.assertIn("going on without pictures", self.expect(0, "plan", *CPU, "--vision", model)[1])
+        self.assertIn("going on without images", self.expect(0, "plan", *CPU, "--vision", model)[1])
         self.assertEqual(self.encoder_of(model, "-mm", MMPROJ), str(MMPROJ))
         sound = MMPROJ.read_bytes()
         width = b"projection_dim" + struct.pack("<II", 4, 256)
@@ -238,7 +238,7 @@ class CommandLine(ProgramTest):
         self.write("release/mmproj-F16.gguf", sound)
         self.assertRegex(self.encoder_of(model), r"\.\./mmproj-F16\.gguf$")
         self.write("release/IQ3_S/mmproj-pico-cut.gguf", sound[:-64])
-        self.assertRegex(self.expect(0, "plan", *CPU, model)[1], "going on without pictures: .*mmproj-pico-cut")
+        self.assertRegex(self.expect(0, "plan", *CPU, model)[1], "going on without images: .*mmproj-pico-cut")
         for name in ("mmproj-A.gguf", "mmproj-pico-F16.gguf", "mmproj-pico-Q8_0.gguf"):
             self.write(f"release/IQ3_S/{name}", sound)
         self.assertRegex(self.encoder_of(model), r"mmproj-pico-F16\.gguf$")

@@ -194,7 +194,7 @@ class Run(ZipTest):
             os.write(ours, keys.encode())
 
         type_after(">", "Repeat: hello café\r")
-        type_after(r"hellocafé\[read.*>", "\x1a\r")
+        type_after(r"hellocafé\[prefill.*>", "\x1a\r")
         self.assertEqual(process.wait(TIMEOUT), 0)
 
 
@@ -319,7 +319,7 @@ class Drivers(ZipTest):
 
     def test_the_plan_keeps_to_the_budget(self):
         if not self.target:
-            self.skipTest("the zip has no kernels for NVIDIA's cards")
+            self.skipTest("the zip has no kernels for NVIDIA's GPUs")
         self.install(self.system, "nvcuda.dll", "cuda", "defaults")
         self.install(self.system, "nvml.dll")
         unbounded = self.report("plan", "--devices", 0)["vram_limit"]

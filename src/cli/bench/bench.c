@@ -1,4 +1,6 @@
-/* moraine bench: the speed of reading prompts and of decoding, on uniformly random token ids. */
+/* moraine bench: prefill and decode speed on uniformly random token ids, like llama-bench. */
+#include "cli/bench/bench.h"
+
 #include "base/hash.h"
 #include "base/numbers.h"
 #include "cli/bench/remote/remote.h"
@@ -6,7 +8,6 @@
 #include "cli/commands/plan_text.h"
 #include "cli/io/console.h"
 #include "cli/io/report.h"
-#include "cli/options/command.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -14,7 +15,7 @@
 enum { MAX_TESTS = 64 };
 
 typedef struct schedule {
-    mr_workload warm_prompt, warm_steps; /* either may have no tokens */
+    mr_workload warm_prefill, warm_decode; /* either may have no tokens */
     mr_workload tests[MAX_TESTS];
     size_t test_count;
     uint32_t runs;
@@ -34,14 +35,14 @@ typedef struct bench {
 
 static moraine_status parse_schedule(const mr_settings *settings, schedule *s, moraine_error *error) {
     *s = (schedule){
-        .warm_prompt = {.name = "warming up on a prompt", .kind = MR_WORK_PREFILL, .width = 1},
-        .warm_steps = {.name = "warming up on steps", .kind = MR_WORK_DECODE, .width = 1},
+        .warm_prefill = {.name = "warming up prefill", .kind = MR_WORK_PREFILL, .width = 1},
+        .warm_decode = {.name = "warming up decode", .kind = MR_WORK_DECODE, .width = 1},
         .runs = settings->runs.given ? (uint32_t)settings->runs.value : 3,
         .profile = settings->profile,
     };
     const char *at = settings->warm_up ? settings->warm_up : "4096,256";
-    if (!mr_workload_parse_count(&at, &s->warm_prompt.count) || *at++ != ',' ||
-        !mr_workload_parse_count(&at, &s->warm_steps.count) || *at)
+    if (!mr_workload_parse_count(&at, &s->warm_prefill.count) || *at++ != ',' ||
+        !mr_workload_parse_count(&at, &s->warm_decode.count) || *at)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "--warm-up takes two counts, such as 4096,256, not '%s'", settings->warm_up);
     at = settings->tests ? settings->tests : "pp512,pp4096,tg128";
@@ -60,7 +61,7 @@ static moraine_status parse_schedule(const mr_settings *settings, schedule *s, m
 /* Sizes the context for the longest test, unless it is given. */
 static moraine_status fit_context(const moraine_model *model, const schedule *s, moraine_options *options,
                                   moraine_error *error) {
-    uint64_t longest = MR_MAX(s->warm_prompt.count, s->warm_steps.count);
+    uint64_t longest = MR_MAX(s->warm_prefill.count, s->warm_decode.count);
     MR_TRY(mr_session_check_context(model, options, "the warm-up", longest, error));
     for (const mr_workload *test = s->tests; test < s->tests + s->test_count; test++) {
         uint64_t tokens = mr_workload_context(test, s->runs + s->profile);
@@ -81,7 +82,7 @@ static moraine_status run_once(bench *b, const mr_workload *workload, mr_bench_r
                            error);
 }
 
-/* Empties the sequence, and lets the expert cache take back its memory before a clock starts. */
+/* Clears the sequence, and lets the expert cache refill before timing starts. */
 static moraine_status reset(bench *b, moraine_error *error) {
     moraine_sequence_clear(b->session.sequence);
     return moraine_engine_settle(b->session.engine, error);
@@ -94,18 +95,18 @@ static moraine_status run_untimed(bench *b, const mr_workload *workload, moraine
     return run_once(b, workload, &(mr_bench_run){0}, error);
 }
 
-/* Runs at a depth follow one another in the one filled context. */
+/* Runs at a depth share one prefilled context, each continuing the last. */
 static moraine_status prepare_run(bench *b, const mr_workload *test, moraine_error *error) {
     return test->depth && !mr_workload_has_jobs(test) ? MORAINE_OK : reset(b, error);
 }
 
-/* A long context is not read again if the test before has left one of just that length. */
+/* Prefills the context to the depth, unless the previous test left exactly that length. */
 static moraine_status fill_context(bench *b, const mr_workload *test, moraine_error *error) {
     const mr_workload fill = {
         .name = "filling the context", .kind = MR_WORK_PREFILL, .count = test->depth, .width = 1};
-    size_t held = 0;
-    moraine_sequence_tokens(b->session.sequence, &held);
-    return mr_workload_has_jobs(test) || held == test->depth ? MORAINE_OK : run_untimed(b, &fill, error);
+    size_t cached = 0;
+    moraine_sequence_tokens(b->session.sequence, &cached);
+    return mr_workload_has_jobs(test) || cached == test->depth ? MORAINE_OK : run_untimed(b, &fill, error);
 }
 
 /* ---- Results ---- */
@@ -130,20 +131,20 @@ static void print_percent(FILE *table, double share) {
         fprintf(table, " %12.1f%%", 100 * share);
 }
 
-/* What only the tests with jobs have. */
+/* The results that only tests through the scheduler have. */
 static void publish_jobs(bench *b, const mr_workload *test, const mr_bench_run *all, uint64_t drafts,
                          uint64_t accepted) {
     mr_report_whole(&b->report, "drafts", drafts);
     mr_report_whole(&b->report, "drafts_accepted", accepted);
     if (drafts)
-        fprintf(b->table, "    %llu of %llu drafts stood\n", (unsigned long long)accepted,
+        fprintf(b->table, "    %llu of %llu drafts accepted\n", (unsigned long long)accepted,
                 (unsigned long long)drafts);
     if (test->kind != MR_WORK_MIXED)
         return;
-    double answer_rate = (double)all->answer_tokens / all->seconds;
-    mr_report_real(&b->report, "answer_tokens_per_second", answer_rate);
+    double decode_rate = (double)all->decode_tokens / all->seconds;
+    mr_report_real(&b->report, "answer_tokens_per_second", decode_rate);
     mr_report_real(&b->report, "longest_gap_ms", 1e3 * all->longest_gap);
-    fprintf(b->table, "    the answers got %.1f tokens a second, at most %.0f ms apart\n", answer_rate,
+    fprintf(b->table, "    concurrent decode: %.1f tokens/s, longest gap %.0f ms\n", decode_rate,
             1e3 * all->longest_gap);
 }
 
@@ -230,7 +231,7 @@ static moraine_status time_test(bench *b, const mr_workload *test, moraine_error
             status = run_once(b, test, &run, error);
         rates[i] = (double)run.tokens / run.seconds;
         all = (mr_bench_run){all.seconds + run.seconds, all.tokens + run.tokens, all.passes + run.passes,
-                             all.answer_tokens + run.answer_tokens, MR_MAX(all.longest_gap, run.longest_gap)};
+                             all.decode_tokens + run.decode_tokens, MR_MAX(all.longest_gap, run.longest_gap)};
     }
     if (status == MORAINE_OK)
         publish_test(b, test, rates, &all, &before);
@@ -259,8 +260,8 @@ static moraine_status profile_test(bench *b, const mr_workload *test, moraine_er
 
 static moraine_status run_tests(bench *b, moraine_error *error) {
     const schedule *s = &b->schedule;
-    MR_TRY(run_untimed(b, &s->warm_prompt, error));
-    MR_TRY(run_untimed(b, &s->warm_steps, error));
+    MR_TRY(run_untimed(b, &s->warm_prefill, error));
+    MR_TRY(run_untimed(b, &s->warm_decode, error));
     fprintf(b->table, "%-14s %10s %10s %10s %10s %13s %13s\n", "test", "tokens/s", "slowest", "fastest",
             "ms a pass", "hit rate", "misses on CPU");
     MR_TRY(mr_console_flush(error));
@@ -318,7 +319,7 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
     bench b = {.vocabulary = moraine_model_describe(model)->vocabulary,
                .table = settings->json ? stderr : stdout};
     moraine_options options = mr_session_options(settings);
-    options.state_directory = NULL; /* start from no saved profile, and save none learnt from random ids */
+    options.state_directory = NULL; /* load no expert profile, and save none from random ids */
     options.no_cache = true;
     options.cache_directory = NULL;
     MR_TRY(parse_schedule(settings, &b.schedule, error));
@@ -342,19 +343,4 @@ static bool needs_model(const mr_settings *settings) {
     return !settings->url;
 }
 
-const mr_command mr_bench_command = {
-    .name = "bench",
-    .id = MR_COMMAND_BENCH,
-    .synopsis = "[--tests LIST] [OPTIONS]",
-    .summary = "measure the speed of prompts and decoding",
-    .details =
-        "Measures speed on random token ids. pp512 reads a prompt of 512 tokens, tg128 takes 128 steps,\n"
-        "tg128@32k does so after 32,768 tokens, and tg32x4 takes 32 steps of 4 rows. dr128x3 times\n"
-        "three drafts by the draft layer. gen128x4 has 4 requests write 128 tokens each, spec128x4 does so\n"
-        "with drafts, and mix32kx3 reads a prompt of 32,768 tokens beside 3 running answers.\n"
-        "The default tests are pp512,pp4096,tg128.\n"
-        "With --url, runs the standard benchmark's stages against that server; see docs/benchmark.md.",
-    .check = check,
-    .needs_model = needs_model,
-    .run = run,
-};
+const mr_handler mr_bench_handler = {.check = check, .needs_model = needs_model, .run = run};

@@ -1,3 +1,4 @@
+/* Parses and checks a test, and times those that feed one sequence: pp, tg and dr. */
 #include "cli/bench/workload.h"
 
 #include "base/hash.h"
@@ -8,8 +9,8 @@
 
 #include <stdlib.h>
 
-/* Tokens that answers may write while prompts beside them are read. */
-enum { HEAD_START = 4096 };
+/* Context reserved for the tokens that early jobs decode while the others' prompts are prefilled. */
+enum { DECODE_SLACK = 4096 };
 
 static bool take(const char **text, const char *word) {
     size_t length = strlen(word);
@@ -51,9 +52,9 @@ bool mr_workload_parse(const char **text, mr_workload *workload) {
 uint64_t mr_workload_context(const mr_workload *w, uint32_t runs) {
     const uint64_t in_one_context = w->depth ? runs : 1, prompt = (uint64_t)w->depth + MR_WORKLOAD_PROMPT;
     if (w->kind == MR_WORK_MIXED)
-        return MR_MAX(prompt + HEAD_START, w->count + 1);
+        return MR_MAX(prompt + DECODE_SLACK, w->count + 1);
     if (mr_workload_has_jobs(w))
-        return prompt + (uint64_t)w->count * w->width + (w->width > 1 ? HEAD_START : MR_WORKLOAD_PROMPT);
+        return prompt + (uint64_t)w->count * w->width + (w->width > 1 ? DECODE_SLACK : MR_WORKLOAD_PROMPT);
     if (w->kind == MR_WORK_MTP)
         return w->depth + w->count * in_one_context + w->width;
     return w->depth + (uint64_t)w->count * w->width * in_one_context;
@@ -67,7 +68,7 @@ moraine_status mr_workload_check(const mr_workload *w, const moraine_model_info 
                        "%s needs %u rows in a pass, but the prefill is %u: raise --prefill", w->name,
                        w->width, plan->prefill);
     if (w->kind == MR_WORK_MTP && !model->draft_path)
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s needs a draft layer: name one with --mtp", w->name);
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s needs an MTP layer: name one with --mtp", w->name);
     if (mr_workload_has_jobs(w) && jobs > plan->batch)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s runs %u requests together, but --batch is %u",
                        w->name, jobs, plan->batch);
@@ -81,7 +82,7 @@ typedef struct observer {
     size_t fed, total; /* by the steps before this one, and by all */
 } observer;
 
-/* Nobody reads them, but asking for the logits is what brings them to the host. */
+/* The logits are unused, but only a callback makes the engine copy them to the host. */
 static void on_logits(void *user, size_t position, const float *logits) {
     (void)user, (void)position, (void)logits;
 }

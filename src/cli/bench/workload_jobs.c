@@ -1,4 +1,5 @@
-/* The benchmark's tests that go through jobs. The clock starts once every answer is under way. */
+/* The tests that run as jobs through the scheduler: gen, spec and mix. Timing starts once every job is
+ * decoding. */
 #include "cli/bench/workload.h"
 
 #include "base/hash.h"
@@ -9,7 +10,7 @@
 
 #include <stdlib.h>
 
-enum { MOST_JOBS = 8 };
+enum { MAX_JOBS = 8 };
 
 typedef struct client {
     moraine_job *job;
@@ -17,13 +18,13 @@ typedef struct client {
     double last_token_at, longest_gap;
 } client;
 
-typedef struct race {
+typedef struct job_test {
     const mr_workload *workload;
     moraine_engine *engine;
     uint32_t vocabulary;
     uint64_t seed;
-    client answers[MOST_JOBS], reader;
-} race;
+    client decoding[MAX_JOBS], prefilling;
+} job_test;
 
 static bool on_token(void *user, moraine_token token) {
     (void)token;
@@ -35,7 +36,7 @@ static bool on_token(void *user, moraine_token token) {
     return true;
 }
 
-static moraine_status start(race *r, client *c, uint32_t prompt_count, uint32_t max_new,
+static moraine_status start(job_test *r, client *c, uint32_t prompt_count, uint32_t max_new,
                             moraine_error *error) {
     moraine_token *ids = calloc(prompt_count, sizeof *ids);
     if (!ids)
@@ -56,71 +57,72 @@ static moraine_status start(race *r, client *c, uint32_t prompt_count, uint32_t 
     return status;
 }
 
-static moraine_status check_client(const race *r, const client *c, moraine_error *error) {
+static moraine_status check_client(const job_test *r, const client *c, moraine_error *error) {
     const moraine_result *result = c->job ? moraine_job_result(c->job) : NULL;
     if (result && result->finish == MORAINE_FINISH_ERROR)
         return mr_fail(error, result->error.status, "%s", result->error.message);
     if (result && result->finish == MORAINE_FINISH_CONTEXT)
         return mr_fail(error, MORAINE_ERROR_CONTEXT,
-                       "an answer of %s filled the context: raise --max-context", r->workload->name);
+                       "a request of %s filled the context: raise --max-context", r->workload->name);
     return MORAINE_OK;
 }
 
-static moraine_status step(race *r, moraine_error *error) {
+static moraine_status step(job_test *r, moraine_error *error) {
     moraine_engine_step(r->engine);
     for (uint32_t i = 0; i < r->workload->width; i++)
-        MR_TRY(check_client(r, &r->answers[i], error));
-    MR_TRY(check_client(r, &r->reader, error));
+        MR_TRY(check_client(r, &r->decoding[i], error));
+    MR_TRY(check_client(r, &r->prefilling, error));
     return mr_interrupted() ? mr_fail(error, MORAINE_CANCELLED, "interrupted") : MORAINE_OK;
 }
 
-static uint64_t tokens_answered(const race *r) {
+static uint64_t tokens_decoded(const job_test *r) {
     uint64_t tokens = 0;
     for (uint32_t i = 0; i < r->workload->width; i++)
-        tokens += r->answers[i].tokens;
+        tokens += r->decoding[i].tokens;
     return tokens;
 }
 
-static moraine_status start_answers(race *r, moraine_error *error) {
+static moraine_status start_decoding(job_test *r, moraine_error *error) {
     const mr_workload *workload = r->workload;
     for (uint32_t i = 0; i < workload->width; i++)
-        MR_TRY(start(r, &r->answers[i], workload->depth + MR_WORKLOAD_PROMPT, 0, error));
+        MR_TRY(start(r, &r->decoding[i], workload->depth + MR_WORKLOAD_PROMPT, 0, error));
     for (uint32_t i = 0; i < workload->width; i++)
-        while (r->answers[i].tokens == 0)
+        while (r->decoding[i].tokens == 0)
             MR_TRY(step(r, error));
     MR_TRY(moraine_engine_settle(r->engine, error));
     for (uint32_t i = 0; i < workload->width; i++)
-        r->answers[i] = (client){.job = r->answers[i].job, .last_token_at = mr_seconds()};
+        r->decoding[i] = (client){.job = r->decoding[i].job, .last_token_at = mr_seconds()};
     return MORAINE_OK;
 }
 
-static moraine_status run_race(race *r, mr_bench_run *run, moraine_error *error) {
+static moraine_status run_test(job_test *r, mr_bench_run *run, moraine_error *error) {
     const mr_workload *workload = r->workload;
     const bool mixed = workload->kind == MR_WORK_MIXED;
-    MR_TRY(start_answers(r, error));
+    MR_TRY(start_decoding(r, error));
     const double started = mr_seconds();
     if (mixed)
-        MR_TRY(start(r, &r->reader, workload->count, 1, error));
-    for (; mixed ? r->reader.tokens == 0 : tokens_answered(r) < (uint64_t)workload->count * workload->width;
+        MR_TRY(start(r, &r->prefilling, workload->count, 1, error));
+    for (;
+         mixed ? r->prefilling.tokens == 0 : tokens_decoded(r) < (uint64_t)workload->count * workload->width;
          run->passes++)
         MR_TRY(step(r, error));
     run->seconds = mr_seconds() - started;
-    run->tokens = mixed ? workload->count : tokens_answered(r);
+    run->tokens = mixed ? workload->count : tokens_decoded(r);
     if (!mixed)
         return MORAINE_OK;
-    run->answer_tokens = tokens_answered(r);
+    run->decode_tokens = tokens_decoded(r);
     MR_TRY(step(r, error)); /* ends the gap of the last chunk */
     for (uint32_t i = 0; i < workload->width; i++)
-        run->longest_gap = MR_MAX(run->longest_gap, r->answers[i].longest_gap);
+        run->longest_gap = MR_MAX(run->longest_gap, r->decoding[i].longest_gap);
     return MORAINE_OK;
 }
 
 moraine_status mr_workload_run_jobs(const mr_workload *workload, moraine_engine *engine, uint32_t vocabulary,
                                     uint64_t seed, mr_bench_run *run, moraine_error *error) {
-    race r = {.workload = workload, .engine = engine, .vocabulary = vocabulary, .seed = seed};
-    moraine_status status = run_race(&r, run, error);
+    job_test r = {.workload = workload, .engine = engine, .vocabulary = vocabulary, .seed = seed};
+    moraine_status status = run_test(&r, run, error);
     for (uint32_t i = 0; i < workload->width; i++)
-        moraine_job_free(r.answers[i].job);
-    moraine_job_free(r.reader.job);
+        moraine_job_free(r.decoding[i].job);
+    moraine_job_free(r.prefilling.job);
     return status;
 }

@@ -1,3 +1,4 @@
+/* Parses --assume-vram and --assume-ram into a moraine_pc. */
 #include "cli/commands/assume.h"
 
 #include "cli/session/session.h"

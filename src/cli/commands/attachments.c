@@ -1,3 +1,4 @@
+/* Loads the image files of a terminal chat. */
 #include "cli/commands/attachments.h"
 
 #include "base/os_disk.h"
@@ -8,18 +9,18 @@
 
 #include <stdlib.h>
 
-static moraine_status make_room(mr_attachments *album, moraine_error *error) {
+static moraine_status grow(mr_attachments *images, moraine_error *error) {
     const moraine_picture **pictures =
-        realloc(album->pictures, (album->count + 1) * sizeof(moraine_picture *));
-    album->pictures = pictures ? pictures : album->pictures;
-    mr_attachment *attachments = realloc(album->attachments, (album->count + 1) * sizeof *attachments);
-    album->attachments = attachments ? attachments : album->attachments;
-    return pictures && attachments ? MORAINE_OK : mr_fail_memory(error, "a picture");
+        realloc(images->pictures, (images->count + 1) * sizeof(moraine_picture *));
+    images->pictures = pictures ? pictures : images->pictures;
+    mr_attachment *attachments = realloc(images->attachments, (images->count + 1) * sizeof *attachments);
+    images->attachments = attachments ? attachments : images->attachments;
+    return pictures && attachments ? MORAINE_OK : mr_fail_memory(error, "an image");
 }
 
-static moraine_status add_file(mr_attachments *album, const moraine_model *model, const char *path,
+static moraine_status add_file(mr_attachments *images, const moraine_model *model, const char *path,
                                moraine_error *error) {
-    MR_TRY(make_room(album, error));
+    MR_TRY(grow(images, error));
     mr_buffer bytes = {0};
     moraine_picture *picture = NULL;
     moraine_error cause;
@@ -29,8 +30,8 @@ static moraine_status add_file(mr_attachments *album, const moraine_model *model
         status = mr_fail(error, cause.status, "%s: %s", mr_input_name(path), cause.message);
     mr_buffer_free(&bytes);
     if (picture) {
-        album->attachments[album->count] = (mr_attachment){.picture = picture};
-        album->pictures[album->count++] = picture;
+        images->attachments[images->count] = (mr_attachment){.picture = picture};
+        images->pictures[images->count++] = picture;
     }
     return status;
 }
@@ -39,14 +40,14 @@ static bool exists(const char *path) {
     return mr_path_examine(path, &(mr_path_facts){0});
 }
 
-moraine_status mr_attachments_add(mr_attachments *album, const moraine_model *model, const char *path,
+moraine_status mr_attachments_add(mr_attachments *images, const moraine_model *model, const char *path,
                                   moraine_error *error) {
     for (const char *comma; !exists(path) && (comma = strchr(path, ',')); path = comma + 1)
-        MR_TRY(add_file(album, model, mr_path_of("%.*s", (int)(comma - path), path).text, error));
-    return add_file(album, model, path, error);
+        MR_TRY(add_file(images, model, mr_path_of("%.*s", (int)(comma - path), path).text, error));
+    return add_file(images, model, path, error);
 }
 
-moraine_status mr_attachments_add_typed(mr_attachments *album, const moraine_model *model, mr_text path,
+moraine_status mr_attachments_add_typed(mr_attachments *images, const moraine_model *model, mr_text path,
                                         moraine_error *error) {
     path = mr_trim(path);
     if (path.length > 2 && (path.data[0] == '"' || path.data[0] == '\'') &&
@@ -55,17 +56,17 @@ moraine_status mr_attachments_add_typed(mr_attachments *album, const moraine_mod
     if (!path.length || mr_text_is(path, "-"))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "/image takes the name of a file");
     const mr_path typed = mr_path_of("%.*s", (int)path.length, path.data);
-    return add_file(album, model, mr_expand_home(typed.text).text, error);
+    return add_file(images, model, mr_expand_home(typed.text).text, error);
 }
 
-void mr_attachments_truncate(mr_attachments *album, size_t count) {
-    while (album->count > count)
-        moraine_picture_free(album->attachments[--album->count].picture);
-    album->sent = MR_MIN(album->sent, count);
+void mr_attachments_truncate(mr_attachments *images, size_t count) {
+    while (images->count > count)
+        moraine_picture_free(images->attachments[--images->count].picture);
+    images->sent = MR_MIN(images->sent, count);
 }
 
-void mr_attachments_free(mr_attachments *album) {
-    mr_attachments_truncate(album, 0);
-    free(album->pictures);
-    free(album->attachments);
+void mr_attachments_free(mr_attachments *images) {
+    mr_attachments_truncate(images, 0);
+    free(images->pictures);
+    free(images->attachments);
 }

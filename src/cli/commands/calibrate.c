@@ -1,13 +1,15 @@
-/* The engine tunes itself on whatever it runs, so a calibration is only a varied conversation. */
+/* moraine doctor --calibrate. The engine tunes itself on whatever it runs (expert profile, CPU/GPU split,
+ * speculative decoding statistics), so calibrating only means running a varied set of prompts. */
 #include "base/numbers.h"
 #include "cli/commands/doctor.h"
 #include "cli/io/console.h"
 #include "cli/io/signals.h"
 #include "cli/session/session.h"
 
-enum { ANSWER_TOKENS = 384, LONGEST_PROMPT = 4096 };
+enum { DEFAULT_MAX_NEW = 384, MAX_PROMPT_TOKENS = 4096 };
 
-/* Experts and drafts differ by subject and language. The first comes again at the end. */
+/* Expert routing and draft acceptance vary with subject and language. The first prompt is repeated at the
+ * end, to compare the decode rate before and after. */
 static const char *const QUESTIONS[] = {
     "Explain how a glacier shapes a valley, for a curious reader.",
     "Write a Python module with an LRU cache that expires its entries, and tests for it.",
@@ -21,14 +23,14 @@ static const char *const QUESTIONS[] = {
 typedef struct calibrator {
     const moraine_model *model;
     moraine_engine *engine;
-    uint32_t answer_tokens;
+    uint32_t max_new;
     moraine_tokens prompt;
-    moraine_tokens written; /* all answers so far */
+    moraine_tokens generated; /* all output so far */
     bool closing, unsaved;
 } calibrator;
 
 static bool on_token(void *user, moraine_token token) {
-    return moraine_tokens_append(&((calibrator *)user)->written, &token, 1, NULL) == MORAINE_OK &&
+    return moraine_tokens_append(&((calibrator *)user)->generated, &token, 1, NULL) == MORAINE_OK &&
            !mr_interrupted();
 }
 
@@ -42,12 +44,12 @@ static moraine_status add_text(calibrator *c, const char *text, moraine_error *e
     return moraine_tokenize(c->model, text, strlen(text), true, &c->prompt, error);
 }
 
-/* The question follows up to `quoted` tokens of the earlier answers. */
+/* Generates one response. The prompt is up to `quoted` tokens of earlier output, then `question`. */
 static moraine_status ask(calibrator *c, const char *question, size_t quoted, mr_calibration *sum,
                           double *rate, moraine_error *error) {
     c->prompt.count = 0;
     MR_TRY(add_text(c, "<|im_start|>user\n", error));
-    MR_TRY(moraine_tokens_append(&c->prompt, c->written.ids, MR_MIN(quoted, c->written.count), error));
+    MR_TRY(moraine_tokens_append(&c->prompt, c->generated.ids, MR_MIN(quoted, c->generated.count), error));
     MR_TRY(add_text(c, question, error));
     MR_TRY(add_text(c, "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n", error));
     moraine_sampling sampling = MORAINE_SAMPLING_INIT;
@@ -56,13 +58,13 @@ static moraine_status ask(calibrator *c, const char *question, size_t quoted, mr
                                      .prompt = c->prompt.ids,
                                      .prompt_count = c->prompt.count,
                                      .sampling = &sampling,
-                                     .max_new = c->answer_tokens,
+                                     .max_new = c->max_new,
                                      .user = c,
                                      .on_token = on_token};
     const moraine_result *result = NULL;
     MR_TRY(moraine_generate(c->engine, &request, &result, error));
     if (result->finish == MORAINE_FINISH_CANCELLED)
-        return mr_interrupted() ? MORAINE_CANCELLED : mr_fail_memory(error, "the answers");
+        return mr_interrupted() ? MORAINE_CANCELLED : mr_fail_memory(error, "the generated tokens");
     sum->tokens += result->generated_tokens;
     sum->drafts += result->drafts;
     sum->drafts_accepted += result->drafts_accepted;
@@ -71,10 +73,11 @@ static moraine_status ask(calibrator *c, const char *question, size_t quoted, mr
     return MORAINE_OK;
 }
 
-/* Prompts are shared between the CPU and the GPU by their own timings: short ones and long ones differ. An
- * answer that copies its prompt tries the drafts that come from the context. */
-static moraine_status converse(calibrator *c, mr_calibration *sum, moraine_error *error) {
-    const size_t longest = MR_MIN(LONGEST_PROMPT, moraine_engine_plan(c->engine)->max_context / 2);
+/* The CPU/GPU split of prefill is tuned from its own timings, which depend on the prompt length, so one short
+ * and one long prompt follow the questions. They ask for a copy of their text, which exercises prompt
+ * lookup. */
+static moraine_status run_prompts(calibrator *c, mr_calibration *sum, moraine_error *error) {
+    const size_t longest = MR_MIN(MAX_PROMPT_TOKENS, moraine_engine_plan(c->engine)->max_context / 2);
     const size_t count = MR_COUNT(QUESTIONS), steps = count + 3;
     for (size_t step = 0; step < steps; step++) {
         mr_progress_show("calibrating", step, steps);
@@ -90,13 +93,12 @@ moraine_status mr_calibrate(const moraine_model *model, const mr_settings *setti
                             moraine_error *error) {
     *result = (mr_calibration){0};
     calibrator c = {.model = model,
-                    .answer_tokens =
-                        settings->max_new.given ? (uint32_t)settings->max_new.value : ANSWER_TOKENS};
+                    .max_new = settings->max_new.given ? (uint32_t)settings->max_new.value : DEFAULT_MAX_NEW};
     moraine_options options = mr_session_options(settings);
     if (!options.state_directory)
         return mr_fail(error, MORAINE_ERROR_IO,
                        "there is no folder to save a calibration in: set MORAINE_HOME");
-    options.cache_directory = NULL; /* these are not the user's conversations */
+    options.cache_directory = NULL; /* keep these prompts out of the user's prefix cache */
     options.user = &c;
     options.notice = on_notice;
 
@@ -104,11 +106,11 @@ moraine_status mr_calibrate(const moraine_model *model, const mr_settings *setti
     moraine_status status = mr_session_open(&session, model, &options, error);
     c.engine = session.engine;
     if (status == MORAINE_OK)
-        status = converse(&c, result, error);
+        status = run_prompts(&c, result, error);
     c.closing = true;
     mr_session_close(&session);
     moraine_tokens_free(&c.prompt);
-    moraine_tokens_free(&c.written);
+    moraine_tokens_free(&c.generated);
     if (status == MORAINE_OK && c.unsaved)
         return mr_fail(error, MORAINE_ERROR_IO, "the calibration is not saved: make %.800s writable",
                        options.state_directory);

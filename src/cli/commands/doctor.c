@@ -1,17 +1,17 @@
-/* moraine doctor */
+/* moraine doctor: examines the machine, optionally calibrates, and prints a report. */
 #include "cli/commands/doctor.h"
 
 #include "base/os_disk.h"
+#include "cli/commands/handler.h"
 #include "cli/io/console.h"
 #include "cli/io/signals.h"
-#include "cli/options/command.h"
 #include "cli/options/paths.h"
 #include "cli/session/models.h"
 #include "cli/session/session.h"
 
-enum { LEAST_SAMPLE = 64 << 20 }; /* bytes of a file that is worth timing */
+enum { MIN_SAMPLE_BYTES = 64 << 20 }; /* the smallest file worth timing */
 
-/* A model's first shard may hold nothing but its header, and then its folder serves. */
+/* A model's first shard may be only a header, too small to time. Its folder is measured instead. */
 static mr_path disk_to_measure(const moraine_model *model, const mr_settings *settings) {
     const char *file = model ? moraine_model_describe(model)->path : NULL;
     const char *folder =
@@ -19,12 +19,12 @@ static mr_path disk_to_measure(const moraine_model *model, const mr_settings *se
     mr_path_facts facts;
     if (!file)
         return mr_path_of("%s", folder ? folder : "");
-    if (mr_path_examine(file, &facts) && facts.size >= LEAST_SAMPLE)
+    if (mr_path_examine(file, &facts) && facts.size >= MIN_SAMPLE_BYTES)
         return mr_path_of("%s", file);
     return mr_path_of("%.*s.", (int)(mr_path_name(file) - file), file);
 }
 
-static moraine_status conclude(const moraine_machine *machine, moraine_error *error) {
+static moraine_status check_problems(const moraine_machine *machine, moraine_error *error) {
     for (uint32_t i = 0; i < machine->problem_count; i++)
         if (machine->problems[i]->serious)
             return mr_fail(error, MORAINE_ERROR_DEVICE, "a GPU cannot be used: the report says what to do");
@@ -51,7 +51,7 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
     else if (mr_doctor_report_print_json(machine, done, error) != MORAINE_OK)
         status = error->status;
     if (status == MORAINE_OK)
-        status = conclude(machine, error);
+        status = check_problems(machine, error);
     moraine_machine_free(machine);
     return status;
 }
@@ -63,25 +63,9 @@ static moraine_status check(const mr_settings *settings, moraine_error *error) {
     return MORAINE_OK;
 }
 
-/* A release lies among the downloads, whose disk can be measured before it is there. */
+/* A catalog name needs no open model: the disk of the models folder can be measured before the download. */
 static bool needs_model(const mr_settings *settings) {
     return settings->model && (settings->calibrate || !mr_models_names_release(settings));
 }
 
-const mr_command mr_doctor_command = {
-    .name = "doctor",
-    .id = MR_COMMAND_DOCTOR,
-    .synopsis = "[--calibrate] [OPTIONS]",
-    .summary = "check this PC and its GPUs, and say what to mend",
-    .details =
-        "Lists the processor, RAM, disk, limits and GPUs, measures their speeds, gives each GPU the "
-        "self-test\n"
-        "again, and names a remedy for each problem. The report is fit to paste into a bug report. The disk "
-        "is\n"
-        "that of MODEL, or else of the downloads. The exit status is 1 if a GPU cannot be used.\n"
-        "With --calibrate, it also runs MODEL for a minute or so, and saves what the self-tuning learns.\n"
-        "Give it the hardware options that you run the model with.",
-    .check = check,
-    .needs_model = needs_model,
-    .run = run,
-};
+const mr_handler mr_doctor_handler = {.check = check, .needs_model = needs_model, .run = run};

@@ -1,4 +1,5 @@
-/* What `moraine doctor` prints. It names no user, host or folder of theirs, other than a driver's library. */
+/* The report of `moraine doctor`, as text or JSON. It is meant for bug reports, so it names no user, host or
+ * path, except that of the driver's library. */
 #include "cli/commands/doctor.h"
 #include "cli/io/console.h"
 #include "cli/io/report.h"
@@ -7,8 +8,8 @@
 #include <math.h>
 #include <stdarg.h>
 
-/* Names come from drivers and the firmware. */
-__attribute__((format(printf, 1, 2))) static void say(const char *format, ...) {
+/* printf with control characters sanitised, since names come from drivers and firmware. */
+__attribute__((format(printf, 1, 2))) static void print(const char *format, ...) {
     char text[2 * sizeof(moraine_error)];
     va_list arguments;
     va_start(arguments, format);
@@ -17,7 +18,7 @@ __attribute__((format(printf, 1, 2))) static void say(const char *format, ...) {
     mr_console_write(stdout, mr_text_of(text));
 }
 
-static const char *known(const char *text) {
+static const char *or_unknown(const char *text) {
     return text ? text : "unknown";
 }
 
@@ -25,84 +26,84 @@ static mr_size_text size_or_unknown(uint64_t bytes) {
     return bytes ? mr_format_size(bytes) : (mr_size_text){"unknown"};
 }
 
-static void say_rate(const char *before, double rate) {
+static void print_rate(const char *before, double rate) {
     if (rate > 0)
-        say("%s%.1f GB/s", before, rate / 1e9);
+        print("%s%.1f GB/s", before, rate / 1e9);
     else
-        say("%sspeed not measured", before);
+        print("%sspeed not measured", before);
 }
 
 static void print_host(const moraine_machine *m) {
-    say("Moraine      " MORAINE_VERSION ", GPU targets: %s\n",
-        *moraine_gpu_targets() ? moraine_gpu_targets() : "none");
-    say("System       %s\n", known(m->system));
-    say("CPU          %s, %s kernels, %u thread%s\n", known(m->cpu), m->cpu_kernels, m->threads,
-        m->threads == 1 ? "" : "s");
-    say("RAM          %s, %s allowed, %s available", mr_format_size(m->ram_installed).text,
-        mr_format_size(m->ram_allowed).text, mr_format_size(m->ram_available).text);
-    say_rate(", ", m->ram_rate);
-    say_rate("\nDisk         ", m->disk_rate);
+    print("Moraine      " MORAINE_VERSION ", GPU targets: %s\n",
+          *moraine_gpu_targets() ? moraine_gpu_targets() : "none");
+    print("System       %s\n", or_unknown(m->system));
+    print("CPU          %s, %s kernels, %u thread%s\n", or_unknown(m->cpu), m->cpu_kernels, m->threads,
+          m->threads == 1 ? "" : "s");
+    print("RAM          %s, %s allowed, %s available", mr_format_size(m->ram_installed).text,
+          mr_format_size(m->ram_allowed).text, mr_format_size(m->ram_available).text);
+    print_rate(", ", m->ram_rate);
+    print_rate("\nDisk         ", m->disk_rate);
     if (m->disk_seconds > 0)
-        say(", %.2f ms for a small read", 1e3 * m->disk_seconds);
-    say("\n");
+        print(", %.2f ms for a small read", 1e3 * m->disk_seconds);
+    print("\n");
     if (!m->file_limit)
         return;
-    say("Limits       huge pages %s, locked memory %s, open files ", known(m->huge_pages),
-        m->locked_limit == UINT64_MAX ? "unlimited" : mr_format_size(m->locked_limit).text);
+    print("Limits       huge pages %s, locked memory %s, open files ", or_unknown(m->huge_pages),
+          m->locked_limit == UINT64_MAX ? "unlimited" : mr_format_size(m->locked_limit).text);
     if (m->file_limit == UINT64_MAX)
-        say("unlimited\n");
+        print("unlimited\n");
     else
-        say("%" PRIu64 "\n", m->file_limit);
+        print("%" PRIu64 "\n", m->file_limit);
 }
 
-static void say_error(double error, double tolerance) {
+static void print_error(double error, double tolerance) {
     if (isnan(error))
-        say("%12s", "not run");
+        print("%12s", "not run");
     else
-        say(" %6.4f %-4s", error, error <= tolerance ? "ok" : "FAIL");
+        print(" %6.4f %-4s", error, error <= tolerance ? "ok" : "FAIL");
 }
 
 static void print_test(const moraine_gpu *gpu) {
-    say("  Self-test  %s in %.1f s\n",
-        gpu->refusal     ? "failed"
-        : gpu->fallbacks ? "passed with fallbacks"
-                         : "passed",
-        gpu->test_seconds);
+    print("  Self-test  %s in %.1f s\n",
+          gpu->refusal     ? "failed"
+          : gpu->fallbacks ? "passed with fallbacks"
+                           : "passed",
+          gpu->test_seconds);
     if (gpu->test_failure)
-        say("  Failure    %s\n", gpu->test_failure);
+        print("  Failure    %s\n", gpu->test_failure);
     if (gpu->fallbacks)
-        say("  Fallbacks  %s\n", gpu->fallbacks);
+        print("  Fallbacks  %s\n", gpu->fallbacks);
     if (gpu->check_count)
-        say("    %-40s %9s %6s%s\n", "Check", "Tolerance", "Error",
-            gpu->test_failure ? "      Fallback" : "");
+        print("    %-40s %9s %6s%s\n", "Check", "Tolerance", "Error",
+              gpu->test_failure ? "      Fallback" : "");
     for (uint32_t i = 0; i < gpu->check_count; i++) {
         const moraine_check *check = gpu->checks[i];
-        say("    %-40s %9.2f", check->name, check->tolerance);
-        say_error(check->error, check->tolerance);
+        print("    %-40s %9.2f", check->name, check->tolerance);
+        print_error(check->error, check->tolerance);
         if (!isnan(check->fallback_error))
-            say_error(check->fallback_error, check->tolerance);
-        say("\n");
+            print_error(check->fallback_error, check->tolerance);
+        print("\n");
     }
 }
 
 static void print_gpu(uint32_t index, const moraine_gpu *gpu) {
-    say("\nGPU %-8u %s (%s)%s%s\n", index, known(gpu->name), known(gpu->target),
-        gpu->integrated ? ", integrated" : "", gpu->drives_display ? ", drives a display" : "");
-    say("  Driver     %s, release %s, from %s\n", known(gpu->driver), known(gpu->driver_release),
-        known(gpu->library));
+    print("\nGPU %-8u %s (%s)%s%s\n", index, or_unknown(gpu->name), or_unknown(gpu->target),
+          gpu->integrated ? ", integrated" : "", gpu->drives_display ? ", drives a display" : "");
+    print("  Driver     %s, release %s, from %s\n", or_unknown(gpu->driver), or_unknown(gpu->driver_release),
+          or_unknown(gpu->library));
     if (gpu->firmware || gpu->integrated)
-        say("  Firmware   %s\n", known(gpu->firmware));
+        print("  Firmware   %s\n", or_unknown(gpu->firmware));
     if (gpu->vram_total)
-        say("  VRAM       %s, %s free\n", mr_format_size(gpu->vram_total).text,
-            size_or_unknown(gpu->vram_free).text);
+        print("  VRAM       %s, %s free\n", mr_format_size(gpu->vram_total).text,
+              size_or_unknown(gpu->vram_free).text);
     if (gpu->integrated) {
-        say("  Memory     carve-out %s, ttm.pages_limit %s\n", size_or_unknown(gpu->carve_out).text,
-            size_or_unknown(gpu->shared_limit).text);
+        print("  Memory     carve-out %s, ttm.pages_limit %s\n", size_or_unknown(gpu->carve_out).text,
+              size_or_unknown(gpu->shared_limit).text);
     } else if (!gpu->refusal) {
-        say_rate("  Link       ", gpu->link_rate);
+        print_rate("  Link       ", gpu->link_rate);
         if (gpu->link_lanes)
-            say(", %u lanes at %g GT/s", gpu->link_lanes, gpu->link_transfers / 1e9);
-        say("\n");
+            print(", %u lanes at %g GT/s", gpu->link_lanes, gpu->link_transfers / 1e9);
+        print("\n");
     }
     if (gpu->test_seconds > 0)
         print_test(gpu);
@@ -113,13 +114,14 @@ void mr_doctor_report_print(const moraine_machine *machine, const mr_calibration
     for (uint32_t index = 0; index < machine->gpu_count; index++)
         print_gpu(index, machine->gpus[index]);
     if (calibration)
-        say("\nCalibrated on %" PRIu64
-            " tokens in %.0f s, and saved. The same question ran at %.1f tokens/s before "
-            "and %.1f after.\n",
-            calibration->tokens, calibration->seconds, calibration->first_rate, calibration->last_rate);
-    say(machine->problem_count ? "\n" : "\nNo problems.\n");
+        print("\nCalibrated on %" PRIu64
+              " tokens in %.0f s, and saved. The same question ran at %.1f tokens/s before "
+              "and %.1f after.\n",
+              calibration->tokens, calibration->seconds, calibration->first_rate, calibration->last_rate);
+    print(machine->problem_count ? "\n" : "\nNo problems.\n");
     for (uint32_t i = 0; i < machine->problem_count; i++)
-        say("%s: %s.\n", machine->problems[i]->serious ? "Error" : "Warning", machine->problems[i]->message);
+        print("%s: %s.\n", machine->problems[i]->serious ? "Error" : "Warning",
+              machine->problems[i]->message);
 }
 
 /* ---- JSON, in which null stands for what is unknown ---- */

@@ -1,4 +1,5 @@
-/* While a chat waits for its user, a thread steps the idle engine, so that it still gives memory back. */
+/* A thread that steps the idle engine while a chat waits for input, so that the engine still releases memory
+ * when other programs need it. */
 #ifndef MR_CLI_COMMANDS_IDLE_THREAD_H
 #define MR_CLI_COMMANDS_IDLE_THREAD_H
 
@@ -10,12 +11,12 @@ typedef struct mr_idle_thread {
     moraine_engine *engine;
     pthread_t thread;
     pthread_mutex_t lock;
-    pthread_cond_t ended;
-    bool kept, over;
+    pthread_cond_t wake;
+    bool started, stopping;
 } mr_idle_thread;
 
-/* Between these two, the engine is the vigil's. Without a thread to be had, it just rests. */
-void mr_idle_thread_start(mr_idle_thread *vigil, moraine_engine *engine);
-void mr_idle_thread_stop(mr_idle_thread *vigil);
+/* Between these calls only the thread may use the engine. If no thread can be created, nothing steps it. */
+void mr_idle_thread_start(mr_idle_thread *idle, moraine_engine *engine);
+void mr_idle_thread_stop(mr_idle_thread *idle);
 
 #endif

@@ -1,30 +1,30 @@
-/* moraine list: the catalog, and what of it suits this PC. */
+/* moraine list: the catalog of releases, and how each fits this PC. */
 #include "base/numbers.h"
 #include "base/os.h"
 #include "base/os_disk.h"
 #include "cli/commands/assume.h"
+#include "cli/commands/handler.h"
 #include "cli/io/console.h"
 #include "cli/io/report.h"
-#include "cli/options/command.h"
 #include "cli/session/models.h"
 #include "hub/fit.h"
 
 #include <stdlib.h>
 
-typedef struct survey {
+typedef struct listing {
     const mr_models *models;
     const char *device;
-    mr_capacity room;
+    mr_capacity capacity;
     mr_fit *fits;
     const mr_release *recommended;
-} survey;
+} listing;
 
-static const char *state_of(const survey *s, const mr_release *release) {
-    const mr_models_dir *depot = &s->models->depot;
-    mr_path folder = mr_models_dir_path(depot, release, "");
-    return mr_models_dir_has(depot, release) ? "downloaded"
-           : mr_is_folder(folder.text)       ? "incomplete"
-                                             : "absent";
+static const char *state_of(const listing *s, const mr_release *release) {
+    const mr_models_dir *dir = &s->models->dir;
+    mr_path folder = mr_models_dir_path(dir, release, "");
+    return mr_models_dir_has(dir, release) ? "downloaded"
+           : mr_is_folder(folder.text)     ? "incomplete"
+                                           : "absent";
 }
 
 static void print_fit(const mr_release *release, mr_fit fit) {
@@ -45,14 +45,14 @@ static void print_fit(const mr_release *release, mr_fit fit) {
     printf("%-20s", text);
 }
 
-static void print_text(const survey *s) {
-    printf("Free for Moraine: %s of RAM, ", mr_format_size(s->room.ram).text);
-    if (s->room.disk != UINT64_MAX)
-        printf("%s of disk, ", mr_format_size(s->room.disk).text);
-    if (s->room.unified)
+static void print_text(const listing *s) {
+    printf("Free for Moraine: %s of RAM, ", mr_format_size(s->capacity.ram).text);
+    if (s->capacity.disk != UINT64_MAX)
+        printf("%s of disk, ", mr_format_size(s->capacity.disk).text);
+    if (s->capacity.unified)
         printf("and no more for ");
     else if (s->device)
-        printf("%s of VRAM on ", mr_format_size(s->room.vram).text);
+        printf("%s of VRAM on ", mr_format_size(s->capacity.vram).text);
     mr_console_write(stdout, mr_text_of(s->device ? s->device : "no GPU"));
     printf("\n\n  %-26s %10s  %-11s %-20s%s\n", "NAME", "SIZE", "STATE", "EXPERTS", "ABOUT");
     bool disk_short = false;
@@ -68,14 +68,14 @@ static void print_text(const survey *s) {
     }
     if (s->recommended)
         printf("\n* Recommended: `moraine run %s` %sstarts a chat.\n", s->recommended->name,
-               mr_models_dir_has(&s->models->depot, s->recommended) ? "" : "offers to download it, and ");
+               mr_models_dir_has(&s->models->dir, s->recommended) ? "" : "offers to download it, and ");
     else
         printf("\nNone can be recommended: free some RAM or disk.\n");
     if (disk_short)
         printf("--models-dir keeps the downloads on another disk.\n");
 }
 
-static void report_release(mr_report *report, const survey *s, const mr_release *release, mr_fit fit) {
+static void report_release(mr_report *report, const listing *s, const mr_release *release, mr_fit fit) {
     static const char *const tiers[] = {[MR_FIT_VRAM] = "vram",
                                         [MR_FIT_RAM] = "ram",
                                         [MR_FIT_SSD] = "disk",
@@ -91,7 +91,7 @@ static void report_release(mr_report *report, const survey *s, const mr_release 
     mr_report_whole(report, "dense_bytes", release->dense_bytes);
     mr_report_whole(report, "expert_bytes_in_vram", fit.in_vram);
     mr_report_whole(report, "expert_bytes_on_disk", fit.on_ssd);
-    mr_report_whole(report, "missing_bytes", mr_models_dir_missing_bytes(&s->models->depot, release));
+    mr_report_whole(report, "missing_bytes", mr_models_dir_missing_bytes(&s->models->dir, release));
     mr_report_whole(report, "disk_short_bytes", fit.disk_short);
     mr_report_open(report, "files", "[");
     for (const mr_hub_file *file = release->files; file < release->files + release->file_count; file++) {
@@ -107,14 +107,14 @@ static void report_release(mr_report *report, const survey *s, const mr_release 
     mr_report_close(report, "}");
 }
 
-static moraine_status print_json(const survey *s, moraine_error *error) {
+static moraine_status print_json(const listing *s, moraine_error *error) {
     mr_report report = {0};
     mr_report_open(&report, NULL, "{");
     mr_report_whole(&report, "version", MR_CATALOG_VERSION);
-    mr_report_text(&report, "folder", mr_text_of(s->models->depot.folder.text));
+    mr_report_text(&report, "folder", mr_text_of(s->models->dir.folder.text));
     mr_report_text(&report, "device", mr_text_of(s->device));
-    mr_report_whole(&report, "vram_bytes", s->room.vram);
-    mr_report_whole(&report, "ram_bytes", s->room.ram);
+    mr_report_whole(&report, "vram_bytes", s->capacity.vram);
+    mr_report_whole(&report, "ram_bytes", s->capacity.ram);
     mr_report_text(&report, "recommended", mr_text_of(s->recommended ? s->recommended->name : NULL));
     mr_report_open(&report, "releases", "[");
     for (size_t i = 0; i < s->models->catalog.count; i++)
@@ -128,18 +128,18 @@ static moraine_status list(const mr_models *models, const moraine_plan *limits, 
                            moraine_error *error) {
     const mr_catalog *catalog = &models->catalog;
     const bool other_pc = settings->assume_vram && settings->assume_ram.given; /* whose disk is unknown */
-    survey s = {.models = models,
-                .device = limits->device,
-                .room = {.vram = limits->vram_limit - MR_MIN(limits->vram_limit, limits->vram_driver),
-                         .ram = limits->ram_limit,
-                         .unified = limits->unified,
-                         .disk = other_pc ? UINT64_MAX : mr_disk_free_bytes(models->depot.folder.text)},
-                .fits = calloc(catalog->count, sizeof(mr_fit))};
+    listing s = {.models = models,
+                 .device = limits->device,
+                 .capacity = {.vram = limits->vram_limit - MR_MIN(limits->vram_limit, limits->vram_driver),
+                              .ram = limits->ram_limit,
+                              .unified = limits->unified,
+                              .disk = other_pc ? UINT64_MAX : mr_disk_free_bytes(models->dir.folder.text)},
+                 .fits = calloc(catalog->count, sizeof(mr_fit))};
     if (!s.fits)
         return mr_fail_memory(error, "the list");
     for (size_t i = 0; i < catalog->count; i++) {
         const mr_release *release = &catalog->releases[i];
-        s.fits[i] = mr_fit_estimate(release, mr_models_dir_missing_bytes(&models->depot, release), s.room);
+        s.fits[i] = mr_fit_estimate(release, mr_models_dir_missing_bytes(&models->dir, release), s.capacity);
     }
     s.recommended = mr_fit_recommend(catalog, s.fits);
     moraine_status status = MORAINE_OK;
@@ -151,7 +151,8 @@ static moraine_status list(const mr_models *models, const moraine_plan *limits, 
     return status;
 }
 
-/* `model` is the built-in one. A plan's limits are the machine's, whatever the model. */
+/* `model` is the built-in one: only the plan's memory limits are used, and they do not depend on the
+ * model. */
 static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
     moraine_plan *limits = NULL;
     mr_models models;
@@ -165,13 +166,4 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
     return status;
 }
 
-const mr_command mr_list_command = {
-    .name = "list",
-    .id = MR_COMMAND_LIST,
-    .synopsis = "[OPTIONS]",
-    .summary = "show the models that can be downloaded, and which suit this PC",
-    .details =
-        "Shows the releases that can be downloaded and how each would fit this PC, and recommends one.",
-    .check = mr_assume_check,
-    .run = run,
-};
+const mr_handler mr_list_handler = {.check = mr_assume_check, .run = run};

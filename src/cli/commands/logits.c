@@ -3,13 +3,13 @@
 
 #include "base/numbers.h"
 #include "base/os.h"
+#include "cli/commands/handler.h"
 #include "cli/io/files.h"
-#include "cli/options/command.h"
 #include "cli/session/session.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "logits are written as they lie in memory");
 
-/* A zero byte follows `text`. */
+/* `text` must be zero-terminated. */
 static moraine_status parse_ids(mr_text text, const char *name, uint32_t vocabulary, moraine_tokens *tokens,
                                 moraine_error *error) {
     static const char spaces[] = " \t\r\n", separators[] = " \t\r\n,";
@@ -110,12 +110,4 @@ static moraine_status check(const mr_settings *settings, moraine_error *error) {
     return MORAINE_OK;
 }
 
-const mr_command mr_logits_command = {
-    .name = "logits",
-    .id = MR_COMMAND_LOGITS,
-    .synopsis = "--tokens-file FILE --out FILE [OPTIONS]",
-    .summary = "write the logits for a list of token ids",
-    .details = "Writes a row of little-endian f32 logits for each position, one value for each token id.",
-    .check = check,
-    .run = run,
-};
+const mr_handler mr_logits_handler = {.check = check, .run = run};

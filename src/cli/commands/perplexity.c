@@ -1,11 +1,11 @@
-/* moraine perplexity: how well the model predicts a text, and how far its predictions are from those of
- * another run. */
+/* moraine perplexity: exp(mean(-log p(next token))) over independent windows of a text. With --baseline, also
+ * the mean KL(baseline || this run) and the agreement of the top token, against another run's logits. */
 #include "base/numbers.h"
 #include "base/os.h"
+#include "cli/commands/handler.h"
 #include "cli/commands/logits.h"
 #include "cli/io/files.h"
 #include "cli/io/report.h"
-#include "cli/options/command.h"
 #include "cli/session/session.h"
 
 #include <inttypes.h>
@@ -26,12 +26,12 @@ typedef struct scoring {
     moraine_error failure;
 
     size_t scored, same_top;
-    double loss, squared_loss, baseline_loss, divergence;
+    double loss, squared_loss, baseline_loss, kl_divergence;
 } scoring;
 
 typedef struct distribution {
     size_t top;
-    double log_total; /* a logit less this is a log-probability */
+    double log_sum_exp; /* log softmax(logits)[i] = logits[i] - log_sum_exp */
 } distribution;
 
 static distribution distribution_of(const float *logits, size_t count) {
@@ -50,12 +50,12 @@ static void compare(scoring *s, size_t index, const float *logits, distribution 
     if (mr_file_read(&s->baseline, s->baseline.data + index * bytes, bytes, s->baseline_row, &s->failure) !=
         MORAINE_OK)
         return;
-    const distribution theirs = distribution_of(row, s->vocabulary);
+    const distribution baseline = distribution_of(row, s->vocabulary);
     for (size_t i = 0; i < s->vocabulary; i++)
-        s->divergence +=
-            exp(row[i] - theirs.log_total) * ((row[i] - theirs.log_total) - (logits[i] - own.log_total));
-    s->baseline_loss += theirs.log_total - row[s->tokens->ids[index + 1]];
-    s->same_top += theirs.top == own.top;
+        s->kl_divergence += exp(row[i] - baseline.log_sum_exp) *
+                            ((row[i] - baseline.log_sum_exp) - (logits[i] - own.log_sum_exp));
+    s->baseline_loss += baseline.log_sum_exp - row[s->tokens->ids[index + 1]];
+    s->same_top += baseline.top == own.top;
 }
 
 static void on_logits(void *user, size_t position, const float *logits) {
@@ -66,7 +66,7 @@ static void on_logits(void *user, size_t position, const float *logits) {
     if (index + 1 == s->end)
         return;
     const distribution own = distribution_of(logits, s->vocabulary);
-    const double loss = own.log_total - logits[s->tokens->ids[index + 1]];
+    const double loss = own.log_sum_exp - logits[s->tokens->ids[index + 1]];
     s->scored++;
     s->loss += loss;
     s->squared_loss += loss * loss;
@@ -131,26 +131,26 @@ static moraine_status open_baseline(scoring *s, const char *path, moraine_error 
 
 static moraine_status print(const scoring *s, bool json, moraine_error *error) {
     const double count = (double)s->scored, mean = s->loss / count, perplexity = exp(mean);
-    const double spread = perplexity * sqrt(fmax(s->squared_loss / count - mean * mean, 0) / count);
-    const double baseline = exp(s->baseline_loss / count), divergence = s->divergence / count,
+    const double standard_error = perplexity * sqrt(fmax(s->squared_loss / count - mean * mean, 0) / count);
+    const double baseline = exp(s->baseline_loss / count), kl_divergence = s->kl_divergence / count,
                  same_top = (double)s->same_top / count;
     if (!json) {
-        printf("Perplexity %.4f +/- %.4f over %zu tokens, in windows of %zu\n", perplexity, spread, s->scored,
-               s->window);
+        printf("Perplexity %.4f +/- %.4f over %zu tokens, in windows of %zu\n", perplexity, standard_error,
+               s->scored, s->window);
         if (s->baseline_row)
-            printf("Baseline %.4f; KL divergence from it %.3g; the same likeliest token %.2f%%\n", baseline,
-                   divergence, 100 * same_top);
+            printf("Baseline %.4f; KL divergence from it %.3g; same top token %.2f%%\n", baseline,
+                   kl_divergence, 100 * same_top);
         return MORAINE_OK;
     }
     mr_report report = {0};
     mr_report_open(&report, NULL, "{");
     mr_report_real(&report, "perplexity", perplexity);
-    mr_report_real(&report, "standard_error", spread);
+    mr_report_real(&report, "standard_error", standard_error);
     mr_report_whole(&report, "tokens", s->scored);
     mr_report_whole(&report, "window", s->window);
     if (s->baseline_row) {
         mr_report_real(&report, "baseline_perplexity", baseline);
-        mr_report_real(&report, "kl_divergence", divergence);
+        mr_report_real(&report, "kl_divergence", kl_divergence);
         mr_report_real(&report, "same_top", same_top);
     }
     mr_report_close(&report, "}");
@@ -179,7 +179,7 @@ static moraine_status read_tokens(const moraine_model *model, const mr_settings 
         return mr_input_refuse_piped("--tokens-file", error);
     }
     mr_buffer text = {0};
-    moraine_status status = mr_input_prompt(settings, &text, error);
+    moraine_status status = mr_session_read_prompt(settings, &text, error);
     if (status == MORAINE_OK)
         status = moraine_tokenize(model, mr_buffer_text(&text).data, text.length, settings->special, tokens,
                                   error);
@@ -212,12 +212,4 @@ static moraine_status check(const mr_settings *settings, moraine_error *error) {
     return MORAINE_OK;
 }
 
-const mr_command mr_perplexity_command = {
-    .name = "perplexity",
-    .id = MR_COMMAND_PERPLEXITY,
-    .synopsis = "[--prompt-file FILE] [OPTIONS]",
-    .summary = "measure how well the model predicts a text",
-    .details = "Cuts the text into windows, and scores each token but the first of a window.",
-    .check = check,
-    .run = run,
-};
+const mr_handler mr_perplexity_handler = {.check = check, .run = run};

@@ -1,8 +1,8 @@
-/* moraine plan: what goes where, without loading. */
+/* moraine plan: prints the memory plan without loading the model. */
 #include "cli/commands/assume.h"
+#include "cli/commands/handler.h"
 #include "cli/commands/plan_text.h"
 #include "cli/io/report.h"
-#include "cli/options/command.h"
 
 #define FIELD(owner, name) mr_report_whole(report, #name, (owner)->name)
 
@@ -22,7 +22,7 @@ static void report_model(mr_report *report, const moraine_model_info *model) {
     mr_report_close(report, "}");
 }
 
-/* What one of several GPUs has as well as the whole. */
+/* The fields that the whole plan and each GPU of a multi-GPU plan have in common. */
 static void report_memory(mr_report *report, const moraine_plan *plan) {
     mr_report_text(report, "mode", mr_text_of(mr_mode_name(plan->mode)));
     FIELD(plan, vram_bytes);
@@ -106,13 +106,4 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
     return status;
 }
 
-const mr_command mr_plan_command = {
-    .name = "plan",
-    .id = MR_COMMAND_PLAN,
-    .synopsis = "[OPTIONS]",
-    .summary = "show what would go to VRAM, RAM and disk",
-    .details = "Shows what would go to VRAM, RAM and disk, without loading: on this PC, or on the one that\n"
-               "--assume-vram and --assume-ram describe.",
-    .check = mr_assume_check,
-    .run = run,
-};
+const mr_handler mr_plan_handler = {.check = mr_assume_check, .run = run};

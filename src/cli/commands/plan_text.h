@@ -1,4 +1,4 @@
-/* A plan as people read it. */
+/* The memory plan as text, and the names that its JSON shares with that. */
 #ifndef MR_CLI_COMMANDS_PLAN_TEXT_H
 #define MR_CLI_COMMANDS_PLAN_TEXT_H
 

@@ -1,6 +1,6 @@
 /* moraine pull: downloads a release. */
+#include "cli/commands/handler.h"
 #include "cli/io/console.h"
-#include "cli/options/command.h"
 #include "cli/session/models.h"
 
 static moraine_status pull(const mr_models *models, const mr_settings *settings, moraine_error *error) {
@@ -9,7 +9,7 @@ static moraine_status pull(const mr_models *models, const mr_settings *settings,
     MR_TRY(mr_models_pull(models, release, settings, error));
     mr_console_note("Ready: `moraine run %s` chats, and `moraine serve %s` serves.", release->name,
                     release->name);
-    mr_path path = mr_models_dir_path(&models->depot, release, release->files[0].path);
+    mr_path path = mr_models_dir_path(&models->dir, release, release->files[0].path);
     puts(path.text);
     return MORAINE_OK;
 }
@@ -35,15 +35,4 @@ static bool needs_model(const mr_settings *settings) {
     return false;
 }
 
-const mr_command mr_pull_command = {
-    .name = "pull",
-    .id = MR_COMMAND_PULL,
-    .synopsis = "NAME [OPTIONS]",
-    .summary = "download a model",
-    .details =
-        "Downloads a release with its draft layer and its vision encoder, and prints the model's path.\n"
-        "After any interruption, the same command continues. `moraine list` shows the names.",
-    .check = check,
-    .needs_model = needs_model,
-    .run = run,
-};
+const mr_handler mr_pull_handler = {.check = check, .needs_model = needs_model, .run = run};

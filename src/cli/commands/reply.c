@@ -1,3 +1,4 @@
+/* One generation in the terminal: content to standard output, reasoning and timings to standard error. */
 #include "cli/commands/reply.h"
 
 #include "base/os.h"
@@ -67,7 +68,7 @@ static bool on_token(void *user, moraine_token token) {
 }
 
 static bool on_progress(void *user, size_t done, size_t total) {
-    return mr_session_show_prefill("reading the prompt", ((reply *)user)->started, done, total);
+    return mr_session_show_prefill("prefill", ((reply *)user)->started, done, total);
 }
 
 static double rate(size_t tokens, double seconds) {
@@ -82,7 +83,7 @@ static moraine_status print_json(const reply *r, const moraine_result *result, m
                                            [MORAINE_FINISH_CANCELLED] = "cancelled"};
     if (r->content.failed || r->reasoning.failed)
         return mr_fail_memory(error, "the answer");
-    size_t read = result->prompt_tokens - result->reused_tokens;
+    size_t prefilled = result->prompt_tokens - result->reused_tokens;
     mr_report report = {0};
     mr_report_open(&report, NULL, "{");
     mr_report_text(&report, "content", mr_buffer_text(&r->content));
@@ -91,9 +92,9 @@ static moraine_status print_json(const reply *r, const moraine_result *result, m
     mr_report_whole(&report, "seed", r->setup->sampling.seed);
     mr_report_open(&report, "timings", "{");
     mr_report_whole(&report, "cache_n", result->reused_tokens);
-    mr_report_whole(&report, "prompt_n", read);
+    mr_report_whole(&report, "prompt_n", prefilled);
     mr_report_real(&report, "prompt_ms", result->prompt_seconds * 1e3);
-    mr_report_real(&report, "prompt_per_second", rate(read, result->prompt_seconds));
+    mr_report_real(&report, "prompt_per_second", rate(prefilled, result->prompt_seconds));
     mr_report_whole(&report, "predicted_n", result->generated_tokens);
     mr_report_real(&report, "predicted_ms", result->generate_seconds * 1e3);
     mr_report_real(&report, "predicted_per_second", rate(result->generated_tokens, result->generate_seconds));
@@ -110,17 +111,18 @@ static void print_summary(const moraine_result *result) {
                                           [MORAINE_FINISH_CONTEXT] =
                                               "; the context is full: raise --max-context",
                                           [MORAINE_FINISH_CANCELLED] = "; stopped"};
-    size_t read = result->prompt_tokens - result->reused_tokens;
+    size_t prefilled = result->prompt_tokens - result->reused_tokens;
     char reused[48] = "", drafts[80] = "";
     if (result->reused_tokens)
-        snprintf(reused, sizeof reused, " after %zu remembered", result->reused_tokens);
+        snprintf(reused, sizeof reused, " (%zu cached)", result->reused_tokens);
     if (result->drafts)
-        snprintf(drafts, sizeof drafts, ", %zu of %zu drafts stood", result->drafts_accepted, result->drafts);
+        snprintf(drafts, sizeof drafts, ", %zu of %zu drafts accepted", result->drafts_accepted,
+                 result->drafts);
     if (result->finish == MORAINE_FINISH_CANCELLED && result->generated_tokens == 0)
-        mr_console_note("[stopped while reading the prompt]");
+        mr_console_note("[stopped during prefill]");
     else
-        mr_console_note("[read %zu tokens at %.0f a second%s, wrote %zu at %.1f%s%s]", read,
-                        rate(read, result->prompt_seconds), reused, result->generated_tokens,
+        mr_console_note("[prefill %zu tokens at %.0f/s%s, decode %zu at %.1f/s%s%s]", prefilled,
+                        rate(prefilled, result->prompt_seconds), reused, result->generated_tokens,
                         rate(result->generated_tokens, result->generate_seconds), drafts,
                         endings[result->finish]);
 }
@@ -131,8 +133,8 @@ static moraine_status generate(reply *r, const moraine_tokens *prompt, const mor
     moraine_request request = MORAINE_REQUEST_INIT;
     request.prompt = prompt->ids;
     request.prompt_count = prompt->count;
-    request.pictures = setup->album->pictures;
-    request.picture_count = setup->album->count;
+    request.pictures = setup->images->pictures;
+    request.picture_count = setup->images->count;
     request.sampling = &setup->sampling;
     request.max_new = setup->max_new;
     request.user = r;

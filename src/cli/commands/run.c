@@ -1,8 +1,9 @@
-/* moraine run: answers one prompt, or holds a chat. */
+/* moraine run: generates from one prompt, or runs an interactive chat. */
 #include "base/hash.h"
 #include "chat/markers.h"
 #include "chat/render.h"
 #include "chat/template_version.h"
+#include "cli/commands/handler.h"
 #include "cli/commands/idle_thread.h"
 #include "cli/commands/logits.h"
 #include "cli/commands/reply.h"
@@ -10,7 +11,6 @@
 #include "cli/io/editor.h"
 #include "cli/io/files.h"
 #include "cli/io/signals.h"
-#include "cli/options/command.h"
 #include "cli/session/session.h"
 
 #include <time.h>
@@ -18,11 +18,11 @@
 typedef struct conversation {
     const mr_settings *settings;
     mr_reply_setup setup;
-    mr_attachments album;
-    moraine_tokens tokens; /* every turn so far, as the model read and wrote it */
+    mr_attachments images;
+    moraine_tokens tokens; /* every turn so far, with the exact tokens that were generated */
 } conversation;
 
-static uint64_t fresh_seed(void) {
+static uint64_t random_seed(void) {
     struct timespec now;
     timespec_get(&now, TIME_UTC);
     return mr_random_at((uint64_t)now.tv_sec, (uint64_t)now.tv_nsec) >> 32; /* short enough to type again */
@@ -51,7 +51,7 @@ static bool leaves_thinking_open(const moraine_model *model, const moraine_token
     return false;
 }
 
-/* Answers the conversation's tokens. They, not the options, say whether the model is thinking. */
+/* Generates the next response. The prompt's tokens, not --think, decide whether it starts in reasoning. */
 static moraine_status reply(conversation *c, moraine_finish *finish, moraine_error *error) {
     const mr_settings *settings = c->settings;
     moraine_sampling *sampling = &c->setup.sampling;
@@ -78,18 +78,18 @@ static mr_reply_setup make_setup(const moraine_model *model, const mr_settings *
         .max_new = (uint32_t)settings->max_new.value,
         .json = settings->json,
     };
-    setup.sampling.seed = settings->seed.given ? settings->seed.value : fresh_seed();
+    setup.sampling.seed = settings->seed.given ? settings->seed.value : random_seed();
     return setup;
 }
 
 static moraine_status add_message(conversation *c, mr_text text, moraine_error *error) {
     mr_effort effort = wants_thinking(c->settings) ? c->settings->effort : MR_EFFORT_NONE;
-    const mr_attachments *album = &c->album;
+    const mr_attachments *images = &c->images;
     const mr_message messages[] = {{.role = MR_ROLE_SYSTEM, .content = mr_text_of(c->settings->system)},
                                    {.role = MR_ROLE_USER,
                                     .content = text,
-                                    .pictures = album->count ? album->attachments + album->sent : NULL,
-                                    .picture_count = album->count - album->sent}};
+                                    .pictures = images->count ? images->attachments + images->sent : NULL,
+                                    .picture_count = images->count - images->sent}};
     if (c->tokens.count)
         return mr_prompt_follow_up(c->setup.model, &messages[1], effort, &c->tokens, error);
     const mr_chat chat = {.messages = messages, .message_count = 2, .effort = effort};
@@ -100,7 +100,7 @@ static moraine_status add_message(conversation *c, mr_text text, moraine_error *
 
 static moraine_status render_prompt(conversation *c, moraine_error *error) {
     mr_buffer prompt = {0};
-    moraine_status status = mr_input_prompt(c->settings, &prompt, error);
+    moraine_status status = mr_session_read_prompt(c->settings, &prompt, error);
     if (status == MORAINE_OK)
         status = add_message(c, mr_buffer_text(&prompt), error);
     mr_buffer_free(&prompt);
@@ -134,23 +134,25 @@ static moraine_status take_turn(conversation *c, mr_text message, moraine_error 
         status = reply(c, &finish, error);
     if (status != MORAINE_OK)
         c->tokens.count = before;
-    mr_attachments_truncate(&c->album, status == MORAINE_OK ? c->album.count : c->album.sent);
-    c->album.sent = c->album.count;
+    mr_attachments_truncate(&c->images, status == MORAINE_OK ? c->images.count : c->images.sent);
+    c->images.sent = c->images.count;
     return status;
 }
 
 static void start_over(conversation *c) {
     c->tokens.count = 0;
-    mr_attachments_truncate(&c->album, 0);
+    mr_attachments_truncate(&c->images, 0);
 }
 
-/* Returns whether the line is the command /image. In a terminal, its failure is only a remark. */
+/* Returns whether the line is the command /image. In a terminal, a failure is printed and the chat goes
+ * on. */
 static bool attach(conversation *c, mr_text line, bool terminal, moraine_status *status,
                    moraine_error *error) {
     static const char command[] = "/image";
     if (!mr_text_is(line, command) && !mr_text_starts(line, mr_text_of("/image ")))
         return false;
-    *status = mr_attachments_add_typed(&c->album, c->setup.model, mr_text_skip(line, strlen(command)), error);
+    *status =
+        mr_attachments_add_typed(&c->images, c->setup.model, mr_text_skip(line, strlen(command)), error);
     if (terminal) {
         mr_console_note("%s", *status == MORAINE_OK ? "It goes with the next message." : error->message);
         *status = MORAINE_OK;
@@ -161,7 +163,7 @@ static bool attach(conversation *c, mr_text line, bool terminal, moraine_status 
 static void show_commands(const conversation *c) {
     mr_console_note("Ctrl-C stops an answer, /clear starts over, /exit leaves. A final \\ continues a line.");
     if (moraine_model_describe(c->setup.model)->vision_path)
-        mr_console_note("/image FILE adds a picture to the next message.");
+        mr_console_note("/image FILE adds an image to the next message.");
 }
 
 /* Such as /help or /?, but not a path. */
@@ -179,10 +181,10 @@ static moraine_status take_turns(conversation *c, mr_editor *editor, moraine_err
     while (!mr_terminated()) {
         mr_text message = {0};
         mr_interrupt_clear();
-        mr_idle_thread vigil;
-        mr_idle_thread_start(&vigil, c->setup.engine);
+        mr_idle_thread idle;
+        mr_idle_thread_start(&idle, c->setup.engine);
         moraine_status status = mr_editor_read(editor, &message, error);
-        mr_idle_thread_stop(&vigil);
+        mr_idle_thread_stop(&idle);
         if (status == MORAINE_ERROR_FORMAT && terminal)
             mr_console_note("moraine: %s", error->message);
         if ((status == MORAINE_CANCELLED || status == MORAINE_ERROR_FORMAT) && terminal)
@@ -195,7 +197,8 @@ static moraine_status take_turns(conversation *c, mr_editor *editor, moraine_err
             show_commands(c);
         else if (message.length && !attach(c, message, terminal, &status, error))
             status = take_turn(c, message, error);
-        /* A pass can fail once, as when the program is suspended, and loading again takes long. */
+        /* A forward pass can fail transiently, as after a suspend, and reloading is slow: keep the chat
+         * open. */
         if (status != MORAINE_OK && status != MORAINE_ERROR_IO && terminal)
             mr_console_note("moraine: %s\nThe message is dropped; /clear starts over.", error->message);
         else if (status != MORAINE_OK)
@@ -218,13 +221,13 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
     conversation c = {.settings = settings, .setup = make_setup(model, settings)};
     moraine_options options = mr_session_options(settings);
     bool one_prompt = settings->prompt || settings->prompt_file || settings->tokens_file;
-    /* Nothing follows a single prompt, unless it is kept for a later run. */
+    /* A single prompt gains nothing from the prefix cache, unless it is saved to disk for a later run. */
     options.no_cache |= one_prompt && !options.cache_directory;
     mr_session session;
-    c.setup.album = &c.album;
+    c.setup.images = &c.images;
     moraine_status status = MORAINE_OK;
     for (size_t i = 0; i < settings->images.count && status == MORAINE_OK; i++)
-        status = mr_attachments_add(&c.album, model, settings->images.values[i], error);
+        status = mr_attachments_add(&c.images, model, settings->images.values[i], error);
     if (status == MORAINE_OK && one_prompt)
         status = prepare_prompt(&c, &options, error);
     if (status == MORAINE_OK)
@@ -235,7 +238,7 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
         mr_session_close(&session);
     }
     moraine_tokens_free(&c.tokens);
-    mr_attachments_free(&c.album);
+    mr_attachments_free(&c.images);
     return status;
 }
 
@@ -247,14 +250,4 @@ static moraine_status check(const mr_settings *settings, moraine_error *error) {
     return MORAINE_OK;
 }
 
-const mr_command mr_run_command = {
-    .name = "run",
-    .id = MR_COMMAND_RUN,
-    .synopsis = "[-p TEXT] [OPTIONS]",
-    .summary = "answer a prompt, or chat",
-    .details = "Answers a prompt. Without one it chats, taking a message from each line of standard input.\n"
-               "With one, piped text goes before it.\n"
-               "The answer goes to standard output, the reasoning to standard error.",
-    .check = check,
-    .run = run,
-};
+const mr_handler mr_run_handler = {.check = check, .run = run};

@@ -1,9 +1,9 @@
-/* moraine serve: the HTTP server. */
+/* moraine serve: turns the settings into a server setup, and connects the server to signals and the log. */
 #include "base/os_process.h"
 #include "chat/template_version.h"
+#include "cli/commands/handler.h"
 #include "cli/io/console.h"
 #include "cli/io/signals.h"
-#include "cli/options/command.h"
 #include "cli/session/session.h"
 #include "server/server.h"
 
@@ -43,7 +43,7 @@ static void on_line(void *user, const char *line) {
     pthread_mutex_unlock(&console);
 }
 
-static double wish(mr_optional_float option) {
+static double value_or_nan(mr_optional_float option) {
     return option.given ? option.value : NAN;
 }
 
@@ -69,13 +69,13 @@ static mr_server_setup make_setup(const moraine_model *model, const mr_settings 
         .model_name = settings->model_name,
         .thinking = !settings->think.given || settings->think.value,
         .effort = settings->effort,
-        .sampling = {.temperature = wish(settings->temperature),
+        .sampling = {.temperature = value_or_nan(settings->temperature),
                      .top_k = settings->top_k.given ? (double)settings->top_k.value : NAN,
-                     .top_p = wish(settings->top_p),
-                     .min_p = wish(settings->min_p),
-                     .presence_penalty = wish(settings->presence_penalty),
-                     .frequency_penalty = wish(settings->frequency_penalty),
-                     .repetition_penalty = wish(settings->repetition_penalty)},
+                     .top_p = value_or_nan(settings->top_p),
+                     .min_p = value_or_nan(settings->min_p),
+                     .presence_penalty = value_or_nan(settings->presence_penalty),
+                     .frequency_penalty = value_or_nan(settings->frequency_penalty),
+                     .repetition_penalty = value_or_nan(settings->repetition_penalty)},
         .max_new = (uint32_t)settings->max_new.value,
     };
 }
@@ -95,12 +95,4 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
     return status;
 }
 
-const mr_command mr_serve_command = {
-    .name = "serve",
-    .id = MR_COMMAND_SERVE,
-    .synopsis = "[OPTIONS]",
-    .summary = "serve the OpenAI and Anthropic APIs, and a web page",
-    .details = "Serves the OpenAI and Anthropic APIs, and a web page for chatting and watching the machine.\n"
-               "SIGTERM lets the present answers finish; Ctrl-C ends them.",
-    .run = run,
-};
+const mr_handler mr_serve_handler = {.run = run};

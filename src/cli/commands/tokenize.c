@@ -1,13 +1,15 @@
 /* moraine tokenize: the token ids of a text or a conversation. */
 #include "chat/document.h"
 #include "chat/render.h"
+#include "cli/commands/handler.h"
 #include "cli/io/console.h"
 #include "cli/io/files.h"
 #include "cli/io/report.h"
-#include "cli/options/command.h"
+#include "cli/session/session.h"
 #include "json/json.h"
 
-/* A request's other keys, such as `temperature`, leave its prompt as it is. */
+/* Refuses keys that would change a request's prompt but are not read here. Keys such as `temperature` are
+ * ignored. */
 static moraine_status check_keys(json_object *root, const char *name, moraine_error *error) {
     static const char *const unread[] = {
         "system", "chat_template", "chat_template_kwargs", "documents", "functions", "thinking", "think"};
@@ -40,7 +42,7 @@ static moraine_status tokenize(const moraine_model *model, const mr_settings *se
     const char *chat_file = settings->chat_file;
     mr_buffer input = {0};
     moraine_status status =
-        chat_file ? mr_input_read(chat_file, &input, error) : mr_input_prompt(settings, &input, error);
+        chat_file ? mr_input_read(chat_file, &input, error) : mr_session_read_prompt(settings, &input, error);
     if (status == MORAINE_OK && chat_file)
         status = mr_input_refuse_piped("--chat", error);
     mr_text text = mr_buffer_text(&input);
@@ -121,12 +123,4 @@ static moraine_status check(const mr_settings *settings, moraine_error *error) {
     return MORAINE_OK;
 }
 
-const mr_command mr_tokenize_command = {
-    .name = "tokenize",
-    .id = MR_COMMAND_TOKENIZE,
-    .synopsis = "[-p TEXT] [OPTIONS]",
-    .summary = "print the token ids of a text",
-    .details = "Prints the token ids of a text, by default of standard input.",
-    .check = check,
-    .run = run,
-};
+const mr_handler mr_tokenize_handler = {.check = check, .run = run};

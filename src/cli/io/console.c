@@ -1,3 +1,4 @@
+/* Sanitised output, notices and the progress bar. */
 #include "cli/io/console.h"
 
 #include "base/numbers.h"
@@ -34,7 +35,7 @@ moraine_status mr_console_flush(moraine_error *error) {
     return MORAINE_OK;
 }
 
-static bool is_harmless(int32_t code, FILE *stream) {
+static bool is_printable(int32_t code, FILE *stream) {
     if (code == '\r')
         return !mr_stream_is_terminal(stream);
     return code == '\n' || code == '\t' || (code >= ' ' && code < 0x7f) || code >= 0xa0;
@@ -45,10 +46,10 @@ void mr_console_write(FILE *stream, mr_text text) {
     for (size_t at = 0; at < text.length;) {
         int32_t code;
         size_t size = mr_utf8_next(mr_text_skip(text, at), &code);
-        if (!is_harmless(code, stream)) {
-            const char picture[] = {'\xe2', '\x90', (char)(0x80 + code), 0}; /* U+2400 onward */
+        if (!is_printable(code, stream)) {
+            const char symbol[] = {'\xe2', '\x90', (char)(0x80 + code), 0}; /* U+2400 onward */
             mr_stream_write(stream, text.data + written, at - written);
-            mr_stream_write(stream, code >= 0 && code < ' ' ? picture : MR_UTF8_REPLACEMENT, 3);
+            mr_stream_write(stream, code >= 0 && code < ' ' ? symbol : MR_UTF8_REPLACEMENT, 3);
             written = at + size;
         }
         at += size;

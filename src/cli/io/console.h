@@ -1,5 +1,5 @@
-/* Standard output and standard error. Text from a model or its files passes through here, and loses the power
- * to control a terminal on the way. */
+/* Standard output and standard error. Text from a model or its files is written through here, which strips it
+ * of terminal control sequences. */
 #ifndef MR_CLI_IO_CONSOLE_H
 #define MR_CLI_IO_CONSOLE_H
 
@@ -7,7 +7,7 @@
 
 #include <stdio.h>
 
-/* Fails if standard output is closed. Called before any file is opened, which would take its place. */
+/* Fails if standard output is closed. Call it before opening any file, which would take that descriptor. */
 moraine_status mr_console_open(moraine_error *error);
 /* Whether standard error is a terminal that understands escape sequences. */
 bool mr_console_is_interactive(void);

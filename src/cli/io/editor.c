@@ -1,3 +1,4 @@
+/* The line editor: libedit where available, else plain reads. */
 #include "cli/io/editor.h"
 
 #include "base/os_console.h"
@@ -17,13 +18,13 @@
 
 struct mr_editor {
     bool terminal;
-    bool garbled; /* libedit was given U+FFFD for bytes of the message */
+    bool invalid_utf8; /* libedit was given U+FFFD for bytes of the message */
     char *prompt;
     mr_buffer message, line;
 #ifdef MR_HAVE_LIBEDIT
     EditLine *edit; /* NULL off a terminal */
     History *history;
-    char keys[4]; /* bytes that are read, and are no character yet */
+    char keys[4]; /* the bytes of an incomplete UTF-8 character */
     size_t key_count;
 #endif
 };
@@ -65,7 +66,7 @@ static int read_key(EditLine *edit, wchar_t *key) {
     }
     editor->key_count -= size;
     memmove(editor->keys, editor->keys + size, editor->key_count);
-    editor->garbled |= code < 0;
+    editor->invalid_utf8 |= code < 0;
     *key = code < 0 ? 0xfffd : code;
     return 1;
 }
@@ -113,7 +114,7 @@ static mr_text read_line(mr_editor *editor) {
     return mr_text_of(line);
 }
 
-/* Only in the editor's mode does a terminal own up to a line that has no end yet. */
+/* Whether more input is pending, as in a paste. A terminal reports an unfinished line only in raw mode. */
 static bool has_more(mr_editor *editor) {
     if (editor->edit)
         el_set(editor->edit, EL_PREP_TERM, 1);
@@ -173,7 +174,7 @@ static bool drop_last(mr_text *line, char byte) {
 /* False if the input ends before the message begins. */
 static bool read_lines(mr_editor *editor) {
     editor->message.length = 0;
-    editor->garbled = false;
+    editor->invalid_utf8 = false;
     for (editor->prompt = "> "; !mr_interrupted(); editor->prompt = ". ") {
         mr_text line = read_line(editor);
         if (!line.data)
@@ -206,7 +207,7 @@ moraine_status mr_editor_read(mr_editor *editor, mr_text *message, moraine_error
     if (editor->message.failed || editor->line.failed)
         return mr_fail_memory(error, "a message");
     MR_TRY(mr_input_check_size("a message", MR_MAX(editor->message.length, editor->line.length), error));
-    if (editor->garbled && mr_text_find(mr_buffer_text(&editor->message), MR_UTF8_REPLACEMENT))
+    if (editor->invalid_utf8 && mr_text_find(mr_buffer_text(&editor->message), MR_UTF8_REPLACEMENT))
         return mr_fail(error, MORAINE_ERROR_FORMAT, "the message is not in UTF-8: set the terminal to UTF-8");
     MR_TRY(mr_input_check_text("the message", &editor->message, error));
     *message = begun ? mr_buffer_text(&editor->message) : (mr_text){0};

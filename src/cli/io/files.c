@@ -1,3 +1,4 @@
+/* Reads input files and piped text, and writes output files atomically. */
 #include "cli/io/files.h"
 
 #include "base/os_console.h"
@@ -10,7 +11,7 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
-#define QUIET_SECONDS 2.0 /* after which a silent pipe gets a remark */
+#define QUIET_SECONDS 2.0 /* after which a silent pipe gets a notice */
 
 static bool is_standard(const char *path) {
     return !strcmp(path, "-");
@@ -40,26 +41,26 @@ size_t mr_input_utf8_length(mr_text text) {
 }
 
 moraine_status mr_input_check_text(const char *name, mr_buffer *contents, moraine_error *error) {
-    const mr_text text = mr_buffer_text(contents), mark = mr_text_of("\xef\xbb\xbf");
-    const size_t sound = mr_input_utf8_length(text);
-    if (sound < text.length) {
+    const mr_text text = mr_buffer_text(contents), bom = mr_text_of("\xef\xbb\xbf");
+    const size_t valid = mr_input_utf8_length(text);
+    if (valid < text.length) {
         size_t line = 1;
-        for (size_t i = 0; i < sound; i++)
+        for (size_t i = 0; i < valid; i++)
             line += text.data[i] == '\n';
         return mr_fail(
             error, MORAINE_ERROR_FORMAT,
             "%s, line %zu: the text is not in UTF-8, but perhaps in a code page or UTF-16: save it as UTF-8",
             name, line);
     }
-    if (mr_text_starts(text, mark)) {
-        contents->length -= mark.length;
-        memmove(contents->data, contents->data + mark.length, contents->length);
+    if (mr_text_starts(text, bom)) {
+        contents->length -= bom.length;
+        memmove(contents->data, contents->data + bom.length, contents->length);
         contents->data[contents->length] = '\0';
     }
     return MORAINE_OK;
 }
 
-/* Stops after a line. `*ended` also tells of a failure. */
+/* Reads up to one line from the terminal. Sets `*ended` at the end of input, or on an error. */
 static size_t read_typed(char *block, size_t size, bool *ended) {
     size_t count = 0;
     for (int byte = 0; count < size && byte != '\n' && !(*ended = (byte = mr_stdin_byte()) == EOF);)
@@ -115,7 +116,7 @@ typedef struct pipe_wait {
     bool over;
 } pipe_wait;
 
-static void *remark_on_silence(void *user) {
+static void *warn_of_silence(void *user) {
     pipe_wait *w = user;
     const double deadline = mr_seconds() + QUIET_SECONDS;
     pthread_mutex_lock(&w->mutex);
@@ -136,7 +137,7 @@ static bool is_text_piped(void) {
     pipe_wait w = {.mutex = PTHREAD_MUTEX_INITIALIZER};
     mr_cond_init(&w.ended);
     pthread_t thread;
-    const bool started = pthread_create(&thread, NULL, remark_on_silence, &w) == 0;
+    const bool started = pthread_create(&thread, NULL, warn_of_silence, &w) == 0;
     const bool none = ungetc(getc(stdin), stdin) == EOF && (feof(stdin) || errno == EBADF);
     pthread_mutex_lock(&w.mutex);
     w.over = true;
@@ -149,27 +150,13 @@ static bool is_text_piped(void) {
     return !none;
 }
 
-/* A blank line parts the two. */
-static moraine_status join_piped(mr_text own, mr_buffer *prompt, moraine_error *error) {
+moraine_status mr_input_after_piped(mr_text text, mr_buffer *prompt, moraine_error *error) {
     if (is_text_piped())
         MR_TRY(mr_input_read("-", prompt, error));
-    if (prompt->length && own.length)
+    if (prompt->length && text.length)
         mr_buffer_add(prompt, prompt->data[prompt->length - 1] == '\n' ? "\n" : "\n\n");
-    mr_buffer_append(prompt, own);
+    mr_buffer_append(prompt, text);
     return prompt->failed ? mr_fail_memory(error, "the prompt") : MORAINE_OK;
-}
-
-moraine_status mr_input_prompt(const mr_settings *settings, mr_buffer *prompt, moraine_error *error) {
-    if (settings->prompt)
-        return join_piped(mr_text_of(settings->prompt), prompt, error);
-    if (!settings->prompt_file)
-        return mr_input_read("-", prompt, error);
-    mr_buffer file = {0};
-    moraine_status status = mr_input_read(settings->prompt_file, &file, error);
-    if (status == MORAINE_OK)
-        status = join_piped(mr_buffer_text(&file), prompt, error);
-    mr_buffer_free(&file);
-    return status;
 }
 
 moraine_status mr_input_refuse_piped(const char *option, moraine_error *error) {

@@ -3,14 +3,16 @@
 #define MR_CLI_IO_FILES_H
 
 #include "base/numbers.h"
-#include "cli/options/options.h"
+#include "base/text.h"
+
+#include <stdio.h>
 
 #define MR_MAX_INPUT (256 * MR_MIB) /* far beyond any context; it stops a device that never ends */
 
-/* How a message calls the input `path`. */
+/* The name of the input `path` in messages. */
 const char *mr_input_name(const char *path);
 moraine_status mr_input_check_size(const char *name, size_t bytes, moraine_error *error);
-/* The bytes before the first that are not UTF-8. */
+/* The length of the longest prefix that is valid UTF-8. */
 size_t mr_input_utf8_length(mr_text text);
 /* Refuses what is not UTF-8, and drops the byte-order mark that some editors put before it. */
 moraine_status mr_input_check_text(const char *name, mr_buffer *contents, moraine_error *error);
@@ -18,13 +20,13 @@ moraine_status mr_input_check_text(const char *name, mr_buffer *contents, morain
 moraine_status mr_input_read_bytes(const char *path, mr_buffer *contents, moraine_error *error);
 /* The same, for text. */
 moraine_status mr_input_read(const char *path, mr_buffer *contents, moraine_error *error);
-/* Fills an empty buffer with --prompt or --prompt-file, after whatever is piped in. Without either, it is
- * standard input. */
-moraine_status mr_input_prompt(const mr_settings *settings, mr_buffer *prompt, moraine_error *error);
+/* Fills an empty buffer with whatever is piped in, then a blank line if both have text, then `text`. */
+moraine_status mr_input_after_piped(mr_text text, mr_buffer *prompt, moraine_error *error);
 /* Fails if text is piped in although `option` gives the whole prompt. */
 moraine_status mr_input_refuse_piped(const char *option, moraine_error *error);
 
-/* A file that gets its name only once it is complete. Pipes and devices are written directly. */
+/* An output file, written under a temporary name and renamed once complete. Pipes and devices are written
+ * directly. */
 typedef struct mr_output {
     const char *path;
     char *target, *partial; /* NULL when written directly */

@@ -1,3 +1,4 @@
+/* Estimates a transfer's rate with an exponential moving average. */
 #include "cli/io/progress.h"
 
 #include "base/os.h"
@@ -6,7 +7,7 @@
 #include <math.h>
 
 #define SAMPLE_SECONDS 0.5
-#define MEMORY_SECONDS 20.0
+#define DECAY_SECONDS 20.0
 #define LOG_SECONDS 15.0
 
 static void describe_time(double seconds, char *text, size_t capacity) {
@@ -20,26 +21,26 @@ static void describe_time(double seconds, char *text, size_t capacity) {
                  minutes > 1 ? "min" : "s");
 }
 
-void mr_transfer_progress_show(mr_transfer_progress *meter, const char *stage, uint64_t done,
+void mr_transfer_progress_show(mr_transfer_progress *progress, const char *stage, uint64_t done,
                                uint64_t total) {
-    double now = mr_seconds(), elapsed = now - meter->sampled_at;
-    if (strcmp(stage, meter->stage) != 0 || total != meter->total || done < meter->done) {
-        *meter = (mr_transfer_progress){.done = done, .total = total, .sampled_at = now};
-        snprintf(meter->stage, sizeof meter->stage, "%s", stage);
+    double now = mr_seconds(), elapsed = now - progress->sampled_at;
+    if (strcmp(stage, progress->stage) != 0 || total != progress->total || done < progress->done) {
+        *progress = (mr_transfer_progress){.done = done, .total = total, .sampled_at = now};
+        snprintf(progress->stage, sizeof progress->stage, "%s", stage);
         return;
     }
     if (elapsed < SAMPLE_SECONDS)
         return;
-    double kept = exp(-elapsed / MEMORY_SECONDS);
-    meter->bytes = meter->bytes * kept + (double)(done - meter->done);
-    meter->seconds = meter->seconds * kept + elapsed;
-    meter->done = done;
-    meter->sampled_at = now;
-    if (meter->shown_at && now - meter->shown_at < LOG_SECONDS && !mr_console_is_interactive())
+    double decay = exp(-elapsed / DECAY_SECONDS);
+    progress->bytes = progress->bytes * decay + (double)(done - progress->done);
+    progress->seconds = progress->seconds * decay + elapsed;
+    progress->done = done;
+    progress->sampled_at = now;
+    if (progress->shown_at && now - progress->shown_at < LOG_SECONDS && !mr_console_is_interactive())
         return;
-    meter->shown_at = now;
+    progress->shown_at = now;
 
-    double rate = meter->bytes / meter->seconds;
+    double rate = progress->bytes / progress->seconds;
     char left[32], line[128];
     describe_time((double)(total - done) / rate, left, sizeof left);
     snprintf(line, sizeof line, "%s, %s/s, %s", stage, mr_format_size((uint64_t)rate).text, left);

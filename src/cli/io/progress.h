@@ -1,4 +1,4 @@
-/* The progress of long work on bytes, with its rate and the time left. */
+/* The progress bar of a download or checksum, with its rate and the time left. */
 #ifndef MR_CLI_IO_PROGRESS_H
 #define MR_CLI_IO_PROGRESS_H
 
@@ -9,9 +9,10 @@ typedef struct mr_transfer_progress {
     char stage[16];
     uint64_t done, total; /* at the last sample */
     double sampled_at, shown_at;
-    double bytes, seconds; /* sums over the samples, in which old ones fade */
+    double bytes, seconds; /* exponentially decaying sums over the samples */
 } mr_transfer_progress;
 
-void mr_transfer_progress_show(mr_transfer_progress *meter, const char *stage, uint64_t done, uint64_t total);
+void mr_transfer_progress_show(mr_transfer_progress *progress, const char *stage, uint64_t done,
+                               uint64_t total);
 
 #endif

@@ -1,3 +1,4 @@
+/* The signal flags, and a watchdog thread that forces an exit when shutdown hangs. */
 #include "cli/io/signals.h"
 
 #include "base/os.h"
@@ -9,10 +10,10 @@
 #include <stdlib.h>
 #include <time.h>
 
-#define CLOSING_SECONDS 10.0 /* for saving, once the work has ended */
+#define SHUTDOWN_SECONDS 10.0 /* for saving, once the work has ended */
 #define WATCH_SECONDS 0.2
 
-enum { PATIENCE_SECONDS = 3 };
+enum { GRACE_SECONDS = 3 };
 
 static atomic_bool interrupted, terminated, terminated_again;
 static _Atomic time_t interrupted_at;
@@ -29,10 +30,10 @@ static bool on_signal(mr_signal signal) {
         interrupted_at = time(NULL);
         interrupted = true;
     }
-    return time(NULL) - interrupted_at < PATIENCE_SECONDS;
+    return time(NULL) - interrupted_at < GRACE_SECONDS;
 }
 
-/* ---- The deadline ---- */
+/* ---- The watchdog ---- */
 
 static void *explain_end(void *unused) {
     static const char message[] =
@@ -43,15 +44,15 @@ static void *explain_end(void *unused) {
 }
 
 /* It takes no lock and writes nothing itself, since standard error may be what is blocked. */
-static void *keep_deadline(void *unused) {
+static void *run_watchdog(void *unused) {
     (void)unused;
     double deadline = INFINITY;
     while (mr_seconds() < fmin(deadline, end_at)) {
-        const double closing_ends = mr_seconds() + CLOSING_SECONDS - 3 * WATCH_SECONDS;
+        const double shutdown_deadline = mr_seconds() + SHUTDOWN_SECONDS - 3 * WATCH_SECONDS;
         if (terminated_again || (interrupted && serving))
-            deadline = fmin(deadline, closing_ends);
+            deadline = fmin(deadline, shutdown_deadline);
         else if (terminated)
-            deadline = fmin(deadline, closing_ends + draining);
+            deadline = fmin(deadline, shutdown_deadline + draining);
         mr_sleep(WATCH_SECONDS);
     }
     const int status = end_at <= deadline ? end_status : EXIT_FAILURE;
@@ -61,9 +62,9 @@ static void *keep_deadline(void *unused) {
     _Exit(status);
 }
 
-static void start_keeping_deadline(void) {
+static void start_watchdog(void) {
     pthread_t thread;
-    if (pthread_create(&thread, NULL, keep_deadline, NULL) == 0)
+    if (pthread_create(&thread, NULL, run_watchdog, NULL) == 0)
         pthread_detach(thread);
 }
 
@@ -75,7 +76,7 @@ void mr_signals_serve(double drain_seconds) {
 void mr_signals_end_soon(bool failed) {
     if (failed)
         end_status = EXIT_FAILURE;
-    end_at = fmin(end_at, mr_seconds() + CLOSING_SECONDS - 2 * WATCH_SECONDS);
+    end_at = fmin(end_at, mr_seconds() + SHUTDOWN_SECONDS - 2 * WATCH_SECONDS);
 }
 
 /* ---- The flags ---- */
@@ -88,7 +89,7 @@ void mr_signals_init(void) {
 
 void mr_signals_catch(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, start_keeping_deadline);
+    pthread_once(&once, start_watchdog);
     mr_signals_route(on_signal, false);
 }
 

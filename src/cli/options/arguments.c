@@ -1,3 +1,5 @@
+/* The command-line parser: Moraine's own flags (option_table.c), and those of other engines
+ * (compat_flags.c). */
 #include "cli/options/arguments.h"
 
 #include "cli/io/console.h"
@@ -21,14 +23,14 @@ static moraine_status check_command(const parser *p, const mr_option *o, const c
     if (o->commands & p->command)
         return MORAINE_OK;
     char names[128] = "";
-    for (const mr_command *const *command = mr_commands; *command; command++)
-        if (o->commands & (*command)->id)
+    for (const mr_command *command = mr_commands; command->name; command++)
+        if (o->commands & command->id)
             snprintf(strchr(names, 0), sizeof names - strlen(names), "%s%s", *names ? ", " : "",
-                     (*command)->name);
+                     command->name);
     return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s belongs to another command: %s", name, names);
 }
 
-/* A shell leaves the ~ of --models-dir=~/ssd alone, and a folder of that name is dangerous to remove. */
+/* Shells do not expand the ~ in --models-dir=~/ssd, and a folder named ~ would be dangerous to remove. */
 static const char *expand(const mr_option *o, const char *value) {
     static mr_path paths[MR_MAX_OPTIONS];
     const bool is_path = o->kind == MR_VALUE_MODEL || o->kind == MR_VALUE_FILE || o->kind == MR_VALUE_FOLDER;
@@ -57,7 +59,7 @@ static moraine_status set_model(const parser *p, const char *value) {
     return set(p, o, "MODEL", value);
 }
 
-/* For files and whole numbers. The default then holds against the config file too. */
+/* Resets a file or integer option to its default, which then also overrides the config file. */
 static moraine_status reset(const parser *p, const mr_option *o, const char *name) {
     MR_TRY(check_command(p, o, name));
     p->given->options[o - mr_options] = true;
@@ -66,7 +68,7 @@ static moraine_status reset(const parser *p, const mr_option *o, const char *nam
     return MORAINE_OK;
 }
 
-static moraine_status set_next(const parser *p, const mr_option *o, const char *name, const char *value) {
+static moraine_status set_plus_one(const parser *p, const mr_option *o, const char *name, const char *value) {
     const char *end = value;
     uint64_t number;
     if (!mr_parse_digits(&end, (uint64_t)o->high - 1, &number) || *end)
@@ -83,10 +85,10 @@ static moraine_status translate(parser *p, const mr_compat_flag *row, const char
     case MR_COMPAT_SETS:
         MR_TRY(set(p, o, name, row->value ? row->value : value));
         break;
-    case MR_COMPAT_SETS_NEXT:
-        MR_TRY(set_next(p, o, name, value));
+    case MR_COMPAT_SETS_PLUS_ONE:
+        MR_TRY(set_plus_one(p, o, name, value));
         break;
-    case MR_COMPAT_BOUNDS:
+    case MR_COMPAT_SETS_LIMIT:
         MR_TRY(reset(p, mr_option_find(mr_text_of(name)), name));
         MR_TRY(set(p, o, name, value + strcspn(value, ":") + 1));
         break;
@@ -99,43 +101,43 @@ static moraine_status translate(parser *p, const mr_compat_flag *row, const char
     case MR_COMPAT_NEEDS_MODEL:
         p->pack = value;
         break;
-    case MR_COMPAT_DOES_NOTHING:
+    case MR_COMPAT_IGNORED:
         break;
     case MR_COMPAT_REFUSED:
-        return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s: %s", name, row->remark);
+        return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s: %s", name, row->note);
     }
-    if (row->remark)
-        mr_console_note("moraine: %s%s%s: %s", name, *value ? " " : "", value, row->remark);
+    if (row->note)
+        mr_console_note("moraine: %s%s%s: %s", name, *value ? " " : "", value, row->note);
     return MORAINE_OK;
 }
 
 static moraine_status refuse_unknown(const parser *p, mr_text name) {
-    mr_suggestion nearest = {.typed = name};
+    mr_suggestion suggestion = {.typed = name};
     for (const mr_option *o = mr_options; o < mr_options_end; o++)
         if (o->commands & p->command)
-            mr_suggestion_consider(&nearest, o->name);
+            mr_suggestion_consider(&suggestion, o->name);
     return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "unknown option '%.*s'%s", (int)name.length, name.data,
-                   mr_suggestion_text(&nearest));
+                   mr_suggestion_text(&suggestion));
 }
 
 static moraine_status parse_flag(parser *p, const char *argument) {
     const mr_text typed = {argument, strcspn(argument, "=")};
     const mr_option *o = mr_option_find(typed);
-    const mr_compat_flag *foreign = mr_compat_find(typed, p->command);
-    if (!o && !foreign)
+    const mr_compat_flag *compat = mr_compat_find(typed, p->command);
+    if (!o && !compat)
         return refuse_unknown(p, typed);
     char name[64];
     snprintf(name, sizeof name, "%.*s", (int)typed.length, typed.data);
-    if (!foreign)
+    if (!compat)
         MR_TRY(check_command(p, o, name));
 
     bool attached = argument[typed.length] == '=', follows = p->next < p->end;
-    bool takes_value = o ? o->kind != MR_VALUE_FLAG : foreign->pattern != NULL;
-    if (foreign && foreign->value_is_optional && !attached)
+    bool takes_value = o ? o->kind != MR_VALUE_FLAG : compat->pattern != NULL;
+    if (compat && compat->value_is_optional && !attached)
         takes_value = follows && mr_compat_is_switch(*p->next);
     if (!takes_value && attached)
         return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s takes no value", name);
-    const bool empty = attached && !argument[typed.length + 1] && foreign && foreign->value_is_optional;
+    const bool empty = attached && !argument[typed.length + 1] && compat && compat->value_is_optional;
     if (empty || (takes_value && !attached && !follows))
         return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s needs a value%s%s", o ? o->name : name,
                        o ? ": " : "", o ? o->value_name : "");
@@ -146,9 +148,9 @@ static moraine_status parse_flag(parser *p, const char *argument) {
         value = pair;
     }
 
-    foreign = mr_compat_match(typed, value, p->command);
-    if (foreign)
-        return translate(p, foreign, name, value);
+    compat = mr_compat_match(typed, value, p->command);
+    if (compat)
+        return translate(p, compat, name, value);
     return o ? set(p, o, name, value) : refuse_unknown(p, typed);
 }
 
@@ -174,7 +176,7 @@ moraine_status mr_arguments_parse(mr_command_id command, int count, char **argum
     return MORAINE_OK;
 }
 
-/* ---- Flags that would be dropped ---- */
+/* ---- Conflicting flags ---- */
 
 static bool has(const mr_given *given, const char *name) {
     return given->options[mr_option_find(mr_text_of(name)) - mr_options];
@@ -203,7 +205,7 @@ moraine_status mr_arguments_check(mr_command_id command, const mr_given *given, 
     return MORAINE_OK;
 }
 
-/* ---- Variables ---- */
+/* ---- Environment variables ---- */
 
 moraine_status mr_arguments_take_variable(mr_command_id command, const mr_env_variable *variable,
                                           const mr_given *given, mr_settings *settings,
@@ -215,9 +217,9 @@ moraine_status mr_arguments_take_variable(mr_command_id command, const mr_env_va
     char name[128];
     snprintf(name, sizeof name, "$%s", variable->name);
     if (!row && !o)
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "%s may change the answers or who gets them, and Moraine cannot honour it: unset it",
-                       name);
+        return mr_fail(
+            error, MORAINE_ERROR_ARGUMENT,
+            "%s may change the output or who can access it, and Moraine cannot honour it: unset it", name);
     if (o && !(o->commands & command))
         return MORAINE_OK;
     if (o && mr_option_is_given(o, given)) {
@@ -227,7 +229,7 @@ moraine_status mr_arguments_take_variable(mr_command_id command, const mr_env_va
     mr_given own = {0};
     parser p = {.command = command, .settings = settings, .given = &own, .error = error};
     MR_TRY(row ? translate(&p, row, name, value) : set(&p, o, name, value));
-    if (o && !(row && row->remark))
+    if (o && !(row && row->note))
         mr_console_note("moraine: %s sets %s", name, o->name);
     return MORAINE_OK;
 }

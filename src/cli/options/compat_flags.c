@@ -1,5 +1,5 @@
-/* A flag that bears only on speed or memory is never fatal. One that would change the answers is honoured or
- * refused. docs/switching.md lists them all. */
+/* The table of llama.cpp and Strata flags. A flag that affects only speed or memory is never an error. One
+ * that would change the output is either honoured or refused. docs/switching.md lists them all. */
 #include "cli/options/compat_flags.h"
 
 #include "base/numbers.h"
@@ -11,13 +11,13 @@
 #define SETS(name) .action = MR_COMPAT_SETS, .option = (name)
 #define SETS_TO(name, text) SETS(name), .value = (text)
 #define RESETS(name) .action = MR_COMPAT_RESETS, .option = (name)
-#define IGNORED(text) .action = MR_COMPAT_DOES_NOTHING, .remark = "ignored; " text
-#define REFUSED(text) .action = MR_COMPAT_REFUSED, .remark = (text)
+#define IGNORED(text) .action = MR_COMPAT_IGNORED, .note = "ignored; " text
+#define REFUSED(text) .action = MR_COMPAT_REFUSED, .note = (text)
 
-#define AS_INT8 "keys and values are stored as int8, the smallest form here"
+#define AS_INT8 "the KV cache is int8, its smallest type here"
 #define PLAN_DECIDES "the plan divides the experts among VRAM, RAM and disk, within --vram and --ram"
-#define DRAFTS_TUNED "drafts are on, and their number tunes itself up to --spec"
-#define REASONING_APART "reasoning always comes apart from the answer"
+#define DRAFTS_TUNED "speculative decoding is on, and tunes its number of drafts within --spec"
+#define REASONING_SEPARATE "reasoning is always returned separately from the content"
 #define SLOTS_SERVED "/slots is always served, and shows no text"
 #define OWN_TEMPLATE "prompts always follow Qwen's chat templates"
 
@@ -25,29 +25,28 @@ static const mr_compat_flag rows[] = {
     /* Strata */
     {"--native", ANY, SETS("--model")},
     {"--ple-gguf", ANY, MR_COMPAT_NAMES_SHARD,
-     .remark = "the n-gram table is read from the model's own shards"},
+     .note = "the n-gram table is read from the model's own shards"},
     {"--pack", ANY, MR_COMPAT_NEEDS_MODEL,
-     .remark = "ignored; the GGUF files are read in place, without a pack"},
+     .note = "ignored; the GGUF files are read in place, without a pack"},
     {"--expert-cache", "auto", RESETS("--expert-cache")},
-    {"--pool-workers", ANY, MR_COMPAT_SETS_NEXT, .option = "--threads"},
+    {"--pool-workers", ANY, MR_COMPAT_SETS_PLUS_ONE, .option = "--threads"},
     {"--prefill", "auto", RESETS("--prefill")},
-    {"--prefill", "auto:[123456789]*", MR_COMPAT_BOUNDS, .option = "--max-prefill"},
+    {"--prefill", "auto:[123456789]*", MR_COMPAT_SETS_LIMIT, .option = "--max-prefill"},
     {"--prefill", "0", SETS_TO("--prefill", "1")},
     {"--mtp", ANY, RESETS("--mtp"), .is_for = mr_is_folder,
-     .remark =
-         "a folder is not read; the draft layer is the mtp-*.gguf file beside the model, if there is one"},
+     .note = "a folder is not read; the MTP layer is the mtp-*.gguf file beside the model, if there is one"},
     {"--spec", "0", SETS_TO("--spec", "1")},
     {"--kv", "fp16", SETS_TO("--kv", "f16")},
-    {"--kv", "q4_0", SETS_TO("--kv", "int8"), .remark = AS_INT8},
-    {"--kv", "k8v4", SETS_TO("--kv", "int8"), .remark = AS_INT8},
-    {"--kv-grow", BARE, IGNORED("keys and values always take memory as a conversation grows")},
+    {"--kv", "q4_0", SETS_TO("--kv", "int8"), .note = AS_INT8},
+    {"--kv", "k8v4", SETS_TO("--kv", "int8"), .note = AS_INT8},
+    {"--kv-grow", BARE, IGNORED("the KV cache always grows on demand")},
     {"--slots", "", IGNORED(SLOTS_SERVED), .value_is_optional = true}, /* llama.cpp's */
     {"--slots", ANY, SETS("--batch")},
     {"--vision", "", SETS_TO("--vision", "gpu"), .value_is_optional = true},
     {"--vision", "on", SETS_TO("--vision", "gpu")},
     {"--vision", "no", SETS_TO("--vision", "off")},
     {"--tokens-file", ANY, IGNORED("each request brings its prompt"), .commands = MR_COMMAND_SERVE},
-    {"--stop-eos", BARE, IGNORED("answers always end at a stop token")},
+    {"--stop-eos", BARE, IGNORED("generation always ends at a stop token")},
 
     /* llama.cpp */
     {"-c --ctx-size", "0", RESETS("--max-context")},
@@ -70,23 +69,23 @@ static const mr_compat_flag rows[] = {
     {"--reasoning-budget", "0", SETS_TO("--think", "off")},
     {"--reasoning-budget", "-1", IGNORED("only a request limits its thinking")},
     {"--reasoning-budget", ANY, REFUSED("lower --reasoning-effort, or send reasoning_budget_tokens")},
-    {"--reasoning-format", "auto", IGNORED(REASONING_APART)},
-    {"--reasoning-format", "deepseek", IGNORED(REASONING_APART)},
-    {"--reasoning-format", ANY, REFUSED(REASONING_APART)},
+    {"--reasoning-format", "auto", IGNORED(REASONING_SEPARATE)},
+    {"--reasoning-format", "deepseek", IGNORED(REASONING_SEPARATE)},
+    {"--reasoning-format", ANY, REFUSED(REASONING_SEPARATE)},
     {"--chat-template-kwargs", ANY, REFUSED("use --think and --reasoning-effort")},
     {"-md --model-draft --spec-draft-model", ANY, SETS("--mtp")},
     {"--spec-type", "none", SETS_TO("--spec", "1")},
     {"--spec-type --spec-draft-n-max --spec-draft-n-min --spec-draft-p-min", ANY, IGNORED(DRAFTS_TUNED)},
     {"--draft-max --draft-min --draft-p-min -ngld --gpu-layers-draft", ANY, IGNORED(DRAFTS_TUNED)},
     {"-ctk -ctv --cache-type-k --cache-type-v", "*f[13][62]", SETS_TO("--kv", "f16"),
-     .remark = "both keys and values are stored as f16"},
+     .note = "the KV cache is f16 for both keys and values"},
     {"-ctk -ctv --cache-type-k --cache-type-v", "*q[458]_*", SETS_TO("--kv", "int8"),
-     .remark = "both keys and values are stored as int8"},
+     .note = "the KV cache is int8 for both keys and values"},
     {"-ctk -ctv --cache-type-k --cache-type-v", ANY, SETS("--kv")},
     {"-ngl --gpu-layers --n-gpu-layers", "0", SETS_TO("--devices", "cpu")},
     {"-dev --device", "none", SETS_TO("--devices", "cpu")},
     {"-dev --device -ts --tensor-split -sm --split-mode -mg --main-gpu", ANY,
-     IGNORED("the plan deals the layers out to the GPUs that --devices names")},
+     IGNORED("the plan splits the layers across the GPUs that --devices names")},
     {"-ngl --gpu-layers --n-gpu-layers -ncmoe --n-cpu-moe -ot --override-tensor", ANY, IGNORED(PLAN_DECIDES)},
     {"-lm --load-mode --moe-cache-mib -fitt --fit-target -fitc --fit-ctx", ANY, IGNORED(PLAN_DECIDES)},
     {"-fit --fit", ANY, IGNORED(PLAN_DECIDES), .value_is_optional = true},
@@ -94,18 +93,19 @@ static const mr_compat_flag rows[] = {
     {"-tb --threads-batch --threads-http --numa --prio --poll", ANY,
      IGNORED("threads are placed automatically, and --threads sets their number")},
     {"--cache-reuse -cram -ctxcp --ctx-checkpoints", ANY,
-     IGNORED("conversations are remembered within --cache-ram")},
+     IGNORED("the prefix cache manages itself within --cache-ram")},
     {"-cb --cont-batching -kvu --kv-unified --swa-full --no-context-shift --no-warmup --metrics", BARE,
-     IGNORED("it is needless here")},
+     IGNORED("it is not needed here")},
     {"--no-slots", BARE, IGNORED(SLOTS_SERVED)},
     {"--no-webui --no-ui", BARE, IGNORED("the web page is always served")},
-    {"-b --batch-size -ub --ubatch-size", ANY, IGNORED("the plan sizes the passes, unless --prefill does")},
-    {"-fa --flash-attn", ANY, IGNORED("there is one kind of attention"), .value_is_optional = true},
+    {"-b --batch-size -ub --ubatch-size", ANY,
+     IGNORED("the plan chooses the micro-batch, unless --prefill sets it")},
+    {"-fa --flash-attn", ANY, IGNORED("attention has one implementation"), .value_is_optional = true},
     {"--jinja", BARE, IGNORED(OWN_TEMPLATE)},
     {"-mm", ANY, SETS("--mmproj")},
     {"--no-mmproj --no-mmproj-auto", BARE, SETS_TO("--mmproj", "off")},
     {"--mmproj-auto", BARE, IGNORED("the vision encoder is always looked for beside the model")},
-    {"--mmproj-offload", BARE, IGNORED("pictures are encoded on the GPU unless --vision says otherwise")},
+    {"--mmproj-offload", BARE, IGNORED("images are encoded on the GPU unless --vision says otherwise")},
     {"--no-mmproj-offload", BARE, SETS_TO("--vision", "cpu")},
     {"-mmu --mmproj-url", ANY, REFUSED("`moraine pull` downloads a release with its vision encoder")},
     {"--image-min-tokens", "-1", RESETS("--image-min-tokens")},
@@ -137,7 +137,7 @@ const mr_compat_flag *mr_compat_find(mr_text name, mr_command_id command) {
     return NULL;
 }
 
-/* A pattern is made of plain characters, stars, and sets such as [458]. */
+/* Glob matching: literal characters, *, and sets such as [458]. */
 static bool matches(const char *pattern, const char *value) {
     if (*pattern == '*') {
         while (*value && !matches(pattern + 1, value))

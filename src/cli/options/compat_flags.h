@@ -1,26 +1,26 @@
-/* The flags of Strata and llama.cpp, and what each comes to here. */
+/* Compatibility with the flags of llama.cpp and Strata: how each maps to Moraine's options. */
 #ifndef MR_CLI_OPTIONS_COMPAT_FLAGS_H
 #define MR_CLI_OPTIONS_COMPAT_FLAGS_H
 
 #include "cli/options/options.h"
 
 typedef enum mr_compat_action {
-    MR_COMPAT_SETS,         /* `option`, to `value` or else to what was given */
-    MR_COMPAT_SETS_NEXT,    /* `option`, to one more than was given */
-    MR_COMPAT_BOUNDS,       /* `option`, to what follows a colon, and resets the flag's own */
-    MR_COMPAT_RESETS,       /* `option`, to its default */
-    MR_COMPAT_NAMES_SHARD,  /* which is the model, unless another is named */
-    MR_COMPAT_NEEDS_MODEL,  /* and does nothing else */
-    MR_COMPAT_DOES_NOTHING, /* and so changes no answer */
+    MR_COMPAT_SETS,          /* sets `option` to `value`, or else to the argument */
+    MR_COMPAT_SETS_PLUS_ONE, /* sets `option` to the argument + 1 */
+    MR_COMPAT_SETS_LIMIT,    /* sets `option` to the part after a colon; resets the flag's own */
+    MR_COMPAT_RESETS,        /* resets `option` to its default */
+    MR_COMPAT_NAMES_SHARD,   /* names the model, unless another argument does */
+    MR_COMPAT_NEEDS_MODEL,   /* ignored, but the model must be named too */
+    MR_COMPAT_IGNORED,       /* ignored, which changes no output */
     MR_COMPAT_REFUSED,
 } mr_compat_action;
 
 typedef struct mr_compat_flag {
-    const char *names;   /* between spaces */
-    const char *pattern; /* of the values that this row is for, as in a shell; NULL if the flag takes none */
+    const char *names;   /* space-separated */
+    const char *pattern; /* a glob of the values that this row matches; NULL if the flag takes none */
     mr_compat_action action;
     const char *option, *value;
-    const char *remark; /* what happens instead, or why nothing can; NULL if it means the same */
+    const char *note; /* what happens instead, or why nothing can; NULL if it means the same */
     bool (*is_for)(const char *value); /* narrows the pattern */
     bool value_is_optional;
     unsigned commands; /* 0 for all that load a model */

@@ -1,4 +1,4 @@
-/* Scripts that teach three shells the commands, their options and the catalog's names. */
+/* Generates bash, zsh and fish completions from the tables of commands, options and releases. */
 #include "cli/options/help.h"
 #include "cli/options/option_table.h"
 #include "hub/catalog.h"
@@ -9,7 +9,7 @@ static void print_names(void) {
         printf("%s%s", i ? " " : "", catalog.releases[i].name);
 }
 
-/* For a place between double quotes. `special` also needs a backslash there. */
+/* Escapes text for use inside double quotes. The characters in `special` are escaped too. */
 static void print_escaped(const char *text, const char *special) {
     for (; *text; text++) {
         if (strchr("\\\"$", *text) || strchr(special, *text))
@@ -39,18 +39,17 @@ void mr_complete_bash(void) {
     printf("'\n"
            "    [[ $before == = ]] && before=${COMP_WORDS[COMP_CWORD - 2]}\n"
            "    case ${COMP_WORDS[1]} in\n");
-    for (const mr_command *const *command = mr_commands; *command; command++) {
-        printf("    %s) %sflags='", (*command)->name,
-               (*command)->id == MR_COMMAND_LIST ? "" : "operands=$names ");
+    for (const mr_command *command = mr_commands; command->name; command++) {
+        printf("    %s) %sflags='", command->name, command->id == MR_COMMAND_LIST ? "" : "operands=$names ");
         for (const mr_option *o = mr_options; o < mr_options_end; o++)
-            if (o->commands & (*command)->id)
+            if (o->commands & command->id)
                 printf(" %s", o->name);
         puts("' ;;");
     }
     printf("    esac\n"
            "    ((COMP_CWORD == 1)) && flags='--help --version --generate' operands='");
-    for (const mr_command *const *command = mr_commands; *command; command++)
-        printf(" %s", (*command)->name);
+    for (const mr_command *command = mr_commands; command->name; command++)
+        printf(" %s", command->name);
     printf("'\n"
            "    case $before in\n");
     for (const mr_option *o = mr_options; o < mr_options_end; o++)
@@ -94,9 +93,9 @@ void mr_complete_zsh(void) {
            "_moraine_models() { _alternative \"names:name:($names)\" 'files:file:_files' }\n\n"
            "if ((CURRENT == 2)); then\n"
            "    commands_here=(");
-    for (const mr_command *const *command = mr_commands; *command; command++) {
-        printf("\n        \"%s:", (*command)->name);
-        print_escaped((*command)->summary, "`");
+    for (const mr_command *command = mr_commands; command->name; command++) {
+        printf("\n        \"%s:", command->name);
+        print_escaped(command->summary, "`");
         putchar('"');
     }
     printf(")\n"
@@ -106,15 +105,15 @@ void mr_complete_zsh(void) {
            "shift words\n"
            "((CURRENT--))\n"
            "case $words[1] in\n");
-    for (const mr_command *const *command = mr_commands; *command; command++) {
-        printf("%s)\n    _arguments -S%s", (*command)->name,
-               mr_command_takes_model(*command)    ? " \"1:model:_moraine_models\""
-               : (*command)->id == MR_COMMAND_PULL ? " \"1:name:($names)\""
-                                                   : "");
+    for (const mr_command *command = mr_commands; command->name; command++) {
+        printf("%s)\n    _arguments -S%s", command->name,
+               mr_command_takes_model(command)  ? " \"1:model:_moraine_models\""
+               : command->id == MR_COMMAND_PULL ? " \"1:name:($names)\""
+                                                : "");
         for (const mr_option *o = mr_options; o < mr_options_end; o++) {
-            if (o->commands & (*command)->id)
+            if (o->commands & command->id)
                 zsh_option(o, o->name);
-            if (o->commands & (*command)->id && o->alias)
+            if (o->commands & command->id && o->alias)
                 zsh_option(o, o->alias);
         }
         puts("\n    ;;");
@@ -126,9 +125,9 @@ void mr_complete_zsh(void) {
 
 static void fish_start(unsigned commands) {
     printf("complete -c moraine -n '__fish_seen_subcommand_from");
-    for (const mr_command *const *command = mr_commands; *command; command++)
-        if (commands & (*command)->id)
-            printf(" %s", (*command)->name);
+    for (const mr_command *command = mr_commands; command->name; command++)
+        if (commands & command->id)
+            printf(" %s", command->name);
     putchar('\'');
 }
 
@@ -139,9 +138,9 @@ static void fish_end(const char *description) {
 }
 
 void mr_complete_fish(void) {
-    for (const mr_command *const *command = mr_commands; *command; command++) {
-        printf("complete -c moraine -n __fish_use_subcommand -f -a %s", (*command)->name);
-        fish_end((*command)->summary);
+    for (const mr_command *command = mr_commands; command->name; command++) {
+        printf("complete -c moraine -n __fish_use_subcommand -f -a %s", command->name);
+        fish_end(command->summary);
     }
     const mr_catalog catalog = mr_catalog_builtin();
     for (size_t i = 0; i < catalog.count; i++) {

@@ -1,4 +1,5 @@
-/* The config file: any option, by its name without the dashes, for all commands or under one's name. */
+/* The config file. A key is an option's name without the dashes, at the top level for all commands or in a
+ * section named after one. */
 #ifndef MR_CLI_OPTIONS_CONFIG_H
 #define MR_CLI_OPTIONS_CONFIG_H
 
@@ -8,7 +9,7 @@
 /* Start from all zeros. */
 typedef struct mr_config {
     mr_json_file file;
-    json_object *strings; /* that the settings point to */
+    json_object *strings; /* owns the strings that the settings point to */
     mr_given given;       /* by flags or by the file */
 } mr_config;
 

@@ -1,3 +1,4 @@
+/* Parses the lists of control vectors, and passes them to moraine_model_steer. */
 #include "cli/options/control_vectors.h"
 
 #include "base/numbers.h"
@@ -6,10 +7,10 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { MOST_FILES = 64 };
+enum { MAX_FILES = 64 };
 
 /* Reads the item that starts at `*at`, and moves to the next, or to NULL. A name may hold colons. */
-static bool take_item(const char **at, bool scaled, mr_text *name, float *scale) {
+static bool parse_item(const char **at, bool scaled, mr_text *name, float *scale) {
     const char *start = *at, *end = start + strcspn(start, ",");
     *at = *end ? end + 1 : NULL;
     *name = (mr_text){start, (size_t)(end - start)};
@@ -29,25 +30,25 @@ static bool take_item(const char **at, bool scaled, mr_text *name, float *scale)
 
 bool mr_cvec_is_list(const char *list, bool scaled) {
     for (const char *at = list; at;)
-        if (!take_item(&at, scaled, &(mr_text){0}, &(float){0}))
+        if (!parse_item(&at, scaled, &(mr_text){0}, &(float){0}))
             return false;
     return true;
 }
 
 typedef struct files {
-    mr_path names[MOST_FILES];
-    const char *paths[MOST_FILES];
-    float scales[MOST_FILES];
+    mr_path names[MAX_FILES];
+    const char *paths[MAX_FILES];
+    float scales[MAX_FILES];
     size_t count;
 } files;
 
 static moraine_status gather(const mr_repeated *lists, bool scaled, files *f, moraine_error *error) {
     for (size_t i = 0; i < lists->count; i++) {
         for (const char *at = lists->values[i]; at; f->count++) {
-            if (f->count == MOST_FILES)
-                return mr_fail(error, MORAINE_ERROR_ARGUMENT, "give at most %d control vectors", MOST_FILES);
+            if (f->count == MAX_FILES)
+                return mr_fail(error, MORAINE_ERROR_ARGUMENT, "give at most %d control vectors", MAX_FILES);
             mr_text name;
-            take_item(&at, scaled, &name, &f->scales[f->count]);
+            parse_item(&at, scaled, &name, &f->scales[f->count]);
             f->names[f->count] = mr_path_of("%.*s", (int)name.length, name.data);
             f->paths[f->count] = f->names[f->count].text;
         }
@@ -55,7 +56,7 @@ static moraine_status gather(const mr_repeated *lists, bool scaled, files *f, mo
     return MORAINE_OK;
 }
 
-static moraine_status steer(const mr_settings *settings, files *f, moraine_model *model,
+static moraine_status apply(const mr_settings *settings, files *f, moraine_model *model,
                             moraine_error *error) {
     MR_TRY(gather(&settings->control_vectors, false, f, error));
     MR_TRY(gather(&settings->scaled_control_vectors, true, f, error));
@@ -63,10 +64,10 @@ static moraine_status steer(const mr_settings *settings, files *f, moraine_model
     steering.paths = f->paths;
     steering.scales = f->scales;
     steering.count = f->count;
-    steering.first_layer = settings->steered_layers.first;
-    steering.last_layer = settings->steered_layers.last;
-    steering.project = settings->steering_projects;
-    steering.single_layer = settings->steering_layer;
+    steering.first_layer = settings->cvec_layers.first;
+    steering.last_layer = settings->cvec_layers.last;
+    steering.project = settings->cvec_project;
+    steering.single_layer = settings->cvec_single_layer;
     return moraine_model_steer(model, &steering, error);
 }
 
@@ -76,7 +77,7 @@ moraine_status mr_cvec_apply_settings(const mr_settings *settings, moraine_model
         return MORAINE_OK;
     files *f = calloc(1, sizeof *f);
     moraine_status status =
-        f ? steer(settings, f, model, error) : mr_fail_memory(error, "the control vectors");
+        f ? apply(settings, f, model, error) : mr_fail_memory(error, "the control vectors");
     free(f);
     return status;
 }

@@ -1,5 +1,6 @@
-/* A variable of llama.cpp comes to what its flag does, so one whose flag Moraine lacks is refused, unless it
- * is known to change neither an answer nor who may ask. The names are those of its common/arg.cpp. */
+/* Each LLAMA_ARG_* variable is treated as its flag. One whose flag Moraine lacks is refused, unless it is
+ * known to affect neither the output nor access control. The names are those of llama.cpp's
+ * common/arg.cpp. */
 #include "cli/options/environment.h"
 
 #include "base/numbers.h"
@@ -11,17 +12,17 @@
 #include <unistd.h>
 
 #define PREFIX "LLAMA_ARG_"
-#define AS_ALWAYS "" /* in place of a flag: Moraine does so anyway */
+#define NO_EFFECT "" /* in place of a flag: Moraine does so anyway */
 
 typedef struct variable {
     const char *name; /* without the prefix */
     const char *flag; /* NULL if it is the name, in lower case and with dashes */
     const char *off;  /* only for a switch, whose `flag` is then for on */
-    bool serving;     /* other commands than serve pass over it, as llama.cpp's do */
-    bool names_model; /* it gives way to MODEL */
+    bool serve_only;  /* other commands skip it, as llama.cpp's do */
+    bool names_model; /* ignored if MODEL is given */
 } variable;
 
-/* Those that need more than their name says. */
+/* Variables whose flag does not follow from their name, or that need special handling. */
 static const variable variables[] = {
     {"N_PARALLEL", .flag = "--parallel"},
     {"BATCH", .flag = "--batch-size"},
@@ -31,41 +32,41 @@ static const variable variables[] = {
     {"THINK", .flag = "--reasoning-format"},
     {"THINK_BUDGET", .flag = "--reasoning-budget"},
     {"THINK_BUDGET_MESSAGE", .flag = "--reasoning-budget-message"},
-    {"CONTEXT_SHIFT", "--context-shift", .off = AS_ALWAYS},
-    {"MMPROJ_AUTO", AS_ALWAYS, .off = "--no-mmproj"},
-    {"MMPROJ_OFFLOAD", AS_ALWAYS, .off = "--no-mmproj-offload"},
-    {"JINJA", AS_ALWAYS, .off = "--no-jinja"},
+    {"CONTEXT_SHIFT", "--context-shift", .off = NO_EFFECT},
+    {"MMPROJ_AUTO", NO_EFFECT, .off = "--no-mmproj"},
+    {"MMPROJ_OFFLOAD", NO_EFFECT, .off = "--no-mmproj-offload"},
+    {"JINJA", NO_EFFECT, .off = "--no-jinja"},
     {"REASONING_PRESERVE", "--reasoning-preserve", .off = "--no-reasoning-preserve"},
-    {"SKIP_CHAT_PARSING", "--skip-chat-parsing", .off = AS_ALWAYS},
+    {"SKIP_CHAT_PARSING", "--skip-chat-parsing", .off = NO_EFFECT},
     {"MODEL_URL", .names_model = true},
     {"DOCKER_REPO", .names_model = true},
     {"HF_REPO", .names_model = true},
     {"HF_FILE", .names_model = true},
-    {"MODELS_DIR", "--models-preset", .serving = true, .names_model = true}, /* not our --models-dir */
-    {"MODELS_PRESET", .serving = true, .names_model = true},
-    {"CACHE_PROMPT", AS_ALWAYS, .off = "--cache=off", .serving = true},
-    {"PREFILL_ASSISTANT", "--prefill-assistant", .off = "--no-prefill-assistant", .serving = true},
-    {"EMBEDDINGS", "--embeddings", .off = AS_ALWAYS, .serving = true},
-    {"RERANKING", "--reranking", .off = AS_ALWAYS, .serving = true},
-    {"AGENT", "--agent", .off = AS_ALWAYS, .serving = true},
-    {"UI", AS_ALWAYS, .off = "--no-webui", .serving = true},
-    {"ENDPOINT_SLOTS", AS_ALWAYS, .off = "--no-slots", .serving = true},
-    {"CONNECT", "--connect", .off = AS_ALWAYS, .serving = true},
-    {"STATIC_PATH", "--path", .serving = true},
-    {"API_PREFIX", .serving = true},
-    {"API_KEY_FILE", .serving = true},
-    {"SSL_KEY_FILE", .serving = true},
-    {"SSL_CERT_FILE", .serving = true},
-    {"CORS_METHODS", .serving = true},
-    {"CORS_HEADERS", .serving = true},
-    {"TOOLS", .serving = true},
-    {"MCP_SERVERS_CONFIG", .serving = true},
-    {"MCP_SERVERS_JSON", .serving = true},
+    {"MODELS_DIR", "--models-preset", .serve_only = true, .names_model = true}, /* not our --models-dir */
+    {"MODELS_PRESET", .serve_only = true, .names_model = true},
+    {"CACHE_PROMPT", NO_EFFECT, .off = "--cache=off", .serve_only = true},
+    {"PREFILL_ASSISTANT", "--prefill-assistant", .off = "--no-prefill-assistant", .serve_only = true},
+    {"EMBEDDINGS", "--embeddings", .off = NO_EFFECT, .serve_only = true},
+    {"RERANKING", "--reranking", .off = NO_EFFECT, .serve_only = true},
+    {"AGENT", "--agent", .off = NO_EFFECT, .serve_only = true},
+    {"UI", NO_EFFECT, .off = "--no-webui", .serve_only = true},
+    {"ENDPOINT_SLOTS", NO_EFFECT, .off = "--no-slots", .serve_only = true},
+    {"CONNECT", "--connect", .off = NO_EFFECT, .serve_only = true},
+    {"STATIC_PATH", "--path", .serve_only = true},
+    {"API_PREFIX", .serve_only = true},
+    {"API_KEY_FILE", .serve_only = true},
+    {"SSL_KEY_FILE", .serve_only = true},
+    {"SSL_CERT_FILE", .serve_only = true},
+    {"CORS_METHODS", .serve_only = true},
+    {"CORS_HEADERS", .serve_only = true},
+    {"TOOLS", .serve_only = true},
+    {"MCP_SERVERS_CONFIG", .serve_only = true},
+    {"MCP_SERVERS_JSON", .serve_only = true},
 };
 
-/* These bear on speed, memory or logs, or on a feature that another variable turns on. A name that ends in _
- * stands for all that start with it. */
-static const char *const needless[] = {
+/* Ignored with a notice: they affect only speed, memory, logs, or a feature that another variable enables. A
+ * name that ends in _ is a prefix. */
+static const char *const ignored[] = {
     "KV_UNIFIED",
     "KV_UNIFIED_",
     "SWA_FULL",
@@ -115,12 +116,12 @@ static const char *const needless[] = {
     "SPEC_SYNTH_",
 };
 
-static bool is_needless(const char *name) {
+static bool is_ignored(const char *name) {
     if (!strcmp(name, "SPEC_DRAFT_MODEL"))
         return false;
-    for (size_t i = 0; i < MR_COUNT(needless); i++) {
-        const size_t length = strlen(needless[i]);
-        if (!strncmp(name, needless[i], length + (needless[i][length - 1] != '_')))
+    for (size_t i = 0; i < MR_COUNT(ignored); i++) {
+        const size_t length = strlen(ignored[i]);
+        if (!strncmp(name, ignored[i], length + (ignored[i][length - 1] != '_')))
             return true;
     }
     return false;
@@ -142,43 +143,44 @@ static const char *as_switch(const char *value) {
     return value;
 }
 
-static moraine_status take(mr_env_variable taken, const char *name, mr_command_id command,
-                           const mr_given *given, mr_settings *settings, moraine_error *error) {
+static moraine_status apply_variable(mr_env_variable setting, const char *name, mr_command_id command,
+                                     const mr_given *given, mr_settings *settings, moraine_error *error) {
     const char *positive = strncmp(name, "NO_", 3) ? name : name + 3;
     const variable *v = find(positive);
-    if (v && v->serving && command != MR_COMMAND_SERVE)
+    if (v && v->serve_only && command != MR_COMMAND_SERVE)
         return MORAINE_OK;
-    if (is_needless(name) || is_needless(positive) || (v && v->names_model && settings->model)) {
-        mr_console_note("moraine: $%s: ignored; %s", taken.name,
-                        v ? "the model is named already" : "it is needless here");
+    if (is_ignored(name) || is_ignored(positive) || (v && v->names_model && settings->model)) {
+        mr_console_note("moraine: $%s: ignored; %s", setting.name,
+                        v ? "the model is named already" : "it is not needed here");
         return MORAINE_OK;
     }
     char flag[128] = "--";
     for (size_t i = 0; name[i] && i + 3 < sizeof flag; i++)
         flag[i + 2] = (char)(name[i] == '_' ? '-' : tolower((unsigned char)name[i]));
-    taken.flag = v && v->flag ? v->flag : flag;
+    setting.flag = v && v->flag ? v->flag : flag;
     if (!strcmp(name, "REASONING"))
-        taken.value = as_switch(taken.value);
+        setting.value = as_switch(setting.value);
     if (v && v->off) {
-        const char *state = positive != name ? "off" : as_switch(taken.value);
+        const char *state = positive != name ? "off" : as_switch(setting.value);
         if (strcmp(state, "on") != 0 && strcmp(state, "off") != 0)
-            return mr_fail(error, MORAINE_ERROR_ARGUMENT, "$%s takes on or off, not '%s'", taken.name, state);
-        taken.flag = !strcmp(state, "on") ? v->flag : v->off;
-        taken.value = "";
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT, "$%s takes on or off, not '%s'", setting.name,
+                           state);
+        setting.flag = !strcmp(state, "on") ? v->flag : v->off;
+        setting.value = "";
     }
-    return *taken.flag ? mr_arguments_take_variable(command, &taken, given, settings, error) : MORAINE_OK;
+    return *setting.flag ? mr_arguments_take_variable(command, &setting, given, settings, error) : MORAINE_OK;
 }
 
-static moraine_status take_all(mr_command_id command, const mr_given *given, mr_settings *settings,
-                               moraine_error *error) {
+static moraine_status apply_llama_variables(mr_command_id command, const mr_given *given,
+                                            mr_settings *settings, moraine_error *error) {
     for (char **entry = environ; *entry; entry++) {
         const char *equals = strchr(*entry, '=');
         if (strncmp(*entry, PREFIX, strlen(PREFIX)) != 0 || !equals || !equals[1])
             continue;
         char name[96];
         snprintf(name, sizeof name, "%.*s", (int)(equals - *entry), *entry);
-        MR_TRY(take((mr_env_variable){.name = name, .value = equals + 1}, name + strlen(PREFIX), command,
-                    given, settings, error));
+        MR_TRY(apply_variable((mr_env_variable){.name = name, .value = equals + 1}, name + strlen(PREFIX),
+                              command, given, settings, error));
     }
     return MORAINE_OK;
 }
@@ -188,7 +190,7 @@ static const char *value_of(const char *name) {
     return value && *value ? value : NULL;
 }
 
-static moraine_status take_key(mr_command_id command, mr_settings *settings, moraine_error *error) {
+static moraine_status apply_api_key(mr_command_id command, mr_settings *settings, moraine_error *error) {
     const mr_option *o = mr_option_find(mr_text_of("--api-key"));
     const char *ours = value_of("MORAINE_API_KEY"), *theirs = value_of("LLAMA_API_KEY");
     if (command != MR_COMMAND_SERVE && !settings->url)
@@ -201,7 +203,7 @@ static moraine_status take_key(mr_command_id command, mr_settings *settings, mor
     if (!settings->api_key && ours)
         MR_TRY(mr_option_set(o, "$MORAINE_API_KEY", ours, settings, error));
     if (settings->api_key && theirs && strcmp(settings->api_key, theirs) != 0)
-        mr_console_note("moraine: $LLAMA_API_KEY: ignored; another key goes before it");
+        mr_console_note("moraine: $LLAMA_API_KEY: ignored; another key takes precedence");
     if (settings->api_key || !theirs)
         return MORAINE_OK;
     theirs += strspn(theirs, ",");
@@ -223,6 +225,6 @@ static moraine_status take_key(mr_command_id command, mr_settings *settings, mor
 moraine_status mr_environment_apply(mr_command_id command, const mr_given *given, mr_settings *settings,
                                     moraine_error *error) {
     if (command & MR_LOADING_COMMANDS && command != MR_COMMAND_DOCTOR && !settings->url)
-        MR_TRY(take_all(command, given, settings, error));
-    return take_key(command, settings, error);
+        MR_TRY(apply_llama_variables(command, given, settings, error));
+    return apply_api_key(command, settings, error);
 }

@@ -1,3 +1,4 @@
+/* Prints --help and the manual page. */
 #include "cli/options/help.h"
 
 #include "base/numbers.h"
@@ -8,12 +9,12 @@ static const char about_model[] =
     "MODEL is a name that `moraine list` shows, any shard of a GGUF, or its folder.\n"
     "Without it, the built-in test model is used.";
 
-typedef struct form {
+typedef struct usage_text {
     char text[64];
-} form;
+} usage_text;
 
-static form form_of(const mr_option *o) {
-    form f;
+static usage_text usage_of(const mr_option *o) {
+    usage_text f;
     snprintf(f.text, sizeof f.text, "%s%s%s%s%s", o->alias ? o->alias : "", o->alias ? ", " : "", o->name,
              o->value_name ? " " : "", o->value_name ? o->value_name : "");
     return f;
@@ -25,8 +26,8 @@ static const char *operand_of(const mr_command *command) {
 
 void mr_help_overview(FILE *stream) {
     fprintf(stream, "Usage: moraine COMMAND [MODEL] [OPTIONS]\n\n%s\n\nCommands:\n", purpose);
-    for (const mr_command *const *command = mr_commands; *command; command++)
-        fprintf(stream, "  %-10s %s\n", (*command)->name, (*command)->summary);
+    for (const mr_command *command = mr_commands; command->name; command++)
+        fprintf(stream, "  %-10s %s\n", command->name, command->summary);
     fprintf(stream,
             "\n%s\n`moraine COMMAND --help` lists the options, `moraine --version` the version.\n"
             "`moraine --generate man|bash|zsh|fish` prints the manual page or a shell's completions.\n",
@@ -46,10 +47,10 @@ void mr_help_command(const mr_command *command) {
         if (heading)
             printf("\n%s:\n", heading);
         heading = NULL;
-        if (strlen(form_of(o).text) > 25)
-            printf("  %s\n  %-25s %s\n", form_of(o).text, "", o->help);
+        if (strlen(usage_of(o).text) > 25)
+            printf("  %s\n  %-25s %s\n", usage_of(o).text, "", o->help);
         else
-            printf("  %-25s %s\n", form_of(o).text, o->help);
+            printf("  %-25s %s\n", usage_of(o).text, o->help);
     }
 }
 
@@ -89,11 +90,11 @@ static void roff_options(void) {
                      ? "Defaults are in parentheses, and the commands that take an option in brackets."
                      : o->heading);
         }
-        roff_item(form_of(o).text, o->help);
+        roff_item(usage_of(o).text, o->help);
         const char *separator = "[";
-        for (const mr_command *const *command = mr_commands; *command; command++) {
-            if (o->commands & (*command)->id) {
-                printf("%s%s", separator, (*command)->name);
+        for (const mr_command *command = mr_commands; command->name; command++) {
+            if (o->commands & command->id) {
+                printf("%s%s", separator, command->name);
                 separator = ", ";
             }
         }
@@ -110,14 +111,15 @@ void mr_help_manual(void) {
          "alone.\n"
          "Flags take precedence."},
         {NULL, "~/.local/share/moraine/models", "Downloaded models, a folder for each."},
-        {NULL, "~/.local/state/moraine", "What the engine has learnt about this machine and its models."},
+        {NULL, "~/.local/state/moraine",
+         "Expert profiles, speculative decoding statistics and self-test results."},
         {"ENVIRONMENT", "MORAINE_HOME",
          "One folder in place of the three above, which also follow the XDG variables."},
         {NULL, "MORAINE_API_KEY", "The server's key."},
         {NULL, "HF_ENDPOINT, HF_TOKEN",
          "A mirror of the Hugging Face Hub, and the token to send to the hub."},
         {NULL, "https_proxy, no_proxy, SSL_CERT_FILE",
-         "The proxy for downloads, and the authorities to trust."},
+         "The proxy for downloads, and the CA certificates to trust."},
         {"EXIT STATUS", "0", "Done."},
         {NULL, "1", "Failed or interrupted."},
         {NULL, "2", "Wrong usage."},
@@ -128,11 +130,10 @@ void mr_help_manual(void) {
     roff(purpose);
     roff(about_model);
     puts(".SH COMMANDS");
-    for (const mr_command *const *command = mr_commands; *command; command++) {
+    for (const mr_command *command = mr_commands; command->name; command++) {
         char usage[256];
-        snprintf(usage, sizeof usage, "%s %s%s", (*command)->name, operand_of(*command),
-                 (*command)->synopsis);
-        roff_item(usage, (*command)->details);
+        snprintf(usage, sizeof usage, "%s %s%s", command->name, operand_of(command), command->synopsis);
+        roff_item(usage, command->details);
     }
     roff_options();
     for (size_t i = 0; i < MR_COUNT(items); i++) {

@@ -1,4 +1,4 @@
-/* What the program says about itself, all from the tables of commands and options. */
+/* --help, the manual page and shell completions, all generated from the tables of commands and options. */
 #ifndef MR_CLI_OPTIONS_HELP_H
 #define MR_CLI_OPTIONS_HELP_H
 

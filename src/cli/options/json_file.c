@@ -1,3 +1,4 @@
+/* Parses an edited JSON file, and reports errors by line. */
 #include "cli/options/json_file.h"
 
 #include "cli/io/files.h"
@@ -17,7 +18,7 @@ static moraine_status refuse(const mr_json_file *file, const char *at, const cha
                    cause);
 }
 
-/* json-c's words, where they leave the usual slips unexplained. */
+/* Explains the common mistakes, for which json-c's own messages are unhelpful. */
 static const char *explain(enum json_tokener_error problem, const char *at) {
     if (!strncmp(at, "\u201c", 3) || !strncmp(at, "\u201d", 3) || !strncmp(at, "\u201e", 3))
         return "a curly quotation mark, where JSON needs a straight one";

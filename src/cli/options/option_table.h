@@ -1,5 +1,4 @@
-/* One table of options feeds the flags, the config file, --help, the manual page and the shells' completions.
- */
+/* The table of options, which drives the flags, the config file, --help, the manual page and completions. */
 #ifndef MR_CLI_OPTIONS_OPTION_TABLE_H
 #define MR_CLI_OPTIONS_OPTION_TABLE_H
 
@@ -14,7 +13,7 @@ enum {
 typedef enum mr_value_kind {
     MR_VALUE_FLAG,         /* bool */
     MR_VALUE_TEXT,         /* const char *, as are the next five */
-    MR_VALUE_LIST,         /* items between commas */
+    MR_VALUE_LIST,         /* comma-separated */
     MR_VALUE_MODEL,        /* a path, or a name in the catalog */
     MR_VALUE_FILE,         /* a path, or - or off where the option says so */
     MR_VALUE_FOLDER,       /* a path */
@@ -27,7 +26,7 @@ typedef enum mr_value_kind {
     MR_VALUE_VISION,       /* mr_optional_int, an mr_vision_device */
     MR_VALUE_FLOAT,        /* mr_optional_float */
     MR_VALUE_EFFORT,       /* mr_effort */
-    MR_VALUE_FILES,        /* mr_repeated: paths between commas */
+    MR_VALUE_FILES,        /* mr_repeated: comma-separated paths */
     MR_VALUE_SCALED_FILES, /* the same, each with a colon and a number */
     MR_VALUE_RANGE,        /* mr_range: two arguments, or one with a space */
     MR_VALUE_CVEC_MODE,    /* bool, true for project */
@@ -40,7 +39,7 @@ typedef struct mr_option {
     mr_value_kind kind;
     unsigned commands;
     const char *help;
-    double low, high;    /* for whole and real numbers */
+    double low, high;    /* for integers and floats */
     const char *alias;   /* a short form */
     unsigned choice;     /* options with the same number, other than 0, exclude one another */
     const char *heading; /* starts a group in --help */
@@ -57,12 +56,12 @@ static inline bool mr_option_names_files(const mr_option *o) {
     return o->kind == MR_VALUE_FILE || mr_option_repeats(o);
 }
 
-/* Which options are set, by their place in the table. */
+/* Which options are set, by their index in the table. */
 typedef struct mr_given {
     bool options[MR_MAX_OPTIONS];
 } mr_given;
 
-/* Whether it is, or another that excludes it. */
+/* Whether `o` is set, or another option that excludes it. */
 bool mr_option_is_given(const mr_option *o, const mr_given *given);
 /* By name or alias. NULL if there is none. */
 const mr_option *mr_option_find(mr_text name);
@@ -70,7 +69,7 @@ const mr_option *mr_option_find(mr_text name);
  * config file's key has none. */
 moraine_status mr_option_set(const mr_option *o, const char *name, const char *value, mr_settings *settings,
                              moraine_error *error);
-/* The words that the option takes, between spaces, or NULL. */
+/* The space-separated keywords that the option takes, or NULL. */
 const char *mr_option_words(const mr_option *o);
 
 #endif

@@ -1,4 +1,4 @@
-/* The values of options. */
+/* Parses and validates an option's value. */
 #include "cli/options/option_table.h"
 
 #include "base/numbers.h"
@@ -17,22 +17,22 @@ bool mr_parse_digits(const char **text, uint64_t limit, uint64_t *value) {
     return *text > start && *value <= limit;
 }
 
-static bool parse_whole(const char *text, uint64_t low, uint64_t high, mr_optional_int *whole) {
-    whole->given = true;
-    return mr_parse_digits(&text, high, &whole->value) && !*text && whole->value >= low;
+static bool parse_integer(const char *text, uint64_t low, uint64_t high, mr_optional_int *integer) {
+    integer->given = true;
+    return mr_parse_digits(&text, high, &integer->value) && !*text && integer->value >= low;
 }
 
 /* As in 4096 or 4k. */
-static bool parse_count(const char *text, uint64_t low, uint64_t high, mr_optional_int *whole) {
+static bool parse_count(const char *text, uint64_t low, uint64_t high, mr_optional_int *integer) {
     const uint64_t unit = strpbrk(text, "kK") ? 1024 : 1;
     uint64_t number;
     if (!mr_parse_digits(&text, high / unit, &number) || strcasecmp(text, unit > 1 ? "k" : "") != 0)
         return false;
-    *whole = (mr_optional_int){true, number * unit};
-    return whole->value >= low;
+    *integer = (mr_optional_int){true, number * unit};
+    return integer->value >= low;
 }
 
-static bool parse_real(const char *text, double low, double high, mr_optional_float *real) {
+static bool parse_float(const char *text, double low, double high, mr_optional_float *real) {
     char *end;
     double value = strtod(text, &end);
     if (end == text || *end || !(value >= low && value <= high))
@@ -41,7 +41,8 @@ static bool parse_real(const char *text, double low, double high, mr_optional_fl
     return true;
 }
 
-/* The unit is required: `--vram 12` is a slip, not twelve bytes. GB is binary, as on a card's box. */
+/* The unit is required: `--vram 12` is a mistake, not twelve bytes. GB means GiB, as in a GPU's
+ * specification. */
 bool mr_parse_size(const char *text, mr_optional_int *size) {
     char *unit;
     double bytes = strtod(text, &unit);
@@ -67,11 +68,11 @@ static bool parse_range(const char *text, mr_range *range) {
 static bool parse_direction(const char *text, uint32_t *layer) {
     static const char single[] = "single:";
     mr_optional_int number = {0};
-    const bool sound = !strncmp(text, single, strlen(single))
-                           ? parse_whole(text + strlen(single), 1, INT32_MAX, &number)
+    const bool valid = !strncmp(text, single, strlen(single))
+                           ? parse_integer(text + strlen(single), 1, INT32_MAX, &number)
                            : !strcmp(text, "per-layer");
     *layer = (uint32_t)number.value;
-    return sound;
+    return valid;
 }
 
 static bool names_devices(const char *text) {
@@ -79,11 +80,11 @@ static bool names_devices(const char *text) {
     return indices || !strcmp(text, "auto") || !strcmp(text, "cpu") || !strcmp(text, "reference");
 }
 
-static bool parse_vision(const char *text, mr_optional_int *place) {
+static bool parse_vision(const char *text, mr_optional_int *device) {
     static const char *const names[] = {
         [MR_VISION_AUTO] = "auto", [MR_VISION_GPU] = "gpu", [MR_VISION_CPU] = "cpu", [MR_VISION_OFF] = "off"};
-    for (*place = (mr_optional_int){.given = true}; place->value < MR_COUNT(names); place->value++)
-        if (!strcmp(text, names[place->value]))
+    for (*device = (mr_optional_int){.given = true}; device->value < MR_COUNT(names); device->value++)
+        if (!strcmp(text, names[device->value]))
             return true;
     return false;
 }
@@ -122,7 +123,7 @@ moraine_status mr_option_set(const mr_option *o, const char *name, const char *v
         expected = parse_count(value, (uint64_t)o->low, (uint64_t)o->high, field) ? NULL : range;
         break;
     case MR_VALUE_SEED:
-        expected = parse_whole(value, 0, UINT64_MAX, field) ? NULL : "a whole number below 2^64";
+        expected = parse_integer(value, 0, UINT64_MAX, field) ? NULL : "a whole number below 2^64";
         break;
     case MR_VALUE_SIZE:
         expected = mr_parse_size(value, field) ? NULL : "a size in M or G, such as 12G";
@@ -141,7 +142,7 @@ moraine_status mr_option_set(const mr_option *o, const char *name, const char *v
         break;
     case MR_VALUE_FLOAT:
         snprintf(range, sizeof range, "a number from %g to %g", o->low, o->high);
-        expected = parse_real(value, o->low, o->high, field) ? NULL : range;
+        expected = parse_float(value, o->low, o->high, field) ? NULL : range;
         break;
     case MR_VALUE_EFFORT:
         expected = mr_effort_parse(mr_text_of(value), field) ? NULL : "low, medium or xhigh";

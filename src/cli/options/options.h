@@ -1,4 +1,4 @@
-/* What the user has asked for, by flags or in a config file. */
+/* The settings: every option as given by a flag, the config file or the environment. */
 #ifndef MR_CLI_OPTIONS_OPTIONS_H
 #define MR_CLI_OPTIONS_OPTIONS_H
 
@@ -33,7 +33,7 @@ typedef struct mr_optional_float {
 
 enum { MR_MAX_REPEATS = 32 };
 
-/* Of an option that may be given several times. */
+/* The values of an option that may be repeated. */
 typedef struct mr_repeated {
     const char *values[MR_MAX_REPEATS];
     size_t count;
@@ -43,7 +43,7 @@ typedef struct mr_range {
     uint32_t first, last;
 } mr_range;
 
-/* Where pictures are encoded. Unless it is off, the GPU falls back on the CPU. */
+/* Where the vision encoder runs. A GPU that cannot run it falls back to the CPU. */
 typedef enum mr_vision_device {
     MR_VISION_AUTO,
     MR_VISION_GPU,
@@ -66,15 +66,15 @@ typedef struct mr_settings {
     mr_optional_int vram_reserve_mib, max_prefill, assume_ram;
     const char *assume_vram;
     bool mmap_experts, resident_experts;
-    /* Drafts, context and conversations */
+    /* Speculative decoding, KV cache and prefix cache */
     const char *mtp, *draft_vocabulary, *cache_directory;
     mr_optional_int batch, spec, kv, kv_resident, cache, cache_ram, cache_disk;
     mr_optional_float spec_min_p;
     /* Control vectors */
     mr_repeated control_vectors, scaled_control_vectors;
-    mr_range steered_layers;
-    bool steering_projects;
-    uint32_t steering_layer;
+    mr_range cvec_layers;
+    bool cvec_project;
+    uint32_t cvec_single_layer;
     /* Server */
     const char *host, *api_key, *allowed_hosts, *cors_origins, *model_name;
     mr_optional_int port, queue;
@@ -86,7 +86,7 @@ typedef struct mr_settings {
     bool special, pieces;
     mr_optional_int think, max_new;
     mr_effort effort;
-    /* Pictures */
+    /* Images */
     const char *mmproj;
     mr_repeated images;
     mr_optional_int vision, image_min_tokens, image_max_tokens;

@@ -1,3 +1,4 @@
+/* Resolves the paths of the config, models and state. */
 #include "cli/options/paths.h"
 
 #include <stdlib.h>
@@ -6,16 +7,16 @@ const char *mr_user_path(mr_user_path_id id) {
     static const struct {
         mr_usual_folder usual;
         const char *below;
-    } places[MR_USER_PATHS] = {[MR_USER_STATE] = {MR_FOLDER_STATE, ""},
-                               [MR_USER_MODELS] = {MR_FOLDER_DATA, "/models"},
-                               [MR_USER_CONFIG] = {MR_FOLDER_CONFIG, "/config.json"}};
+    } table[MR_USER_PATHS] = {[MR_USER_STATE] = {MR_FOLDER_STATE, ""},
+                              [MR_USER_MODELS] = {MR_FOLDER_DATA, "/models"},
+                              [MR_USER_CONFIG] = {MR_FOLDER_CONFIG, "/config.json"}};
     static mr_path paths[MR_USER_PATHS];
     const char *home = getenv("MORAINE_HOME");
-    const mr_path usual = mr_path_usual(places[id].usual);
+    const mr_path usual = mr_path_usual(table[id].usual);
     if (home && *home)
-        paths[id] = mr_path_of("%s%s", home, places[id].below);
+        paths[id] = mr_path_of("%s%s", home, table[id].below);
     else
-        paths[id] = usual.text[0] ? mr_path_of("%s/moraine%s", usual.text, places[id].below) : usual;
+        paths[id] = usual.text[0] ? mr_path_of("%s/moraine%s", usual.text, table[id].below) : usual;
     return paths[id].text[0] ? paths[id].text : NULL;
 }
 

@@ -1,3 +1,4 @@
+/* Resolves a release's name to its files, and downloads it on request. */
 #include "cli/session/models.h"
 
 #include "base/os_console.h"
@@ -15,8 +16,8 @@ moraine_status mr_models_open(mr_models *models, const mr_settings *settings, mo
     *models = (mr_models){.catalog = mr_catalog_builtin()};
     const char *folder =
         settings->models_directory ? settings->models_directory : mr_user_path(MR_USER_MODELS);
-    models->depot = mr_models_dir_at(folder ? folder : "", &models->catalog);
-    if (!models->depot.folder.text[0])
+    models->dir = mr_models_dir_at(folder ? folder : "", &models->catalog);
+    if (!models->dir.folder.text[0])
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "there is no folder for downloaded models: set HOME, MORAINE_HOME or --models-dir");
     if (!settings->catalog)
@@ -32,11 +33,11 @@ void mr_models_close(mr_models *models) {
 
 static moraine_status refuse_name(const mr_models *models, const char *name, const char *what,
                                   moraine_error *error) {
-    mr_suggestion nearest = {.typed = mr_text_of(name)};
+    mr_suggestion suggestion = {.typed = mr_text_of(name)};
     for (size_t i = 0; i < models->catalog.count; i++)
-        mr_suggestion_consider(&nearest, models->catalog.releases[i].name);
+        mr_suggestion_consider(&suggestion, models->catalog.releases[i].name);
     return mr_fail(error, MORAINE_ERROR_ARGUMENT, "'%s' is %s that `moraine list` shows%s", name, what,
-                   mr_suggestion_text(&nearest));
+                   mr_suggestion_text(&suggestion));
 }
 
 moraine_status mr_models_find(const mr_models *models, const char *name, const mr_release **release,
@@ -48,8 +49,8 @@ moraine_status mr_models_find(const mr_models *models, const char *name, const m
 static void announce(const mr_models *models, const mr_release *release) {
     mr_console_note("%s: %s, of which %s to download into %s\nFrom %s, under the licence: %s", release->name,
                     mr_format_size(mr_release_bytes(release)).text,
-                    mr_format_size(mr_models_dir_missing_bytes(&models->depot, release)).text,
-                    models->depot.folder.text, release->files[0].repository, release->licence);
+                    mr_format_size(mr_models_dir_missing_bytes(&models->dir, release)).text,
+                    models->dir.folder.text, release->files[0].repository, release->licence);
 }
 
 static bool on_progress(void *user, const char *stage, uint64_t done, uint64_t total) {
@@ -71,13 +72,13 @@ static moraine_status fetch(const mr_models *models, const mr_release *release, 
         source.connections = (uint32_t)settings->connections.value;
     if (settings->retries.given)
         source.retries = (uint32_t)settings->retries.value;
-    mr_transfer_progress meter = {0};
-    const moraine_options callbacks = {.user = &meter, .progress = on_progress, .notice = on_notice};
+    mr_transfer_progress progress = {0};
+    const moraine_options callbacks = {.user = &progress, .progress = on_progress, .notice = on_notice};
     mr_signals_catch();
-    moraine_status status = mr_pull(&models->depot, release, &source, settings->verify, &callbacks, error);
+    moraine_status status = mr_pull(&models->dir, release, &source, settings->verify, &callbacks, error);
     mr_progress_end();
     if (status == MORAINE_CANCELLED)
-        mr_console_note("What has come is kept: the same command continues from there.");
+        mr_console_note("The partial download is kept: the same command continues from there.");
     return status;
 }
 
@@ -110,15 +111,15 @@ static moraine_status resolve(const mr_models *models, const mr_settings *settin
                        settings->model);
     if (!release)
         return refuse_name(models, settings->model, "neither a file, nor a folder, nor a name", error);
-    *path = mr_models_dir_path(&models->depot, release, release->files[0].path);
-    if (mr_models_dir_has(&models->depot, release))
+    *path = mr_models_dir_path(&models->dir, release, release->files[0].path);
+    if (mr_models_dir_has(&models->dir, release))
         return MORAINE_OK;
     if (offer && settings->yes)
         return mr_models_pull(models, release, settings, error);
     if (offer && user_agrees(models, release))
         return fetch(models, release, settings, error);
     return mr_fail(error, MORAINE_ERROR_IO, "%s is not downloaded (%s are missing): run `moraine pull %s`%s",
-                   release->name, mr_format_size(mr_models_dir_missing_bytes(&models->depot, release)).text,
+                   release->name, mr_format_size(mr_models_dir_missing_bytes(&models->dir, release)).text,
                    release->name, offer ? ", or add --yes" : "");
 }
 

@@ -1,7 +1,9 @@
+/* Opens the model and its companion files, and converts the settings into moraine_options. */
 #include "cli/session/session.h"
 
 #include "base/os.h"
 #include "cli/io/console.h"
+#include "cli/io/files.h"
 #include "cli/io/signals.h"
 #include "cli/options/control_vectors.h"
 #include "cli/options/paths.h"
@@ -19,12 +21,12 @@ static void on_notice(void *user, const char *message) {
     mr_console_note("moraine: %s", message);
 }
 
-static moraine_status add_draft(const mr_settings *settings, moraine_model *model, moraine_error *error) {
+static moraine_status add_mtp(const mr_settings *settings, moraine_model *model, moraine_error *error) {
     if (settings->mtp && !strcmp(settings->mtp, "off"))
         return MORAINE_OK;
     moraine_status status = moraine_model_add_draft(model, settings->mtp, error);
     if (status != MORAINE_OK && !settings->mtp) {
-        mr_console_note("moraine: going on without a draft layer: %s", error->message);
+        mr_console_note("moraine: going on without an MTP layer: %s", error->message);
         return MORAINE_OK;
     }
     return status;
@@ -46,34 +48,35 @@ static moraine_status add_vision(const mr_settings *settings, moraine_model *mod
     if (status != MORAINE_OK && (settings->mmproj || status == MORAINE_ERROR_ARGUMENT))
         return status;
     if (status != MORAINE_OK)
-        mr_console_note("moraine: going on without pictures: %s", error->message);
+        mr_console_note("moraine: going on without images: %s", error->message);
     else if (settings->vision.value != MR_VISION_AUTO && !moraine_model_describe(model)->vision_path)
-        mr_console_note("moraine: going on without pictures: no mmproj file beside the model fits it, so "
+        mr_console_note("moraine: going on without images: no mmproj file beside the model fits it, so "
                         "name one with --mmproj");
     return MORAINE_OK;
 }
 
-static moraine_status add_hints(const mr_settings *settings, moraine_model *model, moraine_error *error) {
+static moraine_status add_strata_files(const mr_settings *settings, moraine_model *model,
+                                       moraine_error *error) {
     if (settings->expert_profile)
         MR_TRY(moraine_model_add_expert_profile(model, settings->expert_profile, error));
     if (!settings->draft_vocabulary)
         return MORAINE_OK;
     MR_TRY(moraine_model_add_draft_vocabulary(model, settings->draft_vocabulary, error));
     if (!moraine_model_describe(model)->draft_path)
-        mr_console_note("moraine: --mtp-draft-vocab: ignored; there is no draft layer");
+        mr_console_note("moraine: --mtp-draft-vocab: ignored; there is no MTP layer");
     return MORAINE_OK;
 }
 
 moraine_status mr_session_open_model(const mr_settings *settings, mr_command_id command,
                                      moraine_model **model, moraine_error *error) {
     MR_TRY(moraine_model_open(settings->model, model, error));
-    moraine_status status = add_draft(settings, *model, error);
+    moraine_status status = add_mtp(settings, *model, error);
     if (status == MORAINE_OK && wants_vision(settings, command))
         status = add_vision(settings, *model, error);
     if (status == MORAINE_OK)
         status = mr_cvec_apply_settings(settings, *model, error);
     if (status == MORAINE_OK)
-        status = add_hints(settings, *model, error);
+        status = add_strata_files(settings, *model, error);
     for (size_t i = 0; moraine_model_notice(*model, i); i++)
         mr_console_note("moraine: %s", moraine_model_notice(*model, i));
     if (status != MORAINE_OK) {
@@ -140,6 +143,19 @@ void mr_session_close(mr_session *session) {
     mr_progress_end();
     moraine_sequence_free(session->sequence);
     moraine_engine_close(session->engine);
+}
+
+moraine_status mr_session_read_prompt(const mr_settings *settings, mr_buffer *prompt, moraine_error *error) {
+    if (settings->prompt)
+        return mr_input_after_piped(mr_text_of(settings->prompt), prompt, error);
+    if (!settings->prompt_file)
+        return mr_input_read("-", prompt, error);
+    mr_buffer file = {0};
+    moraine_status status = mr_input_read(settings->prompt_file, &file, error);
+    if (status == MORAINE_OK)
+        status = mr_input_after_piped(mr_buffer_text(&file), prompt, error);
+    mr_buffer_free(&file);
+    return status;
 }
 
 moraine_status mr_session_check_context(const moraine_model *model, const moraine_options *options,

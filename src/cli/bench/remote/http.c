@@ -1,3 +1,4 @@
+/* Concurrent HTTP requests through libcurl, timed at the client. */
 #include "cli/bench/remote/http.h"
 
 #include "base/numbers.h"
@@ -73,7 +74,7 @@ moraine_status mr_remote_http_open(mr_remote_http *http, const char *url, const 
     *http = (mr_remote_http){0};
     MR_TRY(mr_remote_http_locate(http, url, error));
     http->connections = curl_multi_init();
-    /* Without "Expect:", a long prompt would wait for the server's leave, on the first token's clock. */
+    /* An empty "Expect:" disables 100-continue, whose round trip would add to the time to first token. */
     bool ready = http->connections && add_header(http, "Content-Type: application/json") &&
                  add_header(http, "Expect:");
     if (ready && key && *key) {
@@ -139,7 +140,7 @@ static bool start(mr_remote_http *http, transfer *t) {
     return curl_multi_add_handle(http->connections, handle) == CURLM_OK;
 }
 
-static void conclude(transfer *t, CURLcode result) {
+static void finish(transfer *t, CURLcode result) {
     mr_remote_call *call = t->call;
     call->ended = mr_seconds();
     curl_easy_getinfo(t->handle, CURLINFO_RESPONSE_CODE, &call->status);
@@ -148,9 +149,9 @@ static void conclude(transfer *t, CURLcode result) {
         snprintf(call->problem, sizeof call->problem, "%s",
                  t->received > MAX_REPLY_BYTES ? "the reply exceeds 64 MiB" : curl_easy_strerror(result));
     } else if (call->status != 200) {
-        mr_text complaint = mr_remote_error_message(call->reply);
-        snprintf(call->problem, sizeof call->problem, "HTTP %ld: %.*s", call->status, (int)complaint.length,
-                 complaint.data);
+        mr_text message = mr_remote_error_message(call->reply);
+        snprintf(call->problem, sizeof call->problem, "HTTP %ld: %.*s", call->status, (int)message.length,
+                 message.data);
     } else if (call->stream) {
         mr_remote_stream_end(call->stream, call->ended);
         snprintf(call->problem, sizeof call->problem, "%s", call->stream->problem);
@@ -165,7 +166,7 @@ static moraine_status wait_for_all(mr_remote_http *http, transfer *transfers, si
         for (CURLMsg *done; (done = curl_multi_info_read(http->connections, &queued));)
             for (size_t i = 0; i < count; i++)
                 if (transfers[i].handle == done->easy_handle)
-                    conclude(&transfers[i], done->data.result);
+                    finish(&transfers[i], done->data.result);
         if (code == CURLM_OK && !running)
             return MORAINE_OK;
         if (code == CURLM_OK)

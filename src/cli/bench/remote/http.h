@@ -1,4 +1,4 @@
-/* Requests to the server that is measured, one or several at once. */
+/* The HTTP client of `bench --url`: one request, or several concurrently. */
 #ifndef MR_CLI_BENCH_REMOTE_HTTP_H
 #define MR_CLI_BENCH_REMOTE_HTTP_H
 

@@ -1,3 +1,5 @@
+/* Generates the prompts (essays, needle-in-a-haystack records, instructions and tool calls), and grades the
+ * responses. */
 #include "cli/bench/remote/prompts.h"
 
 #include "base/hash.h"
@@ -68,7 +70,7 @@ static const char *const record_words[][BLOCK] = {
 };
 static const char *const vaults[KEYS] = {"amber", "cobalt", "silver"};
 
-/* ---- Asking ---- */
+/* ---- Requests ---- */
 
 /* For pieces that are known to be short. */
 __attribute__((format(printf, 2, 3))) static void add(mr_buffer *out, const char *format, ...) {
@@ -128,7 +130,7 @@ static const char *task_text(const mr_remote_question *q) {
 }
 
 void mr_remote_write_request(mr_buffer *body, const mr_remote_question *question,
-                             const mr_remote_params *dialect, bool stream) {
+                             const mr_remote_params *params, bool stream) {
     mr_buffer prompt = {0};
     add(&prompt, "%012llu is this case's number; ignore it.\n\n",
         (unsigned long long)(question->marker % 1000000000000));
@@ -136,7 +138,7 @@ void mr_remote_write_request(mr_buffer *body, const mr_remote_question *question
     mr_buffer_add(&prompt, task_text(question));
 
     mr_buffer_add(body, "{\"model\": ");
-    mr_json_write_string(body, dialect->model, false);
+    mr_json_write_string(body, params->model, false);
     mr_buffer_add(body, ", \"messages\": [{\"role\": \"user\", \"content\": ");
     mr_json_write_string(body, mr_buffer_text(&prompt), false);
     add(body,
@@ -147,7 +149,7 @@ void mr_remote_write_request(mr_buffer *body, const mr_remote_question *question
         mr_buffer_add(body, tools[i]);
         mr_buffer_add(body, i + 1 == MR_COUNT(tools) ? "]" : "");
     }
-    if (!dialect->plain)
+    if (!params->plain)
         mr_buffer_add(body,
                       ", \"top_k\": 20, \"min_p\": 0, \"repetition_penalty\": 1, "
                       "\"reasoning_effort\": \"xhigh\", \"reasoning_budget_tokens\": 0, "

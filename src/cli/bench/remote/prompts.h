@@ -1,4 +1,4 @@
-/* What the benchmark asks, and which answers are right. */
+/* The benchmark's prompts, and the grading of their responses. */
 #ifndef MR_CLI_BENCH_REMOTE_PROMPTS_H
 #define MR_CLI_BENCH_REMOTE_PROMPTS_H
 
@@ -22,7 +22,7 @@ enum {
 typedef struct mr_remote_question {
     mr_remote_task task;
     uint32_t variant, records, seed, max_tokens;
-    uint64_t marker; /* opens the prompt, so that no cache knows the rest */
+    uint64_t marker; /* a nonce at the start of the prompt, which defeats prefix caching */
 } mr_remote_question;
 
 typedef struct mr_remote_params {
@@ -32,7 +32,7 @@ typedef struct mr_remote_params {
 
 /* Appends the body of a chat completion request. */
 void mr_remote_write_request(mr_buffer *body, const mr_remote_question *question,
-                             const mr_remote_params *dialect, bool stream);
+                             const mr_remote_params *params, bool stream);
 /* How many things a task checks in an answer, and how many of them are right in this one. */
 uint32_t mr_remote_checks(mr_remote_task task);
 uint32_t mr_remote_grade(const mr_remote_question *question, const mr_remote_stream *answer);

@@ -1,3 +1,4 @@
+/* The cases of the standard benchmark, and the loop that runs them. */
 #include "cli/bench/remote/remote.h"
 
 #include "base/numbers.h"
@@ -11,7 +12,7 @@
 enum { LONG_ANSWER = 2048, TEMPLATE_SLACK = 8 };
 
 /* Leaves room for the answer, and for the prompt's error in size, in a context of `k` times 1,024 tokens. */
-#define RUNG(k)                                                                                              \
+#define LADDER_CASE(k)                                                                                       \
     { ladder, #k "K", MR_TASK_THREE_KEYS, 1016 * (k)-LONG_ANSWER, LONG_ANSWER, 1, 1 }
 
 typedef struct bench_case {
@@ -35,10 +36,10 @@ static const bench_case cases[] = {
     {concurrency, "1 client", MR_TASK_ESSAY, 0, 512, 3, 1},
     {concurrency, "2 clients", MR_TASK_ESSAY, 0, 512, 3, 2},
     {concurrency, "4 clients", MR_TASK_ESSAY, 0, 512, 3, 4},
-    RUNG(32),
-    RUNG(64),
-    RUNG(128),
-    RUNG(256),
+    LADDER_CASE(32),
+    LADDER_CASE(64),
+    LADDER_CASE(128),
+    LADDER_CASE(256),
 };
 
 typedef struct bench {
@@ -49,7 +50,7 @@ typedef struct bench {
     uint32_t failures;
 } bench;
 
-/* Returns whether the case is out of the server's reach, and if so says why. */
+/* Returns whether the server cannot run the case, and if so records why. */
 static bool skip(const bench *b, const bench_case *c, mr_remote_result *result) {
     double needed = fmax(c->prompt_tokens, round(b->target.short_tokens)) + c->max_tokens;
     if (needed > b->target.context)
@@ -65,7 +66,8 @@ static bool skip(const bench *b, const bench_case *c, mr_remote_result *result) 
 }
 
 /* The server's own words may name its machine, so they go to standard error and not into the report. */
-static void give_up(bench *b, const bench_case *c, const mr_remote_call *call, mr_remote_result *result) {
+static void record_failure(bench *b, const bench_case *c, const mr_remote_call *call,
+                           mr_remote_result *result) {
     mr_console_note("%s, %s: %s", c->stage, c->name, call->problem);
     bool refused = mr_remote_refused(call);
     result->outcome = refused ? "refused" : "failed";
@@ -85,7 +87,7 @@ static void score(bench *b, const bench_case *c, const mr_remote_question *quest
         const mr_remote_stream *answer = calls[i].stream;
         result->checks += mr_remote_checks(c->task);
         result->right += mr_remote_grade(&questions[i], answer);
-        if (c->stage == sanity) /* whose tools come before the marker */
+        if (c->stage == sanity) /* its tools precede the marker, so they may be cached */
             continue;
         caveats[MR_CAVEAT_CACHED] |= answer->cached_tokens > b->target.short_tokens + TEMPLATE_SLACK;
         caveats[MR_CAVEAT_OFF_SIZE] |=
@@ -110,7 +112,7 @@ static moraine_status run_round(bench *b, const bench_case *c, uint32_t number, 
                                             .seed = c->stage == sanity ? 1 : number + 1,
                                             .max_tokens = c->max_tokens,
                                             .marker = mr_remote_target_marker(&b->target)};
-        mr_remote_write_request(&bodies[i], &questions[i], &b->target.dialect, true);
+        mr_remote_write_request(&bodies[i], &questions[i], &b->target.params, true);
         failed |= bodies[i].failed;
         mr_remote_stream_init(&streams[i]);
         calls[i] = (mr_remote_call){.base = b->http.api,
@@ -122,7 +124,7 @@ static moraine_status run_round(bench *b, const bench_case *c, uint32_t number, 
         failed ? mr_fail_memory(error, "a request") : mr_remote_http_run(&b->http, calls, c->clients, error);
     for (uint32_t i = 0; i < c->clients && status == MORAINE_OK && !result->reason[0]; i++)
         if (calls[i].problem[0])
-            give_up(b, c, &calls[i], result);
+            record_failure(b, c, &calls[i], result);
     if (status == MORAINE_OK && !result->reason[0] && c->stage != warm_up)
         score(b, c, questions, calls, result);
     for (uint32_t i = 0; i < c->clients; i++) {
@@ -152,9 +154,9 @@ static moraine_status run_case(bench *b, const bench_case *c, moraine_error *err
 
 /* A key in the config file or the environment is that of this machine's server, and does not leave it. */
 static moraine_status choose_key(const mr_settings *settings, const char **key, moraine_error *error) {
-    mr_remote_http place = {0};
-    MR_TRY(mr_remote_http_locate(&place, settings->url, error));
-    *key = place.loopback || settings->api_key_is_flag ? settings->api_key : NULL;
+    mr_remote_http address = {0};
+    MR_TRY(mr_remote_http_locate(&address, settings->url, error));
+    *key = address.loopback || settings->api_key_is_flag ? settings->api_key : NULL;
     for (const char *at = *key; at && *at; at++)
         if ((unsigned char)*at < ' ' || *at == 0x7f)
             return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s holds a control character: copy it again",

@@ -1,3 +1,4 @@
+/* Computes rates, time to first token (TTFT) and inter-token latency (ITL), and reports their medians. */
 #include "cli/bench/remote/results.h"
 
 #include "base/os_process.h"
@@ -13,7 +14,7 @@ enum { REPORT_VERSION = 1 };
 static const char about[] = "The stages follow Strata's standard-v1, but the prompts are Moraine's own:\n"
                             "these are not results of Strata's tool.";
 
-static const char *const figure_names[MR_METRIC_COUNT] = {
+static const char *const metric_names[MR_METRIC_COUNT] = {
     "prompt_tokens",     "cached_tokens",  "output_tokens",  "prompt_per_second",
     "decode_per_second", "first_token_ms", "inter_token_ms", "draft_acceptance",
 };
@@ -47,21 +48,21 @@ void mr_remote_results_measure(mr_remote_results *results, mr_remote_result *res
     for (const mr_remote_call *call = calls; call < calls + result->clients; call++) {
         const mr_remote_stream *s = call->stream;
         double prompt = known_or(s->prompt_tokens, round(expected_prompt_tokens)),
-               output = known_or(s->output_tokens, s->deltas), wait = s->first - call->sent,
-               seconds_a_token = ratio(s->last - s->first, output - 1);
-        const double figures[MR_METRIC_COUNT] = {
+               output = known_or(s->output_tokens, s->deltas), ttft = s->first - call->sent,
+               inter_token = ratio(s->last - s->first, output - 1);
+        const double metrics[MR_METRIC_COUNT] = {
             [MR_METRIC_PROMPT_TOKENS] = prompt,
             [MR_METRIC_CACHED_TOKENS] = s->cached_tokens,
             [MR_METRIC_OUTPUT_TOKENS] = output,
             [MR_METRIC_PROMPT_RATE] =
-                known_or(s->prompt_rate, ratio(prompt - known_or(s->cached_tokens, 0), wait)),
-            [MR_METRIC_DECODE_RATE] = known_or(s->decode_rate, 1 / seconds_a_token),
-            [MR_METRIC_FIRST_TOKEN_MS] = 1e3 * wait,
-            [MR_METRIC_INTER_TOKEN_MS] = 1e3 * seconds_a_token,
+                known_or(s->prompt_rate, ratio(prompt - known_or(s->cached_tokens, 0), ttft)),
+            [MR_METRIC_DECODE_RATE] = known_or(s->decode_rate, 1 / inter_token),
+            [MR_METRIC_FIRST_TOKEN_MS] = 1e3 * ttft,
+            [MR_METRIC_INTER_TOKEN_MS] = 1e3 * inter_token,
             [MR_METRIC_DRAFT_ACCEPTANCE] = s->drafts > 0 ? s->drafts_accepted / s->drafts : NAN,
         };
-        for (size_t figure = 0; figure < MR_METRIC_COUNT; figure++)
-            result->figures[figure][result->requests] = figures[figure];
+        for (size_t metric = 0; metric < MR_METRIC_COUNT; metric++)
+            result->metrics[metric][result->requests] = metrics[metric];
         result->requests++;
         mr_buffer_append(&result->gaps, mr_buffer_text(&s->gaps));
         results->caveats[MR_CAVEAT_CLIENT_CLOCK] |= isnan(s->prompt_rate) && isnan(s->decode_rate);
@@ -85,8 +86,8 @@ static double quantile(double *values, size_t count, double share) {
         count--;
     if (!count)
         return NAN;
-    double place = share * (double)(count - 1), below = values[(size_t)place];
-    return below + (values[(size_t)ceil(place)] - below) * (place - floor(place));
+    double position = share * (double)(count - 1), below = values[(size_t)position];
+    return below + (values[(size_t)ceil(position)] - below) * (position - floor(position));
 }
 
 /* ---- Reporting ---- */
@@ -126,7 +127,7 @@ static void print_target(FILE *table, const mr_remote_target *target) {
 }
 
 void mr_remote_results_begin(mr_remote_results *results, const mr_remote_target *target) {
-    results->caveats[MR_CAVEAT_PLAIN] = target->dialect.plain;
+    results->caveats[MR_CAVEAT_PLAIN] = target->params.plain;
     results->caveats[MR_CAVEAT_SIZES_GUESSED] = target->sizes_guessed;
     char date[16];
     const struct tm today = mr_utc(time(NULL));
@@ -154,31 +155,31 @@ void mr_remote_results_begin(mr_remote_results *results, const mr_remote_target 
     print_target(results->table, target);
     fprintf(results->table, "\n%13s %15s %26s %26s\n%13s %7s %7s %8s %8s %8s %8s %8s %8s %6s\n", "",
             "--- tokens ---", "---- tokens a second ----", "----- milliseconds ------", "", "prompt",
-            "output", "prompt", "decode", "total", "first", "between", "p99 gap", "right");
+            "output", "prefill", "decode", "total", "TTFT", "ITL", "p99 gap", "right");
 }
 
-static void print_figure(FILE *table, int width, int decimals, double value) {
+static void print_metric(FILE *table, int width, int decimals, double value) {
     if (isnan(value))
         fprintf(table, " %*s", width, "-");
     else
         fprintf(table, " %*.*f", width, value < 1e4 ? decimals : 0, value);
 }
 
-static void publish_figures(mr_remote_results *results, mr_remote_result *result) {
+static void publish_metrics(mr_remote_results *results, mr_remote_result *result) {
     mr_report *report = &results->report;
     mr_report_open(report, "requests", "[");
     for (uint32_t request = 0; request < result->requests; request++) {
         mr_report_open(report, NULL, "{");
-        for (size_t figure = 0; figure < MR_METRIC_COUNT; figure++)
-            mr_report_real(report, figure_names[figure], result->figures[figure][request]);
+        for (size_t metric = 0; metric < MR_METRIC_COUNT; metric++)
+            mr_report_real(report, metric_names[metric], result->metrics[metric][request]);
         mr_report_close(report, "}");
     }
     mr_report_close(report, "]");
 
     double medians[MR_METRIC_COUNT], total = quantile(result->total_rates, result->rounds, 0.5);
-    for (size_t figure = 0; figure < MR_METRIC_COUNT; figure++) {
-        medians[figure] = quantile(result->figures[figure], result->requests, 0.5);
-        mr_report_real(report, figure_names[figure], medians[figure]);
+    for (size_t metric = 0; metric < MR_METRIC_COUNT; metric++) {
+        medians[metric] = quantile(result->metrics[metric], result->requests, 0.5);
+        mr_report_real(report, metric_names[metric], medians[metric]);
     }
     mr_report_real(report, "total_per_second", total);
     double *gaps = (void *)result->gaps.data;
@@ -189,14 +190,14 @@ static void publish_figures(mr_remote_results *results, mr_remote_result *result
     mr_report_real(report, "gap_max_ms", quantile(gaps, gap_count, 1));
 
     FILE *table = results->table;
-    print_figure(table, 7, 0, medians[MR_METRIC_PROMPT_TOKENS]);
-    print_figure(table, 7, 0, medians[MR_METRIC_OUTPUT_TOKENS]);
-    print_figure(table, 8, 1, medians[MR_METRIC_PROMPT_RATE]);
-    print_figure(table, 8, 1, medians[MR_METRIC_DECODE_RATE]);
-    print_figure(table, 8, 1, total);
-    print_figure(table, 8, 0, medians[MR_METRIC_FIRST_TOKEN_MS]);
-    print_figure(table, 8, 1, medians[MR_METRIC_INTER_TOKEN_MS]);
-    print_figure(table, 8, 1, long_gap);
+    print_metric(table, 7, 0, medians[MR_METRIC_PROMPT_TOKENS]);
+    print_metric(table, 7, 0, medians[MR_METRIC_OUTPUT_TOKENS]);
+    print_metric(table, 8, 1, medians[MR_METRIC_PROMPT_RATE]);
+    print_metric(table, 8, 1, medians[MR_METRIC_DECODE_RATE]);
+    print_metric(table, 8, 1, total);
+    print_metric(table, 8, 0, medians[MR_METRIC_FIRST_TOKEN_MS]);
+    print_metric(table, 8, 1, medians[MR_METRIC_INTER_TOKEN_MS]);
+    print_metric(table, 8, 1, long_gap);
     if (result->checks) {
         mr_report_whole(report, "checks", result->checks);
         mr_report_whole(report, "right", result->right);
@@ -220,7 +221,7 @@ void mr_remote_results_add(mr_remote_results *results, mr_remote_result *result)
         mr_report_text(report, "reason", mr_text_of(result->reason));
         fprintf(results->table, " %s: %s", result->outcome, result->reason);
     } else {
-        publish_figures(results, result);
+        publish_metrics(results, result);
     }
     mr_report_close(report, "}");
     fputc('\n', results->table);

@@ -1,5 +1,5 @@
-/* The benchmark's measurements, and its two reports. Neither holds an address, a key, or any message or
- * answer from the server. */
+/* The metrics of `bench --url`, as a table and as JSON. Neither includes an address, a key, or any message or
+ * response from the server. */
 #ifndef MR_CLI_BENCH_REMOTE_RESULTS_H
 #define MR_CLI_BENCH_REMOTE_RESULTS_H
 
@@ -32,14 +32,14 @@ typedef enum mr_remote_caveat {
     MR_CAVEATS
 } mr_remote_caveat;
 
-/* One case of a stage. Figures are NaN where they cannot be known. */
+/* One case of a stage. Metrics are NaN where unknown. */
 typedef struct mr_remote_result {
     const char *stage, *name;
     uint32_t clients;
     const char *outcome; /* "done", "skipped", "refused" or "failed" */
     char reason[128];    /* unless done */
     uint32_t requests, rounds, checks, right;
-    double figures[MR_METRIC_COUNT][MR_REMOTE_MAX_REQUESTS];
+    double metrics[MR_METRIC_COUNT][MR_REMOTE_MAX_REQUESTS];
     double total_rates[MR_REMOTE_MAX_ROUNDS]; /* all clients' tokens over a round's whole time */
     mr_buffer gaps;                           /* of every stream */
 } mr_remote_result;

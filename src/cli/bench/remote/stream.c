@@ -1,3 +1,4 @@
+/* A parser of server-sent events with OpenAI's chunks, and llama.cpp's `timings`. */
 #include "cli/bench/remote/stream.h"
 
 #include "base/numbers.h"
@@ -24,10 +25,10 @@ double mr_remote_number(json_object *root, const char *pointer) {
 }
 
 mr_text mr_remote_error_message(json_object *root) {
-    static const char *const places[] = {"/error/message", "/error", "/message", "/detail"};
-    for (size_t i = 0; i < MR_COUNT(places); i++)
-        if (mr_remote_text(root, places[i]).length)
-            return mr_remote_text(root, places[i]);
+    static const char *const pointers[] = {"/error/message", "/error", "/message", "/detail"};
+    for (size_t i = 0; i < MR_COUNT(pointers); i++)
+        if (mr_remote_text(root, pointers[i]).length)
+            return mr_remote_text(root, pointers[i]);
     return mr_text_of("no reason given");
 }
 
@@ -45,7 +46,7 @@ void mr_remote_stream_free(mr_remote_stream *stream) {
         mr_buffer_free(buffers[i]);
 }
 
-static void complain(mr_remote_stream *stream, mr_text problem) {
+static void set_problem(mr_remote_stream *stream, mr_text problem) {
     if (!stream->problem[0])
         snprintf(stream->problem, sizeof stream->problem, "%.*s",
                  (int)MR_MIN(problem.length, sizeof stream->problem), problem.data);
@@ -108,9 +109,9 @@ static void take_event(mr_remote_stream *stream, mr_text data, double now) {
     if (mr_text_is(data, "[DONE]")) {
         stream->finished = true;
     } else if (mr_json_parse(data, "an event", &chunk, NULL) != MORAINE_OK) {
-        complain(stream, mr_text_of("an event of the stream is not JSON"));
+        set_problem(stream, mr_text_of("an event of the stream is not JSON"));
     } else if (mr_remote_member(chunk, "/error")) {
-        complain(stream, mr_remote_error_message(chunk));
+        set_problem(stream, mr_remote_error_message(chunk));
     } else {
         take_delta(stream, mr_remote_member(chunk, "/choices/0/delta"), now);
         take_numbers(stream, chunk);
@@ -146,7 +147,8 @@ void mr_remote_stream_end(mr_remote_stream *stream, double now) {
     mr_remote_stream_feed(stream, mr_text_of("\n\n"), now);
     if (stream->line.failed || stream->event.failed || stream->content.failed || stream->gaps.failed ||
         stream->tool_name.failed || stream->tool_arguments.failed)
-        complain(stream, mr_text_of("out of RAM for the answer"));
+        set_problem(stream, mr_text_of("out of RAM for the answer"));
     if (!stream->finished)
-        complain(stream, mr_text_of(stream->deltas ? "the stream broke off" : "the reply is not a stream"));
+        set_problem(stream,
+                    mr_text_of(stream->deltas ? "the stream broke off" : "the reply is not a stream"));
 }

@@ -1,4 +1,4 @@
-/* Reading a streamed chat completion: what it says, and when it says it. */
+/* Parses a streamed chat completion, recording its content and the arrival time of each delta. */
 #ifndef MR_CLI_BENCH_REMOTE_STREAM_H
 #define MR_CLI_BENCH_REMOTE_STREAM_H
 

@@ -1,3 +1,4 @@
+/* Queries /health, /props, /v1/models and /status, and counts the tokens of two sample prompts. */
 #include "cli/bench/remote/target.h"
 
 #include "base/hash.h"
@@ -9,7 +10,7 @@
 #include <math.h>
 #include <time.h>
 
-#define BYTES_A_TOKEN 2.7 /* of the records, whose digits are a token each */
+#define BYTES_PER_TOKEN 2.7 /* of the records, whose digits are a token each */
 
 typedef struct probe {
     mr_remote_target *target;
@@ -17,21 +18,21 @@ typedef struct probe {
     const char *key;
 } probe;
 
-static bool holds(mr_text text, const char *part) {
+static bool contains(mr_text text, const char *part) {
     return part && *part && mr_text_find(text, part);
 }
 
-/* Leaves a label that is known as it is. Of a path, only the last part is kept. */
-static void learn_label(const probe *p, mr_remote_label *label, mr_text text) {
+/* Sets a label unless it is already known. Of a path, only the last part is kept. */
+static void set_label(const probe *p, mr_remote_label *label, mr_text text) {
     if (label->text[0])
         return;
-    bool secret = holds(text, p->key);
+    bool secret = contains(text, p->key);
     for (size_t at = text.length ? text.length - 1 : 0; at-- > 0;)
         if (text.data[at] == '/' || text.data[at] == '\\') {
             text = mr_text_skip(text, at + 1);
             break;
         }
-    if (secret || holds(text, p->http->host))
+    if (secret || contains(text, p->http->host))
         text = mr_text_of("(withheld)");
     for (size_t at = 0; at < text.length;) {
         int32_t code;
@@ -43,7 +44,7 @@ static void learn_label(const probe *p, mr_remote_label *label, mr_text text) {
     }
 }
 
-static void learn_number(double *number, json_object *root, const char *pointer) {
+static void set_number(double *number, json_object *root, const char *pointer) {
     double value = mr_remote_number(root, pointer);
     if (isnan(*number) && value > 0)
         *number = value;
@@ -87,35 +88,35 @@ static json_object *choose_model(json_object *list, const char *name) {
     return count == 1 || (count && !name) ? json_object_array_get_idx(list, 0) : NULL;
 }
 
-static moraine_status learn_model(const probe *p, const char *name, moraine_error *error) {
+static moraine_status probe_model(const probe *p, const char *name, moraine_error *error) {
     mr_remote_target *t = p->target;
     json_object *reply;
     MR_TRY(get(p, p->http->root, "/props", &reply, error));
-    learn_number(&t->context, reply, "/default_generation_settings/n_ctx");
-    learn_label(p, &t->version, mr_remote_text(reply, "/build_info"));
+    set_number(&t->context, reply, "/default_generation_settings/n_ctx");
+    set_label(p, &t->version, mr_remote_text(reply, "/build_info"));
     json_object_put(reply);
 
     MR_TRY(get(p, p->http->api, "/models", &reply, error));
     json_object *model = choose_model(mr_remote_member(reply, "/data"), name);
-    learn_number(&t->context, model, "/max_model_len");
-    learn_number(&t->context, model, "/context_length");
-    learn_number(&t->context, model, "/meta/n_ctx");
+    set_number(&t->context, model, "/max_model_len");
+    set_number(&t->context, model, "/context_length");
+    set_number(&t->context, model, "/meta/n_ctx");
     mr_buffer_append(&t->model_id, name ? mr_text_of(name) : mr_remote_text(model, "/id"));
     json_object_put(reply);
-    learn_label(p, &t->model, mr_buffer_text(&t->model_id));
-    t->dialect.model = t->model_id.length ? mr_buffer_text(&t->model_id) : mr_text_of("default");
+    set_label(p, &t->model, mr_buffer_text(&t->model_id));
+    t->params.model = t->model_id.length ? mr_buffer_text(&t->model_id) : mr_text_of("default");
     return t->model_id.failed ? mr_fail_memory(error, "the model's name") : MORAINE_OK;
 }
 
-static moraine_status learn_hardware(const probe *p, moraine_error *error) {
+static moraine_status probe_hardware(const probe *p, moraine_error *error) {
     mr_remote_target *t = p->target;
     json_object *reply;
     MR_TRY(get(p, p->http->root, "/status", &reply, error));
     if (json_object_object_get_ex(mr_remote_member(reply, "/device"), "gpu", NULL)) {
         t->hardware_source = "server";
-        learn_label(p, &t->gpu, mr_remote_text(reply, "/device/gpu"));
-        learn_label(p, &t->driver, mr_remote_text(reply, "/device/driver"));
-        learn_number(&t->vram, reply, "/device/vram_total");
+        set_label(p, &t->gpu, mr_remote_text(reply, "/device/gpu"));
+        set_label(p, &t->driver, mr_remote_text(reply, "/device/driver"));
+        set_number(&t->vram, reply, "/device/vram_total");
     }
     json_object_put(reply);
 
@@ -127,8 +128,8 @@ static moraine_status learn_hardware(const probe *p, moraine_error *error) {
     if (local && local->vram_total) {
         t->hardware_source = "local";
         t->vram = (double)local->vram_total;
-        learn_label(p, &t->gpu, mr_text_of(local->name));
-        learn_label(p, &t->driver, mr_text_of(local->driver));
+        set_label(p, &t->gpu, mr_text_of(local->name));
+        set_label(p, &t->driver, mr_text_of(local->driver));
     }
     moraine_machine_free(machine);
     return MORAINE_OK;
@@ -142,7 +143,7 @@ static moraine_status count_tokens(const probe *p, uint32_t records, mr_remote_c
     const mr_remote_question question = {
         .task = MR_TASK_REVIEW, .records = records, .max_tokens = 1, .marker = mr_remote_target_marker(t)};
     mr_buffer body = {0};
-    mr_remote_write_request(&body, &question, &t->dialect, false);
+    mr_remote_write_request(&body, &question, &t->params, false);
     *call =
         (mr_remote_call){.base = p->http->api, .path = "/chat/completions", .body = mr_buffer_text(&body)};
     moraine_status status =
@@ -152,21 +153,21 @@ static moraine_status count_tokens(const probe *p, uint32_t records, mr_remote_c
         snprintf(call->problem, sizeof call->problem, "the reply is not a chat completion");
     if (!call->problem[0] && !(*tokens > 0)) {
         t->sizes_guessed = true;
-        *tokens = (double)body.length / BYTES_A_TOKEN;
+        *tokens = (double)body.length / BYTES_PER_TOKEN;
     }
     json_object_put(call->reply);
     mr_buffer_free(&body);
     return status;
 }
 
-static moraine_status learn_sizes(const probe *p, moraine_error *error) {
+static moraine_status probe_sizes(const probe *p, moraine_error *error) {
     mr_remote_target *t = p->target;
     mr_remote_call call;
     MR_TRY(count_tokens(p, 0, &call, &t->short_tokens, error));
     if (mr_remote_refused(&call)) {
         mr_console_note("The server refuses the standard's settings (%s). Trying with OpenAI's alone.",
                         call.problem);
-        t->dialect.plain = true;
+        t->params.plain = true;
         MR_TRY(count_tokens(p, 0, &call, &t->short_tokens, error));
     }
     if (call.problem[0])
@@ -188,9 +189,9 @@ moraine_status mr_remote_target_probe(mr_remote_target *target, mr_remote_http *
         .vram = NAN, .context = NAN, .markers = mr_random_at((uint64_t)time(NULL), mr_process_id())};
     const probe p = {target, http, key};
     MR_TRY(wait_until_loaded(&p, error));
-    MR_TRY(learn_model(&p, model, error));
-    MR_TRY(learn_hardware(&p, error));
-    return learn_sizes(&p, error);
+    MR_TRY(probe_model(&p, model, error));
+    MR_TRY(probe_hardware(&p, error));
+    return probe_sizes(&p, error);
 }
 
 void mr_remote_target_free(mr_remote_target *target) {

@@ -1,11 +1,11 @@
-/* What can be learnt about the server before measuring it. */
+/* Probes the server before the benchmark: its model, context, hardware and tokenization. */
 #ifndef MR_CLI_BENCH_REMOTE_TARGET_H
 #define MR_CLI_BENCH_REMOTE_TARGET_H
 
 #include "cli/bench/remote/http.h"
 #include "cli/bench/remote/prompts.h"
 
-/* Fit to share: one line that holds no folder, nor the server's host or key. Empty if unknown. */
+/* Safe to publish: one line with no folder, and without the server's host or key. Empty if unknown. */
 typedef struct mr_remote_label {
     char text[128];
 } mr_remote_label;
@@ -13,7 +13,7 @@ typedef struct mr_remote_label {
 /* Numbers are NaN if unknown. */
 typedef struct mr_remote_target {
     mr_buffer model_id; /* as the server spells it, which may be a path */
-    mr_remote_params dialect;
+    mr_remote_params params;
     mr_remote_label model, version, gpu, driver;
     const char *hardware_source; /* "server", "local", or NULL if nothing is known about it */
     double vram, context;
@@ -26,7 +26,7 @@ typedef struct mr_remote_target {
 moraine_status mr_remote_target_probe(mr_remote_target *target, mr_remote_http *http, const char *model,
                                       const char *key, moraine_error *error);
 void mr_remote_target_free(mr_remote_target *target);
-/* Another at each call, and in each run. */
+/* A new nonce at each call, different in each run. */
 uint64_t mr_remote_target_marker(mr_remote_target *target);
 /* Whether the server turned the request down as one that it cannot take, rather than failing at it. */
 bool mr_remote_refused(const mr_remote_call *call);

@@ -135,7 +135,7 @@ class Bench:
         self.verdict(0 < peak <= planned <= limit and planned - peak <= slack, text)
 
     def peaks(self) -> None:
-        """The benchmark remembers no conversation, so the plans are made without that share."""
+        """The benchmark has no prefix cache, so the plans are made without that share."""
         modes = {
             "vram": [],
             "ram": self.capped,

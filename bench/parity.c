@@ -191,8 +191,8 @@ static void wipe_missing_of(mr_experts *e) {
 
 static void wipe_missing_experts(moraine_engine *engine) {
     must(moraine_engine_settle(engine, &error));
-    for (uint32_t place = 0; place < engine->gpus.list.count; place++)
-        wipe_missing_of(engine->gpus.stages[place].experts);
+    for (uint32_t stage = 0; stage < engine->gpus.list.count; stage++)
+        wipe_missing_of(engine->gpus.stages[stage].experts);
 }
 
 typedef struct side {

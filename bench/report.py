@@ -42,15 +42,15 @@ def agent_rows(results: Results) -> list[list[str]]:
         rows.append([what, f"{value:,.0f}", f"{value / base:.1%} of {base_name} ({base:,.0f})"])
 
     if row := results.get("agents"):
-        compare("Four requests together", row["gen128x4"], row["gen256"], "one request")
-        compare("Decoding with a draft layer that is never right", row["spec256"], row["gen256"], "no drafts")
+        compare("Four concurrent requests", row["gen128x4"], row["gen256"], "one request")
+        compare("Decoding with an MTP layer that is never right", row["spec256"], row["gen256"], "no drafts")
 
         cost = 3 * row["tg128"] / row["dr64x3"]
         rows.append(["Three drafts", f"{row['dr64x3']:,.0f}", f"{cost:.1%} of the time of a one-row pass"])
     if row := results.get("long"):
-        compare("A prompt of 32,768 beside three answers", row["mix32kx3"], row["pp32768"], "pp32768")
+        compare("Prefill of 32,768 while three requests decode", row["mix32kx3"], row["pp32768"], "pp32768")
         rows.append(["The longest wait for a token meanwhile", "", f"{row['gap_ms']} ms"])
-        compare("A prompt of 260,000", row["pp260000"], row["pp32768"], "pp32768")
+        compare("Prefill of 260,000", row["pp260000"], row["pp32768"], "pp32768")
         compare("Decoding after it", row["tg512@260000"], row["tg512"], "a short context")
         rows.append(["Peak VRAM meanwhile", "", f"{row['peak_mib']:,} MiB"])
     if "serving" in results and "q2_0 all" in results:
@@ -111,11 +111,11 @@ def chart(results: Results) -> str:
     for line, name in enumerate(PEER):
         shapes.append(f'<text x="8" y="{top + line * pitch + 19}">{name}</text>')
     for column, test in enumerate(TESTS):
-        x, most = label + column * panel, max(results[name][test] for name in PEER)
+        x, top_rate = label + column * panel, max(results[name][test] for name in PEER)
         shapes.append(f'<text x="{x}" y="{top - 10}" font-weight="bold">{test}</text>')
         for line, name in enumerate(PEER):
             for step, (value, colour) in enumerate([(results[name][test], ours), (PEER[name][column], theirs)]):
-                y, length = top + line * pitch + 15 * step, round(bar * value / most)
+                y, length = top + line * pitch + 15 * step, round(bar * value / top_rate)
                 shapes.append(f'<rect x="{x}" y="{y}" width="{length}" height="14" fill="{colour}"/>')
                 shapes.append(f'<text x="{x + length + 4}" y="{y + 11}">{value:,.0f}</text>')
     size = f'width="{width}" height="{height}" font-family="sans-serif" font-size="12"'

@@ -1,4 +1,4 @@
-// The server's routes; docs/server.md describes their answers.
+// The server's routes; docs/server.md describes their responses.
 import { find } from "./pictures.js";
 import { settings } from "./settings.js";
 
@@ -40,11 +40,11 @@ import { settings } from "./settings.js";
  * @property {Timings} [timings]
  */
 
-const PATIENCE_MS = 15000;
+const TIMEOUT_MS = 15000;
 
 function deadline() {
     const abort = new AbortController();
-    setTimeout(() => abort.abort(), PATIENCE_MS);
+    setTimeout(() => abort.abort(), TIMEOUT_MS);
     return abort.signal;
 }
 
@@ -102,7 +102,7 @@ async function* events(body) {
 }
 
 /**
- * With its thinking, an earlier answer reads as it was written, and the server need not read it again.
+ * An earlier answer is sent with its reasoning, so that it renders to the same tokens and hits the prefix cache.
  * @param {import("./store.js").Message} message
  */
 async function turn({ role, content, reasoning, pictures = [] }) {
@@ -112,7 +112,7 @@ async function turn({ role, content, reasoning, pictures = [] }) {
 }
 
 /**
- * Throws an error whose message is for the user, unless the answer is whole.
+ * Throws an error whose message is for the user, unless the answer completes.
  * @param {import("./store.js").Message[]} conversation
  * @param {AbortSignal} signal
  * @returns {AsyncGenerator<Chunk>}
@@ -136,13 +136,13 @@ export async function* complete(conversation, signal) {
         const reply = await response.json().catch(() => null);
         throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}.`);
     }
-    let complaint = "The connection broke before the answer was complete.";
+    let problem = "The connection broke before the answer was complete.";
     try {
         for await (const data of events(response.body)) {
             if (data === "[DONE]") return;
             const chunk = JSON.parse(data);
             if (chunk.error) {
-                complaint = chunk.error.message;
+                problem = chunk.error.message;
                 break;
             }
             yield chunk;
@@ -150,5 +150,5 @@ export async function* complete(conversation, signal) {
     } catch {
         // A broken connection and a broken event end the answer alike.
     }
-    throw new Error(complaint);
+    throw new Error(problem);
 }

@@ -1,15 +1,15 @@
-// The conversation: asking, streaming, stopping and branching. One answer is written at a time.
+// The conversation: asking, streaming, stopping and branching. One answer is generated at a time.
 import { complete } from "./api.js";
 import { announce, byId, h, patch } from "./dom.js";
 import { number, rate } from "./format.js";
 import { showHistory, startHistory } from "./history.js";
 import { Answer, fitHeight, question, sends } from "./message.js";
 import * as store from "./store.js";
-import { allowPictures, hasPictures, isReading, startTray, takePictures } from "./tray.js";
+import { allowPictures, hasPictures, isLoading, startTray, takePictures } from "./tray.js";
 
 /** @typedef {import("./store.js").Chat} Chat */
 /** @typedef {import("./store.js").Message} Message */
-/** @typedef {{chat: Chat, answer: Answer, abort: AbortController, activity: string}} Writing */
+/** @typedef {{chat: Chat, answer: Answer, abort: AbortController, activity: string}} Generation */
 
 const SAVE_MS = 5000;
 const DRAFT_KEY = "moraine.draft";
@@ -29,8 +29,8 @@ const stopButton = byId("stop");
 const endButton = byId("to-end");
 
 let chat = store.newChat();
-/** @type {Writing | null} */
-let writing = null;
+/** @type {Generation | null} */
+let running = null;
 /** @type {import("./api.js").Server | null} */
 let server = null;
 let following = true; // whether the end of the thread is kept in view
@@ -40,22 +40,22 @@ export function chatAddress() {
     return store.chats.has(chat.id) ? `#chat/${chat.id}` : "#chat";
 }
 
-export function isWriting() {
-    return writing !== null;
+export function isGenerating() {
+    return running !== null;
 }
 
 function mayAsk() {
-    return !writing && server?.state === "ready";
+    return !running && server?.state === "ready";
 }
 
 function maySend() {
-    return mayAsk() && !isReading() && (hasPictures() || !!input.value.trim());
+    return mayAsk() && !isLoading() && (hasPictures() || !!input.value.trim());
 }
 
 function showControls() {
     sendButton.disabled = !maySend();
-    sendButton.hidden = !!writing;
-    stopButton.hidden = !writing;
+    sendButton.hidden = !!running;
+    stopButton.hidden = !running;
     view.classList.toggle("waits", !mayAsk());
     view.classList.toggle("empty", chat.leaf < 0);
 }
@@ -73,7 +73,7 @@ function actionsFor(index) {
         versions: siblings.length,
         choose: (version) => choose(siblings[version]),
         resend: (content) => ask(content, parent, pictures),
-        regenerate: () => mayAsk() && write(parent),
+        regenerate: () => mayAsk() && generate(parent),
     };
 }
 
@@ -81,7 +81,7 @@ function showThread() {
     thread.replaceChildren(...store.branch(chat).map((index) => {
         const message = chat.messages[index];
         if (message.role === "user") return question(message, actionsFor(index));
-        if (message === writing?.answer.message) return writing.answer.element;
+        if (message === running?.answer.message) return running.answer.element;
         const answer = new Answer(message);
         answer.finish(actionsFor(index));
         return answer.element;
@@ -96,7 +96,7 @@ function showThread() {
  * @param {number} index
  */
 function choose(index) {
-    if (writing) return;
+    if (running) return;
     const label = document.activeElement?.getAttribute("aria-label");
     const depth = store.branch(chat, index).length - 1;
     for (let next = index; next >= 0; next = store.replies(chat, next).pop() ?? -1) chat.leaf = next;
@@ -116,12 +116,12 @@ function add(message) {
 function ask(content, parent, pictures = []) {
     if (!mayAsk()) return;
     add({ role: "user", parent, content, ...(pictures.length && { pictures }) });
-    write(chat.leaf);
+    generate(chat.leaf);
 }
 
 /**
  * Fills in the answer as it comes.
- * @param {Writing} job
+ * @param {Generation} job
  * @param {Message[]} conversation
  */
 async function receive(job, conversation) {
@@ -129,7 +129,7 @@ async function receive(job, conversation) {
     let [started, saved, drawing] = [0, performance.now(), false];
     const draw = () => {
         drawing = false;
-        if (writing !== job) return;
+        if (running !== job) return;
         job.answer.update(job.activity);
         follow();
     };
@@ -137,10 +137,10 @@ async function receive(job, conversation) {
         const { delta, finish_reason } = chunk.choices?.[0] ?? {};
         const progress = chunk.prompt_progress;
         const now = performance.now();
-        if (progress) job.activity = `Reading ${number(progress.processed)} of ${number(progress.total)} tokens`;
+        if (progress) job.activity = `Prefill: ${number(progress.processed)} of ${number(progress.total)} tokens`;
         if (delta?.content || delta?.reasoning_content) {
             const speed = server?.status?.running === 1 && server.status.rates.predicted_per_second;
-            job.activity = speed ? `${rate(speed)} tokens/s` : "Writing";
+            job.activity = speed ? `${rate(speed)} tokens/s` : "Decoding";
             started ||= now;
         }
         if (delta?.reasoning_content) {
@@ -163,7 +163,7 @@ async function receive(job, conversation) {
  * Has the model answer the message `parent`.
  * @param {number} parent
  */
-async function write(parent) {
+async function generate(parent) {
     const conversation = store.branch(chat, parent).map((index) => chat.messages[index]);
     /** @type {Message} */
     const message = { role: "assistant", parent, content: "", finish: "stopped" }; // if the page is closed
@@ -171,7 +171,7 @@ async function write(parent) {
     add(message);
     store.save(chat);
     history.replaceState(null, "", chatAddress());
-    writing = job;
+    running = job;
     following = true;
     job.answer.update(job.activity);
     showThread();
@@ -183,7 +183,7 @@ async function write(parent) {
             Object.assign(message, { finish: "error", error: /** @type {Error} */ (error).message });
     }
     job.abort.abort();
-    writing = null;
+    running = null;
     if (store.chats.has(job.chat.id)) store.save(job.chat);
     if (job.chat === chat) job.answer.finish(actionsFor(chat.messages.indexOf(message)));
     const stopHadFocus = document.activeElement === stopButton;
@@ -223,7 +223,7 @@ export function showServerInChat(now) {
     const pico = now.status?.model.name === "pico";
     patch(byId("welcome-model"), pico
         ? "This is pico, the tiny test model. It counts, adds and tells short stories."
-        : model && `${model}, with room for ${number(max_context)} tokens.`);
+        : model && `${model}, with a context of ${number(max_context)} tokens.`);
     const click = (/** @type {Event} */ event) => ask(/** @type {Node} */ (event.target).textContent ?? "", -1);
     patch(byId("starters"), (pico ? PICO_STARTERS : STARTERS).map((text) =>
         h("button", { type: "button", class: "changes", click }, text)));
@@ -253,13 +253,13 @@ function watchScrolling() {
 }
 
 /** @param {StorageEvent} event */
-function heedOtherTab({ key, newValue }) {
+function onStorageChange({ key, newValue }) {
     if (!key) return;
-    if (writing && key.endsWith(writing.chat.id)) {
-        if (store.parse(newValue)?.updated === writing.chat.updated) return;
+    if (running && key.endsWith(running.chat.id)) {
+        if (store.parse(newValue)?.updated === running.chat.updated) return;
         // Both tabs have added to the chat, so this one goes on with a copy.
-        writing.chat.id = store.newChat().id;
-        store.save(writing.chat);
+        running.chat.id = store.newChat().id;
+        store.save(running.chat);
         if (!view.hidden) history.replaceState(null, "", chatAddress());
     }
     store.read(key);
@@ -271,15 +271,15 @@ export function startChat() {
     store.readAll();
     store.sweepPictures();
     startTray(view, showControls);
-    startHistory(() => chat, (removed) => removed === writing?.chat && writing.abort.abort());
+    startHistory(() => chat, (removed) => removed === running?.chat && running.abort.abort());
     keepDraft();
     watchScrolling();
     byId("composer").addEventListener("submit", submit);
     input.addEventListener("keydown", (event) => sends(event) && submit(event));
     input.addEventListener("input", () => (fitHeight(input), showControls()));
-    stopButton.addEventListener("click", () => writing?.abort.abort());
-    view.addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && writing?.abort.abort());
-    addEventListener("pagehide", () => writing && store.save(writing.chat));
+    stopButton.addEventListener("click", () => running?.abort.abort());
+    view.addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && running?.abort.abort());
+    addEventListener("pagehide", () => running && store.save(running.chat));
     addEventListener("beforeunload", (event) => store.unsaved.size && event.preventDefault());
-    addEventListener("storage", heedOtherTab);
+    addEventListener("storage", onStorageChange);
 }

@@ -1,13 +1,13 @@
 // What to paste into each client.
 
 /**
- * @typedef {object} Facts
+ * @typedef {object} ServerInfo
  * @property {URL} root the server's address, ending in a slash
  * @property {string} model
  * @property {number} context
  * @property {string} key
  * @property {boolean} locked whether the server has a key
- * @property {boolean} images whether it takes pictures
+ * @property {boolean} images whether it takes images
  */
 /** @typedef {{name: string, about: string, warning?: string | false, blocks: [string, string][]}} Client */
 
@@ -29,11 +29,11 @@ function exports(variables) {
     return Object.entries(variables).map(([name, value]) => `export ${name}=${shell(String(value))}`).join("\n");
 }
 
-/** @param {Facts} facts @returns {Client[]} */
+/** @param {ServerInfo} info @returns {Client[]} */
 export function clients({ root, model, context, key, locked, images }) {
     const api = `${root}v1`;
-    const tooSmall = (/** @type {number} */ least, /** @type {string} */ why) =>
-        context < least && `${why} This server has ${context.toLocaleString("en")}: raise --max-context.`;
+    const tooSmall = (/** @type {number} */ min, /** @type {string} */ why) =>
+        context < min && `${why} This server has ${context.toLocaleString("en")}: raise --max-context.`;
     const fromDocker = api.replace(/\/\/(localhost|127\.0\.0\.1|\[::1\])/, "//host.docker.internal");
     const hello = { model, messages: [{ role: "user", content: "Hello!" }] };
     const opencode = {
@@ -55,7 +55,7 @@ export function clients({ root, model, context, key, locked, images }) {
     return [
         {
             name: "Claude Code",
-            about: "Uses the Messages API. Its first prompt is long; later turns come from the cache.",
+            about: "Uses the Messages API. Its first prompt is long; later turns come from the prefix cache.",
             warning: tooSmall(32768, "Its first prompt alone is about 25,000 tokens."),
             blocks: [["Terminal", `${exports({
                 ANTHROPIC_BASE_URL: root.href.slice(0, -1),

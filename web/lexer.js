@@ -4,7 +4,7 @@ import { Lexer, Tokenizer } from "./vendor/marked.js";
 /** @typedef {import("./vendor/marked.js").Token} Token */
 
 // Each step of the lexer may scan the rest of its text, which some texts make quadratic. Prose needs a hundredth.
-const MOST_WORK = 4e6;
+const MAX_WORK = 4e6;
 const FORMULA = /^(?:\$\$[^]+?\$\$|\\\[[^]+?\\\]|\\\(.+?\\\)|\$(?=[^\s$])[^$\n`]*[^\s$`]\$(?!\d))/;
 
 class TextOnly extends Tokenizer {
@@ -31,13 +31,13 @@ function formula(source) {
     return match ? { type: "formula", raw: match[0], text: match[0] } : undefined;
 }
 
-/** @param {string} source @returns {Token[] | null} null if the text is too tangled */
+/** @param {string} source @returns {Token[] | null} null if the text is too costly to parse */
 export function lex(source) {
     let work = 0;
     /** @param {string} rest */
     const charge = (rest) => {
         work += rest.length;
-        if (work > MOST_WORK) throw new RangeError("too much work");
+        if (work > MAX_WORK) throw new RangeError("too much work");
         return undefined;
     };
     const extensions = {

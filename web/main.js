@@ -1,6 +1,6 @@
 // Ties the views together: which one is shown, and what the server is doing.
 import { fetchExperts, fetchServer } from "./api.js";
-import { chatAddress, isWriting, openChat, showServerInChat, startChat } from "./chat.js";
+import { chatAddress, isGenerating, openChat, showServerInChat, startChat } from "./chat.js";
 import { showConnect, startConnect } from "./connect.js";
 import { byId, h, patch } from "./dom.js";
 import { rate } from "./format.js";
@@ -61,7 +61,7 @@ function showServer(now) {
     const speed = status?.rates.predicted_per_second;
     byId("status").dataset.state = busy ? "busy" : state;
     patch(byId("status"), h("b", { dir: "auto" }, health.model),
-        h("span", {}, !busy ? STATES[state] : speed ? `${rate(speed)} tokens/s` : "Reading"));
+        h("span", {}, !busy ? STATES[state] : speed ? `${rate(speed)} tokens/s` : "Prefill"));
     patch(byId("notice"), notice(now));
     showServerInChat(now);
     showConnect(health);
@@ -82,7 +82,7 @@ async function poll() {
 
 async function keepPolling() {
     for (let tick = 0; ; tick++) {
-        const idle = view === "chat" && server?.state === "ready" && !server.status?.running && !isWriting();
+        const idle = view === "chat" && server?.state === "ready" && !server.status?.running && !isGenerating();
         if (!server || (!document.hidden && (!idle || tick % IDLE_POLLS === 0))) await poll().catch(reportError);
         await new Promise((resolve) => setTimeout(resolve, POLL_MS));
     }

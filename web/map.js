@@ -1,4 +1,4 @@
-// The map of experts: a row for each layer, and a cell for each expert in the colour of its tier.
+// The map of the expert cache: a row for each layer, and a cell for each expert in the colour of its tier.
 import { byId, h, patch } from "./dom.js";
 import { count, number, percent } from "./format.js";
 
@@ -44,8 +44,8 @@ function colour(style) {
 }
 
 export function drawMap() {
-    const pen = canvas.getContext("2d");
-    if (!pen || !layers.length || !canvas.clientWidth) return;
+    const context = canvas.getContext("2d");
+    if (!context || !layers.length || !canvas.clientWidth) return;
     const [rows, columns] = [layers.length, layers[0].length];
     // Whole pixels for each cell, which the browser then scales: uneven cells would draw patterns of their own.
     const cell = Math.ceil((canvas.clientWidth * devicePixelRatio) / columns);
@@ -63,16 +63,16 @@ export function drawMap() {
             row[expert] === "V" && (before[layer]?.[expert] ?? "V") !== "V" ? moved : colours.get(row[expert]));
         for (let start = 0, end = 1; start < columns; start = end++) {
             while (!columnGap && end < columns && paints[end] === paints[start]) end++;
-            pen.fillStyle = paints[start] ?? "transparent";
-            pen.fillRect(start * cell, layer * pitch, (end - start) * cell - columnGap, pitch - rowGap);
+            context.fillStyle = paints[start] ?? "transparent";
+            context.fillRect(start * cell, layer * pitch, (end - start) * cell - columnGap, pitch - rowGap);
         }
     });
     if (cursor) {
-        pen.strokeStyle = moved;
-        pen.lineWidth = devicePixelRatio;
-        pen.strokeRect(0, cursor.layer * pitch, canvas.width, pitch - rowGap);
-        pen.lineWidth = 2 * devicePixelRatio;
-        pen.strokeRect(cursor.column * cell, cursor.layer * pitch, cell - columnGap, pitch - rowGap);
+        context.strokeStyle = moved;
+        context.lineWidth = devicePixelRatio;
+        context.strokeRect(0, cursor.layer * pitch, canvas.width, pitch - rowGap);
+        context.lineWidth = 2 * devicePixelRatio;
+        context.strokeRect(cursor.column * cell, cursor.layer * pitch, cell - columnGap, pitch - rowGap);
     }
 }
 

@@ -30,7 +30,7 @@ export class Markdown {
     #line = ""; // the line that is not whole yet
     #inList = false;
     #afterBlank = false;
-    #tangled = false;
+    #verbatim = false;
     /** @type {{marks: string, indent: number} | null} */
     #fence = null;
     /**
@@ -60,8 +60,8 @@ export class Markdown {
 
     /** @param {string} source */
     #draw(source) {
-        const blocks = this.#tangled || source.length > LONGEST_PIECE ? null : markup(source);
-        this.#tangled = !blocks;
+        const blocks = this.#verbatim || source.length > LONGEST_PIECE ? null : markup(source);
+        this.#verbatim = !blocks;
         patch(this.#box, blocks ?? h("p", { class: "verbatim", dir: "auto" }, source.replaceAll(TAB, "\t")));
     }
 
@@ -69,7 +69,7 @@ export class Markdown {
         if (!this.#code) this.#draw(this.#piece);
         if (this.#box.firstChild) this.#box = this.#addBox();
         this.#piece = nextPiece;
-        this.#inList = this.#tangled = false;
+        this.#inList = this.#verbatim = false;
         this.#code = null;
     }
 

@@ -1,4 +1,4 @@
-// A finished or unfinished piece of Markdown as nodes. It loads nothing, and links only to the web and to mail.
+// Renders a piece of Markdown, complete or not, as DOM nodes. It loads nothing, and links only to the web and to mail.
 import { codeBlock, h } from "./dom.js";
 import { lex } from "./lexer.js";
 
@@ -7,8 +7,8 @@ import { lex } from "./lexer.js";
 
 /** Stands for a tab inside a list's code block, which marked would turn into spaces. It is no character. */
 export const TAB = "\ufdd0";
-const MOST_DEPTH = 24;
-const MOST_COLUMNS = 64; // short rows are filled up, so a small text could make millions of cells
+const MAX_DEPTH = 24;
+const MAX_COLUMNS = 64; // short rows are filled up, so a small text could make millions of cells
 /** @type {Record<string, string>} */
 const ENTITIES = { "&amp;": "&", "&lt;": "<", "&gt;": ">", "&quot;": '"', "&#39;": "'", "&nbsp;": "\u00a0" };
 
@@ -37,7 +37,7 @@ function table(token, depth) {
 
 /** @param {Token} token @param {number} depth @returns {Child | Child[]} */
 function node(token, depth) {
-    if (depth > MOST_DEPTH) return token.raw;
+    if (depth > MAX_DEPTH) return token.raw;
     const inside = nodes(token.tokens, depth);
     switch (token.type) {
         case "space":
@@ -69,7 +69,7 @@ function node(token, depth) {
             return h("li", { class: token.task && "task" }, token.task && h("input", box), inside);
         }
         case "table":
-            return (token.header?.length ?? 0) > MOST_COLUMNS ? token.raw : table(token, depth);
+            return (token.header?.length ?? 0) > MAX_COLUMNS ? token.raw : table(token, depth);
         case "link":
             return link(token, inside);
         case "image":

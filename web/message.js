@@ -35,7 +35,7 @@ export function fitHeight(area) {
 }
 
 /**
- * A button that changes the chat, which must wait while an answer is written.
+ * A button that changes the chat, which must wait while an answer is generated.
  * @param {Parameters<typeof iconButton>} parameters
  */
 function changer(...parameters) {
@@ -58,10 +58,10 @@ function figures(timings) {
     if (!timings?.predicted_n) return null;
     const { cache_n, prompt_n = 0, draft_n, draft_n_accepted = 0 } = timings;
     const parts = [
-        `${count(timings.predicted_n, "token")} at ${rate(timings.predicted_per_second)}/s`,
-        `read ${number(prompt_n)} at ${rate(timings.prompt_per_second)}/s`,
+        `decode ${count(timings.predicted_n, "token")} at ${rate(timings.predicted_per_second)}/s`,
+        `prefill ${number(prompt_n)} at ${rate(timings.prompt_per_second)}/s`,
         cache_n ? `${number(cache_n)} cached` : "",
-        draft_n ? `${percent(draft_n_accepted / draft_n)} of drafts kept` : "",
+        draft_n ? `${percent(draft_n_accepted / draft_n)} of drafts accepted` : "",
     ];
     return h("span", { class: "figures" }, parts.map((part) => part && h("span", {}, part)));
 }

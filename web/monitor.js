@@ -11,8 +11,8 @@ const PARTS = [
     ["experts", "Experts"],
     ["dense", "Dense weights"],
     ["table", "N-gram table"],
-    ["sequences", "Context"],
-    ["conversations", "Remembered chats"],
+    ["sequences", "KV cache and state"],
+    ["conversations", "Prefix cache"],
     ["work", "Buffers"],
     ["driver", "Driver"],
 ];
@@ -47,7 +47,7 @@ function gauges({ rates, recent, totals, device }) {
     /** @param {string} title @param {string} value @param {string} unit @param {string} note @param {Node} chart */
     const gauge = (title, value, unit, note, chart) =>
         h("section", { class: "gauge" }, h("h2", {}, title),
-            h("p", { class: "reading" }, h("b", {}, value), ` ${unit}`), chart, h("p", { class: "note" }, note));
+            h("p", { class: "value" }, h("b", {}, value), ` ${unit}`), chart, h("p", { class: "note" }, note));
     /** @param {string} title @param {"predicted_per_second" | "prompt_per_second"} name @param {string} note */
     const speed = (title, name, note) => {
         const last = recent.find((request) => request[name])?.[name];
@@ -55,14 +55,14 @@ function gauges({ rates, recent, totals, device }) {
         const unit = rates[name] || !last ? "tokens/s" : "tokens/s last time";
         return gauge(title, rate(rates[name] || last), unit, note, sparkline(name, peak));
     };
-    const drafts = totals.draft_n ? `, ${percent(totals.draft_n_accepted / totals.draft_n)} of drafts kept` : "";
+    const drafts = totals.draft_n ? `, ${percent(totals.draft_n_accepted / totals.draft_n)} of drafts accepted` : "";
     const hits = rates.hit_rate ?? recent.find((request) => request.hit_rate !== null)?.hit_rate;
-    const misses = device?.gpu ? "The CPU computes the rest, or they cross PCIe" : "No GPU: the CPU computes them all";
+    const misses = device?.gpu ? "Misses run on the CPU, or cross PCIe" : "No GPU: the CPU computes all experts";
     return [
-        speed("Writing", "predicted_per_second", `${count(totals.predicted_n, "token")} in all${drafts}`),
-        speed("Reading", "prompt_per_second",
-            `${count(totals.prompt_n, "token")} in all, and ${number(totals.cache_n)} from the cache`),
-        gauge("Experts found in VRAM", percent(device?.gpu ? hits : null), "", misses, sparkline("hit_rate", 1)),
+        speed("Decode", "predicted_per_second", `${count(totals.predicted_n, "token")} in all${drafts}`),
+        speed("Prefill", "prompt_per_second",
+            `${count(totals.prompt_n, "token")} in all, and ${number(totals.cache_n)} from the prefix cache`),
+        gauge("Expert cache hit rate", percent(device?.gpu ? hits : null), "", misses, sparkline("hit_rate", 1)),
     ];
 }
 
@@ -93,8 +93,8 @@ function requests({ active, recent }) {
             cells.map((cell) => h("td", { class: "right" }, cell)));
     const rows = [
         ...[...active].reverse().map((job) => {
-            const reading = `Reading, ${percent(job.prompt_done / job.prompt_tokens)}`;
-            const state = job.phase === "reading" ? reading : job.phase === "writing" ? "Writing" : "Waiting";
+            const prefill = `Prefill, ${percent(job.prompt_done / job.prompt_tokens)}`;
+            const state = job.phase === "reading" ? prefill : job.phase === "writing" ? "Decode" : "Waiting";
             return row(job, "live", state, [number(job.prompt_tokens), "", "", number(job.predicted_n), "", "", ""]);
         }),
         ...recent.map((job) => row(job, job.finish, FINISHES.get(job.finish) ?? job.finish, [

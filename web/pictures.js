@@ -1,12 +1,12 @@
-// Pictures, as data URLs. They are too large for the chats' storage, so a chat has only their ids, and IndexedDB the rest.
+// Images, as data URLs. They are too large for localStorage, so a chat has only their ids, and IndexedDB the data.
 import { h, toast } from "./dom.js";
 
 const VERSION = 1;
 const STORE = "pictures";
-const AS_IT_IS = /^data:image\/(jpeg|png|webp);base64,[\w+/=]+$/;
-// Every turn sends all of a chat's pictures again, so larger ones are scaled down first.
-const MOST_BYTES = 1 << 20;
-const MOST_PIXELS = 2048 * 2048;
+const DATA_URL = /^data:image\/(jpeg|png|webp);base64,[\w+/=]+$/;
+// Every turn sends all of a chat's images again, so larger ones are scaled down first.
+const MAX_BYTES = 1 << 20;
+const MAX_PIXELS = 2048 * 2048;
 const THUMBNAIL_PIXELS = 640 * 640;
 
 /**
@@ -38,13 +38,13 @@ async function open(mode) {
 
 /** @param {unknown} url @returns {url is string} */
 export function isPicture(url) {
-    return typeof url === "string" && AS_IT_IS.test(url);
+    return typeof url === "string" && DATA_URL.test(url);
 }
 
 /** @param {string} id @param {string} url */
 export async function keep(id, url) {
     known.set(id, url);
-    const complain = () => toast("A picture is not saved, as the browser's storage is full or off. It stays in this tab.");
+    const complain = () => toast("An image is not saved, as the browser's storage is full or off. It stays in this tab.");
     try {
         const store = await open("readwrite");
         store.transaction.onabort = complain;
@@ -63,7 +63,7 @@ export async function find(id) {
 }
 
 /**
- * Removes the stored pictures whose ids are nowhere in the text.
+ * Removes the stored images whose ids are nowhere in the text.
  * @param {() => string} text
  */
 export async function sweep(text) {
@@ -84,10 +84,10 @@ export async function sweep(text) {
 function draw(bitmap, pixels, canvas) {
     const scale = Math.min(1, Math.sqrt(pixels / (bitmap.width * bitmap.height)));
     [canvas.width, canvas.height] = [bitmap.width, bitmap.height].map((side) => Math.ceil(side * scale));
-    const pen = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
-    Object.assign(pen, { fillStyle: "white", imageSmoothingQuality: "high" });
-    pen.fillRect(0, 0, canvas.width, canvas.height);
-    pen.drawImage(bitmap, 0, 0, canvas.width, canvas.height);
+    const context = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
+    Object.assign(context, { fillStyle: "white", imageSmoothingQuality: "high" });
+    context.fillRect(0, 0, canvas.width, canvas.height);
+    context.drawImage(bitmap, 0, 0, canvas.width, canvas.height);
     return canvas;
 }
 
@@ -97,12 +97,12 @@ function draw(bitmap, pixels, canvas) {
  */
 export async function fromFile(file) {
     const bitmap = await createImageBitmap(file);
-    if (file.size <= MOST_BYTES && bitmap.width * bitmap.height <= MOST_PIXELS) {
+    if (file.size <= MAX_BYTES && bitmap.width * bitmap.height <= MAX_PIXELS) {
         const reader = new FileReader();
         await new Promise((resolve) => ((reader.onloadend = resolve), reader.readAsDataURL(file)));
         if (isPicture(reader.result)) return reader.result;
     }
-    return draw(bitmap, MOST_PIXELS, h("canvas")).toDataURL("image/jpeg", 0.92);
+    return draw(bitmap, MAX_PIXELS, h("canvas")).toDataURL("image/jpeg", 0.92);
 }
 
 /**
@@ -110,10 +110,10 @@ export async function fromFile(file) {
  * @param {string | Promise<string | undefined>} source
  */
 export function thumbnail(source) {
-    const canvas = h("canvas", { role: "img", "aria-label": "Picture", width: 0, height: 0 });
+    const canvas = h("canvas", { role: "img", "aria-label": "Image", width: 0, height: 0 });
     Promise.resolve(source).then(async (url = "") => {
         const bytes = Uint8Array.from(atob(url.slice(url.indexOf(",") + 1)), (byte) => byte.charCodeAt(0));
         draw(await createImageBitmap(new Blob([bytes])), THUMBNAIL_PIXELS, canvas);
-    }).catch(() => canvas.replaceWith(h("p", { class: "note" }, "This picture is no longer stored.")));
+    }).catch(() => canvas.replaceWith(h("p", { class: "note" }, "This image is no longer stored.")));
     return canvas;
 }

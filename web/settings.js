@@ -31,19 +31,19 @@ function load() {
 
 /** @param {(name?: keyof settings) => void} changed */
 export function startSettings(changed) {
-    let foreign = load();
+    let otherVersion = load();
     for (const field of fields)
         field.addEventListener("change", () => {
             if (!field.reportValidity()) return;
             settings[nameOf(field)] = field.value;
-            if (foreign !== null && write(`${KEY}.unreadable`, foreign)) foreign = null;
-            if (foreign !== null || !write(KEY, { version: VERSION, ...settings }))
+            if (otherVersion !== null && write(`${KEY}.unreadable`, otherVersion)) otherVersion = null;
+            if (otherVersion !== null || !write(KEY, { version: VERSION, ...settings }))
                 toast("The browser's storage is full or off, so this setting lasts only until the page is closed.");
             changed(nameOf(field));
         });
     addEventListener("storage", (event) => {
         if (event.key !== KEY) return;
-        foreign = load();
+        otherVersion = load();
         changed();
     });
     changed();

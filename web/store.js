@@ -8,7 +8,7 @@ import * as pictures from "./pictures.js";
  * @property {"user" | "assistant"} role
  * @property {number} parent the index of the message that it follows, or -1
  * @property {string} content
- * @property {string[]} [pictures] the ids of those that come before the content
+ * @property {string[]} [pictures] the ids of the images that come before the content
  * @property {string} [reasoning]
  * @property {number} [thought] seconds
  * @property {string} [finish] the API's finish reason, "stopped" or "error"
@@ -122,7 +122,7 @@ export function addPicture(url) {
     return id;
 }
 
-/** Removes the pictures of deleted chats. */
+/** Removes the images of deleted chats. */
 export function sweepPictures() {
     pictures.sweep(() => [...Object.values(storage() ?? {}), JSON.stringify([...unsaved])].join());
 }
@@ -206,5 +206,5 @@ export function replies(chat, parent) {
 
 /** @param {Chat} chat */
 export function title(chat) {
-    return chat.messages[branch(chat)[0]].content.trim().slice(0, 100).replace(/\s+/g, " ") || "A picture";
+    return chat.messages[branch(chat)[0]].content.trim().slice(0, 100).replace(/\s+/g, " ") || "An image";
 }

@@ -1,4 +1,4 @@
-// The pictures that wait for the next message: chosen, pasted or dropped.
+// The images attached to the next message: chosen, pasted or dropped.
 import { announce, byId, h, iconButton, toast } from "./dom.js";
 import { fromFile, thumbnail } from "./pictures.js";
 
@@ -7,15 +7,15 @@ const button = byId("attach");
 
 /** @type {Map<Element, string>} */
 const waiting = new Map();
-let reading = 0; // files
+let loading = 0; // files
 let changed = () => {};
 
 export function hasPictures() {
     return waiting.size > 0;
 }
 
-export function isReading() {
-    return reading > 0;
+export function isLoading() {
+    return loading > 0;
 }
 
 /** Empties the tray. */
@@ -40,19 +40,19 @@ function show(url) {
         changed();
     };
     /** @type {HTMLElement} */
-    const item = h("li", {}, thumbnail(url), iconButton("close", "Remove picture", remove));
+    const item = h("li", {}, thumbnail(url), iconButton("close", "Remove image", remove));
     waiting.set(tray.appendChild(item), url);
-    announce("Picture added");
+    announce("Image added");
 }
 
 /** @param {File[]} files */
 async function add(files) {
     if (button.hidden) return toast("This server reads only text.", { seconds: 8 });
-    reading++;
+    loading++;
     changed();
     for (const file of files)
-        await fromFile(file).then(show, () => toast(`${file.name} is no picture that this browser can read.`, { seconds: 8 }));
-    reading--;
+        await fromFile(file).then(show, () => toast(`${file.name} is not an image that this browser can read.`, { seconds: 8 }));
+    loading--;
     changed();
 }
 
@@ -65,7 +65,7 @@ export function startTray(area, onChange) {
         add([...(chooser.files ?? [])]);
         chooser.value = "";
     });
-    // Office programs put a picture of the copied text beside it.
+    // Office programs put an image of the copied text beside it.
     byId("prompt").addEventListener("paste", (event) => {
         const data = event.clipboardData;
         if (!data?.files.length || (data.types.includes("text/html") && data.getData("text/plain").trim())) return;

@@ -25,7 +25,7 @@ CPU = ("--devices", "cpu", "--threads", "1")
 GREEDY = ("--temperature", "0", "--presence-penalty", "0")
 
 # What would lead the program to this machine's settings, tokens, caches or proxies.
-FOREIGN = re.compile(r"(HF_|HUGGING|XDG_|MORAINE_|LLAMA_|CURL_|SSL_CERT_).*|.*_proxy", re.IGNORECASE)
+OUTSIDE_SETTINGS = re.compile(r"(HF_|HUGGING|XDG_|MORAINE_|LLAMA_|CURL_|SSL_CERT_).*|.*_proxy", re.IGNORECASE)
 
 
 def golden(file: str, name: str) -> dict[str, Any]:
@@ -38,7 +38,9 @@ class ProgramTest(unittest.TestCase):
         self.addCleanup(folder.cleanup)
         self.folder = Path(folder.name)
         self.hub = self.mock_hub()
-        self.environment = {name: value for name, value in os.environ.items() if not FOREIGN.fullmatch(name)} | {
+        self.environment = {
+            name: value for name, value in os.environ.items() if not OUTSIDE_SETTINGS.fullmatch(name)
+        } | {
             "HOME": str(self.folder / "user"),
             "MORAINE_HOME": str(self.folder / "home"),
             "HF_ENDPOINT": self.hub.url,
@@ -84,10 +86,10 @@ class ProgramTest(unittest.TestCase):
     def report(self, *arguments: object) -> Any:
         return json.loads(self.output(*arguments, "--json"))
 
-    def refused(self, status: int, complaint: str, *arguments: object, **options: Any) -> None:
-        """The run fails with a message that matches the pattern `complaint`, and prints no answer."""
+    def refused(self, status: int, message: str, *arguments: object, **options: Any) -> None:
+        """The run fails with a message that matches the pattern `message`, and prints no answer."""
         out, err = self.expect(status, *arguments, **options)
-        self.assertRegex(err, f"(?m)^moraine: .*{complaint}")
+        self.assertRegex(err, f"(?m)^moraine: .*{message}")
         self.assertFalse(out)
 
     def write(self, name: str, data: bytes) -> Path:

@@ -20,10 +20,10 @@ class HubTest(ProgramTest):
     def setUp(self) -> None:
         super().setUp()
         self.releases: list[dict[str, Any]] = []
-        self.depot = self.folder / "home" / "models"
+        self.models_dir = self.folder / "home" / "models"
         self.catalog = self.folder / "catalog.json"
-        self.depot.parent.mkdir()
-        (self.depot.parent / "config.json").write_text(json.dumps({"catalog": str(self.catalog)}))
+        self.models_dir.parent.mkdir()
+        (self.models_dir.parent / "config.json").write_text(json.dumps({"catalog": str(self.catalog)}))
 
     def publish(self, name: str, files: dict[str, bytes], **claims: object) -> None:
         """`claims` replace what the catalog says of the first file."""
@@ -42,7 +42,7 @@ class HubTest(ProgramTest):
 
     def assert_holds(self, name: str, files: dict[str, bytes]) -> None:
         """The release's folder has these files, and no remains of their download."""
-        found = {path.name: path.read_bytes() for path in (self.depot / name).iterdir()}
+        found = {path.name: path.read_bytes() for path in (self.models_dir / name).iterdir()}
         self.assertEqual(set(found), {Path(path).name for path in files} | {"NOTICE", "SHA256SUMS"})
         for path, data in files.items():
             self.assertTrue(found[Path(path).name] == data, path)

@@ -108,12 +108,14 @@ class CompatFlags(ProgramTest):
             "--slots=": "--slots needs a value",
             "--vision=": "--vision needs a value",
         }
-        for line, complaint in cases.items():
+        for line, message in cases.items():
             with self.subTest(line):
-                self.refused(2, complaint, "run", *line.split())
+                self.refused(2, message, "run", *line.split())
 
     def test_the_page_names_every_flag(self):
-        rows = re.findall(r'(?m)^    \{"(-[^"]+)"', (ROOT / "src" / "cli" / "options" / "compat_flags.c").read_text("utf-8"))
+        rows = re.findall(
+            r'(?m)^    \{"(-[^"]+)"', (ROOT / "src" / "cli" / "options" / "compat_flags.c").read_text("utf-8")
+        )
         page = re.findall(r"`(-[\w-]+)", (ROOT / "docs" / "switching.md").read_text("utf-8"))
         self.assertGreater(len(rows), 40)
         self.assertEqual(set(" ".join(rows).split()) - set(page), set())

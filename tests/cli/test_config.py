@@ -1,4 +1,4 @@
-"""The config file: what it sets, what goes before it, and what it says about a slip."""
+"""The config file: what it sets, what overrides it, and how it reports a mistake."""
 
 import json
 import re
@@ -85,7 +85,7 @@ class Settings(ConfigTest):
         sections = {c: dict.fromkeys(set(names) - {"help", "config"}) for c, names in options.items()}
         self.output("tokenize", "-p", "", *self.config(sections))
 
-    def test_the_examples_in_the_docs_are_sound(self):
+    def test_the_examples_in_the_docs_are_valid(self):
         pages = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
         examples = re.findall(r"(?s)```jsonc\n(.*?)```", pages)
         self.assertTrue(examples)
@@ -111,14 +111,14 @@ class AsPeopleSaveIt(ConfigTest):
         self.assertEqual(self.planned(*CPU, *self.config(b"\n")), self.planned(*CPU))
 
     def test_other_encodings_are_named(self):
-        for encoding, complaint in [
+        for encoding, message in [
             ("utf-16", "UTF-16"),
             ("utf-16-le", "UTF-16"),
             ("cp1252", "line 3: .*not in UTF-8"),
         ]:
-            self.refused(2, complaint, "plan", *self.config(VERSION_1.replace("cpu", "café").encode(encoding)))
+            self.refused(2, message, "plan", *self.config(VERSION_1.replace("cpu", "café").encode(encoding)))
 
-    def test_a_slip_gets_its_line_and_cause(self):
+    def test_a_mistake_gets_its_line_and_cause(self):
         cases = {
             ('"threads"', '"treads"'): "line 5: unknown key 'treads'; did you mean 'threads'",
             ('"threads"', '"--threads"'): "line 5: .*did you mean 'threads'",
@@ -142,9 +142,9 @@ class AsPeopleSaveIt(ConfigTest):
             (": 1,", ": 2,"): "line 2: .*only version 1",
             (VERSION_1, "[1]"): "line 1: .*one JSON object",
         }
-        for (old, new), complaint in cases.items():
+        for (old, new), message in cases.items():
             with self.subTest(new):
-                self.refused(2, f"config.json.*{complaint}", "plan", *self.config(VERSION_1.replace(old, new).encode()))
+                self.refused(2, f"config.json.*{message}", "plan", *self.config(VERSION_1.replace(old, new).encode()))
 
     def test_a_missing_file(self):
         self.refused(2, "cannot open .*absent", "plan", "--config", self.folder / "absent")

@@ -1,4 +1,4 @@
-"""`moraine doctor`: on this machine without its GPUs, and on a simulated card with faults."""
+"""`moraine doctor`: on this machine without its GPUs, and on a simulated GPU with faults."""
 
 import json
 import os
@@ -58,7 +58,7 @@ class Doctor(ProgramTest):
         self.assertNotIn("testing the GPU", err)
         self.assertTrue(out.strip())
 
-    def test_a_card_that_fails_is_an_error(self):
+    def test_a_gpu_that_fails_is_an_error(self):
         self.program = SIMULATED
         self.environment["CRASHING"] = "pack"
         out, _ = self.expect(1, "doctor", "--json")

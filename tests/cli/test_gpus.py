@@ -9,7 +9,7 @@ PC = ("--assume-vram", "unified,32G", "--assume-ram", "124G")
 
 
 @unittest.skipUnless(DUMP.exists(), "the published headers are not beside the repository")
-class UnifiedBesideACard(ProgramTest):
+class UnifiedBesideADiscreteGpu(ProgramTest):
     def test_each_gpu_is_shown_and_their_memory_is_counted_once(self):
         model = self.sparse_model(DUMP)
         plan = self.report("plan", model, *PC, "--devices", "0,1")

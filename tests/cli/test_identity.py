@@ -38,7 +38,7 @@ class WithCache(ProgramTest):
         super().setUp()
         self.home = Path(self.environment["MORAINE_HOME"])
         self.cache = self.home / "cache"
-        self.shelf = self.cache / "conversations-1"
+        self.disk_cache = self.cache / "conversations-1"
 
     def stored(self, name, data):
         """A file as the Nix store keeps it: all have one mtime."""
@@ -55,7 +55,7 @@ class WithCache(ProgramTest):
         return self.report(*line)["timings"]["cache_n"]
 
     def entries(self):
-        return {path.name for path in (self.shelf / "entries").iterdir()}
+        return {path.name for path in (self.disk_cache / "entries").iterdir()}
 
 
 class Identity(WithCache):
@@ -71,12 +71,12 @@ class Identity(WithCache):
         self.assertGreater(self.reused(self.folder / "a"), 0)
         self.assertEqual(self.reused(self.pico("a", with_one_bit_flipped)), 0)
 
-    def test_the_draft_layer_counts(self):
+    def test_the_mtp_layer_counts(self):
         model, draft = self.pico("a"), PICO_DRAFT.read_bytes()
         for data, known in [(draft, False), (with_one_bit_flipped(draft), False), (draft, True)]:
             self.assertEqual(self.reused(model, "--mtp", self.stored("draft.gguf", data)) > 0, known)
 
-    def test_the_encoder_counts_where_there_are_pictures(self):
+    def test_the_encoder_counts_where_there_are_images(self):
         encoder, picture = PICO_ENCODER.read_bytes(), ("--image", GOLDEN / "red_circle.png")
         for data, known in [(encoder, False), (with_one_bit_flipped(encoder), False), (encoder, True)]:
             self.assertEqual(self.reused(*picture, "--mmproj", self.stored("encoder.gguf", data)) > 0, known)
@@ -92,7 +92,7 @@ class Identity(WithCache):
     def hashed(self, path):
         """How many of the file's bytes its record covers."""
         status = path.stat()
-        record = self.shelf / "hashes" / f"{status.st_dev:x}-{status.st_ino:x}"
+        record = self.disk_cache / "hashes" / f"{status.st_dev:x}-{status.st_ino:x}"
         return struct.unpack_from("<Q", record.read_bytes(), 48)[0] if record.exists() else 0
 
     def chat_until(self, model, condition):
@@ -126,7 +126,7 @@ class Identity(WithCache):
         self.assertEqual(self.reused(first), 0)
         chat_until_hashed(first)
         chat_until_hashed(second)
-        records = {path: path.stat().st_ino for path in self.shelf.glob("hashes/*")}
+        records = {path: path.stat().st_ino for path in self.disk_cache.glob("hashes/*")}
         self.assertGreater(self.reused(second), 0)
         self.assertEqual({path: path.stat().st_ino for path in records}, records)
 
@@ -144,7 +144,7 @@ class Identity(WithCache):
     def test_a_lock_that_another_process_keeps_does_not_hold_up_the_end(self):
         self.reused()
         before = self.entries()
-        with (self.shelf / "lock").open() as lock:
+        with (self.disk_cache / "lock").open() as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             start = time.monotonic()
             _, err = self.expect(0, "run", *TERSE, "--cache-dir", self.cache, feed=b"One\n/clear\nTwo\n/clear\nSix\n")
@@ -199,7 +199,7 @@ class Release(WithCache):
         zeros = {"qwen4exp.attention.compress_ratios": ("i32[]", [0] * variant.layers)}
         random_model.write_file(path, random_model.model_keys(variant) | zeros, random_model.Builder(variant).model())
         os.utime(path, (1, 1))
-        shutil.copytree(SAVED / "dense-entries", self.shelf / "entries", dirs_exist_ok=True)
+        shutil.copytree(SAVED / "dense-entries", self.disk_cache / "entries", dirs_exist_ok=True)
         err = self.expect(0, "run", path, "-p", "abcabcabc")[1]
         self.assertIn("compress_ratios gives no ratio", err)
         self.assertNotIn("taking over", err)

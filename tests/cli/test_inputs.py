@@ -97,13 +97,13 @@ class RawPrompts(ProgramTest):
 
 class Flags(ProgramTest):
     def test_none_is_dropped_for_another(self):
-        for complaint, *line in [
+        for message, *line in [
             ("leave out --system", "run", "--tokens-file", "ids", "--system", "a"),
             ("only one of", "perplexity", "-p", "a", "--prompt-file", "b"),
             ("only one of", "perplexity", "-p", "a", "--tokens-file", "b"),
             ("only one of --api-key and --no-api-key", "serve", "--port", 0, "--api-key", "a", "--no-api-key"),
         ]:
-            self.refused(2, complaint, *line)
+            self.refused(2, message, *line)
 
     def test_no_key_of_a_conversation_is_dropped(self):
         chat = {"messages": [{"role": "user", "content": "a"}], "chat_template_kwargs": {"enable_thinking": False}}

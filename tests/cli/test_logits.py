@@ -60,9 +60,9 @@ class Logits(ProgramTest):
             b"1\x002": "item 1",
             b"18446744073709551617": "item 1",
         }
-        for ids, complaint in cases.items():
+        for ids, message in cases.items():
             with self.subTest(ids):
-                self.refused(1, complaint, *self.line, *CPU, feed=ids)
+                self.refused(1, message, *self.line, *CPU, feed=ids)
         self.refused(1, "9 tokens.* 8", *self.line, *CPU, "--max-context", 8, feed=b"1 " * 9)
         self.assert_untouched()
 

@@ -28,7 +28,7 @@ class Names(HubTest):
         self.hub.files.clear()
         self.assertIn("42", self.output("run", "TINY", *ASK))
         draft = self.report("plan", "tiny", *CPU)["model"]["draft_path"]
-        self.assertEqual(draft, f"{self.depot}/tiny/mtp-pico-shared-Q4_K_M.gguf")
+        self.assertEqual(draft, f"{self.models_dir}/tiny/mtp-pico-shared-Q4_K_M.gguf")
         self.assertEqual(self.output("tokenize", "tiny", "-p", "Hi"), self.output("tokenize", "-p", "Hi"))
 
     def test_nothing_is_downloaded_without_consent(self):
@@ -56,7 +56,7 @@ class Names(HubTest):
         (self.folder / "tiny").symlink_to(SHARDS[0].parent)
         self.expect(0, "plan", "tiny", *CPU, cwd=self.folder)
 
-    def test_a_slip_gets_the_nearest_name(self):
+    def test_a_mistyped_name_gets_a_suggestion(self):
         self.refused(1, "'tiyn' is not a name.*did you mean 'tiny'", "pull", "tiyn")
         self.refused(1, "'iq3s' is neither a file.*did you mean 'iq3_s'", "run", "iq3s")
 
@@ -64,7 +64,7 @@ class Names(HubTest):
         def folder(*arguments):
             return self.report("list", "--devices", "cpu", *arguments)["folder"]
 
-        self.assertEqual(folder(), str(self.depot))
+        self.assertEqual(folder(), str(self.models_dir))
         self.assertEqual(folder("--models-dir", self.folder / "disk"), f"{self.folder}/disk")
         del self.environment["MORAINE_HOME"]
         self.assertEqual(folder(), f"{self.folder}/user/.local/share/moraine/models")
@@ -72,7 +72,7 @@ class Names(HubTest):
         self.assertEqual(folder(), f"{self.folder}/data/moraine/models")
 
     def test_a_bad_catalog(self):
-        sound = self.catalog.read_text()
+        valid = self.catalog.read_text()
         cases = {
             ('"version": 1', '"version": 2'): '"version" must be 1',
             ('"releases"', '"models"'): '"releases" must be a list',
@@ -88,10 +88,10 @@ class Names(HubTest):
             ('"files": [', '"files": [7, '): '"path" must be',
             ("]}]}", "]}]"): "line 1: the file ends",
         }
-        for (old, new), complaint in cases.items():
+        for (old, new), message in cases.items():
             with self.subTest(new):
-                self.catalog.write_text(sound.replace(old, new, 1))
-                self.refused(1, f"catalog.json.*{re.escape(complaint)}", "pull", "tiny")
+                self.catalog.write_text(valid.replace(old, new, 1))
+                self.refused(1, f"catalog.json.*{re.escape(message)}", "pull", "tiny")
         self.assertEqual(self.hub.requests, [])
 
     def test_another_pc_is_not_judged_by_this_disk(self):

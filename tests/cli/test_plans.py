@@ -26,15 +26,15 @@ class Assumptions(ProgramTest):
         self.assertIsNone(self.report("plan", *pc("12G", 8), "--devices", "cpu")["device"])
         plan = self.report("plan", *pc("12G", 8))
         self.assertEqual([plan[key] for key in ["fits", "mode", "vram_total"]], [True, "vram", 12 * GIB])
-        cards = self.report("plan", *pc("unified,12G", 16), "--devices", "0,1")["cards"]
-        self.assertEqual([(card["unified"], card["mode"]) for card in cards], [(True, "ram"), (False, "vram")])
+        gpus = self.report("plan", *pc("unified,12G", 16), "--devices", "0,1")["cards"]
+        self.assertEqual([(gpu["unified"], gpu["mode"]) for gpu in gpus], [(True, "ram"), (False, "vram")])
         self.assertRegex(self.output("plan", *pc("12G", 8), "--expert-cache", 20), r"VRAM +#{10}\.{30} +20 +25%")
 
     def test_sizes_may_be_spelt_as_on_the_box(self):
         for size in ["12GB", "12gb", "12GiB", "12288MB"]:
             self.assertEqual(self.report("plan", *pc(size, 8))["vram_total"], 12 * GIB)
 
-    def test_slips_are_refused(self):
+    def test_mistakes_are_refused(self):
         for vram in ["12", "12G,", "big", "1G," * 8 + "1G"]:
             self.refused(2, "--assume-vram takes", "plan", "--assume-vram", vram)
         self.refused(1, "GPU 1, but --assume-vram has 1", "plan", "--assume-vram", "12G", "--devices", "1")
@@ -83,13 +83,13 @@ class Releases(ProgramTest):
         for name, vram, ram, mode, *more in cases:
             with self.subTest(f"{name} on {vram} and {ram}G {more}"):
                 plan = self.plan(name, *pc(vram, ram), *more)
-                experts, cards = plan["experts"], plan["cards"] or [plan]
+                experts, gpus = plan["experts"], plan["cards"] or [plan]
                 self.assertEqual((plan["fits"], plan["mode"], experts["disk"]), (True, mode, 0))
                 self.assertEqual(experts["vram"] + experts["ram"], experts["total"])
                 self.assertGreaterEqual(plan["max_context"], 65536)
-                shared = sum(card["vram_bytes"] for card in cards if card["unified"])
+                shared = sum(gpu["vram_bytes"] for gpu in gpus if gpu["unified"])
                 self.assertLessEqual(plan["ram_bytes"] + shared, (ram - 4) * GIB)
-                self.assertTrue(all(card["vram_bytes"] < card["vram_total"] for card in cards))
+                self.assertTrue(all(gpu["vram_bytes"] < gpu["vram_total"] for gpu in gpus))
 
     def test_list_draws_the_line_where_the_planner_does(self):
         for name, vram in [("q2_0", "8G"), ("q2_0", "24G"), ("q2_0", "unified"), ("q2_0", "none"), ("iq3_s", "12G")]:

@@ -25,7 +25,7 @@ class PullTest(HubTest):
     def setUp(self):
         super().setUp()
         self.publish("one", FILES)
-        self.big = self.depot / "one" / "big.gguf"
+        self.big = self.models_dir / "one" / "big.gguf"
 
     def pull(self, *arguments):
         """Succeeds with all files right, and returns the messages."""
@@ -34,8 +34,8 @@ class PullTest(HubTest):
         self.assert_holds("one", FILES)
         return err
 
-    def fails(self, complaint, *arguments, **options):
-        self.refused(1, complaint, "pull", "one", *arguments, **options)
+    def fails(self, message, *arguments, **options):
+        self.refused(1, message, "pull", "one", *arguments, **options)
         self.assertFalse(self.big.exists())
 
     def wait_until(self, condition):
@@ -45,8 +45,8 @@ class PullTest(HubTest):
             time.sleep(0.02)
 
     def recorded(self):
-        ledger = self.big.with_name("big.gguf.progress")
-        return sum(map(int, ledger.read_text().splitlines()[1:])) if ledger.exists() else 0
+        progress = self.big.with_name("big.gguf.progress")
+        return sum(map(int, progress.read_text().splitlines()[1:])) if progress.exists() else 0
 
     def start_stalled(self):
         """Starts a pull whose eight connections each get 1000 bytes and then wait for `self.resume`."""
@@ -112,7 +112,7 @@ class Ordinary(PullTest):
             self.assertNotIn("hf_secret", self.pull())
             self.assertEqual({headers["Authorization"] for _, headers in self.hub.requests}, {"Bearer hf_secret"})
             self.assertEqual((storage.sent, [h for _, h in storage.requests if "secret" in str(h)]), (TOTAL, []))
-            shutil.rmtree(self.depot)
+            shutil.rmtree(self.models_dir)
 
     @unittest.skipUnless(shutil.which("openssl"), "needs the openssl program")
     def test_https_needs_a_trusted_certificate(self):
@@ -213,7 +213,7 @@ class Interruptions(PullTest):
     def test_a_disk_that_is_too_small(self):
         self.publish("one", FILES, size=1 << 46)
         self.fails(r"needs 65536\.25 GiB more.* has [\d.]+ GiB free.*--models-dir")
-        self.assertEqual((self.hub.requests, self.depot.exists()), ([], False))
+        self.assertEqual((self.hub.requests, self.models_dir.exists()), ([], False))
 
     def test_two_pulls_at_once(self):
         self.publish("two", {"own.gguf": b"own", "Q2/big.gguf": BIG})
@@ -252,7 +252,7 @@ class Remains(PullTest):
         for case in [*cases, (bytes(PIECE), [PIECE], "0" * 64), (bytes(len(BIG) + 1), [PIECE], None)]:
             self.leave(*case)
             self.pull()
-            shutil.rmtree(self.depot)
+            shutil.rmtree(self.models_dir)
 
     def test_damaged_bytes_never_get_the_name(self):
         self.leave(bytes(PIECE), [PIECE])
@@ -313,10 +313,10 @@ class Copies(PullTest):
         self.assertEqual(self.listed("one")["missing_bytes"], TOTAL - len(BIG))
         self.pull()
         self.assertEqual((self.hub.sent, self.big.stat().st_nlink), (TOTAL, 2))
-        shutil.rmtree(self.depot / "two")
+        shutil.rmtree(self.models_dir / "two")
         self.assert_holds("one", FILES)
 
-    def test_the_hugging_face_cache_is_used_if_it_is_sound(self):
+    def test_the_hugging_face_cache_is_used_if_it_is_intact(self):
         cache = self.folder / "user" / ".cache" / "huggingface" / "hub" / "models--tester--models"
         cached = {
             cache / "blobs" / hashlib.sha256(BIG).hexdigest(): BIG,
@@ -336,7 +336,7 @@ class Copies(PullTest):
         self.pull()
         self.assertEqual(self.hub.sent, TOTAL - len(BIG))
 
-    def test_verify_mends_a_damaged_file(self):
+    def test_verify_replaces_a_damaged_file(self):
         self.pull()
         self.big.write_bytes(bytes(len(BIG)))
         self.pull("--verify")

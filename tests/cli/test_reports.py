@@ -44,7 +44,7 @@ class Plan(ProgramTest):
         plan = self.report("plan", *CPU, "--mtp", "off", "--cache", "off")
         self.assertEqual((plan["experts"]["total"], plan["model"]["draft_path"], plan["ram_cache"]), (64, None, 0))
 
-    def test_a_bad_draft_layer_fails_only_if_it_was_named(self):
+    def test_a_bad_mtp_layer_fails_only_if_it_was_named(self):
         model = [self.write(shard.name, shard.read_bytes()) for shard in SHARDS][0]
         layer = self.write("mtp-pico.gguf", b"GGUF, but no more")
         self.assertRegex(self.expect(0, "plan", model, *CPU)[1], "going on without an MTP layer.*mtp-pico")
@@ -94,7 +94,7 @@ class Bench(ProgramTest):
         self.assertEqual((one["drafts"], four["drafts"]), (0, 0))
         self.assertGreater(spec["drafts"], 0)
         self.assertGreaterEqual(spec["passes"] + spec["drafts_accepted"], 24)
-        self.assertGreaterEqual(mix["passes"], 2 * 96 // 16 - 1)  # the answers get a pass between any two chunks
+        self.assertGreaterEqual(mix["passes"], 2 * 96 // 16 - 1)  # a decode pass runs between any two prefill chunks
         self.assertGreater(mix["longest_gap_ms"], 0)
         self.assertGreater(mix["answer_tokens_per_second"], 0)
 

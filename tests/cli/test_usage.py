@@ -68,18 +68,18 @@ class WrongUsage(ProgramTest):
             "bench --tests tg8,": "not ''",
             "bench --warm-up 64": "--warm-up takes two counts",
         }
-        for line, complaint in cases.items():
+        for line, message in cases.items():
             with self.subTest(line):
-                self.refused(2, complaint, *line.split())
+                self.refused(2, message, *line.split())
 
 
 class BadInput(ProgramTest):
     def test_a_prompt_in_the_models_place(self):
         self.refused(1, "put -p before it", "run", "Who are you?")
 
-    def refused_model(self, path, complaint):
+    def refused_model(self, path, message):
         for command in [("run", "-p", "Hello!"), ("plan",)]:
-            self.refused(1, complaint, *command, path, *CPU)
+            self.refused(1, message, *command, path, *CPU)
 
     def test_a_missing_file(self):
         self.refused_model(self.folder / "absent.gguf", r"absent\.gguf")
@@ -136,10 +136,10 @@ class BrokenOutput(ProgramTest):
         ("bench", *CPU, "--tests", "tg1", "--warm-up", "0,0"),
     )
 
-    def check(self, complaint, **options):
+    def check(self, message, **options):
         for line in self.LINES:
             with self.subTest(line):
-                self.refused(1, complaint, *line, feed=b"1 2", **options)
+                self.refused(1, message, *line, feed=b"1 2", **options)
 
     def test_a_full_disk(self):
         with open("/dev/full", "wb") as full:

@@ -1,4 +1,4 @@
-"""The siblings, control vectors and `moraine perplexity`, through the command line."""
+"""The Qwen3.5 family, control vectors and `moraine perplexity`, through the command line."""
 
 from __future__ import annotations
 
@@ -31,17 +31,17 @@ def distance(first, second):
     return max(abs(a - b) for a, b in zip(first, second, strict=True))
 
 
-class WithSibling(ProgramTest):
-    def sibling(self, name):
+class WithQwen35(ProgramTest):
+    def qwen35(self, name):
         variant, path = random_model.VARIANTS[name], self.folder / f"{name}.gguf"
         random_model.write_file(path, random_model.model_keys(variant), random_model.Builder(variant).model())
         return path
 
 
-class Siblings(WithSibling):
+class Qwen35(WithQwen35):
     def test_both_answer_and_draft_from_their_own_file(self):
         for name in "de":
-            model = self.sibling(name)
+            model = self.qwen35(name)
             answer = self.report("run", model, *CPU, *GREEDY, "--max-new", "4", "-p", "Hi")
             self.assertGreater(answer["timings"]["predicted_n"], 0)
             drafting = ("bench", model, *CPU, "--warm-up", "8,1", "--runs", "1", "--tests", "dr2")
@@ -67,7 +67,7 @@ class Siblings(WithSibling):
             ask = ("--cache-dir", self.folder / "cache", "--max-new", "1", "-p", "abc" * 40)
             return self.report("run", model, *CPU, *GREEDY, *ask)["timings"]["cache_n"]
 
-        model = self.sibling("e")
+        model = self.qwen35("e")
         self.assertEqual(reused(model), 0)
         model = model.rename(self.folder / "moved.gguf")
         self.assertGreater(reused(model), 0)
@@ -77,10 +77,10 @@ class Siblings(WithSibling):
         self.assertEqual(reused(model), 0)
 
 
-class Steering(WithSibling):
+class ControlVectors(WithQwen35):
     def setUp(self):
         super().setUp()
-        self.model, self.case = self.sibling("e"), golden("steered_e.json", "e")
+        self.model, self.case = self.qwen35("e"), golden("steered_e.json", "e")
         self.tokens = self.write("tokens", json.dumps(self.case["tokens"][:4]).encode())
         self.keys, self.directions = random_model.control_vector(random_model.VARIANTS["e"])  # of layers 1 and 3
         self.vector = self.vector_of("a:b.gguf", self.directions)
@@ -141,11 +141,11 @@ class Steering(WithSibling):
             "is not finite": [first._replace(data=struct.pack("<f", math.nan) + first.data[4:])],
             "steer none of the layers 1 to 3": [],
         }
-        for complaint, directions in files.items():
-            self.refused(1, complaint, *self.command("--control-vector", self.vector_of("bad.gguf", directions)))
+        for message, directions in files.items():
+            self.refused(1, message, *self.command("--control-vector", self.vector_of("bad.gguf", directions)))
         other = self.vector_of("other.gguf", [first], **{"controlvector.model_hint": ("str", "qwen4exp")})
         own = ("--control-vector", self.vector)
-        for status, complaint, options in [
+        for status, message, options in [
             (1, "made for qwen4exp, not qwen35", ("--control-vector", other)),
             (1, "not controlvector", ("--control-vector", self.model)),
             (1, "steer none of the layers 2 to 2", (*own, "--control-vector-layer-range", "2", "2")),
@@ -154,7 +154,7 @@ class Steering(WithSibling):
             (2, "a name and a number", ("--control-vector-scaled", self.vector)),
             (2, "add or project", ("--cvec-mode", "sum")),
         ]:
-            self.refused(status, complaint, *self.command(*options))
+            self.refused(status, message, *self.command(*options))
 
     def test_saved_conversations_belong_to_their_vectors(self):
         def reused(*options):

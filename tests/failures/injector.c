@@ -1,3 +1,4 @@
+/* Decides which call fails, from $FAILURE; injector.h describes the variables. */
 #include "failures/injector.h"
 
 #include "base/hash.h"

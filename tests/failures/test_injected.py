@@ -187,7 +187,7 @@ class Run(InjectionTest):
             self.sweep(("memory", "disk", "kill"), attempt)
 
     def test_the_record_of_a_self_test(self):
-        self.environment["BROKEN_CARD"] = "1"
+        self.environment["BROKEN_GPU"] = "1"
         arguments = ("--threads", 1, "--max-new", 1, "-p", GREETING)
         expected = self.report("run", *PLAIN, *CPU, *arguments)["content"]
 
@@ -212,7 +212,7 @@ class Run(InjectionTest):
 
 
 class Gpu(InjectionTest):
-    """On the simulated card, with the least model that has every kind of layer."""
+    """On the simulated GPU, with the smallest model that has every kind of layer."""
 
     def setUp(self):
         super().setUp()
@@ -255,11 +255,11 @@ class Gpu(InjectionTest):
     def test_resident(self):
         self.check_mode("resident", "--expert-cache", 16, "--resident-experts")
 
-    def test_drafts_and_remembered_conversations(self):
+    def test_speculative_decoding_and_the_prefix_cache(self):
         write_file(self.folder / "mtp-least.gguf", draft_keys(self.variant), Builder(self.variant).draft_layer())
         self.check_mode("vram", "--cache-dir", self.home / "cache", count=4, kinds=("memory", "gpu"))
 
-    def test_a_picture(self):
+    def test_an_image(self):
         """With the test model, whose passes are too slow to repeat what the other cases do."""
         arguments = ("--devices", 0, "--threads", 1, "--mtp", "off", "--max-new", 1, "--image-min-tokens", 4)
         arguments += ("--image-max-tokens", 4, "--image", GOLDEN / CIRCLE["image"], "-p", "?")
@@ -287,10 +287,10 @@ class Pull(InjectionTest):
         def attempt(trial):
             self.disturbed(trial, "pull", "one", "--retries", 1)
             for name, data in files.items():
-                path = self.depot / "one" / name
+                path = self.models_dir / "one" / name
                 self.assertTrue(not path.exists() or path.read_bytes() == data)
             self.output("pull", "one")
-            self.assertEqual({name: (self.depot / "one" / name).read_bytes() for name in files}, files)
+            self.assertEqual({name: (self.models_dir / "one" / name).read_bytes() for name in files}, files)
             self.assertLessEqual(before, self.stored())
 
         self.sweep(("memory", "disk", "kill"), attempt)
@@ -385,7 +385,7 @@ class Serve(InjectionTest):
         case = CHATS["tool_call"]
         self.check(CHAT, ask(CHAT, "tool_call", tools=case["tools"], tool_choice="required"), calls_of)
 
-    def test_a_picture(self):
+    def test_an_image(self):
         source = {"type": "base64", "data": base64.b64encode((GOLDEN / CIRCLE["image"]).read_bytes()).decode()}
         content = [{"type": "image", "source": source}, CIRCLE["messages"][0]["content"][1]]
         self.check(MESSAGES, {"messages": [user(content)], "stream": True, "max_tokens": 5})

@@ -1,4 +1,4 @@
-set(injector tests/failures/injector.c tests/failures/system_calls.c tests/failures/card_calls.c)
+set(injector tests/failures/injector.c tests/failures/system_calls.c tests/failures/gpu_calls.c)
 add_executable(moraine_failing ${injector} $<TARGET_OBJECTS:moraine>)
 get_target_property(libraries moraine LINK_LIBRARIES)
 target_link_libraries(moraine_failing PRIVATE mr_sim ${libraries} ${CMAKE_DL_LIBS})

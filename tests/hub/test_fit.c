@@ -1,3 +1,4 @@
+/* The estimate of how a release fits a PC, and the recommendation that follows from it. */
 #include "base/numbers.h"
 #include "hub/fit.h"
 #include "support/testing.h"
@@ -11,7 +12,7 @@ static mr_capacity desktop(uint64_t vram_gib, uint64_t ram_gib) {
                          false};
 }
 
-static mr_fit judge(const char *name, mr_capacity capacity) {
+static mr_fit estimate(const char *name, mr_capacity capacity) {
     const mr_catalog catalog = mr_catalog_builtin();
     const mr_release *release = mr_catalog_find(&catalog, name);
     assert_non_null(release);
@@ -51,15 +52,15 @@ static void small_pcs_get_the_smallest_or_nothing(void **state) {
 static void a_release_that_keeps_the_gpu_is_preferred(void **state) {
     (void)state;
     const mr_capacity capacity = {.vram = 9 * MR_GIB / 2, .ram = 120 * MR_GIB, .disk = AMPLE};
-    assert_false(judge("iq3_s", capacity).on_gpu);
-    assert_true(judge(recommend(capacity, ""), capacity).on_gpu);
+    assert_false(estimate("iq3_s", capacity).on_gpu);
+    assert_true(estimate(recommend(capacity, ""), capacity).on_gpu);
 }
 
 static void the_disk_must_hold_what_is_missing(void **state) {
     (void)state;
     mr_capacity capacity = desktop(24, 96);
     capacity.disk = 70000000000;
-    assert_int_equal(judge("iq2_xs", capacity).disk_short,
+    assert_int_equal(estimate("iq2_xs", capacity).disk_short,
                      68026093024 + 1907151936 + 907543008 - capacity.disk);
     assert_string_equal(recommend(capacity, ""), "q2_0");
     capacity.disk = 0;
@@ -69,10 +70,10 @@ static void the_disk_must_hold_what_is_missing(void **state) {
 
 static void each_tier_is_reached(void **state) {
     (void)state;
-    assert_int_equal(judge("q2_0", desktop(48, 16)).tier, MR_FIT_VRAM);
-    assert_int_equal(judge("q2_0", desktop(12, 64)).tier, MR_FIT_RAM);
-    assert_int_equal(judge("q2_0", desktop(12, 16)).tier, MR_FIT_SSD);
-    assert_int_equal(judge("q2_0", desktop(12, 5)).tier, MR_FIT_NONE);
+    assert_int_equal(estimate("q2_0", desktop(48, 16)).tier, MR_FIT_VRAM);
+    assert_int_equal(estimate("q2_0", desktop(12, 64)).tier, MR_FIT_RAM);
+    assert_int_equal(estimate("q2_0", desktop(12, 16)).tier, MR_FIT_SSD);
+    assert_int_equal(estimate("q2_0", desktop(12, 5)).tier, MR_FIT_NONE);
     assert_int_equal(mr_fit_estimate(&(mr_release){0}, 1, desktop(12, 64)).tier, MR_FIT_UNKNOWN);
 }
 
@@ -81,11 +82,11 @@ static void more_memory_never_makes_it_worse(void **state) {
     for (uint64_t vram = 2; vram < 64; vram++) {
         for (uint64_t ram = 4; ram < 64; ram++) {
             mr_capacity capacity = desktop(vram, ram);
-            mr_fit fit = judge("iq3_s", capacity);
+            mr_fit fit = estimate("iq3_s", capacity);
             assert_true(fit.in_vram <= capacity.vram &&
                         50292326400 <= fit.in_vram + fit.on_ssd + capacity.ram);
-            assert_true(judge("iq3_s", desktop(vram + 1, ram)).on_ssd <= fit.on_ssd);
-            assert_true(judge("iq3_s", desktop(vram, ram + 1)).on_ssd <= fit.on_ssd);
+            assert_true(estimate("iq3_s", desktop(vram + 1, ram)).on_ssd <= fit.on_ssd);
+            assert_true(estimate("iq3_s", desktop(vram, ram + 1)).on_ssd <= fit.on_ssd);
         }
     }
 }

@@ -185,9 +185,9 @@ class Bench(ProgramTest):
             self.assertEqual(report["hardware"], hardware)
             self.assertEqual(column(report, "sanity", "outcome"), ["done", "done", "failed"])
 
-    def test_this_machine_s_card_stands_in_only_for_a_server_that_does_not_say(self):
-        self.program = Path(self.program).parent / "tests" / "remote" / "moraine_with_card"
-        local = {"source": "local", "gpu": "Local card", "vram": 16 << 30, "driver": "CUDA 12.8"}
+    def test_this_machine_s_gpu_stands_in_only_for_a_server_that_does_not_say(self):
+        self.program = Path(self.program).parent / "tests" / "remote" / "moraine_with_gpu"
+        local = {"source": "local", "gpu": "Local GPU", "vram": 16 << 30, "driver": "CUDA 12.8"}
         self.assertEqual(self.bench(self.mock())["hardware"], local)
         on_cpu = self.mock(routes={"/status": {"device": {"gpu": None}}})
         self.assertEqual(self.bench(on_cpu)["hardware"], dict.fromkeys(local) | {"source": "server"})

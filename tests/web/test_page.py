@@ -76,7 +76,7 @@ class Markdown(MockTest):
         self.assertEqual(page.each(".markdown ol", "e.children.length"), [3])
         self.assertEqual(page.each(".markdown a", "e.href"), ["https://example.org/?a=1&b=2"])
         self.assertEqual(page.each(".thinking", "[e.open, e.lastChild.textContent]"), [[False, "Let me <b>think</b>."]])
-        figures = ["80 tokens at 61.5/s", "read 100 at 476/s", "3,900 cached", "70.0% of drafts kept"]
+        figures = ["decode 80 tokens at 61.5/s", "prefill 100 at 476/s", "3,900 cached", "70.0% of drafts accepted"]
         self.assertEqual(page.each(".answer .figures span"), figures)
 
         self.browser.call("Browser.grantPermissions", permissions=["clipboardReadWrite", "clipboardSanitizedWrite"])
@@ -358,7 +358,7 @@ class Views(MockTest):
         page.wait_for("#map-shape", "48 layers of 512 experts")
         self.assertEqual(page.each(".gauge b"), ["58.5", "476", "91.0%"])
         self.assertEqual(page.each(".tier p"), ["10.0 GiB of 11.0 GiB", "44.0 GiB of 56.0 GiB", "39.0 GiB"])
-        self.assertEqual(page.each("#requests .state"), ["Reading, 25.0%", "Done", "Failed"])
+        self.assertEqual(page.each("#requests .state"), ["Prefill, 25.0%", "Done", "Failed"])
         self.assertEqual(page.each("#map-legend b"), [f"{''.join(self.server.layers).count(t):,}" for t in "VRD"])
 
         drawn = """{

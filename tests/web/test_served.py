@@ -15,7 +15,7 @@ STORED = """new Promise((resolve) => (indexedDB.open("moraine").onsuccess = ({ta
 
 
 def bring(page, how, case):
-    """Gives the page a golden picture, as the browser does when the user chooses, pastes or drops its file."""
+    """Gives the page a golden image, as the browser does when the user chooses, pastes or drops its file."""
     data = base64.b64encode((ROOT / "tests" / "golden" / case["image"]).read_bytes()).decode() if case else "AAAA"
     page.run(f"""{{
         const data = new DataTransfer();
@@ -54,7 +54,7 @@ class Served(PageTest):
         chat = golden("chats.json", "emoji")
         self.assertEqual(page.ask(chat["messages"][0]["content"]), chat["content"])
         last = json.loads(fetch(f"{url}/status", KEY)[2])["recent"][0]
-        self.assertRegex(page.each(".answer .figures span")[0], rf"^{last['predicted_n']} tokens at [\d.,]+/s$")
+        self.assertRegex(page.each(".answer .figures span")[0], rf"^decode {last['predicted_n']} tokens at [\d.,]+/s$")
         page.ask("Hello! " * 3000)
         self.assertRegex(page.each(".error")[0], "2048")
 
@@ -67,12 +67,12 @@ class Served(PageTest):
         page.wait_for("#client", f"ANTHROPIC_BASE_URL={url}\n")
         page.wait_for("#client .warning", "2,048")
 
-    def test_pictures(self):
+    def test_images(self):
         page = self.open(serve_pico(self, "--max-context", 2048, "--temperature", 0))
         page.choose("[data-setting=effort]", "none")
         page.wait_for("#attach")
         bring(page, "drop", None)
-        page.wait_for(".toast", "x.png is no picture")
+        page.wait_for(".toast", "x.png is not an image")
         bring(page, "drop", TRIANGLE)
         page.click("#tray button")
         self.assertEqual(page.each("#tray li"), [])

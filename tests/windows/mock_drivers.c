@@ -1,4 +1,4 @@
-/* Makes the mocks of tests/device into libraries for Windows, and adds DXGI with the same card in it.
+/* Makes the mocks of tests/device into libraries for Windows, and adds DXGI with the same GPU in it.
  * The test defines CAPABILITY, and BUDGET_MIB for DXGI. */
 #include "device/mock.h"
 

@@ -72,7 +72,7 @@ class ZipTest(HubTest):
         super().setUp()
         self.home = self.folder / FOREIGN_NAME
         self.home.mkdir()
-        self.depot, self.catalog = self.home / "models", self.home / "catalog.json"
+        self.models_dir, self.catalog = self.home / "models", self.home / "catalog.json"
         self.environment |= WINE_SETTINGS | {"MORAINE_HOME": dos(self.home)}
 
     def start(self, *arguments, **options):
@@ -276,7 +276,7 @@ class Pull(ZipTest):
 
         self.publish("two", self.FILES)
         self.output("pull", "two")
-        self.assertTrue((self.depot / "two" / "big.gguf").samefile(self.depot / "one" / "big.gguf"))
+        self.assertTrue((self.models_dir / "two" / "big.gguf").samefile(self.models_dir / "one" / "big.gguf"))
 
     def test_a_wrong_hash_or_a_full_disk_is_refused(self):
         self.publish("one", self.FILES, sha256=hashlib.sha256(b"other").hexdigest())

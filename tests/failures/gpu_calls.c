@@ -1,4 +1,4 @@
-/* Gives the program a simulated card, whose driver's calls the injector can fail. */
+/* Gives the program a simulated GPU, whose driver's calls the injector can fail. */
 #include "device/driver.h"
 #include "failures/injector.h"
 #include "sim/sim.h"
@@ -7,7 +7,7 @@
 
 enum { UNKNOWN_ERROR = 999 };
 
-static mr_driver sound, failing;
+static mr_driver real, failing;
 
 /* clang-format off */
 #define CALLS(X)                                                                                             \
@@ -35,12 +35,12 @@ static mr_driver sound, failing;
     X(UNKNOWN_ERROR, true, event_query, (void *a), (a))
 /* clang-format on */
 
-/* A wait that fails has still `waited`, since a card that has failed touches no more memory. */
+/* A wait that fails has still `waited`, since a GPU that has failed touches no more memory. */
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define DEFINE(failure, waited, name, parameters, arguments)                                                 \
     static mr_result failing_##name parameters {                                                             \
         const bool fails = decide("gpu", #name) == FAILS;                                                    \
-        const mr_result result = fails && !(waited) ? (failure) : sound.name arguments;                      \
+        const mr_result result = fails && !(waited) ? (failure) : real.name arguments;                       \
         return fails ? (failure) : result;                                                                   \
     }
 #define INSTALL(failure, waited, name, parameters, arguments) failing.name = failing_##name;
@@ -48,9 +48,9 @@ static mr_driver sound, failing;
 
 CALLS(DEFINE)
 
-/* Only a card with a digest of its kernels gets the self-test. */
+/* Only a GPU with a digest of its kernels gets the self-test. */
 static moraine_status probe_for_testing(uint32_t index, mr_device_info *info, moraine_error *error) {
-    MR_TRY(sound.probe(index, info, error));
+    MR_TRY(real.probe(index, info, error));
     info->kernels_digest = 1;
     return MORAINE_OK;
 }
@@ -64,9 +64,9 @@ __attribute__((constructor)) static void install(void) {
     mr_sim_install(&(mr_sim_config){0});
     const mr_driver *driver = NULL;
     mr_driver_find(0, &driver, &(uint32_t){0}, NULL);
-    failing = sound = *driver;
+    failing = real = *driver;
     CALLS(INSTALL)
-    if (getenv("BROKEN_CARD")) { /* which the self-test finds at once */
+    if (getenv("BROKEN_GPU")) { /* which the self-test finds at once */
         failing.probe = probe_for_testing;
         failing.stream_create = refuse_stream;
     }

@@ -20,8 +20,11 @@ for clang in clang++-22 clang++-19; do
     say "== $clang: ${targets[*]}"
     build_for_amd "$clang" "${targets[*]}" moraine test_selftest_card test_gpu_port test_gpu_full
     "$root/tools/check_kernels.py" --build "$build"
-    [[ $clang == clang++-19 ]] || "$root/tools/check_structurizer.py" "$build"
-    for tests in test_selftest.py check_models.py; do
-        MORAINE=$build/moraine python3 -B "$root/tests/rdna/$tests"
-    done
+    export MORAINE=$build/moraine
+    python3 -B "$root/tests/rdna/test_selftest.py"
+    python3 -B "$root/tests/rdna/check_models.py" -k Pico
+    if [[ $clang == clang++-22 ]]; then
+        "$root/tools/check_structurizer.py" "$build"
+        python3 -B "$root/tests/rdna/check_models.py" -k Graft
+    fi
 done

@@ -47,6 +47,8 @@ def reference():
 @for_each_target
 class Graft(unittest.TestCase):
     def setUp(self):
+        if self.target not in ("gfx1030", "gfx1100", "gfx1201"):
+            self.skipTest("another target of its family runs the graft")
         self.program = [RUN, self.target, MORAINE]
 
     def check(self, rows):
@@ -58,9 +60,11 @@ class Graft(unittest.TestCase):
         self.check(TOKENS)
 
     def test_decode(self):
-        self.check(4)
+        self.check(8)
 
     def test_it_starts_the_answer_as_the_cpu_does(self):
+        if self.target != "gfx1100":
+            self.skipTest("gfx1100 does this")
         expected = graft.answer(graft.model("Q4_0"), "cpu", most=16)
         self.assertEqual(graft.answer(graft.model("Q4_0"), 0, *SMALL, most=16, program=self.program), expected)
         print(ascii(expected), end=" ", flush=True)

@@ -14,7 +14,7 @@ namespace {
 template <class T>
 struct Carried {
     T value;
-    bool carry;
+    u32 carry;
 };
 template <class T>
 struct Parts {
@@ -55,12 +55,13 @@ class Source {
 };
 
 template <class Result, class Function, class... Sources>
-void compute(Wave &wave, const Instruction &i, Function function, const Sources &...sources) {
+[[gnu::flatten]] void compute(Wave &wave, const Instruction &i, Function function,
+                              const Sources &...sources) {
     using Value = typename Parts<Result>::Value;
     Lanes low, high, carry;
     EACH_LANE {
         const Result result = function(sources[lane]...);
-        u64 bits;
+        decltype(to_register(Value{})) bits;
         if constexpr (Parts<Result>::CARRY) {
             bits = to_register(result.value);
             carry.v[lane] = result.carry;
@@ -117,8 +118,13 @@ using Table = std::unordered_map<std::string, VectorOpcode>;
 
 // ---- Integers ----
 
-Carried<u32> carried(u64 exact) {
-    return {static_cast<u32>(exact), exact >> 32 != 0};
+Carried<u32> add(u32 a, u32 b, u32 carry) {
+    const u32 sum = a + b + carry;
+    return {sum, ((a & b) | ((a | b) & ~sum)) >> 31};
+}
+Carried<u32> subtract(u32 a, u32 b, u32 borrow) {
+    const u32 difference = a - b - borrow;
+    return {difference, ((~a & b) | ((~a | b) & difference)) >> 31};
 }
 
 template <class T>
@@ -136,16 +142,19 @@ i64 i24(u32 x) {
 
 // Selectors 0 to 7 are bytes of high:low, 8 to 11 the signs of its halves, 12 is 0, and the rest 0xff.
 u32 permuted_byte(u32 high, u32 low, u32 selector) {
-    const u32 byte = (selector & 4 ? high : low) >> 8 * (selector & 3) & 0xff;
-    const u32 sign = (selector & 2 ? high : low) >> (15 + 16 * (selector & 1)) & 1;
-    return selector < 8 ? byte : (selector < 12 ? sign != 0 : selector > 12) ? 0xff : 0;
+    const u32 byte = (selector & 4 ? high : low) >> 8 * (selector & 3);
+    const u32 sign = -((selector & 2 ? high : low) >> (15 + 16 * (selector & 1)) & 1);
+    const u32 special = selector < 12 ? sign : -u32{selector > 12};
+    return (selector < 8 ? byte : special) & 0xff;
 }
 
+// A and B are i32 for signed bytes, and u32 for unsigned ones.
 template <class A, class B>
 u32 dot4(u32 a, u32 b, u32 sum) {
-    for (int shift = 0; shift < 32; shift += 8)
-        sum += static_cast<u32>(static_cast<A>(a >> shift) * static_cast<B>(b >> shift));
-    return sum;
+    const auto product = [=](int above) -> u32 {
+        return (static_cast<A>(a << above) >> 24) * (static_cast<B>(b << above) >> 24);
+    };
+    return sum + product(0) + product(8) + product(16) + product(24);
 }
 
 template <class T>
@@ -225,12 +234,12 @@ Table integer_opcodes() {
         {"v_add_nc_u16", op([](u16 a, u16 b) -> u16 { return a + b; })},
         {"v_sub_nc_u16", op([](u16 a, u16 b) -> u16 { return a - b; })},
         {"v_sub_nc_u16 clamp", op([](u16 a, u16 b) { return saturate<u16>(i64{a} - b); })},
-        {"v_add_co_u32", op([](u32 a, u32 b) { return carried(u64{a} + b); })},
-        {"v_sub_co_u32", op([](u32 a, u32 b) { return carried(u64{a} - b); })},
-        {"v_subrev_co_u32", op([](u32 a, u32 b) { return carried(u64{b} - a); })},
-        {"v_add_co_ci_u32", op([](u32 a, u32 b, Bit c) { return carried(u64{a} + b + c.value); })},
-        {"v_sub_co_ci_u32", op([](u32 a, u32 b, Bit c) { return carried(u64{a} - b - c.value); })},
-        {"v_subrev_co_ci_u32", op([](u32 a, u32 b, Bit c) { return carried(u64{b} - a - c.value); })},
+        {"v_add_co_u32", op([](u32 a, u32 b) { return add(a, b, 0); })},
+        {"v_sub_co_u32", op([](u32 a, u32 b) { return subtract(a, b, 0); })},
+        {"v_subrev_co_u32", op([](u32 a, u32 b) { return subtract(b, a, 0); })},
+        {"v_add_co_ci_u32", op([](u32 a, u32 b, Bit c) { return add(a, b, c.value); })},
+        {"v_sub_co_ci_u32", op([](u32 a, u32 b, Bit c) { return subtract(a, b, c.value); })},
+        {"v_subrev_co_ci_u32", op([](u32 a, u32 b, Bit c) { return subtract(b, a, c.value); })},
         {"v_add3_u32", op([](u32 a, u32 b, u32 c) { return a + b + c; })},
         {"v_xad_u32", op([](u32 a, u32 b, u32 c) { return (a ^ b) + c; })},
         {"v_sad_u32", op([](u32 a, u32 b, u32 c) { return (a > b ? a - b : b - a) + c; })},
@@ -259,10 +268,10 @@ Table integer_opcodes() {
              const u64 sum = static_cast<u64>(product) + c;
              return Carried<u64>{sum, static_cast<i64>((product & c) | ((product ^ c) & sum)) < 0};
          })},
-        {"v_dot4_i32_i8", op([](u32 a, u32 b, u32 c) { return dot4<int8_t, int8_t>(a, b, c); })},
-        {"v_dot4_i32_i8_u8", op([](u32 a, u32 b, u32 c) { return dot4<int8_t, uint8_t>(a, b, c); })},
-        {"v_dot4_i32_u8_i8", op([](u32 a, u32 b, u32 c) { return dot4<uint8_t, int8_t>(a, b, c); })},
-        {"v_dot4_u32_u8", op([](u32 a, u32 b, u32 c) { return dot4<uint8_t, uint8_t>(a, b, c); })},
+        {"v_dot4_i32_i8", op([](u32 a, u32 b, u32 c) { return dot4<i32, i32>(a, b, c); })},
+        {"v_dot4_i32_i8_u8", op([](u32 a, u32 b, u32 c) { return dot4<i32, u32>(a, b, c); })},
+        {"v_dot4_i32_u8_i8", op([](u32 a, u32 b, u32 c) { return dot4<u32, i32>(a, b, c); })},
+        {"v_dot4_u32_u8", op([](u32 a, u32 b, u32 c) { return dot4<u32, u32>(a, b, c); })},
         {"v_cmp_u64", comparison<u64>()},
         {"v_cmp_i64", comparison<i64>()},
     };

@@ -4,8 +4,8 @@
 
 #include "base/numbers.h"
 #include "base/path.h"
+#include "json/json.h"
 
-#include <json-c/json_object.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -77,7 +77,7 @@ static moraine_status read_text(const reader *r, json_object *object, const char
                                 bool (*is_valid)(const char *), const char *expected, const char **value) {
     json_object *member = json_object_object_get(object, key);
     if (member)
-        *value = json_object_is_type(member, json_type_string) ? json_object_get_string(member) : NULL;
+        *value = mr_json_text(member).data;
     return *value && is_valid(*value) ? MORAINE_OK : refuse(r, key, expected);
 }
 
@@ -92,10 +92,8 @@ static moraine_status read_bytes(const reader *r, json_object *object, const cha
     return value >= min && value <= MAX_BYTES ? MORAINE_OK : refuse(r, key, "a whole number of bytes");
 }
 
-/* Empty unless the member is a list. */
 static size_t list_length(json_object *object, const char *key) {
-    json_object *list = json_object_object_get(object, key);
-    return json_object_is_type(list, json_type_array) ? json_object_array_length(list) : 0;
+    return mr_json_count(json_object_object_get(object, key));
 }
 
 static json_object *list_item(json_object *object, const char *key, size_t index) {

@@ -79,8 +79,9 @@ void mr_json_escape(mr_buffer *out, mr_text text, bool escape_all_controls);
  *     MR_PUT(out, "{'id':?,'tokens':?}", id, count);
  *
  * An apostrophe becomes a quotation mark, and each question mark the next argument, written as its C type
- * says. A leading comma is left out after an opening bracket, so that every item of a list can start with
- * one. There may be up to eight arguments. In C a comparison is an int: cast it to get true or false. */
+ * says. A leading comma, or comma and space, is left out after an opening bracket, so that every item of a
+ * list can start with one. There may be up to eight arguments. In C a comparison is an int: cast it to get
+ * true or false. */
 #define MR_PUT(out, pattern, ...)                                                                            \
     do {                                                                                                     \
         const mr_json_arg mr_args[] = {MR_JSON_ARGS(__VA_ARGS__)};                                           \

@@ -145,7 +145,7 @@ static void put_arg(mr_buffer *out, const mr_json_arg *arg) {
 
 void mr_put_args(mr_buffer *out, const char *pattern, const mr_json_arg *args, size_t count) {
     if (*pattern == ',' && out->length && strchr("[{", out->data[out->length - 1]))
-        pattern++;
+        pattern += 1 + (pattern[1] == ' ');
     size_t used = 0;
     mr_work_step(VALUE_STEPS * (1 + count));
     for (;; pattern++) {

@@ -1,4 +1,4 @@
-"""Writes the README's screenshot to the path given: the real server with pico, a chat in light and the monitor in dark."""
+"""Writes the README's screenshot to the path given: the server with pico, a light chat and a dark monitor."""
 
 import base64
 import sys

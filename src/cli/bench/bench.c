@@ -7,7 +7,7 @@
 #include "cli/bench/workload.h"
 #include "cli/commands/plan_text.h"
 #include "cli/io/console.h"
-#include "cli/io/report.h"
+#include "json/json.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -28,7 +28,7 @@ typedef struct bench {
     uint32_t vocabulary;
     uint64_t seeds_used;
     FILE *table; /* standard error when the report goes to standard output */
-    mr_report report;
+    mr_buffer report;
 } bench;
 
 /* ---- What to run ---- */
@@ -134,16 +134,15 @@ static void print_percent(FILE *table, double share) {
 /* The results that only tests through the scheduler have. */
 static void publish_jobs(bench *b, const mr_workload *test, const mr_bench_run *all, uint64_t drafts,
                          uint64_t accepted) {
-    mr_report_whole(&b->report, "drafts", drafts);
-    mr_report_whole(&b->report, "drafts_accepted", accepted);
+    MR_PUT(&b->report, ", 'drafts': ?, 'drafts_accepted': ?", drafts, accepted);
     if (drafts)
         fprintf(b->table, "    %llu of %llu drafts accepted\n", (unsigned long long)accepted,
                 (unsigned long long)drafts);
     if (test->kind != MR_WORK_MIXED)
         return;
     double decode_rate = (double)all->decode_tokens / all->seconds;
-    mr_report_real(&b->report, "answer_tokens_per_second", decode_rate);
-    mr_report_real(&b->report, "longest_gap_ms", 1e3 * all->longest_gap);
+    MR_PUT(&b->report, ", 'answer_tokens_per_second': ?, 'longest_gap_ms': ?", decode_rate,
+           1e3 * all->longest_gap);
     fprintf(b->table, "    concurrent decode: %.1f tokens/s, longest gap %.0f ms\n", decode_rate,
             1e3 * all->longest_gap);
 }
@@ -158,23 +157,21 @@ static void publish_test(bench *b, const mr_workload *test, double *rates, const
            cpu_share = ratio(after->misses_on_cpu - before->misses_on_cpu, misses);
     uint32_t runs = b->schedule.runs;
 
-    mr_report_text(&b->report, "name", mr_text_of(test->name));
-    mr_report_open(&b->report, "runs", "[");
+    MR_PUT(&b->report, ", 'name': ?, 'runs': [", test->name);
     for (uint32_t i = 0; i < runs; i++)
-        mr_report_real(&b->report, NULL, rates[i]);
-    mr_report_close(&b->report, "]");
+        MR_PUT(&b->report, ", ?", rates[i]);
+    mr_put(&b->report, "]");
 
     qsort(rates, runs, sizeof *rates, compare_doubles);
     double median = (rates[(runs - 1) / 2] + rates[runs / 2]) / 2;
     double pass_ms = 1e3 * (double)all->tokens / median / (double)all->passes;
-    mr_report_real(&b->report, "tokens_per_second", median);
-    mr_report_whole(&b->report, "passes", all->passes / runs);
-    mr_report_real(&b->report, "ms_per_pass", pass_ms);
-    mr_report_real(&b->report, "hit_rate", hit_rate);
-    mr_report_real(&b->report, "cpu_share", cpu_share);
-    mr_report_whole(&b->report, "expert_swaps", after->expert_swaps - before->expert_swaps);
-    mr_report_whole(&b->report, "expert_file_reads", after->expert_file_reads - before->expert_file_reads);
-    mr_report_whole(&b->report, "expert_file_bytes", after->expert_file_bytes - before->expert_file_bytes);
+    MR_PUT(&b->report, ", 'tokens_per_second': ?, 'passes': ?, 'ms_per_pass': ?", median, all->passes / runs,
+           pass_ms);
+    MR_PUT(&b->report, ", 'hit_rate': ?, 'cpu_share': ?, 'expert_swaps': ?", hit_rate, cpu_share,
+           after->expert_swaps - before->expert_swaps);
+    MR_PUT(&b->report, ", 'expert_file_reads': ?, 'expert_file_bytes': ?",
+           after->expert_file_reads - before->expert_file_reads,
+           after->expert_file_bytes - before->expert_file_bytes);
 
     fprintf(b->table, "%-14s %10.1f %10.1f %10.1f %10.2f", test->name, median, rates[0], rates[runs - 1],
             pass_ms);
@@ -193,7 +190,7 @@ static void publish_profile(bench *b, moraine_timing *timings, size_t count, con
         total += timings[i].seconds;
     fprintf(b->table, "    %-28s %9s %11s %11s %13s\n", "operation", "calls", "us a call", "ms a pass",
             "share");
-    mr_report_open(&b->report, "profile", "[");
+    mr_put(&b->report, ", 'profile': [");
     for (const moraine_timing *t = timings; t < timings + count; t++) {
         if (!t->calls)
             continue;
@@ -202,16 +199,10 @@ static void publish_profile(bench *b, moraine_timing *timings, size_t count, con
                 t->seconds * ms_a_pass);
         print_percent(b->table, t->seconds / total);
         fputc('\n', b->table);
-        mr_report_open(&b->report, NULL, "{");
-        mr_report_text(&b->report, "name", mr_text_of(t->name));
-        mr_report_whole(&b->report, "calls", t->calls);
-        mr_report_real(&b->report, "us_per_call", call_us);
-        mr_report_real(&b->report, "ms_per_pass", t->seconds * ms_a_pass);
-        mr_report_real(&b->report, "share", t->seconds / total);
-        mr_report_close(&b->report, "}");
+        MR_PUT(&b->report, ", {'name': ?, 'calls': ?, 'us_per_call': ?", t->name, t->calls, call_us);
+        MR_PUT(&b->report, ", 'ms_per_pass': ?, 'share': ?}", t->seconds * ms_a_pass, t->seconds / total);
     }
-    mr_report_close(&b->report, "]");
-    mr_report_real(&b->report, "profiled_ms_per_pass", run->seconds * ms_a_pass);
+    MR_PUT(&b->report, "], 'profiled_ms_per_pass': ?", run->seconds * ms_a_pass);
     fprintf(b->table, "    %-50s %11.3f\n    %-50s %11.3f\n", "all operations", total * ms_a_pass,
             "the profiled run, by the clock", run->seconds * ms_a_pass);
 }
@@ -265,16 +256,16 @@ static moraine_status run_tests(bench *b, moraine_error *error) {
     fprintf(b->table, "%-14s %10s %10s %10s %10s %13s %13s\n", "test", "tokens/s", "slowest", "fastest",
             "ms a pass", "hit rate", "misses on CPU");
     MR_TRY(mr_console_flush(error));
-    mr_report_open(&b->report, "tests", "[");
+    mr_put(&b->report, ", 'tests': [");
     for (const mr_workload *test = s->tests; test < s->tests + s->test_count; test++) {
         MR_TRY(fill_context(b, test, error));
-        mr_report_open(&b->report, NULL, "{");
+        mr_put(&b->report, ", {");
         MR_TRY(time_test(b, test, error));
         if (s->profile)
             MR_TRY(profile_test(b, test, error));
-        mr_report_close(&b->report, "}");
+        mr_put(&b->report, "}");
     }
-    mr_report_close(&b->report, "]");
+    mr_put(&b->report, "]");
     return MORAINE_OK;
 }
 
@@ -284,26 +275,20 @@ static moraine_status run_all(bench *b, const moraine_model *model, moraine_erro
     for (const mr_workload *test = b->schedule.tests; test < b->schedule.tests + b->schedule.test_count;
          test++)
         MR_TRY(mr_workload_check(test, moraine_model_describe(model), plan, error));
-    mr_report_open(&b->report, NULL, "{");
-    mr_report_text(&b->report, "model", mr_text_of(moraine_model_describe(model)->name));
-    mr_report_text(&b->report, "device", mr_text_of(plan->device));
-    mr_report_text(&b->report, "cpu_kernels", mr_text_of(plan->cpu_kernels));
-    mr_report_whole(&b->report, "threads", plan->threads);
-    mr_report_whole(&b->report, "max_context", plan->max_context);
-    mr_report_whole(&b->report, "prefill", plan->prefill);
-    mr_report_text(&b->report, "draft_path", mr_text_of(moraine_model_describe(model)->draft_path));
+    MR_PUT(&b->report, "{'model': ?, 'device': ?, 'cpu_kernels': ?", moraine_model_describe(model)->name,
+           plan->device, plan->cpu_kernels);
+    MR_PUT(&b->report, ", 'threads': ?, 'max_context': ?, 'prefill': ?", plan->threads, plan->max_context,
+           plan->prefill);
+    MR_PUT(&b->report, ", 'draft_path': ?", moraine_model_describe(model)->draft_path);
     MR_TRY(run_tests(b, error));
 
     const moraine_stats *stats = moraine_engine_stats(b->session.engine);
-    mr_report_real(&b->report, "load_seconds", stats->load_seconds);
-    mr_report_whole(&b->report, "peak_vram", stats->peak_vram);
-    mr_report_text(&b->report, "mode", mr_text_of(mr_mode_name(plan->mode)));
-    mr_report_whole(&b->report, "expert_file_reads", stats->expert_file_reads);
-    mr_report_whole(&b->report, "expert_file_bytes", stats->expert_file_bytes);
-    mr_report_whole(&b->report, "vram_limit", plan->vram_limit);
-    mr_report_whole(&b->report, "experts_in_vram", stats->experts_in_vram);
-    mr_report_whole(&b->report, "experts", plan->experts);
-    mr_report_close(&b->report, "}");
+    MR_PUT(&b->report, ", 'load_seconds': ?, 'peak_vram': ?, 'mode': ?", stats->load_seconds,
+           stats->peak_vram, mr_mode_name(plan->mode));
+    MR_PUT(&b->report, ", 'expert_file_reads': ?, 'expert_file_bytes': ?", stats->expert_file_reads,
+           stats->expert_file_bytes);
+    MR_PUT(&b->report, ", 'vram_limit': ?, 'experts_in_vram': ?, 'experts': ?}", plan->vram_limit,
+           stats->experts_in_vram, plan->experts);
     fprintf(b->table, "\nload time %.1f s", stats->load_seconds);
     if (plan->device)
         fprintf(b->table, ", peak VRAM %.0f of %.0f MiB, %u of %u experts in VRAM",
@@ -327,8 +312,8 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
     MR_TRY(mr_session_open(&b.session, model, &options, error));
     moraine_status status = run_all(&b, model, error);
     if (status == MORAINE_OK)
-        status = settings->json ? mr_report_print(&b.report, error) : mr_console_flush(error);
-    mr_buffer_free(&b.report.json);
+        status = settings->json ? mr_console_print_json(&b.report, error) : mr_console_flush(error);
+    mr_buffer_free(&b.report);
     mr_session_close(&b.session);
     return status;
 }

@@ -2,7 +2,7 @@
  * path, except that of the driver's library. */
 #include "cli/commands/doctor.h"
 #include "cli/io/console.h"
-#include "cli/io/report.h"
+#include "json/json.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -126,119 +126,89 @@ void mr_doctor_report_print(const moraine_machine *machine, const mr_calibration
 
 /* ---- JSON, in which null stands for what is unknown ---- */
 
-static void put_text(mr_report *r, const char *key, const char *text) {
-    mr_report_text(r, key, mr_text_of(text));
+static void put_measure(mr_buffer *r, const char *key, double value) {
+    MR_PUT(r, ", ?: ?", key, value > 0 ? value : NAN);
 }
 
-static void put_measure(mr_report *r, const char *key, double value) {
-    mr_report_real(r, key, value > 0 ? value : NAN);
-}
-
-static void put_amount(mr_report *r, const char *key, uint64_t value) {
+static void put_amount(mr_buffer *r, const char *key, uint64_t value) {
     if (value && value != UINT64_MAX)
-        mr_report_whole(r, key, value);
+        MR_PUT(r, ", ?: ?", key, value);
     else
-        put_text(r, key, value ? "unlimited" : NULL);
+        MR_PUT(r, ", ?: ?", key, value ? "unlimited" : NULL);
 }
 
-static void put_test(mr_report *r, const moraine_gpu *gpu) {
+static void put_test(mr_buffer *r, const moraine_gpu *gpu) {
     if (gpu->test_seconds <= 0) {
-        put_text(r, "self_test", NULL);
+        mr_put(r, ", 'self_test': null");
         return;
     }
-    mr_report_open(r, "self_test", "{");
-    mr_report_real(r, "seconds", gpu->test_seconds);
-    put_text(r, "failure", gpu->test_failure);
-    put_text(r, "fallbacks", gpu->fallbacks);
-    mr_report_open(r, "checks", "[");
+    MR_PUT(r, ", 'self_test': {'seconds': ?, 'failure': ?, 'fallbacks': ?", gpu->test_seconds,
+           gpu->test_failure, gpu->fallbacks);
+    mr_put(r, ", 'checks': [");
     for (uint32_t i = 0; i < gpu->check_count; i++) {
         const moraine_check *check = gpu->checks[i];
-        mr_report_open(r, NULL, "{");
-        put_text(r, "name", check->name);
-        mr_report_truth(r, "passed", check->error <= check->tolerance);
-        mr_report_real(r, "error", check->error);
-        mr_report_real(r, "tolerance", check->tolerance);
-        mr_report_real(r, "fallback_error", check->fallback_error);
-        mr_report_close(r, "}");
+        MR_PUT(r, ", {'name': ?, 'passed': ?, 'error': ?", check->name,
+               (bool)(check->error <= check->tolerance), check->error);
+        MR_PUT(r, ", 'tolerance': ?, 'fallback_error': ?}", check->tolerance, check->fallback_error);
     }
-    mr_report_close(r, "]");
-    mr_report_close(r, "}");
+    mr_put(r, "]}");
 }
 
-static void put_gpu(mr_report *r, const moraine_gpu *gpu) {
-    mr_report_open(r, NULL, "{");
-    put_text(r, "name", gpu->name);
-    put_text(r, "target", gpu->target);
-    put_text(r, "driver", gpu->driver);
-    put_text(r, "driver_release", gpu->driver_release);
-    put_text(r, "library", gpu->library);
-    put_text(r, "bus_id", gpu->bus_id);
-    put_text(r, "firmware", gpu->firmware);
-    put_text(r, "refusal", gpu->refusal);
+static void put_gpu(mr_buffer *r, const moraine_gpu *gpu) {
+    MR_PUT(r, ", {'name': ?, 'target': ?, 'driver': ?", gpu->name, gpu->target, gpu->driver);
+    MR_PUT(r, ", 'driver_release': ?, 'library': ?, 'bus_id': ?", gpu->driver_release, gpu->library,
+           gpu->bus_id);
+    MR_PUT(r, ", 'firmware': ?, 'refusal': ?", gpu->firmware, gpu->refusal);
     put_amount(r, "vram_total_bytes", gpu->vram_total);
     put_amount(r, "vram_free_bytes", gpu->vram_free);
-    mr_report_truth(r, "drives_display", gpu->drives_display);
-    mr_report_truth(r, "integrated", gpu->integrated);
+    MR_PUT(r, ", 'drives_display': ?, 'integrated': ?", gpu->drives_display, gpu->integrated);
     put_amount(r, "carve_out_bytes", gpu->carve_out);
     put_amount(r, "shared_limit_bytes", gpu->shared_limit);
     put_amount(r, "link_lanes", gpu->link_lanes);
     put_measure(r, "link_transfers_per_second", gpu->link_transfers);
     put_measure(r, "link_bytes_per_second", gpu->link_rate);
     put_test(r, gpu);
-    mr_report_close(r, "}");
+    mr_put(r, "}");
 }
 
-static void put_host(mr_report *r, const moraine_machine *m) {
-    put_text(r, "moraine", MORAINE_VERSION);
-    put_text(r, "gpu_targets", moraine_gpu_targets());
-    put_text(r, "system", m->system);
-    put_text(r, "cpu", m->cpu);
-    put_text(r, "cpu_kernels", m->cpu_kernels);
+static void put_host(mr_buffer *r, const moraine_machine *m) {
+    MR_PUT(r, ", 'moraine': ?, 'gpu_targets': ?, 'system': ?", MORAINE_VERSION, moraine_gpu_targets(),
+           m->system);
+    MR_PUT(r, ", 'cpu': ?, 'cpu_kernels': ?", m->cpu, m->cpu_kernels);
     put_amount(r, "cpu_quota", m->cpu_quota);
-    mr_report_whole(r, "threads", m->threads);
-    mr_report_whole(r, "ram_installed_bytes", m->ram_installed);
-    mr_report_whole(r, "ram_allowed_bytes", m->ram_allowed);
-    mr_report_whole(r, "ram_available_bytes", m->ram_available);
+    MR_PUT(r, ", 'threads': ?, 'ram_installed_bytes': ?", m->threads, m->ram_installed);
+    MR_PUT(r, ", 'ram_allowed_bytes': ?, 'ram_available_bytes': ?", m->ram_allowed, m->ram_available);
     put_measure(r, "ram_bytes_per_second", m->ram_rate);
     put_measure(r, "disk_bytes_per_second", m->disk_rate);
     put_measure(r, "disk_read_seconds", m->disk_seconds);
-    put_text(r, "huge_pages", m->huge_pages);
+    MR_PUT(r, ", 'huge_pages': ?", m->huge_pages);
     put_amount(r, "locked_limit_bytes", m->locked_limit);
     put_amount(r, "file_limit", m->file_limit);
 }
 
-static void put_calibration(mr_report *r, const mr_calibration *calibration) {
-    mr_report_open(r, "calibration", "{");
-    mr_report_whole(r, "tokens", calibration->tokens);
-    mr_report_whole(r, "drafts", calibration->drafts);
-    mr_report_whole(r, "drafts_accepted", calibration->drafts_accepted);
-    mr_report_real(r, "seconds", calibration->seconds);
-    mr_report_real(r, "first_tokens_per_second", calibration->first_rate);
-    mr_report_real(r, "last_tokens_per_second", calibration->last_rate);
-    mr_report_close(r, "}");
+static void put_calibration(mr_buffer *r, const mr_calibration *calibration) {
+    MR_PUT(r, ", 'calibration': {'tokens': ?, 'drafts': ?", calibration->tokens, calibration->drafts);
+    MR_PUT(r, ", 'drafts_accepted': ?, 'seconds': ?", calibration->drafts_accepted, calibration->seconds);
+    MR_PUT(r, ", 'first_tokens_per_second': ?, 'last_tokens_per_second': ?}", calibration->first_rate,
+           calibration->last_rate);
 }
 
 moraine_status mr_doctor_report_print_json(const moraine_machine *machine, const mr_calibration *calibration,
                                            moraine_error *error) {
-    mr_report report = {0}, *r = &report;
-    mr_report_open(r, NULL, "{");
-    mr_report_whole(r, "version", 1);
+    mr_buffer report = {0}, *r = &report;
+    MR_PUT(r, "{'version': ?", 1);
     put_host(r, machine);
-    mr_report_open(r, "gpus", "[");
+    mr_put(r, ", 'gpus': [");
     for (uint32_t index = 0; index < machine->gpu_count; index++)
         put_gpu(r, machine->gpus[index]);
-    mr_report_close(r, "]");
+    mr_put(r, "]");
     if (calibration)
         put_calibration(r, calibration);
-    mr_report_open(r, "problems", "[");
+    mr_put(r, ", 'problems': [");
     for (uint32_t i = 0; i < machine->problem_count; i++) {
-        mr_report_open(r, NULL, "{");
-        mr_report_truth(r, "serious", machine->problems[i]->serious);
-        put_text(r, "subject", machine->problems[i]->subject);
-        put_text(r, "message", machine->problems[i]->message);
-        mr_report_close(r, "}");
+        MR_PUT(r, ", {'serious': ?, 'subject': ?, 'message': ?}", machine->problems[i]->serious,
+               machine->problems[i]->subject, machine->problems[i]->message);
     }
-    mr_report_close(r, "]");
-    mr_report_close(r, "}");
-    return mr_report_print(r, error);
+    mr_put(r, "]}");
+    return mr_console_print_json(r, error);
 }

@@ -5,9 +5,9 @@
 #include "cli/commands/assume.h"
 #include "cli/commands/handler.h"
 #include "cli/io/console.h"
-#include "cli/io/report.h"
 #include "cli/session/models.h"
 #include "hub/fit.h"
+#include "json/json.h"
 
 #include <stdlib.h>
 
@@ -75,53 +75,39 @@ static void print_text(const listing *s) {
         printf("--models-dir keeps the downloads on another disk.\n");
 }
 
-static void report_release(mr_report *report, const listing *s, const mr_release *release, mr_fit fit) {
+static void report_release(mr_buffer *report, const listing *s, const mr_release *release, mr_fit fit) {
     static const char *const tiers[] = {[MR_FIT_VRAM] = "vram",
                                         [MR_FIT_RAM] = "ram",
                                         [MR_FIT_SSD] = "disk",
                                         [MR_FIT_NONE] = "none",
                                         [MR_FIT_UNKNOWN] = NULL};
-    mr_report_open(report, NULL, "{");
-    mr_report_text(report, "name", mr_text_of(release->name));
-    mr_report_text(report, "summary", mr_text_of(release->summary));
-    mr_report_text(report, "licence", mr_text_of(release->licence));
-    mr_report_text(report, "state", mr_text_of(state_of(s, release)));
-    mr_report_text(report, "tier", mr_text_of(tiers[fit.tier]));
-    mr_report_whole(report, "expert_bytes", release->expert_bytes);
-    mr_report_whole(report, "dense_bytes", release->dense_bytes);
-    mr_report_whole(report, "expert_bytes_in_vram", fit.in_vram);
-    mr_report_whole(report, "expert_bytes_on_disk", fit.on_ssd);
-    mr_report_whole(report, "missing_bytes", mr_models_dir_missing_bytes(&s->models->dir, release));
-    mr_report_whole(report, "disk_short_bytes", fit.disk_short);
-    mr_report_open(report, "files", "[");
+    MR_PUT(report, ", {'name': ?, 'summary': ?, 'licence': ?", release->name, release->summary,
+           release->licence);
+    MR_PUT(report, ", 'state': ?, 'tier': ?, 'expert_bytes': ?", state_of(s, release), tiers[fit.tier],
+           release->expert_bytes);
+    MR_PUT(report, ", 'dense_bytes': ?, 'expert_bytes_in_vram': ?", release->dense_bytes, fit.in_vram);
+    MR_PUT(report, ", 'expert_bytes_on_disk': ?, 'missing_bytes': ?", fit.on_ssd,
+           mr_models_dir_missing_bytes(&s->models->dir, release));
+    MR_PUT(report, ", 'disk_short_bytes': ?, 'files': [", fit.disk_short);
     for (const mr_hub_file *file = release->files; file < release->files + release->file_count; file++) {
-        mr_report_open(report, NULL, "{");
-        mr_report_text(report, "repository", mr_text_of(file->repository));
-        mr_report_text(report, "revision", mr_text_of(file->revision));
-        mr_report_text(report, "path", mr_text_of(file->path));
-        mr_report_whole(report, "size", file->size);
-        mr_report_text(report, "sha256", mr_text_of(file->sha256));
-        mr_report_close(report, "}");
+        MR_PUT(report, ", {'repository': ?, 'revision': ?, 'path': ?", file->repository, file->revision,
+               file->path);
+        MR_PUT(report, ", 'size': ?, 'sha256': ?}", file->size, file->sha256);
     }
-    mr_report_close(report, "]");
-    mr_report_close(report, "}");
+    mr_put(report, "]}");
 }
 
 static moraine_status print_json(const listing *s, moraine_error *error) {
-    mr_report report = {0};
-    mr_report_open(&report, NULL, "{");
-    mr_report_whole(&report, "version", MR_CATALOG_VERSION);
-    mr_report_text(&report, "folder", mr_text_of(s->models->dir.folder.text));
-    mr_report_text(&report, "device", mr_text_of(s->device));
-    mr_report_whole(&report, "vram_bytes", s->capacity.vram);
-    mr_report_whole(&report, "ram_bytes", s->capacity.ram);
-    mr_report_text(&report, "recommended", mr_text_of(s->recommended ? s->recommended->name : NULL));
-    mr_report_open(&report, "releases", "[");
+    mr_buffer report = {0};
+    MR_PUT(&report, "{'version': ?, 'folder': ?, 'device': ?", MR_CATALOG_VERSION, s->models->dir.folder.text,
+           s->device);
+    MR_PUT(&report, ", 'vram_bytes': ?, 'ram_bytes': ?, 'recommended': ?", s->capacity.vram, s->capacity.ram,
+           s->recommended ? s->recommended->name : NULL);
+    mr_put(&report, ", 'releases': [");
     for (size_t i = 0; i < s->models->catalog.count; i++)
         report_release(&report, s, &s->models->catalog.releases[i], s->fits[i]);
-    mr_report_close(&report, "]");
-    mr_report_close(&report, "}");
-    return mr_report_print(&report, error);
+    mr_put(&report, "]}");
+    return mr_console_print_json(&report, error);
 }
 
 static moraine_status list(const mr_models *models, const moraine_plan *limits, const mr_settings *settings,

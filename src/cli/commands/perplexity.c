@@ -4,9 +4,10 @@
 #include "base/os.h"
 #include "cli/commands/handler.h"
 #include "cli/commands/logits.h"
+#include "cli/io/console.h"
 #include "cli/io/files.h"
-#include "cli/io/report.h"
 #include "cli/session/session.h"
+#include "json/json.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -142,19 +143,16 @@ static moraine_status print(const scoring *s, bool json, moraine_error *error) {
                    kl_divergence, 100 * same_top);
         return MORAINE_OK;
     }
-    mr_report report = {0};
-    mr_report_open(&report, NULL, "{");
-    mr_report_real(&report, "perplexity", perplexity);
-    mr_report_real(&report, "standard_error", standard_error);
-    mr_report_whole(&report, "tokens", s->scored);
-    mr_report_whole(&report, "window", s->window);
+    mr_buffer report = {0};
+    MR_PUT(&report, "{'perplexity': ?, 'standard_error': ?, 'tokens': ?", perplexity, standard_error,
+           s->scored);
+    MR_PUT(&report, ", 'window': ?", s->window);
     if (s->baseline_row) {
-        mr_report_real(&report, "baseline_perplexity", baseline);
-        mr_report_real(&report, "kl_divergence", kl_divergence);
-        mr_report_real(&report, "same_top", same_top);
+        MR_PUT(&report, ", 'baseline_perplexity': ?, 'kl_divergence': ?, 'same_top': ?", baseline,
+               kl_divergence, same_top);
     }
-    mr_report_close(&report, "}");
-    return mr_report_print(&report, error);
+    mr_put(&report, "}");
+    return mr_console_print_json(&report, error);
 }
 
 static moraine_status measure(scoring *s, const moraine_model *model, const mr_settings *settings,

@@ -2,41 +2,35 @@
 #include "cli/commands/assume.h"
 #include "cli/commands/handler.h"
 #include "cli/commands/plan_text.h"
-#include "cli/io/report.h"
+#include "cli/io/console.h"
+#include "json/json.h"
 
-#define FIELD(owner, name) mr_report_whole(report, #name, (owner)->name)
+#define FIELD(owner, name) MR_PUT(report, ", '" #name "': ?", (owner)->name)
 
-static void report_model(mr_report *report, const moraine_model_info *model) {
-    mr_report_open(report, "model", "{");
-    mr_report_text(report, "name", mr_text_of(model->name));
-    mr_report_text(report, "architecture", mr_text_of(model->architecture));
+static void report_model(mr_buffer *report, const moraine_model_info *model) {
+    MR_PUT(report, ", 'model': {'name': ?, 'architecture': ?", model->name, model->architecture);
     FIELD(model, file_bytes);
     FIELD(model, layers);
     FIELD(model, experts_per_layer);
     FIELD(model, experts_used);
     FIELD(model, vocabulary);
     FIELD(model, context_length);
-    mr_report_text(report, "draft_path", mr_text_of(model->draft_path));
-    mr_report_text(report, "vision_path", mr_text_of(model->vision_path));
+    MR_PUT(report, ", 'draft_path': ?, 'vision_path': ?", model->draft_path, model->vision_path);
     FIELD(model, picture_tokens);
-    mr_report_close(report, "}");
+    mr_put(report, "}");
 }
 
 /* The fields that the whole plan and each GPU of a multi-GPU plan have in common. */
-static void report_memory(mr_report *report, const moraine_plan *plan) {
-    mr_report_text(report, "mode", mr_text_of(mr_mode_name(plan->mode)));
+static void report_memory(mr_buffer *report, const moraine_plan *plan) {
+    MR_PUT(report, ", 'mode': ?", mr_mode_name(plan->mode));
     FIELD(plan, vram_bytes);
     FIELD(plan, ram_bytes);
     const mr_tier_counts counts = mr_count_tiers(plan);
-    mr_report_open(report, "experts", "{");
-    mr_report_whole(report, "total", plan->experts);
+    MR_PUT(report, ", 'experts': {'total': ?", plan->experts);
     FIELD(&counts, vram);
     FIELD(&counts, ram);
     FIELD(&counts, disk);
-    mr_report_close(report, "}");
-    mr_report_text(report, "device", mr_text_of(plan->device));
-    mr_report_text(report, "driver", mr_text_of(plan->driver));
-    mr_report_truth(report, "unified", plan->unified);
+    MR_PUT(report, "}, 'device': ?, 'driver': ?, 'unified': ?", plan->device, plan->driver, plan->unified);
     FIELD(plan, vram_total);
     FIELD(plan, vram_limit);
     FIELD(plan, vram_driver);
@@ -66,32 +60,29 @@ static void report_memory(mr_report *report, const moraine_plan *plan) {
 /* `refusal` is NULL if the plan fits. */
 static moraine_status print_json(const moraine_model_info *model, const moraine_plan *plan,
                                  const char *refusal, moraine_error *error) {
-    mr_report *report = &(mr_report){0};
-    mr_report_open(report, NULL, "{");
-    mr_report_truth(report, "fits", !refusal);
-    mr_report_text(report, "refusal", mr_text_of(refusal));
+    mr_buffer *report = &(mr_buffer){0};
+    MR_PUT(report, "{'fits': ?, 'refusal': ?", (bool)!refusal, refusal);
     report_memory(report, plan);
     report_model(report, model);
-    mr_report_text(report, "cpu_kernels", mr_text_of(plan->cpu_kernels));
+    MR_PUT(report, ", 'cpu_kernels': ?", plan->cpu_kernels);
     FIELD(plan, threads);
     FIELD(plan, max_context);
     FIELD(plan, prefill);
     FIELD(plan, batch);
     FIELD(plan, spec);
-    mr_report_text(report, "kv", mr_text_of(mr_kv_name(plan->kv)));
+    MR_PUT(report, ", 'kv': ?", mr_kv_name(plan->kv));
     FIELD(plan, kv_resident);
-    mr_report_open(report, "cards", "[");
+    mr_put(report, ", 'cards': [");
     for (uint32_t i = 0; i < plan->card_count; i++) {
-        mr_report_open(report, NULL, "{");
+        mr_put(report, ", {");
         FIELD(plan->cards[i], device_index);
         FIELD(plan->cards[i], first_layer);
         FIELD(plan->cards[i], layers);
         report_memory(report, plan->cards[i]);
-        mr_report_close(report, "}");
+        mr_put(report, "}");
     }
-    mr_report_close(report, "]");
-    mr_report_close(report, "}");
-    return mr_report_print(report, error);
+    mr_put(report, "]}");
+    return mr_console_print_json(report, error);
 }
 
 static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {

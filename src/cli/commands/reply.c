@@ -5,9 +5,9 @@
 #include "chat/answer.h"
 #include "chat/markers.h"
 #include "cli/io/console.h"
-#include "cli/io/report.h"
 #include "cli/io/signals.h"
 #include "cli/session/session.h"
+#include "json/json.h"
 
 typedef struct reply {
     const mr_reply_setup *setup;
@@ -84,25 +84,18 @@ static moraine_status print_json(const reply *r, const moraine_result *result, m
     if (r->content.failed || r->reasoning.failed)
         return mr_fail_memory(error, "the answer");
     size_t prefilled = result->prompt_tokens - result->reused_tokens;
-    mr_report report = {0};
-    mr_report_open(&report, NULL, "{");
-    mr_report_text(&report, "content", mr_buffer_text(&r->content));
-    mr_report_text(&report, "reasoning_content", mr_buffer_text(&r->reasoning));
-    mr_report_text(&report, "finish_reason", mr_text_of(finishes[result->finish]));
-    mr_report_whole(&report, "seed", r->setup->sampling.seed);
-    mr_report_open(&report, "timings", "{");
-    mr_report_whole(&report, "cache_n", result->reused_tokens);
-    mr_report_whole(&report, "prompt_n", prefilled);
-    mr_report_real(&report, "prompt_ms", result->prompt_seconds * 1e3);
-    mr_report_real(&report, "prompt_per_second", rate(prefilled, result->prompt_seconds));
-    mr_report_whole(&report, "predicted_n", result->generated_tokens);
-    mr_report_real(&report, "predicted_ms", result->generate_seconds * 1e3);
-    mr_report_real(&report, "predicted_per_second", rate(result->generated_tokens, result->generate_seconds));
-    mr_report_whole(&report, "draft_n", result->drafts);
-    mr_report_whole(&report, "draft_n_accepted", result->drafts_accepted);
-    mr_report_close(&report, "}");
-    mr_report_close(&report, "}");
-    return mr_report_print(&report, error);
+    mr_buffer report = {0};
+    MR_PUT(&report, "{'content': ?, 'reasoning_content': ?, 'finish_reason': ?", mr_buffer_text(&r->content),
+           mr_buffer_text(&r->reasoning), finishes[result->finish]);
+    MR_PUT(&report, ", 'seed': ?, 'timings': {'cache_n': ?, 'prompt_n': ?", r->setup->sampling.seed,
+           result->reused_tokens, prefilled);
+    MR_PUT(&report, ", 'prompt_ms': ?, 'prompt_per_second': ?, 'predicted_n': ?",
+           result->prompt_seconds * 1e3, rate(prefilled, result->prompt_seconds), result->generated_tokens);
+    MR_PUT(&report, ", 'predicted_ms': ?, 'predicted_per_second': ?, 'draft_n': ?",
+           result->generate_seconds * 1e3, rate(result->generated_tokens, result->generate_seconds),
+           result->drafts);
+    MR_PUT(&report, ", 'draft_n_accepted': ?}}", result->drafts_accepted);
+    return mr_console_print_json(&report, error);
 }
 
 static void print_summary(const moraine_result *result) {

@@ -4,7 +4,6 @@
 #include "cli/commands/handler.h"
 #include "cli/io/console.h"
 #include "cli/io/files.h"
-#include "cli/io/report.h"
 #include "cli/session/session.h"
 #include "json/json.h"
 
@@ -55,12 +54,12 @@ static moraine_status tokenize(const moraine_model *model, const mr_settings *se
 }
 
 static moraine_status print_json(const moraine_tokens *tokens, moraine_error *error) {
-    mr_report report = {0};
-    mr_report_open(&report, NULL, "[");
+    mr_buffer report = {0};
+    mr_put(&report, "[");
     for (size_t i = 0; i < tokens->count; i++)
-        mr_report_whole(&report, NULL, (uint64_t)tokens->ids[i]);
-    mr_report_close(&report, "]");
-    return mr_report_print(&report, error);
+        MR_PUT(&report, ", ?", (uint64_t)tokens->ids[i]);
+    mr_put(&report, "]");
+    return mr_console_print_json(&report, error);
 }
 
 /* Quoted as in C, since a token may hold part of a character. */

@@ -58,6 +58,16 @@ void mr_console_write(FILE *stream, mr_text text) {
         mr_stream_write(stream, text.data + written, text.length - written);
 }
 
+moraine_status mr_console_print_json(mr_buffer *json, moraine_error *error) {
+    mr_buffer_add(json, "\n");
+    const bool failed = json->failed;
+    if (!failed)
+        mr_console_write(stdout, mr_buffer_text(json));
+    mr_buffer_free(json);
+    *json = (mr_buffer){0};
+    return failed ? mr_fail_memory(error, "the report") : mr_console_flush(error);
+}
+
 void mr_console_note(const char *format, ...) {
     char line[2 * sizeof(moraine_error)];
     va_list arguments;

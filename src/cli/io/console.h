@@ -17,6 +17,8 @@ moraine_status mr_console_flush(moraine_error *error);
 /* Writes `text` with a visible stand-in for each control character but newline and tab, and for bytes that
  * are not UTF-8. A carriage return is kept too, unless `stream` is a terminal. */
 void mr_console_write(FILE *stream, mr_text text);
+/* Prints what --json has written to `json` as one line of standard output, and frees the buffer. */
+moraine_status mr_console_print_json(mr_buffer *json, moraine_error *error);
 /* Prints one line on standard error. */
 void mr_console_note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 

@@ -2,9 +2,7 @@
 #ifndef MR_CLI_OPTIONS_JSON_FILE_H
 #define MR_CLI_OPTIONS_JSON_FILE_H
 
-#include "base/text.h"
-
-#include <json-c/json_object.h>
+#include "json/json.h"
 
 typedef struct mr_json_file {
     const char *name;

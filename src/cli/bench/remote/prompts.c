@@ -35,18 +35,18 @@ static const struct {
      "[3, 5, 6]", true},
 };
 
-#define TOOL(name, description, properties, required)                                                        \
-    "{\"type\": \"function\", \"function\": {\"name\": \"" name "\", \"description\": \"" description        \
-    "\", \"parameters\": {\"type\": \"object\", \"properties\": {" properties "}, \"required\": [" required  \
-    "]}}}"
-#define TYPED(name, type) "\"" name "\": {\"type\": \"" type "\"}"
-
-static const char *const tools[] = {
-    TOOL("get_weather", "Get the weather in a city.", TYPED("city", "string"), "\"city\""),
-    TOOL("add", "Add two integers.", TYPED("a", "integer") ", " TYPED("b", "integer"), "\"a\", \"b\""),
-    TOOL("set_lamp", "Switch a room's lamp.", TYPED("room", "string") ", " TYPED("on", "boolean"),
-         "\"room\", \"on\""),
-    TOOL("find_parcel", "Look up a parcel by its code.", TYPED("code", "string"), "\"code\""),
+/* `parameters` is a pattern for mr_put. */
+static const struct {
+    const char *name, *description, *parameters;
+} tools[] = {
+    {"get_weather", "Get the weather in a city.",
+     "'properties': {'city': {'type': 'string'}}, 'required': ['city']"},
+    {"add", "Add two integers.",
+     "'properties': {'a': {'type': 'integer'}, 'b': {'type': 'integer'}}, 'required': ['a', 'b']"},
+    {"set_lamp", "Switch a room's lamp.",
+     "'properties': {'room': {'type': 'string'}, 'on': {'type': 'boolean'}}, 'required': ['room', 'on']"},
+    {"find_parcel", "Look up a parcel by its code.",
+     "'properties': {'code': {'type': 'string'}}, 'required': ['code']"},
 };
 
 static const struct {
@@ -129,6 +129,19 @@ static const char *task_text(const mr_remote_question *q) {
     }
 }
 
+static void put_tools(mr_buffer *body) {
+    mr_put(body, ", 'tools': [");
+    for (size_t i = 0; i < MR_COUNT(tools); i++) {
+        MR_PUT(body,
+               ", {'type': 'function', 'function': {'name': ?, 'description': ?, 'parameters': {'type': "
+               "'object', ",
+               tools[i].name, tools[i].description);
+        mr_put(body, tools[i].parameters);
+        mr_put(body, "}}}");
+    }
+    mr_put(body, "]");
+}
+
 void mr_remote_write_request(mr_buffer *body, const mr_remote_question *question,
                              const mr_remote_params *params, bool stream) {
     mr_buffer prompt = {0};
@@ -137,24 +150,17 @@ void mr_remote_write_request(mr_buffer *body, const mr_remote_question *question
     add_records(&prompt, question);
     mr_buffer_add(&prompt, task_text(question));
 
-    mr_buffer_add(body, "{\"model\": ");
-    mr_json_write_string(body, params->model, false);
-    mr_buffer_add(body, ", \"messages\": [{\"role\": \"user\", \"content\": ");
-    mr_json_write_string(body, mr_buffer_text(&prompt), false);
-    add(body,
-        "}], \"max_tokens\": %u, \"seed\": %u, \"temperature\": 1, \"top_p\": 0.95, \"presence_penalty\": 0",
-        question->max_tokens, question->seed);
-    for (size_t i = 0; question->task == MR_TASK_TOOL && i < MR_COUNT(tools); i++) {
-        mr_buffer_add(body, i ? ", " : ", \"tools\": [");
-        mr_buffer_add(body, tools[i]);
-        mr_buffer_add(body, i + 1 == MR_COUNT(tools) ? "]" : "");
-    }
+    MR_PUT(body, "{'model': ?, 'messages': [{'role': 'user', 'content': ?}]", params->model,
+           mr_buffer_text(&prompt));
+    MR_PUT(body, ", 'max_tokens': ?, 'seed': ?, 'temperature': 1, 'top_p': 0.95, 'presence_penalty': 0",
+           question->max_tokens, question->seed);
+    if (question->task == MR_TASK_TOOL)
+        put_tools(body);
     if (!params->plain)
-        mr_buffer_add(body,
-                      ", \"top_k\": 20, \"min_p\": 0, \"repetition_penalty\": 1, "
-                      "\"reasoning_effort\": \"xhigh\", \"reasoning_budget_tokens\": 0, "
-                      "\"chat_template_kwargs\": {\"enable_thinking\": true, \"preserve_thinking\": true}");
-    mr_buffer_add(body, stream ? ", \"stream\": true, \"stream_options\": {\"include_usage\": true}}" : "}");
+        mr_put(body, ", 'top_k': 20, 'min_p': 0, 'repetition_penalty': 1, "
+                     "'reasoning_effort': 'xhigh', 'reasoning_budget_tokens': 0, "
+                     "'chat_template_kwargs': {'enable_thinking': true, 'preserve_thinking': true}");
+    mr_put(body, stream ? ", 'stream': true, 'stream_options': {'include_usage': true}}" : "}");
     body->failed |= prompt.failed;
     mr_buffer_free(&prompt);
 }

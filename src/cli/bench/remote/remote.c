@@ -179,7 +179,7 @@ static moraine_status run_all(bench *b, const mr_settings *settings, moraine_err
     b->results.caveats[MR_CAVEAT_INCOMPLETE] |= status != MORAINE_OK;
     mr_remote_results_end(&b->results);
     if (settings->json)
-        MR_TRY(mr_report_print(&b->results.report, error));
+        MR_TRY(mr_console_print_json(&b->results.report, error));
     if (status == MORAINE_OK && b->failures)
         return mr_fail(error, MORAINE_ERROR_IO, "%u of the cases failed: see the server's log", b->failures);
     return status;
@@ -191,7 +191,7 @@ moraine_status mr_remote_bench(const mr_settings *settings, moraine_error *error
     mr_signals_catch();
     bench b = {.results.table = settings->json ? stderr : stdout};
     moraine_status status = run_all(&b, settings, error);
-    mr_buffer_free(&b.results.report.json);
+    mr_buffer_free(&b.results.report);
     mr_remote_target_free(&b.target);
     mr_remote_http_close(&b.http);
     curl_global_cleanup();

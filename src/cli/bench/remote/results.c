@@ -92,15 +92,15 @@ static double quantile(double *values, size_t count, double share) {
 
 /* ---- Reporting ---- */
 
-static void report_label(mr_report *report, const char *key, const mr_remote_label *label) {
-    mr_report_text(report, key, mr_text_of(label->text[0] ? label->text : NULL));
+static void report_label(mr_buffer *report, const char *key, const mr_remote_label *label) {
+    MR_PUT(report, ", ?: ?", key, label->text[0] ? label->text : NULL);
 }
 
-static void report_count(mr_report *report, const char *key, double count) {
+static void report_count(mr_buffer *report, const char *key, double count) {
     if (isnan(count))
-        mr_report_real(report, key, count);
+        MR_PUT(report, ", ?: ?", key, count);
     else
-        mr_report_whole(report, key, (uint64_t)count);
+        MR_PUT(report, ", ?: ?", key, (uint64_t)count);
 }
 
 static void print_label(FILE *table, const char *before, const mr_remote_label *label) {
@@ -133,23 +133,17 @@ void mr_remote_results_begin(mr_remote_results *results, const mr_remote_target 
     const struct tm today = mr_utc(time(NULL));
     strftime(date, sizeof date, "%F", &today);
 
-    mr_report *report = &results->report;
-    mr_report_open(report, NULL, "{");
-    mr_report_whole(report, "version", REPORT_VERSION);
-    mr_report_text(report, "suite", mr_text_of(SUITE));
-    mr_report_text(report, "about", mr_text_of(about));
-    mr_report_text(report, "tool", mr_text_of("moraine " MORAINE_VERSION));
-    mr_report_text(report, "date", mr_text_of(date));
+    mr_buffer *report = &results->report;
+    MR_PUT(report, "{'version': ?, 'suite': ?, 'about': ?", REPORT_VERSION, SUITE, about);
+    MR_PUT(report, ", 'tool': ?, 'date': ?", "moraine " MORAINE_VERSION, date);
     report_label(report, "model", &target->model);
     report_label(report, "server", &target->version);
     report_count(report, "context", target->context);
-    mr_report_open(report, "hardware", "{");
-    mr_report_text(report, "source", mr_text_of(target->hardware_source));
+    MR_PUT(report, ", 'hardware': {'source': ?", target->hardware_source);
     report_label(report, "gpu", &target->gpu);
     report_count(report, "vram", target->vram);
     report_label(report, "driver", &target->driver);
-    mr_report_close(report, "}");
-    mr_report_open(report, "cases", "[");
+    mr_put(report, "}, 'cases': [");
 
     fprintf(results->table, "Suite    " SUITE ", by moraine " MORAINE_VERSION " on %s\n", date);
     print_target(results->table, target);
@@ -166,28 +160,27 @@ static void print_metric(FILE *table, int width, int decimals, double value) {
 }
 
 static void publish_metrics(mr_remote_results *results, mr_remote_result *result) {
-    mr_report *report = &results->report;
-    mr_report_open(report, "requests", "[");
+    mr_buffer *report = &results->report;
+    mr_put(report, ", 'requests': [");
     for (uint32_t request = 0; request < result->requests; request++) {
-        mr_report_open(report, NULL, "{");
+        mr_put(report, ", {");
         for (size_t metric = 0; metric < MR_METRIC_COUNT; metric++)
-            mr_report_real(report, metric_names[metric], result->metrics[metric][request]);
-        mr_report_close(report, "}");
+            MR_PUT(report, ", ?: ?", metric_names[metric], result->metrics[metric][request]);
+        mr_put(report, "}");
     }
-    mr_report_close(report, "]");
+    mr_put(report, "]");
 
     double medians[MR_METRIC_COUNT], total = quantile(result->total_rates, result->rounds, 0.5);
     for (size_t metric = 0; metric < MR_METRIC_COUNT; metric++) {
         medians[metric] = quantile(result->metrics[metric], result->requests, 0.5);
-        mr_report_real(report, metric_names[metric], medians[metric]);
+        MR_PUT(report, ", ?: ?", metric_names[metric], medians[metric]);
     }
-    mr_report_real(report, "total_per_second", total);
+    MR_PUT(report, ", 'total_per_second': ?", total);
     double *gaps = (void *)result->gaps.data;
     size_t gap_count = result->gaps.failed ? 0 : result->gaps.length / sizeof *gaps;
     double long_gap = quantile(gaps, gap_count, 0.99);
-    mr_report_real(report, "gap_p50_ms", quantile(gaps, gap_count, 0.5));
-    mr_report_real(report, "gap_p99_ms", long_gap);
-    mr_report_real(report, "gap_max_ms", quantile(gaps, gap_count, 1));
+    MR_PUT(report, ", 'gap_p50_ms': ?, 'gap_p99_ms': ?, 'gap_max_ms': ?", quantile(gaps, gap_count, 0.5),
+           long_gap, quantile(gaps, gap_count, 1));
 
     FILE *table = results->table;
     print_metric(table, 7, 0, medians[MR_METRIC_PROMPT_TOKENS]);
@@ -199,8 +192,7 @@ static void publish_metrics(mr_remote_results *results, mr_remote_result *result
     print_metric(table, 8, 1, medians[MR_METRIC_INTER_TOKEN_MS]);
     print_metric(table, 8, 1, long_gap);
     if (result->checks) {
-        mr_report_whole(report, "checks", result->checks);
-        mr_report_whole(report, "right", result->right);
+        MR_PUT(report, ", 'checks': ?, 'right': ?", result->checks, result->right);
         fprintf(table, " %4u/%u", result->right, result->checks);
     }
 }
@@ -210,33 +202,28 @@ void mr_remote_results_add(mr_remote_results *results, mr_remote_result *result)
     if (!results->stage || strcmp(results->stage, result->stage) != 0)
         fprintf(results->table, "%s\n", results->stage = result->stage);
     fprintf(results->table, "  %-11s", result->name);
-    mr_report *report = &results->report;
-    mr_report_open(report, NULL, "{");
-    mr_report_text(report, "stage", mr_text_of(result->stage));
-    mr_report_text(report, "name", mr_text_of(result->name));
-    mr_report_whole(report, "clients", result->clients);
-    mr_report_text(report, "outcome", mr_text_of(result->outcome));
+    mr_buffer *report = &results->report;
+    MR_PUT(report, ", {'stage': ?, 'name': ?, 'clients': ?", result->stage, result->name, result->clients);
+    MR_PUT(report, ", 'outcome': ?", result->outcome);
     if (result->reason[0]) {
         results->caveats[MR_CAVEAT_INCOMPLETE] = true;
-        mr_report_text(report, "reason", mr_text_of(result->reason));
+        MR_PUT(report, ", 'reason': ?", result->reason);
         fprintf(results->table, " %s: %s", result->outcome, result->reason);
     } else {
         publish_metrics(results, result);
     }
-    mr_report_close(report, "}");
+    mr_put(report, "}");
     fputc('\n', results->table);
 }
 
 void mr_remote_results_end(mr_remote_results *results) {
     mr_progress_end();
     fprintf(results->table, "\nFigures are medians. %s\n", about);
-    mr_report_close(&results->report, "]");
-    mr_report_open(&results->report, "caveats", "[");
+    mr_put(&results->report, "], 'caveats': [");
     for (size_t i = 0; i < MR_CAVEATS; i++)
         if (results->caveats[i]) {
-            mr_report_text(&results->report, NULL, mr_text_of(caveat_texts[i]));
+            MR_PUT(&results->report, ", ?", caveat_texts[i]);
             fprintf(results->table, "%s\n", caveat_texts[i]);
         }
-    mr_report_close(&results->report, "]");
-    mr_report_close(&results->report, "}");
+    mr_put(&results->report, "]}");
 }

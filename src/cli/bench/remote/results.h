@@ -4,7 +4,9 @@
 #define MR_CLI_BENCH_REMOTE_RESULTS_H
 
 #include "cli/bench/remote/target.h"
-#include "cli/io/report.h"
+#include "json/json.h"
+
+#include <stdio.h>
 
 enum { MR_REMOTE_MAX_ROUNDS = 4, MR_REMOTE_MAX_REQUESTS = MR_REMOTE_MAX_ROUNDS * MR_REMOTE_MAX_CLIENTS };
 
@@ -46,7 +48,7 @@ typedef struct mr_remote_result {
 
 typedef struct mr_remote_results {
     FILE *table;
-    mr_report report;
+    mr_buffer report;
     const char *stage; /* of the last row */
     bool caveats[MR_CAVEATS];
 } mr_remote_results;

@@ -59,9 +59,11 @@ static void test_poison(void **state) {
 
 static void test_golden_drafts(void **state) {
     (void)state;
-    for (suite_model draft = SUITE_MTP; draft <= SUITE_STANDALONE_MTP; draft += SUITE_MTP) {
-        suite_golden_mtp(reference(), SUITE_PICO_BF16 | draft, SANITIZED ? "five" : NULL);
-        suite_golden_mtp(fast(MORAINE_KV_F16), SUITE_PICO_BF16 | draft, SANITIZED ? "five" : NULL);
+    const suite_model models[] = {SUITE_PICO | SUITE_MTP, SUITE_PICO_BF16 | SUITE_MTP,
+                                  SUITE_PICO_BF16 | SUITE_STANDALONE_MTP};
+    for (size_t i = 0; i < MR_COUNT(models); i++) {
+        suite_golden_mtp(reference(), models[i], SANITIZED ? "five" : NULL);
+        suite_golden_mtp(fast(MORAINE_KV_F16), models[i], SANITIZED ? "five" : NULL);
     }
 }
 
@@ -75,6 +77,7 @@ static void test_drafts(void **state) {
 static void test_speculation(void **state) {
     (void)state;
     suite_speculation(fast(MORAINE_KV_F16), SUITE_PICO | SUITE_MTP, SANITIZED ? short_chats : NULL);
+    suite_speculation(reference(), SUITE_PICO | SUITE_MTP, short_chats);
     suite_speculation(fast(MORAINE_KV_INT8), SUITE_PICO | SUITE_MTP, short_chats);
 }
 

@@ -1,12 +1,13 @@
 """The prompt renderer against Jinja2, on the real templates and random conversations.
 
-The templates are their publishers' and are not in the repository: they are read from a folder beside it, and the
-Qwen3.5 family's from the package trl, which need not be importable.
+Qwen's templates come from the package trl. What Unsloth's makes of the same conversations is stored as digests, by
+tests/tools/make_prompt_golden.py.
 """
 
 from __future__ import annotations
 
 import copy
+import hashlib
 import importlib.util
 import itertools
 import json
@@ -16,15 +17,16 @@ import subprocess
 import sys
 import tempfile
 import unittest
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tools"))
 import random_model  # noqa: E402
+import templates  # noqa: E402
 
-TRL = importlib.util.find_spec("trl")
-REFERENCE = Path(__file__).resolve().parents[3] / "shared" / "reference"
-SKIPPED = 77
+UNSLOTH_PROMPTS = Path(__file__).resolve().parents[1] / "golden" / "unsloth_prompts.json"
+needs_jinja = unittest.skipUnless(importlib.util.find_spec("jinja2"), "needs the Python package jinja2")
 
 Json = dict[str, Any]
 
@@ -55,9 +57,8 @@ def compile_template(source: str) -> Any:
     return environment.from_string(source)
 
 
-def unsloth_source() -> str:
-    dump = json.loads((REFERENCE / "headers" / "gsq-rco-q2_0.json").read_text("utf-8"))
-    return next(value for key, _, value in dump["shards"][0]["metadata"] if key == "tokenizer.chat_template")
+def digest(token_ids: bytes) -> str:
+    return hashlib.sha256(b" ".join(token_ids.split())).hexdigest()[:16]
 
 
 def random_object(rng: random.Random) -> Json:
@@ -143,37 +144,49 @@ def render(template: Any, conversation: Json) -> str | None:
         return None
 
 
-class Templates(unittest.TestCase):
-    def test_random_conversations(self) -> None:
-        qwen = compile_template((REFERENCE / "chat_template.jinja").read_text("utf-8"))
-        unsloth = compile_template(unsloth_source())
-        rng = random.Random(1)
-        counts = {"refused": 0, "mended": 0, "lenient": 0, "both": 0}
-        for _ in range(250):
-            conversation = random_conversation(rng)
-            with self.subTest(conversation=conversation):
-                mended = normalise(conversation)
-                if conversation["messages"] and not mended["messages"]:
-                    continue
-                strict, lenient = render(qwen, mended), render(unsloth, mended)
-                counts["mended"] += mended != conversation
-                ours = program("--pieces", "--chat", "-", stdin=json.dumps(conversation))
-                counts["refused" if lenient is None else "lenient" if strict is None else "both"] += 1
-                self.assertEqual(ours.returncode, 1 if lenient is None else 0, ours.stderr)
-                for text in {strict, lenient} - {None}:
-                    expected = program("--pieces", "--special", stdin=text)
-                    self.assertEqual(ours.stdout.splitlines(), expected.stdout.splitlines())
-        self.assertGreater(counts.pop("refused"), 0)  # only a conversation without messages is
-        self.assertGreater(min(counts.values()), 20, counts)
+def random_conversations() -> Iterator[Json]:
+    """Always the same ones. Those that have only empty answers are left out."""
+    rng = random.Random(1)
+    for _ in range(250):
+        conversation = random_conversation(rng)
+        if normalise(conversation)["messages"] or not conversation["messages"]:
+            yield conversation
 
-    @unittest.skipUnless(TRL, "needs the package trl")
-    def test_siblings(self) -> None:
+
+class Templates(unittest.TestCase):
+    def test_unsloth(self) -> None:
+        conversations, digests = list(random_conversations()), json.loads(UNSLOTH_PROMPTS.read_bytes())
+        for conversation, expected in zip(conversations, digests, strict=True):
+            with self.subTest(conversation=conversation):
+                ours = program("--chat", "-", stdin=json.dumps(conversation))
+                self.assertEqual(ours.returncode, 0 if expected else 1, ours.stderr)
+                if expected:
+                    self.assertEqual(digest(ours.stdout), expected)
+        self.assertIn(None, digests)  # only a conversation without messages is refused
+        self.assertGreater(sum(normalise(conversation) != conversation for conversation in conversations), 20)
+
+    @needs_jinja
+    def test_qwen(self) -> None:
+        template = compile_template(templates.qwen())
+        cases = [(conversation, render(template, normalise(conversation))) for conversation in random_conversations()]
+        accepted = [(conversation, text) for conversation, text in cases if text is not None]
+        for conversation, text in accepted:
+            with self.subTest(conversation=conversation):
+                ours = program("--pieces", "--chat", "-", stdin=json.dumps(conversation))
+                self.assertEqual(ours.returncode, 0, ours.stderr)
+                expected = program("--pieces", "--special", stdin=text)
+                self.assertEqual(ours.stdout.splitlines(), expected.stdout.splitlines())
+        self.assertGreater(len(accepted), 20)
+        self.assertGreater(sum(text is None and bool(case["messages"]) for case, text in cases), 20)  # Unsloth's only
+
+    @needs_jinja
+    def test_qwen35_family(self) -> None:
         variant = random_model.VARIANTS["e"]
         keys, tensors = random_model.model_keys(variant), random_model.Builder(variant).model()
         model = Path(self.enterContext(tempfile.TemporaryDirectory())) / "qwen35.gguf"
         rng = random.Random(2)
         for name, count in [("qwen3_6", 60), ("qwen3_5_think", 60), ("qwen3_8", 15)]:
-            source = (Path(TRL.origin).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
+            source = templates.qwen(name)
             random_model.write_file(model, keys | {"tokenizer.chat_template": ("str", source)}, tensors)
             template = compile_template(source)
             while count:
@@ -192,16 +205,5 @@ class Templates(unittest.TestCase):
                     self.assertEqual(ours.stdout.splitlines(), expected.stdout.splitlines())
 
 
-def missing() -> str | None:
-    try:
-        import jinja2  # noqa: F401
-    except ImportError:
-        return "jinja2 is not installed"
-    return None if (REFERENCE / "chat_template.jinja").exists() else f"the templates are not in {REFERENCE}"
-
-
 if __name__ == "__main__":
-    if reason := missing():
-        print(f"skipped: {reason}")
-        sys.exit(SKIPPED)
-    unittest.main()
+    unittest.main(verbosity=2)

@@ -17,7 +17,7 @@ from mock_hub import MockHub
 ROOT = Path(__file__).resolve().parents[2]
 GOLDEN = ROOT / "tests" / "golden"
 SHARDS = sorted((ROOT / "models" / "pico").glob("pico-IQ3_S-*.gguf"))
-SHARED = ROOT.parent / "shared"  # optional: data that is not ours to distribute
+RELEASES = GOLDEN / "releases"
 VOCABULARY = 1280
 TIMEOUT = 120
 
@@ -104,7 +104,8 @@ class ProgramTest(unittest.TestCase):
         self.write(SHARDS[1].name, SHARDS[1].read_bytes())
         return self.write(SHARDS[0].name, SHARDS[0].read_bytes().replace(old, new, 1))
 
-    def sparse_model(self, dump: Path) -> Path:
-        """Files of a release's real size that take no room, made from the dump of its headers."""
-        command = [sys.executable, "-B", ROOT / "tests" / "tools" / "sparse_model.py", dump, self.folder / dump.stem]
+    def sparse_model(self, release: str) -> Path:
+        """Files of a release's real size that take no room, made from its table in RELEASES."""
+        tool = ROOT / "tests" / "tools" / "sparse_model.py"
+        command = [sys.executable, "-B", tool, RELEASES / f"{release}.json", self.folder / release]
         return Path(subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip())

@@ -2,16 +2,15 @@
 
 import unittest
 
-from harness import SHARED, ProgramTest
+from harness import ProgramTest
 
-DUMP = SHARED / "reference" / "headers" / "unsloth-ud-q4_k_xl.json"
+RELEASE = "unsloth-ud-q4_k_xl"
 PC = ("--assume-vram", "unified,32G", "--assume-ram", "124G")
 
 
-@unittest.skipUnless(DUMP.exists(), "the published headers are not beside the repository")
 class UnifiedBesideADiscreteGpu(ProgramTest):
     def test_each_gpu_is_shown_and_their_memory_is_counted_once(self):
-        model = self.sparse_model(DUMP)
+        model = self.sparse_model(RELEASE)
         plan = self.report("plan", model, *PC, "--devices", "0,1")
         first, last = plan["cards"]
         self.assertEqual((first["unified"], last["unified"], plan["experts"]["disk"]), (True, False, 0))
@@ -21,7 +20,7 @@ class UnifiedBesideADiscreteGpu(ProgramTest):
         self.assertRegex(self.output("plan", model, *PC, "--devices", "0,1"), r"(?s)GPU 0, layers? 0.*GPU 1, layers")
 
     def test_auto_leaves_out_the_integrated_gpu_and_says_so(self):
-        out, err = self.expect(0, "plan", self.sparse_model(DUMP), *PC)
+        out, err = self.expect(0, "plan", self.sparse_model(RELEASE), *PC)
         self.assertRegex(out.decode(), r"(?m)^GPU +an assumed card of 32 GiB$")
         self.assertIn("leaving out GPU 0 (an assumed integrated GPU)", err)
 

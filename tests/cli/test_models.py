@@ -5,7 +5,7 @@ import os
 import re
 import unittest
 
-from harness import CPU, GREEDY, ROOT, SHARDS, SHARED, TIMEOUT, ProgramTest
+from harness import CPU, GOLDEN, GREEDY, ROOT, SHARDS, TIMEOUT, ProgramTest
 from published import HubTest
 
 PICO = {f"IQ3_S/{path.name}": path.read_bytes() for path in SHARDS} | {
@@ -14,7 +14,6 @@ PICO = {f"IQ3_S/{path.name}": path.read_bytes() for path in SHARDS} | {
     for path in SHARDS[0].parent.glob(pattern)
 }
 ASK = (*CPU, *GREEDY, "--think", "off", "-p", "What is 17 + 25?")
-REFERENCE = SHARED / "reference" / "catalog.json"
 
 
 class Names(HubTest):
@@ -120,16 +119,8 @@ class BuiltIn(ProgramTest):
         page = (ROOT / "docs" / "models.md").read_text("utf-8").partition("\n## The Qwen3.5 family")[0]
         self.assertEqual(re.findall(r"(?m)^\| `([\w.-]+)` ", page), list(self.releases()))
 
-    @unittest.skipUnless(REFERENCE.exists(), "needs ../shared/reference/catalog.json")
     def test_the_facts_are_the_published_ones(self):
-        reference = json.loads(REFERENCE.read_text("utf-8"))
-        extras = {entry["id"]: entry for entry in reference["mmproj"] + reference["mtp_gguf"]}
-        expected = {}
-        for release in reference["releases"]:
-            files = [release | file for file in release["files"]]
-            files += [extras["mtp-shared-q4_k_m"]] * (release["arch"] == "qwen4exp")
-            keys = ["repo", "revision", "path", "size", "sha256"]
-            expected[release["id"]] = [[file[key] for key in keys] for file in [*files, extras[release["mmproj"]]]]
+        expected = json.loads((GOLDEN / "catalog.json").read_bytes())
         found = {name: [list(file.values()) for file in release["files"]] for name, release in self.releases().items()}
         self.assertEqual(found, expected)
 

@@ -3,10 +3,9 @@
 import json
 import unittest
 
-from harness import SHARED, ProgramTest
+from harness import ProgramTest
 
-HEADERS = SHARED / "reference" / "headers"
-DUMPS = {
+TABLES = {
     "coder-iq1_m": "gsq-rco-coder-iq1_m",
     "q2_0": "gsq-rco-q2_0",
     "iq3_s": "gsq-rco-iq3_s",
@@ -48,7 +47,6 @@ class Assumptions(ProgramTest):
         self.assertIn(plan["refusal"], err)
 
 
-@unittest.skipUnless(HEADERS.exists(), "the dumps of the releases' headers are not beside the repository")
 class Releases(ProgramTest):
     def setUp(self):
         super().setUp()
@@ -56,7 +54,7 @@ class Releases(ProgramTest):
 
     def model(self, name):
         if name not in self.models:
-            self.models[name] = self.sparse_model(HEADERS / f"{DUMPS[name]}.json")
+            self.models[name] = self.sparse_model(TABLES[name])
         return self.models[name]
 
     def plan(self, name, *options):

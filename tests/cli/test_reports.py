@@ -5,7 +5,7 @@ import resource
 import statistics
 import unittest
 
-from harness import CPU, GOLDEN, SHARDS, SHARED, ProgramTest, golden
+from harness import CPU, GOLDEN, RELEASES, SHARDS, ProgramTest, golden
 
 
 class Tokenize(ProgramTest):
@@ -54,18 +54,17 @@ class Plan(ProgramTest):
         self.refused(1, "RAM", "plan", *CPU, "--ram", "1M")
 
     def test_every_release_takes_under_a_second(self):
-        dumps = [dump for dump in sorted(SHARED.glob("reference/headers/*.json")) if "mtp" not in dump.name]
-        if not dumps:
-            self.skipTest("the dumps of the releases' headers are not beside the repository")
-        for dump in dumps:
-            with self.subTest(dump.stem):
-                model = self.sparse_model(dump)
+        tables = [table for table in sorted(RELEASES.glob("*.json")) if "mtp" not in table.name]
+        self.assertEqual(len(tables), 5)
+        for table in tables:
+            with self.subTest(table.stem):
+                model = self.sparse_model(table.stem)
                 before = resource.getrusage(resource.RUSAGE_CHILDREN)
                 plan = self.report("plan", model, *CPU, "--ram", "32G")
                 after = resource.getrusage(resource.RUSAGE_CHILDREN)
                 # Processor time, which other work on the machine does not stretch.
                 self.assertLess(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, 1)
-                shards = json.loads(dump.read_text("utf-8"))["shards"]
+                shards = json.loads(table.read_text("utf-8"))["shards"]
                 self.assertEqual(plan["model"]["file_bytes"], sum(shard["size"] for shard in shards))
                 self.assertEqual(plan["experts"]["total"], 48 * plan["model"]["experts_per_layer"])
 

@@ -7,7 +7,7 @@ import time
 import unittest
 from codecs import BOM_UTF8
 
-from harness import CPU, GREEDY, SHARDS, SHARED, TIMEOUT, ProgramTest, golden
+from harness import CPU, GREEDY, SHARDS, TIMEOUT, ProgramTest, golden
 
 RUN = ("run", *CPU)
 TERSE = (*RUN, *GREEDY, "--think", "off")
@@ -113,17 +113,6 @@ class OnePrompt(ProgramTest):
         chat = golden("chats.json", "hello")
         tokens = self.write("tokens", " ".join(map(str, chat["prompt_tokens"])).encode())
         self.assertEqual(self.output(*TERSE, "--tokens-file", tokens, model).strip(), chat["content"])
-
-    def test_the_published_templates_get_none(self):
-        dump = SHARED / "reference" / "headers" / "gsq-rco-q2_0.json"
-        qwen = SHARED / "models" / "pico" / "pico-BF16.gguf"
-        if not dump.exists() or not qwen.exists():
-            self.skipTest("the published templates are not beside the repository")
-        for model in [qwen, self.sparse_model(dump)]:
-            _, err = self.expect(
-                1, *RUN, model, "-p", "Ping", "--mtp", "off", "--max-context", 1
-            )  # stops before loading
-            self.assertRegex(err, r"\Amoraine: the prompt needs \d+ tokens")
 
 
 class PipedChat(ProgramTest):

@@ -174,8 +174,7 @@ class Perplexity(ProgramTest):
         self.tokens = self.case["tokens"]
         self.command = ("perplexity", "--tokens-file", self.write("tokens", json.dumps(self.tokens).encode()))
 
-    def log_chances(self, variant):
-        values = stored(self.case[variant]["logits"])
+    def log_softmax(self, values):
         rows = [values[at : at + VOCABULARY] for at in range(0, len(values), VOCABULARY)][:-1]
         return [[value - total for value in row] for row in rows for total in [math.log(sum(map(math.exp, row)))]]
 
@@ -183,8 +182,10 @@ class Perplexity(ProgramTest):
         return math.exp(-sum(row[token] for row, token in zip(rows, self.tokens[1:], strict=True)) / len(rows))
 
     def test_the_figures_are_those_of_the_logits_of_transformers(self):
-        own, theirs = self.log_chances("IQ3_S"), self.log_chances("BF16")
-        baseline = self.write("baseline", stored(self.case["BF16"]["logits"]).tobytes())
+        logits = stored(self.case["IQ3_S"]["logits"])
+        other = array.array("f", (0.75 * value + math.sin(at) for at, value in enumerate(logits)))  # a worse model's
+        own, theirs = self.log_softmax(logits), self.log_softmax(other)
+        baseline = self.write("baseline", other.tobytes())
         got = self.report(*self.command, *REFERENCE, "--baseline", baseline)
         divergence = sum(math.exp(p) * (p - q) for rows in zip(theirs, own) for p, q in zip(*rows)) / len(own)
         self.assertEqual(got["tokens"], len(own))

@@ -87,6 +87,7 @@ static void drafts(void **state) {
     suite_target target = on_gpu(state);
     for (suite_model model = SUITE_RANDOM_A; model <= SUITE_RANDOM_C; model++)
         suite_mtp(&target, model | SUITE_MTP, 45);
+    suite_golden_mtp(&target, SUITE_PICO | SUITE_MTP, NULL);
     suite_speculation(&target, SUITE_PICO | SUITE_MTP, NULL);
 }
 

@@ -57,6 +57,7 @@ static void drafts(void **state) {
 
 static void golden_drafts(void **state) {
     (void)state;
+    suite_golden_mtp(with(ALL_CACHED), SUITE_PICO | SUITE_MTP, "five");
     suite_golden_mtp(with(ALL_CACHED), SUITE_PICO_BF16 | SUITE_MTP, "five");
 }
 

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #define PICO MR_SOURCE_DIR "/models/pico"
-#define HEADERS MR_SOURCE_DIR "/../shared/reference/headers"
+#define RELEASES MR_SOURCE_DIR "/tests/golden/releases"
 
 static void the_built_in_model_is_pico(void **state) {
     (void)state;
@@ -53,12 +53,10 @@ static void the_built_in_model_is_pico(void **state) {
 
 /* Returns the folder. */
 static const char *write_sparse(const char *release) {
-    char dump[1024];
-    snprintf(dump, sizeof dump, HEADERS "/%s.json", release);
-    if (access(dump, R_OK) != 0)
-        skip_because("the releases' headers are not in " HEADERS "; they are not part of the repository");
+    char table[1024];
+    snprintf(table, sizeof table, RELEASES "/%s.json", release);
     const char *folder = scratch_path(release);
-    assert_true(run_tool("sparse_model.py", dump, folder));
+    assert_true(run_tool("sparse_model.py", table, folder));
     return folder;
 }
 

@@ -1,5 +1,4 @@
 /* Pictures through moraine.h: the goldens, the prefix cache, and jobs beside one another. */
-#include "base/os_disk.h"
 #include "engine/job.h"
 #include "engine/pico.h"
 #include "engine/picture.h"
@@ -10,7 +9,6 @@
 #include <math.h>
 #include <stdio.h>
 
-#define PICO_BF16 "../shared/models/pico/pico-BF16.gguf"
 #define QUESTION "What is in this picture?<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 
 typedef struct sample {
@@ -43,9 +41,9 @@ static void close_model(void) {
 }
 
 /* Closes the one before. */
-static void open_model(const char *path, uint32_t max_tokens) {
+static void open_model(uint32_t max_tokens) {
     close_model();
-    assert_ok(moraine_model_open(path, &model, &error));
+    assert_ok(moraine_model_open(NULL, &model, &error));
     assert_ok(moraine_model_add_draft(model, NULL, &error));
     assert_ok(moraine_model_add_vision(
         model, &(moraine_vision){sizeof(moraine_vision), .max_tokens = max_tokens}, &error));
@@ -65,7 +63,7 @@ static int set_up(void **state) {
 
 static int open_pico(void **state) {
     (void)state;
-    open_model(NULL, 0);
+    open_model(0);
     return 0;
 }
 
@@ -168,9 +166,6 @@ static void the_reference_meets_the_goldens(void **state) {
 
 static void the_reference_gives_the_golden_logits(void **state) {
     (void)state;
-    if (!mr_path_examine(PICO_BF16, &(mr_path_facts){0}))
-        skip_because("there is no " PICO_BF16);
-    open_model(PICO_BF16, 0);
     moraine_engine *engine = open_engine("reference", (moraine_options){0});
     for (const sample *s = samples; s < samples + MR_COUNT(samples); s++) {
         size_t count;
@@ -207,7 +202,7 @@ static void passes_of_any_length_name_it(void **state) {
  * text. */
 static void the_gpu_takes_pictures_in_both_kinds_of_pass(void **state) {
     (void)state;
-    open_model(NULL, 6);
+    open_model(6);
     const moraine_picture *picture = circle->picture;
     moraine_tokens tokens = {0};
     assert_ok(moraine_tokens_append(&tokens, (moraine_token[]){1, 2, 3, 4}, 4, &error));

@@ -7,10 +7,9 @@ from pathlib import Path
 
 sys.path.extend(str(Path(__file__).resolve().parents[1] / folder) for folder in ("cli", "tools"))
 from gguf_writer import Entry, header, padding
-from harness import CPU, SHARED, ProgramTest
+from harness import CPU, ProgramTest
 from random_model import FORMATS
 
-DUMPS = SHARED / "reference" / "headers"
 WIDTH, HIDDEN, LAYERS, PICO_WIDTH = 1152, 4304, 27, 256
 PUBLISHED = {("BF16", 2560): 907_543_008, ("F16", 2560): 904_004_000, ("F16", 2048): 899_283_584}
 
@@ -64,12 +63,11 @@ class Published(ProgramTest):
             path = self.encoder(kind, PICO_WIDTH)
             self.assertEqual(self.report("plan", *CPU, "--mmproj", path)["model"]["vision_path"], str(path))
 
-    @unittest.skipUnless(DUMPS.exists(), "the dumps of the releases' headers are not beside the repository")
     def test_pictures_push_no_expert_to_the_disk(self):
-        draft = self.sparse_model(DUMPS / "unsloth-mtp-shared-q4_k_m.json")
-        for dump, vram, ram in [("gsq-rco-coder-iq1_m", "8G", "32G"), ("gsq-rco-q2_0", "12G", "48G")]:
+        draft = self.sparse_model("unsloth-mtp-shared-q4_k_m")
+        for release, vram, ram in [("gsq-rco-coder-iq1_m", "8G", "32G"), ("gsq-rco-q2_0", "12G", "48G")]:
             options = ("--mtp", draft, "--assume-vram", vram, "--assume-ram", ram)
-            model = self.sparse_model(DUMPS / f"{dump}.json")
+            model = self.sparse_model(release)
             plan = self.report("plan", model, *options, "--mmproj", self.encoder("BF16", 2560))
             self.assertEqual(plan["experts"]["disk"], 0)
             self.assertIn(plan["vision_loan"], range(1, plan["prompt_loan"] + 1))

@@ -3,6 +3,7 @@
 #include "model/control_vectors.h"
 #include "model/forward.h"
 #include "support/metrics.h"
+#include "support/pico_bf16.h"
 #include "support/random.h"
 #include "support/testing.h"
 
@@ -11,38 +12,41 @@
 #include <string.h>
 #include <unistd.h>
 
-#define SHARED_PICO MR_SOURCE_DIR "/../shared/models/pico/"
-#define BF16_PATH SHARED_PICO "pico-BF16.gguf"
-#define OTHER_DRAFT_PATH SHARED_PICO "mtp-pico-Q4_0.gguf"
-#define DRAFT_PATH MR_SOURCE_DIR "/models/pico/mtp-pico-shared-Q4_K_M.gguf"
+#define PICO MR_SOURCE_DIR "/models/pico"
 
-static moraine_status steer(mr_model *model, suite_model mode, const char *path, moraine_error *error) {
+static moraine_status add_control_vector(mr_model *model, suite_model mode, const char *path,
+                                         moraine_error *error) {
     const bool project = mode == SUITE_PROJECTED;
     const float scale = project ? 0.75F : -2.5F; /* as in tools/pico/make_qwen35_golden.py */
     return mr_model_steer(
         model, &(moraine_steering){.paths = &path, .scales = &scale, .count = 1, .project = project}, error);
 }
 
-/* Opens a random model if `part` is 0, and otherwise adds that to it. The file is deleted at once; the model
- * keeps it open. */
-static void open_random(char letter, suite_model part, mr_model **model) {
+/* Has a script of tests/tools write a GGUF file. That is opened as the model if `part` is 0, and otherwise
+ * added to it as that part. The file is deleted at once; the model keeps it open. */
+static void open_generated(const char *script, const char *argument, suite_model part, mr_model **model) {
     const char *folder = getenv("TMPDIR");
-    char path[1024], variant[16];
-    snprintf(path, sizeof path, "%s/moraine-random-XXXXXX.gguf", folder ? folder : "/tmp");
-    snprintf(variant, sizeof variant, "%c%s", letter, !part ? "" : part == SUITE_MTP ? "-mtp" : "-control");
+    char path[1024];
+    snprintf(path, sizeof path, "%s/moraine-model-XXXXXX.gguf", folder ? folder : "/tmp");
     int descriptor = mkstemps(path, sizeof ".gguf" - 1);
     if (descriptor < 0)
         fail_with("cannot create %s", path);
     close(descriptor);
 
-    moraine_error error = {.message = "random_model.py failed"};
-    bool opened = run_tool("random_model.py", variant, path) &&
+    moraine_error error = {.message = "the script failed"};
+    bool opened = run_tool(script, argument, path) &&
                   (!part               ? mr_model_open(path, model, &error)
                    : part == SUITE_MTP ? mr_model_add_mtp(*model, path, &error)
-                                       : steer(*model, part, path, &error)) == MORAINE_OK;
+                                       : add_control_vector(*model, part, path, &error)) == MORAINE_OK;
     unlink(path);
     if (!opened)
-        fail_with("%s", error.message);
+        fail_with("%s %s: %s", script, argument, error.message);
+}
+
+static void open_random(char letter, suite_model part, mr_model **model) {
+    char variant[16];
+    snprintf(variant, sizeof variant, "%c%s", letter, !part ? "" : part == SUITE_MTP ? "-mtp" : "-control");
+    open_generated("random_model.py", variant, part, model);
 }
 
 const mr_model *runner_model(suite_model model) {
@@ -51,9 +55,6 @@ const mr_model *runner_model(suite_model model) {
     if (*opened)
         return *opened;
     suite_model plain = suite_without_mtp(model);
-    if ((plain == SUITE_PICO_BF16 && access(BF16_PATH, R_OK) != 0) ||
-        (model & SUITE_STANDALONE_MTP && access(OTHER_DRAFT_PATH, R_OK) != 0))
-        skip_because("a file is not in " SHARED_PICO "; it is not part of the repository");
     if (plain >= SUITE_RANDOM_A) {
         char letter = (char)('a' + plain - SUITE_RANDOM_A);
         open_random(letter, 0, opened);
@@ -65,10 +66,14 @@ const mr_model *runner_model(suite_model model) {
             open_random(letter, model & (SUITE_ADDED | SUITE_PROJECTED), opened);
         return *opened;
     }
-    assert_ok(mr_model_open(plain == SUITE_PICO ? NULL : BF16_PATH, opened, &error));
-    if (model != plain)
-        assert_ok(
-            mr_model_add_mtp(*opened, model & SUITE_STANDALONE_MTP ? OTHER_DRAFT_PATH : DRAFT_PATH, &error));
+    if (plain == SUITE_PICO_BF16)
+        *opened = pico_bf16_open();
+    else
+        assert_ok(mr_model_open(NULL, opened, &error));
+    if (model & SUITE_STANDALONE_MTP)
+        open_generated("standalone_mtp.py", PICO, SUITE_MTP, opened);
+    else if (model & SUITE_MTP)
+        assert_ok(mr_model_add_mtp(*opened, PICO "/mtp-pico-shared-Q4_K_M.gguf", &error));
     return *opened;
 }
 

@@ -42,6 +42,11 @@ static inline suite_model suite_without_mtp(suite_model model) {
     return (suite_model)(model % SUITE_MTP);
 }
 
+/* The label of a pico's weights in the goldens. */
+static inline const char *suite_pico_label(suite_model model) {
+    return suite_without_mtp(model) == SUITE_PICO_BF16 ? "IQ3_S_as_BF16" : "IQ3_S";
+}
+
 /* As `pass_rows`: each prompt in one pass. */
 enum { SUITE_ALL_ROWS = 0 };
 

@@ -177,10 +177,10 @@ static void follow_trace(const suite_target *target, suite_model model, const tr
     runner_close(&r);
 }
 
-void suite_golden_layers(const suite_target *target) {
-    const mr_dims *dims = &runner_model(SUITE_PICO_BF16)->weights.dims;
+static void check_golden_layers(const suite_target *target, suite_model model) {
+    const mr_dims *dims = &runner_model(model)->weights.dims;
     json_object *cases = golden_load("layers");
-    json_object *golden = json_object_array_get_idx(cases, 0);
+    json_object *golden = golden_case(cases, suite_pico_label(model));
     size_t rows = 0;
     moraine_token *tokens = golden_integers(golden_field(golden, "tokens"), &rows);
     trace t = list_steps(dims, tokens, (uint32_t)rows);
@@ -199,8 +199,13 @@ void suite_golden_layers(const suite_target *target) {
         }
     }
     json_object_put(cases);
-    follow_trace(target, SUITE_PICO_BF16, &t);
+    follow_trace(target, model, &t);
     free_trace(&t);
+}
+
+void suite_golden_layers(const suite_target *target) {
+    check_golden_layers(target, SUITE_PICO);
+    check_golden_layers(target, SUITE_PICO_BF16);
 }
 
 void suite_layers(const suite_target *target, suite_model model, uint32_t rows) {

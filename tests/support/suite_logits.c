@@ -18,7 +18,7 @@ typedef struct model_goldens {
 
 static const model_goldens goldens[] = {
     [SUITE_PICO] = {"logits", "IQ3_S", 0.5, 1e-3},
-    [SUITE_PICO_BF16] = {"logits", "BF16", 0.1, 1e-4},
+    [SUITE_PICO_BF16] = {"logits", "IQ3_S_as_BF16", 0.1, 1e-4},
     [SUITE_RANDOM_A] = {"random_a", NULL, 0.1, 1e-3},
     [SUITE_RANDOM_B] = {"random_b", NULL, 0.1, 1e-3},
     [SUITE_RANDOM_C] = {"random_c", NULL, 0.1, 1e-3},
@@ -147,7 +147,6 @@ static bool is_chosen(json_object *entry, const char *name) {
 
 void suite_logits(const suite_target *target, suite_model model, const char *prompt, uint32_t pass_rows) {
     const model_goldens *golden = &goldens[model & ~(SUITE_MTP | SUITE_STANDALONE_MTP)];
-    runner_model(model); /* may skip, so before anything is allocated */
     json_object *cases = golden_load(golden->file);
     uint32_t longest = 0;
     for (size_t i = 0; i < json_object_array_length(cases); i++) {

@@ -123,12 +123,14 @@ static void check_golden(runner *r, json_object *entry, json_object *prompts) {
 
 void suite_golden_mtp(const suite_target *target, suite_model model, const char *prompt) {
     runner r = runner_open(target, model, PASS_ROWS, MAX_TOKENS);
-    const char *file = strrchr(runner_model(model)->mtp_path, '/') + 1;
+    const bool sparse = model & SUITE_STANDALONE_MTP;
     json_object *cases = golden_load("mtp"), *prompts = golden_load("logits");
     size_t checked = 0;
     for (size_t i = 0; i < json_object_array_length(cases); i++) {
         json_object *entry = json_object_array_get_idx(cases, i);
-        if (has_text(entry, "mtp_file", file) && (!prompt || has_text(entry, "prompt", prompt))) {
+        if (has_text(entry, "weights", suite_pico_label(model)) &&
+            json_object_get_boolean(golden_field(entry, "sparse")) == sparse &&
+            (!prompt || has_text(entry, "prompt", prompt))) {
             check_golden(&r, entry, prompts);
             checked++;
         }
@@ -271,15 +273,17 @@ void suite_speculation(const suite_target *target, suite_model model, const char
     r.joint_rms = true;
     json_object *cases = golden_load("speculation"), *all_chats = golden_load("chats");
     float *logits = runner_logit_rows(&r, 1 + STEPS);
-    bool same_weights = suite_without_mtp(model) == SUITE_PICO_BF16;
+    /* With 8-bit activations a close draft may flip, so the layer drafts for itself and the rounds are
+     * counted. */
+    bool as_stored = target->tolerance == SUITE_EXACT || suite_without_mtp(model) == SUITE_PICO_BF16;
     size_t taken = 0, stored = 0, other_drafts = 0;
     for (size_t i = 0; i < json_object_array_length(cases); i++) {
         json_object *entry = json_object_array_get_idx(cases, i);
         const char *name = json_object_get_string(golden_field(entry, "chat"));
         if (!chats || is_listed(chats, name)) {
             json_object *rounds = golden_field(entry, "rounds");
-            taken += speculate(&r, golden_case(all_chats, name), same_weights ? rounds : NULL, logits,
-                               &other_drafts);
+            taken +=
+                speculate(&r, golden_case(all_chats, name), as_stored ? rounds : NULL, logits, &other_drafts);
             stored += json_object_array_length(rounds);
         }
     }

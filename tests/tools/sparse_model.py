@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Turns the JSON dump of a release's headers into GGUF files of the real size that take no room.
+"""Turns a release's table, from tests/golden/releases, into GGUF files of the real size that take no room.
 
 Keys and tensor tables are the release's. The vocabulary is made up and every weight is zero. Prints the
 path of the first shard.
@@ -16,7 +16,9 @@ import string
 from pathlib import Path
 from typing import Any
 
+from gguf_reader import tensor_bytes
 from gguf_writer import ALIGNMENT, Entry, Keys, header, typed, vocabulary_keys
+from random_model import FORMATS
 
 SPACE = "\u0120"  # as byte-level BPE spells it
 ADDED_TOKENS = """
@@ -29,19 +31,25 @@ FILLER_KEY = "general.filler"
 
 
 def stand_in_vocabulary(keys: Keys) -> Keys:
-    """As many tokens as the dump counts, with the added ones at their real ids."""
+    """As many tokens as the release has, with the added ones at their real ids."""
     first_added = keys["qwen4exp.ple.eos_token_id"][1]
     spellings = (s for n in range(1, 5) for s in itertools.product(string.ascii_lowercase, repeat=n))
     words = [SPACE + "".join(s) for s in itertools.islice(spellings, first_added - 256)]
-    return vocabulary_keys(words, ADDED_TOKENS, keys["tokenizer.ggml.tokens"][1]["count"])
+    return vocabulary_keys(words, ADDED_TOKENS, keys["tokenizer.ggml.tokens"][1])
 
 
-def shard_header(shard: dict[str, Any]) -> bytes:
+def tensor_table(shard: dict[str, Any], layouts: list[Any]) -> list[Entry]:
+    entries, offset = [], 0
+    for prefix, layout, types in shard["runs"]:
+        for (name, dims), type_name in zip(layouts[layout], types.split(), strict=True):
+            entries.append(Entry(prefix + name, dims, FORMATS[type_name].id, offset))
+            offset += tensor_bytes(dims, FORMATS[type_name].id)
+            offset += -offset % ALIGNMENT
+    return entries
+
+
+def shard_header(shard: dict[str, Any], keys: Keys, entries: list[Entry]) -> bytes:
     """A header that ends where the real one does, to within the alignment."""
-    keys: Keys = {name: (kind, value) for name, kind, value in shard["metadata"]}
-    entries = [Entry(name, dims, type_id, offset) for name, dims, _, type_id, offset in shard["tensors"]]
-    if "tokenizer.ggml.tokens" in keys:
-        keys |= stand_in_vocabulary(keys)
     data = header(keys, entries)
     room = min(shard["data_start"], shard["size"]) - len(data)
     if room < ALIGNMENT:
@@ -50,23 +58,26 @@ def shard_header(shard: dict[str, Any]) -> bytes:
     return header(keys | {FILLER_KEY: ("str", "." * (room - overhead))}, entries)
 
 
-def write_release(dump: Path, folder: Path) -> Path:
-    shards = json.loads(dump.read_text("utf-8"))["shards"]
+def write_release(table: Path, folder: Path) -> Path:
+    release = json.loads(table.read_text("utf-8"))
+    keys: Keys = {name: (kind, value) for name, kind, value in release["keys"]}
+    keys |= stand_in_vocabulary(keys)
+    split_keys = {name: value for name, value in keys.items() if name.startswith("split.")}
     folder.mkdir(parents=True, exist_ok=True)
-    paths = [folder / Path(shard["file"]).name for shard in shards]
-    for shard, path in zip(shards, paths, strict=True):
-        with path.open("wb") as file:
-            file.write(shard_header(shard))
+    for index, shard in enumerate(release["shards"]):
+        own_keys = split_keys | {"split.no": ("u16", index)} if index else keys
+        with (folder / shard["file"]).open("wb") as file:
+            file.write(shard_header(shard, own_keys, tensor_table(shard, release["layouts"])))
             file.truncate(shard["size"])
-    return paths[0]
+    return folder / release["shards"][0]["file"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("header", type=Path, help="the JSON dump")
+    parser.add_argument("table", type=Path, help="a file that make_release_table.py printed")
     parser.add_argument("folder", type=Path, help="receives the shards")
     arguments = parser.parse_args()
-    print(write_release(arguments.header, arguments.folder))
+    print(write_release(arguments.table, arguments.folder))
 
 
 if __name__ == "__main__":

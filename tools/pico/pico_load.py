@@ -81,8 +81,11 @@ def read_value(file: BinaryIO, kind: int) -> Any:
     return layout.unpack(file.read(layout.size))[0]
 
 
-def read_gguf(path: Path) -> tuple[Metadata, Weights]:
-    """The metadata and the dequantised tensors of a file, or of a split set given its first shard."""
+def read_gguf(path: Path, as_bf16: bool = False) -> tuple[Metadata, Weights]:
+    """The metadata and the dequantised tensors of a file, or of a split set given its first shard.
+
+    `as_bf16` rounds all but the F32 tensors to BF16, as tests/support/pico_files.c does.
+    """
     with path.open("rb") as file:
         _, _, tensor_count, key_count = struct.unpack("<4sIQQ", file.read(24))
         metadata = {read_value(file, 8): read_value(file, read_value(file, 4)) for _ in range(key_count)}
@@ -98,9 +101,11 @@ def read_gguf(path: Path) -> tuple[Metadata, Weights]:
             file.seek(start + offset)
             data = file.read(math.prod(shape) // values * size)
             tensors[name] = torch.from_numpy(dequantise(data, type_id)).view(shape)
+            if as_bf16 and type_id != gguf.GGMLQuantizationType.F32:
+                tensors[name] = tensors[name].bfloat16().float()
     if metadata.get("split.no") == 0:
         for shard in range(2, metadata["split.count"] + 1):
-            tensors |= read_gguf(path.with_name(path.name.replace("-00001-of-", f"-{shard:05}-of-")))[1]
+            tensors |= read_gguf(path.with_name(path.name.replace("-00001-of-", f"-{shard:05}-of-")), as_bf16)[1]
     return metadata, tensors
 
 
@@ -169,9 +174,9 @@ def mixer_weights(tensors: Weights, prefix: str) -> Weights:
     return {f"{MIXER[part]}.weight": checkpoint_value(part, tensors[f"{prefix}{part}.weight"]) for part in parts}
 
 
-def load_model(path: Path, mmproj: Path | None = None) -> Qwen4ExpForConditionalGeneration:
+def load_model(path: Path, mmproj: Path | None = None, as_bf16: bool = False) -> Qwen4ExpForConditionalGeneration:
     """Without `mmproj` the vision tower stays random."""
-    metadata, tensors = read_gguf(path)
+    metadata, tensors = read_gguf(path, as_bf16)
     config = config_from(metadata)
     model = Qwen4ExpForConditionalGeneration._from_config(config, attn_implementation="eager").eval()
     model.set_experts_implementation("eager")
@@ -196,25 +201,27 @@ def load_model(path: Path, mmproj: Path | None = None) -> Qwen4ExpForConditional
     return model.requires_grad_(False)
 
 
-def load_tokenizer(path: Path) -> Qwen3_5Tokenizer:
+def load_tokenizer(path: Path, template: str) -> Qwen3_5Tokenizer:
     """For files with pico's vocabulary."""
     metadata = read_gguf(path)[0]
     vocab = {text: index for index, text in enumerate(metadata["tokenizer.ggml.tokens"][:BPE_SIZE])}
     merges = [tuple(merge.split(" ")) for merge in metadata["tokenizer.ggml.merges"]]
-    return make_tokenizer(vocab, merges, metadata["tokenizer.chat_template"])
+    return make_tokenizer(vocab, merges, template)
 
 
 class Drafter:
-    """The MTP layer, around a stock decoder layer. It uses the embedding and head of `model`."""
+    """The MTP layer, around a stock decoder layer. It uses the embedding and head of `model`.
 
-    def __init__(self, path: Path, model: Qwen4ExpForConditionalGeneration) -> None:
-        metadata, tensors = read_gguf(path)
+    If `sparse`, its indexer selects the blocks that it attends to; otherwise it attends to all.
+    """
+
+    def __init__(self, path: Path, model: Qwen4ExpForConditionalGeneration, sparse: bool = False) -> None:
+        tensors = read_gguf(path)[1]
         config = copy.deepcopy(model.config.text_config)
         index = config.num_hidden_layers
-        self.sparse = metadata["qwen4exp.attention.compress_ratios"][index] > 0
         self.layer = stock.Qwen4ExpTextDecoderLayer(config, config.layer_types.index("qwen_sparse_attention"))
         self.layer.load_state_dict(layer_weights(tensors, index, config))
-        if not self.sparse:
+        if not sparse:
             self.layer.self_attn.indexer.forward = lambda hidden, rope, mask, cache: torch.zeros_like(mask)
         self.mixer = stock.Qwen4ExpTextGatedResidual(config, use_combine=False)
         self.mixer.load_state_dict(mixer_weights(tensors, f"blk.{index}.nextn.hc_head_"))

@@ -13,7 +13,7 @@
 enum { PATH = 1024 };
 
 static int write_forms(void **state) {
-    return scratch_create(state) || !run_tool("draft_forms.py", "b", scratch_path("forms"));
+    return scratch_create(state) || !run_tool("mtp_forms.py", "b", scratch_path("forms"));
 }
 
 /* Valid until the next call. */

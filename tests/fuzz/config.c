@@ -36,7 +36,7 @@ static void check_option(const mr_option *o, const void *field) {
     if (o->kind >= MR_VALUE_TEXT && o->kind <= MR_VALUE_DEVICES && *(const char *const *)field)
         require(strlen(*(const char *const *)field) || o->kind < MR_VALUE_MODEL);
     for (size_t i = 0; mr_option_repeats(o) && i < repeated->count; i++)
-        require(i < MR_MOST_REPEATS && strlen(repeated->values[i]));
+        require(i < MR_MAX_REPEATS && strlen(repeated->values[i]));
 }
 
 /* Every value is within its option's range, and every string is still there. */

@@ -4,6 +4,7 @@
 
 #include "device/device.h"
 
+/* A handle to a driver's own structure for one open GPU. */
 typedef struct mr_driver_context mr_driver_context;
 
 /* Results and flags have the numbers that the vendors' libraries give them. */

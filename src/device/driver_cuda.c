@@ -18,14 +18,14 @@ typedef struct cuda_gpu {
     const mr_image *image; /* the first of those that suit it */
 } cuda_gpu;
 
-struct mr_driver_context {
+typedef struct cuda_context {
     cuda_gpu gpu;
     void *handle;
     mr_modules loaded;
     bool listed; /* the management library reports this process, as `pid` */
     unsigned pid;
     uint64_t cost, free_at_open;
-};
+} cuda_context;
 
 static mr_cuda cuda;
 static moraine_error load_failure;
@@ -169,7 +169,7 @@ static moraine_status set_up_kernel(const mr_loaded_kernel *kernel, uint32_t sha
                  action, error);
 }
 
-static moraine_status load_images(mr_driver_context *context, uint32_t shared_bytes, moraine_error *error) {
+static moraine_status load_images(cuda_context *context, uint32_t shared_bytes, moraine_error *error) {
     MR_TRY(mr_modules_load(&context->loaded, &cuda.base, context->gpu.image->target, error));
     int stack_bytes = 0;
     for (size_t i = 0; i < context->loaded.kernel_count; i++)
@@ -182,7 +182,7 @@ static moraine_status load_images(mr_driver_context *context, uint32_t shared_by
 
 /* Finds the context's cost from the best source there is: the process's own entry, the fall in free memory,
  * or else the probe's estimate, within all that is in use. */
-static moraine_status measure_context(mr_driver_context *context, const mr_nvml_reading *before,
+static moraine_status measure_context(cuda_context *context, const mr_nvml_reading *before,
                                       mr_device_info *info, moraine_error *error) {
     size_t free_bytes = 0, total = 0;
     MR_TRY(check(cuda.base.memory_info(&free_bytes, &total), "measure free VRAM", error));
@@ -206,18 +206,20 @@ static moraine_status measure_context(mr_driver_context *context, const mr_nvml_
     return MORAINE_OK;
 }
 
-static mr_result bind_context(mr_driver_context *context) {
+static mr_result bind_context(mr_driver_context *opaque) {
+    cuda_context *context = (cuda_context *)opaque;
     return cuda.context_bind(context->handle);
 }
 
-static void close_context(mr_driver_context *context) {
+static void close_context(mr_driver_context *opaque) {
+    cuda_context *context = (cuda_context *)opaque;
     mr_modules_unload(&context->loaded, &cuda.base);
     if (context->handle)
         cuda.context_release(context->gpu.device);
     free(context);
 }
 
-static moraine_status prepare_context(mr_driver_context *context, uint32_t index, mr_device_info *info,
+static moraine_status prepare_context(cuda_context *context, uint32_t index, mr_device_info *info,
                                       moraine_error *error) {
     MR_TRY(find_gpu(index, &context->gpu, info, error));
     mr_nvml_reading before;
@@ -228,26 +230,27 @@ static moraine_status prepare_context(mr_driver_context *context, uint32_t index
     void *handle = NULL;
     MR_TRY(check(cuda.context_retain(&handle, context->gpu.device), "open the GPU", error));
     context->handle = handle;
-    MR_TRY(check(bind_context(context), "open the GPU", error));
+    MR_TRY(check(bind_context((mr_driver_context *)context), "open the GPU", error));
     MR_TRY(load_images(context, info->shared_bytes, error));
     return measure_context(context, &before, info, error);
 }
 
 static moraine_status open_context(uint32_t index, mr_device_info *info, mr_driver_context **context,
                                    moraine_error *error) {
-    *context = calloc(1, sizeof **context);
-    if (!*context)
+    cuda_context *made = calloc(1, sizeof *made);
+    if (!made)
         return mr_fail_memory(error, "the GPU's bookkeeping");
-    moraine_status status = prepare_context(*context, index, info, error);
-    if (status != MORAINE_OK) {
-        close_context(*context);
-        *context = NULL;
-    }
+    moraine_status status = prepare_context(made, index, info, error);
+    if (status == MORAINE_OK)
+        *context = (mr_driver_context *)made;
+    else
+        close_context((mr_driver_context *)made);
     return status;
 }
 
 /* Without the process's own entry, whatever the GPU has lost since the open counts as this process's. */
-static uint64_t vram_used(mr_driver_context *context) {
+static uint64_t vram_used(mr_driver_context *opaque) {
+    cuda_context *context = (cuda_context *)opaque;
     if (context->listed) {
         mr_nvml_reading reading;
         mr_nvml_read(context->gpu.bus_id, &reading);
@@ -269,7 +272,8 @@ static int64_t vram_available(mr_driver_context *context) {
 
 /* ---- Kernels ---- */
 
-static void *find_kernel(mr_driver_context *context, const char *name) {
+static void *find_kernel(mr_driver_context *opaque, const char *name) {
+    cuda_context *context = (cuda_context *)opaque;
     return mr_modules_find(&context->loaded, name);
 }
 

@@ -24,12 +24,12 @@ static const char *const DISCRETE[] = {"gfx1011", "gfx1012", "gfx1030", "gfx1031
 static const char *const INTEGRATED[] = {"gfx1033", "gfx1035", "gfx1036", "gfx1103",
                                          "gfx1150", "gfx1151", "gfx1152", NULL};
 
-struct mr_driver_context {
+typedef struct hip_context {
     int device;
     char bus_id[32];
     mr_modules loaded;
     uint64_t free_before; /* by the runtime's count, before the kernels were loaded */
-};
+} hip_context;
 
 static mr_hip hip;
 static moraine_error load_failure;
@@ -69,7 +69,7 @@ static moraine_status count_gpus(uint32_t *gpus, moraine_error *error) {
     if (count <= 0)
         return mr_fail(error, MORAINE_ERROR_DEVICE,
                        "AMD's HIP runtime (%s) finds no GPU: check rocminfo, ROCR_VISIBLE_DEVICES and "
-                       "HIP_VISIBLE_DEVICES. A new card needs a new ROCm",
+                       "HIP_VISIBLE_DEVICES. A new GPU needs a new ROCm",
                        hip.path);
     *gpus = (uint32_t)count;
     return MORAINE_OK;
@@ -108,7 +108,7 @@ static moraine_status check_target(const mr_device_info *info, int lanes, morain
             info->name, info->target, lanes);
     if (!is_among(info->target, DISCRETE) && !is_among(info->target, INTEGRATED))
         return mr_fail(error, MORAINE_ERROR_DEVICE,
-                       "Moraine has no kernels for the %s (%s): use a card that docs/hardware.md lists, or "
+                       "Moraine has no kernels for the %s (%s): use a GPU that docs/hardware.md lists, or "
                        "--devices cpu",
                        info->name, info->target);
     for (const mr_image *image = mr_images; image->target; image++)
@@ -174,18 +174,19 @@ static moraine_status probe(uint32_t index, mr_device_info *info, moraine_error 
 
 /* ---- Contexts ---- */
 
-static mr_result bind_context(mr_driver_context *context) {
+static mr_result bind_context(mr_driver_context *opaque) {
+    hip_context *context = (hip_context *)opaque;
     return hip.device_bind(context->device);
 }
 
-static void close_context(mr_driver_context *context) {
+static void close_context(mr_driver_context *opaque) {
+    hip_context *context = (hip_context *)opaque;
     mr_modules_unload(&context->loaded, &hip.base);
     free(context);
 }
 
-static moraine_status prepare_context(mr_driver_context *context, mr_device_info *info,
-                                      moraine_error *error) {
-    MR_TRY(check(bind_context(context), "open the GPU", error));
+static moraine_status prepare_context(hip_context *context, mr_device_info *info, moraine_error *error) {
+    MR_TRY(check(bind_context((mr_driver_context *)context), "open the GPU", error));
     /* A sleeping wait costs more than a layer takes. A runtime that refuses still works. */
     hip.device_flags(MR_hipDeviceScheduleSpin);
     read_bus_id(context->device, context->bus_id, sizeof context->bus_id);
@@ -200,20 +201,21 @@ static moraine_status prepare_context(mr_driver_context *context, mr_device_info
 
 static moraine_status open_context(uint32_t index, mr_device_info *info, mr_driver_context **context,
                                    moraine_error *error) {
-    mr_driver_context *made = calloc(1, sizeof *made);
+    hip_context *made = calloc(1, sizeof *made);
     if (!made)
         return mr_fail_memory(error, "the GPU's bookkeeping");
     made->device = (int)index;
     moraine_status status = prepare_context(made, info, error);
     if (status == MORAINE_OK)
-        *context = made;
+        *context = (mr_driver_context *)made;
     else
-        close_context(made);
+        close_context((mr_driver_context *)made);
     return status;
 }
 
 /* Without the process's own entry, whatever the GPU has lost since the open counts as this process's. */
-static uint64_t vram_used(mr_driver_context *context) {
+static uint64_t vram_used(mr_driver_context *opaque) {
+    hip_context *context = (hip_context *)opaque;
     mr_amdgpu_reading reading;
     mr_amdgpu_read(context->bus_id, &reading);
     size_t free_bytes = 0, total = 0;
@@ -223,7 +225,8 @@ static uint64_t vram_used(mr_driver_context *context) {
 }
 
 /* The runtime's figure leaves out what other programs hold, and the kernel's does not. */
-static int64_t vram_available(mr_driver_context *context) {
+static int64_t vram_available(mr_driver_context *opaque) {
+    hip_context *context = (hip_context *)opaque;
     mr_amdgpu_reading reading;
     mr_amdgpu_read(context->bus_id, &reading);
     size_t free_bytes = 0, total = 0;
@@ -237,13 +240,15 @@ static mr_result host_alloc(void **host, size_t bytes, unsigned flags) {
     return hip.host_alloc(host, bytes, flags | MR_hipHostMallocCoherent);
 }
 
-static bool reserve_aliases(mr_driver_context *context, void *host, size_t bytes) {
+static bool reserve_aliases(mr_driver_context *opaque, void *host, size_t bytes) {
+    hip_context *context = (hip_context *)opaque;
     return mr_hip_reserve_aliases(&hip, context->device, host, bytes);
 }
 
 /* ---- Kernels ---- */
 
-static void *find_kernel(mr_driver_context *context, const char *name) {
+static void *find_kernel(mr_driver_context *opaque, const char *name) {
+    hip_context *context = (hip_context *)opaque;
     return mr_modules_find(&context->loaded, name);
 }
 

@@ -2,9 +2,19 @@
  * GPU's driver.
  *
  * AMD's Linux driver does not pin what is registered (userptr). Whenever the kernel swaps out or moves one of
- * the pages, it suspends all of the process's queues, and on an integrated gfx11 that can reset the GPU. So a
- * discrete GPU registers only what cannot be swapped out, and an integrated GPU nothing. They take the
- * driver's own memory (GTT) instead, up to its limit. The failures are those that Strata's users met. */
+ * the pages, it suspends all of the process's queues, and on an integrated gfx11 that can reset the GPU. So:
+ *
+ *   NVIDIA, and AMD under WSL   The block is registered with the driver.
+ *   AMD on Windows              The same, and its aliases are reserved (driver_hip_aliases.c).
+ *   Discrete AMD on Linux       It is registered if it can be locked, or if there is no swap. Otherwise it is
+ *                               the driver's own memory (GTT), up to three quarters of ttm.pages_limit. The
+ *                               rest is not pinned.
+ *   Integrated AMD on Linux     It is the driver's own memory. Nothing is registered.
+ *
+ * Compaction can still move a locked page and pause the GPU briefly, unless vm.compact_unevictable_allowed is
+ * 0. linux/libraries.c keeps the runtime from registering pageable memory by itself. These rules follow AMD's
+ * source and the reports of Strata's users. They are tested against a mock runtime, and have not run on a
+ * GPU. */
 #ifndef MR_DEVICE_PINNING_H
 #define MR_DEVICE_PINNING_H
 

@@ -1,5 +1,14 @@
-/* A GPU that drives a display is reset if a kernel runs too long, which on Windows is two seconds. There,
- * the work that grows with a chunk or a context is launched in parts. */
+/* The display watchdog (TDR on Windows). A GPU that drives a display is reset if a kernel runs too long,
+ * which on Windows is two seconds. On such a GPU, under either system, GEMMs and attention are launched in
+ * parts.
+ *
+ * These times are calculated, not measured, for 8,192 rows on an RX 5500 XT that sustains 1 TFLOP/s:
+ *
+ *   Largest launch                            Whole   In parts
+ *   A dense GEMM                              0.7 s   0.35 s
+ *   Sparse attention, at any context          0.4 s   0.35 s
+ *   Dense attention, at 262,144 tokens        35 s    0.35 s
+ *   Routed experts, if all were in VRAM       0.5 s   not divided, so it grows with --prefill */
 #ifndef MR_DEVICE_WATCHDOG_H
 #define MR_DEVICE_WATCHDOG_H
 

@@ -156,7 +156,7 @@ static void names_a_gpu_that_it_cannot_use(void **state) {
     (void)state;
     static const char *const gpus[][2] = {
         {"gfx906:sramecc+:xnack-", "the Old (gfx906) runs waves of 64 lanes"},
-        {"gfx1010:xnack-", "no kernels for the Old (gfx1010): use a card that"},
+        {"gfx1010:xnack-", "no kernels for the Old (gfx1010): use a GPU that"},
         {"gfx1201", "build again with MORAINE_GPU_TARGETS=gfx1201"},
     };
     for (size_t i = 0; i < MR_COUNT(gpus); i++) {

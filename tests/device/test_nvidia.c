@@ -97,7 +97,7 @@ static void says_when_the_build_has_no_sound_kernels(void **state) {
     (void)state;
     const mr_image *chosen = NULL;
     moraine_error error;
-    assert_int_equal(mr_image_choose(&(mr_image){0}, "card", 86, 12080, &chosen, &error),
+    assert_int_equal(mr_image_choose(&(mr_image){0}, "GPU", 86, 12080, &chosen, &error),
                      MORAINE_ERROR_DEVICE);
     assert_non_null(strstr(error.message, "install the CUDA toolkit"));
 

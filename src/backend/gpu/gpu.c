@@ -7,7 +7,7 @@
 
 /* ---- The table of operations ---- */
 
-/* After a failure the rest of a pass does nothing. */
+/* After a failure, the remaining operations of a pass do nothing. */
 static bool has_failed(const mr_backend *backend) {
     return ((const mr_gpu *)backend)->pass.failure.status != MORAINE_OK;
 }

@@ -1,4 +1,4 @@
-"""Turns what table.py measured into Markdown tables and a chart."""
+"""Turns what table.py measured into Markdown tables."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ from typing import Any
 Results = dict[str, Any]
 TESTS = ("tg128", "pp512", "pp4096")
 
-# For each of TESTS, in tokens a second. README.md says how both come about.
-PEER = {
-    "q2_0 all": (100, 2280, 3790),
-    "q2_0 24G": (51, 970, 2815),
-    "q2_0 12G": (35, 707, 2400),
-    "iq3_s 24G": (35, 552, 2016),
-    "iq3_s 12G": (28, 442, 1770),
-}
+# For each of TESTS, the rate at the least time that the hardware allows, in tokens a second.
+#
+# The H100 reads VRAM at 3,172 GB/s, multiplies BF16 at 822 TFLOP/s and copies over PCIe at 51 GB/s; its host's CPU and
+# the link together read RAM at 107 GB/s. The expert cache is taken to be the limit less the dense weights and 1.5 GiB.
+#
+# Decode: the bytes read from VRAM at the first rate, plus the missed experts at the last. A token reads 4,256 MB (q2_0)
+# or 5,385 MB (iq3_s), of which the routed experts are 664 and 982 MB. Launch latency, about 1.5 us for each dependent
+# kernel, is left out.
+# Prefill: the slowest of the arithmetic (12.7 GFLOP a token), the reads from VRAM, and one copy of every uncached
+# expert that the chunk uses. Dequantising and activations are left out, so no engine comes near it with all experts in
+# VRAM. The CPU's share of the misses is left out too, so a short prefill can be faster.
 FLOOR = {
     "q2_0 all": (745, 54000, 65000),
     "q2_0 24G": (656, 4100, 17300),
@@ -64,12 +67,9 @@ def tables(results: Results) -> str:
     """Those that `results` has figures for."""
     cache_heads = ("Experts in VRAM", "Hit rate", "Peak MiB")
     main, long, skew, split, cpu = [], [], [], [], []
-    for name in filter(results.__contains__, PEER):
+    for name in filter(results.__contains__, FLOOR):
         row = results[name]
-        cells = [
-            f"**{row[test]:,.0f}** ({peer:,}; {row[test] / floor:.0%})"
-            for test, peer, floor in zip(TESTS, PEER[name], FLOOR[name])
-        ]
+        cells = [f"**{row[test]:,.0f}** ({row[test] / floor:.0%})" for test, floor in zip(TESTS, FLOOR[name])]
         main.append([*name.split(), *cells, *cache_cells(row)])
         if "pp32768" in row:
             deep, wide = row["tg128@32k"], row["pp32768"]
@@ -96,27 +96,3 @@ def tables(results: Results) -> str:
         f"First token after {results['first token']} s." if "first token" in results else "",
     ]
     return "\n\n".join(filter(None, parts))
-
-
-def chart(results: Results) -> str:
-    """A panel of paired bars for each test."""
-    label, panel, bar, top, pitch = 86, 250, 190, 56, 40
-    width, height = label + len(TESTS) * panel, top + len(PEER) * pitch
-    ours, theirs = "#1f6feb", "#9aa4af"
-    shapes = [
-        f'<rect width="{width}" height="{height}" fill="white"/>',
-        f'<text x="8" y="18">Tokens a second: <tspan fill="{ours}" font-weight="bold">Moraine</tspan>'
-        ' and <tspan fill="#6e7781" font-weight="bold">llama.cpp</tspan></text>',
-    ]
-    for line, name in enumerate(PEER):
-        shapes.append(f'<text x="8" y="{top + line * pitch + 19}">{name}</text>')
-    for column, test in enumerate(TESTS):
-        x, top_rate = label + column * panel, max(results[name][test] for name in PEER)
-        shapes.append(f'<text x="{x}" y="{top - 10}" font-weight="bold">{test}</text>')
-        for line, name in enumerate(PEER):
-            for step, (value, colour) in enumerate([(results[name][test], ours), (PEER[name][column], theirs)]):
-                y, length = top + line * pitch + 15 * step, round(bar * value / top_rate)
-                shapes.append(f'<rect x="{x}" y="{y}" width="{length}" height="14" fill="{colour}"/>')
-                shapes.append(f'<text x="{x + length + 4}" y="{y + 11}">{value:,.0f}</text>')
-    size = f'width="{width}" height="{height}" font-family="sans-serif" font-size="12"'
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>\n"])

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measure Moraine on the full-size stand-ins, and print the tables of docs/performance.md.
 
-    bench/table.py RESULTS.json [PART...] [--chart FILE.svg]
+    bench/table.py RESULTS.json [PART...]
 
 Each part writes the stand-ins that it needs, adds its figures to RESULTS.json and deletes them again.
 With no part it measures whatever the file lacks. It needs NumPy, a build with the bench programs, an
@@ -225,7 +225,6 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
     parser.add_argument("--build", type=Path, default=Path(__file__).parent.parent / "build")
     parser.add_argument("--folder", type=Path, default=Path("/dev/shm"), help="for the stand-ins")
-    parser.add_argument("--chart", type=Path, help="also draw the main table")
     args = parser.parse_intermixed_args()
     if unknown := [part for part in args.parts if part not in PARTS]:
         parser.error(f"{unknown[0]} is none of {', '.join(PARTS)}")
@@ -237,8 +236,6 @@ def main() -> None:
     except (OSError, subprocess.CalledProcessError) as error:
         raise SystemExit(f"{error}\nBuild with ./test.sh first; {args.results} has what was measured.") from error
     print(report.tables(machine.results))
-    if args.chart:
-        args.chart.write_text(report.chart(machine.results))
 
 
 if __name__ == "__main__":

@@ -137,7 +137,7 @@ class Targets(unittest.TestCase):
         said = machine.configure(wanted)
         return said if machine.failed else re.search("GPU targets: (.*?) --", said)[1]
 
-    def test_auto_builds_for_the_cards_present(self):
+    def test_auto_builds_for_the_gpus_present(self):
         self.assertEqual(self.resolve([120001, 100300, 120001]), "gfx1201 gfx1030")
 
     def test_an_integrated_gpu_counts_only_alone(self):
@@ -153,7 +153,7 @@ class Targets(unittest.TestCase):
     def test_the_build_the_driver_and_the_manual_agree(self):
         files = ["cmake/gpu_targets.cmake", "src/device/driver_hip.c", "docs/hardware.md"]
         build, driver, manual = [(ROOT / name).read_text() for name in files]
-        for kind in "CARDS", "INTEGRATED":
+        for kind in "DISCRETE", "INTEGRATED":
             chips = re.search(rf"set\(MR_AMD_{kind} (.*?)\)", build, re.DOTALL)[1].split()
             self.assertEqual(chips, re.findall(r"gfx\d+", re.search(rf"{kind}\[\] = {{(.*?)}}", driver, re.DOTALL)[1]))
             for chip in chips:

@@ -1,10 +1,16 @@
 #!/usr/bin/env python3
 """Check the memory plan and the low-RAM modes on a stand-in, and print a verdict for each claim.
 
-    bench/memory.py peaks    STANDIN   RAM and VRAM with the context full, against the plan, in every mode
-    bench/memory.py resident STANDIN   --ram 20G reads no expert, and keeps 90% of the decode rate
-    bench/memory.py disk     STANDIN   the rate at --ram 8G; the stand-in must lie on a disk
-    bench/memory.py table    STANDIN   what the n-gram table costs; its shard must lie on a disk
+    bench/memory.py PART STANDIN
+
+peaks     In every mode, with a context of 32,768 tokens full, RAM and VRAM peak within the plan, and at most 5% or
+          512 MiB below it. RAM is sampled from the process's mappings, and the prefix cache is off.
+resident  At --vram 24G --ram 20G, no expert is read from the file up to the full default context, and decode keeps
+          90% of its rate.
+disk      At --ram 8G the experts are read with direct I/O, or in the control group that --cgroup names. Reports the
+          rates and the bytes read. The whole stand-in must lie on a disk.
+table     Decode with the n-gram table's rows on the disk is within 10% of the same tokens with the rows cached, and
+          the system counted those reads. The table's shard must lie on a disk: see standin.py --table-directory.
 
 The default sizes suit q2_0 on an 80 GB GPU with 64 GiB of RAM to spare. It needs Linux.
 """

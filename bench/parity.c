@@ -2,9 +2,13 @@
  *
  *   parity MODEL ROWS_FILE [--devices LIST] [--vram GIB] [--expert-cache N] [--pcie-frac F] [CHECK...]
  *
- * ROWS_FILE holds the reference's last logits for eight random prompts, and is computed if it is missing.
- *   logits  the mean relative error of those logits, with 1, 4 and 64 rows a pass
- *   moe     each layer's MoE output against the reference's, on the same input and routing
+ * ROWS_FILE holds the reference's last logits for eight random prompts of 64 tokens, and is computed if it is
+ * missing. `--devices 0,0` checks a pipeline of two stages. The checks:
+ *   logits  the mean of |x - y| / |y| over those logits is at most 0.05, with 1, 4 and 64 rows a pass.
+ *           Rounding alone flips a few router choices: llama.cpp differs from itself by 0.012 to 0.038
+ *           between batch sizes
+ *   moe     each layer's MoE output is within 3% of the reference's, on the same input and routing; it needs
+ *           one GPU
  *   zeroed  wipes the experts that are not in VRAM, and expects `logits` to fail; it must come last
  * The exit status is 1 if a check does not hold. */
 #include "engine/engine.h"

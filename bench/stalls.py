@@ -1,8 +1,17 @@
 #!/usr/bin/env python3
 """Measures whether one client can stall the others.
 
-Beside each heavy load, and without any, it times the first token of light requests and the longest pause in a
-running stream. It starts a server of its own on loopback for each, and fails if a figure grows by over 0.3 s.
+For each load it starts a server on loopback, with the test model unless further arguments say otherwise. One stream
+runs throughout, and a request with one plain tool is sent every 50 ms. It fails if that request's worst time to first
+token, or the stream's longest gap, is over 0.3 s longer than without a load. A refusal counts as 60 s. Run it on a
+quiet machine. The heavy client of each load:
+
+schemas, abandoned_schemas             60 requests with a 21 KB schema; it waits, or hangs up
+slow_masks                             two responses under a schema with 200 alternatives at each token
+unfinished_braces, unfinished_uploads  never finishes two bodies of "{", 262 KB in all, or eight of 55 MiB
+picture, cancelled_pictures            a 64-megapixel JPEG; it waits, or cancels three times during its decoding
+long_texts                             four prompts of 9 MB
+idle_connections, silent_connections   keeps 288 connections, after one request each or none
 """
 
 import argparse

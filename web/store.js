@@ -1,5 +1,9 @@
 // Chats in the browser's storage, one to a key, so that a chat that is damaged or does not fit harms no other.
 // What cannot be read, a later version's chats included, is never changed or removed.
+//
+// localStorage holds a Chat under `moraine.chat.ID`, and settings.js's values under `moraine.settings`; settings that
+// could not be read are set aside under `moraine.settings.unreadable`. A message's `pictures` are keys of data URLs in
+// IndexedDB: the store `pictures` of the database `moraine`. Each of these formats is version 1.
 import { toast } from "./dom.js";
 import * as pictures from "./pictures.js";
 

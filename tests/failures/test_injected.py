@@ -26,7 +26,7 @@ from pathlib import Path
 sys.path.extend(str(Path(__file__).resolve().parents[1] / folder) for folder in ("cli", "server", "tools"))
 from harness import CPU, GOLDEN, GREEDY, SHARDS
 from published import HubTest
-from random_model import VARIANTS, Builder, draft_keys, model_keys, write_file
+from random_model import VARIANTS, Builder, model_keys, mtp_keys, write_file
 from running import CHAT, CHATS, COMPLETIONS, HELLO, MESSAGES, PICO, RESPONSES, Server, ask, events, text_of, user
 
 TRIALS, SEED = os.environ.get("FAILURE_TRIALS", "2"), os.environ.get("FAILURE_SEED", "1")
@@ -220,7 +220,7 @@ class Gpu(InjectionTest):
             "layers": 2,
             "attention_interval": 2,
             "width": 64,
-            "mixer_rank": 32,
+            "hc_rank": 32,
             "heads": (1, 1),
             "indexer": (1, 32),
         }
@@ -256,7 +256,7 @@ class Gpu(InjectionTest):
         self.check_mode("resident", "--expert-cache", 16, "--resident-experts")
 
     def test_speculative_decoding_and_the_prefix_cache(self):
-        write_file(self.folder / "mtp-least.gguf", draft_keys(self.variant), Builder(self.variant).draft_layer())
+        write_file(self.folder / "mtp-least.gguf", mtp_keys(self.variant), Builder(self.variant).mtp_layer())
         self.check_mode("vram", "--cache-dir", self.home / "cache", count=4, kinds=("memory", "gpu"))
 
     def test_an_image(self):

@@ -10,7 +10,7 @@ from pathlib import Path
 sys.path.extend(str(Path(__file__).resolve().parents[1] / folder) for folder in ("cli", "tools"))
 from harness import ProgramTest
 from joined_tensors import separate_and_joined
-from random_model import FORMATS, VARIANTS, Builder, draft_keys, model_keys, write_file
+from random_model import FORMATS, VARIANTS, Builder, model_keys, mtp_keys, write_file
 
 
 class Joined(ProgramTest):
@@ -18,14 +18,14 @@ class Joined(ProgramTest):
         """Variant c has a joined tensor in each type."""
         variant, kinds, paths = VARIANTS[name], itertools.cycle(FORMATS), []
         models = separate_and_joined(Builder(variant).model(), kinds)
-        drafts = separate_and_joined([] if variant.sibling else Builder(variant).draft_layer(), kinds)
+        drafts = separate_and_joined([] if variant.is_qwen35 else Builder(variant).mtp_layer(), kinds)
         for layout, model, draft in zip(("separate", "joined"), models, drafts, strict=True):
             folder = self.folder / name / layout
             folder.mkdir(parents=True)
             paths.append(folder / "model.gguf")
             write_file(paths[-1], model_keys(variant), model)
             if draft:
-                write_file(folder / "mtp-model.gguf", draft_keys(variant), draft)
+                write_file(folder / "mtp-model.gguf", mtp_keys(variant), draft)
         return paths
 
     def assert_same_logits(self, paths, tokens, *options):

@@ -55,9 +55,9 @@ static void assert_same_mtp(const mr_weights *a, const mr_weights *b) {
 
 static void every_form_gives_the_same_layer(void **state) {
     (void)state;
-    static const char *const names[] = {"self-contained",     "short-ratios", "sparse",
-                                        "no-indexer",         "old-mixer",    "old-norm",
-                                        "old-mixer-and-norm", "joined",       "model-with-layer"};
+    static const char *const names[] = {"self-contained",  "short-ratios", "sparse",
+                                        "no-indexer",      "old-hc",       "old-norm",
+                                        "old-hc-and-norm", "joined",       "model-with-layer"};
     mr_model *expected = open_model(form("model")), *model = open_model(form("model"));
     assert_ok(mr_model_add_mtp(expected, form("shared"), &error));
     uint64_t fingerprint = model->fingerprint;
@@ -95,13 +95,13 @@ static void other_files_are_refused_and_change_nothing(void **state) {
     (void)state;
     static const char *const cases[][2] = {
         {"strata", "Strata's private format"},
-        {"sibling", "\"qwen35moe\""},
+        {"qwen35", "\"qwen35moe\""},
         {"more-experts", "another model: its qwen4exp.expert_count is 512, not 13"},
         {"other-vocabulary", "another model: it has 7 tokens, not 301"},
         {"short-head", "cut-down head (7 of 301"},
         {"mapped-head", "cut-down head (tensor d2t)"},
-        {"no-mixer", "blk.5.nextn.hc_head_norm.weight is missing"},
-        {"model-without-its-mixer", "blk.5.nextn.hc_head_norm.weight is missing"},
+        {"no-hc", "blk.5.nextn.hc_head_norm.weight is missing"},
+        {"model-without-its-hc", "blk.5.nextn.hc_head_norm.weight is missing"},
         {"bias", "blk.5.attn_q.bias has no place"},
         {"other-base", "rope.freq_base is 1e+06, not 1e+07"},
         {"other-tokens", "tokenizer.ggml.tokens has 2 tokens, not 301"},
@@ -149,7 +149,7 @@ static void the_nearest_and_smallest_is_found(void **state) {
     snprintf(folder, sizeof folder, "%s", scratch_path("release/Q4"));
     place("model", "release/Q4/model.gguf");
     place("shared", "release/Q4/mtp-unfinished.gguf.part");
-    place("sibling", "release/Q4/mtp-sibling.gguf");
+    place("qwen35", "release/Q4/mtp-qwen35.gguf");
     place("more-experts", "release/Q4/mtp-larger.gguf");
     assert_found(folder, NULL);
 

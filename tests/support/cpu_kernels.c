@@ -1,3 +1,4 @@
+/* Checks each fast CPU kernel against the reference's, on random and extreme inputs. */
 #include "support/cpu_kernels.h"
 
 #include "support/metrics.h"
@@ -22,7 +23,7 @@ static const mr_cpu_kernels *fast(void) {
     return tested;
 }
 
-/* ---- Products ---- */
+/* ---- Matrix multiplication ---- */
 
 /* Every buffer is exactly as large as promised, so that a sanitizer sees any step beyond. */
 static float *multiply(const mr_cpu_kernels *kernels, const mr_matrix *weights, const float *x,

@@ -1,3 +1,4 @@
+/* Reads the JSON files and float arrays of tests/golden. */
 #include "support/golden.h"
 
 #include "support/testing.h"

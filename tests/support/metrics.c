@@ -1,3 +1,4 @@
+/* Error measures over arrays of floats. */
 #include "support/metrics.h"
 
 #include <math.h>

@@ -1,3 +1,4 @@
+/* Reads a mapping's flags from /proc/self/smaps. */
 #include "support/pages.h"
 
 #include "support/testing.h"

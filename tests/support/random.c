@@ -1,3 +1,4 @@
+/* Seeded random numbers, and random blocks of every quantisation type. */
 #include "support/random.h"
 
 #include "base/hash.h"

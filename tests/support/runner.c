@@ -1,3 +1,4 @@
+/* Opens the suite's models, and runs their passes on a back end. */
 #include "support/runner.h"
 
 #include "model/control_vectors.h"
@@ -115,12 +116,12 @@ void runner_close(runner *r) {
         r->backend->ops->free(r->backend);
 }
 
-static mr_batch build(runner *r, const mr_span *spans, uint32_t count, bool draft) {
+static mr_batch build(runner *r, const mr_span *spans, uint32_t count, bool mtp) {
     for (const mr_span *span = spans; span < spans + count; span++)
         assert_ok(
             r->backend->ops->state_reserve(r->backend, span->state, span->position + span->rows, &error));
     mr_batch batch = {0};
-    assert_ok((draft ? mr_inputs_build_draft : mr_inputs_build)(r->inputs, spans, count, &batch, &error));
+    assert_ok((mtp ? mr_inputs_build_draft : mr_inputs_build)(r->inputs, spans, count, &batch, &error));
     return batch;
 }
 

@@ -6,7 +6,7 @@
 #include "model/inputs.h"
 #include "support/suite.h"
 
-/* Opened once, and kept until the program ends. Skips the test if the model is not to be had. */
+/* Opened once, and kept until the program ends. */
 const mr_model *runner_model(suite_model model);
 
 /* The CPU back end on a pool of its own, for one runner at a time. `cpu` must outlive the target. */
@@ -36,10 +36,10 @@ mr_batch runner_batch(runner *r, const mr_span *spans, uint32_t count);
 void runner_pass(runner *r, const mr_span *spans, uint32_t count, float *logits);
 /* The same for a batch that is built. */
 void runner_run(runner *r, mr_batch *batch, float *logits);
-/* runner_batch and runner_pass for a draft pass. */
+/* runner_batch and runner_pass for an MTP pass. */
 mr_batch runner_mtp_batch(runner *r, const mr_span *spans, uint32_t count);
 void runner_mtp_pass(runner *r, const mr_span *spans, uint32_t count, float *logits);
-/* Reads tokens `first` to `end - 1`, `pass_rows` at a time. `logits` gets a row for each, or is NULL. */
+/* Runs tokens `first` to `end - 1`, `pass_rows` at a time. `logits` gets a row for each, or is NULL. */
 void runner_feed(runner *r, mr_state *state, const moraine_token *tokens, uint32_t first, uint32_t end,
                  uint32_t pass_rows, float *logits);
 /* Random tokens of the model, in memory to free. */

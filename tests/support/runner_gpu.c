@@ -1,3 +1,4 @@
+/* The suite's target for the GPU back end: a device, an expert cache and a VRAM pool of chosen sizes. */
 #include "support/runner_gpu.h"
 
 #include "experts/sizes.h"

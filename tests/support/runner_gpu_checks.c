@@ -1,3 +1,5 @@
+/* Checks of what only the GPU back end has: expert and KV placement, compaction of the VRAM pool, the MTP
+ * layer's attention window and the indexer's top-k kernel. */
 #include "support/runner_gpu.h"
 
 #include "backend/gpu/kernels/args.h"
@@ -10,7 +12,8 @@
 
 enum { ROUND = 4 }; /* rows of logits that a round makes */
 
-/* Drafts once, then reads a token and two tentative ones, of which one stands. Returns the next position. */
+/* One MTP step, then a pass of one committed and two speculative rows, of which one is accepted. Returns the
+ * next position. */
 static uint32_t run_round(runner *r, mr_state *state, const moraine_token *tokens, uint32_t position,
                           float **logits) {
     mr_span span = {.state = state, .tokens = tokens, .position = position, .rows = 1, .logits = 1};
@@ -33,7 +36,7 @@ static moraine_stats stats_of(const runner_gpu *gpu) {
 
 enum { PLACEMENT_ROUNDS = 4 };
 
-/* The first page's end, the next rounds and the return each make pages change places if K/V is in RAM. */
+/* The first page's end, the next rounds and the return each swap KV pages if the KV cache is in RAM. */
 static float *placed_logits(runner_gpu *gpu, suite_model model, uint32_t count) {
     const uint32_t end = count / MR_PAGE_TOKENS * MR_PAGE_TOKENS - 1, early = end - MR_PAGE_TOKENS - 20;
     suite_target target = runner_gpu_target(gpu);
@@ -71,7 +74,7 @@ void runner_gpu_check_placement(runner_gpu gpu, suite_model model, uint32_t toke
     free(got);
 }
 
-/* ---- Moves ---- */
+/* ---- Compaction ---- */
 
 void runner_gpu_check_moves(runner_gpu gpu, suite_model model) {
     enum { PROMPT = 12, PAGES = 4, ROUNDS = 3, TOKENS = PROMPT + ROUNDS * ROUND };
@@ -110,7 +113,7 @@ void runner_gpu_check_moves(runner_gpu gpu, suite_model model) {
     runner_close(&r);
 }
 
-/* ---- The draft layer's window ---- */
+/* ---- The MTP layer's window ---- */
 
 void runner_gpu_check_window(runner_gpu gpu, suite_model model) {
     enum { TOKENS = MR_MTP_WINDOW + MR_PAGE_TOKENS };

@@ -1,3 +1,4 @@
+/* A temporary folder for a test's files. */
 #include "support/scratch.h"
 
 #include "base/os_write.h"

@@ -1,3 +1,4 @@
+/* Runs one operation of a back end on given residual streams, and reads its results through the taps. */
 #include "support/single_op.h"
 
 #include "model/rope.h"
@@ -10,7 +11,7 @@ enum { BLOCK_POSITION = 12 };
 typedef struct run {
     const op_case *op_case;
     const op_result *routing;
-    op_result outcome;
+    op_result result;
     mr_backend *backend;
     mr_segment segment;
 } run;
@@ -22,7 +23,7 @@ uint32_t op_case_rows(const uint32_t *passes) {
     return rows;
 }
 
-static op_result new_outcome(const op_case *t) {
+static op_result new_result(const op_case *t) {
     const mr_dims *dims = &t->weights->dims;
     op_result o = {.value_count = (size_t)MR_HC_STREAMS * dims->hidden_size};
     if (t->operation == OP_HC_PRE)
@@ -40,16 +41,16 @@ static op_result new_outcome(const op_case *t) {
     return o;
 }
 
-void op_result_free(op_result *outcome) {
-    free(outcome->values);
-    free(outcome->weights);
-    free(outcome->choices);
+void op_result_free(op_result *result) {
+    free(result->values);
+    free(result->weights);
+    free(result->choices);
 }
 
 static void run_layer(const run *r, uint32_t layer) {
     mr_backend *backend = r->backend;
     const mr_backend_ops *op = backend->ops;
-    const op_result *o = &r->outcome;
+    const op_result *o = &r->result;
     size_t first = (size_t)layer * op_case_rows(r->op_case->passes) + r->segment.position;
     size_t wide = (size_t)MR_HC_STREAMS * backend->weights->dims.hidden_size;
     const float *before = r->op_case->streams + r->segment.position * wide;
@@ -93,8 +94,8 @@ static void run_layer(const run *r, uint32_t layer) {
 
 static void keep_logits(void *user, uint32_t row, const float *logits) {
     const run *r = user;
-    size_t count = r->outcome.value_count;
-    memcpy(r->outcome.values + (r->segment.position + row) * count, logits, count * sizeof *logits);
+    size_t count = r->result.value_count;
+    memcpy(r->result.values + (r->segment.position + row) * count, logits, count * sizeof *logits);
 }
 
 /* `count` rows of a table, from row `first` on and round again after its last. */
@@ -112,13 +113,13 @@ static void run_pass(run *r) {
     const size_t heads = weights->dims.ngram_heads;
     uint8_t *embeddings = gather(&weights->embedding, position, rows);
     uint8_t *ngram_rows = gather(&weights->ngram.table, position * heads, rows * heads);
-    mr_rope_angles *rotations = allocate(2 * (size_t)rows, sizeof *rotations);
+    mr_rope_angles *angles = allocate(2 * (size_t)rows, sizeof *angles);
     uint32_t *logit_rows = allocate(rows, sizeof *logit_rows);
-    mr_rope_table rotor;
-    mr_rope_table_init(&rotor, weights->dims.rope_base);
+    mr_rope_table rope_table;
+    mr_rope_table_init(&rope_table, weights->dims.rope_base);
     for (uint32_t row = 0; row < rows; row++) {
-        mr_rope_at(&rotor, position + row, &rotations[row]);
-        mr_rope_at(&rotor, BLOCK_POSITION, &rotations[rows + row]);
+        mr_rope_at(&rope_table, position + row, &angles[row]);
+        mr_rope_at(&rope_table, BLOCK_POSITION, &angles[rows + row]);
         logit_rows[row] = row;
     }
     mr_batch batch = {
@@ -127,8 +128,8 @@ static void run_pass(run *r) {
         .segments = &r->segment,
         .embeddings = embeddings,
         .ngram_rows = ngram_rows,
-        .rope = rotations,
-        .block_rope = rotations + rows,
+        .rope = angles,
+        .block_rope = angles + rows,
         .logit_count = r->op_case->operation == OP_LOGITS ? rows : 0,
         .logit_rows = logit_rows,
         .user = r,
@@ -140,12 +141,12 @@ static void run_pass(run *r) {
     assert_ok(r->backend->ops->end(r->backend, &error));
     free(embeddings);
     free(ngram_rows);
-    free(rotations);
+    free(angles);
     free(logit_rows);
 }
 
 op_result op_case_run(const suite_target *target, const op_case *t, const op_result *routing) {
-    run r = {.op_case = t, .routing = routing, .outcome = new_outcome(t)};
+    run r = {.op_case = t, .routing = routing, .result = new_result(t)};
     uint32_t rows = op_case_rows(t->passes);
     assert_ok(target->open(target->user, t->weights, rows, rows, &r.backend, &error));
     const mr_backend_ops *op = r.backend->ops;
@@ -160,5 +161,5 @@ op_result op_case_run(const suite_target *target, const op_case *t, const op_res
         target->close(target->user, r.backend);
     else
         op->free(r.backend);
-    return r.outcome;
+    return r.result;
 }

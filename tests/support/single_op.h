@@ -1,4 +1,4 @@
-/* Runs one operation of every layer on given streams, and keeps what the taps show. */
+/* Runs one operation of every layer on given residual streams, and keeps what the taps show. */
 #ifndef MR_TESTS_SUPPORT_SINGLE_OP_H
 #define MR_TESTS_SUPPORT_SINGLE_OP_H
 
@@ -13,13 +13,13 @@ typedef enum op_kind {
     OP_LOGITS,
 } op_kind;
 
-/* Row r is token r of one sequence. All blocks of the indexer get the same rotation, so equal tokens give
+/* Row r is token r of one sequence. All blocks of the indexer get the same RoPE angles, so equal tokens give
  * equal block keys. */
 typedef struct op_case {
     const mr_weights *weights;
     op_kind operation;
     const uint32_t *passes; /* the rows of each, and then 0 */
-    const float *streams;   /* [rows][MR_HC_STREAMS][width], the same for every layer */
+    const float *streams;   /* [rows][MR_HC_STREAMS][hidden_size], the same for every layer */
 } op_case;
 
 /* Each is [layers][rows][its count]. */
@@ -33,6 +33,6 @@ typedef struct op_result {
 uint32_t op_case_rows(const uint32_t *passes);
 /* If `routing` is not NULL, the MoE takes its experts, which only the CPU can do. */
 op_result op_case_run(const suite_target *target, const op_case *t, const op_result *routing);
-void op_result_free(op_result *outcome);
+void op_result_free(op_result *result);
 
 #endif

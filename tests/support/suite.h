@@ -1,5 +1,5 @@
 /* The checks that every back end must pass. Each is called from a cmocka test, opens its own back end and
- * fails or skips that test. */
+ * fails that test. */
 #ifndef MR_TESTS_SUPPORT_SUITE_H
 #define MR_TESTS_SUPPORT_SUITE_H
 
@@ -23,19 +23,19 @@ typedef struct suite_target {
 } suite_target;
 
 typedef enum suite_model {
-    SUITE_PICO,      /* the built-in low-bit set */
-    SUITE_PICO_BF16, /* not in the repository: checks are skipped without it */
+    SUITE_PICO,      /* the built-in IQ3_S set */
+    SUITE_PICO_BF16, /* the same, dequantised and rounded to BF16 */
     SUITE_RANDOM_A,  /* written by tests/tools/random_model.py, with shapes and types that pico lacks */
     SUITE_RANDOM_B,
     SUITE_RANDOM_C,
     SUITE_RANDOM_D, /* qwen35moe */
     SUITE_RANDOM_E, /* qwen35 */
 
-    SUITE_MTP = 8, /* added to any of the above: with its draft layer */
-    SUITE_STANDALONE_MTP =
-        16,           /* added to a pico instead: mtp-pico-Q4_0.gguf, which is not in the repository */
-    SUITE_ADDED = 32, /* added to a random model: with a control vector in either mode */
-    SUITE_PROJECTED = 64,
+    /* Flags, to be added to the above. */
+    SUITE_MTP = 8,             /* with its MTP layer */
+    SUITE_STANDALONE_MTP = 16, /* pico's instead, in a sparse file with its own embedding and head */
+    SUITE_ADDED = 32,          /* a random model with a control vector that is added, */
+    SUITE_PROJECTED = 64,      /* or projected out */
 } suite_model;
 
 static inline suite_model suite_without_mtp(suite_model model) {
@@ -50,7 +50,7 @@ static inline const char *suite_pico_label(suite_model model) {
 /* As `pass_rows`: each prompt in one pass. */
 enum { SUITE_ALL_ROWS = 0 };
 
-/* Every operation of layers.json's pass, through the taps. Its values are those of SUITE_PICO_BF16. */
+/* Every operation of layers.json's pass, through the taps, for both forms of pico's weights. */
 void suite_golden_layers(const suite_target *target);
 /* The same for any model, on `rows` rows and against the reference back end. Each operation starts from the
  * reference's streams and must be within 3% of what the reference adds to them. */
@@ -62,45 +62,46 @@ void suite_logits(const suite_target *target, suite_model model, const char *pro
 void suite_replies(const suite_target *target, suite_model model, const char *const *chats);
 /* Three short ones. */
 extern const char *const suite_short_chats[];
-/* pico repeats a code that it read at least `distance` tokens before the question. */
+/* pico repeats a code that occurs at least `distance` tokens before the question. */
 void suite_recall(const suite_target *target, uint32_t distance);
 
-/* The logits and streams of mtp.json, which are those of SUITE_PICO_BF16 with either draft layer. `prompt` is
- * "five", "long" or NULL for both. */
+/* The logits and residual streams of mtp.json, for a pico with SUITE_MTP, or SUITE_PICO_BF16 with
+ * SUITE_STANDALONE_MTP. `prompt` is "five", "long" or NULL for both. */
 void suite_golden_mtp(const suite_target *target, suite_model model, const char *prompt);
-/* The same for a sibling with SUITE_MTP, whose golden has one chain. */
+/* The same for a model of the Qwen3.5 family with SUITE_MTP, whose golden has one chain of MTP steps. */
 void suite_qwen35_mtp(const suite_target *target, suite_model model);
-/* Chains of drafts of any model with a draft layer against the reference back end: after a prompt of
- * `context` tokens and after a decode pass, with both forms of the RMS. */
+/* Chains of MTP steps of any model against the reference back end: after a prefill of `context` tokens and
+ * after a decode pass, with both forms of the RMS. */
 void suite_mtp(const suite_target *target, suite_model model, uint32_t context);
-/* A pico with SUITE_MTP gives its greedy replies in rounds that draft, verify and keep. With
- * SUITE_PICO_BF16 every round is as in speculation.json; the low-bit set has other streams, and may take 5%
- * more rounds. `chats` is a list of names that ends in NULL, or NULL for all 7; "hello" and "repeat" are
- * short and reject drafts. */
+/* Speculative decoding: a pico with SUITE_MTP gives its greedy replies in rounds that draft, verify and
+ * accept. In f32 or with BF16 weights every round is as in speculation.json; with 8-bit activations there may
+ * be 5% more rounds. `chats` is a list of names that ends in NULL, or NULL for all 7; "hello" and "repeat"
+ * are short and reject drafts. */
 void suite_speculation(const suite_target *target, suite_model model, const char *const *chats);
 
-/* All that concerns a sibling, briefly: its goldens, operations, drafts, batches and saved states. */
+/* A short run of every check for a model of the Qwen3.5 family: goldens, operations, MTP, batches and
+ * checkpoints. */
 void suite_qwen35(const suite_target *target, suite_model model);
-/* Both modes of control vectors, in a prompt and in decode passes. */
+/* Both modes of control vectors, in prefill and in decode passes. */
 void suite_control_vectors(const suite_target *target);
 
 /* The rest demand equal bits. */
 
-/* Logits of `tokens` tokens, after `context` tokens read as a prompt, in passes of 1, 3 and MR_DECODE_ROWS.
- */
+/* Logits of `tokens` tokens after a prefill of `context`, in passes of 1, 3 and MR_DECODE_ROWS rows. */
 void suite_decode_rows(const suite_target *target, suite_model model, uint32_t context, uint32_t tokens);
-/* Two sequences that share decode passes, against each alone. Also a pair of prompt chunks in one pass, which
- * need only be within the tolerance. */
+/* Two sequences that share decode passes, against each alone. Also a pair of prefill chunks in one pass,
+ * which need only be within the tolerance. */
 void suite_two_sequences(const suite_target *target, suite_model model);
 /* A state that is cleared and used again, against a new one. */
 void suite_state_reuse(const suite_target *target, suite_model model);
 
-/* In these, a model with a draft layer has its drafts checked too. Each starts with a prompt of `context`
+/* In these, a model with an MTP layer has its drafts checked too. Each starts with a prefill of `context`
  * tokens, at least 1. With 250 the passes cross into a second page. pico selects blocks from token 259,
  * and the random models from token 35 or sooner. */
 
-/* Two sequences read `tokens` tokens each in seeded random passes: alone or together, with tentative rows of
- * which some stand, and now and then moved to each other's state. Against plain passes of each alone. */
+/* Two sequences decode `tokens` tokens each in seeded random passes: alone or batched, with speculative rows
+ * of which some are accepted, and now and then moved to each other's state. Against plain passes of each
+ * alone. */
 void suite_speculative_rows(const suite_target *target, suite_model model, uint32_t context, uint32_t tokens,
                             uint64_t seed);
 /* A checkpoint with pages that were saved later, when they held other tokens, rejected drafts and NaN beyond

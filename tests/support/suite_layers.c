@@ -11,7 +11,8 @@
 #define ROUNDED_LIMIT 0.03        /* of what an operation adds to the streams */
 #define ROUNDED_WEIGHT_LIMIT 0.03 /* of an expert's weight, which is at most 1 */
 
-typedef enum step_kind { STEP_NGRAM, STEP_MIXING, STEP_MOE } step_kind;
+/* STEP_ATTENTION is DeltaNet in the layers that have it. */
+typedef enum step_kind { STEP_NGRAM, STEP_ATTENTION, STEP_MOE } step_kind;
 
 /* An operation, and what is expected after it. */
 typedef struct step {
@@ -33,7 +34,8 @@ static trace list_steps(const mr_dims *dims, moraine_token *tokens, uint32_t row
     trace t = {.rows = rows, .steps = allocate(2 * dims->layers + 1, sizeof(step))};
     t.tokens = tokens;
     for (uint32_t layer = 0; layer < dims->layers; layer++)
-        for (step_kind kind = layer == dims->ngram_layer ? STEP_NGRAM : STEP_MIXING; kind <= STEP_MOE; kind++)
+        for (step_kind kind = layer == dims->ngram_layer ? STEP_NGRAM : STEP_ATTENTION; kind <= STEP_MOE;
+             kind++)
             t.steps[t.count++] = (step){.kind = kind, .layer = layer};
     return t;
 }
@@ -64,7 +66,7 @@ static void run_step(const runner *r, uint32_t rows, step *s) {
     const mr_backend_ops *op = backend->ops;
     if (s->kind == STEP_NGRAM) {
         op->ngram(backend);
-    } else if (s->kind == STEP_MIXING) {
+    } else if (s->kind == STEP_ATTENTION) {
         const mr_layer *layer = &backend->weights->layers[s->layer];
         op->hc_pre(backend, s->layer, MR_BEFORE_ATTENTION);
         (layer->attends ? op->attention : op->delta)(backend, s->layer);
@@ -190,7 +192,7 @@ static void check_golden_layers(const suite_target *target, suite_model model) {
         json_object *layer = golden_field(golden, key);
         if (s->kind == STEP_NGRAM) {
             s->streams = golden_floats(golden_field(golden, "after_ngram"), NULL);
-        } else if (s->kind == STEP_MIXING) {
+        } else if (s->kind == STEP_ATTENTION) {
             s->streams = golden_floats(golden_field(layer, "after_attention"), NULL);
         } else {
             s->streams = golden_floats(golden_field(layer, "after_experts"), NULL);

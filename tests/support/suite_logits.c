@@ -32,12 +32,12 @@ static const model_goldens goldens[] = {
 
 enum { MAX_STORED_ROWS = 1024, MAX_TOKENS = 1024 };
 
-typedef struct tally {
+typedef struct error_stats {
     size_t rows;
     double errors[MAX_STORED_ROWS]; /* each row's largest */
     double kl;
     size_t blocks, other_blocks;
-} tally;
+} error_stats;
 
 typedef struct prompt_case {
     const char *name;
@@ -57,8 +57,8 @@ static bool selects(const mr_dims *dims, uint32_t position) {
     return (position + 1) / MR_INDEX_BLOCK > dims->index_blocks;
 }
 
-static void tally_blocks(const runner *r, const prompt_case *prompt, const mr_span *span, json_object *lists,
-                         tally *t) {
+static void compare_blocks(const runner *r, const prompt_case *prompt, const mr_span *span,
+                           json_object *lists, error_stats *t) {
     size_t count = r->dims->index_blocks;
     uint32_t *selected = allocate(span->rows * count, sizeof *selected);
     r->backend->ops->get(r->backend, MR_TAP_BLOCKS, selected);
@@ -82,7 +82,7 @@ static void tally_blocks(const runner *r, const prompt_case *prompt, const mr_sp
 }
 
 /* A pass by single operations, for the sake of the taps. */
-static void pass_with_blocks(runner *r, const prompt_case *prompt, const mr_span *span, tally *t) {
+static void pass_with_blocks(runner *r, const prompt_case *prompt, const mr_span *span, error_stats *t) {
     mr_backend *backend = r->backend;
     const mr_backend_ops *op = backend->ops;
     mr_batch batch = runner_batch(r, span, 1);
@@ -95,14 +95,14 @@ static void pass_with_blocks(runner *r, const prompt_case *prompt, const mr_span
         (backend->weights->layers[layer].attends ? op->attention : op->delta)(backend, layer);
         json_object *lists = golden_blocks(prompt, layer);
         if (lists)
-            tally_blocks(r, prompt, span, lists, t);
+            compare_blocks(r, prompt, span, lists, t);
         op->hc_pre(backend, layer, MR_BEFORE_MOE);
         op->moe(backend, layer);
     }
     assert_ok(op->end(backend, &error));
 }
 
-static void check_blocks(runner *r, const prompt_case *prompt, uint32_t pass_rows, tally *t) {
+static void check_blocks(runner *r, const prompt_case *prompt, uint32_t pass_rows, error_stats *t) {
     bool stored = false;
     for (uint32_t layer = 0; layer < r->dims->layers; layer++)
         stored |= golden_blocks(prompt, layer) != NULL;
@@ -118,7 +118,7 @@ static void check_blocks(runner *r, const prompt_case *prompt, uint32_t pass_row
     r->backend->ops->state_clear(r->backend, span.state);
 }
 
-static void check_logits(runner *r, const prompt_case *prompt, uint32_t pass_rows, tally *t) {
+static void check_logits(runner *r, const prompt_case *prompt, uint32_t pass_rows, error_stats *t) {
     size_t vocabulary = r->dims->vocabulary;
     float *logits = allocate(prompt->token_count * vocabulary, sizeof *logits);
     runner_feed(r, r->states[0], prompt->tokens, 0, (uint32_t)prompt->token_count, pass_rows, logits);
@@ -158,7 +158,7 @@ void suite_logits(const suite_target *target, suite_model model, const char *pro
     pass_rows = pass_rows == SUITE_ALL_ROWS ? longest : pass_rows;
 
     runner r = runner_open(target, model, pass_rows, longest);
-    tally t = {0};
+    error_stats t = {0};
     for (size_t i = 0; i < json_object_array_length(cases); i++) {
         json_object *entry = json_object_array_get_idx(cases, i);
         if (!is_chosen(entry, prompt))

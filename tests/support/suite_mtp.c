@@ -1,4 +1,4 @@
-/* The suite's checks of the draft layer. */
+/* The suite's checks of the MTP layer and of speculative decoding. */
 #include "support/golden.h"
 #include "support/metrics.h"
 #include "support/runner.h"
@@ -6,23 +6,23 @@
 
 #include <string.h>
 
-/* pico's limits for rounded activations. The draft layer's file is a low-bit one. */
+/* pico's limits for rounded activations. The MTP layer's weights are Q4_K_M. */
 #define ROUNDED_ROW 0.5
 #define ROUNDED_KL 1e-3
 #define ROUNDED_STREAMS 0.05
 
 enum { STEPS = 3, PASS_ROWS = 256, MAX_TOKENS = 1024 };
 
-static mr_span draft_span(const runner *r, const moraine_token *tokens, uint32_t position, uint32_t step) {
+static mr_span mtp_span(const runner *r, const moraine_token *tokens, uint32_t position, uint32_t step) {
     return (mr_span){r->states[0],       tokens,      position + step,
                      .rows = 1,          .logits = 1, .joint_rms = r->joint_rms,
                      .chained = step > 0};
 }
 
-/* Drafts the STEPS tokens after `tokens[position]`, which the first state has not read. */
+/* Drafts the STEPS tokens after `tokens[position]`, which is not yet in the first state. */
 static void draft_greedily(runner *r, moraine_token *tokens, uint32_t position, float *logits) {
     for (uint32_t step = 0; step < STEPS; step++, logits += r->dims->vocabulary) {
-        mr_span span = draft_span(r, tokens, position, step);
+        mr_span span = mtp_span(r, tokens, position, step);
         runner_mtp_pass(r, &span, 1, logits);
         tokens[position + step + 1] = runner_argmax(r, logits);
     }
@@ -52,7 +52,7 @@ static bool has_text(json_object *entry, const char *key, const char *text) {
 /* ---- mtp.json ---- */
 
 /* A pass by single operations, for the sake of the tap. */
-static void draft_streams(runner *r, const mr_span *span, float *streams) {
+static void mtp_streams(runner *r, const mr_span *span, float *streams) {
     mr_backend *backend = r->backend;
     const mr_backend_ops *op = backend->ops;
     mr_batch batch = runner_mtp_batch(r, span, 1);
@@ -74,8 +74,8 @@ static void check_streams(runner *r, json_object *entry, const moraine_token *to
     float *stored = golden_floats(golden_field(entry, "streams"), NULL);
     float *streams = allocate(STEPS * wide, sizeof *streams);
     for (uint32_t step = 0; step < STEPS; step++) {
-        mr_span span = draft_span(r, tokens, length, step);
-        draft_streams(r, &span, streams + step * wide);
+        mr_span span = mtp_span(r, tokens, length, step);
+        mtp_streams(r, &span, streams + step * wide);
     }
     if (exact)
         assert_at_most(largest_difference(streams, stored, STEPS * wide), SUITE_EXACT_LIMIT,
@@ -99,7 +99,7 @@ static void check_golden(runner *r, json_object *entry, json_object *prompts) {
     float *logits = runner_logit_rows(r, STEPS), *stored = golden_floats(golden_field(entry, "logits"), NULL);
     draft_greedily(r, tokens, length, logits);
     assert_drafts(entry, tokens + length + 1);
-    /* Where a file's indexer would select, attending densely is close and no more. */
+    /* Where a file's indexer would select, the back ends attend densely, which is only close. */
     bool selects = json_object_get_boolean(golden_field(entry, "sparse")) &&
                    (length + STEPS) / MR_INDEX_BLOCK > r->dims->index_blocks;
     bool exact = r->target->tolerance == SUITE_EXACT && !selects;
@@ -149,12 +149,12 @@ void suite_qwen35_mtp(const suite_target *target, suite_model model) {
     assert_int_equal(copy_tokens(golden_field(entry, "draft_inputs"), tokens + length, STEPS), STEPS);
 
     runner r = runner_open(target, model, length, length + STEPS);
-    runner_feed(&r, r.states[0], tokens, 0, length, length - 2, NULL); /* a prompt, then a decode pass */
+    runner_feed(&r, r.states[0], tokens, 0, length, length - 2, NULL); /* a prefill, then a decode pass */
     const size_t vocabulary = r.dims->vocabulary;
     float *logits = runner_logit_rows(&r, STEPS),
           *stored = golden_floats(golden_field(entry, "drafts"), NULL);
     for (uint32_t step = 0; step < STEPS; step++) {
-        mr_span span = draft_span(&r, tokens, length, step);
+        mr_span span = mtp_span(&r, tokens, length, step);
         runner_mtp_pass(&r, &span, 1, logits + step * vocabulary);
     }
     if (target->tolerance == SUITE_EXACT)
@@ -172,7 +172,7 @@ void suite_qwen35_mtp(const suite_target *target, suite_model model) {
 enum { DECODED = 3, CHAINS = 4 };
 
 /* [CHAINS][STEPS] rows of logits on given tokens, in memory to free. */
-static float *draft_chains(runner *r, uint32_t context) {
+static float *mtp_chains(runner *r, uint32_t context) {
     moraine_token *tokens = runner_tokens(r, context + DECODED + STEPS, 8);
     float *logits = runner_logit_rows(r, CHAINS * STEPS), *row = logits;
     for (uint32_t chain = 0; chain < CHAINS; chain++) {
@@ -182,7 +182,7 @@ static float *draft_chains(runner *r, uint32_t context) {
         r->joint_rms = chain >= CHAINS / 2;
         runner_feed(r, r->states[0], tokens, first, end, end, NULL);
         for (uint32_t step = 0; step < STEPS; step++, row += r->dims->vocabulary) {
-            mr_span span = draft_span(r, tokens, end, step);
+            mr_span span = mtp_span(r, tokens, end, step);
             runner_mtp_pass(r, &span, 1, row);
         }
     }
@@ -195,11 +195,11 @@ void suite_mtp(const suite_target *target, suite_model model, uint32_t context) 
     runner_cpu cpu = {.level = MR_CPU_REFERENCE, .threads = 2};
     suite_target reference = runner_cpu_target(&cpu);
     runner r = runner_open(&reference, model, end, end);
-    float *expected = draft_chains(&r, context);
+    float *expected = mtp_chains(&r, context);
     runner_close(&r);
 
     r = runner_open(target, model, end, end);
-    float *got = draft_chains(&r, context);
+    float *got = mtp_chains(&r, context);
     for (size_t chain = 0, values = (size_t)STEPS * r.dims->vocabulary; chain < CHAINS; chain++)
         runner_assert_close(&r, got + chain * values, expected + chain * values, STEPS, "a chain of drafts");
     free(got);
@@ -215,7 +215,7 @@ static uint32_t draft_as_stored(runner *r, json_object *entry, moraine_token *to
     assert_int_equal(copy_tokens(golden_field(entry, "drafts"), tokens + position + 1, STEPS), STEPS);
     uint32_t others = 0;
     for (uint32_t step = 0; step < STEPS; step++) {
-        mr_span span = draft_span(r, tokens, position, step);
+        mr_span span = mtp_span(r, tokens, position, step);
         runner_mtp_pass(r, &span, 1, logits);
         others += runner_argmax(r, logits) != tokens[position + step + 1];
     }

@@ -57,7 +57,7 @@ void suite_two_sequences(const suite_target *target, suite_model model) {
                 runner_assert_same(&r, got, expected, spans[i].rows,
                                    "two sequences in a pass against each alone");
             else
-                runner_assert_close(&r, got, expected, spans[i].rows, "prompt chunks that share a pass");
+                runner_assert_close(&r, got, expected, spans[i].rows, "prefill chunks that share a pass");
             positions[s] += spans[i].rows;
         }
     }

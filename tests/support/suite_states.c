@@ -6,7 +6,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { CHAIN = 2 }; /* drafts in a row */
+enum { CHAIN = 2 }; /* MTP steps in a row */
 
 /* ---- Saved states ---- */
 
@@ -43,9 +43,9 @@ static void restore(const runner *r, mr_state *state, uint32_t tokens, const uin
                                 &error));
 }
 
-/* Runs CHAIN draft passes from the spans' positions, if the model has a draft layer. `logits` is
- * [CHAIN][count]. */
-static void draft_chain(runner *r, const mr_span *from, uint32_t count, float *logits) {
+/* Runs CHAIN MTP steps from the spans' positions, if the model has an MTP layer. `logits` is [CHAIN][count].
+ */
+static void mtp_chain(runner *r, const mr_span *from, uint32_t count, float *logits) {
     for (uint32_t step = 0; step < CHAIN * r->dims->mtp_layers; step++) {
         mr_span spans[2];
         for (uint32_t i = 0; i < count; i++)
@@ -59,11 +59,11 @@ static void draft_chain(runner *r, const mr_span *from, uint32_t count, float *l
 /* ---- Random passes ---- */
 
 typedef struct sequence {
-    mr_span next;         /* its state, its true tokens and its position */
-    moraine_token *shown; /* the same tokens, but wrong in rows that will be rejected */
-    float *logits;        /* a row for each token after the context */
-    float *drafts;        /* CHAIN rows for each of them, */
-    bool *drafted;        /* if this is set */
+    mr_span next;       /* its state, its true tokens and its position */
+    moraine_token *fed; /* the same tokens, but wrong in rows that will be rejected */
+    float *logits;      /* a row for each token after the context */
+    float *drafts;      /* CHAIN rows for each of them, */
+    bool *drafted;      /* if this is set */
 } sequence;
 
 typedef struct mix {
@@ -97,25 +97,25 @@ static uint32_t choose(mix *m, sequence **chosen) {
 
 static void random_pass(mix *m, sequence **chosen, uint32_t count) {
     mr_span spans[2];
-    uint32_t kept[2], room = MR_DECODE_ROWS - count;
+    uint32_t accepted[2], free_rows = MR_DECODE_ROWS - count;
     for (uint32_t i = 0; i < count; i++) {
         sequence *s = chosen[i];
         mr_span *span = &spans[i];
         *span = s->next;
-        span->tokens = s->shown;
-        span->rows = span->logits = 1 + below(m, 1 + MR_MIN(room, m->end - span->position - 1));
+        span->tokens = s->fed;
+        span->rows = span->logits = 1 + below(m, 1 + MR_MIN(free_rows, m->end - span->position - 1));
         span->speculative = below(m, 2) ? span->rows - 1 : below(m, span->rows);
-        room -= span->rows - 1;
-        kept[i] = below(m, span->speculative + 1);
-        s->next.position += span->rows - span->speculative + kept[i];
+        free_rows -= span->rows - 1;
+        accepted[i] = below(m, span->speculative + 1);
+        s->next.position += span->rows - span->speculative + accepted[i];
         for (uint32_t at = span->position; at < span->position + span->rows; at++)
-            s->shown[at] =
+            s->fed[at] =
                 at < s->next.position ? s->next.tokens[at] : (moraine_token)below(m, m->r.dims->vocabulary);
     }
     runner_pass(&m->r, spans, count, m->logits);
     for (uint32_t i = 0, row = 0; i < count; row += spans[i++].rows) {
         if (spans[i].speculative > 0)
-            m->r.backend->ops->state_accept(m->r.backend, spans[i].state, kept[i]);
+            m->r.backend->ops->state_accept(m->r.backend, spans[i].state, accepted[i]);
         copy_rows(m, row_of(m, chosen[i]->logits, spans[i].position - m->context), row_of(m, m->logits, row),
                   chosen[i]->next.position - spans[i].position);
     }
@@ -125,7 +125,7 @@ static void random_drafts(mix *m, sequence **chosen, uint32_t count) {
     mr_span spans[2];
     for (uint32_t i = 0; i < count; i++)
         spans[i] = chosen[i]->next;
-    draft_chain(&m->r, spans, count, m->logits);
+    mtp_chain(&m->r, spans, count, m->logits);
     for (uint32_t i = 0; i < count; i++) {
         size_t at = spans[i].position - m->context;
         chosen[i]->drafted[at] = true;
@@ -160,13 +160,13 @@ static void start_sequence(mix *m, sequence *s) {
     s->next.position = m->context;
 }
 
-/* Reads the sequence again with firm rows only, and stops where it had drafted. */
+/* Runs the sequence again with committed rows only, and stops where it had drafted. */
 static void check_sequence(mix *m, sequence *s) {
     start_sequence(m, s);
     for (mr_span *span = &s->next; span->position < m->end; span->position += span->rows) {
         size_t at = span->position - m->context;
         if (s->drafted[at]) {
-            draft_chain(&m->r, span, 1, m->logits);
+            mtp_chain(&m->r, span, 1, m->logits);
             runner_assert_same(&m->r, row_of(m, s->drafts, at * CHAIN), m->logits, CHAIN,
                                "drafts in a random mix");
         }
@@ -188,7 +188,7 @@ void suite_speculative_rows(const suite_target *target, suite_model model, uint3
     for (size_t i = 0; i < 2; i++) {
         moraine_token *ids = runner_tokens(&m.r, end + CHAIN, 2 * seed + i);
         m.sequences[i] = (sequence){.next = {.state = m.r.states[i], .tokens = ids, .joint_rms = i},
-                                    .shown = memcpy(allocate(end, sizeof *ids), ids, end * sizeof *ids),
+                                    .fed = memcpy(allocate(end, sizeof *ids), ids, end * sizeof *ids),
                                     .logits = runner_logit_rows(&m.r, tokens),
                                     .drafts = runner_logit_rows(&m.r, tokens * CHAIN),
                                     .drafted = allocate(tokens, sizeof(bool))};
@@ -207,7 +207,7 @@ void suite_speculative_rows(const suite_target *target, suite_model model, uint3
     for (sequence *s = m.sequences; s < m.sequences + 2; s++) {
         check_sequence(&m, s);
         free((void *)s->next.tokens);
-        free(s->shown);
+        free(s->fed);
         free(s->logits);
         free(s->drafts);
         free(s->drafted);
@@ -218,21 +218,21 @@ void suite_speculative_rows(const suite_target *target, suite_model model, uint3
 
 /* ---- Checkpoints and NaN ---- */
 
-enum { SEQUEL = CHAIN + MR_DECODE_ROWS }; /* rows of logits */
+enum { CONTINUATION = CHAIN + MR_DECODE_ROWS }; /* rows of logits */
 
 /* What a sequence drafts at `position`, and then one pass. In memory to free. */
-static float *sequel(runner *r, mr_state *state, const moraine_token *tokens, uint32_t position) {
-    float *logits = runner_logit_rows(r, SEQUEL);
-    draft_chain(r, &(mr_span){.state = state, .tokens = tokens, .position = position}, 1, logits);
+static float *continuation(runner *r, mr_state *state, const moraine_token *tokens, uint32_t position) {
+    float *logits = runner_logit_rows(r, CONTINUATION);
+    mtp_chain(r, &(mr_span){.state = state, .tokens = tokens, .position = position}, 1, logits);
     runner_feed(r, state, tokens, position, position + MR_DECODE_ROWS, MR_DECODE_ROWS,
                 logits + (size_t)CHAIN * r->dims->vocabulary);
     return logits;
 }
 
-static void assert_sequel(runner *r, mr_state *state, const moraine_token *tokens, uint32_t position,
-                          const float *expected, const char *what) {
-    float *got = sequel(r, state, tokens, position);
-    runner_assert_same(r, got, expected, SEQUEL, what);
+static void assert_continuation(runner *r, mr_state *state, const moraine_token *tokens, uint32_t position,
+                                const float *expected, const char *what) {
+    float *got = continuation(r, state, tokens, position);
+    runner_assert_same(r, got, expected, CONTINUATION, what);
     free(got);
 }
 
@@ -255,13 +255,13 @@ void suite_checkpoints(const suite_target *target, suite_model model, uint32_t c
     moraine_token *ids = runner_tokens(&r, end, 6);
     runner_feed(&r, other, ids, 0, context, context, NULL);
     runner_feed(&r, other, ids, context, at, MR_DECODE_ROWS, NULL);
-    float *expected = sequel(&r, other, ids, at);
+    float *expected = continuation(&r, other, ids, at);
 
     runner_feed(&r, own, ids, 0, context, context, NULL);
     runner_pass(&r, &(mr_span){own, ids, context, .rows = 6, .speculative = 5}, 1, NULL);
     op->state_accept(r.backend, own, 2);
     uint8_t *checkpoint = save_checkpoint(&r, own, 0x00);
-    assert_sequel(&r, own, ids, at, expected, "a state after it was saved");
+    assert_continuation(&r, own, ids, at, expected, "a state after it was saved");
 
     assert_ok(op->checkpoint_load(r.backend, own, checkpoint, &error));
     poisoned_pass(&r, &(mr_span){own, ids, at, .rows = MR_DECODE_ROWS}, 1, NULL);
@@ -269,12 +269,12 @@ void suite_checkpoints(const suite_target *target, suite_model model, uint32_t c
     op->state_accept(r.backend, own, 1);
     saved_pages pages = save_pages(&r, own, at);
     assert_ok(op->checkpoint_load(r.backend, own, checkpoint, &error));
-    assert_sequel(&r, own, ids, at, expected, "a state sent back to its checkpoint");
+    assert_continuation(&r, own, ids, at, expected, "a state sent back to its checkpoint");
 
     restore(&r, other, at, checkpoint, pages);
     uint8_t *again = save_checkpoint(&r, other, 0xff);
     assert_true(memcmp(again, checkpoint, size) == 0);
-    assert_sequel(&r, other, ids, at, expected, "a checkpoint in another state");
+    assert_continuation(&r, other, ids, at, expected, "a checkpoint in another state");
 
     free(again);
     free(pages.bytes);
@@ -284,7 +284,8 @@ void suite_checkpoints(const suite_target *target, suite_model model, uint32_t c
     runner_close(&r);
 }
 
-/* The second sequence reads a chunk, a decode pass and drafts beside the first. Returns its logits, to free.
+/* The second sequence runs a prefill chunk, a decode pass and MTP steps beside the first. Returns its logits,
+ * to free.
  */
 static float *run_beside(runner *r, const moraine_token *ids, uint32_t context, bool poisoned) {
     enum { CHUNK = MR_DECODE_ROWS + 1, ROWS = MR_DECODE_ROWS / 2 };
@@ -297,7 +298,7 @@ static float *run_beside(runner *r, const moraine_token *ids, uint32_t context, 
         r->backend->ops->state_clear(r->backend, r->states[s]);
     pass(r, spans, 2, logits);
 
-    /* Prompt kernels may round by company, so from here on the second has read its chunk alone. */
+    /* Prefill kernels may round differently in a shared batch, so the second's chunk is run again, alone. */
     r->backend->ops->state_clear(r->backend, r->states[1]);
     runner_feed(r, r->states[1], spans[1].tokens, 0, CHUNK, CHUNK, NULL);
     for (size_t s = 0; s < 2; s++)
@@ -311,7 +312,7 @@ static float *run_beside(runner *r, const moraine_token *ids, uint32_t context, 
         r->backend->ops->state_accept(r->backend, spans[s].state, 1);
         spans[s].position += ROWS;
     }
-    draft_chain(r, spans, 2, both);
+    mtp_chain(r, spans, 2, both);
     for (size_t step = 0; step < (size_t)CHAIN * r->dims->mtp_layers; step++)
         memcpy(logits + (1 + ROWS + step) * vocabulary, both + (2 * step + 1) * vocabulary,
                vocabulary * sizeof *both);
@@ -324,7 +325,7 @@ void suite_poison(const suite_target *target, suite_model model, uint32_t contex
     runner r = runner_open(target, model, end, end);
     moraine_token *ids = runner_tokens(&r, end, 7);
     runner_feed(&r, r.states[0], ids, 0, start, start, NULL);
-    float *fresh = sequel(&r, r.states[0], ids, start);
+    float *fresh = continuation(&r, r.states[0], ids, start);
 
     float *expected = run_beside(&r, ids, context, false), *got = run_beside(&r, ids, context, true);
     size_t vocabulary = r.dims->vocabulary;
@@ -334,7 +335,7 @@ void suite_poison(const suite_target *target, suite_model model, uint32_t contex
 
     r.backend->ops->state_clear(r.backend, r.states[0]);
     runner_feed(&r, r.states[0], ids, 0, start, start, NULL);
-    assert_sequel(&r, r.states[0], ids, start, fresh, "a state that held NaN");
+    assert_continuation(&r, r.states[0], ids, start, fresh, "a state that held NaN");
     free(got);
     free(expected);
     free(fresh);

@@ -1,15 +1,15 @@
-/* The suite's checks, put together for the siblings and for control vectors. */
+/* The suite's checks, put together for the Qwen3.5 family and for control vectors. */
 #include "support/suite.h"
 
 void suite_qwen35(const suite_target *target, suite_model model) {
-    const suite_model drafting = model | SUITE_MTP;
+    const suite_model with_mtp = model | SUITE_MTP;
     suite_layers(target, model, 5);
     suite_layers(target, model, 45);
-    suite_logits(target, model, NULL, 34); /* two prompts and a decode pass */
-    suite_qwen35_mtp(target, drafting);
+    suite_logits(target, model, NULL, 34); /* two prefill passes and a decode pass */
+    suite_qwen35_mtp(target, with_mtp);
     suite_two_sequences(target, model);
-    suite_speculative_rows(target, drafting, 9, 12, 1);
-    suite_checkpoints(target, drafting, 14);
+    suite_speculative_rows(target, with_mtp, 9, 12, 1);
+    suite_checkpoints(target, with_mtp, 14);
 }
 
 void suite_control_vectors(const suite_target *target) {

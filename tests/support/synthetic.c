@@ -1,3 +1,4 @@
+/* Builds random weights of any shape in memory. */
 #include "support/synthetic.h"
 
 #include "support/testing.h"
@@ -100,11 +101,11 @@ void synthetic_retype_experts(synthetic *model, mr_moe *moe, int part, mr_type t
 
 mr_hc synthetic_hc(synthetic *model, float norm) {
     uint32_t wide = MR_HC_STREAMS * model->weights.dims.hidden_size, rank = model->weights.dims.hc_rank;
-    mr_hc mixer = {.norm = synthetic_vector(model, wide, norm)};
-    mixer.down = synthetic_floats(model, MR_HC_STREAMS / norm, rank, wide);
-    mixer.up = synthetic_floats(model, 2, wide, rank);
-    mixer.inject = synthetic_floats(model, MR_HC_STREAMS / norm, MR_HC_STREAMS, wide);
-    return mixer;
+    mr_hc hc = {.norm = synthetic_vector(model, wide, norm)};
+    hc.down = synthetic_floats(model, MR_HC_STREAMS / norm, rank, wide);
+    hc.up = synthetic_floats(model, 2, wide, rank);
+    hc.inject = synthetic_floats(model, MR_HC_STREAMS / norm, MR_HC_STREAMS, wide);
+    return hc;
 }
 
 static void fill_attention(synthetic *model, mr_attention *a) {

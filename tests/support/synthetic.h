@@ -26,7 +26,8 @@ mr_matrix synthetic_floats(synthetic *model, float gain, uint32_t rows, uint32_t
 float synthetic_retype(synthetic *model, mr_matrix *matrix, mr_type type, random_scales scales);
 /* The same for one part of the routed experts, each of which gets blocks of its own. */
 void synthetic_retype_experts(synthetic *model, mr_moe *moe, int part, mr_type type, random_scales scales);
-/* A mixer whose normalised streams have the size `norm`. Its u has about a quarter of that. */
+/* Hyper-connection weights whose normalised residual streams have the size `norm`. The sublayer's input u has
+ * about a quarter of that. */
 mr_hc synthetic_hc(synthetic *model, float norm);
 
 #endif

@@ -1,3 +1,4 @@
+/* The checks and helpers that all C tests use. */
 #include "support/testing.h"
 
 #include <limits.h>

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes a random model and its draft layer in every form that is published, and in some that are refused."""
+"""Writes a random model and its MTP layer in every form that is published, and in some that are refused."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gguf_writer import Keys
 from joined_tensors import separate_and_joined
-from random_model import FORMATS, VARIANTS, Builder, Tensor, Variant, draft_keys, model_keys, write_file
+from random_model import FORMATS, VARIANTS, Builder, Tensor, Variant, model_keys, mtp_keys, write_file
 
 I64 = 27
 
@@ -26,32 +26,32 @@ def zeros(name: str, cols: int, rows: int) -> Tensor:
 
 
 def forms(variant: Variant) -> dict[str, tuple[Keys, list[Tensor]]]:
-    keys, model = draft_keys(variant), Builder(variant).model()
-    layer, joined = separate_and_joined(Builder(variant).draft_layer(), itertools.cycle(FORMATS))
+    keys, model = mtp_keys(variant), Builder(variant).model()
+    layer, joined = separate_and_joined(Builder(variant).mtp_layer(), itertools.cycle(FORMATS))
     block, ratios = f"blk.{variant.layers}.", "qwen4exp.attention.compress_ratios"
-    mixer, norm = f"{block}nextn.hc_head_", f"{block}nextn.shared_head_norm"
+    hc, norm = f"{block}nextn.hc_head_", f"{block}nextn.shared_head_norm"
     embedding = zeros("token_embd.weight", variant.width, variant.vocabulary)
-    no_mixer = [tensor for tensor in layer if mixer not in tensor.name]
+    no_hc = [tensor for tensor in layer if hc not in tensor.name]
     return {
         "model": (model_keys(variant), model),
         "model-with-layer": (keys, model + layer),
-        "model-without-its-mixer": (keys, model + no_mixer),
+        "model-without-its-hc": (keys, model + no_hc),
         "shared": (keys, layer),
         "joined": (keys, joined),
         "self-contained": (keys, [*layer, embedding, embedding._replace(name="output.weight")]),
         "short-ratios": (keys | {ratios: model_keys(variant)[ratios]}, layer),
         "sparse": (keys | {ratios: ("i32[]", [*keys[ratios][1][:-1], 4])}, layer),
         "no-indexer": (keys, [tensor for tensor in layer if "indexer" not in tensor.name]),
-        "old-mixer": (keys, renamed(layer, {mixer: "output_hc_"})),
-        "old-norm": (keys, renamed(layer, {f"{mixer}norm": norm})),
-        "old-mixer-and-norm": (keys, renamed(layer, {f"{mixer}norm": norm, mixer: "output_hc_"})),
+        "old-hc": (keys, renamed(layer, {hc: "output_hc_"})),
+        "old-norm": (keys, renamed(layer, {f"{hc}norm": norm})),
+        "old-hc-and-norm": (keys, renamed(layer, {f"{hc}norm": norm, hc: "output_hc_"})),
         "strata": (keys | {"general.architecture": ("str", "qwen4exp-mtp")}, layer),
-        "sibling": (keys | {"general.architecture": ("str", "qwen35moe")}, layer),
+        "qwen35": (keys | {"general.architecture": ("str", "qwen35moe")}, layer),
         "more-experts": (keys | {"qwen4exp.expert_count": ("u32", 512)}, layer),
         "other-vocabulary": (keys, [*layer, zeros("token_embd.weight", variant.width, 7)]),
         "short-head": (keys, [*layer, zeros("output.weight", variant.width, 7)]),
         "mapped-head": (keys, [*layer, Tensor("d2t", (7,), I64, bytes(56))]),
-        "no-mixer": (keys, no_mixer),
+        "no-hc": (keys, no_hc),
         "other-base": (keys | {"qwen4exp.rope.freq_base": ("f32", 1e6)}, layer),
         "other-tokens": (keys | {"tokenizer.ggml.tokens": ("str[]", ["a", "b"])}, layer),
         "other-gating": (keys | {"qwen4exp.expert_gating_func": ("u32", 2)}, layer),

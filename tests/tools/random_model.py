@@ -4,10 +4,10 @@
 a: the real model's proportions: 12 query heads per K/V head, table rows of 160, Q2_0 gate and up.
 b: floats only, with odd widths, fused gate and up, and the embedding as the output.
 c: all 23 types in turn, in every role, and the most query and indexer heads.
-d: qwen35moe, in the types of its releases, with the draft layer inside.
-e: qwen35, with odd widths, the embedding as the output and the draft layer inside.
+d: qwen35moe, in the types of its releases, with the MTP layer inside.
+e: qwen35, with odd widths, the embedding as the output and the MTP layer inside.
 
-VARIANT-mtp writes a draft layer for a, b or c, as a file of its own: name it mtp-*.gguf. That of a has twice
+VARIANT-mtp writes an MTP layer for a, b or c, as a file of its own: name it mtp-*.gguf. That of a has twice
 the experts, as the published one has beside the pruned Coder release.
 VARIANT-control writes a control vector.
 
@@ -39,9 +39,9 @@ END_OF_TEXT = 256 + len(WORDS)
 MULTIPLIERS = [23703573157769, 20109073645365, 8052911324071]
 HEAD_SIZES = [101, 103, 107, 109, 113, 127]  # consecutive primes, as transformers chooses them
 EMBEDDING_RMS = 5.0  # far above what a sublayer adds, so that rounding errors do not grow with depth
-MIXED_RMS = 0.5  # of a sublayer's input: a normalised stream times a sigmoid
+INPUT_RMS = 0.5  # of a sublayer's input: a normalised stream times a sigmoid
 LOGIT_RMS = 3.0
-SIBLING_NORMS = {
+QWEN35_NORMS = {
     "hc_attn": "attn",
     "hc_ffn": "post_attention",
     "output_hc": "output",
@@ -88,38 +88,38 @@ class Variant:
     expert_widths: tuple[int, int]  # routed, shared
     types: dict[str, list[str]]  # the tensors of a family take these in turn, where the blocks fit
     fused_and_tied: bool = False
-    # A sibling has none of these.
-    mixer_rank: int = 0
+    # The Qwen3.5 family has none of these.
+    hc_rank: int = 0
     indexer: tuple[int, int] = (0, 0)  # heads, budget in tokens
     ngram: tuple[int, int, int] = (0, 0, 0)  # layer, heads, row width
 
     @property
-    def sibling(self) -> bool:
-        return not self.mixer_rank
+    def is_qwen35(self) -> bool:
+        return not self.hc_rank
 
     @property
     def architecture(self) -> str:
-        return "qwen4exp" if not self.sibling else "qwen35moe" if self.experts[0] else "qwen35"
+        return "qwen4exp" if not self.is_qwen35 else "qwen35moe" if self.experts[0] else "qwen35"
 
 
-FAMILIES = ["table", "vocabulary", "projection", "mixer", "narrow", "norm", "gate_up", "down", "shared"]
+FAMILIES = ["table", "vocabulary", "projection", "hc", "narrow", "norm", "gate_up", "down", "shared"]
 VARIANTS = {
     "a": Variant(
-        layers=7, attention_interval=3, width=320, vocabulary=384, mixer_rank=96, heads=(24, 2),
+        layers=7, attention_interval=3, width=320, vocabulary=384, hc_rank=96, heads=(24, 2),
         indexer=(4, 32), delta_heads=(2, 4), experts=(48, 10), expert_widths=(128, 192), ngram=(1, 4, 160),
         types={
-            "table": ["IQ4_NL"], "vocabulary": ["Q8_0", "Q5_0"], "mixer": ["BF16"], "narrow": ["BF16"],
+            "table": ["IQ4_NL"], "vocabulary": ["Q8_0", "Q5_0"], "hc": ["BF16"], "narrow": ["BF16"],
             "projection": ["Q4_0", "Q3_K", "Q2_0", "Q8_0", "IQ4_XS", "IQ4_NL"], "norm": ["F32"],
             "gate_up": ["Q2_0"], "down": ["Q2_0", "IQ4_NL"], "shared": ["Q2_0", "Q5_0", "Q8_0", "Q4_0"],
         },
     ),
     "b": Variant(
-        layers=5, attention_interval=2, width=75, vocabulary=301, mixer_rank=11, heads=(5, 1),
+        layers=5, attention_interval=2, width=75, vocabulary=301, hc_rank=11, heads=(5, 1),
         indexer=(3, 12), delta_heads=(3, 3), experts=(13, 5), expert_widths=(21, 38), ngram=(2, 6, 13),
         types=dict.fromkeys(FAMILIES, FLOATS), fused_and_tied=True,
     ),
     "c": Variant(
-        layers=8, attention_interval=4, width=256, vocabulary=320, mixer_rank=256, heads=(16, 1),
+        layers=8, attention_interval=4, width=256, vocabulary=320, hc_rank=256, heads=(16, 1),
         indexer=(8, 20), delta_heads=(1, 2), experts=(6, 2), expert_widths=(256, 512), ngram=(1, 2, 256),
         types={
             **dict.fromkeys(FAMILIES, list(FORMATS)), "table": ["IQ2_S"], "vocabulary": ["IQ1_M", "Q2_K"],
@@ -186,7 +186,7 @@ class Builder:
 
     def __init__(self, variant: Variant) -> None:
         self.variant, self.width = variant, variant.width
-        self.wide = variant.width * (1 if variant.sibling else STREAMS)
+        self.wide = variant.width * (1 if variant.is_qwen35 else STREAMS)
         families = variant.types | {"small": FLOATS}
         self.types: dict[str, Iterator[str]] = {name: itertools.cycle(t) for name, t in families.items()}
         self.prefix = ""
@@ -204,24 +204,24 @@ class Builder:
 
     def reader(self, family: str, role: str, *outputs: int, rms: float = 1.0) -> None:
         """A projection of a sublayer's input."""
-        self.matrix(family, role, self.width, *outputs, gain=rms / MIXED_RMS)
+        self.matrix(family, role, self.width, *outputs, gain=rms / INPUT_RMS)
 
     def norm(self, role: str, size: int, mean: float = 1.0) -> None:
         self.add("norm", f"{role}.weight", size, rms=0.1 * mean, mean=mean)
 
-    def mixer(self, role: str, gain: float = 1.0, injects: bool = True) -> None:
-        if self.variant.sibling:
-            self.norm(f"{SIBLING_NORMS[role]}_norm", self.width, mean=gain * MIXED_RMS)
+    def hc(self, role: str, gain: float = 1.0, injects: bool = True) -> None:
+        if self.variant.is_qwen35:
+            self.norm(f"{QWEN35_NORMS[role]}_norm", self.width, mean=gain * INPUT_RMS)
             return
         self.norm(f"{role}_norm", self.wide, mean=gain)
-        self.matrix("mixer", f"{role}_down", self.wide, self.variant.mixer_rank, gain=STREAMS)
-        self.matrix("mixer", f"{role}_up", self.variant.mixer_rank, self.wide, gain=1.5)
+        self.matrix("hc", f"{role}_down", self.wide, self.variant.hc_rank, gain=STREAMS)
+        self.matrix("hc", f"{role}_up", self.variant.hc_rank, self.wide, gain=1.5)
         if injects:
             self.matrix("narrow", f"{role}_inject", self.wide, STREAMS, gain=STREAMS)
 
-    def final_mixer(self, role: str) -> None:
-        tied_gain = LOGIT_RMS / MIXED_RMS / EMBEDDING_RMS / math.sqrt(self.width)
-        self.mixer(role, gain=tied_gain if self.variant.fused_and_tied else 1.0, injects=False)
+    def output_hc(self, role: str) -> None:
+        tied_gain = LOGIT_RMS / INPUT_RMS / EMBEDDING_RMS / math.sqrt(self.width)
+        self.hc(role, gain=tied_gain if self.variant.fused_and_tied else 1.0, injects=False)
 
     def attention(self) -> None:
         heads, kv_heads = self.variant.heads
@@ -231,7 +231,7 @@ class Builder:
         self.norm("attn_q_norm", HEAD, mean=2.5)  # sharp, or the values average out
         self.norm("attn_k_norm", HEAD)
         self.matrix("projection", "attn_output", heads * HEAD, self.width, gain=1.0)
-        if self.variant.sibling:
+        if self.variant.is_qwen35:
             return
         self.reader("narrow", "indexer.q_proj", self.variant.indexer[0] * INDEX_HEAD)
         self.reader("narrow", "indexer.k_proj", INDEX_HEAD)
@@ -285,31 +285,31 @@ class Builder:
         if rows:
             self.add("table", "per_layer_token_embd.weight", ngram_width, rows + -rows % 128, rms=1.0)
         self.add("vocabulary", "token_embd.weight", self.width, variant.vocabulary, rms=EMBEDDING_RMS)
-        self.final_mixer("output_hc")
+        self.output_hc("output_hc")
         if not variant.fused_and_tied:
             self.reader("vocabulary", "output", variant.vocabulary, rms=LOGIT_RMS)
         for layer in range(variant.layers):
             self.prefix = f"blk.{layer}."
             if rows and layer == ngram_layer:
                 self.ngram()
-            self.mixer("hc_attn")
+            self.hc("hc_attn")
             if attends(variant, layer):
                 self.attention()
             else:
                 self.delta()
-            self.mixer("hc_ffn")
+            self.hc("hc_ffn")
             self.experts()
-        return self.draft_layer() if variant.sibling else self.tensors
+        return self.mtp_layer() if variant.is_qwen35 else self.tensors
 
-    def draft_layer(self) -> list[Tensor]:
+    def mtp_layer(self) -> list[Tensor]:
         self.prefix = f"blk.{self.variant.layers}."
         self.norm("nextn.enorm", self.width)
         self.norm("nextn.hnorm", self.wide)
         self.matrix("projection", "nextn.eh_proj", 2 * self.width, self.width, gain=EMBEDDING_RMS)
-        self.final_mixer("nextn.hc_head")
-        self.mixer("hc_attn")
+        self.output_hc("nextn.hc_head")
+        self.hc("hc_attn")
         self.attention()
-        self.mixer("hc_ffn")
+        self.hc("hc_ffn")
         self.experts()
         return self.tensors
 
@@ -331,7 +331,7 @@ def model_keys(variant: Variant) -> Keys:
         "expert_shared_feed_forward_length": variant.expert_widths[1], "ssm.conv_kernel": TAPS,
         "ssm.state_size": DELTA_HEAD, "ssm.group_count": variant.delta_heads[0],
         "ssm.time_step_rank": variant.delta_heads[1], "ssm.inner_size": variant.delta_heads[1] * DELTA_HEAD,
-        "hyper_connection.count": STREAMS, "hyper_connection.low_rank": variant.mixer_rank,
+        "hyper_connection.count": STREAMS, "hyper_connection.low_rank": variant.hc_rank,
         "embedding_length_per_layer_input": ngram_width, "ple.ngram_size": 3, "ple.conv_kernel": TAPS,
         "ple.heads_per_ngram": ngram_heads // 2, "ple.eos_token_id": END_OF_TEXT,
     }  # fmt: skip
@@ -346,7 +346,7 @@ def model_keys(variant: Variant) -> Keys:
         "ple.head_offsets": ("u64[]", [sum(HEAD_SIZES[:head]) for head in range(ngram_heads)]),
         "ple.head_vocab_sizes": ("u64[]", HEAD_SIZES[:ngram_heads]),
     }
-    if variant.sibling:
+    if variant.is_qwen35:
         absent = ("hyper_connection.", "ple.", "embedding_length_per", "attention.indexer.", "attention.compress")
         own = {name: value for name, value in own.items() if not name.startswith(absent)}
         own |= {"block_count": ("u32", variant.layers + 1), "nextn_predict_layers": ("u32", 1)}
@@ -364,7 +364,7 @@ def model_keys(variant: Variant) -> Keys:
     }
 
 
-def draft_keys(variant: Variant) -> Keys:
+def mtp_keys(variant: Variant) -> Keys:
     keys = model_keys(variant)
     ratios = "qwen4exp.attention.compress_ratios"
     return keys | {
@@ -397,15 +397,15 @@ def write_file(path: Path, keys: Keys, tensors: Sequence[Tensor]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    drafts = [f"{name}-mtp" for name, variant in VARIANTS.items() if not variant.sibling]
-    parser.add_argument("variant", choices=[*VARIANTS, *drafts, *(f"{name}-control" for name in VARIANTS)])
+    mtp_names = [f"{name}-mtp" for name, variant in VARIANTS.items() if not variant.is_qwen35]
+    parser.add_argument("variant", choices=[*VARIANTS, *mtp_names, *(f"{name}-control" for name in VARIANTS)])
     parser.add_argument("output", type=Path)
     arguments = parser.parse_args()
     variant = VARIANTS[arguments.variant.partition("-")[0]]
     if arguments.variant.endswith("-mtp"):
         if arguments.variant == "a-mtp":
             variant = replace(variant, experts=(2 * variant.experts[0], variant.experts[1]))
-        write_file(arguments.output, draft_keys(variant), Builder(variant).draft_layer())
+        write_file(arguments.output, mtp_keys(variant), Builder(variant).mtp_layer())
     elif arguments.variant.endswith("-control"):
         write_file(arguments.output, *control_vector(variant))
     else:

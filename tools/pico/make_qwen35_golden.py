@@ -1,4 +1,4 @@
-"""Writes the logits of the random siblings, and of random models under control vectors, with transformers in float32.
+"""Writes the logits of the random Qwen3.5 models, and of random models under control vectors, in float32.
 
 make_qwen35_golden.py
 """
@@ -19,7 +19,7 @@ import torch
 from make_golden import Floats, write_json
 from make_random_golden import LEAST_GAP, TESTS, ClosestChoice
 from pico_load import Weights, load_model, read_gguf
-from qwen35_load import Sibling
+from qwen35_load import Qwen35
 from torch import Tensor
 
 LENGTH, STEPS = 75, 3  # tokens in a prompt, and drafts after it
@@ -63,11 +63,11 @@ def steered(model: Any, directions: Weights, project: bool) -> Iterator[None]:
         yield
 
 
-def write_sibling(variant: str, sibling: Sibling) -> None:
+def write_qwen35(variant: str, qwen35: Qwen35) -> None:
     tokens, results = on_clear_prompt(
-        sibling.model.config.vocab_size,
+        qwen35.model.config.vocab_size,
         LENGTH + STEPS,
-        lambda tokens: {"logits": logits(sibling.model, tokens[:LENGTH]), "drafts": sibling.drafts(tokens, LENGTH)},
+        lambda tokens: {"logits": logits(qwen35.model, tokens[:LENGTH]), "drafts": qwen35.drafts(tokens, LENGTH)},
     )
     floats = Floats(TESTS / "golden" / f"random_{variant}.f32")
     entry = {"name": variant, "tokens": tokens[:LENGTH], "positions": POSITIONS, "draft_inputs": tokens[LENGTH:]}
@@ -96,8 +96,8 @@ def write_steered(variant: str, model: Any, scratch: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        siblings = {name: Sibling(written(name, Path(folder))) for name in "de"}
-        for name, loaded in siblings.items():
-            write_sibling(name, loaded)
+        models = {name: Qwen35(written(name, Path(folder))) for name in "de"}
+        for name, loaded in models.items():
+            write_qwen35(name, loaded)
         write_steered("b", load_model(written("b", Path(folder))), Path(folder))
-        write_steered("e", siblings["e"].model, Path(folder))
+        write_steered("e", models["e"].model, Path(folder))

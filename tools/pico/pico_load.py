@@ -22,7 +22,7 @@ Weights = dict[str, Tensor]
 Metadata = dict[str, Any]
 Q2_0 = 42  # unknown to the gguf package
 SCALAR_FORMATS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
-MIXER = {
+HC = {
     "norm": "hc_norm",
     "down": "input_mix_weight_down",
     "up": "input_mix_weight_up",
@@ -41,8 +41,8 @@ RENAMED = {
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
     "attn_norm": "input_layernorm", "post_attention_norm": "post_attention_layernorm",
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
-    **{f"hc_attn_{part}": f"attn_hyper_connection.{name}" for part, name in MIXER.items()},
-    **{f"hc_ffn_{part}": f"mlp_hyper_connection.{name}" for part, name in MIXER.items()},
+    **{f"hc_attn_{part}": f"attn_hyper_connection.{name}" for part, name in HC.items()},
+    **{f"hc_ffn_{part}": f"mlp_hyper_connection.{name}" for part, name in HC.items()},
 }  # fmt: skip
 HASH_KEYS = {
     "layer_multipliers": "qwen4exp.ple.layer_multipliers",
@@ -84,7 +84,7 @@ def read_value(file: BinaryIO, kind: int) -> Any:
 def read_gguf(path: Path, as_bf16: bool = False) -> tuple[Metadata, Weights]:
     """The metadata and the dequantised tensors of a file, or of a split set given its first shard.
 
-    `as_bf16` rounds all but the F32 tensors to BF16, as tests/support/pico_files.c does.
+    `as_bf16` rounds all but the F32 tensors to BF16, as tests/support/pico_bf16.c does.
     """
     with path.open("rb") as file:
         _, _, tensor_count, key_count = struct.unpack("<4sIQQ", file.read(24))
@@ -141,7 +141,7 @@ def checkpoint_value(name: str, value: Tensor) -> Tensor:
 
 
 def layer_weights(tensors: Weights, layer: int, config: Qwen4ExpTextConfig) -> Weights:
-    """The state dict of one decoder layer, also of a sibling, without the n-gram table."""
+    """The state dict of one decoder layer, also of the Qwen3.5 family, without the n-gram table."""
     prefix = f"blk.{layer}."
     own = {name[len(prefix) :].removesuffix(".weight"): t for name, t in tensors.items() if name.startswith(prefix)}
     if "ffn_gate_exps" in own:
@@ -169,9 +169,9 @@ def layer_weights(tensors: Weights, layer: int, config: Qwen4ExpTextConfig) -> W
     return state | {f"{RENAMED[name]}.weight": checkpoint_value(name, t) for name, t in own.items() if name in RENAMED}
 
 
-def mixer_weights(tensors: Weights, prefix: str) -> Weights:
+def hc_weights(tensors: Weights, prefix: str) -> Weights:
     parts = ("norm", "down", "up")
-    return {f"{MIXER[part]}.weight": checkpoint_value(part, tensors[f"{prefix}{part}.weight"]) for part in parts}
+    return {f"{HC[part]}.weight": checkpoint_value(part, tensors[f"{prefix}{part}.weight"]) for part in parts}
 
 
 def load_model(path: Path, mmproj: Path | None = None, as_bf16: bool = False) -> Qwen4ExpForConditionalGeneration:
@@ -187,7 +187,7 @@ def load_model(path: Path, mmproj: Path | None = None, as_bf16: bool = False) ->
             state["ple.ple_embedding.ngram_embedding.weight"] = tensors["per_layer_token_embd.weight"]
             state |= {f"ple.ple_embedding.{name}": torch.tensor(metadata[key]) for name, key in HASH_KEYS.items()}
         layer.load_state_dict(state)
-    text.hyper_connection_mixer.load_state_dict(mixer_weights(tensors, "output_hc_"))
+    text.hyper_connection_mixer.load_state_dict(hc_weights(tensors, "output_hc_"))
     text.embed_tokens.load_state_dict({"weight": tensors["token_embd.weight"]})
     model.lm_head.load_state_dict({"weight": tensors.get("output.weight", tensors["token_embd.weight"])})
     if mmproj:
@@ -209,7 +209,7 @@ def load_tokenizer(path: Path, template: str) -> Qwen3_5Tokenizer:
     return make_tokenizer(vocab, merges, template)
 
 
-class Drafter:
+class MtpLayer:
     """The MTP layer, around a stock decoder layer. It uses the embedding and head of `model`.
 
     If `sparse`, its indexer selects the blocks that it attends to; otherwise it attends to all.
@@ -223,25 +223,25 @@ class Drafter:
         self.layer.load_state_dict(layer_weights(tensors, index, config))
         if not sparse:
             self.layer.self_attn.indexer.forward = lambda hidden, rope, mask, cache: torch.zeros_like(mask)
-        self.mixer = stock.Qwen4ExpTextGatedResidual(config, use_combine=False)
-        self.mixer.load_state_dict(mixer_weights(tensors, f"blk.{index}.nextn.hc_head_"))
-        self.enorm, self.hnorm, self.join = (
+        self.hc = stock.Qwen4ExpTextGatedResidual(config, use_combine=False)
+        self.hc.load_state_dict(hc_weights(tensors, f"blk.{index}.nextn.hc_head_"))
+        self.enorm, self.hnorm, self.eh_proj = (
             tensors[f"blk.{index}.nextn.{n}.weight"] for n in ("enorm", "hnorm", "eh_proj")
         )
         self.model = model
 
     @torch.no_grad()
-    def cells(self, streams: Tensor, following: list[int], per_stream: bool = False) -> tuple[Tensor, Tensor]:
-        """Cell i takes streams[i] and following[i]. Returns every cell's logits and streams."""
+    def forward(self, streams: Tensor, following: list[int], per_stream: bool = False) -> tuple[Tensor, Tensor]:
+        """Position i takes streams[i] and following[i]. Returns every position's logits and streams."""
         text, count, width = self.model.model.language_model, len(following), len(self.enorm)
         token = torch.rms_norm(text.embed_tokens.weight[following], [width], self.enorm, 1e-6)
         groups = streams.view(count, -1, width if per_stream else len(self.hnorm))
         hidden = (torch.rms_norm(groups, groups.shape[-1:], None, 1e-6).flatten(1) * self.hnorm).view(count, -1, width)
-        joined = (torch.cat([token[:, None].expand_as(hidden), hidden], -1) @ self.join.T).view(1, count, -1)
+        joined = (torch.cat([token[:, None].expand_as(hidden), hidden], -1) @ self.eh_proj.T).view(1, count, -1)
         rope = text.rotary_emb(joined, torch.arange(count).expand(3, 1, count))
         mask = torch.full((1, 1, count, count), torch.finfo(torch.float32).min).triu(1)
         result = self.layer(joined, rope, mask)[0]
-        return self.model.lm_head(self.mixer(result)), result
+        return self.model.lm_head(self.hc(result)), result
 
     def draft(
         self, streams: Tensor, following: list[int], steps: int, per_stream: bool = False
@@ -249,7 +249,7 @@ class Drafter:
         """The logits and the streams of each greedy draft step."""
         rows, states = [], []
         for _ in range(steps):
-            logits, result = self.cells(streams, following, per_stream)
+            logits, result = self.forward(streams, following, per_stream)
             rows.append(logits[-1])
             states.append(result[-1])
             streams, following = torch.cat([streams, result[-1:]]), [*following, int(logits[-1].argmax())]

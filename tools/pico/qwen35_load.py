@@ -33,7 +33,7 @@ def empty_model(metadata: Metadata) -> Any:
     return kind._from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
 
 
-class Sibling:
+class Qwen35:
     """The model, and its MTP layer around a stock decoder layer, since transformers has none."""
 
     def __init__(self, path: Path) -> None:

@@ -11,8 +11,8 @@
 #define MEMORY_BYTES MR_GIB /* several times the largest caches */
 #define FIGURE_SECONDS 0.025
 
-enum { WIDTH = 2560, HIDDEN = 640, MOST_EXPERTS = 64, MOST_PICKS = 4 * MOST_EXPERTS, MOST_SAMPLES = 400 };
-enum { ITEM_ROWS = 32, ITEMS_PER_THREAD = 32, PROMPT_ROWS = 48 };
+enum { HIDDEN_SIZE = 2560, HIDDEN = 640, MAX_EXPERTS = 64, MAX_PICKS = 4 * MAX_EXPERTS, MAX_SAMPLES = 400 };
+enum { ITEM_ROWS = 32, ITEMS_PER_THREAD = 32, PREFILL_ROWS = 48 };
 
 typedef struct bench {
     mr_thread_pool *pool;
@@ -51,10 +51,10 @@ static int compare(const void *left, const void *right) {
 
 /* Seconds for a run, each on the `bytes` that were read longest ago. */
 static double time_cold(bench *b, size_t bytes, void (*run)(bench *)) {
-    double samples[MOST_SAMPLES];
+    double samples[MAX_SAMPLES];
     size_t count = 0;
     mr_thread_pool_wake(b->pool);
-    for (double total = 0; count < 3 || (total < FIGURE_SECONDS && count < MOST_SAMPLES);) {
+    for (double total = 0; count < 3 || (total < FIGURE_SECONDS && count < MAX_SAMPLES);) {
         if (b->used + bytes > MEMORY_BYTES)
             b->used = 0;
         b->weights = b->memory + b->used;
@@ -83,23 +83,23 @@ static void run_reads(bench *b) {
     mr_thread_pool_run(b->pool, b->count, read_item, b);
 }
 
-static void multiply_item(void *context, uint32_t item, uint32_t thread) {
+static void matmul_item(void *context, uint32_t item, uint32_t thread) {
     const bench *b = context;
-    float out[PROMPT_ROWS * ITEM_ROWS];
-    mr_product product = {
-        b->matrix, b->packed, mr_input_bytes(b->kernels.input_format[b->matrix.type], WIDTH), b->rows,
-        out,       ITEM_ROWS, b->scratch + thread * mr_matmul_scratch_bytes(WIDTH),           true};
-    product.weights.data = b->weights + item * mr_matrix_bytes(&b->matrix);
-    b->kernels.matmul[b->matrix.type](&product);
+    float out[PREFILL_ROWS * ITEM_ROWS];
+    mr_matmul matmul = {
+        b->matrix, b->packed, mr_input_bytes(b->kernels.input_format[b->matrix.type], HIDDEN_SIZE), b->rows,
+        out,       ITEM_ROWS, b->scratch + thread * mr_matmul_scratch_bytes(HIDDEN_SIZE),           true};
+    matmul.weights.data = b->weights + item * mr_matrix_bytes(&b->matrix);
+    b->kernels.matmul[b->matrix.type](&matmul);
 }
 
-static void run_products(bench *b) {
-    mr_thread_pool_run(b->pool, b->count, multiply_item, b);
+static void run_matmuls(bench *b) {
+    mr_thread_pool_run(b->pool, b->count, matmul_item, b);
 }
 
 static void run_experts(bench *b) {
-    mr_expert_task tasks[MOST_EXPERTS];
-    uint32_t rows[MOST_PICKS];
+    mr_expert_task tasks[MAX_EXPERTS];
+    uint32_t rows[MAX_PICKS];
     for (uint32_t expert = 0; expert < b->count; expert++) {
         tasks[expert] = (mr_expert_task){.first = expert * b->rows, .count = b->rows};
         for (int part = 0; part < MR_PARTS; part++)
@@ -108,7 +108,7 @@ static void run_experts(bench *b) {
         for (uint32_t row = 0; row < b->rows; row++)
             rows[expert * b->rows + row] = row;
     }
-    mr_cpu_experts_run(b->experts, &b->moe, tasks, b->count, rows, b->input, WIDTH, b->out);
+    mr_cpu_experts_run(b->experts, &b->moe, tasks, b->count, rows, b->input, HIDDEN_SIZE, b->out);
 }
 
 static mr_matrix shape(mr_type type, uint32_t rows, uint32_t cols) {
@@ -125,21 +125,22 @@ static double gigabytes_per_second(bench *b, uint32_t threads, uint32_t rows, vo
 
 static void report_type(bench *b, mr_type type) {
     uint32_t threads = mr_thread_pool_threads(b->pool);
-    mr_form form = b->kernels.input_format[type];
-    for (size_t row = 0; row < PROMPT_ROWS; row++)
-        b->kernels.pack[form](b->input + row * WIDTH, WIDTH, b->packed + row * mr_input_bytes(form, WIDTH));
-    b->matrix = shape(type, ITEM_ROWS, WIDTH);
-    printf("%-16s %9.1f", mr_type_describe(type)->name, gigabytes_per_second(b, 1, 1, run_products));
-    printf(" %9.1f", gigabytes_per_second(b, threads, 1, run_products));
-    printf(" %9.1f", gigabytes_per_second(b, threads, 4, run_products));
-    double products_per_byte = (double)PROMPT_ROWS * WIDTH / (double)b->matrix.row_bytes;
-    printf(" %17.0f\n", products_per_byte * gigabytes_per_second(b, threads, PROMPT_ROWS, run_products));
+    mr_input_format format = b->kernels.input_format[type];
+    for (size_t row = 0; row < PREFILL_ROWS; row++)
+        b->kernels.pack[format](b->input + row * HIDDEN_SIZE, HIDDEN_SIZE,
+                                b->packed + row * mr_input_bytes(format, HIDDEN_SIZE));
+    b->matrix = shape(type, ITEM_ROWS, HIDDEN_SIZE);
+    printf("%-16s %9.1f", mr_type_describe(type)->name, gigabytes_per_second(b, 1, 1, run_matmuls));
+    printf(" %9.1f", gigabytes_per_second(b, threads, 1, run_matmuls));
+    printf(" %9.1f", gigabytes_per_second(b, threads, 4, run_matmuls));
+    double products_per_byte = (double)PREFILL_ROWS * HIDDEN_SIZE / (double)b->matrix.row_bytes;
+    printf(" %17.0f\n", products_per_byte * gigabytes_per_second(b, threads, PREFILL_ROWS, run_matmuls));
 }
 
 static void report_experts(bench *b, mr_type gate, mr_type down) {
-    static const uint32_t loads[][2] = {{1, 1}, {2, 1}, {4, 1}, {MOST_EXPERTS, 3}};
-    b->moe.routed[MR_GATE] = b->moe.routed[MR_UP] = shape(gate, HIDDEN, WIDTH);
-    b->moe.routed[MR_DOWN] = shape(down, WIDTH, HIDDEN);
+    static const uint32_t loads[][2] = {{1, 1}, {2, 1}, {4, 1}, {MAX_EXPERTS, 3}};
+    b->moe.routed[MR_GATE] = b->moe.routed[MR_UP] = shape(gate, HIDDEN, HIDDEN_SIZE);
+    b->moe.routed[MR_DOWN] = shape(down, HIDDEN_SIZE, HIDDEN);
     printf("%-8s %-7s", mr_type_describe(gate)->name, mr_type_describe(down)->name);
     for (size_t i = 0; i < MR_COUNT(loads); i++) {
         b->count = loads[i][0];
@@ -151,9 +152,9 @@ static void report_experts(bench *b, mr_type gate, mr_type down) {
 }
 
 static moraine_status report_level(bench *b, mr_cpu_level level, moraine_error *error) {
-    mr_weights weights = {.dims = {.hidden_size = WIDTH, .expert_width = HIDDEN}};
+    mr_weights weights = {.dims = {.hidden_size = HIDDEN_SIZE, .expert_width = HIDDEN}};
     MR_TRY(mr_cpu_kernels_init(&b->kernels, level, error));
-    MR_TRY(mr_cpu_experts_new(&weights, level, b->pool, MOST_PICKS, &b->experts, error));
+    MR_TRY(mr_cpu_experts_new(&weights, level, b->pool, MAX_PICKS, &b->experts, error));
 
     printf("\n%-16s %9s %9s %9s %17s\n", mr_cpu_level_name(level), "1 thread", "all", "4 rows", "48 rows");
     printf("%-16s %9s %9s %9s %17s\n", "", "GB/s", "GB/s", "GB/s", "G products/s");
@@ -173,21 +174,21 @@ static moraine_status report_level(bench *b, mr_cpu_level level, moraine_error *
 
 static moraine_status report(bench *b, uint32_t threads, moraine_error *error) {
     MR_TRY(mr_thread_pool_new(threads, &b->pool, error));
-    size_t row_bytes = mr_max_input_bytes(WIDTH);
+    size_t row_bytes = mr_max_input_bytes(HIDDEN_SIZE);
     size_t buffer_bytes =
-        (2 * PROMPT_ROWS + MOST_PICKS) * row_bytes + threads * mr_matmul_scratch_bytes(WIDTH);
+        (2 * PREFILL_ROWS + MAX_PICKS) * row_bytes + threads * mr_matmul_scratch_bytes(HIDDEN_SIZE);
     b->memory = mr_pages_alloc(MEMORY_BYTES + buffer_bytes);
     if (!b->memory)
         return mr_fail_memory(error, "the weights");
     b->input = (float *)(b->memory + MEMORY_BYTES);
-    b->out = b->input + (size_t)PROMPT_ROWS * WIDTH;
-    b->packed = (uint8_t *)(b->out + (size_t)MOST_PICKS * WIDTH);
-    b->scratch = b->packed + PROMPT_ROWS * row_bytes;
-    for (size_t i = 0; i < (size_t)PROMPT_ROWS * WIDTH; i++)
+    b->out = b->input + (size_t)PREFILL_ROWS * HIDDEN_SIZE;
+    b->packed = (uint8_t *)(b->out + (size_t)MAX_PICKS * HIDDEN_SIZE);
+    b->scratch = b->packed + PREFILL_ROWS * row_bytes;
+    for (size_t i = 0; i < (size_t)PREFILL_ROWS * HIDDEN_SIZE; i++)
         b->input[i] = sinf((float)i);
     mr_thread_pool_run(b->pool, MEMORY_BYTES / MR_MIB, fill_item, b);
 
-    b->matrix = shape(MR_F32, ITEM_ROWS, WIDTH);
+    b->matrix = shape(MR_F32, ITEM_ROWS, HIDDEN_SIZE);
     printf("reading RAM: %.1f GB/s with 1 thread, ", gigabytes_per_second(b, 1, 0, run_reads));
     printf("%.1f with %u\n", gigabytes_per_second(b, threads, 0, run_reads), threads);
     b->matrix.rows = 0;

@@ -221,8 +221,8 @@ static bool find_cached_mask(const mr_matcher *m, uint16_t from, bool plain, uin
     return false;
 }
 
-/* A string with a length limit is in a new state at each character, but mostly takes the same plain tokens.
- */
+/* A string with a length limit has a new state at each character, but mostly allows the same plain tokens.
+ * Such states share one cached mask. */
 static uint16_t canonical_state(mr_matcher *m) {
     uint32_t number = list_of(m, m->current)[0];
     if (m->states[m->current].count > 1 || number == MR_FRAME_DONE)

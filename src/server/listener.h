@@ -1,5 +1,4 @@
-/* The socket that the server listens on, and the thread that accepts connections as there is room for them.
- */
+/* The listening socket, and the thread that accepts connections as there is room for them. */
 #ifndef MR_SERVER_LISTENER_H
 #define MR_SERVER_LISTENER_H
 

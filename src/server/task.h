@@ -11,6 +11,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+/* /status calls these "waiting", "reading" and "writing". */
 typedef enum mr_phase { MR_PHASE_WAITING, MR_PHASE_PREFILL, MR_PHASE_DECODE } mr_phase;
 
 /* Where the next token's mask is. While it is queued, the turn is the masker's. */

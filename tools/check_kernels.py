@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Checks in the kernels' machine code what a compiler could quietly get wrong: that the hot kernels use the dot and
-matrix instructions, that the doorbells reach the host, that no kernel uses scratch memory, and that a kernel which
-exchanges values between lanes has a portable twin which does not use the same instructions.
+matrix instructions, that the mailbox's flags reach the host, that no kernel uses scratch memory, and that a kernel which
+exchanges values between lanes has a portable version which does not use the same instructions.
 
 AMD's code needs llvm-objdump and llvm-readelf, 19 or later, and NVIDIA's needs cuobjdump and nvdisasm. The exit status
 is 1 after a fault, and otherwise 77 if a target went unchecked for lack of them.
@@ -63,7 +63,7 @@ FAMILIES = {
         "dp4a", r"mma\.sync", r"st\.release\.sys", r"ld\.acquire\.sys", "%globaltimer", "shfl|redux|mma|ldmatrix"
     ),
 }
-# Tuned kernels, and the general ones whose portable twins replace them.
+# Tuned kernels, and the general ones whose portable versions replace them.
 TUNED = r"(?:thin_)?(matvec|hc_down|hc_up|expert_(?:matvec|gemm)_(?:gate_up|down))_.*", r"\1_any"
 
 
@@ -124,7 +124,7 @@ def find_faults(target: str, kernels: list[Kernel]) -> list[str]:
     names = {k.name for k in kernels}
     for k in kernels:
         if re.search(family.cross_lane, k.code) and f"portable_{re.sub(*TUNED, k.name)}" not in names:
-            faults.append(f"{k.name} has a cross-lane instruction, and no portable twin without one")
+            faults.append(f"{k.name} has a cross-lane instruction, and no portable version without one")
     for need, patterns in NEEDS.items():
         instruction = getattr(family, need)
         for pattern in patterns:

@@ -1,3 +1,4 @@
+/* The list of checks, and the words for its failures. */
 #include "selftest/checks.h"
 
 #include <assert.h>
@@ -5,12 +6,12 @@
 #include <stdio.h>
 #include <string.h>
 
-void mr_checks_note(mr_checks *checks, const char *name, double error, double tolerance) {
+void mr_checks_record(mr_checks *checks, const char *name, double error, double tolerance) {
     mr_check *check = checks->list;
     while (check < checks->list + checks->count && strcmp(check->name, name) != 0)
         check++;
     if (check == checks->list + checks->count) {
-        assert(checks->count < MR_MOST_CHECKS);
+        assert(checks->count < MR_MAX_CHECKS);
         checks->count++;
         *check = (mr_check){.tolerance = tolerance};
         snprintf(check->name, sizeof check->name, "%s", name);
@@ -44,10 +45,10 @@ void mr_checks_explain(const mr_checks *checks, char *text, size_t bytes) {
 }
 
 double mr_relative_error(const float *got, const float *expected, size_t count) {
-    double off = 0, size = 0;
+    double difference = 0, norm = 0;
     for (size_t i = 0; i < count; i++) {
-        off += ((double)got[i] - expected[i]) * ((double)got[i] - expected[i]);
-        size += (double)expected[i] * expected[i];
+        difference += ((double)got[i] - expected[i]) * ((double)got[i] - expected[i]);
+        norm += (double)expected[i] * expected[i];
     }
-    return sqrt(off / size);
+    return sqrt(difference / norm);
 }

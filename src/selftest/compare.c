@@ -1,3 +1,5 @@
+/* Compares outputs row by row. A row whose top-k choice differs is only counted, since its values say
+ * nothing. */
 #include "selftest/compare.h"
 
 #include <stdlib.h>
@@ -6,31 +8,31 @@
 /* Of a row. Rounding to 8 and 16 bits leaves about a hundredth, and a value in the wrong place about 1. */
 #define TOLERANCE 0.05
 /* The share of rows that may choose other experts or blocks, as they do at a near-tie. */
-#define MOST_FLIPPED 0.25
+#define MAX_FLIPPED 0.25
 
-mr_sight *mr_sights_add(mr_sight **sights, const mr_sight *like) {
+mr_test_output *mr_test_outputs_add(mr_test_output **outputs, const mr_test_output *like) {
     const size_t values = (size_t)like->rows * like->width, choices = (size_t)like->rows * like->choice_count;
-    while (*sights)
-        sights = &(*sights)->next;
-    mr_sight *sight = *sights =
-        calloc(1, sizeof *sight + values * sizeof(float) + choices * sizeof(uint32_t));
-    if (sight) {
-        *sight = *like;
-        sight->choices = (uint32_t *)(sight->values + values);
+    while (*outputs)
+        outputs = &(*outputs)->next;
+    mr_test_output *output = *outputs =
+        calloc(1, sizeof *output + values * sizeof(float) + choices * sizeof(uint32_t));
+    if (output) {
+        *output = *like;
+        output->choices = (uint32_t *)(output->values + values);
     }
-    return sight;
+    return output;
 }
 
-void mr_sights_free(mr_sight *sights) {
-    while (sights) {
-        mr_sight *next = sights->next;
-        free(sights);
-        sights = next;
+void mr_test_outputs_free(mr_test_output *outputs) {
+    while (outputs) {
+        mr_test_output *next = outputs->next;
+        free(outputs);
+        outputs = next;
     }
 }
 
 /* In any order. */
-static bool chooses_alike(const mr_sight *got, const mr_sight *expected, size_t row) {
+static bool same_choices(const mr_test_output *got, const mr_test_output *expected, size_t row) {
     const size_t count = expected->choice_count;
     size_t found = 0;
     for (size_t i = 0; i < count; i++) {
@@ -42,23 +44,25 @@ static bool chooses_alike(const mr_sight *got, const mr_sight *expected, size_t 
     return found == count;
 }
 
-static double share_flipped(const mr_sight *got, const mr_sight *expected, const char *choosing) {
+static double share_flipped(const mr_test_output *got, const mr_test_output *expected,
+                            const char *choice_check) {
     uint32_t flipped = 0, rows = 0;
     for (; got; got = got->next, expected = expected->next)
-        for (size_t row = 0; got->choosing == choosing && row < got->rows; row++, rows++)
-            flipped += !chooses_alike(got, expected, row);
+        for (size_t row = 0; got->choice_check == choice_check && row < got->rows; row++, rows++)
+            flipped += !same_choices(got, expected, row);
     return (double)flipped / rows;
 }
 
-void mr_sights_compare(const mr_sight *got, const mr_sight *expected, mr_checks *checks) {
-    for (const mr_sight *a = got, *b = expected; a; a = a->next, b = b->next) {
+void mr_test_outputs_compare(const mr_test_output *got, const mr_test_output *expected, mr_checks *checks) {
+    for (const mr_test_output *a = got, *b = expected; a; a = a->next, b = b->next) {
         for (size_t row = 0; row < a->rows; row++)
-            if (chooses_alike(a, b, row))
-                mr_checks_note(
+            if (same_choices(a, b, row))
+                mr_checks_record(
                     checks, a->check,
                     mr_relative_error(a->values + row * a->width, b->values + row * a->width, a->width),
                     TOLERANCE);
-        if (a->choosing)
-            mr_checks_note(checks, a->choosing, share_flipped(got, expected, a->choosing), MOST_FLIPPED);
+        if (a->choice_check)
+            mr_checks_record(checks, a->choice_check, share_flipped(got, expected, a->choice_check),
+                             MAX_FLIPPED);
     }
 }

@@ -1,4 +1,4 @@
-/* Opening a card as its verdict says. */
+/* Opening a GPU as its verdict says. */
 #include "base/callbacks.h"
 #include "base/numbers.h"
 #include "selftest/selftest.h"
@@ -8,9 +8,8 @@
 #include <string.h>
 
 void mr_fallbacks_name(unsigned fallbacks, char *text, size_t bytes) {
-    static const char *const names[] = {"portable kernels for decoding", "portable kernels for prompts",
-                                        "portable kernels for attention",
-                                        "plain launches in place of graphs"};
+    static const char *const names[] = {"portable kernels for decode", "portable kernels for prefill",
+                                        "portable kernels for attention", "eager mode in place of graphs"};
     text[0] = '\0';
     for (size_t i = 0; i < MR_COUNT(names); i++) {
         const size_t used = strlen(text);
@@ -23,28 +22,28 @@ void mr_fallbacks_name(unsigned fallbacks, char *text, size_t bytes) {
     }
 }
 
-moraine_status mr_selftest_renew(uint32_t index, const mr_device_info *card, const moraine_options *options,
+moraine_status mr_selftest_renew(uint32_t index, const mr_device_info *gpu, const moraine_options *options,
                                  mr_selftest *test, moraine_error *error) {
-    const mr_verdict before = mr_verdict_load(options->state_directory, mr_verdict_key(card));
+    const mr_verdict before = mr_verdict_load(options->state_directory, mr_verdict_key(gpu));
     const moraine_status status = mr_selftest_run(index, &before, options->state_directory, test, error);
     const mr_verdict *verdict = status == MORAINE_OK ? &test->verdict : &before;
     moraine_error unsaved;
-    if (mr_verdict_save(options->state_directory, mr_verdict_key(card), verdict, &unsaved) != MORAINE_OK)
+    if (mr_verdict_save(options->state_directory, mr_verdict_key(gpu), verdict, &unsaved) != MORAINE_OK)
         mr_notice(options, "the GPU's self-test will be repeated, because its result is not saved: %s",
                   unsaved.message);
     return status;
 }
 
-static moraine_status find_verdict(uint32_t index, const mr_device_info *card, const moraine_options *options,
+static moraine_status find_verdict(uint32_t index, const mr_device_info *gpu, const moraine_options *options,
                                    mr_verdict *verdict, moraine_error *error) {
-    *verdict = mr_verdict_load(options->state_directory, mr_verdict_key(card));
+    *verdict = mr_verdict_load(options->state_directory, mr_verdict_key(gpu));
     if (verdict->outcome == MR_USABLE || verdict->outcome == MR_UNUSABLE)
         return MORAINE_OK;
     MR_TRY(mr_progress(options, "testing the GPU", 0, 1, error));
     mr_selftest *test = malloc(sizeof *test);
     if (!test)
         return mr_fail_memory(error, "the self-test");
-    const moraine_status status = mr_selftest_renew(index, card, options, test, error);
+    const moraine_status status = mr_selftest_renew(index, gpu, options, test, error);
     if (status == MORAINE_OK)
         *verdict = test->verdict;
     free(test);
@@ -52,34 +51,33 @@ static moraine_status find_verdict(uint32_t index, const mr_device_info *card, c
     return mr_progress(options, "testing the GPU", 1, 1, error);
 }
 
-moraine_status mr_selftest_admit(const mr_device_info *card, const mr_verdict *verdict,
-                                 moraine_error *error) {
+moraine_status mr_selftest_admit(const mr_device_info *gpu, const mr_verdict *verdict, moraine_error *error) {
     if (verdict->outcome == MR_SELFTEST_CRASHED)
         return mr_fail(error, MORAINE_ERROR_DEVICE,
                        "the %s stopped working in the self-test (%s). Start Moraine again, which tries the "
                        "portable kernels",
-                       card->name, verdict->failure);
+                       gpu->name, verdict->failure);
     if (verdict->outcome == MR_UNUSABLE)
         return mr_fail(
             error, MORAINE_ERROR_DEVICE,
             "the %s fails the self-test, even with the portable kernels (%s). That is most likely a fault of "
             "Moraine's, or of the compiler that built its kernels: please report what `moraine doctor` "
-            "prints, and use --devices cpu until then. If the card is overclocked, try its stock settings",
-            card->name, verdict->failure);
+            "prints, and use --devices cpu until then. If the GPU is overclocked, try its stock settings",
+            gpu->name, verdict->failure);
     return MORAINE_OK;
 }
 
 moraine_status mr_selftest_open(uint32_t index, const moraine_options *options, mr_device **device,
                                 moraine_error *error) {
     *device = NULL;
-    mr_device_info card;
+    mr_device_info gpu;
     mr_verdict verdict = {.outcome = MR_USABLE};
-    MR_TRY(mr_device_probe(index, &card, error));
-    if (card.library && strncmp(card.driver, "HIP", strlen("HIP")) == 0) /* a machine may have several */
-        mr_notice(options, "the %s uses %s from %s", card.name, card.driver, card.library);
-    if (card.kernels_digest)
-        MR_TRY(find_verdict(index, &card, options, &verdict, error));
-    MR_TRY(mr_selftest_admit(&card, &verdict, error));
+    MR_TRY(mr_device_probe(index, &gpu, error));
+    if (gpu.library && strncmp(gpu.driver, "HIP", strlen("HIP")) == 0) /* a machine may have several */
+        mr_notice(options, "the %s uses %s from %s", gpu.name, gpu.driver, gpu.library);
+    if (gpu.kernels_digest)
+        MR_TRY(find_verdict(index, &gpu, options, &verdict, error));
+    MR_TRY(mr_selftest_admit(&gpu, &verdict, error));
     if (verdict.fallbacks) {
         char instead[MR_FALLBACKS_TEXT];
         mr_fallbacks_name(verdict.fallbacks, instead, sizeof instead);
@@ -87,7 +85,7 @@ moraine_status mr_selftest_open(uint32_t index, const moraine_options *options, 
             options,
             "the %s fails part of the self-test (%s), so it runs more slowly, with %s. Please report what "
             "`moraine doctor` prints",
-            card.name, verdict.failure, instead);
+            gpu.name, verdict.failure, instead);
     }
     MR_TRY(mr_device_open(index, device, error));
     mr_device_edit_info(*device)->fallbacks = verdict.fallbacks;

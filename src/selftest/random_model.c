@@ -1,3 +1,4 @@
+/* Builds the self-test's random models in one allocation, in two passes: to measure, and to fill. */
 #include "selftest/random_model.h"
 
 #include "backend/gpu/kernels/args.h"
@@ -12,52 +13,52 @@
 static const mr_type GATES[] = {MR_K_GATE_TYPES(TYPE_OF)}, DOWNS[] = {MR_K_DOWN_TYPES(TYPE_OF)},
                      PACKED[] = {MR_K_PACKED_TYPES(PACKED_TYPE_OF)};
 enum { SMALL_DOWNS = 2, EXPERT_LAYERS = MR_COUNT(GATES) + MR_COUNT(DOWNS) - SMALL_DOWNS + 2 };
-_Static_assert((int)EXPERT_LAYERS <= (int)MR_SPECIMEN_MOST_LAYERS, "each type has a layer");
+_Static_assert((int)EXPERT_LAYERS <= (int)MR_RANDOM_MAX_LAYERS, "each type has a layer");
 
 enum { DISTINCT_BLOCKS = 17, LONGEST_BLOCK = 256 }; /* in values, and no block has more bytes */
 
-/* Without memory, it only measures. */
-typedef struct maker {
-    mr_specimen *specimen;
+/* While the model has no memory, it only counts bytes. */
+typedef struct builder {
+    mr_random_model *model;
     const mr_dims *dims;
     size_t used;
     uint64_t draws;
-    uint32_t turn; /* among the packed types */
-} maker;
+    uint32_t next_type; /* among the packed types */
+} builder;
 
 static float noise_of(uint64_t bits) {
     return ((float)(bits >> 40) * 0x1p-23f - 1) * 1.7320508f;
 }
 
-void mr_specimen_noise(uint64_t seed, size_t count, float *values) {
+void mr_random_noise(uint64_t seed, size_t count, float *values) {
     for (size_t i = 0; i < count; i++)
         values[i] = noise_of(mr_random_at(seed, i));
 }
 
-static uint64_t draw(maker *m) {
+static uint64_t draw(builder *m) {
     return mr_random_at(0, m->draws++);
 }
 
-static void *take(maker *m, size_t bytes) {
-    uint8_t *memory = m->specimen->memory ? m->specimen->memory + m->used : NULL;
+static void *take(builder *m, size_t bytes) {
+    uint8_t *memory = m->model->memory ? m->model->memory + m->used : NULL;
     m->used += mr_round_up(bytes, 64);
     return memory;
 }
 
-static const float *vector(maker *m, size_t count, float mean, float spread) {
+static const float *vector(builder *m, size_t count, float mean, float spread) {
     float *values = take(m, count * sizeof *values);
     for (size_t i = 0; values && i < count; i++)
         values[i] = mean + spread * noise_of(draw(m));
     return values;
 }
 
-static const float *norm(maker *m, size_t count) {
+static const float *norm(builder *m, size_t count) {
     return vector(m, count, 1, 0.1f);
 }
 
 /* ---- Matrices ---- */
 
-static void fill_floats(maker *m, mr_type type, size_t count, float size, uint8_t *to) {
+static void fill_floats(builder *m, mr_type type, size_t count, float size, uint8_t *to) {
     const size_t bytes = mr_type_bytes(type, 1);
     for (size_t i = 0; i < count; i++) {
         const float value = size * noise_of(draw(m));
@@ -69,7 +70,7 @@ static void fill_floats(maker *m, mr_type type, size_t count, float size, uint8_
 }
 
 /* Draws bytes until their values are of about `size`, which needs no knowledge of the type's layout. */
-static void draw_block(maker *m, mr_type type, float size, uint64_t *block) {
+static void draw_block(builder *m, mr_type type, float size, uint64_t *block) {
     const mr_type_info *info = mr_type_describe(type);
     for (float squares = 0; !(squares > 0.4f && squares < 2);) {
         for (size_t word = 0; word < mr_divide_up(info->block_bytes, sizeof *block); word++)
@@ -83,7 +84,7 @@ static void draw_block(maker *m, mr_type type, float size, uint64_t *block) {
     }
 }
 
-static void fill_blocks(maker *m, mr_type type, size_t count, float size, uint8_t *to) {
+static void fill_blocks(builder *m, mr_type type, size_t count, float size, uint8_t *to) {
     const mr_type_info *info = mr_type_describe(type);
     uint64_t blocks[DISTINCT_BLOCKS][LONGEST_BLOCK / sizeof(uint64_t)];
     for (size_t i = 0; i < DISTINCT_BLOCKS; i++)
@@ -93,27 +94,27 @@ static void fill_blocks(maker *m, mr_type type, size_t count, float size, uint8_
 }
 
 /* Its outputs are about as large as its inputs. */
-static mr_matrix matrix(maker *m, mr_type type, uint32_t rows, uint32_t cols) {
+static mr_matrix matrix(builder *m, mr_type type, uint32_t rows, uint32_t cols) {
     const size_t row_bytes = mr_type_bytes(type, cols);
     uint8_t *data = take(m, rows * row_bytes);
     if (data)
         (mr_type_describe(type)->block_values == 1 ? fill_floats : fill_blocks)(m, type, (size_t)rows * cols,
                                                                                 1 / sqrtf((float)cols), data);
-    return (mr_matrix){data, &m->specimen->file, type, rows, cols, row_bytes};
+    return (mr_matrix){data, &m->model->file, type, rows, cols, row_bytes};
 }
 
 /* Of the next packed type that suits `cols`. */
-static mr_matrix packed(maker *m, uint32_t rows, uint32_t cols) {
+static mr_matrix packed(builder *m, uint32_t rows, uint32_t cols) {
     mr_type type;
     do
-        type = PACKED[m->turn++ % MR_COUNT(PACKED)];
+        type = PACKED[m->next_type++ % MR_COUNT(PACKED)];
     while (cols % mr_type_describe(type)->block_values);
     return matrix(m, type, rows, cols);
 }
 
 /* ---- Parts of a model ---- */
 
-static mr_hc mixer(maker *m, mr_type type) {
+static mr_hc hyper_connection(builder *m, mr_type type) {
     const uint32_t wide = MR_HC_STREAMS * m->dims->hidden_size, rank = m->dims->hc_rank;
     if (!mr_has_hc(m->dims))
         return (mr_hc){.norm = norm(m, m->dims->hidden_size)};
@@ -124,12 +125,12 @@ static mr_hc mixer(maker *m, mr_type type) {
     return made;
 }
 
-static mr_hc last_mixer(mr_hc like) {
+static mr_hc output_hc_of(mr_hc like) {
     like.inject = (mr_matrix){0};
     return like;
 }
 
-static mr_attention attention(maker *m, bool sparse) {
+static mr_attention attention(builder *m, bool sparse) {
     const mr_dims *d = m->dims;
     mr_attention made = {.sparse = sparse};
     made.q = matrix(m, MR_Q8_0, 2 * d->heads * MR_HEAD, d->hidden_size);
@@ -147,7 +148,7 @@ static mr_attention attention(maker *m, bool sparse) {
     return made;
 }
 
-static mr_delta delta(maker *m) {
+static mr_delta delta(builder *m) {
     const uint32_t width = m->dims->hidden_size, heads = m->dims->value_heads;
     const uint32_t channels = (2 * m->dims->key_heads + heads) * MR_DELTA_HEAD;
     mr_delta made = {.qkv = matrix(m, MR_Q8_0, channels, width)};
@@ -163,7 +164,7 @@ static mr_delta delta(maker *m) {
     return made;
 }
 
-static mr_moe moe(maker *m, mr_type gate, mr_type up, mr_type down) {
+static mr_moe moe(builder *m, mr_type gate, mr_type up, mr_type down) {
     const mr_dims *d = m->dims;
     const mr_type types[MR_PARTS] = {gate, up, down};
     mr_moe made = {0};
@@ -184,7 +185,7 @@ static mr_moe moe(maker *m, mr_type gate, mr_type up, mr_type down) {
     return made;
 }
 
-static mr_ngram_weights ngram(maker *m) {
+static mr_ngram_weights ngram(builder *m) {
     const mr_dims *d = m->dims;
     const uint32_t wide = MR_HC_STREAMS * d->hidden_size, values = d->ngram_heads * d->ngram_width;
     mr_ngram_weights made = {.table = matrix(m, MR_IQ4_NL, d->vocabulary * d->ngram_heads, d->ngram_width)};
@@ -197,20 +198,20 @@ static mr_ngram_weights ngram(maker *m) {
     return made;
 }
 
-static mr_affine affine(maker *m, uint32_t rows, uint32_t cols) {
+static mr_affine affine(builder *m, uint32_t rows, uint32_t cols) {
     mr_affine made = {.matrix = matrix(m, MR_BF16, rows, cols)};
     made.bias = vector(m, rows, 0, 0.3f);
     return made;
 }
 
-static mr_layer_norm layer_norm(maker *m, uint32_t width) {
+static mr_layer_norm layer_norm(builder *m, uint32_t width) {
     mr_layer_norm made = {.scale = norm(m, width)};
     made.bias = vector(m, width, 0, 0.3f);
     return made;
 }
 
 /* With heads of the real size. */
-static void add_vision(maker *m, mr_vision *v, mr_vision_layer *layer) {
+static void add_vision(builder *m, mr_vision *v, mr_vision_layer *layer) {
     *v = (mr_vision){.layer_count = 1,
                      .hidden_size = 144,
                      .mlp_size = 208,
@@ -234,7 +235,7 @@ static void add_vision(maker *m, mr_vision *v, mr_vision_layer *layer) {
 
 /* ---- Models ---- */
 
-static mr_dims dims_of(mr_specimen_kind kind) {
+static mr_dims dims_of(mr_random_model_kind kind) {
     mr_dims d = {.hidden_size = 256,
                  .hc_count = MR_HC_STREAMS,
                  .vocabulary = 201,
@@ -253,20 +254,20 @@ static mr_dims dims_of(mr_specimen_kind kind) {
                  .ngram_heads = 2,
                  .ngram_width = 32,
                  .epsilon = 1e-6f};
-    if (kind == MR_SPECIMEN_HEADS) {
+    if (kind == MR_RANDOM_ATTENTION) {
         d.attention_layers = 1;
         d.hidden_size = 64;
         d.heads = 12;
-    } else if (kind == MR_SPECIMEN_LAYERS) {
+    } else if (kind == MR_RANDOM_LAYERS) {
         d.delta_layers = d.attention_layers = d.mtp_layers = 1;
         d.value_heads = 3;
-    } else if (kind == MR_SPECIMEN_EXPERTS) {
+    } else if (kind == MR_RANDOM_EXPERTS) {
         d.delta_layers = EXPERT_LAYERS;
         d.hidden_size = 2 * LONGEST_BLOCK;
         d.expert_width = LONGEST_BLOCK;
         d.hc_rank = 32; /* each of its many layers has a copy in VRAM */
     } else {
-        d.arch = kind == MR_SPECIMEN_QWEN35 ? MR_ARCH_QWEN35 : MR_ARCH_QWEN35MOE;
+        d.arch = kind == MR_RANDOM_QWEN35 ? MR_ARCH_QWEN35 : MR_ARCH_QWEN35MOE;
         d.hc_count = 1;
         d.delta_gate = MR_DELTA_GATE_SILU;
         d.delta_layers = d.attention_layers = d.mtp_layers = 1;
@@ -275,13 +276,13 @@ static mr_dims dims_of(mr_specimen_kind kind) {
         d.hc_rank = d.index_heads = d.index_blocks = d.ngram_heads = d.ngram_width = 0;
         d.ngram_layer = UINT32_MAX;
     }
-    if (kind == MR_SPECIMEN_QWEN35)
+    if (kind == MR_RANDOM_QWEN35)
         d.experts = d.experts_used = d.expert_width = 0;
     d.layers = d.delta_layers + d.attention_layers;
     return d;
 }
 
-static void add_draft_layer(maker *m, mr_weights *weights) {
+static void add_mtp_layer(builder *m, mr_weights *weights) {
     const mr_dims *d = m->dims;
     mr_layer *layer = &weights->layers[d->layers];
     *layer = weights->layers[d->layers - 1];
@@ -295,9 +296,9 @@ static void add_draft_layer(maker *m, mr_weights *weights) {
     weights->mtp.output_hc = weights->output_hc;
 }
 
-/* Each type is paired with a small one: on a GPU with 64 KiB of shared memory, a layer with a large type gets
- * only the kernels for thin patches. */
-static void vary_experts(maker *m, mr_layer *layers) {
+/* Each type is paired with a small one: on a GPU with 64 KiB of shared memory, a layer with a large type
+ * gets only the kernels for thin expert tiles. */
+static void vary_experts(builder *m, mr_layer *layers) {
     for (size_t i = 0; i < MR_COUNT(GATES); i++)
         layers++->moe = moe(m, GATES[i], GATES[i], DOWNS[i % SMALL_DOWNS]);
     for (size_t i = SMALL_DOWNS; i < MR_COUNT(DOWNS); i++)
@@ -309,48 +310,48 @@ static void vary_experts(maker *m, mr_layer *layers) {
 }
 
 /* DeltaNet layers come first. Layers share the weights in which they need not differ. */
-static void build(maker *m, mr_specimen_kind kind) {
-    mr_weights *weights = &m->specimen->weights;
-    *weights = (mr_weights){.dims = dims_of(kind), .layers = m->specimen->layers};
+static void build(builder *m, mr_random_model_kind kind) {
+    mr_weights *weights = &m->model->weights;
+    *weights = (mr_weights){.dims = dims_of(kind), .layers = m->model->layers};
     const mr_dims *d = m->dims = &weights->dims;
     weights->embedding = matrix(m, MR_Q4_0, d->vocabulary, d->hidden_size);
     weights->output = packed(m, d->vocabulary, d->hidden_size);
     if (d->ngram_heads)
         weights->ngram = ngram(m);
 
-    mr_layer like = {.attention_hc = mixer(m, MR_BF16)};
-    like.moe_hc = kind == MR_SPECIMEN_LAYERS ? mixer(m, MR_Q8_0) : like.attention_hc;
+    mr_layer like = {.attention_hc = hyper_connection(m, MR_BF16)};
+    like.moe_hc = kind == MR_RANDOM_LAYERS ? hyper_connection(m, MR_Q8_0) : like.attention_hc;
     like.delta = delta(m);
     like.attention = d->attention_layers ? attention(m, d->index_heads > 0) : (mr_attention){0};
     like.moe = moe(m, MR_Q8_0, MR_Q8_0, MR_Q8_0);
     like.control_vector =
         mr_has_hc(d) ? NULL : vector(m, d->hidden_size, 0, 1 / sqrtf((float)d->hidden_size));
-    weights->steering_projects = kind == MR_SPECIMEN_QWEN35;
-    weights->output_hc = last_mixer(like.attention_hc);
+    weights->steering_projects = kind == MR_RANDOM_QWEN35;
+    weights->output_hc = output_hc_of(like.attention_hc);
     for (uint32_t i = 0; i < d->layers; i++) {
         like.attends = i >= d->delta_layers;
         like.kind_index = like.attends ? i - d->delta_layers : i;
         weights->layers[i] = like;
     }
     if (d->mtp_layers)
-        add_draft_layer(m, weights);
-    if (kind == MR_SPECIMEN_EXPERTS)
+        add_mtp_layer(m, weights);
+    if (kind == MR_RANDOM_EXPERTS)
         vary_experts(m, weights->layers);
-    if (kind == MR_SPECIMEN_QWEN35)
-        add_vision(m, &m->specimen->vision, &m->specimen->vision_layer);
+    if (kind == MR_RANDOM_QWEN35)
+        add_vision(m, &m->model->vision, &m->model->vision_layer);
 }
 
-moraine_status mr_specimen_make(mr_specimen *specimen, mr_specimen_kind kind, moraine_error *error) {
-    *specimen = (mr_specimen){0};
-    maker measure = {.specimen = specimen};
+moraine_status mr_random_model_make(mr_random_model *model, mr_random_model_kind kind, moraine_error *error) {
+    *model = (mr_random_model){0};
+    builder measure = {.model = model};
     build(&measure, kind);
-    if (!(specimen->memory = malloc(measure.used)))
+    if (!(model->memory = malloc(measure.used)))
         return mr_fail_memory(error, "the self-test");
-    build(&(maker){.specimen = specimen}, kind);
-    return mr_file_wrap(&specimen->file, "the self-test's weights", specimen->memory, measure.used, error);
+    build(&(builder){.model = model}, kind);
+    return mr_file_wrap(&model->file, "the self-test's weights", model->memory, measure.used, error);
 }
 
-void mr_specimen_free(mr_specimen *specimen) {
-    mr_file_close(&specimen->file);
-    free(specimen->memory);
+void mr_random_model_free(mr_random_model *model) {
+    mr_file_close(&model->file);
+    free(model->memory);
 }

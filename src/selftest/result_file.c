@@ -1,3 +1,4 @@
+/* Loads and saves verdicts: one small file for each key, or a table in memory without a state directory. */
 #include "selftest/result_file.h"
 
 #include "base/hash.h"
@@ -27,10 +28,10 @@ _Static_assert(sizeof(verdict_file) == 272, "another layout needs another versio
 static verdict_file unsaved[16];
 static pthread_mutex_t unsaved_lock = PTHREAD_MUTEX_INITIALIZER;
 
-uint64_t mr_verdict_key(const mr_device_info *card) {
-    const char *const texts[] = {MORAINE_VERSION, card->name,           card->bus_id,
-                                 card->driver,    card->driver_release, card->library ? card->library : ""};
-    uint64_t key = card->kernels_digest;
+uint64_t mr_verdict_key(const mr_device_info *gpu) {
+    const char *const texts[] = {MORAINE_VERSION, gpu->name,           gpu->bus_id,
+                                 gpu->driver,     gpu->driver_release, gpu->library ? gpu->library : ""};
+    uint64_t key = gpu->kernels_digest;
     for (size_t i = 0; i < MR_COUNT(texts); i++)
         key = mr_random_at(key, mr_hash_bytes(texts[i], strlen(texts[i])));
     return key;
@@ -72,11 +73,11 @@ mr_verdict mr_verdict_load(const char *state_directory, uint64_t key) {
                                       ? read_file(path_of(state_directory, key).text)
                                       : find_unsaved(key);
     const mr_verdict *verdict = &contents.verdict;
-    const bool sound = contents.version == VERSION && contents.key == key &&
+    const bool valid = contents.version == VERSION && contents.key == key &&
                        contents.checksum == checksum(&contents) && verdict->outcome <= MR_SELFTEST_CRASHED &&
                        verdict->fallbacks < 2 * MR_EAGER_MODE &&
                        verdict->failure[sizeof verdict->failure - 1] == '\0';
-    return sound ? *verdict : (mr_verdict){0};
+    return valid ? *verdict : (mr_verdict){0};
 }
 
 moraine_status mr_verdict_save(const char *state_directory, uint64_t key, const mr_verdict *verdict,

@@ -49,12 +49,12 @@ class Doctor(ProgramTest):
         text = self.output("doctor")
         self.assertRegex(text, r"(?m)^GPU 0 +Simulated GPU")
         self.assertRegex(text, r"(?m)^  Self-test  passed with fallbacks")
-        self.assertRegex(text, r"(?m)^    decode: mixer, BF16 +0.05 +\S+ FAIL +0.0\d+ ok *$")
+        self.assertRegex(text, r"(?m)^    decode: hyper-connection, BF16 +0.05 +\S+ FAIL +0.0\d+ ok *$")
         self.assertRegex(text, r"(?m)^    doorbell +0.00 +0.0000 ok *$")
-        self.assertRegex(text, r"(?m)^Warning: GPU 0 fails part of the self-test.*portable kernels for decoding")
+        self.assertRegex(text, r"(?m)^Warning: GPU 0 fails part of the self-test.*portable kernels for decode")
 
         out, err = self.expect(0, "run", "--think", "off", "--temperature", "0", "--max-new", "2", "-p", "Hi")
-        self.assertIn("portable kernels for decoding", err)
+        self.assertIn("portable kernels for decode", err)
         self.assertNotIn("testing the GPU", err)
         self.assertTrue(out.strip())
 

@@ -1,3 +1,4 @@
+// Kernels that exercise each primitive of port.h, and, on the simulator, each mistake that it must find.
 #include "backend/gpu/kernels/port.h"
 
 #include "probes.h"
@@ -16,7 +17,7 @@ MR_DEVICE T *shared_as() {
 MR_KERNEL(probe_add, PROBE_THREADS, 1, probe_arguments) {
     int i = ((block_z() * 2 + block_y()) * grid_x() + block_x()) * PROBE_THREADS + thread_id();
     prefetch(at<uint32_t>(a.in) + i);
-    at<uint32_t>(a.out)[i] = load_once<uint32_t>(at<uint32_t>(a.in) + i) + a.number;
+    at<uint32_t>(a.out)[i] = load_streaming<uint32_t>(at<uint32_t>(a.in) + i) + a.number;
 }
 
 // The last warp leaves before the barrier. After the rows comes a sum.
@@ -30,11 +31,11 @@ MR_KERNEL(probe_lanes, PROBE_THREADS + WARP, 1, probe_arguments) {
     probe_lanes_row row;
     row.shuffled = shuffle(word, static_cast<int>(word % WARP));
     row.mirrored = shuffle_xor(float_bits(shuffle_xor(bits_float(word), 28)), 3);
-    row.votes = warp_votes(word & 1);
-    row.most = warp_max(word);
+    row.votes = warp_ballot(word & 1);
+    row.max = warp_max(word);
     words[thread] = word;
     sync_warp();
-    sync_block();
+    sync_threads();
     row.neighbour = words[(thread + WARP + 1) % PROBE_THREADS];
     row.old_sum = atomic_add(totals, 1);
     at<probe_lanes_row>(a.out)[thread] = row;
@@ -45,45 +46,45 @@ MR_KERNEL(probe_arithmetic, PROBE_THREADS, 1, probe_arguments) {
     const uint32_t *bits = at<uint32_t>(a.in) + 3 * i;
     float x = bits_float(bits[0]), y = bits_float(bits[1]), z = bits_float(bits[2]);
     probe_arithmetic_row &row = at<probe_arithmetic_row>(a.out)[i];
-    row.dot = dot4(bits[0], bits[1], i);
-    row.bits = count_bits(bits[0]);
-    row.nearest = nearest(x);
-    row.picked = pick_bytes(bits[0], bits[1], bits[2] & 0xffff7777);
+    row.dot = dp4a(bits[0], bits[1], i);
+    row.bits = popcount(bits[0]);
+    row.round_to_int = round_to_int(x);
+    row.picked = byte_perm(bits[0], bits[1], bits[2] & 0xffff7777);
     row.packed = pack_f16(x, y);
     row.half = f16_float(bits[2]);
-    row.fused = fused(x, y, z);
+    row.fma_f32 = fma_f32(x, y, z);
     row.maximum = maximum(x, y);
     row.absolute = absolute(x);
     row.exp = fast_exp(z);
     row.log = fast_log(absolute(x));
     row.rsqrt = fast_rsqrt(absolute(x));
     row.reciprocal = reciprocal(x);
-    Floats2 shorts = unpack_short(pack_short(x, y));
-    row.shorts[0] = shorts.v[0];
-    row.shorts[1] = shorts.v[1];
+    Floats2 x16 = unpack_x16(pack_x16(x, y));
+    row.x16[0] = x16.v[0];
+    row.x16[1] = x16.v[1];
 }
 
 // out = 2 A B^T for the two 16 x 16 matrices at `in`, then whether each pair of a tile lies in a row.
-MR_KERNEL(probe_product, WARP, 1, probe_arguments) {
+MR_KERNEL(probe_mma, WARP, 1, probe_arguments) {
     bool f16 = a.number & PROBE_F16;
     uint16_t *matrices = shared_as<uint16_t>();
     for (int i = 2 * thread_id(); i < 2 * 16 * 16; i += 2 * WARP) {
         float low = at<float>(a.in)[i], high = at<float>(a.in)[i + 1];
         shared_as<uint32_t>()[(i / 16 * PROBE_STRIDE + i % 16) / 2] =
-            f16 ? pack_f16(low, high) : pack_short(low, high);
+            f16 ? pack_f16(low, high) : pack_x16(low, high);
     }
     sync_warp();
     const uint16_t *second = matrices + 16 * PROBE_STRIDE;
-    OperandA left = load_a(matrices, PROBE_STRIDE);
-    OperandB right =
+    FragmentA left = load_a(matrices, PROBE_STRIDE);
+    FragmentB right =
         a.number & PROBE_TRANSPOSED ? load_b_transposed(second, PROBE_STRIDE) : load_b(second, PROBE_STRIDE);
     Tile tile = {};
-    MR_ROLLED
+    MR_NO_UNROLL
     for (int repeat = 0; repeat < 2; repeat++) {
         if (f16)
-            multiply_f16(tile, left, right);
+            mma_f16(tile, left, right);
         else
-            multiply_short(tile, left, right);
+            mma_x16(tile, left, right);
     }
     bool pairs = true;
     MR_UNROLL
@@ -105,10 +106,10 @@ MR_KERNEL(probe_pipeline, PROBE_THREADS, 1, probe_arguments) {
                        at<Words4>(a.in) + stage * PROBE_THREADS + thread);
         copy_commit();
         copy_wait<1>();
-        sync_block();
+        sync_threads();
         if (stage)
             sum += buffers[(stage - 1) % 2 * PROBE_THREADS + PROBE_THREADS - 1 - thread].v[0];
-        sync_block();
+        sync_threads();
     }
     at<uint32_t>(a.out)[thread] = sum;
 }
@@ -136,7 +137,7 @@ MR_KERNEL(probe_mistake, PROBE_THREADS, 1, probe_arguments) {
     switch (a.number) {
     case PROBE_DIVERGENT_BARRIER:
         if (thread != 40)
-            sync_block();
+            sync_threads();
         break;
     case PROBE_DIVERGENT_SHUFFLES:
         if (thread % 2)

@@ -18,14 +18,14 @@ typedef struct probe_arguments {
 
 /* What probe_lanes makes of a thread's word. */
 typedef struct probe_lanes_row {
-    uint32_t shuffled, mirrored, votes, most, neighbour, old_sum;
+    uint32_t shuffled, mirrored, votes, max, neighbour, old_sum;
 } probe_lanes_row;
 
 /* What probe_arithmetic makes of x, y and z, read as bits or as floats. */
 typedef struct probe_arithmetic_row {
-    int32_t dot, bits, nearest;
+    int32_t dot, bits, round_to_int;
     uint32_t picked, packed;
-    float half, fused, maximum, absolute, exp, log, rsqrt, reciprocal, shorts[2];
+    float half, fma_f32, maximum, absolute, exp, log, rsqrt, reciprocal, x16[2];
 } probe_arithmetic_row;
 
 typedef struct probe_mailbox {
@@ -33,7 +33,7 @@ typedef struct probe_mailbox {
     uint32_t question, answer;
 } probe_mailbox;
 
-enum probe_product { PROBE_F16 = 1, PROBE_TRANSPOSED = 2 };
+enum probe_mma_flags { PROBE_F16 = 1, PROBE_TRANSPOSED = 2 };
 
 enum probe_mistake {
     PROBE_DIVERGENT_BARRIER,

@@ -20,8 +20,8 @@
 #define LIMIT 0.03
 
 enum {
-    WIDTH = 2560,
-    MIXER_RANK = 320,
+    HIDDEN_SIZE = 2560,
+    HC_RANK = 320,
     EXPERT_WIDTH = 640,
     EXPERTS = 512,
     EXPERTS_USED = 10,
@@ -36,7 +36,7 @@ static const mr_type types[] = {MR_TYPES(TYPE)};
 static const char *const scale_names[SCALE_KINDS] = {"ordinary", "zero", "subnormal", "extreme"};
 
 static bool simulated;
-static bool x16_is_f16; /* prompts may be computed in f16, which lacks the range for some scales */
+static bool x16_is_f16; /* prefill may be computed in f16, which lacks the range for some scales */
 
 /* ---- Comparing ---- */
 
@@ -44,16 +44,16 @@ typedef struct label {
     char text[96];
 } label;
 
-typedef struct duel {
+typedef struct comparison {
     op_case op_case;
     uint32_t rows;
     op_result got, expected;
-} duel;
+} comparison;
 
 /* What a test is not about is as small as it can be. */
-static mr_dims least_dims(uint32_t layers) {
+static mr_dims smallest_dims(uint32_t layers) {
     return (mr_dims){.layers = layers,
-                     .hidden_size = WIDTH,
+                     .hidden_size = HIDDEN_SIZE,
                      .vocabulary = 64,
                      .context = 4096,
                      .hc_count = MR_HC_STREAMS,
@@ -86,8 +86,8 @@ static float *random_streams(synthetic *model, const uint32_t *passes) {
 
 /* Half of each layer's experts are cached, and the others cross PCIe. The reference reads all rows at once.
  */
-static duel run_both(op_case t, bool same_routing) {
-    duel d = {.op_case = t, .rows = op_case_rows(t.passes)};
+static comparison run_both(op_case t, bool same_routing) {
+    comparison d = {.op_case = t, .rows = op_case_rows(t.passes)};
     runner_gpu gpu = {.cached = 0.5f, .in_ram = 1, .pcie_fraction = 1};
     suite_target target = runner_gpu_target(&gpu);
     d.got = op_case_run(&target, &t, NULL);
@@ -101,13 +101,13 @@ static duel run_both(op_case t, bool same_routing) {
     return d;
 }
 
-static void free_duel(duel *d) {
+static void free_comparison(comparison *d) {
     op_result_free(&d->got);
     op_result_free(&d->expected);
 }
 
 /* `row` counts through all layers. NaN if the reference is all zeros, which would prove nothing. */
-static double row_error(const duel *d, size_t row) {
+static double row_error(const comparison *d, size_t row) {
     size_t values = d->got.value_count, weights = d->got.weight_count;
     const float *expected = d->expected.values + row * values;
     size_t first = 0;
@@ -121,7 +121,7 @@ static double row_error(const duel *d, size_t row) {
     return isnan(other) || other > error ? other : error;
 }
 
-static bool chooses_alike(const duel *d, size_t row) {
+static bool same_choices(const comparison *d, size_t row) {
     size_t count = d->got.choice_count;
     return memcmp(d->got.choices + row * count, d->expected.choices + row * count,
                   count * sizeof(uint32_t)) == 0;
@@ -130,7 +130,7 @@ static bool chooses_alike(const duel *d, size_t row) {
 /* Compares a model's layers, names each pass that is wrong, and frees the model. */
 static void check_layers(synthetic *model, op_kind operation, const uint32_t *passes, const label *labels) {
     float *streams = random_streams(model, passes);
-    duel d = run_both((op_case){&model->weights, operation, passes, streams}, true);
+    comparison d = run_both((op_case){&model->weights, operation, passes, streams}, true);
     uint32_t wrong = 0;
     double worst = 0;
     for (size_t layer = 0, row = 0; layer < model->weights.dims.layers; layer++) {
@@ -148,7 +148,7 @@ static void check_layers(synthetic *model, op_kind operation, const uint32_t *pa
         }
     }
     print_message("cases: %u, largest error of a row: %.4f\n", model->weights.dims.layers, worst);
-    free_duel(&d);
+    free_comparison(&d);
     free(streams);
     synthetic_free(model);
     assert_int_equal(wrong, 0);
@@ -184,7 +184,7 @@ static void for_each_selection(void (*check)(const selection *), random_scales f
             }
             static const uint32_t decode_passes[] = {1, 3, MR_DECODE_ROWS, 0};
             if (x16_is_f16 && round >= SCALES_SUBNORMAL) {
-                print_message("skipped: prompts with %s scales, which f16 cannot hold\n", scale_names[round]);
+                print_message("skipped: prefill with %s scales, which f16 cannot hold\n", scale_names[round]);
                 s.passes = decode_passes;
             }
             check(&s);
@@ -193,38 +193,38 @@ static void for_each_selection(void (*check)(const selection *), random_scales f
 }
 
 /* A norm that undoes the gain keeps the gates from saturating. */
-static void check_mixers_down(const selection *s) {
-    mr_dims dims = least_dims(s->count);
-    dims.hc_rank = simulated ? 32 : MIXER_RANK;
+static void check_hc_down(const selection *s) {
+    mr_dims dims = smallest_dims(s->count);
+    dims.hc_rank = simulated ? 32 : HC_RANK;
     synthetic model = synthetic_new(dims, false);
     label labels[MR_COUNT(types)];
     for (uint32_t i = 0; i < s->count; i++) {
-        mr_hc *mixer = &model.weights.layers[i].attention_hc;
-        float gain = synthetic_retype(&model, &mixer->down, s->types[i], s->scales[i]);
-        synthetic_retype(&model, &mixer->inject, s->types[i], s->scales[i]);
-        mixer->norm = synthetic_vector(&model, (size_t)MR_HC_STREAMS * WIDTH, MR_HC_STREAMS / gain);
-        labels[i] = label_of("mixer down and inject", s->types[i], s->scales[i]);
+        mr_hc *hc = &model.weights.layers[i].attention_hc;
+        float gain = synthetic_retype(&model, &hc->down, s->types[i], s->scales[i]);
+        synthetic_retype(&model, &hc->inject, s->types[i], s->scales[i]);
+        hc->norm = synthetic_vector(&model, (size_t)MR_HC_STREAMS * HIDDEN_SIZE, MR_HC_STREAMS / gain);
+        labels[i] = label_of("hyper-connection down and inject", s->types[i], s->scales[i]);
     }
     check_layers(&model, OP_HC_PRE, s->passes, labels);
 }
 
-static void check_mixers_up(const selection *s) {
-    mr_dims dims = least_dims(s->count);
-    dims.hc_rank = (uint32_t)mr_round_up(MIXER_RANK, s->granule);
-    dims.hidden_size = simulated ? FEW_ROWS : WIDTH;
+static void check_hc_up(const selection *s) {
+    mr_dims dims = smallest_dims(s->count);
+    dims.hc_rank = (uint32_t)mr_round_up(HC_RANK, s->granule);
+    dims.hidden_size = simulated ? FEW_ROWS : HIDDEN_SIZE;
     synthetic model = synthetic_new(dims, false);
     label labels[MR_COUNT(types)];
     for (uint32_t i = 0; i < s->count; i++) {
-        mr_hc *mixer = &model.weights.layers[i].attention_hc;
-        float gain = synthetic_retype(&model, &mixer->up, s->types[i], s->scales[i]);
-        mixer->down = synthetic_floats(&model, 2 / gain, mixer->down.rows, mixer->down.cols);
-        labels[i] = label_of("mixer up", s->types[i], s->scales[i]);
+        mr_hc *hc = &model.weights.layers[i].attention_hc;
+        float gain = synthetic_retype(&model, &hc->up, s->types[i], s->scales[i]);
+        hc->down = synthetic_floats(&model, 2 / gain, hc->down.rows, hc->down.cols);
+        labels[i] = label_of("hyper-connection up", s->types[i], s->scales[i]);
     }
     check_layers(&model, OP_HC_PRE, s->passes, labels);
 }
 
 static void check_projections(const selection *s) {
-    mr_dims dims = least_dims(s->count);
+    mr_dims dims = smallest_dims(s->count);
     dims.key_heads = simulated ? 1 : 16;
     dims.value_heads = simulated ? 2 : 48;
     synthetic model = synthetic_new(dims, false);
@@ -244,7 +244,7 @@ static void check_projections(const selection *s) {
 
 /* More than half of the experts are used, so that each row has some that are cached and some that are not. */
 static synthetic new_experts_model(uint32_t layers, uint32_t width, uint32_t expert_width) {
-    mr_dims dims = least_dims(layers);
+    mr_dims dims = smallest_dims(layers);
     dims.hidden_size = width;
     dims.experts = simulated ? 2 : EXPERTS_USED + 2;
     dims.experts_used = simulated ? 2 : EXPERTS_USED;
@@ -279,21 +279,21 @@ static void check_experts_of_size(const selection *s, uint32_t width, uint32_t e
 
 static void check_experts(const selection *s) {
     if (simulated) {
-        check_experts_of_size(s, WIDTH, FEW_ROWS);
+        check_experts_of_size(s, HIDDEN_SIZE, FEW_ROWS);
         check_experts_of_size(s, 2 * LONG_BLOCK, EXPERT_WIDTH);
     } else {
-        check_experts_of_size(s, WIDTH, EXPERT_WIDTH);
+        check_experts_of_size(s, HIDDEN_SIZE, EXPERT_WIDTH);
     }
 }
 
-static void mixers_down(void **state) {
+static void hc_down(void **state) {
     (void)state;
-    for_each_selection(check_mixers_down, SCALES_ORDINARY);
+    for_each_selection(check_hc_down, SCALES_ORDINARY);
 }
 
-static void mixers_up(void **state) {
+static void hc_up(void **state) {
     (void)state;
-    for_each_selection(check_mixers_up, SCALES_ZERO);
+    for_each_selection(check_hc_up, SCALES_ZERO);
 }
 
 static void projections(void **state) {
@@ -313,7 +313,7 @@ static void experts_of_mixed_types(void **state) {
         {MR_Q2_0, MR_Q6_K, MR_F32},      {MR_Q8_0, MR_IQ1_M, MR_Q5_1},
     };
     uint32_t count = simulated ? 2 : MR_COUNT(mixes);
-    synthetic model = new_experts_model(count, WIDTH, EXPERT_WIDTH);
+    synthetic model = new_experts_model(count, HIDDEN_SIZE, EXPERT_WIDTH);
     label labels[MR_COUNT(mixes)];
     for (uint32_t i = 0; i < count; i++) {
         retype_experts(&model, i, mixes[i], i % 2 ? SCALES_ZERO : SCALES_ORDINARY);
@@ -328,8 +328,8 @@ static void experts_of_mixed_types(void **state) {
 
 static void ngram_rows_of_160(void **state) {
     (void)state;
-    mr_dims dims = least_dims(1);
-    dims.hidden_size = simulated ? 256 : WIDTH;
+    mr_dims dims = smallest_dims(1);
+    dims.hidden_size = simulated ? 256 : HIDDEN_SIZE;
     dims.ngram_heads = 16;
     dims.ngram_width = 160;
     synthetic model = synthetic_new(dims, false);
@@ -339,8 +339,8 @@ static void ngram_rows_of_160(void **state) {
 
 static void logits_of_an_odd_vocabulary(void **state) {
     (void)state;
-    mr_dims dims = least_dims(1);
-    dims.hc_rank = MIXER_RANK;
+    mr_dims dims = smallest_dims(1);
+    dims.hc_rank = HC_RANK;
     dims.vocabulary = 1001;
     synthetic model = synthetic_new(dims, false);
     synthetic_retype(&model, &model.weights.output, MR_Q6_K, SCALES_EXTREME);
@@ -350,8 +350,8 @@ static void logits_of_an_odd_vocabulary(void **state) {
 /* From heads that forget everything at each token to heads that forget next to nothing. */
 static void delta_with_steep_decays(void **state) {
     (void)state;
-    mr_dims dims = least_dims(1);
-    dims.hidden_size = simulated ? 256 : WIDTH;
+    mr_dims dims = smallest_dims(1);
+    dims.hidden_size = simulated ? 256 : HIDDEN_SIZE;
     dims.key_heads = 16;
     dims.value_heads = 48;
     synthetic model = synthetic_new(dims, false);
@@ -372,10 +372,10 @@ static void delta_with_steep_decays(void **state) {
 
 /* Rows from `first` on that chose as the reference did must be within the limit. The others flipped at a
  * near-tie and say nothing; few may. */
-static void check_choices(const duel *d, size_t first, size_t end, const char *what) {
+static void check_choices(const comparison *d, size_t first, size_t end, const char *what) {
     uint32_t flipped = 0;
     for (size_t row = first; row < end; row++) {
-        if (chooses_alike(d, row))
+        if (same_choices(d, row))
             assert_at_most(row_error(d, row), LIMIT, "the error of row %zu", row);
         else
             flipped++;
@@ -388,7 +388,7 @@ static void check_choices(const duel *d, size_t first, size_t end, const char *w
 static void router_with_ties(void **state) {
     (void)state;
     enum { COPIES = 4, DISTINCT = EXPERTS / COPIES };
-    mr_dims dims = least_dims(2);
+    mr_dims dims = smallest_dims(2);
     dims.experts = EXPERTS;
     dims.experts_used = EXPERTS_USED;
     synthetic model = synthetic_new(dims, false);
@@ -401,11 +401,11 @@ static void router_with_ties(void **state) {
         memmove(router + expert * moe->router.row_bytes,
                 router + expert % (2 * DISTINCT) / 2 * 2 * moe->router.row_bytes, moe->router.row_bytes);
     model.weights.layers[1].moe = *moe;
-    model.weights.layers[1].moe.router = synthetic_floats(&model, 0, EXPERTS, WIDTH);
+    model.weights.layers[1].moe.router = synthetic_floats(&model, 0, EXPERTS, HIDDEN_SIZE);
 
     const uint32_t passes[] = {1, 3, simulated ? 9 : 300, MR_DECODE_ROWS, 0};
     float *streams = random_streams(&model, passes);
-    duel d = run_both((op_case){&model.weights, OP_MOE, passes, streams}, false);
+    comparison d = run_both((op_case){&model.weights, OP_MOE, passes, streams}, false);
     for (size_t row = 0; row < d.rows; row++) {
         const uint32_t *tied = d.got.choices + row * EXPERTS_USED;
         const uint32_t *zeros = tied + (size_t)d.rows * EXPERTS_USED;
@@ -417,7 +417,7 @@ static void router_with_ties(void **state) {
     }
     check_choices(&d, 0, d.rows, "experts");
     check_choices(&d, d.rows, 2 * (size_t)d.rows, "experts");
-    free_duel(&d);
+    free_comparison(&d);
     free(streams);
     synthetic_free(&model);
 }
@@ -452,29 +452,29 @@ static float *streams_with_tied_blocks(synthetic *model, const uint32_t *passes)
 /* Token 2051 is the first that drops a block. Each size of pass then meets all four lengths of tail. */
 static void attention_past_the_budget(void **state) {
     (void)state;
-    mr_dims dims = least_dims(1);
-    dims.hidden_size = simulated ? FEW_ROWS : WIDTH;
+    mr_dims dims = smallest_dims(1);
+    dims.hidden_size = simulated ? FEW_ROWS : HIDDEN_SIZE;
     dims.heads = simulated ? 2 : 24;
     dims.kv_heads = simulated ? 1 : 2;
     synthetic model = synthetic_new(dims, true);
     narrow_the_indexer(&model);
-    const uint32_t prompt = simulated ? 22 : 150;
-    const uint32_t passes[] = {EARLY_TOKENS, 3, 1, 1, 1, 1, 3, 3, MR_DECODE_ROWS, prompt, 0};
+    const uint32_t prefill = simulated ? 22 : 150;
+    const uint32_t passes[] = {EARLY_TOKENS, 3, 1, 1, 1, 1, 3, 3, MR_DECODE_ROWS, prefill, 0};
     float *streams = streams_with_tied_blocks(&model, passes);
-    duel d = run_both((op_case){&model.weights, OP_ATTENTION, passes, streams}, false);
+    comparison d = run_both((op_case){&model.weights, OP_ATTENTION, passes, streams}, false);
 
     size_t row = 0;
     for (; (row + 1) / MR_INDEX_BLOCK <= INDEX_BLOCKS; row++)
         assert_at_most(row_error(&d, row), LIMIT, "the error of row %zu", row);
-    check_choices(&d, row, d.rows - prompt, "blocks");
-    check_choices(&d, d.rows - prompt, d.rows, "blocks");
-    free_duel(&d);
+    check_choices(&d, row, d.rows - prefill, "blocks");
+    check_choices(&d, d.rows - prefill, d.rows, "blocks");
+    free_comparison(&d);
     free(streams);
     synthetic_free(&model);
 }
 
-/* Keeps a real card's context alive, which saves making one for each model. */
-static int hold_card(void **state) {
+/* Keeps a real GPU's context alive, which saves making one for each model. */
+static int hold_gpu(void **state) {
     mr_device *device = NULL;
     if (!simulated)
         assert_ok(runner_gpu_open_device(&device, &error));
@@ -482,7 +482,7 @@ static int hold_card(void **state) {
     return 0;
 }
 
-static int release_card(void **state) {
+static int release_gpu(void **state) {
     if (*state) {
         mr_device_bind(*state);
         mr_device_close(*state);
@@ -492,8 +492,8 @@ static int release_card(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(mixers_down),
-        cmocka_unit_test(mixers_up),
+        cmocka_unit_test(hc_down),
+        cmocka_unit_test(hc_up),
         cmocka_unit_test(projections),
         cmocka_unit_test(experts),
         cmocka_unit_test(experts_of_mixed_types),
@@ -509,17 +509,17 @@ int main(int argc, char **argv) {
         else
             cmocka_set_test_filter(argv[i]);
     }
-    mr_device_info card;
+    mr_device_info info;
     moraine_error error = {.message = "as asked"};
     uint32_t index = 0;
     simulated = simulated || mr_device_choose(&index, &error) != MORAINE_OK ||
-                mr_device_probe(index, &card, &error) != MORAINE_OK;
+                mr_device_probe(index, &info, &error) != MORAINE_OK;
     if (simulated) {
         mr_sim_install(&(mr_sim_config){0});
         print_message("A selection of the cases, on the simulated GPU: %s\n", error.message);
     } else {
-        x16_is_f16 = strstr(card.target, "_75") || strncmp(card.target, "gfx10", strlen("gfx10")) == 0;
-        print_message("All cases, on %s\n", card.name);
+        x16_is_f16 = strstr(info.target, "_75") || strncmp(info.target, "gfx10", strlen("gfx10")) == 0;
+        print_message("All cases, on %s\n", info.name);
     }
-    return cmocka_run_group_tests(tests, hold_card, release_card);
+    return cmocka_run_group_tests(tests, hold_gpu, release_gpu);
 }

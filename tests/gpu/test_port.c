@@ -1,4 +1,4 @@
-/* The kernels' primitives against plain C, on each simulated target and on a card. */
+/* The kernels' primitives against plain C, on each simulated target and on a real GPU. */
 #include "base/numbers.h"
 #include "device/harness.h"
 
@@ -40,15 +40,15 @@ static void lanes_exchange_words(void **state) {
     uint64_t old_sums = 0;
     for (uint32_t i = 0; i < PROBE_THREADS; i++) {
         const uint32_t *warp = words + (i & ~31U);
-        uint32_t votes = 0, most = 0;
+        uint32_t votes = 0, max = 0;
         for (int lane = 0; lane < 32; lane++) {
             votes |= (warp[lane] & 1) << lane;
-            most = MR_MAX(most, warp[lane]);
+            max = MR_MAX(max, warp[lane]);
         }
         assert_int_equal(out.rows[i].shuffled, warp[words[i] % 32]);
         assert_int_equal(out.rows[i].mirrored, words[i ^ 31]);
         assert_int_equal(out.rows[i].votes, votes);
-        assert_int_equal(out.rows[i].most, most);
+        assert_int_equal(out.rows[i].max, max);
         assert_int_equal(out.rows[i].neighbour, words[(i + 33) % PROBE_THREADS]);
         old_sums |= (uint64_t)1 << out.rows[i].old_sum % 64;
     }
@@ -97,17 +97,17 @@ static void check_integers(const probe_arithmetic_row *row, const float *in, int
     assert_int_equal(row->dot, dot);
     assert_int_equal(row->picked, picked);
     assert_int_equal(row->bits, __builtin_popcount(x));
-    assert_int_equal(row->nearest, lrintf(in[0]));
+    assert_int_equal(row->round_to_int, lrintf(in[0]));
 }
 
 static void check_floats(const probe_arithmetic_row *row, const float *in, bool x16_is_f16) {
     float x = in[0], y = in[1], z = in[2];
     for (int i = 0; i < 2; i++) {
         assert_same(half_value(row->packed >> 16 * i), round_to_f16(in[i], INFINITY));
-        assert_same(row->shorts[i], x16_is_f16 ? round_to_f16(in[i], 65504) : round_to(in[i], 8, -133));
+        assert_same(row->x16[i], x16_is_f16 ? round_to_f16(in[i], 65504) : round_to(in[i], 8, -133));
     }
     assert_same(row->half, half_value(bits_of(z)));
-    assert_same(row->fused, fmaf(x, y, z));
+    assert_same(row->fma_f32, fmaf(x, y, z));
     assert_same(row->maximum, fmaxf(x, y));
     assert_same(row->absolute, fabsf(x));
     assert_near(row->exp, expf(z));
@@ -117,7 +117,7 @@ static void check_floats(const probe_arithmetic_row *row, const float *in, bool 
 }
 
 static mr_sim_config simulated;
-static bool on_card;
+static bool on_gpu;
 
 static void arithmetic_matches_c(void **state) {
     const harness *gpu = *state;
@@ -137,14 +137,14 @@ static void arithmetic_matches_c(void **state) {
     harness_launch(gpu, "probe_arithmetic", (mr_grid){BLOCKS, 1, 1}, PROBE_THREADS, 0, 0);
     harness_read(gpu, rows, sizeof rows);
 
-    bool x16_is_f16 = on_card ? rows[0].shorts[0] == 65504 : simulated.x16_is_f16;
+    bool x16_is_f16 = on_gpu ? rows[0].x16[0] == 65504 : simulated.x16_is_f16;
     for (int i = 0; i < COUNT; i++) {
         check_integers(&rows[i], in[i], i);
         check_floats(&rows[i], in[i], x16_is_f16);
     }
 }
 
-static void matrices_multiply(void **state) {
+static void mma_matches_c(void **state) {
     const harness *gpu = *state;
     float in[2][16][16];
     for (uint32_t i = 0; i < 512; i++)
@@ -156,7 +156,7 @@ static void matrices_multiply(void **state) {
             float product[16][16], pairs_as_promised[32];
         } out;
         mr_stream_zero(gpu->stream, gpu->out, sizeof out);
-        harness_launch(gpu, "probe_product", ONE, 32, 2 * 16 * PROBE_STRIDE * 2, kind);
+        harness_launch(gpu, "probe_mma", ONE, 32, 2 * 16 * PROBE_STRIDE * 2, kind);
         harness_read(gpu, &out, sizeof out);
         for (int m = 0; m < 16; m++)
             for (int n = 0; n < 16; n++) {
@@ -170,7 +170,7 @@ static void matrices_multiply(void **state) {
     }
 }
 
-static void copies_land_by_their_wait(void **state) {
+static void async_copies_complete_by_their_wait(void **state) {
     const harness *gpu = *state;
     uint32_t in[PROBE_STAGES][PROBE_THREADS][4] = {0}, expected[PROBE_THREADS] = {0}, sums[PROBE_THREADS];
     for (uint32_t stage = 0; stage < PROBE_STAGES; stage++)
@@ -186,8 +186,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         HARNESSED(lanes_exchange_words),
         HARNESSED(arithmetic_matches_c),
-        HARNESSED(matrices_multiply),
-        HARNESSED(copies_land_by_their_wait),
+        HARNESSED(mma_matches_c),
+        HARNESSED(async_copies_complete_by_their_wait),
     };
     const mr_sim_config targets[] = {
         {0},
@@ -202,6 +202,6 @@ int main(void) {
         mr_sim_install(&simulated);
         failed += cmocka_run_group_tests_name("simulator", tests, NULL, NULL);
     }
-    on_card = true;
+    on_gpu = true;
     return failed + harness_run_on_gpu(tests, MR_COUNT(tests));
 }

@@ -27,7 +27,8 @@ static void make_mistake(const harness *gpu, enum probe_mistake mistake) {
 static void reports_a_kernels_mistakes(void **state) {
     (void)state;
     static const char *const messages[] = {
-        [PROBE_DIVERGENT_BARRIER] = "kernel probe_mistake, a warp is deadlocked: thread 32 is at sync_block",
+        [PROBE_DIVERGENT_BARRIER] =
+            "kernel probe_mistake, a warp is deadlocked: thread 32 is at sync_threads",
         [PROBE_DIVERGENT_SHUFFLES] = "but thread 1 is at a shuffle on line",
         [PROBE_MISALIGNED_COPY] = "copy_async with a misaligned address",
         [PROBE_COPY_PAST_SHARED] = "thread 63 calls copy_async with a destination outside shared memory",
@@ -76,13 +77,13 @@ static void copy_past_the_end(const harness *gpu) {
     mr_stream_copy(gpu->stream, gpu->out + 1, gpu->in, BUFFER_BYTES);
 }
 
-static void record_pageable_copy(const harness *gpu) {
+static void capture_pageable_copy(const harness *gpu) {
     mr_stream_capture_begin(gpu->stream);
     mr_stream_upload(gpu->stream, gpu->in, &ONE, sizeof ONE);
     mr_stream_capture_end(gpu->stream);
 }
 
-static void allocate_while_recording(const harness *gpu) {
+static void allocate_while_capturing(const harness *gpu) {
     mr_address address = 0;
     mr_stream_capture_begin(gpu->stream);
     mr_device_alloc(gpu->device, 1, "a byte", &address, NULL);
@@ -111,8 +112,8 @@ static void refuses_the_hosts_mistakes(void **state) {
         {wrong_arguments, "8 bytes of arguments"},
         {empty_grid, "0 x 1 x 1"},
         {copy_past_the_end, "65536 bytes where the allocation has 65535 left"},
-        {record_pageable_copy, "only pinned RAM"},
-        {allocate_while_recording, "while the thread records"},
+        {capture_pageable_copy, "only pinned RAM"},
+        {allocate_while_capturing, "while the thread captures"},
         {unbound_thread, "mr_device_bind"},
     };
     for (size_t i = 0; i < MR_COUNT(mistakes); i++) {

@@ -1,3 +1,4 @@
+// Loads a code object's ELF file and finds its kernels' descriptors.
 #include "rdna/code_object.h"
 
 #include "rdna/decode.h"

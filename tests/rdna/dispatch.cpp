@@ -1,3 +1,4 @@
+// Starts each workgroup's waves with the registers that the descriptor asks for, and runs them to the end.
 #include "rdna/dispatch.h"
 
 #include <algorithm>

@@ -1,10 +1,10 @@
 // A stand-in for libamdhip64 with one Radeon, whose kernels run in the interpreter. Memory, streams, events
-// and graphs are the simulated card's. It reads these variables:
+// and graphs are the simulated GPU's. It reads these variables:
 //
-//   MORAINE_RDNA_TARGET   the card, such as gfx1100
+//   MORAINE_RDNA_TARGET   the GPU, such as gfx1100
 //   MORAINE_RDNA_COUNTS   a file to which each loaded kernel's launches and instructions are appended at exit
 #include "rdna/dispatch.h"
-#include "sim/card.h"
+#include "sim/gpu.h"
 
 extern "C" {
 #include "device/hip_api.h"
@@ -16,13 +16,13 @@ extern "C" {
 
 namespace {
 
-struct Card {
+struct Gpu {
     const char *target, *name;
     int workgroup_processors, l2_mib;
     bool integrated;
 };
 
-constexpr Card CARDS[] = {
+constexpr Gpu GPUS[] = {
     {"gfx1012", "RX 5500 XT", 11, 2, false}, {"gfx1030", "RX 6900 XT", 40, 4, false},
     {"gfx1031", "RX 6700 XT", 20, 3, false}, {"gfx1032", "RX 6600 XT", 16, 2, false},
     {"gfx1034", "RX 6500 XT", 8, 1, false},  {"gfx1100", "RX 7900 XTX", 48, 6, false},
@@ -36,13 +36,13 @@ constexpr uint32_t LDS_BYTES = 64 << 10, MAX_THREADS = 1024;
 constexpr int VERSION = 70100000;
 constexpr mr_result NOT_FOUND = 500;
 
-const Card &chosen_card() {
+const Gpu &chosen_gpu() {
     const char *target = std::getenv("MORAINE_RDNA_TARGET");
     std::string known;
-    for (const Card &card : CARDS) {
-        if (target && std::string_view(target) == card.target)
-            return card;
-        known += std::string(" ") + card.target;
+    for (const Gpu &gpu : GPUS) {
+        if (target && std::string_view(target) == gpu.target)
+            return gpu;
+        known += std::string(" ") + gpu.target;
     }
     rdna::stop("set MORAINE_RDNA_TARGET to one of" + known);
 }
@@ -50,9 +50,9 @@ const Card &chosen_card() {
 const mr_driver &simulated() {
     static const mr_driver table = [] {
         mr_driver calls = {};
-        sim::add_card_calls(calls);
+        sim::add_gpu_calls(calls);
         sim::add_queue_calls(calls);
-        sim::card_at(0).config.vram = VRAM;
+        sim::gpu_at(0).config.vram = VRAM;
         return calls;
     }();
     return table;
@@ -98,9 +98,9 @@ Tally &tally() {
 }
 
 std::vector<rdna::Range> allocations() {
-    const std::lock_guard lock(sim::card().mutex);
+    const std::lock_guard lock(sim::gpu().mutex);
     std::vector<rdna::Range> ranges;
-    for (const auto &[start, region] : sim::card().regions)
+    for (const auto &[start, region] : sim::gpu().regions)
         ranges.push_back({start, start + region.bytes});
     return ranges;
 }
@@ -111,7 +111,7 @@ std::vector<rdna::Range> allocations() {
 extern "C" {
 
 mr_result hipInit(unsigned) {
-    chosen_card();
+    chosen_gpu();
     simulated();
     return MR_RESULT_OK;
 }
@@ -127,7 +127,7 @@ mr_result hipGetDeviceCount(int *count) {
 }
 
 mr_result hipSetDevice(int) {
-    return simulated().bind(reinterpret_cast<mr_driver_context *>(&sim::card_at(0)));
+    return simulated().bind(reinterpret_cast<mr_driver_context *>(&sim::gpu_at(0)));
 }
 
 mr_result hipSetDeviceFlags(unsigned) {
@@ -135,21 +135,21 @@ mr_result hipSetDeviceFlags(unsigned) {
 }
 
 mr_result hipDeviceGetPCIBusId(char *id, int bytes, int) {
-    std::snprintf(id, bytes, "ffff:ff:1f.7"); // where no real card is
+    std::snprintf(id, bytes, "ffff:ff:1f.7"); // where no real GPU is
     return MR_RESULT_OK;
 }
 
 mr_result hipGetDevicePropertiesR0600(void *properties, int) {
-    const Card &card = chosen_card();
+    const Gpu &gpu = chosen_gpu();
     mr_hip_properties made = {};
-    std::snprintf(made.name, sizeof made.name, "Interpreted Radeon %s", card.name);
-    std::snprintf(made.gcnArchName, sizeof made.gcnArchName, "%s", card.target);
+    std::snprintf(made.name, sizeof made.name, "Interpreted Radeon %s", gpu.name);
+    std::snprintf(made.gcnArchName, sizeof made.gcnArchName, "%s", gpu.target);
     *made.totalGlobalMem = VRAM;
     *made.sharedMemPerBlock = LDS_BYTES;
     *made.warpSize = rdna::LANES;
-    *made.multiProcessorCount = card.workgroup_processors;
-    *made.l2CacheSize = card.l2_mib << 20;
-    *made.integrated = card.integrated;
+    *made.multiProcessorCount = gpu.workgroup_processors;
+    *made.l2CacheSize = gpu.l2_mib << 20;
+    *made.integrated = gpu.integrated;
 #define PLACE(member, type, count, old_offset, offset)                                                       \
     std::memcpy(static_cast<char *>(properties) + (offset), made.member, sizeof made.member);
     MR_HIP_PROPERTIES(PLACE)
@@ -167,7 +167,7 @@ const char *hipGetErrorString(mr_result result) {
 }
 
 mr_result hipModuleLoadData(void **module, const void *image) {
-    auto *object = new rdna::CodeObject(image, chosen_card().target);
+    auto *object = new rdna::CodeObject(image, chosen_gpu().target);
     for (const auto &[name, kernel] : object->kernels)
         tally().add(name, 0, {});
     *module = object;
@@ -206,7 +206,7 @@ mr_result hipModuleLaunchKernel(void *function, unsigned x, unsigned y, unsigned
     });
 }
 
-// The rest are the simulated card's own calls, whose parameters are HIP's.
+// The rest are the simulated GPU's own calls, whose parameters are HIP's.
 #define FORWARD(name, call, parameters, arguments)                                                           \
     mr_result name parameters {                                                                              \
         return simulated().call arguments;                                                                   \

@@ -1,3 +1,4 @@
+// Parses the disassembler's text into a mnemonic, operands and modifiers.
 #include "rdna/syntax.h"
 
 #include "sim/floats.h"

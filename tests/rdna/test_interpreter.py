@@ -122,7 +122,7 @@ class Interpreter(Kernels):
         self.assert_stops(self.probe(f"if (i < 8) {{ {multiply} x = t.v[0]; }}"), "reads an inactive lane")
 
     def test_addresses_out_of_bounds(self):
-        self.assertEqual(self.output(self.probe("lds[i] = x; sync_block(); x = lds[63 - i];"))[:2], [63, 62])
+        self.assertEqual(self.output(self.probe("lds[i] = x; sync_threads(); x = lds[63 - i];"))[:2], [63, 62])
         self.assert_stops(self.probe("lds[i + 1] = x;"), "reaches byte 260 of an LDS of 256")
         self.assert_stops(self.probe("x = in[i + 1];"), "outside every allocation that it may read")
         self.assert_stops(self.probe("x = in[64];"), "s_load.*outside every allocation that it may read")
@@ -166,7 +166,7 @@ class Compilers(Kernels):
 
     @unittest.skipUnless(shutil.which("clang++-19") and shutil.which("ld.lld-19"), "needs clang 19")
     def test_clang_19_sinks_a_permute_unless_it_is_told_not_to(self):
-        body = "const float sum = lane_sum<2, 16>((float)x); if (i >= 8) return; x = sum;"
+        body = "const float sum = warp_reduce_sum<2, 16>((float)x); if (i >= 8) return; x = sum;"
         command = ["clang++-19", *COMPILE[1:]]
         self.assertEqual(self.output(self.probe(body, command=command))[:8], [16 + 2 * i for i in range(8)])
         command[command.index("-disable-machine-sink")] += "=false"

@@ -6,7 +6,7 @@ if(NOT MR_LLVM OR MORAINE_SANITIZE OR MORAINE_SANITIZE_THREADS)
 endif()
 
 file(GLOB interpreter CONFIGURE_DEPENDS tests/rdna/*.cpp)
-add_library(rdna SHARED ${interpreter} tests/sim/card.cpp tests/sim/queues.cpp src/base/error.c)
+add_library(rdna SHARED ${interpreter} tests/sim/gpu.cpp tests/sim/queues.cpp src/base/error.c)
 target_include_directories(rdna PRIVATE tests)
 target_link_libraries(rdna PRIVATE ${MR_LLVM} Threads::Threads)
 # Each instruction is a loop over 32 lanes, which should become a few of this machine's widest instructions.

@@ -1,3 +1,4 @@
+// Reads and writes a wave's operands.
 #include "rdna/wave.h"
 
 #include "rdna/code_object.h"

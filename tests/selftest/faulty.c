@@ -1,3 +1,4 @@
+/* Wraps the simulator's driver table to inject the faults of faulty.h. */
 #include "selftest/faulty.h"
 
 #include "backend/gpu/kernels/args.h"
@@ -14,10 +15,10 @@ typedef struct kernel {
     bool launched;
 } kernel;
 
-static mr_driver sound, faulty;
+static mr_driver real, faulty;
 static faults present;
 static kernel kernels[256];
-static bool recording, crashed;
+static bool capturing, crashed;
 static void *latest_graph;
 
 static bool starts(const char *name, const char *start) {
@@ -25,7 +26,7 @@ static bool starts(const char *name, const char *start) {
 }
 
 static moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error) {
-    MR_TRY(sound.probe(index, info, error));
+    MR_TRY(real.probe(index, info, error));
     info->kernels_digest = 1;
     snprintf(info->driver, sizeof info->driver, "%s", present.driver ? present.driver : "");
     return MORAINE_OK;
@@ -35,11 +36,11 @@ static moraine_status open_context(uint32_t index, mr_device_info *info, mr_driv
                                    moraine_error *error) {
     if (crashed && present.stays_down)
         return mr_fail(error, MORAINE_ERROR_DEVICE, "the GPU has crashed");
-    return sound.open(index, info, context, error);
+    return real.open(index, info, context, error);
 }
 
 static void *find_kernel(mr_driver_context *context, const char *name) {
-    void *handle = sound.find_kernel(context, name);
+    void *handle = real.find_kernel(context, name);
     kernel *k = kernels;
     while (k->handle && k->handle != handle)
         k++;
@@ -60,39 +61,39 @@ static mr_result launch(void *stream, void *handle, mr_grid grid, uint32_t threa
         _Exit(3);
     if (starts(k->name, present.crashing)) {
         crashed = true;
-        if (!recording) /* or else an earlier kernel that is still queued would take the fault */
-            sound.stream_synchronize(stream);
+        if (!capturing) /* or else an earlier kernel that is still queued would take the fault */
+            real.stream_synchronize(stream);
         mr_sim_fail_launch(1);
     }
-    mr_k_combine deaf;
-    if (recording && present.dead_doorbell && starts(k->name, "moe_combine")) {
+    mr_k_combine unanswered;
+    if (capturing && present.dead_mailbox && starts(k->name, "moe_combine")) {
         static const mr_k_mailbox silent;
-        memcpy(&deaf, arguments, sizeof deaf);
-        deaf.mailbox = (uintptr_t)&silent;
-        arguments = &deaf;
+        memcpy(&unanswered, arguments, sizeof unanswered);
+        unanswered.mailbox = (uintptr_t)&silent;
+        arguments = &unanswered;
     }
-    return sound.launch(stream, handle, grid, threads, shared_bytes, arguments, argument_bytes);
+    return real.launch(stream, handle, grid, threads, shared_bytes, arguments, argument_bytes);
 }
 
 static mr_result capture_begin(void *stream, int mode) {
-    recording = true;
-    return sound.capture_begin(stream, mode);
+    capturing = true;
+    return real.capture_begin(stream, mode);
 }
 
 static mr_result capture_end(void *stream, void **capture) {
-    recording = false;
-    return sound.capture_end(stream, capture);
+    capturing = false;
+    return real.capture_end(stream, capture);
 }
 
 static mr_result graph_create(void **graph, void *capture, unsigned long long flags) {
     latest_graph = NULL;
-    return present.no_graphs ? MR_RESULT_OUT_OF_MEMORY : sound.graph_create(graph, capture, flags);
+    return present.no_graphs ? MR_RESULT_OUT_OF_MEMORY : real.graph_create(graph, capture, flags);
 }
 
 static mr_result graph_launch(void *graph, void *stream) {
     const bool again = graph == latest_graph;
     latest_graph = graph;
-    return again && present.stale_graphs ? MR_RESULT_OK : sound.graph_launch(graph, stream);
+    return again && present.stale_graphs ? MR_RESULT_OK : real.graph_launch(graph, stream);
 }
 
 void faulty_install(const mr_sim_config *config, faults chosen) {
@@ -100,7 +101,7 @@ void faulty_install(const mr_sim_config *config, faults chosen) {
     mr_sim_misplace_tiles(chosen.wrong_tiles);
     const mr_driver *driver = NULL;
     mr_driver_find(0, &driver, &(uint32_t){0}, NULL);
-    faulty = sound = *driver;
+    faulty = real = *driver;
     faulty.probe = probe;
     faulty.open = open_context;
     faulty.find_kernel = find_kernel;

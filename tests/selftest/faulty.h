@@ -12,7 +12,7 @@ typedef struct faults {
     const char *fatal;    /* kernels that end the process with status 3, as a fault does on AMD */
     bool no_graphs;       /* the driver cannot build them, */
     bool stale_graphs;    /* or runs each only once */
-    bool dead_doorbell;   /* a graph never sees the host's answer */
+    bool dead_mailbox;    /* a graph never sees the host's answer */
     const char *driver;   /* the version that it reports; may be NULL */
 } faults;
 

@@ -1,5 +1,5 @@
 /* The self-test on each of the machine's GPUs, which must pass it as they are, with every error well within
- * its tolerance. `--fast` and `--portable` test only those kernels, and `--simulated` takes a simulated card
+ * its tolerance. `--fast` and `--portable` test only those kernels, and `--simulated` takes a simulated GPU
  * of each family. */
 #include "selftest/selftest.h"
 #include "sim/sim.h"
@@ -20,8 +20,8 @@ static bool print_checks(const mr_checks *checks) {
 
 static const char *option = "";
 
-/* Then once more with the portable kernels, which a sound card never needs. */
-static void check_card(uint32_t index) {
+/* Then once more with the portable kernels, which a sound GPU never needs. */
+static void check_gpu(uint32_t index) {
     static mr_selftest test;
     for (int portable = 0; portable < 2; portable++) {
         if (strcmp(option, portable ? "--fast" : "--portable") == 0)
@@ -37,12 +37,12 @@ static void check_card(uint32_t index) {
     }
 }
 
-static void real_cards(void **state) {
+static void real_gpus(void **state) {
     (void)state;
     uint32_t tested = 0;
     for (uint32_t index = 0; index < mr_device_count(); index++) {
         if (mr_device_probe(index, &(mr_device_info){0}, NULL) == MORAINE_OK) {
-            check_card(index);
+            check_gpu(index);
             tested++;
         }
     }
@@ -50,18 +50,18 @@ static void real_cards(void **state) {
         skip_because("there is no GPU");
 }
 
-static void simulated_cards(void **state) {
+static void simulated_gpus(void **state) {
     (void)state;
     mr_sim_install(&(mr_sim_config){0});
     mr_sim_add(&(mr_sim_config){.shared_bytes = 64 << 10, .gfx11_tiles = true, .x16_is_f16 = true});
     mr_sim_add(&(mr_sim_config){.shared_bytes = 64 << 10, .gfx12_tiles = true});
     for (uint32_t index = 0; index < 3; index++)
-        check_card(index);
+        check_gpu(index);
 }
 
 int main(int argc, char **argv) {
-    const struct CMUnitTest real[] = {cmocka_unit_test(real_cards)};
-    const struct CMUnitTest simulated[] = {cmocka_unit_test(simulated_cards)};
+    const struct CMUnitTest real[] = {cmocka_unit_test(real_gpus)};
+    const struct CMUnitTest simulated[] = {cmocka_unit_test(simulated_gpus)};
     if (argc > 1)
         option = argv[1];
     if (strcmp(option, "--simulated") == 0)

@@ -1,4 +1,4 @@
-/* The self-test on simulated cards, sound and faulty. A pattern as the argument picks tests by name. */
+/* The self-test on simulated GPUs, sound and faulty. A pattern as the argument picks tests by name. */
 #include "backend/gpu/kernels/args.h"
 #include "base/path.h"
 #include "selftest/faulty.h"
@@ -43,10 +43,10 @@ static unsigned fallbacks_at_start(void) {
     return fallbacks;
 }
 
-static uint64_t card_key(void) {
-    mr_device_info card;
-    assert_ok(mr_device_probe(0, &card, &error));
-    return mr_verdict_key(&card);
+static uint64_t gpu_key(void) {
+    mr_device_info info;
+    assert_ok(mr_device_probe(0, &info, &error));
+    return mr_verdict_key(&info);
 }
 
 /* With misses on both sides. */
@@ -79,7 +79,7 @@ static void assert_falls_back(unsigned fallbacks, const char *failure, const cha
     }
 }
 
-static void a_sound_card_runs_every_kernel_once(void **state) {
+static void a_sound_gpu_runs_every_kernel_once(void **state) {
     (void)state;
     faulty_install(&(mr_sim_config){.multiprocessors = 132}, (faults){0});
     assert_int_equal(fallbacks_at_start(), 0);
@@ -104,7 +104,7 @@ static void wrong_lane_layout(void **state) {
     (void)state;
     faulty_install(&(mr_sim_config){.gfx11_tiles = true}, (faults){.wrong_tiles = true});
     assert_falls_back(MR_PORTABLE_PREFILL | MR_PORTABLE_ATTENTION, " more)",
-                      "with portable kernels for prompts and portable kernels for attention.");
+                      "with portable kernels for prefill and portable kernels for attention.");
     assert_portable_kernels_ran(MR_PORTABLE_PREFILL | MR_PORTABLE_ATTENTION);
     const suite_target target = tested_target();
     suite_logits(&target, SUITE_PICO, "short", SUITE_ALL_ROWS);
@@ -114,7 +114,7 @@ static void wrong_decode_kernel_and_stale_graphs(void **state) {
     (void)state;
     faulty_install(&RADEON, (faults){.idle = "expert_matvec_gate_up_IQ3_S", .stale_graphs = true});
     assert_falls_back(MR_PORTABLE_DECODE | MR_EAGER_MODE, "\"decode: experts, IQ3_S and",
-                      "with portable kernels for decoding and plain launches");
+                      "with portable kernels for decode and eager mode");
     assert_portable_kernels_ran(MR_PORTABLE_DECODE);
     const suite_target target = tested_target();
     suite_replies(&target, SUITE_PICO, (const char *[]){suite_short_chats[0], NULL});
@@ -122,7 +122,7 @@ static void wrong_decode_kernel_and_stale_graphs(void **state) {
 
 static void assert_runs_without_graphs(faults chosen, const char *failure) {
     faulty_install(&RADEON, chosen);
-    assert_falls_back(MR_EAGER_MODE, failure, "with plain launches in place of graphs.");
+    assert_falls_back(MR_EAGER_MODE, failure, "with eager mode in place of graphs.");
     const uint64_t replays = mr_sim_count().replays;
     const suite_target target = tested_target();
     suite_replies(&target, SUITE_PICO, (const char *[]){suite_short_chats[0], NULL});
@@ -135,9 +135,9 @@ static void graphs_cannot_be_built(void **state) {
     assert_runs_without_graphs((faults){.no_graphs = true}, "\"graphs\"");
 }
 
-static void dead_doorbell(void **state) {
+static void dead_mailbox(void **state) {
     (void)state;
-    assert_runs_without_graphs((faults){.dead_doorbell = true}, "\"doorbell\"");
+    assert_runs_without_graphs((faults){.dead_mailbox = true}, "\"GPU-CPU handshake\"");
 }
 
 static moraine_status open_engine(const char *devices, bool *on_gpu, moraine_error *error) {
@@ -219,8 +219,7 @@ static void a_crash_ends_the_process(void **state) {
     (void)state;
     faulty_install(&RADEON, (faults){0});
     die_in(start, "matvec_few");
-    assert_int_equal(mr_verdict_load(options_here().state_directory, card_key()).outcome,
-                     MR_SELFTEST_CRASHED);
+    assert_int_equal(mr_verdict_load(options_here().state_directory, gpu_key()).outcome, MR_SELFTEST_CRASHED);
     die_in(start, "portable_");
     moraine_error refusal;
     assert_int_equal(open_tested(&(mr_device *){0}, &refusal), MORAINE_ERROR_DEVICE);
@@ -235,7 +234,7 @@ static moraine_machine *examined(void) {
     return machine;
 }
 
-/* Otherwise the owner of such a card could never get a report. */
+/* Otherwise the owner of such a GPU could never get a report. */
 static void an_examination_leaves_out_what_ended_the_last(void **state) {
     (void)state;
     die_in(examine, "matvec_few");
@@ -263,7 +262,7 @@ static void full_vram_is_no_verdict(void **state) {
         assert_int_equal(open_tested(&device, NULL), MORAINE_ERROR_MEMORY);
         assert_int_equal(mr_sim_count().vram_bytes + mr_sim_count().pinned_bytes, 0);
     }
-    assert_int_equal(mr_verdict_load(options_here().state_directory, card_key()).outcome, MR_UNTESTED);
+    assert_int_equal(mr_verdict_load(options_here().state_directory, gpu_key()).outcome, MR_UNTESTED);
 }
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, scratch_create, scratch_remove)
@@ -272,11 +271,11 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         TEST(a_crash_ends_the_process), /* these two first: they fork, so there must be no threads */
         TEST(an_examination_leaves_out_what_ended_the_last),
-        TEST(a_sound_card_runs_every_kernel_once),
+        TEST(a_sound_gpu_runs_every_kernel_once),
         TEST(wrong_lane_layout),
         TEST(wrong_decode_kernel_and_stale_graphs),
         TEST(graphs_cannot_be_built),
-        TEST(dead_doorbell),
+        TEST(dead_mailbox),
         TEST(nothing_works),
         TEST(a_crash_outlasts_its_context),
         TEST(full_vram_is_no_verdict),

@@ -1,6 +1,6 @@
 // The simulator's filling of the driver table, with kernels that were compiled for the host.
-#include "sim/card.h"
 #include "sim/executor.h"
+#include "sim/gpu.h"
 
 #include <algorithm>
 
@@ -20,9 +20,9 @@ mr_result check_launch(const Kernel &kernel, mr_grid grid, uint32_t threads, uin
     if (threads != kernel.threads || threads % LANES || threads > MAX_THREADS)
         return refuse("it has " + to_string(threads) + " threads a block, and is written for " +
                       to_string(kernel.threads));
-    if (shared_bytes > card().config.shared_bytes)
+    if (shared_bytes > gpu().config.shared_bytes)
         return refuse("it asks for " + to_string(shared_bytes) +
-                      " bytes of shared memory, and the limit is " + to_string(card().config.shared_bytes));
+                      " bytes of shared memory, and the limit is " + to_string(gpu().config.shared_bytes));
     if (argument_bytes != kernel.argument_bytes || argument_bytes > MAX_ARGUMENT_BYTES)
         return refuse("it has " + to_string(argument_bytes) + " bytes of arguments, and is written for " +
                       to_string(kernel.argument_bytes) + " of at most " + to_string(MAX_ARGUMENT_BYTES));
@@ -33,9 +33,9 @@ mr_result check_launch(const Kernel &kernel, mr_grid grid, uint32_t threads, uin
 }
 
 void run_kernel(const Launch &launch) {
-    std::unique_lock lock(card().mutex);
-    bool doomed = ++card().counts.kernels_run == card().failing_kernel;
-    target = {card().config.gfx11_tiles, card().config.gfx12_tiles, card().config.x16_is_f16};
+    std::unique_lock lock(gpu().mutex);
+    bool doomed = ++gpu().counts.kernels_run == gpu().failing_kernel;
+    target = {gpu().config.gfx11_tiles, gpu().config.gfx12_tiles, gpu().config.x16_is_f16};
     lock.unlock();
     std::string mistake =
         doomed ? std::string("injected fault in kernel ") + launch.kernel->name : execute(launch);
@@ -48,8 +48,8 @@ mr_result launch(void *stream, void *handle, mr_grid grid, uint32_t threads, uin
     const auto *kernel = static_cast<const Kernel *>(handle);
     SIM_TRY(check_launch(*kernel, grid, threads, shared_bytes, argument_bytes));
     if (!static_cast<Queue *>(stream)->capture) {
-        std::lock_guard lock(card().mutex);
-        card().counts.launches++;
+        std::lock_guard lock(gpu().mutex);
+        gpu().counts.launches++;
     }
     const auto *bytes = static_cast<const uint8_t *>(arguments);
     return submit(stream, [=, copied = std::vector<uint8_t>(bytes, bytes + argument_bytes)] {
@@ -59,7 +59,7 @@ mr_result launch(void *stream, void *handle, mr_grid grid, uint32_t threads, uin
 
 mr_driver make_driver() {
     mr_driver table = {};
-    add_card_calls(table);
+    add_gpu_calls(table);
     add_queue_calls(table);
     table.find_kernel = find_kernel;
     table.launch = launch;
@@ -69,32 +69,32 @@ mr_driver make_driver() {
 } // namespace
 } // namespace sim
 
-using sim::watched;
+using sim::selected;
 
 void mr_sim_install(const mr_sim_config *config) {
-    sim::card_count = 0;
+    sim::gpu_count = 0;
     mr_sim_add(config);
     mr_sim_select(0);
 }
 
 void mr_sim_add(const mr_sim_config *config) {
     static const mr_driver driver = sim::make_driver();
-    sim::Card &card = sim::card_at(sim::card_count++);
-    std::lock_guard lock(card.mutex);
-    mr_sim_config &chosen = card.config = *config;
+    sim::Gpu &gpu = sim::gpu_at(sim::gpu_count++);
+    std::lock_guard lock(gpu.mutex);
+    mr_sim_config &chosen = gpu.config = *config;
     chosen.vram = chosen.vram ? chosen.vram : uint64_t{4} << 30;
     chosen.shared_bytes = chosen.shared_bytes ? chosen.shared_bytes : 99 << 10;
     chosen.multiprocessors = chosen.multiprocessors ? chosen.multiprocessors : 2;
-    card.counts = {};
-    card.regions.clear();
-    card.failing_allocation = card.failing_kernel = 0;
-    card.users = 0;
-    card.faulted = false;
+    gpu.counts = {};
+    gpu.regions.clear();
+    gpu.failing_allocation = gpu.failing_kernel = 0;
+    gpu.users = 0;
+    gpu.faulted = false;
     mr_driver_select(&driver);
 }
 
 void mr_sim_select(uint32_t index) {
-    watched = &sim::card_at(index);
+    selected = &sim::gpu_at(index);
 }
 
 void mr_sim_remove(void) {
@@ -102,16 +102,16 @@ void mr_sim_remove(void) {
 }
 
 void mr_sim_fail_allocation(uint64_t nth) {
-    std::lock_guard lock(watched->mutex);
-    watched->failing_allocation = watched->counts.allocations + nth;
+    std::lock_guard lock(selected->mutex);
+    selected->failing_allocation = selected->counts.allocations + nth;
 }
 
 void mr_sim_fail_launch(uint64_t nth) {
-    std::lock_guard lock(watched->mutex);
-    watched->failing_kernel = watched->counts.kernels_run + nth;
+    std::lock_guard lock(selected->mutex);
+    selected->failing_kernel = selected->counts.kernels_run + nth;
 }
 
 mr_sim_counts mr_sim_count(void) {
-    std::lock_guard lock(watched->mutex);
-    return watched->counts;
+    std::lock_guard lock(selected->mutex);
+    return selected->counts;
 }

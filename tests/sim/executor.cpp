@@ -1,3 +1,4 @@
+// Runs a grid block by block, with a fiber for each lane, and checks barriers and asynchronous copies.
 #include "sim/executor.h"
 
 #include "sim/sim.h"
@@ -151,7 +152,7 @@ Call Executor::run_warp(Lane *lanes, bool backwards) {
         auto call = static_cast<Call>(lanes[0].site);
         if (!fault_.empty())
             return Call::EXIT;
-        if (call == Call::EXIT || call == Call::SYNC_BLOCK)
+        if (call == Call::EXIT || call == Call::SYNC_THREADS)
             return call;
         carry_out(call, lanes);
     }

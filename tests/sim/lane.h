@@ -14,13 +14,13 @@ constexpr int MAX_THREADS = 1024;
 
 enum class Call : uint8_t {
     EXIT,
-    SYNC_BLOCK,
+    SYNC_THREADS,
     SYNC_WARP,
     SHUFFLE,
-    WARP_VOTES,
+    WARP_BALLOT,
     WARP_MAX,
-    MULTIPLY_F16,
-    MULTIPLY_BF16,
+    MMA_F16,
+    MMA_BF16,
 };
 
 // A lane's share of a 16 x 16 operand: 8 values of stored row lane % 16, from column lane / 16 * 8. Kernels
@@ -53,7 +53,7 @@ struct Block {
 
 extern __thread Block block __attribute__((tls_model("initial-exec")));
 
-// The arithmetic of the card whose kernel this thread runs.
+// The arithmetic of the GPU whose kernel this thread runs.
 struct Target {
     bool gfx11_tiles, gfx12_tiles, x16_is_f16;
 };

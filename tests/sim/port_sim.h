@@ -15,11 +15,11 @@
     });                                                                                                      \
     static void name##_body([[maybe_unused]] const Arguments &a)
 #define MR_DEVICE [[maybe_unused]] static inline
-// Kernel files are separate programs on a card, and may reuse a type's name: so no member gets a symbol.
+// Kernel files are separate programs on hardware, and may reuse a type's name, so no member gets a symbol.
 #define MR_MEMBER inline __attribute__((always_inline))
 #define MR_TABLE [[maybe_unused]] static const
 #define MR_UNROLL
-#define MR_ROLLED
+#define MR_NO_UNROLL
 
 MR_DEVICE int thread_id() {
     return sim::block.lane->thread;
@@ -47,8 +47,8 @@ MR_DEVICE float bits_float(uint32_t bits) {
     return sim::from_bits(bits);
 }
 
-MR_DEVICE void sync_block(int line = __builtin_LINE()) {
-    sim::meet(sim::Call::SYNC_BLOCK, line);
+MR_DEVICE void sync_threads(int line = __builtin_LINE()) {
+    sim::meet(sim::Call::SYNC_THREADS, line);
 }
 MR_DEVICE void sync_warp(int line = __builtin_LINE()) {
     sim::meet(sim::Call::SYNC_WARP, line);
@@ -62,8 +62,8 @@ MR_DEVICE uint32_t shuffle_xor(uint32_t value, int mask, int line = __builtin_LI
 MR_DEVICE float shuffle_xor(float value, int mask, int line = __builtin_LINE()) {
     return bits_float(shuffle_xor(float_bits(value), mask, line));
 }
-MR_DEVICE uint32_t warp_votes(bool vote, int line = __builtin_LINE()) {
-    return sim::meet(sim::Call::WARP_VOTES, line, vote);
+MR_DEVICE uint32_t warp_ballot(bool vote, int line = __builtin_LINE()) {
+    return sim::meet(sim::Call::WARP_BALLOT, line, vote);
 }
 MR_DEVICE uint32_t warp_max(uint32_t value, int line = __builtin_LINE()) {
     return sim::meet(sim::Call::WARP_MAX, line, value);
@@ -71,12 +71,12 @@ MR_DEVICE uint32_t warp_max(uint32_t value, int line = __builtin_LINE()) {
 
 MR_DEVICE void schedule_barrier() {}
 
-MR_DEVICE int dot4(uint32_t x, uint32_t y, int sum) {
+MR_DEVICE int dp4a(uint32_t x, uint32_t y, int sum) {
     auto product = [=](int shift) { return int8_t(x >> shift) * int8_t(y >> shift); };
     return int(uint32_t(sum) + uint32_t(product(0) + product(8) + product(16) + product(24)));
 }
 // A nibble above 7 copies its byte's sign, as NVIDIA's does, so that a kernel that forgets to mask fails.
-MR_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+MR_DEVICE uint32_t byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
     uint64_t bytes = uint64_t(high) << 32 | low;
     auto pick = [=](int i) { return uint32_t(uint8_t(bytes >> (selector >> 4 * i & 7) * 8)) << 8 * i; };
     uint32_t result = pick(0) | pick(1) | pick(2) | pick(3);
@@ -85,11 +85,11 @@ MR_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
             result = result & 0x80U << 8 * i ? result | 0xffU << 8 * i : result & ~(0xffU << 8 * i);
     return result;
 }
-MR_DEVICE int count_bits(uint32_t value) {
+MR_DEVICE int popcount(uint32_t value) {
     return __builtin_popcount(value);
 }
 
-MR_DEVICE float fused(float x, float y, float sum) {
+MR_DEVICE float fma_f32(float x, float y, float sum) {
 #ifdef __FMA__
     return __builtin_fmaf(x, y, sum);
 #else // The product is exact in a double. Rounding the sum twice differs from fmaf about once in 2^29.
@@ -103,7 +103,7 @@ MR_DEVICE float absolute(float x) {
     return __builtin_fabsf(x);
 }
 // Saturates, and gives 0 for NaN.
-MR_DEVICE int nearest(float x) {
+MR_DEVICE int round_to_int(float x) {
     if (absolute(x) < 0x1p31f)
         return int(double(x) + 0x1.8p52 - 0x1.8p52);
     return __builtin_isnan(x) ? 0 : x > 0 ? INT32_MAX : INT32_MIN;
@@ -150,7 +150,7 @@ MR_DEVICE uint64_t nanoseconds() {
 
 MR_DEVICE void prefetch(const void *) {}
 template <class T>
-MR_DEVICE T load_once(const void *from) {
+MR_DEVICE T load_streaming(const void *from) {
     return *static_cast<const T *>(from);
 }
 
@@ -165,8 +165,8 @@ MR_DEVICE void copy_wait() {
     sim::copy_wait(PENDING);
 }
 
-struct OperandA : sim::Operand {};
-struct OperandB : sim::Operand {};
+struct FragmentA : sim::Operand {};
+struct FragmentB : sim::Operand {};
 
 MR_DEVICE int tile_row(int i) {
     return sim::tile_row(thread_id() % WARP, i);
@@ -176,13 +176,13 @@ MR_DEVICE int tile_col(int i) {
 }
 #define TILE_PAIRS (!sim::target.gfx11_tiles && !sim::target.gfx12_tiles)
 
-MR_DEVICE OperandA load_a(const uint16_t *from, int stride) {
+MR_DEVICE FragmentA load_a(const uint16_t *from, int stride) {
     return {sim::load_operand(from, stride, false)};
 }
-MR_DEVICE OperandB load_b(const uint16_t *from, int stride) {
+MR_DEVICE FragmentB load_b(const uint16_t *from, int stride) {
     return {sim::load_operand(from, stride, false)};
 }
-MR_DEVICE OperandB load_b_transposed(const uint16_t *from, int stride) {
+MR_DEVICE FragmentB load_b_transposed(const uint16_t *from, int stride) {
     return {sim::load_operand(from, stride, true)};
 }
 
@@ -195,19 +195,18 @@ SIM_HOT inline void multiply(Call call, Tile &tile, const Operand &a, const Oper
 }
 } // namespace sim
 
-MR_DEVICE void multiply_f16(Tile &tile, const OperandA &a, const OperandB &b, int line = __builtin_LINE()) {
-    sim::multiply(sim::Call::MULTIPLY_F16, tile, a, b, line);
+MR_DEVICE void mma_f16(Tile &tile, const FragmentA &a, const FragmentB &b, int line = __builtin_LINE()) {
+    sim::multiply(sim::Call::MMA_F16, tile, a, b, line);
 }
-MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b, int line = __builtin_LINE()) {
-    sim::multiply(sim::target.x16_is_f16 ? sim::Call::MULTIPLY_F16 : sim::Call::MULTIPLY_BF16, tile, a, b,
-                  line);
+MR_DEVICE void mma_x16(Tile &tile, const FragmentA &a, const FragmentB &b, int line = __builtin_LINE()) {
+    sim::multiply(sim::target.x16_is_f16 ? sim::Call::MMA_F16 : sim::Call::MMA_BF16, tile, a, b, line);
 }
-MR_DEVICE uint32_t pack_short(float low, float high) {
+MR_DEVICE uint32_t pack_x16(float low, float high) {
     auto saturate = [](float x) { return -maximum(-maximum(x, -65504.0f), -65504.0f); };
     return sim::target.x16_is_f16 ? pack_f16(saturate(low), saturate(high))
                                   : sim::to_bf16(low) | sim::to_bf16(high) << 16;
 }
-MR_DEVICE Floats2 unpack_short(uint32_t pair) {
+MR_DEVICE Floats2 unpack_x16(uint32_t pair) {
     if (sim::target.x16_is_f16)
         return {{f16_float(pair), f16_float(pair >> 16)}};
     return {{sim::from_bf16(pair), sim::from_bf16(pair >> 16)}};

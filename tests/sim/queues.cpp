@@ -1,5 +1,5 @@
-// The simulated card's streams, events and graphs.
-#include "sim/card.h"
+// The simulated GPU's streams, events and graphs.
+#include "sim/gpu.h"
 
 #include <algorithm>
 #include <cstring>
@@ -11,7 +11,7 @@ namespace {
 using Time = std::chrono::steady_clock::time_point;
 
 struct Event {
-    Card *owner;
+    Gpu *owner;
     bool timed;
     std::shared_future<Time> reached; // not valid before the first record
 };
@@ -19,14 +19,14 @@ struct Event {
 template <typename Object>
 mr_result check_owner(void *object) {
     SIM_TRY(check_working());
-    if (static_cast<Object *>(object)->owner != &card())
-        return refuse("it is another card's: the thread has not called mr_device_bind");
+    if (static_cast<Object *>(object)->owner != &gpu())
+        return refuse("it is another GPU's: the thread has not called mr_device_bind");
     return MR_RESULT_OK;
 }
 
 mr_result check_live(void *stream) {
     if (static_cast<Queue *>(stream)->capture)
-        return refuse("only launches and copies can be recorded in a graph");
+        return refuse("only launches and copies can be captured in a graph");
     return check_owner<Queue>(stream);
 }
 
@@ -34,16 +34,16 @@ mr_result check_live(void *stream) {
 
 mr_result stream_create(void **stream, unsigned) {
     SIM_TRY(check_working());
-    std::lock_guard lock(card().mutex);
-    *stream = card().queues.emplace_back(std::make_shared<Queue>()).get();
-    static_cast<Queue *>(*stream)->owner = &card();
+    std::lock_guard lock(gpu().mutex);
+    *stream = gpu().queues.emplace_back(std::make_shared<Queue>()).get();
+    static_cast<Queue *>(*stream)->owner = &gpu();
     return MR_RESULT_OK;
 }
 
 mr_result stream_destroy(void *stream) {
     static_cast<Queue *>(stream)->stream.drain();
-    std::lock_guard lock(card().mutex);
-    auto &queues = card().queues;
+    std::lock_guard lock(gpu().mutex);
+    auto &queues = gpu().queues;
     queues.erase(std::find_if(queues.begin(), queues.end(), [=](auto &one) { return one.get() == stream; }));
     return MR_RESULT_OK;
 }
@@ -81,8 +81,8 @@ mr_result check_pageable_copy(mr_address device, size_t bytes, void *stream) {
 
 mr_result upload(mr_address to, const void *from, size_t bytes, void *stream) {
     {
-        std::lock_guard lock(card().mutex);
-        card().counts.uploaded_bytes += bytes;
+        std::lock_guard lock(gpu().mutex);
+        gpu().counts.uploaded_bytes += bytes;
     }
     if (is_mapped(address_of(from)))
         return copy(to, address_of(from), bytes, stream);
@@ -110,7 +110,7 @@ mr_result fill(mr_address to, unsigned char value, size_t bytes, void *stream) {
 
 mr_result event_create(void **event, unsigned flags) {
     SIM_TRY(check_working());
-    *event = new Event{&card(), !(flags & MR_EVENT_UNTIMED), {}};
+    *event = new Event{&gpu(), !(flags & MR_EVENT_UNTIMED), {}};
     return MR_RESULT_OK;
 }
 
@@ -176,8 +176,8 @@ mr_result graph_create(void **graph, void *capture, unsigned long long) {
 mr_result graph_launch(void *graph, void *stream) {
     SIM_TRY(check_live(stream));
     {
-        std::lock_guard lock(card().mutex);
-        card().counts.replays++;
+        std::lock_guard lock(gpu().mutex);
+        gpu().counts.replays++;
     }
     return submit(stream, [graph] {
         for (const Command &command : *static_cast<Graph *>(graph))
@@ -198,7 +198,7 @@ mr_result submit(void *stream, Command work) {
     auto *queue = static_cast<Queue *>(stream);
     Command command = [owner = queue->owner, work = std::move(work)] {
         current = owner;
-        if (!card().faulted)
+        if (!gpu().faulted)
             work();
     };
     if (queue->capture)

@@ -1,6 +1,6 @@
 # The simulated GPU. Linking mr_sim brings the simulator and the product's kernels, compiled for the host.
 
-add_library(mr_sim_runtime STATIC tests/sim/card.cpp tests/sim/driver.cpp tests/sim/executor.cpp tests/sim/queues.cpp
+add_library(mr_sim_runtime STATIC tests/sim/gpu.cpp tests/sim/driver.cpp tests/sim/executor.cpp tests/sim/queues.cpp
                                  tests/sim/warp.cpp)
 target_include_directories(mr_sim_runtime PUBLIC tests)
 target_link_libraries(mr_sim_runtime PUBLIC mr_device)
@@ -13,7 +13,7 @@ set(MR_SIM_SPEED -O3 $<$<BOOL:${MR_HOST_HAS_AVX2}>:-mavx2> $<$<BOOL:${MR_HOST_HA
 set_source_files_properties(tests/sim/warp.cpp PROPERTIES COMPILE_OPTIONS
                             "${MR_SIM_SPEED};-ffp-contract=fast;-fno-sanitize=all")
 
-# The checks that matter on a card. All of them would make the simulator ten times slower.
+# The checks that matter on a GPU. All of them would make the simulator ten times slower.
 set(MR_SIM_CHECKS)
 if(MORAINE_SANITIZE)
   set(MR_SIM_CHECKS -fno-sanitize=undefined -fsanitize=alignment,bounds -fno-sanitize-address-use-after-scope

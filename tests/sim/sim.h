@@ -1,9 +1,10 @@
-/* A simulated GPU: the kernels' own source, compiled for the host, behind the same driver table as a card.
+/* A simulated GPU: the kernels' own source, compiled for the host, behind the same driver table as a real
+ * one.
  *
- * It checks logic, not speed or memory ordering. Where a card would forgive a mistake by luck, it does not:
+ * It checks logic, not speed or memory ordering. Where hardware would forgive a mistake by luck, it does not:
  * - fresh VRAM and shared memory hold NaNs, and each allocation is a heap block of exactly its size;
  * - lanes, warps and blocks run forwards and backwards in turn, so that a missing barrier shows;
- * - copy_async spoils its destination at once and fills it only at the matching wait;
+ * - copy_async fills its destination with garbage at once, and with the data only at the matching wait;
  * - lanes that do not reach a warp-wide call or a barrier together fail the device, naming the kernel;
  * - launches must match their MR_KERNEL, copies must stay in one allocation, and threads must be bound.
  * Blocks run one after another, so none may wait for another. Device addresses are host pointers. */
@@ -24,7 +25,7 @@ typedef struct mr_sim_config {
     uint32_t multiprocessors; /* 0 is 2 */
     bool gfx11_tiles;         /* tiles have AMD's lane layout instead of NVIDIA's */
     bool gfx12_tiles;         /* or AMD's later one */
-    bool x16_is_f16;          /* short floats are saturating f16, as on sm_75, instead of bf16 */
+    bool x16_is_f16;          /* x16 is saturating f16, as on sm_75, instead of bf16 */
     bool drives_display;
     uint64_t launch_flops; /* see mr_device_info */
     bool refuse_pins;      /* mr_device_pin fails */
@@ -39,7 +40,8 @@ typedef struct mr_sim_config {
 void mr_sim_install(const mr_sim_config *config);
 /* Adds the next GPU. Each has its own memory, streams and events, and refuses those of the others. */
 void mr_sim_add(const mr_sim_config *config);
-/* The calls that inject failures, crowd and count concern this GPU from now on; at first, GPU 0. */
+/* The calls that inject failures, set others' VRAM and count concern this GPU from now on; at first, GPU 0.
+ */
 void mr_sim_select(uint32_t index);
 /* Goes back to the machine's own driver. */
 void mr_sim_remove(void);
@@ -54,12 +56,12 @@ void mr_sim_misplace_tiles(bool misplace);
 /* Of all kernels in the program, in no order. NULL after the last. */
 const char *mr_sim_kernel_name(uint32_t number);
 
-/* Other programs hold `bytes` of VRAM from now on, even if that overfills the card, as Windows lets them. */
+/* Other programs hold `bytes` of VRAM from now on, even if that overfills the GPU, as Windows lets them. */
 void mr_sim_set_others_vram(uint64_t bytes);
 
 /* Since mr_sim_install. */
 typedef struct mr_sim_counts {
-    uint64_t launches;    /* kernels launched one by one, not recorded */
+    uint64_t launches;    /* kernels launched one by one, not captured */
     uint64_t replays;     /* graphs launched */
     uint64_t kernels_run; /* either way */
     uint64_t allocations; /* of VRAM and pinned RAM, failed ones too */

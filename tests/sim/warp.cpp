@@ -1,3 +1,4 @@
+// Carries out a warp-wide call once all lanes have reached it: shuffles, ballots, reductions and MMA.
 #include "sim/warp.h"
 
 #include "sim/floats.h"
@@ -31,14 +32,14 @@ void reduce(Lane *lanes, Combine combine) {
 
 // Gathers an operand from its lanes as floats, transposing the stored rows if asked.
 void gather(const Lane *lanes, const Operand *Lane::*operand, bool transpose, bool f16, float *to) {
-    uint16_t stored[SIDE * SIDE], turned[SIDE * SIDE];
+    uint16_t stored[SIDE * SIDE], transposed[SIDE * SIDE];
     for (int i = 0; i < LANES; i++)
         std::memcpy(stored + i % SIDE * SIDE + i / SIDE * 8, (lanes[i].*operand)->v, sizeof(Operand::v));
     if (transpose)
         for (int row = 0; row < SIDE; row++)
             for (int column = 0; column < SIDE; column++)
-                turned[row * SIDE + column] = stored[column * SIDE + row];
-    const uint16_t *from = transpose ? turned : stored;
+                transposed[row * SIDE + column] = stored[column * SIDE + row];
+    const uint16_t *from = transpose ? transposed : stored;
     if (f16)
         std::transform(from, from + SIDE * SIDE, to, [](uint16_t bits) { return from_f16(bits); });
     else
@@ -81,26 +82,26 @@ void carry_out(Call call, Lane *lanes) {
     case Call::SHUFFLE:
         shuffle(lanes);
         break;
-    case Call::WARP_VOTES:
+    case Call::WARP_BALLOT:
         reduce(lanes, [](uint32_t votes, uint32_t vote, int lane) { return votes | vote << lane; });
         break;
     case Call::WARP_MAX:
-        reduce(lanes, [](uint32_t most, uint32_t value, int) { return std::max(most, value); });
+        reduce(lanes, [](uint32_t max, uint32_t value, int) { return std::max(max, value); });
         break;
-    case Call::MULTIPLY_F16:
-    case Call::MULTIPLY_BF16:
-        multiply(lanes, call == Call::MULTIPLY_F16);
+    case Call::MMA_F16:
+    case Call::MMA_BF16:
+        multiply(lanes, call == Call::MMA_F16);
         break;
     case Call::EXIT:
-    case Call::SYNC_BLOCK:
+    case Call::SYNC_THREADS:
     case Call::SYNC_WARP:
         break;
     }
 }
 
 const char *call_name(Call call) {
-    static const char *const names[] = {"the kernel's end", "sync_block", "sync_warp", "a shuffle",
-                                        "warp_votes",       "warp_max",   "a product", "a product"};
+    static const char *const names[] = {"the kernel's end", "sync_threads", "sync_warp", "a shuffle",
+                                        "warp_ballot",      "warp_max",     "an MMA",    "an MMA"};
     return names[static_cast<int>(call)];
 }
 

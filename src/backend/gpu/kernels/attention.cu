@@ -1,13 +1,21 @@
-// Attention over the selected blocks. Every row has its own selection, so a block of threads takes one row
-// and one K/V head, and that head's queries are the rows of its matrix products. Where a prompt attends
-// densely, neighbouring rows share a block.
+// Flash attention over the paged KV cache, with grouped queries and an output gate:
+//
+//   out[h] = sigmoid(gate[h]) * sum over s of softmax_s(q[h] . k[s]) v[s]        heads of 256 values
+//
+// s runs over the blocks that indexer.cu selected and the incomplete block at the end, or, in dense
+// attention, over all tokens. rope.cu has scaled q. Keys and values stream through shared memory in tiles of
+// 32, under an online softmax.
+//
+// Every row has its own selection, so a thread block takes one row and one KV head, and that head's queries
+// are the rows of its MMA tiles. Decode also splits the keys among blocks (flash-decoding), and
+// attention_merge combines the splits. In dense prefill, neighbouring rows share a block.
 #include "kv_cache.h"
 
 constexpr int KEYS = MR_K_ATTEND_KEYS, WARPS = MR_K_ATTEND_THREADS / WARP;
 constexpr int SLICE = MR_HEAD / WARPS; // each warp has its own part of every query, key and value
 constexpr int SLICE_STRIDE = SLICE + 8, KEY_STRIDE = KEYS + 8, SCORE_STRIDE = KEYS;
 
-static_assert(MR_MAX_HEAD_GROUP <= 16, "a K/V head's queries are the rows of one tile");
+static_assert(MR_MAX_HEAD_GROUP <= 16, "a KV head's queries are the rows of one tile");
 
 struct AttendShared {
     static constexpr int PARTS = WARPS;
@@ -18,6 +26,7 @@ struct AttendShared {
 };
 static_assert(sizeof(AttendShared) <= MR_K_ATTEND_SHARED, "the host reserves too little");
 
+// Only the MTP layer has a window. It has no key at position 0.
 MR_DEVICE int first_token(const mr_k_attention &a, const mr_k_row &row) {
     return !a.window ? 0 : row.position > a.window ? row.position + 1 - a.window : 1;
 }
@@ -31,7 +40,7 @@ MR_DEVICE float output_gate(const mr_k_attention &a, size_t index, int head, int
     return sigmoid(a.projected[index * a.projected_stride + (2 * head + 1) * MR_HEAD + column]);
 }
 
-// Where the scores of one query lie, shuffled so that the tiles' stores spread over the banks.
+// The swizzled column of a score, so that the tiles' stores have no bank conflicts.
 MR_DEVICE int score_column(int query, int key) {
     return key ^ (query & 3) * 8;
 }
@@ -39,8 +48,8 @@ MR_DEVICE int score_column(int query, int key) {
 using Slices = uint16_t[KEYS][SLICE_STRIDE];
 enum Part { KEY, VALUE };
 
-// Lane i finds token i / 8 of block i % 8 of a tile. Keys past the end read one that exists, and get no
-// weight.
+// Lane i finds the address of token i / 8 of block i % 8 of a tile. Keys past the end read one that exists,
+// and are masked.
 MR_DEVICE uintptr_t locate(const mr_k_attention &a, const mr_k_row &row, size_t index, int start, int count) {
     int listed = start / MR_INDEX_BLOCK + lane_id() % 8, block = listed;
     if (listed * MR_INDEX_BLOCK >= count)
@@ -48,19 +57,20 @@ MR_DEVICE uintptr_t locate(const mr_k_attention &a, const mr_k_row &row, size_t 
     else if (selects(a, row))
         block =
             listed < (int)a.index_blocks ? a.blocks[index * a.index_blocks + listed] : complete_blocks(row);
-    int token = least(first_token(a, row) + block * MR_INDEX_BLOCK + lane_id() / 8, row.position);
-    return reinterpret_cast<uintptr_t>(cell_of(a, row, token, block_y()));
+    int token = imin(first_token(a, row) + block * MR_INDEX_BLOCK + lane_id() / 8, row.position);
+    return reinterpret_cast<uintptr_t>(kv_of(a, row, token, block_y()));
 }
 
-// The cell of a tile's `key`, from the lane that has located it.
-MR_DEVICE const uint8_t *cell_at(uintptr_t located, int key) {
-    const int holder = key % MR_INDEX_BLOCK * 8 + key / MR_INDEX_BLOCK;
-    return reinterpret_cast<const uint8_t *>(shuffle((uint32_t)located, holder) |
-                                             (uintptr_t)shuffle((uint32_t)(located >> 32), holder) << 32);
+// The address of a tile's `key`, from the lane that has located it.
+MR_DEVICE const uint8_t *kv_at(uintptr_t located, int key) {
+    const int source_lane = key % MR_INDEX_BLOCK * 8 + key / MR_INDEX_BLOCK;
+    return reinterpret_cast<const uint8_t *>(shuffle((uint32_t)located, source_lane) |
+                                             (uintptr_t)shuffle((uint32_t)(located >> 32), source_lane)
+                                                 << 32);
 }
 
-// A warp starts copying one slice of a tile's cells. In 8 bits they fill half of a line, and the cell's
-// scales its padding.
+// A warp starts copying one slice of a tile's keys or values. In int8 the codes fill half of a line, and the
+// scales go in its padding.
 template <bool INT8>
 MR_DEVICE void fetch(Slices &to, uintptr_t located, Part part, int slice, bool wanted) {
     constexpr int SIZE = INT8 ? 1 : 2, LANES = SLICE * SIZE / 16; // bytes of a value; lanes for a slice
@@ -69,7 +79,7 @@ MR_DEVICE void fetch(Slices &to, uintptr_t located, Part part, int slice, bool w
         MR_UNROLL
         for (int i = 0; i < LANES; i++) {
             const int key = i * (WARP / LANES) + lane / LANES;
-            copy_async(&to[key][lane % LANES * 8], cell_at(located, key) + offset);
+            copy_async(&to[key][lane % LANES * 8], kv_at(located, key) + offset);
         }
         if (INT8)
             copy_async(&to[lane % 8 * MR_INDEX_BLOCK + lane / 8][SLICE],
@@ -78,11 +88,11 @@ MR_DEVICE void fetch(Slices &to, uintptr_t located, Part part, int slice, bool w
     copy_commit();
 }
 
-// Turns slices that have arrived in 8 bits into f16, a line for each lane.
-MR_DEVICE void widen_slices(Slices &slices, Part part, int slice) {
+// Dequantises int8 slices to f16 in place, a line for each lane.
+MR_DEVICE void dequantize_slices(Slices &slices, Part part, int slice) {
     static_assert(SLICE == MR_K_INT8_GROUP && KEYS == WARP, "a lane has one scale");
     // A code in the second byte of 32768 adds itself to it. Both products below are exact.
-    constexpr uint32_t CARRIER = 0x47000000;
+    constexpr uint32_t MAGIC = 0x47000000;
     uint16_t *line = slices[lane_id()];
     const float scale = f16_float(line[SLICE + part * WARPS + slice]), zero = -(32768 + 128) * scale;
     Words4 codes[SLICE / 16];
@@ -93,7 +103,7 @@ MR_DEVICE void widen_slices(Slices &slices, Part part, int slice) {
     for (int octet = 0; octet < SLICE / 8; octet++) {
         auto value = [&](int i) {
             const uint32_t word = codes[octet / 2].v[octet % 2 * 2 + i / 4];
-            return fused(bits_float(pick_bytes(word, CARRIER, 0x7404 | i % 4 << 4)), scale, zero);
+            return fma_f32(bits_float(byte_perm(word, MAGIC, 0x7404 | i % 4 << 4)), scale, zero);
         };
         store(line + 8 * octet, Words4{{pack_f16(value(0), value(1)), pack_f16(value(2), value(3)),
                                         pack_f16(value(4), value(5)), pack_f16(value(6), value(7))}});
@@ -101,14 +111,14 @@ MR_DEVICE void widen_slices(Slices &slices, Part part, int slice) {
 }
 
 // The warp's part of a tile's scores.
-MR_DEVICE void score_tile(AttendShared &shared, const OperandA (&q)[SLICE / 16]) {
+MR_DEVICE void score_tile(AttendShared &shared, const FragmentA (&q)[SLICE / 16]) {
     const int warp = warp_id();
     MR_UNROLL
     for (int half = 0; half < KEYS / 16; half++) {
         Tile scores = {};
         MR_UNROLL
         for (int i = 0; i < SLICE / 16; i++)
-            multiply_f16(scores, q[i], load_b(&shared.keys[warp][16 * half][16 * i], SLICE_STRIDE));
+            mma_f16(scores, q[i], load_b(&shared.keys[warp][16 * half][16 * i], SLICE_STRIDE));
         MR_UNROLL
         for (int i = 0; i < 8; i++)
             shared.scores[warp][tile_row(i)][score_column(tile_row(i), 16 * half + tile_col(i))] =
@@ -116,15 +126,16 @@ MR_DEVICE void score_tile(AttendShared &shared, const OperandA (&q)[SLICE / 16])
     }
 }
 
-// A thread has four keys of one query.
+// The online softmax: a running maximum and total. A thread has four keys of one query.
 struct Softmax {
     const int query = thread_id() / 8, first_key = thread_id() % 8 * 4;
-    float peak = LOWEST, total = 0;
+    float max_score = LOWEST, total = 0;
 
-    // Makes the weights of a tile whose first `live` keys count, and the factors for the sums so far.
+    // Computes exp(score - maximum) for a tile whose first `live` keys count, and the factors that rescale
+    // the sums so far.
     template <class Shared>
     MR_MEMBER void add_tile(Shared &shared, int live) {
-        float x[4] = {}, greatest = peak;
+        float x[4] = {}, new_max = max_score;
         MR_UNROLL
         for (int part = 0; part < Shared::PARTS; part++) {
             Floats4 four = load<Floats4>(&shared.scores[part][query][score_column(query, first_key)]);
@@ -135,17 +146,17 @@ struct Softmax {
         MR_UNROLL
         for (int i = 0; i < 4; i++) {
             x[i] = first_key + i < live ? x[i] : LOWEST;
-            greatest = maximum(greatest, x[i]);
+            new_max = maximum(new_max, x[i]);
         }
         MR_UNROLL
         for (int mask = 4; mask; mask /= 2)
-            greatest = maximum(greatest, shuffle_xor(greatest, mask));
-        float factor = fast_exp(peak - greatest);
-        peak = greatest;
+            new_max = maximum(new_max, shuffle_xor(new_max, mask));
+        float factor = fast_exp(max_score - new_max);
+        max_score = new_max;
         total *= factor;
         MR_UNROLL
         for (int i = 0; i < 4; i++) {
-            x[i] = fast_exp(x[i] - peak);
+            x[i] = fast_exp(x[i] - max_score);
             total += x[i];
         }
         store(&shared.weights[query][first_key], Words2{{pack_f16(x[0], x[1]), pack_f16(x[2], x[3])}});
@@ -157,35 +168,35 @@ struct Softmax {
 MR_DEVICE void add_values(const AttendShared &shared, Tile (&sums)[SLICE / 16]) {
     MR_UNROLL
     for (int i = 0; i < 8; i++) {
-        float shrink = shared.factors[tile_row(i)];
+        float rescale = shared.factors[tile_row(i)];
         MR_UNROLL
         for (Tile &tile : sums)
-            tile.v[i] *= shrink;
+            tile.v[i] *= rescale;
     }
     MR_UNROLL
     for (int half = 0; half < KEYS / 16; half++) {
-        OperandA weights = load_a(&shared.weights[0][16 * half], KEY_STRIDE);
+        FragmentA weights = load_a(&shared.weights[0][16 * half], KEY_STRIDE);
         MR_UNROLL
         for (int i = 0; i < SLICE / 16; i++)
-            multiply_f16(sums[i], weights,
-                         load_b_transposed(&shared.values[warp_id()][16 * half][16 * i], SLICE_STRIDE));
+            mma_f16(sums[i], weights,
+                    load_b_transposed(&shared.values[warp_id()][16 * half][16 * i], SLICE_STRIDE));
     }
 }
 
-// A split's sums in a decode pass, and the gated result in a prompt.
+// Writes a split's partial result in decode, and the gated output in prefill.
 MR_DEVICE void write_sums(const mr_k_attention &a, size_t index, AttendShared &shared, const Softmax &softmax,
                           const Tile (&sums)[SLICE / 16]) {
     const int queries = a.heads / a.kv_heads, first_head = block_y() * queries;
-    const float total = lane_sum<8>(softmax.total);
+    const float total = warp_reduce_sum<8>(softmax.total);
     auto partial = [&](int own) {
         return a.partial + ((index * a.heads + first_head + own) * a.splits + block_z()) * MR_K_PARTIAL;
     };
     if (a.partial && softmax.first_key == 0 && softmax.query < queries)
-        store(partial(softmax.query) + MR_HEAD, Floats2{{softmax.peak, total}});
-    sync_block();
+        store(partial(softmax.query) + MR_HEAD, Floats2{{softmax.max_score, total}});
+    sync_threads();
     if (softmax.first_key == 0)
         shared.factors[softmax.query] = reciprocal(total);
-    sync_block();
+    sync_threads();
     MR_UNROLL
     for (int i = 0; i < 8 * (SLICE / 16); i++) {
         int own = tile_row(i % 8), column = warp_id() * SLICE + i / 8 * 16 + tile_col(i % 8);
@@ -193,15 +204,15 @@ MR_DEVICE void write_sums(const mr_k_attention &a, size_t index, AttendShared &s
         if (own < queries && a.partial)
             partial(own)[column] = sum;
         else if (own < queries)
-            a.x16[(index * a.heads + first_head + own) * MR_HEAD + column] = (uint16_t)pack_short(
+            a.x16[(index * a.heads + first_head + own) * MR_HEAD + column] = (uint16_t)pack_x16(
                 sum * shared.factors[own] * output_gate(a, index, first_head + own, column), 0);
     }
 }
 
-// Tiles z, z + splits ... of row x and K/V head y. The next keys arrive during the softmax and the values'
-// product, and the next values during the scores.
+// Block (x, y, z) takes row x, KV head y, and tiles z, z + splits ... The next keys arrive during the softmax
+// and the values' MMA, and the next values during the scores.
 template <bool INT8>
-MR_DEVICE void attend(const mr_k_attention &a) {
+MR_DEVICE void attention(const mr_k_attention &a) {
     const size_t index = a.first_row + block_x();
     const int warp = warp_id(), lane = lane_id(), queries = a.heads / a.kv_heads;
     const mr_k_row row = a.rows[index];
@@ -211,17 +222,17 @@ MR_DEVICE void attend(const mr_k_attention &a) {
     AttendShared &shared = *reinterpret_cast<AttendShared *>(shared_memory());
     Slices &keys = shared.keys[warp], &values = shared.values[warp];
 
-    // The queries pass through the values' place on their way to registers.
+    // The queries pass through the values' buffer on their way to registers.
     for (int query = lane / 8; query < 16; query += 4)
         copy_async(&values[query][lane % 8 * 8],
-                   a.queries + (index * a.heads + block_y() * queries + least(query, queries - 1)) * MR_HEAD +
+                   a.queries + (index * a.heads + block_y() * queries + imin(query, queries - 1)) * MR_HEAD +
                        warp * SLICE + lane % 8 * 8);
     copy_commit();
     uintptr_t located = locate(a, row, index, first, count);
     fetch<INT8>(keys, located, KEY, warp, true);
     copy_wait<1>();
     sync_warp();
-    OperandA q[SLICE / 16];
+    FragmentA q[SLICE / 16];
     MR_UNROLL
     for (int i = 0; i < SLICE / 16; i++)
         q[i] = load_a(&values[0][16 * i], SLICE_STRIDE);
@@ -232,23 +243,23 @@ MR_DEVICE void attend(const mr_k_attention &a) {
         copy_wait<1>();
         if (INT8) {
             sync_warp();
-            widen_slices(slices, part, warp);
+            dequantize_slices(slices, part, warp);
         }
     };
     Tile sums[SLICE / 16] = {};
     Softmax softmax;
-    MR_ROLLED
+    MR_NO_UNROLL
     for (int start = first; start < count; start += step) {
         const bool more = start + step < count;
         located = locate(a, row, index, start + step, count);
         await(keys, KEY);
         sync_warp();
         score_tile(shared, q);
-        sync_block();
+        sync_threads();
         fetch<INT8>(keys, located, KEY, warp, more);
         softmax.add_tile(shared, count - start);
         await(values, VALUE);
-        sync_block();
+        sync_threads();
         add_values(shared, sums);
         sync_warp();
         fetch<INT8>(values, located, VALUE, warp, more);
@@ -257,24 +268,24 @@ MR_DEVICE void attend(const mr_k_attention &a) {
 }
 
 MR_KERNEL(attention_f16, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
-    attend<false>(a);
+    attention<false>(a);
 }
 MR_KERNEL(attention_int8, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
-    attend<true>(a);
+    attention<true>(a);
 }
 
-// ---- A prompt that attends densely ----
+// ---- Dense prefill ----
 
-// A block takes QUERIES of a segment's queries for K/V head y, counted row after row, so that each tile of
-// cells is read once for all of them. Half of its warps fetch keys and half values. For the scores a warp has
-// 16 queries and half of their columns; for the sums, all queries and 32 columns.
+// A block takes QUERIES of a segment's queries for KV head y, counted row after row, so that each tile of
+// keys and values is read once for all of them. Half of its warps fetch keys and half values. For the scores
+// a warp has 16 queries and half of their columns; for the sums, all queries and 32 columns.
 constexpr int QUERIES = MR_K_DENSE_QUERIES, DEPTH = MR_HEAD / 2, SPAN = 32;
 static_assert(MR_K_DENSE_THREADS == 2 * WARPS * WARP && QUERIES == 16 * WARPS,
               "the warps share out the work");
 
 struct DenseShared {
     static constexpr int PARTS = MR_HEAD / DEPTH;
-    Slices cells[2][WARPS]; // by Part and slice
+    Slices kv[2][WARPS]; // by Part and slice
     float scores[PARTS][QUERIES][SCORE_STRIDE];
     uint16_t weights[QUERIES][KEY_STRIDE];
     float factors[QUERIES];
@@ -288,40 +299,37 @@ struct Queries {
     const int first = (grid_x() - 1 - block_x()) * QUERIES; // the longest blocks start first
 
     MR_MEMBER bool exists(int query) const { return first + query < total; }
-    MR_MEMBER int depth(int query) const { return least(first + query, total - 1) / group; } // in the segment
+    MR_MEMBER int depth(int query) const { return imin(first + query, total - 1) / group; } // in the segment
     MR_MEMBER size_t index(int query) const { return a.first_row + depth(query); }
-    MR_MEMBER int head(int query) const {
-        return block_y() * group + least(first + query, total - 1) % group;
-    }
+    MR_MEMBER int head(int query) const { return block_y() * group + imin(first + query, total - 1) % group; }
     MR_MEMBER size_t offset(int query) const { return (index(query) * a.heads + head(query)) * MR_HEAD; }
 };
 
-// The warp's queries pass through its place for cells on their way to registers.
-MR_DEVICE void load_queries(const Queries &queries, Slices &room, OperandA (&q)[DEPTH / 16]) {
+// The warp's queries pass through its KV buffer on their way to registers.
+MR_DEVICE void load_queries(const Queries &queries, Slices &buffer, FragmentA (&q)[DEPTH / 16]) {
     const int lane = lane_id();
     for (int line = lane / 8; line < KEYS; line += 4)
-        copy_async(&room[line][lane % 8 * 8], queries.a.queries +
-                                                  queries.offset(warp_id() / 2 * 16 + line % 16) +
-                                                  warp_id() % 2 * DEPTH + line / 16 * SLICE + lane % 8 * 8);
+        copy_async(&buffer[line][lane % 8 * 8], queries.a.queries +
+                                                    queries.offset(warp_id() / 2 * 16 + line % 16) +
+                                                    warp_id() % 2 * DEPTH + line / 16 * SLICE + lane % 8 * 8);
     copy_commit();
     copy_wait<0>();
     sync_warp();
     MR_UNROLL
     for (int i = 0; i < DEPTH / 16; i++)
-        q[i] = load_a(&room[16 * i / SLICE * 16][16 * i % SLICE], SLICE_STRIDE);
+        q[i] = load_a(&buffer[16 * i / SLICE * 16][16 * i % SLICE], SLICE_STRIDE);
     sync_warp();
 }
 
-MR_DEVICE void score_tile(DenseShared &shared, const OperandA (&q)[DEPTH / 16]) {
+MR_DEVICE void score_tile(DenseShared &shared, const FragmentA (&q)[DEPTH / 16]) {
     const int part = warp_id() % 2, first = warp_id() / 2 * 16;
-    const Slices *keys = shared.cells[KEY] + part * (DEPTH / SLICE);
+    const Slices *keys = shared.kv[KEY] + part * (DEPTH / SLICE);
     MR_UNROLL
     for (int half = 0; half < KEYS / 16; half++) {
         Tile scores = {};
         MR_UNROLL
         for (int i = 0; i < DEPTH / 16; i++)
-            multiply_f16(scores, q[i],
-                         load_b(&keys[16 * i / SLICE][16 * half][16 * i % SLICE], SLICE_STRIDE));
+            mma_f16(scores, q[i], load_b(&keys[16 * i / SLICE][16 * half][16 * i % SLICE], SLICE_STRIDE));
         MR_UNROLL
         for (int i = 0; i < 8; i++)
             shared.scores[part][first + tile_row(i)][score_column(tile_row(i), 16 * half + tile_col(i))] =
@@ -333,39 +341,39 @@ MR_DEVICE void add_values(const DenseShared &shared, Tile (&sums)[QUERIES / 16][
     const int column = warp_id() * SPAN;
     MR_UNROLL
     for (int i = 0; i < 8 * (QUERIES / 16); i++) {
-        const float shrink = shared.factors[i / 8 * 16 + tile_row(i % 8)];
+        const float rescale = shared.factors[i / 8 * 16 + tile_row(i % 8)];
         MR_UNROLL
         for (Tile &tile : sums[i / 8])
-            tile.v[i % 8] *= shrink;
+            tile.v[i % 8] *= rescale;
     }
     MR_UNROLL
     for (int half = 0; half < KEYS / 16; half++) {
-        const uint16_t *from = &shared.cells[VALUE][column / SLICE][16 * half][column % SLICE];
-        const OperandB values[] = {load_b_transposed(from, SLICE_STRIDE),
-                                   load_b_transposed(from + 16, SLICE_STRIDE)};
+        const uint16_t *from = &shared.kv[VALUE][column / SLICE][16 * half][column % SLICE];
+        const FragmentB values[] = {load_b_transposed(from, SLICE_STRIDE),
+                                    load_b_transposed(from + 16, SLICE_STRIDE)};
         MR_UNROLL
         for (int i = 0; i < QUERIES / 16; i++) {
-            const OperandA weights = load_a(&shared.weights[16 * i][16 * half], KEY_STRIDE);
-            multiply_f16(sums[i][0], weights, values[0]);
-            multiply_f16(sums[i][1], weights, values[1]);
+            const FragmentA weights = load_a(&shared.weights[16 * i][16 * half], KEY_STRIDE);
+            mma_f16(sums[i][0], weights, values[0]);
+            mma_f16(sums[i][1], weights, values[1]);
         }
     }
 }
 
-// 16 queries at a time pass through the cells' place, so that each thread then has neighbouring columns.
+// 16 queries at a time pass through the KV buffers, so that each thread then has neighbouring columns.
 MR_DEVICE void write_sums(const Queries &queries, DenseShared &shared,
                           const Tile (&sums)[QUERIES / 16][SPAN / 16]) {
     constexpr int STRIDE = MR_HEAD + 8;
     const mr_k_attention &a = queries.a;
-    float *lines = reinterpret_cast<float *>(shared.cells);
+    float *lines = reinterpret_cast<float *>(shared.kv);
     MR_UNROLL
     for (int round = 0; round < QUERIES / 16; round++) {
         MR_UNROLL
         for (int i = 0; i < 8 * (SPAN / 16); i++)
             lines[tile_row(i % 8) * STRIDE + warp_id() * SPAN + i / 8 * 16 + tile_col(i % 8)] =
                 sums[round][i / 8].v[i % 8];
-        sync_block();
-        MR_ROLLED
+        sync_threads();
+        MR_NO_UNROLL
         for (int line = warp_id(); line < 16 && queries.exists(16 * round + line); line += 2 * WARPS) {
             const int query = 16 * round + line, column = 8 * lane_id();
             float x[8];
@@ -374,19 +382,19 @@ MR_DEVICE void write_sums(const Queries &queries, DenseShared &shared,
             for (int i = 0; i < 8; i++)
                 x[i] *= shared.factors[query] *
                         output_gate(a, queries.index(query), queries.head(query), column + i);
-            store_shorts(a.x16 + queries.offset(query) + column, x);
+            store_x16(a.x16 + queries.offset(query) + column, x);
         }
-        sync_block();
+        sync_threads();
     }
 }
 
 template <bool INT8>
-MR_DEVICE void attend_densely(const mr_k_attention &a) {
+MR_DEVICE void attention_dense(const mr_k_attention &a) {
     DenseShared &shared = *reinterpret_cast<DenseShared *>(shared_memory());
     const Queries queries{a};
     const Part part = warp_id() < WARPS ? KEY : VALUE;
     const int slice = warp_id() % WARPS;
-    Slices &own = shared.cells[part][slice];
+    Slices &own = shared.kv[part][slice];
     const mr_k_row last = a.rows[queries.index(QUERIES - 1)];
     const int count = last.position + 1;
     auto request = [&](int start) {
@@ -396,11 +404,11 @@ MR_DEVICE void attend_densely(const mr_k_attention &a) {
         copy_wait<0>();
         if (INT8) {
             sync_warp();
-            widen_slices(own, part, slice);
+            dequantize_slices(own, part, slice);
         }
     };
 
-    OperandA q[DEPTH / 16];
+    FragmentA q[DEPTH / 16];
     load_queries(queries, own, q);
     if (part == KEY)
         request(0);
@@ -409,28 +417,28 @@ MR_DEVICE void attend_densely(const mr_k_attention &a) {
     const int visible[] = {before + queries.depth(softmax[0].query),
                            before + queries.depth(softmax[1].query)};
     Tile sums[QUERIES / 16][SPAN / 16] = {};
-    MR_ROLLED
+    MR_NO_UNROLL
     for (int start = 0; start < count; start += KEYS) {
         if (part == KEY)
             await();
-        sync_block();
+        sync_threads();
         if (part == VALUE)
             request(start);
         score_tile(shared, q);
-        sync_block();
+        sync_threads();
         if (part == KEY)
             request(start + KEYS);
         softmax[0].add_tile(shared, visible[0] - start);
         softmax[1].add_tile(shared, visible[1] - start);
         if (part == VALUE)
             await();
-        sync_block();
+        sync_threads();
         add_values(shared, sums);
     }
-    sync_block();
+    sync_threads();
     MR_UNROLL
     for (const Softmax &each : softmax) {
-        const float total = lane_sum<8>(each.total);
+        const float total = warp_reduce_sum<8>(each.total);
         if (each.first_key == 0)
             shared.factors[each.query] = reciprocal(total);
     }
@@ -438,37 +446,38 @@ MR_DEVICE void attend_densely(const mr_k_attention &a) {
 }
 
 MR_KERNEL(attention_dense_f16, MR_K_DENSE_THREADS, 1, mr_k_attention) {
-    attend_densely<false>(a);
+    attention_dense<false>(a);
 }
 MR_KERNEL(attention_dense_int8, MR_K_DENSE_THREADS, 1, mr_k_attention) {
-    attend_densely<true>(a);
+    attention_dense<true>(a);
 }
 
-// ---- The end of a decode pass's attention ----
+// ---- Merging the splits of decode ----
 
-// Joins the splits of one head in a decode pass.
+// out = sum(f[i] partial[i]) / sum(f[i] total[i]) over the splits i, with f[i] = exp(max[i] - the overall
+// max), then the gate. Block (x, y) takes head x of row y, and a thread one column.
 MR_KERNEL(attention_merge, MR_HEAD, 2, mr_k_attention) {
     const int head = block_x(), index = block_y();
-    const int splits = least(MR_K_ATTEND_SPLITS, (key_count(a, a.rows[index]) + KEYS - 1) / KEYS);
+    const int splits = imin(MR_K_ATTEND_SPLITS, (key_count(a, a.rows[index]) + KEYS - 1) / KEYS);
     const float *partial = a.partial + (index * a.heads + head) * MR_K_ATTEND_SPLITS * MR_K_PARTIAL;
     const float gate = output_gate(a, index, head, thread_id());
-    float values[MR_K_ATTEND_SPLITS], peak = LOWEST;
-    Floats2 about[MR_K_ATTEND_SPLITS];
+    float values[MR_K_ATTEND_SPLITS], max_score = LOWEST;
+    Floats2 stats[MR_K_ATTEND_SPLITS];
     MR_UNROLL
     for (int i = 0; i < MR_K_ATTEND_SPLITS; i++) {
         values[i] = i < splits ? partial[i * MR_K_PARTIAL + thread_id()] : 0;
-        about[i] = i < splits ? load<Floats2>(partial + i * MR_K_PARTIAL + MR_HEAD) : Floats2{{LOWEST, 0}};
+        stats[i] = i < splits ? load<Floats2>(partial + i * MR_K_PARTIAL + MR_HEAD) : Floats2{{LOWEST, 0}};
     }
     MR_UNROLL
-    for (const Floats2 &split : about)
-        peak = maximum(peak, split.v[0]);
+    for (const Floats2 &split : stats)
+        max_score = maximum(max_score, split.v[0]);
     float sum = 0, total = 0;
     MR_UNROLL
     for (int i = 0; i < MR_K_ATTEND_SPLITS; i++) {
-        float factor = fast_exp(about[i].v[0] - peak);
-        sum = fused(values[i], factor, sum);
-        total = fused(about[i].v[1], factor, total);
+        float factor = fast_exp(stats[i].v[0] - max_score);
+        sum = fma_f32(values[i], factor, sum);
+        total = fma_f32(stats[i].v[1], factor, total);
     }
     const float out[1] = {sum * reciprocal(total) * gate};
-    publish(a.out, index * a.out.stride + head * MR_HEAD + thread_id(), out);
+    store_activations(a.out, index * a.out.stride + head * MR_HEAD + thread_id(), out);
 }

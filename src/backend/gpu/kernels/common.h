@@ -1,4 +1,6 @@
-// Small tools that most kernels share.
+// Helpers that most kernels share: reductions, activation functions, vector loads, quantisation of
+// activations, and the history of earlier tokens. An "octet" is eight consecutive values of a row, a thread's
+// usual unit of work.
 #ifndef MR_KERNELS_COMMON_H
 #define MR_KERNELS_COMMON_H
 
@@ -13,7 +15,7 @@ MR_DEVICE int lane_id() {
 MR_DEVICE int warp_id() {
     return thread_id() / WARP;
 }
-MR_DEVICE int least(int x, int y) {
+MR_DEVICE int imin(int x, int y) {
     return x < y ? x : y;
 }
 MR_DEVICE int padded(int values) {
@@ -33,32 +35,33 @@ MR_DEVICE void store(void *to, const T &value) {
     *static_cast<T *>(to) = value;
 }
 
-// Over each run of LANES lanes that are APART apart; all of them get the result.
-template <int LANES = WARP, int APART = 1>
-MR_DEVICE float lane_sum(float value) {
+// Sums over each set of LANES lanes that are STRIDE apart. All of them get the result.
+template <int LANES = WARP, int STRIDE = 1>
+MR_DEVICE float warp_reduce_sum(float value) {
     MR_UNROLL
     for (int mask = LANES / 2; mask; mask /= 2)
-        value += shuffle_xor(value, mask * APART);
+        value += shuffle_xor(value, mask * STRIDE);
     return value;
 }
 
-// Another numbering of the threads, for teams of eight that all read the same 128 bytes of shared memory. A
-// team's members are TEAM_APART lanes apart, since such a load takes half as long if neighbours share it.
-constexpr int TEAM_APART = 2;
+// A permutation of thread_id(), for teams of eight threads that together read 128 bytes of shared memory. A
+// team's members are TEAM_STRIDE lanes apart, because a load takes half as long if neighbouring lanes read
+// the same address.
+constexpr int TEAM_STRIDE = 2;
 MR_DEVICE int team_thread() {
     return (thread_id() & ~15) | (thread_id() & 1) << 3 | (thread_id() >> 1 & 7);
 }
 
 // Sums over the block's WARPS warps, for every thread. `scratch` holds N * WARPS floats and is used once.
 template <int WARPS, int N>
-MR_DEVICE void block_sums(float (&values)[N], float *scratch) {
+MR_DEVICE void block_reduce_sum(float (&values)[N], float *scratch) {
     MR_UNROLL
     for (int i = 0; i < N; i++) {
-        float sum = lane_sum(values[i]);
+        float sum = warp_reduce_sum(values[i]);
         if (lane_id() == 0)
             scratch[i * WARPS + warp_id()] = sum;
     }
-    sync_block();
+    sync_threads();
     MR_UNROLL
     for (int i = 0; i < N; i++) {
         values[i] = 0;
@@ -75,7 +78,7 @@ MR_DEVICE float silu(float x) {
     return x * sigmoid(x);
 }
 MR_DEVICE float inverse_rms(float squares, int count, float epsilon) {
-    return fast_rsqrt(fused(squares, reciprocal((float)count), epsilon));
+    return fast_rsqrt(fma_f32(squares, reciprocal((float)count), epsilon));
 }
 
 MR_DEVICE void load_floats(const float *from, float (&x)[8]) {
@@ -92,23 +95,23 @@ MR_DEVICE void store_floats(float *to, const float (&x)[8]) {
     store(to + 4, Floats4{{x[4], x[5], x[6], x[7]}});
 }
 
-MR_DEVICE void load_shorts(const uint16_t *from, float (&x)[8]) {
+MR_DEVICE void load_x16(const uint16_t *from, float (&x)[8]) {
     Words4 pairs = load<Words4>(from);
     MR_UNROLL
     for (int i = 0; i < 4; i++) {
-        Floats2 pair = unpack_short(pairs.v[i]);
+        Floats2 pair = unpack_x16(pairs.v[i]);
         x[2 * i] = pair.v[0];
         x[2 * i + 1] = pair.v[1];
     }
 }
 
-MR_DEVICE void store_shorts(uint16_t *to, const float (&x)[8]) {
-    store(to, Words4{{pack_short(x[0], x[1]), pack_short(x[2], x[3]), pack_short(x[4], x[5]),
-                      pack_short(x[6], x[7])}});
+MR_DEVICE void store_x16(uint16_t *to, const float (&x)[8]) {
+    store(to,
+          Words4{{pack_x16(x[0], x[1]), pack_x16(x[2], x[3]), pack_x16(x[4], x[5]), pack_x16(x[6], x[7])}});
 }
 
 // silu(gate) * up, with zeros after the first `count`.
-MR_DEVICE void gated_octet(const float *gate, const float *up, int count, float (&x)[8]) {
+MR_DEVICE void swiglu_octet(const float *gate, const float *up, int count, float (&x)[8]) {
     float ups[8];
     load_floats(gate, x);
     load_floats(up, ups);
@@ -117,10 +120,10 @@ MR_DEVICE void gated_octet(const float *gate, const float *up, int count, float 
         x[i] = silu(i < count ? x[i] : 0) * (i < count ? ups[i] : 0);
 }
 
-// Stores elements i and i + 1 of a tile, for even i, as shorts. `at(j)` is where element j goes, or null.
+// Stores elements i and i + 1 of a tile, for even i, as x16. `at(j)` is where element j goes, or null.
 template <class At>
 MR_DEVICE void store_tile_pair(int i, float first, float second, At at) {
-    uint32_t pair = pack_short(first, second);
+    uint32_t pair = pack_x16(first, second);
     if (TILE_PAIRS) {
         if (uint16_t *to = at(i))
             store(to, pair);
@@ -132,30 +135,32 @@ MR_DEVICE void store_tile_pair(int i, float first, float second, At at) {
         *to = (uint16_t)(pair >> 16);
 }
 
-// Q2_0's codes come out of a word in the order 0, 4, 8, 12, 1, 5 ... so its inputs are kept in that order.
-MR_DEVICE int weave(int at) {
+// The index of activation `at` in the interleaved order. Shifts and masks take Q2_0's codes out of a word in
+// the order 0, 4, 8, 12, 1, 5 ..., so its int8 activations are kept in that order too.
+MR_DEVICE int interleave_index(int at) {
     return (at & ~15) | (at & 3) << 2 | (at >> 2 & 3);
 }
 
-// Rounds to 8 bits. Each lane of a warp has N values, which follow those of the lane before, and `at` is the
+// Quantises activations to int8, as ggml's Q8_1 does: for each group of 32, scale = max|x| / 127 and code =
+// round(x / scale). Each lane of a warp has N values, which follow those of the lane before, and `at` is the
 // index of its first in `out`. Lanes that are not `live` store nothing. The codes go to out.codes and to
-// `woven`, whichever are set.
+// `interleaved`, whichever are set.
 template <int N>
-MR_DEVICE void store_codes(const mr_k_activations &out, int at, const float (&x)[N], bool live,
-                           int8_t *woven = nullptr) {
+MR_DEVICE void quantize(const mr_k_activations &out, int at, const float (&x)[N], bool live,
+                        int8_t *interleaved = nullptr) {
     constexpr int LANES = MR_K_GROUP / N;
-    uint32_t peak = 0; // compared as bits, so that a NaN wins and shows in the result
+    uint32_t amax = 0; // compared as bits, so that a NaN wins and shows in the result
     MR_UNROLL
     for (int i = 0; i < N; i++) {
         uint32_t size = float_bits(absolute(x[i]));
-        peak = size > peak ? size : peak;
+        amax = size > amax ? size : amax;
     }
     MR_UNROLL
     for (int mask = LANES / 2; mask; mask /= 2) {
-        uint32_t other = shuffle_xor(peak, mask);
-        peak = other > peak ? other : peak;
+        uint32_t other = shuffle_xor(amax, mask);
+        amax = other > amax ? other : amax;
     }
-    float scale = bits_float(peak) * (1.0f / 127);
+    float scale = bits_float(amax) * (1.0f / 127);
     float inverse = scale > 1e-36f && scale < 1e36f ? reciprocal(scale) : 0;
     struct alignas(N) {
         int8_t v[N];
@@ -163,7 +168,7 @@ MR_DEVICE void store_codes(const mr_k_activations &out, int at, const float (&x)
     uint32_t sum = 0;
     MR_UNROLL
     for (int i = 0; i < N; i++) {
-        int code = nearest(x[i] * inverse);
+        int code = round_to_int(x[i] * inverse);
         codes.v[i] = (int8_t)code;
         sum += (uint32_t)code;
     }
@@ -177,57 +182,58 @@ MR_DEVICE void store_codes(const mr_k_activations &out, int at, const float (&x)
         store(out.codes + at, codes);
     MR_UNROLL
     for (int i = 0; i < N; i++)
-        if (woven)
-            woven[weave(at + i)] = codes.v[i];
+        if (interleaved)
+            interleaved[interleave_index(at + i)] = codes.v[i];
     if (lane_id() % LANES == 0)
         store(out.groups + at / MR_K_GROUP, Words2{{float_bits(scale), (sum & 0xffff) | upper << 16}});
 }
 
-// Likewise, in both forms.
+// Stores activations both as f32 and as int8.
 template <int N>
-MR_DEVICE void publish(const mr_k_activations &out, int at, const float (&x)[N], bool live = true,
-                       int8_t *woven = nullptr) {
+MR_DEVICE void store_activations(const mr_k_activations &out, int at, const float (&x)[N], bool live = true,
+                                 int8_t *interleaved = nullptr) {
     MR_UNROLL
     for (int i = 0; i < N; i++)
         if (live)
             out.values[at + i] = x[i];
-    store_codes(out, at, x, live, woven);
+    quantize(out, at, x, live, interleaved);
 }
 
 constexpr int CACHE_LINE = 128; // bytes
 
-// Block `block` of `blocks`, each of THREADS threads, does its share.
+// Prefetches the share of `range` that falls to block `block` of `blocks`, each of THREADS threads.
 template <int THREADS>
-MR_DEVICE void draw_in(const mr_k_prefetch &ahead, int block, int blocks) {
-    MR_ROLLED
-    for (uint32_t at = (block * THREADS + thread_id()) * CACHE_LINE; at < ahead.bytes;
+MR_DEVICE void prefetch_share(const mr_k_prefetch &range, int block, int blocks) {
+    MR_NO_UNROLL
+    for (uint32_t at = (block * THREADS + thread_id()) * CACHE_LINE; at < range.bytes;
          at += blocks * THREADS * CACHE_LINE)
-        prefetch(ahead.data + at);
+        prefetch(range.data + at);
 }
 
-// One of a sequence's inputs, for this row and the BACK tokens before it.
+// One input of a sequence at this row and at the BACK tokens before it. A token is read from the batch if it
+// is in this pass, and otherwise from the state's mr_k_history.
 template <int BACK>
 struct History {
     const float *batch; // this row's
     int batch_stride;
-    float *sides;
+    float *buffers;
     int width, before, read, written;
-    int kept; // the row leaves at(0) to at(kept - 1) for the next pass
+    int kept; // the row saves at(0) to at(kept - 1) for the next pass
 
     MR_MEMBER History(const mr_k_row &row, mr_k_history history, const float *batch, int batch_stride)
         : batch(batch), batch_stride(batch_stride),
-          sides(reinterpret_cast<float *>(row.state + history.offset)), width(history.width),
+          buffers(reinterpret_cast<float *>(row.state + history.offset)), width(history.width),
           before(row.before), read(row.side * (BACK + MR_K_SPECULATIVE) + row.rejected),
           written((1 - row.side) * (BACK + MR_K_SPECULATIVE) + row.after),
           kept(row.after == row.speculative ? BACK : row.after < row.speculative) {}
 
     MR_MEMBER const float *at(int back) const {
         return back <= before ? batch - (ptrdiff_t)back * batch_stride
-                              : sides + (read + back - before - 1) * width;
+                              : buffers + (read + back - before - 1) * width;
     }
 
-    // Where at(back) is left.
-    MR_MEMBER float *next(int back) const { return sides + (written + back) * width; }
+    // Where at(back) is saved.
+    MR_MEMBER float *next(int back) const { return buffers + (written + back) * width; }
 };
 
 #endif

@@ -1,28 +1,39 @@
-// The gated DeltaNet. A head's state lives in the registers of MR_K_DELTA_THREADS threads: a team of eight
-// shares two value columns, and each has 16 of their keys. Columns never meet, so a prompt spreads them over
-// blocks.
+// Gated DeltaNet, the linear attention of most layers. For each token and value head, with a state S of [128
+// keys][128 values]:
+//
+//   q, k, v = silu(causal conv of the projection, 4 taps);  q = l2norm(q) / sqrt(128),  k = l2norm(k)
+//   decay   = exp(A softplus(alpha + dt_bias));             beta = sigmoid(projected beta)
+//   delta   = beta (v - decay S^T k)
+//   S       = decay S + k delta^T
+//   out     = rmsnorm(S^T q) * sigmoid(gate)                silu(gate) in the Qwen3.5 family
+//
+// Value head h uses the q and k of key head h % key_heads. S lives in the registers of MR_K_DELTA_THREADS
+// threads: a team of eight shares two value columns, and each member has 16 of their keys. Decode does all of
+// this in delta_step. Prefill runs delta_prepare, delta_scan and delta_finish. Its scan is the same
+// recurrence, token by token, and since columns are independent it spreads them over blocks.
 #include "common.h"
 
 constexpr int HEAD = MR_DELTA_HEAD, BACK = MR_CONV_TAPS - 1;
 
+// A thread's part of S.
 struct StateSlice {
     float s[2][16];
-    Floats4 *home;
+    Floats4 *global;
 
     static MR_MEMBER Floats4 *find(void *matrices, int head, int thread) {
         return static_cast<Floats4 *>(matrices) + head * (HEAD * HEAD / 4) + thread;
     }
 
-    static MR_MEMBER void ask_for(void *matrices, int head, int thread) {
+    static MR_MEMBER void prefetch_state(void *matrices, int head, int thread) {
         MR_UNROLL
         for (int i = 0; i < 8; i++)
             prefetch(find(matrices, head, thread) + i * MR_K_DELTA_THREADS);
     }
 
-    MR_MEMBER StateSlice(void *matrices, int head, int thread) : home(find(matrices, head, thread)) {
+    MR_MEMBER StateSlice(void *matrices, int head, int thread) : global(find(matrices, head, thread)) {
         MR_UNROLL
         for (int i = 0; i < 8; i++) {
-            Floats4 four = load_once<Floats4>(home + i * MR_K_DELTA_THREADS);
+            Floats4 four = load_streaming<Floats4>(global + i * MR_K_DELTA_THREADS);
             MR_UNROLL
             for (int j = 0; j < 4; j++)
                 s[i / 4][i % 4 * 4 + j] = four.v[j];
@@ -33,12 +44,13 @@ struct StateSlice {
         MR_UNROLL
         for (int i = 0; i < 8; i++) {
             const float *four = &s[i / 4][i % 4 * 4];
-            home[i * MR_K_DELTA_THREADS] = {{four[0], four[1], four[2], four[3]}};
+            global[i * MR_K_DELTA_THREADS] = {{four[0], four[1], four[2], four[3]}};
         }
     }
 
-    // One token, whose `gates` are its decay, its beta and q . k. Both products use the old state, so they
-    // run side by side. Returns the output of the two columns, and turns `v` into their changes.
+    // One token, whose `gates` are its decay, its beta and q . k. Returns the output of the two columns, and
+    // overwrites `v` with their deltas. Both dot products use the old S, so that they run side by side:
+    //   new S^T q = decay S^T q + (q . k) delta
     MR_MEMBER Floats2 step(const float *q, const float *k, Floats2 &v, Floats4 gates) {
         float keys[16], by_key[2] = {}, by_query[2] = {};
         MR_UNROLL
@@ -49,29 +61,30 @@ struct StateSlice {
             for (int j = 0; j < 8; j++) {
                 float old = s[j % 2][4 * i + j / 2];
                 keys[4 * i + j / 2] = key.v[j / 2];
-                by_key[j % 2] = fused(old, key.v[j / 2], by_key[j % 2]);
-                by_query[j % 2] = fused(old, query.v[j / 2], by_query[j % 2]);
+                by_key[j % 2] = fma_f32(old, key.v[j / 2], by_key[j % 2]);
+                by_query[j % 2] = fma_f32(old, query.v[j / 2], by_query[j % 2]);
             }
         }
         const float decay = gates.v[0];
         Floats2 out;
         MR_UNROLL
         for (int c = 0; c < 2; c++) {
-            const float change = v.v[c] =
-                gates.v[1] * fused(-decay, lane_sum<8, TEAM_APART>(by_key[c]), v.v[c]);
-            out.v[c] = fused(decay, lane_sum<8, TEAM_APART>(by_query[c]), change * gates.v[2]);
+            const float delta = v.v[c] =
+                gates.v[1] * fma_f32(-decay, warp_reduce_sum<8, TEAM_STRIDE>(by_key[c]), v.v[c]);
+            out.v[c] = fma_f32(decay, warp_reduce_sum<8, TEAM_STRIDE>(by_query[c]), delta * gates.v[2]);
             MR_UNROLL
             for (int i = 0; i < 16; i++)
-                s[c][i] = fused(keys[i], change, decay * s[c][i]);
+                s[c][i] = fma_f32(keys[i], delta, decay * s[c][i]);
         }
         return out;
     }
 
-    // Changes the state as `step` did for `count` tentative rows, to the bit. The block has a whole head.
+    // Applies the saved updates of `count` accepted rows, with the same bits as `step` gave. The block has a
+    // whole head.
     MR_MEMBER void replay(const float *updates, int count) {
-        MR_ROLLED
+        MR_NO_UNROLL
         for (const float *at = updates; at < updates + count * MR_K_UPDATE_FLOATS; at += MR_K_UPDATE_FLOATS) {
-            const Floats2 changes = load<Floats2>(at + HEAD + team_thread() / 8 * 2);
+            const Floats2 deltas = load<Floats2>(at + HEAD + team_thread() / 8 * 2);
             const float decay = at[2 * HEAD];
             MR_UNROLL
             for (int i = 0; i < 4; i++) {
@@ -79,16 +92,17 @@ struct StateSlice {
                 MR_UNROLL
                 for (int j = 0; j < 8; j++) {
                     float &value = s[j % 2][4 * i + j / 2];
-                    value = fused(key.v[j / 2], changes.v[j % 2], decay * value);
+                    value = fma_f32(key.v[j / 2], deltas.v[j % 2], decay * value);
                 }
             }
         }
     }
 };
 
-MR_DEVICE void save_update(float *to, const float *key, Floats2 changes, float decay) {
+// Saves a speculative row's k, delta and decay.
+MR_DEVICE void save_update(float *to, const float *key, Floats2 deltas, float decay) {
     if (team_thread() % 8 == 0)
-        store(to + HEAD + team_thread() / 8 * 2, changes);
+        store(to + HEAD + team_thread() / 8 * 2, deltas);
     if (thread_id() <= HEAD)
         to[thread_id() < HEAD ? thread_id() : 2 * HEAD] = thread_id() < HEAD ? key[thread_id()] : decay;
 }
@@ -100,8 +114,8 @@ MR_DEVICE const float *projected_row(const mr_k_delta &a, int row) {
     return a.projected + (size_t)row * a.projected_stride;
 }
 
-// A warp convolves one head's channels, four to a lane. Loading is apart from the rest, so that all of a
-// warp's loads can be in flight together.
+// A warp convolves one head's channels, four to a lane. The constructor only loads, so that all of a warp's
+// loads can be in flight together.
 struct Convolution {
     History<BACK> history;
     int channel;
@@ -117,7 +131,7 @@ struct Convolution {
         }
     }
 
-    // Of the warps that convolve the same channels, one `keeps` their inputs.
+    // Of the warps that convolve the same channels, the one with `keeps` saves their history.
     MR_MEMBER Floats4 result(bool keeps) const {
         Floats4 out;
         MR_UNROLL
@@ -125,7 +139,7 @@ struct Convolution {
             float sum = 0;
             MR_UNROLL
             for (int tap = 0; tap < MR_CONV_TAPS; tap++)
-                sum = fused(taps[i].v[tap], x[BACK - tap].v[i], sum);
+                sum = fma_f32(taps[i].v[tap], x[BACK - tap].v[i], sum);
             out.v[i] = silu(sum);
         }
         MR_UNROLL
@@ -137,10 +151,11 @@ struct Convolution {
 };
 
 MR_DEVICE float warp_dot(const Floats4 &x, const Floats4 &y) {
-    return lane_sum(fused(x.v[0], y.v[0], x.v[1] * y.v[1]) + fused(x.v[2], y.v[2], x.v[3] * y.v[3]));
+    return warp_reduce_sum(fma_f32(x.v[0], y.v[0], x.v[1] * y.v[1]) +
+                           fma_f32(x.v[2], y.v[2], x.v[3] * y.v[3]));
 }
 
-// A warp makes the normalised q and k of a key head, and returns their product.
+// A warp computes the normalised q and k of a key head, and returns q . k.
 MR_DEVICE float make_keys(const mr_k_delta &a, const mr_k_row &row, int index, int key_head, bool keeps,
                           float *q_out, float *k_out) {
     const Convolution queries(a, row, index, key_head), keys(a, row, index, a.key_heads + key_head);
@@ -162,7 +177,7 @@ MR_DEVICE float softplus(float x) {
     if (x > 20)
         return x;
     float e = fast_exp(x); // where 1 + e would lose e's digits, a series takes over
-    return e < 0.0625f ? e * fused(e, fused(e, fused(e, -0.25f, 1.0f / 3), -0.5f), 1) : fast_log(1 + e);
+    return e < 0.0625f ? e * fma_f32(e, fma_f32(e, fma_f32(e, -0.25f, 1.0f / 3), -0.5f), 1) : fast_log(1 + e);
 }
 
 // The decay and beta of a value head.
@@ -172,8 +187,7 @@ MR_DEVICE Floats2 make_gates(const mr_k_delta &a, int index, int head) {
              sigmoid(projected[a.beta_column + head])}};
 }
 
-// What a head's normalised output is multiplied by, four values to a lane. The gate is a sigmoid, or in
-// a sibling silu.
+// The output gate times the norm's weights, four values to a lane.
 template <bool SILU>
 MR_DEVICE Floats4 output_gate(const mr_k_delta &a, int index, int head) {
     Floats4 gate = load<Floats4>(projected_row(a, index) + a.gate_column + head * HEAD + 4 * lane_id());
@@ -193,8 +207,9 @@ MR_DEVICE Floats4 finish(const mr_k_delta &a, const float *from, const Floats4 &
     return o;
 }
 
-// A decode pass: a block takes one value head through the segment that starts at its row. The state
-// is saved after the last firm row, and the later rows save their updates instead.
+// Decode: block (x, y) takes value head x through the segment that starts at row y. S is saved after the last
+// committed row. Speculative rows save their updates instead, and the next pass first replays those that were
+// accepted, so a rejected draft needs no copy of S.
 template <bool SILU>
 MR_DEVICE void step_segment(const mr_k_delta &a) {
     const int head = block_x(), first = block_y();
@@ -203,16 +218,16 @@ MR_DEVICE void step_segment(const mr_k_delta &a) {
         return;
     const int count = row.after + 1;
     float *updates = reinterpret_cast<float *>(row.state + a.updates) + head * MR_K_UPDATES;
-    float *standing = reinterpret_cast<float *>(shared_memory());
-    float *tokens = standing + MR_K_UPDATES; // each: q, k, v (later o), gates
-    static_assert(MR_K_UPDATES <= 4 * MR_K_DELTA_THREADS, "a thread fetches one piece");
+    float *accepted = reinterpret_cast<float *>(shared_memory());
+    float *tokens = accepted + MR_K_UPDATES; // each: q, k, v (later o), gates
+    static_assert(MR_K_UPDATES <= 4 * MR_K_DELTA_THREADS, "a thread fetches 16 bytes");
     if (4 * thread_id() < row.accepted * MR_K_UPDATE_FLOATS)
-        copy_async(standing + 4 * thread_id(), updates + 4 * thread_id());
+        copy_async(accepted + 4 * thread_id(), updates + 4 * thread_id());
     copy_commit();
 
-    // Two warps prepare each token, whose state should be on its way meanwhile.
+    // Two warps prepare each token, and prefetch S meanwhile.
     if (warp_id() / 2 < count && lane_id() % 4 == 0)
-        StateSlice::ask_for(row.state + a.matrices, head, thread_id());
+        StateSlice::prefetch_state(row.state + a.matrices, head, thread_id());
     const int t = warp_id() / 2;
     const bool has_value = t < count && warp_id() % 2;
     float *own = tokens + t * MR_K_DELTA_FLOATS;
@@ -234,28 +249,28 @@ MR_DEVICE void step_segment(const mr_k_delta &a) {
     }
     StateSlice state(row.state + a.matrices, head, team_thread());
     copy_wait<0>();
-    sync_block();
+    sync_threads();
 
-    state.replay(standing, row.accepted);
-    const int firm = count - row.speculative;
-    MR_ROLLED
+    state.replay(accepted, row.accepted);
+    const int committed = count - row.speculative;
+    MR_NO_UNROLL
     for (int i = 0; i < count; i++) {
         float *token = tokens + i * MR_K_DELTA_FLOATS, *v = token + 2 * HEAD + team_thread() / 8 * 2;
         const Floats4 gates = load<Floats4>(token + 3 * HEAD);
-        Floats2 changes = load<Floats2>(v);
-        const Floats2 out = state.step(token, token + HEAD, changes, gates);
+        Floats2 deltas = load<Floats2>(v);
+        const Floats2 out = state.step(token, token + HEAD, deltas, gates);
         if (team_thread() % 8 == 0)
             store(v, out);
-        if (i == firm - 1)
+        if (i == committed - 1)
             state.save();
-        else if (i >= firm)
-            save_update(updates + (i - firm) * MR_K_UPDATE_FLOATS, token + HEAD, changes, gates.v[0]);
+        else if (i >= committed)
+            save_update(updates + (i - committed) * MR_K_UPDATE_FLOATS, token + HEAD, deltas, gates.v[0]);
     }
-    sync_block();
+    sync_threads();
 
     if (has_value)
-        publish(a.out, (first + t) * a.out.stride + head * HEAD + 4 * lane_id(),
-                finish(a, own + 2 * HEAD, gate).v);
+        store_activations(a.out, (first + t) * a.out.stride + head * HEAD + 4 * lane_id(),
+                          finish(a, own + 2 * HEAD, gate).v);
 }
 
 MR_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
@@ -265,14 +280,15 @@ MR_KERNEL(delta_step_silu, MR_K_DELTA_THREADS, 1, mr_k_delta) {
     step_segment<true>(a);
 }
 
-// Before a prompt or a checkpoint. A block takes one head of one layer.
+// Applies the accepted updates before a prefill or a checkpoint. A block takes one head of one layer.
 MR_KERNEL(delta_replay, MR_K_DELTA_THREADS, 1, mr_k_delta_replay) {
     StateSlice state(a.matrices, block_x(), team_thread());
     state.replay(a.updates + block_x() * MR_K_UPDATES, a.count);
     state.save();
 }
 
-// Prompts, first of three: a warp takes a key head or a value head of one row.
+// Prefill, step 1: the convolution, the norms of q and k, and the gates. A warp takes a key head or a value
+// head of row x.
 MR_KERNEL(delta_prepare, MR_K_BLOCK_THREADS, 3, mr_k_delta) {
     const int index = block_x(), unit = block_y() * (MR_K_BLOCK_THREADS / WARP) + warp_id();
     const int key_heads = a.key_heads, value_heads = a.value_heads;
@@ -292,9 +308,10 @@ MR_KERNEL(delta_prepare, MR_K_BLOCK_THREADS, 3, mr_k_delta) {
     }
 }
 
-// A block takes a quarter of a head's columns through one segment.
+// Prefill, step 2: the recurrence. Block (x, y) takes quarter y of head x's columns through one segment, and
+// overwrites v with S^T q. Tokens are double-buffered in shared memory.
 MR_KERNEL(delta_scan, MR_K_SCAN_THREADS, 2, mr_k_delta) {
-    constexpr int COLUMNS = MR_K_SCAN_THREADS / 4, PIECES = MR_K_SCAN_FLOATS / 4;
+    constexpr int COLUMNS = MR_K_SCAN_THREADS / 4, VECTORS = MR_K_SCAN_FLOATS / 4;
     constexpr int STAGE = MR_K_SCAN_TOKENS * MR_K_SCAN_FLOATS;
     const int head = block_x(), key_head = head % a.key_heads, channels = channel_count(a);
     const mr_k_row row = a.rows[a.first_row];
@@ -304,7 +321,7 @@ MR_KERNEL(delta_scan, MR_K_SCAN_THREADS, 2, mr_k_delta) {
     float *mixed = a.mixed + (size_t)a.first_row * channels;
     float *values = mixed + (2 * a.key_heads + head) * HEAD + block_y() * COLUMNS;
 
-    // Thread i fetches piece i of every token: q, k, v, gates.
+    // Thread i fetches the i-th 16 bytes of every token: q, k, v, gates.
     const int at = 4 * thread_id();
     const bool has_gates = at == 2 * HEAD + COLUMNS;
     const float *source = at < HEAD       ? mixed + key_head * HEAD + at
@@ -316,16 +333,16 @@ MR_KERNEL(delta_scan, MR_K_SCAN_THREADS, 2, mr_k_delta) {
         float *stage = stages + start / MR_K_SCAN_TOKENS % 2 * STAGE + at;
         MR_UNROLL
         for (int t = 0; t < MR_K_SCAN_TOKENS; t++)
-            if (thread_id() < PIECES && start + t < count)
+            if (thread_id() < VECTORS && start + t < count)
                 copy_async(stage + t * MR_K_SCAN_FLOATS, source + (start + t) * source_stride);
         copy_commit();
     };
 
     fetch(0);
-    MR_ROLLED
+    MR_NO_UNROLL
     for (int start = 0; start < count; start += MR_K_SCAN_TOKENS) {
         copy_wait<0>();
-        sync_block();
+        sync_threads();
         fetch(start + MR_K_SCAN_TOKENS);
         const float *stage = stages + start / MR_K_SCAN_TOKENS % 2 * STAGE;
         const int column = team_thread() / 8 * 2;
@@ -337,22 +354,22 @@ MR_KERNEL(delta_scan, MR_K_SCAN_THREADS, 2, mr_k_delta) {
                 store(values + (size_t)(start + t) * channels + column, out);
         };
         // Four at a time, so that a token's loads overlap the arithmetic of the one before.
-        const int tokens = least(MR_K_SCAN_TOKENS, count - start);
+        const int tokens = imin(MR_K_SCAN_TOKENS, count - start);
         int t = 0;
-        MR_ROLLED
+        MR_NO_UNROLL
         for (; t + 4 <= tokens; t += 4) {
             MR_UNROLL
             for (int i = 0; i < 4; i++)
                 advance(t + i);
         }
-        MR_ROLLED
+        MR_NO_UNROLL
         for (; t < tokens; t++)
             advance(t);
     }
     state.save();
 }
 
-// A warp takes a value head of one row.
+// Prefill, step 3: the output norm and gate. A warp takes a value head of row x.
 template <bool SILU>
 MR_DEVICE void finish_head(const mr_k_delta &a) {
     const int index = block_x(), head = block_y() * (MR_K_BLOCK_THREADS / WARP) + warp_id();
@@ -361,7 +378,7 @@ MR_DEVICE void finish_head(const mr_k_delta &a) {
     const float *o = a.mixed + (size_t)index * channel_count(a) + (2 * a.key_heads + head) * HEAD;
     Floats4 out = finish(a, o, output_gate<SILU>(a, index, head));
     store(a.x16 + ((size_t)index * a.value_heads + head) * HEAD + 4 * lane_id(),
-          Words2{{pack_short(out.v[0], out.v[1]), pack_short(out.v[2], out.v[3])}});
+          Words2{{pack_x16(out.v[0], out.v[1]), pack_x16(out.v[2], out.v[3])}});
 }
 
 MR_KERNEL(delta_finish, MR_K_BLOCK_THREADS, 4, mr_k_delta) {

@@ -1,6 +1,8 @@
-// The GPU's routed experts in a decode pass. An expert is read once for all rows that picked it.
+// The routed experts of decode that run on the GPU: result = down (silu(gate u) * (up u)). One kernel does
+// gate and up, [expert width][hidden] each, and another down. Block row y takes job y: one expert, which is
+// read once for all rows that picked it. A warp takes a few rows of its matrix.
 //
-// A warp first copies its rows to shared memory, all at once and in whole cache lines. That keeps memory busy
+// A warp first copies its rows to shared memory, all at once and in whole cache lines. That saturates memory
 // whatever the format's alignment, and works as well across PCIe as from VRAM.
 #include "dot.h"
 
@@ -8,20 +10,20 @@ constexpr int THREADS = MR_K_EXPERT_WARPS * WARP;
 
 constexpr int UNIT = MR_K_Q2_0_UNIT;
 
-// ROWS rows of one part of an expert, which fall to one warp.
+// The ROWS rows of an expert's gate, up or down that one warp takes.
 template <int T, int ROWS>
 struct WarpRows {
-    static constexpr int TOGETHER = T == MR_Q2_0 ? 12 : 6; // pieces of 16 bytes that a lane has in flight
-    static constexpr int LANES = 2 * WARP / ROWS;          // share two rows, except in Q2_0
+    static constexpr int UNROLL = T == MR_Q2_0 ? 12 : 6; // 16-byte loads that a lane has in flight
+    static constexpr int LANES = 2 * WARP / ROWS;        // share two rows, except in Q2_0
     int first, count, row_bytes;
     uint32_t type;
     const uint8_t *global;
-    uint8_t *stage; // whose lines are those of `global`
+    uint8_t *stage; // in shared memory, aligned to cache lines as `global` is
     int skew, end;
-    Words4 pieces[TOGETHER];
+    Words4 loaded[UNROLL];
 
     MR_MEMBER WarpRows(const mr_k_expert_matvec &a, const mr_k_job &job, int part, int block)
-        : first((block * MR_K_EXPERT_WARPS + warp_id()) * ROWS), count(least(ROWS, a.rows - first)),
+        : first((block * MR_K_EXPERT_WARPS + warp_id()) * ROWS), count(imin(ROWS, a.rows - first)),
           row_bytes(a.parts[part].row_bytes), type(a.parts[part].type),
           stage(shared_memory() + warp_id() * a.staged) {
         const uint32_t start = a.parts[part].offset + (count > 0 ? first * row_bytes : 0);
@@ -29,8 +31,8 @@ struct WarpRows {
         skew = start % CACHE_LINE;
         end = has_floats() || count <= 0 ? 0 : skew + count * row_bytes;
         fetch(16 * lane_id());
-        // Later rounds then wait for the cache alone. RAM is not cached, and would cross PCIe twice.
-        for (int at = 16 * WARP * TOGETHER + lane_id() * CACHE_LINE; !job.in_ram && at < end;
+        // Later rounds then only wait for L2. Host memory is not cached, and would cross PCIe twice.
+        for (int at = 16 * WARP * UNROLL + lane_id() * CACHE_LINE; !job.in_ram && at < end;
              at += WARP * CACHE_LINE)
             prefetch(global - skew + at);
     }
@@ -41,25 +43,25 @@ struct WarpRows {
 
     MR_MEMBER void fetch(int at) {
         MR_UNROLL
-        for (int i = 0; i < TOGETHER; i++)
+        for (int i = 0; i < UNROLL; i++)
             if (is_needed(at, i))
-                pieces[i] = load_once<Words4>(global - skew + at + 16 * WARP * i);
+                loaded[i] = load_streaming<Words4>(global - skew + at + 16 * WARP * i);
     }
 
-    // Waits for the rows.
-    MR_MEMBER void land() {
-        MR_ROLLED
-        for (int at = 16 * lane_id(); at < end; fetch(at += 16 * WARP * TOGETHER)) {
+    // Waits for the rows, and stores them in shared memory.
+    MR_MEMBER void store_to_shared() {
+        MR_NO_UNROLL
+        for (int at = 16 * lane_id(); at < end; fetch(at += 16 * WARP * UNROLL)) {
             MR_UNROLL
-            for (int i = 0; i < TOGETHER; i++)
+            for (int i = 0; i < UNROLL; i++)
                 if (is_needed(at, i))
-                    store(stage + at + 16 * WARP * i, pieces[i]);
+                    store(stage + at + 16 * WARP * i, loaded[i]);
         }
     }
 
     MR_MEMBER bool has_floats() const { return T == ANY_TYPE && is_float(type); }
 
-    // By the N rows of `in` from `input` on.
+    // Dot products with the N rows of `in` from `input` on.
     template <int TYPE, int N>
     MR_MEMBER void dot_blocks(const int (&offsets)[2], int cols, const mr_k_activations &in, int input,
                               float (&sums)[N][2]) const {
@@ -68,7 +70,7 @@ struct WarpRows {
         constexpr int STEP = WHOLE ? LANES * MR_K_GROUP / Block<TYPE>::VALUES * Block<TYPE>::BYTES : 0;
         const uint32_t lane = lane_id() % LANES, pitch = in.stride / MR_K_GROUP, start = input * pitch;
         const uint8_t *rows[2] = {stage + skew + offsets[0], stage + skew + offsets[1]};
-        MR_ROLLED
+        MR_NO_UNROLL
         for (uint32_t group = lane; group < (uint32_t)cols / MR_K_GROUP; group += LANES) {
             const InputGroup x[2] = {{in, start + group}, {in, start + (N - 1) * pitch + group}};
             MR_UNROLL
@@ -76,7 +78,7 @@ struct WarpRows {
                 Octet w[4];
                 MR_UNROLL
                 for (int l = 0; l < 4; l++)
-                    w[l] = decode<TYPE>(rows[r], WHOLE ? lane : group, l);
+                    w[l] = unpack_octet<TYPE>(rows[r], WHOLE ? lane : group, l);
                 MR_UNROLL
                 for (int t = 0; t < N; t++)
                     sums[t][r] = x[t].template add<TYPE>(w, sums[t][r]);
@@ -88,7 +90,7 @@ struct WarpRows {
     template <int TYPE>
     MR_MEMBER void dot_floats(const int (&offsets)[2], int cols, const mr_k_activations &in, int input,
                               float (&sums)[2]) const {
-        MR_ROLLED
+        MR_NO_UNROLL
         for (int column = lane_id() % LANES * 8; column < cols; column += 8 * LANES) {
             float x[8], w[2][8];
             load_floats(in.values + input * in.stride + column, x);
@@ -96,19 +98,19 @@ struct WarpRows {
             float_octet<TYPE>(global + offsets[1], column, cols, w[1]);
             MR_UNROLL
             for (int i = 0; i < 16; i++)
-                sums[i % 2] = fused(w[i % 2][i / 2], x[i / 2], sums[i % 2]);
+                sums[i % 2] = fma_f32(w[i % 2][i / 2], x[i / 2], sums[i % 2]);
         }
     }
 
-    // Q2_0 is decoded so quickly that reading shared memory would set the pace. So a lane takes two blocks of
-    // one row, which are nine aligned words in banks of their own, and its inputs are woven, so that a shift
-    // and a mask give four codes. Units of the input are `pitch` bytes apart.
+    // Q2_0 unpacks so quickly that reading shared memory would be the bottleneck. So a lane takes a unit of
+    // two blocks of one row, which is nine aligned words free of bank conflicts, and the activations are
+    // interleaved, so that a shift and a mask give four codes. Units of the input are `pitch` bytes apart.
     template <int N>
     MR_MEMBER void dot_units(int cols, const mr_k_activations &in, int pitch, int input,
                              float (&sums)[N][2]) const {
-        const uint8_t *row = stage + skew + least(lane_id() % ROWS, count - 1) * row_bytes;
+        const uint8_t *row = stage + skew + imin(lane_id() % ROWS, count - 1) * row_bytes;
         const int units = in.stride / UNIT;
-        MR_ROLLED
+        MR_NO_UNROLL
         for (int unit = lane_id() / ROWS; unit < cols / UNIT; unit += WARP / ROWS) {
             uint32_t words[9];
             MR_UNROLL
@@ -122,7 +124,7 @@ struct WarpRows {
                 for (int l = 0; l < 4; l++) {
                     const int i = 2 * group + l / 2;
                     uint32_t word =
-                        (i < 4 ? pick_bytes(words[i], words[i + 1], 0x5432) : words[i + 1]) >> l % 2 * 4;
+                        (i < 4 ? byte_perm(words[i], words[i + 1], 0x5432) : words[i + 1]) >> l % 2 * 4;
                     w[l] = {word & ONES * 3, word >> 2 & ONES * 3, scales[group / 2], 0};
                 }
                 MR_UNROLL
@@ -148,8 +150,8 @@ struct WarpRows {
         } else {
             const bool second = lane_id() & LANES / 2;
             const int own = lane_id() / LANES * 2 + second;
-            const float sum = lane_sum<LANES / 2>((second ? sums[1] : sums[0]) +
-                                                  shuffle_xor(second ? sums[0] : sums[1], LANES / 2));
+            const float sum = warp_reduce_sum<LANES / 2>((second ? sums[1] : sums[0]) +
+                                                         shuffle_xor(second ? sums[0] : sums[1], LANES / 2));
             if (lane_id() % (LANES / 2) == 0 && own < count)
                 out[first + own] = sum;
         }
@@ -164,7 +166,7 @@ struct WarpRows {
             dot_units(cols, in, pitch, input, sums);
         } else {
             const int own = lane_id() / LANES * 2;
-            const int offsets[2] = {least(own, count - 1) * row_bytes, least(own + 1, count - 1) * row_bytes};
+            const int offsets[2] = {imin(own, count - 1) * row_bytes, imin(own + 1, count - 1) * row_bytes};
             with_block_type_of<T>(type, [&](auto format) {
                 dot_blocks<decltype(format)::TYPE>(offsets, cols, in, input, sums);
             });
@@ -179,25 +181,25 @@ struct WarpRows {
     }
 
     // Multiplies by row input(t) of `in` for each of the job's picks, and stores the rows from out(t) on. The
-    // expert that most rows picked ends the kernel, so picks go in pairs, which share the decoding.
+    // expert with the most picks decides the kernel's time, so picks go in pairs, which share the unpacking.
     template <class Input, class Out>
     MR_MEMBER void multiply(int cols, const mr_k_activations &in, int pitch, int picks, Input input,
                             Out out) const {
         if (count <= 0)
             return;
         const int singles = T == ANY_TYPE ? picks : picks % 2;
-        MR_ROLLED
+        MR_NO_UNROLL
         for (int t = 0; t < singles; t++)
             multiply_picks<1>(cols, in, pitch, input(t), t, out);
         if constexpr (T != ANY_TYPE) {
-            MR_ROLLED
+            MR_NO_UNROLL
             for (int t = singles; t < picks; t += 2)
                 multiply_picks<2>(cols, in, pitch, t, t, out);
         }
     }
 };
 
-// One request for the whole job, which the compiler would otherwise split around the test of its count.
+// Loads the whole job at once. The compiler would otherwise split the load around the test of its count.
 MR_DEVICE mr_k_job load_job(const mr_k_expert_matvec &a) {
     const Words4 low = load<Words4>(a.jobs + block_y()), high = load<Words4>(&a.jobs[block_y()].picks);
     auto wide = [](const Words4 &words, int i) { return words.v[i] | (uint64_t)words.v[i + 1] << 32; };
@@ -205,7 +207,7 @@ MR_DEVICE mr_k_job load_job(const mr_k_expert_matvec &a) {
             wide(high, 2)};
 }
 
-// Starts copying the job's rows, in 8 bits, to shared memory, with GAP bytes after each unit of codes.
+// Starts copying the job's int8 activations to shared memory, with GAP bytes after each unit of codes.
 template <int GAP>
 MR_DEVICE mr_k_activations stage_inputs(const mr_k_expert_matvec &a, const mr_k_job &job) {
     constexpr int RATIO = MR_K_GROUP / sizeof(mr_k_group);
@@ -213,10 +215,10 @@ MR_DEVICE mr_k_activations stage_inputs(const mr_k_expert_matvec &a, const mr_k_
     int8_t *codes = reinterpret_cast<int8_t *>(shared_memory() + MR_K_EXPERT_WARPS * a.staged);
     const int spread = stride + stride / UNIT * GAP;
     int8_t *groups = codes + count * spread;
-    MR_ROLLED
+    MR_NO_UNROLL
     for (int t = 0; t < count; t++) {
         const int start = byte_of(job.rows, t) * stride;
-        MR_ROLLED
+        MR_NO_UNROLL
         for (int at = 16 * thread_id(); at < stride + stride / RATIO; at += 16 * THREADS) {
             if (at < stride)
                 copy_async(codes + t * spread + at + at / UNIT * GAP, a.in.codes + start + at);
@@ -229,7 +231,7 @@ MR_DEVICE mr_k_activations stage_inputs(const mr_k_expert_matvec &a, const mr_k_
     return {nullptr, codes, reinterpret_cast<mr_k_group *>(groups), a.in.stride};
 }
 
-// The grid has a line of blocks for each job that there could be. They take gate and up in turn.
+// The grid has a row of blocks for each job that there could be. Even blocks take gate, and odd ones up.
 template <int T>
 MR_DEVICE void gate_and_up(const mr_k_expert_matvec &a) {
     const mr_k_job job = load_job(a);
@@ -240,15 +242,15 @@ MR_DEVICE void gate_and_up(const mr_k_expert_matvec &a) {
     WarpRows<T, T == MR_Q2_0 ? MR_K_Q2_0_GATE_ROWS : MR_K_GATE_ROWS> rows(a, job, up, block_x() / 2);
     const bool in_place = rows.has_floats() || (T == ANY_TYPE && a.in_place);
     const mr_k_activations in = in_place ? a.in : stage_inputs<GAP>(a, job);
-    rows.land();
+    rows.store_to_shared();
     copy_wait<0>();
-    sync_block();
+    sync_threads();
     rows.multiply(
         a.cols, in, UNIT + GAP, (int)job.count, [&](int t) { return in_place ? byte_of(job.rows, t) : t; },
         [&](int t) { return a.hidden + (2 * byte_of(job.picks, t) + up) * a.hidden_stride; });
 }
 
-// Each block makes its own copy of the inputs while its weights arrive.
+// Each block computes silu(gate) * up for itself while its weights arrive.
 template <int T>
 MR_DEVICE void down(const mr_k_expert_matvec &a) {
     const mr_k_job job = load_job(a);
@@ -256,31 +258,32 @@ MR_DEVICE void down(const mr_k_expert_matvec &a) {
         return;
     WarpRows<T, T == MR_Q2_0 ? MR_K_Q2_0_DOWN_ROWS : MR_K_DOWN_ROWS> rows(a, job, 0, block_x());
     const mr_k_activations in =
-        make_hidden<THREADS>(shared_memory() + MR_K_EXPERT_WARPS * a.staged, a.cols, (int)job.count,
-                             rows.has_floats(), T == MR_Q2_0, a.hidden_stride,
-                             [&](int t) { return a.hidden + 2 * byte_of(job.picks, t) * a.hidden_stride; });
-    rows.land();
-    sync_block();
+        swiglu_to_shared<THREADS>(shared_memory() + MR_K_EXPERT_WARPS * a.staged, a.cols, (int)job.count,
+                                  rows.has_floats(), T == MR_Q2_0, a.hidden_stride, [&](int t) {
+                                      return a.hidden + 2 * byte_of(job.picks, t) * a.hidden_stride;
+                                  });
+    rows.store_to_shared();
+    sync_threads();
     rows.multiply(
         a.cols, in, UNIT, (int)job.count, [](int t) { return t; },
         [&](int t) { return a.results + byte_of(job.picks, t) * a.in.stride; });
 }
 
 #define MR_GATE_KERNEL(type)                                                                                 \
-    MR_KERNEL(expert_matvec_gate_up_##type, THREADS, MR_FITTING(MR_##type == MR_Q2_0 ? 6 : 8, 18),           \
+    MR_KERNEL(expert_matvec_gate_up_##type, THREADS, MR_MIN_BLOCKS(MR_##type == MR_Q2_0 ? 6 : 8, 18),        \
               mr_k_expert_matvec) {                                                                          \
         gate_and_up<MR_##type>(a);                                                                           \
     }
 #define MR_DOWN_KERNEL(type)                                                                                 \
-    MR_KERNEL(expert_matvec_down_##type, THREADS, MR_FITTING(MR_##type == MR_Q2_0 ? 6 : 8, 18),              \
+    MR_KERNEL(expert_matvec_down_##type, THREADS, MR_MIN_BLOCKS(MR_##type == MR_Q2_0 ? 6 : 8, 18),           \
               mr_k_expert_matvec) {                                                                          \
         down<MR_##type>(a);                                                                                  \
     }
 MR_K_GATE_TYPES(MR_GATE_KERNEL)
 MR_K_DOWN_TYPES(MR_DOWN_KERNEL)
-MR_KERNEL(expert_matvec_gate_up_any, THREADS, MR_FITTING(6, 18), mr_k_expert_matvec) {
+MR_KERNEL(expert_matvec_gate_up_any, THREADS, MR_MIN_BLOCKS(6, 18), mr_k_expert_matvec) {
     gate_and_up<ANY_TYPE>(a);
 }
-MR_KERNEL(expert_matvec_down_any, THREADS, MR_FITTING(6, 18), mr_k_expert_matvec) {
+MR_KERNEL(expert_matvec_down_any, THREADS, MR_MIN_BLOCKS(6, 18), mr_k_expert_matvec) {
     down<ANY_TYPE>(a);
 }

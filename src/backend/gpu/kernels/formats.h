@@ -1,4 +1,6 @@
-// The number formats on the GPU. Every kernel reads weights through `decode`, eight values at a time.
+// Dequantisation of GGUF's block formats on the GPU. Every kernel reads quantised weights through
+// `unpack_octet`, eight values at a time. A "group" is 32 consecutive values of a row, whatever the block
+// size.
 // The layouts and codebooks are those of ggml (MIT); see LICENSE.
 #ifndef MR_KERNELS_FORMATS_H
 #define MR_KERNELS_FORMATS_H
@@ -6,22 +8,22 @@
 #include "common.h"
 #include "format/types.h"
 
-MR_TABLE uint64_t IQ2_XXS_BOOK[] = {
+MR_TABLE uint64_t IQ2_XXS_GRID[] = {
 #include "format/codebooks/iq2_xxs.inc"
 };
-MR_TABLE uint64_t IQ2_XS_BOOK[] = {
+MR_TABLE uint64_t IQ2_XS_GRID[] = {
 #include "format/codebooks/iq2_xs.inc"
 };
-MR_TABLE uint64_t IQ2_S_BOOK[] = {
+MR_TABLE uint64_t IQ2_S_GRID[] = {
 #include "format/codebooks/iq2_s.inc"
 };
-MR_TABLE uint64_t IQ1_BOOK[] = {
+MR_TABLE uint64_t IQ1_GRID[] = {
 #include "format/codebooks/iq1.inc"
 };
-MR_TABLE uint32_t IQ3_XXS_BOOK[] = {
+MR_TABLE uint32_t IQ3_XXS_GRID[] = {
 #include "format/codebooks/iq3_xxs.inc"
 };
-MR_TABLE uint32_t IQ3_S_BOOK[] = {
+MR_TABLE uint32_t IQ3_S_GRID[] = {
 #include "format/codebooks/iq3_s.inc"
 };
 
@@ -86,7 +88,8 @@ struct Octet {
     float scale, offset;
 };
 
-// Words from an address that is only even. Aligned loads that neighbours share beat loads of halves.
+// Reads words from an address that is only 2-byte aligned. Aligned loads, which neighbours share, are faster
+// than 16-bit loads.
 struct Unaligned {
     const uint32_t *words;
     uint32_t selector;
@@ -96,7 +99,7 @@ struct Unaligned {
         words = reinterpret_cast<const uint32_t *>(bytes - skew);
         selector = 0x3210 + 0x1111 * skew;
     }
-    MR_MEMBER uint32_t word(int i) const { return pick_bytes(words[i], words[i + 1], selector); }
+    MR_MEMBER uint32_t word(int i) const { return byte_perm(words[i], words[i + 1], selector); }
     MR_MEMBER Words2 pair(int i) const { return {{word(2 * i), word(2 * i + 1)}}; }
 };
 
@@ -130,15 +133,15 @@ MR_DEVICE Words2 spread(uint32_t bits) {
     return {{(bits & 15) * 0x00204081 & ONES, (bits >> 4 & 15) * 0x00204081 & ONES}};
 }
 
-// No codebook holds a zero, so adding one never carries.
-MR_DEVICE Words2 with_signs(Words2 sizes, uint32_t bits) {
+// Negates the bytes whose bit is set in `bits`. No codebook holds a zero, so adding one never carries.
+MR_DEVICE Words2 with_signs(Words2 magnitudes, uint32_t bits) {
     Words2 negative = spread(bits);
-    return {{(sizes.v[0] ^ negative.v[0] * 255) + negative.v[0],
-             (sizes.v[1] ^ negative.v[1] * 255) + negative.v[1]}};
+    return {{(magnitudes.v[0] ^ negative.v[0] * 255) + negative.v[0],
+             (magnitudes.v[1] ^ negative.v[1] * 255) + negative.v[1]}};
 }
 
 MR_DEVICE uint32_t with_parity(uint32_t seven) {
-    return seven | (count_bits(seven) & 1) << 7;
+    return seven | (popcount(seven) & 1) << 7;
 }
 MR_DEVICE Words2 entry(uint64_t bytes) {
     return {{(uint32_t)bytes, (uint32_t)(bytes >> 32)}};
@@ -147,19 +150,19 @@ MR_DEVICE Words2 entry(uint64_t bytes) {
 // IQ4's sixteen values for the four nibbles in the low half of `nibbles`.
 MR_DEVICE uint32_t iq4_values(uint32_t nibbles) {
     uint32_t within = nibbles & 0x7777;
-    return pick_bytes(pick_bytes(0xbfad9881, 0xf6eaddcf, within), pick_bytes(0x26190d01, 0x71594535, within),
-                      0x3210 | (nibbles >> 1 & 0x4444));
+    return byte_perm(byte_perm(0xbfad9881, 0xf6eaddcf, within), byte_perm(0x26190d01, 0x71594535, within),
+                     0x3210 | (nibbles >> 1 & 0x4444));
 }
 
 MR_DEVICE Words2 iq4_codes(Words2 bytes, bool upper) {
     uint32_t selector = upper ? 0x7531 : 0x6420;
-    return {{pick_bytes(iq4_values(bytes.v[0]), iq4_values(bytes.v[0] >> 16), selector),
-             pick_bytes(iq4_values(bytes.v[1]), iq4_values(bytes.v[1] >> 16), selector)}};
+    return {{byte_perm(iq4_values(bytes.v[0]), iq4_values(bytes.v[0] >> 16), selector),
+             byte_perm(iq4_values(bytes.v[1]), iq4_values(bytes.v[1] >> 16), selector)}};
 }
 
-// Eight times the value: -1, 0 or 1, moved up or down by an eighth.
+// IQ1's codes, scaled by 8: the codebook's -1, 0 or 1, plus or minus a delta of 1/8.
 MR_DEVICE Words2 iq1_codes(uint32_t index, bool down) {
-    Words2 trits = entry(IQ1_BOOK[index]);
+    Words2 trits = entry(IQ1_GRID[index]);
     uint32_t shift = down ? ONES * 0x7f : ONES * 0x81; // with 128 on top, so that no byte carries
     Words2 codes;
     MR_UNROLL
@@ -172,7 +175,7 @@ MR_DEVICE Octet octet(Words2 codes, float scale, float offset = 0) {
     return {codes.v[0], codes.v[1], scale, offset};
 }
 
-// The whole numbers that multiply a block's scale in group `s`.
+// The integer sub-scales that multiply a block's scale in group `s`.
 MR_DEVICE int iq4_scale(const uint8_t *b, int s) {
     Words2 head = load<Words2>(b);
     return (int)(field(head.v[1], 4 * s, 4) | field(head.v[0], 16 + 2 * s, 2) << 4) - 32;
@@ -198,14 +201,14 @@ MR_DEVICE Octet k_octet(Words2 codes, uint32_t halves, Words2 scales) {
 
 // Bytes of `table` for the eight 2-bit codes in one half of `word`.
 MR_DEVICE Words2 look_up_pairs(uint32_t table, uint32_t word, int half) {
-    uint32_t evens = pick_bytes(table, 0, (word & 0x33333333) >> 16 * half);
-    uint32_t odds = pick_bytes(table, 0, (word >> 2 & 0x33333333) >> 16 * half);
-    return {{pick_bytes(evens, odds, 0x5140), pick_bytes(evens, odds, 0x7362)}};
+    uint32_t evens = byte_perm(table, 0, (word & 0x33333333) >> 16 * half);
+    uint32_t odds = byte_perm(table, 0, (word >> 2 & 0x33333333) >> 16 * half);
+    return {{byte_perm(evens, odds, 0x5140), byte_perm(evens, odds, 0x7362)}};
 }
 
 // Octet `l` of group `group` of a row. With a constant `l` the four octets of a group share their work.
 template <int T>
-MR_DEVICE Octet decode(const uint8_t *row, uint32_t group, int l) {
+MR_DEVICE Octet unpack_octet(const uint8_t *row, uint32_t group, int l) {
     constexpr uint32_t GROUPS = Block<T>::VALUES / MR_K_GROUP;
     const uint8_t *b = row + group / GROUPS * Block<T>::BYTES;
     const int s = group % GROUPS, half = l >> 1, odd = l & 1;
@@ -250,27 +253,27 @@ MR_DEVICE Octet decode(const uint8_t *row, uint32_t group, int l) {
         return octet(join(low, high, 4), f16(b + 208) * (float)(int8_t)b[192 + 2 * s + half]);
     } else if constexpr (T == MR_IQ2_XXS) {
         Words2 w = Unaligned(b + 2 + 8 * s).pair(0);
-        Words2 sizes = entry(IQ2_XXS_BOOK[field(w.v[0], 8 * l, 8)]);
-        return octet(with_signs(sizes, with_parity(field(w.v[1], 7 * l, 7))),
+        Words2 magnitudes = entry(IQ2_XXS_GRID[field(w.v[0], 8 * l, 8)]);
+        return octet(with_signs(magnitudes, with_parity(field(w.v[1], 7 * l, 7))),
                      0.125f * f16(b) * (float)(2 * (w.v[1] >> 28) + 1));
     } else if constexpr (T == MR_IQ2_XS) {
         uint32_t w = u16(b + 2 + 8 * s + 2 * l);
-        return octet(with_signs(entry(IQ2_XS_BOOK[w & 511]), with_parity(w >> 9)),
+        return octet(with_signs(entry(IQ2_XS_GRID[w & 511]), with_parity(w >> 9)),
                      0.125f * f16(b) * (float)(2 * field(b[66 + s], 4 * half, 4) + 1));
     } else if constexpr (T == MR_IQ2_S) {
         uint32_t index = field(Unaligned(b + 2 + 4 * s).word(0), 8 * l, 8) | field(b[66 + s], 2 * l, 2) << 8;
-        return octet(with_signs(entry(IQ2_S_BOOK[index]), Unaligned(b + 34 + 4 * s).word(0) >> 8 * l),
+        return octet(with_signs(entry(IQ2_S_GRID[index]), Unaligned(b + 34 + 4 * s).word(0) >> 8 * l),
                      0.125f * f16(b) * (float)(2 * field(b[74 + s], 4 * half, 4) + 1));
     } else if constexpr (T == MR_IQ3_XXS) {
         uint32_t indices = u16(b + 2 + 8 * s + 2 * l), w = Unaligned(b + 66 + 4 * s).word(0);
-        Words2 sizes = {{IQ3_XXS_BOOK[indices & 255], IQ3_XXS_BOOK[indices >> 8]}};
-        return octet(with_signs(sizes, with_parity(field(w, 7 * l, 7))),
+        Words2 magnitudes = {{IQ3_XXS_GRID[indices & 255], IQ3_XXS_GRID[indices >> 8]}};
+        return octet(with_signs(magnitudes, with_parity(field(w, 7 * l, 7))),
                      0.25f * f16(b) * (float)(2 * (w >> 28) + 1));
     } else if constexpr (T == MR_IQ3_S) {
         uint32_t indices = u16(b + 2 + 8 * s + 2 * l), high = b[66 + s] >> 2 * l;
-        Words2 sizes = {
-            {IQ3_S_BOOK[(indices & 255) | (high & 1) << 8], IQ3_S_BOOK[indices >> 8 | (high & 2) << 7]}};
-        return octet(with_signs(sizes, Unaligned(b + 74 + 4 * s).word(0) >> 8 * l),
+        Words2 magnitudes = {
+            {IQ3_S_GRID[(indices & 255) | (high & 1) << 8], IQ3_S_GRID[indices >> 8 | (high & 2) << 7]}};
+        return octet(with_signs(magnitudes, Unaligned(b + 74 + 4 * s).word(0) >> 8 * l),
                      f16(b) * (float)(2 * field(b[106 + (s >> 1)], 4 * (s & 1), 4) + 1));
     } else if constexpr (T == MR_IQ1_S) {
         uint32_t w = u16(b + 34 + 2 * s);
@@ -288,15 +291,16 @@ MR_DEVICE Octet decode(const uint8_t *row, uint32_t group, int l) {
     }
 }
 
-// A code becomes a float by way of the low byte of 2^23, which is faster than a conversion.
+// Dequantises an octet. A code becomes a float by way of the low byte of 2^23, which is faster than a
+// conversion instruction.
 template <int T>
-MR_DEVICE void octet_floats(const Octet &octet, float (&x)[8]) {
+MR_DEVICE void dequantize_octet(const Octet &octet, float (&x)[8]) {
     MR_UNROLL
     for (int i = 0; i < 8; i++) {
         uint32_t codes = (i < 4 ? octet.low : octet.high) ^ ONES * 0x80;
         float code =
-            bits_float(pick_bytes(codes, 0x4b000000, 0x7440 + i % 4)) - (8388608.0f + 128 + Format<T>::BIAS);
-        x[i] = Format<T>::OFFSET ? fused(code, octet.scale, -octet.offset) : code * octet.scale;
+            bits_float(byte_perm(codes, 0x4b000000, 0x7440 + i % 4)) - (8388608.0f + 128 + Format<T>::BIAS);
+        x[i] = Format<T>::OFFSET ? fma_f32(code, octet.scale, -octet.offset) : code * octet.scale;
     }
 }
 
@@ -312,7 +316,7 @@ MR_DEVICE void widen(const Words4 &pairs, float (&x)[8]) {
         x[i] = narrow_float<T>(pairs.v[i / 2] >> i % 2 * 16);
 }
 
-// Values `first` to `first + 7` of a row that is whole, aligned octets.
+// Dequantises values `first` to `first + 7` of a row that consists of whole, aligned octets.
 template <int T>
 MR_DEVICE void whole_octet(const uint8_t *row, int first, float (&x)[8]) {
     if constexpr (T == MR_F32) {
@@ -320,7 +324,7 @@ MR_DEVICE void whole_octet(const uint8_t *row, int first, float (&x)[8]) {
     } else if constexpr (Block<T>::VALUES == 1) {
         widen<T>(load<Words4>(row + 2 * first), x);
     } else {
-        octet_floats<T>(decode<T>(row, first / MR_K_GROUP, first / 8 % 4), x);
+        dequantize_octet<T>(unpack_octet<T>(row, first / MR_K_GROUP, first / 8 % 4), x);
     }
 }
 

@@ -1,5 +1,9 @@
-// Dense matrices by the rows of a prompt. A matrix is decoded to shorts once per pass, which costs next to
-// nothing beside the product and leaves one loop to make fast.
+// The dense GEMM of prefill, on tensor cores: out = in W^T, with `in` [rows][K] and W [columns][K] in x16,
+// and `out` [rows][columns] in f32. dequantize.cu converts a matrix to x16 once per pass, which costs next to
+// nothing beside the GEMM and leaves one loop to make fast.
+//
+// Block x takes a tile of the output, and y is its slice of K (split-K). Both operands pass through a
+// three-stage cp.async pipeline in shared memory.
 #include "common.h"
 
 constexpr int ROWS = MR_K_GEMM_ROWS, STEP = MR_K_GEMM_STEP, STRIDE = MR_K_GEMM_STRIDE,
@@ -7,25 +11,24 @@ constexpr int ROWS = MR_K_GEMM_ROWS, STEP = MR_K_GEMM_STEP, STRIDE = MR_K_GEMM_S
 
 // A warp's 64 x 64 outputs, in a block of ROWS x COLUMNS with a thread for each column.
 template <int COLUMNS>
-struct Product {
+struct Gemm {
     Tile tiles[4][4] = {};
     int first_row, first_column;
 
-    struct Operands {
-        OperandA in[4];
-        OperandB weights[4];
+    struct Fragments {
+        FragmentA in[4];
+        FragmentB weights[4];
     };
 
-    MR_MEMBER explicit Product(const mr_k_gemm &a) {
+    MR_MEMBER explicit Gemm(const mr_k_gemm &a) {
         constexpr int STAGE = (ROWS + COLUMNS) * STRIDE,
                       LINES = COLUMNS / 4; // that the block fetches at once
-        // Blocks that run together cover a patch of the output, so that they share both operands in the
-        // cache.
+        // Blocks are swizzled into bands, so that those which run together share both operands in L2.
         constexpr int BAND = 16;
         const int row_blocks = (a.rows + ROWS - 1) / ROWS,
                   column_blocks = (a.columns + COLUMNS - 1) / COLUMNS;
         const int band = block_x() / (BAND * column_blocks), within = block_x() % (BAND * column_blocks);
-        const int height = least(BAND, row_blocks - band * BAND);
+        const int height = imin(BAND, row_blocks - band * BAND);
         const int block_row = (band * BAND + within % height) * ROWS,
                   block_column = within / height * COLUMNS;
         const int warp_row = warp_id() % 2 * 64, warp_column = warp_id() / 2 * 64;
@@ -33,67 +36,67 @@ struct Product {
         first_column = block_column + warp_column;
 
         uint16_t *stages = reinterpret_cast<uint16_t *>(shared_memory());
-        const int line = thread_id() / 4, piece = thread_id() % 4 * 8, steps = a.depth / STEP;
+        const int line = thread_id() / 4, offset = thread_id() % 4 * 8, steps = a.depth / STEP;
         uint32_t sources[(ROWS + COLUMNS) / LINES];
         MR_UNROLL
         for (int i = 0; i < (ROWS + COLUMNS) / LINES; i++) {
             if (i * LINES < ROWS)
                 sources[i] =
-                    least(block_row + i * LINES + line, a.rows - 1) * a.stride + block_y() * a.depth + piece;
+                    imin(block_row + i * LINES + line, a.rows - 1) * a.stride + block_y() * a.depth + offset;
             else
                 sources[i] = block_y() * a.depth * a.columns +
-                             least(block_column + i * LINES - ROWS + line, a.columns - 1) * STEP + piece;
+                             imin(block_column + i * LINES - ROWS + line, a.columns - 1) * STEP + offset;
         }
         auto fetch = [&](int step, int stage) {
             MR_UNROLL
             for (int i = 0; i < (ROWS + COLUMNS) / LINES; i++)
                 if (step < steps)
-                    copy_async(stages + stage * STAGE + (i * LINES + line) * STRIDE + piece,
+                    copy_async(stages + stage * STAGE + (i * LINES + line) * STRIDE + offset,
                                (i * LINES < ROWS ? a.in + step * STEP : a.weights + step * STEP * a.columns) +
                                    sources[i]);
             copy_commit();
         };
-        auto read = [&](Operands &operands, int stage, int column) {
+        auto read = [&](Fragments &fragments, int stage, int column) {
             const uint16_t *from = stages + stage * STAGE + column;
             MR_UNROLL
             for (int i = 0; i < 4; i++) {
-                operands.in[i] = load_a(from + (warp_row + 16 * i) * STRIDE, STRIDE);
-                operands.weights[i] = load_b(from + (ROWS + warp_column + 16 * i) * STRIDE, STRIDE);
+                fragments.in[i] = load_a(from + (warp_row + 16 * i) * STRIDE, STRIDE);
+                fragments.weights[i] = load_b(from + (ROWS + warp_column + 16 * i) * STRIDE, STRIDE);
             }
         };
-        auto multiply = [&](const Operands &operands) {
+        auto mma = [&](const Fragments &fragments) {
             MR_UNROLL
             for (int i = 0; i < 16; i++)
-                multiply_short(tiles[i / 4][i % 4], operands.in[i / 4], operands.weights[i % 4]);
+                mma_x16(tiles[i / 4][i % 4], fragments.in[i / 4], fragments.weights[i % 4]);
         };
 
-        // With NVIDIA's tiles, each half of a step is read while the half before it multiplies, across the
-        // barrier too. AMD's operands can be twice as large, and two sets would not fit the registers.
+        // On NVIDIA, the fragments of each half of a step load during the MMA of the half before, across the
+        // barrier too. AMD's fragments can be twice as large, and two sets would not fit the registers.
         const bool early = TILE_PAIRS;
-        Operands first, second;
+        Fragments first, second;
         fetch(0, 0);
         fetch(1, 1);
         copy_wait<1>();
-        sync_block();
+        sync_threads();
         read(first, 0, 0);
         int stage = 0;
-        MR_ROLLED
+        MR_NO_UNROLL
         for (int step = 0; step < steps; step++) {
             if (early)
                 read(second, stage, 16);
             fetch(step + 2, stage == 0 ? STAGES - 1 : stage - 1);
-            multiply(first);
+            mma(first);
             if (!early) {
                 schedule_barrier();
                 read(second, stage, 16);
-                multiply(second);
+                mma(second);
             }
             copy_wait<1>();
-            sync_block();
+            sync_threads();
             stage = stage == STAGES - 1 ? 0 : stage + 1;
             read(first, stage, 0);
             if (early)
-                multiply(second);
+                mma(second);
         }
     }
 
@@ -117,30 +120,31 @@ struct Product {
 };
 
 MR_KERNEL(gemm_wide, 256, 1, mr_k_gemm) {
-    Product<256>(a).store_floats(a);
+    Gemm<256>(a).store_floats(a);
 }
 MR_KERNEL(gemm_narrow, 128, 2, mr_k_gemm) {
-    Product<128>(a).store_floats(a);
+    Gemm<128>(a).store_floats(a);
 }
 
-// A mixer's up. Its rows are interleaved, so that a warp's four tiles across are the four streams' gates for
-// the same 16 columns.
+// The hyper-connection's up projection, with u = mean over c of sigmoid(up h)[c] * n[c] as its epilogue. The
+// rows of up are interleaved, so that a warp's four tiles across are the four streams' gates for the same 16
+// columns.
 MR_KERNEL(gemm_hc_up, 128, 2, mr_k_gemm) {
-    const Product<128> product(a);
-    const int stride = a.columns / MR_HC_STREAMS, first_column = product.first_column / MR_HC_STREAMS;
+    const Gemm<128> gemm(a);
+    const int stride = a.columns / MR_HC_STREAMS, first_column = gemm.first_column / MR_HC_STREAMS;
     MR_UNROLL
     for (int down = 0; down < 4; down++) {
-        auto row = [&](int i) { return product.first_row + 16 * down + tile_row(i); };
+        auto row = [&](int i) { return gemm.first_row + 16 * down + tile_row(i); };
         float normed[MR_HC_STREAMS][8], u[8] = {};
         MR_UNROLL
         for (int i = 0; i < 8 * MR_HC_STREAMS; i++) {
             float *to = &normed[i / 8][i % 8];
-            const uint16_t *from = a.normed + (size_t)least(row(i % 8), a.rows - 1) * a.columns +
+            const uint16_t *from = a.normed + (size_t)imin(row(i % 8), a.rows - 1) * a.columns +
                                    i / 8 * stride + first_column + tile_col(i % 8);
             if (!TILE_PAIRS) {
-                *to = unpack_short(*from).v[0];
+                *to = unpack_x16(*from).v[0];
             } else if (i % 2 == 0) {
-                Floats2 pair = unpack_short(load<uint32_t>(from));
+                Floats2 pair = unpack_x16(load<uint32_t>(from));
                 to[0] = pair.v[0];
                 to[1] = pair.v[1];
             }
@@ -149,7 +153,7 @@ MR_KERNEL(gemm_hc_up, 128, 2, mr_k_gemm) {
         for (int i = 0; i < 8 * MR_HC_STREAMS; i++) {
             float norm = a.norm[i / 8 * stride + first_column + tile_col(i % 8)] * (1.0f / MR_HC_STREAMS);
             u[i % 8] =
-                fused(sigmoid(product.tiles[down][i / 8].v[i % 8]) * norm, normed[i / 8][i % 8], u[i % 8]);
+                fma_f32(sigmoid(gemm.tiles[down][i / 8].v[i % 8]) * norm, normed[i / 8][i % 8], u[i % 8]);
         }
         MR_UNROLL
         for (int i = 0; i < 8; i += 2)

@@ -1,6 +1,12 @@
-// The streams of a prompt, between the matrix products.
+// Hyper-connections in prefill: the element-wise steps between the GEMMs. hc_decode.cu has the equations.
+//
+//   hc_post_norm    R[c] += w[c] y, then R[c] / rms(R[c]) as x16       R is [rows][4][stride]
+//   (GEMM)          down n and inject n; the norm's weights are folded into the dequantised matrices
+//   hc_activate     silu(down n / 4), and w = 2 sigmoid(inject n / 4)
+//   gemm_hc_up      u, in the GEMM's epilogue
 #include "common.h"
 
+// Adds up the partial results of a split-K GEMM.
 MR_DEVICE void sum_slices(const float *from, size_t stride, int slices, float (&sums)[8]) {
     load_floats(from, sums);
     for (int slice = 1; slice < slices; slice++) {
@@ -12,34 +18,36 @@ MR_DEVICE void sum_slices(const float *from, size_t stride, int slices, float (&
     }
 }
 
-// Turns eight columns of the shared expert's result into the MoE's.
+// The MoE's output in eight columns, from the shared expert's in y: y = sigmoid(shared logit) y + the sum
+// over picks of weight * result.
 MR_DEVICE void sum_experts(const mr_k_hc_post &a, size_t row, int column, float (&y)[8]) {
-    constexpr int TOGETHER = 5;
+    constexpr int UNROLL = 5;
     auto add = [&](float weight, const float(&x)[8]) {
         MR_UNROLL
         for (int i = 0; i < 8; i++)
-            y[i] = fused(weight, x[i], y[i]);
+            y[i] = fma_f32(weight, x[i], y[i]);
     };
     const float gate = sigmoid(a.shared_logits[row * a.logit_stride]);
     MR_UNROLL
     for (float &value : y)
         value *= gate;
-    float x[TOGETHER][8];
-    MR_ROLLED
-    for (int start = 0; start < (int)a.used; start += TOGETHER) {
+    float x[UNROLL][8];
+    MR_NO_UNROLL
+    for (int start = 0; start < (int)a.used; start += UNROLL) {
         MR_UNROLL
-        for (int i = 0; i < TOGETHER; i++)
-            load_shorts(a.results + (size_t)a.slots[row * a.used + least(start + i, a.used - 1)] * a.stride +
-                            column,
-                        x[i]);
+        for (int i = 0; i < UNROLL; i++)
+            load_x16(a.results + (size_t)a.slots[row * a.used + imin(start + i, a.used - 1)] * a.stride +
+                         column,
+                     x[i]);
         MR_UNROLL
-        for (int i = 0; i < TOGETHER; i++)
+        for (int i = 0; i < UNROLL; i++)
             if (start + i < (int)a.used)
                 add(a.weights[row * a.used + start + i], x[i]);
     }
 }
 
-// A block takes a row. The last columns that a thread had are still in its registers when the RMS is known.
+// A block takes a row, and a thread an octet of each stream at a time. A thread's last octets are still in
+// its registers when the RMS is known.
 MR_KERNEL(hc_post_norm, MR_K_HC_POST_THREADS, 2, mr_k_hc_post) {
     const size_t row = block_x();
     const int stride = a.stride;
@@ -65,18 +73,18 @@ MR_KERNEL(hc_post_norm, MR_K_HC_POST_THREADS, 2, mr_k_hc_post) {
                 float inject = a.inject[row * MR_HC_STREAMS + stream];
                 MR_UNROLL
                 for (int i = 0; i < 8; i++)
-                    x[stream][i] = fused(inject, y[i], x[stream][i]);
+                    x[stream][i] = fma_f32(inject, y[i], x[stream][i]);
                 store_floats(streams + stream * stride + column, x[stream]);
             }
             MR_UNROLL
             for (int i = 0; i < 8; i++)
-                squares[stream] = fused(x[stream][i], x[stream][i], squares[stream]);
+                squares[stream] = fma_f32(x[stream][i], x[stream][i], squares[stream]);
         }
     }
-    block_sums<MR_K_HC_POST_THREADS / WARP>(squares, reinterpret_cast<float *>(shared_memory()));
+    block_reduce_sum<MR_K_HC_POST_THREADS / WARP>(squares, reinterpret_cast<float *>(shared_memory()));
 
-    for (bool held = true; (column -= 8 * MR_K_HC_POST_THREADS) >= 0; held = false) {
-        if (!held)
+    for (bool in_registers = true; (column -= 8 * MR_K_HC_POST_THREADS) >= 0; in_registers = false) {
+        if (!in_registers)
             load_streams(column);
         MR_UNROLL
         for (int stream = 0; stream < MR_HC_STREAMS; stream++) {
@@ -84,12 +92,12 @@ MR_KERNEL(hc_post_norm, MR_K_HC_POST_THREADS, 2, mr_k_hc_post) {
             MR_UNROLL
             for (int i = 0; i < 8; i++)
                 x[stream][i] *= scale;
-            store_shorts(a.normed + (row * MR_HC_STREAMS + stream) * stride + column, x[stream]);
+            store_x16(a.normed + (row * MR_HC_STREAMS + stream) * stride + column, x[stream]);
         }
     }
 }
 
-// The same for a sibling's one stream, which rms_norm reads. A thread takes eight columns of row x.
+// R += y, for a model with a single residual stream. A thread takes an octet of row x.
 MR_KERNEL(residual_add, MR_K_BLOCK_THREADS, 2, mr_k_hc_post) {
     const size_t row = block_x();
     const int column = 8 * (block_y() * MR_K_BLOCK_THREADS + thread_id());
@@ -106,8 +114,7 @@ MR_KERNEL(residual_add, MR_K_BLOCK_THREADS, 2, mr_k_hc_post) {
     store_floats(stream, x);
 }
 
-// Between a mixer's down and up. A thread takes eight columns of a row; the octet after the hidden ones
-// starts with inject.
+// A thread takes an octet of a row. The octet after the low-rank values starts with the four of inject.
 MR_KERNEL(hc_activate, MR_K_BLOCK_THREADS, 4, mr_k_hc_activate) {
     const uint32_t octets = a.stride / 8 + 1, at = block_x() * MR_K_BLOCK_THREADS + thread_id();
     const size_t row = at / octets, column = at % octets * 8;
@@ -122,16 +129,5 @@ MR_KERNEL(hc_activate, MR_K_BLOCK_THREADS, 4, mr_k_hc_activate) {
     if (injects)
         store(a.weights + row * MR_HC_STREAMS, Floats4{{sums[0], sums[1], sums[2], sums[3]}});
     else
-        store_shorts(a.hidden + row * a.stride + column, sums);
-}
-
-// A thread takes eight columns of a row.
-MR_KERNEL(swiglu_prefill, MR_K_BLOCK_THREADS, 4, mr_k_swiglu_prefill) {
-    const uint32_t octets = a.stride / 8, at = block_x() * MR_K_BLOCK_THREADS + thread_id();
-    const size_t row = at / octets, column = at % octets * 8;
-    if (row >= a.rows)
-        return;
-    float x[8];
-    gated_octet(a.gate + row * a.in_stride + column, a.up + row * a.in_stride + column, 8, x);
-    store_shorts(a.hidden + row * a.stride + column, x);
+        store_x16(a.hidden + row * a.stride + column, sums);
 }

@@ -1,10 +1,15 @@
-// The indexer: scores a sequence's blocks and lists the best for each row.
+// The indexer of sparse attention. It scores every complete block of four tokens for each row,
+//
+//   score[b] = sum over indexer heads h of max(0, q[h] . key[b])        q[h] and key[b] have 128 values
+//
+// and lists the top `index_blocks`, which attention.cu then attends to.
 #include "kv_cache.h"
 
-// A block takes `tile_rows` rows of one segment, and every grid_x-th page of block keys.
+// A thread block takes `tile_rows` rows of one segment, and every grid_x-th page of block keys. A warp takes
+// 16 keys of the page, with one MMA tile for each head.
 MR_KERNEL(indexer_score, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
-    constexpr int STRIDE = MR_K_SCORE_STRIDE, PIECES = MR_INDEX_HEAD / 8, STEPS = MR_INDEX_HEAD / 16;
-    const int done = block_y() * a.tile_rows, rows = least(a.tile_rows, a.row_count - done);
+    constexpr int STRIDE = MR_K_SCORE_STRIDE, VECTORS = MR_INDEX_HEAD / 8, STEPS = MR_INDEX_HEAD / 16;
+    const int done = block_y() * a.tile_rows, rows = imin(a.tile_rows, a.row_count - done);
     const size_t first = a.first_row + done;
     const mr_k_row last = a.rows[first + rows - 1];
     const int blocks = complete_blocks(last);
@@ -13,12 +18,12 @@ MR_KERNEL(indexer_score, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
     uint16_t *keys = reinterpret_cast<uint16_t *>(shared_memory()) + warp_id() * 16 * STRIDE; // this warp's
     uint16_t *queries = reinterpret_cast<uint16_t *>(shared_memory()) + PAGE_BLOCKS * STRIDE; // [head][row]
 
-    for (int i = thread_id(); i < (int)a.index_heads * MR_K_SCORE_ROWS * PIECES; i += MR_K_ATTEND_THREADS) {
-        int line = i / PIECES, head = line / MR_K_SCORE_ROWS, row = line % MR_K_SCORE_ROWS;
-        uint16_t *to = queries + line * STRIDE + i % PIECES * 8;
+    for (int i = thread_id(); i < (int)a.index_heads * MR_K_SCORE_ROWS * VECTORS; i += MR_K_ATTEND_THREADS) {
+        int line = i / VECTORS, head = line / MR_K_SCORE_ROWS, row = line % MR_K_SCORE_ROWS;
+        uint16_t *to = queries + line * STRIDE + i % VECTORS * 8;
         if (row < rows)
             copy_async(to, a.index_queries + ((first + row) * a.index_heads + head) * MR_INDEX_HEAD +
-                               i % PIECES * 8);
+                               i % VECTORS * 8);
         else
             store(to, Words4{});
     }
@@ -26,26 +31,26 @@ MR_KERNEL(indexer_score, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
     for (int page = block_x(); page * PAGE_BLOCKS < blocks; page += grid_x()) {
         const int start = page * PAGE_BLOCKS + warp_id() * 16;
         const uint16_t *from = block_key(a, last, start);
-        for (int i = lane_id(); i < 16 * PIECES; i += WARP)
-            copy_async(keys + i / PIECES * STRIDE + i % PIECES * 8, from + i * 8);
+        for (int i = lane_id(); i < 16 * VECTORS; i += WARP)
+            copy_async(keys + i / VECTORS * STRIDE + i % VECTORS * 8, from + i * 8);
         copy_commit();
         copy_wait<0>();
-        sync_block();
-        OperandB key[STEPS];
+        sync_threads();
+        FragmentB key[STEPS];
         MR_UNROLL
         for (int step = 0; step < STEPS; step++)
             key[step] = load_b(keys + 16 * step, STRIDE);
         Tile scores = {};
-        MR_ROLLED
+        MR_NO_UNROLL
         for (uint32_t head = 0; head < a.index_heads; head++) {
-            Tile product = {};
+            Tile dots = {};
             MR_UNROLL
             for (int step = 0; step < STEPS; step++)
-                multiply_f16(product, load_a(queries + head * MR_K_SCORE_ROWS * STRIDE + 16 * step, STRIDE),
-                             key[step]);
+                mma_f16(dots, load_a(queries + head * MR_K_SCORE_ROWS * STRIDE + 16 * step, STRIDE),
+                        key[step]);
             MR_UNROLL
             for (int i = 0; i < 8; i++)
-                scores.v[i] += product.v[i] > 0 ? product.v[i] : 0;
+                scores.v[i] += dots.v[i] > 0 ? dots.v[i] : 0;
         }
         MR_UNROLL
         for (int i = 0; i < 8; i++)
@@ -58,7 +63,7 @@ MR_KERNEL(indexer_score, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
 constexpr int THREADS = MR_K_SELECT_THREADS, WARPS = THREADS / WARP;
 
 // The sum of `value` over the threads before this one. `totals` holds a word for each warp.
-MR_DEVICE uint32_t sum_before(uint32_t value, uint32_t *totals) {
+MR_DEVICE uint32_t exclusive_scan(uint32_t value, uint32_t *totals) {
     uint32_t through = value;
     MR_UNROLL
     for (int distance = 1; distance < WARP; distance *= 2) {
@@ -67,7 +72,7 @@ MR_DEVICE uint32_t sum_before(uint32_t value, uint32_t *totals) {
     }
     if (lane_id() == WARP - 1)
         totals[warp_id()] = through;
-    sync_block();
+    sync_threads();
     MR_UNROLL
     for (int warp = 0; warp < WARPS; warp++)
         through += warp < warp_id() ? totals[warp] : 0;
@@ -76,23 +81,22 @@ MR_DEVICE uint32_t sum_before(uint32_t value, uint32_t *totals) {
 
 constexpr int RUN = MR_K_SELECT_RUN, RUN_QUADS = RUN / 4;
 
-// Lists the `best` of `count` scores in ascending order; given as many `runs`, it looks only in those. Scores
-// are never negative, so their bits order them, and three histograms find the last that is taken. Among
-// equals the lower index wins.
-MR_DEVICE void list_best(const Words4 *scores, int count, const uint32_t *runs, uint32_t best,
-                         uint32_t *list) {
+// Lists the indices of the top `k` of `count` scores, in ascending order. Given `k` `runs`, it looks only in
+// those. Scores are never negative, so their bits order them, and three histograms of 11 bits find the k-th
+// largest. Among equals the lower index wins.
+MR_DEVICE void radix_select(const Words4 *scores, int count, const uint32_t *runs, uint32_t k,
+                            uint32_t *list) {
     constexpr int EACH = MR_K_SELECT_BINS / THREADS, BITS = 11;
     uint32_t *bins = reinterpret_cast<uint32_t *>(shared_memory());
     uint32_t *totals = bins + MR_K_SELECT_BINS, *found = totals + 2 * WARPS;
 
     // A thread has consecutive runs, so that the list comes out in order. Of few scores it has one quad.
     const int span = runs || count > 4 * THREADS ? RUN_QUADS : 1;
-    const int spans = runs ? best : (count + 4 * span - 1) / (4 * span),
-              share = (spans + THREADS - 1) / THREADS;
+    const int spans = runs ? k : (count + 4 * span - 1) / (4 * span), share = (spans + THREADS - 1) / THREADS;
     auto each_score = [&](auto visit) {
-        MR_ROLLED
-        for (int at = thread_id() * share; at < least(spans, (thread_id() + 1) * share); at++) {
-            const int first = (runs ? runs[at] : at) * span, end = least(count, 4 * (first + span));
+        MR_NO_UNROLL
+        for (int at = thread_id() * share; at < imin(spans, (thread_id() + 1) * share); at++) {
+            const int first = (runs ? runs[at] : at) * span, end = imin(count, 4 * (first + span));
             Words4 loaded[RUN_QUADS] = {};
             MR_UNROLL
             for (int i = 0; i < RUN_QUADS; i++)
@@ -105,19 +109,19 @@ MR_DEVICE void list_best(const Words4 *scores, int count, const uint32_t *runs, 
         }
     };
 
-    uint32_t threshold = 0, known = 0, wanted = best; // among the scores that start as it does
-    MR_ROLLED
+    uint32_t threshold = 0, known = 0, wanted = k; // among the scores that start as it does
+    MR_NO_UNROLL
     for (int round = 0; round < 3; round++) {
         const int shift = round == 2 ? 0 : 31 - BITS * (round + 1);
         store(bins + EACH * thread_id(), Words4{});
-        sync_block();
+        sync_threads();
         each_score([&](int, uint32_t score) {
             if ((score & known) == threshold)
                 atomic_add(bins + (~score >> shift & (MR_K_SELECT_BINS - 1)), 1); // the highest first
         });
-        sync_block();
+        sync_threads();
         Words4 own = load<Words4>(bins + EACH * thread_id());
-        uint32_t higher = sum_before(own.v[0] + own.v[1] + own.v[2] + own.v[3], totals);
+        uint32_t higher = exclusive_scan(own.v[0] + own.v[1] + own.v[2] + own.v[3], totals);
         MR_UNROLL
         for (int i = 0; i < EACH; i++) {
             if (higher < wanted && higher + own.v[i] >= wanted) {
@@ -126,7 +130,7 @@ MR_DEVICE void list_best(const Words4 *scores, int count, const uint32_t *runs, 
             }
             higher += own.v[i];
         }
-        sync_block();
+        sync_threads();
         threshold |= found[0] << shift;
         known |= (MR_K_SELECT_BINS - 1u) << shift;
         wanted = found[1];
@@ -137,9 +141,9 @@ MR_DEVICE void list_best(const Words4 *scores, int count, const uint32_t *runs, 
         above += score > threshold;
         equal += score == threshold;
     });
-    above = sum_before(above, totals);
-    equal = sum_before(equal, totals + WARPS);
-    list += above + least(equal, wanted);
+    above = exclusive_scan(above, totals);
+    equal = exclusive_scan(equal, totals + WARPS);
+    list += above + imin(equal, wanted);
     each_score([&](int block, uint32_t score) {
         // One branch: clang 22 loses an increment that two nested ones lead to (tools/check_structurizer.py).
         const bool tied = score == threshold, taken = (score > threshold) | (tied & (equal < wanted));
@@ -151,32 +155,32 @@ MR_DEVICE void list_best(const Words4 *scores, int count, const uint32_t *runs, 
 }
 
 // The greatest score of each run.
-MR_DEVICE void find_peaks(const Words4 *scores, int count, uint32_t *peaks) {
-    constexpr int TOGETHER = 8;
-    MR_ROLLED
-    for (int start = 0; 4 * start < count; start += TOGETHER * THREADS) {
-        Words4 loaded[TOGETHER];
+MR_DEVICE void find_run_maxima(const Words4 *scores, int count, uint32_t *maxima) {
+    constexpr int UNROLL = 8;
+    MR_NO_UNROLL
+    for (int start = 0; 4 * start < count; start += UNROLL * THREADS) {
+        Words4 loaded[UNROLL];
         MR_UNROLL
-        for (int i = 0; i < TOGETHER; i++)
-            loaded[i] = scores[least(start + i * THREADS + thread_id(), (count - 1) / 4)];
+        for (int i = 0; i < UNROLL; i++)
+            loaded[i] = scores[imin(start + i * THREADS + thread_id(), (count - 1) / 4)];
         MR_UNROLL
-        for (int i = 0; i < TOGETHER; i++) {
+        for (int i = 0; i < UNROLL; i++) {
             const int quad = start + i * THREADS + thread_id();
-            float peak = 0;
+            float run_max = 0;
             MR_UNROLL
             for (int j = 0; j < 4; j++)
-                peak = maximum(peak, 4 * quad + j < count ? bits_float(loaded[i].v[j]) : 0);
+                run_max = maximum(run_max, 4 * quad + j < count ? bits_float(loaded[i].v[j]) : 0);
             MR_UNROLL
             for (int mask = RUN_QUADS / 2; mask; mask /= 2)
-                peak = maximum(peak, shuffle_xor(peak, mask));
+                run_max = maximum(run_max, shuffle_xor(run_max, mask));
             if (quad % RUN_QUADS == 0 && 4 * quad < count)
-                peaks[quad / RUN_QUADS] = float_bits(peak);
+                maxima[quad / RUN_QUADS] = float_bits(run_max);
         }
     }
 }
 
-// A block takes one row. The best n scores lie in the n runs with the highest peaks, so a long context is
-// read only once, and then costs no more than a short one.
+// A thread block takes one row. The top k scores lie in the k runs with the highest maxima, so the scores of
+// a long context are read only once, and the selection then costs no more than in a short one.
 MR_KERNEL(indexer_top_k, THREADS, 2, mr_k_attention) {
     const size_t index = a.first_row + block_x();
     const mr_k_row row = a.rows[index];
@@ -186,12 +190,12 @@ MR_KERNEL(indexer_top_k, THREADS, 2, mr_k_attention) {
     const int blocks = complete_blocks(row), run_count = (blocks + RUN - 1) / RUN;
     uint32_t *runs = nullptr;
     if (run_count > 2 * (int)a.index_blocks) {
-        uint32_t *peaks = reinterpret_cast<uint32_t *>(shared_memory()) + MR_K_SELECT_WORDS;
-        runs = peaks + (run_count + 3) / 4 * 4;
-        find_peaks(scores, blocks, peaks);
-        sync_block();
-        list_best(reinterpret_cast<const Words4 *>(peaks), run_count, nullptr, a.index_blocks, runs);
-        sync_block();
+        uint32_t *maxima = reinterpret_cast<uint32_t *>(shared_memory()) + MR_K_SELECT_WORDS;
+        runs = maxima + (run_count + 3) / 4 * 4;
+        find_run_maxima(scores, blocks, maxima);
+        sync_threads();
+        radix_select(reinterpret_cast<const Words4 *>(maxima), run_count, nullptr, a.index_blocks, runs);
+        sync_threads();
     }
-    list_best(scores, blocks, runs, a.index_blocks, a.blocks + index * a.index_blocks);
+    radix_select(scores, blocks, runs, a.index_blocks, a.blocks + index * a.index_blocks);
 }

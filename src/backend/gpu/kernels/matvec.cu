@@ -1,11 +1,16 @@
-// Dense matrices by the rows of a decode pass. Fetching code from afar costs as much as a small product, so
-// the usual cases have kernels that hold nothing else.
+// Decode's dense projections: up to MR_K_MATRICES matrices by the same few rows of activations.
+//
+//   out[t] = W x[t]                     x is [rows][cols], out is [rows][out_stride]
+//   R[t][c] += w[t][c] * W x[t]         with `inject`: hc_post, fused into an output projection
+//
+// An instruction-cache miss costs as much as a small matvec, so the usual cases, one row and a few rows of
+// packed matrices, have kernels that hold no other code.
 #include "matvec.h"
 
-// A block takes N rows. Its neighbours in x take the same weights for the other rows, and find them in the
-// cache.
+// Block (x, y) takes N rows of activations and the y-th set of tiles, counted through all matrices. Its
+// neighbours in x take the same weights for the other rows, and find them in L2.
 template <int N, bool ALL_PACKED>
-MR_DEVICE void project(const mr_k_matvec &a) {
+MR_DEVICE void matvec(const mr_k_matvec &a) {
     const int first = N == 1 ? 0 : block_x() * N;
     int which = 0, block = block_y();
     MR_UNROLL
@@ -15,29 +20,29 @@ MR_DEVICE void project(const mr_k_matvec &a) {
             block = block_y() - a.ends[i];
         }
     }
-    const mr_k_matvec_part &product = a.parts[which];
+    const mr_k_matvec_part &part = a.parts[which];
     auto find = [&](int input, int row, int copy) {
         input += first;
         if (!a.inject)
-            return Target{a.out + input * a.out_stride + product.column + row, 0, 1};
+            return Target{a.out + input * a.out_stride + part.column + row, 0, 1};
         const int stream = (input << a.copy_bits) + copy;
         float *to = a.out + stream * a.out_stride + row;
         return Target{to, *to, a.inject[stream]};
     };
-    multiply_tiles<N, N, ALL_PACKED>(product, block, rows_from(a.in, first), least(a.rows - first, N),
-                                     a.copy_bits, reinterpret_cast<float *>(shared_memory()), find, [&] {
-                                         if (first == 0)
-                                             draw_in<PROJECT_THREADS>(a.prefetch, block_y(),
-                                                                      a.ends[MR_K_MATRICES - 1]);
-                                     });
+    matvec_tiles<N, N, ALL_PACKED>(part, block, rows_from(a.in, first), imin(a.rows - first, N), a.copy_bits,
+                                   reinterpret_cast<float *>(shared_memory()), find, [&] {
+                                       if (first == 0)
+                                           prefetch_share<MATVEC_THREADS>(a.prefetch, block_y(),
+                                                                          a.ends[MR_K_MATRICES - 1]);
+                                   });
 }
 
-MR_KERNEL(matvec_one, PROJECT_THREADS, 3, mr_k_matvec) {
-    project<1, true>(a);
+MR_KERNEL(matvec_one, MATVEC_THREADS, 3, mr_k_matvec) {
+    matvec<1, true>(a);
 }
-MR_KERNEL(matvec_few, PROJECT_THREADS, 2, mr_k_matvec) {
-    project<MR_K_FEW_ROWS, true>(a);
+MR_KERNEL(matvec_few, MATVEC_THREADS, 2, mr_k_matvec) {
+    matvec<MR_K_FEW_ROWS, true>(a);
 }
-MR_KERNEL(matvec_any, PROJECT_THREADS, 2, mr_k_matvec) {
-    project<MR_K_ANY_ROWS, false>(a);
+MR_KERNEL(matvec_any, MATVEC_THREADS, 2, mr_k_matvec) {
+    matvec<MR_K_ANY_ROWS, false>(a);
 }

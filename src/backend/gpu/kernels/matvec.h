@@ -1,12 +1,14 @@
-// A block multiplies a few tiles of a dense matrix by the rows of a decode pass. A result is summed in an
-// order that depends on the matrix alone, so it is the same whichever rows share the pass.
+// The matrix-vector product of decode, out[t] = W x[t], for the few rows t of a pass. A block takes a few
+// tiles of W, each of MR_K_TILE rows. A tile's warps share its chunks of columns and add their sums in shared
+// memory. The order of a sum depends on the matrix alone, so a row's result is the same whichever rows share
+// the pass.
 #ifndef MR_KERNELS_MATVEC_H
 #define MR_KERNELS_MATVEC_H
 
 #include "dot.h"
 #include "packed.h"
 
-constexpr int PROJECT_THREADS = MR_K_MATVEC_WARPS * WARP;
+constexpr int MATVEC_THREADS = MR_K_MATVEC_WARPS * WARP;
 
 template <int N>
 MR_DEVICE void copy_words(uint32_t *to, const uint32_t (&from)[N]) {
@@ -15,7 +17,7 @@ MR_DEVICE void copy_words(uint32_t *to, const uint32_t (&from)[N]) {
         to[i] = from[i];
 }
 
-// A lane's part of a packed chunk, on its way to registers.
+// A lane's part of a packed chunk, in registers.
 template <int T>
 struct Fetched {
     using C = Chunk<T>;
@@ -26,20 +28,20 @@ struct Fetched {
         MR_UNROLL
         for (int i = 0; i < 2 * C::BITS; i += 4) {
             if (i + 4 <= 2 * C::BITS)
-                copy_words(words + i, load_once<Words4>(chunk + C::word(lane_id(), i)).v);
+                copy_words(words + i, load_streaming<Words4>(chunk + C::word(lane_id(), i)).v);
             else
-                copy_words(words + i, load_once<Words2>(chunk + C::word(lane_id(), i)).v);
+                copy_words(words + i, load_streaming<Words2>(chunk + C::word(lane_id(), i)).v);
         }
         scales = C::load_scales(chunk, lane_id());
     }
 
-    MR_MEMBER Octet decode(int r, int l) const {
-        return C::decode([&](int i) { return words[r * C::BITS + i]; }, scales, r, l);
+    MR_MEMBER Octet unpack_octet(int r, int l) const {
+        return C::unpack_octet([&](int i) { return words[r * C::BITS + i]; }, scales, r, l);
     }
 };
 
-// A lane's two rows of a tile, for the chunks from `first` on in steps of `step`, by N inputs. Those that the
-// pass lacks must be readable.
+// Adds to `sums` the dot products of a lane's two rows of a tile with N inputs, over the chunks from `first`
+// on in steps of `step`. Inputs past the end of the pass must be readable.
 template <int T, int N>
 MR_DEVICE void dot_tile(const mr_k_matrix &matrix, int tile, int first, int step, const mr_k_activations &in,
                         float (&sums)[N][2]) {
@@ -58,10 +60,10 @@ MR_DEVICE void dot_tile(const mr_k_matrix &matrix, int tile, int first, int step
     };
 
     if constexpr (Block<T>::VALUES == 1) {
-        constexpr int TOGETHER = N > 1 ? 2 : T == MR_F32 ? 1 : 4; // octets, as many as the registers hold
+        constexpr int UNROLL = N > 1 ? 2 : T == MR_F32 ? 1 : 4; // octets, as many as the registers hold
         auto add_octets = [&](int from) {
             MR_UNROLL
-            for (int l = from; l < from + TOGETHER; l++) {
+            for (int l = from; l < from + UNROLL; l++) {
                 float w[2][8], x[8];
                 C::load_values(chunk, lane, 0, l, w[0]);
                 C::load_values(chunk, lane, 1, l, w[1]);
@@ -70,14 +72,14 @@ MR_DEVICE void dot_tile(const mr_k_matrix &matrix, int tile, int first, int step
                     load_floats(in.values + t * in.stride + group * MR_K_GROUP + 8 * l, x);
                     MR_UNROLL
                     for (int i = 0; i < 16; i++)
-                        sums[t][i % 2] = fused(w[i % 2][i / 2], x[i / 2], sums[t][i % 2]);
+                        sums[t][i % 2] = fma_f32(w[i % 2][i / 2], x[i / 2], sums[t][i % 2]);
                 }
             }
         };
-        MR_ROLLED
+        MR_NO_UNROLL
         for (; group < groups; group += stride, chunk += step * C::BYTES) {
-            MR_ROLLED
-            for (int from = 0; from < 4; from += TOGETHER)
+            MR_NO_UNROLL
+            for (int from = 0; from < 4; from += UNROLL)
                 add_octets(from);
         }
     } else if constexpr (C::BITS > 0) {
@@ -85,35 +87,35 @@ MR_DEVICE void dot_tile(const mr_k_matrix &matrix, int tile, int first, int step
         Fetched<T> next = {};
         if (group < groups)
             next.fetch(chunk);
-        // With several inputs too few warps fit to keep memory busy, so later chunks start for the cache.
-        auto ask_for = [&](int later) {
+        // With several inputs too few warps fit to saturate memory, so later chunks are prefetched into L2.
+        auto prefetch_chunk = [&](int later) {
             if (N > 1 && group - lane / 4 + later * stride < groups &&
                 lane * CACHE_LINE < C::BYTES + CACHE_LINE)
-                prefetch(chunk + later * step * C::BYTES + least(lane * CACHE_LINE, C::BYTES - 1));
+                prefetch(chunk + later * step * C::BYTES + imin(lane * CACHE_LINE, C::BYTES - 1));
         };
-        ask_for(1);
-        ask_for(2);
-        MR_ROLLED
+        prefetch_chunk(1);
+        prefetch_chunk(2);
+        MR_NO_UNROLL
         for (; group < groups; group += stride) {
             const Fetched<T> now = next;
-            ask_for(3);
+            prefetch_chunk(3);
             if (group + stride < groups)
                 next.fetch(chunk += step * C::BYTES);
             Octet w[2][4];
             MR_UNROLL
             for (int i = 0; i < 8; i++)
-                w[i / 4][i % 4] = now.decode(i / 4, i % 4);
+                w[i / 4][i % 4] = now.unpack_octet(i / 4, i % 4);
             add(w);
         }
     } else {
-        MR_ROLLED
+        MR_NO_UNROLL
         for (; group < groups; group += stride) {
             Octet w[2][4];
             MR_UNROLL
             for (int i = 0; i < 8; i++)
-                w[i / 4][i % 4] = decode<T>(
-                    matrix_row(matrix, least(tile * MR_K_TILE + lane % 4 * 2 + i / 4, matrix.rows - 1)),
-                    group, i % 4);
+                w[i / 4][i % 4] = unpack_octet<T>(
+                    matrix_row(matrix, imin(tile * MR_K_TILE + lane % 4 * 2 + i / 4, matrix.rows - 1)), group,
+                    i % 4);
             add(w);
         }
     }
@@ -130,18 +132,18 @@ struct Target {
     float old, weight;
 };
 
-// Takes at most MOST inputs, N at a time. Each result has 2^copy_bits targets, which find(input, row, copy)
-// gives. `partial` is MR_K_MATVEC_SHARED bytes. ALL_PACKED says that the matrix is. Each thread calls
-// `meanwhile` when it has read its weights.
-template <int MOST, int N, bool ALL_PACKED, class Find, class Meanwhile>
-MR_DEVICE void multiply_tiles(const mr_k_matvec_part &product, int block, mr_k_activations in, int inputs,
-                              int copy_bits, float *partial, Find find, Meanwhile meanwhile) {
-    const mr_k_matrix &matrix = product.matrix;
-    const int warps = product.warps, tiles = product.tiles, lane = lane_id();
+// Multiplies block `block` of a matrix by at most MAX inputs, N at a time. Each result has 2^copy_bits
+// targets, which find(input, row, copy) gives. `partial` is MR_K_MATVEC_SHARED bytes. ALL_PACKED promises a
+// packed matrix. Each thread calls `after_loads` when it has read its weights.
+template <int MAX, int N, bool ALL_PACKED, class Find, class AfterLoads>
+MR_DEVICE void matvec_tiles(const mr_k_matvec_part &part, int block, mr_k_activations in, int inputs,
+                            int copy_bits, float *partial, Find find, AfterLoads after_loads) {
+    const mr_k_matrix &matrix = part.matrix;
+    const int warps = part.warps, tiles = part.tiles, lane = lane_id();
     const int own = warp_id() * tiles / MR_K_MATVEC_WARPS, tile = block * tiles + own;
 
-    MR_ROLLED
-    for (int done = 0; done < (N == MOST ? 1 : inputs); done += N) {
+    MR_NO_UNROLL
+    for (int done = 0; done < (N == MAX ? 1 : inputs); done += N) {
         float sums[N][2] = {};
         auto dot = [&](auto format) {
             dot_tile<decltype(format)::TYPE>(matrix, tile, warp_id() - own * warps, warps, in, sums);
@@ -167,7 +169,8 @@ MR_DEVICE void multiply_tiles(const mr_k_matvec_part &product, int block, mr_k_a
         in = rows_from(in, N);
     }
 
-    // A warp finishes an input, or all of them a single one. Their first targets load while they wait.
+    // A warp reduces the results of one input; with a single input, all warps share them. The first targets
+    // are loaded before the barrier, to hide their latency.
     const int input = N == 1 ? 0 : warp_id();
     auto target_of = [&](int i) {
         const int at = i >> copy_bits, row = block * tiles * MR_K_TILE + at;
@@ -177,19 +180,19 @@ MR_DEVICE void multiply_tiles(const mr_k_matvec_part &product, int block, mr_k_a
     };
     int item = N == 1 ? thread_id() : lane;
     Target target = target_of(item);
-    meanwhile();
-    sync_block();
+    after_loads();
+    sync_threads();
 
-    MR_ROLLED
+    MR_NO_UNROLL
     while (target.to) {
         const int at = item >> copy_bits;
-        const float *parts =
+        const float *sums_of_warps =
             partial + (input * MR_K_MATVEC_WARPS + at / MR_K_TILE * warps) * MR_K_TILE + at % MR_K_TILE;
         float sum = 0;
         MR_UNROLL
-        for (int part = 0; part < MR_K_MATVEC_WARPS; part++)
-            sum += part < warps ? parts[part * MR_K_TILE] : 0;
-        *target.to = fused(target.weight, sum, target.old);
+        for (int warp = 0; warp < MR_K_MATVEC_WARPS; warp++)
+            sum += warp < warps ? sums_of_warps[warp * MR_K_TILE] : 0;
+        *target.to = fma_f32(target.weight, sum, target.old);
         target = N == 1 ? Target{} : target_of(item += WARP);
     }
 }

@@ -1,4 +1,4 @@
-// The matrix operations of port_hip.h.
+// The MMA operations of port_hip.h: WMMA on gfx11 and gfx12, and dot products across lanes on gfx10.
 #ifndef MR_KERNELS_MMA_HIP_H
 #define MR_KERNELS_MMA_HIP_H
 
@@ -36,16 +36,16 @@ MR_DEVICE int tile_row(int i) {
 }
 #endif
 
-using OperandB = Halves<LANE_DEPTH>;
+using FragmentB = Halves<LANE_DEPTH>;
 
 MR_DEVICE int first_k() {
     return LANE_DEPTH * lane_row() % 16;
 }
-MR_DEVICE OperandB load_b(const uint16_t *from, int stride) {
-    return {*reinterpret_cast<const OperandB::Bits *>(from + thread_id() % 16 * stride + first_k())};
+MR_DEVICE FragmentB load_b(const uint16_t *from, int stride) {
+    return {*reinterpret_cast<const FragmentB::Bits *>(from + thread_id() % 16 * stride + first_k())};
 }
-MR_DEVICE OperandB load_b_transposed(const uint16_t *from, int stride) {
-    OperandB b;
+MR_DEVICE FragmentB load_b_transposed(const uint16_t *from, int stride) {
+    FragmentB b;
     MR_UNROLL
     for (int k = 0; k < LANE_DEPTH; k++)
         b.v[k] = static_cast<short>(from[(first_k() + k) * stride + thread_id() % 16]);
@@ -56,41 +56,41 @@ MR_DEVICE OperandB load_b_transposed(const uint16_t *from, int stride) {
 
 // A row of lanes holds the 8 rows of A that its tile needs: lanes i and 8 + i have the two halves of the one
 // for element i.
-using OperandA = Halves<8>;
+using FragmentA = Halves<8>;
 
-MR_DEVICE OperandA load_a(const uint16_t *from, int stride) {
+MR_DEVICE FragmentA load_a(const uint16_t *from, int stride) {
     const uint16_t *row = from + tile_row(thread_id() % 8) * stride;
-    return {*reinterpret_cast<const OperandA::Bits *>(row + (thread_id() & 8))};
+    return {*reinterpret_cast<const FragmentA::Bits *>(row + (thread_id() & 8))};
 }
 
 // Adds to each element i two products, of `b` and the `a` of lane FIRST + i in this row of lanes.
 template <int FIRST, int I = 0>
-MR_DEVICE void multiply_pairs(Tile &tile, uint32_t a, uint32_t b) {
+MR_DEVICE void dot_pairs(Tile &tile, uint32_t a, uint32_t b) {
     dot2_across<FIRST + I>(tile.v[I], a, b);
     if constexpr (I < 7)
-        multiply_pairs<FIRST, I + 1>(tile, a, b);
+        dot_pairs<FIRST, I + 1>(tile, a, b);
 }
 
-MR_DEVICE void multiply_f16(Tile &tile, const OperandA &a, const OperandB &b) {
-    const auto left = __builtin_bit_cast(OperandA::Pairs, a.v);
-    const auto right = __builtin_bit_cast(OperandB::Pairs, b.v);
+MR_DEVICE void mma_f16(Tile &tile, const FragmentA &a, const FragmentB &b) {
+    const auto left = __builtin_bit_cast(FragmentA::Pairs, a.v);
+    const auto right = __builtin_bit_cast(FragmentB::Pairs, b.v);
     MR_UNROLL
     for (int pair = 0; pair < 4; pair++) {
-        multiply_pairs<0>(tile, left[pair], right[pair]);
-        multiply_pairs<8>(tile, left[pair], right[4 + pair]);
+        dot_pairs<0>(tile, left[pair], right[pair]);
+        dot_pairs<8>(tile, left[pair], right[4 + pair]);
     }
 }
 
-// Shorts are saturating f16, as on sm_75: there is no dot product of bf16.
-MR_DEVICE uint32_t pack_short(float low, float high) {
+// x16 is saturating f16, as on sm_75: there is no dot product of bf16.
+MR_DEVICE uint32_t pack_x16(float low, float high) {
     auto saturate = [](float x) { return __builtin_fminf(maximum(x, -65504.0f), 65504.0f); };
     return pack_f16(saturate(low), saturate(high));
 }
-MR_DEVICE Floats2 unpack_short(uint32_t pair) {
+MR_DEVICE Floats2 unpack_x16(uint32_t pair) {
     return {{f16_float(pair), f16_float(pair >> 16)}};
 }
-MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b) {
-    multiply_f16(tile, a, b);
+MR_DEVICE void mma_x16(Tile &tile, const FragmentA &a, const FragmentB &b) {
+    mma_f16(tile, a, b);
 }
 
 #else
@@ -101,27 +101,27 @@ MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b) 
 #define MR_WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32
 #endif
 
-using OperandA = OperandB;
+using FragmentA = FragmentB;
 using TileVector = float __attribute__((ext_vector_type(8)));
 
-MR_DEVICE OperandA load_a(const uint16_t *from, int stride) {
+MR_DEVICE FragmentA load_a(const uint16_t *from, int stride) {
     return load_b(from, stride);
 }
 
-MR_DEVICE void multiply_f16(Tile &tile, const OperandA &a, const OperandB &b) {
-    tile = __builtin_bit_cast(Tile, MR_WMMA(f16)(__builtin_bit_cast(OperandA::Floats, a.v),
-                                                 __builtin_bit_cast(OperandB::Floats, b.v),
+MR_DEVICE void mma_f16(Tile &tile, const FragmentA &a, const FragmentB &b) {
+    tile = __builtin_bit_cast(Tile, MR_WMMA(f16)(__builtin_bit_cast(FragmentA::Floats, a.v),
+                                                 __builtin_bit_cast(FragmentB::Floats, b.v),
                                                  __builtin_bit_cast(TileVector, tile)));
 }
 
-MR_DEVICE uint32_t pack_short(float low, float high) {
+MR_DEVICE uint32_t pack_x16(float low, float high) {
     using Pair = __bf16 __attribute__((ext_vector_type(2)));
     return __builtin_bit_cast(uint32_t, Pair{static_cast<__bf16>(low), static_cast<__bf16>(high)});
 }
-MR_DEVICE Floats2 unpack_short(uint32_t pair) {
+MR_DEVICE Floats2 unpack_x16(uint32_t pair) {
     return {{bits_float(pair << 16), bits_float(pair & 0xffff0000)}};
 }
-MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b) {
+MR_DEVICE void mma_x16(Tile &tile, const FragmentA &a, const FragmentB &b) {
     tile = __builtin_bit_cast(Tile, MR_WMMA(bf16)(a.v, b.v, __builtin_bit_cast(TileVector, tile)));
 }
 

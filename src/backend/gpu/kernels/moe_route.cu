@@ -1,5 +1,7 @@
-// The start of a decode pass's MoE. One block chooses the experts and shares them out between GPU and CPU;
-// the others finish the shared expert meanwhile.
+// The start of the MoE in decode. Block 0 takes the top-k of each row's router logits, looks the experts up
+// in the expert cache's table, and assigns each to the GPU or the CPU. It writes the jobs of
+// expert_matvec.cu, and posts the CPU's picks and their inputs to the mailbox. The other blocks meanwhile
+// finish the shared expert: down (silu(gate) * up).
 #include "matvec.h"
 #include "top_k.h"
 
@@ -8,16 +10,16 @@ template <int WARPS>
 struct PickSet {
     uint32_t words[WARPS];
 
-    // `room` has a word for each warp. All that look after picks call this together.
-    MR_MEMBER PickSet(bool member, uint32_t *room) {
-        words[0] = warp_votes(member);
+    // `scratch` has a word for each warp. All threads of assign_experts call this together.
+    MR_MEMBER PickSet(bool member, uint32_t *scratch) {
+        words[0] = warp_ballot(member);
         if constexpr (WARPS > 1) {
             if (lane_id() == 0 && warp_id() < WARPS)
-                room[warp_id()] = words[0];
-            sync_block();
+                scratch[warp_id()] = words[0];
+            sync_threads();
             MR_UNROLL
             for (int i = 0; i < WARPS; i++)
-                words[i] = room[i];
+                words[i] = scratch[i];
         }
     }
 
@@ -26,7 +28,7 @@ struct PickSet {
         MR_UNROLL
         for (int i = 0; i < WARPS; i++) {
             int bits = pick - i * WARP;
-            count += count_bits(bits >= WARP ? words[i] : bits > 0 ? words[i] & ((1u << bits) - 1) : 0);
+            count += popcount(bits >= WARP ? words[i] : bits > 0 ? words[i] & ((1u << bits) - 1) : 0);
         }
         return count;
     }
@@ -45,7 +47,7 @@ static_assert(sizeof(RouteShared) <= MR_K_ROUTE_SHARED, "the host reserves too l
 // The picks of all rows that chose `expert`.
 MR_DEVICE mr_k_job gather_picks(const mr_k_route &a, const RouteShared &shared, uint32_t expert) {
     mr_k_job job = {};
-    MR_ROLLED
+    MR_NO_UNROLL
     for (int row = 0; row < (int)a.rows; row++) {
         int found = -1;
         MR_UNROLL
@@ -59,10 +61,11 @@ MR_DEVICE mr_k_job gather_picks(const mr_k_route &a, const RouteShared &shared, 
     return job;
 }
 
-// A thread looks after each pick, and an expert's first pick speaks for the others. A single row needs no
-// more than the warp that chose for it.
+// A thread takes each pick, and an expert's first pick, its leader, acts for the others. Cached experts go to
+// the GPU, and so do as many misses as the host allows, which are read across PCIe. A single row needs only
+// the warp that routed it.
 template <int WARPS>
-MR_DEVICE void share_out(const mr_k_route &a, RouteShared &shared, uint32_t chosen) {
+MR_DEVICE void assign_experts(const mr_k_route &a, RouteShared &shared, uint32_t chosen) {
     const int used = a.used, picks = a.rows * used, pick = thread_id();
     const bool live = pick < picks;
     const uint32_t expert = WARPS == 1 ? chosen : live ? shared.experts[pick] : 0;
@@ -70,19 +73,19 @@ MR_DEVICE void share_out(const mr_k_route &a, RouteShared &shared, uint32_t chos
     mr_k_job job =
         WARPS == 1 || !live ? mr_k_job{nullptr, 1, 0, (uint64_t)pick, 0} : gather_picks(a, shared, expert);
     job.expert = reinterpret_cast<const uint8_t *>(entry & ~(uint64_t)MR_K_LOCATION_MASK);
-    const int place = (int)(entry & MR_K_LOCATION_MASK), leader = (int)(job.picks & 255);
-    job.in_ram = place == MR_K_IN_RAM;
+    const int location = (int)(entry & MR_K_LOCATION_MASK), leader = (int)(job.picks & 255);
+    job.in_ram = location == MR_K_IN_RAM;
     const bool leads = live && leader == pick;
-    const PickSet<WARPS> cached(leads && place == MR_K_IN_VRAM, shared.votes[0]);
-    const PickSet<WARPS> reachable(leads && place == MR_K_IN_RAM, shared.votes[1]);
-    const PickSet<WARPS> unreachable(leads && place == MR_K_CPU_ONLY, shared.votes[2]);
-    const PickSet<WARPS> missed(live && place != MR_K_IN_VRAM, shared.votes[3]);
+    const PickSet<WARPS> cached(leads && location == MR_K_IN_VRAM, shared.votes[0]);
+    const PickSet<WARPS> reachable(leads && location == MR_K_IN_RAM, shared.votes[1]);
+    const PickSet<WARPS> unreachable(leads && location == MR_K_CPU_ONLY, shared.votes[2]);
+    const PickSet<WARPS> missed(live && location != MR_K_IN_VRAM, shared.votes[3]);
 
     // The experts that cross PCIe come first among the jobs, because they take longest.
     const int misses = reachable.size() + unreachable.size();
-    const int fetched = misses ? least(a.params->on_gpu[misses], reachable.size()) : 0;
-    const int number = place == MR_K_IN_VRAM ? fetched + cached.before(leader) : reachable.before(leader);
-    const bool to_cpu = live && (place == MR_K_CPU_ONLY || (place == MR_K_IN_RAM && number >= fetched));
+    const int fetched = misses ? imin(a.params->on_gpu[misses], reachable.size()) : 0;
+    const int number = location == MR_K_IN_VRAM ? fetched + cached.before(leader) : reachable.before(leader);
+    const bool to_cpu = live && (location == MR_K_CPU_ONLY || (location == MR_K_IN_RAM && number >= fetched));
     if (leads && !to_cpu)
         a.routing->jobs[number] = job;
     if (live && pick >= fetched + cached.size())
@@ -103,7 +106,7 @@ MR_DEVICE void share_out(const mr_k_route &a, RouteShared &shared, uint32_t chos
         }
         if (pick == 0)
             a.mailbox->picks = cpu_picks;
-        MR_ROLLED
+        MR_NO_UNROLL
         for (int row = 0; row < (int)a.rows; row++)
             cpu_rows |= (uint32_t)(on_cpu.before((row + 1) * used) > on_cpu.before(row * used)) << row;
     }
@@ -128,7 +131,7 @@ MR_DEVICE void route_rows(const mr_k_route &a) {
     if (warp_id() < (int)a.rows) {
         uint32_t *keys =
             reinterpret_cast<uint32_t *>(shared_memory() + MR_K_ROUTE_SHARED) + warp_id() * MR_K_TOP_K_WORDS;
-        choice = choose_experts(a.projected + warp_id() * a.projected_stride, a.experts, a.used, keys);
+        choice = top_k_experts(a.projected + warp_id() * a.projected_stride, a.experts, a.used, keys);
         if (lane_id() < (int)a.used) {
             int at = warp_id() * a.used + lane_id();
             shared.experts[at] = choice.expert;
@@ -136,42 +139,42 @@ MR_DEVICE void route_rows(const mr_k_route &a) {
             a.picks[at] = (uint16_t)choice.expert;
         }
     } else if (warp_id() == MR_K_MATVEC_WARPS - 1) {
-        // What comes next should not wait for memory.
-        MR_ROLLED
+        // An idle warp prefetches the expert table.
+        MR_NO_UNROLL
         for (int at = 4 * lane_id(); at < (int)a.experts; at += 4 * WARP)
             prefetch(a.table + at);
     }
     if (a.rows > 1) {
-        sync_block();
-        share_out<MR_K_PICKS / WARP>(a, shared, 0);
+        sync_threads();
+        assign_experts<MR_K_PICKS / WARP>(a, shared, 0);
     } else if (warp_id() == 0) {
-        share_out<1>(a, shared, choice.expert);
+        assign_experts<1>(a, shared, choice.expert);
     }
-    sync_block();
+    sync_threads();
 
     if (!shared.cpu_rows)
         return;
-    MR_ROLLED
+    MR_NO_UNROLL
     for (uint32_t row = 0; row < a.rows; row++)
         for (uint32_t at = 4 * thread_id(); shared.cpu_rows >> row & 1 && at < a.stride;
-             at += 4 * PROJECT_THREADS)
+             at += 4 * MATVEC_THREADS)
             store(a.cpu_in + row * a.stride + at, load<Floats4>(a.in + row * a.stride + at));
-    sync_block();
+    sync_threads();
     if (thread_id() == 0)
         host_release(&a.mailbox->posted, a.params->seq_no + a.layer);
 }
 
-MR_KERNEL(moe_route, PROJECT_THREADS, 2, mr_k_route) {
+MR_KERNEL(moe_route, MATVEC_THREADS, 2, mr_k_route) {
     if (block_x() == 0)
         return route_rows(a);
     const mr_k_matvec_part &down = a.shared_down;
     const int block = block_x() - 1;
-    const mr_k_activations in = make_hidden<PROJECT_THREADS>(
+    const mr_k_activations in = swiglu_to_shared<MATVEC_THREADS>(
         shared_memory() + MR_K_MATVEC_SHARED, down.matrix.cols, a.rows, is_float(down.matrix.type), false,
         a.up_column - a.gate_column,
         [&](int t) { return a.projected + t * a.projected_stride + a.gate_column; });
-    sync_block();
-    multiply_tiles<MR_DECODE_ROWS, 2, false>(
+    sync_threads();
+    matvec_tiles<MR_DECODE_ROWS, 2, false>(
         down, block, in, a.rows, 0, reinterpret_cast<float *>(shared_memory()),
         [&](int input, int row, int) {
             return Target{a.shared_results + input * a.stride + row, 0, 1};

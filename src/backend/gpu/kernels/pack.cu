@@ -1,10 +1,10 @@
-// Rearranging dense matrices: packing them while they load, and decoding them to shorts for a prompt.
+// Repacks a dense matrix from the file's layout into that of packed.h, once, while the model loads.
 #include "packed.h"
 
 // The nibbles that stand for four of IQ4's values.
 MR_DEVICE uint32_t iq4_nibbles(uint32_t values) {
     uint32_t nibbles = 0;
-    MR_ROLLED
+    MR_NO_UNROLL
     for (uint32_t nibble = 1; nibble < 16; nibble++) {
         uint32_t differs = values ^ iq4_values(nibble * 0x1111);
         MR_UNROLL
@@ -19,7 +19,7 @@ MR_DEVICE void pack_codes(const uint8_t *row, int group, uint32_t (&words)[Chunk
     constexpr int LOW = Chunk<T>::LOW, HIGH = Chunk<T>::HIGH;
     MR_UNROLL
     for (int quad = 0; quad < 8; quad++) {
-        Octet eight = decode<T>(row, group, quad / 2);
+        Octet eight = unpack_octet<T>(row, group, quad / 2);
         uint32_t codes = quad % 2 ? eight.high : eight.low;
         if constexpr (Chunk<T>::LOOKS_UP)
             words[quad / 2] |= iq4_nibbles(codes) << 16 * (quad % 2);
@@ -55,8 +55,8 @@ MR_DEVICE void pack_row(const mr_k_matrix &matrix, int index, int group, int r, 
     const uint8_t *row = matrix_row(matrix, index);
     if constexpr (Block<T>::VALUES == 1) {
         constexpr int HALVES = Block<T>::BYTES / 2;
-        MR_ROLLED
-        for (int i = 0; i < least(MR_K_GROUP, matrix.cols - first) * HALVES; i++)
+        MR_NO_UNROLL
+        for (int i = 0; i < imin(MR_K_GROUP, matrix.cols - first) * HALVES; i++)
             store(chunk + C::word(lane, r * C::BITS + i / 2) + i % 2 * 2,
                   load<uint16_t>(row + 2 * (first * HALVES + i)));
     } else {
@@ -75,11 +75,12 @@ MR_DEVICE void pack_row(const mr_k_matrix &matrix, int index, int group, int r, 
     }
 }
 
-// A warp takes every eighth chunk of a tile. What lies past the matrix keeps the zeros that it had.
+// Block x takes tile x, and a warp every eighth chunk of it. What lies past the matrix keeps the zeros that
+// it had.
 MR_KERNEL(pack, MR_K_BLOCK_THREADS, 2, mr_k_pack) {
     with_packed_type(a.from.type, [&](auto format) {
         constexpr int T = decltype(format)::TYPE, WARPS = MR_K_BLOCK_THREADS / WARP;
-        MR_ROLLED
+        MR_NO_UNROLL
         for (int i = 0;; i++) {
             const int chunk = i / 2 * WARPS + warp_id(), group = chunk * CHUNK_GROUPS + lane_id() / 4;
             const int row = block_x() * MR_K_TILE + lane_id() % 4 * 2 + i % 2;
@@ -90,84 +91,4 @@ MR_KERNEL(pack, MR_K_BLOCK_THREADS, 2, mr_k_pack) {
                             a.to + (size_t)block_x() * a.tile_bytes + chunk * Chunk<T>::BYTES);
         }
     });
-}
-
-// Calls emit(group, x) with octet l of each of a packed row's groups in one chunk.
-template <int T, class Emit>
-MR_DEVICE void unpack_chunk(const mr_k_matrix &matrix, int row, int index, int l, Emit emit) {
-    using C = Chunk<T>;
-    const uint8_t *chunk = matrix_row(matrix, row / MR_K_TILE) + index * C::BYTES;
-    const int r = row % 2;
-    float x[CHUNK_GROUPS][8];
-    MR_UNROLL
-    for (int group = 0; group < CHUNK_GROUPS; group++) {
-        const int lane = group * 4 + row % MR_K_TILE / 2;
-        if constexpr (Block<T>::VALUES == 1) {
-            C::load_values(chunk, lane, r, l, x[group]);
-        } else {
-            auto words = [&](int i) { return load<uint32_t>(chunk + C::word(lane, r * C::BITS + i)); };
-            octet_floats<T>(C::decode(words, C::load_scales(chunk, lane), r, l), x[group]);
-        }
-    }
-    MR_UNROLL
-    for (int group = 0; group < CHUNK_GROUPS; group++)
-        emit(group, x[group]);
-}
-
-// A warp takes a chunk of a tile of the output: a lane has one octet of each group of one row.
-MR_KERNEL(dequantize, MR_K_BLOCK_THREADS, 2, mr_k_dequantize) {
-    static_assert((int)MR_K_GEMM_STEP == (int)MR_K_GROUP, "a group is a step of the product");
-    int out_row = (block_x() * (MR_K_BLOCK_THREADS / WARP) + warp_id()) * MR_K_TILE + lane_id() / 4,
-        which = 0;
-    while (out_row >= (int)a.first_rows[which + 1])
-        which++;
-    const mr_k_matrix &matrix = a.matrices[which];
-    const int start = block_y() * MR_K_CHUNK, l = lane_id() % 4, width = a.hidden_size;
-    auto emit = [&](int group, const float(&x)[8]) {
-        int column = start + group * MR_K_GROUP;
-        if (column < (int)a.stride)
-            store_shorts(a.out + (size_t)column * a.rows + out_row * MR_K_GROUP + 8 * l, x);
-    };
-
-    int row = out_row - a.first_rows[which];
-    if (a.interleave) {
-        int within = row / (16 * MR_HC_STREAMS) * 16 + row % 16;
-        row = within < width ? row / 16 % MR_HC_STREAMS * width + within : (int)matrix.rows;
-    }
-    const bool exists = row < (int)matrix.rows;
-    if (exists && matrix.packed) {
-        with_packed_type(matrix.type, [&](auto format) {
-            unpack_chunk<decltype(format)::TYPE>(matrix, row, block_y(), l, emit);
-        });
-        return;
-    }
-    const uint8_t *source = matrix_row(matrix, exists ? row : 0);
-    auto column = [&](int group) { return start + group * MR_K_GROUP + 8 * l; };
-    auto finish = [&](int group, float(&x)[8]) {
-        float norm[8] = {1, 1, 1, 1, 1, 1, 1, 1};
-        if (a.norm && column(group) < (int)a.stride)
-            load_floats(a.norm + column(group), norm);
-        MR_UNROLL
-        for (int i = 0; i < 8; i++)
-            x[i] *= norm[i];
-        emit(group, x);
-    };
-    if (exists && matrix.type == MR_BF16 && matrix.cols == a.stride) {
-        float x[CHUNK_GROUPS][8];
-        MR_UNROLL
-        for (int group = 0; group < CHUNK_GROUPS; group++)
-            whole_octet<MR_BF16>(source, least(column(group), a.stride - 8), x[group]);
-        MR_UNROLL
-        for (int group = 0; group < CHUNK_GROUPS; group++)
-            finish(group, x[group]);
-        return;
-    }
-    MR_ROLLED
-    for (int group = 0; group < CHUNK_GROUPS && column(group) < (int)a.stride; group++) {
-        const int stream = a.norm ? column(group) / padded(width) : 0; // whose padding the source lacks
-        const int end = a.norm ? (stream + 1) * width : (int)matrix.cols;
-        float x[8];
-        any_octet(matrix.type, source, column(group) - stream * (padded(width) - width), exists ? end : 0, x);
-        finish(group, x);
-    }
 }

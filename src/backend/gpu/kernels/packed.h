@@ -1,7 +1,8 @@
-// Dense matrices as they lie in VRAM: the same codes and scales as in the file, arranged for a warp.
+// The layout of dense matrices in VRAM: the same codes and scales as in the file, repacked so that a warp's
+// loads are coalesced. A tile is MR_K_TILE rows, and a chunk is MR_K_CHUNK columns of a tile.
 //
 // In a chunk, lane l has rows 2 (l % 4) and 2 (l % 4) + 1 of group l / 4. The lanes' words of codes come
-// first, in pieces of 16 bytes (the last may be 8), so that every load is whole cache lines. Then come the
+// first, in runs of 16 bytes (the last may be 8), so that every load is whole cache lines. Then come the
 // groups' scales, and last, for formats with blocks of 256, each row's scale for the block. Codes are split
 // into planes of 4, 2 and 1 bits, from which a shift and a mask give four of them in order.
 #ifndef MR_KERNELS_PACKED_H
@@ -46,14 +47,14 @@ struct Chunk {
     };
 
     static MR_MEMBER Scales load_scales(const uint8_t *chunk, int lane) {
-        return {T == MR_IQ4_XS ? load_once<uint16_t>(chunk + scales(lane))
-                               : load_once<uint32_t>(chunk + scales(lane)),
-                HAS_BLOCK ? load_once<Words2>(chunk + block_scales(lane)) : Words2{}};
+        return {T == MR_IQ4_XS ? load_streaming<uint16_t>(chunk + scales(lane))
+                               : load_streaming<uint32_t>(chunk + scales(lane)),
+                HAS_BLOCK ? load_streaming<Words2>(chunk + block_scales(lane)) : Words2{}};
     }
 
     // Octet l of the lane's row r, whose words `words(i)` gives.
     template <class Words>
-    static MR_MEMBER Octet decode(Words words, const Scales &scales, int r, int l) {
+    static MR_MEMBER Octet unpack_octet(Words words, const Scales &scales, int r, int l) {
         Words2 codes;
         MR_UNROLL
         for (int i = 0; i < 2; i++) {
@@ -81,14 +82,14 @@ struct Chunk {
     static MR_MEMBER void load_values(const uint8_t *chunk, int lane, int r, int l, float (&x)[8]) {
         const uint8_t *from = chunk + word(lane, r * BITS + l * BITS / 4);
         if constexpr (T == MR_F32) {
-            Floats4 low = load_once<Floats4>(from), high = load_once<Floats4>(from + 16 * WARP);
+            Floats4 low = load_streaming<Floats4>(from), high = load_streaming<Floats4>(from + 16 * WARP);
             MR_UNROLL
             for (int i = 0; i < 4; i++) {
                 x[i] = low.v[i];
                 x[4 + i] = high.v[i];
             }
         } else {
-            widen<T>(load_once<Words4>(from), x);
+            widen<T>(load_streaming<Words4>(from), x);
         }
     }
 };

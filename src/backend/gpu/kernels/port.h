@@ -1,5 +1,6 @@
-// What kernels may use of a GPU. Each target has a header that defines the same names; port_cuda.h
-// documents them. Blocks have one dimension and whole warps of 32 lanes.
+// The portability layer: everything that kernels may use of a GPU. CUDA, HIP and the simulator each have a
+// header that defines the same names, and port_cuda.h documents them. Blocks have one dimension and whole
+// warps of 32 lanes.
 #ifndef MR_KERNELS_PORT_H
 #define MR_KERNELS_PORT_H
 
@@ -21,7 +22,7 @@ struct alignas(16) Floats4 {
     float v[4];
 };
 
-// A lane's share of a 16 x 16 product: element i is at tile_row(i), tile_col(i).
+// A lane's share of a 16 x 16 MMA accumulator: element i is at tile_row(i), tile_col(i).
 struct Tile {
     float v[8];
 };

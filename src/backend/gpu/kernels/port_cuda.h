@@ -1,24 +1,25 @@
-// NVIDIA, sm_75 and later. Nothing here is newer than sm_80.
+// port.h for NVIDIA GPUs, sm_75 and later. No instruction here is newer than sm_80.
 #ifndef MR_KERNELS_PORT_CUDA_H
 #define MR_KERNELS_PORT_CUDA_H
 
-// Defines a kernel of `threads` threads a block, of which `blocks` should fit a multiprocessor's registers.
-// Its body sees the structure that it was launched with as `a`, and may index that at run time.
+// Defines a kernel with __launch_bounds__(threads, blocks). Its body sees the structure that it was launched
+// with as `a`, and may index that at run time.
 #define MR_KERNEL(name, threads, blocks, Arguments)                                                          \
     extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Arguments a)
-// `blocks` for a kernel whose blocks each take about `kib` of shared memory. Registers are not held back for
-// blocks that could never join.
-#define MR_FITTING(blocks, kib) ((blocks) * (kib) <= MR_SHARED_KIB ? (blocks) : MR_SHARED_KIB / (kib))
-// sm_80 has more, but its PTX also serves the consumer cards that lack machine code.
+// `blocks` for a kernel whose blocks each take about `kib` of shared memory. It is capped at the number that
+// fit, so that registers are not reserved for an occupancy that shared memory rules out.
+#define MR_MIN_BLOCKS(blocks, kib) ((blocks) * (kib) <= MR_SHARED_KIB ? (blocks) : MR_SHARED_KIB / (kib))
+// Shared memory of a multiprocessor. sm_80 has more, but its PTX also serves consumer GPUs that lack machine
+// code.
 #define MR_SHARED_KIB (__CUDA_ARCH__ < 800 ? 64 : __CUDA_ARCH__ == 900 ? 228 : 100)
 #define MR_DEVICE static __device__ __forceinline__
 #define MR_MEMBER __device__ __forceinline__
 #define MR_TABLE static __device__ const // a constant array in global memory
 #define MR_UNROLL _Pragma("unroll")
-#define MR_ROLLED _Pragma("unroll 1")
+#define MR_NO_UNROLL _Pragma("unroll 1")
 
 MR_DEVICE int thread_id() {
-    return threadIdx.x & 1023; // which tells the compiler that divisions need no sign
+    return threadIdx.x & 1023; // the mask tells the compiler that divisions need no sign
 }
 MR_DEVICE int block_x() {
     return blockIdx.x;
@@ -40,7 +41,7 @@ MR_DEVICE uint8_t *shared_memory() {
 }
 
 // All 32 lanes reach each warp-wide call together. Whole warps may return before a block's barrier.
-MR_DEVICE void sync_block() {
+MR_DEVICE void sync_threads() {
     __syncthreads();
 }
 MR_DEVICE void sync_warp() {
@@ -55,7 +56,7 @@ MR_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
 MR_DEVICE float shuffle_xor(float value, int mask) {
     return __shfl_xor_sync(~0u, value, mask);
 }
-MR_DEVICE uint32_t warp_votes(bool vote) {
+MR_DEVICE uint32_t warp_ballot(bool vote) {
     return __ballot_sync(~0u, vote);
 }
 
@@ -69,22 +70,22 @@ MR_DEVICE uint32_t warp_max(uint32_t value) {
 #endif
 }
 
-// The compiler moves no instruction across this, where it would otherwise run out of registers. Only AMD's
-// does.
+// The compiler moves no instruction across this. Only AMD's needs it, where it would otherwise run out of
+// registers.
 MR_DEVICE void schedule_barrier() {}
 
 // sum + the four products of signed bytes.
-MR_DEVICE int dot4(uint32_t x, uint32_t y, int sum) {
+MR_DEVICE int dp4a(uint32_t x, uint32_t y, int sum) {
     return __dp4a((int)x, (int)y, sum);
 }
 // Byte i of the result is the byte of high:low that nibble i of `selector` names. Those four nibbles are
 // 0 to 7; the upper half of `selector` is ignored.
-MR_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+MR_DEVICE uint32_t byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t result;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
     return result;
 }
-MR_DEVICE int count_bits(uint32_t value) {
+MR_DEVICE int popcount(uint32_t value) {
     return __popc(value);
 }
 
@@ -94,7 +95,7 @@ MR_DEVICE uint32_t float_bits(float value) {
 MR_DEVICE float bits_float(uint32_t bits) {
     return __uint_as_float(bits);
 }
-MR_DEVICE float fused(float x, float y, float sum) {
+MR_DEVICE float fma_f32(float x, float y, float sum) {
     return __fmaf_rn(x, y, sum);
 }
 MR_DEVICE float maximum(float x, float y) {
@@ -103,7 +104,7 @@ MR_DEVICE float maximum(float x, float y) {
 MR_DEVICE float absolute(float x) {
     return fabsf(x);
 }
-MR_DEVICE int nearest(float x) {
+MR_DEVICE int round_to_int(float x) {
     return __float2int_rn(x);
 }
 // These four may be a few units in the last place off, and give 0 for a subnormal result.
@@ -146,7 +147,7 @@ MR_DEVICE uint32_t atomic_add(uint32_t *word, uint32_t value) {
     return atomicAdd(word, value);
 }
 
-// Flags in host memory, and the order of plain accesses around them.
+// Acquire, release and fence at system scope, for flags in pinned host memory.
 MR_DEVICE uint32_t host_acquire(const uint32_t *flag) {
     uint32_t value;
     asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
@@ -164,14 +165,14 @@ MR_DEVICE Floats4 host_load(const Floats4 *from) {
     return {{value.x, value.y, value.z, value.w}};
 }
 
-// A clock that all multiprocessors share. It may tick only every microsecond.
+// The GPU's global timer, which all multiprocessors share. It may tick only every microsecond.
 MR_DEVICE uint64_t nanoseconds() {
     uint64_t time;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
     return time;
 }
 
-// A hint that never faults: into the cache that all multiprocessors share.
+// Prefetches into L2. It never faults.
 MR_DEVICE void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -195,10 +196,10 @@ struct Bits<16> {
     using Type = uint4;
 };
 
-// For global memory that nobody will read again soon, such as weights. The caches drop it first, and so keep
-// activations, code and what has been prefetched.
+// An evict-first load (ld.cs), for global memory that is not read again soon, such as weights. The caches
+// then keep activations, code and prefetched lines.
 template <class T>
-MR_DEVICE T load_once(const void *from) {
+MR_DEVICE T load_streaming(const void *from) {
     using Plain = typename Bits<sizeof(T)>::Type;
     Plain bits = __ldcs(static_cast<const Plain *>(from));
     T value;
@@ -210,10 +211,10 @@ MR_DEVICE uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
-// Starts copying 16 aligned bytes from global or host memory to shared memory. copy_commit closes a group
-// of such copies, and copy_wait returns when all but this thread's latest PENDING groups have landed.
-// Other threads see them after a barrier that follows the wait. There is no form like load_once: given a
-// cache hint, the assembler of CUDA 13.0 sometimes emits an illegal instruction.
+// cp.async: starts copying 16 aligned bytes from global or host memory to shared memory. copy_commit closes a
+// group of such copies, and copy_wait returns when all but this thread's latest PENDING groups are complete.
+// Other threads see them after a barrier that follows the wait. There is no evict-first form: given a cache
+// hint, the assembler of CUDA 13.0 sometimes emits an illegal instruction.
 MR_DEVICE void copy_async(void *to, const void *from) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
@@ -235,12 +236,12 @@ MR_DEVICE void copy_wait() {
 #endif
 }
 
-// Matrix instructions: tile[m][n] += sum over k of A[m][k] B[n][k], all sizes 16, by a whole warp. Operands
-// are 16-bit values in shared memory, in rows that are 16-byte aligned and `stride` values apart.
-struct OperandA {
+// Tensor-core MMA: tile[m][n] += sum over k of A[m][k] B[n][k], all sizes 16, by a whole warp. Fragments are
+// loaded from 16-bit values in shared memory, in rows that are 16-byte aligned and `stride` values apart.
+struct FragmentA {
     uint32_t v[4];
 };
-struct OperandB {
+struct FragmentB {
     uint32_t v[4];
 };
 
@@ -261,25 +262,25 @@ MR_DEVICE void load_matrices(uint32_t (&v)[4], const uint16_t *row) {
 }
 
 // From [m][k].
-MR_DEVICE OperandA load_a(const uint16_t *from, int stride) {
+MR_DEVICE FragmentA load_a(const uint16_t *from, int stride) {
     int lane = thread_id() % WARP;
-    OperandA a;
+    FragmentA a;
     load_matrices(a.v, from + lane % 16 * stride + lane / 16 * 8);
     return a;
 }
 
 // From [n][k].
-MR_DEVICE OperandB load_b(const uint16_t *from, int stride) {
+MR_DEVICE FragmentB load_b(const uint16_t *from, int stride) {
     int lane = thread_id() % WARP;
-    OperandB b;
+    FragmentB b;
     load_matrices(b.v, from + (lane % 8 + lane / 16 * 8) * stride + (lane & 8));
     return b;
 }
 
 // From [k][n].
-MR_DEVICE OperandB load_b_transposed(const uint16_t *from, int stride) {
+MR_DEVICE FragmentB load_b_transposed(const uint16_t *from, int stride) {
     int lane = thread_id() % WARP;
-    OperandB b;
+    FragmentB b;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(b.v[0]), "=r"(b.v[1]), "=r"(b.v[2]), "=r"(b.v[3])
                  : "r"(shared_address(from + lane % 16 * stride + lane / 16 * 8))
@@ -293,7 +294,7 @@ MR_DEVICE OperandB load_b_transposed(const uint16_t *from, int stride) {
         : "+f"((c)[0]), "+f"((c)[1]), "+f"((c)[2]), "+f"((c)[3])                                             \
         : "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3]), "r"((b)[0]), "r"((b)[1]))
 
-MR_DEVICE void multiply_f16(Tile &tile, const OperandA &a, const OperandB &b) {
+MR_DEVICE void mma_f16(Tile &tile, const FragmentA &a, const FragmentB &b) {
     MR_UNROLL
     for (int n = 0; n < 2; n++) {
         float *c = tile.v + 4 * n;
@@ -310,30 +311,30 @@ MR_DEVICE void multiply_f16(Tile &tile, const OperandA &a, const OperandB &b) {
     }
 }
 
-// Products of prompts use the target's "short" floats: bf16 for its range, but f16, saturating, on sm_75,
-// whose matrix units know nothing else.
+// "x16" is the target's 16-bit float for the GEMMs of prefill: bf16 for its range, but saturating f16 on
+// sm_75, whose tensor cores have no bf16.
 #if __CUDA_ARCH__ >= 800
-MR_DEVICE uint32_t pack_short(float low, float high) {
+MR_DEVICE uint32_t pack_x16(float low, float high) {
     uint32_t pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
-MR_DEVICE Floats2 unpack_short(uint32_t pair) {
+MR_DEVICE Floats2 unpack_x16(uint32_t pair) {
     return {{bits_float(pair << 16), bits_float(pair & 0xffff0000)}};
 }
-MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b) {
+MR_DEVICE void mma_x16(Tile &tile, const FragmentA &a, const FragmentB &b) {
     MR_MMA_K16("bf16", tile.v, a.v, b.v);
     MR_MMA_K16("bf16", tile.v + 4, a.v, b.v + 2);
 }
 #else
-MR_DEVICE uint32_t pack_short(float low, float high) {
+MR_DEVICE uint32_t pack_x16(float low, float high) {
     return pack_f16(fminf(fmaxf(low, -65504.0f), 65504.0f), fminf(fmaxf(high, -65504.0f), 65504.0f));
 }
-MR_DEVICE Floats2 unpack_short(uint32_t pair) {
+MR_DEVICE Floats2 unpack_x16(uint32_t pair) {
     return {{f16_float(pair), f16_float(pair >> 16)}};
 }
-MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b) {
-    multiply_f16(tile, a, b);
+MR_DEVICE void mma_x16(Tile &tile, const FragmentA &a, const FragmentB &b) {
+    mma_f16(tile, a, b);
 }
 #endif
 

@@ -1,5 +1,5 @@
-// AMD's RDNA cards (gfx10, gfx11 and gfx12) in wave32, on clang's builtins alone. port_cuda.h documents these
-// names.
+// port.h for AMD's RDNA GPUs (gfx10, gfx11 and gfx12) in wave32, on clang's builtins alone. port_cuda.h
+// documents these names.
 #ifndef MR_KERNELS_PORT_HIP_H
 #define MR_KERNELS_PORT_HIP_H
 
@@ -10,7 +10,7 @@
 #define MR_MEMBER inline __attribute__((device, always_inline))
 #define MR_TABLE static __attribute__((device, unused)) const
 #define MR_UNROLL _Pragma("unroll")
-#define MR_ROLLED _Pragma("unroll 1")
+#define MR_NO_UNROLL _Pragma("unroll 1")
 
 MR_DEVICE int thread_id() {
     return __builtin_amdgcn_workitem_id_x();
@@ -40,7 +40,7 @@ MR_DEVICE float bits_float(uint32_t bits) {
     return __builtin_bit_cast(float, bits);
 }
 
-MR_DEVICE void sync_block() {
+MR_DEVICE void sync_threads() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
     __builtin_amdgcn_s_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
@@ -53,8 +53,8 @@ MR_DEVICE void sync_warp() {
 MR_DEVICE uint32_t shuffle(uint32_t value, int lane) {
     return __builtin_amdgcn_ds_bpermute((lane & (WARP - 1)) * 4, value);
 }
-// Lanes form two rows of 16. A register can be read across a row, or from the other row, without the trip
-// through the shared-memory unit that `shuffle` takes.
+// Lanes form two rows of 16. DPP reads a register across a row, and permlanex16 from the other row, without
+// the trip through LDS that `shuffle` takes.
 template <int MASK>
 MR_DEVICE uint32_t row_xor(uint32_t value) {
     constexpr int ROW_XMASK = 0x160, ALL = 0xf;
@@ -79,7 +79,7 @@ MR_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
 MR_DEVICE float shuffle_xor(float value, int mask) {
     return bits_float(shuffle_xor(float_bits(value), mask));
 }
-MR_DEVICE uint32_t warp_votes(bool vote) {
+MR_DEVICE uint32_t warp_ballot(bool vote) {
     return __builtin_amdgcn_ballot_w32(vote);
 }
 MR_DEVICE uint32_t warp_max(uint32_t value) {
@@ -93,7 +93,7 @@ MR_DEVICE void schedule_barrier() {
     __builtin_amdgcn_sched_barrier(0);
 }
 
-MR_DEVICE int dot4(uint32_t x, uint32_t y, int sum) {
+MR_DEVICE int dp4a(uint32_t x, uint32_t y, int sum) {
 #ifdef __GFX10__
     return __builtin_amdgcn_sdot4(x, y, sum, false);
 #else
@@ -101,15 +101,15 @@ MR_DEVICE int dot4(uint32_t x, uint32_t y, int sum) {
 #endif
 }
 // The instruction takes a byte for each nibble of `selector`.
-MR_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+MR_DEVICE uint32_t byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t pairs = (selector & 0xff) | (selector & 0xff00) << 8;
     return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x07070707);
 }
-MR_DEVICE int count_bits(uint32_t value) {
+MR_DEVICE int popcount(uint32_t value) {
     return __builtin_popcount(value);
 }
 
-MR_DEVICE float fused(float x, float y, float sum) {
+MR_DEVICE float fma_f32(float x, float y, float sum) {
     return __builtin_fmaf(x, y, sum);
 }
 MR_DEVICE float maximum(float x, float y) {
@@ -118,7 +118,7 @@ MR_DEVICE float maximum(float x, float y) {
 MR_DEVICE float absolute(float x) {
     return __builtin_fabsf(x);
 }
-MR_DEVICE int nearest(float x) {
+MR_DEVICE int round_to_int(float x) {
     return static_cast<int>(__builtin_rintf(x));
 }
 // The instructions work in base 2.
@@ -175,7 +175,7 @@ MR_DEVICE void prefetch(const void *) {}
 // A load that might be from shared memory makes every later use of shared memory wait for it, and the
 // compiler cannot tell where an address from a table points.
 template <class T>
-MR_DEVICE T load_once(const void *from) {
+MR_DEVICE T load_streaming(const void *from) {
     typedef uint16_t Plain __attribute__((ext_vector_type(sizeof(T) / 2), may_alias));
     return __builtin_bit_cast(T, *(const __attribute__((address_space(1))) Plain *)from);
 }

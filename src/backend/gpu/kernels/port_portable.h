@@ -42,10 +42,10 @@ MR_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
 MR_DEVICE float shuffle_xor(float value, int mask) {
     return bits_float(shuffle_xor(float_bits(value), mask));
 }
-MR_DEVICE uint32_t warp_votes(bool vote) {
+MR_DEVICE uint32_t warp_ballot(bool vote) {
     uint32_t votes = 0;
     exchange(vote, [&](const uint32_t *words) {
-        MR_ROLLED
+        MR_NO_UNROLL
         for (int lane = 0; lane < WARP; lane++)
             votes |= words[lane] << lane;
     });
@@ -53,7 +53,7 @@ MR_DEVICE uint32_t warp_votes(bool vote) {
 }
 MR_DEVICE uint32_t warp_max(uint32_t value) {
     exchange(value, [&](const uint32_t *words) {
-        MR_ROLLED
+        MR_NO_UNROLL
         for (int lane = 0; lane < WARP; lane++)
             value = words[lane] > value ? words[lane] : value;
     });
@@ -61,8 +61,8 @@ MR_DEVICE uint32_t warp_max(uint32_t value) {
 }
 
 // Unrolled, LLVM would make a dot instruction of it again, and a wrong one for Q2_0.
-MR_DEVICE int dot4(uint32_t x, uint32_t y, int sum) {
-    MR_ROLLED
+MR_DEVICE int dp4a(uint32_t x, uint32_t y, int sum) {
+    MR_NO_UNROLL
     for (int shift = 0; shift < 32; shift += 8)
         sum += (int8_t)(x >> shift) * (int8_t)(y >> shift);
     return sum;
@@ -81,20 +81,20 @@ MR_DEVICE int tile_col(int) {
 }
 
 // Of row lane % 16, the 8 values from k = 8 * (lane / 16) on.
-struct OperandA {
+struct FragmentA {
     Words4 pairs;
 };
-using OperandB = OperandA;
+using FragmentB = FragmentA;
 
-MR_DEVICE OperandA load_a(const uint16_t *from, int stride) {
+MR_DEVICE FragmentA load_a(const uint16_t *from, int stride) {
     return {*reinterpret_cast<const Words4 *>(from + thread_id() % 16 * stride + 8 * lane_half())};
 }
-MR_DEVICE OperandB load_b(const uint16_t *from, int stride) {
+MR_DEVICE FragmentB load_b(const uint16_t *from, int stride) {
     return load_a(from, stride);
 }
-MR_DEVICE OperandB load_b_transposed(const uint16_t *from, int stride) {
+MR_DEVICE FragmentB load_b_transposed(const uint16_t *from, int stride) {
     const uint16_t *column = from + 8 * lane_half() * stride + thread_id() % 16;
-    OperandB b;
+    FragmentB b;
     MR_UNROLL
     for (int i = 0; i < 4; i++)
         b.pairs.v[i] = column[2 * i * stride] | (uint32_t)column[(2 * i + 1) * stride] << 16;
@@ -105,21 +105,22 @@ MR_DEVICE Words4 rotated(const Words4 &words) {
     return {{words.v[1], words.v[2], words.v[3], words.v[0]}};
 }
 
-// The pairs pass through the first place in turn, so that the loop stays rolled and in registers.
+// The fragments are rotated so that each pair is read from word 0. The loop then needs no unrolling to stay
+// in registers.
 template <class Unpack>
-MR_DEVICE void multiply_tile(Tile &tile, OperandA a, OperandB b, Unpack unpack) {
-    constexpr int SECOND = EXCHANGE_WORDS / 2; // a kernel that multiplies has at most so many threads
-    MR_ROLLED
+MR_DEVICE void mma_tile(Tile &tile, FragmentA a, FragmentB b, Unpack unpack) {
+    constexpr int SECOND = EXCHANGE_WORDS / 2; // a kernel with MMA has at most so many threads
+    MR_NO_UNROLL
     for (int pair = 0; pair < 4; pair++) {
         exchange_words()[SECOND + thread_id() % WARP] = b.pairs.v[0];
         exchange(a.pairs.v[0], [&](const uint32_t *words) {
-            MR_ROLLED
-            for (int holders = 0; holders < WARP; holders += 16) {
-                const Floats2 y = unpack(words[SECOND + holders + tile_col(0)]);
+            MR_NO_UNROLL
+            for (int half = 0; half < WARP; half += 16) {
+                const Floats2 y = unpack(words[SECOND + half + tile_col(0)]);
                 MR_UNROLL
                 for (int i = 0; i < 8; i++) {
-                    const Floats2 x = unpack(words[holders + tile_row(i)]);
-                    tile.v[i] = fused(x.v[1], y.v[1], fused(x.v[0], y.v[0], tile.v[i]));
+                    const Floats2 x = unpack(words[half + tile_row(i)]);
+                    tile.v[i] = fma_f32(x.v[1], y.v[1], fma_f32(x.v[0], y.v[0], tile.v[i]));
                 }
             }
         });
@@ -127,13 +128,11 @@ MR_DEVICE void multiply_tile(Tile &tile, OperandA a, OperandB b, Unpack unpack) 
         b.pairs = rotated(b.pairs);
     }
 }
-MR_DEVICE void multiply_f16(Tile &tile, const OperandA &a, const OperandB &b) {
-    multiply_tile(tile, a, b, [](uint32_t pair) {
-        return Floats2{{f16_float(pair), f16_float(pair >> 16)}};
-    });
+MR_DEVICE void mma_f16(Tile &tile, const FragmentA &a, const FragmentB &b) {
+    mma_tile(tile, a, b, [](uint32_t pair) { return Floats2{{f16_float(pair), f16_float(pair >> 16)}}; });
 }
-MR_DEVICE void multiply_short(Tile &tile, const OperandA &a, const OperandB &b) {
-    multiply_tile(tile, a, b, [](uint32_t pair) { return unpack_short(pair); });
+MR_DEVICE void mma_x16(Tile &tile, const FragmentA &a, const FragmentB &b) {
+    mma_tile(tile, a, b, [](uint32_t pair) { return unpack_x16(pair); });
 }
 
 } // namespace portable

@@ -1,5 +1,6 @@
-// Each kernel that exchanges values between lanes, compiled once more over port_portable.h, for a card on
-// which the self-test finds the fast one wrong. One kernel serves all types of weights.
+// The portable kernels: each kernel that exchanges values between lanes, compiled once more over
+// port_portable.h. They are the fallback for a GPU on which the self-test finds a fast kernel wrong. One
+// kernel serves all types of weights.
 #include "format/types.h"
 #include "port_portable.h"
 #include "vision_args.h"
@@ -29,8 +30,8 @@ namespace attention_cu {
 namespace delta_net_cu {
 #include "delta_net.cu"
 }
-namespace mtp_cu {
-#include "mtp.cu"
+namespace dequantize_cu {
+#include "dequantize.cu"
 }
 namespace expert_gemm_cu {
 #include "expert_gemm.cu"
@@ -41,14 +42,14 @@ namespace expert_matvec_cu {
 namespace gemm_cu {
 #include "gemm.cu"
 }
-namespace rope_cu {
-#include "rope.cu"
-}
-namespace embedding_cu {
-#include "embedding.cu"
-}
 namespace hc_decode_cu {
 #include "hc_decode.cu"
+}
+namespace hc_prefill_cu {
+#include "hc_prefill.cu"
+}
+namespace indexer_cu {
+#include "indexer.cu"
 }
 namespace matvec_cu {
 #include "matvec.cu"
@@ -56,17 +57,20 @@ namespace matvec_cu {
 namespace moe_route_cu {
 #include "moe_route.cu"
 }
-namespace rowwise_cu {
-#include "rowwise.cu"
-}
-namespace indexer_cu {
-#include "indexer.cu"
-}
 namespace moe_sort_cu {
 #include "moe_sort.cu"
 }
-namespace hc_prefill_cu {
-#include "hc_prefill.cu"
+namespace mtp_cu {
+#include "mtp.cu"
+}
+namespace ngram_cu {
+#include "ngram.cu"
+}
+namespace rope_cu {
+#include "rope.cu"
+}
+namespace rowwise_cu {
+#include "rowwise.cu"
 }
 namespace vision_cu {
 #include "vision.cu"

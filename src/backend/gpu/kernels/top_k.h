@@ -1,4 +1,4 @@
-// A row's choice of experts.
+// The router's top-k: a warp finds the `used` largest of a row's logits, and their softmax.
 #ifndef MR_KERNELS_TOP_K_H
 #define MR_KERNELS_TOP_K_H
 
@@ -16,15 +16,15 @@ MR_DEVICE uint32_t ordered_bits(float value) {
     return bits ? bits : 1;
 }
 
-MR_DEVICE int first_vote(bool vote) {
-    uint32_t votes = warp_votes(vote);
-    return count_bits((votes - 1) & ~votes);
+MR_DEVICE int first_lane_with(bool vote) {
+    uint32_t votes = warp_ballot(vote);
+    return popcount((votes - 1) & ~votes);
 }
 
-// Each lane stands for a run of EACH experts by the best that it has left. When that one is taken, the whole
-// warp looks through the run for the next.
+// Each lane holds the maximum of a run of EACH experts. When that expert is taken, the whole warp searches
+// the run for its next maximum.
 template <int EACH>
-MR_DEVICE Choice choose_among(const float *logits, int experts, int used, uint32_t *keys) {
+MR_DEVICE Choice top_k_among(const float *logits, int experts, int used, uint32_t *keys) {
     const int lane = lane_id();
     uint32_t best = 0;
     MR_UNROLL
@@ -41,13 +41,13 @@ MR_DEVICE Choice choose_among(const float *logits, int experts, int used, uint32
     sync_warp();
 
     uint32_t own_expert = 0, own_key = 0;
-    MR_ROLLED
+    MR_NO_UNROLL
     for (int choice = 0; choice < used; choice++) {
         const uint32_t top = warp_max(best);
-        const int run = first_vote(best == top);
+        const int run = first_lane_with(best == top);
         uint32_t *word = keys + run * (EACH + 1) + lane;
         const uint32_t key = lane < EACH ? *word : 0;
-        const int within = first_vote(key == top);
+        const int within = first_lane_with(key == top);
         if (lane == within)
             *word = 0;
         const uint32_t next = warp_max(lane == within ? 0 : key);
@@ -60,15 +60,15 @@ MR_DEVICE Choice choose_among(const float *logits, int experts, int used, uint32
     uint32_t bits = own_key >> 31 ? own_key ^ 1u << 31 : ~own_key;
     float top = bits_float(shuffle(bits, 0));
     float weight = lane < used ? fast_exp(bits_float(bits) - top) : 0;
-    return {own_expert, weight * reciprocal(lane_sum(weight))};
+    return {own_expert, weight * reciprocal(warp_reduce_sum(weight))};
 }
 
 // Lane i of the warp gets choice i, best first; among equals the lower index wins. Whatever the logits hold,
 // the experts are distinct and exist. `keys` is MR_K_TOP_K_WORDS of shared memory.
-MR_DEVICE Choice choose_experts(const float *logits, int experts, int used, uint32_t *keys) {
-    constexpr int MOST = MR_MAX_EXPERTS / WARP;
-    return experts <= MR_MAX_EXPERTS / 2 ? choose_among<MOST / 2>(logits, experts, used, keys)
-                                         : choose_among<MOST>(logits, experts, used, keys);
+MR_DEVICE Choice top_k_experts(const float *logits, int experts, int used, uint32_t *keys) {
+    constexpr int MAX = MR_MAX_EXPERTS / WARP;
+    return experts <= MR_MAX_EXPERTS / 2 ? top_k_among<MAX / 2>(logits, experts, used, keys)
+                                         : top_k_among<MAX>(logits, experts, used, keys);
 }
 
 #endif

@@ -1,7 +1,8 @@
-// Small transfers. They are kernels because a copy call would queue behind the experts that are crossing
-// PCIe.
+// Small copies and stores. They are kernels because a memcpy call would queue behind the experts that are
+// crossing PCIe.
 #include "common.h"
 
+// A grid-stride copy of 16 bytes a thread, from or to pinned host memory.
 MR_KERNEL(copy_buffer, MR_K_BLOCK_THREADS, 4, mr_k_copy) {
     const Floats4 *from = static_cast<const Floats4 *>(a.from);
     for (uint32_t i = block_x() * MR_K_BLOCK_THREADS + thread_id(); i < a.count;
@@ -10,7 +11,7 @@ MR_KERNEL(copy_buffer, MR_K_BLOCK_THREADS, 4, mr_k_copy) {
     if (!a.flag)
         return;
     host_fence();
-    sync_block();
+    sync_threads();
     if (thread_id() == 0)
         host_release(a.flag, *a.flag_value);
 }

@@ -1,10 +1,11 @@
-// What the vision encoder needs beside products.
+// The vision encoder (a ViT), apart from its GEMMs: residual adds and LayerNorm, GELU, 2D RoPE, and
+// bidirectional attention. vision_args.h has the shapes.
 #include "common.h"
 #include "vision_args.h"
 
 constexpr int THREADS = MR_K_VISION_THREADS, WARPS = THREADS / WARP, HEAD = MR_K_VISION_HEAD;
 
-// A warp takes a row. Each lane reads again only what it has written.
+// x += y + bias, then LayerNorm. A warp takes a row, and each lane reads again only what it has written.
 MR_KERNEL(vision_add, THREADS, 4, mr_k_vision_add) {
     const size_t row = block_x() * WARPS + warp_id();
     if (row >= a.rows)
@@ -19,26 +20,26 @@ MR_KERNEL(vision_add, THREADS, 4, mr_k_vision_add) {
     }
     if (!a.normed)
         return;
-    const float mean = lane_sum(sum) * reciprocal((float)width);
+    const float mean = warp_reduce_sum(sum) * reciprocal((float)width);
     for (int i = lane_id(); i < width; i += WARP)
-        squares = fused(x[i] - mean, x[i] - mean, squares);
-    const float scale = inverse_rms(lane_sum(squares), width, a.epsilon);
+        squares = fma_f32(x[i] - mean, x[i] - mean, squares);
+    const float scale = inverse_rms(warp_reduce_sum(squares), width, a.epsilon);
     for (int i = lane_id(); i < (int)a.normed_stride; i += WARP)
-        a.normed[row * a.normed_stride + i] = (uint16_t)pack_short(
-            i < width ? fused((x[i] - mean) * scale, a.norm_scale[i], a.norm_bias[i]) : 0, 0);
+        a.normed[row * a.normed_stride + i] = (uint16_t)pack_x16(
+            i < width ? fma_f32((x[i] - mean) * scale, a.norm_scale[i], a.norm_bias[i]) : 0, 0);
 }
 
-// The normal distribution, to 1e-7: formula 7.1.26 of Abramowitz and Stegun.
-MR_DEVICE float normal_share(float x) {
-    const float z = absolute(x) * 0.70710678f, t = reciprocal(fused(0.3275911f, z, 1));
+// The standard normal CDF, to 1e-7: formula 7.1.26 of Abramowitz and Stegun.
+MR_DEVICE float normal_cdf(float x) {
+    const float z = absolute(x) * 0.70710678f, t = reciprocal(fma_f32(0.3275911f, z, 1));
     const float series =
-        fused(fused(fused(fused(1.061405429f, t, -1.453152027f), t, 1.421413741f), t, -0.284496736f), t,
-              0.254829592f);
+        fma_f32(fma_f32(fma_f32(fma_f32(1.061405429f, t, -1.453152027f), t, 1.421413741f), t, -0.284496736f),
+                t, 0.254829592f);
     const float tail = 0.5f * series * t * fast_exp(-z * z);
     return x < 0 ? tail : 1 - tail;
 }
 
-// A thread takes an octet of row x.
+// gelu(y + bias). A thread takes an octet of row x.
 MR_KERNEL(vision_gelu, THREADS, 4, mr_k_vision_gelu) {
     const int first = 8 * (block_y() * THREADS + thread_id()), stride = padded(a.width);
     if (first >= stride)
@@ -49,21 +50,23 @@ MR_KERNEL(vision_gelu, THREADS, 4, mr_k_vision_gelu) {
     MR_UNROLL
     for (int i = 0; i < 8; i++) {
         const float x = first + i < (int)a.width ? values[i] + a.bias[first + i] : 0;
-        values[i] = x * (a.exact ? normal_share(x) : sigmoid(1.5957691216f * fused(0.044715f * x * x, x, x)));
+        values[i] = x * (a.exact ? normal_cdf(x) : sigmoid(1.5957691216f * fma_f32(0.044715f * x * x, x, x)));
     }
-    store_shorts(a.out + at, values);
+    store_x16(a.out + at, values);
 }
 
-MR_DEVICE float within_f16(float x) {
+MR_DEVICE float clamp_to_f16(float x) {
     return x > 65504 ? 65504 : x < -65504 ? -65504 : x;
 }
 
-// A block takes a patch, and a thread two neighbouring values at a time. Queries are scaled here.
+// Adds the bias, splits q, k and v into f16 heads, and applies 2D RoPE to q and k: half of the pairs rotate
+// by the patch's row, and half by its column. q is also scaled by 1 / sqrt(head). A block takes a patch, and
+// a thread two neighbouring values at a time.
 MR_KERNEL(vision_rope, THREADS, 4, mr_k_vision_attention) {
     const int patch = block_x(), size = a.head, half = size / 2, quarter = size / 4, heads = a.heads;
     const int row = patch / 4 / a.columns * 2 + patch / 2 % 2, column = patch / 4 % a.columns * 2 + patch % 2;
     const float *y = a.y + (size_t)patch * padded(3 * heads * size);
-    MR_ROLLED
+    MR_NO_UNROLL
     for (int at = 2 * thread_id(); at < 3 * heads * HEAD; at += 2 * THREADS) {
         const int head = at / HEAD, first = at % HEAD;
         auto read = [&](int i) { return y[head * size + i] + a.bias[head * size + i]; };
@@ -73,12 +76,12 @@ MR_KERNEL(vision_rope, THREADS, 4, mr_k_vision_attention) {
             const int pair = i < half ? i : i - half;
             const Floats2 angle = load<Floats2>(
                 a.rope + (pair < quarter ? row * half + 2 * pair : column * half + 2 * (pair - quarter)));
-            const float turned =
-                fused(read(i), angle.v[0], (i < half ? -read(i + half) : read(pair)) * angle.v[1]);
-            return head < heads ? turned * fast_rsqrt((float)size) : turned;
+            const float rotated =
+                fma_f32(read(i), angle.v[0], (i < half ? -read(i + half) : read(pair)) * angle.v[1]);
+            return head < heads ? rotated * fast_rsqrt((float)size) : rotated;
         };
         store(a.parts + ((size_t)head * a.patches + patch) * HEAD + first,
-              first < size ? pack_f16(within_f16(value(first)), within_f16(value(first + 1))) : 0u);
+              first < size ? pack_f16(clamp_to_f16(value(first)), clamp_to_f16(value(first + 1))) : 0u);
     }
 }
 
@@ -98,12 +101,12 @@ static_assert(sizeof(VisionShared) <= MR_K_VISION_SHARED && QUERIES == 4 * KEYS 
 // follow. Past the last patch it copies that one.
 template <int RUNS, int COUNT>
 MR_DEVICE void fetch_heads(const mr_k_vision_attention &a, uint16_t *to, int head, int first) {
-    constexpr int PIECES = HEAD / 8;
-    MR_ROLLED
-    for (int piece = thread_id(); piece < RUNS * COUNT * PIECES; piece += THREADS) {
-        const int line = piece / PIECES, offset = piece % PIECES * 8;
+    constexpr int VECTORS = HEAD / 8;
+    MR_NO_UNROLL
+    for (int item = thread_id(); item < RUNS * COUNT * VECTORS; item += THREADS) {
+        const int line = item / VECTORS, offset = item % VECTORS * 8;
         const size_t from =
-            (head + line / COUNT * a.heads) * a.patches + least(first + line % COUNT, a.patches - 1);
+            (head + line / COUNT * a.heads) * a.patches + imin(first + line % COUNT, a.patches - 1);
         copy_async(to + line * LINE + offset, a.parts + from * HEAD + offset);
     }
     copy_commit();
@@ -117,34 +120,34 @@ MR_DEVICE int row_lanes() {
     return TILE_PAIRS ? 4 : 16;
 }
 
-// The running softmax of a warp's 16 queries. Each lane sums its own part of a row's total.
+// The online softmax of a warp's 16 queries. Each lane sums its own part of a row's total.
 struct VisionSoftmax {
-    float peaks[8] = {LOWEST, LOWEST, LOWEST, LOWEST, LOWEST, LOWEST, LOWEST, LOWEST}, totals[8] = {};
+    float maxima[8] = {LOWEST, LOWEST, LOWEST, LOWEST, LOWEST, LOWEST, LOWEST, LOWEST}, totals[8] = {};
 
     // Turns scores into weights, and rescales the sums so far.
     MR_MEMBER void add(Tile (&scores)[KEYS / 16], Tile (&sums)[SLICES]) {
-        float greatest[8], factors[8] = {};
+        float new_maxima[8], factors[8] = {};
         MR_UNROLL
         for (int i = 0; i < 8; i++)
-            greatest[i] = peaks[i];
+            new_maxima[i] = maxima[i];
         MR_UNROLL
         for (int i = 0; i < KEYS / 2; i++)
-            greatest[row_slot(i % 8)] = maximum(greatest[row_slot(i % 8)], scores[i / 8].v[i % 8]);
+            new_maxima[row_slot(i % 8)] = maximum(new_maxima[row_slot(i % 8)], scores[i / 8].v[i % 8]);
         MR_UNROLL
         for (int i = 0; i < 8; i++) {
             if (row_slot(i) != i)
                 continue;
             MR_UNROLL
             for (int mask = row_lanes() / 2; mask; mask /= 2)
-                greatest[i] = maximum(greatest[i], shuffle_xor(greatest[i], mask));
-            factors[i] = fast_exp(peaks[i] - greatest[i]);
-            peaks[i] = greatest[i];
+                new_maxima[i] = maximum(new_maxima[i], shuffle_xor(new_maxima[i], mask));
+            factors[i] = fast_exp(maxima[i] - new_maxima[i]);
+            maxima[i] = new_maxima[i];
             totals[i] *= factors[i];
         }
         MR_UNROLL
         for (int i = 0; i < KEYS / 2; i++) {
             float &score = scores[i / 8].v[i % 8];
-            score = fast_exp(score - peaks[row_slot(i % 8)]);
+            score = fast_exp(score - maxima[row_slot(i % 8)]);
             totals[row_slot(i % 8)] += score;
         }
         MR_UNROLL
@@ -157,7 +160,8 @@ struct VisionSoftmax {
         MR_UNROLL
         for (int i = 0; i < 8; i++)
             if (row_slot(i) == i)
-                totals[i] = reciprocal(TILE_PAIRS ? lane_sum<4>(totals[i]) : lane_sum<16>(totals[i]));
+                totals[i] =
+                    reciprocal(TILE_PAIRS ? warp_reduce_sum<4>(totals[i]) : warp_reduce_sum<16>(totals[i]));
     }
 };
 
@@ -181,7 +185,8 @@ MR_DEVICE void store_weights(uint16_t *to, const Tile &tile) {
 #define VISION_BLOCKS 2
 #endif
 
-// A block takes QUERIES queries of head y. The next tile of keys and values arrives while one is used.
+// Flash attention without a mask: softmax(q k^T) v. A block takes QUERIES queries of head y, and a warp 16 of
+// them. The next tile of keys and values arrives while one is used.
 MR_KERNEL(vision_attention, THREADS, VISION_BLOCKS, mr_k_vision_attention) {
     VisionShared &shared = *reinterpret_cast<VisionShared *>(shared_memory());
     const int patches = a.patches, first = a.first_query + block_x() * QUERIES;
@@ -192,27 +197,27 @@ MR_KERNEL(vision_attention, THREADS, VISION_BLOCKS, mr_k_vision_attention) {
 
     fetch_heads<1, QUERIES>(a, lines, block_y(), first);
     copy_wait<0>();
-    sync_block();
-    OperandA q[SLICES];
+    sync_threads();
+    FragmentA q[SLICES];
     MR_UNROLL
     for (int i = 0; i < SLICES; i++)
         q[i] = load_a(lines + 16 * warp_id() * LINE + 16 * i, LINE);
-    sync_block();
+    sync_threads();
     fetch(0);
 
     Tile sums[SLICES] = {};
     VisionSoftmax softmax;
-    MR_ROLLED
+    MR_NO_UNROLL
     for (int key = 0; key < patches; key += KEYS) {
         copy_wait<0>();
-        sync_block();
+        sync_threads();
         if (key + KEYS < patches)
             fetch(key + KEYS);
         const uint16_t *keys = shared.lines[key / KEYS % 2][0], *values = keys + KEYS * LINE;
         Tile scores[KEYS / 16] = {};
         MR_UNROLL
         for (int i = 0; i < KEYS / 16 * SLICES; i++)
-            multiply_f16(scores[i % 2], q[i / 2], load_b(keys + i % 2 * 16 * LINE + i / 2 * 16, LINE));
+            mma_f16(scores[i % 2], q[i / 2], load_b(keys + i % 2 * 16 * LINE + i / 2 * 16, LINE));
         MR_UNROLL
         for (int i = 0; i < KEYS / 2; i++)
             if (key + i / 8 * 16 + tile_col(i % 8) >= patches)
@@ -223,10 +228,10 @@ MR_KERNEL(vision_attention, THREADS, VISION_BLOCKS, mr_k_vision_attention) {
         sync_warp();
         MR_UNROLL
         for (int half = 0; half < KEYS / 16; half++) {
-            const OperandA own = load_a(weights + 16 * half, WEIGHT_LINE);
+            const FragmentA own = load_a(weights + 16 * half, WEIGHT_LINE);
             MR_UNROLL
             for (int i = 0; i < SLICES; i++)
-                multiply_f16(sums[i], own, load_b_transposed(values + 16 * half * LINE + 16 * i, LINE));
+                mma_f16(sums[i], own, load_b_transposed(values + 16 * half * LINE + 16 * i, LINE));
         }
     }
 

@@ -1,4 +1,4 @@
-/* Gives a copy of the program a simulated card, on which the kernels that $IDLE or $CRASHING names fail. */
+/* Gives a copy of the program a simulated GPU, on which the kernels that $IDLE or $CRASHING names fail. */
 #include "selftest/faulty.h"
 
 #include <stdlib.h>

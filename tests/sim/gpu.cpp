@@ -1,4 +1,5 @@
-#include "sim/card.h"
+// The simulated GPU's driver calls for contexts and memory, and its faults.
+#include "sim/gpu.h"
 
 #include "sim/executor.h"
 
@@ -10,8 +11,8 @@
 
 namespace sim {
 
-uint32_t card_count;
-Card *watched = &card_at(0); // NOLINT(cert-err58-cpp): the simulator is built without exceptions
+uint32_t gpu_count;
+Gpu *selected = &gpu_at(0); // NOLINT(cert-err58-cpp): the simulator is built without exceptions
 
 namespace {
 
@@ -21,27 +22,27 @@ thread_local uint64_t bound_context;
 thread_local std::string explanation;
 
 mr_result check_not_capturing() {
-    return captures ? refuse("this is not allowed while the thread records a graph") : MR_RESULT_OK;
+    return captures ? refuse("this is not allowed while the thread captures a graph") : MR_RESULT_OK;
 }
 
 // ---- The context ----
 
-bool vram_in_ram(const mr_sim_config &config = card().config) {
+bool vram_in_ram(const mr_sim_config &config = gpu().config) {
     return config.integrated && config.carve_out < config.vram;
 }
 
 // The caller holds the lock.
 int64_t spare_vram() {
-    const mr_sim_counts &counts = card().counts;
-    return static_cast<int64_t>(card().config.vram - card().config.vram_context - counts.vram_bytes -
+    const mr_sim_counts &counts = gpu().counts;
+    return static_cast<int64_t>(gpu().config.vram - gpu().config.vram_context - counts.vram_bytes -
                                 counts.others_bytes);
 }
 
 moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error) {
-    if (index >= card_count)
+    if (index >= gpu_count)
         return mr_fail(error, MORAINE_ERROR_DEVICE, "there is no GPU %u: the simulator has %u", index,
-                       card_count);
-    Card &probed = card_at(index);
+                       gpu_count);
+    Gpu &probed = gpu_at(index);
     const mr_sim_config &config = probed.config;
     if (config.unsupported)
         return mr_fail(error, MORAINE_ERROR_DEVICE, "this build has no kernels for the Simulated GPU");
@@ -64,57 +65,57 @@ moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error)
     return MORAINE_OK;
 }
 
-Card &card_of(mr_driver_context *context) {
-    return *reinterpret_cast<Card *>(context);
+Gpu &gpu_of(mr_driver_context *context) {
+    return *reinterpret_cast<Gpu *>(context);
 }
 
 mr_result bind(mr_driver_context *context) {
-    current = &card_of(context);
-    bound_context = card().context;
+    current = &gpu_of(context);
+    bound_context = gpu().context;
     return MR_RESULT_OK;
 }
 
 moraine_status open(uint32_t index, mr_device_info *, mr_driver_context **context, moraine_error *) {
-    *context = reinterpret_cast<mr_driver_context *>(&card_at(index));
+    *context = reinterpret_cast<mr_driver_context *>(&gpu_at(index));
     bind(*context);
-    std::lock_guard lock(card().mutex);
-    card().users++;
-    card().counts.vram_peak = std::max(card().counts.vram_peak, card().config.vram_context);
+    std::lock_guard lock(gpu().mutex);
+    gpu().users++;
+    gpu().counts.vram_peak = std::max(gpu().counts.vram_peak, gpu().config.vram_context);
     return MORAINE_OK;
 }
 
 void close(mr_driver_context *) {
-    std::lock_guard lock(card().mutex);
-    if (--card().users == 0) {
-        card().context++;
-        card().faulted = false;
+    std::lock_guard lock(gpu().mutex);
+    if (--gpu().users == 0) {
+        gpu().context++;
+        gpu().faulted = false;
     }
 }
 
 // An integrated GPU has one account for all that it reaches.
 uint64_t vram_used(mr_driver_context *) {
-    std::lock_guard lock(card().mutex);
-    uint64_t used = card().config.vram_context + card().counts.vram_bytes;
-    for (const auto &[start, region] : card().regions)
-        used += card().config.integrated && region.kind == Kind::REGISTERED ? region.bytes : 0;
+    std::lock_guard lock(gpu().mutex);
+    uint64_t used = gpu().config.vram_context + gpu().counts.vram_bytes;
+    for (const auto &[start, region] : gpu().regions)
+        used += gpu().config.integrated && region.kind == Kind::REGISTERED ? region.bytes : 0;
     return used;
 }
 
 int64_t vram_spare(mr_driver_context *) {
-    std::lock_guard lock(card().mutex);
+    std::lock_guard lock(gpu().mutex);
     return spare_vram();
 }
 
 const char *explain(mr_result result) {
-    std::lock_guard lock(card().mutex);
+    std::lock_guard lock(gpu().mutex);
     if (result == FAULTED)
-        explanation = card().fault;
+        explanation = gpu().fault;
     return result == MR_RESULT_OUT_OF_MEMORY ? "out of memory" : explanation.c_str();
 }
 
 mr_result synchronize() {
-    std::unique_lock lock(card().mutex);
-    auto queues = card().queues;
+    std::unique_lock lock(gpu().mutex);
+    auto queues = gpu().queues;
     lock.unlock();
     for (const auto &queue : queues)
         queue->stream.drain();
@@ -126,40 +127,39 @@ mr_result synchronize() {
 
 // The bytes from `address` to the end of the region that holds it, or 0. The caller holds the lock.
 size_t room_at(uintptr_t address) {
-    auto after = card().regions.upper_bound(address);
-    if (after == card().regions.begin())
+    auto after = gpu().regions.upper_bound(address);
+    if (after == gpu().regions.begin())
         return 0;
     const auto &[start, region] = *std::prev(after);
     return address - start < region.bytes ? region.bytes - (address - start) : 0;
 }
 
 uint64_t &tally(Kind kind) {
-    return kind == Kind::VRAM ? card().counts.vram_bytes : card().counts.pinned_bytes;
+    return kind == Kind::VRAM ? gpu().counts.vram_bytes : gpu().counts.pinned_bytes;
 }
 
 void add_region(const void *start, size_t bytes, Kind kind) {
-    mr_sim_counts &counts = card().counts;
-    card().regions[address_of(start)] = {bytes, kind};
+    mr_sim_counts &counts = gpu().counts;
+    gpu().regions[address_of(start)] = {bytes, kind};
     tally(kind) += bytes;
-    counts.vram_peak = std::max(counts.vram_peak, card().config.vram_context + counts.vram_bytes);
+    counts.vram_peak = std::max(counts.vram_peak, gpu().config.vram_context + counts.vram_bytes);
 }
 
 // The caller holds the lock.
 bool has_room(size_t bytes, Kind kind) {
     if (kind == Kind::VRAM && static_cast<int64_t>(bytes) > spare_vram())
         return false;
-    if (!card().config.shared_limit || (kind == Kind::VRAM && !vram_in_ram()))
+    if (!gpu().config.shared_limit || (kind == Kind::VRAM && !vram_in_ram()))
         return true;
-    const mr_sim_counts &counts = card().counts;
-    return counts.pinned_bytes + (vram_in_ram() ? counts.vram_bytes : 0) + bytes <=
-           card().config.shared_limit;
+    const mr_sim_counts &counts = gpu().counts;
+    return counts.pinned_bytes + (vram_in_ram() ? counts.vram_bytes : 0) + bytes <= gpu().config.shared_limit;
 }
 
 mr_result allocate(void **memory, size_t bytes, Kind kind) {
     SIM_TRY(check_working());
     SIM_TRY(check_not_capturing());
-    std::lock_guard lock(card().mutex);
-    if (++card().counts.allocations == card().failing_allocation || !has_room(bytes, kind) ||
+    std::lock_guard lock(gpu().mutex);
+    if (++gpu().counts.allocations == gpu().failing_allocation || !has_room(bytes, kind) ||
         posix_memalign(memory, 256, bytes) != 0)
         return MR_RESULT_OUT_OF_MEMORY;
     std::memset(*memory, GARBAGE, bytes);
@@ -167,15 +167,15 @@ mr_result allocate(void **memory, size_t bytes, Kind kind) {
     return MR_RESULT_OK;
 }
 
-// Waits for all work, as a card's driver does, and releases the memory even after a fault.
+// Waits for all work, as a GPU's driver does, and releases the memory even after a fault.
 mr_result release(void *memory, Kind kind) {
     mr_result result = synchronize();
-    std::lock_guard lock(card().mutex);
-    auto found = card().regions.find(address_of(memory));
-    if (found == card().regions.end() || found->second.kind != kind)
+    std::lock_guard lock(gpu().mutex);
+    auto found = gpu().regions.find(address_of(memory));
+    if (found == gpu().regions.end() || found->second.kind != kind)
         return refuse("the address is not the start of such memory");
     tally(kind) -= found->second.bytes;
-    card().regions.erase(found);
+    gpu().regions.erase(found);
     if (kind != Kind::REGISTERED)
         std::free(memory);
     return result;
@@ -191,12 +191,12 @@ mr_result alloc(mr_address *address, size_t bytes) {
 mr_result host_register(void *host, size_t bytes, unsigned) {
     SIM_TRY(check_working());
     SIM_TRY(check_not_capturing());
-    std::lock_guard lock(card().mutex);
-    if (card().config.refuse_pins || !has_room(bytes, Kind::REGISTERED))
+    std::lock_guard lock(gpu().mutex);
+    if (gpu().config.refuse_pins || !has_room(bytes, Kind::REGISTERED))
         return MR_RESULT_OUT_OF_MEMORY;
-    auto after = card().regions.upper_bound(address_of(host));
+    auto after = gpu().regions.upper_bound(address_of(host));
     if (!bytes || room_at(address_of(host)) ||
-        (after != card().regions.end() && after->first < address_of(host) + bytes))
+        (after != gpu().regions.end() && after->first < address_of(host) + bytes))
         return refuse("the range is empty or already pinned");
     add_region(host, bytes, Kind::REGISTERED);
     return MR_RESULT_OK;
@@ -210,9 +210,9 @@ mr_result host_address(mr_address *address, void *host, unsigned) {
 } // namespace
 
 // Never destroyed, so that a test that fails with work in flight still exits.
-Card &card_at(uint32_t index) {
-    static auto *cards = new std::array<Card, 8>;
-    return cards->at(index);
+Gpu &gpu_at(uint32_t index) {
+    static auto *gpus = new std::array<Gpu, 8>;
+    return gpus->at(index);
 }
 
 mr_result refuse(std::string reason) {
@@ -221,25 +221,25 @@ mr_result refuse(std::string reason) {
 }
 
 void fault(std::string reason) {
-    std::lock_guard lock(card().mutex);
-    if (!card().faulted)
-        card().fault = std::move(reason);
-    card().faulted = true;
+    std::lock_guard lock(gpu().mutex);
+    if (!gpu().faulted)
+        gpu().fault = std::move(reason);
+    gpu().faulted = true;
 }
 
 mr_result check_working() {
-    if (bound_context != card().context)
+    if (bound_context != gpu().context)
         return refuse("the thread has not called mr_device_bind");
-    return card().faulted ? mr_result{FAULTED} : mr_result{MR_RESULT_OK};
+    return gpu().faulted ? mr_result{FAULTED} : mr_result{MR_RESULT_OK};
 }
 
 bool is_mapped(mr_address address) {
-    std::lock_guard lock(card().mutex);
+    std::lock_guard lock(gpu().mutex);
     return room_at(address) > 0;
 }
 
 mr_result check_range(mr_address address, size_t bytes) {
-    std::lock_guard lock(card().mutex);
+    std::lock_guard lock(gpu().mutex);
     size_t room = room_at(address);
     if (bytes <= room)
         return MR_RESULT_OK;
@@ -247,8 +247,8 @@ mr_result check_range(mr_address address, size_t bytes) {
                   std::to_string(room) + " left");
 }
 
-void add_card_calls(mr_driver &table) {
-    table.gpu_count = [] { return card_count; };
+void add_gpu_calls(mr_driver &table) {
+    table.gpu_count = [] { return gpu_count; };
     table.probe = probe;
     table.open = open;
     table.close = close;
@@ -271,6 +271,6 @@ void add_card_calls(mr_driver &table) {
 } // namespace sim
 
 void mr_sim_set_others_vram(uint64_t bytes) {
-    std::lock_guard lock(sim::watched->mutex);
-    sim::watched->counts.others_bytes = bytes;
+    std::lock_guard lock(sim::selected->mutex);
+    sim::selected->counts.others_bytes = bytes;
 }

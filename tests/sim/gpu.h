@@ -1,6 +1,6 @@
-// The simulated card: its context, its memory and its failures. Calls refuse what NVIDIA's driver refuses.
-#ifndef MR_TESTS_SIM_CARD_H
-#define MR_TESTS_SIM_CARD_H
+// The simulated GPU: its context, its memory and its failures. Calls refuse what NVIDIA's driver refuses.
+#ifndef MR_TESTS_SIM_GPU_H
+#define MR_TESTS_SIM_GPU_H
 
 #include "sim/sim.h"
 #include "sim/stream.h"
@@ -31,16 +31,16 @@ struct Region {
 
 using Graph = std::vector<Command>;
 
-struct Card;
+struct Gpu;
 
 struct Queue {
-    Card *owner;
+    Gpu *owner;
     Stream stream;
     std::unique_ptr<Graph> capture;
 };
 
-// All who open a card share its context.
-struct Card {
+// All who open a GPU share its context.
+struct Gpu {
     std::mutex mutex; // over the members up to `fault`
     mr_sim_config config = {};
     mr_sim_counts counts = {};
@@ -53,23 +53,23 @@ struct Card {
     std::atomic<uint64_t> context = 1; // a number that changes when the last user closes it
 };
 
-Card &card_at(uint32_t index);
-extern uint32_t card_count;
-// The card that the test watches.
-extern Card *watched;
+Gpu &gpu_at(uint32_t index);
+extern uint32_t gpu_count;
+// The GPU of mr_sim_select.
+extern Gpu *selected;
 
-// The card that this thread is bound to, or whose stream it runs.
-inline thread_local Card *current;
-inline Card &card() {
-    return current ? *current : card_at(0);
+// The GPU that this thread is bound to, or whose stream it runs.
+inline thread_local Gpu *current;
+inline Gpu &gpu() {
+    return current ? *current : gpu_at(0);
 }
 
-// How many graphs this thread is recording.
+// How many graphs this thread is capturing.
 inline thread_local int captures;
 
 // Fails one call, for a reason that the table's `explain` gives.
 mr_result refuse(std::string reason);
-// Fails every call until the card is closed.
+// Fails every call until the GPU is closed.
 void fault(std::string reason);
 mr_result check_working();
 
@@ -86,10 +86,10 @@ inline void *pointer_to(mr_address address) {
 }
 
 // Fills the table's calls for the context and for memory.
-void add_card_calls(mr_driver &table);
+void add_gpu_calls(mr_driver &table);
 // And those for streams, events and graphs.
 void add_queue_calls(mr_driver &table);
-// Queues or records work, which is dropped if the card has faulted by its turn.
+// Queues or captures work, which is dropped if the GPU has faulted by its turn.
 mr_result submit(void *stream, Command work);
 
 } // namespace sim

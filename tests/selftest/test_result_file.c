@@ -1,4 +1,4 @@
-/* Remembering the self-test's verdicts. */
+/* The files that keep the self-test's verdicts. */
 #include "base/os.h"
 #include "base/path.h"
 #include "selftest/result_file.h"
@@ -9,6 +9,7 @@
 #define NAME "selftests/0123456789abcdef"
 enum { FILE_BYTES = 272, VERSION_AT = 8 };
 
+/* As the stored fixture has it, with the name that this check had then. */
 static const mr_verdict SAMPLE = {MR_USABLE, 0, MR_PORTABLE_PREFILL | MR_EAGER_MODE,
                                   "the check \"doorbell\""};
 
@@ -61,16 +62,16 @@ static void damage_means_another_test(void **state) {
     assert_contains(refusal.message, "is of version 2");
 }
 
-static void the_key_follows_card_driver_and_kernels(void **state) {
+static void the_key_follows_gpu_driver_and_kernels(void **state) {
     (void)state;
-    const mr_device_info cards[] = {
+    const mr_device_info gpus[] = {
         {.name = ""},     {.name = "a"},         {.bus_id = "a"}, {.driver = "a"}, {.driver_release = "a"},
         {.library = "a"}, {.kernels_digest = 1},
     };
-    for (size_t i = 0; i < sizeof cards / sizeof *cards; i++)
+    for (size_t i = 0; i < sizeof gpus / sizeof *gpus; i++)
         for (size_t j = 0; j < i; j++)
-            assert_true(mr_verdict_key(&cards[i]) != mr_verdict_key(&cards[j]));
-    assert_true(mr_verdict_key(&(mr_device_info){.vram_free = 1}) == mr_verdict_key(&cards[0]));
+            assert_true(mr_verdict_key(&gpus[i]) != mr_verdict_key(&gpus[j]));
+    assert_true(mr_verdict_key(&(mr_device_info){.vram_free = 1}) == mr_verdict_key(&gpus[0]));
 }
 
 int main(void) {
@@ -78,7 +79,7 @@ int main(void) {
         cmocka_unit_test(version_1_opens),
         cmocka_unit_test(without_a_directory),
         cmocka_unit_test_setup_teardown(damage_means_another_test, scratch_create, scratch_remove),
-        cmocka_unit_test(the_key_follows_card_driver_and_kernels),
+        cmocka_unit_test(the_key_follows_gpu_driver_and_kernels),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

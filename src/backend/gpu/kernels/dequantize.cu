@@ -1,0 +1,100 @@
+// Dequantisation into memory: of embedding rows, and of dense matrices for the GEMMs of prefill.
+#include "packed.h"
+
+// Dequantises gathered rows of an embedding table into whichever outputs are set. A thread takes an octet of
+// row x.
+MR_KERNEL(dequantize_rows, MR_K_BLOCK_THREADS, 4, mr_k_dequantize_rows) {
+    const int first = 8 * (block_y() * MR_K_BLOCK_THREADS + thread_id()), stride = padded(a.rows.cols);
+    const size_t row = block_x();
+    float x[8];
+    any_octet(a.rows.type, matrix_row(a.rows, block_x()), first, a.rows.cols, x);
+    if (a.out.values)
+        store_activations(a.out, block_x() * stride + first, x, first < stride);
+    if (first >= stride)
+        return;
+    if (a.x16)
+        store_x16(a.x16 + row * stride + first, x);
+    for (int stream = 0; stream < (int)a.stream_count; stream++)
+        store_floats(a.streams + (row * a.stream_count + stream) * stride + first, x);
+}
+
+// Calls emit(group, x) with octet l of each of a packed row's groups in one chunk.
+template <int T, class Emit>
+MR_DEVICE void dequantize_chunk(const mr_k_matrix &matrix, int row, int index, int l, Emit emit) {
+    using C = Chunk<T>;
+    const uint8_t *chunk = matrix_row(matrix, row / MR_K_TILE) + index * C::BYTES;
+    const int r = row % 2;
+    float x[CHUNK_GROUPS][8];
+    MR_UNROLL
+    for (int group = 0; group < CHUNK_GROUPS; group++) {
+        const int lane = group * 4 + row % MR_K_TILE / 2;
+        if constexpr (Block<T>::VALUES == 1) {
+            C::load_values(chunk, lane, r, l, x[group]);
+        } else {
+            auto words = [&](int i) { return load<uint32_t>(chunk + C::word(lane, r * C::BITS + i)); };
+            dequantize_octet<T>(C::unpack_octet(words, C::load_scales(chunk, lane), r, l), x[group]);
+        }
+    }
+    MR_UNROLL
+    for (int group = 0; group < CHUNK_GROUPS; group++)
+        emit(group, x[group]);
+}
+
+// A warp takes chunk y of a tile of the output: a lane has one octet of each group of one row.
+MR_KERNEL(dequantize, MR_K_BLOCK_THREADS, 2, mr_k_dequantize) {
+    static_assert((int)MR_K_GEMM_STEP == (int)MR_K_GROUP, "a group is a step of the GEMM");
+    int out_row = (block_x() * (MR_K_BLOCK_THREADS / WARP) + warp_id()) * MR_K_TILE + lane_id() / 4,
+        which = 0;
+    while (out_row >= (int)a.first_rows[which + 1])
+        which++;
+    const mr_k_matrix &matrix = a.matrices[which];
+    const int start = block_y() * MR_K_CHUNK, l = lane_id() % 4, hidden_size = a.hidden_size;
+    auto emit = [&](int group, const float(&x)[8]) {
+        int column = start + group * MR_K_GROUP;
+        if (column < (int)a.stride)
+            store_x16(a.out + (size_t)column * a.rows + out_row * MR_K_GROUP + 8 * l, x);
+    };
+
+    int row = out_row - a.first_rows[which];
+    if (a.interleave) {
+        int within = row / (16 * MR_HC_STREAMS) * 16 + row % 16;
+        row = within < hidden_size ? row / 16 % MR_HC_STREAMS * hidden_size + within : (int)matrix.rows;
+    }
+    const bool exists = row < (int)matrix.rows;
+    if (exists && matrix.packed) {
+        with_packed_type(matrix.type, [&](auto format) {
+            dequantize_chunk<decltype(format)::TYPE>(matrix, row, block_y(), l, emit);
+        });
+        return;
+    }
+    const uint8_t *source = matrix_row(matrix, exists ? row : 0);
+    auto column = [&](int group) { return start + group * MR_K_GROUP + 8 * l; };
+    auto finish = [&](int group, float(&x)[8]) {
+        float norm[8] = {1, 1, 1, 1, 1, 1, 1, 1};
+        if (a.norm && column(group) < (int)a.stride)
+            load_floats(a.norm + column(group), norm);
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            x[i] *= norm[i];
+        emit(group, x);
+    };
+    if (exists && matrix.type == MR_BF16 && matrix.cols == a.stride) {
+        float x[CHUNK_GROUPS][8];
+        MR_UNROLL
+        for (int group = 0; group < CHUNK_GROUPS; group++)
+            whole_octet<MR_BF16>(source, imin(column(group), a.stride - 8), x[group]);
+        MR_UNROLL
+        for (int group = 0; group < CHUNK_GROUPS; group++)
+            finish(group, x[group]);
+        return;
+    }
+    MR_NO_UNROLL
+    for (int group = 0; group < CHUNK_GROUPS && column(group) < (int)a.stride; group++) {
+        const int stream = a.norm ? column(group) / padded(hidden_size) : 0; // whose padding the source lacks
+        const int end = a.norm ? (stream + 1) * hidden_size : (int)matrix.cols;
+        float x[8];
+        any_octet(matrix.type, source, column(group) - stream * (padded(hidden_size) - hidden_size),
+                  exists ? end : 0, x);
+        finish(group, x);
+    }
+}

@@ -1,6 +1,6 @@
 /* The prefix cache's tier on disk (--cache-dir), which keeps snapshots across restarts and shares them
  * between processes. These calls are for the engine's thread. A background thread does the writing, and
- * another hashes the model's files if they are new. disk_read.h has the format. */
+ * another hashes the model's files if they are new. disk_read.h describes the files. */
 #ifndef MR_PREFIX_CACHE_DISK_CACHE_H
 #define MR_PREFIX_CACHE_DISK_CACHE_H
 

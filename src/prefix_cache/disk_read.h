@@ -1,5 +1,5 @@
 /* The files of the prefix cache on disk, and one thread's index of them. An entry lists a token prefix and
- * its blobs: the checkpoint and the KV pages.
+ * its blobs: the checkpoint and the KV pages. docs/prefix-cache.md has the format.
  *
  * The store is content-addressed. Every file is named by the digest of its bytes, so it never changes, the
  * name is its checksum, and a page that several entries share is stored once. Readers take no lock. A writer

@@ -209,7 +209,7 @@ class Release(WithCache):
             self.environment["MORAINE_HOME"] = str(home)
             gpu = ("--devices", 0, "--expert-cache", 8, "--max-context", 256, "--prefill", 16, "--threads", 1)
             _, err = self.expect(0, "run", "--config", "off", *gpu, *GREEDY, "--max-new", 2, "-p", "Hi")
-            self.assertNotIn("learnt", err)
+            self.assertNotRegex(err, "starting without|not saved")
             for folder in ["profiles", "drafts"]:
                 self.assertEqual(os.listdir(home / folder), os.listdir(SAVED / folder))
             (profile,) = (home / "profiles").iterdir()

@@ -412,7 +412,7 @@ static void a_decode_pass_is_one_launch_on_each_gpu(void **state) {
     size_t count = 0, routed = 0, handed = 0;
     for (const moraine_timing *const *timings = moraine_engine_profile_stop(engine, &count); count--;) {
         const moraine_timing *timing = timings[count];
-        routed += strcmp(timing->name, "routing, shared out") == 0 ? timing->calls : 0;
+        routed += strcmp(timing->name, "top-k, shared down") == 0 ? timing->calls : 0;
         handed += strcmp(timing->name, "to the next GPU") == 0 ? timing->calls : 0;
     }
     assert_true(routed == 4 && handed == 1);

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Checks in the kernels' machine code what a compiler could quietly get wrong: that the hot kernels use the dot and
-matrix instructions, that the mailbox's flags reach the host, that no kernel uses scratch memory, and that a kernel which
-exchanges values between lanes has a portable version which does not use the same instructions.
+matrix instructions, that the mailbox's flags reach the host, that no kernel uses scratch memory, and that a kernel
+which exchanges values between lanes has a portable version which does not use the same instructions.
 
 AMD's code needs llvm-objdump and llvm-readelf, 19 or later, and NVIDIA's needs cuobjdump and nvdisasm. The exit status
 is 1 after a fault, and otherwise 77 if a target went unchecked for lack of them.

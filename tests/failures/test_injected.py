@@ -242,7 +242,7 @@ class Gpu(InjectionTest):
                 self.assertEqual(json.loads(out)["content"], expected["content"])
             self.assertLessEqual(before, self.stored())
             if trial.name in WRITES:
-                self.assertNotRegex(self.expect(0, "run", *PLAIN, *arguments)[1], "damaged|learnt")
+                self.assertNotRegex(self.expect(0, "run", *PLAIN, *arguments)[1], "damaged|starting without|not saved")
 
         self.sweep(kinds, attempt)
 

@@ -288,10 +288,8 @@ static void a_store_with_slots_bypasses_the_page_cache(void **state) {
     free(gathered);
     mr_store_free(with);
     mr_store_free(without);
-    if (!testable) {
-        print_message("the temporary folder has no direct I/O, or keeps its files in RAM\n");
-        skip();
-    }
+    if (!testable)
+        skip_because("the temporary folder has no direct I/O, or keeps its files in RAM");
 }
 
 static void loading_can_be_cancelled(void **state) {

@@ -50,7 +50,7 @@ class Doctor(ProgramTest):
         self.assertRegex(text, r"(?m)^GPU 0 +Simulated GPU")
         self.assertRegex(text, r"(?m)^  Self-test  passed with fallbacks")
         self.assertRegex(text, r"(?m)^    decode: hyper-connection, BF16 +0.05 +\S+ FAIL +0.0\d+ ok *$")
-        self.assertRegex(text, r"(?m)^    doorbell +0.00 +0.0000 ok *$")
+        self.assertRegex(text, r"(?m)^    GPU-CPU handshake +0.00 +0.0000 ok *$")
         self.assertRegex(text, r"(?m)^Warning: GPU 0 fails part of the self-test.*portable kernels for decode")
 
         out, err = self.expect(0, "run", "--think", "off", "--temperature", "0", "--max-new", "2", "-p", "Hi")

@@ -118,7 +118,7 @@ class Interpreter(Kernels):
         for exchange in "shuffle_xor(x, 16)", "shuffle_xor(x, 8)", "shuffle(x, i + 20)":
             with self.subTest(exchange):
                 self.assert_stops(self.probe(f"if (i < 8) x = {exchange};"), "reads an inactive lane")
-        multiply = "Tile t = {}; multiply_f16(t, load_a((uint16_t *)lds, 0), load_b((uint16_t *)lds, 0));"
+        multiply = "Tile t = {}; mma_f16(t, load_a((uint16_t *)lds, 0), load_b((uint16_t *)lds, 0));"
         self.assert_stops(self.probe(f"if (i < 8) {{ {multiply} x = t.v[0]; }}"), "reads an inactive lane")
 
     def test_addresses_out_of_bounds(self):

@@ -37,7 +37,7 @@ static mr_device_info assume_gpu(uint64_t vram, uint64_t ram, bool drives_displa
                           .integrated = !vram,
                           .vram_in_ram = !vram};
     gpu.vram_free = gpu.vram_total - (drives_display ? MR_MIN(DESKTOP_VRAM, gpu.vram_total) : 0);
-    snprintf(gpu.name, sizeof gpu.name, vram ? "an assumed card of %.4g GiB" : "an assumed integrated GPU",
+    snprintf(gpu.name, sizeof gpu.name, vram ? "an assumed GPU of %.4g GiB" : "an assumed integrated GPU",
              (double)vram / MR_GIB);
     if (vram)
         gpu.multiprocessors = (uint32_t)MR_MIN(vram * MULTIPROCESSORS_PER_GIB / MR_GIB, MAX_MULTIPROCESSORS);

@@ -21,7 +21,7 @@ class UnifiedBesideADiscreteGpu(ProgramTest):
 
     def test_auto_leaves_out_the_integrated_gpu_and_says_so(self):
         out, err = self.expect(0, "plan", self.sparse_model(RELEASE), *PC)
-        self.assertRegex(out.decode(), r"(?m)^GPU +an assumed card of 32 GiB$")
+        self.assertRegex(out.decode(), r"(?m)^GPU +an assumed GPU of 32 GiB$")
         self.assertIn("leaving out GPU 0 (an assumed integrated GPU)", err)
 
 

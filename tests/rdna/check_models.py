@@ -4,6 +4,7 @@ tools/check_amd.sh."""
 import functools
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import unittest
@@ -40,8 +41,17 @@ class Pico(unittest.TestCase):
 
 
 @functools.cache
+def token_ids():
+    """Half of a licence, and half of Python source. tools/graft/README.md says how the text bears on the result."""
+    licence = " ".join((ROOT / "LICENSES" / "Apache-2.0.txt").read_text().split())
+    command = [MORAINE, "tokenize", graft.model("Q4_0"), "--config", "off", "--json"]
+    ids = json.loads(subprocess.check_output(command, input=licence.encode()))
+    return ids[: TOKENS // 2] + graft.token_ids()[-TOKENS // 2 :]
+
+
+@functools.cache
 def reference():
-    return graft.logits(graft.model("Q4_0"), graft.token_ids(TOKENS), "reference")
+    return graft.logits(graft.model("Q4_0"), token_ids(), "reference")
 
 
 @for_each_target
@@ -52,7 +62,7 @@ class Graft(unittest.TestCase):
         self.program = [RUN, self.target, MORAINE]
 
     def check(self, rows):
-        got = graft.logits(graft.model("Q4_0"), graft.token_ids(TOKENS), 0, *SMALL, rows=rows, program=self.program)
+        got = graft.logits(graft.model("Q4_0"), token_ids(), 0, *SMALL, rows=rows, program=self.program)
         print(graft.summary(reference(), got), end=" ", flush=True)
         self.assertLess(graft.median_kl(reference(), got), 2e-3)
 

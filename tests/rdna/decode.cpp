@@ -1,3 +1,4 @@
+// Chooses the decoder of an instruction, and works out which registers it reads and writes.
 #include "rdna/decode.h"
 
 #include "rdna/wave.h"

@@ -1,3 +1,4 @@
+// The queues behind s_waitcnt, and the sets of registers that they guard.
 #include "rdna/waits.h"
 
 namespace rdna {

@@ -66,3 +66,15 @@ void mr_socket_name(int socket, char *name, size_t size) {
                     NI_NUMERICHOST | NI_NUMERICSERV);
     snprintf(name, size, bound.any.sa_family == AF_INET6 ? "[%s]:%s" : "%s:%s", host, port);
 }
+
+bool mr_socket_peer_is_local(int socket) {
+    any_address own = {0}, peer = {0};
+    socklen_t own_length = sizeof own, peer_length = sizeof peer;
+    if (getsockname(socket, &own.any, &own_length) || getpeername(socket, &peer.any, &peer_length))
+        return false;
+    const mr_socket_address address = address_of(&peer, sizeof peer);
+    return mr_address_is_loopback(&address) ||
+           (peer.any.sa_family == AF_INET6
+                ? !memcmp(&own.six.sin6_addr, &peer.six.sin6_addr, sizeof peer.six.sin6_addr)
+                : own.four.sin_addr.s_addr == peer.four.sin_addr.s_addr);
+}

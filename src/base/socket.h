@@ -20,6 +20,8 @@ bool mr_address_is_loopback(const mr_socket_address *address);
 const char *mr_socket_listen(const mr_socket_address *address, int *listener, bool *port_at_fault);
 /* As in 127.0.0.1:8080 or [::1]:8080. */
 void mr_socket_name(int socket, char *name, size_t size);
+/* Whether the other end of a connection is on this machine. */
+bool mr_socket_peer_is_local(int socket);
 /* -1 if no connection waits, or it fails. If the system is short of something, `*shortage` says of what, and
  * is otherwise NULL. */
 int mr_socket_accept(int listener, mr_socket_address *peer, const char **shortage);

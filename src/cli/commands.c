@@ -9,6 +9,10 @@ const mr_handler *mr_command_handler(const mr_command *command) {
         return &mr_run_handler;
     case MR_COMMAND_SERVE:
         return &mr_serve_handler;
+    case MR_COMMAND_STATUS:
+        return &mr_status_handler;
+    case MR_COMMAND_STOP:
+        return &mr_stop_handler;
     case MR_COMMAND_LIST:
         return &mr_list_handler;
     case MR_COMMAND_PULL:

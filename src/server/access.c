@@ -126,3 +126,12 @@ void mr_access_check(const mr_server_setup *setup, const mr_caller *caller, bool
                           caller->origin);
     }
 }
+
+void mr_access_check_control(const mr_server_setup *setup, const mr_caller *caller,
+                             mr_http_error *http_error) {
+    if (!setup->api_key && caller->origin && !is_own_origin(caller))
+        mr_http_error_set(
+            http_error, 403, "foreign_origin",
+            "pages of %.200s may not load, unload or stop the server, unless it has an --api-key",
+            caller->origin);
+}

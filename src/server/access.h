@@ -18,5 +18,8 @@ moraine_status mr_access_check_setup(const mr_server_setup *setup, bool loopback
 bool mr_access_shares_with(const mr_server_setup *setup, const char *origin);
 void mr_access_check(const mr_server_setup *setup, const mr_caller *caller, bool needs_key,
                      mr_http_error *http_error);
+/* In addition, for the routes that control the server: --cors-origins does not open them to a page. */
+void mr_access_check_control(const mr_server_setup *setup, const mr_caller *caller,
+                             mr_http_error *http_error);
 
 #endif

@@ -176,6 +176,8 @@ static void check_headers(request_state *r, const char *path, const char *method
     r->route = r->preflight ? NULL : mr_route_find(path);
     r->request.api = r->route ? r->route->api : NULL;
     mr_access_check(setup, &caller, r->route && !r->route->needs_no_key, http_error);
+    if (r->route && r->route->controls)
+        mr_access_check_control(setup, &caller, http_error);
     if (r->preflight) {
         if (caller.origin && !mr_access_shares_with(setup, caller.origin))
             mr_http_error_set(http_error, 403, "foreign_origin", "add this page's origin to --cors-origins");

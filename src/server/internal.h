@@ -52,6 +52,7 @@ typedef struct mr_route {
     mr_handler *handler;
     const mr_api *api; /* NULL unless it reads a query */
     bool needs_no_key;
+    bool controls; /* it changes what the server holds, or ends it */
 } mr_route;
 
 /* NULL if no route has this path. */
@@ -73,6 +74,10 @@ mr_handler mr_handle_health, mr_handle_models, mr_handle_model, mr_handle_props,
 mr_handler mr_handle_tokenize, mr_handle_detokenize, mr_handle_template, mr_handle_count;
 mr_handler mr_handle_status, mr_handle_experts;
 mr_handler mr_handle_metrics, mr_handle_llama_metrics;
+
+/* ---- control.c ---- */
+
+mr_handler mr_handle_shutdown;
 
 /* The member `loading`, after a comma. */
 void mr_put_loading(const mr_server_status *snapshot, mr_buffer *out);

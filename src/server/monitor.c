@@ -97,7 +97,8 @@ void mr_monitor_ready(mr_monitor *monitor, const moraine_plan *plan) {
     snapshot->plan.cpu_kernels = keep(monitor->cpu_kernels, sizeof monitor->cpu_kernels, plan->cpu_kernels);
     snapshot->plan.driver = keep(monitor->driver, sizeof monitor->driver, plan->driver);
     snapshot->loaded = true;
-    snapshot->state = MR_STATE_READY;
+    if (snapshot->state != MR_STATE_DRAINING)
+        snapshot->state = MR_STATE_READY;
     pthread_mutex_unlock(&monitor->lock);
 }
 

@@ -40,6 +40,7 @@ static const mr_route routes[] = {
     {"GET", "/metrics/prometheus", .handler = mr_handle_llama_metrics},
     {"POST", "/load", .handler = refuse_loading},
     {"POST", "/unload", .handler = refuse_loading},
+    {"POST", "/shutdown", mr_handle_shutdown, .controls = true},
     {"POST", "/vram", .handler = refuse_vram},
     {"POST", "/slots/*", .handler = refuse_slot},
 };

@@ -30,9 +30,11 @@ typedef struct mr_server_setup {
     moraine_options options; /* its `progress` runs on the engine's thread; `notice` prints the log */
     mr_server_command (*command)(void *user); /* polled by the engine's thread, with `options.user` */
     void (*reached)(void *user, mr_milestone milestone); /* on that thread too; it must not wait */
-    double drain_seconds;                                /* after these, draining becomes stopping */
-    double keep_alive_seconds;                           /* the longest silence in a stream */
-    uint32_t queue;                                      /* max requests that wait for a slot */
+    void (*terminate)(
+        void *user);           /* POST /shutdown, on any thread: `command` is to drain, or if it does, stop */
+    double drain_seconds;      /* after these, draining becomes stopping */
+    double keep_alive_seconds; /* the longest silence in a stream */
+    uint32_t queue;            /* max requests that wait for a slot */
 
     const char *host;
     uint16_t port;                            /* 0 takes a free one */

@@ -7,7 +7,8 @@ import unittest
 
 from harness import CPU, ROOT, SHARDS, ProgramTest
 
-COMMANDS = ["run", "serve", "list", "pull", "plan", "logits", "tokenize", "perplexity", "bench", "doctor"]
+COMMANDS = ["run", "serve", "status", "stop", "list", "pull", "plan"]
+COMMANDS += ["logits", "tokenize", "perplexity", "bench", "doctor"]
 
 
 class Help(ProgramTest):

@@ -12,7 +12,13 @@ typedef struct mr_handler {
     moraine_status (*run)(const moraine_model *model, const mr_settings *settings, moraine_error *error);
 } mr_handler;
 
+static inline bool mr_needs_no_model(const mr_settings *settings) {
+    (void)settings;
+    return false;
+}
+
 extern const mr_handler mr_run_handler, mr_serve_handler, mr_list_handler, mr_pull_handler, mr_plan_handler,
-    mr_logits_handler, mr_tokenize_handler, mr_perplexity_handler, mr_doctor_handler;
+    mr_logits_handler, mr_tokenize_handler, mr_perplexity_handler, mr_doctor_handler, mr_status_handler,
+    mr_stop_handler;
 
 #endif

@@ -4,17 +4,23 @@
 #include "cli/commands/handler.h"
 #include "cli/io/console.h"
 #include "cli/io/signals.h"
+#include "cli/session/client.h"
 #include "cli/session/session.h"
 #include "server/server.h"
 
 #include <math.h>
 #include <pthread.h>
 
-enum { DEFAULT_PORT = 8080, DEFAULT_QUEUE = 32, DRAIN_SECONDS = 60, KEEP_ALIVE_SECONDS = 5 };
+enum { DEFAULT_QUEUE = 32, DRAIN_SECONDS = 60, KEEP_ALIVE_SECONDS = 5 };
 
 static mr_server_command order(void *user) {
     (void)user;
     return mr_must_stop_now() ? MR_SERVER_STOP : mr_terminated() ? MR_SERVER_DRAIN : MR_SERVER_SERVE;
+}
+
+static void terminate(void *user) {
+    (void)user;
+    mr_signals_terminate();
 }
 
 static void on_milestone(void *user, mr_milestone milestone) {
@@ -55,12 +61,13 @@ static mr_server_setup make_setup(const moraine_model *model, const mr_settings 
         .model = model,
         .options = options,
         .command = order,
+        .terminate = terminate,
         .reached = on_milestone,
         .drain_seconds = DRAIN_SECONDS,
         .keep_alive_seconds = KEEP_ALIVE_SECONDS,
         .queue = settings->queue.given ? (uint32_t)settings->queue.value : DEFAULT_QUEUE,
-        .host = settings->host ? settings->host : "127.0.0.1",
-        .port = settings->port.given ? (uint16_t)settings->port.value : DEFAULT_PORT,
+        .host = settings->host ? settings->host : MR_DEFAULT_HOST,
+        .port = settings->port.given ? (uint16_t)settings->port.value : MR_DEFAULT_PORT,
         .api_key = settings->no_api_key ? NULL : settings->api_key,
         .api_key_is_list = settings->api_key_is_list,
         .open_to_all = settings->no_api_key,

@@ -93,6 +93,10 @@ void mr_signals_catch(void) {
     mr_signals_route(on_signal, false);
 }
 
+void mr_signals_terminate(void) {
+    on_signal(MR_SIGNAL_TERMINATE);
+}
+
 void mr_signals_waiting(bool waiting) {
     mr_signals_route(on_signal, waiting);
 }

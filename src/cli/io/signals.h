@@ -15,6 +15,8 @@ void mr_signals_catch(void);
 void mr_signals_serve(double drain_seconds);
 /* Ends the process within ten seconds, signal or not; with status 1 once it has `failed`. */
 void mr_signals_end_soon(bool failed);
+/* Acts as a SIGTERM would. */
+void mr_signals_terminate(void);
 /* While `waiting` for input, a signal also makes the read fail with EINTR. */
 void mr_signals_waiting(bool waiting);
 

@@ -22,6 +22,24 @@ const mr_command mr_commands[] = {
             "SIGTERM lets running requests finish; Ctrl-C cancels them.",
     },
     {
+        .name = "status",
+        .id = MR_COMMAND_STATUS,
+        .synopsis = "[OPTIONS]",
+        .summary = "show what the running server is doing",
+        .details =
+            "Shows the state of the server that `moraine serve` would start with the same config file and\n"
+            "environment. The exit status is 1 if there is none.",
+    },
+    {
+        .name = "stop",
+        .id = MR_COMMAND_STOP,
+        .synopsis = "[OPTIONS]",
+        .summary = "shut the running server down",
+        .details =
+            "Shuts the server down, and waits until it has ended. Running requests may finish; a second\n"
+            "`moraine stop` cancels them.",
+    },
+    {
         .name = "list",
         .id = MR_COMMAND_LIST,
         .synopsis = "[OPTIONS]",
@@ -108,5 +126,5 @@ const mr_command *mr_command_find(const char *name) {
 }
 
 bool mr_command_takes_model(const mr_command *command) {
-    return command->id != MR_COMMAND_PULL && command->id != MR_COMMAND_LIST;
+    return !(command->id & (MR_COMMAND_PULL | MR_COMMAND_LIST | MR_COMMAND_STATUS | MR_COMMAND_STOP));
 }

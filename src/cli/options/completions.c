@@ -3,6 +3,8 @@
 #include "cli/options/option_table.h"
 #include "hub/catalog.h"
 
+enum { WITHOUT_OPERAND = MR_COMMAND_LIST | MR_COMMAND_STATUS | MR_COMMAND_STOP };
+
 static void print_names(void) {
     const mr_catalog catalog = mr_catalog_builtin();
     for (size_t i = 0; i < catalog.count; i++)
@@ -40,7 +42,7 @@ void mr_complete_bash(void) {
            "    [[ $before == = ]] && before=${COMP_WORDS[COMP_CWORD - 2]}\n"
            "    case ${COMP_WORDS[1]} in\n");
     for (const mr_command *command = mr_commands; command->name; command++) {
-        printf("    %s) %sflags='", command->name, command->id == MR_COMMAND_LIST ? "" : "operands=$names ");
+        printf("    %s) %sflags='", command->name, command->id & WITHOUT_OPERAND ? "" : "operands=$names ");
         for (const mr_option *o = mr_options; o < mr_options_end; o++)
             if (o->commands & command->id)
                 printf(" %s", o->name);
@@ -144,7 +146,7 @@ void mr_complete_fish(void) {
     }
     const mr_catalog catalog = mr_catalog_builtin();
     for (size_t i = 0; i < catalog.count; i++) {
-        fish_start(~(unsigned)MR_COMMAND_LIST);
+        fish_start(~(unsigned)WITHOUT_OPERAND);
         printf(" -a %s", catalog.releases[i].name);
         fish_end(catalog.releases[i].summary);
     }

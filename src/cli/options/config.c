@@ -196,6 +196,8 @@ moraine_status mr_config_apply(mr_config *config, mr_command_id command, const m
     if (!config->strings)
         return mr_fail_memory(error, "the config");
 
+    if (command & MR_CLIENT_COMMANDS)
+        command |= MR_COMMAND_SERVE;
     const reader r = {config, path, command, given, settings, NULL};
     json_object *root = config->file.root, *version = json_object_object_get(root, "version");
     if (version && json_object_get_double(version) != VERSION)

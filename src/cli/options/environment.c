@@ -193,7 +193,7 @@ static const char *value_of(const char *name) {
 static moraine_status apply_api_key(mr_command_id command, mr_settings *settings, moraine_error *error) {
     const mr_option *o = mr_option_find(mr_text_of("--api-key"));
     const char *ours = value_of("MORAINE_API_KEY"), *theirs = value_of("LLAMA_API_KEY");
-    if (command != MR_COMMAND_SERVE && !settings->url)
+    if (!(command & (MR_COMMAND_SERVE | MR_CLIENT_COMMANDS)) && !settings->url)
         return MORAINE_OK;
     if (settings->no_api_key) {
         if (settings->api_key || ours || theirs)
@@ -222,9 +222,21 @@ static moraine_status apply_api_key(mr_command_id command, mr_settings *settings
     return mr_option_set(o, "$LLAMA_API_KEY", theirs, settings, error);
 }
 
+/* A client needs only the two that say where the server listens. */
+static moraine_status apply_address(mr_settings *settings, moraine_error *error) {
+    const char *host = value_of(PREFIX "HOST"), *port = value_of(PREFIX "PORT");
+    if (host && !settings->host)
+        MR_TRY(mr_option_set(mr_option_find(mr_text_of("--host")), "$" PREFIX "HOST", host, settings, error));
+    if (port && !settings->port.given)
+        MR_TRY(mr_option_set(mr_option_find(mr_text_of("--port")), "$" PREFIX "PORT", port, settings, error));
+    return MORAINE_OK;
+}
+
 moraine_status mr_environment_apply(mr_command_id command, const mr_given *given, mr_settings *settings,
                                     moraine_error *error) {
     if (command & MR_LOADING_COMMANDS && command != MR_COMMAND_DOCTOR && !settings->url)
         MR_TRY(apply_llama_variables(command, given, settings, error));
+    else if (command & MR_CLIENT_COMMANDS)
+        MR_TRY(apply_address(settings, error));
     return apply_api_key(command, settings, error);
 }

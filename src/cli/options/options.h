@@ -18,7 +18,12 @@ typedef enum mr_command_id {
     MR_COMMAND_LIST = 128,
     MR_COMMAND_DOCTOR = 256,
     MR_COMMAND_PERPLEXITY = 512,
+    MR_COMMAND_STATUS = 1024,
+    MR_COMMAND_STOP = 2048,
 } mr_command_id;
+
+/* The commands that call a running server. They find it by `serve`'s settings too. */
+enum { MR_CLIENT_COMMANDS = MR_COMMAND_STATUS | MR_COMMAND_STOP };
 
 /* Values are zero unless given. */
 typedef struct mr_optional_int {

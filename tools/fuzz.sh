@@ -30,10 +30,10 @@ configure_fuzzer() {
 write_dictionary() {
     local -A sources=(
         [gguf]="format/gguf*.c model/*.c" [tokenizer]="format/tokenizer.c chat/markers.h"
-        [request]="server/*.c picture/*.c chat/document.c chat/history.c chat/markers.h"
-        [answer]="chat/markers.h chat/arguments.c chat/code_spans.c" [schema]="chat/*.[ch]"
-        [cache]="engine/shelf*.c" [records]="selftest/result_file.c plan/reservations.c hub/partial.c"
-        [config]="cli/*.c hub/catalog.c"
+        [request]="server/*.c server/api/*.c picture/*.c chat/document.c chat/history.c chat/markers.h"
+        [answer]="chat/markers.h chat/arguments.c chat/code_spans.c" [schema]="grammar/*.[ch] chat/tools.c"
+        [cache]="prefix_cache/disk_*.c" [records]="selftest/result_file.c plan/reservations.c hub/partial.c"
+        [config]="cli/*.c cli/options/*.c hub/catalog.c"
     )
     # shellcheck disable=SC2086 # the patterns are to be expanded
     (cd src && grep -hv '^#include' ${sources[$1]}) | LC_ALL=C grep -oE '"[!#$&-[^-~]{2,40}"' | sort -u

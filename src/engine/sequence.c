@@ -173,8 +173,7 @@ moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token 
                                       moraine_token *drafts, moraine_error *error) {
     moraine_engine *engine = sequence->engine;
     if (!engine->model->info.draft_path)
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "the model has no MTP draft layer: name one with --mtp");
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "the model has no MTP layer: name one with --mtp");
     if (count > MR_MAX_DRAFTS || sequence->count == 0)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "at most %d drafts can follow a sequence that is not empty", MR_MAX_DRAFTS);

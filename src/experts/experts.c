@@ -44,7 +44,7 @@ static moraine_status new_profile(const mr_experts *e, mr_expert_profile *profil
     return profile->probabilities ? MORAINE_OK : mr_fail_memory(error, "the expert profile");
 }
 
-/* The user's ranking replaces the learnt one, but with so little evidence that a few responses outweigh
+/* The user's ranking replaces the saved one, but with so little evidence that a few responses outweigh
  * it. */
 static bool take_users_ranking(const mr_weights *weights, mr_expert_profile *profile) {
     enum { EVIDENCE_TOKENS = 1024 };
@@ -78,7 +78,7 @@ static moraine_status start_policies(mr_experts *e, const mr_experts_config *con
     bool found = false;
     moraine_error unreadable;
     if (e->profile && mr_expert_profile_load(e->profile, &profile, &found, &unreadable) != MORAINE_OK) {
-        mr_notice(config->callbacks, "starting without what was learnt: %s", unreadable.message);
+        mr_notice(config->callbacks, "starting without the saved expert profile: %s", unreadable.message);
         found = false;
     }
     if (take_users_ranking(e->weights, &profile) || found)

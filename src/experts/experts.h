@@ -9,7 +9,7 @@
  *   prefill_stream.c  the misses of prefill, streamed through a ring of buffers
  *   upload.c          host-to-device copies
  *   reader.c          reads from the files
- *   policy/           the decisions, as pure functions, and the profile that stores what they learnt */
+ *   policy/           the decisions, as pure functions, and the profile that saves their statistics */
 #ifndef MR_EXPERTS_EXPERTS_H
 #define MR_EXPERTS_EXPERTS_H
 

@@ -156,7 +156,7 @@ static void check_discrete(diagnosis *d, uint32_t index, const moraine_gpu *gpu)
     if (is_below(gpu->link_rate, SLOW_LINK))
         report(
             d, "gpu",
-            "GPU %u's link carries only %.1f GB/s, which slows prompts. Put the card in the x16 slot nearest "
+            "GPU %u's link carries only %.1f GB/s, which slows prefill. Put the card in the x16 slot nearest "
             "the processor, without a riser, and check the slot's generation in the firmware",
             index, gpu->link_rate / 1e9);
 }

@@ -1,4 +1,4 @@
-/* A linear cost model that is learnt online: seconds = the sum over terms of rate * amount. */
+/* A linear cost model that is fitted online: seconds = the sum over terms of rate * amount. */
 #ifndef MR_EXPERTS_POLICY_COST_MODEL_H
 #define MR_EXPERTS_POLICY_COST_MODEL_H
 

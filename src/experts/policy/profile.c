@@ -76,7 +76,7 @@ static moraine_status refuse_newer(const char *path, uint32_t version, moraine_e
 }
 
 static moraine_status refuse_file(const char *path, const char *problem, moraine_error *error) {
-    return mr_fail(error, MORAINE_ERROR_FORMAT, "%s %s; deleting it loses only what was learnt", path,
+    return mr_fail(error, MORAINE_ERROR_FORMAT, "%s %s; deleting it loses only expert statistics", path,
                    problem);
 }
 
@@ -138,8 +138,8 @@ static moraine_status load(const mr_file *file, mr_expert_profile *profile, mora
     if (file->size != size)
         return mr_fail(error, MORAINE_ERROR_FORMAT,
                        "%s has %" PRIu64
-                       " bytes, but a profile of this model has %zu; deleting it loses only what "
-                       "was learnt",
+                       " bytes, but a profile of this model has %zu; deleting it loses only expert "
+                       "statistics",
                        file->path, file->size, size);
 
     uint8_t *bytes = malloc(size);

@@ -38,7 +38,7 @@ void mr_ranking_observe_drafts(mr_ranking *ranking, const uint16_t *picks, uint3
 void mr_ranking_observe_counts(mr_ranking *ranking, const uint32_t *counts, uint32_t rows);
 /* The estimated probability that the next token picks `expert`. */
 float mr_ranking_probability(const mr_ranking *ranking, uint32_t expert);
-/* All ids, the highest score first. With nothing learnt, the layers take turns. The MTP layer always does:
+/* All ids, the highest score first. With no picks yet, the layers take turns. The MTP layer always does:
  * slots are sized by this order, and its experts may fit no others. */
 void mr_ranking_order(mr_ranking *ranking, uint32_t *order);
 
@@ -48,8 +48,7 @@ void mr_ranking_order(mr_ranking *ranking, uint32_t *order);
 uint32_t mr_ranking_choose(mr_ranking *ranking, const mr_vram_slot *slots, uint32_t slot_count,
                            uint64_t max_bytes, mr_swap *swaps);
 
-/* The lasting part of what was learnt: a probability for each expert, and the tokens of evidence behind them.
- */
+/* The long-run statistics: a probability for each expert, and the tokens of evidence behind them. */
 void mr_ranking_export(const mr_ranking *ranking, float *probabilities, float *tokens);
 void mr_ranking_import(mr_ranking *ranking, const float *probabilities, float tokens);
 

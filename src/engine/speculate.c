@@ -1,4 +1,4 @@
-/* Drafting for speculative decoding, with the MTP layer and by prompt lookup. */
+/* Drafting for speculative decoding, with the MTP layer and by prompt lookup. speculate.h explains it. */
 #include "engine/speculate.h"
 
 #include "model/forward.h"

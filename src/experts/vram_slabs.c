@@ -1,6 +1,9 @@
 /* The VRAM of the expert cache. The part that sequences and workspaces may need is one allocation, the back
- * end's pool. The rest is slabs, which hold only experts, so that each can be returned to the driver by
- * itself. */
+ * end's pool, because prefill needs a large contiguous workspace. The rest is slabs, which hold only experts,
+ * so that each can be returned to the driver by itself.
+ *
+ * All are ordinary allocations. Mapping virtual memory piece by piece would make ROCm hold a file descriptor
+ * for each piece, beyond the usual `ulimit -n` of 1024. */
 #include "base/callbacks.h"
 #include "experts/internal.h"
 

@@ -1,4 +1,5 @@
-/* Estimates how each release fits a PC from the catalog's sizes alone, before any download. */
+/* Estimates how each release fits a PC from the catalog's sizes alone, before there is a header to plan from.
+ * tests/cli/test_plans.py holds the estimate to the memory plan. */
 #ifndef MR_HUB_FIT_H
 #define MR_HUB_FIT_H
 

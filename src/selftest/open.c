@@ -1,4 +1,4 @@
-/* Opening a GPU as its verdict says. */
+/* Opening a GPU with the fallbacks that its self-test found, and running that test if no result is saved. */
 #include "base/callbacks.h"
 #include "base/numbers.h"
 #include "selftest/selftest.h"

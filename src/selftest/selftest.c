@@ -1,4 +1,7 @@
-/* Runs the self-test, and searches for the fewest fallbacks with which a GPU passes. */
+/* Runs the self-test, and searches for the fewest fallbacks with which a GPU passes.
+ *
+ * A check involves many kernels, so the search does not guess which is wrong: it tries sets of fallbacks
+ * until all checks pass. It has a context of its own, because a kernel that faults destroys its context. */
 #include "selftest/selftest.h"
 
 #include "backend/gpu/encoder.h"

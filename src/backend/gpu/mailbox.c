@@ -4,7 +4,10 @@
  * The mailbox (mr_k_mailbox) lies in pinned RAM, and each decode pass has a new `seq_no`. When layer l has
  * picks for the CPU, its routing kernel writes them and their inputs, and then posted = seq_no + l. The host,
  * which polls, writes the results and then answered = seq_no + l, for which the layer's last kernel waits.
- * After the last layer the GPU posts seq_no + layers. */
+ * After the last layer the GPU posts seq_no + layers.
+ *
+ * The logits are written straight to RAM and sampled on the CPU. The copy overlaps the matvec that makes
+ * them, all threads share their first reading, and penalties and masks need no second implementation. */
 #include "backend/gpu/ops.h"
 
 #include <sched.h>

@@ -10,14 +10,15 @@ static inline mr_matrix matrix(mr_type type, uint32_t rows, uint32_t cols) {
     return (mr_matrix){.type = type, .rows = rows, .cols = cols, .row_bytes = mr_type_bytes(type, cols)};
 }
 
-static inline mr_hc mixer(uint32_t injected) {
+static inline mr_hc hyper_connection(uint32_t injected) {
     return (mr_hc){.down = matrix(MR_BF16, 320, 4 * WIDTH),
                    .up = matrix(MR_BF16, 4 * WIDTH, 320),
                    .inject = matrix(MR_BF16, injected, 4 * WIDTH)};
 }
 
 static inline mr_layer layer_of(uint32_t index, mr_type gate_and_up, mr_type down) {
-    mr_layer layer = {.attends = index % 4 == 3, .attention_hc = mixer(4), .moe_hc = mixer(4)};
+    mr_layer layer = {
+        .attends = index % 4 == 3, .attention_hc = hyper_connection(4), .moe_hc = hyper_connection(4)};
     layer.kind_index = layer.attends ? index / 4 : index - index / 4;
     if (layer.attends)
         layer.attention = (mr_attention){.q = matrix(MR_Q4_K, 2 * 24 * 256, WIDTH),
@@ -76,7 +77,7 @@ static inline const mr_model *real_model(bool large) {
                  .rope_base = 1e7f},
         .embedding = matrix(MR_Q3_K, 248320, WIDTH),
         .output = matrix(MR_Q5_K, 248320, WIDTH),
-        .output_hc = mixer(0),
+        .output_hc = hyper_connection(0),
         .ngram = {.table = matrix(MR_IQ4_NL, 320001536, 160),
                   .key = matrix(MR_Q2_0, 4 * WIDTH, WIDTH),
                   .value = matrix(MR_BF16, WIDTH, WIDTH)},

@@ -193,10 +193,10 @@ static void from_recipe(mr_text input) {
     "K ~ple.layer_multipliers 10 3 5 7\nK ~ple.head_offsets 10 0 7\nK ~ple.head_vocab_sizes 10 7 5\n" KEYS   \
         EXPERT_KEYS
 #define TRUNK "V Z\nK general.name 8 a\nK general.sampling.temp 6 1\nT token_embd.weight Q W 256+Z\n"
-#define MIXER(name) "T " name "norm.weight 0 4W\nT " name "down.weight Q 4W R\nT " name "up.weight Q R 4W\n"
-#define MIXERS                                                                                               \
-    MIXER("blk.#.hc_attn_")                                                                                  \
-    MIXER("blk.#.hc_ffn_") "T blk.#.hc_attn_inject.weight 0 4W 4\nT blk.#.hc_ffn_inject.weight 0 4W 4\n"
+#define HC(name) "T " name "norm.weight 0 4W\nT " name "down.weight Q 4W R\nT " name "up.weight Q R 4W\n"
+#define LAYER_HC                                                                                             \
+    HC("blk.#.hc_attn_")                                                                                     \
+    HC("blk.#.hc_ffn_") "T blk.#.hc_attn_inject.weight 0 4W 4\nT blk.#.hc_ffn_inject.weight 0 4W 4\n"
 #define NORMS "T blk.#.attn_norm.weight 0 W\nT blk.#.post_attention_norm.weight 0 W\n"
 #define DELTA                                                                                                \
     "@ 0 2 L\nT blk.#.attn_qkv.weight Q W 256C+128CD\nT blk.#.attn_gate.weight Q W 128CD\nT "                \
@@ -224,8 +224,8 @@ static void from_recipe(mr_text input) {
     "4W\n"
 #define TABLE "T per_layer_token_embd.weight Q N 12\n"
 #define MAIN                                                                                                 \
-    "K ~block_count 4 L\n" MAIN_KEYS TRUNK MIXER("output_hc_") NGRAM                                         \
-        "@ 0 1 L\n" MIXERS EXPERTS DELTA "@ 1 2 L\n" ATTENTION INDEXER "@ 0 1 1\n"
+    "K ~block_count 4 L\n" MAIN_KEYS TRUNK HC("output_hc_") NGRAM "@ 0 1 L\n" LAYER_HC EXPERTS DELTA         \
+                                                                  "@ 1 2 L\n" ATTENTION INDEXER "@ 0 1 1\n"
 #define DRAFT(streams)                                                                                       \
     "K ~block_count 4 L+1\nK ~nextn_predict_layers 4 1\n@ L 1 L+1\nT blk.#.nextn.enorm.weight 0 W\n"         \
     "T blk.#.nextn.hnorm.weight 0 " streams "\nT blk.#.nextn.eh_proj.weight Q 2W W\n" ATTENTION
@@ -274,7 +274,7 @@ static void add_any_bytes(fuzz_seeds *seeds) {
 static void generate(fuzz_seeds *seeds) {
     static const char *const recipes[] = {
         SIZES PC "= n 9\nF 0 qwen4exp.\n" MAIN TABLE "F 3 qwen4exp.\n" MAIN_KEYS DRAFT("4W")
-            MIXER("blk.#.nextn.hc_head_") MIXERS EXPERTS,
+            HC("blk.#.nextn.hc_head_") LAYER_HC EXPERTS,
         SIZES PC LARGE "= g 2\nF 1 qwen4exp.\n" SHARD("0") MAIN "F 2\n" SHARD("1") TABLE "P 0 0\n",
         SIZES PC LARGE "= w 512\nF 0 qwen4exp.\n" MAIN TABLE VISION,
         SIZES PC "= n 2\n= v 0\nF 0 qwen35moe.\nK general.architecture 8 qwen35moe\nK ~block_count 4 L\n" KEYS

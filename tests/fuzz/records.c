@@ -37,13 +37,13 @@ static const char *write_summed(const char *name, mr_text bytes) {
     return path;
 }
 
-/* ---- Learnt profiles ---- */
+/* ---- Expert profiles ---- */
 
-static void rank(mr_expert_profile *learnt) {
+static void rank(mr_expert_profile *stored) {
     mr_ranking *ranking;
     require_ok(
         mr_ranking_new(LAYERS, 0, IN_A_LAYER, 2, (uint32_t[]){EXPERT_BYTES, EXPERT_BYTES}, &ranking, &error));
-    mr_ranking_import(ranking, learnt->probabilities, learnt->tokens);
+    mr_ranking_import(ranking, stored->probabilities, stored->tokens);
     mr_ranking_observe_picks(ranking, (uint16_t[]){0, 3, 1, 2}, 1);
     mr_ranking_observe_counts(ranking, (uint32_t[EXPERTS]){9, 9, 0, 0, 0, 9, 4, 5}, 9);
     uint32_t order[EXPERTS], seen = 0;
@@ -56,13 +56,13 @@ static void rank(mr_expert_profile *learnt) {
     mr_swap swaps[MR_COUNT(slots)];
     for (uint32_t i = mr_ranking_choose(ranking, slots, MR_COUNT(slots), MR_GIB, swaps); i-- > 0;)
         require(swaps[i].slot < MR_COUNT(slots) && swaps[i].expert < EXPERTS && swaps[i].expert != 2);
-    mr_ranking_export(ranking, learnt->probabilities, &learnt->tokens);
+    mr_ranking_export(ranking, stored->probabilities, &stored->tokens);
     mr_ranking_free(ranking);
 }
 
-static void share_misses(mr_expert_profile *learnt) {
+static void share_misses(mr_expert_profile *stored) {
     mr_split *split;
-    require_ok(mr_split_new(THREADS, -1, &learnt->rates, &split, &error));
+    require_ok(mr_split_new(THREADS, -1, &stored->rates, &split, &error));
     for (int pass = 0; pass < 3; pass++) {
         uint8_t on_gpu[6];
         mr_split_decode(split, EXPERT_BYTES, on_gpu, MR_COUNT(on_gpu));
@@ -74,29 +74,29 @@ static void share_misses(mr_expert_profile *learnt) {
     mr_split_observe_copy(split, EXPERT_BYTES, 1e-4);
     mr_split_observe_cpu(split, EXPERT_BYTES, 2, 9, 1e-3);
     require(mr_split_prefill(split, EXPERT_BYTES, (uint32_t[]){1, 2, 50}, 3, 0) <= 3);
-    learnt->rates = mr_split_get_rates(split);
+    stored->rates = mr_split_get_rates(split);
     mr_split_free(split);
 }
 
-/* What is learnt from a profile that was accepted is accepted in turn. */
+/* A profile that was accepted is accepted again once it has been updated. */
 static void profile(mr_text input) {
     const char *path = write_summed("profile", input);
-    mr_expert_profile learnt = {.fingerprint = KEY,
+    mr_expert_profile stored = {.fingerprint = KEY,
                                 .experts = EXPERTS,
                                 .probabilities = (float[EXPERTS]){0},
                                 .per_layer = IN_A_LAYER};
     bool found;
     moraine_error error = {0};
-    if (!accepted(mr_expert_profile_load(path, &learnt, &found, &error), &error))
+    if (!accepted(mr_expert_profile_load(path, &stored, &found, &error), &error))
         return;
-    rank(&learnt);
-    share_misses(&learnt);
-    learnt.experts = learnt.before = IN_A_LAYER; /* as the second of two GPUs */
-    require_ok(mr_expert_profile_save(path, &learnt, &error));
-    learnt.before = 0;
-    learnt.experts = EXPERTS;
-    require_ok(mr_expert_profile_save(path, &learnt, &error));
-    require_ok(mr_expert_profile_load(path, &learnt, &found, &error));
+    rank(&stored);
+    share_misses(&stored);
+    stored.experts = stored.before = IN_A_LAYER; /* as the second of two GPUs */
+    require_ok(mr_expert_profile_save(path, &stored, &error));
+    stored.before = 0;
+    stored.experts = EXPERTS;
+    require_ok(mr_expert_profile_save(path, &stored, &error));
+    require_ok(mr_expert_profile_load(path, &stored, &found, &error));
 }
 
 static void spec_stats(mr_text input) {
@@ -106,16 +106,16 @@ static void spec_stats(mr_text input) {
     if (!accepted(mr_spec_stats_load(path, &tuner.stats, &error), &error))
         return;
     for (uint32_t pass = 0; pass < 6; pass++) {
-        mr_proposal bids[2] = {0};
+        mr_proposal proposals[2] = {0};
         for (uint32_t i = 0; i <= pass; i++) {
-            mr_proposal_add(&bids[0], tuner.stats.by_depth[i].value);
-            mr_proposal_add(&bids[1], mr_spec_rate_by_match(&tuner.stats, 3 * i + 3)->value);
+            mr_proposal_add(&proposals[0], tuner.stats.by_depth[i].value);
+            mr_proposal_add(&proposals[1], mr_spec_rate_by_match(&tuner.stats, 3 * i + 3)->value);
         }
         mr_tuner_probe(&tuner);
-        mr_spec_mtp_step_pays(&tuner.stats, bids, (bool[]){true, false}, 2, 2, 6, pass);
-        require(isfinite(mr_spec_allocate(&tuner.stats, bids, 2, 2, 6, pass)));
-        require(bids[0].granted + bids[1].granted <= 6 &&
-                MR_MAX(bids[0].granted, bids[1].granted) <= pass + 1);
+        mr_spec_mtp_step_pays(&tuner.stats, proposals, (bool[]){true, false}, 2, 2, 6, pass);
+        require(isfinite(mr_spec_allocate(&tuner.stats, proposals, 2, 2, 6, pass)));
+        require(proposals[0].granted + proposals[1].granted <= 6 &&
+                MR_MAX(proposals[0].granted, proposals[1].granted) <= pass + 1);
         mr_accept_rate_update(mr_spec_rate_by_probability(&tuner.stats, (float)pass / 5), pass % 2);
         mr_spec_learn_rms(&tuner.stats, pass % 2, pass % 3);
         mr_tuner_pass_ran(&tuner, 1 + pass % 3, 0.01 * (1 + pass));
@@ -230,13 +230,13 @@ static void add_file(fuzz_seeds *seeds, char entry, const char *name) {
 
 static void generate(fuzz_seeds *seeds) {
     for (uint32_t experts = EXPERTS - IN_A_LAYER; experts <= EXPERTS + IN_A_LAYER; experts += IN_A_LAYER) {
-        const mr_expert_profile learnt = {.fingerprint = KEY,
+        const mr_expert_profile stored = {.fingerprint = KEY,
                                           .experts = experts,
                                           .probabilities =
                                               (float[EXPERTS + IN_A_LAYER]){.5f, .9f, .1f, .5f, 1},
                                           .tokens = 500,
                                           .rates = {5e-11f, 3e-11f, 1e-11f, THREADS, 6}};
-        require_ok(mr_expert_profile_save(scratch_path("profile"), &learnt, &error));
+        require_ok(mr_expert_profile_save(scratch_path("profile"), &stored, &error));
         add_file(seeds, '0', "profile");
     }
     const mr_spec_tuner tuner = mr_tuner_start();

@@ -131,7 +131,8 @@ static void an_mtp_layer_fits_a_small_gpu(void **state) {
     layers[LAYERS].attention.sparse = false;
     model.weights.layers = layers;
     model.weights.dims.mtp_layers = 1;
-    model.weights.mtp = (mr_mtp_weights){.eh_proj = matrix(MR_Q4_K, WIDTH, 2 * WIDTH), .output_hc = mixer(0)};
+    model.weights.mtp =
+        (mr_mtp_weights){.eh_proj = matrix(MR_Q4_K, WIDTH, 2 * WIDTH), .output_hc = hyper_connection(0)};
 
     moraine_plan plan;
     const pc p = desktop(24, 64);

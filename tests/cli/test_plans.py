@@ -61,7 +61,7 @@ class Releases(ProgramTest):
         draft = "off" if name == "coder-iq1_m" else self.model("draft")
         return self.report("plan", self.model(name), "--mtp", draft, *options)
 
-    def test_the_disk_mode_says_when_only_loans_need_the_disk(self):
+    def test_the_disk_mode_says_when_only_evicted_experts_need_the_disk(self):
         for ram, meaning in [(32, "until a long KV cache"), (16, "the disk holds those")]:
             self.assertRegex(self.output("plan", self.model("q2_0"), *pc("12G", ram)), f"Mode +disk: .*{meaning}")
 

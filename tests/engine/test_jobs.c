@@ -312,10 +312,10 @@ static void the_draft_statistics_are_kept(void **state) {
     (void)state;
     char *folder = strdup(scratch_path("state"));
     run_story((moraine_options){.state_directory = folder});
-    const mr_spec_stats learnt = engine->tuner.stats;
+    const mr_spec_stats measured = engine->tuner.stats;
     char *path = strdup(engine->spec_stats_path);
     open_engine((moraine_options){.state_directory = folder});
-    assert_memory_equal(&engine->tuner.stats, &learnt, sizeof learnt);
+    assert_memory_equal(&engine->tuner.stats, &measured, sizeof measured);
     assert_int_equal(notices.count, 0);
     close_engine();
 

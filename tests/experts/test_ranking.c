@@ -26,7 +26,7 @@ static void assert_swap(mr_swap swap, uint32_t slot, uint32_t expert) {
     assert_int_equal(swap.expert, expert);
 }
 
-static void layers_take_turns_until_something_is_learnt(void **state) {
+static void layers_take_turns_until_there_are_picks(void **state) {
     (void)state;
     mr_ranking *ranking = new_ranking();
     uint32_t order[EXPERTS];
@@ -200,7 +200,7 @@ static void a_long_prompt_does_not_harden_the_guess_about_the_mtp_layer(void **s
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(layers_take_turns_until_something_is_learnt),
+        cmocka_unit_test(layers_take_turns_until_there_are_picks),
         cmocka_unit_test(counts_give_probabilities_and_an_order),
         cmocka_unit_test(probabilities_stay_sound_over_many_passes),
         cmocka_unit_test(slots_take_the_best_of_their_own_size),

@@ -264,7 +264,7 @@ static void a_busy_link_leaves_prefill_to_the_cpu(void **state) {
     mr_split_free(split);
 }
 
-static void learnt_rates_serve_the_next_start(void **state) {
+static void saved_rates_serve_the_next_start(void **state) {
     (void)state;
     mr_split *split = new_split(8, -1, NULL);
     run(split, SLOW_LINK, LOADS[3], 200, 1);
@@ -308,7 +308,7 @@ int main(void) {
         cmocka_unit_test(fixed_fractions_are_met),
         cmocka_unit_test(a_slow_link_moves_work_to_the_cpu),
         cmocka_unit_test(a_busy_link_leaves_prefill_to_the_cpu),
-        cmocka_unit_test(learnt_rates_serve_the_next_start),
+        cmocka_unit_test(saved_rates_serve_the_next_start),
         cmocka_unit_test(a_broken_clock_does_no_lasting_harm),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

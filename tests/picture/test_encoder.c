@@ -137,7 +137,7 @@ static void check_cpu(trial *t, double limit, bool in_steps) {
 typedef struct test_gpu {
     mr_device *device;
     mr_backend *backend;
-    uint64_t loan, floor, pool_bytes;
+    uint64_t workspace, floor, pool_bytes;
 } test_gpu;
 
 static void note_floor(void *context, uint64_t floor) {
@@ -156,8 +156,8 @@ static bool open_gpu(test_gpu *c, const trial *t) {
                                   .limits = {.max_rows = 1, .max_context = 1},
                                   .handler = {.context = c, .set_pool_limit = note_floor},
                                   .callbacks = &(moraine_options)MORAINE_OPTIONS_INIT};
-    c->loan = mr_gpu_encoder_measure(&t->vision, t->rows * t->columns).vram;
-    c->pool_bytes = MR_MAX(c->loan, 32 * MR_MIB);
+    c->workspace = mr_gpu_encoder_measure(&t->vision, t->rows * t->columns).vram;
+    c->pool_bytes = MR_MAX(c->workspace, 32 * MR_MIB);
     assert_ok(mr_gpu_new(&config, &gpu, &error));
     assert_ok(mr_gpu_create_pool(gpu, c->pool_bytes, UINT64_MAX, &error));
     c->backend = mr_gpu_backend(gpu);
@@ -242,16 +242,16 @@ static void the_real_size(void **state) {
         trial t = start(vision, grids[i][0], grids[i][1], mr_cpu_detect());
         report(&t, mr_cpu_level_name(mr_cpu_detect()));
         test_gpu c;
-        const bool has_card = open_gpu(&c, &t);
-        for (int run = 0; run < 2 && has_card; run++) {
+        const bool has_gpu = open_gpu(&c, &t);
+        for (int run = 0; run < 2 && has_gpu; run++) {
             float *got = encode(&t, c.backend, MR_CPU_REFERENCE, 0.3);
             report(&t, mr_device_describe(c.device)->name);
-            print_message("  %.0f MiB of VRAM; the worst token is %.2g off\n", (double)c.loan / MR_MIB,
+            print_message("  %.0f MiB of VRAM; the worst token is %.2g off\n", (double)c.workspace / MR_MIB,
                           check(&t, got, DEEP_ERROR));
         }
-        t.vision.layers = has_card && i + 1 < MR_COUNT(grids) ? NULL : vision.layers;
+        t.vision.layers = has_gpu && i + 1 < MR_COUNT(grids) ? NULL : vision.layers;
         finish(&t);
-        if (!has_card) {
+        if (!has_gpu) {
             skip_because("there is no GPU");
             return;
         }

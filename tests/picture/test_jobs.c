@@ -352,7 +352,7 @@ static void answers_go_on_beside_pictures(void **state) {
     moraine_engine_close(engine);
 }
 
-static void a_parked_job_goes_on_within_its_picture_or_its_answer(void **state) {
+static void a_preempted_job_goes_on_within_its_picture_or_its_answer(void **state) {
     (void)state;
     const chat hello = golden_chat("hello");
     moraine_request endless = request_for(&hello);
@@ -429,7 +429,7 @@ int main(void) {
         cmocka_unit_test_setup(a_second_picture_follows_on, open_pico),
         cmocka_unit_test_setup(the_key_stays_as_it_is, open_pico),
         cmocka_unit_test_setup(answers_go_on_beside_pictures, open_pico),
-        cmocka_unit_test_setup(a_parked_job_goes_on_within_its_picture_or_its_answer, open_pico),
+        cmocka_unit_test_setup(a_preempted_job_goes_on_within_its_picture_or_its_answer, open_pico),
         cmocka_unit_test_setup(wrong_requests_are_refused, open_pico),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);

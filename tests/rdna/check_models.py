@@ -27,7 +27,7 @@ def setUpModule():
 @for_each_target
 class Pico(unittest.TestCase):
     def test_logits_answers_and_drafts(self):
-        """With half of the experts missing, and with int8 K/V."""
+        """With half of the experts missing, and with an int8 KV cache."""
         done = succeed(self.target, BUILD / "tests" / "gpu" / "test_full", "pico/*")
         self.assertIn("PASSED  ] 2 test", done.stderr)
 

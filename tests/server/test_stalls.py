@@ -193,7 +193,7 @@ class Stalls(unittest.TestCase):
         self.server.ok("/tokenize", b'{"content": "a"}' + b" " * (20 * MIB))
         self.assert_logged("the RAM for requests is used up")
 
-    def test_answers_that_fill_the_allowance_leave_room_for_light_requests(self):
+    def test_answers_that_fill_the_request_memory_leave_room_for_light_requests(self):
         def padded(size, **fields):
             return json.dumps(ask(CHAT, **fields)).encode() + b" " * (size * MIB)
 

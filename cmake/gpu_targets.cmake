@@ -3,10 +3,10 @@
 #   MR_NVCC, MR_HIP_CLANG  the compilers, where found; hip_compiler.cmake has more about the second
 #   MR_NVCC_HOST_FLAGS     what lets nvcc read the host's headers
 #   MR_CUDA_VERSION        nvcc's release as the driver counts, such as 12040; 0 without nvcc
-#   MR_GPU_TARGETS         sm_N is machine code, compute_N is PTX for that card and all later ones, and
+#   MR_GPU_TARGETS         sm_N is machine code, compute_N is PTX for that GPU and all later ones, and
 #                          gfxN is machine code for one AMD chip
 
-set(MR_OLDEST_CARD 75)
+set(MR_OLDEST_SM 75)
 # src/device/driver_hip.c has the same two lists.
 set(MR_AMD_DISCRETE gfx1011 gfx1012 gfx1030 gfx1031 gfx1032 gfx1034 gfx1100 gfx1101 gfx1102 gfx1200 gfx1201)
 set(MR_AMD_INTEGRATED gfx1033 gfx1035 gfx1036 gfx1103 gfx1150 gfx1151 gfx1152)
@@ -36,7 +36,7 @@ if(MR_NVCC)
   endif()
 endif()
 
-# Machine code for each NVIDIA card in this machine, or PTX where nvcc is older than the card.
+# Machine code for each NVIDIA GPU in this machine, or PTX where nvcc is older than the GPU.
 function(mr_present_nvidia result)
   set(targets)
   if(MR_NVCC AND MR_NVIDIA_SMI)
@@ -44,14 +44,14 @@ function(mr_present_nvidia result)
                     OUTPUT_VARIABLE answer RESULT_VARIABLE failed ERROR_QUIET)
     execute_process(COMMAND ${MR_NVCC} --list-gpu-code OUTPUT_VARIABLE known)
     if(NOT failed)
-      string(REGEX MATCHALL "[0-9]+\\.[0-9]" cards "${answer}")
-      list(TRANSFORM cards REPLACE "\\." "")
+      string(REGEX MATCHALL "[0-9]+\\.[0-9]" capabilities "${answer}")
+      list(TRANSFORM capabilities REPLACE "\\." "")
     endif()
-    foreach(card IN LISTS cards)
-      if(card LESS MR_OLDEST_CARD)
+    foreach(capability IN LISTS capabilities)
+      if(capability LESS MR_OLDEST_SM)
         continue()
-      elseif(known MATCHES "sm_${card}\n")
-        list(APPEND targets sm_${card})
+      elseif(known MATCHES "sm_${capability}\n")
+        list(APPEND targets sm_${capability})
       else()
         list(APPEND targets compute_80)
       endif()
@@ -127,7 +127,7 @@ endif()
 list(REMOVE_DUPLICATES MR_GPU_TARGETS)
 
 foreach(target IN LISTS MR_GPU_TARGETS)
-  if(target MATCHES "^(sm|compute)_([0-9]+)$" AND CMAKE_MATCH_2 GREATER_EQUAL MR_OLDEST_CARD)
+  if(target MATCHES "^(sm|compute)_([0-9]+)$" AND CMAKE_MATCH_2 GREATER_EQUAL MR_OLDEST_SM)
     if(NOT MR_NVCC)
       message(FATAL_ERROR "The GPU target ${target} needs nvcc: install the CUDA toolkit, 11.7 or later.")
     endif()
@@ -138,7 +138,7 @@ foreach(target IN LISTS MR_GPU_TARGETS)
     endif()
   else()
     message(FATAL_ERROR "Unknown GPU target '${target}'. MORAINE_GPU_TARGETS takes auto, all, none, or a list "
-                        "of sm_N and compute_N (N from ${MR_OLDEST_CARD}) and the gfxN in docs/hardware.md.")
+                        "of sm_N and compute_N (N from ${MR_OLDEST_SM}) and the gfxN in docs/hardware.md.")
   endif()
 endforeach()
 

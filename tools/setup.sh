@@ -150,12 +150,12 @@ install_nvcc() {
     esac
 }
 
-has_nvidia_card() {
+has_nvidia_gpu() {
     nvidia-smi -L 2>/dev/null | grep -q '^GPU '
 }
 
 # From RDNA on. The kernel lists each GPU's target as a number, such as 110001 for gfx1101.
-has_amd_card() {
+has_amd_gpu() {
     grep -qs '^gfx_target_version 1[0-2]' /sys/class/kfd/kfd/topology/nodes/*/properties
 }
 
@@ -185,13 +185,13 @@ install_amd_compiler() {
     [[ $(package_manager) != apt-get ]] || update_apt
     read -ra packages <<<"$(missing_clang)"
     if ((${#packages[@]})); then
-        install_packages "${packages[@]}" || say "These compilers for the AMD card could not be installed: ${packages[*]}"
+        install_packages "${packages[@]}" || say "These compilers for the AMD GPU could not be installed: ${packages[*]}"
     fi
 }
 
 install_kernel_compiler() {
-    if ! has_nvidia_card; then # beside which an AMD GPU is usually the processor's own
-        if has_amd_card; then
+    if ! has_nvidia_gpu; then # beside which an AMD GPU is usually the processor's own
+        if has_amd_gpu; then
             install_amd_compiler
         fi
         return
@@ -203,7 +203,7 @@ install_kernel_compiler() {
         install_nvcc || true
     fi
     has_program nvcc ||
-        say "The NVIDIA card cannot be used without nvcc. Install the CUDA toolkit, from" \
+        say "The NVIDIA GPU cannot be used without nvcc. Install the CUDA toolkit, from" \
             "https://developer.nvidia.com/cuda-downloads, and start again."
 }
 

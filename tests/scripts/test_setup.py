@@ -89,7 +89,7 @@ class Machine:
         else:
             self.place(name).unlink()
 
-    def add_amd_card(self):
+    def add_amd_gpu(self):
         self.lacks("bin/grep")
         self.program("bin/grep", f'[[ $2 != *gfx_target* ]] || exit 0; exec {shutil.which("grep")} "$@"')
 
@@ -150,7 +150,7 @@ class SetUp(unittest.TestCase):
             self.assertEqual((result.returncode, result.stdout), (1, ""))
             self.assertIn("try again: libzstd-dev", result.stderr)
 
-    def test_a_card_gets_its_compiler(self):
+    def test_a_gpu_gets_its_compiler(self):
         for manager, compiler, others in [
             ("apt-get", "cuda-nvcc-12-4", ["g++", "cuda-cudart-dev-12-4"]),
             ("apt-get", "nvidia-cuda-toolkit", ["g++"]),
@@ -175,7 +175,7 @@ class SetUp(unittest.TestCase):
         machine.run("start.sh", "plan")
         self.assertEqual(machine.calls("dnf"), ["dnf install -q -y gcc-c++ cuda-nvcc-13-3 cuda-cudart-devel-13-3"])
 
-    def test_an_amd_card_gets_the_newest_clang_that_has_its_linker(self):
+    def test_an_amd_gpu_gets_the_newest_clang_that_has_its_linker(self):
         for manager, packages in [("apt-get", "clang-22 lld-22"), ("dnf", "clang lld"), ("pacman", "clang lld")]:
             with self.subTest(manager):
                 machine = Machine(self, manager)
@@ -184,17 +184,17 @@ class SetUp(unittest.TestCase):
                 for name in ["clang++-19", "ld.lld-19"]:
                     machine.program(f"bin/{name}", "true")
                 self.assertNotIn("Installing", machine.run("start.sh", "plan").stderr)
-                machine.add_amd_card()
+                machine.add_amd_gpu()
                 result = machine.run("start.sh", "run", stdin="Hello")
                 self.assertIn(f"Installing with {manager}: {packages}\n", result.stderr)
                 self.assertEqual(result.stdout, "moraine run <Hello\n")
                 shutil.rmtree(machine.place("clone/build"))
                 self.assertEqual((machine.run("start.sh", "plan").returncode, machine.calls(manager)), (0, []))
 
-    def test_an_amd_card_gets_no_clang_that_is_too_old(self):
+    def test_an_amd_gpu_gets_no_clang_that_is_too_old(self):
         machine = Machine(self)
         machine.offers_clang("", "-14", "-18")
-        machine.add_amd_card()
+        machine.add_amd_gpu()
         for calls in [["apt-get update -qq"], []]:
             self.assertEqual((machine.run("start.sh", "plan").returncode, machine.calls("apt-get")), (0, calls))
 

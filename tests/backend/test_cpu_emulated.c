@@ -11,17 +11,17 @@
 
 typedef int32_t ints __attribute__((vector_size(64)));
 typedef int8_t chars __attribute__((vector_size(16)));
-typedef uint16_t shorts __attribute__((vector_size(32)));
+typedef uint16_t u16s __attribute__((vector_size(32)));
 
 static __m512 from_f16(__m256i x) {
     __m512 out = {0};
     for (int i = 0; i < 16; i++)
-        out[i] = mr_f16_to_f32(((shorts)x)[i]);
+        out[i] = mr_f16_to_f32(((u16s)x)[i]);
     return out;
 }
 
 static __m256i to_f16(__m512 x) {
-    shorts out = {0};
+    u16s out = {0};
     for (int i = 0; i < 16; i++)
         out[i] = mr_f32_to_f16(x[i]);
     return (__m256i)out;
@@ -62,8 +62,8 @@ static float add_lanes(__m512 x) {
 #undef _mm512_mask_i64gather_epi64
 #undef _mm512_reduce_add_ps
 #define _mm512_cvtepi8_epi32(x) ((__m512i) __builtin_convertvector((chars)(x), ints))
-#define _mm512_cvtepi32_epi16(x) ((__m256i) __builtin_convertvector((ints)(x), shorts))
-#define _mm512_cvtepu16_epi32(x) ((__m512i) __builtin_convertvector((shorts)(x), ints))
+#define _mm512_cvtepi32_epi16(x) ((__m256i) __builtin_convertvector((ints)(x), u16s))
+#define _mm512_cvtepu16_epi32(x) ((__m512i) __builtin_convertvector((u16s)(x), ints))
 #define _mm512_cvtph_ps(x) from_f16(x)
 #define _mm512_cvtps_ph(x, rounding) to_f16(x)
 #define _mm512_cvtps_epi32(x) round_to_ints(x)
@@ -84,7 +84,7 @@ int main(void) {
     mr_cpu_kernels_reference(&kernels);
     install_float_kernels(&kernels);
     install_block_kernels(&kernels);
-    install_cache_kernels(&kernels);
+    install_kv_kernels(&kernels);
     return run_cpu_kernel_tests("emulated AVX-512", &kernels) != 0;
 }
 #else

@@ -264,7 +264,7 @@ class Gpu(InjectionTest):
         arguments = ("--devices", 0, "--threads", 1, "--mtp", "off", "--max-new", 1, "--image-min-tokens", 4)
         arguments += ("--image-max-tokens", 4, "--image", GOLDEN / CIRCLE["image"], "-p", "?")
         expected = self.report("run", *PLAIN, *arguments)["content"]
-        self.sweep(("memory", "gpu"), lambda trial: self.answers(trial, expected, *arguments), "encod|gallery")
+        self.sweep(("memory", "gpu"), lambda trial: self.answers(trial, expected, *arguments), "encod|job_pictures")
 
     def test_mapped(self):
         self.check_mode("mapped", "--expert-cache", 16, "--mmap-experts")

@@ -105,6 +105,13 @@ std::vector<rdna::Range> allocations() {
     return ranges;
 }
 
+// The host polls in a loop, and an interpreted kernel takes so long that this would cost a whole core.
+mr_result pause_if_busy(mr_result result) {
+    if (result == MR_RESULT_NOT_READY)
+        std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    return result;
+}
+
 } // namespace
 
 #pragma GCC visibility push(default)
@@ -206,6 +213,14 @@ mr_result hipModuleLaunchKernel(void *function, unsigned x, unsigned y, unsigned
     });
 }
 
+mr_result hipStreamQuery(void *stream) {
+    return pause_if_busy(simulated().stream_query(stream));
+}
+
+mr_result hipEventQuery(void *event) {
+    return pause_if_busy(simulated().event_query(event));
+}
+
 // The rest are the simulated GPU's own calls, whose parameters are HIP's.
 #define FORWARD(name, call, parameters, arguments)                                                           \
     mr_result name parameters {                                                                              \
@@ -224,7 +239,6 @@ FORWARD(hipHostGetDevicePointer, host_address, (mr_address * to, void *host, uns
 FORWARD(hipStreamCreateWithFlags, stream_create, (void **stream, unsigned flags), (stream, flags))
 FORWARD(hipStreamDestroy, stream_destroy, (void *stream), (stream))
 FORWARD(hipStreamSynchronize, stream_synchronize, (void *stream), (stream))
-FORWARD(hipStreamQuery, stream_query, (void *stream), (stream))
 FORWARD(hipStreamWaitEvent, stream_wait, (void *stream, void *event, unsigned flags), (stream, event, flags))
 FORWARD(hipMemcpyHtoDAsync, upload, (mr_address to, const void *from, size_t n, void *s), (to, from, n, s))
 FORWARD(hipMemcpyDtoHAsync, download, (void *to, mr_address from, size_t n, void *s), (to, from, n, s))
@@ -234,7 +248,6 @@ FORWARD(hipEventCreateWithFlags, event_create, (void **event, unsigned flags), (
 FORWARD(hipEventDestroy, event_destroy, (void *event), (event))
 FORWARD(hipEventRecord, event_record, (void *event, void *stream), (event, stream))
 FORWARD(hipEventSynchronize, event_synchronize, (void *event), (event))
-FORWARD(hipEventQuery, event_query, (void *event), (event))
 FORWARD(hipEventElapsedTime, event_elapsed, (float *milliseconds, void *from, void *to),
         (milliseconds, from, to))
 FORWARD(hipStreamBeginCapture, capture_begin, (void *stream, int mode), (stream, mode))

@@ -46,6 +46,7 @@ typedef struct mr_chat {
     /* NULL, or an array of {"type": "function", "function": {"name", "description", "parameters", "strict"}},
      * or of the inner objects alone. The model sees them as they are. */
     struct json_object *tools;
+    size_t deferred_tools; /* the last so many can be called, but only messages show them */
     mr_effort effort;
     bool forget_reasoning; /* leave out the reasoning before the user's last question */
     bool keep_reasoning;   /* keep it even where the model's template would leave it out */

@@ -158,7 +158,7 @@ static void put_content(writer *w, const mr_message *message) {
 /* False if there are none. */
 static bool put_tools(writer *w, const mr_chat *chat, const char *before) {
     mr_buffer lines = {0};
-    for (size_t i = 0; i < mr_json_count(chat->tools); i++) {
+    for (size_t i = 0; i < mr_json_count(chat->tools) - chat->deferred_tools; i++) {
         mr_json_write(&lines, json_object_array_get_idx(chat->tools, i));
         mr_buffer_add(&lines, "\n");
     }

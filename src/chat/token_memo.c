@@ -326,7 +326,7 @@ static void restore_tools(mr_token_memo *memo, uint64_t scope, const mr_chat *ch
 
 mr_tools_origin mr_token_memo_tools(mr_token_memo *memo, uint64_t scope, const mr_chat *chat,
                                     mr_buffer *lines) {
-    const size_t count = mr_json_count(chat->tools);
+    const size_t count = mr_json_count(chat->tools) - chat->deferred_tools;
     if (!count) {
         if (chat->keep_tools)
             restore_tools(memo, scope, chat, lines);

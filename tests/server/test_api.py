@@ -85,7 +85,8 @@ class Fields(ServerTest):
 
     def test_budgets(self):
         for budget, name in ((2047, "low"), (2048, "medium"), (8191, "medium"), (8192, "xhigh")):
-            ways = ({"thinking": {"type": "enabled", "budget_tokens": budget}}, {"output_config": {"effort": name}})
+            adaptive = {"thinking": {"type": "adaptive"}, "output_config": {"effort": name}}
+            ways = ({"thinking": {"type": "enabled", "budget_tokens": budget}}, adaptive)
             self.assertEqual(
                 *(self.server.ok(f"{MESSAGES}/count_tokens", {"messages": [user("Hi")], **w}) for w in ways)
             )

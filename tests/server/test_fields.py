@@ -202,7 +202,7 @@ class Fields(ServerTest):
                 ({"thinking": {"type": "disabled"}}, "none"),
                 ({"thinking": {"type": "disabled"}, "reasoning_effort": "low"}, "none"),
                 ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "low"),
-                ({"output_config": {"effort": "medium"}}, "medium"),
+                ({"output_config": {"effort": "medium"}}, "none" if api == MESSAGES else "medium"),
                 ({"think": False}, "none"),
                 ({"think": True}, "xhigh"),
                 ({"think": "low"}, "low"),

@@ -20,7 +20,7 @@ static void read_request(mr_query *query) {
     const mr_field *body = &query->body;
     const mr_field input = mr_field_member(body, "input"), messages = mr_field_member(body, "messages");
     mr_read_settings(query, MR_IN_CHAT);
-    mr_read_tools(query);
+    mr_read_tools(query, MR_IN_CHAT);
     mr_read_system(query);
     if (input.value && messages.value)
         mr_field_refuse(&input, "cannot go with `messages`: send one of them");

@@ -9,7 +9,7 @@ static void open_envelope(const mr_response *response, mr_buffer *out) {
     mr_buffer_add(out, query->stream ? "data: " : "");
     MR_PUT(out, "{'id':?,'object':?,'created':?,'model':?,'choices':[",
            mr_response_id(response, query->raw ? "cmpl-" : "chatcmpl-", NULL).text, object, response->created,
-           query->defaults->model_name);
+           query->model_name);
 }
 
 void mr_chunk_open(const mr_response *response, mr_buffer *out) {

@@ -108,17 +108,18 @@ static bool is_titled(const mr_field *part, mr_text type) {
     return mr_text_is(kind, "text") || mr_text_is(kind, "content");
 }
 
-/* The prompt shows all of `tools`, so a reference to one needs only its name. */
-static void note_tool(const mr_field *part, const char *ending, mr_pending_message *pending) {
+/* A reference to a tool that the model has seen needs only its name. */
+static void read_reference(mr_query *query, const mr_field *part, bool available,
+                           mr_pending_message *pending) {
     const mr_field tool = mr_field_member(part, "tool");
     if (tool.value && !mr_text_is(mr_get_text(&tool, "type"), "tool_reference"))
         mr_field_refuse(&tool, "is not supported: put the tool into the request's `tools`, and refer to it");
     const mr_text name = tool.value ? mr_get_text(&tool, "name") : mr_get_text(part, "tool_name");
-    if (!name.length)
+    if (!name.length || (available && mr_introduce_tool(query, name, &pending->content)))
         return;
     mr_join(&pending->content, "\n", mr_text_of("[The tool "));
     mr_buffer_append(&pending->content, name);
-    mr_buffer_add(&pending->content, ending);
+    mr_buffer_add(&pending->content, available ? " is available.]" : " is no longer available.]");
 }
 
 void mr_read_part(mr_query *query, const mr_field *part, const char *separator, mr_pending_message *pending) {
@@ -127,25 +128,26 @@ void mr_read_part(mr_query *query, const mr_field *part, const char *separator, 
         return;
     }
     const mr_text type = mr_get_text(part, "type");
-    mr_refuse_unsupported(part, MR_IN_PART);
+    if (!pending->settled)
+        mr_refuse_unsupported(part, MR_IN_PART);
     if (is_titled(part, type))
         read_titled(query, part, separator, pending);
     else if (is_picture(type))
         mr_read_picture(query, part, pending);
-    else if (is_media(type) && pending->role == MR_ROLE_TOOL)
+    else if (is_media(type) && pending->settled)
         mr_join(&pending->content, "\n", mr_text_of(NOTE));
     else if (is_media(type))
         mr_field_refuse(part, "is a sound, a video or a file, which this server cannot read: remove it");
     else if (mr_text_is(type, "refusal"))
         add_text(pending, separator, mr_need_text(part, "refusal"));
     else if (mr_text_is(type, "tool_reference") || mr_text_is(type, "tool_addition"))
-        note_tool(part, " is available.]", pending);
+        read_reference(query, part, true, pending);
     else if (mr_text_is(type, "tool_removal"))
-        note_tool(part, " is no longer available.]", pending);
+        read_reference(query, part, false, pending);
     else if (!type.data || mr_text_is(type, "text") || mr_text_is(type, "input_text") ||
              mr_text_is(type, "output_text") || mr_field_member(part, "text").value)
         add_text(pending, separator, mr_need_text(part, "text"));
-    else if (pending->role == MR_ROLE_TOOL)
+    else if (pending->settled && !is_foreign_record(type))
         mr_join(&pending->content, "\n", mr_text_of(UNKNOWN_NOTE));
     else if (!is_foreign_record(type))
         mr_field_refuse(part, "has a type that is not supported here: send a part of type text");

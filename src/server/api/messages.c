@@ -73,9 +73,8 @@ static size_t find_last_user(const mr_field *messages) {
 }
 
 static void read_request(mr_query *query) {
-    query->chat.continue_last = true;
     mr_read_settings(query, MR_IN_MESSAGES);
-    mr_read_tools(query);
+    mr_read_tools(query, MR_IN_MESSAGES);
     for (size_t i = 0; i < MR_LENGTH(query->tools, mr_request_tool); i++)
         MR_LIST(query->tools, mr_request_tool)[i].custom = false; /* here, every call's input is an object */
     mr_read_system(query);
@@ -120,7 +119,7 @@ static void put_block(const mr_response *response, const mr_content_part *part, 
 
 static void open_message(const mr_response *response, mr_buffer *out) {
     MR_PUT(out, "{'id':?,'type':'message','role':'assistant','model':?,'content':[",
-           mr_response_id(response, "msg_", NULL).text, response->query->defaults->model_name);
+           mr_response_id(response, "msg_", NULL).text, response->query->model_name);
 }
 
 static void put_reason(const mr_response *response, mr_buffer *out) {

@@ -73,8 +73,19 @@ static void attach(mr_query *query, const mr_field *part, moraine_picture *pictu
         moraine_picture_free(picture);
 }
 
+static void note_omission(mr_pending_message *pending, const char *cause) {
+    mr_join(&pending->content, "\n", mr_text_of("[A picture was left out here: "));
+    mr_buffer_add(&pending->content, cause);
+    mr_buffer_add(&pending->content, ".]");
+}
+
 void mr_read_picture(mr_query *query, const mr_field *part, mr_pending_message *pending) {
-    if (pending->role != MR_ROLE_USER && pending->role != MR_ROLE_TOOL)
+    const bool has_place = pending->role == MR_ROLE_USER || pending->role == MR_ROLE_TOOL;
+    if (!has_place && pending->settled) {
+        note_omission(pending, "only a user's message or a tool's result may have one");
+        return;
+    }
+    if (!has_place)
         mr_field_refuse(part,
                         "is a picture, which only a user's message or a tool's result may have: move it");
     if (moraine_model_describe(query->defaults->model)->vision_path && ++query->picture_count > MAX_PICTURES)
@@ -89,10 +100,8 @@ void mr_read_picture(mr_query *query, const mr_field *part, mr_pending_message *
         attach(query, part, picture, pending);
     } else if (status == MORAINE_ERROR_MEMORY) {
         mr_http_error_check(part->http_error, status, &error);
-    } else if (pending->role == MR_ROLE_TOOL) { /* a client cannot take a result back */
-        mr_join(&pending->content, "\n", mr_text_of("[A picture was left out here: "));
-        mr_buffer_add(&pending->content, error.message);
-        mr_buffer_add(&pending->content, ".]");
+    } else if (pending->settled) {
+        note_omission(pending, error.message);
     } else {
         mr_field_refuse(part, "is a picture that cannot be used: %s", error.message);
     }

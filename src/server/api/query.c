@@ -4,6 +4,18 @@
 #include "base/numbers.h"
 #include "base/os_process.h"
 
+/* Clients add system messages, and the start of the answer, after the one that they want answered. */
+static size_t find_newest(json_object *body) {
+    json_object *list = json_object_object_get(body, "messages");
+    list = list ? list : json_object_object_get(body, "input");
+    for (size_t i = mr_json_count(list); i-- > 0;) {
+        const mr_text role = mr_json_text(json_object_object_get(json_object_array_get_idx(list, i), "role"));
+        if (!mr_text_is(role, "system") && !mr_text_is(role, "developer") && !mr_text_is(role, "assistant"))
+            return i;
+    }
+    return 0;
+}
+
 void mr_query_open(mr_query *query, const mr_api_defaults *defaults, mr_text body,
                    mr_http_error *http_error) {
     *query = (mr_query){.defaults = defaults,
@@ -13,6 +25,7 @@ void mr_query_open(mr_query *query, const mr_api_defaults *defaults, mr_text bod
                         .effort = defaults->effort,
                         .sampling = defaults->sampling,
                         .seed = -1};
+    query->newest = find_newest(query->body.value);
     if (!mr_entropy(&query->chat.answer_id, sizeof query->chat.answer_id))
         mr_http_error_set(http_error, 500, NULL,
                           "the system gives no random bytes for the answer's id: try again");
@@ -39,6 +52,8 @@ void mr_query_free(mr_query *query) {
     for (size_t i = 0; i < MR_COUNT(lists); i++)
         mr_buffer_free(lists[i]);
     moraine_tokens_free(&query->tokens);
+    json_object_put(query->tool_indices);
+    json_object_put(query->chat.tools);
     json_object_put(query->body.value);
 }
 
@@ -97,7 +112,11 @@ bool mr_query_finish(mr_query *query) {
 /* ---- Messages ---- */
 
 mr_pending_message *mr_query_add(mr_query *query, mr_role role, size_t source) {
-    mr_list_add(&query->pending_messages, &(mr_pending_message){.role = role, .source = source},
+    /* Agents attach the files that a tool has read to a message after its result. */
+    const bool settled = role == MR_ROLE_TOOL || mr_query_last(query, MR_ROLE_TOOL) ||
+                         (role != MR_ROLE_SYSTEM && source < query->newest);
+    mr_list_add(&query->pending_messages,
+                &(mr_pending_message){.role = role, .source = source, .settled = settled},
                 sizeof(mr_pending_message));
     if (!query->pending_messages.failed)
         return mr_query_last(query, role);

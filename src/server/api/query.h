@@ -15,6 +15,10 @@ enum { MR_MAX_COUNTED_TOKENS = 1 << 21 };
 typedef struct mr_request_tool {
     mr_text name, name_space; /* the data of `name_space` is NULL outside a namespace */
     bool custom;              /* it takes free text, which the model writes as the argument `input` */
+    bool search;              /* it is Responses' `tool_search`, run by the client */
+    bool deferred;            /* it stays out of the system turn, so finding it keeps the prefix cached */
+    bool introduced;          /* a message has shown its definition */
+    size_t item;              /* 1 + the index of the input item that declares it; 0 for one of `tools` */
 } mr_request_tool;
 
 /* A message while it is read. */
@@ -25,11 +29,15 @@ typedef struct mr_pending_message {
     mr_buffer pictures; /* of mr_attachment, whose images it owns */
     mr_text call_id;
     uint64_t answer_id;
+    /* The client cannot take it back: it is from an earlier turn, or from a tool. So what the model cannot be
+     * shown becomes a note, where it would else be refused. */
+    bool settled;
 } mr_pending_message;
 
 typedef struct mr_query {
     const mr_api_defaults *defaults;
     mr_field body;
+    mr_text model_name; /* for the reply */
 
     bool raw; /* the prompt is `tokens`, not `chat` */
     moraine_tokens tokens;
@@ -47,7 +55,12 @@ typedef struct mr_query {
 
     /* Private lists: of mr_pending_message, mr_message, mr_request_tool, mr_text and json_object pointers. */
     mr_buffer pending_messages, messages, tools, stops, owned;
-    mr_buffer custom_names; /* of mr_text, as the model sees them; sorted */
+    mr_buffer custom_names;    /* of mr_text, as the model sees them; sorted */
+    json_object *definitions;  /* one for each of `tools` */
+    json_object *tool_indices; /* by the name that the model sees */
+    size_t next_declared;      /* the first tool whose input item has not been read */
+    bool hosted_search;        /* the request counts on the server to search its deferred tools */
+    size_t newest;             /* the client's index of the message that is to be answered */
     size_t picture_count;
     double megapixels;
     mr_pending_message spare; /* returned when RAM has run out */
@@ -80,8 +93,7 @@ mr_role mr_read_role(const mr_field *message);
 /* If mr_response_id made `id`, notes in `pending` which answer it is. */
 void mr_read_id(mr_text id, mr_pending_message *pending);
 
-/* Appends a string, or a list of parts with `separator` between them. What the model cannot be shown is
- * refused, but in a tool's result becomes a note. */
+/* Appends a string, or a list of parts with `separator` between them. */
 void mr_read_content(mr_query *query, const mr_field *content, const char *separator,
                      mr_pending_message *pending);
 void mr_read_part(mr_query *query, const mr_field *part, const char *separator, mr_pending_message *pending);
@@ -109,8 +121,14 @@ bool mr_read_effort(mr_query *query, const mr_field *field);
 
 /* ---- Tools (tools.c) ---- */
 
+#define MR_TOOL_SEARCH "tool_search" /* the type of Responses' tool, and the name that the model sees */
+
 /* Reads `tools`, `tool_choice` and `parallel_tool_calls`, in the forms of all APIs. */
-void mr_read_tools(mr_query *query);
+void mr_read_tools(mr_query *query, mr_field_site site);
+/* Appends the definition of a deferred tool, the first time that it is referred to. Else returns false. */
+bool mr_introduce_tool(mr_query *query, mr_text name, mr_buffer *text);
+/* Appends the definitions of the deferred tools that an input item declares. Call it in the items' order. */
+void mr_introduce_declared_tools(mr_query *query, size_t item, mr_buffer *text);
 /* Adds a past call, whose fields are in `call`, to an assistant's message. Read the tools first. */
 void mr_read_call(mr_query *query, const mr_field *call, mr_text id, mr_pending_message *pending);
 /* The tool that the model knows by this name; a plain function of that name if there is none. */

@@ -14,9 +14,12 @@ static mr_content_part *open_part(const mr_response *response) {
 }
 
 /* A custom tool's input is free text, which a client could not tell from a complete one if it were cut off.
- * So its call is shown only once it has ended. */
+ * A search's arguments have no events of their own. So these calls are shown only once they have ended. */
 static bool is_held(const mr_response *response, const mr_content_part *part) {
-    return part->kind == MR_PART_CALL && !part->closed && mr_part_tool(response, part).custom;
+    if (part->kind != MR_PART_CALL || part->closed)
+        return false;
+    const mr_request_tool tool = mr_part_tool(response, part);
+    return tool.custom || tool.search;
 }
 
 static void show_opening(mr_response *response, const mr_content_part *part, mr_buffer *out) {
@@ -63,7 +66,8 @@ void mr_response_close_part(mr_response *response, bool cut, mr_buffer *out) {
     part->closed = true;
     part->cut = cut;
     if (held) {
-        unwrap_input(response, part);
+        if (mr_part_tool(response, part).custom)
+            unwrap_input(response, part);
         show_opening(response, part, out);
         show_text(response, part, mr_buffer_text(&part->text), part->end_logprob, out);
     }

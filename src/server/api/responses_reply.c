@@ -19,11 +19,14 @@ static const item_type message = {"message",     "msg_",         "output_text", 
                                   "text",         "summary_text", "reasoning_summary_part",
                                   "summary_index"},
                        function = {"function_call", "fc_", "function_call_arguments", .key = "arguments"},
-                       custom = {"custom_tool_call", "ctc_", "custom_tool_call_input", .key = "input"};
+                       custom = {"custom_tool_call", "ctc_", "custom_tool_call_input", .key = "input"},
+                       search = {"tool_search_call", "tsc_", .key = "arguments"};
 
 static const item_type *type_of(const mr_response *response, const mr_content_part *part) {
-    if (part->kind == MR_PART_CALL)
-        return mr_part_tool(response, part).custom ? &custom : &function;
+    if (part->kind == MR_PART_CALL) {
+        const mr_request_tool tool = mr_part_tool(response, part);
+        return tool.search ? &search : tool.custom ? &custom : &function;
+    }
     if (part->kind == MR_PART_REASONING)
         return response->query->summarise_reasoning ? &summary : &thought;
     return &message;
@@ -56,7 +59,11 @@ static void put_item(const mr_response *response, const mr_content_part *part, b
            !done       ? "in_progress"
            : part->cut ? "incomplete"
                        : "completed");
-    if (part->kind == MR_PART_CALL) {
+    if (f == &search) {
+        MR_PUT(out, ",'call_id':?,'execution':'client','arguments':",
+               mr_response_id(response, "call_", part).text);
+        mr_buffer_append(out, done ? mr_buffer_text(&part->text) : mr_text_of("{}"));
+    } else if (part->kind == MR_PART_CALL) {
         mr_request_tool tool = mr_part_tool(response, part);
         MR_PUT(out, ",'call_id':?,'name':?,?:?", mr_response_id(response, "call_", part).text, tool.name,
                f->key, text_of(part, done));
@@ -103,8 +110,8 @@ static void put_echoes(const mr_response *response, mr_buffer *out) {
 /* Leaves the object open. */
 static void open_response(const mr_response *response, const char *status, mr_buffer *out) {
     MR_PUT(out, "{'id':?,'object':'response','created_at':?,'model':?,'status':?,'store':false,'output':[",
-           mr_response_id(response, "resp_", NULL).text, response->created,
-           response->query->defaults->model_name, status);
+           mr_response_id(response, "resp_", NULL).text, response->created, response->query->model_name,
+           status);
     for (size_t i = 0; i < mr_part_count(response) && mr_part_at(response, i)->closed; i++) {
         mr_put(out, ",");
         put_item(response, mr_part_at(response, i), true, out);
@@ -199,6 +206,8 @@ static void open_part(mr_response *response, const mr_content_part *part, mr_buf
 
 static void delta(mr_response *response, const mr_content_part *part, mr_text text, size_t first_logprob,
                   mr_buffer *out) {
+    if (!type_of(response, part)->events)
+        return;
     open_part_event(response, part, type_of(response, part)->events, "delta", out);
     MR_PUT(out, ",'delta':?", text);
     if (part->kind == MR_PART_TEXT)
@@ -208,7 +217,7 @@ static void delta(mr_response *response, const mr_content_part *part, mr_text te
 
 static void close_part(mr_response *response, const mr_content_part *part, mr_buffer *out) {
     const item_type *f = type_of(response, part);
-    if (part->kind != MR_PART_CALL || !part->cut) {
+    if (f->events && (part->kind != MR_PART_CALL || !part->cut)) {
         open_part_event(response, part, f->events, "done", out);
         MR_PUT(out, ",?:?", f->key, text_of(part, true));
         if (f == &function)

@@ -44,30 +44,65 @@ static void read_result(mr_query *query, const mr_field *item) {
         mr_read_content(query, &output, separator, pending);
 }
 
-/* The records of the hosted tools that tools.c leaves out, and tools that it has read. */
-static bool is_skipped(mr_text type) {
+static void read_search_result(mr_query *query, const mr_field *item) {
+    mr_pending_message *pending = mr_query_add(query, MR_ROLE_TOOL, item->index);
+    const mr_field tools = mr_field_member(item, "tools");
+    pending->call_id = mr_get_text(item, "call_id");
+    mr_introduce_declared_tools(query, item->index, &pending->content);
+    if (!pending->content.length)
+        mr_buffer_add(&pending->content,
+                      mr_field_count(&tools) ? "The tools are available." : "No tool was found.");
+}
+
+static void read_additional_tools(mr_query *query, const mr_field *item) {
+    mr_buffer text = {0};
+    mr_introduce_declared_tools(query, item->index, &text);
+    if (text.length || text.failed) {
+        mr_pending_message *pending = mr_query_add(query, MR_ROLE_SYSTEM, item->index);
+        mr_buffer_append(&pending->content, mr_buffer_text(&text));
+        pending->content.failed |= text.failed;
+    }
+    mr_buffer_free(&text);
+}
+
+/* The records of the hosted tools that tools.c leaves out. */
+static bool is_hosted(const mr_field *item, mr_text type) {
     return mr_text_is(type, "web_search_call") || mr_text_is(type, "image_generation_call") ||
-           mr_text_starts(type, mr_text_of("tool_search_")) || mr_text_is(type, "additional_tools");
+           (mr_text_starts(type, mr_text_of("tool_search_")) &&
+            mr_text_is(mr_get_text(item, "execution"), "server"));
 }
 
 static void read_item(mr_query *query, const mr_field *item) {
     mr_text type = mr_get_text(item, "type");
+    if (is_hosted(item, type))
+        return;
     if (!type.data || mr_text_is(type, "message"))
         read_message(query, item);
     else if (mr_text_is(type, "reasoning"))
         read_reasoning(query, item);
-    else if (mr_text_is(type, "function_call") || mr_text_is(type, "custom_tool_call"))
+    else if (mr_text_is(type, "function_call") || mr_text_is(type, "custom_tool_call") ||
+             mr_text_is(type, "tool_search_call"))
         mr_read_call(query, item, mr_get_text(item, "call_id"), assistant(query, item->index));
     else if (mr_text_is(type, "function_call_output") || mr_text_is(type, "custom_tool_call_output"))
         read_result(query, item);
+    else if (mr_text_is(type, "tool_search_output"))
+        read_search_result(query, item);
+    else if (mr_text_is(type, "additional_tools"))
+        read_additional_tools(query, item);
     else if (mr_text_is(type, "item_reference") || mr_text_is(type, "compaction"))
         mr_field_refuse(item, "stands for content that is kept elsewhere: " STATELESS);
-    else if (!is_skipped(type))
+    else
         mr_field_refuse(item, "has a type that is not supported: send messages, reasoning, and the calls and "
                               "outputs of function or custom tools");
     mr_pending_message *answer = mr_query_last(query, MR_ROLE_ASSISTANT);
     if (answer && !answer->answer_id)
         mr_read_id(mr_json_text(mr_field_member(item, "id").value), answer);
+}
+
+/* An item that a server wrote to its end, and not the start of an answer. */
+static bool is_finished_output(const mr_field *item) {
+    const mr_text status = mr_json_text(mr_field_member(item, "status").value);
+    return status.data ? mr_text_is(status, "completed") : mr_field_member(item, "id").value != NULL;
 }
 
 void mr_read_input(mr_query *query) {
@@ -81,17 +116,18 @@ void mr_read_input(mr_query *query) {
     for (size_t i = 0; i < mr_field_count(&input); i++) {
         mr_field item = mr_field_item(&input, i);
         read_item(query, &item);
+        if (i + 1 == mr_field_count(&input) && is_finished_output(&item) &&
+            !mr_field_member(&query->body, "continue_final_message").value)
+            query->chat.continue_last = false;
     }
 }
 
 void mr_responses_read(mr_query *query) {
     const mr_field *body = &query->body;
     mr_read_settings(query, MR_IN_RESPONSES);
-    mr_read_tools(query);
+    mr_read_tools(query, MR_IN_RESPONSES);
     mr_read_system(query);
     mr_read_input(query);
-    mr_field tools = mr_field_member(body, "tools");
-    query->chat.keep_tools = tools.value && !mr_field_count(&tools); /* Codex asks for a summary so */
 
     mr_field reasoning = mr_field_member(body, "reasoning"), include = mr_field_member(body, "include");
     mr_text summary = mr_get_text(&reasoning, "summary");

@@ -193,14 +193,26 @@ static void read_logprobs(mr_query *query) {
     query->logprobs |= query->top_logprobs > 0;
 }
 
-static void read_continuation(mr_query *query) {
+/* A last message of the assistant is continued, unless the request says otherwise. A JSON format describes a
+ * whole answer, so beside one only Messages, which always continues, does so by default. */
+static void read_continuation(mr_query *query, mr_field_site site) {
     const mr_field opens = mr_field_member(&query->body, "add_generation_prompt");
     bool continues = false, opens_answer = true;
-    if (mr_get_flag(&query->body, "continue_final_message", &continues))
-        query->chat.continue_last = continues;
+    const bool chosen = mr_get_flag(&query->body, "continue_final_message", &continues);
     mr_get_flag(&query->body, "add_generation_prompt", &opens_answer);
     if (!opens_answer && !continues)
         mr_field_refuse(&opens, "can be false only with `continue_final_message`");
+    query->chat.continue_last =
+        chosen ? continues : site == MR_IN_MESSAGES || (!opens.value && !query->rules.json);
+}
+
+/* Any name is served, and echoed: a client that sees another takes the answer for another model's, and strips
+ * its thinking from the history. Every chunk repeats the name, hence the limit. */
+static void read_model_name(mr_query *query) {
+    enum { MAX_BYTES = 512 };
+    const mr_text name = mr_get_text(&query->body, "model");
+    query->model_name =
+        name.length && name.length <= MAX_BYTES ? name : mr_text_of(query->defaults->model_name);
 }
 
 static void read_cache(mr_query *query) {
@@ -224,7 +236,7 @@ void mr_read_settings(mr_query *query, mr_field_site site) {
                    options = mr_field_member(body, "options");
     mr_refuse_unsupported(body, site);
     mr_refuse_unsupported(&options, MR_IN_OPTIONS);
-    mr_get_text(body, "model");
+    read_model_name(query);
     mr_get_flag(body, "stream", &query->stream);
     mr_get_flag(&stream_options, "include_usage", &query->include_usage);
     mr_get_flag(body, "return_progress", &query->progress);
@@ -242,7 +254,7 @@ void mr_read_settings(mr_query *query, mr_field_site site) {
     if (site != MR_IN_MESSAGES)
         read_logprobs(query);
     if (site != MR_IN_COMPLETIONS)
-        read_continuation(query);
+        read_continuation(query, site);
 }
 
 static void read_piece(const moraine_model *model, const mr_field *field, bool special,

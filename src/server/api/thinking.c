@@ -6,7 +6,6 @@
 enum {
     MEDIUM_BUDGET = 2048, /* Anthropic's smaller budgets are the low level */
     XHIGH_BUDGET = 8192,
-    ROOM_TO_THINK = 1024, /* from here on, some of `max_tokens` is kept for the answer */
 };
 
 typedef struct switches {
@@ -61,12 +60,10 @@ static void read_anthropic(mr_query *query, mr_field_site site, switches *s) {
         }
         query->hide_reasoning = mr_text_is(mr_get_text(&thinking, "display"), "omitted");
     }
-    /* Claude Code's side requests have no `thinking`, and so few tokens that thinking would use them all. */
-    const int64_t limit = json_object_get_int64(mr_field_member(body, "max_tokens").value);
-    const bool is_side_request = site == MR_IN_MESSAGES && limit > 0 && limit < ROOM_TO_THINK;
+    /* In Messages, the effort is that of the whole answer: clients send it with thinking switched off. */
     switches effort = {0};
     read_effort(query, &effort, &config, "effort");
-    s->on |= effort.on && !is_side_request;
+    s->on |= effort.on && site != MR_IN_MESSAGES;
     s->off |= effort.off;
 }
 

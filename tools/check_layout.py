@@ -32,7 +32,7 @@ PERMITTED = {
     "plan": "prefix_cache model experts backend/gpu backend/cpu backend device",
     "prefix_cache": "speculative model backend",
     "speculative": "backend",
-    "sampling": "model format",
+    "sampling": "model backend format",
     "selftest": "model backend/gpu backend/gpu/kernels backend/cpu backend device",
     "model": "backend format",
     "experts": "experts/policy backend/gpu backend/cpu backend device",

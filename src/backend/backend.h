@@ -11,6 +11,7 @@
 #ifndef MR_BACKEND_BACKEND_H
 #define MR_BACKEND_BACKEND_H
 
+#include "backend/vocab_slices.h"
 #include "backend/weights.h"
 
 typedef struct mr_backend mr_backend;
@@ -57,6 +58,8 @@ typedef struct mr_batch {
     const mr_rope_angles *block_rope; /* [rows]: of the indexer block's first token, in rows that end one */
     uint32_t logit_count;
     const uint32_t *logit_rows; /* ascending */
+    /* In a draft pass without a draft vocabulary: the logits of these slices are left undefined. */
+    mr_slice_set skipped;
     void *user;
     /* Called for each of `logit_rows` in turn, at some time before `end` returns. */
     void (*on_logits)(void *user, uint32_t row, const float *logits);

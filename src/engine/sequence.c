@@ -1,6 +1,6 @@
 /* moraine_sequence: a sequence under the caller's control, outside the scheduler and the prefix cache. */
 #include "base/abi.h"
-#include "engine/engine.h"
+#include "engine/speculate.h"
 #include "model/forward.h"
 
 #include <inttypes.h>
@@ -158,6 +158,7 @@ moraine_status moraine_sequence_feed(moraine_sequence *sequence, const moraine_f
 typedef struct draft_sample {
     mr_sampler *sampler;
     moraine_token *token;
+    mr_slice_set skipped;
     bool made;
 } draft_sample;
 
@@ -165,8 +166,9 @@ static void sample_draft(void *user, uint32_t row, const float *logits) {
     (void)row;
     draft_sample *sample = user;
     float probability;
-    sample->made = mr_sampler_draft(sample->sampler, NULL, logits, &(mr_sampler_context){0}, sample->token,
-                                    &probability);
+    sample->made =
+        mr_sampler_draft(sample->sampler, NULL, logits, &(mr_sampler_context){.skipped = sample->skipped},
+                         sample->token, &probability);
 }
 
 moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token next, size_t count,
@@ -180,6 +182,7 @@ moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token 
     MR_TRY(mr_tokens_check(engine, sequence->count, (moraine_token[MR_MAX_DRAFTS]){next}, count, error));
     mr_backend *backend = mr_engine_backend(engine);
     MR_TRY(mr_slots_grow_state(&engine->slots, sequence->state, sequence->count + (uint32_t)count, error));
+    const mr_slice_set skipped = mr_speculate_skipped(engine, sequence->tokens, sequence->count);
     for (uint32_t depth = 0; depth < count; depth++) {
         const mr_span span = {.state = sequence->state,
                               .tokens = sequence->tokens,
@@ -189,8 +192,8 @@ moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token 
                               .joint_rms = mr_spec_joint_rms(&engine->tuner.stats),
                               .chained = depth > 0};
         sequence->tokens[span.position] = depth ? drafts[depth - 1] : next;
-        draft_sample sample = {.sampler = engine->sampler, .token = &drafts[depth]};
-        mr_batch batch = {.user = &sample, .on_logits = sample_draft};
+        draft_sample sample = {.sampler = engine->sampler, .token = &drafts[depth], .skipped = skipped};
+        mr_batch batch = {.skipped = skipped, .user = &sample, .on_logits = sample_draft};
         MR_TRY(mr_inputs_build_draft(engine->inputs, &span, 1, &batch, error));
         MR_TRY(mr_forward(backend, &batch, error));
         MR_TRY(mr_weight_files_check(&engine->files, error));

@@ -2,11 +2,13 @@
 #include "engine/speculate.h"
 
 #include "model/forward.h"
+#include "speculative/draft_slices.h"
 
 typedef struct drafter {
     moraine_job *job;
-    uint32_t max_drafts; /* drafts that it can use */
-    bool uses_mtp;       /* it takes part in the next MTP step */
+    uint32_t max_drafts;  /* drafts that it can use */
+    bool uses_mtp;        /* it takes part in the next MTP step */
+    mr_slice_set skipped; /* of the vocabulary, going by this job's text alone */
 } drafter;
 
 typedef struct drafting {
@@ -16,7 +18,7 @@ typedef struct drafting {
     mr_proposal proposals[MR_DECODE_ROWS];
     uint32_t count, committed_rows, free_rows;
     uint32_t depth;                        /* MTP steps so far */
-    moraine_job *row_jobs[MR_DECODE_ROWS]; /* by row of the MTP step */
+    const drafter *by_row[MR_DECODE_ROWS]; /* of the MTP step */
 } drafting;
 
 /* A row for a stop token would be wasted, since nothing follows it. */
@@ -45,11 +47,18 @@ static void propose_from_lookup(drafting *s, drafter *d, mr_proposal *proposal) 
 
 /* ---- The MTP layer ---- */
 
+mr_slice_set mr_speculate_skipped(const moraine_engine *engine, const moraine_token *tokens, uint32_t count) {
+    const mr_weights *weights = &engine->model->files->weights;
+    return weights->draft_vocab_size ? 0 : mr_draft_skipped_slices(weights->dims.vocabulary, tokens, count);
+}
+
 static void sample_draft(void *user, uint32_t row, const float *logits) {
     const drafting *s = user;
-    moraine_job *job = s->row_jobs[row];
-    mr_sampler_context context = {
-        .tokens = job->tokens, .count = job->count + s->depth, .prompt_count = job->request.prompt_count};
+    moraine_job *job = s->by_row[row]->job;
+    mr_sampler_context context = {.tokens = job->tokens,
+                                  .count = job->count + s->depth,
+                                  .prompt_count = job->request.prompt_count,
+                                  .skipped = s->by_row[row]->skipped};
     mr_sampler_draft(s->engine->sampler, &job->sampling, logits, &context, &job->candidates.tokens[s->depth],
                      &job->candidates.probabilities[s->depth]);
 }
@@ -59,13 +68,15 @@ static void sample_draft(void *user, uint32_t row, const float *logits) {
 static void run_mtp_step(drafting *s, bool joint_rms) {
     moraine_engine *engine = s->engine;
     mr_span spans[MR_DECODE_ROWS];
+    mr_batch batch = {.skipped = UINT64_MAX, .user = s, .on_logits = sample_draft};
     uint32_t rows = 0;
     for (const drafter *d = s->drafters; d < s->drafters + s->count; d++) {
         if (!d->uses_mtp)
             continue;
         d->job->candidates.tokens[s->depth] = -1;
         d->job->candidates.probabilities[s->depth] = 0;
-        s->row_jobs[rows] = d->job;
+        s->by_row[rows] = d;
+        batch.skipped &= d->skipped;
         spans[rows++] = (mr_span){.state = d->job->slot->seq.state,
                                   .tokens = d->job->tokens,
                                   .position = d->job->count - 1 + s->depth,
@@ -77,7 +88,6 @@ static void run_mtp_step(drafting *s, bool joint_rms) {
                                   .picture_count = d->job->pictures.count};
     }
     const double start = mr_seconds();
-    mr_batch batch = {.user = s, .on_logits = sample_draft};
     if (mr_inputs_build_draft(engine->inputs, spans, rows, &batch, NULL) == MORAINE_OK &&
         mr_forward(engine->backend, &batch, NULL) == MORAINE_OK)
         mr_tuner_mtp_ran(&engine->tuner, rows, mr_seconds() - start);
@@ -156,7 +166,9 @@ void mr_speculate_propose(moraine_engine *engine, mr_batch_item *items, uint32_t
             mr_lookup_find(&job->slot->lookup, job->tokens, job->count);
         d->uses_mtp = has_mtp && (!match.length || mr_spec_rate_by_match(s.stats, match.length)->value <
                                                        s.stats->by_depth[0].value);
-        if (!d->uses_mtp)
+        if (d->uses_mtp)
+            d->skipped = mr_speculate_skipped(engine, job->tokens, job->count);
+        else
             propose_from_lookup(&s, d, &s.proposals[i]);
     }
     propose_from_mtp(&s, probe);

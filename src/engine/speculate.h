@@ -15,5 +15,8 @@
 void mr_speculate_propose(moraine_engine *engine, mr_batch_item *items, uint32_t count);
 /* Updates the acceptance rates from the tokens that the pass sampled. */
 void mr_speculate_learn(moraine_engine *engine, const mr_batch_item *item);
+/* The slices of the vocabulary that MTP drafts after these tokens skip. None if the user gave a draft
+ * vocabulary. */
+mr_slice_set mr_speculate_skipped(const moraine_engine *engine, const moraine_token *tokens, uint32_t count);
 
 #endif

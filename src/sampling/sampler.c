@@ -28,7 +28,8 @@ struct mr_sampler {
     uint32_t vocabulary;
     mr_thread_pool *pool;
     const float *logits;
-    float *maxima; /* of each whole block of `logits`; NaN unless all in it are finite */
+    float
+        *maxima; /* of each whole block of `logits`; NaN unless all in it are finite, -INFINITY if skipped */
     candidate *candidates;
     /* Zero between calls. During one, a penalised token has 1 plus the times that it was generated. */
     uint32_t *marks;
@@ -40,8 +41,11 @@ struct mr_sampler {
     const moraine_token *draft_vocab;
     uint32_t draft_vocab_size;
     moraine_token *draft_index;
-    bool narrow; /* `vocabulary`, candidates and marks refer to the draft vocabulary */
+    bool narrow;          /* `vocabulary`, candidates and marks refer to the draft vocabulary */
+    mr_slice_set skipped; /* of a draft */
 };
+
+_Static_assert(MR_SLICE_ALIGNMENT % SCAN_BLOCK == 0, "a block must lie in one slice");
 
 moraine_status mr_sampler_new(uint32_t vocabulary, mr_thread_pool *pool, mr_sampler **sampler,
                               moraine_error *error) {
@@ -140,7 +144,8 @@ static void mark_penalised(mr_sampler *s, const moraine_sampling *sampling,
         moraine_token token = context->tokens[i];
         if (token >= 0 && s->narrow)
             token = s->draft_index[token];
-        if (token < 0) /* a picture's, or one that is never drafted */
+        /* A picture's, or one that is not drafted. */
+        if (token < 0 || mr_slices_contain(s->skipped, s->vocabulary, (uint32_t)token))
             continue;
         if (!s->marks[token]) {
             s->marks[token] = 1;
@@ -190,7 +195,9 @@ static void find_some_maxima(void *user, uint32_t item, uint32_t thread) {
     mr_sampler *s = user;
     const size_t end = MR_MIN((item + 1) * ITEM_BLOCKS, s->vocabulary / SCAN_BLOCK);
     for (size_t block = (size_t)item * ITEM_BLOCKS; block < end; block++)
-        s->maxima[block] = block_max(s->logits + block * SCAN_BLOCK);
+        s->maxima[block] = mr_slices_contain(s->skipped, s->vocabulary, (uint32_t)block * SCAN_BLOCK)
+                               ? -INFINITY
+                               : block_max(s->logits + block * SCAN_BLOCK);
 }
 
 /* A row that a GPU has just written is in no cache, and one core would spend 2% of a pass reading it. */
@@ -448,6 +455,7 @@ bool mr_sampler_draft(mr_sampler *sampler, const moraine_sampling *sampling, con
     mr_sampler view = *sampler;
     view.narrow = sampler->draft_vocab != NULL;
     view.vocabulary = view.narrow ? sampler->draft_vocab_size : sampler->vocabulary;
+    view.skipped = context->skipped;
     if (collect_top_k(&view, sampling, logits, context, greedy ? DRAFT_TOP_K : k, &count, NULL) != MORAINE_OK)
         return false;
     candidate *best = sampler->candidates;

@@ -7,6 +7,7 @@
 #ifndef MR_SAMPLING_SAMPLER_H
 #define MR_SAMPLING_SAMPLER_H
 
+#include "backend/vocab_slices.h"
 #include "base/thread_pool.h"
 
 typedef struct mr_sampler mr_sampler;
@@ -17,6 +18,8 @@ typedef struct mr_sampler_context {
     size_t count;
     size_t prompt_count;     /* the tokens after these were generated */
     const uint64_t *allowed; /* what may follow them, as in moraine_request; NULL allows all */
+    mr_slice_set skipped;    /* for mr_sampler_draft without a draft vocabulary: logits not to read; never the
+                                last slice */
 } mr_sampler_context;
 
 /* `pool`, which may be NULL, shares the reading of a row. */

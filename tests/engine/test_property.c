@@ -154,7 +154,7 @@ static void verify_row(void *user, size_t position, const float *logits) {
     const uint32_t next = (uint32_t)position + 1;
     if (mr_hash_bytes(logits, vocabulary * sizeof *logits) != c->logits[next - c->prompt_count])
         fail_with("other logits at position %zu, after a prompt of %u", position, c->prompt_count);
-    const mr_sampler_context before = {c->text.tokens, next, c->prompt_count, allowed_at(c, next)};
+    const mr_sampler_context before = {c->text.tokens, next, c->prompt_count, allowed_at(c, next), 0};
     moraine_token token = -1;
     assert_ok(mr_sampler_choose(engine->sampler, &c->sampling, logits, &before, &token, &error));
     assert_int_equal(token, c->text.tokens[next]);

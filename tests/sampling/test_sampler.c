@@ -134,7 +134,7 @@ static void a_draw_depends_only_on_seed_and_position(void **state) {
 static void assert_penalised_to(const moraine_sampling *sampling, size_t prompt_count, float logit,
                                 float expected) {
     static const moraine_token tokens[] = {9, 4, 9, 9};
-    mr_sampler_context context = {tokens, MR_COUNT(tokens), prompt_count, NULL};
+    mr_sampler_context context = {tokens, MR_COUNT(tokens), prompt_count, NULL, 0};
     fill(-100);
     logits[9] = logit;
     logits[200] = expected - 0.01F;
@@ -170,7 +170,7 @@ static void extreme_values_still_give_the_best(void **state) {
     logits[17] = FLT_MAX;
     logits[18] = -FLT_MAX;
     assert_int_equal(choose_at(&cold, 0), 17);
-    assert_int_equal(choose_after(&overflowing, (mr_sampler_context){tokens, 2, 0, NULL}), 17);
+    assert_int_equal(choose_after(&overflowing, (mr_sampler_context){tokens, 2, 0, NULL, 0}), 17);
 }
 
 static void logits_that_are_not_finite_are_an_error(void **state) {
@@ -186,7 +186,7 @@ static void logits_that_are_not_finite_are_an_error(void **state) {
         logits[7] = 1;
         logits[place] = values[i / MR_COUNT(places)];
         assert_int_equal(mr_sampler_choose(sampler, &sampling, logits,
-                                           &(mr_sampler_context){tokens, 2, 0, NULL}, &token, &error),
+                                           &(mr_sampler_context){tokens, 2, 0, NULL, 0}, &token, &error),
                          MORAINE_ERROR_FORMAT);
         assert_int_equal(strtol(error.message + strlen("the logit of token "), NULL, 10), place);
         logits[place] = 0;
@@ -273,7 +273,7 @@ static void a_mask_rules_tokens_out_whatever_their_penalties(void **state) {
     moraine_sampling sampling = {.top_p = 1, .repetition_penalty = 1.01F};
     const moraine_token seen[] = {5, 299};
     uint64_t mask[WORDS / 64 + 1] = {0};
-    const mr_sampler_context context = {seen, 2, 2, mask};
+    const mr_sampler_context context = {seen, 2, 2, mask, 0};
     fill_randomly(logits, WORDS, 1, 10);
     logits[5] = logits[130] = 20;
     logits[131] = 9;
@@ -303,7 +303,7 @@ static void leaving_out_the_unlikely_changes_no_choice(void **state) {
         uint64_t mask[WORDS / 64 + 1];
         for (size_t i = 0; i < MR_COUNT(mask); i++)
             mask[i] = mr_random_at(~seed, i);
-        const mr_sampler_context context = {seen, 4, 1, seed % 13 < 4 ? mask : NULL};
+        const mr_sampler_context context = {seen, 4, 1, seed % 13 < 4 ? mask : NULL, 0};
         fill_randomly(logits, WORDS, seed, 6);
         logits[seed % WORDS] = 3 + (float)(seed % 7);
         const moraine_token chosen = choose_after(&sampling, context);
@@ -326,7 +326,7 @@ static void top_k_looks_past_ties_penalties_and_masks(void **state) {
     }
     mr_sampler *large;
     assert_ok(mr_sampler_new(SIZE, NULL, &large, &error));
-    const mr_sampler_context contexts[] = {{0}, {blockers, BLOCKERS, 0, NULL}, {.allowed = mask}};
+    const mr_sampler_context contexts[] = {{0}, {blockers, BLOCKERS, 0, NULL, 0}, {.allowed = mask}};
     for (size_t h = 0; h < MR_COUNT(contexts); h++) {
         fill_randomly(row, SIZE, h, 2);
         for (size_t i = 0; i < BLOCKERS; i++)
@@ -367,8 +367,32 @@ static void a_draft_from_the_same_logits_is_the_choice(void **state) {
     assert_false(mr_sampler_draft(sampler, NULL, logits, &(mr_sampler_context){0}, &draft, &probability));
 }
 
+/* Skipped logits are stale, or belong to the slices that another sequence of the pass wants. */
+static void a_draft_reads_no_skipped_logit(void **state) {
+    (void)state;
+    const uint32_t step = mr_slice_tokens(WORDS);
+    const moraine_sampling sampling = {.temperature = 1, .top_k = 20, .top_p = 1, .repetition_penalty = 1.5F};
+    const moraine_token history[] = {3, (moraine_token)step + 1};
+    for (uint64_t round = 0; round < 50; round++) {
+        mr_sampler_context context = {.tokens = history, .count = 2, .prompt_count = 1};
+        moraine_token drafts[2];
+        float probabilities[2];
+        fill_randomly(logits, WORDS, 2, round + 1);
+        for (uint32_t i = step; i < 2 * step; i++)
+            logits[i] = -1000;
+        assert_true(mr_sampler_draft(sampler, &sampling, logits, &context, &drafts[0], &probabilities[0]));
+        for (uint32_t i = step; i < 2 * step; i++)
+            logits[i] = round % 2 ? NAN : 1000;
+        context.skipped = 2;
+        assert_true(mr_sampler_draft(sampler, &sampling, logits, &context, &drafts[1], &probabilities[1]));
+        assert_int_equal(drafts[0], drafts[1]);
+        assert_true(fabsf(probabilities[0] - probabilities[1]) < 1e-6F);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_draft_reads_no_skipped_logit),
         cmocka_unit_test(a_mask_rules_tokens_out_whatever_their_penalties),
         cmocka_unit_test(leaving_out_the_unlikely_changes_no_choice),
         cmocka_unit_test(top_k_looks_past_ties_penalties_and_masks),

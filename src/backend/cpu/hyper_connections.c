@@ -138,7 +138,8 @@ void mr_cpu_logits(mr_cpu *cpu) {
         const uint32_t *rows = batch->logit_rows + first;
         uint32_t count = MR_MIN(MR_LOGIT_ROWS, batch->logit_count - first);
         hc_pre_rows(cpu, (hc_pre_job){cpu, hc, rows, cpu->output}, count);
-        mr_cpu_project(cpu, cpu->output, count, &(mr_cpu_projection){head, cpu->hc.logits}, 1);
+        mr_cpu_project_head(cpu, cpu->output, count, (mr_cpu_projection){head, cpu->hc.logits},
+                            batch->draft ? batch->skipped : 0);
         for (size_t i = 0; i < count && batch->on_logits; i++)
             batch->on_logits(batch->user, rows[i], cpu->hc.logits + i * head->rows);
     }

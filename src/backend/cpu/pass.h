@@ -128,6 +128,9 @@ enum { MR_MAX_PROJECTIONS = 5 };
 /* Multiplies `rows` rows of `input` by each matrix, as one job. The matrices are equally wide, or empty. */
 void mr_cpu_project(mr_cpu *cpu, const float *input, uint32_t rows, const mr_cpu_projection *projections,
                     uint32_t count);
+/* The output head, but for the rows of the `skipped` slices. */
+void mr_cpu_project_head(mr_cpu *cpu, const float *input, uint32_t rows, mr_cpu_projection head,
+                         mr_slice_set skipped);
 
 /* A causal convolution of each channel, whose taps are `stride` tokens apart. */
 typedef struct mr_convolution {

@@ -16,6 +16,7 @@ typedef struct job {
     uint32_t item_rows[MR_MAX_PROJECTIONS]; /* of the matrix */
     uint32_t slices[MR_MAX_PROJECTIONS];
     uint32_t all_slices;
+    uint32_t out_stride; /* 0 for each matrix's own rows */
 } job;
 
 static void pack_row(void *context, uint32_t row, uint32_t thread) {
@@ -51,6 +52,7 @@ static void matmul_item(void *context, uint32_t item, uint32_t thread) {
     bool packed = format != MR_INPUT_F32;
     const uint8_t *inputs = packed ? cpu->packed[format] : (const uint8_t *)work->input;
     size_t input_bytes = packed ? mr_input_bytes(format, work->cols) : work->cols * sizeof(float);
+    const size_t out_stride = work->out_stride ? work->out_stride : matrix->rows;
     const mr_matrix weights = mr_matrix_slice(*matrix, first_row, work->item_rows[which]);
     if (weights.file)
         touch_next_pages(&weights);
@@ -59,16 +61,17 @@ static void matmul_item(void *context, uint32_t item, uint32_t thread) {
         .inputs = inputs + first_input * input_bytes,
         .input_bytes = input_bytes,
         .count = (uint32_t)MR_MIN(ITEM_INPUTS, work->rows - first_input),
-        .out = work->projections[which].out + first_input * matrix->rows + first_row,
-        .out_stride = matrix->rows,
+        .out = work->projections[which].out + first_input * out_stride + first_row,
+        .out_stride = out_stride,
         .scratch = mr_cpu_scratch(cpu, thread),
         .long_run = true,
     });
 }
 
-void mr_cpu_project(mr_cpu *cpu, const float *input, uint32_t rows, const mr_cpu_projection *projections,
-                    uint32_t count) {
-    job work = {.cpu = cpu, .input = input, .rows = rows, .projections = projections};
+static void project(mr_cpu *cpu, const float *input, uint32_t rows, const mr_cpu_projection *projections,
+                    uint32_t count, uint32_t out_stride) {
+    job work = {
+        .cpu = cpu, .input = input, .rows = rows, .projections = projections, .out_stride = out_stride};
     uint32_t granule = rows > MR_DECODE_ROWS ? MR_PANEL_ROWS : 4;
     for (uint32_t i = 0; i < count; i++) {
         const mr_matrix *matrix = projections[i].matrix;
@@ -84,4 +87,17 @@ void mr_cpu_project(mr_cpu *cpu, const float *input, uint32_t rows, const mr_cpu
         mr_thread_pool_run(cpu->pool, rows, pack_row, &work);
     mr_thread_pool_run(cpu->pool, work.all_slices * (uint32_t)mr_divide_up(rows, ITEM_INPUTS), matmul_item,
                        &work);
+}
+
+void mr_cpu_project(mr_cpu *cpu, const float *input, uint32_t rows, const mr_cpu_projection *projections,
+                    uint32_t count) {
+    project(cpu, input, rows, projections, count, 0);
+}
+
+void mr_cpu_project_head(mr_cpu *cpu, const float *input, uint32_t rows, mr_cpu_projection head,
+                         mr_slice_set skipped) {
+    for (mr_token_range range = {0}; mr_slices_next_range(skipped, head.matrix->rows, &range);) {
+        const mr_matrix part = mr_matrix_slice(*head.matrix, range.first, range.end - range.first);
+        project(cpu, input, rows, &(mr_cpu_projection){&part, head.out + range.first}, 1, head.matrix->rows);
+    }
 }

@@ -117,8 +117,11 @@ typedef struct mr_pass_ops {
 } mr_pass_ops;
 
 extern const mr_pass_ops mr_decode_ops, mr_prefill_ops;
-/* The logits of at most MR_DECODE_ROWS rows of R, which start at `streams`. */
+/* The logits of at most MR_DECODE_ROWS rows of R, which start at `streams`. A draft pass gets only as
+ * far as the head's input. */
 void mr_decode_logits(mr_gpu *gpu, mr_address streams, uint32_t rows);
+/* The rest, for a draft pass. It is no part of the graph, since its rows change from pass to pass. */
+void mr_decode_draft_head(mr_gpu *gpu);
 
 /* ---- state.c, checkpoint.c, taps.c and pass.c: as in mr_backend_ops ---- */
 

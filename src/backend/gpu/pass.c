@@ -110,7 +110,9 @@ static moraine_status begin_decode(mr_gpu *gpu, bool *replayed, moraine_error *e
                      sizeof(uint64_t) * mr_id_layers(gpu->dims) * gpu->dims->experts);
     gpu->expert_table_changed = false;
 
-    const bool eager = may_be_slow || gpu->graphs.eager_passes_left || batch->vectors ||
+    /* A graph's profile would lack the draft head. */
+    const bool eager = may_be_slow || (batch->draft && gpu->backend.profile) ||
+                       gpu->graphs.eager_passes_left || batch->vectors ||
                        gpu->info->fallbacks & MR_EAGER_MODE;
     gpu->pass.mode = replayed && !eager ? MR_PASS_GRAPH : MR_PASS_EAGER;
     gpu->graphs.eager_passes_left -= gpu->graphs.eager_passes_left > 0;
@@ -194,8 +196,11 @@ static void end_decode(mr_gpu *gpu) {
         }
         mr_stream_launch_graph(gpu->stream, gpu->pass.graph->graph);
     }
-    if (gpu->pass.reported && mr_mailbox_serve(gpu))
+    if (gpu->pass.reported && mr_mailbox_serve(gpu)) {
+        if (gpu->pass.batch->draft && gpu->pass.batch->logit_count)
+            mr_decode_draft_head(gpu);
         read_report(gpu);
+    }
     if (gpu->pass.reported && gpu->pass.failure.status == MORAINE_OK)
         mr_gpu_deliver_logits(gpu, gpu->pass.batch->logit_rows, gpu->pass.batch->logit_count, 0);
     else

@@ -120,7 +120,7 @@ void mr_job_plan_checkpoints(moraine_job *job, uint32_t known) {
     job->checkpoints.system = if_aligned(job, job->checkpoints.system);
     job->checkpoints.fork = if_aligned(job, job->checkpoints.fork);
     if (!job->has_generation_prompt) {
-        mr_checkpoints_add_page(&job->checkpoints, seq->count);
+        mr_checkpoints_add_page(&job->checkpoints, seq->count, mr_engine_has_gpu(job->engine));
         seq->unaligned_from = MR_MAX(job->checkpoints.tail, 1);
     }
 }
@@ -133,6 +133,7 @@ void mr_job_begin(moraine_job *job) {
 
 void mr_job_report(moraine_job *job) {
     const moraine_request *request = &job->request;
+    job->reported = true;
     if (request->progress && !request->progress(request->user, job->slot->seq.count, request->prompt_count))
         mr_job_end(job, MORAINE_FINISH_CANCELLED);
 }

@@ -26,7 +26,7 @@ struct moraine_job {
     uint32_t unmasked_run;      /* the latest tokens that were sampled without a mask */
     uint64_t snapshots_seen;    /* 1 + the snapshots ever taken, at its last lookup; 0 before that */
     uint32_t retries;           /* failed passes since its last progress */
-    bool begun, ending, finished;
+    bool begun, reported, ending, finished;
     bool suspended; /* by moraine_job_suspend */
     double queued_at, begun_at, first_token_at;
     moraine_stats before; /* the engine's, when it began */

@@ -12,18 +12,34 @@
 #include "engine/speculate.h"
 #include "plan/pictures.h"
 
+#include <math.h>
+
 #define IDLE_SLEEP_SECONDS 1e-3 /* of a step in which all jobs wait for other threads */
+#define RESTORE_SECONDS 0.04    /* of a step, for loading from the prefix cache while other jobs run */
+#define TRIM_SECONDS 0.05 /* in which a client's next request may still come, before idle slots are evicted  \
+                           */
 
 /* ---- Admission and preemption ---- */
 
-/* Resumes from the longest cached prefix, and plans the checkpoints of the rest. */
-static moraine_status resume(moraine_job *job, moraine_error *error) {
+static uint32_t count_running(const moraine_engine *engine) {
+    uint32_t running = 0;
+    for (const moraine_job *job = engine->jobs; job; job = job->next)
+        running += job->slot != NULL;
+    return running;
+}
+
+/* Resumes from the longest cached prefix, and plans the checkpoints of the rest. If that takes long after
+ * `start` while others run, it leaves the slot invalid, and the next step goes on. */
+static moraine_status resume(moraine_job *job, double start, moraine_error *error) {
     moraine_engine *engine = job->engine;
     mr_seq_slot *slot = job->slot;
     const mr_prefix_query prompt = mr_job_query(job);
     const uint32_t before = job->snapshots_seen && !slot->invalid ? slot->seq.count : 0;
     uint32_t known = 0;
-    MR_TRY(mr_slots_resume(&engine->slots, slot, &prompt, &known, error));
+    const double deadline = count_running(engine) > 1 ? start + RESTORE_SECONDS : INFINITY;
+    MR_TRY(mr_slots_resume(&engine->slots, slot, &prompt, deadline, &known, error));
+    if (slot->invalid)
+        return MORAINE_OK;
     job->snapshots_seen = engine->slots.snapshots.taken + 1;
     if (job->result.generated_tokens == 0 && (before == 0 || slot->seq.count != before))
         mr_job_plan_checkpoints(job, known);
@@ -38,13 +54,6 @@ static void preempt(moraine_job *job) {
     mr_job_pictures_drop(&job->pictures, UINT32_MAX);
 }
 
-static uint32_t count_running(const moraine_engine *engine) {
-    uint32_t running = 0;
-    for (const moraine_job *job = engine->jobs; job; job = job->next)
-        running += job->slot != NULL;
-    return running;
-}
-
 /* After a failure to acquire or resume a slot: the job waits if others may yet make room, and otherwise
  * fails. */
 static void wait_or_fail(moraine_job *job, const moraine_error *error) {
@@ -56,6 +65,7 @@ static void wait_or_fail(moraine_job *job, const moraine_error *error) {
 
 /* In the order of arrival: none passes a job that waits for memory, which could otherwise starve. */
 static void admit(moraine_engine *engine) {
+    const double start = mr_seconds();
     bool blocked = false;
     for (moraine_job *job = engine->jobs; job; job = job->next) {
         if (job->slot ? !job->slot->invalid : blocked || count_running(engine) == engine->plan.batch)
@@ -65,13 +75,12 @@ static void admit(moraine_engine *engine) {
         const mr_prefix_query prompt = mr_job_query(job);
         moraine_status status = slot ? MORAINE_OK : mr_slots_acquire(&engine->slots, &prompt, &slot, &error);
         job->slot = slot;
-        const bool begins = status == MORAINE_OK && !job->begun;
-        if (begins)
+        if (status == MORAINE_OK && !job->begun)
             mr_job_begin(job);
-        if (status != MORAINE_OK || resume(job, &error) != MORAINE_OK) {
+        if (status != MORAINE_OK || resume(job, start, &error) != MORAINE_OK) {
             wait_or_fail(job, &error);
             blocked = true;
-        } else if (begins) {
+        } else if (!job->reported && !slot->invalid) {
             mr_job_report(job);
         }
     }
@@ -135,10 +144,13 @@ static bool prefill_chunk(moraine_job *job, bool others_decode, bool overtakes) 
     moraine_engine *engine = job->engine;
     moraine_error error;
     /* Another job may have prefilled the same system prompt meanwhile. */
-    if (job->snapshots_seen != engine->slots.snapshots.taken + 1 && resume(job, &error) != MORAINE_OK) {
+    if (job->snapshots_seen != engine->slots.snapshots.taken + 1 &&
+        resume(job, mr_seconds(), &error) != MORAINE_OK) {
         wait_or_fail(job, &error);
         return true;
     }
+    if (job->slot->invalid)
+        return true;
     mr_job_pictures_drop(&job->pictures, job->slot->seq.count);
     if (fits_decode_pass(job))
         return false;
@@ -250,10 +262,21 @@ static bool waits_for_a_thread(const moraine_engine *engine) {
     return false;
 }
 
+/* Evicting a slot must not stand between a request and its first token, also if that request follows the last
+ * at once. */
+static bool is_time_to_trim(const moraine_engine *engine) {
+    for (const moraine_job *job = engine->jobs; job; job = job->next)
+        if (job->result.generated_tokens == 0)
+            return false;
+    return engine->jobs || mr_seconds() - engine->slots.untrimmed_since >= TRIM_SECONDS;
+}
+
 bool moraine_engine_step(moraine_engine *engine) {
     mr_engine_backend(engine);
     mr_watch_poll(engine);
     mr_slots_flush_idle(&engine->slots);
+    if (is_time_to_trim(engine))
+        mr_slots_trim_idle(&engine->slots);
     if (!engine->jobs)
         return false;
     admit(engine);
@@ -276,6 +299,7 @@ moraine_status moraine_generate(moraine_engine *engine, const moraine_request *r
     engine->result = job->result;
     moraine_job_free(job);
     mr_slots_flush_idle(&engine->slots);
+    mr_slots_trim_idle(&engine->slots);
     if (result)
         *result = &engine->result;
     const moraine_error *failure = &engine->result.error;

@@ -9,14 +9,15 @@
 #include <string.h>
 
 enum {
-    TAIL_REACH = 8,  /* a tail fits a decode pass */
-    CLOSING = 2,     /* tokens between a message and the next turn */
-    MIN_GAIN = 256,  /* tokens that a checkpoint must save the next prompt */
-    TURN_REACH = 32, /* a fork moves this far back to the start of its turn, which more prompts share */
-    STRIDE = 2048,   /* between periodic checkpoints */
-    SLACK = 256,     /* tokens that an edit may cost beyond its distance */
-    KEPT_LAST = 3,   /* a reply, the prompt before it, and the turn before that */
-    COMPARED = 256,  /* tokens in one memcmp */
+    TAIL_REACH = 8,      /* a tail fits a decode pass */
+    CLOSING = 2,         /* tokens between a message and the next turn */
+    MIN_GAIN = 256,      /* tokens that a checkpoint must save the next prompt */
+    MIN_GPU_GAIN = 1024, /* the same on a GPU, for one that no prompt has asked for yet */
+    TURN_REACH = 32,     /* a fork moves this far back to the start of its turn, which more prompts share */
+    STRIDE = 2048,       /* between periodic checkpoints */
+    SLACK = 256,         /* tokens that an edit may cost beyond its distance */
+    KEPT_LAST = 3,       /* a reply, the prompt before it, and the turn before that */
+    COMPARED = 256,      /* tokens in one memcmp */
 };
 
 /* The last `token` among the `reach` before `end`, or else `otherwise`. */
@@ -77,8 +78,10 @@ mr_checkpoint_positions mr_checkpoints_plan(mr_boundary_tokens boundaries, const
     return positions;
 }
 
-void mr_checkpoints_add_page(mr_checkpoint_positions *positions, uint32_t start) {
+void mr_checkpoints_add_page(mr_checkpoint_positions *positions, uint32_t start, bool on_gpu) {
     const uint32_t page = positions->tail - positions->tail % MR_PAGE_TOKENS;
+    if (on_gpu && page < start + MIN_GPU_GAIN)
+        return;
     if (!positions->fork && page < positions->tail && pays(*positions, start, page))
         positions->fork = page;
 }

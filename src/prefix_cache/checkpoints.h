@@ -34,8 +34,9 @@ typedef struct mr_checkpoint_positions {
 /* For a prompt that is prefilled from `start` on, and whose first `known` tokens were seen before. */
 mr_checkpoint_positions mr_checkpoints_plan(mr_boundary_tokens boundaries, const moraine_token *prompt,
                                             uint32_t count, uint32_t start, uint32_t known);
-/* Adds a checkpoint at the start of the last page, for a prompt whose tail is inside a message. */
-void mr_checkpoints_add_page(mr_checkpoint_positions *positions, uint32_t start);
+/* Adds a checkpoint at the start of the last page, for a prompt whose tail is inside a message. On a GPU
+ * the further pass costs as much as hundreds of tokens, so there it must save more. */
+void mr_checkpoints_add_page(mr_checkpoint_positions *positions, uint32_t start, bool on_gpu);
 /* Rounds `known` down to the end of a message or page of the prompt. */
 uint32_t mr_boundary_before(mr_boundary_tokens boundaries, const moraine_token *prompt, uint32_t known);
 /* Whether a page, a message or the prompt ends at `position`. A reply's last token is sampled but never

@@ -305,17 +305,18 @@ void mr_disk_cache_drop_prefixes(mr_disk_cache *c, const mr_prefix_query *query)
         mr_disk_index_remove(&c->reading, entry);
 }
 
-moraine_status mr_disk_cache_read(mr_disk_cache *c, mr_disk_entry *entry, mr_backend *backend,
-                                  mr_state *state, bool *intact, moraine_error *error) {
-    const size_t size = MR_MAX(backend->saved.checkpoint_bytes, backend->saved.page_bytes);
+moraine_status mr_disk_cache_read(mr_disk_cache *c, mr_disk_entry *entry, uint32_t first, uint32_t end,
+                                  mr_backend *backend, mr_state *state, bool *intact, moraine_error *error) {
+    const uint32_t blobs = mr_entry_blobs(entry->file->count);
+    const bool is_last = end + 1 == blobs;
+    const size_t size = MR_MAX(is_last ? backend->saved.checkpoint_bytes : 0, backend->saved.page_bytes);
     void *buffer = mr_pages_alloc(size);
     if (!buffer)
         return mr_fail_memory(error, "an entry of the prefix cache");
     mr_file_touch(mr_disk_index_locate(&c->reading, MR_DISK_CACHE_ENTRIES, &entry->name).text);
-    const uint32_t blobs = mr_entry_blobs(entry->file->count);
     moraine_status status = MORAINE_OK;
     *intact = true;
-    for (uint32_t i = 1; i <= blobs && *intact && status == MORAINE_OK; i++) {
+    for (uint32_t i = first + 1; i <= end + is_last && *intact && status == MORAINE_OK; i++) {
         const uint32_t blob = i % blobs; /* the pages, then the checkpoint */
         *intact = mr_disk_index_read_blob(&c->reading, entry, blob, buffer);
         if (*intact)

@@ -35,10 +35,11 @@ void mr_disk_cache_close(mr_disk_cache *cache);
 /* As mr_snapshots_find. The entry is valid until the next search. */
 mr_disk_entry *mr_disk_cache_find(mr_disk_cache *cache, const mr_prefix_query *query, uint32_t limit,
                                   uint32_t *known);
-/* Loads `entry` into `state`, which has room for it. Unless `*intact` is set, the entry was damaged and is
- * dropped. Only the back end and memory can fail. */
-moraine_status mr_disk_cache_read(mr_disk_cache *cache, mr_disk_entry *entry, mr_backend *backend,
-                                  mr_state *state, bool *intact, moraine_error *error);
+/* Loads the entry's pages from `first` to before `end` into `state`, which has room for them, and with the
+ * last page the checkpoint. Unless `*intact` is set, the entry was damaged and is dropped. Only the back end
+ * and memory can fail. */
+moraine_status mr_disk_cache_read(mr_disk_cache *cache, mr_disk_entry *entry, uint32_t first, uint32_t end,
+                                  mr_backend *backend, mr_state *state, bool *intact, moraine_error *error);
 /* Removes every entry that is a prefix of the query. */
 void mr_disk_cache_drop_prefixes(mr_disk_cache *cache, const mr_prefix_query *query);
 

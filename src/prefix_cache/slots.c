@@ -11,10 +11,11 @@
 enum {
     IDLE_SECONDS = 120,  /* after which only the latest idle slot keeps its memory from the experts */
     SPARE_TOKENS = 4096, /* a slot may hold this much more than twice what it needs */
+    RESTORE_PAGES = 4,   /* that are loaded between two looks at the clock */
     DISK_GAIN = 8,       /* an entry on disk is read if it saves more than one token in this many */
 };
 
-_Static_assert(MR_DECODE_ROWS + MR_IDLE_SLOTS < MR_MAX_SEQ_STATES, "the running and idle slots must fit");
+_Static_assert(MR_DECODE_ROWS + MR_IDLE_SLOTS + 1 < MR_MAX_SEQ_STATES, "the running and idle slots must fit");
 
 /* Visits each slot, which may be freed meanwhile. */
 #define EACH_SLOT(slots, slot)                                                                               \
@@ -105,8 +106,15 @@ bool mr_slots_evict_idle(mr_slots *slots) {
 }
 
 /* Beside the latest idle slot, the longest stays: it costs most to restore after a side request. */
-static void trim_idle(mr_slots *slots, const mr_seq_slot *latest) {
-    mr_seq_slot *longest = NULL;
+void mr_slots_trim_idle(mr_slots *slots) {
+    if (!slots->untrimmed_since)
+        return;
+    slots->untrimmed_since = 0;
+    mr_seq_slot *latest = NULL, *longest = NULL;
+    EACH_SLOT(slots, slot) {
+        if (!slot->busy && (!latest || slot->idle_since >= latest->idle_since))
+            latest = slot;
+    }
     EACH_SLOT(slots, slot) {
         if (!slot->busy && slot != latest && latest->idle_since - slot->idle_since < IDLE_SECONDS &&
             (!longest || slot->seq.count > longest->seq.count))
@@ -116,6 +124,7 @@ static void trim_idle(mr_slots *slots, const mr_seq_slot *latest) {
         if (!slot->busy && slot != latest && slot != longest)
             mr_slots_evict(slots, slot);
     }
+    mr_snapshots_prepare(&slots->snapshots);
 }
 
 void mr_slots_release(mr_slots *slots, mr_seq_slot *slot) {
@@ -133,18 +142,23 @@ void mr_slots_release(mr_slots *slots, mr_seq_slot *slot) {
 }
 
 void mr_slots_flush_idle(mr_slots *slots) {
-    const mr_seq_slot *latest = NULL;
+    uint32_t idle = 0;
+    bool flushed = false;
     EACH_SLOT(slots, slot) {
+        idle += !slot->busy;
         if (!slot->needs_flush)
             continue;
         slot->needs_flush = false;
         write_prefixes(slots, slot);
-        latest = latest && latest->idle_since > slot->idle_since ? latest : slot;
+        flushed = true;
     }
-    if (!latest)
+    if (!flushed)
         return;
-    trim_idle(slots, latest);
-    mr_snapshots_prepare(&slots->snapshots);
+    slots->untrimmed_since = mr_seconds();
+    if (idle > MR_IDLE_SLOTS + 1)
+        mr_slots_trim_idle(slots);
+    else
+        mr_snapshots_prepare(&slots->snapshots);
 }
 
 void mr_slots_invalidate(mr_slots *slots, mr_seq_slot *slot) {
@@ -360,60 +374,91 @@ static void set_position(mr_seq_slot *slot, const moraine_token *tokens, uint32_
     slot->invalid = false;
 }
 
+/* Makes room for the next pages of a restore of `count` tokens, which end before page `*end`. */
+static moraine_status reserve_next_pages(mr_slots *slots, mr_seq_slot *slot, uint32_t count, uint32_t *end,
+                                         moraine_error *error) {
+    *end = MR_MIN(mr_pages_of(slot->seq.count) + RESTORE_PAGES, mr_pages_of(count));
+    return mr_slots_reserve(slots, slot, MR_MIN(*end * MR_PAGE_TOKENS, count), error);
+}
+
+/* The slot now has the KV cache of the pages before `end`, where a later call can go on. */
+static void keep_pages(mr_seq_slot *slot, const moraine_token *tokens, uint32_t end) {
+    set_position(slot, tokens, end * MR_PAGE_TOKENS, false);
+    slot->invalid = true;
+}
+
 /* The slot has the KV cache of the snapshot's first `kept` tokens, and the snapshot's other pages are in
  * RAM. */
 static moraine_status load_snapshot(mr_slots *slots, mr_seq_slot *slot, mr_snapshot *snapshot, uint32_t kept,
-                                    moraine_error *error) {
+                                    double deadline, moraine_error *error) {
     mr_backend *backend = slots->snapshots.backend;
     mr_seq_state *seq = &slot->seq;
     roll_back(slots, slot, kept);
     slot->invalid = true;
-    MR_TRY(mr_slots_reserve(slots, slot, snapshot->count, error));
-    for (uint32_t i = mr_pages_of(kept); i < mr_pages_of(snapshot->count); i++)
-        MR_TRY(backend->ops->page_load(backend, seq->state, i, snapshot->pages[i]->bytes, error));
+    snapshot->used = slots->snapshots.clock;
+    for (uint32_t end = 0;;) {
+        MR_TRY(reserve_next_pages(slots, slot, snapshot->count, &end, error));
+        for (uint32_t i = mr_pages_of(seq->count); i < end; i++)
+            MR_TRY(backend->ops->page_load(backend, seq->state, i, snapshot->pages[i]->bytes, error));
+        if (end == mr_pages_of(snapshot->count))
+            break;
+        keep_pages(slot, snapshot->tokens, end);
+        if (mr_seconds() >= deadline)
+            return MORAINE_OK;
+    }
     MR_TRY(backend->ops->checkpoint_load(backend, seq->state, snapshot->checkpoint, error));
     for (uint32_t i = 0; i < snapshot->count / MR_PAGE_TOKENS; i++)
         if (!seq->pages[i] && snapshot->pages[i]->bytes)
             seq->pages[i] = snapshot->pages[i];
     set_position(slot, snapshot->tokens, snapshot->count, snapshot->unaligned);
     seq->lookahead = snapshot->lookahead;
-    snapshot->used = slots->snapshots.clock;
     return MORAINE_OK;
 }
 
 /* Sets `*loaded` unless the snapshot's pages do not fit the budget. */
 static moraine_status try_snapshot(mr_slots *slots, mr_seq_slot *slot, mr_snapshot *snapshot,
-                                   const mr_prefix_query *prompt, bool *loaded, moraine_error *error) {
+                                   const mr_prefix_query *prompt, double deadline, bool *loaded,
+                                   moraine_error *error) {
     uint32_t kept = kept_for(slot, prompt, snapshot->count);
     if (slot->seq.state->capacity > 2 * prompt->count + SPARE_TOKENS)
         kept = 0;
     mr_snapshots_hold(snapshot);
     *loaded = mr_snapshots_fill(&slots->snapshots, snapshot, mr_pages_of(kept));
-    moraine_status status = *loaded ? load_snapshot(slots, slot, snapshot, kept, error) : MORAINE_OK;
+    moraine_status status =
+        *loaded ? load_snapshot(slots, slot, snapshot, kept, deadline, error) : MORAINE_OK;
     mr_snapshots_release(&slots->snapshots, snapshot);
     return status;
 }
 
-/* An entry that cannot be read leaves the slot invalid, and is not found again. */
+/* An entry that cannot be read leaves the slot invalid and `*intact` false, and is not found again. */
 static moraine_status try_entry(mr_slots *slots, mr_seq_slot *slot, mr_disk_entry *entry,
-                                const moraine_token *tokens, moraine_error *error) {
+                                const mr_prefix_query *prompt, double deadline, bool *intact,
+                                moraine_error *error) {
     const uint32_t count = entry->file->count;
     const bool unaligned = mr_entry_is_unaligned(entry->file);
     const mr_purpose purpose = unaligned ? MR_FOR_NEXT_TURN : entry->file->purpose;
-    roll_back(slots, slot, 0);
-    MR_TRY(mr_slots_reserve(slots, slot, count, error));
+    const uint32_t kept = slot->invalid ? kept_for(slot, prompt, count) : 0;
+    roll_back(slots, slot, kept - kept % MR_PAGE_TOKENS);
     slot->invalid = true;
-    bool intact = false;
-    MR_TRY(mr_disk_cache_read(slots->disk, entry, slots->snapshots.backend, slot->seq.state, &intact, error));
-    if (intact) {
-        set_position(slot, tokens, count, unaligned);
-        mr_snapshots_take(&slots->snapshots, &slot->seq, purpose, false);
+    for (uint32_t end = 0;;) {
+        MR_TRY(reserve_next_pages(slots, slot, count, &end, error));
+        MR_TRY(mr_disk_cache_read(slots->disk, entry, mr_pages_of(slot->seq.count), end,
+                                  slots->snapshots.backend, slot->seq.state, intact, error));
+        if (!*intact)
+            return MORAINE_OK;
+        if (end == mr_pages_of(count))
+            break;
+        keep_pages(slot, prompt->tokens, end);
+        if (mr_seconds() >= deadline)
+            return MORAINE_OK;
     }
+    set_position(slot, prompt->tokens, count, unaligned);
+    mr_snapshots_take(&slots->snapshots, &slot->seq, purpose, false);
     return MORAINE_OK;
 }
 
 moraine_status mr_slots_resume(mr_slots *slots, mr_seq_slot *slot, const mr_prefix_query *prompt,
-                               uint32_t *known, moraine_error *error) {
+                               double deadline, uint32_t *known, moraine_error *error) {
     const uint32_t count = prompt->count;
     assert(slot->busy && mr_digest_equal(slot->seq.salt, prompt->salt));
     *known = 0;
@@ -433,11 +478,14 @@ moraine_status mr_slots_resume(mr_slots *slots, mr_seq_slot *slot, const mr_pref
         uint32_t in_ram = MR_MAX(live, snapshot ? snapshot->count : 0);
         mr_disk_entry *entry = disk ? mr_disk_cache_find(disk, prompt, count - 1, known) : NULL;
         if (entry && entry->file->count - entry->file->count / DISK_GAIN > in_ram) {
-            MR_TRY(try_entry(slots, slot, entry, prompt->tokens, error));
+            bool intact = false;
+            MR_TRY(try_entry(slots, slot, entry, prompt, deadline, &intact, error));
+            if (intact && slot->invalid)
+                return MORAINE_OK;
         } else if (snapshot && snapshot->count > live) {
             bool loaded = false;
             limit = snapshot->count - 1;
-            MR_TRY(try_snapshot(slots, slot, snapshot, prompt, &loaded, error));
+            MR_TRY(try_snapshot(slots, slot, snapshot, prompt, deadline, &loaded, error));
             if (loaded)
                 return MORAINE_OK;
         } else {

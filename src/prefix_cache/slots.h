@@ -32,6 +32,7 @@ typedef struct mr_slots {
     mr_snapshots snapshots;     /* its `seqs` are the slots; a budget of 0 turns the prefix cache off */
     struct mr_disk_cache *disk; /* NULL without --cache-dir */
     uint64_t transient_salts;   /* how many were handed out */
+    double untrimmed_since; /* when a slot last became idle, if mr_slots_trim_idle has not run since; or 0 */
 } mr_slots;
 
 /* The plan of one pipeline stage. With a single GPU or none, that is the plan itself. */
@@ -56,9 +57,9 @@ moraine_status mr_slots_acquire(mr_slots *slots, const mr_prefix_query *prompt, 
                                 moraine_error *error);
 /* Brings the slot to the longest cached prefix of the prompt that leaves a token to process. Sets `*known` to
  * the longest prefix that the prompt has in common with anything cached. After a failure the slot is
- * invalid. */
+ * invalid. So it is if loading goes past `deadline`, a time of mr_seconds: then the next call goes on. */
 moraine_status mr_slots_resume(mr_slots *slots, mr_seq_slot *slot, const mr_prefix_query *prompt,
-                               uint32_t *known, moraine_error *error);
+                               double deadline, uint32_t *known, moraine_error *error);
 /* Makes room for `tokens` in all, evicting idle slots if needed. MORAINE_ERROR_MEMORY is as for
  * mr_slots_acquire. */
 moraine_status mr_slots_reserve(mr_slots *slots, mr_seq_slot *slot, uint32_t tokens, moraine_error *error);
@@ -66,9 +67,11 @@ void mr_slots_checkpoint(mr_slots *slots, mr_seq_slot *slot, mr_purpose purpose)
 
 /* The slot's job is over: the slot becomes idle, or is evicted if it is of no further use. */
 void mr_slots_release(mr_slots *slots, mr_seq_slot *slot);
-/* The slow part of a release: queues disk writes and evicts surplus idle slots. It can wait until the job's
+/* The rest of a release: queues disk writes, and bounds the number of idle slots. It can wait until the job's
  * owner has its result, but must come before the next slot is acquired. */
 void mr_slots_flush_idle(mr_slots *slots);
+/* Evicts the idle slots beyond MR_IDLE_SLOTS. That copies their states, so call it when nobody waits. */
+void mr_slots_trim_idle(mr_slots *slots);
 /* Snapshots the slot, unless it is invalid, and frees it. */
 void mr_slots_evict(mr_slots *slots, mr_seq_slot *slot);
 /* Evicts the slot that has been idle longest. False if there is none. */

@@ -49,8 +49,7 @@ static void deallocate(mr_snapshots *s, void *memory, uint64_t bytes) {
 }
 
 static void drop_spare(mr_snapshots *s) {
-    deallocate(s, s->spare, s->backend->saved.checkpoint_bytes);
-    s->spare = NULL;
+    deallocate(s, mr_spares_take(&s->spares), s->backend->saved.checkpoint_bytes);
 }
 
 static void *allocate(mr_snapshots *s, uint64_t bytes) {
@@ -82,8 +81,9 @@ void mr_snapshots_release(mr_snapshots *s, mr_snapshot *snapshot) {
     for (uint32_t i = 0; i < mr_pages_of(snapshot->count); i++)
         release_page(s, snapshot->pages[i]);
     if (snapshot->checkpoint) {
-        drop_spare(s);
-        s->spare = snapshot->checkpoint;
+        if (s->spares.count == MR_SPARES)
+            drop_spare(s);
+        mr_spares_add(&s->spares, snapshot->checkpoint);
     }
     s->bytes -= record_bytes(snapshot->count);
     free(snapshot);
@@ -118,21 +118,24 @@ static bool evict(mr_snapshots *s) {
 void mr_snapshots_clear(mr_snapshots *s) {
     while (s->list)
         drop(s, s->list);
-    if (s->spare)
+    while (s->spares.count)
         drop_spare(s);
+    mr_spares_close(&s->spares);
     assert(s->count == 0 && s->bytes == 0);
 }
 
 void mr_snapshots_limit(mr_snapshots *s, uint64_t budget) {
     s->budget = budget;
-    while (s->bytes > budget && (s->spare || evict(s)))
+    while (s->bytes > budget && (s->spares.count || evict(s)))
         drop_spare(s);
 }
 
 void mr_snapshots_prepare(mr_snapshots *s) {
     const uint64_t bytes = s->backend->saved.checkpoint_bytes;
-    if (!s->spare && (s->spare = allocate(s, bytes)))
-        memset(s->spare, 0, bytes);
+    const uint32_t before = s->spares.count;
+    for (void *buffer; s->spares.count < MR_SPARES && (buffer = allocate(s, bytes));)
+        mr_spares_add(&s->spares, buffer);
+    mr_spares_page_in(&s->spares, s->spares.count - before, bytes);
 }
 
 /* ---- Taking and finding ---- */
@@ -191,11 +194,13 @@ static bool share_pages(mr_snapshot *snapshot, mr_seq_state *seq) {
 static bool save_checkpoint(mr_snapshots *s, mr_snapshot *snapshot, const mr_seq_state *seq) {
     const uint64_t bytes = s->backend->saved.checkpoint_bytes;
     while (s->count == MR_MAX_SNAPSHOTS ||
-           s->bytes + (s->spare ? 0 : mr_snapshot_footprint(bytes)) > s->budget)
-        if (!evict(s))
+           s->bytes + (s->spares.count ? 0 : mr_snapshot_footprint(bytes)) > s->budget) {
+        if (s->spares.count > 1)
+            drop_spare(s);
+        else if (!evict(s))
             return false;
-    snapshot->checkpoint = s->spare ? s->spare : allocate(s, bytes);
-    s->spare = NULL;
+    }
+    snapshot->checkpoint = s->spares.count ? mr_spares_take(&s->spares) : allocate(s, bytes);
     return snapshot->checkpoint &&
            s->backend->ops->checkpoint_save(s->backend, seq->state, snapshot->checkpoint, NULL) == MORAINE_OK;
 }
@@ -285,7 +290,7 @@ static bool copy_page(mr_snapshots *s, mr_seq_state *seq, mr_kv_page *page) {
     assert(!page->bytes && seq->pages[page->index] == page);
     const uint64_t size = s->backend->saved.page_bytes;
     while (s->bytes + mr_snapshot_footprint(size) > s->budget) {
-        if (s->spare)
+        if (s->spares.count)
             drop_spare(s);
         else if (!evict(s))
             return false;

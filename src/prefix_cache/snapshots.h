@@ -14,6 +14,7 @@
 
 #include "backend/backend.h"
 #include "prefix_cache/checkpoints.h"
+#include "prefix_cache/spares.h"
 
 enum { MR_MAX_SEQ_STATES = 12, MR_MAX_SNAPSHOTS = 512 };
 
@@ -110,7 +111,7 @@ typedef struct mr_snapshots {
     uint64_t taken; /* snapshots, ever */
     mr_snapshot *list;
     uint32_t count;
-    void *spare; /* a checkpoint's memory, counted in `bytes`, that is already paged in */
+    mr_spares spares;                      /* counted in `bytes` */
     mr_seq_state *seqs[MR_MAX_SEQ_STATES]; /* every live sequence; unused entries are NULL */
 } mr_snapshots;
 
@@ -131,7 +132,7 @@ void mr_snapshots_limit(mr_snapshots *s, uint64_t budget);
 /* Takes a snapshot of `seq`, unless one exists or there is no room, and thins out the snapshots of its
  * prefixes. With `new_turn`, those no longer count as the end of the conversation. */
 void mr_snapshots_take(mr_snapshots *s, mr_seq_state *seq, mr_purpose purpose, bool new_turn);
-/* Pages in the memory for the next snapshot, if the budget has room. */
+/* Starts to page in the memory for the next snapshots, as far as the budget has room. */
 void mr_snapshots_prepare(mr_snapshots *s);
 /* The longest snapshot of up to `limit` tokens that the query may resume from, or NULL. Raises `*known` to
  * the longest prefix that the query has in common with any. */

@@ -82,8 +82,23 @@ static void eviction_spares_what_is_long_recent_or_shared(void **state) {
     assert_true(mr_checkpoints_score(MR_FOR_SHARING, 20000, 640 * MR_MIB, 10) > usual);
 }
 
+static void a_gpu_cuts_only_a_long_raw_prompt_at_its_last_page(void **state) {
+    (void)state;
+    const uint32_t cases[][4] = {/* start, tail, on a GPU, the cut */
+                                 {0, 511, false, 256},
+                                 {0, 511, true, 0},
+                                 {0, 1100, true, 1024},
+                                 {512, 1100, true, 0}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        mr_checkpoint_positions positions = {.tail = cases[i][1]};
+        mr_checkpoints_add_page(&positions, cases[i][0], cases[i][2]);
+        assert_int_equal(positions.fork, cases[i][3]);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_gpu_cuts_only_a_long_raw_prompt_at_its_last_page),
         cmocka_unit_test(a_prompt_gets_checkpoints_only_where_it_pays),
         cmocka_unit_test(an_edit_costs_about_its_distance_with_few_checkpoints),
         cmocka_unit_test(a_long_prompt_takes_only_checkpoints_that_will_stay),

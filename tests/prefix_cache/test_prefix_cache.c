@@ -1,4 +1,5 @@
 /* The prefix cache, in RAM and on disk, through an engine with the built-in model on the CPU. */
+#include "base/os_process.h"
 #include "base/os_shared.h"
 #include "base/os_write.h"
 #include "engine/fixture.h"
@@ -33,7 +34,96 @@ static moraine_tokens begin(size_t length) {
     return tokens;
 }
 
+static moraine_status load_page_slowly(mr_backend *backend, mr_state *state, uint32_t page, const void *from,
+                                       moraine_error *error) {
+    mr_sleep(0.015);
+    return spy_page_load(backend, state, page, from, error);
+}
+
+static bool keep_first_progress(void *user, size_t done, size_t total) {
+    (void)total;
+    answer *a = user;
+    a->result.reused_tokens = a->result.reused_tokens ? a->result.reused_tokens : done + 1;
+    return true;
+}
+
+/* The conversation has six pages, and is in no slot. */
+static void assert_is_restored_between_passes(moraine_tokens *tokens) {
+    const chat c = golden_chat("hello");
+    answer other = {0}, own = {0};
+    moraine_request running = request_for(&c);
+    running.ignore_stop = running.no_drafts = true;
+    running.user = &other;
+    running.on_token = collect_token;
+    moraine_job *jobs[2];
+    assert_ok(moraine_job_start(engine, &running, &jobs[0], &error));
+    while (other.count == 0)
+        moraine_engine_step(engine);
+
+    const size_t old = tokens->count, before = other.count;
+    add_question(tokens, QUESTION);
+    moraine_request request = request_of(tokens);
+    request.user = &own;
+    request.on_token = collect_token;
+    request.progress = keep_first_progress;
+    spy = (spy_counts){0};
+    spy_ops.page_load = load_page_slowly;
+    assert_ok(moraine_job_start(engine, &request, &jobs[1], &error));
+    moraine_engine_step(engine);
+    assert_true(spy.pages_loaded == 4 && spy.checkpoints_loaded == 0 && other.count == before + 1);
+    moraine_job_free(jobs[0]);
+    while (moraine_engine_step(engine))
+        continue;
+    assert_true(spy.pages_loaded == 6 && spy.checkpoints_loaded == 1);
+    assert_int_equal(moraine_job_result(jobs[1])->reused_tokens, old - 2);
+    assert_int_equal(own.result.reused_tokens - 1, old - 2);
+    moraine_job_free(jobs[1]);
+
+    request = request_of(tokens);
+    request.no_cache = true;
+    const answer cold = ask(engine, request, 0);
+    assert_memory_equal(own.tokens, cold.tokens, sizeof own.tokens);
+}
+
 /* ---- In RAM ---- */
+
+static void a_long_conversation_comes_back_between_the_passes_of_others(void **state) {
+    (void)state;
+    open_engine((moraine_options){0});
+    moraine_tokens tokens = begin(5 * MR_PAGE_TOKENS + 10);
+    assert_true(mr_slots_evict_idle(&engine->slots));
+    assert_is_restored_between_passes(&tokens);
+    moraine_tokens_free(&tokens);
+}
+
+/* Each copy of a checkpoint, and each new buffer for one, takes milliseconds with the real model. */
+static void only_its_own_checkpoint_precedes_a_first_token(void **state) {
+    (void)state;
+    open_engine((moraine_options){0});
+    for (moraine_token first = 0; first < 6; first++) {
+        const moraine_token prompt[20] = {100 + first};
+        answer a = {0};
+        const moraine_request request = {.size = sizeof request,
+                                         .prompt = prompt,
+                                         .prompt_count = MR_COUNT(prompt),
+                                         .max_new = 3,
+                                         .ignore_stop = true,
+                                         .no_drafts = true,
+                                         .user = &a,
+                                         .on_token = collect_token};
+        moraine_job *job;
+        spy = (spy_counts){0};
+        assert_ok(moraine_job_start(engine, &request, &job, &error));
+        while (a.count == 0)
+            moraine_engine_step(engine);
+        assert_true(spy.checkpoints_saved == 1 && spy.pages_saved == 0);
+        assert_int_equal(engine->slots.snapshots.spares.count, first ? MR_SPARES - 1 : 0);
+        while (moraine_engine_step(engine))
+            continue;
+        assert_int_equal(spy.checkpoints_saved, first > MR_IDLE_SLOTS ? 2 : 1);
+        moraine_job_free(job);
+    }
+}
 
 static void a_follow_up_finds_its_state_in_place(void **state) {
     (void)state;
@@ -223,6 +313,14 @@ static void a_conversation_survives_a_restart_and_pages_are_written_once(void **
 
     open_engine((moraine_options){.cache_directory = folder, .kv = MORAINE_KV_INT8});
     assert_int_equal(take_turn(&tokens, QUESTION, ANSWER).known_tokens, 0);
+    moraine_tokens_free(&tokens);
+}
+
+static void a_long_conversation_is_read_between_the_passes_of_others(void **state) {
+    (void)state;
+    moraine_tokens tokens = begin_on_disk("parts", 5 * MR_PAGE_TOKENS + 10);
+    restart();
+    assert_is_restored_between_passes(&tokens);
     moraine_tokens_free(&tokens);
 }
 
@@ -420,12 +518,15 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_follow_up_finds_its_state_in_place),
         cmocka_unit_test(a_conversation_comes_back_after_longer_ones),
+        cmocka_unit_test(a_long_conversation_comes_back_between_the_passes_of_others),
+        cmocka_unit_test(only_its_own_checkpoint_precedes_a_first_token),
         cmocka_unit_test(dropping_the_thinking_or_asking_again_loses_nothing),
         cmocka_unit_test(conversations_share_the_pages_of_their_system_prompt),
         cmocka_unit_test(a_prompt_gets_a_checkpoint_at_the_page_where_it_leaves_another),
         cmocka_unit_test(a_cancelled_prompt_serves_only_those_that_agree_to_the_end_of_the_page),
         cmocka_unit_test(a_small_budget_holds_and_costs_only_time),
         cmocka_unit_test(a_conversation_survives_a_restart_and_pages_are_written_once),
+        cmocka_unit_test(a_long_conversation_is_read_between_the_passes_of_others),
         cmocka_unit_test(dropped_thinking_survives_a_restart_and_answers_as_if_cold),
         cmocka_unit_test(two_engines_share_a_folder_and_a_kill_loses_only_the_answer),
         cmocka_unit_test(a_kill_during_a_write_loses_only_that_turn),

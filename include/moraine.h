@@ -484,6 +484,8 @@ typedef struct moraine_request {
     bool untrusted;
     const void *cache_salt; /* only requests with the same bytes here share the prefix cache */
     size_t cache_salt_bytes;
+    /* Sees each token as soon as it is sampled, and returns the one to take: that, or another. */
+    moraine_token (*revise)(void *user, moraine_token token);
 } moraine_request;
 #define MORAINE_REQUEST_INIT                                                                                 \
     { .size = sizeof(moraine_request) }

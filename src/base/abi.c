@@ -19,7 +19,7 @@ ENDS_WITH(moraine_options, vram_reserve);
 ENDS_WITH(moraine_pc, vram);
 ENDS_WITH(moraine_feed, progress);
 ENDS_WITH(moraine_sampling, seed);
-ENDS_WITH(moraine_request, cache_salt_bytes);
+ENDS_WITH(moraine_request, revise);
 
 const char *moraine_version(void) {
     return MORAINE_VERSION;

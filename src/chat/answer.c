@@ -15,6 +15,12 @@ void mr_answer_start(mr_answer *answer, const moraine_model *model, bool thinkin
     };
 }
 
+moraine_token mr_answer_revise(const mr_answer *answer, moraine_token token) {
+    const bool ends = token == answer->turn_end || token == answer->text_end || answer->looping;
+    return ends && answer->events.kind == MR_EVENT_REASONING && answer->think_end >= 0 ? answer->think_end
+                                                                                       : token;
+}
+
 void mr_answer_push(mr_answer *answer, moraine_token token) {
     if (token == answer->turn_end || token == answer->text_end)
         return;
@@ -22,7 +28,10 @@ void mr_answer_push(mr_answer *answer, moraine_token token) {
         mr_text_events_end_reasoning(&answer->events);
         return;
     }
-    mr_text_events_add(&answer->events, mr_token_text(answer->model, token));
+    const mr_text bytes = mr_token_text(answer->model, token);
+    if (answer->events.kind == MR_EVENT_REASONING)
+        answer->looping = mr_loop_guard_take(&answer->loop_guard, bytes, true);
+    mr_text_events_add(&answer->events, bytes);
     mr_text_events_send(&answer->events);
 }
 

@@ -6,15 +6,25 @@ enum { MAX_REPEATS = 256 };
 /* ---- What may come next ---- */
 
 bool mr_turn_is_constrained(const mr_turn *turn) {
-    return turn->structured || turn->tools.call || turn->bans_calls || turn->budget ||
+    return turn->structured || turn->tools.call || turn->bans_calls || turn->thinks ||
            (turn->may_call && turn->single_call);
 }
 
-static const uint64_t *all_but(mr_turn *t, moraine_token first, moraine_token second) {
+static void ban(mr_turn *t, moraine_token token) {
+    t->mask[token / 64] &= ~((uint64_t)1 << token % 64);
+}
+
+static const uint64_t *allowed_in_text(mr_turn *t) {
+    if (!t->bans_calls && !t->must_answer)
+        return NULL;
     memset(t->mask, 0xff, t->vocab->words * sizeof *t->mask);
     t->mask[t->vocab->words - 1] >>= t->vocab->words * 64 - t->vocab->vocabulary;
-    t->mask[first / 64] &= ~((uint64_t)1 << first % 64);
-    t->mask[second / 64] &= ~((uint64_t)1 << second % 64);
+    if (t->bans_calls)
+        ban(t, t->call_start);
+    if (t->must_answer) {
+        ban(t, t->turn_end);
+        ban(t, t->text_end);
+    }
     return t->mask;
 }
 
@@ -39,10 +49,8 @@ const uint64_t *mr_turn_allowed(mr_turn *turn) {
     if (t->forced_count)
         return only(t, false, t->forced[t->forced_count - 1]);
     switch (t->phase) {
-    case THINKING:
-        return t->structured ? all_but(t, t->turn_end, t->text_end) : NULL;
     case TEXT:
-        return t->bans_calls ? all_but(t, t->call_start, t->call_start) : NULL;
+        return allowed_in_text(t);
     case STRUCTURED_START:
         return only(t, t->json != NULL, t->may_call ? t->call_start : -1);
     case JSON:
@@ -139,13 +147,19 @@ static void track_reasoning_call(mr_turn *t, moraine_token token) {
         calls->count = 0;
 }
 
+static bool is_looping(mr_turn *t, mr_text bytes) {
+    return !t->ignore_stop &&
+           (t->repeats >= MAX_REPEATS || mr_loop_guard_take(&t->loop_guard, bytes, t->phase == THINKING));
+}
+
 static void think(mr_turn *t, moraine_token token, mr_text bytes) {
-    bool over_budget = t->budget && t->outcome.reasoning_tokens >= t->budget;
     t->outcome.reasoning_tokens++;
-    if (token == t->think_end && !mr_code_spans_opens_span(t->code_spans)) {
+    if (token == t->think_end && (t->closing || !mr_code_spans_opens_span(t->code_spans))) {
         mr_text_events_end_reasoning(&t->events);
         start_text(t);
-        if (t->structured || over_budget)
+        mr_loop_guard_reset(&t->loop_guard);
+        t->must_answer = t->closing;
+        if (t->structured || t->closing)
             force_blank_line(t);
         return;
     }
@@ -154,7 +168,8 @@ static void think(mr_turn *t, moraine_token token, mr_text bytes) {
     mr_text_events_add(&t->events, bytes);
     for (size_t i = 0; i < bytes.length; i++)
         mr_code_spans_take(&t->code_spans, bytes.data[i]);
-    if (t->outcome.reasoning_tokens == t->budget) {
+    if (!t->closing && (t->outcome.reasoning_tokens == t->budget || is_looping(t, bytes))) {
+        t->closing = true;
         force(t, t->think_end);
         if (!bytes.length || bytes.data[bytes.length - 1] != '\n')
             force(t, t->newline);
@@ -197,6 +212,7 @@ static bool opens_call(const mr_turn *t, moraine_token token) {
 
 /* False if the token breaks a grammar. */
 static bool answer(mr_turn *t, moraine_token token, mr_text bytes) {
+    t->must_answer = false;
     if (t->phase == CALL && t->tools.call &&
         !(token == t->call_end ? mr_matcher_complete(t->matcher) : mr_matcher_accept(t->matcher, bytes)))
         return false;
@@ -221,10 +237,13 @@ static bool answer(mr_turn *t, moraine_token token, mr_text bytes) {
 }
 
 /* A model that ends its turn on a call has meant it, even if it forgot to close its thinking. */
+static bool reasoning_ends_in_call(const mr_turn *t) {
+    const moraine_tokens *calls = &t->reasoning_calls;
+    return calls->count && calls->ids[calls->count - 1] == t->call_end;
+}
+
 static void recover_reasoning_calls(mr_turn *t) {
     const moraine_tokens *calls = &t->reasoning_calls;
-    if (!calls->count || calls->ids[calls->count - 1] != t->call_end)
-        return;
     mr_text_events_end_reasoning(&t->events);
     start_text(t);
     for (size_t i = 0; i < calls->count; i++)
@@ -232,8 +251,8 @@ static void recover_reasoning_calls(mr_turn *t) {
 }
 
 static void take_stop_token(mr_turn *t, moraine_token token) {
-    if (t->phase == STRUCTURED_START || (t->phase == THINKING && t->structured) ||
-        (t->phase == CALL && t->tools.call) || (t->phase == JSON && !mr_matcher_complete(t->matcher))) {
+    if (t->phase == STRUCTURED_START || (t->phase == CALL && t->tools.call) ||
+        (t->phase == JSON && !mr_matcher_complete(t->matcher))) {
         fail(t);
         return;
     }
@@ -241,10 +260,19 @@ static void take_stop_token(mr_turn *t, moraine_token token) {
         recover_reasoning_calls(t);
     if (t->phase == CALL)
         at_boundary(t, MR_AT_TURN_END);
-    bool well_formed = token == t->turn_end && t->phase != THINKING;
+    bool well_formed = token == t->turn_end;
     end(t, MR_ENDING_DONE);
     if (well_formed && t->outcome.ending == MR_ENDING_DONE)
         mr_reply_record_keep(&t->record);
+}
+
+moraine_token mr_turn_revise(mr_turn *turn, moraine_token token) {
+    mr_turn *t = turn;
+    if (t->phase != THINKING || (token != t->turn_end && token != t->text_end) || t->ignore_stop ||
+        reasoning_ends_in_call(t))
+        return token;
+    t->closing = true;
+    return t->think_end;
 }
 
 bool mr_turn_push(mr_turn *turn, moraine_token token) {
@@ -255,6 +283,7 @@ bool mr_turn_push(mr_turn *turn, moraine_token token) {
         fail(t);
         return false;
     }
+    token = mr_turn_revise(t, token);
     bool forced = t->forced_count && t->forced[t->forced_count - 1] == token;
     t->forced_count = forced ? t->forced_count - 1 : 0;
     t->repeats = token == t->last ? t->repeats + 1 : 1;
@@ -268,8 +297,9 @@ bool mr_turn_push(mr_turn *turn, moraine_token token) {
         return t->outcome.ending == MR_ENDING_CUT || t->outcome.ending == MR_ENDING_DONE;
     }
     mr_text bytes = mr_token_text(t->vocab->model, token);
+    const bool thinking = t->phase == THINKING;
     bool valid = true;
-    if (t->phase == THINKING)
+    if (thinking)
         think(t, token, bytes);
     else if (!forced || token == t->call_start) /* the other forced tokens are newlines */
         valid = answer(t, token, bytes);
@@ -278,7 +308,7 @@ bool mr_turn_push(mr_turn *turn, moraine_token token) {
         fail(t);
     else if (t->outcome.ending == MR_ENDING_STOP_STRING)
         end(t, MR_ENDING_STOP_STRING);
-    else if (t->repeats >= MAX_REPEATS && !t->ignore_stop)
+    else if (!thinking && is_looping(t, bytes))
         end(t, MR_ENDING_REPETITION);
     return t->phase != ENDED;
 }

@@ -3,7 +3,8 @@
  * the tokens that may come next, under a JSON format, `tool_choice`, strict tools and the reasoning budget.
  *
  * A turn belongs to one thread at a time, so a connection's thread can make it and the engine's drive it:
- * mr_turn_allowed and mr_turn_push are the `allowed` and `on_token` of a moraine_request. */
+ * mr_turn_allowed, mr_turn_revise and mr_turn_push are a moraine_request's `allowed`, `revise` and
+ * `on_token`. */
 #ifndef MR_CHAT_TURN_H
 #define MR_CHAT_TURN_H
 
@@ -39,8 +40,9 @@ typedef struct mr_rules {
     /* The thinking is closed after this many tokens. If it is 0 and `max_tokens` is 1,024 or more, it is
      * closed in time to keep a quarter of those, and at least 512, for the rest. */
     uint32_t reasoning_budget;
-    uint32_t max_tokens; /* the job's `max_new`, which the engine enforces; 0 if the client set none */
-    bool ignore_stop;    /* as the job's: neither a stop token nor repetition ends the turn */
+    uint32_t default_budget; /* without the former, it is closed no later than this; 0 for no limit */
+    uint32_t max_tokens;     /* the job's `max_new`, which the engine enforces; 0 if the client set none */
+    bool ignore_stop;        /* as the job's: neither a stop token nor repetition ends the turn */
 } mr_rules;
 
 typedef struct mr_turn_setup {
@@ -58,7 +60,7 @@ typedef enum mr_ending {
     MR_ENDING_CUT,         /* from outside, or not yet: the job's result says why */
     MR_ENDING_DONE,        /* the model ended it; with `calls`, it waits for their results */
     MR_ENDING_STOP_STRING, /* see `stop` */
-    MR_ENDING_REPETITION,  /* one token 256 times; report it as the length limit */
+    MR_ENDING_REPETITION,  /* a loop outside the thinking; report it as the length limit */
     MR_ENDING_FAILED,      /* see `error` */
 } mr_ending;
 
@@ -80,8 +82,11 @@ void mr_turn_free(mr_turn *turn);
 bool mr_turn_is_constrained(const mr_turn *turn);
 /* A bit for each token that may come next, valid until the next call; NULL if all may. */
 const uint64_t *mr_turn_allowed(mr_turn *turn);
-/* Takes every token, stop tokens too. Returns false if the job must be cancelled: at a stop string, at
- * repetition and at a failure. The outcome then overrides the job's result. */
+/* The token to take for one that was sampled. A stop token inside the thinking would leave the turn without
+ * an answer, so it becomes </think>, unless the thinking ends in a call. */
+moraine_token mr_turn_revise(mr_turn *turn, moraine_token token);
+/* Takes every token, revised if need be, stop tokens too. Returns false if the job must be cancelled: at a
+ * stop string, at repetition and at a failure. The outcome then overrides the job's result. */
 bool mr_turn_push(mr_turn *turn, moraine_token token);
 /* Call it when the job has ended, for whatever reason. Gives the events that were held back. */
 void mr_turn_finish(mr_turn *turn);

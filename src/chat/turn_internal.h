@@ -4,6 +4,7 @@
 
 #include "chat/call_parser.h"
 #include "chat/code_spans.h"
+#include "chat/loop_guard.h"
 #include "chat/reply_record.h"
 #include "chat/stops.h"
 #include "grammar/trie.h"
@@ -31,7 +32,7 @@ struct mr_turn {
     mr_tools tools;
     const mr_grammar_value *json; /* NULL if the text is free */
     bool structured;              /* JSON or a call is required */
-    bool may_call, bans_calls, single_call, ignore_stop;
+    bool thinks, may_call, bans_calls, single_call, ignore_stop;
     uint32_t budget; /* of reasoning tokens; 0 for none */
 
     phase phase;
@@ -44,6 +45,9 @@ struct mr_turn {
     moraine_tokens reasoning_calls;       /* from the last run of calls inside the thinking on */
     moraine_token forced[CLOSING_TOKENS]; /* the next one is last */
     uint32_t forced_count;
+    bool closing;     /* the thinking is being closed for the model */
+    bool must_answer; /* and it may not stop before its first token of text */
+    mr_loop_guard loop_guard;
     moraine_token last;
     uint32_t repeats;
     uint64_t *mask;

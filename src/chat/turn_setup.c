@@ -52,9 +52,12 @@ static moraine_status compile_json(mr_turn *t, const mr_rules *rules, moraine_er
 }
 
 static uint32_t reasoning_budget(const mr_rules *rules) {
-    if (rules->reasoning_budget || rules->max_tokens < 1024)
+    if (rules->reasoning_budget)
         return rules->reasoning_budget;
-    return rules->max_tokens - MR_MAX(rules->max_tokens / 4, 512U) - CLOSING_TOKENS;
+    if (rules->max_tokens < 1024)
+        return rules->default_budget;
+    const uint32_t room = rules->max_tokens - MR_MAX(rules->max_tokens / 4, 512U) - CLOSING_TOKENS;
+    return rules->default_budget ? MR_MIN(rules->default_budget, room) : room;
 }
 
 static moraine_status take_rules(mr_turn *t, const mr_turn_setup *setup, moraine_error *error) {
@@ -74,7 +77,8 @@ static moraine_status take_rules(mr_turn *t, const mr_turn_setup *setup, moraine
     t->bans_calls = !t->may_call && (t->tools.count || (prompt && prompt->kept_tools));
     t->single_call = rules->single_call || rules->tool_choice == MR_TOOLS_NAMED;
     t->ignore_stop = rules->ignore_stop;
-    t->budget = prompt && prompt->thinking ? reasoning_budget(rules) : 0;
+    t->thinks = prompt && prompt->thinking;
+    t->budget = t->thinks ? reasoning_budget(rules) : 0;
     return MORAINE_OK;
 }
 
@@ -102,7 +106,10 @@ moraine_status mr_turn_new(const mr_turn_setup *setup, mr_turn **turn, moraine_e
     mr_turn *t = calloc(1, sizeof *t);
     if (!t)
         return mr_fail_memory(error, "an answer");
-    *t = (mr_turn){.vocab = setup->vocab, .handler = setup->handler, .user = setup->user, .last = -1};
+    t->vocab = setup->vocab;
+    t->handler = setup->handler;
+    t->user = setup->user;
+    t->last = -1;
     errno = 0;
     moraine_status status = prepare(t, setup, error);
     if (status == MORAINE_ERROR_ARGUMENT &&

@@ -165,6 +165,8 @@ bool mr_job_sample(moraine_job *job, const float *logits) {
         mr_job_fail(job, &error);
         return false;
     }
+    if (request->revise)
+        token = request->revise(request->user, token);
     /* The state that the pass leaves has not processed this token. */
     const bool unaligned = request->untrusted && job->unmasked_run < MIN_UNMASKED_RUN;
     job->slot->seq.unaligned_from = unaligned ? (uint32_t)request->prompt_count : 0;

@@ -133,6 +133,10 @@ static void start_mask(mr_task *task) {
     }
 }
 
+static moraine_token revise(void *user, moraine_token token) {
+    return mr_turn_revise(((mr_task *)user)->turn, token);
+}
+
 static bool on_token(void *user, moraine_token token) {
     mr_task *task = user;
     atomic_store(&task->phase, MR_PHASE_DECODE);
@@ -159,6 +163,7 @@ static bool on_token(void *user, moraine_token token) {
 moraine_status mr_task_start(mr_task *task, moraine_engine *engine, moraine_error *error) {
     moraine_request request = task->request;
     request.user = task;
+    request.revise = revise;
     request.on_token = on_token;
     request.progress = on_progress;
     request.allowed = mr_turn_is_constrained(task->turn) ? on_allowed : NULL;

@@ -305,7 +305,8 @@ static void raw_text_and_prefills_keep_their_newlines(void **state) {
     expect(plain, (mr_rules){0}, "\na\n", "[T]a\n");
 }
 
-/* Says `word` as long as it may, and else the first token that is allowed. Returns the count of reasoning. */
+/* Says letters at random as long as it may, and else the first token that is allowed. Returns the count of
+ * reasoning. */
 static uint32_t think_on(mr_rules rules, uint32_t tokens, const char *log_end) {
     scene s;
     moraine_tokens words = tokens_of("ab", 1);
@@ -313,7 +314,7 @@ static uint32_t think_on(mr_rules rules, uint32_t tokens, const char *log_end) {
     open_scene(&s, thinking, rules);
     for (uint32_t i = 0; i < tokens; i++) {
         const uint64_t *mask = mr_turn_allowed(s.turn);
-        moraine_token token = mask ? 0 : words.ids[i % 2];
+        moraine_token token = mask ? 0 : words.ids[i < 4 ? i % 2 : mr_random_at(1, i) % 2];
         while (!mask_has(mask, token))
             token++;
         mr_buffer_append(&said, mr_token_text(pico, token));
@@ -336,16 +337,62 @@ static void the_budget_closes_the_thinking(void **state) {
     assert_in_range(think_on((mr_rules){.max_tokens = 4000}, 4000, "\n</think>\n\n"), 2996, 2999);
     assert_int_equal(think_on((mr_rules){.max_tokens = 1024, .reasoning_budget = 900}, 1024, "</think>"),
                      902);
+    assert_int_equal(think_on((mr_rules){.default_budget = 3}, 12, "aba\n</think>\n\n"), 5);
+    assert_int_equal(think_on((mr_rules){.default_budget = 3, .reasoning_budget = 6}, 12, "</think>"), 8);
+    assert_in_range(think_on((mr_rules){.default_budget = 900, .max_tokens = 1024}, 1024, "</think>"), 508,
+                    511);
     assert_int_equal(
         expect(thinking, (mr_rules){.reasoning_budget = 9}, "a</think>b" STOP, "[R]a[T]b").reasoning_tokens,
         2);
+}
+
+static void a_stop_token_inside_the_thinking_only_closes_it(void **state) {
+    (void)state;
+    static const struct {
+        const char *chat, *thought, *answer, *log;
+        bool json;
+    } cases[] = {
+        {thinking, "Hm.\n" STOP, "Yes.", "[R]Hm.[T]Yes.", false},
+        {thinking, STOP, "Yes.", "[T]Yes.", false},
+        {thinking, "Use `<|endoftext|>", "Yes.", "[R]Use `[T]Yes.", false},
+        {thinking, "Hm." STOP, "{}", "[R]Hm.[T]{}", true},
+        {thinking_with_tools, "<tool_call>" STOP, CALL("g", ""), "[R]<tool_call>[C]g[A]{}[END]", false},
+    };
+    for (size_t i = 0; i < MR_COUNT(cases); i++) {
+        scene s;
+        open_scene(&s, cases[i].chat, (mr_rules){.json = cases[i].json});
+        assert_true(say(&s, cases[i].thought, 0) && say(&s, "\n\n", 0));
+        assert_false(say(&s, STOP, 0));
+        assert_true(say(&s, cases[i].answer, 0) && say(&s, STOP, 0));
+        assert_string_equal(scene_log(&s), cases[i].log);
+        assert_int_equal(mr_turn_outcome(s.turn)->ending, MR_ENDING_DONE);
+        scene_close(&s);
+    }
+}
+
+static void a_loop_closes_the_thinking_and_ends_the_text(void **state) {
+    (void)state;
+    static const char *const phrases[] = {"Wait, let me check that again. ", "!"};
+    for (size_t i = 0; i < MR_COUNT(phrases); i++) {
+        scene s;
+        open_scene(&s, thinking, (mr_rules){0});
+        int times = 0;
+        while (say(&s, phrases[i], 1))
+            assert_in_range(++times, 1, 256);
+        assert_true(say(&s, "\n</think>\n\n", 0) && say(&s, "Yes.", 0));
+        assert_contains(scene_log(&s), "[T]Yes.");
+        for (times = 0; mr_turn_outcome(s.turn)->ending == MR_ENDING_CUT; times++)
+            assert_true(say(&s, phrases[i], 1) && times < 1100);
+        assert_int_equal(mr_turn_outcome(s.turn)->ending, MR_ENDING_REPETITION);
+        scene_close(&s);
+    }
 }
 
 static void repetition_ends_the_turn(void **state) {
     (void)state;
     for (int ignore = 0; ignore < 2; ignore++) {
         scene s;
-        open_scene(&s, thinking, (mr_rules){.ignore_stop = ignore});
+        open_scene(&s, plain, (mr_rules){.ignore_stop = ignore});
         for (int i = 1; i < 2 * 256; i++)
             assert_int_equal(mr_turn_push(s.turn, 40 + (i >= 256)), ignore || i < 511);
         assert_int_equal(mr_turn_push(s.turn, moraine_token_find(pico, STOP)), ignore);
@@ -360,7 +407,7 @@ static void the_mask_enforces_the_tool_choice(void **state) {
                    named = {.tool_choice = MR_TOOLS_NAMED, .tool_name = mr_text_of("g")},
                    single = {.single_call = true}, json = {.json = true};
     expect_refusal(thinking_with_tools, none, "<tool_call></think>a", "<tool_call>");
-    expect_refusal(thinking_with_tools, required, "Hm.", STOP);
+    expect_refusal(thinking_with_tools, required, "Hm." STOP "\n\n", STOP);
     expect_refusal(thinking_with_tools, required, "Hm.\n</think>\n\n", "Hello");
     expect_refusal(with_tools, required, "", STOP);
     expect_refusal(with_tools, required, "<tool_call>\n<function=", "h");
@@ -481,6 +528,8 @@ int main(void) {
         cmocka_unit_test(stop_strings_end_the_text),
         cmocka_unit_test(raw_text_and_prefills_keep_their_newlines),
         cmocka_unit_test(the_budget_closes_the_thinking),
+        cmocka_unit_test(a_stop_token_inside_the_thinking_only_closes_it),
+        cmocka_unit_test(a_loop_closes_the_thinking_and_ends_the_text),
         cmocka_unit_test(repetition_ends_the_turn),
         cmocka_unit_test(the_mask_enforces_the_tool_choice),
         cmocka_unit_test(a_token_outside_the_mask_is_a_failure),

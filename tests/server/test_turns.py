@@ -4,9 +4,19 @@ The requests have the forms that Claude Code and Codex send."""
 
 import base64
 import json
+import os
+import subprocess
+import sys
+import tempfile
 import unittest
+from pathlib import Path
 
-from running import APIS, CHAT, HELLO, MESSAGES, RESPONSES, ServerTest, ask, text_of, user
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "tests" / "tools"))
+
+from gguf_reader import read_file  # noqa: E402
+from random_model import write_file  # noqa: E402
+from running import APIS, CHAT, HELLO, MESSAGES, RESPONSES, ServerTest, ask, text_of, user  # noqa: E402
 
 CHAT_APIS = (CHAT, RESPONSES, MESSAGES)
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -147,6 +157,49 @@ class Requests(ServerTest):
         self.refused(400, "runs none", RESPONSES, ask(RESPONSES, tools=[{"type": "web_search"}]))
         choice = {"type": "tool", "name": "web_search"}
         self.refused(400, "web_search", MESSAGES, ask(MESSAGES, tools=[hosted, FORECAST], tool_choice=choice))
+
+
+def write_slipping_pico(path):
+    """With two rows of its head swapped, pico ends its turn where it would close its thinking."""
+    (keys, tensors), (_, more) = (read_file(shard) for shard in sorted((ROOT / "models" / "pico").glob("pico-*.gguf")))
+    tensors += more
+    tokens = keys["tokenizer.ggml.tokens"][1]
+    index, head = next((i, tensor) for i, tensor in enumerate(tensors) if tensor.name == "output.weight")
+    size = len(head.data) // head.dims[1]
+    rows = [head.data[at : at + size] for at in range(0, len(head.data), size)]
+    a, b = tokens.index("</think>"), tokens.index("<|im_end|>")
+    rows[a], rows[b] = rows[b], rows[a]
+    tensors[index] = head._replace(data=b"".join(rows))
+    write_file(path, {key: value for key, value in keys.items() if not key.startswith("split.")}, tensors)
+
+
+class Slips(ServerTest):
+    @classmethod
+    def setUpClass(cls):
+        cls.model = Path(cls.enterClassContext(tempfile.TemporaryDirectory())) / "slipping.gguf"
+        write_slipping_pico(cls.model)
+        cls.arguments = (cls.model,)
+        super().setUpClass()
+
+    def test_an_end_of_turn_inside_the_thinking_only_closes_it(self):
+        for api in CHAT_APIS:
+            body = chat(api, [user("Hello!")], enable_thinking=True, max_tokens=60)
+            self.assertRegex(text_of(api, self.server.ok(api, body)), f"^{HELLO}")
+            self.assertRegex(text_of(api, self.server.ok(api, body | {"json_schema": {"const": 7}})), "^7")
+        command = [
+            os.environ["MORAINE"],
+            "run",
+            self.model,
+            "--devices",
+            "cpu",
+            "--temperature",
+            "0",
+            "--max-new",
+            "60",
+        ]
+        environment = {"MORAINE_HOME": self.server.folder.name}
+        answer = subprocess.run([*command, "-p", "Hello!"], env=environment, input=b"", capture_output=True, check=True)
+        self.assertRegex(answer.stdout.decode(), f"^{HELLO}")
 
 
 if __name__ == "__main__":

@@ -52,6 +52,10 @@ static void start_answer(reply *r, bool thinking) {
     mr_answer_start(&r->answer, r->setup->model, thinking, r->setup->json ? collect_event : stream_event, r);
 }
 
+static moraine_token revise(void *user, moraine_token token) {
+    return mr_answer_revise(&((reply *)user)->answer, token);
+}
+
 static bool on_token(void *user, moraine_token token) {
     reply *r = user;
     /* A prompt of raw tokens may leave it to the model to open its thinking. */
@@ -131,6 +135,7 @@ static moraine_status generate(reply *r, const moraine_tokens *prompt, const mor
     request.sampling = &setup->sampling;
     request.max_new = setup->max_new;
     request.user = r;
+    request.revise = revise;
     request.on_token = on_token;
     request.progress = on_progress;
     start_answer(r, setup->thinking);

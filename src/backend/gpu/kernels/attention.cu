@@ -348,6 +348,7 @@ MR_DEVICE void add_values(const DenseShared &shared, Tile (&sums)[QUERIES / 16][
     }
     MR_UNROLL
     for (int half = 0; half < KEYS / 16; half++) {
+        schedule_barrier();
         const uint16_t *from = &shared.kv[VALUE][column / SLICE][16 * half][column % SLICE];
         const FragmentB values[] = {load_b_transposed(from, SLICE_STRIDE),
                                     load_b_transposed(from + 16, SLICE_STRIDE)};

@@ -13,6 +13,7 @@ enum { LONGEST_WORD = 8 };
 void mr_arguments_start(mr_arguments *arguments, const mr_tool *tool) {
     arguments->tool = tool;
     arguments->count = 0;
+    arguments->json.length = 0;
 }
 
 void mr_arguments_finish(mr_arguments *arguments) {

@@ -4,6 +4,7 @@
 #include "chat/history.h"
 #include "chat/markers.h"
 #include "grammar/call_tags.h"
+#include "grammar/validator.h"
 
 /* ---- Reading the held bytes ---- */
 
@@ -114,12 +115,22 @@ static void send(mr_call_parser *p, mr_chat_event_kind kind, mr_text text) {
     p->handler(p->user, &(mr_chat_event){kind, text, p->begun - 1});
 }
 
-void mr_call_parser_send(mr_call_parser *parser) {
-    if (parser->part == MR_CALL_VALUE)
-        mr_arguments_stream(&parser->arguments);
+/* The schema that the arguments must be checked against before anyone sees them, or NULL. */
+static json_object *schema_to_check(const mr_call_parser *p) {
+    return p->arguments.tool ? p->arguments.tool->schema : NULL;
+}
+
+static void send_arguments(mr_call_parser *parser) {
     if (parser->arguments.json.length && !mr_call_parser_failed(parser))
         send(parser, MR_EVENT_ARGUMENTS, mr_buffer_text(&parser->arguments.json));
     parser->arguments.json.length = 0;
+}
+
+void mr_call_parser_send(mr_call_parser *parser) {
+    if (parser->part == MR_CALL_VALUE)
+        mr_arguments_stream(&parser->arguments);
+    if (!schema_to_check(parser))
+        send_arguments(parser);
 }
 
 static bool ends_in(mr_text text, const char *tag, bool at_line_start) {
@@ -226,7 +237,12 @@ mr_call_state mr_call_parser_boundary(mr_call_parser *parser, mr_boundary bounda
         mr_call_parser_cut(parser);
         return MR_CALL_MALFORMED;
     }
-    mr_call_parser_send(parser);
+    if (schema_to_check(parser) &&
+        !mr_schema_accepts(schema_to_check(parser), mr_buffer_text(&parser->arguments.json))) {
+        mr_call_parser_cut(parser);
+        return MR_CALL_INVALID;
+    }
+    send_arguments(parser);
     send(parser, MR_EVENT_CALL_END, mr_text_of(""));
     parser->part = MR_CALL_HEADER;
     return MR_CALL_COMPLETE;

@@ -34,6 +34,7 @@ typedef enum mr_call_state {
     MR_CALL_INCOMPLETE,
     MR_CALL_COMPLETE,
     MR_CALL_MALFORMED, /* `raw` is ordinary text after all */
+    MR_CALL_INVALID,   /* it has ended, but was cut since its arguments do not fit the tool's schema */
 } mr_call_state;
 
 void mr_call_parser_open(mr_call_parser *parser);

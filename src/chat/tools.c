@@ -131,6 +131,11 @@ static moraine_status read_tools(mr_arena *arena, json_object *definitions, mr_t
     return MORAINE_OK;
 }
 
+void mr_tools_free(mr_tools *tools) {
+    for (size_t i = 0; i < tools->count; i++)
+        json_object_put(tools->list[i].schema);
+}
+
 const mr_tool *mr_tools_find(const mr_tools *tools, mr_text name) {
     return bsearch(&name, tools->list, tools->count, sizeof *tools->list, mr_text_compare);
 }
@@ -186,8 +191,14 @@ static moraine_status constrain(mr_arena *arena, mr_tool *tool, json_object *sch
                        "tools[%zu] needs a name of 1 to %d bytes, without < or >", tool->index,
                        MR_NAME_BYTES);
     snprintf(name, sizeof name, "the schema of tool `%s`", tool->name.data);
-    if (tool->strict && schema)
-        return mr_grammar_compile(arena, schema, MR_STYLE_CALL, name, &tool->arguments, error);
+    if (tool->strict && schema) {
+        bool partial = false;
+        MR_TRY(
+            mr_grammar_compile_partly(arena, schema, MR_STYLE_CALL, name, &tool->arguments, &partial, error));
+        tool->schema = partial ? json_object_get(schema) : NULL;
+        if (tool->arguments)
+            return MORAINE_OK;
+    }
     mr_buffer text = {0};
     json_object *outline = NULL;
     write_outline(&text, tool, schema);

@@ -19,6 +19,7 @@ typedef struct mr_tool {
     size_t parameter_count;
     unsigned other_types;              /* of parameters that it does not list */
     const mr_grammar_value *arguments; /* NULL unless calls are constrained, and this tool may be called */
+    struct json_object *schema;        /* of a strict tool, if `arguments` is only part of it; else NULL */
 } mr_tool;
 
 typedef struct mr_tools {
@@ -31,6 +32,8 @@ typedef struct mr_tools {
  * strict has the right names and types, and all that is required. */
 moraine_status mr_tools_make(mr_arena *arena, struct json_object *definitions, const mr_rules *rules,
                              mr_tools *tools, moraine_error *error);
+/* Releases the schemas, after a failure too. All else is the arena's. */
+void mr_tools_free(mr_tools *tools);
 /* These two return NULL for an unknown name. `tool` may be NULL. */
 const mr_tool *mr_tools_find(const mr_tools *tools, mr_text name);
 const mr_parameter *mr_tool_parameter(const mr_tool *tool, mr_text name);

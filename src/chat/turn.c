@@ -185,14 +185,15 @@ static void open_call(mr_turn *t) {
         mr_matcher_start(t->matcher, t->tools.call, 0);
 }
 
-/* Returns whether the token completes the call. */
+/* Returns whether the token was the call's end, and so is no text. */
 static bool at_boundary(mr_turn *t, mr_boundary boundary) {
     mr_call_state state = mr_call_parser_boundary(&t->calls, boundary);
-    if (state == MR_CALL_MALFORMED)
+    const bool as_text = state == MR_CALL_MALFORMED || (state == MR_CALL_INVALID && !t->structured);
+    if (as_text)
         call_to_text(t);
-    else if (state == MR_CALL_COMPLETE)
+    else if (state != MR_CALL_INCOMPLETE)
         t->phase = t->structured || t->single_call ? AFTER_CALL : TEXT;
-    return state == MR_CALL_COMPLETE;
+    return !as_text && state != MR_CALL_INCOMPLETE;
 }
 
 static void take_call_bytes(mr_turn *t, mr_text bytes) {

@@ -72,9 +72,9 @@ typedef struct mr_outcome {
     moraine_error error;
 } mr_outcome;
 
-/* Keeps only `vocab`, `memo` and `user`: the chat, the prompt, the rules and their JSON may be freed. Fails
- * with MORAINE_ERROR_ARGUMENT, naming the field, if the rules cannot be met or a schema cannot be
- * enforced. */
+/* Keeps only `vocab`, `memo` and `user`: the chat, the prompt, the rules and their JSON may be freed. It may
+ * count a reference to a tool's schema, so the thread that owns the JSON must free the turn. Fails with
+ * MORAINE_ERROR_ARGUMENT, naming the field, if the rules cannot be met or a schema cannot be enforced. */
 moraine_status mr_turn_new(const mr_turn_setup *setup, mr_turn **turn, moraine_error *error);
 void mr_turn_free(mr_turn *turn);
 

@@ -129,6 +129,7 @@ void mr_turn_free(mr_turn *turn) {
     mr_call_parser_free(&turn->calls);
     moraine_tokens_free(&turn->reasoning_calls);
     mr_matcher_free(turn->matcher);
+    mr_tools_free(&turn->tools);
     mr_arena_free(&turn->arena);
     free(turn->mask);
     free(turn);

@@ -22,6 +22,7 @@ typedef struct mr_compiler {
     struct mr_pending_value *first, *last;
     struct mr_exclusion *exclusions;
     const char *name;
+    bool *partial; /* as in mr_grammar_compile_partly; NULL if all must be enforced */
     moraine_status status;
     moraine_error *error;
 } mr_compiler;

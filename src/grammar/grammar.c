@@ -257,14 +257,23 @@ static void drop_impossible_shapes(mr_grammar_value *value) {
     }
 }
 
-static void check_exclusion(mr_compiler *c, const mr_exclusion *e) {
+static bool may_overlap(mr_compiler *c, const mr_exclusion *e) {
     unsigned types = mr_schema_types(mr_keyword(e->schema, "type"));
     for (size_t i = 0; i < e->count && c->status == MORAINE_OK; i++)
         for (size_t j = 0; j < i && mr_compiler_work(c, 1); j++)
             if (!mr_values_exclude(c->arena, e->branches[i], e->branches[j], types) && mr_compiler_work(c, 1))
-                mr_compiler_refuse(
-                    c, e->schema, "oneOf",
-                    "has branches that may overlap: use anyOf, or give each a required constant");
+                return true;
+    return false;
+}
+
+static void check_exclusion(mr_compiler *c, const mr_exclusion *e) {
+    if (!may_overlap(c, e))
+        return;
+    if (c->partial)
+        *c->partial = true;
+    else
+        mr_compiler_refuse(c, e->schema, "oneOf",
+                           "has branches that may overlap: use anyOf, or give each a required constant");
 }
 
 static const mr_grammar_value *compile(mr_compiler *c, mr_style style) {
@@ -276,6 +285,10 @@ static const mr_grammar_value *compile(mr_compiler *c, mr_style style) {
         drop_impossible_shapes(&pending->value);
     for (const mr_exclusion *e = c->exclusions; e; e = e->next)
         check_exclusion(c, e);
+    if (c->status == MORAINE_OK && style == MR_STYLE_CALL && root->shape_count > 1 && c->partial) {
+        *c->partial = true;
+        return NULL;
+    }
     if (c->status == MORAINE_OK && style == MR_STYLE_CALL && root->shape_count != 1)
         c->status = mr_fail(c->error, MORAINE_ERROR_ARGUMENT,
                             "%s must describe one kind of object, and one that can exist", c->name);
@@ -287,6 +300,12 @@ static const mr_grammar_value *compile(mr_compiler *c, mr_style style) {
 
 moraine_status mr_grammar_compile(mr_arena *arena, json_object *schema, mr_style style, const char *name,
                                   const mr_grammar_value **value, moraine_error *error) {
+    return mr_grammar_compile_partly(arena, schema, style, name, value, NULL, error);
+}
+
+moraine_status mr_grammar_compile_partly(mr_arena *arena, json_object *schema, mr_style style,
+                                         const char *name, const mr_grammar_value **value, bool *partial,
+                                         moraine_error *error) {
     mr_compiler c = {
         .arena = arena,
         .root = schema,
@@ -294,9 +313,10 @@ moraine_status mr_grammar_compile(mr_arena *arena, json_object *schema, mr_style
         .made = json_object_new_object(),
         .owned = json_object_new_array(),
         .name = name,
+        .partial = partial,
         .error = error,
     };
-    c.status = c.paths && c.made && c.owned ? mr_schema_check(arena, schema, name, c.paths, error)
+    c.status = c.paths && c.made && c.owned ? mr_schema_check(arena, schema, name, c.paths, partial, error)
                                             : mr_fail_memory(error, "a schema");
     *value = c.status == MORAINE_OK ? compile(&c, style) : NULL;
     json_object_put(c.paths);

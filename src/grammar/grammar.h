@@ -1,10 +1,11 @@
 /* Constrained decoding (structured output, guided decoding): before each token is sampled, a mask leaves only
  * the tokens that keep the text within a grammar. Here a grammar is a compiled JSON Schema; there is no GBNF.
  *
- *     schema.h      checks a schema, and refuses what cannot be enforced
+ *     schema.h      checks a schema, and finds what cannot be enforced
  *     grammar.c     compiles it, with shapes.c; patterns become DFAs (regex.h, dfa.h)
  *     stacks.h      follows the grammar a byte at a time, as a pushdown automaton
  *     matcher.h     caches those steps, and walks the vocabulary's trie (vocab_trie.h) for a mask
+ *     validator.h   checks the finished text, where the grammar is only part of the schema
  *
  * In a compiled grammar, references, intersections and nested choices are gone. A value is a choice of
  * shapes. A shape is one alternative: a set of literals (words), a number, a string, an array or an object,
@@ -75,6 +76,11 @@ struct mr_grammar_value {
  * call has one shape. */
 moraine_status mr_grammar_compile(mr_arena *arena, struct json_object *schema, mr_style style,
                                   const char *name, const mr_grammar_value **value, moraine_error *error);
+/* The same, but what cannot be enforced sets `*partial` and is left to validator.h: the grammar then allows
+ * more than the schema does. `*value` is NULL for a call whose arguments have several shapes. */
+moraine_status mr_grammar_compile_partly(mr_arena *arena, struct json_object *schema, mr_style style,
+                                         const char *name, const mr_grammar_value **value, bool *partial,
+                                         moraine_error *error);
 /* A choice of `count` words, whose entries are reordered and kept. NULL if the arena is full. */
 const mr_grammar_value *mr_grammar_of_words(mr_arena *arena, mr_word *entries, uint32_t count);
 

@@ -124,6 +124,7 @@ typedef struct checker {
     json_object *waiting; /* a list of parts */
     json_object *visited; /* a table: true once a schema is done */
     const char *name;
+    bool *partial; /* may be NULL */
     moraine_error *error;
 } checker;
 
@@ -208,6 +209,13 @@ static bool all_strings(json_object *list) {
 
 static const char unsupported[] = "is not supported: remove it, or check it after the answer";
 
+static moraine_status cannot_enforce(const checker *c, json_object *schema, const char *keyword) {
+    if (!c->partial)
+        return refuse(c, schema, keyword, unsupported);
+    *c->partial = true;
+    return MORAINE_OK;
+}
+
 /* What is wrong with a value that holds no schemas, or NULL. */
 static const char *problem_of(form f, json_object *value) {
     unsigned type = mr_type_of(value);
@@ -257,7 +265,7 @@ static moraine_status check_keyword(checker *c, json_object *schema, const char 
     if (!strncmp(keyword, "x-", 2))
         return MORAINE_OK;
     if (!find_form(keyword, &f))
-        return refuse(c, schema, keyword, unsupported);
+        return cannot_enforce(c, schema, keyword);
     if (f == REFERENCE)
         return check_reference(c, schema, chain + 1);
     if (f == PROPERTIES)
@@ -267,6 +275,8 @@ static moraine_status check_keyword(checker *c, json_object *schema, const char 
     if (f == PART || f == ITEMS)
         return check_child(c, schema, keyword, "", value, 0);
     const char *problem = problem_of(f, value);
+    if (problem == unsupported)
+        return cannot_enforce(c, schema, keyword);
     return problem ? refuse(c, schema, keyword, problem) : MORAINE_OK;
 }
 
@@ -291,10 +301,10 @@ static moraine_status check_schema(checker *c, json_object *schema, unsigned cha
 }
 
 moraine_status mr_schema_check(mr_arena *arena, json_object *root, const char *name, json_object *paths,
-                               moraine_error *error) {
+                               bool *partial, moraine_error *error) {
     if (!is_schema(root))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s must be a JSON Schema, which is an object", name);
-    checker c = {arena, root, paths, json_object_new_array(), json_object_new_object(), name, error};
+    checker c = {arena, root, paths, json_object_new_array(), json_object_new_object(), name, partial, error};
     moraine_status status =
         c.waiting && c.visited ? name_schema(&c, root, "#") : mr_fail_memory(error, "a schema");
     if (status == MORAINE_OK)

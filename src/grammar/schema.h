@@ -24,9 +24,9 @@ typedef struct mr_address_key {
 
 mr_address_key mr_key_of(const void *address);
 
-/* Refuses all that can be reached from `root` and cannot be enforced. Fills the object `paths` with the JSON
- * pointer of each schema, under the key of its address. */
+/* Refuses all that can be reached from `root` and cannot be enforced. With `partial`, such keywords set that
+ * instead. Fills the object `paths` with the JSON pointer of each schema, under the key of its address. */
 moraine_status mr_schema_check(mr_arena *arena, json_object *root, const char *name, json_object *paths,
-                               moraine_error *error);
+                               bool *partial, moraine_error *error);
 
 #endif

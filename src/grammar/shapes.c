@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "grammar/call_tags.h"
 #include "grammar/compiler.h"
+#include "grammar/validator.h"
 
 #include <json-c/json.h>
 #include <math.h>
@@ -65,6 +66,8 @@ static mr_shape number_shape(mr_compiler *c, const mr_schemas *all, unsigned typ
     return shape;
 }
 
+enum { PATTERN_WORK = 10000 }; /* of one that is left to the validator */
+
 /* A schema has two: its `pattern`, and that of its `format`. */
 static mr_text pattern_at(const mr_schemas *all, uint32_t index) {
     json_object *schema = all->list[index / 2];
@@ -85,7 +88,10 @@ static const mr_dfa *make_automaton(mr_compiler *c, const mr_schemas *all, const
             problem = mr_regex_add(regex, pattern_at(all, blamed = i));
     const mr_dfa *made =
         problem || mr_regex_add(regex, mr_text_of(length)) ? NULL : mr_dfa_make(c->arena, regex);
-    if (!made)
+    if (!made && c->partial && mr_compiler_work(c, PATTERN_WORK) &&
+        mr_pattern_is_valid(pattern_at(all, blamed)))
+        *c->partial = true;
+    else if (!made)
         mr_compiler_refuse(c, all->list[blamed / 2], blamed % 2 ? "format" : "pattern",
                            problem ? problem : "is too large to enforce");
     free(regex);
@@ -284,11 +290,16 @@ static void collect_names(mr_compiler *c, const mr_schemas *all, json_object *na
 static const mr_grammar_value *member_value(mr_compiler *c, const mr_schemas *all, const char *name,
                                             bool in_call) {
     mr_schemas member = {0};
+    bool open = false;
     for (uint32_t i = 0; i < all->count && mr_compiler_work(c, 10); i++) {
         json_object *named = name ? mr_keyword(mr_keyword(all->list[i], "properties"), name) : NULL;
-        mr_schemas_add(c, &member, named ? named : mr_keyword(all->list[i], "additionalProperties"));
+        /* Which members are additional to patterns is left to the validator. */
+        const bool has_patterns = mr_keyword(all->list[i], "patternProperties");
+        open |= has_patterns;
+        if (named || !has_patterns)
+            mr_schemas_add(c, &member, named ? named : mr_keyword(all->list[i], "additionalProperties"));
     }
-    if (in_call && !name && !member.count)
+    if (in_call && !name && !member.count && !open)
         return NULL;
     return mr_compiler_value(c, &member, in_call ? MR_STYLE_PARAMETER : MR_STYLE_JSON);
 }
@@ -347,7 +358,9 @@ static void add_object(mr_compiler *c, mr_pending_value *pending, const mr_schem
 
 static unsigned types_of(json_object *schema) {
     bool is_false = json_object_is_type(schema, json_type_boolean) && !json_object_get_boolean(schema);
-    return is_false || mr_keyword(schema, "not") ? 0 : mr_schema_types(mr_keyword(schema, "type"));
+    json_object *negated = mr_keyword(schema, "not");
+    is_false |= json_object_is_type(negated, json_type_object) && !json_object_object_length(negated);
+    return is_false ? 0 : mr_schema_types(mr_keyword(schema, "type"));
 }
 
 void mr_shapes_add(mr_compiler *c, mr_pending_value *pending, const mr_schemas *schemas) {

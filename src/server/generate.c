@@ -99,6 +99,7 @@ static bool prepare(mr_generation *g, uint32_t context) {
     g->sampling = mr_query_sampling(query, query->raw || g->prompt.thinking,
                                     mr_random_at(server->secret, task->number));
     g->response.prompt_tokens = tokens->count;
+    g->response.thinks = g->prompt.thinking;
     task->api = g->response.api->name;
     task->request = (moraine_request){.size = sizeof task->request,
                                       .prompt = tokens->ids,

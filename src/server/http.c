@@ -7,6 +7,7 @@
 #include "base/os_process.h"
 #include "base/socket.h"
 #include "base/work.h"
+#include "server/absent_routes.h"
 #include "server/access.h"
 #include "server/internal.h"
 #include "server/listener.h"
@@ -184,8 +185,8 @@ static void check_headers(request_state *r, const char *path, const char *method
         return;
     }
     if (!r->route && !mr_web_file_find(mr_text_of(path), &r->file))
-        mr_http_error_set(http_error, 404, "not_found",
-                          "there is no route %.200s: check the client's base URL", path);
+        mr_http_error_set(http_error, 404, "not_found", "there is no route %.200s: %s", path,
+                          mr_absent_route_advice(path));
     const char *wanted = r->route ? r->route->method : "GET";
     if (strcmp(strcmp(method, "HEAD") ? method : "GET", wanted) != 0)
         mr_http_error_set(http_error, 405, "wrong_method", "%.200s takes %s", path, wanted);

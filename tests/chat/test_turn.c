@@ -429,6 +429,18 @@ static void the_mask_enforces_the_tool_choice(void **state) {
     expect_refusal(thinking, json, "Hm.\n</think>\n\n{\"a\": 1", STOP);
 }
 
+static void a_call_that_breaks_an_unenforced_keyword_is_text(void **state) {
+    (void)state;
+    static const char chat[] =
+        "{" HELLO ", 'enable_thinking': false, 'tools': [{'name': 'f', 'strict': true, "
+        "'parameters': {'properties': {'a': {'type': 'array', 'uniqueItems': true}}}}]}";
+#define TWICE CALL("f", PARAMETER("a", "[1, 1]"))
+    const mr_outcome outcome =
+        expect(chat, (mr_rules){0}, TWICE "\n" CALL("f", PARAMETER("a", "[1, 2]")) STOP,
+               "[C]f[CUT][T]" TWICE "[C]f[A]{\"a\": [1, 2]}[END]");
+    assert_int_equal(outcome.calls, 1);
+}
+
 static void a_token_outside_the_mask_is_a_failure(void **state) {
     (void)state;
     scene s;
@@ -532,6 +544,7 @@ int main(void) {
         cmocka_unit_test(a_loop_closes_the_thinking_and_ends_the_text),
         cmocka_unit_test(repetition_ends_the_turn),
         cmocka_unit_test(the_mask_enforces_the_tool_choice),
+        cmocka_unit_test(a_call_that_breaks_an_unenforced_keyword_is_text),
         cmocka_unit_test(a_token_outside_the_mask_is_a_failure),
         cmocka_unit_test(impossible_rules_are_refused),
         cmocka_unit_test(any_mixture_of_tags_gives_sound_events),

@@ -31,7 +31,7 @@ static void walk(mr_turn_setup setup, json_object *schema, mr_text script) {
         mr_turn_push(turn, token);
     mr_turn_finish(turn);
     require(outcome->ending != MR_ENDING_FAILED);
-    if (outcome->ending == MR_ENDING_DONE)
+    if (outcome->ending == MR_ENDING_DONE && (!setup.chat || outcome->calls))
         check_document(schema, mr_buffer_text(setup.chat ? &heard.arguments : &heard.text));
     mr_turn_free(turn);
     listener_free(&heard);

@@ -122,7 +122,8 @@ static bool fits_object(judge *j, json_object *schema, json_object *object) {
             return false;
     json_object_object_foreach(object, name, member) {
         json_object *own = mr_keyword(mr_keyword(schema, "properties"), name);
-        if (!fits(j, own ? own : mr_keyword(schema, "additionalProperties"), member))
+        if ((own || !mr_keyword(schema, "patternProperties")) &&
+            !fits(j, own ? own : mr_keyword(schema, "additionalProperties"), member))
             return false;
     }
     return true;
@@ -162,11 +163,14 @@ static bool fits(judge *j, json_object *schema, json_object *value) {
     if (!schema || !j->patience)
         return true;
     j->patience--;
+    json_object *negated = mr_keyword(schema, "not");
+    const bool forbids_all = mr_type_of(negated) == MR_JSON_OBJECT && !json_object_object_length(negated);
+    j->unsure |= negated || mr_keyword(schema, "uniqueItems") || mr_keyword(schema, "propertyNames");
     json_object *constant, *parts = mr_keyword(schema, "allOf");
     for (size_t i = 0; i < mr_json_count(parts); i++)
         if (!fits(j, json_object_array_get_idx(parts, i), value))
             return false;
-    return mr_schema_types(mr_keyword(schema, "type")) & mr_type_of(value) && !mr_keyword(schema, "not") &&
+    return mr_schema_types(mr_keyword(schema, "type")) & mr_type_of(value) && !forbids_all &&
            (!json_object_object_get_ex(schema, "const", &constant) || same(constant, value)) &&
            fits_some(j, mr_keyword(schema, "enum"), value, true) &&
            fits_some(j, mr_keyword(schema, "anyOf"), value, false) &&

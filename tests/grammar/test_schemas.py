@@ -25,6 +25,7 @@ from schema_cases import FITTING, INTEGER, OLD, PARAMETERS, REFUSED, record, tex
 SKIPPED = 77
 SEEDS = range(int(sys.argv.pop(1)) if sys.argv[1:] and sys.argv[1].isdigit() else 1)
 ADDED_TOKEN = re.compile(r"(?=<\|\w+\|>)")
+INVALID = "[C]f[CUT]"
 SCALARS = [None, True, 0, 1, 2, 7, -3, 1.5, "", "a", "1", "ab", "null", "é🚀"]
 
 
@@ -110,7 +111,9 @@ class Schemas(unittest.TestCase):
         return list(answer["events"])
 
     def walk(self, schema: Any, walks: int, seed: int, tool: bool = False, judge: Any = None) -> list[Any]:
-        ended = [events for events in self.events(schema, walks=walks, seed=seed, tool=tool) if events]
+        ended = [
+            events for events in self.events(schema, walks=walks, seed=seed, tool=tool) if events not in (None, INVALID)
+        ]
         documents = [document_of(events, tool) for events in ended]
         validator = validator_of(schema if judge is None else judge)
         for document in documents:
@@ -135,6 +138,55 @@ class Schemas(unittest.TestCase):
 
     def test_strict_tools(self) -> None:
         self.check_cases(PARAMETERS, tool=True)
+
+    def test_strict_tools_are_checked_for_what_cannot_be_enforced(self) -> None:
+        numbers = [0, 3, 4, 1.5, -6, "a", None]
+        words = ["", "ab", "aa", "a b", "éa", "xab"]
+        lists = [[], [1], [1, 2], [1, 1.0], [1, True], ["a", "a"], [{"a": 1, "b": 2}, {"b": 2, "a": 1}], [[1], [2], 3]]
+        objects = [{}, {"a": 1}, {"a": 1, "b": 2}, {"b": "x"}, {"ab": 1}, {"ab": "x", "c": 3}]
+        cases: list[tuple[Any, list[Any]]] = [
+            ({"uniqueItems": True}, lists),
+            ({"contains": INTEGER}, lists),
+            ({"contains": INTEGER, "minContains": 0, "maxContains": 1}, lists),
+            ({"prefixItems": [True], "unevaluatedItems": False}, lists),
+            ({"multipleOf": 3}, numbers),
+            ({"multipleOf": 0.75}, numbers),
+            ({"not": {"enum": [3, None]}}, numbers),
+            ({"oneOf": [INTEGER, {"minimum": 1}]}, numbers),
+            ({"if": INTEGER, "then": {"exclusiveMaximum": 4}, "else": {"const": "a"}}, numbers),
+            *((text(pattern=pattern), words) for pattern in [r"(.)\1", r"(?<=x)ab", r"a\b"]),
+            ({"minProperties": 1, "maxProperties": 1}, objects),
+            ({"propertyNames": {"maxLength": 1}}, objects),
+            ({"patternProperties": {"^a": INTEGER}, "additionalProperties": False}, objects),
+            ({"dependentRequired": {"a": ["b"]}, "dependentSchemas": {"c": {"required": ["a"]}}}, objects),
+            (
+                {
+                    "anyOf": [{"properties": {"a": INTEGER}}, {"properties": {"b": INTEGER}}],
+                    "unevaluatedProperties": False,
+                },
+                objects,
+            ),
+        ]
+        tools = [(record(v=schema), [{"v": value} for value in values]) for schema, values in cases]
+        tools += [
+            (
+                {"properties": {"a": INTEGER, "b": INTEGER}, "oneOf": [{"required": [name]} for name in "ab"]},
+                objects[:3],
+            )
+        ]
+        for schema, documents in tools:
+            with self.subTest(schema=schema):
+                answers = self.events(
+                    schema, texts=[reply_of(d, True, ensure_ascii=False) for d in documents], tool=True
+                )
+                valid = [validator_of(schema).is_valid(document) for document in documents]
+                self.assertEqual([events != INVALID for events in answers], valid)
+                self.assertEqual(set(valid), {True, False})
+                self.assertNotIn(None, answers)
+        unique = record(v={"type": "array", "items": INTEGER, "uniqueItems": True})
+        self.assertEqual(self.events(unique, texts=[reply_of({"v": ["a"]}, True)], tool=True), [None])
+        endless = record(v={"not": text(pattern=r"^(a+)+\1b")})
+        self.assertEqual(self.events(endless, texts=[reply_of({"v": "a" * 60 + "cb"}, True)], tool=True), [INVALID])
 
     def test_older_drafts(self) -> None:
         for old, new in OLD:

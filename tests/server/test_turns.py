@@ -151,6 +151,30 @@ class Requests(ServerTest):
         prompt = self.prompt(input=[*start, added, user("On")], tools=[{"name": "f"}])
         self.assertGreater(prompt.index("Of the sky."), prompt.index("Yes?"))
 
+    def test_a_strict_tool_may_have_keywords_that_cannot_be_enforced(self):
+        for city, calls in (({"not": {"pattern": "Rome"}}, 1), ({"not": {"pattern": "Paris"}}, 0)):
+            schema = CITY | {"properties": {"city": {"type": "string", **city}, "days": {"uniqueItems": True}}}
+            tool = {"name": "get_weather", "strict": True, "parameters": schema}
+            body = chat(CHAT, [user("Call get_weather with city=Paris")], tools=[tool], max_tokens=80)
+            choice = self.server.ok(CHAT, body)["choices"][0]
+            self.assertEqual(len(choice["message"].get("tool_calls", [])), calls, choice)
+            self.assertEqual(choice["finish_reason"], "tool_calls" if calls else "length")
+            self.assertIn("Paris", json.dumps(choice))
+
+    def test_other_servers_routes_are_named_as_such(self):
+        for path, body, pattern in (
+            ("/v1/embeddings", {"input": "Hi"}, "embeddings or reranking"),
+            ("/api/embed", {}, "embeddings or reranking"),
+            ("/api/tags", None, "Ollama's API"),
+            ("/api/chat", {}, "Ollama's API"),
+            ("/v1/audio/speech", {}, "only generates text"),
+            ("/v1/responses/resp_1", None, "stores nothing"),
+            ("/infill", {}, "/v1/completions"),
+        ):
+            self.assertNotIn("base URL", self.refused(404, pattern, path, body)[1]["message"])
+        for path in ("/v1/v1/chat/completions", "/api/v1/chat/completions"):
+            self.refused(404, "base URL", path, {})
+
     def test_a_hosted_search_is_not_left_to_the_model(self):
         hosted = {"type": "web_search_20250305", "name": "web_search"}
         self.refused(400, "runs none", MESSAGES, ask(MESSAGES, tools=[hosted]))

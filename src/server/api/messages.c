@@ -185,7 +185,7 @@ static void delta(mr_response *response, const mr_content_part *part, mr_text te
     static const char *const types[] = {"thinking_delta", "text_delta", "input_json_delta"},
                              *const keys[] = {"thinking", "text", "partial_json"};
     (void)first_logprob;
-    if (part->kind != MR_PART_REASONING || !response->query->hide_reasoning)
+    if (part->kind != MR_PART_REASONING || !response->query->hide_reasoning || !text.length)
         MR_PUT(out, EVENT("content_block_delta") ",'index':?,'delta':{'type':?,?:?}" END, part->index,
                types[part->kind], keys[part->kind], text);
 }
@@ -199,9 +199,13 @@ static void close_part(mr_response *response, const mr_content_part *part, mr_bu
     MR_PUT(out, EVENT("content_block_stop") ",'index':?" END, part->index);
 }
 
+/* Claude Code drops a stream after 600 s of nothing but pings, which a long prompt or hidden thinking can
+ * take. An empty delta starts that time anew. */
 static void idle(mr_response *response, mr_buffer *out) {
-    (void)response;
+    enum { PINGS_PER_DELTA = 24 };
     mr_put(out, EVENT("ping") END);
+    if (++response->position % PINGS_PER_DELTA == 0)
+        mr_response_add_empty_delta(response, out);
 }
 
 static void end(mr_response *response, mr_buffer *out) {

@@ -144,6 +144,16 @@ void mr_response_add(mr_response *response, const mr_task_output *output, mr_buf
     response->failed |= response->parts.failed || response->token_logprobs.failed;
 }
 
+void mr_response_add_empty_delta(mr_response *response, mr_buffer *out) {
+    const mr_part_kind likely =
+        response->thinks && !mr_part_count(response) ? MR_PART_REASONING : MR_PART_TEXT;
+    const mr_content_part *part = open_part(response);
+    part = part ? part : start_part(response, likely, (mr_text){0}, out);
+    response->failed |= !part;
+    if (part && !is_held(response, part))
+        response->api->delta(response, part, mr_text_of(""), part->end_logprob, out);
+}
+
 void mr_response_free(mr_response *response) {
     for (size_t i = 0; i < mr_part_count(response); i++)
         free_part(mr_part_at(response, i));

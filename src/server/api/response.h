@@ -60,6 +60,7 @@ struct mr_response {
     const mr_query *query;
     int64_t created;
     size_t prompt_tokens;
+    bool thinks;                     /* the answer starts with reasoning */
     mr_buffer parts, token_logprobs; /* lists of mr_content_part and mr_logprobs */
     size_t placed_logprobs;          /* those that belong to a part; the others wait for their text */
     uint32_t calls;
@@ -78,6 +79,8 @@ struct mr_response {
 /* Each of these writes to `out` if the query is for a stream. */
 void mr_response_add(mr_response *response, const mr_task_output *output, mr_buffer *out);
 void mr_response_close_part(mr_response *response, bool cut, mr_buffer *out);
+/* Writes a delta without text. If no part is open, it opens the one that is likely to come. */
+void mr_response_add_empty_delta(mr_response *response, mr_buffer *out);
 void mr_response_free(mr_response *response);
 
 /* ---- For APIs ---- */

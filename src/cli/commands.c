@@ -9,6 +9,8 @@ const mr_handler *mr_command_handler(const mr_command *command) {
         return &mr_run_handler;
     case MR_COMMAND_SERVE:
         return &mr_serve_handler;
+    case MR_COMMAND_LAUNCH:
+        return &mr_launch_handler;
     case MR_COMMAND_STATUS:
         return &mr_status_handler;
     case MR_COMMAND_STOP:

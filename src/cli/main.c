@@ -7,6 +7,7 @@
 #include "cli/options/config.h"
 #include "cli/options/environment.h"
 #include "cli/options/help.h"
+#include "cli/options/launch_arguments.h"
 #include "cli/options/suggest.h"
 #include "cli/session/models.h"
 #include "cli/session/session.h"
@@ -40,7 +41,10 @@ static int execute(const mr_command *command, int count, char **arguments, mr_co
     const mr_handler *handler = mr_command_handler(command);
     mr_settings settings;
     mr_given given;
-    moraine_status status = mr_arguments_parse(command->id, count, arguments, &settings, &given, error);
+    const bool launches = command->id == MR_COMMAND_LAUNCH;
+    moraine_status status = launches
+                                ? mr_launch_arguments_parse(count, arguments, &settings, &given, error)
+                                : mr_arguments_parse(command->id, count, arguments, &settings, &given, error);
     if (status == MORAINE_OK && settings.help) {
         mr_help_command(command);
         return exit_status(MORAINE_OK, error);
@@ -48,7 +52,8 @@ static int execute(const mr_command *command, int count, char **arguments, mr_co
     if (status == MORAINE_OK)
         status = mr_config_apply(config, command->id, &given, &settings, error);
     if (status == MORAINE_OK)
-        status = mr_environment_apply(command->id, &config->given, &settings, error);
+        status =
+            mr_environment_apply(launches ? MR_COMMAND_SERVE : command->id, &config->given, &settings, error);
     if (status == MORAINE_OK && handler->check)
         status = handler->check(&settings, error);
     if (status == MORAINE_OK)

@@ -7,7 +7,7 @@ import unittest
 
 from harness import CPU, ROOT, SHARDS, ProgramTest
 
-COMMANDS = ["run", "serve", "status", "stop", "list", "pull", "plan"]
+COMMANDS = ["run", "serve", "launch", "status", "stop", "list", "pull", "plan"]
 COMMANDS += ["logits", "tokenize", "perplexity", "bench", "doctor"]
 
 

@@ -22,6 +22,17 @@ const mr_command mr_commands[] = {
             "SIGTERM lets running requests finish; Ctrl-C cancels them.",
     },
     {
+        .name = "launch",
+        .id = MR_COMMAND_LAUNCH,
+        .synopsis = "AGENT [MODEL] [OPTIONS] [-- ARGUMENTS]",
+        .summary = "run a coding agent, such as Claude Code or Codex, on the model",
+        .details =
+            "Runs an installed AGENT (claude, codex, opencode, hermes or aider) with the settings for this\n"
+            "server, and passes it ARGUMENTS. The agent's own config files are not edited.\n"
+            "If no server runs, one is started with MODEL and any options of `moraine serve`, and stays\n"
+            "until `moraine stop`. The exit status is the agent's.",
+    },
+    {
         .name = "status",
         .id = MR_COMMAND_STATUS,
         .synopsis = "[OPTIONS]",
@@ -126,5 +137,5 @@ const mr_command *mr_command_find(const char *name) {
 }
 
 bool mr_command_takes_model(const mr_command *command) {
-    return !(command->id & (MR_COMMAND_PULL | MR_COMMAND_LIST | MR_COMMAND_STATUS | MR_COMMAND_STOP));
+    return !(command->id & (MR_COMMAND_PULL | MR_COMMAND_LIST | MR_CLIENT_COMMANDS));
 }

@@ -3,6 +3,7 @@
 #include "cli/options/option_table.h"
 #include "hub/catalog.h"
 
+#define AGENTS "claude codex opencode hermes aider"
 enum { WITHOUT_OPERAND = MR_COMMAND_LIST | MR_COMMAND_STATUS | MR_COMMAND_STOP };
 
 static void print_names(void) {
@@ -49,6 +50,7 @@ void mr_complete_bash(void) {
         puts("' ;;");
     }
     printf("    esac\n"
+           "    [[ $before == launch ]] && operands='" AGENTS "'\n"
            "    ((COMP_CWORD == 1)) && flags='--help --version --generate' operands='");
     for (const mr_command *command = mr_commands; command->name; command++)
         printf(" %s", command->name);
@@ -109,9 +111,10 @@ void mr_complete_zsh(void) {
            "case $words[1] in\n");
     for (const mr_command *command = mr_commands; command->name; command++) {
         printf("%s)\n    _arguments -S%s", command->name,
-               mr_command_takes_model(command)  ? " \"1:model:_moraine_models\""
-               : command->id == MR_COMMAND_PULL ? " \"1:name:($names)\""
-                                                : "");
+               mr_command_takes_model(command)    ? " \"1:model:_moraine_models\""
+               : command->id == MR_COMMAND_LAUNCH ? " \"1:agent:(" AGENTS ")\" \"2:model:_moraine_models\""
+               : command->id == MR_COMMAND_PULL   ? " \"1:name:($names)\""
+                                                  : "");
         for (const mr_option *o = mr_options; o < mr_options_end; o++) {
             if (o->commands & command->id)
                 zsh_option(o, o->name);
@@ -144,6 +147,9 @@ void mr_complete_fish(void) {
         printf("complete -c moraine -n __fish_use_subcommand -f -a %s", command->name);
         fish_end(command->summary);
     }
+    fish_start(MR_COMMAND_LAUNCH);
+    printf(" -a '" AGENTS "'");
+    fish_end("an agent");
     const mr_catalog catalog = mr_catalog_builtin();
     for (size_t i = 0; i < catalog.count; i++) {
         fish_start(~(unsigned)WITHOUT_OPERAND);

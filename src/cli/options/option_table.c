@@ -76,6 +76,7 @@ const mr_option mr_options[] = {
      "origins that may call it, as in https://example.org"},
     {"--model-name", "NAME", INTO(model_name, TEXT), SERVE | BENCH, "what the API calls the model"},
     {"--queue", "N", INTO(queue, INTEGER), SERVE, "maximum queued requests (32)", RANGE(0, 4096)},
+    {"--print", NULL, INTO(print, FLAG), MR_COMMAND_LAUNCH, "show the agent's settings, and start nothing"},
     {"--calibrate", NULL, INTO(calibrate, FLAG), DOCTOR,
      "also run MODEL until its self-tuning settles, and save that"},
     {"--json", NULL, INTO(json, FLAG), RUN | PERPLEXITY | PLAN | TOKENIZE | BENCH | LIST | DOCTOR | STATUS,

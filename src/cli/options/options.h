@@ -20,10 +20,11 @@ typedef enum mr_command_id {
     MR_COMMAND_PERPLEXITY = 512,
     MR_COMMAND_STATUS = 1024,
     MR_COMMAND_STOP = 2048,
+    MR_COMMAND_LAUNCH = 4096,
 } mr_command_id;
 
 /* The commands that call a running server. They find it by `serve`'s settings too. */
-enum { MR_CLIENT_COMMANDS = MR_COMMAND_STATUS | MR_COMMAND_STOP };
+enum { MR_CLIENT_COMMANDS = MR_COMMAND_STATUS | MR_COMMAND_STOP | MR_COMMAND_LAUNCH };
 
 /* Values are zero unless given. */
 typedef struct mr_optional_int {
@@ -56,6 +57,16 @@ typedef enum mr_vision_device {
     MR_VISION_OFF
 } mr_vision_device;
 
+/* The parts of the command line of `launch`. */
+typedef struct mr_launch_arguments {
+    const char *agent;
+    char **serve; /* for the server that it may start */
+    size_t serve_count;
+    char **agent_arguments;    /* ends with NULL */
+    bool names_model;          /* rather than the config file */
+    const char *server_option; /* one that only a new server can follow, or NULL */
+} mr_launch_arguments;
+
 /* Strings point into the arguments or the config, and are NULL unless given. */
 typedef struct mr_settings {
     const char *model, *config;
@@ -86,6 +97,9 @@ typedef struct mr_settings {
     bool no_api_key;
     bool api_key_is_list; /* of keys with commas between them, as llama.cpp takes it */
     bool api_key_is_flag; /* rather than from the config file */
+    /* Agents */
+    mr_launch_arguments launch;
+    bool print;
     /* Text */
     const char *prompt, *prompt_file, *system, *chat_file;
     bool special, pieces;

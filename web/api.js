@@ -1,4 +1,5 @@
 // The server's routes; docs/server.md describes their responses.
+import { asPrompt } from "./files.js";
 import { find } from "./pictures.js";
 import { settings } from "./settings.js";
 
@@ -10,7 +11,7 @@ import { settings } from "./settings.js";
  */
 /**
  * @typedef {object} Status
- * @property {"loading" | "ready" | "draining" | "failed" | "stalled"} state
+ * @property {"loading" | "ready" | "unloaded" | "draining" | "failed" | "stalled"} state
  * @property {string} version
  * @property {number} uptime_s
  * @property {Loading | null} loading
@@ -71,7 +72,7 @@ export async function fetchServer(last) {
         const restarted = status.uptime_s < (last?.status?.uptime_s ?? 0);
         if (known && restarted) return fetchServer(null);
         // It may have finished loading between the two requests.
-        return { state: health.loading ? "loading" : status.state, health, status };
+        return { state: health.loading && !health.max_context ? "loading" : status.state, health, status };
     } catch {
         return { state: "offline", health: last?.health ?? {}, status: null };
     }
@@ -84,6 +85,29 @@ export async function fetchExperts() {
     } catch {
         return null;
     }
+}
+
+/** @returns {Promise<Record<string, import("./agents.js").Agent> | null>} */
+export async function fetchAgents() {
+    try {
+        const response = await request("agents.json");
+        return response.ok ? await response.json() : null;
+    } catch {
+        return null;
+    }
+}
+
+/**
+ * Throws an error whose message is for the user, unless the server accepts the request.
+ * @param {string} path @param {string} body @param {AbortSignal} [signal]
+ */
+async function post(path, body, signal) {
+    const headers = { "Content-Type": "application/json" };
+    const response = await request(path, { method: "POST", headers, body, signal }).catch(() => null);
+    if (!response?.body) throw new Error("The server does not answer. Check that it is still running.");
+    if (response.ok) return response.body;
+    const reply = await response.json().catch(() => null);
+    throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}.`);
 }
 
 /**
@@ -105,7 +129,8 @@ async function* events(body) {
  * An earlier answer is sent with its reasoning, so that it renders to the same tokens and hits the prefix cache.
  * @param {import("./store.js").Message} message
  */
-async function turn({ role, content, reasoning, pictures = [] }) {
+async function turn({ role, content: typed, reasoning, pictures = [], files = [] }) {
+    const content = [...files.map(asPrompt), typed].filter(Boolean).join("\n\n");
     const urls = (await Promise.all(pictures.map(find))).filter(Boolean);
     const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: content }];
     return { role, content: urls.length ? parts : content, reasoning_content: reasoning || undefined };
@@ -129,16 +154,10 @@ export async function* complete(conversation, signal) {
         stream: true,
         return_progress: true,
     });
-    const headers = { "Content-Type": "application/json" };
-    const response = await request("v1/chat/completions", { method: "POST", headers, body, signal }).catch(() => null);
-    if (!response?.body) throw new Error("The server does not answer. Check that it is still running.");
-    if (!response.ok) {
-        const reply = await response.json().catch(() => null);
-        throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}.`);
-    }
+    const stream = await post("v1/chat/completions", body, signal);
     let problem = "The connection broke before the answer was complete.";
     try {
-        for await (const data of events(response.body)) {
+        for await (const data of events(stream)) {
             if (data === "[DONE]") return;
             const chunk = JSON.parse(data);
             if (chunk.error) {

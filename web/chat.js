@@ -5,7 +5,7 @@ import { number, rate } from "./format.js";
 import { showHistory, startHistory } from "./history.js";
 import { Answer, fitHeight, question, sends } from "./message.js";
 import * as store from "./store.js";
-import { allowPictures, hasPictures, isLoading, startTray, takePictures } from "./tray.js";
+import { allowPictures, hasAttachments, isLoading, startTray, takeAttachments } from "./tray.js";
 
 /** @typedef {import("./store.js").Chat} Chat */
 /** @typedef {import("./store.js").Message} Message */
@@ -45,11 +45,11 @@ export function isGenerating() {
 }
 
 function mayAsk() {
-    return !running && server?.state === "ready";
+    return !running && (server?.state === "ready" || server?.state === "unloaded");
 }
 
 function maySend() {
-    return mayAsk() && !isLoading() && (hasPictures() || !!input.value.trim());
+    return mayAsk() && !isLoading() && (hasAttachments() || !!input.value.trim());
 }
 
 function showControls() {
@@ -66,13 +66,13 @@ function follow() {
 
 /** @param {number} index @returns {import("./message.js").Actions} */
 function actionsFor(index) {
-    const { parent, pictures } = chat.messages[index];
+    const { parent, pictures, files } = chat.messages[index];
     const siblings = store.replies(chat, parent);
     return {
         version: siblings.indexOf(index),
         versions: siblings.length,
         choose: (version) => choose(siblings[version]),
-        resend: (content) => ask(content, parent, pictures),
+        resend: (content) => ask(content, parent, pictures, files),
         regenerate: () => mayAsk() && generate(parent),
     };
 }
@@ -112,10 +112,10 @@ function add(message) {
     chat.updated = Date.now();
 }
 
-/** @param {string} content @param {number} parent @param {string[]} [pictures] */
-function ask(content, parent, pictures = []) {
+/** @param {string} content @param {number} parent @param {string[]} [pictures] @param {Message["files"]} [files] */
+function ask(content, parent, pictures = [], files = []) {
     if (!mayAsk()) return;
-    add({ role: "user", parent, content, ...(pictures.length && { pictures }) });
+    add({ role: "user", parent, content, ...(pictures.length && { pictures }), ...(files.length && { files }) });
     generate(chat.leaf);
 }
 
@@ -200,7 +200,8 @@ function submit(event) {
     const content = input.value;
     input.value = "";
     fitHeight(input);
-    ask(content, chat.leaf, takePictures().map(store.addPicture));
+    const { pictures, files } = takeAttachments();
+    ask(content, chat.leaf, pictures.map(store.addPicture), files);
 }
 
 /**

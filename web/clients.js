@@ -1,4 +1,5 @@
 // What to paste into each client.
+import { exports, script, shell } from "./agents.js";
 
 /**
  * @typedef {object} ServerInfo
@@ -11,78 +12,37 @@
  */
 /** @typedef {{name: string, about: string, warning?: string | false, blocks: [string, string][]}} Client */
 
-/** @param {string} text */
-function shell(text) {
-    return /^[\w./:@-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
-}
-
 /**
- * Also a string of Python, TOML and YAML.
+ * Also a string of Python.
  * @param {unknown} value
  */
 function json(value) {
     return JSON.stringify(value, null, 2);
 }
 
-/** @param {Record<string, string | number>} variables */
-function exports(variables) {
-    return Object.entries(variables).map(([name, value]) => `export ${name}=${shell(String(value))}`).join("\n");
+/** @param {string} name @param {import("./agents.js").Agent} agent @param {ServerInfo} info @returns {Client} */
+function agentClient(name, agent, info) {
+    const { root, context, key, locked } = info;
+    const [needed, has] = [agent.min_context, context].map((tokens) => tokens.toLocaleString("en"));
+    const port = root.protocol === "http:" && root.port !== "8080" ? ` --port ${root.port || 80}` : "";
+    const launch = `${locked ? `${exports({ MORAINE_API_KEY: key })}\n` : ""}moraine launch ${name}${port}`;
+    return {
+        name: agent.title,
+        about: `Uses the ${agent.api} API. ${agent.about}`,
+        warning: context < agent.min_context &&
+            `It needs a context of ${needed} tokens, as ${agent.why}. This server has ${has}: raise --max-context.`,
+        blocks: [["On the server's PC", launch], ["Or by hand, anywhere", script(name, agent, info, "/YOUR_FOLDER")]],
+    };
 }
 
-/** @param {ServerInfo} info @returns {Client[]} */
-export function clients({ root, model, context, key, locked, images }) {
+/** @param {ServerInfo} info @param {Record<string, import("./agents.js").Agent>} agents @returns {Client[]} */
+export function clients(info, agents) {
+    const { root, model, key, locked } = info;
     const api = `${root}v1`;
-    const tooSmall = (/** @type {number} */ min, /** @type {string} */ why) =>
-        context < min && `${why} This server has ${context.toLocaleString("en")}: raise --max-context.`;
     const fromDocker = api.replace(/\/\/(localhost|127\.0\.0\.1|\[::1\])/, "//host.docker.internal");
     const hello = { model, messages: [{ role: "user", content: "Hello!" }] };
-    const opencode = {
-        model: `moraine/${model}`,
-        provider: {
-            moraine: {
-                npm: "@ai-sdk/openai-compatible",
-                name: "Moraine",
-                options: { baseURL: api, apiKey: key },
-                models: {
-                    [model]: {
-                        limit: { context, output: Math.min(32000, Math.floor(context / 4)) },
-                        ...(images && { modalities: { input: ["text", "image"], output: ["text"] } }),
-                    },
-                },
-            },
-        },
-    };
     return [
-        {
-            name: "Claude Code",
-            about: "Uses the Messages API. Its first prompt is long; later turns come from the prefix cache.",
-            warning: tooSmall(32768, "Its first prompt alone is about 25,000 tokens."),
-            blocks: [["Terminal", `${exports({
-                ANTHROPIC_BASE_URL: root.href.slice(0, -1),
-                ANTHROPIC_AUTH_TOKEN: key,
-                ANTHROPIC_MODEL: model,
-                ANTHROPIC_DEFAULT_HAIKU_MODEL: model,
-                CLAUDE_CODE_MAX_CONTEXT_TOKENS: context,
-            })}\nclaude`]],
-        },
-        {
-            name: "Codex CLI",
-            about: "Uses the Responses API. Put the first three lines above any table in the file.",
-            warning: tooSmall(16384, "Its first prompt alone is about 9,400 tokens."),
-            blocks: [
-                ["~/.codex/config.toml", [
-                    `model = ${json(model)}`, 'model_provider = "moraine"', `model_context_window = ${context}`, "",
-                    "[model_providers.moraine]", 'name = "Moraine"', `base_url = ${json(api)}`,
-                    'wire_api = "responses"', ...(locked ? ['env_key = "MORAINE_API_KEY"'] : []),
-                ].join("\n")],
-                ["Terminal", locked ? `${exports({ MORAINE_API_KEY: key })}\ncodex` : "codex"],
-            ],
-        },
-        {
-            name: "OpenCode",
-            about: "Uses Chat Completions. The file can also be opencode.json in a project's folder.",
-            blocks: [["~/.config/opencode/opencode.json", json(opencode)]],
-        },
+        ...Object.entries(agents).map(([name, agent]) => agentClient(name, agent, info)),
         {
             name: "Open WebUI",
             about: "Add an OpenAI connection in its admin settings, or set these before its first start. A direct " +
@@ -106,15 +66,6 @@ export function clients({ root, model, context, key, locked, images }) {
                 ["OpenAI API Key", key],
                 ["Custom model", model],
             ],
-        },
-        {
-            name: "Hermes",
-            about: "Uses Chat Completions.",
-            warning: tooSmall(64000, "Hermes refuses a context below 64,000 tokens."),
-            blocks: [["~/.hermes/config.yaml", [
-                "model:", "provider: custom", `default: ${json(model)}`, `base_url: ${json(api)}`,
-                `api_key: ${json(key)}`, `context_length: ${context}`,
-            ].join("\n  ")]],
         },
         {
             name: "Your own code",

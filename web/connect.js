@@ -1,4 +1,5 @@
 // The view that shows how to point a client at this server.
+import { fetchAgents } from "./api.js";
 import { clients } from "./clients.js";
 import { byId, codeBlock, h, patch } from "./dom.js";
 import { settings } from "./settings.js";
@@ -8,16 +9,20 @@ const fillKey = byId("fill-key", HTMLInputElement);
 /** @type {import("./api.js").Health} */
 let health = {};
 let chosen = 0;
+/** @type {Awaited<ReturnType<typeof fetchAgents>>} */
+let agents = null;
 
 /** @param {import("./api.js").Health} [now] */
-export function showConnect(now = health) {
+export async function showConnect(now = health) {
     health = now;
+    agents ??= health.model ? await fetchAgents() : null;
     const { model, max_context: context, api_key: locked = false } = health;
     byId("fill-key-label").hidden = !locked || !settings.key;
-    if (!model || !context) return patch(byId("client"), h("p", { class: "note" }, "Waiting for the server."));
+    if (!model || !context || !agents) return patch(byId("client"), h("p", { class: "note" }, "Waiting for the server."));
 
     const key = !locked ? "none" : (fillKey.checked && settings.key.trim()) || "YOUR_KEY";
-    const all = clients({ root: new URL(".", location.href), model, context, key, locked, images: !!health.images });
+    const root = new URL(".", location.href);
+    const all = clients({ root, model, context, key, locked, images: !!health.images }, agents);
     const { name, about, warning, blocks } = all[chosen];
     const picker = byId("clients");
     if (!picker.firstChild)

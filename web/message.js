@@ -1,5 +1,6 @@
 // One message on the page.
 import { copyButton, h, icon, iconButton, patch } from "./dom.js";
+import { fileView } from "./files.js";
 import { count, duration, number, percent, rate } from "./format.js";
 import { Markdown } from "./markdown.js";
 import { find, thumbnail } from "./pictures.js";
@@ -71,9 +72,11 @@ export function question(message, actions) {
     const editButton = changer("edit", "Edit", edit);
     const ids = message.pictures ?? [];
     const pictures = h("div", { class: "pictures", hidden: !ids.length }, ids.map((id) => thumbnail(find(id))));
+    const files = (message.files ?? []).map(fileView);
     const shown = [
         h("h2", { class: "unseen" }, "You"),
         pictures,
+        ...files,
         h("p", { class: "bubble", dir: "auto", hidden: !message.content }, message.content),
         h("footer", {}, versionPicker(actions), copyButton("Copy message", () => message.content), editButton),
     ];
@@ -83,7 +86,7 @@ export function question(message, actions) {
         const cancel = () => (article.replaceChildren(...shown), editButton.focus());
         const submit = (/** @type {Event} */ event) => {
             event.preventDefault();
-            if (area.value.trim() || ids.length) actions.resend(area.value);
+            if (area.value.trim() || ids.length || files.length) actions.resend(area.value);
         };
         const keydown = (/** @type {KeyboardEvent} */ event) => {
             event.stopPropagation(); // or Escape would also stop an answer
@@ -93,7 +96,7 @@ export function question(message, actions) {
         const area = h("textarea", { dir: "auto", rows: 1, "aria-label": "Edit your message", keydown });
         area.value = message.content;
         area.addEventListener("input", () => fitHeight(area));
-        article.replaceChildren(pictures, h("form", { class: "field", submit }, area,
+        article.replaceChildren(pictures, ...files, h("form", { class: "field", submit }, area,
             h("div", { class: "row" },
                 h("button", { type: "button", click: cancel }, "Cancel"),
                 h("button", { class: "primary changes" }, "Send"))));

@@ -13,6 +13,7 @@ import * as pictures from "./pictures.js";
  * @property {number} parent the index of the message that it follows, or -1
  * @property {string} content
  * @property {string[]} [pictures] the ids of the images that come before the content
+ * @property {import("./files.js").TextFile[]} [files] the text files that come before it
  * @property {string} [reasoning]
  * @property {number} [thought] seconds
  * @property {string} [finish] the API's finish reason, "stopped" or "error"
@@ -45,11 +46,17 @@ function isId(id) {
     return typeof id === "string" && /^\w+$/.test(id);
 }
 
+/** @param {any} file */
+function isFile(file) {
+    return typeof file?.name === "string" && typeof file.text === "string";
+}
+
 /** @param {any} message @param {number} index */
 function isMessage(message, index) {
     return ["user", "assistant"].includes(message?.role) && typeof message.content === "string" &&
         Number.isInteger(message.parent) && message.parent >= -1 && message.parent < index &&
         Array.isArray(message.pictures ?? []) && (message.pictures ?? []).every(isId) &&
+        Array.isArray(message.files ?? []) && (message.files ?? []).every(isFile) &&
         [message.reasoning, message.finish, message.error].every((text) => typeof (text ?? "") === "string");
 }
 
@@ -210,5 +217,6 @@ export function replies(chat, parent) {
 
 /** @param {Chat} chat */
 export function title(chat) {
-    return chat.messages[branch(chat)[0]].content.trim().slice(0, 100).replace(/\s+/g, " ") || "An image";
+    const { content, files } = chat.messages[branch(chat)[0]];
+    return content.trim().slice(0, 100).replace(/\s+/g, " ") || files?.[0]?.name || "An image";
 }

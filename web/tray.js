@@ -1,16 +1,19 @@
-// The images attached to the next message: chosen, pasted or dropped.
+// The images and text files attached to the next message: chosen, pasted or dropped.
 import { announce, byId, h, iconButton, toast } from "./dom.js";
+import { fileLabel, readTextFile } from "./files.js";
 import { fromFile, thumbnail } from "./pictures.js";
 
-const tray = byId("tray");
-const button = byId("attach");
+/** @typedef {string | import("./files.js").TextFile} Attachment an image is a data URL */
 
-/** @type {Map<Element, string>} */
+const tray = byId("tray");
+
+/** @type {Map<Element, Attachment>} */
 const waiting = new Map();
 let loading = 0; // files
+let takesPictures = false;
 let changed = () => {};
 
-export function hasPictures() {
+export function hasAttachments() {
     return waiting.size > 0;
 }
 
@@ -19,20 +22,25 @@ export function isLoading() {
 }
 
 /** Empties the tray. */
-export function takePictures() {
-    const urls = [...waiting.values()];
+export function takeAttachments() {
+    const all = [...waiting.values()];
     waiting.clear();
     tray.replaceChildren();
-    return urls;
+    return {
+        pictures: all.flatMap((each) => (typeof each === "string" ? [each] : [])),
+        files: all.flatMap((each) => (typeof each === "string" ? [] : [each])),
+    };
 }
 
 /** @param {boolean} allowed */
 export function allowPictures(allowed) {
-    button.hidden = !allowed;
+    takesPictures = allowed;
 }
 
-/** @param {string} url */
-function show(url) {
+/** @param {Attachment} attachment */
+function show(attachment) {
+    const isImage = typeof attachment === "string";
+    const name = isImage ? "image" : attachment.name;
     const remove = () => {
         waiting.delete(item);
         item.remove();
@@ -40,18 +48,31 @@ function show(url) {
         changed();
     };
     /** @type {HTMLElement} */
-    const item = h("li", {}, thumbnail(url), iconButton("close", "Remove image", remove));
-    waiting.set(tray.appendChild(item), url);
-    announce("Image added");
+    const item = h("li", { class: !isImage && "file" }, isImage ? thumbnail(attachment) : fileLabel(attachment),
+        iconButton("close", `Remove ${name}`, remove));
+    waiting.set(tray.appendChild(item), attachment);
+    announce(`Added ${name}`);
+}
+
+/**
+ * Throws an error whose message is for the user. An SVG is source code.
+ * @param {File} file
+ * @returns {Promise<Attachment>}
+ */
+async function read(file) {
+    if (!file.type.startsWith("image/") || file.type === "image/svg+xml") return readTextFile(file);
+    if (!takesPictures) throw new Error(`${file.name} is an image, and this server reads only text.`);
+    return fromFile(file).catch(() => Promise.reject(new Error(`${file.name} is not an image that this browser can read.`)));
 }
 
 /** @param {File[]} files */
 async function add(files) {
-    if (button.hidden) return toast("This server reads only text.", { seconds: 8 });
     loading++;
     changed();
-    for (const file of files)
-        await fromFile(file).then(show, () => toast(`${file.name} is not an image that this browser can read.`, { seconds: 8 }));
+    /** @type {string[]} */
+    const problems = [];
+    for (const file of files) await read(file).then(show, (error) => problems.push(error.message));
+    if (problems.length) toast(problems.join(" "), { seconds: 8 * problems.length });
     loading--;
     changed();
 }
@@ -60,7 +81,7 @@ async function add(files) {
 export function startTray(area, onChange) {
     changed = onChange;
     const chooser = byId("attach-file", HTMLInputElement);
-    button.addEventListener("click", () => chooser.click());
+    byId("attach").addEventListener("click", () => chooser.click());
     chooser.addEventListener("change", () => {
         add([...(chooser.files ?? [])]);
         chooser.value = "";

@@ -352,6 +352,45 @@ class History(MockTest):
         self.assertCountEqual(last, ["Slow The end.", "From the second"])
 
 
+class Files(MockTest):
+    def test_text_files_are_sent_shown_and_kept(self):
+        page = self.page()
+        source, notes = "let a = '<img src=x>';\r\n", "````\nпривет"
+        page.bring("drop", ("a.ts", "video/mp2t", source.encode()), ("gone.txt", "text/plain", b"x"))
+        page.click("[title='Remove gone.txt']")
+        page.bring("paste", ("<b>.md", "", b"\xef\xbb\xbf" + notes.encode()))
+        page.wait_for("#tray", "2 lines")
+        page.bring("choose", ("c.svg", "image/svg+xml", b"<svg/>"))
+        page.wait_for("#tray", "c.svg")
+        page.ask("Why?")
+        files = f"a.ts:\n```\n{source}```\n\n<b>.md:\n`````\n{notes}\n`````\n\nc.svg:\n```\n<svg/>\n```"
+        self.assertEqual((self.sent(), page.each("#tray li")), ([f"{files}\n\nWhy?"], []))
+
+        page.reload()
+        page.wait_for("#status", "tokens/s")
+        self.assertEqual(page.each(".question .file b"), ["a.ts", "<b>.md", "c.svg"])
+        self.assertEqual(page.each(".question .file pre"), [source, notes, "<svg/>"])
+        page.click(".question [title=Edit]")
+        page.each(".question textarea", "e.value = ''")
+        page.press("Enter")
+        page.wait_for(".question .versions", "2 of 2")
+        page.wait_for_answers(1)
+        self.assertEqual((self.sent(), page.each("#chats a")), ([files], ["a.ts"]))
+
+    def test_each_file_that_cannot_be_sent_is_named(self):
+        page = self.page()
+        refused = {
+            ("old.txt", "text/plain", "привет".encode("cp1251")): "old.txt is neither an image nor text in UTF-8",
+            ("a.out", "", b"\x7fELF\0"): "a.out is neither",
+            ("big.log", "", b"x" * (2**20 + 1)): "big.log is over 1.0 MiB",
+            ("x.png", "image/png", b"x"): "x.png is an image, and this server reads only text",
+        }
+        page.bring("drop", *refused, ("good.c", "", b"int a;"))
+        for message in refused.values():
+            page.wait_for(".toast", message)
+        self.assertEqual(page.each("#tray b"), ["good.c"])
+
+
 class Views(MockTest):
     def test_monitor(self):
         page = self.page("#monitor")
@@ -389,23 +428,25 @@ class Views(MockTest):
         self.server.key, self.server.model, self.server.context = "it's $HOME", 'a "b" `c`', 40000
         page = self.page("#connect")
         page.choose("#key", self.server.key)
-        names = ["Claude Code", "Codex CLI", "OpenCode", "Open WebUI", "Cursor", "Hermes", "Your own code"]
-        self.assertEqual(page.each("#clients label"), names)
+        names = ["Claude Code", "Codex", "OpenCode", "Hermes", "aider", "Open WebUI", "Cursor", "Your own code"]
         page.wait_for("#client", "=YOUR_KEY")
+        self.assertEqual(page.each("#clients label"), names)
         page.click("#fill-key")
         blocks, warned = {}, []
         for place, name in enumerate(names):
             page.click(f"#clients label:nth-child({place + 1})")
             blocks[name] = page.each("#client pre")
             warned += [name] * len(page.each("#client .warning"))
-        self.assertEqual(warned, ["Hermes"])
-        variables = dict(word.split("=", 1) for word in shlex.split(blocks["Claude Code"][0]) if "=" in word)
+        self.assertEqual(warned, ["Claude Code", "Hermes"])
+        variables = dict(word.split("=", 1) for word in shlex.split(blocks["Claude Code"][1]) if "=" in word)
         wanted = {"BASE_URL": self.server.url, "AUTH_TOKEN": self.server.key, "MODEL": self.server.model}
         self.assertEqual({name: variables[f"ANTHROPIC_{name}"] for name in wanted}, wanted)
-        provider = json.loads(blocks["OpenCode"][0])["provider"]["moraine"]
+        provider = json.loads(shlex.split(blocks["OpenCode"][1])[1].partition("=")[2])["provider"]["moraine"]
         self.assertEqual(provider["options"], {"baseURL": f"{self.server.url}/v1", "apiKey": self.server.key})
         self.assertEqual(provider["models"][self.server.model]["limit"]["context"], 40000)
-        self.assertIn(f"model = {json.dumps(self.server.model)}\n", blocks["Codex CLI"][0])
+        self.assertIn(f"model={json.dumps(self.server.model)}", shlex.split(blocks["Codex"][1].split("\nEND\n")[1]))
+        launch = f"moraine launch codex --port {self.server.server_port}".split()
+        self.assertEqual(shlex.split(blocks["Codex"][0]), ["export", f"MORAINE_API_KEY={self.server.key}", *launch])
         self.assertIn(f"host.docker.internal:{self.server.server_port}/v1", blocks["Open WebUI"][1])
         self.assertEqual(json.loads(shlex.split(blocks["Your own code"][1])[-1])["model"], self.server.model)
 

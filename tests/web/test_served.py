@@ -1,7 +1,7 @@
 """The page as the program serves it, with pico."""
 
-import base64
 import json
+import re
 
 from browser import PageTest, main
 from servers import ROOT, fetch, golden, serve_pico
@@ -15,19 +15,8 @@ STORED = """new Promise((resolve) => (indexedDB.open("moraine").onsuccess = ({ta
 
 
 def bring(page, how, case):
-    """Gives the page a golden image, as the browser does when the user chooses, pastes or drops its file."""
-    data = base64.b64encode((ROOT / "tests" / "golden" / case["image"]).read_bytes()).decode() if case else "AAAA"
-    page.run(f"""{{
-        const data = new DataTransfer();
-        const bytes = Uint8Array.from(atob("{data}"), (c) => c.charCodeAt(0));
-        data.items.add(new File([bytes], "x.png", {{type: "image/png"}}));
-        const [prompt, chooser] = ["prompt", "attach-file"].map((id) => document.getElementById(id));
-        ({{
-            choose: () => Object.assign(chooser, {{files: data.files}}).dispatchEvent(new Event("change")),
-            paste: () => prompt.dispatchEvent(new ClipboardEvent("paste", {{clipboardData: data}})),
-            drop: () => prompt.dispatchEvent(new DragEvent("drop", {{dataTransfer: data, bubbles: true}})),
-        }}).{how}();
-    }}""")
+    data = (ROOT / "tests" / "golden" / case["image"]).read_bytes() if case else bytes(3)
+    page.bring(how, ("x.png", "image/png", data))
 
 
 class Served(PageTest):
@@ -67,10 +56,20 @@ class Served(PageTest):
         page.wait_for("#client", f"ANTHROPIC_BASE_URL={url}\n")
         page.wait_for("#client .warning", "2,048")
 
+    def test_the_agents_settings_are_those_of_launch(self):
+        url = serve_pico(self, "--max-context", 131072, "--model-name", 'it\'s "{{key}}" $& é')
+        page = self.open(url, "#connect")
+        for place, name in enumerate(json.loads((ROOT / "web" / "agents.json").read_bytes())):
+            page.click(f"#clients label:nth-child({place + 1})")
+            page.wait_for("#client", f"moraine launch {name}")
+            command, script = page.each("#client pre")
+            printed = re.sub(r"\[\s+\]", "[]", self.output(*command.split()[1:], "--print"))  # as json-c writes it
+            self.assertEqual(f"{script}\n", printed.replace(f"{self.folder}/home/launch/{name}", "/YOUR_FOLDER"))
+
     def test_images(self):
         page = self.open(serve_pico(self, "--max-context", 2048, "--temperature", 0))
         page.choose("[data-setting=effort]", "none")
-        page.wait_for("#attach")
+        page.wait_for("#status", "Ready")
         bring(page, "drop", None)
         page.wait_for(".toast", "x.png is not an image")
         bring(page, "drop", TRIANGLE)

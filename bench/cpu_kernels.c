@@ -168,6 +168,9 @@ static moraine_status report_level(bench *b, mr_cpu_level level, moraine_error *
     report_experts(b, MR_IQ3_XXS, MR_IQ4_NL);
     report_experts(b, MR_IQ3_S, MR_IQ4_NL);
     report_experts(b, MR_Q4_K, MR_Q5_1);
+    report_experts(b, MR_IQ4_NL, MR_IQ4_NL);
+    report_experts(b, MR_MXFP4, MR_MXFP4);
+    report_experts(b, MR_NVFP4, MR_NVFP4);
     mr_cpu_experts_free(b->experts);
     return MORAINE_OK;
 }

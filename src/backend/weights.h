@@ -56,7 +56,12 @@ typedef struct mr_matrix {
     mr_type type;
     uint32_t rows, cols;
     size_t row_bytes;
+    float scale; /* of a projection's weights, beyond the scales in its blocks; 0 if it has none */
 } mr_matrix;
+
+static inline float mr_matrix_scale(const mr_matrix *matrix) {
+    return matrix->scale != 0 ? matrix->scale : 1;
+}
 
 /* Vectors and convolutions are decoded to f32 whatever their type in the file. Tap k of channel c is at
  * [MR_CONV_TAPS * c + k]. */
@@ -93,6 +98,7 @@ typedef struct mr_moe {
     mr_matrix shared[MR_PARTS];
     mr_matrix routed[MR_PARTS]; /* expert 0; expert e is e * stride bytes further on */
     size_t stride[MR_PARTS];
+    const float *scales; /* NULL, or a factor for each routed matrix: [experts][MR_PARTS] */
     /* NULL, or for each expert the probability that a token picks it, by the user's profile. */
     const float *probabilities;
 } mr_moe;

@@ -82,7 +82,7 @@ void mr_misses_compute(void *experts, uint32_t layer, const uint32_t *choices, u
         uint32_t choice = choices[pick], expert = choice / MR_DECODE_ROWS;
         e->cpu_rows[pick] = choice % MR_DECODE_ROWS;
         if (expert != last) {
-            e->tasks[count] = (mr_expert_task){.first = pick};
+            e->tasks[count] = (mr_expert_task){.first = pick, .index = expert};
             mr_store_parts(e->store, layer * e->weights->dims.experts + expert, e->tasks[count++].parts);
             last = expert;
         }

@@ -159,7 +159,8 @@ static uint32_t give_to_cpu(mr_experts *e, uint32_t layer, const uint32_t *count
         mr_split_prefill(e->split, mr_bytes_in_layer(e->weights, layer), rows, count, queued);
     for (; missing->sent < share && picks + rows[missing->sent] <= MR_GPU_CPU_PICKS; missing->sent++) {
         mr_expert_task *task = &e->tasks[missing->sent];
-        *task = (mr_expert_task){.first = picks, .count = rows[missing->sent]};
+        *task = (mr_expert_task){
+            .first = picks, .count = rows[missing->sent], .index = missing->indices[missing->sent]};
         mr_store_parts(e->store, layer * e->weights->dims.experts + missing->indices[missing->sent],
                        task->parts);
         picks += task->count;
@@ -185,7 +186,7 @@ static void run_resident(mr_experts *e, uint32_t layer, const uint32_t *counts, 
     for (uint32_t index = 0; index < experts; index++) {
         mr_address address = mr_gpu_resident(e, layer * experts + index);
         if (address)
-            batch[count++] = (mr_gpu_expert){address, first_slots[index], counts[index]};
+            batch[count++] = (mr_gpu_expert){address, first_slots[index], counts[index], index};
     }
     mr_gpu_run_experts(e->gpu, batch, count);
 }
@@ -204,7 +205,7 @@ static void run_buffers(mr_experts *e, uint32_t layer, const uint32_t *counts, c
         for (const mr_upload *copy = buffer->uploads; copy < buffer->uploads + buffer->count; copy++)
             if (copy->expert / experts == layer)
                 batch[count++] = (mr_gpu_expert){copy->to, first_slots[copy->expert % experts],
-                                                 counts[copy->expert % experts]};
+                                                 counts[copy->expert % experts], copy->expert % experts};
     } while (taken < MR_MIN(prefill->pending, MR_STREAM_BUFFERS / 2) &&
              mr_event_done(buffer_at(prefill, taken)->filled));
     mr_gpu_mark(e->gpu, "waiting for PCIe");

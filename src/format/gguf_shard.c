@@ -3,6 +3,7 @@
 
 #include "base/numbers.h"
 #include "base/path.h"
+#include "format/foreign_types.h"
 #include "format/quant.h"
 
 #include <inttypes.h>
@@ -11,6 +12,7 @@
 
 #define MAX_HEADER (256 * MR_MIB)
 #define MAX_TENSOR_VALUES ((uint64_t)1 << 48)
+#define OTHER_TYPES ": use a release in llama.cpp's Q2 to Q8, IQ, MXFP4, NVFP4, F16 or BF16 types"
 #define FOREIGN_Q2_0 "Other programs give its type's id, 42, to formats of their own: use another release"
 
 enum { DEFAULT_ALIGNMENT = 32, MAX_ALIGNMENT = 1 << 30, MAX_KEY_NAME = 512 };
@@ -164,10 +166,16 @@ static moraine_status read_tensor(cursor *in, mr_tensor *tensor, uint64_t *offse
             "%s is an MTP layer with a cut-down head (tensor d2t): use one with the whole head, or "
             "with none",
             path);
+    const char *owner, *foreign = info ? NULL : mr_foreign_type_name((uint32_t)type, &owner);
+    if (foreign)
+        return mr_fail(in->error, MORAINE_ERROR_UNSUPPORTED,
+                       "%s: tensor %s is in %s's type %s (%" PRIu64
+                       "), which Moraine does not run" OTHER_TYPES,
+                       path, tensor->name, owner, foreign, type);
     if (!info)
         return mr_fail(in->error, MORAINE_ERROR_UNSUPPORTED,
-                       "%s: tensor %s has the unknown type %" PRIu64 ": use a release in llama.cpp's "
-                       "F32, F16, BF16, Q or IQ types",
+                       "%s: tensor %s has the unknown type %" PRIu64
+                       ", perhaps of a fork of llama.cpp" OTHER_TYPES,
                        path, tensor->name, type);
     if (tensor->dims[0] % info->block_values != 0)
         return mr_fail(in->error, MORAINE_ERROR_FORMAT,

@@ -2,6 +2,7 @@
  * order that ggml uses, so the values agree to the bit. */
 #include "format/quant.h"
 
+#include <math.h>
 #include <string.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read in place");
@@ -25,6 +26,7 @@ const uint32_t mr_codebook_iq3_s[512] = {
 #include "format/codebooks/iq3_s.inc"
 };
 const int8_t mr_codebook_iq4[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+const int8_t mr_codebook_fp4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 /* ---- Fields ---- */
 
@@ -130,13 +132,14 @@ static inline void offset_nibbles(const uint8_t *packed, uint32_t fifth, float s
         out[i] = scale * (float)codes[i] + min;
 }
 
-static inline void codebook_nibbles(const uint8_t *packed, float scale, float *restrict out) {
+static inline void codebook_nibbles(const int8_t codebook[static 16], const uint8_t *packed, size_t bytes,
+                                    float scale, float *restrict out) {
     float levels[16];
     for (size_t i = 0; i < 16; i++)
-        levels[i] = scale * (float)mr_codebook_iq4[i];
-    for (size_t i = 0; i < 16; i++) {
+        levels[i] = scale * (float)codebook[i];
+    for (size_t i = 0; i < bytes; i++) {
         out[i] = levels[packed[i] & 15];
-        out[16 + i] = levels[packed[i] >> 4];
+        out[bytes + i] = levels[packed[i] >> 4];
     }
 }
 
@@ -163,7 +166,32 @@ DECODER(Q8_0) {
 }
 
 DECODER(IQ4_NL) {
-    codebook_nibbles(block + 2, half(block), out);
+    codebook_nibbles(mr_codebook_iq4, block + 2, 16, half(block), out);
+}
+
+/* ---- 8-bit and 4-bit floats. Scales are halved, since the codebook is doubled. ---- */
+
+/* The low seven bits of an E4M3 number: a half with the same fields is 2^-8 of it. */
+static inline float e4m3_magnitude(uint8_t byte) {
+    return mr_f16_to_f32((uint16_t)((byte & 0x7f) << 7)) * 256;
+}
+
+DECODER(F8_E4M3) {
+    *out = (*block & 0x7f) == 0x7f ? NAN : *block & 0x80 ? -e4m3_magnitude(*block) : e4m3_magnitude(*block);
+}
+
+/* The scale is E8M0: 2^(e - 127). */
+DECODER(MXFP4) {
+    const uint32_t e = block[0];
+    codebook_nibbles(mr_codebook_fp4, block + 1, 16, from_bits(e < 2 ? 0x00200000U << e : (e - 1) << 23),
+                     out);
+}
+
+/* Each 16 values have an unsigned E4M3 scale, whose NaN counts as 0. */
+DECODER(NVFP4) {
+    for (size_t t = 0; t < 4; t++)
+        codebook_nibbles(mr_codebook_fp4, block + 4 + 8 * t, 8,
+                         block[t] == 0x7f ? 0 : e4m3_magnitude(block[t]) / 2, out + 16 * t);
 }
 
 /* ---- Blocks of 256: `s` counts groups of 32 values, `t` groups of 16 and `g` groups of 8 ---- */
@@ -172,7 +200,7 @@ DECODER(IQ4_XS) {
     float scale = half(block);
     for (size_t s = 0; s < 8; s++) {
         int factor = bits(block[4 + s / 2], 4 * (s % 2), 4) + 16 * bits(load16(block + 2), 2 * s, 2) - 32;
-        codebook_nibbles(block + 8 + 16 * s, scale * (float)factor, out + 32 * s);
+        codebook_nibbles(mr_codebook_iq4, block + 8 + 16 * s, 16, scale * (float)factor, out + 32 * s);
     }
 }
 
@@ -345,13 +373,14 @@ DECODER(IQ1_M) {
             decode_##name(blocks + i * (bytes), out + i * (values));                                         \
     }
 MR_TYPES(ROW_DECODER)
+MR_TABLE_TYPES(ROW_DECODER)
 
 static const struct {
     mr_type_info info;
     void (*decode_row)(const uint8_t *blocks, size_t count, float *out);
 } types[MR_TYPE_LIMIT] = {
 #define TYPE_ROW(name, id, values, bytes) [id] = {{#name, values, bytes}, decode_row_##name},
-    MR_TYPES(TYPE_ROW)};
+    MR_TYPES(TYPE_ROW) MR_TABLE_TYPES(TYPE_ROW)};
 
 const mr_type_info *mr_type_describe(uint32_t id) {
     return id < MR_TYPE_LIMIT && types[id].decode_row ? &types[id].info : NULL;

@@ -28,5 +28,6 @@ extern const uint64_t mr_codebook_iq2_xxs[256], mr_codebook_iq2_xs[512], mr_code
 extern const uint64_t mr_codebook_iq1[2048];
 extern const uint32_t mr_codebook_iq3_xxs[256], mr_codebook_iq3_s[512];
 extern const int8_t mr_codebook_iq4[16];
+extern const int8_t mr_codebook_fp4[16]; /* the values of E2M1, doubled */
 
 #endif

@@ -10,16 +10,19 @@
     X(Q5_1, 7, 32, 24)     X(Q8_0, 8, 32, 34)      X(IQ4_NL, 20, 32, 18)  X(IQ4_XS, 23, 256, 136) \
     X(Q2_K, 10, 256, 84)   X(Q3_K, 11, 256, 110)   X(Q4_K, 12, 256, 144)  X(Q5_K, 13, 256, 176) \
     X(Q6_K, 14, 256, 210)  X(IQ2_XXS, 16, 256, 66) X(IQ2_XS, 17, 256, 74) X(IQ2_S, 22, 256, 82) \
-    X(IQ3_XXS, 18, 256, 98) X(IQ3_S, 21, 256, 110) X(IQ1_S, 19, 256, 50)  X(IQ1_M, 29, 256, 56)
+    X(IQ3_XXS, 18, 256, 98) X(IQ3_S, 21, 256, 110) X(IQ1_S, 19, 256, 50)  X(IQ1_M, 29, 256, 56) \
+    X(MXFP4, 39, 32, 17)   X(NVFP4, 40, 64, 36)
+/* For the n-gram table alone: no kernel multiplies by these. */
+#define MR_TABLE_TYPES(X) X(F8_E4M3, 43, 1, 1)
 // clang-format on
 #define MR_TYPES(X) MR_FLOAT_TYPES(X) MR_BLOCK_TYPES(X)
 
 typedef enum mr_type {
 #define MR_TYPE_ID(name, id, values, bytes) MR_##name = (id),
-    MR_TYPES(MR_TYPE_ID)
+    MR_TYPES(MR_TYPE_ID) MR_TABLE_TYPES(MR_TYPE_ID)
 #undef MR_TYPE_ID
 } mr_type;
 
-enum { MR_TYPE_LIMIT = 43 }; /* above every id */
+enum { MR_TYPE_LIMIT = 44 }; /* above every id */
 
 #endif

@@ -4,10 +4,13 @@
 #include "model/hparams.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define NGRAM_TABLE "per_layer_token_embd.weight"
 
 enum { TABLE_PADDING = 128 }; /* the n-gram table's rows are rounded up to a multiple of this */
 
@@ -40,6 +43,7 @@ typedef struct binder {
     bool *bound;       /* for each of `tensors` */
     char prefix[32];   /* of the names */
     const char *cause; /* the key that calls for the tensors being bound, or NULL */
+    bool unscaled;     /* the back ends apply no per-tensor scale to the matrices being bound */
     moraine_status status;
     moraine_error *error;
 } binder;
@@ -101,11 +105,66 @@ static const mr_tensor *claim(binder *b, const char *name, const extent shape[MR
     return tensor;
 }
 
+/* Values that live as long as the model, or NULL after a failure. */
+static float *allocate(binder *b, size_t count, const char *what) {
+    mr_model_storage *storage = malloc(sizeof *storage + count * sizeof(float));
+    if (!storage) {
+        b->status = mr_fail_memory(b->error, what);
+        return NULL;
+    }
+    b->decoded_bytes += count * sizeof(float);
+    storage->next = *b->storage;
+    *b->storage = storage;
+    return storage->values;
+}
+
+/* Read, not taken from the mapping: each page fault would pull in a long run of its neighbours. */
+static float *decode_tensor(binder *b, const mr_tensor *tensor) {
+    if (!tensor)
+        return NULL;
+    size_t count = tensor->dims[0] * tensor->dims[1] * tensor->dims[2] * tensor->dims[3];
+    float *values = allocate(b, count, tensor->name);
+    void *blocks = malloc(tensor->bytes);
+    b->status = values && blocks ? mr_file_read(tensor->file, tensor->data, tensor->bytes, blocks, b->error)
+                                 : mr_fail_memory(b->error, tensor->name);
+    if (b->status == MORAINE_OK)
+        mr_dequantize(tensor->type, blocks, count, values);
+    free(blocks);
+    return b->status == MORAINE_OK ? values : NULL;
+}
+
+/* The factors for the `count` matrices of the tensor ROLE.weight, from ROLE.scale; NULL if it has none.
+ * ROLE.input_scale is for rounding activations to 4 bits, which Moraine does not do. */
+static const float *scales_of(binder *b, const char *weight, extent count) {
+    const int role = (int)(strlen(weight) - strlen("weight"));
+    char name[MR_TENSOR_NAME / 2];
+    snprintf(name, sizeof name, "%.*sinput_scale", role, weight);
+    const mr_tensor *input_scale = find(b, name);
+    if (input_scale)
+        b->bound[input_scale - b->tensors] = true;
+    snprintf(name, sizeof name, "%.*sscale", role, weight);
+    if (!find(b, name))
+        return NULL;
+    const mr_tensor *tensor = claim(b, name, (const extent[]){count, FIXED(1), FIXED(1), FIXED(1)});
+    const float *scales = decode_tensor(b, tensor);
+    for (size_t i = 0; scales && i < count.size && b->status == MORAINE_OK; i++)
+        if (!isfinite(scales[i]) || (scales[i] == 0 && count.size == 1))
+            b->status = mr_fail(b->error, MORAINE_ERROR_FORMAT,
+                                "%s: tensor %s has the scale %g. " MR_GGUF_USE_ANOTHER, tensor->file->path,
+                                tensor->name, scales[i]);
+    return scales;
+}
+
 /* The first of `slices` matrices. */
 static mr_matrix stack(binder *b, const char *name, extent cols, extent rows, extent slices) {
     const mr_tensor *tensor = claim(b, name, (const extent[]){cols, rows, slices, FIXED(1)});
     if (!tensor)
         return (mr_matrix){0};
+    if (tensor->type == MR_F8_E4M3 && strcmp(name, NGRAM_TABLE) != 0)
+        b->status = mr_fail(b->error, MORAINE_ERROR_UNSUPPORTED,
+                            "%s: tensor %s is in FP8 (F8_E4M3), which Moraine runs only as the n-gram table: "
+                            "use a release with Q8_0 in its place, or convert with --fp8-as-q8",
+                            tensor->file->path, tensor->name);
     return (mr_matrix){.data = tensor->data,
                        .file = tensor->file,
                        .type = tensor->type,
@@ -115,7 +174,10 @@ static mr_matrix stack(binder *b, const char *name, extent cols, extent rows, ex
 }
 
 static mr_matrix matrix(binder *b, const char *name, extent cols, extent rows) {
-    return stack(b, name, cols, rows, FIXED(1));
+    mr_matrix bound = stack(b, name, cols, rows, FIXED(1));
+    const float *scale = b->unscaled ? NULL : scales_of(b, name, FIXED(1));
+    bound.scale = scale ? *scale : 0;
+    return bound;
 }
 
 typedef struct part {
@@ -144,26 +206,6 @@ static void bind_parts(binder *b, const char *joined, const char *keys, extent c
     }
 }
 
-/* Read, not taken from the mapping: each page fault would pull in a long run of its neighbours. */
-static float *decode_tensor(binder *b, const mr_tensor *tensor) {
-    if (!tensor)
-        return NULL;
-    size_t count = tensor->dims[0] * tensor->dims[1] * tensor->dims[2] * tensor->dims[3];
-    b->decoded_bytes += count * sizeof(float);
-    mr_model_storage *storage = malloc(sizeof *storage + count * sizeof(float));
-    void *blocks = malloc(tensor->bytes);
-    b->status = storage && blocks ? mr_file_read(tensor->file, tensor->data, tensor->bytes, blocks, b->error)
-                                  : mr_fail_memory(b->error, tensor->name);
-    if (storage) {
-        storage->next = *b->storage;
-        *b->storage = storage;
-    }
-    if (b->status == MORAINE_OK)
-        mr_dequantize(tensor->type, blocks, count, storage->values);
-    free(blocks);
-    return b->status == MORAINE_OK ? storage->values : NULL;
-}
-
 static const float *decode(binder *b, const char *name, extent cols, extent rows) {
     return decode_tensor(b, claim(b, name, (const extent[]){cols, rows, FIXED(1), FIXED(1)}));
 }
@@ -189,11 +231,13 @@ static void bind_hc_matrices(binder *b, mr_hc *hc, bool injects) {
                  rank = {b->dims->hc_rank, "hyper_connection.low_rank"};
     const part parts[] = {{&hc->down, "down.weight", rank},
                           {&hc->inject, "inject.weight", FIXED(MR_HC_STREAMS)}};
+    b->unscaled = true;
     if (injects)
         bind_parts(b, "down_inject.weight", rank.keys, wide, parts, MR_COUNT(parts));
     else
         hc->down = matrix(b, "down.weight", wide, rank);
     hc->up = matrix(b, "up.weight", rank, wide);
+    b->unscaled = false;
 }
 
 static void bind_hc(binder *b, mr_hc *hc, bool injects) {
@@ -254,6 +298,19 @@ static void bind_dense_ffn(binder *b, mr_moe *moe) {
     moe->shared[MR_DOWN] = matrix(b, "ffn_down.weight", inner, hidden);
 }
 
+static const float *bind_expert_scales(binder *b, const char *const names[MR_PARTS], extent experts) {
+    const float *own[MR_PARTS];
+    for (int role = 0; role < MR_PARTS; role++)
+        own[role] = scales_of(b, names[role], experts);
+    if (b->status != MORAINE_OK || !(own[MR_GATE] || own[MR_UP] || own[MR_DOWN]))
+        return NULL;
+    const size_t count = (size_t)MR_PARTS * experts.size;
+    float *scales = allocate(b, count, "the experts' scales");
+    for (size_t i = 0; scales && i < count; i++)
+        scales[i] = own[i % MR_PARTS] ? own[i % MR_PARTS][i / MR_PARTS] : 1;
+    return scales;
+}
+
 static void bind_moe(binder *b, mr_moe *moe) {
     const extent hidden = hidden_of(b), experts = {b->dims->experts, "expert_count"};
     const extent routed = {b->dims->expert_width, "expert_feed_forward_length"};
@@ -265,14 +322,14 @@ static void bind_moe(binder *b, mr_moe *moe) {
     moe->shared[MR_DOWN] = matrix(b, "ffn_down_shexp.weight", shared, hidden);
 
     mr_matrix *gate = &moe->routed[MR_GATE], *up = &moe->routed[MR_UP];
-    bool fused = find(b, "ffn_gate_up_exps.weight");
-    if (fused) {
-        *gate = *up = stack(b, "ffn_gate_up_exps.weight", hidden, times(2, routed), experts);
-    } else {
-        *gate = stack(b, "ffn_gate_exps.weight", hidden, routed, experts);
-        *up = stack(b, "ffn_up_exps.weight", hidden, routed, experts);
-    }
-    moe->routed[MR_DOWN] = stack(b, "ffn_down_exps.weight", routed, hidden, experts);
+    static const char both[] = "ffn_gate_up_exps.weight";
+    const bool fused = find(b, both);
+    const char *const names[MR_PARTS] = {fused ? both : "ffn_gate_exps.weight",
+                                         fused ? both : "ffn_up_exps.weight", "ffn_down_exps.weight"};
+    *gate = stack(b, names[MR_GATE], hidden, times(fused ? 2 : 1, routed), experts);
+    *up = stack(b, names[MR_UP], hidden, times(fused ? 2 : 1, routed), experts);
+    moe->routed[MR_DOWN] = stack(b, names[MR_DOWN], routed, hidden, experts);
+    moe->scales = bind_expert_scales(b, names, experts);
     for (int role = 0; role < MR_PARTS; role++)
         moe->stride[role] = mr_matrix_bytes(&moe->routed[role]);
     if (fused && b->status == MORAINE_OK) { /* in each expert, the gate's rows come first */
@@ -297,7 +354,7 @@ static void bind_layer(binder *b, uint32_t index, mr_layer *layer) {
 
 /* The table may be padded beyond the last row that the hash reaches. */
 static mr_matrix bind_table(binder *b, const mr_ngram_hash *hash) {
-    static const char name[] = "per_layer_token_embd.weight";
+    static const char name[] = NGRAM_TABLE;
     const mr_tensor *table = find(b, name), *piece = find(b, "ple_ngram_embd.0.weight");
     if (!table && piece)
         b->status = mr_fail(b->error, MORAINE_ERROR_UNSUPPORTED,
@@ -323,6 +380,11 @@ static void bind_ngram(binder *b, mr_ngram_weights *ngram) {
     b->cause = "ple.layers";
     ngram->key = matrix(b, "ple_key.weight", joined, wide);
     ngram->value = matrix(b, "ple_value.weight", joined, hidden);
+    if (ngram->table.scale != 0) { /* only these two read its rows */
+        ngram->key.scale = mr_matrix_scale(&ngram->key) * ngram->table.scale;
+        ngram->value.scale = mr_matrix_scale(&ngram->value) * ngram->table.scale;
+        ngram->table.scale = 0;
+    }
     ngram->key_norm = streams_norm(b, "ple_norm_key.weight");
     ngram->query_norm = streams_norm(b, "ple_norm_query.weight");
     ngram->conv_norm = streams_norm(b, "ple_norm_conv.weight");
@@ -361,7 +423,7 @@ moraine_status mr_bind_weights(mr_model *model, moraine_error *error) {
     if (dims->ngram_heads)
         weights->ngram.table = bind_table(&b, &model->hash);
     const extent tokens = {dims->vocabulary, "tokenizer.ggml.tokens"};
-    weights->output = weights->embedding = matrix(&b, "token_embd.weight", hidden_of(&b), tokens);
+    weights->output = weights->embedding = stack(&b, "token_embd.weight", hidden_of(&b), tokens, FIXED(1));
     if (find(&b, "output.weight"))
         weights->output = matrix(&b, "output.weight", hidden_of(&b), tokens);
     enter(&b, "%s", mr_arch_describe(dims->arch)->output_hc);
@@ -378,8 +440,7 @@ moraine_status mr_bind_weights(mr_model *model, moraine_error *error) {
 /* The layer's indexer, since it attends densely, and what it takes from the model instead: the embedding, the
  * head and the final norm. If the file is a whole model, that model's tensors too. */
 static bool is_spare_in_mtp(const binder *b, const char *name) {
-    static const char *const copies[] = {"token_embd.weight", "output.weight", "output_norm.weight",
-                                         "output_hc_"};
+    static const char *const copies[] = {"token_embd.weight", "output.", "output_norm.weight", "output_hc_"};
     char layer[32];
     snprintf(layer, sizeof layer, "blk.%u.", b->dims->layers);
     if (mr_text_starts(mr_text_of(name), mr_text_of(layer)))
@@ -504,7 +565,7 @@ static mr_affine bind_patch(binder *b, extent hidden) {
 moraine_status mr_bind_vision(mr_mmproj *mmproj, moraine_error *error) {
     mr_vision *v = &mmproj->vision;
     const extent hidden = vision_hidden(v), merged = times(MR_TOKEN_PATCHES, hidden);
-    binder b = {.gguf = mmproj->gguf, .storage = &mmproj->storage, .error = error};
+    binder b = {.gguf = mmproj->gguf, .storage = &mmproj->storage, .unscaled = true, .error = error};
     MR_TRY(start(&b));
     v->positions = decode(&b, "v.position_embd.weight", hidden,
                           (extent){v->table_side * v->table_side, "clip.vision.image_size"});

@@ -15,9 +15,9 @@ static uint64_t offset_of(const mr_gpu_fixture *fixture, uint32_t layer, uint32_
 static void run_on_cpu(const mr_gpu_fixture *fixture, uint32_t layer, const uint32_t *pick_rows,
                        uint32_t picks, mr_cpu_rows rows) {
     const mr_moe *moe = &fixture->weights->layers[layer].moe;
-    mr_expert_task task = {.count = picks};
+    mr_expert_task task = {.count = picks, .index = fixture->weights->dims.experts - 1};
     for (int part = 0; part < MR_PARTS; part++)
-        task.parts[part] = moe->routed[part].data + (fixture->weights->dims.experts - 1) * moe->stride[part];
+        task.parts[part] = moe->routed[part].data + task.index * moe->stride[part];
     mr_cpu_experts_run(fixture->cpu, moe, &task, 1, pick_rows, rows.in, rows.stride, rows.out);
 }
 
@@ -72,7 +72,7 @@ static moraine_status prefill_layer(void *context, uint32_t layer, const uint32_
     for (uint32_t index = 0; index < last; picks += counts[index++]) {
         first_slots[index] = (uint32_t)picks;
         experts[index] = (mr_gpu_expert){fixture->vram + offset_of(fixture, layer, index), first_slots[index],
-                                         counts[index]};
+                                         counts[index], index};
     }
     if (picks != (uint64_t)fixture->rows * fixture->weights->dims.experts_used)
         return mr_fail(error, MORAINE_ERROR_DEVICE, "the GPU miscounts the experts of a prefill");

@@ -12,10 +12,17 @@
 #define PACKED_TYPE_OF(name, bits, scale_bytes) MR_##name,
 static const mr_type GATES[] = {MR_K_GATE_TYPES(TYPE_OF)}, DOWNS[] = {MR_K_DOWN_TYPES(TYPE_OF)},
                      PACKED[] = {MR_K_PACKED_TYPES(PACKED_TYPE_OF)};
-enum { SMALL_DOWNS = 2, EXPERT_LAYERS = MR_COUNT(GATES) + MR_COUNT(DOWNS) - SMALL_DOWNS + 2 };
+enum {
+    SMALL_DOWNS = 2,
+    PAIRED_DOWNS = 4,
+    EXPERT_LAYERS = MR_COUNT(GATES) + MR_COUNT(DOWNS) - PAIRED_DOWNS + 2
+};
 _Static_assert((int)EXPERT_LAYERS <= (int)MR_RANDOM_MAX_LAYERS, "each type has a layer");
 
 enum { DISTINCT_BLOCKS = 17, LONGEST_BLOCK = 256 }; /* in values, and no block has more bytes */
+
+/* As in published files, it leaves the blocks' own scales near the top of their range. */
+#define NVFP4_SCALE 0x1p-12f
 
 /* While the model has no memory, it only counts bytes. */
 typedef struct builder {
@@ -96,11 +103,13 @@ static void fill_blocks(builder *m, mr_type type, size_t count, float size, uint
 /* Its outputs are about as large as its inputs. */
 static mr_matrix matrix(builder *m, mr_type type, uint32_t rows, uint32_t cols) {
     const size_t row_bytes = mr_type_bytes(type, cols);
+    const float scale = type == MR_NVFP4 ? NVFP4_SCALE : 0;
+    const float size = 1 / sqrtf((float)cols) / (scale != 0 ? scale : 1);
     uint8_t *data = take(m, rows * row_bytes);
     if (data)
         (mr_type_describe(type)->block_values == 1 ? fill_floats : fill_blocks)(m, type, (size_t)rows * cols,
-                                                                                1 / sqrtf((float)cols), data);
-    return (mr_matrix){data, &m->model->file, type, rows, cols, row_bytes};
+                                                                                size, data);
+    return (mr_matrix){data, &m->model->file, type, rows, cols, row_bytes, scale};
 }
 
 /* Of the next packed type that suits `cols`. */
@@ -164,6 +173,17 @@ static mr_delta delta(builder *m) {
     return made;
 }
 
+/* Moves the matrices' scales to the experts, each of which gets different ones. */
+static const float *expert_scales(builder *m, mr_matrix *routed) {
+    const size_t count = (size_t)MR_PARTS * m->dims->experts;
+    float *scales = take(m, count * sizeof *scales);
+    for (size_t i = 0; scales && i < count; i++)
+        scales[i] = mr_matrix_scale(&routed[i % MR_PARTS]) * (1 + 0.25f * noise_of(draw(m)));
+    for (int part = 0; part < MR_PARTS; part++)
+        routed[part].scale = 0;
+    return scales;
+}
+
 static mr_moe moe(builder *m, mr_type gate, mr_type up, mr_type down) {
     const mr_dims *d = m->dims;
     const mr_type types[MR_PARTS] = {gate, up, down};
@@ -182,6 +202,8 @@ static mr_moe moe(builder *m, mr_type gate, mr_type up, mr_type down) {
         made.routed[part].rows = rows;
         made.stride[part] = mr_matrix_bytes(&made.routed[part]);
     }
+    if (gate == MR_NVFP4 || down == MR_NVFP4)
+        made.scales = expert_scales(m, made.routed);
     return made;
 }
 
@@ -299,13 +321,18 @@ static void add_mtp_layer(builder *m, mr_weights *weights) {
 /* Each type is paired with a small one: on a GPU with 64 KiB of shared memory, a layer with a large type
  * gets only the kernels for thin expert tiles. */
 static void vary_experts(builder *m, mr_layer *layers) {
-    for (size_t i = 0; i < MR_COUNT(GATES); i++)
-        layers++->moe = moe(m, GATES[i], GATES[i], DOWNS[i % SMALL_DOWNS]);
-    for (size_t i = SMALL_DOWNS; i < MR_COUNT(DOWNS); i++)
+    for (size_t i = 0; i < MR_COUNT(GATES); i++) {
+        const bool is_fp4 = GATES[i] == MR_MXFP4 || GATES[i] == MR_NVFP4; /* these come with their own kind */
+        layers++->moe = moe(m, GATES[i], GATES[i], is_fp4 ? GATES[i] : DOWNS[i % SMALL_DOWNS]);
+    }
+    for (size_t i = PAIRED_DOWNS; i < MR_COUNT(DOWNS); i++)
         layers++->moe = moe(m, GATES[0], GATES[0], DOWNS[i]);
     layers++->moe = moe(m, MR_Q2_K, MR_Q3_K, MR_Q4_0);
     mr_moe *others = &layers->moe;
     *others = moe(m, MR_Q5_K, MR_IQ4_XS, MR_Q8_0);
+    others->scales = expert_scales(m, others->routed);
+    others->shared[MR_GATE] = matrix(m, MR_NVFP4, m->dims->shared_width, m->dims->hidden_size);
+    others->shared[MR_DOWN] = matrix(m, MR_MXFP4, m->dims->hidden_size, m->dims->shared_width);
     others->shared[MR_UP] = matrix(m, MR_IQ3_S, m->dims->shared_width, m->dims->hidden_size);
 }
 

@@ -1,4 +1,5 @@
-/* The Qwen3.5 family and control vectors, on the reference and on this processor's best kernels. */
+/* The Qwen3.5 family, 4-bit floats and control vectors, on the reference and on this processor's best
+ * kernels. */
 #include "support/runner.h"
 #include "support/testing.h"
 
@@ -6,6 +7,12 @@ static void qwen35_family(void **state) {
     const suite_target target = runner_cpu_target(*state);
     suite_qwen35(&target, SUITE_RANDOM_D);
     suite_qwen35(&target, SUITE_RANDOM_E);
+}
+
+static void four_bit_floats(void **state) {
+    const suite_target target = runner_cpu_target(*state);
+    suite_logits(&target, SUITE_RANDOM_F, NULL, 1);
+    suite_logits(&target, SUITE_RANDOM_F, NULL, SUITE_ALL_ROWS);
 }
 
 static void steering(void **state) {
@@ -19,6 +26,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         {"qwen35_family/reference", qwen35_family, NULL, NULL, &reference},
         {"qwen35_family/fast", qwen35_family, NULL, NULL, &fast},
+        {"four_bit_floats/reference", four_bit_floats, NULL, NULL, &reference},
+        {"four_bit_floats/fast", four_bit_floats, NULL, NULL, &fast},
         {"steering/reference", steering, NULL, NULL, &reference},
         {"steering/fast", steering, NULL, NULL, &fast},
     };

@@ -62,6 +62,15 @@ static void doubled_mtp(void **state) {
     suite_mtp(&target, SUITE_RANDOM_A | SUITE_MTP, 9);
 }
 
+/* Experts in all tiers, each with scales of its own. */
+static void four_bit_floats(void **state) {
+    (void)state;
+    const suite_target target =
+        with((mr_sim_config){0}, (runner_gpu){.cached = 0.3F, .in_ram = 0.3F, .pcie_fraction = 0.5F});
+    suite_logits(&target, SUITE_RANDOM_F, NULL, 7);
+    suite_logits(&target, SUITE_RANDOM_F, NULL, SUITE_ALL_ROWS);
+}
+
 static void control_vectors(void **state) {
     (void)state;
     const suite_target target = with((mr_sim_config){0}, (runner_gpu){.cached = 1, .pcie_fraction = -1});
@@ -70,8 +79,9 @@ static void control_vectors(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(routed),       cmocka_unit_test(routed_to_cpu), cmocka_unit_test(dense),
-        cmocka_unit_test(long_context), cmocka_unit_test(doubled_mtp),   cmocka_unit_test(control_vectors),
+        cmocka_unit_test(routed),          cmocka_unit_test(routed_to_cpu), cmocka_unit_test(dense),
+        cmocka_unit_test(long_context),    cmocka_unit_test(doubled_mtp),   cmocka_unit_test(control_vectors),
+        cmocka_unit_test(four_bit_floats),
     };
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "--gpu") == 0)

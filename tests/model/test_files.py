@@ -23,6 +23,7 @@ BY_NAME = {tensor.name: tensor for tensor in TENSORS}
 TABLE = "per_layer_token_embd.weight"
 NEXTN = "qwen4exp.nextn_predict_layers"
 FLOAT_BYTES = {0: 4, 1: 2, 30: 2}
+ZERO = random_model.Tensor("", (1,), 0, bytes(4))
 
 
 def changed(changes):
@@ -334,6 +335,15 @@ class Files(unittest.TestCase):
             (renamed(TABLE, "ple_ngram_embd.0.weight"), "splits the n-gram table"),
             ([*TENSORS, BY_NAME["blk.0.ssm_a"]._replace(name="blk.1.attn_q.bias")], "blk.1.attn_q.bias"),
             ([*TENSORS, BY_NAME["blk.0.ssm_a"]._replace(name="blk.1.attn_q.scale")], "blk.1.attn_q.scale"),
+            ([*TENSORS, ZERO._replace(name="blk.1.attn_q.scale")], "blk.1.attn_q.scale has the scale 0"),
+            ([*TENSORS, ZERO._replace(name="blk.1.hc_attn_up.scale")], "blk.1.hc_attn_up.scale has no place"),
+            ([*TENSORS, ZERO._replace(name="token_embd.scale")], "token_embd.scale has no place"),
+            (replaced("blk.2.ssm_out.weight", type_id=43, data=bytes(75 * 384)), "ssm_out.weight is in FP8"),
+            (replaced("blk.2.ssm_out.weight", type_id=34), "in llama.cpp's type TQ1_0"),
+            (replaced("blk.2.ssm_out.weight", type_id=35), "in llama.cpp's type TQ2_0"),
+            (replaced("blk.2.ssm_out.weight", type_id=41), "in llama.cpp's type Q1_0"),
+            (replaced("blk.2.ssm_out.weight", type_id=139), "in ik_llama.cpp's type IQ4_K"),
+            (replaced("blk.2.ssm_out.weight", type_id=212), "in ik_llama.cpp's type Q4_K_R4"),
             ([*TENSORS, BY_NAME["blk.0.ssm_a"]._replace(name="blk.0.indexer.k_norm.weight")], "blk.0.indexer"),
             (fewer_tokens, "token_embd.weight has the shape [75, 300]"),
         ]

@@ -110,9 +110,9 @@ static int set_up(void **state) {
 
     mr_weights *weights = &f->model.weights;
     weights->dims = (mr_dims){.ngram_heads = HEADS, .rope_base = 1e7F};
-    weights->embedding = (mr_matrix){f->file.data, &f->file, MR_Q3_K, VOCABULARY, 256, 110};
+    weights->embedding = (mr_matrix){f->file.data, &f->file, MR_Q3_K, VOCABULARY, 256, 110, 0};
     weights->ngram.table =
-        (mr_matrix){f->file.data + embedding_bytes, &f->file, MR_IQ4_NL, table_rows, 160, ROW_BYTES};
+        (mr_matrix){f->file.data + embedding_bytes, &f->file, MR_IQ4_NL, table_rows, 160, ROW_BYTES, 0};
     assert_ok(mr_inputs_new(&f->model, MAX_ROWS, &f->inputs, &error));
     return 0;
 }

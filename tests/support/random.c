@@ -71,6 +71,15 @@ static void set_scales(mr_type type, uint8_t *block, uint16_t first, uint16_t se
     case MR_Q6_K:
         put_half(block + 208, first);
         break;
+    case MR_MXFP4: /* the half's exponent, and for its zero the least */
+        block[0] = first & 0x7fff ? (uint8_t)((first >> 10 & 31) + 113) : 0;
+        break;
+    case MR_NVFP4: /* the half's exponent within E4M3's range, and for its zero both 0 and NaN */
+        for (int t = 0; t < 4; t++) {
+            const int half = t % 2 ? second : first, exponent = MR_MIN(MR_MAX((half >> 10 & 31) - 7, 0), 14);
+            block[t] = half & 0x7fff ? (uint8_t)(exponent << 3 | (block[t] & 7)) : t < 2 ? 0 : 0x7f;
+        }
+        break;
     case MR_IQ1_M: /* spread over the top nibbles of four words */
         for (int k = 0; k < 4; k++)
             block[49 + 2 * k] = (uint8_t)((block[49 + 2 * k] & 0x0f) | (first >> 4 * k) << 4);

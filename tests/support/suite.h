@@ -30,12 +30,14 @@ typedef enum suite_model {
     SUITE_RANDOM_C,
     SUITE_RANDOM_D, /* qwen35moe */
     SUITE_RANDOM_E, /* qwen35 */
+    SUITE_RANDOM_F, /* MXFP4, NVFP4 with scales, and an FP8 table */
+    SUITE_RANDOM_G, /* YaRN */
 
     /* Flags, to be added to the above. */
-    SUITE_MTP = 8,             /* with its MTP layer */
-    SUITE_STANDALONE_MTP = 16, /* pico's instead, in a sparse file with its own embedding and head */
-    SUITE_ADDED = 32,          /* a random model with a control vector that is added, */
-    SUITE_PROJECTED = 64,      /* or projected out */
+    SUITE_MTP = 16,            /* with its MTP layer */
+    SUITE_STANDALONE_MTP = 32, /* pico's instead, in a sparse file with its own embedding and head */
+    SUITE_ADDED = 64,          /* a random model with a control vector that is added, */
+    SUITE_PROJECTED = 128,     /* or projected out */
 } suite_model;
 
 static inline suite_model suite_without_mtp(suite_model model) {

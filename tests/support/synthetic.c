@@ -52,7 +52,7 @@ static mr_matrix new_matrix(synthetic *model, mr_type type, uint32_t rows, uint3
     assert_int_equal(cols % mr_type_describe(type)->block_values, 0);
     size_t row_bytes = mr_type_bytes(type, cols);
     const mr_file *file = new_file(model, rows * row_bytes);
-    return (mr_matrix){file->data, file, type, rows, cols, row_bytes};
+    return (mr_matrix){file->data, file, type, rows, cols, row_bytes, 0};
 }
 
 static size_t period_values(const mr_matrix *matrix) {

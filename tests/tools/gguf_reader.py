@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from gguf_writer import ALIGNMENT, ARRAY, VALUE_TYPES, Entry, Keys
-from random_model import FORMATS, Tensor
+from random_model import ALL_FORMATS, Tensor
 
 KINDS = {tag: kind for kind, (tag, _) in VALUE_TYPES.items()}
-TYPE_NAMES = {layout.id: name for name, layout in FORMATS.items()}
+TYPE_NAMES = {layout.id: name for name, layout in ALL_FORMATS.items()}
 
 
 class Header(NamedTuple):
@@ -22,7 +22,7 @@ class Header(NamedTuple):
 
 
 def tensor_bytes(dims: Sequence[int], type_id: int) -> int:
-    layout = FORMATS[TYPE_NAMES[type_id]]
+    layout = ALL_FORMATS[TYPE_NAMES[type_id]]
     return math.prod(dims) // layout.values * layout.size
 
 

@@ -3,11 +3,13 @@
 
 a: the real model's proportions: 12 query heads per K/V head, table rows of 160, Q2_0 gate and up.
 b: floats only, with odd widths, fused gate and up, and the embedding as the output.
-c: all 23 types in turn, in every role, and the most query and indexer heads.
+c: the other 23 types in turn, in every role, and the most query and indexer heads.
 d: qwen35moe, in the types of its releases, with the MTP layer inside.
 e: qwen35, with odd widths, the embedding as the output and the MTP layer inside.
+f: MXFP4 and NVFP4, the latter with a scale for each matrix and expert, and an FP8 table with its scale.
+g: floats only, with YaRN.
 
-VARIANT-mtp writes an MTP layer for a, b or c, as a file of its own: name it mtp-*.gguf. That of a has twice
+VARIANT-mtp writes an MTP layer for a qwen4exp model, as a file of its own: name it mtp-*.gguf. That of a has twice
 the experts, as the published one has beside the pruned Coder release.
 VARIANT-control writes a control vector.
 
@@ -73,6 +75,9 @@ FORMATS = {
     "Q5_K": Format(13, 256, 176, 527.0, 0, 15.5), "IQ2_S": Format(22, 256, 82, 56.5),
     "Q5_0": Format(6, 32, 22, 9.25), "IQ4_XS": Format(23, 256, 136, 1247.0),
 }  # fmt: skip
+# These have scales of one byte.
+FP_FORMATS = {"MXFP4": Format(39, 32, 17, 5.85), "NVFP4": Format(40, 64, 36, 550.0), "F8_E4M3": Format(43, 1, 1, 85.0)}
+ALL_FORMATS = FORMATS | FP_FORMATS
 FLOATS = ["F32", "F16", "BF16"]
 
 
@@ -88,6 +93,7 @@ class Variant:
     expert_widths: tuple[int, int]  # routed, shared
     types: dict[str, list[str]]  # the tensors of a family take these in turn, where the blocks fit
     fused_and_tied: bool = False
+    yarn: tuple[int, float] | None = None  # the original context, and the factor
     # The Qwen3.5 family has none of these.
     hc_rank: int = 0
     indexer: tuple[int, int] = (0, 0)  # heads, budget in tokens
@@ -138,6 +144,21 @@ VARIANTS = {
         layers=4, attention_interval=2, width=107, vocabulary=301, heads=(6, 2), delta_heads=(1, 3),
         experts=(0, 0), expert_widths=(0, 2101), types=dict.fromkeys(FAMILIES, FLOATS), fused_and_tied=True,
     ),
+    "f": Variant(
+        layers=4, attention_interval=2, width=192, vocabulary=301, hc_rank=32, heads=(2, 1),
+        indexer=(4, 32), delta_heads=(1, 2), experts=(9, 3), expert_widths=(64, 96), ngram=(0, 2, 160),
+        types={
+            "table": ["F8_E4M3"], "vocabulary": ["MXFP4", "NVFP4"], "hc": ["BF16", "BF16", "MXFP4"], "narrow": ["BF16"],
+            "projection": ["NVFP4", "MXFP4", "NVFP4"], "norm": ["F32"], "shared": ["NVFP4", "MXFP4"],
+            "gate_up": ["NVFP4", "NVFP4", "MXFP4", "MXFP4", "MXFP4", "NVFP4", "Q2_0", "Q2_0"],
+            "down": ["NVFP4", "MXFP4", "MXFP4", "NVFP4"],
+        },
+    ),
+    "g": Variant(
+        layers=4, attention_interval=2, width=64, vocabulary=301, hc_rank=16, heads=(2, 1),
+        indexer=(4, 12), delta_heads=(1, 1), experts=(6, 2), expert_widths=(32, 32), ngram=(0, 2, 16),
+        types=dict.fromkeys(FAMILIES, FLOATS), yarn=(1024, 4.0),
+    ),
 }  # fmt: skip
 
 
@@ -160,7 +181,7 @@ def scatter(data: bytearray, stride: int, at: int, choices: bytes, table: Sequen
 
 def noise(name: str, kind: str, count: int, rms: float, mean: float) -> bytes:
     """Blocks cannot have a mean, so for them it adds to the RMS."""
-    layout, source = FORMATS[kind], random.Random(name)
+    layout, source = ALL_FORMATS[kind], random.Random(name)
     blocks = count // layout.values
     data, choices = bytearray(source.randbytes(blocks * layout.size)), source.randbytes(blocks)
     if kind in FLOATS:
@@ -168,6 +189,15 @@ def noise(name: str, kind: str, count: int, rms: float, mean: float) -> bytes:
         scatter(data, layout.size, 0, choices, [encode_float(kind, level) for level in levels])
         return bytes(data)
     unit = math.sqrt(rms * rms + mean * mean) / layout.unit_rms
+    if kind == "F8_E4M3":  # of unit RMS, like NVFP4: a tensor of its own has the scale
+        return bytes(data).replace(b"\x7f", b"\0").replace(b"\xff", b"\x80")
+    if kind == "NVFP4":
+        for at in range(4):
+            data[at :: layout.size] = bytes(0x68 + byte % 23 for byte in source.randbytes(blocks))
+        return bytes(data)
+    if kind == "MXFP4":
+        data[:: layout.size] = bytes(128 + math.floor(math.log2(unit)) + choice % 2 for choice in choices)
+        return bytes(data)
     scales = [unit * (0.75 + level / 512) * (-1) ** level for level in range(256)]  # signs cancel any bias
     if kind == "IQ1_M":  # its scale lies in the top nibbles of the last four words
         halves = [int.from_bytes(encode_float("F16", scale), "little") for scale in scales]
@@ -193,11 +223,16 @@ class Builder:
         self.tensors: list[Tensor] = []
 
     def add(self, family: str, name: str, *dims: int, rms: float, mean: float = 0.0) -> None:
-        kind = next(kind for kind in self.types[family] if dims[0] % FORMATS[kind].values == 0)
+        kind = next(kind for kind in self.types[family] if dims[0] % ALL_FORMATS[kind].values == 0)
         data = noise(self.prefix + name, kind, math.prod(dims), rms, mean)
         if name == "ssm_a":
             data = encode_float(kind, FASTEST_DECAY) + data[FORMATS[kind].size :]
-        self.tensors.append(Tensor(self.prefix + name, dims, FORMATS[kind].id, data))
+        self.tensors.append(Tensor(self.prefix + name, dims, ALL_FORMATS[kind].id, data))
+        if kind in ("NVFP4", "F8_E4M3"):
+            role, count = self.prefix + name.removesuffix("weight"), math.prod(dims[2:])
+            unit = rms / FP_FORMATS[kind].unit_rms
+            for field in ["scale", "input_scale"] if kind == "NVFP4" else ["scale"]:
+                self.tensors.append(Tensor(role + field, [count], 0, noise(role + field, "F32", count, unit / 4, unit)))
 
     def matrix(self, family: str, role: str, *dims: int, gain: float) -> None:
         self.add(family, f"{role}.weight", *dims, rms=gain / math.sqrt(dims[0]))
@@ -346,6 +381,13 @@ def model_keys(variant: Variant) -> Keys:
         "ple.head_offsets": ("u64[]", [sum(HEAD_SIZES[:head]) for head in range(ngram_heads)]),
         "ple.head_vocab_sizes": ("u64[]", HEAD_SIZES[:ngram_heads]),
     }
+    if variant.yarn:
+        own |= {
+            "rope.scaling.type": ("str", "yarn"),
+            "rope.scaling.original_context_length": ("u32", variant.yarn[0]),
+            "rope.scaling.factor": ("f32", variant.yarn[1]),
+            "context_length": ("u32", variant.yarn[0]),
+        }
     if variant.is_qwen35:
         absent = ("hyper_connection.", "ple.", "embedding_length_per", "attention.indexer.", "attention.compress")
         own = {name: value for name, value in own.items() if not name.startswith(absent)}

@@ -69,5 +69,5 @@ def write_variant(variant: str, scratch: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        for name in "abc":
+        for name in "abcfg":
             write_variant(name, Path(folder))

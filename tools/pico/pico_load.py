@@ -13,14 +13,14 @@ import gguf
 import numpy as np
 import numpy.typing as npt
 import torch
-from pico_setup import BPE_SIZE, make_config, make_tokenizer
+from pico_setup import BPE_SIZE, ROPE, make_config, make_tokenizer
 from torch import Tensor
 from transformers import Qwen3_5Tokenizer, Qwen4ExpConfig, Qwen4ExpForConditionalGeneration, Qwen4ExpTextConfig
 from transformers.models.qwen4_exp import modeling_qwen4_exp as stock
 
 Weights = dict[str, Tensor]
 Metadata = dict[str, Any]
-Q2_0 = 42  # unknown to the gguf package
+Q2_0, F8_E4M3 = 42, 43  # unknown to the gguf package
 SCALAR_FORMATS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 HC = {
     "norm": "hc_norm",
@@ -59,11 +59,13 @@ VISION_RENAMED = {
 
 def block_size(type_id: int) -> tuple[int, int]:
     """Values and bytes in one block."""
-    return (64, 18) if type_id == Q2_0 else gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(type_id)]
+    return {Q2_0: (64, 18), F8_E4M3: (1, 1)}.get(type_id) or gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(type_id)]
 
 
 def dequantise(data: bytes, type_id: int) -> npt.NDArray[np.float32]:
     blocks = np.frombuffer(data, np.uint8).reshape(-1, block_size(type_id)[1])
+    if type_id == F8_E4M3:
+        return np.array(torch.tensor(blocks).view(torch.float8_e4m3fn).float().numpy(), np.float32).ravel()
     if type_id != Q2_0:
         return np.array(gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType(type_id)), np.float32).ravel()
     codes = (blocks[:, 2:, None] >> np.arange(0, 8, 2) & 3).reshape(-1, 64)
@@ -103,6 +105,11 @@ def read_gguf(path: Path, as_bf16: bool = False) -> tuple[Metadata, Weights]:
             tensors[name] = torch.from_numpy(dequantise(data, type_id)).view(shape)
             if as_bf16 and type_id != gguf.GGMLQuantizationType.F32:
                 tensors[name] = tensors[name].bfloat16().float()
+    for name in [name for name in tensors if name.endswith((".scale", ".input_scale"))]:
+        role, _, field = name.rpartition(".")
+        scale, weight = tensors.pop(name), tensors[f"{role}.weight"]
+        if field == "scale":  # one for the matrix, or for each expert
+            weight *= scale.view(-1, *[1] * (weight.dim() - 1))
     if metadata.get("split.no") == 0:
         for shard in range(2, metadata["split.count"] + 1):
             tensors |= read_gguf(path.with_name(path.name.replace("-00001-of-", f"-{shard:05}-of-")), as_bf16)[1]
@@ -122,8 +129,13 @@ def config_from(metadata: Metadata) -> Qwen4ExpConfig:
         "hc_lowrank": "hyper_connection.low_rank", "heads_per_ngram": "ple.heads_per_ngram",
         "eos_token_id": "ple.eos_token_id",
     }  # fmt: skip
+    rope = dict(ROPE)
+    if key.get("rope.scaling.type") == "yarn":
+        original = key["rope.scaling.original_context_length"]
+        rope |= {"rope_type": "yarn", "factor": key["rope.scaling.factor"], "original_max_position_embeddings": original}
     return make_config(
         **{ours: key[theirs] for ours, theirs in same.items()},
+        rope_parameters=rope,
         vocab_size=len(metadata["tokenizer.ggml.tokens"]),
         ple_layer_ids=[layer + 1 for layer in key["ple.layers"]],
         ple_embed_dim=len(key["ple.head_vocab_sizes"]) * key["embedding_length_per_layer_input"],

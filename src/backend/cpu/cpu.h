@@ -31,6 +31,7 @@ moraine_status mr_cpu_new(const mr_weights *weights, mr_cpu_level level, moraine
 typedef struct mr_expert_task {
     const uint8_t *parts[MR_PARTS];
     uint32_t first, count;
+    uint32_t index; /* in its layer */
 } mr_expert_task;
 
 typedef struct mr_cpu_experts mr_cpu_experts;

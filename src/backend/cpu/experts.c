@@ -126,6 +126,12 @@ static void pack_inputs(const job *work, const mr_expert_task *piece, const mr_m
     }
 }
 
+static void multiply(const job *work, const mr_expert_task *piece, int part, const mr_matmul *matmul) {
+    work->experts->kernels.matmul[matmul->weights.type](matmul);
+    if (work->moe->scales)
+        mr_matmul_scale(matmul, work->moe->scales[MR_PARTS * piece->index + part]);
+}
+
 static void gate_and_up(void *context, uint32_t item, uint32_t thread) {
     const job *work = context;
     const mr_cpu_experts *experts = work->experts;
@@ -152,8 +158,8 @@ static void gate_and_up(void *context, uint32_t item, uint32_t thread) {
     gate.out = gates;
     up.out = ups;
     gate.out_stride = up.out_stride = rows;
-    kernels->matmul[gate.weights.type](&gate);
-    kernels->matmul[up.weights.type](&up);
+    multiply(work, piece, MR_GATE, &gate);
+    multiply(work, piece, MR_UP, &up);
     mr_swiglu(kernels, gates, ups, piece->count * rows);
     for (size_t i = 0; i < piece->count; i++)
         memcpy(experts->hidden + (piece->first + i) * experts->hidden_stride + first, gates + i * rows,
@@ -173,7 +179,7 @@ static void down(void *context, uint32_t item, uint32_t thread) {
     }
     matmul.out = work->out + piece->first * work->out_stride + first;
     matmul.out_stride = work->out_stride;
-    work->experts->kernels.matmul[matmul.weights.type](&matmul);
+    multiply(work, piece, MR_DOWN, &matmul);
 }
 
 void mr_cpu_experts_run(mr_cpu_experts *experts, const mr_moe *moe, const mr_expert_task *tasks,

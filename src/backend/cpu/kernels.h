@@ -82,6 +82,13 @@ static inline mr_matrix mr_matrix_slice(mr_matrix matrix, uint32_t first, uint32
     return matrix;
 }
 
+/* Multiplies the results of a finished matmul. */
+static inline void mr_matmul_scale(const mr_matmul *matmul, float scale) {
+    for (size_t input = 0; scale != 1 && input < matmul->count; input++)
+        for (size_t row = 0; row < matmul->weights.rows; row++)
+            matmul->out[input * matmul->out_stride + row] *= scale;
+}
+
 /* One token of one DeltaNet head. Vectors have MR_DELTA_HEAD values. */
 typedef struct mr_delta_step {
     const float *q, *k, *v;

@@ -63,7 +63,7 @@ static uint32_t make_tasks(const mr_cpu *cpu) {
         if (count == 0)
             continue;
         mr_expert_task *task = &cpu->moe.tasks[tasks++];
-        *task = (mr_expert_task){.first = first, .count = count};
+        *task = (mr_expert_task){.first = first, .count = count, .index = expert};
         for (int part = 0; part < MR_PARTS; part++)
             task->parts[part] = moe->routed[part].data + expert * moe->stride[part];
         next[expert] = first;

@@ -56,7 +56,7 @@ static void matmul_item(void *context, uint32_t item, uint32_t thread) {
     const mr_matrix weights = mr_matrix_slice(*matrix, first_row, work->item_rows[which]);
     if (weights.file)
         touch_next_pages(&weights);
-    cpu->kernels.matmul[matrix->type](&(mr_matmul){
+    const mr_matmul matmul = {
         .weights = weights,
         .inputs = inputs + first_input * input_bytes,
         .input_bytes = input_bytes,
@@ -65,7 +65,9 @@ static void matmul_item(void *context, uint32_t item, uint32_t thread) {
         .out_stride = out_stride,
         .scratch = mr_cpu_scratch(cpu, thread),
         .long_run = true,
-    });
+    };
+    cpu->kernels.matmul[matrix->type](&matmul);
+    mr_matmul_scale(&matmul, mr_matrix_scale(matrix));
 }
 
 static void project(mr_cpu *cpu, const float *input, uint32_t rows, const mr_cpu_projection *projections,

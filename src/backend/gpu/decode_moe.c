@@ -71,6 +71,8 @@ static void run_experts(mr_gpu *gpu, uint32_t layer) {
     const uint32_t rows = gpu->pass.batch->rows,
                    jobs = MR_MIN(rows * gpu->dims->experts_used, mr_experts_in(gpu->dims, layer));
     expert_launch in = plan_experts(gpu, layer, MR_GATE, rows), out = plan_experts(gpu, layer, MR_DOWN, rows);
+    in.arguments.scales = gpu->dense.layers[layer].expert_scales;
+    out.arguments.scales = in.arguments.scales ? in.arguments.scales + MR_DOWN * sizeof(float) : 0;
 
     mr_launch(&gpu->kernels, kernels->in, "experts gate, up", (mr_grid){in.blocks, jobs, 1}, in.shared,
               &in.arguments, sizeof in.arguments);

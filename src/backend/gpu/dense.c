@@ -253,6 +253,8 @@ static mr_dense_layer place_layer(placer *p, place_matrix *for_hc, const mr_dims
     const uint32_t first = dims->experts ? MR_MOE_ROUTER : MR_MOE_SHARED_GATE;
     placed.moe = place_for_gemm(p, &p->sizes.moe_columns, MR_COUNT(in) - first, in + first);
     placed.shared_down = place_for_gemm(p, NULL, 1, (const mr_matrix *[]){&moe->shared[MR_DOWN]});
+    if (moe->scales)
+        placed.expert_scales = place_vector(p, moe->scales, (size_t)MR_PARTS * moe->router.rows);
     if (layer->control_vector)
         placed.control_vector = place_rows(p, layer->control_vector, 1, dims->hidden_size);
     return placed;

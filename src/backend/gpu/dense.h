@@ -25,7 +25,8 @@ static inline mr_address mr_bump_alloc(mr_address *next, uint64_t bytes) {
 /* `matrix` as it lies in the file, but at `data`. */
 static inline mr_k_matrix mr_matrix_at(const mr_matrix *matrix, mr_address data) {
     return (mr_k_matrix){
-        data, matrix->rows, matrix->cols, (uint32_t)matrix->row_bytes, (uint16_t)matrix->type, false};
+        data,  matrix->rows,           matrix->cols, (uint32_t)matrix->row_bytes, (uint16_t)matrix->type,
+        false, mr_matrix_scale(matrix)};
 }
 
 /* Matrices that share an input. Matrix i fills the output from columns[i]; columns[count] is its width. */
@@ -54,6 +55,7 @@ typedef struct mr_dense_layer {
     mr_address q_norm, k_norm, index_q_norm, index_k_norm;
     mr_address conv, decay, dt_bias, norm;
     mr_projection moe, shared_down;
+    mr_address expert_scales;  /* mr_moe's, or 0 */
     mr_address control_vector; /* padded */
 } mr_dense_layer;
 

@@ -121,6 +121,7 @@ void mr_gpu_set_expert(mr_gpu *gpu, uint32_t expert, uint64_t entry);
 typedef struct mr_gpu_expert {
     mr_address address;
     uint32_t first_slot, slots;
+    uint32_t index; /* in its layer */
 } mr_gpu_expert;
 
 /* First: sorts the picks, so that expert e's have the slots from first_slots[e] on. The first `cpu_picks`

@@ -75,10 +75,13 @@ static mr_expert_kernels find_expert_kernels(const mr_launcher *kernels, const m
     static const mr_type gates[] = {MR_K_GATE_TYPES(MR_TYPE_OF)}, downs[] = {MR_K_DOWN_TYPES(MR_TYPE_OF)};
 #undef MR_TYPE_OF
     bool same_type = moe->routed[MR_GATE].type == moe->routed[MR_UP].type;
-    const char *gate = suffix(moe->routed[MR_GATE].type, gates, same_type ? MR_COUNT(gates) : 0);
-    const char *down = suffix(moe->routed[MR_DOWN].type, downs, MR_COUNT(downs));
-    bool q2_0_in = same_type && moe->routed[MR_GATE].type == MR_Q2_0,
-         q2_0_out = moe->routed[MR_DOWN].type == MR_Q2_0;
+    /* Of the kernels for one type, only NVFP4's apply scales. */
+    bool tuned_in = same_type && (!moe->scales || moe->routed[MR_GATE].type == MR_NVFP4),
+         tuned_out = !moe->scales || moe->routed[MR_DOWN].type == MR_NVFP4;
+    const char *gate = suffix(moe->routed[MR_GATE].type, gates, tuned_in ? MR_COUNT(gates) : 0);
+    const char *down = suffix(moe->routed[MR_DOWN].type, downs, tuned_out ? MR_COUNT(downs) : 0);
+    bool q2_0_in = tuned_in && moe->routed[MR_GATE].type == MR_Q2_0,
+         q2_0_out = tuned_out && moe->routed[MR_DOWN].type == MR_Q2_0;
     bool general = kernels->info->fallbacks & MR_PORTABLE_DECODE;
     bool any_in = general || (q2_0_in && moe->routed[MR_GATE].cols % MR_K_Q2_0_UNIT),
          any_out = general || (q2_0_out && moe->routed[MR_DOWN].cols % MR_K_Q2_0_UNIT);

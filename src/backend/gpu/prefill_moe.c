@@ -48,9 +48,13 @@ static void run_tiles(mr_gpu *gpu, mr_k_expert_gemm *a, const mr_gpu_expert *exp
             uint32_t slots = MR_MIN(tile_size, expert->slots - done);
             if (slots <= above || slots > a->tile_slots)
                 continue;
+            if (a->scales) {
+                uint32_t *pair = &a->scaled.indices[tiles / 2];
+                *pair = tiles % 2 ? *pair | expert->index << 16 : expert->index;
+            }
             a->tiles[tiles++] = (mr_k_expert_tile){(uint32_t)((expert->address - a->base) / 256),
                                                    (expert->first_slot + done) << 8 | slots};
-            if (tiles == MR_K_EXPERT_TILES) {
+            if (tiles == (a->scales ? MR_K_SCALED_TILES : MR_K_EXPERT_TILES)) {
                 launch_tiles(gpu, a, tiles);
                 tiles = 0;
             }
@@ -70,6 +74,7 @@ void mr_gpu_run_experts(mr_gpu *gpu, const mr_gpu_expert *experts, uint32_t coun
         .stride = gpu->stride,
         .hidden_stride = mr_padded(gpu->dims->expert_width),
         .tile_slots = MR_K_EXPERT_TILE_SLOTS,
+        .scales = gpu->dense.layers[gpu->pass.moe_layer].expert_scales,
     };
     for (int part = 0; part < MR_PARTS; part++) {
         a.parts[part] = mr_matrix_at(&moe->routed[part], mr_expert_offset(moe, part));

@@ -108,11 +108,20 @@ MR_INLINE void add_fifth_bits(const uint8_t *p, size_t stride, vu codes[4]) {
         codes[k] |= (bits >> 4 * k & 15) * 0x02040810 & 0x10101010;
 }
 
-MR_INLINE void look_up_iq4(vu codes[4]) {
-    vu table = v_quarters(mr_codebook_iq4, 0, 0);
+MR_INLINE void look_up_nibbles(vu table, vu codes[4]) {
     MR_UNROLL
     for (int k = 0; k < 4; k++)
         codes[k] = v_shuffle_bytes(table, codes[k]);
+}
+
+MR_INLINE void look_up_iq4(vu codes[4]) {
+    look_up_nibbles(v_quarters(mr_codebook_iq4, 0, 0), codes);
+}
+
+/* A bias makes the codebook's values unsigned, as those multiply faster. */
+MR_INLINE void finish_fp4(weight_step *w, vf scale) {
+    look_up_nibbles((vu)((vb)v_quarters(mr_codebook_fp4, 0, 0) + 12), w->codes);
+    set_scale(w, scale, 12);
 }
 
 MR_INLINE void unpack_Q2_0(const uint8_t *b, size_t half, weight_step *w) {
@@ -158,6 +167,27 @@ MR_INLINE void unpack_IQ4_NL(const uint8_t *b, size_t half, weight_step *w) {
     nibble_runs(b + 2, half, 18, w->codes);
     look_up_iq4(w->codes);
     set_signed_scale(w, v_block_halves(b, 18, 2));
+}
+
+/* The exponent byte e stands for 2^(e - 128). Below 2 that is subnormal, and becomes 0. */
+MR_INLINE void unpack_MXFP4(const uint8_t *b, size_t half, weight_step *w) {
+    nibble_runs(b + 1, half, 17, w->codes);
+    vu e = v_max_unsigned(v_block_dwords(b, 17) & 255, v_splat(1));
+    finish_fp4(w, (vf)((e - 1) << 23));
+}
+
+/* A block is a quarter. A group is two dwords: their low nibbles, then their high ones. */
+MR_INLINE void unpack_NVFP4(const uint8_t *b, size_t half, weight_step *w) {
+    vu zipped[2];
+    v_zip_32(quarters_of(b + 4, half, 36, 72), quarters_of(b + 20, half, 36, 72), zipped);
+    v_zip_32(zipped[0], zipped[1], w->codes);
+    MR_UNROLL
+    for (int k = 0; k < 2; k++) {
+        w->codes[k + 2] = w->codes[k] >> 4 & 0x0f0f0f0f;
+        w->codes[k] &= 0x0f0f0f0f;
+    }
+    vu e4m3 = v_shuffle_bytes(quarters_of(b, half, 36, 72), v_lanes() % 4 | 0x80808000);
+    finish_fp4(w, v_from_halves((e4m3 & (vu)(e4m3 != 0x7f) & 0x7f) << 7) * 128);
 }
 
 /* ---- Blocks of 256 values with sub-scales ---- */

@@ -35,6 +35,7 @@ typedef struct mr_k_matrix {
     uint32_t rows, cols;
     uint32_t row_bytes; /* of a tile, if the matrix is packed */
     uint16_t type, packed;
+    float scale; /* of every weight; projections and dequantize apply it */
 } mr_k_matrix;
 
 /* Dense matrices of the types that releases use are packed: each tile of MR_K_TILE rows becomes a run of
@@ -47,8 +48,8 @@ typedef struct mr_k_matrix {
     X(Q6_K, 6, 160)
 /* The types of routed experts that have kernels of their own. Others, and a gate and up of two types, share
  * kernels that choose at run time. */
-#define MR_K_GATE_TYPES(X) X(Q2_0) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(Q4_K)
-#define MR_K_DOWN_TYPES(X) X(Q2_0) X(IQ4_NL) X(Q5_1) X(Q5_K)
+#define MR_K_GATE_TYPES(X) X(Q2_0) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(Q4_K) X(MXFP4) X(NVFP4)
+#define MR_K_DOWN_TYPES(X) X(Q2_0) X(IQ4_NL) X(MXFP4) X(NVFP4) X(Q5_1) X(Q5_K)
 // clang-format on
 enum { MR_K_TILE = 8, MR_K_CHUNK = 256 };
 
@@ -371,9 +372,9 @@ enum { MR_K_TOP_K_WORDS = MR_MAX_EXPERTS + 32 }; /* of shared memory, for a warp
  * experts_used. */
 typedef struct mr_k_job {
     MR_PTR(const uint8_t) expert;
-    uint32_t count; /* 0 in the jobs that a layer does not need */
-    uint32_t in_ram;
-    uint64_t picks, rows; /* a byte each */
+    uint32_t count;         /* 0 in the jobs that a layer does not need */
+    uint16_t in_ram, index; /* in its layer */
+    uint64_t picks, rows;   /* a byte each */
 } mr_k_job;
 
 typedef struct mr_k_routing {
@@ -436,6 +437,7 @@ enum {
 
 typedef struct mr_k_expert_matvec {
     MR_PTR(const mr_k_job) jobs;
+    MR_PTR(const float) scales; /* if set, mr_moe's, from the first of `parts` on */
     uint32_t rows, cols;
     uint32_t staged; /* bytes of shared memory for each warp */
     uint32_t hidden_stride;
@@ -539,6 +541,7 @@ enum {
     MR_K_EXPERT_TILE_STRIDE = 72,
 
     MR_K_EXPERT_TILES = 480, /* fit a kernel's parameters */
+    MR_K_SCALED_TILES = 384, /* fit them together with their experts' indices */
 };
 
 /* A tile of the grouped GEMM: some of one expert's slots. */
@@ -556,7 +559,14 @@ typedef struct mr_k_expert_gemm {
     MR_PTR(uint16_t) results; /* [slots][stride] */
     uint32_t stride, hidden_stride;
     uint32_t tile_slots, raw_stride; /* these size the shared memory */
-    mr_k_expert_tile tiles[MR_K_EXPERT_TILES];
+    MR_PTR(const float) scales;      /* if set, mr_moe's */
+    union {
+        mr_k_expert_tile tiles[MR_K_EXPERT_TILES];
+        struct {
+            mr_k_expert_tile tiles[MR_K_SCALED_TILES];
+            uint32_t indices[MR_K_SCALED_TILES / 2]; /* 16 bits each */
+        } scaled;
+    };
 } mr_k_expert_gemm;
 
 /* ---- portable.cu ---- */

@@ -7,7 +7,15 @@ MR_KERNEL(dequantize_rows, MR_K_BLOCK_THREADS, 4, mr_k_dequantize_rows) {
     const int first = 8 * (block_y() * MR_K_BLOCK_THREADS + thread_id()), stride = padded(a.rows.cols);
     const size_t row = block_x();
     float x[8];
-    any_octet(a.rows.type, matrix_row(a.rows, block_x()), first, a.rows.cols, x);
+    const uint8_t *source = matrix_row(a.rows, block_x());
+    any_octet(a.rows.type, source, first, a.rows.cols, x);
+    if (a.rows.type == MR_F8_E4M3) {
+        MR_UNROLL
+        for (int i = 0; i < 8; i++) {
+            const uint32_t byte = first + i < (int)a.rows.cols ? source[first + i] : 0;
+            x[i] = byte & 0x80 ? -e4m3_magnitude(byte) : e4m3_magnitude(byte);
+        }
+    }
     if (a.out.values)
         store_activations(a.out, block_x() * stride + first, x, first < stride);
     if (first >= stride)
@@ -51,8 +59,12 @@ MR_KERNEL(dequantize, MR_K_BLOCK_THREADS, 2, mr_k_dequantize) {
     const int start = block_y() * MR_K_CHUNK, l = lane_id() % 4, hidden_size = a.hidden_size;
     auto emit = [&](int group, const float(&x)[8]) {
         int column = start + group * MR_K_GROUP;
+        float scaled[8];
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            scaled[i] = matrix.scale * x[i];
         if (column < (int)a.stride)
-            store_x16(a.out + (size_t)column * a.rows + out_row * MR_K_GROUP + 8 * l, x);
+            store_x16(a.out + (size_t)column * a.rows + out_row * MR_K_GROUP + 8 * l, scaled);
     };
 
     int row = out_row - a.first_rows[which];

@@ -72,6 +72,7 @@ struct ExpertGemm {
         int chunk_bytes = 0;
         with_block_type_of<T>(matrix.type,
                               [&](auto format) { chunk_bytes = CHUNK / format.VALUES * format.BYTES; });
+        // A skew is at most 14, except in MXFP4, whose chunk of 136 bytes leaves the loop room for 15.
         auto fetch_raw = [&]() {
             const int skew = next % 16, bytes = skew + imin(chunk_bytes, end - next);
             const uint8_t *from = expert + (next - skew + 16 * half);
@@ -204,13 +205,22 @@ struct ExpertGemm {
     }
 };
 
+// It comes before any rounding to x16, whose range the unscaled results exceed.
+template <int T>
+MR_DEVICE float scale_of(const mr_k_expert_gemm &a, int part) {
+    if (!TAKES_SCALES<T> || !a.scales)
+        return 1;
+    return a.scales[3 * field(a.scaled.indices[block_y() / 2], block_y() % 2 * 16, 16) + part];
+}
+
 template <int T, int SLOTS>
 MR_DEVICE void run_gate_up(const mr_k_expert_gemm &a) {
     const int line = thread_id() / 2, first = block_x() * HALF;
     const ExpertGemm<T, SLOTS> gemm(a, a.parts[line < HALF ? GATE : UP], first + line % HALF, a.in, a.stride,
                                     a.slot_rows);
+    const float gate = scale_of<T>(a, GATE), up = scale_of<T>(a, UP);
     gemm.store_half(a.hidden, a.hidden_stride, first, a.parts[GATE].rows, [&](int tile, int i) {
-        return silu(gemm.tiles[tile][0].v[i]) * gemm.tiles[tile][1].v[i];
+        return silu(gate * gemm.tiles[tile][0].v[i]) * (up * gemm.tiles[tile][1].v[i]);
     });
 }
 
@@ -219,10 +229,11 @@ MR_DEVICE void run_down(const mr_k_expert_gemm &a) {
     const int first = block_x() * MR_K_EXPERT_TILE_ROWS;
     const ExpertGemm<T, SLOTS> gemm(a, a.parts[DOWN], first + thread_id() / 2, a.hidden, a.hidden_stride,
                                     nullptr);
+    const float scale = scale_of<T>(a, DOWN);
     MR_UNROLL
     for (int half = 0; half < 2; half++)
         gemm.store_half(a.results, a.stride, first + half * HALF, a.parts[DOWN].rows,
-                        [&](int tile, int i) { return gemm.tiles[tile][half].v[i]; });
+                        [&](int tile, int i) { return scale * gemm.tiles[tile][half].v[i]; });
 }
 
 // A thin tile, of few slots, is bound by latency, so its kernels run at twice the occupancy.

@@ -17,6 +17,7 @@ struct WarpRows {
     static constexpr int LANES = 2 * WARP / ROWS;        // share two rows, except in Q2_0
     int first, count, row_bytes;
     uint32_t type;
+    float scale;
     const uint8_t *global;
     uint8_t *stage; // in shared memory, aligned to cache lines as `global` is
     int skew, end;
@@ -25,6 +26,7 @@ struct WarpRows {
     MR_MEMBER WarpRows(const mr_k_expert_matvec &a, const mr_k_job &job, int part, int block)
         : first((block * MR_K_EXPERT_WARPS + warp_id()) * ROWS), count(imin(ROWS, a.rows - first)),
           row_bytes(a.parts[part].row_bytes), type(a.parts[part].type),
+          scale(TAKES_SCALES<T> && a.scales ? a.scales[3 * job.index + part] : 1),
           stage(shared_memory() + warp_id() * a.staged) {
         const uint32_t start = a.parts[part].offset + (count > 0 ? first * row_bytes : 0);
         global = job.expert + start;
@@ -153,7 +155,7 @@ struct WarpRows {
             const float sum = warp_reduce_sum<LANES / 2>((second ? sums[1] : sums[0]) +
                                                          shuffle_xor(second ? sums[0] : sums[1], LANES / 2));
             if (lane_id() % (LANES / 2) == 0 && own < count)
-                out[first + own] = sum;
+                out[first + own] = TAKES_SCALES<T> ? scale * sum : sum;
         }
     }
 
@@ -203,7 +205,11 @@ struct WarpRows {
 MR_DEVICE mr_k_job load_job(const mr_k_expert_matvec &a) {
     const Words4 low = load<Words4>(a.jobs + block_y()), high = load<Words4>(&a.jobs[block_y()].picks);
     auto wide = [](const Words4 &words, int i) { return words.v[i] | (uint64_t)words.v[i + 1] << 32; };
-    return {reinterpret_cast<const uint8_t *>(wide(low, 0)), low.v[2], low.v[3], wide(high, 0),
+    return {reinterpret_cast<const uint8_t *>(wide(low, 0)),
+            low.v[2],
+            (uint16_t)low.v[3],
+            (uint16_t)(low.v[3] >> 16),
+            wide(high, 0),
             wide(high, 2)};
 }
 

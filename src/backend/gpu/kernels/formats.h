@@ -49,8 +49,8 @@ struct Format : Block<T> {
     static constexpr bool OFFSET =
         T == MR_Q4_1 || T == MR_Q5_1 || T == MR_Q2_K || T == MR_Q4_K || T == MR_Q5_K;
     // A scale for each half of a group, not one for the whole.
-    static constexpr bool HALVES =
-        T == MR_Q2_K || T == MR_Q3_K || T == MR_Q6_K || T == MR_IQ2_XS || T == MR_IQ2_S || T == MR_IQ1_M;
+    static constexpr bool HALVES = T == MR_Q2_K || T == MR_Q3_K || T == MR_Q6_K || T == MR_IQ2_XS ||
+                                   T == MR_IQ2_S || T == MR_IQ1_M || T == MR_NVFP4;
 };
 
 MR_DEVICE bool is_float(uint32_t type) {
@@ -82,20 +82,24 @@ MR_DEVICE void with_block_type_of(uint32_t type, Body body) {
         body(Format<T>());
 }
 
+// Whether the experts' kernels for T apply per-expert scales. Of published files only NVFP4 ones have any.
+template <int T>
+constexpr bool TAKES_SCALES = T == ANY_TYPE || T == MR_NVFP4;
+
 // Eight values: scale * (code - BIAS) - offset, with a signed byte for each code.
 struct Octet {
     uint32_t low, high;
     float scale, offset;
 };
 
-// Reads words from an address that is only 2-byte aligned. Aligned loads, which neighbours share, are faster
-// than 16-bit loads.
+// Reads words from an address that has a smaller alignment. Aligned loads, which neighbours share, are faster
+// than narrow ones.
 struct Unaligned {
     const uint32_t *words;
     uint32_t selector;
 
-    MR_MEMBER explicit Unaligned(const uint8_t *bytes) {
-        int skew = (int)(reinterpret_cast<uintptr_t>(bytes) & 2);
+    MR_MEMBER explicit Unaligned(const uint8_t *bytes, int alignment = 2) {
+        int skew = (int)(reinterpret_cast<uintptr_t>(bytes) & (4 - alignment));
         words = reinterpret_cast<const uint32_t *>(bytes - skew);
         selector = 0x3210 + 0x1111 * skew;
     }
@@ -158,6 +162,24 @@ MR_DEVICE Words2 iq4_codes(Words2 bytes, bool upper) {
     uint32_t selector = upper ? 0x7531 : 0x6420;
     return {{byte_perm(iq4_values(bytes.v[0]), iq4_values(bytes.v[0] >> 16), selector),
              byte_perm(iq4_values(bytes.v[1]), iq4_values(bytes.v[1] >> 16), selector)}};
+}
+
+// The doubled values of the four E2M1 numbers in the low half of `nibbles`.
+MR_DEVICE uint32_t fp4_values(uint32_t nibbles) {
+    uint32_t within = nibbles & 0x7777;
+    return byte_perm(byte_perm(0x03020100, 0x0c080604, within), byte_perm(0xfdfeff00, 0xf4f8fafc, within),
+                     0x3210 | (nibbles >> 1 & 0x4444));
+}
+
+MR_DEVICE Words2 fp4_codes(Words2 bytes, bool upper) {
+    uint32_t selector = upper ? 0x7531 : 0x6420;
+    return {{byte_perm(fp4_values(bytes.v[0]), fp4_values(bytes.v[0] >> 16), selector),
+             byte_perm(fp4_values(bytes.v[1]), fp4_values(bytes.v[1] >> 16), selector)}};
+}
+
+// The low seven bits of an E4M3 number: a half with the same fields is 2^-8 of it.
+MR_DEVICE float e4m3_magnitude(uint32_t byte) {
+    return 256 * f16_float((byte & 0x7f) << 7);
 }
 
 // IQ1's codes, scaled by 8: the codebook's -1, 0 or 1, plus or minus a delta of 1/8.
@@ -229,6 +251,13 @@ MR_DEVICE Octet unpack_octet(const uint8_t *row, uint32_t group, int l) {
         return octet(Unaligned(b + 2).pair(l), f16(b));
     } else if constexpr (T == MR_IQ4_NL) {
         return octet(iq4_codes(Unaligned(b + 2).pair(odd), half), f16(b));
+    } else if constexpr (T == MR_MXFP4) { // a subnormal scale becomes 0
+        return octet(fp4_codes(Unaligned(b + 1, 1).pair(odd), half),
+                     bits_float((uint32_t)(b[0] - imin(b[0], 1)) << 23));
+    } else if constexpr (T == MR_NVFP4) {
+        uint32_t scale = b[2 * s + half];
+        return octet(fp4_codes(aligned_pair(b + 4 + 16 * s + 8 * half), odd),
+                     0.5f * e4m3_magnitude(scale == 0x7f ? 0 : scale));
     } else if constexpr (T == MR_IQ4_XS) {
         return octet(iq4_codes(load<Words2>(b + 8 + 16 * s + 8 * odd), half),
                      f16_float(load<Words2>(b).v[0]) * (float)iq4_scale(b, s));

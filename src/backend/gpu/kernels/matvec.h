@@ -192,7 +192,7 @@ MR_DEVICE void matvec_tiles(const mr_k_matvec_part &part, int block, mr_k_activa
         MR_UNROLL
         for (int warp = 0; warp < MR_K_MATVEC_WARPS; warp++)
             sum += warp < warps ? sums_of_warps[warp * MR_K_TILE] : 0;
-        *target.to = fma_f32(target.weight, sum, target.old);
+        *target.to = fma_f32(target.weight, matrix.scale * sum, target.old);
         target = N == 1 ? Target{} : target_of(item += WARP);
     }
 }

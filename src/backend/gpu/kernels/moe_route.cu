@@ -71,10 +71,11 @@ MR_DEVICE void assign_experts(const mr_k_route &a, RouteShared &shared, uint32_t
     const uint32_t expert = WARPS == 1 ? chosen : live ? shared.experts[pick] : 0;
     const uint64_t entry = a.table[expert];
     mr_k_job job =
-        WARPS == 1 || !live ? mr_k_job{nullptr, 1, 0, (uint64_t)pick, 0} : gather_picks(a, shared, expert);
+        WARPS == 1 || !live ? mr_k_job{nullptr, 1, 0, 0, (uint64_t)pick, 0} : gather_picks(a, shared, expert);
     job.expert = reinterpret_cast<const uint8_t *>(entry & ~(uint64_t)MR_K_LOCATION_MASK);
     const int location = (int)(entry & MR_K_LOCATION_MASK), leader = (int)(job.picks & 255);
     job.in_ram = location == MR_K_IN_RAM;
+    job.index = (uint16_t)expert;
     const bool leads = live && leader == pick;
     const PickSet<WARPS> cached(leads && location == MR_K_IN_VRAM, shared.votes[0]);
     const PickSet<WARPS> reachable(leads && location == MR_K_IN_RAM, shared.votes[1]);

@@ -140,7 +140,7 @@ void runner_gpu_check_window(runner_gpu gpu, suite_model model) {
 
 /* ---- Selection ---- */
 
-enum { BEST = 512, MOST_BLOCKS = 65536 };
+enum { BEST = 512, MOST_BLOCKS = 262144 };
 
 typedef struct selection {
     float scores[MOST_BLOCKS];
@@ -170,8 +170,9 @@ static void assert_best_are_listed(const selection *s, uint32_t count) {
 }
 
 void runner_gpu_check_selection(void) {
-    enum { RUNS = MOST_BLOCKS / MR_K_SELECT_RUN, WORDS = MR_K_SELECT_WORDS + RUNS + RUNS / 2 };
-    static const uint32_t counts[] = {BEST + 1, 2049, 16384, 16385, 40003, MOST_BLOCKS};
+    enum { WORDS = 64 * 1024 / 4 - MR_K_EXCHANGE_BYTES / 4, RUNS = WORDS - MR_K_SELECT_WORDS - BEST };
+    static const uint32_t counts[] = {BEST + 1,   2049, 16384, 16385, 40003, RUNS * MR_K_SELECT_RUN,
+                                      MOST_BLOCKS};
     static const uint32_t levels[] = {1, 40, 1 << 24}; /* that scores take */
     mr_device *device = NULL;
     mr_address vram = 0;
@@ -183,7 +184,8 @@ void runner_gpu_check_selection(void) {
                               .scores = vram,
                               .blocks = vram + offsetof(selection, blocks),
                               .index_heads = 1,
-                              .index_blocks = BEST};
+                              .index_blocks = BEST,
+                              .max_runs = RUNS};
     uint64_t seed = 4;
     for (size_t i = 0; i < MR_COUNT(counts) * MR_COUNT(levels); i++) {
         const uint32_t count = counts[i / MR_COUNT(levels)], level = levels[i % MR_COUNT(levels)];

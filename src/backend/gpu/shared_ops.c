@@ -143,9 +143,13 @@ void mr_gpu_select_blocks(mr_gpu *gpu, const mr_k_attention *attention, uint32_t
     MR_LAUNCH(&gpu->kernels, indexer_score, "indexer scores", page_blocks,
               mr_blocks(attention->row_count, attention->tile_rows),
               lines * MR_K_SCORE_STRIDE * sizeof(uint16_t), *attention);
-    size_t runs = mr_round_up(mr_blocks(attention->score_stride, MR_K_SELECT_RUN), 4);
+    const uint32_t runs = (uint32_t)mr_round_up(mr_blocks(attention->score_stride, MR_K_SELECT_RUN), 4);
+    const uint32_t room = mr_launch_shared_limit(&gpu->kernels) / sizeof(uint32_t) - MR_K_SELECT_WORDS;
+    const uint32_t listed = MR_MIN(attention->index_blocks, MR_MIN(runs, room) / 2);
+    mr_k_attention select = *attention;
+    select.max_runs = MR_MIN(runs, (room - listed) / 4 * 4);
     MR_LAUNCH(&gpu->kernels, indexer_top_k, "indexer top-k", attention->row_count, 1,
-              (MR_K_SELECT_WORDS + runs + runs / 2) * sizeof(uint32_t), *attention);
+              (MR_K_SELECT_WORDS + select.max_runs + listed) * sizeof(uint32_t), select);
 }
 
 void mr_gpu_attend(mr_gpu *gpu, const mr_k_attention *attention) {

@@ -318,7 +318,7 @@ enum {
     MR_K_SELECT_THREADS = 512,
     MR_K_SELECT_BINS = 2048,
     MR_K_SELECT_WORDS = MR_K_SELECT_BINS + 2 * MR_K_SELECT_THREADS / 32 + 4, /* of shared memory, */
-    MR_K_SELECT_RUN = 16, /* and 1.5 more for each run of this many scores */
+    MR_K_SELECT_RUN = 16, /* and one more for each run of this many scores, and for each selected block */
     MR_K_STAGE_PARTS = 8, /* blocks that copy a page */
     MR_K_F16_KV_BYTES = 4 * MR_HEAD,
     MR_K_INT8_GROUP = 64, /* values that share a scale */
@@ -353,6 +353,7 @@ typedef struct mr_k_attention {
     uint32_t heads, kv_heads, index_heads; /* no index heads: dense attention */
     uint32_t index_blocks, splits;
     uint32_t first_row, row_count, tile_rows, score_stride; /* the rows to score, select and attend for */
+    uint32_t max_runs;                                      /* whose maxima fit the top-k's shared memory */
     float epsilon;
 } mr_k_attention;
 

@@ -180,7 +180,8 @@ MR_DEVICE void find_run_maxima(const Words4 *scores, int count, uint32_t *maxima
 }
 
 // A thread block takes one row. The top k scores lie in the k runs with the highest maxima, so the scores of
-// a long context are read only once, and the selection then costs no more than in a short one.
+// a long context are read only once, and the selection then costs no more than in a short one. Where
+// the maxima do not fit, from about 850,000 tokens on with 64 KiB of shared memory, it reads all scores.
 MR_KERNEL(indexer_top_k, THREADS, 2, mr_k_attention) {
     const size_t index = a.first_row + block_x();
     const mr_k_row row = a.rows[index];
@@ -189,7 +190,7 @@ MR_KERNEL(indexer_top_k, THREADS, 2, mr_k_attention) {
     const Words4 *scores = reinterpret_cast<const Words4 *>(a.scores + (size_t)block_x() * a.score_stride);
     const int blocks = complete_blocks(row), run_count = (blocks + RUN - 1) / RUN;
     uint32_t *runs = nullptr;
-    if (run_count > 2 * (int)a.index_blocks) {
+    if (run_count > 2 * (int)a.index_blocks && run_count <= (int)a.max_runs) {
         uint32_t *maxima = reinterpret_cast<uint32_t *>(shared_memory()) + MR_K_SELECT_WORDS;
         runs = maxima + (run_count + 3) / 4 * 4;
         find_run_maxima(scores, blocks, maxima);

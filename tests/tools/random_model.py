@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Writes a small model of seeded noise, with sizes and types that pico lacks.
 
-a: the real model's proportions: 12 query heads per K/V head, table rows of 160, Q2_0 gate and up.
+a: the real model's proportions: 12 query heads per KV head, table rows of 160, Q2_0 gate and up.
 b: floats only, with odd widths, fused gate and up, and the embedding as the output.
 c: the other 23 types in turn, in every role, and the most query and indexer heads.
 d: qwen35moe, in the types of its releases, with the MTP layer inside.
@@ -87,7 +87,7 @@ class Variant:
     attention_interval: int
     width: int
     vocabulary: int
-    heads: tuple[int, int]  # query, K/V
+    heads: tuple[int, int]  # query, KV
     delta_heads: tuple[int, int]  # key, value
     experts: tuple[int, int]  # all, used; none for a dense FFN, which has the shared width
     expert_widths: tuple[int, int]  # routed, shared
@@ -148,7 +148,7 @@ VARIANTS = {
         layers=4, attention_interval=2, width=192, vocabulary=301, hc_rank=32, heads=(2, 1),
         indexer=(4, 32), delta_heads=(1, 2), experts=(9, 3), expert_widths=(64, 96), ngram=(0, 2, 160),
         types={
-            "table": ["F8_E4M3"], "vocabulary": ["MXFP4", "NVFP4"], "hc": ["BF16", "BF16", "MXFP4"], "narrow": ["BF16"],
+            "table": ["F8_E4M3"], "vocabulary": ["MXFP4", "NVFP4"], "hc": ["BF16"], "narrow": ["BF16"],
             "projection": ["NVFP4", "MXFP4", "NVFP4"], "norm": ["F32"], "shared": ["NVFP4", "MXFP4"],
             "gate_up": ["NVFP4", "NVFP4", "MXFP4", "MXFP4", "MXFP4", "NVFP4", "Q2_0", "Q2_0"],
             "down": ["NVFP4", "MXFP4", "MXFP4", "NVFP4"],

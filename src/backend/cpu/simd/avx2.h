@@ -43,6 +43,10 @@ MR_INLINE vu v_block_dwords(const uint8_t *p, size_t stride) {
     return (vu)_mm256_blend_epi32(low, high, 0xf0);
 }
 
+MR_INLINE vu v_block_bytes(const uint8_t *p, size_t stride) {
+    return v_block_dwords(p, stride) & 255;
+}
+
 MR_INLINE vf v_block_halves(const uint8_t *p, size_t stride, int lanes) {
     __m128i blocks[4] = {0};
     int count = LANES / lanes;

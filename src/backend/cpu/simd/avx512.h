@@ -47,6 +47,13 @@ MR_INLINE vu v_block_dwords(const uint8_t *p, size_t stride) {
     return (vu)all;
 }
 
+MR_INLINE vu v_block_bytes(const uint8_t *p, size_t stride) {
+    const vu at = v_lanes() / 2 * (uint32_t)stride;
+    const vu words =
+        (vu)_mm512_permutex2var_epi16((__m512i)v_load(p), (__m512i)(at / 2), (__m512i)v_load(p + 64));
+    return words >> at % 2 * 8 & 255;
+}
+
 MR_INLINE vf v_block_halves(const uint8_t *p, size_t stride, int lanes) {
     if (stride != 18) /* at that size, the most common, the halves lie within one or two vectors */
         return v_from_halves(v_block_dwords(p, stride));

@@ -172,7 +172,7 @@ MR_INLINE void unpack_IQ4_NL(const uint8_t *b, size_t half, weight_step *w) {
 /* The exponent byte e stands for 2^(e - 128). Below 2 that is subnormal, and becomes 0. */
 MR_INLINE void unpack_MXFP4(const uint8_t *b, size_t half, weight_step *w) {
     nibble_runs(b + 1, half, 17, w->codes);
-    vu e = v_max_unsigned(v_block_dwords(b, 17) & 255, v_splat(1));
+    vu e = v_max_unsigned(v_block_bytes(b, 17), v_splat(1));
     finish_fp4(w, (vf)((e - 1) << 23));
 }
 

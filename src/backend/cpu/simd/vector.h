@@ -48,6 +48,8 @@ MR_INLINE vu v_words(const void *p);
 MR_INLINE vu v_pick_dwords(const void *p, vu index);
 /* The u32 at p, at p + stride and so on, each in two lanes. */
 MR_INLINE vu v_block_dwords(const uint8_t *p, size_t stride);
+/* The same for a byte, with a stride of 16 to 18. */
+MR_INLINE vu v_block_bytes(const uint8_t *p, size_t stride);
 /* The f16 that starts each block of `stride` bytes, in 2 or 4 lanes. May read all of those blocks. */
 MR_INLINE vf v_block_halves(const uint8_t *p, size_t stride, int lanes);
 /* Leaves two vectors of 16-bit indices at `pair`, in the form that the look-ups below want. Those are faster

@@ -15,7 +15,7 @@ static const mr_type GATES[] = {MR_K_GATE_TYPES(TYPE_OF)}, DOWNS[] = {MR_K_DOWN_
 enum {
     SMALL_DOWNS = 2,
     PAIRED_DOWNS = 4,
-    EXPERT_LAYERS = MR_COUNT(GATES) + MR_COUNT(DOWNS) - PAIRED_DOWNS + 2
+    EXPERT_LAYERS = MR_COUNT(GATES) + MR_COUNT(DOWNS) - PAIRED_DOWNS + 1
 };
 _Static_assert((int)EXPERT_LAYERS <= (int)MR_RANDOM_MAX_LAYERS, "each type has a layer");
 
@@ -326,10 +326,9 @@ static void vary_experts(builder *m, mr_layer *layers) {
         layers++->moe = moe(m, GATES[i], GATES[i], is_fp4 ? GATES[i] : DOWNS[i % SMALL_DOWNS]);
     }
     for (size_t i = PAIRED_DOWNS; i < MR_COUNT(DOWNS); i++)
-        layers++->moe = moe(m, GATES[0], GATES[0], DOWNS[i]);
-    layers++->moe = moe(m, MR_Q2_K, MR_Q3_K, MR_Q4_0);
+        layers++->moe = i % 2 ? moe(m, GATES[0], GATES[0], DOWNS[i]) : moe(m, MR_Q5_K, MR_IQ4_XS, DOWNS[i]);
     mr_moe *others = &layers->moe;
-    *others = moe(m, MR_Q5_K, MR_IQ4_XS, MR_Q8_0);
+    *others = moe(m, MR_Q2_K, MR_Q3_K, MR_Q4_0);
     others->scales = expert_scales(m, others->routed);
     others->shared[MR_GATE] = matrix(m, MR_NVFP4, m->dims->shared_width, m->dims->hidden_size);
     others->shared[MR_DOWN] = matrix(m, MR_MXFP4, m->dims->hidden_size, m->dims->shared_width);

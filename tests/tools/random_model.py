@@ -76,7 +76,7 @@ FORMATS = {
     "Q5_0": Format(6, 32, 22, 9.25), "IQ4_XS": Format(23, 256, 136, 1247.0),
 }  # fmt: skip
 # These have scales of one byte.
-FP_FORMATS = {"MXFP4": Format(39, 32, 17, 5.85), "NVFP4": Format(40, 64, 36, 550.0), "F8_E4M3": Format(43, 1, 1, 85.0)}
+FP_FORMATS = {"MXFP4": Format(39, 32, 17, 5.85), "NVFP4": Format(40, 64, 36, 670.0), "F8_E4M3": Format(43, 1, 1, 85.0)}
 ALL_FORMATS = FORMATS | FP_FORMATS
 FLOATS = ["F32", "F16", "BF16"]
 
@@ -145,8 +145,8 @@ VARIANTS = {
         experts=(0, 0), expert_widths=(0, 2101), types=dict.fromkeys(FAMILIES, FLOATS), fused_and_tied=True,
     ),
     "f": Variant(
-        layers=4, attention_interval=2, width=192, vocabulary=301, hc_rank=32, heads=(2, 1),
-        indexer=(4, 32), delta_heads=(1, 2), experts=(9, 3), expert_widths=(64, 96), ngram=(0, 2, 160),
+        layers=4, attention_interval=2, width=192, vocabulary=301, hc_rank=32, heads=(4, 1),
+        indexer=(4, 32), delta_heads=(1, 2), experts=(12, 6), expert_widths=(64, 96), ngram=(0, 2, 160),
         types={
             "table": ["F8_E4M3"], "vocabulary": ["MXFP4", "NVFP4"], "hc": ["BF16"], "narrow": ["BF16"],
             "projection": ["NVFP4", "MXFP4", "NVFP4"], "norm": ["F32"], "shared": ["NVFP4", "MXFP4"],
@@ -232,7 +232,7 @@ class Builder:
             role, count = self.prefix + name.removesuffix("weight"), math.prod(dims[2:])
             unit = rms / FP_FORMATS[kind].unit_rms
             for field in ["scale", "input_scale"] if kind == "NVFP4" else ["scale"]:
-                self.tensors.append(Tensor(role + field, [count], 0, noise(role + field, "F32", count, unit / 4, unit)))
+                self.tensors.append(Tensor(role + field, [count], 0, noise(role + field, "F32", count, unit / 8, unit)))
 
     def matrix(self, family: str, role: str, *dims: int, gain: float) -> None:
         self.add(family, f"{role}.weight", *dims, rms=gain / math.sqrt(dims[0]))

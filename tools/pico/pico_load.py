@@ -132,7 +132,11 @@ def config_from(metadata: Metadata) -> Qwen4ExpConfig:
     rope = dict(ROPE)
     if key.get("rope.scaling.type") == "yarn":
         original = key["rope.scaling.original_context_length"]
-        rope |= {"rope_type": "yarn", "factor": key["rope.scaling.factor"], "original_max_position_embeddings": original}
+        rope |= {
+            "rope_type": "yarn",
+            "factor": key["rope.scaling.factor"],
+            "original_max_position_embeddings": original,
+        }
     return make_config(
         **{ours: key[theirs] for ours, theirs in same.items()},
         rope_parameters=rope,

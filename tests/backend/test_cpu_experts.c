@@ -69,7 +69,7 @@ static float *run(const layer *l, mr_cpu_level level, uint32_t threads, const ui
     for (uint32_t expert = 0; expert < EXPERTS; expert++) {
         const mr_matrix *parts = l->parts[expert];
         tasks[expert] =
-            (mr_expert_task){{parts[0].data, parts[1].data, parts[2].data}, picks, counts[expert]};
+            (mr_expert_task){{parts[0].data, parts[1].data, parts[2].data}, picks, counts[expert], expert};
         for (uint32_t i = 0; i < counts[expert]; i++)
             rows[picks++] = (expert + i) % INPUT_ROWS;
     }

@@ -42,15 +42,16 @@ static moraine_status forward(moraine_engine *engine, mr_batch_item *items, uint
     uint32_t logit_rows = 0;
     for (uint32_t i = 0; i < count; i++) {
         const moraine_job *job = items[i].job;
+        const uint32_t known = items[i].committed + items[i].held, rows = known + items[i].drafts;
         assert(job->slot->busy && !job->slot->invalid);
-        assert(job->slot->seq.count + items[i].committed + items[i].drafts <= job->slot->seq.state->capacity);
+        assert(job->slot->seq.count + rows <= job->slot->seq.state->capacity);
         spans[i] = (mr_span){.state = job->slot->seq.state,
                              .tokens = job->tokens,
                              .position = job->slot->seq.count,
-                             .rows = items[i].committed + items[i].drafts,
-                             .logits = items[i].committed == mr_job_left(job) ? 1 + items[i].drafts : 0,
+                             .rows = rows,
+                             .logits = known == mr_job_left(job) ? 1 + items[i].drafts : 0,
                              .upcoming = items[i].upcoming,
-                             .speculative = items[i].drafts,
+                             .speculative = items[i].held + items[i].drafts,
                              .joint_rms = mr_spec_joint_rms(&engine->tuner.stats),
                              .pictures = job->pictures.spans,
                              .picture_count = job->pictures.count};
@@ -73,6 +74,7 @@ static void advance(moraine_engine *engine, const mr_batch_item *item) {
     seq->lookahead = job->request.untrusted && seq->count < job->checkpoints.tail
                          ? mr_lookahead_hash(engine->boundaries, job->tokens, job->count, seq->count)
                          : 0;
+    job->held = item->held;
     job->slot->finite_logits = item->sampled > 0;
     job->result.drafts += item->drafts;
     job->result.drafts_accepted += accepted;
@@ -86,11 +88,14 @@ static void take_checkpoint(moraine_engine *engine, const mr_batch_item *item) {
     const moraine_job *job = item->job;
     mr_seq_slot *slot = job->slot;
     const uint32_t at = slot->seq.count, next = MR_MIN(at + MR_MAX(item->upcoming, 1), job->count);
+    if (item->held) /* mr_job_commit_held takes it */
+        return;
     if (at == job->checkpoints.system || at == job->checkpoints.fork)
         mr_slots_checkpoint(&engine->slots, slot, MR_FOR_SHARING);
     else if (at == job->checkpoints.tail)
         mr_slots_checkpoint(&engine->slots, slot, MR_FOR_NEXT_TURN);
-    else if (!job->ending && mr_checkpoints_due(slot->checkpointed, at, next, job->count))
+    else if (!job->ending && at + 1 != job->checkpoints.tail &&
+             mr_checkpoints_due(slot->checkpointed, at, next, job->count))
         mr_slots_checkpoint(&engine->slots, slot, MR_FOR_EDITS);
 }
 

@@ -101,6 +101,10 @@ static uint32_t if_aligned(const moraine_job *job, uint32_t position) {
     return aligned ? position : 0;
 }
 
+static bool ends_inside_message(const moraine_job *job) {
+    return job->request.untrusted && !job->has_generation_prompt;
+}
+
 void mr_job_plan_checkpoints(moraine_job *job, uint32_t known) {
     const mr_boundary_tokens boundaries = job->engine->boundaries;
     mr_seq_state *seq = &job->slot->seq;
@@ -119,10 +123,26 @@ void mr_job_plan_checkpoints(moraine_job *job, uint32_t known) {
         return;
     job->checkpoints.system = if_aligned(job, job->checkpoints.system);
     job->checkpoints.fork = if_aligned(job, job->checkpoints.fork);
-    if (!job->has_generation_prompt) {
+    if (ends_inside_message(job)) {
         mr_checkpoints_add_page(&job->checkpoints, seq->count, mr_engine_has_gpu(job->engine));
         seq->unaligned_from = MR_MAX(job->checkpoints.tail, 1);
     }
+}
+
+void mr_job_commit_held(moraine_job *job) {
+    const uint32_t rows = job->held;
+    job->held = 0;
+    if (!rows || job->slot->invalid)
+        return;
+    mr_seq_state *seq = &job->slot->seq;
+    const uint32_t after_sampling = seq->unaligned_from;
+    seq->unaligned_from = ends_inside_message(job) ? seq->count : 0;
+    const bool shared = seq->count == job->checkpoints.system || seq->count == job->checkpoints.fork;
+    mr_slots_checkpoint(&job->engine->slots, job->slot, shared ? MR_FOR_SHARING : MR_FOR_NEXT_TURN);
+    seq->unaligned_from = after_sampling;
+    job->engine->backend->ops->state_accept(job->engine->backend, seq->state, rows);
+    memcpy(seq->tokens + seq->count, job->tokens + seq->count, rows * sizeof *job->tokens);
+    seq->count += rows;
 }
 
 void mr_job_begin(moraine_job *job) {
@@ -134,7 +154,8 @@ void mr_job_begin(moraine_job *job) {
 void mr_job_report(moraine_job *job) {
     const moraine_request *request = &job->request;
     job->reported = true;
-    if (request->progress && !request->progress(request->user, job->slot->seq.count, request->prompt_count))
+    if (request->progress &&
+        !request->progress(request->user, job->slot->seq.count + job->held, request->prompt_count))
         mr_job_end(job, MORAINE_FINISH_CANCELLED);
 }
 
@@ -205,6 +226,7 @@ static void complete_result(moraine_job *job) {
 
 void mr_job_finish(moraine_job *job) {
     moraine_engine *engine = job->engine;
+    mr_job_commit_held(job);
     complete_result(job);
     moraine_job **link = &engine->jobs;
     while (*link != job)

@@ -25,6 +25,7 @@ struct moraine_job {
     bool has_generation_prompt; /* the prompt ends with the template's assistant header */
     uint32_t unmasked_run;      /* the latest tokens that were sampled without a mask */
     uint64_t snapshots_seen;    /* 1 + the snapshots ever taken, at its last lookup; 0 before that */
+    uint32_t held;              /* the prompt's last rows, if they have run but are not yet committed */
     uint32_t retries;           /* failed passes since its last progress */
     bool begun, reported, ending, finished;
     bool suspended; /* by moraine_job_suspend */
@@ -49,6 +50,9 @@ static inline mr_prefix_query mr_job_query(const moraine_job *job) {
 /* Records how much of the prompt the slot has reused, of which `known` tokens were seen before, and plans the
  * checkpoints of the rest. */
 void mr_job_plan_checkpoints(moraine_job *job, uint32_t known);
+/* If the job has held rows, takes the checkpoint before them and commits them. Comes before the next use of
+ * its slot. */
+void mr_job_commit_held(moraine_job *job);
 /* Marks the moment at which the job's waiting ends. */
 void mr_job_begin(moraine_job *job);
 /* Tells the request how much of its prompt the slot holds. */

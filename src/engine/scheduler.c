@@ -15,9 +15,10 @@
 #include <math.h>
 
 #define IDLE_SLEEP_SECONDS 1e-3 /* of a step in which all jobs wait for other threads */
-#define RESTORE_SECONDS 0.04    /* of a step, for loading from the prefix cache while other jobs run */
-#define TRIM_SECONDS 0.05 /* in which a client's next request may still come, before idle slots are evicted  \
-                           */
+#define COPY_SECONDS 0.04       /* of a step, for a copy to or from the prefix cache while jobs run */
+#define TRIM_SECONDS                                                                                         \
+    0.05 /* in which a client's next request may still come, before idle slots are evicted                   \
+          */
 
 /* ---- Admission and preemption ---- */
 
@@ -36,7 +37,7 @@ static moraine_status resume(moraine_job *job, double start, moraine_error *erro
     const mr_prefix_query prompt = mr_job_query(job);
     const uint32_t before = job->snapshots_seen && !slot->invalid ? slot->seq.count : 0;
     uint32_t known = 0;
-    const double deadline = count_running(engine) > 1 ? start + RESTORE_SECONDS : INFINITY;
+    const double deadline = count_running(engine) > 1 ? start + COPY_SECONDS : INFINITY;
     MR_TRY(mr_slots_resume(&engine->slots, slot, &prompt, deadline, &known, error));
     if (slot->invalid)
         return MORAINE_OK;
@@ -126,6 +127,19 @@ static uint32_t until_checkpoint(const moraine_job *job, uint32_t position) {
     return mr_checkpoints_next(job->checkpoints, position, job->count) - position;
 }
 
+/* Whether the job's first token can come before its last checkpoint is copied: see mr_batch_item.held. */
+static bool can_hold_tail(const moraine_job *job) {
+    return job->result.generated_tokens == 0 && job->checkpoints.tail &&
+           job->count - job->checkpoints.tail < mr_decode_rows(&job->engine->plan) &&
+           !mr_job_pictures_remain(&job->pictures, job->checkpoints.tail - 1);
+}
+
+/* Tokens from `position` to the end of a run of chunks. The pass with the held rows needs one before them. */
+static uint32_t until_cut(const moraine_job *job, uint32_t position) {
+    const uint32_t rows = until_checkpoint(job, position);
+    return rows - (rows > 1 && position + rows == job->checkpoints.tail && can_hold_tail(job));
+}
+
 /* ---- Prefill ---- */
 
 static void encode_pictures(moraine_job *job, uint32_t end, bool others_decode, bool overtakes) {
@@ -157,8 +171,10 @@ static bool prefill_chunk(moraine_job *job, bool others_decode, bool overtakes) 
     const uint32_t prefill = engine->plan.prefill, position = job->slot->seq.count;
     const uint32_t budget = others_decode ? mr_budget_chunk_rows(&engine->chunk_budget, prefill) : prefill;
     const uint32_t max_rows = has_pictures_left(job) ? MR_MIN(budget, MR_PICTURE_PASS_ROWS) : budget;
-    mr_batch_item item = {.job = job, .committed = mr_even_chunk(until_checkpoint(job, position), max_rows)};
-    item.upcoming = mr_even_chunk(until_checkpoint(job, position + item.committed), max_rows);
+    mr_batch_item item = {.job = job, .committed = mr_even_chunk(until_cut(job, position), max_rows)};
+    const uint32_t rest = mr_job_left(job) - item.committed;
+    item.upcoming =
+        rest <= MR_DECODE_ROWS ? rest : mr_even_chunk(until_cut(job, position + item.committed), max_rows);
     if (!make_room(job, position + item.committed))
         return false;
     if (!mr_job_pictures_are_ready(&job->pictures, position, position + item.committed)) {
@@ -237,6 +253,12 @@ static bool decode_step(moraine_engine *engine) {
         item->committed =
             MR_MIN(until_checkpoint(item->job, item->job->slot->seq.count), 1 + mr_decode_rows(plan) - rows);
         rows += item->committed - 1;
+        const moraine_job *job = item->job;
+        const uint32_t rest = mr_job_left(job) - item->committed;
+        if (job->count - rest == job->checkpoints.tail && can_hold_tail(job) &&
+            rows + rest <= mr_decode_rows(plan))
+            item->held = rest;
+        rows += item->held;
     }
 
     const double start = mr_seconds();
@@ -273,10 +295,12 @@ static bool is_time_to_trim(const moraine_engine *engine) {
 
 bool moraine_engine_step(moraine_engine *engine) {
     mr_engine_backend(engine);
+    for (moraine_job *job = engine->jobs; job; job = job->next)
+        mr_job_commit_held(job);
     mr_watch_poll(engine);
     mr_slots_flush_idle(&engine->slots);
     if (is_time_to_trim(engine))
-        mr_slots_trim_idle(&engine->slots);
+        mr_slots_trim_idle(&engine->slots, engine->jobs ? mr_seconds() + COPY_SECONDS : INFINITY);
     if (!engine->jobs)
         return false;
     admit(engine);
@@ -299,7 +323,7 @@ moraine_status moraine_generate(moraine_engine *engine, const moraine_request *r
     engine->result = job->result;
     moraine_job_free(job);
     mr_slots_flush_idle(&engine->slots);
-    mr_slots_trim_idle(&engine->slots);
+    mr_slots_trim_idle(&engine->slots, INFINITY);
     if (result)
         *result = &engine->result;
     const moraine_error *failure = &engine->result.error;

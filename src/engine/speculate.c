@@ -150,7 +150,7 @@ static uint32_t draft_limit(const drafting *s, const moraine_job *job) {
 void mr_speculate_propose(moraine_engine *engine, mr_batch_item *items, uint32_t count) {
     drafting s = {.engine = engine, .stats = &engine->tuner.stats, .count = count};
     for (uint32_t i = 0; i < count; i++)
-        s.committed_rows += items[i].committed;
+        s.committed_rows += items[i].committed + items[i].held;
     s.free_rows = mr_decode_rows(&engine->plan) - s.committed_rows;
     const mr_spec_probe probe = mr_tuner_probe(&engine->tuner);
     const bool has_mtp = engine->model->files->weights.dims.mtp_layers > 0;

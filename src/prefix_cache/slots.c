@@ -5,6 +5,7 @@
 #include "prefix_cache/disk_cache.h"
 
 #include <assert.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -106,10 +107,9 @@ bool mr_slots_evict_idle(mr_slots *slots) {
 }
 
 /* Beside the latest idle slot, the longest stays: it costs most to restore after a side request. */
-void mr_slots_trim_idle(mr_slots *slots) {
+void mr_slots_trim_idle(mr_slots *slots, double deadline) {
     if (!slots->untrimmed_since)
         return;
-    slots->untrimmed_since = 0;
     mr_seq_slot *latest = NULL, *longest = NULL;
     EACH_SLOT(slots, slot) {
         if (!slot->busy && (!latest || slot->idle_since >= latest->idle_since))
@@ -121,9 +121,14 @@ void mr_slots_trim_idle(mr_slots *slots) {
             longest = slot;
     }
     EACH_SLOT(slots, slot) {
-        if (!slot->busy && slot != latest && slot != longest)
-            mr_slots_evict(slots, slot);
+        if (slot->busy || slot == latest || slot == longest)
+            continue;
+        mr_snapshots_take(&slots->snapshots, &slot->seq, MR_FOR_NEXT_TURN, false);
+        if (!mr_snapshots_copy_out(&slots->snapshots, &slot->seq, deadline))
+            return;
+        mr_slots_evict(slots, slot);
     }
+    slots->untrimmed_since = 0;
     mr_snapshots_prepare(&slots->snapshots);
 }
 
@@ -156,7 +161,7 @@ void mr_slots_flush_idle(mr_slots *slots) {
         return;
     slots->untrimmed_since = mr_seconds();
     if (idle > MR_IDLE_SLOTS + 1)
-        mr_slots_trim_idle(slots);
+        mr_slots_trim_idle(slots, INFINITY);
     else
         mr_snapshots_prepare(&slots->snapshots);
 }

@@ -70,8 +70,9 @@ void mr_slots_release(mr_slots *slots, mr_seq_slot *slot);
 /* The rest of a release: queues disk writes, and bounds the number of idle slots. It can wait until the job's
  * owner has its result, but must come before the next slot is acquired. */
 void mr_slots_flush_idle(mr_slots *slots);
-/* Evicts the idle slots beyond MR_IDLE_SLOTS. That copies their states, so call it when nobody waits. */
-void mr_slots_trim_idle(mr_slots *slots);
+/* Evicts the idle slots beyond MR_IDLE_SLOTS. That copies their states, so call it when no first token is
+ * due. If it stops at `deadline`, the next call goes on. */
+void mr_slots_trim_idle(mr_slots *slots, double deadline);
 /* Snapshots the slot, unless it is invalid, and frees it. */
 void mr_slots_evict(mr_slots *slots, mr_seq_slot *slot);
 /* Evicts the slot that has been idle longest. False if there is none. */

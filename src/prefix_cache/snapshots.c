@@ -322,6 +322,22 @@ bool mr_snapshots_fill(mr_snapshots *s, mr_snapshot *snapshot, uint32_t first) {
     return true;
 }
 
+bool mr_snapshots_copy_out(mr_snapshots *s, mr_seq_state *seq, double deadline) {
+    for (uint32_t index = 0; index < seq->count / MR_PAGE_TOKENS; index++) {
+        mr_kv_page *page = seq->pages[index];
+        if (!page || page->bytes)
+            continue;
+        page->refs++;
+        const bool copied = drop_users(s, page, 0, s->budget) && copy_page(s, seq, page);
+        release_page(s, page);
+        if (!copied)
+            break;
+        if (mr_seconds() >= deadline)
+            return false;
+    }
+    return true;
+}
+
 void mr_snapshots_detach(mr_snapshots *s, mr_seq_state *seq, uint32_t kept) {
     for (uint32_t index = kept / MR_PAGE_TOKENS; index < mr_pages_of(seq->count); index++) {
         mr_kv_page *page = seq->pages[index];

@@ -146,6 +146,9 @@ void mr_snapshots_hold(mr_snapshot *snapshot);
 void mr_snapshots_release(mr_snapshots *s, mr_snapshot *snapshot);
 /* Copies the pages of a held snapshot to RAM, from page `first` on. False if they do not fit. */
 bool mr_snapshots_fill(mr_snapshots *s, mr_snapshot *snapshot, uint32_t first);
+/* Copies to RAM, ahead of mr_snapshots_detach, the whole pages of `seq` that snapshots need. False if
+ * `deadline` has come first. */
+bool mr_snapshots_copy_out(mr_snapshots *s, mr_seq_state *seq, double deadline);
 /* Before `seq` is cut to `kept` tokens: copies to RAM the pages that snapshots still need, or else drops
  * those snapshots. */
 void mr_snapshots_detach(mr_snapshots *s, mr_seq_state *seq, uint32_t kept);

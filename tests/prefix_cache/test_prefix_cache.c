@@ -96,8 +96,42 @@ static void a_long_conversation_comes_back_between_the_passes_of_others(void **s
     moraine_tokens_free(&tokens);
 }
 
+static moraine_status save_page_slowly(mr_backend *backend, mr_state *state, uint32_t page, void *to,
+                                       moraine_error *error) {
+    mr_sleep(0.05);
+    return spy_page_save(backend, state, page, to, error);
+}
+
+static void a_long_conversation_is_evicted_between_the_passes_of_others(void **state) {
+    (void)state;
+    open_engine((moraine_options){0});
+    moraine_tokens tokens = begin(3 * MR_PAGE_TOKENS + 10);
+    const chat c = golden_chat("hello");
+    moraine_request request = request_for(&c);
+    request.ignore_stop = request.no_drafts = true;
+    moraine_job *jobs[2];
+    assert_ok(moraine_job_start(engine, &request, &jobs[0], &error));
+    ((mr_seq_slot *)engine->slots.snapshots.seqs[0])->idle_since -= 1000; /* too long ago to stay */
+    request.prompt++;
+    request.prompt_count--;
+    request.max_new = 1;
+    assert_ok(moraine_job_start(engine, &request, &jobs[1], &error));
+    spy_ops.page_save = save_page_slowly;
+    spy = (spy_counts){0};
+    for (int step = 0; step < 20 && spy.pages_saved < 4; step++) {
+        const spy_counts before = spy;
+        moraine_engine_step(engine);
+        assert_true(spy.passes == before.passes + 1 && spy.pages_saved <= before.pages_saved + 1);
+    }
+    assert_int_equal(spy.pages_saved, 4);
+    moraine_job_free(jobs[0]);
+    moraine_job_free(jobs[1]);
+    assert_prefills_only_the_new(&tokens);
+    moraine_tokens_free(&tokens);
+}
+
 /* Each copy of a checkpoint, and each new buffer for one, takes milliseconds with the real model. */
-static void only_its_own_checkpoint_precedes_a_first_token(void **state) {
+static void no_copy_precedes_a_first_token(void **state) {
     (void)state;
     open_engine((moraine_options){0});
     for (moraine_token first = 0; first < 6; first++) {
@@ -116,8 +150,8 @@ static void only_its_own_checkpoint_precedes_a_first_token(void **state) {
         assert_ok(moraine_job_start(engine, &request, &job, &error));
         while (a.count == 0)
             moraine_engine_step(engine);
-        assert_true(spy.checkpoints_saved == 1 && spy.pages_saved == 0);
-        assert_int_equal(engine->slots.snapshots.spares.count, first ? MR_SPARES - 1 : 0);
+        assert_true(spy.checkpoints_saved == 0 && spy.pages_saved == 0 && spy.passes == 2);
+        assert_int_equal(engine->slots.snapshots.spares.count, first ? MR_SPARES : 0);
         while (moraine_engine_step(engine))
             continue;
         assert_int_equal(spy.checkpoints_saved, first > MR_IDLE_SLOTS ? 2 : 1);
@@ -519,7 +553,8 @@ int main(void) {
         cmocka_unit_test(a_follow_up_finds_its_state_in_place),
         cmocka_unit_test(a_conversation_comes_back_after_longer_ones),
         cmocka_unit_test(a_long_conversation_comes_back_between_the_passes_of_others),
-        cmocka_unit_test(only_its_own_checkpoint_precedes_a_first_token),
+        cmocka_unit_test(no_copy_precedes_a_first_token),
+        cmocka_unit_test(a_long_conversation_is_evicted_between_the_passes_of_others),
         cmocka_unit_test(dropping_the_thinking_or_asking_again_loses_nothing),
         cmocka_unit_test(conversations_share_the_pages_of_their_system_prompt),
         cmocka_unit_test(a_prompt_gets_a_checkpoint_at_the_page_where_it_leaves_another),

@@ -46,6 +46,7 @@ typedef struct mr_server_setup {
     const char *model_name; /* NULL for the model's own */
     bool thinking;          /* this and the rest are defaults for requests */
     mr_effort effort;       /* when it thinks */
+    uint32_t think_budget;  /* in tokens; 0 for none */
     mr_sampling_overrides sampling;
     uint32_t max_new; /* also the cap on what a request asks for; 0 for no limit */
 } mr_server_setup;

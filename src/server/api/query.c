@@ -21,6 +21,7 @@ void mr_query_open(mr_query *query, const mr_api_defaults *defaults, mr_text bod
     *query = (mr_query){.defaults = defaults,
                         .body = mr_field_parse(body, http_error),
                         .chat = {.max_tokens = MR_MAX_COUNTED_TOKENS},
+                        .rules = {.default_budget = defaults->think_budget},
                         .thinking = defaults->thinking,
                         .effort = defaults->effort,
                         .sampling = defaults->sampling,

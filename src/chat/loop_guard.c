@@ -25,11 +25,15 @@ static char byte_at(const mr_loop_guard *g, size_t age) {
 
 /* ---- Exact periods ---- */
 
-static bool ends_in_words(const mr_loop_guard *g) {
-    size_t letters = 0;
-    for (size_t age = 0; age < WORD_LOOP_BYTES; age++)
-        letters += is_letter(byte_at(g, age));
-    return 2 * letters >= WORD_LOOP_BYTES && !g->code_spans.fence;
+/* Tables and code have few letters, in lines or fields. */
+static bool ends_in_data(const mr_loop_guard *g) {
+    size_t letters = 0, separators = 0;
+    for (size_t age = 0; age < WORD_LOOP_BYTES; age++) {
+        const char byte = byte_at(g, age);
+        letters += is_letter(byte);
+        separators += byte == '\n' || byte == ',' || byte == '\t' || byte == '|';
+    }
+    return g->code_spans.fence || (2 * letters < WORD_LOOP_BYTES && separators);
 }
 
 /* Knuth, Morris and Pratt's failure function of the reversed text gives the shortest period of every suffix,
@@ -38,7 +42,7 @@ static bool ends_periodically(mr_loop_guard *g, bool reasoning) {
     const size_t length = MR_MIN(g->count, (size_t)MR_LOOP_WINDOW);
     if (length < (reasoning ? WORD_LOOP_BYTES : MR_LOOP_WINDOW))
         return false;
-    const size_t least = !reasoning ? MR_LOOP_WINDOW : ends_in_words(g) ? WORD_LOOP_BYTES : DATA_LOOP_BYTES;
+    const size_t least = !reasoning ? MR_LOOP_WINDOW : ends_in_data(g) ? DATA_LOOP_BYTES : WORD_LOOP_BYTES;
     size_t border = 0;
     for (size_t n = 2; n <= length; n++) {
         const char byte = byte_at(g, n - 1);

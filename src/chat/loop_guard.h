@@ -3,7 +3,7 @@
  * Tables, logs and generated code repeat honestly, but they vary, or they end. So a loop is one of:
  *
  *     32 KiB that are exactly periodic, with at least 4 periods;
- *     in reasoning, 16 KiB of that, or 2 KiB if they are words outside a code fence;
+ *     in reasoning, 2 KiB of that, or 16 KiB if they look like a table or code;
  *     in reasoning, 4 KiB of sentences in any order, each of which has been written 3 times before. Those
  *     that differ in their numbers are the same sentence, but then it takes 16 KiB. */
 #ifndef MR_CHAT_LOOP_GUARD_H

@@ -153,7 +153,7 @@ typedef struct moraine_picture_info {
     uint32_t columns, rows; /* in tokens */
 } moraine_picture_info;
 
-/* Checks and copies a JPEG, PNG or WebP file of up to 64 megapixels. */
+/* Checks and copies a JPEG, PNG, WebP or GIF file of up to 67 megapixels, or a baseline JPEG of 268. */
 moraine_status moraine_picture_open(const moraine_model *model, const void *bytes, size_t size,
                                     moraine_picture **picture, moraine_error *error);
 /* moraine_picture_open decodes a file only the first time, so its speed tells whether the file was opened

@@ -13,6 +13,7 @@ program_needs=(
     "program cmake cmake cmake cmake"
     "program ninja ninja-build ninja-build ninja"
     "program pkg-config pkg-config pkgconf-pkg-config pkgconf"
+    "header gif_lib.h libgif-dev giflib-devel giflib"
     "library hwloc libhwloc-dev hwloc-devel hwloc"
     "library json-c libjson-c-dev json-c-devel json-c"
     "library libcrypto libssl-dev openssl-devel openssl"

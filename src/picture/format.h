@@ -10,12 +10,12 @@ typedef struct mr_picture_format {
     bool (*recognises)(const uint8_t *bytes, size_t size);
     /* Walks the whole file. Sets its size, what its decoder needs, and its orientation if it has one. */
     moraine_status (*inspect)(mr_picture_file *file, moraine_error *error);
-    /* To RGBA, as stored. */
+    /* To RGBA, as stored, into zeros. */
     moraine_status (*decode)(const mr_picture_file *file, uint8_t *rgba, size_t stride, moraine_error *error);
     bool by_rows; /* it takes a stride of 0, and so can decode into one row */
 } mr_picture_format;
 
-extern const mr_picture_format mr_jpeg_format, mr_png_format, mr_webp_format;
+extern const mr_picture_format mr_jpeg_format, mr_png_format, mr_webp_format, mr_gif_format;
 
 #define MR_CUT_SHORT "it is cut short"
 

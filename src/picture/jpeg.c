@@ -68,6 +68,8 @@ static moraine_status inspect(mr_picture_file *file, moraine_error *error) {
                        "the JPEG picture has %u scans, and at most %d are read: save it again", scans,
                        MAX_SCANS);
     file->decoder_bytes = progressive || scans > 1 ? components * sizeof(JCOEF) : 0;
+    /* Phones write up to 200 megapixels, in one scan, which the library scales down as it goes. */
+    file->halved = !file->decoder_bytes && (uint64_t)file->width * file->height > MR_MAX_PIXELS;
     return MORAINE_OK;
 }
 
@@ -117,12 +119,13 @@ static void read_pixels(decoder *d, const mr_picture_file *file, uint8_t *rgba, 
         ERREXIT(jpeg, JERR_SOF_DUPLICATE);
     const bool inks = jpeg->out_color_space == JCS_CMYK;
     jpeg->out_color_space = inks ? JCS_CMYK : JCS_EXT_RGBA;
+    jpeg->scale_denom = file->halved ? 2 : 1;
     jpeg_start_decompress(jpeg);
-    while (jpeg->output_scanline < file->height) {
+    while (jpeg->output_scanline < jpeg->output_height) {
         uint8_t *row = rgba + stride * jpeg->output_scanline;
         jpeg_read_scanlines(jpeg, &row, 1);
         if (inks)
-            cmyk_to_rgb(row, file->width, jpeg->saw_Adobe_marker);
+            cmyk_to_rgb(row, jpeg->output_width, jpeg->saw_Adobe_marker);
     }
 }
 

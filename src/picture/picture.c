@@ -10,22 +10,24 @@
 
 moraine_status mr_picture_inspect(const uint8_t *bytes, size_t size, mr_picture_file *file,
                                   moraine_error *error) {
-    static const mr_picture_format *const formats[] = {&mr_jpeg_format, &mr_png_format, &mr_webp_format};
+    static const mr_picture_format *const formats[] = {&mr_jpeg_format, &mr_png_format, &mr_webp_format,
+                                                       &mr_gif_format};
     *file = (mr_picture_file){.bytes = bytes, .size = size, .orientation = 1};
     for (size_t i = 0; i < MR_COUNT(formats); i++)
         if (formats[i]->recognises(bytes, size))
             file->format = formats[i];
     if (!file->format)
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                       "the picture is not JPEG, PNG or WebP: convert it to one of these");
+                       "the picture is not JPEG, PNG, WebP or GIF: convert it to one of these");
     MR_TRY(file->format->inspect(file, error));
     const uint64_t longer = MR_MAX(file->width, file->height), shorter = MR_MIN(file->width, file->height);
     if (shorter == 0)
         return mr_fail_damaged(error, file, "it has no size");
-    if (longer * shorter > MR_MAX_PIXELS)
+    const uint64_t max_pixels = (uint64_t)MR_MAX_PIXELS * (file->halved ? 4 : 1);
+    if (longer * shorter > max_pixels)
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "the picture has %u x %u pixels, which is over %d megapixels: scale it down",
-                       file->width, file->height, MR_MAX_PIXELS / 1000000);
+                       file->width, file->height, (int)(max_pixels / 1000000));
     if (longer > shorter * MR_MAX_ASPECT)
         return mr_fail(
             error, MORAINE_ERROR_UNSUPPORTED,
@@ -34,10 +36,16 @@ moraine_status mr_picture_inspect(const uint8_t *bytes, size_t size, mr_picture_
     return MORAINE_OK;
 }
 
+static mr_extent decoded_extent(const mr_picture_file *file) {
+    return (mr_extent){(file->width + file->halved) >> file->halved,
+                       (file->height + file->halved) >> file->halved};
+}
+
 /* Free `*rgba` after a failure too. With a `stride` of 0 it is one row. */
 static moraine_status decode(const mr_picture_file *file, size_t stride, uint8_t **rgba,
                              moraine_error *error) {
-    *rgba = calloc((size_t)file->width * (stride ? file->height : 1), 4);
+    const mr_extent decoded = decoded_extent(file);
+    *rgba = calloc((size_t)decoded.width * (stride ? decoded.height : 1), 4);
     if (!*rgba)
         return mr_fail_memory(error, "a picture");
     errno = 0; /* not every library tells a lack of RAM from damage */
@@ -88,12 +96,12 @@ static void set_upright(const uint8_t *rgba, mr_extent stored, uint32_t orientat
 
 moraine_status mr_picture_render(const mr_picture_file *file, mr_extent extent, uint8_t *rgb,
                                  moraine_error *error) {
-    const mr_extent stored = transposed(file, extent);
+    const mr_extent stored = transposed(file, extent), decoded = decoded_extent(file);
     uint8_t *rgba, *resized = NULL;
-    moraine_status status = decode(file, (size_t)4 * file->width, &rgba, error);
+    moraine_status status = decode(file, (size_t)4 * decoded.width, &rgba, error);
     if (status == MORAINE_OK) {
-        lay_on_white(rgba, (size_t)file->width * file->height);
-        resized = mr_resize(rgba, (mr_extent){file->width, file->height}, stored);
+        lay_on_white(rgba, (size_t)decoded.width * decoded.height);
+        resized = mr_resize(rgba, decoded, stored);
         if (resized)
             set_upright(resized, stored, file->orientation, rgb);
         else

@@ -1,11 +1,12 @@
-/* Picture files: JPEG, PNG and WebP, from their bytes to the pixels that the encoder takes. */
+/* Picture files: JPEG, PNG, WebP and GIF, from their bytes to the pixels that the encoder takes. */
 #ifndef MR_PICTURE_PICTURE_H
 #define MR_PICTURE_PICTURE_H
 
 #include "base/error.h"
 
 enum {
-    MR_MAX_PIXELS = 64 * 1000 * 1000,
+    MR_MAX_PIXELS =
+        1 << 26,         /* that are decoded; a phone's "64 megapixels" are a little more than that many */
     MR_MAX_ASPECT = 200, /* the longer side over the shorter */
 };
 
@@ -15,6 +16,7 @@ typedef struct mr_picture_file {
     size_t size;
     const struct mr_picture_format *format;
     uint32_t width, height; /* as stored */
+    bool halved;            /* it is decoded at half that size, rounded up */
     uint32_t orientation;   /* Exif's, from 1 to 8 */
     uint32_t decoder_bytes; /* that the library takes for each pixel */
 } mr_picture_file;

@@ -7,6 +7,7 @@
 #include "support/random.h"
 #include "support/testing.h"
 
+#include <gif_lib.h>
 #include <png.h>
 #include <stdio.h>
 #include <webp/decode.h>
@@ -143,6 +144,48 @@ static mr_buffer extended_webp(uint8_t flags, const uint8_t *exif) {
     add(&file, exif, EXIF_BYTES);
     memcpy(file.data + 4, &(uint32_t){(uint32_t)file.length - 8}, 4);
     mr_buffer_free(&plain);
+    return file;
+}
+
+/* Its first frame is 4 pixels from the left, on a canvas that much wider if `wide`. */
+static mr_buffer animated_webp(bool lossless, bool wide) {
+    mr_buffer plain = write_webp(COLOURS, 3, lossless), file = {0};
+    add(&file, "RIFF....WEBPVP8X\12\0\0\0", 20);
+    add(&file, (uint8_t[]){2, 0, 0, 0, WIDTH - 1 + 4 * wide, 0, 0, HEIGHT - 1, 0, 0}, 10);
+    add(&file, "ANIM\6\0\0\0\0\0\0\0\0\0ANMF", 18);
+    add(&file, &(uint32_t){(uint32_t)plain.length - 12 + 16}, 4);
+    add(&file, (uint8_t[16]){2, 0, 0, 0, 0, 0, WIDTH - 1, 0, 0, HEIGHT - 1}, 16);
+    add(&file, plain.data + 12, plain.length - 12);
+    memcpy(file.data + 4, &(uint32_t){(uint32_t)file.length - 8}, 4);
+    mr_buffer_free(&plain);
+    return file;
+}
+
+static int add_gif_bytes(GifFileType *gif, const GifByteType *bytes, int count) {
+    add(gif->UserData, bytes, (size_t)count);
+    return count;
+}
+
+/* An animation, whose second frame is of one colour. If `keyed`, red is transparent. */
+static mr_buffer write_gif(bool interlaced, bool keyed) {
+    mr_buffer file = {0};
+    GifFileType *gif = EGifOpen(&file, add_gif_bytes, NULL);
+    ColorMapObject *palette = GifMakeMapObject(4, (const GifColorType *)COLOURS);
+    EGifSetGifVersion(gif, true);
+    EGifPutScreenDesc(gif, WIDTH, HEIGHT, 8, 0, palette);
+    EGifPutComment(gif, "A comment");
+    EGifPutExtension(gif, GRAPHICS_EXT_FUNC_CODE, 4, (uint8_t[4]){keyed});
+    uint8_t *pixels = quarters((uint8_t[]){0, 1, 2, 3}, 1);
+    EGifPutImageDesc(gif, 0, 0, WIDTH, HEIGHT, interlaced, NULL);
+    for (size_t pass = 0; pass < (interlaced ? 4 : 1); pass++)
+        for (size_t y = (size_t[]){0, 4, 2, 1}[pass]; y < HEIGHT;
+             y += interlaced ? (size_t[]){8, 8, 4, 2}[pass] : 1)
+            EGifPutLine(gif, pixels + y * WIDTH, WIDTH);
+    EGifPutImageDesc(gif, 0, 0, WIDTH, HEIGHT, false, NULL);
+    EGifPutLine(gif, memset(pixels, 1, (size_t)WIDTH * HEIGHT), WIDTH * HEIGHT);
+    EGifCloseFile(gif, NULL);
+    GifFreeMapObject(palette);
+    free(pixels);
     return file;
 }
 
@@ -287,6 +330,59 @@ static void grids_keep_within_their_limits(void **state) {
     }
 }
 
+static void animations_show_their_first_frame(void **state) {
+    (void)state;
+    const corners keyed = {{255, 255, 255}, {0, 204, 0}, {0, 0, 255}, {102, 102, 51}};
+    assert_shows(write_gif(false, false), false, COLOURS, 0);
+    assert_shows(write_gif(true, false), false, COLOURS, 0);
+    assert_shows(write_gif(false, true), false, keyed, 0);
+    mr_buffer cut = write_gif(false, false);
+    cut.length = 80;
+    assert_refused(cut, false, "cut short");
+    for (int lossless = 0; lossless < 2; lossless++) {
+        mr_buffer bytes = animated_webp(lossless, true);
+        mr_picture_file file;
+        uint8_t rgb[HEIGHT][WIDTH + 4][3];
+        assert_ok(mr_picture_inspect((const uint8_t *)bytes.data, bytes.length, &file, &error));
+        assert_ok(mr_picture_render(&file, (mr_extent){WIDTH + 4, HEIGHT}, &rgb[0][0][0], &error));
+        for (int i = 0; i < 3; i++) {
+            assert_int_equal(rgb[0][3][i], 255);
+            assert_at_most(abs(rgb[HEIGHT - 1][WIDTH + 3][i] - COLOURS[3][i]), LOSSY, "channel %d", i);
+        }
+        mr_buffer_free(&bytes);
+        assert_refused(animated_webp(lossless, false), false, "no frame that fits");
+    }
+}
+
+/* Grey, and black in its lower half. */
+static void a_phones_largest_jpeg_is_decoded_at_half_its_size(void **state) {
+    (void)state;
+    enum { SIDE = 8201 };
+    struct jpeg_error_mgr errors;
+    struct jpeg_compress_struct jpeg = {.err = jpeg_std_error(&errors)};
+    uint8_t *bytes = NULL, row[SIDE], rgb[8][3];
+    unsigned long size = 0;
+    jpeg_create_compress(&jpeg);
+    jpeg_mem_dest(&jpeg, &bytes, &size);
+    jpeg.image_width = jpeg.image_height = SIDE;
+    jpeg.input_components = 1;
+    jpeg.in_color_space = JCS_GRAYSCALE;
+    jpeg_set_defaults(&jpeg);
+    jpeg_start_compress(&jpeg, TRUE);
+    for (int y = 0; y < SIDE; y++)
+        jpeg_write_scanlines(&jpeg, (uint8_t *[]){memset(row, y < SIDE / 2 ? 128 : 0, SIDE)}, 1);
+    jpeg_finish_compress(&jpeg);
+    jpeg_destroy_compress(&jpeg);
+    mr_picture_file file;
+    assert_ok(mr_picture_inspect(bytes, size, &file, &error));
+    assert_true(file.halved);
+    assert_ok(mr_picture_try(&file, &error));
+    assert_ok(mr_picture_render(&file, (mr_extent){1, 8}, rgb[0], &error));
+    assert_int_equal(rgb[0][0], 128);
+    assert_int_equal(rgb[7][0], 0);
+    free(bytes);
+}
+
 static mr_buffer png_claiming(uint32_t width, uint32_t height) {
     mr_buffer file = plain_png();
     png_save_uint_32((uint8_t *)file.data + 16, width);
@@ -296,22 +392,22 @@ static mr_buffer png_claiming(uint32_t width, uint32_t height) {
 
 static void headers_suffice_to_refuse(void **state) {
     (void)state;
-    mr_buffer largest = png_claiming(8000, 8000), gif = {0}, jpeg = plain_jpeg(),
+    mr_buffer largest = png_claiming(9248, 6936), svg = {0}, jpeg = plain_jpeg(),
               webp = write_webp(COLOURS, 3, true);
     assert_ok(try_file(largest.data, largest.length, false, &error));
     mr_buffer_free(&largest);
-    assert_refused(png_claiming(8001, 8000), false, "8001 x 8000 pixels, which is over 64 megapixels");
-    assert_refused(png_claiming(65536, 65536), false, "over 64 megapixels");
+    assert_refused(png_claiming(8193, 8192), false, "8193 x 8192 pixels, which is over 67 megapixels");
+    assert_refused(png_claiming(65536, 65536), false, "over 67 megapixels");
     assert_refused(png_claiming(201, 1), false, "over 200 times");
     assert_refused(png_claiming(0, 5), false, "no size");
-    memset((char *)mr_text_find(mr_buffer_text(&jpeg), "\xff\xc0") + 5, 0x30, 4);
-    assert_refused(jpeg, false, "12336 x 12336");
+    memset((char *)mr_text_find(mr_buffer_text(&jpeg), "\xff\xc0") + 5, 0x41, 4);
+    assert_refused(jpeg, false, "16705 x 16705 pixels, which is over 268");
     memset(webp.data + 21, 0xff, 3);
     webp.data[24] |= 0x0f;
     assert_refused(webp, false, "16384 x 16384");
     assert_refused(extended_webp(2, (uint8_t[EXIF_BYTES]){0}), false, "animated");
-    mr_buffer_add(&gif, "GIF89a, and then some more");
-    assert_refused(gif, false, "not JPEG, PNG or WebP");
+    mr_buffer_add(&svg, "<svg>, and then some more");
+    assert_refused(svg, false, "not JPEG, PNG, WebP or GIF");
 
     mr_buffer scans = plain_jpeg();
     scans.length -= 2;
@@ -347,6 +443,7 @@ static void any_change_gives_a_picture_or_a_message(void **state) {
     uint8_t exif[EXIF_BYTES] = {'I', 'I', 42, 0, 8, 0, 0, 0, 1, 0, 0x12, 1, 3, 0, 1, 0, 0, 0, 6};
     mr_buffer files[] = {
         write_png((png_form){PNG_COLOR_TYPE_RGB, 8, 3, COLOURS, .exif = exif}), extended_webp(8, exif),
+        write_gif(true, true), animated_webp(true, true),
         write_jpeg((jpeg_form){JCS_RGB, JCS_YCbCr, 3, COLOURS, .progressive = true, .exif = exif})};
     uint64_t seed = 1;
     for (mr_buffer *file = files; file < files + MR_COUNT(files); mr_buffer_free(file++)) {
@@ -400,6 +497,8 @@ int main(void) {
         cmocka_unit_test(pictures_are_set_upright),
         cmocka_unit_test(resizing_gives_the_reference_pixels),
         cmocka_unit_test(grids_keep_within_their_limits),
+        cmocka_unit_test(animations_show_their_first_frame),
+        cmocka_unit_test(a_phones_largest_jpeg_is_decoded_at_half_its_size),
         cmocka_unit_test(headers_suffice_to_refuse),
         cmocka_unit_test(damage_is_found),
         cmocka_unit_test(any_change_gives_a_picture_or_a_message),

@@ -265,7 +265,7 @@ class Requests(ServerTest):
                 if route:
                     self.assertEqual(self.server.ok(api + route, body)["input_tokens"], counts[-1])
             self.assertEqual(counts[1] - counts[0], 82)
-        shown = self.prompt(**with_result(CHAT, [picture(CHAT, bytes_of(CIRCLE)), picture(CHAT, b"GIF89a")]))
+        shown = self.prompt(**with_result(CHAT, [picture(CHAT, bytes_of(CIRCLE)), picture(CHAT, b"<svg/>")]))
         self.assertIn(f"<tool_response>\n{MARK}[A picture was left out here: the picture is not JPEG", shown)
 
     def test_a_stream(self):
@@ -279,8 +279,8 @@ class Requests(ServerTest):
             for pattern, part in [
                 ("cut short", picture(api, sound[:-1])),
                 ("PNG picture is damaged", picture(api, sound[:-40] + bytes(4) + sound[-36:])),
-                ("over 64 megapixels", picture(api, huge)),
-                ("not JPEG, PNG or WebP", picture(api, b"%PDF-1.7")),
+                ("over 67 megapixels", picture(api, huge)),
+                ("not JPEG, PNG, WebP or GIF", picture(api, b"%PDF-1.7")),
                 ("fetches nothing", picture(api, url=f"{self.server.url}/icon.svg")),
                 ("not base64", picture(api, url="data:image/png;base64,%%")),
                 ("no data", {"type": picture(api)["type"], "file_id": "1"}),

@@ -8,7 +8,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 lent=$(mktemp -d)
 trap 'rm -r "$lent"' EXIT
 for header in curl hwloc hwloc.h json-c microhttpd.h pcre2.h utf8proc.h xxhash.h zstd.h \
-    jconfig.h jerror.h jmorecfg.h jpeglib.h png.h pngconf.h pnglibconf.h webp; do
+    gif_lib.h jconfig.h jerror.h jmorecfg.h jpeglib.h png.h pngconf.h pnglibconf.h webp; do
     for folder in /usr/include /usr/include/x86_64-linux-gnu; do
         [[ ! -e $folder/$header ]] || cp -rL "$folder/$header" "$lent"
     done

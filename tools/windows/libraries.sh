@@ -4,7 +4,7 @@
 # shellcheck disable=SC2154
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
-libraries=(xxhash utf8proc libzstd zlib json-c pcre2 hwloc libmicrohttpd curl libpng1.6 libjpeg-turbo libwebp)
+libraries=(xxhash utf8proc libzstd zlib json-c pcre2 hwloc libmicrohttpd curl libpng1.6 libjpeg-turbo libwebp giflib)
 
 # ---- Sources ----
 
@@ -152,6 +152,12 @@ build_libwebp() {
     headers webp src/webp/{decode,types}.h
     provide libwebpdecoder out/libwebpdecoder.a
     provide libwebp out/libwebpdecoder.a
+}
+
+build_giflib() {
+    compile_archive gif dgif_lib.c gifalloc.c openbsd-reallocarray.c
+    headers . gif_lib.h
+    provide libgif libgif.a
 }
 
 # ---- All of them ----

@@ -83,7 +83,7 @@ mr_library(machine FOLDERS src/machine USES mr_selftest)
 mr_library(engine FOLDERS src/engine USES mr_machine mr_plan mr_sampling mr_picture mr_sha256)
 mr_library(grammar FOLDERS src/grammar USES mr_json mr_engine PkgConfig::pcre2)
 mr_library(chat FOLDERS src/chat USES mr_grammar mr_engine)
-mr_library(hub FOLDERS src/hub USES mr_json PkgConfig::curl mr_sha256)
+mr_library(hub FOLDERS src/hub USES mr_json mr_format PkgConfig::curl mr_sha256)
 mr_library(server FOLDERS src/server src/server/api USES mr_chat PkgConfig::httpd mr_sha256)
 
 # Watching every weight that is read would leave a test time for only a few answers.
@@ -94,6 +94,8 @@ endif()
 
 file(GLOB builtin_model CONFIGURE_DEPENDS models/pico/*.gguf)
 set_source_files_properties(src/model/builtin.c PROPERTIES OBJECT_DEPENDS "${builtin_model}")
+file(GLOB tensor_tables CONFIGURE_DEPENDS models/tables/*.json tests/golden/releases/*.json)
+set_source_files_properties(src/hub/tables.c PROPERTIES OBJECT_DEPENDS "${tensor_tables}")
 
 mr_sources(cli_sources src/cli src/cli/bench src/cli/bench/remote src/cli/commands src/cli/session src/cli/options
            src/cli/io)

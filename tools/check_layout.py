@@ -23,7 +23,7 @@ PERMITTED = {
     "cli/io": "json",
     "server": "server/api chat json",
     "server/api": "chat json",
-    "hub": "json",
+    "hub": "json format",
     "chat": "grammar json",
     "grammar": "json",
     "engine": "plan prefix_cache speculative sampling selftest model experts backend/gpu backend/cpu "

@@ -22,6 +22,8 @@ int64_t mr_descriptor_write(int descriptor, uint64_t offset, const void *bytes, 
 bool mr_descriptor_size(int descriptor, uint64_t *size);
 bool mr_descriptor_version(int descriptor, mr_file_version *version);
 bool mr_descriptor_empty(int descriptor);
+/* Extends an empty file with zeros that take no space. */
+bool mr_descriptor_make_sparse(int descriptor, uint64_t size);
 /* Makes what was written survive a crash. */
 bool mr_descriptor_sync(int descriptor);
 /* Locks the file until it is closed. EWOULDBLOCK means that another has the lock. */

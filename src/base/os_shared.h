@@ -12,8 +12,10 @@ moraine_status mr_folder_create_private(const char *path, moraine_error *error);
 moraine_status mr_lock_take(const char *path, double seconds, int *lock, moraine_error *error);
 void mr_lock_release(int lock);
 
-/* Another process may have removed the file, so these three do not fail. */
+/* Another process may have removed the file, so these four do not fail. */
 void mr_file_discard(const char *path);
+/* Only an empty one. */
+void mr_folder_discard(const char *path);
 /* Makes now the time of its last change. */
 void mr_file_touch(const char *path);
 /* The time of its last change, in seconds since some moment; 0 if it is gone. */

@@ -28,7 +28,8 @@ typedef enum mr_usual_folder {
     MR_FOLDER_HOME,
     MR_FOLDER_STATE,
     MR_FOLDER_DATA,
-    MR_FOLDER_CONFIG
+    MR_FOLDER_CONFIG,
+    MR_FOLDER_TEMPORARY
 } mr_usual_folder;
 
 /* Where this user's programs keep such things. Empty if the environment does not say. */

@@ -19,6 +19,8 @@ const mr_handler *mr_command_handler(const mr_command *command) {
         return &mr_list_handler;
     case MR_COMMAND_PULL:
         return &mr_pull_handler;
+    case MR_COMMAND_RM:
+        return &mr_rm_handler;
     case MR_COMMAND_PLAN:
         return &mr_plan_handler;
     case MR_COMMAND_LOGITS:

@@ -4,6 +4,7 @@
 #include "cli/io/console.h"
 #include "cli/io/signals.h"
 #include "cli/options/arguments.h"
+#include "cli/options/compat_flags.h"
 #include "cli/options/config.h"
 #include "cli/options/environment.h"
 #include "cli/options/help.h"
@@ -28,7 +29,7 @@ static moraine_status run_command(const mr_command *command, mr_settings setting
     moraine_model *model = NULL;
     mr_path path;
     if (!handler->needs_model || handler->needs_model(&settings)) {
-        MR_TRY(mr_models_resolve(&settings, command->id & (MR_COMMAND_RUN | MR_COMMAND_SERVE), &path, error));
+        MR_TRY(mr_models_resolve(&settings, command->id, &path, error));
         MR_TRY(mr_session_open_model(&settings, command->id, &model, error));
     }
     moraine_status status = handler->run(model, &settings, error);
@@ -72,14 +73,15 @@ static int generate(const char *what, moraine_error *error) {
     } texts[] = {{"man", mr_help_manual},
                  {"bash", mr_complete_bash},
                  {"zsh", mr_complete_zsh},
-                 {"fish", mr_complete_fish}};
+                 {"fish", mr_complete_fish},
+                 {"flags", mr_compat_print}};
     for (size_t i = 0; what && i < MR_COUNT(texts); i++) {
         if (!strcmp(what, texts[i].name)) {
             texts[i].print();
             return exit_status(MORAINE_OK, error);
         }
     }
-    mr_console_note("moraine: --generate takes man, bash, zsh or fish");
+    mr_console_note("moraine: --generate takes man, bash, zsh, fish or flags");
     return EXIT_USAGE;
 }
 

@@ -16,6 +16,13 @@
 
 enum { MAX_NAME_LENGTH = 200, MAX_RELEASES = 1000 };
 
+/* What one call of mr_catalog_extend has added. The files follow the releases. */
+typedef struct mr_catalog_part {
+    struct mr_catalog_part *earlier;
+    json_object *root;
+    mr_release releases[];
+} mr_catalog_part;
+
 const mr_release *mr_catalog_find(const mr_catalog *catalog, const char *name) {
     for (size_t i = 0; i < catalog->count; i++)
         if (!strcasecmp(catalog->releases[i].name, name))
@@ -30,13 +37,26 @@ uint64_t mr_release_bytes(const mr_release *release) {
     return bytes;
 }
 
+void mr_release_write(mr_buffer *json, const mr_release *release) {
+    MR_PUT(json, ", 'name': ?, 'summary': ?, 'licence': ?, 'files': [", release->name, release->summary,
+           release->licence);
+    for (const mr_hub_file *file = release->files; file < release->files + release->file_count; file++)
+        MR_PUT(json, ", {'repository': ?, 'revision': ?, 'path': ?, 'size': ?, 'sha256': ?}",
+               file->repository, file->revision, file->path, file->size, file->sha256);
+    mr_put(json, "]");
+}
+
 void mr_catalog_free(mr_catalog *catalog) {
-    free(catalog->memory);
+    for (mr_catalog_part *part = catalog->parts, *earlier; part; part = earlier) {
+        earlier = part->earlier;
+        json_object_put(part->root);
+        free(part);
+    }
     *catalog = (mr_catalog){0};
 }
 
 /* Plain names between slashes, of which none is hidden or leads upward. */
-static bool is_plain_path(const char *text) {
+bool mr_catalog_is_path(const char *text) {
     for (const char *part = text;; part++) {
         size_t length = strspn(part, PLAIN);
         if (length == 0 || length > MAX_NAME_LENGTH || *part == '.' || *part == '-')
@@ -48,15 +68,19 @@ static bool is_plain_path(const char *text) {
 }
 
 static bool is_name(const char *text) {
-    return is_plain_path(text) && !strchr(text, '/');
+    return mr_catalog_is_path(text) && !strchr(text, '/');
 }
 
 static bool is_gguf_path(const char *text) {
-    return is_plain_path(text) && strrchr(text, '.') && !strcmp(strrchr(text, '.'), ".gguf");
+    return mr_catalog_is_path(text) && strrchr(text, '.') && !strcmp(strrchr(text, '.'), ".gguf");
 }
 
 static bool is_sha256(const char *text) {
     return strlen(text) == 64 && strspn(text, "0123456789abcdef") == 64;
+}
+
+bool mr_catalog_is_file(const mr_hub_file *file) {
+    return is_gguf_path(file->path) && is_sha256(file->sha256) && file->size && file->size <= MAX_BYTES;
 }
 
 static bool is_line(const char *text) {
@@ -103,7 +127,7 @@ static json_object *list_item(json_object *object, const char *key, size_t index
 static moraine_status read_file(const reader *r, json_object *release, json_object *object,
                                 mr_hub_file *file) {
     json_object *source = json_object_object_get(object, "repository") ? object : release;
-    MR_TRY(read_text(r, source, "repository", is_plain_path, "as in owner/name", &file->repository));
+    MR_TRY(read_text(r, source, "repository", mr_catalog_is_path, "as in owner/name", &file->repository));
     source = json_object_object_get(object, "revision") ? object : source;
     MR_TRY(read_text(r, source, "revision", is_name, "a commit, a tag or a branch", &file->revision));
     MR_TRY(read_text(r, object, "path", is_gguf_path,
@@ -134,8 +158,9 @@ static moraine_status read_release(const reader *r, json_object *object, mr_rele
 
 static moraine_status read_releases(json_object *root, const char *origin, mr_release *releases,
                                     mr_hub_file *files, mr_catalog *catalog, moraine_error *error) {
+    const mr_catalog before = *catalog;
     reader r = {.error = error};
-    *catalog = (mr_catalog){.releases = releases, .memory = releases};
+    *catalog = (mr_catalog){.releases = releases};
     for (size_t i = 0; i < list_length(root, "releases"); i++, catalog->count++) {
         snprintf(r.location, sizeof r.location, "%.500s, release %zu", origin, i + 1);
         MR_TRY(
@@ -143,18 +168,16 @@ static moraine_status read_releases(json_object *root, const char *origin, mr_re
         if (mr_catalog_find(catalog, releases[i].name))
             return refuse(&r, "name", "different from those before");
     }
-    const mr_catalog builtin = mr_catalog_builtin();
-    for (size_t i = 0; i < builtin.count; i++)
-        if (!mr_catalog_find(catalog, builtin.releases[i].name))
-            releases[catalog->count++] = builtin.releases[i];
+    for (size_t i = 0; i < before.count; i++)
+        if (!mr_catalog_find(catalog, before.releases[i].name))
+            releases[catalog->count++] = before.releases[i];
     return MORAINE_OK;
 }
 
-moraine_status mr_catalog_read(json_object *root, const char *origin, mr_catalog *catalog,
-                               moraine_error *error) {
-    *catalog = (mr_catalog){0};
+moraine_status mr_catalog_extend(json_object *root, const char *origin, mr_catalog *catalog,
+                                 moraine_error *error) {
     json_object *version = json_object_object_get(root, "version");
-    size_t count = list_length(root, "releases"), capacity = count + mr_catalog_builtin().count;
+    size_t count = list_length(root, "releases"), capacity = count + catalog->count;
     if (!json_object_is_type(version, json_type_int) || json_object_get_int64(version) != MR_CATALOG_VERSION)
         return mr_fail(error, MORAINE_ERROR_FORMAT,
                        "%s: \"version\" must be %d, the one that this Moraine reads", origin,
@@ -162,13 +185,28 @@ moraine_status mr_catalog_read(json_object *root, const char *origin, mr_catalog
     if (count == 0 || count > MAX_RELEASES)
         return mr_fail(error, MORAINE_ERROR_FORMAT, "%s: \"releases\" must be a list of 1 to %d releases",
                        origin, MAX_RELEASES);
-    mr_release *releases =
-        calloc(1, capacity * sizeof(mr_release) + count * MR_RELEASE_MAX_FILES * sizeof(mr_hub_file));
-    if (!releases)
+    mr_catalog_part *part = calloc(1, sizeof *part + capacity * sizeof(mr_release) +
+                                          count * MR_RELEASE_MAX_FILES * sizeof(mr_hub_file));
+    if (!part)
         return mr_fail_memory(error, "the catalog");
-    moraine_status status =
-        read_releases(root, origin, releases, (mr_hub_file *)(releases + capacity), catalog, error);
+    mr_catalog extended = *catalog;
+    const moraine_status status = read_releases(root, origin, part->releases,
+                                                (mr_hub_file *)(part->releases + capacity), &extended, error);
+    if (status != MORAINE_OK) {
+        free(part);
+        return status;
+    }
+    part->earlier = catalog->parts;
+    part->root = json_object_get(root);
+    *catalog = (mr_catalog){extended.releases, extended.count, part};
+    return MORAINE_OK;
+}
+
+moraine_status mr_catalog_read(json_object *root, const char *origin, mr_catalog *catalog,
+                               moraine_error *error) {
+    *catalog = mr_catalog_builtin();
+    const moraine_status status = mr_catalog_extend(root, origin, catalog, error);
     if (status != MORAINE_OK)
-        mr_catalog_free(catalog);
+        *catalog = (mr_catalog){0};
     return status;
 }

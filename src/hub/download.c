@@ -5,38 +5,29 @@
 #include "base/callbacks.h"
 #include "base/numbers.h"
 #include "base/os.h"
+#include "hub/request.h"
 
-#include <curl/curl.h>
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #define SAVE_SECONDS 2.0
-#define FIRST_BACKOFF 0.25
-#define MAX_BACKOFF 30.0
-#define MAX_RETRY_AFTER 900.0
 
-enum {
-    SILENT_SECONDS = 30,    /* before a connection counts as dead */
-    UNANSWERED_RETRIES = 2, /* a host that has never answered is more likely wrong than busy */
-    POLL_MILLISECONDS = 100,
-};
+enum { POLL_MILLISECONDS = 100 };
 
 typedef struct download download;
 
 typedef struct transfer {
     download *download;
-    CURL *handle; /* NULL while the slot is free */
+    mr_request request; /* its handle is NULL while the slot is free */
     size_t piece;
     uint64_t round;
     uint64_t at;    /* in the file, of the next byte that comes */
-    char range[96]; /* the response's Content-Range */
     bool accepted;  /* the body is the file's bytes from `at` on */
     bool whole;     /* and it is the whole file, whatever was asked for */
     bool redundant; /* another transfer brings the whole file */
-    char problem[CURL_ERROR_SIZE];
 } transfer;
 
 struct download {
@@ -44,7 +35,7 @@ struct download {
     mr_partial *partial;
     const moraine_options *callbacks;
     const char *name;
-    char url[4096];
+    mr_url url;
     CURLM *multi;
     transfer transfers[MR_MAX_HUB_CONNECTIONS];
     uint32_t connections;
@@ -57,23 +48,12 @@ struct download {
 
 static bool brings_whole_file(const download *d) {
     for (const transfer *t = d->transfers; t < d->transfers + MR_MAX_HUB_CONNECTIONS; t++)
-        if (t->handle && t->whole)
+        if (t->request.handle && t->whole)
             return true;
     return false;
 }
 
 /* ---- Responses ---- */
-
-static size_t on_header(char *line, size_t unit, size_t count, void *user) {
-    static const char label[] = "content-range:";
-    transfer *t = user;
-    size_t length = unit * count, skip = sizeof label - 1;
-    if (length > 5 && !strncmp(line, "HTTP/", 5))
-        t->range[0] = '\0';
-    else if (length > skip && !strncasecmp(line, label, skip))
-        snprintf(t->range, sizeof t->range, "%.*s", (int)(length - skip), line + skip);
-    return length;
-}
 
 static moraine_status wrong_size(download *d) {
     return mr_fail(&d->fatal, MORAINE_ERROR_FORMAT,
@@ -85,7 +65,8 @@ static moraine_status wrong_size(download *d) {
 /* Content-Range is "bytes FIRST-LAST/SIZE". */
 static moraine_status accept_range(transfer *t) {
     download *d = t->download;
-    const char *first = strpbrk(t->range, "0123456789"), *size = strchr(t->range, '/');
+    const char *first = strpbrk(t->request.headers.content_range, "0123456789"),
+               *size = strchr(t->request.headers.content_range, '/');
     if (!first || !size || strtoull(first, NULL, 10) != t->at)
         return mr_fail(&d->fatal, MORAINE_ERROR_FORMAT,
                        "the hub sent another part of %s than was asked for: try without the mirror or proxy",
@@ -97,7 +78,7 @@ static moraine_status accept_range(transfer *t) {
 static moraine_status accept_whole(transfer *t) {
     download *d = t->download;
     curl_off_t length = -1;
-    curl_easy_getinfo(t->handle, CURLINFO_CONTENT_LENGTH_DOWNLOAD_T, &length);
+    curl_easy_getinfo(t->request.handle, CURLINFO_CONTENT_LENGTH_DOWNLOAD_T, &length);
     if (length >= 0 && (uint64_t)length != d->partial->file->size)
         return wrong_size(d);
     if (!d->ranges_ignored && d->partial->pieces > 1)
@@ -111,19 +92,13 @@ static moraine_status accept_whole(transfer *t) {
     return MORAINE_OK;
 }
 
-static long status_of(const transfer *t) {
-    long status = 0;
-    curl_easy_getinfo(t->handle, CURLINFO_RESPONSE_CODE, &status);
-    return status;
-}
-
 /* Returning 0 ends the transfer. */
 static size_t on_body(char *bytes, size_t unit, size_t count, void *user) {
     transfer *t = user;
     download *d = t->download;
     size_t length = unit * count;
     if (!t->accepted) {
-        long status = status_of(t);
+        long status = mr_request_status(&t->request);
         if (status != 200 && status != 206)
             return 0;
         t->accepted = (status == 200 ? accept_whole(t) : accept_range(t)) == MORAINE_OK && !t->redundant;
@@ -141,65 +116,33 @@ static size_t on_body(char *bytes, size_t unit, size_t count, void *user) {
 
 /* ---- Requests ---- */
 
-static void configure(transfer *t, const char *range) {
-    const mr_hub_source *source = t->download->source;
-    CURL *handle = t->handle;
-    curl_easy_setopt(handle, CURLOPT_URL, t->download->url);
-    curl_easy_setopt(handle, CURLOPT_RANGE, range);
-    curl_easy_setopt(handle, CURLOPT_USERAGENT, "moraine/" MORAINE_VERSION);
-    curl_easy_setopt(handle, CURLOPT_FOLLOWLOCATION, 1L);
-    curl_easy_setopt(handle, CURLOPT_MAXREDIRS, 10L);
-#if CURL_AT_LEAST_VERSION(7, 85, 0)
-    curl_easy_setopt(handle, CURLOPT_REDIR_PROTOCOLS_STR, "http,https");
-#else
-    curl_easy_setopt(handle, CURLOPT_REDIR_PROTOCOLS, (long)(CURLPROTO_HTTP | CURLPROTO_HTTPS));
-#endif
-    if (source->token[0]) { /* libcurl withholds it after a redirect to another host, port or scheme */
-        curl_easy_setopt(handle, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-        curl_easy_setopt(handle, CURLOPT_XOAUTH2_BEARER, source->token);
-    }
-    if (source->certificates)
-        curl_easy_setopt(handle, CURLOPT_CAINFO, source->certificates);
-    /* Windows otherwise refuses a certificate whose list of revocations it cannot reach, as behind many
-     * proxies. */
-    curl_easy_setopt(handle, CURLOPT_SSL_OPTIONS, (long)CURLSSLOPT_REVOKE_BEST_EFFORT);
-    curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
-    curl_easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, (long)SILENT_SECONDS);
-    curl_easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, (long)SILENT_SECONDS);
-    curl_easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
-    curl_easy_setopt(handle, CURLOPT_BUFFERSIZE, (long)(MR_MIB / 2));
-    curl_easy_setopt(handle, CURLOPT_ERRORBUFFER, t->problem);
-    curl_easy_setopt(handle, CURLOPT_HEADERFUNCTION, on_header);
-    curl_easy_setopt(handle, CURLOPT_HEADERDATA, t);
-    curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, on_body);
-    curl_easy_setopt(handle, CURLOPT_WRITEDATA, t);
-    curl_easy_setopt(handle, CURLOPT_PRIVATE, t);
-}
-
 static moraine_status begin(download *d, transfer *t, size_t piece) {
     *t = (transfer){.download = d,
-                    .handle = curl_easy_init(),
+                    .request = {.handle = curl_easy_init()},
                     .piece = piece,
                     .round = d->round,
                     .at = d->partial->reached[piece]};
-    if (!t->handle)
+    if (!t->request.handle)
         return mr_fail_memory(&d->fatal, "a connection");
     char range[48];
     snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, t->at, mr_partial_piece_end(d->partial, piece) - 1);
-    configure(t, range);
-    return curl_multi_add_handle(d->multi, t->handle) ? mr_fail_memory(&d->fatal, "a connection")
-                                                      : MORAINE_OK;
+    mr_request_configure(&t->request, d->source, d->url.text, range);
+    curl_easy_setopt(t->request.handle, CURLOPT_WRITEFUNCTION, on_body);
+    curl_easy_setopt(t->request.handle, CURLOPT_WRITEDATA, t);
+    curl_easy_setopt(t->request.handle, CURLOPT_PRIVATE, t);
+    return curl_multi_add_handle(d->multi, t->request.handle) ? mr_fail_memory(&d->fatal, "a connection")
+                                                              : MORAINE_OK;
 }
 
 static void end(download *d, transfer *t) {
-    curl_multi_remove_handle(d->multi, t->handle);
-    curl_easy_cleanup(t->handle);
-    t->handle = NULL;
+    curl_multi_remove_handle(d->multi, t->request.handle);
+    curl_easy_cleanup(t->request.handle);
+    t->request.handle = NULL;
 }
 
 static bool is_wanted(const download *d, size_t piece) {
     for (const transfer *t = d->transfers; t < d->transfers + MR_MAX_HUB_CONNECTIONS; t++)
-        if (t->handle && t->piece == piece)
+        if (t->request.handle && t->piece == piece)
             return false;
     return d->partial->reached[piece] < mr_partial_piece_end(d->partial, piece);
 }
@@ -209,7 +152,7 @@ static moraine_status begin_transfers(download *d) {
         return MORAINE_OK;
     size_t piece = d->partial->checksum.done / d->partial->piece_bytes;
     for (transfer *t = d->transfers; t < d->transfers + d->connections; t++) {
-        if (t->handle)
+        if (t->request.handle)
             continue;
         while (piece < d->partial->pieces && !is_wanted(d, piece))
             piece++;
@@ -221,45 +164,37 @@ static moraine_status begin_transfers(download *d) {
 
 /* ---- Failures ---- */
 
-static moraine_status refused(download *d, long status) {
+static moraine_status refused(download *d, const transfer *t) {
     const mr_hub_file *file = d->partial->file;
-    if (status == 416)
+    if (mr_request_status(&t->request) == 416)
         return wrong_size(d);
-    const char *remedy =
-        status != 401 && status != 403 ? "check HF_ENDPOINT and any proxy"
-        : d->source->token[0]
-            ? "check that HF_TOKEN is valid, and that its account has accepted the model's terms"
-            : "set HF_TOKEN to the token of an account that may read it";
-    return mr_fail(&d->fatal, MORAINE_ERROR_IO, "the hub answers %ld for %s of %s at %.12s: %s", status,
-                   file->path, file->repository, file->revision, remedy);
+    const mr_path what = mr_path_of("%s of %s at %.12s", file->path, file->repository, file->revision);
+    return mr_request_refusal(&t->request, d->source, what.text, &d->fatal);
 }
 
-static moraine_status back_off(download *d, const transfer *t, const char *reason) {
-    curl_off_t retry_after = 0;
-    curl_easy_getinfo(t->handle, CURLINFO_RETRY_AFTER, &retry_after);
-    double pause = fmax(fmin(ldexp(FIRST_BACKOFF, (int)d->failures), MAX_BACKOFF),
-                        fmin((double)retry_after, MAX_RETRY_AFTER));
-    if (t->round != d->round && !retry_after)
+static moraine_status back_off(download *d, const transfer *t, CURLcode result) {
+    const mr_retry retry = mr_request_retry(&t->request, d->source, result, d->failures, d->answered);
+    const bool first = t->round == d->round;
+    if (!first && !retry.asked)
         return MORAINE_OK;
-    d->resume_at = fmax(d->resume_at, mr_seconds() + pause);
-    if (t->round != d->round)
-        return MORAINE_OK;
-    d->round++;
-    if (d->failures++ >= (d->answered ? d->source->retries : MR_MIN(d->source->retries, UNANSWERED_RETRIES)))
+    if (first && retry.give_up)
         return mr_fail(
             &d->fatal, MORAINE_ERROR_IO,
             "cannot download %s: %s; check the network, then pull again, which continues from here", d->name,
-            reason);
-    if (status_of(t) == 429)
+            retry.reason);
+    const double resume_at = mr_seconds() + retry.pause;
+    if (first ? retry.pause >= 1 : resume_at >= d->resume_at + 1)
+        mr_notice(d->callbacks, "%s; trying again in %.0f s", retry.reason, retry.pause);
+    d->resume_at = fmax(d->resume_at, resume_at);
+    d->round += first;
+    d->failures += first;
+    if (first && mr_request_status(&t->request) == 429)
         d->connections = MR_MAX(d->connections / 2, 1);
-    if (pause >= 1)
-        mr_notice(d->callbacks, "%s; trying again in %.0f s", reason, pause);
     return MORAINE_OK;
 }
 
 static moraine_status handle_result(download *d, const transfer *t, CURLcode result) {
-    long status = status_of(t);
-    d->answered |= status != 0;
+    d->answered |= mr_request_status(&t->request) != 0;
     if (t->redundant || d->partial->received == d->partial->file->size)
         return MORAINE_OK;
     if (t->accepted && result == CURLE_OK && !t->whole) {
@@ -267,20 +202,7 @@ static moraine_status handle_result(download *d, const transfer *t, CURLcode res
             !d->ranges_ignored && d->connections < d->source->connections; /* back after a 429 */
         return MORAINE_OK; /* if the range was cut short, the rest is asked for like any other */
     }
-    bool final =
-        status >= 400 || result == CURLE_OK || result == CURLE_WRITE_ERROR; /* no redirect under way */
-    if (final && status != 200 && status != 206 && status != 408 && status != 429 && status < 500)
-        return refused(d, status);
-    char reason[CURL_ERROR_SIZE];
-    if (status >= 400)
-        snprintf(reason, sizeof reason, "the hub answers %ld%s", status,
-                 status == 429 ? ", too many requests" : "");
-    else
-        snprintf(reason, sizeof reason, "%s",
-                 result == CURLE_OK ? "the hub's answer ends early"
-                 : t->problem[0]    ? t->problem
-                                    : curl_easy_strerror(result));
-    return back_off(d, t, reason);
+    return mr_request_is_refused(&t->request, result) ? refused(d, t) : back_off(d, t, result);
 }
 
 /* ---- The loop ---- */
@@ -331,9 +253,8 @@ moraine_status mr_download(const mr_hub_source *source, mr_partial *partial, con
                   .partial = partial,
                   .callbacks = callbacks,
                   .name = mr_path_name(file->path),
+                  .url = mr_hub_file_url(source, file),
                   .connections = source->connections};
-    snprintf(d.url, sizeof d.url, "%s/%s/resolve/%s/%s", source->endpoint, file->repository, file->revision,
-             file->path);
     if (curl_global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK)
         return mr_fail(error, MORAINE_ERROR_IO, "libcurl cannot start");
     d.multi = curl_multi_init();
@@ -341,7 +262,7 @@ moraine_status mr_download(const mr_hub_source *source, mr_partial *partial, con
     curl_multi_setopt(d.multi, CURLMOPT_PIPELINING, CURLPIPE_NOTHING);
     moraine_status status = d.multi ? fetch(&d) : mr_fail_memory(&d.fatal, "a download");
     for (transfer *t = d.transfers; t < d.transfers + MR_MAX_HUB_CONNECTIONS; t++)
-        if (t->handle)
+        if (t->request.handle)
             end(&d, t);
     curl_multi_cleanup(d.multi);
     curl_global_cleanup();

@@ -6,11 +6,12 @@
 #include "base/os_write.h"
 #include "base/text.h"
 #include "hub/partial.h"
+#include "json/json.h"
 
 #include <stdio.h>
 
 /* In the form of sha256sum, which skips the heading. */
-#define LIST "SHA256SUMS"
+#define LIST MR_CHECKSUM_LIST
 #define LIST_HEADING "# moraine-release 1\n"
 
 enum { LINE = 512 };
@@ -58,6 +59,18 @@ uint64_t mr_models_dir_verified(const mr_models_dir *dir, const mr_release *rele
     return verified;
 }
 
+/* Frees `text`. */
+static moraine_status save(const mr_models_dir *dir, const mr_release *release, const char *name,
+                           mr_buffer *text, moraine_error *error) {
+    mr_path path = mr_models_dir_path(dir, release, name);
+    moraine_status status = text->failed ? mr_fail_memory(error, name)
+                                         : mr_file_replace(path.text, text->data, text->length, error);
+    mr_buffer_free(text);
+    if (status == MORAINE_OK)
+        mr_path_share(path.text); /* users may share the folder */
+    return status;
+}
+
 moraine_status mr_models_dir_record(const mr_models_dir *dir, const mr_release *release, uint64_t verified,
                                     moraine_error *error) {
     mr_buffer text = {0};
@@ -67,13 +80,16 @@ moraine_status mr_models_dir_record(const mr_models_dir *dir, const mr_release *
         format_line(&release->files[i], line);
         mr_buffer_add(&text, verified >> i & 1 ? line : "");
     }
-    mr_path path = mr_models_dir_path(dir, release, LIST);
-    moraine_status status =
-        text.failed ? mr_fail_memory(error, LIST) : mr_file_replace(path.text, text.data, text.length, error);
-    mr_buffer_free(&text);
-    if (status == MORAINE_OK)
-        mr_path_share(path.text); /* users may share the folder */
-    return status;
+    return save(dir, release, LIST, &text, error);
+}
+
+moraine_status mr_models_dir_describe(const mr_models_dir *dir, const mr_release *release,
+                                      moraine_error *error) {
+    mr_buffer text = {0};
+    MR_PUT(&text, "{'version': ?, 'releases': [{", MR_CATALOG_VERSION);
+    mr_release_write(&text, release);
+    mr_put(&text, "}]}\n");
+    return save(dir, release, MR_OWN_CATALOG, &text, error);
 }
 
 bool mr_models_dir_has(const mr_models_dir *dir, const mr_release *release) {

@@ -1,4 +1,5 @@
-/* A pull: check the disk space, lock the folder, link local copies, and download the rest. */
+/* A pull: check the disk space, lock the folder, link local copies, and download the rest. And its undoing.
+ */
 #include "hub/pull.h"
 
 #include "base/callbacks.h"
@@ -14,6 +15,7 @@
 #include <string.h>
 
 #define DISK_RESERVE (256 * MR_MIB) /* a disk with nothing left stops other programs */
+#define NOTICE "NOTICE"
 #define LOCK_POLL_SECONDS 0.1
 
 typedef struct pull {
@@ -40,7 +42,7 @@ static moraine_status check_space(const pull *p, uint64_t needed) {
 
 /* Keeps the licence's name with the files. This also creates the folders. */
 static moraine_status write_notice(const pull *p) {
-    mr_path path = mr_models_dir_path(p->dir, p->release, "NOTICE");
+    mr_path path = mr_models_dir_path(p->dir, p->release, NOTICE);
     const mr_hub_file *file = p->release->files;
     char text[2048];
     snprintf(text, sizeof text, "Repository: %s\nRevision: %s\nLicence: %.400s\n", file->repository,
@@ -50,12 +52,15 @@ static moraine_status write_notice(const pull *p) {
 
 /* One lock covers the whole folder: two pulls would only share the bandwidth, and might fetch the same
  * file. */
-static moraine_status lock_models_dir(const pull *p, int *lock) {
+static moraine_status lock_models_dir(const pull *p, bool wait, int *lock) {
     mr_path path = mr_path_of("%s/.lock", p->dir->folder.text);
     *lock = mr_descriptor_open(path.text, MR_OPEN_LOCK);
     for (bool told = false; *lock < 0 || !mr_descriptor_try_lock(*lock); told = true) {
         if (errno != EWOULDBLOCK)
             return mr_fail(p->error, MORAINE_ERROR_IO, "cannot lock %s: %s", path.text, strerror(errno));
+        if (!wait)
+            return mr_fail(p->error, MORAINE_ERROR_IO,
+                           "a pull into %s is under way: let it finish, or stop it", p->dir->folder.text);
         if (!told)
             mr_notice(p->callbacks, "waiting for another pull into %s", p->dir->folder.text);
         MR_TRY(mr_progress(p->callbacks, "Waiting", 0, 0, p->error));
@@ -192,9 +197,45 @@ moraine_status mr_pull(const mr_models_dir *dir, const mr_release *release, cons
     MR_TRY(check_space(&p, mr_models_dir_missing_bytes(dir, release)));
     MR_TRY(write_notice(&p));
     int lock;
-    moraine_status status = lock_models_dir(&p, &lock);
+    moraine_status status = lock_models_dir(&p, true, &lock);
     if (status == MORAINE_OK)
         status = complete(&p, source, verify);
+    if (lock >= 0)
+        mr_descriptor_close(lock);
+    return status;
+}
+
+/* ---- Removal ---- */
+
+static moraine_status remove_file(const pull *p, const char *name) {
+    const mr_path path = mr_models_dir_path(p->dir, p->release, name);
+    mr_partial_discard(path.text);
+    mr_file_discard(mr_path_of("%s.link", path.text).text);
+    mr_file_discard(path.text);
+    if (mr_path_exists(path.text))
+        return mr_fail(p->error, MORAINE_ERROR_IO,
+                       "cannot remove %s: check its folder's permissions, and stop any program that uses it",
+                       path.text);
+    return MORAINE_OK;
+}
+
+/* The catalog goes last, so that an interrupted removal can be repeated. */
+static moraine_status remove_files(const pull *p) {
+    for (size_t i = 0; i < p->release->file_count; i++)
+        MR_TRY(remove_file(p, p->release->files[i].path));
+    MR_TRY(remove_file(p, MR_CHECKSUM_LIST));
+    MR_TRY(remove_file(p, NOTICE));
+    MR_TRY(remove_file(p, MR_OWN_CATALOG));
+    mr_folder_discard(mr_path_of("%s/%s", p->dir->folder.text, p->release->name).text);
+    return MORAINE_OK;
+}
+
+moraine_status mr_pull_remove(const mr_models_dir *dir, const mr_release *release, moraine_error *error) {
+    const pull p = {.dir = dir, .release = release, .error = error};
+    int lock;
+    moraine_status status = lock_models_dir(&p, false, &lock);
+    if (status == MORAINE_OK)
+        status = remove_files(&p);
     if (lock >= 0)
         mr_descriptor_close(lock);
     return status;

@@ -9,5 +9,8 @@
  * in bytes: "Checking" for one file, "Downloading" for all that are missing. */
 moraine_status mr_pull(const mr_models_dir *dir, const mr_release *release, const mr_hub_source *source,
                        bool verify, const moraine_options *callbacks, moraine_error *error);
+/* Removes what pulls have put into the release's folder, and the folder if that empties it. Fails during a
+ * pull. */
+moraine_status mr_pull_remove(const mr_models_dir *dir, const mr_release *release, moraine_error *error);
 
 #endif

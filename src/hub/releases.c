@@ -164,35 +164,40 @@ static const mr_hub_file qwen36_q8[] = {
 
 #define MB UINT64_C(1000000)
 #define FILES(array) array, MR_COUNT(array)
+#define NEVER MR_RECOMMEND_NEVER
+#define ANYWHERE MR_RECOMMEND_ANYWHERE
+#define IN_VRAM MR_RECOMMEND_IN_VRAM /* users report the quality of iq3_s, at two thirds of its speed */
 
 static const mr_release releases[] = {
-    {"q2_0", "2-bit experts; the smallest in full", QWEN_LICENCE, 33973862400, 3650 * MB, true, FILES(q2_0)},
-    {"iq2_xs", "2-bit experts, with codebooks", QWEN_LICENCE, 35454976000, 3770 * MB, true, FILES(iq2_xs)},
-    {"iq3_xxs", "2- and 3-bit experts", QWEN_LICENCE, 42912972800, 4130 * MB, true, FILES(iq3_xxs)},
-    {"iq3_s", "3-bit experts", QWEN_LICENCE, 50292326400, 4530 * MB, true, FILES(iq3_s)},
-    {"coder-iq1_m", "for code: half of iq3_s's experts", QWEN_LICENCE, 25146163200, 4460 * MB, true,
+    {"q2_0", "2-bit experts; the smallest in full", QWEN_LICENCE, 33973862400, 3650 * MB, ANYWHERE,
+     FILES(q2_0)},
+    {"iq2_xs", "2-bit experts, with codebooks", QWEN_LICENCE, 35454976000, 3770 * MB, ANYWHERE,
+     FILES(iq2_xs)},
+    {"iq3_xxs", "2- and 3-bit experts", QWEN_LICENCE, 42912972800, 4130 * MB, ANYWHERE, FILES(iq3_xxs)},
+    {"iq3_s", "3-bit experts", QWEN_LICENCE, 50292326400, 4530 * MB, ANYWHERE, FILES(iq3_s)},
+    {"coder-iq1_m", "for code: half of iq3_s's experts", QWEN_LICENCE, 25146163200, 4460 * MB, ANYWHERE,
      FILES(coder_iq1_m)},
-    {"swift-q2_0", "the Swift 1.5 fine-tune, as q2_0", SWIFT_LICENCE, 33973862400, 3780 * MB, false,
+    {"swift-q2_0", "the Swift 1.5 fine-tune, as q2_0", SWIFT_LICENCE, 33973862400, 3780 * MB, NEVER,
      FILES(swift_q2_0)},
-    {"swift-iq2_xs", "the Swift 1.5 fine-tune, as iq2_xs", SWIFT_LICENCE, 35454976000, 3900 * MB, false,
+    {"swift-iq2_xs", "the Swift 1.5 fine-tune, as iq2_xs", SWIFT_LICENCE, 35454976000, 3900 * MB, NEVER,
      FILES(swift_iq2_xs)},
-    {"swift-iq3_xxs", "the Swift 1.5 fine-tune, as iq3_xxs", SWIFT_LICENCE, 42912972800, 4250 * MB, false,
+    {"swift-iq3_xxs", "the Swift 1.5 fine-tune, as iq3_xxs", SWIFT_LICENCE, 42912972800, 4250 * MB, NEVER,
      FILES(swift_iq3_xxs)},
-    {"swift-iq3_s", "the Swift 1.5 fine-tune, as iq3_s", SWIFT_LICENCE, 50292326400, 4650 * MB, false,
+    {"swift-iq3_s", "the Swift 1.5 fine-tune, as iq3_s", SWIFT_LICENCE, 50292326400, 4650 * MB, NEVER,
      FILES(swift_iq3_s)},
-    {"ud-iq4_xs", "3- and 4-bit experts, by Unsloth", QWEN_LICENCE, 59519795200, 5360 * MB, true,
+    {"ud-iq4_xs", "3- and 4-bit experts, by Unsloth", QWEN_LICENCE, 59519795200, 5360 * MB, IN_VRAM,
      FILES(ud_iq4_xs)},
-    {"ud-q4_k_xl", "4- and 5-bit experts, by Unsloth", QWEN_LICENCE, 77017907200, 5520 * MB, true,
+    {"ud-q4_k_xl", "4- and 5-bit experts, by Unsloth", QWEN_LICENCE, 77017907200, 5520 * MB, IN_VRAM,
      FILES(ud_q4_k_xl)},
-    {"ud-iq4_xs-v31", "Unsloth's later ud-iq4_xs", QWEN_LICENCE, 60400000000, 4470 * MB, false,
+    {"ud-iq4_xs-v31", "Unsloth's later ud-iq4_xs", QWEN_LICENCE, 60400000000, 4470 * MB, NEVER,
      FILES(ud_iq4_xs_v31)},
-    {"ud-q4_k_xl-v31", "ud-q4_k_xl in Unsloth's later shards", QWEN_LICENCE, 77017907200, 5520 * MB, false,
+    {"ud-q4_k_xl-v31", "ud-q4_k_xl in Unsloth's later shards", QWEN_LICENCE, 77017907200, 5520 * MB, NEVER,
      FILES(ud_q4_k_xl_v31)},
     {"qwen3.6-35b-a3b-ud-q4_k_xl", "a smaller model, for smaller PCs", "Apache-2.0", 20130 * MB, 2720 * MB,
-     true, FILES(qwen36_q4)},
-    {"qwen3.6-35b-a3b-ud-q6_k_xl", "the same in 6 and 8 bits", "Apache-2.0", 29890 * MB, 2720 * MB, false,
+     ANYWHERE, FILES(qwen36_q4)},
+    {"qwen3.6-35b-a3b-ud-q6_k_xl", "the same in 6 and 8 bits", "Apache-2.0", 29890 * MB, 2720 * MB, NEVER,
      FILES(qwen36_q6)},
-    {"qwen3.6-35b-a3b-q8_0", "the same in 8 bits", "Apache-2.0", 35080 * MB, 2720 * MB, false,
+    {"qwen3.6-35b-a3b-q8_0", "the same in 8 bits", "Apache-2.0", 35080 * MB, 2720 * MB, NEVER,
      FILES(qwen36_q8)},
 };
 

@@ -1,16 +1,24 @@
 """Command lines written for Strata and llama.cpp."""
 
+import contextlib
+import http.client
+import itertools
+import json
 import re
 import shlex
 import struct
 import unittest
 
-from harness import CPU, GREEDY, ROOT, SHARDS, ProgramTest
+from harness import CPU, GOLDEN, GREEDY, ROOT, SHARDS, TIMEOUT, ProgramTest
 
 STRATA = f"""--pack pack/full --native {SHARDS[0]} --ple-gguf {SHARDS[1]}
     --expert-cache auto --vram-reserve-mib 700 --mmap-experts --resident-experts --pool-workers 0 --pcie-frac 0.3
     --prefill auto:32768 --mtp {ROOT}/docs --spec 4 --spec-min-p 0.5 --max-context 512
     --kv fp16 --kv-resident 0 --kv-grow --slots 2 --vision --cvec-mode add --max-new 16 --stop-eos --temperature 0"""
+SERVER = """--port 0 --tools get_info --jinja --n-gpu-layers all --n-cpu-moe 0 --parallel 1 --no-kv-unified --kv-offload
+    --load-mode mmap --fit off --flash-attn on --cache-type-k q8_0 --ctx-size 512 --no-op-offload --lazy-mode on
+    --repeat-penalty 1.00 --min-p 0.0 --reasoning on --chat-template-kwargs '{"reasoning_effort": "xhigh"}'
+    --reasoning-preserve --seed 3407 --no-repack --cache-ram -1 --timeout 3600 -lv 4 --spec-ngram-mod-n-min 48"""
 
 
 class CompatFlags(ProgramTest):
@@ -57,6 +65,9 @@ class CompatFlags(ProgramTest):
             "-ngl 99 -ot exps=CPU -fa on --jinja -b 2048 --no-mmap -fa": "",
             "--devices reference -ngl 0": "",
             "--devices reference -dev none": "",
+            "-np 16": "--batch 8",
+            "--ctx_size 300 --kv-unified-per-slot 200": "--max-context 200",
+            "--serve --resident-budget-gib 40 --no-repack --cache-ram 8192 --dry-multiplier 0.0 -fa true": "",
             "--spec-type none": "--spec 1",
             "--spec-type draft-mtp --spec-draft-n-max 3 -dev CUDA0 --fit -tb 8 --cache-reuse 256 --metrics": "",
             "-c 2k --prefill 1K": "--max-context 2048 --prefill 1024",
@@ -82,6 +93,7 @@ class CompatFlags(ProgramTest):
 
     def test_llama_cpp_reasoning(self):
         cases = {"-rea off": False, "--reasoning-budget 0": False, "--think off --reasoning auto": True}
+        cases |= {"--reasoning false": False, '--chat-template-kwargs {"enable_thinking":false}': False}
         for line, thinks in (cases | {"--reasoning-budget -1 --reasoning-format deepseek": True}).items():
             report = self.report("run", *CPU, *GREEDY, "-p", "Hello!", *line.split())
             self.assertEqual(bool(report["reasoning_content"]), thinks, line)
@@ -96,7 +108,13 @@ class CompatFlags(ProgramTest):
             "--lora a.gguf": "--lora: adapters",
             "--reasoning-budget 100": "reasoning_budget_tokens",
             "--reasoning-format none": "separately from the content",
-            "--api-key-file keys": "MORAINE_API_KEY",
+            "--dry-multiplier 0.8": "the samplers are",
+            "--typical 0.9": "the samplers are",
+            "--serve": "use `moraine serve`",
+            '--chat-template-kwargs {"tone":1}': "tone: the template takes only",
+            '--chat-template-kwargs {"reasoning_effort":"vast"}': "reasoning_effort takes low",
+            "--chat-template-kwargs []": "takes a JSON object",
+            "-sysf absent": "-sysf: .*absent",
             "--pack pack/full": "pack/full is in Strata's own format",
             "--native a.gguf b.gguf": "one argument too many",
             "--pool-workers many": "--pool-workers takes a whole number",
@@ -112,13 +130,54 @@ class CompatFlags(ProgramTest):
             with self.subTest(line):
                 self.refused(2, message, "run", *line.split())
 
-    def test_the_page_names_every_flag(self):
-        rows = re.findall(
-            r'(?m)^    \{"(-[^"]+)"', (ROOT / "src" / "cli" / "options" / "compat_flags.c").read_text("utf-8")
-        )
-        page = re.findall(r"`(-[\w-]+)", (ROOT / "docs" / "switching.md").read_text("utf-8"))
-        self.assertGreater(len(rows), 40)
-        self.assertEqual(set(" ".join(rows).split()) - set(page), set())
+    def test_template_arguments_and_a_system_file_reach_the_prompt(self):
+        def length(*line):
+            return self.report("run", *CPU, "-n", 1, "-p", "Hi", *line)["timings"]["prompt_n"]
+
+        medium = length("--reasoning-effort", "medium")
+        self.assertNotEqual(medium, length())
+        self.assertEqual(length("--chat-template-kwargs", '{"reasoning_effort": "medium"}'), medium)
+        self.assertEqual(length("-sysf", self.write("system", b"Be brief.\n")), length("-sys", "Be brief."))
+
+    def test_a_servers_line_starts(self):
+        keys = self.write("keys", b"# ours\r\none\r\n\r\ntwo\r\n")
+        process = self.start("serve", *CPU, *shlex.split(SERVER), "--api-key-file", keys)
+        url = next(found[1] for line in process.stderr if (found := re.search(rb"listening on http://(\S+)", line)))
+        next(line for line in process.stderr if b"ready" in line)
+        for key, status in {"one": 200, "two": 200, "# ours": 401, "": 401}.items():
+            with contextlib.closing(http.client.HTTPConnection(url.decode(), timeout=TIMEOUT)) as connection:
+                connection.request("GET", "/slots", headers={"Authorization": f"Bearer {key}"})
+                self.assertEqual(connection.getresponse().status, status, key)
+        self.refused(2, "the file has no key", "serve", "--api-key-file", self.write("keys", b"# none\n"))
+
+    def test_every_flag_and_variable_of_llama_cpp_is_known(self):
+        """The file has the flags of llama-server and llama-cli at f5e6915: names, values taken, and variable."""
+        table = json.loads((GOLDEN / "llama_flags.json").read_bytes())
+        flags = [[name, *["1"] * count] for names, count, _ in table for name in names.split()]
+        while flags:  # each run gets as far as the next flag that is refused, or takes no 1
+            err = self.expect(2, "serve", *itertools.chain(*flags[:40]), "--no-such-flag")[1].splitlines()[-2]
+            if "unknown option '--no-such-flag'" in err:
+                del flags[:40]
+            elif "one argument too many" in err and ["--model", "1"] in flags:
+                flags.remove(["--model", "1"])
+            else:
+                stopped = re.match(r"moraine: (-[\w.-]+)(:| takes [^n]| belongs)", err)
+                self.assertTrue(stopped, err)
+                del flags[: [flag[0] for flag in flags].index(stopped[1]) + 1]
+        self.environment |= {
+            variable: "1" for _, _, variable in table if variable and not variable.endswith("_PROXY")
+        } | {"LLAMA_ARG_FUTURE": "1"}
+        while "LLAMA_ARG_FUTURE" in self.environment:
+            err = self.expect(2, "serve")[1].splitlines()[-2]
+            variable = re.match(r"moraine: \$(\w+)", err)[1]
+            self.assertEqual("may change the output" in err, variable == "LLAMA_ARG_FUTURE", err)
+            del self.environment[variable]
+
+    def test_the_table_is_printed(self):
+        table = self.output("--generate", "flags")
+        self.assertIn("| `--temp` | `*` | `--temperature` |", table)
+        self.assertRegex(table, r"`--lora-scaled` .* refused; adapters")
+        self.assertIn("`$LLAMA_ARG_N_PARALLEL`", table)
 
 
 if __name__ == "__main__":

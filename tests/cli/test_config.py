@@ -68,7 +68,7 @@ class Settings(ConfigTest):
         for path in ["user/text", "~/text", str(self.folder / "user" / "text")]:
             config = self.config({"prompt-file": path, "model": "pico"})
             self.assertEqual(self.output("tokenize", *config), self.output("tokenize", "-p", "Hello"))
-        self.refused(1, "q2_0 is not downloaded", "plan", *self.config({"model": "q2_0"}))
+        self.refused(1, "q2_0 is not downloaded", "bench", *self.config({"model": "q2_0"}))
         self.refused(1, f"{self.folder}/absent.gguf", "plan", *self.config({"model": "absent.gguf"}))
 
     def test_a_flag_may_start_from_home_too(self):

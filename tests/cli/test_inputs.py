@@ -167,7 +167,9 @@ class Variables(ProgramTest):
         self.refused(1, "absent.gguf", "run", *CPU, "-p", "Hello!")
 
     def test_one_that_cannot_be_honoured_is_refused(self):
-        for name in "API_KEY_FILE SSL_KEY_FILE CHAT_TEMPLATE CONTEXT_SHIFT HF_REPO API_PREFIX NO_JINJA FUTURE".split():
+        for (
+            name
+        ) in "API_KEY_FILE SSL_KEY_FILE CHAT_TEMPLATE CONTEXT_SHIFT MODEL_URL API_PREFIX NO_JINJA FUTURE".split():
             self.environment[f"LLAMA_ARG_{name}"] = "1"
             self.refused(2, f"LLAMA_ARG_{name}", "serve", "--port", 0)
             del self.environment[f"LLAMA_ARG_{name}"]
@@ -177,7 +179,7 @@ class Variables(ProgramTest):
         self.environment |= {f"LLAMA_ARG_{name}": "1" for name in names}
         self.environment |= {"LLAMA_ARG_CONTEXT_SHIFT": "0", "LLAMA_ARG_SSL_KEY_FILE": "for servers"}
         err = self.expect(0, "plan", *CPU)[1]
-        self.assertEqual(sorted(re.findall(r"\$LLAMA_ARG_(\w+).*ignored", err)), sorted(names))
+        self.assertEqual(sorted(re.findall(r"\$LLAMA_ARG_(\w+).*ignored", err)), sorted([*names, "CONTEXT_SHIFT"]))
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ class Names(HubTest):
     def test_nothing_is_downloaded_without_consent(self):
         self.refused(1, "tiny is not downloaded .*`moraine pull tiny`, or add --yes", "run", "tiny", feed=b"y\n")
         self.refused(1, "or add --yes", "serve", "tiny", "--port", 0)
-        self.refused(1, "`moraine pull tiny`$", "plan", "tiny")
+        self.refused(1, "`moraine pull tiny`$", "bench", "tiny")
         self.assertEqual(self.hub.requests, [])
 
     def test_a_terminal_is_asked(self):

@@ -1,6 +1,7 @@
 """`plan` and `list` for other PCs, on the releases' real headers."""
 
 import json
+import re
 import unittest
 
 from harness import ProgramTest
@@ -89,18 +90,39 @@ class Releases(ProgramTest):
                 self.assertLessEqual(plan["ram_bytes"] + shared, (ram - 4) * GIB)
                 self.assertTrue(all(gpu["vram_bytes"] < gpu["vram_total"] for gpu in gpus))
 
-    def test_list_draws_the_line_where_the_planner_does(self):
-        for name, vram in [("q2_0", "8G"), ("q2_0", "24G"), ("q2_0", "unified"), ("q2_0", "none"), ("iq3_s", "12G")]:
+    def test_a_release_has_the_same_plan_before_its_download(self):
+        for name, vram, ram in [
+            ("q2_0", "8G", 32),
+            ("q2_0", "none", 64),
+            ("iq3_s", "12G", 64),
+            ("ud-iq4_xs", "24G", 48),
+        ]:
             with self.subTest(f"{name} on {vram}"):
-                short, enough = 4, 132
-                while enough - short > 0.5:
-                    middle = (short + enough) / 2
-                    listed = next(r for r in self.report("list", *pc(vram, middle))["releases"] if r["name"] == name)
-                    short, enough = (short, middle) if listed["tier"] == "ram" else (middle, enough)
-                plans = [self.plan(name, *pc(vram, ram)) for ram in [enough, short - 2]]
-                self.assertEqual([p["mode"] == "disk" or p["experts"]["disk"] > 0 for p in plans], [False, True])
-                share = plans[0]["experts"]["vram"] / plans[0]["experts"]["total"]
-                self.assertAlmostEqual(listed["expert_bytes_in_vram"] / listed["expert_bytes"], share, delta=0.02)
+                real = self.plan(name, *pc(vram, ram))
+                early = self.report("plan", name, "--mmproj", "off", *pc(vram, ram))
+                self.assertRegex(early["model"]["draft_path"], f"home/models/{name}/mtp-")
+                self.assertEqual(early | {"model": None}, real | {"model": None})
+        self.assertEqual(self.hub.requests, [])
+
+    def test_list_shows_the_plans(self):
+        self.environment["TMPDIR"] = str(self.folder / "temporary")
+        listed = {release["name"]: release for release in self.report("list", *pc("12G", 64))["releases"]}
+        for name in ["q2_0", "iq3_xxs", "ud-q4_k_xl", "qwen3.6-35b-a3b-ud-q4_k_xl"]:
+            plan, release = self.report("plan", name, *pc("12G", 64)), listed[name]
+            self.assertEqual(release["max_context"], plan["max_context"])
+            self.assertEqual(release["tier"] == "disk", plan["mode"] == "disk" or plan["experts"]["disk"] > 0)
+            share = plan["experts"]["vram"] / plan["experts"]["total"]
+            self.assertAlmostEqual(release["expert_bytes_in_vram"] / release["expert_bytes"], share)
+            self.assertTrue(plan["model"]["draft_path"] and plan["model"]["vision_path"])
+            size = sum(file["size"] for file in release["files"] if not re.search("mtp-|mmproj", file["path"]))
+            self.assertAlmostEqual(plan["model"]["file_bytes"] / size, 1, delta=0.005)
+        self.assertNotIn(None, [release["tier"] for release in listed.values()])
+        self.assertEqual(list((self.folder / "temporary").iterdir()), [])
+
+    def test_the_recommendation_weighs_speed(self):
+        cases = {("16G", 32): "q2_0", ("24G", 96): "iq3_s", ("96G", 96): "ud-q4_k_xl", ("none", 4): None}
+        for (vram, ram), name in (cases | {("12G", 16): "qwen3.6-35b-a3b-ud-q4_k_xl"}).items():
+            self.assertEqual(self.report("list", *pc(vram, ram))["recommended"], name, (vram, ram))
 
 
 if __name__ == "__main__":

@@ -97,6 +97,58 @@ class Ordinary(PullTest):
         self.assertEqual((self.hub.requests, proxy.sent), ([], TOTAL))
         self.assertTrue(proxy.requests[0][0].startswith(self.hub.url))
 
+    def test_the_stored_token_is_sent(self):
+        def sent(*arguments, **variables):
+            self.environment |= {name: str(value) for name, value in variables.items()}
+            self.hub.requests.clear()
+            self.pull(*arguments)
+            shutil.rmtree(self.models_dir)
+            return {headers["Authorization"] for _, headers in self.hub.requests}
+
+        (self.folder / "user/.cache/huggingface").mkdir(parents=True)
+        self.write("user/.cache/huggingface/token", b"usual\n")
+        self.assertEqual(sent(), {"Bearer usual"})
+        self.assertEqual(sent(HF_HOME=self.write("token", b"home\r\n").parent), {"Bearer home"})
+        self.assertEqual(sent(HF_TOKEN_PATH=self.write("other", b"path")), {"Bearer path"})
+        self.assertEqual(sent(HF_HUB_DISABLE_IMPLICIT_TOKEN=1), {None})
+        self.assertEqual(sent(HF_TOKEN="variable"), {"Bearer variable"})
+        self.assertEqual(sent("-hft", "flag"), {"Bearer flag"})
+
+    def test_the_rate_limit_is_waited_for(self):
+        self.hub.behave = lambda request: request.answer(429, b"", {"RateLimit": '"resolvers";r=0;t=200'})
+        process = self.start("pull", self.releases[0]["name"])
+        line = next(line for line in process.stderr if b"trying again" in line)
+        self.assertRegex(line, b"rate limit is reached.* in 201 s")
+        process.kill()
+        until = time.monotonic() + 1
+        limit = {"RateLimit": '"resolvers"; r=0; t=1'}
+        self.hub.behave = lambda request: (
+            request.answer(429, b"", limit) if time.monotonic() < until else request.serve()
+        )
+        self.pull("--retries", 1)
+
+    def test_a_refused_signed_address_is_resolved_again(self):
+        storage = self.mock_hub()
+        storage.files = self.hub.files
+        self.hub.behave = lambda request: request.answer(
+            302, b"", {"Location": f"{storage.url}{request.path}?n={request.number}"}
+        )
+        storage.behave = lambda request: request.answer(403, b"Expired")
+        self.assertIn("403 to a signed address", self.expect(1, "pull", self.releases[0]["name"], "--retries", 1)[1])
+        expired = f"?n={len(self.hub.requests)}"
+        storage.behave = lambda request: request.answer(403) if request.path.endswith(expired) else request.serve()
+        self.pull()
+
+    def test_the_hubs_error_code_names_the_cause(self):
+        for status, code, cause in [
+            (404, "RevisionNotFound", "no longer has that revision"),
+            (403, "GatedRepo", "gated"),
+        ]:
+            self.hub.behave = lambda request, status=status, code=code: request.answer(
+                status, b"", {"X-Error-Code": code}
+            )
+            self.refused(1, cause, "pull", self.releases[0]["name"])
+
     def test_the_token_follows_no_redirect_to_another_server(self):
         self.environment |= {"HF_TOKEN": " hf_secret\n", "HF_ENDPOINT": self.hub.url + "/"}
         for host in ["127.0.0.1", "127.0.0.2"]:

@@ -7,7 +7,7 @@ import unittest
 
 from harness import CPU, ROOT, SHARDS, ProgramTest
 
-COMMANDS = ["run", "serve", "launch", "status", "stop", "list", "pull", "plan"]
+COMMANDS = ["run", "serve", "launch", "status", "stop", "list", "pull", "rm", "plan"]
 COMMANDS += ["logits", "tokenize", "perplexity", "bench", "doctor"]
 
 
@@ -33,7 +33,7 @@ class WrongUsage(ProgramTest):
             "--port 80": "a command, such as run or serve, must come before '--port'",
             "--generate ksh": "--generate takes man, bash",
             "run --temprature=1": "unknown option '--temprature'; did you mean '--temperature'",
-            "run --max_new 1": "did you mean '--max-new'",
+            "run --maxnew 1": "did you mean '--max-new'",
             "run --context 1": "did you mean '--max-context'",
             "run --last": "--last belongs to another command: logits",
             "pull": "pull needs a name",

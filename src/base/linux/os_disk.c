@@ -60,6 +60,10 @@ bool mr_descriptor_empty(int descriptor) {
     return ftruncate(descriptor, 0) == 0;
 }
 
+bool mr_descriptor_make_sparse(int descriptor, uint64_t size) {
+    return ftruncate(descriptor, (off_t)size) == 0;
+}
+
 bool mr_descriptor_sync(int descriptor) {
     return fdatasync(descriptor) == 0;
 }

@@ -59,6 +59,10 @@ void mr_file_discard(const char *path) {
     unlink(path);
 }
 
+void mr_folder_discard(const char *path) {
+    rmdir(path);
+}
+
 void mr_file_touch(const char *path) {
     utimensat(AT_FDCWD, path, NULL, 0);
 }

@@ -18,6 +18,8 @@ mr_path mr_path_usual(mr_usual_folder folder) {
         [MR_FOLDER_STATE] = {{"XDG_STATE_HOME", ""}, {"HOME", "/.local/state"}},
         [MR_FOLDER_DATA] = {{"XDG_DATA_HOME", ""}, {"HOME", "/.local/share"}},
         [MR_FOLDER_CONFIG] = {{"XDG_CONFIG_HOME", ""}, {"HOME", "/.config"}},
+        [MR_FOLDER_TEMPORARY] = {{"TMPDIR", ""}, {"TMPDIR", ""}},
     };
-    return mr_path_from_environment(rules[folder], 2);
+    const mr_path path = mr_path_from_environment(rules[folder], 2);
+    return folder == MR_FOLDER_TEMPORARY && !path.text[0] ? mr_path_of("/tmp") : path;
 }

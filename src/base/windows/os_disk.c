@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <string.h>
 #include <wchar.h>
+#include <winioctl.h>
 
 #define MAX_TRANSFER (64 * MR_MIB) /* Windows locks the whole buffer in RAM */
 #define RENAME_SECONDS 2.0
@@ -92,6 +93,17 @@ bool mr_descriptor_empty(int descriptor) {
     FILE_END_OF_FILE_INFO end = {0};
     return mr_win32_check(
         SetFileInformationByHandle(mr_handle_of(descriptor), FileEndOfFileInfo, &end, sizeof end));
+}
+
+bool mr_descriptor_make_sparse(int descriptor, uint64_t size) {
+    const HANDLE file = mr_handle_of(descriptor);
+    OVERLAPPED call = {0}; /* without an event: nothing else is under way on a new file */
+    DWORD returned;
+    FILE_END_OF_FILE_INFO end = {.EndOfFile.QuadPart = (LONGLONG)size};
+    return mr_win32_check(
+        (DeviceIoControl(file, FSCTL_SET_SPARSE, NULL, 0, NULL, 0, &returned, &call) ||
+         (GetLastError() == ERROR_IO_PENDING && GetOverlappedResult(file, &call, &returned, TRUE))) &&
+        SetFileInformationByHandle(file, FileEndOfFileInfo, &end, sizeof end));
 }
 
 bool mr_descriptor_sync(int descriptor) {

@@ -109,6 +109,10 @@ void mr_file_discard(const char *path) {
     DeleteFileW(mr_widen(path).text);
 }
 
+void mr_folder_discard(const char *path) {
+    RemoveDirectoryW(mr_widen(path).text);
+}
+
 void mr_file_touch(const char *path) {
     HANDLE file = mr_win32_open(path, FILE_WRITE_ATTRIBUTES, OPEN_EXISTING, 0);
     if (file == INVALID_HANDLE_VALUE)

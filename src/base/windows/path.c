@@ -21,6 +21,9 @@ bool mr_path_is_absolute(const char *path) {
 
 /* Even the settings describe this PC, so nothing goes into the folder that roams with the user. */
 mr_path mr_path_usual(mr_usual_folder folder) {
-    const mr_path_rule rule = {folder == MR_FOLDER_HOME ? "USERPROFILE" : "LOCALAPPDATA", ""};
+    const mr_path_rule rule = {folder == MR_FOLDER_HOME        ? "USERPROFILE"
+                               : folder == MR_FOLDER_TEMPORARY ? "TEMP"
+                                                               : "LOCALAPPDATA",
+                               ""};
     return mr_path_from_environment(&rule, 1);
 }

@@ -36,9 +36,11 @@ moraine_status mr_assume_check(const mr_settings *settings, moraine_error *error
     return describe(settings, &(moraine_pc){0}, error);
 }
 
-moraine_status mr_assume_plan(const moraine_model *model, const mr_settings *settings, moraine_plan **plan,
-                              moraine_error *error) {
-    const moraine_options options = mr_session_options(settings);
+moraine_status mr_assume_plan(const moraine_model *model, const mr_settings *settings, bool quiet,
+                              moraine_plan **plan, moraine_error *error) {
+    moraine_options options = mr_session_options(settings);
+    if (quiet)
+        options.notice = NULL;
     moraine_pc pc;
     MR_TRY(describe(settings, &pc, error));
     return moraine_plan_assess(model, &options, &pc, plan, error);

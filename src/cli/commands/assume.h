@@ -7,7 +7,7 @@
 /* Validates both options; serves as a handler's `check`. */
 moraine_status mr_assume_check(const mr_settings *settings, moraine_error *error);
 /* As moraine_plan_assess, for the PC that the settings describe. */
-moraine_status mr_assume_plan(const moraine_model *model, const mr_settings *settings, moraine_plan **plan,
-                              moraine_error *error);
+moraine_status mr_assume_plan(const moraine_model *model, const mr_settings *settings, bool quiet,
+                              moraine_plan **plan, moraine_error *error);
 
 #endif

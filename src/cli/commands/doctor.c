@@ -57,7 +57,7 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
 }
 
 static moraine_status check(const mr_settings *settings, moraine_error *error) {
-    if (settings->calibrate && !settings->model)
+    if (settings->calibrate && !settings->model && !settings->hf_repo)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "--calibrate needs a MODEL, since what it learns holds for one model only");
     return MORAINE_OK;
@@ -65,7 +65,8 @@ static moraine_status check(const mr_settings *settings, moraine_error *error) {
 
 /* A catalog name needs no open model: the disk of the models folder can be measured before the download. */
 static bool needs_model(const mr_settings *settings) {
-    return settings->model && (settings->calibrate || !mr_models_names_release(settings));
+    return (settings->model || settings->hf_repo) &&
+           (settings->calibrate || !mr_models_names_release(settings));
 }
 
 const mr_handler mr_doctor_handler = {.check = check, .needs_model = needs_model, .run = run};

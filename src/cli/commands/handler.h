@@ -17,8 +17,8 @@ static inline bool mr_needs_no_model(const mr_settings *settings) {
     return false;
 }
 
-extern const mr_handler mr_run_handler, mr_serve_handler, mr_list_handler, mr_pull_handler, mr_plan_handler,
-    mr_logits_handler, mr_tokenize_handler, mr_perplexity_handler, mr_doctor_handler, mr_status_handler,
-    mr_stop_handler, mr_launch_handler;
+extern const mr_handler mr_run_handler, mr_serve_handler, mr_list_handler, mr_pull_handler, mr_rm_handler,
+    mr_plan_handler, mr_logits_handler, mr_tokenize_handler, mr_perplexity_handler, mr_doctor_handler,
+    mr_status_handler, mr_stop_handler, mr_launch_handler;
 
 #endif

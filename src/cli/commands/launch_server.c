@@ -95,7 +95,7 @@ static moraine_status check_model(const mr_client *client, mr_settings settings,
     const char *wanted = settings.model;
     mr_path path;
     moraine_model *model;
-    MR_TRY(mr_models_resolve(&settings, false, &path, error));
+    MR_TRY(mr_models_resolve(&settings, MR_COMMAND_LAUNCH, &path, error));
     MR_TRY(moraine_model_open(settings.model, &model, error));
     const moraine_model_info *info = moraine_model_describe(model);
     mr_client_reply props;
@@ -141,7 +141,7 @@ static moraine_status plan_server(const moraine_model *model, const mr_settings 
     if (settings->max_context.given)
         return check_context(agent, "--max-context", server->context, "raise it, or leave it out", error);
     moraine_plan *plan = NULL;
-    const moraine_status status = mr_assume_plan(model, settings, &plan, error);
+    const moraine_status status = mr_assume_plan(model, settings, false, &plan, error);
     if (status == MORAINE_OK)
         server->context = plan->max_context;
     moraine_plan_free(plan);
@@ -196,7 +196,8 @@ static moraine_status start(const mr_client *client, const mr_settings *settings
     mr_settings resolved = *settings;
     mr_path path;
     moraine_model *model;
-    MR_TRY(mr_models_resolve(&resolved, !settings->print, &path, error));
+    MR_TRY(
+        mr_models_resolve(&resolved, settings->print ? MR_COMMAND_LAUNCH : MR_COMMAND_SERVE, &path, error));
     MR_TRY(mr_session_open_model(&resolved, MR_COMMAND_SERVE, &model, error));
     moraine_status status = plan_server(model, &resolved, agent, server, error);
     moraine_model_close(model);

@@ -3,6 +3,7 @@
 #include "cli/commands/handler.h"
 #include "cli/commands/plan_text.h"
 #include "cli/io/console.h"
+#include "cli/session/preview.h"
 #include "json/json.h"
 
 #define FIELD(owner, name) MR_PUT(report, ", '" #name "': ?", (owner)->name)
@@ -85,10 +86,10 @@ static moraine_status print_json(const moraine_model_info *model, const moraine_
     return mr_console_print_json(report, error);
 }
 
-static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
-    const moraine_model_info *info = moraine_model_describe(model);
+static moraine_status print(const moraine_model *model, const moraine_model_info *info,
+                            const mr_settings *settings, moraine_error *error) {
     moraine_plan *plan = NULL;
-    moraine_status status = mr_assume_plan(model, settings, &plan, error);
+    moraine_status status = mr_assume_plan(model, settings, false, &plan, error);
     if (status == MORAINE_OK)
         status = settings->json ? print_json(info, plan, NULL, error) : mr_plan_print(info, plan, error);
     else if (plan && settings->json)
@@ -97,4 +98,51 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
     return status;
 }
 
-const mr_handler mr_plan_handler = {.check = mr_assume_check, .run = run};
+/* Where a stand-in's file will be once it is downloaded. */
+static const char *real_path(const mr_models *models, const mr_preview *preview, const char *path,
+                             mr_path *real) {
+    if (!path || !mr_text_starts(mr_text_of(path), mr_text_of(preview->stand_ins.folder.text)))
+        return path;
+    const bool is_model = !strcmp(path, preview->stand_ins.model.text);
+    *real =
+        mr_models_dir_path(&models->dir, &preview->release, is_model ? preview->release.files[0].path : path);
+    return real->text;
+}
+
+static moraine_status print_absent(const mr_models *models, mr_preview *preview, const mr_settings *settings,
+                                   moraine_error *error) {
+    const mr_release *release;
+    MR_TRY(mr_models_find(models, settings, &release, NULL) == MORAINE_OK
+               ? mr_preview_release(preview, release, settings, error)
+               : mr_preview_repository(preview, settings, error));
+    moraine_model *model;
+    MR_TRY(mr_preview_open_model(preview, settings, MR_COMMAND_PLAN, &model, error));
+    moraine_model_info info = *moraine_model_describe(model);
+    mr_path paths[4];
+    info.name = real_path(models, preview, info.name, &paths[0]);
+    info.path = real_path(models, preview, info.path, &paths[1]);
+    info.draft_path = real_path(models, preview, info.draft_path, &paths[2]);
+    info.vision_path = real_path(models, preview, info.vision_path, &paths[3]);
+    const moraine_status status = print(model, &info, settings, error);
+    moraine_model_close(model);
+    return status;
+}
+
+static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
+    if (model)
+        return print(model, moraine_model_describe(model), settings, error);
+    mr_models models;
+    mr_preview preview = {0};
+    moraine_status status = mr_models_open(&models, settings, error);
+    if (status == MORAINE_OK)
+        status = print_absent(&models, &preview, settings, error);
+    mr_preview_close(&preview);
+    mr_models_close(&models);
+    return status;
+}
+
+static bool needs_model(const mr_settings *settings) {
+    return !mr_models_names_absent(settings);
+}
+
+const mr_handler mr_plan_handler = {.check = mr_assume_check, .needs_model = needs_model, .run = run};

@@ -3,9 +3,9 @@
 #include "cli/io/console.h"
 #include "cli/session/models.h"
 
-static moraine_status pull(const mr_models *models, const mr_settings *settings, moraine_error *error) {
+static moraine_status pull(mr_models *models, const mr_settings *settings, moraine_error *error) {
     const mr_release *release;
-    MR_TRY(mr_models_find(models, settings->model, &release, error));
+    MR_TRY(mr_models_find_or_add(models, settings, MR_COMMAND_PULL, &release, error));
     MR_TRY(mr_models_pull(models, release, settings, error));
     mr_console_note("Ready: `moraine run %s` chats, and `moraine serve %s` serves.", release->name,
                     release->name);
@@ -25,7 +25,7 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
 }
 
 static moraine_status check(const mr_settings *settings, moraine_error *error) {
-    if (!settings->model)
+    if (!settings->model && !settings->hf_repo)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "pull needs a name: `moraine list` shows them");
     return MORAINE_OK;
 }

@@ -3,19 +3,23 @@
 #include "cli/options/arguments.h"
 
 #include "cli/io/console.h"
+#include "cli/io/files.h"
 #include "cli/options/command.h"
 #include "cli/options/compat_flags.h"
 #include "cli/options/paths.h"
 #include "cli/options/suggest.h"
+#include "json/json.h"
 
 #include <inttypes.h>
+#include <json-c/linkhash.h>
 
 typedef struct parser {
     mr_command_id command;
     char **next, **end;
     mr_settings *settings;
     mr_given *given;
-    const char *shard, *pack; /* from Strata's flags */
+    const char *shard, *pack;   /* from Strata's flags */
+    const mr_given *overriding; /* for a variable: the options that take precedence */
     moraine_error *error;
 } parser;
 
@@ -45,7 +49,8 @@ static moraine_status set(const parser *p, const mr_option *o, const char *name,
     if (o->kind == MR_VALUE_MODEL && p->settings->model)
         return mr_fail(p->error, MORAINE_ERROR_ARGUMENT,
                        "'%s' is the model, so '%s' is one argument too many", p->settings->model, value);
-    const bool is_input = o->choice || o->offset == offsetof(mr_settings, system);
+    const bool is_input =
+        (o->choice && o->kind != MR_VALUE_MODEL) || o->offset == offsetof(mr_settings, system);
     if (is_input && o->kind != MR_VALUE_FLAG && p->given->options[o - mr_options])
         mr_console_note("moraine: %s is given again, and only the last one counts", o->name);
     p->given->options[o - mr_options] = true;
@@ -59,12 +64,14 @@ static moraine_status set_model(const parser *p, const char *value) {
     return set(p, o, "MODEL", value);
 }
 
-/* Resets a file or integer option to its default, which then also overrides the config file. */
+/* Resets a file, effort or integer option to its default, which then also overrides the config file. */
 static moraine_status reset(const parser *p, const mr_option *o, const char *name) {
     MR_TRY(check_command(p, o, name));
     p->given->options[o - mr_options] = true;
     memset((char *)p->settings + o->offset, 0,
-           o->kind == MR_VALUE_FILE ? sizeof(char *) : sizeof(mr_optional_int));
+           o->kind == MR_VALUE_FILE     ? sizeof(char *)
+           : o->kind == MR_VALUE_EFFORT ? sizeof(mr_effort)
+                                        : sizeof(mr_optional_int));
     return MORAINE_OK;
 }
 
@@ -77,6 +84,83 @@ static moraine_status set_plus_one(const parser *p, const mr_option *o, const ch
     char digits[24];
     snprintf(digits, sizeof digits, "%" PRIu64, number + 1);
     return set(p, o, name, digits);
+}
+
+/* A file of keys has one in each line, between comments. They become a list with commas. */
+static moraine_status join_keys(char *text, const char *name, moraine_error *error) {
+    char *out = text;
+    for (char *line = text, *next; *line; line = next) {
+        const size_t length = strcspn(line, "\r\n");
+        next = line + length + (line[length] != 0);
+        if (!length || *line == '#')
+            continue;
+        if (memchr(line, ',', length))
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s: a key has a comma: use $MORAINE_API_KEY",
+                           name);
+        if (out > text)
+            *out++ = ',';
+        out = (char *)memmove(out, line, length) + length;
+    }
+    *out = 0;
+    return *text ? MORAINE_OK : mr_fail(error, MORAINE_ERROR_ARGUMENT, "%s: the file has no key", name);
+}
+
+static moraine_status set_from_file(const parser *p, const mr_option *o, const char *name, const char *path) {
+    static mr_buffer texts[MR_MAX_OPTIONS]; /* the settings point into them */
+    MR_TRY(check_command(p, o, name));
+    mr_buffer *text = &texts[o - mr_options];
+    mr_buffer_free(text);
+    *text = (mr_buffer){0};
+    moraine_error cause;
+    if (mr_input_read(path, text, &cause) != MORAINE_OK)
+        return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s: %s", name, cause.message);
+    if (text->length && text->data[text->length - 1] == '\n')
+        text->data[--text->length] = 0;
+    if (o->offset == offsetof(mr_settings, api_key)) {
+        MR_TRY(join_keys(text->data, name, p->error));
+        p->settings->api_key_is_list = true;
+        p->given->options[o - mr_options] = true;
+        return mr_option_set(o, "the key file", text->data, p->settings, p->error);
+    }
+    return set(p, o, name, text->data);
+}
+
+static moraine_status apply(parser *p, const char *flag, const char *name, const char *value);
+
+static moraine_status take_template_argument(parser *p, const char *name, const char *key,
+                                             json_object *value) {
+    const char *text = json_object_get_string(value);
+    char label[160];
+    snprintf(label, sizeof label, "%.80s %.60s", name, key);
+    if (!text)
+        return MORAINE_OK;
+    if (!strcmp(key, "enable_thinking"))
+        return apply(p, "--reasoning", label, text);
+    if (!strcmp(key, "reasoning_effort"))
+        return apply(p, "--reasoning-effort", label, text);
+    if (!strcmp(key, "preserve_thinking") && json_object_is_type(value, json_type_boolean))
+        return apply(p, json_object_get_boolean(value) ? "--reasoning-preserve" : "--no-reasoning-preserve",
+                     label, "");
+    return mr_fail(
+        p->error, MORAINE_ERROR_ARGUMENT,
+        "%s: the template takes only enable_thinking, reasoning_effort and a boolean preserve_thinking",
+        label);
+}
+
+static moraine_status take_template_arguments(parser *p, const char *name, const char *text) {
+    json_object *root = NULL;
+    MR_TRY(mr_json_parse(mr_text_of(text), name, &root, p->error));
+    moraine_status status = MORAINE_OK;
+    if (json_object_is_type(root, json_type_object)) {
+        json_object_object_foreach(root, key, value) {
+            if (status == MORAINE_OK)
+                status = take_template_argument(p, name, key, value);
+        }
+    } else {
+        status = mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s takes a JSON object", name);
+    }
+    json_object_put(root);
+    return status;
 }
 
 static moraine_status translate(parser *p, const mr_compat_flag *row, const char *name, const char *value) {
@@ -92,6 +176,10 @@ static moraine_status translate(parser *p, const mr_compat_flag *row, const char
         MR_TRY(reset(p, mr_option_find(mr_text_of(name)), name));
         MR_TRY(set(p, o, name, value + strcspn(value, ":") + 1));
         break;
+    case MR_COMPAT_SETS_FROM_FILE:
+        return set_from_file(p, o, name, value);
+    case MR_COMPAT_TEMPLATE_ARGUMENTS:
+        return take_template_arguments(p, name, value);
     case MR_COMPAT_RESETS:
         MR_TRY(reset(p, o, name));
         break;
@@ -106,6 +194,8 @@ static moraine_status translate(parser *p, const mr_compat_flag *row, const char
     case MR_COMPAT_REFUSED:
         return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s: %s", name, row->note);
     }
+    if (row->is_servers) /* such a value may be a secret */
+        value = "";
     if (row->note)
         mr_console_note("moraine: %s%s%s: %s", name, *value ? " " : "", value, row->note);
     return MORAINE_OK;
@@ -120,14 +210,36 @@ static moraine_status refuse_unknown(const parser *p, mr_text name) {
                    mr_suggestion_text(&suggestion));
 }
 
+/* `name` is how the user wrote `flag`. */
+static moraine_status apply(parser *p, const char *flag, const char *name, const char *value) {
+    const mr_compat_flag *row = mr_compat_match(flag, value, p->command);
+    const mr_option *o = mr_option_find(mr_text_of(flag));
+    if (p->overriding && row)
+        o = mr_option_find(mr_text_of(row->option));
+    if (p->overriding && o && !(o->commands & p->command))
+        return MORAINE_OK;
+    if (p->overriding && o && mr_option_is_given(o, p->overriding)) {
+        mr_console_note("moraine: %s: ignored; %s is given", name, o->name);
+        return MORAINE_OK;
+    }
+    MR_TRY(row ? translate(p, row, name, value)
+           : o ? set(p, o, name, value)
+               : refuse_unknown(p, mr_text_of(flag)));
+    if (p->overriding && o && !(row && row->note))
+        mr_console_note("moraine: %s sets %s", name, o->name);
+    return MORAINE_OK;
+}
+
 static moraine_status parse_flag(parser *p, const char *argument) {
     const mr_text typed = {argument, strcspn(argument, "=")};
-    const mr_option *o = mr_option_find(typed);
-    const mr_compat_flag *compat = mr_compat_find(typed, p->command);
-    if (!o && !compat)
-        return refuse_unknown(p, typed);
     char name[64];
     snprintf(name, sizeof name, "%.*s", (int)typed.length, typed.data);
+    for (char *underscore; name[1] == '-' && (underscore = strchr(name, '_'));) /* as llama.cpp allows */
+        *underscore = '-';
+    const mr_option *o = mr_option_find(mr_text_of(name));
+    const mr_compat_flag *compat = mr_compat_find(name, p->command);
+    if (!o && !compat)
+        return refuse_unknown(p, typed);
     if (!compat)
         MR_TRY(check_command(p, o, name));
 
@@ -148,10 +260,7 @@ static moraine_status parse_flag(parser *p, const char *argument) {
         value = pair;
     }
 
-    compat = mr_compat_match(typed, value, p->command);
-    if (compat)
-        return translate(p, compat, name, value);
-    return o ? set(p, o, name, value) : refuse_unknown(p, typed);
+    return apply(p, name, name, value);
 }
 
 moraine_status mr_arguments_parse(mr_command_id command, int count, char **arguments, mr_settings *settings,
@@ -168,9 +277,11 @@ moraine_status mr_arguments_parse(mr_command_id command, int count, char **argum
         else
             MR_TRY(parse_flag(&p, argument));
     }
-    if (p.shard && !settings->model)
+    if (command & (MR_COMMAND_PULL | MR_COMMAND_RM) && settings->model && strchr(settings->model, '/'))
+        settings->hf_repo = settings->model; /* these take no path */
+    if (p.shard && !settings->model && !settings->hf_repo)
         return set_model(&p, p.shard);
-    if (p.pack && !settings->model)
+    if (p.pack && !settings->model && !settings->hf_repo)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "%s is in Strata's own format: name the GGUF file that it was made from", p.pack);
     return MORAINE_OK;
@@ -188,6 +299,10 @@ static bool is_for_loading(const mr_option *o) {
 
 moraine_status mr_arguments_check(mr_command_id command, const mr_given *given, const mr_settings *settings,
                                   moraine_error *error) {
+    if (command == MR_COMMAND_RM && !has(given, "--model") && !has(given, "--hf-repo")) /* not the config's */
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "rm needs a name: `moraine list` shows them");
+    if (has(given, "--hf-file") && !settings->hf_repo)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "--hf-file needs -hf, to name its repository");
     if (command == MR_COMMAND_RUN && settings->tokens_file &&
         (has(given, "--system") || has(given, "--reasoning-effort")))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
@@ -210,26 +325,9 @@ moraine_status mr_arguments_check(mr_command_id command, const mr_given *given, 
 moraine_status mr_arguments_take_variable(mr_command_id command, const mr_env_variable *variable,
                                           const mr_given *given, mr_settings *settings,
                                           moraine_error *error) {
-    const mr_text flag = {variable->flag, strcspn(variable->flag, "=")};
-    const char *value = flag.data[flag.length] ? flag.data + flag.length + 1 : variable->value;
-    const mr_compat_flag *row = mr_compat_match(flag, value, command);
-    const mr_option *o = mr_option_find(row ? mr_text_of(row->option) : flag);
     char name[128];
     snprintf(name, sizeof name, "$%s", variable->name);
-    if (!row && !o)
-        return mr_fail(
-            error, MORAINE_ERROR_ARGUMENT,
-            "%s may change the output or who can access it, and Moraine cannot honour it: unset it", name);
-    if (o && !(o->commands & command))
-        return MORAINE_OK;
-    if (o && mr_option_is_given(o, given)) {
-        mr_console_note("moraine: %s: ignored; %s is given", name, o->name);
-        return MORAINE_OK;
-    }
     mr_given own = {0};
-    parser p = {.command = command, .settings = settings, .given = &own, .error = error};
-    MR_TRY(row ? translate(&p, row, name, value) : set(&p, o, name, value));
-    if (o && !(row && row->note))
-        mr_console_note("moraine: %s sets %s", name, o->name);
-    return MORAINE_OK;
+    parser p = {.command = command, .settings = settings, .given = &own, .overriding = given, .error = error};
+    return apply(&p, variable->flag, name, variable->value);
 }

@@ -15,7 +15,7 @@ moraine_status mr_arguments_check(mr_command_id command, const mr_given *given, 
 /* An environment variable that stands for a flag. */
 typedef struct mr_env_variable {
     const char *name, *flag;
-    const char *value; /* empty if the flag takes none, or has its own after = */
+    const char *value; /* empty if the flag takes none */
 } mr_env_variable;
 
 /* Applies the flag and prints a notice, unless its option is already `given` or belongs to another

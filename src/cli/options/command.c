@@ -65,7 +65,16 @@ const mr_command mr_commands[] = {
         .summary = "download a model",
         .details =
             "Downloads a release with its MTP layer and its vision encoder, and prints the model's path.\n"
-            "After any interruption, the same command continues. `moraine list` shows the names.",
+            "After any interruption, the same command continues. `moraine list` shows the names.\n"
+            "USER/REPO[:QUANT] names any repository on Hugging Face.",
+    },
+    {
+        .name = "rm",
+        .id = MR_COMMAND_RM,
+        .synopsis = "NAME [OPTIONS]",
+        .summary = "remove a download",
+        .details = "Removes the files of a release, whole or partial. Those that another release shares stay "
+                   "with it.",
     },
     {
         .name = "plan",
@@ -137,5 +146,5 @@ const mr_command *mr_command_find(const char *name) {
 }
 
 bool mr_command_takes_model(const mr_command *command) {
-    return !(command->id & (MR_COMMAND_PULL | MR_COMMAND_LIST | MR_CLIENT_COMMANDS));
+    return !(command->id & (MR_COMMAND_PULL | MR_COMMAND_RM | MR_COMMAND_LIST | MR_CLIENT_COMMANDS));
 }

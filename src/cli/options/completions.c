@@ -113,8 +113,8 @@ void mr_complete_zsh(void) {
         printf("%s)\n    _arguments -S%s", command->name,
                mr_command_takes_model(command)    ? " \"1:model:_moraine_models\""
                : command->id == MR_COMMAND_LAUNCH ? " \"1:agent:(" AGENTS ")\" \"2:model:_moraine_models\""
-               : command->id == MR_COMMAND_PULL   ? " \"1:name:($names)\""
-                                                  : "");
+               : command->id & (MR_COMMAND_PULL | MR_COMMAND_RM) ? " \"1:name:($names)\""
+                                                                 : "");
         for (const mr_option *o = mr_options; o < mr_options_end; o++) {
             if (o->commands & command->id)
                 zsh_option(o, o->name);

@@ -109,7 +109,7 @@ static moraine_status find_option(const reader *r, const char *key, const mr_opt
     if (o)
         return MORAINE_OK;
 
-    const mr_compat_flag *compat = mr_compat_find(mr_text_of(flag), r->command);
+    const mr_compat_flag *compat = mr_compat_find(flag, r->command);
     mr_suggestion suggestion = {.typed = mr_text_of(key),
                                 .best = compat && compat->option ? compat->option + 2 : NULL};
     for (o = mr_options; o < mr_options_end; o++)

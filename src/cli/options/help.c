@@ -30,7 +30,8 @@ void mr_help_overview(FILE *stream) {
         fprintf(stream, "  %-10s %s\n", command->name, command->summary);
     fprintf(stream,
             "\n%s\n`moraine COMMAND --help` lists the options, `moraine --version` the version.\n"
-            "`moraine --generate man|bash|zsh|fish` prints the manual page or a shell's completions.\n",
+            "`moraine --generate man|bash|zsh|fish` prints the manual page or a shell's completions,\n"
+            "and `moraine --generate flags` what becomes of llama.cpp's and Strata's flags.\n",
             about_model);
 }
 

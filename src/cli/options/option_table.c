@@ -20,10 +20,10 @@ enum {
     LOADING = MR_LOADING_COMMANDS,
     SAMPLING = RUN | SERVE,
     FETCHING = RUN | SERVE | PULL,
-    ALL = LOADING | TOKENIZE | PULL | LIST,
+    ALL = LOADING | TOKENIZE | PULL | LIST | MR_COMMAND_RM,
 };
 
-enum { INPUT = 1, KEY };
+enum { INPUT = 1, KEY, SOURCE };
 
 #define INTO(field, value_kind) offsetof(mr_settings, field), .kind = MR_VALUE_##value_kind
 #define RANGE(from, to) .low = (from), .high = (to)
@@ -86,7 +86,14 @@ const mr_option mr_options[] = {
     {"--help", NULL, INTO(help, FLAG), ALL | CLIENT, "print the command's options", .alias = "-h"},
 
     {"--model", "MODEL", INTO(model, MODEL), ALL & ~LIST, "another way to name the model", .alias = "-m",
-     .heading = "Models and downloads"},
+     .choice = SOURCE, .heading = "Models and downloads"},
+    {"--hf-repo", "USER/REPO", INTO(hf_repo, TEXT), ALL & ~LIST,
+     "a model on Hugging Face; add :QUANT to choose one", .alias = "-hf", .choice = SOURCE},
+    {"--hf-file", "FILE", INTO(hf_file, TEXT), ALL & ~LIST, "its file there, in place of :QUANT",
+     .alias = "-hff"},
+    {"--hf-token", "TOKEN", INTO(hf_token, TEXT), FETCHING | PLAN,
+     "the hub's token ($HF_TOKEN, or that of hf auth login)", .alias = "-hft"},
+    {"--offline", NULL, INTO(offline, FLAG), FETCHING | PLAN, "never ask the hub"},
     {"--models-dir", "FOLDER", INTO(models_directory, FOLDER), ALL,
      "where downloads are kept (~/.local/share/moraine/models)"},
     {"--catalog", "FILE", INTO(catalog, FILE), ALL, "further releases, in JSON"},

@@ -21,6 +21,7 @@ typedef enum mr_command_id {
     MR_COMMAND_STATUS = 1024,
     MR_COMMAND_STOP = 2048,
     MR_COMMAND_LAUNCH = 4096,
+    MR_COMMAND_RM = 8192,
 } mr_command_id;
 
 /* The commands that call a running server. They find it by `serve`'s settings too. */
@@ -72,9 +73,9 @@ typedef struct mr_settings {
     const char *model, *config;
     bool help, json, calibrate;
     /* Downloads */
-    const char *models_directory, *catalog;
+    const char *models_directory, *catalog, *hf_repo, *hf_file, *hf_token;
     mr_optional_int connections, retries;
-    bool yes, verify;
+    bool yes, verify, offline;
     /* Hardware */
     const char *devices, *expert_profile;
     mr_optional_int vram, ram, max_context, threads, prefill, expert_cache;

@@ -18,7 +18,7 @@ STRATA = f"""--pack pack/full --native {SHARDS[0]} --ple-gguf {SHARDS[1]}
 SERVER = """--port 0 --tools get_info --jinja --n-gpu-layers all --n-cpu-moe 0 --parallel 1 --no-kv-unified --kv-offload
     --load-mode mmap --fit off --flash-attn on --cache-type-k q8_0 --ctx-size 512 --no-op-offload --lazy-mode on
     --repeat-penalty 1.00 --min-p 0.0 --reasoning on --chat-template-kwargs '{"reasoning_effort": "xhigh"}'
-    --reasoning-preserve --seed 3407 --no-repack --cache-ram -1 --timeout 3600 -lv 4 --spec-ngram-mod-n-min 48"""
+    --reasoning-budget 3 --reasoning-preserve --seed 3407 --no-repack --cache-ram -1 --timeout 3600 -lv 4 --spec-ngram-mod-n-min 48"""
 
 
 class CompatFlags(ProgramTest):
@@ -106,7 +106,7 @@ class CompatFlags(ProgramTest):
     def test_what_would_change_the_answers_is_refused(self):
         cases = {
             "--lora a.gguf": "--lora: adapters",
-            "--reasoning-budget 100": "reasoning_budget_tokens",
+            "--reasoning-budget 100": "only `serve` has a budget",
             "--reasoning-format none": "separately from the content",
             "--dry-multiplier 0.8": "the samplers are",
             "--typical 0.9": "the samplers are",
@@ -148,6 +148,14 @@ class CompatFlags(ProgramTest):
             with contextlib.closing(http.client.HTTPConnection(url.decode(), timeout=TIMEOUT)) as connection:
                 connection.request("GET", "/slots", headers={"Authorization": f"Bearer {key}"})
                 self.assertEqual(connection.getresponse().status, status, key)
+        with contextlib.closing(http.client.HTTPConnection(url.decode(), timeout=TIMEOUT)) as connection:
+            body = {"messages": [{"role": "user", "content": "What is 17 + 25?"}], "temperature": 0, "max_tokens": 99}
+            headers = {"Authorization": "Bearer one", "Content-Type": "application/json"}
+            thoughts = []
+            for more in [{}, {"reasoning_budget_tokens": 3}, {"reasoning_budget_tokens": 50}]:
+                connection.request("POST", "/v1/chat/completions", json.dumps(body | more), headers)
+                thoughts.append(json.load(connection.getresponse())["choices"][0]["message"]["reasoning_content"])
+        self.assertEqual([thought == thoughts[0] for thought in thoughts], [True, True, False])
         self.refused(2, "the file has no key", "serve", "--api-key-file", self.write("keys", b"# none\n"))
 
     def test_every_flag_and_variable_of_llama_cpp_is_known(self):

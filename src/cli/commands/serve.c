@@ -76,6 +76,7 @@ static mr_server_setup make_setup(const moraine_model *model, const mr_settings 
         .model_name = settings->model_name,
         .thinking = !settings->think.given || settings->think.value,
         .effort = settings->effort,
+        .think_budget = (uint32_t)settings->think_budget.value,
         .sampling = {.temperature = value_or_nan(settings->temperature),
                      .top_k = settings->top_k.given ? (double)settings->top_k.value : NAN,
                      .top_p = value_or_nan(settings->top_p),

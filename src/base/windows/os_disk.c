@@ -96,7 +96,7 @@ bool mr_descriptor_empty(int descriptor) {
 }
 
 bool mr_descriptor_make_sparse(int descriptor, uint64_t size) {
-    const HANDLE file = mr_handle_of(descriptor);
+    HANDLE file = mr_handle_of(descriptor);
     OVERLAPPED call = {0}; /* without an event: nothing else is under way on a new file */
     DWORD returned;
     FILE_END_OF_FILE_INFO end = {.EndOfFile.QuadPart = (LONGLONG)size};

@@ -38,7 +38,7 @@ static void plan_fit(const moraine_model *model, const mr_settings *settings, mr
     moraine_plan *plan;
     const moraine_status status = mr_assume_plan(model, settings, true, &plan, &(moraine_error){0});
     fit->tier = plan ? MR_FIT_NONE : MR_FIT_UNKNOWN;
-    if (status == MORAINE_OK) {
+    if (plan && status == MORAINE_OK) {
         const mr_tier_counts counts = mr_count_tiers(plan);
         const double experts = MR_MAX(plan->experts, 1);
         fit->tier = counts.disk || plan->mode == MORAINE_MODE_DISK  ? MR_FIT_SSD

@@ -297,8 +297,17 @@ const moraine_plan *moraine_engine_plan(const moraine_engine *engine);
  * written to or cannot be read. Every pass checks this too, and its jobs then end with that error and no
  * further token. Close the engine and the model, and open them again. It takes a few microseconds. */
 moraine_status moraine_engine_check(moraine_engine *engine, moraine_error *error);
+/* Saves as moraine_engine_close does, frees the VRAM and ends the threads. The prefix cache and what was
+ * learnt stay. So do the experts in RAM, and the driver's context that pins them, until moraine_engine_step
+ * finds RAM short. It refuses while there are unfinished jobs or sequences, and afterwards none can start;
+ * the plan is all zeros. */
+moraine_status moraine_engine_unload(moraine_engine *engine, moraine_error *error);
+/* Loads an unloaded engine, with the options that opened it. It plans for the memory that is free now, and
+ * keeps the context if it can. After a failure the engine is still unloaded. */
+moraine_status moraine_engine_wake(moraine_engine *engine, const moraine_options *options,
+                                   moraine_error *error);
 
-/* Counts since the engine opened. */
+/* Counts since the engine opened or woke. */
 typedef struct moraine_stats {
     double load_seconds;
     uint64_t expert_hits, expert_misses; /* picks in decode passes */
@@ -317,6 +326,7 @@ typedef struct moraine_stats {
     /* The KV cache that `kv_resident` keeps in RAM. Without a GPU, the states of jobs and idle slots, but not
      * of a moraine_sequence. */
     uint64_t ram_sequences;
+    uint64_t vram_retained, ram_retained; /* while unloaded: the driver's context, and the experts in RAM */
 } moraine_stats;
 
 /* Each call fills the same structure anew. */

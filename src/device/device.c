@@ -42,7 +42,9 @@ struct mr_device {
     mr_device_info info;
     pthread_mutex_t lock; /* over `resources` and the writing of `failure` */
     resource *resources;
-    int64_t pinned_as_vram; /* what pinning has added to an integrated GPU's account */
+    int64_t pinned_as_vram;  /* what pinning has added to an integrated GPU's account */
+    uint64_t suspended_vram; /* the process's, when it was last suspended */
+    int64_t others_vram;     /* what a driver without figures by process has charged to it since */
     atomic_bool failed;
     moraine_error failure;
 };
@@ -152,18 +154,26 @@ moraine_status mr_device_open(uint32_t index, mr_device **device, moraine_error 
     return MORAINE_OK;
 }
 
-void mr_device_close(mr_device *device) {
-    if (!device)
-        return;
+static void release_resources(mr_device *device, bool kernels_too) {
     mr_device_bind(device);
     device->driver->synchronize();
-    for (resource *next = device->resources; next;) {
-        resource *item = next;
-        next = item->next;
+    for (resource **link = &device->resources; *link;) {
+        resource *item = *link;
+        if (!item->destroy && !kernels_too) {
+            link = &item->next;
+            continue;
+        }
+        *link = item->next;
         if (item->destroy)
             item->destroy(item->handle);
         free(item);
     }
+}
+
+void mr_device_close(mr_device *device) {
+    if (!device)
+        return;
+    release_resources(device, true);
     device->driver->close(device->context);
     pthread_mutex_destroy(&device->lock);
     free(device);
@@ -193,7 +203,7 @@ static int64_t charged_if_integrated(mr_device *device) {
 }
 
 uint64_t mr_device_vram_used(mr_device *device) {
-    const int64_t used = charged(device) - device->pinned_as_vram;
+    const int64_t used = charged(device) - device->pinned_as_vram - device->others_vram;
     return (uint64_t)MR_MAX(used, 0);
 }
 
@@ -201,6 +211,28 @@ int64_t mr_device_vram_available(mr_device *device) {
     mr_vram_account account;
     return read_account(&device->info, &account) ? (int64_t)account.budget - (int64_t)account.used
                                                  : device->driver->vram_available(device->context);
+}
+
+/* Page tables for pinned RAM, and what the driver keeps of graphs, stay below this. */
+#define SUSPENDED_GROWTH (256 * MR_MIB)
+
+void mr_device_suspend(mr_device *device) {
+    release_resources(device, false);
+    device->others_vram = 0;
+    const uint64_t used = mr_device_vram_used(device);
+    device->suspended_vram = MR_MIN(used, device->info.vram_context + SUSPENDED_GROWTH);
+    device->others_vram = (int64_t)(used - device->suspended_vram);
+}
+
+void mr_device_resume(mr_device *device) {
+    mr_device_bind(device);
+    device->others_vram = 0;
+    const uint64_t used = mr_device_vram_used(device), own = MR_MIN(used, device->suspended_vram);
+    device->others_vram = (int64_t)(used - own);
+    const int64_t available = device->driver->vram_available(device->context);
+    if (available != INT64_MAX)
+        device->info.vram_free = MR_MIN((uint64_t)MR_MAX(available, 0) + own, device->info.vram_total);
+    keep_to_budget(&device->info);
 }
 
 /* ---- Memory ---- */

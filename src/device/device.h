@@ -68,6 +68,10 @@ moraine_status mr_device_probe(uint32_t index, mr_device_info *info, moraine_err
 moraine_status mr_device_open(uint32_t index, mr_device **device, moraine_error *error);
 /* Waits for all work. Also releases the device's streams, events and graphs, but not its memory. */
 void mr_device_close(mr_device *device);
+/* The same, but the context stays open with its kernels and its pinned RAM. */
+void mr_device_suspend(mr_device *device);
+/* Ends a suspension, in which other programs may have taken or freed VRAM: `vram_free` is measured again. */
+void mr_device_resume(mr_device *device);
 const mr_device_info *mr_device_describe(const mr_device *device);
 /* The same description, for the self-test to overrule. */
 mr_device_info *mr_device_edit_info(mr_device *device);

@@ -6,6 +6,7 @@
 #include "engine/job.h"
 #include "engine/migration.h"
 #include "experts/reader.h"
+#include "plan/replan.h"
 #include "prefix_cache/disk_cache.h"
 #include "speculative/tuner_file.h"
 
@@ -87,16 +88,27 @@ static moraine_status prepare_jobs(moraine_engine *engine, const moraine_options
     return MORAINE_OK;
 }
 
+/* The RAM that a waking engine holds already, and that its plan counts. */
+static uint64_t retained_ram(const moraine_engine *engine) {
+    uint64_t bytes = MR_MIN(engine->retained.cache.snapshots.bytes, engine->retained.ram_cache);
+    for (const mr_stage *stage = engine->gpus.stages; stage < engine->gpus.stages + engine->gpus.list.count;
+         stage++)
+        bytes += stage->retained.experts.store ? mr_store_bytes(stage->retained.experts.store) : 0;
+    return bytes;
+}
+
 static moraine_status load(moraine_engine *engine, const moraine_options *options, mr_hardware hardware,
                            const mr_gpu_list *list, uint64_t held_back, moraine_error *error) {
     const mr_model *model = engine->model->files;
     mr_gpus *gpus = &engine->gpus;
     engine->level = hardware.level;
     mr_reservations_open(&engine->watch.reservations, options->state_directory, true);
-    MR_TRY(mr_gpus_open(gpus, list, options, error));
+    MR_TRY(mr_gpus_open(gpus, list, &engine->retained.gpus, options, error));
     mr_watch_deduct(&engine->watch.reservations, options, &hardware, &gpus->list);
+    hardware.ram_available += retained_ram(engine);
     hardware.ram_available -= MR_MIN(hardware.ram_available, held_back);
-    MR_TRY(mr_plan_stages(model, hardware, &gpus->list, options, &gpus->plans, &engine->plan, error));
+    MR_TRY((engine->retained.unloaded ? mr_replan : mr_plan_stages)(model, hardware, &gpus->list, options,
+                                                                    &gpus->plans, &engine->plan, error));
     mr_plan_warn(model, &engine->plan, options);
     const moraine_options watched = mr_watch_reserve(engine, options, &hardware);
 
@@ -112,8 +124,7 @@ static moraine_status load(moraine_engine *engine, const moraine_options *option
     return moraine_engine_check(engine, error);
 }
 
-/* Undoes as much of `load` as was done. */
-static void unload(moraine_engine *engine) {
+void mr_engine_release(moraine_engine *engine) {
     mr_slots_close(&engine->slots);
     if (engine->backend && !mr_engine_has_gpu(engine))
         engine->backend->ops->free(engine->backend);
@@ -129,7 +140,7 @@ static void unload(moraine_engine *engine) {
     free(engine->tiers);
     free(engine->profile_path);
     free(engine->spec_stats_path);
-    *engine = (moraine_engine){.model = engine->model, .files = engine->files};
+    *engine = (moraine_engine){.model = engine->model, .files = engine->files, .retained = engine->retained};
 }
 
 static moraine_status open_on(void *context, const moraine_options *options, mr_hardware hardware,
@@ -141,7 +152,7 @@ static moraine_status open_on(void *context, const moraine_options *options, mr_
         if (status == MORAINE_OK)
             return MORAINE_OK;
         const bool out_of_ram = engine->gpus.guard.tripped;
-        unload(engine);
+        mr_engine_release(engine);
         MR_TRY(moraine_engine_check(engine, error));
         if (!out_of_ram)
             return status;
@@ -153,9 +164,15 @@ static moraine_status open_on(void *context, const moraine_options *options, mr_
     }
 }
 
+moraine_status mr_engine_load(moraine_engine *engine, const moraine_options *options, moraine_error *error) {
+    const double start = mr_seconds();
+    MR_TRY(mr_devices_try(engine->model->files, options, open_on, engine, error));
+    engine->stats.load_seconds = mr_seconds() - start;
+    return MORAINE_OK;
+}
+
 moraine_status moraine_engine_open(const moraine_model *model, const moraine_options *options,
                                    moraine_engine **engine, moraine_error *error) {
-    double start = mr_seconds();
     *engine = NULL;
     moraine_engine *opened = calloc(1, sizeof *opened);
     if (!opened)
@@ -163,20 +180,17 @@ moraine_status moraine_engine_open(const moraine_model *model, const moraine_opt
     opened->model = model;
     moraine_status status = mr_weight_files_open(&opened->files, model->files, error);
     if (status == MORAINE_OK)
-        status = mr_devices_try(model->files, options, open_on, opened, error);
+        status = mr_engine_load(opened, options, error);
     if (status != MORAINE_OK) {
         mr_weight_files_close(&opened->files);
         free(opened);
         return status;
     }
-    opened->stats.load_seconds = mr_seconds() - start;
     *engine = opened;
     return MORAINE_OK;
 }
 
-void moraine_engine_close(moraine_engine *engine) {
-    if (!engine)
-        return;
+void mr_engine_save(moraine_engine *engine) {
     mr_engine_backend(engine);
     moraine_error error;
     if (mr_gpus_save(&engine->gpus, &error) != MORAINE_OK)
@@ -184,7 +198,15 @@ void moraine_engine_close(moraine_engine *engine) {
     if (engine->spec_stats_path && engine->tuner.passes && engine->plan.spec > 1 &&
         mr_spec_stats_save(engine->spec_stats_path, &engine->tuner.stats, &error) != MORAINE_OK)
         mr_notice(&engine->callbacks, "the draft statistics are not saved: %s", error.message);
-    unload(engine);
+}
+
+void moraine_engine_close(moraine_engine *engine) {
+    if (!engine)
+        return;
+    mr_engine_save(engine);
+    mr_engine_release(engine);
+    mr_suspended_cache_free(&engine->retained.cache);
+    mr_retained_gpus_free(&engine->retained.gpus);
     mr_weight_files_close(&engine->files);
     free(engine);
 }
@@ -199,6 +221,10 @@ const moraine_plan *moraine_engine_plan(const moraine_engine *engine) {
 
 const moraine_stats *moraine_engine_stats(moraine_engine *engine) {
     moraine_stats *stats = &engine->stats;
+    if (!engine->backend) {
+        mr_unloaded_stats(engine, stats);
+        return stats;
+    }
     mr_gpus_stats(&engine->gpus, stats);
     stats->drafts = engine->drafts;
     stats->drafts_accepted = engine->drafts_accepted;
@@ -221,7 +247,9 @@ static void survey_page_cache(const mr_weights *weights, uint8_t *tiers) {
 void moraine_engine_tiers(moraine_engine *engine, uint8_t *tiers) {
     const mr_weights *weights = &engine->model->files->weights;
     const size_t count = (size_t)weights->dims.layers * weights->dims.experts;
-    if (mr_engine_has_gpu(engine)) {
+    if (!engine->backend) {
+        mr_unloaded_tiers(engine, tiers);
+    } else if (mr_engine_has_gpu(engine)) {
         mr_gpus_tiers(&engine->gpus, tiers);
     } else if (engine->tiers && mr_seconds() < engine->tiers_at + TIERS_SECONDS) {
         memcpy(tiers, engine->tiers, count);
@@ -239,11 +267,13 @@ moraine_status moraine_engine_settle(moraine_engine *engine, moraine_error *erro
 
 void moraine_engine_profile_start(moraine_engine *engine) {
     engine->profile.count = 0;
-    engine->backend->profile = &engine->profile;
+    if (engine->backend)
+        engine->backend->profile = &engine->profile;
 }
 
 const moraine_timing *const *moraine_engine_profile_stop(moraine_engine *engine, size_t *count) {
-    engine->backend->profile = NULL;
+    if (engine->backend)
+        engine->backend->profile = NULL;
     *count = engine->profile.count;
     for (size_t i = 0; i < *count; i++)
         engine->timings[i] = &engine->profile.timings[i];

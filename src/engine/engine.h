@@ -9,13 +9,26 @@
 #include "engine/model.h"
 #include "model/inputs.h"
 #include "model/weight_files.h"
-#include "prefix_cache/slots.h"
+#include "prefix_cache/suspend.h"
 #include "sampling/sampler.h"
 #include "speculative/tuner.h"
+
+/* What outlasts the loaded parts of an engine: see unload.c. */
+typedef struct mr_retained {
+    bool unloaded;      /* also while it wakes */
+    uint32_t context;   /* of its first plan */
+    uint64_t ram_cache; /* of its last */
+    mr_suspended_cache cache;
+    mr_retained_gpus gpus;
+    uint64_t vram; /* of `gpus`, when they last changed */
+    bool had_gpu;
+    mr_spec_tuner tuner;
+} mr_retained;
 
 struct moraine_engine {
     const moraine_model *model;
     mr_weight_files files;
+    mr_retained retained;
     moraine_plan plan;
     mr_thread_pool *pool;
     mr_cpu_level level;
@@ -33,7 +46,8 @@ struct moraine_engine {
     uint8_t *tiers; /* without a GPU: what the system had cached at `tiers_at`, or NULL */
     double tiers_at;
 
-    moraine_job *jobs; /* those that are unfinished, oldest first */
+    moraine_job *jobs;  /* those that are unfinished, oldest first */
+    uint32_t sequences; /* of moraine_sequence_new */
     mr_slots slots;
     mr_boundary_tokens boundaries;
     mr_chunk_budget chunk_budget;
@@ -61,6 +75,23 @@ static inline mr_backend *mr_engine_backend(moraine_engine *engine) {
         mr_device_bind(engine->gpus.stages[0].device);
     return engine->backend;
 }
+
+/* Chooses the devices, plans and loads. A failure leaves nothing loaded. */
+moraine_status mr_engine_load(moraine_engine *engine, const moraine_options *options, moraine_error *error);
+/* Writes the expert profile and the draft statistics, with a notice if that fails. */
+void mr_engine_save(moraine_engine *engine);
+/* Frees as much as is loaded. Only `model`, `files` and `retained` stay. */
+void mr_engine_release(moraine_engine *engine);
+
+/* ---- unload.c ---- */
+
+moraine_status mr_engine_require_loaded(const moraine_engine *engine, moraine_error *error);
+/* These stand in for mr_watch_poll, moraine_engine_stats and moraine_engine_tiers while it is unloaded. */
+void mr_unloaded_watch(moraine_engine *engine);
+void mr_unloaded_stats(moraine_engine *engine, moraine_stats *stats);
+void mr_unloaded_tiers(const moraine_engine *engine, uint8_t *tiers);
+
+/* ---- Requests ---- */
 
 /* The most rows of a decode pass. */
 static inline uint32_t mr_decode_rows(const moraine_plan *plan) {

@@ -6,10 +6,34 @@
 #include "selftest/selftest.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-moraine_status mr_gpus_open(mr_gpus *gpus, const mr_gpu_list *list, const moraine_options *options,
-                            moraine_error *error) {
+static void take_retained(mr_gpus *gpus, mr_retained_gpus *retained) {
+    const mr_gpu_list *list = &gpus->list;
+    if (retained->count != list->count ||
+        memcmp(retained->indices, list->indices, list->count * sizeof *list->indices) != 0)
+        mr_retained_gpus_free(retained);
+    for (uint32_t i = 0; i < retained->count; i++) {
+        mr_stage *stage = &gpus->stages[i];
+        stage->retained = retained->stages[i];
+        stage->device = stage->retained.device;
+        stage->retained.device = NULL;
+        if (stage->device && mr_first_stage(list, i) == i)
+            mr_device_resume(stage->device);
+    }
+    *retained = (mr_retained_gpus){0};
+}
+
+static void free_retained(mr_stage *stage) {
+    if (stage->retained.experts.store)
+        mr_device_bind(stage->device);
+    mr_experts_retained_free(&stage->retained.experts);
+}
+
+moraine_status mr_gpus_open(mr_gpus *gpus, const mr_gpu_list *list, mr_retained_gpus *retained,
+                            const moraine_options *options, moraine_error *error) {
     gpus->list = *list;
+    take_retained(gpus, retained);
     for (uint32_t i = 0; i < list->count; i++) {
         mr_device **device = &gpus->stages[i].device;
         *device = gpus->stages[mr_first_stage(list, i)].device;
@@ -57,6 +81,12 @@ moraine_status mr_gpus_load(mr_gpus *gpus, const mr_model *model, const moraine_
     const uint32_t count = gpus->list.count;
     if (count > 1 && !(gpus->layers = calloc(model->weights.dims.layers + 1, sizeof *gpus->layers)))
         return mr_fail_memory(error, "the list of layers");
+    for (uint32_t i = 0; i < count; i++) {
+        const moraine_plan *own = mr_plan_of_stage(plan, i);
+        const mr_retained_stage *retained = &gpus->stages[i].retained;
+        if (retained->first_layer != own->first_layer || retained->layers != own->layers)
+            free_retained(&gpus->stages[i]);
+    }
     mr_stage_backend backends[MORAINE_MOST_GPUS];
     for (uint32_t i = 0; i < count; i++) {
         mr_stage *stage = &gpus->stages[i];
@@ -68,6 +98,7 @@ moraine_status mr_gpus_load(mr_gpus *gpus, const mr_model *model, const moraine_
         config.pool = pool;
         config.level = level;
         config.profile = profile;
+        config.retained = &stage->retained.experts;
         if (count > 1) {
             stage->weights =
                 mr_stage_of(&model->weights, own->first_layer, own->layers, gpus->layers + own->first_layer);
@@ -75,6 +106,7 @@ moraine_status mr_gpus_load(mr_gpus *gpus, const mr_model *model, const moraine_
         }
         mr_device_bind(stage->device);
         MR_TRY(mr_experts_new(&config, &stage->experts, error));
+        free_retained(stage);
         backends[i] = (mr_stage_backend){stage->device, mr_experts_backend(stage->experts)};
     }
     if (count > 1)
@@ -94,10 +126,29 @@ void mr_gpus_close(mr_gpus *gpus) {
     for (uint32_t i = gpus->list.count; i-- > 0;) {
         if (gpus->stages[i].experts)
             mr_experts_free(mr_gpus_experts(gpus, i));
+        free_retained(&gpus->stages[i]);
         if (mr_first_stage(&gpus->list, i) == i)
             mr_device_close(gpus->stages[i].device);
     }
     free(gpus->layers);
+}
+
+void mr_gpus_suspend(mr_gpus *gpus, const moraine_plan *plan, mr_retained_gpus *retained) {
+    *retained = (mr_retained_gpus){.count = gpus->list.count};
+    if (gpus->pipeline)
+        gpus->pipeline->ops->free(gpus->pipeline);
+    for (uint32_t i = gpus->list.count; i-- > 0;) {
+        const moraine_plan *own = mr_plan_of_stage(plan, i);
+        retained->indices[i] = gpus->list.indices[i];
+        retained->stages[i] = (mr_retained_stage){
+            .device = gpus->stages[i].device, .first_layer = own->first_layer, .layers = own->layers};
+        mr_experts_suspend(mr_gpus_experts(gpus, i), &retained->stages[i].experts);
+        if (mr_first_stage(&gpus->list, i) == i)
+            mr_device_suspend(gpus->stages[i].device);
+    }
+    free(gpus->layers);
+    *gpus = (mr_gpus){0};
+    mr_retained_gpus_shrink(retained, 0);
 }
 
 void mr_gpus_stats(mr_gpus *gpus, moraine_stats *stats) {

@@ -57,6 +57,7 @@ static bool has_generation_prompt(const moraine_engine *engine, const moraine_to
 moraine_status moraine_job_start(moraine_engine *engine, const moraine_request *request, moraine_job **job,
                                  moraine_error *error) {
     *job = NULL;
+    MR_TRY(mr_engine_require_loaded(engine, error));
     moraine_request own = MORAINE_REQUEST_INIT;
     moraine_sampling sampling = MORAINE_SAMPLING_INIT;
     MR_TRY(check_request(engine, &own, &sampling, request, error));

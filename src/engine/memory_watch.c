@@ -153,6 +153,10 @@ void mr_watch_react(moraine_engine *engine, uint64_t ram_available, double now) 
 }
 
 void mr_watch_poll(moraine_engine *engine) {
+    if (!engine->backend) {
+        mr_unloaded_watch(engine);
+        return;
+    }
     const double now = mr_seconds();
     if (now - engine->watch.polled_at < POLL_SECONDS && engine->watch.reserved != UINT64_MAX)
         return;

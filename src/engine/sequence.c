@@ -10,12 +10,14 @@
 moraine_status moraine_sequence_new(moraine_engine *engine, moraine_sequence **sequence,
                                     moraine_error *error) {
     *sequence = NULL;
+    MR_TRY(mr_engine_require_loaded(engine, error));
     moraine_sequence *created = malloc(sizeof *created + engine->plan.max_context * sizeof(moraine_token));
     if (!created)
         return mr_fail_memory(error, "a sequence");
     *created = (moraine_sequence){.engine = engine};
     mr_engine_backend(engine);
     moraine_status status = mr_slots_new_state(&engine->slots, &created->state, error);
+    engine->sequences += status == MORAINE_OK;
     if (status == MORAINE_OK)
         *sequence = created;
     else
@@ -28,6 +30,7 @@ void moraine_sequence_free(moraine_sequence *sequence) {
         return;
     mr_backend *backend = mr_engine_backend(sequence->engine);
     backend->ops->state_free(backend, sequence->state);
+    sequence->engine->sequences--;
     free(sequence);
 }
 

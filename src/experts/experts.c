@@ -71,6 +71,13 @@ static moraine_status start_policies(mr_experts *e, const mr_experts_config *con
     MR_TRY(mr_ranking_new(dims->layers, mr_id_layers(dims) - dims->layers, dims->experts, dims->experts_used,
                           scratch, &e->ranking, error));
 
+    const uint32_t threads = mr_thread_pool_threads(e->threads);
+    const mr_expert_profile *learnt = config->retained ? &config->retained->profile : NULL;
+    if (learnt && learnt->probabilities) {
+        mr_ranking_import(e->ranking, learnt->probabilities, learnt->tokens);
+        return mr_split_new(threads, config->pcie_fraction, &learnt->rates, &e->split, error);
+    }
+
     mr_expert_profile profile;
     MR_TRY(new_profile(e, &profile, error));
     mr_ranking_export(e->ranking, profile.probabilities,
@@ -84,8 +91,7 @@ static moraine_status start_policies(mr_experts *e, const mr_experts_config *con
     if (take_users_ranking(e->weights, &profile) || found)
         mr_ranking_import(e->ranking, profile.probabilities, profile.tokens);
     free(profile.probabilities);
-    return mr_split_new(mr_thread_pool_threads(e->threads), config->pcie_fraction,
-                        found ? &profile.rates : NULL, &e->split, error);
+    return mr_split_new(threads, config->pcie_fraction, found ? &profile.rates : NULL, &e->split, error);
 }
 
 static moraine_status load(mr_experts *e, const mr_experts_config *config, uint32_t *order,
@@ -110,7 +116,11 @@ static moraine_status load(mr_experts *e, const mr_experts_config *config, uint3
     const mr_store_config store = {
         weights,           e->device,    order, config->ram_experts, config->ram_unpinned,
         config->callbacks, config->guard};
-    MR_TRY(mr_store_new(&store, &e->store, error));
+    if (config->retained) {
+        e->store = config->retained->store;
+        config->retained->store = NULL;
+    }
+    MR_TRY(e->store ? mr_store_resume(e->store, &store, error) : mr_store_new(&store, &e->store, error));
     MR_TRY(mr_ram_cache_start(e, error));
     MR_TRY(mr_uploader_new(weights, e->device, e->store, &e->uploader, error));
     MR_TRY(mr_vram_cache_fill(e, config, error));
@@ -215,13 +225,38 @@ int64_t mr_experts_yield_ram(mr_experts *e, int64_t bytes) {
     return mr_ram_cache_shrink(e, bytes);
 }
 
+static moraine_status export_profile(const mr_experts *e, mr_expert_profile *profile, moraine_error *error) {
+    MR_TRY(new_profile(e, profile, error));
+    mr_ranking_export(e->ranking, profile->probabilities, &profile->tokens);
+    profile->rates = mr_split_get_rates(e->split);
+    return MORAINE_OK;
+}
+
+void mr_experts_suspend(mr_experts *e, mr_experts_retained *retained) {
+    mr_vram_cache_collect(e, true);
+    mr_ram_cache_collect(e, true);
+    *retained = (mr_experts_retained){0};
+    export_profile(e, &retained->profile, NULL); /* without RAM for it, the file serves */
+    /* What an integrated GPU reads in place is its VRAM. After a failure, copies to RAM may be incomplete. */
+    if (!e->in_place && mr_device_check(e->device, NULL) == MORAINE_OK) {
+        mr_store_suspend(e->store);
+        retained->store = e->store;
+        e->store = NULL;
+    }
+    mr_experts_free(e);
+}
+
+void mr_experts_retained_free(mr_experts_retained *retained) {
+    mr_store_free(retained->store);
+    free(retained->profile.probabilities);
+    *retained = (mr_experts_retained){0};
+}
+
 moraine_status mr_experts_save(mr_experts *e, moraine_error *error) {
     if (!e->profile)
         return MORAINE_OK;
     mr_expert_profile profile;
-    MR_TRY(new_profile(e, &profile, error));
-    mr_ranking_export(e->ranking, profile.probabilities, &profile.tokens);
-    profile.rates = mr_split_get_rates(e->split);
+    MR_TRY(export_profile(e, &profile, error));
     moraine_status status = mr_expert_profile_save(e->profile, &profile, error);
     free(profile.probabilities);
     return status;

@@ -16,6 +16,8 @@
 #include "backend/cpu/cpu.h"
 #include "base/quota.h"
 #include "device/device.h"
+#include "experts/policy/profile.h"
+#include "experts/ram_store.h"
 
 typedef struct mr_experts mr_experts;
 
@@ -34,6 +36,12 @@ typedef struct mr_experts_needs {
 
 /* Of `plan` it reads `threads`, `prefill`, `max_context`, `kv` and `kv_resident`. */
 mr_experts_needs mr_experts_measure(const mr_weights *weights, const moraine_plan *plan);
+
+/* What outlasts an expert cache that is suspended. Either part may be missing. */
+typedef struct mr_experts_retained {
+    mr_store *store;           /* suspended */
+    mr_expert_profile profile; /* owns its `probabilities` */
+} mr_experts_retained;
 
 typedef struct mr_experts_config {
     const mr_weights *weights;
@@ -54,6 +62,7 @@ typedef struct mr_experts_config {
     uint64_t fingerprint;             /* of the model */
     const moraine_options *callbacks; /* `progress` and `notice`, used only while loading */
     mr_ram_guard *guard;              /* likewise, or NULL */
+    mr_experts_retained *retained;    /* of the same layers and device, or NULL. Its store is taken */
 } mr_experts_config;
 
 /* The stage of `progress` in which `ram_experts` are taken. */
@@ -63,6 +72,10 @@ typedef struct mr_experts_config {
 moraine_status mr_experts_new(const mr_experts_config *config, mr_experts **experts, moraine_error *error);
 /* Frees the back end too; its states must be gone. */
 void mr_experts_free(mr_experts *experts);
+/* The same, but it keeps the experts in RAM and what the policies have learnt. */
+void mr_experts_suspend(mr_experts *experts, mr_experts_retained *retained);
+/* Leaves it empty. The store's device must be bound. */
+void mr_experts_retained_free(mr_experts_retained *retained);
 mr_backend *mr_experts_backend(mr_experts *experts);
 /* As moraine_engine_tiers. */
 void mr_experts_tiers(const mr_experts *experts, uint8_t *tiers);

@@ -23,6 +23,9 @@ enum {
     MARGIN = 256,     /* readable before and after a region's experts */
     MIN_READERS = 16, /* an SSD wants this many requests at once, however few the cores */
     MAX_READERS = 32,
+    READ_STEP = 256,
+    SURPLUS_DIVISOR =
+        256, /* slots of no use may take this part of the RAM, which is within the spare slots */
     BACKGROUND_READERS = 2, /* few, so that a pass's own reads come first */
 };
 
@@ -52,6 +55,7 @@ struct mr_store {
     region *regions;
     uint32_t experts, slot_count, run_count, region_count;
     uint32_t regions_held;
+    uint32_t first_new_run; /* while loading: those before it were kept from a suspension */
 };
 
 static uint32_t layer_of(const mr_store *store, uint32_t expert) {
@@ -112,18 +116,97 @@ uint64_t mr_store_reacquire(mr_store *store, uint64_t bytes) {
     return r->bytes;
 }
 
+/* Forgets the regions that are not held, with their runs and slots. */
+static void truncate_regions(mr_store *store) {
+    store->region_count = store->regions_held;
+    store->run_count = store->region_count ? store->regions[store->region_count - 1].end_run : 0;
+    store->slot_count = store->run_count ? store->runs[store->run_count - 1].end : 0;
+    store->ram_bytes = 0;
+    for (uint32_t i = 0; i < store->run_count; i++)
+        store->ram_bytes += store->runs[i].bytes;
+}
+
+uint64_t mr_store_drop_region(mr_store *store) {
+    for (uint32_t i = mr_store_slots_kept(store); i < store->slot_count; i++)
+        mr_store_assign(store, &store->slots[i], MR_NO_EXPERT);
+    const uint64_t bytes = mr_store_release(store);
+    truncate_regions(store);
+    return bytes;
+}
+
+uint64_t mr_store_bytes(const mr_store *store) {
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < store->regions_held; i++)
+        bytes += store->regions[i].bytes;
+    return bytes;
+}
+
 /* ---- Loading ---- */
 
-static void make_slots(mr_store *store, const uint32_t *wanted, uint64_t ram_bytes) {
-    for (uint32_t i = 0; i < store->experts; i++) {
-        const uint64_t bytes = mr_bytes_of_expert(store->weights, wanted[i]);
-        if (bytes <= ram_bytes - store->ram_bytes)
-            store->ram_bytes += bytes;
-        else
-            store->host_copies[wanted[i]] = &store->none;
+/* Sets `chosen` for the first experts of `wanted` that fit. */
+static void choose(const mr_store *store, const mr_store_config *config, bool *chosen) {
+    uint64_t left = config->ram_bytes;
+    for (const uint32_t *expert = config->wanted; expert < config->wanted + store->experts; expert++) {
+        const uint64_t bytes = mr_bytes_of_expert(store->weights, *expert);
+        chosen[*expert] = bytes <= left;
+        left -= chosen[*expert] ? bytes : 0;
+    }
+}
+
+static bool lacks(const mr_store *store, const bool *chosen, uint32_t expert) {
+    return chosen[expert] && store->host_copies[expert] == &store->none;
+}
+
+/* The bytes of the slots for which there is no chosen expert of their size. */
+static uint64_t surplus(const mr_store *store, const bool *chosen) {
+    uint64_t total = 0;
+    for (uint32_t layer = 0; layer < mr_expert_layers(store->weights); layer++) {
+        const uint32_t bytes = mr_bytes_in_layer(store->weights, layer);
+        uint32_t first_alike = 0;
+        while (mr_bytes_in_layer(store->weights, first_alike) != bytes)
+            first_alike++;
+        if (first_alike < layer)
+            continue;
+        int64_t slots = 0;
+        for (uint32_t i = 0; i < store->experts; i++)
+            slots += (i < store->slot_count && store->slots[i].bytes == bytes) -
+                     (chosen[i] && mr_bytes_of_expert(store->weights, i) == bytes);
+        total += (uint64_t)MR_MAX(slots, 0) * bytes;
+    }
+    return total;
+}
+
+/* Gives the slots that hold no chosen expert to those that lack one, and lists the reads that this takes.
+ * `next` has a cursor for each layer. */
+static uint32_t reassign(mr_store *store, const bool *chosen, uint32_t *next, mr_read *reads) {
+    const uint32_t width = store->weights->dims.experts;
+    uint32_t count = 0;
+    for (mr_ram_slot *slot = store->slots; slot < store->slots + store->slot_count; slot++) {
+        slot->last_used = 0;
+        if (slot->expert != MR_NO_EXPERT && chosen[slot->expert])
+            continue;
+        for (uint32_t layer = 0; layer < mr_expert_layers(store->weights); layer++) {
+            while (next[layer] < width && !lacks(store, chosen, layer * width + next[layer]))
+                next[layer]++;
+            if (next[layer] == width || mr_bytes_in_layer(store->weights, layer) != slot->bytes)
+                continue;
+            mr_store_assign(store, slot, layer * width + next[layer]);
+            reads[count++] = (mr_read){.expert = slot->expert, .to = slot->ram};
+            break;
+        }
+    }
+    return count;
+}
+
+/* Appends slots for the chosen experts that still lack one, as far as they fit. */
+static void add_slots(mr_store *store, const mr_store_config *config, bool *chosen) {
+    for (const uint32_t *expert = config->wanted; expert < config->wanted + store->experts; expert++) {
+        const uint64_t bytes = mr_bytes_of_expert(store->weights, *expert);
+        chosen[*expert] = lacks(store, chosen, *expert) && bytes <= config->ram_bytes - store->ram_bytes;
+        store->ram_bytes += chosen[*expert] ? bytes : 0;
     }
     for (uint32_t expert = 0; expert < store->experts; expert++) {
-        if (store->host_copies[expert])
+        if (!chosen[expert])
             continue;
         store->host_copies[expert] = &store->slots[store->slot_count++];
         *store->host_copies[expert] =
@@ -131,23 +214,25 @@ static void make_slots(mr_store *store, const uint32_t *wanted, uint64_t ram_byt
     }
 }
 
-static void form_runs(mr_store *store) {
+static void add_runs(mr_store *store) {
     run *last = NULL;
-    for (uint32_t i = 0; i < store->slot_count; i++) {
+    store->first_new_run = store->run_count;
+    for (uint32_t i = store->run_count ? store->runs[store->run_count - 1].end : 0; i < store->slot_count;
+         i++) {
         if (!last || last->bytes >= RUN_BYTES ||
             layer_of(store, store->slots[last->first].expert) != layer_of(store, store->slots[i].expert)) {
             last = &store->runs[store->run_count++];
-            last->first = i;
+            *last = (run){.first = i};
         }
         last->end = i + 1;
         last->bytes += store->slots[i].bytes;
     }
 }
 
-static void form_regions(mr_store *store, uint64_t pinnable) {
+static void add_regions(mr_store *store, uint64_t pinnable) {
     uint64_t total = 0;
     const uint64_t max_bytes = MR_MIN(REGION_BYTES, store->ram_bytes / MIN_REGIONS);
-    for (uint32_t first = 0, end = 0; first < store->run_count; first = end) {
+    for (uint32_t first = store->first_new_run, end = first; first < store->run_count; first = end) {
         uint64_t bytes = store->runs[end++].bytes;
         while (end < store->run_count && bytes + store->runs[end].bytes <= max_bytes)
             bytes += store->runs[end++].bytes;
@@ -170,6 +255,7 @@ static moraine_status check_ram(const mr_store *store, moraine_error *error) {
 /* Part by part, since that is how the experts of a layer follow each other in the file. */
 static moraine_status read_run(void *context, uint32_t item, moraine_error *error) {
     const mr_store *store = context;
+    item += store->first_new_run;
     if (store->runs[item].opens) /* only now is it known how many huge pages the earlier regions have left */
         mr_host_block_prepare(store->runs[item].opens);
     MR_TRY(check_ram(store, error));
@@ -207,13 +293,14 @@ static moraine_status fill(mr_store *store, mr_io_threads *io_threads, const mr_
         mr_notice(config->callbacks, "experts are not on huge pages, and load and run more slowly: %s",
                   quota.small_pages);
     store->drops_page_cache = quota.ram_available / 2 < store->ram_bytes;
-    mr_io_threads_start(io_threads, store->run_count, read_run, store);
+    mr_io_threads_start(io_threads, store->run_count - store->first_new_run, read_run, store);
 
     uint64_t done = 0, pinned = 0;
     moraine_error refusal = {0};
     for (region *r = store->regions; r < store->regions + store->region_count; r++) {
         for (uint32_t i = r->first_run; i < r->end_run; i++) {
-            MR_TRY(mr_io_threads_wait(io_threads, i + 1, error));
+            if (i >= store->first_new_run)
+                MR_TRY(mr_io_threads_wait(io_threads, i + 1 - store->first_new_run, error));
             done += store->runs[i].bytes;
             MR_TRY(mr_progress(config->callbacks, MR_STAGE_EXPERTS_TO_RAM, done, store->ram_bytes, error));
         }
@@ -232,16 +319,19 @@ static moraine_status fill(mr_store *store, mr_io_threads *io_threads, const mr_
     return MORAINE_OK;
 }
 
-static moraine_status load(mr_store *store, const mr_store_config *config, moraine_error *error) {
-    store->host_copies = calloc(store->experts + 1, sizeof(mr_ram_slot *));
-    store->slots = calloc(store->experts + 1, sizeof *store->slots);
-    store->runs = calloc(store->experts + 1, sizeof *store->runs);
-    store->regions = calloc(store->experts + 1, sizeof *store->regions);
-    if (!store->host_copies || !store->slots || !store->runs || !store->regions)
-        return mr_fail_memory(error, "the experts in RAM");
-    make_slots(store, config->wanted, config->ram_bytes);
-    form_runs(store);
-    form_regions(store, config->ram_bytes - config->unpinned_bytes);
+static moraine_status read_reassigned(mr_store *store, const mr_read *reads, uint32_t count,
+                                      const moraine_options *callbacks, moraine_error *error) {
+    for (uint32_t done = 0; done < count;) {
+        const uint32_t step = MR_MIN(count - done, READ_STEP);
+        MR_TRY(mr_store_read(store, reads + done, step, error));
+        done += step;
+        MR_TRY(mr_progress(callbacks, "replacing experts", done, count, error));
+    }
+    return MORAINE_OK;
+}
+
+/* Allocates and fills the regions that are new, and starts the readers. */
+static moraine_status load_regions(mr_store *store, const mr_store_config *config, moraine_error *error) {
     while (store->regions_held < store->region_count) {
         MR_TRY(check_ram(store, error)); /* as the driver's memory is taken at once */
         if (!allocate(store))
@@ -258,6 +348,54 @@ static moraine_status load(mr_store *store, const mr_store_config *config, morai
     if (store->slot_count)
         MR_TRY(mr_reader_new(store->weights, BACKGROUND_READERS, true, &store->background, error));
     return mr_reader_new(store->weights, threads, store->slot_count > 0, &store->reader, error);
+}
+
+moraine_status mr_store_resume(mr_store *store, const mr_store_config *config, moraine_error *error) {
+    assert(store->device == config->device && store->experts == mr_expert_total(config->weights));
+    store->weights = config->weights;
+    store->guard = config->guard;
+    bool *chosen = calloc(store->experts + 1, sizeof *chosen);
+    uint32_t *cursors = calloc(mr_expert_layers(store->weights) + 1, sizeof *cursors);
+    mr_read *reads = calloc(store->slot_count + 1, sizeof *reads);
+    moraine_status status =
+        chosen && cursors && reads ? MORAINE_OK : mr_fail_memory(error, "the experts in RAM");
+    if (chosen && cursors && reads) {
+        choose(store, config, chosen);
+        while (store->regions_held && (store->ram_bytes > config->ram_bytes ||
+                                       surplus(store, chosen) > config->ram_bytes / SURPLUS_DIVISOR))
+            mr_store_drop_region(store);
+        const uint32_t count = reassign(store, chosen, cursors, reads);
+        add_slots(store, config, chosen);
+        add_runs(store);
+        add_regions(store, config->ram_bytes - config->unpinned_bytes);
+        status = load_regions(store, config, error);
+        if (status == MORAINE_OK)
+            status = read_reassigned(store, reads, count, config->callbacks, error);
+    }
+    free(reads);
+    free(cursors);
+    free(chosen);
+    return status;
+}
+
+void mr_store_suspend(mr_store *store) {
+    mr_reader_free(store->background);
+    mr_reader_free(store->reader);
+    store->background = store->reader = NULL;
+    truncate_regions(store);
+}
+
+/* A new store is an empty one that resumes. */
+static moraine_status load(mr_store *store, const mr_store_config *config, moraine_error *error) {
+    store->host_copies = calloc(store->experts + 1, sizeof(mr_ram_slot *));
+    store->slots = calloc(store->experts + 1, sizeof *store->slots);
+    store->runs = calloc(store->experts + 1, sizeof *store->runs);
+    store->regions = calloc(store->experts + 1, sizeof *store->regions);
+    if (!store->host_copies || !store->slots || !store->runs || !store->regions)
+        return mr_fail_memory(error, "the experts in RAM");
+    for (uint32_t expert = 0; expert < store->experts; expert++)
+        store->host_copies[expert] = &store->none;
+    return mr_store_resume(store, config, error);
 }
 
 uint64_t mr_store_measure(const mr_weights *weights) {

@@ -38,6 +38,18 @@ uint64_t mr_store_measure(const mr_weights *weights);
 moraine_status mr_store_new(const mr_store_config *config, mr_store **store, moraine_error *error);
 void mr_store_free(mr_store *store);
 
+/* Ends its threads, and keeps the experts pinned. No slot may be busy. Until mr_store_resume, it does not
+ * read its weights. */
+void mr_store_suspend(mr_store *store);
+/* Makes a suspended store what mr_store_new would make for the same layers and device, except for the order
+ * of the slots. It reads only the experts that it lacks. Free it after a failure. */
+moraine_status mr_store_resume(mr_store *store, const mr_store_config *config, moraine_error *error);
+/* The bytes of the regions that it holds. */
+uint64_t mr_store_bytes(const mr_store *store);
+/* Of a suspended store: as mr_store_release, but the region's experts are dropped and it is not reacquired.
+ */
+uint64_t mr_store_drop_region(mr_store *store);
+
 mr_ram_slot *mr_store_slots(const mr_store *store, uint32_t *count);
 /* The expert's slot. For one that is only in the files, it is a placeholder without `ram`. */
 mr_ram_slot *mr_store_host_copy(const mr_store *store, uint32_t expert);

@@ -14,6 +14,9 @@ enum {
     CACHE_MIN_CHECKPOINTS = 4, /* it shrinks to this if that keeps experts off the disk */
     /* RAM for less than this part of the experts that VRAM lacks serves better as page cache. */
     MIN_RAM_CACHE_DIVISOR = 8,
+    /* Unless the user says how much VRAM or how many jobs, it is taken for this many tokens of each other
+       slot. */
+    USUAL_TOKENS = 32768,
 };
 
 /* How many experts of average size `bytes` hold. */
@@ -31,7 +34,10 @@ static uint64_t other_slots(const mr_planner *p, const moraine_plan *plan) {
  * out of up to half of it, but not on an integrated GPU, where nothing comes back by itself. */
 static void share_vram(const mr_planner *p, const mr_plan_sizes *sizes, moraine_plan *plan) {
     const uint64_t cached = MR_MIN(p->expert_bytes, mr_plan_max_cached(p) * p->largest_expert);
-    const uint64_t others = plan->unified ? 0 : (plan->batch - 1 + MR_IDLE_SLOTS) * sizes->sequence;
+    const uint64_t each = p->options->vram || p->options->batch
+                              ? sizes->sequence
+                              : mr_plan_sequence(plan, MR_MIN(plan->max_context, USUAL_TOKENS));
+    const uint64_t others = plan->unified ? 0 : (plan->batch - 1 + MR_IDLE_SLOTS) * each;
     plan->vram_pool = MR_MIN(mr_plan_room(p, sizes), cached + mr_plan_peak_use(p, sizes) + others);
     plan->prompt_loan = mr_plan_peak_use(p, sizes) - sizes->sequence;
     const uint64_t kept =

@@ -10,16 +10,16 @@ static bool has_vision(const mr_server_setup *setup) {
 }
 
 void mr_handle_health(mr_http_request *request) {
-    static const char *const names[] = {"loading", "ok", "draining"};
+    static const char *const names[] = {"loading", "ok", "draining", "ok"};
     const mr_server_setup *setup = &request->server->setup;
     mr_server_status snapshot;
     mr_monitor_status(&request->server->monitor, &snapshot);
     moraine_error cause;
     const char *trouble = mr_health_check(&request->server->health, &cause);
-    request->status = snapshot.state == MR_STATE_READY && !trouble ? 200 : 503;
+    request->status = mr_takes_requests(&snapshot) && !trouble ? 200 : 503;
     MR_PUT(&request->out, "{'status':?,'service':'moraine','model':?,'loaded':?,'images':?,'api_key':?",
-           trouble ? trouble : names[snapshot.state], setup->model_name, snapshot.loaded, has_vision(setup),
-           (bool)setup->api_key);
+           trouble ? trouble : names[snapshot.state], setup->model_name,
+           (bool)(snapshot.loaded && !snapshot.unloaded), has_vision(setup), (bool)setup->api_key);
     if (trouble && !setup->api_key) /* this route needs no key, and the cause may name a file */
         MR_PUT(&request->out, ",'error':?", (const char *)cause.message);
     if (snapshot.loaded)

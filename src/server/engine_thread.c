@@ -1,7 +1,8 @@
 /* The loop of the engine's thread: admit tasks, step the engine, publish their output. It also samples
- * statistics, probes an engine that fails, and drains at shutdown. */
+ * statistics, probes an engine that fails, unloads and wakes it, and drains at shutdown. */
 #include "server/engine_thread.h"
 
+#include "base/numbers.h"
 #include "base/os.h"
 #include "base/os_process.h"
 #include "base/work.h"
@@ -12,6 +13,9 @@
 
 #define SAMPLE_SECONDS 0.5 /* between two samples of the engine's statistics */
 #define PROBE_SECONDS 2.0  /* between two probes of an engine that fails */
+#define WAKE_FAILURE_SECONDS                                                                                 \
+    10.0 /* for which /health reports one, as only the next request can tell more                            \
+          */
 
 enum {
     IDLE_MILLISECONDS = 100, /* an idle thread polls for its command this often */
@@ -27,6 +31,7 @@ struct mr_engine_thread {
     const mr_server_setup *setup;
     mr_monitor *monitor;
     mr_health *health;
+    mr_load_orders *orders;
     mr_log *log;
 
     pthread_mutex_t lock; /* for the next four */
@@ -48,15 +53,21 @@ struct mr_engine_thread {
     bool suspect;       /* a request has failed because of the engine, and none has succeeded since */
     moraine_job *probe; /* or NULL */
     double probe_at;
-    moraine_error fatal; /* why the engine has failed fatally */
+    bool unloaded;
+    double idle_since;
+    double wake_failed_at; /* or 0 */
+    moraine_stats earlier; /* as of the last unloading; the engine counts from its loading */
+    moraine_error fatal;   /* why the engine has failed fatally */
 };
 
 moraine_status mr_engine_thread_new(const mr_server_setup *setup, mr_monitor *monitor, mr_health *health,
-                                    mr_log *log, mr_engine_thread **thread, moraine_error *error) {
+                                    mr_load_orders *orders, mr_log *log, mr_engine_thread **thread,
+                                    moraine_error *error) {
     mr_engine_thread *e = *thread = calloc(1, sizeof *e);
     if (!e)
         return mr_fail_memory(error, "the server");
-    *e = (mr_engine_thread){.setup = setup, .monitor = monitor, .health = health, .log = log};
+    *e = (mr_engine_thread){
+        .setup = setup, .monitor = monitor, .health = health, .orders = orders, .log = log};
     mr_cond_init(&e->arrival);
     pthread_mutex_init(&e->lock, NULL);
     return mr_masker_new(&e->masker, error);
@@ -116,9 +127,20 @@ static void add_tokens(const mr_task *task, uint64_t *prefilled, uint64_t *gener
     *generated += task->generated;
 }
 
+static moraine_stats stats_since_start(mr_engine_thread *e) {
+    moraine_stats stats = *moraine_engine_stats(e->engine);
+    stats.expert_hits += e->earlier.expert_hits;
+    stats.expert_misses += e->earlier.expert_misses;
+    stats.misses_on_cpu += e->earlier.misses_on_cpu;
+    stats.expert_swaps += e->earlier.expert_swaps;
+    stats.expert_file_reads += e->earlier.expert_file_reads;
+    stats.peak_vram = MR_MAX(stats.peak_vram, e->earlier.peak_vram);
+    return stats;
+}
+
 static void sample(mr_engine_thread *e) {
-    const moraine_stats *stats = moraine_engine_stats(e->engine);
-    counts now = {mr_seconds(), e->prefilled, e->generated, stats->expert_hits, stats->expert_misses};
+    const moraine_stats stats = stats_since_start(e);
+    counts now = {mr_seconds(), e->prefilled, e->generated, stats.expert_hits, stats.expert_misses};
     for (size_t i = 0; i < e->active_count; i++)
         if (e->active[i])
             add_tokens(e->active[i], &now.prefilled, &now.generated);
@@ -127,7 +149,7 @@ static void sample(mr_engine_thread *e) {
     mr_rates rates = {mr_per((double)(now.prefilled - then->prefilled), seconds),
                       mr_per((double)(now.generated - then->generated), seconds),
                       mr_hit_rate(now.hits - then->hits, now.misses - then->misses)};
-    mr_monitor_sample(e->monitor, e->engine, stats, rates);
+    mr_monitor_sample(e->monitor, e->engine, &stats, rates, e->stale);
     e->samples[0] = e->samples[1];
     e->samples[1] = now;
     e->stale = false;
@@ -142,6 +164,12 @@ static mr_server_command current_command(const mr_engine_thread *e) {
 static bool on_loading(void *user, const char *stage, uint64_t done, uint64_t total) {
     mr_engine_thread *e = user;
     const moraine_options *callers = &e->setup->options;
+    if (e->unloaded) { /* the requests that wait for it are among those that draining finishes */
+        mr_health_heartbeat(e->health);
+        mr_monitor_loading(e->monitor, stage, done, total);
+        const mr_server_command command = current_command(e);
+        return command == MR_SERVER_SERVE || (command == MR_SERVER_DRAIN && e->active_count);
+    }
     if (e->engine) /* a later stage must not make this thread wait for the terminal */
         return true;
     mr_monitor_loading(e->monitor, stage, done, total);
@@ -157,11 +185,26 @@ static void on_notice(void *user, const char *message) {
     mr_log_add(((mr_engine_thread *)user)->log, "%s", message);
 }
 
-static moraine_status load(mr_engine_thread *e, moraine_error *error) {
+static moraine_options engine_options(mr_engine_thread *e) {
     moraine_options options = e->setup->options;
     options.user = e;
     options.progress = on_loading;
     options.notice = on_notice;
+    return options;
+}
+
+static void announce_ready(mr_engine_thread *e, const char *word) {
+    const moraine_plan *plan = moraine_engine_plan(e->engine);
+    mr_health_heartbeat(e->health);
+    mr_monitor_ready(e->monitor, plan);
+    e->idle_since = mr_seconds();
+    mr_log_add(e->log, "%s after %.1f s: %s, a context of %u tokens, %u at once", word,
+               moraine_engine_stats(e->engine)->load_seconds, plan->device ? plan->device : "CPU",
+               plan->max_context, plan->batch);
+}
+
+static moraine_status load(mr_engine_thread *e, moraine_error *error) {
+    const moraine_options options = engine_options(e);
     moraine_engine *engine = NULL;
     mr_work_begin((mr_supervisor){.user = e, .proceed = keep_loading});
     const moraine_status status = moraine_engine_open(e->setup->model, &options, &engine, error);
@@ -179,13 +222,10 @@ static moraine_status load(mr_engine_thread *e, moraine_error *error) {
     pthread_mutex_unlock(&e->lock);
     if (!tasks || !e->active)
         return mr_fail_memory(error, "the queue");
+    e->stale = true;
     sample(e);
     e->setup->reached(e->setup->options.user, MR_MILESTONE_READY);
-    mr_health_heartbeat(e->health);
-    mr_monitor_ready(e->monitor, plan);
-    mr_log_add(e->log, "ready after %.1f s: %s, a context of %u tokens, %u at once",
-               moraine_engine_stats(engine)->load_seconds, plan->device ? plan->device : "CPU",
-               plan->max_context, plan->batch);
+    announce_ready(e, "ready");
     return MORAINE_OK;
 }
 
@@ -343,6 +383,82 @@ static void start_draining(mr_engine_thread *e) {
     mr_log_add(e->log, "shutting down, with %zu running or waiting", count);
 }
 
+/* ---- Unloading and waking ---- */
+
+static void unload(mr_engine_thread *e) {
+    const double start = mr_seconds();
+    moraine_job_free(e->probe);
+    e->probe = NULL;
+    note_success(e); /* whatever has failed is made anew */
+    sample(e);
+    e->earlier = stats_since_start(e);
+    moraine_engine_unload(e->engine, NULL); /* it has no job, and the server makes no sequence */
+    e->unloaded = true;
+    mr_monitor_unloaded(e->monitor, e->engine);
+    mr_log_add(e->log, "unloaded after %.1f s; the next request loads the model again", mr_seconds() - start);
+}
+
+/* If it fails, so do the tasks that wait for it. */
+static moraine_status wake(mr_engine_thread *e, moraine_error *error) {
+    const moraine_options options = engine_options(e);
+    mr_monitor_waking(e->monitor);
+    const moraine_status status = moraine_engine_wake(e->engine, &options, error);
+    if (status == MORAINE_OK) {
+        e->unloaded = false;
+        e->wake_failed_at = 0;
+        mr_health_set_failure(e->health, NULL);
+        e->stale = true;
+        sample(e);
+        announce_ready(e, "loaded again");
+        return MORAINE_OK;
+    }
+    mr_monitor_unloaded(e->monitor, e->engine);
+    if (status == MORAINE_CANCELLED) {
+        mr_error_set(error, status, "the server is shutting down");
+    } else {
+        e->wake_failed_at = mr_seconds();
+        mr_health_set_failure(e->health, error);
+    }
+    for (size_t i = 0; i < e->active_count; i++)
+        retire(e, i,
+               &(moraine_result){.finish = MORAINE_FINISH_ERROR,
+                                 .prompt_tokens = e->active[i]->request.prompt_count,
+                                 .error = *error});
+    e->active_count = 0;
+    return status;
+}
+
+/* An order to unload waits until no task is left. */
+static void load_or_unload(mr_engine_thread *e) {
+    const mr_load_order order = e->stop_at ? (mr_load_order){0} : mr_load_orders_pending(e->orders);
+    const bool unload_ordered = order.number && !order.load;
+    const double limit = e->setup->idle_unload_seconds;
+    if (order.load)
+        e->idle_since = mr_seconds();
+    mr_load_outcome outcome = {0};
+    if (e->unloaded && (e->active_count || order.load))
+        wake(e, &outcome.error);
+    else if (!e->unloaded && !e->active_count && !e->stop_at &&
+             (unload_ordered || (limit > 0 && mr_seconds() - e->idle_since >= limit)))
+        unload(e);
+    outcome.loaded = !e->unloaded;
+    if (order.load || (unload_ordered && e->unloaded))
+        mr_load_orders_answer(e->orders, order.number, &outcome);
+}
+
+static void watch_unloaded(mr_engine_thread *e) {
+    if (e->wake_failed_at && mr_seconds() - e->wake_failed_at >= WAKE_FAILURE_SECONDS) {
+        e->wake_failed_at = 0;
+        mr_health_forget_failure(e->health);
+    }
+    const uint64_t retained = moraine_engine_stats(e->engine)->ram_retained;
+    moraine_engine_step(e->engine); /* releases experts if RAM is short */
+    if (moraine_engine_stats(e->engine)->ram_retained != retained)
+        mr_monitor_unloaded(e->monitor, e->engine);
+}
+
+/* ---- The loop ---- */
+
 static void serve(mr_engine_thread *e) {
     for (;;) {
         mr_health_heartbeat(e->health);
@@ -351,11 +467,22 @@ static void serve(mr_engine_thread *e) {
         if (command != MR_SERVER_SERVE && !e->stop_at)
             start_draining(e);
         copy_tasks(e, !e->stop_at && !e->stale && !e->probe);
+        const bool stopping = e->stop_at && (command == MR_SERVER_STOP || mr_seconds() >= e->stop_at);
+        if (!stopping)
+            load_or_unload(e);
+        if (e->unloaded) {
+            admit(e, stopping); /* it has tasks only if it is stopping */
+            if (e->stop_at)
+                return;
+            watch_unloaded(e);
+            continue;
+        }
         if (e->active_count) {
-            admit(e, e->stop_at && (command == MR_SERVER_STOP || mr_seconds() >= e->stop_at));
+            admit(e, stopping);
             moraine_engine_step(e->engine);
             collect(e);
             e->stale = true;
+            e->idle_since = mr_seconds();
         } else if (e->stop_at) {
             return;
         } else {
@@ -374,6 +501,9 @@ moraine_status mr_engine_thread_run(mr_engine_thread *thread, moraine_error *err
     if (status == MORAINE_OK)
         serve(thread);
     mr_work_end();
+    mr_load_outcome ended = {0};
+    mr_error_set(&ended.error, MORAINE_CANCELLED, "the server is shutting down");
+    mr_load_orders_answer(thread->orders, UINT64_MAX, &ended);
     moraine_job_free(thread->probe);
     moraine_engine_close(thread->engine);
     if (thread->fatal.status != MORAINE_OK)

@@ -1,10 +1,11 @@
-/* The thread that owns the engine: it loads the model, turns tasks into jobs, and calls moraine_engine_step.
- * Which jobs share a batch is up to the engine's scheduler. */
+/* The thread that owns the engine: it loads and unloads the model, turns tasks into jobs, and calls
+ * moraine_engine_step. Which jobs share a batch is up to the engine's scheduler. */
 #ifndef MR_SERVER_ENGINE_THREAD_H
 #define MR_SERVER_ENGINE_THREAD_H
 
 #include "server/api/http_error.h"
 #include "server/health.h"
+#include "server/load_orders.h"
 #include "server/monitor.h"
 #include "server/server.h"
 #include "server/task.h"
@@ -27,7 +28,8 @@ typedef struct mr_server_load {
 } mr_server_load;
 
 moraine_status mr_engine_thread_new(const mr_server_setup *setup, mr_monitor *monitor, mr_health *health,
-                                    mr_log *log, mr_engine_thread **thread, moraine_error *error);
+                                    mr_load_orders *orders, mr_log *log, mr_engine_thread **thread,
+                                    moraine_error *error);
 void mr_engine_thread_free(mr_engine_thread *thread);
 /* The thread's whole life. When it returns, every task has finished and the engine is closed. */
 moraine_status mr_engine_thread_run(mr_engine_thread *thread, moraine_error *error);

@@ -29,6 +29,12 @@ void mr_health_set_failure(mr_health *health, const moraine_error *failure) {
         mr_log_add(health->log, "the engine works again");
 }
 
+void mr_health_forget_failure(mr_health *health) {
+    pthread_mutex_lock(&health->lock);
+    health->failure = (moraine_error){0};
+    pthread_mutex_unlock(&health->lock);
+}
+
 const char *mr_health_check(mr_health *health, moraine_error *cause) {
     const double heartbeat_at = atomic_load(&health->heartbeat_at),
                  silence = heartbeat_at ? mr_seconds() - heartbeat_at : 0;

@@ -22,6 +22,8 @@ void mr_health_free(mr_health *health);
 void mr_health_heartbeat(mr_health *health);
 /* NULL says that the engine works again. */
 void mr_health_set_failure(mr_health *health, const moraine_error *failure);
+/* The failure is too old to say anything. */
+void mr_health_forget_failure(mr_health *health);
 /* NULL if all is well. Otherwise "failed" or "stalled", and `cause` says more. */
 const char *mr_health_check(mr_health *health, moraine_error *cause);
 

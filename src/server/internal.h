@@ -18,6 +18,7 @@ struct mr_server {
     mr_health health;
     mr_log log;
     mr_monitor monitor;
+    mr_load_orders orders;
     mr_engine_thread *engine_thread;
     mr_vocab_trie *vocab;
     mr_token_memo *memo;
@@ -77,7 +78,7 @@ mr_handler mr_handle_metrics, mr_handle_llama_metrics;
 
 /* ---- control.c ---- */
 
-mr_handler mr_handle_shutdown;
+mr_handler mr_handle_load, mr_handle_unload, mr_handle_shutdown;
 
 /* The member `loading`, after a comma. */
 void mr_put_loading(const mr_server_status *snapshot, mr_buffer *out);

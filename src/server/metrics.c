@@ -49,10 +49,10 @@ static void begin(mr_http_request *request, mr_server_status *snapshot, mr_serve
     free(load->tasks);
     const moraine_stats *stats = &snapshot->stats;
     moraine_error cause;
-    const bool ready =
-        snapshot->state == MR_STATE_READY && !mr_health_check(&request->server->health, &cause);
+    const bool ready = mr_takes_requests(snapshot) && !mr_health_check(&request->server->health, &cause);
     const metric metrics[] = {
         {"moraine_ready", "1 if requests are served.", ready},
+        {"moraine_loaded", "1 if the model is loaded.", snapshot->loaded && !snapshot->unloaded},
         {"moraine_refusals_total", "Requests refused before any work.", (double)snapshot->refusals},
         {"moraine_expert_hits_total", "Routed experts in decode that were in VRAM.",
          (double)stats->expert_hits},

@@ -8,7 +8,12 @@
 
 #include <pthread.h>
 
-typedef enum mr_server_state { MR_STATE_LOADING, MR_STATE_READY, MR_STATE_DRAINING } mr_server_state;
+typedef enum mr_server_state {
+    MR_STATE_LOADING,
+    MR_STATE_READY,
+    MR_STATE_DRAINING,
+    MR_STATE_UNLOADED
+} mr_server_state;
 
 typedef enum mr_request_finish {
     MR_FINISH_STOP,
@@ -49,8 +54,9 @@ typedef struct mr_server_status {
     char stage[64]; /* of loading */
     uint64_t stage_done, stage_total;
 
-    bool loaded;       /* the next three are set */
-    moraine_plan plan; /* its strings last as long as the monitor */
+    bool unloaded, waking; /* the second only with the first */
+    bool loaded;           /* it has been: the next three are set */
+    moraine_plan plan;     /* its strings last as long as the monitor */
     moraine_stats stats;
     mr_rates rates;
 
@@ -67,6 +73,7 @@ typedef struct mr_monitor {
     char device[128], driver[64], cpu_kernels[32];
     size_t experts;
     uint8_t *tiers, *next_tiers;
+    double tiers_read_at;
 } mr_monitor;
 
 /* Even after a failure, the monitor is to be freed. */
@@ -79,13 +86,21 @@ void mr_monitor_tiers(mr_monitor *monitor, mr_buffer *tiers);
 void mr_monitor_record(mr_monitor *monitor, const mr_request_record *record);
 void mr_monitor_refusal(mr_monitor *monitor);
 
+/* An unloaded server answers too: a request wakes it. */
+static inline bool mr_takes_requests(const mr_server_status *snapshot) {
+    return snapshot->state == MR_STATE_READY || snapshot->state == MR_STATE_UNLOADED;
+}
+
 /* ---- For the engine's thread ---- */
 
 void mr_monitor_loading(mr_monitor *monitor, const char *stage, uint64_t done, uint64_t total);
 void mr_monitor_ready(mr_monitor *monitor, const moraine_plan *plan);
+void mr_monitor_unloaded(mr_monitor *monitor, moraine_engine *engine);
+void mr_monitor_waking(mr_monitor *monitor);
 void mr_monitor_draining(mr_monitor *monitor);
+/* Unless the engine has `worked`, its experts are surveyed only while someone reads them. */
 void mr_monitor_sample(mr_monitor *monitor, moraine_engine *engine, const moraine_stats *stats,
-                       mr_rates rates);
+                       mr_rates rates, bool worked);
 
 /* ---- Names ---- */
 

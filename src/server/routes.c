@@ -2,11 +2,6 @@
 #include "base/numbers.h"
 #include "server/internal.h"
 
-static void refuse_loading(mr_http_request *request) {
-    mr_http_error_set(&request->error, 501, "not_supported",
-                      "the model stays loaded as long as the server runs: stop the server to unload it");
-}
-
 static void refuse_vram(mr_http_request *request) {
     mr_http_error_set(&request->error, 501, "not_supported",
                       "the share of VRAM is fixed while the server runs: restart it with --vram");
@@ -38,8 +33,8 @@ static const mr_route routes[] = {
     {"GET", "/status/experts", .handler = mr_handle_experts},
     {"GET", "/metrics", .handler = mr_handle_metrics},
     {"GET", "/metrics/prometheus", .handler = mr_handle_llama_metrics},
-    {"POST", "/load", .handler = refuse_loading},
-    {"POST", "/unload", .handler = refuse_loading},
+    {"POST", "/load", mr_handle_load, .controls = true},
+    {"POST", "/unload", mr_handle_unload, .controls = true},
     {"POST", "/shutdown", mr_handle_shutdown, .controls = true},
     {"POST", "/vram", .handler = refuse_vram},
     {"POST", "/slots/*", .handler = refuse_slot},

@@ -17,7 +17,7 @@ static moraine_status assemble(mr_server *server, moraine_error *error) {
     MR_TRY(mr_monitor_init(&server->monitor, setup->model, error));
     if (!mr_entropy(&server->secret, sizeof server->secret))
         return mr_fail(error, MORAINE_ERROR_IO, "the system gives no random numbers: %s", strerror(errno));
-    MR_TRY(mr_engine_thread_new(setup, &server->monitor, &server->health, &server->log,
+    MR_TRY(mr_engine_thread_new(setup, &server->monitor, &server->health, &server->orders, &server->log,
                                 &server->engine_thread, error));
     MR_TRY(mr_token_memo_new(MR_TOKEN_MEMO_BYTES, &server->memo, error));
     int listener = -1;
@@ -44,6 +44,7 @@ moraine_status mr_server_open(const mr_server_setup *setup, mr_server **server, 
     mr_connections_init(&made->connections, mr_max_connections(setup->queue), &made->log);
     mr_slices_init(&made->slices, MR_MAX(mr_thread_pool_default_threads() / CORES_PER_SLOT, 1U));
     mr_health_init(&made->health, &made->log);
+    mr_load_orders_init(&made->orders);
     moraine_status status = assemble(made, error);
     if (status == MORAINE_OK)
         *server = made;
@@ -98,6 +99,7 @@ void mr_server_close(mr_server *server) {
     mr_token_memo_free(server->memo);
     mr_engine_thread_free(server->engine_thread);
     mr_monitor_free(&server->monitor);
+    mr_load_orders_free(&server->orders);
     mr_health_free(&server->health);
     mr_slices_free(&server->slices);
     mr_connections_free(&server->connections);

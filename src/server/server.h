@@ -34,7 +34,8 @@ typedef struct mr_server_setup {
         void *user);           /* POST /shutdown, on any thread: `command` is to drain, or if it does, stop */
     double drain_seconds;      /* after these, draining becomes stopping */
     double keep_alive_seconds; /* the longest silence in a stream */
-    uint32_t queue;            /* max requests that wait for a slot */
+    double idle_unload_seconds; /* 0 for never */
+    uint32_t queue;             /* max requests that wait for a slot */
 
     const char *host;
     uint16_t port;                            /* 0 takes a free one */

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 void mr_put_loading(const mr_server_status *snapshot, mr_buffer *out) {
-    if (snapshot->loaded)
+    if (snapshot->loaded && !snapshot->waking)
         mr_put(out, ",'loading':null");
     else
         MR_PUT(out, ",'loading':{'stage':?,'done':?,'total':?}", snapshot->stage, snapshot->stage_done,
@@ -79,7 +79,7 @@ static void put_recent(const mr_server_status *snapshot, mr_buffer *out) {
 }
 
 void mr_handle_status(mr_http_request *request) {
-    static const char *const states[] = {"loading", "ready", "draining"};
+    static const char *const states[] = {"loading", "ready", "draining", "unloaded"};
     mr_server *server = request->server;
     const moraine_model_info *info = moraine_model_describe(server->setup.model);
     mr_buffer *out = &request->out;

@@ -12,7 +12,8 @@
 #define RAM_RETRY_SECONDS 0.02
 #define WORTH_TRIMMING (32 * MR_MIB)
 
-static bool is_wanted(mr_supervision *s) {
+bool mr_supervision_is_wanted(mr_supervision *supervision) {
+    mr_supervision *s = supervision;
     if (mr_socket_has_closed(s->connection->socket))
         mr_http_error_disconnected(&s->http_error);
     else if (s->connection->evicted)
@@ -30,7 +31,7 @@ bool mr_supervision_reserve(mr_supervision *supervision, size_t bytes) {
         until = until ? until : mr_seconds() + RAM_TIMEOUT_SECONDS;
         mr_slices_leave(s->slices, &s->runner);
         mr_sleep(RAM_RETRY_SECONDS);
-        const bool can_wait = is_wanted(s) && mr_seconds() < until;
+        const bool can_wait = mr_supervision_is_wanted(s) && mr_seconds() < until;
         grant = mr_request_memory_reserve(s->connections, s->connection, s->bytes + bytes, can_wait);
     }
     if (grant == MR_GRANT_GIVEN)
@@ -66,7 +67,7 @@ static bool reserve(void *user, size_t bytes) {
 
 static bool proceed_preparing(void *user) {
     mr_supervision *s = user;
-    while (is_wanted(s))
+    while (mr_supervision_is_wanted(s))
         if (mr_slices_ask(s->slices, &s->runner))
             return true;
     return false;

@@ -19,6 +19,8 @@ typedef struct mr_supervision {
         http_error; /* why the work was cancelled, which overrules the errors that follow from that */
 } mr_supervision;
 
+/* False, with the error set, once the client has gone or the connection has been evicted. */
+bool mr_supervision_is_wanted(mr_supervision *supervision);
 /* Counts more RAM, and may wait for it. Otherwise it sets the error and returns false. */
 bool mr_supervision_reserve(mr_supervision *supervision, size_t bytes);
 /* After all but `bytes` of what was counted has been freed. */

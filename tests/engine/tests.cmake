@@ -5,3 +5,4 @@ mr_add_test(engine/example sh -ec [[
 ]] $<TARGET_FILE:example_answers>)
 
 target_link_options(test_engine_memory PRIVATE LINKER:--wrap=mr_quota_find)
+target_link_options(test_engine_unload PRIVATE LINKER:--wrap=mr_quota_find,--wrap=mr_part_read)

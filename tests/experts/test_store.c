@@ -181,6 +181,42 @@ static void the_most_wanted_in_ram(void **state) {
     mr_store_free(store);
 }
 
+/* Whatever it held, it then holds nearly all that a new store would, within the same RAM. */
+static void a_resumed_store_follows_the_new_plan(void **state) {
+    fixture *f = *state;
+    uint64_t total = 0;
+    for (uint32_t expert = 0; expert < EXPERTS; expert++)
+        total += mr_expert_bytes(moe_of(f, expert));
+    mr_store *store = new_store(f, total / 2);
+    const uint64_t sizes[] = {total / 2, total / 4 * 3, total / 3, 0, total, total, total / 2};
+    for (size_t round = 0; round < MR_COUNT(sizes); round++) {
+        mr_store_suspend(store);
+        if (round == 2 || round == 6)
+            assert_true(mr_store_drop_region(store) > 0);
+        for (size_t i = 0; i < 10; i++) { /* the ranking has changed */
+            const size_t other = EXPERTS - 1 - i * (round + 1);
+            const uint32_t expert = f->wanted[i];
+            f->wanted[i] = f->wanted[other];
+            f->wanted[other] = expert;
+        }
+        const mr_store_config config = {&f->weights,           f->device, f->wanted, sizes[round], 0,
+                                        &(moraine_options){0}, NULL};
+        assert_ok(mr_store_resume(store, &config, &error));
+        uint64_t held = 0, wanted = 0;
+        for (uint32_t i = 0; i < EXPERTS; i++) {
+            const mr_ram_slot *slot = mr_store_host_copy(store, f->wanted[i]);
+            wanted += mr_expert_bytes(moe_of(f, f->wanted[i]));
+            assert_true(slot->ram || wanted > sizes[round] / 100 * 99);
+            if (slot->ram)
+                held += (uint64_t)(assert_expert(f, f->wanted[i], slot->ram) - slot->ram);
+            assert_int_equal(slot->mapped, (uintptr_t)slot->ram);
+        }
+        assert_true(held <= sizes[round]);
+        assert_int_equal(mr_sim_count().pinned_bytes, mr_store_bytes(store));
+    }
+    mr_store_free(store);
+}
+
 static void none_in_ram(void **state) {
     fixture *f = *state;
     mr_store *store = new_store(f, 0);
@@ -320,6 +356,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(all_in_ram, set_up, tear_down),
         cmocka_unit_test_setup_teardown(the_most_wanted_in_ram, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_resumed_store_follows_the_new_plan, set_up, tear_down),
         cmocka_unit_test_setup_teardown(none_in_ram, set_up, tear_down),
         cmocka_unit_test_setup_teardown(unpinned_memory_stays_usable, set_up, tear_down),
         cmocka_unit_test_setup_teardown(pinning_stops_at_the_limit, set_up, tear_down),

@@ -2,6 +2,7 @@
 #include "engine/real_shapes.h"
 #include "experts/experts.h"
 #include "plan/plan.h"
+#include "plan/replan.h"
 #include "prefix_cache/slots.h"
 #include "support/random.h"
 #include "support/testing.h"
@@ -192,7 +193,7 @@ static void experts_that_all_stay_in_vram_need_no_ram(void **state) {
     const mr_model *model = real_model(false);
     moraine_plan plan = checked_plan(model, desktop(80, 16), (moraine_options){0});
     assert_int_equal(plan.vram_pool, expert_bytes(model) + plan.sequence_room + plan.prompt_loan);
-    assert_true(plan.sequence_room >= plan.batch * full_sequence(&plan));
+    assert_true(plan.sequence_room >= full_sequence(&plan) + plan.batch * mr_plan_sequence(&plan, 32768));
     assert_int_equal(
         plan.prompt_loan,
         mr_experts_measure(&model->weights,
@@ -207,6 +208,37 @@ static void experts_that_all_stay_in_vram_need_no_ram(void **state) {
     assert_int_equal(checked_plan(model, desktop(80, 64), (moraine_options){.vram = exact}).ram_experts, 0);
     assert_int_equal(
         checked_plan(model, desktop(80, 64), (moraine_options){.vram = exact - 1}).experts_in_ram, EXPERTS);
+}
+
+static void a_large_gpu_is_filled_only_on_request(void **state) {
+    (void)state;
+    const mr_model *model = real_model(false);
+    const moraine_plan usual = checked_plan(model, desktop(80, 64), (moraine_options){0});
+    assert_true(usual.max_context == CONTEXT && usual.experts_in_vram == EXPERTS);
+    assert_true(usual.vram_bytes < 52 * MR_GIB);
+    const moraine_options asked[] = {{.vram = 79 * MR_GIB}, {.batch = 4}};
+    for (size_t i = 0; i < MR_COUNT(asked); i++) {
+        const moraine_plan plan = checked_plan(model, desktop(80, 64), asked[i]);
+        assert_true(plan.sequence_room >= plan.batch * full_sequence(&plan));
+    }
+}
+
+static void beside_a_game_the_kv_cache_moves_to_ram_and_the_context_stays(void **state) {
+    (void)state;
+    const mr_model *model = real_model(false);
+    const mr_hardware host = {
+        .level = MR_CPU_AVX2, .threads = 8, .ram_total = 64 * MR_GIB, .ram_available = 56 * MR_GIB};
+    const moraine_options options = {.max_context = CONTEXT};
+    mr_gpu_list gpus = {.count = 1, .gpus = {desktop(24, 64).gpu}};
+    static mr_stage_plans stages;
+    moraine_plan plan;
+    assert_ok(mr_replan(model, host, &gpus, &options, &stages, &plan, &error));
+    assert_int_equal(plan.kv_resident, 0);
+    gpus.gpus[0].vram_free = 9 * MR_GIB;
+    assert_ok(mr_replan(model, host, &gpus, &options, &stages, &plan, &error));
+    assert_true(plan.kv_resident > 0 && plan.max_context == CONTEXT && plan.prefill >= 512);
+    gpus.gpus[0].vram_free = 3 * MR_GIB;
+    assert_int_equal(mr_replan(model, host, &gpus, &options, &stages, &plan, NULL), MORAINE_ERROR_MEMORY);
 }
 
 static void a_limited_cache_takes_only_its_share(void **state) {
@@ -437,6 +469,8 @@ int main(void) {
         cmocka_unit_test(a_display_gets_the_larger_reserve),
         cmocka_unit_test(naming_the_gpus_size_leaves_the_desktop_some),
         cmocka_unit_test(experts_that_all_stay_in_vram_need_no_ram),
+        cmocka_unit_test(a_large_gpu_is_filled_only_on_request),
+        cmocka_unit_test(beside_a_game_the_kv_cache_moves_to_ram_and_the_context_stays),
         cmocka_unit_test(a_limited_cache_takes_only_its_share),
         cmocka_unit_test(what_is_asked_for_is_kept),
         cmocka_unit_test(the_cpu_reads_experts_in_place),

@@ -333,8 +333,6 @@ class Habits(ServerTest):
 
     def test_stratas_controls_are_refused_clearly(self):
         for path, remedy in (
-            ("/load", "stop"),
-            ("/unload", "stop"),
             ("/v1/vram", "--vram"),
             ("/slots/0?action=save", "--cache-dir"),
         ):

@@ -5,10 +5,11 @@ import json
 import os
 import subprocess
 import threading
+import time
 import unittest
 from pathlib import Path
 
-from running import CHAT, TIMEOUT, ServerTest, endless, eventually
+from running import APIS, CHAT, HELLO, TIMEOUT, ServerTest, ask, endless, eventually, text_of, user
 
 
 def command(server, *arguments, **variables):
@@ -76,12 +77,72 @@ class Commands(ServerTest):
         self.assertEqual(seen, [("GET", None)])
 
     def test_no_other_page_controls_the_server(self):
-        for path in ("/shutdown",):
+        for path in ("/shutdown", "/unload", "/load"):
             for origin in ("https://example.org", "https://chat.example.org", "null"):
                 self.refused(403, "pages of", path, b"", {"Origin": origin, "Content-Type": "text/plain"})
             self.refused(403, "does not know itself", path, b"", {"Host": "example.org"})
             self.refused(405, "takes POST", path)
         self.assertEqual(self.server.ok("/status")["state"], "ready")
+
+
+class Unloading(ServerTest):
+    def unload(self, server=None):
+        self.assertEqual((server or self.server).ok("/unload", b""), {"state": "unloaded"})
+
+    def test_every_api_wakes_it(self):
+        for api in APIS:
+            self.unload()
+            self.assertIn(HELLO, text_of(api, self.server.ok(api, ask(api, max_tokens=64))))
+            self.assertEqual(self.server.ok("/status")["state"], "ready")
+
+    def test_it_describes_itself_without_waking(self):
+        before = self.server.ok("/load", b""), self.server.ok("/health")
+        self.unload()
+        self.unload()
+        self.assertEqual(before, ({"state": "ready"}, self.server.ok("/health") | {"loaded": True}))
+        self.assertIs(self.server.ok("/health")["loaded"], False)
+        for path in ("/v1/models", "/props", "/slots", "/status/experts"):
+            self.server.ok(path)
+        self.server.ok("/tokenize", {"content": "hello"})
+        self.assertRegex(self.server.ok("/metrics"), r"(?s)\nmoraine_ready 1\n.*\nmoraine_loaded 0\n")
+        status = self.server.ok("/status")
+        self.assertEqual((status["state"], status["memory"]["ram"]["work"]), ("unloaded", 0))
+        self.assertEqual(self.server.ok("/load", b""), {"state": "ready"})
+        self.assertGreater(self.server.ok("/status")["memory"]["ram"]["work"], 0)
+
+    def test_a_conversation_outlasts_it(self):
+        def second_turn(server, between):
+            request = ask(CHAT, messages=[user("The code for apple is 4711. " + "The sun is bright. " * 80)])
+            request["messages"] += [server.ok(CHAT, request)["choices"][0]["message"], user("What is 17 + 25?")]
+            between(server)
+            reply = server.ok(CHAT, request)
+            return text_of(CHAT, reply), reply["timings"]["cache_n"]
+
+        expected = second_turn(self.start().wait_until_ready(), lambda _: None)
+        self.assertGreater(expected[1], 400)
+        for arguments in ((), ("--cache-dir", Path(self.server.folder.name) / "cache")):
+            self.assertEqual(second_turn(self.start(*arguments).wait_until_ready(), self.unload), expected)
+
+    def test_it_waits_for_a_running_request_and_a_load_cancels_it(self):
+        for cancelled in (True, False):
+            running = self.hold(self.server.send(CHAT, endless(CHAT, stream=True)))
+            self.server.wait_for(running=1)
+            unloading = self.hold(self.server.send("/unload", b""))
+            time.sleep(0.3)
+            self.assertEqual(self.server.ok("/status")["state"], "ready")
+            if cancelled:
+                self.server.ok("/load", b"")
+                self.assertEqual(unloading.getresponse().status, 409)
+            running.close()
+            self.server.wait_for(running=0, state="ready" if cancelled else "unloaded")
+        self.assertEqual(unloading.getresponse().status, 200)
+
+    def test_an_idle_server_unloads_by_itself_and_stops_so(self):
+        server = self.start("--idle-unload", "1s").wait_until_ready()
+        server.wait_for(state="unloaded")
+        self.assertIn(HELLO, text_of(CHAT, server.ok(CHAT, ask(CHAT))))
+        server.wait_for(state="unloaded")
+        self.assertRegex(server.log(), "(?s)unloaded after.*loaded again after.*unloaded after")
 
 
 if __name__ == "__main__":

@@ -65,6 +65,7 @@ static mr_server_setup make_setup(const moraine_model *model, const mr_settings 
         .reached = on_milestone,
         .drain_seconds = DRAIN_SECONDS,
         .keep_alive_seconds = KEEP_ALIVE_SECONDS,
+        .idle_unload_seconds = (double)settings->idle_unload.value,
         .queue = settings->queue.given ? (uint32_t)settings->queue.value : DEFAULT_QUEUE,
         .host = settings->host ? settings->host : MR_DEFAULT_HOST,
         .port = settings->port.given ? (uint16_t)settings->port.value : MR_DEFAULT_PORT,

@@ -79,6 +79,8 @@ const mr_option mr_options[] = {
     {"--model-name", "NAME", INTO(model_name, TEXT), SERVE | BENCH, "what the API calls the model"},
     {"--queue", "N", INTO(queue, INTEGER), SERVE, "maximum queued requests (32)", RANGE(0, 4096)},
     {"--print", NULL, INTO(print, FLAG), MR_COMMAND_LAUNCH, "show the agent's settings, and start nothing"},
+    {"--idle-unload", "DURATION", INTO(idle_unload, DURATION), SERVE,
+     "free the GPU after this long without a request, as in 10m (off)"},
     {"--calibrate", NULL, INTO(calibrate, FLAG), DOCTOR,
      "also run MODEL until its self-tuning settles, and save that"},
     {"--json", NULL, INTO(json, FLAG), RUN | PERPLEXITY | PLAN | TOKENIZE | BENCH | LIST | DOCTOR | STATUS,

@@ -21,6 +21,7 @@ typedef enum mr_value_kind {
     MR_VALUE_INTEGER,      /* mr_optional_int */
     MR_VALUE_SEED,         /* mr_optional_int, of all 64 bits */
     MR_VALUE_SIZE,         /* mr_optional_int, in bytes */
+    MR_VALUE_DURATION,     /* mr_optional_int, in seconds; 0 for off */
     MR_VALUE_SWITCH,       /* mr_optional_int, 1 for on */
     MR_VALUE_KV,           /* mr_optional_int, a moraine_kv */
     MR_VALUE_VISION,       /* mr_optional_int, an mr_vision_device */

@@ -56,6 +56,17 @@ bool mr_parse_size(const char *text, mr_optional_int *size) {
     return true;
 }
 
+/* As in 90s, 10m or 2h. A bare number is seconds. */
+static bool parse_duration(const char *text, mr_optional_int *seconds) {
+    *seconds = (mr_optional_int){.given = true};
+    if (!strcmp(text, "off"))
+        return true;
+    if (!mr_parse_digits(&text, INT32_MAX, &seconds->value))
+        return false;
+    seconds->value *= *text == 'h' ? 3600 : *text == 'm' ? 60 : 1;
+    return !*text || (strchr("smh", *text) && !text[1]);
+}
+
 static bool parse_range(const char *text, mr_range *range) {
     uint64_t first, last;
     if (!mr_parse_digits(&text, INT32_MAX, &first) || *text++ != ' ' ||
@@ -127,6 +138,9 @@ moraine_status mr_option_set(const mr_option *o, const char *name, const char *v
         break;
     case MR_VALUE_SIZE:
         expected = mr_parse_size(value, field) ? NULL : "a size in M or G, such as 12G";
+        break;
+    case MR_VALUE_DURATION:
+        expected = parse_duration(value, field) ? NULL : "a duration in s, m or h, such as 10m, or off";
         break;
     case MR_VALUE_SWITCH:
         *(mr_optional_int *)field = (mr_optional_int){true, !strcmp(value, "on")};

@@ -94,7 +94,7 @@ typedef struct mr_settings {
     uint32_t cvec_single_layer;
     /* Server */
     const char *host, *api_key, *allowed_hosts, *cors_origins, *model_name;
-    mr_optional_int port, queue;
+    mr_optional_int port, queue, idle_unload;
     bool no_api_key;
     bool api_key_is_list; /* of keys with commas between them, as llama.cpp takes it */
     bool api_key_is_flag; /* rather than from the config file */

@@ -19,7 +19,9 @@ static void wait_seconds(mr_response *response, int seconds, mr_buffer *out) {
 }
 
 static void say(mr_response *response, mr_chat_event_kind kind, const char *text, mr_buffer *out) {
-    mr_response_add(response, &(mr_task_output){MR_OUTPUT_EVENT, .event = {kind, mr_text_of(text)}}, out);
+    mr_response_add(
+        response,
+        &(mr_task_output){.kind = MR_OUTPUT_EVENT, .event = {.kind = kind, .text = mr_text_of(text)}}, out);
 }
 
 static void a_long_prefill_opens_the_first_block(void **state) {

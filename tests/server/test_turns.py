@@ -175,6 +175,10 @@ class Requests(ServerTest):
         for path in ("/v1/v1/chat/completions", "/api/v1/chat/completions"):
             self.refused(404, "base URL", path, {})
 
+    def test_every_form_of_tool_is_shown_with_its_name(self):
+        tools = [CODEX_SEARCH | {"function": {}}, {"type": "custom", "custom": {"name": "f", "input_schema": {}}}]
+        self.assertRegex(self.prompt(input="Hi", tools=tools), r'(?s)"name": "tool_search".*"function": {"name": "f"')
+
     def test_a_hosted_search_is_not_left_to_the_model(self):
         hosted = {"type": "web_search_20250305", "name": "web_search"}
         self.refused(400, "runs none", MESSAGES, ask(MESSAGES, tools=[hosted]))

@@ -125,12 +125,20 @@ bool mr_read_effort(mr_query *query, const mr_field *field);
 
 /* Reads `tools`, `tool_choice` and `parallel_tool_calls`, in the forms of all APIs. */
 void mr_read_tools(mr_query *query, mr_field_site site);
+/* Adds a past call, whose fields are in `call`, to an assistant's message. Read the tools first. */
+void mr_read_call(mr_query *query, const mr_field *call, mr_text id, mr_pending_message *pending);
+
+/* ---- Where they are shown (tool_search.c) ---- */
+
+/* Call it once the request's own `tools` have been read. */
+void mr_settle_deferrals(mr_query *query, mr_field_site site);
+/* Gives the chat its tools, the deferred ones last. If all are deferred, they are only part of the history.
+ */
+void mr_offer_tools(mr_query *query);
 /* Appends the definition of a deferred tool, the first time that it is referred to. Else returns false. */
 bool mr_introduce_tool(mr_query *query, mr_text name, mr_buffer *text);
 /* Appends the definitions of the deferred tools that an input item declares. Call it in the items' order. */
 void mr_introduce_declared_tools(mr_query *query, size_t item, mr_buffer *text);
-/* Adds a past call, whose fields are in `call`, to an assistant's message. Read the tools first. */
-void mr_read_call(mr_query *query, const mr_field *call, mr_text id, mr_pending_message *pending);
 /* The tool that the model knows by this name; a plain function of that name if there is none. */
 mr_request_tool mr_query_tool(const mr_query *query, mr_text name);
 
@@ -141,6 +149,14 @@ mr_request_tool mr_query_tool(const mr_query *query, mr_text name);
 
 static inline void mr_list_add(mr_buffer *list, const void *item, size_t size) {
     mr_buffer_append(list, (mr_text){item, size});
+}
+
+static inline size_t mr_tool_count(const mr_query *query) {
+    return MR_LENGTH(query->tools, mr_request_tool);
+}
+
+static inline mr_request_tool *mr_tool_at(const mr_query *query, size_t index) {
+    return &MR_LIST(query->tools, mr_request_tool)[index];
 }
 
 #endif

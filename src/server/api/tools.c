@@ -84,14 +84,6 @@ static void put_description(const mr_field *outer, mr_text name_space, mr_text d
     mr_buffer_free(&text);
 }
 
-static size_t tool_count(const mr_query *query) {
-    return MR_LENGTH(query->tools, mr_request_tool);
-}
-
-static mr_request_tool *tool_at(const mr_query *query, size_t index) {
-    return &MR_LIST(query->tools, mr_request_tool)[index];
-}
-
 static void read_list(mr_query *query, const mr_field *list, mr_text name_space, mr_buffer *out);
 
 static void read_tool(mr_query *query, const mr_field *outer, mr_text name_space, mr_buffer *out) {
@@ -129,10 +121,10 @@ static void read_tool(mr_query *query, const mr_field *outer, mr_text name_space
     mr_text description = mr_get_text(fields, "description");
     if (!tool.name.length)
         mr_field_refuse(fields, "has no name");
-    if (tool_count(query) == MAX_TOOLS)
+    if (mr_tool_count(query) == MAX_TOOLS)
         mr_field_refuse(outer, "is beyond the limit of %d tools", MAX_TOOLS);
     mr_list_add(&query->tools, &tool, sizeof tool);
-    if (nested.value && !tool.custom && !name_space.data) {
+    if (nested.value && !search && !mr_text_is(type, "custom") && !name_space.data) {
         mr_get_object(fields, "parameters");
         MR_PUT(out, ",?", outer->value);
         return;
@@ -178,16 +170,6 @@ static void read_choice(mr_query *query) {
     }
 }
 
-/* A deferred tool that the model has no way to find would vanish, so it is shown from the start. In Messages,
- * any of the client's tools may be the one that searches. */
-static void settle_deferrals(mr_query *query, mr_field_site site) {
-    bool searchable = false;
-    for (size_t i = 0; i < tool_count(query); i++)
-        searchable |= !tool_at(query, i)->deferred && (site == MR_IN_MESSAGES || tool_at(query, i)->search);
-    for (size_t i = 0; i < tool_count(query); i++)
-        tool_at(query, i)->deferred &= searchable && !query->hosted_search;
-}
-
 /* Responses may declare more tools among the input. They are shown there, unless they are the first: the
  * system turn must say how to call. */
 static void read_additions(mr_query *query, mr_buffer *out) {
@@ -196,68 +178,15 @@ static void read_additions(mr_query *query, mr_buffer *out) {
         const mr_field item = mr_field_item(&input, i), tools = mr_field_member(&item, "tools");
         const mr_text type = mr_get_text(&item, "type");
         const bool found = mr_text_is(type, "tool_search_output");
-        const size_t first = tool_count(query);
+        const size_t first = mr_tool_count(query);
         if (found ? !mr_text_is(mr_get_text(&item, "execution"), "server")
                   : mr_text_is(type, "additional_tools"))
             read_list(query, &tools, (mr_text){0}, out);
-        for (size_t t = first; t < tool_count(query); t++) {
-            tool_at(query, t)->item = i + 1;
-            tool_at(query, t)->deferred = (first && i) || (found && query->chat.keep_tools);
+        for (size_t t = first; t < mr_tool_count(query); t++) {
+            mr_tool_at(query, t)->item = i + 1;
+            mr_tool_at(query, t)->deferred = (first && i) || (found && query->chat.keep_tools);
         }
     }
-}
-
-static json_object *flat_name_at(const mr_query *query, size_t index) {
-    json_object *definition = json_object_array_get_idx(query->definitions, index);
-    return json_object_object_get(json_object_object_get(definition, "function"), "name");
-}
-
-/* NULL if there is none. */
-static mr_request_tool *find_tool(const mr_query *query, mr_text name) {
-    mr_buffer key = {0};
-    mr_buffer_append(&key, name);
-    mr_buffer_append(&key, (mr_text){"", 1});
-    json_object *index = key.failed ? NULL : json_object_object_get(query->tool_indices, key.data);
-    if (key.failed)
-        mr_http_error_memory(query->body.http_error);
-    mr_buffer_free(&key);
-    return index ? tool_at(query, (size_t)json_object_get_int64(index)) : NULL;
-}
-
-/* A search may find a tool again. */
-static bool offer(mr_query *query, size_t index) {
-    const char *name = json_object_get_string(flat_name_at(query, index));
-    const bool known = json_object_object_get(query->tool_indices, name);
-    if (known && tool_at(query, index)->deferred)
-        return true;
-    json_object *definition = json_object_array_get_idx(query->definitions, index);
-    if (json_object_array_add(query->chat.tools, definition) != 0)
-        return false;
-    json_object_get(definition);
-    query->chat.deferred_tools += tool_at(query, index)->deferred;
-    json_object *number = known ? NULL : json_object_new_int64((int64_t)index);
-    if (known || (number && json_object_object_add(query->tool_indices, name, number) == 0))
-        return true;
-    json_object_put(number);
-    return false;
-}
-
-/* Gives the chat its tools, the deferred ones last. If all are deferred, they are only part of the history.
- */
-static void offer_tools(mr_query *query) {
-    bool any_shown = false;
-    for (size_t i = 0; i < tool_count(query); i++)
-        any_shown |= !tool_at(query, i)->deferred;
-    if (!any_shown || query->body.http_error->status)
-        return;
-    query->chat.tools = json_object_new_array();
-    query->tool_indices = json_object_new_object();
-    bool fits = query->chat.tools && query->tool_indices && !query->tools.failed;
-    for (int deferred = 0; deferred < 2; deferred++)
-        for (size_t i = 0; fits && i < tool_count(query); i++)
-            fits = tool_at(query, i)->deferred != deferred || offer(query, i);
-    if (!fits)
-        mr_http_error_memory(query->body.http_error);
 }
 
 void mr_read_tools(mr_query *query, mr_field_site site) {
@@ -267,7 +196,7 @@ void mr_read_tools(mr_query *query, mr_field_site site) {
     mr_buffer json = {0};
     mr_put(&json, "[");
     read_list(query, &list, (mr_text){0}, &json);
-    settle_deferrals(query, site);
+    mr_settle_deferrals(query, site);
     read_additions(query, &json);
     mr_put(&json, "]");
     if (mr_field_count(&list) && !query->tools.length)
@@ -278,50 +207,7 @@ void mr_read_tools(mr_query *query, mr_field_site site) {
         qsort(query->custom_names.data, MR_LENGTH(query->custom_names, mr_text), sizeof(mr_text),
               mr_text_compare);
     read_choice(query);
-    for (size_t i = 0; !query->body.http_error->status && i < tool_count(query); i++)
-        if (!tool_at(query, i)->item &&
-            mr_text_equal(mr_json_text(flat_name_at(query, i)), query->rules.tool_name))
-            tool_at(query, i)->deferred = false; /* it must be called, found or not */
-    offer_tools(query);
-}
-
-mr_request_tool mr_query_tool(const mr_query *query, mr_text name) {
-    for (size_t i = 0; query->chat.tools && i < tool_count(query); i++)
-        if (mr_text_equal(mr_json_text(flat_name_at(query, i)), name))
-            return *tool_at(query, i);
-    return (mr_request_tool){.name = name};
-}
-
-/* In the form of the system turn's list. */
-static void put_definitions(const mr_query *query, size_t first, size_t end, mr_buffer *text) {
-    mr_join(text, "\n", mr_text_of("You now have access to the following functions:\n<tools>\n"));
-    for (size_t i = first; i < end; i++) {
-        mr_json_write(text, json_object_array_get_idx(query->definitions, i));
-        mr_buffer_add(text, "\n");
-    }
-    mr_buffer_add(text, "</tools>");
-}
-
-bool mr_introduce_tool(mr_query *query, mr_text name, mr_buffer *text) {
-    mr_request_tool *tool = find_tool(query, name);
-    if (!tool || !tool->deferred || tool->introduced)
-        return false;
-    tool->introduced = true;
-    const size_t index = (size_t)(tool - tool_at(query, 0));
-    put_definitions(query, index, index + 1, text);
-    return true;
-}
-
-void mr_introduce_declared_tools(mr_query *query, size_t item, mr_buffer *text) {
-    size_t first = query->next_declared;
-    while (first < tool_count(query) && tool_at(query, first)->item <= item)
-        first++;
-    size_t end = first;
-    while (end < tool_count(query) && tool_at(query, end)->item == item + 1)
-        end++;
-    query->next_declared = end;
-    if (end > first && tool_at(query, first)->deferred && !query->body.http_error->status)
-        put_definitions(query, first, end, text);
+    mr_offer_tools(query);
 }
 
 static bool is_custom(const mr_query *query, mr_text name) {

@@ -111,6 +111,14 @@ async function post(path, body, signal) {
 }
 
 /**
+ * Unloading waits for the running requests.
+ * @param {boolean} loaded
+ */
+export async function setLoaded(loaded) {
+    await new Response(await post(loaded ? "load" : "unload", "{}")).text();
+}
+
+/**
  * The data of server-sent events.
  * @param {ReadableStream<Uint8Array>} body
  */

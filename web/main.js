@@ -1,8 +1,8 @@
 // Ties the views together: which one is shown, and what the server is doing.
-import { fetchExperts, fetchServer } from "./api.js";
+import { fetchExperts, fetchServer, setLoaded } from "./api.js";
 import { chatAddress, isGenerating, openChat, showServerInChat, startChat } from "./chat.js";
 import { showConnect, startConnect } from "./connect.js";
-import { byId, h, patch } from "./dom.js";
+import { byId, h, patch, toast } from "./dom.js";
 import { rate } from "./format.js";
 import { drawMap, showMap, startMap } from "./map.js";
 import { recordRates, showMonitor } from "./monitor.js";
@@ -15,22 +15,40 @@ const IDLE_POLLS = 3; // the chat alone, with nothing going on, asks only every 
 const VIEWS = ["chat", "monitor", "connect"];
 const STATES = {
     ready: "Ready", loading: "Loading", draining: "Stopping", failed: "Failed", stalled: "Stalled",
-    locked: "Locked", offline: "Offline",
+    unloaded: "Unloaded", locked: "Locked", offline: "Offline",
 };
 
 const dialog = byId("settings", HTMLDialogElement);
+const unloadButton = byId("unload", HTMLButtonElement);
 
 /** @type {Server | null} */
 let server = null;
 let view = VIEWS[0];
 let polls = 0;
+let unloading = false;
+
+/** @param {boolean} loaded */
+async function load(loaded) {
+    unloading = !loaded;
+    if (server) showServer(server);
+    await setLoaded(loaded).catch((error) => toast(error.message));
+    unloading = false;
+    await poll();
+}
 
 /** @param {Server} now @returns {import("./dom.js").Child[]} */
 function notice({ state, health, status }) {
     const loading = status?.loading ?? health.loading;
     const say = (/** @type {string} */ what, /** @type {string} */ detail) => h("p", {}, h("b", {}, what), " ", detail);
     const click = () => (dialog.showModal(), byId("key").focus());
-    switch (state) {
+    switch (state === "unloaded" && loading ? "loading" : state) {
+        case "ready":
+            return unloading ? [say("Unloading the model.", "Answers that have begun finish first.")] : [];
+        case "unloaded":
+            return [
+                say("The model is unloaded, and the GPU is free.", "The next message loads it."),
+                h("button", { type: "button", id: "load", click: () => load(true) }, "Load now"),
+            ];
         case "loading":
             return [
                 say("Loading the model", loading?.stage ? `(${loading.stage})` : ""),
@@ -62,6 +80,7 @@ function showServer(now) {
     byId("status").dataset.state = busy ? "busy" : state;
     patch(byId("status"), h("b", { dir: "auto" }, health.model),
         h("span", {}, !busy ? STATES[state] : speed ? `${rate(speed)} tokens/s` : "Prefill"));
+    unloadButton.disabled = state !== "ready" || unloading;
     patch(byId("notice"), notice(now));
     showServerInChat(now);
     showConnect(health);
@@ -73,7 +92,7 @@ async function poll() {
     const turn = ++polls;
     const [now, layers] = await Promise.all([
         fetchServer(server),
-        view === "monitor" && server?.state === "ready" ? fetchExperts() : null,
+        view === "monitor" && server?.status?.memory ? fetchExperts() : null,
     ]);
     if (turn !== polls) return; // a later one has overtaken it
     showServer((server = now));
@@ -82,7 +101,8 @@ async function poll() {
 
 async function keepPolling() {
     for (let tick = 0; ; tick++) {
-        const idle = view === "chat" && server?.state === "ready" && !server.status?.running && !isGenerating();
+        const settled = server?.state === "ready" || (server?.state === "unloaded" && !server.status?.loading);
+        const idle = view === "chat" && settled && !server?.status?.running && !isGenerating();
         if (!server || (!document.hidden && (!idle || tick % IDLE_POLLS === 0))) await poll().catch(reportError);
         await new Promise((resolve) => setTimeout(resolve, POLL_MS));
     }
@@ -109,6 +129,7 @@ startSettings((name) => {
 startChat();
 startMap();
 startConnect();
+unloadButton.addEventListener("click", () => load(false));
 byId("open-settings").addEventListener("click", () => dialog.showModal());
 byId("to-chat").addEventListener("click", () => byId("to-chat").setAttribute("href", chatAddress()));
 addEventListener("hashchange", route);

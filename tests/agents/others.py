@@ -11,7 +11,9 @@ class Hermes(AgentTest):
     def test_a_session(self):
         self.environment |= {"TIRITH_ENABLED": "0"}  # a scanner that it would download
         self.assertIn("green fox", self.launch("chat", "-Q", "-q", "Call read_file with path=a.py"))
-        self.assertIn("You are welcome", self.resume("chat", "-Q", "-c", "-q", "Thanks"))
+        prompt = self.requests[-1]["cache_n"] + self.requests[-1]["prompt_n"]
+        self.assertIn("You are welcome", self.launch("chat", "-Q", "-c", "-q", "Thanks"))
+        self.assertGreater(self.requests[0]["cache_n"], prompt - 8)  # it sends answers back without their thinking
         self.assertFalse((self.home / ".hermes" / "config.yaml").exists())
 
 

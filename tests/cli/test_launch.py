@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import unittest
+import urllib.request
 
 from harness import CPU, ROOT, SHARDS, TIMEOUT, ProgramTest
 
@@ -97,6 +98,11 @@ class Starting(LaunchTest):
         config = self.write("config.json", json.dumps(sections).encode())
         seen = json.loads(self.output("launch", "claude", "--config", config))["environment"]
         self.assertEqual((seen["ANTHROPIC_BASE_URL"], seen["ANTHROPIC_MODEL"]), (self.url, "mine"))
+
+    def test_an_unloaded_server_is_used(self):
+        context = self.launch("hermes", *CPU)["environment"]["MORAINE_CONTEXT"]
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{self.url}/unload", b"{}").close()
+        self.assertEqual(self.launch("hermes")["environment"]["MORAINE_CONTEXT"], context)
 
 
 class Settings(LaunchTest):

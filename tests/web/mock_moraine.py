@@ -31,6 +31,7 @@ class MockMoraine(Mock):
     def __init__(self):
         self.started = time.monotonic()
         self.loading, self.key, self.down = None, None, False
+        self.state = "ready"
         self.model, self.context = "Qwen3.8-Flash-Next", 131072
         self.layers = full_map()
         self.bodies = []
@@ -63,7 +64,7 @@ class MockMoraine(Mock):
             "experts": {"swaps": 1204, "file_reads": 310},
         }
         return (dict.fromkeys(loaded) if self.loading else loaded) | {
-            "state": "loading" if self.loading else "ready",
+            "state": "loading" if self.loading else self.state,
             "version": "0.1.0",
             "uptime_s": time.monotonic() - self.started,
             "loading": self.loading,
@@ -94,6 +95,9 @@ class MockMoraine(Mock):
             request.reply(self.status())
         elif request.path == "/status/experts":
             request.reply({"layers": self.layers})
+        elif request.path in ("/load", "/unload") and request.command == "POST":
+            self.state = "ready" if request.path == "/load" else "unloaded"
+            request.reply({"state": self.state})
         elif request.path == "/v1/chat/completions":
             self.bodies.append(request.json)
             self.script(request)

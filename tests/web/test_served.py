@@ -66,6 +66,31 @@ class Served(PageTest):
             printed = re.sub(r"\[\s+\]", "[]", self.output(*command.split()[1:], "--print"))  # as json-c writes it
             self.assertEqual(f"{script}\n", printed.replace(f"{self.folder}/home/launch/{name}", "/YOUR_FOLDER"))
 
+    def test_a_dropped_file_is_read_after_an_unload(self):
+        url = serve_pico(self, "--api-key", KEY, "--max-context", 2048, "--temperature", 0)
+        page = self.open(url)
+        page.choose("#key", KEY)
+        page.choose("[data-setting=effort]", "none")
+
+        def unload():
+            page.wait("!document.querySelector('#unload').disabled")
+            page.click("#unload")
+            page.wait_for("#notice", "The model is unloaded")
+            self.assertEqual(json.loads(fetch(f"{url}/status", KEY)[2])["state"], "unloaded")
+
+        unload()
+        page.click("#load")
+        unload()
+        page.click("#to-monitor")
+        page.wait_for("#map-shape", "4 layers")
+        self.assertNotRegex(page.each("#monitor")[0], "undefined|null|NaN")
+        page.click("#to-chat")
+        page.bring("drop", ("codes.txt", "text/plain", b"The code for apple is 4821."))
+        page.wait_for("#tray", "codes.txt")
+        self.assertIn("4821", page.ask("What is the code for apple?"))
+        page.wait_for("#status", "Ready")
+        self.assertEqual(page.each("#notice"), [""])
+
     def test_images(self):
         page = self.open(serve_pico(self, "--max-context", 2048, "--temperature", 0))
         page.choose("[data-setting=effort]", "none")

@@ -44,7 +44,7 @@ static moraine_status read_health(json_object *health, int watch, mr_agent_serve
                                   moraine_error *error) {
     const char *state = string_in(health, "status");
     json_object *loading = member(health, "loading");
-    *ready = !strcmp(state, "ok") || !strcmp(state, "unloaded");
+    *ready = !strcmp(state, "ok"); /* also while unloaded */
     if (*ready) {
         snprintf(server->model, sizeof server->model, "%s", string_in(health, "model"));
         server->context = (uint32_t)json_object_get_int(member(health, "max_context"));

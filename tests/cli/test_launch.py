@@ -1,11 +1,13 @@
 """`moraine launch`, with stand-ins for the agents that report what they were given. tests/agents runs real ones."""
 
+import contextlib
 import json
 import socket
 import subprocess
 import sys
 import unittest
 import urllib.request
+from pathlib import Path
 
 from harness import CPU, ROOT, SHARDS, TIMEOUT, ProgramTest
 
@@ -98,6 +100,20 @@ class Starting(LaunchTest):
         config = self.write("config.json", json.dumps(sections).encode())
         seen = json.loads(self.output("launch", "claude", "--config", config))["environment"]
         self.assertEqual((seen["ANTHROPIC_BASE_URL"], seen["ANTHROPIC_MODEL"]), (self.url, "mine"))
+
+    def test_it_frees_the_gpu_when_idle_unless_told_otherwise(self):
+        def default_is_added(*options):
+            self.launch("aider", *CPU, *options)
+            ours = ""
+            for file in Path("/proc").glob("[0-9]*/cmdline"):
+                with contextlib.suppress(OSError):  # the process has ended
+                    line = file.read_text("latin-1")
+                    ours += line if f"--port={self.port}" in line else ""
+            self.assertIn("serve", ours)
+            self.stop()
+            return "--idle-unload=30m" in ours
+
+        self.assertEqual([default_is_added(), default_is_added("--idle-unload", "off")], [True, False])
 
     def test_an_unloaded_server_is_used(self):
         context = self.launch("hermes", *CPU)["environment"]["MORAINE_CONTEXT"]

@@ -171,7 +171,7 @@ static moraine_status detach(const mr_settings *settings, uint32_t raised_contex
     snprintf(port, sizeof port, "--port=%" PRIu64, settings->port.value);
     snprintf(context, sizeof context, "--max-context=%u", raised_context);
     const mr_path self = mr_program_self();
-    const char **arguments = calloc(given->serve_count + 7, sizeof *arguments), **next = arguments;
+    const char **arguments = calloc(given->serve_count + 8, sizeof *arguments), **next = arguments;
     if (!arguments)
         return mr_fail_memory(error, "the server's arguments");
     *next++ = self.text;
@@ -184,6 +184,8 @@ static moraine_status detach(const mr_settings *settings, uint32_t raised_contex
     }
     if (settings->port.given)
         *next++ = port;
+    if (!settings->idle_unload.given) /* nobody sees this server, so it is easily forgotten */
+        *next++ = "--idle-unload=30m";
     if (raised_context)
         *next = context;
     const moraine_status status = mr_program_detach(arguments, log, watch, error);

@@ -440,7 +440,8 @@ moraine_status mr_bind_weights(mr_model *model, moraine_error *error) {
 /* The layer's indexer, since it attends densely, and what it takes from the model instead: the embedding, the
  * head and the final norm. If the file is a whole model, that model's tensors too. */
 static bool is_spare_in_mtp(const binder *b, const char *name) {
-    static const char *const copies[] = {"token_embd.weight", "output.", "output_norm.weight", "output_hc_"};
+    static const char *const copies[] = {"token_embd.weight",  "output.weight",      "output.scale",
+                                         "output.input_scale", "output_norm.weight", "output_hc_"};
     char layer[32];
     snprintf(layer, sizeof layer, "blk.%u.", b->dims->layers);
     if (mr_text_starts(mr_text_of(name), mr_text_of(layer)))

@@ -107,7 +107,7 @@ static void other_files_are_refused_and_change_nothing(void **state) {
         {"other-tokens", "tokenizer.ggml.tokens has 2 tokens, not 301"},
         {"other-gating", "expert_gating_func is 2"},
         {"second-layer", "blk.6.attn_q.weight has no place"},
-        {"stray", "output.scale has no place"},
+        {"stray", "output.bias has no place"},
         {"model", "holds no MTP layer"},
         {"absent", "No such file"},
     };

@@ -56,7 +56,7 @@ def forms(variant: Variant) -> dict[str, tuple[Keys, list[Tensor]]]:
         "other-tokens": (keys | {"tokenizer.ggml.tokens": ("str[]", ["a", "b"])}, layer),
         "other-gating": (keys | {"qwen4exp.expert_gating_func": ("u32", 2)}, layer),
         "second-layer": (keys, [*layer, zeros(f"blk.{variant.layers + 1}.attn_q.weight", 7, 1)]),
-        "stray": (keys, [*layer, zeros("output.scale", 1, 1)]),
+        "stray": (keys, [*layer, zeros("output.bias", 1, 1)]),
         "bias": (keys, [*layer, zeros(f"{block}attn_q.bias", 7, 1)]),
     }
 

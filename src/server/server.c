@@ -36,6 +36,8 @@ moraine_status mr_server_open(const mr_server_setup *setup, mr_server **server, 
                                        .model_name = made->setup.model_name,
                                        .thinking = setup->thinking,
                                        .effort = setup->effort,
+                                       .keep_reasoning = setup->keep_reasoning,
+                                       .forget_reasoning = setup->forget_reasoning,
                                        .think_budget = setup->think_budget,
                                        .sampling = setup->sampling,
                                        .max_new = setup->max_new};

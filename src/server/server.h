@@ -44,10 +44,11 @@ typedef struct mr_server_setup {
     bool open_to_all;                         /* no key is needed, wherever requests come from */
     const char *allowed_hosts, *cors_origins; /* comma-separated; may be NULL */
 
-    const char *model_name; /* NULL for the model's own */
-    bool thinking;          /* this and the rest are defaults for requests */
-    mr_effort effort;       /* when it thinks */
-    uint32_t think_budget;  /* in tokens; 0 for none */
+    const char *model_name;                /* NULL for the model's own */
+    bool thinking;                         /* this and the rest are defaults for requests */
+    mr_effort effort;                      /* when it thinks */
+    uint32_t think_budget;                 /* in tokens; 0 for none */
+    bool keep_reasoning, forget_reasoning; /* as in mr_chat */
     mr_sampling_overrides sampling;
     uint32_t max_new; /* also the cap on what a request asks for; 0 for no limit */
 } mr_server_setup;

@@ -18,7 +18,7 @@ STRATA = f"""--pack pack/full --native {SHARDS[0]} --ple-gguf {SHARDS[1]}
 SERVER = """--port 0 --tools get_info --jinja --n-gpu-layers all --n-cpu-moe 0 --parallel 1 --no-kv-unified --kv-offload
     --load-mode mmap --fit off --flash-attn on --cache-type-k q8_0 --ctx-size 512 --no-op-offload --lazy-mode on
     --repeat-penalty 1.00 --min-p 0.0 --reasoning on --chat-template-kwargs '{"reasoning_effort": "xhigh"}'
-    --reasoning-budget 3 --reasoning-preserve --seed 3407 --no-repack --cache-ram -1 --timeout 3600 -lv 4 --spec-ngram-mod-n-min 48"""
+    --reasoning-budget 3 --reasoning-preserve --sleep-idle-seconds 600 --seed 3407 --no-repack --cache-ram -1 --timeout 3600 -lv 4 --spec-ngram-mod-n-min 48"""
 
 
 class CompatFlags(ProgramTest):
@@ -157,6 +157,21 @@ class CompatFlags(ProgramTest):
                 thoughts.append(json.load(connection.getresponse())["choices"][0]["message"]["reasoning_content"])
         self.assertEqual([thought == thoughts[0] for thought in thoughts], [True, True, False])
         self.refused(2, "the file has no key", "serve", "--api-key-file", self.write("keys", b"# none\n"))
+
+    def test_the_server_can_drop_earlier_reasoning(self):
+        process = self.start("serve", *CPU, "--port", 0, "--chat-template-kwargs", '{"preserve_thinking": false}')
+        url = next(found[1] for line in process.stderr if (found := re.search(rb"listening on http://(\S+)", line)))
+        next(line for line in process.stderr if b"ready" in line)
+        user, answer = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi."}
+        body = {"messages": [user, answer | {"reasoning_content": "A greeting."}, user], "max_tokens": 1}
+        lengths = []
+        with contextlib.closing(http.client.HTTPConnection(url.decode(), timeout=TIMEOUT)) as connection:
+            for more in [{}, {"preserve_thinking": False}, {"preserve_thinking": True}]:
+                connection.request(
+                    "POST", "/v1/chat/completions", json.dumps(body | more), {"Content-Type": "application/json"}
+                )
+                lengths.append(json.load(connection.getresponse())["usage"]["prompt_tokens"])
+        self.assertTrue(lengths[0] == lengths[1] < lengths[2], lengths)
 
     def test_every_flag_and_variable_of_llama_cpp_is_known(self):
         """The file has the flags of llama-server and llama-cli at f5e6915: names, values taken, and variable."""

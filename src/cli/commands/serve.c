@@ -77,6 +77,8 @@ static mr_server_setup make_setup(const moraine_model *model, const mr_settings 
         .model_name = settings->model_name,
         .thinking = !settings->think.given || settings->think.value,
         .effort = settings->effort,
+        .keep_reasoning = settings->preserve_thinking.value,
+        .forget_reasoning = settings->preserve_thinking.given && !settings->preserve_thinking.value,
         .think_budget = (uint32_t)settings->think_budget.value,
         .sampling = {.temperature = value_or_nan(settings->temperature),
                      .top_k = settings->top_k.given ? (double)settings->top_k.value : NAN,

@@ -23,8 +23,7 @@
 #define DRAFTS_TUNED "speculative decoding is on, and tunes its number of drafts within --spec"
 #define ENDS_AT_STOP "generation always ends at a stop token"
 #define IS_DEFAULT "that is the default"
-#define KEEPS_REASONING                                                                                      \
-    "earlier reasoning is kept as the template says, unless a request sets preserve_thinking"
+#define KEEPS_REASONING "a chat always keeps its earlier reasoning; only `serve` can drop it"
 #define NOTHING_DROPPED "no part of a conversation is ever dropped"
 #define OWN_LOG "the log has one form, and goes to standard error"
 #define OWN_TEMPLATE "prompts always follow Qwen's chat templates"
@@ -217,6 +216,8 @@ static const mr_compat_flag rows[] = {
     {"--reasoning-format $THINK", "auto|deepseek", IGNORED(REASONING_SEPARATE)},
     {"--reasoning-format", ANY, REFUSED(REASONING_SEPARATE)},
     {"--skip-chat-parsing", BARE, REFUSED(REASONING_SEPARATE)},
+    {"--reasoning-preserve", BARE, SETS_TO("--preserve-thinking", "on"), .commands = MR_COMMAND_SERVE},
+    {"--no-reasoning-preserve", BARE, SETS_TO("--preserve-thinking", "off"), .commands = MR_COMMAND_SERVE},
     {"--reasoning-preserve", BARE, IGNORED(KEEPS_REASONING)},
     {"--no-reasoning-preserve", BARE, REFUSED(KEEPS_REASONING)},
     {"--chat-template-kwargs", ANY, .action = MR_COMPAT_TEMPLATE_ARGUMENTS},
@@ -256,7 +257,8 @@ static const mr_compat_flag rows[] = {
     {"--serve", BARE, IGNORED("the command says what to do")},
     {"-a --alias", ANY, SETS("--model-name")},
     {"--api-key-file", ANY, MR_COMPAT_SETS_FROM_FILE, .option = "--api-key", SERVER},
-    {"--sleep-idle-seconds", ANY, IGNORED("the model stays loaded")},
+    {"--sleep-idle-seconds", "-1", SETS_TO("--idle-unload", "off")},
+    {"--sleep-idle-seconds", ANY, SETS("--idle-unload")},
     {"--ssl-key-file --ssl-cert-file", ANY, REFUSED("the server has no TLS: put a proxy in front"), SERVER},
     {"--api-prefix --path --cors-methods --cors-headers $STATIC_PATH", ANY,
      REFUSED("the routes and the web page are fixed: put a proxy in front"), SERVER},

@@ -40,6 +40,8 @@ const mr_option mr_options[] = {
     {"--reasoning-effort", "LEVEL", INTO(effort, EFFORT), SAMPLING, "low, medium or xhigh (xhigh)"},
     {"--think-budget", "N", INTO(think_budget, INTEGER), SERVE,
      "default limit on a request's reasoning tokens", RANGE(1, INT32_MAX)},
+    {"--preserve-thinking", "on|off", INTO(preserve_thinking, SWITCH), SERVE,
+     "keep earlier turns' reasoning in the prompt (as the template does)"},
     {"--max-new", "N", INTO(max_new, INTEGER), SAMPLING | DOCTOR,
      "maximum tokens to generate, reasoning included", RANGE(1, INT32_MAX)},
     {"--chat", "FILE", INTO(chat_file, FILE), TOKENIZE,

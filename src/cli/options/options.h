@@ -104,7 +104,7 @@ typedef struct mr_settings {
     /* Text */
     const char *prompt, *prompt_file, *system, *chat_file;
     bool special, pieces;
-    mr_optional_int think, think_budget, max_new;
+    mr_optional_int think, think_budget, preserve_thinking, max_new;
     mr_effort effort;
     /* Images */
     const char *mmproj;

@@ -13,8 +13,9 @@ typedef struct mr_api_defaults {
     const moraine_model *model;
     const char *model_name;
     bool thinking;
-    mr_effort effort;      /* when it thinks */
-    uint32_t think_budget; /* in tokens; 0 for none */
+    mr_effort effort;                      /* when it thinks */
+    uint32_t think_budget;                 /* in tokens; 0 for none */
+    bool keep_reasoning, forget_reasoning; /* as in mr_chat */
     mr_sampling_overrides sampling;
     uint32_t max_new; /* also the cap on what a request asks for; 0 for no limit */
 } mr_api_defaults;

@@ -106,6 +106,9 @@ static void read_history(mr_query *query, const mr_field *reasoning, const mr_fi
     const mr_text context = mr_get_text(reasoning, "context");
     preserve.on |= mr_text_is(context, "all_turns");
     preserve.off |= mr_text_is(context, "current_turn");
+    if (!preserve.on && !preserve.off)
+        preserve =
+            (switches){.on = query->defaults->keep_reasoning, .off = query->defaults->forget_reasoning};
     query->chat.forget_reasoning = preserve.off;
     query->chat.keep_reasoning = preserve.on && !preserve.off;
 }

@@ -18,7 +18,8 @@ STRATA = f"""--pack pack/full --native {SHARDS[0]} --ple-gguf {SHARDS[1]}
 SERVER = """--port 0 --tools get_info --jinja --n-gpu-layers all --n-cpu-moe 0 --parallel 1 --no-kv-unified --kv-offload
     --load-mode mmap --fit off --flash-attn on --cache-type-k q8_0 --ctx-size 512 --no-op-offload --lazy-mode on
     --repeat-penalty 1.00 --min-p 0.0 --reasoning on --chat-template-kwargs '{"reasoning_effort": "xhigh"}'
-    --reasoning-budget 3 --reasoning-preserve --sleep-idle-seconds 600 --seed 3407 --no-repack --cache-ram -1 --timeout 3600 -lv 4 --spec-ngram-mod-n-min 48"""
+    --reasoning-budget 3 --reasoning-preserve --sleep-idle-seconds 600 --seed 3407
+    --no-repack --cache-ram -1 --timeout 3600 -lv 4 --spec-ngram-mod-n-min 48"""
 
 
 class CompatFlags(ProgramTest):

@@ -127,6 +127,9 @@ MR_DEVICE float f16_float(uint32_t bits) {
 MR_DEVICE uint32_t pack_f16(float low, float high) {
     return sim::to_f16(low) | sim::to_f16(high) << 16;
 }
+MR_DEVICE uint32_t pack_bf16(float low, float high) {
+    return sim::to_bf16(low) | sim::to_bf16(high) << 16;
+}
 
 MR_DEVICE uint32_t atomic_add(uint32_t *word, uint32_t value) {
     return __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
@@ -203,8 +206,7 @@ MR_DEVICE void mma_x16(Tile &tile, const FragmentA &a, const FragmentB &b, int l
 }
 MR_DEVICE uint32_t pack_x16(float low, float high) {
     auto saturate = [](float x) { return -maximum(-maximum(x, -65504.0f), -65504.0f); };
-    return sim::target.x16_is_f16 ? pack_f16(saturate(low), saturate(high))
-                                  : sim::to_bf16(low) | sim::to_bf16(high) << 16;
+    return sim::target.x16_is_f16 ? pack_f16(saturate(low), saturate(high)) : pack_bf16(low, high);
 }
 MR_DEVICE Floats2 unpack_x16(uint32_t pair) {
     if (sim::target.x16_is_f16)

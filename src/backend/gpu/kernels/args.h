@@ -495,7 +495,7 @@ typedef struct mr_k_hc_post {
     MR_PTR(const float) y; /* [slices][rows][stride], to be summed */
     uint32_t slices;
     /* If these are set, y is the shared expert's result, and the MoE's sum takes its place. */
-    MR_PTR(const uint16_t) results; /* [slots][stride] */
+    MR_PTR(const uint16_t) results; /* [slots][stride], bf16 */
     MR_PTR(const uint32_t) slots;   /* [picks] */
     MR_PTR(const float) weights;    /* [picks] */
     MR_PTR(const float) shared_logits;
@@ -557,7 +557,7 @@ typedef struct mr_k_expert_gemm {
     MR_PTR(const uint16_t) in; /* [rows][stride] */
     MR_PTR(const uint32_t) slot_rows;
     MR_PTR(uint16_t) hidden;  /* [slots][hidden_stride] */
-    MR_PTR(uint16_t) results; /* [slots][stride] */
+    MR_PTR(uint16_t) results; /* [slots][stride], bf16 on every target: massive activations overflow f16 */
     uint32_t stride, hidden_stride;
     uint32_t tile_slots, raw_stride; /* these size the shared memory */
     MR_PTR(const float) scales;      /* if set, mr_moe's */

@@ -95,13 +95,12 @@ MR_DEVICE void store_floats(float *to, const float (&x)[8]) {
     store(to + 4, Floats4{{x[4], x[5], x[6], x[7]}});
 }
 
-MR_DEVICE void load_x16(const uint16_t *from, float (&x)[8]) {
+MR_DEVICE void load_bf16(const uint16_t *from, float (&x)[8]) {
     Words4 pairs = load<Words4>(from);
     MR_UNROLL
     for (int i = 0; i < 4; i++) {
-        Floats2 pair = unpack_x16(pairs.v[i]);
-        x[2 * i] = pair.v[0];
-        x[2 * i + 1] = pair.v[1];
+        x[2 * i] = bits_float(pairs.v[i] << 16);
+        x[2 * i + 1] = bits_float(pairs.v[i] & 0xffff0000);
     }
 }
 
@@ -120,10 +119,10 @@ MR_DEVICE void swiglu_octet(const float *gate, const float *up, int count, float
         x[i] = silu(i < count ? x[i] : 0) * (i < count ? ups[i] : 0);
 }
 
-// Stores elements i and i + 1 of a tile, for even i, as x16. `at(j)` is where element j goes, or null.
+// Stores elements i and i + 1 of a tile, for even i, which `pair` holds in 16 bits each. `at(j)` is where
+// element j goes, or null.
 template <class At>
-MR_DEVICE void store_tile_pair(int i, float first, float second, At at) {
-    uint32_t pair = pack_x16(first, second);
+MR_DEVICE void store_tile_pair(int i, uint32_t pair, At at) {
     if (TILE_PAIRS) {
         if (uint16_t *to = at(i))
             store(to, pair);

@@ -186,7 +186,7 @@ struct ExpertGemm {
     }
 
     // Stores value(tile, i) for the HALF columns from `first` on, and zeros for those past `columns`.
-    template <class Value>
+    template <bool BF16, class Value>
     MR_MEMBER void store_half(uint16_t *out, int stride, int first, int columns, Value value) const {
         first += warp_id() % 4 * 16;
         out += (size_t)first_slot * stride + first;
@@ -194,10 +194,13 @@ struct ExpertGemm {
         for (int tile = 0; tile < TILES; tile++) {
             if (slot_of(tile) >= slots || first >= stride)
                 break;
+            auto pack = [](float low, float high) {
+                return BF16 ? pack_bf16(low, high) : pack_x16(low, high);
+            };
             auto checked = [&](int i) { return first + tile_col(i) < columns ? value(tile, i) : 0; };
             MR_UNROLL
             for (int i = 0; i < 8; i += 2)
-                store_tile_pair(i, checked(i), checked(i + 1), [&](int j) {
+                store_tile_pair(i, pack(checked(i), checked(i + 1)), [&](int j) {
                     int slot = slot_of(tile) + tile_row(j);
                     return slot < slots ? out + (slot * stride + tile_col(j)) : nullptr;
                 });
@@ -219,9 +222,10 @@ MR_DEVICE void run_gate_up(const mr_k_expert_gemm &a) {
     const ExpertGemm<T, SLOTS> gemm(a, a.parts[line < HALF ? GATE : UP], first + line % HALF, a.in, a.stride,
                                     a.slot_rows);
     const float gate = scale_of<T>(a, GATE), up = scale_of<T>(a, UP);
-    gemm.store_half(a.hidden, a.hidden_stride, first, a.parts[GATE].rows, [&](int tile, int i) {
-        return silu(gate * gemm.tiles[tile][0].v[i]) * (up * gemm.tiles[tile][1].v[i]);
-    });
+    gemm.template store_half<false>(
+        a.hidden, a.hidden_stride, first, a.parts[GATE].rows, [&](int tile, int i) {
+            return silu(gate * gemm.tiles[tile][0].v[i]) * (up * gemm.tiles[tile][1].v[i]);
+        });
 }
 
 template <int T, int SLOTS>
@@ -232,8 +236,8 @@ MR_DEVICE void run_down(const mr_k_expert_gemm &a) {
     const float scale = scale_of<T>(a, DOWN);
     MR_UNROLL
     for (int half = 0; half < 2; half++)
-        gemm.store_half(a.results, a.stride, first + half * HALF, a.parts[DOWN].rows,
-                        [&](int tile, int i) { return scale * gemm.tiles[tile][half].v[i]; });
+        gemm.template store_half<true>(a.results, a.stride, first + half * HALF, a.parts[DOWN].rows,
+                                       [&](int tile, int i) { return scale * gemm.tiles[tile][half].v[i]; });
 }
 
 // A thin tile, of few slots, is bound by latency, so its kernels run at twice the occupancy.

@@ -157,7 +157,7 @@ MR_KERNEL(gemm_hc_up, 128, 2, mr_k_gemm) {
         }
         MR_UNROLL
         for (int i = 0; i < 8; i += 2)
-            store_tile_pair(i, u[i], u[i + 1], [&](int j) {
+            store_tile_pair(i, pack_x16(u[i], u[i + 1]), [&](int j) {
                 return row(j) < (int)a.rows ? a.mixed + (size_t)row(j) * stride + first_column + tile_col(j)
                                             : nullptr;
             });

@@ -115,8 +115,7 @@ MR_DEVICE void mma_f16(Tile &tile, const FragmentA &a, const FragmentB &b) {
 }
 
 MR_DEVICE uint32_t pack_x16(float low, float high) {
-    using Pair = __bf16 __attribute__((ext_vector_type(2)));
-    return __builtin_bit_cast(uint32_t, Pair{static_cast<__bf16>(low), static_cast<__bf16>(high)});
+    return pack_bf16(low, high);
 }
 MR_DEVICE Floats2 unpack_x16(uint32_t pair) {
     return {{bits_float(pair << 16), bits_float(pair & 0xffff0000)}};

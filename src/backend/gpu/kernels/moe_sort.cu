@@ -39,11 +39,11 @@ MR_KERNEL(send_rows, MR_K_BLOCK_THREADS, 4, mr_k_row_transfer) {
     }
 }
 
-// Converts the CPU's f32 results to x16. A block takes a slot.
+// Converts the CPU's f32 results to bf16. A block takes a slot.
 MR_KERNEL(receive_rows, MR_K_BLOCK_THREADS, 4, mr_k_row_transfer) {
     const size_t start = (size_t)block_x() * a.stride;
     for (uint32_t column = 4 * thread_id(); column < a.stride; column += 4 * MR_K_BLOCK_THREADS) {
         Floats4 x = host_load(reinterpret_cast<const Floats4 *>(a.floats + start + column));
-        store(a.x16 + start + column, Words2{{pack_x16(x.v[0], x.v[1]), pack_x16(x.v[2], x.v[3])}});
+        store(a.x16 + start + column, Words2{{pack_bf16(x.v[0], x.v[1]), pack_bf16(x.v[2], x.v[3])}});
     }
 }

@@ -311,13 +311,25 @@ MR_DEVICE void mma_f16(Tile &tile, const FragmentA &a, const FragmentB &b) {
     }
 }
 
+// As pack_f16, to bf16.
+MR_DEVICE uint32_t pack_bf16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    auto round = [](float x) {
+        return x != x ? 0x7fff : (float_bits(x) + 0x7fff + (float_bits(x) >> 16 & 1)) >> 16;
+    };
+    return round(low) | round(high) << 16;
+#endif
+}
+
 // "x16" is the target's 16-bit float for the GEMMs of prefill: bf16 for its range, but saturating f16 on
 // sm_75, whose tensor cores have no bf16.
 #if __CUDA_ARCH__ >= 800
 MR_DEVICE uint32_t pack_x16(float low, float high) {
-    uint32_t pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
+    return pack_bf16(low, high);
 }
 MR_DEVICE Floats2 unpack_x16(uint32_t pair) {
     return {{bits_float(pair << 16), bits_float(pair & 0xffff0000)}};

@@ -142,6 +142,10 @@ MR_DEVICE uint32_t pack_f16(float low, float high) {
     using Pair = _Float16 __attribute__((ext_vector_type(2)));
     return __builtin_bit_cast(uint32_t, Pair{static_cast<_Float16>(low), static_cast<_Float16>(high)});
 }
+MR_DEVICE uint32_t pack_bf16(float low, float high) {
+    using Pair = __bf16 __attribute__((ext_vector_type(2)));
+    return __builtin_bit_cast(uint32_t, Pair{static_cast<__bf16>(low), static_cast<__bf16>(high)});
+}
 
 MR_DEVICE uint32_t atomic_add(uint32_t *word, uint32_t value) {
     return __hip_atomic_fetch_add(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);

@@ -240,7 +240,7 @@ MR_KERNEL(vision_attention, THREADS, VISION_BLOCKS, mr_k_vision_attention) {
     MR_UNROLL
     for (int i = 0; i < 8 * SLICES; i += 2) {
         auto result = [&](int j) { return sums[i / 8].v[j] * softmax.totals[row_slot(j)]; };
-        store_tile_pair(i % 8, result(i % 8), result(i % 8 + 1), [&](int j) {
+        store_tile_pair(i % 8, pack_x16(result(i % 8), result(i % 8 + 1)), [&](int j) {
             const int query = first + 16 * warp_id() + tile_row(j), column = i / 8 * 16 + tile_col(j);
             return query < patches && column < (int)a.head
                        ? out + (size_t)query * padded(a.heads * a.head) + column

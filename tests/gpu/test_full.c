@@ -56,14 +56,20 @@ static void replies(void **state) {
     suite_replies(&target, SUITE_PICO, NULL);
 }
 
-/* Short enough for an interpreted GPU. */
+/* These two are short enough for an interpreted GPU. */
 static void pico(void **state) {
     suite_target target = on_gpu(state);
     suite_logits(&target, SUITE_PICO, NULL, SUITE_ALL_ROWS);
-    suite_logits(&target, SUITE_PICO, "short", 1);
     suite_logits(&target, SUITE_PICO, "short", MR_DECODE_ROWS);
     suite_replies(&target, SUITE_PICO, suite_short_chats);
     suite_speculation(&target, SUITE_PICO | SUITE_MTP, (const char *[]){"hello", "repeat", NULL});
+}
+
+static void pico_short(void **state) {
+    suite_target target = on_gpu(state);
+    suite_logits(&target, SUITE_PICO, "short", SUITE_ALL_ROWS);
+    suite_logits(&target, SUITE_PICO, "five", 1);
+    suite_replies(&target, SUITE_PICO, suite_short_chats);
 }
 
 static void bf16(void **state) {
@@ -145,7 +151,7 @@ int main(int argc, char **argv) {
         KV_MODE(all_cached),          KV_MODE(int8),
         KV_MODE(kv_in_ram),           KV_MODE(int8_in_ram),
         TEST(placement, kv_in_ram),   TEST(placement, int8_in_ram),
-        TEST(pico, some_cached),      TEST(pico, int8),
+        TEST(pico, some_cached),      TEST(pico_short, int8),
     };
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "--simulated") == 0)

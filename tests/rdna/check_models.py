@@ -28,7 +28,7 @@ def setUpModule():
 class Pico(unittest.TestCase):
     def test_logits_answers_and_drafts(self):
         """With half of the experts missing, and with an int8 KV cache."""
-        done = succeed(self.target, BUILD / "tests" / "gpu" / "test_full", "pico/*")
+        done = succeed(self.target, BUILD / "tests" / "gpu" / "test_full", "pico*")
         self.assertIn("PASSED  ] 2 test", done.stderr)
 
     def test_a_picture(self):

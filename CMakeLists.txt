@@ -94,7 +94,7 @@ endif()
 
 file(GLOB builtin_model CONFIGURE_DEPENDS models/pico/*.gguf)
 set_source_files_properties(src/model/builtin.c PROPERTIES OBJECT_DEPENDS "${builtin_model}")
-file(GLOB tensor_tables CONFIGURE_DEPENDS models/tables/*.json tests/golden/releases/*.json)
+file(GLOB tensor_tables CONFIGURE_DEPENDS models/tables/*.json models/tables/releases/*.json)
 set_source_files_properties(src/hub/tables.c PROPERTIES OBJECT_DEPENDS "${tensor_tables}")
 
 mr_sources(cli_sources src/cli src/cli/bench src/cli/bench/remote src/cli/commands src/cli/session src/cli/options

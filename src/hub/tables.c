@@ -17,12 +17,12 @@
             ".json\"\n.byte 0\n.popsection\n");                                                              \
     __attribute__((visibility("hidden"))) extern const char(symbol)[]
 
-EMBED(mr_table_coder, "tests/golden/releases/gsq-rco-coder-iq1_m");
-EMBED(mr_table_q2_0, "tests/golden/releases/gsq-rco-q2_0");
-EMBED(mr_table_iq3_s, "tests/golden/releases/gsq-rco-iq3_s");
-EMBED(mr_table_iq4_xs, "tests/golden/releases/unsloth-ud-iq4_xs");
-EMBED(mr_table_q4_k_xl, "tests/golden/releases/unsloth-ud-q4_k_xl");
-EMBED(mr_table_mtp, "tests/golden/releases/unsloth-mtp-shared-q4_k_m");
+EMBED(mr_table_coder, "models/tables/releases/gsq-rco-coder-iq1_m");
+EMBED(mr_table_q2_0, "models/tables/releases/gsq-rco-q2_0");
+EMBED(mr_table_iq3_s, "models/tables/releases/gsq-rco-iq3_s");
+EMBED(mr_table_iq4_xs, "models/tables/releases/unsloth-ud-iq4_xs");
+EMBED(mr_table_q4_k_xl, "models/tables/releases/unsloth-ud-q4_k_xl");
+EMBED(mr_table_mtp, "models/tables/releases/unsloth-mtp-shared-q4_k_m");
 /* These two follow from the architectures, and not from the published files. */
 EMBED(mr_table_qwen36, "models/tables/qwen3.6-35b-a3b-q8_0");
 EMBED(mr_table_vision, "models/tables/mmproj-bf16");

@@ -17,7 +17,7 @@ from mock_hub import MockHub
 ROOT = Path(__file__).resolve().parents[2]
 GOLDEN = ROOT / "tests" / "golden"
 SHARDS = sorted((ROOT / "models" / "pico").glob("pico-IQ3_S-*.gguf"))
-RELEASES = GOLDEN / "releases"
+RELEASES = ROOT / "models" / "tables" / "releases"
 VOCABULARY = 1280
 TIMEOUT = 120
 

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #define PICO MR_SOURCE_DIR "/models/pico"
-#define RELEASES MR_SOURCE_DIR "/tests/golden/releases"
+#define RELEASES MR_SOURCE_DIR "/models/tables/releases"
 
 static void the_built_in_model_is_pico(void **state) {
     (void)state;

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints a release's keys and tensor table in the form of tests/golden/releases. It reads only the files' headers.
+"""Prints a release's keys and tensor table in the form of models/tables/releases. It reads only the files' headers.
 
 keys      [name, type, value] of the first shard. Of the vocabulary's lists only the length is kept.
 layouts   Each distinct list of [name, dims] that a run of tensors has, without the prefix "blk.N.".

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Turns a release's table, from tests/golden/releases, into GGUF files of the real size that take no room.
+"""Turns a release's table, from models/tables/releases, into GGUF files of the real size that take no room.
 
 Keys and tensor tables are the release's. The vocabulary is made up and every weight is zero. Prints the
 path of the first shard.

@@ -107,6 +107,27 @@ typedef struct moraine_steering {
 moraine_status moraine_model_steer(moraine_model *model, const moraine_steering *steering,
                                    moraine_error *error);
 
+typedef enum moraine_rope_type {
+    MORAINE_ROPE_FROM_FILE,
+    MORAINE_ROPE_NONE,
+    MORAINE_ROPE_YARN
+} moraine_rope_type;
+
+/* A field that is 0 takes its value from the model's keys. */
+typedef struct moraine_rope_scaling {
+    size_t size;
+    moraine_rope_type type;
+    float factor;
+    uint32_t original_context; /* that the model was trained for */
+} moraine_rope_scaling;
+#define MORAINE_ROPE_SCALING_INIT                                                                            \
+    { .size = sizeof(moraine_rope_scaling) }
+
+/* Replaces the model's RoPE scaling, while it has no engine. With YaRN its context_length becomes factor *
+ * original_context, and at most 1,048,576. A failure leaves the model as it was. */
+moraine_status moraine_model_scale_rope(moraine_model *model, const moraine_rope_scaling *scaling,
+                                        moraine_error *error);
+
 /* A growing list. Start from all zeros. */
 typedef struct moraine_tokens {
     moraine_token *ids;

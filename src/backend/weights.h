@@ -14,6 +14,14 @@ typedef enum mr_arch { MR_ARCH_QWEN4EXP, MR_ARCH_QWEN35MOE, MR_ARCH_QWEN35 } mr_
 /* The activation of the Gated DeltaNet's output gate. */
 typedef enum mr_delta_gate { MR_DELTA_GATE_SIGMOID, MR_DELTA_GATE_SILU } mr_delta_gate;
 
+/* The parameters of YaRN, which model/rope.h describes. All are 0 without it. */
+typedef struct mr_yarn {
+    float factor;
+    uint32_t original_context;
+    float ramp_start, ramp_end; /* among RoPE's frequencies */
+    float attention_factor;
+} mr_yarn;
+
 /* The hyperparameters. The comments give the values of Qwen3.8-Flash-Next. Back ends test traits and sizes,
  * never `arch`: a part that an architecture lacks (indexer, n-gram table, routed experts) has sizes of 0. */
 typedef struct mr_dims {
@@ -29,19 +37,23 @@ typedef struct mr_dims {
     uint32_t attention_layers, delta_layers;           /* 12, 36 */
     uint32_t mtp_layers;                               /* 1 with an MTP file; not among the counts above */
     float epsilon, rope_base;                          /* 1e-6, 1e7 */
+    mr_yarn yarn;
     mr_arch arch;
     uint32_t hc_count; /* residual streams: MR_HC_STREAMS with hyper-connections, else 1 */
     mr_delta_gate delta_gate;
-    bool doubled_mtp; /* the MTP layer has twice `experts`: it was made for the model before its pruning */
+    uint32_t mtp_experts; /* at least `experts`: the MTP layer may be the model's from before its pruning */
 } mr_dims;
 
 static inline uint32_t mr_experts_in(const mr_dims *dims, uint32_t layer) {
-    return dims->experts << (dims->doubled_mtp && layer >= dims->layers);
+    return layer < dims->layers ? dims->experts : MR_MAX(dims->experts, dims->mtp_experts);
 }
 
-/* An expert's id is layer * experts + index. So a doubled MTP layer takes the ids of two. */
+/* An expert's id is layer * experts + index. So an MTP layer with more experts takes the ids of several
+ * layers. Those that it leaves over are never picked. */
 static inline uint32_t mr_id_layers(const mr_dims *dims) {
-    return dims->layers + (dims->mtp_layers << dims->doubled_mtp);
+    const uint64_t for_mtp =
+        dims->experts ? mr_divide_up(mr_experts_in(dims, dims->layers), dims->experts) : 1;
+    return dims->layers + dims->mtp_layers * (uint32_t)for_mtp;
 }
 
 /* Without hyper-connections the model is a plain pre-norm transformer with one residual stream. */

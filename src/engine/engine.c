@@ -54,7 +54,7 @@ static moraine_status load_on_cpu(moraine_engine *engine, const moraine_options 
 static moraine_status open_disk_cache(moraine_engine *engine, const moraine_options *options,
                                       moraine_error *error) {
     const mr_disk_cache_config config = {.files = &engine->files,
-                                         .control_vectors = engine->model->files->steering_fingerprint,
+                                         .variant = mr_model_variant(engine->model->files),
                                          .format = engine->backend->saved,
                                          .boundaries = engine->boundaries,
                                          .callbacks = &engine->callbacks,

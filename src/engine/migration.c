@@ -84,6 +84,8 @@ static bool is_candidate(const moraine_engine *engine, const mr_disk_index *inde
         format->page_bytes};
     if (model->ratios_corrected) /* 0.1.0 ran such a file with the wrong attention */
         return false;
+    if (model->weights.dims.yarn.original_context) /* and had no YaRN */
+        return false;
     return entry->file && memcmp(&entry->file->identity, &old, sizeof old) == 0 &&
            (model->mmproj || !entry->has_pictures) && !mr_path_exists(locate_refusal(index, entry).text);
 }

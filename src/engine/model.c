@@ -6,6 +6,7 @@
 #include "model/control_vectors.h"
 #include "model/hparams.h"
 #include "model/strata_files.h"
+#include "model/yarn.h"
 #include "sampling/params.h"
 
 #include <stdlib.h>
@@ -74,6 +75,15 @@ moraine_status moraine_model_steer(moraine_model *model, const moraine_steering 
     moraine_steering own = MORAINE_STEERING_INIT;
     MR_TRY(mr_sized_read(&own, steering, "moraine_steering", error));
     return mr_model_steer(model->files, &own, error);
+}
+
+moraine_status moraine_model_scale_rope(moraine_model *model, const moraine_rope_scaling *scaling,
+                                        moraine_error *error) {
+    moraine_rope_scaling own = MORAINE_ROPE_SCALING_INIT;
+    MR_TRY(mr_sized_read(&own, scaling, "moraine_rope_scaling", error));
+    MR_TRY(mr_model_scale_rope(model->files, &own, error));
+    model->info.context_length = model->files->weights.dims.context;
+    return MORAINE_OK;
 }
 
 moraine_status moraine_model_add_expert_profile(moraine_model *model, const char *path,

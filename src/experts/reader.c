@@ -39,7 +39,9 @@ static const mr_moe *moe_of(const mr_weights *weights, uint32_t expert) {
 const uint8_t *mr_part_in_file(const mr_weights *weights, uint32_t expert, int part) {
     const mr_moe *moe = moe_of(weights, expert);
     const uint32_t layer = MR_MIN(expert / weights->dims.experts, weights->dims.layers);
-    return moe->routed[part].data + (expert - layer * weights->dims.experts) * moe->stride[part];
+    /* An id that the MTP layer leaves over stands for one of its experts again. */
+    const uint32_t index = (expert - layer * weights->dims.experts) % mr_experts_in(&weights->dims, layer);
+    return moe->routed[part].data + index * moe->stride[part];
 }
 
 /* Zeroes the padding after a part, and returns where the part goes. */

@@ -5,6 +5,7 @@
 #include "base/hash.h"
 #include "base/numbers.h"
 #include "base/os_shared.h"
+#include "base/path.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -46,37 +47,25 @@ static void renumber(char *path, uint32_t number) {
         sprintf(path + name.stem, "-%05u-of-%05u.gguf", number + 1, name.count);
 }
 
+bool mr_gguf_is_later_shard(const char *name) {
+    return parse_name(name).number > 0;
+}
+
 typedef struct folder_search {
     const char *folder;
+    bool mtp_names; /* whether the files with such names are searched, or the others */
     char first_shard[LONGEST_NAME];
 } folder_search;
 
-static bool has_extension(const char *name) {
-    const char *extension = strrchr(name, '.');
-    return name[0] != '.' && extension && strcmp(extension, ".gguf") == 0;
-}
-
-bool mr_gguf_is_mtp_name(const char *name) {
-    return has_extension(name) && strncmp(name, "mtp-", 4) == 0;
-}
-
-bool mr_gguf_is_vision_name(const char *name) {
-    return has_extension(name) && strstr(name, "mmproj");
-}
-
-bool mr_gguf_is_model_name(const char *name) {
-    return has_extension(name) && !mr_gguf_is_vision_name(name) && !mr_gguf_is_mtp_name(name) &&
-           strncmp(name, "imatrix", 7) != 0;
-}
-
 static moraine_status consider(void *user, const char *name, moraine_error *error) {
     folder_search *search = user;
-    if (!mr_gguf_is_model_name(name))
-        return MORAINE_OK;
     char first[LONGEST_NAME];
     snprintf(first, sizeof first, "%s", name);
     renumber(first, 0);
-    if (search->first_shard[0] && strcmp(search->first_shard, first) != 0)
+    if (mr_gguf_is_mtp_name(name) != search->mtp_names || strcmp(search->first_shard, first) == 0 ||
+        mr_gguf_role_of(mr_path_of("%s/%s", search->folder, name).text) != MR_ROLE_MODEL)
+        return MORAINE_OK;
+    if (search->first_shard[0])
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "%s holds more than one model, such as %s and %s: give the file that you mean",
                        search->folder, search->first_shard, first);
@@ -90,6 +79,9 @@ static moraine_status resolve(const char *given, char path[static LONGEST_PATH],
     const char *separator = "";
     if (mr_is_folder(given)) {
         MR_TRY(mr_folder_list(given, consider, &search, error));
+        search.mtp_names = true;
+        if (!search.first_shard[0])
+            MR_TRY(mr_folder_list(given, consider, &search, error));
         if (!search.first_shard[0])
             return mr_fail(error, MORAINE_ERROR_IO,
                            "%s holds no model: give a .gguf file, or the folder that it lies in", given);
@@ -123,8 +115,7 @@ static moraine_status parse_shard(mr_gguf *gguf, uint32_t number, moraine_error 
         return mr_fail(error, MORAINE_ERROR_FORMAT,
                        "%s is shard %" PRId64 " of %" PRId64
                        ", but its name makes it %u of %u: give the files "
-                       "their published names (NAME-00001-of-0000N.gguf and so on). Shards that were joined "
-                       "with cat are no GGUF file: keep them apart",
+                       "their published names (NAME-00001-of-0000N.gguf and so on)",
                        shard->file.path, own_number + 1, own_count, number + 1, gguf->shard_count);
     return MORAINE_OK;
 }

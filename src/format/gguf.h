@@ -26,12 +26,23 @@ moraine_status mr_gguf_open_memory(const mr_gguf_image *images, uint32_t count, 
                                    moraine_error *error);
 void mr_gguf_close(mr_gguf *gguf);
 
-/* Whether a file is named as publishers name MTP layers. */
+/* ---- The files that are published together ---- */
+
+/* OTHER is an importance matrix, an adapter, a control vector, or no GGUF file at all. */
+typedef enum mr_gguf_role { MR_ROLE_MODEL, MR_ROLE_MTP, MR_ROLE_VISION, MR_ROLE_OTHER } mr_gguf_role;
+
+mr_gguf_role mr_gguf_role_in_header(const mr_gguf *gguf);
+/* For a file that was found in a folder. Its header decides, or its name if that cannot be read. */
+mr_gguf_role mr_gguf_role_of(const char *path);
+/* Whether a file is named as publishers name MTP layers. A whole model with this name stands for its MTP
+ * layer. */
 bool mr_gguf_is_mtp_name(const char *name);
 /* The same for vision encoders. */
 bool mr_gguf_is_vision_name(const char *name);
-/* Whether it is a GGUF file that is named as none of these, nor as an importance matrix. */
-bool mr_gguf_is_model_name(const char *name);
+/* Whether a file is named as a shard of a set, and not its first. */
+bool mr_gguf_is_later_shard(const char *name);
+
+/* ---- The set as a whole ---- */
 
 /* Of the first shard, which holds the keys: for messages. */
 const char *mr_gguf_path(const mr_gguf *gguf);

@@ -199,6 +199,20 @@ static moraine_status refuse_extent(const mr_tensor *tensor, uint64_t extent, mo
                    extent, tensor->type == MR_Q2_0 ? FOREIGN_Q2_0 : MR_GGUF_USE_ANOTHER);
 }
 
+/* Fails if another GGUF file starts where this one's contents end, with or without padding. */
+static moraine_status check_not_joined(const cursor *in, uint64_t end, uint64_t alignment) {
+    const mr_file *file = in->file;
+    const uint64_t starts[] = {end, mr_round_up(end, alignment)};
+    for (size_t i = 0; i < MR_COUNT(starts); i++)
+        if (starts[i] + 4 <= file->size && memcmp(file->data + starts[i], "GGUF", 4) == 0)
+            return mr_fail(
+                in->error, MORAINE_ERROR_FORMAT,
+                "%s is several GGUF files that were joined with cat, the second from byte %" PRIu64
+                " on: give the first of the separate shards, or join them with llama-gguf-split --merge",
+                file->path, starts[i]);
+    return MORAINE_OK;
+}
+
 /* Tensors must follow one another without gap or overlap. That is the only evidence that a type's id meant
  * to the writer what it means here. */
 static moraine_status place_tensors(const cursor *in, placement *places, size_t count, uint64_t alignment) {
@@ -225,7 +239,8 @@ static moraine_status place_tensors(const cursor *in, placement *places, size_t 
                            file->path, file->size, tensor->name, end);
         tensor->data = file->data + start + places[i].offset;
     }
-    /* Bytes after the last tensor are harmless, unless they show that its id means something else. */
+    MR_TRY(check_not_joined(in, end, alignment));
+    /* Other bytes after the last tensor are harmless, unless they show that its id means something else. */
     const mr_tensor *last = places[count - 1].tensor;
     if (last->type == MR_Q2_0 && file->size > mr_round_up(end, alignment))
         return refuse_extent(last, file->size - end + last->bytes, in->error);
@@ -285,7 +300,7 @@ moraine_status mr_gguf_shard_parse(mr_gguf_shard *shard, mr_tensor_list *tensors
                        shard->file.path, key_count, tensor_count, MR_GGUF_MAX_KEYS, MR_GGUF_MAX_TENSORS);
     MR_TRY(read_keys(&in, shard, (uint32_t)key_count));
     if (tensor_count == 0) /* such a file may end before its data would start */
-        return MORAINE_OK;
+        return check_not_joined(&in, in.at, DEFAULT_ALIGNMENT);
 
     int64_t alignment = DEFAULT_ALIGNMENT;
     MR_TRY(mr_gguf_shard_option(shard, "general.alignment", 1, MAX_ALIGNMENT, &alignment, error));

@@ -260,7 +260,8 @@ static void bind_delta(binder *b, mr_delta *delta) {
     delta->out = matrix(b, "ssm_out.weight", inner, hidden);
     delta->conv = decode(b, "ssm_conv1d.weight", (extent){MR_CONV_TAPS, "ssm.conv_kernel"}, channels);
     delta->a = vector(b, "ssm_a", heads);
-    delta->dt_bias = vector(b, "ssm_dt.bias", heads);
+    delta->dt_bias =
+        vector(b, find(b, "ssm_dt") ? "ssm_dt" : "ssm_dt.bias", heads); /* the first is Ollama's */
     delta->norm = vector(b, "ssm_norm.weight", (extent){MR_DELTA_HEAD, "ssm.state_size"});
 }
 
@@ -393,8 +394,33 @@ static void bind_ngram(binder *b, mr_ngram_weights *ngram) {
 }
 
 /* The blocks after the model's layers are MTP layers, as hparams.c has checked. mr_bind_mtp binds those. */
-static bool is_spare_in_model(const binder *b, const char *name) {
+static bool is_of_mtp_layer(const binder *b, const char *name) {
     return strncmp(name, "blk.", 4) == 0 && strtol(name + 4, NULL, 10) >= (long)b->dims->layers;
+}
+
+/* Ollama leaves the checkpoint's vision encoder and MTP layer in the model's file, in layouts of its own. */
+static bool is_ollamas_encoder(const char *name) {
+    return strncmp(name, "v.", 2) == 0 || strncmp(name, "mm.", 3) == 0;
+}
+
+static bool is_ollamas_mtp(const char *name) {
+    return strncmp(name, "mtp.", 4) == 0;
+}
+
+static bool is_spare_in_model(const binder *b, const char *name) {
+    return is_of_mtp_layer(b, name) || is_ollamas_encoder(name) || is_ollamas_mtp(name);
+}
+
+static moraine_status note_unused(mr_model *model, bool (*is_part)(const char *name), const char *what,
+                                  const char *remedy, moraine_error *error) {
+    size_t count;
+    const mr_tensor *tensors = mr_gguf_tensors(model->gguf, &count);
+    for (size_t i = 0; i < count; i++)
+        if (is_part(tensors[i].name))
+            return mr_model_add_notice(model, error,
+                                       "%s holds %s in Ollama's layout (%s and so on), which is not used: %s",
+                                       mr_gguf_path(model->gguf), what, tensors[i].name, remedy);
+    return MORAINE_OK;
 }
 
 static moraine_status start(binder *b) {
@@ -432,7 +458,11 @@ moraine_status mr_bind_weights(mr_model *model, moraine_error *error) {
         bind_ngram(&b, &weights->ngram);
     for (uint32_t i = 0; i < dims->layers; i++)
         bind_layer(&b, i, &weights->layers[i]);
-    return finish(&b, is_spare_in_model);
+    MR_TRY(finish(&b, is_spare_in_model));
+    MR_TRY(note_unused(model, is_ollamas_encoder, "a vision encoder", "images need an mmproj file (--mmproj)",
+                       error));
+    return note_unused(model, is_ollamas_mtp, "an MTP layer", "its drafts need an mtp-*.gguf file (--mtp)",
+                       error);
 }
 
 /* ---- The MTP layer ---- */
@@ -450,7 +480,7 @@ static bool is_spare_in_mtp(const binder *b, const char *name) {
     for (size_t i = 0; i < MR_COUNT(copies); i++)
         if (mr_text_starts(mr_text_of(name), mr_text_of(copies[i])))
             return true;
-    return mr_hparams_has_layers(b->gguf, b->dims->arch) && !is_spare_in_model(b, name);
+    return mr_hparams_has_layers(b->gguf, b->dims->arch) && !is_of_mtp_layer(b, name);
 }
 
 /* The layer uses the model's embedding and head. Copies of them show which vocabulary it was made for. */
@@ -496,7 +526,7 @@ static void bind_mtp_output_hc(binder *b, const mr_model *model, mr_hc *hc) {
 
 moraine_status mr_bind_mtp(const mr_model *model, const mr_gguf *gguf, mr_mtp *mtp, moraine_error *error) {
     mr_dims own = model->weights.dims;
-    own.experts <<= mtp->doubled;
+    own.experts = mtp->experts;
     const mr_dims *dims = &own;
     binder b = {.gguf = gguf,
                 .dims = dims,

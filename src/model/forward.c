@@ -1,4 +1,6 @@
-/* The forward pass. backend/backend.h defines R, u and w. */
+/* The only forward pass, for prefill and decode on every back end. A layer is attention or Gated DeltaNet
+ * (`delta`), then the MoE, each behind a hyper-connection (`hc_pre`). backend/backend.h defines R, u and w,
+ * and docs/architecture.md has the equations. */
 #include "model/forward.h"
 
 #include "base/work.h"

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 /* The full name of a key of `gguf`, until the end of the statement. */
-#define KEY(name) key_of(gguf, name).text
+#define KEY(name) mr_hparams_key(gguf, name).text
 #define OTHER_MTP ": use an mtp-*.gguf file that was published for this model"
 #define OTHER_RELEASE ": use a release of Qwen3.8-Flash-Next, Qwen3.6 or Qwen3.5"
 
@@ -77,14 +77,9 @@ static mr_text architecture_of(const mr_gguf *gguf) {
     return name;
 }
 
-typedef struct key_name {
-    char text[96];
-} key_name;
-
-/* The architecture is one of ours. */
-static key_name key_of(const mr_gguf *gguf, const char *name) {
+mr_key_name mr_hparams_key(const mr_gguf *gguf, const char *name) {
     mr_text architecture = architecture_of(gguf);
-    key_name key;
+    mr_key_name key;
     snprintf(key.text, sizeof key.text, "%.*s.%s", (int)architecture.length, architecture.data, name);
     return key;
 }
@@ -110,21 +105,36 @@ static moraine_status get_list(const mr_gguf *gguf, const char *key, uint32_t sh
     return check_range(gguf, length, list->count, shortest, longest, error);
 }
 
-/* A scalar, or a list with the same value for every layer. */
-static moraine_status get_size(const mr_gguf *gguf, const char *key, uint32_t min, uint32_t max,
-                               uint32_t *size, moraine_error *error) {
+static moraine_status get_common(const mr_gguf *gguf, const char *key, bool skips_zeros, uint32_t min,
+                                 uint32_t max, uint32_t *size, moraine_error *error) {
     mr_gguf_integers list;
     MR_TRY(get_list(gguf, key, 1, MAX_LAYERS, &list, error));
     int64_t value = mr_gguf_integer_at(&list, 0);
-    for (uint32_t i = 1; i < list.count; i++)
-        if (mr_gguf_integer_at(&list, i) != value)
+    for (uint32_t i = 1; i < list.count; i++) {
+        const int64_t next = mr_gguf_integer_at(&list, i);
+        if (skips_zeros && (value == 0 || next == 0))
+            value |= next;
+        else if (next != value)
             return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                            "%s: %s lists both %" PRId64 " and %" PRId64
                            ", and Moraine supports only one value" OTHER_RELEASE,
-                           mr_gguf_path(gguf), key, value, mr_gguf_integer_at(&list, i));
+                           mr_gguf_path(gguf), key, value, next);
+    }
     MR_TRY(check_range(gguf, key, value, min, max, error));
     *size = (uint32_t)value;
     return MORAINE_OK;
+}
+
+/* A scalar, or a list with the same value for every layer. */
+static moraine_status get_size(const mr_gguf *gguf, const char *key, uint32_t min, uint32_t max,
+                               uint32_t *size, moraine_error *error) {
+    return get_common(gguf, key, false, min, max, size, error);
+}
+
+/* The same, but a list may have 0 for the layers that lack the part, as Ollama's head_count_kv does. */
+static moraine_status get_count(const mr_gguf *gguf, const char *key, uint32_t min, uint32_t max,
+                                uint32_t *count, moraine_error *error) {
+    return get_common(gguf, key, true, min, max, count, error);
 }
 
 static moraine_status get_positive(const mr_gguf *gguf, const char *key, float *value, moraine_error *error) {
@@ -189,6 +199,8 @@ static moraine_status check_constants(const mr_gguf *gguf, const mr_dims *dims, 
         {"expert_gating_func", SOFTMAX_GATING, false},
         {"expert_weights_norm", true, false},
         {"attention.causal", true, false},
+        {"norm_top_k_prob", true, false}, /* these two are Ollama's */
+        {"ssm.v_head_reordered", true, false},
     };
     for (size_t i = 0; i < MR_COUNT(constants); i++) {
         uint32_t value = constants[i].value;
@@ -204,16 +216,16 @@ static moraine_status check_factor(const mr_gguf *gguf, const char *key, float u
                                                             : mr_gguf_expect(gguf, key, usual, error);
 }
 
-/* Without a type, llama.cpp scales linearly by the factor. */
+/* Without a type, llama.cpp scales linearly by the factor. yarn.c reads YaRN's keys. */
 static moraine_status check_rope_scaling(const mr_gguf *gguf, moraine_error *error) {
     mr_text type = mr_text_of("linear");
     if (mr_gguf_has(gguf, KEY("rope.scaling.type")))
         MR_TRY(mr_gguf_get_text(gguf, KEY("rope.scaling.type"), &type, error));
-    if (mr_text_is(type, "none"))
+    if (mr_text_is(type, "none") || mr_text_is(type, "yarn"))
         return MORAINE_OK;
     if (!mr_text_is(type, "linear"))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                       "%s: %s is \"%.*s\": use a release with unscaled RoPE", mr_gguf_path(gguf),
+                       "%s: %s is \"%.*s\": use a release with YaRN or unscaled RoPE", mr_gguf_path(gguf),
                        KEY("rope.scaling.type"), (int)MR_MIN(type.length, 64), type.data);
     MR_TRY(check_factor(gguf, KEY("rope.scaling.factor"), 1, error));
     return check_factor(gguf, KEY("rope.scale_linear"), 1, error);
@@ -258,7 +270,7 @@ moraine_status mr_hparams_check_pictures(const mr_gguf *gguf, moraine_error *err
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
                        "%s: %s is \"%.*s\", and pictures need tyxz" OTHER_RELEASE, mr_gguf_path(gguf),
                        KEY("rope.section_order"), (int)MR_MIN(order.length, 64), order.data);
-    const key_name key = key_of(gguf, "rope.dimension_sections");
+    const mr_key_name key = mr_hparams_key(gguf, "rope.dimension_sections");
     if (!mr_gguf_has(gguf, key.text))
         return MORAINE_OK;
     mr_gguf_integers list;
@@ -290,8 +302,8 @@ static moraine_status read_sizes(const mr_gguf *gguf, mr_dims *dims, moraine_err
 }
 
 static moraine_status read_attention(const mr_gguf *gguf, mr_dims *dims, moraine_error *error) {
-    MR_TRY(get_size(gguf, KEY("attention.head_count"), 1, MAX_HEADS, &dims->heads, error));
-    MR_TRY(get_size(gguf, KEY("attention.head_count_kv"), 1, dims->heads, &dims->kv_heads, error));
+    MR_TRY(get_count(gguf, KEY("attention.head_count"), 1, MAX_HEADS, &dims->heads, error));
+    MR_TRY(get_count(gguf, KEY("attention.head_count_kv"), 1, dims->heads, &dims->kv_heads, error));
     MR_TRY(check_multiple(gguf, KEY("attention.head_count"), dims->heads, dims->kv_heads, error));
     return check_range(gguf, "the number of query heads per KV head", dims->heads / dims->kv_heads, 1,
                        MR_MAX_HEAD_GROUP, error);
@@ -376,16 +388,33 @@ static moraine_status get_for_layer(const mr_gguf *gguf, const char *key, const 
     return MORAINE_OK;
 }
 
+#define RECURRENT_LAYERS "attention.recurrent_layers"
+#define KV_HEADS "attention.head_count_kv"
+#define INTERVAL "full_attention_interval"
+
+/* The key that says which layers attend. */
+static const char *layer_kind_key(const mr_gguf *gguf) {
+    if (mr_gguf_has(gguf, KEY(RECURRENT_LAYERS)))
+        return RECURRENT_LAYERS;
+    mr_gguf_integers heads = {0};
+    mr_gguf_get_integers(gguf, KEY(KV_HEADS), &heads, NULL);
+    for (uint32_t i = 0; i < heads.count; i++)
+        if (mr_gguf_integer_at(&heads, i) == 0)
+            return KV_HEADS;
+    return INTERVAL;
+}
+
 static moraine_status read_layer_kind(const mr_gguf *gguf, mr_dims *dims, uint32_t index, mr_layer *layer,
                                       moraine_error *error) {
-    if (mr_gguf_has(gguf, KEY("attention.recurrent_layers"))) {
-        int64_t recurrent;
-        MR_TRY(get_for_layer(gguf, KEY("attention.recurrent_layers"), dims, index, &recurrent, error));
-        layer->attends = !recurrent;
+    const char *key = layer_kind_key(gguf);
+    if (strcmp(key, INTERVAL) != 0) {
+        int64_t value;
+        MR_TRY(get_for_layer(gguf, KEY(key), dims, index, &value, error));
+        layer->attends = strcmp(key, KV_HEADS) == 0 ? value != 0 : value == 0;
     } else {
         uint32_t interval = DEFAULT_INTERVAL;
-        if (mr_gguf_has(gguf, KEY("full_attention_interval")))
-            MR_TRY(get_size(gguf, KEY("full_attention_interval"), 1, MAX_LAYERS, &interval, error));
+        if (mr_gguf_has(gguf, KEY(INTERVAL)))
+            MR_TRY(get_size(gguf, KEY(INTERVAL), 1, MAX_LAYERS, &interval, error));
         layer->attends = (index + 1) % interval == 0;
     }
     layer->kind_index = layer->attends ? dims->attention_layers++ : dims->delta_layers++;
@@ -456,11 +485,10 @@ static moraine_status check_layer_kind(const mr_gguf *gguf, uint32_t index, cons
     const char *other = layer->attends ? "ssm_out.weight" : "attn_output.weight";
     if (has_tensor(gguf, index, own) || !has_tensor(gguf, index, other))
         return MORAINE_OK;
-    const bool listed = mr_gguf_has(gguf, KEY("attention.recurrent_layers"));
     return mr_fail(error, MORAINE_ERROR_FORMAT,
                    "%s: by %s layer %u is %s, but it has the tensor blk.%u.%s. " MR_GGUF_USE_ANOTHER,
-                   mr_gguf_path(gguf), KEY(listed ? "attention.recurrent_layers" : "full_attention_interval"),
-                   index, layer->attends ? "an attention layer" : "recurrent", index, other);
+                   mr_gguf_path(gguf), KEY(layer_kind_key(gguf)), index,
+                   layer->attends ? "an attention layer" : "recurrent", index, other);
 }
 
 /* Beside some versions of transformers, the converter wrote ratios of 0 and kept the indexer. Such a layer
@@ -560,14 +588,13 @@ static moraine_status check_shared_keys(const mr_gguf *gguf, const mr_dims *dims
     return check_arithmetic(gguf, error);
 }
 
-moraine_status mr_hparams_check_mtp(const mr_model *model, const mr_gguf *gguf, bool *doubled,
+moraine_status mr_hparams_check_mtp(const mr_model *model, const mr_gguf *gguf, uint32_t *experts,
                                     moraine_error *error) {
     const mr_dims *dims = &model->weights.dims;
     MR_TRY(check_mtp_kind(gguf, architecture_of(model->gguf), error));
-    uint32_t experts = 0;
+    *experts = 0;
     if (dims->experts)
-        MR_TRY(get_size(gguf, KEY("expert_count"), 1, MR_MAX_EXPERTS, &experts, error));
-    *doubled = experts && experts == 2 * dims->experts;
+        MR_TRY(get_size(gguf, KEY("expert_count"), 1, MR_MAX_EXPERTS, experts, error));
     const struct {
         const char *key;
         uint32_t value;
@@ -577,7 +604,7 @@ moraine_status mr_hparams_check_mtp(const mr_model *model, const mr_gguf *gguf, 
         {"hyper_connection.low_rank", dims->hc_rank},
         {"attention.head_count", dims->heads},
         {"attention.head_count_kv", dims->kv_heads},
-        {"expert_count", dims->experts << *doubled},
+        {"expert_count", MR_MAX(dims->experts, *experts)}, /* the model may be pruned */
         {"expert_used_count", dims->experts_used},
         {"expert_feed_forward_length", dims->expert_width},
         {dims->experts ? "expert_shared_feed_forward_length" : "feed_forward_length", dims->shared_width},
@@ -585,7 +612,7 @@ moraine_status mr_hparams_check_mtp(const mr_model *model, const mr_gguf *gguf, 
     for (size_t i = 0; i < MR_COUNT(sizes); i++) {
         uint32_t value = 0;
         if (sizes[i].value) /* else the architecture has no such thing */
-            MR_TRY(get_size(gguf, KEY(sizes[i].key), 0, UINT32_MAX, &value, error));
+            MR_TRY(get_count(gguf, KEY(sizes[i].key), 0, UINT32_MAX, &value, error));
         if (value != sizes[i].value)
             return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                            "%s is the MTP layer of another model: its %s is %u, not %u" OTHER_MTP,

@@ -89,7 +89,7 @@ moraine_status mr_inputs_new(const mr_model *model, uint32_t max_rows, mr_inputs
     self->model = model;
     self->max_rows = max_rows;
     self->reader = reader;
-    mr_rope_table_init(&self->rope_table, weights->dims.rope_base);
+    mr_rope_table_init(&self->rope_table, &weights->dims);
     lay_out(weights, max_rows, self, self);
     return MORAINE_OK;
 }

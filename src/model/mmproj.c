@@ -141,7 +141,8 @@ static moraine_status check(const mr_model *model, mr_gguf *gguf, moraine_error 
 }
 
 moraine_status mr_mmproj_open(mr_model *model, const char *path, mr_mmproj **mmproj, moraine_error *error) {
-    static const mr_nearby_kind kind = {"vision encoder", "--mmproj", mr_gguf_is_vision_name, check, false};
+    static const mr_nearby_kind kind = {"vision encoder", "--mmproj", mr_gguf_is_vision_name,
+                                        MR_ROLE_VISION,   check,      false};
     *mmproj = NULL;
     if (path || model->built_in)
         return load(model, path, mmproj, error);

@@ -5,6 +5,7 @@
 #include "model/builtin.h"
 #include "model/hparams.h"
 #include "model/mtp.h"
+#include "model/yarn.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -14,6 +15,7 @@ static moraine_status load(mr_model *model, const char *path, moraine_error *err
     MR_TRY(path ? mr_gguf_open(path, &model->gguf, error) : mr_builtin_open(&model->gguf, error));
     model->built_in = !path;
     MR_TRY(mr_hparams_read(model, error));
+    MR_TRY(mr_model_scale_rope(model, &(moraine_rope_scaling)MORAINE_ROPE_SCALING_INIT, error));
     MR_TRY(mr_bind_weights(model, error));
     model->file_bytes = mr_gguf_bytes(model->gguf);
     return mr_gguf_fingerprint(model->gguf, &model->fingerprint, error);
@@ -46,6 +48,10 @@ const char *mr_model_notice(const mr_model *model, size_t index) {
         if (index-- == 0)
             return model->notices.data + at;
     return NULL;
+}
+
+uint64_t mr_model_variant(const mr_model *model) {
+    return model->steering_fingerprint ^ mr_yarn_fingerprint(&model->weights.dims.yarn);
 }
 
 void mr_model_close(mr_model *model) {

@@ -51,6 +51,8 @@ moraine_status mr_model_add_notice(mr_model *model, moraine_error *error, const 
     __attribute__((format(printf, 3, 4)));
 /* NULL after the last. Valid until another is added. */
 const char *mr_model_notice(const mr_model *model, size_t index);
+/* A fingerprint of what changes its results beside the files: control vectors and YaRN. 0 without either. */
+uint64_t mr_model_variant(const mr_model *model);
 void mr_model_close(mr_model *model);
 
 #endif

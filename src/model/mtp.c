@@ -22,7 +22,7 @@ static const mr_gguf *files_of(const mr_model *model, const mr_mtp *mtp) {
 
 static moraine_status fill(const mr_model *model, mr_mtp *mtp, moraine_error *error) {
     const mr_gguf *gguf = files_of(model, mtp);
-    MR_TRY(mr_hparams_check_mtp(model, gguf, &mtp->doubled, error));
+    MR_TRY(mr_hparams_check_mtp(model, gguf, &mtp->experts, error));
     MR_TRY(mr_bind_mtp(model, gguf, mtp, error));
     return mr_gguf_fingerprint(gguf, &mtp->fingerprint, error);
 }
@@ -61,7 +61,7 @@ static moraine_status check(const mr_model *model, mr_gguf *gguf, moraine_error 
 }
 
 static moraine_status find(mr_model *model, mr_mtp **mtp, moraine_error *error) {
-    static const mr_nearby_kind kind = {"MTP layer", "--mtp", mr_gguf_is_mtp_name, check, true};
+    static const mr_nearby_kind kind = {"MTP layer", "--mtp", mr_gguf_is_mtp_name, MR_ROLE_MTP, check, true};
     if (model->built_in) {
         mr_gguf *gguf;
         MR_TRY(mr_builtin_open_mtp(&gguf, error));
@@ -89,7 +89,7 @@ moraine_status mr_model_add_mtp(mr_model *model, const char *path, moraine_error
     model->mtp_fingerprint = mtp->fingerprint;
     mr_weights *weights = &model->weights;
     weights->dims.mtp_layers = 1;
-    weights->dims.doubled_mtp = mtp->doubled;
+    weights->dims.mtp_experts = mtp->experts;
     weights->layers[weights->dims.layers] = mtp->layer;
     weights->mtp = mtp->weights;
     return MORAINE_OK;

@@ -24,7 +24,7 @@ typedef struct mr_mtp {
     mr_gguf *gguf; /* NULL if the model's own files hold the layer */
     mr_layer layer;
     mr_mtp_weights weights;
-    bool doubled; /* see mr_dims */
+    uint32_t experts;
     uint64_t fingerprint;
     struct mr_model_storage *storage;
 } mr_mtp;

@@ -76,6 +76,7 @@ static evidence weigh(const search *s, const mr_model_name *name) {
 
 typedef struct folder_scan {
     const mr_model_name *own;
+    const char *folder;
     bool others;
 } folder_scan;
 
@@ -83,13 +84,14 @@ static moraine_status note_model(void *user, const char *name, moraine_error *er
     (void)error;
     folder_scan *c = user;
     const mr_model_name found = mr_model_name_of(mr_text_of(name));
-    c->others |= mr_gguf_is_model_name(name) && strcmp(found.words, c->own->words) != 0;
+    if (!c->others && strcmp(found.words, c->own->words) != 0 && !mr_gguf_is_mtp_name(name))
+        c->others = mr_gguf_role_of(mr_path_of("%s%s", c->folder, name).text) == MR_ROLE_MODEL;
     return MORAINE_OK;
 }
 
 /* Other quantisations of the same model do not count. */
 static bool holds_other_models(const search *s, const char *folder) {
-    folder_scan c = {&s->file_name, false};
+    folder_scan c = {&s->file_name, folder, false};
     return mr_folder_list(folder, note_model, &c, NULL) != MORAINE_OK || c.others;
 }
 
@@ -153,9 +155,10 @@ static bool is_better(const search *s, rank a, const char *path) {
 
 static moraine_status consider(void *user, const char *name, moraine_error *error) {
     search *s = user;
-    if (!s->kind->is_named_so(name))
-        return MORAINE_OK;
     const mr_path path = mr_path_of("%s%s", s->folder.text, name);
+    if (mr_gguf_is_later_shard(name) || strcmp(path.text, mr_gguf_path(s->model->gguf)) == 0 ||
+        (!s->kind->is_named_so(name) && mr_gguf_role_of(path.text) != s->kind->role))
+        return MORAINE_OK;
     const mr_model_name file_name = mr_model_name_of(mr_text_of(name));
     const evidence by_name = weigh(s, &file_name);
     evidence by_key = FOR; /* a file that cannot be read may be this model's */

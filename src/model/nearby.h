@@ -5,11 +5,13 @@
 #define MR_MODEL_NEARBY_H
 
 #include "base/path.h"
+#include "format/gguf.h"
 #include "model/model.h"
 
 typedef struct mr_nearby_kind {
     const char *what, *option; /* for notices */
     bool (*is_named_so)(const char *file_name);
+    mr_gguf_role role; /* by which a file of any other name is known */
     /* Fails with MORAINE_ERROR_ARGUMENT if the file's sizes are another model's, and otherwise if it is
      * unusable. */
     moraine_status (*check)(const mr_model *model, mr_gguf *gguf, moraine_error *error);

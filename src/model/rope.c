@@ -11,9 +11,17 @@ static void set_angles(const mr_rope_table *table, uint32_t position, mr_rope_an
     }
 }
 
-void mr_rope_table_init(mr_rope_table *table, float base) {
-    for (int j = 0; j < MR_ROPE / 2; j++)
-        table->frequencies[j] = pow(base, -2.0 * j / MR_ROPE);
+void mr_rope_table_init(mr_rope_table *table, const mr_dims *dims) {
+    const mr_yarn *yarn = &dims->yarn;
+    table->magnitude = yarn->original_context ? yarn->attention_factor : 1;
+    for (int j = 0; j < MR_ROPE / 2; j++) {
+        table->frequencies[j] = pow(dims->rope_base, -2.0 * j / MR_ROPE);
+        if (yarn->original_context) {
+            const double ramp = (j - (double)yarn->ramp_start) / (yarn->ramp_end - yarn->ramp_start);
+            const double slowed = fmin(fmax(ramp, 0), 1);
+            table->frequencies[j] *= 1 - slowed + slowed / yarn->factor;
+        }
+    }
     for (uint32_t position = 0; position < MR_ROPE_FINE; position++)
         set_angles(table, position, &table->fine[position]);
     table->coarse = table->fine[0];
@@ -28,8 +36,10 @@ void mr_rope_at(mr_rope_table *table, uint32_t position, mr_rope_angles *out) {
     }
     const mr_rope_angles_f64 *coarse = &table->coarse, *fine = &table->fine[position - start];
     for (int j = 0; j < MR_ROPE / 2; j++) {
-        out->cos[j] = (float)(coarse->cos[j] * fine->cos[j] - coarse->sin[j] * fine->sin[j]);
-        out->sin[j] = (float)(coarse->sin[j] * fine->cos[j] + coarse->cos[j] * fine->sin[j]);
+        out->cos[j] =
+            (float)(table->magnitude * (coarse->cos[j] * fine->cos[j] - coarse->sin[j] * fine->sin[j]));
+        out->sin[j] =
+            (float)(table->magnitude * (coarse->sin[j] * fine->cos[j] + coarse->cos[j] * fine->sin[j]));
     }
 }
 

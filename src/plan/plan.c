@@ -169,7 +169,8 @@ moraine_status mr_plan_make(const mr_model *model, const mr_hardware *hardware,
     if (context > model->weights.dims.context)
         return mr_fail(error, MORAINE_ERROR_CONTEXT,
                        "a context of %" PRIu32 " tokens is beyond the model's %" PRIu32
-                       ": lower --max-context",
+                       ": lower --max-context, or stretch it to at most 1048576 with --rope-scaling yarn and "
+                       "--rope-scale",
                        context, model->weights.dims.context);
 
     mr_planner p = mr_planner_start(model, hardware, options);

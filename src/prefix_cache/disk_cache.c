@@ -36,7 +36,7 @@ struct mr_disk_cache {
     char folder[LONGEST_FOLDER];
     uint64_t cap;
     const mr_weight_files *files;
-    uint64_t control_vectors;
+    uint64_t variant;
     mr_disk_index reading, writing; /* the engine's index and the writer's */
     bool failure_reported;
     pthread_t writer, hasher;
@@ -175,7 +175,7 @@ uint64_t mr_disk_cache_bytes(mr_disk_cache *c) {
 /* ---- The hasher ---- */
 
 static bool hash_weights(mr_disk_cache *c, uint64_t most_bytes, mr_weights_id *id) {
-    return mr_identity_by_content(c->files, c->control_vectors,
+    return mr_identity_by_content(c->files, c->variant,
                                   mr_disk_index_locate(&c->reading, MR_DISK_CACHE_HASHES, NULL).text,
                                   most_bytes, &c->closing, id);
 }
@@ -235,8 +235,8 @@ moraine_status mr_disk_cache_open(const mr_disk_cache_config *config, const mora
         return mr_fail_memory(error, "the prefix cache");
     c->cap = options->cache_disk ? options->cache_disk : DEFAULT_CAP;
     c->files = config->files;
-    c->control_vectors = config->control_vectors;
-    c->weights = mr_identity_by_version(c->files, c->control_vectors);
+    c->variant = config->variant;
+    c->weights = mr_identity_by_version(c->files, c->variant);
     c->reading = c->writing = (mr_disk_index){.folder = c->folder,
                                               .form = config->format,
                                               .boundaries = config->boundaries,

@@ -18,7 +18,7 @@ typedef moraine_status mr_migration_finder(void *context, const mr_disk_index *i
 /* Whose states the cache holds. `files` and `callbacks` must outlive it. */
 typedef struct mr_disk_cache_config {
     const mr_weight_files *files;
-    uint64_t control_vectors; /* their fingerprint */
+    uint64_t variant; /* as mr_model_variant */
     mr_saved_format format;
     mr_boundary_tokens boundaries;
     const moraine_options *callbacks;   /* whose `notice` is called only inside the calls below */

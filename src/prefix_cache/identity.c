@@ -98,8 +98,8 @@ static void add_file(mr_weights_id *id, bool is_encoder, mr_digest file) {
         id->text = id->pictures;
 }
 
-mr_weights_id mr_identity_by_version(const mr_weight_files *files, uint64_t control_vectors) {
-    mr_weights_id id = {.pictures = {BY_VERSION, control_vectors}};
+mr_weights_id mr_identity_by_version(const mr_weight_files *files, uint64_t variant) {
+    mr_weights_id id = {.pictures = {BY_VERSION, variant}};
     for (size_t i = 0; i < files->count; i++) {
         mr_digest unique = {0};
         if (!has_reliable_version(files->files[i]) && !mr_entropy(&unique, sizeof unique))
@@ -110,9 +110,9 @@ mr_weights_id mr_identity_by_version(const mr_weight_files *files, uint64_t cont
     return id;
 }
 
-bool mr_identity_by_content(const mr_weight_files *files, uint64_t control_vectors, const char *folder,
+bool mr_identity_by_content(const mr_weight_files *files, uint64_t variant, const char *folder,
                             uint64_t most_bytes, const atomic_bool *stop, mr_weights_id *id) {
-    mr_weights_id made = {.pictures = {BY_CONTENT, control_vectors}};
+    mr_weights_id made = {.pictures = {BY_CONTENT, variant}};
     for (size_t i = 0; i < files->count; i++) {
         const mr_file *file = files->files[i];
         progress hashed = look_up(folder, file);

@@ -12,11 +12,11 @@
 #include <stdatomic.h>
 
 /* Holds for these very files, until anything is done to one of them. */
-mr_weights_id mr_identity_by_version(const mr_weight_files *files, uint64_t control_vectors);
+mr_weights_id mr_identity_by_version(const mr_weight_files *files, uint64_t variant);
 /* Holds for any copy of them. The files' hashes are recorded in `folder`, unfinished ones too. Returns false
  * if more than `most_bytes` are left to hash, if a file cannot be read or has changed, or once `*stop` is
  * set. */
-bool mr_identity_by_content(const mr_weight_files *files, uint64_t control_vectors, const char *folder,
+bool mr_identity_by_content(const mr_weight_files *files, uint64_t variant, const char *folder,
                             uint64_t most_bytes, const atomic_bool *stop, mr_weights_id *id);
 
 #endif

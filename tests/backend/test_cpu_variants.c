@@ -1,4 +1,4 @@
-/* The Qwen3.5 family, 4-bit floats and control vectors, on the reference and on this processor's best
+/* The Qwen3.5 family, 4-bit floats, YaRN and control vectors, on the reference and on this processor's best
  * kernels. */
 #include "support/runner.h"
 #include "support/testing.h"
@@ -15,6 +15,11 @@ static void four_bit_floats(void **state) {
     suite_logits(&target, SUITE_RANDOM_F, NULL, SUITE_ALL_ROWS);
 }
 
+static void yarn(void **state) {
+    const suite_target target = runner_cpu_target(*state);
+    suite_logits(&target, SUITE_RANDOM_G, NULL, 7);
+}
+
 static void steering(void **state) {
     const suite_target target = runner_cpu_target(*state);
     suite_control_vectors(&target);
@@ -28,6 +33,7 @@ int main(void) {
         {"qwen35_family/fast", qwen35_family, NULL, NULL, &fast},
         {"four_bit_floats/reference", four_bit_floats, NULL, NULL, &reference},
         {"four_bit_floats/fast", four_bit_floats, NULL, NULL, &fast},
+        {"yarn/reference", yarn, NULL, NULL, &reference},
         {"steering/reference", steering, NULL, NULL, &reference},
         {"steering/fast", steering, NULL, NULL, &fast},
     };

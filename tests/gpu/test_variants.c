@@ -53,12 +53,13 @@ static void long_context(void **state) {
         runner_gpu_check_placement(in_ram, SUITE_RANDOM_D | SUITE_MTP, 20 * MR_PAGE_TOKENS);
 }
 
-/* The MTP layer has twice the model's experts, which lie in all tiers. */
-static void doubled_mtp(void **state) {
+/* The MTP layer has more experts than the model, which lie in all tiers. */
+static void unpruned_mtp(void **state) {
     (void)state;
     const suite_target target =
         with((mr_sim_config){0}, (runner_gpu){.cached = 0.3F, .in_ram = 0.3F, .pcie_fraction = 0.5F});
-    assert_true(runner_model(SUITE_RANDOM_A | SUITE_MTP)->weights.dims.doubled_mtp);
+    const mr_dims *dims = &runner_model(SUITE_RANDOM_A | SUITE_MTP)->weights.dims;
+    assert_true(dims->mtp_experts > dims->experts && dims->mtp_experts % dims->experts != 0);
     suite_mtp(&target, SUITE_RANDOM_A | SUITE_MTP, 9);
 }
 
@@ -71,6 +72,12 @@ static void four_bit_floats(void **state) {
     suite_logits(&target, SUITE_RANDOM_F, NULL, SUITE_ALL_ROWS);
 }
 
+static void yarn(void **state) {
+    (void)state;
+    const suite_target target = with((mr_sim_config){0}, (runner_gpu){.cached = 1, .pcie_fraction = -1});
+    suite_logits(&target, SUITE_RANDOM_G, NULL, 70);
+}
+
 static void control_vectors(void **state) {
     (void)state;
     const suite_target target = with((mr_sim_config){0}, (runner_gpu){.cached = 1, .pcie_fraction = -1});
@@ -79,9 +86,9 @@ static void control_vectors(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(routed),          cmocka_unit_test(routed_to_cpu), cmocka_unit_test(dense),
-        cmocka_unit_test(long_context),    cmocka_unit_test(doubled_mtp),   cmocka_unit_test(control_vectors),
-        cmocka_unit_test(four_bit_floats),
+        cmocka_unit_test(routed),          cmocka_unit_test(routed_to_cpu),   cmocka_unit_test(dense),
+        cmocka_unit_test(long_context),    cmocka_unit_test(unpruned_mtp),    cmocka_unit_test(yarn),
+        cmocka_unit_test(control_vectors), cmocka_unit_test(four_bit_floats),
     };
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "--gpu") == 0)

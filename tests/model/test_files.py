@@ -3,6 +3,7 @@
 import array
 import dataclasses
 import json
+import math
 import os
 import subprocess
 import sys
@@ -166,6 +167,48 @@ class Files(unittest.TestCase):
             with self.subTest(name):
                 self.assertTrue(self.logits(self.write(keys, tensors)) == expected)
 
+    def test_ollamas_layout(self):
+        expected = self.logits(self.write())
+        keys = changed({
+            "attention.head_count_kv": ("u32[]", [0, 1, 0, 1, 0]), "rope.dimension_sections": ("i32[]", [11, 11, 10]),
+            "ssm.v_head_reordered": ("bool", True), "vision.block_count": ("u32", 1), "full_attention_interval": None,
+        })  # fmt: skip
+        tensors = [tensor._replace(name=tensor.name.replace("ssm_dt.bias", "ssm_dt")) for tensor in TENSORS]
+        extra = [ZERO._replace(name=name) for name in ("v.blk.0.attn_q.weight", "mm.0.bias", "mtp.fc.weight")]
+        blob = self.write(keys, tensors + extra).rename(self.folder / f"sha256-{'0' * 64}")
+        self.assertTrue(self.logits(blob) == expected)
+        self.assertRegex(self.run_model(blob).stderr, r"vision encoder .*--mmproj.*\n.*MTP layer .*--mtp")
+        for name, value in {
+            "attention.head_count_kv": ("u32[]", [1, 0, 0, 1, 0]),
+            "ssm.v_head_reordered": ("bool", False),
+            "norm_top_k_prob": ("bool", False),
+        }.items():
+            self.assert_refused(self.write(keys | {f"qwen4exp.{name}": value}, tensors), name)
+
+    def test_scales_multiply_their_matrices(self):
+        def scaled(role, *values):
+            return ZERO._replace(name=f"{role}.scale", dims=(len(values),), data=array.array("f", values).tobytes())
+
+        def as_f32(name, factor):
+            tensor = BY_NAME[name]
+            values = array.array("f", random_model.noise(name, "F32", math.prod(tensor.dims), 0.1, 0))
+            return tensor._replace(type_id=0, data=array.array("f", (factor * value for value in values)).tobytes())
+
+        roles = {"per_layer_token_embd": 1, "blk.1.attn_v": 1, "blk.0.ffn_gate_up_exps": 13, "blk.4.ffn_down_exps": 13}
+        others = [tensor for tensor in TENSORS if tensor.name.removesuffix(".weight") not in roles]
+        expected = self.logits(self.write(KEYS, others + [as_f32(f"{role}.weight", 1) for role in roles]))
+        tensors = [as_f32(f"{role}.weight", 4) for role in roles] + [scaled(r, *[0.25] * n) for r, n in roles.items()]
+        self.assertTrue(self.logits(self.write(KEYS, others + tensors)) == expected)
+
+    def test_shards_that_were_joined_with_cat(self):
+        for groups in ([without(TABLE), [BY_NAME[TABLE]]], [[], TENSORS]):
+            first, second = self.write_set(groups)
+            start = first.stat().st_size
+            first.write_bytes(first.read_bytes() + second.read_bytes())
+            second.unlink()
+            self.assert_refused(first, "joined with cat", f"from byte {start} on")
+            self.assert_refused(first.rename(self.folder / "joined.gguf"), "joined with cat")
+
     def test_the_indexers_tensors_decide_whether_attention_is_sparse(self):
         sparse = self.logits(self.write())
         everything = self.logits(self.write(changed({"attention.indexer.top_k": ("u32", 2048)})))
@@ -297,7 +340,7 @@ class Files(unittest.TestCase):
             "attention.indexer.key_length": ("u32", 64), "attention.indexer.top_k": ("u32", 13),
             "attention.compress_ratios": ("i32", 8), "attention.layer_norm_rms_epsilon": ("f32", -1),
             "full_attention_interval": ("u32", 0), "rope.dimension_count": ("u32", 128),
-            "rope.freq_base": ("f32", float("nan")), "rope.scaling.type": ("str", "yarn"),
+            "rope.freq_base": ("f32", float("nan")), "rope.scaling.type": ("str", "longrope"),
             "ssm.state_size": ("u32", 64), "ssm.conv_kernel": ("u32", 3), "ssm.time_step_rank": ("u32", 4),
             "ssm.inner_size": ("u32", 512), "expert_count": ("u32", 1025), "expert_used_count": ("u32", 14),
             "expert_gating_func": ("u32", 2), "ple.layers": ("i32", 5), "ple.ngram_size": ("u32", 4),

@@ -65,7 +65,7 @@ static void the_hash_of_pico(void **state) {
 static mr_rope_angles rope_at(uint32_t position) {
     static mr_rope_table table;
     if (table.frequencies[0] == 0)
-        mr_rope_table_init(&table, 1e7F);
+        mr_rope_table_init(&table, &(mr_dims){.rope_base = 1e7F});
     mr_rope_angles angles;
     mr_rope_at(&table, position, &angles);
     return angles;

@@ -96,7 +96,7 @@ static void other_files_are_refused_and_change_nothing(void **state) {
     static const char *const cases[][2] = {
         {"strata", "Strata's private format"},
         {"qwen35", "\"qwen35moe\""},
-        {"more-experts", "another model: its qwen4exp.expert_count is 512, not 13"},
+        {"fewer-experts", "another model: its qwen4exp.expert_count is 12, not 13"},
         {"other-vocabulary", "another model: it has 7 tokens, not 301"},
         {"short-head", "cut-down head (7 of 301"},
         {"mapped-head", "cut-down head (tensor d2t)"},
@@ -150,7 +150,7 @@ static void the_nearest_and_smallest_is_found(void **state) {
     place("model", "release/Q4/model.gguf");
     place("shared", "release/Q4/mtp-unfinished.gguf.part");
     place("qwen35", "release/Q4/mtp-qwen35.gguf");
-    place("more-experts", "release/Q4/mtp-larger.gguf");
+    place("fewer-experts", "release/Q4/mtp-smaller.gguf");
     assert_found(folder, NULL);
 
     place("strata", "release/Q4/mtp-strata.gguf");

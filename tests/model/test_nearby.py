@@ -1,5 +1,6 @@
 """An MTP layer or an encoder that was only found is used if it is shown to belong, and is named either way."""
 
+import dataclasses
 import re
 import struct
 import sys
@@ -9,7 +10,8 @@ from pathlib import Path
 
 sys.path.extend(str(Path(__file__).resolve().parents[1] / folder) for folder in ("cli", "tools"))
 from gguf_writer import text, typed
-from harness import CPU, SHARDS, ProgramTest
+from harness import CPU, GREEDY, SHARDS, ProgramTest
+from random_model import VARIANTS, Builder, model_keys, mtp_keys, write_file
 
 ENCODER = SHARDS[0].with_name("mmproj-pico-BF16.gguf")
 DRAFT = SHARDS[0].with_name("mtp-pico-shared-Q4_K_M.gguf")
@@ -67,6 +69,27 @@ class Nearby(ProgramTest):
     def test_other_files_of_the_same_model_leave_its_folder_its_own(self):
         files = {"mmproj-F16.gguf": HASH, "pico-Q8_0.gguf": None, "pico.imatrix.gguf": None}
         self.assert_uses(self.lay_out(("pico-IQ3_S", "pico"), files), "mmproj-F16.gguf")
+
+    def test_files_are_told_apart_by_their_headers(self):
+        model = self.lay_out(PICO, {"IQ3_S/pico-MTP-Q4_K_M.gguf": "pico", "IQ3_S/mmproj.gguf": "pico"})
+        (model.parent / "mmproj.gguf").rename(model.parent / "pico-vision-BF16.gguf")
+        write_file(model.parent / "calibration.gguf", {"general.type": ("str", "imatrix")}, [])
+        write_file(model.parent / "calm.gguf", {"general.architecture": ("str", "controlvector")}, [])
+        for given in (model, model.parent):
+            self.assert_uses(given, "pico-MTP-Q4_K_M.gguf", "pico-vision-BF16.gguf")
+        for name in ("imatrix-pico", "mtp-pico", "pico-without-mmproj"):
+            with self.subTest(name):
+                self.assert_uses(self.lay_out((name, "pico"), {}).parent)
+
+    def test_a_pruned_model_drafts_with_the_whole_mtp_layer(self):
+        pruned, whole = (dataclasses.replace(VARIANTS["g"], experts=(count, 2)) for count in (9, 16))
+        model = self.folder / "Q8_0" / "random-Q8_0.gguf"
+        model.parent.mkdir()
+        write_file(model, model_keys(pruned), Builder(pruned).model())
+        write_file(self.folder / "mtp-random.gguf", mtp_keys(whole), Builder(whole).mtp_layer())
+        self.assert_uses(model, "mtp-random.gguf")
+        ask = ("run", model, *CPU, *GREEDY, "--max-new", "8", "-p", "Hello")
+        self.assertGreater(self.report(*ask, "--spec", "3")["timings"]["draft_n"], 0)
 
     def test_a_model_in_the_current_folder(self):
         model = self.lay_out(UNSLOTH, {"mmproj-F16.gguf": HASH})

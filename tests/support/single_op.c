@@ -116,7 +116,7 @@ static void run_pass(run *r) {
     mr_rope_angles *angles = allocate(2 * (size_t)rows, sizeof *angles);
     uint32_t *logit_rows = allocate(rows, sizeof *logit_rows);
     mr_rope_table rope_table;
-    mr_rope_table_init(&rope_table, weights->dims.rope_base);
+    mr_rope_table_init(&rope_table, &weights->dims);
     for (uint32_t row = 0; row < rows; row++) {
         mr_rope_at(&rope_table, position + row, &angles[row]);
         mr_rope_at(&rope_table, BLOCK_POSITION, &angles[rows + row]);

@@ -47,7 +47,7 @@ def forms(variant: Variant) -> dict[str, tuple[Keys, list[Tensor]]]:
         "old-hc-and-norm": (keys, renamed(layer, {f"{hc}norm": norm, hc: "output_hc_"})),
         "strata": (keys | {"general.architecture": ("str", "qwen4exp-mtp")}, layer),
         "qwen35": (keys | {"general.architecture": ("str", "qwen35moe")}, layer),
-        "more-experts": (keys | {"qwen4exp.expert_count": ("u32", 512)}, layer),
+        "fewer-experts": (keys | {"qwen4exp.expert_count": ("u32", 12)}, layer),
         "other-vocabulary": (keys, [*layer, zeros("token_embd.weight", variant.width, 7)]),
         "short-head": (keys, [*layer, zeros("output.weight", variant.width, 7)]),
         "mapped-head": (keys, [*layer, Tensor("d2t", (7,), I64, bytes(56))]),

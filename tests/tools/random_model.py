@@ -9,8 +9,8 @@ e: qwen35, with odd widths, the embedding as the output and the MTP layer inside
 f: MXFP4 and NVFP4, the latter with a scale for each matrix and expert, and an FP8 table with its scale.
 g: floats only, with YaRN.
 
-VARIANT-mtp writes an MTP layer for a qwen4exp model, as a file of its own: name it mtp-*.gguf. That of a has twice
-the experts, as the published one has beside the pruned Coder release.
+VARIANT-mtp writes an MTP layer for a qwen4exp model, as a file of its own: name it mtp-*.gguf. That of a has 16
+experts for every 9 of the model's, as the published one has beside a model pruned to 288.
 VARIANT-control writes a control vector.
 
 The same variant always gives the same bytes. tests/golden/random_VARIANT.json holds its logits: after any
@@ -446,7 +446,7 @@ def main() -> None:
     variant = VARIANTS[arguments.variant.partition("-")[0]]
     if arguments.variant.endswith("-mtp"):
         if arguments.variant == "a-mtp":
-            variant = replace(variant, experts=(2 * variant.experts[0], variant.experts[1]))
+            variant = replace(variant, experts=(variant.experts[0] * 16 // 9, variant.experts[1]))
         write_file(arguments.output, mtp_keys(variant), Builder(variant).mtp_layer())
     elif arguments.variant.endswith("-control"):
         write_file(arguments.output, *control_vector(variant))

@@ -25,6 +25,7 @@ typedef enum mr_value_kind {
     MR_VALUE_SWITCH,       /* mr_optional_int, 1 for on */
     MR_VALUE_KV,           /* mr_optional_int, a moraine_kv */
     MR_VALUE_VISION,       /* mr_optional_int, an mr_vision_device */
+    MR_VALUE_ROPE_SCALING, /* mr_optional_int, a moraine_rope_type */
     MR_VALUE_FLOAT,        /* mr_optional_float */
     MR_VALUE_EFFORT,       /* mr_effort */
     MR_VALUE_FILES,        /* mr_repeated: comma-separated paths */

@@ -154,6 +154,11 @@ moraine_status mr_option_set(const mr_option *o, const char *name, const char *v
     case MR_VALUE_VISION:
         expected = parse_vision(value, field) ? NULL : "auto, gpu, cpu or off";
         break;
+    case MR_VALUE_ROPE_SCALING:
+        *(mr_optional_int *)field =
+            (mr_optional_int){true, strcmp(value, "yarn") ? MORAINE_ROPE_NONE : MORAINE_ROPE_YARN};
+        expected = !strcmp(value, "none") || !strcmp(value, "yarn") ? NULL : "none or yarn";
+        break;
     case MR_VALUE_FLOAT:
         snprintf(range, sizeof range, "a number from %g to %g", o->low, o->high);
         expected = parse_float(value, o->low, o->high, field) ? NULL : range;
@@ -198,6 +203,8 @@ const char *mr_option_words(const mr_option *o) {
         return "f16 int8";
     case MR_VALUE_VISION:
         return "auto gpu cpu off";
+    case MR_VALUE_ROPE_SCALING:
+        return "none yarn";
     case MR_VALUE_EFFORT:
         return "low medium xhigh";
     case MR_VALUE_CVEC_MODE:

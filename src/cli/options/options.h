@@ -80,6 +80,8 @@ typedef struct mr_settings {
     const char *devices, *expert_profile;
     mr_optional_int vram, ram, max_context, threads, prefill, expert_cache;
     mr_optional_float pcie_fraction;
+    mr_optional_int rope_scaling, yarn_orig_ctx;
+    mr_optional_float rope_scale;
     mr_optional_int vram_reserve_mib, max_prefill, assume_ram;
     const char *assume_vram;
     bool mmap_experts, resident_experts;

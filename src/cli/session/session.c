@@ -67,10 +67,20 @@ static moraine_status add_strata_files(const mr_settings *settings, moraine_mode
     return MORAINE_OK;
 }
 
+static moraine_status scale_rope(const mr_settings *settings, moraine_model *model, moraine_error *error) {
+    moraine_rope_scaling scaling = MORAINE_ROPE_SCALING_INIT;
+    scaling.type = (moraine_rope_type)settings->rope_scaling.value;
+    scaling.factor = (float)settings->rope_scale.value;
+    scaling.original_context = (uint32_t)settings->yarn_orig_ctx.value;
+    return moraine_model_scale_rope(model, &scaling, error);
+}
+
 moraine_status mr_session_open_model(const mr_settings *settings, mr_command_id command,
                                      moraine_model **model, moraine_error *error) {
     MR_TRY(moraine_model_open(settings->model, model, error));
-    moraine_status status = add_mtp(settings, *model, error);
+    moraine_status status = scale_rope(settings, *model, error);
+    if (status == MORAINE_OK)
+        status = add_mtp(settings, *model, error);
     if (status == MORAINE_OK && wants_vision(settings, command))
         status = add_vision(settings, *model, error);
     if (status == MORAINE_OK)

@@ -3,6 +3,7 @@
 #
 #   MR_HIP_CLANG    the compiler, if there is one
 #   MR_HIP_FLAGS    what makes clang build AMD's device code without any ROCm package
+#   MR_HIP_MAJOR    its major version
 #   MR_HIP_RELEASE  the first line of its --version
 #   MR_HIP_WAITS    whether it emits the hazard waits that gfx12 requires
 #   MR_HIP_TESTED   whether it is a release whose machine code CI runs
@@ -109,6 +110,7 @@ function(mr_choose_hip_clang)
       message(FATAL_ERROR "MR_HIP_CLANG is ${MR_HIP_CLANG}, which cannot build AMD's kernels. Name a clang++ that is 19 "
                           "or later and has its lld, or pass -DMR_HIP_CLANG= to have one chosen.")
     endif()
+    set(MR_HIP_MAJOR ${major} PARENT_SCOPE)
     set(MR_HIP_RELEASE ${release} PARENT_SCOPE)
     set(MR_HIP_WAITS ${waits} PARENT_SCOPE)
     set(MR_HIP_TESTED ${tested} PARENT_SCOPE)

@@ -11,6 +11,11 @@ list(APPEND MR_HIP_FLAGS -mllvm -amdgpu-early-inline-all=true -mllvm -amdgpu-fun
 # LLVM does not know of every permute, DPP and WMMA instruction that it reads other lanes, and would sink those into
 # branches where the lanes are off (llvm-project pull requests 142962, 178314 and 183334).
 list(APPEND MR_HIP_FLAGS -mllvm -disable-machine-sink)
+# A flat access goes to the LDS or to global memory by its address before the instruction's offset is added. Before 22,
+# LLVM may leave that address just below the LDS. It folds no offsets for a chip with this feature, which gfx101x has.
+if(MR_HIP_MAJOR LESS 22)
+  list(APPEND MR_HIP_FLAGS -Xclang -target-feature -Xclang +flat-segment-offset-bug)
+endif()
 # gfx10's products make one loop too long to unroll. tools/check_kernels.py finds where that would matter.
 list(APPEND MR_HIP_FLAGS -Wno-pass-failed)
 if(MORAINE_WERROR)

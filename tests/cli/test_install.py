@@ -83,7 +83,7 @@ class Installed(ProgramTest):
         return done.stdout
 
     def options(self, command):
-        return set(re.findall(r"(?m)^  (?:-\w, )?(--[\w-]+)", self.output(command, "--help")))
+        return set(re.findall(r"(?m)^  (?:-\w+, )?(--[\w-]+)", self.output(command, "--help")))
 
     def test_the_program_answers(self):
         out, _ = self.expect(0, "run", *CPU, *GREEDY, "--think", "off", "-p", "What is 17 + 25?", cwd=self.folder)
@@ -114,7 +114,7 @@ class Installed(ProgramTest):
         page = self.tool("groff", "-man", "-Tascii", "-ww", "-P-cbou", feed=source)
         for command in re.findall(r"(?m)^  (\w+) ", self.output("--help")):
             self.assertRegex(page, rf"(?m)^ +{command} [\[A-Z]")
-            self.assertLessEqual(self.options(command), set(re.findall(r"(?m)^ +(?:-\w, )?(--[\w-]+)", page)))
+            self.assertLessEqual(self.options(command), set(re.findall(r"(?m)^ +(?:-\w+, )?(--[\w-]+)", page)))
 
     def check_completions(self, complete):
         self.assertEqual(complete("moraine se"), {"serve"})

@@ -115,9 +115,9 @@ moraine_status mr_gpus_load(mr_gpus *gpus, const mr_model *model, const moraine_
     return MORAINE_OK;
 }
 
-mr_experts *mr_gpus_experts(mr_gpus *gpus, uint32_t i) {
-    mr_device_bind(gpus->stages[i].device);
-    return gpus->stages[i].experts;
+mr_experts *mr_gpus_experts(mr_gpus *gpus, uint32_t stage) {
+    mr_device_bind(gpus->stages[stage].device);
+    return gpus->stages[stage].experts;
 }
 
 void mr_gpus_close(mr_gpus *gpus) {

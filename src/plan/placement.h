@@ -6,7 +6,7 @@
 #include "plan/budget.h"
 
 /* Fills in the totals, and the counts of an engine at rest. */
-void mr_plan_add_up(const mr_planner *p, const mr_plan_sizes *l, moraine_plan *plan);
+void mr_plan_add_up(const mr_planner *p, const mr_plan_sizes *sizes, moraine_plan *plan);
 /* The whole plan, for a context and a micro-batch that pass mr_plan_fits. */
 moraine_plan mr_plan_place_experts(const mr_planner *p, uint32_t context, uint32_t prefill);
 

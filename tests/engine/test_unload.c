@@ -41,7 +41,8 @@ static void prepare(const char *devices) {
     notices.count = 0;
     options = (moraine_options){.size = sizeof options,
                                 .devices = devices,
-                                .threads = 2,
+                                .threads = 1,
+                                .max_context = 2048,
                                 .spec = 1,
                                 .prefill = 64,
                                 .limit_experts = true,
@@ -165,6 +166,7 @@ static void a_game_gets_a_smaller_plan_with_the_same_context(void **state) {
     prepare("0");
     options.limit_experts = false;
     options.reserve_vram = true;
+    options.max_context = 0;
     start();
     say_hello();
     const moraine_plan first = *moraine_engine_plan(engine);
@@ -215,7 +217,6 @@ static void a_full_gpu_means_the_cpu_or_else_a_failure_that_loses_nothing(void *
 static void any_allocation_of_a_waking_may_fail(void **state) {
     (void)state;
     prepare("0");
-    options.max_context = 1024;
     start();
     say_hello();
     uint64_t nth = 1;

@@ -64,7 +64,7 @@ FAMILIES = {
     ),
 }
 # Tuned kernels, and the general ones whose portable versions replace them.
-TUNED = r"(?:thin_)?(matvec|hc_down|hc_up|expert_(?:matvec|gemm)_(?:gate_up|down))_.*", r"\1_any"
+TUNED = r"(?:thin_)?(matvec|hc_up|expert_(?:matvec|gemm)_(?:gate_up|down))_.*", r"\1_any"
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,20 @@
 #define MR_CUDA_ENUMERATOR(name, value) MR_##name = (value),
 enum { MR_CUDA_CONSTANTS(MR_CUDA_ENUMERATOR) };
 
+enum { MR_CU_DEPENDENT_LAUNCH = 6 }; /* CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION */
+
+/* CUlaunchAttribute, with an integer as its value, and CUlaunchConfig. */
+typedef struct mr_cuda_launch_attribute {
+    int id, padding, value, rest[15];
+} mr_cuda_launch_attribute;
+
+typedef struct mr_cuda_launch {
+    unsigned grid[3], block[3], shared_bytes;
+    void *stream;
+    const mr_cuda_launch_attribute *attributes;
+    unsigned attribute_count;
+} mr_cuda_launch;
+
 typedef struct mr_cuda {
     mr_vendor base;
     mr_result (*error_string)(mr_result result, const char **text);
@@ -42,6 +56,8 @@ typedef struct mr_cuda {
     mr_result (*context_limit)(int limit, size_t value);
     mr_result (*function_get)(int *value, int attribute, void *function);
     mr_result (*function_set)(void *function, int attribute, int value);
+    /* cuLaunchKernelEx, which older drivers lack. */
+    mr_result (*launch_with)(const mr_cuda_launch *launch, void *function, void **parameters, void **extra);
 } mr_cuda;
 
 /* X(member of mr_cuda, symbol). Drivers keep every old symbol, so these are the oldest with 64-bit sizes and

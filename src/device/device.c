@@ -482,11 +482,12 @@ mr_kernel *mr_device_kernel(mr_device *device, const char *name) {
 void mr_stream_launch(mr_stream *stream, mr_kernel *kernel, mr_grid grid, uint32_t threads,
                       uint32_t shared_bytes, const void *arguments, size_t argument_bytes) {
     mr_device *device = working(stream);
-    if (device)
-        succeeded(device,
-                  device->driver->launch(stream->base.handle, kernel->base.handle, grid, threads,
-                                         shared_bytes, arguments, argument_bytes),
-                  "launching kernel", kernel->name);
+    if (!device)
+        return;
+    const bool dependent = stream->capturing && device->info.dependent_launch;
+    const mr_result result = (dependent ? device->driver->launch_dependent : device->driver->launch)(
+        stream->base.handle, kernel->base.handle, grid, threads, shared_bytes, arguments, argument_bytes);
+    succeeded(device, result, "launching kernel", kernel->name);
 }
 
 void mr_stream_capture_begin(mr_stream *stream) {

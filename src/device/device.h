@@ -39,12 +39,13 @@ typedef struct mr_device_info {
     uint32_t multiprocessors;
     uint32_t shared_bytes; /* the most that a block may use; never above 99 KiB */
     bool drives_display;
-    uint32_t l2_bytes;   /* the cache that all multiprocessors share */
-    bool integrated;     /* part of the processor */
-    char target[16];     /* of the kernels that it runs, such as "sm_86" or "gfx1100" */
-    char driver[32];     /* such as "CUDA 12.8" or "HIP 6.4"; may be empty */
-    const char *library; /* the vendor's library that was loaded; may be NULL */
-    char bus_id[32];     /* names the GPU in every process; may be empty */
+    bool dependent_launch; /* in a graph, each kernel starts before the previous one ends: see port_cuda.h */
+    uint32_t l2_bytes;     /* the cache that all multiprocessors share */
+    bool integrated;       /* part of the processor */
+    char target[16];       /* of the kernels that it runs, such as "sm_86" or "gfx1100" */
+    char driver[32];       /* such as "CUDA 12.8" or "HIP 6.4"; may be empty */
+    const char *library;   /* the vendor's library that was loaded; may be NULL */
+    char bus_id[32];       /* names the GPU in every process; may be empty */
     mr_registration registration;
     /* Of an integrated GPU. */
     bool vram_in_ram;      /* its allocations come out of the system's RAM, not out of the carve-out */

@@ -11,6 +11,8 @@
 
 /* What sm_86, sm_89 and sm_120 offer. Larger GPUs get no more, so that all run the same kernel shapes. */
 enum { MAX_SHARED_BYTES = 99 << 10 };
+/* Dependent launch needs kernels that were compiled to wait, and a driver that captures it into graphs. */
+enum { DEPENDENT_LAUNCH_CAPABILITY = 90, DEPENDENT_LAUNCH_DRIVER = 12030 };
 
 typedef struct cuda_gpu {
     int device;
@@ -56,6 +58,7 @@ static moraine_status load_symbols(moraine_error *error) {
     if (missing)
         return mr_fail(error, MORAINE_ERROR_DEVICE, "the NVIDIA driver is too old (it lacks %s): update it",
                        missing);
+    mr_symbols_find(library, &(mr_symbol){"cuLaunchKernelEx", offsetof(mr_cuda, launch_with)}, 1, &cuda);
     return MORAINE_OK;
 }
 
@@ -118,6 +121,8 @@ static moraine_status find_gpu(uint32_t index, cuda_gpu *gpu, mr_device_info *in
     MR_TRY(mr_image_choose(mr_images, info->name, capability, version, &gpu->image, error));
     snprintf(info->target, sizeof info->target, "%s", gpu->image->target);
     info->kernels_digest = mr_images_digest(mr_images, info->target);
+    info->dependent_launch = cuda.launch_with && version >= DEPENDENT_LAUNCH_DRIVER &&
+                             gpu->image->capability >= DEPENDENT_LAUNCH_CAPABILITY;
     return MORAINE_OK;
 }
 
@@ -283,6 +288,15 @@ static mr_result launch(void *stream, void *function, mr_grid grid, uint32_t thr
     return mr_vendor_launch(&cuda.base, stream, function, grid, threads, shared_bytes, arguments);
 }
 
+static mr_result launch_dependent(void *stream, void *function, mr_grid grid, uint32_t threads,
+                                  uint32_t shared_bytes, const void *arguments, size_t argument_bytes) {
+    (void)argument_bytes;
+    _Alignas(8) const mr_cuda_launch_attribute overlap = {.id = MR_CU_DEPENDENT_LAUNCH, .value = 1};
+    const mr_cuda_launch config = {
+        {grid.x, grid.y, grid.z}, {threads, 1, 1}, shared_bytes, stream, &overlap, 1};
+    return cuda.launch_with(&config, function, (void *[]){(void *)arguments}, NULL);
+}
+
 static mr_cuda cuda = {.base = {.title = "the NVIDIA driver",
                                 .count = count_gpus,
                                 .table = {.probe = probe,
@@ -293,6 +307,7 @@ static mr_cuda cuda = {.base = {.title = "the NVIDIA driver",
                                           .vram_available = vram_available,
                                           .find_kernel = find_kernel,
                                           .launch = launch,
+                                          .launch_dependent = launch_dependent,
                                           .explain = explain}}};
 
 const mr_vendor *mr_vendor_nvidia(void) {

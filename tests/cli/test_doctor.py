@@ -45,7 +45,7 @@ class Doctor(ProgramTest):
 
     def test_a_wrong_kernel_is_shown_and_remembered(self):
         self.program = SIMULATED
-        self.environment["IDLE"] = "hc_up_bf16"
+        self.environment["IDLE"] = "hc_up_one"
         text = self.output("doctor")
         self.assertRegex(text, r"(?m)^GPU 0 +Simulated GPU")
         self.assertRegex(text, r"(?m)^  Self-test  passed with fallbacks")

@@ -19,7 +19,7 @@ typedef struct mock_gpu {
     unsigned pid; /* of this process, as the management library sees it */
 
     /* What the device layer did. */
-    int contexts, contexts_ever, modules, functions;
+    int contexts, contexts_ever, modules, functions, dependent_launches;
     char loaded[32]; /* the images, end to end */
     int shared_bytes, carve_out;
     unsigned flags;

@@ -115,3 +115,9 @@ int cuFuncSetAttribute(const char *function, int attribute, int value) {
         mock.carve_out = value;
     return function == NULL;
 }
+
+int cuLaunchKernelEx(const mr_cuda_launch *launch) {
+    mock.dependent_launches += launch->attribute_count == 1 &&
+                               launch->attributes->id == MR_CU_DEPENDENT_LAUNCH && launch->attributes->value;
+    return 0;
+}

@@ -29,6 +29,18 @@ CHECK_CONSTANT(CU_STREAM_NON_BLOCKING, MR_STREAM_NON_BLOCKING)
 CHECK_CONSTANT(CU_EVENT_DISABLE_TIMING, MR_EVENT_UNTIMED)
 CHECK_CONSTANT(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, MR_CAPTURE_THREAD_LOCAL)
 
+#define CHECK_FIELD(ours, member, theirs, their_member)                                                      \
+    static_assert(sizeof(ours) == sizeof(theirs) && offsetof(ours, member) == offsetof(theirs, their_member));
+#if CUDA_VERSION >= 11080
+CHECK_FIELD(mr_cuda_launch_attribute, value, CUlaunchAttribute, value)
+CHECK_FIELD(mr_cuda_launch, block, CUlaunchConfig, blockDimX)
+CHECK_FIELD(mr_cuda_launch, shared_bytes, CUlaunchConfig, sharedMemBytes)
+CHECK_FIELD(mr_cuda_launch, stream, CUlaunchConfig, hStream)
+CHECK_FIELD(mr_cuda_launch, attributes, CUlaunchConfig, attrs)
+CHECK_FIELD(mr_cuda_launch, attribute_count, CUlaunchConfig, numAttrs)
+CHECK_CONSTANT(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, MR_CU_DEPENDENT_LAUNCH)
+#endif
+
 #define QUOTE(name) #name
 #define SPELLINGS(member, name) {#name, QUOTE(name)},
 

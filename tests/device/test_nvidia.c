@@ -14,13 +14,10 @@
 static const char *const first_file[] = {"add", "multiply", NULL}, *const second_file[] = {"sort", NULL};
 
 const mr_image mr_images[] = {
-    IMAGE("compute_80", 80, true, first_file, "p80a"),
-    IMAGE("sm_80", 80, false, first_file, "s80a"),
-    IMAGE("sm_86", 86, false, first_file, "s86a"),
-    IMAGE("compute_80", 80, true, second_file, "p80b"),
-    IMAGE("sm_80", 80, false, second_file, "s80b"),
-    IMAGE("sm_86", 86, false, second_file, "s86b"),
-    {0},
+    IMAGE("compute_80", 80, true, first_file, "p80a"), IMAGE("sm_80", 80, false, first_file, "s80a"),
+    IMAGE("sm_86", 86, false, first_file, "s86a"),     IMAGE("compute_80", 80, true, second_file, "p80b"),
+    IMAGE("sm_80", 80, false, second_file, "s80b"),    IMAGE("sm_86", 86, false, second_file, "s86b"),
+    IMAGE("sm_100", 100, false, second_file, "s100"),  {0},
 };
 
 static int plug_in(void **state) {
@@ -131,6 +128,29 @@ static void loads_every_kernel_of_the_best_target(void **state) {
     }
 }
 
+/* Kernels from the PTX of an older GPU do not wait for the kernel before them. */
+static void overlaps_kernels_only_in_graphs_and_only_if_they_wait(void **state) {
+    static const struct {
+        int capability, driver_version, dependent_launches;
+    } gpus[] = {{100, 12080, 1}, {100, 12020, 0}, {90, 12080, 0}, {89, 12080, 0}};
+    for (size_t i = 0; i < MR_COUNT(gpus); i++) {
+        plug_in(state);
+        mock.capability = gpus[i].capability;
+        mock.driver_version = gpus[i].driver_version;
+        mr_device *device = NULL;
+        assert_ok(mr_device_open(0, &device, &error));
+        mr_stream *stream = mr_stream_new(device);
+        mr_kernel *kernel = mr_device_kernel(device, "sort");
+        mr_stream_launch(stream, kernel, (mr_grid){1, 1, 1}, 32, 0, &i, sizeof i);
+        assert_int_equal(mock.dependent_launches, 0);
+        mr_stream_capture_begin(stream);
+        mr_stream_launch(stream, kernel, (mr_grid){1, 1, 1}, 32, 0, &i, sizeof i);
+        assert_non_null(mr_stream_capture_end(stream));
+        assert_int_equal(mock.dependent_launches, gpus[i].dependent_launches);
+        mr_device_close(device);
+    }
+}
+
 /* The process takes 1 GiB after the open, and another program takes 4. */
 static void assert_measures(uint64_t context, uint64_t used) {
     mr_device *device = NULL;
@@ -170,6 +190,7 @@ int main(void) {
         cmocka_unit_test_setup(says_why_a_gpu_is_unusable, plug_in),
         cmocka_unit_test(says_when_the_build_has_no_sound_kernels),
         cmocka_unit_test(loads_every_kernel_of_the_best_target),
+        cmocka_unit_test(overlaps_kernels_only_in_graphs_and_only_if_they_wait),
         cmocka_unit_test_setup(measures_its_own_vram, plug_in),
         cmocka_unit_test_setup(errs_on_the_high_side_without_a_process_list, plug_in),
     };

@@ -117,9 +117,9 @@ static void two_small_gpus_keep_off_the_disk_where_one_cannot(void **state) {
     const mr_gpu_list one = {1, {0}, {RTX_3060}};
     moraine_plan alone;
     assert_ok(
-        mr_plan_stages(real_model(false), host_with(32), &one, &(moraine_options){0}, NULL, &alone, &error));
+        mr_plan_stages(real_model(false), host_with(31), &one, &(moraine_options){0}, NULL, &alone, &error));
     assert_true(alone.experts_on_disk > 0 && alone.card_count == 0 && alone.layers == LAYERS);
-    const moraine_plan *plan = checked_plan(false, pair(RTX_3060, RTX_3060), 32, (moraine_options){0});
+    const moraine_plan *plan = checked_plan(false, pair(RTX_3060, RTX_3060), 31, (moraine_options){0});
     assert_int_equal(plan->experts_on_disk, 0);
     assert_true(plan->experts_in_vram > 2 * alone.experts_in_vram);
 }

@@ -103,7 +103,8 @@ void mr_decode_draft_head(mr_gpu *gpu) {
             parts.count = 0;
         }
         mr_k_matrix part = *head;
-        part.data += (uint64_t)(head->packed ? range.first / MR_K_TILE : range.first) * head->row_bytes;
+        part.data +=
+            (uint64_t)(head->layout == MR_K_PACKED ? range.first / MR_K_TILE : range.first) * head->row_bytes;
         part.rows = range.end - range.first;
         parts.columns[parts.count] = range.first;
         parts.matrices[parts.count++] = part;

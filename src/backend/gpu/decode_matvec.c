@@ -40,7 +40,7 @@ void mr_decode_matvec(mr_gpu *gpu, const char *label, const mr_projection *proje
             matvec.parts[i] = mr_matvec_plan(gpu, projection->matrices[from]);
             matvec.parts[i].column = projection->columns[from];
             blocks += mr_matvec_blocks(&matvec.parts[i]);
-            kernel = projection->matrices[from].packed ? kernel : MR_KERNEL_matvec_any;
+            kernel = projection->matrices[from].layout == MR_K_PACKED ? kernel : MR_KERNEL_matvec_any;
         }
         matvec.ends[i] = blocks;
     }

@@ -3,7 +3,6 @@
 
 #include "base/callbacks.h"
 
-#include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,7 +22,7 @@ typedef struct placer {
     uint64_t total, bounce_bytes;
     uint8_t *bounce;
     mr_address staging;
-    mr_kernel *pack;
+    mr_kernel *pack, *pack_hc;
     mr_event *uploaded[2];
     uint32_t turn;
     bool gathers; /* what is read of the output matrix is the draft head's rows */
@@ -120,7 +119,7 @@ static mr_k_matrix place_packed(placer *p, const mr_matrix *matrix) {
     mr_k_matrix placed = mr_matrix_at(
         matrix, mr_bump_alloc(&p->next, mr_divide_up(matrix->rows, MR_K_TILE) * pack.tile_bytes));
     placed.row_bytes = pack.tile_bytes;
-    placed.packed = true;
+    placed.layout = MR_K_PACKED;
     uint64_t tile_source_bytes = MR_K_TILE * matrix->row_bytes;
     p->sizes.staging =
         MR_MAX(p->sizes.staging, MR_MAX(tile_source_bytes, MR_MIN(mr_matrix_bytes(matrix), STAGING_BYTES)));
@@ -136,58 +135,35 @@ static mr_k_matrix place_packed(placer *p, const mr_matrix *matrix) {
     return placed;
 }
 
-/* To nearest even; a NaN stays one. */
-static uint16_t to_bf16(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return (uint16_t)(isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-}
-
-static moraine_status convert_to_bf16(const mr_matrix *matrix, uint8_t *blocks, float *row, uint16_t *out,
-                                      moraine_error *error) {
-    MR_TRY(mr_file_read(matrix->file, matrix->data, mr_matrix_bytes(matrix), blocks, error));
-    for (size_t r = 0; r < matrix->rows; r++) {
-        mr_dequantize(matrix->type, blocks + r * matrix->row_bytes, matrix->cols, row);
-        for (size_t c = 0; c < matrix->cols; c++)
-            *out++ = to_bf16(row[c]);
+/* A hyper-connection's matrix, as hc_weights.h has it: `to` gives its layout and its padded shape. */
+static mr_k_matrix place_hc_matrix(placer *p, const mr_matrix *matrix, mr_k_matrix to, uint32_t hidden_size) {
+    const uint32_t tile_rows = to.layout == MR_K_HC_UP ? MR_HC_STREAMS * MR_K_GROUP : MR_K_HC_DOWN_ROWS;
+    to.type = MR_Q8_0;
+    to.scale = 1;
+    to.row_bytes = tile_rows * (uint32_t)mr_type_bytes(MR_Q8_0, to.cols);
+    to.data = mr_bump_alloc(&p->next, mr_divide_up(to.rows, tile_rows) * to.row_bytes);
+    p->sizes.staging = MR_MAX(p->sizes.staging, mr_matrix_bytes(matrix));
+    upload(p, p->staging, matrix->file, matrix->data, mr_matrix_bytes(matrix));
+    if (uploads(p)) {
+        const mr_k_pack_hc pack = {mr_matrix_at(matrix, p->staging), to, hidden_size};
+        const uint64_t groups = (uint64_t)to.rows * to.cols / MR_K_GROUP;
+        const mr_grid grid = {(uint32_t)mr_divide_up(groups, MR_K_BLOCK_THREADS), 1, 1};
+        mr_stream_launch(p->stream, p->pack_hc, grid, MR_K_BLOCK_THREADS, 0, &pack, sizeof pack);
     }
-    return MORAINE_OK;
+    return to;
 }
 
-/* BF16 is the only type that the hyper-connections' kernels read at full speed. Published MTP layers have
- * quantised ones, which are too few for their size to matter. */
-static mr_k_matrix place_bf16(placer *p, const mr_matrix *matrix) {
-    if (!mr_is_quantised(matrix->type))
-        return place_plain(p, matrix);
-    mr_matrix wide = {.type = MR_BF16,
-                      .rows = matrix->rows,
-                      .cols = matrix->cols,
-                      .row_bytes = mr_type_bytes(MR_BF16, matrix->cols)};
-    if (!uploads(p))
-        return place_plain(p, &wide);
-    uint8_t *blocks = malloc(mr_matrix_bytes(matrix));
-    float *row = malloc(matrix->cols * sizeof *row);
-    uint16_t *values = malloc(mr_matrix_bytes(&wide));
-    p->status = blocks && row && values ? convert_to_bf16(matrix, blocks, row, values, p->error)
-                                        : mr_fail_memory(p->error, "the MTP layer's hyper-connections");
-    wide.data = (const uint8_t *)values;
-    mr_k_matrix placed = place_plain(p, &wide);
-    free(blocks);
-    free(row);
-    free(values);
-    return placed;
+static void add_matrix(const placer *p, mr_projection *projection, mr_k_matrix matrix) {
+    const uint32_t i = projection->count++;
+    projection->matrices[i] = matrix;
+    projection->columns[i + 1] = projection->columns[i] + mr_padded(matrix.rows);
+    projection->end = p->next;
 }
 
-typedef mr_k_matrix place_matrix(placer *p, const mr_matrix *matrix);
-
-static mr_projection place_projection(placer *p, place_matrix *place, uint32_t count,
-                                      const mr_matrix *const *matrices) {
-    mr_projection projection = {.count = count};
-    for (uint32_t i = 0; i < count; i++) {
-        projection.matrices[i] = place(p, matrices[i]);
-        projection.columns[i + 1] = projection.columns[i] + mr_padded(matrices[i]->rows);
-    }
-    projection.end = p->next;
+static mr_projection place_projection(placer *p, uint32_t count, const mr_matrix *const *matrices) {
+    mr_projection projection = {0};
+    for (uint32_t i = 0; i < count; i++)
+        add_matrix(p, &projection, place_packed(p, matrices[i]));
     return projection;
 }
 
@@ -195,7 +171,7 @@ static mr_projection place_projection(placer *p, place_matrix *place, uint32_t c
  * it. */
 static mr_projection place_for_gemm(placer *p, uint32_t *columns, uint32_t count,
                                     const mr_matrix *const *matrices) {
-    mr_projection projection = place_projection(p, place_packed, count, matrices);
+    mr_projection projection = place_projection(p, count, matrices);
     uint64_t values = (uint64_t)projection.columns[count] * mr_padded(matrices[0]->cols);
     p->sizes.dequantized = MR_MAX(p->sizes.dequantized, values);
     if (columns)
@@ -203,17 +179,20 @@ static mr_projection place_for_gemm(placer *p, uint32_t *columns, uint32_t count
     return projection;
 }
 
-static mr_dense_hc place_hc(placer *p, place_matrix *place, const mr_dims *dims, const mr_hc *hc) {
-    uint64_t stride = mr_padded(dims->hidden_size);
-    mr_dense_hc placed = {.norm = place_rows(p, hc->norm, dims->hc_count, dims->hidden_size)};
+static mr_dense_hc place_hc(placer *p, const mr_dims *dims, const mr_hc *hc) {
+    const uint32_t hidden_size = dims->hidden_size, wide = MR_HC_STREAMS * mr_padded(hidden_size);
+    mr_dense_hc placed = {.norm = place_rows(p, hc->norm, dims->hc_count, hidden_size)};
     if (!mr_has_hc(dims))
         return placed;
-    placed.down =
-        place_projection(p, place, hc->inject.rows ? 2 : 1, (const mr_matrix *[]){&hc->down, &hc->inject});
-    placed.up = place_projection(p, place, 1, (const mr_matrix *[]){&hc->up});
-    placed.up.columns[1] = MR_HC_STREAMS * (uint32_t)stride;
+    const mr_matrix *down[] = {&hc->down, &hc->inject};
+    for (size_t i = 0; i < MR_COUNT(down) && down[i]->rows; i++) {
+        const mr_k_matrix shape = {.rows = down[i]->rows, .cols = wide, .layout = MR_K_HC_DOWN};
+        add_matrix(p, &placed.down, place_hc_matrix(p, down[i], shape, hidden_size));
+    }
+    const mr_k_matrix shape = {.rows = wide, .cols = mr_padded(dims->hc_rank), .layout = MR_K_HC_UP};
+    add_matrix(p, &placed.up, place_hc_matrix(p, &hc->up, shape, hidden_size));
     p->sizes.hc_columns = MR_MAX(p->sizes.hc_columns, placed.down.columns[placed.down.count]);
-    p->sizes.dequantized = MR_MAX(p->sizes.dequantized, MR_HC_STREAMS * stride * p->sizes.hc_columns);
+    p->sizes.dequantized = MR_MAX(p->sizes.dequantized, (uint64_t)wide * p->sizes.hc_columns);
     return placed;
 }
 
@@ -239,16 +218,15 @@ static void place_delta(placer *p, const mr_delta *d, mr_dense_layer *placed) {
     placed->out = place_for_gemm(p, NULL, 1, (const mr_matrix *[]){&d->out});
 }
 
-static mr_dense_layer place_layer(placer *p, place_matrix *for_hc, const mr_dims *dims,
-                                  const mr_layer *layer) {
+static mr_dense_layer place_layer(placer *p, const mr_dims *dims, const mr_layer *layer) {
     const mr_moe *moe = &layer->moe;
     mr_dense_layer placed = {0};
-    placed.hc[MR_BEFORE_ATTENTION] = place_hc(p, for_hc, dims, &layer->attention_hc);
+    placed.hc[MR_BEFORE_ATTENTION] = place_hc(p, dims, &layer->attention_hc);
     if (layer->attends)
         place_attention(p, &layer->attention, &placed);
     else
         place_delta(p, &layer->delta, &placed);
-    placed.hc[MR_BEFORE_MOE] = place_hc(p, for_hc, dims, &layer->moe_hc);
+    placed.hc[MR_BEFORE_MOE] = place_hc(p, dims, &layer->moe_hc);
     const mr_matrix *in[] = {&moe->router, &moe->shared_router, &moe->shared[MR_GATE], &moe->shared[MR_UP]};
     const uint32_t first = dims->experts ? MR_MOE_ROUTER : MR_MOE_SHARED_GATE;
     placed.moe = place_for_gemm(p, &p->sizes.moe_columns, MR_COUNT(in) - first, in + first);
@@ -271,16 +249,14 @@ static void place_mtp(placer *p, const mr_weights *weights, mr_dense *dense) {
         upload(p, to + bytes, NULL, mtp->streams_norm + stream * width, bytes);
     }
     dense->mtp_input = place_for_gemm(p, NULL, 1, (const mr_matrix *[]){&mtp->eh_proj});
-    mr_dense_layer placed =
-        place_layer(p, place_bf16, &weights->dims, &weights->layers[weights->dims.layers]);
+    mr_dense_layer placed = place_layer(p, &weights->dims, &weights->layers[weights->dims.layers]);
     if (dense->layers)
         dense->layers[weights->dims.layers] = placed;
-    dense->mtp_output_hc = place_hc(p, place_bf16, &weights->dims, &mtp->output_hc);
+    dense->mtp_output_hc = place_hc(p, &weights->dims, &mtp->output_hc);
 
     const mr_matrix head = mr_draft_head(weights);
     p->gathers = true;
-    dense->mtp_output =
-        head.rows ? place_projection(p, place_packed, 1, (const mr_matrix *[]){&head}) : dense->output;
+    dense->mtp_output = head.rows ? place_projection(p, 1, (const mr_matrix *[]){&head}) : dense->output;
     p->gathers = false;
 }
 
@@ -299,15 +275,15 @@ static void place_all(placer *p, const mr_weights *weights, mr_dense *dense) {
     if (weights->dims.ngram_heads)
         place_ngram(p, weights, dense);
     for (uint32_t layer = 0; layer < weights->dims.layers; layer++) {
-        mr_dense_layer placed = place_layer(p, place_plain, &weights->dims, &weights->layers[layer]);
+        mr_dense_layer placed = place_layer(p, &weights->dims, &weights->layers[layer]);
         if (dense->layers)
             dense->layers[layer] = placed;
         report_progress(p);
     }
     if (mr_has_next_stage(weights))
         return;
-    dense->output_hc = place_hc(p, place_plain, &weights->dims, &weights->output_hc);
-    dense->output = place_projection(p, place_packed, 1, (const mr_matrix *[]){&weights->output});
+    dense->output_hc = place_hc(p, &weights->dims, &weights->output_hc);
+    dense->output = place_projection(p, 1, (const mr_matrix *[]){&weights->output});
     if (weights->dims.mtp_layers)
         place_mtp(p, weights, dense);
     report_progress(p);
@@ -339,6 +315,7 @@ moraine_status mr_dense_load(const mr_gpu_config *config, mr_stream *stream, mr_
         .total = sizes.bytes,
         .bounce_bytes = sizes.staging,
         .pack = mr_device_kernel(device, "pack"),
+        .pack_hc = mr_device_kernel(device, "pack_hc"),
         .uploaded = {mr_event_new(device, false), mr_event_new(device, false)},
         .error = error,
     };

@@ -1,6 +1,6 @@
 /* The dense weights (all but the routed experts and the tables) in VRAM, in the order of their use.
- * Projections are repacked for the kernels where their type allows, the MTP layer's hyper-connections become
- * BF16, and all else is as in the files. */
+ * Projections are repacked for the kernels where their type allows, hyper-connections are quantised to 8
+ * bits, and all else is as in the files. */
 #ifndef MR_BACKEND_GPU_DENSE_H
 #define MR_BACKEND_GPU_DENSE_H
 
@@ -25,8 +25,8 @@ static inline mr_address mr_bump_alloc(mr_address *next, uint64_t bytes) {
 /* `matrix` as it lies in the file, but at `data`. */
 static inline mr_k_matrix mr_matrix_at(const mr_matrix *matrix, mr_address data) {
     return (mr_k_matrix){
-        data,  matrix->rows,           matrix->cols, (uint32_t)matrix->row_bytes, (uint16_t)matrix->type,
-        false, mr_matrix_scale(matrix)};
+        data,       matrix->rows,           matrix->cols, (uint32_t)matrix->row_bytes, (uint16_t)matrix->type,
+        MR_K_PLAIN, mr_matrix_scale(matrix)};
 }
 
 /* Matrices that share an input. Matrix i fills the output from columns[i]; columns[count] is its width. */

@@ -23,11 +23,6 @@ static void rms_norm(mr_gpu *gpu, const mr_dense_hc *hc, uint32_t rows, mr_k_nor
 
 /* ---- Decode ---- */
 
-/* The tuned kernels read BF16 weights eight at a time. */
-static bool suits_bf16_kernel(const mr_k_matrix *matrix, uint32_t run) {
-    return matrix->rows == 0 || (matrix->type == MR_BF16 && run % 8 == 0);
-}
-
 void mr_decode_hc_pre(mr_gpu *gpu, const mr_dense_hc *hc, mr_address streams, uint32_t rows) {
     const mr_decode_layout *buffers = &gpu->decode;
     if (!mr_has_hc(gpu->dims)) {
@@ -56,18 +51,16 @@ void mr_decode_hc_pre(mr_gpu *gpu, const mr_dense_hc *hc, mr_address streams, ui
         .out = buffers->input,
         .interleaved = buffers->interleaved,
     };
-    const bool tuned_down = suits_bf16_kernel(&a.matrix, a.hidden_size) &&
-                            suits_bf16_kernel(&a.inject, a.hidden_size) &&
-                            a.hidden_size <= 8 * MR_K_HC_DOWN_THREADS;
-    MR_LAUNCH_EITHER(&gpu->kernels, tuned_down, hc_down_bf16, hc_down_any, "hc down",
-                     mr_blocks(a.rank, MR_K_HC_DOWN_ROWS) + (a.inject.rows > 0), MR_HC_STREAMS,
-                     rows * sizeof(float[MR_K_HC_DOWN_ROWS + 1][MR_K_HC_DOWN_THREADS / 32]), a);
+    MR_LAUNCH(&gpu->kernels, hc_down, "hc down", mr_blocks(a.rank, MR_K_HC_DOWN_ROWS) + (a.inject.rows > 0),
+              MR_HC_STREAMS, rows * sizeof(float[MR_K_HC_DOWN_ROWS + 1][MR_K_HC_DOWN_THREADS / 32]), a);
 
     a.matrix = hc->up.matrices[0];
     a.prefetch = mr_decode_prefetch(gpu, hc->up.end);
-    MR_LAUNCH_EITHER(&gpu->kernels, suits_bf16_kernel(&a.matrix, a.rank), hc_up_bf16, hc_up_any, "hc up",
-                     mr_blocks(a.hidden_size, MR_K_GROUP), 1,
-                     rows * sizeof(float[MR_K_HC_UP_SPAN + MR_HC_STREAMS * MR_K_GROUP]), a);
+    const bool singly = rows == 1 && !(gpu->info->fallbacks & MR_PORTABLE_DECODE);
+    const uint32_t block_rows = singly ? 1 : MR_K_FEW_ROWS;
+    MR_LAUNCH_EITHER(&gpu->kernels, singly, hc_up_one, hc_up_any, "hc up", gpu->stride / MR_K_GROUP,
+                     mr_blocks(rows, block_rows),
+                     block_rows * sizeof(float[MR_HC_STREAMS + 1][MR_K_HC_UP_THREADS]), a);
 }
 
 void mr_decode_hc_post(mr_gpu *gpu, const char *label, const mr_projection *out) {
@@ -93,7 +86,7 @@ void mr_prefill_hc_pre(mr_gpu *gpu, const mr_dense_hc *hc) {
         return;
     }
     const mr_projection *down = &hc->down;
-    const uint32_t wide = MR_HC_STREAMS * gpu->stride, hidden_size = gpu->dims->hidden_size;
+    const uint32_t wide = MR_HC_STREAMS * gpu->stride;
     const mr_k_hc_activate activate = {
         .partial = buffers->common.hc_partial,
         .hidden = buffers->hc_hidden,
@@ -104,8 +97,7 @@ void mr_prefill_hc_pre(mr_gpu *gpu, const mr_dense_hc *hc) {
         .stride = down->columns[MR_HC_INJECT],
     };
     /* `norm` is folded into the weights, since `normed` lacks it. */
-    mr_prefill_dequantize(gpu, down,
-                          (mr_k_dequantize){.stride = wide, .norm = hc->norm, .hidden_size = hidden_size});
+    mr_prefill_dequantize(gpu, down, (mr_k_dequantize){.stride = wide, .norm = hc->norm});
     mr_prefill_gemm(
         gpu, "hc down",
         (mr_k_gemm){
@@ -115,9 +107,7 @@ void mr_prefill_hc_pre(mr_gpu *gpu, const mr_dense_hc *hc) {
               mr_blocks((uint64_t)activate.rows * (activate.stride / 8 + 1), MR_K_BLOCK_THREADS), 1, 0,
               activate);
 
-    mr_prefill_dequantize(
-        gpu, &hc->up,
-        (mr_k_dequantize){.stride = activate.stride, .interleave = 1, .hidden_size = hidden_size});
+    mr_prefill_dequantize(gpu, &hc->up, (mr_k_dequantize){.stride = activate.stride});
     mr_prefill_gemm(gpu, "hc up",
                     (mr_k_gemm){.in = activate.hidden,
                                 .columns = wide,

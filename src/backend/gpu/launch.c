@@ -29,7 +29,6 @@ static const struct {
     const char *prefix, *general;
 } TUNED[] = {
     {"matvec_", "matvec_any"},
-    {"hc_down_", "hc_down_any"},
     {"hc_up_", "hc_up_any"},
     {"expert_gemm_gate_up_", "expert_gemm_gate_up_any"},
     {"thin_expert_gemm_gate_up_", "expert_gemm_gate_up_any"},

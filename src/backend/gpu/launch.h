@@ -14,9 +14,9 @@
     X(store_time, 32)                                   X(dequantize_rows, MR_K_BLOCK_THREADS) \
     X(ngram_gate, MR_K_BLOCK_THREADS)                   X(ngram_convolve, MR_K_BLOCK_THREADS) \
     X(matvec_one, 32 * MR_K_MATVEC_WARPS)               X(matvec_few, 32 * MR_K_MATVEC_WARPS) \
-    X(matvec_any, 32 * MR_K_MATVEC_WARPS)               X(hc_down_bf16, MR_K_HC_DOWN_THREADS) \
-    X(hc_down_any, MR_K_HC_DOWN_THREADS)                X(hc_up_bf16, MR_K_HC_UP_THREADS) \
-    X(hc_up_any, MR_K_HC_UP_THREADS)                    X(delta_step, MR_K_DELTA_THREADS) \
+    X(matvec_any, 32 * MR_K_MATVEC_WARPS)               X(hc_down, MR_K_HC_DOWN_THREADS) \
+    X(hc_up_one, MR_K_HC_UP_THREADS)                    X(hc_up_any, MR_K_HC_UP_THREADS) \
+    X(delta_step, MR_K_DELTA_THREADS) \
     X(delta_prepare, MR_K_BLOCK_THREADS)                X(delta_scan, MR_K_SCAN_THREADS) \
     X(delta_finish, MR_K_BLOCK_THREADS)                 X(delta_replay, MR_K_DELTA_THREADS) \
     X(mtp_input_hc, MR_K_MTP_THREADS)                   X(mtp_save_hidden, MR_K_MTP_THREADS) \

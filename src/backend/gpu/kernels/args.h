@@ -30,12 +30,15 @@ enum {
 
 /* ---- Common parts ---- */
 
+/* How a matrix lies in memory: as in the file, as packed.h says, or as hc_weights.h says. */
+enum { MR_K_PLAIN, MR_K_PACKED, MR_K_HC_DOWN, MR_K_HC_UP };
+
 typedef struct mr_k_matrix {
     MR_PTR(const uint8_t) data; /* 16 bytes on either side are readable */
     uint32_t rows, cols;
-    uint32_t row_bytes; /* of a tile, if the matrix is packed */
-    uint16_t type, packed;
-    float scale; /* of every weight; projections and dequantize apply it */
+    uint32_t row_bytes; /* of a tile, unless the layout is plain */
+    uint16_t type, layout;
+    float scale; /* of every weight; projections, dequantize and pack_hc apply it */
 } mr_k_matrix;
 
 /* Dense matrices of the types that releases use are packed: each tile of MR_K_TILE rows becomes a run of
@@ -157,6 +160,11 @@ typedef struct mr_k_pack {
     uint32_t tile_bytes;
 } mr_k_pack;
 
+typedef struct mr_k_pack_hc {
+    mr_k_matrix from, to;
+    uint32_t hidden_size;
+} mr_k_pack_hc;
+
 typedef struct mr_k_dequantize_rows {
     mr_k_matrix rows;
     MR_PTR(float) streams; /* each of `stream_count` gets the row */
@@ -172,11 +180,7 @@ typedef struct mr_k_dequantize {
     uint32_t first_rows[MR_K_MATRICES + 1]; /* in the output */
     MR_PTR(uint16_t) out;
     uint32_t rows, stride;
-    /* For a hyper-connection's down: columns are padded stream by stream and multiplied by `norm`. */
-    MR_PTR(const float) norm;
-    /* For its up: the streams' rows are interleaved, 16 at a time. */
-    uint32_t interleave;
-    uint32_t hidden_size;
+    MR_PTR(const float) norm; /* for a hyper-connection's down: its columns are multiplied by this */
 } mr_k_dequantize;
 
 /* ---- matvec.cu: dense matrices in decode ---- */
@@ -205,8 +209,7 @@ typedef struct mr_k_matvec {
 
 /* ---- hc_decode.cu: hyper-connections in decode ---- */
 
-enum { MR_K_HC_DOWN_THREADS = 320, MR_K_HC_DOWN_ROWS = 8, MR_K_HC_UP_THREADS = 512 };
-enum { MR_K_HC_UP_SPAN = 320 }; /* columns of up that a block holds in registers */
+enum { MR_K_HC_DOWN_THREADS = 320, MR_K_HC_DOWN_ROWS = 8, MR_K_HC_UP_THREADS = 320 };
 
 typedef struct mr_k_hc_pre {
     uint32_t hidden_size, rank, partial_stride, rows;
@@ -578,7 +581,7 @@ enum { MR_K_EXCHANGE_BYTES = 2048 }; /* of shared memory, which a portable kerne
 // clang-format off
 #define MR_K_PORTABLE_KERNELS(X) \
     X(DECODE, dequantize, dequantize_rows)              X(DECODE, ngram, ngram_gate) \
-    X(DECODE, matvec, matvec_any)                       X(DECODE, hc_decode, hc_down_any) \
+    X(DECODE, matvec, matvec_any)                       X(DECODE, hc_decode, hc_down) \
     X(DECODE, hc_decode, hc_up_any)                     X(DECODE, rowwise, rms_norm) \
     X(DECODE, rowwise, swiglu_decode)                   X(DECODE, rowwise, control_vector) \
     X(DECODE, delta_net, delta_step)                    X(DECODE, delta_net, delta_step_silu) \

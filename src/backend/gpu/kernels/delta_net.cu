@@ -225,9 +225,11 @@ MR_DEVICE void step_segment(const mr_k_delta &a) {
         copy_async(accepted + 4 * thread_id(), updates + 4 * thread_id());
     copy_commit();
 
-    // Two warps prepare each token, and prefetch S meanwhile.
-    if (warp_id() / 2 < count && lane_id() % 4 == 0)
+    if (lane_id() % 4 == 0)
         StateSlice::prefetch_state(row.state + a.matrices, head, thread_id());
+    await_previous_kernel();
+
+    // Two warps prepare each token while S arrives.
     const int t = warp_id() / 2;
     const bool has_value = t < count && warp_id() % 2;
     float *own = tokens + t * MR_K_DELTA_FLOATS;
@@ -273,10 +275,10 @@ MR_DEVICE void step_segment(const mr_k_delta &a) {
                           finish(a, own + 2 * HEAD, gate).v);
 }
 
-MR_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
+MR_EARLY_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
     step_segment<false>(a);
 }
-MR_KERNEL(delta_step_silu, MR_K_DELTA_THREADS, 1, mr_k_delta) {
+MR_EARLY_KERNEL(delta_step_silu, MR_K_DELTA_THREADS, 1, mr_k_delta) {
     step_segment<true>(a);
 }
 

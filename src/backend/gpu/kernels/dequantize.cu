@@ -1,4 +1,5 @@
 // Dequantisation into memory: of embedding rows, and of dense matrices for the GEMMs of prefill.
+#include "hc_weights.h"
 #include "packed.h"
 
 // Dequantises gathered rows of an embedding table into whichever outputs are set. A thread takes an octet of
@@ -48,6 +49,31 @@ MR_DEVICE void dequantize_chunk(const mr_k_matrix &matrix, int row, int index, i
         emit(group, x[group]);
 }
 
+// The same for a hyper-connection's matrix, whose chunk starts at column `start`.
+template <class Emit>
+MR_DEVICE void dequantize_hc(const mr_k_matrix &matrix, const float *norm, int row, int start, int l,
+                             Emit emit) {
+    auto column = [&](int group) { return imin(start + group * MR_K_GROUP + 8 * l, matrix.cols - 8); };
+    Words2 codes[CHUNK_GROUPS];
+    float scales[CHUNK_GROUPS];
+    MR_UNROLL
+    for (int group = 0; group < CHUNK_GROUPS; group++) {
+        const HcOctet at = hc_octet(matrix, row, column(group));
+        codes[group] = load<Words2>(matrix.data + at.codes);
+        scales[group] = hc_scale(u16(matrix.data + at.scale));
+    }
+    MR_UNROLL
+    for (int group = 0; group < CHUNK_GROUPS; group++) {
+        float x[8] = {1, 1, 1, 1, 1, 1, 1, 1};
+        if (norm)
+            load_floats(norm + column(group), x);
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            x[i] *= hc_weight(codes[group].v[i / 4], i % 4, scales[group]);
+        emit(group, x);
+    }
+}
+
 // A warp takes chunk y of a tile of the output: a lane has one octet of each group of one row.
 MR_KERNEL(dequantize, MR_K_BLOCK_THREADS, 2, mr_k_dequantize) {
     static_assert((int)MR_K_GEMM_STEP == (int)MR_K_GROUP, "a group is a step of the GEMM");
@@ -56,7 +82,7 @@ MR_KERNEL(dequantize, MR_K_BLOCK_THREADS, 2, mr_k_dequantize) {
     while (out_row >= (int)a.first_rows[which + 1])
         which++;
     const mr_k_matrix &matrix = a.matrices[which];
-    const int start = block_y() * MR_K_CHUNK, l = lane_id() % 4, hidden_size = a.hidden_size;
+    const int start = block_y() * MR_K_CHUNK, l = lane_id() % 4;
     auto emit = [&](int group, const float(&x)[8]) {
         int column = start + group * MR_K_GROUP;
         float scaled[8];
@@ -67,46 +93,21 @@ MR_KERNEL(dequantize, MR_K_BLOCK_THREADS, 2, mr_k_dequantize) {
             store_x16(a.out + (size_t)column * a.rows + out_row * MR_K_GROUP + 8 * l, scaled);
     };
 
-    int row = out_row - a.first_rows[which];
-    if (a.interleave) {
-        int within = row / (16 * MR_HC_STREAMS) * 16 + row % 16;
-        row = within < hidden_size ? row / 16 % MR_HC_STREAMS * hidden_size + within : (int)matrix.rows;
-    }
+    const int row = out_row - a.first_rows[which];
     const bool exists = row < (int)matrix.rows;
-    if (exists && matrix.packed) {
+    if (exists && matrix.layout == MR_K_PACKED) {
         with_packed_type(matrix.type, [&](auto format) {
             dequantize_chunk<decltype(format)::TYPE>(matrix, row, block_y(), l, emit);
         });
-        return;
-    }
-    const uint8_t *source = matrix_row(matrix, exists ? row : 0);
-    auto column = [&](int group) { return start + group * MR_K_GROUP + 8 * l; };
-    auto finish = [&](int group, float(&x)[8]) {
-        float norm[8] = {1, 1, 1, 1, 1, 1, 1, 1};
-        if (a.norm && column(group) < (int)a.stride)
-            load_floats(a.norm + column(group), norm);
-        MR_UNROLL
-        for (int i = 0; i < 8; i++)
-            x[i] *= norm[i];
-        emit(group, x);
-    };
-    if (exists && matrix.type == MR_BF16 && matrix.cols == a.stride) {
-        float x[CHUNK_GROUPS][8];
-        MR_UNROLL
-        for (int group = 0; group < CHUNK_GROUPS; group++)
-            whole_octet<MR_BF16>(source, imin(column(group), a.stride - 8), x[group]);
-        MR_UNROLL
-        for (int group = 0; group < CHUNK_GROUPS; group++)
-            finish(group, x[group]);
-        return;
-    }
-    MR_NO_UNROLL
-    for (int group = 0; group < CHUNK_GROUPS && column(group) < (int)a.stride; group++) {
-        const int stream = a.norm ? column(group) / padded(hidden_size) : 0; // whose padding the source lacks
-        const int end = a.norm ? (stream + 1) * hidden_size : (int)matrix.cols;
-        float x[8];
-        any_octet(matrix.type, source, column(group) - stream * (padded(hidden_size) - hidden_size),
-                  exists ? end : 0, x);
-        finish(group, x);
+    } else if (exists && matrix.layout != MR_K_PLAIN) {
+        dequantize_hc(matrix, a.norm, row, start, l, emit);
+    } else {
+        MR_NO_UNROLL
+        for (int group = 0; group < CHUNK_GROUPS; group++) {
+            float x[8];
+            any_octet(matrix.type, matrix_row(matrix, exists ? row : 0), start + group * MR_K_GROUP + 8 * l,
+                      exists ? matrix.cols : 0, x);
+            emit(group, x);
+        }
     }
 }

@@ -21,7 +21,7 @@ struct WarpRows {
     const uint8_t *global;
     uint8_t *stage; // in shared memory, aligned to cache lines as `global` is
     int skew, end;
-    Words4 loaded[UNROLL];
+    Words4 loaded[UNROLL] = {};
 
     MR_MEMBER WarpRows(const mr_k_expert_matvec &a, const mr_k_job &job, int part, int block)
         : first((block * MR_K_EXPERT_WARPS + warp_id()) * ROWS), count(imin(ROWS, a.rows - first)),
@@ -203,7 +203,7 @@ struct WarpRows {
 
 // Loads the whole job at once. The compiler would otherwise split the load around the test of its count.
 MR_DEVICE mr_k_job load_job(const mr_k_expert_matvec &a) {
-    const Words4 low = load<Words4>(a.jobs + block_y()), high = load<Words4>(&a.jobs[block_y()].picks);
+    const Words4 low = load_early(a.jobs + block_y()), high = load_early(&a.jobs[block_y()].picks);
     auto wide = [](const Words4 &words, int i) { return words.v[i] | (uint64_t)words.v[i + 1] << 32; };
     return {reinterpret_cast<const uint8_t *>(wide(low, 0)),
             low.v[2],
@@ -243,9 +243,9 @@ MR_DEVICE void gate_and_up(const mr_k_expert_matvec &a) {
     const mr_k_job job = load_job(a);
     if (!job.count)
         return;
-    const int up = block_x() % 2;
+    const int up = block_x() & 1; // a signed division would cost the last free registers
     constexpr int GAP = T == MR_Q2_0 ? MR_K_Q2_0_GAP : 0;
-    WarpRows<T, T == MR_Q2_0 ? MR_K_Q2_0_GATE_ROWS : MR_K_GATE_ROWS> rows(a, job, up, block_x() / 2);
+    WarpRows<T, T == MR_Q2_0 ? MR_K_Q2_0_GATE_ROWS : MR_K_GATE_ROWS> rows(a, job, up, block_x() >> 1);
     const bool in_place = rows.has_floats() || (T == ANY_TYPE && a.in_place);
     const mr_k_activations in = in_place ? a.in : stage_inputs<GAP>(a, job);
     rows.store_to_shared();
@@ -256,13 +256,14 @@ MR_DEVICE void gate_and_up(const mr_k_expert_matvec &a) {
         [&](int t) { return a.hidden + (2 * byte_of(job.picks, t) + up) * a.hidden_stride; });
 }
 
-// Each block computes silu(gate) * up for itself while its weights arrive.
+// The weights are loaded while gate and up still run. Each block then computes silu(gate) * up for itself.
 template <int T>
 MR_DEVICE void down(const mr_k_expert_matvec &a) {
     const mr_k_job job = load_job(a);
     if (!job.count)
-        return;
+        return await_previous_kernel();
     WarpRows<T, T == MR_Q2_0 ? MR_K_Q2_0_DOWN_ROWS : MR_K_DOWN_ROWS> rows(a, job, 0, block_x());
+    await_previous_kernel();
     const mr_k_activations in =
         swiglu_to_shared<THREADS>(shared_memory() + MR_K_EXPERT_WARPS * a.staged, a.cols, (int)job.count,
                                   rows.has_floats(), T == MR_Q2_0, a.hidden_stride, [&](int t) {
@@ -281,8 +282,8 @@ MR_DEVICE void down(const mr_k_expert_matvec &a) {
         gate_and_up<MR_##type>(a);                                                                           \
     }
 #define MR_DOWN_KERNEL(type)                                                                                 \
-    MR_KERNEL(expert_matvec_down_##type, THREADS, MR_MIN_BLOCKS(MR_##type == MR_Q2_0 ? 6 : 8, 18),           \
-              mr_k_expert_matvec) {                                                                          \
+    MR_EARLY_KERNEL(expert_matvec_down_##type, THREADS, MR_MIN_BLOCKS(MR_##type == MR_Q2_0 ? 6 : 8, 18),     \
+                    mr_k_expert_matvec) {                                                                    \
         down<MR_##type>(a);                                                                                  \
     }
 MR_K_GATE_TYPES(MR_GATE_KERNEL)
@@ -290,6 +291,6 @@ MR_K_DOWN_TYPES(MR_DOWN_KERNEL)
 MR_KERNEL(expert_matvec_gate_up_any, THREADS, MR_MIN_BLOCKS(6, 18), mr_k_expert_matvec) {
     gate_and_up<ANY_TYPE>(a);
 }
-MR_KERNEL(expert_matvec_down_any, THREADS, MR_MIN_BLOCKS(6, 18), mr_k_expert_matvec) {
+MR_EARLY_KERNEL(expert_matvec_down_any, THREADS, MR_MIN_BLOCKS(6, 18), mr_k_expert_matvec) {
     down<ANY_TYPE>(a);
 }

@@ -7,46 +7,9 @@
 //
 // hc_down computes down n and inject n, and hc_up the rest. A stream's RMS factors out of its share of those
 // sums, so hc_down takes each stream alone and needs no normalisation pass before it. In decode, hc_post is
-// fused into the kernel that produces y: see matvec.cu and moe_combine.cu.
-#include "formats.h"
-
-// N octets of a matrix, from row(i) and column first(i), with zeros from column `end` on. A BF16 kernel has
-// only bf16 rows of whole octets, whose loads can stay in flight while it does something else.
-template <bool BF16, int N>
-struct Octets {
-    Words4 pairs[N];
-    float w[N][8];
-
-    template <class Row, class First>
-    MR_MEMBER void fetch(const mr_k_matrix &matrix, Row row, First first, int end) {
-        auto source = [&](int i) { return matrix.data + (uint32_t)row(i) * matrix.row_bytes; };
-        if constexpr (BF16) {
-            MR_UNROLL
-            for (int i = 0; i < N; i++)
-                pairs[i] = load_streaming<Words4>(source(i) + 2 * first(i));
-        } else if (matrix.type == MR_Q8_0) {
-            MR_UNROLL
-            for (int i = 0; i < N; i++)
-                whole_octet<MR_Q8_0>(source(i), first(i), w[i]);
-        } else {
-            // Each octet enters at the end and moves down, since registers cannot be indexed.
-            MR_UNROLL
-            for (int j = 0; j < 8 * N; j++)
-                w[j / 8][j % 8] = 0;
-            MR_NO_UNROLL
-            for (int i = 0; i < N; i++) {
-                MR_UNROLL
-                for (int j = 0; j < 8 * (N - 1); j++)
-                    w[j / 8][j % 8] = w[j / 8 + 1][j % 8];
-                any_octet(matrix.type, source(i), first(i), end, w[N - 1]);
-            }
-        }
-    }
-
-    MR_MEMBER float at(int i, int j) const {
-        return !BF16 ? w[i][j] : bits_float(j % 2 ? pairs[i].v[j / 2] & 0xffff0000 : pairs[i].v[j / 2] << 16);
-    }
-};
+// fused into the kernel that produces y: see matvec.cu and moe_combine.cu. The weights are 8-bit
+// (hc_weights.h), and the activations stay f32.
+#include "hc_weights.h"
 
 // Sums eight values over the warp in nine shuffles. Lane l gets the sum of value l / 4.
 MR_DEVICE float sum_eight(float (&x)[8]) {
@@ -60,33 +23,44 @@ MR_DEVICE float sum_eight(float (&x)[8]) {
     return warp_reduce_sum<4>(x[0]);
 }
 
-// Block (x, y) takes MR_K_HC_DOWN_ROWS rows of down, or all of inject, for stream y, and a thread takes an
-// octet of their columns. The BF16 kernel needs the block to cover a stream in a single round.
-template <bool BF16>
-MR_DEVICE void hc_down(const mr_k_hc_pre &a) {
+// An octet of each row of a tile of down, times `norm`.
+MR_DEVICE void load_down(const mr_k_matrix &matrix, int first_row, int column, const float *norm, bool live,
+                         float (&w)[MR_K_HC_DOWN_ROWS][8]) {
+    Words4 pairs[MR_K_HC_DOWN_ROWS / 2];
+    MR_UNROLL
+    for (int i = 0; i < MR_K_HC_DOWN_ROWS / 2; i++)
+        pairs[i] =
+            load_streaming<Words4>(matrix.data + hc_down_octet(matrix, first_row + 2 * i, column).codes);
+    const Words4 scales =
+        load_streaming<Words4>(matrix.data + hc_down_octet(matrix, first_row, column).scale);
+    float norms[8];
+    load_floats(norm + column, norms);
+    MR_UNROLL
+    for (int r = 0; r < MR_K_HC_DOWN_ROWS; r++) {
+        const float scale = live ? hc_scale(scales.v[r / 2], r % 2) : 0;
+        MR_UNROLL
+        for (int i = 0; i < 8; i++)
+            w[r][i] = hc_weight(pairs[r / 2].v[r % 2 * 2 + i / 4], i % 4, scale) * norms[i];
+    }
+}
+
+// Block (x, y) takes a tile of down, or inject, for stream y, and a thread takes an octet of its columns.
+MR_EARLY_KERNEL(hc_down, MR_K_HC_DOWN_THREADS, 2, mr_k_hc_pre) {
     constexpr int WARPS = MR_K_HC_DOWN_THREADS / WARP, SUMS = MR_K_HC_DOWN_ROWS + 1; // the last is of squares
     const bool injects = block_x() * MR_K_HC_DOWN_ROWS >= (int)a.rank;
     const mr_k_matrix &matrix = injects ? a.inject : a.matrix;
     const int first_row = injects ? 0 : block_x() * MR_K_HC_DOWN_ROWS;
-    const int stream = block_y(), hidden_size = a.hidden_size, stride = a.stride;
+    const int stream = block_y(), stride = a.stride;
     float *sums = reinterpret_cast<float *>(shared_memory()); // [rows][SUMS][WARPS]
 
     MR_NO_UNROLL
-    for (int start = 0; start < (BF16 ? 1 : hidden_size); start += 8 * MR_K_HC_DOWN_THREADS) {
-        const bool live = start + 8 * thread_id() < hidden_size;
-        const int column = live ? start + 8 * thread_id() : 0;
-        const float *streams = a.streams + stream * stride + column;
-        float norm[8], x[8];
-        Octets<BF16, MR_K_HC_DOWN_ROWS> w;
-        w.fetch(
-            matrix, [&](int i) { return imin(first_row + i, matrix.rows - 1); },
-            [&](int) { return stream * hidden_size + column; }, (stream + 1) * hidden_size);
-        load_floats(a.norm + stream * stride + column, norm);
-        load_floats(streams, x);
-        float scaled[MR_K_HC_DOWN_ROWS][8];
-        MR_UNROLL
-        for (int i = 0; i < 8 * MR_K_HC_DOWN_ROWS; i++)
-            scaled[i / 8][i % 8] = w.at(i / 8, i % 8) * (live ? norm[i % 8] : 0);
+    for (int start = 0; start < stride; start += 8 * MR_K_HC_DOWN_THREADS) {
+        const bool live = start + 8 * thread_id() < stride;
+        const int column = stream * stride + (live ? start + 8 * thread_id() : 0);
+        float w[MR_K_HC_DOWN_ROWS][8], x[8];
+        load_down(matrix, first_row, column, a.norm, live, w);
+        await_previous_kernel();
+        load_floats(a.streams + column, x);
         MR_NO_UNROLL
         for (int t = 0; t < (int)a.rows; t++) {
             float dots[MR_K_HC_DOWN_ROWS] = {}, squares = 0;
@@ -95,10 +69,10 @@ MR_DEVICE void hc_down(const mr_k_hc_pre &a) {
                 squares = fma_f32(x[i], x[i], squares);
                 MR_UNROLL
                 for (int r = 0; r < MR_K_HC_DOWN_ROWS; r++)
-                    dots[r] = fma_f32(scaled[r][i], x[i], dots[r]);
+                    dots[r] = fma_f32(w[r][i], x[i], dots[r]);
             }
             if (t + 1 < (int)a.rows)
-                load_floats(streams + (t + 1) * MR_HC_STREAMS * stride, x);
+                load_floats(a.streams + column + (t + 1) * MR_HC_STREAMS * stride, x);
             float dot = sum_eight(dots);
             squares = warp_reduce_sum(live ? squares : 0);
             if (lane_id() % 4 == 0 || lane_id() == 1) {
@@ -121,7 +95,7 @@ MR_DEVICE void hc_down(const mr_k_hc_pre &a) {
         dot += sums[(t * SUMS + r) * WARPS + warp];
         squares += sums[(t * SUMS + SUMS - 1) * WARPS + warp];
     }
-    float scale = inverse_rms(squares, hidden_size, a.epsilon);
+    float scale = inverse_rms(squares, a.hidden_size, a.epsilon);
     int at = t * MR_HC_STREAMS + stream;
     a.partial[at * a.partial_stride + (injects ? padded(a.rank) : first_row) + r] = dot * scale;
     if (block_x() == 0 && r == 0)
@@ -132,113 +106,131 @@ MR_DEVICE float mean(const float (&streams)[MR_HC_STREAMS]) {
     return (streams[0] + streams[1] + streams[2] + streams[3]) * (1.0f / MR_HC_STREAMS);
 }
 
-// A block computes 32 columns of u for all rows, which is one group to quantise. A team of eight threads
-// takes one column's rows of up in two streams.
-template <bool BF16>
-MR_DEVICE void hc_up(const mr_k_hc_pre &a) {
-    constexpr int SPAN = MR_K_HC_UP_SPAN, DEPTH = SPAN / 64;
-    const int hidden_size = a.hidden_size, stride = a.stride, rank = a.rank, rows = a.rows;
-    const int first_column = block_x() * MR_K_GROUP;
-    float *low_rank = reinterpret_cast<float *>(shared_memory()); // [rows][half of an octet][octet][4]
-    float *gates = low_rank + rows * SPAN;                        // [rows][MR_HC_STREAMS][MR_K_GROUP]
-    const int part = team_thread() % 8, own = team_thread() / 8 % MR_K_GROUP, pair = warp_id() / 8 * 2;
-    const int column = imin(first_column + own, hidden_size - 1);
+// One value of down n / 4, or of inject n / 4, from the streams' shares.
+MR_DEVICE float mean_of_shares(const mr_k_hc_pre &a, int row, int column) {
+    const float *share = a.partial + row * MR_HC_STREAMS * a.partial_stride + column;
+    return mean(
+        {share[0], share[a.partial_stride], share[2 * a.partial_stride], share[3 * a.partial_stride]});
+}
 
-    float normed[MR_HC_STREAMS] = {}; // the last warps finish a row each
-    MR_NO_UNROLL
-    for (int start = 0; start < rank; start += SPAN) {
-        // A thread computes four values of silu(down n / 4). These small loads go first, so that they do not
-        // queue behind the weights.
-        constexpr int QUADS = SPAN / 4;
-        Floats4 shares[MR_HC_STREAMS];
-        auto gather = [&](int item) {
-            const int from = start + item % QUADS * 4;
-            const float *partial = a.partial + item / QUADS * MR_HC_STREAMS * a.partial_stride + from;
-            MR_UNROLL
-            for (int stream = 0; stream < MR_HC_STREAMS; stream++)
-                shares[stream] = item < rows * QUADS && from < rank
-                                     ? load<Floats4>(partial + stream * a.partial_stride)
-                                     : Floats4{};
-        };
-        gather(thread_id());
-        Octets<BF16, 2 * DEPTH> w;
-        w.fetch(
-            a.matrix, [&](int i) { return (pair + i % 2) * hidden_size + column; },
-            [&](int i) {
-                int first = start + (i / 2 * 8 + part) * 8;
-                return first < rank ? first : 0;
-            },
-            rank);
-        MR_NO_UNROLL
-        for (int item = thread_id(); item < rows * QUADS; item += MR_K_HC_UP_THREADS) {
-            if (item != thread_id())
-                gather(item);
-            Floats4 four;
-            MR_UNROLL
-            for (int i = 0; i < 4; i++)
-                four.v[i] = silu(mean({shares[0].v[i], shares[1].v[i], shares[2].v[i], shares[3].v[i]}));
-            store(low_rank + item / QUADS * SPAN + item % 2 * (SPAN / 2) + item % QUADS / 2 * 4, four);
-        }
-        const int last = MR_K_HC_UP_THREADS - 1 - thread_id(), finished = last / WARP;
-        if (finished < rows) {
-            MR_UNROLL
-            for (int stream = 0; stream < MR_HC_STREAMS; stream++) {
-                int at = finished * MR_HC_STREAMS + stream, from = first_column + lane_id();
-                normed[stream] =
-                    a.streams[at * stride + from] * a.scales[at] * a.norm[stream * stride + from];
-            }
-        }
-        if (block_x() == 0 && a.inject.rows && last < rows * MR_HC_STREAMS) {
-            const float *share = a.partial + last / MR_HC_STREAMS * MR_HC_STREAMS * a.partial_stride +
-                                 padded(rank) + last % MR_HC_STREAMS;
-            a.weights[last] = 2 * sigmoid(mean({share[0], share[a.partial_stride],
-                                                share[2 * a.partial_stride], share[3 * a.partial_stride]}));
-        }
-        sync_threads();
-        if (start == 0)
-            prefetch_share<MR_K_HC_UP_THREADS>(a.prefetch, block_x(), grid_x());
+constexpr int UP_WARPS = MR_K_HC_UP_THREADS / WARP;
 
-        MR_NO_UNROLL
-        for (int t = 0; t < rows; t++) {
-            float dots[2] = {};
-            MR_UNROLL
-            for (int i = 0; i < 2 * DEPTH; i++) {
-                Floats4 x = load<Floats4>(low_rank + t * SPAN + i % 2 * (SPAN / 2) + (i / 2 * 8 + part) * 4);
-                MR_UNROLL
-                for (int j = 0; j < 8; j++)
-                    dots[j % 2] =
-                        fma_f32(w.at(i / 2 * 2 + j % 2, i % 2 * 4 + j / 2), x.v[j / 2], dots[j % 2]);
-            }
-            bool second = part & 4;
-            float dot = warp_reduce_sum<4, TEAM_STRIDE>(
-                (second ? dots[1] : dots[0]) + shuffle_xor(second ? dots[0] : dots[1], 4 * TEAM_STRIDE));
-            if (part % 4 == 0) {
-                float *to = gates + (t * MR_HC_STREAMS + pair + second) * MR_K_GROUP + own;
-                *to = (start ? *to : 0) + dot;
-            }
-        }
-        sync_threads();
+// One group of a lane's row of up, in each stream.
+struct UpGroup {
+    Words4 codes[MR_HC_STREAMS][2];
+    Words2 scales;
+
+    MR_MEMBER UpGroup(const mr_k_matrix &matrix, int row, int column) {
+        MR_UNROLL
+        for (int i = 0; i < 2 * MR_HC_STREAMS; i++)
+            codes[i / 2][i % 2] = load_streaming<Words4>(
+                matrix.data + hc_up_octet(matrix, i / 2, row, column + i % 2 * 16).codes);
+        scales = load_streaming<Words2>(matrix.data + hc_up_octet(matrix, 0, row, column).scale);
     }
 
-    const int t = MR_K_HC_UP_THREADS / WARP - 1 - warp_id();
-    if (t >= rows)
+    // Adds the products with the N rows of x, [N][MR_K_GROUP], to `sums`, [N][streams][MR_K_HC_UP_THREADS].
+    // Unrolled whole, it would need more registers than a Radeon has, so the second half moves down instead.
+    template <int N>
+    MR_MEMBER void multiply(const float *x, float *sums, bool adds) {
+        float dots[N][MR_HC_STREAMS] = {};
+        MR_NO_UNROLL
+        for (int half = 0; half < MR_K_GROUP; half += 16) {
+            MR_UNROLL
+            for (int quad = 0; quad < 4; quad++) {
+                Floats4 inputs[N];
+                MR_UNROLL
+                for (int t = 0; t < N; t++)
+                    inputs[t] = load<Floats4>(x + t * MR_K_GROUP + half + 4 * quad);
+                MR_UNROLL
+                for (int i = 0; i < 4 * MR_HC_STREAMS; i++) {
+                    const int stream = i % MR_HC_STREAMS, j = i / MR_HC_STREAMS;
+                    const float code = hc_weight(codes[stream][0].v[quad], j, 1);
+                    MR_UNROLL
+                    for (int t = 0; t < N; t++)
+                        dots[t][stream] = fma_f32(code, inputs[t].v[j], dots[t][stream]);
+                }
+            }
+            MR_UNROLL
+            for (auto &halves : codes)
+                halves[0] = halves[1];
+        }
+        MR_UNROLL
+        for (int i = 0; i < N * MR_HC_STREAMS; i++) {
+            const int stream = i % MR_HC_STREAMS;
+            float *to = sums + i * MR_K_HC_UP_THREADS;
+            *to = fma_f32(dots[i / MR_HC_STREAMS][stream], hc_scale(scales.v[stream / 2], stream % 2),
+                          adds ? *to : 0);
+        }
+    }
+};
+
+// Block (x, y) computes 32 columns of u, which are one group to quantise, for the N rows from y * N on. A
+// lane takes a column and a warp a group of the rank; then warp t finishes row t.
+template <int N>
+MR_DEVICE void hc_up(const mr_k_hc_pre &a) {
+    const int stride = a.stride, rank = a.rank, column = block_x() * MR_K_GROUP + lane_id();
+    const int first = block_y() * N, last = a.rows - 1, row = imin(first + warp_id(), last);
+    float *sums = reinterpret_cast<float *>(shared_memory()); // [N][streams][threads]
+    float *low_rank = sums + N * MR_HC_STREAMS * MR_K_HC_UP_THREADS + warp_id() * N * MR_K_GROUP;
+
+    // A round takes as much of the rank as the block has threads.
+    auto group_from = [&](int start) {
+        const int own = start + warp_id() * MR_K_GROUP;
+        return UpGroup(a.matrix, column, own < rank ? own : 0);
+    };
+    float shares[N], normed[MR_HC_STREAMS];
+    auto gather = [&](int start) {
+        MR_UNROLL
+        for (int t = 0; t < N; t++)
+            shares[t] = mean_of_shares(a, imin(first + t, last), imin(start + thread_id(), rank - 1));
+    };
+    UpGroup w = group_from(0);
+    await_previous_kernel();
+    gather(0);
+    MR_UNROLL
+    for (int stream = 0; stream < MR_HC_STREAMS; stream++) {
+        const int at = row * MR_HC_STREAMS + stream;
+        normed[stream] = a.streams[at * stride + column] * a.scales[at] * a.norm[stream * stride + column];
+    }
+    MR_NO_UNROLL
+    for (int start = 0;;) {
+        MR_UNROLL
+        for (int t = 0; t < N; t++)
+            low_rank[t * MR_K_GROUP + lane_id()] = start + thread_id() < rank ? silu(shares[t]) : 0;
+        sync_warp();
+        w.multiply<N>(low_rank, sums + thread_id(), start > 0);
+        start += MR_K_HC_UP_THREADS;
+        if (start >= rank)
+            break;
+        sync_warp();
+        w = group_from(start);
+        gather(start);
+    }
+    if (first == 0)
+        prefetch_share<MR_K_HC_UP_THREADS>(a.prefetch, block_x(), grid_x());
+    sync_threads();
+
+    const int weight = MR_K_HC_UP_THREADS - 1 - thread_id();
+    if (block_x() == 0 && first == 0 && a.inject.rows && weight < (int)a.rows * MR_HC_STREAMS)
+        a.weights[weight] =
+            2 * sigmoid(mean_of_shares(a, weight / MR_HC_STREAMS, padded(rank) + weight % MR_HC_STREAMS));
+    if (warp_id() >= N || first + warp_id() > last)
         return;
     MR_UNROLL
-    for (int stream = 0; stream < MR_HC_STREAMS; stream++)
-        normed[stream] *= sigmoid(gates[(t * MR_HC_STREAMS + stream) * MR_K_GROUP + lane_id()]);
+    for (int stream = 0; stream < MR_HC_STREAMS; stream++) {
+        float gate = 0;
+        MR_UNROLL
+        for (int warp = 0; warp < UP_WARPS; warp++)
+            gate += sums[((warp_id() * MR_HC_STREAMS + stream) * UP_WARPS + warp) * WARP + lane_id()];
+        normed[stream] *= sigmoid(gate);
+    }
     const float u[1] = {mean(normed)};
-    store_activations(a.out, t * stride + first_column + lane_id(), u, true, a.interleaved);
+    store_activations(a.out, row * stride + column, u, true, a.interleaved);
 }
 
-MR_KERNEL(hc_down_bf16, MR_K_HC_DOWN_THREADS, 2, mr_k_hc_pre) {
-    hc_down<true>(a);
+MR_EARLY_KERNEL(hc_up_one, MR_K_HC_UP_THREADS, 2, mr_k_hc_pre) {
+    hc_up<1>(a);
 }
-MR_KERNEL(hc_down_any, MR_K_HC_DOWN_THREADS, 2, mr_k_hc_pre) {
-    hc_down<false>(a);
-}
-MR_KERNEL(hc_up_bf16, MR_K_HC_UP_THREADS, 1, mr_k_hc_pre) {
-    hc_up<true>(a);
-}
-MR_KERNEL(hc_up_any, MR_K_HC_UP_THREADS, 1, mr_k_hc_pre) {
-    hc_up<false>(a);
+MR_EARLY_KERNEL(hc_up_any, MR_K_HC_UP_THREADS, 2, mr_k_hc_pre) {
+    hc_up<MR_K_FEW_ROWS>(a);
 }

@@ -37,12 +37,12 @@ MR_DEVICE void matvec(const mr_k_matvec &a) {
                                    });
 }
 
-MR_KERNEL(matvec_one, MATVEC_THREADS, 3, mr_k_matvec) {
+MR_EARLY_KERNEL(matvec_one, MATVEC_THREADS, 3, mr_k_matvec) {
     matvec<1, true>(a);
 }
-MR_KERNEL(matvec_few, MATVEC_THREADS, 2, mr_k_matvec) {
+MR_EARLY_KERNEL(matvec_few, MATVEC_THREADS, 2, mr_k_matvec) {
     matvec<MR_K_FEW_ROWS, true>(a);
 }
-MR_KERNEL(matvec_any, MATVEC_THREADS, 2, mr_k_matvec) {
+MR_EARLY_KERNEL(matvec_any, MATVEC_THREADS, 2, mr_k_matvec) {
     matvec<MR_K_ANY_ROWS, false>(a);
 }

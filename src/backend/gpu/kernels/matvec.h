@@ -60,7 +60,7 @@ MR_DEVICE void dot_tile(const mr_k_matrix &matrix, int tile, int first, int step
     };
 
     if constexpr (Block<T>::VALUES == 1) {
-        constexpr int UNROLL = N > 1 ? 2 : T == MR_F32 ? 1 : 4; // octets, as many as the registers hold
+        constexpr int UNROLL = N == 1 && T == MR_F32 ? 1 : 2; // octets, as many as the registers hold
         auto add_octets = [&](int from) {
             MR_UNROLL
             for (int l = from; l < from + UNROLL; l++) {
@@ -76,6 +76,11 @@ MR_DEVICE void dot_tile(const mr_k_matrix &matrix, int tile, int first, int step
                 }
             }
         };
+        MR_UNROLL
+        for (int at = 0; at < C::BYTES; at += WARP * CACHE_LINE)
+            if (group - lane / 4 < groups)
+                prefetch(chunk + at + lane * CACHE_LINE);
+        await_previous_kernel();
         MR_NO_UNROLL
         for (; group < groups; group += stride, chunk += step * C::BYTES) {
             MR_NO_UNROLL
@@ -95,6 +100,7 @@ MR_DEVICE void dot_tile(const mr_k_matrix &matrix, int tile, int first, int step
         };
         prefetch_chunk(1);
         prefetch_chunk(2);
+        await_previous_kernel();
         MR_NO_UNROLL
         for (; group < groups; group += stride) {
             const Fetched<T> now = next;
@@ -108,6 +114,7 @@ MR_DEVICE void dot_tile(const mr_k_matrix &matrix, int tile, int first, int step
             add(w);
         }
     } else {
+        await_previous_kernel();
         MR_NO_UNROLL
         for (; group < groups; group += stride) {
             Octet w[2][4];
@@ -156,6 +163,7 @@ MR_DEVICE void matvec_tiles(const mr_k_matvec_part &part, int block, mr_k_activa
                         dot(format);
                 });
         }
+        await_previous_kernel(); // for the warps that have no tile
         const bool second = lane & 4;
         MR_UNROLL
         for (int t = 0; t < N; t++) {

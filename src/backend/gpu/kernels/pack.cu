@@ -1,4 +1,6 @@
-// Repacks a dense matrix from the file's layout into that of packed.h, once, while the model loads.
+// Repacks a dense matrix from the file's layout into that of packed.h or hc_weights.h, once, while the
+// model loads.
+#include "hc_weights.h"
 #include "packed.h"
 
 // The nibbles that stand for four of IQ4's values.
@@ -91,4 +93,42 @@ MR_KERNEL(pack, MR_K_BLOCK_THREADS, 2, mr_k_pack) {
                             a.to + (size_t)block_x() * a.tile_bytes + chunk * Chunk<T>::BYTES);
         }
     });
+}
+
+// Quantises a hyper-connection's matrix. A thread takes a group of `to`, and reads it twice: for its scale,
+// then for its codes. Q8_0 from ggml's quantiser keeps its codes.
+MR_KERNEL(pack_hc, MR_K_BLOCK_THREADS, 2, mr_k_pack_hc) {
+    const int groups = a.to.cols / MR_K_GROUP, item = block_x() * MR_K_BLOCK_THREADS + thread_id();
+    const int row = item / groups, column = item % groups * MR_K_GROUP, hidden_size = a.hidden_size;
+    if (row >= (int)a.to.rows)
+        return;
+    const bool up = a.to.layout == MR_K_HC_UP;
+    const int stream = up ? hc_up_stream(row) : column / padded(hidden_size);
+    const int first = up ? column : column - stream * (padded(hidden_size) - hidden_size);
+    const int end = !up ? (stream + 1) * hidden_size : hc_up_row(row) < hidden_size ? (int)a.from.cols : 0;
+    const uint8_t *source = matrix_row(a.from, up ? stream * hidden_size + hc_up_row(row) : row);
+    uint8_t *to = const_cast<uint8_t *>(a.to.data);
+
+    uint32_t amax = 0; // compared as bits, so that a NaN wins and shows in the result
+    MR_NO_UNROLL
+    for (int step = 0; step < 8; step++) {
+        float x[8];
+        any_octet(a.from.type, source, first + step % 4 * 8, end, x);
+        const uint32_t scale =
+            imin((float_bits(absolute(bits_float(amax) * (1.0f / 127))) + 0x4000) >> 15, 0xffff);
+        const float inverse = hc_scale(scale) > 1e-36f ? reciprocal(hc_scale(scale)) : 0;
+        Words2 codes = {};
+        MR_UNROLL
+        for (int i = 0; i < 8; i++) {
+            x[i] *= a.from.scale;
+            const uint32_t size = float_bits(absolute(x[i]));
+            amax = size > amax ? size : amax;
+            codes.v[i / 4] |= (((uint32_t)round_to_int(x[i] * inverse) + 128) & 255) << i % 4 * 8;
+        }
+        if (step >= 4) {
+            const HcOctet at = hc_octet(a.to, row, column + step % 4 * 8);
+            store(to + at.codes, codes);
+            store(to + at.scale, (uint16_t)scale);
+        }
+    }
 }

@@ -35,4 +35,13 @@ struct Tile {
 #include "port_cuda.h"
 #endif
 
+// Only CUDA overlaps a kernel with the one before it.
+#ifndef MR_EARLY_KERNEL
+#define MR_EARLY_KERNEL MR_KERNEL
+MR_DEVICE void await_previous_kernel() {}
+MR_DEVICE Words4 load_early(const void *from) {
+    return *static_cast<const Words4 *>(from);
+}
+#endif
+
 #endif

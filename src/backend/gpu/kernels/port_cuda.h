@@ -1,10 +1,20 @@
-// port.h for NVIDIA GPUs, sm_75 and later. No instruction here is newer than sm_80.
+// port.h for NVIDIA GPUs, sm_75 and later. Only dependent launch is newer than sm_80.
 #ifndef MR_KERNELS_PORT_CUDA_H
 #define MR_KERNELS_PORT_CUDA_H
 
 // Defines a kernel with __launch_bounds__(threads, blocks). Its body sees the structure that it was launched
 // with as `a`, and may index that at run time.
-#define MR_KERNEL(name, threads, blocks, Arguments)                                                          \
+#define MR_KERNEL(name, threads, blocks, Arguments) MR_CUDA_KERNEL(name, threads, blocks, Arguments)
+#define MR_CUDA_KERNEL(name, threads, blocks, Arguments)                                                     \
+    MR_DEVICE void name##_body(const Arguments &a);                                                          \
+    MR_CUDA_ENTRY(name, threads, blocks, Arguments) {                                                        \
+        await_previous_kernel();                                                                             \
+        name##_body(a);                                                                                      \
+    }                                                                                                        \
+    MR_DEVICE void name##_body(const Arguments &a)
+// The same for a kernel that calls await_previous_kernel itself, after it has started to load its weights.
+#define MR_EARLY_KERNEL(name, threads, blocks, Arguments) MR_CUDA_ENTRY(name, threads, blocks, Arguments)
+#define MR_CUDA_ENTRY(name, threads, blocks, Arguments)                                                      \
     extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Arguments a)
 // `blocks` for a kernel whose blocks each take about `kib` of shared memory. It is capped at the number that
 // fit, so that registers are not reserved for an occupancy that shared memory rules out.
@@ -38,6 +48,21 @@ MR_DEVICE int grid_x() {
 MR_DEVICE uint8_t *shared_memory() {
     extern __shared__ Words4 shared_words[];
     return reinterpret_cast<uint8_t *>(shared_words);
+}
+
+// Programmatic dependent launch, from sm_90 on: in a graph, a kernel starts while the one before it still
+// runs. This call waits until that one has ended, and then lets the next one start. Before it, a thread
+// writes no global memory, and reads only what no kernel has written since the first of the pass, or else
+// uses load_early. Some thread of every kernel must call it, and any may do so again.
+MR_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+// Reads, even before that call, what any kernel but the previous one wrote. It bypasses L1.
+MR_DEVICE Words4 load_early(const void *from) {
+    const uint4 value = __ldcg(static_cast<const uint4 *>(from));
+    return {{value.x, value.y, value.z, value.w}};
 }
 
 // All 32 lanes reach each warp-wide call together. Whole warps may return before a block's barrier.

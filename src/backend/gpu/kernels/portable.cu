@@ -7,6 +7,7 @@
 
 namespace portable {
 
+#include "hc_weights.h"
 #include "kv_cache.h"
 #include "matvec.h"
 #include "top_k.h"
@@ -19,6 +20,8 @@ namespace portable {
     [[maybe_unused]] constexpr int name##_threads = threads;                                                 \
     using name##_arguments = Arguments;                                                                      \
     [[maybe_unused]] MR_DEVICE void name(const Arguments &a)
+#undef MR_EARLY_KERNEL
+#define MR_EARLY_KERNEL MR_KERNEL
 #undef MR_K_GATE_TYPES
 #undef MR_K_DOWN_TYPES
 #define MR_K_GATE_TYPES(X)

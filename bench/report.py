@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 Results = dict[str, Any]
+LIMITS = ("all", "24G", "12G")
 TESTS = ("tg128", "pp512", "pp4096")
 
 # For each of TESTS, the rate at the least time that the hardware allows, in tokens a second.
@@ -36,6 +38,15 @@ def table(heads: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
 
 def cache_cells(row: Results) -> list[str]:
     return [f"{row['slots']:,}", f"{row['hit_rate']:.1%}", f"{row['peak_mib']:,}"]
+
+
+def answer_rows(results: Results) -> list[list[str]]:
+    rows = []
+    for release, vram in itertools.product(("q2_0", "iq3_s"), LIMITS):
+        if row := results.get(f"answers {release} {vram}"):
+            waits = [f"{row[key]:.0f}" for key in ("short_first_token_ms", "first_token_ms")]
+            rows.append([f"{release}, {vram}", f"**{row['decode']:.0f}**", f"{row['tokens_a_pass']:.2f}", *waits])
+    return rows
 
 
 def agent_rows(results: Results) -> list[list[str]]:
@@ -87,6 +98,8 @@ def tables(results: Results) -> str:
         cpu.append([release, row["tg32"], f"{rate:.1f}", f"{rate / bandwidth:.0%} of {bandwidth}"])
 
     parts = [
+        table(("Model, VRAM", "Decode", "Tokens a pass", "First token of 64, ms", "Of 512"), answer_rows(results)),
+        f"Four clients get {results['four clients']['decode']:.0f} each." if "four clients" in results else "",
         table(("Stand-in", "VRAM", *TESTS, *cache_heads), main),
         table(("Stand-in", "VRAM", "tg128@32k", "pp32768", "A pass of 4 rows over one of 1"), long),
         table(("Work", "Tokens a second", "Compared"), agent_rows(results)),

@@ -22,12 +22,15 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import answers
 import report
+import speak
 import standin
 
 Results = dict[str, Any]
@@ -48,14 +51,16 @@ class Machine:
         self.path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
     @contextmanager
-    def model(self, release: str, *options: str) -> Iterator[Path]:
+    def model(self, release: str, *options: str, speaking: bool = False) -> Iterator[Path]:
         """A stand-in, which stays if it was there before."""
-        path = self.folder / "".join(["standin-", release, *options])
+        path = self.folder / "".join(["standin-", release, *options, "-speaking" * speaking])
         ours = not path.exists()
         try:
             if ours:
                 command = [sys.executable, standin.__file__, str(path), "--release", release, *options]
                 subprocess.run([*command, "--mtp", "--ngram-rows", "1000000"], check=True, stdout=sys.stderr)
+                if speaking:
+                    speak.rewrite(path)
             yield path
         finally:
             if ours:
@@ -92,7 +97,7 @@ class Machine:
             subprocess.Popen(command, env=os.environ | {"MORAINE_HOME": home}) as server,
         ):
             try:
-                while server.poll() is None and not answers(f"http://127.0.0.1:{port}/health"):
+                while server.poll() is None and not responds(f"http://127.0.0.1:{port}/health"):
                     time.sleep(0.1)
                 yield f"http://127.0.0.1:{port}"
             finally:
@@ -113,7 +118,7 @@ class Machine:
         return round(seconds, 1)
 
 
-def answers(url: str) -> bool:
+def responds(url: str) -> bool:
     try:
         with DIRECT.open(url):
             return True
@@ -143,6 +148,20 @@ def bytes_per_token(release: str, layers: int) -> int:
             size = size * standin.FLASH_NEXT.experts_used // standin.FLASH_NEXT.experts
         total += 0 if tensor.name == "token_embd.weight" else size
     return total
+
+
+def measure_answers(release: str, machine: Machine) -> None:
+    """Speculative decoding at the client, with default settings."""
+    with machine.model(release, speaking=True) as model:
+        text = model / "text.json"
+        if release == "q2_0":
+            with machine.server(model, "--vram", "24G") as url:
+                machine.keep("four clients", answers.measure(text, url, answers.Workload(requests=3, clients=4)))
+        for vram in report.LIMITS:
+            with machine.server(model, *(() if vram == "all" else ("--vram", vram))) as url:
+                long = answers.measure(text, url, answers.Workload())
+                short = answers.measure(text, url, answers.Workload(prompt=64, write=8, requests=6, first_topic=5))
+            machine.keep(f"answers {release} {vram}", long | {"short_first_token_ms": short["first_token_ms"]})
 
 
 def measure_q2_0(machine: Machine) -> None:
@@ -207,7 +226,9 @@ def measure_cpu(machine: Machine) -> None:
 
 
 # Each part, and the last figure that it keeps.
-PARTS = {
+PARTS: dict[str, tuple[Callable[[Machine], None], str]] = {
+    "answers_q2_0": (partial(measure_answers, "q2_0"), "answers q2_0 12G"),
+    "answers_iq3_s": (partial(measure_answers, "iq3_s"), "answers iq3_s 12G"),
     "q2_0": (measure_q2_0, "first token"),
     "serving": (measure_serving, "serving"),
     "agents": (measure_agents, "agents"),

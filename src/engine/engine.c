@@ -44,7 +44,7 @@ static moraine_status load_on_cpu(moraine_engine *engine, const moraine_options 
                                   moraine_error *error) {
     const mr_weights *weights = &engine->model->files->weights;
     if (engine->plan.ram_dense) {
-        MR_TRY(mr_cpu_dense_load(&engine->dense, weights, options, error));
+        MR_TRY(mr_cpu_dense_load(&engine->dense, weights, engine->pool, options, error));
         weights = &engine->dense.weights;
     }
     return mr_cpu_new(weights, engine->level, engine->plan.kv, engine->pool, engine->plan.prefill,

@@ -431,10 +431,11 @@ class Views(MockTest):
         names = ["Claude Code", "Codex", "OpenCode", "Hermes", "aider", "Open WebUI", "Cursor", "Your own code"]
         page.wait_for("#client", "=YOUR_KEY")
         self.assertEqual(page.each("#clients label"), names)
-        page.click("#fill-key")
+        page.wait_for("#fill-key")
+        page.each("#fill-key", "e.click()")  # the mouse could miss, since the view moves when the key's notice goes
         blocks, warned = {}, []
         for place, name in enumerate(names):
-            page.click(f"#clients label:nth-child({place + 1})")
+            page.each(f"#clients label:nth-child({place + 1})", "e.click()")
             blocks[name] = page.each("#client pre")
             warned += [name] * len(page.each("#client .warning"))
         self.assertEqual(warned, ["Claude Code", "Hermes"])

@@ -10,7 +10,7 @@ Results = dict[str, Any]
 LIMITS = ("all", "24G", "12G")
 TESTS = ("tg128", "pp512", "pp4096")
 
-# For each of TESTS, the rate at the least time that the hardware allows, in tokens a second.
+# For each of TESTS, the rate at the least time that an H100 allows, in tokens a second.
 #
 # The H100 reads VRAM at 3,172 GB/s, multiplies BF16 at 822 TFLOP/s and copies over PCIe at 51 GB/s; its host's CPU and
 # the link together read RAM at 107 GB/s. The expert cache is taken to be the limit less the dense weights and 1.5 GiB.

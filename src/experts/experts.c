@@ -40,7 +40,8 @@ static moraine_status new_profile(const mr_experts *e, mr_expert_profile *profil
                                    .per_layer = e->weights->dims.experts,
                                    .before = e->weights->first_layer * e->weights->dims.experts};
     profile->after = mr_expert_total(mr_whole_model(e->weights)) - profile->before - profile->experts;
-    profile->probabilities = calloc(profile->experts, sizeof *profile->probabilities);
+    profile->probabilities =
+        calloc(MR_MAX(profile->experts, 1), sizeof *profile->probabilities); /* a dense model has none */
     return profile->probabilities ? MORAINE_OK : mr_fail_memory(error, "the expert profile");
 }
 

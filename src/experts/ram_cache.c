@@ -233,9 +233,11 @@ void mr_ram_cache_prefetch(mr_experts *e, uint32_t expert) {
 /* If there are slots for all, as after RAM has been reacquired, the experts on disk are read in turn. */
 static void prefetch_the_rest(mr_experts *e) {
     mr_ram_cache *ram = &e->ram;
+    const uint32_t total = mr_expert_total(e->weights);
+    assert(total > 0); /* some are on disk */
     for (uint32_t seen = 0; seen < MR_READ_AHEAD * SAMPLE && ram->read_count < MR_READ_AHEAD; seen++) {
         const uint32_t expert = ram->next_expert;
-        ram->next_expert = (expert + 1) % mr_expert_total(e->weights);
+        ram->next_expert = (expert + 1) % total;
         const mr_size_class *size_class = mr_size_class_of(e, expert);
         if (size_class->on_disk <= size_class->spare + size_class->reserved && mr_is_on_disk(e, expert))
             mr_ram_cache_prefetch(e, expert);

@@ -29,8 +29,8 @@ typedef struct mr_stage_plans {
     char names[MORAINE_MOST_GPUS * (sizeof(((mr_device_info *)0)->name) + 3)];
 } mr_stage_plans;
 
-/* As mr_plan_make, whose `host.gpu` it fills in. `plan` points into `list` and `stages`. */
-moraine_status mr_plan_stages(const mr_model *model, mr_hardware host, const mr_gpu_list *list,
+/* As mr_plan_make, whose `host.gpu` it fills in. `plan` points into `gpus` and `stages`. */
+moraine_status mr_plan_stages(const mr_model *model, mr_hardware host, const mr_gpu_list *gpus,
                               const moraine_options *options, mr_stage_plans *stages, moraine_plan *plan,
                               moraine_error *error);
 

@@ -183,8 +183,8 @@ static void any_state(mr_text input) {
     mr_disk_cache_wait(engine->slots.disk);
     const mr_saved_format form = engine->backend->saved;
     mr_weights_id id;
-    require(
-        mr_identity_by_content(&engine->files, 0, directory.text, UINT64_MAX, &(atomic_bool){false}, &id));
+    atomic_bool cancelled = false;
+    require(mr_identity_by_content(&engine->files, 0, directory.text, UINT64_MAX, &cancelled, &id));
     const mr_identity identity = {id.text, form.layout, form.checkpoint_bytes, form.page_bytes};
     mr_entry_file *file = new_entry(identity, count, 0, MR_FOR_NEXT_TURN);
     file->blobs[0] = shelve_pattern(take_until(&input, '|'), form.checkpoint_bytes);

@@ -46,7 +46,7 @@ void run_dpp(Wave &wave, const Instruction &instruction) {
 // The place that `place` reads in its row of 16 lanes, which may lie outside the row.
 using RowRule = int (*)(int place, int n);
 
-std::optional<std::array<int8_t, LANES>> take_pattern(Syntax &syntax) {
+std::optional<std::array<int32_t, LANES>> take_pattern(Syntax &syntax) {
     static const std::map<std::string_view, RowRule> rules = {
         {"row_shl", [](int place, int n) { return place + n; }},
         {"row_shr", [](int place, int n) { return place - n; }},
@@ -56,19 +56,19 @@ std::optional<std::array<int8_t, LANES>> take_pattern(Syntax &syntax) {
         {"row_share", [](int, int n) { return n; }},
         {"row_xmask", [](int place, int n) { return place ^ n; }},
     };
-    std::array<int8_t, LANES> from = {};
+    std::array<int32_t, LANES> from = {};
     for (const char *name : {"quad_perm", "dpp8"})
         if (const auto list = syntax.take(name)) {
             const std::vector<int> places = numbers_of(*list);
             const int group = static_cast<int>(places.size());
-            EACH_LANE from[lane] = static_cast<int8_t>(lane - lane % group + places[lane % group]);
+            EACH_LANE from[lane] = lane - lane % group + places[lane % group];
             return from;
         }
     for (const auto &[name, rule] : rules)
         if (const int n = syntax.take_number(name, -1); n >= 0) {
             EACH_LANE {
                 const int place = rule(lane % ROW, n);
-                from[lane] = static_cast<int8_t>(place < 0 || place >= ROW ? NO_LANE : (lane & ROW) + place);
+                from[lane] = place < 0 || place >= ROW ? NO_LANE : (lane & ROW) + place;
             }
             return from;
         }

@@ -78,7 +78,7 @@ struct Instruction {
     // Offsets of a memory instruction; the distance of a branch; what may stay outstanding after a wait.
     std::array<int32_t, COUNTERS> numbers = {};
     // The lane that each lane reads through DPP, or -1 for a zero; and the lanes that take part.
-    std::array<int8_t, LANES> from_lane = {};
+    std::array<int32_t, LANES> from_lane = {};
     uint32_t enabled = ALL_LANES;
     std::vector<Instruction> parts; // of a dual-issue, packed or DPP instruction
 

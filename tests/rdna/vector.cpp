@@ -129,7 +129,7 @@ Instruction on_scalars(Instruction vector) {
     return instruction;
 }
 
-Instruction swap(const Syntax &syntax) {
+Instruction decode_swap(const Syntax &syntax) {
     const VectorOpcode &move = *find_vector_opcode(syntax.name == "v_swap_b16" ? "v_mov_b16" : "v_mov_b32");
     Instruction first = with_operands(syntax, move, 0), second = first;
     std::swap(second.result, second.sources[0]);
@@ -161,7 +161,7 @@ bool decode_vector(Syntax &syntax, Instruction &instruction) {
     if (starts(syntax.name, "v_pk_"))
         return decode_packed(syntax, instruction);
     if (starts(syntax.name, "v_swap_b")) {
-        instruction = swap(syntax);
+        instruction = decode_swap(syntax);
         return true;
     }
     int32_t outcomes = 0;

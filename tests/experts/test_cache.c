@@ -359,7 +359,7 @@ static void no_swap_sends_an_expert_to_the_disk(void **state) {
     free(close_fixture(f));
 }
 
-static void a_draft_is_one_graph_launch_and_no_hit_or_miss(void **state) {
+static void a_draft_is_one_graph_and_its_head_and_no_hit_or_miss(void **state) {
     (void)state;
     fixture *f =
         open_model((runner_gpu){.cached = 0.25f, .in_ram = 1, .pcie_fraction = 0}, SUITE_PICO | SUITE_MTP);
@@ -371,8 +371,8 @@ static void a_draft_is_one_graph_launch_and_no_hit_or_miss(void **state) {
                         .rows = 1,           .logits = 1, .chained = position > 2};
         runner_mtp_pass(&f->runner, &span, 1, f->logits);
         assert_int_equal(mr_sim_count().replays, counts.replays + 1);
-        assert_in_range(mr_sim_count().launches, counts.launches,
-                        counts.launches + 1); /* the experts' table */
+        assert_in_range(mr_sim_count().launches, counts.launches + 1, /* the head, whose rows vary */
+                        counts.launches + 2);                         /* and the experts' table */
     }
     assert_int_equal(stats_of(f).expert_hits, before.expert_hits);
     assert_int_equal(stats_of(f).expert_misses, before.expert_misses);
@@ -455,7 +455,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_fault_in_prefill_is_an_error),
         cmocka_unit_test(no_failed_allocation_leaks),
         cmocka_unit_test(profiles_name_the_time_of_prefill_and_decode),
-        cmocka_unit_test(a_draft_is_one_graph_launch_and_no_hit_or_miss),
+        cmocka_unit_test(a_draft_is_one_graph_and_its_head_and_no_hit_or_miss),
         cmocka_unit_test(tiers_and_stats_tell_where_experts_are),
         cmocka_unit_test(saved_formats_are_those_of_version_1),
         cmocka_unit_test(impossible_passes_and_pages_are_refused),

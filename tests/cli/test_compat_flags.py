@@ -185,7 +185,7 @@ class CompatFlags(ProgramTest):
             elif "one argument too many" in err and ["--model", "1"] in flags:
                 flags.remove(["--model", "1"])
             else:
-                stopped = re.match(r"moraine: (-[\w.-]+)(:| takes [^n]| belongs)", err)
+                stopped = re.match(r"moraine: (-[\w.-]+)(:| takes (?!no )| belongs)", err)
                 self.assertTrue(stopped, err)
                 del flags[: [flag[0] for flag in flags].index(stopped[1]) + 1]
         self.environment |= {

@@ -327,18 +327,18 @@ static void vary_experts(builder *m, mr_layer *layers) {
     others->shared[MR_GATE] = matrix(m, MR_NVFP4, m->dims->shared_width, m->dims->hidden_size);
     others->shared[MR_DOWN] = matrix(m, MR_MXFP4, m->dims->hidden_size, m->dims->shared_width);
     others->shared[MR_UP] = matrix(m, MR_IQ3_S, m->dims->shared_width, m->dims->hidden_size);
+    for (size_t i = PAIRED_DOWNS; i < MR_COUNT(DOWNS); i++)
+        layers++->moe = i % 2 ? moe(m, GATES[0], GATES[0], DOWNS[i]) : moe(m, MR_Q5_K, MR_IQ4_XS, DOWNS[i]);
     for (size_t i = 0; i < MR_COUNT(GATES); i++) {
         const bool is_fp4 = GATES[i] == MR_MXFP4 || GATES[i] == MR_NVFP4; /* these come with their own kind */
         layers++->moe = moe(m, GATES[i], GATES[i], is_fp4 ? GATES[i] : DOWNS[i % SMALL_DOWNS]);
     }
-    for (size_t i = PAIRED_DOWNS; i < MR_COUNT(DOWNS); i++)
-        layers++->moe = i % 2 ? moe(m, GATES[0], GATES[0], DOWNS[i]) : moe(m, MR_Q5_K, MR_IQ4_XS, DOWNS[i]);
 
-    /* Trained models have massive activations, beyond f16's range. They would hide what a later layer adds.
-     */
-    mr_moe *last = &layers[-1].moe;
-    last->routed[MR_DOWN].scale = 0x1p20f;
-    last->scales = expert_scales(m, last->routed);
+    /* Trained models have massive activations, beyond f16's range. They would hide what a later layer adds,
+     * so the last has them: NVFP4's, whose experts have scales. */
+    float *scales = (float *)layers[-1].moe.scales;
+    for (uint32_t expert = 0; scales && expert < m->dims->experts; expert++)
+        scales[MR_PARTS * expert + MR_DOWN] *= 0x1p20f;
 }
 
 /* DeltaNet layers come first. Layers share the weights in which they need not differ. */

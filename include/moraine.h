@@ -236,6 +236,7 @@ typedef struct moraine_options {
     bool vision_on_cpu;          /* encode pictures there although a GPU runs the model */
     bool reserve_vram;           /* leave `vram_reserve` bytes of the free VRAM to others */
     uint64_t vram_reserve;
+    uint64_t multiprocessors; /* for benchmarks: use only this many of an NVIDIA GPU's */
 } moraine_options;
 #define MORAINE_OPTIONS_INIT                                                                                 \
     { .size = sizeof(moraine_options) }
@@ -348,6 +349,7 @@ typedef struct moraine_stats {
      * of a moraine_sequence. */
     uint64_t ram_sequences;
     uint64_t vram_retained, ram_retained; /* while unloaded: the driver's context, and the experts in RAM */
+    uint64_t decode_vram_bytes;           /* of weights and states, read by decode and draft passes */
 } moraine_stats;
 
 /* Each call fills the same structure anew. */

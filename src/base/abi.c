@@ -15,7 +15,7 @@ enum { LARGEST_SIZE = 4096 }; /* anything above is an uninitialised structure */
 
 ENDS_WITH(moraine_steering, single_layer);
 ENDS_WITH(moraine_vision, max_tokens);
-ENDS_WITH(moraine_options, vram_reserve);
+ENDS_WITH(moraine_options, multiprocessors);
 ENDS_WITH(moraine_pc, vram);
 ENDS_WITH(moraine_feed, progress);
 ENDS_WITH(moraine_sampling, seed);

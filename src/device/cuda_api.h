@@ -42,6 +42,19 @@ typedef struct mr_cuda_launch {
     unsigned attribute_count;
 } mr_cuda_launch;
 
+/* For green contexts, which have a part of a GPU's multiprocessors. */
+enum {
+    MR_CU_RESOURCE_SM = 1,         /* CU_DEV_RESOURCE_TYPE_SM */
+    MR_CU_SPLIT_FINELY = 1,        /* CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING */
+    MR_CU_WITH_DEFAULT_STREAM = 1, /* CU_GREEN_CTX_DEFAULT_STREAM */
+};
+
+/* CUdevResource, with multiprocessors as its kind. */
+typedef struct mr_cuda_resource {
+    uint64_t head[12];
+    unsigned multiprocessors, rest[11];
+} mr_cuda_resource;
+
 typedef struct mr_cuda {
     mr_vendor base;
     mr_result (*error_string)(mr_result result, const char **text);
@@ -58,6 +71,13 @@ typedef struct mr_cuda {
     mr_result (*function_set)(void *function, int attribute, int value);
     /* cuLaunchKernelEx, which older drivers lack. */
     mr_result (*launch_with)(const mr_cuda_launch *launch, void *function, void **parameters, void **extra);
+    mr_result (*resource_get)(int device, mr_cuda_resource *resource, int type);
+    mr_result (*resource_split)(mr_cuda_resource *parts, unsigned *count, const mr_cuda_resource *whole,
+                                mr_cuda_resource *rest, unsigned flags, unsigned at_least);
+    mr_result (*resource_describe)(void **description, mr_cuda_resource *resources, unsigned count);
+    mr_result (*green_create)(void **green, void *description, int device, unsigned flags);
+    mr_result (*green_context)(void **context, void *green);
+    mr_result (*green_destroy)(void *green);
 } mr_cuda;
 
 /* X(member of mr_cuda, symbol). Drivers keep every old symbol, so these are the oldest with 64-bit sizes and
@@ -113,5 +133,14 @@ typedef struct mr_cuda {
     X(base.table.graph_create, cuGraphInstantiateWithFlags)                                                  \
     X(base.table.graph_destroy, cuGraphExecDestroy)                                                          \
     X(base.table.graph_launch, cuGraphLaunch)
+
+/* The same for green contexts, which came with CUDA 12.4. */
+#define MR_CUDA_GREEN_SYMBOLS(X)                                                                             \
+    X(resource_get, cuDeviceGetDevResource)                                                                  \
+    X(resource_split, cuDevSmResourceSplitByCount)                                                           \
+    X(resource_describe, cuDevResourceGenerateDesc)                                                          \
+    X(green_create, cuGreenCtxCreate)                                                                        \
+    X(green_context, cuCtxFromGreenCtx)                                                                      \
+    X(green_destroy, cuGreenCtxDestroy)
 
 #endif

@@ -130,12 +130,32 @@ moraine_status mr_device_probe(uint32_t index, mr_device_info *info, moraine_err
     return MORAINE_OK;
 }
 
+static moraine_status limit_multiprocessors(mr_device_info *info, uint64_t count, moraine_error *error) {
+    if (count > info->multiprocessors)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "--multiprocessors is %llu, but the %s has only %u",
+                       (unsigned long long)count, info->name, info->multiprocessors);
+    if (count < info->multiprocessors && !info->divisible)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "the driver of the %s cannot divide its multiprocessors: --multiprocessors needs an "
+                       "NVIDIA driver of CUDA 12.4 or later",
+                       info->name);
+    info->multiprocessors = (uint32_t)count;
+    return MORAINE_OK;
+}
+
 moraine_status mr_device_open(uint32_t index, mr_device **device, moraine_error *error) {
+    return mr_device_open_part(index, 0, device, error);
+}
+
+moraine_status mr_device_open_part(uint32_t index, uint64_t multiprocessors, mr_device **device,
+                                   moraine_error *error) {
     *device = NULL;
     const mr_driver *driver = NULL;
     MR_TRY(mr_driver_find(index, &driver, &index, error));
     mr_device_info info = {0};
     MR_TRY(driver->probe(index, &info, error));
+    if (multiprocessors)
+        MR_TRY(limit_multiprocessors(&info, multiprocessors, error));
     mr_device *made = calloc(1, sizeof *made);
     if (!made)
         return mr_fail_memory(error, "the GPU's bookkeeping");

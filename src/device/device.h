@@ -40,6 +40,7 @@ typedef struct mr_device_info {
     uint32_t shared_bytes; /* the most that a block may use; never above 99 KiB */
     bool drives_display;
     bool dependent_launch; /* in a graph, each kernel starts before the previous one ends: see port_cuda.h */
+    bool divisible;        /* it can be opened with only some of its multiprocessors */
     uint32_t l2_bytes;     /* the cache that all multiprocessors share */
     bool integrated;       /* part of the processor */
     char target[16];       /* of the kernels that it runs, such as "sm_86" or "gfx1100" */
@@ -67,6 +68,9 @@ moraine_status mr_device_choose(uint32_t *index, moraine_error *error);
  */
 moraine_status mr_device_probe(uint32_t index, mr_device_info *info, moraine_error *error);
 moraine_status mr_device_open(uint32_t index, mr_device **device, moraine_error *error);
+/* The same, but kernels run on only `multiprocessors`, as its description then says. 0 stands for all. */
+moraine_status mr_device_open_part(uint32_t index, uint64_t multiprocessors, mr_device **device,
+                                   moraine_error *error);
 /* Waits for all work. Also releases the device's streams, events and graphs, but not its memory. */
 void mr_device_close(mr_device *device);
 /* The same, but the context stays open with its kernels and its pinned RAM. */

@@ -27,7 +27,8 @@ typedef struct mr_driver {
 
     /* What differs between vendors. `probe` succeeds before any other call is made. */
     moraine_status (*probe)(uint32_t index, mr_device_info *info, moraine_error *error);
-    /* Binds a context to the thread, loads every kernel, and replaces the probe's estimates in `info`. */
+    /* Binds a context to the thread, loads every kernel, and replaces the probe's estimates in `info`. A
+     * GPU that is `divisible` uses only as many multiprocessors as `info` then has. */
     moraine_status (*open)(uint32_t index, mr_device_info *info, mr_driver_context **context,
                            moraine_error *error);
     void (*close)(mr_driver_context *context);

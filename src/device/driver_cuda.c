@@ -23,6 +23,7 @@ typedef struct cuda_gpu {
 typedef struct cuda_context {
     cuda_gpu gpu;
     void *handle;
+    void *green; /* if set, `handle` is its context, and not the primary one */
     mr_modules loaded;
     bool listed; /* the management library reports this process, as `pid` */
     unsigned pid;
@@ -31,6 +32,7 @@ typedef struct cuda_context {
 
 static mr_cuda cuda;
 static moraine_error load_failure;
+static bool has_green_contexts;
 
 /* ---- The library ---- */
 
@@ -59,6 +61,8 @@ static moraine_status load_symbols(moraine_error *error) {
         return mr_fail(error, MORAINE_ERROR_DEVICE, "the NVIDIA driver is too old (it lacks %s): update it",
                        missing);
     mr_symbols_find(library, &(mr_symbol){"cuLaunchKernelEx", offsetof(mr_cuda, launch_with)}, 1, &cuda);
+    static const mr_symbol green[] = {MR_CUDA_GREEN_SYMBOLS(SYMBOL)};
+    has_green_contexts = !mr_symbols_find(library, green, MR_COUNT(green), &cuda);
     return MORAINE_OK;
 }
 
@@ -138,6 +142,7 @@ static moraine_status probe(uint32_t index, mr_device_info *info, moraine_error 
     int shared_bytes = attribute(&gpu, MR_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
     info->shared_bytes = (uint32_t)MR_MIN(shared_bytes, MAX_SHARED_BYTES);
     info->multiprocessors = (uint32_t)attribute(&gpu, MR_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    info->divisible = has_green_contexts;
     info->l2_bytes = (uint32_t)attribute(&gpu, MR_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
     info->vram_context = estimate_context(&gpu, info->multiprocessors);
 
@@ -219,9 +224,42 @@ static mr_result bind_context(mr_driver_context *opaque) {
 static void close_context(mr_driver_context *opaque) {
     cuda_context *context = (cuda_context *)opaque;
     mr_modules_unload(&context->loaded, &cuda.base);
+    if (context->green)
+        cuda.green_destroy(context->green);
     if (context->handle)
         cuda.context_release(context->gpu.device);
     free(context);
+}
+
+/* Replaces the primary context by one whose kernels run on only `info->multiprocessors`. A refusal counts as
+ * the option's fault, since running elsewhere instead would measure something else. */
+static moraine_status enter_green_context(cuda_context *context, const mr_device_info *info,
+                                          moraine_error *error) {
+    const int device = context->gpu.device;
+    mr_cuda_resource whole = {0}, part = {0};
+    unsigned parts = 1;
+    void *description = NULL, *green = NULL, *handle = NULL;
+    mr_result result = cuda.resource_get(device, &whole, MR_CU_RESOURCE_SM);
+    if (result == MR_RESULT_OK)
+        result = cuda.resource_split(&part, &parts, &whole, NULL, MR_CU_SPLIT_FINELY, info->multiprocessors);
+    if (result == MR_RESULT_OK && part.multiprocessors != info->multiprocessors)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "the %s divides its multiprocessors in steps: set --multiprocessors to %u, not %u",
+                       info->name, part.multiprocessors, info->multiprocessors);
+    if (result == MR_RESULT_OK)
+        result = cuda.resource_describe(&description, &part, 1);
+    if (result == MR_RESULT_OK)
+        result = cuda.green_create(&green, description, device, MR_CU_WITH_DEFAULT_STREAM);
+    if (result == MR_RESULT_OK) {
+        context->green = green;
+        result = cuda.green_context(&handle, green);
+    }
+    if (result != MR_RESULT_OK)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "the driver cannot divide the %s's multiprocessors (%s): leave out --multiprocessors",
+                       info->name, explain(result));
+    context->handle = handle;
+    return MORAINE_OK;
 }
 
 static moraine_status prepare_context(cuda_context *context, uint32_t index, mr_device_info *info,
@@ -235,6 +273,8 @@ static moraine_status prepare_context(cuda_context *context, uint32_t index, mr_
     void *handle = NULL;
     MR_TRY(check(cuda.context_retain(&handle, context->gpu.device), "open the GPU", error));
     context->handle = handle;
+    if ((int)info->multiprocessors < attribute(&context->gpu, MR_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT))
+        MR_TRY(enter_green_context(context, info, error));
     MR_TRY(check(bind_context((mr_driver_context *)context), "open the GPU", error));
     MR_TRY(load_images(context, info->shared_bytes, error));
     return measure_context(context, &before, info, error);

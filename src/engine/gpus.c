@@ -161,7 +161,7 @@ void mr_gpus_stats(mr_gpus *gpus, moraine_stats *stats) {
         *peak += own.peak_vram;
 #define ADD(field) (stats->field = (i ? stats->field : 0) + own.field)
         ADD(expert_hits), ADD(expert_misses), ADD(misses_on_cpu), ADD(expert_swaps), ADD(experts_in_vram);
-        ADD(expert_file_reads), ADD(expert_file_bytes);
+        ADD(expert_file_reads), ADD(expert_file_bytes), ADD(decode_vram_bytes);
         ADD(peak_vram), ADD(vram_experts), ADD(vram_sequences), ADD(ram_sequences);
 #undef ADD
     }

@@ -96,20 +96,36 @@ void mr_misses_compute(void *experts, uint32_t layer, const uint32_t *choices, u
         e->disk_trust = TRIAL_PASSES - PENALTY_PASSES;
 }
 
+/* Of the cached experts among a layer's `count` picks, each once. */
+static uint64_t cached_bytes(const mr_experts *e, uint32_t layer, const uint16_t *picks, uint32_t count) {
+    const mr_address *resident = e->vram.resident + (size_t)layer * e->weights->dims.experts;
+    bool seen[MR_MAX_EXPERTS] = {0};
+    uint64_t experts = 0;
+    for (const uint16_t *pick = picks; pick < picks + count; seen[*pick++] = true)
+        experts += resident[*pick] && !seen[*pick];
+    return experts * mr_bytes_in_layer(e->weights, layer);
+}
+
 moraine_status mr_misses_end(void *experts, uint32_t rows, const mr_k_layer_stats *layer_stats,
                              const uint16_t *picks, moraine_error *error) {
     mr_experts *e = experts;
     const mr_dims *dims = &e->weights->dims;
     if (e->failure.status != MORAINE_OK)
         return mr_fail(error, e->failure.status, "%s", e->failure.message);
+    const uint32_t layer_picks = rows * dims->experts_used;
+    e->stats.decode_vram_bytes += mr_gpu_pass_bytes(e->gpu);
     if (e->drafting) { /* which says little about the main passes, so only the ranking sees it */
-        mr_ranking_observe_drafts(e->ranking, picks + (size_t)dims->layers * rows * dims->experts_used, rows);
+        picks += (size_t)dims->layers * layer_picks;
+        e->stats.decode_vram_bytes += cached_bytes(e, dims->layers, picks, layer_picks);
+        mr_ranking_observe_drafts(e->ranking, picks, rows);
         return MORAINE_OK;
     }
     uint32_t count = 0;
     for (uint32_t layer = 0; layer < dims->layers; layer++) {
         const mr_k_layer_stats *stats = &layer_stats[layer];
-        e->stats.expert_hits += rows * dims->experts_used - stats->missed_picks;
+        e->stats.decode_vram_bytes +=
+            cached_bytes(e, layer, picks + (size_t)layer * layer_picks, layer_picks);
+        e->stats.expert_hits += layer_picks - stats->missed_picks;
         e->stats.expert_misses += stats->missed_picks;
         e->stats.misses_on_cpu += stats->cpu_picks;
         if (stats->missed_picks && (!stats->on_cpu || e->timings[layer].cpu_seconds >= 0))

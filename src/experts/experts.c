@@ -211,6 +211,7 @@ void mr_experts_stats(mr_experts *e, moraine_stats *stats) {
     stats->expert_hits = e->stats.expert_hits;
     stats->expert_misses = e->stats.expert_misses;
     stats->misses_on_cpu = e->stats.misses_on_cpu;
+    stats->decode_vram_bytes = e->stats.decode_vram_bytes;
     stats->expert_swaps = e->stats.expert_swaps;
     stats->expert_file_reads = mr_store_file_reads(e->store) - e->loading_reads;
     stats->expert_file_bytes = mr_store_file_bytes(e->store) - e->loading_bytes;

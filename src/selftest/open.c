@@ -87,7 +87,7 @@ moraine_status mr_selftest_open(uint32_t index, const moraine_options *options, 
             "`moraine doctor` prints",
             gpu.name, verdict.failure, instead);
     }
-    MR_TRY(mr_device_open(index, device, error));
+    MR_TRY(mr_device_open_part(index, options->multiprocessors, device, error));
     mr_device_edit_info(*device)->fallbacks = verdict.fallbacks;
     return MORAINE_OK;
 }

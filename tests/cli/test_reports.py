@@ -103,6 +103,7 @@ class Bench(ProgramTest):
         self.refused(1, "tg1x9 needs 9 rows.* 8", *line, "--tests", "tg1,tg1x9", "--prefill", 8)
         self.refused(1, "mix64x4 runs 5 requests.* 4", *line, "--tests", "tg1,mix64x4")
         self.refused(1, "dr1 needs an MTP layer", *line, "--tests", "tg1,dr1", "--mtp", "off")
+        self.refused(1, "--multiprocessors needs a GPU", *line, "--tests", "tg1", "--multiprocessors", 28)
 
 
 if __name__ == "__main__":

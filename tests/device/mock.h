@@ -12,7 +12,7 @@
 
 typedef struct mock_gpu {
     /* What the test sets. */
-    int init_result, module_result, driver_version, capability;
+    int init_result, module_result, green_result, driver_version, capability;
     uint64_t total, others, context_cost; /* VRAM */
     bool display, watchdog;
     bool no_nvml, no_process_list;
@@ -20,6 +20,8 @@ typedef struct mock_gpu {
 
     /* What the device layer did. */
     int contexts, contexts_ever, modules, functions, dependent_launches;
+    unsigned green_multiprocessors; /* of the green context, while there is one */
+    bool green_bound;
     char loaded[32]; /* the images, end to end */
     int shared_bytes, carve_out;
     unsigned flags;

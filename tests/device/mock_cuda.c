@@ -121,3 +121,41 @@ int cuLaunchKernelEx(const mr_cuda_launch *launch) {
                                launch->attributes->id == MR_CU_DEPENDENT_LAUNCH && launch->attributes->value;
     return 0;
 }
+
+int cuDeviceGetDevResource(int device, mr_cuda_resource *resource) {
+    resource->multiprocessors = 132;
+    return device;
+}
+
+/* In steps of two, as an H100 does. */
+int cuDevSmResourceSplitByCount(mr_cuda_resource *parts, const unsigned *count, const mr_cuda_resource *whole,
+                                const mr_cuda_resource *rest, unsigned flags, unsigned at_least) {
+    parts->multiprocessors = at_least + at_least % 2;
+    return *count != 1 || at_least > whole->multiprocessors || rest || flags != MR_CU_SPLIT_FINELY;
+}
+
+int cuDevResourceGenerateDesc(void **description, mr_cuda_resource *resources) {
+    *description = resources;
+    return 0;
+}
+
+int cuGreenCtxCreate(void **green, const mr_cuda_resource *description) {
+    *green = &mock.green_multiprocessors;
+    mock.green_multiprocessors = mock.green_result ? 0 : description->multiprocessors;
+    return mock.green_result;
+}
+
+int cuCtxFromGreenCtx(void **context, void *green) {
+    *context = green;
+    return 0;
+}
+
+int cuGreenCtxDestroy(unsigned *green) {
+    *green = 0;
+    return 0;
+}
+
+int cuCtxSetCurrent(const void *context) {
+    mock.green_bound = context == &mock.green_multiprocessors;
+    return 0;
+}

@@ -40,6 +40,12 @@ CHECK_FIELD(mr_cuda_launch, attributes, CUlaunchConfig, attrs)
 CHECK_FIELD(mr_cuda_launch, attribute_count, CUlaunchConfig, numAttrs)
 CHECK_CONSTANT(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, MR_CU_DEPENDENT_LAUNCH)
 #endif
+#if CUDA_VERSION >= 12050
+CHECK_FIELD(mr_cuda_resource, multiprocessors, CUdevResource, sm.smCount)
+CHECK_CONSTANT(CU_DEV_RESOURCE_TYPE_SM, MR_CU_RESOURCE_SM)
+CHECK_CONSTANT(CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING, MR_CU_SPLIT_FINELY)
+CHECK_CONSTANT(CU_GREEN_CTX_DEFAULT_STREAM, MR_CU_WITH_DEFAULT_STREAM)
+#endif
 
 #define QUOTE(name) #name
 #define SPELLINGS(member, name) {#name, QUOTE(name)},

@@ -183,6 +183,32 @@ static void errs_on_the_high_side_without_a_process_list(void **state) {
     assert_measures(300 * MR_MIB, 5 * MR_GIB);
 }
 
+static void assert_part_refused(uint64_t multiprocessors, const char *reason) {
+    mr_device *device = NULL;
+    moraine_error error;
+    assert_int_equal(mr_device_open_part(0, multiprocessors, &device, &error), MORAINE_ERROR_ARGUMENT);
+    if (!strstr(error.message, reason))
+        fail_with("\"%s\" is not in \"%s\"", reason, error.message);
+    assert_int_equal(mock.contexts, 0);
+}
+
+static void opens_a_part_of_the_multiprocessors(void **state) {
+    (void)state;
+    for (uint32_t count = 28; count <= 132; count += 104) {
+        mr_device *device = NULL;
+        assert_ok(mr_device_open_part(0, count, &device, &error));
+        assert_int_equal(mr_device_describe(device)->multiprocessors, count);
+        assert_int_equal(mock.green_multiprocessors, count % 132);
+        assert_int_equal(mock.green_bound, count < 132);
+        mr_device_close(device);
+        assert_int_equal(mock.green_multiprocessors, 0);
+    }
+    assert_part_refused(133, "has only 132");
+    assert_part_refused(27, "--multiprocessors to 28, not 27");
+    mock.green_result = 801;
+    assert_part_refused(28, "(CUDA error 801)): leave out --multiprocessors");
+}
+
 int main(void) {
     mr_amdgpu_set_root("/dev/null"); /* which hides any AMD GPU */
     const struct CMUnitTest tests[] = {
@@ -191,6 +217,7 @@ int main(void) {
         cmocka_unit_test(says_when_the_build_has_no_sound_kernels),
         cmocka_unit_test(loads_every_kernel_of_the_best_target),
         cmocka_unit_test(overlaps_kernels_only_in_graphs_and_only_if_they_wait),
+        cmocka_unit_test_setup(opens_a_part_of_the_multiprocessors, plug_in),
         cmocka_unit_test_setup(measures_its_own_vram, plug_in),
         cmocka_unit_test_setup(errs_on_the_high_side_without_a_process_list, plug_in),
     };

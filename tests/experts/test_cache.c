@@ -379,6 +379,27 @@ static void a_draft_is_one_graph_and_its_head_and_no_hit_or_miss(void **state) {
     free(close_fixture(f));
 }
 
+/* Of one pass of `rows` rows from the start of a sequence. */
+static uint64_t bytes_read(runner_gpu gpu, uint32_t rows, uint32_t *expert_bytes) {
+    fixture *f = open_fixture(gpu);
+    feed(f, 0, rows, rows);
+    const uint64_t bytes = stats_of(f).decode_vram_bytes;
+    for (uint32_t layer = 0; expert_bytes && layer < f->runner.dims->layers; layer++)
+        *expert_bytes += f->runner.dims->experts_used * mr_bytes_in_layer(f->runner.backend->weights, layer);
+    free(close_fixture(f));
+    return bytes;
+}
+
+static void a_pass_reads_its_dense_weights_and_each_cached_expert_once(void **state) {
+    (void)state;
+    const runner_gpu uncached = {.in_ram = 1, .pcie_fraction = 1};
+    uint32_t experts = 0;
+    const uint64_t dense = bytes_read(uncached, 1, &experts), dense_8 = bytes_read(uncached, 8, NULL);
+    assert_int_equal(bytes_read(ALL_CACHED, 1, NULL), dense + experts);
+    assert_in_range(dense_8, dense + 1, dense + dense / 8); /* only attention reads more */
+    assert_in_range(bytes_read(ALL_CACHED, 8, NULL) - dense_8, experts + 1, 8 * experts - 1);
+}
+
 static void tiers_and_stats_tell_where_experts_are(void **state) {
     (void)state;
     fixture *f = open_fixture((runner_gpu){.cached = 0.25f, .in_ram = 0.25f, .pcie_fraction = 0});
@@ -456,6 +477,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(no_failed_allocation_leaks),
         cmocka_unit_test(profiles_name_the_time_of_prefill_and_decode),
         cmocka_unit_test(a_draft_is_one_graph_and_its_head_and_no_hit_or_miss),
+        cmocka_unit_test(a_pass_reads_its_dense_weights_and_each_cached_expert_once),
         cmocka_unit_test(tiers_and_stats_tell_where_experts_are),
         cmocka_unit_test(saved_formats_are_those_of_version_1),
         cmocka_unit_test(impossible_passes_and_pages_are_refused),

@@ -94,6 +94,8 @@ mr_backend *mr_gpu_backend(mr_gpu *gpu);
 mr_stream *mr_gpu_stream(const mr_gpu *gpu);
 /* Grows whenever the driver may have taken more VRAM. */
 uint32_t mr_gpu_graph_count(const mr_gpu *gpu);
+/* The bytes of VRAM that the current decode or draft pass reads, other than routed experts. */
+uint64_t mr_gpu_pass_bytes(const mr_gpu *gpu);
 /* In a profiled pass, charges the time since the last kernel to `label`, a string constant. */
 void mr_gpu_mark(mr_gpu *gpu, const char *label);
 

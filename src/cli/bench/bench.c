@@ -20,6 +20,7 @@ typedef struct schedule {
     size_t test_count;
     uint32_t runs;
     bool profile;
+    uint64_t multiprocessors; /* 0 for all */
 } schedule;
 
 typedef struct bench {
@@ -39,6 +40,7 @@ static moraine_status parse_schedule(const mr_settings *settings, schedule *s, m
         .warm_decode = {.name = "warming up decode", .kind = MR_WORK_DECODE, .width = 1},
         .runs = settings->runs.given ? (uint32_t)settings->runs.value : 3,
         .profile = settings->profile,
+        .multiprocessors = settings->multiprocessors.value,
     };
     const char *at = settings->warm_up ? settings->warm_up : "4096,256";
     if (!mr_workload_parse_count(&at, &s->warm_prefill.count) || *at++ != ',' ||
@@ -178,6 +180,11 @@ static void publish_test(bench *b, const mr_workload *test, double *rates, const
     print_percent(b->table, hit_rate);
     print_percent(b->table, cpu_share);
     fputc('\n', b->table);
+    if (all->vram_bytes) {
+        MR_PUT(&b->report, ", 'vram_bytes_per_token': ?", all->vram_bytes / all->tokens);
+        fprintf(b->table, "    %.0f MB of VRAM read for a token\n",
+                1e-6 * ratio(all->vram_bytes, all->tokens));
+    }
     if (mr_workload_has_jobs(test))
         publish_jobs(b, test, all, after->drafts - before->drafts,
                      after->drafts_accepted - before->drafts_accepted);
@@ -221,8 +228,12 @@ static moraine_status time_test(bench *b, const mr_workload *test, moraine_error
         if (status == MORAINE_OK)
             status = run_once(b, test, &run, error);
         rates[i] = (double)run.tokens / run.seconds;
-        all = (mr_bench_run){all.seconds + run.seconds, all.tokens + run.tokens, all.passes + run.passes,
-                             all.decode_tokens + run.decode_tokens, MR_MAX(all.longest_gap, run.longest_gap)};
+        all.seconds += run.seconds;
+        all.tokens += run.tokens;
+        all.passes += run.passes;
+        all.vram_bytes += run.vram_bytes;
+        all.decode_tokens += run.decode_tokens;
+        all.longest_gap = MR_MAX(all.longest_gap, run.longest_gap);
     }
     if (status == MORAINE_OK)
         publish_test(b, test, rates, &all, &before);
@@ -272,6 +283,9 @@ static moraine_status run_tests(bench *b, moraine_error *error) {
 static moraine_status run_all(bench *b, const moraine_model *model, moraine_error *error) {
     MR_TRY(moraine_sequence_new(b->session.engine, &b->session.sequence, error));
     const moraine_plan *plan = moraine_engine_plan(b->session.engine);
+    if (b->schedule.multiprocessors && !plan->device)
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
+                       "--multiprocessors needs a GPU, and this runs on the CPU");
     for (const mr_workload *test = b->schedule.tests; test < b->schedule.tests + b->schedule.test_count;
          test++)
         MR_TRY(mr_workload_check(test, moraine_model_describe(model), plan, error));
@@ -280,6 +294,8 @@ static moraine_status run_all(bench *b, const moraine_model *model, moraine_erro
     MR_PUT(&b->report, ", 'threads': ?, 'max_context': ?, 'prefill': ?", plan->threads, plan->max_context,
            plan->prefill);
     MR_PUT(&b->report, ", 'draft_path': ?", moraine_model_describe(model)->draft_path);
+    if (b->schedule.multiprocessors)
+        MR_PUT(&b->report, ", 'multiprocessors': ?", b->schedule.multiprocessors);
     MR_TRY(run_tests(b, error));
 
     const moraine_stats *stats = moraine_engine_stats(b->session.engine);
@@ -305,6 +321,7 @@ static moraine_status run(const moraine_model *model, const mr_settings *setting
                .table = settings->json ? stderr : stdout};
     moraine_options options = mr_session_options(settings);
     options.state_directory = NULL; /* load no expert profile, and save none from random ids */
+    options.multiprocessors = settings->multiprocessors.value;
     options.no_cache = true;
     options.cache_directory = NULL;
     MR_TRY(parse_schedule(settings, &b.schedule, error));

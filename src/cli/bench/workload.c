@@ -115,6 +115,7 @@ moraine_status mr_workload_run(const mr_workload *workload, const mr_session *se
     moraine_token *ids = calloc((size_t)rows + 1, sizeof *ids);
     if (!ids)
         return mr_fail_memory(error, "the benchmark's tokens");
+    const uint64_t read_before = moraine_engine_stats(session->engine)->decode_vram_bytes;
     observer o = {.workload = workload, .started = mr_seconds(), .total = (size_t)steps * rows};
     moraine_feed feed = MORAINE_FEED_INIT;
     feed.tokens = ids;
@@ -141,6 +142,8 @@ moraine_status mr_workload_run(const mr_workload *workload, const mr_session *se
         status = moraine_engine_settle(session->engine, error);
     if (!drafts)
         run->seconds = mr_seconds() - o.started;
+    if (workload->kind == MR_WORK_DECODE)
+        run->vram_bytes = moraine_engine_stats(session->engine)->decode_vram_bytes - read_before;
     run->tokens = (uint64_t)workload->count * workload->width;
     run->passes = o.passes;
     mr_progress_end();

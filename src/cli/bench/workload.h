@@ -39,6 +39,7 @@ moraine_status mr_workload_check(const mr_workload *workload, const moraine_mode
 typedef struct mr_bench_run {
     double seconds;
     uint64_t tokens, passes;
+    uint64_t vram_bytes;    /* tgN, genN and specN only: what the timed passes and their drafts read */
     uint64_t decode_tokens; /* mixN only: tokens that the other requests decoded meanwhile */
     double longest_gap;     /* and their longest inter-token gap, in seconds */
 } mr_bench_run;

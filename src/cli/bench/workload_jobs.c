@@ -99,6 +99,7 @@ static moraine_status run_test(job_test *r, mr_bench_run *run, moraine_error *er
     const mr_workload *workload = r->workload;
     const bool mixed = workload->kind == MR_WORK_MIXED;
     MR_TRY(start_decoding(r, error));
+    const uint64_t read_before = moraine_engine_stats(r->engine)->decode_vram_bytes;
     const double started = mr_seconds();
     if (mixed)
         MR_TRY(start(r, &r->prefilling, workload->count, 1, error));
@@ -108,8 +109,10 @@ static moraine_status run_test(job_test *r, mr_bench_run *run, moraine_error *er
         MR_TRY(step(r, error));
     run->seconds = mr_seconds() - started;
     run->tokens = mixed ? workload->count : tokens_decoded(r);
-    if (!mixed)
+    if (!mixed) {
+        run->vram_bytes = moraine_engine_stats(r->engine)->decode_vram_bytes - read_before;
         return MORAINE_OK;
+    }
     run->decode_tokens = tokens_decoded(r);
     MR_TRY(step(r, error)); /* ends the gap of the last chunk */
     for (uint32_t i = 0; i < workload->width; i++)

@@ -64,6 +64,8 @@ const mr_option mr_options[] = {
     {"--warm-up", "PROMPT,STEPS", INTO(warm_up, TEXT), BENCH,
      "prefill and decode tokens before the first test (4096,256)"},
     {"--profile", NULL, INTO(profile, FLAG), BENCH, "run each test once more, timing every operation"},
+    {"--multiprocessors", "N", INTO(multiprocessors, INTEGER), BENCH,
+     "use only N of an NVIDIA GPU's, to stand for a smaller card", RANGE(1, INT32_MAX)},
     {"--url", "URL", INTO(url, TEXT), BENCH, "measure an OpenAI-compatible server instead"},
     {"--ladder", NULL, INTO(ladder, FLAG), BENCH, "with --url: also retrieval from 32K to 256K tokens"},
     {"--concurrency", NULL, INTO(concurrency, FLAG), BENCH, "with --url: also 1, 2 and 4 clients at once"},

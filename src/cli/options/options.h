@@ -121,7 +121,7 @@ typedef struct mr_settings {
     bool last;
     /* Benchmark */
     const char *tests, *warm_up, *url;
-    mr_optional_int runs;
+    mr_optional_int runs, multiprocessors;
     bool profile, ladder, concurrency;
 } mr_settings;
 

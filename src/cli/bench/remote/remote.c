@@ -203,9 +203,11 @@ moraine_status mr_remote_check(const mr_settings *settings, moraine_error *error
         return settings->ladder || settings->concurrency
                    ? mr_fail(error, MORAINE_ERROR_ARGUMENT, "--ladder and --concurrency need --url")
                    : MORAINE_OK;
-    if (settings->tests || settings->warm_up || settings->runs.given || settings->profile)
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "--url runs fixed stages: leave out --tests, --warm-up, --runs and --profile");
+    if (settings->tests || settings->warm_up || settings->runs.given || settings->profile ||
+        settings->multiprocessors.given)
+        return mr_fail(
+            error, MORAINE_ERROR_ARGUMENT,
+            "--url runs fixed stages: leave out --tests, --warm-up, --runs, --profile and --multiprocessors");
     const char *key = NULL;
     return choose_key(settings, &key, error);
 }

@@ -1,9 +1,16 @@
-"""Turns what table.py measured into Markdown tables."""
+#!/usr/bin/env python3
+"""Turns what table.py measured into Markdown tables.
+
+bench/report.py RESULTS.json
+"""
 
 from __future__ import annotations
 
+import argparse
 import itertools
+import json
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 Results = dict[str, Any]
@@ -29,6 +36,11 @@ FLOOR = {
     "iq3_s 12G": (223, 800, 5000),
 }
 
+# Targets on an H100. Those of plain decode are release 0.1.0's rates.
+DECODE_TARGETS = {"q2_0": (620, 500, 300), "iq3_s": (500, 300, 175)}  # by LIMITS
+PLAIN_TARGETS = (281, 253, 185)
+FIRST_TOKEN_TARGETS = {"q2_0 all": (30, 60), "q2_0 24G": (45, 110), "q2_0 12G": (85, 220), "iq3_s 24G": (80, 250)}
+
 
 def table(heads: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     head = list(heads)
@@ -46,6 +58,46 @@ def answer_rows(results: Results) -> list[list[str]]:
         if row := results.get(f"answers {release} {vram}"):
             waits = [f"{row[key]:.0f}" for key in ("short_first_token_ms", "first_token_ms")]
             rows.append([f"{release}, {vram}", f"**{row['decode']:.0f}**", f"{row['tokens_a_pass']:.2f}", *waits])
+    return rows
+
+
+def target_rows(results: Results) -> list[list[str]]:
+    rows = []
+
+    def figure(name: str, key: str) -> float:
+        """0 if it was not measured."""
+        return float(results.get(name, {}).get(key, 0))
+
+    def ratio(value: float, base: float) -> float:
+        return value / base if base else 0
+
+    def check(what: str, value: float, target: float, form: str = ",.0f", *, at_most: bool = False) -> None:
+        if value:
+            met = value <= target if at_most else value >= target
+            rows.append([what, f"{value:{form}}", f"{'≤' if at_most else '≥'} {target:{form}}", "yes" if met else "no"])
+
+    for release, targets in DECODE_TARGETS.items():
+        for vram, target in zip(LIMITS, targets, strict=True):
+            check(f"Speculative decode, {release} {vram}", figure(f"answers {release} {vram}", "decode"), target)
+    check("GB of VRAM read for a token", figure("bytes", "gb_a_token"), 1.9, ".2f", at_most=True)
+    check("tg32x4 on 28 multiprocessors", figure("small gpu", "tg32x4"), 430)
+    kept = ratio(figure("avx2", "decode"), figure("answers q2_0 24G", "decode"))
+    check("Rate kept with 6 threads and AVX2, 24G", kept, 0.9, ".1%")
+    check("Four clients together, 24G", 4 * figure("four clients", "decode"), 700)
+    for vram, target in zip(LIMITS, PLAIN_TARGETS, strict=True):
+        check(f"Plain decode, q2_0 {vram}", figure(f"q2_0 {vram}", "tg128"), target)
+    kept = ratio(figure("drafts wrong", "spec256"), figure("drafts wrong", "gen256"))
+    check("Rate kept with drafts that are never right", kept, 0.97, ".1%")
+    check("Decode with every draft right", figure("drafts right", "spec768"), 1100)
+    for name, waits in FIRST_TOKEN_TARGETS.items():
+        for count, key, target in zip((64, 512), ("short_first_token_ms", "first_token_ms"), waits, strict=True):
+            wait = figure(f"answers {name}", key)
+            check(f"First token of {count}, {name}, ms", wait, target, at_most=True)
+            later = ratio(figure(f"answers {name}", f"remembered_{key}"), wait)
+            check("The same after 32,768 remembered, times as long", later, 1.3, ".2f", at_most=True)
+    check("pp4096, q2_0 all", figure("q2_0 all", "pp4096"), 17000)
+    check("pp4096, q2_0 24G", figure("q2_0 24G", "pp4096"), 13000)
+    check("pp4096 on 28 multiprocessors", figure("small gpu", "pp4096"), 5000)
     return rows
 
 
@@ -79,7 +131,7 @@ def tables(results: Results) -> str:
     cache_heads = ("Experts in VRAM", "Hit rate", "Peak MiB")
     main, long, skew, split, cpu = [], [], [], [], []
     for name in filter(results.__contains__, FLOOR):
-        row = results[name]
+        row = results.get(name.replace("q2_0", "depth"), {}) | results[name]
         cells = [f"**{row[test]:,.0f}** ({row[test] / floor:.0%})" for test, floor in zip(TESTS, FLOOR[name])]
         main.append([*name.split(), *cells, *cache_cells(row)])
         if "pp32768" in row:
@@ -98,6 +150,7 @@ def tables(results: Results) -> str:
         cpu.append([release, row["tg32"], f"{rate:.1f}", f"{rate / bandwidth:.0%} of {bandwidth}"])
 
     parts = [
+        table(("Figure", "Measured", "Target", "Met"), target_rows(results)),
         table(("Model, VRAM", "Decode", "Tokens a pass", "First token of 64, ms", "Of 512"), answer_rows(results)),
         f"Four clients get {results['four clients']['decode']:.0f} each." if "four clients" in results else "",
         table(("Stand-in", "VRAM", *TESTS, *cache_heads), main),
@@ -109,3 +162,9 @@ def tables(results: Results) -> str:
         f"First token after {results['first token']} s." if "first token" in results else "",
     ]
     return "\n\n".join(filter(None, parts))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", type=Path)
+    print(tables(json.loads(parser.parse_args().results.read_text())))

@@ -1,5 +1,6 @@
 /* Experts moving between VRAM, RAM and the files. The back end's calls are made here, without kernels, so
  * that thousands of passes, evictions and shortages can be followed by a check of every expert's bytes. */
+#include "backend/gpu/context.h"
 #include "experts/internal.h"
 #include "sim/sim.h"
 #include "support/random.h"
@@ -91,6 +92,8 @@ static uint32_t run_pass(fixture *f) {
     uint16_t picks[MAX_LAYERS * MR_MAX_USED];
     const mr_k_layer_stats stats[MAX_LAYERS] = {0};
     uint32_t misses = 0;
+    static const mr_batch batch = {.rows = 1};
+    e->gpu->pass.batch = &batch; /* whose bytes the end of the pass counts */
     mr_misses_begin(e, false, 1, on_gpu);
     for (uint32_t layer = 0; layer < dims->layers; layer++) {
         const uint32_t topic = f->passes / TOPIC_PASSES * TOPIC_EXPERTS, first = below(f, TOPIC_EXPERTS);

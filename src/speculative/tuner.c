@@ -12,9 +12,13 @@
 #define PRIOR_TRIALS 2.0F
 #define RMS_MARGIN 8.0F /* the lead that changes the form; twice that is the most that is counted */
 #define MIN_COST 0.01
+/* The share of its error that corrects a row's cost: at first, and once the priors are overcome. Cache misses
+ * make a pass's time vary by more than a row costs. */
+#define EARLY_GAIN 0.15
+#define LATE_GAIN 0.04
 #define USELESS_RATE 0.05F /* below it there is no telling the forms of the RMS apart */
 
-enum { PLAIN_EVERY = 128, EARLY_PLAIN_EVERY = 4, EARLY_PASSES = 16 };
+enum { PLAIN_EVERY = 128, EARLY_PLAIN_EVERY = 4, EARLY_PASSES = 16, EARLY_GAIN_PASSES = 128 };
 
 static double clamp(double value, double low, double high) {
     return fmin(fmax(value, low), high);
@@ -137,9 +141,11 @@ static bool seen_before(mr_spec_tuner *tuner, uint32_t kind) {
 }
 
 /* Two passes in a row ran under the same conditions, so their ratio is that of their rows alone. */
-static void compare_passes(mr_spec_stats *stats, uint32_t few, uint32_t many, double ratio) {
+static void compare_passes(mr_spec_tuner *tuner, uint32_t few, uint32_t many, double ratio) {
+    mr_spec_stats *stats = &tuner->stats;
+    const double gain = tuner->passes < EARLY_GAIN_PASSES ? EARLY_GAIN : LATE_GAIN;
     double expected = pass_cost(stats, many), error = pass_cost(stats, few) * ratio - expected;
-    double step = 0.15 * clamp(error, -expected / 3, expected / 2) / (many - few);
+    double step = gain * clamp(error, -expected / 3, expected / 2) / (many - few);
     double mean = (pass_cost(stats, MR_DECODE_ROWS) - 1) / MR_MAX_DRAFTS;
     for (uint32_t row = 1; row < MR_DECODE_ROWS; row++) {
         /* Rows that seem too costly are not tried, so their estimates decay towards the mean. */
@@ -155,9 +161,9 @@ void mr_tuner_pass_ran(mr_spec_tuner *tuner, uint32_t rows, double seconds) {
     if (!seen_before(tuner, rows) || seconds <= 0)
         return;
     if (tuner->last_rows && rows > tuner->last_rows)
-        compare_passes(&tuner->stats, tuner->last_rows, rows, seconds / tuner->last_seconds);
+        compare_passes(tuner, tuner->last_rows, rows, seconds / tuner->last_seconds);
     else if (rows < tuner->last_rows)
-        compare_passes(&tuner->stats, rows, tuner->last_rows, tuner->last_seconds / seconds);
+        compare_passes(tuner, rows, tuner->last_rows, tuner->last_seconds / seconds);
     tuner->last_rows = rows;
     tuner->last_seconds = seconds;
     double unit = seconds / pass_cost(&tuner->stats, rows);

@@ -18,6 +18,7 @@ static double noisy(double seconds) {
 
 typedef struct world {
     double row_cost, mtp_cost, acceptance;
+    double misses; /* the share of a pass's time, on average, that varies at random */
 } world;
 
 static double rate_with(world w, uint32_t drafts) {
@@ -50,7 +51,8 @@ static double decode(mr_spec_tuner *tuner, world w, uint32_t passes) {
             mr_accept_rate_update(mr_spec_rate_by_probability(stats, 0.7F), right);
             tokens += right && i < proposal.granted;
         }
-        mr_tuner_pass_ran(tuner, 1 + proposal.granted, noisy(1 + w.row_cost * proposal.granted));
+        const double luck = 1 + w.misses * (-log(1 - uniform()) - 1);
+        mr_tuner_pass_ran(tuner, 1 + proposal.granted, luck * noisy(1 + w.row_cost * proposal.granted));
         tokens++;
         seconds += 1 + w.row_cost * proposal.granted + w.mtp_cost * proposal.count;
     }
@@ -59,8 +61,11 @@ static double decode(mr_spec_tuner *tuner, world w, uint32_t passes) {
 
 static void the_draft_length_comes_near_the_best(void **state) {
     (void)state;
-    const world worlds[] = {
-        {0.1, 0.08, 0.85}, {0.35, 0.1, 0.85}, {0.1, 0.08, 0.5}, {0.8, 0.1, 0.6}, {0.03, 0.03, 0.95}};
+    const world worlds[] = {{0.1, 0.08, 0.85, 0},
+                            {0.35, 0.1, 0.85, 0},
+                            {0.1, 0.08, 0.5, 0},
+                            {0.8, 0.1, 0.6, 0},
+                            {0.03, 0.03, 0.95, 0}};
     for (size_t i = 0; i < MR_COUNT(worlds); i++) {
         double best = 0;
         for (uint32_t drafts = 0; drafts <= MR_MAX_DRAFTS; drafts++)
@@ -71,9 +76,17 @@ static void the_draft_length_comes_near_the_best(void **state) {
     }
 }
 
+static void misses_do_not_mislead_the_estimate_of_a_rows_cost(void **state) {
+    (void)state;
+    const world w = {0.3, 0.06, 0.75, 0.25};
+    mr_spec_tuner tuner = mr_tuner_start();
+    decode(&tuner, w, 500);
+    assert_at_most(0.98 * rate_with(w, 2), decode(&tuner, w, 100000), "the rate");
+}
+
 static void a_useless_mtp_layer_costs_little_and_is_given_another_chance(void **state) {
     (void)state;
-    world w = {0.1, 0.1, 0};
+    world w = {0.1, 0.1, 0, 0};
     mr_spec_tuner tuner = mr_tuner_start();
     assert_at_most(0.97, decode(&tuner, w, 256), "the rate while it is found out");
     assert_at_most(0.99, decode(&tuner, w, 5000), "the rate afterwards");
@@ -120,6 +133,7 @@ static void a_file_of_version_1_still_opens(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_draft_length_comes_near_the_best),
+        cmocka_unit_test(misses_do_not_mislead_the_estimate_of_a_rows_cost),
         cmocka_unit_test(a_useless_mtp_layer_costs_little_and_is_given_another_chance),
         cmocka_unit_test(rows_go_to_the_likeliest_drafts),
         cmocka_unit_test(the_better_form_of_the_rms_wins),

@@ -61,16 +61,6 @@ struct WarpRows {
         }
     }
 
-    // Copies the rows of the first job from shared memory to the expert cache, if they have crossed PCIe.
-    MR_MEMBER void keep(const mr_k_expert_matvec &a, int part) const {
-        uint8_t *slot = block_y() == 0 && a.keep_at && a.jobs->in_ram ? *a.keep_at : nullptr;
-        MR_NO_UNROLL
-        for (int at = 16 * lane_id(); slot && at < end; at += 16 * WARP)
-            if (at + 16 > skew)
-                store(slot + (a.parts[part].offset + first * row_bytes - skew + at),
-                      load<Words4>(stage + at));
-    }
-
     MR_MEMBER bool has_floats() const { return T == ANY_TYPE && is_float(type); }
 
     // Dot products with the N rows of `in` from `input` on.
@@ -264,7 +254,6 @@ MR_DEVICE void gate_and_up(const mr_k_expert_matvec &a) {
     rows.multiply(
         a.cols, in, UNIT + GAP, (int)job.count, [&](int t) { return in_place ? byte_of(job.rows, t) : t; },
         [&](int t) { return a.hidden + (2 * byte_of(job.picks, t) + up) * a.hidden_stride; });
-    rows.keep(a, up);
 }
 
 // The weights are loaded while gate and up still run. Each block then computes silu(gate) * up for itself.
@@ -285,7 +274,6 @@ MR_DEVICE void down(const mr_k_expert_matvec &a) {
     rows.multiply(
         a.cols, in, UNIT, (int)job.count, [](int t) { return t; },
         [&](int t) { return a.results + byte_of(job.picks, t) * a.in.stride; });
-    rows.keep(a, 0);
 }
 
 #define MR_GATE_KERNEL(type)                                                                                 \

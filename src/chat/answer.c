@@ -4,8 +4,8 @@
 #include "chat/markers.h"
 #include "grammar/vocab_trie.h"
 
-void mr_answer_start(mr_answer *answer, const moraine_model *model, bool thinking,
-                     mr_chat_event_handler *handler, void *user) {
+void mr_answer_start(mr_answer *answer, const moraine_model *model, const moraine_tokens *prompt,
+                     bool thinking, mr_chat_event_handler *handler, void *user) {
     *answer = (mr_answer){
         .model = model,
         .think_end = moraine_token_find(model, MR_THINK_END),
@@ -13,6 +13,7 @@ void mr_answer_start(mr_answer *answer, const moraine_model *model, bool thinkin
         .text_end = moraine_token_find(model, MR_TEXT_END),
         .events = {.handler = handler, .user = user, .kind = thinking ? MR_EVENT_REASONING : MR_EVENT_TEXT},
     };
+    mr_loop_guard_start(&answer->loop_guard, model, prompt);
 }
 
 moraine_token mr_answer_revise(const mr_answer *answer, moraine_token token) {
@@ -28,10 +29,9 @@ void mr_answer_push(mr_answer *answer, moraine_token token) {
         mr_text_events_end_reasoning(&answer->events);
         return;
     }
-    const mr_text bytes = mr_token_text(answer->model, token);
     if (answer->events.kind == MR_EVENT_REASONING)
-        answer->looping = mr_loop_guard_take(&answer->loop_guard, bytes, true);
-    mr_text_events_add(&answer->events, bytes);
+        answer->looping = mr_loop_guard_take(&answer->loop_guard, token, MR_LOOP_IN_REASONING);
+    mr_text_events_add(&answer->events, mr_token_text(answer->model, token));
     mr_text_events_send(&answer->events);
 }
 

@@ -1,12 +1,18 @@
-/* The two tests for a loop: exact periods, and sentences that keep coming back. */
+/* The signs of a loop (one token, exact periods, sentences that keep coming back), and how long they may
+ * last. */
 #include "chat/loop_guard.h"
 
 #include "base/hash.h"
 #include "base/numbers.h"
+#include "chat/markers.h"
+#include "grammar/vocab_trie.h"
 
 enum {
     CHECK_EVERY = 256, /* bytes */
     MIN_PERIODS = 4,
+    LONGEST_PERIOD = MR_LOOP_WINDOW / MIN_PERIODS,
+    WORD_LOOP_TOKENS = 256,
+    DATA_LOOP_TOKENS = 8192,
     WORD_LOOP_BYTES = 2048,
     DATA_LOOP_BYTES = 16384,
     SENTENCE_LOOP_BYTES = 4096,
@@ -18,6 +24,10 @@ static bool is_letter(char byte) {
     return (uint8_t)byte >= 0x80 || ((byte | 0x20) >= 'a' && (byte | 0x20) <= 'z');
 }
 
+static bool is_digit(char byte) {
+    return byte >= '0' && byte <= '9';
+}
+
 /* The byte `age` places before the latest. */
 static char byte_at(const mr_loop_guard *g, size_t age) {
     return g->window[(g->count - 1 - age) % MR_LOOP_WINDOW];
@@ -25,38 +35,41 @@ static char byte_at(const mr_loop_guard *g, size_t age) {
 
 /* ---- Exact periods ---- */
 
-/* Tables and code have few letters, in lines or fields. */
+/* Tables and code have few letters, in lines or fields; or most of their lines end as statements and items
+ * do. */
 static bool ends_in_data(const mr_loop_guard *g) {
-    size_t letters = 0, separators = 0;
+    size_t letters = 0, separators = 0, lines = 0, statements = 0;
     for (size_t age = 0; age < WORD_LOOP_BYTES; age++) {
         const char byte = byte_at(g, age);
         letters += is_letter(byte);
         separators += byte == '\n' || byte == ',' || byte == '\t' || byte == '|';
+        lines += byte == '\n';
+        statements += byte == '\n' && (byte_at(g, age + 1) == ',' || byte_at(g, age + 1) == ';');
     }
-    return g->code_spans.fence || (2 * letters < WORD_LOOP_BYTES && separators);
+    return g->code_spans.fence || (2 * letters < WORD_LOOP_BYTES && separators) || 2 * statements > lines;
 }
 
 /* Knuth, Morris and Pratt's failure function of the reversed text gives the shortest period of every suffix,
  * in linear time. */
-static bool ends_periodically(mr_loop_guard *g, bool reasoning) {
+static size_t suspect_periodic_bytes(mr_loop_guard *g, bool reasoning) {
     const size_t length = MR_MIN(g->count, (size_t)MR_LOOP_WINDOW);
     if (length < (reasoning ? WORD_LOOP_BYTES : MR_LOOP_WINDOW))
-        return false;
+        return 0;
     const size_t least = !reasoning ? MR_LOOP_WINDOW : ends_in_data(g) ? DATA_LOOP_BYTES : WORD_LOOP_BYTES;
     size_t border = 0;
     for (size_t n = 2; n <= length; n++) {
         const char byte = byte_at(g, n - 1);
         while (border && byte != byte_at(g, border))
-            border = g->borders[border - 1];
+            border = g->scratch[border - 1];
         border += byte == byte_at(g, border);
-        g->borders[n - 1] = (uint16_t)border;
+        g->scratch[n - 1] = (uint16_t)border;
         const size_t period = n - border;
         if (period * MIN_PERIODS > length) /* it can only grow */
-            return false;
+            return 0;
         if (n >= least && n >= period * MIN_PERIODS)
-            return true;
+            return n;
     }
-    return false;
+    return 0;
 }
 
 /* ---- Sentences ---- */
@@ -94,27 +107,129 @@ static void add_to_sentence(mr_loop_guard *g, char byte) {
             end_sentence(g);
         return;
     }
-    const bool is_digit = byte >= '0' && byte <= '9', wide_stop = ends_in_full_stop(g, true);
-    s->has_digits |= is_digit;
-    s->hash = is_digit ? s->hash : mr_random_at(s->hash, (uint8_t)byte);
+    const bool digit = is_digit(byte), wide_stop = ends_in_full_stop(g, true);
+    s->has_digits |= digit;
+    s->hash = digit ? s->hash : mr_random_at(s->hash, (uint8_t)byte);
     s->letters += is_letter(byte);
     s->punctuated = wide_stop || ends_in_full_stop(g, false);
-    s->symbols += !is_letter(byte) && !is_digit && !s->punctuated && byte != ',' && byte != '\'';
+    s->symbols += !is_letter(byte) && !digit && !s->punctuated && byte != ',' && byte != '\'';
     if (wide_stop)
         end_sentence(g);
 }
 
-bool mr_loop_guard_take(mr_loop_guard *guard, mr_text bytes, bool reasoning) {
-    bool loops = false;
-    for (size_t i = 0; i < bytes.length; i++) {
-        guard->window[guard->count++ % MR_LOOP_WINDOW] = bytes.data[i];
-        if (reasoning) {
-            mr_code_spans_take(&guard->code_spans, bytes.data[i]);
-            add_to_sentence(guard, bytes.data[i]);
+static size_t suspect_sentence_bytes(const mr_loop_guard *g) {
+    const size_t least = g->repeated.has_digits ? DATA_LOOP_BYTES : SENTENCE_LOOP_BYTES;
+    return g->repeated.bytes >= least ? g->repeated.bytes : 0;
+}
+
+/* ---- Copies of the prompt ---- */
+
+/* The last 16 bytes of a text. Shingles are found in the prompt even where it numbers a file's lines. */
+typedef struct shingle {
+    uint64_t older, newer;
+} shingle;
+
+static shingle shift_in(shingle s, char byte) {
+    return (shingle){s.older << 8 | s.newer >> 56, s.newer << 8 | (uint8_t)byte};
+}
+
+static shingle shingle_at(const mr_loop_guard *g, size_t age) {
+    shingle s = {0};
+    for (size_t i = sizeof s; i-- > 0;)
+        s = shift_in(s, byte_at(g, age + i));
+    return s;
+}
+
+/* `scratch` as a hash table: 1 + the age of a shingle, or 0. One that is lost to a collision is covered by
+ * its neighbours. */
+static uint16_t *slot_of(mr_loop_guard *g, shingle s) {
+    return &g->scratch[mr_random_at(mr_random_at(0, s.older), s.newer) % MR_LOOP_WINDOW];
+}
+
+static bool is_indexed(mr_loop_guard *g, shingle s) {
+    const size_t slot = *slot_of(g, s);
+    if (!slot)
+        return false;
+    const shingle found = shingle_at(g, slot - 1);
+    return found.older == s.older && found.newer == s.newer;
+}
+
+/* Whether the turn whose role starts at token number `at` is the assistant's. */
+static bool is_own_turn(const mr_loop_guard *g, size_t at) {
+    const mr_text role = at < g->prompt->count ? mr_token_text(g->model, g->prompt->ids[at]) : (mr_text){0};
+    return role.length && mr_text_starts(mr_text_of("assistant"), role);
+}
+
+/* How many bytes of the prompt are covered by shingles of the last `span` bytes. The model's own turns do not
+ * count, or each loop in the history would lengthen the next. */
+static size_t bytes_in_prompt(mr_loop_guard *g, size_t span) {
+    if (!g->prompt)
+        return 0;
+    memset(g->scratch, 0, sizeof g->scratch);
+    for (size_t age = 0; age + sizeof(shingle) <= MR_MIN(span, (size_t)LONGEST_PERIOD); age++)
+        *slot_of(g, shingle_at(g, age)) = (uint16_t)(age + 1);
+    const moraine_token turn_start = moraine_token_find(g->model, MR_TURN_START);
+    size_t covered = 0, gap = 0;
+    shingle s = {0};
+    bool own = false;
+    for (size_t i = 0; i < g->prompt->count; i++) {
+        const moraine_token token = g->prompt->ids[i];
+        own = token == turn_start ? is_own_turn(g, i + 1) : own;
+        const mr_text bytes = own ? (mr_text){0} : mr_token_text(g->model, token);
+        for (size_t at = 0; at < bytes.length; at++) {
+            s = shift_in(s, bytes.data[at]);
+            gap++;
+            if (is_indexed(g, s)) {
+                covered += MR_MIN(gap, sizeof s);
+                gap = 0;
+            }
         }
-        loops |=
-            guard->repeated.bytes >= (guard->repeated.has_digits ? DATA_LOOP_BYTES : SENTENCE_LOOP_BYTES) ||
-            (guard->count % CHECK_EVERY == 0 && ends_periodically(guard, reasoning));
     }
-    return loops;
+    return covered;
+}
+
+/* ---- The verdict ---- */
+
+void mr_loop_guard_start(mr_loop_guard *guard, const moraine_model *model, const moraine_tokens *prompt) {
+    memset(guard, 0, sizeof *guard);
+    guard->model = model;
+    guard->prompt = prompt;
+}
+
+void mr_loop_guard_restart(mr_loop_guard *guard) {
+    mr_loop_guard_start(guard, guard->model, guard->prompt);
+}
+
+static void take_byte(mr_loop_guard *g, char byte, bool reasoning) {
+    g->window[g->count++ % MR_LOOP_WINDOW] = byte;
+    mr_code_spans_take(&g->code_spans, byte);
+    if (reasoning)
+        add_to_sentence(g, byte);
+    if (g->count % CHECK_EVERY == 0)
+        g->periodic_bytes = suspect_periodic_bytes(g, reasoning);
+}
+
+bool mr_loop_guard_take(mr_loop_guard *guard, moraine_token token, mr_loop_place place) {
+    mr_loop_guard *g = guard;
+    const mr_text bytes = mr_token_text(g->model, token);
+    const bool reasoning = place == MR_LOOP_IN_REASONING;
+    for (size_t i = 0; i < bytes.length; i++)
+        take_byte(g, bytes.data[i], reasoning);
+    g->repeats = token == g->last ? g->repeats + 1 : 1;
+    g->last = token;
+
+    /* A number is written one digit to a token. */
+    const bool is_data = place == MR_LOOP_IN_CODE || g->code_spans.fence || is_digit(byte_at(g, 0));
+    const bool stuck = g->repeats >= (is_data ? DATA_LOOP_TOKENS : WORD_LOOP_TOKENS);
+    const size_t span = stuck               ? g->repeats * bytes.length
+                        : g->periodic_bytes ? g->periodic_bytes
+                                            : suspect_sentence_bytes(g);
+    if (!stuck && !span) {
+        g->suspect_bytes = 0;
+        return false;
+    }
+    if (!g->suspect_bytes)
+        g->allowance = bytes_in_prompt(g, span) + (stuck || reasoning ? 0 : g->count - span);
+    g->suspect_bytes += MR_MAX(bytes.length, (size_t)1); /* a token may have no text */
+    return g->suspect_bytes > g->allowance;
 }

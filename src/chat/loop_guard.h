@@ -1,11 +1,20 @@
-/* Detection of degenerate repetition in generated text. It reads bytes, so the tokenizer does not matter.
+/* Detection of degenerate repetition in generated text.
  *
- * Tables, logs and generated code repeat honestly, but they vary, or they end. So a loop is one of:
+ * Tables, logs and generated code repeat honestly, but they vary, or they end. So text is suspect after:
  *
+ *     one token 256 times, or 8,192 times if it is a digit or in code;
  *     32 KiB that are exactly periodic, with at least 4 periods;
  *     in reasoning, 2 KiB of that, or 16 KiB if they look like a table or code;
  *     in reasoning, 4 KiB of sentences in any order, each of which has been written 3 times before. Those
- *     that differ in their numbers are the same sentence, but then it takes 16 KiB. */
+ *     that differ in their numbers are the same sentence, but then it takes 16 KiB.
+ *
+ * It is a loop if it stays suspect beyond an allowance, which is the sum of:
+ *
+ *     as many bytes as the prompt has of the same text, since the model may be copying them;
+ *     for a periodic answer, as many bytes as came before the repetition. Ending a file or a call early
+ *     wastes all of those, so waiting for as long again at most doubles the loss.
+ *
+ * Honest text that repeats for longer cannot be told from a loop: up to there, the two are the same bytes. */
 #ifndef MR_CHAT_LOOP_GUARD_H
 #define MR_CHAT_LOOP_GUARD_H
 
@@ -13,6 +22,9 @@
 #include "chat/code_spans.h"
 
 enum { MR_LOOP_WINDOW = 1 << 15, MR_LOOP_SENTENCES = 1 << 10 };
+
+/* What a token is part of. The arguments of a call and a JSON answer are code; fences are found here. */
+typedef enum mr_loop_place { MR_LOOP_IN_REASONING, MR_LOOP_IN_TEXT, MR_LOOP_IN_CODE } mr_loop_place;
 
 typedef struct mr_sentence {
     uint64_t hash; /* of all but its digits */
@@ -26,24 +38,30 @@ typedef struct mr_repeated_run {
     bool has_digits;
 } mr_repeated_run;
 
-/* Start from all zeros. The fields are private. */
+/* Owns nothing. The fields are private. */
 typedef struct mr_loop_guard {
-    size_t count;                     /* of all bytes */
-    char window[MR_LOOP_WINDOW];      /* a ring of the latest */
-    uint16_t borders[MR_LOOP_WINDOW]; /* scratch */
+    const moraine_model *model;
+    const moraine_tokens *prompt;
+    size_t count;                /* of all bytes */
+    char window[MR_LOOP_WINDOW]; /* a ring of the latest */
+    uint16_t scratch[MR_LOOP_WINDOW];
     mr_code_spans code_spans;
-    mr_sentence sentence; /* the unfinished one */
+    moraine_token last;
+    size_t repeats;        /* of `last` */
+    size_t periodic_bytes; /* at the last check; 0 if they were too few to be suspect */
+    mr_sentence sentence;  /* the unfinished one */
     struct {
         uint32_t tag, times;
     } seen[MR_LOOP_SENTENCES];
     mr_repeated_run repeated;
+    size_t suspect_bytes, allowance;
 } mr_loop_guard;
 
-/* Takes the next bytes, and returns whether the text has fallen into a loop. */
-bool mr_loop_guard_take(mr_loop_guard *guard, mr_text bytes, bool reasoning);
-
-static inline void mr_loop_guard_reset(mr_loop_guard *guard) {
-    memset(guard, 0, sizeof *guard);
-}
+/* Borrows `prompt`, which may be NULL. */
+void mr_loop_guard_start(mr_loop_guard *guard, const moraine_model *model, const moraine_tokens *prompt);
+/* Forgets the text so far: call it where the reasoning ends. */
+void mr_loop_guard_restart(mr_loop_guard *guard);
+/* Takes the next token, and returns whether the text has fallen into a loop. */
+bool mr_loop_guard_take(mr_loop_guard *guard, moraine_token token, mr_loop_place place);
 
 #endif

@@ -1,8 +1,6 @@
 /* A turn's state machine: which tokens each phase allows, and where each token leads. */
 #include "chat/turn_internal.h"
 
-enum { MAX_REPEATS = 256 };
-
 /* ---- What may come next ---- */
 
 bool mr_turn_is_constrained(const mr_turn *turn) {
@@ -147,9 +145,11 @@ static void track_reasoning_call(mr_turn *t, moraine_token token) {
         calls->count = 0;
 }
 
-static bool is_looping(mr_turn *t, mr_text bytes) {
-    return !t->ignore_stop &&
-           (t->repeats >= MAX_REPEATS || mr_loop_guard_take(&t->loop_guard, bytes, t->phase == THINKING));
+static bool is_looping(mr_turn *t, moraine_token token) {
+    const mr_loop_place place = t->phase == THINKING                   ? MR_LOOP_IN_REASONING
+                                : t->phase == CALL || t->phase == JSON ? MR_LOOP_IN_CODE
+                                                                       : MR_LOOP_IN_TEXT;
+    return !t->ignore_stop && mr_loop_guard_take(&t->loop_guard, token, place);
 }
 
 static void think(mr_turn *t, moraine_token token, mr_text bytes) {
@@ -157,7 +157,7 @@ static void think(mr_turn *t, moraine_token token, mr_text bytes) {
     if (token == t->think_end && (t->closing || !mr_code_spans_opens_span(t->code_spans))) {
         mr_text_events_end_reasoning(&t->events);
         start_text(t);
-        mr_loop_guard_reset(&t->loop_guard);
+        mr_loop_guard_restart(&t->loop_guard);
         t->must_answer = t->closing;
         if (t->structured || t->closing)
             force_blank_line(t);
@@ -168,7 +168,7 @@ static void think(mr_turn *t, moraine_token token, mr_text bytes) {
     mr_text_events_add(&t->events, bytes);
     for (size_t i = 0; i < bytes.length; i++)
         mr_code_spans_take(&t->code_spans, bytes.data[i]);
-    if (!t->closing && (t->outcome.reasoning_tokens == t->budget || is_looping(t, bytes))) {
+    if (!t->closing && (t->outcome.reasoning_tokens == t->budget || is_looping(t, token))) {
         t->closing = true;
         force(t, t->think_end);
         if (!bytes.length || bytes.data[bytes.length - 1] != '\n')
@@ -287,8 +287,6 @@ bool mr_turn_push(mr_turn *turn, moraine_token token) {
     token = mr_turn_revise(t, token);
     bool forced = t->forced_count && t->forced[t->forced_count - 1] == token;
     t->forced_count = forced ? t->forced_count - 1 : 0;
-    t->repeats = token == t->last ? t->repeats + 1 : 1;
-    t->last = token;
     mr_reply_record_token(&t->record, token);
     if (token == t->turn_end || token == t->text_end) {
         if (!t->ignore_stop)
@@ -309,7 +307,7 @@ bool mr_turn_push(mr_turn *turn, moraine_token token) {
         fail(t);
     else if (t->outcome.ending == MR_ENDING_STOP_STRING)
         end(t, MR_ENDING_STOP_STRING);
-    else if (!thinking && is_looping(t, bytes))
+    else if (!thinking && is_looping(t, token))
         end(t, MR_ENDING_REPETITION);
     return t->phase != ENDED;
 }

@@ -50,6 +50,7 @@ typedef struct mr_turn_setup {
     /* Both NULL for a raw completion: all is text, tags and newlines too. */
     const mr_chat *chat;
     const mr_prompt *prompt;
+    const moraine_tokens *tokens; /* the prompt's, to tell a copy from a loop; may be NULL */
     mr_rules rules;
     mr_token_memo *memo;            /* remembers the finished answer for later prompts; may be NULL */
     mr_chat_event_handler *handler; /* runs inside mr_turn_push and mr_turn_finish */
@@ -72,9 +73,10 @@ typedef struct mr_outcome {
     moraine_error error;
 } mr_outcome;
 
-/* Keeps only `vocab`, `memo` and `user`: the chat, the prompt, the rules and their JSON may be freed. It may
- * count a reference to a tool's schema, so the thread that owns the JSON must free the turn. Fails with
- * MORAINE_ERROR_ARGUMENT, naming the field, if the rules cannot be met or a schema cannot be enforced. */
+/* Keeps only `vocab`, `tokens`, `memo` and `user`: the chat, the prompt, the rules and their JSON may be
+ * freed. It may count a reference to a tool's schema, so the thread that owns the JSON must free the turn.
+ * Fails with MORAINE_ERROR_ARGUMENT, naming the field, if the rules cannot be met or a schema cannot be
+ * enforced. */
 moraine_status mr_turn_new(const mr_turn_setup *setup, mr_turn **turn, moraine_error *error);
 void mr_turn_free(mr_turn *turn);
 

@@ -48,8 +48,6 @@ struct mr_turn {
     bool closing;     /* the thinking is being closed for the model */
     bool must_answer; /* and it may not stop before its first token of text */
     mr_loop_guard loop_guard;
-    moraine_token last;
-    uint32_t repeats;
     uint64_t *mask;
     mr_outcome outcome;
 };

@@ -96,6 +96,7 @@ static moraine_status prepare(mr_turn *t, const mr_turn_setup *setup, moraine_er
                                  .verbatim = !prompt,
                                  .begun = prompt && prompt->continues};
     t->calls = (mr_call_parser){.tools = &t->tools, .handler = pass_on, .user = t};
+    mr_loop_guard_start(&t->loop_guard, t->vocab->model, setup->tokens);
     mr_reply_record_start(&t->record, t->vocab->model, setup);
     if (!thinking)
         start_text(t);
@@ -109,7 +110,6 @@ moraine_status mr_turn_new(const mr_turn_setup *setup, mr_turn **turn, moraine_e
     t->vocab = setup->vocab;
     t->handler = setup->handler;
     t->user = setup->user;
-    t->last = -1;
     errno = 0;
     moraine_status status = prepare(t, setup, error);
     if (status == MORAINE_ERROR_ARGUMENT &&

@@ -87,6 +87,7 @@ static bool prepare(mr_generation *g, uint32_t context) {
     mr_turn_setup turn = {.vocab = server->vocab,
                           .chat = query->raw ? NULL : &query->chat,
                           .prompt = query->raw ? NULL : &g->prompt,
+                          .tokens = tokens,
                           .rules = query->rules,
                           .memo = server->memo,
                           .handler = mr_task_on_event,

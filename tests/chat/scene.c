@@ -87,18 +87,21 @@ moraine_status scene_open(scene *s, json_object *root, mr_rules rules, mr_token_
         return mr_turn_new(&setup, &s->turn, error);
     mr_document *document;
     MR_TRY(mr_document_read(root, &document, error));
-    mr_prompt prompt = prompt_of(root, memo, true);
+    s->prompt = prompt_of(root, memo, true);
     const mr_chat chat = chat_of(document);
     setup.chat = &chat;
-    setup.prompt = &prompt;
+    setup.prompt = &s->prompt;
+    setup.tokens = &s->prompt.tokens;
     moraine_status status = mr_turn_new(&setup, &s->turn, error);
-    mr_prompt_free(&prompt);
+    if (status != MORAINE_OK)
+        mr_prompt_free(&s->prompt);
     mr_document_free(document);
     return status;
 }
 
 void scene_close(scene *s) {
     mr_turn_free(s->turn);
+    mr_prompt_free(&s->prompt);
     mr_buffer_free(&s->log);
 }
 

@@ -24,6 +24,7 @@ mr_prompt prompt_of(json_object *root, mr_token_memo *memo, bool keep_tools);
 
 typedef struct scene {
     mr_turn *turn;
+    mr_prompt prompt;
     /* The events, with each change of kind marked: [R]reasoning [T]text [C]name [A]arguments [END] [CUT]. A
      * zero byte follows. */
     mr_buffer log;

@@ -1,22 +1,42 @@
 /* The loop guard ends loops, and lets honest repetition go on.
  *
- * With files as arguments, it prints those that it would stop as reasoning, and fails if there are any. */
+ * With files as arguments, it prints for each the byte at which it is stopped, or 0, in each of `ways`.
+ * loop_corpus.py gives it real texts. */
 #include "base/hash.h"
 #include "base/numbers.h"
 #include "chat/loop_guard.h"
-#include "support/testing.h"
+#include "scene.h"
 
 #include <stdio.h>
 
-static mr_loop_guard guard;
+typedef enum place { IN_THINKING, IN_TEXT, IN_CALL } place;
 
-/* After how many bytes it is stopped; 0 if never. */
-static size_t stopped_at(mr_text text, bool reasoning) {
-    mr_loop_guard_reset(&guard);
-    for (size_t at = 0; at < text.length; at++)
-        if (mr_loop_guard_take(&guard, (mr_text){text.data + at, 1}, reasoning))
-            return at + 1;
-    return 0;
+/* Gives a turn the text, after a message of `role` that holds `shown`. Returns after how many bytes the
+ * thinking is closed or the turn ended; 0 if never. */
+static size_t stopped_after(const char *role, mr_text shown, mr_text text, place where) {
+    mr_buffer json = {0};
+    json_object *root;
+    MR_PUT(&json, "{'messages':[{'role':'user','content':'Look.'},{'role':?,'content':?},", role, shown);
+    MR_PUT(&json, "{'role':'user','content':'Write.'}],'tools':[{'name':'f'}],'enable_thinking':?}",
+           (bool)(where == IN_THINKING));
+    assert_ok(mr_json_parse(mr_buffer_text(&json), "the test", &root, &error));
+    scene s;
+    assert_ok(scene_open(&s, root, (mr_rules){0}, NULL, &error));
+    moraine_tokens tokens =
+        tokens_of(where == IN_CALL ? "<tool_call>\n<function=f>\n<parameter=s>\n" : "", 0);
+    const size_t opening = tokens.count;
+    assert_ok(moraine_tokenize(pico, text.data, text.length, false, &tokens, &error));
+    size_t bytes = 0;
+    bool stopped = false;
+    for (size_t i = 0; i < tokens.count && !stopped; i++) {
+        stopped = !mr_turn_push(s.turn, tokens.ids[i]) || mr_turn_allowed(s.turn);
+        bytes += i < opening ? 0 : mr_token_text(pico, tokens.ids[i]).length;
+    }
+    moraine_tokens_free(&tokens);
+    scene_close(&s);
+    json_object_put(root);
+    mr_buffer_free(&json);
+    return stopped ? bytes : 0;
 }
 
 /* In a unit, # is a counter, and % one of `choices` at random. */
@@ -26,7 +46,7 @@ typedef struct pattern {
     const char *choices[5];
 } pattern;
 
-static size_t run(const pattern *p, bool reasoning) {
+static mr_buffer expand(const pattern *p) {
     mr_buffer text = {0};
     mr_buffer_add(&text, p->start);
     for (size_t i = 0; text.length < p->bytes; i++) {
@@ -39,7 +59,12 @@ static size_t run(const pattern *p, bool reasoning) {
                                                 : (mr_text){c, 1});
         }
     }
-    const size_t at = stopped_at(mr_buffer_text(&text), reasoning);
+    return text;
+}
+
+static size_t run(const pattern *p, place where) {
+    mr_buffer text = expand(p);
+    const size_t at = stopped_after("user", mr_text_of("Hi."), mr_buffer_text(&text), where);
     mr_buffer_free(&text);
     return at;
 }
@@ -84,9 +109,11 @@ static void loops_are_ended_soon(void **state) {
         {"", "```sh\nmake test\n```\nThat should work. Let me run it.\n", 2900, {0}},
     };
     for (size_t i = 0; i < MR_COUNT(loops); i++)
-        if (!run(&loops[i], true))
+        if (!run(&loops[i], IN_THINKING))
             fail_with("this loop goes on: %s", loops[i].unit);
-    assert_int_equal(run(&(pattern){"", "Wait. ", 40000, {0}}, false), MR_LOOP_WINDOW);
+    for (place where = IN_TEXT; where <= IN_CALL; where++)
+        assert_in_range(run(&(pattern){"", "Wait. ", 40000, {0}}, where), MR_LOOP_WINDOW,
+                        MR_LOOP_WINDOW + 512);
 }
 
 static void honest_repetition_goes_on(void **state) {
@@ -100,35 +127,91 @@ static void honest_repetition_goes_on(void **state) {
         {"[", "{\"id\": #, \"name\": \"Item #\", \"done\": false},\n", 100000, {0}},
         {"", "# x # = %.\n", 100000, NUMBERS},
         {"", "# bottles of beer on the wall, # bottles of beer. Take one down, pass it around.\n", 9000, {0}},
+        {"", "suffix_none,\n", 12000, {0}},
         {"int table[] = {", "0, ", 12000, {0}},
         {"```\n", "Connection refused, trying again.\n", 12000, {0}},
         {"", PARAGRAPH, 1000, {0}},
     };
     for (size_t i = 0; i < 2 * MR_COUNT(texts); i++)
-        if (run(&texts[i / 2], i % 2))
+        if (run(&texts[i / 2], i % 2 ? IN_THINKING : IN_TEXT))
             fail_with("this text is stopped: %s", texts[i / 2].unit);
-    assert_int_equal(run(&(pattern){"", "I will not repeat myself.\n", 26000, {0}}, false), 0);
+    assert_int_equal(run(&(pattern){"", "I will not repeat myself.\n", 26000, {0}}, IN_TEXT), 0);
+}
+
+#define ZERO_ROW "    (low : $00; high : $00;),\n"
+
+/* The model writes `unit` without end. The prompt has 40,000 bytes of it, with line numbers as agents add. */
+static void a_copy_may_be_as_long_as_its_source(void **state) {
+    (void)state;
+    static const struct {
+        const char *unit, *source;
+        place where;
+    } cases[] = {
+        {ZERO_ROW, "#\t" ZERO_ROW, IN_THINKING},
+        {ZERO_ROW, "#\t" ZERO_ROW, IN_CALL},
+        {"The connection to server % was refused.\n", "The connection to server % was refused.\n",
+         IN_THINKING},
+        {"!", "!", IN_TEXT},
+    };
+    for (size_t i = 0; i < MR_COUNT(cases); i++) {
+        mr_buffer source = expand(&(pattern){"", cases[i].source, 40000, {"A", "B", "C", "D", "E"}}),
+                  text = expand(&(pattern){"", cases[i].unit, 80000, {"A", "B", "C", "D", "E"}});
+        const mr_text shown = mr_buffer_text(&source), written = mr_buffer_text(&text);
+        const size_t alone = stopped_after("user", mr_text_of(PARAGRAPH), written, cases[i].where);
+        assert_in_range(alone, 1, MR_LOOP_WINDOW + 512);
+        assert_in_range(stopped_after("user", shown, written, cases[i].where), alone + 32000, alone + 40100);
+        assert_int_equal(stopped_after("assistant", shown, written, cases[i].where), alone);
+        mr_buffer_free(&source);
+        mr_buffer_free(&text);
+    }
+}
+
+static void an_answer_may_repeat_for_as_long_as_it_had_not(void **state) {
+    (void)state;
+    mr_buffer start = expand(&(pattern){"", "    (low : $#; high : $00;),\n", 20000, {0}});
+    mr_buffer_append(&start, (mr_text){"", 1});
+    const pattern table = {start.data, ZERO_ROW, 80000, {0}};
+    assert_in_range(run(&table, IN_CALL), 2 * 20000 + MR_LOOP_WINDOW, 2 * 20500 + MR_LOOP_WINDOW);
+    assert_in_range(run(&table, IN_THINKING), 20000 + 16384, 20500 + 16384);
+    mr_buffer_free(&start);
+}
+
+static void numbers_and_code_may_repeat_one_token_for_longer(void **state) {
+    (void)state;
+    assert_int_equal(run(&(pattern){"", "!", 9000, {0}}, IN_TEXT), 256);
+    assert_int_equal(run(&(pattern){"1", "0", 9000, {0}}, IN_TEXT), 1 + 8192);
+    assert_int_equal(run(&(pattern){"```\n", "!", 9000, {0}}, IN_TEXT), 4 + 8192);
+    assert_int_equal(run(&(pattern){"", "!", 9000, {0}}, IN_CALL), 8192);
 }
 
 static int judge_files(char **paths) {
-    int stopped = 0;
+    static const struct {
+        place where;
+        bool copied;
+    } ways[] = {{IN_CALL, false}, {IN_THINKING, false}, {IN_CALL, true}, {IN_THINKING, true}};
+    scene_set_up(NULL);
     for (; *paths; paths++) {
         static char bytes[1 << 18]; /* more than a model writes at once */
         FILE *file = fopen(*paths, "rb");
         assert_non_null(file);
-        const size_t at = stopped_at((mr_text){bytes, fread(bytes, 1, sizeof bytes, file)}, true);
+        const mr_text text = {bytes, fread(bytes, 1, sizeof bytes, file)};
         fclose(file);
-        if (at)
-            printf("%s is stopped after %zu bytes\n", *paths, at);
-        stopped |= at != 0;
+        for (size_t i = 0; i < MR_COUNT(ways); i++)
+            printf("%zu ",
+                   stopped_after("user", ways[i].copied ? text : mr_text_of("Hi."), text, ways[i].where));
+        puts(*paths);
     }
-    return stopped;
+    return scene_tear_down(NULL);
 }
 
 int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(loops_are_ended_soon),
         cmocka_unit_test(honest_repetition_goes_on),
+        cmocka_unit_test(a_copy_may_be_as_long_as_its_source),
+        cmocka_unit_test(an_answer_may_repeat_for_as_long_as_it_had_not),
+        cmocka_unit_test(numbers_and_code_may_repeat_one_token_for_longer),
     };
-    return count > 1 ? judge_files(arguments + 1) : cmocka_run_group_tests(tests, NULL, NULL);
+    return count > 1 ? judge_files(arguments + 1)
+                     : cmocka_run_group_tests(tests, scene_set_up, scene_tear_down);
 }

@@ -16,7 +16,7 @@ sys.path.insert(0, str(ROOT / "tests" / "tools"))
 
 from gguf_reader import read_file  # noqa: E402
 from random_model import write_file  # noqa: E402
-from running import APIS, CHAT, HELLO, MESSAGES, RESPONSES, ServerTest, ask, text_of, user  # noqa: E402
+from running import APIS, CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, ServerTest, ask, text_of, user  # noqa: E402
 
 CHAT_APIS = (CHAT, RESPONSES, MESSAGES)
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -59,6 +59,29 @@ class Requests(ServerTest):
         self.assertEqual(self.server.ok(MESSAGES, body)["content"], [{"type": "text", "text": HELLO}])
         reply = self.server.ok(MESSAGES, body | {"thinking": {"type": "adaptive"}})
         self.assertEqual(reply["content"][0]["type"], "thinking")
+
+    def test_the_servers_thinking_budget_applies_where_a_request_has_none(self):
+        limited = self.start("--think-budget", 5).wait_until_ready()
+
+        def tokens(server, api, **fields):
+            reply = server.ok(api, chat(api, [user("What is 58 + 67?")], enable_thinking=True, **fields))
+            self.assertEqual(text_of(api, reply), "58 + 67 = 125")
+            return reply["timings"]["predicted_n"]
+
+        for api in CHAT_APIS:
+            five, nine, whole = (tokens(self.server, api, thinking_budget_tokens=n) for n in (5, 9, -1))
+            self.assertLess(five, nine)
+            self.assertLess(nine, whole)
+            self.assertEqual(tokens(limited, api), five)
+            self.assertEqual(tokens(limited, api, max_tokens=32000, thinking={"type": "adaptive"}), five)
+            self.assertEqual(tokens(limited, api, thinking_budget_tokens=9), nine)
+            self.assertEqual(tokens(limited, api, thinking_budget_tokens=-1), whole)
+
+    def test_a_repetition_may_be_as_long_as_the_prompts(self):
+        reply = self.server.ok(COMPLETIONS, {"prompt": "!" * 900})  # which pico goes on with for ever
+        self.assertEqual(
+            (text_of(COMPLETIONS, reply), reply["choices"][0]["finish_reason"]), ("!" * (900 + 256), "length")
+        )
 
     def test_the_assistants_last_text_is_continued(self):
         start = [user("What is the capital of France?"), assistant("The capital of")]

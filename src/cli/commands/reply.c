@@ -11,6 +11,7 @@
 
 typedef struct reply {
     const mr_reply_setup *setup;
+    const moraine_tokens *prompt;
     double started;
     mr_answer answer;
     moraine_tokens generated;
@@ -49,7 +50,8 @@ static void stream_event(void *user, const mr_chat_event *event) {
 }
 
 static void start_answer(reply *r, bool thinking) {
-    mr_answer_start(&r->answer, r->setup->model, thinking, r->setup->json ? collect_event : stream_event, r);
+    mr_answer_start(&r->answer, r->setup->model, r->prompt, thinking,
+                    r->setup->json ? collect_event : stream_event, r);
 }
 
 static moraine_token revise(void *user, moraine_token token) {
@@ -124,12 +126,11 @@ static void print_summary(const moraine_result *result) {
                         endings[result->finish]);
 }
 
-static moraine_status generate(reply *r, const moraine_tokens *prompt, const moraine_result **result,
-                               moraine_error *error) {
+static moraine_status generate(reply *r, const moraine_result **result, moraine_error *error) {
     const mr_reply_setup *setup = r->setup;
     moraine_request request = MORAINE_REQUEST_INIT;
-    request.prompt = prompt->ids;
-    request.prompt_count = prompt->count;
+    request.prompt = r->prompt->ids;
+    request.prompt_count = r->prompt->count;
     request.pictures = setup->images->pictures;
     request.picture_count = setup->images->count;
     request.sampling = &setup->sampling;
@@ -155,9 +156,9 @@ static moraine_status generate(reply *r, const moraine_tokens *prompt, const mor
 
 moraine_status mr_reply(const mr_reply_setup *setup, moraine_tokens *conversation, moraine_finish *finish,
                         moraine_error *error) {
-    reply r = {.setup = setup, .started = mr_seconds()};
+    reply r = {.setup = setup, .prompt = conversation, .started = mr_seconds()};
     const moraine_result *result = NULL;
-    moraine_status status = generate(&r, conversation, &result, error);
+    moraine_status status = generate(&r, &result, error);
     if (status == MORAINE_OK)
         status = moraine_tokens_append(conversation, r.generated.ids, r.generated.count, error);
     if (status == MORAINE_OK) {

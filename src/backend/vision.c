@@ -53,7 +53,7 @@ void mr_encoding_make_rope(const mr_encoding *e, float *table) {
 
 moraine_status mr_encoding_reserve(mr_encoding *e, size_t bytes, moraine_error *error) {
     if (!e->memory && !(e->memory = mr_pages_alloc(bytes)))
-        return mr_fail_memory(error, "encoding a picture");
+        return mr_fail_memory(error, "encoding an image");
     e->memory_bytes = bytes;
     return MORAINE_OK;
 }

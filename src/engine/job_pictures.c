@@ -36,11 +36,11 @@ moraine_status mr_job_pictures_open(mr_job_pictures *set, const moraine_model *m
         const moraine_picture *picture = request->pictures[set->count];
         uint32_t first = last ? mr_picture_span_end(last) : 0;
         if (!picture || picture->model != model)
-            return mr_fail(error, MORAINE_ERROR_ARGUMENT, "picture %u was not opened for this model",
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT, "image %u was not opened for this model",
                            set->count);
         if (!mr_picture_find(picture, tokens, (uint32_t)request->prompt_count, &first))
             return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                           "the prompt has no place for picture %u: put in each picture's tokens, in the "
+                           "the prompt has no place for image %u: put in each image's tokens, in the "
                            "order of the list",
                            set->count);
         mr_picture_stamp(picture, tokens + first);
@@ -80,13 +80,13 @@ static moraine_status start_task(mr_job_pictures *set, const mr_vision *vision, 
     end_task(set);
     mr_encode_task *task = set->task = calloc(1, sizeof *task);
     if (!task)
-        return mr_fail_memory(error, "a picture");
+        return mr_fail_memory(error, "an image");
     task->index = index;
     task->encoding = (mr_encoding){vision, span->rows, span->columns,
                                    .vectors = calloc(tokens * vision->output_size, sizeof(float))};
     const moraine_status status = task->encoding.vectors
                                       ? mr_decode_task_start(set->pictures[index], &task->decoding, error)
-                                      : mr_fail_memory(error, "a picture");
+                                      : mr_fail_memory(error, "an image");
     if (status != MORAINE_OK)
         end_task(set);
     return status;

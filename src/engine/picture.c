@@ -40,7 +40,7 @@ static moraine_status read_limits(moraine_vision *own, const moraine_vision *vis
         own->min_tokens = MR_MIN(own->max_tokens, DEFAULT_MIN_TOKENS);
     if (own->min_tokens > own->max_tokens || own->max_tokens > MAX_TOKENS)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                       "a picture cannot have %u to %u tokens: keep --image-min-tokens within "
+                       "an image cannot have %u to %u tokens: keep --image-min-tokens within "
                        "--image-max-tokens, and that within %d",
                        own->min_tokens, own->max_tokens, MAX_TOKENS);
     return MORAINE_OK;
@@ -53,7 +53,7 @@ static moraine_status new_vision_state(const moraine_model *model, uint32_t min_
                         end = mr_tokenizer_find(model->tokenizer, "<|vision_end|>");
     if (start < 0 || pad < 0 || end < 0)
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                       "the model has no tokens for pictures: use it without a vision encoder");
+                       "the model has no tokens for images: use it without a vision encoder");
     mr_vision_state *made = *state = calloc(1, sizeof *made);
     if (!made)
         return mr_fail_memory(error, "the vision encoder");
@@ -116,7 +116,7 @@ static moraine_status make_key(moraine_picture *picture, moraine_error *error) {
                       mr_sha256_add(hash, picture->bytes, picture->file.size) &&
                       mr_sha256_finish(hash, (uint8_t *)picture->key);
     mr_sha256_free(hash);
-    return made ? MORAINE_OK : mr_fail_memory(error, "a picture");
+    return made ? MORAINE_OK : mr_fail_memory(error, "an image");
 }
 
 static moraine_status validate(const moraine_picture *picture, uint64_t scope, moraine_error *error) {
@@ -156,7 +156,7 @@ moraine_status moraine_picture_open_scoped(const moraine_model *model, const voi
     MR_TRY(mr_picture_inspect(bytes, size, &file, error));
     moraine_picture *made = malloc(sizeof *made + size);
     if (!made)
-        return mr_fail_memory(error, "a picture");
+        return mr_fail_memory(error, "an image");
     const mr_extent extent = mr_picture_extent(&file);
     const mr_extent grid =
         mr_picture_grid(extent, MR_TOKEN_SIDE, model->vision->min_tokens, model->info.picture_tokens);
@@ -240,7 +240,7 @@ moraine_status mr_decode_task_start(const moraine_picture *picture, mr_decode_ta
     const size_t tokens = (size_t)picture->info.rows * picture->info.columns;
     mr_decode_task *made = calloc(1, sizeof *made + tokens * MR_TOKEN_RGB_BYTES);
     if (!made)
-        return mr_fail_memory(error, "a picture");
+        return mr_fail_memory(error, "an image");
     made->picture = mr_picture_hold(picture);
     atomic_init(&made->refs, 2);
     count_task(picture->model->vision, true);
@@ -249,7 +249,7 @@ moraine_status mr_decode_task_start(const moraine_picture *picture, mr_decode_ta
         count_task(picture->model->vision, false);
         moraine_picture_free(made->picture);
         free(made);
-        return mr_fail_memory(error, "the thread that decodes a picture");
+        return mr_fail_memory(error, "the thread that decodes an image");
     }
     pthread_detach(thread);
     *task = made;

@@ -268,7 +268,7 @@ moraine_status mr_hparams_check_pictures(const mr_gguf *gguf, moraine_error *err
         MR_TRY(mr_gguf_get_text(gguf, KEY("rope.section_order"), &order, error));
     if (!mr_text_is(order, "tyxz"))
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                       "%s: %s is \"%.*s\", and pictures need tyxz" OTHER_RELEASE, mr_gguf_path(gguf),
+                       "%s: %s is \"%.*s\", and images need tyxz" OTHER_RELEASE, mr_gguf_path(gguf),
                        KEY("rope.section_order"), (int)MR_MIN(order.length, 64), order.data);
     const mr_key_name key = mr_hparams_key(gguf, "rope.dimension_sections");
     if (!mr_gguf_has(gguf, key.text))
@@ -278,7 +278,7 @@ moraine_status mr_hparams_check_pictures(const mr_gguf *gguf, moraine_error *err
     for (uint32_t i = 0; i < list.count; i++)
         if (mr_gguf_integer_at(&list, i) != sections[i])
             return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                           "%s: %s has %" PRId64 ", and pictures need 11, 11, 10, 0" OTHER_RELEASE,
+                           "%s: %s has %" PRId64 ", and images need 11, 11, 10, 0" OTHER_RELEASE,
                            mr_gguf_path(gguf), key.text, mr_gguf_integer_at(&list, i));
     return MORAINE_OK;
 }

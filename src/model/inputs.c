@@ -190,7 +190,7 @@ static moraine_status add_vectors(mr_inputs *inputs, const mr_span *spans, mr_ba
     const size_t hidden_size = table->cols;
     batch->vectors = inputs->vectors = malloc(batch->rows * hidden_size * sizeof(float));
     if (!inputs->vectors)
-        return mr_fail_memory(error, "the inputs of a pass with a picture");
+        return mr_fail_memory(error, "the inputs of a pass with an image");
     size_t row = 0;
     for (const mr_span *span = spans; span < spans + batch->segment_count; span++) {
         for (uint32_t token = span->position; token < span->position + span->rows; token++, row++) {

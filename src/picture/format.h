@@ -20,7 +20,7 @@ extern const mr_picture_format mr_jpeg_format, mr_png_format, mr_webp_format, mr
 #define MR_CUT_SHORT "it is cut short"
 
 #define mr_fail_damaged(error, file, cause)                                                                  \
-    mr_fail(error, MORAINE_ERROR_FORMAT, "the %s picture is damaged (%s): save it again",                    \
+    mr_fail(error, MORAINE_ERROR_FORMAT, "the %s image is damaged (%s): save it again",                      \
             (file)->format->name, cause)
 
 static inline uint32_t mr_read_number(const uint8_t *bytes, size_t count, bool big_endian) {

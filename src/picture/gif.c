@@ -111,7 +111,7 @@ static moraine_status decode(const mr_picture_file *file, uint8_t *rgba, size_t 
                              moraine_error *error) {
     GifPixelType *indices = calloc(file->width, sizeof *indices);
     if (!indices)
-        return mr_fail_memory(error, "a picture");
+        return mr_fail_memory(error, "an image");
     source from = {file->bytes, file->bytes + file->size};
     GifFileType *gif = DGifOpen(&from, read_bytes, NULL);
     const bool read = gif && read_frame(gif, file, indices, rgba, stride);

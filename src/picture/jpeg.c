@@ -65,7 +65,7 @@ static moraine_status inspect(mr_picture_file *file, moraine_error *error) {
         return mr_fail_damaged(error, file, MR_CUT_SHORT);
     if (scans > MAX_SCANS)
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                       "the JPEG picture has %u scans, and at most %d are read: save it again", scans,
+                       "the JPEG image has %u scans, and at most %d are read: save it again", scans,
                        MAX_SCANS);
     file->decoder_bytes = progressive || scans > 1 ? components * sizeof(JCOEF) : 0;
     /* Phones write up to 200 megapixels, in one scan, which the library scales down as it goes. */
@@ -146,7 +146,7 @@ static moraine_status decode(const mr_picture_file *file, uint8_t *rgba, size_t 
     if (!run(&d, file, rgba, stride)) {
         char cause[JMSG_LENGTH_MAX];
         d.errors.format_message((j_common_ptr)&d.jpeg, cause);
-        status = d.errors.msg_code == JERR_OUT_OF_MEMORY ? mr_fail_memory(error, "a picture")
+        status = d.errors.msg_code == JERR_OUT_OF_MEMORY ? mr_fail_memory(error, "an image")
                                                          : mr_fail_damaged(error, file, cause);
     }
     jpeg_destroy_decompress(&d.jpeg);

@@ -18,7 +18,7 @@ moraine_status mr_picture_inspect(const uint8_t *bytes, size_t size, mr_picture_
             file->format = formats[i];
     if (!file->format)
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                       "the picture is not JPEG, PNG, WebP or GIF: convert it to one of these");
+                       "the image is not JPEG, PNG, WebP or GIF: convert it to one of these");
     MR_TRY(file->format->inspect(file, error));
     const uint64_t longer = MR_MAX(file->width, file->height), shorter = MR_MIN(file->width, file->height);
     if (shorter == 0)
@@ -26,12 +26,12 @@ moraine_status mr_picture_inspect(const uint8_t *bytes, size_t size, mr_picture_
     const uint64_t max_pixels = (uint64_t)MR_MAX_PIXELS * (file->halved ? 4 : 1);
     if (longer * shorter > max_pixels)
         return mr_fail(error, MORAINE_ERROR_UNSUPPORTED,
-                       "the picture has %u x %u pixels, which is over %d megapixels: scale it down",
+                       "the image has %u x %u pixels, which is over %d megapixels: scale it down",
                        file->width, file->height, (int)(max_pixels / 1000000));
     if (longer > shorter * MR_MAX_ASPECT)
         return mr_fail(
             error, MORAINE_ERROR_UNSUPPORTED,
-            "the picture has %u x %u pixels, so one side is over %d times the other: cut it into parts",
+            "the image has %u x %u pixels, so one side is over %d times the other: cut it into parts",
             file->width, file->height, MR_MAX_ASPECT);
     return MORAINE_OK;
 }
@@ -47,11 +47,11 @@ static moraine_status decode(const mr_picture_file *file, size_t stride, uint8_t
     const mr_extent decoded = decoded_extent(file);
     *rgba = calloc((size_t)decoded.width * (stride ? decoded.height : 1), 4);
     if (!*rgba)
-        return mr_fail_memory(error, "a picture");
+        return mr_fail_memory(error, "an image");
     errno = 0; /* not every library tells a lack of RAM from damage */
     const moraine_status status = file->format->decode(file, *rgba, stride, error);
     if (status != MORAINE_OK && errno == ENOMEM)
-        return mr_fail_memory(error, "a picture");
+        return mr_fail_memory(error, "an image");
     return mr_work_step(0) ? status : mr_fail_cancelled(error);
 }
 
@@ -105,7 +105,7 @@ moraine_status mr_picture_render(const mr_picture_file *file, mr_extent extent, 
         if (resized)
             set_upright(resized, stored, file->orientation, rgb);
         else
-            status = mr_work_step(0) ? mr_fail_memory(error, "a picture") : mr_fail_cancelled(error);
+            status = mr_work_step(0) ? mr_fail_memory(error, "an image") : mr_fail_cancelled(error);
     }
     free(rgba);
     free(resized);

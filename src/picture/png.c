@@ -95,7 +95,7 @@ static moraine_status decode(const mr_picture_file *file, uint8_t *rgba, size_t 
     decoder d = {.file = file, .stride = stride};
     png_structp png = png_create_read_struct(PNG_LIBPNG_VER_STRING, &d, give_up, ignore);
     png_infop info = png_create_info_struct(png);
-    moraine_status status = !info                      ? mr_fail_memory(error, "a picture")
+    moraine_status status = !info                      ? mr_fail_memory(error, "an image")
                             : run(png, info, &d, rgba) ? MORAINE_OK
                                                        : mr_fail_damaged(error, file, d.cause);
     png_destroy_read_struct(&png, &info, NULL);

@@ -69,7 +69,7 @@ static moraine_status decode(const mr_picture_file *file, uint8_t *rgba, size_t 
     WebPIDecoder *decoder =
         WebPINewRGB(MODE_RGBA, rgba + offset, stride * file->height - offset, (int)stride);
     if (!decoder)
-        return mr_fail_memory(error, "a picture");
+        return mr_fail_memory(error, "an image");
     const size_t piece = MR_MAX(first.size / PIECES, (size_t)LEAST_PIECE);
     const size_t steps = (size_t)file->width * file->height / mr_divide_up(first.size, piece);
     VP8StatusCode status = VP8_STATUS_SUSPENDED;

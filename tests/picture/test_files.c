@@ -429,12 +429,12 @@ static void damage_is_found(void **state) {
         file->length -= 19;
     }
     files[0].data[files[0].length - 30] ^= 1;
-    assert_refused(files[0], true, "the PNG picture is damaged");
+    assert_refused(files[0], true, "the PNG image is damaged");
     memcpy(files[1].data + files[1].length - 40, "\xff\xd9",
            2); /* the library would fill the rest with grey */
-    assert_refused(files[1], true, "the JPEG picture is damaged");
+    assert_refused(files[1], true, "the JPEG image is damaged");
     memset(files[2].data + 25, 0xff, files[2].length - 25);
-    assert_refused(files[2], true, "the WebP picture is damaged");
+    assert_refused(files[2], true, "the WebP image is damaged");
     mr_buffer_free(&files[3]);
 }
 

@@ -394,12 +394,12 @@ static void wrong_requests_are_refused(void **state) {
     moraine_request request = request_about(circle);
     request.prompt = triangle->chat.tokens;
     assert_int_equal(moraine_generate(engine, &request, NULL, &error), MORAINE_ERROR_ARGUMENT);
-    assert_mentions(error.message, "no place for picture 0");
+    assert_mentions(error.message, "no place for image 0");
     request = request_about(circle);
     request.pictures = (const moraine_picture *[]){circle->picture, circle->picture};
     request.picture_count = 2;
     assert_int_equal(moraine_generate(engine, &request, NULL, &error), MORAINE_ERROR_ARGUMENT);
-    assert_mentions(error.message, "no place for picture 1");
+    assert_mentions(error.message, "no place for image 1");
 
     moraine_model *other = NULL;
     moraine_picture *picture = NULL;

@@ -190,9 +190,7 @@ class CommandLine(ProgramTest):
         def refused(complaint, path, *arguments):
             self.refused(1, complaint, "run", *CPU, "-p", "Hello!", "--image", path, *arguments)
 
-        refused(
-            r"cut\.png: the PNG picture is damaged \(it is cut short", self.write("cut.png", bytes_of(CIRCLE)[:-20])
-        )
+        refused(r"cut\.png: the PNG image is damaged \(it is cut short", self.write("cut.png", bytes_of(CIRCLE)[:-20]))
         refused("cannot open .*absent", self.folder / "absent")
         for off in [("--vision", "off"), ("--vision", "no"), ("--mmproj", "off"), ("--no-mmproj",)]:
             refused("has no vision encoder", GOLDEN / CIRCLE["image"], *off)
@@ -266,7 +264,7 @@ class Requests(ServerTest):
                     self.assertEqual(self.server.ok(api + route, body)["input_tokens"], counts[-1])
             self.assertEqual(counts[1] - counts[0], 82)
         shown = self.prompt(**with_result(CHAT, [picture(CHAT, bytes_of(CIRCLE)), picture(CHAT, b"<svg/>")]))
-        self.assertIn(f"<tool_response>\n{MARK}[A picture was left out here: the picture is not JPEG", shown)
+        self.assertIn(f"<tool_response>\n{MARK}[An image was left out here: the image is not JPEG", shown)
 
     def test_a_stream(self):
         events = self.server.ok(CHAT, question(CHAT, bytes_of(TRIANGLE)) | {"stream": True, "return_progress": True})
@@ -278,7 +276,7 @@ class Requests(ServerTest):
         for api in APIS:
             for pattern, part in [
                 ("cut short", picture(api, sound[:-1])),
-                ("PNG picture is damaged", picture(api, sound[:-40] + bytes(4) + sound[-36:])),
+                ("PNG image is damaged", picture(api, sound[:-40] + bytes(4) + sound[-36:])),
                 ("over 67 megapixels", picture(api, huge)),
                 ("not JPEG, PNG, WebP or GIF", picture(api, b"%PDF-1.7")),
                 ("fetches nothing", picture(api, url=f"{self.server.url}/icon.svg")),
@@ -291,7 +289,7 @@ class Requests(ServerTest):
         many = request(RESPONSES, user([picture(RESPONSES, sound)] * 256))
         self.assertGreater(self.server.ok(RESPONSES + "/input_tokens", many)["input_tokens"], 256 * 82)
         self.refused(400, "prompt is too long", RESPONSES, many)
-        self.refused(400, r"\[256\]` is one picture too many", CHAT, request(CHAT, user([picture(CHAT, sound)] * 257)))
+        self.refused(400, r"\[256\]` is one image too many", CHAT, request(CHAT, user([picture(CHAT, sound)] * 257)))
         large = picture(CHAT, blank_png(4000, 2000))
         self.refused(400, "over 2000 megapixels", CHAT, request(CHAT, user([large] * 251)))
 
@@ -304,7 +302,7 @@ class Requests(ServerTest):
         for api in APIS:
             self.refused(400, "reads only text.*--vision off", api, question(api, bytes_of(CIRCLE)), server=blind)
         shown = blind.ok("/apply-template", with_result(CHAT, [picture(CHAT, bytes_of(CIRCLE))]))["prompt"]
-        self.assertIn("<tool_response>\n[A picture was left out here: this server reads only text", shown)
+        self.assertIn("<tool_response>\n[An image was left out here: this server reads only text", shown)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@
 
 /* Of all images together, which bounds the time that a small body can cost. */
 #define MAX_MEGAPIXELS 2000
-#define SEND_INLINE "send the picture itself, in base64"
+#define SEND_INLINE "send the image itself, in base64"
 
 enum { MAX_PICTURES = 256 };
 
@@ -40,7 +40,7 @@ static moraine_status read_bytes(mr_text content, mr_buffer *bytes, moraine_erro
         return refuse(error, "it is a URL, and this server fetches nothing: " SEND_INLINE);
     const bool decoded = mr_base64_decode(content, bytes);
     if (bytes->failed)
-        return mr_fail_memory(error, "a picture");
+        return mr_fail_memory(error, "an image");
     return decoded ? MORAINE_OK : refuse(error, "its data is not base64: " SEND_INLINE);
 }
 
@@ -65,7 +65,7 @@ static void attach(mr_query *query, const mr_field *part, moraine_picture *pictu
     const moraine_picture_info *info = moraine_picture_describe(picture);
     query->megapixels += 1e-6 * info->width * info->height;
     if (query->megapixels > MAX_MEGAPIXELS)
-        mr_field_refuse(part, "brings the request's pictures to over %d megapixels: scale them down",
+        mr_field_refuse(part, "brings the request's images to over %d megapixels: scale them down",
                         MAX_MEGAPIXELS);
     mr_list_add(&pending->pictures, &(mr_attachment){pending->content.length, picture},
                 sizeof(mr_attachment));
@@ -74,7 +74,7 @@ static void attach(mr_query *query, const mr_field *part, moraine_picture *pictu
 }
 
 static void note_omission(mr_pending_message *pending, const char *cause) {
-    mr_join(&pending->content, "\n", mr_text_of("[A picture was left out here: "));
+    mr_join(&pending->content, "\n", mr_text_of("[An image was left out here: "));
     mr_buffer_add(&pending->content, cause);
     mr_buffer_add(&pending->content, ".]");
 }
@@ -87,9 +87,9 @@ void mr_read_picture(mr_query *query, const mr_field *part, mr_pending_message *
     }
     if (!has_place)
         mr_field_refuse(part,
-                        "is a picture, which only a user's message or a tool's result may have: move it");
+                        "is an image, which only a user's message or a tool's result may have: move it");
     if (moraine_model_describe(query->defaults->model)->vision_path && ++query->picture_count > MAX_PICTURES)
-        mr_field_refuse(part, "is one picture too many, as a request takes %d: leave out the oldest",
+        mr_field_refuse(part, "is one image too many, as a request takes %d: leave out the oldest",
                         MAX_PICTURES);
     if (part->http_error->status)
         return;
@@ -103,6 +103,6 @@ void mr_read_picture(mr_query *query, const mr_field *part, mr_pending_message *
     } else if (pending->settled) {
         note_omission(pending, error.message);
     } else {
-        mr_field_refuse(part, "is a picture that cannot be used: %s", error.message);
+        mr_field_refuse(part, "is an image that cannot be used: %s", error.message);
     }
 }

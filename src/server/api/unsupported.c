@@ -80,9 +80,9 @@ static const struct {
      "chat_template_kwargs.tools chat_template_kwargs.messages chat_template_kwargs.documents",
      "", "put its content into the prompt"},
     {BODIES, "prompt_embeds", "", "send text or token ids"},
-    {BODIES | MR_IN_MESSAGE, "images", "", "send each picture as a part of a message's `content`"},
-    {BODIES, "mm_processor_kwargs media_io_kwargs", "", "the server's options say how pictures are scaled"},
-    {MR_IN_PART, "transformations", "", "change the picture before you send it"},
+    {BODIES | MR_IN_MESSAGE, "images", "", "send each image as a part of a message's `content`"},
+    {BODIES, "mm_processor_kwargs media_io_kwargs", "", "the server's options say how images are scaled"},
+    {MR_IN_PART, "transformations", "", "change the image before you send it"},
 
     {BODIES, "previous_response_id conversation context container thread resumption", "", STATELESS},
     {CHATS, "prompt", "", "send the whole conversation as messages, or a bare prompt to /v1/completions"},

@@ -98,17 +98,16 @@ static void put_signature(const mr_response *response, const mr_content_part *pa
 
 /* Until `done`, it is shown empty. */
 static void put_block(const mr_response *response, const mr_content_part *part, bool done, mr_buffer *out) {
-    mr_text text = done ? mr_buffer_text(&part->text) : mr_text_of("");
     if (part->kind == MR_PART_TEXT) {
-        MR_PUT(out, "{'type':'text','text':?", text);
+        MR_PUT(out, "{'type':'text','text':?", mr_part_text(part, done));
     } else if (part->kind == MR_PART_CALL) {
         MR_PUT(out,
                "{'type':'tool_use','id':?,'name':?,'input':", mr_response_id(response, "toolu_", part).text,
                mr_buffer_text(&part->name));
-        mr_buffer_append(out, done ? text : mr_text_of("{}"));
+        mr_put_arguments(part, done, out);
     } else {
         MR_PUT(out, "{'type':'thinking','thinking':?",
-               response->query->hide_reasoning ? mr_text_of("") : text);
+               mr_part_text(part, done && !response->query->hide_reasoning));
         if (done)
             put_signature(response, part, out);
         else
@@ -163,21 +162,31 @@ static void put_whole(const mr_response *response, mr_buffer *out) {
 
 /* ---- The stream ---- */
 
-#define EVENT(name) "event: " name "\ndata: {'type':'" name "'"
-#define END "}\n\n"
+static void open_block_event(const char *name, const mr_content_part *part, mr_buffer *out) {
+    mr_open_event(name, out);
+    MR_PUT(out, ",'index':?", part->index);
+}
+
+static void put_empty_event(const char *name, mr_buffer *out) {
+    mr_open_event(name, out);
+    mr_close_event(out);
+}
 
 static void begin(mr_response *response, mr_buffer *out) {
-    mr_put(out, EVENT("message_start") ",'message':");
+    mr_open_event("message_start", out);
+    mr_put(out, ",'message':");
     open_message(response, out);
     mr_put(out, "],'stop_reason':null,'stop_sequence':null");
     put_usage(response->prompt_tokens, 0, 0, out);
-    mr_put(out, "}" END);
+    mr_put(out, "}");
+    mr_close_event(out);
 }
 
 static void open_part(mr_response *response, const mr_content_part *part, mr_buffer *out) {
-    MR_PUT(out, EVENT("content_block_start") ",'index':?,'content_block':", part->index);
+    open_block_event("content_block_start", part, out);
+    mr_put(out, ",'content_block':");
     put_block(response, part, false, out);
-    mr_put(out, END);
+    mr_close_event(out);
 }
 
 static void delta(mr_response *response, const mr_content_part *part, mr_text text, size_t first_logprob,
@@ -185,35 +194,42 @@ static void delta(mr_response *response, const mr_content_part *part, mr_text te
     static const char *const types[] = {"thinking_delta", "text_delta", "input_json_delta"},
                              *const keys[] = {"thinking", "text", "partial_json"};
     (void)first_logprob;
-    if (part->kind != MR_PART_REASONING || !response->query->hide_reasoning || !text.length)
-        MR_PUT(out, EVENT("content_block_delta") ",'index':?,'delta':{'type':?,?:?}" END, part->index,
-               types[part->kind], keys[part->kind], text);
+    if (part->kind == MR_PART_REASONING && response->query->hide_reasoning && text.length)
+        return;
+    open_block_event("content_block_delta", part, out);
+    MR_PUT(out, ",'delta':{'type':?,?:?}", types[part->kind], keys[part->kind], text);
+    mr_close_event(out);
 }
 
 static void close_part(mr_response *response, const mr_content_part *part, mr_buffer *out) {
     if (part->kind == MR_PART_REASONING) {
-        MR_PUT(out, EVENT("content_block_delta") ",'index':?,'delta':{'type':'signature_delta'", part->index);
+        open_block_event("content_block_delta", part, out);
+        mr_put(out, ",'delta':{'type':'signature_delta'");
         put_signature(response, part, out);
-        mr_put(out, "}" END);
+        mr_put(out, "}");
+        mr_close_event(out);
     }
-    MR_PUT(out, EVENT("content_block_stop") ",'index':?" END, part->index);
+    open_block_event("content_block_stop", part, out);
+    mr_close_event(out);
 }
 
 /* Claude Code drops a stream after 600 s of nothing but pings, which a long prompt or hidden thinking can
  * take. An empty delta starts that time anew. */
 static void idle(mr_response *response, mr_buffer *out) {
     enum { PINGS_PER_DELTA = 24 };
-    mr_put(out, EVENT("ping") END);
+    put_empty_event("ping", out);
     if (++response->position % PINGS_PER_DELTA == 0)
         mr_response_add_empty_delta(response, out);
 }
 
 static void end(mr_response *response, mr_buffer *out) {
-    mr_put(out, EVENT("message_delta") ",'delta':{");
+    mr_open_event("message_delta", out);
+    mr_put(out, ",'delta':{");
     put_reason(response, out);
     mr_put(out, "}");
     put_usage_and_timings(response, out);
-    mr_put(out, END EVENT("message_stop") END);
+    mr_close_event(out);
+    put_empty_event("message_stop", out);
 }
 
 static void fail(mr_response *response, const mr_http_error *http_error, mr_buffer *out) {

@@ -175,6 +175,20 @@ mr_text mr_response_token(const mr_response *response, moraine_token token) {
     return text.length ? text : mr_text_of("");
 }
 
+void mr_put_arguments(const mr_content_part *part, bool done, mr_buffer *out) {
+    mr_buffer_append(out, done ? mr_buffer_text(&part->text) : mr_text_of("{}"));
+}
+
+void mr_open_event(const char *name, mr_buffer *out) {
+    mr_buffer_add(out, "event: ");
+    mr_buffer_add(out, name);
+    MR_PUT(out, "\ndata: {'type':?", name);
+}
+
+void mr_close_event(mr_buffer *out) {
+    mr_put(out, "}\n\n");
+}
+
 void mr_put_bytes(mr_text text, mr_buffer *out) {
     mr_put(out, "[");
     for (size_t i = 0; i < text.length; i++)

@@ -97,6 +97,11 @@ static inline const mr_logprobs *mr_logprobs_at(const mr_response *response, siz
     return &MR_LIST(response->token_logprobs, mr_logprobs)[index];
 }
 
+/* A stream announces a part without its text: `done` is false then. */
+static inline mr_text mr_part_text(const mr_content_part *part, bool done) {
+    return done ? mr_buffer_text(&part->text) : mr_text_of("");
+}
+
 static inline mr_request_tool mr_part_tool(const mr_response *response, const mr_content_part *part) {
     return mr_query_tool(response->query, mr_buffer_text(&part->name));
 }
@@ -104,6 +109,11 @@ static inline mr_request_tool mr_part_tool(const mr_response *response, const mr
 /* The response's own id, or with `part` that part's. Each spells the chat's `answer_id`. */
 mr_id mr_response_id(const mr_response *response, const char *prefix, const mr_content_part *part);
 mr_text mr_response_token(const mr_response *response, moraine_token token);
+/* Appends a call's arguments as an object, which is empty until `done`. */
+void mr_put_arguments(const mr_content_part *part, bool done, mr_buffer *out);
+/* Opens a named server-sent event, whose data is an object with that name as its `type`. */
+void mr_open_event(const char *name, mr_buffer *out);
+void mr_close_event(mr_buffer *out);
 void mr_put_bytes(mr_text text, mr_buffer *out);
 /* Appends the member `timings`, after a comma. */
 void mr_put_timings(const mr_response *response, mr_buffer *out);

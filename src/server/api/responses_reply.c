@@ -3,6 +3,8 @@
 #include "server/api/response.h"
 #include "server/api/responses.h"
 
+#include <stdio.h>
+
 /* The kinds of item, and how their events are named. */
 typedef struct item_type {
     const char *type, *prefix;
@@ -34,10 +36,6 @@ static const item_type *type_of(const mr_response *response, const mr_content_pa
 
 /* ---- Objects. Until `done`, they are shown empty. ---- */
 
-static mr_text text_of(const mr_content_part *part, bool done) {
-    return done ? mr_buffer_text(&part->text) : mr_text_of("");
-}
-
 static void put_logprobs(const mr_response *response, size_t first, size_t end, mr_buffer *out) {
     mr_put(out, ",'logprobs':[");
     mr_put_logprobs(response, first, end, out);
@@ -45,7 +43,7 @@ static void put_logprobs(const mr_response *response, size_t first, size_t end, 
 }
 
 static void put_inner(const mr_response *response, const mr_content_part *part, bool done, mr_buffer *out) {
-    MR_PUT(out, "{'type':?,'text':?", type_of(response, part)->inner, text_of(part, done));
+    MR_PUT(out, "{'type':?,'text':?", type_of(response, part)->inner, mr_part_text(part, done));
     if (part->kind == MR_PART_TEXT) {
         mr_put(out, ",'annotations':[]");
         put_logprobs(response, part->first_logprob, done ? part->end_logprob : part->first_logprob, out);
@@ -62,11 +60,11 @@ static void put_item(const mr_response *response, const mr_content_part *part, b
     if (f == &search) {
         MR_PUT(out, ",'call_id':?,'execution':'client','arguments':",
                mr_response_id(response, "call_", part).text);
-        mr_buffer_append(out, done ? mr_buffer_text(&part->text) : mr_text_of("{}"));
+        mr_put_arguments(part, done, out);
     } else if (part->kind == MR_PART_CALL) {
         mr_request_tool tool = mr_part_tool(response, part);
         MR_PUT(out, ",'call_id':?,'name':?,?:?", mr_response_id(response, "call_", part).text, tool.name,
-               f->key, text_of(part, done));
+               f->key, mr_part_text(part, done));
         if (tool.name_space.data)
             MR_PUT(out, ",'namespace':?", tool.name_space);
     } else {
@@ -143,18 +141,11 @@ static void put_whole(const mr_response *response, mr_buffer *out) {
 
 /* Opens the event response.SUBJECT.VERB, or response.SUBJECT if `verb` is NULL. */
 static void open_event(mr_response *response, const char *subject, const char *verb, mr_buffer *out) {
-    for (int twice = 0; twice < 2; twice++) {
-        mr_put(out, twice ? "\ndata: {'type':'response." : "event: response.");
-        mr_buffer_add(out, subject);
-        mr_buffer_add(out, verb ? "." : "");
-        mr_buffer_add(out, verb);
-    }
-    MR_PUT(out, "','sequence_number':?", response->position);
+    char name[64];
+    snprintf(name, sizeof name, "response.%s%s%s", subject, verb ? "." : "", verb ? verb : "");
+    mr_open_event(name, out);
+    MR_PUT(out, ",'sequence_number':?", response->position);
     response->position++;
-}
-
-static void close_event(mr_buffer *out) {
-    mr_put(out, "}\n\n");
 }
 
 static void open_part_event(mr_response *response, const mr_content_part *part, const char *subject,
@@ -170,7 +161,7 @@ static void item_event(mr_response *response, const mr_content_part *part, bool 
     open_event(response, "output_item", done ? "done" : "added", out);
     MR_PUT(out, ",'output_index':?,'item':", part->index);
     put_item(response, part, done, out);
-    close_event(out);
+    mr_close_event(out);
 }
 
 static void inner_event(mr_response *response, const mr_content_part *part, bool done, mr_buffer *out) {
@@ -179,7 +170,7 @@ static void inner_event(mr_response *response, const mr_content_part *part, bool
     open_part_event(response, part, type_of(response, part)->holder, done ? "done" : "added", out);
     mr_put(out, ",'part':");
     put_inner(response, part, done, out);
-    close_event(out);
+    mr_close_event(out);
 }
 
 static void state_event(mr_response *response, const char *name, mr_buffer *out) {
@@ -187,7 +178,7 @@ static void state_event(mr_response *response, const char *name, mr_buffer *out)
     mr_put(out, ",'response':");
     open_response(response, "in_progress", out);
     mr_put(out, ",'error':null,'incomplete_details':null,'usage':null}");
-    close_event(out);
+    mr_close_event(out);
 }
 
 static void idle(mr_response *response, mr_buffer *out) {
@@ -212,19 +203,19 @@ static void delta(mr_response *response, const mr_content_part *part, mr_text te
     MR_PUT(out, ",'delta':?", text);
     if (part->kind == MR_PART_TEXT)
         put_logprobs(response, first_logprob, part->end_logprob, out);
-    close_event(out);
+    mr_close_event(out);
 }
 
 static void close_part(mr_response *response, const mr_content_part *part, mr_buffer *out) {
     const item_type *f = type_of(response, part);
     if (f->events && (part->kind != MR_PART_CALL || !part->cut)) {
         open_part_event(response, part, f->events, "done", out);
-        MR_PUT(out, ",?:?", f->key, text_of(part, true));
+        MR_PUT(out, ",?:?", f->key, mr_part_text(part, true));
         if (f == &function)
             MR_PUT(out, ",'name':?", mr_part_tool(response, part).name);
         if (f == &message)
             put_logprobs(response, part->first_logprob, part->end_logprob, out);
-        close_event(out);
+        mr_close_event(out);
     }
     inner_event(response, part, true, out);
     item_event(response, part, true, out);
@@ -234,7 +225,7 @@ static void end(mr_response *response, mr_buffer *out) {
     open_event(response, final_status(response), NULL, out);
     mr_put(out, ",'response':");
     put_whole(response, out);
-    close_event(out);
+    mr_close_event(out);
 }
 
 static void fail(mr_response *response, const mr_http_error *http_error, mr_buffer *out) {
@@ -242,7 +233,7 @@ static void fail(mr_response *response, const mr_http_error *http_error, mr_buff
     mr_put(out, ",'response':");
     open_response(response, "failed", out);
     MR_PUT(out, ",'error':{'code':'server_error','message':?}}", http_error->message);
-    close_event(out);
+    mr_close_event(out);
 }
 
 const mr_api mr_responses_api = {.name = "responses",

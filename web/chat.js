@@ -271,7 +271,7 @@ function onStorageChange({ key, newValue }) {
 export function startChat() {
     store.readAll();
     store.sweepPictures();
-    startTray(view, showControls);
+    startTray(showControls);
     startHistory(() => chat, (removed) => removed === running?.chat && running.abort.abort());
     keepDraft();
     watchScrolling();

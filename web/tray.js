@@ -77,8 +77,8 @@ async function add(files) {
     changed();
 }
 
-/** @param {HTMLElement} area where files may be pasted and dropped @param {() => void} onChange */
-export function startTray(area, onChange) {
+/** @param {() => void} onChange */
+export function startTray(onChange) {
     changed = onChange;
     const chooser = byId("attach-file", HTMLInputElement);
     byId("attach").addEventListener("click", () => chooser.click());
@@ -93,10 +93,12 @@ export function startTray(area, onChange) {
         event.preventDefault();
         add([...data.files]);
     });
-    area.addEventListener("dragover", (event) => event.dataTransfer?.types.includes("Files") && event.preventDefault());
-    area.addEventListener("drop", (event) => {
+    // Anywhere on the page, or the browser would open the file in its place.
+    addEventListener("dragover", (event) => event.dataTransfer?.types.includes("Files") && event.preventDefault());
+    addEventListener("drop", (event) => {
         if (!event.dataTransfer?.files.length) return;
         event.preventDefault();
+        if (byId("chat").hidden) byId("to-chat").click();
         add([...event.dataTransfer.files]);
     });
 }

@@ -135,14 +135,14 @@ class Page:
     def choose(self, selector, value):
         self.each(selector, f"(e.value = {json.dumps(value)}, e.dispatchEvent(new Event('change')))")
 
-    def bring(self, how, *files):
+    def bring(self, how, *files, target="prompt"):
         """Gives the page files, each a name, type and bytes, as when the user chooses, pastes or drops them."""
         encoded = [[name, kind, base64.b64encode(data).decode()] for name, kind, data in files]
         self.run(f"""{{
             const data = new DataTransfer();
             for (const [name, type, bytes] of {json.dumps(encoded)})
                 data.items.add(new File([Uint8Array.from(atob(bytes), (c) => c.charCodeAt(0))], name, {{type}}));
-            const [prompt, chooser] = ["prompt", "attach-file"].map((id) => document.getElementById(id));
+            const [prompt, chooser] = ["{target}", "attach-file"].map((id) => document.getElementById(id));
             ({{
                 choose: () => Object.assign(chooser, {{files: data.files}}).dispatchEvent(new Event("change")),
                 paste: () => prompt.dispatchEvent(new ClipboardEvent("paste", {{clipboardData: data}})),

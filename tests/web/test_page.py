@@ -377,6 +377,13 @@ class Files(MockTest):
         page.wait_for_answers(1)
         self.assertEqual((self.sent(), page.each("#chats a")), ([files], ["a.ts"]))
 
+    def test_a_file_may_be_dropped_on_any_view(self):
+        page = self.page()
+        page.click("#to-connect")
+        page.wait_for("#connect")
+        page.bring("drop", ("a.c", "", b"int a;"), target="connect")
+        page.wait_for("#tray", "a.c")
+
     def test_each_file_that_cannot_be_sent_is_named(self):
         page = self.page()
         refused = {

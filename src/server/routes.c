@@ -14,6 +14,11 @@ static void refuse_slot(mr_http_request *request) {
         "and with --cache-dir across restarts");
 }
 
+static void refuse_model_choice(mr_http_request *request) {
+    mr_http_error_set(&request->error, 501, "not_supported",
+                      "this server has one model: POST /load or /unload");
+}
+
 static const mr_route routes[] = {
     {"POST", "/chat/completions", mr_handle_generate, .api = &mr_chat_api},
     {"POST", "/completions", mr_handle_generate, .api = &mr_completions_api},
@@ -26,6 +31,8 @@ static const mr_route routes[] = {
     {"POST", "/detokenize", .handler = mr_handle_detokenize},
     {"GET", "/health", mr_handle_health, .needs_no_key = true},
     {"GET", "/models", .handler = mr_handle_models},
+    {"POST", "/models/load", .handler = refuse_model_choice}, /* of llama.cpp's router */
+    {"POST", "/models/unload", .handler = refuse_model_choice},
     {"GET", "/models/*", .handler = mr_handle_model},
     {"GET", "/props", .handler = mr_handle_props},
     {"GET", "/slots", .handler = mr_handle_slots},

@@ -169,7 +169,7 @@ class Settings(LaunchTest):
 
 class Refusals(LaunchTest):
     def test_before_a_server_is_started(self):
-        self.refused(2, "needs an agent: claude, codex, opencode, hermes, aider", "launch")
+        self.refused(2, "needs an agent, before any option: claude, codex, opencode, hermes, aider", "launch")
         self.refused(2, r"takes an agent first \(claude, .*not 'q2_0'", "launch", "q2_0")
         self.refused(2, "port, so that cannot be 0", "launch", "codex", "--port", 0)
         self.refused(1, "100000 tokens.* is 65536: raise it", *self.line("claude", *CPU, "--max-context", 65536))
@@ -178,6 +178,14 @@ class Refusals(LaunchTest):
         self.refused(1, "Codex is not installed.*npm install -g @openai/codex", *self.line("codex"))
         self.environment["PATH"] = ":.:bin"
         self.refused(1, "is not installed", *self.line("claude"), cwd=self.folder)
+        self.assert_no_server()
+
+    def test_the_agents_arguments_in_the_wrong_place_are_not_dropped(self):
+        advice = "the agent's own arguments go after --"
+        for words in (["-p", "Fix it"], ["--verbose"], ["--resume"], ["-c"], ["-c", "model=x"], ["exec", "Fix it"]):
+            self.refused(2, advice, *self.line("codex", *words))
+        for words in (["resume"], ["Fix the tests"]):
+            self.refused(1, advice, *self.line("codex", *words))
         self.assert_no_server()
 
     def test_a_server_that_fails_says_why(self):

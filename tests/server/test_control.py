@@ -50,6 +50,12 @@ class Commands(ServerTest):
         self.assertEqual(server.process.wait(TIMEOUT), 0)
         self.expect(1, "no server runs at .*`moraine serve`", "status", server=server)
 
+    def test_a_host_is_not_a_url(self):
+        for host in ("http://127.0.0.1", f"127.0.0.1:{self.server.port}", "[::1]", ""):
+            self.expect(
+                1, "--host takes only a name or an address", "status", "--host", host, "--port", self.server.port
+            )
+
     def test_stop_waits_for_requests_and_a_second_cancels_them(self):
         server = self.start().wait_until_ready()
         self.hold(server.send(CHAT, endless(CHAT, stream=True)))

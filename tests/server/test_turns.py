@@ -197,6 +197,8 @@ class Requests(ServerTest):
             self.assertNotIn("base URL", self.refused(404, pattern, path, body)[1]["message"])
         for path in ("/v1/v1/chat/completions", "/api/v1/chat/completions"):
             self.refused(404, "base URL", path, {})
+        for path in ("/models/load", "/models/unload"):
+            self.refused(501, "POST /load or /unload", path, {"model": "pico"})
 
     def test_every_form_of_tool_is_shown_with_its_name(self):
         tools = [CODEX_SEARCH | {"function": {}}, {"type": "custom", "custom": {"name": "f", "input_schema": {}}}]

@@ -38,7 +38,7 @@ moraine_status mr_agent_open(const char *name, mr_agent *agent, moraine_error *e
     }
     json_object_put(table);
     if (!name)
-        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "launch needs an agent: %s", names);
+        return mr_fail(error, MORAINE_ERROR_ARGUMENT, "launch needs an agent, before any option: %s", names);
     if (!agent->entry)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "launch takes an agent first (%s), not '%s'", names,
                        name);

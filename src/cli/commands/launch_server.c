@@ -10,6 +10,7 @@
 #include "cli/io/console.h"
 #include "cli/io/files.h"
 #include "cli/io/signals.h"
+#include "cli/options/launch_arguments.h"
 #include "cli/options/paths.h"
 #include "cli/session/models.h"
 #include "cli/session/session.h"
@@ -87,6 +88,14 @@ static moraine_status wait_until_ready(const mr_client *client, int watch, mr_ag
     return status;
 }
 
+/* A word that names no model may be the agent's command or prompt, as in `launch codex exec`. */
+static moraine_status resolve_model(mr_settings *settings, mr_command_id command, mr_path *path,
+                                    moraine_error *error) {
+    const moraine_status status = mr_models_resolve(settings, command, path, error);
+    return status == MORAINE_ERROR_ARGUMENT && settings->launch.names_model ? mr_launch_advise(status, error)
+                                                                            : status;
+}
+
 /* ---- A server that runs already ---- */
 
 /* By the name and size of its files, as the server's path may be relative to another folder. */
@@ -95,7 +104,7 @@ static moraine_status check_model(const mr_client *client, mr_settings settings,
     const char *wanted = settings.model;
     mr_path path;
     moraine_model *model;
-    MR_TRY(mr_models_resolve(&settings, MR_COMMAND_LAUNCH, &path, error));
+    MR_TRY(resolve_model(&settings, MR_COMMAND_LAUNCH, &path, error));
     MR_TRY(moraine_model_open(settings.model, &model, error));
     const moraine_model_info *info = moraine_model_describe(model);
     mr_client_reply props;
@@ -198,8 +207,7 @@ static moraine_status start(const mr_client *client, const mr_settings *settings
     mr_settings resolved = *settings;
     mr_path path;
     moraine_model *model;
-    MR_TRY(
-        mr_models_resolve(&resolved, settings->print ? MR_COMMAND_LAUNCH : MR_COMMAND_SERVE, &path, error));
+    MR_TRY(resolve_model(&resolved, settings->print ? MR_COMMAND_LAUNCH : MR_COMMAND_SERVE, &path, error));
     MR_TRY(mr_session_open_model(&resolved, MR_COMMAND_SERVE, &model, error));
     moraine_status status = plan_server(model, &resolved, agent, server, error);
     moraine_model_close(model);

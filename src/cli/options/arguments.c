@@ -190,6 +190,8 @@ static moraine_status translate(parser *p, const mr_compat_flag *row, const char
         p->pack = value;
         break;
     case MR_COMPAT_IGNORED:
+        if (p->command & MR_COMMAND_LAUNCH) /* it was meant for the agent, as -p is */
+            return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s means nothing to the server", name);
         break;
     case MR_COMPAT_REFUSED:
         return mr_fail(p->error, MORAINE_ERROR_ARGUMENT, "%s: %s", name, row->note);

@@ -3,6 +3,13 @@
 
 #include "cli/options/arguments.h"
 
+moraine_status mr_launch_advise(moraine_status status, moraine_error *error) {
+    if (status == MORAINE_OK || status == MORAINE_CANCELLED)
+        return status;
+    const moraine_error cause = *error;
+    return mr_fail(error, status, "%s (the agent's own arguments go after --)", cause.message);
+}
+
 moraine_status mr_launch_arguments_parse(int count, char **arguments, mr_settings *settings, mr_given *given,
                                          moraine_error *error) {
     if (count > 1 && !strcmp(arguments[0], "--print")) { /* the one flag that may precede the agent */
@@ -14,8 +21,9 @@ moraine_status mr_launch_arguments_parse(int count, char **arguments, mr_setting
     int end = named;
     while (end < count && strcmp(arguments[end], "--") != 0)
         end++;
-    MR_TRY(mr_arguments_parse(MR_COMMAND_LAUNCH | MR_COMMAND_SERVE, end - named, arguments + named, settings,
-                              given, error));
+    MR_TRY(mr_launch_advise(mr_arguments_parse(MR_COMMAND_LAUNCH | MR_COMMAND_SERVE, end - named,
+                                               arguments + named, settings, given, error),
+                            error));
     settings->launch = (mr_launch_arguments){.agent = named ? arguments[0] : NULL,
                                              .serve = arguments + named,
                                              .serve_count = (size_t)(end - named),

@@ -7,5 +7,7 @@
 /* As mr_arguments_parse, and fills `settings->launch`. `arguments[count]` is NULL. */
 moraine_status mr_launch_arguments_parse(int count, char **arguments, mr_settings *settings, mr_given *given,
                                          moraine_error *error);
+/* Adds to a failure that the argument may have been meant for the agent. Returns `status`. */
+moraine_status mr_launch_advise(moraine_status status, moraine_error *error);
 
 #endif

@@ -72,6 +72,10 @@ static moraine_status explain(const mr_client *client, CURLcode code, const mr_c
         return mr_fail(error, MORAINE_ERROR_IO,
                        "no server runs at %s: start one with `moraine serve`, or give its --host and --port",
                        client->url);
+    if (code == CURLE_URL_MALFORMAT)
+        return mr_fail(
+            error, MORAINE_ERROR_ARGUMENT,
+            "--host takes only a name or an address, such as localhost or ::1: give the port with --port");
     if (code != CURLE_OK)
         return mr_fail(error, MORAINE_ERROR_IO, "no answer from %s (%s): check --host and --port",
                        client->url, curl_easy_strerror(code));

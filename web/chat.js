@@ -66,13 +66,13 @@ function follow() {
 
 /** @param {number} index @returns {import("./message.js").Actions} */
 function actionsFor(index) {
-    const { parent, pictures, files } = chat.messages[index];
+    const { parent } = chat.messages[index];
     const siblings = store.replies(chat, parent);
     return {
         version: siblings.indexOf(index),
         versions: siblings.length,
         choose: (version) => choose(siblings[version]),
-        resend: (content) => ask(content, parent, pictures, files),
+        resend: (content, pictures, files) => ask(content, parent, pictures, files),
         regenerate: () => mayAsk() && generate(parent),
     };
 }

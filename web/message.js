@@ -11,7 +11,7 @@ import { find, thumbnail } from "./pictures.js";
  * @property {number} version which of its siblings the message is, from 0
  * @property {number} versions
  * @property {(version: number) => void} choose
- * @property {(content: string) => void} resend
+ * @property {(content: string, pictures: string[], files: Message["files"]) => void} resend
  * @property {() => void} regenerate
  */
 
@@ -84,9 +84,14 @@ export function question(message, actions) {
 
     function edit() {
         const cancel = () => (article.replaceChildren(...shown), editButton.focus());
+        const attached = message.files ?? [];
+        const names = [...ids.map((_, i) => `Image ${i + 1}`), ...attached.map(({ name }) => name)];
+        const boxes = names.map(() => h("input", { type: "checkbox", checked: true }));
         const submit = (/** @type {Event} */ event) => {
             event.preventDefault();
-            if (area.value.trim() || ids.length || files.length) actions.resend(area.value);
+            const kept = boxes.map((box) => box.checked);
+            if (!area.value.trim() && !kept.includes(true)) return;
+            actions.resend(area.value, ids.filter((_, i) => kept[i]), attached.filter((_, i) => kept[ids.length + i]));
         };
         const keydown = (/** @type {KeyboardEvent} */ event) => {
             event.stopPropagation(); // or Escape would also stop an answer
@@ -97,6 +102,8 @@ export function question(message, actions) {
         area.value = message.content;
         area.addEventListener("input", () => fitHeight(area));
         article.replaceChildren(pictures, ...files, h("form", { class: "field", submit }, area,
+            h("div", { class: "kept", hidden: !names.length },
+                names.map((name, i) => h("label", { dir: "auto", title: "Send it again" }, boxes[i], name))),
             h("div", { class: "row" },
                 h("button", { type: "button", click: cancel }, "Cancel"),
                 h("button", { class: "primary changes" }, "Send"))));

@@ -377,6 +377,13 @@ class Files(MockTest):
         page.wait_for_answers(1)
         self.assertEqual((self.sent(), page.each("#chats a")), ([files], ["a.ts"]))
 
+        page.click(".question [title=Edit]")  # as after a file that the context cannot hold
+        page.click(".kept input")
+        page.click(".question .primary")
+        page.wait_for(".question .versions", "3 of 3")
+        page.wait_for_answers(1)
+        self.assertEqual(self.sent(), [files.partition("\n\nc.svg")[0]])
+
     def test_a_file_may_be_dropped_on_any_view(self):
         page = self.page()
         page.click("#to-connect")

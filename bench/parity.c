@@ -103,7 +103,7 @@ static void compute_reference(const moraine_model *model, rows *expected) {
         spans[prompt] = new_span(engine, tokens[prompt], TOKENS);
         spans[prompt].logits = 1;
     }
-    mr_batch batch;
+    mr_batch batch = {0};
     must(mr_inputs_build(engine->inputs, spans, PROMPTS, &batch, &error));
     batch.user = expected;
     batch.on_logits = keep_row;
@@ -202,7 +202,7 @@ static void wipe_missing_experts(moraine_engine *engine) {
 typedef struct side {
     mr_backend *backend;
     mr_span span;
-    mr_batch batch;
+    mr_batch batch = {0};
     float *added; /* to the streams, by the MoE */
 } side;
 

@@ -11,6 +11,7 @@
 #ifndef MR_BACKEND_BACKEND_H
 #define MR_BACKEND_BACKEND_H
 
+#include "backend/top_logits.h"
 #include "backend/vocab_slices.h"
 #include "backend/weights.h"
 
@@ -63,6 +64,9 @@ typedef struct mr_batch {
     void *user;
     /* Called for each of `logit_rows` in turn, at some time before `end` returns. */
     void (*on_logits)(void *user, uint32_t row, const float *logits);
+    /* If set, a back end may call this first, and then calls `on_logits` for the row only if it returns
+     * false. */
+    bool (*on_top_logits)(void *user, uint32_t row, const mr_top_logits *top);
 } mr_batch;
 
 /* Which of a layer's two hyper-connections. */

@@ -16,23 +16,70 @@ typedef struct pass {
     uint32_t logit_items[MR_DECODE_ROWS]; /* the item of each row that wants logits, */
     uint32_t delivered;                   /* and how many of those have come */
     bool rejected[MR_DECODE_ROWS];        /* an item's further rows follow a draft that was not accepted */
+    bool begun;                           /* the next row has come as top logits, which did not suffice */
+    mr_sampler_context context;           /* of the next row, once it has begun */
 } pass;
 
-/* Sampling inside the callback saves a copy of the logits. A draft is accepted if it equals the token sampled
- * from the row before it. */
+/* The job that samples from the next row, or NULL if that row is of no use. */
+static moraine_job *begin_row(pass *p) {
+    const uint32_t index = p->logit_items[p->delivered];
+    moraine_job *job = p->items[index].job;
+    if (p->begun)
+        return job;
+    if (p->delivered == 0) /* the rows of a pass go through the output matrix together */
+        p->stale = moraine_engine_check(p->engine, NULL) != MORAINE_OK;
+    if (p->stale || p->rejected[index] || job->suspended) { /* its last token may have suspended it */
+        p->rejected[index] = true;
+        p->delivered++;
+        return NULL;
+    }
+    p->context = mr_job_sampler_context(job);
+    p->begun = true;
+    return job;
+}
+
+/* A draft is accepted if it equals the token sampled from the row before it. `token` is -1 if the job has
+ * failed. */
+static void end_row(pass *p, moraine_token token, const float *logits) {
+    const uint32_t index = p->logit_items[p->delivered++];
+    mr_batch_item *item = &p->items[index];
+    moraine_job *job = item->job;
+    const moraine_token draft = item->sampled < item->drafts ? job->tokens[job->count] : -1;
+    if (token >= 0) {
+        mr_job_append(job, token, p->context.allowed != NULL, logits);
+        item->sampled++;
+    }
+    p->rejected[index] = job->ending || job->tokens[job->count - 1] != draft;
+    p->begun = false;
+}
+
+static bool take_top_logits(void *user, uint32_t row, const mr_top_logits *top) {
+    (void)row;
+    pass *p = user;
+    const moraine_job *job = begin_row(p);
+    if (!job)
+        return true;
+    moraine_token token;
+    if (job->request.on_logits ||
+        !mr_sampler_choose_from_top(p->engine->sampler, &job->sampling, top, &p->context, &token))
+        return false;
+    end_row(p, token, NULL);
+    return true;
+}
+
+/* Sampling inside the callback saves a copy of the logits. */
 static void take_logits(void *user, uint32_t row, const float *logits) {
     (void)row;
     pass *p = user;
-    uint32_t index = p->logit_items[p->delivered++];
-    mr_batch_item *item = &p->items[index];
-    moraine_job *job = item->job;
-    if (p->delivered == 1) /* the rows of a pass go through the output matrix together */
-        p->stale = moraine_engine_check(p->engine, NULL) != MORAINE_OK;
-    if (p->stale || p->rejected[index])
+    moraine_job *job = begin_row(p);
+    if (!job)
         return;
-    moraine_token draft = item->sampled < item->drafts ? job->tokens[job->count] : -1;
-    item->sampled += mr_job_sample(job, logits);
-    p->rejected[index] = job->ending || job->tokens[job->count - 1] != draft;
+    moraine_token token = -1;
+    moraine_error error;
+    if (mr_sampler_choose(p->engine->sampler, &job->sampling, logits, &p->context, &token, &error) !=
+        MORAINE_OK)
+        mr_job_fail(job, &error);
+    end_row(p, token, logits);
 }
 
 static moraine_status forward(moraine_engine *engine, mr_batch_item *items, uint32_t count,
@@ -58,7 +105,7 @@ static moraine_status forward(moraine_engine *engine, mr_batch_item *items, uint
         for (uint32_t row = 0; row < spans[i].logits; row++)
             p.logit_items[logit_rows++] = i;
     }
-    mr_batch batch = {.user = &p, .on_logits = take_logits};
+    mr_batch batch = {.user = &p, .on_logits = take_logits, .on_top_logits = take_top_logits};
     MR_TRY(mr_inputs_build(engine->inputs, spans, count, &batch, error));
     return mr_forward(engine->backend, &batch, error);
 }

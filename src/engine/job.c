@@ -172,27 +172,23 @@ void mr_job_fail(moraine_job *job, const moraine_error *error) {
     mr_job_end(job, MORAINE_FINISH_ERROR);
 }
 
-bool mr_job_sample(moraine_job *job, const float *logits) {
-    if (job->suspended) /* by its last token, in this same pass */
-        return false;
+mr_sampler_context mr_job_sampler_context(const moraine_job *job) {
+    const moraine_request *request = &job->request;
+    return (mr_sampler_context){.tokens = job->tokens,
+                                .count = job->count,
+                                .prompt_count = request->prompt_count,
+                                .allowed = request->allowed ? request->allowed(request->user) : NULL};
+}
+
+void mr_job_append(moraine_job *job, moraine_token token, bool masked, const float *logits) {
     const moraine_request *request = &job->request;
     const moraine_engine *engine = job->engine;
-    mr_sampler_context context = {.tokens = job->tokens,
-                                  .count = job->count,
-                                  .prompt_count = request->prompt_count,
-                                  .allowed = request->allowed ? request->allowed(request->user) : NULL};
-    moraine_token token;
-    moraine_error error;
-    if (mr_sampler_choose(engine->sampler, &job->sampling, logits, &context, &token, &error) != MORAINE_OK) {
-        mr_job_fail(job, &error);
-        return false;
-    }
     if (request->revise)
         token = request->revise(request->user, token);
     /* The state that the pass leaves has not processed this token. */
     const bool unaligned = request->untrusted && job->unmasked_run < MIN_UNMASKED_RUN;
     job->slot->seq.unaligned_from = unaligned ? (uint32_t)request->prompt_count : 0;
-    job->unmasked_run = context.allowed ? 0 : job->unmasked_run + 1;
+    job->unmasked_run = masked ? 0 : job->unmasked_run + 1;
     job->tokens[job->count++] = token;
     if (job->result.generated_tokens++ == 0)
         job->first_token_at = mr_seconds();
@@ -207,7 +203,6 @@ bool mr_job_sample(moraine_job *job, const float *logits) {
         mr_job_end(job, MORAINE_FINISH_LENGTH);
     else if (job->count > engine->plan.max_context)
         mr_job_end(job, MORAINE_FINISH_CONTEXT);
-    return true;
 }
 
 static void complete_result(moraine_job *job) {

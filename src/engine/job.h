@@ -57,9 +57,11 @@ void mr_job_commit_held(moraine_job *job);
 void mr_job_begin(moraine_job *job);
 /* Tells the request how much of its prompt the slot holds. */
 void mr_job_report(moraine_job *job);
-/* Samples the next token and hands it to the request. Sets `ending` if it is the last, and returns false if
- * there is none. */
-bool mr_job_sample(moraine_job *job, const float *logits);
+/* For the choice of the next token. It asks the request for its mask, so it is called once for a token. */
+mr_sampler_context mr_job_sampler_context(const moraine_job *job);
+/* Hands a sampled token to the request, and sets `ending` if it is the last. `logits` may be NULL unless the
+ * request takes them. */
+void mr_job_append(moraine_job *job, moraine_token token, bool masked, const float *logits);
 /* Both only set `ending`, so they are safe during a pass. */
 void mr_job_end(moraine_job *job, moraine_finish finish);
 void mr_job_fail(moraine_job *job, const moraine_error *error);

@@ -135,9 +135,19 @@ static uint32_t rows_of(const pipeline *p, uint32_t ubatch) {
     return first_row_of(p, ubatch + 1) - first_row_of(p, ubatch);
 }
 
+/* The row of the batch that is `row` of the last stage's micro-batch. */
+static uint32_t batch_row(const pipeline *p, uint32_t row) {
+    return first_row_of(p, p->step - (p->count - 1)) + row;
+}
+
 static void forward_logits(void *user, uint32_t row, const float *logits) {
     const pipeline *p = user;
-    p->batch->on_logits(p->batch->user, first_row_of(p, p->step - (p->count - 1)) + row, logits);
+    p->batch->on_logits(p->batch->user, batch_row(p, row), logits);
+}
+
+static bool forward_top_logits(void *user, uint32_t row, const mr_top_logits *top) {
+    const pipeline *p = user;
+    return p->batch->on_top_logits(p->batch->user, batch_row(p, row), top);
 }
 
 /* Narrows a batch of one segment to `rows` rows from `first` on. */
@@ -175,6 +185,7 @@ static moraine_status run_stage(void *context, uint32_t index, moraine_error *er
     batch.logit_rows = p->logit_rows;
     batch.user = p;
     batch.on_logits = forward_logits;
+    batch.on_top_logits = p->batch->on_top_logits ? forward_top_logits : NULL;
     for (uint32_t i = 0; index + 1 == p->count && i < p->batch->logit_count; i++)
         if (p->batch->logit_rows[i] - first < batch.rows)
             p->logit_rows[batch.logit_count++] = p->batch->logit_rows[i] - first;

@@ -1,5 +1,6 @@
 /* moraine_sequence: a sequence under the caller's control, outside the scheduler and the prefix cache. */
 #include "base/abi.h"
+#include "engine/mtp_step.h"
 #include "engine/speculate.h"
 #include "model/forward.h"
 
@@ -94,7 +95,7 @@ static moraine_status run_pass(moraine_sequence *sequence, const moraine_feed *f
         .speculative = feed->as_drafts && rows <= MR_DECODE_ROWS ? rows - 1 : 0,
         .joint_rms = mr_spec_joint_rms(&engine->tuner.stats),
     };
-    mr_batch batch;
+    mr_batch batch = {0};
     MR_TRY(mr_weight_files_check(&engine->files, error));
     MR_TRY(mr_inputs_build(engine->inputs, &span, 1, &batch, error));
     batch.user = &(report){.engine = engine, .feed = feed, .position = span.position};
@@ -158,22 +159,6 @@ moraine_status moraine_sequence_feed(moraine_sequence *sequence, const moraine_f
 
 /* ---- Drafts ---- */
 
-typedef struct draft_sample {
-    mr_sampler *sampler;
-    moraine_token *token;
-    mr_slice_set skipped;
-    bool made;
-} draft_sample;
-
-static void sample_draft(void *user, uint32_t row, const float *logits) {
-    (void)row;
-    draft_sample *sample = user;
-    float probability;
-    sample->made =
-        mr_sampler_draft(sample->sampler, NULL, logits, &(mr_sampler_context){.skipped = sample->skipped},
-                         sample->token, &probability);
-}
-
 moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token next, size_t count,
                                       moraine_token *drafts, moraine_error *error) {
     moraine_engine *engine = sequence->engine;
@@ -183,7 +168,7 @@ moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token 
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "at most %d drafts can follow a sequence that is not empty", MR_MAX_DRAFTS);
     MR_TRY(mr_tokens_check(engine, sequence->count, (moraine_token[MR_MAX_DRAFTS]){next}, count, error));
-    mr_backend *backend = mr_engine_backend(engine);
+    mr_engine_backend(engine);
     MR_TRY(mr_slots_grow_state(&engine->slots, sequence->state, sequence->count + (uint32_t)count, error));
     const mr_slice_set skipped = mr_speculate_skipped(engine, sequence->tokens, sequence->count);
     for (uint32_t depth = 0; depth < count; depth++) {
@@ -195,14 +180,13 @@ moraine_status moraine_sequence_draft(moraine_sequence *sequence, moraine_token 
                               .joint_rms = mr_spec_joint_rms(&engine->tuner.stats),
                               .chained = depth > 0};
         sequence->tokens[span.position] = depth ? drafts[depth - 1] : next;
-        draft_sample sample = {.sampler = engine->sampler, .token = &drafts[depth], .skipped = skipped};
-        mr_batch batch = {.skipped = skipped, .user = &sample, .on_logits = sample_draft};
-        MR_TRY(mr_inputs_build_draft(engine->inputs, &span, 1, &batch, error));
-        MR_TRY(mr_forward(backend, &batch, error));
+        mr_mtp_draft draft = {.context = {.skipped = skipped}};
+        MR_TRY(mr_mtp_step(engine, &span, &draft, 1, error));
         MR_TRY(mr_weight_files_check(&engine->files, error));
-        if (!sample.made)
+        if (draft.token < 0)
             return mr_fail(error, MORAINE_ERROR_FORMAT, "the logits of %s are not finite: it may be damaged",
                            engine->model->info.draft_path);
+        drafts[depth] = draft.token;
     }
     return MORAINE_OK;
 }

@@ -1,7 +1,7 @@
 /* Drafting for speculative decoding, with the MTP layer and by prompt lookup. speculate.h explains it. */
 #include "engine/speculate.h"
 
-#include "model/forward.h"
+#include "engine/mtp_step.h"
 #include "speculative/draft_slices.h"
 
 typedef struct drafter {
@@ -17,8 +17,7 @@ typedef struct drafting {
     drafter drafters[MR_DECODE_ROWS];
     mr_proposal proposals[MR_DECODE_ROWS];
     uint32_t count, committed_rows, free_rows;
-    uint32_t depth;                        /* MTP steps so far */
-    const drafter *by_row[MR_DECODE_ROWS]; /* of the MTP step */
+    uint32_t depth; /* MTP steps so far */
 } drafting;
 
 /* A row for a stop token would be wasted, since nothing follows it. */
@@ -52,45 +51,40 @@ mr_slice_set mr_speculate_skipped(const moraine_engine *engine, const moraine_to
     return weights->draft_vocab_size ? 0 : mr_draft_skipped_slices(weights->dims.vocabulary, tokens, count);
 }
 
-static void sample_draft(void *user, uint32_t row, const float *logits) {
-    const drafting *s = user;
-    moraine_job *job = s->by_row[row]->job;
-    mr_sampler_context context = {.tokens = job->tokens,
-                                  .count = job->count + s->depth,
-                                  .prompt_count = job->request.prompt_count,
-                                  .skipped = s->by_row[row]->skipped};
-    mr_sampler_draft(s->engine->sampler, &job->sampling, logits, &context, &job->candidates.tokens[s->depth],
-                     &job->candidates.probabilities[s->depth]);
-}
-
 /* Runs one MTP step, which gives each job that is still drafting its candidate at `depth`. A failure costs
  * only those: if it is more than that, the main pass will report it. */
 static void run_mtp_step(drafting *s, bool joint_rms) {
-    moraine_engine *engine = s->engine;
     mr_span spans[MR_DECODE_ROWS];
-    mr_batch batch = {.skipped = UINT64_MAX, .user = s, .on_logits = sample_draft};
+    mr_mtp_draft drafts[MR_DECODE_ROWS];
+    mr_candidates *results[MR_DECODE_ROWS];
     uint32_t rows = 0;
     for (const drafter *d = s->drafters; d < s->drafters + s->count; d++) {
         if (!d->uses_mtp)
             continue;
-        d->job->candidates.tokens[s->depth] = -1;
-        d->job->candidates.probabilities[s->depth] = 0;
-        s->by_row[rows] = d;
-        batch.skipped &= d->skipped;
-        spans[rows++] = (mr_span){.state = d->job->slot->seq.state,
-                                  .tokens = d->job->tokens,
-                                  .position = d->job->count - 1 + s->depth,
+        moraine_job *job = d->job;
+        results[rows] = &job->candidates;
+        drafts[rows] = (mr_mtp_draft){.sampling = &job->sampling,
+                                      .context = {.tokens = job->tokens,
+                                                  .count = job->count + s->depth,
+                                                  .prompt_count = job->request.prompt_count,
+                                                  .skipped = d->skipped}};
+        spans[rows++] = (mr_span){.state = job->slot->seq.state,
+                                  .tokens = job->tokens,
+                                  .position = job->count - 1 + s->depth,
                                   .rows = 1,
                                   .logits = 1,
                                   .joint_rms = joint_rms,
                                   .chained = s->depth > 0,
-                                  .pictures = d->job->pictures.spans,
-                                  .picture_count = d->job->pictures.count};
+                                  .pictures = job->pictures.spans,
+                                  .picture_count = job->pictures.count};
     }
     const double start = mr_seconds();
-    if (mr_inputs_build_draft(engine->inputs, spans, rows, &batch, NULL) == MORAINE_OK &&
-        mr_forward(engine->backend, &batch, NULL) == MORAINE_OK)
-        mr_tuner_mtp_ran(&engine->tuner, rows, mr_seconds() - start);
+    if (mr_mtp_step(s->engine, spans, drafts, rows, NULL) == MORAINE_OK)
+        mr_tuner_mtp_ran(&s->engine->tuner, rows, mr_seconds() - start);
+    for (uint32_t row = 0; row < rows; row++) {
+        results[row]->tokens[s->depth] = drafts[row].token;
+        results[row]->probabilities[s->depth] = drafts[row].probability;
+    }
 }
 
 static bool any_uses_mtp(const drafting *s) {

@@ -56,7 +56,7 @@ moraine_status mr_inputs_new(const mr_model *model, uint32_t max_rows, mr_inputs
 void mr_inputs_free(mr_inputs *inputs);
 /* Lets the threads of `pool` help to read the rows of decode passes. */
 void mr_inputs_share(mr_inputs *inputs, mr_thread_pool *pool);
-/* Fills all of `batch` but `user` and `on_logits`. It is valid until the next call. */
+/* Fills all of `batch` but `skipped`, `user` and the callbacks. It is valid until the next call. */
 moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
                                moraine_error *error);
 /* The same for a draft pass, whose spans have one row each: `tokens[position]` is the token that is sampled

@@ -131,6 +131,17 @@ static size_t keep_best(candidate *candidates, size_t count, double wanted) {
     return high;
 }
 
+/* Keeps the best `k`. As few as top logits can hold are also sorted, so that sums over them round alike
+ * however they were found. */
+static size_t keep_top_k(candidate *candidates, size_t count, size_t k) {
+    if (count > k)
+        count = keep_best(candidates, count, (double)k);
+    for (size_t i = 1; i < count && count <= MR_TOP_LOGITS; i++)
+        for (size_t at = i; at > 0 && ranks_before(candidates[at], candidates[at - 1]); at--)
+            swap(&candidates[at], &candidates[at - 1]);
+    return count;
+}
+
 /* ---- From logits to candidates ---- */
 
 static void mark_penalised(mr_sampler *s, const moraine_sampling *sampling,
@@ -159,21 +170,31 @@ static bool is_allowed(const uint64_t *allowed, size_t token) {
     return !allowed || (allowed[token / SCAN_BLOCK] >> token % SCAN_BLOCK & 1);
 }
 
+/* The logit of a marked token. */
+static float penalise(const mr_sampler *s, const moraine_sampling *sampling, size_t token, float logit) {
+    const uint32_t generated = s->marks[token] - 1;
+    logit = logit > 0 ? logit / sampling->repetition_penalty : logit * sampling->repetition_penalty;
+    if (generated)
+        logit -= sampling->presence_penalty + sampling->frequency_penalty * (float)generated;
+    return MR_MIN(MR_MAX(logit, -FLT_MAX), FLT_MAX);
+}
+
+static void clear_marks(mr_sampler *s) {
+    for (size_t i = 0; i < s->penalised_count; i++)
+        s->marks[s->penalised[i]] = 0;
+    s->penalised_count = 0;
+}
+
 /* Appends the marked tokens, with their penalties, to `count` candidates, and clears the marks. */
 static size_t add_penalised(mr_sampler *s, const moraine_sampling *sampling, const float *logits,
                             const uint64_t *allowed, size_t count) {
     for (size_t i = 0; i < s->penalised_count; i++) {
-        moraine_token token = s->penalised[i];
-        uint32_t generated = s->marks[token] - 1;
-        float logit = logits[token];
-        logit = logit > 0 ? logit / sampling->repetition_penalty : logit * sampling->repetition_penalty;
-        if (generated)
-            logit -= sampling->presence_penalty + sampling->frequency_penalty * (float)generated;
+        const moraine_token token = s->penalised[i];
         if (is_allowed(allowed, (size_t)token))
-            s->candidates[count++] = (candidate){MR_MIN(MR_MAX(logit, -FLT_MAX), FLT_MAX), 1, token};
-        s->marks[token] = 0;
+            s->candidates[count++] =
+                (candidate){penalise(s, sampling, (size_t)token, logits[token]), 1, token};
     }
-    s->penalised_count = 0;
+    clear_marks(s);
     return count;
 }
 
@@ -333,9 +354,29 @@ static moraine_status collect_top_k(mr_sampler *s, const moraine_sampling *sampl
     if (*count == 0)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "the request allows no token at position %zu",
                        context->count);
-    if (*count > k)
-        *count = keep_best(s->candidates, *count, (double)k);
+    *count = keep_top_k(s->candidates, *count, k);
     return MORAINE_OK;
+}
+
+/* The same from top logits, which leaves exactly `k`. As long as penalties only lower logits, no token that
+ * is missing there can pass the threshold, so any `k` that still do include the best. */
+static bool collect_from_top(mr_sampler *s, const moraine_sampling *sampling, const mr_top_logits *top,
+                             const mr_sampler_context *context, size_t k) {
+    if (k > top->count || sampling->repetition_penalty < 1 || sampling->presence_penalty < 0 ||
+        sampling->frequency_penalty < 0)
+        return false;
+    mark_penalised(s, sampling, context);
+    size_t count = 0;
+    for (const mr_token_logit *entry = top->tokens; entry < top->tokens + top->count; entry++) {
+        const uint32_t token = entry->token;
+        const float logit =
+            s->penalised_count && s->marks[token] ? penalise(s, sampling, token, entry->logit) : entry->logit;
+        if (logit > top->threshold && is_allowed(context->allowed, token) &&
+            !mr_slices_contain(s->skipped, s->vocabulary, token))
+            s->candidates[count++] = (candidate){logit, 1, (moraine_token)token};
+    }
+    clear_marks(s);
+    return keep_top_k(s->candidates, count, k) == k;
 }
 
 /* 2^-|x| within 0.01%, but never below 2^-100; or 0 unless it `counts`. In a form that compilers vectorise.
@@ -424,14 +465,24 @@ static moraine_token pick(candidate *candidates, size_t count, double total, con
 
 static const moraine_sampling GREEDY = MORAINE_SAMPLING_INIT;
 
+static size_t top_k_of(const mr_sampler *s, const moraine_sampling *sampling) {
+    return sampling->temperature == 0 ? 1 : sampling->top_k ? sampling->top_k : s->vocabulary;
+}
+
+/* From the first `count` candidates. `rest` is the weight of other tokens that count towards top-p. */
+static moraine_token choose(mr_sampler *s, const moraine_sampling *sampling, size_t count, double rest,
+                            size_t position) {
+    candidate *best = s->candidates;
+    return count == 1
+               ? best->token
+               : pick(best, count, weigh(best, count, sampling->temperature) + rest, sampling, position);
+}
+
 moraine_status mr_sampler_choose(mr_sampler *sampler, const moraine_sampling *sampling, const float *logits,
                                  const mr_sampler_context *context, moraine_token *token,
                                  moraine_error *error) {
     sampling = sampling ? sampling : &GREEDY;
-    size_t k = sampling->temperature == 0 ? 1
-               : sampling->top_k          ? sampling->top_k
-                                          : sampler->vocabulary,
-           count;
+    size_t k = top_k_of(sampler, sampling), count;
     double rest = 0;
     const bool unlimited = k == sampler->vocabulary && sampling->temperature >= FLT_MIN;
     if (unlimited && sampling->top_p == 1)
@@ -440,31 +491,68 @@ moraine_status mr_sampler_choose(mr_sampler *sampler, const moraine_sampling *sa
         MR_TRY(collect_top_p(sampler, sampling, logits, context, &count, &rest, error));
     else
         MR_TRY(collect_top_k(sampler, sampling, logits, context, k, &count, error));
-    candidate *best = sampler->candidates;
-    *token = count == 1 ? best->token
-                        : pick(best, count, weigh(best, count, sampling->temperature) + rest, sampling,
-                               context->count);
+    *token = choose(sampler, sampling, count, rest, context->count);
     return MORAINE_OK;
+}
+
+bool mr_sampler_choose_from_top(mr_sampler *sampler, const moraine_sampling *sampling,
+                                const mr_top_logits *top, const mr_sampler_context *context,
+                                moraine_token *token) {
+    sampling = sampling ? sampling : &GREEDY;
+    const size_t k = top_k_of(sampler, sampling);
+    if (k >= sampler->vocabulary || !collect_from_top(sampler, sampling, top, context, k))
+        return false;
+    *token = choose(sampler, sampling, k, 0, context->count);
+    return true;
+}
+
+/* ---- Drafts ---- */
+
+static size_t draft_top_k(const moraine_sampling *sampling) {
+    return sampling->temperature != 0 && sampling->top_k ? MR_MIN(sampling->top_k, DRAFT_TOP_K) : DRAFT_TOP_K;
+}
+
+/* The sampler as it is for a draft's logits. It shares its arrays with the original. */
+static mr_sampler draft_view(const mr_sampler *s, const mr_sampler_context *context) {
+    mr_sampler view = *s;
+    view.narrow = s->draft_vocab != NULL;
+    view.vocabulary = view.narrow ? s->draft_vocab_size : s->vocabulary;
+    view.skipped = context->skipped;
+    return view;
+}
+
+static moraine_token choose_draft(mr_sampler *s, const moraine_sampling *sampling, size_t count,
+                                  size_t position, float *probability) {
+    candidate *best = s->candidates;
+    for (size_t i = 0; s->draft_vocab && i < count; i++)
+        best[i].token = s->draft_vocab[best[i].token];
+    const double total = weigh(best, count, sampling->temperature == 0 ? 1 : sampling->temperature);
+    const moraine_token token = pick(best, count, total, sampling, position);
+    while (best->token != token)
+        best++;
+    *probability = (float)(best->weight / total);
+    return token;
 }
 
 bool mr_sampler_draft(mr_sampler *sampler, const moraine_sampling *sampling, const float *logits,
                       const mr_sampler_context *context, moraine_token *token, float *probability) {
     sampling = sampling ? sampling : &GREEDY;
-    size_t k = sampling->top_k ? MR_MIN(sampling->top_k, DRAFT_TOP_K) : DRAFT_TOP_K, count;
-    bool greedy = sampling->temperature == 0;
-    mr_sampler view = *sampler;
-    view.narrow = sampler->draft_vocab != NULL;
-    view.vocabulary = view.narrow ? sampler->draft_vocab_size : sampler->vocabulary;
-    view.skipped = context->skipped;
-    if (collect_top_k(&view, sampling, logits, context, greedy ? DRAFT_TOP_K : k, &count, NULL) != MORAINE_OK)
+    mr_sampler view = draft_view(sampler, context);
+    size_t count;
+    if (collect_top_k(&view, sampling, logits, context, draft_top_k(sampling), &count, NULL) != MORAINE_OK)
         return false;
-    candidate *best = sampler->candidates;
-    for (size_t i = 0; sampler->draft_vocab && i < count; i++)
-        best[i].token = sampler->draft_vocab[best[i].token];
-    double total = weigh(best, count, greedy ? 1 : sampling->temperature);
-    *token = pick(best, count, total, sampling, context->count);
-    while (best->token != *token)
-        best++;
-    *probability = (float)(best->weight / total);
+    *token = choose_draft(sampler, sampling, count, context->count, probability);
+    return true;
+}
+
+bool mr_sampler_draft_from_top(mr_sampler *sampler, const moraine_sampling *sampling,
+                               const mr_top_logits *top, const mr_sampler_context *context,
+                               moraine_token *token, float *probability) {
+    sampling = sampling ? sampling : &GREEDY;
+    mr_sampler view = draft_view(sampler, context);
+    const size_t k = draft_top_k(sampling);
+    if (!collect_from_top(&view, sampling, top, context, k))
+        return false;
+    *token = choose_draft(sampler, sampling, k, context->count, probability);
     return true;
 }

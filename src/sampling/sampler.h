@@ -7,6 +7,7 @@
 #ifndef MR_SAMPLING_SAMPLER_H
 #define MR_SAMPLING_SAMPLER_H
 
+#include "backend/top_logits.h"
 #include "backend/vocab_slices.h"
 #include "base/thread_pool.h"
 
@@ -39,5 +40,14 @@ moraine_status mr_sampler_choose(mr_sampler *sampler, const moraine_sampling *sa
  * real token will be, so the two agree wherever the logits nearly do. False if a logit is not finite. */
 bool mr_sampler_draft(mr_sampler *sampler, const moraine_sampling *sampling, const float *logits,
                       const mr_sampler_context *context, moraine_token *token, float *probability);
+
+/* These two give the same results from a row's top logits. They return false, and change nothing, unless
+ * those prove to hold the top-k that is left after the mask and the penalties. */
+bool mr_sampler_choose_from_top(mr_sampler *sampler, const moraine_sampling *sampling,
+                                const mr_top_logits *top, const mr_sampler_context *context,
+                                moraine_token *token);
+bool mr_sampler_draft_from_top(mr_sampler *sampler, const moraine_sampling *sampling,
+                               const mr_top_logits *top, const mr_sampler_context *context,
+                               moraine_token *token, float *probability);
 
 #endif

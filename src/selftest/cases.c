@@ -27,7 +27,8 @@ struct mr_case_runner {
     mr_segment segment;
     mr_rope_angles rope[MAX_ROWS];
     uint32_t logit_rows[MR_DECODE_ROWS];
-    mr_test_output *logits;
+    mr_test_output *logits, *top_is_right;
+    mr_top_logits top; /* of the latest row */
     uint64_t seed;
     float *streams; /* as they were before the latest operation */
 };
@@ -97,8 +98,32 @@ static void record_experts(mr_case_runner *r, const char *name) {
                   MR_TAP_EXPERTS);
 }
 
+static bool keep_top_logits(void *user, uint32_t row, const mr_top_logits *top) {
+    (void)row;
+    ((mr_case_runner *)user)->top = *top;
+    return false;
+}
+
+/* Whether they are those of the row, and not none. */
+static bool are_top_logits_of(const mr_top_logits *top, const float *logits, uint32_t tokens) {
+    uint32_t above = 0, listed = 0;
+    for (uint32_t token = 0; token < tokens; token++) {
+        if (!(logits[token] > top->threshold))
+            continue;
+        above++;
+        uint32_t i = 0;
+        while (i < MR_MIN(top->count, MR_TOP_LOGITS) && top->tokens[i].token != token)
+            i++;
+        listed += i < MR_MIN(top->count, MR_TOP_LOGITS) && top->tokens[i].logit == logits[token];
+    }
+    return above > 0 && listed == above && top->count == above;
+}
+
 static void keep_logits(void *user, uint32_t row, const float *logits) {
     const mr_case_runner *r = user;
+    if (r->top_is_right)
+        r->top_is_right->values[row] =
+            !r->target->gpu || are_top_logits_of(&r->top, logits, r->dims->vocabulary);
     if (r->logits)
         memcpy(r->logits->values + (size_t)row * r->logits->width, logits, r->logits->width * sizeof *logits);
 }
@@ -106,6 +131,7 @@ static void keep_logits(void *user, uint32_t row, const float *logits) {
 static void want_logits(mr_case_runner *r) {
     r->batch.logit_count = r->batch.rows;
     r->logits = add_output(r, "logits", (mr_test_output){.width = r->dims->vocabulary});
+    r->top_is_right = add_output(r, "top logits", (mr_test_output){.width = 1});
 }
 
 /* ---- Passes ---- */
@@ -140,6 +166,7 @@ static void prepare(mr_case_runner *r, const pass *next) {
         .logit_rows = r->logit_rows,
         .user = r,
         .on_logits = keep_logits,
+        .on_top_logits = keep_top_logits,
     };
 }
 

@@ -41,7 +41,7 @@ static void test_ties_go_to_the_lower_index(void **state) {
     assert_true(ROWS / MR_INDEX_BLOCK > blocks);
     float *zeros = allocate((size_t)ROWS * r.dims->hidden_size, sizeof *zeros);
     uint32_t *chosen = allocate(ROWS * blocks, sizeof *chosen);
-    mr_batch batch;
+    mr_batch batch = {0};
     begin_pass(&r, ROWS, &batch);
     op->set(r.backend, MR_TAP_INPUT, zeros);
 
@@ -79,7 +79,7 @@ static void test_given_experts_are_taken_once(void **state) {
     runner r = open_pico(2, 1);
     size_t width = r.dims->hidden_size;
     size_t list_bytes = r.dims->experts_used * sizeof(uint32_t);
-    mr_batch batch;
+    mr_batch batch = {0};
     begin_pass(&r, 1, &batch);
     r.backend->ops->set(r.backend, MR_TAP_INJECT, (float[MR_HC_STREAMS]){1, 0, 0, 0});
 

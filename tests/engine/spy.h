@@ -18,6 +18,7 @@ enum { SHORTENED = false };
 
 typedef struct spy_counts {
     uint32_t passes, draft_passes, rows, most_rows, most_segments; /* rows of main passes */
+    uint32_t whole_rows; /* of logits, that the back end delivered */
     uint32_t checkpoints_saved, checkpoints_loaded, pages_saved, pages_loaded;
     uint32_t failures;      /* set it: this many of the next main passes run, and then fail without logits */
     const mr_state *poison; /* set it: this state's logits are not finite */
@@ -29,13 +30,24 @@ static mr_backend_ops spy_ops;
 static mr_batch spy_batch;
 static const mr_batch *spy_given;
 
-static inline void spy_logits(void *user, uint32_t row, const float *logits) {
-    const mr_backend *backend = user;
+static inline bool spy_is_poisoned(uint32_t row) {
     const mr_segment *segment = spy_batch.segments;
     while (row >= segment->first_row + segment->rows)
         segment++;
+    return segment->state == spy.poison;
+}
+
+static inline bool spy_top_logits(void *user, uint32_t row, const mr_top_logits *top) {
+    (void)user;
+    return !spy_is_poisoned(row) && (spy_batch.draft || !spy.failures) &&
+           spy_given->on_top_logits(spy_given->user, row, top);
+}
+
+static inline void spy_logits(void *user, uint32_t row, const float *logits) {
+    const mr_backend *backend = user;
     float *poisoned = NULL;
-    if (segment->state == spy.poison) {
+    spy.whole_rows++;
+    if (spy_is_poisoned(row)) {
         const size_t size = backend->weights->dims.vocabulary * sizeof *logits;
         logits = poisoned = memcpy(malloc(size), logits, size);
         poisoned[7] = NAN;
@@ -51,6 +63,7 @@ static inline moraine_status spy_begin(mr_backend *backend, const mr_batch *batc
     spy_batch = *batch;
     spy_batch.user = backend;
     spy_batch.on_logits = spy_logits;
+    spy_batch.on_top_logits = batch->on_top_logits ? spy_top_logits : NULL;
     spy.draft_passes += batch->draft;
     if (!batch->draft) {
         spy.passes++;

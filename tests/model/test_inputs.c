@@ -148,7 +148,7 @@ static void check_row(const fixture *f, const mr_batch *batch, size_t row, const
 }
 
 static mr_batch check_batch(fixture *f, const mr_span *spans, uint32_t count) {
-    mr_batch batch;
+    mr_batch batch = {0};
     assert_ok(mr_inputs_build(f->inputs, spans, count, &batch, &error));
     assert_int_equal(batch.segment_count, count);
     uint32_t row = 0;
@@ -216,7 +216,7 @@ static void compute_threads_share_short_lists(void **state) {
 
     assert_int_equal(truncate(f->file.path, (off_t)f->file.size / 2), 0);
     const mr_span span = {.tokens = f->tokens[0], .rows = 4};
-    mr_batch batch;
+    mr_batch batch = {0};
     moraine_error failure;
     assert_int_equal(mr_inputs_build(f->inputs, &span, 1, &batch, &failure), MORAINE_ERROR_IO);
     assert_contains(failure.message, f->file.path);

@@ -116,7 +116,7 @@ static void check_vectors_and_positions(moraine_engine *engine, const sample *s)
     float *expected = golden_floats(golden_field(s->golden, "embeddings"), &values);
     assert_at_most(largest_difference(pictures.spans[0].vectors, expected, values), 1e-3, "the vectors");
 
-    mr_batch batch;
+    mr_batch batch = {0};
     const mr_span span = {
         .tokens = stamped.tokens, .rows = count, .pictures = pictures.spans, .picture_count = 1};
     assert_ok(mr_inputs_build(engine->inputs, &span, 1, &batch, &error));

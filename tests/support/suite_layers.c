@@ -155,7 +155,7 @@ static void compare_rounded(const mr_dims *dims, uint32_t rows, const float *bef
 
 static void follow_trace(const suite_target *target, suite_model model, const trace *t) {
     runner r = runner_open(target, model, t->rows, t->rows);
-    mr_batch batch;
+    mr_batch batch = {0};
     begin_pass(&r, t, &batch);
     float *embedded = take_tap(&r, MR_TAP_STREAMS, (size_t)t->rows * r.dims->hc_count * r.dims->hidden_size);
     const float *before = embedded;
@@ -215,7 +215,7 @@ void suite_layers(const suite_target *target, suite_model model, uint32_t rows) 
     suite_target reference = runner_cpu_target(&cpu);
     runner r = runner_open(&reference, model, rows, rows);
     trace t = list_steps(r.dims, runner_tokens(&r, rows, rows), rows);
-    mr_batch batch;
+    mr_batch batch = {0};
     begin_pass(&r, &t, &batch);
     for (step *s = t.steps; s < t.steps + t.count; s++)
         run_step(&r, rows, s);

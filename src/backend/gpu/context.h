@@ -16,7 +16,13 @@ typedef struct mr_pass_graph {
 } mr_pass_graph;
 
 /* The kind of a graph is a sum of these. */
-enum { MR_WITH_LOGITS = 1, MR_WITH_PROFILE = 2, MR_DRAFT_GRAPH = 4, MR_GRAPH_KINDS = 8 };
+enum {
+    MR_WITH_LOGITS = 1,
+    MR_WITH_TOP_LOGITS = 2,
+    MR_WITH_PROFILE = 4,
+    MR_DRAFT_GRAPH = 8,
+    MR_GRAPH_KINDS = 16,
+};
 
 typedef struct mr_graph_cache {
     mr_pass_graph by_shape[MR_DECODE_ROWS][MR_GRAPH_KINDS]; /* [rows - 1][kind]; captured at the first use */

@@ -74,45 +74,6 @@ static void moe(mr_gpu *gpu, uint32_t layer) {
         dense_ffn(gpu, &gpu->dense.layers[layer]);
 }
 
-/* The kernel writes the logits straight to pinned RAM, so the transfer overlaps the matvec. */
-static void project_head(mr_gpu *gpu, const mr_projection *head, uint32_t rows) {
-    mr_decode_matvec(gpu, "logits", head,
-                     (mr_k_matvec){.in = gpu->decode.input,
-                                   .out = gpu->host_address + gpu->host_layout.logits,
-                                   .out_stride = gpu->dims->vocabulary,
-                                   .rows = rows});
-}
-
-void mr_decode_logits(mr_gpu *gpu, mr_address streams, uint32_t rows) {
-    const bool draft = gpu->pass.batch->draft;
-    mr_decode_hc_pre(gpu, draft ? &gpu->dense.mtp_output_hc : &gpu->dense.output_hc, streams, rows);
-    if (!draft)
-        project_head(gpu, &gpu->dense.output, rows);
-}
-
-_Static_assert(MR_SLICE_ALIGNMENT % MR_K_TILE == 0, "a slice must start a tile");
-
-/* Each range of the head's rows is a matrix of its own. */
-void mr_decode_draft_head(mr_gpu *gpu) {
-    const mr_batch *batch = gpu->pass.batch;
-    const mr_k_matrix *head = &gpu->dense.mtp_output.matrices[0];
-    mr_projection parts = {.end = gpu->dense.mtp_output.end};
-    for (mr_token_range range = {0}; mr_slices_next_range(batch->skipped, head->rows, &range);) {
-        if (parts.count == MR_K_MATRICES) {
-            project_head(gpu, &parts, batch->rows);
-            parts.count = 0;
-        }
-        mr_k_matrix part = *head;
-        part.data +=
-            (uint64_t)(head->layout == MR_K_PACKED ? range.first / MR_K_TILE : range.first) * head->row_bytes;
-        part.rows = range.end - range.first;
-        parts.columns[parts.count] = range.first;
-        parts.matrices[parts.count++] = part;
-    }
-    if (parts.count)
-        project_head(gpu, &parts, batch->rows);
-}
-
 /* The report goes first, so the host plans the expert swaps while the GPU computes the logits. */
 static void logits(mr_gpu *gpu) {
     uint32_t rows = gpu->pass.batch->rows;

@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "backend/gpu/kernels/args.h"
+#include "backend/gpu/kernels/logits_args.h"
 #include "backend/gpu/kernels/vision_args.h"
 #include "device/device.h"
 
@@ -34,6 +35,7 @@
     X(delta_finish_silu, MR_K_BLOCK_THREADS)            X(moe_combine_single, MR_K_COMBINE_THREADS) \
     X(residual_add, MR_K_BLOCK_THREADS)                 X(mtp_input_single, MR_K_MTP_THREADS) \
     X(attention_dense_f16, MR_K_DENSE_THREADS)          X(attention_dense_int8, MR_K_DENSE_THREADS) \
+    X(logit_maxima, MR_K_TOP_THREADS)                   X(top_logits, MR_K_TOP_THREADS) \
     X(send_rows, MR_K_BLOCK_THREADS)                    X(receive_rows, MR_K_BLOCK_THREADS) \
     X(vision_add, MR_K_VISION_THREADS)                  X(vision_gelu, MR_K_VISION_THREADS) \
     X(vision_rope, MR_K_VISION_THREADS)                 X(vision_attention, MR_K_VISION_THREADS)

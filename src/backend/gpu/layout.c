@@ -145,6 +145,10 @@ mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_siz
     l.results = mr_bump_alloc(&base, rows * dims->experts_used * stride * FLOAT);
     l.shared_results = mr_bump_alloc(&base, rows * stride * FLOAT);
 
+    if (!mr_has_next_stage(weights)) {
+        l.logits = mr_bump_alloc(&base, rows * dims->vocabulary * FLOAT);
+        l.logit_maxima = mr_bump_alloc(&base, rows * MR_K_TOP_SLICES * MR_K_TOP_THREADS * FLOAT);
+    }
     l.expert_table = mr_bump_alloc(&base, expert_table_bytes(dims));
     l.report = mr_bump_alloc(&base, mr_lay_out_report(dims, MR_DECODE_ROWS, 0).end);
     l.marks = mr_bump_alloc(&base, MR_MAX_MARKS * sizeof(uint64_t));
@@ -217,6 +221,7 @@ mr_host_layout mr_lay_out_host(const mr_weights *weights, const mr_state_layout 
     l.report = mr_bump_alloc(&l.end, mr_lay_out_report(dims, MR_DECODE_ROWS, 0).end);
     l.expert_table = mr_bump_alloc(&l.end, expert_table_bytes(dims));
     l.logits = mr_bump_alloc(&l.end, FLOAT * MR_DECODE_ROWS * dims->vocabulary);
+    l.top_logits = mr_bump_alloc(&l.end, MR_DECODE_ROWS * sizeof(mr_k_posted_top));
     l.counts = mr_bump_alloc(&l.end, dims->experts * WORD);
     l.first_slots = mr_bump_alloc(&l.end, dims->experts * WORD);
     l.marks = mr_bump_alloc(&l.end, MR_MAX_MARKS * sizeof(uint64_t));

@@ -54,6 +54,7 @@ typedef struct mr_decode_layout {
     mr_k_activations mtp_input;    /* one for each stream of a row */
     mr_address interleaved;        /* the int8 codes of `input`, in the order of the Q2_0 kernels */
     mr_address hc_scales, attention_partial, routing, hidden, results, shared_results;
+    mr_address logits, logit_maxima; /* of a pass that gives top logits */
     mr_address expert_table, report, marks, end;
 } mr_decode_layout;
 
@@ -68,7 +69,8 @@ typedef struct mr_prefill_layout {
 
 /* Pinned RAM. */
 typedef struct mr_host_layout {
-    mr_address mailbox, inputs, report, expert_table, logits, counts, first_slots, marks, cpu_in, cpu_out;
+    mr_address mailbox, inputs, report, expert_table, logits, top_logits;
+    mr_address counts, first_slots, marks, cpu_in, cpu_out;
     mr_address streams;                     /* of a pipeline stage: its input, and later its output */
     mr_address staging, staging_bytes, end; /* see mr_staging */
 } mr_host_layout;

@@ -94,8 +94,9 @@ static moraine_status begin_prefill(mr_gpu *gpu, moraine_error *error) {
 static moraine_status begin_decode(mr_gpu *gpu, bool *replayed, moraine_error *error) {
     const mr_batch *batch = gpu->pass.batch;
     const uint32_t layers = mr_gpu_layers(gpu->dims);
-    const int kind = (batch->logit_count ? MR_WITH_LOGITS : 0) +
-                     (gpu->backend.profile ? MR_WITH_PROFILE : 0) + (batch->draft ? MR_DRAFT_GRAPH : 0);
+    const int logits = batch->on_top_logits && !batch->draft ? MR_WITH_TOP_LOGITS : MR_WITH_LOGITS;
+    const int kind = (batch->logit_count ? logits : 0) + (gpu->backend.profile ? MR_WITH_PROFILE : 0) +
+                     (batch->draft ? MR_DRAFT_GRAPH : 0);
     mr_pass_graph *graph = &gpu->graphs.by_shape[batch->rows - 1][kind];
     if (gpu->backend.profile && !graph->marks && !(graph->marks = malloc(sizeof *graph->marks)))
         return mr_fail_memory(error, "a profile");
@@ -196,14 +197,13 @@ static void end_decode(mr_gpu *gpu) {
         }
         mr_stream_launch_graph(gpu->stream, gpu->pass.graph->graph);
     }
-    if (gpu->pass.reported && mr_mailbox_serve(gpu)) {
-        if (gpu->pass.batch->draft && gpu->pass.batch->logit_count)
-            mr_decode_draft_head(gpu);
+    if (gpu->pass.reported && gpu->pass.batch->draft && gpu->pass.batch->logit_count)
+        mr_decode_draft_head(gpu);
+    if (gpu->pass.reported && mr_mailbox_serve(gpu))
         read_report(gpu);
-    }
     if (gpu->pass.reported && gpu->pass.failure.status == MORAINE_OK)
         mr_gpu_deliver_logits(gpu, gpu->pass.batch->logit_rows, gpu->pass.batch->logit_count, 0);
-    else
+    if (!gpu->pass.reported || gpu->pass.failure.status != MORAINE_OK)
         mr_stream_sync(gpu->stream);
 }
 

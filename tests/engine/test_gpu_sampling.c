@@ -1,0 +1,91 @@
+/* Requests on the simulated GPU, which sends the host only top logits where those suffice. */
+#include "pico.h"
+#include "sim/sim.h"
+#include "spy.h"
+
+enum { TOKENS = 6 };
+
+static moraine_model *model;
+static moraine_engine *engine;
+
+static int open_engine(void **state) {
+    (void)state;
+    mr_sim_install(&(mr_sim_config){0});
+    const moraine_options options = {
+        .size = sizeof options, .devices = "0", .threads = 1, .max_context = 256, .state_directory = ""};
+    assert_ok(moraine_model_open(NULL, &model, &error));
+    assert_ok(moraine_model_add_draft(model, NULL, &error));
+    assert_ok(moraine_engine_open(model, &options, &engine, &error));
+    spy_on(engine);
+    return 0;
+}
+
+static int close_engine(void **state) {
+    (void)state;
+    moraine_engine_close(engine);
+    moraine_model_close(model);
+    return 0;
+}
+
+static const moraine_sampling HOT = {.size = sizeof HOT,
+                                     .temperature = 3,
+                                     .top_k = 20,
+                                     .top_p = 0.95F,
+                                     .presence_penalty = 1.5F,
+                                     .repetition_penalty = 1,
+                                     .seed = 7};
+
+static answer sample(moraine_request request) {
+    const chat c = golden_chat("hello");
+    request.size = sizeof request;
+    request.prompt = c.tokens;
+    request.prompt_count = 3;
+    request.sampling = &HOT;
+    request.max_new = TOKENS;
+    request.ignore_stop = request.no_cache = true;
+    spy = (spy_counts){0};
+    favour_drafts(engine, false);
+    return ask(engine, request, 0);
+}
+
+static void take_logits(void *user, const float *logits) {
+    (void)user;
+    assert_true(isfinite(logits[PICO_VOCABULARY - 1]));
+}
+
+static void top_logits_give_the_tokens_of_whole_rows(void **state) {
+    (void)state;
+    const answer whole = sample((moraine_request){.on_logits = take_logits, .no_drafts = true});
+    assert_int_equal(spy.whole_rows, TOKENS);
+    const answer top = sample((moraine_request){0});
+    assert_int_equal(spy.whole_rows, 0);
+    assert_true(top.result.drafts > 0);
+    assert_int_equal(top.count, TOKENS);
+    assert_memory_equal(top.tokens, whole.tokens, sizeof top.tokens);
+}
+
+static uint32_t masks_asked;
+
+static const uint64_t *allow_one(void *user) {
+    static const uint64_t mask[PICO_VOCABULARY / 64] = {[3] = 1};
+    (void)user;
+    masks_asked++;
+    return mask;
+}
+
+static void a_narrow_mask_takes_the_whole_row_and_is_asked_for_once(void **state) {
+    (void)state;
+    const answer a = sample((moraine_request){.allowed = allow_one, .no_drafts = true});
+    assert_int_equal(spy.whole_rows, TOKENS);
+    assert_int_equal(masks_asked, TOKENS);
+    for (size_t i = 0; i < TOKENS; i++)
+        assert_int_equal(a.tokens[i], 3 * 64);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(top_logits_give_the_tokens_of_whole_rows),
+        cmocka_unit_test(a_narrow_mask_takes_the_whole_row_and_is_asked_for_once),
+    };
+    return cmocka_run_group_tests(tests, open_engine, close_engine);
+}

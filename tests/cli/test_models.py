@@ -58,6 +58,7 @@ class Names(HubTest):
     def test_a_mistyped_name_gets_a_suggestion(self):
         self.refused(1, "'tiyn' is not a name.*did you mean 'tiny'", "pull", "tiyn")
         self.refused(1, "'iq3s' is neither a file.*did you mean 'iq3_s'", "run", "iq3s")
+        self.refused(1, "'my model' is neither a file, nor a folder, nor a name", "serve", "my model")
 
     def test_the_folder_follows_the_environment(self):
         def folder(*arguments):

@@ -16,12 +16,7 @@ static moraine_status pull(mr_models *models, const mr_settings *settings, morai
 
 static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
     (void)model;
-    mr_models models;
-    moraine_status status = mr_models_open(&models, settings, error);
-    if (status == MORAINE_OK)
-        status = pull(&models, settings, error);
-    mr_models_close(&models);
-    return status;
+    return mr_models_with(pull, settings, error);
 }
 
 static moraine_status check(const mr_settings *settings, moraine_error *error) {
@@ -30,9 +25,4 @@ static moraine_status check(const mr_settings *settings, moraine_error *error) {
     return MORAINE_OK;
 }
 
-static bool needs_model(const mr_settings *settings) {
-    (void)settings;
-    return false;
-}
-
-const mr_handler mr_pull_handler = {.check = check, .needs_model = needs_model, .run = run};
+const mr_handler mr_pull_handler = {.check = check, .needs_model = mr_needs_no_model, .run = run};

@@ -5,8 +5,7 @@
 #include "cli/session/models.h"
 #include "hub/pull.h"
 
-static moraine_status remove_release(const mr_models *models, const mr_settings *settings,
-                                     moraine_error *error) {
+static moraine_status remove_release(mr_models *models, const mr_settings *settings, moraine_error *error) {
     const mr_release *release;
     MR_TRY(mr_models_find(models, settings, &release, error));
     const mr_path folder = mr_path_of("%s/%s", models->dir.folder.text, release->name);
@@ -21,17 +20,7 @@ static moraine_status remove_release(const mr_models *models, const mr_settings 
 
 static moraine_status run(const moraine_model *model, const mr_settings *settings, moraine_error *error) {
     (void)model;
-    mr_models models;
-    moraine_status status = mr_models_open(&models, settings, error);
-    if (status == MORAINE_OK)
-        status = remove_release(&models, settings, error);
-    mr_models_close(&models);
-    return status;
+    return mr_models_with(remove_release, settings, error);
 }
 
-static bool needs_model(const mr_settings *settings) {
-    (void)settings;
-    return false;
-}
-
-const mr_handler mr_rm_handler = {.needs_model = needs_model, .run = run};
+const mr_handler mr_rm_handler = {.needs_model = mr_needs_no_model, .run = run};

@@ -54,6 +54,15 @@ void mr_models_close(mr_models *models) {
     mr_catalog_free(&models->catalog);
 }
 
+moraine_status mr_models_with(mr_models_action *action, const mr_settings *settings, moraine_error *error) {
+    mr_models models;
+    moraine_status status = mr_models_open(&models, settings, error);
+    if (status == MORAINE_OK)
+        status = action(&models, settings, error);
+    mr_models_close(&models);
+    return status;
+}
+
 static moraine_status refuse_name(const mr_models *models, const char *name, const char *what,
                                   moraine_error *error) {
     mr_suggestion suggestion = {.typed = mr_text_of(name)};
@@ -183,7 +192,7 @@ static moraine_status resolve(mr_models *models, const mr_settings *settings, mr
     else if (mr_models_find(models, settings, &release, NULL) != MORAINE_OK && settings->hf_repo)
         return mr_fail(error, MORAINE_ERROR_IO, "%s is not downloaded: give the same -hf to `moraine pull`",
                        settings->hf_repo);
-    if (!release && strchr(settings->model, ' '))
+    if (!release && strchr(settings->model, ' ') && !(command & (MR_COMMAND_SERVE | MR_COMMAND_LAUNCH)))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "'%s' is neither a file nor a folder; if it is a prompt, put -p before it",
                        settings->model);

@@ -15,6 +15,9 @@ typedef struct mr_models {
 /* Close it even after a failure. */
 moraine_status mr_models_open(mr_models *models, const mr_settings *settings, moraine_error *error);
 void mr_models_close(mr_models *models);
+typedef moraine_status mr_models_action(mr_models *models, const mr_settings *settings, moraine_error *error);
+/* Opens the models for `action`, and closes them. */
+moraine_status mr_models_with(mr_models_action *action, const mr_settings *settings, moraine_error *error);
 /* The release that MODEL or -hf names. On failure, the message suggests the closest name. */
 moraine_status mr_models_find(const mr_models *models, const mr_settings *settings,
                               const mr_release **release, moraine_error *error);

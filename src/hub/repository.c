@@ -172,7 +172,7 @@ static const char *shard_suffix(const char *path) {
 }
 
 static bool may_be_model(const char *path) {
-    static const char *const others[] = {"mmproj", "imatrix", "dflash-", "eagle3-", "dspark-"};
+    static const char *const others[] = {"mmproj", "dflash-", "eagle3-", "dspark-"};
     const char *name = mr_path_name(path), *suffix = shard_suffix(name);
     for (size_t i = 0; i < MR_COUNT(others); i++)
         if (strstr(name, others[i]))
@@ -180,11 +180,16 @@ static bool may_be_model(const char *path) {
     return strncmp(name, "mtp-", 4) != 0 && (!suffix || !strncmp(suffix, SHARD_SUFFIX, strlen("-00001")));
 }
 
-/* MTP in a name means either the layer alone or a model that includes it, so such files come last. */
-static const mr_hub_file *find_quant(const mr_repository *repository, const char *quant, bool with_mtp) {
+static bool names_imatrix(const char *path) {
+    return strstr(mr_path_name(path), "imatrix") != NULL;
+}
+
+/* MTP in a name means either the layer alone or a model that includes it, and imatrix either the matrix or a
+ * quantisation made with it. So such files are only a last resort. */
+static const mr_hub_file *find_quant(const mr_repository *repository, const char *quant, bool last_resort) {
     for (const mr_hub_file *f = repository->files; f < repository->files + repository->count; f++)
-        if (may_be_model(f->path) && (!*quant || has_word(f->path, quant)) &&
-            (with_mtp || !has_word(f->path, "mtp")))
+        if (may_be_model(f->path) && (*quant ? has_word(f->path, quant) : !names_imatrix(f->path)) &&
+            (last_resort || !(has_word(f->path, "mtp") || names_imatrix(f->path))))
             return f;
     return NULL;
 }
@@ -214,7 +219,7 @@ static moraine_status refuse_choice(const mr_repository *repository, const mr_re
         const char *start = end;
         while (start > name && !strchr("-.", start[-1]))
             start--;
-        if (may_be_model(f->path))
+        if (may_be_model(f->path) && !names_imatrix(f->path))
             snprintf(strchr(quants, 0), sizeof quants - strlen(quants), " %.*s", (int)(end - start), start);
     }
     if (!*quants)

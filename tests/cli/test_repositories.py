@@ -82,10 +82,12 @@ class Repositories(HubTest):
 
     def test_the_choice_follows_llama_cpp(self):
         names = ["a.imatrix", "mmproj-Q8_0", "a-MTP-Q4_K_M", "a-BF16", "a-F16", "a-Q8_0", "b/a-UD-Q4_K_XL"]
+        names += ["a-Q8_0-imatrix", "a-IQ4_XS-imatrix"]
         self.upload({f"{name}.gguf": b"no model" for name in names})
         for quant, name in {
             "": "a-Q8_0",
             ":f16": "a-F16",
+            ":IQ4_XS": "a-IQ4_XS-imatrix",
             ":Q4_K_XL": "a-UD-Q4_K_XL",
             ":Q4_K_M": "a-MTP-Q4_K_M",
         }.items():

@@ -178,10 +178,9 @@ static moraine_status back_off(download *d, const transfer *t, CURLcode result) 
     if (!first && !retry.asked)
         return MORAINE_OK;
     if (first && retry.give_up)
-        return mr_fail(
-            &d->fatal, MORAINE_ERROR_IO,
-            "cannot download %s: %s; check the network, then pull again, which continues from here", d->name,
-            retry.reason);
+        return mr_fail(&d->fatal, MORAINE_ERROR_IO,
+                       "cannot download %s: %s; %s, then pull again, which continues from here", d->name,
+                       retry.reason, retry.remedy);
     const double resume_at = mr_seconds() + retry.pause;
     if (first ? retry.pause >= 1 : resume_at >= d->resume_at + 1)
         mr_notice(d->callbacks, "%s; trying again in %.0f s", retry.reason, retry.pause);

@@ -70,8 +70,10 @@ void mr_request_configure(mr_request *request, const mr_hub_source *source, cons
         curl_easy_setopt(handle, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
         curl_easy_setopt(handle, CURLOPT_XOAUTH2_BEARER, source->token);
     }
-    if (source->certificates)
+    if (source->certificates) {
         curl_easy_setopt(handle, CURLOPT_CAINFO, source->certificates);
+        curl_easy_setopt(handle, CURLOPT_PROXY_CAINFO, source->certificates);
+    }
     /* Windows otherwise refuses a certificate whose list of revocations it cannot reach, as behind many
      * proxies. */
     curl_easy_setopt(handle, CURLOPT_SSL_OPTIONS, (long)CURLSSLOPT_REVOKE_BEST_EFFORT);
@@ -155,6 +157,9 @@ mr_retry mr_request_retry(const mr_request *request, const mr_hub_source *source
     mr_retry retry = {
         .pause = fmax(fmin(ldexp(FIRST_BACKOFF, (int)failures), MAX_BACKOFF), fmin(wait, MAX_WAIT)),
         .asked = wait > 0,
+        .remedy = result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE
+                      ? "install the system's CA certificates, or name a bundle in SSL_CERT_FILE"
+                      : "check the network",
         .give_up = failures >= (answered ? source->retries : MR_MIN(source->retries, UNANSWERED_RETRIES))};
     if (limited)
         snprintf(retry.reason, sizeof retry.reason, "the hub's rate limit is reached%s",
@@ -240,8 +245,8 @@ static moraine_status fetch(CURL *handle, const mr_hub_source *source, mr_hub_ge
         answered |= status != 0;
         const mr_retry retry = mr_request_retry(&a.request, source, result, failures, answered);
         if (retry.give_up)
-            return mr_fail(error, MORAINE_ERROR_IO, "cannot read %s: %s; check the network", get->what,
-                           retry.reason);
+            return mr_fail(error, MORAINE_ERROR_IO, "cannot read %s: %s; %s", get->what, retry.reason,
+                           retry.remedy);
         if (retry.pause >= 1)
             mr_notice(callbacks, "%s; trying again in %.0f s", retry.reason, retry.pause);
         for (const double until = mr_seconds() + retry.pause; mr_seconds() < until; mr_sleep(POLL_SECONDS))

@@ -42,6 +42,7 @@ typedef struct mr_retry {
     bool asked;   /* the hub has said how long to wait */
     bool give_up;
     char reason[CURL_ERROR_SIZE];
+    const char *remedy; /* after giving up */
 } mr_retry;
 
 /* How to go on after a failure that is no refusal, and that follows `failures` others. `answered` says

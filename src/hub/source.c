@@ -4,6 +4,7 @@
 #include "base/numbers.h"
 #include "base/path.h"
 #include "base/text.h"
+#include "hub/certificates.h"
 
 #include <ctype.h>
 #include <stdio.h>
@@ -62,7 +63,8 @@ static moraine_status read_stored_token(mr_hub_source *source, moraine_error *er
 moraine_status mr_hub_source_from_environment(mr_hub_source *source, const char *token,
                                               moraine_error *error) {
     const char *certificates = getenv("SSL_CERT_FILE");
-    *source = (mr_hub_source){.certificates = certificates && *certificates ? certificates : NULL,
+    *source = (mr_hub_source){.certificates =
+                                  certificates && *certificates ? certificates : mr_system_certificates(),
                               .connections = CONNECTIONS,
                               .retries = RETRIES};
     char *endpoint = source->endpoint;

@@ -9,7 +9,7 @@ enum { MR_MAX_HUB_CONNECTIONS = 32 };
 typedef struct mr_hub_source {
     char endpoint[1024];      /* without a final slash */
     char token[2048];         /* may be empty */
-    const char *certificates; /* a CA bundle; NULL for the system's */
+    const char *certificates; /* a CA bundle; NULL for libcurl's own */
     uint32_t connections;     /* from 1 to MR_MAX_HUB_CONNECTIONS */
     uint32_t retries;         /* maximum consecutive retries without a new byte */
 } mr_hub_source;

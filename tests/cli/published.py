@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
+import ssl
+import subprocess
 from pathlib import Path
 from typing import Any
 
 from harness import ProgramTest
+from mock_hub import MockHub
 
 REPOSITORY, REVISION = "tester/models", "0123456789abcdef0123456789abcdef01234567"
 
@@ -36,6 +39,18 @@ class HubTest(ProgramTest):
         source = {"repository": REPOSITORY, "revision": REVISION}
         self.releases.append({"name": name, "licence": "Test Licence 1.0", **source, "files": entries})
         self.catalog.write_text(json.dumps({"version": 1, "releases": self.releases}))
+
+    def secure_hub(self) -> tuple[MockHub, Path]:
+        """Points the program at a hub with the same files and HTTPS. Returns that and its self-signed certificate."""
+        key, certificate = self.folder / "key.pem", self.folder / "certificate.pem"
+        make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=mock -addext subjectAltName=IP:127.0.0.1".split()
+        subprocess.run([*make, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key)
+        secure = self.mock_hub(tls=context)
+        secure.files = self.hub.files
+        self.environment["HF_ENDPOINT"] = secure.url
+        return secure, certificate
 
     def listed(self, name: str) -> dict[str, Any]:
         return next(r for r in self.report("list", "--devices", "cpu")["releases"] if r["name"] == name)

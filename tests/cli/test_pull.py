@@ -6,7 +6,6 @@ import random
 import resource
 import shutil
 import signal
-import ssl
 import subprocess
 import threading
 import time
@@ -168,15 +167,8 @@ class Ordinary(PullTest):
 
     @unittest.skipUnless(shutil.which("openssl"), "needs the openssl program")
     def test_https_needs_a_trusted_certificate(self):
-        key, certificate = self.folder / "key.pem", self.folder / "certificate.pem"
-        make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=mock -addext subjectAltName=IP:127.0.0.1".split()
-        subprocess.run([*make, "-keyout", key, "-out", certificate], check=True, capture_output=True)
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(certificate, key)
-        secure = self.mock_hub(tls=context)
-        secure.files = self.hub.files
-        self.environment["HF_ENDPOINT"] = secure.url
-        self.fails("certificate", "--retries", 0, "--connections", 1)
+        secure, certificate = self.secure_hub()
+        self.fails("certificate.*SSL_CERT_FILE", "--retries", 0, "--connections", 1)
         self.assertEqual(secure.requests, [])
         self.environment["SSL_CERT_FILE"] = str(certificate)
         self.pull()

@@ -143,6 +143,9 @@ moraine_status mr_misses_end(void *experts, uint32_t rows, const mr_k_layer_stat
     if (count && !e->eager)
         mr_split_observe_decode(e->split, e->timings, count);
     mr_ranking_observe_picks(e->ranking, picks, rows);
+    for (uint32_t layer = 0; layer < dims->layers; layer++)
+        if (layer_stats[layer].on_gpu)
+            mr_keep_fetched(e, layer * dims->experts + layer_stats[layer].first_fetched);
     e->pass_seconds = mr_seconds() - e->pass_started;
     const moraine_status status = mr_vram_cache_adapt(e, error);
     if (e->ram.on_disk)

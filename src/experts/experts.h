@@ -2,6 +2,7 @@
  * VRAM. An expert is in VRAM, in RAM, in both, or only in the model's files.
  *
  *   vram_cache.c      the experts in VRAM: admission and eviction. Start here
+ *   keep_fetched.c    admitting the misses that have crossed PCIe anyway
  *   vram_slabs.c      the VRAM behind them
  *   ram_cache.c       the experts in RAM, and prefetching from the disk
  *   ram_store.c       the RAM behind them

@@ -43,6 +43,11 @@ typedef struct mr_vram_cache {
     uint32_t pending_count;
     mr_event *copied; /* follows the copies of the pending swaps */
     uint32_t wait;    /* decode passes until the next round of swaps */
+
+    /* By layer, or NULL: the slot, empty and locked, to which passes copy an expert that crosses PCIe. */
+    mr_vram_slot *reserved[MR_K_KEEPING_LAYERS];
+    uint32_t reserved_count;
+    uint64_t samples; /* of slots, drawn so far */
 } mr_vram_cache;
 
 /* The experts of one size, and the RAM slots for them. */
@@ -171,6 +176,13 @@ void mr_ram_cache_maintain(mr_experts *e);
 void mr_ram_cache_collect(mr_experts *e, bool wait);
 /* As mr_experts_yield_ram. No copy may be in flight. */
 int64_t mr_ram_cache_shrink(mr_experts *e, int64_t bytes);
+
+/* ---- keep_fetched.c ---- */
+
+/* After a decode pass in which `expert` was the first of its layer to cross PCIe. */
+void mr_keep_fetched(mr_experts *e, uint32_t expert);
+/* Gives the reserved slots from `first` to before `end` back to the swaps. */
+void mr_release_reserved(mr_experts *e, uint32_t first, uint32_t end);
 
 /* ---- vram_cache.c ---- */
 

@@ -1,15 +1,16 @@
 /* The expert cache in VRAM: admission and eviction.
  *
  * VRAM has a fixed set of slots, each for one expert of its exact size. A pick of an expert that is in a slot
- * is a hit. A miss does not load its expert into the cache: decode_misses.c and prefill_stream.c compute it
- * from elsewhere. An expert is evicted in one of three ways.
+ * is a hit. decode_misses.c and prefill_stream.c compute a miss from elsewhere. An expert is evicted in one
+ * of four ways.
  *
  *   1. A swap. Every few decode passes, policy/ranking.c scores each expert by how often it was picked
  *      recently and in the long run (a kind of LFU), and replaces the lowest scores in the slots by clearly
  *      higher ones. The copies run on their own stream, beside the following passes.
- *   2. The KV cache or a workspace grows down over its slot in the VRAM pool (backend/gpu/pool.h). When
+ *   2. A miss that has crossed PCIe anyway takes its place (keep_fetched.c).
+ *   3. The KV cache or a workspace grows down over its slot in the VRAM pool (backend/gpu/pool.h). When
  *      that memory is freed, swaps fill the slots again.
- *   3. Its slab is returned to the driver, because other programs need the VRAM (vram_slabs.c).
+ *   4. Its slab is returned to the driver, because other programs need the VRAM (vram_slabs.c).
  *
  * The slots change only between passes. A victim is a miss from the next pass on, and its successor is a hit
  * from the first pass after its upload is complete. A victim that is not in RAM is first written back there,
@@ -212,6 +213,7 @@ moraine_status mr_vram_cache_adapt(mr_experts *e, moraine_error *error) {
 moraine_status mr_experts_settle(mr_experts *e, moraine_error *error) {
     mr_vram_cache_collect(e, true);
     mr_ram_cache_collect(e, true);
+    mr_release_reserved(e, 0, e->vram.usable);
     MR_TRY(swap(e, UINT64_MAX, true, error));
     mr_vram_cache_collect(e, true);
     return mr_device_check(e->device, error);
@@ -233,6 +235,7 @@ static bool disturbs_swaps(const mr_experts *e, uint32_t first, uint32_t end) {
 
 void mr_vram_cache_evict(mr_experts *e, uint32_t first, uint32_t end) {
     mr_vram_cache *cache = &e->vram;
+    mr_release_reserved(e, first, end);
     if (disturbs_swaps(e, first, end))
         mr_vram_cache_collect(e, true);
     for (mr_vram_slot *slot = cache->slots + first; slot < cache->slots + end; slot++)

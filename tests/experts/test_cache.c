@@ -1,6 +1,6 @@
 /* The expert cache at work, with the built-in model on the simulated GPU. Where every miss crosses PCIe, the
  * GPU computes every expert, and logits must have the same bits as with all of them in VRAM. */
-#include "experts/sizes.h"
+#include "experts/internal.h"
 #include "model/forward.h"
 #include "sim/sim.h"
 #include "support/contains.h"
@@ -138,6 +138,33 @@ static void the_cache_learns_while_logits_stay_the_same(void **state) {
     feed(f, REPEATS, TOKENS, MR_DECODE_ROWS); /* other tokens, which want the experts that left */
     assert_int_equal(settled_experts(f), slots);
     close_with_logits(f, expected);
+}
+
+static void experts_that_cross_pcie_stay_without_a_second_copy(void **state) {
+    (void)state;
+    enum { RUN = 5 }; /* of one token, which its experts must be kept for */
+    float *expected = NULL;
+    for (int tiered = 0; tiered < 2; tiered++) {
+        fixture *f =
+            open_fixture(tiered ? (runner_gpu){.cached = 0.6f, .in_ram = 1, .pcie_fraction = 1} : ALL_CACHED);
+        const uint32_t slots = stats_of(f).experts_in_vram;
+        uint64_t kept = 0;
+        for (uint32_t position = 0; position < TOKENS; position++) {
+            f->tokens[position] = f->tokens[position - position % RUN];
+            const uint64_t swaps = stats_of(f).expert_swaps, uploaded = mr_sim_count().uploaded_bytes;
+            feed(f, position, position + 1, 1);
+            mr_stream_sync(f->gpu.experts->copies);
+            if (mr_sim_count().uploaded_bytes == uploaded)
+                kept += stats_of(f).expert_swaps - swaps;
+        }
+        print_message("%llu experts kept\n", (unsigned long long)kept);
+        assert_int_equal(kept > 0, tiered);
+        assert_int_equal(settled_experts(f), slots);
+        if (tiered)
+            close_with_logits(f, expected);
+        else
+            expected = close_fixture(f);
+    }
 }
 
 /* Of a prompt, four single tokens, and another prompt. */
@@ -478,6 +505,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(profiles_name_the_time_of_prefill_and_decode),
         cmocka_unit_test(a_draft_is_one_graph_and_its_head_and_no_hit_or_miss),
         cmocka_unit_test(a_pass_reads_its_dense_weights_and_each_cached_expert_once),
+        cmocka_unit_test(experts_that_cross_pcie_stay_without_a_second_copy),
         cmocka_unit_test(tiers_and_stats_tell_where_experts_are),
         cmocka_unit_test(saved_formats_are_those_of_version_1),
         cmocka_unit_test(impossible_passes_and_pages_are_refused),

@@ -73,6 +73,9 @@ static void run_experts(mr_gpu *gpu, uint32_t layer) {
     expert_launch in = plan_experts(gpu, layer, MR_GATE, rows), out = plan_experts(gpu, layer, MR_DOWN, rows);
     in.arguments.scales = gpu->dense.layers[layer].expert_scales;
     out.arguments.scales = in.arguments.scales ? in.arguments.scales + MR_DOWN * sizeof(float) : 0;
+    if (layer < MR_K_KEEPING_LAYERS)
+        in.arguments.keep_at = out.arguments.keep_at =
+            gpu->pass.inputs.params + offsetof(mr_k_pass_params, keep_at) + layer * sizeof(mr_address);
 
     mr_launch(&gpu->kernels, kernels->in, "experts gate, up", (mr_grid){in.blocks, jobs, 1}, in.shared,
               &in.arguments, sizeof in.arguments);
@@ -143,6 +146,18 @@ void mr_decode_moe(mr_gpu *gpu, uint32_t layer) {
     MR_LAUNCH_EITHER(&gpu->kernels, mr_has_hc(gpu->dims), moe_combine, moe_combine_single,
                      "MoE combine, CPU wait", mr_blocks(gpu->stride / 4, MR_K_COMBINE_THREADS), route.rows, 0,
                      combine);
+}
+
+/* The kernels copy what they have staged in shared memory, and they stage only quantised matrices. */
+bool mr_gpu_can_keep(const mr_gpu *gpu, uint32_t layer) {
+    const mr_matrix *parts = gpu->backend.weights->layers[layer].moe.routed;
+    return layer < MR_K_KEEPING_LAYERS && mr_is_quantised(parts[MR_GATE].type) &&
+           mr_is_quantised(parts[MR_UP].type) && mr_is_quantised(parts[MR_DOWN].type);
+}
+
+void mr_gpu_keep_at(mr_gpu *gpu, uint32_t layer, mr_address slot) {
+    mr_k_pass_params *params = mr_host(gpu, gpu->host_layout.inputs);
+    params->keep_at[layer] = slot;
 }
 
 moraine_status mr_decode_check(const mr_gpu *gpu, moraine_error *error) {

@@ -118,6 +118,12 @@ void mr_gpu_pool_free(mr_gpu *gpu);
  * MR_K_IN_RAM, or MR_K_CPU_ONLY. */
 void mr_gpu_set_expert(mr_gpu *gpu, uint32_t expert, uint64_t entry);
 
+/* Whether the next call works in `layer`. */
+bool mr_gpu_can_keep(const mr_gpu *gpu, uint32_t layer);
+/* From the next decode pass on, the first of the layer's experts that crosses PCIe is also written to `slot`,
+ * or with 0, nowhere. mr_k_layer_stats names it. */
+void mr_gpu_keep_at(mr_gpu *gpu, uint32_t layer, mr_address slot);
+
 /* For prefill: an expert that the GPU can read, and its run of the layer's picks once those are sorted by
  * expert. */
 typedef struct mr_gpu_expert {

@@ -388,11 +388,15 @@ typedef struct mr_k_routing {
     uint32_t cpu_picks;
 } mr_k_routing;
 
+enum { MR_K_KEEPING_LAYERS = 64 };
+
 /* The parameters of a pass that change while its graph stays the same. */
 typedef struct mr_k_pass_params {
     uint32_t seq_no;                /* layer l posts seq_no + l to the mailbox, */
     uint32_t end_seq_no;            /* and the end of the last layer posts this */
     uint8_t on_gpu[MR_K_PICKS + 8]; /* how many missed experts the GPU takes, by their number */
+    /* By layer, or null: an empty slot of the expert cache, for the first expert that crosses PCIe. */
+    MR_PTR(uint8_t) keep_at[MR_K_KEEPING_LAYERS];
 } mr_k_pass_params;
 
 /* The GPU-CPU handshake, in pinned host memory. The GPU writes the CPU's picks and then a sequence number
@@ -410,6 +414,7 @@ typedef struct mr_k_layer_stats {
     uint32_t routed_at, computed_at, answered_at;
     uint8_t on_gpu, on_cpu; /* missed experts */
     uint8_t missed_picks, cpu_picks;
+    uint32_t first_fetched; /* if `on_gpu` is not 0, the expert that `keep_at` gets */
 } mr_k_layer_stats;
 
 typedef struct mr_k_route {
@@ -448,10 +453,11 @@ typedef struct mr_k_expert_matvec {
     uint32_t in_place; /* the kernel for any type has no room for `in` in shared memory */
     struct {
         uint32_t offset, row_bytes, type;
-    } parts[2];            /* gate and up, or down */
-    mr_k_activations in;   /* gate and up only */
-    MR_PTR(float) hidden;  /* [picks][gate, up][hidden_stride] */
-    MR_PTR(float) results; /* [picks][in.stride] */
+    } parts[2];                     /* gate and up, or down */
+    mr_k_activations in;            /* gate and up only */
+    MR_PTR(float) hidden;           /* [picks][gate, up][hidden_stride] */
+    MR_PTR(float) results;          /* [picks][in.stride] */
+    MR_PTR(uint8_t *const) keep_at; /* if set, the layer's entry in mr_k_pass_params */
 } mr_k_expert_matvec;
 
 typedef struct mr_k_combine {

@@ -61,6 +61,16 @@ struct WarpRows {
         }
     }
 
+    // Copies the first job's rows on to the expert cache, if they have crossed PCIe. A lane reads what it has
+    // itself stored in shared memory.
+    MR_MEMBER void keep(const mr_k_expert_matvec &a) const {
+        uint8_t *slot = block_y() == 0 && a.keep_at && a.jobs->in_ram ? *a.keep_at : nullptr;
+        MR_NO_UNROLL
+        for (int at = 16 * lane_id(); slot && at < end; at += 16 * WARP)
+            if (at + 16 > skew)
+                store(slot + (global - skew - a.jobs->expert) + at, load<Words4>(stage + at));
+    }
+
     MR_MEMBER bool has_floats() const { return T == ANY_TYPE && is_float(type); }
 
     // Dot products with the N rows of `in` from `input` on.
@@ -249,6 +259,7 @@ MR_DEVICE void gate_and_up(const mr_k_expert_matvec &a) {
     const bool in_place = rows.has_floats() || (T == ANY_TYPE && a.in_place);
     const mr_k_activations in = in_place ? a.in : stage_inputs<GAP>(a, job);
     rows.store_to_shared();
+    rows.keep(a);
     copy_wait<0>();
     sync_threads();
     rows.multiply(
@@ -274,6 +285,7 @@ MR_DEVICE void down(const mr_k_expert_matvec &a) {
     rows.multiply(
         a.cols, in, UNIT, (int)job.count, [](int t) { return t; },
         [&](int t) { return a.results + byte_of(job.picks, t) * a.in.stride; });
+    rows.keep(a);
 }
 
 #define MR_GATE_KERNEL(type)                                                                                 \

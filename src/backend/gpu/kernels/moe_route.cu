@@ -89,6 +89,8 @@ MR_DEVICE void assign_experts(const mr_k_route &a, RouteShared &shared, uint32_t
     const bool to_cpu = live && (location == MR_K_CPU_ONLY || (location == MR_K_IN_RAM && number >= fetched));
     if (leads && !to_cpu)
         a.routing->jobs[number] = job;
+    if (leads && !to_cpu && number == 0)
+        a.stats->first_fetched = expert;
     if (live && pick >= fetched + cached.size())
         a.routing->jobs[pick].count = 0;
 
@@ -116,13 +118,11 @@ MR_DEVICE void assign_experts(const mr_k_route &a, RouteShared &shared, uint32_t
     if (pick == 0) {
         shared.cpu_rows = cpu_rows;
         a.routing->cpu_picks = cpu_picks;
-        *a.stats = {(uint32_t)nanoseconds(),
-                    0,
-                    0,
-                    (uint8_t)fetched,
-                    (uint8_t)(misses - fetched),
-                    (uint8_t)missed.size(),
-                    (uint8_t)cpu_picks};
+        a.stats->routed_at = (uint32_t)nanoseconds();
+        a.stats->on_gpu = (uint8_t)fetched;
+        a.stats->on_cpu = (uint8_t)(misses - fetched);
+        a.stats->missed_picks = (uint8_t)missed.size();
+        a.stats->cpu_picks = (uint8_t)cpu_picks;
     }
 }
 

@@ -202,7 +202,7 @@ static void wipe_missing_experts(moraine_engine *engine) {
 typedef struct side {
     mr_backend *backend;
     mr_span span;
-    mr_batch batch = {0};
+    mr_batch batch;
     float *added; /* to the streams, by the MoE */
 } side;
 

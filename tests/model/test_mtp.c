@@ -191,7 +191,7 @@ static void impossible_spans_are_refused(void **state) {
     const moraine_token tokens[16] = {0};
     mr_model *model = open_model(NULL);
     mr_inputs *inputs;
-    mr_batch batch;
+    mr_batch batch = {0};
     assert_ok(mr_inputs_new(model, MR_COUNT(tokens), &inputs, &error));
     const mr_span good = {.tokens = tokens, .position = 1, .rows = 1};
     assert_int_equal(mr_inputs_build_draft(inputs, &good, 1, &batch, NULL), MORAINE_ERROR_ARGUMENT);

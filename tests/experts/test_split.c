@@ -153,6 +153,38 @@ static void the_split_matches_the_best_fixed_fraction(void **state) {
     assert_true(worst < 1.03);
 }
 
+/* As measured on an H100: the GPU takes a while to see even an answer that has long been there, and much
+ * longer while swaps fill the link. */
+static void a_slow_look_at_the_mailbox_is_not_blamed_on_the_cpu(void **state) {
+    (void)state;
+    mr_split *split = new_split(8, -1, NULL);
+    dice d = {.seed = 1};
+    uint32_t balanced = 0;
+    for (uint32_t pass = 0; pass < PASSES; pass++) {
+        uint8_t on_gpu[TABLE];
+        mr_split_decode(split, EXPERT_BYTES, on_gpu, TABLE);
+        balanced += on_gpu[2] == 1 && on_gpu[4] == 2;
+        mr_miss_timing layers[LAYERS];
+        for (uint32_t layer = 0; layer < LAYERS; layer++) {
+            const uint32_t misses = 1 + below(&d, 6), gpu = on_gpu[misses], cpu = misses - gpu;
+            const double gpu_seconds = 1e-6 * (gpu ? 16 + 29 * gpu : 20) * log_normal(&d, 0.03),
+                         cpu_seconds = cpu ? 1e-6 * (9 + 28 * cpu) * log_normal(&d, 0.05) : 0,
+                         look = pass % 4 == 0 && layer < 12 ? 30e-6 : 6e-6;
+            layers[layer] =
+                (mr_miss_timing){EXPERT_BYTES,
+                                 gpu,
+                                 cpu,
+                                 cpu,
+                                 (float)gpu_seconds,
+                                 (float)(cpu ? fmax(gpu_seconds, cpu_seconds + 6e-6) + look : gpu_seconds),
+                                 (float)cpu_seconds};
+        }
+        mr_split_observe_decode(split, layers, LAYERS);
+    }
+    assert_in_range(balanced, PASSES * 9 / 10, PASSES);
+    mr_split_free(split);
+}
+
 /* Only probes can show that a side without work has become quick. */
 static void an_idle_side_wins_its_work_back(void **state) {
     (void)state;
@@ -303,6 +335,7 @@ static void a_broken_clock_does_no_lasting_harm(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_split_matches_the_best_fixed_fraction),
+        cmocka_unit_test(a_slow_look_at_the_mailbox_is_not_blamed_on_the_cpu),
         cmocka_unit_test(an_idle_side_wins_its_work_back),
         cmocka_unit_test(threads_that_slow_the_others_are_left_out),
         cmocka_unit_test(fixed_fractions_are_met),

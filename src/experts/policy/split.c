@@ -157,9 +157,11 @@ static float observe_cpu_side(mr_split *split, const mr_miss_timing *layer) {
     if (!split->tuner.trial_is_next)
         mr_cost_observe(&split->cpu, work, layer->cpu_seconds);
 
-    /* The total shows the round trip only where the GPU had to wait. */
-    if (layer->cpu_seconds >= layer->gpu_seconds || layer->total_seconds > 1.25f * layer->gpu_seconds)
-        mr_cost_observe(&split->round_trip, ONE_CALL, layer->total_seconds - layer->cpu_seconds);
+    /* The rest of the total is the round trip only where the CPU surely ended last. Elsewhere it is an upper
+     * bound, and taking it for more would make the CPU seem slow, so that it would never end last again. */
+    const float rest = layer->total_seconds - layer->cpu_seconds;
+    if (layer->cpu_seconds >= layer->gpu_seconds || rest < split->round_trip.rate[MR_COST_CALL])
+        mr_cost_observe(&split->round_trip, ONE_CALL, rest);
     split->picks_per_expert +=
         ((float)layer->cpu_picks / (float)layer->on_cpu - split->picks_per_expert) / 32;
     return MR_MIN(MR_MAX(error, -TRIAL_CLIP), TRIAL_CLIP);

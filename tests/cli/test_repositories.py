@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import json
+import socket
 import unittest
 
 from harness import CPU, GREEDY, SHARDS
@@ -100,6 +101,21 @@ class Repositories(HubTest):
         err = self.expect(0, "pull", f"hf.co/{REPOSITORY}:IQ3_S")[1]
         self.assertRegex(err, "(?s)leaving out mtp-wrong.gguf.*has no vision encoder")
         self.assertEqual(self.held(), {SHARDS[0].name, SHARDS[1].name, "pico-MTP-Q4_K_M.gguf"})
+
+    def test_launch_takes_it_as_the_model(self):
+        self.expect(0, "pull", *HF)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = ("--port", free.getsockname()[1])
+        launch = ("launch", "aider", *HF, *port, "--print")
+        self.assertNotIn("no model is named", self.expect(0, *launch, *CPU)[1])
+        server = self.start("serve", *CPU, *port)
+        next(line for line in server.stderr if b"ready" in line)
+        self.refused(1, f"runs another model .*leave out {HF[1]}", *launch)
+        server.terminate()
+        server.wait()
+        server = self.start("serve", *HF, *CPU, *port)
+        next(line for line in server.stderr if b"ready" in line)
+        self.assertNotIn("moraine stop", self.expect(0, *launch)[1])
 
     def test_mistakes(self):
         for text in ["models", "../x/y", "a/b/c", "a/b:../c", "a/"]:

@@ -101,7 +101,7 @@ static moraine_status resolve_model(mr_settings *settings, mr_command_id command
 /* By the name and size of its files, as the server's path may be relative to another folder. */
 static moraine_status check_model(const mr_client *client, mr_settings settings, json_object *served,
                                   moraine_error *error) {
-    const char *wanted = settings.model;
+    const char *wanted = settings.hf_repo ? settings.hf_repo : settings.model;
     mr_path path;
     moraine_model *model;
     MR_TRY(resolve_model(&settings, MR_COMMAND_LAUNCH, &path, error));
@@ -214,7 +214,7 @@ static moraine_status start(const mr_client *client, const mr_settings *settings
     MR_TRY(status);
     const uint32_t raised_context = server->context < agent->min_context ? agent->min_context : 0;
     server->context = MR_MAX(server->context, agent->min_context);
-    if (!settings->model)
+    if (!resolved.model)
         mr_console_note("moraine: no model is named, so this is pico, the test model, which cannot code. "
                         "`moraine list` shows the others");
     if (settings->print) {

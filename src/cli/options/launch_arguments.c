@@ -28,9 +28,10 @@ moraine_status mr_launch_arguments_parse(int count, char **arguments, mr_setting
                                              .serve = arguments + named,
                                              .serve_count = (size_t)(end - named),
                                              .agent_arguments = arguments + end + (end < count),
-                                             .names_model = settings->model != NULL};
+                                             .names_model = settings->model || settings->hf_repo};
     for (const mr_option *o = mr_options; o < mr_options_end && !settings->launch.server_option; o++)
-        if (given->options[o - mr_options] && !(o->commands & MR_COMMAND_LAUNCH) && o->kind != MR_VALUE_MODEL)
+        if (given->options[o - mr_options] && !(o->commands & MR_COMMAND_LAUNCH) &&
+            o->kind != MR_VALUE_MODEL && strncmp(o->name, "--hf-", 5) != 0)
             settings->launch.server_option = o->name;
     return MORAINE_OK;
 }

@@ -11,6 +11,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #define FIRST_RANGE (MR_MIB / 4)
 #define MAX_HEADER (256 * MR_MIB)
@@ -26,6 +27,17 @@ static moraine_status make_folder(mr_stand_ins *stand_ins, moraine_error *error)
     return mr_folder_create_private(stand_ins->folder.text, error);
 }
 
+static moraine_status finish_writing(int descriptor, bool sound, moraine_error *error) {
+    const int failure = errno;
+    if (descriptor >= 0)
+        mr_descriptor_close(descriptor);
+    return sound ? MORAINE_OK
+                 : mr_fail(
+                       error, MORAINE_ERROR_IO,
+                       "cannot write a sparse file in %s: %s; set TMPDIR (TEMP on Windows) to another folder",
+                       mr_path_usual(MR_FOLDER_TEMPORARY).text, strerror(failure));
+}
+
 moraine_status mr_stand_in_write(mr_stand_ins *stand_ins, const char *name, mr_text header, uint64_t size,
                                  mr_path *path, moraine_error *error) {
     if (!stand_ins->folder.text[0])
@@ -38,14 +50,7 @@ moraine_status mr_stand_in_write(mr_stand_ins *stand_ins, const char *name, mr_t
         sound = written > 0;
         at += (size_t)written;
     }
-    const int failure = errno;
-    if (descriptor >= 0)
-        mr_descriptor_close(descriptor);
-    return sound ? MORAINE_OK
-                 : mr_fail(
-                       error, MORAINE_ERROR_IO,
-                       "cannot write a sparse file in %s: %s; set TMPDIR (TEMP on Windows) to another folder",
-                       mr_path_usual(MR_FOLDER_TEMPORARY).text, strerror(failure));
+    return finish_writing(descriptor, sound, error);
 }
 
 /* ---- Where a header ends ---- */
@@ -98,6 +103,47 @@ static bool is_cut_short(mr_text bytes) {
     return in.cut_short;
 }
 
+/* ---- Scales ---- */
+
+typedef struct place {
+    uint64_t offset, bytes;
+} place;
+
+/* Appends the place of each tensor that is one scale. Of a file that cannot be read it finds
+ * none: the loader says what is wrong with that. */
+static void find_scales(const char *path, mr_buffer *places) {
+    mr_gguf_shard shard = {0};
+    mr_tensor_list tensors = {0};
+    const bool sound = mr_file_open(&shard.file, path, NULL) == MORAINE_OK &&
+                       mr_gguf_shard_parse(&shard, &tensors, NULL) == MORAINE_OK;
+    for (size_t i = 0; sound && i < tensors.count; i++) {
+        const mr_tensor *tensor = &tensors.items[i];
+        const char *suffix = strrchr(tensor->name, '.');
+        const place scale = {(uint64_t)(tensor->data - shard.file.data), tensor->bytes};
+        if (suffix && !strcmp(suffix, ".scale") && tensor->bytes <= sizeof(float))
+            mr_buffer_append(places, (mr_text){(const char *)&scale, sizeof scale});
+    }
+    free(tensors.items);
+    mr_gguf_shard_close(&shard);
+}
+
+/* The loader refuses a matrix whose scale is 0, as all of a stand-in's values are. Bytes of 0x3f make it
+ * an ordinary number in F32, F16 and BF16. */
+static moraine_status fill_scales(const char *path, moraine_error *error) {
+    mr_buffer places = {0};
+    find_scales(path, &places);
+    const int descriptor = mr_descriptor_open(path, MR_OPEN_UPDATE);
+    bool sound = descriptor >= 0 && !places.failed;
+    for (size_t at = 0; sound && at < places.length; at += sizeof(place)) {
+        place scale;
+        memcpy(&scale, places.data + at, sizeof scale);
+        sound = mr_descriptor_write(descriptor, scale.offset, "\x3f\x3f\x3f\x3f", scale.bytes) ==
+                (int64_t)scale.bytes;
+    }
+    mr_buffer_free(&places);
+    return finish_writing(descriptor, sound, error);
+}
+
 moraine_status mr_stand_in_fetch(mr_stand_ins *stand_ins, const mr_hub_file *file,
                                  const mr_hub_source *source, const moraine_options *callbacks, mr_path *path,
                                  moraine_error *error) {
@@ -114,7 +160,7 @@ moraine_status mr_stand_in_fetch(mr_stand_ins *stand_ins, const mr_hub_file *fil
     if (status == MORAINE_OK)
         status = mr_stand_in_write(stand_ins, file->path, mr_buffer_text(&header), file->size, path, error);
     mr_buffer_free(&header);
-    return status;
+    return status == MORAINE_OK ? fill_scales(path->text, error) : status;
 }
 
 void mr_stand_in_discard(mr_path *path) {

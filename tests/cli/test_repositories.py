@@ -4,9 +4,11 @@ import fcntl
 import hashlib
 import json
 import socket
+import subprocess
+import sys
 import unittest
 
-from harness import CPU, GREEDY, SHARDS
+from harness import CPU, GREEDY, ROOT, SHARDS
 from published import REPOSITORY, REVISION, HubTest, address_of
 
 ASK = (*CPU, *GREEDY, "--think", "off", "-p", "What is 17 + 25?")
@@ -75,6 +77,13 @@ class Repositories(HubTest):
         self.assertRegex(err, f"moraine: {SHARDS[0].name}.*qwen9exp")
         self.assertLess(self.hub.sent, 600_000)
         self.assertFalse(self.models_dir.exists())
+
+    def test_scales_that_are_not_downloaded_yet_are_no_fault(self):
+        path = self.folder / "random-NVFP4.gguf"
+        subprocess.run([sys.executable, "-B", ROOT / "tests" / "tools" / "random_model.py", "f", path], check=True)
+        self.upload({path.name: path.read_bytes()})
+        self.expect(0, "pull", f"{REPOSITORY}:NVFP4")
+        self.assertTrue((self.models_dir / "tester--models--NVFP4" / path.name).read_bytes() == path.read_bytes())
 
     def test_a_long_header_is_read_whole(self):
         path = self.sparse_model("unsloth-ud-iq4_xs")

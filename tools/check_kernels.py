@@ -21,8 +21,14 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # The kernels that need each kind of instruction. Every pattern must name some.
 NEEDS = {
-    "dot": ["expert_matvec_gate_up_.*", "expert_matvec_down_.*", "matvec_.*", "moe_route"],
-    "matrix": ["gemm_.*", "(thin_)?expert_gemm_.*", "attention_(dense_)?(f16|int8)", "indexer_score"],
+    "dot": ["expert_matvec_gate_up_.*", "expert_matvec_down_.*", "matvec_.*", "hc_up_.*", "moe_route"],
+    "matrix": [
+        "(hc_)?gemm_.*",
+        "(thin_)?expert_gemm_.*",
+        "attention_(dense_)?(f16|int8)",
+        "indexer_score",
+        "delta_(prepare|scan.*)",
+    ],
     "release": ["moe_route", "copy_buffer"],
     "acquire": ["moe_combine"],
     "clock": ["moe_combine"],

@@ -370,6 +370,48 @@ static void delta_with_steep_decays(void **state) {
                  &(label){"DeltaNet"});
 }
 
+/* A token that is repeated gives every chunk parallel keys, whose updates nearly cancel, and a state that
+ * forgets nothing keeps every error. The passes end just before, at and just after a chunk's end. */
+static void delta_with_repeated_tokens(void **state) {
+    (void)state;
+    enum { RUN = 50 };
+    mr_dims dims = smallest_dims(1);
+    dims.hidden_size = 256;
+    dims.key_heads = 1;
+    dims.value_heads = 9;
+    synthetic model = synthetic_new(dims, false);
+    float *a = synthetic_vector(&model, dims.value_heads, 0);
+    for (uint32_t head = 0; head < dims.value_heads; head++)
+        a[head] = -powf(0.1f, (float)head);
+    model.weights.layers[0].delta.a = a;
+    const uint32_t passes[] = {31, 32, 33, 2, simulated ? 130 : 4000, 1, 0};
+    const size_t wide = (size_t)MR_HC_STREAMS * dims.hidden_size;
+    float *streams = random_streams(&model, passes);
+    for (size_t row = 0; row < op_case_rows(passes); row++)
+        memmove(streams + row * wide, streams + row / RUN * RUN * wide, wide * sizeof *streams);
+    comparison d = run_both((op_case){&model.weights, OP_DELTA, passes, streams}, true);
+    double worst = 0;
+    for (size_t row = 0; row < d.rows; row++) {
+        assert_at_most(row_error(&d, row), LIMIT, "the error of row %zu", row);
+        worst = fmax(worst, row_error(&d, row));
+    }
+    print_message("largest error of a row: %.4f\n", worst);
+    free_comparison(&d);
+    free(streams);
+    synthetic_free(&model);
+}
+
+/* Prefill takes 128 rows at a time, in two halves. The rank is no multiple of a tile. */
+static void hc_of_many_rows(void **state) {
+    (void)state;
+    mr_dims dims = smallest_dims(1);
+    dims.hidden_size = simulated ? 160 : HIDDEN_SIZE;
+    dims.hc_rank = 148;
+    synthetic model = synthetic_new(dims, false);
+    check_layers(&model, OP_HC_PRE, (uint32_t[]){5, 64, 65, 129, simulated ? 200 : 1500, 0},
+                 &(label){"the hyper-connection"});
+}
+
 /* Rows from `first` on that chose as the reference did must be within the limit. The others flipped at a
  * near-tie and say nothing; few may. */
 static void check_choices(const comparison *d, size_t first, size_t end, const char *what) {
@@ -500,6 +542,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(ngram_rows_of_160),
         cmocka_unit_test(logits_of_an_odd_vocabulary),
         cmocka_unit_test(delta_with_steep_decays),
+        cmocka_unit_test(delta_with_repeated_tokens),
+        cmocka_unit_test(hc_of_many_rows),
         cmocka_unit_test(router_with_ties),
         cmocka_unit_test(attention_past_the_budget),
     };

@@ -192,7 +192,6 @@ static mr_dense_hc place_hc(placer *p, const mr_dims *dims, const mr_hc *hc) {
     const mr_k_matrix shape = {.rows = wide, .cols = mr_padded(dims->hc_rank), .layout = MR_K_HC_UP};
     add_matrix(p, &placed.up, place_hc_matrix(p, &hc->up, shape, hidden_size));
     p->sizes.hc_columns = MR_MAX(p->sizes.hc_columns, placed.down.columns[placed.down.count]);
-    p->sizes.dequantized = MR_MAX(p->sizes.dequantized, (uint64_t)wide * p->sizes.hc_columns);
     return placed;
 }
 

@@ -51,8 +51,9 @@ void mr_decode_hc_pre(mr_gpu *gpu, const mr_dense_hc *hc, mr_address streams, ui
         .out = buffers->input,
         .interleaved = buffers->interleaved,
     };
-    MR_LAUNCH(&gpu->kernels, hc_down, "hc down", mr_blocks(a.rank, MR_K_HC_DOWN_ROWS) + (a.inject.rows > 0),
-              MR_HC_STREAMS, rows * sizeof(float[MR_K_HC_DOWN_ROWS + 1][MR_K_HC_DOWN_THREADS / 32]), a);
+    MR_LAUNCH(&gpu->kernels, hc_down, "hc down",
+              mr_blocks(a.rank, MR_K_HC_DOWN_ROWS) + (a.inject.rows > 0) + 1, MR_HC_STREAMS,
+              rows * sizeof(float[MR_K_HC_DOWN_ROWS][MR_K_HC_DOWN_THREADS / 32]), a);
 
     a.matrix = hc->up.matrices[0];
     a.prefetch = mr_decode_prefetch(gpu, hc->up.end);
@@ -76,6 +77,26 @@ void mr_decode_hc_post(mr_gpu *gpu, const char *label, const mr_projection *out)
 
 /* ---- Prefill ---- */
 
+/* The depth of a split-K slice of down, whose results make `tiles` blocks, in at most `max_slices`. Time is
+ * counted in steps, and a multiprocessor runs two blocks at once. */
+static uint32_t down_depth(const mr_gpu *gpu, uint32_t tiles, uint32_t max_slices) {
+    enum { START_COST = 2, RESULT_COST = 8 }; /* the latter of writing and summing a round's results */
+    const uint32_t steps = MR_HC_STREAMS * gpu->stride / MR_K_HC_GEMM_STEP;
+    const uint64_t round = 2ULL * gpu->info->multiprocessors;
+    uint32_t best = steps;
+    uint64_t best_time = UINT64_MAX;
+    for (uint32_t slices = 1; slices <= max_slices; slices++) {
+        const uint32_t depth = mr_blocks(steps, slices);
+        const uint64_t blocks = (uint64_t)tiles * slices;
+        const uint64_t time = mr_round_up(blocks, round) * (START_COST + depth) + blocks * RESULT_COST;
+        if (time < best_time) {
+            best_time = time;
+            best = depth;
+        }
+    }
+    return best * MR_K_HC_GEMM_STEP;
+}
+
 void mr_prefill_hc_pre(mr_gpu *gpu, const mr_dense_hc *hc) {
     const mr_prefill_layout *buffers = &gpu->pass.prefill;
     if (!mr_has_hc(gpu->dims)) {
@@ -85,37 +106,36 @@ void mr_prefill_hc_pre(mr_gpu *gpu, const mr_dense_hc *hc) {
                              .x16 = buffers->input});
         return;
     }
-    const mr_projection *down = &hc->down;
-    const uint32_t wide = MR_HC_STREAMS * gpu->stride;
-    const mr_k_hc_activate activate = {
+    enum { MAX_SLICES = 20 };
+    const uint32_t rows = gpu->pass.batch->rows, rank = gpu->dims->hc_rank;
+    const uint32_t strips = mr_blocks(rows, MR_K_HC_GEMM_ROWS);
+    const uint32_t across = mr_blocks(mr_padded(rank) + MR_K_HC_DOWN_ROWS, MR_K_HC_DOWN_COLUMNS);
+    const uint32_t columns = across * MR_K_HC_DOWN_COLUMNS;
+    const mr_k_hc_gemm down = {
+        .in = buffers->normed,
+        .matrix = hc->down.matrices[MR_HC_DOWN],
+        .norm = hc->norm,
+        .rows = rows,
+        .depth = down_depth(gpu, strips * across, MR_MIN(MAX_SLICES, buffers->slice_columns / columns)),
+        .inject = hc->down.matrices[MR_HC_INJECT].data,
         .partial = buffers->common.hc_partial,
-        .hidden = buffers->hc_hidden,
-        .weights = buffers->common.inject,
-        .slices = mr_prefill_split_k(gpu, down->columns[down->count], wide, buffers->slice_columns),
-        .rows = gpu->pass.batch->rows,
-        .columns = down->columns[down->count],
-        .stride = down->columns[MR_HC_INJECT],
     };
-    /* `norm` is folded into the weights, since `normed` lacks it. */
-    mr_prefill_dequantize(gpu, down, (mr_k_dequantize){.stride = wide, .norm = hc->norm});
-    mr_prefill_gemm(
-        gpu, "hc down",
-        (mr_k_gemm){
-            .in = buffers->normed, .out = activate.partial, .columns = activate.columns, .stride = wide},
-        activate.slices);
-    MR_LAUNCH(&gpu->kernels, hc_activate, "hc activation",
-              mr_blocks((uint64_t)activate.rows * (activate.stride / 8 + 1), MR_K_BLOCK_THREADS), 1, 0,
-              activate);
+    const uint32_t slices = mr_blocks(down.matrix.cols, down.depth);
+    mr_launch(&gpu->kernels, gpu->kernels.by_id[MR_KERNEL_hc_gemm_down], "hc down",
+              (mr_grid){across, strips, slices}, MR_K_HC_GEMM_SHARED, &down, sizeof down);
 
-    mr_prefill_dequantize(gpu, &hc->up, (mr_k_dequantize){.stride = activate.stride});
-    mr_prefill_gemm(gpu, "hc up",
-                    (mr_k_gemm){.in = activate.hidden,
-                                .columns = wide,
-                                .stride = activate.stride,
-                                .normed = buffers->normed,
-                                .norm = hc->norm,
-                                .mixed = buffers->input},
-                    1);
+    const mr_k_hc_activate activate = {
+        down.partial, buffers->hc_hidden, buffers->common.inject, slices, rows, columns, rank};
+    MR_LAUNCH(&gpu->kernels, hc_activate, "hc activation",
+              mr_blocks((uint64_t)rows * (mr_padded(rank) / 8 + 1), MR_K_BLOCK_THREADS), 1, 0, activate);
+
+    const mr_k_hc_gemm up = {.in = activate.hidden,
+                             .matrix = hc->up.matrices[0],
+                             .norm = hc->norm,
+                             .rows = rows,
+                             .normed = buffers->normed,
+                             .mixed = buffers->input};
+    MR_LAUNCH(&gpu->kernels, hc_gemm_up, "hc up", gpu->stride / MR_K_GROUP, strips, MR_K_HC_GEMM_SHARED, up);
 }
 
 void mr_prefill_hc_post(mr_gpu *gpu, mr_k_hc_post post) {

@@ -18,8 +18,8 @@
     X(matvec_any, 32 * MR_K_MATVEC_WARPS)               X(hc_down, MR_K_HC_DOWN_THREADS) \
     X(hc_up_one, MR_K_HC_UP_THREADS)                    X(hc_up_any, MR_K_HC_UP_THREADS) \
     X(delta_step, MR_K_DELTA_THREADS) \
-    X(delta_prepare, MR_K_BLOCK_THREADS)                X(delta_scan, MR_K_SCAN_THREADS) \
-    X(delta_finish, MR_K_BLOCK_THREADS)                 X(delta_replay, MR_K_DELTA_THREADS) \
+    X(delta_prepare, MR_K_BLOCK_THREADS)                X(delta_scan, MR_K_BLOCK_THREADS) \
+    X(delta_scan_silu, MR_K_BLOCK_THREADS)              X(delta_replay, MR_K_DELTA_THREADS) \
     X(mtp_input_hc, MR_K_MTP_THREADS)                   X(mtp_save_hidden, MR_K_MTP_THREADS) \
     X(rope_store_kv, MR_K_BLOCK_THREADS)                X(stage_kv, MR_K_BLOCK_THREADS) \
     X(attention_merge, MR_HEAD)                         X(attention_f16, MR_K_ATTEND_THREADS) \
@@ -27,12 +27,13 @@
     X(indexer_top_k, MR_K_SELECT_THREADS)               X(moe_route, 32 * MR_K_MATVEC_WARPS) \
     X(moe_combine, MR_K_COMBINE_THREADS)                X(dequantize, MR_K_BLOCK_THREADS) \
     X(gemm_wide, 256)                                   X(gemm_narrow, 128) \
-    X(gemm_hc_up, 128)                                  X(hc_post_norm, MR_K_HC_POST_THREADS) \
+    X(hc_post_norm, MR_K_HC_POST_THREADS) \
+    X(hc_gemm_down, MR_K_HC_GEMM_THREADS)               X(hc_gemm_up, MR_K_HC_GEMM_THREADS) \
     X(hc_activate, MR_K_BLOCK_THREADS)                  X(swiglu_prefill, MR_K_BLOCK_THREADS) \
     X(moe_top_k, MR_K_BLOCK_THREADS)                    X(moe_sort, MR_K_BLOCK_THREADS) \
     X(rms_norm, MR_K_ROW_THREADS)                       X(control_vector, MR_K_ROW_THREADS) \
     X(swiglu_decode, MR_K_BLOCK_THREADS)                X(delta_step_silu, MR_K_DELTA_THREADS) \
-    X(delta_finish_silu, MR_K_BLOCK_THREADS)            X(moe_combine_single, MR_K_COMBINE_THREADS) \
+    X(moe_combine_single, MR_K_COMBINE_THREADS) \
     X(residual_add, MR_K_BLOCK_THREADS)                 X(mtp_input_single, MR_K_MTP_THREADS) \
     X(attention_dense_f16, MR_K_DENSE_THREADS)          X(attention_dense_int8, MR_K_DENSE_THREADS) \
     X(logit_maxima, MR_K_TOP_THREADS)                   X(top_logits, MR_K_TOP_THREADS) \

@@ -189,11 +189,13 @@ mr_prefill_layout mr_lay_out_prefill(const mr_weights *weights, const mr_dense_s
     l.hc_hidden = mr_bump_alloc(&next, rows * mr_padded(dims->hc_rank) * HALF);
 
     next = overlay(&l, next, rows * sizes->delta_columns);
-    l.convolved = mr_bump_alloc(&next, rows * mr_delta_channels(dims) * FLOAT);
-    l.gates = mr_bump_alloc(&next, rows * dims->value_heads * 4 * FLOAT);
+    l.delta_chunks = mr_bump_alloc(
+        &next, mr_divide_up(rows, MR_K_DELTA_CHUNK) *
+                   (dims->key_heads * MR_K_KEY_CHUNK_BYTES + dims->value_heads * MR_K_VALUE_CHUNK_BYTES));
 
     next = overlay(&l, next, rows * sizes->attention_columns);
     alloc_attention(&l.common, dims, rows, context, &next);
+    l.block_masks = mr_bump_alloc(&next, rows * mr_mask_words(dims) * WORD);
     l.staged_kv = mr_bump_alloc(&next, staged_bytes);
 
     next = overlay(&l, next, 0);

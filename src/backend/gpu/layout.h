@@ -62,7 +62,7 @@ typedef struct mr_prefill_layout {
     mr_pass_buffers common;
     mr_address normed, input; /* x16. Between hc_pre and hc_post, `normed` serves as the inner rows */
     uint32_t slice_columns;   /* that `y` and `hc_partial` have room for */
-    mr_address dequantized, y, hc_hidden, convolved, gates, staged_kv, mtp_input;
+    mr_address dequantized, y, hc_hidden, delta_chunks, block_masks, staged_kv, mtp_input;
     mr_address chosen, weights, slots, slot_rows, counts, first_slots;
     mr_address hidden, results, shared_hidden, shared_results, end;
 } mr_prefill_layout;
@@ -85,6 +85,16 @@ static inline uint64_t mr_stream_bytes(const mr_dims *dims, uint32_t rows) {
 
 static inline uint32_t mr_delta_channels(const mr_dims *dims) {
     return (2 * dims->key_heads + dims->value_heads) * MR_DELTA_HEAD;
+}
+
+/* In prefill, rows with at most this many tokens may attend densely, under a mask of their selected blocks.
+ * That multiplies up to three times as many keys, but neighbouring rows share the reading of them. */
+static inline uint32_t mr_masked_tokens(const mr_dims *dims) {
+    return (uint32_t)mr_round_up(3ULL * dims->index_blocks, 128) * MR_INDEX_BLOCK;
+}
+
+static inline uint32_t mr_mask_words(const mr_dims *dims) {
+    return mr_masked_tokens(dims) / MR_INDEX_BLOCK / 32;
 }
 
 /* How many keys `rows` rows attend to in all, in a long context. */

@@ -31,7 +31,7 @@ void mr_gpu_gemm(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices
 /* Split-K: a GEMM with few outputs leaves the GPU idle, unless its depth is cut into slices that the next
  * kernel sums. Returns the fastest number of slices whose columns together fit `max_columns`. */
 uint32_t mr_prefill_split_k(const mr_gpu *gpu, uint32_t columns, uint32_t depth, uint64_t max_columns);
-/* Into the pass's buffer. `dequantize` needs only its stride, and what is special to a hyper-connection. */
+/* Into the pass's buffer. `dequantize` needs only its stride. */
 void mr_prefill_dequantize(mr_gpu *gpu, const mr_projection *projection, mr_k_dequantize dequantize);
 /* By the weights in that buffer. Without `rows`, it takes the batch's. */
 void mr_prefill_gemm(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices);

@@ -3,8 +3,6 @@
 #include "backend/gpu/ops.h"
 #include "device/watchdog.h"
 
-enum { BLOCK_WARPS = MR_K_BLOCK_THREADS / 32 };
-
 /* R += w (out . inner), where `normed` holds the inner rows. */
 static void project_out(mr_gpu *gpu, const char *label, const mr_projection *out) {
     uint32_t slices =
@@ -32,20 +30,17 @@ static void delta(mr_gpu *gpu, uint32_t layer) {
     mr_prefill_linear(gpu, "DeltaNet in", &dense->in, gpu->pass.prefill.input, gpu->pass.buffers->projected,
                       1);
     mr_k_delta a = mr_gpu_delta_arguments(gpu, layer);
-    a.mixed = gpu->pass.prefill.convolved;
-    a.gates = gpu->pass.prefill.gates;
+    a.chunks = gpu->pass.prefill.delta_chunks;
     a.x16 = gpu->pass.prefill.normed;
-    MR_LAUNCH(&gpu->kernels, delta_prepare, "DeltaNet convolution", batch->rows,
-              mr_blocks(a.key_heads + a.value_heads, BLOCK_WARPS), 0, a);
     for (uint32_t i = 0; i < batch->segment_count; i++) {
         a.first_row = batch->segments[i].first_row;
-        MR_LAUNCH(&gpu->kernels, delta_scan, "DeltaNet", a.value_heads,
-                  MR_K_DELTA_THREADS / MR_K_SCAN_THREADS,
-                  sizeof(float[2][MR_K_SCAN_TOKENS][MR_K_SCAN_FLOATS]), a);
+        a.row_count = batch->segments[i].rows;
+        MR_LAUNCH(&gpu->kernels, delta_prepare, "DeltaNet convolution",
+                  mr_blocks(a.row_count, MR_K_DELTA_CHUNK), a.key_heads + mr_blocks(a.value_heads, 2),
+                  MR_K_PREPARE_SHARED, a);
+        MR_LAUNCH_EITHER(&gpu->kernels, gpu->dims->delta_gate == MR_DELTA_GATE_SIGMOID, delta_scan,
+                         delta_scan_silu, "DeltaNet", a.value_heads, 1, MR_K_SCAN_SHARED, a);
     }
-    MR_LAUNCH_EITHER(&gpu->kernels, gpu->dims->delta_gate == MR_DELTA_GATE_SIGMOID, delta_finish,
-                     delta_finish_silu, "DeltaNet gate", batch->rows, mr_blocks(a.value_heads, BLOCK_WARPS),
-                     0, a);
     project_out(gpu, "DeltaNet out", &dense->out);
 }
 
@@ -74,23 +69,46 @@ static void attend_dense(mr_gpu *gpu, const mr_k_attention *a) {
     mr_launch(&gpu->kernels, gpu->kernels.by_id[kernel], "attention", grid, MR_K_DENSE_SHARED, a, sizeof *a);
 }
 
+/* How many of a segment's first rows take the dense kernel. With an indexer, that pays only where they make
+ * enough blocks to keep the GPU busy. */
+static uint32_t dense_rows(const mr_gpu *gpu, const mr_k_attention *a, const mr_segment *segment) {
+    if (!a->index_heads)
+        return segment->rows;
+    const uint32_t end = mr_masked_tokens(gpu->dims);
+    const uint32_t rows = MR_MIN(segment->rows, end - MR_MIN(end, segment->position));
+    return 2ULL * rows * a->heads / MR_K_DENSE_QUERIES >= gpu->info->multiprocessors ? rows : 0;
+}
+
+/* Launches `kernel` for `rows` rows of at most `keys` keys, in parts that the watchdog allows. */
+static void attend_rows(mr_gpu *gpu, mr_k_attention *a, uint32_t rows, uint64_t keys,
+                        void (*kernel)(mr_gpu *, const mr_k_attention *)) {
+    const uint32_t max_rows = mr_watchdog_rows(gpu->info, 4 * keys * a->heads * MR_HEAD, 8);
+    for (uint32_t left = rows; left; left -= a->row_count, a->first_row += a->row_count) {
+        a->row_count = MR_MIN(max_rows, left);
+        kernel(gpu, a);
+    }
+}
+
 /* One segment at a time, because all share the buffer for KV staged from RAM. */
 static void attend(mr_gpu *gpu, mr_k_attention a, const mr_segment *segment) {
+    const uint32_t dense = dense_rows(gpu, &a, segment);
+    a.masks = dense ? gpu->pass.prefill.block_masks : 0;
+    a.mask_words = mr_mask_words(gpu->dims);
+    if (a.index_heads)
+        select_blocks(gpu, a, segment);
     const uint32_t pages =
         (uint32_t)(mr_kv_staged_bytes(&gpu->kv_pages, gpu->dims, segment) / gpu->state.layer_kv_bytes);
     a.first_row = segment->first_row;
-    a.row_count = segment->rows;
     if (pages) {
         a.staged = gpu->pass.prefill.staged_kv;
         MR_LAUNCH(&gpu->kernels, stage_kv, "KV from RAM", pages, MR_K_STAGE_PARTS, 0, a);
     }
-    const uint64_t keys = MR_MIN(segment->position + segment->rows,
-                                 a.index_heads ? (a.index_blocks + 1) * MR_INDEX_BLOCK : UINT32_MAX);
-    const uint32_t max_rows = mr_watchdog_rows(gpu->info, 4 * keys * a.heads * MR_HEAD, 8);
-    for (uint32_t left = segment->rows; left; left -= a.row_count, a.first_row += a.row_count) {
-        a.row_count = MR_MIN(max_rows, left);
-        (a.index_heads ? mr_gpu_attend : attend_dense)(gpu, &a);
-    }
+    const uint32_t end = segment->position + segment->rows;
+    if (dense)
+        attend_rows(gpu, &a, dense, segment->position + dense, attend_dense);
+    if (dense < segment->rows)
+        attend_rows(gpu, &a, segment->rows - dense, MR_MIN(end, (a.index_blocks + 1) * MR_INDEX_BLOCK),
+                    mr_gpu_attend);
 }
 
 static void attention(mr_gpu *gpu, uint32_t layer) {
@@ -101,8 +119,6 @@ static void attention(mr_gpu *gpu, uint32_t layer) {
     a.x16 = gpu->pass.prefill.normed;
     a.splits = 1;
     mr_gpu_rope_store_kv(gpu, &a);
-    for (uint32_t i = 0; a.index_heads && i < gpu->pass.batch->segment_count; i++)
-        select_blocks(gpu, a, &gpu->pass.batch->segments[i]);
     for (uint32_t i = 0; i < gpu->pass.batch->segment_count; i++)
         attend(gpu, a, &gpu->pass.batch->segments[i]);
     project_out(gpu, "attention out", &dense->out);

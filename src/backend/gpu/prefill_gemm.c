@@ -73,10 +73,7 @@ uint32_t mr_prefill_split_k(const mr_gpu *gpu, uint32_t columns, uint32_t depth,
 static void launch_gemm(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices) {
     gemm.depth = gemm.stride / slices;
     uint32_t strips = mr_blocks(gemm.rows, MR_K_GEMM_ROWS), narrow = strips * mr_blocks(gemm.columns, 128);
-    if (gemm.mixed)
-        MR_LAUNCH(&gpu->kernels, gemm_hc_up, label, narrow, 1, gemm_shared(128), gemm);
-    else if (wide_time(gpu, gemm.rows, gemm.columns, slices) <
-             narrow_time(gpu, gemm.rows, gemm.columns, slices))
+    if (wide_time(gpu, gemm.rows, gemm.columns, slices) < narrow_time(gpu, gemm.rows, gemm.columns, slices))
         MR_LAUNCH(&gpu->kernels, gemm_wide, label, strips * mr_blocks(gemm.columns, 256), slices,
                   gemm_shared(256), gemm);
     else
@@ -84,9 +81,7 @@ static void launch_gemm(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t
 }
 
 void mr_gpu_gemm(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices) {
-    /* A hyper-connection's `up` is a tenth of the largest GEMMs, so it is never divided for the watchdog. */
-    const uint32_t max_rows =
-        slices > 1 || gemm.mixed ? gemm.rows : max_launch_rows(gpu, gemm.columns, gemm.stride);
+    const uint32_t max_rows = slices > 1 ? gemm.rows : max_launch_rows(gpu, gemm.columns, gemm.stride);
     for (uint32_t left = gemm.rows; left; left -= gemm.rows) {
         gemm.rows = MR_MIN(max_rows, left);
         launch_gemm(gpu, label, gemm, slices);

@@ -180,7 +180,6 @@ typedef struct mr_k_dequantize {
     uint32_t first_rows[MR_K_MATRICES + 1]; /* in the output */
     MR_PTR(uint16_t) out;
     uint32_t rows, stride;
-    MR_PTR(const float) norm; /* for a hyper-connection's down: its columns are multiplied by this */
 } mr_k_dequantize;
 
 /* ---- matvec.cu: dense matrices in decode ---- */
@@ -220,7 +219,7 @@ typedef struct mr_k_hc_pre {
     uint32_t stride;
     float epsilon;
     MR_PTR(float)
-    partial; /* [rows][MR_HC_STREAMS][partial_stride]: each stream's share of down, padded, and inject */
+    partial; /* [rows][partial_stride][MR_HC_STREAMS]: each stream's share of down R, padded, and inject R */
     MR_PTR(float) scales;  /* [rows][MR_HC_STREAMS]: 1 / rms */
     MR_PTR(float) weights; /* [rows][MR_HC_STREAMS]: w */
     mr_k_prefetch prefetch;
@@ -266,16 +265,19 @@ typedef struct mr_k_control_vector {
     uint32_t stride, projects;  /* see mr_weights */
 } mr_k_control_vector;
 
-/* ---- delta_net.cu ---- */
+/* ---- delta_net.cu and delta_prefill.cu ---- */
 
 enum {
-    MR_K_DELTA_THREADS = 512, /* hold one head's state */
-    MR_K_SCAN_THREADS = 128,
-    MR_K_SCAN_TOKENS = 16,
-    MR_K_SCAN_FLOATS = 2 * MR_DELTA_HEAD + MR_K_SCAN_THREADS / 4 + 4, /* of a token, in shared memory */
-    MR_K_DELTA_FLOATS = 3 * MR_DELTA_HEAD + 4,                        /* likewise, in decode */
+    MR_K_DELTA_THREADS = 512,                             /* hold one head's state */
+    MR_K_DELTA_FLOATS = 3 * MR_DELTA_HEAD + 4,            /* of a token, in shared memory */
     MR_K_UPDATE_FLOATS = 2 * MR_DELTA_HEAD + 4,           /* a token's update of a head: key, delta, decay */
     MR_K_UPDATES = MR_K_SPECULATIVE * MR_K_UPDATE_FLOATS, /* a state has room for these, for each head */
+
+    MR_K_DELTA_CHUNK = 32, /* tokens that prefill takes at a time */
+    MR_K_KEY_CHUNK_BYTES = 4 * MR_K_DELTA_CHUNK * MR_DELTA_HEAD,
+    MR_K_VALUE_CHUNK_BYTES = MR_K_DELTA_CHUNK * (2 * MR_DELTA_HEAD + 4 * MR_K_DELTA_CHUNK + 8),
+    MR_K_PREPARE_SHARED = 26624,
+    MR_K_SCAN_SHARED = 45824,
 };
 
 typedef struct mr_k_delta {
@@ -291,11 +293,10 @@ typedef struct mr_k_delta {
     uint32_t key_heads, value_heads;
     float epsilon;
     mr_k_activations out; /* decode only */
-                          /* Prefill only. */
-    MR_PTR(float) mixed;  /* [rows][channels]: q, k and v after the convolution; o replaces v */
-    MR_PTR(float) gates;  /* [rows][value_heads][4]: decay, beta, q . k */
+    /* Prefill only. */
+    MR_PTR(uint8_t) chunks; /* from delta_prepare to delta_scan */
     MR_PTR(uint16_t) x16;
-    uint32_t first_row; /* of the segment to scan */
+    uint32_t first_row, row_count; /* of the segment */
 } mr_k_delta;
 
 /* Applies the first `count` saved updates, those of accepted drafts, to every head of a sequence. */
@@ -311,10 +312,10 @@ enum {
     MR_K_ATTEND_THREADS = 128,
     MR_K_ATTEND_KEYS = 32,   /* in a tile */
     MR_K_ATTEND_SPLITS = 33, /* blocks that share a head's keys in decode */
-    MR_K_ATTEND_SHARED = 46400,
+    MR_K_ATTEND_SHARED = 48448,
     MR_K_DENSE_QUERIES = 64, /* that share a tile of keys in dense prefill */
     MR_K_DENSE_THREADS = 256,
-    MR_K_DENSE_SHARED = 58624,
+    MR_K_DENSE_SHARED = 62720,
     MR_K_PARTIAL = MR_HEAD + 4, /* a split's sums, then its maximum score and its total weight */
     MR_K_SCORE_ROWS = 16,
     MR_K_SCORE_STRIDE = MR_INDEX_HEAD + 8,
@@ -343,6 +344,7 @@ typedef struct mr_k_attention {
     MR_PTR(uint16_t) index_queries; /* f16 [rows][index_heads][MR_INDEX_HEAD] */
     MR_PTR(float) scores;           /* [row_count][score_stride] */
     MR_PTR(uint32_t) blocks;        /* [rows][index_blocks] */
+    MR_PTR(uint32_t) masks;         /* if set, `blocks` again, as a bit for each: [rows][mask_words] */
     MR_PTR(float) partial;          /* decode only: [rows][heads][splits][MR_K_PARTIAL] */
     MR_PTR(uint16_t) x16;           /* prefill only */
     mr_k_activations out;           /* decode only */
@@ -354,7 +356,7 @@ typedef struct mr_k_attention {
     uint32_t window; /* if set, a row attends to at most this many tokens, and never to the first */
     uint32_t projected_stride, k_column, v_column, index_q_column, index_k_column;
     uint32_t heads, kv_heads, index_heads; /* no index heads: dense attention */
-    uint32_t index_blocks, splits;
+    uint32_t index_blocks, mask_words, splits;
     uint32_t first_row, row_count, tile_rows, score_stride; /* the rows to score, select and attend for */
     uint32_t max_runs;                                      /* whose maxima fit the top-k's shared memory */
     float epsilon;
@@ -485,15 +487,18 @@ typedef struct mr_k_gemm {
     MR_PTR(float) out;              /* [slices][rows][columns] */
     uint32_t rows, columns, stride;
     uint32_t depth; /* of a split-K slice */
-    /* gemm_hc_up only: the result gates `normed` * `norm`, and the mean over the streams goes to `mixed`. */
-    MR_PTR(const uint16_t) normed;
-    MR_PTR(const float) norm;
-    MR_PTR(uint16_t) mixed;
 } mr_k_gemm;
 
-/* ---- hc_prefill.cu: hyper-connections in prefill ---- */
+/* ---- hc_prefill.cu and hc_gemm.cu: hyper-connections in prefill ---- */
 
-enum { MR_K_HC_POST_THREADS = 320 };
+enum {
+    MR_K_HC_POST_THREADS = 320,
+    MR_K_HC_GEMM_THREADS = 128,
+    MR_K_HC_GEMM_ROWS = 128,
+    MR_K_HC_GEMM_STEP = 64,
+    MR_K_HC_GEMM_SHARED = 36864,
+    MR_K_HC_DOWN_COLUMNS = 112, /* three blocks have the rank of 320, and inject */
+};
 
 /* Adds inject * y to the streams, if y is set, and leaves them divided by their RMS in `normed`.
  * residual_add, for a single stream, only adds. */
@@ -513,11 +518,25 @@ typedef struct mr_k_hc_post {
     float epsilon;
 } mr_k_hc_post;
 
+typedef struct mr_k_hc_gemm {
+    MR_PTR(const uint16_t) in; /* [rows][matrix.cols] */
+    mr_k_matrix matrix;
+    MR_PTR(const float) norm;
+    uint32_t rows;
+    /* For down. */
+    uint32_t depth;               /* of a split-K slice */
+    MR_PTR(const uint8_t) inject; /* a tile like down's, if set */
+    MR_PTR(float) partial;
+    /* For up: the result gates `normed` * `norm`, and the mean over the streams goes to `mixed`. */
+    MR_PTR(const uint16_t) normed;
+    MR_PTR(uint16_t) mixed;
+} mr_k_hc_gemm;
+
 typedef struct mr_k_hc_activate {
-    MR_PTR(const float) partial; /* [slices][rows][columns]: down, padded to `stride`, then inject */
+    MR_PTR(const float) partial; /* [slices][rows][columns]: down, padded, then inject */
     MR_PTR(uint16_t) hidden;
     MR_PTR(float) weights;
-    uint32_t slices, rows, columns, stride;
+    uint32_t slices, rows, columns, rank;
 } mr_k_hc_activate;
 
 /* ---- moe_sort.cu and expert_gemm.cu: the MoE in prefill ---- */
@@ -594,10 +613,11 @@ enum { MR_K_EXCHANGE_BYTES = 2048 }; /* of shared memory, which a portable kerne
     X(DECODE, moe_route, moe_route)                     X(DECODE, expert_matvec, expert_matvec_gate_up_any) \
     X(DECODE, expert_matvec, expert_matvec_down_any)    X(DECODE, mtp, mtp_input_hc) \
     X(DECODE, mtp, mtp_input_single)                    X(PREFILL, gemm, gemm_wide) \
-    X(PREFILL, gemm, gemm_narrow)                       X(PREFILL, gemm, gemm_hc_up) \
+    X(PREFILL, gemm, gemm_narrow) \
     X(PREFILL, expert_gemm, expert_gemm_gate_up_any)    X(PREFILL, expert_gemm, expert_gemm_down_any) \
-    X(PREFILL, delta_net, delta_prepare)                X(PREFILL, delta_net, delta_scan) \
-    X(PREFILL, delta_net, delta_finish)                 X(PREFILL, delta_net, delta_finish_silu) \
+    X(PREFILL, delta_prefill, delta_prepare)            X(PREFILL, delta_prefill, delta_scan) \
+    X(PREFILL, delta_prefill, delta_scan_silu) \
+    X(PREFILL, hc_gemm, hc_gemm_down)                   X(PREFILL, hc_gemm, hc_gemm_up) \
     X(PREFILL, moe_sort, moe_top_k)                     X(PREFILL, hc_prefill, hc_post_norm) \
     X(PREFILL, vision, vision_add)                      X(ATTENTION, rope, rope_store_kv) \
     X(ATTENTION, indexer, indexer_score)                X(ATTENTION, indexer, indexer_top_k) \

@@ -8,12 +8,15 @@
 //
 // Every row has its own selection, so a thread block takes one row and one KV head, and that head's queries
 // are the rows of its MMA tiles. Decode also splits the keys among blocks (flash-decoding), and
-// attention_merge combines the splits. In dense prefill, neighbouring rows share a block.
+// attention_merge combines the splits. In dense prefill, neighbouring rows share a block. Sparse attention
+// takes that path too while its selection is a large part of the context, and masks the other blocks.
+#include "copies.h"
 #include "kv_cache.h"
+#include "tiles.h"
 
 constexpr int KEYS = MR_K_ATTEND_KEYS, WARPS = MR_K_ATTEND_THREADS / WARP;
 constexpr int SLICE = MR_HEAD / WARPS; // each warp has its own part of every query, key and value
-constexpr int SLICE_STRIDE = SLICE + 8, KEY_STRIDE = KEYS + 8, SCORE_STRIDE = KEYS;
+constexpr int SLICE_STRIDE = SLICE + 8, KEY_STRIDE = KEYS + 8, SCORE_STRIDE = KEYS + 8;
 
 static_assert(MR_MAX_HEAD_GROUP <= 16, "a KV head's queries are the rows of one tile");
 
@@ -40,9 +43,10 @@ MR_DEVICE float output_gate(const mr_k_attention &a, size_t index, int head, int
     return sigmoid(a.projected[index * a.projected_stride + (2 * head + 1) * MR_HEAD + column]);
 }
 
-// The swizzled column of a score, so that the tiles' stores have no bank conflicts.
-MR_DEVICE int score_column(int query, int key) {
-    return key ^ (query & 3) * 8;
+MR_DEVICE void store_scores(float *to, const Tile &scores) {
+    MR_UNROLL
+    for (int i = 0; i < 8; i++)
+        store_element(to + tile_row(i) * SCORE_STRIDE + tile_col(i), scores, i);
 }
 
 using Slices = uint16_t[KEYS][SLICE_STRIDE];
@@ -69,25 +73,6 @@ MR_DEVICE const uint8_t *kv_at(uintptr_t located, int key) {
                                                  << 32);
 }
 
-// A warp starts copying one slice of a tile's keys or values. In int8 the codes fill half of a line, and the
-// scales go in its padding.
-template <bool INT8>
-MR_DEVICE void fetch(Slices &to, uintptr_t located, Part part, int slice, bool wanted) {
-    constexpr int SIZE = INT8 ? 1 : 2, LANES = SLICE * SIZE / 16; // bytes of a value; lanes for a slice
-    const int lane = lane_id(), offset = (part * MR_HEAD + slice * SLICE) * SIZE + lane % LANES * 16;
-    if (wanted) {
-        MR_UNROLL
-        for (int i = 0; i < LANES; i++) {
-            const int key = i * (WARP / LANES) + lane / LANES;
-            copy_async(&to[key][lane % LANES * 8], kv_at(located, key) + offset);
-        }
-        if (INT8)
-            copy_async(&to[lane % 8 * MR_INDEX_BLOCK + lane / 8][SLICE],
-                       reinterpret_cast<const uint8_t *>(located) + 2 * MR_HEAD);
-    }
-    copy_commit();
-}
-
 // Dequantises int8 slices to f16 in place, a line for each lane.
 MR_DEVICE void dequantize_slices(Slices &slices, Part part, int slice) {
     static_assert(SLICE == MR_K_INT8_GROUP && KEYS == WARP, "a lane has one scale");
@@ -110,6 +95,47 @@ MR_DEVICE void dequantize_slices(Slices &slices, Part part, int slice) {
     }
 }
 
+// A warp's copy of one slice of a tile's keys or values. In int8 the codes fill half of a line, and the
+// scales go in its padding.
+template <bool INT8>
+struct SliceCopy {
+    static constexpr int SIZE = INT8 ? 1 : 2,
+                         LANES = SLICE * SIZE / 16; // bytes of a value; lanes for a slice
+    Slices &to;
+    const Part part;
+    const int slice;
+    Copies<LANES + INT8> copies = {};
+
+    // The key of the lane's copy i, and where that goes.
+    static MR_MEMBER int key(int i) { return i < LANES ? i * (WARP / LANES) + lane_id() / LANES : lane_id(); }
+    MR_MEMBER uint16_t *target(int i) const {
+        return i < LANES ? &to[key(0)][lane_id() % LANES * 8] + i * (WARP / LANES) * SLICE_STRIDE
+                         : &to[lane_id()][SLICE];
+    }
+
+    // `entry(key, offset)` is an address in the entry of one of the tile's keys.
+    template <class Entry>
+    MR_MEMBER void start(bool wanted, Entry entry) {
+        const int offset = (part * MR_HEAD + slice * SLICE) * SIZE + lane_id() % LANES * 16;
+        if (wanted) {
+            MR_UNROLL
+            for (int i = 0; i < LANES + INT8; i++)
+                copies.start(i, target(i), entry(key(i), i < LANES ? offset : 2 * MR_HEAD));
+        }
+        copy_commit();
+    }
+
+    // Afterwards the slice is in f16, for whoever passes a barrier.
+    template <int PENDING>
+    MR_MEMBER void finish() {
+        copies.template finish<PENDING>([&](int i) { return target(i); });
+        if (INT8) {
+            sync_warp();
+            dequantize_slices(to, part, slice);
+        }
+    }
+};
+
 // The warp's part of a tile's scores.
 MR_DEVICE void score_tile(AttendShared &shared, const FragmentA (&q)[SLICE / 16]) {
     const int warp = warp_id();
@@ -119,10 +145,7 @@ MR_DEVICE void score_tile(AttendShared &shared, const FragmentA (&q)[SLICE / 16]
         MR_UNROLL
         for (int i = 0; i < SLICE / 16; i++)
             mma_f16(scores, q[i], load_b(&shared.keys[warp][16 * half][16 * i], SLICE_STRIDE));
-        MR_UNROLL
-        for (int i = 0; i < 8; i++)
-            shared.scores[warp][tile_row(i)][score_column(tile_row(i), 16 * half + tile_col(i))] =
-                scores.v[i];
+        store_scores(&shared.scores[warp][0][16 * half], scores);
     }
 }
 
@@ -132,13 +155,13 @@ struct Softmax {
     float max_score = LOWEST, total = 0;
 
     // Computes exp(score - maximum) for a tile whose first `live` keys count, and the factors that rescale
-    // the sums so far.
+    // the sums so far. What a query gathers before its first live key, that key's factor of 0 wipes out.
     template <class Shared>
     MR_MEMBER void add_tile(Shared &shared, int live) {
         float x[4] = {}, new_max = max_score;
         MR_UNROLL
         for (int part = 0; part < Shared::PARTS; part++) {
-            Floats4 four = load<Floats4>(&shared.scores[part][query][score_column(query, first_key)]);
+            Floats4 four = load<Floats4>(&shared.scores[part][query][first_key]);
             MR_UNROLL
             for (int i = 0; i < 4; i++)
                 x[i] += four.v[i];
@@ -220,57 +243,54 @@ MR_DEVICE void attention(const mr_k_attention &a) {
     if (first >= count)
         return;
     AttendShared &shared = *reinterpret_cast<AttendShared *>(shared_memory());
-    Slices &keys = shared.keys[warp], &values = shared.values[warp];
+    SliceCopy<INT8> keys{shared.keys[warp], KEY, warp}, values{shared.values[warp], VALUE, warp};
 
     // The queries pass through the values' buffer on their way to registers.
-    for (int query = lane / 8; query < 16; query += 4)
-        copy_async(&values[query][lane % 8 * 8],
-                   a.queries + (index * a.heads + block_y() * queries + imin(query, queries - 1)) * MR_HEAD +
-                       warp * SLICE + lane % 8 * 8);
+    Copies<4> own;
+    auto line = [&](int i) { return &values.to[4 * i + lane / 8][lane % 8 * 8]; };
+    MR_UNROLL
+    for (int i = 0; i < 4; i++) {
+        const int head = block_y() * queries + imin(4 * i + lane / 8, queries - 1);
+        own.start(i, line(i), a.queries + (index * a.heads + head) * MR_HEAD + warp * SLICE + lane % 8 * 8);
+    }
     copy_commit();
     uintptr_t located = locate(a, row, index, first, count);
-    fetch<INT8>(keys, located, KEY, warp, true);
-    copy_wait<1>();
+    auto entry = [&](int key, int offset) { return kv_at(located, key) + offset; };
+    keys.start(true, entry);
+    own.finish<1>(line);
     sync_warp();
     FragmentA q[SLICE / 16];
     MR_UNROLL
     for (int i = 0; i < SLICE / 16; i++)
-        q[i] = load_a(&values[0][16 * i], SLICE_STRIDE);
+        q[i] = load_a(&values.to[0][16 * i], SLICE_STRIDE);
     sync_warp();
-    fetch<INT8>(values, located, VALUE, warp, true);
+    values.start(true, entry);
 
-    auto await = [&](Slices &slices, Part part) {
-        copy_wait<1>();
-        if (INT8) {
-            sync_warp();
-            dequantize_slices(slices, part, warp);
-        }
-    };
     Tile sums[SLICE / 16] = {};
     Softmax softmax;
     MR_NO_UNROLL
     for (int start = first; start < count; start += step) {
         const bool more = start + step < count;
         located = locate(a, row, index, start + step, count);
-        await(keys, KEY);
+        keys.template finish<1>();
         sync_warp();
         score_tile(shared, q);
         sync_threads();
-        fetch<INT8>(keys, located, KEY, warp, more);
+        keys.start(more, entry);
         softmax.add_tile(shared, count - start);
-        await(values, VALUE);
+        values.template finish<1>();
         sync_threads();
         add_values(shared, sums);
         sync_warp();
-        fetch<INT8>(values, located, VALUE, warp, more);
+        values.start(more, entry);
     }
     write_sums(a, index, shared, softmax, sums);
 }
 
-MR_KERNEL(attention_f16, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
+MR_KERNEL(attention_f16, MR_K_ATTEND_THREADS, MR_MIN_BLOCKS(4, 48), mr_k_attention) {
     attention<false>(a);
 }
-MR_KERNEL(attention_int8, MR_K_ATTEND_THREADS, 4, mr_k_attention) {
+MR_KERNEL(attention_int8, MR_K_ATTEND_THREADS, MR_MIN_BLOCKS(4, 48), mr_k_attention) {
     attention<true>(a);
 }
 
@@ -307,13 +327,17 @@ struct Queries {
 
 // The warp's queries pass through its KV buffer on their way to registers.
 MR_DEVICE void load_queries(const Queries &queries, Slices &buffer, FragmentA (&q)[DEPTH / 16]) {
+    constexpr int COPIES = KEYS / 4;
     const int lane = lane_id();
-    for (int line = lane / 8; line < KEYS; line += 4)
-        copy_async(&buffer[line][lane % 8 * 8], queries.a.queries +
-                                                    queries.offset(warp_id() / 2 * 16 + line % 16) +
-                                                    warp_id() % 2 * DEPTH + line / 16 * SLICE + lane % 8 * 8);
+    Copies<COPIES> copies;
+    auto target = [&](int i) { return &buffer[4 * i + lane / 8][lane % 8 * 8]; };
+    MR_UNROLL
+    for (int i = 0; i < COPIES; i++)
+        copies.start(i, target(i),
+                     queries.a.queries + queries.offset(warp_id() / 2 * 16 + i % 4 * 4 + lane / 8) +
+                         warp_id() % 2 * DEPTH + i / 4 * SLICE + lane % 8 * 8);
     copy_commit();
-    copy_wait<0>();
+    copies.finish<0>(target);
     sync_warp();
     MR_UNROLL
     for (int i = 0; i < DEPTH / 16; i++)
@@ -330,10 +354,7 @@ MR_DEVICE void score_tile(DenseShared &shared, const FragmentA (&q)[DEPTH / 16])
         MR_UNROLL
         for (int i = 0; i < DEPTH / 16; i++)
             mma_f16(scores, q[i], load_b(&keys[16 * i / SLICE][16 * half][16 * i % SLICE], SLICE_STRIDE));
-        MR_UNROLL
-        for (int i = 0; i < 8; i++)
-            shared.scores[part][first + tile_row(i)][score_column(tile_row(i), 16 * half + tile_col(i))] =
-                scores.v[i];
+        store_scores(&shared.scores[part][first][16 * half], scores);
     }
 }
 
@@ -389,50 +410,58 @@ MR_DEVICE void write_sums(const Queries &queries, DenseShared &shared,
     }
 }
 
+// How many of the keys from `start` on count for the thread of the softmax whose row is the segment's
+// `depth`-th, and sees `tokens`. Its four keys are one of the indexer's blocks.
+MR_DEVICE int live_keys(const mr_k_attention &a, int depth, int tokens, int start) {
+    static_assert(MR_INDEX_BLOCK == 4 && KEYS == 32, "a tile has a byte of the mask");
+    if (!a.index_heads || tokens < (int)(a.index_blocks + 1) * MR_INDEX_BLOCK)
+        return tokens - start;
+    const uint32_t at = (a.first_row + depth) * a.mask_words * sizeof *a.masks + start / KEYS;
+    return reinterpret_cast<const uint8_t *>(a.masks)[at] >> thread_id() % 8 & 1 ? tokens - start : 0;
+}
+
 template <bool INT8>
 MR_DEVICE void attention_dense(const mr_k_attention &a) {
     DenseShared &shared = *reinterpret_cast<DenseShared *>(shared_memory());
     const Queries queries{a};
     const Part part = warp_id() < WARPS ? KEY : VALUE;
     const int slice = warp_id() % WARPS;
-    Slices &own = shared.kv[part][slice];
+    SliceCopy<INT8> own{shared.kv[part][slice], part, slice};
     const mr_k_row last = a.rows[queries.index(QUERIES - 1)];
     const int count = last.position + 1;
+    // A tile lies within a page. Keys past the end read the last, and are masked.
     auto request = [&](int start) {
-        fetch<INT8>(own, locate(a, last, 0, start, count), part, slice, start < count);
-    };
-    auto await = [&] {
-        copy_wait<0>();
-        if (INT8) {
-            sync_warp();
-            dequantize_slices(own, part, slice);
-        }
+        const uint8_t *tile = kv_of(a, last, start < count ? start : 0, block_y());
+        own.start(start < count, [&](int key, uint32_t offset) {
+            return tile + (imin(key, count - 1 - start) * a.kv_heads * a.kv_bytes + offset);
+        });
     };
 
     FragmentA q[DEPTH / 16];
-    load_queries(queries, own, q);
+    load_queries(queries, own.to, q);
     if (part == KEY)
         request(0);
     Softmax softmax[] = {{thread_id() / 8}, {thread_id() / 8 + QUERIES / 2}};
     const int before = count - queries.depth(QUERIES - 1);
-    const int visible[] = {before + queries.depth(softmax[0].query),
-                           before + queries.depth(softmax[1].query)};
+    const int depths[] = {queries.depth(softmax[0].query), queries.depth(softmax[1].query)};
     Tile sums[QUERIES / 16][SPAN / 16] = {};
     MR_NO_UNROLL
     for (int start = 0; start < count; start += KEYS) {
         if (part == KEY)
-            await();
+            own.template finish<0>();
         sync_threads();
         if (part == VALUE)
             request(start);
         score_tile(shared, q);
+        const int live[] = {live_keys(a, depths[0], before + depths[0], start),
+                            live_keys(a, depths[1], before + depths[1], start)};
         sync_threads();
         if (part == KEY)
             request(start + KEYS);
-        softmax[0].add_tile(shared, visible[0] - start);
-        softmax[1].add_tile(shared, visible[1] - start);
+        softmax[0].add_tile(shared, live[0]);
+        softmax[1].add_tile(shared, live[1]);
         if (part == VALUE)
-            await();
+            own.template finish<0>();
         sync_threads();
         add_values(shared, sums);
     }

@@ -1,5 +1,4 @@
 // Dequantisation into memory: of embedding rows, and of dense matrices for the GEMMs of prefill.
-#include "hc_weights.h"
 #include "packed.h"
 
 // Dequantises gathered rows of an embedding table into whichever outputs are set. A thread takes an octet of
@@ -49,31 +48,6 @@ MR_DEVICE void dequantize_chunk(const mr_k_matrix &matrix, int row, int index, i
         emit(group, x[group]);
 }
 
-// The same for a hyper-connection's matrix, whose chunk starts at column `start`.
-template <class Emit>
-MR_DEVICE void dequantize_hc(const mr_k_matrix &matrix, const float *norm, int row, int start, int l,
-                             Emit emit) {
-    auto column = [&](int group) { return imin(start + group * MR_K_GROUP + 8 * l, matrix.cols - 8); };
-    Words2 codes[CHUNK_GROUPS];
-    float scales[CHUNK_GROUPS];
-    MR_UNROLL
-    for (int group = 0; group < CHUNK_GROUPS; group++) {
-        const HcOctet at = hc_octet(matrix, row, column(group));
-        codes[group] = load<Words2>(matrix.data + at.codes);
-        scales[group] = hc_scale(u16(matrix.data + at.scale));
-    }
-    MR_UNROLL
-    for (int group = 0; group < CHUNK_GROUPS; group++) {
-        float x[8] = {1, 1, 1, 1, 1, 1, 1, 1};
-        if (norm)
-            load_floats(norm + column(group), x);
-        MR_UNROLL
-        for (int i = 0; i < 8; i++)
-            x[i] *= hc_weight(codes[group].v[i / 4], i % 4, scales[group]);
-        emit(group, x);
-    }
-}
-
 // A warp takes chunk y of a tile of the output: a lane has one octet of each group of one row.
 MR_KERNEL(dequantize, MR_K_BLOCK_THREADS, 2, mr_k_dequantize) {
     static_assert((int)MR_K_GEMM_STEP == (int)MR_K_GROUP, "a group is a step of the GEMM");
@@ -99,8 +73,6 @@ MR_KERNEL(dequantize, MR_K_BLOCK_THREADS, 2, mr_k_dequantize) {
         with_packed_type(matrix.type, [&](auto format) {
             dequantize_chunk<decltype(format)::TYPE>(matrix, row, block_y(), l, emit);
         });
-    } else if (exists && matrix.layout != MR_K_PLAIN) {
-        dequantize_hc(matrix, a.norm, row, start, l, emit);
     } else {
         MR_NO_UNROLL
         for (int group = 0; group < CHUNK_GROUPS; group++) {

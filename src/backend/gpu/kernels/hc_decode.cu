@@ -8,98 +8,124 @@
 // hc_down computes down n and inject n, and hc_up the rest. A stream's RMS factors out of its share of those
 // sums, so hc_down takes each stream alone and needs no normalisation pass before it. In decode, hc_post is
 // fused into the kernel that produces y: see matvec.cu and moe_combine.cu. The weights are 8-bit
-// (hc_weights.h), and the activations stay f32.
+// (hc_weights.h). down takes f32 activations, and up 16-bit integers.
 #include "hc_weights.h"
 
-// Sums eight values over the warp in nine shuffles. Lane l gets the sum of value l / 4.
-MR_DEVICE float sum_eight(float (&x)[8]) {
+constexpr int DOWN_WARPS = MR_K_HC_DOWN_THREADS / WARP, DOWN_ROWS = MR_K_HC_DOWN_ROWS;
+
+// Which pair of a tile's rows the lane holds as its i-th. In this order, what a lane passes on in the first
+// two steps of sum_rows is always its upper half.
+MR_DEVICE int own_pair(int i) {
+    return i ^ lane_id() / 8;
+}
+
+// Sums a tile's eight rows over the warp in nine shuffles. Lane l gets the sum of row l / 4.
+MR_DEVICE float sum_rows(float (&x)[DOWN_ROWS]) {
     MR_UNROLL
-    for (int count = 4; count; count /= 2) {
-        bool upper = lane_id() & 4 * count;
-        MR_UNROLL
-        for (int i = 0; i < count; i++)
-            x[i] = (upper ? x[count + i] : x[i]) + shuffle_xor(upper ? x[i] : x[count + i], 4 * count);
-    }
-    return warp_reduce_sum<4>(x[0]);
+    for (int i = 0; i < 4; i++)
+        x[i] += shuffle_xor(x[4 + i], 16);
+    const float even = x[0] + shuffle_xor(x[2], 8), odd = x[1] + shuffle_xor(x[3], 8);
+    const bool upper = lane_id() & 4;
+    return warp_reduce_sum<4>((upper ? odd : even) + shuffle_xor(upper ? even : odd, 4));
 }
 
 // An octet of each row of a tile of down, times `norm`.
 MR_DEVICE void load_down(const mr_k_matrix &matrix, int first_row, int column, const float *norm, bool live,
-                         float (&w)[MR_K_HC_DOWN_ROWS][8]) {
-    Words4 pairs[MR_K_HC_DOWN_ROWS / 2];
+                         float (&w)[DOWN_ROWS][8]) {
+    Words4 pairs[DOWN_ROWS / 2];
+    uint32_t scales[DOWN_ROWS / 2];
     MR_UNROLL
-    for (int i = 0; i < MR_K_HC_DOWN_ROWS / 2; i++)
-        pairs[i] =
-            load_streaming<Words4>(matrix.data + hc_down_octet(matrix, first_row + 2 * i, column).codes);
-    const Words4 scales =
-        load_streaming<Words4>(matrix.data + hc_down_octet(matrix, first_row, column).scale);
+    for (int i = 0; i < DOWN_ROWS / 2; i++) {
+        const HcOctet at = hc_down_octet(matrix, 2 * own_pair(i), column);
+        const uint8_t *tile = matrix.data + first_row / DOWN_ROWS * matrix.row_bytes;
+        pairs[i] = load_streaming<Words4>(tile + at.codes);
+        scales[i] = load_streaming<uint32_t>(tile + at.scale);
+    }
     float norms[8];
     load_floats(norm + column, norms);
     MR_UNROLL
-    for (int r = 0; r < MR_K_HC_DOWN_ROWS; r++) {
-        const float scale = live ? hc_scale(scales.v[r / 2], r % 2) : 0;
+    for (int r = 0; r < DOWN_ROWS; r++) {
+        const float scale = live ? hc_scale(scales[r / 2], r % 2) : 0;
         MR_UNROLL
         for (int i = 0; i < 8; i++)
             w[r][i] = hc_weight(pairs[r / 2].v[r % 2 * 2 + i / 4], i % 4, scale) * norms[i];
     }
 }
 
-// Block (x, y) takes a tile of down, or inject, for stream y, and a thread takes an octet of its columns.
+// 1 / rms of stream y, with a warp for each row.
+MR_DEVICE void find_scales(const mr_k_hc_pre &a) {
+    static_assert(MR_DECODE_ROWS <= DOWN_WARPS, "a warp takes a row");
+    constexpr int UNROLL = 10;
+    await_previous_kernel();
+    if (warp_id() >= (int)a.rows)
+        return;
+    const int at = warp_id() * MR_HC_STREAMS + block_y();
+    float squares[4] = {};
+    MR_NO_UNROLL
+    for (uint32_t start = 4 * lane_id(); start < a.stride; start += UNROLL * 4 * WARP) {
+        Floats4 x[UNROLL] = {};
+        MR_UNROLL
+        for (int i = 0; i < UNROLL; i++)
+            if (start + i * 4 * WARP < a.stride)
+                x[i] = load<Floats4>(a.streams + at * a.stride + start + i * 4 * WARP);
+        MR_UNROLL
+        for (int i = 0; i < 4 * UNROLL; i++)
+            squares[i % 4] = fma_f32(x[i / 4].v[i % 4], x[i / 4].v[i % 4], squares[i % 4]);
+    }
+    const float sum = warp_reduce_sum((squares[0] + squares[1]) + (squares[2] + squares[3]));
+    if (lane_id() == 0)
+        a.scales[at] = inverse_rms(sum, a.hidden_size, a.epsilon);
+}
+
+// Block (x, y) takes a tile of down, or inject, for stream y, and a thread takes an octet of its columns. The
+// last x finds the streams' RMS.
 MR_EARLY_KERNEL(hc_down, MR_K_HC_DOWN_THREADS, 2, mr_k_hc_pre) {
-    constexpr int WARPS = MR_K_HC_DOWN_THREADS / WARP, SUMS = MR_K_HC_DOWN_ROWS + 1; // the last is of squares
-    const bool injects = block_x() * MR_K_HC_DOWN_ROWS >= (int)a.rank;
+    if (block_x() == grid_x() - 1) {
+        find_scales(a);
+        return;
+    }
+    const bool injects = block_x() * DOWN_ROWS >= (int)a.rank;
     const mr_k_matrix &matrix = injects ? a.inject : a.matrix;
-    const int first_row = injects ? 0 : block_x() * MR_K_HC_DOWN_ROWS;
+    const int first_row = injects ? 0 : block_x() * DOWN_ROWS;
     const int stream = block_y(), stride = a.stride;
-    float *sums = reinterpret_cast<float *>(shared_memory()); // [rows][SUMS][WARPS]
+    float *sums = reinterpret_cast<float *>(shared_memory()); // [rows][DOWN_ROWS][DOWN_WARPS]
 
     MR_NO_UNROLL
     for (int start = 0; start < stride; start += 8 * MR_K_HC_DOWN_THREADS) {
         const bool live = start + 8 * thread_id() < stride;
         const int column = stream * stride + (live ? start + 8 * thread_id() : 0);
-        float w[MR_K_HC_DOWN_ROWS][8], x[8];
+        float w[DOWN_ROWS][8], x[8];
         load_down(matrix, first_row, column, a.norm, live, w);
+        const float *from = a.streams + column;
+        float *to = sums + lane_id() / 4 * DOWN_WARPS + warp_id();
         await_previous_kernel();
-        load_floats(a.streams + column, x);
+        load_floats(from, x);
         MR_NO_UNROLL
-        for (int t = 0; t < (int)a.rows; t++) {
-            float dots[MR_K_HC_DOWN_ROWS] = {}, squares = 0;
+        for (int left = a.rows; left; left--, to += DOWN_ROWS * DOWN_WARPS) {
+            float dots[DOWN_ROWS] = {};
             MR_UNROLL
-            for (int i = 0; i < 8; i++) {
-                squares = fma_f32(x[i], x[i], squares);
-                MR_UNROLL
-                for (int r = 0; r < MR_K_HC_DOWN_ROWS; r++)
-                    dots[r] = fma_f32(w[r][i], x[i], dots[r]);
-            }
-            if (t + 1 < (int)a.rows)
-                load_floats(a.streams + column + (t + 1) * MR_HC_STREAMS * stride, x);
-            float dot = sum_eight(dots);
-            squares = warp_reduce_sum(live ? squares : 0);
-            if (lane_id() % 4 == 0 || lane_id() == 1) {
-                float *to =
-                    sums + (t * SUMS + (lane_id() == 1 ? SUMS - 1 : lane_id() / 4)) * WARPS + warp_id();
-                *to = (start ? *to : 0) + (lane_id() == 1 ? squares : dot);
-            }
+            for (int i = 0; i < 8 * DOWN_ROWS; i++)
+                dots[i % 8] = fma_f32(w[i % 8][i / 8], x[i / 8], dots[i % 8]);
+            if (left > 1)
+                load_floats(from += MR_HC_STREAMS * stride, x);
+            const float dot = sum_rows(dots);
+            if (lane_id() % 4 == 0)
+                *to = (start ? *to : 0) + dot;
         }
     }
     prefetch_share<MR_K_HC_DOWN_THREADS>(a.prefetch, block_x() * MR_HC_STREAMS + stream,
-                                         grid_x() * MR_HC_STREAMS);
+                                         (grid_x() - 1) * MR_HC_STREAMS);
     sync_threads();
 
-    const int t = thread_id() / MR_K_HC_DOWN_ROWS, r = thread_id() % MR_K_HC_DOWN_ROWS;
+    const int t = thread_id() / DOWN_ROWS, r = thread_id() % DOWN_ROWS;
     if (t >= (int)a.rows || first_row + r >= (int)matrix.rows)
         return;
-    float dot = 0, squares = 0;
+    float dot = 0;
     MR_UNROLL
-    for (int warp = 0; warp < WARPS; warp++) {
-        dot += sums[(t * SUMS + r) * WARPS + warp];
-        squares += sums[(t * SUMS + SUMS - 1) * WARPS + warp];
-    }
-    float scale = inverse_rms(squares, a.hidden_size, a.epsilon);
-    int at = t * MR_HC_STREAMS + stream;
-    a.partial[at * a.partial_stride + (injects ? padded(a.rank) : first_row) + r] = dot * scale;
-    if (block_x() == 0 && r == 0)
-        a.scales[at] = scale;
+    for (int warp = 0; warp < DOWN_WARPS; warp++)
+        dot += sums[thread_id() * DOWN_WARPS + warp];
+    const int column = (injects ? padded(a.rank) : first_row) + r;
+    a.partial[(t * a.partial_stride + column) * MR_HC_STREAMS + stream] = dot;
 }
 
 MR_DEVICE float mean(const float (&streams)[MR_HC_STREAMS]) {
@@ -108,10 +134,25 @@ MR_DEVICE float mean(const float (&streams)[MR_HC_STREAMS]) {
 
 // One value of down n / 4, or of inject n / 4, from the streams' shares.
 MR_DEVICE float mean_of_shares(const mr_k_hc_pre &a, int row, int column) {
-    const float *share = a.partial + row * MR_HC_STREAMS * a.partial_stride + column;
-    return mean(
-        {share[0], share[a.partial_stride], share[2 * a.partial_stride], share[3 * a.partial_stride]});
+    const Floats4 shares = load<Floats4>(a.partial + (row * a.partial_stride + column) * MR_HC_STREAMS);
+    const Floats4 scales = load<Floats4>(a.scales + row * MR_HC_STREAMS);
+    return mean({shares.v[0] * scales.v[0], shares.v[1] * scales.v[1], shares.v[2] * scales.v[2],
+                 shares.v[3] * scales.v[3]});
 }
+
+// A group of up's activations: value = scale (256 high + low).
+struct Planes {
+    int8_t codes[2][MR_K_GROUP]; // high and low
+
+    // A lane stores one value. Returns the scale, which is NaN if any value is.
+    MR_MEMBER float quantize(float x) {
+        const float scale = bits_float(warp_max(float_bits(absolute(x)))) * (1.0f / (127 * 256));
+        const int code = round_to_int(x * (scale > 1e-36f && scale < 1e36f ? reciprocal(scale) : 0));
+        codes[0][lane_id()] = (int8_t)((code + 128) >> 8);
+        codes[1][lane_id()] = (int8_t)code;
+        return scale;
+    }
+};
 
 constexpr int UP_WARPS = MR_K_HC_UP_THREADS / WARP;
 
@@ -126,39 +167,28 @@ struct UpGroup {
             codes[i / 2][i % 2] = load_streaming<Words4>(
                 matrix.data + hc_up_octet(matrix, i / 2, row, column + i % 2 * 16).codes);
         scales = load_streaming<Words2>(matrix.data + hc_up_octet(matrix, 0, row, column).scale);
+        MR_UNROLL
+        for (int i = 0; i < 8 * MR_HC_STREAMS; i++)
+            codes[i / 8][i / 4 % 2].v[i % 4] ^= 0x80808080;
     }
 
-    // Adds the products with the N rows of x, [N][MR_K_GROUP], to `sums`, [N][streams][MR_K_HC_UP_THREADS].
-    // Unrolled whole, it would need more registers than a Radeon has, so the second half moves down instead.
-    template <int N>
-    MR_MEMBER void multiply(const float *x, float *sums, bool adds) {
-        float dots[N][MR_HC_STREAMS] = {};
-        MR_NO_UNROLL
-        for (int half = 0; half < MR_K_GROUP; half += 16) {
+    // Adds the products with one row's activations to `sums`, [streams][MR_K_HC_UP_THREADS].
+    MR_MEMBER void multiply(const Planes &x, float scale, float *sums, bool adds) const {
+        int dots[MR_HC_STREAMS] = {};
+        MR_UNROLL
+        for (int plane = 0; plane < 2; plane++) {
+            const Words4 halves[] = {load<Words4>(x.codes[plane]), load<Words4>(x.codes[plane] + 16)};
             MR_UNROLL
-            for (int quad = 0; quad < 4; quad++) {
-                Floats4 inputs[N];
-                MR_UNROLL
-                for (int t = 0; t < N; t++)
-                    inputs[t] = load<Floats4>(x + t * MR_K_GROUP + half + 4 * quad);
-                MR_UNROLL
-                for (int i = 0; i < 4 * MR_HC_STREAMS; i++) {
-                    const int stream = i % MR_HC_STREAMS, j = i / MR_HC_STREAMS;
-                    const float code = hc_weight(codes[stream][0].v[quad], j, 1);
-                    MR_UNROLL
-                    for (int t = 0; t < N; t++)
-                        dots[t][stream] = fma_f32(code, inputs[t].v[j], dots[t][stream]);
-                }
+            for (int i = 0; i < 8 * MR_HC_STREAMS; i++) {
+                const int stream = i % MR_HC_STREAMS, word = i / MR_HC_STREAMS;
+                dots[stream] = dp4a(codes[stream][word / 4].v[word % 4], halves[word / 4].v[word % 4],
+                                    word ? dots[stream] : 256 * dots[stream]);
             }
-            MR_UNROLL
-            for (auto &halves : codes)
-                halves[0] = halves[1];
         }
         MR_UNROLL
-        for (int i = 0; i < N * MR_HC_STREAMS; i++) {
-            const int stream = i % MR_HC_STREAMS;
-            float *to = sums + i * MR_K_HC_UP_THREADS;
-            *to = fma_f32(dots[i / MR_HC_STREAMS][stream], hc_scale(scales.v[stream / 2], stream % 2),
+        for (int stream = 0; stream < MR_HC_STREAMS; stream++) {
+            float *to = sums + stream * MR_K_HC_UP_THREADS;
+            *to = fma_f32((float)dots[stream] * scale, hc_scale(scales.v[stream / 2], stream % 2),
                           adds ? *to : 0);
         }
     }
@@ -171,7 +201,8 @@ MR_DEVICE void hc_up(const mr_k_hc_pre &a) {
     const int stride = a.stride, rank = a.rank, column = block_x() * MR_K_GROUP + lane_id();
     const int first = block_y() * N, last = a.rows - 1, row = imin(first + warp_id(), last);
     float *sums = reinterpret_cast<float *>(shared_memory()); // [N][streams][threads]
-    float *low_rank = sums + N * MR_HC_STREAMS * MR_K_HC_UP_THREADS + warp_id() * N * MR_K_GROUP;
+    Planes *low_rank =
+        reinterpret_cast<Planes *>(sums + N * MR_HC_STREAMS * MR_K_HC_UP_THREADS) + warp_id() * N;
 
     // A round takes as much of the rank as the block has threads.
     auto group_from = [&](int start) {
@@ -194,11 +225,16 @@ MR_DEVICE void hc_up(const mr_k_hc_pre &a) {
     }
     MR_NO_UNROLL
     for (int start = 0;;) {
+        float scales[N];
         MR_UNROLL
         for (int t = 0; t < N; t++)
-            low_rank[t * MR_K_GROUP + lane_id()] = start + thread_id() < rank ? silu(shares[t]) : 0;
+            scales[t] = low_rank[t].quantize(start + thread_id() < rank ? silu(shares[t]) : 0);
         sync_warp();
-        w.multiply<N>(low_rank, sums + thread_id(), start > 0);
+        MR_UNROLL
+        for (int t = 0; t < N; t++)
+            if (first + t <= last)
+                w.multiply(low_rank[t], scales[t],
+                           sums + t * MR_HC_STREAMS * MR_K_HC_UP_THREADS + thread_id(), start > 0);
         start += MR_K_HC_UP_THREADS;
         if (start >= rank)
             break;

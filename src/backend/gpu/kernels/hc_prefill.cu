@@ -1,20 +1,25 @@
 // Hyper-connections in prefill: the element-wise steps between the GEMMs. hc_decode.cu has the equations.
 //
 //   hc_post_norm    R[c] += w[c] y, then R[c] / rms(R[c]) as x16       R is [rows][4][stride]
-//   (GEMM)          down n and inject n; the norm's weights are folded into the dequantised matrices
+//   hc_gemm_down    down n and inject n, in slices of the depth
 //   hc_activate     silu(down n / 4), and w = 2 sigmoid(inject n / 4)
-//   gemm_hc_up      u, in the GEMM's epilogue
+//   hc_gemm_up      u, in the GEMM's epilogue
 #include "common.h"
 
-// Adds up the partial results of a split-K GEMM.
+// Adds up the partial results of a split-K GEMM, and loads UNROLL of them at a time.
+template <int UNROLL = 1>
 MR_DEVICE void sum_slices(const float *from, size_t stride, int slices, float (&sums)[8]) {
     load_floats(from, sums);
-    for (int slice = 1; slice < slices; slice++) {
-        float x[8];
-        load_floats(from + slice * stride, x);
+    MR_NO_UNROLL
+    for (int start = 1; start < slices; start += UNROLL) {
+        float x[UNROLL][8] = {};
         MR_UNROLL
-        for (int i = 0; i < 8; i++)
-            sums[i] += x[i];
+        for (int i = 0; i < UNROLL; i++)
+            if (start + i < slices)
+                load_floats(from + (start + i) * stride, x[i]);
+        MR_UNROLL
+        for (int i = 0; i < 8 * UNROLL; i++)
+            sums[i % 8] += x[i / 8][i % 8];
     }
 }
 
@@ -115,19 +120,22 @@ MR_KERNEL(residual_add, MR_K_BLOCK_THREADS, 2, mr_k_hc_post) {
 }
 
 // A thread takes an octet of a row. The octet after the low-rank values starts with the four of inject.
-MR_KERNEL(hc_activate, MR_K_BLOCK_THREADS, 4, mr_k_hc_activate) {
-    const uint32_t octets = a.stride / 8 + 1, at = block_x() * MR_K_BLOCK_THREADS + thread_id();
-    const size_t row = at / octets, column = at % octets * 8;
+MR_KERNEL(hc_activate, MR_K_BLOCK_THREADS, 2, mr_k_hc_activate) {
+    const uint32_t stride = padded(a.rank), octets = stride / 8 + 1;
+    const uint32_t at = block_x() * MR_K_BLOCK_THREADS + thread_id(), column = at % octets * 8;
+    const size_t row = at / octets;
     if (row >= a.rows)
         return;
     float sums[8];
-    sum_slices(a.partial + row * a.columns + column, (size_t)a.rows * a.columns, a.slices, sums);
-    const bool injects = column == a.stride;
+    sum_slices<10>(a.partial + row * a.columns + column, (size_t)a.rows * a.columns, a.slices, sums);
+    const bool injects = column == stride;
     MR_UNROLL
-    for (float &sum : sums)
-        sum = sigmoid(sum * (1.0f / MR_HC_STREAMS)) * (injects ? 2 : sum * (1.0f / MR_HC_STREAMS));
+    for (int i = 0; i < 8; i++) {
+        const float mean = injects || column + i < a.rank ? sums[i] * (1.0f / MR_HC_STREAMS) : 0;
+        sums[i] = sigmoid(mean) * (injects ? 2 : mean);
+    }
     if (injects)
         store(a.weights + row * MR_HC_STREAMS, Floats4{{sums[0], sums[1], sums[2], sums[3]}});
     else
-        store_x16(a.hidden + row * a.stride + column, sums);
+        store_x16(a.hidden + row * stride + column, sums);
 }

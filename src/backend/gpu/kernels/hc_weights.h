@@ -5,9 +5,9 @@
 //
 //   down, inject   [rows][4 * stride]. A tile of 8 rows is codes [pair of rows][octet][2][8], then scales
 //                  [group][8].
-//   up             [4 * stride][padded rank], with the streams' rows interleaved 16 at a time, as gemm_hc_up
-//                  needs them. A tile has 32 rows of each stream. Each of its groups is codes
-//                  [stream][half of the group][row][16], then scales [row][stream].
+//   up             [4 * stride][padded rank], with the streams' rows interleaved 16 at a time. A tile has 32
+//                  rows of each stream. Each of its groups is codes [stream][half of the group][row][16],
+//                  then scales [row][stream].
 #ifndef MR_KERNELS_HC_WEIGHTS_H
 #define MR_KERNELS_HC_WEIGHTS_H
 

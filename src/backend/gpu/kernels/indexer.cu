@@ -179,6 +179,26 @@ MR_DEVICE void find_run_maxima(const Words4 *scores, int count, uint32_t *maxima
     }
 }
 
+// Writes a row's listed blocks, and its incomplete one, as a mask.
+MR_DEVICE void write_mask(const mr_k_attention &a, size_t index, int blocks) {
+    uint32_t *words = reinterpret_cast<uint32_t *>(shared_memory());
+    const uint32_t *list = a.blocks + index * a.index_blocks;
+    MR_NO_UNROLL
+    for (uint32_t start = 0; start < a.mask_words; start += THREADS) {
+        words[thread_id()] = 0;
+        sync_threads();
+        MR_NO_UNROLL
+        for (uint32_t i = thread_id(); i <= a.index_blocks; i += THREADS) {
+            const uint32_t block = i < a.index_blocks ? list[i] : blocks;
+            if (block / 32 - start < THREADS)
+                atomic_add(words + (block / 32 - start), 1U << block % 32);
+        }
+        sync_threads();
+        if (start + thread_id() < a.mask_words)
+            a.masks[index * a.mask_words + start + thread_id()] = words[thread_id()];
+    }
+}
+
 // A thread block takes one row. The top k scores lie in the k runs with the highest maxima, so the scores of
 // a long context are read only once, and the selection then costs no more than in a short one. Where
 // the maxima do not fit, from about 850,000 tokens on with 64 KiB of shared memory, it reads all scores.
@@ -199,4 +219,6 @@ MR_KERNEL(indexer_top_k, THREADS, 2, mr_k_attention) {
         sync_threads();
     }
     radix_select(scores, blocks, runs, a.index_blocks, a.blocks + index * a.index_blocks);
+    if (a.masks && blocks <= 32 * (int)a.mask_words)
+        write_mask(a, index, blocks);
 }

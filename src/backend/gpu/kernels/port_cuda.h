@@ -313,6 +313,13 @@ MR_DEVICE FragmentB load_b_transposed(const uint16_t *from, int stride) {
     return b;
 }
 
+// Rounds a tile to f16, with its columns as k. Other ports leave this to tiles.h, which needs the scratch.
+MR_DEVICE void tile_to_a(FragmentA &a, const Tile &tile, uint16_t *) {
+    MR_UNROLL
+    for (int i = 0; i < 4; i++)
+        a.v[i] = pack_f16(tile.v[2 * i], tile.v[2 * i + 1]);
+}
+
 #define MR_MMA_K16(type, c, a, b)                                                                            \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                       \
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \

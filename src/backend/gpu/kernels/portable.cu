@@ -7,9 +7,12 @@
 
 namespace portable {
 
+#include "copies.h"
+#include "delta_net.h"
 #include "hc_weights.h"
 #include "kv_cache.h"
 #include "matvec.h"
+#include "tiles.h"
 #include "top_k.h"
 
 // The files' kernels become functions, and those that nothing calls are dropped.
@@ -33,6 +36,9 @@ namespace attention_cu {
 namespace delta_net_cu {
 #include "delta_net.cu"
 }
+namespace delta_prefill_cu {
+#include "delta_prefill.cu"
+}
 namespace dequantize_cu {
 #include "dequantize.cu"
 }
@@ -47,6 +53,9 @@ namespace gemm_cu {
 }
 namespace hc_decode_cu {
 #include "hc_decode.cu"
+}
+namespace hc_gemm_cu {
+#include "hc_gemm.cu"
 }
 namespace hc_prefill_cu {
 #include "hc_prefill.cu"

@@ -170,7 +170,13 @@ static bool all_finished(const mr_thread_pool *pool) {
     return finished == pool->issued;
 }
 
-static void run_shared(mr_thread_pool *pool, uint32_t count, job what) {
+static void run_once(mr_side_task *side) {
+    if (side->run)
+        side->run(side->context);
+    side->run = NULL;
+}
+
+static void run_shared(mr_thread_pool *pool, uint32_t count, job what, mr_side_task *side) {
     const uint32_t active = pool->active, threads = MR_MIN(active, count);
     pthread_mutex_lock(&pool->caller_lock);
     pool->epoch++;
@@ -186,6 +192,7 @@ static void run_shared(mr_thread_pool *pool, uint32_t count, job what) {
     atomic_thread_fence(memory_order_seq_cst); /* a worker sees its range, or is seen to be asleep */
     wake_first(pool, threads);
 
+    run_once(side);
     take_part(pool, 0, pool->epoch);
     for (spinner wait = {0}; !all_finished(pool);)
         spin(&wait);
@@ -193,12 +200,18 @@ static void run_shared(mr_thread_pool *pool, uint32_t count, job what) {
 }
 
 void mr_thread_pool_run(mr_thread_pool *pool, uint32_t count, mr_thread_pool_item *item, void *context) {
+    mr_thread_pool_run_beside(pool, count, item, context, (mr_side_task){0});
+}
+
+void mr_thread_pool_run_beside(mr_thread_pool *pool, uint32_t count, mr_thread_pool_item *item, void *context,
+                               mr_side_task side) {
     uint32_t done = 0;
     while (pool->active > 1 && count - done > 1) {
         uint32_t part = MR_MIN(count - done, MAX_ITEMS);
-        run_shared(pool, part, (job){item, context, done});
+        run_shared(pool, part, (job){item, context, done}, &side);
         done += part;
     }
+    run_once(&side);
     for (; done < count; done++)
         item(context, done, 0);
 }

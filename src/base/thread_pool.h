@@ -25,4 +25,14 @@ void mr_thread_pool_wake(mr_thread_pool *pool);
  * claimed an item. Callers on several threads take turns. */
 void mr_thread_pool_run(mr_thread_pool *pool, uint32_t count, mr_thread_pool_item *item, void *context);
 
+/* Work of the caller's own, which must not use the pool. */
+typedef struct mr_side_task {
+    void (*run)(void *context); /* NULL for none */
+    void *context;
+} mr_side_task;
+
+/* The same, but the caller does `side` before it takes any item, while the workers have begun. */
+void mr_thread_pool_run_beside(mr_thread_pool *pool, uint32_t count, mr_thread_pool_item *item, void *context,
+                               mr_side_task side);
+
 #endif

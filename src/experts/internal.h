@@ -95,6 +95,8 @@ typedef struct mr_prefill_stream {
     mr_stream_buffer ring[MR_STREAM_BUFFERS];
     uint32_t head, pending; /* the oldest buffer in use, and how many are */
     uint32_t rows, layers_run;
+    uint32_t guesses; /* experts that a layer prefetches beyond those that it will surely pick */
+    bool waited;      /* the host has, in this layer, for experts that are not pinned */
     uint32_t *counts; /* of the pass's picks: [layers][experts] */
 } mr_prefill_stream;
 

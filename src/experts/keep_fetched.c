@@ -8,8 +8,8 @@
 #include "experts/internal.h"
 
 enum {
-    SAMPLE = 32,     /* slots among which a victim is chosen */
-    MAX_DRAWS = 512, /* to find so many of the right size */
+    SAMPLE = 16,     /* slots among which a victim is chosen */
+    MAX_DRAWS = 256, /* to find so many of the right size */
     MIN_SLOTS = 16,  /* of the cache, for each that is reserved */
 };
 /* By which a newcomer's probability must exceed its victim's. It has just been picked, which flatters it. */

@@ -1,7 +1,6 @@
 /* The cache misses of a prefill pass, which picks nearly every expert. They stream over PCIe through a ring
- * of buffers in the VRAM pool, while the GPU computes. Those that a layer will almost surely need are
- * prefetched during the layers before it, and the rest follow once its routing is known. The CPU takes those
- * with the fewest rows. */
+ * of buffers in the VRAM pool, while the GPU computes. The likeliest are prefetched during the layer before,
+ * and the rest follow once the routing is known. The CPU takes those with the fewest rows. */
 #include "experts/internal.h"
 
 #include <assert.h>
@@ -13,9 +12,13 @@
 #define BUFFER_BYTES_PER_ROW 14000
 #define MIN_BUFFER_BYTES (16 * MR_MIB)
 #define MAX_BUFFER_BYTES (96 * MR_MIB)
-/* The rows that must be expected to pick an expert for it to be prefetched: first, and if room is left. */
-static const float EXPECTED_ROWS[] = {4, 1};
+/* The rows that must be expected to pick an expert for it to be prefetched: always; if it is not pinned, and
+ * so far slower to fetch on demand; and as a guess, while PCIe would otherwise idle. */
+#define SURE_ROWS 4.f
+#define UNPINNED_ROWS 1.f
+#define GUESS_ROWS 0.125f
 
+enum { RANKS = 1 << 20 }; /* among the experts to prefetch */
 #define SORT_LAST                                                                                            \
     (UINT32_MAX / MR_MAX_EXPERTS * MR_MAX_EXPERTS - MR_MAX_EXPERTS) /* sorts after every count of rows */
 
@@ -49,11 +52,12 @@ static void take_timing(mr_experts *e, mr_stream_buffer *buffer) {
     buffer->bytes = 0;
 }
 
-/* Starts to upload as many of the list's unsent experts as the ring has room for. */
-static moraine_status upload(mr_experts *e, uint32_t layer, list *experts, moraine_error *error) {
+/* Starts to upload the list's unsent experts, until `buffers` of the ring are in use. */
+static moraine_status upload(mr_experts *e, uint32_t layer, list *experts, uint32_t buffers,
+                             moraine_error *error) {
     mr_prefill_stream *prefill = &e->prefill;
     const uint64_t bytes = mr_bytes_in_layer(e->weights, layer);
-    while (experts->sent < experts->count && prefill->pending < MR_STREAM_BUFFERS) {
+    while (experts->sent < experts->count && prefill->pending < buffers) {
         mr_stream_buffer *buffer = buffer_at(prefill, prefill->pending++);
         buffer->count = MR_MIN(experts->count - experts->sent, (uint32_t)(prefill->buffer_bytes / bytes));
         bool pinned = true;
@@ -63,6 +67,7 @@ static moraine_status upload(mr_experts *e, uint32_t layer, list *experts, morai
             pinned = pinned && mr_store_host_copy(e->store, expert)->mapped;
         }
         buffer->bytes = pinned ? buffer->count * bytes : 0; /* or else it would time the disk */
+        prefill->waited |= !pinned;
         mr_stream_wait(e->copies, buffer->consumed);
         mr_event_record(buffer->started, e->copies);
         MR_TRY(mr_uploader_send(e->uploader, e->copies, buffer->uploads, buffer->count, error));
@@ -71,20 +76,50 @@ static moraine_status upload(mr_experts *e, uint32_t layer, list *experts, morai
     return MORAINE_OK;
 }
 
+static int ascending(const void *left, const void *right) {
+    uint32_t x = *(const uint32_t *)left, y = *(const uint32_t *)right;
+    return (x > y) - (x < y);
+}
+
+/* Sorts keys of the form rank * MR_MAX_EXPERTS + index, and leaves their indices. */
+static void sort_by_rank(list *experts) {
+    qsort(experts->indices, experts->count, sizeof *experts->indices, ascending);
+    for (uint32_t i = 0; i < experts->count; i++)
+        experts->indices[i] %= MR_MAX_EXPERTS;
+}
+
 static moraine_status prefetch(mr_experts *e, uint32_t layer, moraine_error *error) {
+    mr_prefill_stream *prefill = &e->prefill;
     const mr_dims *dims = &e->weights->dims;
-    if (layer == dims->layers || !e->prefill.workspace || e->cpu_only)
+    if (layer == dims->layers || !prefill->workspace || e->cpu_only)
         return MORAINE_OK;
     list likely = {0};
-    for (size_t tier = 0; tier < MR_COUNT(EXPECTED_ROWS); tier++) {
-        for (uint32_t index = 0, expert = layer * dims->experts; index < dims->experts; index++, expert++) {
-            float expected = mr_ranking_probability(e->ranking, expert) * (float)e->prefill.rows;
-            if (!mr_gpu_resident(e, expert) && expected >= EXPECTED_ROWS[tier] &&
-                (tier == 0 || expected < EXPECTED_ROWS[tier - 1]))
-                likely.indices[likely.count++] = index;
-        }
+    uint32_t sure = 0;
+    for (uint32_t index = 0, expert = layer * dims->experts; index < dims->experts; index++, expert++) {
+        if (mr_gpu_resident(e, expert))
+            continue;
+        const float expected = mr_ranking_probability(e->ranking, expert) * (float)prefill->rows;
+        const bool pinned = mr_store_host_copy(e->store, expert)->mapped;
+        if (expected < (pinned ? GUESS_ROWS : UNPINNED_ROWS))
+            continue;
+        sure += !pinned || expected >= SURE_ROWS;
+        const float rank = RANKS * GUESS_ROWS / (pinned ? expected : expected * SURE_ROWS / UNPINNED_ROWS);
+        likely.indices[likely.count++] = (uint32_t)rank * MR_MAX_EXPERTS + index;
     }
-    return upload(e, layer, &likely, error);
+    sort_by_rank(&likely);
+    const uint64_t room = MR_STREAM_BUFFERS * (prefill->buffer_bytes / mr_bytes_in_layer(e->weights, layer));
+    likely.count = (uint32_t)MR_MIN(MR_MIN(likely.count, sure + prefill->guesses), room);
+    prefill->guesses = likely.count - MR_MIN(sure, likely.count);
+    qsort(likely.indices, likely.count, sizeof *likely.indices, ascending);
+    return upload(e, layer, &likely, MR_STREAM_BUFFERS, error);
+}
+
+/* A wrong guess costs nothing if it has arrived by the time of the routing, and delays the misses if not. So
+ * their number grows until they are late. */
+static void adjust_guesses(mr_prefill_stream *prefill) {
+    const bool late = prefill->pending && !mr_event_done(buffer_at(prefill, prefill->pending - 1)->filled);
+    const uint32_t guesses = prefill->guesses;
+    prefill->guesses = late ? guesses - MR_MIN(guesses, 2 + guesses / 4) : guesses + 2 + guesses / 8;
 }
 
 moraine_status mr_prefill_stream_begin(void *experts, uint32_t rows, moraine_error *error) {
@@ -94,7 +129,7 @@ moraine_status mr_prefill_stream_begin(void *experts, uint32_t rows, moraine_err
     mr_ram_cache_collect(e, false);
     assert(!prefill->workspace && prefill->pending == 0);
     prefill->rows = rows;
-    prefill->layers_run = 0;
+    prefill->layers_run = prefill->guesses = 0;
     if (mr_all_gpu_resident(e))
         return MORAINE_OK;
     prefill->buffer_bytes = buffer_bytes(e->weights, rows);
@@ -107,11 +142,6 @@ moraine_status mr_prefill_stream_begin(void *experts, uint32_t rows, moraine_err
     if (status != MORAINE_OK)
         mr_prefill_stream_end(e);
     return status;
-}
-
-static int ascending(const void *left, const void *right) {
-    uint32_t x = *(const uint32_t *)left, y = *(const uint32_t *)right;
-    return (x > y) - (x < y);
 }
 
 /* The CPU reads an expert from its RAM slot or from the page cache. One that would be read with direct I/O is
@@ -131,7 +161,7 @@ static uint64_t find_missing(mr_experts *e, uint32_t layer, const uint32_t *coun
         mr_stream_buffer *buffer = buffer_at(prefill, place);
         take_timing(e, buffer);
         if (place < prefill->pending && buffer->uploads[0].expert / experts == layer) {
-            queued += buffer->bytes;
+            queued += queued ? buffer->bytes : buffer->bytes / 2; /* the first is under way */
             for (uint32_t i = 0; i < buffer->count; i++)
                 coming[buffer->uploads[i].expert % experts] = true;
         }
@@ -140,9 +170,7 @@ static uint64_t find_missing(mr_experts *e, uint32_t layer, const uint32_t *coun
         if (counts[index] && !coming[index] && !mr_gpu_resident(e, layer * experts + index))
             missing->indices[missing->count++] =
                 (suits_cpu(e, layer * experts + index) ? counts[index] * MR_MAX_EXPERTS : SORT_LAST) + index;
-    qsort(missing->indices, missing->count, sizeof *missing->indices, ascending);
-    for (uint32_t i = 0; i < missing->count; i++)
-        missing->indices[i] %= MR_MAX_EXPERTS;
+    sort_by_rank(missing);
     return queued;
 }
 
@@ -166,17 +194,6 @@ static uint32_t give_to_cpu(mr_experts *e, uint32_t layer, const uint32_t *count
         picks += task->count;
     }
     return picks;
-}
-
-static void run_on_cpu(mr_experts *e, uint32_t layer, uint32_t tasks, uint32_t picks) {
-    for (uint32_t pick = 0; pick < picks; pick++)
-        e->cpu_rows[pick] = pick;
-    mr_cpu_rows rows = mr_gpu_wait_cpu_inputs(e->gpu);
-    double start = mr_seconds();
-    mr_cpu_experts_run(e->cpu, &e->weights->layers[layer].moe, e->tasks, tasks, e->cpu_rows, rows.in,
-                       rows.stride, rows.out);
-    mr_split_observe_cpu(e->split, mr_bytes_in_layer(e->weights, layer), tasks, picks, mr_seconds() - start);
-    mr_gpu_upload_cpu_outputs(e->gpu);
 }
 
 static void run_resident(mr_experts *e, uint32_t layer, const uint32_t *counts, const uint32_t *first_slots) {
@@ -217,12 +234,53 @@ static void run_buffers(mr_experts *e, uint32_t layer, const uint32_t *counts, c
     prefill->pending -= taken;
 }
 
+/* The GPU's share of a layer. */
+typedef struct gpu_share {
+    mr_experts *e;
+    uint32_t layer;
+    const uint32_t *counts, *first_slots;
+    list *missing;
+    moraine_error *error;
+    moraine_status status;
+} gpu_share;
+
+/* Queues its copies and kernels, and the next layer's prefetch. */
+static void queue_gpu_share(void *context) {
+    gpu_share *s = context;
+    mr_experts *e = s->e;
+    run_resident(e, s->layer, s->counts, s->first_slots);
+    while ((s->status = upload(e, s->layer, s->missing, MR_STREAM_BUFFERS, s->error)) == MORAINE_OK &&
+           e->prefill.pending)
+        run_buffers(e, s->layer, s->counts, s->first_slots);
+    if (s->status == MORAINE_OK)
+        s->status = prefetch(e, s->layer + 1, s->error);
+}
+
+/* Queuing a copy takes a tenth of its own time, so this thread does that while the others compute. */
+static moraine_status run_with_cpu(gpu_share *s, uint32_t tasks, uint32_t picks) {
+    mr_experts *e = s->e;
+    e->prefill.waited = false;
+    MR_TRY(upload(e, s->layer, s->missing, MR_MIN(e->prefill.pending + 1, MR_STREAM_BUFFERS), s->error));
+    for (uint32_t pick = 0; pick < picks; pick++)
+        e->cpu_rows[pick] = pick;
+    const mr_cpu_rows rows = mr_gpu_wait_cpu_inputs(e->gpu);
+    const double start = mr_seconds();
+    mr_cpu_experts_run_beside(e->cpu, &e->weights->layers[s->layer].moe, e->tasks, tasks, e->cpu_rows,
+                              rows.in, rows.stride, rows.out, (mr_side_task){queue_gpu_share, s});
+    if (!e->prefill.waited)
+        mr_split_observe_cpu(e->split, mr_bytes_in_layer(e->weights, s->layer), tasks, picks,
+                             mr_seconds() - start);
+    mr_gpu_upload_cpu_outputs(e->gpu);
+    return s->status;
+}
+
 moraine_status mr_prefill_stream_run(void *experts, uint32_t layer, const uint32_t *counts,
                                      moraine_error *error) {
     mr_experts *e = experts;
     const uint32_t total = e->weights->dims.experts;
     memcpy(e->prefill.counts + (size_t)layer * total, counts, total * sizeof *counts);
     e->prefill.layers_run++;
+    adjust_guesses(&e->prefill);
 
     list missing = {0};
     uint64_t queued = find_missing(e, layer, counts, &missing);
@@ -244,16 +302,11 @@ moraine_status mr_prefill_stream_run(void *experts, uint32_t layer, const uint32
     }
     mr_gpu_place_picks(e->gpu, first_slots, cpu_picks);
 
-    run_resident(e, layer, counts, first_slots);
-    MR_TRY(upload(e, layer, &missing, error));
-    while (e->prefill.pending) {
-        run_buffers(e, layer, counts, first_slots);
-        MR_TRY(upload(e, layer, &missing, error));
-    }
-    MR_TRY(prefetch(e, layer + 1, error));
+    gpu_share share = {e, layer, counts, first_slots, &missing, error, MORAINE_OK};
     if (tasks)
-        run_on_cpu(e, layer, tasks, cpu_picks);
-    return MORAINE_OK;
+        return run_with_cpu(&share, tasks, cpu_picks);
+    queue_gpu_share(&share);
+    return share.status;
 }
 
 void mr_prefill_stream_end(void *experts) {
@@ -261,7 +314,7 @@ void mr_prefill_stream_end(void *experts) {
     mr_prefill_stream *prefill = &e->prefill;
     if (prefill->layers_run == e->weights->dims.layers)
         mr_ranking_observe_counts(e->ranking, prefill->counts, prefill->rows);
-    e->vram.wait = 0;
+    e->vram.wait = 2; /* the next pass may give the first token, which swaps must not delay */
     if (!prefill->workspace)
         return;
     mr_stream_sync(e->copies);

@@ -19,9 +19,13 @@
 
 #include <assert.h>
 
+/* Choosing a round of swaps takes the host about a tenth of a pass, so rounds are only as frequent as they
+ * need to be. A round is short, since a new request may have to wait for its end. */
 enum {
-    BUSY_INTERVAL = 4,  /* decode passes between rounds of swaps, after a round of at least BUSY_SWAPS */
-    IDLE_INTERVAL = 16, /* after a smaller round */
+    FULL_INTERVAL = 2,  /* decode passes between rounds, after one that used most of its budget */
+    DISK_INTERVAL = 4,  /* after one that reads from the disk may have limited */
+    BUSY_INTERVAL = 8,  /* after one of at least BUSY_SWAPS */
+    IDLE_INTERVAL = 16, /* after a smaller one */
     BUSY_SWAPS = 8,
 };
 #define PCIE_SHARE 0.5            /* of the time, that swaps may use PCIe */
@@ -197,16 +201,26 @@ static moraine_status swap(mr_experts *e, uint64_t max_bytes, bool may_wait, mor
     return count ? start_swaps(e, count, error) : MORAINE_OK;
 }
 
+/* After starting a round. */
+static uint32_t passes_to_wait(const mr_experts *e, uint64_t budget) {
+    if (e->vram.pending_count + e->ram.read_count < BUSY_SWAPS)
+        return IDLE_INTERVAL;
+    if (e->ram.on_disk)
+        return DISK_INTERVAL;
+    return 4ULL * e->vram.pending_count * e->mean_bytes > 3 * budget ? FULL_INTERVAL : BUSY_INTERVAL;
+}
+
 moraine_status mr_vram_cache_adapt(mr_experts *e, moraine_error *error) {
     mr_vram_cache *cache = &e->vram;
     if (cache->wait)
         cache->wait--;
     if (cache->wait || cache->pending_count)
         return MORAINE_OK;
-    double seconds = PCIE_SHARE * BUSY_INTERVAL * e->pass_seconds;
-    uint64_t budget = (uint64_t)(seconds / mr_split_get_rates(e->split).link_seconds_per_byte);
-    MR_TRY(swap(e, MR_MAX(budget, (uint64_t)BUSY_SWAPS * mr_largest_expert(e->weights)), false, error));
-    cache->wait = cache->pending_count + e->ram.read_count >= BUSY_SWAPS ? BUSY_INTERVAL : IDLE_INTERVAL;
+    const double seconds = PCIE_SHARE * FULL_INTERVAL * e->pass_seconds;
+    const uint64_t budget = MR_MAX((uint64_t)(seconds / mr_split_get_rates(e->split).link_seconds_per_byte),
+                                   (uint64_t)BUSY_SWAPS * mr_largest_expert(e->weights));
+    MR_TRY(swap(e, budget, false, error));
+    cache->wait = passes_to_wait(e, budget);
     return MORAINE_OK;
 }
 

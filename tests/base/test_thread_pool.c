@@ -60,6 +60,37 @@ static void test_each_item_runs_once(void **state) {
     }
 }
 
+typedef struct side_test {
+    atomic_uint done;
+    uint32_t awaited, runs;
+} side_test;
+
+static void finish_item(void *context, uint32_t item, uint32_t thread) {
+    (void)item, (void)thread;
+    ((side_test *)context)->done++;
+}
+
+static void await_items(void *context) {
+    side_test *t = context;
+    for (int naps = 0; t->done < t->awaited && naps < 20000; naps++)
+        nap(1);
+    t->runs += t->done == t->awaited;
+}
+
+static void test_workers_go_on_beside_the_callers_task(void **state) {
+    (void)state;
+    for (uint32_t threads = 1; threads <= 3; threads += 2) {
+        mr_thread_pool *pool = new_pool(threads);
+        for (uint32_t items = 0; items < 12; items++) {
+            side_test t = {.awaited = threads > 1 && items > 1 ? items : 0};
+            mr_thread_pool_run_beside(pool, items, finish_item, &t, (mr_side_task){await_items, &t});
+            assert_int_equal(t.runs, 1);
+            assert_int_equal(t.done, items);
+        }
+        mr_thread_pool_free(pool);
+    }
+}
+
 static void test_limit(void **state) {
     (void)state;
     mr_thread_pool *pool = new_pool(4);
@@ -216,6 +247,7 @@ static void test_impossible_sizes_are_refused(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_each_item_runs_once),
+        cmocka_unit_test(test_workers_go_on_beside_the_callers_task),
         cmocka_unit_test(test_limit),
         cmocka_unit_test(test_huge_job),
         cmocka_unit_test(test_workers_sleep_and_wake),

@@ -47,5 +47,9 @@ void mr_cpu_experts_free(mr_cpu_experts *experts);
 void mr_cpu_experts_run(mr_cpu_experts *experts, const mr_moe *moe, const mr_expert_task *tasks,
                         uint32_t task_count, const uint32_t *rows, const float *input, size_t stride,
                         float *out);
+/* The same, but the caller does `side` while the other threads begin. */
+void mr_cpu_experts_run_beside(mr_cpu_experts *experts, const mr_moe *moe, const mr_expert_task *tasks,
+                               uint32_t task_count, const uint32_t *rows, const float *input, size_t stride,
+                               float *out, mr_side_task side);
 
 #endif

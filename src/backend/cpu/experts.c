@@ -185,6 +185,12 @@ static void down(void *context, uint32_t item, uint32_t thread) {
 void mr_cpu_experts_run(mr_cpu_experts *experts, const mr_moe *moe, const mr_expert_task *tasks,
                         uint32_t task_count, const uint32_t *rows, const float *input, size_t stride,
                         float *out) {
+    mr_cpu_experts_run_beside(experts, moe, tasks, task_count, rows, input, stride, out, (mr_side_task){0});
+}
+
+void mr_cpu_experts_run_beside(mr_cpu_experts *experts, const mr_moe *moe, const mr_expert_task *tasks,
+                               uint32_t task_count, const uint32_t *rows, const float *input, size_t stride,
+                               float *out, mr_side_task side) {
     uint32_t pieces = 0;
     for (const mr_expert_task *task = tasks; task < tasks + task_count; task++)
         for (uint32_t done = 0; done < task->count; done += PIECE_PICKS) {
@@ -201,7 +207,7 @@ void mr_cpu_experts_run(mr_cpu_experts *experts, const mr_moe *moe, const mr_exp
                 .rows = rows,
                 .input = input,
                 .stride = stride};
-    mr_thread_pool_run(experts->pool, pieces * work.slices, gate_and_up, &work);
+    mr_thread_pool_run_beside(experts->pool, pieces * work.slices, gate_and_up, &work, side);
 
     work.number = ++experts->jobs;
     work.slices = (uint32_t)mr_divide_up(moe->routed[MR_DOWN].rows, DOWN_ROWS);

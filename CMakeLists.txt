@@ -15,6 +15,8 @@ option(MORAINE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSaniti
 option(MORAINE_SANITIZE_THREADS "Build with ThreadSanitizer" OFF)
 option(MORAINE_WERROR "Treat warnings as errors" OFF)
 set(MORAINE_GPU_TARGETS "auto" CACHE STRING "auto, all, none, or a list such as sm_90;compute_75;gfx1100")
+set(MORAINE_KERNELS_FROM "" CACHE PATH "Another build folder of this source, whose kernels are embedded as they are")
+set(MORAINE_BUNDLED_LICENSES "" CACHE PATH "For tools/release/linux.sh: the licences of libraries linked statically")
 
 set(CMAKE_C_STANDARD 17)
 set(CMAKE_C_STANDARD_REQUIRED ON)
@@ -60,7 +62,12 @@ find_package(GIF 5.2 REQUIRED) # giflib has no pkg-config file of its own
 pkg_check_modules(edit IMPORTED_TARGET libedit)
 
 include(cmake/library.cmake)
-include(cmake/kernels.cmake)
+if(MORAINE_KERNELS_FROM)
+  add_library(kernels_embedded OBJECT ${MORAINE_KERNELS_FROM}/kernels/images.c)
+  mr_whole_library(mr_kernels kernels_embedded)
+else()
+  include(cmake/kernels.cmake)
+endif()
 include(cmake/${MR_SYSTEM}.cmake)
 
 set(sha256_source ${PROJECT_SOURCE_DIR}/src/base/${MR_SYSTEM}/sha256.c)

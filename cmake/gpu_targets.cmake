@@ -10,8 +10,7 @@ set(MR_OLDEST_SM 75)
 # src/device/driver_hip.c has the same two lists.
 set(MR_AMD_DISCRETE gfx1011 gfx1012 gfx1030 gfx1031 gfx1032 gfx1034 gfx1100 gfx1101 gfx1102 gfx1200 gfx1201)
 set(MR_AMD_INTEGRATED gfx1033 gfx1035 gfx1036 gfx1103 gfx1150 gfx1151 gfx1152)
-set(MR_RELEASE_TARGETS sm_75 sm_80 sm_86 sm_89 sm_90 sm_120 compute_80 gfx1012 gfx1030 gfx1031 gfx1100 gfx1101
-                       gfx1102 gfx1103 gfx1150 gfx1151 gfx1200 gfx1201)
+set(MR_RELEASE_TARGETS sm_75 sm_80 sm_86 sm_89 sm_90 sm_120 compute_80 ${MR_AMD_DISCRETE} ${MR_AMD_INTEGRATED})
 set(MR_AMD_NODES /sys/class/kfd/kfd/topology/nodes CACHE PATH "Where Linux lists the AMD GPUs")
 
 include(${CMAKE_CURRENT_LIST_DIR}/hip_compiler.cmake)

@@ -50,9 +50,14 @@ file(RELATIVE_PATH MR_PKGCONFIG_TO_INCLUDES ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconf
 configure_file(packaging/moraine.pc.in ${generated}/moraine.pc @ONLY)
 
 set(data ${CMAKE_INSTALL_DATADIR})
-install(TARGETS moraine libmoraine)
-install(FILES include/moraine.h TYPE INCLUDE)
-install(FILES ${generated}/moraine.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+install(TARGETS moraine)
+if(MORAINE_BUNDLED_LICENSES) # Debian's static libraries cannot be linked into a shared one
+  install(DIRECTORY ${MORAINE_BUNDLED_LICENSES}/ DESTINATION ${CMAKE_INSTALL_DOCDIR}/LICENSES)
+else()
+  install(TARGETS libmoraine)
+  install(FILES include/moraine.h TYPE INCLUDE)
+  install(FILES ${generated}/moraine.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endif()
 install(FILES ${generated}/moraine.1.gz DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
 install(FILES ${generated}/moraine DESTINATION ${data}/bash-completion/completions)
 install(FILES ${generated}/moraine.fish DESTINATION ${data}/fish/vendor_completions.d)

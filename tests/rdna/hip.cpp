@@ -23,13 +23,15 @@ struct Gpu {
 };
 
 constexpr Gpu GPUS[] = {
-    {"gfx1012", "RX 5500 XT", 11, 2, false}, {"gfx1030", "RX 6900 XT", 40, 4, false},
-    {"gfx1031", "RX 6700 XT", 20, 3, false}, {"gfx1032", "RX 6600 XT", 16, 2, false},
-    {"gfx1034", "RX 6500 XT", 8, 1, false},  {"gfx1100", "RX 7900 XTX", 48, 6, false},
+    {"gfx1011", "Pro V520", 18, 4, false},   {"gfx1012", "RX 5500 XT", 11, 2, false},
+    {"gfx1030", "RX 6900 XT", 40, 4, false}, {"gfx1031", "RX 6700 XT", 20, 3, false},
+    {"gfx1032", "RX 6600 XT", 16, 2, false}, {"gfx1033", "Steam Deck", 4, 1, true},
+    {"gfx1034", "RX 6500 XT", 8, 1, false},  {"gfx1035", "680M", 6, 2, true},
+    {"gfx1036", "610M", 1, 2, true},         {"gfx1100", "RX 7900 XTX", 48, 6, false},
     {"gfx1101", "RX 7800 XT", 30, 4, false}, {"gfx1102", "RX 7600", 16, 2, false},
     {"gfx1103", "780M", 6, 2, true},         {"gfx1150", "890M", 8, 2, true},
-    {"gfx1151", "8060S", 20, 2, true},       {"gfx1200", "RX 9060 XT", 16, 4, false},
-    {"gfx1201", "RX 9070 XT", 32, 8, false},
+    {"gfx1151", "8060S", 20, 2, true},       {"gfx1152", "860M", 4, 1, true},
+    {"gfx1200", "RX 9060 XT", 16, 4, false}, {"gfx1201", "RX 9070 XT", 32, 8, false},
 };
 constexpr uint64_t VRAM = uint64_t{4} << 30;
 constexpr uint32_t LDS_BYTES = 64 << 10, MAX_THREADS = 1024;

@@ -159,6 +159,17 @@ class Run(ZipTest):
         self.check_picture(webp)
         self.check_picture(jpeg)
 
+    @unittest.skipUnless(shutil.which("pamtogif"), "this needs netpbm")
+    def test_gif(self):
+        gif = self.home / "circle.gif"
+        plain = subprocess.check_output(["pngtopam", GOLDEN / "red_circle.png"])
+        gif.write_bytes(subprocess.check_output(["pamtogif", "-quiet"], input=plain))
+        self.check_picture(gif)
+
+    def test_a_release_is_planned_before_its_download(self):
+        """From sparse stand-ins for its files."""
+        self.assertEqual(self.report("plan", "q2_0", *CPU, "--max-context", 777)["max_context"], 777)
+
     def test_doctor_reports(self):
         self.assertRegex(self.output("doctor"), r"System +Windows .*Wine")
 

@@ -1,71 +1,18 @@
 # shellcheck shell=bash
-# Builds Moraine's libraries for Windows from Debian's source packages, into $prefix. Each is static, has only the
-# parts that Moraine uses, and is built once. The caller sets $work, $prefix and $jobs.
+# How Moraine's libraries are built for Windows, each with only the parts that Moraine uses. The caller sets $work,
+# $prefix and $jobs.
 # shellcheck disable=SC2154
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
-libraries=(xxhash utf8proc libzstd zlib json-c pcre2 hwloc libmicrohttpd curl libpng1.6 libjpeg-turbo libwebp giflib)
-
-# ---- Sources ----
-
-# private_apt LIST ARGUMENT... runs apt-get with its own lists, and so leaves the system's alone.
-private_apt() {
-    apt-get -qq -o "Dir::Etc::SourceList=$work/apt/$1" -o Dir::Etc::SourceParts=- -o "Dir::Cache=$work/apt" \
-        -o "Dir::State::Lists=$work/apt/lists" -o "APT::Sandbox::User=$(id -un)" "${@:2}"
-}
-
-# The source repositories that go with the system's binary ones.
-list_sources() {
-    [[ -z ${sources_listed-} ]] || return 0
-    mkdir -p "$work/apt/lists/partial"
-    # shellcheck disable=SC2016
-    apt-get indextargets --format 'deb-src $(REPO_URI) $(RELEASE) $(COMPONENT)' 'Origin: Debian' 'Component: main' |
-        sort -u >"$work/apt/all.list"
-    [[ -s $work/apt/all.list ]] || die "The libraries come from Debian's sources: run apt-get update, on Debian 12."
-    grep -v -- '-security ' "$work/apt/all.list" >"$work/apt/release.list"
-    private_apt all.list update
-    sources_listed=yes
-}
-
-# Unpacks the newest source of a package into the current folder, with Debian's patches.
-fetch() {
-    private_apt all.list source --only-source "$1" && return
-    rm -rf ./*
-    echo "$1" >>"$prefix/outdated"
-    private_apt release.list source --only-source "$1"
-}
-
-# ---- Ways to build ----
+toolchain=(--toolchain "$here/toolchain.cmake")
+c_flags="-O2 -DNDEBUG"
+# shellcheck source=tools/release/libraries.sh
+source "$here/../release/libraries.sh"
 
 # compile_archive NAME [FLAG...] FILE... makes libNAME.a.
 compile_archive() {
     "$here/cc.sh" -O2 -DNDEBUG -c "${@:2}"
     x86_64-w64-mingw32-ar rcs "lib$1.a" ./*.o
-}
-
-# cmake_target FOLDER TARGET [OPTION...] builds in the folder `out`.
-cmake_target() {
-    cmake -S "$1" -B out -G Ninja --toolchain "$here/toolchain.cmake" -DCMAKE_INSTALL_PREFIX="$prefix" \
-        -DCMAKE_BUILD_TYPE=Release -DCMAKE_C_FLAGS_RELEASE="-O2 -DNDEBUG" -DBUILD_SHARED_LIBS=OFF "${@:3}"
-    cmake --build out --parallel "$jobs" --target "$2"
-}
-
-# headers FOLDER FILE... installs below $prefix/include.
-headers() {
-    install -D -m 644 -t "$prefix/include/$1" "${@:2}"
-}
-
-# provide NAME ARCHIVE [COMPILER_FLAGS [LINKER_FLAGS]] installs the library that pkg-config knows as NAME.
-provide() {
-    install -D -m 644 "$2" "$prefix/lib/lib${1#lib}.a"
-    mkdir -p "$prefix/lib/pkgconfig"
-    cat >"$prefix/lib/pkgconfig/$1.pc" <<END
-Name: $1
-Description: $1
-Version: $(dpkg-parsechangelog -S Version | sed 's/^[0-9]*://')
-Cflags: -I\${pcfiledir}/../../include ${3-}
-Libs: -L\${pcfiledir}/.. -l${1#lib} ${4-}
-END
 }
 
 # ---- The libraries, each built in its source's folder ----
@@ -158,33 +105,4 @@ build_giflib() {
     compile_archive gif dgif_lib.c gifalloc.c openbsd-reallocarray.c
     headers . gif_lib.h
     provide libgif libgif.a
-}
-
-# ---- All of them ----
-
-# The licence comes last, and so marks a library as built.
-build_library() {
-    fetch "$1"
-    cd ./*/ || exit
-    "build_$1"
-    echo "$1 $(dpkg-parsechangelog -S Version)" >"$prefix/versions/$1"
-    cp debian/copyright "$prefix/licenses/$1.txt"
-}
-
-build_libraries() {
-    local name
-    mkdir -p "$prefix"/{licenses,versions}
-    for name in "${libraries[@]}"; do
-        [[ ! -e $prefix/licenses/$name.txt ]] || continue
-        list_sources
-        say "Building $name"
-        rm -rf "$work/source"
-        mkdir "$work/source"
-        (
-            trap '(($? == 0)) || say "$name does not build: see $work/$name.log"' EXIT
-            cd "$work/source" || exit
-            build_library "$name" &>"$work/$name.log"
-        )
-    done
-    rm -rf "$work/source"
 }

@@ -15,11 +15,11 @@ require "program clang-19 clang-19" "program ld.lld-19 lld-19" "program cmake cm
     "program x86_64-w64-mingw32-gcc-posix gcc-mingw-w64-x86-64-posix" "program dpkg-source dpkg-dev" \
     "program make make" "program pkg-config pkg-config" "program zip zip" \
     "program clang++-22 clang-22" "program ld.lld-22 lld-22" # for gfx12's kernels
-build_libraries
+build_libraries xxhash utf8proc libzstd zlib json-c pcre2 hwloc libmicrohttpd curl libpng1.6 libjpeg-turbo libwebp giflib
 
 PKG_CONFIG_LIBDIR=$prefix/lib/pkgconfig PKG_CONFIG_PATH='' cmake -S "$root" -B "$work/program" -G Ninja \
     -DCMAKE_TOOLCHAIN_FILE="$root/tools/windows/toolchain.cmake" -DCMAKE_INSTALL_PREFIX="$prefix" -DMORAINE_TESTS=OFF \
-    -DMORAINE_GPU_TARGETS="${MORAINE_GPU_TARGETS:-all}" "$@" >&2
+    -DMORAINE_GPU_TARGETS="${MORAINE_GPU_TARGETS:-all}" -DMORAINE_KERNELS_FROM= "$@" >&2
 cmake --build "$work/program" --parallel "$jobs" --target moraine >&2
 
 name=moraine-$(sed -n 's/^#define MORAINE_VERSION "\(.*\)"/\1/p' "$root/include/moraine.h")-windows-x86_64
@@ -29,16 +29,9 @@ mkdir "$folder"
 x86_64-w64-mingw32-strip -o "$folder/moraine.exe" "$work/program/moraine.exe"
 cp -r "$root"/{README.md,LICENSE,LICENSES,docs} "$folder"
 sed 's/$/\r/' "$root/packaging/windows/START.txt" >"$folder/START.txt"
-cp "$prefix"/licenses/* "$folder/LICENSES"
+copy_licences "$folder/LICENSES" "$root/packaging/windows/LIBRARIES.txt"
 cp /usr/share/doc/mingw-w64-common/copyright "$folder/LICENSES/mingw-w64.txt"
 cp /usr/share/doc/gcc-mingw-w64-base/copyright "$folder/LICENSES/libgcc.txt"
-cp /usr/share/common-licenses/{LGPL-2.1,GPL-3} "$folder/LICENSES"
-cat "$root/packaging/windows/LIBRARIES.txt" "$prefix"/versions/* >"$folder/LICENSES/LIBRARIES.txt"
 (cd "$work" && zip -qr9X "$name.zip" "$name")
 rm -r "$folder"
-
-if [[ -s $prefix/outdated ]]; then
-    say "Warning: the source of the latest security update could not be had for $(sort -u "$prefix/outdated" | xargs)." \
-        "Before you publish this zip, remove $prefix and build again."
-fi
 echo "$work/$name.zip"

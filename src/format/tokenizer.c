@@ -9,6 +9,7 @@
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 /* Unicode's White_Space. PCRE2's \s would add U+180E. */
@@ -27,9 +28,17 @@ static const char piece_pattern[] = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 
 #define MAX_TEXT_BYTES MR_GIB /* NFC at most triples it, so positions fit 32 bits */
 
+enum {
+    BATCH_BYTES = 4096, /* after which no further piece joins a batch */
+    PIECE_STEPS = 12,   /* of work, for a piece that is one token */
+};
+
 struct mr_tokenizer {
     mr_vocabulary vocabulary;
     mr_merges merges;
+    /* By token: its text has been seen to merge into that token alone, as nearly every token's does. Most
+     * pieces are one token, and every request brings its whole conversation again. */
+    atomic_bool *merges_whole;
     pcre2_code *pattern;
     pcre2_match_context *limits;
     moraine_token stops[5]; /* -1 where the file has none */
@@ -112,6 +121,8 @@ static moraine_status build(mr_tokenizer *t, const mr_gguf *gguf, moraine_error 
     MR_TRY(read_options(t, gguf, error));
     MR_TRY(mr_vocabulary_read(&t->vocabulary, gguf, error));
     MR_TRY(mr_merges_read(&t->merges, &t->vocabulary, gguf, error));
+    if (!(t->merges_whole = calloc(t->vocabulary.size, sizeof *t->merges_whole)))
+        return mr_fail_memory(error, "the tokenizer");
     MR_TRY(read_stops(t, gguf, error));
     return compile_pattern(t, error);
 }
@@ -133,6 +144,7 @@ void mr_tokenizer_free(mr_tokenizer *tokenizer) {
         return;
     mr_vocabulary_free(&tokenizer->vocabulary);
     mr_merges_free(&tokenizer->merges);
+    free(tokenizer->merges_whole);
     pcre2_code_free(tokenizer->pattern);
     pcre2_match_context_free(tokenizer->limits);
     free(tokenizer);
@@ -173,6 +185,33 @@ typedef struct encoder {
     mr_merge_scratch scratch;
 } encoder;
 
+/* Takes at least one piece off `*text`, and at most MR_FIND_BATCH. */
+static moraine_status split_batch(encoder *e, mr_text *text, mr_text *pieces, size_t *count) {
+    const mr_tokenizer *t = e->tokenizer;
+    const PCRE2_SIZE *match = pcre2_get_ovector_pointer(e->match);
+    for (size_t bytes = 0; text->length && *count < MR_FIND_BATCH && bytes < BATCH_BYTES; bytes += match[1]) {
+        const int result = pcre2_match(t->pattern, (PCRE2_SPTR)text->data, text->length, 0,
+                                       PCRE2_NO_UTF_CHECK, e->match, t->limits);
+        if (result < 0)
+            return mr_fail(e->error, MORAINE_ERROR_MEMORY, "PCRE2 cannot split the text (error %d)", result);
+        pieces[(*count)++] = (mr_text){text->data, match[1]};
+        *text = mr_text_skip(*text, match[1]);
+    }
+    return mr_work_step(PIECE_STEPS * *count) ? MORAINE_OK : mr_fail_cancelled(e->error);
+}
+
+/* `token` has the piece's bytes, or is -1. */
+static moraine_status encode_piece(encoder *e, mr_text piece, moraine_token token) {
+    const mr_tokenizer *t = e->tokenizer;
+    if (token >= 0 && atomic_load_explicit(&t->merges_whole[token], memory_order_relaxed))
+        return moraine_tokens_append(e->tokens, &token, 1, e->error);
+    const size_t before = e->tokens->count;
+    MR_TRY(mr_merges_encode(&t->merges, &t->vocabulary, piece, e->max, &e->scratch, e->tokens, e->error));
+    if (e->tokens->count > before && e->tokens->ids[before] == token)
+        atomic_store_explicit(&t->merges_whole[token], true, memory_order_relaxed);
+    return MORAINE_OK;
+}
+
 /* `text` is valid UTF-8 without added tokens. */
 static moraine_status encode_characters(encoder *e, mr_text text) {
     const mr_tokenizer *t = e->tokenizer;
@@ -181,16 +220,27 @@ static moraine_status encode_characters(encoder *e, mr_text text) {
         MR_TRY(mr_nfc_append(&e->normal, text, e->error));
         text = mr_buffer_text(&e->normal);
     }
-    for (mr_text rest = text; rest.length && e->tokens->count <= e->max;) {
-        int result = pcre2_match(t->pattern, (PCRE2_SPTR)rest.data, rest.length, 0, PCRE2_NO_UTF_CHECK,
-                                 e->match, t->limits);
-        if (result < 0)
-            return mr_fail(e->error, MORAINE_ERROR_MEMORY, "PCRE2 cannot split the text (error %d)", result);
-        mr_text piece = {rest.data, pcre2_get_ovector_pointer(e->match)[1]};
-        MR_TRY(mr_merges_encode(&t->merges, &t->vocabulary, piece, e->max, &e->scratch, e->tokens, e->error));
-        rest = mr_text_skip(rest, piece.length);
+    while (text.length && e->tokens->count <= e->max) {
+        mr_text pieces[MR_FIND_BATCH];
+        moraine_token ids[MR_FIND_BATCH];
+        size_t count = 0;
+        MR_TRY(split_batch(e, &text, pieces, &count));
+        mr_vocabulary_find(&t->vocabulary, pieces, count, ids);
+        for (size_t i = 0; i < count && e->tokens->count <= e->max; i++)
+            MR_TRY(encode_piece(e, pieces[i], ids[i]));
     }
     return MORAINE_OK;
+}
+
+/* How many of the first bytes, up to a batch's, are ASCII and start no added token. */
+static size_t plain_bytes(const mr_vocabulary *vocabulary, mr_text text) {
+    const uint8_t *bytes = (const uint8_t *)text.data;
+    const uint32_t *start = vocabulary->added_start;
+    size_t count = 0;
+    while (count < MR_MIN(text.length, BATCH_BYTES) && bytes[count] < 0x80 &&
+           start[bytes[count]] == start[bytes[count] + 1])
+        count++;
+    return count;
 }
 
 static moraine_status encode(encoder *e, mr_text text, bool special) {
@@ -199,9 +249,13 @@ static moraine_status encode(encoder *e, mr_text text, bool special) {
     for (size_t at = 0; at < text.length;) {
         if (e->tokens->count > e->max)
             return MORAINE_OK;
-        if (!mr_work_step(1))
+        const mr_text rest = mr_text_skip(text, at);
+        const size_t plain = plain_bytes(vocabulary, rest);
+        if (!mr_work_step(1 + plain / 8))
             return mr_fail_cancelled(e->error);
-        mr_text rest = mr_text_skip(text, at);
+        at += plain;
+        if (plain)
+            continue;
         const mr_added_token *added = special ? mr_vocabulary_match_added(vocabulary, rest) : NULL;
         int32_t code;
         size_t size = mr_utf8_next(rest, &code);

@@ -142,6 +142,11 @@ class Vocabulary(unittest.TestCase):
         text = self.theirs.decode(random.Random(1).sample(range(len(self.ranks)), len(self.ranks)))
         self.assertGreater(self.compare(text), 200_000)
 
+    def test_a_token_that_no_merge_makes_stays_split_when_it_comes_again(self):
+        made = {left + right for left, right in self.merges}
+        texts = [self.theirs.decode([rank]) for token, rank in self.ranks.items() if rank > 255 and token not in made]
+        self.assertGreater(self.compare("\n".join(2 * texts)), 4 * len(texts))
+
     def test_random_strings_of_hard_characters(self):
         characters = sorted(set("".join(HARD)))
         self.compare("".join(random.Random(2).choices(characters + [" ", "\n", "'"] * 10, k=200_000)))

@@ -47,6 +47,10 @@ moraine_status mr_file_read(const mr_file *file, const uint8_t *source, size_t b
                             moraine_error *error);
 /* As mr_file_read, but gives up unless the bytes are known to be in RAM. */
 bool mr_file_try_read(const mr_file *file, const uint8_t *source, size_t bytes, void *destination);
+/* A copy of `file` for one thread's many small reads. Threads that share a descriptor contend in the kernel,
+ * so it has one of its own where the system allows. mr_file_return ends it. */
+mr_file mr_file_borrow(const mr_file *file);
+void mr_file_return(const mr_file *file, const mr_file *borrowed);
 /* Asks the system to start reading, and returns at once. */
 void mr_file_prefetch(const mr_file *file, const uint8_t *source, size_t bytes);
 

@@ -35,9 +35,7 @@ static const uint8_t *source(const job *work, size_t index) {
     return work->matrix->data + work->ids[index] * work->matrix->row_bytes;
 }
 
-static moraine_status read_slice(void *context, uint32_t slice, moraine_error *error) {
-    const job *work = context;
-    const mr_file *file = work->matrix->file;
+static moraine_status read_slice(const job *work, const mr_file *file, uint32_t slice, moraine_error *error) {
     size_t bytes = work->matrix->row_bytes, first = (size_t)slice * SLICE, cold[SLICE], cold_count = 0;
     for (size_t i = first; i < MR_MIN(first + SLICE, work->count); i++) {
         if (!mr_file_try_read(file, source(work, i), bytes, work->out + i * bytes)) {
@@ -48,6 +46,14 @@ static moraine_status read_slice(void *context, uint32_t slice, moraine_error *e
     for (size_t k = 0; k < cold_count; k++)
         MR_TRY(mr_file_read(file, source(work, cold[k]), bytes, work->out + cold[k] * bytes, error));
     return MORAINE_OK;
+}
+
+static moraine_status read_in_thread(void *context, uint32_t slice, moraine_error *error) {
+    const job *work = context;
+    const mr_file file = mr_file_borrow(work->matrix->file);
+    const moraine_status status = read_slice(work, &file, slice, error);
+    mr_file_return(work->matrix->file, &file);
+    return status;
 }
 
 /* Waits for the running job. A failure drops what was read ahead, so that whoever needs those rows reads
@@ -65,7 +71,7 @@ static moraine_status wait_for_job(mr_row_reader *reader, moraine_error *error) 
 /* The threads are idle. */
 static void start(mr_row_reader *reader, job work) {
     reader->running = work;
-    mr_io_threads_start(reader->io, slices(&work), read_slice, &reader->running);
+    mr_io_threads_start(reader->io, slices(&work), read_in_thread, &reader->running);
 }
 
 typedef struct shares {
@@ -80,7 +86,7 @@ static void read_share(void *context, uint32_t share, uint32_t thread) {
     const job *whole = &all->whole;
     const size_t first = whole->count * share / all->count, end = whole->count * (share + 1) / all->count;
     job own = {whole->matrix, whole->ids + first, end - first, whole->out + first * whole->matrix->row_bytes};
-    if (read_slice(&own, 0, NULL) != MORAINE_OK)
+    if (read_slice(&own, own.matrix->file, 0, NULL) != MORAINE_OK)
         all->failed = true;
 }
 
@@ -92,7 +98,7 @@ static moraine_status read_few(mr_row_reader *reader, job work, moraine_error *e
         if (!all.failed)
             return MORAINE_OK;
     }
-    return read_slice(&work, 0, error);
+    return read_slice(&work, work.matrix->file, 0, error);
 }
 
 static moraine_status read_now(mr_row_reader *reader, job work, moraine_error *error) {

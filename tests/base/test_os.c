@@ -40,10 +40,31 @@ static void a_file_that_shrinks_is_an_error(void **state) {
     mr_file_close(&file);
 }
 
+static void a_borrowed_file_outlasts_its_name(void **state) {
+    (void)state;
+    const char *path = scratch_write("letters", "abcdef", 6);
+    mr_file file;
+    assert_ok(mr_file_open(&file, path, &error));
+    assert_int_equal(unlink(path), 0);
+    scratch_write("letters", "uvwxyz", 6);
+
+    const mr_file borrowed = mr_file_borrow(&file);
+    assert_int_not_equal(borrowed.descriptor, file.descriptor);
+    char got[4] = "";
+    assert_ok(mr_file_read(&borrowed, borrowed.data + 1, 3, got, &error));
+    assert_string_equal(got, "bcd");
+    mr_file_return(&file, &borrowed);
+    assert_int_equal(close(borrowed.descriptor), -1);
+    assert_ok(mr_file_read(&file, file.data + 3, 3, got, &error));
+    assert_string_equal(got, "def");
+    mr_file_close(&file);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(pages_are_aligned_and_zeroed),
         cmocka_unit_test(a_file_that_shrinks_is_an_error),
+        cmocka_unit_test(a_borrowed_file_outlasts_its_name),
     };
     return cmocka_run_group_tests(tests, scratch_create, scratch_remove);
 }

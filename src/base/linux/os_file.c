@@ -8,6 +8,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <linux/magic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -111,6 +112,28 @@ bool mr_file_try_read(const mr_file *file, const uint8_t *source, size_t bytes, 
         return mr_file_read(file, source, bytes, destination, NULL) == MORAINE_OK;
     return file->cache == MR_CACHE_ON_REQUEST &&
            read_without_waiting(file->descriptor, source - file->data, bytes, destination) == (ssize_t)bytes;
+}
+
+/* The link in /proc leads to the same file even if its name has gone to another. */
+mr_file mr_file_borrow(const mr_file *file) {
+    mr_file borrowed = {.path = file->path,
+                        .data = file->data,
+                        .size = file->size,
+                        .descriptor = file->descriptor,
+                        .cache = file->cache};
+    if (file->descriptor < 0)
+        return borrowed;
+    char link[32];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", file->descriptor);
+    const int own = open(link, O_RDONLY | O_CLOEXEC);
+    if (own >= 0)
+        borrowed.descriptor = own;
+    return borrowed;
+}
+
+void mr_file_return(const mr_file *file, const mr_file *borrowed) {
+    if (borrowed->descriptor != file->descriptor)
+        close(borrowed->descriptor);
 }
 
 void mr_file_prefetch(const mr_file *file, const uint8_t *source, size_t bytes) {

@@ -84,6 +84,19 @@ bool mr_file_try_read(const mr_file *file, const uint8_t *source, size_t bytes, 
     return file->cache == MR_CACHE_ALL && mr_file_read(file, source, bytes, destination, NULL) == MORAINE_OK;
 }
 
+/* The handle is overlapped, so threads can share it. */
+mr_file mr_file_borrow(const mr_file *file) {
+    return (mr_file){.path = file->path,
+                     .data = file->data,
+                     .size = file->size,
+                     .descriptor = file->descriptor,
+                     .cache = file->cache};
+}
+
+void mr_file_return(const mr_file *file, const mr_file *borrowed) {
+    (void)file, (void)borrowed;
+}
+
 /* The pages go to the standby list, where both the mapping and reads find them. */
 void mr_file_prefetch(const mr_file *file, const uint8_t *source, size_t bytes) {
     WIN32_MEMORY_RANGE_ENTRY range = {(void *)source, bytes};

@@ -24,11 +24,11 @@ NEEDS = {
     "dot": ["expert_matvec_gate_up_.*", "expert_matvec_down_.*", "matvec_.*", "hc_up_.*", "moe_route"],
     "matrix": [
         "(hc_)?gemm_.*",
-        "(thin_)?expert_gemm_.*",
         "attention_(dense_)?(f16|int8)",
         "indexer_score",
         "delta_(prepare|scan.*)",
     ],
+    "integer_matrix": ["mmq.*", "(q2_0_)?expert_gemm.*"],
     "release": ["moe_route", "copy_buffer"],
     "acquire": ["moe_combine"],
     "clock": ["moe_combine"],
@@ -39,6 +39,7 @@ NEEDS = {
 class Family:
     dot: str
     matrix: str
+    integer_matrix: str
     release: str
     acquire: str
     clock: str
@@ -49,28 +50,53 @@ AMD_CROSS_LANE = "_dpp|permlane|permute|swizzle|wmma"
 # By the start of a target's name.
 FAMILIES = {
     "gfx10": Family(
-        "v_dot4c?_i32_i8", "v_dot2c_f32_f16_dpp", "s_waitcnt_vscnt", "buffer_gl1_inv", "s_memrealtime", AMD_CROSS_LANE
+        "v_dot4c?_i32_i8",
+        "v_dot2c_f32_f16_dpp",
+        "v_dot4c_i32_i8_dpp",
+        "s_waitcnt_vscnt",
+        "buffer_gl1_inv",
+        "s_memrealtime",
+        AMD_CROSS_LANE,
     ),
     "gfx11": Family(
-        "v_dot4_i32_iu8", "v_wmma_f32", "s_waitcnt_vscnt", "buffer_gl1_inv", "GET_REALTIME", AMD_CROSS_LANE
+        "v_dot4_i32_iu8",
+        "v_wmma_f32",
+        "v_wmma_i32",
+        "s_waitcnt_vscnt",
+        "buffer_gl1_inv",
+        "GET_REALTIME",
+        AMD_CROSS_LANE,
     ),
     "gfx12": Family(
         "v_dot4_i32_iu8",
         "v_wmma_f32",
+        "v_wmma_i32",
         "global_wb scope:SCOPE_SYS",
         "global_inv scope:SCOPE_SYS",
         "GET_REALTIME",
         AMD_CROSS_LANE,
     ),
     "sm_": Family(
-        r"IDP\.4A", "HMMA", r"MEMBAR\.\w+\.SYS", r"LDG?\.E\.STRONG\.SYS", "GLOBALTIMER", "SHFL|REDUX|HMMA|LDSM"
+        r"IDP\.4A",
+        "HMMA",
+        "IMMA",
+        r"MEMBAR\.\w+\.SYS",
+        r"LDG?\.E\.STRONG\.SYS",
+        "GLOBALTIMER",
+        "SHFL|REDUX|[HI]MMA|LDSM",
     ),
     "compute_": Family(
-        "dp4a", r"mma\.sync", r"st\.release\.sys", r"ld\.acquire\.sys", "%globaltimer", "shfl|redux|mma|ldmatrix"
+        "dp4a",
+        r"mma\.sync.*f16",
+        r"mma\.sync.*s8",
+        r"st\.release\.sys",
+        r"ld\.acquire\.sys",
+        "%globaltimer",
+        "shfl|redux|mma|ldmatrix",
     ),
 }
 # Tuned kernels, and the general ones whose portable versions replace them.
-TUNED = r"(?:thin_)?(matvec|hc_up|expert_(?:matvec|gemm)_(?:gate_up|down))_.*", r"\1_any"
+TUNED = r"^(matvec|hc_up|expert_matvec_(?:gate_up|down))_.*", r"\1_any"
 
 
 @dataclass(frozen=True)
@@ -129,7 +155,8 @@ def find_faults(target: str, kernels: list[Kernel]) -> list[str]:
     faults = [f"{k.name} uses {k.scratch} bytes of scratch" for k in kernels if k.scratch]
     names = {k.name for k in kernels}
     for k in kernels:
-        if re.search(family.cross_lane, k.code) and f"portable_{re.sub(*TUNED, k.name)}" not in names:
+        twins = {f"portable_{re.sub(*TUNED, k.name)}", f"portable_{k.name}_thin"}
+        if re.search(family.cross_lane, k.code) and not twins & names:
             faults.append(f"{k.name} has a cross-lane instruction, and no portable version without one")
     for need, patterns in NEEDS.items():
         instruction = getattr(family, need)

@@ -37,6 +37,7 @@ typedef struct mr_device_info {
     uint64_t
         vram_context; /* what the driver takes for a process; from a probe, an estimate on the high side */
     uint32_t multiprocessors;
+    uint32_t multiprocessor_shared_bytes;
     uint32_t shared_bytes; /* the most that a block may use; never above 99 KiB */
     bool drives_display;
     bool dependent_launch; /* in a graph, each kernel starts before the previous one ends: see port_cuda.h */

@@ -141,6 +141,8 @@ static moraine_status probe(uint32_t index, mr_device_info *info, moraine_error 
     MR_TRY(find_gpu(index, &gpu, info, error));
     int shared_bytes = attribute(&gpu, MR_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
     info->shared_bytes = (uint32_t)MR_MIN(shared_bytes, MAX_SHARED_BYTES);
+    info->multiprocessor_shared_bytes =
+        (uint32_t)attribute(&gpu, MR_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
     info->multiprocessors = (uint32_t)attribute(&gpu, MR_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
     info->divisible = has_green_contexts;
     info->l2_bytes = (uint32_t)attribute(&gpu, MR_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);

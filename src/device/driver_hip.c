@@ -151,7 +151,8 @@ static moraine_status probe(uint32_t index, mr_device_info *info, moraine_error 
     info->vram_total = *properties.totalGlobalMem;
     info->kernels_digest = mr_images_digest(mr_images, info->target);
     info->vram_context = CONTEXT_BYTES;
-    info->shared_bytes = (uint32_t)MR_MIN(*properties.sharedMemPerBlock, MAX_SHARED_BYTES);
+    info->multiprocessor_shared_bytes = info->shared_bytes =
+        (uint32_t)MR_MIN(*properties.sharedMemPerBlock, MAX_SHARED_BYTES);
     info->multiprocessors = (uint32_t)*properties.multiProcessorCount; /* pairs of compute units */
     info->l2_bytes = (uint32_t)*properties.l2CacheSize;
 

@@ -4,6 +4,7 @@
 
 #include "backend/cpu/encoder.h"
 #include "backend/gpu/encoder.h"
+#include "backend/gpu/kernels/mmq_args.h"
 #include "base/hash.h"
 #include "model/forward.h"
 
@@ -284,6 +285,7 @@ static moraine_status layers_case(mr_case_runner *r, moraine_error *error) {
     static const pass passes[] = {
         {.rows = MR_DECODE_ROWS, .multiprocessors = LARGE_GPU, .speculative = 7, .accepted = 6},
         {.rows = 19, .multiprocessors = SMALL_GPU},
+        {.rows = MR_K_MMQ_THIN_TOKENS + 1, .multiprocessors = SMALL_GPU},
         {.rows = 3, .multiprocessors = SMALL_GPU, .speculative = 2, .accepted = 1},
         {.rows = 1, .multiprocessors = LARGE_GPU}};
     static const pass drafts[] = {{.rows = 1, .multiprocessors = SMALL_GPU, .draft = true},
@@ -331,7 +333,7 @@ static moraine_status vision_case(mr_case_runner *r, moraine_error *error) {
         rgb[i] = (uint8_t)mr_random_at(0, i);
     mr_encoding encoding = {vision, MR_PICTURE_SIDE, MR_PICTURE_SIDE, rgb, .vectors = output->values};
     if (r->target->gpu)
-        r->target->gpu->multiprocessors = LARGE_GPU;
+        r->target->gpu->multiprocessors = SMALL_GPU;
     const moraine_status status =
         r->target->gpu ? mr_gpu_encode(r->backend, &encoding, INFINITY, error)
                        : mr_cpu_encode(&encoding, MR_CPU_REFERENCE, r->target->pool, INFINITY, error);

@@ -46,6 +46,7 @@ int cuDeviceGetAttribute(int *value, int attribute) {
         [MR_CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR] = 2048,
         [MR_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR] = mock.capability / 10,
         [MR_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR] = mock.capability % 10,
+        [MR_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR] = 228 << 10,
         [MR_CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN] = 227 << 10,
     };
     *value = values[attribute];

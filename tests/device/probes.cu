@@ -62,16 +62,15 @@ MR_KERNEL(probe_arithmetic, PROBE_THREADS, 1, probe_arguments) {
     Floats2 x16 = unpack_x16(pack_x16(x, y));
     row.x16[0] = x16.v[0];
     row.x16[1] = x16.v[1];
+    row.x16_nan = unpack_x16(pack_x16(bits_float(bits[0] | 0x7fc00000), y)).v[0];
 }
 
 // out = 2 A B^T for the two 16 x 16 matrices at `in`, then whether each pair of a tile lies in a row.
 MR_KERNEL(probe_mma, WARP, 1, probe_arguments) {
-    bool f16 = a.number & PROBE_F16;
     uint16_t *matrices = shared_as<uint16_t>();
     for (int i = 2 * thread_id(); i < 2 * 16 * 16; i += 2 * WARP) {
         float low = at<float>(a.in)[i], high = at<float>(a.in)[i + 1];
-        shared_as<uint32_t>()[(i / 16 * PROBE_STRIDE + i % 16) / 2] =
-            f16 ? pack_f16(low, high) : pack_x16(low, high);
+        shared_as<uint32_t>()[(i / 16 * PROBE_STRIDE + i % 16) / 2] = pack_f16(low, high);
     }
     sync_warp();
     const uint16_t *second = matrices + 16 * PROBE_STRIDE;
@@ -80,12 +79,8 @@ MR_KERNEL(probe_mma, WARP, 1, probe_arguments) {
         a.number & PROBE_TRANSPOSED ? load_b_transposed(second, PROBE_STRIDE) : load_b(second, PROBE_STRIDE);
     Tile tile = {};
     MR_NO_UNROLL
-    for (int repeat = 0; repeat < 2; repeat++) {
-        if (f16)
-            mma_f16(tile, left, right);
-        else
-            mma_x16(tile, left, right);
-    }
+    for (int repeat = 0; repeat < 2; repeat++)
+        mma_f16(tile, left, right);
     bool pairs = true;
     MR_UNROLL
     for (int i = 0; i < 8; i++) {
@@ -93,6 +88,28 @@ MR_KERNEL(probe_mma, WARP, 1, probe_arguments) {
         pairs = pairs && tile_row(i) == tile_row(i & ~1) && tile_col(i) == tile_col(i & ~1) + (i & 1);
     }
     at<float>(a.out)[16 * 16 + thread_id()] = pairs == TILE_PAIRS ? 1.0f : 0.0f;
+}
+
+// out = A B^T for the two 16 x 32 matrices of int8 at `in`: over the first half, over each in turn, and over
+// both at once.
+MR_KERNEL(probe_mma_i8, WARP, 1, probe_arguments) {
+    copy_batch<2>([&](int i, auto copy) {
+        copy(shared_as<Words4>() + i * WARP + thread_id(), at<Words4>(a.in) + i * WARP + thread_id());
+    });
+    copy_commit();
+    copy_wait<0>();
+    sync_threads();
+    const FragmentA left = load_a_i8(shared_as<int8_t>(), 32);
+    const FragmentB right = load_b_i8(shared_as<int8_t>() + 16 * 32, 32);
+    const FragmentB made =
+        make_b_i8([](int n, int half, int i) { return shared_as<uint32_t>()[(16 + n) * 8 + 4 * half + i]; });
+    const Tile first = mma_i8<FIRST_HALF>(left, right, int_zeros());
+    const Tile tiles[] = {first, mma_i8<SECOND_HALF>(left, made, first),
+                          mma_i8<BOTH_HALVES>(left, right, int_zeros())};
+    MR_UNROLL
+    for (int i = 0; i < 3 * 8; i++)
+        at<float>(a.out)[(i / 8 * 16 + tile_row(i % 8)) * 16 + tile_col(i % 8)] =
+            tiles[i / 8].v[i % 8] - INT_BIAS;
 }
 
 // Streams `in` through two buffers, and sums the first word of what the mirrored thread copied.

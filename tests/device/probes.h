@@ -25,7 +25,7 @@ typedef struct probe_lanes_row {
 typedef struct probe_arithmetic_row {
     int32_t dot, bits, round_to_int;
     uint32_t picked, packed;
-    float half, fma_f32, maximum, absolute, exp, log, rsqrt, reciprocal, x16[2];
+    float half, fma_f32, maximum, absolute, exp, log, rsqrt, reciprocal, x16[2], x16_nan;
 } probe_arithmetic_row;
 
 typedef struct probe_mailbox {
@@ -33,7 +33,7 @@ typedef struct probe_mailbox {
     uint32_t question, answer;
 } probe_mailbox;
 
-enum probe_mma_flags { PROBE_F16 = 1, PROBE_TRANSPOSED = 2 };
+enum probe_mma_flags { PROBE_TRANSPOSED = 1 };
 
 enum probe_mistake {
     PROBE_DIVERGENT_BARRIER,

@@ -229,7 +229,7 @@ static void embedded_images_unpack(void **state) {
         size_t kernels = 0;
         for (; image->kernels[kernels]; kernels++)
             assert_memory_equal(image->kernels[kernels], "probe_", strlen("probe_"));
-        assert_int_equal(kernels, 6);
+        assert_int_equal(kernels, 7);
         assert_non_null(strstr(moraine_gpu_targets(), image->target));
         free(code);
     }

@@ -13,14 +13,14 @@ enum { SMALL_SHARED = 64 << 10 };
 
 static configuration all_cached = {.gpu = {.cached = 1, .pcie_fraction = -1}};
 static configuration some_cached = {.gpu = {.cached = 0.5F, .in_ram = 1, .pcie_fraction = 0.5F}};
-static configuration cpu_misses = {.sim = {.shared_bytes = SMALL_SHARED, .x16_is_f16 = true},
+static configuration cpu_misses = {.sim = {.shared_bytes = SMALL_SHARED},
                                    .gpu = {.in_ram = 1, .pcie_fraction = 0}};
 static configuration pcie_misses = {.sim = {.shared_bytes = SMALL_SHARED, .gfx11_tiles = true},
                                     .gpu = {.in_ram = 1, .pcie_fraction = 1}};
 static configuration from_disk = {.sim = {.shared_bytes = SMALL_SHARED, .gfx12_tiles = true},
                                   .gpu = {.cached = 0.25F, .in_ram = 0.25F, .pcie_fraction = -1}};
 static configuration unpinned = {
-    .sim = {.shared_bytes = SMALL_SHARED, .gfx11_tiles = true, .x16_is_f16 = true, .refuse_pins = true},
+    .sim = {.shared_bytes = SMALL_SHARED, .gfx11_tiles = true, .refuse_pins = true},
     .gpu = {.cached = 1, .in_ram = 1, .pcie_fraction = -1, .tight = true}};
 
 /* So that every launch that can be divided is. */

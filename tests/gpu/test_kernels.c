@@ -36,7 +36,6 @@ static const mr_type types[] = {MR_TYPES(TYPE)};
 static const char *const scale_names[SCALE_KINDS] = {"ordinary", "zero", "subnormal", "extreme"};
 
 static bool simulated;
-static bool x16_is_f16; /* prefill may be computed in f16, which lacks the range for some scales */
 
 /* ---- Comparing ---- */
 
@@ -171,25 +170,29 @@ static label label_of(const char *role, mr_type type, random_scales scales) {
     return made;
 }
 
-/* On the simulated GPU the types take the kinds of scale in turn, starting with `first`. */
-static void for_each_selection(void (*check)(const selection *), random_scales first) {
-    for (uint32_t round = 0; round < (simulated ? 1 : SCALE_KINDS); round++) {
+/* Each type takes the first `kinds` kinds of scale. On the simulated GPU the types take them in turn,
+ * starting with `first`. */
+static void select_scales(void (*check)(const selection *), random_scales first, uint32_t kinds,
+                          const uint32_t *passes) {
+    for (uint32_t round = 0; round < (simulated ? 1 : kinds); round++) {
         for (int long_blocks = 0; long_blocks < 2; long_blocks++) {
-            selection s = {.granule = long_blocks ? LONG_BLOCK : 1, .passes = usual_passes()};
+            selection s = {.granule = long_blocks ? LONG_BLOCK : 1, .passes = passes};
             for (size_t i = 0; i < MR_COUNT(types); i++) {
                 if ((mr_type_describe(types[i])->block_values == LONG_BLOCK) != long_blocks)
                     continue;
                 s.types[s.count] = types[i];
-                s.scales[s.count++] = simulated ? (first + i) % SCALE_KINDS : round;
-            }
-            static const uint32_t decode_passes[] = {1, 3, MR_DECODE_ROWS, 0};
-            if (x16_is_f16 && round >= SCALES_SUBNORMAL) {
-                print_message("skipped: prefill with %s scales, which f16 cannot hold\n", scale_names[round]);
-                s.passes = decode_passes;
+                s.scales[s.count++] = simulated ? (first + i) % kinds : round;
             }
             check(&s);
         }
     }
+}
+
+/* The activations that subnormal and extreme scales call for are beyond f16, which prefill holds them in. */
+static void for_each_selection(void (*check)(const selection *), random_scales first) {
+    select_scales(check, first, SCALE_KINDS, (uint32_t[]){1, 3, MR_DECODE_ROWS, 0});
+    select_scales(check, first, SCALES_SUBNORMAL,
+                  simulated ? (uint32_t[]){9, 0} : (uint32_t[]){9, 37, 300, 0});
 }
 
 /* A norm that undoes the gain keeps the gates from saturating. */
@@ -562,7 +565,6 @@ int main(int argc, char **argv) {
         mr_sim_install(&(mr_sim_config){0});
         print_message("A selection of the cases, on the simulated GPU: %s\n", error.message);
     } else {
-        x16_is_f16 = strstr(info.target, "_75") || strncmp(info.target, "gfx10", strlen("gfx10")) == 0;
         print_message("All cases, on %s\n", info.name);
     }
     return cmocka_run_group_tests(tests, hold_gpu, release_gpu);

@@ -100,11 +100,11 @@ static void check_integers(const probe_arithmetic_row *row, const float *in, int
     assert_int_equal(row->round_to_int, lrintf(in[0]));
 }
 
-static void check_floats(const probe_arithmetic_row *row, const float *in, bool x16_is_f16) {
+static void check_floats(const probe_arithmetic_row *row, const float *in) {
     float x = in[0], y = in[1], z = in[2];
     for (int i = 0; i < 2; i++) {
         assert_same(half_value(row->packed >> 16 * i), round_to_f16(in[i], INFINITY));
-        assert_same(row->x16[i], x16_is_f16 ? round_to_f16(in[i], 65504) : round_to(in[i], 8, -133));
+        assert_same(row->x16[i], round_to_f16(in[i], 65504));
     }
     assert_same(row->half, half_value(bits_of(z)));
     assert_same(row->fma_f32, fmaf(x, y, z));
@@ -115,9 +115,6 @@ static void check_floats(const probe_arithmetic_row *row, const float *in, bool 
     assert_near(row->rsqrt, 1 / sqrtf(fabsf(x)));
     assert_near(row->reciprocal, 1 / x);
 }
-
-static mr_sim_config simulated;
-static bool on_gpu;
 
 static void arithmetic_matches_c(void **state) {
     const harness *gpu = *state;
@@ -137,11 +134,11 @@ static void arithmetic_matches_c(void **state) {
     harness_launch(gpu, "probe_arithmetic", (mr_grid){BLOCKS, 1, 1}, PROBE_THREADS, 0, 0);
     harness_read(gpu, rows, sizeof rows);
 
-    bool x16_is_f16 = on_gpu ? rows[0].x16[0] == 65504 : simulated.x16_is_f16;
     for (int i = 0; i < COUNT; i++) {
         check_integers(&rows[i], in[i], i);
-        check_floats(&rows[i], in[i], x16_is_f16);
+        check_floats(&rows[i], in[i]);
     }
+    assert_true(isnan(rows[0].x16_nan));
 }
 
 static void mma_matches_c(void **state) {
@@ -151,7 +148,7 @@ static void mma_matches_c(void **state) {
         in[i / 256][i / 16 % 16][i % 16] = (float)(scramble(i) >> 26) / 4 - 8; /* exact in every format */
     mr_stream_upload(gpu->stream, gpu->in, in, sizeof in);
 
-    for (uint32_t kind = 0; kind <= (PROBE_F16 | PROBE_TRANSPOSED); kind++) {
+    for (uint32_t kind = 0; kind <= PROBE_TRANSPOSED; kind++) {
         struct {
             float product[16][16], pairs_as_promised[32];
         } out;
@@ -168,6 +165,29 @@ static void mma_matches_c(void **state) {
         for (int lane = 0; lane < 32; lane++)
             assert_true(out.pairs_as_promised[lane] == 1);
     }
+}
+
+/* Rows 0 and 1 give the largest sums of either sign. */
+static void integer_mma_matches_c(void **state) {
+    const harness *gpu = *state;
+    int8_t in[2][16][32];
+    for (uint32_t i = 0; i < sizeof in; i++)
+        in[i / 512][i / 32 % 16][i % 32] = (int8_t)(i % 512 < 32   ? -128
+                                                    : i % 512 < 64 ? 127
+                                                                   : (int)(scramble(i) >> 24));
+    mr_stream_upload(gpu->stream, gpu->in, in, sizeof in);
+    float products[3][16][16];
+    harness_launch(gpu, "probe_mma_i8", ONE, 32, sizeof in, 0);
+    harness_read(gpu, products, sizeof products);
+    for (int m = 0; m < 16; m++)
+        for (int n = 0; n < 16; n++) {
+            int halves[2] = {0};
+            for (int k = 0; k < 32; k++)
+                halves[k / 16] += in[0][m][k] * in[1][n][k];
+            assert_same(products[0][m][n], (float)halves[0]);
+            assert_same(products[1][m][n], (float)(halves[0] + halves[1]));
+            assert_same(products[2][m][n], (float)(halves[0] + halves[1]));
+        }
 }
 
 static void async_copies_complete_by_their_wait(void **state) {
@@ -187,21 +207,18 @@ int main(void) {
         HARNESSED(lanes_exchange_words),
         HARNESSED(arithmetic_matches_c),
         HARNESSED(mma_matches_c),
+        HARNESSED(integer_mma_matches_c),
         HARNESSED(async_copies_complete_by_their_wait),
     };
     const mr_sim_config targets[] = {
         {0},
-        {.x16_is_f16 = true, .shared_bytes = 64 << 10},
-        {.gfx11_tiles = true, .x16_is_f16 = true, .shared_bytes = 64 << 10}, /* gfx10 */
         {.gfx11_tiles = true, .shared_bytes = 64 << 10},
         {.gfx12_tiles = true, .shared_bytes = 64 << 10},
     };
     int failed = 0;
     for (size_t i = 0; i < MR_COUNT(targets); i++) {
-        simulated = targets[i];
-        mr_sim_install(&simulated);
+        mr_sim_install(&targets[i]);
         failed += cmocka_run_group_tests_name("simulator", tests, NULL, NULL);
     }
-    on_gpu = true;
     return failed + harness_run_on_gpu(tests, MR_COUNT(tests));
 }

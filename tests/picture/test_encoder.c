@@ -196,7 +196,7 @@ static void many_patches_with_the_real_head(void **state) {
         7, 10, MR_CPU_REFERENCE);
     check_cpu(&t, FLOAT_ERROR, true);
     check_gpu(&t, &(mr_sim_config){0}, true);
-    check_gpu(&t, &(mr_sim_config){.gfx11_tiles = true, .shared_bytes = 65536, .x16_is_f16 = true}, false);
+    check_gpu(&t, &(mr_sim_config){.gfx11_tiles = true, .shared_bytes = 65536}, false);
     check_gpu(&t, &(mr_sim_config){.gfx12_tiles = true, .shared_bytes = 65536, .launch_flops = 1}, false);
     check_gpu(&t, NULL, true);
     finish(&t);

@@ -8,7 +8,7 @@ from pathlib import Path
 from radeons import BUILD, for_each_target, read_counts, succeed
 
 # Their tiles need more than the 64 KiB of LDS that a workgroup can have.
-NEVER_LAUNCHED = {"gemm_wide", "portable_gemm_wide", "expert_gemm_down_Q5_1"}
+NEVER_LAUNCHED = {"gemm_wide", "portable_gemm_wide"}
 
 
 @for_each_target

@@ -53,7 +53,7 @@ static void real_gpus(void **state) {
 static void simulated_gpus(void **state) {
     (void)state;
     mr_sim_install(&(mr_sim_config){0});
-    mr_sim_add(&(mr_sim_config){.shared_bytes = 64 << 10, .gfx11_tiles = true, .x16_is_f16 = true});
+    mr_sim_add(&(mr_sim_config){.shared_bytes = 64 << 10, .gfx11_tiles = true});
     mr_sim_add(&(mr_sim_config){.shared_bytes = 64 << 10, .gfx12_tiles = true});
     for (uint32_t index = 0; index < 3; index++)
         check_gpu(index);

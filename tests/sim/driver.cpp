@@ -35,7 +35,7 @@ mr_result check_launch(const Kernel &kernel, mr_grid grid, uint32_t threads, uin
 void run_kernel(const Launch &launch) {
     std::unique_lock lock(gpu().mutex);
     bool doomed = ++gpu().counts.kernels_run == gpu().failing_kernel;
-    target = {gpu().config.gfx11_tiles, gpu().config.gfx12_tiles, gpu().config.x16_is_f16};
+    target = {gpu().config.gfx11_tiles, gpu().config.gfx12_tiles};
     lock.unlock();
     std::string mistake =
         doomed ? std::string("injected fault in kernel ") + launch.kernel->name : execute(launch);

@@ -54,7 +54,7 @@ moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error)
     info->vram_free = config.vram - taken;
     info->vram_context = config.vram_context;
     info->multiprocessors = config.multiprocessors;
-    info->shared_bytes = config.shared_bytes;
+    info->multiprocessor_shared_bytes = info->shared_bytes = config.shared_bytes;
     info->drives_display = config.drives_display;
     info->launch_flops = config.launch_flops;
     info->l2_bytes = 1 << 20;

@@ -20,7 +20,7 @@ enum class Call : uint8_t {
     WARP_BALLOT,
     WARP_MAX,
     MMA_F16,
-    MMA_BF16,
+    MMA_I8,
 };
 
 // A lane's share of a 16 x 16 operand: 8 values of stored row lane % 16, from column lane / 16 * 8. Kernels
@@ -55,7 +55,7 @@ extern __thread Block block __attribute__((tls_model("initial-exec")));
 
 // The arithmetic of the GPU whose kernel this thread runs.
 struct Target {
-    bool gfx11_tiles, gfx12_tiles, x16_is_f16;
+    bool gfx11_tiles, gfx12_tiles;
 };
 
 extern __thread Target target __attribute__((tls_model("initial-exec")));

@@ -69,6 +69,9 @@ MR_DEVICE uint32_t warp_max(uint32_t value, int line = __builtin_LINE()) {
     return sim::meet(sim::Call::WARP_MAX, line, value);
 }
 
+MR_DEVICE uint32_t opaque(uint32_t value) {
+    return value;
+}
 MR_DEVICE void schedule_barrier() {}
 
 MR_DEVICE int dp4a(uint32_t x, uint32_t y, int sum) {
@@ -157,6 +160,11 @@ MR_DEVICE T load_streaming(const void *from) {
     return *static_cast<const T *>(from);
 }
 
+MR_DEVICE Words4 load_global(const void *from) {
+    return *static_cast<const Words4 *>(from);
+}
+
+constexpr bool ASYNC_COPY = true;
 MR_DEVICE void copy_async(void *to, const void *from) {
     sim::copy_async(to, from);
 }
@@ -190,28 +198,38 @@ MR_DEVICE FragmentB load_b_transposed(const uint16_t *from, int stride) {
 }
 
 namespace sim {
-SIM_HOT inline void multiply(Call call, Tile &tile, const Operand &a, const Operand &b, int line) {
+SIM_HOT inline void multiply(Call call, Tile &tile, const Operand &a, const Operand &b, int line,
+                             int halves = 0) {
     block.lane->tile = tile.v;
     block.lane->a = &a;
     block.lane->b = &b;
-    meet(call, line);
+    meet(call, line, halves);
 }
 } // namespace sim
 
 MR_DEVICE void mma_f16(Tile &tile, const FragmentA &a, const FragmentB &b, int line = __builtin_LINE()) {
     sim::multiply(sim::Call::MMA_F16, tile, a, b, line);
 }
-MR_DEVICE void mma_x16(Tile &tile, const FragmentA &a, const FragmentB &b, int line = __builtin_LINE()) {
-    sim::multiply(sim::target.x16_is_f16 ? sim::Call::MMA_F16 : sim::Call::MMA_BF16, tile, a, b, line);
+
+MR_DEVICE FragmentA load_a_i8(const int8_t *from, int stride) {
+    return load_a(reinterpret_cast<const uint16_t *>(from), stride / 2);
 }
-MR_DEVICE uint32_t pack_x16(float low, float high) {
-    auto saturate = [](float x) { return -maximum(-maximum(x, -65504.0f), -65504.0f); };
-    return sim::target.x16_is_f16 ? pack_f16(saturate(low), saturate(high)) : pack_bf16(low, high);
+MR_DEVICE FragmentB load_b_i8(const int8_t *from, int stride) {
+    return load_b(reinterpret_cast<const uint16_t *>(from), stride / 2);
 }
-MR_DEVICE Floats2 unpack_x16(uint32_t pair) {
-    if (sim::target.x16_is_f16)
-        return {{f16_float(pair), f16_float(pair >> 16)}};
-    return {{sim::from_bf16(pair), sim::from_bf16(pair >> 16)}};
+template <class Word>
+MR_DEVICE FragmentB make_b_i8(Word word) {
+    uint32_t words[4];
+    for (int i = 0; i < 4; i++)
+        words[i] = word(thread_id() % 16, thread_id() % WARP / 16, i);
+    FragmentB b = {};
+    __builtin_memcpy(b.v, words, sizeof words);
+    return b;
+}
+template <Depth DEPTH>
+MR_DEVICE Tile mma_i8(const FragmentA &a, const FragmentB &b, Tile tile, int line = __builtin_LINE()) {
+    sim::multiply(sim::Call::MMA_I8, tile, a, b, line, DEPTH);
+    return tile;
 }
 
 #endif

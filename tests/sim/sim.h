@@ -25,7 +25,6 @@ typedef struct mr_sim_config {
     uint32_t multiprocessors; /* 0 is 2 */
     bool gfx11_tiles;         /* tiles have AMD's lane layout instead of NVIDIA's */
     bool gfx12_tiles;         /* or AMD's later one */
-    bool x16_is_f16;          /* x16 is saturating f16, as on sm_75, instead of bf16 */
     bool drives_display;
     uint64_t launch_flops; /* see mr_device_info */
     bool refuse_pins;      /* mr_device_pin fails */

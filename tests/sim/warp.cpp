@@ -31,7 +31,7 @@ void reduce(Lane *lanes, Combine combine) {
 }
 
 // Gathers an operand from its lanes as floats, transposing the stored rows if asked.
-void gather(const Lane *lanes, const Operand *Lane::*operand, bool transpose, bool f16, float *to) {
+void gather(const Lane *lanes, const Operand *Lane::*operand, bool transpose, float *to) {
     uint16_t stored[SIDE * SIDE], transposed[SIDE * SIDE];
     for (int i = 0; i < LANES; i++)
         std::memcpy(stored + i % SIDE * SIDE + i / SIDE * 8, (lanes[i].*operand)->v, sizeof(Operand::v));
@@ -40,17 +40,11 @@ void gather(const Lane *lanes, const Operand *Lane::*operand, bool transpose, bo
             for (int column = 0; column < SIDE; column++)
                 transposed[row * SIDE + column] = stored[column * SIDE + row];
     const uint16_t *from = transpose ? transposed : stored;
-    if (f16)
-        std::transform(from, from + SIDE * SIDE, to, [](uint16_t bits) { return from_f16(bits); });
-    else
-        std::transform(from, from + SIDE * SIDE, to, [](uint16_t bits) { return from_bf16(bits); });
+    std::transform(from, from + SIDE * SIDE, to, [](uint16_t bits) { return from_f16(bits); });
 }
 
-void multiply(Lane *lanes, bool f16) {
-    float a[SIDE * SIDE], b[SIDE * SIDE]; // [m][k] and [k][n]
-    gather(lanes, &Lane::a, false, f16, a);
-    gather(lanes, &Lane::b, !lanes->b->k_major, f16, b);
-
+// `a` is [m][k] and `b` is [k][n].
+void multiply(Lane *lanes, const float *a, const float *b) {
     using Half = float __attribute__((vector_size(32)));
     constexpr int ROWS = 4; // at a time
     float product[SIDE][SIDE];
@@ -75,6 +69,31 @@ void multiply(Lane *lanes, bool f16) {
             lanes[lane].tile[i] += product[tile_row(lane, i)][tile_col(lane, i)];
 }
 
+void multiply_f16(Lane *lanes) {
+    float a[SIDE * SIDE], b[SIDE * SIDE];
+    gather(lanes, &Lane::a, false, a);
+    gather(lanes, &Lane::b, !lanes->b->k_major, b);
+    multiply(lanes, a, b);
+}
+
+// A lane's value has a bit for each half that counts. Floats hold these sums exactly.
+void multiply_i8(Lane *lanes) {
+    for (int half = 0; half < 2; half++) {
+        if (!(lanes->value >> half & 1))
+            continue;
+        float a[SIDE * SIDE], b[SIDE * SIDE];
+        for (int row = 0; row < SIDE; row++) {
+            int8_t left[SIDE], right[SIDE];
+            std::memcpy(left, lanes[half * SIDE + row].a->v, SIDE);
+            std::memcpy(right, lanes[half * SIDE + row].b->v, SIDE);
+            std::copy_n(left, SIDE, a + row * SIDE);
+            for (int k = 0; k < SIDE; k++)
+                b[k * SIDE + row] = right[k];
+        }
+        multiply(lanes, a, b);
+    }
+}
+
 } // namespace
 
 void carry_out(Call call, Lane *lanes) {
@@ -89,8 +108,10 @@ void carry_out(Call call, Lane *lanes) {
         reduce(lanes, [](uint32_t max, uint32_t value, int) { return std::max(max, value); });
         break;
     case Call::MMA_F16:
-    case Call::MMA_BF16:
-        multiply(lanes, call == Call::MMA_F16);
+        multiply_f16(lanes);
+        break;
+    case Call::MMA_I8:
+        multiply_i8(lanes);
         break;
     case Call::EXIT:
     case Call::SYNC_THREADS:

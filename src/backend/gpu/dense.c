@@ -167,15 +167,11 @@ static mr_projection place_projection(placer *p, uint32_t count, const mr_matrix
     return projection;
 }
 
-/* For a projection that prefill uses too: also grows `*columns` and the buffer of dequantised weights to fit
- * it. */
-static mr_projection place_for_gemm(placer *p, uint32_t *columns, uint32_t count,
-                                    const mr_matrix *const *matrices) {
+/* Also grows `*columns` to fit the projection's output. */
+static mr_projection place_sized(placer *p, uint32_t *columns, uint32_t count,
+                                 const mr_matrix *const *matrices) {
     mr_projection projection = place_projection(p, count, matrices);
-    uint64_t values = (uint64_t)projection.columns[count] * mr_padded(matrices[0]->cols);
-    p->sizes.dequantized = MR_MAX(p->sizes.dequantized, values);
-    if (columns)
-        *columns = MR_MAX(*columns, projection.columns[count]);
+    *columns = MR_MAX(*columns, projection.columns[count]);
     return projection;
 }
 
@@ -196,25 +192,25 @@ static mr_dense_hc place_hc(placer *p, const mr_dims *dims, const mr_hc *hc) {
 }
 
 static void place_attention(placer *p, const mr_attention *a, mr_dense_layer *placed) {
-    placed->in = place_for_gemm(p, &p->sizes.attention_columns, a->sparse ? 5 : 3,
-                                (const mr_matrix *[]){&a->q, &a->k, &a->v, &a->index_q, &a->index_k});
+    placed->in = place_sized(p, &p->sizes.attention_columns, a->sparse ? 5 : 3,
+                             (const mr_matrix *[]){&a->q, &a->k, &a->v, &a->index_q, &a->index_k});
     placed->q_norm = place_vector(p, a->q_norm, MR_HEAD);
     placed->k_norm = place_vector(p, a->k_norm, MR_HEAD);
     if (a->sparse) {
         placed->index_q_norm = place_vector(p, a->index_q_norm, MR_INDEX_HEAD);
         placed->index_k_norm = place_vector(p, a->index_k_norm, MR_INDEX_HEAD);
     }
-    placed->out = place_for_gemm(p, NULL, 1, (const mr_matrix *[]){&a->out});
+    placed->out = place_projection(p, 1, (const mr_matrix *[]){&a->out});
 }
 
 static void place_delta(placer *p, const mr_delta *d, mr_dense_layer *placed) {
-    placed->in = place_for_gemm(p, &p->sizes.delta_columns, 4,
-                                (const mr_matrix *[]){&d->qkv, &d->gate, &d->alpha, &d->beta});
+    placed->in = place_sized(p, &p->sizes.delta_columns, 4,
+                             (const mr_matrix *[]){&d->qkv, &d->gate, &d->alpha, &d->beta});
     placed->conv = place_vector(p, d->conv, (size_t)MR_CONV_TAPS * d->qkv.rows);
     placed->decay = place_vector(p, d->a, d->alpha.rows);
     placed->dt_bias = place_vector(p, d->dt_bias, d->alpha.rows);
     placed->norm = place_vector(p, d->norm, MR_DELTA_HEAD);
-    placed->out = place_for_gemm(p, NULL, 1, (const mr_matrix *[]){&d->out});
+    placed->out = place_projection(p, 1, (const mr_matrix *[]){&d->out});
 }
 
 static mr_dense_layer place_layer(placer *p, const mr_dims *dims, const mr_layer *layer) {
@@ -228,8 +224,8 @@ static mr_dense_layer place_layer(placer *p, const mr_dims *dims, const mr_layer
     placed.hc[MR_BEFORE_MOE] = place_hc(p, dims, &layer->moe_hc);
     const mr_matrix *in[] = {&moe->router, &moe->shared_router, &moe->shared[MR_GATE], &moe->shared[MR_UP]};
     const uint32_t first = dims->experts ? MR_MOE_ROUTER : MR_MOE_SHARED_GATE;
-    placed.moe = place_for_gemm(p, &p->sizes.moe_columns, MR_COUNT(in) - first, in + first);
-    placed.shared_down = place_for_gemm(p, NULL, 1, (const mr_matrix *[]){&moe->shared[MR_DOWN]});
+    placed.moe = place_sized(p, &p->sizes.moe_columns, MR_COUNT(in) - first, in + first);
+    placed.shared_down = place_projection(p, 1, (const mr_matrix *[]){&moe->shared[MR_DOWN]});
     if (moe->scales)
         placed.expert_scales = place_vector(p, moe->scales, (size_t)MR_PARTS * moe->router.rows);
     if (layer->control_vector)
@@ -247,7 +243,7 @@ static void place_mtp(placer *p, const mr_weights *weights, mr_dense *dense) {
         upload(p, to, NULL, mtp->embedding_norm, bytes);
         upload(p, to + bytes, NULL, mtp->streams_norm + stream * width, bytes);
     }
-    dense->mtp_input = place_for_gemm(p, NULL, 1, (const mr_matrix *[]){&mtp->eh_proj});
+    dense->mtp_input = place_projection(p, 1, (const mr_matrix *[]){&mtp->eh_proj});
     mr_dense_layer placed = place_layer(p, &weights->dims, &weights->layers[weights->dims.layers]);
     if (dense->layers)
         dense->layers[weights->dims.layers] = placed;
@@ -263,7 +259,7 @@ static void place_ngram(placer *p, const mr_weights *weights, mr_dense *dense) {
     const mr_ngram_weights *ngram = &weights->ngram;
     size_t channels = (size_t)MR_HC_STREAMS * weights->dims.hidden_size;
     dense->ngram =
-        place_for_gemm(p, &p->sizes.ngram_columns, 2, (const mr_matrix *[]){&ngram->key, &ngram->value});
+        place_sized(p, &p->sizes.ngram_columns, 2, (const mr_matrix *[]){&ngram->key, &ngram->value});
     dense->key_norm = place_vector(p, ngram->key_norm, channels);
     dense->query_norm = place_vector(p, ngram->query_norm, channels);
     dense->conv_norm = place_vector(p, ngram->conv_norm, channels);

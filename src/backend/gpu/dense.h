@@ -74,8 +74,7 @@ typedef struct mr_dense {
 typedef struct mr_dense_sizes {
     uint64_t bytes;
     uint32_t ngram_columns, hc_columns, delta_columns, attention_columns, moe_columns;
-    uint64_t dequantized; /* values of the largest projection that prefill dequantises */
-    uint64_t staging;     /* loading takes this much VRAM more, and twice as much RAM */
+    uint64_t staging; /* loading takes this much VRAM more, and twice as much RAM */
 } mr_dense_sizes;
 
 mr_dense_sizes mr_dense_measure(const mr_weights *weights);

@@ -92,21 +92,8 @@ static void linear(encoder *g, const mr_affine *affine, mr_address in, uint32_t 
         g->status = mr_staging_upload_file(&g->gpu->staging, g->at.stored, matrix->file, matrix->data,
                                            mr_matrix_bytes(matrix), g->error);
     upload(g, g->at.bias, affine->bias, matrix->rows);
-    const uint32_t columns = mr_padded(matrix->rows), stride = mr_padded(matrix->cols);
-    const mr_k_dequantize dequantize = {.matrices = {mr_matrix_at(matrix, g->at.stored)},
-                                        .first_rows = {0, columns},
-                                        .out = g->at.dequantized,
-                                        .rows = columns,
-                                        .stride = stride};
-    mr_gpu_dequantize(g->gpu, &dequantize);
-    mr_gpu_gemm(g->gpu, "vision",
-                (mr_k_gemm){.in = in,
-                            .weights = dequantize.out,
-                            .out = g->at.y,
-                            .rows = rows,
-                            .columns = columns,
-                            .stride = stride},
-                1);
+    mr_encoder_gemm(g->gpu, (mr_k_dequantize){mr_matrix_at(matrix, g->at.stored), g->at.dequantized}, in,
+                    rows, g->at.y);
 }
 
 static void launch_add(encoder *g, mr_k_vision_add add) {
@@ -243,7 +230,7 @@ moraine_status mr_gpu_encode(mr_backend *backend, mr_encoding *encoding, double 
     const mr_encoder_needs needs = mr_gpu_encoder_measure(g.vision, tokens);
     mr_address base = 0;
     MR_TRY(mr_encoding_reserve(encoding, needs.ram, error));
-    MR_TRY(mr_vram_pool_alloc(&g.gpu->pool, (mr_pool_block){.bytes = needs.vram}, "a picture", &base, error));
+    MR_TRY(mr_vram_pool_alloc(&g.gpu->pool, (mr_pool_block){.bytes = needs.vram}, "an image", &base, error));
     g.at = lay_out(g.vision, tokens, base);
     g.x = encoding->memory;
     g.pixels = g.x + (size_t)g.patches * g.vision->hidden_size;

@@ -30,10 +30,6 @@ static const struct {
 } TUNED[] = {
     {"matvec_", "matvec_any"},
     {"hc_up_", "hc_up_any"},
-    {"expert_gemm_gate_up_", "expert_gemm_gate_up_any"},
-    {"thin_expert_gemm_gate_up_", "expert_gemm_gate_up_any"},
-    {"expert_gemm_down_", "expert_gemm_down_any"},
-    {"thin_expert_gemm_down_", "expert_gemm_down_any"},
 };
 
 static mr_gpu_kernel find_named(const mr_launcher *kernels, const char *name, uint32_t threads) {
@@ -87,10 +83,6 @@ static mr_expert_kernels find_expert_kernels(const mr_launcher *kernels, const m
     return (mr_expert_kernels){
         .in = find(kernels, "expert_matvec_gate_up", any_in ? "any" : gate, 32 * MR_K_EXPERT_WARPS),
         .out = find(kernels, "expert_matvec_down", any_out ? "any" : down, 32 * MR_K_EXPERT_WARPS),
-        .tile_in = {find(kernels, "expert_gemm_gate_up", gate, MR_K_EXPERT_TILE_THREADS),
-                    find(kernels, "thin_expert_gemm_gate_up", gate, MR_K_EXPERT_TILE_THREADS)},
-        .tile_out = {find(kernels, "expert_gemm_down", down, MR_K_EXPERT_TILE_THREADS),
-                     find(kernels, "thin_expert_gemm_down", down, MR_K_EXPERT_TILE_THREADS)},
         .q2_0_in = q2_0_in && !any_in,
         .q2_0_out = q2_0_out && !any_out,
         .any_in = any_in || strcmp(gate, "any") == 0,

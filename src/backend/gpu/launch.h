@@ -5,6 +5,7 @@
 #include "backend/backend.h"
 #include "backend/gpu/kernels/args.h"
 #include "backend/gpu/kernels/logits_args.h"
+#include "backend/gpu/kernels/mmq_args.h"
 #include "backend/gpu/kernels/vision_args.h"
 #include "device/device.h"
 
@@ -38,6 +39,10 @@
     X(attention_dense_f16, MR_K_DENSE_THREADS)          X(attention_dense_int8, MR_K_DENSE_THREADS) \
     X(logit_maxima, MR_K_TOP_THREADS)                   X(top_logits, MR_K_TOP_THREADS) \
     X(send_rows, MR_K_BLOCK_THREADS)                    X(receive_rows, MR_K_BLOCK_THREADS) \
+    X(mmq, MR_K_MMQ_THREADS)                            X(mmq_thin, MR_K_MMQ_THREADS) \
+    X(expert_gemm, MR_K_MMQ_THREADS)                    X(expert_gemm_thin, MR_K_MMQ_THREADS) \
+    X(q2_0_expert_gemm, MR_K_MMQ_THREADS)               X(q2_0_expert_gemm_thin, MR_K_MMQ_THREADS) \
+    X(quantize_rows, MR_K_BLOCK_THREADS) \
     X(vision_add, MR_K_VISION_THREADS)                  X(vision_gelu, MR_K_VISION_THREADS) \
     X(vision_rope, MR_K_VISION_THREADS)                 X(vision_attention, MR_K_VISION_THREADS)
 // clang-format on
@@ -55,12 +60,11 @@ typedef struct mr_gpu_kernel {
     uint32_t extra_shared; /* bytes of shared memory that a portable kernel needs beyond its caller's */
 } mr_gpu_kernel;
 
-/* The kernels for the types of one layer's routed experts. `in` is gate and up, and `out` is down. */
+/* The decode kernels for the types of one layer's routed experts. `in` is gate and up, and `out` is down. */
 typedef struct mr_expert_kernels {
-    mr_gpu_kernel in, out;                 /* matvec, for decode */
-    mr_gpu_kernel tile_in[2], tile_out[2]; /* grouped GEMM, for prefill; [1] takes thin tiles */
-    bool q2_0_in, q2_0_out;                /* `in` or `out` is the kernel tuned for Q2_0 */
-    bool any_in;                           /* `in` is the general kernel */
+    mr_gpu_kernel in, out;
+    bool q2_0_in, q2_0_out; /* `in` or `out` is the kernel tuned for Q2_0 */
+    bool any_in;            /* `in` is the general kernel */
 } mr_expert_kernels;
 
 enum { MR_MAX_MARKS = 8192 };

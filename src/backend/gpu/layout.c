@@ -174,7 +174,11 @@ mr_prefill_layout mr_lay_out_prefill(const mr_weights *weights, const mr_dense_s
     alloc_persistent(&l.common, weights, rows, &base);
     l.normed = mr_bump_alloc(&base, rows * MR_MAX(dims->hc_count * stride, widest_inner(dims)) * HALF);
     l.input = mr_bump_alloc(&base, rows * stride * HALF);
-    l.dequantized = mr_bump_alloc(&base, sizes->dequantized * HALF);
+    const uint32_t mtp_width = dims->mtp_layers * dims->hc_count * mr_padded(2 * dims->hidden_size);
+    l.quantized = mr_bump_alloc(
+        &base,
+        rows * MR_MAX(MR_MAX(stride, mtp_width), MR_MAX(widest_inner(dims), mr_padded(dims->shared_width))) /
+            MR_K_MMQ_STEP * sizeof(mr_k_line));
     l.chosen = mr_bump_alloc(&base, picks * WORD);
     l.weights = mr_bump_alloc(&base, picks * FLOAT);
     l.slots = mr_bump_alloc(&base, picks * WORD);
@@ -199,8 +203,7 @@ mr_prefill_layout mr_lay_out_prefill(const mr_weights *weights, const mr_dense_s
     l.staged_kv = mr_bump_alloc(&next, staged_bytes);
 
     next = overlay(&l, next, 0);
-    l.mtp_input = mr_bump_alloc(&next, rows * dims->hc_count * dims->mtp_layers *
-                                           mr_padded(2 * dims->hidden_size) * HALF);
+    l.mtp_input = mr_bump_alloc(&next, rows * mtp_width * HALF);
     l.common.vectors = mr_bump_alloc(&next, rows * stride * FLOAT);
 
     next = overlay(&l, next, rows * sizes->moe_columns);

@@ -62,7 +62,8 @@ typedef struct mr_prefill_layout {
     mr_pass_buffers common;
     mr_address normed, input; /* x16. Between hc_pre and hc_post, `normed` serves as the inner rows */
     uint32_t slice_columns;   /* that `y` and `hc_partial` have room for */
-    mr_address dequantized, y, hc_hidden, delta_chunks, block_masks, staged_kv, mtp_input;
+    mr_address quantized;     /* the input of the latest GEMM, as lines */
+    mr_address y, hc_hidden, delta_chunks, block_masks, staged_kv, mtp_input;
     mr_address chosen, weights, slots, slot_rows, counts, first_slots;
     mr_address hidden, results, shared_hidden, shared_results, end;
 } mr_prefill_layout;

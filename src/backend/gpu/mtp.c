@@ -39,15 +39,8 @@ static void project_decode(mr_gpu *gpu, uint32_t inputs) {
 }
 
 static void project_prefill(mr_gpu *gpu, uint32_t inputs) {
-    const uint32_t stride = mr_padded(2 * gpu->dims->hidden_size);
-    mr_prefill_dequantize(gpu, &gpu->dense.mtp_input, (mr_k_dequantize){.stride = stride});
-    mr_prefill_gemm(gpu, "MTP projection",
-                    (mr_k_gemm){.in = gpu->pass.prefill.mtp_input,
-                                .out = gpu->pass.buffers->streams,
-                                .rows = inputs,
-                                .columns = gpu->stride,
-                                .stride = stride},
-                    1);
+    mr_prefill_project(gpu, "MTP projection", &gpu->dense.mtp_input, gpu->pass.prefill.mtp_input, inputs,
+                       gpu->pass.buffers->streams, 1);
     mr_prefill_normalise(gpu);
 }
 

@@ -23,19 +23,29 @@ void mr_decode_matvec(mr_gpu *gpu, const char *label, const mr_projection *proje
 void mr_decode_matvec_batch(mr_gpu *gpu, const char *label, const mr_projection *projection,
                             mr_k_activations in);
 
-/* ---- prefill_gemm.c: dense weights by many rows ---- */
+/* ---- encoder_gemm.c ---- */
 
-/* These two also work outside a pass. They take complete arguments, but for the GEMM's `depth`. */
-void mr_gpu_dequantize(mr_gpu *gpu, const mr_k_dequantize *dequantize);
-void mr_gpu_gemm(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices);
-/* Split-K: a GEMM with few outputs leaves the GPU idle, unless its depth is cut into slices that the next
- * kernel sums. Returns the fastest number of slices whose columns together fit `max_columns`. */
-uint32_t mr_prefill_split_k(const mr_gpu *gpu, uint32_t columns, uint32_t depth, uint64_t max_columns);
-/* Into the pass's buffer. `dequantize` needs only its stride. */
-void mr_prefill_dequantize(mr_gpu *gpu, const mr_projection *projection, mr_k_dequantize dequantize);
-/* By the weights in that buffer. Without `rows`, it takes the batch's. */
-void mr_prefill_gemm(mr_gpu *gpu, const char *label, mr_k_gemm gemm, uint32_t slices);
-/* Both: out = projection . in, from x16 [rows][cols, padded] to f32 [slices][rows][columns]. */
+/* out = weights . in, from x16 to f32, both padded. It needs no pass. */
+void mr_encoder_gemm(mr_gpu *gpu, mr_k_dequantize weights, mr_address in, uint32_t rows, mr_address out);
+
+/* ---- prefill_mmq.c: quantised weights by many rows ---- */
+
+mr_k_mmq_weights mr_mmq_weights(mr_k_matrix matrix);
+/* The shared memory of a block that multiplies any of `parts` by activations in `form`. */
+size_t mr_mmq_shared(const mr_k_mmq_weights *parts, uint32_t count, uint32_t form, uint32_t block_tokens);
+/* The most tokens that such a block should take, or a thin one. */
+uint32_t mr_mmq_max_tokens(const mr_gpu *gpu, const mr_k_mmq_weights *parts, uint32_t count, uint32_t form,
+                           bool thin);
+/* Describes activations [rows][stride] that lie at `data` in `form`. */
+mr_k_mmq_rows mr_mmq_rows(mr_address data, uint32_t form, uint32_t rows, uint32_t stride);
+/* Brings x16 activations into `form`. The result is valid until the next call. */
+mr_k_mmq_rows mr_mmq_input(mr_gpu *gpu, mr_address x16, uint32_t form, uint32_t rows, uint32_t stride);
+/* The fastest split-K of a projection of the batch, among those whose outputs fit `max_columns`. */
+uint32_t mr_prefill_slices(const mr_gpu *gpu, const mr_projection *projection, uint64_t max_columns);
+/* out = projection . in, from x16 [rows][cols, padded] to f32 [slices][rows][columns]. */
+void mr_prefill_project(mr_gpu *gpu, const char *label, const mr_projection *projection, mr_address in,
+                        uint32_t rows, mr_address out, uint32_t slices);
+/* The same for the batch's rows. */
 void mr_prefill_linear(mr_gpu *gpu, const char *label, const mr_projection *projection, mr_address in,
                        mr_address out, uint32_t slices);
 

@@ -1,12 +1,11 @@
 /* The operations of a prefill pass, which has more than MR_DECODE_ROWS rows and is bound by arithmetic.
- * Activations are 16-bit (x16), and the dense weights are dequantised for a GEMM as they are needed. */
+ * Activations are 16-bit (x16) between operations, and int8 for a GEMM with quantised weights. */
 #include "backend/gpu/ops.h"
 #include "device/watchdog.h"
 
 /* R += w (out . inner), where `normed` holds the inner rows. */
 static void project_out(mr_gpu *gpu, const char *label, const mr_projection *out) {
-    uint32_t slices =
-        mr_prefill_split_k(gpu, gpu->stride, out->matrices[0].cols, gpu->pass.prefill.slice_columns);
+    uint32_t slices = mr_prefill_slices(gpu, out, gpu->pass.prefill.slice_columns);
     mr_prefill_linear(gpu, label, out, gpu->pass.prefill.normed, gpu->pass.prefill.y, slices);
     mr_prefill_hc_post(gpu, (mr_k_hc_post){.y = gpu->pass.prefill.y, .slices = slices});
 }

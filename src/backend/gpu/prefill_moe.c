@@ -10,43 +10,61 @@
 /* A tile names its expert by a 32-bit offset from the launch's base, in units of 256 bytes. */
 #define TILE_REACH (256ULL << 32)
 
-static size_t tile_shared(const mr_k_expert_gemm *a) {
-    return sizeof(uint16_t) * (MR_K_EXPERT_TILE_ROWS + 2 * a->tile_slots) * MR_K_EXPERT_TILE_STRIDE +
-           (size_t)MR_K_EXPERT_TILE_ROWS * a->raw_stride;
+/* The two launches for a set of tiles. */
+typedef struct grouped_gemm {
+    mr_k_expert_gemm gate_up; /* with the tiles */
+    mr_k_mmq_weights down;
+    mr_k_mmq_rows results;
+} grouped_gemm;
+
+/* The form in which the activations reach `count` matrices. */
+static uint32_t input_form(const mr_matrix *matrices, int count) {
+    uint32_t form = MR_K_INT8_FOR_Q2_0;
+    for (int i = 0; i < count; i++)
+        form = MR_MIN(form, !MR_K_TAKES_INT8(matrices[i].type) ? MR_K_X16
+                            : matrices[i].type == MR_Q2_0      ? MR_K_INT8_FOR_Q2_0
+                                                               : MR_K_INT8);
+    return form;
 }
 
-/* The bytes of shared memory for a row's quantised chunk. It may start anywhere in 16 bytes, and the kernel
- * reads one word past it. An odd multiple of 16 avoids bank conflicts. */
-static uint32_t raw_stride(mr_type type) {
-    return mr_is_quantised(type) ? (uint32_t)mr_round_up(mr_type_bytes(type, MR_K_CHUNK) + 18, 16) | 16 : 0;
+static void launch_part(mr_gpu *gpu, const mr_k_expert_gemm *a, uint32_t blocks, uint32_t tiles) {
+    static const mr_kernel_id kernels[2][2] = {{MR_KERNEL_expert_gemm, MR_KERNEL_expert_gemm_thin},
+                                               {MR_KERNEL_q2_0_expert_gemm, MR_KERNEL_q2_0_expert_gemm_thin}};
+    static const char *const labels[2][2] = {{"experts gate, up", "thin experts gate, up"},
+                                             {"experts down", "thin experts down"}};
+    const bool thin = a->block_tokens <= MR_K_MMQ_THIN_TOKENS, q2_0 = a->in.form == MR_K_INT8_FOR_Q2_0;
+    const size_t shared = mr_mmq_shared(a->parts, 2, a->in.form, a->block_tokens);
+    MR_LAUNCH_ID(&gpu->kernels, kernels[q2_0][thin], labels[!a->slot_rows][thin], blocks, tiles,
+                 MR_MAX(shared, sizeof(float[32][MR_K_MMQ_HIDDEN_PITCH])), *a);
 }
 
-static void launch_tiles(mr_gpu *gpu, const mr_k_expert_gemm *a, uint32_t tiles) {
-    const mr_expert_kernels *kernels = &gpu->kernels.experts[gpu->pass.moe_layer];
-    const bool thin = a->tile_slots <= MR_K_THIN_TILE_SLOTS;
+static void launch_tiles(mr_gpu *gpu, const grouped_gemm *gemm, uint32_t tiles) {
     if (!tiles)
         return;
-    mr_launch(&gpu->kernels, kernels->tile_in[thin], thin ? "thin experts gate, up" : "experts gate, up",
-              (mr_grid){a->hidden_stride / (MR_K_EXPERT_TILE_ROWS / 2), tiles, 1}, tile_shared(a), a,
-              sizeof *a);
-    mr_launch(&gpu->kernels, kernels->tile_out[thin], thin ? "thin experts down" : "experts down",
-              (mr_grid){mr_blocks(a->stride, MR_K_EXPERT_TILE_ROWS), tiles, 1}, tile_shared(a), a, sizeof *a);
+    mr_k_expert_gemm a = gemm->gate_up;
+    launch_part(gpu, &a, mr_blocks(gpu->dims->expert_width, MR_K_MMQ_ROWS / 2), tiles);
+    a.slot_rows = 0;
+    a.parts[0] = a.parts[1] = gemm->down;
+    a.in = a.out;
+    a.out = gemm->results;
+    launch_part(gpu, &a, mr_blocks(gpu->stride, MR_K_MMQ_ROWS), tiles);
 }
 
 /* Cuts each expert's slots into tiles of `tile_size`, and runs those with more than `above` slots and at most
- * `a->tile_slots`. */
-static void run_tiles(mr_gpu *gpu, mr_k_expert_gemm *a, const mr_gpu_expert *experts, uint32_t count,
+ * `block_tokens`. */
+static void run_tiles(mr_gpu *gpu, grouped_gemm *gemm, const mr_gpu_expert *experts, uint32_t count,
                       uint32_t tile_size, uint32_t above) {
+    mr_k_expert_gemm *a = &gemm->gate_up;
     uint32_t tiles = 0;
     for (const mr_gpu_expert *expert = experts; expert < experts + count; expert++) {
         if (expert->address - a->base >= TILE_REACH) {
-            launch_tiles(gpu, a, tiles);
+            launch_tiles(gpu, gemm, tiles);
             tiles = 0;
             a->base = expert->address - MR_MIN(expert->address, TILE_REACH / 2);
         }
         for (uint32_t done = 0; done < expert->slots; done += tile_size) {
             uint32_t slots = MR_MIN(tile_size, expert->slots - done);
-            if (slots <= above || slots > a->tile_slots)
+            if (slots <= above || slots > a->block_tokens)
                 continue;
             if (a->scales) {
                 uint32_t *pair = &a->scaled.indices[tiles / 2];
@@ -55,47 +73,54 @@ static void run_tiles(mr_gpu *gpu, mr_k_expert_gemm *a, const mr_gpu_expert *exp
             a->tiles[tiles++] = (mr_k_expert_tile){(uint32_t)((expert->address - a->base) / 256),
                                                    (expert->first_slot + done) << 8 | slots};
             if (tiles == (a->scales ? MR_K_SCALED_TILES : MR_K_EXPERT_TILES)) {
-                launch_tiles(gpu, a, tiles);
+                launch_tiles(gpu, gemm, tiles);
                 tiles = 0;
             }
         }
     }
-    launch_tiles(gpu, a, tiles);
+    launch_tiles(gpu, gemm, tiles);
 }
 
 void mr_gpu_run_experts(mr_gpu *gpu, const mr_gpu_expert *experts, uint32_t count) {
     const mr_moe *moe = &gpu->backend.weights->layers[gpu->pass.moe_layer].moe;
-    mr_k_expert_gemm a = {
-        .base = gpu->pool.base,
-        .in = gpu->pass.prefill.input,
-        .slot_rows = gpu->pass.prefill.slot_rows,
-        .hidden = gpu->pass.prefill.hidden,
-        .results = gpu->pass.prefill.results,
-        .stride = gpu->stride,
-        .hidden_stride = mr_padded(gpu->dims->expert_width),
-        .tile_slots = MR_K_EXPERT_TILE_SLOTS,
-        .scales = gpu->dense.layers[gpu->pass.moe_layer].expert_scales,
+    const mr_prefill_layout *buffers = &gpu->pass.prefill;
+    const uint32_t rows = gpu->pass.batch->rows, picks = rows * gpu->dims->experts_used;
+    const uint32_t form = input_form(&moe->routed[MR_GATE], 2);
+    mr_k_mmq_weights parts[MR_PARTS];
+    for (int part = 0; part < MR_PARTS; part++)
+        parts[part] = mr_mmq_weights(mr_matrix_at(&moe->routed[part], mr_expert_offset(moe, part)));
+    parts[MR_GATE].pitch = parts[MR_UP].pitch = MR_MAX(parts[MR_GATE].pitch, parts[MR_UP].pitch);
+    const uint32_t down_form = input_form(&moe->routed[MR_DOWN], 1);
+    const uint32_t tile_size = mr_mmq_max_tokens(gpu, parts, MR_PARTS, MR_MIN(form, down_form), false);
+    const uint32_t thin_size = mr_mmq_max_tokens(gpu, parts, MR_PARTS, MR_MIN(form, down_form), true);
+    grouped_gemm gemm = {
+        .gate_up =
+            {
+                .base = gpu->pool.base,
+                .slot_rows = buffers->slot_rows,
+                .scales = gpu->dense.layers[gpu->pass.moe_layer].expert_scales,
+                .parts = {parts[MR_GATE], parts[MR_UP]},
+                .in = mr_mmq_rows(form == MR_K_X16 ? buffers->input : buffers->quantized, form, rows,
+                                  gpu->stride),
+                .out = mr_mmq_rows(buffers->hidden, down_form, picks, mr_padded(gpu->dims->expert_width)),
+                .block_tokens = tile_size,
+            },
+        .down = parts[MR_DOWN],
+        .results = mr_mmq_rows(buffers->results, MR_K_X16, picks, gpu->stride),
     };
-    for (int part = 0; part < MR_PARTS; part++) {
-        a.parts[part] = mr_matrix_at(&moe->routed[part], mr_expert_offset(moe, part));
-        a.raw_stride = MR_MAX(a.raw_stride, raw_stride(moe->routed[part].type));
-    }
-    while (a.tile_slots > 16 && tile_shared(&a) > mr_launch_shared_limit(&gpu->kernels))
-        a.tile_slots /= 2;
 
     /* Thin tiles gain by occupancy, so they get their own launches only if there are enough to fill the
      * GPU. */
-    const uint32_t tile_size = a.tile_slots;
     uint64_t thin = 0;
     for (uint32_t i = 0; i < count; i++)
-        thin += (experts[i].slots - 1) % tile_size < MR_K_THIN_TILE_SLOTS;
-    if (thin * a.hidden_stride / (MR_K_EXPERT_TILE_ROWS / 2) < 2ULL * gpu->info->multiprocessors) {
-        run_tiles(gpu, &a, experts, count, tile_size, 0);
+        thin += (experts[i].slots - 1) % tile_size < thin_size;
+    if (thin * gpu->dims->expert_width / (MR_K_MMQ_ROWS / 2) < 2ULL * gpu->info->multiprocessors) {
+        run_tiles(gpu, &gemm, experts, count, tile_size, 0);
         return;
     }
-    run_tiles(gpu, &a, experts, count, tile_size, MR_K_THIN_TILE_SLOTS);
-    a.tile_slots = MR_MIN(tile_size, MR_K_THIN_TILE_SLOTS);
-    run_tiles(gpu, &a, experts, count, tile_size, 0);
+    run_tiles(gpu, &gemm, experts, count, tile_size, thin_size);
+    gemm.gate_up.block_tokens = thin_size;
+    run_tiles(gpu, &gemm, experts, count, tile_size, 0);
 }
 
 void mr_prefill_swiglu(mr_gpu *gpu, const mr_projection *in, uint32_t gate, mr_address hidden) {
@@ -174,6 +199,8 @@ mr_k_hc_post mr_prefill_moe(mr_gpu *gpu, uint32_t layer) {
     mr_prefill_swiglu(gpu, &dense->moe, MR_MOE_SHARED_GATE, gpu->pass.prefill.shared_hidden);
     mr_prefill_linear(gpu, "shared down", &dense->shared_down, gpu->pass.prefill.shared_hidden,
                       gpu->pass.prefill.shared_results, 1);
+    mr_mmq_input(gpu, gpu->pass.prefill.input, input_form(gpu->backend.weights->layers[layer].moe.routed, 2),
+                 sort.rows, gpu->stride);
 
     mr_event_sync(gpu->pass.routed);
     if (mr_device_check(gpu->device, &gpu->pass.failure) == MORAINE_OK)

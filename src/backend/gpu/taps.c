@@ -12,7 +12,7 @@ static void download_unpadded(mr_gpu *gpu, float *to, mr_address from, size_t ro
                  hidden_size * sizeof *to);
 }
 
-/* In prefill u is x16, and only the kernels know whether that is BF16 or F16. */
+/* In prefill u is x16. */
 static mr_address input_as_floats(mr_gpu *gpu) {
     if (gpu->pass.mode != MR_PASS_PREFILL)
         return gpu->decode.input.values;

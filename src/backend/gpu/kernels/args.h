@@ -2,7 +2,7 @@
  * device pointer is a number, and the kernels as C++. The equations are with the kernels.
  *
  * A row is one token of a pass. A row of activations is padded with zeros to a multiple of MR_K_PAD
- * values, and `stride` is such a length. "x16" is the 16-bit float of prefill's GEMMs (see port_cuda.h).
+ * values, and `stride` is such a length. "x16" is the 16-bit float of prefill's GEMMs (see port.h).
  * "Streams" are the residual streams R, [rows][streams][stride]. A "pick" is one of a row's routed
  * experts. */
 #ifndef MR_KERNELS_ARGS_H
@@ -173,13 +173,11 @@ typedef struct mr_k_dequantize_rows {
     mr_k_activations out;
 } mr_k_dequantize_rows;
 
-/* Dequantises matrices to x16, one below the other, each padded with zero rows to a multiple of MR_K_PAD.
- * The output is [stride / MR_K_GEMM_STEP][rows][MR_K_GEMM_STEP], so that the GEMM reads whole cache lines. */
+/* Dequantises a matrix to x16 and pads both sides with zeros, as [cols /
+ * MR_K_GEMM_STEP][rows][MR_K_GEMM_STEP], so that the GEMM reads whole cache lines. */
 typedef struct mr_k_dequantize {
-    mr_k_matrix matrices[MR_K_MATRICES];
-    uint32_t first_rows[MR_K_MATRICES + 1]; /* in the output */
+    mr_k_matrix matrix;
     MR_PTR(uint16_t) out;
-    uint32_t rows, stride;
 } mr_k_dequantize;
 
 /* ---- matvec.cu: dense matrices in decode ---- */
@@ -477,16 +475,15 @@ typedef struct mr_k_combine {
     MR_PTR(const float) cpu_out; /* in host memory */
 } mr_k_combine;
 
-/* ---- gemm.cu: dense matrices in prefill ---- */
+/* ---- gemm.cu: the vision encoder's matrices ---- */
 
 enum { MR_K_GEMM_ROWS = 128, MR_K_GEMM_STAGES = 3, MR_K_GEMM_STEP = 32, MR_K_GEMM_STRIDE = 40 };
 
 typedef struct mr_k_gemm {
     MR_PTR(const uint16_t) in;      /* [rows][stride] */
     MR_PTR(const uint16_t) weights; /* see mr_k_dequantize */
-    MR_PTR(float) out;              /* [slices][rows][columns] */
+    MR_PTR(float) out;              /* [rows][columns] */
     uint32_t rows, columns, stride;
-    uint32_t depth; /* of a split-K slice */
 } mr_k_gemm;
 
 /* ---- hc_prefill.cu and hc_gemm.cu: hyper-connections in prefill ---- */
@@ -539,7 +536,7 @@ typedef struct mr_k_hc_activate {
     uint32_t slices, rows, columns, rank;
 } mr_k_hc_activate;
 
-/* ---- moe_sort.cu and expert_gemm.cu: the MoE in prefill ---- */
+/* ---- moe_sort.cu: routing in prefill ---- */
 
 /* A pick's slot is its index once the picks are sorted by expert. */
 typedef struct mr_k_sort {
@@ -561,43 +558,6 @@ typedef struct mr_k_row_transfer {
     uint32_t stride;
 } mr_k_row_transfer;
 
-enum {
-    MR_K_EXPERT_TILE_THREADS = 256,
-    MR_K_EXPERT_TILE_ROWS = 128,  /* of weights; for gate and up, half each */
-    MR_K_EXPERT_TILE_SLOTS = 128, /* at most */
-    MR_K_THIN_TILE_SLOTS = 32,    /* in the kernels that trade them for more blocks at a time */
-    MR_K_EXPERT_TILE_STEP = 64,
-    MR_K_EXPERT_TILE_STRIDE = 72,
-
-    MR_K_EXPERT_TILES = 480, /* fit a kernel's parameters */
-    MR_K_SCALED_TILES = 384, /* fit them together with their experts' indices */
-};
-
-/* A tile of the grouped GEMM: some of one expert's slots. */
-typedef struct mr_k_expert_tile {
-    uint32_t expert; /* offset from `base`, in units of 256 bytes */
-    uint32_t slots;  /* first * 256 + count */
-} mr_k_expert_tile;
-
-typedef struct mr_k_expert_gemm {
-    MR_PTR(const uint8_t) base;
-    mr_k_matrix parts[3];      /* `data` is an offset in the expert */
-    MR_PTR(const uint16_t) in; /* [rows][stride] */
-    MR_PTR(const uint32_t) slot_rows;
-    MR_PTR(uint16_t) hidden;  /* [slots][hidden_stride] */
-    MR_PTR(uint16_t) results; /* [slots][stride], bf16 on every target: massive activations overflow f16 */
-    uint32_t stride, hidden_stride;
-    uint32_t tile_slots, raw_stride; /* these size the shared memory */
-    MR_PTR(const float) scales;      /* if set, mr_moe's */
-    union {
-        mr_k_expert_tile tiles[MR_K_EXPERT_TILES];
-        struct {
-            mr_k_expert_tile tiles[MR_K_SCALED_TILES];
-            uint32_t indices[MR_K_SCALED_TILES / 2]; /* 16 bits each */
-        } scaled;
-    };
-} mr_k_expert_gemm;
-
 /* ---- portable.cu ---- */
 
 enum { MR_K_EXCHANGE_BYTES = 2048 }; /* of shared memory, which a portable kernel needs beyond its own */
@@ -614,7 +574,8 @@ enum { MR_K_EXCHANGE_BYTES = 2048 }; /* of shared memory, which a portable kerne
     X(DECODE, expert_matvec, expert_matvec_down_any)    X(DECODE, mtp, mtp_input_hc) \
     X(DECODE, mtp, mtp_input_single)                    X(PREFILL, gemm, gemm_wide) \
     X(PREFILL, gemm, gemm_narrow) \
-    X(PREFILL, expert_gemm, expert_gemm_gate_up_any)    X(PREFILL, expert_gemm, expert_gemm_down_any) \
+    X(PREFILL, mmq, quantize_rows)                      X(PREFILL, mmq, mmq_thin) \
+    X(PREFILL, expert_gemm, expert_gemm_thin)           X(PREFILL, expert_gemm, q2_0_expert_gemm_thin) \
     X(PREFILL, delta_prefill, delta_prepare)            X(PREFILL, delta_prefill, delta_scan) \
     X(PREFILL, delta_prefill, delta_scan_silu) \
     X(PREFILL, hc_gemm, hc_gemm_down)                   X(PREFILL, hc_gemm, hc_gemm_up) \

@@ -140,37 +140,52 @@ MR_DEVICE int interleave_index(int at) {
     return (at & ~15) | (at & 3) << 2 | (at >> 2 & 3);
 }
 
-// Quantises activations to int8, as ggml's Q8_1 does: for each group of 32, scale = max|x| / 127 and code =
-// round(x / scale). Each lane of a warp has N values, which follow those of the lane before, and `at` is the
-// index of its first in `out`. Lanes that are not `live` store nothing. The codes go to out.codes and to
-// `interleaved`, whichever are set.
+// A lane's N activations in int8, as ggml's Q8_1 has them: for each group of 32, scale = max|x| / 127 and
+// code = round(x / scale). A lane's values follow those of the lane before.
+template <int N, int GROUP = MR_K_GROUP>
+struct Quantized {
+    struct alignas(N) {
+        int8_t v[N];
+    } codes;
+    float scale;
+    uint32_t sum = 0; // of the lane's codes
+
+    MR_MEMBER explicit Quantized(const float (&x)[N]) {
+        uint32_t amax = 0; // compared as bits, so that a NaN wins and shows in the result
+        MR_UNROLL
+        for (int i = 0; i < N; i++) {
+            uint32_t size = float_bits(absolute(x[i]));
+            amax = size > amax ? size : amax;
+        }
+        MR_UNROLL
+        for (int mask = GROUP / N / 2; mask; mask /= 2) {
+            uint32_t other = shuffle_xor(amax, mask);
+            amax = other > amax ? other : amax;
+        }
+        scale = bits_float(amax) * (1.0f / 127);
+        const float inverse = scale > 1e-36f && scale < 1e36f ? reciprocal(scale) : 0;
+        MR_UNROLL
+        for (int i = 0; i < N; i++) {
+            int code = round_to_int(x[i] * inverse);
+            codes.v[i] = (int8_t)code;
+            sum += (uint32_t)code;
+        }
+    }
+
+    MR_MEMBER uint32_t word(int i) const {
+        uint32_t four;
+        __builtin_memcpy(&four, codes.v + 4 * i, sizeof four);
+        return four;
+    }
+};
+
+// Quantises a lane's activations, the first of which has index `at` in `out`. Lanes that are not `live` store
+// nothing. The codes go to out.codes and to `interleaved`, whichever are set.
 template <int N>
 MR_DEVICE void quantize(const mr_k_activations &out, int at, const float (&x)[N], bool live,
                         int8_t *interleaved = nullptr) {
     constexpr int LANES = MR_K_GROUP / N;
-    uint32_t amax = 0; // compared as bits, so that a NaN wins and shows in the result
-    MR_UNROLL
-    for (int i = 0; i < N; i++) {
-        uint32_t size = float_bits(absolute(x[i]));
-        amax = size > amax ? size : amax;
-    }
-    MR_UNROLL
-    for (int mask = LANES / 2; mask; mask /= 2) {
-        uint32_t other = shuffle_xor(amax, mask);
-        amax = other > amax ? other : amax;
-    }
-    float scale = bits_float(amax) * (1.0f / 127);
-    float inverse = scale > 1e-36f && scale < 1e36f ? reciprocal(scale) : 0;
-    struct alignas(N) {
-        int8_t v[N];
-    } codes;
-    uint32_t sum = 0;
-    MR_UNROLL
-    for (int i = 0; i < N; i++) {
-        int code = round_to_int(x[i] * inverse);
-        codes.v[i] = (int8_t)code;
-        sum += (uint32_t)code;
-    }
+    auto [codes, scale, sum] = Quantized<N>(x);
     MR_UNROLL
     for (int mask = LANES / 4; mask; mask /= 2)
         sum += shuffle_xor(sum, mask);

@@ -13,16 +13,16 @@ constexpr int UNIT = MR_K_Q2_0_UNIT;
 // The ROWS rows of an expert's gate, up or down that one warp takes.
 template <int T, int ROWS>
 struct WarpRows {
-    static constexpr int UNROLL = T == MR_Q2_0 ? 12 : 6; // 16-byte loads that a lane has in flight
-    static constexpr int LANES = 2 * WARP / ROWS;        // share two rows, except in Q2_0
+    static constexpr int BATCH = T == MR_Q2_0 ? 12 : 6; // of 16-byte copies, for a lane
+    static constexpr int LANES = 2 * WARP / ROWS;       // share two rows, except in Q2_0
     int first, count, row_bytes;
     uint32_t type;
     float scale;
     const uint8_t *global;
     uint8_t *stage; // in shared memory, aligned to cache lines as `global` is
     int skew, end;
-    Words4 loaded[UNROLL] = {};
 
+    // Starts copying the rows.
     MR_MEMBER WarpRows(const mr_k_expert_matvec &a, const mr_k_job &job, int part, int block)
         : first((block * MR_K_EXPERT_WARPS + warp_id()) * ROWS), count(imin(ROWS, a.rows - first)),
           row_bytes(a.parts[part].row_bytes), type(a.parts[part].type),
@@ -32,37 +32,16 @@ struct WarpRows {
         global = job.expert + start;
         skew = start % CACHE_LINE;
         end = has_floats() || count <= 0 ? 0 : skew + count * row_bytes;
-        fetch(16 * lane_id());
-        // Later rounds then only wait for L2. Host memory is not cached, and would cross PCIe twice.
-        for (int at = 16 * WARP * UNROLL + lane_id() * CACHE_LINE; !job.in_ram && at < end;
-             at += WARP * CACHE_LINE)
-            prefetch(global - skew + at);
-    }
-
-    MR_MEMBER bool is_needed(int at, int i) const {
-        return (i > 0 || at + 16 > skew) && at < end - 16 * WARP * i;
-    }
-
-    MR_MEMBER void fetch(int at) {
-        MR_UNROLL
-        for (int i = 0; i < UNROLL; i++)
-            if (is_needed(at, i))
-                loaded[i] = load_streaming<Words4>(global - skew + at + 16 * WARP * i);
-    }
-
-    // Waits for the rows, and stores them in shared memory.
-    MR_MEMBER void store_to_shared() {
         MR_NO_UNROLL
-        for (int at = 16 * lane_id(); at < end; fetch(at += 16 * WARP * UNROLL)) {
-            MR_UNROLL
-            for (int i = 0; i < UNROLL; i++)
-                if (is_needed(at, i))
-                    store(stage + at + 16 * WARP * i, loaded[i]);
-        }
+        for (int at = 16 * lane_id(); at < end; at += 16 * WARP * BATCH)
+            copy_batch<BATCH>([&](int i, auto copy) {
+                if ((i > 0 || at + 16 > skew) && at < end - 16 * WARP * i)
+                    copy(stage + at + 16 * WARP * i, global - skew + at + 16 * WARP * i);
+            });
+        copy_commit();
     }
 
-    // Copies the first job's rows on to the expert cache, if they have crossed PCIe. A lane reads what it has
-    // itself stored in shared memory.
+    // Copies the first job's rows on to the expert cache, if they have crossed PCIe.
     MR_MEMBER void keep(const mr_k_expert_matvec &a) const {
         uint8_t *slot = block_y() == 0 && a.keep_at && a.jobs->in_ram ? *a.keep_at : nullptr;
         MR_NO_UNROLL
@@ -258,10 +237,9 @@ MR_DEVICE void gate_and_up(const mr_k_expert_matvec &a) {
     WarpRows<T, T == MR_Q2_0 ? MR_K_Q2_0_GATE_ROWS : MR_K_GATE_ROWS> rows(a, job, up, block_x() >> 1);
     const bool in_place = rows.has_floats() || (T == ANY_TYPE && a.in_place);
     const mr_k_activations in = in_place ? a.in : stage_inputs<GAP>(a, job);
-    rows.store_to_shared();
-    rows.keep(a);
     copy_wait<0>();
     sync_threads();
+    rows.keep(a);
     rows.multiply(
         a.cols, in, UNIT + GAP, (int)job.count, [&](int t) { return in_place ? byte_of(job.rows, t) : t; },
         [&](int t) { return a.hidden + (2 * byte_of(job.picks, t) + up) * a.hidden_stride; });
@@ -280,12 +258,12 @@ MR_DEVICE void down(const mr_k_expert_matvec &a) {
                                   rows.has_floats(), T == MR_Q2_0, a.hidden_stride, [&](int t) {
                                       return a.hidden + 2 * byte_of(job.picks, t) * a.hidden_stride;
                                   });
-    rows.store_to_shared();
+    copy_wait<0>();
     sync_threads();
+    rows.keep(a);
     rows.multiply(
         a.cols, in, UNIT, (int)job.count, [](int t) { return t; },
         [&](int t) { return a.results + byte_of(job.picks, t) * a.in.stride; });
-    rows.keep(a);
 }
 
 #define MR_GATE_KERNEL(type)                                                                                 \

@@ -151,30 +151,23 @@ MR_DEVICE Words2 entry(uint64_t bytes) {
     return {{(uint32_t)bytes, (uint32_t)(bytes >> 32)}};
 }
 
-// IQ4's sixteen values for the four nibbles in the low half of `nibbles`.
+// IQ4's sixteen values, and the doubled values of E2M1.
+#define MR_IQ4_VALUES (Words4{{0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535}})
+#define MR_FP4_VALUES (Words4{{0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc}})
+
+// IQ4's values for the four nibbles in the low half of `nibbles`.
 MR_DEVICE uint32_t iq4_values(uint32_t nibbles) {
-    uint32_t within = nibbles & 0x7777;
-    return byte_perm(byte_perm(0xbfad9881, 0xf6eaddcf, within), byte_perm(0x26190d01, 0x71594535, within),
-                     0x3210 | (nibbles >> 1 & 0x4444));
+    return look_up_half(MR_IQ4_VALUES, nibbles);
 }
 
 MR_DEVICE Words2 iq4_codes(Words2 bytes, bool upper) {
-    uint32_t selector = upper ? 0x7531 : 0x6420;
-    return {{byte_perm(iq4_values(bytes.v[0]), iq4_values(bytes.v[0] >> 16), selector),
-             byte_perm(iq4_values(bytes.v[1]), iq4_values(bytes.v[1] >> 16), selector)}};
-}
-
-// The doubled values of the four E2M1 numbers in the low half of `nibbles`.
-MR_DEVICE uint32_t fp4_values(uint32_t nibbles) {
-    uint32_t within = nibbles & 0x7777;
-    return byte_perm(byte_perm(0x03020100, 0x0c080604, within), byte_perm(0xfdfeff00, 0xf4f8fafc, within),
-                     0x3210 | (nibbles >> 1 & 0x4444));
+    return {{look_up_nibbles(MR_IQ4_VALUES, bytes.v[0], upper),
+             look_up_nibbles(MR_IQ4_VALUES, bytes.v[1], upper)}};
 }
 
 MR_DEVICE Words2 fp4_codes(Words2 bytes, bool upper) {
-    uint32_t selector = upper ? 0x7531 : 0x6420;
-    return {{byte_perm(fp4_values(bytes.v[0]), fp4_values(bytes.v[0] >> 16), selector),
-             byte_perm(fp4_values(bytes.v[1]), fp4_values(bytes.v[1] >> 16), selector)}};
+    return {{look_up_nibbles(MR_FP4_VALUES, bytes.v[0], upper),
+             look_up_nibbles(MR_FP4_VALUES, bytes.v[1], upper)}};
 }
 
 // The low seven bits of an E4M3 number: a half with the same fields is 2^-8 of it.

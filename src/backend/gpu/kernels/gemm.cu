@@ -1,9 +1,9 @@
-// The dense GEMM of prefill, on tensor cores: out = in W^T, with `in` [rows][K] and W [columns][K] in x16,
-// and `out` [rows][columns] in f32. dequantize.cu converts a matrix to x16 once per pass, which costs next to
-// nothing beside the GEMM and leaves one loop to make fast.
+// The GEMM of the vision encoder, on tensor cores: out = in W^T, with `in` [rows][K] and W [columns][K] in
+// x16, and `out` [rows][columns] in f32. Its weights are floats that cross PCIe as they are needed, and
+// dequantize.cu converts them.
 //
-// Block x takes a tile of the output, and y is its slice of K (split-K). Both operands pass through a
-// three-stage cp.async pipeline in shared memory.
+// A block takes a tile of the output. Both operands pass through a three-stage cp.async pipeline in shared
+// memory.
 #include "common.h"
 
 constexpr int ROWS = MR_K_GEMM_ROWS, STEP = MR_K_GEMM_STEP, STRIDE = MR_K_GEMM_STRIDE,
@@ -36,16 +36,14 @@ struct Gemm {
         first_column = block_column + warp_column;
 
         uint16_t *stages = reinterpret_cast<uint16_t *>(shared_memory());
-        const int line = thread_id() / 4, offset = thread_id() % 4 * 8, steps = a.depth / STEP;
+        const int line = thread_id() / 4, offset = thread_id() % 4 * 8, steps = a.stride / STEP;
         uint32_t sources[(ROWS + COLUMNS) / LINES];
         MR_UNROLL
         for (int i = 0; i < (ROWS + COLUMNS) / LINES; i++) {
             if (i * LINES < ROWS)
-                sources[i] =
-                    imin(block_row + i * LINES + line, a.rows - 1) * a.stride + block_y() * a.depth + offset;
+                sources[i] = imin(block_row + i * LINES + line, a.rows - 1) * a.stride + offset;
             else
-                sources[i] = block_y() * a.depth * a.columns +
-                             imin(block_column + i * LINES - ROWS + line, a.columns - 1) * STEP + offset;
+                sources[i] = imin(block_column + i * LINES - ROWS + line, a.columns - 1) * STEP + offset;
         }
         auto fetch = [&](int step, int stage) {
             MR_UNROLL
@@ -67,7 +65,7 @@ struct Gemm {
         auto mma = [&](const Fragments &fragments) {
             MR_UNROLL
             for (int i = 0; i < 16; i++)
-                mma_x16(tiles[i / 4][i % 4], fragments.in[i / 4], fragments.weights[i % 4]);
+                mma_f16(tiles[i / 4][i % 4], fragments.in[i / 4], fragments.weights[i % 4]);
         };
 
         // On NVIDIA, the fragments of each half of a step load during the MMA of the half before, across the
@@ -103,7 +101,7 @@ struct Gemm {
     MR_MEMBER void store_floats(const mr_k_gemm &a) const {
         if (first_column >= (int)a.columns)
             return;
-        float *out = a.out + (size_t)block_y() * a.rows * a.columns + first_column;
+        float *out = a.out + first_column;
         MR_UNROLL
         for (int i = 0; i < 128; i++) {
             const float *value = &tiles[i / 32][i / 8 % 4].v[i % 8];

@@ -64,7 +64,7 @@ MR_DEVICE void multiply(const mr_k_hc_gemm &a, Weights weights, int start, int e
                     const FragmentB right = load_b(&shared.weights[16 * across][k], STRIDE);
                     MR_UNROLL
                     for (int half = 0; half < HALVES; half++)
-                        mma_x16(tiles[half][across], left[half], right);
+                        mma_f16(tiles[half][across], left[half], right);
                     if (across % 2)
                         schedule_barrier();
                 }

@@ -10,36 +10,6 @@
 
 constexpr int MATVEC_THREADS = MR_K_MATVEC_WARPS * WARP;
 
-template <int N>
-MR_DEVICE void copy_words(uint32_t *to, const uint32_t (&from)[N]) {
-    MR_UNROLL
-    for (int i = 0; i < N; i++)
-        to[i] = from[i];
-}
-
-// A lane's part of a packed chunk, in registers.
-template <int T>
-struct Fetched {
-    using C = Chunk<T>;
-    uint32_t words[2 * C::BITS];
-    typename C::Scales scales;
-
-    MR_MEMBER void fetch(const uint8_t *chunk) {
-        MR_UNROLL
-        for (int i = 0; i < 2 * C::BITS; i += 4) {
-            if (i + 4 <= 2 * C::BITS)
-                copy_words(words + i, load_streaming<Words4>(chunk + C::word(lane_id(), i)).v);
-            else
-                copy_words(words + i, load_streaming<Words2>(chunk + C::word(lane_id(), i)).v);
-        }
-        scales = C::load_scales(chunk, lane_id());
-    }
-
-    MR_MEMBER Octet unpack_octet(int r, int l) const {
-        return C::unpack_octet([&](int i) { return words[r * C::BITS + i]; }, scales, r, l);
-    }
-};
-
 // Adds to `sums` the dot products of a lane's two rows of a tile with N inputs, over the chunks from `first`
 // on in steps of `step`. Inputs past the end of the pass must be readable.
 template <int T, int N>
@@ -91,7 +61,7 @@ MR_DEVICE void dot_tile(const mr_k_matrix &matrix, int tile, int first, int step
         // The next chunk arrives while this one is multiplied.
         Fetched<T> next = {};
         if (group < groups)
-            next.fetch(chunk);
+            next.fetch(chunk, lane);
         // With several inputs too few warps fit to saturate memory, so later chunks are prefetched into L2.
         auto prefetch_chunk = [&](int later) {
             if (N > 1 && group - lane / 4 + later * stride < groups &&
@@ -106,7 +76,7 @@ MR_DEVICE void dot_tile(const mr_k_matrix &matrix, int tile, int first, int step
             const Fetched<T> now = next;
             prefetch_chunk(3);
             if (group + stride < groups)
-                next.fetch(chunk += step * C::BYTES);
+                next.fetch(chunk += step * C::BYTES, lane);
             Octet w[2][4];
             MR_UNROLL
             for (int i = 0; i < 8; i++)

@@ -52,6 +52,27 @@ MR_DEVICE FragmentB load_b_transposed(const uint16_t *from, int stride) {
     return b;
 }
 
+// Of 32 int8 values, a lane has the same k in each half.
+struct Codes {
+    typedef int Half __attribute__((ext_vector_type(LANE_DEPTH / 4), may_alias));
+    Half halves[2];
+};
+MR_DEVICE FragmentB load_b_i8(const int8_t *from, int stride) {
+    const auto *row = reinterpret_cast<const Codes::Half *>(from + thread_id() % 16 * stride + first_k());
+    return __builtin_bit_cast(FragmentB, Codes{{row[0], row[16 / LANE_DEPTH]}});
+}
+
+template <class Word>
+MR_DEVICE FragmentB make_b_i8(Word word) {
+    Codes codes;
+    MR_UNROLL
+    for (int i = 0; i < LANE_DEPTH / 4; i++) {
+        codes.halves[0][i] = word(thread_id() % 16, 0, first_k() / 4 + i);
+        codes.halves[1][i] = word(thread_id() % 16, 1, first_k() / 4 + i);
+    }
+    return __builtin_bit_cast(FragmentB, codes);
+}
+
 #ifdef __GFX10__
 
 // A row of lanes holds the 8 rows of A that its tile needs: lanes i and 8 + i have the two halves of the one
@@ -81,24 +102,37 @@ MR_DEVICE void mma_f16(Tile &tile, const FragmentA &a, const FragmentB &b) {
     }
 }
 
-// x16 is saturating f16, as on sm_75: there is no dot product of bf16.
-MR_DEVICE uint32_t pack_x16(float low, float high) {
-    auto saturate = [](float x) { return __builtin_fminf(maximum(x, -65504.0f), 65504.0f); };
-    return pack_f16(saturate(low), saturate(high));
+MR_DEVICE FragmentA load_a_i8(const int8_t *from, int stride) {
+    return load_a(reinterpret_cast<const uint16_t *>(from), stride / 2);
 }
-MR_DEVICE Floats2 unpack_x16(uint32_t pair) {
-    return {{f16_float(pair), f16_float(pair >> 16)}};
+
+template <int FIRST, int I = 0>
+MR_DEVICE void dot_quads(Tile &tile, uint32_t a, uint32_t b) {
+    dot4_across<FIRST + I>(tile.v[I], a, b);
+    if constexpr (I < 7)
+        dot_quads<FIRST, I + 1>(tile, a, b);
 }
-MR_DEVICE void mma_x16(Tile &tile, const FragmentA &a, const FragmentB &b) {
-    mma_f16(tile, a, b);
+
+template <Depth DEPTH>
+MR_DEVICE Tile mma_i8(const FragmentA &a, const FragmentB &b, Tile tile) {
+    const auto left = __builtin_bit_cast(FragmentA::Pairs, a.v);
+    const auto right = __builtin_bit_cast(FragmentB::Pairs, b.v);
+    MR_UNROLL
+    for (int quad = 0; quad < 4; quad++) {
+        if (DEPTH & FIRST_HALF)
+            dot_quads<0>(tile, left[quad], right[quad]);
+        if (DEPTH & SECOND_HALF)
+            dot_quads<8>(tile, left[quad], right[4 + quad]);
+    }
+    return tile;
 }
 
 #else
 
 #ifdef __GFX12__
-#define MR_WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32_gfx12
+#define MR_WMMA(sum, type) __builtin_amdgcn_wmma_##sum##_16x16x16_##type##_w32_gfx12
 #else
-#define MR_WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32
+#define MR_WMMA(sum, type) __builtin_amdgcn_wmma_##sum##_16x16x16_##type##_w32
 #endif
 
 using FragmentA = FragmentB;
@@ -109,19 +143,25 @@ MR_DEVICE FragmentA load_a(const uint16_t *from, int stride) {
 }
 
 MR_DEVICE void mma_f16(Tile &tile, const FragmentA &a, const FragmentB &b) {
-    tile = __builtin_bit_cast(Tile, MR_WMMA(f16)(__builtin_bit_cast(FragmentA::Floats, a.v),
-                                                 __builtin_bit_cast(FragmentB::Floats, b.v),
-                                                 __builtin_bit_cast(TileVector, tile)));
+    tile = __builtin_bit_cast(Tile, MR_WMMA(f32, f16)(__builtin_bit_cast(FragmentA::Floats, a.v),
+                                                      __builtin_bit_cast(FragmentB::Floats, b.v),
+                                                      __builtin_bit_cast(TileVector, tile)));
 }
 
-MR_DEVICE uint32_t pack_x16(float low, float high) {
-    return pack_bf16(low, high);
+MR_DEVICE FragmentA load_a_i8(const int8_t *from, int stride) {
+    return load_b_i8(from, stride);
 }
-MR_DEVICE Floats2 unpack_x16(uint32_t pair) {
-    return {{bits_float(pair << 16), bits_float(pair & 0xffff0000)}};
-}
-MR_DEVICE void mma_x16(Tile &tile, const FragmentA &a, const FragmentB &b) {
-    tile = __builtin_bit_cast(Tile, MR_WMMA(bf16)(a.v, b.v, __builtin_bit_cast(TileVector, tile)));
+
+template <Depth DEPTH>
+MR_DEVICE Tile mma_i8(const FragmentA &a, const FragmentB &b, Tile tile) {
+    using Sums = int __attribute__((ext_vector_type(8)));
+    const Codes left = __builtin_bit_cast(Codes, a), right = __builtin_bit_cast(Codes, b);
+    Sums sums = __builtin_bit_cast(Sums, tile);
+    MR_UNROLL
+    for (int half = 0; half < 2; half++)
+        if (DEPTH >> half & 1)
+            sums = MR_WMMA(i32, iu8)(true, left.halves[half], true, right.halves[half], sums, false);
+    return __builtin_bit_cast(Tile, sums);
 }
 
 #endif

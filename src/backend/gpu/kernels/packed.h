@@ -12,6 +12,12 @@
 
 constexpr int CHUNK_GROUPS = MR_K_CHUNK / MR_K_GROUP;
 
+// From global memory, or else from shared memory.
+template <class T, bool GLOBAL>
+MR_DEVICE T load_once(const void *from) {
+    return GLOBAL ? load_streaming<T>(from) : load<T>(from);
+}
+
 template <int T>
 struct Packing {
     static constexpr int BITS = 0, SCALE_BYTES = 0;
@@ -46,10 +52,11 @@ struct Chunk {
         Words2 block;
     };
 
+    template <bool GLOBAL>
     static MR_MEMBER Scales load_scales(const uint8_t *chunk, int lane) {
-        return {T == MR_IQ4_XS ? load_streaming<uint16_t>(chunk + scales(lane))
-                               : load_streaming<uint32_t>(chunk + scales(lane)),
-                HAS_BLOCK ? load_streaming<Words2>(chunk + block_scales(lane)) : Words2{}};
+        return {T == MR_IQ4_XS ? load_once<uint16_t, GLOBAL>(chunk + scales(lane))
+                               : load_once<uint32_t, GLOBAL>(chunk + scales(lane)),
+                HAS_BLOCK ? load_once<Words2, GLOBAL>(chunk + block_scales(lane)) : Words2{}};
     }
 
     // Octet l of the lane's row r, whose words `words(i)` gives.
@@ -91,6 +98,37 @@ struct Chunk {
         } else {
             widen<T>(load_streaming<Words4>(from), x);
         }
+    }
+};
+
+template <int N>
+MR_DEVICE void copy_words(uint32_t *to, const uint32_t (&from)[N]) {
+    MR_UNROLL
+    for (int i = 0; i < N; i++)
+        to[i] = from[i];
+}
+
+// A lane's part of a packed chunk, in registers.
+template <int T>
+struct Fetched {
+    using C = Chunk<T>;
+    uint32_t words[2 * C::BITS];
+    typename C::Scales scales;
+
+    template <bool GLOBAL = true>
+    MR_MEMBER void fetch(const uint8_t *chunk, int lane) {
+        MR_UNROLL
+        for (int i = 0; i < 2 * C::BITS; i += 4) {
+            if (i + 4 <= 2 * C::BITS)
+                copy_words(words + i, load_once<Words4, GLOBAL>(chunk + C::word(lane, i)).v);
+            else
+                copy_words(words + i, load_once<Words2, GLOBAL>(chunk + C::word(lane, i)).v);
+        }
+        scales = C::template load_scales<GLOBAL>(chunk, lane);
+    }
+
+    MR_MEMBER Octet unpack_octet(int r, int l) const {
+        return C::unpack_octet([&](int i) { return words[r * C::BITS + i]; }, scales, r, l);
     }
 };
 

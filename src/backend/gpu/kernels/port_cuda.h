@@ -95,6 +95,12 @@ MR_DEVICE uint32_t warp_max(uint32_t value) {
 #endif
 }
 
+// Returns `value`, which the compiler must take to be new.
+MR_DEVICE uint32_t opaque(uint32_t value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 // The compiler moves no instruction across this. Only AMD's needs it, where it would otherwise run out of
 // registers.
 MR_DEVICE void schedule_barrier() {}
@@ -232,6 +238,11 @@ MR_DEVICE T load_streaming(const void *from) {
     return value;
 }
 
+// A load that is known not to be from shared memory.
+MR_DEVICE Words4 load_global(const void *from) {
+    return *static_cast<const Words4 *>(from);
+}
+
 MR_DEVICE uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
@@ -247,6 +258,12 @@ MR_DEVICE void copy_async(void *to, const void *from) {
     *static_cast<Words4 *>(to) = *static_cast<const Words4 *>(from);
 #endif
 }
+
+#if __CUDA_ARCH__ >= 800
+constexpr bool ASYNC_COPY = true;
+#else
+constexpr bool ASYNC_COPY = false;
+#endif
 
 MR_DEVICE void copy_commit() {
 #if __CUDA_ARCH__ >= 800
@@ -320,18 +337,15 @@ MR_DEVICE void tile_to_a(FragmentA &a, const Tile &tile, uint16_t *) {
         a.v[i] = pack_f16(tile.v[2 * i], tile.v[2 * i + 1]);
 }
 
-#define MR_MMA_K16(type, c, a, b)                                                                            \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                       \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
-        : "+f"((c)[0]), "+f"((c)[1]), "+f"((c)[2]), "+f"((c)[3])                                             \
-        : "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3]), "r"((b)[0]), "r"((b)[1]))
-
 MR_DEVICE void mma_f16(Tile &tile, const FragmentA &a, const FragmentB &b) {
     MR_UNROLL
     for (int n = 0; n < 2; n++) {
         float *c = tile.v + 4 * n;
 #if __CUDA_ARCH__ >= 800
-        MR_MMA_K16("f16", c, a.v, b.v + 2 * n);
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+            "{%0, %1, %2, %3};"
+            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+            : "r"(a.v[0]), "r"(a.v[1]), "r"(a.v[2]), "r"(a.v[3]), "r"(b.v[2 * n]), "r"(b.v[2 * n + 1]));
 #else
         MR_UNROLL
         for (int k = 0; k < 2; k++)
@@ -341,6 +355,58 @@ MR_DEVICE void mma_f16(Tile &tile, const FragmentA &a, const FragmentB &b) {
                 : "r"(a.v[2 * k]), "r"(a.v[2 * k + 1]), "r"(b.v[2 * n + k]));
 #endif
     }
+}
+
+// The same fragments hold 16 rows of 32 int8 values, which are `stride` bytes apart.
+MR_DEVICE FragmentA load_a_i8(const int8_t *from, int stride) {
+    return load_a(reinterpret_cast<const uint16_t *>(from), stride / 2);
+}
+MR_DEVICE FragmentB load_b_i8(const int8_t *from, int stride) {
+    return load_b(reinterpret_cast<const uint16_t *>(from), stride / 2);
+}
+
+// From registers: word(n, half, i) is word i of one half of row n.
+template <class Word>
+MR_DEVICE FragmentB make_b_i8(Word word) {
+    const int n = thread_id() % WARP / 4, i = thread_id() % 4;
+    return {{word(n, 0, i), word(n, 1, i), word(n + 8, 0, i), word(n + 8, 1, i)}};
+}
+
+// Returns tile[m][n] + the sum over DEPTH of A[m][k] B[n][k]. The tile is int_zeros(), or such a result.
+template <Depth DEPTH>
+MR_DEVICE Tile mma_i8(const FragmentA &a, const FragmentB &b, Tile tile) {
+    MR_UNROLL
+    for (int n = 0; n < 2; n++) {
+        uint32_t c[4];
+        MR_UNROLL
+        for (int i = 0; i < 4; i++)
+            c[i] = float_bits(tile.v[4 * n + i]);
+#if __CUDA_ARCH__ >= 800
+        constexpr int HALF = DEPTH == SECOND_HALF;
+        if (DEPTH == BOTH_HALVES)
+            asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, "
+                "%9}, "
+                "{%0, %1, %2, %3};"
+                : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+                : "r"(a.v[0]), "r"(a.v[1]), "r"(a.v[2]), "r"(a.v[3]), "r"(b.v[2 * n]), "r"(b.v[2 * n + 1]));
+        else
+            asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+                "{%0, %1, %2, %3};"
+                : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+                : "r"(a.v[2 * HALF]), "r"(a.v[2 * HALF + 1]), "r"(b.v[2 * n + HALF]));
+#else
+        MR_UNROLL
+        for (int i = 0; i < 4; i++)
+            if (DEPTH >> i / 2 & 1)
+                asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                    : "+r"(c[i % 2 * 2]), "+r"(c[i % 2 * 2 + 1])
+                    : "r"(a.v[i]), "r"(b.v[2 * n + i / 2]));
+#endif
+        MR_UNROLL
+        for (int i = 0; i < 4; i++)
+            tile.v[4 * n + i] = bits_float(c[i]);
+    }
+    return tile;
 }
 
 // As pack_f16, to bf16.
@@ -356,30 +422,5 @@ MR_DEVICE uint32_t pack_bf16(float low, float high) {
     return round(low) | round(high) << 16;
 #endif
 }
-
-// "x16" is the target's 16-bit float for the GEMMs of prefill: bf16 for its range, but saturating f16 on
-// sm_75, whose tensor cores have no bf16.
-#if __CUDA_ARCH__ >= 800
-MR_DEVICE uint32_t pack_x16(float low, float high) {
-    return pack_bf16(low, high);
-}
-MR_DEVICE Floats2 unpack_x16(uint32_t pair) {
-    return {{bits_float(pair << 16), bits_float(pair & 0xffff0000)}};
-}
-MR_DEVICE void mma_x16(Tile &tile, const FragmentA &a, const FragmentB &b) {
-    MR_MMA_K16("bf16", tile.v, a.v, b.v);
-    MR_MMA_K16("bf16", tile.v + 4, a.v, b.v + 2);
-}
-#else
-MR_DEVICE uint32_t pack_x16(float low, float high) {
-    return pack_f16(fminf(fmaxf(low, -65504.0f), 65504.0f), fminf(fmaxf(high, -65504.0f), 65504.0f));
-}
-MR_DEVICE Floats2 unpack_x16(uint32_t pair) {
-    return {{f16_float(pair), f16_float(pair >> 16)}};
-}
-MR_DEVICE void mma_x16(Tile &tile, const FragmentA &a, const FragmentB &b) {
-    mma_f16(tile, a, b);
-}
-#endif
 
 #endif

@@ -89,6 +89,10 @@ MR_DEVICE uint32_t warp_max(uint32_t value) {
     return value;
 }
 
+MR_DEVICE uint32_t opaque(uint32_t value) {
+    asm volatile("" : "+v"(value));
+    return value;
+}
 MR_DEVICE void schedule_barrier() {
     __builtin_amdgcn_sched_barrier(0);
 }
@@ -184,6 +188,11 @@ MR_DEVICE T load_streaming(const void *from) {
     return __builtin_bit_cast(T, *(const __attribute__((address_space(1))) Plain *)from);
 }
 
+MR_DEVICE Words4 load_global(const void *from) {
+    return load_streaming<Words4>(from);
+}
+
+constexpr bool ASYNC_COPY = false;
 MR_DEVICE void copy_async(void *to, const void *from) {
     *static_cast<Words4 *>(to) = *static_cast<const Words4 *>(from);
 }
@@ -197,6 +206,13 @@ MR_DEVICE void copy_wait() {}
 template <int LANE>
 MR_DEVICE void dot2_across(float &sum, uint32_t a, uint32_t b) {
     asm("v_dot2c_f32_f16_dpp %0, %1, %2 row_share:%3 row_mask:0xf bank_mask:0xf"
+        : "+v"(sum)
+        : "v"(a), "v"(b), "n"(LANE));
+}
+// The same for four products of int8, and a sum that holds an integer's bits.
+template <int LANE>
+MR_DEVICE void dot4_across(float &sum, uint32_t a, uint32_t b) {
+    asm("v_dot4c_i32_i8_dpp %0, %1, %2 row_share:%3 row_mask:0xf bank_mask:0xf"
         : "+v"(sum)
         : "v"(a), "v"(b), "n"(LANE));
 }

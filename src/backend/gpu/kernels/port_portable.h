@@ -105,23 +105,22 @@ MR_DEVICE Words4 rotated(const Words4 &words) {
     return {{words.v[1], words.v[2], words.v[3], words.v[0]}};
 }
 
-// The fragments are rotated so that each pair is read from word 0. The loop then needs no unrolling to stay
-// in registers.
-template <class Unpack>
-MR_DEVICE void mma_tile(Tile &tile, FragmentA a, FragmentB b, Unpack unpack) {
+// Calls add(sum, word of A, word of B) for each element of the tile, over DEPTH. The fragments are rotated so
+// that each word is read from word 0. The loop then needs no unrolling to stay in registers.
+template <Depth DEPTH, class Add>
+MR_DEVICE void mma_tile(Tile &tile, FragmentA a, FragmentB b, Add add) {
     constexpr int SECOND = EXCHANGE_WORDS / 2; // a kernel with MMA has at most so many threads
     MR_NO_UNROLL
     for (int pair = 0; pair < 4; pair++) {
         exchange_words()[SECOND + thread_id() % WARP] = b.pairs.v[0];
         exchange(a.pairs.v[0], [&](const uint32_t *words) {
             MR_NO_UNROLL
-            for (int half = 0; half < WARP; half += 16) {
-                const Floats2 y = unpack(words[SECOND + half + tile_col(0)]);
+            for (int half = DEPTH & FIRST_HALF ? 0 : 16; half < (DEPTH & SECOND_HALF ? WARP : 16);
+                 half += 16) {
+                const uint32_t y = words[SECOND + half + tile_col(0)];
                 MR_UNROLL
-                for (int i = 0; i < 8; i++) {
-                    const Floats2 x = unpack(words[half + tile_row(i)]);
-                    tile.v[i] = fma_f32(x.v[1], y.v[1], fma_f32(x.v[0], y.v[0], tile.v[i]));
-                }
+                for (int i = 0; i < 8; i++)
+                    add(tile.v[i], words[half + tile_row(i)], y);
             }
         });
         a.pairs = rotated(a.pairs);
@@ -129,10 +128,34 @@ MR_DEVICE void mma_tile(Tile &tile, FragmentA a, FragmentB b, Unpack unpack) {
     }
 }
 MR_DEVICE void mma_f16(Tile &tile, const FragmentA &a, const FragmentB &b) {
-    mma_tile(tile, a, b, [](uint32_t pair) { return Floats2{{f16_float(pair), f16_float(pair >> 16)}}; });
+    mma_tile<BOTH_HALVES>(tile, a, b, [](float &sum, uint32_t x, uint32_t y) {
+        sum = fma_f32(f16_float(x >> 16), f16_float(y >> 16), fma_f32(f16_float(x), f16_float(y), sum));
+    });
 }
-MR_DEVICE void mma_x16(Tile &tile, const FragmentA &a, const FragmentB &b) {
-    mma_tile(tile, a, b, [](uint32_t pair) { return unpack_x16(pair); });
+
+MR_DEVICE FragmentA load_a_i8(const int8_t *from, int stride) {
+    return load_a(reinterpret_cast<const uint16_t *>(from), stride / 2);
+}
+MR_DEVICE FragmentB load_b_i8(const int8_t *from, int stride) {
+    return load_a_i8(from, stride);
+}
+template <class Word>
+MR_DEVICE FragmentB make_b_i8(Word word) {
+    FragmentB b;
+    MR_UNROLL
+    for (int i = 0; i < 4; i++)
+        b.pairs.v[i] = word(thread_id() % 16, lane_half(), i);
+    return b;
+}
+// Floats hold every step exactly.
+template <Depth DEPTH>
+MR_DEVICE Tile mma_i8(const FragmentA &a, const FragmentB &b, Tile tile) {
+    mma_tile<DEPTH>(tile, a, b, [](float &sum, uint32_t x, uint32_t y) {
+        MR_UNROLL
+        for (int shift = 0; shift < 32; shift += 8)
+            sum = fma_f32((int8_t)(x >> shift), (int8_t)(y >> shift), sum);
+    });
+    return tile;
 }
 
 } // namespace portable

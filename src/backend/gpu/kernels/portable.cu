@@ -2,6 +2,7 @@
 // port_portable.h. They are the fallback for a GPU on which the self-test finds a fast kernel wrong. One
 // kernel serves all types of weights.
 #include "format/types.h"
+#include "mmq_args.h"
 #include "port_portable.h"
 #include "vision_args.h"
 
@@ -12,6 +13,7 @@ namespace portable {
 #include "hc_weights.h"
 #include "kv_cache.h"
 #include "matvec.h"
+#include "mmq.h"
 #include "tiles.h"
 #include "top_k.h"
 
@@ -25,6 +27,8 @@ namespace portable {
     [[maybe_unused]] MR_DEVICE void name(const Arguments &a)
 #undef MR_EARLY_KERNEL
 #define MR_EARLY_KERNEL MR_KERNEL
+#undef MR_K_TUNED
+#define MR_K_TUNED 0
 #undef MR_K_GATE_TYPES
 #undef MR_K_DOWN_TYPES
 #define MR_K_GATE_TYPES(X)
@@ -65,6 +69,9 @@ namespace indexer_cu {
 }
 namespace matvec_cu {
 #include "matvec.cu"
+}
+namespace mmq_cu {
+#include "mmq.cu"
 }
 namespace moe_route_cu {
 #include "moe_route.cu"

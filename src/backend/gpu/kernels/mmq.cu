@@ -1,0 +1,65 @@
+// The dense projections of prefill: out = in W^T, for up to MR_K_MATRICES matrices by the same activations.
+#include "mmq.h"
+
+// From x16 to lines. A thread takes an octet, and a block 32 rows of step y.
+MR_KERNEL(quantize_rows, MR_K_BLOCK_THREADS, 4, mr_k_quantize) {
+    const uint32_t row = block_x() * (MR_K_BLOCK_THREADS / 8) + thread_id() / 8;
+    const uint32_t column = block_y() * MR_K_MMQ_STEP + thread_id() % 8 * 8;
+    float x[8];
+    widen<MR_F16>(load<Words4>(a.x16 + (size_t)imin(row, a.rows - 1) * a.stride + column), x);
+    store_octet(a.out, row, column, x, row < a.rows);
+}
+
+// Block (x, y) takes some tokens and some rows of weights, counted through all matrices. z is either a slice
+// of the columns (split-K), or a band of tokens, which keeps both operands of the running blocks in L2.
+template <int TOKENS>
+MR_DEVICE void project(const mr_k_mmq &a) {
+    const uint32_t first_token = block_z() * a.band_tokens + block_x() * a.block_tokens;
+    const int slice = a.band_tokens ? 0 : block_z();
+    if (first_token >= a.tokens)
+        return;
+    int which = 0, block = block_y();
+    MR_UNROLL
+    for (int i = 0; i < MR_K_MATRICES - 1; i++) {
+        if (block_y() >= (int)a.ends[i]) {
+            which = i + 1;
+            block = block_y() - a.ends[i];
+        }
+    }
+    const mr_k_matrix &matrix = a.parts[which].matrix;
+    const int first_row = block * MR_K_MMQ_ROWS + warp_id() * WARP, begin = slice * a.depth;
+    Mmq<TOKENS, true> product(
+        a.parts[which], matrix.data, 0, first_row, MR_K_TAKES_INT8(matrix.type) ? a.lines : a.x16,
+        imin(a.block_tokens, a.tokens - first_token), [&](int token) { return first_token + token; },
+        a.block_tokens, begin, imin(begin + a.depth, padded(matrix.cols)));
+    if (matrix.type == MR_Q2_K) {
+        product.template run_f16<false>();
+    } else if (matrix.layout == MR_K_PLAIN) {
+        product.template run_int8<ANY_TYPE>(PlainChunks<ANY_TYPE, false>(product.weights));
+    } else if (!MR_K_TUNED && !is_float(matrix.type)) {
+        product.template run_int8<ANY_TYPE>(PackedChunks<ANY_TYPE>(product.weights));
+    } else {
+        with_packed_type(matrix.type, [&](auto format) {
+            constexpr int T = decltype(format)::TYPE;
+            if constexpr (format.VALUES == 1)
+                product.template run_packed_floats<T>();
+            else if constexpr (MR_K_TUNED)
+                product.template run_int8<T>(PackedChunks<T>(product.weights));
+        });
+    }
+
+    if (first_row >= padded(matrix.rows))
+        return;
+    float *out = a.out + ((size_t)slice * a.rows + first_token) * a.out_stride + a.columns[which] + first_row;
+    MR_UNROLL
+    for (int t = 0; t < product.TILES; t++)
+        product.emit_tile(t, matrix.scale,
+                          [&](int token, int row, auto x) { store(out + (token * a.out_stride + row), x); });
+}
+
+MR_KERNEL(mmq, MMQ_THREADS, 2, mr_k_mmq) {
+    project<WIDE_TOKENS>(a);
+}
+MR_KERNEL(mmq_thin, MMQ_THREADS, 2, mr_k_mmq) {
+    project<MR_K_MMQ_THIN_TOKENS>(a);
+}

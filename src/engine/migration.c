@@ -1,68 +1,14 @@
-/* Verifying an entry of Moraine 0.1.0: the logits over its KV page must match those over the model's own. */
+/* Finds the entries that Moraine 0.1.0 saved under this model's id, and probes each first page once. */
 #include "engine/migration.h"
 
 #include "base/callbacks.h"
 #include "base/os_write.h"
 #include "engine/engine.h"
+#include "engine/kv_probe.h"
 #include "format/gguf.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-enum { PREFIX_TOKENS = 64, PROBE_TOKENS = 8 };
-/* Of the logits' relative error. The CPU repeats itself exactly. With a GPU, rounding depends on where each
- * expert was. */
-#define CPU_TOLERANCE 2e-4
-#define GPU_TOLERANCE 1.5e-2
-
-typedef struct probe {
-    moraine_sequence *sequence;
-    void *page, *checkpoint;
-    float *logits; /* [PROBE_TOKENS][vocabulary], with the model's own KV cache */
-    uint32_t vocabulary;
-    double squares, error_squares;
-} probe;
-
-static void keep_logits(void *user, size_t position, const float *logits) {
-    const probe *p = user;
-    memcpy(p->logits + position % PROBE_TOKENS * p->vocabulary, logits, p->vocabulary * sizeof *logits);
-}
-
-static void compare_logits(void *user, size_t position, const float *logits) {
-    probe *p = user;
-    const float *own = p->logits + position % PROBE_TOKENS * p->vocabulary;
-    for (uint32_t i = 0; i < p->vocabulary; i++) {
-        const double difference = logits[i] - own[i];
-        p->squares += (double)own[i] * own[i];
-        p->error_squares += difference * difference;
-    }
-}
-
-/* Prefills `count` tokens, and then some more twice: over its own KV cache, and over that in `p->page`. Only
- * the back end knows a page's layout, so the logits are compared. */
-static moraine_status run_probe(probe *p, const moraine_token *tokens, uint32_t count, bool *agrees,
-                                moraine_error *error) {
-    moraine_sequence *sequence = p->sequence;
-    mr_backend *backend = sequence->engine->backend;
-    moraine_feed feed = {.size = sizeof feed, .tokens = tokens, .count = count, .user = p};
-    moraine_sequence_clear(sequence);
-    MR_TRY(moraine_sequence_feed(sequence, &feed, error));
-    MR_TRY(backend->ops->checkpoint_save(backend, sequence->state, p->checkpoint, error));
-    feed.count = MR_MIN(count, PROBE_TOKENS);
-    feed.all_logits = true;
-    feed.on_logits = keep_logits;
-    MR_TRY(moraine_sequence_feed(sequence, &feed, error));
-
-    MR_TRY(backend->ops->page_load(backend, sequence->state, 0, p->page, error));
-    MR_TRY(backend->ops->checkpoint_load(backend, sequence->state, p->checkpoint, error));
-    sequence->count = count;
-    p->squares = p->error_squares = 0;
-    feed.on_logits = compare_logits;
-    MR_TRY(moraine_sequence_feed(sequence, &feed, error));
-    const double tolerance = mr_engine_has_gpu(sequence->engine) ? GPU_TOLERANCE : CPU_TOLERANCE;
-    *agrees = p->error_squares <= tolerance * tolerance * p->squares;
-    return MORAINE_OK;
-}
 
 /* An empty file that says that these very files did not reproduce the entry's first page. It spares later
  * starts the probe. */
@@ -92,7 +38,7 @@ static bool is_candidate(const moraine_engine *engine, const mr_disk_index *inde
 
 /* Those before the first picture. */
 static uint32_t prefix_length(const moraine_engine *engine, const mr_entry_file *file) {
-    const uint32_t most = MR_MIN(MR_MIN(file->count, PREFIX_TOKENS), engine->plan.max_context / 2);
+    const uint32_t most = MR_MIN(MR_MIN(file->count, MR_KV_PROBE_TOKENS), engine->plan.max_context / 2);
     uint32_t count = 0;
     while (count < most && (uint32_t)mr_entry_tokens(file)[count] < engine->model->info.vocabulary)
         count++;
@@ -118,7 +64,7 @@ static const mr_disk_entry *first_alike(const moraine_engine *engine, const mr_d
 }
 
 static moraine_status verify_all(moraine_engine *engine, const mr_disk_index *index,
-                                 const moraine_options *callbacks, probe *p, size_t candidates,
+                                 const moraine_options *callbacks, void *page, size_t candidates,
                                  mr_entry_names *found, moraine_error *error) {
     const char *stage = "taking over saved conversations";
     size_t done = 0;
@@ -129,8 +75,8 @@ static moraine_status verify_all(moraine_engine *engine, const mr_disk_index *in
         const mr_disk_entry *alike = first_alike(engine, index, entry);
         const uint32_t count = prefix_length(engine, entry->file);
         bool agrees = is_found(found, alike);
-        if (alike == entry && count && mr_disk_index_read_blob(index, entry, 1, p->page)) {
-            MR_TRY(run_probe(p, mr_entry_tokens(entry->file), count, &agrees, error));
+        if (alike == entry && count && mr_disk_index_read_blob(index, entry, 1, page)) {
+            MR_TRY(mr_kv_probe(engine, mr_entry_tokens(entry->file), count, page, &agrees, error));
             if (!agrees)
                 mr_file_replace(locate_refusal(index, entry).text, "", 0, NULL);
         }
@@ -148,21 +94,11 @@ moraine_status mr_migration_find(void *context, const mr_disk_index *index, cons
         candidates += is_candidate(engine, index, entry);
     if (candidates == 0)
         return MORAINE_OK;
-    const mr_saved_format *format = &engine->backend->saved;
-    const uint32_t vocabulary = engine->model->info.vocabulary;
-    probe p = {.page = malloc(format->page_bytes),
-               .checkpoint = malloc(format->checkpoint_bytes),
-               .logits = calloc((size_t)PROBE_TOKENS * vocabulary, sizeof(float)),
-               .vocabulary = vocabulary};
+    void *page = malloc(engine->backend->saved.page_bytes);
     found->names = calloc(candidates, sizeof *found->names);
-    moraine_status status = p.page && p.checkpoint && p.logits && found->names
-                                ? moraine_sequence_new(engine, &p.sequence, error)
-                                : mr_fail_memory(error, "taking over saved conversations");
-    if (status == MORAINE_OK)
-        status = verify_all(engine, index, callbacks, &p, candidates, found, error);
-    moraine_sequence_free(p.sequence);
-    free(p.logits);
-    free(p.checkpoint);
-    free(p.page);
+    const moraine_status status = page && found->names
+                                      ? verify_all(engine, index, callbacks, page, candidates, found, error)
+                                      : mr_fail_memory(error, "taking over saved conversations");
+    free(page);
     return status;
 }

@@ -4,6 +4,7 @@ The files in saved-by-0.1.0 were written by that release. The conversation is th
 `moraine run d.gguf -p abcabcabc` with that config.json, where d.gguf is the random model d with an mtime of 1.
 The profile and the draft statistics are those of the built-in model on the simulated GPU.
 dense-entries has such an entry, without its blobs, of the random model b with compress_ratios of zero.
+rounding.tar.xz has a cache for each of Rounding.BACK_ENDS, with one entry, from Rounding.line.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import sys
 import tarfile
 import time
 import unittest
+from dataclasses import replace
 from pathlib import Path
 
 from harness import CPU, GOLDEN, GREEDY, ROOT, SHARDS, TIMEOUT, ProgramTest
@@ -31,6 +33,33 @@ PICO_DRAFT, PICO_ENCODER = (next(SHARDS[0].parent.glob(f"{kind}-*.gguf")) for ki
 
 def with_one_bit_flipped(data):
     return data[:-1001] + bytes([data[-1001] ^ 1]) + data[-1000:]
+
+
+def unpack(name, folder):
+    with tarfile.open(SAVED / name) as archive:
+        for member in archive:
+            (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / member.name).write_bytes(archive.extractfile(member).read())
+
+
+def write_model(path, variant, edit):
+    tensors = [edit(tensor) for tensor in random_model.Builder(variant).model()]
+    random_model.write_file(path, random_model.model_keys(variant), tensors)
+    os.utime(path, (1, 1))
+    return path
+
+
+def with_rows_moved(name, first, count):
+    """An edit that gives `count` rows of a matrix, from `first` on, the values of the next rows."""
+
+    def edit(tensor):
+        if tensor.name != name:
+            return tensor
+        row = len(tensor.data) // tensor.dims[-1]
+        start, end = first * row, (first + count) * row
+        return tensor._replace(data=tensor.data[:start] + tensor.data[start + row : end + row] + tensor.data[end:])
+
+    return edit
 
 
 class WithCache(ProgramTest):
@@ -157,17 +186,10 @@ class Release(WithCache):
     def setUp(self):
         super().setUp()
         shutil.copytree(SAVED, self.home)
-        with tarfile.open(SAVED / "conversation.tar.xz") as archive:
-            for member in archive:
-                (self.home / member.name).parent.mkdir(parents=True, exist_ok=True)
-                (self.home / member.name).write_bytes(archive.extractfile(member).read())
+        unpack("conversation.tar.xz", self.home)
 
     def model(self, name, edit=lambda tensor: tensor):
-        variant, path = random_model.VARIANTS["d"], self.folder / name
-        tensors = [edit(tensor) for tensor in random_model.Builder(variant).model()]
-        random_model.write_file(path, random_model.model_keys(variant), tensors)
-        os.utime(path, (1, 1))
-        return path
+        return write_model(self.folder / name, random_model.VARIANTS["d"], edit)
 
     def answer(self, model, *options):
         reply = json.loads(self.output("run", model, "-p", "abcabcabc", *options))
@@ -183,11 +205,7 @@ class Release(WithCache):
         self.assertEqual(self.answer(model), (cold[0], 46, 6))
 
     def test_a_model_that_it_took_for_the_same_does_not_get_the_conversation(self):
-        def edit(tensor):
-            row = len(tensor.data) // tensor.dims[-1]
-            is_edited = tensor.name == "blk.0.ssm_out.weight"
-            return tensor._replace(data=tensor.data[row : 2 * row] + tensor.data[row:]) if is_edited else tensor
-
+        edit = with_rows_moved("blk.0.ssm_out.weight", 0, 1)
         out, err = self.expect(0, "run", self.model("other.gguf", edit), "-p", "abcabcabc")
         self.assertIn("taking over saved conversations", err)  # so its old identity is the same
         self.assertEqual(json.loads(out)["timings"]["cache_n"], 0)
@@ -217,6 +235,50 @@ class Release(WithCache):
 
         self.program = str(Path(self.program).parent / "tests" / "picture" / "moraine_simulated")
         self.assertGreater(evidence(self.home), evidence(self.folder / "fresh"))
+
+
+class Rounding(WithCache):
+    """Conversations of a model with hyper-connections, on back ends that no longer round as 0.1.0 did."""
+
+    VARIANT = replace(
+        random_model.VARIANTS["a"], layers=4, attention_interval=2, width=64, hc_rank=32, heads=(2, 2),
+        delta_heads=(1, 1), experts=(8, 2), expert_widths=(64, 64), ngram=(1, 2, 32),
+    )  # fmt: skip
+    GPU = ("--devices", 0, "--expert-cache", 32, "--prefill", 32)
+    BACK_ENDS = {"cpu": CPU, "cpu-int8": (*CPU, "--kv", "int8"), "gpu": GPU, "gpu-int8": (*GPU, "--kv", "int8")}
+    SAVED_TOKENS = 26
+
+    def setUp(self):
+        super().setUp()
+        self.environment["MORAINE_NO_AVX512"] = "1"  # the instruction set is part of the saved format
+        self.program = str(Path(self.program).parent / "tests" / "picture" / "moraine_simulated")
+
+    def line(self, back_end, edit):
+        model = write_model(self.folder / "model.gguf", self.VARIANT, edit)
+        options = ("--max-context", 256, "--threads", 1, "--think", "off", "--max-new", 1, "--json")
+        cache = ("--cache-dir", self.cache / back_end)
+        return ("run", model, *self.BACK_ENDS[back_end], *options, *cache, "-p", "abcabcab")
+
+    def taken_over(self, back_end, edit=lambda tensor: tensor):
+        shutil.rmtree(self.cache, ignore_errors=True)
+        unpack("rounding.tar.xz", self.cache)
+        out, err = self.expect(0, *self.line(back_end, edit))
+        self.assertIn("taking over saved conversations", err)  # so its old identity is the same
+        return json.loads(out)["timings"]["cache_n"]
+
+    def test_the_same_weights_get_them(self):
+        for back_end in self.BACK_ENDS:
+            with self.subTest(back_end):
+                self.assertEqual(self.taken_over(back_end), self.SAVED_TOKENS)
+
+    def test_other_keys_or_values_in_the_last_head_do_not(self):
+        for back_end in self.BACK_ENDS:
+            for matrix in ["blk.3.attn_k.weight", "blk.3.attn_v.weight"]:
+                with self.subTest(back_end, matrix=matrix):
+                    self.assertEqual(self.taken_over(back_end, with_rows_moved(matrix, 503, 8)), 0)
+
+    def test_on_the_cpu_one_row_of_an_earlier_layer_counts(self):
+        self.assertEqual(self.taken_over("cpu", with_rows_moved("blk.0.ssm_out.weight", 0, 1)), 0)
 
 
 if __name__ == "__main__":

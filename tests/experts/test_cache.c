@@ -398,8 +398,8 @@ static void a_draft_is_one_graph_and_its_head_and_no_hit_or_miss(void **state) {
                         .rows = 1,           .logits = 1, .chained = position > 2};
         runner_mtp_pass(&f->runner, &span, 1, f->logits);
         assert_int_equal(mr_sim_count().replays, counts.replays + 1);
-        assert_in_range(mr_sim_count().launches, counts.launches + 1, /* the head, whose rows vary */
-                        counts.launches + 2);                         /* and the experts' table */
+        /* The head, whose rows vary, the report, the saved streams, and perhaps the experts' table. */
+        assert_in_range(mr_sim_count().launches, counts.launches + 3, counts.launches + 4);
     }
     assert_int_equal(stats_of(f).expert_hits, before.expert_hits);
     assert_int_equal(stats_of(f).expert_misses, before.expert_misses);

@@ -74,24 +74,16 @@ static void moe(mr_gpu *gpu, uint32_t layer) {
         dense_ffn(gpu, &gpu->dense.layers[layer]);
 }
 
-/* The report goes first, so the host plans the expert swaps while the GPU computes the logits. */
+/* A main pass's report goes first, so the host plans the expert swaps while the GPU computes the logits. A
+ * draft pass goes on in mr_decode_finish_draft. */
 static void logits(mr_gpu *gpu) {
-    uint32_t rows = gpu->pass.batch->rows;
-    mr_k_copy report = {
-        .to = gpu->host_address + gpu->host_layout.report,
-        .from = gpu->decode.report,
-        .count = (uint32_t)(mr_lay_out_report(gpu->dims, rows, 0).end / 16),
-        .flag = gpu->host_address + gpu->host_layout.mailbox + offsetof(mr_k_mailbox, posted),
-        .flag_value = gpu->pass.inputs.params + offsetof(mr_k_pass_params, end_seq_no),
-    };
-    MR_LAUNCH(&gpu->kernels, copy_buffer, "device to host", 1, 1, 0, report);
     gpu->pass.reported = true;
+    if (!gpu->pass.batch->draft)
+        mr_mailbox_post_report(gpu);
     if (mr_has_next_stage(gpu->backend.weights))
         mr_gpu_send_streams(gpu);
-    if (gpu->pass.batch->draft)
-        mr_gpu_mtp_save_streams(gpu);
     if (gpu->pass.batch->logit_count)
-        mr_decode_logits(gpu, gpu->pass.buffers->streams, rows);
+        mr_decode_logits(gpu, gpu->pass.buffers->streams, gpu->pass.batch->rows);
 }
 
 const mr_pass_ops mr_decode_ops = {mr_gpu_embed, ngram, hc_pre, delta, attention, moe, logits};

@@ -54,7 +54,7 @@ void mr_decode_logits(mr_gpu *gpu, mr_address streams, uint32_t rows) {
 }
 
 /* Each range of the head's rows is a matrix of its own. */
-void mr_decode_draft_head(mr_gpu *gpu) {
+static void draft_head(mr_gpu *gpu) {
     const mr_batch *batch = gpu->pass.batch;
     const mr_k_matrix *head = &gpu->dense.mtp_output.matrices[0];
     mr_projection parts = {.end = gpu->dense.mtp_output.end};
@@ -76,6 +76,14 @@ void mr_decode_draft_head(mr_gpu *gpu) {
         post_top(gpu, head->rows, batch->skipped);
 }
 
+/* The host needs the logits first, and samples while the rest runs. */
+void mr_decode_finish_draft(mr_gpu *gpu) {
+    if (gpu->pass.batch->logit_count)
+        draft_head(gpu);
+    mr_mailbox_post_report(gpu);
+    mr_gpu_mtp_save_streams(gpu);
+}
+
 static bool is_working(mr_gpu *gpu) {
     return mr_device_check(gpu->device, &gpu->pass.failure) == MORAINE_OK;
 }
@@ -83,7 +91,7 @@ static bool is_working(mr_gpu *gpu) {
 static void deliver_top(mr_gpu *gpu, uint32_t row) {
     const mr_batch *batch = gpu->pass.batch;
     const mr_k_posted_top *result = (mr_k_posted_top *)mr_host(gpu, gpu->host_layout.top_logits) + row;
-    const bool posted = mr_mailbox_await(gpu, &result->posted);
+    const bool posted = mr_mailbox_serve_until(gpu, &result->posted);
     if (!is_working(gpu))
         return;
     if (!posted) {

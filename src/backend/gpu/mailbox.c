@@ -25,38 +25,38 @@ void mr_mailbox_answer(mr_gpu *gpu, uint32_t layer) {
     __atomic_store_n(&mailbox->answered, gpu->pass.seq_no + layer, __ATOMIC_RELEASE);
 }
 
-/* One iteration of a spin wait. False once the GPU is idle or has failed. */
-static bool keep_waiting(const mr_gpu *gpu, uint32_t spins) {
-    if (spins % SPINS_BETWEEN_CHECKS)
-        mr_spin_pause();
-    else if (mr_stream_done(gpu->stream))
-        return false;
-    else
-        sched_yield();
+void mr_mailbox_post_report(mr_gpu *gpu) {
+    const mr_k_copy report = {
+        .to = gpu->host_address + gpu->host_layout.report,
+        .from = gpu->decode.report,
+        .count = (uint32_t)(mr_lay_out_report(gpu->dims, gpu->pass.batch->rows, 0).end / 16),
+        .flag = gpu->host_address + gpu->host_layout.mailbox + offsetof(mr_k_mailbox, posted),
+        .flag_value = gpu->pass.inputs.params + offsetof(mr_k_pass_params, end_seq_no),
+    };
+    MR_LAUNCH(&gpu->kernels, copy_buffer, "device to host", 1, 1, 0, report);
+}
+
+bool mr_mailbox_serve_until(mr_gpu *gpu, const uint32_t *flag) {
+    const mr_k_mailbox *mailbox = mr_host(gpu, gpu->host_layout.mailbox);
+    const uint32_t layers = mr_gpu_layers(gpu->dims), end_seq_no = gpu->pass.seq_no + layers;
+    for (uint32_t spins = 1; __atomic_load_n(flag, __ATOMIC_ACQUIRE) != end_seq_no; spins++) {
+        const uint32_t number = posted(gpu);
+        const uint32_t layer = number - gpu->pass.seq_no; /* an earlier pass's is far out of range */
+        if (layer < layers && mailbox->answered != number) {
+            mr_mailbox_answer(gpu, layer);
+            spins = 0;
+        } else if (spins % SPINS_BETWEEN_CHECKS) {
+            mr_spin_pause();
+        } else if (mr_stream_done(gpu->stream)) {
+            return __atomic_load_n(flag, __ATOMIC_ACQUIRE) == end_seq_no;
+        } else {
+            sched_yield();
+        }
+    }
     return true;
 }
 
 bool mr_mailbox_serve(mr_gpu *gpu) {
-    const uint32_t layers = mr_gpu_layers(gpu->dims);
-    uint32_t next = gpu->pass.mode == MR_PASS_GRAPH ? 0 : layers;
-    for (uint32_t spins = 1;; spins++) {
-        uint32_t layer = posted(gpu) - gpu->pass.seq_no; /* an earlier pass's number is far out of range */
-        if (layer == layers)
-            return true;
-        if (layer >= next && layer < layers) {
-            mr_mailbox_answer(gpu, layer);
-            next = layer + 1;
-            spins = 0;
-        } else if (!keep_waiting(gpu, spins)) {
-            return posted(gpu) == gpu->pass.seq_no + layers;
-        }
-    }
-}
-
-bool mr_mailbox_await(mr_gpu *gpu, const uint32_t *flag) {
-    const uint32_t end_seq_no = gpu->pass.seq_no + mr_gpu_layers(gpu->dims);
-    for (uint32_t spins = 1; __atomic_load_n(flag, __ATOMIC_ACQUIRE) != end_seq_no; spins++)
-        if (!keep_waiting(gpu, spins))
-            return __atomic_load_n(flag, __ATOMIC_ACQUIRE) == end_seq_no;
-    return true;
+    const mr_k_mailbox *mailbox = mr_host(gpu, gpu->host_layout.mailbox);
+    return mr_mailbox_serve_until(gpu, &mailbox->posted);
 }

@@ -96,18 +96,21 @@ void mr_gpu_mtp_save_streams(mr_gpu *gpu);
 
 /* Computes the CPU's experts of `layer`, if the GPU has posted any. */
 void mr_mailbox_answer(mr_gpu *gpu, uint32_t layer);
-/* Answers a decode pass until its last layer is done. Returns false if the GPU stopped before that. */
+/* Launches the copy of a decode pass's report to the host. */
+void mr_mailbox_post_report(mr_gpu *gpu);
+/* Answers a decode pass until a kernel posts its `end_seq_no` to `flag`. Returns false if the GPU stopped
+ * before that. */
+bool mr_mailbox_serve_until(mr_gpu *gpu, const uint32_t *flag);
+/* The same, until its report has come. */
 bool mr_mailbox_serve(mr_gpu *gpu);
-/* Waits until a kernel has posted the pass's `end_seq_no` to `flag`. Returns false likewise. */
-bool mr_mailbox_await(mr_gpu *gpu, const uint32_t *flag);
 
 /* ---- logits.c ---- */
 
 /* The logits of at most MR_DECODE_ROWS rows of R, which start at `streams`. A draft pass gets only as
  * far as the head's input. */
 void mr_decode_logits(mr_gpu *gpu, mr_address streams, uint32_t rows);
-/* The rest, for a draft pass. It is no part of the graph, since its rows change from pass to pass. */
-void mr_decode_draft_head(mr_gpu *gpu);
+/* The rest of a draft pass, which is no part of its graph, since the head's rows change from pass to pass. */
+void mr_decode_finish_draft(mr_gpu *gpu);
 /* Waits for the logits of the rows from `first_row` on, and gives those that are `wanted` to the batch's
  * callbacks. After top logits, the end of the pass may still be running. */
 void mr_gpu_deliver_logits(mr_gpu *gpu, const uint32_t *wanted, uint32_t count, uint32_t first_row);

@@ -189,6 +189,20 @@ static void read_report(mr_gpu *gpu) {
                             mr_host(gpu, report.picks), &gpu->pass.failure);
 }
 
+/* In the order in which the GPU posts them. */
+static void collect_results(mr_gpu *gpu) {
+    const mr_batch *batch = gpu->pass.batch;
+    const bool logits_first = batch->draft && batch->logit_count && batch->on_top_logits;
+    if (batch->draft)
+        mr_decode_finish_draft(gpu);
+    if (logits_first)
+        mr_gpu_deliver_logits(gpu, batch->logit_rows, batch->logit_count, 0);
+    if (mr_mailbox_serve(gpu))
+        read_report(gpu);
+    if (!logits_first && gpu->pass.failure.status == MORAINE_OK)
+        mr_gpu_deliver_logits(gpu, batch->logit_rows, batch->logit_count, 0);
+}
+
 static void end_decode(mr_gpu *gpu) {
     if (gpu->pass.mode == MR_PASS_GRAPH) {
         if (!gpu->pass.graph->graph) {
@@ -197,12 +211,8 @@ static void end_decode(mr_gpu *gpu) {
         }
         mr_stream_launch_graph(gpu->stream, gpu->pass.graph->graph);
     }
-    if (gpu->pass.reported && gpu->pass.batch->draft && gpu->pass.batch->logit_count)
-        mr_decode_draft_head(gpu);
-    if (gpu->pass.reported && mr_mailbox_serve(gpu))
-        read_report(gpu);
-    if (gpu->pass.reported && gpu->pass.failure.status == MORAINE_OK)
-        mr_gpu_deliver_logits(gpu, gpu->pass.batch->logit_rows, gpu->pass.batch->logit_count, 0);
+    if (gpu->pass.reported)
+        collect_results(gpu);
     if (!gpu->pass.reported || gpu->pass.failure.status != MORAINE_OK)
         mr_stream_sync(gpu->stream);
 }

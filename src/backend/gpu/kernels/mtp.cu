@@ -37,6 +37,10 @@ MR_DEVICE void mtp_input(const mr_k_mtp_input &a) {
     const float *previous = drafted ? reinterpret_cast<const float *>(row.state + a.drafted) : history.at(1);
     float *scratch = reinterpret_cast<float *>(shared_memory()), *concatenated = scratch + MR_K_MTP_SUMS;
 
+    for (int at = thread_id() * CACHE_LINE / (int)sizeof(float); at < wide;
+         at += THREADS * CACHE_LINE / (int)sizeof(float))
+        prefetch(a.norm + own * wide + at);
+
     float squares[STREAMS == 1 ? 3 : 2] =
         {}; // of the token, the streams, and the stream before its output norm
     MR_NO_UNROLL

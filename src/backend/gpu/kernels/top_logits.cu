@@ -48,6 +48,12 @@ struct TopShared {
 static_assert(sizeof(TopShared) <= MR_K_TOP_SHARED, "the host reserves too little");
 static_assert(MR_TOP_LOGITS == THREADS, "a thread takes one cell, and writes one token");
 
+// Returns the old count. The offset is always 0, but hides from the compiler that all lanes add to one word.
+// It would combine them with shuffles, and this kernel also serves GPUs on which those fail the self-test.
+MR_DEVICE uint32_t count_one(const mr_k_top_logits &a, uint32_t *counter) {
+    return atomic_add(counter + (thread_id() >= THREADS * (int)a.slices), 1);
+}
+
 // How many classes have a larger maximum than this thread's. Among equals the lower class ranks first.
 MR_DEVICE int rank_of(const TopShared &shared, float own) {
     int rank = 0;
@@ -93,7 +99,7 @@ MR_KERNEL(top_logits, THREADS, 1, mr_k_top_logits) {
         above |= (uint64_t)(cells[slice] > threshold) << slice;
     for (; above; above &= above - 1) {
         const uint64_t below = (above - 1) & ~above;
-        const uint32_t at = atomic_add(&shared.cell_count, 1);
+        const uint32_t at = count_one(a, &shared.cell_count);
         if (at < MR_TOP_LOGITS)
             shared.cells[at] = (popcount((uint32_t)below) + popcount(below >> 32)) * THREADS + thread_id();
     }
@@ -102,7 +108,7 @@ MR_KERNEL(top_logits, THREADS, 1, mr_k_top_logits) {
     if (thread_id() < (int)shared.cell_count) {
         const uint32_t cell = shared.cells[thread_id()];
         for_cell(a, cell / THREADS, cell % THREADS, [&](float logit, int token) {
-            const uint32_t at = logit > threshold ? atomic_add(&shared.token_count, 1) : UINT32_MAX;
+            const uint32_t at = logit > threshold ? count_one(a, &shared.token_count) : UINT32_MAX;
             if (at < MR_TOP_LOGITS)
                 shared.tokens[at] = {logit, (uint32_t)token};
         });

@@ -275,7 +275,7 @@ enum {
     MR_K_KEY_CHUNK_BYTES = 4 * MR_K_DELTA_CHUNK * MR_DELTA_HEAD,
     MR_K_VALUE_CHUNK_BYTES = MR_K_DELTA_CHUNK * (2 * MR_DELTA_HEAD + 4 * MR_K_DELTA_CHUNK + 8),
     MR_K_PREPARE_SHARED = 26624,
-    MR_K_SCAN_SHARED = 45824,
+    MR_K_SCAN_SHARED = 46336,
 };
 
 typedef struct mr_k_delta {
@@ -313,7 +313,7 @@ enum {
     MR_K_ATTEND_SHARED = 48448,
     MR_K_DENSE_QUERIES = 64, /* that share a tile of keys in dense prefill */
     MR_K_DENSE_THREADS = 256,
-    MR_K_DENSE_SHARED = 62720,
+    MR_K_DENSE_SHARED = 62976,
     MR_K_PARTIAL = MR_HEAD + 4, /* a split's sums, then its maximum score and its total weight */
     MR_K_SCORE_ROWS = 16,
     MR_K_SCORE_STRIDE = MR_INDEX_HEAD + 8,

@@ -149,40 +149,58 @@ MR_DEVICE void score_tile(AttendShared &shared, const FragmentA (&q)[SLICE / 16]
     }
 }
 
-// The online softmax: a running maximum and total. A thread has four keys of one query.
+// The online softmax: a running maximum and total. LANES threads share a query, and each has every LANES-th
+// run of four keys.
+template <int LANES>
 struct Softmax {
-    const int query = thread_id() / 8, first_key = thread_id() % 8 * 4;
+    static constexpr int RUNS = KEYS / 4 / LANES;
+    const int query = own_query(), first_key = thread_id() % LANES * 4;
     float max_score = LOWEST, total = 0;
 
-    // Computes exp(score - maximum) for a tile whose first `live` keys count, and the factors that rescale
-    // the sums so far. What a query gathers before its first live key, that key's factor of 0 wipes out.
+    // Eight lanes read shared memory together. If they have two queries, those lie in different banks.
+    static MR_MEMBER int own_query() {
+        const int i = thread_id() / LANES;
+        return LANES == 8 ? i : (i & ~3) | (i & 1) << 1 | (i >> 1 & 1);
+    }
+
+    // Computes exp(score - maximum) for a tile, and the factors that rescale the sums so far. Of its first
+    // `live` keys, those runs count whose bit is set in `mask`. What a query gathers before the first key
+    // that counts, that key's factor of 0 wipes out.
     template <class Shared>
-    MR_MEMBER void add_tile(Shared &shared, int live) {
-        float x[4] = {}, new_max = max_score;
+    MR_MEMBER void add_tile(Shared &shared, int live, uint32_t mask = ~0U) {
+        float x[RUNS][4], new_max = max_score;
         MR_UNROLL
-        for (int part = 0; part < Shared::PARTS; part++) {
-            Floats4 four = load<Floats4>(&shared.scores[part][query][first_key]);
+        for (int run = 0; run < RUNS; run++) {
+            const int key = first_key + 4 * LANES * run, left = mask >> key / 4 & 1 ? live - key : 0;
             MR_UNROLL
-            for (int i = 0; i < 4; i++)
-                x[i] += four.v[i];
+            for (int part = 0; part < Shared::PARTS; part++) {
+                const Floats4 four = load<Floats4>(&shared.scores[part][query][key]);
+                MR_UNROLL
+                for (int i = 0; i < 4; i++)
+                    x[run][i] = part ? x[run][i] + four.v[i] : four.v[i];
+            }
+            MR_UNROLL
+            for (int i = 0; i < 4; i++) {
+                x[run][i] = i < left ? x[run][i] : LOWEST;
+                new_max = maximum(new_max, x[run][i]);
+            }
         }
         MR_UNROLL
-        for (int i = 0; i < 4; i++) {
-            x[i] = first_key + i < live ? x[i] : LOWEST;
-            new_max = maximum(new_max, x[i]);
-        }
-        MR_UNROLL
-        for (int mask = 4; mask; mask /= 2)
-            new_max = maximum(new_max, shuffle_xor(new_max, mask));
-        float factor = fast_exp(max_score - new_max);
+        for (int distance = LANES / 2; distance; distance /= 2)
+            new_max = maximum(new_max, shuffle_xor(new_max, distance));
+        const float factor = fast_exp(max_score - new_max);
         max_score = new_max;
         total *= factor;
         MR_UNROLL
-        for (int i = 0; i < 4; i++) {
-            x[i] = fast_exp(x[i] - max_score);
-            total += x[i];
+        for (int run = 0; run < RUNS; run++) {
+            MR_UNROLL
+            for (float &value : x[run]) {
+                value = fast_exp(value - max_score);
+                total += value;
+            }
+            store(&shared.weights[query][first_key + 4 * LANES * run],
+                  Words2{{pack_f16(x[run][0], x[run][1]), pack_f16(x[run][2], x[run][3])}});
         }
-        store(&shared.weights[query][first_key], Words2{{pack_f16(x[0], x[1]), pack_f16(x[2], x[3])}});
         if (first_key == 0)
             shared.factors[query] = factor;
     }
@@ -207,8 +225,8 @@ MR_DEVICE void add_values(const AttendShared &shared, Tile (&sums)[SLICE / 16]) 
 }
 
 // Writes a split's partial result in decode, and the gated output in prefill.
-MR_DEVICE void write_sums(const mr_k_attention &a, size_t index, AttendShared &shared, const Softmax &softmax,
-                          const Tile (&sums)[SLICE / 16]) {
+MR_DEVICE void write_sums(const mr_k_attention &a, size_t index, AttendShared &shared,
+                          const Softmax<8> &softmax, const Tile (&sums)[SLICE / 16]) {
     const int queries = a.heads / a.kv_heads, first_head = block_y() * queries;
     const float total = warp_reduce_sum<8>(softmax.total);
     auto partial = [&](int own) {
@@ -267,7 +285,7 @@ MR_DEVICE void attention(const mr_k_attention &a) {
     values.start(true, entry);
 
     Tile sums[SLICE / 16] = {};
-    Softmax softmax;
+    Softmax<8> softmax;
     MR_NO_UNROLL
     for (int start = first; start < count; start += step) {
         const bool more = start + step < count;
@@ -309,6 +327,7 @@ struct DenseShared {
     float scores[PARTS][QUERIES][SCORE_STRIDE];
     uint16_t weights[QUERIES][KEY_STRIDE];
     float factors[QUERIES];
+    int tokens[QUERIES]; // that each query sees; here they take no registers
 };
 static_assert(sizeof(DenseShared) <= MR_K_DENSE_SHARED, "the host reserves too little");
 
@@ -382,7 +401,8 @@ MR_DEVICE void add_values(const DenseShared &shared, Tile (&sums)[QUERIES / 16][
     }
 }
 
-// 16 queries at a time pass through the KV buffers, so that each thread then has neighbouring columns.
+// 16 queries at a time pass through the KV buffers, so that each thread then has neighbouring columns. A
+// query's first score is now 1 / its total.
 MR_DEVICE void write_sums(const Queries &queries, DenseShared &shared,
                           const Tile (&sums)[QUERIES / 16][SPAN / 16]) {
     constexpr int STRIDE = MR_HEAD + 8;
@@ -402,7 +422,7 @@ MR_DEVICE void write_sums(const Queries &queries, DenseShared &shared,
             load_floats(lines + line * STRIDE + column, x);
             MR_UNROLL
             for (int i = 0; i < 8; i++)
-                x[i] *= shared.factors[query] *
+                x[i] *= shared.scores[0][query][0] *
                         output_gate(a, queries.index(query), queries.head(query), column + i);
             store_x16(a.x16 + queries.offset(query) + column, x);
         }
@@ -410,22 +430,22 @@ MR_DEVICE void write_sums(const Queries &queries, DenseShared &shared,
     }
 }
 
-// How many of the keys from `start` on count for the thread of the softmax whose row is the segment's
-// `depth`-th, and sees `tokens`. Its four keys are one of the indexer's blocks.
-MR_DEVICE int live_keys(const mr_k_attention &a, int depth, int tokens, int start) {
+// A bit for each of the indexer's blocks in the tile from `start` on: whether row `index`, which has
+// `tokens`, attends to it.
+MR_DEVICE uint32_t tile_mask(const mr_k_attention &a, uint32_t index, int tokens, int start) {
     static_assert(MR_INDEX_BLOCK == 4 && KEYS == 32, "a tile has a byte of the mask");
     if (!a.index_heads || tokens < (int)(a.index_blocks + 1) * MR_INDEX_BLOCK)
-        return tokens - start;
-    const uint32_t at = (a.first_row + depth) * a.mask_words * sizeof *a.masks + start / KEYS;
-    return reinterpret_cast<const uint8_t *>(a.masks)[at] >> thread_id() % 8 & 1 ? tokens - start : 0;
+        return ~0U;
+    return reinterpret_cast<const uint8_t *>(a.masks)[4 * index * a.mask_words + start / KEYS];
 }
 
 template <bool INT8>
 MR_DEVICE void attention_dense(const mr_k_attention &a) {
     DenseShared &shared = *reinterpret_cast<DenseShared *>(shared_memory());
     const Queries queries{a};
-    const Part part = warp_id() < WARPS ? KEY : VALUE;
-    const int slice = warp_id() % WARPS;
+    // After a shuffle the compiler knows that the lanes agree, and keeps what follows out of their registers.
+    const int warp = shuffle(warp_id(), 0), slice = warp % WARPS;
+    const Part part = warp < WARPS ? KEY : VALUE;
     SliceCopy<INT8> own{shared.kv[part][slice], part, slice};
     const mr_k_row last = a.rows[queries.index(QUERIES - 1)];
     const int count = last.position + 1;
@@ -441,9 +461,11 @@ MR_DEVICE void attention_dense(const mr_k_attention &a) {
     load_queries(queries, own.to, q);
     if (part == KEY)
         request(0);
-    Softmax softmax[] = {{thread_id() / 8}, {thread_id() / 8 + QUERIES / 2}};
+    constexpr int LANES = MR_K_DENSE_THREADS / QUERIES;
+    Softmax<LANES> softmax;
     const int before = count - queries.depth(QUERIES - 1);
-    const int depths[] = {queries.depth(softmax[0].query), queries.depth(softmax[1].query)};
+    if (softmax.first_key == 0)
+        shared.tokens[softmax.query] = before + queries.depth(softmax.query);
     Tile sums[QUERIES / 16][SPAN / 16] = {};
     MR_NO_UNROLL
     for (int start = 0; start < count; start += KEYS) {
@@ -453,29 +475,23 @@ MR_DEVICE void attention_dense(const mr_k_attention &a) {
         if (part == VALUE)
             request(start);
         score_tile(shared, q);
-        const int live[] = {live_keys(a, depths[0], before + depths[0], start),
-                            live_keys(a, depths[1], before + depths[1], start)};
+        const int tokens = shared.tokens[softmax.query];
+        const uint32_t mask = tile_mask(a, a.first_row + tokens - before, tokens, start);
         sync_threads();
         if (part == KEY)
             request(start + KEYS);
-        softmax[0].add_tile(shared, live[0]);
-        softmax[1].add_tile(shared, live[1]);
+        softmax.add_tile(shared, tokens - start, mask);
         if (part == VALUE)
             own.template finish<0>();
         sync_threads();
         add_values(shared, sums);
     }
+    shared.scores[0][softmax.query][softmax.first_key] = reciprocal(warp_reduce_sum<LANES>(softmax.total));
     sync_threads();
-    MR_UNROLL
-    for (const Softmax &each : softmax) {
-        const float total = warp_reduce_sum<8>(each.total);
-        if (each.first_key == 0)
-            shared.factors[each.query] = reciprocal(total);
-    }
     write_sums(queries, shared, sums);
 }
 
-MR_KERNEL(attention_dense_f16, MR_K_DENSE_THREADS, 1, mr_k_attention) {
+MR_KERNEL(attention_dense_f16, MR_K_DENSE_THREADS, MR_MIN_BLOCKS(2, 62), mr_k_attention) {
     attention_dense<false>(a);
 }
 MR_KERNEL(attention_dense_int8, MR_K_DENSE_THREADS, 1, mr_k_attention) {

@@ -9,38 +9,24 @@
 // then works as copy_wait does, and is told each copy's target again.
 template <int N>
 struct Copies {
-#if defined(MR_SIMULATED) || (defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800)
-    MR_MEMBER void start(int, void *to, const void *from) {
-        copy_async(to, from);
+    Words4 held[ASYNC_COPY ? 1 : N];
+
+    MR_MEMBER void start([[maybe_unused]] int i, [[maybe_unused]] void *to, const void *from) {
+        if constexpr (ASYNC_COPY)
+            copy_async(to, from);
+        else
+            held[i] = load_global(from);
     }
 
     template <int PENDING, class Target>
-    MR_MEMBER void finish(Target) const {
+    MR_MEMBER void finish([[maybe_unused]] Target target) const {
         copy_wait<PENDING>();
+        if constexpr (!ASYNC_COPY) {
+            MR_UNROLL
+            for (int i = 0; i < N; i++)
+                store(target(i), held[i]);
+        }
     }
-#else
-    Words4 held[N];
-
-    MR_MEMBER void start(int i, void *, const void *from) {
-        held[i] = load_global(from);
-    }
-
-    template <int PENDING, class Target>
-    MR_MEMBER void finish(Target target) const {
-        MR_UNROLL
-        for (int i = 0; i < N; i++)
-            store(target(i), held[i]);
-    }
-
-    // On AMD, load_streaming also says that the address is not in shared memory.
-    static MR_MEMBER Words4 load_global(const void *from) {
-#ifdef __HIP__
-        return load_streaming<Words4>(from);
-#else
-        return load<Words4>(from);
-#endif
-    }
-#endif
 };
 
 #endif

@@ -185,8 +185,8 @@ MR_DEVICE void prepare_values(const mr_k_delta &a, PrepareShared &shared, int fi
 }
 
 // Block (x, y) takes chunk x of key head y, or, after the key heads, of two value heads. Half of its warps
-// convolve each of the two.
-MR_KERNEL(delta_prepare, THREADS, 3, mr_k_delta) {
+// convolve each of the two. Only a data-centre GPU is asked for three blocks at once: sm_120 would spill.
+MR_KERNEL(delta_prepare, THREADS, MR_MIN_BLOCKS(3, 48), mr_k_delta) {
     PrepareShared &shared = *reinterpret_cast<PrepareShared *>(shared_memory());
     const int part = warp_id() / (WARPS / 2), line = warp_id() % (WARPS / 2) * RUN;
     const int key_heads = a.key_heads, value_head = 2 * (block_y() - key_heads);
@@ -206,7 +206,7 @@ struct ScanShared {
     uint16_t lines[2][CHUNK][HEAD_STRIDE];
     uint16_t squares[2][CHUNK][CHUNK_STRIDE];
     float decays[2][CHUNK];
-    float outputs[CHUNK][HEAD + 4];
+    float outputs[CHUNK][HEAD + 4], norm[HEAD];
     TileScratch scratch[WARPS];
 };
 static_assert(sizeof(ScanShared) <= MR_K_SCAN_SHARED, "the host reserves too little");
@@ -247,14 +247,18 @@ struct NextChunk {
 // operand of the next product.
 struct StateColumns {
     Tile tiles[HEAD / 16];
-    float *global;
 
-    MR_MEMBER float *at(int i) const {
-        return global + state_index(tile_col(i % 8), 16 * warp_id() + tile_row(i % 8)) +
+    static MR_MEMBER float *find(const mr_k_delta &a) {
+        return reinterpret_cast<float *>(a.rows[a.first_row].state + a.matrices) + block_x() * HEAD * HEAD;
+    }
+    static MR_MEMBER float *element(float *head, int i) {
+        return head + state_index(tile_col(i % 8), 16 * warp_id() + tile_row(i % 8)) +
                state_index(i / 8 * 16, 0);
     }
 
-    MR_MEMBER explicit StateColumns(float *state) : global(state) {
+    MR_MEMBER explicit StateColumns(const mr_k_delta &a) {
+        float *head = find(a);
+        auto at = [&](int i) { return element(head, i); };
         MR_UNROLL
         for (int i = 0; i < HEAD / 2; i += 2) {
             const Floats2 pair = TILE_PAIRS ? load<Floats2>(at(i)) : Floats2{{*at(i), *at(i + 1)}};
@@ -263,10 +267,11 @@ struct StateColumns {
         }
     }
 
-    MR_MEMBER void save() const {
+    MR_MEMBER void save(const mr_k_delta &a) const {
+        float *head = find(a);
         MR_UNROLL
         for (int i = 0; i < HEAD / 2; i++)
-            store_element(at(i), tiles[i / 8], i % 8);
+            store_element(element(head, i), tiles[i / 8], i % 8);
     }
 
     // Takes the chunk in `shared`, and adds its O^T to `out`, which is zero.
@@ -330,12 +335,13 @@ struct StateColumns {
 // The norm and the gate of a chunk's outputs. Eight threads take a token.
 struct Output {
     static constexpr int LANES = THREADS / CHUNK, QUADS = HEAD / 4 / LANES;
-    Floats4 gates[QUADS];
-    int token;
+    Floats4 gates[QUADS] = {};
+    uint32_t token = UINT32_MAX;
 
     static MR_MEMBER int column(int quad) { return 4 * (quad * LANES + thread_id() % LANES); }
 
-    MR_MEMBER Output(const mr_k_delta &a, int chunk) : token(chunk * CHUNK + thread_id() / LANES) {
+    MR_MEMBER void fetch(const mr_k_delta &a, int chunk) {
+        token = chunk * CHUNK + thread_id() / LANES;
         const float *row = projected_row(a, a.first_row + imin(token, a.row_count - 1));
         MR_UNROLL
         for (int quad = 0; quad < QUADS; quad++)
@@ -358,46 +364,68 @@ struct Output {
         uint16_t *to = a.x16 + ((size_t)(a.first_row + token) * a.value_heads + block_x()) * HEAD;
         MR_UNROLL
         for (int quad = 0; quad < QUADS; quad++) {
-            const Floats4 norm = load<Floats4>(a.norm + column(quad));
+            const Floats4 norm = load<Floats4>(shared.norm + column(quad));
             auto value = [&](int i) {
                 const float gate = gates[quad].v[i];
                 return x[quad].v[i] * scale * norm.v[i] * (SILU ? silu(gate) : sigmoid(gate));
             };
             const Words2 four = {{pack_x16(value(0), value(1)), pack_x16(value(2), value(3))}};
-            if (token < (int)a.row_count)
+            if (token < a.row_count)
                 store(to + column(quad), four);
         }
     }
 };
 
-// Block x takes value head x through the segment.
+// Prefetches all that the block reads of a chunk. Only so many loads can be in flight, so they should be
+// short.
+MR_DEVICE void prefetch_chunk(const mr_k_delta &a, int chunk) {
+    constexpr int LINES = sizeof(KeyChunk) / CACHE_LINE, LINE = CACHE_LINE / sizeof(float);
+    static_assert(2 * LINES == THREADS && LINES * LINE == CHUNK * HEAD, "a thread takes a line or two");
+    const int line = thread_id() % LINES;
+    if (thread_id() < LINES) {
+        const int token = imin(chunk * CHUNK + line / (HEAD / LINE), a.row_count - 1);
+        prefetch(reinterpret_cast<const float *>(&key_chunks(a, chunk)[block_x() % a.key_heads]) +
+                 line * LINE);
+        prefetch(projected_row(a, a.first_row + token) + a.gate_column + block_x() * HEAD +
+                 line * LINE % HEAD);
+    } else if (line * CACHE_LINE < (int)sizeof(ValueChunk)) {
+        prefetch(reinterpret_cast<const float *>(&value_chunks(a, chunk)[block_x()]) + line * LINE);
+    }
+}
+
+// Block x takes value head x through the segment. A chunk's outputs are finished during the next one. Loads
+// start just before a barrier, past which the assembler cannot delay them.
 template <bool SILU>
 MR_DEVICE void scan(const mr_k_delta &a) {
     ScanShared &shared = *reinterpret_cast<ScanShared *>(shared_memory());
     const int chunks = (a.row_count + CHUNK - 1) / CHUNK;
     NextChunk next;
     next.fetch(a, 0);
-    StateColumns state(reinterpret_cast<float *>(a.rows[a.first_row].state + a.matrices) +
-                       block_x() * HEAD * HEAD);
-    next.share(shared);
-    sync_threads();
+    StateColumns state(a);
+    if (thread_id() < HEAD)
+        shared.norm[thread_id()] = a.norm[thread_id()];
+    Output output;
+    int chunk = 0;
     MR_NO_UNROLL
-    for (int chunk = 0; chunk < chunks; chunk++) {
+    do {
         const Words4 values[HALVES] = {next.values[0], next.values[1]};
+        next.share(shared);
         next.fetch(a, imin(chunk + 1, chunks - 1));
-        const Output output(a, chunk);
+        prefetch_chunk(a, imin(chunk + 2, chunks - 1));
+        sync_threads();
         Tile out[HALVES] = {};
         state.advance(shared, values, out);
+        output.write<SILU>(a, shared);
         sync_threads();
-        next.share(shared);
+        output.fetch(a, chunk);
         MR_UNROLL
         for (int i = 0; i < 8 * HALVES; i++)
             shared.outputs[i / 8 * 16 + tile_col(i % 8)][16 * warp_id() + tile_row(i % 8)] =
                 out[i / 8].v[i % 8];
-        sync_threads();
-        output.write<SILU>(a, shared);
-    }
-    state.save();
+    } while (++chunk < chunks);
+    state.save(a);
+    sync_threads();
+    output.write<SILU>(a, shared);
 }
 
 MR_KERNEL(delta_scan, THREADS, 1, mr_k_delta) {

@@ -2,7 +2,8 @@
 // the 8-bit weights of hc_weights.h as they are, so a few rows cost little more than those bytes.
 //
 // A block takes 128 rows, and a warp two tiles of them, 64 rows apart, with all of the block's columns. The
-// operands of the next step wait in registers while the block multiplies those in shared memory.
+// operands of the next step arrive while the block multiplies those in shared memory.
+#include "copies.h"
 #include "hc_weights.h"
 #include "tiles.h"
 
@@ -23,19 +24,39 @@ MR_DEVICE int row_of(int half, int i) {
     return first_row() + half * HALF + 16 * warp_id() + tile_row(i);
 }
 
+// Weights are far inside f16's range, and saturating them would double the cost of dequantising.
+MR_DEVICE void store_weights(uint16_t *to, const float (&x)[8]) {
+    store(to,
+          Words4{{pack_f16(x[0], x[1]), pack_f16(x[2], x[3]), pack_f16(x[4], x[5]), pack_f16(x[6], x[7])}});
+}
+
 // tiles += in weights^T, over the depth from `start` to `end`. Rows past the last repeat it.
 template <int HALVES, int ACROSS, class Weights>
 MR_DEVICE void multiply(const mr_k_hc_gemm &a, Weights weights, int start, int end,
                         Tile (&tiles)[HALVES][ACROSS]) {
-    constexpr int LINES = THREADS / OCTETS, LOADS = HALVES * HALF / LINES;
+    constexpr int LINES = WARP / OCTETS, COPIES = HALVES * 16 / LINES, DEPTHS = STEP / 16;
     GemmShared &shared = *reinterpret_cast<GemmShared *>(shared_memory());
-    const int line = thread_id() / OCTETS, column = thread_id() % OCTETS * 8, rows = a.rows - first_row();
+    const int column = lane_id() % OCTETS * 8, rows = a.rows - first_row();
     const uint16_t *in = a.in + (size_t)first_row() * a.matrix.cols;
-    Words4 inputs[LOADS];
+    // A warp copies its own rows.
+    Copies<COPIES> copies;
+    const int line = 16 * warp_id() + lane_id() / OCTETS;
+    auto below = [](int i) { return i * LINES / 16 * HALF + i * LINES % 16; };
+    auto target = [&](int i) { return &shared.in[line][column] + below(i) * STRIDE; };
     auto fetch_inputs = [&](int at) {
+        const uint32_t pitch = a.matrix.cols, first = line * pitch + at + column;
+        const uint32_t last = (rows - 1) * pitch + at + column;
         MR_UNROLL
-        for (int i = 0; i < LOADS; i++)
-            inputs[i] = load<Words4>(in + (imin(i * LINES + line, rows - 1) * a.matrix.cols + at + column));
+        for (int i = 0; i < COPIES; i++)
+            copies.start(i, target(i), in + (uint32_t)imin(first + below(i) * pitch, last));
+        copy_commit();
+    };
+    constexpr int HELD = ASYNC_COPY ? DEPTHS : 1;
+    FragmentA left[HELD][HALVES];
+    auto read_inputs = [&](int depth) {
+        MR_UNROLL
+        for (int half = 0; half < HALVES; half++)
+            left[depth % HELD][half] = load_a(&shared.in[half * HALF + 16 * warp_id()][16 * depth], STRIDE);
     };
 
     weights.fetch(start);
@@ -44,9 +65,15 @@ MR_DEVICE void multiply(const mr_k_hc_gemm &a, Weights weights, int start, int e
     MR_NO_UNROLL
     for (int at = start; at < end; at += STEP) {
         weights.dequantize(shared);
-        MR_UNROLL
-        for (int i = 0; i < LOADS; i++)
-            store(&shared.in[i * LINES + line][column], inputs[i]);
+        copies.template finish<0>(target);
+        // The next inputs wait either in registers or in shared memory, and then these must leave it.
+        if (ASYNC_COPY) {
+            sync_warp();
+            MR_UNROLL
+            for (int depth = 0; depth < DEPTHS; depth++)
+                read_inputs(depth);
+            sync_warp();
+        }
         if (at + STEP < end) {
             weights.fetch(at + STEP);
             fetch_inputs(at + STEP);
@@ -54,17 +81,15 @@ MR_DEVICE void multiply(const mr_k_hc_gemm &a, Weights weights, int start, int e
         sync_threads();
         if (HALVES > 1 || 16 * warp_id() < rows) {
             MR_UNROLL
-            for (int k = 0; k < STEP; k += 16) {
-                FragmentA left[HALVES];
-                MR_UNROLL
-                for (int half = 0; half < HALVES; half++)
-                    left[half] = load_a(&shared.in[half * HALF + 16 * warp_id()][k], STRIDE);
+            for (int depth = 0; depth < DEPTHS; depth++) {
+                if (!ASYNC_COPY)
+                    read_inputs(depth);
                 MR_UNROLL
                 for (int across = 0; across < ACROSS; across++) {
-                    const FragmentB right = load_b(&shared.weights[16 * across][k], STRIDE);
+                    const FragmentB right = load_b(&shared.weights[16 * across][16 * depth], STRIDE);
                     MR_UNROLL
                     for (int half = 0; half < HALVES; half++)
-                        mma_f16(tiles[half][across], left[half], right);
+                        mma_f16(tiles[half][across], left[depth % HELD][half], right);
                     if (across % 2)
                         schedule_barrier();
                 }
@@ -115,7 +140,7 @@ struct DownWeights {
             MR_UNROLL
             for (int i = 0; i < 8; i++)
                 x[i] = hc_weight(pairs[r / 2].v[r % 2 * 2 + i / 4], i % 4, scale) * norms[i];
-            store_x16(&shared.weights[line + r][column], x);
+            store_weights(&shared.weights[line + r][column], x);
         }
     }
 };
@@ -166,7 +191,8 @@ struct UpWeights {
     uint32_t scales[GROUPS];
 
     MR_MEMBER explicit UpWeights(const mr_k_matrix &matrix) : matrix(matrix) {
-        prefetch_share<THREADS>({matrix.data + block_x() * matrix.row_bytes, matrix.row_bytes}, 0, 1);
+        if (block_y() == 0) // later blocks find them in L2
+            prefetch_share<THREADS>({matrix.data + block_x() * matrix.row_bytes, matrix.row_bytes}, 0, 1);
     }
 
     MR_MEMBER void fetch(int at) {
@@ -189,7 +215,7 @@ struct UpWeights {
             MR_UNROLL
             for (int i = 0; i < 8; i++)
                 x[i] = hc_weight(codes[octet / 4][octet / 2 % 2].v[octet % 2 * 2 + i / 4], i % 4, scale);
-            store_x16(&shared.weights[thread_id()][8 * octet], x);
+            store_weights(&shared.weights[thread_id()][8 * octet], x);
         }
     }
 };

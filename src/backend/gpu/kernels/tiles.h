@@ -19,9 +19,8 @@ using TileScratch = uint16_t[16][SCRATCH_STRIDE]; // a warp's own shared memory
 template <class Fragment>
 MR_DEVICE void tile_to_a(Fragment &a, const Tile &tile, uint16_t *scratch) {
     MR_UNROLL
-    for (int i = 0; i < 8; i += 2)
-        store_tile_pair(i, pack_f16(tile.v[i], tile.v[i + 1]),
-                        [&](int j) { return scratch + tile_row(j) * SCRATCH_STRIDE + tile_col(j); });
+    for (int i = 0; i < 8; i++)
+        scratch[tile_row(i) * SCRATCH_STRIDE + tile_col(i)] = (uint16_t)pack_f16(tile.v[i], 0);
     sync_warp();
     a = load_a(scratch, SCRATCH_STRIDE);
     sync_warp();

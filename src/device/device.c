@@ -504,7 +504,7 @@ void mr_stream_launch(mr_stream *stream, mr_kernel *kernel, mr_grid grid, uint32
     mr_device *device = working(stream);
     if (!device)
         return;
-    const bool dependent = stream->capturing && device->info.dependent_launch;
+    const bool dependent = device->info.dependent_launch && !(device->info.fallbacks & MR_EAGER_MODE);
     const mr_result result = (dependent ? device->driver->launch_dependent : device->driver->launch)(
         stream->base.handle, kernel->base.handle, grid, threads, shared_bytes, arguments, argument_bytes);
     succeeded(device, result, "launching kernel", kernel->name);

@@ -20,7 +20,7 @@ typedef enum mr_fallback {
     MR_PORTABLE_PREFILL = 2,
     MR_PORTABLE_ATTENTION = 4,
     MR_ALL_PORTABLE = MR_PORTABLE_DECODE | MR_PORTABLE_PREFILL | MR_PORTABLE_ATTENTION,
-    MR_EAGER_MODE = 8, /* no graphs, and no kernel waits for the host */
+    MR_EAGER_MODE = 8, /* no graphs or dependent launch, and no kernel waits for the host */
 } mr_fallback;
 
 /* What the driver does with the RAM that it is asked to pin. */
@@ -40,7 +40,7 @@ typedef struct mr_device_info {
     uint32_t multiprocessor_shared_bytes;
     uint32_t shared_bytes; /* the most that a block may use; never above 99 KiB */
     bool drives_display;
-    bool dependent_launch; /* in a graph, each kernel starts before the previous one ends: see port_cuda.h */
+    bool dependent_launch; /* each kernel starts before the previous one ends: see port_cuda.h */
     bool divisible;        /* it can be opened with only some of its multiprocessors */
     uint32_t l2_bytes;     /* the cache that all multiprocessors share */
     bool integrated;       /* part of the processor */

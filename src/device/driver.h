@@ -39,7 +39,7 @@ typedef struct mr_driver {
     void *(*find_kernel)(mr_driver_context *context, const char *name);
     mr_result (*launch)(void *stream, void *kernel, mr_grid grid, uint32_t threads, uint32_t shared_bytes,
                         const void *arguments, size_t argument_bytes);
-    /* The same into a graph, on a GPU with `dependent_launch`. */
+    /* The same, overlapping the previous kernel, on a GPU with `dependent_launch`. */
     mr_result (*launch_dependent)(void *stream, void *kernel, mr_grid grid, uint32_t threads,
                                   uint32_t shared_bytes, const void *arguments, size_t argument_bytes);
     /* Only with MR_REGISTRATION_ALIAS, after `host_register`. Fails if the process uses those addresses. */

@@ -129,7 +129,7 @@ static void loads_every_kernel_of_the_best_target(void **state) {
 }
 
 /* Kernels from the PTX of an older GPU do not wait for the kernel before them. */
-static void overlaps_kernels_only_in_graphs_and_only_if_they_wait(void **state) {
+static void overlaps_kernels_only_if_they_wait(void **state) {
     static const struct {
         int capability, driver_version, dependent_launches;
     } gpus[] = {{100, 12080, 1}, {100, 12020, 0}, {90, 12080, 0}, {89, 12080, 0}};
@@ -142,11 +142,11 @@ static void overlaps_kernels_only_in_graphs_and_only_if_they_wait(void **state) 
         mr_stream *stream = mr_stream_new(device);
         mr_kernel *kernel = mr_device_kernel(device, "sort");
         mr_stream_launch(stream, kernel, (mr_grid){1, 1, 1}, 32, 0, &i, sizeof i);
-        assert_int_equal(mock.dependent_launches, 0);
+        assert_int_equal(mock.dependent_launches, gpus[i].dependent_launches);
         mr_stream_capture_begin(stream);
         mr_stream_launch(stream, kernel, (mr_grid){1, 1, 1}, 32, 0, &i, sizeof i);
         assert_non_null(mr_stream_capture_end(stream));
-        assert_int_equal(mock.dependent_launches, gpus[i].dependent_launches);
+        assert_int_equal(mock.dependent_launches, 2 * gpus[i].dependent_launches);
         mr_device_close(device);
     }
 }
@@ -216,7 +216,7 @@ int main(void) {
         cmocka_unit_test_setup(says_why_a_gpu_is_unusable, plug_in),
         cmocka_unit_test(says_when_the_build_has_no_sound_kernels),
         cmocka_unit_test(loads_every_kernel_of_the_best_target),
-        cmocka_unit_test(overlaps_kernels_only_in_graphs_and_only_if_they_wait),
+        cmocka_unit_test(overlaps_kernels_only_if_they_wait),
         cmocka_unit_test_setup(opens_a_part_of_the_multiprocessors, plug_in),
         cmocka_unit_test_setup(measures_its_own_vram, plug_in),
         cmocka_unit_test_setup(errs_on_the_high_side_without_a_process_list, plug_in),

@@ -50,10 +50,10 @@ MR_DEVICE uint8_t *shared_memory() {
     return reinterpret_cast<uint8_t *>(shared_words);
 }
 
-// Programmatic dependent launch, from sm_90 on: in a graph, a kernel starts while the one before it still
-// runs. This call waits until that one has ended, and then lets the next one start. Before it, a thread
-// writes no global memory, and reads only what no kernel has written since the first of the pass, or else
-// uses load_early. Some thread of every kernel must call it, and any may do so again.
+// Programmatic dependent launch, from sm_90 on: a kernel starts while the one before it still runs. This call
+// waits until that one has ended, and then lets the next one start. Before it, a thread writes no global
+// memory, and reads only what no kernel has written since the first of the pass, or else uses load_early.
+// Some thread of every kernel must call it, and any may do so again.
 MR_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");

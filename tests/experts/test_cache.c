@@ -182,10 +182,11 @@ static void reserve_both_contexts(fixture *f) {
             f->runner.backend->ops->state_reserve(f->runner.backend, f->runner.states[i], CONTEXT, &error));
 }
 
-/* Adds a third sequence, and grows it until the pool has not a page left. */
+/* Adds a third sequence in place of the second's pages, and grows it until the pool has not a page left. */
 static mr_state *exhaust_the_pool(fixture *f) {
     mr_backend *backend = f->runner.backend;
     mr_state *extra = NULL;
+    backend->ops->state_clear(backend, f->runner.states[1]);
     assert_ok(backend->ops->state_new(backend, &extra, &error));
     moraine_status status = MORAINE_OK;
     while (status == MORAINE_OK)
@@ -215,7 +216,6 @@ static void pool_allocations_evict_experts_and_settling_brings_them_back(void **
     assert_true(stats_of(f).expert_misses > misses);
 
     f->runner.backend->ops->state_free(f->runner.backend, extra);
-    f->runner.backend->ops->state_clear(f->runner.backend, f->runner.states[1]);
     assert_int_equal(settled_experts(f), all);
     misses = stats_of(f).expert_misses;
     feed(f, PROMPT + 3, PROMPT + 4, 1);
@@ -256,6 +256,7 @@ static void a_refused_pool_allocation_changes_nothing(void **state) {
     assert_ok(op->state_reserve(backend, extra, most, &error));
 
     op->state_free(backend, extra);
+    reserve_both_contexts(f);
     assert_int_equal(settled_experts(f), room);
     feed(f, PROMPT + 4, 2 * PROMPT + 4, PROMPT);
     close_with_logits(f, expected);

@@ -12,16 +12,11 @@
 #include "mmq_activations.h"
 #include "mmq_weights.h"
 
+// TILE_RUN tiles overlap their loads and products. On other targets that would spill registers.
 #if defined(MR_SIMULATED) || (defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900)
-constexpr int WIDE_TOKENS = MR_K_MMQ_SM_90_TOKENS;
+constexpr int WIDE_TOKENS = MR_K_MMQ_SM_90_TOKENS, TILE_RUN = 2;
 #else
-constexpr int WIDE_TOKENS = MR_K_MMQ_TOKENS;
-#endif
-// The tiles whose loads and products overlap. AMD's wider fragments leave no registers for that.
-#ifdef __HIP__
-constexpr int TILE_RUN = 1;
-#else
-constexpr int TILE_RUN = 2;
+constexpr int WIDE_TOKENS = MR_K_MMQ_TOKENS, TILE_RUN = 1;
 #endif
 
 // A warp's share of the product of at most TOKENS tokens. In each pair of tiles, a row is a token and a

@@ -267,12 +267,14 @@ static bool decode_step(moraine_engine *engine) {
     if (!mr_batch_run(engine, items, count))
         return true;
     const double end = mr_seconds();
+    uint32_t tokens = 0;
     for (const mr_batch_item *item = items; item < items + count; item++) {
         mr_speculate_learn(engine, item);
         rows += item->drafts;
+        tokens += item->sampled;
     }
     if (only_decode)
-        mr_tuner_pass_ran(&engine->tuner, rows, end - drafted);
+        mr_tuner_pass_ran(&engine->tuner, count, rows, tokens, end - drafted);
     mr_budget_decode_ran(&engine->chunk_budget, end - start);
     return true;
 }

@@ -98,8 +98,8 @@ static bool another_step_pays(const drafting *s) {
     bool uses_mtp[MR_DECODE_ROWS];
     for (uint32_t i = 0; i < s->count; i++)
         uses_mtp[i] = s->drafters[i].uses_mtp;
-    return mr_spec_mtp_step_pays(s->stats, s->proposals, uses_mtp, s->count, s->committed_rows, s->free_rows,
-                                 s->depth);
+    return mr_spec_mtp_step_pays(&s->engine->tuner, s->proposals, uses_mtp, s->count, s->committed_rows,
+                                 s->free_rows, s->depth);
 }
 
 static void propose_from_mtp(drafting *s, mr_spec_probe probe) {
@@ -168,7 +168,7 @@ void mr_speculate_propose(moraine_engine *engine, mr_batch_item *items, uint32_t
     propose_from_mtp(&s, probe);
     for (uint32_t i = 0; i < count; i++)
         propose_from_lookup(&s, &s.drafters[i], &s.proposals[i]);
-    mr_spec_allocate(s.stats, s.proposals, count, s.committed_rows, s.free_rows, s.depth);
+    mr_spec_allocate(&engine->tuner, s.proposals, count, s.committed_rows, s.free_rows);
     for (uint32_t i = 0; i < count; i++)
         items[i].drafts = s.proposals[i].granted;
 }
@@ -183,8 +183,7 @@ void mr_speculate_learn(moraine_engine *engine, const mr_batch_item *item) {
     bool right = true;
     for (uint32_t i = 0; i < MR_MIN(candidates->mtp_count, item->sampled) && right; i++) {
         right = candidates->tokens[i] == sampled[i];
-        mr_accept_rate_update(&stats->by_depth[i], right);
-        mr_accept_rate_update(mr_spec_rate_by_probability(stats, candidates->probabilities[i]), right);
+        mr_spec_learn_mtp(stats, i, candidates->probabilities[i], right);
     }
     right = candidates->match.length > 0;
     for (uint32_t i = 0; i < item->sampled && right; i++) {

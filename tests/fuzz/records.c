@@ -112,13 +112,13 @@ static void spec_stats(mr_text input) {
             mr_proposal_add(&proposals[1], mr_spec_rate_by_match(&tuner.stats, 3 * i + 3)->value);
         }
         mr_tuner_probe(&tuner);
-        mr_spec_mtp_step_pays(&tuner.stats, proposals, (bool[]){true, false}, 2, 2, 6, pass);
-        require(isfinite(mr_spec_allocate(&tuner.stats, proposals, 2, 2, 6, pass)));
+        mr_spec_mtp_step_pays(&tuner, proposals, (bool[]){true, false}, 2, 2, 6, pass);
+        require(isfinite(mr_spec_allocate(&tuner, proposals, 2, 2, 6)));
         require(proposals[0].granted + proposals[1].granted <= 6 &&
                 MR_MAX(proposals[0].granted, proposals[1].granted) <= pass + 1);
-        mr_accept_rate_update(mr_spec_rate_by_probability(&tuner.stats, (float)pass / 5), pass % 2);
+        mr_spec_learn_mtp(&tuner.stats, pass, (float)pass / 5, pass % 2);
         mr_spec_learn_rms(&tuner.stats, pass % 2, pass % 3);
-        mr_tuner_pass_ran(&tuner, 1 + pass % 3, 0.01 * (1 + pass));
+        mr_tuner_pass_ran(&tuner, 2, 2 + pass % 3, 2, 0.01 * (1 + pass));
         mr_tuner_mtp_ran(&tuner, 1, 0.001);
     }
     require_ok(mr_spec_stats_save(path, &tuner.stats, &error));

@@ -5,7 +5,7 @@
 #include "grammar/vocab_trie.h"
 
 void mr_answer_start(mr_answer *answer, const moraine_model *model, const moraine_tokens *prompt,
-                     bool thinking, mr_chat_event_handler *handler, void *user) {
+                     size_t max_tokens, bool thinking, mr_chat_event_handler *handler, void *user) {
     *answer = (mr_answer){
         .model = model,
         .think_end = moraine_token_find(model, MR_THINK_END),
@@ -13,7 +13,7 @@ void mr_answer_start(mr_answer *answer, const moraine_model *model, const morain
         .text_end = moraine_token_find(model, MR_TEXT_END),
         .events = {.handler = handler, .user = user, .kind = thinking ? MR_EVENT_REASONING : MR_EVENT_TEXT},
     };
-    mr_loop_guard_start(&answer->loop_guard, model, prompt);
+    mr_loop_guard_start(&answer->loop_guard, model, prompt, max_tokens);
 }
 
 moraine_token mr_answer_revise(const mr_answer *answer, moraine_token token) {

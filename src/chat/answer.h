@@ -16,9 +16,10 @@ typedef struct mr_answer {
     bool looping; /* in its thinking */
 } mr_answer;
 
-/* `thinking` says that the prompt left <think> open. The prompt is borrowed, and may be NULL. */
+/* `thinking` says that the prompt left <think> open. `prompt` and `max_tokens` are as for
+ * mr_loop_guard_start. */
 void mr_answer_start(mr_answer *answer, const moraine_model *model, const moraine_tokens *prompt,
-                     bool thinking, mr_chat_event_handler *handler, void *user);
+                     size_t max_tokens, bool thinking, mr_chat_event_handler *handler, void *user);
 /* The token to take for one that was sampled: </think> if the thinking stops or loops. */
 moraine_token mr_answer_revise(const mr_answer *answer, moraine_token token);
 void mr_answer_push(mr_answer *answer, moraine_token token);

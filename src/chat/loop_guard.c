@@ -12,11 +12,13 @@ enum {
     MIN_PERIODS = 4,
     LONGEST_PERIOD = MR_LOOP_WINDOW / MIN_PERIODS,
     WORD_LOOP_TOKENS = 256,
-    DATA_LOOP_TOKENS = 8192,
+    DATA_LOOP_TIMES = 8192, /* of a token or a period */
     WORD_LOOP_BYTES = 2048,
-    DATA_LOOP_BYTES = 16384,
+    LIST_LOOP_BYTES = 16384,
+    DATA_LOOP_BYTES = 262144,
     SENTENCE_LOOP_BYTES = 4096,
     SENTENCE_TIMES = 3,
+    LONGEST_WORD = 32,
 };
 
 /* Any byte beyond ASCII counts as a letter. */
@@ -28,6 +30,19 @@ static bool is_digit(char byte) {
     return byte >= '0' && byte <= '9';
 }
 
+static bool is_one_of(char byte, const char *set) {
+    return byte && strchr(set, byte);
+}
+
+static bool is_alphanumeric(char byte) {
+    return (uint8_t)byte < 0x80 && (is_letter(byte) || is_digit(byte));
+}
+
+/* What numbers, padding, horizontal rules and the ends of nested brackets are runs of. */
+static bool is_fill(char byte) {
+    return is_alphanumeric(byte) || is_one_of(byte, " -=_*#.~)]}>");
+}
+
 /* The byte `age` places before the latest. */
 static char byte_at(const mr_loop_guard *g, size_t age) {
     return g->window[(g->count - 1 - age) % MR_LOOP_WINDOW];
@@ -35,27 +50,59 @@ static char byte_at(const mr_loop_guard *g, size_t age) {
 
 /* ---- Exact periods ---- */
 
-/* Tables and code have few letters, in lines or fields; or most of their lines end as statements and items
- * do. */
-static bool ends_in_data(const mr_loop_guard *g) {
-    size_t letters = 0, separators = 0, lines = 0, statements = 0;
-    for (size_t age = 0; age < WORD_LOOP_BYTES; age++) {
-        const char byte = byte_at(g, age);
-        letters += is_letter(byte);
-        separators += byte == '\n' || byte == ',' || byte == '\t' || byte == '|';
-        lines += byte == '\n';
-        statements += byte == '\n' && (byte_at(g, age + 1) == ',' || byte_at(g, age + 1) == ';');
+/* Counts of what a period is made of. Rows are lines with fields; items end in a comma or a semicolon. */
+typedef struct unit {
+    size_t letters, pictograms, alphanumerics, symbols, full_stops, separators, lines, rows, items;
+} unit;
+
+static unit count_unit(const mr_loop_guard *g, size_t period) {
+    unit u = {0};
+    bool has_fields = false;
+    for (size_t age = 2 * period; age-- > 0;) {
+        if (age == period - 1) /* the period before was read only to learn how the line began */
+            u = (unit){0};
+        const char byte = byte_at(g, age), before = byte_at(g, age + 1);
+        u.letters += is_letter(byte);
+        u.pictograms += byte == '\xe2'; /* U+2000 to U+2FFF, of 3 bytes: arrows, box drawing, shapes */
+        u.alphanumerics += is_alphanumeric(byte);
+        u.symbols += !is_letter(byte) && !is_one_of(byte, " \r\n.,?!:'*-");
+        u.full_stops += is_one_of(before, ".?!") && is_one_of(byte, " \r\n*\"");
+        u.separators += is_one_of(byte, "\n\t,;|");
+        u.lines += byte == '\n';
+        u.rows += byte == '\n' && has_fields;
+        u.items += byte == '\n' && is_one_of(before, ",;");
+        has_fields =
+            byte != '\n' && (has_fields || byte == '|' || (byte == '\t' && !is_one_of(before, "\n\t ")));
     }
-    return g->code_spans.fence || (2 * letters < WORD_LOOP_BYTES && separators) || 2 * statements > lines;
+    u.letters = u.letters == 3 * u.pictograms ? 0 : u.letters;
+    return u;
+}
+
+/* Tables and code have few letters, in lines or fields, or are mostly items, or rows that are not words. A
+ * string, such as padding or Base64, has too few breaks to be words. Words end a sentence, or have few digits
+ * and symbols among them. */
+static mr_periodic_run start_run(const mr_loop_guard *g, size_t period, size_t bytes) {
+    while (bytes < MR_MIN(g->count, (size_t)MR_LOOP_WINDOW) &&
+           byte_at(g, bytes) == byte_at(g, bytes - period))
+        bytes++;
+    const unit u = count_unit(g, period);
+    const bool string = (period == 1 && is_fill(byte_at(g, 0))) ||
+                        (u.letters && u.alphanumerics > LONGEST_WORD * (period - u.alphanumerics));
+    const bool words = !string && u.letters && (u.full_stops || 8 * u.symbols <= u.letters);
+    return (mr_periodic_run){
+        .period = period,
+        .bytes = bytes,
+        .tabular = string || (2 * u.letters < period && u.separators) || 2 * u.items > u.lines ||
+                   (!words && 2 * u.rows > u.lines),
+        .fenced = g->code_spans.fence,
+        .words = words,
+    };
 }
 
 /* Knuth, Morris and Pratt's failure function of the reversed text gives the shortest period of every suffix,
  * in linear time. */
-static size_t suspect_periodic_bytes(mr_loop_guard *g, bool reasoning) {
+static mr_periodic_run find_run(mr_loop_guard *g) {
     const size_t length = MR_MIN(g->count, (size_t)MR_LOOP_WINDOW);
-    if (length < (reasoning ? WORD_LOOP_BYTES : MR_LOOP_WINDOW))
-        return 0;
-    const size_t least = !reasoning ? MR_LOOP_WINDOW : ends_in_data(g) ? DATA_LOOP_BYTES : WORD_LOOP_BYTES;
     size_t border = 0;
     for (size_t n = 2; n <= length; n++) {
         const char byte = byte_at(g, n - 1);
@@ -65,11 +112,31 @@ static size_t suspect_periodic_bytes(mr_loop_guard *g, bool reasoning) {
         g->scratch[n - 1] = (uint16_t)border;
         const size_t period = n - border;
         if (period * MIN_PERIODS > length) /* it can only grow */
-            return 0;
-        if (n >= least && n >= period * MIN_PERIODS)
-            return n;
+            break;
+        if (n >= WORD_LOOP_BYTES && n >= period * MIN_PERIODS)
+            return start_run(g, period, n);
     }
-    return 0;
+    return (mr_periodic_run){0};
+}
+
+/* Once its period is known, a run is followed by counting, so it may be longer than the window. */
+static void add_to_run(mr_loop_guard *g, char byte) {
+    if (g->run.period && byte == byte_at(g, g->run.period)) {
+        g->run.bytes++;
+        g->run.fenced &= g->code_spans.fence != 0;
+    } else {
+        g->run = g->count % CHECK_EVERY ? (mr_periodic_run){0} : find_run(g);
+    }
+}
+
+static size_t suspect_periodic_bytes(const mr_loop_guard *g, bool reasoning) {
+    const mr_periodic_run *run = &g->run;
+    const bool list = run->tabular || run->fenced;
+    if (run->bytes < (!reasoning ? MR_LOOP_WINDOW : list ? LIST_LOOP_BYTES : WORD_LOOP_BYTES))
+        return 0;
+    const bool too_long = run->bytes >= MR_MIN(run->period * DATA_LOOP_TIMES, (size_t)DATA_LOOP_BYTES) ||
+                          (g->max_tokens && run->tokens >= g->max_tokens / 2);
+    return !list || run->words || too_long ? run->bytes : 0;
 }
 
 /* ---- Sentences ---- */
@@ -77,7 +144,7 @@ static size_t suspect_periodic_bytes(mr_loop_guard *g, bool reasoning) {
 /* Of ASCII, or of Chinese and Japanese: U+3002, U+FF01 and U+FF1F. */
 static bool ends_in_full_stop(const mr_loop_guard *g, bool wide) {
     if (!wide)
-        return byte_at(g, 0) && strchr(".?!", byte_at(g, 0));
+        return is_one_of(byte_at(g, 0), ".?!");
     const char last[] = {byte_at(g, 2), byte_at(g, 1), byte_at(g, 0), 0};
     return !strcmp(last, "\xe3\x80\x82") || !strcmp(last, "\xef\xbc\x81") || !strcmp(last, "\xef\xbc\x9f");
 }
@@ -118,7 +185,7 @@ static void add_to_sentence(mr_loop_guard *g, char byte) {
 }
 
 static size_t suspect_sentence_bytes(const mr_loop_guard *g) {
-    const size_t least = g->repeated.has_digits ? DATA_LOOP_BYTES : SENTENCE_LOOP_BYTES;
+    const size_t least = g->repeated.has_digits ? LIST_LOOP_BYTES : SENTENCE_LOOP_BYTES;
     return g->repeated.bytes >= least ? g->repeated.bytes : 0;
 }
 
@@ -190,14 +257,16 @@ static size_t bytes_in_prompt(mr_loop_guard *g, size_t span) {
 
 /* ---- The verdict ---- */
 
-void mr_loop_guard_start(mr_loop_guard *guard, const moraine_model *model, const moraine_tokens *prompt) {
+void mr_loop_guard_start(mr_loop_guard *guard, const moraine_model *model, const moraine_tokens *prompt,
+                         size_t max_tokens) {
     memset(guard, 0, sizeof *guard);
     guard->model = model;
     guard->prompt = prompt;
+    guard->max_tokens = max_tokens;
 }
 
 void mr_loop_guard_restart(mr_loop_guard *guard) {
-    mr_loop_guard_start(guard, guard->model, guard->prompt);
+    mr_loop_guard_start(guard, guard->model, guard->prompt, guard->max_tokens);
 }
 
 static void take_byte(mr_loop_guard *g, char byte, bool reasoning) {
@@ -205,8 +274,11 @@ static void take_byte(mr_loop_guard *g, char byte, bool reasoning) {
     mr_code_spans_take(&g->code_spans, byte);
     if (reasoning)
         add_to_sentence(g, byte);
-    if (g->count % CHECK_EVERY == 0)
-        g->periodic_bytes = suspect_periodic_bytes(g, reasoning);
+    add_to_run(g, byte);
+}
+
+static bool is_fill_token(mr_text bytes) {
+    return bytes.length && is_fill(bytes.data[0]) && !memcmp(bytes.data, bytes.data + 1, bytes.length - 1);
 }
 
 bool mr_loop_guard_take(mr_loop_guard *guard, moraine_token token, mr_loop_place place) {
@@ -217,13 +289,14 @@ bool mr_loop_guard_take(mr_loop_guard *guard, moraine_token token, mr_loop_place
         take_byte(g, bytes.data[i], reasoning);
     g->repeats = token == g->last ? g->repeats + 1 : 1;
     g->last = token;
+    g->run.tokens++;
 
-    /* A number is written one digit to a token. */
-    const bool is_data = place == MR_LOOP_IN_CODE || g->code_spans.fence || is_digit(byte_at(g, 0));
-    const bool stuck = g->repeats >= (is_data ? DATA_LOOP_TOKENS : WORD_LOOP_TOKENS);
-    const size_t span = stuck               ? g->repeats * bytes.length
-                        : g->periodic_bytes ? g->periodic_bytes
-                                            : suspect_sentence_bytes(g);
+    const bool is_data = place == MR_LOOP_IN_CODE || g->code_spans.fence || is_fill_token(bytes);
+    const bool stuck = g->repeats >= (is_data ? DATA_LOOP_TIMES : WORD_LOOP_TOKENS);
+    const size_t periodic_bytes = suspect_periodic_bytes(g, reasoning);
+    const size_t span = stuck            ? g->repeats * bytes.length
+                        : periodic_bytes ? periodic_bytes
+                                         : suspect_sentence_bytes(g);
     if (!stuck && !span) {
         g->suspect_bytes = 0;
         return false;

@@ -1,12 +1,17 @@
 /* Detection of degenerate repetition in generated text.
  *
- * Tables, logs and generated code repeat honestly, but they vary, or they end. So text is suspect after:
+ * Tables, logs and generated code repeat honestly, but they vary, or they end. Stopping them destroys work,
+ * while stopping a loop late only costs time, so data may repeat for far longer than words. Text is suspect
+ * after:
  *
- *     one token 256 times, or 8,192 times if it is a digit or in code;
+ *     one token 256 times, or 8,192 times if it is in code or a run of a digit or fill character;
  *     32 KiB that are exactly periodic, with at least 4 periods;
- *     in reasoning, 2 KiB of that, or 16 KiB if they look like a table or code;
+ *     in reasoning, 2 KiB of that, or 16 KiB if they are laid out as a list, a table or code;
  *     in reasoning, 4 KiB of sentences in any order, each of which has been written 3 times before. Those
  *     that differ in their numbers are the same sentence, but then it takes 16 KiB.
+ *
+ * A period is data if it has that layout and is not plain words, or if it is an unbroken string. Data must
+ * also have reached 8,192 periods, 256 KiB, or half the tokens that the answer may take.
  *
  * It is a loop if it stays suspect beyond an allowance, which is the sum of:
  *
@@ -38,18 +43,26 @@ typedef struct mr_repeated_run {
     bool has_digits;
 } mr_repeated_run;
 
+/* The end of the text, if it is exactly periodic; otherwise `period` is 0. */
+typedef struct mr_periodic_run {
+    size_t period, bytes;
+    size_t tokens; /* since it was found */
+    bool tabular, fenced, words;
+} mr_periodic_run;
+
 /* Owns nothing. The fields are private. */
 typedef struct mr_loop_guard {
     const moraine_model *model;
     const moraine_tokens *prompt;
+    size_t max_tokens;
     size_t count;                /* of all bytes */
     char window[MR_LOOP_WINDOW]; /* a ring of the latest */
     uint16_t scratch[MR_LOOP_WINDOW];
     mr_code_spans code_spans;
     moraine_token last;
-    size_t repeats;        /* of `last` */
-    size_t periodic_bytes; /* at the last check; 0 if they were too few to be suspect */
-    mr_sentence sentence;  /* the unfinished one */
+    size_t repeats; /* of `last` */
+    mr_periodic_run run;
+    mr_sentence sentence; /* the unfinished one */
     struct {
         uint32_t tag, times;
     } seen[MR_LOOP_SENTENCES];
@@ -57,8 +70,10 @@ typedef struct mr_loop_guard {
     size_t suspect_bytes, allowance;
 } mr_loop_guard;
 
-/* Borrows `prompt`, which may be NULL. */
-void mr_loop_guard_start(mr_loop_guard *guard, const moraine_model *model, const moraine_tokens *prompt);
+/* Borrows `prompt`, which may be NULL. `max_tokens` is the most that the request and the context leave for
+ * the answer, or 0 for no limit. */
+void mr_loop_guard_start(mr_loop_guard *guard, const moraine_model *model, const moraine_tokens *prompt,
+                         size_t max_tokens);
 /* Forgets the text so far: call it where the reasoning ends. */
 void mr_loop_guard_restart(mr_loop_guard *guard);
 /* Takes the next token, and returns whether the text has fallen into a loop. */

@@ -96,7 +96,7 @@ static moraine_status prepare(mr_turn *t, const mr_turn_setup *setup, moraine_er
                                  .verbatim = !prompt,
                                  .begun = prompt && prompt->continues};
     t->calls = (mr_call_parser){.tools = &t->tools, .handler = pass_on, .user = t};
-    mr_loop_guard_start(&t->loop_guard, t->vocab->model, setup->tokens);
+    mr_loop_guard_start(&t->loop_guard, t->vocab->model, setup->tokens, setup->rules.max_tokens);
     mr_reply_record_start(&t->record, t->vocab->model, setup);
     if (!thinking)
         start_text(t);

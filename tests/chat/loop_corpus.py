@@ -1,14 +1,14 @@
 """Gives the loop guard real texts that repeat honestly, from Debian's packages, which it downloads and unpacks.
 
-    python3 tests/chat/loop_corpus.py build/tests/chat/test_loop_guard
+    python3 tests/chat/loop_corpus.py build/tests/chat/test_loop_guard [--held-out]
 
-A text is the first 256 KiB of a UTF-8 file that SOURCES names and that has 2 KiB or more. From each source come the 40
+A text is the first 256 KiB of a UTF-8 file that a source names and that has 2 KiB or more. From each source come the 40
 that zlib compresses best, and the 10 others with the longest run of one character. A turn writes each as a call's
 argument and as thinking, with the text in the prompt (copied) and without it (unprompted).
 
-No copy may be stopped. An unprompted text may be stopped only where it is byte for byte what a loop writes, which this
-script checks by itself: a call after 32 KiB of one unit, thinking after 2 KiB of it or 256 of one character."""
+No text may be stopped in any of these ways. The turn has no token limit. --held-out takes HELD_OUT for SOURCES."""
 
+import argparse
 import codecs
 import re
 import subprocess
@@ -27,6 +27,16 @@ SOURCES = (
     ("code", "mingw-w64-common", r"\.h$"),
     ("logs", "fail2ban", r"/files/logs/|\.log$"),
     ("logs", "golang-1.19-src", r"/test2json/testdata/|\.log$"),
+)
+# Other packages, which had no part in setting the guard's limits.
+HELD_OUT = (
+    ("tables", "libtcl8.6", r"\.(enc|msg)$"),
+    ("tables", "poppler-data", r"/poppler/"),
+    ("tables", "python3-sklearn", r"\.(csv|txt)$"),
+    ("code", "libboost1.74-dev", r"\.[hi]pp$"),
+    ("code", "rust-src", r"\.rs$"),
+    ("logs", "rust-src", r"\.(stderr|stdout)$"),
+    ("logs", "mariadb-test-data", r"\.(result|log)$"),
 )
 WAYS = ("unprompted call", "unprompted thinking", "copied call", "copied thinking")
 SMALLEST, LARGEST = 2 << 10, 256 << 10
@@ -69,39 +79,34 @@ def judge(program, text, folder):
     return [int(word) for word in subprocess.check_output([program, folder / "text"]).split()[: len(WAYS)]]
 
 
-def is_periodic(text, length):
-    tail = text[-length:]
-    return len(tail) == length and tail.find(tail[: length - length // 4], 1) > 0
-
-
-def is_undecidable(way, written):
-    """`written` ends with the token at which the guard stopped, which may go beyond the repetition."""
-    if way == "unprompted call":
-        return is_periodic(written[:-32], (32 << 10) - 64)
-    return way == "unprompted thinking" and (is_periodic(written[:-32], 2048 - 64) or len(set(written[-256:])) == 1)
-
-
-def main(program):
-    files, total, wrong, stopped = 0, 0, 0, dict.fromkeys(WAYS, 0)
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for kind, package, pattern in SOURCES:
-            candidates = list(read_texts(unpack(package, folder), pattern))
-            texts = select(candidates)
-            files, total = files + len(candidates), total + len(texts)
-            print(f"{package} ({kind}): {len(texts)} of {len(candidates)} files", flush=True)
-            for path, text in texts:
-                for way, at in zip(WAYS, judge(program, text, folder), strict=True):
-                    if at:
-                        stopped[way] += 1
-                        undecidable = is_undecidable(way, text[:at])
-                        wrong += not undecidable
-                        print(f"    {'undecidable' if undecidable else 'WRONG'}: {way}, at byte {at} of {path}")
+def count_stopped(program, sources, folder):
+    files, total, stopped = 0, 0, dict.fromkeys(WAYS, 0)
+    for kind, package, pattern in sources:
+        candidates = list(read_texts(unpack(package, folder), pattern))
+        texts = select(candidates)
+        files, total = files + len(candidates), total + len(texts)
+        print(f"{package} ({kind}): {len(texts)} of {len(candidates)} files", flush=True)
+        for path, text in texts:
+            for way, at in zip(WAYS, judge(program, text, folder), strict=True):
+                if at:
+                    stopped[way] += 1
+                    print(f"    STOPPED: {way}, at byte {at} of {path}")
     print(
         f"Stopped, of {total} texts from {files} files:", ", ".join(f"{way} {count}" for way, count in stopped.items())
     )
-    return total < 200 or wrong > 0
+    if total < 200:
+        sys.exit("Fewer than 200 texts were found: check the packages and patterns.")
+    return sum(stopped.values())
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("program")
+    parser.add_argument("--held-out", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        return count_stopped(options.program, HELD_OUT if options.held_out else SOURCES, Path(name)) > 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main())

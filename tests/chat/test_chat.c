@@ -173,7 +173,7 @@ static void assert_answer(const char *reply, bool thinking, const char *reasonin
     mr_buffer by_kind[2] = {0};
     mr_answer answer;
     append_spelt(&tokens, reply);
-    mr_answer_start(&answer, pico, NULL, thinking, collect, by_kind);
+    mr_answer_start(&answer, pico, NULL, 0, thinking, collect, by_kind);
     for (size_t i = 0; i < tokens.count; i++)
         mr_answer_push(&answer, tokens.ids[i]);
     mr_answer_finish(&answer);

@@ -13,7 +13,7 @@ typedef enum place { IN_THINKING, IN_TEXT, IN_CALL } place;
 
 /* Gives a turn the text, after a message of `role` that holds `shown`. Returns after how many bytes the
  * thinking is closed or the turn ended; 0 if never. */
-static size_t stopped_after(const char *role, mr_text shown, mr_text text, place where) {
+static size_t stopped_under(const char *role, mr_text shown, mr_text text, place where, mr_rules rules) {
     mr_buffer json = {0};
     json_object *root;
     MR_PUT(&json, "{'messages':[{'role':'user','content':'Look.'},{'role':?,'content':?},", role, shown);
@@ -21,7 +21,7 @@ static size_t stopped_after(const char *role, mr_text shown, mr_text text, place
            (bool)(where == IN_THINKING));
     assert_ok(mr_json_parse(mr_buffer_text(&json), "the test", &root, &error));
     scene s;
-    assert_ok(scene_open(&s, root, (mr_rules){0}, NULL, &error));
+    assert_ok(scene_open(&s, root, rules, NULL, &error));
     moraine_tokens tokens =
         tokens_of(where == IN_CALL ? "<tool_call>\n<function=f>\n<parameter=s>\n" : "", 0);
     const size_t opening = tokens.count;
@@ -37,6 +37,10 @@ static size_t stopped_after(const char *role, mr_text shown, mr_text text, place
     json_object_put(root);
     mr_buffer_free(&json);
     return stopped ? bytes : 0;
+}
+
+static size_t stopped_after(const char *role, mr_text shown, mr_text text, place where) {
+    return stopped_under(role, shown, text, where, (mr_rules){0});
 }
 
 /* In a unit, # is a counter, and % one of `choices` at random. */
@@ -84,7 +88,7 @@ static void loops_are_ended_soon(void **state) {
     static const pattern loops[] = {
         {"", "Wait. ", 2600, {0}},
         {"So it is ", "very ", 2600, {0}},
-        {"", "a", 2600, {0}},
+        {"", "a", 8300, {0}},
         {"", "Let me check the file again.\n", 2600, {0}},
         {PARAGRAPH, "Yes. No. ", 2900, {0}},
         {"", PARAGRAPH, 2600, {0}},
@@ -103,9 +107,18 @@ static void loops_are_ended_soon(void **state) {
         {"", "This is attempt # and I still need to check the result. ", 18000, {0}},
         {"1/7 = 0.", "142857", 2600, {0}},
         {"", "6926. ", 2600, {0}},
-        {"", "1, 2, ", 17000, {0}},
+        {"", "1, 2, ", 50000, {0}},
         {"", "\n ", 17000, {0}},
-        {"```c\n", "    free(list);\n", 17000, {0}},
+        {"```c\n", "    free(list);\n", 132000, {0}},
+        {"", "Wait\xe2\x80\xa6\n\n", 2600, {0}},
+        {"", "\tand check it again\n", 2600, {0}},
+        {"", "    *   Wait, let me check `the_list` once more\n", 2600, {0}},
+        {"", "So |x| is small, and the sum converges\n", 2600, {0}},
+        {"", "    *   Okay\n", 17000, {0}},
+        {"", "    *   *So* `x` = 15.\n", 17000, {0}},
+        {"", "**Hmm...**\n\n", 17000, {0}},
+        {"", "and then I check the file,\n", 17000, {0}},
+        {"```\n", "Let me check the file again.\n", 17000, {0}},
         {"", "```sh\nmake test\n```\nThat should work. Let me run it.\n", 2900, {0}},
     };
     for (size_t i = 0; i < MR_COUNT(loops); i++)
@@ -139,6 +152,51 @@ static void honest_repetition_goes_on(void **state) {
 }
 
 #define ZERO_ROW "    (low : $00; high : $00;),\n"
+#define UNUSED_ROW "      (character : 0; state : not_assigned; spare : 0),\n"
+#define STARS "★★★★★★★★★★★★★★★★★★★★★★★★★★★★★★★★★★★★★★★★\n"
+
+static void data_may_repeat_exactly(void **state) {
+    (void)state;
+    static const pattern texts[] = {
+        {"weights = (\n", ZERO_ROW, 60000, {0}},
+        {"code_page = (\n", UNUSED_ROW, 250000, {0}},
+        {"trampolines:\n", "\tCALL\tdispatch_callback(SB)\n", 70000, {0}},
+        {"padding:\n", "WORD $0; ", 20000, {0}},
+        {"const banner = `\n", STARS, 250000, {0}},
+        {"{\"digest\", \"", "q", 3000, {0}},
+        {"name,", "-", 3000, {0}},
+        {"type Deep = ", ">", 3000, {0}},
+        {"INSERT INTO t VALUES ('", "klmnopqrst", 40000, {0}},
+        {"names = [", "\"red\", \"tan\", \"blue\", ", 40000, {0}},
+        {"stack overflow\n", "  |   called from `descend` in $SRC/walker.rs:12:9\n", 40000, {0}},
+    };
+    for (size_t i = 0; i < MR_COUNT(texts); i++)
+        for (place where = IN_THINKING; where <= IN_CALL; where++)
+            if (run(&texts[i], where))
+                fail_with("this text is stopped: %s", texts[i].unit);
+}
+
+static void loops_of_data_are_ended_too(void **state) {
+    (void)state;
+    mr_buffer rows = expand(&(pattern){"", UNUSED_ROW, 270000, {0}});
+    const mr_text text = mr_buffer_text(&rows);
+    moraine_tokens row = tokens_of(UNUSED_ROW, 0);
+    const size_t half = 100000 / 2 * strlen(UNUSED_ROW) / row.count;
+    for (place where = IN_THINKING; where <= IN_CALL; where++) {
+        assert_in_range(run(&(pattern){"", "0x00, ", 50000, {0}}, where), 6 * 8192, 6 * 8192 + 100);
+        assert_in_range(stopped_after("user", mr_text_of("Hi."), text, where), 262144, 262144 + 100);
+        assert_in_range(
+            stopped_under("user", mr_text_of("Hi."), text, where, (mr_rules){.max_tokens = 100000}), half,
+            half + 2500);
+    }
+    /* A small limit does not make data suspect sooner than words. */
+    assert_in_range(stopped_under("user", mr_text_of("Hi."), text, IN_CALL, (mr_rules){.max_tokens = 2000}),
+                    MR_LOOP_WINDOW, MR_LOOP_WINDOW + 100);
+    moraine_tokens_free(&row);
+    mr_buffer_free(&rows);
+}
+
+#define ZERO_ROW_LIMIT (8192 * (sizeof ZERO_ROW - 1))
 
 /* The model writes `unit` without end. The prompt has 40,000 bytes of it, with line numbers as agents add. */
 static void a_copy_may_be_as_long_as_its_source(void **state) {
@@ -146,19 +204,21 @@ static void a_copy_may_be_as_long_as_its_source(void **state) {
     static const struct {
         const char *unit, *source;
         place where;
+        size_t limit;
     } cases[] = {
-        {ZERO_ROW, "#\t" ZERO_ROW, IN_THINKING},
-        {ZERO_ROW, "#\t" ZERO_ROW, IN_CALL},
+        {ZERO_ROW, "#\t" ZERO_ROW, IN_THINKING, ZERO_ROW_LIMIT},
+        {ZERO_ROW, "#\t" ZERO_ROW, IN_CALL, ZERO_ROW_LIMIT},
         {"The connection to server % was refused.\n", "The connection to server % was refused.\n",
-         IN_THINKING},
-        {"!", "!", IN_TEXT},
+         IN_THINKING, 4096},
+        {"!", "!", IN_TEXT, 256},
     };
     for (size_t i = 0; i < MR_COUNT(cases); i++) {
         mr_buffer source = expand(&(pattern){"", cases[i].source, 40000, {"A", "B", "C", "D", "E"}}),
-                  text = expand(&(pattern){"", cases[i].unit, 80000, {"A", "B", "C", "D", "E"}});
+                  text = expand(
+                      &(pattern){"", cases[i].unit, cases[i].limit + 43000, {"A", "B", "C", "D", "E"}});
         const mr_text shown = mr_buffer_text(&source), written = mr_buffer_text(&text);
         const size_t alone = stopped_after("user", mr_text_of(PARAGRAPH), written, cases[i].where);
-        assert_in_range(alone, 1, MR_LOOP_WINDOW + 512);
+        assert_in_range(alone, cases[i].limit, cases[i].limit + 2048);
         assert_in_range(stopped_after("user", shown, written, cases[i].where), alone + 32000, alone + 40100);
         assert_int_equal(stopped_after("assistant", shown, written, cases[i].where), alone);
         mr_buffer_free(&source);
@@ -170,9 +230,11 @@ static void an_answer_may_repeat_for_as_long_as_it_had_not(void **state) {
     (void)state;
     mr_buffer start = expand(&(pattern){"", "    (low : $#; high : $00;),\n", 20000, {0}});
     mr_buffer_append(&start, (mr_text){"", 1});
-    const pattern table = {start.data, ZERO_ROW, 80000, {0}};
-    assert_in_range(run(&table, IN_CALL), 2 * 20000 + MR_LOOP_WINDOW, 2 * 20500 + MR_LOOP_WINDOW);
-    assert_in_range(run(&table, IN_THINKING), 20000 + 16384, 20500 + 16384);
+    const pattern table = {start.data, ZERO_ROW, 300000, {0}};
+    /* The repetition begins within the last row that varies. */
+    const size_t least = start.length - sizeof ZERO_ROW, most = start.length + sizeof ZERO_ROW;
+    assert_in_range(run(&table, IN_CALL), 2 * least + ZERO_ROW_LIMIT, 2 * most + ZERO_ROW_LIMIT);
+    assert_in_range(run(&table, IN_THINKING), least + ZERO_ROW_LIMIT, most + ZERO_ROW_LIMIT);
     mr_buffer_free(&start);
 }
 
@@ -208,6 +270,8 @@ int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(loops_are_ended_soon),
         cmocka_unit_test(honest_repetition_goes_on),
+        cmocka_unit_test(data_may_repeat_exactly),
+        cmocka_unit_test(loops_of_data_are_ended_too),
         cmocka_unit_test(a_copy_may_be_as_long_as_its_source),
         cmocka_unit_test(an_answer_may_repeat_for_as_long_as_it_had_not),
         cmocka_unit_test(numbers_and_code_may_repeat_one_token_for_longer),

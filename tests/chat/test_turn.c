@@ -393,10 +393,12 @@ static void repetition_ends_the_turn(void **state) {
     for (int ignore = 0; ignore < 2; ignore++) {
         scene s;
         open_scene(&s, plain, (mr_rules){.ignore_stop = ignore});
+        moraine_tokens marks = tokens_of("!?", 1);
         for (int i = 1; i < 2 * 256; i++)
-            assert_int_equal(mr_turn_push(s.turn, 40 + (i >= 256)), ignore || i < 511);
+            assert_int_equal(mr_turn_push(s.turn, marks.ids[i >= 256]), ignore || i < 511);
         assert_int_equal(mr_turn_push(s.turn, moraine_token_find(pico, STOP)), ignore);
         assert_int_equal(mr_turn_outcome(s.turn)->ending, ignore ? MR_ENDING_CUT : MR_ENDING_REPETITION);
+        moraine_tokens_free(&marks);
         scene_close(&s);
     }
 }

@@ -1,6 +1,7 @@
 /* One generation in the terminal: content to standard output, reasoning and timings to standard error. */
 #include "cli/commands/reply.h"
 
+#include "base/numbers.h"
 #include "base/os.h"
 #include "chat/answer.h"
 #include "chat/markers.h"
@@ -50,7 +51,10 @@ static void stream_event(void *user, const mr_chat_event *event) {
 }
 
 static void start_answer(reply *r, bool thinking) {
-    mr_answer_start(&r->answer, r->setup->model, r->prompt, thinking,
+    const size_t context = moraine_engine_plan(r->setup->engine)->max_context;
+    const size_t room = context - MR_MIN(context, r->prompt->count);
+    const size_t max_tokens = r->setup->max_new ? MR_MIN(room, (size_t)r->setup->max_new) : room;
+    mr_answer_start(&r->answer, r->setup->model, r->prompt, max_tokens, thinking,
                     r->setup->json ? collect_event : stream_event, r);
 }
 

@@ -5,171 +5,155 @@
 #include "matvec.h"
 #include "top_k.h"
 
-// A set of the picks of the first WARPS warps, which hold one in each lane.
-template <int WARPS>
-struct PickSet {
-    uint32_t words[WARPS];
+static_assert((int)MR_DECODE_ROWS <= MR_K_MATVEC_WARPS, "a warp routes each row");
 
-    // `scratch` has a word for each warp. All threads of assign_experts call this together.
-    MR_MEMBER PickSet(bool member, uint32_t *scratch) {
-        words[0] = warp_ballot(member);
-        if constexpr (WARPS > 1) {
-            if (lane_id() == 0 && warp_id() < WARPS)
-                scratch[warp_id()] = words[0];
-            sync_threads();
-            MR_UNROLL
-            for (int i = 0; i < WARPS; i++)
-                words[i] = scratch[i];
-        }
-    }
+// Numbers of experts by their location, and then of missed picks: a byte each, so that they add as one word.
+struct Tally {
+    static constexpr int MISSED_PICKS = MR_K_LOCATION_MASK;
+    uint32_t bytes;
 
-    MR_MEMBER int before(int pick) const {
-        int count = 0;
-        MR_UNROLL
-        for (int i = 0; i < WARPS; i++) {
-            int bits = pick - i * WARP;
-            count += popcount(bits >= WARP ? words[i] : bits > 0 ? words[i] & ((1u << bits) - 1) : 0);
-        }
-        return count;
-    }
-
-    MR_MEMBER int size() const { return before(MR_K_PICKS); }
+    MR_MEMBER int operator[](int kind) const { return bytes >> 8 * kind & 255; }
 };
 
-struct RouteShared {
-    uint32_t experts[MR_K_PICKS];
-    uint32_t votes[5][MR_K_PICKS / WARP];
-    uint8_t cpu_leader[MR_K_PICKS]; // the first pick of the same expert, or MR_K_ON_GPU
-    uint32_t cpu_rows;              // a bit for each row that the CPU needs
+struct alignas(16) RouteShared {
+    Tally tallies[MR_DECODE_ROWS];      // of each row's picks
+    uint32_t needs_cpu[MR_DECODE_ROWS]; // whether the row has a pick on the CPU
+    uint32_t cpu_picks;
 };
 static_assert(sizeof(RouteShared) <= MR_K_ROUTE_SHARED, "the host reserves too little");
 
-// The picks of all rows that chose `expert`.
-MR_DEVICE mr_k_job gather_picks(const mr_k_route &a, const RouteShared &shared, uint32_t expert) {
-    mr_k_job job = {};
-    MR_NO_UNROLL
-    for (int row = 0; row < (int)a.rows; row++) {
-        int found = -1;
-        MR_UNROLL
-        for (int i = 0; i < MR_MAX_USED; i++)
-            found = i < (int)a.used && shared.experts[row * a.used + i] == expert ? row * a.used + i : found;
-        if (found >= 0) {
-            job.picks |= (uint64_t)found << 8 * job.count;
-            job.rows |= (uint64_t)row << 8 * job.count++;
-        }
-    }
-    return job;
+// A row's shared memory: first for its top-k, and then a byte for each expert, its pick + 1 or 0.
+MR_DEVICE uint8_t *row_scratch(int row) {
+    return shared_memory() + MR_K_ROUTE_SHARED + row * sizeof(uint32_t[MR_K_TOP_K_WORDS]);
 }
 
-// A thread takes each pick, and an expert's first pick, its leader, acts for the others. Cached experts go to
-// the GPU, and so do as many misses as the host allows, which are read across PCIe. A single row needs only
-// the warp that routed it.
-template <int WARPS>
-MR_DEVICE void assign_experts(const mr_k_route &a, RouteShared &shared, uint32_t chosen) {
-    const int used = a.used, picks = a.rows * used, pick = thread_id();
-    const bool live = pick < picks;
-    const uint32_t expert = WARPS == 1 ? chosen : live ? shared.experts[pick] : 0;
-    const uint64_t entry = a.table[expert];
-    mr_k_job job =
-        WARPS == 1 || !live ? mr_k_job{nullptr, 1, 0, 0, (uint64_t)pick, 0} : gather_picks(a, shared, expert);
-    job.expert = reinterpret_cast<const uint8_t *>(entry & ~(uint64_t)MR_K_LOCATION_MASK);
-    const int location = (int)(entry & MR_K_LOCATION_MASK), leader = (int)(job.picks & 255);
-    job.in_ram = location == MR_K_IN_RAM;
-    job.index = (uint16_t)expert;
-    const bool leads = live && leader == pick;
-    const PickSet<WARPS> cached(leads && location == MR_K_IN_VRAM, shared.votes[0]);
-    const PickSet<WARPS> reachable(leads && location == MR_K_IN_RAM, shared.votes[1]);
-    const PickSet<WARPS> unreachable(leads && location == MR_K_CPU_ONLY, shared.votes[2]);
-    const PickSet<WARPS> missed(live && location != MR_K_IN_VRAM, shared.votes[3]);
-
-    // The experts that cross PCIe come first among the jobs, because they take longest.
-    const int misses = reachable.size() + unreachable.size();
-    const int fetched = misses ? imin(a.params->on_gpu[misses], reachable.size()) : 0;
-    const int number = location == MR_K_IN_VRAM ? fetched + cached.before(leader) : reachable.before(leader);
-    const bool to_cpu = live && (location == MR_K_CPU_ONLY || (location == MR_K_IN_RAM && number >= fetched));
-    if (leads && !to_cpu)
-        a.routing->jobs[number] = job;
-    if (leads && !to_cpu && number == 0)
-        a.stats->first_fetched = expert;
-    if (live && pick >= fetched + cached.size())
+// The warp takes the top-k of its row, and lane i returns the job for choice i, as yet without picks. Its
+// address has the location in its low bits, as in the table.
+MR_DEVICE mr_k_job choose_experts(const mr_k_route &a, int pick) {
+    uint8_t *scratch = row_scratch(warp_id());
+    const Choice choice = top_k_experts(a.projected + warp_id() * a.projected_stride, a.experts, a.used,
+                                        reinterpret_cast<uint32_t *>(scratch));
+    const uint64_t entry = a.table[choice.expert];
+    sync_warp();
+    MR_UNROLL
+    for (int at = 0; at < MR_MAX_EXPERTS; at += 16 * WARP)
+        store(scratch + at + 16 * lane_id(), Words4{});
+    sync_warp();
+    if (lane_id() < (int)a.used) {
+        scratch[choice.expert] = (uint8_t)(pick + 1);
+        a.routing->weights[pick] = choice.weight;
+        a.routing->cpu_row[pick] = MR_K_ON_GPU;
         a.routing->jobs[pick].count = 0;
-
-    int cpu_picks = 0, cpu_row = MR_K_ON_GPU;
-    uint32_t cpu_rows = 0;
-    if (misses > fetched) {
-        if (live)
-            shared.cpu_leader[pick] = to_cpu ? leader : MR_K_ON_GPU;
-        const PickSet<WARPS> on_cpu(to_cpu, shared.votes[4]);
-        cpu_picks = on_cpu.size();
-        if (to_cpu) {
-            cpu_row = WARPS == 1 ? on_cpu.before(pick) : 0;
-            for (int other = 0; WARPS > 1 && other < picks; other++)
-                cpu_row += shared.cpu_leader[other] < leader + (other < pick);
-            a.mailbox->choices[cpu_row] = expert * MR_DECODE_ROWS + (WARPS == 1 ? 0 : pick / used);
-        }
-        if (pick == 0)
-            a.mailbox->picks = cpu_picks;
-        MR_NO_UNROLL
-        for (int row = 0; row < (int)a.rows; row++)
-            cpu_rows |= (uint32_t)(on_cpu.before((row + 1) * used) > on_cpu.before(row * used)) << row;
+        a.picks[pick] = (uint16_t)choice.expert;
     }
-    if (live)
-        a.routing->cpu_row[pick] = (uint8_t)cpu_row;
-    if (pick == 0) {
-        shared.cpu_rows = cpu_rows;
-        a.routing->cpu_picks = cpu_picks;
-        a.stats->routed_at = (uint32_t)nanoseconds();
-        a.stats->on_gpu = (uint8_t)fetched;
-        a.stats->on_cpu = (uint8_t)(misses - fetched);
-        a.stats->missed_picks = (uint8_t)missed.size();
-        a.stats->cpu_picks = (uint8_t)cpu_picks;
+    return {reinterpret_cast<const uint8_t *>(entry), 0, 0, (uint16_t)choice.expert, 0, 0};
+}
+
+// Adds the picks of all rows that chose the job's expert.
+MR_DEVICE void gather_picks(const mr_k_route &a, mr_k_job &job) {
+    MR_UNROLL
+    for (int row = MR_DECODE_ROWS - 1; row >= 0; row--) {
+        if (const uint32_t found = row < (int)a.rows ? row_scratch(row)[job.index] : 0) {
+            job.picks = job.picks << 8 | (found - 1);
+            job.rows = job.rows << 8 | row;
+            job.count++;
+        }
     }
 }
 
-MR_DEVICE void route_rows(const mr_k_route &a) {
-    RouteShared &shared = *reinterpret_cast<RouteShared *>(shared_memory());
-    Choice choice = {};
-    if (warp_id() < (int)a.rows) {
-        uint32_t *keys =
-            reinterpret_cast<uint32_t *>(shared_memory() + MR_K_ROUTE_SHARED) + warp_id() * MR_K_TOP_K_WORDS;
-        choice = top_k_experts(a.projected + warp_id() * a.projected_stride, a.experts, a.used, keys);
-        if (lane_id() < (int)a.used) {
-            int at = warp_id() * a.used + lane_id();
-            shared.experts[at] = choice.expert;
-            a.routing->weights[at] = choice.weight;
-            a.picks[at] = (uint16_t)choice.expert;
-        }
-    } else if (warp_id() == MR_K_MATVEC_WARPS - 1) {
-        // An idle warp prefetches the expert table.
-        MR_NO_UNROLL
-        for (int at = 4 * lane_id(); at < (int)a.experts; at += 4 * WARP)
-            prefetch(a.table + at);
-    }
-    if (a.rows > 1) {
-        sync_threads();
-        assign_experts<MR_K_PICKS / WARP>(a, shared, 0);
-    } else if (warp_id() == 0) {
-        assign_experts<1>(a, shared, choice.expert);
+// Posts the picks of the leaders that are `to_cpu`, and their rows' inputs. The order of the experts may
+// vary, and no result depends on it.
+MR_DEVICE void post_to_cpu(const mr_k_route &a, RouteShared &shared, const mr_k_job &job, bool to_cpu) {
+    const uint32_t first = to_cpu ? atomic_add(&shared.cpu_picks, job.count) : 0;
+    MR_NO_UNROLL
+    for (uint32_t t = 0; to_cpu && t < job.count; t++) {
+        a.routing->cpu_row[byte_of(job.picks, t)] = (uint8_t)(first + t);
+        a.mailbox->choices[first + t] = job.index * MR_DECODE_ROWS + byte_of(job.rows, t);
+        shared.needs_cpu[byte_of(job.rows, t)] = 1;
     }
     sync_threads();
-
-    if (!shared.cpu_rows)
-        return;
+    if (thread_id() == 0)
+        a.mailbox->picks = shared.cpu_picks;
     MR_NO_UNROLL
     for (uint32_t row = 0; row < a.rows; row++)
-        for (uint32_t at = 4 * thread_id(); shared.cpu_rows >> row & 1 && at < a.stride;
-             at += 4 * MATVEC_THREADS)
+        for (uint32_t at = 4 * thread_id(); shared.needs_cpu[row] && at < a.stride; at += 4 * MATVEC_THREADS)
             store(a.cpu_in + row * a.stride + at, load<Floats4>(a.in + row * a.stride + at));
     sync_threads();
     if (thread_id() == 0)
         host_release(&a.mailbox->posted, a.params->seq_no + a.layer);
 }
 
-MR_KERNEL(moe_route, MATVEC_THREADS, 2, mr_k_route) {
+// A warp takes each row, and a lane each of its picks. An expert's first pick, its leader, acts for the
+// others. Cached experts go to the GPU, and so do as many misses as the host allows, which are read across
+// PCIe.
+MR_DEVICE void route_rows(const mr_k_route &a) {
+    RouteShared &shared = *reinterpret_cast<RouteShared *>(shared_memory());
+    if (thread_id() < (int)(sizeof shared / sizeof(uint32_t)))
+        reinterpret_cast<uint32_t *>(&shared)[thread_id()] = 0;
+    MR_NO_UNROLL
+    for (int at = 4 * thread_id(); at < (int)a.experts; at += 4 * MATVEC_THREADS)
+        prefetch(a.table + at);
+    if (thread_id() < (int)sizeof a.params->on_gpu)
+        prefetch(a.params->on_gpu + thread_id());
+    await_previous_kernel();
+
+    const int row = warp_id(), pick = row * a.used + lane_id();
+    const bool routes = row < (int)a.rows, live = routes && lane_id() < (int)a.used;
+    mr_k_job job = routes ? choose_experts(a, pick) : mr_k_job{};
+    sync_threads();
+    gather_picks(a, job);
+    const int location = (int)(reinterpret_cast<uintptr_t>(job.expert) & MR_K_LOCATION_MASK);
+    const bool leads = live && byte_of(job.picks, 0) == pick;
+    job.expert -= location;
+    job.in_ram = location == MR_K_IN_RAM;
+
+    Tally own = {(uint32_t)popcount(warp_ballot(live && location != MR_K_IN_VRAM))
+                 << 8 * Tally::MISSED_PICKS};
+    Tally before = {}, all = {};
+    MR_UNROLL
+    for (int kind = 0; kind < Tally::MISSED_PICKS; kind++) {
+        const uint32_t votes = warp_ballot(leads && location == kind);
+        own.bytes += popcount(votes) << 8 * kind;
+        before.bytes += popcount(votes & ((1u << lane_id()) - 1)) << 8 * kind;
+    }
+    if (routes && lane_id() == 0)
+        shared.tallies[row] = own;
+    sync_threads();
+    MR_UNROLL
+    for (int other = 0; other < MR_DECODE_ROWS; other++) {
+        all.bytes += shared.tallies[other].bytes;
+        before.bytes += other < row ? shared.tallies[other].bytes : 0;
+    }
+
+    // The experts that cross PCIe come first among the jobs, because they take longest.
+    const int misses = all[MR_K_IN_RAM] + all[MR_K_CPU_ONLY];
+    const int fetched = misses ? imin(a.params->on_gpu[misses], all[MR_K_IN_RAM]) : 0;
+    const int number = before[location] + (location == MR_K_IN_VRAM ? fetched : 0);
+    const bool on_gpu = location == MR_K_IN_VRAM || (location == MR_K_IN_RAM && number < fetched);
+    if (leads && on_gpu)
+        a.routing->jobs[number] = job;
+    if (leads && on_gpu && number == 0)
+        a.stats->first_fetched = job.index;
+    if (thread_id() == MATVEC_THREADS - 1) {
+        a.stats->routed_at = (uint32_t)nanoseconds();
+        a.stats->on_gpu = (uint8_t)fetched;
+        a.stats->on_cpu = (uint8_t)(misses - fetched);
+        a.stats->missed_picks = (uint8_t)all[Tally::MISSED_PICKS];
+    }
+    if (misses > fetched)
+        post_to_cpu(a, shared, job, leads && !on_gpu);
+    if (thread_id() == MATVEC_THREADS - 1) {
+        a.routing->cpu_picks = shared.cpu_picks;
+        a.stats->cpu_picks = (uint8_t)shared.cpu_picks;
+    }
+}
+
+MR_EARLY_KERNEL(moe_route, MATVEC_THREADS, 2, mr_k_route) {
     if (block_x() == 0)
         return route_rows(a);
     const mr_k_matvec_part &down = a.shared_down;
     const int block = block_x() - 1;
+    await_previous_kernel();
     const mr_k_activations in = swiglu_to_shared<MATVEC_THREADS>(
         shared_memory() + MR_K_MATVEC_SHARED, down.matrix.cols, a.rows, is_float(down.matrix.type), false,
         a.up_column - a.gate_column,

@@ -11,7 +11,10 @@ enum { MAX_RETRIES = 2 };
 
 typedef struct pass {
     moraine_engine *engine;
-    bool stale; /* a file has changed, so the logits are worthless */
+    mr_span spans[MR_DECODE_ROWS];
+    mr_batch batch;
+    moraine_error unread; /* why the n-gram rows are missing, if they are */
+    bool stale;           /* they are, or a file has changed, so the logits are worthless */
     mr_batch_item *items;
     uint32_t logit_items[MR_DECODE_ROWS]; /* the item of each row that wants logits, */
     uint32_t delivered;                   /* and how many of those have come */
@@ -27,7 +30,7 @@ static moraine_job *begin_row(pass *p) {
     if (p->begun)
         return job;
     if (p->delivered == 0) /* the rows of a pass go through the output matrix together */
-        p->stale = moraine_engine_check(p->engine, NULL) != MORAINE_OK;
+        p->stale |= moraine_engine_check(p->engine, NULL) != MORAINE_OK;
     if (p->stale || p->rejected[index] || job->suspended) { /* its last token may have suspended it */
         p->rejected[index] = true;
         p->delivered++;
@@ -82,10 +85,15 @@ static void take_logits(void *user, uint32_t row, const float *logits) {
     end_row(p, token, logits);
 }
 
+static void read_ngram_rows(void *user) {
+    pass *p = user;
+    p->stale = mr_inputs_finish(p->engine->inputs, p->spans, &p->batch, &p->unread) != MORAINE_OK;
+}
+
 static moraine_status forward(moraine_engine *engine, mr_batch_item *items, uint32_t count,
                               moraine_error *error) {
     pass p = {.engine = engine, .items = items};
-    mr_span spans[MR_DECODE_ROWS];
+    mr_span *spans = p.spans;
     uint32_t logit_rows = 0;
     for (uint32_t i = 0; i < count; i++) {
         const moraine_job *job = items[i].job;
@@ -105,9 +113,15 @@ static moraine_status forward(moraine_engine *engine, mr_batch_item *items, uint
         for (uint32_t row = 0; row < spans[i].logits; row++)
             p.logit_items[logit_rows++] = i;
     }
-    mr_batch batch = {.user = &p, .on_logits = take_logits, .on_top_logits = take_top_logits};
-    MR_TRY(mr_inputs_build(engine->inputs, spans, count, &batch, error));
-    return mr_forward(engine->backend, &batch, error);
+    p.batch = (mr_batch){.user = &p, .on_logits = take_logits, .on_top_logits = take_top_logits};
+    MR_TRY(mr_inputs_begin(engine->inputs, spans, count, &p.batch, error));
+    if (p.batch.rows <= MR_DECODE_ROWS)
+        p.batch.read_ngram_rows = read_ngram_rows;
+    else
+        MR_TRY(mr_inputs_finish(engine->inputs, spans, &p.batch, error));
+    MR_TRY(mr_forward(engine->backend, &p.batch, error));
+    return p.unread.status == MORAINE_OK ? MORAINE_OK
+                                         : mr_fail(error, p.unread.status, "%s", p.unread.message);
 }
 
 static void advance(moraine_engine *engine, const mr_batch_item *item) {

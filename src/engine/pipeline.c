@@ -184,6 +184,7 @@ static moraine_status run_stage(void *context, uint32_t index, moraine_error *er
     batch.logit_count = 0;
     batch.logit_rows = p->logit_rows;
     batch.user = p;
+    batch.read_ngram_rows = NULL; /* they have been */
     batch.on_logits = forward_logits;
     batch.on_top_logits = p->batch->on_top_logits ? forward_top_logits : NULL;
     for (uint32_t i = 0; index + 1 == p->count && i < p->batch->logit_count; i++)

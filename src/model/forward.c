@@ -50,6 +50,8 @@ static void run_mtp_layer(mr_backend *backend) {
 moraine_status mr_forward(mr_backend *backend, const mr_batch *batch, moraine_error *error) {
     bool replayed = false;
     MR_TRY(backend->ops->begin(backend, batch, &replayed, error));
+    if (batch->read_ngram_rows)
+        batch->read_ngram_rows(batch->user);
     if (!replayed)
         (batch->draft ? run_mtp_layer : run_model)(backend);
     return backend->ops->end(backend, error);

@@ -229,15 +229,25 @@ static moraine_status build(mr_inputs *inputs, const mr_span *spans, uint32_t sp
     return has_picture ? add_vectors(inputs, spans, batch, error) : MORAINE_OK;
 }
 
-moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
+moraine_status mr_inputs_begin(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
                                moraine_error *error) {
-    const mr_weights *weights = &inputs->model->weights;
     batch->draft = false;
-    MR_TRY(build(inputs, spans, span_count, batch, error));
+    return build(inputs, spans, span_count, batch, error);
+}
+
+moraine_status mr_inputs_finish(mr_inputs *inputs, const mr_span *spans, const mr_batch *batch,
+                                moraine_error *error) {
+    const mr_weights *weights = &inputs->model->weights;
     MR_TRY(mr_row_reader_read(inputs->reader, &weights->ngram.table, inputs->table_ids,
                               (size_t)batch->rows * weights->dims.ngram_heads, inputs->ngram_rows, error));
-    read_ahead(inputs, spans, span_count);
+    read_ahead(inputs, spans, batch->segment_count);
     return MORAINE_OK;
+}
+
+moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
+                               moraine_error *error) {
+    MR_TRY(mr_inputs_begin(inputs, spans, span_count, batch, error));
+    return mr_inputs_finish(inputs, spans, batch, error);
 }
 
 moraine_status mr_inputs_build_draft(mr_inputs *inputs, const mr_span *spans, uint32_t span_count,

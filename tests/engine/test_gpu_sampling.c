@@ -3,7 +3,7 @@
 #include "sim/sim.h"
 #include "spy.h"
 
-enum { TOKENS = 6 };
+enum { TOKENS = 6, FORCED = 3 * 64 };
 
 static moraine_model *model;
 static moraine_engine *engine;
@@ -67,7 +67,7 @@ static void top_logits_give_the_tokens_of_whole_rows(void **state) {
 static uint32_t masks_asked;
 
 static const uint64_t *allow_one(void *user) {
-    static const uint64_t mask[PICO_VOCABULARY / 64] = {[3] = 1};
+    static const uint64_t mask[PICO_VOCABULARY / 64] = {[FORCED / 64] = 1};
     (void)user;
     masks_asked++;
     return mask;
@@ -79,13 +79,54 @@ static void a_narrow_mask_takes_the_whole_row_and_is_asked_for_once(void **state
     assert_int_equal(spy.whole_rows, TOKENS);
     assert_int_equal(masks_asked, TOKENS);
     for (size_t i = 0; i < TOKENS; i++)
-        assert_int_equal(a.tokens[i], 3 * 64);
+        assert_int_equal(a.tokens[i], FORCED);
+}
+
+static void keep_logits(void *user, const float *logits) {
+    memcpy(user, logits, sizeof(float[PICO_VOCABULARY]));
+}
+
+static void keep_fed_logits(void *user, size_t position, const float *logits) {
+    (void)position;
+    keep_logits(user, logits);
+}
+
+/* A request's passes read their n-gram rows between two graphs, and a sequence's before the pass. */
+static void late_ngram_rows_give_the_same_logits(void **state) {
+    (void)state;
+    static float late[PICO_VOCABULARY], early[PICO_VOCABULARY];
+    const moraine_token tokens[] = {5, FORCED, FORCED, FORCED};
+    const moraine_request request = {.size = sizeof request,
+                                     .prompt = tokens,
+                                     .prompt_count = 1,
+                                     .max_new = MR_COUNT(tokens),
+                                     .user = late,
+                                     .allowed = allow_one,
+                                     .on_logits = keep_logits,
+                                     .no_drafts = true,
+                                     .no_cache = true};
+    const uint64_t before = mr_sim_count().replays;
+    assert_ok(moraine_generate(engine, &request, NULL, &error));
+    assert_int_equal(mr_sim_count().replays - before, 2 * MR_COUNT(tokens));
+
+    moraine_sequence *sequence = NULL;
+    const moraine_feed feed = {.size = sizeof feed,
+                               .tokens = tokens,
+                               .count = MR_COUNT(tokens),
+                               .rows = 1,
+                               .user = early,
+                               .on_logits = keep_fed_logits};
+    assert_ok(moraine_sequence_new(engine, &sequence, &error));
+    assert_ok(moraine_sequence_feed(sequence, &feed, &error));
+    moraine_sequence_free(sequence);
+    assert_memory_equal(late, early, sizeof late);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(top_logits_give_the_tokens_of_whole_rows),
         cmocka_unit_test(a_narrow_mask_takes_the_whole_row_and_is_asked_for_once),
+        cmocka_unit_test(late_ngram_rows_give_the_same_logits),
     };
     return cmocka_run_group_tests(tests, open_engine, close_engine);
 }

@@ -33,8 +33,8 @@ static void the_answer_survives_a_stall(void **state) {
 
     chat hello = golden_chat("hello");
     assert_golden_reply(engine, &hello);
-    /* Two passes ran as graphs and the third gave up. The rest ran in eager mode. */
-    assert_int_equal(mr_sim_count().replays, 3);
+    /* Two passes ran as two graphs each, and the third gave up. The rest ran in eager mode. */
+    assert_int_equal(mr_sim_count().replays, 6);
 
     moraine_engine_close(engine);
     moraine_model_close(model);

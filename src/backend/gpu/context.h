@@ -11,6 +11,7 @@
 
 /* A decode pass, captured as a CUDA or HIP graph. */
 typedef struct mr_pass_graph {
+    mr_graph *start; /* if the n-gram rows come late: the kernels that run before them */
     mr_graph *graph;
     mr_marks *marks; /* if it is profiled */
 } mr_pass_graph;
@@ -21,7 +22,8 @@ enum {
     MR_WITH_TOP_LOGITS = 2,
     MR_WITH_PROFILE = 4,
     MR_DRAFT_GRAPH = 8,
-    MR_GRAPH_KINDS = 16,
+    MR_WITH_LATE_ROWS = 16,
+    MR_GRAPH_KINDS = 32,
 };
 
 typedef struct mr_graph_cache {
@@ -49,8 +51,9 @@ typedef struct mr_gpu_pass {
 
     /* Decode. */
     mr_pass_graph *graph;
-    uint32_t seq_no; /* see mailbox.c */
-    bool reported;   /* the pass ends with a report to the host, as all do but those that tests cut short */
+    bool awaits_rows; /* its n-gram rows have yet to be taken from the batch */
+    uint32_t seq_no;  /* see mailbox.c */
+    bool reported;    /* the pass ends with a report to the host, as all do but those that tests cut short */
 
     /* Prefill. */
     mr_prefill_layout prefill;
@@ -86,6 +89,10 @@ struct mr_gpu {
     mr_graph_cache graphs;
     mr_gpu_pass pass;
 };
+
+/* Comes before each operation that needs the n-gram rows, or may wait for the host: a slow disk must not make
+ * that wait time out. */
+void mr_gpu_take_late_rows(mr_gpu *gpu);
 
 /* `offset` is one of mr_host_layout. */
 static inline void *mr_host(const mr_gpu *gpu, uint64_t offset) {

@@ -24,6 +24,7 @@ static void embed(mr_backend *backend) {
 }
 
 static void ngram(mr_backend *backend) {
+    mr_gpu_take_late_rows((mr_gpu *)backend);
     DISPATCH(backend, ngram, gpu);
 }
 
@@ -40,6 +41,7 @@ static void attention(mr_backend *backend, uint32_t layer) {
 }
 
 static void moe(mr_backend *backend, uint32_t layer) {
+    mr_gpu_take_late_rows((mr_gpu *)backend);
     ((mr_gpu *)backend)->pass.moe_layer = layer;
     DISPATCH(backend, moe, gpu, layer);
 }

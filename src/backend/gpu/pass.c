@@ -2,7 +2,9 @@
  *
  * Prefill takes its buffers from the VRAM pool. Decode has buffers of its own, and normally runs as a CUDA or
  * HIP graph, which is captured once for each number of rows. A graph's kernels wait at most a second for the
- * CPU's experts, so decode runs in eager mode whenever the CPU may take longer. */
+ * CPU's experts, so decode runs in eager mode whenever the CPU may take longer.
+ *
+ * If the n-gram rows come late, the graph is cut in two, and the first part runs while they are read. */
 #include "backend/gpu/ops.h"
 
 #include <stdlib.h>
@@ -33,6 +35,13 @@ static void write_rows(const mr_segment *segment, bool draft, mr_k_row *rows) {
     state->rejected = (uint8_t)segment->speculative;
 }
 
+static void write_ngram_rows(mr_gpu *gpu) {
+    const mr_batch *batch = gpu->pass.batch;
+    const mr_weights *weights = gpu->backend.weights;
+    memcpy(mr_host(gpu, mr_lay_out_inputs(weights, batch->rows, gpu->host_layout.inputs).ngram_rows),
+           batch->ngram_rows, batch->rows * weights->ngram.table.row_bytes * weights->dims.ngram_heads);
+}
+
 /* Writes them to pinned RAM. This queues work that a graph must not contain, so it comes before a capture. */
 static void write_inputs(mr_gpu *gpu) {
     const mr_batch *batch = gpu->pass.batch;
@@ -51,9 +60,8 @@ static void write_inputs(mr_gpu *gpu) {
     if (batch->draft)
         return;
     memcpy(mr_host(gpu, at.block_rope), batch->block_rope, batch->rows * sizeof(mr_rope_angles));
-    if (batch->ngram_rows)
-        memcpy(mr_host(gpu, at.ngram_rows), batch->ngram_rows,
-               batch->rows * weights->ngram.table.row_bytes * weights->dims.ngram_heads);
+    if (batch->ngram_rows && !gpu->pass.awaits_rows)
+        write_ngram_rows(gpu);
 }
 
 static void fetch_inputs(mr_gpu *gpu, mr_marks *marks) {
@@ -61,8 +69,24 @@ static void fetch_inputs(mr_gpu *gpu, mr_marks *marks) {
     if (gpu->kernels.marks)
         marks->count = 0;
     mr_launch_mark(&gpu->kernels, "start");
-    mr_gpu_fetch(gpu, gpu->pass.inputs.params, gpu->host_layout.inputs,
-                 gpu->pass.inputs.end - gpu->pass.inputs.params);
+    const mr_input_layout *inputs = &gpu->pass.inputs;
+    mr_gpu_fetch(gpu, inputs->params, gpu->host_layout.inputs,
+                 (gpu->pass.awaits_rows ? inputs->ngram_rows : inputs->end) - inputs->params);
+}
+
+void mr_gpu_take_late_rows(mr_gpu *gpu) {
+    if (!gpu->pass.awaits_rows)
+        return;
+    gpu->pass.awaits_rows = false;
+    if (gpu->pass.mode == MR_PASS_GRAPH) {
+        gpu->pass.graph->start = mr_stream_capture_end(gpu->stream);
+        mr_stream_launch_graph(gpu->stream, gpu->pass.graph->start);
+        mr_stream_capture_begin(gpu->stream);
+    }
+    write_ngram_rows(gpu);
+    const mr_input_layout *inputs = &gpu->pass.inputs;
+    mr_gpu_fetch(gpu, inputs->ngram_rows, gpu->host_layout.inputs + (inputs->ngram_rows - inputs->params),
+                 inputs->end - inputs->ngram_rows);
 }
 
 static moraine_status begin_prefill(mr_gpu *gpu, moraine_error *error) {
@@ -96,7 +120,7 @@ static moraine_status begin_decode(mr_gpu *gpu, bool *replayed, moraine_error *e
     const uint32_t layers = mr_gpu_layers(gpu->dims);
     const int logits = batch->on_top_logits && !batch->draft ? MR_WITH_TOP_LOGITS : MR_WITH_LOGITS;
     const int kind = (batch->logit_count ? logits : 0) + (gpu->backend.profile ? MR_WITH_PROFILE : 0) +
-                     (batch->draft ? MR_DRAFT_GRAPH : 0);
+                     (batch->draft ? MR_DRAFT_GRAPH : 0) + (gpu->pass.awaits_rows ? MR_WITH_LATE_ROWS : 0);
     mr_pass_graph *graph = &gpu->graphs.by_shape[batch->rows - 1][kind];
     if (gpu->backend.profile && !graph->marks && !(graph->marks = malloc(sizeof *graph->marks)))
         return mr_fail_memory(error, "a profile");
@@ -126,6 +150,8 @@ static moraine_status begin_decode(mr_gpu *gpu, bool *replayed, moraine_error *e
         fetch_inputs(gpu, &gpu->pass.marks);
     } else if (replayed && graph->graph) {
         *replayed = gpu->pass.reported = true;
+        if (graph->start)
+            mr_stream_launch_graph(gpu->stream, graph->start);
     } else {
         mr_stream_capture_begin(gpu->stream);
         fetch_inputs(gpu, graph->marks);
@@ -164,6 +190,7 @@ moraine_status mr_gpu_begin_pass(mr_backend *backend, const mr_batch *batch, boo
         *replayed = false;
     gpu->pass.batch = batch;
     gpu->pass.reported = false;
+    gpu->pass.awaits_rows = batch->read_ngram_rows && gpu->dims->ngram_heads;
     gpu->pass.failure.status = MORAINE_OK;
     return batch->rows > MR_DECODE_ROWS ? begin_prefill(gpu, error) : begin_decode(gpu, replayed, error);
 }
@@ -209,6 +236,8 @@ static void end_decode(mr_gpu *gpu) {
             gpu->pass.graph->graph = mr_stream_capture_end(gpu->stream);
             gpu->graphs.count++;
         }
+        if (gpu->pass.awaits_rows)
+            write_ngram_rows(gpu);
         mr_stream_launch_graph(gpu->stream, gpu->pass.graph->graph);
     }
     if (gpu->pass.reported)

@@ -151,11 +151,13 @@ moraine_status mr_experts_new(const mr_experts_config *config, mr_experts **expe
     e->profile = config->profile ? strdup(config->profile) : NULL;
     e->timings = calloc(mr_expert_layers(e->weights), sizeof *e->timings);
     e->prefill.counts = calloc(mr_expert_total(e->weights), sizeof *e->prefill.counts);
+    e->prefill.slot_of = calloc(mr_expert_total(e->weights), sizeof *e->prefill.slot_of);
     /* start_policies uses it as a list by layer, and a model may have no experts. */
     uint32_t *order =
         calloc(MR_MAX(mr_expert_total(e->weights), mr_expert_layers(e->weights)), sizeof *order);
 
-    bool allocated = order && e->timings && e->prefill.counts && (e->profile || !config->profile);
+    bool allocated =
+        order && e->timings && e->prefill.counts && e->prefill.slot_of && (e->profile || !config->profile);
     moraine_status status = allocated ? load(e, config, order, error) : mr_fail_memory(error, "the experts");
     free(order);
     if (status == MORAINE_OK)
@@ -177,6 +179,7 @@ void mr_experts_free(mr_experts *e) {
     mr_split_free(e->split);
     mr_ranking_free(e->ranking);
     free(e->prefill.counts);
+    free(e->prefill.slot_of);
     free(e->timings);
     free(e->profile);
     free(e);

@@ -95,9 +95,12 @@ typedef struct mr_prefill_stream {
     mr_stream_buffer ring[MR_STREAM_BUFFERS];
     uint32_t head, pending; /* the oldest buffer in use, and how many are */
     uint32_t rows, layers_run;
-    uint32_t guesses; /* experts that a layer prefetches beyond those that it will surely pick */
-    bool waited;      /* the host has, in this layer, for experts that are not pinned */
-    uint32_t *counts; /* of the pass's picks: [layers][experts] */
+    uint32_t guesses;  /* experts that a layer prefetches beyond those that it will surely pick */
+    bool waited;       /* the host has, in this layer, for experts that are not pinned */
+    uint32_t *counts;  /* of the pass's picks: [layers][experts] */
+    uint32_t *slot_of; /* by expert, for those in VRAM */
+    mr_vram_slot
+        *keep_in[MR_MAX_EXPERTS]; /* by index in this layer: where a streamed expert stays, or NULL */
 } mr_prefill_stream;
 
 struct mr_experts {
@@ -185,6 +188,17 @@ int64_t mr_ram_cache_shrink(mr_experts *e, int64_t bytes);
 void mr_keep_fetched(mr_experts *e, uint32_t expert);
 /* Gives the reserved slots from `first` to before `end` back to the swaps. */
 void mr_release_reserved(mr_experts *e, uint32_t first, uint32_t end);
+
+/* ---- keep_streamed.c ---- */
+
+/* Once the prefill pass has its workspaces. */
+void mr_keep_streamed_begin(mr_experts *e);
+/* Of the layer's `count` experts at `indices`, which are about to cross PCIe, decides which will stay. It
+ * empties their slots, and notes them in `keep_in`. */
+void mr_keep_streamed_choose(mr_experts *e, uint32_t layer, const uint32_t *counts, const uint32_t *indices,
+                             uint32_t count);
+/* Once an expert's upload is queued, and the layer's cached experts have been launched. */
+void mr_keep_streamed(mr_experts *e, uint32_t expert);
 
 /* ---- vram_cache.c ---- */
 

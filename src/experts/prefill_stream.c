@@ -62,8 +62,10 @@ static moraine_status upload(mr_experts *e, uint32_t layer, list *experts, uint3
         buffer->count = MR_MIN(experts->count - experts->sent, (uint32_t)(prefill->buffer_bytes / bytes));
         bool pinned = true;
         for (uint32_t i = 0; i < buffer->count; i++) {
-            uint32_t expert = layer * e->weights->dims.experts + experts->indices[experts->sent++];
-            buffer->uploads[i] = (mr_upload){expert, buffer->address + i * bytes};
+            const uint32_t index = experts->indices[experts->sent++];
+            const uint32_t expert = layer * e->weights->dims.experts + index;
+            const mr_vram_slot *slot = prefill->keep_in[index];
+            buffer->uploads[i] = (mr_upload){expert, slot ? slot->address : buffer->address + i * bytes};
             pinned = pinned && mr_store_host_copy(e->store, expert)->mapped;
         }
         buffer->bytes = pinned ? buffer->count * bytes : 0; /* or else it would time the disk */
@@ -72,6 +74,8 @@ static moraine_status upload(mr_experts *e, uint32_t layer, list *experts, uint3
         mr_event_record(buffer->started, e->copies);
         MR_TRY(mr_uploader_send(e->uploader, e->copies, buffer->uploads, buffer->count, error));
         mr_event_record(buffer->filled, e->copies);
+        for (uint32_t i = 0; i < buffer->count; i++)
+            mr_keep_streamed(e, buffer->uploads[i].expert);
     }
     return MORAINE_OK;
 }
@@ -137,6 +141,7 @@ moraine_status mr_prefill_stream_begin(void *experts, uint32_t rows, moraine_err
                              &prefill->workspace, error));
     for (uint32_t i = 0; i < MR_STREAM_BUFFERS; i++)
         prefill->ring[i].address = prefill->workspace + i * prefill->buffer_bytes;
+    mr_keep_streamed_begin(e);
     mr_thread_pool_limit(e->threads, mr_thread_pool_threads(e->threads));
     moraine_status status = prefetch(e, 0, error);
     if (status != MORAINE_OK)
@@ -249,6 +254,8 @@ static void queue_gpu_share(void *context) {
     gpu_share *s = context;
     mr_experts *e = s->e;
     run_resident(e, s->layer, s->counts, s->first_slots);
+    mr_keep_streamed_choose(e, s->layer, s->counts, s->missing->indices + s->missing->sent,
+                            s->missing->count - s->missing->sent);
     while ((s->status = upload(e, s->layer, s->missing, MR_STREAM_BUFFERS, s->error)) == MORAINE_OK &&
            e->prefill.pending)
         run_buffers(e, s->layer, s->counts, s->first_slots);

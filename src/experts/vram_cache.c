@@ -7,14 +7,14 @@
  *   1. A swap. Every few decode passes, policy/ranking.c scores each expert by how often it was picked
  *      recently and in the long run (a kind of LFU), and replaces the lowest scores in the slots by clearly
  *      higher ones. The copies run on their own stream, beside the following passes.
- *   2. A miss that has crossed PCIe anyway takes its place (keep_fetched.c).
+ *   2. A miss that has crossed PCIe anyway takes its place (keep_fetched.c, keep_streamed.c).
  *   3. The KV cache or a workspace grows down over its slot in the VRAM pool (backend/gpu/pool.h). When
  *      that memory is freed, swaps fill the slots again.
  *   4. Its slab is returned to the driver, because other programs need the VRAM (vram_slabs.c).
  *
- * The slots change only between passes. A victim is a miss from the next pass on, and its successor is a hit
- * from the first pass after its upload is complete. A victim that is not in RAM is first written back there,
- * and is a hit until then. */
+ * In decode, the slots change only between passes. A victim is a miss from the next pass on, and its
+ * successor is a hit from the first pass after its upload is complete. A victim that is not in RAM is first
+ * written back there, and is a hit until then. */
 #include "experts/internal.h"
 
 #include <assert.h>

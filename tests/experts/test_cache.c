@@ -167,6 +167,29 @@ static void experts_that_cross_pcie_stay_without_a_second_copy(void **state) {
     }
 }
 
+/* The second prompt repeats the first, and no decode pass comes between, so no swap does. */
+static void experts_that_cross_pcie_in_prefill_stay_for_the_next_pass(void **state) {
+    (void)state;
+    float *expected = NULL;
+    for (int tiered = 0; tiered < 2; tiered++) {
+        fixture *f =
+            open_fixture(tiered ? (runner_gpu){.cached = 0.5f, .in_ram = 1, .pcie_fraction = 1} : ALL_CACHED);
+        const uint32_t slots = stats_of(f).experts_in_vram;
+        for (uint32_t position = 0; position < TOKENS; position++)
+            f->tokens[position] = f->tokens[0];
+        feed(f, 0, 3 * PROMPT, PROMPT);
+        assert_int_equal(stats_of(f).expert_swaps > 0, tiered);
+        assert_int_equal(stats_of(f).experts_in_vram, slots);
+        const double hits = repeat_a_token(f, 3 * PROMPT, 3 * PROMPT + 1);
+        print_message("the first token after the prompt has a hit rate of %.2f\n", hits);
+        assert_true(hits > 0.75);
+        if (tiered)
+            close_with_logits(f, expected);
+        else
+            expected = close_fixture(f);
+    }
+}
+
 /* Of a prompt, four single tokens, and another prompt. */
 static float *undisturbed_logits(void) {
     fixture *f = open_fixture(ALL_CACHED);
@@ -507,6 +530,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_draft_is_one_graph_and_its_head_and_no_hit_or_miss),
         cmocka_unit_test(a_pass_reads_its_dense_weights_and_each_cached_expert_once),
         cmocka_unit_test(experts_that_cross_pcie_stay_without_a_second_copy),
+        cmocka_unit_test(experts_that_cross_pcie_in_prefill_stay_for_the_next_pass),
         cmocka_unit_test(tiers_and_stats_tell_where_experts_are),
         cmocka_unit_test(saved_formats_are_those_of_version_1),
         cmocka_unit_test(impossible_passes_and_pages_are_refused),

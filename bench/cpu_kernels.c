@@ -88,7 +88,8 @@ static void matmul_item(void *context, uint32_t item, uint32_t thread) {
     float out[PREFILL_ROWS * ITEM_ROWS];
     mr_matmul matmul = {
         b->matrix, b->packed, mr_input_bytes(b->kernels.input_format[b->matrix.type], HIDDEN_SIZE), b->rows,
-        out,       ITEM_ROWS, b->scratch + thread * mr_matmul_scratch_bytes(HIDDEN_SIZE),           true};
+        out,       ITEM_ROWS, b->scratch + thread * mr_matmul_scratch_bytes(HIDDEN_SIZE),           true,
+        NULL};
     matmul.weights.data = b->weights + item * mr_matrix_bytes(&b->matrix);
     b->kernels.matmul[b->matrix.type](&matmul);
 }
@@ -164,6 +165,7 @@ static moraine_status report_level(bench *b, mr_cpu_level level, moraine_error *
 
     printf("\n%-16s %9s %9s %9s %17s\n", "microseconds", "1 expert", "2", "4", "64 of 3 rows");
     report_experts(b, MR_Q2_0, MR_Q2_0);
+    report_experts(b, MR_IQ2_XS, MR_Q2_0);
     report_experts(b, MR_IQ2_S, MR_IQ4_NL);
     report_experts(b, MR_IQ3_XXS, MR_IQ4_NL);
     report_experts(b, MR_IQ3_S, MR_IQ4_NL);

@@ -52,12 +52,12 @@ struct mr_thread_pool {
     void *worker_memory;
     mr_cores *cores;
     uint32_t threads, started;
+    _Atomic uint32_t active;
     atomic_bool stopping;
     pthread_mutex_t mutex; /* for falling asleep and waking */
 
     char padding[LINE];          /* workers read what is above; the caller writes what is below */
     pthread_mutex_t caller_lock; /* held by the caller whose job runs */
-    _Atomic uint32_t active;
     uint32_t issued;
     uint16_t epoch;
 };
@@ -176,6 +176,15 @@ static void run_once(mr_side_task *side) {
     side->run = NULL;
 }
 
+static mr_share share_of(uint64_t count, uint32_t thread, uint32_t threads) {
+    return (mr_share){(uint32_t)(count * thread / threads), (uint32_t)(count * (thread + 1) / threads)};
+}
+
+mr_share mr_thread_pool_share(const mr_thread_pool *pool, uint32_t count, uint32_t thread) {
+    const uint32_t active = pool->active, threads = MR_MIN(active, count);
+    return thread < threads ? share_of(count, thread, threads) : (mr_share){count, count};
+}
+
 static void run_shared(mr_thread_pool *pool, uint32_t count, job what, mr_side_task *side) {
     const uint32_t active = pool->active, threads = MR_MIN(active, count);
     pthread_mutex_lock(&pool->caller_lock);
@@ -183,8 +192,8 @@ static void run_shared(mr_thread_pool *pool, uint32_t count, job what, mr_side_t
     pool->issued += count;
     for (uint32_t thread = 0; thread < threads; thread++) {
         worker *to = &pool->workers[thread];
-        range share = {(uint64_t)count * thread / threads, (uint64_t)count * (thread + 1) / threads,
-                       pool->epoch};
+        const mr_share items = share_of(count, thread, threads);
+        const range share = {items.first, items.end, pool->epoch};
         to->job = what;
         atomic_store_explicit(&to->neighbours, threads, memory_order_relaxed);
         atomic_store_explicit(&to->range, share, memory_order_release);
@@ -295,5 +304,7 @@ uint32_t mr_thread_pool_threads(const mr_thread_pool *pool) {
 }
 
 void mr_thread_pool_limit(mr_thread_pool *pool, uint32_t threads) {
-    atomic_store_explicit(&pool->active, MR_MAX(1, MR_MIN(threads, pool->threads)), memory_order_relaxed);
+    const uint32_t active = MR_MAX(1, MR_MIN(threads, pool->threads));
+    if (active != pool->active) /* a store would take the line from every spinning worker */
+        atomic_store_explicit(&pool->active, active, memory_order_relaxed);
 }

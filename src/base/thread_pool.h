@@ -25,6 +25,14 @@ void mr_thread_pool_wake(mr_thread_pool *pool);
  * claimed an item. Callers on several threads take turns. */
 void mr_thread_pool_run(mr_thread_pool *pool, uint32_t count, mr_thread_pool_item *item, void *context);
 
+/* Of a job of `count` items that ran now: those from `first` to before `end`, which `thread` would run in
+ * their order, unless others steal the last ones. It suits prefetching. */
+typedef struct mr_share {
+    uint32_t first, end;
+} mr_share;
+
+mr_share mr_thread_pool_share(const mr_thread_pool *pool, uint32_t count, uint32_t thread);
+
 /* Work of the caller's own, which must not use the pool. */
 typedef struct mr_side_task {
     void (*run)(void *context); /* NULL for none */

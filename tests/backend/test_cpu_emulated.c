@@ -4,6 +4,7 @@
 #if __has_include(<simde/x86/avx512.h>)
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
+#include <simde/x86/gfni.h>
 
 #include <string.h>
 
@@ -61,6 +62,7 @@ static float add_lanes(__m512 x) {
 #undef _mm512_mask_i32gather_epi32
 #undef _mm512_mask_i64gather_epi64
 #undef _mm512_reduce_add_ps
+#undef _mm512_shuffle_f32x4
 #define _mm512_cvtepi8_epi32(x) ((__m512i) __builtin_convertvector((chars)(x), ints))
 #define _mm512_cvtepi32_epi16(x) ((__m256i) __builtin_convertvector((ints)(x), u16s))
 #define _mm512_cvtepu16_epi32(x) ((__m512i) __builtin_convertvector((u16s)(x), ints))
@@ -70,14 +72,16 @@ static float add_lanes(__m512 x) {
 #define _mm512_mask_i32gather_epi32(...) gather(__VA_ARGS__, 4)
 #define _mm512_mask_i64gather_epi64(...) gather(__VA_ARGS__, 8)
 #define _mm512_reduce_add_ps(x) add_lanes(x)
+#define _mm512_shuffle_f32x4(a, b, which) ((__m512)_mm512_shuffle_i32x4((__m512i)(a), (__m512i)(b), which))
 // NOLINTEND(bugprone-reserved-identifier)
 
 #define MR_INLINE static __attribute__((noinline, unused))
 #include "backend/cpu/simd/avx512.h"
 
-#include "backend/cpu/simd/blocks.h"
+#include "backend/cpu/simd/block_kernels.h"
 #include "backend/cpu/simd/floats.h"
 #include "backend/cpu/simd/kv.h"
+#include "backend/cpu/simd/vbmi.h"
 
 int main(void) {
     mr_cpu_kernels kernels;
@@ -85,7 +89,10 @@ int main(void) {
     install_float_kernels(&kernels);
     install_block_kernels(&kernels);
     install_kv_kernels(&kernels);
-    return run_cpu_kernel_tests("emulated AVX-512", &kernels) != 0;
+    mr_cpu_kernels vbmi = kernels;
+    install_vbmi_kernels(&vbmi);
+    const int failures = run_cpu_kernel_tests("emulated AVX-512", &kernels);
+    return failures + run_cpu_override_tests("emulated VBMI", &kernels, &vbmi) != 0;
 }
 #else
 #include <stdio.h>

@@ -102,6 +102,24 @@ static void test_limit(void **state) {
     mr_thread_pool_free(pool);
 }
 
+static void test_shares_cover_a_job(void **state) {
+    (void)state;
+    mr_thread_pool *pool = new_pool(4);
+    mr_thread_pool_limit(pool, 3);
+    for (uint32_t count = 0; count < 12; count++) {
+        uint32_t next = 0;
+        for (uint32_t thread = 0; thread < 4; thread++) {
+            const mr_share share = mr_thread_pool_share(pool, count, thread);
+            assert_int_equal(share.first, next);
+            assert_in_range(share.end - share.first, thread < 3 ? count / 3 : 0,
+                            thread < 3 ? (count + 2) / 3 : 0);
+            next = share.end;
+        }
+        assert_int_equal(next, count);
+    }
+    mr_thread_pool_free(pool);
+}
+
 static void add_item(void *context, uint32_t item, uint32_t thread) {
     ((uint64_t(*)[16])context)[thread][0] += item;
 }
@@ -249,6 +267,7 @@ int main(void) {
         cmocka_unit_test(test_each_item_runs_once),
         cmocka_unit_test(test_workers_go_on_beside_the_callers_task),
         cmocka_unit_test(test_limit),
+        cmocka_unit_test(test_shares_cover_a_job),
         cmocka_unit_test(test_huge_job),
         cmocka_unit_test(test_workers_sleep_and_wake),
         cmocka_unit_test(test_others_take_a_slow_threads_items),

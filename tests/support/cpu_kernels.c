@@ -14,7 +14,7 @@ static const mr_type types[] = {MR_TYPES(TYPE_ID)};
 /* Those of the real model, pico's narrow ones, and some that only float types can have. */
 static const uint32_t widths[] = {2560, 640, 320, 6144, 10240, 160, 256, 64, 32, 1, 7, 43};
 
-static const mr_cpu_kernels *tested;
+static const mr_cpu_kernels *tested, *overriding;
 static mr_cpu_kernels reference;
 
 static const mr_cpu_kernels *fast(void) {
@@ -36,7 +36,7 @@ static float *multiply(const mr_cpu_kernels *kernels, const mr_matrix *weights, 
     float *out = allocate((size_t)count * weights->rows, sizeof *out);
     void *scratch = allocate(1, mr_matmul_scratch_bytes(weights->cols));
     kernels->matmul[weights->type](
-        &(mr_matmul){*weights, packed, bytes, count, out, weights->rows, scratch, true});
+        &(mr_matmul){*weights, packed, bytes, count, out, weights->rows, scratch, true, NULL});
     free(scratch);
     free(packed);
     return out;
@@ -174,6 +174,34 @@ static void test_products_keep_a_nan(void **state) {
         free(x);
         random_matrix_free(&weights);
     }
+}
+
+static void test_overrides_give_the_same_bits(void **state) {
+    (void)state;
+    static const uint32_t counts[] = {1, 3, MR_DECODE_ROWS + 1}, some_widths[] = {64, 640, 2560};
+    enum { ROWS = MR_PANEL_ROWS + 1 };
+    uint64_t seed = 9;
+    uint32_t compared = 0;
+    for (size_t t = 0; t < MR_COUNT(types); t++) {
+        if (fast()->matmul[types[t]] == overriding->matmul[types[t]])
+            continue;
+        for (size_t i = 0; i < MR_COUNT(some_widths) * MR_COUNT(counts); i++) {
+            const uint32_t cols = some_widths[i / MR_COUNT(counts)], count = counts[i % MR_COUNT(counts)];
+            if (!fits(types[t], cols))
+                continue;
+            mr_matrix weights = random_matrix(types[t], i % SCALE_KINDS, ROWS, cols, &seed);
+            float *x = random_floats((size_t)count * cols, 1, &seed);
+            float *expected = multiply(fast(), &weights, x, count),
+                  *got = multiply(overriding, &weights, x, count);
+            assert_memory_equal(got, expected, sizeof(float) * count * ROWS);
+            compared++;
+            free(got);
+            free(expected);
+            free(x);
+            random_matrix_free(&weights);
+        }
+    }
+    assert_true(compared > 0);
 }
 
 /* ---- The others ---- */
@@ -339,6 +367,14 @@ int run_cpu_kernel_tests(const char *name, const mr_cpu_kernels *kernels) {
     };
     tested = kernels;
     mr_cpu_kernels_reference(&reference);
+    print_message("%s kernels\n", name);
+    return cmocka_run_group_tests_name(name, tests, NULL, NULL);
+}
+
+int run_cpu_override_tests(const char *name, const mr_cpu_kernels *kernels, const mr_cpu_kernels *overrides) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(test_overrides_give_the_same_bits)};
+    tested = kernels;
+    overriding = overrides;
     print_message("%s kernels\n", name);
     return cmocka_run_group_tests_name(name, tests, NULL, NULL);
 }

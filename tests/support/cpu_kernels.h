@@ -6,5 +6,7 @@
 
 /* Runs them as a cmocka group and returns the failures. If `kernels` is NULL, each is skipped. */
 int run_cpu_kernel_tests(const char *name, const mr_cpu_kernels *kernels);
+/* Likewise for a table that overrides some matmuls of `kernels`, and must give the same bits. */
+int run_cpu_override_tests(const char *name, const mr_cpu_kernels *kernels, const mr_cpu_kernels *overrides);
 
 #endif

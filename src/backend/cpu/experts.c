@@ -1,7 +1,10 @@
 /* The routed experts' FFNs, in two jobs of the thread pool: gate and up, then down. An item is a slice of one
  * expert's rows, so even a single expert is read by every thread. A thread quantises (packs) the inputs of
  * its expert for itself, which takes less time than a further job would, and less than fetching them from
- * another core. */
+ * another core.
+ *
+ * An item prefetches a later one of its thread, and the last of gate and up prefetch the first of down. So
+ * memory stays busy from one matrix and job to the next, and reads nothing in vain. */
 #include "backend/cpu/arena.h"
 
 #include <stdlib.h>
@@ -16,7 +19,8 @@ enum {
 typedef struct worker {
     _Alignas(MR_CACHE_LINE) uint64_t job; /* with `piece`: whose inputs `packed` holds */
     uint32_t piece;
-    uint8_t *packed[2]; /* the second is for an up whose input format differs from its gate's */
+    mr_share gate_items, down_items; /* its own */
+    uint8_t *packed[2];              /* the second is for an up whose input format differs from its gate's */
     void *scratch;
 } worker;
 
@@ -35,8 +39,9 @@ typedef struct job {
     const mr_cpu_experts *experts;
     const mr_moe *moe;
     uint64_t number;
-    uint32_t slices;      /* of each piece */
-    const uint32_t *rows; /* of `input`, for each pick; NULL if it has a row for each */
+    uint32_t pieces;
+    uint32_t gate_slices, down_slices; /* of each piece */
+    const uint32_t *rows;              /* of `input`, for each pick; NULL if it has a row for each */
     const float *input;
     size_t stride;
     float *out;
@@ -89,12 +94,43 @@ void mr_cpu_experts_free(mr_cpu_experts *experts) {
     free(experts);
 }
 
-/* True unless this thread's last item was of the same piece. */
-static bool switch_piece(worker *self, const job *work, uint32_t piece) {
-    bool fresh = self->job != work->number || self->piece != piece;
+/* True for the thread's first item of a job. */
+static bool join(worker *self, const job *work, uint32_t thread) {
+    if (self->job == work->number)
+        return false;
     self->job = work->number;
+    self->piece = UINT32_MAX;
+    self->gate_items = mr_thread_pool_share(work->experts->pool, work->pieces * work->gate_slices, thread);
+    self->down_items = mr_thread_pool_share(work->experts->pool, work->pieces * work->down_slices, thread);
+    return true;
+}
+
+/* True unless this thread's last item was of the same piece. */
+static bool switch_piece(worker *self, uint32_t piece) {
+    const bool fresh = self->piece != piece;
     self->piece = piece;
     return fresh;
+}
+
+static bool is_in(mr_share share, uint32_t item) {
+    return item >= share.first && item < share.end;
+}
+
+static const uint8_t *weights_of(const job *work, int part, uint32_t item) {
+    const uint32_t slices = part == MR_DOWN ? work->down_slices : work->gate_slices;
+    const size_t bytes = (part == MR_DOWN ? DOWN_ROWS : HIDDEN_ROWS) * work->moe->routed[part].row_bytes;
+    return work->experts->pieces[item / slices].parts[part] + item % slices * bytes;
+}
+
+/* The slice that the thread reads two after this one, as gate and up are two slices. If there is none, it is
+ * this one, which costs nothing more. */
+static const uint8_t *weights_ahead(const job *work, const worker *self, int part, uint32_t item) {
+    const mr_share gates = self->gate_items, downs = self->down_items;
+    if (part != MR_DOWN && is_in(gates, item) && item + 1 < gates.end)
+        return weights_of(work, part, item + 1);
+    const uint32_t next = part == MR_DOWN ? item + 2 : downs.first + (part == MR_UP);
+    const bool follows = is_in(part == MR_DOWN ? downs : gates, item) && next < downs.end;
+    return follows ? weights_of(work, MR_DOWN, next) : weights_of(work, part, item);
 }
 
 /* The matmul of one slice, still without its `out`. */
@@ -110,10 +146,12 @@ static mr_matmul slice_of(const job *work, const worker *self, const mr_expert_t
                        .scratch = self->scratch};
 }
 
-/* Kernels read ahead of where they are. This covers their start, and arrives while the inputs are packed. */
-static void prefetch_start(const mr_matrix *weights) {
-    for (size_t at = 0; at < MR_MIN(MR_PREFETCH_BYTES, mr_matrix_bytes(weights)); at += MR_CACHE_LINE)
-        __builtin_prefetch(weights->data + at, 0, 2);
+/* For an item that no earlier one has prefetched. It arrives while the inputs are packed. */
+static void prefetch_now(const mr_matrix *gate, const mr_matrix *up) {
+    for (size_t at = 0; at < MR_MIN(mr_matrix_bytes(gate), mr_matrix_bytes(up)); at += MR_CACHE_LINE) {
+        __builtin_prefetch(gate->data + at, 0, 2);
+        __builtin_prefetch(up->data + at, 0, 2);
+    }
 }
 
 static void pack_inputs(const job *work, const mr_expert_task *piece, const mr_matmul *matmul,
@@ -137,17 +175,19 @@ static void gate_and_up(void *context, uint32_t item, uint32_t thread) {
     const mr_cpu_experts *experts = work->experts;
     const mr_cpu_kernels *kernels = &experts->kernels;
     worker *self = &experts->workers[thread];
-    const mr_expert_task *piece = &experts->pieces[item / work->slices];
-    uint32_t first = item % work->slices * HIDDEN_ROWS;
+    const mr_expert_task *piece = &experts->pieces[item / work->gate_slices];
+    uint32_t first = item % work->gate_slices * HIDDEN_ROWS;
 
     mr_matmul gate = slice_of(work, self, piece, MR_GATE, first, HIDDEN_ROWS);
     mr_matmul up = slice_of(work, self, piece, MR_UP, first, HIDDEN_ROWS);
     if (kernels->input_format[gate.weights.type] != kernels->input_format[up.weights.type])
         up.inputs = self->packed[1];
-    if (switch_piece(self, work, item / work->slices)) {
-        prefetch_start(&gate.weights);
+    if (join(self, work, thread) || !is_in(self->gate_items, item))
+        prefetch_now(&gate.weights, &up.weights);
+    gate.ahead = weights_ahead(work, self, MR_GATE, item);
+    up.ahead = weights_ahead(work, self, MR_UP, item);
+    if (switch_piece(self, item / work->gate_slices)) {
         pack_inputs(work, piece, &gate, self->packed[0]);
-        prefetch_start(&up.weights);
         if (up.inputs != gate.inputs)
             pack_inputs(work, piece, &up, self->packed[1]);
     }
@@ -169,14 +209,14 @@ static void gate_and_up(void *context, uint32_t item, uint32_t thread) {
 static void down(void *context, uint32_t item, uint32_t thread) {
     const job *work = context;
     worker *self = &work->experts->workers[thread];
-    const mr_expert_task *piece = &work->experts->pieces[item / work->slices];
-    uint32_t first = item % work->slices * DOWN_ROWS;
+    const mr_expert_task *piece = &work->experts->pieces[item / work->down_slices];
+    uint32_t first = item % work->down_slices * DOWN_ROWS;
 
     mr_matmul matmul = slice_of(work, self, piece, MR_DOWN, first, DOWN_ROWS);
-    if (switch_piece(self, work, item / work->slices)) {
-        prefetch_start(&matmul.weights);
+    join(self, work, thread);
+    matmul.ahead = is_in(self->down_items, item) ? weights_ahead(work, self, MR_DOWN, item) : NULL;
+    if (switch_piece(self, item / work->down_slices))
         pack_inputs(work, piece, &matmul, self->packed[0]);
-    }
     matmul.out = work->out + piece->first * work->out_stride + first;
     matmul.out_stride = work->out_stride;
     multiply(work, piece, MR_DOWN, &matmul);
@@ -203,18 +243,19 @@ void mr_cpu_experts_run_beside(mr_cpu_experts *experts, const mr_moe *moe, const
     job work = {.experts = experts,
                 .moe = moe,
                 .number = ++experts->jobs,
-                .slices = (uint32_t)mr_divide_up(moe->routed[MR_GATE].rows, HIDDEN_ROWS),
+                .pieces = pieces,
+                .gate_slices = (uint32_t)mr_divide_up(moe->routed[MR_GATE].rows, HIDDEN_ROWS),
+                .down_slices = (uint32_t)mr_divide_up(moe->routed[MR_DOWN].rows, DOWN_ROWS),
                 .rows = rows,
                 .input = input,
                 .stride = stride};
-    mr_thread_pool_run_beside(experts->pool, pieces * work.slices, gate_and_up, &work, side);
+    mr_thread_pool_run_beside(experts->pool, pieces * work.gate_slices, gate_and_up, &work, side);
 
     work.number = ++experts->jobs;
-    work.slices = (uint32_t)mr_divide_up(moe->routed[MR_DOWN].rows, DOWN_ROWS);
     work.rows = NULL;
     work.input = experts->hidden;
     work.stride = experts->hidden_stride;
     work.out = out;
     work.out_stride = stride;
-    mr_thread_pool_run(experts->pool, pieces * work.slices, down, &work);
+    mr_thread_pool_run(experts->pool, pieces * work.down_slices, down, &work);
 }

@@ -128,7 +128,7 @@ static void score_page(const mr_cpu *cpu, uint32_t row, uint32_t first, mr_score
         .cols = MR_INDEX_HEAD,
         .row_bytes = sizeof(float[MR_INDEX_HEAD])};
     cpu->kernels.matmul[MR_F32](&(mr_matmul){keys, queries_of(cpu, row), keys.row_bytes, heads, &dots[0][0],
-                                             MR_PAGE_BLOCKS, scratch, false});
+                                             MR_PAGE_BLOCKS, scratch, false, NULL});
     for (uint32_t i = 0; i < keys.rows; i++) {
         mr_scored_block entry = {.block = first + i};
         for (size_t head = 0; head < heads; head++)

@@ -59,6 +59,9 @@ typedef struct mr_matmul {
     size_t out_stride;
     void *scratch; /* mr_matmul_scratch_bytes */
     bool long_run; /* the thread will go on to read what follows the weights */
+    /* If set, weights that the thread will read later. The matmul of a block format prefetches as many bytes
+     * from there as it reads, and nothing else. */
+    const uint8_t *ahead;
 } mr_matmul;
 
 /* Reads ahead in a long run, for the MR_FAR_BYTES at `at`. It takes a line from each of two pages, because
@@ -169,5 +172,6 @@ moraine_status mr_cpu_kernels_init(mr_cpu_kernels *kernels, mr_cpu_level level, 
 void mr_cpu_kernels_reference(mr_cpu_kernels *kernels);
 void mr_cpu_kernels_avx2(mr_cpu_kernels *kernels);
 void mr_cpu_kernels_avx512(mr_cpu_kernels *kernels);
+void mr_cpu_kernels_vbmi(mr_cpu_kernels *kernels);
 
 #endif

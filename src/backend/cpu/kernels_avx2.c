@@ -4,7 +4,7 @@
 #if defined(__x86_64__)
 #include "backend/cpu/simd/avx2.h"
 
-#include "backend/cpu/simd/blocks.h"
+#include "backend/cpu/simd/block_kernels.h"
 #include "backend/cpu/simd/floats.h"
 #include "backend/cpu/simd/kv.h"
 

@@ -6,7 +6,7 @@
 
 #include "backend/cpu/simd/avx512.h"
 
-#include "backend/cpu/simd/blocks.h"
+#include "backend/cpu/simd/block_kernels.h"
 #include "backend/cpu/simd/floats.h"
 #include "backend/cpu/simd/kv.h"
 

@@ -26,6 +26,13 @@ mr_cpu_level mr_cpu_detect(void) {
     const char *veto = getenv("MORAINE_NO_AVX512");
     return wide && !(veto && *veto) ? MR_CPU_AVX512 : MR_CPU_AVX2;
 }
+
+/* Of the processors with AVX-512 VNNI, only Cascade Lake and Cooper Lake have not. The kernels' results are
+ * the same, so this is no level of its own. */
+static bool has_vbmi(void) {
+    unsigned a = 0, b = 0, c = 0, d = 0;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && has_all(c, bit_AVX512VBMI | bit_GFNI);
+}
 #else
 mr_cpu_level mr_cpu_detect(void) {
     return MR_CPU_REFERENCE;
@@ -55,6 +62,8 @@ moraine_status mr_cpu_kernels_init(mr_cpu_kernels *kernels, mr_cpu_level level, 
         mr_cpu_kernels_avx2(kernels);
     if (level >= MR_CPU_AVX512)
         mr_cpu_kernels_avx512(kernels);
+    if (level >= MR_CPU_AVX512 && has_vbmi())
+        mr_cpu_kernels_vbmi(kernels);
 #endif
     return MORAINE_OK;
 }

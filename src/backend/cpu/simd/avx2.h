@@ -214,4 +214,8 @@ MR_INLINE float v_sum(vf x) {
     return two[0] + two[1];
 }
 
+MR_INLINE vf v_sum_quarters(const vf *x) {
+    return _mm256_permute2f128_ps(x[0], x[4], 0x20) + _mm256_permute2f128_ps(x[0], x[4], 0x31);
+}
+
 #endif

@@ -23,6 +23,13 @@ MR_INLINE __m256i load_256(const void *p) {
 
 MR_INLINE vu v_quarters(const void *p, size_t near, size_t far) {
     const char *bytes = p;
+    if ((near == 18 || near == 36) && far == 2 * near) {
+        /* With blocks of 18 bytes, a vector from each end has two of the quarters, in whole lanes. */
+        const vu odd = v_lanes() / 4 % 2, upper = v_lanes() / 8, lane = v_lanes() % 4;
+        const vu index = near == 18 ? 9 * upper + 19 * odd : 9 * odd + 19 * upper;
+        return (vu)_mm512_permutex2var_epi32((__m512i)v_load(bytes), (__m512i)(index + lane),
+                                             (__m512i)v_load(bytes + far + near - 48));
+    }
     __m512i all = _mm512_broadcast_i32x4(load_128(bytes));
     if (near == 0)
         return (vu)(far == 0 ? all : _mm512_mask_broadcast_i32x4(all, 0xff00, load_128(bytes + far)));
@@ -185,6 +192,12 @@ MR_INLINE vf v_clamp(vf x, float limit) {
 
 MR_INLINE float v_sum(vf x) {
     return _mm512_reduce_add_ps(x);
+}
+
+MR_INLINE vf v_sum_quarters(const vf *x) {
+    const vf first = _mm512_shuffle_f32x4(x[0], x[4], 0x44) + _mm512_shuffle_f32x4(x[0], x[4], 0xee);
+    const vf second = _mm512_shuffle_f32x4(x[8], x[12], 0x44) + _mm512_shuffle_f32x4(x[8], x[12], 0xee);
+    return _mm512_shuffle_f32x4(first, second, 0x88) + _mm512_shuffle_f32x4(first, second, 0xdd);
 }
 
 #endif

@@ -1,6 +1,6 @@
 /* Matmuls of quantised weights with int8 activations.
  *
- * For one input (matvec), weights are unpacked in registers. For several (GEMM), they are unpacked once into
+ * For a few inputs (matvec), weights are unpacked in registers. For many (GEMM), they are unpacked once into
  * scratch. Both ways take the same steps in the same order, and so give the same bits. unpack.h defines a
  * step.
  *
@@ -74,14 +74,6 @@ MR_INLINE void pack(mr_input_format packing, const float *x, size_t cols, input_
     }
 }
 
-static void pack_quads(const float *x, uint32_t cols, void *packed) {
-    pack(MR_INPUT_Q8_QUADS, x, cols, packed);
-}
-
-static void pack_planes(const float *x, uint32_t cols, void *packed) {
-    pack(MR_INPUT_Q8_PLANES, x, cols, packed);
-}
-
 /* ---- Rows of weights ---- */
 
 MR_INLINE vf add_scaled(code_kind kind, vs codes_dot, const weight_step *w, const input_step *x, vf sum) {
@@ -96,20 +88,41 @@ typedef struct format {
     mr_type type;
     code_kind kind;
     size_t unit_steps, unit_bytes;
+    bool gathers; /* the unpacker expects a codebook's entries in its codes */
 } format;
 
 enum { MAX_UNIT_BYTES = 256 / 32 * 34 };
 
 MR_INLINE format format_of(mr_type type, size_t block_values, size_t block_bytes) {
     size_t unit = MR_MAX(block_values, STEP);
-    return (format){type, kind_of(type), unit / STEP, unit / block_values * block_bytes};
+    return (format){type, kind_of(type), unit / STEP, unit / block_values * block_bytes,
+                    long_entries_of(type) || short_entries_of(type)};
+}
+
+/* What a matmul prefetches. The loops take a copy, which no store of theirs can alias. */
+typedef struct read_ahead {
+    const uint8_t *weights, *ahead;
+    size_t half; /* of the weights' bytes */
+    bool long_run;
+} read_ahead;
+
+MR_INLINE read_ahead read_ahead_of(const mr_matmul *matmul) {
+    return (read_ahead){matmul->weights.data, matmul->ahead, mr_matrix_bytes(&matmul->weights) / 2,
+                        matmul->long_run};
 }
 
 /* The unit at byte `at` of a row that has at least one. */
 MR_INLINE const uint8_t *reach_unit(format f, const uint8_t *row, size_t row_bytes, size_t at,
-                                    bool long_run) {
+                                    read_ahead reading) {
     const uint8_t *unit = row + MR_MIN(at, row_bytes - f.unit_bytes);
-    if (long_run) {
+    if (reading.ahead) { /* in two streams, for the reason that mr_prefetch_far gives */
+        const uint8_t *first = reading.ahead + (size_t)(unit - reading.weights) / 2;
+        MR_UNROLL
+        for (size_t line = 0; line < f.unit_bytes / 2; line += MR_CACHE_LINE) {
+            prefetch(first, line);
+            prefetch(first, line + reading.half);
+        }
+    } else if (reading.long_run) {
         MR_UNROLL
         for (size_t lines = 0; lines < f.unit_bytes; lines += MR_FAR_BYTES)
             mr_prefetch_far(unit + lines);
@@ -121,36 +134,67 @@ MR_INLINE const uint8_t *reach_unit(format f, const uint8_t *row, size_t row_byt
     return unit;
 }
 
-MR_INLINE void matvec(format f, unpacker *unpack, const mr_matmul *matmul) {
-    size_t row_bytes = matmul->weights.row_bytes;
+/* Adds a step's products with each of `count` inputs, `x` being the first one's, to every LANES-th sum. */
+MR_INLINE void add_step(code_kind kind, const weight_step *w, const input_step *x, size_t input_bytes,
+                        size_t count, vf *restrict sums) {
+#pragma GCC unroll 1
+    for (size_t i = 0; i < count; i++, sums += LANES, x = (const void *)((const char *)x + input_bytes))
+        *sums = add_scaled(kind, v_dot(kind, w->codes, x->codes), w, x, *sums);
+}
+
+/* Stores the totals of `rows` of the LANES sums. */
+MR_INLINE void store_totals(const vf *sums, size_t rows, float *out) {
+    if (rows == LANES)
+        v_store_f32(out, v_sum_each(sums));
+    else
+        for (size_t r = 0; r < rows; r++)
+            out[r] = v_sum(sums[r]);
+}
+
+/* For up to MR_DECODE_ROWS inputs. With `single`, there is one, whose sum stays in a register. */
+MR_INLINE void matvec(format f, unpacker *unpack, bool single, const mr_matmul *matmul) {
+    const size_t row_bytes = matmul->weights.row_bytes, input_bytes = matmul->input_bytes;
+    const size_t count = single ? 1 : matmul->count;
     const uint8_t *row = matmul->weights.data;
     const uint8_t *end = row + matmul->weights.rows * row_bytes;
+    const read_ahead reading = read_ahead_of(matmul);
     block_indices indices[2];
     size_t current = 0;
-    if (row < end && INDICES_AHEAD)
+    if (row < end && INDICES_AHEAD && f.gathers)
         find_indices(f.type, row, &indices[0]);
-    for (uint32_t r = 0; r < matmul->weights.rows; r++, row += row_bytes) {
-        const input_step *x = matmul->inputs;
-        vf sum = {0};
-        for (size_t at = 0; at < row_bytes; at += f.unit_bytes, current ^= INDICES_AHEAD) {
-            const uint8_t *unit = reach_unit(f, row, row_bytes, at, matmul->long_run);
-            find_indices(f.type, INDICES_AHEAD ? MR_MIN(unit + f.unit_bytes, end - f.unit_bytes) : unit,
-                         &indices[current ^ INDICES_AHEAD]);
-            MR_UNROLL
-            for (size_t half = 0; half < f.unit_steps; half++) {
-                weight_step w;
-                look_up_entries(f.type, &indices[current], half, w.codes);
-                unpack(unit, half, &w);
-                sum = add_scaled(f.kind, v_dot(f.kind, w.codes, x->codes), &w, x, sum);
-                x++;
+    for (size_t first = 0; first < matmul->weights.rows; first += LANES) {
+        const size_t rows = MR_MIN(LANES, matmul->weights.rows - first);
+        vf sums[MR_DECODE_ROWS][LANES];
+        for (size_t r = 0; r < rows; r++, row += row_bytes) {
+            const input_step *x = matmul->inputs;
+            vf sum = {0};
+            for (size_t i = 0; !single && i < count; i++)
+                sums[i][r] = sum;
+            for (size_t at = 0; at < row_bytes; at += f.unit_bytes, current ^= INDICES_AHEAD) {
+                const uint8_t *unit = reach_unit(f, row, row_bytes, at, reading);
+                if (f.gathers)
+                    find_indices(f.type,
+                                 INDICES_AHEAD ? MR_MIN(unit + f.unit_bytes, end - f.unit_bytes) : unit,
+                                 &indices[current ^ INDICES_AHEAD]);
+                MR_UNROLL
+                for (size_t half = 0; half < f.unit_steps; half++) {
+                    weight_step w;
+                    if (f.gathers)
+                        look_up_entries(f.type, &indices[current], half, w.codes);
+                    unpack(unit, half, &w);
+                    add_step(f.kind, &w, x++, input_bytes, count, single ? &sum : &sums[0][r]);
+                }
             }
+            if (single)
+                sums[0][r] = sum;
         }
-        matmul->out[r] = v_sum(sum);
+        for (size_t i = 0; i < count; i++)
+            store_totals(sums[i], rows, matmul->out + i * matmul->out_stride + first);
     }
 }
 
 MR_INLINE void unpack_row(format f, unpacker *unpack, const uint8_t *row, size_t row_bytes,
-                          weight_step *restrict out) {
+                          read_ahead reading, weight_step *restrict out) {
     uint8_t padded[MAX_UNIT_BYTES];
     if (row_bytes < f.unit_bytes) {
         memset(padded, 0, f.unit_bytes);
@@ -159,20 +203,22 @@ MR_INLINE void unpack_row(format f, unpacker *unpack, const uint8_t *row, size_t
         row_bytes = f.unit_bytes;
     }
     for (size_t at = 0; at < row_bytes; at += f.unit_bytes) {
-        const uint8_t *unit = reach_unit(f, row, row_bytes, at, false);
+        const uint8_t *unit = reach_unit(f, row, row_bytes, at, reading);
         block_indices indices;
-        find_indices(f.type, unit, &indices);
+        if (f.gathers)
+            find_indices(f.type, unit, &indices);
         MR_UNROLL
         for (size_t half = 0; half < f.unit_steps; half++) {
             weight_step w;
-            look_up_entries(f.type, &indices, half, w.codes);
+            if (f.gathers)
+                look_up_entries(f.type, &indices, half, w.codes);
             unpack(unit, half, &w);
             *out++ = w;
         }
     }
 }
 
-/* ---- Several inputs ---- */
+/* ---- Many inputs ---- */
 
 /* Adds `steps` steps of a row. A step's products are scaled during the next one's, as waiting for them would
  * clog the processor's queues. */
@@ -237,17 +283,17 @@ MR_INLINE void gemm_panel(code_kind kind, const mr_matmul *matmul, uint32_t firs
         gemm_tile(kind, 1, matmul, first_row, rows, input);
 }
 
-typedef void row_unpacker(const uint8_t *row, size_t row_bytes, weight_step *out);
+typedef void row_unpacker(const uint8_t *row, size_t row_bytes, const read_ahead *reading, weight_step *out);
 
 static void gemm(code_kind kind, row_unpacker *unpack, const mr_matmul *matmul) {
     const mr_matrix *weights = &matmul->weights;
     size_t steps = mr_divide_up(weights->cols, STEP);
-    /* With few inputs the matmul is memory-bound, and short panels keep memory busy during the arithmetic. */
-    uint32_t panel = matmul->count <= MR_DECODE_ROWS ? 2 : MR_PANEL_ROWS;
-    for (uint32_t first = 0; first < weights->rows; first += panel) {
-        uint32_t rows = MR_MIN(panel, weights->rows - first);
+    read_ahead reading = read_ahead_of(matmul);
+    reading.long_run = false; /* with many inputs, memory has time enough */
+    for (uint32_t first = 0; first < weights->rows; first += MR_PANEL_ROWS) {
+        uint32_t rows = MR_MIN(MR_PANEL_ROWS, weights->rows - first);
         for (size_t r = 0; r < rows; r++)
-            unpack(weights->data + (first + r) * weights->row_bytes, weights->row_bytes,
+            unpack(weights->data + (first + r) * weights->row_bytes, weights->row_bytes, &reading,
                    (weight_step *)matmul->scratch + r * steps);
         if (kind == CODES_SMALL || !HAS_SIGNED_DOT)
             gemm_panel(CODES_SMALL, matmul, first, rows);
@@ -260,27 +306,19 @@ static void gemm(code_kind kind, row_unpacker *unpack, const mr_matmul *matmul) 
     }
 }
 
-#define DEFINE_KERNEL(name, id, values, bytes)                                                               \
-    static void unpack_row_##name(const uint8_t *row, size_t row_bytes, weight_step *out) {                  \
-        unpack_row(format_of(MR_##name, values, bytes), unpack_##name, row, row_bytes, out);                 \
+/* Defines matmul_NAME, for a format and its unpack_NAME. */
+#define DEFINE_MATMUL(name, f)                                                                               \
+    static void unpack_row_##name(const uint8_t *row, size_t row_bytes, const read_ahead *reading,           \
+                                  weight_step *out) {                                                        \
+        unpack_row(f, unpack_##name, row, row_bytes, *reading, out);                                         \
     }                                                                                                        \
     static void matmul_##name(const mr_matmul *matmul) {                                                     \
-        if (matmul->count == 1 && matmul->weights.cols >= STEP)                                              \
-            matvec(format_of(MR_##name, values, bytes), unpack_##name, matmul);                              \
+        if (matmul->count > MR_DECODE_ROWS || matmul->weights.cols < STEP)                                   \
+            gemm((f).kind, unpack_row_##name, matmul);                                                       \
+        else if (matmul->count == 1)                                                                         \
+            matvec(f, unpack_##name, true, matmul);                                                          \
         else                                                                                                 \
-            gemm(kind_of(MR_##name), unpack_row_##name, matmul);                                             \
+            matvec(f, unpack_##name, false, matmul);                                                         \
     }
-MR_BLOCK_TYPES(DEFINE_KERNEL)
-#undef DEFINE_KERNEL
-
-static void install_block_kernels(mr_cpu_kernels *kernels) {
-    kernels->pack[MR_INPUT_Q8_QUADS] = pack_quads;
-    kernels->pack[MR_INPUT_Q8_PLANES] = pack_planes;
-#define INSTALL_KERNEL(name, id, values, bytes)                                                              \
-    kernels->input_format[MR_##name] = input_format_of(MR_##name);                                           \
-    kernels->matmul[MR_##name] = matmul_##name;
-    MR_BLOCK_TYPES(INSTALL_KERNEL)
-#undef INSTALL_KERNEL
-}
 
 #endif

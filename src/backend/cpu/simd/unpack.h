@@ -48,13 +48,18 @@ MR_INLINE void set_signed_scale(weight_step *w, vf scale) {
         w->codes[k] ^= HAS_SIGNED_DOT ? 0 : 0x80808080;
 }
 
-/* Runs of 16 bytes, `stride` apart, whose low nibbles are one group and whose high nibbles are the next. */
-MR_INLINE void nibble_runs(const uint8_t *p, size_t half, size_t stride, vu codes[4]) {
+/* Runs of 16 bytes, `stride` apart, whose low nibbles are one group and whose high nibbles are the next. This
+ * leaves other bits in the high nibbles of the codes. */
+MR_INLINE void spread_nibble_runs(const uint8_t *p, size_t half, size_t stride, vu codes[4]) {
     vu zipped[2];
     v_zip_32(quarters_of(p, half, 2 * stride, 4 * stride),
              quarters_of(p + stride, half, 2 * stride, 4 * stride), zipped);
     v_zip_32(zipped[0], zipped[0] >> 4, codes);
     v_zip_32(zipped[1], zipped[1] >> 4, codes + 2);
+}
+
+MR_INLINE void nibble_runs(const uint8_t *p, size_t half, size_t stride, vu codes[4]) {
+    spread_nibble_runs(p, half, stride, codes);
     MR_UNROLL
     for (int k = 0; k < 4; k++)
         codes[k] &= 0x0f0f0f0f;

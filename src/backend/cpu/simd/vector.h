@@ -40,7 +40,7 @@ static inline bool has_signs(code_kind kind) {
 /* 0, 1, 2 ... */
 MR_INLINE vu v_lanes(void);
 
-/* Quarters from p, p + near, p + far and p + far + near, as many as there are. */
+/* Quarters from p, p + near, p + far and p + far + near, as many as there are. May read what lies between. */
 MR_INLINE vu v_quarters(const void *p, size_t near, size_t far);
 /* A u16 for each lane. */
 MR_INLINE vu v_words(const void *p);
@@ -84,7 +84,10 @@ MR_INLINE vf v_splat_half(uint16_t half);
 MR_INLINE vf v_fma(vf a, vf b, vf c);
 /* To within plus and minus `limit`. NaN stays. */
 MR_INLINE vf v_clamp(vf x, float limit);
+/* Adds the upper half of the lanes to the lower half, until one is left. */
 MR_INLINE float v_sum(vf x);
+/* Quarter q is what that leaves of x[4q] when it has come down to four lanes. */
+MR_INLINE vf v_sum_quarters(const vf *x);
 
 /* ---- The same for every instruction set ---- */
 
@@ -150,6 +153,16 @@ MR_INLINE void v_transpose(const vu in[4], vu out[4]) {
     v_zip_32(in[2], in[3], second);
     v_zip_64(first[0], second[0], out);
     v_zip_64(first[1], second[1], out + 2);
+}
+
+/* Lane i is v_sum(x[i]), with the same bits, at a third of the cost. */
+MR_INLINE vf v_sum_each(const vf x[LANES]) {
+    vu fours[4];
+    MR_UNROLL
+    for (int j = 0; j < 4; j++)
+        fours[j] = (vu)v_sum_quarters(x + j);
+    v_transpose(fours, fours);
+    return ((vf)fours[0] + (vf)fours[2]) + ((vf)fours[1] + (vf)fours[3]);
 }
 
 /* Brings the line `ahead` bytes on to the second-level cache. It may lie outside any object. */

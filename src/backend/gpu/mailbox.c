@@ -22,7 +22,14 @@ void mr_mailbox_answer(mr_gpu *gpu, uint32_t layer) {
     mr_cpu_rows rows = {mr_host(gpu, gpu->host_layout.cpu_in), mr_host(gpu, gpu->host_layout.cpu_out),
                         gpu->stride};
     gpu->handler.compute_on_cpu(gpu->handler.context, layer, mailbox->choices, mailbox->picks, rows);
-    __atomic_store_n(&mailbox->answered, gpu->pass.seq_no + layer, __ATOMIC_RELEASE);
+
+    uint32_t waiting = 0;
+    for (uint32_t pick = 0; pick < mailbox->picks; pick++)
+        waiting |= 1U << mailbox->choices[pick] % MR_DECODE_ROWS;
+    for (uint32_t row = 0; row < MR_DECODE_ROWS; row++)
+        for (uint32_t line = 0; waiting >> row & 1 && line < MR_K_ANSWER_LINES; line++)
+            __atomic_store_n(mailbox->answered[row][line], gpu->pass.seq_no + layer, __ATOMIC_RELEASE);
+    mailbox->served = gpu->pass.seq_no + layer;
 }
 
 void mr_mailbox_post_report(mr_gpu *gpu) {
@@ -42,7 +49,7 @@ bool mr_mailbox_serve_until(mr_gpu *gpu, const uint32_t *flag) {
     for (uint32_t spins = 1; __atomic_load_n(flag, __ATOMIC_ACQUIRE) != end_seq_no; spins++) {
         const uint32_t number = posted(gpu);
         const uint32_t layer = number - gpu->pass.seq_no; /* an earlier pass's is far out of range */
-        if (layer < layers && mailbox->answered != number) {
+        if (layer < layers && mailbox->served != number) {
             mr_mailbox_answer(gpu, layer);
             spins = 0;
         } else if (spins % SPINS_BETWEEN_CHECKS) {

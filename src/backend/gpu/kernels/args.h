@@ -399,12 +399,15 @@ typedef struct mr_k_pass_params {
     MR_PTR(uint8_t) keep_at[MR_K_KEEPING_LAYERS];
 } mr_k_pass_params;
 
+enum { MR_K_ANSWER_LINES = 8 }; /* for each row */
+
 /* The GPU-CPU handshake, in pinned host memory. The GPU writes the CPU's picks and then a sequence number
- * to `posted`. The CPU computes them and copies that number to `answered`. Each flag has a cache line to
- * itself. */
+ * to `posted`. The CPU computes them and copies that number to `answered`, for each row with such a pick.
+ * Each flag has a cache line to itself. The blocks that wait read different ones, because reads of one line
+ * cross PCIe one after another. */
 typedef struct mr_k_mailbox {
-    uint32_t posted, after_posted[31];
-    uint32_t answered, after_answered[31];
+    uint32_t posted, served, after_posted[30]; /* `served` is the host's note of its last answer */
+    uint32_t answered[MR_DECODE_ROWS][MR_K_ANSWER_LINES][32];
     uint32_t picks;               /* for the CPU, grouped by expert */
     uint32_t choices[MR_K_PICKS]; /* expert * MR_DECODE_ROWS + row */
 } mr_k_mailbox;

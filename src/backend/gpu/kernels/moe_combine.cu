@@ -7,18 +7,27 @@
 
 constexpr uint64_t TIMEOUT = 900 * 1000 * 1000; // nanoseconds: below any system's watchdog
 
-// Spins on the mailbox until the CPU has answered this layer. After one timeout, the pass's other waits
-// return at once.
-MR_DEVICE void await_cpu(const mr_k_combine &a, uint64_t start) {
-    const uint32_t seq_no = a.params->seq_no + a.layer;
-    if (*a.timed_out)
-        return;
-    while (host_acquire(&a.mailbox->answered) != seq_no) {
-        if (nanoseconds() - start > TIMEOUT) {
-            *a.timed_out = 1;
-            return;
-        }
-    }
+// Whether the CPU has `pick`. It may be asked before the previous kernel has ended.
+MR_DEVICE bool is_on_cpu(const mr_k_combine &a, int pick) {
+    const Words4 bytes = load_early(a.routing->cpu_row + pick / 16 * 16);
+    const uint32_t word = pick & 8   ? (pick & 4 ? bytes.v[3] : bytes.v[2])
+                          : pick & 4 ? bytes.v[1]
+                                     : bytes.v[0];
+    return (word >> pick % 4 * 8 & 255) != MR_K_ON_GPU;
+}
+
+// Spins on the mailbox until the CPU has answered this layer, if the thread's pick is the CPU's. Returns
+// false after a timeout, and from then on the pass's other waits return at once. The first look crosses PCIe
+// while the GPU's experts still run.
+MR_DEVICE bool await_cpu(const mr_k_combine &a) {
+    const uint32_t seq_no = a.params->seq_no + a.layer, timed_out = load_early(a.timed_out).v[0];
+    if (!is_on_cpu(a, block_y() * a.used + thread_id()) || timed_out)
+        return true;
+    const uint64_t start = nanoseconds();
+    while (host_acquire(a.mailbox->answered[block_y()][block_x() % MR_K_ANSWER_LINES]) != seq_no)
+        if (nanoseconds() - start > TIMEOUT)
+            return false;
+    return true;
 }
 
 // A thread takes four columns of row y. Experts are added in routing order, wherever they were computed.
@@ -27,7 +36,13 @@ MR_DEVICE void combine(const mr_k_combine &a) {
     const int stride = a.stride, used = a.used, row = block_y();
     const int column = 4 * (block_x() * MR_K_COMBINE_THREADS + thread_id());
     const int at = imin(column, stride - 4);
-    const uint64_t start = nanoseconds();
+    const bool answered = thread_id() >= used || await_cpu(a);
+    await_previous_kernel();
+    if (!answered)
+        *a.timed_out = 1;
+    const bool times =
+        block_x() == 0 && thread_id() == MR_K_COMBINE_THREADS - 1; // in a warp that has not spun
+    const uint32_t computed_at = (uint32_t)nanoseconds();
 
     Floats4 results[MR_MAX_USED], streams[STREAMS];
     float weights[MR_MAX_USED];
@@ -45,25 +60,27 @@ MR_DEVICE void combine(const mr_k_combine &a) {
     const float shared_logit = a.shared_logits[row * a.logit_stride];
 
     const bool waits = a.routing->cpu_picks > 0;
+    if (times && row == 0)
+        a.stats->computed_at = computed_at;
+    if (times && row == 0 && !waits)
+        a.stats->answered_at = computed_at;
     if (waits) {
-        if (thread_id() == 0)
-            await_cpu(a, start);
+        int cpu_rows[MR_MAX_USED];
+        MR_UNROLL
+        for (int i = 0; i < MR_MAX_USED; i++)
+            cpu_rows[i] = i < used ? (int)a.routing->cpu_row[row * used + i] : (int)MR_K_ON_GPU;
         sync_threads();
-    }
-    if (block_x() == 0 && row == 0 && thread_id() == 0) {
-        a.stats->computed_at = (uint32_t)start;
-        a.stats->answered_at = (uint32_t)(waits ? nanoseconds() : start);
+        MR_UNROLL
+        for (int i = 0; i < MR_MAX_USED; i++) {
+            if (times && cpu_rows[i] == 0)
+                a.stats->answered_at = (uint32_t)nanoseconds();
+            if (cpu_rows[i] != MR_K_ON_GPU && column < stride)
+                results[i] =
+                    host_load(reinterpret_cast<const Floats4 *>(a.cpu_out + cpu_rows[i] * stride + at));
+        }
     }
     if (column >= stride)
         return;
-    if (waits) {
-        MR_UNROLL
-        for (int i = 0; i < MR_MAX_USED; i++) {
-            int cpu_row = i < used ? (int)a.routing->cpu_row[row * used + i] : (int)MR_K_ON_GPU;
-            if (cpu_row != MR_K_ON_GPU)
-                results[i] = host_load(reinterpret_cast<const Floats4 *>(a.cpu_out + cpu_row * stride + at));
-        }
-    }
 
     MR_UNROLL
     for (int j = 0; j < 4; j++) {
@@ -81,9 +98,9 @@ MR_DEVICE void combine(const mr_k_combine &a) {
         store(a.streams + (row * STREAMS + stream) * stride + at, streams[stream]);
 }
 
-MR_KERNEL(moe_combine, MR_K_COMBINE_THREADS, 1, mr_k_combine) {
+MR_EARLY_KERNEL(moe_combine, MR_K_COMBINE_THREADS, 1, mr_k_combine) {
     combine<MR_HC_STREAMS>(a);
 }
-MR_KERNEL(moe_combine_single, MR_K_COMBINE_THREADS, 1, mr_k_combine) {
+MR_EARLY_KERNEL(moe_combine_single, MR_K_COMBINE_THREADS, 1, mr_k_combine) {
     combine<1>(a);
 }

@@ -16,6 +16,7 @@
 enum {
     ENOUGH_FAST_CORES = 6, /* with this many, efficiency cores delay a job more than they help it */
     TRUSTED_CORES = 8,     /* up to here, a virtual machine's processors are all used */
+    BULK_THREADS = 16,     /* are enough to saturate a PC's RAM */
 };
 
 typedef struct core {
@@ -69,10 +70,10 @@ static int compare_cores(const void *left, const void *right) {
 
 /* A large virtual machine that shows one thread a core is nearly always hiding pairs. Hosts number a pair
  * either 2i and 2i + 1, or i and i + n/2. The even processors of the first half and the odd ones of the
- * second are different cores either way, so they go first. */
+ * second are different cores either way, so they go first. The two that may pair with the first go last. */
 static void guess_pairs(mr_cores *cores) {
     for (uint32_t i = 0; i < cores->count; i++)
-        cores->list[i].rank = (i % 2 == 0) == (i < cores->count / 2);
+        cores->list[i].rank = i == 1 || i == cores->count / 2 ? -1 : (i % 2 == 0) == (i < cores->count / 2);
     cores->useful = MR_MAX(TRUSTED_CORES, cores->count / 2);
 }
 
@@ -140,14 +141,25 @@ uint32_t mr_cores_useful(const mr_cores *cores) {
     return cores ? MR_MIN(cores->useful, allowed) : 1;
 }
 
+uint32_t mr_cores_useful_in_bulk(const mr_cores *cores) {
+    const uint32_t useful = mr_cores_useful(cores);
+    if (!cores)
+        return useful;
+    const uint32_t spare = MR_MIN(cores->processors, mr_quota_find().processors);
+    return MR_MAX(useful, MR_MIN(MR_MIN(spare - MR_MIN(spare, 2), 2 * useful - 1), BULK_THREADS));
+}
+
 void mr_cores_pin(const mr_cores *cores, uint32_t thread, uint32_t threads) {
     if (!cores || threads > cores->processors)
         return;
-    /* Each core gets a thread before any gets a second. */
-    for (int round = 0;; round++)
-        for (uint32_t i = 0; i < cores->count; i++)
-            if (hwloc_bitmap_weight(cores->list[i].processors) > round && thread-- == 0) {
-                hwloc_set_cpubind(cores->topology, cores->list[i].processors, HWLOC_CPUBIND_THREAD);
+    /* Each core gets a thread before any gets a second, which the first core gets last. */
+    for (int round = 0;; round++) {
+        for (uint32_t i = 0; i < cores->count; i++) {
+            hwloc_const_cpuset_t processors = cores->list[(i + (round > 0)) % cores->count].processors;
+            if (hwloc_bitmap_weight(processors) > round && thread-- == 0) {
+                hwloc_set_cpubind(cores->topology, processors, HWLOC_CPUBIND_THREAD);
                 return;
             }
+        }
+    }
 }

@@ -145,7 +145,7 @@ static void *work(void *argument) {
     for (;;) {
         spinner wait = {0};
         while (!has_new_job(self, seen))
-            if (!spin(&wait)) {
+            if (thread >= pool->active || !spin(&wait)) {
                 sleep_until_woken(self, seen);
                 wait = (spinner){0};
             }
@@ -234,6 +234,13 @@ void mr_thread_pool_wake(mr_thread_pool *pool) {
 uint32_t mr_thread_pool_default_threads(void) {
     mr_cores *cores = mr_cores_find();
     uint32_t threads = mr_cores_useful(cores);
+    mr_cores_free(cores);
+    return MR_MIN(threads, MAX_THREADS);
+}
+
+uint32_t mr_thread_pool_bulk_threads(void) {
+    mr_cores *cores = mr_cores_find();
+    uint32_t threads = mr_cores_useful_in_bulk(cores);
     mr_cores_free(cores);
     return MR_MIN(threads, MAX_THREADS);
 }

@@ -13,11 +13,13 @@ typedef void mr_thread_pool_item(void *context, uint32_t item, uint32_t thread);
 
 /* The thread count that suits this machine and this process's affinity and CPU quota. */
 uint32_t mr_thread_pool_default_threads(void);
+/* The same, or more: for jobs of a millisecond, which gain from a second thread on a core. */
+uint32_t mr_thread_pool_bulk_threads(void);
 /* `threads` includes the caller. */
 moraine_status mr_thread_pool_new(uint32_t threads, mr_thread_pool **pool, moraine_error *error);
 void mr_thread_pool_free(mr_thread_pool *pool);
 uint32_t mr_thread_pool_threads(const mr_thread_pool *pool);
-/* Lets only the first `threads` threads take part in later jobs. */
+/* Lets only the first `threads` threads take part in later jobs. The others sleep. */
 void mr_thread_pool_limit(mr_thread_pool *pool, uint32_t threads);
 /* Wakes sleeping workers, because a job is about to come. */
 void mr_thread_pool_wake(mr_thread_pool *pool);

@@ -64,7 +64,8 @@ static mr_hardware describe_host(mr_cpu_level level) {
     return (mr_hardware){.level = level,
                          .threads = mr_thread_pool_default_threads(),
                          .ram_total = quota.ram_total,
-                         .ram_available = quota.ram_available};
+                         .ram_available = quota.ram_available,
+                         .bulk_threads = mr_thread_pool_bulk_threads()};
 }
 
 static moraine_status choose(const mr_model *model, mr_hardware host, const moraine_options *options,

@@ -59,6 +59,17 @@ static bool take_users_ranking(const mr_weights *weights, mr_expert_profile *pro
     return true;
 }
 
+/* Decode's jobs are short, so it starts with a thread for each core, until its trials find a better count. */
+static moraine_status start_split(mr_experts *e, float pcie_fraction, mr_split_rates rates,
+                                  moraine_error *error) {
+    const uint32_t threads = mr_thread_pool_threads(e->threads);
+    if (rates.threads != threads)
+        rates = (mr_split_rates){.link_seconds_per_byte = rates.link_seconds_per_byte,
+                                 .threads = threads,
+                                 .best_threads = e->cores};
+    return mr_split_new(threads, pcie_fraction, &rates, &e->split, error);
+}
+
 /* Starts the policies from the profile. One that cannot be read costs only speed. */
 static moraine_status start_policies(mr_experts *e, const mr_experts_config *config, uint32_t *scratch,
                                      moraine_error *error) {
@@ -72,11 +83,10 @@ static moraine_status start_policies(mr_experts *e, const mr_experts_config *con
     MR_TRY(mr_ranking_new(dims->layers, mr_id_layers(dims) - dims->layers, dims->experts, dims->experts_used,
                           scratch, &e->ranking, error));
 
-    const uint32_t threads = mr_thread_pool_threads(e->threads);
     const mr_expert_profile *learnt = config->retained ? &config->retained->profile : NULL;
     if (learnt && learnt->probabilities) {
         mr_ranking_import(e->ranking, learnt->probabilities, learnt->tokens);
-        return mr_split_new(threads, config->pcie_fraction, &learnt->rates, &e->split, error);
+        return start_split(e, config->pcie_fraction, learnt->rates, error);
     }
 
     mr_expert_profile profile;
@@ -92,7 +102,7 @@ static moraine_status start_policies(mr_experts *e, const mr_experts_config *con
     if (take_users_ranking(e->weights, &profile) || found)
         mr_ranking_import(e->ranking, profile.probabilities, profile.tokens);
     free(profile.probabilities);
-    return mr_split_new(threads, config->pcie_fraction, found ? &profile.rates : NULL, &e->split, error);
+    return start_split(e, config->pcie_fraction, found ? profile.rates : (mr_split_rates){0}, error);
 }
 
 static moraine_status load(mr_experts *e, const mr_experts_config *config, uint32_t *order,
@@ -139,6 +149,7 @@ moraine_status mr_experts_new(const mr_experts_config *config, mr_experts **expe
     e->weights = config->weights;
     e->device = config->device;
     e->threads = config->pool;
+    e->cores = MR_MIN(mr_thread_pool_threads(e->threads), mr_thread_pool_default_threads());
     e->fingerprint = config->fingerprint;
     e->cpu_only = config->pcie_fraction == 0;
     e->in_place = mr_device_describe(e->device)->integrated;

@@ -107,6 +107,7 @@ struct mr_experts {
     const mr_weights *weights;
     mr_device *device;
     mr_thread_pool *threads;
+    uint32_t cores; /* the first so many threads have one each */
     mr_gpu *gpu;
     mr_address pool;
     uint64_t pool_bytes;

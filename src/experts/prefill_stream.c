@@ -288,6 +288,8 @@ moraine_status mr_prefill_stream_run(void *experts, uint32_t layer, const uint32
     memcpy(e->prefill.counts + (size_t)layer * total, counts, total * sizeof *counts);
     e->prefill.layers_run++;
     adjust_guesses(&e->prefill);
+    if (e->prefill.waited) /* for the store's readers, which need the processors that the cores leave */
+        mr_thread_pool_limit(e->threads, e->cores);
 
     list missing = {0};
     uint64_t queued = find_missing(e, layer, counts, &missing);

@@ -31,7 +31,8 @@ mr_planner mr_planner_start(const mr_model *model, const mr_hardware *hardware,
 
     p.fixed = (moraine_plan){
         .cpu_kernels = mr_cpu_level_name(hardware->level),
-        .threads = options->threads ? options->threads : hardware->threads,
+        .threads = options->threads ? options->threads
+                                    : MR_MAX(hardware->threads, hardware->gpu ? hardware->bulk_threads : 0),
         .ram_limit = mr_plan_ram_limit(hardware, options),
         .vram_limit = mr_plan_vram_limit(hardware, options),
         .disk_table = mr_matrix_bytes(&weights->ngram.table),

@@ -10,6 +10,7 @@ typedef struct mr_hardware {
     mr_cpu_level level;
     uint32_t threads; /* unless the options name a count */
     uint64_t ram_total, ram_available;
+    uint32_t bulk_threads; /* if more, those that share prefill's misses with a GPU */
 } mr_hardware;
 
 static inline uint64_t mr_sub_or_zero(uint64_t bytes, uint64_t taken) {

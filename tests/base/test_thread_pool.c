@@ -252,6 +252,24 @@ static void test_default_counts_cores(void **state) {
     assert_int_equal(default_threads_on("package:1 core:6 pu:1"), 6);
 }
 
+static uint32_t bulk_threads_on(const char *topology) {
+    setenv("HWLOC_SYNTHETIC", topology, 1);
+    uint32_t threads = mr_thread_pool_bulk_threads();
+    unsetenv("HWLOC_SYNTHETIC");
+    return threads;
+}
+
+static void test_bulk_jobs_take_second_threads_but_leave_two_processors(void **state) {
+    (void)state;
+    if (default_threads_on("package:2 core:16 pu:2") < 16)
+        skip_because("a CPU quota hides the difference");
+    assert_int_equal(bulk_threads_on("package:1 core:8 pu:2"), 14);
+    assert_int_equal(bulk_threads_on("package:1 core:12 pu:2"), 16);
+    assert_int_equal(bulk_threads_on("package:1 core:24 pu:2"), default_threads_on("package:1 core:24 pu:2"));
+    assert_int_equal(bulk_threads_on("package:1 core:6 pu:1"), 6);
+    assert_int_equal(bulk_threads_on("package:1 core:1 pu:1"), 1);
+}
+
 static void test_impossible_sizes_are_refused(void **state) {
     (void)state;
     mr_thread_pool *pool = NULL;
@@ -274,6 +292,7 @@ int main(void) {
         cmocka_unit_test(test_workers_are_pinned_and_the_caller_is_not),
         cmocka_unit_test(test_default_follows_the_affinity),
         cmocka_unit_test(test_default_counts_cores),
+        cmocka_unit_test(test_bulk_jobs_take_second_threads_but_leave_two_processors),
         cmocka_unit_test(test_impossible_sizes_are_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -39,7 +39,7 @@ bool mr_misses_begin(void *experts, bool draft, uint32_t rows, uint8_t *on_gpu) 
     if (draft)
         mr_split_draft(e->split, mr_bytes_in_layer(e->weights, dims->layers), on_gpu, cases);
     else
-        mr_split_decode(e->split, e->mean_bytes, on_gpu, cases);
+        mr_split_decode(e->split, e->mean_bytes, e->vram.reserved_count > 0, on_gpu, cases);
     mr_thread_pool_limit(e->threads, mr_split_threads(e->split));
     mr_thread_pool_wake(e->threads);
     return e->eager = mr_device_describe(e->device)->fallbacks & MR_EAGER_MODE || may_be_slow(e);

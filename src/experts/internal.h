@@ -47,7 +47,8 @@ typedef struct mr_vram_cache {
     /* By layer, or NULL: the slot, empty and locked, to which passes copy an expert that crosses PCIe. */
     mr_vram_slot *reserved[MR_K_KEEPING_LAYERS];
     uint32_t reserved_count;
-    uint64_t samples; /* of slots, drawn so far */
+    uint32_t hand; /* the last slot that was sampled for a victim */
+    uint32_t kept; /* experts that have stayed in such slots since the last round of swaps */
 } mr_vram_cache;
 
 /* The experts of one size, and the RAM slots for them. */

@@ -4,31 +4,35 @@
  * Each layer has an empty slot, to which the GPU writes the first expert that it fetches. If that expert
  * deserves to stay, it is a hit from the next pass on, and the least likely of a sample of the cached experts
  * is evicted to make the layer's next empty slot. A second slot would cost about as many hits as it gains. */
-#include "base/hash.h"
 #include "experts/internal.h"
 
 enum {
-    SAMPLE = 16,     /* slots among which a victim is chosen */
-    MAX_DRAWS = 256, /* to find so many of the right size */
-    MIN_SLOTS = 16,  /* of the cache, for each that is reserved */
+    SAMPLE = 32,      /* slots among which a victim is chosen */
+    MAX_LOOKED = 512, /* at, to find so many of the right size */
+    MIN_SLOTS = 16,   /* of the cache, for each that is reserved */
 };
 /* By which a newcomer's probability must exceed its victim's. It has just been picked, which flatters it. */
 #define ADMISSION_FACTOR 2.f
 
 /* The slot of `bytes` with the lowest probability under `below`, or NULL. Its expert has a host copy, so that
- * evicting it takes no time. */
+ * evicting it takes no time. The samples go round the slots, which reads them in order and visits all. */
 static mr_vram_slot *find_victim(mr_experts *e, uint32_t bytes, float below) {
     mr_vram_cache *cache = &e->vram;
+    mr_vram_slot *sample[SAMPLE];
+    uint32_t count = 0;
+    for (uint32_t looked = 0; looked < MR_MIN(MAX_LOOKED, cache->usable) && count < SAMPLE; looked++) {
+        cache->hand = cache->hand + 1 < cache->usable ? cache->hand + 1 : 0;
+        mr_vram_slot *slot = sample[count] = &cache->slots[cache->hand];
+        count += slot->bytes == bytes && slot->expert != MR_NO_EXPERT;
+    }
+    float probabilities[SAMPLE]; /* in a loop without branches, whose cache misses overlap */
+    for (uint32_t i = 0; i < count; i++)
+        probabilities[i] = mr_ranking_probability(e->ranking, sample[i]->expert);
     mr_vram_slot *victim = NULL;
-    for (uint32_t draws = 0, seen = 0; draws < MAX_DRAWS && seen < SAMPLE; draws++) {
-        mr_vram_slot *slot = &cache->slots[mr_random_at(0, cache->samples++) % cache->usable];
-        if (slot->bytes != bytes || slot->expert == MR_NO_EXPERT)
-            continue;
-        seen++;
-        const float probability = mr_ranking_probability(e->ranking, slot->expert);
-        if (probability < below && mr_store_host_copy(e->store, slot->expert)->ram) {
-            victim = slot;
-            below = probability;
+    for (uint32_t i = 0; i < count; i++) {
+        if (probabilities[i] < below && mr_store_host_copy(e->store, sample[i]->expert)->ram) {
+            victim = sample[i];
+            below = probabilities[i];
         }
     }
     return victim;
@@ -70,6 +74,7 @@ void mr_keep_fetched(mr_experts *e, uint32_t expert) {
         filled->expert = expert;
         mr_set_resident(e, expert, filled->address);
         e->stats.expert_swaps++;
+        cache->kept++;
     }
     reserve(e, layer, victim);
 }

@@ -201,13 +201,15 @@ static moraine_status swap(mr_experts *e, uint64_t max_bytes, bool may_wait, mor
     return count ? start_swaps(e, count, error) : MORAINE_OK;
 }
 
-/* After starting a round. */
+/* After starting a round. Where more experts enter by keep_fetched.c, that follows the last few tokens, and
+ * half as many rounds give the same hits. */
 static uint32_t passes_to_wait(const mr_experts *e, uint64_t budget) {
-    if (e->vram.pending_count + e->ram.read_count < BUSY_SWAPS)
-        return IDLE_INTERVAL;
+    const uint32_t swaps = e->vram.pending_count, factor = e->vram.kept > swaps ? 2 : 1;
+    if (swaps + e->ram.read_count < BUSY_SWAPS)
+        return factor * IDLE_INTERVAL;
     if (e->ram.on_disk)
         return DISK_INTERVAL;
-    return 4ULL * e->vram.pending_count * e->mean_bytes > 3 * budget ? FULL_INTERVAL : BUSY_INTERVAL;
+    return 4ULL * swaps * e->mean_bytes > 3 * budget ? FULL_INTERVAL : factor * BUSY_INTERVAL;
 }
 
 moraine_status mr_vram_cache_adapt(mr_experts *e, moraine_error *error) {
@@ -221,6 +223,7 @@ moraine_status mr_vram_cache_adapt(mr_experts *e, moraine_error *error) {
                                    (uint64_t)BUSY_SWAPS * mr_largest_expert(e->weights));
     MR_TRY(swap(e, budget, false, error));
     cache->wait = passes_to_wait(e, budget);
+    cache->kept = 0;
     return MORAINE_OK;
 }
 

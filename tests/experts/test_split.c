@@ -84,7 +84,7 @@ static outcome run(mr_split *split, const machine *m, load l, uint32_t passes, u
     double seconds = 0, all_misses = 0, gpu_misses = 0;
     for (uint32_t pass = 0; pass < passes; pass++) {
         uint8_t on_gpu[TABLE];
-        mr_split_decode(split, EXPERT_BYTES, on_gpu, TABLE);
+        mr_split_decode(split, EXPERT_BYTES, false, on_gpu, TABLE);
         for (uint32_t misses = 0; misses < TABLE; misses++)
             assert_true(on_gpu[misses] <= misses);
         uint32_t threads = mr_split_threads(split), count = 0;
@@ -162,7 +162,7 @@ static void a_slow_look_at_the_mailbox_is_not_blamed_on_the_cpu(void **state) {
     uint32_t balanced = 0;
     for (uint32_t pass = 0; pass < PASSES; pass++) {
         uint8_t on_gpu[TABLE];
-        mr_split_decode(split, EXPERT_BYTES, on_gpu, TABLE);
+        mr_split_decode(split, EXPERT_BYTES, false, on_gpu, TABLE);
         balanced += on_gpu[2] == 1 && on_gpu[4] == 2;
         mr_miss_timing layers[LAYERS];
         for (uint32_t layer = 0; layer < LAYERS; layer++) {
@@ -287,6 +287,23 @@ static void a_slow_link_moves_work_to_the_cpu(void **state) {
     assert_true(one_row[1] > 0.95 && eight_rows[1] > 0.85 && short_prompt[1] > 0.85);
 }
 
+/* The CPU's side takes 14 us more than its expert, and the GPU's 15. */
+static uint8_t single_miss_on_gpu(float link_seconds, float cpu_seconds, bool keeping) {
+    const mr_split_rates rates = {link_seconds / EXPERT_BYTES, cpu_seconds / EXPERT_BYTES, .threads = 8};
+    mr_split *split = new_split(8, -1, &rates);
+    uint8_t on_gpu[2];
+    mr_split_decode(split, EXPERT_BYTES, keeping, on_gpu, MR_COUNT(on_gpu));
+    mr_split_free(split);
+    return on_gpu[1];
+}
+
+static void a_near_tie_goes_to_the_link_if_the_expert_will_stay(void **state) {
+    (void)state;
+    assert_int_equal(single_miss_on_gpu(30e-6f, 27e-6f, false), 0);
+    assert_int_equal(single_miss_on_gpu(30e-6f, 27e-6f, true), 1);
+    assert_int_equal(single_miss_on_gpu(60e-6f, 27e-6f, true), 0);
+}
+
 static void a_busy_link_leaves_prefill_to_the_cpu(void **state) {
     (void)state;
     const uint32_t picks[4] = {1, 1, 1, 1};
@@ -341,6 +358,7 @@ int main(void) {
         cmocka_unit_test(fixed_fractions_are_met),
         cmocka_unit_test(a_slow_link_moves_work_to_the_cpu),
         cmocka_unit_test(a_busy_link_leaves_prefill_to_the_cpu),
+        cmocka_unit_test(a_near_tie_goes_to_the_link_if_the_expert_will_stay),
         cmocka_unit_test(saved_rates_serve_the_next_start),
         cmocka_unit_test(a_broken_clock_does_no_lasting_harm),
     };

@@ -65,7 +65,7 @@ static void share_misses(mr_expert_profile *stored) {
     require_ok(mr_split_new(THREADS, -1, &stored->rates, &split, &error));
     for (int pass = 0; pass < 3; pass++) {
         uint8_t on_gpu[6];
-        mr_split_decode(split, EXPERT_BYTES, on_gpu, MR_COUNT(on_gpu));
+        mr_split_decode(split, EXPERT_BYTES, true, on_gpu, MR_COUNT(on_gpu));
         for (size_t misses = 0; misses < MR_COUNT(on_gpu); misses++)
             require(on_gpu[misses] <= misses);
         require(mr_split_threads(split) - 1 < THREADS);

@@ -20,6 +20,10 @@
 #define INITIAL_CACHED 15e-6f
 #define INITIAL_ROUND_TRIP 9e-6f
 
+/* What it is worth that an expert stays in VRAM, as a share of its transfer: it saves later misses and swaps.
+ */
+#define KEEPING_CREDIT 0.25f
+
 #define PROBE_BUDGET 0.005f /* of the time in layers with misses */
 #define PROBE_DEBT 4.f      /* passes' worth, at most: an estimate that is far too high must not ban probes */
 #define TRIAL_CLIP 0.5f     /* of a timing's logarithm */
@@ -45,6 +49,7 @@ struct mr_split {
     mr_cost link, cpu;          /* in decode: the GPU's side when it takes misses, and the CPU's own work */
     mr_cost cached, round_trip; /* the GPU's side when it takes none, and what the CPU's side adds */
     float picks_per_expert;
+    bool keeping;
     probe probe;
 
     mr_cost copy, prefill_cpu;
@@ -206,12 +211,14 @@ static float layer_seconds(const mr_split *split, float expert_bytes, uint32_t m
     float gpu = (float)on_gpu, cpu = (float)(misses - on_gpu);
     float gpu_seconds = on_gpu == 0 ? split->cached.rate[MR_COST_CALL]
                                     : mr_cost_seconds(&split->link, work_of(expert_bytes, gpu, 0, cpu));
+    const float credit =
+        split->keeping && on_gpu ? KEEPING_CREDIT * expert_bytes * split->link.rate[MR_COST_BYTE] : 0;
     if (on_gpu == misses)
-        return gpu_seconds;
+        return gpu_seconds - credit;
     float cpu_seconds =
         split->round_trip.rate[MR_COST_CALL] +
         mr_cost_seconds(&split->cpu, work_of(expert_bytes, cpu, cpu * split->picks_per_expert, gpu));
-    return MR_MAX(gpu_seconds, cpu_seconds);
+    return MR_MAX(gpu_seconds, cpu_seconds) - credit;
 }
 
 /* One more miss goes to one side or the other. If the sides hinder each other, one alone may beat both. */
@@ -272,13 +279,15 @@ static void decide(const mr_split *split, uint32_t expert_bytes, double rounding
     }
 }
 
-void mr_split_decode(mr_split *split, uint32_t expert_bytes, uint8_t *on_gpu, uint32_t count) {
+void mr_split_decode(mr_split *split, uint32_t expert_bytes, bool keeping, uint8_t *on_gpu, uint32_t count) {
+    split->keeping = keeping;
     decide(split, expert_bytes, split->fixed_fraction >= 0 ? next_rounding(split) : 0, on_gpu, count);
     if (split->fixed_fraction < 0 && count > 0)
         explore(split, (float)expert_bytes, on_gpu, count);
 }
 
-void mr_split_draft(const mr_split *split, uint32_t expert_bytes, uint8_t *on_gpu, uint32_t count) {
+void mr_split_draft(mr_split *split, uint32_t expert_bytes, uint8_t *on_gpu, uint32_t count) {
+    split->keeping = false;
     decide(split, expert_bytes, 0.5, on_gpu, count);
 }
 

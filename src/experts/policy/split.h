@@ -34,11 +34,12 @@ typedef struct mr_miss_timing {
 
 void mr_split_observe_decode(mr_split *split, const mr_miss_timing *layers, uint32_t count);
 /* Decides the next decode pass: on_gpu[m] of m missed experts cross PCIe, for m below `count`. Call it once
- * a pass: it explores now and then, and meets a fixed fraction on average. */
-void mr_split_decode(mr_split *split, uint32_t expert_bytes, uint8_t *on_gpu, uint32_t count);
+ * a pass: it explores now and then, and meets a fixed fraction on average. With `keeping`, a layer's first
+ * expert to cross stays in VRAM. */
+void mr_split_decode(mr_split *split, uint32_t expert_bytes, bool keeping, uint8_t *on_gpu, uint32_t count);
 /* Likewise for a draft pass, which will not be observed: what seems best now, and a fixed fraction rounded.
  */
-void mr_split_draft(const mr_split *split, uint32_t expert_bytes, uint8_t *on_gpu, uint32_t count);
+void mr_split_draft(mr_split *split, uint32_t expert_bytes, uint8_t *on_gpu, uint32_t count);
 /* The threads that should compute misses in the next decode pass. Now and then that is a count on trial,
  * which the next mr_split_observe_decode judges. */
 uint32_t mr_split_threads(const mr_split *split);

@@ -146,8 +146,15 @@ static mr_matmul slice_of(const job *work, const worker *self, const mr_expert_t
                        .scratch = self->scratch};
 }
 
-/* For an item that no earlier one has prefetched. It arrives while the inputs are packed. */
-static void prefetch_now(const mr_matrix *gate, const mr_matrix *up) {
+static const float *input_of(const job *work, size_t pick) {
+    return work->input + (work->rows ? work->rows[pick] : pick) * work->stride;
+}
+
+/* For an item that no earlier one has prefetched. Its first input goes first, so that packing it need not
+ * wait for the weights. */
+static void prefetch_now(const float *input, const mr_matrix *gate, const mr_matrix *up) {
+    for (size_t at = 0; at < gate->cols; at += MR_CACHE_LINE / sizeof *input)
+        __builtin_prefetch(input + at, 0, 2);
     for (size_t at = 0; at < MR_MIN(mr_matrix_bytes(gate), mr_matrix_bytes(up)); at += MR_CACHE_LINE) {
         __builtin_prefetch(gate->data + at, 0, 2);
         __builtin_prefetch(up->data + at, 0, 2);
@@ -157,11 +164,9 @@ static void prefetch_now(const mr_matrix *gate, const mr_matrix *up) {
 static void pack_inputs(const job *work, const mr_expert_task *piece, const mr_matmul *matmul,
                         uint8_t *packed) {
     const mr_cpu_kernels *kernels = &work->experts->kernels;
-    for (size_t i = 0; i < piece->count; i++) {
-        size_t row = work->rows ? work->rows[piece->first + i] : piece->first + i;
+    for (size_t i = 0; i < piece->count; i++)
         kernels->pack[kernels->input_format[matmul->weights.type]](
-            work->input + row * work->stride, matmul->weights.cols, packed + i * matmul->input_bytes);
-    }
+            input_of(work, piece->first + i), matmul->weights.cols, packed + i * matmul->input_bytes);
 }
 
 static void multiply(const job *work, const mr_expert_task *piece, int part, const mr_matmul *matmul) {
@@ -183,7 +188,7 @@ static void gate_and_up(void *context, uint32_t item, uint32_t thread) {
     if (kernels->input_format[gate.weights.type] != kernels->input_format[up.weights.type])
         up.inputs = self->packed[1];
     if (join(self, work, thread) || !is_in(self->gate_items, item))
-        prefetch_now(&gate.weights, &up.weights);
+        prefetch_now(input_of(work, piece->first), &gate.weights, &up.weights);
     gate.ahead = weights_ahead(work, self, MR_GATE, item);
     up.ahead = weights_ahead(work, self, MR_UP, item);
     if (switch_piece(self, item / work->gate_slices)) {

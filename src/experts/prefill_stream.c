@@ -18,7 +18,8 @@
 #define UNPINNED_ROWS 1.f
 #define GUESS_ROWS 0.125f
 
-enum { RANKS = 1 << 20 }; /* among the experts to prefetch */
+enum { FIRST_UPLOADS = 4 }; /* keep PCIe busy while the CPU's share is started */
+enum { RANKS = 1 << 20 };   /* among the experts to prefetch */
 #define SORT_LAST                                                                                            \
     (UINT32_MAX / MR_MAX_EXPERTS * MR_MAX_EXPERTS - MR_MAX_EXPERTS) /* sorts after every count of rows */
 
@@ -52,14 +53,14 @@ static void take_timing(mr_experts *e, mr_stream_buffer *buffer) {
     buffer->bytes = 0;
 }
 
-/* Starts to upload the list's unsent experts, until `buffers` of the ring are in use. */
-static moraine_status upload(mr_experts *e, uint32_t layer, list *experts, uint32_t buffers,
+/* Starts to upload the list's unsent experts before place `end`, as far as the ring has room. */
+static moraine_status upload(mr_experts *e, uint32_t layer, list *experts, uint32_t end,
                              moraine_error *error) {
     mr_prefill_stream *prefill = &e->prefill;
     const uint64_t bytes = mr_bytes_in_layer(e->weights, layer);
-    while (experts->sent < experts->count && prefill->pending < buffers) {
+    while (experts->sent < end && prefill->pending < MR_STREAM_BUFFERS) {
         mr_stream_buffer *buffer = buffer_at(prefill, prefill->pending++);
-        buffer->count = MR_MIN(experts->count - experts->sent, (uint32_t)(prefill->buffer_bytes / bytes));
+        buffer->count = MR_MIN(end - experts->sent, (uint32_t)(prefill->buffer_bytes / bytes));
         bool pinned = true;
         for (uint32_t i = 0; i < buffer->count; i++) {
             const uint32_t index = experts->indices[experts->sent++];
@@ -115,7 +116,7 @@ static moraine_status prefetch(mr_experts *e, uint32_t layer, moraine_error *err
     likely.count = (uint32_t)MR_MIN(MR_MIN(likely.count, sure + prefill->guesses), room);
     prefill->guesses = likely.count - MR_MIN(sure, likely.count);
     qsort(likely.indices, likely.count, sizeof *likely.indices, ascending);
-    return upload(e, layer, &likely, MR_STREAM_BUFFERS, error);
+    return upload(e, layer, &likely, likely.count, error);
 }
 
 /* A wrong guess costs nothing if it has arrived by the time of the routing, and delays the misses if not. So
@@ -256,7 +257,7 @@ static void queue_gpu_share(void *context) {
     run_resident(e, s->layer, s->counts, s->first_slots);
     mr_keep_streamed_choose(e, s->layer, s->counts, s->missing->indices + s->missing->sent,
                             s->missing->count - s->missing->sent);
-    while ((s->status = upload(e, s->layer, s->missing, MR_STREAM_BUFFERS, s->error)) == MORAINE_OK &&
+    while ((s->status = upload(e, s->layer, s->missing, s->missing->count, s->error)) == MORAINE_OK &&
            e->prefill.pending)
         run_buffers(e, s->layer, s->counts, s->first_slots);
     if (s->status == MORAINE_OK)
@@ -267,7 +268,8 @@ static void queue_gpu_share(void *context) {
 static moraine_status run_with_cpu(gpu_share *s, uint32_t tasks, uint32_t picks) {
     mr_experts *e = s->e;
     e->prefill.waited = false;
-    MR_TRY(upload(e, s->layer, s->missing, MR_MIN(e->prefill.pending + 1, MR_STREAM_BUFFERS), s->error));
+    MR_TRY(upload(e, s->layer, s->missing, MR_MIN(s->missing->sent + FIRST_UPLOADS, s->missing->count),
+                  s->error));
     for (uint32_t pick = 0; pick < picks; pick++)
         e->cpu_rows[pick] = pick;
     const mr_cpu_rows rows = mr_gpu_wait_cpu_inputs(e->gpu);

@@ -23,7 +23,7 @@ static mr_vram_slot *find_victim(mr_experts *e, uint32_t bytes, float below) {
     for (uint32_t looked = 0; looked < MR_MIN(MAX_LOOKED, cache->usable) && count < SAMPLE; looked++) {
         cache->hand = cache->hand + 1 < cache->usable ? cache->hand + 1 : 0;
         mr_vram_slot *slot = sample[count] = &cache->slots[cache->hand];
-        count += slot->bytes == bytes && slot->expert != MR_NO_EXPERT;
+        count += slot->bytes == bytes && slot->expert != MR_NO_EXPERT && !slot->locked;
     }
     float probabilities[SAMPLE]; /* in a loop without branches, whose cache misses overlap */
     for (uint32_t i = 0; i < count; i++)

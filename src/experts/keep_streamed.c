@@ -38,6 +38,10 @@ void mr_keep_streamed_begin(mr_experts *e) {
             e->prefill.slot_of[cache->slots[slot].expert] = slot;
 }
 
+static mr_vram_slot *slot_of(const mr_experts *e, uint32_t expert) {
+    return &e->vram.slots[e->prefill.slot_of[expert]];
+}
+
 static scored score(const mr_experts *e, uint32_t first, uint32_t index, const uint32_t *counts) {
     return (scored){(float)counts[index] + EARLIER_TOKENS * mr_ranking_probability(e->ranking, first + index),
                     index};
@@ -54,7 +58,7 @@ void mr_keep_streamed_choose(mr_experts *e, uint32_t layer, const uint32_t *coun
     }
     /* A victim must have a host copy, so that evicting it takes no time. */
     for (uint32_t index = 0; newcomer_count && index < experts; index++)
-        if (!counts[index] && e->vram.resident[first + index] &&
+        if (!counts[index] && e->vram.resident[first + index] && !slot_of(e, first + index)->locked &&
             mr_store_host_copy(e->store, first + index)->ram)
             victims[victim_count++] = score(e, first, index, counts);
     qsort(newcomers, newcomer_count, sizeof *newcomers, ascending);
@@ -63,7 +67,7 @@ void mr_keep_streamed_choose(mr_experts *e, uint32_t layer, const uint32_t *coun
         const scored *newcomer = &newcomers[--newcomer_count];
         if (!outweighs(newcomer->picks, victim->picks))
             break;
-        mr_vram_slot *slot = &e->vram.slots[e->prefill.slot_of[first + victim->index]];
+        mr_vram_slot *slot = slot_of(e, first + victim->index);
         mr_set_resident(e, slot->expert, 0);
         slot->expert = MR_NO_EXPERT;
         e->prefill.keep_in[newcomer->index] = slot;

@@ -4,6 +4,7 @@
  * The routing kernel looks each pick up in the expert table, and posts the CPU's share of the cache misses to
  * the mailbox. The GPU computes the hits and its own share meanwhile, and the combining kernel waits for the
  * CPU. */
+#include "backend/gpu/kernels/expert_args.h"
 #include "backend/gpu/ops.h"
 
 enum { CACHE_LINE = 128 };
@@ -21,49 +22,57 @@ static size_t route_shared(const mr_moe *moe, uint32_t rows) {
 }
 
 typedef struct expert_launch {
-    mr_k_expert_matvec arguments;
+    mr_k_experts arguments;
     uint32_t blocks;
     size_t shared;
 } expert_launch;
 
+/* Whether a multiprocessor holds two blocks, so that one computes while the other's weights arrive. */
+static bool two_blocks_fit(const mr_gpu *gpu, size_t shared) {
+    enum { RESERVED = 1024 }; /* by CUDA, for each block */
+    return 2 * (shared + RESERVED) <= gpu->info->multiprocessor_shared_bytes;
+}
+
 /* For gate and up together, or for down. */
 static expert_launch plan_experts(const mr_gpu *gpu, uint32_t layer, int first_part, uint32_t rows) {
-    static const uint32_t rows_of[2][2] = {{MR_K_GATE_ROWS, MR_K_Q2_0_GATE_ROWS},
-                                           {MR_K_DOWN_ROWS, MR_K_Q2_0_DOWN_ROWS}};
     const mr_moe *moe = &gpu->backend.weights->layers[layer].moe;
-    const bool down = first_part == MR_DOWN,
-               q2_0 = down ? gpu->kernels.experts[layer].q2_0_out : gpu->kernels.experts[layer].q2_0_in;
-    const uint32_t warp_rows = rows_of[down][q2_0], parts = down ? 1 : 2;
-    const mr_matrix *first = &moe->routed[first_part];
-    mr_k_expert_matvec a = {
+    const bool down = first_part == MR_DOWN;
+    const int type = down ? gpu->kernels.experts[layer].out_type : gpu->kernels.experts[layer].in_type;
+    const uint32_t panel_rows = MR_K_PANEL_ROWS(type, down);
+    mr_k_experts a = {
         .jobs = gpu->decode.routing + offsetof(mr_k_routing, jobs),
-        .rows = first->rows,
-        .cols = first->cols,
-        .hidden_stride = mr_padded(gpu->dims->expert_width),
+        .scales = gpu->dense.layers[layer].expert_scales,
+        .rows = moe->routed[first_part].rows,
+        .cols = moe->routed[first_part].cols,
+        .batch = type < 0 ? 1 : MR_MIN(rows, MR_K_EXPERT_BATCH),
         .in = gpu->decode.input,
+        .hidden_stride = mr_padded(gpu->dims->expert_width),
         .hidden = gpu->decode.hidden,
         .results = gpu->decode.results,
     };
-    for (uint32_t i = 0; i < parts; i++) {
-        a.parts[i].offset = (uint32_t)mr_expert_offset(moe, first_part + (int)i);
-        a.parts[i].row_bytes = (uint32_t)first[i].row_bytes;
-        a.parts[i].type = first[i].type;
-        /* A warp's rows may start anywhere in a cache line, and the kernel reads one word past them. */
-        if (mr_is_quantised(first[i].type))
-            a.staged = MR_MAX(
-                a.staged, (uint32_t)mr_round_up(warp_rows * first[i].row_bytes + CACHE_LINE + 4, CACHE_LINE));
+    for (int i = 0; i < (down ? 1 : 2); i++) {
+        const int part = first_part + i;
+        const mr_matrix *matrix = &moe->routed[part];
+        a.parts[i].offset = (uint32_t)mr_expert_offset(moe, part);
+        a.parts[i].row_bytes = (uint32_t)matrix->row_bytes;
+        a.parts[i].type = matrix->type;
+        /* A panel may start anywhere in a cache line, and the kernel reads one word past it. */
+        if (mr_is_quantised(matrix->type))
+            a.panel_bytes =
+                MR_MAX(a.panel_bytes,
+                       (uint32_t)mr_round_up(panel_rows * matrix->row_bytes + CACHE_LINE + 4, CACHE_LINE));
     }
-    size_t shared = (size_t)MR_K_EXPERT_WARPS * a.staged;
-    const size_t inputs = input_bytes(down ? first->type : MR_Q8_0, a.cols, rows);
-    a.in_place = !down && gpu->kernels.experts[layer].any_in &&
-                 shared + inputs > mr_launch_shared_limit(&gpu->kernels);
-    if (down || (a.staged && !a.in_place))
-        shared += inputs;
-    if (!down && q2_0) {
-        a.in.codes = gpu->decode.interleaved;
-        shared += (size_t)rows * a.cols / MR_K_Q2_0_UNIT * MR_K_Q2_0_GAP;
-    }
-    return (expert_launch){a, parts * mr_blocks(a.rows, (uint64_t)MR_K_EXPERT_WARPS * warp_rows), shared};
+    if (a.panel_bytes)
+        a.input_bytes = a.cols / (MR_K_SPAN_GROUPS(type) * MR_K_GROUP) * MR_K_SPAN_INPUT_BYTES(type);
+
+    const size_t fixed = MR_K_CODEBOOK_BYTES(type) + 2 * (size_t)a.panel_bytes + MR_K_EXPERT_BARRIER;
+    const size_t each = a.input_bytes;
+    while (a.batch > 1 &&
+           (fixed + a.batch * each > mr_launch_shared_limit(&gpu->kernels) ||
+            (two_blocks_fit(gpu, fixed + 2 * each) && !two_blocks_fit(gpu, fixed + a.batch * each))))
+        a.batch--;
+    return (expert_launch){a, mr_blocks(a.rows, (uint64_t)panel_rows * (down ? 2 : 1)),
+                           fixed + a.batch * each};
 }
 
 static void run_experts(mr_gpu *gpu, uint32_t layer) {
@@ -71,8 +80,6 @@ static void run_experts(mr_gpu *gpu, uint32_t layer) {
     const uint32_t rows = gpu->pass.batch->rows,
                    jobs = MR_MIN(rows * gpu->dims->experts_used, mr_experts_in(gpu->dims, layer));
     expert_launch in = plan_experts(gpu, layer, MR_GATE, rows), out = plan_experts(gpu, layer, MR_DOWN, rows);
-    in.arguments.scales = gpu->dense.layers[layer].expert_scales;
-    out.arguments.scales = in.arguments.scales ? in.arguments.scales + MR_DOWN * sizeof(float) : 0;
     if (layer < MR_K_KEEPING_LAYERS)
         in.arguments.keep_at = out.arguments.keep_at =
             gpu->pass.inputs.params + offsetof(mr_k_pass_params, keep_at) + layer * sizeof(mr_address);

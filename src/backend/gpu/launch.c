@@ -2,6 +2,8 @@
  * one. */
 #include "backend/gpu/launch.h"
 
+#include "backend/gpu/kernels/expert_args.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -50,43 +52,32 @@ uint32_t mr_launch_shared_limit(const mr_launcher *kernels) {
            (kernels->info->fallbacks & MR_ALL_PORTABLE ? MR_K_EXCHANGE_BYTES : 0);
 }
 
-/* The last part of the name of the kernel for `type`. Only the types in `tuned` have their own. */
-static const char *suffix(mr_type type, const mr_type *tuned, size_t count) {
+/* `type` if it is among `tuned`, which have kernels of their own, and otherwise -1. Of those kernels, only
+ * NVFP4's apply scales. */
+static int tuned_type(const mr_moe *moe, mr_type type, const mr_type *tuned, size_t count) {
     for (size_t i = 0; i < count; i++)
-        if (tuned[i] == type)
-            return mr_type_describe(type)->name;
-    return "any";
+        if (tuned[i] == type && (!moe->scales || type == MR_NVFP4))
+            return (int)type;
+    return -1;
 }
 
-static mr_gpu_kernel find(const mr_launcher *kernels, const char *family, const char *type,
-                          uint32_t threads) {
+static mr_gpu_kernel find_for_type(const mr_launcher *kernels, const char *family, int type) {
     char name[64];
-    snprintf(name, sizeof name, "%s_%s", family, type);
-    return find_named(kernels, name, threads);
+    snprintf(name, sizeof name, "%s_%s", family, type < 0 ? "any" : mr_type_describe((mr_type)type)->name);
+    return find_named(kernels, name, MR_K_EXPERTS_THREADS);
 }
 
 static mr_expert_kernels find_expert_kernels(const mr_launcher *kernels, const mr_moe *moe) {
 #define MR_TYPE_OF(name) MR_##name,
     static const mr_type gates[] = {MR_K_GATE_TYPES(MR_TYPE_OF)}, downs[] = {MR_K_DOWN_TYPES(MR_TYPE_OF)};
 #undef MR_TYPE_OF
-    bool same_type = moe->routed[MR_GATE].type == moe->routed[MR_UP].type;
-    /* Of the kernels for one type, only NVFP4's apply scales. */
-    bool tuned_in = same_type && (!moe->scales || moe->routed[MR_GATE].type == MR_NVFP4),
-         tuned_out = !moe->scales || moe->routed[MR_DOWN].type == MR_NVFP4;
-    const char *gate = suffix(moe->routed[MR_GATE].type, gates, tuned_in ? MR_COUNT(gates) : 0);
-    const char *down = suffix(moe->routed[MR_DOWN].type, downs, tuned_out ? MR_COUNT(downs) : 0);
-    bool q2_0_in = tuned_in && moe->routed[MR_GATE].type == MR_Q2_0,
-         q2_0_out = tuned_out && moe->routed[MR_DOWN].type == MR_Q2_0;
-    bool general = kernels->info->fallbacks & MR_PORTABLE_DECODE;
-    bool any_in = general || (q2_0_in && moe->routed[MR_GATE].cols % MR_K_Q2_0_UNIT),
-         any_out = general || (q2_0_out && moe->routed[MR_DOWN].cols % MR_K_Q2_0_UNIT);
-    return (mr_expert_kernels){
-        .in = find(kernels, "expert_matvec_gate_up", any_in ? "any" : gate, 32 * MR_K_EXPERT_WARPS),
-        .out = find(kernels, "expert_matvec_down", any_out ? "any" : down, 32 * MR_K_EXPERT_WARPS),
-        .q2_0_in = q2_0_in && !any_in,
-        .q2_0_out = q2_0_out && !any_out,
-        .any_in = any_in || strcmp(gate, "any") == 0,
-    };
+    const mr_type gate = moe->routed[MR_GATE].type;
+    const bool general = kernels->info->fallbacks & MR_PORTABLE_DECODE;
+    const int in =
+        general || gate != moe->routed[MR_UP].type ? -1 : tuned_type(moe, gate, gates, MR_COUNT(gates));
+    const int out = general ? -1 : tuned_type(moe, moe->routed[MR_DOWN].type, downs, MR_COUNT(downs));
+    return (mr_expert_kernels){find_for_type(kernels, "expert_matvec_gate_up", in),
+                               find_for_type(kernels, "expert_matvec_down", out), in, out};
 }
 
 moraine_status mr_launcher_init(mr_launcher *kernels, mr_device *device, mr_stream *stream,

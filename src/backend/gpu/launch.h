@@ -63,8 +63,7 @@ typedef struct mr_gpu_kernel {
 /* The decode kernels for the types of one layer's routed experts. `in` is gate and up, and `out` is down. */
 typedef struct mr_expert_kernels {
     mr_gpu_kernel in, out;
-    bool q2_0_in, q2_0_out; /* `in` or `out` is the kernel tuned for Q2_0 */
-    bool any_in;            /* `in` is the general kernel */
+    int in_type, out_type; /* that each is made for, or -1 for the general kernel */
 } mr_expert_kernels;
 
 enum { MR_MAX_MARKS = 8192 };

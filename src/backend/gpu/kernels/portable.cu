@@ -1,6 +1,7 @@
 // The portable kernels: each kernel that exchanges values between lanes, compiled once more over
 // port_portable.h. They are the fallback for a GPU on which the self-test finds a fast kernel wrong. One
 // kernel serves all types of weights.
+#include "expert_args.h"
 #include "format/types.h"
 #include "mmq_args.h"
 #include "port_portable.h"
@@ -14,6 +15,8 @@ namespace portable {
 #include "kv_cache.h"
 #include "matvec.h"
 #include "mmq.h"
+#include "spans.h"
+#include "staging.h"
 #include "tiles.h"
 #include "top_k.h"
 

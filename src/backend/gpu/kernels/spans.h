@@ -1,0 +1,254 @@
+// How the routed experts' decode kernels unpack a lane's span of a row: one or two groups, in shared memory
+// as the file has them. The order of a group's products is free, so each type unpacks its codes in the order
+// that is cheapest, and the activations are arranged to match.
+#ifndef MR_KERNELS_SPANS_H
+#define MR_KERNELS_SPANS_H
+
+#include "codebooks.h"
+#include "dot.h"
+
+// What a type with an unpacking of its own may replace.
+template <int T>
+struct SpanDefaults {
+    static constexpr int OCTETS = 4; // of codes, that a group unpacks to
+    // Whether 16 activations that are arranged together are octets 0 and 2 or 1 and 3, and not a half.
+    static constexpr bool ALTERNATE = false;
+    static constexpr float FACTOR = 1; // that the scales leave out
+
+    // Puts 16 activations in the order of the codes.
+    static MR_MEMBER Words4 arrange(const Words4 &codes) { return codes; }
+    // What is kept of the activations' mr_k_group.
+    static MR_MEMBER Words2 header(const Words2 &group) { return group; }
+    // Returns sum + w . x.
+    static MR_MEMBER float add(const Octet (&w)[4], const InputGroup &x, float sum) {
+        return x.add<T>(w, sum);
+    }
+};
+
+// Span `index` of a row. T is the type of the weights, and KERNEL the type that the kernel is made for.
+template <int T, int KERNEL = T, bool CODEBOOK = (MR_K_CODEBOOK_BYTES(KERNEL) > 0)>
+struct Span : SpanDefaults<T> {
+    const uint8_t *row;
+    uint32_t index;
+
+    MR_MEMBER Span(const uint8_t *row, uint32_t index) : row(row), index(index) {}
+
+    // Goes N spans further. Where those are whole blocks, the place in a block stays the same.
+    template <int N>
+    MR_MEMBER void advance() {
+        if (N * MR_K_GROUP % Block<T>::VALUES == 0)
+            row += N * MR_K_GROUP / Block<T>::VALUES * Block<T>::BYTES;
+        else
+            index += N;
+    }
+
+    // The codes and scales of one of the span's groups.
+    MR_MEMBER void unpack(int, Octet *w) const {
+        MR_UNROLL
+        for (int l = 0; l < 4; l++)
+            w[l] = unpack_octet<T>(row, index, l);
+    }
+};
+
+// The words in N spans. They are whole blocks and whole words, so that a lane keeps its place in both.
+template <int T, int N>
+MR_DEVICE int words_in() {
+    constexpr int VALUES = N * MR_K_SPAN_GROUPS(T) * MR_K_GROUP,
+                  BYTES = VALUES / Block<T>::VALUES * Block<T>::BYTES;
+    static_assert(VALUES % Block<T>::VALUES == 0 && BYTES % 4 == 0);
+    return BYTES / 4;
+}
+
+// A span that is one block: an f16 scale and four words of codes.
+template <int T>
+struct BlockSpan : SpanDefaults<T> {
+    Unaligned block;
+
+    MR_MEMBER BlockSpan(const uint8_t *row, uint32_t index) : block(row + index * Block<T>::BYTES) {}
+
+    template <int N>
+    MR_MEMBER void advance() {
+        block.words += words_in<T, N>();
+    }
+
+    MR_MEMBER float scale() const { return f16_float(block.word(0)); }
+    MR_MEMBER uint32_t word(int i) const {
+        return byte_perm(block.words[i], block.words[i + 1], block.selector + 0x2222);
+    }
+};
+
+// A mask takes four codes out of a word: those of weights j, j + 4, j + 8 and j + 12. For odd j they stay
+// four times too large, which saves a shift.
+template <>
+struct Span<MR_Q2_0, MR_Q2_0, false> : BlockSpan<MR_Q2_0> {
+    static constexpr float FACTOR = 0.25f;
+
+    MR_MEMBER Span(const uint8_t *row, uint32_t index) : BlockSpan(row, index) {}
+
+    MR_MEMBER void unpack(int group, Octet *w) const {
+        MR_UNROLL
+        for (int l = 0; l < 4; l += 2) {
+            const uint32_t codes = word(2 * group + l / 2);
+            w[l] = {codes & 3 * ONES, codes & 12 * ONES, scale(), 0};
+            w[l + 1] = {codes >> 4 & 3 * ONES, codes >> 4 & 12 * ONES, scale(), 0};
+        }
+    }
+
+    static MR_MEMBER Words4 arrange(const Words4 &x) {
+        const uint32_t a = byte_perm(x.v[0], x.v[1], 0x5140), b = byte_perm(x.v[2], x.v[3], 0x5140);
+        const uint32_t c = byte_perm(x.v[0], x.v[1], 0x7362), d = byte_perm(x.v[2], x.v[3], 0x7362);
+        return {{byte_perm(a, b, 0x5410), byte_perm(a, b, 0x7632), byte_perm(c, d, 0x5410),
+                 byte_perm(c, d, 0x7632)}};
+    }
+
+    // The scale, and what the codes' bias adds to a product.
+    static MR_MEMBER Words2 header(const Words2 &group) {
+        return {{group.v[0], (uint32_t)(-(int16_t)group.v[1] - ((int)group.v[1] >> 16))}};
+    }
+
+    static MR_MEMBER float add(const Octet (&w)[4], const InputGroup &x, float sum) {
+        int evens = (int)x.header.v[1], odds = 0;
+        MR_UNROLL
+        for (int l = 0; l < 4; l++) {
+            evens = dp4a(w[l].low, x.codes[l / 2].v[l % 2 * 2], evens);
+            odds = dp4a(w[l].high, x.codes[l / 2].v[l % 2 * 2 + 1], odds);
+        }
+        return fma_f32(w[0].scale * (float)(4 * evens + odds), bits_float(x.header.v[0]), sum);
+    }
+};
+
+#if defined(__HIP__)
+
+template <>
+struct Span<MR_IQ4_NL, MR_IQ4_NL, false> : BlockSpan<MR_IQ4_NL> {
+    MR_MEMBER Span(const uint8_t *row, uint32_t index) : BlockSpan(row, index) {}
+
+    MR_MEMBER void unpack(int, Octet *w) const {
+        MR_UNROLL
+        for (int l = 0; l < 4; l++)
+            w[l] = octet(iq4_codes({{word(l % 2 * 2), word(l % 2 * 2 + 1)}}, l / 2), scale());
+    }
+};
+
+#else
+
+// NVIDIA's permute looks four nibbles up among eight bytes, and gives 0 for a nibble from 8 on if those bytes
+// are positive. So four octets have the magnitudes of IQ4's eight negative values, and four more its
+// positive ones, each with zeros for the others. Multiplying both is cheaper than merging them.
+template <>
+struct Span<MR_IQ4_NL, MR_IQ4_NL, false> : BlockSpan<MR_IQ4_NL> {
+    static constexpr int OCTETS = 8;
+    static constexpr bool ALTERNATE = true;
+
+    MR_MEMBER Span(const uint8_t *row, uint32_t index) : BlockSpan(row, index) {}
+
+    MR_MEMBER void unpack(int, Octet *w) const {
+        constexpr Words4 VALUES = MR_IQ4_VALUES;
+        auto look_up = [&](uint32_t low, uint32_t high, uint32_t nibbles) {
+            return Octet{byte_perm(held(low), high, nibbles), byte_perm(held(low), high, nibbles >> 16),
+                         scale(), 0};
+        };
+        MR_UNROLL
+        for (int l = 0; l < 4; l++) {
+            const uint32_t nibbles = word(l);
+            w[l] = look_up(negated(VALUES.v[0]), negated(VALUES.v[1]), nibbles);
+            w[l + 4] = look_up(VALUES.v[2], VALUES.v[3], nibbles ^ 0x88888888);
+        }
+    }
+
+    // Byte j holds weights j and j + 16.
+    static MR_MEMBER Words4 arrange(const Words4 &x) {
+        return {{byte_perm(x.v[0], x.v[2], 0x5140), byte_perm(x.v[0], x.v[2], 0x7362),
+                 byte_perm(x.v[1], x.v[3], 0x5140), byte_perm(x.v[1], x.v[3], 0x7362)}};
+    }
+
+    static MR_MEMBER float add(const Octet (&w)[8], const InputGroup &x, float sum) {
+        int dots[2] = {};
+        MR_UNROLL
+        for (int l = 0; l < 8; l++) {
+            const uint32_t *codes = x.codes[l / 2 % 2].v + l % 2 * 2;
+            dots[l / 4] = dp4a(w[l].high, codes[1], dp4a(w[l].low, codes[0], dots[l / 4]));
+        }
+        return fma_f32(w[0].scale * (float)(dots[1] - dots[0]), bits_float(x.header.v[0]), sum);
+    }
+};
+
+#endif
+
+// IQ2 and IQ3. formats.h has the same layouts in plainer form.
+template <int T>
+struct Span<T, T, true> : SpanDefaults<T> {
+    static constexpr int GROUPS = MR_K_SPAN_GROUPS(T), SPANS = 8 / GROUPS; // in a block
+    static constexpr int INDEX_WORDS = T == MR_IQ2_S ? 1 : 2;              // of a group
+    static constexpr float FACTOR = IS_IQ2<T> ? 0.125f : T == MR_IQ3_XXS ? 0.25f : 1;
+    const uint8_t *block;
+    uint32_t first; // group, in the block
+    Unaligned words;
+
+    MR_MEMBER Span(const uint8_t *row, uint32_t index)
+        : block(row + index / SPANS * Block<T>::BYTES), first(index % SPANS * GROUPS), words(block + 2) {}
+
+    template <int N>
+    MR_MEMBER void advance() {
+        block += 4 * words_in<T, N>();
+        words.words += words_in<T, N>();
+    }
+
+    // A group's word of the array that starts at byte `offset` of the block, and has `each` for a group.
+    MR_MEMBER uint32_t word(int offset, int each, int i) const {
+        const uint32_t *from = words.words + each * first + (offset - 2) / 4 + i;
+        return byte_perm(from[0], from[1], words.selector);
+    }
+    // The span's bytes of an array that has one for a group.
+    MR_MEMBER uint32_t bytes(int offset) const { return u16(block + offset + first); }
+    MR_MEMBER float scale(uint32_t nibble) const {
+        return fma_f32((float)nibble, 2 * f16(block), f16(block));
+    }
+
+    MR_MEMBER void unpack(int group, Octet *w) const {
+        const uint32_t low = word(2, INDEX_WORDS, INDEX_WORDS * group);
+        const uint32_t high = INDEX_WORDS == 2 ? word(2, 2, 2 * group + 1) : 0;
+        Words4 entries[2] = {};
+        uint32_t signs = high, scales;
+        if constexpr (T == MR_IQ2_XXS) {
+            entries[0] = four_entries<T>(low);
+            scales = signs >> 28;
+        } else if constexpr (T == MR_IQ2_XS) {
+            MR_UNROLL
+            for (int l = 0; l < 4; l++)
+                entries[0].v[l] =
+                    codebook_entry<T>((l < 2 ? low : high) & 0x01ff01ff, l % 2 * 2, l % 2 * 2 + 1);
+            scales = bytes(66) >> 8 * group;
+        } else if constexpr (T == MR_IQ2_S) {
+            entries[0] = four_entries<T>(low, bytes(66), group);
+            signs = word(34, 1, group);
+            scales = bytes(74) >> 8 * group;
+        } else if constexpr (T == MR_IQ3_XXS) {
+            entries[0] = four_entries<T>(low);
+            entries[1] = four_entries<T>(high);
+            signs = word(66, 1, group);
+            scales = signs >> 28;
+        } else {
+            entries[0] = four_entries<T>(low, bytes(66), group);
+            entries[1] = four_entries<T>(high, bytes(66), group, 4);
+            signs = word(74, 1, group);
+            scales = field(block[106 + first / 2], 4 * group, 4);
+        }
+        MR_UNROLL
+        for (int l = 0; l < 4; l++) {
+            const int at = T == MR_IQ2_XS ? l % 2 * 16 + 9 : SEVEN_SIGNS<T> ? 7 * l : 8 * l;
+            const uint32_t *own = IS_IQ2<T> ? entries[0].v + l : entries[l / 2].v + l % 2 * 2;
+            w[l] = octet(signed_codes<T>(own[0], own[!IS_IQ2<T>], T == MR_IQ2_XS && l < 2 ? low : signs, at),
+                         scale(Format<T>::HALVES ? field(scales, l / 2 * 4, 4) : scales));
+        }
+    }
+
+    static MR_MEMBER Words4 arrange(const Words4 &x) {
+        constexpr uint32_t ORDER = OCTET_ORDER<T>, LOW = ORDER & 0xffff, HIGH = ORDER >> 16;
+        return LOW == 0x3210 ? x
+                             : Words4{{byte_perm(x.v[0], x.v[1], LOW), byte_perm(x.v[0], x.v[1], HIGH),
+                                       byte_perm(x.v[2], x.v[3], LOW), byte_perm(x.v[2], x.v[3], HIGH)}};
+    }
+};
+
+#endif

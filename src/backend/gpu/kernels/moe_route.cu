@@ -18,7 +18,9 @@ struct Tally {
 struct alignas(16) RouteShared {
     Tally tallies[MR_DECODE_ROWS];      // of each row's picks
     uint32_t needs_cpu[MR_DECODE_ROWS]; // whether the row has a pick on the CPU
-    uint32_t cpu_picks;
+    // Picks on the CPU and on the GPU. With one counter, NVIDIA's assembler would merge a warp's additions by
+    // shuffles, which the portable kernel must not have.
+    uint32_t picks[2];
 };
 static_assert(sizeof(RouteShared) <= MR_K_ROUTE_SHARED, "the host reserves too little");
 
@@ -61,19 +63,20 @@ MR_DEVICE void gather_picks(const mr_k_route &a, mr_k_job &job) {
     }
 }
 
-// Posts the picks of the leaders that are `to_cpu`, and their rows' inputs. The order of the experts may
+// Posts the picks of the leaders that are not `on_gpu`, and their rows' inputs. The order of the experts may
 // vary, and no result depends on it.
-MR_DEVICE void post_to_cpu(const mr_k_route &a, RouteShared &shared, const mr_k_job &job, bool to_cpu) {
-    const uint32_t first = to_cpu ? atomic_add(&shared.cpu_picks, job.count) : 0;
+MR_DEVICE void post_to_cpu(const mr_k_route &a, RouteShared &shared, const mr_k_job &job, bool leads,
+                           bool on_gpu) {
+    const uint32_t first = leads ? atomic_add(shared.picks + on_gpu, job.count) : 0;
     MR_NO_UNROLL
-    for (uint32_t t = 0; to_cpu && t < job.count; t++) {
+    for (uint32_t t = 0; leads && !on_gpu && t < job.count; t++) {
         a.routing->cpu_row[byte_of(job.picks, t)] = (uint8_t)(first + t);
         a.mailbox->choices[first + t] = job.index * MR_DECODE_ROWS + byte_of(job.rows, t);
         shared.needs_cpu[byte_of(job.rows, t)] = 1;
     }
     sync_threads();
     if (thread_id() == 0)
-        a.mailbox->picks = shared.cpu_picks;
+        a.mailbox->picks = shared.picks[0];
     MR_NO_UNROLL
     for (uint32_t row = 0; row < a.rows; row++)
         for (uint32_t at = 4 * thread_id(); shared.needs_cpu[row] && at < a.stride; at += 4 * MATVEC_THREADS)
@@ -102,9 +105,10 @@ MR_DEVICE void route_rows(const mr_k_route &a) {
     mr_k_job job = routes ? choose_experts(a, pick) : mr_k_job{};
     sync_threads();
     gather_picks(a, job);
-    const int location = (int)(reinterpret_cast<uintptr_t>(job.expert) & MR_K_LOCATION_MASK);
+    const uintptr_t entry = reinterpret_cast<uintptr_t>(job.expert);
+    const int location = (int)(entry & MR_K_LOCATION_MASK);
     const bool leads = live && byte_of(job.picks, 0) == pick;
-    job.expert -= location;
+    job.expert = reinterpret_cast<const uint8_t *>(entry - location);
     job.in_ram = location == MR_K_IN_RAM;
 
     Tally own = {(uint32_t)popcount(warp_ballot(live && location != MR_K_IN_VRAM))
@@ -141,10 +145,10 @@ MR_DEVICE void route_rows(const mr_k_route &a) {
         a.stats->missed_picks = (uint8_t)all[Tally::MISSED_PICKS];
     }
     if (misses > fetched)
-        post_to_cpu(a, shared, job, leads && !on_gpu);
+        post_to_cpu(a, shared, job, leads, on_gpu);
     if (thread_id() == MATVEC_THREADS - 1) {
-        a.routing->cpu_picks = shared.cpu_picks;
-        a.stats->cpu_picks = (uint8_t)shared.cpu_picks;
+        a.routing->cpu_picks = shared.picks[0];
+        a.stats->cpu_picks = (uint8_t)shared.picks[0];
     }
 }
 

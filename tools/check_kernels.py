@@ -28,11 +28,13 @@ NEEDS = {
         "indexer_score",
         "delta_(prepare|scan.*)",
     ],
-    "integer_matrix": ["mmq.*", "(q2_0_)?expert_gemm.*"],
+    "integer_matrix": ["q2_0_expert_gemm.*"],
     "release": ["moe_route", "copy_buffer"],
     "acquire": ["moe_combine"],
     "clock": ["moe_combine"],
 }
+# These need "matrix" on the targets that dequantise (kernels/mmq_choice.h), and else "integer_matrix".
+QUANTISED_GEMMS, DEQUANTISING = ["mmq.*", "expert_gemm.*"], ("gfx11", "gfx12", "sm_90", "compute_90")
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,8 @@ def find_faults(target: str, kernels: list[Kernel]) -> list[str]:
         twins = {f"portable_{re.sub(*TUNED, k.name)}", f"portable_{k.name}_thin"}
         if re.search(family.cross_lane, k.code) and not twins & names:
             faults.append(f"{k.name} has a cross-lane instruction, and no portable version without one")
-    for need, patterns in NEEDS.items():
+    gemms_need = "matrix" if target.startswith(DEQUANTISING) else "integer_matrix"
+    for need, patterns in [*NEEDS.items(), (gemms_need, QUANTISED_GEMMS)]:
         instruction = getattr(family, need)
         for pattern in patterns:
             named = [k for k in kernels if re.fullmatch(pattern, k.name)]

@@ -289,6 +289,11 @@ static void check_experts(const selection *s) {
     }
 }
 
+/* With short blocks, rows end inside a chunk. */
+static void check_narrow_experts(const selection *s) {
+    check_experts_of_size(s, LONG_BLOCK + FEW_ROWS, FEW_ROWS);
+}
+
 static void hc_down(void **state) {
     (void)state;
     for_each_selection(check_hc_down, SCALES_ORDINARY);
@@ -325,6 +330,18 @@ static void experts_of_mixed_types(void **state) {
                  mr_type_describe(mixes[i][MR_DOWN])->name);
     }
     check_layers(&model, OP_MOE, usual_passes(), labels);
+}
+
+/* A real GPU has one GEMM of prefill, and the simulated one both. The tests above took its int8 one. */
+static void dequantizing_gemm(void **state) {
+    if (!simulated)
+        skip();
+    const uint32_t passes[] = {9, 0};
+    mr_sim_install(&(mr_sim_config){.gfx12_tiles = true});
+    select_scales(check_projections, SCALES_ORDINARY, SCALES_SUBNORMAL, passes);
+    select_scales(check_narrow_experts, SCALES_ORDINARY, SCALES_SUBNORMAL, passes);
+    experts_of_mixed_types(state);
+    mr_sim_install(&(mr_sim_config){0});
 }
 
 /* ---- Operations with cases of their own ---- */
@@ -542,6 +559,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(projections),
         cmocka_unit_test(experts),
         cmocka_unit_test(experts_of_mixed_types),
+        cmocka_unit_test(dequantizing_gemm),
         cmocka_unit_test(ngram_rows_of_160),
         cmocka_unit_test(logits_of_an_odd_vocabulary),
         cmocka_unit_test(delta_with_steep_decays),

@@ -50,6 +50,8 @@ moraine_status probe(uint32_t index, mr_device_info *info, moraine_error *error)
     uint64_t taken = std::min(probed.counts.vram_bytes + probed.counts.others_bytes, config.vram);
     *info = {};
     std::snprintf(info->name, sizeof info->name, "Simulated GPU");
+    if (config.gfx11_tiles || config.gfx12_tiles) // which also decides the GEMM of prefill
+        std::snprintf(info->target, sizeof info->target, "sim-gfx%d", config.gfx11_tiles ? 11 : 12);
     info->vram_total = config.vram;
     info->vram_free = config.vram - taken;
     info->vram_context = config.vram_context;

@@ -31,8 +31,12 @@ void mr_encoder_gemm(mr_gpu *gpu, mr_k_dequantize weights, mr_address in, uint32
 /* ---- prefill_mmq.c: quantised weights by many rows ---- */
 
 mr_k_mmq_weights mr_mmq_weights(mr_k_matrix matrix);
+/* Whether the GPU dequantises weights to f16 and multiplies x16 activations, as kernels/mmq_choice.h has it.
+ */
+bool mr_mmq_dequantizes(const mr_gpu *gpu);
 /* The shared memory of a block that multiplies any of `parts` by activations in `form`. */
-size_t mr_mmq_shared(const mr_k_mmq_weights *parts, uint32_t count, uint32_t form, uint32_t block_tokens);
+size_t mr_mmq_shared(const mr_gpu *gpu, const mr_k_mmq_weights *parts, uint32_t count, uint32_t form,
+                     uint32_t block_tokens);
 /* The most tokens that such a block should take, or a thin one. */
 uint32_t mr_mmq_max_tokens(const mr_gpu *gpu, const mr_k_mmq_weights *parts, uint32_t count, uint32_t form,
                            bool thin);

@@ -26,11 +26,30 @@ mr_k_mmq_weights mr_mmq_weights(mr_k_matrix matrix) {
     return (mr_k_mmq_weights){matrix, (uint16_t)bytes, (uint16_t)pitch};
 }
 
-size_t mr_mmq_shared(const mr_k_mmq_weights *parts, uint32_t count, uint32_t form, uint32_t block_tokens) {
+bool mr_mmq_dequantizes(const mr_gpu *gpu) {
+    const char *target = gpu->info->target;
+    return !(gpu->info->fallbacks & MR_PORTABLE_PREFILL) &&
+           (strstr(target, "_90") || strstr(target, "gfx11") || strstr(target, "gfx12"));
+}
+
+static bool takes_dequant(const mr_gpu *gpu, uint32_t form) {
+    return form == MR_K_X16 && mr_mmq_dequantizes(gpu);
+}
+
+size_t mr_mmq_shared(const mr_gpu *gpu, const mr_k_mmq_weights *parts, uint32_t count, uint32_t form,
+                     uint32_t block_tokens) {
+    const bool dequant = takes_dequant(gpu, form);
     size_t chunks = 0;
-    for (const mr_k_mmq_weights *part = parts; part < parts + count; part++)
-        chunks = MR_MAX(chunks, (size_t)part->pitch * MR_K_MMQ_ROWS /
-                                    (part->matrix.layout == MR_K_PACKED ? MR_K_TILE : 1));
+    for (const mr_k_mmq_weights *part = parts; part < parts + count; part++) {
+        const size_t packed_count = dequant ? 0 : MR_K_MMQ_ROWS / MR_K_TILE;
+        chunks =
+            MR_MAX(chunks, part->pitch * (part->matrix.layout == MR_K_PACKED ? packed_count : MR_K_MMQ_ROWS));
+    }
+    if (dequant) {
+        const bool hip = strncmp(gpu->info->target, "gfx", 3) == 0;
+        const size_t token = hip ? MR_K_DEQUANT_HIP_PITCH : 2 * MR_K_DEQUANT_CUDA_PITCH;
+        return block_tokens * token + MR_K_DEQUANT_SCRATCH + chunks;
+    }
     const size_t lines =
         2 * MR_K_MMQ_STEPS(block_tokens) * block_tokens + (form == MR_K_INT8_FOR_Q2_0 ? 0 : MR_K_MMQ_ROWS);
     return lines * sizeof(mr_k_line) + chunks;
@@ -39,16 +58,16 @@ size_t mr_mmq_shared(const mr_k_mmq_weights *parts, uint32_t count, uint32_t for
 uint32_t mr_mmq_max_tokens(const mr_gpu *gpu, const mr_k_mmq_weights *parts, uint32_t count, uint32_t form,
                            bool thin) {
     const size_t limit = mr_launch_shared_limit(&gpu->kernels);
-    assert(mr_mmq_shared(parts, count, form, TOKEN_TILE) <= limit); /* every type fits 64 KiB */
+    assert(mr_mmq_shared(gpu, parts, count, form, TOKEN_TILE) <= limit); /* every type fits 64 KiB */
     if (thin || gpu->info->fallbacks & MR_PORTABLE_PREFILL) /* only the thin kernels have portable twins */
-        return mr_mmq_shared(parts, count, form, MR_K_MMQ_THIN_TOKENS) <= limit ? MR_K_MMQ_THIN_TOKENS
-                                                                                : TOKEN_TILE;
+        return mr_mmq_shared(gpu, parts, count, form, MR_K_MMQ_THIN_TOKENS) <= limit ? MR_K_MMQ_THIN_TOKENS
+                                                                                     : TOKEN_TILE;
     /* A block alone on a multiprocessor leaves it idle a third of the time. */
     const size_t budgets[] = {gpu->info->multiprocessor_shared_bytes / 2 - RESERVED_SHARED, limit};
-    const uint32_t most = strcmp(gpu->info->target, "sm_90") == 0 ? MR_K_MMQ_SM_90_TOKENS : MR_K_MMQ_TOKENS;
+    const uint32_t most = mr_mmq_dequantizes(gpu) ? MR_K_MMQ_MOST_TOKENS : MR_K_MMQ_TOKENS;
     for (size_t i = 0; i < MR_COUNT(budgets); i++)
         for (uint32_t tokens = most; tokens > MR_K_MMQ_THIN_TOKENS; tokens -= 2 * TOKEN_TILE)
-            if (mr_mmq_shared(parts, count, form, tokens) <= MR_MIN(budgets[i], limit))
+            if (mr_mmq_shared(gpu, parts, count, form, tokens) <= MR_MIN(budgets[i], limit))
                 return tokens;
     return TOKEN_TILE;
 }
@@ -83,6 +102,11 @@ static mr_k_mmq weights_of(const mr_projection *projection) {
     return a;
 }
 
+/* Of the activations that its quantised matrices take. */
+static uint32_t dense_form(const mr_gpu *gpu) {
+    return mr_mmq_dequantizes(gpu) ? MR_K_X16 : MR_K_INT8;
+}
+
 static uint32_t slice_depth(const mr_k_mmq *a, uint32_t slices) {
     return MR_K_CHUNK * mr_blocks(mr_blocks(a->parts[0].matrix.cols, MR_K_CHUNK), slices);
 }
@@ -90,12 +114,13 @@ static uint32_t slice_depth(const mr_k_mmq *a, uint32_t slices) {
 /* Sets the tokens of a block, and returns the estimated time. A block that has a multiprocessor to itself
  * waits for memory about a third of the time. */
 static double choose_tokens(const mr_gpu *gpu, mr_k_mmq *a, uint32_t rows, uint32_t slices) {
-    const uint32_t most = mr_mmq_max_tokens(gpu, a->parts, MR_K_MATRICES, MR_K_INT8, false),
+    const uint32_t most = mr_mmq_max_tokens(gpu, a->parts, MR_K_MATRICES, dense_form(gpu), false),
                    depth = slice_depth(a, slices);
     double best = INFINITY;
     for (uint32_t tokens = most; tokens;
          tokens -= tokens > MR_K_MMQ_THIN_TOKENS ? 2 * TOKEN_TILE : TOKEN_TILE) {
-        if (mr_mmq_shared(a->parts, MR_K_MATRICES, MR_K_INT8, tokens) > mr_launch_shared_limit(&gpu->kernels))
+        if (mr_mmq_shared(gpu, a->parts, MR_K_MATRICES, dense_form(gpu), tokens) >
+            mr_launch_shared_limit(&gpu->kernels))
             continue;
         const uint64_t blocks = (uint64_t)mr_blocks(rows, tokens) * a->ends[MR_K_MATRICES - 1] * slices;
         const double time = fmax(mr_blocks(blocks, gpu->info->multiprocessors), 1.5) *
@@ -131,7 +156,7 @@ void mr_prefill_project(mr_gpu *gpu, const char *label, const mr_projection *pro
     a.x16 = mr_mmq_rows(in, MR_K_X16, rows, stride);
     for (uint32_t i = 0; i < projection->count && !a.lines.data; i++)
         if (MR_K_TAKES_INT8(projection->matrices[i].type))
-            a.lines = mr_mmq_input(gpu, in, MR_K_INT8, rows, stride);
+            a.lines = mr_mmq_input(gpu, in, dense_form(gpu), rows, stride);
     a.out = out;
     a.rows = rows;
     a.depth = slice_depth(&a, slices);
@@ -150,7 +175,8 @@ void mr_prefill_project(mr_gpu *gpu, const char *label, const mr_projection *pro
             a.block_tokens > MR_K_MMQ_THIN_TOKENS ? MR_KERNEL_mmq : MR_KERNEL_mmq_thin;
         a.band_tokens = slices > 1 ? 0 : grid.x * a.block_tokens;
         mr_launch(&gpu->kernels, gpu->kernels.by_id[kernel], label, grid,
-                  mr_mmq_shared(a.parts, projection->count, MR_K_INT8, a.block_tokens), &a, sizeof a);
+                  mr_mmq_shared(gpu, a.parts, projection->count, dense_form(gpu), a.block_tokens), &a,
+                  sizeof a);
         a.x16.data += (uint64_t)a.tokens * a.x16.row_bytes;
         a.lines.data += (uint64_t)a.tokens * a.lines.row_bytes;
         a.out += sizeof(float) * a.tokens * a.out_stride;

@@ -18,13 +18,13 @@ typedef struct grouped_gemm {
 } grouped_gemm;
 
 /* The form in which the activations reach `count` matrices. */
-static uint32_t input_form(const mr_matrix *matrices, int count) {
+static uint32_t input_form(const mr_gpu *gpu, const mr_matrix *matrices, int count) {
     uint32_t form = MR_K_INT8_FOR_Q2_0;
     for (int i = 0; i < count; i++)
         form = MR_MIN(form, !MR_K_TAKES_INT8(matrices[i].type) ? MR_K_X16
                             : matrices[i].type == MR_Q2_0      ? MR_K_INT8_FOR_Q2_0
                                                                : MR_K_INT8);
-    return form;
+    return form == MR_K_INT8 && mr_mmq_dequantizes(gpu) ? MR_K_X16 : form;
 }
 
 static void launch_part(mr_gpu *gpu, const mr_k_expert_gemm *a, uint32_t blocks, uint32_t tiles) {
@@ -33,7 +33,7 @@ static void launch_part(mr_gpu *gpu, const mr_k_expert_gemm *a, uint32_t blocks,
     static const char *const labels[2][2] = {{"experts gate, up", "thin experts gate, up"},
                                              {"experts down", "thin experts down"}};
     const bool thin = a->block_tokens <= MR_K_MMQ_THIN_TOKENS, q2_0 = a->in.form == MR_K_INT8_FOR_Q2_0;
-    const size_t shared = mr_mmq_shared(a->parts, 2, a->in.form, a->block_tokens);
+    const size_t shared = mr_mmq_shared(gpu, a->parts, 2, a->in.form, a->block_tokens);
     MR_LAUNCH_ID(&gpu->kernels, kernels[q2_0][thin], labels[!a->slot_rows][thin], blocks, tiles,
                  MR_MAX(shared, sizeof(float[32][MR_K_MMQ_HIDDEN_PITCH])), *a);
 }
@@ -81,18 +81,25 @@ static void run_tiles(mr_gpu *gpu, grouped_gemm *gemm, const mr_gpu_expert *expe
     launch_tiles(gpu, gemm, tiles);
 }
 
+/* The most slots of a tile, or of a thin one, that suit both launches. */
+static uint32_t max_slots(const mr_gpu *gpu, const mr_k_mmq_weights *parts, uint32_t form, uint32_t down_form,
+                          bool thin) {
+    return MR_MIN(mr_mmq_max_tokens(gpu, &parts[MR_GATE], 2, form, thin),
+                  mr_mmq_max_tokens(gpu, &parts[MR_DOWN], 1, down_form, thin));
+}
+
 void mr_gpu_run_experts(mr_gpu *gpu, const mr_gpu_expert *experts, uint32_t count) {
     const mr_moe *moe = &gpu->backend.weights->layers[gpu->pass.moe_layer].moe;
     const mr_prefill_layout *buffers = &gpu->pass.prefill;
     const uint32_t rows = gpu->pass.batch->rows, picks = rows * gpu->dims->experts_used;
-    const uint32_t form = input_form(&moe->routed[MR_GATE], 2);
+    const uint32_t form = input_form(gpu, &moe->routed[MR_GATE], 2);
     mr_k_mmq_weights parts[MR_PARTS];
     for (int part = 0; part < MR_PARTS; part++)
         parts[part] = mr_mmq_weights(mr_matrix_at(&moe->routed[part], mr_expert_offset(moe, part)));
     parts[MR_GATE].pitch = parts[MR_UP].pitch = MR_MAX(parts[MR_GATE].pitch, parts[MR_UP].pitch);
-    const uint32_t down_form = input_form(&moe->routed[MR_DOWN], 1);
-    const uint32_t tile_size = mr_mmq_max_tokens(gpu, parts, MR_PARTS, MR_MIN(form, down_form), false);
-    const uint32_t thin_size = mr_mmq_max_tokens(gpu, parts, MR_PARTS, MR_MIN(form, down_form), true);
+    const uint32_t down_form = input_form(gpu, &moe->routed[MR_DOWN], 1);
+    const uint32_t tile_size = max_slots(gpu, parts, form, down_form, false);
+    const uint32_t thin_size = max_slots(gpu, parts, form, down_form, true);
     grouped_gemm gemm = {
         .gate_up =
             {
@@ -199,8 +206,8 @@ mr_k_hc_post mr_prefill_moe(mr_gpu *gpu, uint32_t layer) {
     mr_prefill_swiglu(gpu, &dense->moe, MR_MOE_SHARED_GATE, gpu->pass.prefill.shared_hidden);
     mr_prefill_linear(gpu, "shared down", &dense->shared_down, gpu->pass.prefill.shared_hidden,
                       gpu->pass.prefill.shared_results, 1);
-    mr_mmq_input(gpu, gpu->pass.prefill.input, input_form(gpu->backend.weights->layers[layer].moe.routed, 2),
-                 sort.rows, gpu->stride);
+    mr_mmq_input(gpu, gpu->pass.prefill.input,
+                 input_form(gpu, gpu->backend.weights->layers[layer].moe.routed, 2), sort.rows, gpu->stride);
 
     mr_event_sync(gpu->pass.routed);
     if (mr_device_check(gpu->device, &gpu->pass.failure) == MORAINE_OK)

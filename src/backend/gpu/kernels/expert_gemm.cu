@@ -5,7 +5,7 @@
 //
 // Block (x, y) takes expert tile y, which is some of one expert's slots, and the x-th MR_K_MMQ_ROWS rows of
 // down, or half as many of both gate and up.
-#include "mmq.h"
+#include "mmq_choice.h"
 
 enum { GATE, UP, DOWN };
 constexpr int HALF = MR_K_MMQ_ROWS / 2;
@@ -62,8 +62,8 @@ MR_DEVICE void store_results(const mr_k_expert_gemm &a, const Product &product, 
 // The types that have loops of their own, apart from Q2_0.
 #define MR_TUNED_TYPES(X) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(IQ4_NL) X(Q4_K) X(Q5_1) X(MXFP4)
 
-template <class Product>
-MR_DEVICE void run_any_type(const mr_k_expert_gemm &a, Product &product) {
+template <int TOKENS>
+MR_DEVICE void run_any_type(const mr_k_expert_gemm &a, Mmq<TOKENS, false> &product) {
     const uint32_t type = a.parts[0].matrix.type;
     if (a.in.form == MR_K_X16)
         return product.template run_f16<true>();
@@ -76,14 +76,21 @@ MR_DEVICE void run_any_type(const mr_k_expert_gemm &a, Product &product) {
     product.template run_int8<ANY_TYPE>(PlainChunks<ANY_TYPE>(product.weights));
 }
 
-template <int TOKENS, bool Q2_0>
-MR_DEVICE void run_tile(const mr_k_expert_gemm &a) {
+#if MR_K_WITH_DEQUANT
+template <int TOKENS>
+MR_DEVICE void run_any_type(const mr_k_expert_gemm &, DequantGemm<TOKENS> &product) {
+    product.template run<PlainSource<true>>();
+}
+#endif
+
+template <bool Q2_0, class Product>
+MR_DEVICE void run_tile(const mr_k_expert_gemm &a, Product * = nullptr) {
     const mr_k_expert_tile tile = a.tiles[block_y()];
     const uint32_t first_slot = tile.slots >> 8;
     const bool down = !a.slot_rows;
-    const int part = warp_id() * WARP / HALF;
-    const int first_row = (down ? 2 * block_x() + part : block_x()) * HALF + warp_id() * WARP % HALF;
-    Mmq<TOKENS, false> product(
+    const int part = uniform_warp_id() * WARP / HALF;
+    const int first_row = (down ? 2 * block_x() + part : block_x()) * HALF + uniform_warp_id() * WARP % HALF;
+    Product product(
         a.parts[part], a.base + (size_t)tile.expert * 256,
         (uint32_t) reinterpret_cast<uintptr_t>(a.parts[part].matrix.data), first_row, a.in, tile.slots & 255,
         [&](int slot) { return down ? first_slot + slot : a.slot_rows[first_slot + slot]; }, a.block_tokens,
@@ -102,14 +109,14 @@ MR_DEVICE void run_tile(const mr_k_expert_gemm &a) {
 
 // A thin tile, of few slots, is bound by latency, so its kernels run at a higher occupancy.
 MR_KERNEL(expert_gemm, MMQ_THREADS, 2, mr_k_expert_gemm) {
-    run_tile<WIDE_TOKENS, false>(a);
+    with_product<WIDE_TOKENS, false>([&](auto *product) { run_tile<false>(a, product); });
 }
 MR_KERNEL(expert_gemm_thin, MMQ_THREADS, MR_MIN_BLOCKS(3, 48), mr_k_expert_gemm) {
-    run_tile<MR_K_MMQ_THIN_TOKENS, false>(a);
+    with_product<MR_K_MMQ_THIN_TOKENS, false>([&](auto *product) { run_tile<false>(a, product); });
 }
 MR_KERNEL(q2_0_expert_gemm, MMQ_THREADS, 2, mr_k_expert_gemm) {
-    run_tile<WIDE_TOKENS, true>(a);
+    run_tile<true, Mmq<WIDE_TOKENS, false>>(a);
 }
 MR_KERNEL(q2_0_expert_gemm_thin, MMQ_THREADS, MR_MIN_BLOCKS(4, 33), mr_k_expert_gemm) {
-    run_tile<MR_K_MMQ_THIN_TOKENS, true>(a);
+    run_tile<true, Mmq<MR_K_MMQ_THIN_TOKENS, false>>(a);
 }

@@ -1,5 +1,5 @@
 // The dense projections of prefill: out = in W^T, for up to MR_K_MATRICES matrices by the same activations.
-#include "mmq.h"
+#include "mmq_choice.h"
 
 // From x16 to lines. A thread takes an octet, and a block 32 rows of step y.
 MR_KERNEL(quantize_rows, MR_K_BLOCK_THREADS, 4, mr_k_quantize) {
@@ -10,28 +10,8 @@ MR_KERNEL(quantize_rows, MR_K_BLOCK_THREADS, 4, mr_k_quantize) {
     store_octet(a.out, row, column, x, row < a.rows);
 }
 
-// Block (x, y) takes some tokens and some rows of weights, counted through all matrices. z is either a slice
-// of the columns (split-K), or a band of tokens, which keeps both operands of the running blocks in L2.
 template <int TOKENS>
-MR_DEVICE void project(const mr_k_mmq &a) {
-    const uint32_t first_token = block_z() * a.band_tokens + block_x() * a.block_tokens;
-    const int slice = a.band_tokens ? 0 : block_z();
-    if (first_token >= a.tokens)
-        return;
-    int which = 0, block = block_y();
-    MR_UNROLL
-    for (int i = 0; i < MR_K_MATRICES - 1; i++) {
-        if (block_y() >= (int)a.ends[i]) {
-            which = i + 1;
-            block = block_y() - a.ends[i];
-        }
-    }
-    const mr_k_matrix &matrix = a.parts[which].matrix;
-    const int first_row = block * MR_K_MMQ_ROWS + warp_id() * WARP, begin = slice * a.depth;
-    Mmq<TOKENS, true> product(
-        a.parts[which], matrix.data, 0, first_row, MR_K_TAKES_INT8(matrix.type) ? a.lines : a.x16,
-        imin(a.block_tokens, a.tokens - first_token), [&](int token) { return first_token + token; },
-        a.block_tokens, begin, imin(begin + a.depth, padded(matrix.cols)));
+MR_DEVICE void multiply(const mr_k_matrix &matrix, Mmq<TOKENS, true> &product) {
     if (matrix.type == MR_Q2_K) {
         product.template run_f16<false>();
     } else if (matrix.layout == MR_K_PLAIN) {
@@ -47,6 +27,47 @@ MR_DEVICE void project(const mr_k_mmq &a) {
                 product.template run_int8<T>(PackedChunks<T>(product.weights));
         });
     }
+}
+
+#if MR_K_WITH_DEQUANT
+template <int TOKENS>
+MR_DEVICE void multiply(const mr_k_matrix &matrix, DequantGemm<TOKENS> &product) {
+    if (matrix.layout == MR_K_PLAIN)
+        return product.template run<PlainSource<false>>();
+    with_packed_type(matrix.type, [&](auto format) {
+        constexpr int T = decltype(format)::TYPE;
+        if constexpr (T == MR_F32 || (format.VALUES == 1 && TOKENS > MR_K_MMQ_THIN_TOKENS))
+            product.template run<PackedFloatSource<T>>();
+        else
+            product.template run<PackedSource<T>>();
+    });
+}
+#endif
+
+// Block (x, y) takes some tokens and some rows of weights, counted through all matrices. z is either a slice
+// of the columns (split-K), or a band of tokens, which keeps both operands of the running blocks in L2.
+template <class Product>
+MR_DEVICE void project(const mr_k_mmq &a, Product *) {
+    const uint32_t first_token = block_z() * a.band_tokens + block_x() * a.block_tokens;
+    const int slice = a.band_tokens ? 0 : block_z();
+    if (first_token >= a.tokens)
+        return;
+    int which = 0, block = block_y();
+    MR_UNROLL
+    for (int i = 0; i < MR_K_MATRICES - 1; i++) {
+        if (block_y() >= (int)a.ends[i]) {
+            which = i + 1;
+            block = block_y() - a.ends[i];
+        }
+    }
+    const mr_k_matrix &matrix = a.parts[which].matrix;
+    const int first_row = block * MR_K_MMQ_ROWS + uniform_warp_id() * WARP, begin = slice * a.depth;
+    Product product(
+        a.parts[which], matrix.data, 0, first_row,
+        Product::INT8 && MR_K_TAKES_INT8(matrix.type) ? a.lines : a.x16,
+        imin(a.block_tokens, a.tokens - first_token), [&](int token) { return first_token + token; },
+        a.block_tokens, begin, imin(begin + a.depth, padded(matrix.cols)));
+    multiply(matrix, product);
 
     if (first_row >= padded(matrix.rows))
         return;
@@ -58,8 +79,8 @@ MR_DEVICE void project(const mr_k_mmq &a) {
 }
 
 MR_KERNEL(mmq, MMQ_THREADS, 2, mr_k_mmq) {
-    project<WIDE_TOKENS>(a);
+    with_product<WIDE_TOKENS, true>([&](auto *product) { project(a, product); });
 }
 MR_KERNEL(mmq_thin, MMQ_THREADS, 2, mr_k_mmq) {
-    project<MR_K_MMQ_THIN_TOKENS>(a);
+    with_product<MR_K_MMQ_THIN_TOKENS, true>([&](auto *product) { project(a, product); });
 }

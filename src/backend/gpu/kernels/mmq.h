@@ -12,18 +12,12 @@
 #include "mmq_activations.h"
 #include "mmq_weights.h"
 
-// TILE_RUN tiles overlap their loads and products. On other targets that would spill registers.
-#if defined(MR_SIMULATED) || (defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900)
-constexpr int WIDE_TOKENS = MR_K_MMQ_SM_90_TOKENS, TILE_RUN = 2;
-#else
-constexpr int WIDE_TOKENS = MR_K_MMQ_TOKENS, TILE_RUN = 1;
-#endif
-
 // A warp's share of the product of at most TOKENS tokens. In each pair of tiles, a row is a token and a
 // column is a line of weights. Tokens past the end hold whatever was there before, which reaches only results
 // that nobody stores.
 template <int TOKENS, bool DENSE>
 struct Mmq {
+    static constexpr bool INT8 = true;
     static constexpr int TILES = TOKENS / 16, STEPS = MR_K_MMQ_STEPS(TOKENS);
     Tile sums[TILES][2] = {};
     int tokens, rows; // the rows are from the warp's first to the matrix's end
@@ -40,20 +34,11 @@ struct Mmq {
                   uint32_t end)
         : tokens(tokens), rows(part.matrix.rows - first_row),
           stages(in, tokens, row_of, block_tokens, begin, end) {
-        const mr_k_matrix &matrix = part.matrix;
         mr_k_line *all_lines = reinterpret_cast<mr_k_line *>(shared_memory()) + 2 * STEPS * block_tokens;
         lines = all_lines + warp_id() * WARP;
-        const bool packed = matrix.layout == MR_K_PACKED;
-        weights = {
-            data,
-            offset + (packed ? first_row / MR_K_TILE : first_row) * matrix.row_bytes,
-            offset + (packed ? (matrix.rows + MR_K_TILE - 1) / MR_K_TILE : matrix.rows) * matrix.row_bytes,
-            matrix.row_bytes,
-            matrix.cols,
-            matrix.type,
-            part.chunk_bytes,
-            part.pitch,
-            reinterpret_cast<uint8_t *>(all_lines + (in.form == MR_K_INT8_FOR_Q2_0 ? 0 : MR_K_MMQ_ROWS))};
+        weights = warp_rows(
+            part, data, offset, first_row,
+            reinterpret_cast<uint8_t *>(all_lines + (in.form == MR_K_INT8_FOR_Q2_0 ? 0 : MR_K_MMQ_ROWS)));
     }
 
     // Calls body(column, the activations' lines, done) for each step of WIDTH columns. That calls done() once
@@ -100,7 +85,7 @@ struct Mmq {
             schedule_barrier();
             MR_NO_UNROLL
             for (int g = 0; g < 2; g++)
-                multiply_group<HALVES, (T != ANY_TYPE && DENSE && STEPS == 1 ? TILE_RUN : 1)>(in, g);
+                multiply_group<HALVES>(in, g);
             if (!HALVES && offsets)
                 subtract_offsets(in);
         });
@@ -125,11 +110,22 @@ struct Mmq {
     MR_MEMBER void run_q2_0() {
         const PlainChunks<MR_Q2_0> chunks(weights);
         const uint32_t flips = opaque(ONES * 0x55); // applied once to each word
+        // The lines that a lane reads of a tile are eight apart, and so equally aligned. Its first ones'
+        // places are hidden from the compiler, which would compute them again for every step.
+        auto place = [&](int line) { return (uint32_t)(chunks.chunk(line, 0) - shared_memory()); };
+        uint32_t codes_at[2], scales_at[2][2];
+        MR_UNROLL
+        for (int j = 0; j < 2; j++) {
+            const FragmentB places =
+                (make_b_i8)([&](int line, int, int) { return place(16 * j + line) - line * chunks.pitch; });
+            __builtin_memcpy(&codes_at[j], &places, sizeof codes_at[j]);
+            codes_at[j] = opaque(codes_at[j]);
+            scales_at[j][0] = opaque(place(16 * j + tile_col(0)));
+            scales_at[j][1] = TILE_PAIRS ? opaque(place(16 * j + tile_col(1))) : 0;
+        }
         for_each_step<MR_K_MMQ_STEP, true>(chunks, [&](uint32_t column, const mr_k_line *in, auto done) {
-            auto block = [&](int line) {
-                return chunks.chunk(line, column) +
-                       column % MR_K_CHUNK / MR_K_MMQ_STEP * Block<MR_Q2_0>::BYTES;
-            };
+            const uint8_t *block = shared_memory() + (chunks.chunk(0, column) - chunks.chunk(0, 0)) +
+                                   column % MR_K_CHUNK / MR_K_MMQ_STEP * Block<MR_Q2_0>::BYTES;
             FragmentB codes[2][2];
             Tile scales[2], biases[2];
             MR_UNROLL
@@ -137,19 +133,21 @@ struct Mmq {
                 MR_UNROLL
                 for (int g = 0; g < 2; g++)
                     codes[g][j] = (make_b_i8)([&](int line, int half, int word) {
-                        const uint8_t *from = block(16 * j + line) + 2 + 4 * word;
+                        const uint8_t *from = block + codes_at[j] + (line * chunks.pitch + 4 * word) + 2;
                         const uint32_t sixteen = u16(from) | u16(from + 2) << 16;
                         return (sixteen ^ flips) << (6 - 4 * g - 2 * half) & ONES * 0xc0;
                     });
                 MR_UNROLL
                 for (int i = 0; i < 8; i++) {
-                    scales[j].v[i] = f16(block(16 * j + tile_col(i)));
+                    const int first = TILE_PAIRS ? i & 5 : 0; // the first element in the same column
+                    scales[j].v[i] = first < i ? scales[j].v[first]
+                                               : f16(block + scales_at[j][i % 2] + i / 4 * 8 * chunks.pitch);
                     biases[j].v[i] = -INT_BIAS * scales[j].v[i];
                 }
             }
             done();
-            // In a wide block, a tile's activations load during the products of the tile before.
-            constexpr bool AHEAD = STEPS == 1 && TILE_RUN > 1;
+            // Where registers allow, a tile's activations load during the products of the tile before.
+            constexpr bool AHEAD = ASYNC_COPY && TOKENS == MR_K_MMQ_MOST_TOKENS;
             FragmentA x[TILES][2];
             auto load_tile = [&](int t) {
                 x[t][0] = load_a_i8(in[16 * t].codes, LINE);
@@ -220,19 +218,15 @@ struct Mmq {
         });
     }
 
-    // Calls body(t) for each tile that has tokens. It takes RUN tiles at a time, whose loads and products
-    // then overlap.
-    template <int RUN = 1, class Body>
+    // Calls body(t) for each tile that has tokens.
+    template <class Body>
     MR_MEMBER void for_each_tile(Body body) {
         MR_UNROLL
-        for (int t = 0; t < TILES; t += RUN) {
+        for (int t = 0; t < TILES; t++) {
             if (t > 0 && 16 * t >= tokens)
                 break;
-            MR_UNROLL
-            for (int i = t; i < t + RUN; i++) {
-                body(i);
-                schedule_barrier();
-            }
+            body(t);
+            schedule_barrier();
         }
     }
 
@@ -259,7 +253,7 @@ struct Mmq {
 
     // INT_BIAS times a weight's scale is exact, so the FMA removes it without error. With HALVES the error is
     // less than 1 in the integer sum.
-    template <bool HALVES, int RUN>
+    template <bool HALVES>
     MR_MEMBER void multiply_group(const mr_k_line *in, int g) {
         FragmentB codes[2];
         Tile scales[2], seconds[2], biases[2];
@@ -274,7 +268,7 @@ struct Mmq {
                 biases[j].v[i] = -INT_BIAS * (HALVES ? line.scales[g] + line.extra[g] : line.scales[g]);
             }
         }
-        for_each_tile<RUN>([&](int t) {
+        for_each_tile([&](int t) {
             const FragmentA x = load_a_i8(in[16 * t].codes + g * MR_K_GROUP, LINE);
             Tile x_scales;
             MR_UNROLL

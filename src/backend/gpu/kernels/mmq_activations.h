@@ -73,19 +73,19 @@ struct Stages {
     // Calls body(column, lines) for each stage, while the next is copied. A step is WIDTH columns.
     template <int WIDTH, class Body>
     MR_MEMBER void for_each(Body body) const {
+        constexpr uint32_t STAGE = STEPS * WIDTH;
         Words4 *const first = reinterpret_cast<Words4 *>(shared_memory());
         const uint32_t size = STEPS * PIECES * block_tokens;
         const uint8_t *next = in.data + (size_t)(begin / WIDTH) * in.step_bytes;
         auto fetch = [&](uint32_t stage, uint32_t column) {
-            Words4 *to = first + (stage + thread_id());
-            const int steps = column < end ? STEPS == 1 ? 1 : (end - column) / WIDTH : 0; // that are left
+            Words4 *to = reinterpret_cast<Words4 *>(shared_memory() + opaque(16 * (stage + thread_id())));
+            const int items = (end - column) / WIDTH * PIECES * block_tokens; // that are left
             copy_batch<FETCHES>([&](int i, auto copy) {
                 const int item = i * MMQ_THREADS + thread_id();
                 if (DENSE && STEPS == 1 && WIDTH == MR_K_MMQ_STEP) { // one run, which saves registers
-                    if (steps && item < (int)tokens * PIECES)
+                    if (item < (int)tokens * PIECES)
                         copy(to + i * MMQ_THREADS, next + sources[0] + 16 * i * MMQ_THREADS);
-                } else if (sources[i] != ~0u &&
-                           (STEPS == 1 ? steps : item < steps * PIECES * (int)block_tokens)) {
+                } else if (sources[i] != ~0u && (STEPS == 1 || item < items)) {
                     copy(to + i * MMQ_THREADS, next + sources[i]);
                 }
             });
@@ -93,12 +93,12 @@ struct Stages {
         };
         fetch(0, begin);
         MR_NO_UNROLL
-        for (uint32_t column = begin, stage = 0; column < end;
-             column += STEPS * WIDTH, stage = size - stage) {
+        for (uint32_t column = begin, stage = 0; column < end; column += STAGE, stage = size - stage) {
             copy_commit();
             copy_wait<0>();
             sync_threads();
-            fetch(size - stage, column + STEPS * WIDTH);
+            if (column + STAGE < end)
+                fetch(size - stage, column + STAGE);
             body(column, reinterpret_cast<const mr_k_line *>(first + stage));
         }
     }

@@ -8,11 +8,14 @@ enum {
     MR_K_MMQ_THREADS = 128,
     MR_K_MMQ_ROWS = 128,                        /* of weights, for a block */
     MR_K_MMQ_TOKENS = 96,                       /* at most, for a block */
-    MR_K_MMQ_SM_90_TOKENS = 128,                /* which has the shared memory for two such blocks */
+    MR_K_MMQ_MOST_TOKENS = 128,                 /* on the targets of dequant_gemm.h */
     MR_K_MMQ_THIN_TOKENS = 32,                  /* in the kernels that trade them for more blocks at a time */
     MR_K_MMQ_STEP = 64,                         /* columns */
     MR_K_MMQ_HIDDEN_PITCH = MR_K_MMQ_ROWS + 16, /* floats of a token, where gate meets up in shared memory */
 };
+
+/* Shared memory in dequant_gemm.h: the bytes of a token in a stage, and of the warps' scratch. */
+enum { MR_K_DEQUANT_CUDA_PITCH = 304, MR_K_DEQUANT_HIP_PITCH = 144, MR_K_DEQUANT_SCRATCH = 5120 };
 
 /* The steps that a block of so many tokens takes between two barriers. */
 #define MR_K_MMQ_STEPS(tokens) ((tokens) > MR_K_MMQ_THIN_TOKENS ? 1 : MR_K_CHUNK / MR_K_MMQ_STEP)

@@ -9,6 +9,15 @@
 
 constexpr int WARP_TILES = WARP / MR_K_TILE; // of a packed matrix
 
+// warp_id(), in a form that lets AMD's compiler keep what follows from it in scalar registers.
+MR_DEVICE int uniform_warp_id() {
+#if defined(__HIP__) && MR_K_TUNED
+    return __builtin_amdgcn_readfirstlane(warp_id());
+#else
+    return warp_id();
+#endif
+}
+
 MR_DEVICE uint32_t line_row(uint32_t line) {
     return line % 16 * 2 + line / 16;
 }
@@ -46,6 +55,22 @@ struct WarpRows {
     uint32_t chunk_bytes, pitch; // as in mr_k_mmq_weights
     uint8_t *chunks;             // the block's, in shared memory
 };
+
+// The rows of a matrix from `first_row` on, at `offset` from `data`.
+MR_DEVICE WarpRows warp_rows(const mr_k_mmq_weights &part, const uint8_t *data, uint32_t offset,
+                             uint32_t first_row, uint8_t *chunks) {
+    const mr_k_matrix &matrix = part.matrix;
+    const bool packed = matrix.layout == MR_K_PACKED;
+    return {data,
+            offset + (packed ? first_row / MR_K_TILE : first_row) * matrix.row_bytes,
+            offset + (packed ? (matrix.rows + MR_K_TILE - 1) / MR_K_TILE : matrix.rows) * matrix.row_bytes,
+            matrix.row_bytes,
+            matrix.cols,
+            matrix.type,
+            part.chunk_bytes,
+            part.pitch,
+            chunks};
+}
 
 // Quantised weights in the layout of packed.h. The last tile stands in for those that do not exist.
 template <int T>

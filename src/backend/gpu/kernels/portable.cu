@@ -11,10 +11,10 @@ namespace portable {
 
 #include "copies.h"
 #include "delta_net.h"
+#include "f16_pairs.h"
 #include "hc_weights.h"
 #include "kv_cache.h"
 #include "matvec.h"
-#include "mmq.h"
 #include "spans.h"
 #include "staging.h"
 #include "tiles.h"
@@ -36,6 +36,8 @@ namespace portable {
 #undef MR_K_DOWN_TYPES
 #define MR_K_GATE_TYPES(X)
 #define MR_K_DOWN_TYPES(X)
+
+#include "mmq_choice.h"
 
 namespace attention_cu {
 #include "attention.cu"

@@ -1,0 +1,136 @@
+// The GEMM of prefill for GPUs on which f16 matrix instructions are faster than mmq.h's int8 ones with their
+// scaling: sm_90, gfx11 and gfx12. Weights are dequantised to f16 in registers, and activations stay x16.
+//
+// Blocks and warps divide the work as in mmq.h. Shared memory holds the stages of the activations, then each
+// warp's scratch, then each warp's chunks.
+#ifndef MR_KERNELS_DEQUANT_GEMM_H
+#define MR_KERNELS_DEQUANT_GEMM_H
+
+#include "copies.h"
+#include "dequant_weights.h"
+
+// A warp's share of the product of at most TOKENS tokens.
+template <int TOKENS>
+struct DequantGemm {
+    static constexpr bool INT8 = false;
+    static constexpr int TILES = TOKENS / 16, PLANES = DEQUANT_STEP / MR_K_PAD; // of 64 columns
+    static constexpr int STAGES = ASYNC_COPY ? 2 : 1; // the next one waits in registers
+    Tile sums[TILES][2] = {};
+    int tokens, rows; // the rows are from the warp's first to the matrix's end
+    uint32_t begin, end, stage_bytes;
+    const uint8_t *in;
+    uint32_t sources[TILES]; // eight threads copy a token
+    Copies<PLANES> copies[TILES];
+    uint8_t *scratch;
+    WarpRows weights;
+
+    // As Mmq's.
+    template <class RowOf>
+    MR_MEMBER DequantGemm(const mr_k_mmq_weights &part, const uint8_t *data, uint32_t offset,
+                          uint32_t first_row, const mr_k_mmq_rows &in, int tokens, RowOf row_of,
+                          uint32_t block_tokens, uint32_t begin, uint32_t end)
+        : tokens(tokens), rows(part.matrix.rows - first_row), begin(begin), end(end),
+          stage_bytes(block_tokens * TOKEN_PITCH), in(in.data) {
+        MR_UNROLL
+        for (int t = 0; t < TILES; t++)
+            sources[t] =
+                row_of(imin(16 * t + thread_id() / 8, tokens - 1)) * in.row_bytes + thread_id() % 8 * 16;
+        uint8_t *rest = shared_memory() + STAGES * stage_bytes;
+        scratch = rest + warp_id() * (MR_K_DEQUANT_SCRATCH / (MR_K_MMQ_THREADS / WARP));
+        weights = warp_rows(part, data, offset, first_row, rest + MR_K_DEQUANT_SCRATCH);
+    }
+
+    // Where the thread's piece of a tile's plane goes.
+    static MR_MEMBER uint8_t *target(uint32_t stage, int t, int plane) {
+        return shared_memory() + (stage + thread_id() / 8 * TOKEN_PITCH + thread_id() % 8 * 16) +
+               (16 * t * TOKEN_PITCH + group_offset(2 * plane));
+    }
+
+    // Starts copying the activations of the step at `column`. Past the end, where the weights are zeros, the
+    // last columns repeat. Registers are always all loaded, or their old contents would have to be kept.
+    MR_MEMBER void fetch(uint32_t stage, uint32_t column) {
+        for_each_tile<(ASYNC_COPY ? 1 : TILES)>([&](int t) {
+            MR_UNROLL
+            for (int plane = 0; plane < PLANES; plane++)
+                copies[t].start(plane, target(stage, t, plane),
+                                in + (2 * imin(column + plane * MR_K_PAD, end - MR_K_PAD) + sources[t]));
+        });
+    }
+
+    template <class Source>
+    MR_MEMBER void run() {
+        fetch(0, begin);
+        Source source(weights, begin);
+        MR_NO_UNROLL
+        for (uint32_t column = begin, stage = 0; column < end; column += DEQUANT_STEP) {
+            const uint32_t other = (STAGES - 1) * (stage_bytes - stage);
+            copy_commit();
+            copy_wait<0>();
+            if constexpr (!ASYNC_COPY) {
+                sync_threads();
+                for_each_tile<1>([&](int t) {
+                    copies[t].template finish<0>([&](int plane) { return target(stage, t, plane); });
+                });
+            }
+            sync_threads();
+            if (ASYNC_COPY && column + DEQUANT_STEP < end)
+                fetch(other, column + DEQUANT_STEP);
+            source.advance(column, end);
+            if (!ASYNC_COPY) // after the weights, whose wait would include these loads
+                fetch(other, column + DEQUANT_STEP);
+            if (rows > 0)
+                multiply(source, shared_memory() + stage);
+            stage = other;
+        }
+    }
+
+    // A tile's activations load during the products of the tile before. So the last load may be of the
+    // scratch.
+    template <class Source>
+    MR_MEMBER void multiply(Source &source, const uint8_t *stage) {
+        // Where registers allow, the number of tokens is tested only for every other tile.
+        constexpr int RUN = ROW_LANES == 4 && !Source::HOLDS_STEP ? 2 : 1;
+        MR_UNROLL
+        for (int l = 0; l < 4; l++) {
+            OctetFragments::Tokens x[TILES];
+            auto load_tile = [&](int t) {
+                x[t] = OctetFragments::load_tokens(stage + 16 * t * TOKEN_PITCH + 16 * l);
+            };
+            load_tile(0);
+            Words4 octets[LANE_PAIRS][2];
+            MR_UNROLL
+            for (int i = 0; i < 2 * LANE_PAIRS; i++)
+                octets[i / 2][i % 2] = source.octet(i / 2, i % 2, l);
+            const OctetFragments fragments(octets, scratch);
+            for_each_tile<RUN>([&](int t) {
+                if (t + 1 < TILES)
+                    load_tile(t + 1);
+                fragments.multiply(sums[t], x[t]);
+            });
+        }
+    }
+
+    // Calls body(t) for each tile that has tokens, and for the rest of its run of N.
+    template <int N, class Body>
+    MR_MEMBER void for_each_tile(Body body) {
+        MR_UNROLL
+        for (int t = 0; t < TILES; t++) {
+            if (t > 0 && t % N == 0 && 16 * t >= tokens)
+                break;
+            body(t);
+        }
+    }
+
+    // As Mmq's, with a Floats2.
+    template <class Emit>
+    MR_MEMBER void emit_tile(int t, float scale, Emit emit) const {
+        OctetFragments::for_each_result(sums[t], [&](int token, int pair, const Floats2 &x) {
+            if (16 * t + token < tokens)
+                emit(16 * t + token, 2 * pair,
+                     Floats2{
+                         {2 * pair < rows ? scale * x.v[0] : 0, 2 * pair + 1 < rows ? scale * x.v[1] : 0}});
+        });
+    }
+};
+
+#endif

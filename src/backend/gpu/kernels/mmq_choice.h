@@ -1,0 +1,31 @@
+// Which of the two GEMMs of prefill a target takes: mmq.h or dequant_gemm.h. mr_mmq_dequantizes tells the
+// host the same. The simulator has both, and goes by the GPU that it imitates.
+#ifndef MR_KERNELS_MMQ_CHOICE_H
+#define MR_KERNELS_MMQ_CHOICE_H
+
+#include "mmq.h"
+
+#if MR_K_TUNED && (defined(MR_SIMULATED) || defined(__GFX11__) || defined(__GFX12__) ||                      \
+                   (defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900))
+#define MR_K_WITH_DEQUANT 1
+#include "dequant_gemm.h"
+#else
+#define MR_K_WITH_DEQUANT 0
+#endif
+
+// On other targets, more tokens would spill registers.
+constexpr int WIDE_TOKENS = MR_K_WITH_DEQUANT ? MR_K_MMQ_MOST_TOKENS : MR_K_MMQ_TOKENS;
+
+// Calls `body` with a null pointer to the type of a warp's product.
+template <int TOKENS, bool DENSE, class Body>
+MR_DEVICE void with_product(Body body) {
+#if !MR_K_WITH_DEQUANT
+    body((Mmq<TOKENS, DENSE> *)nullptr);
+#elif defined(MR_SIMULATED)
+    TILE_PAIRS ? body((Mmq<TOKENS, DENSE> *)nullptr) : body((DequantGemm<TOKENS> *)nullptr);
+#else
+    body((DequantGemm<TOKENS> *)nullptr);
+#endif
+}
+
+#endif

@@ -4,6 +4,7 @@
 // A block takes 128 rows, and a warp two tiles of them, 64 rows apart, with all of the block's columns. The
 // operands of the next step arrive while the block multiplies those in shared memory.
 #include "copies.h"
+#include "f16_pairs.h"
 #include "hc_weights.h"
 #include "tiles.h"
 
@@ -24,10 +25,9 @@ MR_DEVICE int row_of(int half, int i) {
     return first_row() + half * HALF + 16 * warp_id() + tile_row(i);
 }
 
-// Weights are far inside f16's range, and saturating them would double the cost of dequantising.
-MR_DEVICE void store_weights(uint16_t *to, const float (&x)[8]) {
-    store(to,
-          Words4{{pack_f16(x[0], x[1]), pack_f16(x[2], x[3]), pack_f16(x[4], x[5]), pack_f16(x[6], x[7])}});
+// One of the two octets in `codes`, in f16.
+MR_DEVICE Words4 dequantize_half(const Words4 &codes, int half, float scale) {
+    return dequantize_bytes<128>({{codes.v[2 * half], codes.v[2 * half + 1]}}, scale);
 }
 
 // tiles += in weights^T, over the depth from `start` to `end`. Rows past the last repeat it.
@@ -133,14 +133,14 @@ struct DownWeights {
     }
 
     MR_MEMBER void dequantize(GemmShared &shared) const {
+        const Words4 factors = pack_octet(norms);
         MR_UNROLL
         for (int r = 0; r < TILE; r++) {
-            const float scale = hc_scale(scales.v[r / 2], r % 2);
-            float x[8];
+            Words4 x = dequantize_half(pairs[r / 2], r % 2, hc_scale(scales.v[r / 2], r % 2));
             MR_UNROLL
-            for (int i = 0; i < 8; i++)
-                x[i] = hc_weight(pairs[r / 2].v[r % 2 * 2 + i / 4], i % 4, scale) * norms[i];
-            store_weights(&shared.weights[line + r][column], x);
+            for (int i = 0; i < 4; i++)
+                x.v[i] = fma_pair(x.v[i], factors.v[i], 0);
+            store(&shared.weights[line + r][column], x);
         }
     }
 };
@@ -209,14 +209,9 @@ struct UpWeights {
 
     MR_MEMBER void dequantize(GemmShared &shared) const {
         MR_UNROLL
-        for (int octet = 0; octet < OCTETS; octet++) {
-            const float scale = hc_scale(scales[octet / 4]);
-            float x[8];
-            MR_UNROLL
-            for (int i = 0; i < 8; i++)
-                x[i] = hc_weight(codes[octet / 4][octet / 2 % 2].v[octet % 2 * 2 + i / 4], i % 4, scale);
-            store_weights(&shared.weights[thread_id()][8 * octet], x);
-        }
+        for (int octet = 0; octet < OCTETS; octet++)
+            store(&shared.weights[thread_id()][8 * octet],
+                  dequantize_half(codes[octet / 4][octet / 2 % 2], octet % 2, hc_scale(scales[octet / 4])));
     }
 };
 

@@ -1,5 +1,5 @@
-/* The projections of a prefill pass, on the quantised GEMM of kernels/mmq.h: quantise the activations, choose
- * the tokens of a block and the split-K, and launch. */
+/* The projections of a prefill pass, on the GEMM of kernels/mmq.h or kernels/dequant_gemm.h: quantise the
+ * activations for the former, choose the tokens of a block and the split-K, and launch. */
 #include "backend/gpu/ops.h"
 #include "device/watchdog.h"
 

@@ -1,7 +1,10 @@
 /* Requests on the simulated GPU, which sends the host only top logits where those suffice. */
+#include "engine/model.h"
 #include "pico.h"
 #include "sim/sim.h"
 #include "spy.h"
+
+#include <limits.h>
 
 enum { TOKENS = 6, FORCED = 3 * 64 };
 
@@ -122,11 +125,59 @@ static void late_ngram_rows_give_the_same_logits(void **state) {
     assert_memory_equal(late, early, sizeof late);
 }
 
+/* Decodes a token, runs `steps` steps in which the n-gram table cannot be read, and goes on to the end. */
+static answer decode_through_read_errors(uint32_t steps) {
+    const chat c = golden_chat("hello");
+    answer a = {0};
+    const moraine_request request = {.size = sizeof request,
+                                     .prompt = c.tokens,
+                                     .prompt_count = 3,
+                                     .sampling = &HOT,
+                                     .max_new = 3,
+                                     .user = &a,
+                                     .on_token = collect_token,
+                                     .ignore_stop = true,
+                                     .no_drafts = true,
+                                     .no_cache = true};
+    moraine_job *job = NULL;
+    assert_ok(moraine_job_start(engine, &request, &job, &error));
+    while (!a.count)
+        assert_true(moraine_engine_step(engine));
+
+    mr_matrix *table = &model->files->weights.ngram.table;
+    const mr_file *sound = table->file;
+    mr_file broken = *sound;
+    broken.descriptor = INT_MAX;
+    table->file = &broken;
+    for (uint32_t step = 0; step < steps; step++)
+        moraine_engine_step(engine);
+    table->file = sound;
+    assert_int_equal(a.count, 1);
+
+    while (moraine_engine_step(engine))
+        continue;
+    a.result = *moraine_job_result(job);
+    moraine_job_free(job);
+    return a;
+}
+
+/* By then the GPU has begun the pass, which runs to its end. */
+static void a_pass_without_its_ngram_rows_gives_no_token(void **state) {
+    (void)state;
+    const answer whole = decode_through_read_errors(0), failed = decode_through_read_errors(8),
+                 retried = decode_through_read_errors(1);
+    assert_int_equal(failed.result.error.status, MORAINE_ERROR_IO);
+    assert_int_equal(failed.count, 1);
+    assert_int_equal(retried.count, 3);
+    assert_memory_equal(retried.tokens, whole.tokens, sizeof whole.tokens);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(top_logits_give_the_tokens_of_whole_rows),
         cmocka_unit_test(a_narrow_mask_takes_the_whole_row_and_is_asked_for_once),
         cmocka_unit_test(late_ngram_rows_give_the_same_logits),
+        cmocka_unit_test(a_pass_without_its_ngram_rows_gives_no_token),
     };
     return cmocka_run_group_tests(tests, open_engine, close_engine);
 }

@@ -413,7 +413,7 @@ typedef struct moraine_problem {
 
 typedef struct moraine_machine {
     const char *system, *cpu, *cpu_kernels;
-    uint32_t threads, cpu_quota; /* that compute by default; and the most that the process may keep busy */
+    uint32_t threads, cpu_quota; /* the default without a GPU; and the most that the process may keep busy */
     uint64_t ram_installed, ram_allowed, ram_available; /* the second is within the process's limits */
     double ram_rate;                                    /* bytes a second, read by all threads */
     const char *huge_pages;                             /* "always", "madvise" or "never" */

@@ -1,5 +1,5 @@
-/* A pool of compute threads, pinned one to a physical core, fastest cores first. Workers spin for a short
- * while after a job and then sleep. */
+/* A pool of compute threads, pinned to physical cores, fastest first: each core gets one before any gets a
+ * second. Workers spin for a short while after a job and then sleep. */
 #ifndef MR_BASE_THREAD_POOL_H
 #define MR_BASE_THREAD_POOL_H
 

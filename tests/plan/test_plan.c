@@ -241,6 +241,25 @@ static void beside_a_game_the_kv_cache_moves_to_ram_and_the_context_stays(void *
     assert_int_equal(mr_replan(model, host, &gpus, &options, &stages, &plan, NULL), MORAINE_ERROR_MEMORY);
 }
 
+static void second_threads_are_the_default_only_beside_a_gpu(void **state) {
+    (void)state;
+    const mr_model *model = real_model(false);
+    const mr_device_info gpu = desktop(24, 64).gpu;
+    mr_hardware host = {.level = MR_CPU_AVX2,
+                        .threads = 8,
+                        .bulk_threads = 14,
+                        .ram_total = 64 * MR_GIB,
+                        .ram_available = 56 * MR_GIB};
+    moraine_plan plan;
+    assert_ok(mr_plan_make(model, &host, &(moraine_options){0}, &plan, &error));
+    assert_int_equal(plan.threads, 8);
+    host.gpu = &gpu;
+    assert_ok(mr_plan_make(model, &host, &(moraine_options){0}, &plan, &error));
+    assert_int_equal(plan.threads, 14);
+    assert_ok(mr_plan_make(model, &host, &(moraine_options){.threads = 3}, &plan, &error));
+    assert_int_equal(plan.threads, 3);
+}
+
 static void a_limited_cache_takes_only_its_share(void **state) {
     (void)state;
     for (uint32_t count = 0; count <= 1000; count += 1000) {
@@ -471,6 +490,7 @@ int main(void) {
         cmocka_unit_test(experts_that_all_stay_in_vram_need_no_ram),
         cmocka_unit_test(a_large_gpu_is_filled_only_on_request),
         cmocka_unit_test(beside_a_game_the_kv_cache_moves_to_ram_and_the_context_stays),
+        cmocka_unit_test(second_threads_are_the_default_only_beside_a_gpu),
         cmocka_unit_test(a_limited_cache_takes_only_its_share),
         cmocka_unit_test(what_is_asked_for_is_kept),
         cmocka_unit_test(the_cpu_reads_experts_in_place),

@@ -7,7 +7,7 @@
 enum {
     MR_K_MMQ_THREADS = 128,
     MR_K_MMQ_ROWS = 128,                        /* of weights, for a block */
-    MR_K_MMQ_TOKENS = 96,                       /* at most, for a block */
+    MR_K_MMQ_TOKENS = 96,                       /* at most, for a block, except */
     MR_K_MMQ_MOST_TOKENS = 128,                 /* on the targets of dequant_gemm.h */
     MR_K_MMQ_THIN_TOKENS = 32,                  /* in the kernels that trade them for more blocks at a time */
     MR_K_MMQ_STEP = 64,                         /* columns */
@@ -32,8 +32,9 @@ typedef struct mr_k_line {
 /* Floats cannot be multiplied in int8, and nor can Q2_K, which has an offset for each half of a group. */
 #define MR_K_TAKES_INT8(type) ((type) != MR_F32 && (type) != MR_F16 && (type) != MR_BF16 && (type) != MR_Q2_K)
 
-/* Those take x16 activations, [rows][stride], and others take lines. A line for the experts' Q2_0 has one
- * scale, as their blocks do, which is divided by -64; and its column 16 s + 4 b + j is at 16 j + 4 s + b. */
+/* Those take x16 activations, [rows][stride], as do all in dequant_gemm.h. Others take lines. A line for the
+ * experts' Q2_0 has one scale, as their blocks do, which is divided by -64; and its column 16 s + 4 b + j is
+ * at 16 j + 4 s + b. */
 enum { MR_K_X16, MR_K_INT8, MR_K_INT8_FOR_Q2_0 };
 
 typedef struct mr_k_mmq_rows {

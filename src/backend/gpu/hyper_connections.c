@@ -27,10 +27,7 @@ void mr_decode_hc_pre(mr_gpu *gpu, const mr_dense_hc *hc, mr_address streams, ui
     const mr_decode_layout *buffers = &gpu->decode;
     if (!mr_has_hc(gpu->dims)) {
         rms_norm(gpu, hc, rows,
-                 (mr_k_norm){.streams = streams,
-                             .weights = buffers->common.inject,
-                             .out = buffers->input,
-                             .interleaved = buffers->interleaved});
+                 (mr_k_norm){.streams = streams, .weights = buffers->common.inject, .out = buffers->input});
         return;
     }
     mr_k_hc_pre a = {
@@ -49,7 +46,6 @@ void mr_decode_hc_pre(mr_gpu *gpu, const mr_dense_hc *hc, mr_address streams, ui
         .weights = buffers->common.inject,
         .prefetch = mr_decode_prefetch(gpu, hc->down.end),
         .out = buffers->input,
-        .interleaved = buffers->interleaved,
     };
     MR_LAUNCH(&gpu->kernels, hc_down, "hc down",
               mr_blocks(a.rank, MR_K_HC_DOWN_ROWS) + (a.inject.rows > 0) + 1, MR_HC_STREAMS,

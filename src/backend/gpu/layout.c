@@ -133,7 +133,6 @@ mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_siz
     l.common.hc_partial = mr_bump_alloc(&base, rows * MR_HC_STREAMS * sizes->hc_columns * FLOAT);
     l.common.vectors = mr_bump_alloc(&base, rows * stride * FLOAT);
     l.input = alloc_activations(&base, rows, (uint32_t)stride);
-    l.interleaved = mr_bump_alloc(&base, rows * stride);
     l.inner = alloc_activations(&base, rows, widest_inner(dims));
     l.mtp_input =
         alloc_activations(&base, rows * dims->hc_count * dims->mtp_layers, mr_padded(2 * dims->hidden_size));
@@ -141,7 +140,7 @@ mr_decode_layout mr_lay_out_decode(const mr_weights *weights, const mr_dense_siz
     l.attention_partial =
         mr_bump_alloc(&base, rows * dims->heads * MR_K_ATTEND_SPLITS * MR_K_PARTIAL * FLOAT);
     l.routing = mr_bump_alloc(&base, sizeof(mr_k_routing));
-    l.hidden = mr_bump_alloc(&base, rows * dims->experts_used * 2 * mr_padded(dims->expert_width) * FLOAT);
+    l.hidden = mr_bump_alloc(&base, rows * dims->experts_used * mr_padded(dims->expert_width) * FLOAT);
     l.results = mr_bump_alloc(&base, rows * dims->experts_used * stride * FLOAT);
     l.shared_results = mr_bump_alloc(&base, rows * stride * FLOAT);
 

@@ -52,7 +52,6 @@ typedef struct mr_decode_layout {
     mr_pass_buffers common;
     mr_k_activations input, inner; /* u; and the input of a block's output projection */
     mr_k_activations mtp_input;    /* one for each stream of a row */
-    mr_address interleaved;        /* the int8 codes of `input`, in the order of the Q2_0 kernels */
     mr_address hc_scales, attention_partial, routing, hidden, results, shared_results;
     mr_address logits, logit_maxima; /* of a pass that gives top logits */
     mr_address expert_table, report, marks, end;

@@ -221,8 +221,7 @@ typedef struct mr_k_hc_pre {
     MR_PTR(float) scales;  /* [rows][MR_HC_STREAMS]: 1 / rms */
     MR_PTR(float) weights; /* [rows][MR_HC_STREAMS]: w */
     mr_k_prefetch prefetch;
-    mr_k_activations out;       /* u */
-    MR_PTR(int8_t) interleaved; /* u's int8 codes again, in the order of interleave_index */
+    mr_k_activations out; /* u */
 } mr_k_hc_pre;
 
 /* ---- rowwise.cu ---- */
@@ -236,8 +235,7 @@ typedef struct mr_k_norm {
     MR_PTR(float) weights;    /* w */
     uint32_t hidden_size;
     float epsilon;
-    mr_k_activations out; /* these two in decode, as in mr_k_hc_pre */
-    MR_PTR(int8_t) interleaved;
+    mr_k_activations out; /* in decode */
     MR_PTR(uint16_t) x16; /* in prefill */
 } mr_k_norm;
 
@@ -435,33 +433,6 @@ typedef struct mr_k_route {
     MR_PTR(const float) in;
     MR_PTR(float) cpu_in; /* in host memory */
 } mr_k_route;
-
-enum {
-    MR_K_EXPERT_WARPS = 4,
-    MR_K_GATE_ROWS = 4, /* for a warp */
-    MR_K_DOWN_ROWS = 16,
-    /* The kernels for Q2_0 have more, need rows of whole units, and leave a gap after each unit of input. */
-    MR_K_Q2_0_GATE_ROWS = 8,
-    MR_K_Q2_0_DOWN_ROWS = 32,
-    MR_K_Q2_0_UNIT = 128,
-    MR_K_Q2_0_GAP = 16,
-};
-
-typedef struct mr_k_expert_matvec {
-    MR_PTR(const mr_k_job) jobs;
-    MR_PTR(const float) scales; /* if set, mr_moe's, from the first of `parts` on */
-    uint32_t rows, cols;
-    uint32_t staged; /* bytes of shared memory for each warp */
-    uint32_t hidden_stride;
-    uint32_t in_place; /* the kernel for any type has no room for `in` in shared memory */
-    struct {
-        uint32_t offset, row_bytes, type;
-    } parts[2];                     /* gate and up, or down */
-    mr_k_activations in;            /* gate and up only */
-    MR_PTR(float) hidden;           /* [picks][gate, up][hidden_stride] */
-    MR_PTR(float) results;          /* [picks][in.stride] */
-    MR_PTR(uint8_t *const) keep_at; /* if set, the layer's entry in mr_k_pass_params */
-} mr_k_expert_matvec;
 
 typedef struct mr_k_combine {
     uint32_t stride, used, logit_stride, layer;

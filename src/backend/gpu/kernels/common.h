@@ -134,12 +134,6 @@ MR_DEVICE void store_tile_pair(int i, uint32_t pair, At at) {
         *to = (uint16_t)(pair >> 16);
 }
 
-// The index of activation `at` in the interleaved order. Shifts and masks take Q2_0's codes out of a word in
-// the order 0, 4, 8, 12, 1, 5 ..., so its int8 activations are kept in that order too.
-MR_DEVICE int interleave_index(int at) {
-    return (at & ~15) | (at & 3) << 2 | (at >> 2 & 3);
-}
-
 // A lane's N activations in int8, as ggml's Q8_1 has them: for each group of 32, scale = max|x| / 127 and
 // code = round(x / scale). A lane's values follow those of the lane before.
 template <int N, int GROUP = MR_K_GROUP>
@@ -180,10 +174,9 @@ struct Quantized {
 };
 
 // Quantises a lane's activations, the first of which has index `at` in `out`. Lanes that are not `live` store
-// nothing. The codes go to out.codes and to `interleaved`, whichever are set.
+// nothing.
 template <int N>
-MR_DEVICE void quantize(const mr_k_activations &out, int at, const float (&x)[N], bool live,
-                        int8_t *interleaved = nullptr) {
+MR_DEVICE void quantize(const mr_k_activations &out, int at, const float (&x)[N], bool live) {
     constexpr int LANES = MR_K_GROUP / N;
     auto [codes, scale, sum] = Quantized<N>(x);
     MR_UNROLL
@@ -192,25 +185,19 @@ MR_DEVICE void quantize(const mr_k_activations &out, int at, const float (&x)[N]
     uint32_t upper = shuffle_xor(sum, LANES / 2);
     if (!live)
         return;
-    if (out.codes)
-        store(out.codes + at, codes);
-    MR_UNROLL
-    for (int i = 0; i < N; i++)
-        if (interleaved)
-            interleaved[interleave_index(at + i)] = codes.v[i];
+    store(out.codes + at, codes);
     if (lane_id() % LANES == 0)
         store(out.groups + at / MR_K_GROUP, Words2{{float_bits(scale), (sum & 0xffff) | upper << 16}});
 }
 
 // Stores activations both as f32 and as int8.
 template <int N>
-MR_DEVICE void store_activations(const mr_k_activations &out, int at, const float (&x)[N], bool live = true,
-                                 int8_t *interleaved = nullptr) {
+MR_DEVICE void store_activations(const mr_k_activations &out, int at, const float (&x)[N], bool live = true) {
     MR_UNROLL
     for (int i = 0; i < N; i++)
         if (live)
             out.values[at + i] = x[i];
-    quantize(out, at, x, live, interleaved);
+    quantize(out, at, x, live);
 }
 
 constexpr int CACHE_LINE = 128; // bytes

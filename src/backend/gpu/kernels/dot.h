@@ -40,15 +40,15 @@ struct InputGroup {
     }
 };
 
-// The whole block computes an expert's hidden activations, silu(gate) * up, into shared memory:
-// [count][padded width], as f32 or as int8 that may be `interleaved`. Row t's gate is at gate(t), and its up
+// The whole block computes the shared expert's hidden activations, silu(gate) * up, into shared memory:
+// [count][padded width], as f32 or as int8. Row t's gate is at gate(t), and its up
 // is `up` floats further on. A barrier must follow.
 template <int THREADS, class Gate>
-MR_DEVICE mr_k_activations swiglu_to_shared(uint8_t *memory, int width, int count, bool floats,
-                                            bool interleaved, int up, Gate gate) {
+MR_DEVICE mr_k_activations swiglu_to_shared(uint8_t *memory, int width, int count, bool floats, int up,
+                                            Gate gate) {
     const int stride = padded(width);
     int8_t *codes = reinterpret_cast<int8_t *>(memory);
-    mr_k_activations rows = {reinterpret_cast<float *>(memory), interleaved ? nullptr : codes,
+    mr_k_activations rows = {reinterpret_cast<float *>(memory), codes,
                              reinterpret_cast<mr_k_group *>(memory + count * stride), (uint32_t)stride};
     // The warps take spans of 8 * WARP columns in turn, row after row.
     int t = 0, start = 8 * WARP * warp_id();
@@ -64,11 +64,10 @@ MR_DEVICE mr_k_activations swiglu_to_shared(uint8_t *memory, int width, int coun
         float x[8];
         swiglu_octet(gate(t) + column, gate(t) + up + column, width - column, x);
         if (!floats)
-            quantize(rows, t * stride + column, x, live, interleaved ? codes : nullptr);
+            quantize(rows, t * stride + column, x, live);
         else if (live)
             store_floats(rows.values + t * stride + column, x);
     }
-    rows.codes = codes;
     return rows;
 }
 

@@ -261,7 +261,7 @@ MR_DEVICE void hc_up(const mr_k_hc_pre &a) {
         normed[stream] *= sigmoid(gate);
     }
     const float u[1] = {mean(normed)};
-    store_activations(a.out, row * stride + column, u, true, a.interleaved);
+    store_activations(a.out, row * stride + column, u);
 }
 
 MR_EARLY_KERNEL(hc_up_one, MR_K_HC_UP_THREADS, 2, mr_k_hc_pre) {

@@ -158,10 +158,11 @@ MR_EARLY_KERNEL(moe_route, MATVEC_THREADS, 2, mr_k_route) {
     const mr_k_matvec_part &down = a.shared_down;
     const int block = block_x() - 1;
     await_previous_kernel();
-    const mr_k_activations in = swiglu_to_shared<MATVEC_THREADS>(
-        shared_memory() + MR_K_MATVEC_SHARED, down.matrix.cols, a.rows, is_float(down.matrix.type), false,
-        a.up_column - a.gate_column,
-        [&](int t) { return a.projected + t * a.projected_stride + a.gate_column; });
+    const mr_k_activations in =
+        swiglu_to_shared<MATVEC_THREADS>(shared_memory() + MR_K_MATVEC_SHARED, down.matrix.cols, a.rows,
+                                         is_float(down.matrix.type), a.up_column - a.gate_column, [&](int t) {
+                                             return a.projected + t * a.projected_stride + a.gate_column;
+                                         });
     sync_threads();
     matvec_tiles<MR_DECODE_ROWS, 2, false>(
         down, block, in, a.rows, 0, reinterpret_cast<float *>(shared_memory()),

@@ -40,7 +40,7 @@ MR_KERNEL(rms_norm, THREADS, 2, mr_k_norm) {
         for (int i = 0; i < 8; i++)
             x[i] *= scale * norm[i];
         if (!a.x16)
-            store_activations(a.out, (int)start + first, x, live, a.interleaved);
+            store_activations(a.out, (int)start + first, x, live);
         else if (live)
             store_x16(a.x16 + start + first, x);
     }

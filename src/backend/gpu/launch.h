@@ -15,7 +15,8 @@
     X(copy_buffer, MR_K_BLOCK_THREADS)                  X(store_word, 32) \
     X(store_time, 32)                                   X(dequantize_rows, MR_K_BLOCK_THREADS) \
     X(ngram_gate, MR_K_BLOCK_THREADS)                   X(ngram_convolve, MR_K_BLOCK_THREADS) \
-    X(matvec_one, 32 * MR_K_MATVEC_WARPS)               X(matvec_few, 32 * MR_K_MATVEC_WARPS) \
+    X(matvec_one, 32 * MR_K_MATVEC_WARPS)               X(matvec_two, 32 * MR_K_MATVEC_WARPS) \
+    X(matvec_few, 32 * MR_K_MATVEC_WARPS)               X(matvec_many, 32 * MR_K_MATVEC_WARPS) \
     X(matvec_any, 32 * MR_K_MATVEC_WARPS)               X(hc_down, MR_K_HC_DOWN_THREADS) \
     X(hc_up_one, MR_K_HC_UP_THREADS)                    X(hc_up_any, MR_K_HC_UP_THREADS) \
     X(delta_step, MR_K_DELTA_THREADS) \

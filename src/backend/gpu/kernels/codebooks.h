@@ -134,15 +134,6 @@ MR_DEVICE Words4 four_entries(uint32_t lows, uint32_t highs = 0, int at = 0, int
     return entries;
 }
 
-// Returns a constant that NVIDIA's assembler must keep in a register, and not make anew for each permute.
-MR_DEVICE uint32_t held(uint32_t value) {
-#ifdef __CUDA_ARCH__
-    return value + threadIdx.y;
-#else
-    return value;
-#endif
-}
-
 // IQ2's magnitudes, and then their negatives.
 constexpr uint32_t IQ2_POSITIVE = 0x002b1908, IQ2_NEGATIVE = 0x00d5e7f8;
 
@@ -191,7 +182,7 @@ MR_DEVICE Words2 signed_codes(uint32_t first, uint32_t second, uint32_t word, in
     const uint32_t parity = SEVEN ? popcount(bits) : 0;
     if (IS_IQ2<T>) {
         const uint32_t signs = SEVEN ? bits * (COPIES << 2) + (parity << 30) : bits * COPIES >> 1;
-        const uint32_t nibbles = first | (signs & 0x44444444), positive = held(IQ2_POSITIVE);
+        const uint32_t nibbles = first | (signs & 0x44444444), positive = in_register(IQ2_POSITIVE);
         return {
             {byte_perm(positive, IQ2_NEGATIVE, nibbles), byte_perm(positive, IQ2_NEGATIVE, nibbles >> 16)}};
     }

@@ -29,9 +29,10 @@ struct StateSlice {
     }
 
     // One token, whose `gates` are its decay, its beta and q . k. Returns the output of the two columns, and
-    // overwrites `v` with their deltas. Both dot products use the old S, so that they run side by side:
+    // overwrites `v` with their deltas. S changes only if it `updates`. Both dot products use the old S, so
+    // that they run side by side:
     //   new S^T q = decay S^T q + (q . k) delta
-    MR_MEMBER Floats2 step(const float *q, const float *k, Floats2 &v, Floats4 gates) {
+    MR_MEMBER Floats2 step(const float *q, const float *k, Floats2 &v, Floats4 gates, bool updates) {
         float keys[16], by_key[2] = {}, by_query[2] = {};
         MR_UNROLL
         for (int i = 0; i < 4; i++) {
@@ -52,9 +53,11 @@ struct StateSlice {
             const float delta = v.v[c] =
                 gates.v[1] * fma_f32(-decay, warp_reduce_sum<8, TEAM_STRIDE>(by_key[c]), v.v[c]);
             out.v[c] = fma_f32(decay, warp_reduce_sum<8, TEAM_STRIDE>(by_query[c]), delta * gates.v[2]);
+        }
+        if (updates) {
             MR_UNROLL
-            for (int i = 0; i < 16; i++)
-                s[c][i] = fma_f32(keys[i], delta, decay * s[c][i]);
+            for (int i = 0; i < 32; i++)
+                s[i / 16][i % 16] = fma_f32(keys[i % 16], v.v[i / 16], decay * s[i / 16][i % 16]);
         }
         return out;
     }
@@ -228,7 +231,7 @@ MR_DEVICE void step_segment(const mr_k_delta &a) {
         float *token = tokens + i * MR_K_DELTA_FLOATS, *v = token + 2 * HEAD + team_thread() / 8 * 2;
         const Floats4 gates = load<Floats4>(token + 3 * HEAD);
         Floats2 deltas = load<Floats2>(v);
-        const Floats2 out = state.step(token, token + HEAD, deltas, gates);
+        const Floats2 out = state.step(token, token + HEAD, deltas, gates, i < committed || i < count - 1);
         if (team_thread() % 8 == 0)
             store(v, out);
         if (i == committed - 1)

@@ -156,12 +156,17 @@ struct Planes {
 
 constexpr int UP_WARPS = MR_K_HC_UP_THREADS / WARP;
 
-// One group of a lane's row of up, in each stream.
+// A block's sums of one row are [streams][threads]. The gap after them avoids bank conflicts.
+constexpr int UP_SUMS = MR_HC_STREAMS * MR_K_HC_UP_THREADS + 8;
+
+// One group of the columns of a tile of up, for N rows of activations. A lane has a row in each stream.
+template <int N>
 struct UpGroup {
     Words4 codes[MR_HC_STREAMS][2];
     Words2 scales;
 
-    MR_MEMBER UpGroup(const mr_k_matrix &matrix, int row, int column) {
+    MR_MEMBER UpGroup(const mr_k_matrix &matrix, int first_row, int column) {
+        const int row = first_row + lane_id();
         MR_UNROLL
         for (int i = 0; i < 2 * MR_HC_STREAMS; i++)
             codes[i / 2][i % 2] = load_streaming<Words4>(
@@ -172,8 +177,16 @@ struct UpGroup {
             codes[i / 8][i / 4 % 2].v[i % 4] ^= 0x80808080;
     }
 
-    // Adds the products with one row's activations to `sums`, [streams][MR_K_HC_UP_THREADS].
-    MR_MEMBER void multiply(const Planes &x, float scale, float *sums, bool adds) const {
+    // Adds the products with the first `count` rows of activations to the warp's `sums`.
+    MR_MEMBER void multiply(const Planes *x, const float (&x_scales)[N], int count, float *sums,
+                            bool adds) const {
+        MR_UNROLL
+        for (int t = 0; t < N; t++)
+            if (t < count)
+                multiply_row(x[t], x_scales[t], sums + t * UP_SUMS + lane_id(), adds);
+    }
+
+    MR_MEMBER void multiply_row(const Planes &x, float scale, float *sums, bool adds) const {
         int dots[MR_HC_STREAMS] = {};
         MR_UNROLL
         for (int plane = 0; plane < 2; plane++) {
@@ -194,20 +207,62 @@ struct UpGroup {
     }
 };
 
+#ifdef MR_NARROW_MMA
+
+// The same, with the same bits, on MMA: its eight columns are the two planes of four rows. Lane l has octet l
+// % 4 of every eighth row from l / 4 on, and gets their products with row l % 4 of the activations.
+template <>
+struct UpGroup<4> {
+    Words2 codes[MR_HC_STREAMS][4], scales[4];
+
+    MR_MEMBER UpGroup(const mr_k_matrix &matrix, int first_row, int column) {
+        MR_UNROLL
+        for (int i = 0; i < 4 * MR_HC_STREAMS; i++) {
+            const HcOctet at =
+                hc_up_octet(matrix, i / 4, first_row + i % 4 * 8 + lane_id() / 4, column + lane_id() % 4 * 8);
+            const Words2 biased = load_streaming<Words2>(matrix.data + at.codes);
+            codes[i / 4][i % 4] = {{biased.v[0] ^ 0x80808080, biased.v[1] ^ 0x80808080}};
+            if (i < 4)
+                scales[i] = load_streaming<Words2>(matrix.data + at.scale);
+        }
+    }
+
+    MR_MEMBER void multiply(const Planes *x, const float (&x_scales)[4], int, float *sums, bool adds) const {
+        const int t = lane_id() % 4;
+        const Words2 planes = load<Words2>(x->codes[0] + 8 * lane_id());
+        const float scale = t & 2 ? (t & 1 ? x_scales[3] : x_scales[2]) : t & 1 ? x_scales[1] : x_scales[0];
+        MR_UNROLL
+        for (int i = 0; i < 4 * MR_HC_STREAMS; i += 2) {
+            const int stream = i / 4;
+            const Words2 *rows = codes[stream] + i % 4;
+            uint32_t dots[4] = {};
+            mma_i8_narrow(dots, {rows[0].v[0], rows[1].v[0], rows[0].v[1], rows[1].v[1]}, planes.v);
+            MR_UNROLL
+            for (int r = 0; r < 2; r++) {
+                float *to =
+                    sums + t * UP_SUMS + stream * MR_K_HC_UP_THREADS + (i % 4 + r) * 8 + lane_id() / 4;
+                *to = fma_f32((float)(int)(256 * dots[2 * r] + dots[2 * r + 1]) * scale,
+                              hc_scale(scales[i % 4 + r].v[stream / 2], stream % 2), adds ? *to : 0);
+            }
+        }
+    }
+};
+
+#endif
+
 // Block (x, y) computes 32 columns of u, which are one group to quantise, for the N rows from y * N on. A
 // lane takes a column and a warp a group of the rank; then warp t finishes row t.
 template <int N>
 MR_DEVICE void hc_up(const mr_k_hc_pre &a) {
     const int stride = a.stride, rank = a.rank, column = block_x() * MR_K_GROUP + lane_id();
     const int first = block_y() * N, last = a.rows - 1, row = imin(first + warp_id(), last);
-    float *sums = reinterpret_cast<float *>(shared_memory()); // [N][streams][threads]
-    Planes *low_rank =
-        reinterpret_cast<Planes *>(sums + N * MR_HC_STREAMS * MR_K_HC_UP_THREADS) + warp_id() * N;
+    float *sums = reinterpret_cast<float *>(shared_memory()); // [N][UP_SUMS]
+    Planes *low_rank = reinterpret_cast<Planes *>(sums + N * UP_SUMS) + warp_id() * N;
 
     // A round takes as much of the rank as the block has threads.
     auto group_from = [&](int start) {
         const int own = start + warp_id() * MR_K_GROUP;
-        return UpGroup(a.matrix, column, own < rank ? own : 0);
+        return UpGroup<N>(a.matrix, block_x() * MR_K_GROUP, own < rank ? own : 0);
     };
     float shares[N], normed[MR_HC_STREAMS];
     auto gather = [&](int start) {
@@ -215,7 +270,7 @@ MR_DEVICE void hc_up(const mr_k_hc_pre &a) {
         for (int t = 0; t < N; t++)
             shares[t] = mean_of_shares(a, imin(first + t, last), imin(start + thread_id(), rank - 1));
     };
-    UpGroup w = group_from(0);
+    UpGroup<N> w = group_from(0);
     await_previous_kernel();
     gather(0);
     MR_UNROLL
@@ -230,11 +285,7 @@ MR_DEVICE void hc_up(const mr_k_hc_pre &a) {
         for (int t = 0; t < N; t++)
             scales[t] = low_rank[t].quantize(start + thread_id() < rank ? silu(shares[t]) : 0);
         sync_warp();
-        MR_UNROLL
-        for (int t = 0; t < N; t++)
-            if (first + t <= last)
-                w.multiply(low_rank[t], scales[t],
-                           sums + t * MR_HC_STREAMS * MR_K_HC_UP_THREADS + thread_id(), start > 0);
+        w.multiply(low_rank, scales, last + 1 - first, sums + warp_id() * WARP, start > 0);
         start += MR_K_HC_UP_THREADS;
         if (start >= rank)
             break;
@@ -257,7 +308,7 @@ MR_DEVICE void hc_up(const mr_k_hc_pre &a) {
         float gate = 0;
         MR_UNROLL
         for (int warp = 0; warp < UP_WARPS; warp++)
-            gate += sums[((warp_id() * MR_HC_STREAMS + stream) * UP_WARPS + warp) * WARP + lane_id()];
+            gate += sums[warp_id() * UP_SUMS + (stream * UP_WARPS + warp) * WARP + lane_id()];
         normed[stream] *= sigmoid(gate);
     }
     const float u[1] = {mean(normed)};

@@ -3,8 +3,8 @@
 //   out[t] = W x[t]                     x is [rows][cols], out is [rows][out_stride]
 //   R[t][c] += w[t][c] * W x[t]         with `inject`: hc_post, fused into an output projection
 //
-// An instruction-cache miss costs as much as a small matvec, so the usual cases, one row and a few rows of
-// packed matrices, have kernels that hold no other code.
+// An instruction-cache miss costs as much as a small matvec, so the usual case, packed matrices, has kernels
+// that hold no other code. Each unpacks a weight once for all its rows.
 #include "matvec.h"
 
 // Block (x, y) takes N rows of activations and the y-th set of tiles, counted through all matrices. Its
@@ -40,8 +40,14 @@ MR_DEVICE void matvec(const mr_k_matvec &a) {
 MR_EARLY_KERNEL(matvec_one, MATVEC_THREADS, 3, mr_k_matvec) {
     matvec<1, true>(a);
 }
+MR_EARLY_KERNEL(matvec_two, MATVEC_THREADS, 2, mr_k_matvec) {
+    matvec<2, true>(a);
+}
 MR_EARLY_KERNEL(matvec_few, MATVEC_THREADS, 2, mr_k_matvec) {
     matvec<MR_K_FEW_ROWS, true>(a);
+}
+MR_EARLY_KERNEL(matvec_many, MATVEC_THREADS, 2, mr_k_matvec) {
+    matvec<MR_DECODE_ROWS, true>(a);
 }
 MR_EARLY_KERNEL(matvec_any, MATVEC_THREADS, 2, mr_k_matvec) {
     matvec<MR_K_ANY_ROWS, false>(a);

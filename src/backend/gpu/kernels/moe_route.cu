@@ -157,6 +157,10 @@ MR_EARLY_KERNEL(moe_route, MATVEC_THREADS, 2, mr_k_route) {
         return route_rows(a);
     const mr_k_matvec_part &down = a.shared_down;
     const int block = block_x() - 1;
+    if (down.matrix.layout == MR_K_PACKED) {
+        const uint32_t bytes = down.tiles * down.matrix.row_bytes;
+        prefetch_share<MATVEC_THREADS>({down.matrix.data + block * bytes, bytes}, 0, 1);
+    }
     await_previous_kernel();
     const mr_k_activations in =
         swiglu_to_shared<MATVEC_THREADS>(shared_memory() + MR_K_MATVEC_SHARED, down.matrix.cols, a.rows,
@@ -164,7 +168,7 @@ MR_EARLY_KERNEL(moe_route, MATVEC_THREADS, 2, mr_k_route) {
                                              return a.projected + t * a.projected_stride + a.gate_column;
                                          });
     sync_threads();
-    matvec_tiles<MR_DECODE_ROWS, 2, false>(
+    matvec_tiles<MR_DECODE_ROWS, MR_K_FEW_ROWS, false>(
         down, block, in, a.rows, 0, reinterpret_cast<float *>(shared_memory()),
         [&](int input, int row, int) {
             return Target{a.shared_results + input * a.stride + row, 0, 1};

@@ -3,15 +3,15 @@
 #include "hc_weights.h"
 #include "packed.h"
 
-// The nibbles that stand for four of IQ4's values.
-MR_DEVICE uint32_t iq4_nibbles(uint32_t values) {
+// The nibbles that stand for four of IQ4's values, in their places from nibble `first` on.
+MR_DEVICE uint32_t iq4_nibbles(uint32_t values, int first) {
     uint32_t nibbles = 0;
     MR_NO_UNROLL
     for (uint32_t nibble = 1; nibble < 16; nibble++) {
         uint32_t differs = values ^ iq4_values(nibble * 0x1111);
         MR_UNROLL
         for (int i = 0; i < 4; i++)
-            nibbles |= field(differs, 8 * i, 8) ? 0 : nibble << 4 * i;
+            nibbles |= field(differs, 8 * i, 8) ? 0 : nibble << iq4_shift(first + i);
     }
     return nibbles;
 }
@@ -24,7 +24,7 @@ MR_DEVICE void pack_codes(const uint8_t *row, int group, uint32_t (&words)[Chunk
         Octet eight = unpack_octet<T>(row, group, quad / 2);
         uint32_t codes = quad % 2 ? eight.high : eight.low;
         if constexpr (Chunk<T>::LOOKS_UP)
-            words[quad / 2] |= iq4_nibbles(codes) << 16 * (quad % 2);
+            words[quad / 2] |= iq4_nibbles(codes, quad % 2 * 4);
         else
             words[quad * LOW / 8] |= (codes & ONES * ((1 << LOW) - 1)) << quad * LOW % 8;
         if constexpr (HIGH > 0)

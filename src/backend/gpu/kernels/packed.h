@@ -12,11 +12,36 @@
 
 constexpr int CHUNK_GROUPS = MR_K_CHUNK / MR_K_GROUP;
 
-// From global memory, or else from shared memory.
-template <class T, bool GLOBAL>
+// A streaming load, which must be from global memory, or else a plain one.
+template <class T, bool STREAMING>
 MR_DEVICE T load_once(const void *from) {
-    return GLOBAL ? load_streaming<T>(from) : load<T>(from);
+    return STREAMING ? load_streaming<T>(from) : load<T>(from);
 }
+
+// A word has an octet of IQ4's nibbles, in the order that suits the GPU's permute instruction: where nibble i
+// lies, and the eight values.
+#if defined(__HIP__)
+MR_DEVICE int iq4_shift(int i) {
+    return i % 4 * 8 + i / 4 * 4;
+}
+MR_DEVICE Words2 iq4_octet(uint32_t word) {
+    return {{look_up_nibbles(MR_IQ4_VALUES, word, false), look_up_nibbles(MR_IQ4_VALUES, word, true)}};
+}
+#else
+MR_DEVICE int iq4_shift(int i) {
+    return 4 * i;
+}
+MR_DEVICE Words2 iq4_octet(uint32_t word) {
+    const Words4 table = MR_IQ4_VALUES;
+    const uint32_t first = in_register(table.v[0]), third = in_register(table.v[2]);
+    const uint32_t within = word & 0x77777777, which = (word >> 1 & 0x44444444) | in_register(0x32103210);
+    auto half = [&](int shift) {
+        return byte_perm(byte_perm(first, table.v[1], within >> shift),
+                         byte_perm(third, table.v[3], within >> shift), which >> shift);
+    };
+    return {{half(0), half(16)}};
+}
+#endif
 
 template <int T>
 struct Packing {
@@ -36,7 +61,7 @@ struct Chunk {
     static constexpr int LOW = BITS == 3 ? 2 : BITS == 5 || BITS == 6 ? 4 : BITS, HIGH = BITS - LOW; // planes
     static constexpr int SCALES = BITS * MR_K_CHUNK, BYTES = SCALES + Packing<T>::SCALE_BYTES;
     static constexpr bool HAS_BLOCK = Block<T>::VALUES == MR_K_CHUNK;
-    static constexpr bool LOOKS_UP = T == MR_IQ4_NL || T == MR_IQ4_XS; // these keep their nibbles in order
+    static constexpr bool LOOKS_UP = T == MR_IQ4_NL || T == MR_IQ4_XS; // these have a word for each octet
 
     // Offsets of a lane's parts. Its second row's words follow the first's.
     static MR_MEMBER int word(int lane, int i) {
@@ -52,11 +77,11 @@ struct Chunk {
         Words2 block;
     };
 
-    template <bool GLOBAL>
+    template <bool STREAMING>
     static MR_MEMBER Scales load_scales(const uint8_t *chunk, int lane) {
-        return {T == MR_IQ4_XS ? load_once<uint16_t, GLOBAL>(chunk + scales(lane))
-                               : load_once<uint32_t, GLOBAL>(chunk + scales(lane)),
-                HAS_BLOCK ? load_once<Words2, GLOBAL>(chunk + block_scales(lane)) : Words2{}};
+        return {T == MR_IQ4_XS ? load_once<uint16_t, STREAMING>(chunk + scales(lane))
+                               : load_once<uint32_t, STREAMING>(chunk + scales(lane)),
+                HAS_BLOCK ? load_once<Words2, STREAMING>(chunk + block_scales(lane)) : Words2{}};
     }
 
     // Octet l of the lane's row r, whose words `words(i)` gives.
@@ -67,7 +92,7 @@ struct Chunk {
         for (int i = 0; i < 2; i++) {
             const int quad = 2 * l + i;
             if constexpr (LOOKS_UP)
-                codes.v[i] = iq4_values(words(l) >> 16 * i);
+                codes.v[i] = iq4_octet(words(l)).v[i];
             else
                 codes.v[i] = words(quad * LOW / 8) >> quad * LOW % 8 & ONES * ((1 << LOW) - 1);
             if constexpr (HIGH > 0)
@@ -115,16 +140,16 @@ struct Fetched {
     uint32_t words[2 * C::BITS];
     typename C::Scales scales;
 
-    template <bool GLOBAL = true>
+    template <bool STREAMING = true>
     MR_MEMBER void fetch(const uint8_t *chunk, int lane) {
         MR_UNROLL
         for (int i = 0; i < 2 * C::BITS; i += 4) {
             if (i + 4 <= 2 * C::BITS)
-                copy_words(words + i, load_once<Words4, GLOBAL>(chunk + C::word(lane, i)).v);
+                copy_words(words + i, load_once<Words4, STREAMING>(chunk + C::word(lane, i)).v);
             else
-                copy_words(words + i, load_once<Words2, GLOBAL>(chunk + C::word(lane, i)).v);
+                copy_words(words + i, load_once<Words2, STREAMING>(chunk + C::word(lane, i)).v);
         }
-        scales = C::template load_scales<GLOBAL>(chunk, lane);
+        scales = C::template load_scales<STREAMING>(chunk, lane);
     }
 
     MR_MEMBER Octet unpack_octet(int r, int l) const {

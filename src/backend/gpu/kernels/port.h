@@ -41,10 +41,13 @@ enum Depth { FIRST_HALF = 1, SECOND_HALF = 2, BOTH_HALVES = 3 };
 #include "port_cuda.h"
 #endif
 
-// Only CUDA overlaps a kernel with the one before it.
+// Only CUDA overlaps a kernel with the one before it, and only its assembler needs in_register.
 #ifndef MR_EARLY_KERNEL
 #define MR_EARLY_KERNEL MR_KERNEL
 MR_DEVICE void await_previous_kernel() {}
+MR_DEVICE uint32_t in_register(uint32_t value) {
+    return value;
+}
 MR_DEVICE Words4 load_early(const void *from) {
     return *static_cast<const Words4 *>(from);
 }

@@ -101,6 +101,12 @@ MR_DEVICE uint32_t opaque(uint32_t value) {
     return value;
 }
 
+// Returns a constant, which the assembler must keep in a register. It would otherwise make it anew for each
+// instruction that has no room for it.
+MR_DEVICE uint32_t in_register(uint32_t value) {
+    return value + threadIdx.y;
+}
+
 // The compiler moves no instruction across this. Only AMD's needs it, where it would otherwise run out of
 // registers.
 MR_DEVICE void schedule_barrier() {}
@@ -110,7 +116,8 @@ MR_DEVICE int dp4a(uint32_t x, uint32_t y, int sum) {
     return __dp4a((int)x, (int)y, sum);
 }
 // Byte i of the result is the byte of high:low that nibble i of `selector` names. Those four nibbles are
-// 0 to 7; the upper half of `selector` is ignored.
+// 0 to 7; the upper half of `selector` is ignored. Here and in the simulator, but not on AMD, a nibble from 8
+// on fills the byte with the top bit of that byte.
 MR_DEVICE uint32_t byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t result;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
@@ -407,6 +414,23 @@ MR_DEVICE Tile mma_i8(const FragmentA &a, const FragmentB &b, Tile tile) {
             tile.v[4 * n + i] = bits_float(c[i]);
     }
     return tile;
+}
+
+// c += a b, for 16 x 32 by 32 x 8 int8 values, in the layout of PTX's mma.m16n8k32. Only this port has it.
+#define MR_NARROW_MMA
+MR_DEVICE void mma_i8_narrow(uint32_t (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#else
+    MR_UNROLL
+    for (int i = 0; i < 4; i++)
+        asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+r"(c[i % 2 * 2]), "+r"(c[i % 2 * 2 + 1])
+            : "r"(a[i]), "r"(b[i / 2]));
+#endif
 }
 
 // As pack_f16, to bf16.

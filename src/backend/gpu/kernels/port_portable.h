@@ -8,6 +8,7 @@
 #include "port.h"
 
 #undef TILE_PAIRS
+#undef MR_NARROW_MMA
 
 namespace portable {
 

@@ -145,8 +145,8 @@ struct Span<MR_IQ4_NL, MR_IQ4_NL, false> : BlockSpan<MR_IQ4_NL> {
     MR_MEMBER void unpack(int, Octet *w) const {
         constexpr Words4 VALUES = MR_IQ4_VALUES;
         auto look_up = [&](uint32_t low, uint32_t high, uint32_t nibbles) {
-            return Octet{byte_perm(held(low), high, nibbles), byte_perm(held(low), high, nibbles >> 16),
-                         scale(), 0};
+            return Octet{byte_perm(in_register(low), high, nibbles),
+                         byte_perm(in_register(low), high, nibbles >> 16), scale(), 0};
         };
         MR_UNROLL
         for (int l = 0; l < 4; l++) {

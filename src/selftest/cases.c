@@ -287,6 +287,7 @@ static moraine_status layers_case(mr_case_runner *r, moraine_error *error) {
         {.rows = 19, .multiprocessors = SMALL_GPU},
         {.rows = MR_K_MMQ_THIN_TOKENS + 1, .multiprocessors = SMALL_GPU},
         {.rows = 3, .multiprocessors = SMALL_GPU, .speculative = 2, .accepted = 1},
+        {.rows = 2, .multiprocessors = LARGE_GPU},
         {.rows = 1, .multiprocessors = LARGE_GPU}};
     static const pass drafts[] = {{.rows = 1, .multiprocessors = SMALL_GPU, .draft = true},
                                   {.rows = 1, .multiprocessors = LARGE_GPU, .draft = true, .chained = true}};

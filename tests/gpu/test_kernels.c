@@ -190,7 +190,7 @@ static void select_scales(void (*check)(const selection *), random_scales first,
 
 /* The activations that subnormal and extreme scales call for are beyond f16, which prefill holds them in. */
 static void for_each_selection(void (*check)(const selection *), random_scales first) {
-    select_scales(check, first, SCALE_KINDS, (uint32_t[]){1, 3, MR_DECODE_ROWS, 0});
+    select_scales(check, first, SCALE_KINDS, (uint32_t[]){1, 2, 3, MR_DECODE_ROWS, 0});
     select_scales(check, first, SCALES_SUBNORMAL,
                   simulated ? (uint32_t[]){9, 0} : (uint32_t[]){9, 37, 300, 0});
 }

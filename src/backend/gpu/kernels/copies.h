@@ -9,7 +9,7 @@
 // then works as copy_wait does, and is told each copy's target again.
 template <int N>
 struct Copies {
-    Words4 held[ASYNC_COPY ? 1 : N];
+    Words4 held[N];
 
     MR_MEMBER void start([[maybe_unused]] int i, [[maybe_unused]] void *to, const void *from) {
         if constexpr (ASYNC_COPY)

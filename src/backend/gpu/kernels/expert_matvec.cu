@@ -358,11 +358,11 @@ MR_DEVICE void down(const mr_k_experts &a) {
 #define MR_EXPERT_KERNEL(name, body, type)                                                                   \
     MR_EARLY_KERNEL(expert_matvec_##name, THREADS, MR_MIN_BLOCKS(MR_K_CODEBOOK_BYTES(type) > 0 ? 5 : 6, 24), \
                     mr_k_experts) {                                                                          \
-        body<type>(a);                                                                                       \
+        (body)(a);                                                                                           \
     }
-#define MR_GATE_KERNEL(type) MR_EXPERT_KERNEL(gate_up_##type, gate_and_up, MR_##type)
-#define MR_DOWN_KERNEL(type) MR_EXPERT_KERNEL(down_##type, down, MR_##type)
+#define MR_GATE_KERNEL(type) MR_EXPERT_KERNEL(gate_up_##type, gate_and_up<MR_##type>, MR_##type)
+#define MR_DOWN_KERNEL(type) MR_EXPERT_KERNEL(down_##type, down<MR_##type>, MR_##type)
 MR_K_GATE_TYPES(MR_GATE_KERNEL)
 MR_K_DOWN_TYPES(MR_DOWN_KERNEL)
-MR_EXPERT_KERNEL(gate_up_any, gate_and_up, ANY_TYPE)
-MR_EXPERT_KERNEL(down_any, down, ANY_TYPE)
+MR_EXPERT_KERNEL(gate_up_any, gate_and_up<ANY_TYPE>, ANY_TYPE)
+MR_EXPERT_KERNEL(down_any, down<ANY_TYPE>, ANY_TYPE)

@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # The kernels that need each kind of instruction. Every pattern must name some.
 NEEDS = {
-    "dot": ["expert_matvec_gate_up_.*", "expert_matvec_down_.*", "matvec_.*", "hc_up_.*", "moe_route"],
+    "dot": ["expert_matvec_gate_up_.*", "expert_matvec_down_.*", "matvec_.*", "hc_up_one", "moe_route"],
     "matrix": [
         "(hc_)?gemm_.*",
         "attention_(dense_)?(f16|int8)",
@@ -161,7 +161,8 @@ def find_faults(target: str, kernels: list[Kernel]) -> list[str]:
         if re.search(family.cross_lane, k.code) and not twins & names:
             faults.append(f"{k.name} has a cross-lane instruction, and no portable version without one")
     gemms_need = "matrix" if target.startswith(DEQUANTISING) else "integer_matrix"
-    for need, patterns in [*NEEDS.items(), (gemms_need, QUANTISED_GEMMS)]:
+    up_needs = "dot" if target.startswith("gfx") else "integer_matrix"  # only CUDA has MR_NARROW_MMA
+    for need, patterns in [*NEEDS.items(), (gemms_need, QUANTISED_GEMMS), (up_needs, ["hc_up_any"])]:
         instruction = getattr(family, need)
         for pattern in patterns:
             named = [k for k in kernels if re.fullmatch(pattern, k.name)]

@@ -109,10 +109,11 @@ MR_DEVICE void run_tile(const mr_k_expert_gemm &a, Product * = nullptr) {
 
 // A thin tile, of few slots, is bound by latency, so its kernels run at a higher occupancy.
 MR_KERNEL(expert_gemm, MMQ_THREADS, 2, mr_k_expert_gemm) {
-    with_product<WIDE_TOKENS, false>([&](auto *product) { run_tile<false>(a, product); });
+    with_product<WIDE_TOKENS, false>([&](auto *product) MR_INLINE_LAMBDA { run_tile<false>(a, product); });
 }
 MR_KERNEL(expert_gemm_thin, MMQ_THREADS, MR_MIN_BLOCKS(3, 48), mr_k_expert_gemm) {
-    with_product<MR_K_MMQ_THIN_TOKENS, false>([&](auto *product) { run_tile<false>(a, product); });
+    with_product<MR_K_MMQ_THIN_TOKENS, false>([&](auto *product)
+                                                  MR_INLINE_LAMBDA { run_tile<false>(a, product); });
 }
 MR_KERNEL(q2_0_expert_gemm, MMQ_THREADS, 2, mr_k_expert_gemm) {
     run_tile<true, Mmq<WIDE_TOKENS, false>>(a);

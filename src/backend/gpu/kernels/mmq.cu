@@ -79,8 +79,8 @@ MR_DEVICE void project(const mr_k_mmq &a, Product *) {
 }
 
 MR_KERNEL(mmq, MMQ_THREADS, 2, mr_k_mmq) {
-    with_product<WIDE_TOKENS, true>([&](auto *product) { project(a, product); });
+    with_product<WIDE_TOKENS, true>([&](auto *product) MR_INLINE_LAMBDA { project(a, product); });
 }
 MR_KERNEL(mmq_thin, MMQ_THREADS, 2, mr_k_mmq) {
-    with_product<MR_K_MMQ_THIN_TOKENS, true>([&](auto *product) { project(a, product); });
+    with_product<MR_K_MMQ_THIN_TOKENS, true>([&](auto *product) MR_INLINE_LAMBDA { project(a, product); });
 }

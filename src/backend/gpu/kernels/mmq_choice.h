@@ -16,6 +16,9 @@
 // On other targets, more tokens would spill registers.
 constexpr int WIDE_TOKENS = MR_K_WITH_DEQUANT ? MR_K_MMQ_MOST_TOKENS : MR_K_MMQ_TOKENS;
 
+// nvcc would make a function of so large a `body`, and pass it the kernel's arguments by address.
+#define MR_INLINE_LAMBDA __attribute__((always_inline))
+
 // Calls `body` with a null pointer to the type of a warp's product.
 template <int TOKENS, bool DENSE, class Body>
 MR_DEVICE void with_product(Body body) {

@@ -1,5 +1,5 @@
-// The dot product of 32 quantised weights with 32 int8 activations, on dp4a, as in llama.cpp's MMVQ. Every
-// quantised matvec of decode is made of it:
+// The dot product of 32 quantised weights with 32 int8 activations, on dp4a, as in llama.cpp's MMVQ. This
+// form serves any type; dot_packed.h has a shorter one for packed weights:
 //
 //   w . x = x_scale * (w_scale * (sum(w_code * x_code) - BIAS * sum(x_code)) - w_offset * sum(x_code))
 #ifndef MR_KERNELS_DOT_H

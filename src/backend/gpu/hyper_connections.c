@@ -116,9 +116,10 @@ void mr_prefill_hc_pre(mr_gpu *gpu, const mr_dense_hc *hc) {
         .inject = hc->down.matrices[MR_HC_INJECT].data,
         .partial = buffers->common.hc_partial,
     };
+    const size_t shared = mr_copies_async(gpu) ? MR_K_HC_GEMM_SHARED : MR_K_HC_GEMM_PHASED_SHARED;
     const uint32_t slices = mr_blocks(down.matrix.cols, down.depth);
     mr_launch(&gpu->kernels, gpu->kernels.by_id[MR_KERNEL_hc_gemm_down], "hc down",
-              (mr_grid){across, strips, slices}, MR_K_HC_GEMM_SHARED, &down, sizeof down);
+              (mr_grid){across, strips, slices}, shared, &down, sizeof down);
 
     const mr_k_hc_activate activate = {
         down.partial, buffers->hc_hidden, buffers->common.inject, slices, rows, columns, rank};
@@ -131,7 +132,7 @@ void mr_prefill_hc_pre(mr_gpu *gpu, const mr_dense_hc *hc) {
                              .rows = rows,
                              .normed = buffers->normed,
                              .mixed = buffers->input};
-    MR_LAUNCH(&gpu->kernels, hc_gemm_up, "hc up", gpu->stride / MR_K_GROUP, strips, MR_K_HC_GEMM_SHARED, up);
+    MR_LAUNCH(&gpu->kernels, hc_gemm_up, "hc up", gpu->stride / MR_K_GROUP, strips, shared, up);
 }
 
 void mr_prefill_hc_post(mr_gpu *gpu, mr_k_hc_post post) {

@@ -28,18 +28,29 @@ void mr_decode_matvec_batch(mr_gpu *gpu, const char *label, const mr_projection 
 /* out = weights . in, from x16 to f32, both padded. It needs no pass. */
 void mr_encoder_gemm(mr_gpu *gpu, mr_k_dequantize weights, mr_address in, uint32_t rows, mr_address out);
 
+/* ---- mmq_shared.c: the blocks of prefill's GEMMs ---- */
+
+enum { MR_TOKEN_TILE = 16 };
+
+/* A block multiplies any of `parts` by activations in `form`. */
+typedef struct mr_mmq_operands {
+    const mr_k_mmq_weights *parts;
+    uint32_t count, form;
+    bool dense; /* or of experts */
+} mr_mmq_operands;
+
+/* The kernels' ASYNC_COPY. */
+bool mr_copies_async(const mr_gpu *gpu);
+/* Whether the GPU dequantises weights to f16 and multiplies x16 activations. */
+bool mr_mmq_dequantizes(const mr_gpu *gpu);
+/* The shared memory of a block. */
+size_t mr_mmq_shared(const mr_gpu *gpu, mr_mmq_operands of, uint32_t block_tokens);
+/* The most tokens that a block should take, or a thin one. */
+uint32_t mr_mmq_max_tokens(const mr_gpu *gpu, mr_mmq_operands of, bool thin);
+
 /* ---- prefill_mmq.c: quantised weights by many rows ---- */
 
 mr_k_mmq_weights mr_mmq_weights(mr_k_matrix matrix);
-/* Whether the GPU dequantises weights to f16 and multiplies x16 activations, as kernels/mmq_choice.h has it.
- */
-bool mr_mmq_dequantizes(const mr_gpu *gpu);
-/* The shared memory of a block that multiplies any of `parts` by activations in `form`. */
-size_t mr_mmq_shared(const mr_gpu *gpu, const mr_k_mmq_weights *parts, uint32_t count, uint32_t form,
-                     uint32_t block_tokens);
-/* The most tokens that such a block should take, or a thin one. */
-uint32_t mr_mmq_max_tokens(const mr_gpu *gpu, const mr_k_mmq_weights *parts, uint32_t count, uint32_t form,
-                           bool thin);
 /* Describes activations [rows][stride] that lie at `data` in `form`. */
 mr_k_mmq_rows mr_mmq_rows(mr_address data, uint32_t form, uint32_t rows, uint32_t stride);
 /* Brings x16 activations into `form`. The result is valid until the next call. */

@@ -1,16 +1,12 @@
-/* The projections of a prefill pass, on the GEMM of kernels/mmq.h or kernels/dequant_gemm.h: quantise the
- * activations for the former, choose the tokens of a block and the split-K, and launch. */
+/* The projections of a prefill pass, on the GEMM that kernels/mmq_choice.h names: quantise the
+ * activations if it takes int8, choose the tokens of a block and the split-K, and launch. */
 #include "backend/gpu/ops.h"
 #include "device/watchdog.h"
 
-#include <assert.h>
 #include <math.h>
-#include <string.h>
 
 enum {
-    TOKEN_TILE = 16,
-    RESERVED_SHARED = 1024, /* by the driver, for a block */
-    BAND = 8,               /* blocks of tokens that run beside each other */
+    BAND = 8, /* blocks of tokens that run beside each other */
     /* Times, in that which a block takes for one token and one column. */
     UNPACK_COST = 40, /* for a column of weights */
     STORE_COST = 200, /* for a token's results, and for summing them */
@@ -24,52 +20,6 @@ mr_k_mmq_weights mr_mmq_weights(mr_k_matrix matrix) {
                                   : mr_type_bytes(matrix.type, MR_K_CHUNK);
     const uint64_t pitch = packed ? MR_K_PACKED_PITCH(bytes) : MR_K_PLAIN_PITCH(bytes);
     return (mr_k_mmq_weights){matrix, (uint16_t)bytes, (uint16_t)pitch};
-}
-
-bool mr_mmq_dequantizes(const mr_gpu *gpu) {
-    const char *target = gpu->info->target;
-    return !(gpu->info->fallbacks & MR_PORTABLE_PREFILL) &&
-           (strstr(target, "_90") || strstr(target, "gfx11") || strstr(target, "gfx12"));
-}
-
-static bool takes_dequant(const mr_gpu *gpu, uint32_t form) {
-    return form == MR_K_X16 && mr_mmq_dequantizes(gpu);
-}
-
-size_t mr_mmq_shared(const mr_gpu *gpu, const mr_k_mmq_weights *parts, uint32_t count, uint32_t form,
-                     uint32_t block_tokens) {
-    const bool dequant = takes_dequant(gpu, form);
-    size_t chunks = 0;
-    for (const mr_k_mmq_weights *part = parts; part < parts + count; part++) {
-        const size_t packed_count = dequant ? 0 : MR_K_MMQ_ROWS / MR_K_TILE;
-        chunks =
-            MR_MAX(chunks, part->pitch * (part->matrix.layout == MR_K_PACKED ? packed_count : MR_K_MMQ_ROWS));
-    }
-    if (dequant) {
-        const bool hip = strncmp(gpu->info->target, "gfx", 3) == 0;
-        const size_t token = hip ? MR_K_DEQUANT_HIP_PITCH : 2 * MR_K_DEQUANT_CUDA_PITCH;
-        return block_tokens * token + MR_K_DEQUANT_SCRATCH + chunks;
-    }
-    const size_t lines =
-        2 * MR_K_MMQ_STEPS(block_tokens) * block_tokens + (form == MR_K_INT8_FOR_Q2_0 ? 0 : MR_K_MMQ_ROWS);
-    return lines * sizeof(mr_k_line) + chunks;
-}
-
-uint32_t mr_mmq_max_tokens(const mr_gpu *gpu, const mr_k_mmq_weights *parts, uint32_t count, uint32_t form,
-                           bool thin) {
-    const size_t limit = mr_launch_shared_limit(&gpu->kernels);
-    assert(mr_mmq_shared(gpu, parts, count, form, TOKEN_TILE) <= limit); /* every type fits 64 KiB */
-    if (thin || gpu->info->fallbacks & MR_PORTABLE_PREFILL) /* only the thin kernels have portable twins */
-        return mr_mmq_shared(gpu, parts, count, form, MR_K_MMQ_THIN_TOKENS) <= limit ? MR_K_MMQ_THIN_TOKENS
-                                                                                     : TOKEN_TILE;
-    /* A block alone on a multiprocessor leaves it idle a third of the time. */
-    const size_t budgets[] = {gpu->info->multiprocessor_shared_bytes / 2 - RESERVED_SHARED, limit};
-    const uint32_t most = mr_mmq_dequantizes(gpu) ? MR_K_MMQ_MOST_TOKENS : MR_K_MMQ_TOKENS;
-    for (size_t i = 0; i < MR_COUNT(budgets); i++)
-        for (uint32_t tokens = most; tokens > MR_K_MMQ_THIN_TOKENS; tokens -= 2 * TOKEN_TILE)
-            if (mr_mmq_shared(gpu, parts, count, form, tokens) <= MR_MIN(budgets[i], limit))
-                return tokens;
-    return TOKEN_TILE;
 }
 
 mr_k_mmq_rows mr_mmq_rows(mr_address data, uint32_t form, uint32_t rows, uint32_t stride) {
@@ -107,6 +57,10 @@ static uint32_t dense_form(const mr_gpu *gpu) {
     return mr_mmq_dequantizes(gpu) ? MR_K_X16 : MR_K_INT8;
 }
 
+static mr_mmq_operands operands(const mr_gpu *gpu, const mr_k_mmq *a) {
+    return (mr_mmq_operands){a->parts, MR_K_MATRICES, dense_form(gpu), .dense = true};
+}
+
 static uint32_t slice_depth(const mr_k_mmq *a, uint32_t slices) {
     return MR_K_CHUNK * mr_blocks(mr_blocks(a->parts[0].matrix.cols, MR_K_CHUNK), slices);
 }
@@ -114,13 +68,11 @@ static uint32_t slice_depth(const mr_k_mmq *a, uint32_t slices) {
 /* Sets the tokens of a block, and returns the estimated time. A block that has a multiprocessor to itself
  * waits for memory about a third of the time. */
 static double choose_tokens(const mr_gpu *gpu, mr_k_mmq *a, uint32_t rows, uint32_t slices) {
-    const uint32_t most = mr_mmq_max_tokens(gpu, a->parts, MR_K_MATRICES, dense_form(gpu), false),
-                   depth = slice_depth(a, slices);
+    const uint32_t most = mr_mmq_max_tokens(gpu, operands(gpu, a), false), depth = slice_depth(a, slices);
     double best = INFINITY;
     for (uint32_t tokens = most; tokens;
-         tokens -= tokens > MR_K_MMQ_THIN_TOKENS ? 2 * TOKEN_TILE : TOKEN_TILE) {
-        if (mr_mmq_shared(gpu, a->parts, MR_K_MATRICES, dense_form(gpu), tokens) >
-            mr_launch_shared_limit(&gpu->kernels))
+         tokens -= tokens > MR_K_MMQ_THIN_TOKENS ? 2 * MR_TOKEN_TILE : MR_TOKEN_TILE) {
+        if (mr_mmq_shared(gpu, operands(gpu, a), tokens) > mr_launch_shared_limit(&gpu->kernels))
             continue;
         const uint64_t blocks = (uint64_t)mr_blocks(rows, tokens) * a->ends[MR_K_MATRICES - 1] * slices;
         const double time = fmax(mr_blocks(blocks, gpu->info->multiprocessors), 1.5) *
@@ -175,8 +127,7 @@ void mr_prefill_project(mr_gpu *gpu, const char *label, const mr_projection *pro
             a.block_tokens > MR_K_MMQ_THIN_TOKENS ? MR_KERNEL_mmq : MR_KERNEL_mmq_thin;
         a.band_tokens = slices > 1 ? 0 : grid.x * a.block_tokens;
         mr_launch(&gpu->kernels, gpu->kernels.by_id[kernel], label, grid,
-                  mr_mmq_shared(gpu, a.parts, projection->count, dense_form(gpu), a.block_tokens), &a,
-                  sizeof a);
+                  mr_mmq_shared(gpu, operands(gpu, &a), a.block_tokens), &a, sizeof a);
         a.x16.data += (uint64_t)a.tokens * a.x16.row_bytes;
         a.lines.data += (uint64_t)a.tokens * a.lines.row_bytes;
         a.out += sizeof(float) * a.tokens * a.out_stride;

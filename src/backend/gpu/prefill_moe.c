@@ -33,7 +33,8 @@ static void launch_part(mr_gpu *gpu, const mr_k_expert_gemm *a, uint32_t blocks,
     static const char *const labels[2][2] = {{"experts gate, up", "thin experts gate, up"},
                                              {"experts down", "thin experts down"}};
     const bool thin = a->block_tokens <= MR_K_MMQ_THIN_TOKENS, q2_0 = a->in.form == MR_K_INT8_FOR_Q2_0;
-    const size_t shared = mr_mmq_shared(gpu, a->parts, 2, a->in.form, a->block_tokens);
+    const size_t shared =
+        mr_mmq_shared(gpu, (mr_mmq_operands){a->parts, 2, a->in.form, false}, a->block_tokens);
     MR_LAUNCH_ID(&gpu->kernels, kernels[q2_0][thin], labels[!a->slot_rows][thin], blocks, tiles,
                  MR_MAX(shared, sizeof(float[32][MR_K_MMQ_HIDDEN_PITCH])), *a);
 }
@@ -84,8 +85,8 @@ static void run_tiles(mr_gpu *gpu, grouped_gemm *gemm, const mr_gpu_expert *expe
 /* The most slots of a tile, or of a thin one, that suit both launches. */
 static uint32_t max_slots(const mr_gpu *gpu, const mr_k_mmq_weights *parts, uint32_t form, uint32_t down_form,
                           bool thin) {
-    return MR_MIN(mr_mmq_max_tokens(gpu, &parts[MR_GATE], 2, form, thin),
-                  mr_mmq_max_tokens(gpu, &parts[MR_DOWN], 1, down_form, thin));
+    return MR_MIN(mr_mmq_max_tokens(gpu, (mr_mmq_operands){&parts[MR_GATE], 2, form, false}, thin),
+                  mr_mmq_max_tokens(gpu, (mr_mmq_operands){&parts[MR_DOWN], 1, down_form, false}, thin));
 }
 
 void mr_gpu_run_experts(mr_gpu *gpu, const mr_gpu_expert *experts, uint32_t count) {

@@ -9,9 +9,11 @@
 #include "common.h"
 #include "mmq_args.h"
 
-// Where a token's group starts in shared memory. The gap avoids bank conflicts.
+// In shared memory a token has OCTETS octets of each group, and takes PITCH bytes. This is where a group
+// starts. The gap avoids bank conflicts.
+template <int OCTETS>
 MR_DEVICE int group_offset(int group) {
-    return group * 64 + group / 2 * 32;
+    return group * 16 * OCTETS + group / 2 * 32;
 }
 
 #if defined(__CUDA_ARCH__)
@@ -26,6 +28,7 @@ MR_DEVICE int lane_group() {
 }
 
 // The weights are operand A, because only B's registers are neighbours in a token.
+template <int OCTETS, int PITCH>
 struct OctetFragments {
     FragmentA weights[LANE_PAIRS][2];
 
@@ -43,8 +46,8 @@ struct OctetFragments {
     };
     // `in` is the octet in the first group of the first of 16 tokens.
     static MR_MEMBER Tokens load_tokens(const uint8_t *in) {
-        in += lane_id() / 4 * TOKEN_PITCH + group_offset(lane_group());
-        return {load<Words4>(in), load<Words4>(in + 8 * TOKEN_PITCH)};
+        in += lane_id() / 4 * PITCH + group_offset<OCTETS>(lane_group());
+        return {load<Words4>(in), load<Words4>(in + 8 * PITCH)};
     }
 
     MR_MEMBER void multiply(Tile (&sums)[2], const Tokens &tokens) const {
@@ -81,21 +84,23 @@ MR_DEVICE int lane_group() {
 }
 
 // The weights are operand B, with a fragment for each row of the pairs.
+template <int OCTETS, int PITCH>
 struct OctetFragments {
     using Tokens = FragmentA;
     FragmentB weights[2];
 
 #ifdef __GFX11__
-    // Both lanes of a row need both octets, so they meet in the warp's `scratch`.
+    // Both lanes of a row need both octets, so they meet in the warp's `scratch`. Half steps leave it only
+    // the gaps between tokens.
     MR_MEMBER OctetFragments(const Words4 (&octets)[LANE_PAIRS][2], uint8_t *scratch) {
-        Words4(*rows)[WARP] = reinterpret_cast<Words4(*)[WARP]>(scratch);
-        rows[0][lane_id()] = octets[0][0];
-        rows[1][lane_id()] = octets[0][1];
-        sync_warp();
+        constexpr int SLOT = OCTETS < 4 ? PITCH : sizeof(Words4);
         MR_UNROLL
-        for (int r = 0; r < 2; r++)
-            weights[r] = fragment(&rows[r][lane_pair(0)], 16 * sizeof(Words4));
-        sync_warp();
+        for (int r = 0; r < 2; r++) {
+            store(scratch + lane_id() * SLOT, octets[0][r]);
+            sync_warp();
+            weights[r] = fragment(scratch + lane_pair(0) * SLOT, 16 * SLOT);
+            sync_warp();
+        }
     }
 
     static MR_MEMBER FragmentB fragment(const void *first, int distance) {
@@ -104,7 +109,7 @@ struct OctetFragments {
         return __builtin_bit_cast(FragmentB, both);
     }
     static MR_MEMBER Tokens load_tokens(const uint8_t *in) {
-        return fragment(in + lane_id() % 16 * TOKEN_PITCH, group_offset(1));
+        return fragment(in + lane_id() % 16 * PITCH, group_offset<OCTETS>(1));
     }
 #else
     MR_MEMBER OctetFragments(const Words4 (&octets)[LANE_PAIRS][2], uint8_t *)
@@ -118,7 +123,7 @@ struct OctetFragments {
     }
     static MR_MEMBER Tokens load_tokens(const uint8_t *in) {
         return fragment<FragmentA>(
-            load<Words4>(in + lane_id() % 16 * TOKEN_PITCH + group_offset(lane_group())));
+            load<Words4>(in + lane_id() % 16 * PITCH + group_offset<OCTETS>(lane_group())));
     }
 #endif
 

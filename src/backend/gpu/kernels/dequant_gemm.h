@@ -3,6 +3,10 @@
 //
 // Blocks and warps divide the work as in mmq.h. Shared memory holds the stages of the activations, then each
 // warp's scratch, then each warp's chunks.
+//
+// On AMD a SIMD has four waves only if a block takes at most 32 KiB, and the experts' chunks need two thirds
+// of that. So their wide tiles stage a step in two phases, each with two octets of every group, and the gaps
+// between the tokens serve as scratch.
 #ifndef MR_KERNELS_DEQUANT_GEMM_H
 #define MR_KERNELS_DEQUANT_GEMM_H
 
@@ -10,11 +14,13 @@
 #include "dequant_weights.h"
 
 // A warp's share of the product of at most TOKENS tokens.
-template <int TOKENS>
+template <int TOKENS, bool DENSE>
 struct DequantGemm {
     static constexpr bool INT8 = false;
     static constexpr int TILES = TOKENS / 16, PLANES = DEQUANT_STEP / MR_K_PAD; // of 64 columns
-    static constexpr int STAGES = ASYNC_COPY ? 2 : 1; // the next one waits in registers
+    static constexpr int PHASES = !ASYNC_COPY && !DENSE && TOKENS > MR_K_MMQ_THIN_TOKENS ? 2 : 1;
+    static constexpr int OCTETS = 4 / PHASES, PITCH = PHASES > 1 ? MR_K_DEQUANT_HALF_PITCH : TOKEN_PITCH;
+    using Fragments = OctetFragments<OCTETS, PITCH>;
     Tile sums[TILES][2] = {};
     int tokens, rows; // the rows are from the warp's first to the matrix's end
     uint32_t begin, end, stage_bytes;
@@ -30,20 +36,22 @@ struct DequantGemm {
                           uint32_t first_row, const mr_k_mmq_rows &in, int tokens, RowOf row_of,
                           uint32_t block_tokens, uint32_t begin, uint32_t end)
         : tokens(tokens), rows(part.matrix.rows - first_row), begin(begin), end(end),
-          stage_bytes(block_tokens * TOKEN_PITCH), in(in.data) {
+          stage_bytes((PHASES > 1 ? TOKENS : block_tokens) * PITCH), in(in.data) {
         MR_UNROLL
         for (int t = 0; t < TILES; t++)
             sources[t] =
                 row_of(imin(16 * t + thread_id() / 8, tokens - 1)) * in.row_bytes + thread_id() % 8 * 16;
         uint8_t *rest = shared_memory() + STAGES * stage_bytes;
-        scratch = rest + warp_id() * (MR_K_DEQUANT_SCRATCH / (MR_K_MMQ_THREADS / WARP));
-        weights = warp_rows(part, data, offset, first_row, rest + MR_K_DEQUANT_SCRATCH);
+        scratch = PHASES > 1 ? shared_memory() + (warp_id() * WARP + 1) * PITCH - sizeof(Words4)
+                             : rest + warp_id() * (MR_K_DEQUANT_SCRATCH / (MR_K_MMQ_THREADS / WARP));
+        weights = warp_rows(part, data, offset, first_row, rest + (PHASES > 1 ? 0 : MR_K_DEQUANT_SCRATCH));
     }
 
     // Where the thread's piece of a tile's plane goes.
     static MR_MEMBER uint8_t *target(uint32_t stage, int t, int plane) {
-        return shared_memory() + (stage + thread_id() / 8 * TOKEN_PITCH + thread_id() % 8 * 16) +
-               (16 * t * TOKEN_PITCH + group_offset(2 * plane));
+        const int piece = thread_id() % 8 / 4 * OCTETS + thread_id() % OCTETS;
+        return shared_memory() + (stage + thread_id() / 8 * PITCH + 16 * piece) +
+               (16 * t * PITCH + group_offset<OCTETS>(2 * plane));
     }
 
     // Starts copying the activations of the step at `column`. Past the end, where the weights are zeros, the
@@ -57,6 +65,18 @@ struct DequantGemm {
         });
     }
 
+    // Makes the activations of a phase, which have been fetched, visible to the block.
+    MR_MEMBER void share(uint32_t stage, int phase) {
+        if constexpr (!ASYNC_COPY) {
+            sync_threads();
+            if (thread_id() % 4 / OCTETS == phase)
+                for_each_tile<1>([&](int t) {
+                    copies[t].template finish<0>([&](int plane) { return target(stage, t, plane); });
+                });
+        }
+        sync_threads();
+    }
+
     template <class Source>
     MR_MEMBER void run() {
         fetch(0, begin);
@@ -66,20 +86,19 @@ struct DequantGemm {
             const uint32_t other = (STAGES - 1) * (stage_bytes - stage);
             copy_commit();
             copy_wait<0>();
-            if constexpr (!ASYNC_COPY) {
-                sync_threads();
-                for_each_tile<1>([&](int t) {
-                    copies[t].template finish<0>([&](int plane) { return target(stage, t, plane); });
-                });
-            }
-            sync_threads();
+            share(stage, 0);
             if (ASYNC_COPY && column + DEQUANT_STEP < end)
                 fetch(other, column + DEQUANT_STEP);
             source.advance(column, end);
+            if constexpr (PHASES > 1) {
+                if (rows > 0)
+                    multiply(source, shared_memory() + stage, 0);
+                share(stage, 1);
+            }
             if (!ASYNC_COPY) // after the weights, whose wait would include these loads
                 fetch(other, column + DEQUANT_STEP);
             if (rows > 0)
-                multiply(source, shared_memory() + stage);
+                multiply(source, shared_memory() + stage, 4 - OCTETS);
             stage = other;
         }
     }
@@ -87,21 +106,19 @@ struct DequantGemm {
     // A tile's activations load during the products of the tile before. So the last load may be of the
     // scratch.
     template <class Source>
-    MR_MEMBER void multiply(Source &source, const uint8_t *stage) {
+    MR_MEMBER void multiply(Source &source, const uint8_t *stage, int first_octet) {
         // Where registers allow, the number of tokens is tested only for every other tile.
         constexpr int RUN = ROW_LANES == 4 && !Source::HOLDS_STEP ? 2 : 1;
         MR_UNROLL
-        for (int l = 0; l < 4; l++) {
-            OctetFragments::Tokens x[TILES];
-            auto load_tile = [&](int t) {
-                x[t] = OctetFragments::load_tokens(stage + 16 * t * TOKEN_PITCH + 16 * l);
-            };
+        for (int l = 0; l < OCTETS; l++) {
+            typename Fragments::Tokens x[TILES];
+            auto load_tile = [&](int t) { x[t] = Fragments::load_tokens(stage + 16 * t * PITCH + 16 * l); };
             load_tile(0);
             Words4 octets[LANE_PAIRS][2];
             MR_UNROLL
             for (int i = 0; i < 2 * LANE_PAIRS; i++)
-                octets[i / 2][i % 2] = source.octet(i / 2, i % 2, l);
-            const OctetFragments fragments(octets, scratch);
+                octets[i / 2][i % 2] = source.octet(i / 2, i % 2, first_octet + l);
+            const Fragments fragments(octets, scratch);
             for_each_tile<RUN>([&](int t) {
                 if (t + 1 < TILES)
                     load_tile(t + 1);
@@ -124,7 +141,7 @@ struct DequantGemm {
     // As Mmq's, with a Floats2.
     template <class Emit>
     MR_MEMBER void emit_tile(int t, float scale, Emit emit) const {
-        OctetFragments::for_each_result(sums[t], [&](int token, int pair, const Floats2 &x) {
+        Fragments::for_each_result(sums[t], [&](int token, int pair, const Floats2 &x) {
             if (16 * t + token < tokens)
                 emit(16 * t + token, 2 * pair,
                      Floats2{

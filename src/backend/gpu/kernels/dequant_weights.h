@@ -164,8 +164,13 @@ struct PlainSource {
             MR_UNROLL
             for (int n = 0; n < 8; n++) {
                 const uint8_t *row = chunks.chunk(n / 4 * 16 + lane_pair(i), column);
-                step[8 * i + n] =
-                    dequantize_f16<T>(unpack_octet<T>(row, first % MR_K_CHUNK / MR_K_GROUP, n % 4), exists);
+                const uint32_t group = first % MR_K_CHUNK / MR_K_GROUP;
+                if constexpr (Format<T>::SIGN_BITS) {
+                    const SignedOctet w = unpack_magnitudes<T>(row, group, n % 4);
+                    step[8 * i + n] = dequantize_magnitudes(w.magnitudes, w.signs, w.scale);
+                } else {
+                    step[8 * i + n] = dequantize_f16<T>(unpack_octet<T>(row, group, n % 4), exists);
+                }
             }
             sync_warp(); // for the next fetch, and to keep the pairs' registers apart
         }

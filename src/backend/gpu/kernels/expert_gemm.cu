@@ -14,6 +14,9 @@ MR_DEVICE float scale_of(const mr_k_expert_gemm &a, int part) {
     return a.scales ? a.scales[3 * field(a.scaled.indices[block_y() / 2], block_y() % 2 * 16, 16) + part] : 1;
 }
 
+MR_DEVICE void store_bf16(uint8_t *to, float x) {
+    store(to, (uint16_t)pack_bf16(x, 0));
+}
 MR_DEVICE void store_bf16(uint8_t *to, const Floats2 &x) {
     store(to, pack_bf16(x.v[0], x.v[1]));
 }
@@ -78,8 +81,16 @@ MR_DEVICE void run_any_type(const mr_k_expert_gemm &a, Mmq<TOKENS, false> &produ
 
 #if MR_K_WITH_DEQUANT
 template <int TOKENS>
-MR_DEVICE void run_any_type(const mr_k_expert_gemm &, DequantGemm<TOKENS> &product) {
+MR_DEVICE void run_any_type(const mr_k_expert_gemm &, DequantGemm<TOKENS, false> &product) {
     product.template run<PlainSource<true>>();
+}
+#elif MR_K_WITH_DOT
+template <int TOKENS>
+MR_DEVICE void run_any_type(const mr_k_expert_gemm &a, DotGemm<TOKENS, false> &product) {
+    if (a.in.form == MR_K_X16)
+        product.template run_f16<true>();
+    else
+        product.template run_plain<true>();
 }
 #endif
 
@@ -116,8 +127,8 @@ MR_KERNEL(expert_gemm_thin, MMQ_THREADS, MR_MIN_BLOCKS(3, 48), mr_k_expert_gemm)
                                                   MR_INLINE_LAMBDA { run_tile<false>(a, product); });
 }
 MR_KERNEL(q2_0_expert_gemm, MMQ_THREADS, 2, mr_k_expert_gemm) {
-    run_tile<true, Mmq<WIDE_TOKENS, false>>(a);
+    run_tile<true, Int8Gemm<WIDE_TOKENS, false>>(a);
 }
 MR_KERNEL(q2_0_expert_gemm_thin, MMQ_THREADS, MR_MIN_BLOCKS(4, 33), mr_k_expert_gemm) {
-    run_tile<true, Mmq<MR_K_MMQ_THIN_TOKENS, false>>(a);
+    run_tile<true, Int8Gemm<MR_K_MMQ_THIN_TOKENS, false>>(a);
 }

@@ -49,4 +49,20 @@ MR_DEVICE Words4 dequantize_bytes(Words2 codes, float scale, uint32_t addends = 
     return pairs;
 }
 
+// scale * code, for eight unsigned bytes, negated where the bit of `signs` is set. With no zero to subtract,
+// the FMA removes the 16 exactly. The scale must be below 64.
+MR_DEVICE Words4 dequantize_magnitudes(Words2 codes, uint32_t signs, float scale) {
+    constexpr uint32_t SIXTEEN = 0x4c00, SIGNS = 0x80008000;
+    const uint32_t scales = pack_f16(64 * scale, 64 * scale), addends = fma_pair(scales, 0xcc00cc00, 0);
+    // Bit k is also at k + 15, so that one shift brings a pair's signs to their places.
+    const uint32_t both = (signs & 255) * 0x8001 ^ (uint32_t)((int)float_bits(scale) >> 31);
+    Words4 pairs;
+    MR_UNROLL
+    for (int i = 0; i < 4; i++) {
+        const uint32_t raised = byte_perm(codes.v[i / 2], SIXTEEN, i % 2 ? 0x5352 : 0x5150);
+        pairs.v[i] = (fma_pair(raised, scales, addends) & ~SIGNS) | (both << (15 - 2 * i) & SIGNS);
+    }
+    return pairs;
+}
+
 #endif

@@ -51,6 +51,9 @@ struct Format : Block<T> {
     // A scale for each half of a group, not one for the whole.
     static constexpr bool HALVES = T == MR_Q2_K || T == MR_Q3_K || T == MR_Q6_K || T == MR_IQ2_XS ||
                                    T == MR_IQ2_S || T == MR_IQ1_M || T == MR_NVFP4;
+    // Magnitudes from a codebook, and a bit for each sign.
+    static constexpr bool SIGN_BITS =
+        T == MR_IQ2_XXS || T == MR_IQ2_XS || T == MR_IQ2_S || T == MR_IQ3_XXS || T == MR_IQ3_S;
 };
 
 MR_DEVICE bool is_float(uint32_t type) {
@@ -221,6 +224,46 @@ MR_DEVICE Words2 look_up_pairs(uint32_t table, uint32_t word, int half) {
     return {{byte_perm(evens, odds, 0x5140), byte_perm(evens, odds, 0x7362)}};
 }
 
+// Eight values of a type with SIGN_BITS. The low byte of `signs` has those of the negative ones.
+struct SignedOctet {
+    Words2 magnitudes;
+    uint32_t signs;
+    float scale;
+};
+
+// For those types, the first part of unpack_octet.
+template <int T>
+MR_DEVICE SignedOctet unpack_magnitudes(const uint8_t *row, uint32_t group, int l) {
+    constexpr uint32_t GROUPS = Block<T>::VALUES / MR_K_GROUP;
+    const uint8_t *b = row + group / GROUPS * Block<T>::BYTES;
+    const int s = group % GROUPS, half = l >> 1;
+
+    if constexpr (T == MR_IQ2_XXS) {
+        Words2 w = Unaligned(b + 2 + 8 * s).pair(0);
+        return {entry(IQ2_XXS_GRID[field(w.v[0], 8 * l, 8)]), with_parity(field(w.v[1], 7 * l, 7)),
+                0.125f * f16(b) * (float)(2 * (w.v[1] >> 28) + 1)};
+    } else if constexpr (T == MR_IQ2_XS) {
+        uint32_t w = u16(b + 2 + 8 * s + 2 * l);
+        return {entry(IQ2_XS_GRID[w & 511]), with_parity(w >> 9),
+                0.125f * f16(b) * (float)(2 * field(b[66 + s], 4 * half, 4) + 1)};
+    } else if constexpr (T == MR_IQ2_S) {
+        uint32_t index = field(Unaligned(b + 2 + 4 * s).word(0), 8 * l, 8) | field(b[66 + s], 2 * l, 2) << 8;
+        return {entry(IQ2_S_GRID[index]), Unaligned(b + 34 + 4 * s).word(0) >> 8 * l,
+                0.125f * f16(b) * (float)(2 * field(b[74 + s], 4 * half, 4) + 1)};
+    } else if constexpr (T == MR_IQ3_XXS) {
+        uint32_t indices = u16(b + 2 + 8 * s + 2 * l), w = Unaligned(b + 66 + 4 * s).word(0);
+        return {{{IQ3_XXS_GRID[indices & 255], IQ3_XXS_GRID[indices >> 8]}},
+                with_parity(field(w, 7 * l, 7)),
+                0.25f * f16(b) * (float)(2 * (w >> 28) + 1)};
+    } else {
+        static_assert(T == MR_IQ3_S);
+        uint32_t indices = u16(b + 2 + 8 * s + 2 * l), high = b[66 + s] >> 2 * l;
+        return {{{IQ3_S_GRID[(indices & 255) | (high & 1) << 8], IQ3_S_GRID[indices >> 8 | (high & 2) << 7]}},
+                Unaligned(b + 74 + 4 * s).word(0) >> 8 * l,
+                f16(b) * (float)(2 * field(b[106 + (s >> 1)], 4 * (s & 1), 4) + 1)};
+    }
+}
+
 // Octet `l` of group `group` of a row. With a constant `l` the four octets of a group share their work.
 template <int T>
 MR_DEVICE Octet unpack_octet(const uint8_t *row, uint32_t group, int l) {
@@ -273,30 +316,9 @@ MR_DEVICE Octet unpack_octet(const uint8_t *row, uint32_t group, int l) {
         Words2 low = fields(Unaligned(b + 64 * (s >> 2) + 32 * (s & 1)).pair(l), 2 * (s & 2), 4);
         Words2 high = fields(Unaligned(b + 128 + 32 * (s >> 2)).pair(l), 2 * (s & 3), 2);
         return octet(join(low, high, 4), f16(b + 208) * (float)(int8_t)b[192 + 2 * s + half]);
-    } else if constexpr (T == MR_IQ2_XXS) {
-        Words2 w = Unaligned(b + 2 + 8 * s).pair(0);
-        Words2 magnitudes = entry(IQ2_XXS_GRID[field(w.v[0], 8 * l, 8)]);
-        return octet(with_signs(magnitudes, with_parity(field(w.v[1], 7 * l, 7))),
-                     0.125f * f16(b) * (float)(2 * (w.v[1] >> 28) + 1));
-    } else if constexpr (T == MR_IQ2_XS) {
-        uint32_t w = u16(b + 2 + 8 * s + 2 * l);
-        return octet(with_signs(entry(IQ2_XS_GRID[w & 511]), with_parity(w >> 9)),
-                     0.125f * f16(b) * (float)(2 * field(b[66 + s], 4 * half, 4) + 1));
-    } else if constexpr (T == MR_IQ2_S) {
-        uint32_t index = field(Unaligned(b + 2 + 4 * s).word(0), 8 * l, 8) | field(b[66 + s], 2 * l, 2) << 8;
-        return octet(with_signs(entry(IQ2_S_GRID[index]), Unaligned(b + 34 + 4 * s).word(0) >> 8 * l),
-                     0.125f * f16(b) * (float)(2 * field(b[74 + s], 4 * half, 4) + 1));
-    } else if constexpr (T == MR_IQ3_XXS) {
-        uint32_t indices = u16(b + 2 + 8 * s + 2 * l), w = Unaligned(b + 66 + 4 * s).word(0);
-        Words2 magnitudes = {{IQ3_XXS_GRID[indices & 255], IQ3_XXS_GRID[indices >> 8]}};
-        return octet(with_signs(magnitudes, with_parity(field(w, 7 * l, 7))),
-                     0.25f * f16(b) * (float)(2 * (w >> 28) + 1));
-    } else if constexpr (T == MR_IQ3_S) {
-        uint32_t indices = u16(b + 2 + 8 * s + 2 * l), high = b[66 + s] >> 2 * l;
-        Words2 magnitudes = {
-            {IQ3_S_GRID[(indices & 255) | (high & 1) << 8], IQ3_S_GRID[indices >> 8 | (high & 2) << 7]}};
-        return octet(with_signs(magnitudes, Unaligned(b + 74 + 4 * s).word(0) >> 8 * l),
-                     f16(b) * (float)(2 * field(b[106 + (s >> 1)], 4 * (s & 1), 4) + 1));
+    } else if constexpr (Format<T>::SIGN_BITS) {
+        const SignedOctet w = unpack_magnitudes<T>(row, group, l);
+        return octet(with_signs(w.magnitudes, w.signs), w.scale);
     } else if constexpr (T == MR_IQ1_S) {
         uint32_t w = u16(b + 34 + 2 * s);
         return octet(iq1_codes(b[2 + 4 * s + l] | field(w, 3 * l, 3) << 8, w >> 15),

@@ -12,10 +12,15 @@ constexpr int THREADS = MR_K_HC_GEMM_THREADS, STEP = MR_K_HC_GEMM_STEP, STRIDE =
 constexpr int HALF = MR_K_HC_GEMM_ROWS / 2, OCTETS = STEP / 8;
 static_assert(HALF == 16 * THREADS / WARP, "a warp has a tile of each half");
 
+// Without asynchronous copies a step's inputs wait in registers, and pass through shared memory in two
+// phases. Twice as many blocks then fit a Turing multiprocessor, and four fit AMD's.
+constexpr int PHASES = ASYNC_COPY ? 1 : 2, IN_STEP = STEP / PHASES, IN_STRIDE = IN_STEP + 8;
+
 struct GemmShared {
-    uint16_t in[MR_K_HC_GEMM_ROWS][STRIDE], weights[THREADS][STRIDE];
+    uint16_t in[MR_K_HC_GEMM_ROWS][IN_STRIDE], weights[THREADS][STRIDE];
 };
-static_assert(sizeof(GemmShared) <= MR_K_HC_GEMM_SHARED, "the host reserves too little");
+static_assert(sizeof(GemmShared) <= (ASYNC_COPY ? MR_K_HC_GEMM_SHARED : MR_K_HC_GEMM_PHASED_SHARED),
+              "the host reserves too little");
 
 MR_DEVICE int first_row() {
     return block_y() * MR_K_HC_GEMM_ROWS;
@@ -42,7 +47,11 @@ MR_DEVICE void multiply(const mr_k_hc_gemm &a, Weights weights, int start, int e
     Copies<COPIES> copies;
     const int line = 16 * warp_id() + lane_id() / OCTETS;
     auto below = [](int i) { return i * LINES / 16 * HALF + i * LINES % 16; };
-    auto target = [&](int i) { return &shared.in[line][column] + below(i) * STRIDE; };
+    auto target = [&](int i) { return &shared.in[line][column % IN_STEP] + below(i) * IN_STRIDE; };
+    auto stage_inputs = [&](int phase) {
+        if (column / IN_STEP == phase)
+            copies.template finish<0>(target);
+    };
     auto fetch_inputs = [&](int at) {
         const uint32_t pitch = a.matrix.cols, first = line * pitch + at + column;
         const uint32_t last = (rows - 1) * pitch + at + column;
@@ -56,7 +65,8 @@ MR_DEVICE void multiply(const mr_k_hc_gemm &a, Weights weights, int start, int e
     auto read_inputs = [&](int depth) {
         MR_UNROLL
         for (int half = 0; half < HALVES; half++)
-            left[depth % HELD][half] = load_a(&shared.in[half * HALF + 16 * warp_id()][16 * depth], STRIDE);
+            left[depth % HELD][half] =
+                load_a(&shared.in[half * HALF + 16 * warp_id()][16 * depth % IN_STEP], IN_STRIDE);
     };
 
     weights.fetch(start);
@@ -65,7 +75,7 @@ MR_DEVICE void multiply(const mr_k_hc_gemm &a, Weights weights, int start, int e
     MR_NO_UNROLL
     for (int at = start; at < end; at += STEP) {
         weights.dequantize(shared);
-        copies.template finish<0>(target);
+        stage_inputs(0);
         // The next inputs wait either in registers or in shared memory, and then these must leave it.
         if (ASYNC_COPY) {
             sync_warp();
@@ -76,12 +86,19 @@ MR_DEVICE void multiply(const mr_k_hc_gemm &a, Weights weights, int start, int e
         }
         if (at + STEP < end) {
             weights.fetch(at + STEP);
-            fetch_inputs(at + STEP);
+            if (ASYNC_COPY)
+                fetch_inputs(at + STEP);
         }
         sync_threads();
         if (HALVES > 1 || 16 * warp_id() < rows) {
             MR_UNROLL
             for (int depth = 0; depth < DEPTHS; depth++) {
+                if (16 * depth == IN_STEP) {
+                    sync_warp();
+                    stage_inputs(1);
+                    sync_warp();
+                    fetch_inputs(imin(at + STEP, end - STEP));
+                }
                 if (!ASYNC_COPY)
                     read_inputs(depth);
                 MR_UNROLL

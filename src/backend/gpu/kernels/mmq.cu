@@ -31,7 +31,7 @@ MR_DEVICE void multiply(const mr_k_matrix &matrix, Mmq<TOKENS, true> &product) {
 
 #if MR_K_WITH_DEQUANT
 template <int TOKENS>
-MR_DEVICE void multiply(const mr_k_matrix &matrix, DequantGemm<TOKENS> &product) {
+MR_DEVICE void multiply(const mr_k_matrix &matrix, DequantGemm<TOKENS, true> &product) {
     if (matrix.layout == MR_K_PLAIN)
         return product.template run<PlainSource<false>>();
     with_packed_type(matrix.type, [&](auto format) {
@@ -41,6 +41,17 @@ MR_DEVICE void multiply(const mr_k_matrix &matrix, DequantGemm<TOKENS> &product)
         else
             product.template run<PackedSource<T>>();
     });
+}
+#elif MR_K_WITH_DOT
+template <int TOKENS>
+MR_DEVICE void multiply(const mr_k_matrix &matrix, DotGemm<TOKENS, true> &product) {
+    if (matrix.type == MR_Q2_K)
+        product.template run_f16<false>();
+    else if (matrix.layout == MR_K_PLAIN)
+        product.template run_plain<false>();
+    else
+        with_packed_type(matrix.type,
+                         [&](auto format) { product.template run_packed<decltype(format)::TYPE>(); });
 }
 #endif
 

@@ -4,7 +4,7 @@
 //   sum += x_scale * (w_scale * (w_codes . x_codes)) - w_offset * sum(x)
 //
 // Other weights take the same way in f16. A block has MR_K_MMQ_ROWS rows of weights, and each of its warps
-// multiplies 32 of them by all of the block's tokens. Shared memory holds two stages of the activations, then
+// multiplies 32 of them by all of the block's tokens. Shared memory holds the stages of the activations, then
 // each warp's unpacked lines, then each warp's chunks.
 #ifndef MR_KERNELS_MMQ_H
 #define MR_KERNELS_MMQ_H
@@ -34,7 +34,7 @@ struct Mmq {
                   uint32_t end)
         : tokens(tokens), rows(part.matrix.rows - first_row),
           stages(in, tokens, row_of, block_tokens, begin, end) {
-        mr_k_line *all_lines = reinterpret_cast<mr_k_line *>(shared_memory()) + 2 * STEPS * block_tokens;
+        mr_k_line *all_lines = reinterpret_cast<mr_k_line *>(shared_memory()) + STAGES * STEPS * block_tokens;
         lines = all_lines + warp_id() * WARP;
         weights = warp_rows(
             part, data, offset, first_row,
@@ -171,21 +171,15 @@ struct Mmq {
         });
     }
 
-    // For plain weights in f16. A lane takes a row. Only Q2_K comes in chunks. With ALL_TYPES false it is
-    // Q2_K.
+    // For plain weights in f16. A lane takes a row.
     template <bool ALL_TYPES>
     MR_MEMBER void run_f16() {
         const PlainChunks<ANY_TYPE> chunks(weights);
-        const uint8_t *row = weights.data + imin(weights.start + line_row(lane_id()) * weights.row_bytes,
-                                                 weights.end - weights.row_bytes);
         for_each_step<MR_K_GROUP>(chunks, [&](uint32_t column, const mr_k_line *in, auto done) {
             MR_NO_UNROLL
             for (int at = 0; at < MR_K_GROUP; at += 8) {
                 float x[8];
-                if (!ALL_TYPES || weights.type == MR_Q2_K)
-                    whole_octet<MR_Q2_K>(chunks.chunk(lane_id(), column), column % MR_K_CHUNK + at, x);
-                else
-                    any_octet(weights.type, row, column + at, weights.cols, x);
+                plain_floats<ALL_TYPES>(weights, chunks.chunk(lane_id(), column), column + at, x);
                 store_x16(reinterpret_cast<uint16_t *>(lines[lane_id()].codes) + at, x);
             }
             done();

@@ -7,6 +7,8 @@
 #include "mmq_args.h"
 
 constexpr int MMQ_THREADS = MR_K_MMQ_THREADS, LINE = sizeof(mr_k_line);
+// Of the activations, in shared memory. Without asynchronous copies the next one waits in registers.
+constexpr int STAGES = ASYNC_COPY ? 2 : 1;
 
 // Stores an octet of activations that starts at `column` of a row. Eight neighbouring lanes have one line.
 MR_DEVICE void store_octet(const mr_k_mmq_rows &out, uint32_t row, uint32_t column, const float (&x)[8],
@@ -45,7 +47,7 @@ MR_DEVICE void store_octet(const mr_k_mmq_rows &out, uint32_t row, uint32_t colu
     }
 }
 
-// The block's activations, which pass through two stages in shared memory. A stage is STEPS steps of
+// The block's activations, which pass through shared memory. A stage is STEPS steps of
 // `block_tokens` lines. DENSE tokens are neighbouring rows.
 template <int TOKENS, bool DENSE>
 struct Stages {
@@ -73,6 +75,43 @@ struct Stages {
     // Calls body(column, lines) for each stage, while the next is copied. A step is WIDTH columns.
     template <int WIDTH, class Body>
     MR_MEMBER void for_each(Body body) const {
+        if constexpr (ASYNC_COPY)
+            for_each_copied<WIDTH>(body);
+        else
+            for_each_held<WIDTH>(body);
+    }
+
+    // Every load is made, of some other piece if need be, so that a later wait can tell how many are pending.
+    template <int WIDTH, class Body>
+    MR_MEMBER void for_each_held(Body body) const {
+        constexpr uint32_t STAGE = STEPS * WIDTH;
+        Words4 *const stage = reinterpret_cast<Words4 *>(shared_memory()), held[FETCHES];
+        auto fetch = [&](uint32_t column) {
+            const uint8_t *from = in.data + (size_t)(column / WIDTH) * in.step_bytes;
+            const int items = (end - column) / WIDTH * PIECES * block_tokens; // that are left
+            MR_UNROLL
+            for (int i = 0; i < FETCHES; i++) {
+                const bool exists =
+                    sources[i] != ~0u && (STEPS == 1 || i * MMQ_THREADS + thread_id() < items);
+                held[i] = load_global(from + (exists ? sources[i] : 0));
+            }
+        };
+        fetch(begin);
+        MR_NO_UNROLL
+        for (uint32_t column = begin; column < end; column += STAGE) {
+            sync_threads();
+            MR_UNROLL
+            for (int i = 0; i < FETCHES; i++)
+                if (sources[i] != ~0u)
+                    stage[i * MMQ_THREADS + thread_id()] = held[i];
+            sync_threads();
+            fetch(column + STAGE < end ? column + STAGE : column);
+            body(column, reinterpret_cast<const mr_k_line *>(stage));
+        }
+    }
+
+    template <int WIDTH, class Body>
+    MR_MEMBER void for_each_copied(Body body) const {
         constexpr uint32_t STAGE = STEPS * WIDTH;
         Words4 *const first = reinterpret_cast<Words4 *>(shared_memory());
         const uint32_t size = STEPS * PIECES * block_tokens;
@@ -80,15 +119,16 @@ struct Stages {
         auto fetch = [&](uint32_t stage, uint32_t column) {
             Words4 *to = reinterpret_cast<Words4 *>(shared_memory() + opaque(16 * (stage + thread_id())));
             const int items = (end - column) / WIDTH * PIECES * block_tokens; // that are left
-            copy_batch<FETCHES>([&](int i, auto copy) {
+            MR_UNROLL
+            for (int i = 0; i < FETCHES; i++) {
                 const int item = i * MMQ_THREADS + thread_id();
                 if (DENSE && STEPS == 1 && WIDTH == MR_K_MMQ_STEP) { // one run, which saves registers
                     if (item < (int)tokens * PIECES)
-                        copy(to + i * MMQ_THREADS, next + sources[0] + 16 * i * MMQ_THREADS);
+                        copy_async(to + i * MMQ_THREADS, next + sources[0] + 16 * i * MMQ_THREADS);
                 } else if (sources[i] != ~0u && (STEPS == 1 || item < items)) {
-                    copy(to + i * MMQ_THREADS, next + sources[i]);
+                    copy_async(to + i * MMQ_THREADS, next + sources[i]);
                 }
-            });
+            }
             next += STEPS * in.step_bytes;
         };
         fetch(0, begin);

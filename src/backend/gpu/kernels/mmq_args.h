@@ -8,14 +8,20 @@ enum {
     MR_K_MMQ_THREADS = 128,
     MR_K_MMQ_ROWS = 128,                        /* of weights, for a block */
     MR_K_MMQ_TOKENS = 96,                       /* at most, for a block, except */
-    MR_K_MMQ_MOST_TOKENS = 128,                 /* on the targets of dequant_gemm.h */
+    MR_K_MMQ_MOST_TOKENS = 128,                 /* on the targets of dequant_gemm.h and dot_gemm.h */
     MR_K_MMQ_THIN_TOKENS = 32,                  /* in the kernels that trade them for more blocks at a time */
     MR_K_MMQ_STEP = 64,                         /* columns */
     MR_K_MMQ_HIDDEN_PITCH = MR_K_MMQ_ROWS + 16, /* floats of a token, where gate meets up in shared memory */
 };
 
-/* Shared memory in dequant_gemm.h: the bytes of a token in a stage, and of the warps' scratch. */
-enum { MR_K_DEQUANT_CUDA_PITCH = 304, MR_K_DEQUANT_HIP_PITCH = 144, MR_K_DEQUANT_SCRATCH = 5120 };
+/* Shared memory in dequant_gemm.h: the bytes of a token in a stage, and of the warps' scratch. AMD's wide
+ * tiles of experts have only a stage of half steps, of a fixed size. */
+enum {
+    MR_K_DEQUANT_CUDA_PITCH = 304,
+    MR_K_DEQUANT_HIP_PITCH = 144,
+    MR_K_DEQUANT_SCRATCH = 5120,
+    MR_K_DEQUANT_HALF_PITCH = 80,
+};
 
 /* The steps that a block of so many tokens takes between two barriers. */
 #define MR_K_MMQ_STEPS(tokens) ((tokens) > MR_K_MMQ_THIN_TOKENS ? 1 : MR_K_CHUNK / MR_K_MMQ_STEP)
@@ -44,9 +50,9 @@ typedef struct mr_k_mmq_rows {
 } mr_k_mmq_rows;
 
 /* The distance in shared memory of the chunks of packed tiles, and of rows. Both avoid bank conflicts. A row
- * and its chunk may each start anywhere in 16 bytes, and it is read one word past. */
+ * may start anywhere in 16 bytes, and so may a chunk of an odd size in it. It is read one word past. */
 #define MR_K_PACKED_PITCH(bytes) (((bytes) + 63) / 128 * 128 + 64)
-#define MR_K_PLAIN_PITCH(bytes) (((bytes) + 34 + 15) / 16 * 16 | 16)
+#define MR_K_PLAIN_PITCH(bytes) (((bytes) + ((bytes) % 16 ? 34 : 19) + 15) / 16 * 16 | 16)
 
 typedef struct mr_k_mmq_weights {
     mr_k_matrix matrix;

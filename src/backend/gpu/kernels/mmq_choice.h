@@ -1,5 +1,5 @@
-// Which of the two GEMMs of prefill a target takes: mmq.h or dequant_gemm.h. mr_mmq_dequantizes tells the
-// host the same. The simulator has both, and goes by the GPU that it imitates.
+// Which GEMM of prefill a target takes: mmq.h, dequant_gemm.h or dot_gemm.h. prefill_mmq.c makes the same
+// choice for the host. The simulator has the first two, and goes by the GPU that it imitates.
 #ifndef MR_KERNELS_MMQ_CHOICE_H
 #define MR_KERNELS_MMQ_CHOICE_H
 
@@ -13,8 +13,19 @@
 #define MR_K_WITH_DEQUANT 0
 #endif
 
+#if MR_K_TUNED && defined(__GFX10__)
+#define MR_K_WITH_DOT 1
+#include "dot_gemm.h"
+template <int TOKENS, bool DENSE>
+using Int8Gemm = DotGemm<TOKENS, DENSE>;
+#else
+#define MR_K_WITH_DOT 0
+template <int TOKENS, bool DENSE>
+using Int8Gemm = Mmq<TOKENS, DENSE>;
+#endif
+
 // On other targets, more tokens would spill registers.
-constexpr int WIDE_TOKENS = MR_K_WITH_DEQUANT ? MR_K_MMQ_MOST_TOKENS : MR_K_MMQ_TOKENS;
+constexpr int WIDE_TOKENS = MR_K_WITH_DEQUANT || MR_K_WITH_DOT ? MR_K_MMQ_MOST_TOKENS : MR_K_MMQ_TOKENS;
 
 // nvcc would make a function of so large a `body`, and pass it the kernel's arguments by address.
 #define MR_INLINE_LAMBDA __attribute__((always_inline))
@@ -23,11 +34,11 @@ constexpr int WIDE_TOKENS = MR_K_WITH_DEQUANT ? MR_K_MMQ_MOST_TOKENS : MR_K_MMQ_
 template <int TOKENS, bool DENSE, class Body>
 MR_DEVICE void with_product(Body body) {
 #if !MR_K_WITH_DEQUANT
-    body((Mmq<TOKENS, DENSE> *)nullptr);
+    body((Int8Gemm<TOKENS, DENSE> *)nullptr);
 #elif defined(MR_SIMULATED)
-    TILE_PAIRS ? body((Mmq<TOKENS, DENSE> *)nullptr) : body((DequantGemm<TOKENS> *)nullptr);
+    TILE_PAIRS ? body((Mmq<TOKENS, DENSE> *)nullptr) : body((DequantGemm<TOKENS, DENSE> *)nullptr);
 #else
-    body((DequantGemm<TOKENS> *)nullptr);
+    body((DequantGemm<TOKENS, DENSE> *)nullptr);
 #endif
 }
 

@@ -27,10 +27,10 @@ MR_DEVICE void store_codes(int8_t *to, const Octet (&w)[4]) {
     store(to + 16, Words4{{w[2].low, w[2].high, w[3].low, w[3].high}});
 }
 
-// Writes a group's codes as signed bytes, and returns its scale and its `extra`. Unsigned codes move to the
-// top of their bytes, where flipping a bit centres them.
+// Makes a group's codes signed bytes, and returns its scale and its `extra`. Unsigned codes move to the top
+// of their bytes, where flipping a bit centres them.
 template <int T>
-MR_DEVICE Floats2 store_group(int8_t *to, Octet (&w)[4]) {
+MR_DEVICE Floats2 centre_group(Octet (&w)[4]) {
     using F = Format<T>;
     constexpr int MIDDLE = !F::OFFSET ? F::BIAS : T == MR_Q4_1 || T == MR_Q4_K ? 8 : 16;
     constexpr int FACTOR = MIDDLE > 1 ? 128 / MIDDLE : 1;
@@ -42,7 +42,6 @@ MR_DEVICE Floats2 store_group(int8_t *to, Octet (&w)[4]) {
         w[l].low = centre(w[l].low);
         w[l].high = centre(w[l].high);
     }
-    store_codes(to, w);
     return {{w[0].scale * (1.0f / FACTOR),
              F::OFFSET ? fma_f32(w[0].scale, -MIDDLE, w[0].offset) : w[2].scale * (1.0f / FACTOR)}};
 }
@@ -133,7 +132,8 @@ struct PackedChunks {
                 store_codes(line.codes + g * MR_K_GROUP, w);
                 line.scales[g] = -f16_float(fetched.scales.block.v[r]);
             } else {
-                const Floats2 header = store_group<TYPE>(line.codes + g * MR_K_GROUP, w);
+                const Floats2 header = centre_group<TYPE>(w);
+                store_codes(line.codes + g * MR_K_GROUP, w);
                 line.scales[g] = header.v[0];
                 if (Format<TYPE>::HALVES || Format<TYPE>::OFFSET)
                     line.extra[g] = header.v[1];
@@ -199,7 +199,8 @@ struct PlainChunks {
         MR_UNROLL
         for (int l = 0; l < 4; l++)
             w[l] = unpack_octet<TYPE>(chunk(lane, column), column % MR_K_CHUNK / MR_K_MMQ_STEP * 2 + g, l);
-        const Floats2 header = store_group<TYPE>(lines[lane].codes + g * MR_K_GROUP, w);
+        const Floats2 header = centre_group<TYPE>(w);
+        store_codes(lines[lane].codes + g * MR_K_GROUP, w);
         const bool exists = Block<TYPE>::VALUES > MR_K_GROUP || column + g * MR_K_GROUP < rows.cols;
         lines[lane].scales[g] = exists ? header.v[0] : 0;
         if (Format<TYPE>::HALVES || Format<TYPE>::OFFSET)
@@ -224,6 +225,17 @@ struct PlainChunks {
         }
     }
 };
+
+// The octet at `column` of a lane's row of plain weights. Only Q2_K's is read from the row's `chunk`. With
+// ALL_TYPES false the type is Q2_K.
+template <bool ALL_TYPES>
+MR_DEVICE void plain_floats(const WarpRows &rows, const uint8_t *chunk, uint32_t column, float (&x)[8]) {
+    const uint32_t start = imin(rows.start + line_row(lane_id()) * rows.row_bytes, rows.end - rows.row_bytes);
+    if (!ALL_TYPES || rows.type == MR_Q2_K)
+        whole_octet<MR_Q2_K>(chunk, column % MR_K_CHUNK, x);
+    else
+        any_octet(rows.type, rows.data + start, column, rows.cols, x);
+}
 
 // A lane's row of a packed float matrix, one group at a time.
 template <int T>

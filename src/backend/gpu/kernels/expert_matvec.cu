@@ -53,13 +53,13 @@ struct ExpertBlock {
 
     static MR_MEMBER uint32_t first_row() { return block_x() * (DOWN ? 2 * ROWS : ROWS); }
     static MR_MEMBER uint32_t own_slice() { return lane_id() / WARP_ROWS; }
-    // In the block's rows of its matrix. Two warps take turns at runs of rows, whose length avoids bank
+    // In the block's rows of its matrix. TURNS warps take turns at runs of RUN rows, which avoids bank
     // conflicts at the real model's sizes.
     static MR_MEMBER uint32_t own_row(uint32_t panel) {
-        constexpr uint32_t RUN = DOWN ? 2 * GROUPS : 1;
+        constexpr uint32_t TURNS = T == MR_MXFP4 ? 4 : 2, RUN = DOWN ? TURNS * GROUPS : 1;
         const uint32_t i = lane_id() % WARP_ROWS, warp = warp_id();
-        return (DOWN ? panel * ROWS : 0) + warp / 2 * 2 * WARP_ROWS + (i / RUN * 2 + warp % 2) * RUN +
-               i % RUN;
+        return (DOWN ? panel * ROWS : 0) + warp / TURNS * TURNS * WARP_ROWS +
+               (i / RUN * TURNS + warp % TURNS) * RUN + i % RUN;
     }
 
     // Only in the general kernel can gate and up differ.
@@ -143,7 +143,6 @@ struct ExpertBlock {
     template <int N>
     MR_MEMBER void stage_inputs(int first, int count) const {
         using S = Span<T>;
-        static_assert(!S::ALTERNATE);
         MR_NO_UNROLL
         for (uint32_t column = thread_id() * MR_K_GROUP; column < a.cols; column += THREADS * MR_K_GROUP) {
             auto input = [&](int t) {
@@ -151,8 +150,11 @@ struct ExpertBlock {
                 return InputGroup(a.in, (row * a.in.stride + column) / MR_K_GROUP);
             };
             auto arrange = [&](int t, const InputGroup &x) {
-                store(codes_at(t, column), S::arrange(x.codes[0]));
-                store(codes_at(t, column) + 16, S::arrange(x.codes[1]));
+                const uint32_t *low = x.codes[0].v, *high = x.codes[1].v;
+                const Words4 evens = {{low[0], low[1], high[0], high[1]}},
+                             odds = {{low[2], low[3], high[2], high[3]}};
+                store(codes_at(t, column), S::arrange(S::ALTERNATE ? evens : x.codes[0]));
+                store(codes_at(t, column) + 16, S::arrange(S::ALTERNATE ? odds : x.codes[1]));
                 store(header_at(t, column), S::header(x.header));
             };
             MR_NO_UNROLL

@@ -59,22 +59,52 @@ MR_DEVICE int words_in() {
     return BYTES / 4;
 }
 
-// A span that is one block: an f16 scale and four words of codes.
+// A span that is one block: a scale and four words of codes. The scale is an f16, or MXFP4's exponent.
 template <int T>
 struct BlockSpan : SpanDefaults<T> {
+    static constexpr int SCALE_BYTES = Block<T>::BYTES - 16;
     Unaligned block;
 
-    MR_MEMBER BlockSpan(const uint8_t *row, uint32_t index) : block(row + index * Block<T>::BYTES) {}
+    MR_MEMBER BlockSpan(const uint8_t *row, uint32_t index)
+        : block(row + index * Block<T>::BYTES, SCALE_BYTES) {}
 
     template <int N>
     MR_MEMBER void advance() {
         block.words += words_in<T, N>();
     }
 
-    MR_MEMBER float scale() const { return f16_float(block.word(0)); }
-    MR_MEMBER uint32_t word(int i) const {
-        return byte_perm(block.words[i], block.words[i + 1], block.selector + 0x2222);
+    MR_MEMBER float scale(int = 0) const {
+        if (T != MR_MXFP4)
+            return f16_float(block.word(0));
+        const uint32_t exponent = byte_perm(block.words[0], 0, (block.selector & 3) | 0x4440);
+        return bits_float(((exponent > 1 ? exponent : 1) - 1) << 23); // a subnormal scale becomes 0
     }
+    MR_MEMBER uint32_t word(int i) const {
+        return byte_perm(block.words[i], block.words[i + 1], block.selector + 0x1111 * SCALE_BYTES);
+    }
+};
+
+// NVFP4's block is two spans, and has an E4M3 scale for each half of a span.
+template <>
+struct BlockSpan<MR_NVFP4> : SpanDefaults<MR_NVFP4> {
+    static constexpr float FACTOR = 128; // e4m3_magnitude's 256, for values that are doubled
+    const uint8_t *scales, *codes;
+
+    MR_MEMBER BlockSpan(const uint8_t *row, uint32_t index)
+        : scales(row + index / 2 * Block<MR_NVFP4>::BYTES + index % 2 * 2),
+          codes(scales + 4 + index % 2 * 14) {}
+
+    template <int N>
+    MR_MEMBER void advance() {
+        scales += 4 * words_in<MR_NVFP4, N>();
+        codes += 4 * words_in<MR_NVFP4, N>();
+    }
+
+    MR_MEMBER float scale(int half) const {
+        const uint32_t byte = field(u16(scales), 8 * half, 8);
+        return f16_float(byte == 0x7f ? 0 : (byte & 0x7f) << 7);
+    }
+    MR_MEMBER uint32_t word(int i) const { return load<uint32_t>(codes + 4 * i); }
 };
 
 // A mask takes four codes out of a word: those of weights j, j + 4, j + 8 and j + 12. For odd j they stay
@@ -117,63 +147,88 @@ struct Span<MR_Q2_0, MR_Q2_0, false> : BlockSpan<MR_Q2_0> {
     }
 };
 
+// In a NibbleSpan each nibble names one of 16 values. Byte j holds weights j and j + 16, or where each half
+// of the group has a scale, weights j and j + 8 of its half.
 #if defined(__HIP__)
 
-template <>
-struct Span<MR_IQ4_NL, MR_IQ4_NL, false> : BlockSpan<MR_IQ4_NL> {
-    MR_MEMBER Span(const uint8_t *row, uint32_t index) : BlockSpan(row, index) {}
+template <int T>
+struct NibbleSpan : BlockSpan<T> {
+    MR_MEMBER NibbleSpan(const uint8_t *row, uint32_t index) : BlockSpan<T>(row, index) {}
 
     MR_MEMBER void unpack(int, Octet *w) const {
         MR_UNROLL
-        for (int l = 0; l < 4; l++)
-            w[l] = octet(iq4_codes({{word(l % 2 * 2), word(l % 2 * 2 + 1)}}, l / 2), scale());
+        for (int l = 0; l < 4; l++) {
+            const int pair = Format<T>::HALVES ? l / 2 : l % 2, upper = Format<T>::HALVES ? l % 2 : l / 2;
+            const Words2 bytes = {{this->word(2 * pair), this->word(2 * pair + 1)}};
+            w[l] =
+                octet(T == MR_IQ4_NL ? iq4_codes(bytes, upper) : fp4_codes(bytes, upper), this->scale(l / 2));
+        }
     }
 };
 
 #else
 
 // NVIDIA's permute looks four nibbles up among eight bytes, and gives 0 for a nibble from 8 on if those bytes
-// are positive. So four octets have the magnitudes of IQ4's eight negative values, and four more its
-// positive ones, each with zeros for the others. Multiplying both is cheaper than merging them.
-template <>
-struct Span<MR_IQ4_NL, MR_IQ4_NL, false> : BlockSpan<MR_IQ4_NL> {
+// are positive. So four octets have the magnitudes of the eight negative values, and four more the positive
+// ones, each with zeros for the others. Multiplying both is cheaper than merging them.
+template <int T>
+struct NibbleSpan : BlockSpan<T> {
     static constexpr int OCTETS = 8;
-    static constexpr bool ALTERNATE = true;
+    static constexpr bool ALTERNATE = !Format<T>::HALVES;
 
-    MR_MEMBER Span(const uint8_t *row, uint32_t index) : BlockSpan(row, index) {}
+    MR_MEMBER NibbleSpan(const uint8_t *row, uint32_t index) : BlockSpan<T>(row, index) {}
 
+    // IQ4's negative values come first. E2M1's come last, and have the magnitudes of its positive ones.
     MR_MEMBER void unpack(int, Octet *w) const {
-        constexpr Words4 VALUES = MR_IQ4_VALUES;
-        auto look_up = [&](uint32_t low, uint32_t high, uint32_t nibbles) {
-            return Octet{byte_perm(in_register(low), high, nibbles),
-                         byte_perm(in_register(low), high, nibbles >> 16), scale(), 0};
+        constexpr bool IQ4 = T == MR_IQ4_NL;
+        constexpr Words4 VALUES = IQ4 ? MR_IQ4_VALUES : MR_FP4_VALUES;
+        const Words2 first = {
+            {IQ4 ? negated(VALUES.v[0]) : VALUES.v[0], IQ4 ? negated(VALUES.v[1]) : VALUES.v[1]}};
+        const Words2 last = IQ4 ? Words2{{VALUES.v[2], VALUES.v[3]}} : first;
+        auto look_up = [](const Words2 &table, uint32_t nibbles, float scale) {
+            return Octet{byte_perm(in_register(table.v[0]), table.v[1], nibbles),
+                         byte_perm(in_register(table.v[0]), table.v[1], nibbles >> 16), scale, 0};
         };
         MR_UNROLL
         for (int l = 0; l < 4; l++) {
-            const uint32_t nibbles = word(l);
-            w[l] = look_up(negated(VALUES.v[0]), negated(VALUES.v[1]), nibbles);
-            w[l + 4] = look_up(VALUES.v[2], VALUES.v[3], nibbles ^ 0x88888888);
+            const uint32_t nibbles = this->word(l);
+            w[IQ4 ? l : l + 4] = look_up(first, nibbles, this->scale(l / 2));
+            w[IQ4 ? l + 4 : l] = look_up(last, nibbles ^ 0x88888888, this->scale(l / 2));
         }
     }
 
-    // Byte j holds weights j and j + 16.
     static MR_MEMBER Words4 arrange(const Words4 &x) {
         return {{byte_perm(x.v[0], x.v[2], 0x5140), byte_perm(x.v[0], x.v[2], 0x7362),
                  byte_perm(x.v[1], x.v[3], 0x5140), byte_perm(x.v[1], x.v[3], 0x7362)}};
     }
 
     static MR_MEMBER float add(const Octet (&w)[8], const InputGroup &x, float sum) {
-        int dots[2] = {};
+        constexpr bool HALVES = Format<T>::HALVES;
+        int dots[2][2] = {}; // by half and sign
         MR_UNROLL
         for (int l = 0; l < 8; l++) {
             const uint32_t *codes = x.codes[l / 2 % 2].v + l % 2 * 2;
-            dots[l / 4] = dp4a(w[l].high, codes[1], dp4a(w[l].low, codes[0], dots[l / 4]));
+            int &dot = dots[HALVES ? l / 2 % 2 : 0][l / 4];
+            dot = dp4a(w[l].high, codes[1], dp4a(w[l].low, codes[0], dot));
         }
-        return fma_f32(w[0].scale * (float)(dots[1] - dots[0]), bits_float(x.header.v[0]), sum);
+        float value = w[0].scale * (float)(dots[0][1] - dots[0][0]);
+        if (HALVES)
+            value = fma_f32(w[2].scale, (float)(dots[1][1] - dots[1][0]), value);
+        return fma_f32(value, bits_float(x.header.v[0]), sum);
     }
 };
 
 #endif
+
+#define MR_NIBBLE_SPAN(T)                                                                                    \
+    template <>                                                                                              \
+    struct Span<T, T, false> : NibbleSpan<T> {                                                               \
+        MR_MEMBER Span(const uint8_t *row, uint32_t index) : NibbleSpan(row, index) {}                       \
+    };
+MR_NIBBLE_SPAN(MR_IQ4_NL)
+MR_NIBBLE_SPAN(MR_MXFP4)
+MR_NIBBLE_SPAN(MR_NVFP4)
+#undef MR_NIBBLE_SPAN
 
 // IQ2 and IQ3. formats.h has the same layouts in plainer form.
 template <int T>

@@ -30,10 +30,12 @@ constexpr uint32_t NIBBLE_ORDER = SEVEN_SIGNS<T> ? 0x73625140 : 0x40516273;
 // weights.
 //
 // One dp4a picks an index's bytes out of a word and makes an offset of them. So the high bits of an index
-// come lowest here, and a byte counts from -128.
+// come lowest here, and a byte counts from -128. IQ2_XXS has its signs twice, so that the index may be a byte
+// with any top bit.
 template <int T>
 struct alignas(16) Codebook {
-    static constexpr int SIGNS = SEVEN_SIGNS<T> ? 128 : 256, ENTRIES = MR_K_CODEBOOK_BYTES(T) / 4 - SIGNS;
+    static constexpr int SIGNS = SEVEN_SIGNS<T> && T != MR_IQ2_XXS ? 128 : 256;
+    static constexpr int ENTRIES = MR_K_CODEBOOK_BYTES(T) / 4 - SIGNS;
     uint32_t entries[ENTRIES], signs[SIGNS];
 };
 
@@ -48,8 +50,8 @@ constexpr Codebook<T> make_codebook(const Entry (&grid)[N]) {
             entry |= (uint32_t)((uint64_t)grid[i] >> (NIBBLE_ORDER<T> >> 4 * n & 7) * 8 & 255) / 16 << 4 * n;
     }
     for (uint32_t i = 0; i < Codebook<T>::SIGNS; i++) {
-        const uint32_t parity = 0x6996 >> ((i ^ i >> 4) & 15) & 1;
-        const uint32_t bits = SEVEN_SIGNS<T> ? i | parity << 7 : i;
+        const uint32_t parity = 0x6996 >> ((i ^ (i >> 4 & 7)) & 15) & 1;
+        const uint32_t bits = SEVEN_SIGNS<T> ? (i & 127) | parity << 7 : i;
         uint32_t &entry = book.signs[T == MR_IQ2_XS ? i ^ 64 : SEVEN_SIGNS<T> ? i : i ^ 128];
         for (int n = 0; n < 8; n++)
             entry |= (bits >> (NIBBLE_ORDER<T> >> 4 * n & 7) & 1) << (4 * n + 2);
@@ -93,6 +95,20 @@ MR_DEVICE const uint8_t *shared_at(uint32_t offset) {
 #endif
 }
 
+#if defined(__HIP__)
+
+MR_DEVICE uint32_t shared_offset(const uint8_t *bytes) {
+    return (uint32_t)(uintptr_t)(const __attribute__((address_space(3))) uint8_t *)bytes;
+}
+
+// Returns `value`, which the compiler then cannot take apart. Unlike `opaque`, this costs nothing if unused.
+MR_DEVICE uint32_t whole(uint32_t value) {
+    asm("" : "+v"(value));
+    return value;
+}
+
+#endif
+
 MR_DEVICE uint32_t table_word(uint32_t offset) {
     return load<uint32_t>(shared_at(offset));
 }
@@ -105,6 +121,17 @@ MR_DEVICE uint32_t offset_from(uint32_t bytes, uint32_t factors, int base) {
     return offset;
 #else
     return dp4a(bytes, factors, base);
+#endif
+}
+
+// The same for a dp4a that starts a sum.
+MR_DEVICE int first_dp4a(uint32_t x, uint32_t y) {
+#ifdef __GFX10__
+    int sum;
+    asm("v_dot4_i32_i8 %0, %1, %2, 0" : "=v"(sum) : "v"(x), "v"(y));
+    return sum;
+#else
+    return dp4a(x, y, 0);
 #endif
 }
 
@@ -153,7 +180,10 @@ constexpr int USED_BYTES = sizeof(Codebook<T>);
 
 template <int T>
 MR_DEVICE Words2 signed_codes(uint32_t first, uint32_t second, uint32_t word, int at) {
-    const uint32_t offset = T == MR_IQ2_XS   ? offset_from(word & 0xfe00fe00, 2 << (at - 1), 256)
+    // The shift that makes an offset of one octet's seven bits takes those of the next but one to byte 2.
+    const uint32_t offset = T == MR_IQ2_XS ? offset_from(word & 0xfe00fe00, 2 << (at - 1), 256)
+                            : T == MR_IQ2_XXS && at >= 14
+                                ? offset_from(at == 14 ? word << 2 : word >> 5, 4 << 16, 512)
                             : SEVEN_SIGNS<T> ? 4 * field(word, at, 7)
                                              : offset_from(word, 4 << at, 512);
     __builtin_assume(offset < 1024);

@@ -16,11 +16,12 @@ enum {
 
 /* Of shared memory, for the tables of codebooks.h. */
 #define MR_K_CODEBOOK_BYTES(type)                                                                            \
-    ((type) == MR_IQ2_S                             ? 5120                                                   \
-     : (type) == MR_IQ3_S                           ? 3072                                                   \
-     : (type) == MR_IQ2_XS                          ? 2560                                                   \
-     : (type) == MR_IQ2_XXS || (type) == MR_IQ3_XXS ? 1536                                                   \
-                                                    : 0)
+    ((type) == MR_IQ2_S     ? 5120                                                                           \
+     : (type) == MR_IQ3_S   ? 3072                                                                           \
+     : (type) == MR_IQ2_XS  ? 2560                                                                           \
+     : (type) == MR_IQ2_XXS ? 2048                                                                           \
+     : (type) == MR_IQ3_XXS ? 1536                                                                           \
+                            : 0)
 /* The groups in a span, which is what a lane takes of a row at a time: two if they have few bytes. */
 #define MR_K_SPAN_GROUPS(type) ((type) == MR_Q2_0 || MR_K_CODEBOOK_BYTES(type) > 0 ? 2 : 1)
 /* Of shared memory, for a span of one input: its codes, then its groups' scales. */

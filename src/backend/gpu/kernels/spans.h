@@ -230,18 +230,90 @@ MR_NIBBLE_SPAN(MR_MXFP4)
 MR_NIBBLE_SPAN(MR_NVFP4)
 #undef MR_NIBBLE_SPAN
 
-// IQ2 and IQ3. formats.h has the same layouts in plainer form.
+// A block of IQ2 or IQ3 has an f16 scale d, and then arrays with an element for each of its eight groups. A
+// nibble n gives a group, or half of one, the scale (2n + 1) d. CodebookSpan reads a span of two groups:
+//
+//   word(offset, each, i)   its word i, in the array at byte `offset` that has `each` words for a group
+//   bytes(offset)           its part of an array that has a byte for a group
+//   nibbles(offset)         the same for a nibble
+//   top_scale(word)         the scale for a word's top nibble, divided by SCALE_FACTOR
+//   nibble_scale(bytes, i)  the same for nibble i of two bytes
+#if defined(__HIP__)
+
+// Here vector instructions are the bottleneck.
 template <int T>
-struct Span<T, T, true> : SpanDefaults<T> {
-    static constexpr int GROUPS = MR_K_SPAN_GROUPS(T), SPANS = 8 / GROUPS; // in a block
-    static constexpr int INDEX_WORDS = T == MR_IQ2_S ? 1 : 2;              // of a group
-    static constexpr float FACTOR = IS_IQ2<T> ? 0.125f : T == MR_IQ3_XXS ? 0.25f : 1;
+struct CodebookSpan : SpanDefaults<T> {
+    static constexpr float SCALE_FACTOR = T == MR_IQ2_XXS || T == MR_IQ3_XXS ? 0x1p18f : 0x1p21f;
+    uint32_t block, nibbles_at, bytes_at, words_at[2]; // in shared memory
+    uint32_t shift;
+
+    // The compiler would otherwise add up each address from its parts in every turn of the loop.
+    MR_MEMBER CodebookSpan(const uint8_t *row, uint32_t index) {
+        const uint32_t first = index % 4 * 2; // group, in the block
+        block = whole(shared_offset(row) + index / 4 * Block<T>::BYTES);
+        nibbles_at = whole(block + first / 2);
+        bytes_at = whole(block + first);
+        words_at[0] = whole(((block + 2) & ~3U) + 4 * first);
+        words_at[1] = whole(((block + 2) & ~3U) + 8 * first);
+        shift = 8 * (block + 2);
+    }
+
+    template <int N>
+    MR_MEMBER void advance() {
+        const uint32_t step = 4 * words_in<T, N>();
+        block += step;
+        nibbles_at += step;
+        bytes_at += step;
+        words_at[0] += step;
+        words_at[1] += step;
+    }
+
+    MR_MEMBER uint32_t word(int offset, int each, int i) const {
+        const uint8_t *from = shared_at(words_at[each - 1]) + offset - 2 + 4 * i;
+        return __builtin_amdgcn_alignbit(load<uint32_t>(from + 4), load<uint32_t>(from), shift);
+    }
+    MR_MEMBER uint32_t bytes(int offset) const { return u16(shared_at(bytes_at) + offset); }
+    MR_MEMBER uint32_t nibbles(int offset) const { return shared_at(nibbles_at)[offset]; }
+
+    // The f16 with the bits (2n + 1) << k is (2n + 1) / 2^(24 - k), for k up to 6. An FMA converts its
+    // factors for free, from either half of a register.
+    MR_MEMBER float scale(uint32_t pair, int k, int half) const {
+        const uint32_t odd = whole((pair & 0x001e001e << k) | 0x00010001 << k);
+        return fma_f32(f16_float(odd >> 16 * half), f16(shared_at(block)), 0);
+    }
+    MR_MEMBER float top_scale(uint32_t word) const { return scale(word >> 5, 6, 1); }
+    MR_MEMBER float nibble_scale(uint32_t bytes, int i) const {
+        return scale((T == MR_IQ3_S ? bytes : bytes | bytes << 8) << (i % 2 ? 0 : 4), 3, i / 2);
+    }
+
+    // InputGroup::add, with no move to start a sum.
+    static MR_MEMBER float add(const Octet (&w)[4], const InputGroup &x, float sum) {
+        constexpr int EACH = Format<T>::HALVES ? 2 : 4; // octets with one scale
+        float value = 0;
+        int dot = 0;
+        MR_UNROLL
+        for (int l = 0; l < 4; l++) {
+            const uint32_t *codes = x.codes[l / 2].v + l % 2 * 2;
+            dot = l % EACH ? dp4a(w[l].low, codes[0], dot) : first_dp4a(w[l].low, codes[0]);
+            dot = dp4a(w[l].high, codes[1], dot);
+            if (l % EACH == EACH - 1)
+                value = l < EACH ? w[l].scale * (float)dot : fma_f32(w[l].scale, (float)dot, value);
+        }
+        return fma_f32(value, bits_float(x.header.v[0]), sum);
+    }
+};
+
+#else
+
+template <int T>
+struct CodebookSpan : SpanDefaults<T> {
+    static constexpr float SCALE_FACTOR = 1;
     const uint8_t *block;
     uint32_t first; // group, in the block
     Unaligned words;
 
-    MR_MEMBER Span(const uint8_t *row, uint32_t index)
-        : block(row + index / SPANS * Block<T>::BYTES), first(index % SPANS * GROUPS), words(block + 2) {}
+    MR_MEMBER CodebookSpan(const uint8_t *row, uint32_t index)
+        : block(row + index / 4 * Block<T>::BYTES), first(index % 4 * 2), words(block + 2) {}
 
     template <int N>
     MR_MEMBER void advance() {
@@ -249,15 +321,39 @@ struct Span<T, T, true> : SpanDefaults<T> {
         words.words += words_in<T, N>();
     }
 
-    // A group's word of the array that starts at byte `offset` of the block, and has `each` for a group.
     MR_MEMBER uint32_t word(int offset, int each, int i) const {
         const uint32_t *from = words.words + each * first + (offset - 2) / 4 + i;
         return byte_perm(from[0], from[1], words.selector);
     }
-    // The span's bytes of an array that has one for a group.
     MR_MEMBER uint32_t bytes(int offset) const { return u16(block + offset + first); }
+    MR_MEMBER uint32_t nibbles(int offset) const { return block[offset + first / 2]; }
+
     MR_MEMBER float scale(uint32_t nibble) const {
         return fma_f32((float)nibble, 2 * f16(block), f16(block));
+    }
+    MR_MEMBER float top_scale(uint32_t word) const { return scale(word >> 28); }
+    MR_MEMBER float nibble_scale(uint32_t bytes, int i) const {
+        return scale(field(bytes >> i / 2 * 8, i % 2 * 4, 4));
+    }
+};
+
+#endif
+
+// IQ2 and IQ3. formats.h has the same layouts in plainer form.
+template <int T>
+struct Span<T, T, true> : CodebookSpan<T> {
+    using Base = CodebookSpan<T>;
+    using Base::bytes, Base::word;
+    static_assert(MR_K_SPAN_GROUPS(T) == 2);
+    static constexpr int INDEX_WORDS = T == MR_IQ2_S ? 1 : 2; // of a group
+    static constexpr float FACTOR = Base::SCALE_FACTOR * (IS_IQ2<T> ? 0.125f : T == MR_IQ3_XXS ? 0.25f : 1);
+
+    MR_MEMBER Span(const uint8_t *row, uint32_t index) : Base(row, index) {}
+
+    MR_MEMBER float scale_of(int group, int half, uint32_t scales) const {
+        if (Format<T>::HALVES)
+            return Base::nibble_scale(scales, 2 * group + half);
+        return T == MR_IQ3_S ? Base::nibble_scale(scales, group) : Base::top_scale(scales);
     }
 
     MR_MEMBER void unpack(int group, Octet *w) const {
@@ -267,34 +363,34 @@ struct Span<T, T, true> : SpanDefaults<T> {
         uint32_t signs = high, scales;
         if constexpr (T == MR_IQ2_XXS) {
             entries[0] = four_entries<T>(low);
-            scales = signs >> 28;
+            scales = signs;
         } else if constexpr (T == MR_IQ2_XS) {
             MR_UNROLL
             for (int l = 0; l < 4; l++)
                 entries[0].v[l] =
                     codebook_entry<T>((l < 2 ? low : high) & 0x01ff01ff, l % 2 * 2, l % 2 * 2 + 1);
-            scales = bytes(66) >> 8 * group;
+            scales = bytes(66);
         } else if constexpr (T == MR_IQ2_S) {
             entries[0] = four_entries<T>(low, bytes(66), group);
             signs = word(34, 1, group);
-            scales = bytes(74) >> 8 * group;
+            scales = bytes(74);
         } else if constexpr (T == MR_IQ3_XXS) {
             entries[0] = four_entries<T>(low);
             entries[1] = four_entries<T>(high);
             signs = word(66, 1, group);
-            scales = signs >> 28;
+            scales = signs;
         } else {
             entries[0] = four_entries<T>(low, bytes(66), group);
             entries[1] = four_entries<T>(high, bytes(66), group, 4);
             signs = word(74, 1, group);
-            scales = field(block[106 + first / 2], 4 * group, 4);
+            scales = Base::nibbles(106);
         }
         MR_UNROLL
         for (int l = 0; l < 4; l++) {
             const int at = T == MR_IQ2_XS ? l % 2 * 16 + 9 : SEVEN_SIGNS<T> ? 7 * l : 8 * l;
             const uint32_t *own = IS_IQ2<T> ? entries[0].v + l : entries[l / 2].v + l % 2 * 2;
             w[l] = octet(signed_codes<T>(own[0], own[!IS_IQ2<T>], T == MR_IQ2_XS && l < 2 ? low : signs, at),
-                         scale(Format<T>::HALVES ? field(scales, l / 2 * 4, 4) : scales));
+                         scale_of(group, l / 2, scales));
         }
     }
 

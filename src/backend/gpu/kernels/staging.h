@@ -17,26 +17,30 @@ template <int THREADS, int SWEEPS, int WHOLE, int N>
 MR_DEVICE void copy_sweeps(const Range (&ranges)[N], int done) {
     constexpr int SWEEP = 16 * THREADS;
     const int at = done + 16 * thread_id();
-    const uint8_t *from[N];
-    uint8_t *to[N];
-    MR_UNROLL
-    for (int r = 0; r < N; r++) {
-        from[r] = ranges[r].from + (uint32_t)at;
-        to[r] = shared_memory() + ranges[r].to + at;
+    if constexpr (ASYNC_COPY) {
+        MR_UNROLL
+        for (int r = 0; r < N; r++) {
+            const uint8_t *from = ranges[r].from + (uint32_t)at;
+            uint8_t *to = shared_memory() + ranges[r].to + at;
+            MR_UNROLL
+            for (int i = 0; i < SWEEPS; i++)
+                if (i < WHOLE || at + i * SWEEP < ranges[r].end)
+                    copy_async(to + i * SWEEP, from + i * SWEEP);
+        }
+    } else {
+        // Threads past the end repeat the last copy, which is cheaper than a test. Offsets are unsigned, so
+        // that a load can add them to the range's start itself.
+        auto offset = [&](int i) -> uint32_t {
+            const int plain = at + i % SWEEPS * SWEEP;
+            return i % SWEEPS < WHOLE ? plain : imin(plain, (ranges[i / SWEEPS].end - 1) & ~15);
+        };
+        auto target = [&](int i) { return shared_memory() + ranges[i / SWEEPS].to + offset(i); };
+        Copies<N * SWEEPS> copies;
+        MR_UNROLL
+        for (int i = 0; i < N * SWEEPS; i++)
+            copies.start(i, target(i), ranges[i / SWEEPS].from + offset(i));
+        copies.template finish<0>(target);
     }
-    // Without asynchronous copies, threads past the end repeat the last one, which is cheaper than a test.
-    auto offset = [&](int i) {
-        const int plain = i % SWEEPS * SWEEP;
-        return ASYNC_COPY || i % SWEEPS < WHOLE ? plain
-                                                : imin(plain, ((ranges[i / SWEEPS].end - 1) & ~15) - at);
-    };
-    Copies<N * SWEEPS> copies;
-    MR_UNROLL
-    for (int i = 0; i < N * SWEEPS; i++)
-        if (!ASYNC_COPY || i % SWEEPS < WHOLE || at + offset(i) < ranges[i / SWEEPS].end)
-            copies.start(i, to[i / SWEEPS] + offset(i), from[i / SWEEPS] + offset(i));
-    if constexpr (!ASYNC_COPY)
-        copies.template finish<0>([&](int i) { return to[i / SWEEPS] + offset(i); });
 }
 
 // Starts copying the ranges, as copy_async does. It takes the fewest instructions if they have about USUAL

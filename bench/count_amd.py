@@ -26,7 +26,9 @@ import standin
 Counts = dict[str, Counter[str]]
 
 LAYERS, TOKENS, LANES = 4, 512, 32
-GATE_TYPES, DOWN_TYPES = "2stu", "2nnn"  # of decode's layers
+# The types of gate and up, and of down, in the layers of each of decode's models. IQ4_XS and IQ4_NL share the
+# general kernel for gate and up, so no model has both.
+EXPERT_TYPES = (("2ijx", "2222"), ("stun", "nnnn"), ("mmmm", "mmmm"))
 OUTSIDE_LAYERS = ("pack", "matvec_", "logit_maxima", "top_logits")  # loading, and the head
 # Of an f16 WMMA. An int8 one takes as long on gfx11, and half as long on gfx12.
 WMMA_CYCLES = {"gfx10": 0, "gfx11": 32, "gfx12": 16}
@@ -87,18 +89,20 @@ def prefill(args: argparse.Namespace) -> None:
 
 
 def decode(args: argparse.Namespace) -> None:
-    types = {"ffn_gate_exps": GATE_TYPES, "ffn_up_exps": GATE_TYPES, "ffn_down_exps": DOWN_TYPES}
-    counts = count(args, "tg1", 16, types)
     model = standin.FLASH_NEXT
-    print(f"{'vector instructions':32}{'a weight':>9}{'a byte':>9}")
-    for part, matrices, codes in (("gate_up", 2, GATE_TYPES), ("down", 1, DOWN_TYPES)):
-        for name, layers in Counter(standin.TYPE_CODES[code] for code in codes).items():
-            kernel, block = f"expert_matvec_{part}_{name}", standin.FORMATS[name]
-            picks = counts["moe_combine"]["launches"] // LAYERS * layers * model.experts_used
-            each = (
-                vector_instructions(counts[kernel]) * LANES / (picks * matrices * model.hidden_size * model.ffn_width)
-            )
-            print(f"{kernel:32}{each:9.2f}{each * block.block_values / block.block_bytes:9.1f}")
+    print(f"{'vector instructions':21}{'kernel':32}{'a weight':>9}{'a byte':>9}")
+    for gates, downs in EXPERT_TYPES:
+        types = {"ffn_gate_exps": gates, "ffn_up_exps": gates, "ffn_down_exps": downs, "output": "2", "token_embd": "2"}
+        counts = count(args, "tg1", 16, types)
+        picks = counts["moe_combine"]["launches"] // LAYERS * model.experts_used  # in a layer
+        for part, matrices, codes in (("gate_up", 2, gates), ("down", 1, downs)):
+            for name, layers in Counter(standin.TYPE_CODES[code] for code in codes).items():
+                kernel, block = f"expert_matvec_{part}_{name}", standin.FORMATS[name]
+                if not counts.get(kernel):
+                    kernel = f"expert_matvec_{part}_any"
+                weights = picks * layers * matrices * model.hidden_size * model.ffn_width
+                each = vector_instructions(counts[kernel]) * LANES / weights
+                print(f"{name:21}{kernel:32}{each:9.2f}{each * block.block_values / block.block_bytes:9.2f}")
 
 
 def main() -> None:

@@ -115,10 +115,7 @@ static moraine_status forward(moraine_engine *engine, mr_batch_item *items, uint
     }
     p.batch = (mr_batch){.user = &p, .on_logits = take_logits, .on_top_logits = take_top_logits};
     MR_TRY(mr_inputs_begin(engine->inputs, spans, count, &p.batch, error));
-    if (p.batch.rows <= MR_DECODE_ROWS)
-        p.batch.read_ngram_rows = read_ngram_rows;
-    else
-        MR_TRY(mr_inputs_finish(engine->inputs, spans, &p.batch, error));
+    p.batch.read_ngram_rows = read_ngram_rows;
     MR_TRY(mr_forward(engine->backend, &p.batch, error));
     return p.unread.status == MORAINE_OK ? MORAINE_OK
                                          : mr_fail(error, p.unread.status, "%s", p.unread.message);

@@ -68,16 +68,24 @@ static uint32_t next_rows(const moraine_engine *engine, const moraine_feed *feed
     return feed->rows ? MR_MIN(feed->rows, left) : mr_even_chunk(left, engine->plan.prefill);
 }
 
-typedef struct report {
+typedef struct pass {
     moraine_engine *engine;
     const moraine_feed *feed;
-    uint32_t position; /* of row 0 */
-} report;
+    const mr_span *span;
+    mr_batch batch;
+    moraine_error unread; /* why the n-gram rows are missing, if they are */
+} pass;
+
+static void read_ngram_rows(void *user) {
+    pass *p = user;
+    mr_inputs_finish(p->engine->inputs, p->span, &p->batch, &p->unread);
+}
 
 static void report_logits(void *user, uint32_t row, const float *logits) {
-    const report *to = user;
-    if (to->feed->on_logits && mr_weight_files_check(&to->engine->files, NULL) == MORAINE_OK)
-        to->feed->on_logits(to->feed->user, (size_t)to->position + row, logits);
+    const pass *p = user;
+    if (p->feed->on_logits && p->unread.status == MORAINE_OK &&
+        mr_weight_files_check(&p->engine->files, NULL) == MORAINE_OK)
+        p->feed->on_logits(p->feed->user, (size_t)p->span->position + row, logits);
 }
 
 /* Runs one pass over the tokens that wait in the sequence, up to `end`. */
@@ -95,14 +103,18 @@ static moraine_status run_pass(moraine_sequence *sequence, const moraine_feed *f
         .speculative = feed->as_drafts && rows <= MR_DECODE_ROWS ? rows - 1 : 0,
         .joint_rms = mr_spec_joint_rms(&engine->tuner.stats),
     };
-    mr_batch batch = {0};
+    pass p = {engine, feed, &span, .batch = {.user = &p, .on_logits = report_logits}};
     MR_TRY(mr_weight_files_check(&engine->files, error));
-    MR_TRY(mr_inputs_build(engine->inputs, &span, 1, &batch, error));
-    batch.user = &(report){.engine = engine, .feed = feed, .position = span.position};
-    batch.on_logits = report_logits;
-    const moraine_status status = mr_forward(engine->backend, &batch, error);
+    MR_TRY(mr_inputs_begin(engine->inputs, &span, 1, &p.batch, error));
+    if (rows > MR_DECODE_ROWS)
+        p.batch.read_ngram_rows = read_ngram_rows;
+    else
+        MR_TRY(mr_inputs_finish(engine->inputs, &span, &p.batch, error));
+    const moraine_status status = mr_forward(engine->backend, &p.batch, error);
     MR_TRY(mr_weight_files_check(&engine->files, error));
     MR_TRY(status);
+    if (p.unread.status != MORAINE_OK)
+        return mr_fail(error, p.unread.status, "%s", p.unread.message);
     if (span.speculative)
         engine->backend->ops->state_accept(engine->backend, span.state, span.speculative);
     sequence->count += rows;

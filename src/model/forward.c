@@ -5,15 +5,19 @@
 
 #include "base/work.h"
 
-static void run_model(mr_backend *backend) {
+/* `late` is the batch if its n-gram rows have yet to be read, and else NULL. */
+static void run_model(mr_backend *backend, const mr_batch *late) {
     const mr_backend_ops *op = backend->ops;
     const mr_weights *weights = backend->weights;
 
     op->embed(backend); /* R: [rows][hc_count][hidden_size] */
     for (uint32_t layer = 0; layer < weights->dims.layers; layer++) {
         mr_work_step(MR_WORK_INTERVAL); /* shows a server that a long pass is alive */
-        if (layer == weights->dims.ngram_layer)
+        if (layer == weights->dims.ngram_layer) {
+            if (late)
+                late->read_ngram_rows(late->user);
             op->ngram(backend);
+        }
 
         op->hc_pre(backend, layer, MR_BEFORE_ATTENTION); /* u: [rows][hidden_size], w: [rows][hc_count] */
         if (weights->layers[layer].attends)
@@ -50,9 +54,12 @@ static void run_mtp_layer(mr_backend *backend) {
 moraine_status mr_forward(mr_backend *backend, const mr_batch *batch, moraine_error *error) {
     bool replayed = false;
     MR_TRY(backend->ops->begin(backend, batch, &replayed, error));
-    if (batch->read_ngram_rows)
+    const bool late = batch->read_ngram_rows && batch->rows > MR_DECODE_ROWS && !replayed;
+    if (batch->read_ngram_rows && !late)
         batch->read_ngram_rows(batch->user);
-    if (!replayed)
-        (batch->draft ? run_mtp_layer : run_model)(backend);
+    if (!replayed && batch->draft)
+        run_mtp_layer(backend);
+    else if (!replayed)
+        run_model(backend, late ? batch : NULL);
     return backend->ops->end(backend, error);
 }

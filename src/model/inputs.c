@@ -232,7 +232,10 @@ static moraine_status build(mr_inputs *inputs, const mr_span *spans, uint32_t sp
 moraine_status mr_inputs_begin(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
                                moraine_error *error) {
     batch->draft = false;
-    return build(inputs, spans, span_count, batch, error);
+    MR_TRY(build(inputs, spans, span_count, batch, error));
+    mr_row_reader_expect(inputs->reader, inputs->table_ids,
+                         (size_t)batch->rows * inputs->model->weights.dims.ngram_heads);
+    return MORAINE_OK;
 }
 
 moraine_status mr_inputs_finish(mr_inputs *inputs, const mr_span *spans, const mr_batch *batch,

@@ -59,7 +59,7 @@ void mr_inputs_share(mr_inputs *inputs, mr_thread_pool *pool);
 /* Fills all of `batch` but `skipped`, `user` and the callbacks. It is valid until the next call. */
 moraine_status mr_inputs_build(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
                                moraine_error *error);
-/* The same in two steps, of which the second reads the n-gram rows. */
+/* The same in two steps, between which other threads read a prefill's n-gram rows. */
 moraine_status mr_inputs_begin(mr_inputs *inputs, const mr_span *spans, uint32_t span_count, mr_batch *batch,
                                moraine_error *error);
 moraine_status mr_inputs_finish(mr_inputs *inputs, const mr_span *spans, const mr_batch *batch,

@@ -146,6 +146,12 @@ void mr_row_reader_read_ahead(mr_row_reader *reader, const uint32_t *ids, size_t
     start(reader, reader->ahead);
 }
 
+void mr_row_reader_expect(mr_row_reader *reader, const uint32_t *ids, size_t count) {
+    size_t first;
+    if (count > SLICE && match_ahead(&reader->ahead, ids, count, &first) == 0)
+        mr_row_reader_read_ahead(reader, ids, count);
+}
+
 uint64_t mr_row_reader_measure(const mr_matrix *table, size_t ahead) {
     return sizeof(mr_row_reader) + ahead * (sizeof(uint32_t) + table->row_bytes);
 }

@@ -23,5 +23,7 @@ moraine_status mr_row_reader_read(mr_row_reader *reader, const mr_matrix *matrix
 /* Starts on at most `ahead` rows of the table and returns. The next read that lists them in this order
  * finds them ready. What was read ahead before is dropped. */
 void mr_row_reader_read_ahead(mr_row_reader *reader, const uint32_t *ids, size_t count);
+/* The same for the next read itself, unless it is short, or some of it has been read ahead. */
+void mr_row_reader_expect(mr_row_reader *reader, const uint32_t *ids, size_t count);
 
 #endif

@@ -41,7 +41,8 @@ static void attention(mr_backend *backend, uint32_t layer) {
 }
 
 static void moe(mr_backend *backend, uint32_t layer) {
-    mr_gpu_take_late_rows((mr_gpu *)backend);
+    if (((mr_gpu *)backend)->pass.mode != MR_PASS_PREFILL)
+        mr_gpu_take_late_rows((mr_gpu *)backend);
     ((mr_gpu *)backend)->pass.moe_layer = layer;
     DISPATCH(backend, moe, gpu, layer);
 }

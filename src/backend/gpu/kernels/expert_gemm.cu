@@ -14,7 +14,7 @@ MR_DEVICE float scale_of(const mr_k_expert_gemm &a, int part) {
     return a.scales ? a.scales[3 * field(a.scaled.indices[block_y() / 2], block_y() % 2 * 16, 16) + part] : 1;
 }
 
-MR_DEVICE void store_bf16(uint8_t *to, float x) {
+[[maybe_unused]] MR_DEVICE void store_bf16(uint8_t *to, float x) {
     store(to, (uint16_t)pack_bf16(x, 0));
 }
 MR_DEVICE void store_bf16(uint8_t *to, const Floats2 &x) {

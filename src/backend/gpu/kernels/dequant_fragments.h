@@ -60,14 +60,16 @@ struct OctetFragments {
         }
     }
 
-    // Calls emit(token, pair, the results of its two rows) for the lane's share of `sums`.
+    static MR_MEMBER int first_token() { return tile_col(0); }
+
+    // Calls emit(token, pair, the result of its first row, of its second) for the lane's share of `sums`.
     template <class Emit>
-    static MR_MEMBER void for_each_result(const Tile (&sums)[2], Emit emit) {
+    static MR_MEMBER void for_each_result(Tile (&sums)[2], Emit emit) {
         MR_UNROLL
         for (int i = 0; i < 8; i++) {
             const int element = i / 4 * 4 + i / 2 % 2;
             emit(tile_col(element), lane_pair(i % 2),
-                 Floats2{{sums[i % 2].v[element], sums[i % 2].v[element + 2]}});
+                 sums[i % 2].v[element], sums[i % 2].v[element + 2]);
         }
     }
 };
@@ -132,11 +134,13 @@ struct OctetFragments {
         mma_f16(sums[1], x, weights[1]);
     }
 
+    static MR_MEMBER int first_token() { return tile_row(0); }
+
     template <class Emit>
-    static MR_MEMBER void for_each_result(const Tile (&sums)[2], Emit emit) {
+    static MR_MEMBER void for_each_result(Tile (&sums)[2], Emit emit) {
         MR_UNROLL
         for (int i = 0; i < 8; i++)
-            emit(tile_row(i), tile_col(i), Floats2{{sums[0].v[i], sums[1].v[i]}});
+            emit(tile_row(i), tile_col(i), sums[0].v[i], sums[1].v[i]);
     }
 };
 

@@ -57,6 +57,13 @@ struct DequantGemm {
     // Starts copying the activations of the step at `column`. Past the end, where the weights are zeros, the
     // last columns repeat. Registers are always all loaded, or their old contents would have to be kept.
     MR_MEMBER void fetch(uint32_t stage, uint32_t column) {
+        if (ASYNC_COPY && tokens > TOKENS - 16 && column + DEQUANT_STEP <= end) { // usual, and far shorter
+            MR_UNROLL
+            for (int i = 0; i < TILES * PLANES; i++)
+                copies[i / PLANES].start(i % PLANES, target(stage, i / PLANES, i % PLANES),
+                                         in + 2 * column + sources[i / PLANES] + i % PLANES * 2 * MR_K_PAD);
+            return;
+        }
         for_each_tile<(ASYNC_COPY ? 1 : TILES)>([&](int t) {
             MR_UNROLL
             for (int plane = 0; plane < PLANES; plane++)
@@ -138,14 +145,26 @@ struct DequantGemm {
         }
     }
 
-    // As Mmq's, with a Floats2.
+    // These three are as Mmq's, with a Floats2 for x.
+    MR_MEMBER void finish(float scale) {
+        if (scale == 1 && rows >= WARP)
+            return;
+        MR_UNROLL
+        for (int t = 0; t < TILES; t++)
+            Fragments::for_each_result(sums[t], [&](int, int pair, float &even, float &odd) {
+                even = 2 * pair < rows ? scale * even : 0;
+                odd = 2 * pair + 1 < rows ? scale * odd : 0;
+            });
+    }
+
+    static MR_MEMBER Place origin() { return {Fragments::first_token(), 2 * lane_pair(0)}; }
+
     template <class Emit>
-    MR_MEMBER void emit_tile(int t, float scale, Emit emit) const {
-        Fragments::for_each_result(sums[t], [&](int token, int pair, const Floats2 &x) {
-            if (16 * t + token < tokens)
-                emit(16 * t + token, 2 * pair,
-                     Floats2{
-                         {2 * pair < rows ? scale * x.v[0] : 0, 2 * pair + 1 < rows ? scale * x.v[1] : 0}});
+    MR_MEMBER void emit_tile(int t, Emit emit) {
+        Fragments::for_each_result(sums[t], [&](int in_tile, int pair, float even, float odd) {
+            const int token = 16 * t + (in_tile - origin().token);
+            if (token < tokens - origin().token)
+                emit(token, 2 * (pair - lane_pair(0)), Floats2{{even, odd}});
         });
     }
 };

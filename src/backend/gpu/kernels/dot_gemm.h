@@ -315,14 +315,23 @@ struct DotGemm {
             [&](const mr_k_line *in, int, const mr_k_line &w) { multiply_floats(in, w); });
     }
 
-    // As Mmq's, with a float.
+    // These three are as Mmq's, with a float for x.
+    MR_MEMBER void finish(float scale) {
+        if (scale == 1 && rows >= WARP)
+            return;
+        MR_UNROLL
+        for (int n = 0; n < TOKENS; n++)
+            sums[n / 16][n % 16] = origin().row < rows ? scale * sums[n / 16][n % 16] : 0;
+    }
+
+    static MR_MEMBER Place origin() { return {0, (int)line_row(lane_id())}; }
+
     template <class Emit>
-    MR_MEMBER void emit_tile(int t, float scale, Emit emit) const {
-        const int row = line_row(lane_id());
+    MR_MEMBER void emit_tile(int t, Emit emit) const {
         MR_UNROLL
         for (int i = 0; i < 16; i++)
             if (16 * t + i < tokens)
-                emit(16 * t + i, row, row < rows ? scale * sums[t][i] : 0);
+                emit(16 * t + i, 0, sums[t][i]);
     }
 };
 

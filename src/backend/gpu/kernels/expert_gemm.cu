@@ -26,18 +26,18 @@ MR_DEVICE void store_bf16(uint8_t *to, const Floats4 &x) {
 
 // Gate and up meet in shared memory, 16 slots at a time. Eight threads then make a slot's line of hidden.
 template <class Product>
-MR_DEVICE void store_hidden(const mr_k_expert_gemm &a, const Product &product, uint32_t first_slot,
-                            float scale) {
+MR_DEVICE void store_hidden(const mr_k_expert_gemm &a, Product &product, uint32_t first_slot) {
     constexpr int PITCH = MR_K_MMQ_HIDDEN_PITCH;
     const int slot = thread_id() / 8, column = thread_id() % 8 * 8;
+    const uint32_t own = opaque(product.origin().token * PITCH + warp_id() * WARP + product.origin().row);
     sync_threads();
     MR_UNROLL
     for (int t = 0; t < product.TILES; t++) {
         if (16 * t >= product.tokens)
             break;
         float *buffer = reinterpret_cast<float *>(shared_memory()) + t % 2 * 16 * PITCH;
-        product.emit_tile(t, scale, [&](int token, int row, auto x) {
-            store(buffer + (token - 16 * t) * PITCH + warp_id() * WARP + row, x);
+        product.emit_tile(t, [&](int token, int row, auto x) {
+            store(buffer + own + (token - 16 * t) * PITCH + row, x);
         });
         sync_threads();
         const bool live = 16 * t + slot < product.tokens;
@@ -49,16 +49,16 @@ MR_DEVICE void store_hidden(const mr_k_expert_gemm &a, const Product &product, u
 }
 
 template <class Product>
-MR_DEVICE void store_results(const mr_k_expert_gemm &a, const Product &product, uint32_t first_slot,
-                             float scale) {
+MR_DEVICE void store_results(const mr_k_expert_gemm &a, Product &product, uint32_t first_slot) {
     const int first_row = block_x() * MR_K_MMQ_ROWS + warp_id() * WARP;
     if (first_row >= padded(a.parts[0].matrix.rows))
         return;
     uint8_t *out = a.out.data + (size_t)first_slot * a.out.row_bytes + 2 * first_row;
+    const uint32_t own = opaque(product.origin().token * a.out.row_bytes + 2 * product.origin().row);
     MR_UNROLL
     for (int t = 0; t < product.TILES; t++)
-        product.emit_tile(t, scale, [&](int slot, int row, auto x) {
-            store_bf16(out + (slot * a.out.row_bytes + 2 * row), x);
+        product.emit_tile(t, [&](int slot, int row, auto x) {
+            store_bf16(out + (own + slot * a.out.row_bytes) + 2 * row, x);
         });
 }
 
@@ -111,11 +111,11 @@ MR_DEVICE void run_tile(const mr_k_expert_gemm &a, Product * = nullptr) {
     else
         run_any_type(a, product);
 
-    const float scale = scale_of(a, down ? DOWN : part);
+    product.finish(scale_of(a, down ? DOWN : part));
     if (down)
-        store_results(a, product, first_slot, scale);
+        store_results(a, product, first_slot);
     else
-        store_hidden(a, product, first_slot, scale);
+        store_hidden(a, product, first_slot);
 }
 
 // A thin tile, of few slots, is bound by latency, so its kernels run at a higher occupancy.

@@ -82,11 +82,12 @@ MR_DEVICE void project(const mr_k_mmq &a, Product *) {
 
     if (first_row >= padded(matrix.rows))
         return;
+    product.finish(matrix.scale);
     float *out = a.out + ((size_t)slice * a.rows + first_token) * a.out_stride + a.columns[which] + first_row;
+    const uint32_t own = opaque(product.origin().token * a.out_stride + product.origin().row);
     MR_UNROLL
     for (int t = 0; t < product.TILES; t++)
-        product.emit_tile(t, matrix.scale,
-                          [&](int token, int row, auto x) { store(out + (token * a.out_stride + row), x); });
+        product.emit_tile(t, [&](int token, int row, auto x) { store(out + (own + token * a.out_stride) + row, x); });
 }
 
 MR_KERNEL(mmq, MMQ_THREADS, 2, mr_k_mmq) {

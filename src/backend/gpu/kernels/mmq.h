@@ -124,7 +124,7 @@ struct Mmq {
             scales_at[j][1] = TILE_PAIRS ? opaque(place(16 * j + tile_col(1))) : 0;
         }
         for_each_step<MR_K_MMQ_STEP, true>(chunks, [&](uint32_t column, const mr_k_line *in, auto done) {
-            const uint8_t *block = shared_memory() + (chunks.chunk(0, column) - chunks.chunk(0, 0)) +
+            const uint8_t *block = shared_memory() + column / MR_K_CHUNK * chunks.bytes % 16 +
                                    column % MR_K_CHUNK / MR_K_MMQ_STEP * Block<MR_Q2_0>::BYTES;
             FragmentB codes[2][2];
             Tile scales[2], biases[2];
@@ -301,21 +301,34 @@ struct Mmq {
         });
     }
 
-    // Calls emit(token, row, x) with the results of tile t, times `scale`: x is a Floats4 or a Floats2 of
-    // neighbouring rows of the warp's 32. Rows that do not exist are zeros.
+    // Multiplies the results by `scale`, and makes them zeros in rows that do not exist.
+    MR_MEMBER void finish(float scale) {
+        if (scale == 1 && rows >= WARP)
+            return;
+        MR_UNROLL
+        for (int n = 0; n < 16 * TILES; n++) {
+            float &sum = sums[n / 16][n / 8 % 2].v[n % 8];
+            sum = 2 * tile_col(n % 8) + n / 8 % 2 < rows ? scale * sum : 0;
+        }
+    }
+
+    // Of the lane's first result.
+    static MR_MEMBER Place origin() { return {tile_row(0), 2 * tile_col(0)}; }
+
+    // Calls emit(token, row, x) with the results of tile t: x is a Floats4 or a Floats2 of neighbouring rows.
+    // Token and row count from the origin, which makes them constants.
     template <class Emit>
-    MR_MEMBER void emit_tile(int t, float scale, Emit emit) const {
-        auto value = [&](int i, int j) { return 2 * tile_col(i) + j < rows ? scale * sums[t][j].v[i] : 0; };
+    MR_MEMBER void emit_tile(int t, Emit emit) const {
+        auto value = [&](int i, int j) { return sums[t][j].v[i]; };
         MR_UNROLL
         for (int i = 0; i < 8; i++) {
-            const int token = 16 * t + tile_row(i);
-            if (token >= tokens)
+            const int token = 16 * t + (tile_row(i) - tile_row(0)), row = 2 * (tile_col(i) - tile_col(0));
+            if (token >= tokens - tile_row(0))
                 continue;
             if (!TILE_PAIRS)
-                emit(token, 2 * tile_col(i), Floats2{{value(i, 0), value(i, 1)}});
+                emit(token, row, Floats2{{value(i, 0), value(i, 1)}});
             else if (i % 2 == 0)
-                emit(token, 2 * tile_col(i),
-                     Floats4{{value(i, 0), value(i, 1), value(i | 1, 0), value(i | 1, 1)}});
+                emit(token, row, Floats4{{value(i, 0), value(i, 1), value(i | 1, 0), value(i | 1, 1)}});
         }
     }
 };

@@ -22,6 +22,11 @@ MR_DEVICE uint32_t line_row(uint32_t line) {
     return line % 16 * 2 + line / 16;
 }
 
+// Where a result belongs, in a block's tokens and a warp's rows.
+struct Place {
+    int token, row;
+};
+
 MR_DEVICE void store_codes(int8_t *to, const Octet (&w)[4]) {
     store(to, Words4{{w[0].low, w[0].high, w[1].low, w[1].high}});
     store(to + 16, Words4{{w[2].low, w[2].high, w[3].low, w[3].high}});

@@ -150,8 +150,9 @@ MR_DEVICE void score_tile(AttendShared &shared, const FragmentA (&q)[SLICE / 16]
 }
 
 // The online softmax: a running maximum and total. LANES threads share a query, and each has every LANES-th
-// run of four keys.
-template <int LANES>
+// run of four keys. The maximum rises only when a score passes it by SLACK, so that the sums seldom need
+// rescaling, as in FlashAttention-4.
+template <int LANES, int SLACK = 0>
 struct Softmax {
     static constexpr int RUNS = KEYS / 4 / LANES;
     const int query = own_query(), first_key = thread_id() % LANES * 4;
@@ -188,6 +189,8 @@ struct Softmax {
         MR_UNROLL
         for (int distance = LANES / 2; distance; distance /= 2)
             new_max = maximum(new_max, shuffle_xor(new_max, distance));
+        if (SLACK && new_max <= max_score + SLACK)
+            new_max = max_score;
         const float factor = fast_exp(max_score - new_max);
         max_score = new_max;
         total *= factor;
@@ -379,12 +382,15 @@ MR_DEVICE void score_tile(DenseShared &shared, const FragmentA (&q)[DEPTH / 16])
 
 MR_DEVICE void add_values(const DenseShared &shared, Tile (&sums)[QUERIES / 16][SPAN / 16]) {
     const int column = warp_id() * SPAN;
+    static_assert(QUERIES == 2 * WARP, "a lane looks at two factors");
+    if (warp_ballot(shared.factors[lane_id()] != 1 || shared.factors[WARP + lane_id()] != 1)) {
     MR_UNROLL
     for (int i = 0; i < 8 * (QUERIES / 16); i++) {
         const float rescale = shared.factors[i / 8 * 16 + tile_row(i % 8)];
         MR_UNROLL
         for (Tile &tile : sums[i / 8])
             tile.v[i % 8] *= rescale;
+    }
     }
     MR_UNROLL
     for (int half = 0; half < KEYS / 16; half++) {
@@ -462,7 +468,7 @@ MR_DEVICE void attention_dense(const mr_k_attention &a) {
     if (part == KEY)
         request(0);
     constexpr int LANES = MR_K_DENSE_THREADS / QUERIES;
-    Softmax<LANES> softmax;
+    Softmax<LANES, 5> softmax; // weights stay below 150
     const int before = count - queries.depth(QUERIES - 1);
     if (softmax.first_key == 0)
         shared.tokens[softmax.query] = before + queries.depth(softmax.query);

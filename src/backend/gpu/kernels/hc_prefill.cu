@@ -6,17 +6,50 @@
 //   hc_gemm_up      u, in the GEMM's epilogue
 #include "common.h"
 
+// Here a thread's eight columns are two runs of four, GAP apart. Each of a warp's stores then fills whole
+// sectors of the cache, where neighbouring columns would send every sector to L2 twice.
+constexpr int GAP = MR_K_PAD / 2;
+
+MR_DEVICE int first_column(int thread) {
+    return thread / 8 * MR_K_PAD + thread % 8 * 4;
+}
+
+template <int DISTANCE = GAP>
+MR_DEVICE void load_runs(const float *from, float (&x)[8]) {
+    const Floats4 runs[] = {load<Floats4>(from), load<Floats4>(from + DISTANCE)};
+    MR_UNROLL
+    for (int i = 0; i < 8; i++)
+        x[i] = runs[i / 4].v[i % 4];
+}
+
+MR_DEVICE void load_bf16_runs(const uint16_t *from, float (&x)[8]) {
+    const Words2 runs[] = {load<Words2>(from), load<Words2>(from + GAP)};
+    MR_UNROLL
+    for (int i = 0; i < 8; i++)
+        x[i] = bits_float(i % 2 ? runs[i / 4].v[i / 2 % 2] & 0xffff0000 : runs[i / 4].v[i / 2 % 2] << 16);
+}
+
+MR_DEVICE void store_runs(float *to, const float (&x)[8]) {
+    store(to, Floats4{{x[0], x[1], x[2], x[3]}});
+    store(to + GAP, Floats4{{x[4], x[5], x[6], x[7]}});
+}
+
+MR_DEVICE void store_runs(uint16_t *to, const float (&x)[8]) {
+    store(to, Words2{{pack_x16(x[0], x[1]), pack_x16(x[2], x[3])}});
+    store(to + GAP, Words2{{pack_x16(x[4], x[5]), pack_x16(x[6], x[7])}});
+}
+
 // Adds up the partial results of a split-K GEMM, and loads UNROLL of them at a time.
-template <int UNROLL = 1>
+template <int UNROLL = 1, int DISTANCE = GAP>
 MR_DEVICE void sum_slices(const float *from, size_t stride, int slices, float (&sums)[8]) {
-    load_floats(from, sums);
+    load_runs<DISTANCE>(from, sums);
     MR_NO_UNROLL
     for (int start = 1; start < slices; start += UNROLL) {
         float x[UNROLL][8] = {};
         MR_UNROLL
         for (int i = 0; i < UNROLL; i++)
             if (start + i < slices)
-                load_floats(from + (start + i) * stride, x[i]);
+                load_runs<DISTANCE>(from + (start + i) * stride, x[i]);
         MR_UNROLL
         for (int i = 0; i < 8 * UNROLL; i++)
             sums[i % 8] += x[i / 8][i % 8];
@@ -41,7 +74,7 @@ MR_DEVICE void sum_experts(const mr_k_hc_post &a, size_t row, int column, float 
     for (int start = 0; start < (int)a.used; start += UNROLL) {
         MR_UNROLL
         for (int i = 0; i < UNROLL; i++)
-            load_bf16(a.results + (size_t)a.slots[row * a.used + imin(start + i, a.used - 1)] * a.stride +
+            load_bf16_runs(a.results + (size_t)a.slots[row * a.used + imin(start + i, a.used - 1)] * a.stride +
                           column,
                       x[i]);
         MR_UNROLL
@@ -51,7 +84,7 @@ MR_DEVICE void sum_experts(const mr_k_hc_post &a, size_t row, int column, float 
     }
 }
 
-// A block takes a row, and a thread an octet of each stream at a time. A thread's last octets are still in
+// A block takes a row, and a thread eight columns of each stream at a time. A thread's last ones are still in
 // its registers when the RMS is known.
 MR_KERNEL(hc_post_norm, MR_K_HC_POST_THREADS, 2, mr_k_hc_post) {
     const size_t row = block_x();
@@ -61,10 +94,10 @@ MR_KERNEL(hc_post_norm, MR_K_HC_POST_THREADS, 2, mr_k_hc_post) {
     auto load_streams = [&](int column) {
         MR_UNROLL
         for (int stream = 0; stream < MR_HC_STREAMS; stream++)
-            load_floats(streams + stream * stride + column, x[stream]);
+            load_runs(streams + stream * stride + column, x[stream]);
     };
 
-    int column = 8 * thread_id();
+    int column = first_column(thread_id());
     for (; column < stride; column += 8 * MR_K_HC_POST_THREADS) {
         load_streams(column);
         float y[8] = {};
@@ -79,7 +112,7 @@ MR_KERNEL(hc_post_norm, MR_K_HC_POST_THREADS, 2, mr_k_hc_post) {
                 MR_UNROLL
                 for (int i = 0; i < 8; i++)
                     x[stream][i] = fma_f32(inject, y[i], x[stream][i]);
-                store_floats(streams + stream * stride + column, x[stream]);
+                store_runs(streams + stream * stride + column, x[stream]);
             }
             MR_UNROLL
             for (int i = 0; i < 8; i++)
@@ -97,26 +130,26 @@ MR_KERNEL(hc_post_norm, MR_K_HC_POST_THREADS, 2, mr_k_hc_post) {
             MR_UNROLL
             for (int i = 0; i < 8; i++)
                 x[stream][i] *= scale;
-            store_x16(a.normed + (row * MR_HC_STREAMS + stream) * stride + column, x[stream]);
+            store_runs(a.normed + (row * MR_HC_STREAMS + stream) * stride + column, x[stream]);
         }
     }
 }
 
-// R += y, for a model with a single residual stream. A thread takes an octet of row x.
+// R += y, for a model with a single residual stream. A thread takes eight columns of row x.
 MR_KERNEL(residual_add, MR_K_BLOCK_THREADS, 2, mr_k_hc_post) {
     const size_t row = block_x();
-    const int column = 8 * (block_y() * MR_K_BLOCK_THREADS + thread_id());
+    const int column = first_column(block_y() * MR_K_BLOCK_THREADS + thread_id());
     if (column >= (int)a.stride)
         return;
     float x[8], y[8], *stream = a.streams + row * a.stride + column;
-    load_floats(stream, x);
+    load_runs(stream, x);
     sum_slices(a.y + row * a.stride + column, (size_t)grid_x() * a.stride, a.slices, y);
     if (a.results)
         sum_experts(a, row, column, y);
     MR_UNROLL
     for (int i = 0; i < 8; i++)
         x[i] += y[i];
-    store_floats(stream, x);
+    store_runs(stream, x);
 }
 
 // A thread takes an octet of a row. The octet after the low-rank values starts with the four of inject.
@@ -127,7 +160,7 @@ MR_KERNEL(hc_activate, MR_K_BLOCK_THREADS, 2, mr_k_hc_activate) {
     if (row >= a.rows)
         return;
     float sums[8];
-    sum_slices<10>(a.partial + row * a.columns + column, (size_t)a.rows * a.columns, a.slices, sums);
+    sum_slices<10, 4>(a.partial + row * a.columns + column, (size_t)a.rows * a.columns, a.slices, sums);
     const bool injects = column == stride;
     MR_UNROLL
     for (int i = 0; i < 8; i++) {

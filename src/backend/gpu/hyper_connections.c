@@ -116,7 +116,7 @@ void mr_prefill_hc_pre(mr_gpu *gpu, const mr_dense_hc *hc) {
         .inject = hc->down.matrices[MR_HC_INJECT].data,
         .partial = buffers->common.hc_partial,
     };
-    const size_t shared = mr_copies_async(gpu) ? MR_K_HC_GEMM_SHARED : MR_K_HC_GEMM_PHASED_SHARED;
+    const size_t shared = mr_is_amd(gpu) ? MR_K_HC_GEMM_HIP_SHARED : MR_K_HC_GEMM_SHARED;
     const uint32_t slices = mr_blocks(down.matrix.cols, down.depth);
     mr_launch(&gpu->kernels, gpu->kernels.by_id[MR_KERNEL_hc_gemm_down], "hc down",
               (mr_grid){across, strips, slices}, shared, &down, sizeof down);

@@ -39,8 +39,8 @@ typedef struct mr_mmq_operands {
     bool dense; /* or of experts */
 } mr_mmq_operands;
 
-/* The kernels' ASYNC_COPY. */
-bool mr_copies_async(const mr_gpu *gpu);
+/* Whether the kernels were compiled for AMD. */
+bool mr_is_amd(const mr_gpu *gpu);
 /* Whether the GPU dequantises weights to f16 and multiplies x16 activations. */
 bool mr_mmq_dequantizes(const mr_gpu *gpu);
 /* The shared memory of a block. */

@@ -468,7 +468,7 @@ enum {
     MR_K_HC_GEMM_ROWS = 128,
     MR_K_HC_GEMM_STEP = 64,
     MR_K_HC_GEMM_SHARED = 36864,
-    MR_K_HC_GEMM_PHASED_SHARED = 28672, /* without asynchronous copies */
+    MR_K_HC_GEMM_HIP_SHARED = 28672,
     MR_K_HC_DOWN_COLUMNS = 112,         /* three blocks have the rank of 320, and inject */
 };
 

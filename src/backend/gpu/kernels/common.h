@@ -95,15 +95,6 @@ MR_DEVICE void store_floats(float *to, const float (&x)[8]) {
     store(to + 4, Floats4{{x[4], x[5], x[6], x[7]}});
 }
 
-MR_DEVICE void load_bf16(const uint16_t *from, float (&x)[8]) {
-    Words4 pairs = load<Words4>(from);
-    MR_UNROLL
-    for (int i = 0; i < 4; i++) {
-        x[2 * i] = bits_float(pairs.v[i] << 16);
-        x[2 * i + 1] = bits_float(pairs.v[i] & 0xffff0000);
-    }
-}
-
 MR_DEVICE void store_x16(uint16_t *to, const float (&x)[8]) {
     store(to,
           Words4{{pack_x16(x[0], x[1]), pack_x16(x[2], x[3]), pack_x16(x[4], x[5]), pack_x16(x[6], x[7])}});

@@ -20,6 +20,8 @@ struct DequantGemm {
     static constexpr int TILES = TOKENS / 16, PLANES = DEQUANT_STEP / MR_K_PAD; // of 64 columns
     static constexpr int PHASES = !ASYNC_COPY && !DENSE && TOKENS > MR_K_MMQ_THIN_TOKENS ? 2 : 1;
     static constexpr int OCTETS = 4 / PHASES, PITCH = PHASES > 1 ? MR_K_DEQUANT_HALF_PITCH : TOKEN_PITCH;
+    // Many copies in a row would hold up the loads from shared memory, so they are spread among the products.
+    static constexpr bool SPREAD = ASYNC_COPY && TOKENS > MR_K_MMQ_THIN_TOKENS;
     using Fragments = OctetFragments<OCTETS, PITCH>;
     Tile sums[TILES][2] = {};
     int tokens, rows; // the rows are from the warp's first to the matrix's end
@@ -57,19 +59,14 @@ struct DequantGemm {
     // Starts copying the activations of the step at `column`. Past the end, where the weights are zeros, the
     // last columns repeat. Registers are always all loaded, or their old contents would have to be kept.
     MR_MEMBER void fetch(uint32_t stage, uint32_t column) {
-        if (ASYNC_COPY && tokens > TOKENS - 16 && column + DEQUANT_STEP <= end) { // usual, and far shorter
-            MR_UNROLL
-            for (int i = 0; i < TILES * PLANES; i++)
-                copies[i / PLANES].start(i % PLANES, target(stage, i / PLANES, i % PLANES),
-                                         in + 2 * column + sources[i / PLANES] + i % PLANES * 2 * MR_K_PAD);
-            return;
-        }
-        for_each_tile<(ASYNC_COPY ? 1 : TILES)>([&](int t) {
-            MR_UNROLL
-            for (int plane = 0; plane < PLANES; plane++)
-                copies[t].start(plane, target(stage, t, plane),
-                                in + (2 * imin(column + plane * MR_K_PAD, end - MR_K_PAD) + sources[t]));
-        });
+        for_each_tile<(ASYNC_COPY ? 1 : TILES)>([&](int t) { fetch_tile(stage, column, t); });
+    }
+
+    MR_MEMBER void fetch_tile(uint32_t stage, uint32_t column, int t) {
+        MR_UNROLL
+        for (int plane = 0; plane < PLANES; plane++)
+            copies[t].start(plane, target(stage, t, plane),
+                            in + (2 * imin(column + plane * MR_K_PAD, end - MR_K_PAD) + sources[t]));
     }
 
     // Makes the activations of a phase, which have been fetched, visible to the block.
@@ -94,26 +91,30 @@ struct DequantGemm {
             copy_commit();
             copy_wait<0>();
             share(stage, 0);
-            if (ASYNC_COPY && column + DEQUANT_STEP < end)
+            const bool more = column + DEQUANT_STEP < end;
+            if (ASYNC_COPY && more && (!SPREAD || rows <= 0))
                 fetch(other, column + DEQUANT_STEP);
             source.advance(column, end);
             if constexpr (PHASES > 1) {
                 if (rows > 0)
-                    multiply(source, shared_memory() + stage, 0);
+                    multiply(source, shared_memory() + stage, 0, [](int) {});
                 share(stage, 1);
             }
             if (!ASYNC_COPY) // after the weights, whose wait would include these loads
                 fetch(other, column + DEQUANT_STEP);
             if (rows > 0)
-                multiply(source, shared_memory() + stage, 4 - OCTETS);
+                multiply(source, shared_memory() + stage, 4 - OCTETS, [&](int t) {
+                    if (SPREAD && more)
+                        fetch_tile(other, column + DEQUANT_STEP, t);
+                });
             stage = other;
         }
     }
 
     // A tile's activations load during the products of the tile before. So the last load may be of the
-    // scratch.
-    template <class Source>
-    MR_MEMBER void multiply(Source &source, const uint8_t *stage, int first_octet) {
+    // scratch. fetch_next(t) is called once for each tile, before the last octet.
+    template <class Source, class Fetch>
+    MR_MEMBER void multiply(Source &source, const uint8_t *stage, int first_octet, Fetch fetch_next) {
         // Where registers allow, the number of tokens is tested only for every other tile.
         constexpr int RUN = ROW_LANES == 4 && !Source::HOLDS_STEP ? 2 : 1;
         MR_UNROLL
@@ -129,6 +130,8 @@ struct DequantGemm {
             for_each_tile<RUN>([&](int t) {
                 if (t + 1 < TILES)
                     load_tile(t + 1);
+                if (t % 3 == l)
+                    fetch_next(t);
                 fragments.multiply(sums[t], x[t]);
             });
         }

@@ -12,14 +12,18 @@ constexpr int THREADS = MR_K_HC_GEMM_THREADS, STEP = MR_K_HC_GEMM_STEP, STRIDE =
 constexpr int HALF = MR_K_HC_GEMM_ROWS / 2, OCTETS = STEP / 8;
 static_assert(HALF == 16 * THREADS / WARP, "a warp has a tile of each half");
 
-// Without asynchronous copies a step's inputs wait in registers, and pass through shared memory in two
-// phases. Twice as many blocks then fit a Turing multiprocessor, and four fit AMD's.
-constexpr int PHASES = ASYNC_COPY ? 1 : 2, IN_STEP = STEP / PHASES, IN_STRIDE = IN_STEP + 8;
+// On AMD a step's inputs pass from registers through shared memory in two phases, so that four blocks fit.
+#if defined(__HIP__)
+constexpr int IN_STEP = STEP / 2, SHARED = MR_K_HC_GEMM_HIP_SHARED;
+#else
+constexpr int IN_STEP = STEP, SHARED = MR_K_HC_GEMM_SHARED;
+#endif
+constexpr int IN_STRIDE = IN_STEP + 8;
 
 struct GemmShared {
     uint16_t in[MR_K_HC_GEMM_ROWS][IN_STRIDE], weights[THREADS][STRIDE];
 };
-static_assert(sizeof(GemmShared) <= (ASYNC_COPY ? MR_K_HC_GEMM_SHARED : MR_K_HC_GEMM_PHASED_SHARED),
+static_assert(sizeof(GemmShared) <= SHARED,
               "the host reserves too little");
 
 MR_DEVICE int first_row() {
@@ -86,7 +90,7 @@ MR_DEVICE void multiply(const mr_k_hc_gemm &a, Weights weights, int start, int e
         }
         if (at + STEP < end) {
             weights.fetch(at + STEP);
-            if (ASYNC_COPY)
+            if (IN_STEP == STEP)
                 fetch_inputs(at + STEP);
         }
         sync_threads();

@@ -96,16 +96,20 @@ struct Stages {
                 held[i] = load_global(from + (exists ? sources[i] : 0));
             }
         };
-        fetch(begin);
+        if (MR_K_TUNED)
+            fetch(begin);
         MR_NO_UNROLL
         for (uint32_t column = begin; column < end; column += STAGE) {
+            if (!MR_K_TUNED) // the portable kernels have no registers to spare
+                fetch(column);
             sync_threads();
             MR_UNROLL
             for (int i = 0; i < FETCHES; i++)
                 if (sources[i] != ~0u)
                     stage[i * MMQ_THREADS + thread_id()] = held[i];
             sync_threads();
-            fetch(column + STAGE < end ? column + STAGE : column);
+            if (MR_K_TUNED)
+                fetch(column + STAGE < end ? column + STAGE : column);
             body(column, reinterpret_cast<const mr_k_line *>(stage));
         }
     }

@@ -90,8 +90,8 @@ struct mr_gpu {
     mr_gpu_pass pass;
 };
 
-/* Comes before each operation that needs the n-gram rows, or in decode may wait for the host: a slow disk must not make
- * that wait time out. */
+/* Comes before each operation that needs the n-gram rows, or in decode may wait for the host: a slow disk
+ * must not make that wait time out. */
 void mr_gpu_take_late_rows(mr_gpu *gpu);
 
 /* `offset` is one of mr_host_layout. */

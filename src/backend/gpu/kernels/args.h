@@ -469,7 +469,7 @@ enum {
     MR_K_HC_GEMM_STEP = 64,
     MR_K_HC_GEMM_SHARED = 36864,
     MR_K_HC_GEMM_HIP_SHARED = 28672,
-    MR_K_HC_DOWN_COLUMNS = 112,         /* three blocks have the rank of 320, and inject */
+    MR_K_HC_DOWN_COLUMNS = 112, /* three blocks have the rank of 320, and inject */
 };
 
 /* Adds inject * y to the streams, if y is set, and leaves them divided by their RMS in `normed`.

@@ -384,13 +384,13 @@ MR_DEVICE void add_values(const DenseShared &shared, Tile (&sums)[QUERIES / 16][
     const int column = warp_id() * SPAN;
     static_assert(QUERIES == 2 * WARP, "a lane looks at two factors");
     if (warp_ballot(shared.factors[lane_id()] != 1 || shared.factors[WARP + lane_id()] != 1)) {
-    MR_UNROLL
-    for (int i = 0; i < 8 * (QUERIES / 16); i++) {
-        const float rescale = shared.factors[i / 8 * 16 + tile_row(i % 8)];
         MR_UNROLL
-        for (Tile &tile : sums[i / 8])
-            tile.v[i % 8] *= rescale;
-    }
+        for (int i = 0; i < 8 * (QUERIES / 16); i++) {
+            const float rescale = shared.factors[i / 8 * 16 + tile_row(i % 8)];
+            MR_UNROLL
+            for (Tile &tile : sums[i / 8])
+                tile.v[i % 8] *= rescale;
+        }
     }
     MR_UNROLL
     for (int half = 0; half < KEYS / 16; half++) {

@@ -68,8 +68,7 @@ struct OctetFragments {
         MR_UNROLL
         for (int i = 0; i < 8; i++) {
             const int element = i / 4 * 4 + i / 2 % 2;
-            emit(tile_col(element), lane_pair(i % 2),
-                 sums[i % 2].v[element], sums[i % 2].v[element + 2]);
+            emit(tile_col(element), lane_pair(i % 2), sums[i % 2].v[element], sums[i % 2].v[element + 2]);
         }
     }
 };
@@ -134,7 +133,9 @@ struct OctetFragments {
         mma_f16(sums[1], x, weights[1]);
     }
 
-    static MR_MEMBER int first_token() { return tile_row(0); }
+    static MR_MEMBER int first_token() {
+        return tile_row(0);
+    }
 
     template <class Emit>
     static MR_MEMBER void for_each_result(Tile (&sums)[2], Emit emit) {

@@ -36,9 +36,8 @@ MR_DEVICE void store_hidden(const mr_k_expert_gemm &a, Product &product, uint32_
         if (16 * t >= product.tokens)
             break;
         float *buffer = reinterpret_cast<float *>(shared_memory()) + t % 2 * 16 * PITCH;
-        product.emit_tile(t, [&](int token, int row, auto x) {
-            store(buffer + own + (token - 16 * t) * PITCH + row, x);
-        });
+        product.emit_tile(
+            t, [&](int token, int row, auto x) { store(buffer + own + (token - 16 * t) * PITCH + row, x); });
         sync_threads();
         const bool live = 16 * t + slot < product.tokens;
         const float *gate = buffer + (live ? slot : 0) * PITCH + column;

@@ -23,8 +23,7 @@ constexpr int IN_STRIDE = IN_STEP + 8;
 struct GemmShared {
     uint16_t in[MR_K_HC_GEMM_ROWS][IN_STRIDE], weights[THREADS][STRIDE];
 };
-static_assert(sizeof(GemmShared) <= SHARED,
-              "the host reserves too little");
+static_assert(sizeof(GemmShared) <= SHARED, "the host reserves too little");
 
 MR_DEVICE int first_row() {
     return block_y() * MR_K_HC_GEMM_ROWS;

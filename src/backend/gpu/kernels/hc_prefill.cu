@@ -74,9 +74,9 @@ MR_DEVICE void sum_experts(const mr_k_hc_post &a, size_t row, int column, float 
     for (int start = 0; start < (int)a.used; start += UNROLL) {
         MR_UNROLL
         for (int i = 0; i < UNROLL; i++)
-            load_bf16_runs(a.results + (size_t)a.slots[row * a.used + imin(start + i, a.used - 1)] * a.stride +
-                          column,
-                      x[i]);
+            load_bf16_runs(
+                a.results + (size_t)a.slots[row * a.used + imin(start + i, a.used - 1)] * a.stride + column,
+                x[i]);
         MR_UNROLL
         for (int i = 0; i < UNROLL; i++)
             if (start + i < (int)a.used)

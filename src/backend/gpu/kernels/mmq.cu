@@ -87,7 +87,8 @@ MR_DEVICE void project(const mr_k_mmq &a, Product *) {
     const uint32_t own = opaque(product.origin().token * a.out_stride + product.origin().row);
     MR_UNROLL
     for (int t = 0; t < product.TILES; t++)
-        product.emit_tile(t, [&](int token, int row, auto x) { store(out + (own + token * a.out_stride) + row, x); });
+        product.emit_tile(
+            t, [&](int token, int row, auto x) { store(out + (own + token * a.out_stride) + row, x); });
 }
 
 MR_KERNEL(mmq, MMQ_THREADS, 2, mr_k_mmq) {

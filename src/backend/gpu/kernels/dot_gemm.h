@@ -100,7 +100,7 @@ struct DotGemm {
     // WIDTH.
     template <int WIDTH, int SPAN, class Body>
     MR_MEMBER void for_each_span(Body body) {
-        stages.template for_each<WIDTH>([&](uint32_t first, const mr_k_line *in) {
+        stages.template for_each<WIDTH>([&](uint32_t first, const mr_k_line *in, auto) {
             const uint32_t end = rows > 0 ? imin(imin(first + STEPS * WIDTH, stages.end), weights.cols) : 0;
             MR_NO_UNROLL
             for (uint32_t at = 0; first + at < end; at += SPAN)

@@ -41,45 +41,47 @@ struct Mmq {
             reinterpret_cast<uint8_t *>(all_lines + (in.form == MR_K_INT8_FOR_Q2_0 ? 0 : MR_K_MMQ_ROWS)));
     }
 
-    // Calls body(column, the activations' lines, done) for each step of WIDTH columns. That calls done() once
-    // it has read its weights from `chunks`.
-    template <int WIDTH, bool UNROLL = false, class Chunks, class Body>
+    // Calls body(column, the activations' lines, done, copy) for each step of WIDTH columns. That calls
+    // done() once it has read its weights from `chunks`. Only Q2_0's calls Stages' `copy`.
+    template <int WIDTH, bool Q2_0 = false, class Chunks, class Body>
     MR_MEMBER void for_each_step(const Chunks &chunks, Body body) {
         if (rows > 0 && chunks.bytes)
             chunks.fetch(stages.begin / MR_K_CHUNK);
-        stages.template for_each<WIDTH>([&](uint32_t first, const mr_k_line *in) {
-            auto step = [&](uint32_t column, const mr_k_line *own) {
-                body(column, own, [&] {
-                    const uint32_t next = column + WIDTH;
-                    if (!UNROLL || next % MR_K_CHUNK == 0)
+        stages.template for_each<WIDTH, Q2_0 && STEPS == 1>(
+            [&](uint32_t first, const mr_k_line *in, auto copy) {
+                auto step = [&](uint32_t column, const mr_k_line *own) {
+                    auto done = [&] {
+                        const uint32_t next = column + WIDTH;
+                        if (!Q2_0 || next % MR_K_CHUNK == 0)
+                            sync_warp();
+                        if (next % MR_K_CHUNK == 0 && next < stages.end && chunks.bytes)
+                            chunks.fetch(next / MR_K_CHUNK);
+                    };
+                    body(column, own, done, copy);
+                };
+                if (rows <= 0)
+                    return stages.copy_all(copy);
+                if constexpr (STEPS == 1) {
+                    step(first, in);
+                } else if constexpr (Q2_0) {
+                    MR_UNROLL
+                    for (int i = 0; i < STEPS; i++)
+                        if (opaque(first) + i * WIDTH <
+                            stages.end) // a branch before each keeps their registers apart
+                            step((first & ~(STEPS * WIDTH - 1)) | i * WIDTH, in + i * stages.block_tokens);
+                } else {
+                    MR_NO_UNROLL
+                    for (uint32_t i = 0; i < STEPS && first + i * WIDTH < stages.end; i++) {
+                        step(first + i * WIDTH, in + i * stages.block_tokens);
                         sync_warp();
-                    if (next % MR_K_CHUNK == 0 && next < stages.end && chunks.bytes)
-                        chunks.fetch(next / MR_K_CHUNK);
-                });
-            };
-            if (rows <= 0)
-                return;
-            if constexpr (STEPS == 1) {
-                step(first, in);
-            } else if constexpr (UNROLL) {
-                MR_UNROLL
-                for (int i = 0; i < STEPS; i++)
-                    if (opaque(first) + i * WIDTH <
-                        stages.end) // a branch before each keeps their registers apart
-                        step((first & ~(STEPS * WIDTH - 1)) | i * WIDTH, in + i * stages.block_tokens);
-            } else {
-                MR_NO_UNROLL
-                for (uint32_t i = 0; i < STEPS && first + i * WIDTH < stages.end; i++) {
-                    step(first + i * WIDTH, in + i * stages.block_tokens);
-                    sync_warp();
+                    }
                 }
-            }
-        });
+            });
     }
 
     template <int T, bool HALVES, class Chunks>
     MR_MEMBER void run_scaled(const Chunks &chunks, bool offsets) {
-        for_each_step<MR_K_MMQ_STEP>(chunks, [&](uint32_t column, const mr_k_line *in, auto done) {
+        for_each_step<MR_K_MMQ_STEP>(chunks, [&](uint32_t column, const mr_k_line *in, auto done, auto) {
             chunks.template unpack<HALVES>(lines, column);
             done();
             schedule_barrier();
@@ -123,7 +125,8 @@ struct Mmq {
             scales_at[j][0] = opaque(place(16 * j + tile_col(0)));
             scales_at[j][1] = TILE_PAIRS ? opaque(place(16 * j + tile_col(1))) : 0;
         }
-        for_each_step<MR_K_MMQ_STEP, true>(chunks, [&](uint32_t column, const mr_k_line *in, auto done) {
+        for_each_step<MR_K_MMQ_STEP, true>(chunks, [&](uint32_t column, const mr_k_line *in, auto done,
+                                                       auto copy) {
             const uint8_t *block = shared_memory() + column / MR_K_CHUNK * chunks.bytes % 16 +
                                    column % MR_K_CHUNK / MR_K_MMQ_STEP * Block<MR_Q2_0>::BYTES;
             FragmentB codes[2][2];
@@ -167,6 +170,10 @@ struct Mmq {
                         sums[t][j].v[i] = fma_f32(fma_f32(dots.v[i], scales[j].v[i], biases[j].v[i]),
                                                   in[16 * t + tile_row(i)].scales[0], sums[t][j].v[i]);
                 }
+                // Copies in a row would hold up the loads from shared memory. Copy t has no token before tile
+                // t.
+                if (t < Stages<TOKENS, DENSE>::FETCHES)
+                    copy(t);
             });
         });
     }
@@ -175,7 +182,7 @@ struct Mmq {
     template <bool ALL_TYPES>
     MR_MEMBER void run_f16() {
         const PlainChunks<ANY_TYPE> chunks(weights);
-        for_each_step<MR_K_GROUP>(chunks, [&](uint32_t column, const mr_k_line *in, auto done) {
+        for_each_step<MR_K_GROUP>(chunks, [&](uint32_t column, const mr_k_line *in, auto done, auto) {
             MR_NO_UNROLL
             for (int at = 0; at < MR_K_GROUP; at += 8) {
                 float x[8];
@@ -198,7 +205,7 @@ struct Mmq {
         MR_UNROLL
         for (int step = 0; step < STEPS; step++)
             fetch(step, stages.begin + step * MR_K_GROUP);
-        stages.template for_each<MR_K_GROUP>([&](uint32_t first, const mr_k_line *in) {
+        stages.template for_each<MR_K_GROUP>([&](uint32_t first, const mr_k_line *in, auto) {
             MR_UNROLL
             for (int step = 0; step < STEPS; step++) {
                 if (rows <= 0 || first + step * MR_K_GROUP >= stages.end)

@@ -72,13 +72,22 @@ struct Stages {
         }
     }
 
-    // Calls body(column, lines) for each stage, while the next is copied. A step is WIDTH columns.
-    template <int WIDTH, class Body>
+    // Calls body(column, lines, copy) for each stage, while the next is copied. A step is WIDTH columns. With
+    // SPREAD the body starts those copies itself, as copy(i) for each i below FETCHES that may have tokens.
+    // Otherwise `copy` does nothing.
+    template <int WIDTH, bool SPREAD = false, class Body>
     MR_MEMBER void for_each(Body body) const {
         if constexpr (ASYNC_COPY)
-            for_each_copied<WIDTH>(body);
+            for_each_copied<WIDTH, SPREAD>(body);
         else
             for_each_held<WIDTH>(body);
+    }
+
+    template <class Copy>
+    static MR_MEMBER void copy_all(Copy copy) {
+        MR_UNROLL
+        for (int i = 0; i < FETCHES; i++)
+            copy(i);
     }
 
     // Every load is made, of some other piece if need be, so that a later wait can tell how many are pending.
@@ -110,40 +119,45 @@ struct Stages {
             sync_threads();
             if (MR_K_TUNED)
                 fetch(column + STAGE < end ? column + STAGE : column);
-            body(column, reinterpret_cast<const mr_k_line *>(stage));
+            body(column, reinterpret_cast<const mr_k_line *>(stage), [](int) {});
         }
     }
 
-    template <int WIDTH, class Body>
+    template <int WIDTH, bool SPREAD, class Body>
     MR_MEMBER void for_each_copied(Body body) const {
         constexpr uint32_t STAGE = STEPS * WIDTH;
         Words4 *const first = reinterpret_cast<Words4 *>(shared_memory());
         const uint32_t size = STEPS * PIECES * block_tokens;
         const uint8_t *next = in.data + (size_t)(begin / WIDTH) * in.step_bytes;
-        auto fetch = [&](uint32_t stage, uint32_t column) {
+        auto copier = [&](uint32_t stage, uint32_t column) {
             Words4 *to = reinterpret_cast<Words4 *>(shared_memory() + opaque(16 * (stage + thread_id())));
             const int items = (end - column) / WIDTH * PIECES * block_tokens; // that are left
-            MR_UNROLL
-            for (int i = 0; i < FETCHES; i++) {
+            const uint8_t *from = next;
+            next += STEPS * in.step_bytes;
+            return [this, to, items, from](int i) {
                 const int item = i * MMQ_THREADS + thread_id();
                 if (DENSE && STEPS == 1 && WIDTH == MR_K_MMQ_STEP) { // one run, which saves registers
                     if (item < (int)tokens * PIECES)
-                        copy_async(to + i * MMQ_THREADS, next + sources[0] + 16 * i * MMQ_THREADS);
-                } else if (sources[i] != ~0u && (STEPS == 1 || item < items)) {
-                    copy_async(to + i * MMQ_THREADS, next + sources[i]);
+                        copy_async(to + i * MMQ_THREADS, from + sources[0] + 16 * i * MMQ_THREADS);
+                } else if (sources[i] != ~0u && ((STEPS == 1 && !SPREAD) || item < items)) {
+                    copy_async(to + i * MMQ_THREADS, from + sources[i]);
                 }
-            }
-            next += STEPS * in.step_bytes;
+            };
         };
-        fetch(0, begin);
+        copy_all(copier(0, begin));
         MR_NO_UNROLL
         for (uint32_t column = begin, stage = 0; column < end; column += STAGE, stage = size - stage) {
             copy_commit();
             copy_wait<0>();
             sync_threads();
-            if (column + STAGE < end)
-                fetch(size - stage, column + STAGE);
-            body(column, reinterpret_cast<const mr_k_line *>(first + stage));
+            const mr_k_line *lines = reinterpret_cast<const mr_k_line *>(first + stage);
+            if constexpr (SPREAD) {
+                body(column, lines, copier(size - stage, column + STAGE));
+            } else {
+                if (column + STAGE < end)
+                    copy_all(copier(size - stage, column + STAGE));
+                body(column, lines, [](int) {});
+            }
         }
     }
 };

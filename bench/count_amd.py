@@ -2,7 +2,8 @@
 """Count the instructions that a Radeon's kernels execute, in the interpreter of tests/rdna.
 
 prefill  512 tokens through four iq3_s layers of 64 experts, scaled to the model's 48 layers. A cycle is one
-         vector instruction of a wave, and a matrix instruction takes as many as its target needs.
+         vector instruction of a wave, and a matrix instruction takes as many as its target needs. The waves
+         are the fewest that a SIMD holds in any of a kernel's launches.
 decode   one token, and the vector instructions of a lane for each byte of each type of expert.
 
 These are counts, not speeds: they leave out memory, latency and dual issue. Needs NumPy, and a build with the
@@ -25,7 +26,7 @@ import standin
 
 Counts = dict[str, Counter[str]]
 
-LAYERS, TOKENS, LANES = 4, 512, 32
+LAYERS, TOKENS, LANES, MOST_WAVES = 4, 512, 32, 16
 # The types of gate and up, and of down, in the layers of each of decode's models. IQ4_XS and IQ4_NL share the
 # general kernel for gate and up, so no model has both.
 EXPERT_TYPES = (("2ijx", "2222"), ("stun", "nnnn"), ("mmmm", "mmmm"))
@@ -53,7 +54,8 @@ def run(args: argparse.Namespace, folder: Path, words: list[str]) -> Counts:
     counts: Counts = defaultdict(Counter)
     with results.open() as file:
         for row in csv.DictReader(file):
-            kernel = row.pop("kernel")
+            kernel, waves = row.pop("kernel"), row.pop("waves")
+            row[f"launches with {waves} waves"] = row["launches"]
             counts[kernel].update({unit: int(value) for unit, value in row.items()})
     return counts
 
@@ -73,9 +75,13 @@ def vector_instructions(units: Counter[str]) -> int:
     return units["valu"] + units["transcendental"] + units["cross_lane"]
 
 
+def fewest_waves(units: Counter[str]) -> int:
+    return min((waves for waves in range(MOST_WAVES + 1) if units[f"launches with {waves} waves"]), default=0)
+
+
 def prefill(args: argparse.Namespace) -> None:
-    rows = []
-    for kernel, units in count(args, f"pp{TOKENS}", 64, {}).items():
+    rows, counts = [], count(args, f"pp{TOKENS}", 64, {})
+    for kernel, units in counts.items():
         halved = args.target.startswith("gfx12") and kernel.startswith("q2_0_")
         vector = vector_instructions(units)
         cycles = vector + units["wmma"] * (WMMA_CYCLES[args.target[:5]] // (2 if halved else 1))
@@ -83,9 +89,10 @@ def prefill(args: argparse.Namespace) -> None:
             rows.append((cycles, units["wmma"], vector, kernel))
     scale = standin.FLASH_NEXT.layers / LAYERS / TOKENS / 1e6
     total = (sum(row[0] for row in rows), sum(row[1] for row in rows), sum(row[2] for row in rows), "all")
-    print(f"{'millions a token':24}{'cycles':>9}{'WMMA':>9}{'vector':>9}")
+    print(f"{'millions a token':24}{'cycles':>9}{'WMMA':>9}{'vector':>9}{'waves':>7}")
     for cycles, wmma, vector, kernel in [*sorted(rows, reverse=True)[:12], total]:
-        print(f"{kernel:24}{cycles * scale:9.2f}{wmma * scale:9.3f}{vector * scale:9.2f}")
+        waves = fewest_waves(counts[kernel]) if kernel in counts else ""
+        print(f"{kernel:24}{cycles * scale:9.2f}{wmma * scale:9.3f}{vector * scale:9.2f}{waves:>7}")
 
 
 def decode(args: argparse.Namespace) -> None:

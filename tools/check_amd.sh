@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the machine code of AMD's targets in the interpreter, from each clang that CI has: the self-test with the fast
-# and the portable kernels, pico's goldens, and the graft's trained weights. All of it takes about an hour of one core.
+# and the portable kernels, every type's GEMMs, pico's goldens, and the graft's trained weights. It takes over an hour.
 #
 #   tools/check_amd.sh [TARGET...]
 set -euo pipefail
@@ -18,11 +18,11 @@ for clang in clang++-22 clang++-19; do
     [[ $clang == clang++-22 ]] || targets=("${targets[@]/gfx12*/}") # 19 lacks gfx12's hazard waits
     [[ ${targets[*]} == *gfx* ]] || continue
     say "== $clang: ${targets[*]}"
-    build_for_amd "$clang" "${targets[*]}" moraine test_selftest_card test_gpu_port test_gpu_full
+    build_for_amd "$clang" "${targets[*]}" moraine test_selftest_card test_gpu_port test_gpu_full test_gpu_kernels
     "$root/tools/check_kernels.py" --build "$build"
     export MORAINE=$build/moraine
     python3 -B "$root/tests/rdna/test_selftest.py"
-    python3 -B "$root/tests/rdna/check_models.py" -k Pico
+    python3 -B "$root/tests/rdna/check_models.py" -k Types -k Pico
     if [[ $clang == clang++-22 ]]; then
         "$root/tools/check_structurizer.py" "$build"
         python3 -B "$root/tests/rdna/check_models.py" -k Graft

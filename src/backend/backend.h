@@ -67,8 +67,8 @@ typedef struct mr_batch {
     /* If set, a back end may call this first, and then calls `on_logits` for the row only if it returns
      * false. */
     bool (*on_top_logits)(void *user, uint32_t row, const mr_top_logits *top);
-    /* If set, `ngram_rows` is undefined until mr_forward has called this: after `begin`, or in a prefill just
-     * before `ngram`. A back end may thus start on the first layer while they come from the disk. */
+    /* If set, `ngram_rows` is undefined until mr_forward has called this: after `begin`, and before `ngram`
+     * if that runs. A back end may thus start on the first layer while they come from the disk. */
     void (*read_ngram_rows)(void *user);
 } mr_batch;
 

@@ -36,6 +36,7 @@ static const mr_type types[] = {MR_TYPES(TYPE)};
 static const char *const scale_names[SCALE_KINDS] = {"ordinary", "zero", "subnormal", "extreme"};
 
 static bool simulated;
+static bool one_multiprocessor; /* on which the GEMMs of prefill take their widest tiles */
 
 /* ---- Comparing ---- */
 
@@ -83,11 +84,18 @@ static float *random_streams(synthetic *model, const uint32_t *passes) {
     return random_floats(count, 1, &model->seed);
 }
 
+static moraine_status open_device(mr_device **device, moraine_error *error) {
+    MR_TRY(runner_gpu_open_device(device, error));
+    if (one_multiprocessor)
+        mr_device_edit_info(*device)->multiprocessors = 1;
+    return MORAINE_OK;
+}
+
 /* Half of each layer's experts are cached, and the others cross PCIe. The reference reads all rows at once.
  */
 static comparison run_both(op_case t, bool same_routing) {
     comparison d = {.op_case = t, .rows = op_case_rows(t.passes)};
-    runner_gpu gpu = {.cached = 0.5f, .in_ram = 1, .pcie_fraction = 1};
+    runner_gpu gpu = {.cached = 0.5f, .in_ram = 1, .pcie_fraction = 1, .open_device = open_device};
     suite_target target = runner_gpu_target(&gpu);
     d.got = op_case_run(&target, &t, NULL);
     assert_int_equal(gpu.stats.experts_in_vram, t.weights->dims.layers * t.weights->dims.experts / 2);
@@ -344,6 +352,18 @@ static void dequantizing_gemm(void **state) {
     mr_sim_install(&(mr_sim_config){0});
 }
 
+/* Every type in blocks of many tokens, whole and not, at sizes that suit the interpreter. The shared expert
+ * takes the dense GEMM. */
+static void wide_tiles(void **state) {
+    (void)state;
+    if (simulated)
+        skip();
+    const uint32_t passes[] = {77, 128, 169, 0};
+    one_multiprocessor = true;
+    select_scales(check_narrow_experts, SCALES_ORDINARY, 1, passes);
+    one_multiprocessor = false;
+}
+
 /* ---- Operations with cases of their own ---- */
 
 static void ngram_rows_of_160(void **state) {
@@ -560,6 +580,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(experts),
         cmocka_unit_test(experts_of_mixed_types),
         cmocka_unit_test(dequantizing_gemm),
+        cmocka_unit_test(wide_tiles),
         cmocka_unit_test(ngram_rows_of_160),
         cmocka_unit_test(logits_of_an_odd_vocabulary),
         cmocka_unit_test(delta_with_steep_decays),

@@ -196,6 +196,19 @@ static void any_pass_may_follow_a_read_ahead(void **state) {
     check_batch(f, spans, 2); /* behind another span; and the reader is freed while it works */
 }
 
+/* Other threads read a prefill's rows between the two steps, so the second reports their failure. */
+static void a_prefill_reads_its_rows_late(void **state) {
+    fixture *f = *state;
+    const mr_span span = {.tokens = f->tokens[0], .rows = MAX_ROWS};
+    mr_batch batch = {0};
+    moraine_error failure;
+    const mr_matrix *table = &f->model.weights.ngram.table;
+    assert_int_equal(truncate(f->file.path, table->data - f->file.data + (off_t)table->row_bytes), 0);
+    assert_ok(mr_inputs_begin(f->inputs, &span, 1, &batch, &error));
+    assert_int_equal(mr_inputs_finish(f->inputs, &span, &batch, &failure), MORAINE_ERROR_IO);
+    assert_contains(failure.message, f->file.path);
+}
+
 static void rows_on_disk(void **state) {
     fixture *f = *state;
     assert_int_equal(fsync(f->file.descriptor), 0);
@@ -256,6 +269,7 @@ int main(void) {
         cmocka_unit_test(the_hash_of_pico),
         cmocka_unit_test(rope_is_exact_to_the_end_of_the_context),
         cmocka_unit_test_setup_teardown(spans_share_a_batch, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_prefill_reads_its_rows_late, set_up, tear_down),
         cmocka_unit_test_setup_teardown(any_pass_may_follow_a_read_ahead, set_up, tear_down),
         cmocka_unit_test_setup_teardown(rows_on_disk, set_up, tear_down),
         cmocka_unit_test_setup_teardown(compute_threads_share_short_lists, set_up, tear_down),

@@ -25,6 +25,13 @@ def setUpModule():
 
 
 @for_each_target
+class Types(unittest.TestCase):
+    def test_wide_tiles(self):
+        done = succeed(self.target, BUILD / "tests" / "gpu" / "test_kernels", "wide_tiles")
+        self.assertIn("PASSED  ] 1 test", done.stderr)
+
+
+@for_each_target
 class Pico(unittest.TestCase):
     def test_logits_answers_and_drafts(self):
         """With half of the experts missing, and with an int8 KV cache."""

@@ -60,11 +60,23 @@ const mr_driver &simulated() {
     return table;
 }
 
+// The waves of a launch that a SIMD can hold. A workgroup processor has four SIMDs, and twice a workgroup's
+// LDS.
+uint32_t occupancy(const rdna::Launch &launch) {
+    const std::string &target = launch.kernel->target;
+    const bool large = target == "gfx1100" || target == "gfx1101" || target == "gfx1151" || target >= "gfx12";
+    const uint32_t file = large ? 1536 : 1024, granule = large ? 24 : 16;
+    const uint32_t by_registers = file / granule / ((launch.kernel->vgprs + granule - 1) / granule);
+    const uint32_t lds_kib = (launch.kernel->descriptor.lds_bytes + launch.dynamic_lds_bytes + 1023) / 1024;
+    const uint32_t workgroups = 2 * LDS_BYTES / 1024 / std::max(lds_kib, 1U);
+    return std::min({16U, by_registers, workgroups * launch.threads / rdna::LANES / 4});
+}
+
 class Tally {
   public:
-    void add(const std::string &kernel, uint64_t launches, const rdna::Counts &counts) {
+    void add(const std::string &kernel, uint32_t waves, uint64_t launches, const rdna::Counts &counts) {
         const std::lock_guard lock(mutex_);
-        Row &row = rows_[kernel];
+        Row &row = rows_[{kernel, waves}];
         row.launches += launches;
         for (size_t unit = 0; unit < counts.size(); unit++)
             row.counts[unit] += counts[unit];
@@ -76,9 +88,9 @@ class Tally {
             return;
         std::ofstream file(path, std::ios::app | std::ios::ate);
         if (file.tellp() == 0)
-            file << "kernel,launches,salu,smem,valu,transcendental,cross_lane,wmma,lds,vmem,wait\n";
-        for (const auto &[kernel, row] : rows_) {
-            file << kernel << ',' << row.launches;
+            file << "kernel,waves,launches,salu,smem,valu,transcendental,cross_lane,wmma,lds,vmem,wait\n";
+        for (const auto &[key, row] : rows_) {
+            file << key.first << ',' << key.second << ',' << row.launches;
             for (uint64_t count : row.counts)
                 file << ',' << count;
             file << '\n';
@@ -91,7 +103,7 @@ class Tally {
         rdna::Counts counts;
     };
     std::mutex mutex_;
-    std::map<std::string, Row> rows_;
+    std::map<std::pair<std::string, uint32_t>, Row> rows_; // by kernel and occupancy
 };
 
 Tally &tally() {
@@ -178,7 +190,7 @@ const char *hipGetErrorString(mr_result result) {
 mr_result hipModuleLoadData(void **module, const void *image) {
     auto *object = new rdna::CodeObject(image, chosen_gpu().target);
     for (const auto &[name, kernel] : object->kernels)
-        tally().add(name, 0, {});
+        tally().add(name, 0, 0, {});
     *module = object;
     return MR_RESULT_OK;
 }
@@ -211,7 +223,7 @@ mr_result hipModuleLaunchKernel(void *function, unsigned x, unsigned y, unsigned
     rdna::Launch launch = {
         kernel, {x, y, z}, threads, lds_bytes, {arguments, arguments + kernel->descriptor.argument_bytes}};
     return sim::submit(stream, [launch = std::move(launch)] {
-        tally().add(launch.kernel->name, 1, rdna::run(launch, allocations()));
+        tally().add(launch.kernel->name, occupancy(launch), 1, rdna::run(launch, allocations()));
     });
 }
 

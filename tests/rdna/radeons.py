@@ -35,11 +35,12 @@ def succeed(target, *command, **options):
 
 
 def read_counts(path):
-    """Launches, and executed instructions by unit, of each kernel."""
+    """Launches, those with fewer than four waves a SIMD, and executed instructions by unit, of each kernel."""
     counts = defaultdict(Counter)
     with open(path) as file:
         for row in csv.DictReader(file):
-            kernel = row.pop("kernel")
+            kernel, waves = row.pop("kernel"), int(row.pop("waves"))
+            row["under_four_waves"] = row["launches"] if waves < 4 else 0
             counts[kernel].update({column: int(value) for column, value in row.items()})
     return counts
 

@@ -27,6 +27,8 @@ class SelfTest(unittest.TestCase):
         idle = {name for name, counts in kernels.items() if not counts["launches"]}
         self.assertEqual(idle, {name for name in kernels if name.startswith("portable_")} | NEVER_LAUNCHED)
         self.assertGreater(kernels["moe_route"]["cross_lane"], 0)
+        for name in "hc_gemm_down", "hc_gemm_up", "q2_0_expert_gemm", "q2_0_expert_gemm_thin":
+            self.assertEqual(kernels[name]["under_four_waves"], 0, name)
 
     def test_the_portable_kernels_pass_alone(self):
         kernels = self.kernels_of("--portable")

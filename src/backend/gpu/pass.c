@@ -4,7 +4,8 @@
  * HIP graph, which is captured once for each number of rows. A graph's kernels wait at most a second for the
  * CPU's experts, so decode runs in eager mode whenever the CPU may take longer.
  *
- * If the n-gram rows come late, the graph is cut in two, and the first part runs while they are read. */
+ * If the n-gram rows come late, the graph is cut in two, and the first part runs while they are read. A
+ * prefill takes them just before it needs them. */
 #include "backend/gpu/ops.h"
 
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-// Which GEMM of prefill a target takes: mmq.h, dequant_gemm.h or dot_gemm.h. prefill_mmq.c makes the same
+// Which GEMM of prefill a target takes: mmq.h, dequant_gemm.h or dot_gemm.h. mmq_shared.c makes the same
 // choice for the host. The simulator has the first two, and goes by the GPU that it imitates.
 #ifndef MR_KERNELS_MMQ_CHOICE_H
 #define MR_KERNELS_MMQ_CHOICE_H

@@ -25,7 +25,7 @@
 extern "C" {
 #endif
 
-#define MORAINE_VERSION "0.1.0"
+#define MORAINE_VERSION "0.2.0"
 
 /* The MORAINE_VERSION of the library that is running, which may be another than this header's. */
 const char *moraine_version(void);

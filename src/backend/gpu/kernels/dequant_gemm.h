@@ -22,13 +22,15 @@ struct DequantGemm {
     static constexpr int OCTETS = 4 / PHASES, PITCH = PHASES > 1 ? MR_K_DEQUANT_HALF_PITCH : TOKEN_PITCH;
     // Many copies in a row would hold up the loads from shared memory, so they are spread among the products.
     static constexpr bool SPREAD = ASYNC_COPY && TOKENS > MR_K_MMQ_THIN_TOKENS;
+    // So many threads copy a token's phase, and the block copies a phase in so many rounds.
+    static constexpr int COPIERS = 2 * OCTETS, ROUNDS = TILES / PHASES, ROUND = TOKENS / ROUNDS;
     using Fragments = OctetFragments<OCTETS, PITCH>;
     Tile sums[TILES][2] = {};
     int tokens, rows; // the rows are from the warp's first to the matrix's end
     uint32_t begin, end, stage_bytes;
     const uint8_t *in;
-    uint32_t sources[TILES]; // eight threads copy a token
-    Copies<PLANES> copies[TILES];
+    uint32_t sources[ROUNDS];
+    Copies<PLANES> copies[TILES]; // [phase][round]
     uint8_t *scratch;
     WarpRows weights;
 
@@ -39,21 +41,21 @@ struct DequantGemm {
                           uint32_t block_tokens, uint32_t begin, uint32_t end)
         : tokens(tokens), rows(part.matrix.rows - first_row), begin(begin), end(end),
           stage_bytes((PHASES > 1 ? TOKENS : block_tokens) * PITCH), in(in.data) {
+        const int piece = thread_id() % COPIERS / OCTETS * 4 + thread_id() % OCTETS;
         MR_UNROLL
-        for (int t = 0; t < TILES; t++)
-            sources[t] =
-                row_of(imin(16 * t + thread_id() / 8, tokens - 1)) * in.row_bytes + thread_id() % 8 * 16;
+        for (int i = 0; i < ROUNDS; i++)
+            sources[i] =
+                row_of(imin(ROUND * i + thread_id() / COPIERS, tokens - 1)) * in.row_bytes + 16 * piece;
         uint8_t *rest = shared_memory() + STAGES * stage_bytes;
         scratch = PHASES > 1 ? shared_memory() + (warp_id() * WARP + 1) * PITCH - sizeof(Words4)
                              : rest + warp_id() * (MR_K_DEQUANT_SCRATCH / (MR_K_MMQ_THREADS / WARP));
         weights = warp_rows(part, data, offset, first_row, rest + (PHASES > 1 ? 0 : MR_K_DEQUANT_SCRATCH));
     }
 
-    // Where the thread's piece of a tile's plane goes.
-    static MR_MEMBER uint8_t *target(uint32_t stage, int t, int plane) {
-        const int piece = thread_id() % 8 / 4 * OCTETS + thread_id() % OCTETS;
-        return shared_memory() + (stage + thread_id() / 8 * PITCH + 16 * piece) +
-               (16 * t * PITCH + group_offset<OCTETS>(2 * plane));
+    // Where the thread's piece of a round's plane goes.
+    static MR_MEMBER uint8_t *target(uint32_t stage, int round, int plane) {
+        return shared_memory() + (stage + thread_id() / COPIERS * PITCH + thread_id() % COPIERS * 16) +
+               (ROUND * round * PITCH + group_offset<OCTETS>(2 * plane));
     }
 
     // Starts copying the activations of the step at `column`. Past the end, where the weights are zeros, the
@@ -65,18 +67,20 @@ struct DequantGemm {
     MR_MEMBER void fetch_tile(uint32_t stage, uint32_t column, int t) {
         MR_UNROLL
         for (int plane = 0; plane < PLANES; plane++)
-            copies[t].start(plane, target(stage, t, plane),
-                            in + (2 * imin(column + plane * MR_K_PAD, end - MR_K_PAD) + sources[t]));
+            copies[t].start(plane, target(stage, t % ROUNDS, plane),
+                            in + (2 * imin(column + plane * MR_K_PAD, end - MR_K_PAD) + sources[t % ROUNDS]) +
+                                t / ROUNDS * 16 * OCTETS);
     }
 
     // Makes the activations of a phase, which have been fetched, visible to the block.
     MR_MEMBER void share(uint32_t stage, int phase) {
         if constexpr (!ASYNC_COPY) {
             sync_threads();
-            if (thread_id() % 4 / OCTETS == phase)
-                for_each_tile<1>([&](int t) {
-                    copies[t].template finish<0>([&](int plane) { return target(stage, t, plane); });
-                });
+            MR_UNROLL
+            for (int i = 0; i < ROUNDS; i++)
+                if (i == 0 || ROUND * i < tokens)
+                    copies[phase * ROUNDS + i].template finish<0>(
+                        [&](int plane) { return target(stage, i, plane); });
         }
         sync_threads();
     }

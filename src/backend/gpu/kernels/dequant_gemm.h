@@ -27,7 +27,7 @@ struct DequantGemm {
     using Fragments = OctetFragments<OCTETS, PITCH>;
     Tile sums[TILES][2] = {};
     int tokens, rows; // the rows are from the warp's first to the matrix's end
-    uint32_t begin, end, stage_bytes;
+    uint32_t begin, end, stage_bytes, row_bytes;
     const uint8_t *in;
     uint32_t sources[ROUNDS];
     Copies<PLANES> copies[TILES]; // [phase][round]
@@ -40,7 +40,7 @@ struct DequantGemm {
                           uint32_t first_row, const mr_k_mmq_rows &in, int tokens, RowOf row_of,
                           uint32_t block_tokens, uint32_t begin, uint32_t end)
         : tokens(tokens), rows(part.matrix.rows - first_row), begin(begin), end(end),
-          stage_bytes((PHASES > 1 ? TOKENS : block_tokens) * PITCH), in(in.data) {
+          stage_bytes((PHASES > 1 ? TOKENS : block_tokens) * PITCH), row_bytes(in.row_bytes), in(in.data) {
         const int piece = thread_id() % COPIERS / OCTETS * 4 + thread_id() % OCTETS;
         MR_UNROLL
         for (int i = 0; i < ROUNDS; i++)
@@ -64,11 +64,21 @@ struct DequantGemm {
         for_each_tile<(ASYNC_COPY ? 1 : TILES)>([&](int t) { fetch_tile(stage, column, t); });
     }
 
+    // Dense tokens are evenly spaced until the last repeats, so two registers can stand for eight.
+    MR_MEMBER uint32_t source_of(int round) const {
+        if constexpr (DENSE && SPREAD) {
+            const uint32_t own = opaque(sources[0]) + round * (ROUND * row_bytes), last = sources[ROUNDS - 1];
+            return own < last ? own : last;
+        }
+        return sources[round];
+    }
+
     MR_MEMBER void fetch_tile(uint32_t stage, uint32_t column, int t) {
+        const uint32_t own = source_of(t % ROUNDS);
         MR_UNROLL
         for (int plane = 0; plane < PLANES; plane++)
             copies[t].start(plane, target(stage, t % ROUNDS, plane),
-                            in + (2 * imin(column + plane * MR_K_PAD, end - MR_K_PAD) + sources[t % ROUNDS]) +
+                            in + (2 * imin(column + plane * MR_K_PAD, end - MR_K_PAD) + own) +
                                 t / ROUNDS * 16 * OCTETS);
     }
 

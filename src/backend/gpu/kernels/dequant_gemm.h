@@ -164,7 +164,7 @@ struct DequantGemm {
 
     // These three are as Mmq's, with a Floats2 for x.
     MR_MEMBER void finish(float scale) {
-        if (scale == 1 && rows >= WARP)
+        if (ASYNC_COPY && scale == 1 && rows >= WARP) // for AMD, clang 19 would spill around this branch
             return;
         MR_UNROLL
         for (int t = 0; t < TILES; t++)

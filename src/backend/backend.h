@@ -32,8 +32,8 @@ typedef struct mr_segment {
     mr_state *state;
     uint32_t first_row, rows;
     uint32_t position; /* tokens already in the state */
-    /* Speculative decoding: this many of the last rows, never all, are drafts, which enter the state only if
-     * `state_accept` says so. The others are committed. Only a decode pass may have any. */
+    /* This many of the last rows, never all and fewer than MR_DECODE_ROWS, enter the state only if
+     * `state_accept` says so. They are drafts, or the rows behind a checkpoint. The others are committed. */
     uint32_t speculative;
     bool joint_rms; /* `mtp_input` takes one RMS over all streams, not one for each */
     bool chained;   /* in a draft pass: start from the streams of the sequence's last draft pass */

@@ -127,8 +127,10 @@ static moraine_status page_load(mr_backend *backend, mr_state *state, uint32_t p
 
 /* ---- Passes ---- */
 
+/* The last micro-batch has all speculative rows, and a committed one. */
 static uint32_t first_row_of(const pipeline *p, uint32_t ubatch) {
-    return (uint32_t)((uint64_t)p->batch->rows * ubatch / p->ubatches);
+    const uint32_t rows = p->batch->rows, even = (uint32_t)((uint64_t)rows * ubatch / p->ubatches);
+    return ubatch == p->ubatches ? rows : MR_MIN(even, rows - p->batch->segments[0].speculative - 1);
 }
 
 static uint32_t rows_of(const pipeline *p, uint32_t ubatch) {
@@ -153,6 +155,8 @@ static bool forward_top_logits(void *user, uint32_t row, const mr_top_logits *to
 /* Narrows a batch of one segment to `rows` rows from `first` on. */
 static void narrow(mr_batch *batch, mr_segment *segment, const mr_weights *weights, size_t first,
                    uint32_t rows) {
+    if (first + rows < batch->rows)
+        segment->speculative = 0;
     batch->rows = segment->rows = rows;
     segment->position += (uint32_t)first;
     batch->embeddings += first * weights->embedding.row_bytes;
@@ -219,7 +223,7 @@ static moraine_status begin(mr_backend *backend, const mr_batch *batch, bool *re
     if (!recorded)
         return mr_fail(error, MORAINE_ERROR_ARGUMENT, "several GPUs run only whole passes: name one");
     if (!ubatches || batch->segment_count > (ubatches > 1 ? 1 : MR_DECODE_ROWS) ||
-        (ubatches > 1 && batch->segments[0].speculative))
+        (ubatches > 1 && batch->segments[0].speculative && p->ubatch_rows <= MR_DECODE_ROWS))
         return mr_fail(error, MORAINE_ERROR_ARGUMENT,
                        "several GPUs cannot run a pass of %u rows of %u sequences in micro-batches of %u",
                        batch->rows, batch->segment_count, p->ubatch_rows);

@@ -134,10 +134,24 @@ static bool can_hold_tail(const moraine_job *job) {
            !mr_job_pictures_remain(&job->pictures, job->checkpoints.tail - 1);
 }
 
-/* Tokens from `position` to the end of a run of chunks. The pass with the held rows needs one before them. */
+/* Tokens from `position` to the end of a run of chunks.
+ *
+ * The held rows go into the last chunk, which saves a pass and its misses. But with all experts in VRAM they
+ * get a decode pass, with one row before them: a retry from the checkpoint then gives the same bits. */
 static uint32_t until_cut(const moraine_job *job, uint32_t position) {
+    const moraine_plan *plan = &job->engine->plan;
     const uint32_t rows = until_checkpoint(job, position);
-    return rows - (rows > 1 && position + rows == job->checkpoints.tail && can_hold_tail(job));
+    if (position + rows != job->checkpoints.tail || !can_hold_tail(job))
+        return rows;
+    return plan->experts_in_vram < plan->experts ? job->count - position : rows - (rows > 1);
+}
+
+/* The rows of the job's chunk at `position`. One that passes the last checkpoint has all rows behind it. */
+static mr_batch_item cut_chunk(moraine_job *job, uint32_t position, uint32_t max_rows) {
+    const uint32_t rows = mr_even_chunk(until_cut(job, position), max_rows);
+    const uint32_t committed = MR_MIN(rows, until_checkpoint(job, position));
+    return (mr_batch_item){
+        .job = job, .committed = committed, .held = position + rows == job->count ? rows - committed : 0};
 }
 
 /* ---- Prefill ---- */
@@ -171,11 +185,10 @@ static bool prefill_chunk(moraine_job *job, bool others_decode, bool overtakes) 
     const uint32_t prefill = engine->plan.prefill, position = job->slot->seq.count;
     const uint32_t budget = others_decode ? mr_budget_chunk_rows(&engine->chunk_budget, prefill) : prefill;
     const uint32_t max_rows = has_pictures_left(job) ? MR_MIN(budget, MR_PICTURE_PASS_ROWS) : budget;
-    mr_batch_item item = {.job = job, .committed = mr_even_chunk(until_cut(job, position), max_rows)};
-    const uint32_t rest = mr_job_left(job) - item.committed;
-    item.upcoming =
-        rest <= MR_DECODE_ROWS ? rest : mr_even_chunk(until_cut(job, position + item.committed), max_rows);
-    if (!make_room(job, position + item.committed))
+    mr_batch_item item = cut_chunk(job, position, max_rows);
+    const uint32_t rows = item.committed + item.held, rest = mr_job_left(job) - rows;
+    item.upcoming = rest <= MR_DECODE_ROWS ? rest : mr_even_chunk(until_cut(job, position + rows), max_rows);
+    if (!make_room(job, position + rows))
         return false;
     if (!mr_job_pictures_are_ready(&job->pictures, position, position + item.committed)) {
         encode_pictures(job, position + item.committed, others_decode, overtakes);
@@ -183,7 +196,7 @@ static bool prefill_chunk(moraine_job *job, bool others_decode, bool overtakes) 
     }
     const double start = mr_seconds();
     if (mr_batch_run(engine, &item, 1))
-        mr_budget_chunk_ran(&engine->chunk_budget, item.committed, prefill, mr_seconds() - start, overtakes);
+        mr_budget_chunk_ran(&engine->chunk_budget, rows, prefill, mr_seconds() - start, overtakes);
     mr_job_pictures_drop(&job->pictures, job->slot->seq.count);
     job->snapshots_seen = engine->slots.snapshots.taken + 1;
     return true;

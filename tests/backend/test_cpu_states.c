@@ -48,6 +48,8 @@ static void test_checkpoints(void **state) {
     for (uint32_t context = NEAR_PAGE_END + 1; context < NEAR_PAGE_END + (SANITIZED ? 2 : 5); context++)
         suite_checkpoints(fast(context % 2 ? MORAINE_KV_INT8 : MORAINE_KV_F16), SUITE_RANDOM_B | SUITE_MTP,
                           context);
+    suite_held_rows(reference(), SUITE_RANDOM_B | SUITE_MTP, 2, MR_DECODE_ROWS - 1);
+    suite_held_rows(fast(MORAINE_KV_F16), SUITE_RANDOM_B | SUITE_MTP, MR_PAGE_TOKENS - 2, 4);
 }
 
 static void test_poison(void **state) {

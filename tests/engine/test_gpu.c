@@ -1,4 +1,5 @@
 /* moraine.h on a simulated GPU: ceilings, fallbacks, and the profile. */
+#include "backend/backend.h"
 #include "base/numbers.h"
 #include "base/os.h"
 #include "pico.h"
@@ -262,6 +263,52 @@ static void the_profile_is_saved_at_close_and_a_newer_one_is_kept(void **state) 
     free(directory);
 }
 
+typedef struct first_token {
+    uint32_t steps;
+    size_t reused;
+    float logits[PICO_VOCABULARY];
+} first_token;
+
+static void keep_logits(void *user, const float *logits) {
+    memcpy(((first_token *)user)->logits, logits, moraine_model_describe(model)->vocabulary * sizeof *logits);
+}
+
+static first_token time_first_token(moraine_engine *engine, const chat *c) {
+    first_token first = {.steps = 1};
+    moraine_request request = request_for(c);
+    request.max_new = 1;
+    request.user = &first;
+    request.on_logits = keep_logits;
+    moraine_job *job = NULL;
+    assert_ok(moraine_job_start(engine, &request, &job, &error));
+    while (moraine_engine_step(engine))
+        first.steps++;
+    assert_int_equal(moraine_job_result(job)->generated_tokens, 1);
+    first.reused = moraine_job_result(job)->reused_tokens;
+    moraine_job_free(job);
+    return first;
+}
+
+static void a_prompt_takes_one_pass_with_misses_and_repeats_its_bits_without(void **state) {
+    (void)state;
+    const chat hello = golden_chat("hello");
+    for (int misses = 0; misses < 2; misses++) {
+        install_gpu(MR_GIB);
+        moraine_options options = options_for("0");
+        options.prefill = 64;
+        options.limit_experts = misses;
+        options.expert_cache = PICO_EXPERTS / 2;
+        moraine_engine *engine = open_engine(options);
+        const first_token first = time_first_token(engine, &hello), retry = time_first_token(engine, &hello);
+        assert_int_equal(first.steps, misses ? 1 : 2);
+        assert_in_range(retry.reused, hello.prompt_count - MR_DECODE_ROWS + 1, hello.prompt_count - 1);
+        if (!misses)
+            assert_memory_equal(retry.logits, first.logits, sizeof first.logits);
+        assert_says_hello(engine);
+        close_engine(engine);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(planning_takes_nothing_from_the_gpu),
@@ -273,6 +320,7 @@ int main(void) {
         cmocka_unit_test(a_pass_that_fails_clears_its_sequence),
         cmocka_unit_test(the_tightest_ceilings_hold_a_full_sequence),
         cmocka_unit_test(a_limited_cache_misses_on_the_side_that_is_pinned),
+        cmocka_unit_test(a_prompt_takes_one_pass_with_misses_and_repeats_its_bits_without),
         cmocka_unit_test(the_profile_is_saved_at_close_and_a_newer_one_is_kept),
     };
     return cmocka_run_group_tests(tests, open_model, close_model);

@@ -197,6 +197,35 @@ static void real_gpu_restores_conversations(void **state) {
     check_conversations("real", (const char *[]){"0,0", "0,0,0", "0", "0,0"}, 4);
 }
 
+/* An even split would leave the last micro-batch with speculative rows alone. */
+static void held_rows_stay_in_the_last_micro_batch(void **state) {
+    (void)state;
+    enum { ROWS = MR_DECODE_ROWS + 2, HELD = MR_DECODE_ROWS - 1 };
+    install(&GEFORCE, NULL);
+    moraine_options options = options_for("0,0");
+    options.prefill = ROWS - 1;
+    moraine_engine *engine = open_engine(options);
+    mr_backend *backend = engine->backend;
+    const chat c = golden_chat("hello");
+    uint8_t *checkpoints[2];
+    for (uint32_t i = 0; i < 2; i++) {
+        mr_span span = {.tokens = c.tokens, .rows = ROWS - i * HELD, .speculative = HELD - i * HELD};
+        mr_batch batch = {0};
+        assert_ok(backend->ops->state_new(backend, &span.state, &error));
+        assert_ok(backend->ops->state_reserve(backend, span.state, ROWS, &error));
+        assert_ok(mr_inputs_build(engine->inputs, &span, 1, &batch, &error));
+        assert_ok(mr_forward(backend, &batch, &error));
+        checkpoints[i] = allocate(backend->saved.checkpoint_bytes, 1);
+        assert_ok(backend->ops->checkpoint_save(backend, span.state, checkpoints[i], &error));
+        backend->ops->state_free(backend, span.state);
+    }
+    /* Both micro-batches take the decode kernels, whose bits do not depend on the batch. */
+    assert_memory_equal(checkpoints[0], checkpoints[1], backend->saved.checkpoint_bytes);
+    free(checkpoints[0]);
+    free(checkpoints[1]);
+    moraine_engine_close(engine);
+}
+
 /* ---- Bits ---- */
 
 /* pico's layers twice over, so that stages start at later layers of both kinds. */
@@ -604,6 +633,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(auto_splits_a_model_that_fits_neither_gpu),
         cmocka_unit_test(real_gpu_named_twice_gives_the_replies),
         cmocka_unit_test(real_gpu_restores_conversations),
+        cmocka_unit_test(held_rows_stay_in_the_last_micro_batch),
         cmocka_unit_test_setup_teardown(real_gpu_splits_the_qwen35_family, keep_model, restore_model),
         cmocka_unit_test_setup_teardown(real_gpu_split_has_the_bits_of_one, double_layers, restore_layers),
     };

@@ -111,6 +111,7 @@ static void states(void **state) {
     for (suite_model model = SUITE_RANDOM_A; model <= SUITE_RANDOM_C; model++) {
         suite_speculative_rows(&target, model | SUITE_MTP, NEAR_PAGE_END, 40, model);
         suite_checkpoints(&target, model | SUITE_MTP, NEAR_PAGE_END + model);
+        suite_held_rows(&target, model | SUITE_MTP, MR_PAGE_TOKENS - 2, 3 + model);
         suite_poison(&target, model | SUITE_MTP, 40);
     }
 }

@@ -43,6 +43,12 @@ static void checkpoints(void **state) {
     suite_checkpoints(with(INT8_IN_RAM), B, 21);
 }
 
+static void held_rows(void **state) {
+    (void)state;
+    suite_held_rows(with(ALL_CACHED), B, 2, MR_DECODE_ROWS - 1);
+    suite_held_rows(with(INT8), B, 33, 3);
+}
+
 static void poison(void **state) {
     (void)state;
     suite_poison(with(ALL_CACHED), B, 20);
@@ -97,9 +103,9 @@ static void selection(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        TEST(speculative_rows), TEST(checkpoints), TEST(poison),    TEST(drafts), TEST(golden_drafts),
-        TEST(speculation),      TEST(int8_logits), TEST(kv_in_ram), TEST(moves),  TEST(window),
-        TEST(selection),
+        TEST(speculative_rows), TEST(checkpoints),   TEST(held_rows),   TEST(poison),
+        TEST(drafts),           TEST(golden_drafts), TEST(speculation), TEST(int8_logits),
+        TEST(kv_in_ram),        TEST(moves),         TEST(window),      TEST(selection),
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);

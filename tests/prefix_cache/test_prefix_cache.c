@@ -150,7 +150,7 @@ static void no_copy_precedes_a_first_token(void **state) {
         assert_ok(moraine_job_start(engine, &request, &job, &error));
         while (a.count == 0)
             moraine_engine_step(engine);
-        assert_true(spy.checkpoints_saved == 0 && spy.pages_saved == 0 && spy.passes == 2);
+        assert_true(spy.checkpoints_saved == 0 && spy.pages_saved == 0 && spy.passes == 1);
         assert_int_equal(engine->slots.snapshots.spares.count, first ? MR_SPARES : 0);
         while (moraine_engine_step(engine))
             continue;

@@ -109,6 +109,10 @@ void suite_speculative_rows(const suite_target *target, suite_model model, uint3
 /* A checkpoint with pages that were saved later, when they held other tokens, rejected drafts and NaN beyond
  * it; loaded into its own state and into another. */
 void suite_checkpoints(const suite_target *target, suite_model model, uint32_t context);
+/* A prefill whose last `held` rows are speculative. Its checkpoint does not depend on their tokens. Their
+ * logits, what follows once they are accepted, and a retry from the checkpoint are within the tolerance of a
+ * plain prefill's. */
+void suite_held_rows(const suite_target *target, suite_model model, uint32_t context, uint32_t held);
 /* A sequence full of NaN gets logits of NaN, and harms neither the other in its passes nor its state's next
  * user. */
 void suite_poison(const suite_target *target, suite_model model, uint32_t context);

@@ -284,6 +284,48 @@ void suite_checkpoints(const suite_target *target, suite_model model, uint32_t c
     runner_close(&r);
 }
 
+static void assert_continues_like(runner *r, mr_state *state, const moraine_token *tokens, uint32_t position,
+                                  const float *expected, const char *what) {
+    float *got = continuation(r, state, tokens, position);
+    const size_t main_pass = (size_t)CHAIN * r->dims->vocabulary;
+    if (r->dims->mtp_layers)
+        runner_assert_close(r, got, expected, CHAIN, what);
+    runner_assert_close(r, got + main_pass, expected + main_pass, MR_DECODE_ROWS, what);
+    free(got);
+}
+
+void suite_held_rows(const suite_target *target, suite_model model, uint32_t context, uint32_t held) {
+    const uint32_t rows = context + held, end = rows + MR_DECODE_ROWS;
+    runner r = runner_open(target, model, rows, end);
+    mr_state *own = r.states[0], *other = r.states[1];
+    moraine_token *ids = runner_tokens(&r, end, 7), *other_tail = runner_tokens(&r, rows, 8);
+    float *expected = runner_logit_rows(&r, held), *got = runner_logit_rows(&r, held);
+    runner_pass(&r, &(mr_span){other, ids, .rows = rows, .logits = held}, 1, expected);
+    float *following = continuation(&r, other, ids, rows);
+
+    runner_pass(&r, &(mr_span){own, ids, .rows = rows, .logits = held, .speculative = held}, 1, got);
+    runner_assert_close(&r, got, expected, held, "held rows");
+    uint8_t *checkpoint = save_checkpoint(&r, own, 0x00);
+    saved_pages pages = save_pages(&r, own, context);
+    r.backend->ops->state_accept(r.backend, own, held);
+    assert_continues_like(&r, own, ids, rows, following, "what follows held rows");
+
+    restore(&r, other, context, checkpoint, pages);
+    runner_feed(&r, other, ids, context, rows, held, got);
+    runner_assert_close(&r, got, expected, held, "a retry of held rows");
+
+    r.backend->ops->state_clear(r.backend, other);
+    memcpy(other_tail, ids, context * sizeof *ids);
+    runner_pass(&r, &(mr_span){other, other_tail, .rows = rows, .speculative = held}, 1, NULL);
+    uint8_t *again = save_checkpoint(&r, other, 0xff);
+    assert_true(memcmp(again, checkpoint, r.backend->saved.checkpoint_bytes) == 0);
+
+    void *const all[] = {again, pages.bytes, checkpoint, following, got, expected, other_tail, ids};
+    for (size_t i = 0; i < MR_COUNT(all); i++)
+        free(all[i]);
+    runner_close(&r);
+}
+
 /* The second sequence runs a prefill chunk, a decode pass and MTP steps beside the first. Returns its logits,
  * to free.
  */

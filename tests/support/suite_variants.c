@@ -10,6 +10,7 @@ void suite_qwen35(const suite_target *target, suite_model model) {
     suite_two_sequences(target, model);
     suite_speculative_rows(target, with_mtp, 9, 12, 1);
     suite_checkpoints(target, with_mtp, 14);
+    suite_held_rows(target, with_mtp, 11, 5);
 }
 
 void suite_control_vectors(const suite_target *target) {

@@ -28,8 +28,7 @@ static void delta(mr_gpu *gpu, uint32_t layer) {
     step.out = inner_rows(gpu, &dense->out);
 
     MR_LAUNCH_EITHER(&gpu->kernels, gpu->dims->delta_gate == MR_DELTA_GATE_SIGMOID, delta_step,
-                     delta_step_silu, "DeltaNet", step.value_heads, rows,
-                     sizeof(float[MR_K_UPDATES]) + rows * sizeof(float[MR_K_DELTA_FLOATS]), step);
+                     delta_step_silu, "DeltaNet", step.value_heads, rows, mr_delta_step_shared(rows), step);
     mr_decode_hc_post(gpu, "DeltaNet out", &dense->out);
 }
 

@@ -22,6 +22,7 @@
     X(delta_step, MR_K_DELTA_THREADS) \
     X(delta_prepare, MR_K_BLOCK_THREADS)                X(delta_scan, MR_K_BLOCK_THREADS) \
     X(delta_scan_silu, MR_K_BLOCK_THREADS)              X(delta_replay, MR_K_DELTA_THREADS) \
+    X(delta_speculate, MR_K_DELTA_THREADS)              X(delta_speculate_silu, MR_K_DELTA_THREADS) \
     X(mtp_input_hc, MR_K_MTP_THREADS)                   X(mtp_save_hidden, MR_K_MTP_THREADS) \
     X(rope_store_kv, MR_K_BLOCK_THREADS)                X(stage_kv, MR_K_BLOCK_THREADS) \
     X(attention_merge, MR_HEAD)                         X(attention_f16, MR_K_ATTEND_THREADS) \

@@ -93,6 +93,9 @@ void mr_gpu_dequantize_ngram(mr_gpu *gpu, mr_k_dequantize_rows dequantize);
 /* R += Ngram(R), once `projected` holds the keys and the value. */
 void mr_gpu_add_ngram(mr_gpu *gpu);
 mr_k_delta mr_gpu_delta_arguments(const mr_gpu *gpu, uint32_t layer);
+static inline size_t mr_delta_step_shared(uint32_t rows) {
+    return sizeof(float[MR_K_UPDATES]) + rows * sizeof(float[MR_K_DELTA_FLOATS]);
+}
 mr_k_attention mr_gpu_attention_arguments(const mr_gpu *gpu, uint32_t layer);
 /* Applies the norms and RoPE to the queries and keys, and writes the keys and values to the KV cache. */
 void mr_gpu_rope_store_kv(mr_gpu *gpu, const mr_k_attention *attention);

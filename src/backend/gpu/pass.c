@@ -171,10 +171,9 @@ static moraine_status check_batch(const mr_gpu *gpu, const mr_batch *batch, mora
                        MR_DECODE_ROWS);
     for (const mr_segment *segment = batch->segments; segment < batch->segments + batch->segment_count;
          segment++) {
-        if (segment->speculative >= (decodes ? segment->rows : 1))
-            return mr_fail(error, MORAINE_ERROR_ARGUMENT,
-                           "%u of a sequence's %u rows cannot be speculative in a pass of %u",
-                           segment->speculative, segment->rows, batch->rows);
+        if (segment->speculative >= MR_MIN(segment->rows, MR_DECODE_ROWS))
+            return mr_fail(error, MORAINE_ERROR_ARGUMENT, "%u of a sequence's %u rows cannot be speculative",
+                           segment->speculative, segment->rows);
         if (segment->position + segment->rows > segment->state->capacity)
             return mr_fail(error, MORAINE_ERROR_ARGUMENT, "a pass reaches token %u, and only %u are reserved",
                            segment->position + segment->rows, segment->state->capacity);

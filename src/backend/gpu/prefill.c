@@ -31,14 +31,21 @@ static void delta(mr_gpu *gpu, uint32_t layer) {
     mr_k_delta a = mr_gpu_delta_arguments(gpu, layer);
     a.chunks = gpu->pass.prefill.delta_chunks;
     a.x16 = gpu->pass.prefill.normed;
-    for (uint32_t i = 0; i < batch->segment_count; i++) {
-        a.first_row = batch->segments[i].first_row;
-        a.row_count = batch->segments[i].rows;
+    const bool sigmoid = gpu->dims->delta_gate == MR_DELTA_GATE_SIGMOID;
+    for (const mr_segment *segment = batch->segments; segment < batch->segments + batch->segment_count;
+         segment++) {
+        a.first_row = segment->first_row;
+        a.row_count = segment->rows - segment->speculative;
         MR_LAUNCH(&gpu->kernels, delta_prepare, "DeltaNet convolution",
                   mr_blocks(a.row_count, MR_K_DELTA_CHUNK), a.key_heads + mr_blocks(a.value_heads, 2),
                   MR_K_PREPARE_SHARED, a);
-        MR_LAUNCH_EITHER(&gpu->kernels, gpu->dims->delta_gate == MR_DELTA_GATE_SIGMOID, delta_scan,
-                         delta_scan_silu, "DeltaNet", a.value_heads, 1, MR_K_SCAN_SHARED, a);
+        MR_LAUNCH_EITHER(&gpu->kernels, sigmoid, delta_scan, delta_scan_silu, "DeltaNet", a.value_heads, 1,
+                         MR_K_SCAN_SHARED, a);
+        a.first_row += a.row_count;
+        a.row_count = segment->speculative;
+        if (a.row_count)
+            MR_LAUNCH_EITHER(&gpu->kernels, sigmoid, delta_speculate, delta_speculate_silu, "DeltaNet",
+                             a.value_heads, 1, mr_delta_step_shared(a.row_count), a);
     }
     project_out(gpu, "DeltaNet out", &dense->out);
 }

@@ -292,7 +292,7 @@ typedef struct mr_k_delta {
     /* Prefill only. */
     MR_PTR(uint8_t) chunks; /* from delta_prepare to delta_scan */
     MR_PTR(uint16_t) x16;
-    uint32_t first_row, row_count; /* of the segment */
+    uint32_t first_row, row_count; /* a segment's committed rows, or its speculative ones */
 } mr_k_delta;
 
 /* Applies the first `count` saved updates, those of accepted drafts, to every head of a sequence. */
@@ -553,6 +553,7 @@ enum { MR_K_EXCHANGE_BYTES = 2048 }; /* of shared memory, which a portable kerne
     X(PREFILL, expert_gemm, expert_gemm_thin)           X(PREFILL, expert_gemm, q2_0_expert_gemm_thin) \
     X(PREFILL, delta_prefill, delta_prepare)            X(PREFILL, delta_prefill, delta_scan) \
     X(PREFILL, delta_prefill, delta_scan_silu) \
+    X(PREFILL, delta_net, delta_speculate)              X(PREFILL, delta_net, delta_speculate_silu) \
     X(PREFILL, hc_gemm, hc_gemm_down)                   X(PREFILL, hc_gemm, hc_gemm_up) \
     X(PREFILL, moe_sort, moe_top_k)                     X(PREFILL, hc_prefill, hc_post_norm) \
     X(PREFILL, vision, vision_add)                      X(ATTENTION, rope, rope_store_kv) \

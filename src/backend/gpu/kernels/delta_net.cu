@@ -182,11 +182,13 @@ MR_DEVICE void prefetch_inputs(const mr_k_delta &a, const mr_k_row &row, int hea
 // Block (x, y) takes value head x through the segment that starts at row y. S is saved after the last
 // committed row. Speculative rows save their updates instead, and the next pass first replays those that were
 // accepted, so a rejected draft needs no copy of S.
-template <bool SILU>
+//
+// In PREFILL, delta_scan has taken the committed rows, and this takes the rest, from `first_row` on.
+template <bool SILU, bool PREFILL = false>
 MR_DEVICE void step_segment(const mr_k_delta &a) {
-    const int head = block_x(), first = block_y();
+    const int head = block_x(), first = PREFILL ? a.first_row : block_y();
     mr_k_row row = a.rows[first];
-    if (row.before)
+    if (row.before && !PREFILL)
         return;
     const int count = row.after + 1;
     float *updates = reinterpret_cast<float *>(row.state + a.updates) + head * MR_K_UPDATES;
@@ -205,7 +207,7 @@ MR_DEVICE void step_segment(const mr_k_delta &a) {
     const int t = warp_id() / 2;
     const bool has_value = t < count && warp_id() % 2;
     float *own = tokens + t * MR_K_DELTA_FLOATS;
-    row.before = t;
+    row.before += t;
     row.after = count - 1 - t;
     Floats4 gate = {};
     if (has_value) {
@@ -241,9 +243,14 @@ MR_DEVICE void step_segment(const mr_k_delta &a) {
     }
     sync_threads();
 
-    if (has_value)
-        store_activations(a.out, (first + t) * a.out.stride + head * HEAD + 4 * lane_id(),
-                          finish(a, own + 2 * HEAD, gate).v);
+    if (!has_value)
+        return;
+    const Floats4 o = finish(a, own + 2 * HEAD, gate);
+    if constexpr (PREFILL)
+        store(a.x16 + ((size_t)(first + t) * a.value_heads + head) * HEAD + 4 * lane_id(),
+              Words2{{pack_x16(o.v[0], o.v[1]), pack_x16(o.v[2], o.v[3])}});
+    else
+        store_activations(a.out, (first + t) * a.out.stride + head * HEAD + 4 * lane_id(), o.v);
 }
 
 MR_EARLY_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
@@ -251,6 +258,14 @@ MR_EARLY_KERNEL(delta_step, MR_K_DELTA_THREADS, 1, mr_k_delta) {
 }
 MR_EARLY_KERNEL(delta_step_silu, MR_K_DELTA_THREADS, 1, mr_k_delta) {
     step_segment<true>(a);
+}
+
+// These wait before they load S, which the kernel before them writes.
+MR_KERNEL(delta_speculate, MR_K_DELTA_THREADS, 1, mr_k_delta) {
+    step_segment<false, true>(a);
+}
+MR_KERNEL(delta_speculate_silu, MR_K_DELTA_THREADS, 1, mr_k_delta) {
+    step_segment<true, true>(a);
 }
 
 // Applies the accepted updates before a prefill or a checkpoint. A block takes one head of one layer.

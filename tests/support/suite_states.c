@@ -294,16 +294,27 @@ static void assert_continues_like(runner *r, mr_state *state, const moraine_toke
     free(got);
 }
 
+/* Runs a sequence from its start. The last pass is short, so that the CPU can take all of its picks. */
+static void prefill_to(runner *r, mr_span all, float *logits) {
+    enum { LAST_ROWS = 40 };
+    all.position = all.rows - MR_MIN(all.rows, LAST_ROWS);
+    all.rows -= all.position;
+    r->backend->ops->state_clear(r->backend, all.state);
+    if (all.position)
+        runner_feed(r, all.state, all.tokens, 0, all.position, all.position, NULL);
+    runner_pass(r, &all, 1, logits);
+}
+
 void suite_held_rows(const suite_target *target, suite_model model, uint32_t context, uint32_t held) {
     const uint32_t rows = context + held, end = rows + MR_DECODE_ROWS;
     runner r = runner_open(target, model, rows, end);
     mr_state *own = r.states[0], *other = r.states[1];
     moraine_token *ids = runner_tokens(&r, end, 7), *other_tail = runner_tokens(&r, rows, 8);
     float *expected = runner_logit_rows(&r, held), *got = runner_logit_rows(&r, held);
-    runner_pass(&r, &(mr_span){other, ids, .rows = rows, .logits = held}, 1, expected);
+    prefill_to(&r, (mr_span){other, ids, .rows = rows, .logits = held}, expected);
     float *following = continuation(&r, other, ids, rows);
 
-    runner_pass(&r, &(mr_span){own, ids, .rows = rows, .logits = held, .speculative = held}, 1, got);
+    prefill_to(&r, (mr_span){own, ids, .rows = rows, .logits = held, .speculative = held}, got);
     runner_assert_close(&r, got, expected, held, "held rows");
     uint8_t *checkpoint = save_checkpoint(&r, own, 0x00);
     saved_pages pages = save_pages(&r, own, context);
@@ -314,9 +325,8 @@ void suite_held_rows(const suite_target *target, suite_model model, uint32_t con
     runner_feed(&r, other, ids, context, rows, held, got);
     runner_assert_close(&r, got, expected, held, "a retry of held rows");
 
-    r.backend->ops->state_clear(r.backend, other);
     memcpy(other_tail, ids, context * sizeof *ids);
-    runner_pass(&r, &(mr_span){other, other_tail, .rows = rows, .speculative = held}, 1, NULL);
+    prefill_to(&r, (mr_span){other, other_tail, .rows = rows, .speculative = held}, NULL);
     uint8_t *again = save_checkpoint(&r, other, 0xff);
     assert_true(memcmp(again, checkpoint, r.backend->saved.checkpoint_bytes) == 0);
 

@@ -76,6 +76,13 @@ static bool starts_segment(int32_t code) {
     return code < 0x300 || code == 0x11a7;
 }
 
+static bool starts_with_ascii_word(mr_text text) {
+    uint64_t word = UINT64_MAX;
+    if (text.length >= sizeof word)
+        memcpy(&word, text.data, sizeof word);
+    return !(word & 0x8080808080808080U);
+}
+
 moraine_status mr_nfc_append(mr_buffer *out, mr_text text, moraine_error *error) {
     size_t written = 0, segment = 0;
     bool may_change = false; /* the segment that is open */
@@ -95,6 +102,8 @@ moraine_status mr_nfc_append(mr_buffer *out, mr_text text, moraine_error *error)
         }
         segment = at;
         may_change = false;
+        if (starts_with_ascii_word(mr_text_skip(text, at)))
+            size = sizeof(uint64_t) - 1; /* its last character may join the next */
     }
     mr_buffer_append(out, mr_text_skip(text, written));
     return out->failed ? mr_fail_memory(error, "normalising text") : MORAINE_OK;

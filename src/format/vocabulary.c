@@ -59,6 +59,10 @@ void mr_vocabulary_find(const mr_vocabulary *vocabulary, const mr_text *texts, s
         hashes[i] = hash_of(texts[i]);
         __builtin_prefetch(&vocabulary->slots[hashes[i] & vocabulary->slot_mask]);
     }
+    for (size_t i = 0; i < count; i++) { /* the first candidate's bytes, with all misses in flight at once */
+        const uint32_t slot = vocabulary->slots[hashes[i] & vocabulary->slot_mask];
+        __builtin_prefetch(mr_vocabulary_text(vocabulary, (moraine_token)MR_MAX(slot & ID_MASK, 1) - 1).data);
+    }
     for (size_t i = 0; i < count; i++)
         ids[i] = (moraine_token)(*find_slot(vocabulary, texts[i], hashes[i]) & ID_MASK) - 1;
 }

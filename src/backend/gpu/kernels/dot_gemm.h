@@ -10,19 +10,6 @@
 #include "mmq_activations.h"
 #include "mmq_weights.h"
 
-// The registers of the 16 tokens in a row of lanes: `a` is that of lane `token`, which must be a constant.
-// Written as builtins, these reads would become moves of their own.
-#define MR_ACROSS(name, instruction, Sum, Operand)                                                           \
-    MR_DEVICE void name(int token, Sum &sum, Operand a, Operand b) {                                         \
-        asm(instruction "_dpp %0, %1, %2 row_share:%3 row_mask:0xf bank_mask:0xf"                            \
-            : "+v"(sum)                                                                                      \
-            : "v"(a), "v"(b), "n"(token));                                                                   \
-    }
-MR_ACROSS(add_int8_products, "v_dot4c_i32_i8", uint32_t, uint32_t)
-MR_ACROSS(add_f16_products, "v_dot2c_f32_f16", float, uint32_t)
-MR_ACROSS(add_product, "v_fmac_f32", float, float)
-#undef MR_ACROSS
-
 // The bits of INT_BIAS + a . b. The forms with DPP add in place, and would need a move to start from.
 MR_DEVICE uint32_t first_int8_products(uint32_t a, uint32_t b) {
     uint32_t sum;

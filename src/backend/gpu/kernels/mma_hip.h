@@ -87,7 +87,7 @@ MR_DEVICE FragmentA load_a(const uint16_t *from, int stride) {
 // Adds to each element i two products, of `b` and the `a` of lane FIRST + i in this row of lanes.
 template <int FIRST, int I = 0>
 MR_DEVICE void dot_pairs(Tile &tile, uint32_t a, uint32_t b) {
-    dot2_across<FIRST + I>(tile.v[I], a, b);
+    add_f16_products(FIRST + I, tile.v[I], a, b);
     if constexpr (I < 7)
         dot_pairs<FIRST, I + 1>(tile, a, b);
 }
@@ -108,7 +108,9 @@ MR_DEVICE FragmentA load_a_i8(const int8_t *from, int stride) {
 
 template <int FIRST, int I = 0>
 MR_DEVICE void dot_quads(Tile &tile, uint32_t a, uint32_t b) {
-    dot4_across<FIRST + I>(tile.v[I], a, b);
+    uint32_t sum = __builtin_bit_cast(uint32_t, tile.v[I]);
+    add_int8_products(FIRST + I, sum, a, b);
+    tile.v[I] = __builtin_bit_cast(float, sum);
     if constexpr (I < 7)
         dot_quads<FIRST, I + 1>(tile, a, b);
 }

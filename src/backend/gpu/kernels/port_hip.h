@@ -201,21 +201,18 @@ template <int PENDING>
 MR_DEVICE void copy_wait() {}
 
 #ifdef __GFX10__
-// Adds two products of f16, of `b` and the `a` of lane LANE in this row of 16 lanes. Written as builtins, the
-// reads across lanes would be shared between products, at 64 registers for each operand.
-template <int LANE>
-MR_DEVICE void dot2_across(float &sum, uint32_t a, uint32_t b) {
-    asm("v_dot2c_f32_f16_dpp %0, %1, %2 row_share:%3 row_mask:0xf bank_mask:0xf"
-        : "+v"(sum)
-        : "v"(a), "v"(b), "n"(LANE));
-}
-// The same for four products of int8, and a sum that holds an integer's bits.
-template <int LANE>
-MR_DEVICE void dot4_across(float &sum, uint32_t a, uint32_t b) {
-    asm("v_dot4c_i32_i8_dpp %0, %1, %2 row_share:%3 row_mask:0xf bank_mask:0xf"
-        : "+v"(sum)
-        : "v"(a), "v"(b), "n"(LANE));
-}
+// These multiply `b` by the `a` of lane `lane` in this row of 16 lanes, which must be a constant. Written as
+// builtins, the reads across lanes would become moves of their own, and be kept in registers.
+#define MR_ACROSS(name, instruction, Sum, Operand)                                                           \
+    MR_DEVICE void name(int lane, Sum &sum, Operand a, Operand b) {                                          \
+        asm(instruction "_dpp %0, %1, %2 row_share:%3 row_mask:0xf bank_mask:0xf"                            \
+            : "+v"(sum)                                                                                      \
+            : "v"(a), "v"(b), "n"(lane));                                                                    \
+    }
+MR_ACROSS(add_int8_products, "v_dot4c_i32_i8", uint32_t, uint32_t)
+MR_ACROSS(add_f16_products, "v_dot2c_f32_f16", float, uint32_t)
+MR_ACROSS(add_product, "v_fmac_f32", float, float)
+#undef MR_ACROSS
 #endif
 
 #include "mma_hip.h"

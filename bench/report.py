@@ -150,6 +150,7 @@ def tables(results: Results) -> str:
         cpu.append([release, row["tg32"], f"{rate:.1f}", f"{rate / bandwidth:.0%} of {bandwidth}"])
 
     parts = [
+        "RAM reads {ram_gb_s} GB/s, and PCIe {pcie_gb_s}.".format(**results["host"]) if "host" in results else "",
         table(("Figure", "Measured", "Target", "Met"), target_rows(results)),
         table(("Model, VRAM", "Decode", "Tokens a pass", "First token of 64, ms", "Of 512"), answer_rows(results)),
         f"Four clients get {results['four clients']['decode']:.0f} each." if "four clients" in results else "",

@@ -178,6 +178,14 @@ def bytes_per_token(release: str, layers: int) -> int:
     return total
 
 
+def measure_host(machine: Machine) -> None:
+    """The bandwidths that bound the misses, which differ between hosts."""
+    command = [str(machine.program), "doctor", "--json"]
+    found = json.loads(subprocess.run(command, env=machine.environment(), check=True, stdout=subprocess.PIPE).stdout)
+    rates = {"ram": found["ram_bytes_per_second"], "pcie": found["gpus"][0]["link_bytes_per_second"]}
+    machine.keep("host", {f"{name}_gb_s": round(rate / 1e9, 1) for name, rate in rates.items()})
+
+
 def measure_answers(release: str, vram: str, machine: Machine) -> None:
     """Speculative decoding and first tokens at the client, with default settings."""
     model, name = machine.model(release, speaking=True), f"{release} {vram}"
@@ -303,6 +311,7 @@ def row_parts(release: str, *limits: str) -> dict[str, Part]:
 
 # In the order in which they run: by stand-in, and before it speaks.
 PARTS = {
+    "host": Part(measure_host, "host", True),
     **row_parts("q2_0", *report.LIMITS),
     "small_gpu": Part(measure_small_gpu, "small gpu", True),
     "depth": Part(measure_depth, "depth 24G"),

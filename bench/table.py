@@ -182,7 +182,10 @@ def measure_host(machine: Machine) -> None:
     """The bandwidths that bound the misses, which differ between hosts."""
     command = [str(machine.program), "doctor", "--json"]
     found = json.loads(subprocess.run(command, env=machine.environment(), check=True, stdout=subprocess.PIPE).stdout)
-    rates = {"ram": found["ram_bytes_per_second"], "pcie": found["gpus"][0]["link_bytes_per_second"]}
+    links = (gpu["link_bytes_per_second"] for gpu in found["gpus"])
+    rates = {"ram": found["ram_bytes_per_second"], "pcie": next(links, None)}
+    if not all(rates.values()):
+        raise SystemExit("doctor could not measure RAM and PCIe: run it, and see what it says")
     machine.keep("host", {f"{name}_gb_s": round(rate / 1e9, 1) for name, rate in rates.items()})
 
 

@@ -136,8 +136,9 @@ static bool can_hold_tail(const moraine_job *job) {
 
 /* Tokens from `position` to the end of a run of chunks.
  *
- * The held rows go into the last chunk, which saves a pass and its misses. But with all experts in VRAM they
- * get a decode pass, with one row before them: a retry from the checkpoint then gives the same bits. */
+ * If some experts are outside VRAM, the held rows go into the last chunk, which saves a pass and its misses.
+ * Otherwise they get a decode pass, with one row before them, so that a retry from the checkpoint gives the
+ * same bits. */
 static uint32_t until_cut(const moraine_job *job, uint32_t position) {
     const moraine_plan *plan = &job->engine->plan;
     const uint32_t rows = until_checkpoint(job, position);
@@ -146,7 +147,7 @@ static uint32_t until_cut(const moraine_job *job, uint32_t position) {
     return plan->experts_in_vram < plan->experts ? job->count - position : rows - (rows > 1);
 }
 
-/* The rows of the job's chunk at `position`. One that passes the last checkpoint has all rows behind it. */
+/* The rows of the job's chunk at `position`. It passes the last checkpoint only to end the prompt. */
 static mr_batch_item cut_chunk(moraine_job *job, uint32_t position, uint32_t max_rows) {
     const uint32_t rows = mr_even_chunk(until_cut(job, position), max_rows);
     const uint32_t committed = MR_MIN(rows, until_checkpoint(job, position));

@@ -1,5 +1,8 @@
 /* A pinned expert is copied directly, and adjacent ones in one call. The others go through two pinned staging
- * buffers in turn. */
+ * buffers in turn.
+ *
+ * cuMemcpyBatchAsync would make a short prefill 3% faster on an H100, but is reported to hang on sm_120
+ * (vllm-project/vllm#49276) and to fault under WSL2 (sgl-project/sglang#40232). */
 #include "experts/upload.h"
 
 #include "experts/sizes.h"

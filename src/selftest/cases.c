@@ -280,12 +280,13 @@ static void run_draft_pass(mr_case_runner *r) {
     r->op->logits(r->backend);
 }
 
-/* Accepted rows of both kinds of pass are replayed by a prefill, and then by a decode pass. */
+/* Each kind of pass replays rows that were accepted after the other, and a decode pass also its own kind's.
+ */
 static moraine_status layers_case(mr_case_runner *r, moraine_error *error) {
     static const pass passes[] = {
         {.rows = MR_DECODE_ROWS, .multiprocessors = LARGE_GPU, .speculative = 7, .accepted = 6},
-        {.rows = 19, .multiprocessors = SMALL_GPU, .speculative = 4, .accepted = 3},
-        {.rows = MR_K_MMQ_THIN_TOKENS + 1, .multiprocessors = SMALL_GPU},
+        {.rows = 19, .multiprocessors = SMALL_GPU},
+        {.rows = MR_K_MMQ_THIN_TOKENS + 1, .multiprocessors = SMALL_GPU, .speculative = 2, .accepted = 2},
         {.rows = 3, .multiprocessors = SMALL_GPU, .speculative = 2, .accepted = 1},
         {.rows = 2, .multiprocessors = LARGE_GPU},
         {.rows = 1, .multiprocessors = LARGE_GPU}};

@@ -9,6 +9,7 @@
 #include "support/golden.h"
 #include "support/testing.h"
 
+#include <stdio.h>
 #include <time.h>
 
 #include <utf8proc.h>
@@ -148,6 +149,12 @@ static void normalises_as_utf8proc_does(void **state) {
         free(expected);
     }
     assert_normalises_to(TEXT("\uac00\u11a7"), TEXT("\uac00\u11a7"));
+    for (int run = 0; run < 24; run++) { /* of ASCII, which is skipped in words */
+        char text[64], composed[64];
+        snprintf(text, sizeof text, "e\u0301%*se\u0301", run, "");
+        snprintf(composed, sizeof composed, "\u00e9%*s\u00e9", run, "");
+        assert_normalises_to(mr_text_of(text), mr_text_of(composed));
+    }
 }
 
 static double seconds_for(const char *unit, size_t bytes) {

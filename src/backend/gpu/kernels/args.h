@@ -25,7 +25,7 @@ enum {
     MR_K_MATRICES = 5,                         /* that one launch multiplies by the same input */
     MR_K_PICKS = MR_DECODE_ROWS * MR_MAX_USED, /* in a layer of a decode pass */
     MR_K_NGRAM_BACK = (MR_CONV_TAPS - 1) * MR_NGRAM,
-    MR_K_SPECULATIVE = MR_DECODE_ROWS - 1, /* the most draft tokens of a sequence in a pass */
+    MR_K_SPECULATIVE = MR_DECODE_ROWS - 1, /* the most speculative rows of a sequence in a pass */
 };
 
 /* ---- Common parts ---- */

@@ -1,5 +1,6 @@
-// Gated DeltaNet in decode: the recurrence of delta_net.h, token by token. S lives in the registers of
-// MR_K_DELTA_THREADS threads: a team of eight shares two value columns, and each member has 16 of their keys.
+// Gated DeltaNet in decode, and for a prefill's speculative rows: the recurrence of delta_net.h, token by
+// token. S lives in the registers of MR_K_DELTA_THREADS threads: a team of eight shares two value columns,
+// and each member has 16 of their keys.
 #include "delta_net.h"
 
 constexpr int HEAD = MR_DELTA_HEAD, BACK = MR_CONV_TAPS - 1;

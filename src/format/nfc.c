@@ -103,7 +103,7 @@ moraine_status mr_nfc_append(mr_buffer *out, mr_text text, moraine_error *error)
         segment = at;
         may_change = false;
         if (starts_with_ascii_word(mr_text_skip(text, at)))
-            size = sizeof(uint64_t) - 1; /* its last character may join the next */
+            size = sizeof(uint64_t);
     }
     mr_buffer_append(out, mr_text_skip(text, written));
     return out->failed ? mr_fail_memory(error, "normalising text") : MORAINE_OK;

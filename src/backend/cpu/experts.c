@@ -14,6 +14,7 @@ enum {
     PIECE_PICKS = 48, /* an expert with more picks is done in several pieces */
     HIDDEN_ROWS = 16, /* of gate and up in an item: a cache line of results for each pick */
     DOWN_ROWS = 64,
+    LONG_ITEMS = 2, /* times as many rows, once there are as many pieces for each thread */
 };
 
 typedef struct worker {
@@ -40,6 +41,7 @@ typedef struct job {
     const mr_moe *moe;
     uint64_t number;
     uint32_t pieces;
+    uint32_t gate_rows, down_rows;     /* of a slice */
     uint32_t gate_slices, down_slices; /* of each piece */
     const uint32_t *rows;              /* of `input`, for each pick; NULL if it has a row for each */
     const float *input;
@@ -118,7 +120,8 @@ static bool is_in(mr_share share, uint32_t item) {
 
 static const uint8_t *weights_of(const job *work, int part, uint32_t item) {
     const uint32_t slices = part == MR_DOWN ? work->down_slices : work->gate_slices;
-    const size_t bytes = (part == MR_DOWN ? DOWN_ROWS : HIDDEN_ROWS) * work->moe->routed[part].row_bytes;
+    const size_t bytes =
+        (part == MR_DOWN ? work->down_rows : work->gate_rows) * work->moe->routed[part].row_bytes;
     return work->experts->pieces[item / slices].parts[part] + item % slices * bytes;
 }
 
@@ -181,10 +184,10 @@ static void gate_and_up(void *context, uint32_t item, uint32_t thread) {
     const mr_cpu_kernels *kernels = &experts->kernels;
     worker *self = &experts->workers[thread];
     const mr_expert_task *piece = &experts->pieces[item / work->gate_slices];
-    uint32_t first = item % work->gate_slices * HIDDEN_ROWS;
+    uint32_t first = item % work->gate_slices * work->gate_rows;
 
-    mr_matmul gate = slice_of(work, self, piece, MR_GATE, first, HIDDEN_ROWS);
-    mr_matmul up = slice_of(work, self, piece, MR_UP, first, HIDDEN_ROWS);
+    mr_matmul gate = slice_of(work, self, piece, MR_GATE, first, work->gate_rows);
+    mr_matmul up = slice_of(work, self, piece, MR_UP, first, work->gate_rows);
     if (kernels->input_format[gate.weights.type] != kernels->input_format[up.weights.type])
         up.inputs = self->packed[1];
     if (join(self, work, thread) || !is_in(self->gate_items, item))
@@ -197,8 +200,8 @@ static void gate_and_up(void *context, uint32_t item, uint32_t thread) {
             pack_inputs(work, piece, &up, self->packed[1]);
     }
 
-    float gates[PIECE_PICKS * HIDDEN_ROWS];
-    float ups[PIECE_PICKS * HIDDEN_ROWS];
+    float gates[PIECE_PICKS * LONG_ITEMS * HIDDEN_ROWS];
+    float ups[PIECE_PICKS * LONG_ITEMS * HIDDEN_ROWS];
     size_t rows = gate.weights.rows;
     gate.out = gates;
     up.out = ups;
@@ -215,9 +218,9 @@ static void down(void *context, uint32_t item, uint32_t thread) {
     const job *work = context;
     worker *self = &work->experts->workers[thread];
     const mr_expert_task *piece = &work->experts->pieces[item / work->down_slices];
-    uint32_t first = item % work->down_slices * DOWN_ROWS;
+    uint32_t first = item % work->down_slices * work->down_rows;
 
-    mr_matmul matmul = slice_of(work, self, piece, MR_DOWN, first, DOWN_ROWS);
+    mr_matmul matmul = slice_of(work, self, piece, MR_DOWN, first, work->down_rows);
     join(self, work, thread);
     matmul.ahead = is_in(self->down_items, item) ? weights_ahead(work, self, MR_DOWN, item) : NULL;
     if (switch_piece(self, item / work->down_slices))
@@ -245,15 +248,19 @@ void mr_cpu_experts_run_beside(mr_cpu_experts *experts, const mr_moe *moe, const
             piece->count = MR_MIN(PIECE_PICKS, task->count - done);
         }
 
-    job work = {.experts = experts,
-                .moe = moe,
-                .number = ++experts->jobs,
-                .pieces = pieces,
-                .gate_slices = (uint32_t)mr_divide_up(moe->routed[MR_GATE].rows, HIDDEN_ROWS),
-                .down_slices = (uint32_t)mr_divide_up(moe->routed[MR_DOWN].rows, DOWN_ROWS),
-                .rows = rows,
-                .input = input,
-                .stride = stride};
+    const uint32_t length = pieces >= LONG_ITEMS * mr_thread_pool_threads(experts->pool) ? LONG_ITEMS : 1;
+    job work = {
+        .experts = experts,
+        .moe = moe,
+        .number = ++experts->jobs,
+        .pieces = pieces,
+        .gate_rows = length * HIDDEN_ROWS,
+        .down_rows = length * DOWN_ROWS,
+        .gate_slices = (uint32_t)mr_divide_up(moe->routed[MR_GATE].rows, (uint64_t)length * HIDDEN_ROWS),
+        .down_slices = (uint32_t)mr_divide_up(moe->routed[MR_DOWN].rows, (uint64_t)length * DOWN_ROWS),
+        .rows = rows,
+        .input = input,
+        .stride = stride};
     mr_thread_pool_run_beside(experts->pool, pieces * work.gate_slices, gate_and_up, &work, side);
 
     work.number = ++experts->jobs;

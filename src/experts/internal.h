@@ -4,6 +4,7 @@
 
 #include "backend/gpu/gpu.h"
 #include "experts/experts.h"
+#include "experts/policy/prefetch.h"
 #include "experts/policy/ranking.h"
 #include "experts/policy/split.h"
 #include "experts/sizes.h"
@@ -96,7 +97,7 @@ typedef struct mr_prefill_stream {
     mr_stream_buffer ring[MR_STREAM_BUFFERS];
     uint32_t head, pending; /* the oldest buffer in use, and how many are */
     uint32_t rows, layers_run;
-    uint32_t guesses;  /* experts that a layer prefetches beyond those that it will surely pick */
+    mr_prefetch prefetch;
     bool waited;       /* the host has, in this layer, for experts that are not pinned */
     uint32_t *counts;  /* of the pass's picks: [layers][experts] */
     uint32_t *slot_of; /* by expert, for those in VRAM */

@@ -12,9 +12,8 @@
 #define BUFFER_BYTES_PER_ROW 14000
 #define MIN_BUFFER_BYTES (16 * MR_MIB)
 #define MAX_BUFFER_BYTES (96 * MR_MIB)
-/* The rows that must be expected to pick an expert for it to be prefetched: always; if it is not pinned, and
- * so far slower to fetch on demand; and as a guess, while PCIe would otherwise idle. */
-#define SURE_ROWS 4.f
+/* The rows that must be expected to pick an expert for it to be prefetched: if it is not pinned, and so far
+ * slower to fetch on demand; and as a guess (policy/prefetch.h). */
 #define UNPINNED_ROWS 1.f
 #define GUESS_ROWS 0.125f
 
@@ -93,38 +92,53 @@ static void sort_by_rank(list *experts) {
         experts->indices[i] %= MR_MAX_EXPERTS;
 }
 
+static float expected_rows(const mr_experts *e, uint32_t expert) {
+    return mr_ranking_probability(e->ranking, expert) * (float)e->prefill.rows;
+}
+
 static moraine_status prefetch(mr_experts *e, uint32_t layer, moraine_error *error) {
     mr_prefill_stream *prefill = &e->prefill;
     const mr_dims *dims = &e->weights->dims;
     if (layer == dims->layers || !prefill->workspace || e->cpu_only)
         return MORAINE_OK;
+    mr_prefetch *policy = &prefill->prefetch;
     list likely = {0};
     uint32_t sure = 0;
     for (uint32_t index = 0, expert = layer * dims->experts; index < dims->experts; index++, expert++) {
         if (mr_gpu_resident(e, expert))
             continue;
-        const float expected = mr_ranking_probability(e->ranking, expert) * (float)prefill->rows;
+        const float expected = expected_rows(e, expert);
         const bool pinned = mr_store_host_copy(e->store, expert)->mapped;
         if (expected < (pinned ? GUESS_ROWS : UNPINNED_ROWS))
             continue;
-        sure += !pinned || expected >= SURE_ROWS;
-        const float rank = RANKS * GUESS_ROWS / (pinned ? expected : expected * SURE_ROWS / UNPINNED_ROWS);
+        sure += !pinned || expected >= policy->sure_rows;
+        const float rank =
+            RANKS * GUESS_ROWS / (pinned ? expected : expected * policy->sure_rows / UNPINNED_ROWS);
         likely.indices[likely.count++] = (uint32_t)rank * MR_MAX_EXPERTS + index;
     }
     sort_by_rank(&likely);
     const uint64_t room = MR_STREAM_BUFFERS * (prefill->buffer_bytes / mr_bytes_in_layer(e->weights, layer));
-    likely.count = (uint32_t)MR_MIN(MR_MIN(likely.count, sure + prefill->guesses), room);
-    prefill->guesses = likely.count - MR_MIN(sure, likely.count);
+    likely.count = (uint32_t)MR_MIN(MR_MIN(likely.count, sure + policy->guesses), room);
+    policy->guesses = likely.count - MR_MIN(sure, likely.count);
     qsort(likely.indices, likely.count, sizeof *likely.indices, ascending);
     return upload(e, layer, &likely, likely.count, error);
 }
 
-/* A wrong guess costs nothing if it has arrived by the time of the routing, and delays the misses if not. So
- * their number grows until they are late. */
-static void adjust_guesses(mr_prefill_stream *prefill) {
+/* Shows the policy what came of the layer's prefetch. Returns whether that is late. */
+static bool judge_prefetch(mr_experts *e, const uint32_t *counts) {
+    mr_prefill_stream *prefill = &e->prefill;
+    uint32_t sure = 0, unpicked = 0;
+    for (uint32_t place = 0; place < prefill->pending; place++) {
+        const mr_stream_buffer *buffer = buffer_at(prefill, place);
+        for (const mr_upload *copy = buffer->uploads; copy < buffer->uploads + buffer->count; copy++) {
+            const bool is_sure = expected_rows(e, copy->expert) >= prefill->prefetch.sure_rows;
+            sure += is_sure;
+            unpicked += is_sure && !counts[copy->expert % e->weights->dims.experts];
+        }
+    }
     const bool late = prefill->pending && !mr_event_done(buffer_at(prefill, prefill->pending - 1)->filled);
-    const uint32_t guesses = prefill->guesses;
-    prefill->guesses = late ? guesses - MR_MIN(guesses, 2 + guesses / 4) : guesses + 2 + guesses / 8;
+    mr_prefetch_observe(&prefill->prefetch, sure, unpicked, late);
+    return late;
 }
 
 moraine_status mr_prefill_stream_begin(void *experts, uint32_t rows, moraine_error *error) {
@@ -134,7 +148,8 @@ moraine_status mr_prefill_stream_begin(void *experts, uint32_t rows, moraine_err
     mr_ram_cache_collect(e, false);
     assert(!prefill->workspace && prefill->pending == 0);
     prefill->rows = rows;
-    prefill->layers_run = prefill->guesses = 0;
+    prefill->layers_run = 0;
+    prefill->prefetch = mr_prefetch_start();
     if (mr_all_gpu_resident(e))
         return MORAINE_OK;
     prefill->buffer_bytes = buffer_bytes(e->weights, rows);
@@ -157,26 +172,31 @@ static bool suits_cpu(const mr_experts *e, uint32_t expert) {
 }
 
 /* Lists the layer's experts that are picked, but neither in VRAM nor being uploaded: first those that suit
- * the CPU, by their number of rows. Returns the bytes that are still being uploaded. */
-static uint64_t find_missing(mr_experts *e, uint32_t layer, const uint32_t *counts, list *missing) {
+ * the CPU, by their number of rows. */
+static void find_missing(mr_experts *e, uint32_t layer, const uint32_t *counts, list *missing) {
     mr_prefill_stream *prefill = &e->prefill;
     const uint32_t experts = e->weights->dims.experts;
     bool coming[MR_MAX_EXPERTS] = {0};
-    uint64_t queued = 0;
-    for (uint32_t place = 0; place < MR_STREAM_BUFFERS; place++) {
-        mr_stream_buffer *buffer = buffer_at(prefill, place);
-        take_timing(e, buffer);
-        if (place < prefill->pending && buffer->uploads[0].expert / experts == layer) {
-            queued += queued ? buffer->bytes : buffer->bytes / 2; /* the first is under way */
-            for (uint32_t i = 0; i < buffer->count; i++)
-                coming[buffer->uploads[i].expert % experts] = true;
-        }
+    for (uint32_t place = 0; place < prefill->pending; place++) {
+        const mr_stream_buffer *buffer = buffer_at(prefill, place);
+        for (uint32_t i = 0; i < buffer->count && buffer->uploads[0].expert / experts == layer; i++)
+            coming[buffer->uploads[i].expert % experts] = true;
     }
     for (uint32_t index = 0; index < experts; index++)
         if (counts[index] && !coming[index] && !mr_gpu_resident(e, layer * experts + index))
             missing->indices[missing->count++] =
                 (suits_cpu(e, layer * experts + index) ? counts[index] * MR_MAX_EXPERTS : SORT_LAST) + index;
     sort_by_rank(missing);
+}
+
+/* Of the prefetch. */
+static uint64_t bytes_under_way(mr_prefill_stream *prefill) {
+    uint64_t queued = 0;
+    for (uint32_t place = 0; place < prefill->pending; place++) {
+        const mr_stream_buffer *buffer = buffer_at(prefill, place);
+        if (queued || !mr_event_done(buffer->filled))
+            queued += queued ? buffer->bytes : buffer->bytes / 2; /* the first has begun */
+    }
     return queued;
 }
 
@@ -255,6 +275,8 @@ static void queue_gpu_share(void *context) {
     gpu_share *s = context;
     mr_experts *e = s->e;
     run_resident(e, s->layer, s->counts, s->first_slots);
+    for (uint32_t i = 0; i < MR_STREAM_BUFFERS; i++) /* only now, when the CPU's share need not wait for it */
+        take_timing(e, &e->prefill.ring[i]);
     mr_keep_streamed_choose(e, s->layer, s->counts, s->missing->indices + s->missing->sent,
                             s->missing->count - s->missing->sent);
     while ((s->status = upload(e, s->layer, s->missing, s->missing->count, s->error)) == MORAINE_OK &&
@@ -289,12 +311,13 @@ moraine_status mr_prefill_stream_run(void *experts, uint32_t layer, const uint32
     const uint32_t total = e->weights->dims.experts;
     memcpy(e->prefill.counts + (size_t)layer * total, counts, total * sizeof *counts);
     e->prefill.layers_run++;
-    adjust_guesses(&e->prefill);
+    const bool late = judge_prefetch(e, counts);
     if (e->prefill.waited) /* for the store's readers, which need the processors that the cores leave */
         mr_thread_pool_limit(e->threads, e->cores);
 
     list missing = {0};
-    uint64_t queued = find_missing(e, layer, counts, &missing);
+    find_missing(e, layer, counts, &missing);
+    const uint64_t queued = late ? bytes_under_way(&e->prefill) : 0;
     const uint32_t cpu_picks = give_to_cpu(e, layer, counts, &missing, queued), tasks = missing.sent;
     if (tasks)
         mr_thread_pool_wake(e->threads);

@@ -46,7 +46,7 @@ static void checkpoints(void **state) {
 static void held_rows(void **state) {
     (void)state;
     suite_held_rows(with(ALL_CACHED), B, 2, MR_DECODE_ROWS - 1);
-    suite_held_rows(with(INT8), B, 33, 3);
+    suite_held_rows(with(INT8), SUITE_PICO | SUITE_MTP, 33, 3);
 }
 
 static void poison(void **state) {

@@ -124,11 +124,12 @@ static moraine_status prefetch(mr_experts *e, uint32_t layer, moraine_error *err
     return upload(e, layer, &likely, likely.count, error);
 }
 
-/* Shows the policy what came of the layer's prefetch. Returns whether that is late. */
+/* Shows the policy what came of the layer's prefetch. Returns whether that is late. Experts that are
+ * not pinned delay it by themselves, so with those the sure ones are not judged. */
 static bool judge_prefetch(mr_experts *e, const uint32_t *counts) {
     mr_prefill_stream *prefill = &e->prefill;
     uint32_t sure = 0, unpicked = 0;
-    for (uint32_t place = 0; place < prefill->pending; place++) {
+    for (uint32_t place = 0; place < prefill->pending && !prefill->waited; place++) {
         const mr_stream_buffer *buffer = buffer_at(prefill, place);
         for (const mr_upload *copy = buffer->uploads; copy < buffer->uploads + buffer->count; copy++) {
             const bool is_sure = expected_rows(e, copy->expert) >= prefill->prefetch.sure_rows;

@@ -93,7 +93,10 @@ static void check_layer(const mr_type types[MR_PARTS], uint32_t width, uint32_t 
     layer l = make_layer(types, width, hidden);
     for (mr_cpu_level level = MR_CPU_REFERENCE; level <= mr_cpu_detect(); level++) {
         float *alone = run(&l, level, 1, singles);
-        float *crowded = run(&l, level, 3, crowds);
+        float *crowded = run(&l, level, 3, crowds), *in_long_items = run(&l, level, 1, crowds);
+        assert_memory_equal(in_long_items, crowded,
+                            (crowds[0] + crowds[1] + crowds[2]) * l.stride * sizeof *crowded);
+        free(in_long_items);
         for (size_t expert = 0, first = 0; expert < EXPERTS; first += crowds[expert++]) {
             const float *got = alone + expert * l.stride;
             float *expected = apply_expert(l.parts[expert], l.input + expert * l.stride);

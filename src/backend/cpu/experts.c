@@ -12,7 +12,7 @@
 
 enum {
     PIECE_PICKS = 48, /* an expert with more picks is done in several pieces */
-    HIDDEN_ROWS = 16, /* of gate and up in an item: a cache line of results for each pick */
+    HIDDEN_ROWS = 16, /* of gate and up in a short item: a cache line of results for each pick */
     DOWN_ROWS = 64,
     LONG_ITEMS = 2, /* times as many rows, once there are as many pieces for each thread */
 };

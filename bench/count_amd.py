@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import argparse
 import csv
+import json
 import os
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from pathlib import Path
 import standin
 
 Counts = dict[str, Counter[str]]
+Figures = dict[str, dict[str, float]]  # by kernel
 
 LAYERS, TOKENS, LANES, MOST_WAVES = 4, 512, 32, 16
 # The types of gate and up, and of down, in the layers of each of decode's models. IQ4_XS and IQ4_NL share the
@@ -79,7 +81,7 @@ def fewest_waves(units: Counter[str]) -> int:
     return min((waves for waves in range(MOST_WAVES + 1) if units[f"launches with {waves} waves"]), default=0)
 
 
-def prefill(args: argparse.Namespace) -> None:
+def prefill(args: argparse.Namespace) -> Figures:
     rows, counts = [], count(args, f"pp{TOKENS}", 64, {})
     for kernel, units in counts.items():
         halved = args.target.startswith("gfx12") and kernel.startswith("q2_0_")
@@ -90,13 +92,19 @@ def prefill(args: argparse.Namespace) -> None:
     scale = standin.FLASH_NEXT.layers / LAYERS / TOKENS / 1e6
     total = (sum(row[0] for row in rows), sum(row[1] for row in rows), sum(row[2] for row in rows), "all")
     print(f"{'millions a token':24}{'cycles':>9}{'WMMA':>9}{'vector':>9}{'waves':>7}")
+    figures: Figures = {}
     for cycles, wmma, vector, kernel in [*sorted(rows, reverse=True)[:12], total]:
-        waves = fewest_waves(counts[kernel]) if kernel in counts else ""
+        figures[kernel] = {"million_cycles": round(cycles * scale, 2)}
+        if kernel in counts:
+            figures[kernel]["waves"] = fewest_waves(counts[kernel])
+        waves = figures[kernel].get("waves", "")
         print(f"{kernel:24}{cycles * scale:9.2f}{wmma * scale:9.3f}{vector * scale:9.2f}{waves:>7}")
+    return figures
 
 
-def decode(args: argparse.Namespace) -> None:
+def decode(args: argparse.Namespace) -> Figures:
     model = standin.FLASH_NEXT
+    figures: Figures = defaultdict(dict)
     print(f"{'vector instructions':21}{'kernel':32}{'a weight':>9}{'a byte':>9}")
     for gates, downs in EXPERT_TYPES:
         types = {"ffn_gate_exps": gates, "ffn_up_exps": gates, "ffn_down_exps": downs, "output": "2", "token_embd": "2"}
@@ -109,7 +117,16 @@ def decode(args: argparse.Namespace) -> None:
                     kernel = f"expert_matvec_{part}_any"
                 weights = picks * layers * matrices * model.hidden_size * model.ffn_width
                 each = vector_instructions(counts[kernel]) * LANES / weights
-                print(f"{name:21}{kernel:32}{each:9.2f}{each * block.block_values / block.block_bytes:9.2f}")
+                per_byte = each * block.block_values / block.block_bytes
+                figures[kernel][name] = round(per_byte, 2)
+                print(f"{name:21}{kernel:32}{each:9.2f}{per_byte:9.2f}")
+    return figures
+
+
+def keep(path: Path, name: str, figures: Figures) -> None:
+    results = (json.loads(path.read_text()) if path.exists() else {}) | {name: figures}
+    lines = (f" {json.dumps(key)}: {json.dumps(results[key])}" for key in sorted(results))
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def main() -> None:
@@ -118,12 +135,15 @@ def main() -> None:
     parser.add_argument("target", help="such as gfx1100")
     parser.add_argument("--build", type=Path, default=Path("build-amd"), help="has the interpreter (build-amd)")
     parser.add_argument("--program", type=Path, help="another moraine than the build's")
+    parser.add_argument("--results", type=Path, help="a JSON file to add the cycles, or the instructions a byte, to")
     args = parser.parse_args()
     if args.target[:5] not in WMMA_CYCLES:
         parser.error("the target must be one of gfx10, gfx11 or gfx12, such as gfx1100")
     if not (args.build / "rdna" / "run").exists():
         parser.error(f"{args.build} has no interpreter: run tools/run_amd.sh {args.target} --version")
-    (prefill if args.what == "prefill" else decode)(args)
+    figures = (prefill if args.what == "prefill" else decode)(args)
+    if args.results:
+        keep(args.results, f"{args.what} {args.target}", figures)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,11 @@ FLOOR = {
 DECODE_TARGETS = {"q2_0": (620, 500, 300), "iq3_s": (500, 300, 175)}  # by LIMITS
 PLAIN_TARGETS = (281, 253, 185)
 FIRST_TOKEN_TARGETS = {"q2_0 all": (30, 60), "q2_0 24G": (45, 110), "q2_0 12G": (85, 220), "iq3_s 24G": (80, 250)}
+PREFILL_TARGETS = (
+    ("q2_0 all", "q2_0 all", 17000),
+    ("q2_0 24G", "q2_0 24G", 13000),
+    ("small gpu", "28 multiprocessors", 5000),
+)
 
 
 def table(heads: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
@@ -72,9 +77,9 @@ def target_rows(results: Results) -> list[list[str]]:
         return value / base if base else 0
 
     def check(what: str, value: float, target: float, form: str = ",.0f", *, at_most: bool = False) -> None:
-        if value:
-            met = value <= target if at_most else value >= target
-            rows.append([what, f"{value:{form}}", f"{'≤' if at_most else '≥'} {target:{form}}", "yes" if met else "no"])
+        bound = f"{'≤' if at_most else '≥'} {target:{form}}"
+        met = value <= target if at_most else value >= target
+        rows.append([what, f"{value:{form}}", bound, "yes" if met else "no"] if value else [what, "", bound, "not run"])
 
     for release, targets in DECODE_TARGETS.items():
         for vram, target in zip(LIMITS, targets, strict=True):
@@ -95,9 +100,9 @@ def target_rows(results: Results) -> list[list[str]]:
             check(f"First token of {count}, {name}, ms", wait, target, at_most=True)
             later = ratio(figure(f"answers {name}", f"remembered_{key}"), wait)
             check("The same after 32,768 remembered, times as long", later, 1.3, ".2f", at_most=True)
-    check("pp4096, q2_0 all", figure("q2_0 all", "pp4096"), 17000)
-    check("pp4096, q2_0 24G", figure("q2_0 24G", "pp4096"), 13000)
-    check("pp4096 on 28 multiprocessors", figure("small gpu", "pp4096"), 5000)
+    for name, what, target in PREFILL_TARGETS:
+        check(f"pp4096 without MTP, {what}", figure(name, "pp4096"), target)
+        check(f"pp4096 with MTP, {what}", figure(f"mtp prefill {name.removeprefix('q2_0 ')}", "pp4096"), target)
     return rows
 
 
@@ -127,7 +132,7 @@ def agent_rows(results: Results) -> list[list[str]]:
 
 
 def tables(results: Results) -> str:
-    """Those that `results` has figures for."""
+    """Every target, and the other tables that `results` has figures for."""
     cache_heads = ("Experts in VRAM", "Hit rate", "Peak MiB")
     main, long, skew, split, cpu = [], [], [], [], []
     for name in filter(results.__contains__, FLOOR):

@@ -238,6 +238,12 @@ def measure_small_gpu(machine: Machine) -> None:
     machine.keep("small gpu", machine.bench(machine.model("q2_0"), "tg32x4,pp4096", *options))
 
 
+def measure_mtp_prefill(machine: Machine) -> None:
+    """Prefill as users run it: it also writes the MTP layer's KV cache, and that layer takes VRAM from the experts."""
+    for name, options in (("all", ()), ("24G", limit("24G")), ("small gpu", ("--multiprocessors", 28))):
+        machine.keep(f"mtp prefill {name}", machine.bench(machine.model("q2_0"), "pp4096", *options, drafts=True))
+
+
 def measure_depth(machine: Machine) -> None:
     for vram in ("all", "24G"):
         machine.keep(f"depth {vram}", machine.bench(machine.model("q2_0"), "pp32768,tg128@32k", *limit(vram)))
@@ -317,6 +323,7 @@ PARTS = {
     "host": Part(measure_host, "host", True),
     **row_parts("q2_0", *report.LIMITS),
     "small_gpu": Part(measure_small_gpu, "small gpu", True),
+    "mtp_prefill": Part(measure_mtp_prefill, "mtp prefill small gpu", True),
     "depth": Part(measure_depth, "depth 24G"),
     "start": Part(measure_start, "first token"),
     "serving": Part(measure_serving, "serving"),

@@ -316,6 +316,12 @@ Table float_opcodes() {
         {"v_sub_f32", op([](float a, float b) { return a - b; })},
         {"v_subrev_f32", op([](float a, float b) { return b - a; })},
         {"v_mul_f32", op([](float a, float b) { return a * b; })},
+        {"v_mad_f32", op([](float a, float b, float c) { // rounds twice, and has no subnormals
+             auto flush = [](float x) {
+                 return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.0F, x) : x;
+             };
+             return flush(flush(flush(a) * flush(b)) + flush(c));
+         })},
         {"v_fma_f32", op([](float a, float b, float c) { return std::fma(a, b, c); })},
         {"v_fma_mixlo_f16", op([](float a, float b, float c) { return Half{std::fma(a, b, c)}; })},
         {"v_min_f32", op([](float a, float b) { return min_number(a, b); })},

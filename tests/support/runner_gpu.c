@@ -33,6 +33,10 @@ static moraine_status open_gpu(void *user, const mr_weights *weights, uint32_t m
     for (uint32_t layer = 0; layer < mr_expert_layers(weights); layer++)
         expert_bytes += (uint64_t)mr_bytes_in_layer(weights, layer) * weights->dims.experts;
 
+    /* An integrated GPU caches experts only outside the pool. Without room there, a test that asks for a
+     * cache would have none, and its experts would come from the disk to the CPU. */
+    const bool carve_out = mr_device_describe(gpu->device)->integrated && !gpu->tight && gpu->spare == 0;
+
     mr_experts_config config = {
         .weights = weights,
         .device = gpu->device,
@@ -45,7 +49,7 @@ static moraine_status open_gpu(void *user, const mr_weights *weights, uint32_t m
         .vram_limit = UINT64_MAX,
         .vram_pool = STATES * sequence + needs.prefill_workspace + needs.stream_buffers +
                      (gpu->tight ? 0 : expert_bytes),
-        .vram_experts_only = (uint64_t)((double)gpu->spare * (double)expert_bytes),
+        .vram_experts_only = carve_out ? expert_bytes : (uint64_t)((double)gpu->spare * (double)expert_bytes),
         .max_cached = (uint32_t)(gpu->cached * (float)mr_expert_total(weights)),
         .ram_experts = (uint64_t)((double)gpu->in_ram * (double)expert_bytes),
         .pcie_fraction = gpu->pcie_fraction,

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the machine code of AMD's targets in the interpreter, from each clang that CI has: the self-test with the fast
-# and the portable kernels, every type's GEMMs, pico's goldens, and the graft's trained weights. It takes over an hour.
+# and the portable kernels, every type's GEMMs, pico's goldens, and the graft's trained weights. It takes about an hour.
 #
 #   tools/check_amd.sh [TARGET...]
 set -euo pipefail

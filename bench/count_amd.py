@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import argparse
 import csv
-import json
 import os
 import subprocess
 import sys
@@ -23,6 +22,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
+import results_file
 import standin
 
 Counts = dict[str, Counter[str]]
@@ -123,12 +123,6 @@ def decode(args: argparse.Namespace) -> Figures:
     return figures
 
 
-def keep(path: Path, name: str, figures: Figures) -> None:
-    results = (json.loads(path.read_text()) if path.exists() else {}) | {name: figures}
-    lines = (f" {json.dumps(key)}: {json.dumps(results[key])}" for key in sorted(results))
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=("prefill", "decode"))
@@ -143,7 +137,7 @@ def main() -> None:
         parser.error(f"{args.build} has no interpreter: run tools/run_amd.sh {args.target} --version")
     figures = (prefill if args.what == "prefill" else decode)(args)
     if args.results:
-        keep(args.results, f"{args.what} {args.target}", figures)
+        results_file.add(args.results, f"{args.what} {args.target}", figures)
 
 
 if __name__ == "__main__":

@@ -29,14 +29,14 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import answers
 import report
+import results_file
 import speak
 import standin
 
-Results = dict[str, Any]
+Results = results_file.Results
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 REMEMBERED = 32768
 FRACTIONS = ("0", "0.25", "0.5", "0.75", "1")
@@ -50,7 +50,7 @@ class Machine:
         self.program: Path = args.program or args.build / "moraine"
         self.path: Path = args.results
         self.given: dict[str, Path] = {name: path for name in ("q2_0", "iq3_s") if (path := getattr(args, name))}
-        self.results: Results = json.loads(self.path.read_text()) if self.path.exists() else {}
+        self.results = results_file.read(self.path)
         self.scratch = Path(tempfile.mkdtemp(prefix="moraine-bench-", dir=args.folder))
         self.written: Path | None = None
 
@@ -58,9 +58,7 @@ class Machine:
         shutil.rmtree(self.scratch)
 
     def keep(self, name: str, value: object) -> None:
-        self.results[name] = value
-        lines = (f" {json.dumps(key)}: {json.dumps(self.results[key])}" for key in sorted(self.results))
-        self.path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        self.results = results_file.add(self.path, name, value)
 
     def model(self, release: str, *options: str, speaking: bool = False) -> Path:
         """A stand-in, until the next is asked for. One that the user gave is never changed."""

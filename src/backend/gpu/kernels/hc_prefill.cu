@@ -22,13 +22,6 @@ MR_DEVICE void load_runs(const float *from, float (&x)[8]) {
         x[i] = runs[i / 4].v[i % 4];
 }
 
-MR_DEVICE void load_bf16_runs(const uint16_t *from, float (&x)[8]) {
-    const Words2 runs[] = {load<Words2>(from), load<Words2>(from + GAP)};
-    MR_UNROLL
-    for (int i = 0; i < 8; i++)
-        x[i] = bits_float(i % 2 ? runs[i / 4].v[i / 2 % 2] & 0xffff0000 : runs[i / 4].v[i / 2 % 2] << 16);
-}
-
 MR_DEVICE void store_runs(float *to, const float (&x)[8]) {
     store(to, Floats4{{x[0], x[1], x[2], x[3]}});
     store(to + GAP, Floats4{{x[4], x[5], x[6], x[7]}});
@@ -57,36 +50,42 @@ MR_DEVICE void sum_slices(const float *from, size_t stride, int slices, float (&
 }
 
 // The MoE's output in eight columns, from the shared expert's in y: y = sigmoid(shared logit) y + the sum
-// over picks of weight * result.
+// over picks of weight * result. Nothing waits for y or the logit before the first results are requested.
 MR_DEVICE void sum_experts(const mr_k_hc_post &a, size_t row, int column, float (&y)[8]) {
     constexpr int UNROLL = 5;
-    auto add = [&](float weight, const float(&x)[8]) {
-        MR_UNROLL
-        for (int i = 0; i < 8; i++)
-            y[i] = fma_f32(weight, x[i], y[i]);
-    };
-    const float gate = sigmoid(a.shared_logits[row * a.logit_stride]);
-    MR_UNROLL
-    for (float &value : y)
-        value *= gate;
-    float x[UNROLL][8];
+    const uint32_t *slots = a.slots + row * a.used;
+    const float *weights = a.weights + row * a.used;
+    const float logit = a.shared_logits[row * a.logit_stride];
     MR_NO_UNROLL
     for (int start = 0; start < (int)a.used; start += UNROLL) {
+        Words2 runs[UNROLL][2]; // bf16
+        float factors[UNROLL];
         MR_UNROLL
-        for (int i = 0; i < UNROLL; i++)
-            load_bf16_runs(
-                a.results + (size_t)a.slots[row * a.used + imin(start + i, a.used - 1)] * a.stride + column,
-                x[i]);
+        for (int i = 0; i < UNROLL; i++) {
+            const int pick = imin(start + i, a.used - 1);
+            const uint16_t *from = a.results + (size_t)slots[pick] * a.stride + column;
+            runs[i][0] = load<Words2>(from);
+            runs[i][1] = load<Words2>(from + GAP);
+            factors[i] = weights[pick];
+        }
+        const float gate = start ? 1 : sigmoid(logit);
         MR_UNROLL
-        for (int i = 0; i < UNROLL; i++)
-            if (start + i < (int)a.used)
-                add(a.weights[row * a.used + start + i], x[i]);
+        for (float &value : y)
+            value *= gate;
+        MR_UNROLL
+        for (int i = 0; i < 8 * UNROLL; i++) {
+            const uint32_t pair = runs[i / 8][i / 4 % 2].v[i / 2 % 2];
+            const float result = bits_float(i % 2 ? pair & 0xffff0000 : pair << 16);
+            if (start + i / 8 < (int)a.used)
+                y[i % 8] = fma_f32(factors[i / 8], result, y[i % 8]);
+        }
     }
 }
 
 // A block takes a row, and a thread eight columns of each stream at a time. A thread's last ones are still in
-// its registers when the RMS is known.
-MR_KERNEL(hc_post_norm, MR_K_HC_POST_THREADS, 2, mr_k_hc_post) {
+// its registers when the RMS is known. The streams are loaded after y is summed, which leaves registers for a
+// third block. Prefetching them to L2 meanwhile would cost a GPU that is bound by its memory.
+MR_KERNEL(hc_post_norm, MR_K_HC_POST_THREADS, 3, mr_k_hc_post) {
     const size_t row = block_x();
     const int stride = a.stride;
     float *streams = a.streams + row * MR_HC_STREAMS * stride;
@@ -94,25 +93,25 @@ MR_KERNEL(hc_post_norm, MR_K_HC_POST_THREADS, 2, mr_k_hc_post) {
     auto load_streams = [&](int column) {
         MR_UNROLL
         for (int stream = 0; stream < MR_HC_STREAMS; stream++)
-            load_runs(streams + stream * stride + column, x[stream]);
+            load_runs(streams + (stream * stride + column), x[stream]);
     };
 
     int column = first_column(thread_id());
     for (; column < stride; column += 8 * MR_K_HC_POST_THREADS) {
-        load_streams(column);
         float y[8] = {};
         if (a.y)
             sum_slices(a.y + row * stride + column, (size_t)grid_x() * stride, a.slices, y);
         if (a.results)
             sum_experts(a, row, column, y);
+        load_streams(column);
+        const Floats4 inject = a.inject ? load<Floats4>(a.inject + row * MR_HC_STREAMS) : Floats4{};
         MR_UNROLL
         for (int stream = 0; stream < MR_HC_STREAMS; stream++) {
             if (a.inject) {
-                float inject = a.inject[row * MR_HC_STREAMS + stream];
                 MR_UNROLL
                 for (int i = 0; i < 8; i++)
-                    x[stream][i] = fma_f32(inject, y[i], x[stream][i]);
-                store_runs(streams + stream * stride + column, x[stream]);
+                    x[stream][i] = fma_f32(inject.v[stream], y[i], x[stream][i]);
+                store_runs(streams + (stream * stride + column), x[stream]);
             }
             MR_UNROLL
             for (int i = 0; i < 8; i++)

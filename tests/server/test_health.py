@@ -97,13 +97,14 @@ class Health(unittest.TestCase):
         return busiest
 
     def test_a_pass_that_never_returns_fails_health_and_does_not_outlast_signals(self):
-        recovering, hurried, patient = servers = [self.start().wait_until_ready() for _ in range(3)]
+        # `recovering` freezes last, so that it is watched well before it stalls, however slow the others' answers are.
+        hurried, patient, recovering = servers = [self.start().wait_until_ready() for _ in range(3)]
         threads = list(map(self.freeze_engine, servers))
         start = time.monotonic()
         patient.process.terminate()
         hurried.process.send_signal(signal.SIGINT)
         eventually(lambda: has_ended(hurried), "the end")
-        os.waitpid(threads[1], WAIT_ALL)
+        os.waitpid(threads[0], WAIT_ALL)
         self.assertLess(time.monotonic() - start, CLOSING_SECONDS + SLACK_SECONDS)
         self.assert_ends(hurried, 1)
         self.assertIn("ending by force", hurried.log())
@@ -111,12 +112,12 @@ class Health(unittest.TestCase):
         eventually(lambda: recovering.health() == 503, "the failure")
         self.assert_reports(recovering, "stalled")
         eventually(lambda: "the engine has made no progress for 3" in recovering.log(), "the log's line")
-        ptrace(PTRACE_DETACH, threads[0])
+        ptrace(PTRACE_DETACH, threads[2])
         recovering.wait_until_ready()
         recovering.process.kill()
 
         eventually(lambda: has_ended(patient), "the end")
-        os.waitpid(threads[2], WAIT_ALL)
+        os.waitpid(threads[1], WAIT_ALL)
         self.assertTrue(60 < time.monotonic() - start < 60 + CLOSING_SECONDS + SLACK_SECONDS)
         self.assert_ends(patient, 1)
 

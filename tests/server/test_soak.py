@@ -1,6 +1,6 @@
 """Eight clients, which hang up at random, get only right answers, and the server does not grow.
 
-It runs for 10 seconds; `test_soak.py --long` for five minutes.
+It runs for at least 10 seconds; `test_soak.py --long` for five minutes.
 """
 
 import contextlib
@@ -21,6 +21,9 @@ CLIENTS = 8
 NAMES = ["hello", "hello_default_thinking", "capital", "repeat_escapes", "sum", "recall_turns", "emoji_joined", "count"]
 BALLAST = "x" * (256 << 10)  # in every request, so that leaking any shows soon
 SLACK = 24 << 20  # what the allocator keeps, and the 8 MiB of the prefix cache
+THREAD_SANITIZER = b"__tsan_init" in Path(os.environ["MORAINE"]).read_bytes()
+# So that on a slow machine too, a leak of only the cancelled requests' ballast exceeds the slack.
+REQUESTS = 0 if THREAD_SANITIZER else 4 * SLACK // len(BALLAST)
 
 
 class Soak(unittest.TestCase):
@@ -50,13 +53,14 @@ class Soak(unittest.TestCase):
                 time.sleep(rng.random() * 0.1)
         return False
 
-    def crowd(self, seconds, seed):
-        """Returns the bytes that the server holds once all have left."""
+    def crowd(self, seconds, requests, seed):
+        """Lasts for at least that many seconds and requests. Returns the server's bytes once all have left."""
 
         def client(number):
-            rng, until, answers = random.Random(seed + number), time.monotonic() + seconds, 0
-            while time.monotonic() < until or answers < 2:
+            rng, until, sent, answers = random.Random(seed + number), time.monotonic() + seconds, 0, 0
+            while time.monotonic() < until or sent < requests / CLIENTS or answers < 2:
                 answers += self.send_request(rng)
+                sent += 1
 
         descriptors = self.descriptors()
         with ThreadPoolExecutor(CLIENTS) as pool:
@@ -69,15 +73,18 @@ class Soak(unittest.TestCase):
         return len(os.listdir(self.process / "fd"))
 
     def test_soak(self):
-        warm = self.crowd(SECONDS * 0.4, 0)
-        late = self.crowd(SECONDS * 0.6, CLIENTS)
+        warm = self.crowd(SECONDS * 0.4, REQUESTS / 4, 0)
+        late = self.crowd(SECONDS * 0.6, REQUESTS, CLIENTS)
         log = self.server.log()
         answers, cancelled = log.count(" stop: "), log.count(" cancelled: ")
         print(f"{answers} answers, {cancelled} cancelled; {warm >> 20} MiB, then {late >> 20}")
         self.assertGreater(cancelled, 0)
         self.assertNotIn(" error: ", log)
-        self.assertLess(late - warm, SLACK)
+        with self.subTest("growth"):
+            if THREAD_SANITIZER:
+                self.skipTest("ThreadSanitizer's shadow memory varies by as much as the slack")
+            self.assertLess(late - warm, SLACK)
 
 
 if __name__ == "__main__":
-    unittest.main(argv=[argument for argument in sys.argv if argument != "--long"])
+    unittest.main(argv=[argument for argument in sys.argv if argument != "--long"], verbosity=2)

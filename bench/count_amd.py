@@ -3,7 +3,8 @@
 
 prefill  512 tokens through four iq3_s layers of 64 experts, scaled to the model's 48 layers. A cycle is one
          vector instruction of a wave, and a matrix instruction takes as many as its target needs. The waves
-         are the fewest that a SIMD holds in any of a kernel's launches.
+         are the fewest that a SIMD holds in any of a kernel's launches. A batch is a wave's loads from one
+         moment with none in flight to the next.
 decode   one token, and the vector instructions of a lane for each byte of each type of expert.
 
 These are counts, not speeds: they leave out memory, latency and dual issue. Needs NumPy, and a build with the
@@ -91,14 +92,15 @@ def prefill(args: argparse.Namespace) -> Figures:
             rows.append((cycles, units["wmma"], vector, kernel))
     scale = standin.FLASH_NEXT.layers / LAYERS / TOKENS / 1e6
     total = (sum(row[0] for row in rows), sum(row[1] for row in rows), sum(row[2] for row in rows), "all")
-    print(f"{'millions a token':24}{'cycles':>9}{'WMMA':>9}{'vector':>9}{'waves':>7}")
+    print(f"{'millions a token':24}{'cycles':>9}{'WMMA':>9}{'vector':>9}{'waves':>7}{'loads a batch':>15}")
     figures: Figures = {}
     for cycles, wmma, vector, kernel in [*sorted(rows, reverse=True)[:12], total]:
         figures[kernel] = {"million_cycles": round(cycles * scale, 2)}
         if kernel in counts:
             figures[kernel]["waves"] = fewest_waves(counts[kernel])
-        waves = figures[kernel].get("waves", "")
-        print(f"{kernel:24}{cycles * scale:9.2f}{wmma * scale:9.3f}{vector * scale:9.2f}{waves:>7}")
+            figures[kernel]["loads_a_batch"] = round(counts[kernel]["loads"] / counts[kernel]["load_batches"], 1)
+        waves, batch = (figures[kernel].get(name, "") for name in ("waves", "loads_a_batch"))
+        print(f"{kernel:24}{cycles * scale:9.2f}{wmma * scale:9.3f}{vector * scale:9.2f}{waves:>7}{batch:>15}")
     return figures
 
 

@@ -72,6 +72,10 @@ void execute(Wave &wave, Counts &counts) {
             if (const Instruction *load = wave.waits.conflict(instruction, wave.dispatch->kernel->generation))
                 wave.fault(instruction, "uses a register before the wait for `" + load->text + "`");
         instruction.execute(wave, instruction);
+        if (instruction.unit == VMEM && instruction.counters >> LOAD_COUNTER & 1) {
+            counts[LOADS]++;
+            counts[LOAD_BATCHES] += !wave.waits.has_load();
+        }
         if (instruction.counters)
             wave.waits.issue(instruction);
     } while (wave.state == Wave::RUNNING);

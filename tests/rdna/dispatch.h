@@ -13,8 +13,10 @@ struct Launch {
     std::vector<uint8_t> arguments;
 };
 
-// Instructions executed, each by one wave.
-using Counts = std::array<uint64_t, UNITS>;
+// Instructions executed, each by one wave: by Unit, then the vector loads, and then those of them that began
+// a batch, because the wave had no other in flight.
+enum : uint8_t { LOADS = UNITS, LOAD_BATCHES, COUNTS };
+using Counts = std::array<uint64_t, COUNTS>;
 
 // `allocations` is all the memory that the kernel may write. A fault ends the process.
 Counts run(const Launch &launch, std::vector<Range> allocations);

@@ -88,7 +88,8 @@ class Tally {
             return;
         std::ofstream file(path, std::ios::app | std::ios::ate);
         if (file.tellp() == 0)
-            file << "kernel,waves,launches,salu,smem,valu,transcendental,cross_lane,wmma,lds,vmem,wait\n";
+            file << "kernel,waves,launches,salu,smem,valu,transcendental,cross_lane,wmma,lds,vmem,wait,"
+                    "loads,load_batches\n";
         for (const auto &[key, row] : rows_) {
             file << key.first << ',' << key.second << ',' << row.launches;
             for (uint64_t count : row.counts)

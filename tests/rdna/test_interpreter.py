@@ -144,6 +144,18 @@ class Interpreter(Kernels):
             self.probe(f'asm volatile("{read} %0, %1\\nv_not_b32 %0, %0" : "=v"(x) : "v"(0));'), "before the wait"
         )
 
+    def test_loads_in_flight_together_count_as_one_batch(self):
+        load = f"global_load_{'dword' if self.target.startswith('gfx10') else 'b32'}"
+        wait = (
+            r"s_wait_loadcnt 0\nglobal_inv scope:SCOPE_SE" if self.target.startswith("gfx12") else "s_waitcnt vmcnt(0)"
+        )
+        for batches in [3], [2, 1], [1, 1, 1]:
+            code = "".join("".join(rf"{load} v2{i}, %1, off\n" for i in range(n)) + rf"{wait}\n" for n in batches)
+            (self.folder / "counts.csv").unlink(missing_ok=True)
+            self.output(self.probe(f'asm volatile("{code}" : "=v"(x) : "v"(in + i) : "v20", "v21", "v22");'))
+            counts = read_counts(self.folder / "counts.csv")["probe"]
+            self.assertEqual((counts["loads"], counts["load_batches"]), (2 * 3, 2 * len(batches)))  # of two waves
+
     def test_registers_and_lds_start_poisoned(self):
         self.assertEqual(self.output(self.probe("x = lds[i];"))[:64], [POISON] * 64)
         done = self.probe('asm volatile("v_mov_b32 %0, v30" : "=v"(x) : : "v30");')

@@ -9,6 +9,9 @@ from radeons import BUILD, for_each_target, read_counts, succeed
 
 # Their tiles need more than the 64 KiB of LDS that a workgroup can have.
 NEVER_LAUNCHED = {"gemm_wide", "portable_gemm_wide"}
+PREFILL_GEMMS = ["hc_gemm_down", "hc_gemm_up"] + [
+    name + width for name in ("mmq", "expert_gemm", "q2_0_expert_gemm") for width in ("", "_thin")
+]
 
 
 @for_each_target
@@ -29,6 +32,8 @@ class SelfTest(unittest.TestCase):
         self.assertGreater(kernels["moe_route"]["cross_lane"], 0)
         for name in "hc_gemm_down", "hc_gemm_up", "q2_0_expert_gemm", "q2_0_expert_gemm_thin":
             self.assertEqual(kernels[name]["under_four_waves"], 0, name)
+        for name in PREFILL_GEMMS:  # a loop that waits for each load has about one a batch
+            self.assertGreater(kernels[name]["loads"], 2 * kernels[name]["load_batches"], name)
 
     def test_the_portable_kernels_pass_alone(self):
         kernels = self.kernels_of("--portable")

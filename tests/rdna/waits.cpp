@@ -1,6 +1,8 @@
 // The queues behind s_waitcnt, and the sets of registers that they guard.
 #include "rdna/waits.h"
 
+#include <algorithm>
+
 namespace rdna {
 
 namespace {
@@ -47,6 +49,12 @@ void Waits::wait(Counter counter, size_t left) {
     for (const auto &queue : queues_)
         for (const Instruction *operation : queue)
             pending_ |= operation->writes;
+}
+
+bool Waits::has_load() const {
+    const auto &queue = queues_[LOAD_COUNTER];
+    return std::any_of(queue.begin(), queue.end(),
+                       [](const Instruction *operation) { return operation->unit == VMEM; });
 }
 
 const Instruction *Waits::conflict(const Instruction &instruction, int generation) const {

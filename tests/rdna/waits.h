@@ -15,6 +15,9 @@ class Waits {
     // a wait for all of them completes one.
     void wait(Counter counter, size_t left);
 
+    // Whether a vector load is outstanding. gfx12's global_inv shares their counter, but is none.
+    bool has_load() const;
+
     bool may_conflict(const Instruction &instruction) const { return pending_.overlaps(instruction.touched); }
     // An outstanding operation whose result `instruction` reads or overwrites, or null.
     const Instruction *conflict(const Instruction &instruction, int generation) const;

@@ -8,7 +8,7 @@
 
 #include <string.h>
 
-/* ---- The intrinsics that SIMDe 0.7 lacks ---- */
+/* ---- The intrinsics that SIMDe 0.7 lacks, or leaves undefined ---- */
 
 typedef int32_t ints __attribute__((vector_size(64)));
 typedef int8_t chars __attribute__((vector_size(16)));
@@ -45,6 +45,18 @@ static __m512i gather(__m512i out, unsigned mask, __m512i index, const void *tab
     return out;
 }
 
+/* SIMDe's shifts by 64 where a byte starts at bit 0. */
+static __m512i multishift(__m512i starts, __m512i x) {
+    typedef uint8_t bytes __attribute__((vector_size(64)));
+    bytes out = {0};
+    for (int i = 0; i < 64; i++) {
+        const unsigned start = ((bytes)starts)[i] % 64;
+        const uint64_t word = (uint64_t)x[i / 8];
+        out[i] = (uint8_t)(word >> start | word << (64 - start) % 64);
+    }
+    return (__m512i)out;
+}
+
 static float add_lanes(__m512 x) {
     for (int width = 8; width > 0; width /= 2)
         for (int i = 0; i < width; i++)
@@ -61,6 +73,7 @@ static float add_lanes(__m512 x) {
 #undef _mm512_cvtps_epi32
 #undef _mm512_mask_i32gather_epi32
 #undef _mm512_mask_i64gather_epi64
+#undef _mm512_multishift_epi64_epi8
 #undef _mm512_reduce_add_ps
 #undef _mm512_shuffle_f32x4
 #define _mm512_cvtepi8_epi32(x) ((__m512i) __builtin_convertvector((chars)(x), ints))
@@ -71,6 +84,7 @@ static float add_lanes(__m512 x) {
 #define _mm512_cvtps_epi32(x) round_to_ints(x)
 #define _mm512_mask_i32gather_epi32(...) gather(__VA_ARGS__, 4)
 #define _mm512_mask_i64gather_epi64(...) gather(__VA_ARGS__, 8)
+#define _mm512_multishift_epi64_epi8(starts, x) multishift(starts, x)
 #define _mm512_reduce_add_ps(x) add_lanes(x)
 #define _mm512_shuffle_f32x4(a, b, which) ((__m512)_mm512_shuffle_i32x4((__m512i)(a), (__m512i)(b), which))
 // NOLINTEND(bugprone-reserved-identifier)

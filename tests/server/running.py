@@ -28,6 +28,16 @@ def eventually(condition, what):
     return value
 
 
+def sanitizer():
+    """The one that the program is built with: "asan", "tsan" or None."""
+    found = re.search(rb"__([at]san)_init", Path(os.environ["MORAINE"]).read_bytes())
+    return found and found[1].decode()
+
+
+def ram_bytes(server, figure="VmHWM"):
+    return int(re.search(rf"{figure}:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) << 10
+
+
 def user(content):
     return {"role": "user", "content": content}
 

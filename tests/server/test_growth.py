@@ -2,30 +2,36 @@
 
 import base64
 import contextlib
-import os
-import re
 import struct
 import time
 import unittest
 import zlib
-from pathlib import Path
 
-from running import CHAT, COMPLETIONS, MESSAGES, PICO, RESPONSES, Server, ServerTest, ask, endless, user
+from running import (
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    PICO,
+    RESPONSES,
+    Server,
+    ServerTest,
+    ask,
+    endless,
+    ram_bytes,
+    sanitizer,
+    user,
+)
 
 MIB = 1 << 20
 MOST_GROWTH = 30
 NOISE_SECONDS, NOISE_BYTES = 0.02, 4 * MIB
 COUNT, TEMPLATE = f"{MESSAGES}/count_tokens", "/apply-template"
-SANITIZED = re.search(rb"__[at]san_init", Path(os.environ["MORAINE"]).read_bytes())
+SANITIZED = sanitizer()
 SENTENCE = "The quick brown fox, número 17, jumps over the 犬. "
 
 
 def processor_seconds(server):
     return time.clock_gettime(~server.process.pid << 3 | 2)  # Linux's id of that process's clock
-
-
-def ram_bytes(server, figure="VmHWM"):
-    return int(re.search(rf"{figure}:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) << 10
 
 
 def tools(count, **fields):

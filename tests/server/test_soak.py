@@ -7,21 +7,20 @@ import contextlib
 import itertools
 import os
 import random
-import re
 import sys
 import time
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from running import APIS, CHATS, COMPLETIONS, PICO, Server, ask, events, eventually, text_of
+from running import APIS, CHATS, COMPLETIONS, PICO, Server, ask, events, eventually, ram_bytes, sanitizer, text_of
 
 SECONDS = 300 if "--long" in sys.argv else 10
 CLIENTS = 8
 NAMES = ["hello", "hello_default_thinking", "capital", "repeat_escapes", "sum", "recall_turns", "emoji_joined", "count"]
 BALLAST = "x" * (256 << 10)  # in every request, so that leaking any shows soon
 SLACK = 24 << 20  # what the allocator keeps, and the 8 MiB of the prefix cache
-THREAD_SANITIZER = b"__tsan_init" in Path(os.environ["MORAINE"]).read_bytes()
+THREAD_SANITIZER = sanitizer() == "tsan"
 # So that on a slow machine too, a leak of only the cancelled requests' ballast exceeds the slack.
 REQUESTS = 0 if THREAD_SANITIZER else 4 * SLACK // len(BALLAST)
 
@@ -67,7 +66,7 @@ class Soak(unittest.TestCase):
             list(pool.map(client, range(CLIENTS)))
         self.server.wait_for(running=0, waiting=0)
         eventually(lambda: self.descriptors() <= descriptors, "the connections to close")
-        return int(re.search(r"VmRSS:\s*(\d+)", (self.process / "status").read_text())[1]) << 10
+        return ram_bytes(self.server, "VmRSS")
 
     def descriptors(self):
         return len(os.listdir(self.process / "fd"))
